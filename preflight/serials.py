@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from preflight.model import Inventory
+from preflight.model import WHOLE_NODE, Inventory
 
 _SERIAL = re.compile(r"[0-9A-Za-z][0-9A-Za-z:._-]{5,63}")
 # What unprogrammed parts say: one digit over and over, a count, or the GUID of a blank MAC.
@@ -35,3 +35,19 @@ def claims_in(inventory: Inventory | None) -> list[tuple[str, str, str]]:
 def parts_in(inventory: Inventory | None) -> set[Part]:
     claims = map(Part._make, claims_in(inventory))
     return {part for part in claims if real_serial(part.serial)}
+
+
+def serial_of(component: str, inventory: Inventory | None) -> str | None:
+    """Return the serial number of the hardware behind a finding or a measurement, if known.
+
+    An XGMI link is the GPUs at its ends, and the node as a whole is all of its GPUs, so their
+    numbers are joined. It changes when any of them is replaced.
+    """
+    if inventory is None:
+        return None
+    serials = {gpu.pci: gpu.serial for gpu in inventory.gpus}
+    names = list(serials) if component == WHOLE_NODE else component.split(">")
+    serials |= {name: nic.serial for nic in inventory.nics for name in (nic.name, nic.pci) if name}
+    # A NIC's second port is `mlx5_0:2`.
+    found = [real_serial(serials.get(n) or serials.get(n.rpartition(":")[0])) for n in names]
+    return "+".join(sorted(filter(None, found))) if found and all(found) else None

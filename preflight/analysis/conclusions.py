@@ -18,6 +18,12 @@ class Straggler(Record):
     confirmed: bool
     evidence: str | None = None  # against partners: with which of them, and how
     simulated: bool = False
+    serial: str | None = None  # of the part that was measured; see `serial_of`
+    sustained: bool = False  # only another sustained run can clear it
+
+    @property
+    def blocks(self) -> bool:
+        return self.confirmed
 
     @property
     def reason(self) -> str:
@@ -42,6 +48,11 @@ class Mismatch(Record):
     component: str
     peers: int
     confirmed: bool
+    serial: str | None = None
+
+    @property
+    def blocks(self) -> bool:
+        return self.confirmed
 
     @property
     def reason(self) -> str:
