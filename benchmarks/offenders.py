@@ -21,7 +21,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from preflight.analysis.offenders import DAY, WEIGHTS, Fault, Weights, rank
-from preflight.state.incidents import SAME_FAULT_SECONDS
+from preflight.policy.incidents import SAME_FAULT_SECONDS
 
 NODES, TOP, TARGET = 400, 20, 0.28
 

@@ -9,12 +9,11 @@ from pydantic import Field
 from preflight.analysis.conclusions import Drift, Judgement, Straggler
 from preflight.fabric.run import Baseline, FabricRun
 from preflight.fabric.verdict import Verdict
-from preflight.gate.concerns import Concern
-from preflight.model import Finding, Inventory, JobEvent, Label, Record, Report
+from preflight.model import WHOLE_NODE, Finding, Inventory, JobEvent, Label, Record, Report, Text
+from preflight.policy.overrides import Silence
+from preflight.policy.problems import DrainKind, Problem, State
 from preflight.questions.selection import Selection
 from preflight.settings import Mode
-from preflight.state.derive import State
-from preflight.state.word import Silence
 
 MAX_SLOT_SECONDS = 4 * 3600
 
@@ -47,12 +46,6 @@ class LatestResult(Record):
     typical: float | None
 
 
-class NodeSummary(Decision):
-    name: str
-    last_report: datetime | None
-    hardware: str
-
-
 class DrainStatus(Record):
     """`undrained` is a fault that is not acted on; `held` is a drain that ends by itself."""
 
@@ -64,19 +57,33 @@ class DrainStatus(Record):
     relapses: int
 
 
+class NodeSummary(Decision):
+    name: str
+    last_report: datetime | None
+    hardware: str
+    problems: list[Problem] = Field([], description="The `reasons`, as coded records.")
+    drain: DrainStatus | None = None
+
+
 class NodeDetail(NodeSummary):
     results: list[LatestResult]
     inventory: Inventory | None
     findings: list[Finding]
     stragglers: list[Straggler]
     retest: bool
-    drain: DrainStatus | None
     silences: list[Silence]
     retired: bool
 
 
 class ActedOn(Record):
     nodes: list[NodeDetail]
+
+
+class MatchedNames(Record):
+    nodes: list[str]
+    unknown: dict[str, str | None] = Field(
+        description="The names that match no node, each with a node that may have been meant."
+    )
 
 
 class NodePage(Record):
@@ -109,14 +116,37 @@ class Slot(Record):
     granted: bool
 
 
+class Concern(Record):
+    """A problem for which the node could be drained, as its agent needs it."""
+
+    kind: DrainKind
+    check: str
+    component: str = WHOLE_NODE
+    why: str
+    is_lasting: bool = Field(True, description="If not, the next check run may find it gone.")
+    tests: tuple[str, ...] = Field((), description="Checks or metrics, of which one must pass.")
+
+    @classmethod
+    def of(cls, cause: Problem) -> "Concern":
+        return cls(
+            kind=cause.drain or "fault",
+            check=cause.check,
+            component=cause.component,
+            why=cause.summary,
+            is_lasting=not cause.may_be_brief,
+            tests=cause.tests,
+        )
+
+
 class Receipt(Decision):
     """The answer to a report. Nothing that the server tells an agent is ever a command."""
 
     id: UUID
     mode: Mode
     retest: bool
-    retests_passed: int = Field(0, description="Toward its return. While it grows, they count.")
+    retests_passed: int = Field(0, description="Benchmark passes counted toward undraining.")
     concerns: list[Concern] = Field([], description="What the node could be drained for.")
+    drained: bool = Field(False, description="Whether a drain of the node is on record.")
     reconciles: bool = Field(False, description="Whether the server drains and undrains nodes.")
     profile: Label | None = Field(None, description="The digest of the node's central profile.")
 
@@ -129,17 +159,25 @@ class NodeProfile(Record):
     profile: dict[str, Any] = Field({}, description="The tables of a profile's TOML file.")
 
 
+class SeenInSlurm(Record):
+    state: Label = Field(description="Such as `IDLE+DRAIN`.")
+    reason: Text = ""
+
+
 class LeaveRequest(Record):
-    """A hook has found its node unfit, and asks whether it may drain it."""
+    """An agent asks whether its node may be drained, or undrained."""
 
     report: Report
     job: Label | None = None
+    slurm: SeenInSlurm | None = Field(None, description="For a server that does not read Slurm.")
+    is_confirmed: bool = Field(True, description="Whether its failures need no debouncing.")
 
 
 class Leave(Receipt):
     granted: bool
     reason: str = Field(description="For Slurm, starting with `pf:`. Empty if nothing is wrong.")
     why_not: str = ""
+    may_undrain: bool = Field(False, description="Only in answer to a request with `slurm`.")
 
 
 class NodeStanding(Decision):

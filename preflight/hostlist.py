@@ -7,7 +7,8 @@ The tests hold this module against it.
 import itertools
 import math
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
+from typing import NamedTuple
 
 from preflight.errors import PreflightError
 from preflight.model import clip
@@ -22,6 +23,11 @@ _SPAN = rf"\d{{1,{MAX_DIGITS}}}(?:-\d{{1,{MAX_DIGITS}}})?"
 _PATTERN = re.compile(rf"(?![.-])(?:[\w.-]|\[{_SPAN}(?:,{_SPAN})*\])+", re.A)
 _ITEM = re.compile(r"(?:\[[^\[\]]*\]|[^,\s])+")
 _BRACKET = re.compile(r"\[(.*?)\]")
+_TYPED_RANGE = re.compile(
+    r"(?P<stem>.*\D)(?P<first>\d+)(?:-|\.\.)(?P<again>(?P=stem))?(?P<last>\d+)(?P<domain>\.[a-z].*)?",
+    re.I,
+)
+_LEADING_ZEROS = re.compile(r"(?<!\d)0+(?=\d)")
 
 Span = tuple[range, int]  # numbers, and the width that they are padded to
 
@@ -64,6 +70,49 @@ def fold(names: Iterable[str]) -> str:
     for prefix, each in numbers.items():
         folded.append(f"{prefix}[{','.join(_runs(each))}]" if each[1:] else prefix + each[0])
     return ",".join(sorted(folded))
+
+
+class Matched(NamedTuple):
+    nodes: list[str]
+    unknown: dict[str, str | None]  # each with the node that differs only in its zeros, if one does
+
+
+def match(names: Iterable[str], known: Collection[str]) -> Matched:
+    """Find the known nodes that names mean, as people type them.
+
+    A name may differ in case, have a domain or lack one, or be a range such as `n001-n003`.
+    """
+    by_short = dict[str, list[str]]()
+    for node in known:
+        by_short.setdefault(_short(node), []).append(node)
+
+    def find(name: str) -> str | None:
+        alike = by_short.get(_short(name), [])
+        if "." in name:  # another domain is another machine
+            alike = [n for n in alike if "." not in n or n.lower() == name.lower().rstrip(".")]
+        return name if name in known else alike[0] if len(alike) == 1 else None
+
+    def spelt_out(name: str) -> str:
+        span = _TYPED_RANGE.fullmatch(name)
+        # `n1-3` may be one new node's name, unless `n1` is a node.
+        if not span or find(name) or not (span["again"] or find(span["stem"] + span["first"])):
+            return name
+        return f"{span['stem']}[{span['first']}-{span['last']}]{span['domain'] or ''}"
+
+    unpadded = {_LEADING_ZEROS.sub("", short): nodes[0] for short, nodes in by_short.items()}
+    matched = Matched([], {})
+    for name in expand(",".join(map(spelt_out, names))):
+        if found := find(name):
+            matched.nodes.append(found)
+        else:
+            matched.unknown[name] = unpadded.get(_LEADING_ZEROS.sub("", _short(name)))
+    return matched._replace(nodes=list(dict.fromkeys(matched.nodes)))
+
+
+def _short(name: str) -> str:
+    """Return a name without its domain, in lower case. An address has no domain."""
+    short, _, domain = name.lower().partition(".")
+    return short if re.match("[a-z]", domain or "a") else name.lower()
 
 
 def _parse(pattern: str) -> tuple[list[str], list[list[Span]]]:

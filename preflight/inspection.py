@@ -14,7 +14,7 @@ from preflight.machine import Machine, Memory, open_machine
 from preflight.model import AREAS, Finding, Report, Status
 from preflight.profile import Profile
 from preflight.profile.loading import load_profile
-from preflight.reporting import make_report
+from preflight.reporting import expected_by, make_report
 from preflight.settings import Script
 from preflight.telemetry import telemetry_of
 from preflight.tomlfile import suggest
@@ -120,7 +120,8 @@ class Inspector:
 
     def _judge(self, facts: Facts, profile: Profile, areas: Collection[str] = ()) -> Report:
         self.latest_facts = facts
-        return make_report(facts, self.name, self._findings(facts, profile, areas))
+        report = make_report(facts, self.name, self._findings(facts, profile, areas))
+        return report.but(expected=expected_by(profile))
 
     def _findings(
         self, facts: Facts, profile: Profile, areas: Collection[str] = ()

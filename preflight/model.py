@@ -28,6 +28,7 @@ WHOLE_NODE = "node"
 NODE_NAME = r"^[A-Za-z0-9_][A-Za-z0-9._-]{0,252}$"
 MAX_LABEL = 256
 MAX_TEXT = 2000
+UNFINISHED, INCONCLUSIVE = "unfinished", "inconclusive"
 
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 
@@ -88,9 +89,16 @@ def worst(statuses: Iterable[Status], default: Status) -> Status:
     return min(statuses, key=lambda status: status.rank, default=default)
 
 
+_Record = TypeVar("_Record", bound="Record")
+
+
 class Record(BaseModel):
     # Unknown fields are ignored, so that a newer agent can report to an older server.
     model_config = ConfigDict(frozen=True)
+
+    def but(self: _Record, **changes: Any) -> _Record:
+        """Return a copy with these fields changed."""
+        return self.model_copy(update=changes)
 
 
 class Finding(Record):
@@ -105,6 +113,11 @@ class Finding(Record):
         default=None,
         description="Identifies the occurrence when this is something that happened, not a "
         "condition. A failed event latches; once released, the same one never latches again.",
+    )
+    code: Label | None = Field(
+        default=None,
+        description=f"Why a benchmark is `unknown`: `{UNFINISHED}` if it hung or crashed, or "
+        f"`{INCONCLUSIVE}` if that is no fault of the node, as when it could not start.",
     )
 
     @property
@@ -132,6 +145,15 @@ class Measurement(Record):
     engine: Label | None = None
     engine_version: Label | None = None
     better: Better = "higher"
+
+    @property
+    def check(self) -> str:
+        return benchmark_of(self.metric)
+
+
+def benchmark_of(metric: str) -> str:
+    """Return the id of the benchmark that gives a metric: `bench.gemm` for `gemm.bf16`."""
+    return f"bench.{metric.partition('.')[0]}"
 
 
 class Checksum(Record):
@@ -179,6 +201,14 @@ class Inventory(Record):
     nics: list[NicInfo] = Field([], max_length=1024)
     numa_nodes: list[NumaNodeInfo] = Field([], max_length=1024)
     software: Bulk[dict[Label, Label]] = Field({}, max_length=64)
+
+
+class ExpectedParts(Record):
+    """What the node's profile says that it should have. No other part is then missed."""
+
+    gpus: Whole | None = None
+    nics: Whole | None = None
+    ignored: Bulk[list[Label]] = Field([], max_length=1024, description="NICs that are not read.")
 
 
 _Figure = Annotated[StrictInt, Field(ge=0, lt=2**63)]
@@ -263,6 +293,7 @@ class Report(Record):
         description="Sent after the fact: it is no sign of life, and replaces nothing newer.",
     )
     inventory: Inventory | None = None
+    expected: ExpectedParts | None = None
     findings: Bulk[list[Finding]] = Field([], max_length=10_000)
     measurements: Bulk[list[Measurement]] = Field([], max_length=2_000)
     checksums: list[Checksum] = Field([], max_length=256)

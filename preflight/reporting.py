@@ -6,6 +6,7 @@ from uuid import uuid4
 from preflight.facts import Facts
 from preflight.model import (
     Checksum,
+    ExpectedParts,
     Finding,
     GpuInfo,
     Inventory,
@@ -16,6 +17,7 @@ from preflight.model import (
     clip,
 )
 from preflight.probes.rdma import Nic, Port
+from preflight.profile import Profile
 from preflight.readings import Reading, known, need
 
 MAX_UPTIME = 1e10
@@ -44,6 +46,14 @@ def make_report(
         measurements=list(measurements),
         checksums=list(checksums),
     )
+
+
+def expected_by(profile: Profile) -> ExpectedParts | None:
+    """Return what a profile says of the number of GPUs and NICs, if anything."""
+    rails, ignored = profile.rdma.rails, [clip(name) for name in profile.rdma.ignore[:1024]]
+    nics = profile.ainic.count if rails is None else len({rail.split(":")[0] for rail in rails})
+    expected = ExpectedParts(gpus=profile.gpu.count, nics=nics, ignored=ignored)
+    return None if expected == ExpectedParts() else expected
 
 
 def inventory_of(facts: Facts) -> Inventory:

@@ -63,7 +63,7 @@ def _words(value: Any) -> Any:
 
 def _known_check(pattern: str) -> str:
     """A misspelt one would leave enforced what its writer believes is only observed."""
-    from preflight.gate.modes import check_pattern
+    from preflight.policy.modes import check_pattern
 
     return check_pattern(pattern)
 

@@ -16,10 +16,10 @@ from preflight.facts import gather_facts
 from preflight.inspection import Inspector
 from preflight.machine import Machine, open_machine
 from preflight.model import AgentStatus, Report, Status
+from preflight.policy.events import Part
+from preflight.policy.problems import describe
 from preflight.profile import Profile
 from preflight.settings import Settings
-from preflight.state.derive import describe
-from preflight.state.events import Part
 from preflight_agent import pace
 from preflight_agent.backlog import Backlog
 from preflight_agent.benchmarking import Benchmarker

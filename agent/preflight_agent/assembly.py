@@ -5,10 +5,10 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 from preflight.errors import PreflightError
-from preflight.gate.slurm import scontrol_for
 from preflight.inspection import Inspector
 from preflight.machine import open_machine
 from preflight.profile.loading import load_profile, own_profile
+from preflight.scheduler.slurm import scontrol_for
 from preflight.settings import Settings
 from preflight_agent.agent import Agent
 from preflight_agent.central_profile import CentralProfile

@@ -6,13 +6,12 @@ from collections.abc import Callable, Collection, Iterable
 from functools import partial
 from typing import TYPE_CHECKING
 
-from preflight.api import Leave
+from preflight.api import Concern, Leave
 from preflight.checks.gpu_memory import vram_leak
 from preflight.errors import PreflightError
-from preflight.gate.concerns import Concern, for_hooks
 from preflight.model import Status
-from preflight.state.derive import describe
-from preflight.state.events import Part, is_event
+from preflight.policy.events import Part, is_event
+from preflight.policy.problems import describe
 from preflight_agent.calls import Job, Ruling
 from preflight_agent.jobs import Visit
 from preflight_agent.looks import Look
@@ -217,4 +216,5 @@ class Gate:
 
 
 def _whys(concerns: Iterable[Concern], concerns_job: Callable[[str, str], bool]) -> list[str]:
-    return [c.why for c in for_hooks(concerns) if concerns_job(c.check, c.component)]
+    """Return those that bear on this job. No job is refused for a retest."""
+    return [c.why for c in concerns if c.kind != "retest" and concerns_job(c.check, c.component)]

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from preflight.api import Receipt
 from preflight.errors import PreflightError
-from preflight.state.events import Part
+from preflight.policy.events import Part
 from preflight_agent import own_drain
 from preflight_agent.agent import Agent
 from preflight_agent.hook_client import SOCKET_NAME

@@ -54,7 +54,9 @@ def main(hook: str) -> int:
     action, _, reason = answer.partition(" ")
     if action == "refuse" and reason.startswith("pf:"):
         drain, deadline = load("drain"), began + SECONDS[hook][1]
-        return REFUSE if drain.refuse(hook, who, reason, settings, deadline, tell) else 0
+        return (
+            REFUSE if drain.refuse(load("node"), hook, who, reason, settings, deadline, tell) else 0
+        )
     if action != "admit":
         tell(f"{who} {unchecked}: the agent gave no answer")
     elif reason:

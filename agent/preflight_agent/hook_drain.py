@@ -11,9 +11,8 @@ import re
 import subprocess
 import time
 from collections.abc import Callable
+from typing import Any
 
-OURS = "pf:"
-HELD = "pf:held "
 MAX_REASON = 200
 
 
@@ -22,6 +21,7 @@ class NotRecordedError(Exception):
 
 
 def refuse(
+    slurm: Any,
     hook: str,
     who: str,
     reason: str,
@@ -29,23 +29,22 @@ def refuse(
     deadline: float,
     tell: Callable[[str], None],
 ) -> bool:
-    """Whether the refusal stands.
+    """Drain the node, and return whether the refusal stands. `slurm` is the module `slurm_node`.
 
     A fault's always does, since the job would crash or crawl. A hold's needs its reason recorded:
     it is meant to end by itself, and under "Prolog error" it would wait for an administrator.
     """
-    reason = "".join(letter if letter.isprintable() else " " for letter in reason)
-    reason, trouble = reason.replace('"', "'")[:MAX_REASON], None
-    why = reason[len(OURS) :]
+    reason, trouble = slurm.one_line(reason).replace('"', "'")[:MAX_REASON], None
+    why = reason[len(slurm.OURS) :]
     try:
-        _drain(reason, settings.get("scontrol", "scontrol"), deadline)
+        _drain(slurm, reason, settings.get("scontrol", "scontrol"), deadline)
     except NotRecordedError as error:
         trouble = f"no drain reason was recorded ({error})"
     if not trouble:
         tell(f"{who} ended; drained for {why}" if hook == "epilog" else f"{who} refused for {why}")
     elif hook == "epilog":
         tell(f"{who} ended; not drained despite [{why}], because {trouble}")
-    elif reason.startswith(HELD):
+    elif reason.startswith(slurm.HELD):
         tell(f"{who} admitted despite [{why}], because {trouble}")
         return False
     else:
@@ -53,28 +52,18 @@ def refuse(
     return True
 
 
-def _drain(reason: str, scontrol: str, deadline: float) -> None:
-    """A reason always replaces the one before, so look first."""
-    node = os.environ.get("SLURMD_NODENAME", "")
-    if not re.fullmatch(r"\w[\w.-]{0,252}", node, re.A) or node.upper() == "ALL":
+def _drain(slurm: Any, reason: str, scontrol: str, deadline: float) -> None:
+    """Drain the node, unless that would replace a reason that must stay."""
+    name = os.environ.get("SLURMD_NODENAME", "")
+    if not re.fullmatch(r"\w[\w.-]{0,252}", name, re.A) or name.upper() == "ALL":
         raise NotRecordedError("SLURMD_NODENAME does not name one node")
-    shown = _run([scontrol, "--all", "show", "node", node], deadline)
-    state, given = (re.search(rf"^ *{key}=(.*)", shown, re.M) for key in ("State", "Reason"))
-    if not state or not state[1].strip():
+    node = slurm.parse_nodes(_run([scontrol, "--all", "show", "node", name], deadline)).get(name)
+    if node is None:
         raise NotRecordedError("scontrol did not show the node's state")
-    flags = state[1].split()[0]
-    before = re.sub(r" \[[^\[\]@]*@[^\[\]]*\] *$", "", given[1]) if given else ""
-    is_drained = "DRAIN" in flags
-    # Older releases mark a pending reboot with a sign.
-    is_taken_out = re.search(r"\b(DOWN|FUTURE|REBOOT|FAIL)|[@^]", flags)
-    if is_taken_out or ((is_drained or given) and not before.startswith(OURS)):
-        if is_drained:
-            return
-        raise NotRecordedError(f"somebody else has the node as {flags}")
-    # A hold ends by itself, and must not take a fault's drain with it.
-    is_lesser = reason.startswith(HELD) and not before.startswith(HELD)
-    if not (is_drained and (is_lesser or before == reason)):
-        _run([scontrol, "update", f"NodeName={node}", "State=DRAIN", f"Reason={reason}"], deadline)
+    if node.accepts(reason):
+        _run([scontrol, "update", f"NodeName={name}", "State=DRAIN", f"Reason={reason}"], deadline)
+    elif not node.is_drained:
+        raise NotRecordedError(f"somebody else has the node as {node.state}")
 
 
 def _run(command: list[str], deadline: float) -> str:

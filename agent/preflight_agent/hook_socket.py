@@ -18,8 +18,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from preflight.errors import PreflightError
-from preflight.gate.concerns import OURS
 from preflight.model import MAX_TEXT, clip
+from preflight.policy.drain_state import OURS
 from preflight_agent.agent import STOP_SECONDS, Agent
 from preflight_agent.calls import Job, Ruling
 from preflight_agent.gate import Gate

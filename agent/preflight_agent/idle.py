@@ -6,7 +6,6 @@ from contextlib import suppress
 import psutil
 
 from preflight.facts import Facts
-from preflight.gate.slurm import Slurm, SlurmError, SlurmNode
 from preflight.hardware import AMD
 from preflight.machine import Machine, open_machine
 from preflight.machine.live import LiveMachine
@@ -15,6 +14,8 @@ from preflight.probes.gpu_processes import Owner
 from preflight.probes.kfd import vram_by_process
 from preflight.probes.nvml import nvidia_vitals, nvidia_vram_by_process
 from preflight.readings import Gap, GapError, need
+from preflight.scheduler.slurm import Slurm, SlurmError
+from preflight.scheduler.slurm_node import SlurmNode
 from preflight.settings import Settings
 from preflight.units import MIB
 from preflight_agent.job_gpus import GpuNumbers

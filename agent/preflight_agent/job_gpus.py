@@ -11,11 +11,11 @@ import time
 from collections.abc import Collection
 from functools import cached_property
 
-from preflight.gate.slurm import Slurm, SlurmError, scontrol_for
 from preflight.hardware import AMD
 from preflight.inspection import Inspector
 from preflight.machine import open_machine
 from preflight.readings import known, need
+from preflight.scheduler.slurm import Slurm, SlurmError, scontrol_for
 from preflight.settings import Settings
 from preflight_agent.calls import Job
 from preflight_agent.looks import Look

@@ -10,7 +10,7 @@ from itertools import islice
 from typing import Literal
 
 from preflight.model import JobEvent, clip
-from preflight.state.events import Part
+from preflight.policy.events import Part
 from preflight_agent.calls import Job
 
 KEPT_EVENTS = 2000

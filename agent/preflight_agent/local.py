@@ -1,7 +1,7 @@
-"""A node with no server decides for itself.
+"""Decides on the node itself, where there is no server.
 
-It finds concerns by the server's own functions. What it does about them is a simpler form of the
-server's `draining.rules`: there is no budget, and a resume in Slurm stands for a release.
+It calls the same policy as the server, with no drain budget. Since there is no `preflight release`
+either, resuming the node in Slurm stands for a forced one.
 """
 
 import logging
@@ -12,16 +12,20 @@ from contextlib import suppress
 
 from pydantic import Field
 
-from preflight.api import Leave, Receipt
-from preflight.gate.concerns import Concern, concerns_of
-from preflight.gate.modes import foremost, is_enforced
-from preflight.gate.slurm import SlurmError, SlurmNode
-from preflight.model import Finding, Record, Report, Status
+from preflight.api import Concern, Leave, Receipt
+from preflight.model import Record, Report
+from preflight.policy.drain_state import Drain, DrainState, RequiredPasses, drain_reason
+from preflight.policy.drains import Decision, NodeInSlurm, decide
+from preflight.policy.evidence import Evidence, absorb, accept_missing_parts, force_release
+from preflight.policy.parts import devices_in
+from preflight.policy.problems import Assessment, Problem, assess
+from preflight.policy.recovery import tests_passed_in, track
+from preflight.policy.verdict import verdict_of
+from preflight.scheduler.slurm import SlurmError
+from preflight.scheduler.slurm_node import SlurmNode
 from preflight.settings import Settings
-from preflight.state.derive import derive_state
-from preflight.state.evidence import Evidence, absorb, release
 from preflight_agent.memo import Memo
-from preflight_agent.own_drain import OwnDrain, is_held
+from preflight_agent.own_drain import OwnDrain
 
 NO_BUDGET = (
     "NO DRAIN BUDGET: with no server, each node decides alone, so a fault or a wrong profile "
@@ -31,20 +35,37 @@ NO_BUDGET = (
 log = logging.getLogger(__name__)
 
 
-class Case(Record):
-    """The fault that the node is drained for, and its way back."""
+class _FirstReleaseDrain(Record):
+    """The drain state as release 0.1.0 stored it."""
 
     fault: Concern | None = None
-    is_in_slurm: bool = False  # the drain was seen there, so its absence is an operator's doing
+    is_in_slurm: bool = False
     passes: int = 0
     returned_at: float | None = None
     relapses: int = 0
 
+    def migrated(self, now: float, settings: Settings) -> DrainState:
+        probation_until = self.returned_at + settings.probation if self.returned_at else 0
+        state = DrainState(probation_until=probation_until, relapses=self.relapses)
+        if (fault := self.fault) is None:
+            return state
+        cause = Problem(code="blocked", check=fault.check, severity="blocked", message=fault.why)
+        drain = Drain(
+            kind="fault",
+            check=fault.check,
+            component=fault.component,
+            reason=drain_reason(cause),
+            since=now,
+            is_in_slurm=self.is_in_slurm,
+            required=(RequiredPasses(tests=fault.tests, passes=self.passes),),
+        )
+        return state.but(drain=drain)
 
-class Ledger(Record):
+
+class LocalState(Record):
     evidence: Evidence = Evidence()
-    since: dict[str, float] = Field(default_factory=dict)  # when each concern was first seen
-    case: Case = Case()
+    drain_state: DrainState = DrainState()
+    case: _FirstReleaseDrain | None = Field(None, exclude=True)
 
 
 class LocalDecider:
@@ -55,50 +76,50 @@ class LocalDecider:
         self, settings: Settings, drain: OwnDrain, clock: Callable[[], float] = time.time
     ) -> None:
         self._settings, self._drain, self._clock = settings, drain, clock
-        self._memo, self._lock = Memo(settings.state_dir, "local.json", Ledger()), threading.RLock()
-        ledger = self._memo.load()
-        self._evidence, self._since, self._case = ledger.evidence, ledger.since, ledger.case
-        self._saved_gist = self._gist()
-        self._held_for: str | None = None
-        self._observed: str | None = None
+        self._memo = Memo(settings.state_dir, "local.json", LocalState())
+        self._lock = threading.RLock()
+        saved = self._memo.load()
+        self._evidence = saved.evidence
+        self._state = saved.case.migrated(clock(), settings) if saved.case else saved.drain_state
+        self._saved_essentials = self._essentials()
 
     def send(self, report: Report, timeout: float = 0) -> Receipt:
+        settings = self._settings
         with self._lock:
-            now, silent_after = self._clock(), self._settings.silent_after
-            self._evidence, _ = absorb(self._evidence, report, now, silent_after)
-            concerns, condition = (
-                self._concerns(),
-                derive_state(self._evidence, [], now, silent_after),
-            )
-            self._since = {key: min(self._since.get(key, now), now) for key in map(_key, concerns)}
+            now = self._clock()
+            self._evidence, news = absorb(self._evidence, report, now, settings.silent_after)
+            assessment, passed = self._assess(), tests_passed_in(report, news)
+            self._state = track(self._state, assessment, passed, now, settings)
+            verdict = verdict_of(assessment, self._state, now, settings).brief()
         return Receipt(
-            state=condition.state,
-            admit=condition.state != "blocked",
-            reasons=condition.reasons,
+            state=verdict.state,
+            admit=verdict.admits(unknown=True),
+            reasons=verdict.reasons,
             simulated=report.simulated,
             id=report.id,
-            mode=self._settings.mode,
+            mode=settings.mode,
             retest=False,
-            concerns=concerns,
+            concerns=list(map(Concern.of, assessment.causes)),
         )
 
     def ask_leave(self, report: Report, job: str, timeout: float) -> Leave:
-        if self._case.is_in_slurm:  # a job has come, so an operator may have just resumed it
+        if self._is_out_for_fault:  # a job has come, so an operator may have just resumed it
             with suppress(SlurmError):
                 self._notice_resume(self._drain.read(report.node, 0.7 * timeout))
-        word = self.send(report)
-        concern = foremost(word.concerns, self._settings)
-        why_not = self._why_not(concern, report)
-        if concern and not why_not:
+        receipt = self.send(report)
+        decision = self._decide(report.node, "unread", is_confirmed=True)
+        if decision.is_granted:
             self._drain.expect_hook()
-            self._held_for = None
-            self._open_case(concern)
-        reason = concern.reason if concern else ""
-        return Leave(**dict(word), granted=not why_not, reason=reason, why_not=why_not)
+        return Leave(
+            **dict(receipt),
+            granted=decision.is_granted,
+            reason=decision.reason,
+            why_not=decision.why_not,
+        )
 
     def tend(self, report: Report, word: Receipt | None) -> None:
         try:
-            self._tend(report)
+            self._align_slurm(report.node)
         finally:
             self._save()
 
@@ -108,114 +129,71 @@ class LocalDecider:
     def give_back_slot(self, node: str) -> None:
         pass
 
-    def _tend(self, report: Report) -> None:
-        concerns = self._concerns()
-        enforced = [concern for concern in concerns if not self._why_not(concern, report)]
-        self._tell_of_observed(None if enforced else next(iter(concerns), None), report)
-        due = next(filter(self._is_due, enforced), None)
-        self._count_pass(report, is_well=not enforced)
-        is_unchanged = due.kind == self._held_for if due else self._drain.is_settled
-        if is_unchanged and not self._case.fault:
+    def _align_slurm(self, name: str) -> None:
+        if self._drain.awaits_hook:
             return
-        node = self._drain.read(report.node)
-        self._held_for = None
-        if self._notice_resume(node) or node.is_someone_elses:
-            return
-        is_out_for_fault = node.is_ours and not is_held(node)
-        if due and not (due.is_hold and is_out_for_fault):
-            self._drain.drain(node, due.reason)
-            self._held_for = due.kind if due.is_hold else None
-            self._open_case(due)
-            self._amend(is_in_slurm=not due.is_hold)
-        elif is_out_for_fault:
-            self._consider_return(node)
-        elif not self._drain.awaits_hook:
-            self._amend(fault=None)  # its hook never drained the node
-            if not enforced:
-                self._drain.undrain(node, "the hold is over")
-
-    def _consider_return(self, node: SlurmNode) -> None:
-        case, settings = self._case, self._settings
-        if case.fault is None:
-            log.warning("nothing is on record of [%s], so an operator must resume it", node.reason)
-            self._drain.settle()
-            return
-        self._amend(is_in_slurm=True)
-        is_proven = case.passes >= settings.return_passes and case.relapses < settings.max_relapses
-        if settings.auto_undrain and is_proven and not self._drain.awaits_hook:
-            self._drain.undrain(node, f"{case.fault.check} has passed {case.passes} times")
-            self._case = Case(returned_at=self._clock(), relapses=case.relapses)
-
-    def _notice_resume(self, node: SlurmNode) -> bool:
-        """With no server, resuming the node in Slurm is how an operator releases it."""
-        with self._lock:
-            if not self._case.is_in_slurm or node.is_drained:
-                return False
-            log.warning("an operator has resumed the node, which releases its faults")
-            self._evidence, self._since, self._case = release(self._evidence), {}, Case()
-            return True
-
-    def _open_case(self, concern: Concern) -> None:
-        with self._lock:
-            case = self._case
-            if concern.is_hold:
+        is_clear = self._drain.is_settled and not self._state.drain
+        if is_clear and not self._decide(name, "unread", keep_drain=False).is_granted:
+            return  # a healthy node never calls Slurm
+        for _ in range(2):  # the second time sees what the first has done
+            node = self._drain.read(name)
+            self._notice_resume(node)
+            decision = self._decide(name, node)
+            if decision.order is None:
                 return
-            if case.fault is None:
-                back_for = self._clock() - (case.returned_at or float("-inf"))
-                self._amend(
-                    relapses=case.relapses + 1 if back_for < self._settings.probation else 0
-                )
-                if self._case.relapses >= self._settings.max_relapses:
-                    log.error("it has relapsed too often, so only an operator will return it")
-            self._amend(fault=concern, passes=0)
+            if decision.order == "drain":
+                self._drain.drain(node, decision.reason)
+            else:
+                self._drain.undrain(node)
 
-    def _count_pass(self, report: Report, is_well: bool) -> None:
-        """The very check that failed must pass: one that cannot look proves nothing."""
+    def _decide(
+        self, name: str, node: NodeInSlurm, is_confirmed: bool = False, keep_drain: bool = True
+    ) -> Decision:
+        """Decide, and keep the outcome. Without `keep_drain`, a new drain is only a preview."""
         with self._lock:
-            if fault := self._case.fault:
-                seen = {f.status for f in report.findings if _key(f) == _key(fault)}
-                has_passed = is_well and bool(seen) and seen <= {Status.PASS, Status.WARN}
-                most = self._settings.return_passes
-                self._amend(passes=min(self._case.passes + 1, most) if has_passed else 0)
+            # Only a check run shows that a failure has lasted, so time counts up to the last.
+            now = self._evidence.heard_at or self._clock()
+            decision = decide(
+                name,
+                self._assess(),
+                self._state,
+                node,
+                None,
+                self._settings,
+                now,
+                is_confirmed=is_confirmed,
+            )
+            if keep_drain or not decision.is_granted:
+                self._state = decision.state
+                for kind, message in decision.log:
+                    if kind not in ("drained", "returned"):  # those are logged when they are done
+                        log.warning("%s for %s", kind, message)
+            return decision
 
-    def _amend(self, **changes: object) -> None:
+    def _assess(self) -> Assessment:
+        return assess(self._evidence, [], self._evidence.heard_at, self._clock(), self._settings)
+
+    @property
+    def _is_out_for_fault(self) -> bool:
+        drain = self._state.drain
+        return drain is not None and drain.is_in_slurm and not drain.is_hold
+
+    def _notice_resume(self, node: SlurmNode) -> None:
         with self._lock:
-            self._case = self._case.model_copy(update=changes)
+            if self._is_out_for_fault and not node.is_out_of_service:
+                log.warning("an operator has resumed the node, which releases its faults")
+                self._evidence = force_release(accept_missing_parts(self._evidence))
+                self._state = DrainState()
 
-    def _concerns(self) -> list[Concern]:
-        return concerns_of(self._evidence, [], self._clock(), self._settings.boot_grace)
-
-    def _why_not(self, concern: Concern | None, report: Report) -> str:
-        if concern is None:
-            return "nothing is wrong"
-        if report.agent and report.agent.is_switched_off:
-            return "it is switched off"
-        return "" if is_enforced(concern.check, self._settings) else "observe mode"
-
-    def _is_due(self, concern: Concern) -> bool:
-        """Measured up to the last look, since only a look shows that a condition has lasted."""
-        looked_at = self._evidence.heard_at or 0
-        lasted = looked_at - self._since.get(_key(concern), looked_at)
-        return concern.is_hold or concern.is_lasting or lasted >= self._settings.debounce
-
-    def _tell_of_observed(self, concern: Concern | None, report: Report) -> None:
-        if concern and _key(concern) != self._observed:
-            why_not = self._why_not(concern, report)
-            log.warning("%s: would have drained for %s", why_not, concern.reason)
-        self._observed = _key(concern) if concern else None
-
-    def _gist(self) -> object:
-        """What is worth a write to the disk. Times and figures change at every pass."""
+    def _essentials(self) -> object:
+        """Return what is worth a write to the disk. Times and figures change at every pass."""
         evidence = self._evidence
-        return evidence.events, evidence.order.boot_id, evidence.booted_at, self._since, self._case
+        parts = len(devices_in(evidence.inventory))
+        return evidence.events, evidence.order.boot_id, evidence.booted_at, parts, self._state
 
     def _save(self) -> None:
         with self._lock:
-            gist = self._gist()
-            ledger = Ledger(evidence=self._evidence, since=self._since, case=self._case)
-        if gist != self._saved_gist and self._memo.save(ledger):
-            self._saved_gist = gist
-
-
-def _key(about: Concern | Finding) -> str:
-    return f"{about.check} {about.component}"
+            essentials = self._essentials()
+            state = LocalState(evidence=self._evidence, drain_state=self._state)
+        if essentials != self._saved_essentials and self._memo.save(state):
+            self._saved_essentials = essentials

@@ -9,11 +9,11 @@ from preflight.hardware import AMD
 from preflight.inspection import Inspector
 from preflight.machine import Memory, open_machine
 from preflight.model import Finding, Report, Status
+from preflight.policy.events import Part
 from preflight.probes.gpu import Gpu
 from preflight.probes.gpu_health import GpuHealth, probe_gpu_health
 from preflight.profile import Profile
 from preflight.readings import Reading, known, need
-from preflight.state.events import Part
 from preflight_agent.vram import Clutter, Leftovers, clutter_in, excusing
 
 

@@ -1,24 +1,20 @@
-"""This node's drain in Slurm, where no server looks after it."""
+"""Reads and changes this node's drain in Slurm, where the server does not."""
 
 import logging
 import time
 from contextlib import suppress
 from pathlib import Path
 
-from preflight.gate.concerns import HELD, OURS
-from preflight.gate.slurm import Slurm, SlurmError, SlurmNode
+from preflight.scheduler.slurm import Slurm, SlurmError
+from preflight.scheduler.slurm_node import OURS, SlurmNode
 
 SLURM_SECONDS = 5.0
-# A hook that has leave drains its node, and Slurm then acts on its exit code. A release in between
-# would be undone, with a reason that is not ours.
+# A hook that has permission drains its node, and Slurm then acts on its exit code. An undrain in
+# between would be undone, with a reason that is not ours.
 HOOK_SECONDS = 5.0
 TRUSTED_SECONDS = 3600
 
 log = logging.getLogger(__name__)
-
-
-def is_held(node: SlurmNode) -> bool:
-    return node.is_ours and node.reason.startswith(HELD)
 
 
 class OwnDrain:
@@ -48,25 +44,22 @@ class OwnDrain:
         if node is None:
             raise SlurmError(f"Slurm has no node {name}; set `node` to its NodeName")
         if not node.reason.startswith(OURS):
-            self.settle()
+            self._settle()
         return node
 
     def drain(self, node: SlurmNode, reason: str) -> None:
-        """A reason's figures change from pass to pass, and that is no change."""
-        if node.is_someone_elses:
-            return
-        self._unsettle()
-        if not node.is_drained or node.reason.partition(": ")[0] != reason.partition(": ")[0]:
+        if node.accepts(reason):
+            self._unsettle()
             Slurm(self._scontrol, SLURM_SECONDS).drain([node.name], reason)
             log.warning("drained: %s", reason)
 
-    def undrain(self, node: SlurmNode, why: str) -> None:
+    def undrain(self, node: SlurmNode) -> None:
         if node.is_ours and not self.awaits_hook:
             Slurm(self._scontrol, SLURM_SECONDS).undrain([node.name])
-            log.warning("undrained: %s", why)
-            self.settle()
+            log.warning("undrained, after %s", node.reason)
+            self._settle()
 
-    def settle(self) -> None:
+    def _settle(self) -> None:
         self.is_settled = not self.awaits_hook
         if self._marker and self.is_settled:
             with suppress(OSError):

@@ -4,7 +4,17 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from preflight.facts import Facts
-from preflight.model import MAX_TEXT, WHOLE_NODE, Checksum, Finding, Measurement, Status, clip
+from preflight.model import (
+    INCONCLUSIVE,
+    MAX_TEXT,
+    UNFINISHED,
+    WHOLE_NODE,
+    Checksum,
+    Finding,
+    Measurement,
+    Status,
+    clip,
+)
 
 
 @dataclass(frozen=True)
@@ -32,8 +42,13 @@ def skipped(check: str, message: str, component: str = WHOLE_NODE) -> Finding:
 
 
 def unknown(check: str, message: str, remedy: str, component: str = WHOLE_NODE) -> Finding:
-    """A run that did not finish says nothing about speed, so it is never a slow node."""
-    return _finding(check, Status.UNKNOWN, message, component, remedy)
+    """Report a run with no result that is no fault of the node, as when it could not start."""
+    return _finding(check, Status.UNKNOWN, message, component, remedy).but(code=INCONCLUSIVE)
+
+
+def unfinished(check: str, message: str, remedy: str) -> Finding:
+    """Report a run that hung or crashed. It says nothing about speed, so it is never `slow`."""
+    return unknown(check, message, remedy).but(code=UNFINISHED)
 
 
 def corrupted(check: str, message: str, facts: Facts, component: str = WHOLE_NODE) -> Finding:

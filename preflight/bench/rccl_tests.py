@@ -9,7 +9,7 @@ from threading import Event
 
 from preflight.bench.logs import read_log
 from preflight.bench.logs.run import LoggedRun, Row
-from preflight.bench.outcome import Outcome, corrupted, passed, skipped, unknown
+from preflight.bench.outcome import Outcome, corrupted, passed, skipped, unfinished, unknown
 from preflight.bench.programs import help_of, run_program, why_it_ended
 from preflight.bench.variables import WITHIN_ONE_NODE
 from preflight.bench.worker.sizes import SIZE_STEP, sizes_down_from
@@ -64,8 +64,11 @@ def measure_collective(
             message = f"{PROGRAMS[collective]} computed wrong values, expected none"
             return Outcome([corrupted(check, message, facts)])
         if problem or run is None:
+            has_hung = time.monotonic() >= deadline
             remedy = f"Run `{' '.join(argv)}` by hand, and look at the kernel log."
-            return Outcome([unknown(check, f"{PROGRAMS[collective]} {problem}", remedy)])
+            # With no header printed, it may only lack a library.
+            ended = unfinished if (run or has_hung) and not cancel.is_set() else unknown
+            return Outcome([ended(check, f"{PROGRAMS[collective]} {problem}", remedy)])
         rows += run.rows
         largest = max(row.size for row in rows)
         samples = [row.value for row in rows if row.size == largest]

@@ -18,9 +18,9 @@ from preflight.bench.under_load import LoadWatch
 from preflight.checks.base import Node
 from preflight.inspection import Inspector
 from preflight.model import Report
+from preflight.policy.events import LOAD_TESTS, passed_cleanly
 from preflight.reporting import make_report
 from preflight.settings import Settings
-from preflight.state.events import LOAD_TESTS, passed_cleanly
 
 FLOOR_GPUS = 8
 LONGEST_TOOL_SECONDS = 300

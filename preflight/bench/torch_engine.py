@@ -9,11 +9,12 @@ from typing import Any
 from preflight.bench.corruption import judge_checksums, wrong_sums
 from preflight.bench.figures import figures_of
 from preflight.bench.launch import WorkerRun, run_worker
-from preflight.bench.outcome import Outcome, unknown
+from preflight.bench.outcome import Outcome, unfinished, unknown
 from preflight.bench.plan import Plan, Step, driver_order, ranks_of
 from preflight.bench.variables import WITHIN_ONE_NODE
 from preflight.facts import Facts
 from preflight.hardware import AMD
+from preflight.model import Finding
 
 ENVIRONMENT = {
     **WITHIN_ONE_NODE,
@@ -59,7 +60,9 @@ def measure_with_torch(
             if run.first("ended", step.name):
                 yield _read(step, run, facts, plan)
             else:
-                yield _salvage(step, _read(step, run, facts, plan), _cut_short(run, plan))
+                ended = unknown if run.ending == "cancelled" else unfinished
+                last = ended(step.check, *_cut_short(run, plan))
+                yield _salvage(step, _read(step, run, facts, plan), last)
                 break
 
 
@@ -96,11 +99,10 @@ def _read(step: Step, run: WorkerRun, facts: Facts, plan: Plan) -> Outcome:
     return wrong_sums(step, run, facts) or figures_of(step, run, plan)
 
 
-def _salvage(step: Step, so_far: Outcome, trouble: Trouble) -> Outcome:
+def _salvage(step: Step, so_far: Outcome, last: Finding) -> Outcome:
     """Parts that were finished keep their results. A sweep keeps its sizes, but does not pass."""
     kept = [f for f in so_far.findings if f.status.is_problem or len(step.parts) > 1]
-    findings = [*kept, unknown(step.check, *trouble)]
-    return Outcome(findings, so_far.measurements, so_far.checksums)
+    return Outcome([*kept, last], so_far.measurements, so_far.checksums)
 
 
 def _cannot_start(run: WorkerRun, plan: Plan) -> Trouble | None:

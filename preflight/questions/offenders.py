@@ -5,8 +5,8 @@ from datetime import datetime
 from pydantic import Field
 
 from preflight.model import Record
+from preflight.policy.problems import State
 from preflight.questions.basis import Basis
-from preflight.state.derive import State
 
 
 class PastFault(Record):

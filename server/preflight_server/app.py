@@ -37,6 +37,7 @@ from preflight_server.web.refusals import install_refusals
 def create_app(fleet: Fleet, *, anyone_may_read: bool = False) -> FastAPI:
     """`anyone_may_read` is for a server on loopback."""
     leadership, intake = Leadership(fleet), Intake(fleet)
+    fleet.start()
     chores, door = leaders_chores(fleet, leadership), Door(fleet, leadership, anyone_may_read)
 
     @asynccontextmanager

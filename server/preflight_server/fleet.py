@@ -8,12 +8,11 @@ from sqlalchemy import Connection
 from preflight.analysis.conclusions import Drift, Judgement, Straggler
 from preflight.analysis.drift import find_drift
 from preflight.api import NodeDetail
-from preflight.model import Inventory, Report
+from preflight.model import Inventory, Report, benchmark_of
+from preflight.policy.recovery import wants_retest
+from preflight.policy.sightings import with_passes
 from preflight.settings import Settings
-from preflight.state.derive import derive_state
-from preflight.state.sightings import with_passes
 from preflight.units import moment
-from preflight_server.draining.progress import wants_retest
 from preflight_server.draining.status import status_of
 from preflight_server.priority import AdmissionPriority
 from preflight_server.store import (
@@ -31,6 +30,7 @@ from preflight_server.updates.ingest import Context, ReusedIdError, Taken, take_
 from preflight_server.updates.review import review
 
 NODES_AT_ONCE = 200
+CLOCK_STEP_SECONDS = 5
 
 
 class Fleet:
@@ -40,6 +40,12 @@ class Fleet:
         self.database, self.settings, self.clock = database, settings, clock or database.clock
         self.profiles, self.priority = Directory(), AdmissionPriority()
         self.paces = Paces(database)
+        self._reviewed_at = 0.0
+
+    def start(self) -> None:
+        """Derive the verdicts that a migration has left out, before any is asked for."""
+        with self.database.write() as connection:
+            review(connection, services.without_verdict(connection), self.settings, self.clock())
 
     def ingest(self, report: Report) -> Taken:
         with self.database.write() as connection:
@@ -62,6 +68,10 @@ class Fleet:
 
         Says whether more nodes are waiting.
         """
+        before, self._reviewed_at = self._reviewed_at, self.clock()
+        if self._reviewed_at < before - CLOCK_STEP_SECONDS:  # silences may have ended too soon
+            with self.database.write() as connection:
+                services.review_all(connection)
         with self.database.read() as connection:
             now = uptime.seconds_up(connection, self.clock())
             due = services.due_for_review(connection, now, NODES_AT_ONCE)
@@ -74,6 +84,11 @@ class Fleet:
         with self.database.read() as connection:
             return nodes.names(connection, after, limit)
 
+    def every_name(self) -> set[str]:
+        """Return the names that are listed, and those of retired nodes."""
+        with self.database.read() as connection:
+            return nodes.all_names(connection) | nodes.retired(connection)
+
     def knows(self, name: str) -> bool:
         with self.database.read() as connection:
             return nodes.exists(connection, name)
@@ -85,7 +100,13 @@ class Fleet:
             sightings = nodes.load(connection, [name])[name].evidence.sightings
             reports = history.load(connection, [each.report for each in sightings])
             results = judgements.results_of(connection, [name])[name]
-        findings = with_passes(node.findings, sightings, reports)
+        # A benchmark's `pass` says only that it ran, which misleads beside a slow figure.
+        slow = {(benchmark_of(each.metric), each.component) for each in node.stragglers}
+        findings = [
+            finding
+            for finding in with_passes(node.findings, sightings, reports)
+            if finding.status.is_problem or (finding.check, finding.component) not in slow
+        ]
         return node.model_copy(update={"findings": findings, "results": results})
 
     def details(self, names: Sequence[str]) -> Iterator[NodeDetail]:
@@ -107,19 +128,21 @@ class Fleet:
             return find_drift(nodes.by_configuration(connection))
 
     def _details(self, connection: Connection, names: Sequence[str]) -> Iterator[NodeDetail]:
-        now, settings = uptime.seconds_up(connection, self.clock()), self.settings
+        wall_time, settings = self.clock(), self.settings
+        now, records = uptime.seconds_up(connection, wall_time), services.load(connection, names)
         suspects_of = judgements.suspects_of(connection, names)
         witnesses = judgements.witnesses_among(connection, names)
-        in_slurm = services.load(connection, names)
         for name, stored in nodes.load(connection, names).items():
-            evidence, suspects, service = stored.evidence, suspects_of[name], in_slurm[name]
-            condition = derive_state(evidence, suspects, now, settings.silent_after)
+            evidence, suspects, record = stored.evidence, suspects_of[name], records[name]
+            verdict = record.verdict(evidence.heard_at, now, wall_time, settings).brief()
+            is_asked = name in witnesses or evidence.overrides.wants_retest
             yield NodeDetail(
                 name=name,
-                state=condition.state,
-                admit=condition.is_fit,
-                reasons=condition.reasons,
-                simulated=evidence.has_simulated_part,
+                state=verdict.state,
+                admit=verdict.admits(),
+                reasons=verdict.reasons,
+                problems=list(verdict.problems),
+                simulated=verdict.simulated,
                 last_report=None
                 if stored.last_report_at is None
                 else moment(stored.last_report_at),
@@ -128,10 +151,10 @@ class Fleet:
                 inventory=evidence.inventory,
                 findings=evidence.findings,
                 stragglers=[each for each in suspects if isinstance(each, Straggler)],
-                retest=name in witnesses or wants_retest(evidence, suspects, service, settings),
-                drain=status_of(name, service, self.clock(), settings),
-                silences=list(evidence.word.silences),
-                retired=evidence.word.is_retired,
+                retest=is_asked or wants_retest(record.drain_state, record.assessment, settings),
+                drain=status_of(name, record, wall_time, settings),
+                silences=list(evidence.overrides.silences),
+                retired=evidence.overrides.is_retired,
             )
 
 

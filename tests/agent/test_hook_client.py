@@ -9,8 +9,9 @@ from contextlib import suppress
 
 import pytest
 
-from preflight.gate import concerns
-from preflight.gate.slurm import parse_nodes
+from preflight.policy import drain_state
+from preflight.scheduler import slurm_node
+from preflight.scheduler.slurm_node import parse_nodes
 from preflight_agent import hook_drain
 from preflight_agent.calls import Job, Ruling
 from preflight_agent.hook_client import ask_agent
@@ -93,8 +94,8 @@ def test_a_reason_reaches_slurm_as_one_short_line(hook):
     with hook.agent_saying(f'refuse pf:"é"\r\t{"x" * 500}\n'):
         assert hook.run().returncode == 1
     assert hook.updates() == [drain_for(f"pf:'é'  {'x' * 192}")]
-    for name in ("OURS", "HELD", "MAX_REASON"):
-        assert getattr(hook_drain, name) == getattr(concerns, name)
+    assert hook_drain.MAX_REASON == drain_state.MAX_REASON
+    assert (slurm_node.OURS, slurm_node.HELD) == (drain_state.OURS, drain_state.HELD)
 
 
 @pytest.mark.parametrize(

@@ -11,9 +11,9 @@ from preflight.analysis.slow_job.evidence import Look, Watched
 from preflight.analysis.slow_job.runs import Told, runs_of
 from preflight.analysis.slow_job.switches import shared_switch
 from preflight.model import Finding, Inventory, PortFigures, Telemetry
+from preflight.policy.problems import SILENT, STRAGGLER, Reason
 from preflight.simulate.fabric import leaves_of, node_names
 from preflight.simulate.jobs import SPAN, Noise, made_up_job
-from preflight.state.derive import SILENT, STRAGGLER, Reason
 from tests.support.reports import finding
 from tests.support.slow_jobs import diagnosis
 

@@ -5,9 +5,9 @@ import pytest
 from preflight.inspection import Inspector
 from preflight.kernel_log.events import MAX_EVENTS
 from preflight.machine.imported_log import LOG_CLOCK
+from preflight.policy.events import Events, latch, unlatch_all
 from preflight.simulate.node import gpu_address, make_node, nic_address
 from preflight.snapshot import save_snapshot
-from preflight.state.events import Events, latch, unlatch_all
 from tests.support.checking import inspect, inspector, only, problems, statuses
 
 GPU, OTHER_GPU, NIC, PORT = gpu_address(2), gpu_address(6), nic_address(1), "0000:e0:01.1"

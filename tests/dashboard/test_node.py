@@ -3,13 +3,13 @@ import re
 from datetime import datetime, timezone
 
 import pytest
+from preflight_server.answers.problems import Problem
 
 from preflight.model import Inventory, Status
 from preflight.simulate.gpus import swap_in_h100s
 from preflight.simulate.node import gpu_address, make_node, nic_address
 from preflight_dashboard.pages.node_drawing import draw
 from preflight_dashboard.pages.node_parts import parts_of
-from preflight_server.answers.problems import Problem
 from tests.support.checking import inspect
 from tests.support.fabric_runs import run_json
 from tests.support.reports import busbw, finding

@@ -1,7 +1,10 @@
 import pytest
 
-from preflight.state.derive import derive_state
-from preflight.state.evidence import Evidence, absorb, release
+from preflight.policy.drain_state import DrainState
+from preflight.policy.evidence import Evidence, absorb, force_release
+from preflight.policy.problems import assess
+from preflight.policy.verdict import verdict_of
+from preflight.settings import Settings
 from tests.support.reports import busbw, finding, report
 
 SILENT_AFTER = 300
@@ -23,7 +26,10 @@ class Story:
 
     @property
     def condition(self):
-        return derive_state(self.evidence, [], self.now, SILENT_AFTER)
+        settings = Settings(silent_after=SILENT_AFTER)
+        assessment = assess(self.evidence, [], None, self.now, settings)
+        verdict = verdict_of(assessment, DrainState(), self.now, settings)
+        return verdict.at(self.now, self.evidence.heard_at, SILENT_AFTER)
 
 
 @pytest.fixture
@@ -96,14 +102,14 @@ def test_a_load_test_does_not_clear_an_event_from_while_it_ran(story):
 
 def test_a_released_event_may_be_retold_but_a_new_one_latches(story):
     story.tell(EVENT, finding("pass"))
-    story.evidence = release(story.evidence)
+    story.evidence = force_release(story.evidence)
     assert story.tell(EVENT, finding("pass")) == "healthy"
     assert story.tell(EVENT | {"event": "boot-a:2"}) == "blocked"
 
 
 def test_a_fault_that_persists_blocks_again_after_release(story):
     story.tell(finding("fail"))
-    story.evidence = release(story.evidence)
+    story.evidence = force_release(story.evidence)
     assert story.condition.state == "unknown"
     assert story.tell(finding("fail")) == "blocked"
 
@@ -161,7 +167,7 @@ def test_a_node_recovers_its_name_from_a_stray_report(story):
 
 def test_a_counter_that_was_reset_can_raise_the_same_event_again(story):
     story.tell(EVENT)
-    story.evidence = release(story.evidence)
+    story.evidence = force_release(story.evidence)
     story.tell(EVENT | {"status": "pass", "event": None})
     assert story.tell(EVENT) == "blocked"
 
@@ -171,7 +177,7 @@ def test_a_fault_that_comes_back_after_a_passing_test_needs_an_operator(story):
     assert story.tell(LOAD_TEST) == "healthy"
     story.tell(EVENT | {"event": "boot-a:2"})
     assert story.tell(LOAD_TEST) == "blocked"
-    story.evidence = release(story.evidence)
+    story.evidence = force_release(story.evidence)
     assert story.condition.state == "healthy"
 
 

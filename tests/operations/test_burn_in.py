@@ -9,7 +9,7 @@ import pytest
 from preflight.api import NodeDetail
 from preflight.errors import PreflightError
 from preflight.fabric.verdict import Culprit, Verdict
-from preflight.gate.slurm import SlurmNode
+from preflight.scheduler.slurm_node import SlurmNode
 from preflight.settings import Settings
 from preflight_cli.burn_in import choice
 from preflight_cli.burn_in.jobs import Jobs

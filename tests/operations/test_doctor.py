@@ -11,8 +11,9 @@ from types import SimpleNamespace
 import pytest
 
 from preflight.facts import gather_facts
-from preflight.gate.slurm import SlurmError, parse_nodes
 from preflight.machine import open_root
+from preflight.scheduler.slurm import SlurmError
+from preflight.scheduler.slurm_node import parse_nodes
 from preflight.settings import Settings
 from preflight.simulate.node import make_node
 from preflight_cli.doctor import examination

@@ -15,7 +15,7 @@ from pydantic import BaseModel
 
 import preflight
 from preflight.checks import CATALOGUE
-from preflight.gate.modes import known_checks
+from preflight.policy.modes import known_checks
 from preflight.profile import Profile
 from preflight.results.answers import Imported, Stragglers
 from preflight.settings import Settings

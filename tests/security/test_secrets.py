@@ -11,7 +11,7 @@ import pytest
 
 from preflight.bench.process import run_process
 from preflight.errors import PreflightError
-from preflight.gate.slurm import Slurm
+from preflight.scheduler.slurm import Slurm
 from preflight.settings import load_settings
 from preflight_server.store.database import open_database
 from tests.support.processes import PREFLIGHT, preflight

@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 import pytest
 from sqlalchemy import event
 
-from preflight.state import derive, evidence
+from preflight.policy import evidence, verdict
 from preflight_server.store import jobs, nodes
 from preflight_server.store.database import UnavailableError
 from preflight_server.store.tokens import digest_of, revoke_token
@@ -117,7 +117,7 @@ def test_no_node_can_grow_its_record_without_end(server, monkeypatch):
         server.post(findings=[finding("warn", f"site.c{batch}-{each}") for each in range(40)])
     node = server.get("nodes/n001")
     assert (node["state"], len(node["findings"])) == ("blocked", 50)
-    assert node["reasons"][1 + derive.MAX_REASONS :] == ["and 17 more"]
+    assert node["reasons"][1 + verdict.MAX_REASONS :] == ["and 17 more"]
 
 
 def test_reports_that_race_are_each_stored_once(server):

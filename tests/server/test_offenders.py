@@ -3,8 +3,8 @@
 import pytest
 from sqlalchemy import event, func, select, update
 
+from preflight.policy.overrides import Block, Silence
 from preflight.settings import Settings
-from preflight.state.word import Block, Silence
 from preflight.units import moment
 from preflight_server.answers.offenders import offenders_of
 from preflight_server.background.retention import prune

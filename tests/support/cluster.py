@@ -13,7 +13,7 @@ import httpx
 
 from preflight.simulate.node import make_node
 from preflight_agent.hook_client import ask_agent
-from preflight_server.draining.docket import BUDGET
+from preflight_server.draining.transaction import BUDGET
 from preflight_server.store.database import open_database
 from preflight_server.store.tables import metadata
 from preflight_server.store.tokens import create_token

@@ -1,15 +1,15 @@
 """The real fleet and reconciler, with a Slurm that lives in memory and a clock that tests move."""
 
 from contextlib import ExitStack
-from dataclasses import replace
 
 from preflight.api import LeaveRequest
-from preflight.gate.slurm import SlurmError, SlurmNode
+from preflight.scheduler.slurm import SlurmError
+from preflight.scheduler.slurm_node import SlurmNode
 from preflight.settings import Settings
 from preflight.simulate.fabric import node_names
 from preflight_server.background.analyst import Analyst
-from preflight_server.draining.leave import rule_on_leave
 from preflight_server.draining.overview import drain_page
+from preflight_server.draining.permission import decide_for_agent
 from preflight_server.draining.reconciler import Reconciler
 from preflight_server.fleet import Fleet
 from preflight_server.store import audit, uptime
@@ -49,10 +49,10 @@ class MemorySlurm:
         """As an administrator or a hook would."""
         node = self.state[name]
         flags = node.flags | {"DRAIN"} if reason else node.flags - {"DRAIN"}
-        self.state[name] = replace(node, flags=flags, reason=reason)
+        self.state[name] = node._replace(flags=flags, reason=reason)
 
     def change(self, name, **changes):
-        self.state[name] = replace(self.state[name], **changes)
+        self.state[name] = self.state[name]._replace(**changes)
 
     def occupy(self, name, is_busy=True):
         kept = self.state[name].flags & {"DRAIN"}
@@ -90,7 +90,7 @@ class Gated(ExitStack):
 
     def ask_leave(self, name, status="fail", **fields):
         request = LeaveRequest(report=report(name, findings=[finding(status)], **fields), job="7")
-        return rule_on_leave(self.fleet, request)
+        return decide_for_agent(self.fleet, request)
 
     def wait(self, seconds=31):
         """Lets time pass, then the server's chores run twice."""

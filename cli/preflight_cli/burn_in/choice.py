@@ -6,9 +6,9 @@ from itertools import islice
 from preflight import hostlist
 from preflight.api import NodeDetail, NodeSummary
 from preflight.errors import PreflightError
-from preflight.gate.concerns import OURS
-from preflight.gate.slurm import SlurmNode
 from preflight.model import clip
+from preflight.policy.drain_state import OURS
+from preflight.scheduler.slurm_node import SlurmNode
 from preflight.tomlfile import suggest
 from preflight.units import counted
 from preflight_cli.burn_in.reservations import Owner, Reservation

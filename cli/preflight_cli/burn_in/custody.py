@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 from preflight import hostlist
 from preflight.api import NodeDetail
 from preflight.errors import PreflightError
-from preflight.gate.concerns import OURS
-from preflight.gate.slurm import Slurm, SlurmError
+from preflight.policy.drain_state import OURS
+from preflight.scheduler.slurm import Slurm, SlurmError
 from preflight_agent.client import Client
 from preflight_cli.burn_in import reservations
 from preflight_cli.burn_in.reservations import Owner, list_reservations

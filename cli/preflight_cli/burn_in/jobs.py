@@ -18,8 +18,8 @@ from preflight import hostlist
 from preflight.environment import without_secrets
 from preflight.fabric.place import TORCH_VARIABLES
 from preflight.fabric.verdict import Verdict
-from preflight.gate.slurm import SlurmNode
 from preflight.model import Record, Report, clip
+from preflight.scheduler.slurm_node import SlurmNode
 from preflight.settings import Settings
 from preflight_cli.burn_in.choice import shared_partitions
 

@@ -7,9 +7,9 @@ from pydantic import Field
 
 from preflight.api import DrainStatus, NodeDetail
 from preflight.fabric.verdict import Verdict
-from preflight.gate.slurm import SlurmNode
 from preflight.model import Record, Report, Status
-from preflight.state.derive import State, describe
+from preflight.policy.problems import State, describe
+from preflight.scheduler.slurm_node import SlurmNode
 
 Result = Literal["pass", "fail", "unknown"]
 

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 import psutil
 
 from preflight import hostlist
-from preflight.gate.slurm import Slurm, SlurmError
+from preflight.scheduler.slurm import Slurm, SlurmError
 
 PREFIX = "preflight-burn-in"
 GUARD = "-guard"

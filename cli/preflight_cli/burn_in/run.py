@@ -10,8 +10,9 @@ from preflight import hostlist
 from preflight.api import NodeDetail, NodePage, NodeStanding
 from preflight.errors import PreflightError
 from preflight.fabric.verdict import Verdict
-from preflight.gate.slurm import Slurm, SlurmNode
 from preflight.model import Report
+from preflight.scheduler.slurm import Slurm
+from preflight.scheduler.slurm_node import SlurmNode
 from preflight.settings import Settings
 from preflight_agent.client import Client
 from preflight_cli.burn_in import choice

@@ -1,5 +1,6 @@
 """Commands that ask the server."""
 
+from collections.abc import Sequence
 from contextlib import closing
 from typing import TYPE_CHECKING
 
@@ -11,6 +12,7 @@ from preflight.settings import load_settings
 from preflight_cli.commands import options
 
 if TYPE_CHECKING:
+    from preflight.api import MatchedNames
     from preflight_agent.client import Client
 
 
@@ -41,7 +43,7 @@ def node(name: str, server: str | None, as_json: bool) -> int:
     from preflight_cli.views.fleet import show_node
 
     with closing(connect(server)) as client:
-        detail = client.ask(NodeDetail, "GET", f"nodes/{one_node(name)}")
+        detail = client.ask(NodeDetail, "GET", f"nodes/{one_node(client, name)}")
     if as_json:
         click.echo(detail.model_dump_json(indent=2))
     else:
@@ -84,7 +86,6 @@ def admit(
     if no_replace and offered:
         raise click.UsageError("--from names replacements, so it cannot go with --no-replace")
     question = {
-        "nodes": ",".join(nodes),
         "unknown": unknown,
         "min_busbw": min_busbw,
         "max_age": max_age,
@@ -92,7 +93,9 @@ def admit(
         "spares": offered,
     }
     with closing(connect(server)) as client:
-        admission = client.ask(Admission, "POST", "admission", json=question)
+        matched = match_names(client, nodes)
+        names = [*matched.nodes, *matched.unknown]
+        admission = client.ask(Admission, "POST", "admission", json=question | {"nodes": names})
     if as_json:
         click.echo(admission.model_dump_json(indent=2))
     else:
@@ -119,12 +122,19 @@ def drift(server: str | None, as_json: bool) -> None:
         show_drift(everything.drift)
 
 
-def one_node(name: str) -> str:
-    from preflight import hostlist
+def match_names(client: "Client", lists: Sequence[str]) -> "MatchedNames":
+    """Ask the server which nodes these host lists mean."""
+    from preflight.api import MatchedNames
 
-    if hostlist.expand(name) != [name]:
+    return client.ask(MatchedNames, "POST", "hostlist", json={"nodes": ",".join(lists)})
+
+
+def one_node(client: "Client", name: str) -> str:
+    matched = match_names(client, [name])
+    first, *others = [*matched.nodes, *matched.unknown]
+    if others:
         raise PreflightError(f"'{clip(name, 60)}' is a list; name one node")
-    return name
+    return first
 
 
 def connect(server: str | None) -> "Client":

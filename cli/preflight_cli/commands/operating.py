@@ -11,7 +11,7 @@ import click
 
 from preflight.errors import PreflightError
 from preflight_cli.commands import options
-from preflight_cli.commands.fleet import connect, one_node
+from preflight_cli.commands.fleet import connect, match_names, one_node
 
 MOST_NODES = 4096
 
@@ -28,19 +28,32 @@ def on_nodes(function: Callable[..., Any]) -> click.Command:
 def block(reason: str, **target: Any) -> None:
     """Keep jobs off nodes until they are released.
 
-    LIST is a Slurm host list, such as 'n[001-064]'.
+    LIST is a Slurm host list, such as 'n[001-064]'. A node's earlier blocks stay.
     """
     _act("POST", "block", {"json": _remark(reason)}, **target)
 
 
 @on_nodes
 @reason
-def release(reason: str, **target: Any) -> None:
-    """Return nodes: forget their blocks, failures and slow runs.
+@click.option("--force", is_flag=True, help="Clear their faults untested, and return them now.")
+def release(reason: str, force: bool, **target: Any) -> None:
+    """Lift blocks, and return nodes once their failed tests pass.
 
-    LIST is a Slurm host list, such as 'n[001-064]'. A fault that persists blocks its node again.
+    LIST is a Slurm host list, such as 'n[001-064]'. The release is recorded, so it may come before
+    the repair. Baselines are kept.
     """
-    _act("POST", "release", {"json": _remark(reason)}, **target)
+    _act("POST", "release", {"json": _remark(reason) | {"force": force}}, **target)
+
+
+@on_nodes
+@reason
+@click.option("--force", is_flag=True, help="Also accept that GPUs or NICs are missing.")
+def rebaseline(reason: str, force: bool, **target: Any) -> None:
+    """Accept nodes' present speeds as normal for their parts.
+
+    LIST is a Slurm host list, such as 'n[001-064]'. It ends no block against peers or a floor.
+    """
+    _act("POST", "rebaseline", {"json": _remark(reason) | {"force": force}}, **target)
 
 
 @on_nodes
@@ -135,8 +148,8 @@ def audit(name: str | None, limit: int, server: str | None, as_json: bool) -> No
     from preflight.api import AuditPage
     from preflight_cli.views.drains import show_audit
 
-    question = {"limit": limit} | ({"node": one_node(name)} if name else {})
     with closing(connect(server)) as client:
+        question = {"limit": limit} | ({"node": one_node(client, name)} if name else {})
         page = client.ask(AuditPage, "GET", "audit", params=question)
     if as_json:
         click.echo(page.model_dump_json(indent=2))
@@ -152,17 +165,21 @@ def _act(
     server: str | None,
     as_json: bool,
 ) -> None:
-    """A name that the server refuses does not keep the others from being acted on."""
+    """Act on each node of the lists. A name that matches none does not hold back the others."""
     from preflight import hostlist
     from preflight.api import ActedOn, NodeDetail
     from preflight_agent.client import NotFoundError
     from preflight_cli.views.drains import show_acted_on
 
-    names, done, unknown = hostlist.expand(",".join(nodes)), [], []
-    if len(names) > MOST_NODES:
-        raise PreflightError(f"the list names {len(names):,} nodes; the limit is {MOST_NODES:,}")
+    done = []
     try:
         with closing(connect(server)) as client:
+            matched = match_names(client, nodes)
+            names, unknown = [*matched.nodes, *matched.unknown], []
+            if len(names) > MOST_NODES:
+                raise PreflightError(
+                    f"the list names {len(names):,} nodes; the limit is {MOST_NODES:,}"
+                )
             for name in names:
                 try:
                     done.append(client.ask(NodeDetail, method, f"nodes/{name}/{action}", **request))
@@ -173,13 +190,16 @@ def _act(
             click.echo(ActedOn(nodes=done).model_dump_json(indent=2))
         elif done:
             show_acted_on(done)
+    if new := hostlist.fold(node.name for node in done if node.name in matched.unknown):
+        note = "matches no node, and has never reported; it is blocked in case it does"
+        click.echo(f"preflight: {new} {note}", err=True)
     if unknown:
-        raise PreflightError(
-            f"the server knows no {hostlist.fold(unknown)}; see `preflight status`"
-        )
+        meant = hostlist.fold(filter(None, map(matched.unknown.get, unknown)))
+        hint = f"did you mean {meant}?" if meant else "see `preflight status`"
+        raise PreflightError(f"{hostlist.fold(unknown)} matches no node; {hint}")
 
 
-def _remark(reason: str) -> dict[str, str | None]:
+def _remark(reason: str) -> dict[str, Any]:
     return {"by": whoami(), "reason": reason}
 
 
@@ -189,4 +209,4 @@ def whoami() -> str | None:
     return None
 
 
-COMMANDS = (drains, audit, block, release, retest, retire, silence)
+COMMANDS = (drains, audit, block, release, rebaseline, retest, retire, silence)

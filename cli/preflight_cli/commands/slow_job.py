@@ -100,8 +100,8 @@ def _is_simulated(client: "Client") -> bool:
 
 
 def _by_slurm(job_id: str, asked: "JobQuestion", is_live: bool) -> tuple[str, "JobQuestion"]:
-    from preflight.gate.slurm import Slurm, SlurmError, scontrol_for
-    from preflight.gate.slurm_jobs import find_job
+    from preflight.scheduler.slurm import Slurm, SlurmError, scontrol_for
+    from preflight.scheduler.slurm_jobs import find_job
 
     try:
         found = find_job(Slurm(scontrol_for(load_settings(), is_live)), job_id)

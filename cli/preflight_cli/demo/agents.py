@@ -72,9 +72,7 @@ class Agents:
         return [
             name
             for name, each in stored.items()
-            if each.evidence.word.wants_retest
-            or not each.evidence.measured
-            or name in self._newly_slow
+            if each.evidence.overrides.wants_retest or name in self._newly_slow
         ]
 
     def _in_doubt(self, names: list[str]) -> set[str]:

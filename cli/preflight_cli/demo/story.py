@@ -8,11 +8,11 @@ from itertools import pairwise
 
 from preflight import hostlist
 from preflight.model import JobEvent
+from preflight.policy.overrides import Block
+from preflight.policy.problems import State
 from preflight.simulate import mishaps
 from preflight.simulate.pci import gpu_address
 from preflight.simulate.resident import Resident
-from preflight.state.derive import State
-from preflight.state.word import Block
 from preflight_cli.demo.cluster import NODES, Cluster
 from preflight_cli.demo.jobs import Job, jobs_within
 from preflight_server.updates.operators import Operator

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from preflight import hostlist
-from preflight.gate.slurm import Slurm
+from preflight.scheduler.slurm import Slurm
 from preflight_cli.burn_in.reservations import abandoned, list_reservations
 from preflight_cli.doctor.notes import Note, fail
 from preflight_cli.doctor.situation import SLURM_SECONDS, Situation, SlurmView

@@ -8,7 +8,7 @@ from concurrent import futures
 from concurrent.futures import Future
 from typing import TypeVar
 
-from preflight.gate.slurm import SlurmError
+from preflight.scheduler.slurm import SlurmError
 from preflight.settings import Settings
 from preflight_cli.doctor import hooks, node, server
 from preflight_cli.doctor.burn_ins import check_burn_ins

@@ -12,13 +12,17 @@ from pathlib import Path
 import preflight
 from preflight.machine.commands import Commands
 from preflight.readings import known
+from preflight.scheduler import slurm_node
 from preflight_agent import hook_client
 from preflight_cli.doctor.notes import Note, fail, unknown, warn
 
 FOLDER = Path("/usr/local/libexec/preflight")
 HOOKS_PATH = "/usr/local/bin:/usr/bin:/bin:/opt/slurm/bin"  # as the hooks set it
 HEALTH_CHECK = "preflight-healthcheck"
-HELPERS = {f"preflight-hook-{p}": f"hook_{p}.py" for p in ("client", "drain", "admission")}
+HELPERS = {
+    f"preflight-hook-{part}": Path(hook_client.__file__).with_name(f"hook_{part}.py")
+    for part in ("client", "drain", "admission")
+} | {"preflight-hook-node": Path(slurm_node.__file__)}
 MAX_SCRIPT_BYTES = 1 << 18
 MAX_CALLED = 200
 CALL_DEPTH = 3
@@ -72,8 +76,7 @@ def check_copy(part: str, hook: Path, name: str) -> Iterator[Note]:
     real = hook.resolve()
     folder, originals = real.parent, {real: _shipped(name)}
     if name != HEALTH_CHECK:
-        sources = Path(hook_client.__file__).parent
-        originals |= {folder / helper: sources / source for helper, source in HELPERS.items()}
+        originals |= {folder / helper: source for helper, source in HELPERS.items()}
     if missing := [path.name for path in originals if not path.is_file()]:
         seen = f"{folder} lacks {', '.join(missing)}, so jobs start unchecked"
         yield fail(part, seen, install_command(folder))

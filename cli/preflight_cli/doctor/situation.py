@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 from pydantic import ValidationError
 
-from preflight.gate.slurm import Slurm, SlurmError, SlurmNode
 from preflight.machine import open_machine
 from preflight.probes.identity import probe_identity
+from preflight.scheduler.slurm import Slurm, SlurmError
+from preflight.scheduler.slurm_node import SlurmNode
 from preflight.settings import Settings
 from preflight_agent.hook_client import ask_agent
 from preflight_agent.introduction import Introduction

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from preflight.gate.slurm import SlurmError
+from preflight.scheduler.slurm import SlurmError
 
 # From 24.05 on, a key that may be repeated is numbered: `Prolog[0]`.
 _LINE = re.compile(r"^(\w+)(?:\[\d+\])? *= *(.*?) *$", re.M)

@@ -54,14 +54,12 @@ def show_audit(entries: Sequence[AuditEntry]) -> None:
 
 
 def show_acted_on(nodes: Sequence[NodeDetail]) -> None:
-    say(f"Done. {hostlist.fold(node.name for node in nodes)} now:")
+    say(f"Recorded. {hostlist.fold(node.name for node in nodes)} now:")
     show_decisions({node.name: node for node in nodes})
     waiting = defaultdict(list)
     for node in nodes:
         notes = [f"{each.check} {each}" for each in node.silences]
-        notes += [f"{node.drain.status}: {node.drain.note}"] if node.drain else []
         notes += ["to be benchmarked when idle"] * node.retest
-        notes += ["has never reported: check the name"] * (node.last_report is None)
         for note in notes:
             waiting[note].append(node.name)
     for note, names in waiting.items():

@@ -2,20 +2,18 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from typing import get_args
 
 from rich.text import Text
 
 from preflight import hostlist
 from preflight.analysis.conclusions import Drift
-from preflight.api import Admission, Decision, NodeDetail, NodePage
-from preflight.state.derive import State
+from preflight.api import Admission, Decision, DrainStatus, NodeDetail, NodePage, NodeSummary
+from preflight.policy.problems import STATES, Problem
 from preflight.units import ago, counted
 from preflight_cli.views.console import badge, say, table
 from preflight_cli.views.report import show_findings
 from preflight_cli.views.selection import show_replacements
 
-STATES: tuple[State, ...] = get_args(State)
 SHOWN_REASONS = 3
 
 
@@ -25,7 +23,8 @@ def show_fleet(page: NodePage) -> None:
         return
     counts = Counter(node.state for node in page.nodes)
     tally = ", ".join(f"{counts[state]} {state}" for state in STATES if counts[state])
-    say(f"{counted(len(page.nodes), 'node')}: {tally}")
+    fit = sum(node.admit for node in page.nodes)
+    say(f"{counted(len(page.nodes), 'node')}: {tally}. {fit:,} can take a job.")
     if page.mode == "observe":
         say("Observe mode: Slurm jobs start even on blocked nodes.")
     if page.budget_tripped:
@@ -48,14 +47,14 @@ def show_node(node: NodeDetail) -> None:
     about = [node.hardware, "simulated" * node.simulated, f"last report {ago(node.last_report)}"]
     details = ", ".join(filter(None, about))
     say(Text.assemble((node.name, "bold"), ": ", badge(node.state), f" ({details})"))
-    for reason in node.reasons[:SHOWN_REASONS]:
-        say(f"  {reason}")
+    _show_problems(node.problems)
     if node.drain:
-        say(f"In Slurm: {node.drain.status}, {node.drain.note}")
+        say(f"In Slurm: {_drain_in_words(node.drain)}")
     for silence in node.silences:
         say(f"{silence.check} is {silence}")
     say("")
-    show_findings(node.findings)
+    shown = {(problem.check, problem.component) for problem in node.problems}
+    show_findings([f for f in node.findings if (f.check, f.component) not in shown])
     if node.results:
         rows = table("METRIC", "PART", "BACKEND", "LATEST", "LIKE NODES")
         for result in node.results:
@@ -82,6 +81,8 @@ def show_decisions(decisions: Mapping[str, Decision]) -> None:
         reasons = decision.reasons[:SHOWN_REASONS]
         if more := len(decision.reasons[SHOWN_REASONS:]):
             reasons.append(f"and {more} more")
+        if isinstance(decision, NodeSummary):
+            reasons += _way_back(decision)
         story = "\n".join(reasons + ["(simulated)"] * decision.simulated)
         stories[STATES.index(decision.state), story].append(name)
     rows = table("STATE", "NODES", "WHY")
@@ -89,3 +90,30 @@ def show_decisions(decisions: Mapping[str, Decision]) -> None:
         rows.add_row(badge(STATES[rank]), hostlist.fold(names), story)
     say("")
     say(rows)
+
+
+def _show_problems(problems: Sequence[Problem]) -> None:
+    """Problems with the same remedy share it."""
+    alike = defaultdict(list)
+    for problem in problems:
+        alike[problem.remedy, problem.cleared_by].append(problem.reason)
+    for advice, reasons in alike.items():
+        say("\n".join(f"  {reason}" for reason in reasons))
+        for line in filter(None, advice):
+            say(Text(f"    {line}", "cyan"))
+
+
+def _way_back(node: NodeSummary) -> list[str]:
+    """Say what Slurm has of a node that its reasons do not, and what would unblock it."""
+    first = node.problems[0] if node.problems else None
+    if first and first.code == "drained":
+        return []
+    lines = [f"In Slurm: {_drain_in_words(node.drain)}"] if node.drain else []
+    return [*lines, first.cleared_by] if first and first.severity == "blocked" else lines
+
+
+def _drain_in_words(drain: DrainStatus) -> str:
+    status = {"undrained": "not drained", "probation": "on probation"}.get(
+        drain.status, drain.status
+    )
+    return f"{status} ({drain.note})"

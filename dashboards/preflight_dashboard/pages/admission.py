@@ -11,7 +11,7 @@ from preflight_dashboard.causes import fold_by_cause
 from preflight_dashboard.pages.job_form import JobForm, names_in, question_router
 from preflight_dashboard.rendering import render
 from preflight_dashboard.session import Viewer
-from preflight_server.answers.admission import NOTHING_MORE, conditions_of
+from preflight_server.answers.admission import NOTHING_MORE, verdicts_of
 from preflight_server.answers.requirements import unmet_by
 from preflight_server.answers.selection import replacements_for
 
@@ -28,9 +28,9 @@ def admission_page(viewer: Viewer, form: AdmissionForm) -> Response:
         asked, mistake = form.requirements(), ""
     except PreflightError as error:
         names, offered, asked, mistake = [], None, NOTHING_MORE, str(error)
-    conditions, unmet = conditions_of(viewer.fleet, names), unmet_by(viewer.fleet, names, asked)
-    refused = {name for name, condition in conditions.items() if not condition.is_fit} | {*unmet}
-    fit, short_of = conditions.keys() - refused, defaultdict[str, dict[str, str]](dict)
+    verdicts, unmet = verdicts_of(viewer.fleet, names), unmet_by(viewer.fleet, names, asked)
+    refused = {name for name, verdict in verdicts.items() if not verdict.admits()} | {*unmet}
+    fit, short_of = verdicts.keys() - refused, defaultdict[str, dict[str, str]](dict)
     for name, each in unmet.items():
         short_of[each.why][name] = each.text
     offer = replacements_for(viewer.fleet, names, refused, offered, asked) if refused else None
@@ -44,7 +44,7 @@ def admission_page(viewer: Viewer, form: AdmissionForm) -> Response:
         refused=len(refused),
         exclude=hostlist.fold(refused),
         fit=hostlist.fold(fit),
-        problems=fold_by_cause(conditions)[:SHOWN_PROBLEMS],
+        problems=fold_by_cause(verdicts)[:SHOWN_PROBLEMS],
         unmet=[(said, hostlist.fold(said)) for said in short_of.values()],
         offer=offer,
         merits=offer and merits_of(offer),

@@ -10,20 +10,17 @@ from fastapi import Query, Response
 
 from preflight import hostlist
 from preflight.errors import PreflightError
-from preflight.model import AREAS, Label, Record, Status
-from preflight.state.derive import Condition, State
+from preflight.model import Label, Record
+from preflight.policy.problems import STATES, State
+from preflight.policy.verdict import Verdict
 from preflight_dashboard import node_map
-from preflight_dashboard.causes import STATES, SharedProblem, fold_by_cause
+from preflight_dashboard.causes import fold_by_cause
 from preflight_dashboard.rendering import page_router, render
 from preflight_dashboard.session import TheViewer
-from preflight_server.answers.admission import conditions_of
-from preflight_server.answers.node_view import node_view_of
-from preflight_server.answers.problems import problems_of
-from preflight_server.fleet import Fleet
+from preflight_server.answers.admission import verdicts_of
 from preflight_server.store import switches
 
 SHOWN_PROBLEMS = 30
-STATUS_OF = {"blocked": Status.FAIL, "unknown": Status.UNKNOWN, "degraded": Status.WARN}
 
 router = page_router()
 
@@ -39,14 +36,14 @@ class Filter(Record):
             {key: value for key, value in (dict(self) | changes).items() if value}
         )
 
-    def apply(self, conditions: Mapping[str, Condition]) -> dict[str, Condition]:
-        named = set(hostlist.expand(self.nodes)) if self.nodes.strip() else conditions
+    def apply(self, verdicts: Mapping[str, Verdict]) -> dict[str, Verdict]:
+        named = set(hostlist.expand(self.nodes)) if self.nodes.strip() else verdicts
         return {
-            name: condition
-            for name, condition in conditions.items()
+            name: verdict
+            for name, verdict in verdicts.items()
             if name in named
-            and self.state in ("", condition.state)
-            and (not self.check or any(self.wants(each.cause) for each in condition.grounds))
+            and self.state in ("", verdict.state)
+            and (not self.check or any(self.wants(each.check) for each in verdict.problems))
         }
 
     def wants(self, cause: str) -> bool:
@@ -58,7 +55,7 @@ class Filter(Record):
 @router.get("/")
 def fleet_page(viewer: TheViewer, wanted: Annotated[Filter, Query()]) -> Response:
     fleet = viewer.fleet
-    everyone = conditions_of(fleet, fleet.names())
+    everyone = verdicts_of(fleet, fleet.names())
     try:
         shown, mistake = wanted.apply(everyone), ""
     except PreflightError as error:
@@ -67,29 +64,21 @@ def fleet_page(viewer: TheViewer, wanted: Annotated[Filter, Query()]) -> Respons
         above = switches.load(connection)
     is_by_switch = bool(above) and not wanted.group
     problems = [each for each in fold_by_cause(shown) if wanted.wants(each.cause)]
-    counts = Counter(condition.state for condition in everyone.values())
+    counts = Counter(verdict.state for verdict in everyone.values())
     return render(
         viewer,
         "fleet.html",
         wanted=wanted,
         mistake=mistake,
         total=len(everyone),
+        unfit=sum(not verdict.admits() for verdict in everyone.values()),
         counts={state: counts[state] for state in STATES},
-        exclude=hostlist.fold(name for name, each in shown.items() if not each.is_fit),
+        exclude=hostlist.fold(name for name, each in shown.items() if not each.admits()),
         alerts=fleet.judgement().alerts,
-        problems=[(each, _remedy_for(fleet, each)) for each in problems[:SHOWN_PROBLEMS]],
+        problems=problems[:SHOWN_PROBLEMS],
         more_problems=len(problems[SHOWN_PROBLEMS:]),
         shown=shown,
         groups=node_map.by_switch(shown, above) if is_by_switch else node_map.by_name(list(shown)),
         knows_switches=bool(above),
         has_names=len(shown) <= node_map.NAMED_UP_TO,
     )
-
-
-def _remedy_for(fleet: Fleet, problem: SharedProblem) -> str:
-    """As the page of its first node gives it."""
-    theirs = problems_of(node_view_of(fleet, next(iter(problem.said))))
-    if problem.cause.partition(".")[0] in AREAS:
-        return next((each.remedy for each in theirs if each.check == problem.cause), "")
-    status = STATUS_OF[problem.state]
-    return next((each.remedy for each in theirs if not each.check and each.status is status), "")

@@ -11,10 +11,10 @@ from preflight_dashboard.pages.node_actions import SPANS, RefusedError, act
 from preflight_dashboard.pages.node_drawing import draw
 from preflight_dashboard.pages.node_measurements import measurements_of
 from preflight_dashboard.pages.node_parts import parts_of
+from preflight_dashboard.pages.node_problems import PER_PAGE, numbered
 from preflight_dashboard.rendering import go_to, page_router, render
 from preflight_dashboard.session import OperatorsForm, TheViewer, Viewer
 from preflight_server.answers.node_view import node_view_of, timeline_of
-from preflight_server.answers.problems import PER_PAGE, problems_of
 from preflight_server.routes.parameters import Name, Position
 from preflight_server.store.timeline import Cursor
 from preflight_server.updates.operators import Operator
@@ -72,8 +72,8 @@ def _page(
     refusal: Refusal | None = None,
 ) -> Response:
     view = node_view_of(viewer.fleet, name)
-    node, problems = view.node, problems_of(view)
-    parts = parts_of(node.inventory or Inventory(), view.lost, problems)
+    node, problems = view.node, numbered(view.problems)
+    parts = parts_of(node.inventory or Inventory(), view.evidence.missing, problems)
     pages = problems[-1].page if problems else 1
     page = min(page, pages)  # problems may have ended since the link was made
     return render(
@@ -85,7 +85,9 @@ def _page(
         problems=problems[(page - 1) * PER_PAGE : page * PER_PAGE],
         page=page,
         pages=pages,
-        failing_checks=sorted({p.check for p in problems if p.check and p.status is Status.FAIL}),
+        failing_checks=sorted(
+            {p.check for p in problems if p.drain in ("fault", "boot") or p.silence}
+        ),
         drawing=draw(parts),
         part_of={problem.number: part for part in parts.devices for problem in part.problems},
         areas=_areas(node.findings),

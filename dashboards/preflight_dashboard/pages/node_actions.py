@@ -1,6 +1,6 @@
 """Operators' forms. Each is handed to its REST route's own function, and so has the same rules."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from fastapi import HTTPException
 from pydantic import ValidationError
@@ -8,18 +8,20 @@ from pydantic import ValidationError
 from preflight.model import clip
 from preflight.units import moment
 from preflight_server.routes import operations
-from preflight_server.routes.operations import Remark, SilenceRequest
+from preflight_server.routes.operations import ForceableRemark, SilenceRequest
 from preflight_server.updates.operators import Operator
 
 SPANS = {"1 hour": 1, "4 hours": 4, "1 day": 24, "3 days": 72, "1 week": 168, "30 days": 720}
 
-_REMARKED = {
+_REMARKED: dict[str, Callable[[Operator, ForceableRemark], object]] = {
     "block": operations.block_node,
     "release": operations.release_node,
+    "rebaseline": operations.rebaseline_node,
     "retest": operations.retest_node,
 }
 ACTIONS = (*_REMARKED, "silence", "lift")
 _LABELS = {"by": "Your name", "owner": "Your name", "reason": "Reason", "check": "Checks"}
+_LABELS |= {"force": "Force", "name": "Node"}
 
 
 class RefusedError(Exception):
@@ -35,7 +37,7 @@ def act(operator: Operator, form: Mapping[str, str]) -> None:
     filled = {field: text for field, text in form.items() if text}
     try:
         if action in _REMARKED:
-            _REMARKED[action](operator, Remark.model_validate(filled))
+            _REMARKED[action](operator, ForceableRemark.model_validate(filled))
         elif action == "silence":
             operations.silence_node(operator, _silence(filled, operator.fleet.clock()))
         else:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from itertools import zip_longest
 
 from preflight_dashboard.pages.node_parts import Part, Parts
-from preflight_server.answers.problems import Problem
+from preflight_dashboard.pages.node_problems import ShownProblem
 
 WIDTH, PADDING, MARGIN = 350, 8, 58
 BOX_HEIGHT, FAULTY_HEIGHT, HEADING, COLUMN_GAP, ROW_GAP = 38, 54, 28, 14, 6
@@ -33,7 +33,7 @@ class Box:
 
 @dataclass(frozen=True)
 class FaultyLink:
-    problem: Problem
+    problem: ShownProblem
     ends: list[str]
     path: str
     x: int  # of its mark
@@ -154,7 +154,7 @@ def _arc(ends: Sequence[Box], height: int) -> tuple[str, int]:
     return path, upper.x - reach
 
 
-def _faulty_link(problem: Problem, ends: Sequence[Box], height: int) -> FaultyLink:
+def _faulty_link(problem: ShownProblem, ends: Sequence[Box], height: int) -> FaultyLink:
     path, x = _arc(ends, height)
     names = [box.part.name for box in ends if box.part]
     return FaultyLink(problem, names, path, x, sum(box.middle for box in ends) // 2)

@@ -6,11 +6,13 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from preflight.model import WHOLE_NODE, GpuInfo, Inventory, NicInfo, Status
+from preflight.policy.parts import GPU_MISSING, NIC_MISSING
 from preflight.units import counted, size
-from preflight_server.answers.node_view import GPU_COUNT, NIC_COUNT
-from preflight_server.answers.problems import Problem
+from preflight_dashboard.pages.node_problems import ShownProblem
 
 Kind = Literal["gpu", "nic", "numa"]
+
+GPU_COUNT, NIC_COUNT = "gpu.presence", "ainic.count"
 
 _ADDRESS = re.compile(r"\b[0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]\b")
 # What a check's component is, by the check's id or else its area.
@@ -29,7 +31,7 @@ class Part:
     numa_node: int | None = None
     switch: str | None = None
     absence: Literal["", "Missing", "Not listed"] = ""
-    problems: list[Problem] = field(default_factory=list)  # the gravest first
+    problems: list[ShownProblem] = field(default_factory=list)  # the gravest first
 
 
 @dataclass(frozen=True)
@@ -37,10 +39,10 @@ class Parts:
     devices: list[Part]
     domains: dict[int | None, Part]
     links: set[frozenset[Part]]
-    faulty_links: dict[frozenset[Part], Problem]
+    faulty_links: dict[frozenset[Part], ShownProblem]
 
 
-def parts_of(inventory: Inventory, lost: Inventory, problems: Sequence[Problem]) -> Parts:
+def parts_of(inventory: Inventory, lost: Inventory, problems: Sequence[ShownProblem]) -> Parts:
     gpus = [_gpu(each) for each in inventory.gpus]
     missing = [*map(_gpu, lost.gpus), *map(_nic, lost.nics)]
     for part in missing:
@@ -52,7 +54,7 @@ def parts_of(inventory: Inventory, lost: Inventory, problems: Sequence[Problem])
         for name in {part.name, part.address} - {None}:
             by_name.setdefault(name, []).append(part)
 
-    faulty_links: dict[frozenset[Part], Problem] = {}
+    faulty_links: dict[frozenset[Part], ShownProblem] = {}
     for problem in sorted(problems, key=lambda each: each.status.rank):
         ends = [by_name[end][0] for end in problem.component.split(">") if end in by_name]
         if len(set(ends)) == 2 and all(end.kind == "gpu" for end in ends):
@@ -99,7 +101,7 @@ def _links(told: Sequence[GpuInfo], gpus: Sequence[Part]) -> set[frozenset[Part]
     }
 
 
-def _links_down(gpus: Sequence[Part]) -> Iterator[tuple[frozenset[Part], Problem]]:
+def _links_down(gpus: Sequence[Part]) -> Iterator[tuple[frozenset[Part], ShownProblem]]:
     """A GPU does not say where a dead link leads. If just two have one, it is between them."""
     for check in ("xgmi.mesh", "xgmi.links"):
         ends = {
@@ -112,13 +114,13 @@ def _links_down(gpus: Sequence[Part]) -> Iterator[tuple[frozenset[Part], Problem
             yield frozenset(ends), next(iter(ends.values()))
 
 
-def _names_in(problem: Problem) -> list[str]:
+def _names_in(problem: ShownProblem) -> list[str]:
     if problem.component != WHOLE_NODE:
         return [problem.component]
     return _ADDRESS.findall(problem.message) if problem.check == GPU_COUNT else []
 
 
-def _stranger(name: str, problem: Problem) -> Part | None:
+def _stranger(name: str, problem: ShownProblem) -> Part | None:
     """A GPU or NIC that a check speaks of, though the node does not list it."""
     kind = _KINDS.get(problem.check) or _KINDS.get(problem.check.partition(".")[0])
     if kind is None or (kind == "gpu" and not _ADDRESS.fullmatch(name)):
@@ -126,6 +128,6 @@ def _stranger(name: str, problem: Problem) -> Part | None:
     return Part(kind, name, absence="Not listed")
 
 
-def _counts(problem: Problem, part: Part) -> bool:
-    check = GPU_COUNT if part.kind == "gpu" else NIC_COUNT
-    return problem.check == check and problem not in part.problems
+def _counts(problem: ShownProblem, part: Part) -> bool:
+    checks = (GPU_COUNT, GPU_MISSING) if part.kind == "gpu" else (NIC_COUNT, NIC_MISSING)
+    return problem.check in checks and problem not in part.problems

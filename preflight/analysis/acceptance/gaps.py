@@ -9,8 +9,8 @@ from preflight.analysis.floors import ALL_REDUCE_FLOORS
 from preflight.api import FabricRunSummary
 from preflight.fabric.verdict import Verdict
 from preflight.model import Inventory
+from preflight.policy.fabric_faults import CHECK as FABRIC
 from preflight.questions.acceptance import AcceptanceRemark
-from preflight.state.fabric_faults import CHECK as FABRIC
 
 BURN_IN = "`preflight burn-in LIST`"
 FLOOR_GPUS = 8

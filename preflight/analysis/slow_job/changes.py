@@ -8,8 +8,8 @@ from preflight import hostlist
 from preflight.analysis.drift import configuration_of, find_drift
 from preflight.analysis.slow_job.evidence import Clue, Look, Span, Watched, Weight
 from preflight.model import Finding, Inventory, Status
+from preflight.policy.problems import SILENT, STRAGGLER, describe
 from preflight.questions.slow_job import SignKind
-from preflight.state.derive import SILENT, STRAGGLER, describe
 from preflight.units import duration
 
 # Elsewhere a warning is tuning advice, or the job's own doing, such as a full /dev/shm.
@@ -44,10 +44,12 @@ def of_state(node: Watched, span: Span) -> Iterator[Clue]:
     """What no report of checks holds: benchmarks, fabric runs, latched events, operators."""
     told = {finding.check for look in node.during or node.looks for finding in look.problems}
     kind: SignKind = "already" if span.end is None else "later"
-    for cause, text, state in node.grounds:
-        if cause not in told and (state == "blocked" or cause in MEASURED):
-            weight = Weight.OLD_FAILURE if state == "blocked" else Weight.OLD_WARNING
-            yield Clue(node.name, weight if span.end is None else Weight.HINT, kind, cause, text)
+    for problem in node.problems:
+        blocks = problem.severity == "blocked" and problem.code != "drained"
+        if problem.check not in told and (blocks or problem.check in MEASURED):
+            weight = Weight.OLD_FAILURE if blocks else Weight.OLD_WARNING
+            weight = weight if span.end is None else Weight.HINT
+            yield Clue(node.name, weight, kind, problem.check, problem.reason)
 
 
 def of_boots(node: Watched, span: Span) -> Iterator[Clue]:
@@ -75,7 +77,7 @@ def of_silence(nodes: Sequence[Watched], span: Span) -> Iterator[Clue]:
             continue  # it was not reporting to begin with
         last = node.looks[-1].time
         if span.end is None:
-            is_silent = any(reason.cause == SILENT for reason in node.grounds)
+            is_silent = any(problem.code == "silent" for problem in node.problems)
         else:
             is_silent = span.end - usual <= span.silent_after < usual - last
         if is_silent:

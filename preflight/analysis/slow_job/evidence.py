@@ -6,8 +6,8 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from preflight.model import Finding, Inventory, Telemetry
+from preflight.policy.problems import Problem
 from preflight.questions.slow_job import SignKind
-from preflight.state.derive import Reason
 
 
 class Look(NamedTuple):
@@ -27,7 +27,7 @@ class Watched:
     name: str
     before: Look | None  # the last before the job
     during: Sequence[Look]  # the oldest first: those that brought news, and the last few
-    grounds: Sequence[Reason] = ()  # of its state now
+    problems: Sequence[Problem] = ()  # that it has now
 
     @property
     def looks(self) -> list[Look]:

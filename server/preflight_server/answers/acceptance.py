@@ -1,5 +1,6 @@
 """Reads all that is known of a delivery, in short steps, so that admission goes first."""
 
+import re
 import threading
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -12,23 +13,22 @@ from preflight.analysis.acceptance.speeds import RERUN, Measured, Trial
 from preflight.analysis.acceptance.verdict import Delivered, Delivery, judge_delivery
 from preflight.analysis.columns import Member
 from preflight.analysis.series import Run
-from preflight.model import Status
+from preflight.policy.evidence import Evidence
+from preflight.policy.problems import Problem
 from preflight.questions.acceptance import (
     Acceptance,
     AcceptanceFault,
     AcceptanceRemark,
     RemarkKind,
 )
-from preflight.state.derive import STRAGGLER
 from preflight.units import moment
-from preflight_server.answers.problems import NodeFacts, Problem, facts_of, problems_of
 from preflight_server.fleet import Fleet
 from preflight_server.store import (
     fabric_alerts,
     fabric_runs,
     faults,
-    judgements,
     nodes,
+    services,
     standings,
     uptime,
 )
@@ -78,12 +78,10 @@ def _read(fleet: Fleet, names: Sequence[str], max_age: float) -> Delivery:
         for start in range(0, len(names), NODES_AT_ONCE):
             fleet.priority.give_way()
             some = names[start : start + NODES_AT_ONCE]
-            suspects = judgements.suspects_of(connection, some)
+            records = services.load(connection, some)
             for name, stored in nodes.load(connection, some).items():
-                # A figure below a floor is judged more strictly here, and is told only once.
-                slow = [it for it in suspects[name] if getattr(it, "reference", "") != "floor"]
-                facts = facts_of(stored.evidence, slow, now, fleet.settings.silent_after)
-                delivered[name] = _delivered(facts, stored.last_report_at, recorded[name])
+                verdict = records[name].verdict(stored.evidence.heard_at, now, time, fleet.settings)
+                delivered[name] = _delivered(stored, verdict.problems, recorded[name])
             fleet.priority.give_way()
             filed = standings.members_among(connection, some)
             dates = dates_of(connection, {_ran_at(member) for _, member, _ in filed}, time)
@@ -126,44 +124,47 @@ def _fault(fault: faults.Fault) -> AcceptanceFault:
 
 
 def _delivered(
-    facts: NodeFacts, last_report_at: float | None, recorded: Sequence[AcceptanceFault]
+    stored: nodes.StoredNode, problems: Sequence[Problem], recorded: Sequence[AcceptanceFault]
 ) -> Delivered:
-    evidence = facts.evidence
+    evidence = stored.evidence
     passed = {check for each in evidence.sightings for check in each.passed}
     passed -= {finding.check for finding in evidence.findings}
     return Delivered(
         inventory=evidence.inventory,
-        last_report_at=last_report_at,
+        last_report_at=stored.last_report_at,
         simulated=evidence.has_simulated_part,
         checks_passed=sum(not check.startswith("bench.") for check in passed),
-        remarks=list(_remarks(facts)),
+        remarks=list(_remarks(evidence, problems)),
         faults=recorded,
     )
 
 
-def _remarks(facts: NodeFacts) -> Iterator[AcceptanceRemark]:
-    word = facts.evidence.word
-    for problem in problems_of(facts):
-        is_once = problem.status is Status.WARN and problem.check in (STRAGGLER, "bench.checksum")
-        kind = "untested" if is_once else _kind(problem)
-        silence = word.silence_of(problem.check) if problem.is_silenced else None
+def _remarks(evidence: Evidence, problems: Sequence[Problem]) -> Iterator[AcceptanceRemark]:
+    for problem in problems:
+        # A floor is judged more strictly elsewhere, and a drain says nothing of the hardware.
+        if problem.code in ("under-floor", "drained", "out-of-service"):
+            continue
+        kind = _kind(problem)
+        is_once = problem.code in ("slow", "checksum") and kind == "untested"
         yield AcceptanceRemark(
             kind=kind,
-            check=problem.check or ("block" if kind == "operator" else "agent"),
+            check="block" if kind == "operator" else re.sub(r"^agent\..*", "agent", problem.check),
             component=problem.component,
-            message=f"{problem.message} ({silence})" if silence else problem.message,
+            message=problem.message + (f" ({problem.silence})" if problem.silence else ""),
             remedy=RERUN if is_once else "" if kind == "operator" else problem.remedy,
         )
-    for each in word.silences:
+    for each in evidence.overrides.silences:
         said = f"{each}: {each.reason}" if each.reason else str(each)
         yield AcceptanceRemark(kind="operator", check=each.check, message=said)
-    if word.is_retired:
+    if evidence.overrides.is_retired:
         said, remedy = "it is retired, and so not watched", "`preflight release LIST`"
         yield AcceptanceRemark(kind="untested", check="agent", message=said, remedy=remedy)
 
 
 def _kind(problem: Problem) -> RemarkKind:
-    if problem.status is Status.FAIL:
-        return "failed" if problem.check else "operator"
-    is_advice = problem.status is Status.WARN and problem.check not in ("", "gate.liveness")
+    if problem.drain == "operator":
+        return "operator"
+    if problem.severity == "blocked" or problem.silence:
+        return "failed"
+    is_advice = problem.code in ("warning", "flapping", "slow") and not problem.wants_retest
     return "warning" if is_advice else "untested"

@@ -5,8 +5,8 @@ from typing import TypeVar
 
 from preflight import hostlist
 from preflight.api import Admission, Decision
+from preflight.policy.verdict import Verdict
 from preflight.questions.selection import Requirements
-from preflight.state.derive import Assessment, Condition
 from preflight_server.answers.requirements import unmet_by
 from preflight_server.draining.overview import being_drained
 from preflight_server.fleet import Fleet
@@ -20,12 +20,12 @@ NOTHING_MORE = Requirements()
 def admission_of(
     fleet: Fleet, names: Sequence[str], admit_unknown: bool, asked: Requirements = NOTHING_MORE
 ) -> Admission:
-    def decide(assessment: Assessment, condition: Condition) -> Decision:
+    def decide(verdict: Verdict) -> Decision:
         return Decision(
-            state=condition.state,
-            admit=condition.is_fit or (admit_unknown and condition.state == "unknown"),
-            reasons=condition.reasons,
-            simulated=assessment.simulated,
+            state=verdict.state,
+            admit=verdict.admits(admit_unknown),
+            reasons=verdict.reasons,
+            simulated=verdict.simulated,
         )
 
     decisions = _for_each(fleet, names, decide)
@@ -43,20 +43,17 @@ def admission_of(
     )
 
 
-def conditions_of(fleet: Fleet, names: Sequence[str]) -> dict[str, Condition]:
-    return _for_each(fleet, names, lambda _, condition: condition)
+def verdicts_of(fleet: Fleet, names: Sequence[str]) -> dict[str, Verdict]:
+    return _for_each(fleet, names, lambda verdict: verdict)
 
 
-def _for_each(
-    fleet: Fleet, names: Sequence[str], conclude: Callable[[Assessment, Condition], T]
-) -> dict[str, T]:
+def _for_each(fleet: Fleet, names: Sequence[str], conclude: Callable[[Verdict], T]) -> dict[str, T]:
     silent_after = fleet.settings.silent_after
     with fleet.database.read() as connection:
         now = uptime.seconds_up(connection, fleet.clock())
-        groups = services.assessments(connection, names, since := now - silent_after)
-    never_seen = Assessment()
-    found = dict.fromkeys(names, conclude(never_seen, never_seen.at(now, None, silent_after)))
-    for assessment, heard_at, theirs in groups:
-        condition = assessment.at(now, now if heard_at == since else heard_at, silent_after)
-        found |= dict.fromkeys(theirs, conclude(assessment, condition))
+        groups = services.verdicts(connection, names, since := now - silent_after)
+    found = dict.fromkeys(names, conclude(Verdict().at(now, None, silent_after)))
+    for verdict, heard_at, theirs in groups:
+        current = verdict.at(now, now if heard_at == since else heard_at, silent_after)
+        found |= dict.fromkeys(theirs, conclude(current))
     return found

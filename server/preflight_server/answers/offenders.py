@@ -9,7 +9,7 @@ from preflight.analysis.offenders import WINDOW, Charges, Fault, reasons_for
 from preflight.questions.basis import Basis, basis_of, listed
 from preflight.questions.offenders import Offender, OffenderPage, PastFault
 from preflight.units import counted, moment
-from preflight_server.answers.admission import conditions_of
+from preflight_server.answers.admission import verdicts_of
 from preflight_server.fleet import Fleet
 from preflight_server.store import faults, nodes, services, watches
 
@@ -32,12 +32,12 @@ def offenders_of(
         rows = [(rank, each) for rank, each in places if wanted is None or each.node in wanted]
         basis = _basis(connection, wanted, [each for _, each in rows], parts, now)
     shown = rows[start : start + limit]
-    conditions = conditions_of(fleet, [each.node for _, each in shown])
+    verdicts = verdicts_of(fleet, [each.node for _, each in shown])
     offenders = [
         Offender(
             node=each.node,
             rank=rank,
-            state=conditions[each.node].state,
+            state=verdicts[each.node].state,
             risk=round(each.risk, 3),
             faults=len(each.faults),
             relapses=each.relapses,

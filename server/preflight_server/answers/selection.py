@@ -10,10 +10,11 @@ from preflight.analysis.drift import find_drift
 from preflight.analysis.paces import NEVER_RAN
 from preflight.analysis.selection import Candidate, best_set
 from preflight.model import Inventory
+from preflight.policy.verdict import Verdict
 from preflight.questions.basis import Basis, basis_of
 from preflight.questions.selection import NodeGroup, Requirements, Selection, SlowestNode
 from preflight.units import counted
-from preflight_server.answers.admission import conditions_of
+from preflight_server.answers.admission import verdicts_of
 from preflight_server.answers.requirements import unmet_by
 from preflight_server.fleet import Fleet
 from preflight_server.store import faults, nodes, services, switches
@@ -65,7 +66,6 @@ class _Survey:
             listed = nodes.all_names(connection)
             self._configurations = list(nodes.by_configuration(connection))
             self._switches = switches.load(connection)
-            drained = services.drained(connection)
             ranking, _ = faults.ranked(connection, now)
         self._risks = {each.node: each.risk for each in ranking}
         since = now - REPEAT_DAYS * 86400
@@ -82,16 +82,14 @@ class _Survey:
             self._has_no_gpu |= set() if inventory.gpus else {_hardware_of(inventory)}
 
         offered = [name for name in names or sorted(listed) if name not in taken]
-        self._conditions = conditions_of(fleet, offered)
+        self._verdicts = verdicts_of(fleet, offered)
         unmet, self._left_out = unmet_by(fleet, offered, asked, self._paces), defaultdict(list)
         good = []
-        for name, condition in self._conditions.items():
+        for name, verdict in self._verdicts.items():
             if name not in listed:
                 self._left_out["never reported, or retired"].append(name)
-            elif not condition.is_fit:
-                self._left_out[f"{condition.state}: {condition.grounds[0].cause}"].append(name)
-            elif name in drained:
-                self._left_out["drained, and not yet returned"].append(name)
+            elif not verdict.admits():
+                self._left_out[_why_refused(verdict)].append(name)
             elif name in unmet:
                 self._left_out[unmet[name].why].append(name)
             else:
@@ -131,7 +129,7 @@ class _Survey:
         paces = list(map(self._paces.get, names, repeat(NEVER_RAN)))
         # Unknown is not pass, but neither is it known to be a straggler.
         assumed = self._fleet.settings.min_loss_pct / 100
-        degraded = {name for name, each in self._conditions.items() if each.state == "degraded"}
+        degraded = {name for name, each in self._verdicts.items() if each.state == "degraded"}
         doubts = Counter([*degraded, *self._offenders])
         doubts.update(name for name, pace in zip(names, paces, strict=True) if not pace.is_compared)
         columns = (
@@ -181,8 +179,8 @@ class _Survey:
     def _doubts_about(self, names: Iterable[str]) -> dict[str, list[str]]:
         doubts = defaultdict(list)
         for name in names:
-            if grounds := self._conditions[name].grounds:
-                doubts[f"degraded: {grounds[0].cause}"].append(name)
+            if problems := self._verdicts[name].problems:
+                doubts[f"degraded: {problems[0].check}"].append(name)
             if not self._paces.get(name, NEVER_RAN).is_compared:
                 doubts[UNCOMPARED].append(name)
             if name in self._offenders:
@@ -191,7 +189,7 @@ class _Survey:
 
     def _basis(self, chosen: Sequence[str]) -> Basis:
         """Of their latest benchmarks and reports. A refusal rests on all that were on offer."""
-        names = chosen or list(self._conditions)
+        names = chosen or list(self._verdicts)
         ran_at = {self._paces[name].ran_at for name in names if name in self._paces}
         with self._fleet.database.read() as connection:
             dates = dates_of(connection, ran_at, self._fleet.clock())
@@ -208,6 +206,17 @@ class _Survey:
                 f"The switches of {counted(unplaced, 'node')}. "
                 "Set `topology`, or run `preflight fabric` on them."
             )
+
+
+def _why_refused(verdict: Verdict) -> str:
+    if verdict.state in ("healthy", "degraded"):
+        return "out of service in Slurm"
+    first = verdict.problems[0]
+    return (
+        "drained, and not yet returned"
+        if first.code == "drained"
+        else f"{verdict.state}: {first.check}"
+    )
 
 
 def _hardware_of(inventory: Inventory) -> str:

@@ -13,7 +13,7 @@ from preflight.analysis.slow_job.runs import Run, runs_of
 from preflight.errors import PreflightError
 from preflight.questions.slow_job import Diagnosis, JobQuestion, JobRun
 from preflight.units import counted, moment
-from preflight_server.answers.admission import conditions_of
+from preflight_server.answers.admission import verdicts_of
 from preflight_server.fleet import Fleet
 from preflight_server.store import jobs, looks, switches
 
@@ -47,8 +47,8 @@ def diagnosis_of(fleet: Fleet, job_id: str, question: JobQuestion) -> Diagnosis:
             nodes += _watched(connection, batch, span, marks, samples, news)
     if restless := [name for name, theirs in news.items() if len(theirs) > looks.MOST_NEWS]:
         unseen.append(f"The earlier changes of {counted(len(restless), 'node')} that had many.")
-    conditions = conditions_of(fleet, names)
-    nodes = [replace(node, grounds=conditions[node.name].grounds) for node in nodes]
+    verdicts = verdicts_of(fleet, names)
+    nodes = [replace(node, problems=verdicts[node.name].problems) for node in nodes]
     return diagnose(job, nodes, span, above, unseen)
 
 

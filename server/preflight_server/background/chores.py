@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from preflight.errors import PreflightError
-from preflight.gate.slurm import Slurm
+from preflight.scheduler.slurm import Slurm
 from preflight_server.background.analyst import Analyst
 from preflight_server.background.leadership import Leadership
 from preflight_server.background.profiles import Publisher

@@ -10,7 +10,7 @@ from preflight.errors import PreflightError
 from preflight.model import Record
 from preflight.settings import Settings
 from preflight_server.fleet import Fleet
-from preflight_server.store import judgements, notes, services, uptime
+from preflight_server.store import judgements, nodes, notes, services, uptime
 from preflight_server.store.database import revision_of
 
 POLICY = "policy"
@@ -92,6 +92,8 @@ class Leadership:
         uptime.resume(connection, self._fleet.clock())
         judgements.rejudge_all(connection)
         services.review_all(connection)
+        if not self._fleet.settings.slurm:
+            nodes.set_in_slurm(connection, ())
 
     def _difference(self, connection: Connection) -> str | None:
         theirs = notes.load(connection, POLICY, Policy).settings

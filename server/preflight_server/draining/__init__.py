@@ -1,1 +1,1 @@
-"""Which nodes are drained in Slurm and when they return: the budget, the rules, and the loop."""
+"""Applies the drain decisions: stores them, gives Slurm its orders, and lists the drains."""

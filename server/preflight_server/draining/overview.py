@@ -6,11 +6,11 @@ from sqlalchemy import Connection
 
 from preflight import hostlist
 from preflight.api import BudgetStatus, DrainPage
+from preflight.policy.budget import Usage
 from preflight.units import moment
-from preflight_server.draining.budget import Spent
-from preflight_server.draining.docket import BUDGET, load_budget, spending
 from preflight_server.draining.reconciler import CONTACT, Contact
 from preflight_server.draining.status import status_of
+from preflight_server.draining.transaction import BUDGET, load_budget
 from preflight_server.fleet import Fleet
 from preflight_server.store import audit, notes, services
 
@@ -21,15 +21,15 @@ def drain_page(fleet: Fleet, after: str, limit: int) -> DrainPage:
         budget = load_budget(connection, settings, now)
         listed = list(services.load_open_or_on_probation(connection, now, after, limit + 1).items())
         trouble = _slurm_trouble(connection, now) if settings.slurm else None
-    statuses = (status_of(name, service, now, settings) for name, service in listed[:limit])
+    statuses = (status_of(name, record, now, settings) for name, record in listed[:limit])
     return DrainPage(
         time=moment(now),
         mode=settings.mode,
         reconciles=settings.slurm,
         slurm_trouble=trouble,
         budget=BudgetStatus(
-            tripped_at=moment(budget.spent.tripped_at) if budget.spent.tripped_at else None,
-            cause=budget.spent.cause or None,
+            tripped_at=moment(budget.usage.tripped_at) if budget.usage.tripped_at else None,
+            cause=budget.usage.cause or None,
             window_seconds=settings.drain_window,
             in_window=len(budget.recent),
             window_limit=budget.window_limit,
@@ -43,7 +43,7 @@ def drain_page(fleet: Fleet, after: str, limit: int) -> DrainPage:
 
 def is_tripped(fleet: Fleet) -> bool:
     with fleet.database.read() as connection:
-        return notes.load(connection, BUDGET, Spent).tripped_at is not None
+        return notes.load(connection, BUDGET, Usage).tripped_at is not None
 
 
 def being_drained(fleet: Fleet, names: Collection[str]) -> str:
@@ -56,21 +56,25 @@ def being_drained(fleet: Fleet, names: Collection[str]) -> str:
     with fleet.database.read() as connection:
         if _slurm_trouble(connection, now):
             return ""
-        asked = services.load_open_among(connection, names).items()
+        records = services.load_open_among(connection, names)
     return hostlist.fold(
-        n for n, s in asked if s.drain and s.concerns and not s.withheld and s.trial_until <= now
+        name
+        for name, record in records.items()
+        if (state := record.drain_state).drain
+        and record.assessment.causes
+        and not state.obstacle
+        and state.maintenance_until <= now
     )
 
 
 def reset_budget(fleet: Fleet, actor: str) -> None:
-    """The operator has looked at the drains so far, so they count no longer."""
-    now = fleet.clock()
-    with fleet.database.write() as connection, spending(connection, fleet.settings, now) as budget:
-        budget.spent = Spent()
-        for name, service in services.load_open(connection).items():
-            if service.drain and service.drain.is_counted:
-                services.save(connection, name, service.with_drain(is_counted=False))
-        audit.append(connection, now, "operator", None, "reset the drain budget", actor)
+    """Start a whole budget. The operator has looked at the drains so far, so they do not count."""
+    with fleet.database.write() as connection:
+        notes.save(connection, BUDGET, Usage())
+        for name, record in services.load(connection, services.counted_drains(connection)).items():
+            state = record.drain_state.with_drain(is_counted=False)
+            services.save(connection, name, record.but(drain_state=state))
+        audit.append(connection, fleet.clock(), "operator", None, "reset the drain budget", actor)
 
 
 def _slurm_trouble(connection: Connection, now: float) -> str | None:

@@ -1,24 +1,27 @@
 """Keeps Slurm's drains in line with what the server knows."""
 
 import logging
+import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 
 from sqlalchemy import Connection
 
-from preflight.gate.slurm import Slurm, SlurmError, SlurmNode
-from preflight.model import Record
-from preflight_server.draining.docket import hearing, load_budget, spending
-from preflight_server.draining.rules import Case, end_drain, reconcile
-from preflight_server.draining.service import Service
+from preflight.model import NODE_NAME, Record
+from preflight.policy.drains import decide, end_drain
+from preflight.scheduler.slurm import Slurm, SlurmError
+from preflight.scheduler.slurm_node import SlurmNode
+from preflight_server.draining.transaction import drain_transaction, load_budget
 from preflight_server.fleet import Fleet
-from preflight_server.store import audit, notes, services
+from preflight_server.store import audit, nodes, notes, services
+from preflight_server.store.services import NodeRecord
+from preflight_server.updates.review import review
 
 READ_SECONDS = 30  # how soon a boot, or an administrator's change, is noticed
 RETRY_SECONDS = 5
 # Slurm cannot change a reason only if it is unchanged, so what was read must not grow old.
 CALLS_PER_READ = 10
-CONTACT, ROSTER = "slurm", "slurm nodes"
+CONTACT = "slurm"
 
 log = logging.getLogger(__name__)
 
@@ -31,15 +34,6 @@ class Contact(Record):
 
     def is_working(self, now: float) -> bool:
         return self.trouble is None and now - self.time < 3 * READ_SECONDS
-
-
-class Roster(Record):
-    """The nodes that Slurm had when it was last read."""
-
-    names: frozenset[str] = frozenset()
-
-    def may_have(self, name: str) -> bool:
-        return name in self.names or not self.names
 
 
 class Reconciler:
@@ -69,32 +63,36 @@ class Reconciler:
             self._note_contact(None)
 
     def _would_change(self, seen: Mapping[str, SlurmNode], now: float) -> bool:
+        settings = self._fleet.settings
         with self._fleet.database.read() as connection:
-            budget = load_budget(connection, self._fleet.settings, now)
-            for name, service in self._of_interest(connection, seen, now).items():
-                case = Case(name, service, budget)
-                reconcile(case, seen.get(name))
-                if case.order or case.service != service:
-                    return True
+            budget = load_budget(connection, settings, now)
+            records = services.load_open(connection) | self._ours_or_booting(connection, seen, now)
+        for name, record in records.items():
+            state, node = record.drain_state, seen.get(name)
+            decision = decide(
+                name, record.assessment, state, node or "absent", budget, settings, now
+            )
+            if decision.order or decision.state != state:
+                return True
         return False
 
     def _decide(self, seen: Mapping[str, SlurmNode]) -> dict[str | None, list[str]]:
-        """The nodes to drain, by reason; under None, those to undrain.
+        """Return the nodes to drain, by reason, and under None those to undrain.
 
         A drain is on disk before Slurm hears of it, so that a crash cannot cheat the budget.
         """
-        orders, now = defaultdict(list), self._fleet.clock()
-        with (
-            self._fleet.database.write() as connection,
-            spending(connection, self._fleet.settings, now) as budget,
-        ):
-            if notes.load(connection, ROSTER, Roster).names != seen.keys():
-                notes.save(connection, ROSTER, Roster(names=frozenset(seen)))
-            for name, service in self._of_interest(connection, seen, now).items():
-                with hearing(connection, name, service, budget) as case:
-                    reconcile(case, seen.get(name))
-                if case.order and (drain := case.service.drain):
-                    orders[drain.concern.reason if case.order == "drain" else None].append(name)
+        orders, settings, now = defaultdict(list), self._fleet.settings, self._fleet.clock()
+        with self._fleet.database.write() as connection:
+            names = [name for name in seen if re.fullmatch(NODE_NAME, name)]
+            review(connection, nodes.set_in_slurm(connection, names), settings, now)
+            taken = [node.name for node in seen.values() if node.is_someone_elses]
+            records = services.load_open(connection) | self._ours_or_booting(connection, seen, now)
+            records |= services.load_taken(connection) | services.load_known(connection, taken)
+            with drain_transaction(connection, settings, now) as drains:
+                for name in sorted(records, key=lambda name: (_faulty_since(records[name]), name)):
+                    decision = drains.decide(name, records[name], seen.get(name) or "absent")
+                    if decision.order:
+                        orders[decision.reason if decision.order == "drain" else None].append(name)
         return orders
 
     def _act(self, orders: Mapping[str | None, list[str]]) -> bool:
@@ -118,23 +116,24 @@ class Reconciler:
         return bool(orders)
 
     def _note_returned(self, names: list[str]) -> None:
+        settings, now = self._fleet.settings, self._fleet.clock()
         with (
             self._fleet.database.write() as connection,
-            spending(connection, self._fleet.settings, self._fleet.clock()) as budget,
+            drain_transaction(connection, settings, now) as drains,
         ):
-            for name, service in services.load(connection, names).items():
-                with hearing(connection, name, service, budget) as case:
-                    was = service.drain.concern.reason if service.drain else ""
-                    end_drain(case, f"undrained, after {was}")
+            for name, record in services.load(connection, names).items():
+                if drain := record.drain_state.drain:
+                    state = end_drain(record.drain_state, settings, now)
+                    drains.save(
+                        name, record, state, [("returned", f"undrained, after {drain.reason}")]
+                    )
 
-    def _of_interest(
+    def _ours_or_booting(
         self, connection: Connection, seen: Mapping[str, SlurmNode], now: float
-    ) -> dict[str, Service]:
+    ) -> dict[str, NodeRecord]:
         since = now - self._fleet.settings.boot_grace
-        flagged = [n.name for n in seen.values() if n.is_ours or (n.boot_time or since) > since]
-        found = services.load_known(connection, flagged) | services.load_open(connection)
-        # Faults have first call on the budget, the oldest first.
-        return dict(sorted(found.items(), key=lambda e: (e[1].faulty_since, e[0])))
+        names = [n.name for n in seen.values() if n.is_ours or (n.boot_time or since) > since]
+        return services.load_known(connection, names)
 
     def _note_contact(self, trouble: str | None) -> None:
         now = self._fleet.clock()
@@ -149,3 +148,9 @@ class Reconciler:
                 )
                 log.warning("%s", message)
                 audit.append(connection, now, "alert", None, message)
+
+
+def _faulty_since(record: NodeRecord) -> float:
+    """Return when its oldest fault began. That one has first call on the budget."""
+    failing = (each for each in record.drain_state.failures.values() if each.is_failing)
+    return min((each.times[-1] for each in failing), default=float("inf"))

@@ -1,48 +1,39 @@
-"""One node's standing with Slurm, in words."""
+"""Describes one node's drain, as `preflight drains` lists it."""
 
 from preflight.api import DrainStatus
-from preflight.gate.concerns import Concern
-from preflight.gate.modes import foremost, is_enforced
+from preflight.policy.drain_state import drain_reason
+from preflight.policy.modes import gravest, is_enforced
+from preflight.policy.problems import Problem
+from preflight.policy.verdict import way_back
 from preflight.settings import Settings
 from preflight.units import moment
-from preflight_server.draining.progress import why_not_back
-from preflight_server.draining.rules import NO_SUCH_NODE, OBSERVING
-from preflight_server.draining.service import Drain, Service
+from preflight_server.store.services import NodeRecord
 
 
-def status_of(name: str, service: Service, now: float, settings: Settings) -> DrainStatus | None:
-    """None for a node that is simply in service, or is retired and gone from Slurm."""
-    concern, drain = foremost(service.concerns, settings), service.drain
-    fields = {"node": name, "relapses": service.relapses}
-    if concern and concern.why.startswith("retired by ") and service.withheld == NO_SUCH_NODE:
+def status_of(name: str, record: NodeRecord, now: float, settings: Settings) -> DrainStatus | None:
+    """Return None for a node that is simply in service, or is retired and gone from Slurm."""
+    state, cause = record.drain_state, gravest(record.assessment.causes, settings)
+    fields = {"node": name, "relapses": state.relapses}
+    if cause and cause.code == "retired" and state.obstacle == "not-in-slurm":
         return None
-    if drain:
-        note = service.withheld or _awaited(service, drain, now, settings)
-        fields |= {"status": "held" if drain.concern.is_hold else "drained"}
-        fields |= {"reason": drain.concern.reason, "note": note}
-        fields |= {"since": moment(drain.since)}
-    elif concern and (concern.kind != "retest" or service.withheld):
-        note = service.withheld or _why_undrained(concern, settings)
-        fields |= {"status": "undrained", "reason": concern.reason, "note": note}
-    elif service.probation_until > now:
-        note = f"until {moment(service.probation_until):%Y-%m-%d %H:%M} UTC"
+    if drain := state.drain:
+        fields |= {"status": "held" if drain.is_hold else "drained", "since": moment(drain.since)}
+        fields |= {"reason": drain.reason}
+        fields |= {"note": way_back(state, drain, record.assessment, now, settings)}
+    elif cause and (cause.drain != "retest" or state.obstacle):
+        note = state.why_not_drained or _why_not_yet(cause, settings)
+        fields |= {"status": "undrained", "reason": drain_reason(cause), "note": note}
+    elif state.probation_until > now:
+        note = f"until {moment(state.probation_until):%Y-%m-%d %H:%M} UTC"
         fields |= {"status": "probation", "reason": "", "note": note}
     else:
         return None
     return DrainStatus.model_validate(fields)
 
 
-def _awaited(service: Service, drain: Drain, now: float, settings: Settings) -> str:
-    if settings.slurm and not drain.is_in_slurm and service.concerns:
-        return "not yet seen in Slurm"
-    if drain.concern.is_hold:
-        return "it returns by itself"
-    return why_not_back(service, drain, now, settings) or "returning"
-
-
-def _why_undrained(concern: Concern, settings: Settings) -> str:
-    if not is_enforced(concern.check, settings):
-        return OBSERVING
+def _why_not_yet(cause: Problem, settings: Settings) -> str:
+    if not is_enforced(cause.check, settings):
+        return "observe mode"
     if not settings.slurm:
         return "left to the prolog"
-    return "about to be drained" if concern.is_lasting else "confirming it"
+    return "confirming it" if cause.may_be_brief else "about to be drained"

@@ -7,15 +7,15 @@ from prometheus_client.core import GaugeMetricFamily, Metric
 from sqlalchemy import Connection
 from starlette.datastructures import State
 
-from preflight.gate.modes import known_checks
+from preflight.policy.budget import Budget
+from preflight.policy.modes import known_checks
 from preflight.version import __version__
-from preflight_server.draining.budget import Budget
-from preflight_server.draining.docket import load_budget
 from preflight_server.draining.reconciler import CONTACT, Contact
-from preflight_server.draining.service import Service
 from preflight_server.draining.status import status_of
+from preflight_server.draining.transaction import load_budget
 from preflight_server.fleet import Fleet
 from preflight_server.store import notes, revisions, services
+from preflight_server.store.services import NodeRecord
 
 
 class FleetGauges:
@@ -36,7 +36,7 @@ class FleetGauges:
         yield _gauges("nodes", "Nodes in each state", "state", states)
         yield _failing(troubled.values())
 
-        found = (status_of(name, service, now, settings) for name, service in troubled.items())
+        found = (status_of(name, record, now, settings) for name, record in troubled.items())
         statuses = Counter[str](each.status for each in found if each)
         drains = {status: statuses[status] for status in ("drained", "held", "undrained")}
         yield _gauges("drains", "Nodes as `preflight drains` lists them", "status", drains)
@@ -73,14 +73,14 @@ class ProcessGauges:
             yield _gauge("tls_expiry_timestamp_seconds", "When the certificate ends", expires_at)
 
 
-def _failing(troubled: Collection[Service]) -> Metric:
+def _failing(troubled: Collection[NodeRecord]) -> Metric:
     known = frozenset(known_checks())
 
     def label(check: str) -> str:
         return check if check in known else "site.*" if check.startswith("site.") else "other"
 
     counts = Counter(
-        check for service in troubled for check in {label(fault.check) for fault in service.faults}
+        check for record in troubled for check in {label(f.check) for f in record.assessment.faults}
     )
     return _gauges("failing_nodes", "Nodes that each check blocks", "check", counts)
 
@@ -90,7 +90,7 @@ def _budget(budget: Budget) -> Iterator[Metric]:
     limits = {"window": budget.window_limit, "total": budget.total_limit}
     yield _gauges("drain_budget_used", "Drains that count against the budget", "span", used)
     yield _gauges("drain_budget_limit", "Drains that the budget allows", "span", limits)
-    yield _gauge("drain_budget_tripped", "1 until it is reset", budget.spent.tripped_at is not None)
+    yield _gauge("drain_budget_tripped", "1 until it is reset", budget.usage.tripped_at is not None)
 
 
 def _gauge(name: str, meaning: str, value: float) -> Metric:

@@ -2,8 +2,8 @@ from fastapi import APIRouter, Depends, HTTPException
 
 from preflight.api import DrainPage, Leave, LeaveRequest, NodeStanding
 from preflight.units import moment
-from preflight_server.draining.leave import rule_on_leave
 from preflight_server.draining.overview import drain_page, reset_budget
+from preflight_server.draining.permission import decide_for_agent
 from preflight_server.routes.operations import NO_REMARK, Remark
 from preflight_server.routes.parameters import AnyName, Limit, Name
 from preflight_server.store import audit
@@ -25,7 +25,7 @@ def ask_leave(fleet: TheFleet, name: Name, request: LeaveRequest) -> Leave:
     """Store a hook's report, and say whether it may drain its node. Leave counts as a drain."""
     if request.report.node != name:
         raise HTTPException(422, f"report.node: expected {name}")
-    return rule_on_leave(fleet, request)
+    return decide_for_agent(fleet, request)
 
 
 @router.get("/nodes/{name}/standing", dependencies=[Depends(own_node_or_readers)])

@@ -1,18 +1,36 @@
-from fastapi import APIRouter, Depends, Response
+from fastapi import APIRouter, Depends, HTTPException, Response
 from fastapi.responses import JSONResponse
 
-from preflight.api import HistoryPage, NodeDetail, NodePage
+from preflight import hostlist
+from preflight.api import HistoryPage, MatchedNames, NodeDetail, NodePage
+from preflight.errors import PreflightError
+from preflight.model import Record
 from preflight_server.draining.overview import is_tripped
-from preflight_server.routes.parameters import AnyName, Limit, Name, Position
+from preflight_server.routes.parameters import AnyName, HostList, Limit, Name, Position, names_in
 from preflight_server.store import history
 from preflight_server.web.access import TheFleet, readers_only
+from preflight_server.web.bodies import JsonRoute
 
-router = APIRouter(dependencies=[Depends(readers_only)])
+router = APIRouter(route_class=JsonRoute, dependencies=[Depends(readers_only)])
+
+
+class TypedNames(Record):
+    nodes: HostList
+
+
+@router.post("/hostlist")
+def match_names(fleet: TheFleet, typed: TypedNames) -> MatchedNames:
+    """The nodes that a host list means, as people type one: `n001-n003`, `N002`, `n002.example`."""
+    try:
+        matched = hostlist.match(names_in(typed.nodes), fleet.every_name())
+    except PreflightError as error:
+        raise HTTPException(422, f"nodes: {error}") from error
+    return MatchedNames(nodes=matched.nodes, unknown=matched.unknown)
 
 
 @router.get("/nodes")
 def list_nodes(fleet: TheFleet, limit: Limit = 500, cursor: AnyName = None) -> NodePage:
-    """Every node that has reported, or has been blocked, by name. Not those that are retired."""
+    """Every node that has reported, is blocked or is in Slurm, by name. Not retired ones."""
     names = fleet.names(after=cursor or "", limit=limit + 1)
     following = names[limit - 1] if names[limit:] else None
     return NodePage(

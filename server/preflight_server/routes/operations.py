@@ -5,13 +5,17 @@ from typing import Annotated
 from fastapi import APIRouter, Depends, HTTPException, Query
 from pydantic import AfterValidator, AwareDatetime, Field
 
+from preflight import hostlist
 from preflight.api import NodeDetail
-from preflight.gate.modes import check_pattern
+from preflight.errors import PreflightError
 from preflight.model import Label, Record
-from preflight.state.word import Block, Silence
+from preflight.policy.modes import check_pattern
+from preflight.policy.overrides import Block, Silence
 from preflight.units import moment
+from preflight_server.fleet import Fleet
 from preflight_server.routes.parameters import Name
-from preflight_server.updates.operators import MAX_SILENCES, Operator, TooManySilencesError
+from preflight_server.store import nodes
+from preflight_server.updates.operators import LimitError, Operator
 from preflight_server.web.access import TheBearer, TheFleet, operators_only
 from preflight_server.web.bodies import JsonRoute
 
@@ -29,6 +33,10 @@ class Remark(Record):
     reason: Label = ""
 
 
+class ForceableRemark(Remark):
+    force: bool = False
+
+
 class SilenceRequest(Record):
     owner: Person
     until: AwareDatetime
@@ -41,36 +49,56 @@ def _operator(fleet: TheFleet, name: Name, bearer: TheBearer) -> Operator:
 
 
 def _on_known_node(operator: Annotated[Operator, Depends(_operator)]) -> Operator:
-    """So that a misspelt name is not taken for a node."""
+    """Refuse a name that is not known, so that a misspelt one is not taken for a node."""
     if not operator.fleet.knows(operator.name):
         raise HTTPException(404, f"name: {operator.name} has never reported")
     return operator
 
 
+def _refuse_if_misspelt(fleet: Fleet, name: str) -> None:
+    """Refuse a new name that Slurm lacks, or that is another spelling of known nodes."""
+    if fleet.knows(name):
+        return
+    try:
+        matched = hostlist.match([name], fleet.every_name())
+    except PreflightError as error:
+        raise HTTPException(422, f"name: {error}") from error
+    if meant := hostlist.fold(matched.nodes) or matched.unknown.get(name):
+        raise HTTPException(404, f"name: {name} matches no node; did you mean {meant}?")
+    with fleet.database.read() as connection:
+        if not nodes.may_be_in_slurm(connection, name):
+            raise HTTPException(404, f"name: {name} matches no node, here or in Slurm")
+
+
 OnAnyNode = Annotated[Operator, Depends(_operator)]
 OnKnownNode = Annotated[Operator, Depends(_on_known_node)]
-NO_REMARK = Remark()
+NO_REMARK, NOT_FORCED = Remark(), ForceableRemark()
 
 
 @router.post("/block")
 def block_node(operator: OnAnyNode, remark: Remark = NO_REMARK) -> NodeDetail:
-    """Keep jobs off it until it is released. It need not have reported yet."""
-    operator.named(remark.by).block(Block(by=remark.by or "an operator", reason=remark.reason))
-    return operator.fleet.detail(operator.name)
+    """Keep jobs off it until it is released. It need not have reported. Earlier blocks stay."""
+    _refuse_if_misspelt(operator.fleet, operator.name)
+    return _block(operator, remark, is_retirement=False)
 
 
 @router.post("/retire")
 def retire_node(operator: OnKnownNode, remark: Remark = NO_REMARK) -> NodeDetail:
     """Block it, and leave it out of lists, comparisons and the budget. Its history is kept."""
-    block = Block(by=remark.by or "an operator", reason=remark.reason, is_retirement=True)
-    operator.named(remark.by).block(block)
-    return operator.fleet.detail(operator.name)
+    return _block(operator, remark, is_retirement=True)
 
 
 @router.post("/release")
-def release_node(operator: OnKnownNode, remark: Remark = NO_REMARK) -> NodeDetail:
-    """Forget its block, failures and slow runs. A fault that persists blocks it again."""
-    operator.named(remark.by).release(remark.reason)
+def release_node(operator: OnKnownNode, remark: ForceableRemark = NOT_FORCED) -> NodeDetail:
+    """Lift its blocks, and return it once its failed tests pass. `force` returns it untested."""
+    operator.named(remark.by).release(remark.reason, remark.force)
+    return operator.fleet.detail(operator.name)
+
+
+@router.post("/rebaseline")
+def rebaseline_node(operator: OnKnownNode, remark: ForceableRemark = NOT_FORCED) -> NodeDetail:
+    """Accept its parts' present speeds as normal. `force` also accepts missing parts."""
+    operator.named(remark.by).rebaseline(remark.reason, remark.force)
     return operator.fleet.detail(operator.name)
 
 
@@ -90,8 +118,8 @@ def silence_node(operator: OnKnownNode, request: SilenceRequest) -> NodeDetail:
     silence = Silence(**dict(request) | {"until": moment(request.until.timestamp())})
     try:
         operator.named(request.owner).silence(silence)
-    except TooManySilencesError as error:
-        raise HTTPException(422, f"check: a node has at most {MAX_SILENCES} silences") from error
+    except LimitError as error:
+        raise HTTPException(422, str(error)) from error
     return operator.fleet.detail(operator.name)
 
 
@@ -107,12 +135,21 @@ def begin_trial(
     operator: OnAnyNode, seconds: Annotated[float, Query(gt=0, le=LONGEST_TRIAL_SECONDS)] = 3600
 ) -> NodeDetail:
     """Let tests run on it in a reservation: meanwhile no hook refuses, and nothing drains it."""
-    operator.put_on_trial(seconds)
+    operator.set_maintenance(seconds)
     return operator.fleet.detail(operator.name)
 
 
 @router.delete("/trial")
 def end_trial(operator: OnAnyNode) -> NodeDetail:
     """Let it be drained again."""
-    operator.put_on_trial(0)
+    operator.set_maintenance(0)
+    return operator.fleet.detail(operator.name)
+
+
+def _block(operator: Operator, remark: Remark, is_retirement: bool) -> NodeDetail:
+    block = Block(by=remark.by or "an operator", reason=remark.reason, is_retirement=is_retirement)
+    try:
+        operator.named(remark.by).block(block)
+    except LimitError as error:
+        raise HTTPException(422, str(error)) from error
     return operator.fleet.detail(operator.name)

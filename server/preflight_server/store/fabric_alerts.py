@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from sqlalchemy import Connection, delete, insert, select
 
-from preflight.state.fabric_alerts import LIFETIME_SECONDS, FabricAlert
+from preflight.policy.fabric_alerts import LIFETIME_SECONDS, FabricAlert
 from preflight_server.store.tables import fabric_alerts
 
 

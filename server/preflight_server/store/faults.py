@@ -8,7 +8,7 @@ from sqlalchemy import Connection, bindparam, func, insert, select, update
 from preflight.analysis.custody import Whereabouts
 from preflight.analysis.offenders import DAY, WINDOW, Charges, rank
 from preflight.analysis.offenders import Fault as Fault
-from preflight.state.incidents import SAME_FAULT_SECONDS, Excuse
+from preflight.policy.incidents import SAME_FAULT_SECONDS, Excuse
 from preflight_server.store import stays, watches
 from preflight_server.store.sql import among
 from preflight_server.store.tables import faults

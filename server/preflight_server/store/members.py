@@ -21,7 +21,7 @@ from preflight.analysis.series import (
     versions_of,
 )
 from preflight.model import Checksum, Inventory, Measurement, Report
-from preflight.state.evidence import CHECKSUMS
+from preflight.policy.evidence import CHECKSUMS
 from preflight_server.store.member_text import from_text, gist_text, to_text
 from preflight_server.store.sql import among, upsert
 from preflight_server.store.tables import cohorts, members, suspects
@@ -232,3 +232,6 @@ def _leave(connection: Connection, node: str, ids: Sequence[str]) -> None:
         _CHANGE.values(last_removal=cohorts.c.changes + 1),
     ):
         connection.execute(statement, {"ids": ids})
+
+
+dismiss = rebaseline = forget

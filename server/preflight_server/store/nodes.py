@@ -3,13 +3,14 @@
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 
-from pydantic import TypeAdapter
+from pydantic import Field, TypeAdapter
 from sqlalchemy import Connection, delete, func, insert, select, true, update
 
 from preflight.analysis.drift import configuration_id
 from preflight.model import Inventory, Record
-from preflight.state.evidence import Evidence
-from preflight.state.fabric_faults import FabricFault
+from preflight.policy.evidence import Evidence
+from preflight.policy.fabric_faults import FabricFault
+from preflight.policy.hangs import Attempts
 from preflight_server.store.sql import among, upsert
 from preflight_server.store.tables import nodes
 
@@ -30,9 +31,16 @@ class _Equipped(Record):
     inventory: Inventory
 
 
+class _Benchmarked(Record):
+    attempts: dict[str, Attempts] = Field(default_factory=dict)
+    simulated: bool = False
+
+
+PEERS_READ = 64
 NEVER_SEEN = StoredNode(Evidence(), None)
 
 _NAMED = select(nodes).where(among(nodes.c.name))
+_NAMES = select(nodes.c.name).where(among(nodes.c.name))
 _ALIKE = (
     select(
         func.min(nodes.c.name).label("first"),
@@ -43,12 +51,13 @@ _ALIKE = (
     .subquery()
 )
 _CONFIGURATIONS = select(_ALIKE.c.names, nodes.c.evidence).where(nodes.c.name == _ALIKE.c.first)
-# A node that has never reported is listed only while something is held against it.
+# A node that has never reported is listed only while Slurm has it or something blocks it.
 _DROP_BLANK = delete(nodes).where(
     among(nodes.c.name),
     nodes.c.last_report_at.is_(None),
     nodes.c.fabric_faults.is_(None),
     nodes.c.evidence == "{}",
+    ~nodes.c.in_slurm,
 )
 
 
@@ -68,7 +77,7 @@ def save(connection: Connection, changed: Mapping[str, StoredNode]) -> None:
         {
             "name": name,
             "last_report_at": node.last_report_at,
-            "is_retired": node.evidence.word.is_retired,
+            "is_retired": node.evidence.overrides.is_retired,
             "configuration": node.evidence.inventory and configuration_id(node.evidence.inventory),
             "fabric_faults": _text_of(node.evidence.fabric_faults),
             "evidence": node.evidence.model_dump_json(exclude_defaults=True, exclude=APART),
@@ -94,8 +103,7 @@ def load_fabric_faults(connection: Connection) -> dict[str, Faults]:
 def save_fabric_faults(connection: Connection, name: str, faults: Faults) -> None:
     values = {"fabric_faults": _text_of(faults)}
     if not connection.execute(update(nodes).where(nodes.c.name == name), values).rowcount:
-        blank = {"name": name, "evidence": "{}", "is_retired": False}
-        connection.execute(insert(nodes), blank | values)
+        connection.execute(insert(nodes), _blank(name) | values)
     if not faults:
         connection.execute(_DROP_BLANK, {"names": [name]})
 
@@ -116,6 +124,51 @@ def retired(connection: Connection) -> set[str]:
     return set(connection.scalars(select(nodes.c.name).where(nodes.c.is_retired)))
 
 
+def count_reporting(connection: Connection) -> int:
+    """Count the nodes that have reported and are not retired."""
+    is_member = ~nodes.c.is_retired & nodes.c.last_report_at.is_not(None)
+    return connection.execute(select(func.count()).select_from(nodes).where(is_member)).scalar_one()
+
+
+def attempts_of_peers(
+    connection: Connection, name: str, own: Evidence
+) -> list[dict[str, Attempts]]:
+    """Load how benchmarks have ended on some nodes with the same hardware and software."""
+    alike = own.inventory and configuration_id(own.inventory)
+    query = select(nodes.c.evidence).where(
+        nodes.c.configuration.is_not_distinct_from(alike), nodes.c.name != name, ~nodes.c.is_retired
+    )
+    found = connection.scalars(
+        query.order_by(nodes.c.last_report_at.desc().nulls_last()).limit(PEERS_READ)
+    )
+    peers = map(_Benchmarked.model_validate_json, found)
+    return [peer.attempts for peer in peers if peer.simulated == own.simulated]
+
+
+def set_in_slurm(connection: Connection, names: Collection[str]) -> list[str]:
+    """Record which nodes Slurm has, and return those that are listed only for that, and new."""
+    before = set(connection.scalars(select(nodes.c.name).where(nodes.c.in_slurm)))
+    gone, added = before.difference(names), set(names) - before
+    new = added.difference(connection.scalars(_NAMES, {"names": added})) if added else set()
+    if new:
+        connection.execute(insert(nodes), [_blank(name) for name in new])
+    for theirs, in_slurm in ((added, True), (gone, False)):
+        if theirs:
+            marked = update(nodes).where(among(nodes.c.name)).values(in_slurm=in_slurm)
+            connection.execute(marked, {"names": theirs})
+    if gone:
+        connection.execute(_DROP_BLANK, {"names": gone})
+    return sorted(new)
+
+
+def may_be_in_slurm(connection: Connection, name: str) -> bool:
+    """Whether Slurm has this node, or has not been read."""
+    in_slurm = select(nodes.c.name).where(nodes.c.in_slurm).limit(1)
+    return bool(connection.scalar(in_slurm.where(nodes.c.name == name))) or not connection.scalar(
+        in_slurm
+    )
+
+
 def span_of_last_reports(connection: Connection, names: Collection[str]) -> list[float]:
     """The earliest and the latest, unless none of them has reported."""
     query = select(func.min(nodes.c.last_report_at), func.max(nodes.c.last_report_at))
@@ -125,6 +178,10 @@ def span_of_last_reports(connection: Connection, names: Collection[str]) -> list
 
 def exists(connection: Connection, name: str) -> bool:
     return connection.scalar(select(nodes.c.name).where(nodes.c.name == name)) is not None
+
+
+def _blank(name: str) -> dict[str, object]:
+    return {"name": name, "evidence": "{}", "is_retired": False}
 
 
 def _text_of(faults: Faults) -> str | None:

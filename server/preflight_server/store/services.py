@@ -1,7 +1,7 @@
-"""Each node's state as last derived, and its standing with Slurm."""
+"""Each node's problems and verdict as last derived, and its drain state."""
 
 from collections.abc import Collection, Mapping
-from typing import Any, NamedTuple, get_args
+from typing import Any, NamedTuple
 
 from sqlalchemy import (
     Connection,
@@ -16,8 +16,11 @@ from sqlalchemy import (
     update,
 )
 
-from preflight.state.derive import Assessment, State
-from preflight_server.draining.service import Service
+from preflight.model import Record
+from preflight.policy.drain_state import Drain, DrainState
+from preflight.policy.problems import STATES, Assessment, State
+from preflight.policy.verdict import Verdict, verdict_of
+from preflight.settings import Settings
 from preflight_server.store.sql import among, upsert
 from preflight_server.store.tables import nodes, services
 
@@ -35,73 +38,86 @@ _ASSESSED = (
 _SIMULATED = select(services.c.node).where(services.c.is_simulated)
 
 
+class NodeRecord(Record):
+    state: State = "unknown"
+    assessment: Assessment = Assessment()
+    drain_state: DrainState = DrainState()
+    # For the record of faults.
+    has_fault: bool = False  # one that has not ended
+    is_watched: bool = False  # its time counts as time without a fault
+    serials: str = ""  # a digest of those on record
+
+    def verdict(
+        self, heard_at: float | None, now: float, wall_time: float, settings: Settings
+    ) -> Verdict:
+        """Return the verdict with all of its problems. The first two times are of uptime."""
+        verdict = verdict_of(self.assessment, self.drain_state, wall_time, settings)
+        return verdict.at(now, heard_at, settings.silent_after)
+
+
 class Reviewed(NamedTuple):
-    service: Service
-    assessment: Assessment
+    record: NodeRecord
+    verdict: Verdict  # brief, and without the node's silence
     heard_at: float | None
     review_at: float | None  # when time alone could next change anything
 
 
-def load(connection: Connection, names: Collection[str]) -> dict[str, Service]:
+def load(connection: Connection, names: Collection[str]) -> dict[str, NodeRecord]:
     found = load_known(connection, names)
-    return {name: found.get(name) or Service() for name in names}
+    return {name: found.get(name) or NodeRecord() for name in names}
 
 
-def load_known(connection: Connection, names: Collection[str]) -> dict[str, Service]:
+def load_known(connection: Connection, names: Collection[str]) -> dict[str, NodeRecord]:
     return _parse(connection.execute(_NAMED, {"names": names}))
 
 
-def load_open_among(connection: Connection, names: Collection[str]) -> dict[str, Service]:
+def load_open_among(connection: Connection, names: Collection[str]) -> dict[str, NodeRecord]:
     return _parse(connection.execute(_NAMED_AND_OPEN, {"names": names}))
 
 
-def load_open(connection: Connection) -> dict[str, Service]:
+def load_open(connection: Connection) -> dict[str, NodeRecord]:
     return _parse(connection.execute(_BODIES.where(services.c.is_open).order_by(services.c.node)))
 
 
-def drained(connection: Connection) -> set[str]:
-    """The nodes that we have drained or hold, and have not yet returned."""
-    query = select(services.c.node).where(services.c.is_open == true(), services.c.has_drain)
-    return set(connection.scalars(query))
+def load_taken(connection: Connection) -> dict[str, NodeRecord]:
+    """Load the nodes that somebody else controlled when Slurm was last read."""
+    return _parse(connection.execute(_BODIES.where(services.c.is_taken)))
+
+
+def counted_drains(connection: Connection) -> dict[str, Drain]:
+    records = _parse(connection.execute(_BODIES.where(services.c.is_counted == true())))
+    return {name: drain for name, each in records.items() if (drain := each.drain_state.drain)}
 
 
 def load_open_or_on_probation(
     connection: Connection, wall_time: float, after: str, limit: int
-) -> dict[str, Service]:
+) -> dict[str, NodeRecord]:
     is_listed = services.c.is_open | (services.c.probation_until > wall_time)
     query = _BODIES.where(is_listed, services.c.node > after)
     return _parse(connection.execute(query.order_by(services.c.node).limit(limit)))
 
 
-def assessments(
+def verdicts(
     connection: Connection, names: Collection[str], since: float
-) -> list[tuple[Assessment, float | None, list[str]]]:
-    """Each with when its nodes were last heard from, or `since` if that was later, and them."""
+) -> list[tuple[Verdict, float | None, list[str]]]:
+    """Load each brief verdict, its nodes' last report or `since` if later, and their names."""
     rows = connection.execute(_ASSESSED, {"names": names, "since": since}).all()
-    return [(Assessment.model_validate_json(t), heard, theirs.split()) for t, heard, theirs in rows]
+    return [(Verdict.model_validate_json(t), heard, theirs.split()) for t, heard, theirs in rows]
 
 
-def save(connection: Connection, name: str, service: Service) -> None:
-    upsert(connection, services, [_row(name, service)])
+def save(connection: Connection, name: str, record: NodeRecord) -> None:
+    """Store a record. Its verdict is out of date until the node is reviewed."""
+    upsert(connection, services, [_row(name, record)])
 
 
 def save_reviewed(connection: Connection, reviewed: Mapping[str, Reviewed]) -> None:
     rows = [
-        _row(name, service)
-        | {"assessment": assessment.model_dump_json(exclude_defaults=True)}
-        | {"is_simulated": assessment.simulated, "heard_at": heard_at, "review_at": review_at}
-        for name, (service, assessment, heard_at, review_at) in reviewed.items()
+        _row(name, record)
+        | {"assessment": verdict.model_dump_json(exclude_defaults=True)}
+        | {"is_simulated": verdict.simulated, "heard_at": heard_at, "review_at": review_at}
+        for name, (record, verdict, heard_at, review_at) in reviewed.items()
     ]
     upsert(connection, services, rows)
-
-
-def count(connection: Connection) -> tuple[int, int]:
-    """The nodes in the fleet, and the drains that count against the budget."""
-    is_member = ~nodes.c.is_retired & nodes.c.last_report_at.is_not(None)
-    fleet = select(func.count()).select_from(nodes).where(is_member).scalar_subquery()
-    counted = select(func.count()).select_from(services).where(services.c.is_counted)
-    total, drained = connection.execute(select(fleet, counted.scalar_subquery())).one()
-    return total, drained
 
 
 def count_by_state(connection: Connection) -> dict[State, int]:
@@ -109,7 +125,7 @@ def count_by_state(connection: Connection) -> dict[State, int]:
     is_listed = services.c.node.in_(select(nodes.c.name).where(~nodes.c.is_retired))
     query = select(services.c.state, func.count()).where(is_listed).group_by(services.c.state)
     counts = dict(connection.execute(query).tuples().all())
-    return {state: counts.get(state, 0) for state in get_args(State)}
+    return {state: counts.get(state, 0) for state in STATES}
 
 
 def count_simulated(connection: Connection) -> tuple[int, int]:
@@ -140,22 +156,27 @@ def due_for_review(connection: Connection, now: float, limit: int) -> list[str]:
     return list(connection.scalars(query))
 
 
+def without_verdict(connection: Connection) -> list[str]:
+    return list(connection.scalars(select(services.c.node).where(services.c.assessment.is_(None))))
+
+
 def review_all(connection: Connection) -> None:
-    """The settings may have changed since the last start, and silences have run on."""
+    """Have every node reviewed soon, as after a change of the settings or of the clock."""
     connection.execute(update(services).values(review_at=0))
 
 
-def _row(name: str, service: Service) -> dict[str, Any]:
+def _row(name: str, record: NodeRecord) -> dict[str, Any]:
+    state = record.drain_state
     return {
         "node": name,
-        "is_open": service.is_open,
-        "has_drain": service.drain is not None,
-        "is_counted": bool(service.drain and service.drain.is_counted),
-        "probation_until": service.probation_until,
-        "state": service.state,
-        "body": service.model_dump_json(exclude_defaults=True),
+        "is_open": bool(record.assessment.causes or state.drain or state.obstacle),
+        "is_taken": bool(state.taken),
+        "is_counted": bool(state.drain and state.drain.is_counted),
+        "probation_until": state.probation_until,
+        "state": record.state,
+        "body": record.model_dump_json(exclude_defaults=True),
     }
 
 
-def _parse(rows: Result[tuple[str, str]]) -> dict[str, Service]:
-    return {name: Service.model_validate_json(body) for name, body in rows}
+def _parse(rows: Result[tuple[str, str]]) -> dict[str, NodeRecord]:
+    return {name: NodeRecord.model_validate_json(body) for name, body in rows}

@@ -19,6 +19,7 @@ from sqlalchemy import (
     Table,
     Text,
     column,
+    false,
     true,
 )
 
@@ -80,12 +81,22 @@ nodes = Table(
     "nodes",
     metadata,
     Column("name", Name, primary_key=True),
-    Column("last_report_at", Double),  # null if only a fabric run or an operator has named it
+    Column("last_report_at", Double),  # null if it has never reported
     Column("is_retired", Boolean, nullable=False, index=True),
     Column("configuration", String(32)),  # the same for nodes between which there is no drift
     # Apart from the rest, which a fabric run would take seconds to read under the write lock.
     Column("fabric_faults", Text),  # a list of FabricFault
     Column("evidence", Text, nullable=False),  # Evidence
+    Column("in_slurm", Boolean, nullable=False, server_default=false()),  # when it was last read
+)
+
+# The event that a GPU or NIC has latched, wherever it is now.
+part_faults = Table(
+    "part_faults",
+    metadata,
+    Column("serial", String(256), primary_key=True),
+    Column("is_simulated", Boolean, primary_key=True),
+    Column("body", Text, nullable=False),  # a Latch
 )
 
 # A group of parts that are compared with each other, by speed or by checksum.
@@ -152,21 +163,21 @@ fabric_alerts = Table(
     Column("body", Text, nullable=False),  # a FabricAlert
 )
 
-# Each node's state, and its standing with Slurm. The columns repeat the JSON, for queries.
+# Each node's verdict and drain state. The columns repeat the JSON, for queries.
 services = Table(
     "services",
     metadata,
     Column("node", Name, primary_key=True),
     Column("is_open", Boolean, nullable=False, index=True),
-    Column("has_drain", Boolean, nullable=False),
     Column("is_counted", Boolean, nullable=False, index=True),
     Column("review_at", Double, index=True),  # on the uptime clock
     Column("probation_until", Double, nullable=False),
     Column("state", String(16), nullable=False),
     Column("heard_at", Double),  # on the uptime clock
     Column("is_simulated", Boolean),  # null, like the assessment, until it is first reviewed
-    Column("assessment", Text),  # an Assessment; with `heard_at`, all that admission reads
-    Column("body", Text, nullable=False),  # a Service
+    Column("assessment", Text),  # a brief Verdict; with `heard_at`, all that admission reads
+    Column("body", Text, nullable=False),  # a NodeRecord
+    Column("is_taken", Boolean, nullable=False, server_default=false()),
 )
 
 audit = Table(

@@ -10,8 +10,8 @@ from preflight.analysis.fabric.evidence import evidence_of
 from preflight.api import FabricReceipt, FabricRunSummary
 from preflight.fabric.run import FabricRun
 from preflight.fabric.verdict import Verdict
-from preflight.state.fabric_alerts import Coverage, FabricAlert, alerts_in, revise_alerts
-from preflight.state.fabric_faults import (
+from preflight.policy.fabric_alerts import Coverage, FabricAlert, alerts_in, revise_alerts
+from preflight.policy.fabric_faults import (
     FabricFault,
     Trial,
     faults_by_node,

@@ -8,14 +8,13 @@ from pydantic_core import to_json
 from sqlalchemy import Connection
 
 from preflight.analysis.offenders import Fault
-from preflight.gate.concerns import Concern
 from preflight.model import WHOLE_NODE
+from preflight.policy.evidence import Evidence
+from preflight.policy.incidents import SAME_FAULT_SECONDS, is_faulty, is_widespread, serial_at_fault
+from preflight.policy.problems import Problem
 from preflight.serials import claims_in, parts_in
-from preflight.state.derive import CONTESTED, SILENT, Condition
-from preflight.state.evidence import Evidence
-from preflight.state.incidents import SAME_FAULT_SECONDS, is_faulty, is_widespread, serial_at_fault
-from preflight_server.draining.service import Service
-from preflight_server.store import audit, faults, services, stays, watches
+from preflight_server.store import audit, faults, nodes, stays, watches
+from preflight_server.store.services import NodeRecord
 
 
 @dataclass
@@ -23,7 +22,7 @@ class FaultRecord:
     """Gathers the changes of many nodes, to write them together."""
 
     wall_time: float
-    begun: dict[str, tuple[list[Concern], Evidence]] = field(default_factory=dict)
+    begun: dict[str, tuple[list[Problem], Evidence]] = field(default_factory=dict)
     ended: list[str] = field(default_factory=list)
     silenced: list[str] = field(default_factory=list)
     watched_from: dict[str, float] = field(default_factory=dict)
@@ -31,31 +30,24 @@ class FaultRecord:
     listings: dict[str, stays.Listing] = field(default_factory=dict)
 
     def note(
-        self,
-        name: str,
-        before: Service,
-        after: Service,
-        evidence: Evidence,
-        condition: Condition,
-        silenced: Collection[Concern],
-    ) -> Service:
-        """Gives `after`, with what must be remembered for the next time."""
-        has_fault = is_faulty(before.has_fault, after.concerns)
+        self, name: str, before: NodeRecord, after: NodeRecord, evidence: Evidence
+    ) -> NodeRecord:
+        """Return `after`, with what must be remembered for the next time."""
+        assessment = after.assessment
+        has_fault = is_faulty(before.has_fault, assessment.causes)
         if has_fault and not before.has_fault:
-            self.begun[name] = after.faults, evidence
+            self.begun[name] = assessment.faults, evidence
         elif before.has_fault and not has_fault:
-            still_failing = {concern.check for concern in silenced}
-            is_silenced = any(concern.check in still_failing for concern in before.concerns)
+            still_failing = {problem.check for problem in assessment.problems if problem.silence}
+            is_silenced = any(cause.check in still_failing for cause in before.assessment.causes)
             (self.silenced if is_silenced else self.ended).append(name)
 
-        heard, last_heard = after.heard_at or 0, before.heard_at or 0
-        is_silent = any(reason.cause == SILENT for reason in condition.grounds)
-        is_watched = not (is_silent or has_fault or evidence.word.block)
+        heard, last_heard = assessment.reported_at or 0, before.assessment.reported_at or 0
+        is_watched = not (assessment.is_silent or has_fault or evidence.overrides.blocks)
         if is_watched != before.is_watched:
             (self.watched_from if is_watched else self.watched_until)[name] = heard
 
-        # Two machines under one name would seem to swap all their parts at every report.
-        serials = before.serials if CONTESTED in condition.grounds else _digest(evidence)
+        serials = _digest(evidence)
         if serials != before.serials:
             self.listings[name] = stays.Listing(parts_in(evidence.inventory), heard, last_heard)
 
@@ -90,7 +82,7 @@ class FaultRecord:
             component=first.component,
             began_at=self.wall_time,
             ended_at=None,
-            why=first.why,
+            why=first.summary,
             serial=serial_at_fault(failing, serials),
             simulated=evidence.has_simulated_part,
         )
@@ -100,7 +92,9 @@ class FaultRecord:
         for check in checks:
             struck = faults.count_begun(connection, check, since)
             # The fleet is counted only if its size could matter.
-            if is_widespread(struck, 0) and is_widespread(struck, services.count(connection)[0]):
+            if is_widespread(struck, 0) and is_widespread(
+                struck, nodes.count_reporting(connection)
+            ):
                 faults.excuse_as_widespread(connection, check, since)
 
 

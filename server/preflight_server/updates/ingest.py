@@ -6,15 +6,16 @@ from typing import NamedTuple
 
 from sqlalchemy import Connection
 
-from preflight.api import Receipt
+from preflight.api import Concern, Receipt
 from preflight.model import Report
+from preflight.policy.evidence import absorb
+from preflight.policy.hangs import confirm_by_peers
+from preflight.policy.recovery import benchmarks_passed, tests_passed_in, wants_retest
 from preflight.settings import Settings
-from preflight.state.evidence import absorb
-from preflight_server.draining.progress import benchmarks_passed, tests_passed_in, wants_retest
-from preflight_server.store import history, jobs, judgements, members, nodes, uptime
+from preflight_server.store import history, jobs, judgements, members, nodes, part_faults, uptime
 from preflight_server.store.history import Draft
 from preflight_server.store.profiles import Directory
-from preflight_server.updates.review import conclude
+from preflight_server.updates.review import review_loaded
 
 
 class ReusedIdError(Exception):
@@ -64,30 +65,32 @@ def _take_one_of_each(
     stored, passed = nodes.load(connection, [report.node for report in reports]), {}
     for name, draft in new.items():
         give_way()
-        if not draft.report.imported:
+        if not stored[name].evidence.is_history_only(draft.report):
             outcome = _apply(connection, stored[name], draft.report, settings, wall_time, now)
             stored[name], passed[name] = outcome
     nodes.save(connection, {name: stored[name] for name in passed})
     give_way()
-    conclusions = conclude(connection, stored, passed, settings, wall_time, now)
+    reviewed = review_loaded(connection, stored, passed, settings, wall_time, now)
     give_way()
     witnesses = judgements.witnesses_among(connection, stored)
 
     def outcome_of(report: Report) -> Taken | ReusedIdError:
         if senders[report.id] != report.node:
             return ReusedIdError("id: already used by another node's report")
-        evidence = stored[report.node].evidence
-        condition, service, suspects = conclusions[report.node]
+        record, stored_verdict, heard_at, _ = reviewed[report.node]
+        verdict = stored_verdict.at(now, heard_at, settings.silent_after)
+        is_asked = report.node in witnesses or stored[report.node].evidence.overrides.wants_retest
         receipt = Receipt(
-            state=condition.state,
-            admit=condition.is_fit,
-            reasons=condition.reasons,
-            simulated=evidence.has_simulated_part,
+            state=verdict.state,
+            admit=verdict.admits(),
+            reasons=verdict.reasons,
+            simulated=verdict.simulated,
             id=report.id,
             mode=settings.mode,
-            retest=report.node in witnesses or wants_retest(evidence, suspects, service, settings),
-            retests_passed=benchmarks_passed(service),
-            concerns=list(service.concerns),
+            retest=is_asked or wants_retest(record.drain_state, record.assessment, settings),
+            retests_passed=benchmarks_passed(record.drain_state),
+            concerns=list(map(Concern.of, record.assessment.causes)),
+            drained=record.drain_state.drain is not None,
             reconciles=settings.slurm,
             profile=profiles.digest_for(connection, report.node),
         )
@@ -106,13 +109,16 @@ def _apply(
 ) -> tuple[nodes.StoredNode, Collection[str]]:
     """The node after the report, and the tests that it has passed."""
     evidence, news = absorb(before.evidence, report, now, settings.silent_after)
-    if evidence.word.is_retired:  # it is nobody's peer
+    evidence = part_faults.carry(connection, before.evidence, evidence)
+    if any(each.is_in_doubt and check in news for check, each in evidence.attempts.items()):
+        peers = nodes.attempts_of_peers(connection, report.node, evidence)
+        evidence = evidence.but(attempts=confirm_by_peers(evidence.attempts, peers))
+    if evidence.overrides.is_retired:  # it is nobody's peer
         news = set()
     # Only a node that is labelled as simulated has made-up figures on file.
     if before.evidence.simulated and not evidence.simulated:
         members.forget(connection, report.node, only_simulated=True)
-    if evidence.simulated or not report.simulated:
-        members.record(connection, report, news, report.inventory or evidence.inventory, now)
+    members.record(connection, report, news, report.inventory or evidence.inventory, now)
     if report.jobs:
         jobs.append(connection, report.node, report.jobs, wall_time, now)
     is_heard = evidence.heard_at != before.evidence.heard_at

@@ -1,25 +1,37 @@
-"""What operators can say about a node. Each is recorded in the audit log."""
+"""Carries out operators' actions on a node, and records each in the audit log."""
 
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any
 
 from sqlalchemy import Connection
 
-from preflight.gate.concerns import ANY_CHECKS
-from preflight.state.evidence import Evidence, release
-from preflight.state.word import Block, Silence
+from preflight.policy.drain_state import DrainState
+from preflight.policy.evidence import Evidence, accept_missing_parts, force_release, release
+from preflight.policy.overrides import MAX_BLOCKS, MAX_SILENCES, Block, Overrides, Silence
+from preflight.policy.problems import Assessment
+from preflight.policy.recovery import is_benchmark
 from preflight.units import duration
-from preflight_server.draining.service import Proof, Service
 from preflight_server.fleet import Fleet
-from preflight_server.store import audit, members, nodes, services
+from preflight_server.store import audit, members, nodes, part_faults, services
 from preflight_server.updates.review import review
 
-MAX_SILENCES = 64
+
+class LimitError(Exception):
+    """The node has as many blocks or silences as it may."""
 
 
-class TooManySilencesError(Exception):
-    pass
+@dataclass
+class _Edit:
+    """A node's records, for an action to replace."""
+
+    connection: Connection
+    assessment: Assessment
+    evidence: Evidence
+    drain_state: DrainState
+
+    def override(self, overrides: Overrides) -> None:
+        self.evidence = self.evidence.but(overrides=overrides)
 
 
 @dataclass(frozen=True)
@@ -34,73 +46,70 @@ class Operator:
         return replace(self, actor=audit.actor_of(person, self.actor))
 
     def block(self, block: Block) -> None:
-        with self.fleet.database.write() as connection:
-            self._amend_word(connection, block=block)
-            self._conclude(connection, str(block), forget_speeds=block.is_retirement)
+        with self._editing(str(block)) as node:
+            node.override(node.evidence.overrides.with_block(block))
+            if len(node.evidence.overrides.blocks) > MAX_BLOCKS:
+                raise LimitError(f"name: a node has at most {MAX_BLOCKS} blocks")
+            node.drain_state = node.drain_state.but(is_released=False)
+            if block.is_retirement:
+                members.forget(node.connection, self.name)
 
-    def release(self, reason: str) -> None:
-        with self.fleet.database.write() as connection:
-            self._amend(connection, release)
-            self._amend_service(connection, _released)
-            self._conclude(connection, f"released: {reason}".removesuffix(": "), forget_speeds=True)
+    def release(self, reason: str, force: bool = False) -> None:
+        """Let the node return once its failed tests pass, or with `force`, at once."""
+        with self._editing("released by force, untested" if force else "released", reason) as node:
+            node.evidence = (force_release if force else release)(node.evidence)
+            node.drain_state = node.drain_state.but(is_released=True, relapses=0)
+            if any(
+                is_benchmark(fault.check) or fault.wants_retest for fault in node.assessment.faults
+            ):
+                node.override(node.evidence.overrides.but(wants_retest=True))
+            if force:
+                node.drain_state = node.drain_state.but(failures={}).with_drain(required=())
+                members.dismiss(node.connection, self.name)
+
+    def rebaseline(self, reason: str, force: bool = False) -> None:
+        """Accept the present speeds as normal, and with `force`, the loss of missing parts."""
+        action = "rebaselined, accepting any missing parts" if force else "rebaselined"
+        with self._editing(action, reason) as node:
+            members.rebaseline(node.connection, self.name)
+            if force:
+                node.evidence = accept_missing_parts(node.evidence)
 
     def retest(self) -> None:
-        with self.fleet.database.write() as connection:
-            self._amend_word(connection, wants_retest=True)
-            self._conclude(connection, "asked for a retest")
+        with self._editing("asked for a retest") as node:
+            node.override(node.evidence.overrides.but(wants_retest=True))
 
     def silence(self, silence: Silence) -> None:
-        with self.fleet.database.write() as connection:
-            others = self._silences_but(connection, silence.check)
-            if len(others) >= MAX_SILENCES:
-                raise TooManySilencesError
-            self._amend_word(connection, silences=(*others, silence))
-            self._conclude(
-                connection, f"{silence.check} {silence}: {silence.reason}".removesuffix(": ")
-            )
+        with self._editing(f"{silence.check} {silence}", silence.reason) as node:
+            others = node.evidence.overrides.without_silence(silence.check)
+            if len(others.silences) >= MAX_SILENCES:
+                raise LimitError(f"check: a node has at most {MAX_SILENCES} silences")
+            node.override(others.but(silences=(*others.silences, silence)))
 
     def lift_silence(self, check: str | None) -> None:
-        """All of them, unless one is named."""
-        with self.fleet.database.write() as connection:
-            kept = self._silences_but(connection, check) if check else ()
-            self._amend_word(connection, silences=kept)
-            self._conclude(connection, f"lifted the silence of {check or 'every check'}")
+        """End the silence of one check or pattern, or with None, all of them."""
+        with self._editing(f"lifted the silence of {check or 'every check'}") as node:
+            node.override(node.evidence.overrides.without_silence(check))
 
-    def put_on_trial(self, seconds: float) -> None:
-        """0 ends it."""
+    def set_maintenance(self, seconds: float) -> None:
+        """Keep the node from being drained for so long, as for a burn-in. 0 ends that."""
+        until = self.fleet.clock() + seconds if seconds else 0
+        action = f"in maintenance for {duration(seconds)}" if seconds else "maintenance ended"
+        with self._editing(action) as node:
+            node.drain_state = node.drain_state.but(maintenance_until=until)
+
+    @contextmanager
+    def _editing(self, action: str, reason: str = "") -> Iterator[_Edit]:
+        name, now = self.name, self.fleet.clock()
         with self.fleet.database.write() as connection:
-            until = self.fleet.clock() + seconds if seconds else 0
-            self._amend_service(connection, lambda service: service.but(trial_until=until))
-            self._conclude(
-                connection, f"on trial for {duration(seconds)}" if seconds else "trial ended"
+            stored = nodes.load(connection, [name])[name]
+            record = services.load(connection, [name])[name]
+            yield (
+                edit := _Edit(connection, record.assessment, stored.evidence, record.drain_state)
             )
-
-    def _silences_but(self, connection: Connection, check: str) -> tuple[Silence, ...]:
-        silences = nodes.load(connection, [self.name])[self.name].evidence.word.silences
-        return tuple(silence for silence in silences if silence.check != check)
-
-    def _amend_word(self, connection: Connection, **changes: Any) -> None:
-        def amended(evidence: Evidence) -> Evidence:
-            return evidence.model_copy(update={"word": evidence.word.model_copy(update=changes)})
-
-        self._amend(connection, amended)
-
-    def _amend(self, connection: Connection, change: Callable[[Evidence], Evidence]) -> None:
-        stored = nodes.load(connection, [self.name])[self.name]
-        nodes.save(connection, {self.name: replace(stored, evidence=change(stored.evidence))})
-
-    def _amend_service(self, connection: Connection, change: Callable[[Service], Service]) -> None:
-        service = services.load(connection, [self.name])[self.name]
-        services.save(connection, self.name, change(service))
-
-    def _conclude(self, connection: Connection, message: str, forget_speeds: bool = False) -> None:
-        audit.append(connection, self.fleet.clock(), "operator", self.name, message, self.actor)
-        if forget_speeds:
-            members.forget(connection, self.name)
-        review(connection, [self.name], self.fleet.settings, self.fleet.clock())
-
-
-def _released(service: Service) -> Service:
-    """A release forgets faults without looking, so one fresh pass must show that they are gone."""
-    proofs = (Proof(tests=(ANY_CHECKS,)),) if service.drain and service.drain.proofs else ()
-    return service.but(relapses=0).with_drain(is_released=True, proofs=proofs, passed_at=0)
+            evidence = part_faults.carry(connection, stored.evidence, edit.evidence)
+            nodes.save(connection, {name: replace(stored, evidence=evidence)})
+            services.save(connection, name, record.but(drain_state=edit.drain_state))
+            message = f"{action}: {reason}" if reason else action
+            audit.append(connection, now, "operator", name, message, self.actor)
+            review(connection, [name], self.fleet.settings, now)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from preflight.state.word import Block
+from preflight.policy.overrides import Block
 from preflight.units import moment
 from preflight_server.draining.overview import reset_budget
 from tests.support.draining import PORT, drained

@@ -2,8 +2,8 @@
 
 import pytest
 
-from preflight.gate.slurm import Slurm
-from preflight.state.word import Block, Silence
+from preflight.policy.overrides import Block, Silence
+from preflight.scheduler.slurm import Slurm
 from preflight.units import moment
 from preflight_server.draining.overview import being_drained
 from tests.support.draining import FAULT, PORT, drained
@@ -111,7 +111,7 @@ def test_a_silenced_fault_is_drained_when_the_silence_ends(gated):
 
 def test_a_node_on_trial_is_left_alone_and_then_drained_again(gated):
     site = drained(gated)
-    site.operator("n002").put_on_trial(100)
+    site.operator("n002").set_maintenance(100)
     site.slurm.set("n002", "")
     assert (site.wait(), site.ask_leave("n002").granted) == ({}, False)
     assert being_drained(site.fleet, site.names) == ""

@@ -2,7 +2,7 @@
 
 import pytest
 
-from preflight.state.word import Block
+from preflight.policy.overrides import Block
 from tests.support.draining import PORT, boot, with_straggler
 from tests.support.reports import busbw
 

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from preflight.state.word import Block
+from preflight.policy.overrides import Block
 from tests.support.draining import PORT, boot, drained
 
 

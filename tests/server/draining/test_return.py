@@ -1,6 +1,6 @@
 """A drained node's way back."""
 
-from preflight.state.word import Silence
+from preflight.policy.overrides import Silence
 from preflight.units import moment
 from tests.support.draining import FAULT, LOAD_TEST, PORT, boot, drained, with_straggler
 from tests.support.reports import busbw, finding

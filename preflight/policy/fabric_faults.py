@@ -1,12 +1,12 @@
 """What fabric runs hold against a node. No report can reach it: only a like run, or an operator."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from math import inf
 
 from preflight.fabric.run import FabricRun
 from preflight.fabric.verdict import Culprit, Verdict
-from preflight.model import MAX_TEXT, Finding, Record, Status, clip
+from preflight.model import MAX_TEXT, WHOLE_NODE, Finding, Record, Status, clip
 
 CHECK = "bench.fabric"
 TOLERANCE = 0.1  # how far short of the expected speed a repaired part may fall
@@ -43,6 +43,12 @@ class FabricFault(Record):
     trial: Trial
     # By the node's own device, since a rail's name depends on which other nodes took part.
     needs_gbs: dict[str, float]
+
+    def renamed(self, new_name: Callable[[str], str | None]) -> "FabricFault | None":
+        """Return the fault under its devices' new names, or None if they have all left."""
+        needs_gbs = {name: gbs for old, gbs in self.needs_gbs.items() if (name := new_name(old))}
+        finding = self.finding.but(component=new_name(self.finding.component) or WHOLE_NODE)
+        return self.but(finding=finding, needs_gbs=needs_gbs) if needs_gbs else None
 
 
 def speed_to_clear(culprit: Culprit, expected_gbs: float, slow_below_gbs: float = inf) -> float:

@@ -1,11 +1,12 @@
-"""Whether a concern is acted on, or only recorded."""
+"""Says whether a problem is enforced, or only recorded."""
 
 import re
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
 from preflight.bench.levels import BENCHMARKS
-from preflight.gate.concerns import Concern
+from preflight.policy.parts import GPU_MISSING, NIC_MISSING
+from preflight.policy.problems import Problem
 from preflight.settings import Settings
 from preflight.tomlfile import suggest
 
@@ -24,10 +25,10 @@ def is_enforced(check: str, settings: Settings) -> bool:
     return not max(matches)[1] if matches else settings.mode == "enforce"
 
 
-def foremost(concerns: Sequence[Concern], settings: Settings) -> Concern | None:
-    """The gravest that is enforced, or else the gravest."""
-    enforced = (concern for concern in concerns if is_enforced(concern.check, settings))
-    return next(enforced, next(iter(concerns), None))
+def gravest(causes: Sequence[Problem], settings: Settings) -> Problem | None:
+    """Return the first cause that is enforced, or else the first."""
+    enforced = (cause for cause in causes if is_enforced(cause.check, settings))
+    return next(enforced, next(iter(causes), None))
 
 
 def known_checks() -> list[str]:
@@ -35,7 +36,7 @@ def known_checks() -> list[str]:
     from preflight.checks import CATALOGUE
 
     benchmarks = (f"bench.{name}" for name in BENCH_CHECKS)
-    return [*(check.id for check in CATALOGUE), *GATE_CHECKS, *benchmarks]
+    return [*(check.id for check in CATALOGUE), *GATE_CHECKS, GPU_MISSING, NIC_MISSING, *benchmarks]
 
 
 def check_pattern(pattern: str) -> str:

@@ -9,7 +9,7 @@ from preflight.analysis.conclusions import Alert
 from preflight.fabric.run import FabricRun
 from preflight.fabric.verdict import Culprit, Kind, Verdict
 from preflight.model import Record
-from preflight.state.fabric_faults import CHECK, Trial, speed_to_clear
+from preflight.policy.fabric_faults import CHECK, Trial, speed_to_clear
 
 LIFETIME_SECONDS = 7 * 24 * 3600
 UNNAMED_SWITCH = "unknown"

@@ -9,24 +9,14 @@ from pathlib import Path
 from preflight import hostlist
 from preflight.environment import without_secrets
 from preflight.errors import PreflightError
-from preflight.gate.concerns import OURS
 from preflight.model import NODE_NAME, clip
+from preflight.scheduler.slurm_node import SlurmNode, parse_nodes
 from preflight.settings import Settings
 
 SECONDS = 20
-# Whatever the reason says: Slurm keeps ours when it downs a node that we have drained. UNDRAIN
-# does not end DOWN, is refused with INVALID_REG, and would undo a POWER_DOWN_ASAP.
-_TAKEN_OUT = frozenset({"DOWN", "FUTURE", "INVALID_REG", "POWER_DOWN"})
 # Users' own would change what the commands print, and which jobs they act on.
 _DROPPED_VARIABLES = ("SCONTROL_", "SQUEUE_", "SCANCEL_", "PREFLIGHT_")
-# `Reason=...` ends with who set it and when. Later lines are more of a reason with a line break.
-_REASON = re.compile(r"^ +Reason=(.*?)(?: \[[^\[\]@]*@[^\[\]]*\])? *$", re.M)
-_STATE = re.compile(r"^ +State=(\S+)", re.M)
-_BOOT_TIME = re.compile(r"^ +BootTime=(\d+)\b(?!-)", re.M)
-_HOST_NAME = re.compile(r"^ +NodeAddr=\S* NodeHostName=(\S+)", re.M)
-_PARTITIONS = re.compile(r"^ +Partitions=(\S+)", re.M)
 _DENIED = re.compile("Invalid user id|Access/permission denied")
-_NEXT_NODE = re.compile(r"^NodeName=(?=\S)", re.M)
 
 
 class SlurmError(PreflightError):
@@ -35,42 +25,6 @@ class SlurmError(PreflightError):
     @property
     def is_timeout(self) -> bool:
         return isinstance(self.__cause__, subprocess.TimeoutExpired)
-
-
-@dataclass(frozen=True)
-class SlurmNode:
-    name: str
-    flags: frozenset[str]  # such as IDLE and DRAIN
-    reason: str = ""
-    boot_time: float | None = None
-    gpus: int = 0  # that Slurm hands out
-    host_name: str = ""
-    partitions: frozenset[str] = frozenset()
-
-    @property
-    def state(self) -> str:
-        return "+".join(sorted(self.flags))
-
-    @property
-    def is_drained(self) -> bool:
-        return not self.flags.isdisjoint(("DRAIN", "DRAINED", "DRAINING"))
-
-    @property
-    def is_busy(self) -> bool:
-        return not self.flags.isdisjoint(("ALLOCATED", "MIXED", "COMPLETING", "DRAINING"))
-
-    @property
-    def is_ours(self) -> bool:
-        return self.is_drained and not self.is_someone_elses
-
-    @property
-    def is_someone_elses(self) -> bool:
-        """Somebody has taken it out of service or is booting it, and we must not interfere."""
-        if self.flags & _TAKEN_OUT or any(f.startswith(("REBOOT", "FAIL")) for f in self.flags):
-            return True
-        if self.is_busy and self.flags & {"POWERING_UP", "POWERED_DOWN"}:
-            return True  # a drain would end the job that it is being powered up for
-        return (self.is_drained or bool(self.reason)) and not self.reason.startswith(OURS)
 
 
 def scontrol_for(settings: Settings, is_live: bool) -> str | None:
@@ -126,37 +80,6 @@ class Slurm:
             fix = "; run as root, SlurmUser or a Slurm administrator" * bool(_DENIED.search(said))
             raise SlurmError(f"{Path(self.scontrol).name} failed: {said}{fix}")
         return done.stdout
-
-
-def parse_nodes(shown: str) -> dict[str, SlurmNode]:
-    """A node whose state cannot be read is left out, and so is left alone."""
-    found = {}
-    for block in _NEXT_NODE.split(shown)[1:]:
-        name, state = block.split(maxsplit=1)[0], _STATE.search(block)
-        if state and name not in found:
-            reason, boot = _REASON.search(block), _BOOT_TIME.search(block)
-            flags = frozenset(re.findall(r"[A-Z_]+", state[1]))
-            # Older releases mark a pending reboot with a sign.
-            flags |= {"REBOOT"} if re.search("[@^]", state[1]) else set()
-            why = clip(reason[1], 1000) if reason else ""
-            host, partitions = _HOST_NAME.search(block), _PARTITIONS.search(block)
-            found[name] = SlurmNode(
-                name,
-                flags,
-                why,
-                boot_time=float(boot[1]) if boot else None,
-                gpus=_gpus(block),
-                host_name=host[1] if host else "",
-                partitions=frozenset(partitions[1].split(",") if partitions else ()),
-            )
-    return found
-
-
-def _gpus(block: str) -> int:
-    """From a line such as `Gres=gpu:mi300x:8(S:0-1),shard:64`."""
-    line = re.search(r"^ +Gres=(\S+)", block, re.M)
-    counts = re.findall(r"(?:^|,)gpu:(?:[^:,(]+:)*(\d+)(?=[(,]|$)", line[1]) if line else []
-    return sum(map(int, counts))
 
 
 def _listed(names: Collection[str]) -> str:

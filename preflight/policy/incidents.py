@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Literal
 
-from preflight.gate.concerns import Concern
 from preflight.model import WHOLE_NODE
+from preflight.policy.problems import Problem
 
 SAME_FAULT_SECONDS = 600  # one that is back this soon never went away
 WIDESPREAD_NODES, WIDESPREAD_SHARE = 5, 0.1
@@ -13,9 +13,9 @@ WIDESPREAD_NODES, WIDESPREAD_SHARE = 5, 0.1
 Excuse = Literal["silenced", "widespread"]
 
 
-def is_faulty(was_faulty: bool, concerns: Sequence[Concern]) -> bool:
+def is_faulty(was_faulty: bool, causes: Sequence[Problem]) -> bool:
     """One fault lasts for as long as any check fails, however many take part."""
-    kinds = {concern.kind for concern in concerns}
+    kinds = {cause.drain for cause in causes}
     if was_faulty:  # a reboot's grace mends nothing
         return "fault" in kinds or "boot" in kinds
     # On a node that an operator has taken out, somebody may be pulling cables.
@@ -27,9 +27,9 @@ def is_widespread(nodes: int, fleet: int) -> bool:
     return nodes >= max(WIDESPREAD_NODES, WIDESPREAD_SHARE * fleet)
 
 
-def serial_at_fault(failing: Sequence[Concern], serials: Mapping[str, str]) -> str | None:
+def serial_at_fault(failing: Sequence[Problem], serials: Mapping[str, str]) -> str | None:
     """None unless the checks agree on one part: what fails several at once is the node's."""
-    named = {concern.component for concern in failing} - {WHOLE_NODE}
+    named = {fault.component for fault in failing} - {WHOLE_NODE}
     # A NIC's second port is `mlx5_0:2`.
     found = {serials.get(name) or serials.get(name.rpartition(":")[0]) for name in named}
     return found.pop() if len(found) == 1 else None

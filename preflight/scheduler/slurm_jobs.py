@@ -4,7 +4,7 @@ import re
 from datetime import datetime
 from typing import NamedTuple
 
-from preflight.gate.slurm import Slurm, SlurmError
+from preflight.scheduler.slurm import Slurm, SlurmError
 from preflight.units import moment
 
 # While these last, `EndTime` is only the time limit.

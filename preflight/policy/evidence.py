@@ -1,6 +1,6 @@
 """What is currently known about a node, and how each report changes that."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from pydantic import Field
@@ -15,18 +15,29 @@ from preflight.model import (
     Status,
     checks_by_status,
 )
-from preflight.state.events import (
+from preflight.policy.events import (
     Events,
+    follow_parts,
     forget_ended,
     is_event,
     latch,
     unlatch_all,
-    unlatch_if_passed_under_load,
+    unlatch_tested,
 )
-from preflight.state.fabric_faults import FabricFault
-from preflight.state.ordering import Order, Standing, is_contested, place
-from preflight.state.sightings import Sighting, revise_sightings
-from preflight.state.word import Word
+from preflight.policy.fabric_faults import FabricFault
+from preflight.policy.hangs import Attempts, count_attempts
+from preflight.policy.ordering import Order, Standing, is_contested, place
+from preflight.policy.overrides import Overrides
+from preflight.policy.parts import (
+    GPU_MISSING,
+    NIC_MISSING,
+    NO_PARTS,
+    PartChanges,
+    compare_parts,
+    devices_in,
+    removal_of,
+)
+from preflight.policy.sightings import Sighting, revise_sightings
 
 CHECKSUMS = "(checksums)"  # stands among the metrics for a report's checksums
 # So that no node can make its record grow without end.
@@ -35,13 +46,14 @@ KEPT_SUBJECTS = 4000
 
 
 class Evidence(Record):
-    # The latest word on each check and component, if that was a problem.
+    # The latest finding of each check and component, if that was a problem.
     conditions: tuple[Finding, ...] = ()
     sightings: tuple[Sighting, ...] = ()  # where the rest is to be found
     events: Events = Events()
     fabric_faults: tuple[FabricFault, ...] = ()
+    attempts: dict[str, Attempts] = Field(default_factory=dict)  # by benchmark
     order: Order = Order()
-    word: Word = Word()
+    overrides: Overrides = Overrides()
     agent: AgentStatus = AgentStatus()
     agent_heard_at: float = 0
     booted_at: float | None = None  # set from a boot until the node's checks first pass
@@ -50,11 +62,12 @@ class Evidence(Record):
     heard_at: float | None = None
     measured: bool = False
     inventory: Inventory | None = None
+    missing: Inventory = NO_PARTS  # the GPUs and NICs that it had, and no longer lists
     simulated: bool = False
 
     @property
     def findings(self) -> list[Finding]:
-        """The problems, worst first."""
+        """The findings that are problems, worst first."""
         latched = (entry.finding for entry in self.events.latched)
         fabric = (fault.finding for fault in self.fabric_faults)
         return sorted((*latched, *self.conditions, *fabric), key=lambda each: each.status.rank)
@@ -63,11 +76,18 @@ class Evidence(Record):
     def has_simulated_part(self) -> bool:
         return self.simulated or any(fault.trial.simulated for fault in self.fabric_faults)
 
+    def is_history_only(self, report: Report) -> bool:
+        """Whether a report must change nothing: an imported log, or a simulation of a real node."""
+        is_real = self.heard_at is not None and not self.simulated
+        return report.imported or (report.simulated and is_real)
+
 
 def absorb(
     evidence: Evidence, report: Report, now: float, silent_after: float
 ) -> tuple[Evidence, set[str]]:
-    """The evidence after a report, and the checks and metrics on which it is the newest word."""
+    """Return the evidence after a report, and the checks and metrics on which it is current."""
+    if evidence.is_history_only(report):
+        return evidence, set()
     order, standing = place(evidence.order, report, now, silent_after)
     covered = evidence.covered if order.boot_id == evidence.order.boot_id else {}
     metrics = {measurement.metric for measurement in report.measurements}
@@ -79,53 +99,89 @@ def absorb(
     elif standing is Standing.OVERTAKEN:
         news = {subject for subject in news if covered.get(subject, -1) < (report.seq or 0)}
 
-    # While two machines claim one name, good news may be the other machine's.
+    # While two machines claim one name, good news and new parts may be the other machine's.
     may_clear = not is_contested(order.contested_at, now, silent_after)
+    parts = PartChanges(evidence.inventory or report.inventory, evidence.missing)
+    if standing is Standing.NEWEST and may_clear:
+        parts = compare_parts(evidence.inventory, evidence.missing, report)
+        evidence = _follow(evidence, parts)
+
     events = evidence.events
-    fresh = [finding for finding in report.findings if finding.check in news]
-    fresh_checks = {status: each & news for status, each in checks.items()}
+    fresh = [finding for finding in report.findings if finding.check in news] + parts.findings
     if news and may_clear:
-        events = unlatch_if_passed_under_load(forget_ended(events, fresh), report)
+        events = unlatch_tested(forget_ended(events, fresh), report, parts)
     if checks[Status.FAIL]:
-        events = latch(events, report)  # however late it is told, an event happened
+        events = latch(events, report, parts)  # however late it is reported, an event happened
+    is_whole = may_clear and not parts.missing.gpus
+    fresh_checks = {status: each & news for status, each in checks.items()}
     changes: dict[str, Any] = {
         "conditions": _merge(evidence.conditions, fresh, may_clear),
         "sightings": revise_sightings(evidence.sightings, report.id, fresh_checks),
         "events": events,
+        "attempts": count_attempts(
+            evidence.attempts, report, news, now, evidence.measured, is_whole
+        ),
         "order": order,
         "covered": _cover(covered, news, report.seq),
         "measured": evidence.measured or bool(metrics & news),
     }
     if standing is Standing.NEWEST:
-        changes["heard_at"] = now
-        changes["inventory"] = report.inventory or evidence.inventory
-        changes["simulated"] = report.simulated
+        changes |= {"heard_at": now, "simulated": report.simulated}
+        changes |= {"inventory": parts.inventory, "missing": parts.missing}
         if report.agent:
             changes |= {"agent": report.agent, "agent_heard_at": now}
         elif now - evidence.agent_heard_at > silent_after:  # it is gone, and only it ends a hold
-            changes["agent"] = evidence.agent.model_copy(update={"hold": None})
-        changes["booted_at"] = _booted_at(evidence, report, now)
-    if metrics & news and evidence.word.wants_retest:
-        changes["word"] = evidence.word.model_copy(update={"wants_retest": False})
-    return evidence.model_copy(update=changes), news if may_clear else set()
+            changes["agent"] = evidence.agent.but(hold=None)
+        changes["booted_at"] = _booted_at(evidence, report, parts.findings, now)
+    wants_retest = not metrics & news and (evidence.overrides.wants_retest or bool(parts.replaced))
+    if wants_retest != evidence.overrides.wants_retest:
+        changes["overrides"] = evidence.overrides.but(wants_retest=wants_retest)
+    return evidence.but(**changes), news if may_clear else set()
 
 
 def release(evidence: Evidence) -> Evidence:
-    """An operator's word that the faults are dealt with. One that persists is reported again."""
-    changes = {
-        "conditions": tuple(f for f in evidence.conditions if f.status is not Status.FAIL),
-        "events": unlatch_all(evidence.events),
-        "fabric_faults": (),
-        "word": evidence.word.model_copy(update={"block": None}),
-        "measured": False,
-    }
-    return evidence.model_copy(update=changes)
+    """Lift operators' blocks, and let a passing test clear even a fault that has recurred."""
+    events = evidence.events.but(cleared_by_test=())
+    return evidence.but(events=events, overrides=evidence.overrides.but(blocks=()))
 
 
-def _booted_at(evidence: Evidence, report: Report, now: float) -> float | None:
+def force_release(evidence: Evidence) -> Evidence:
+    """Lift blocks and clear every fault, untested. A condition that persists is reported again."""
+    return release(evidence).but(
+        conditions=tuple(f for f in evidence.conditions if f.status is not Status.FAIL),
+        events=unlatch_all(evidence.events),
+        fabric_faults=(),
+        attempts={check: each for check, each in evidence.attempts.items() if not each.unfinished},
+    )
+
+
+def accept_missing_parts(evidence: Evidence) -> Evidence:
+    """Take the parts that the node has now for all that it should have."""
+    moves = removal_of(devices_in(evidence.missing), evidence.inventory or NO_PARTS)
+    evidence = _follow(evidence, PartChanges(evidence.inventory, NO_PARTS, moves))
+    kept = tuple(f for f in evidence.conditions if f.check not in (GPU_MISSING, NIC_MISSING))
+    return evidence.but(conditions=kept, missing=NO_PARTS)
+
+
+def _follow(evidence: Evidence, parts: PartChanges) -> Evidence:
+    """Keep each fault with its part, or with the replacement that must pass the test for it."""
+    if not (parts.moves or parts.replaced):
+        return evidence
+    fabric = (fault.renamed(parts.new_name) for fault in evidence.fabric_faults)
+    return evidence.but(
+        conditions=tuple(filter(None, map(parts.follow, evidence.conditions))),
+        events=follow_parts(evidence.events, parts),
+        fabric_faults=tuple(filter(None, fabric)),
+    )
+
+
+def _booted_at(
+    evidence: Evidence, report: Report, of_parts: Iterable[Finding], now: float
+) -> float | None:
     if evidence.booted_at is None and report.boot_id == evidence.order.boot_id:
         return None
     checks = {finding.status for finding in report.findings if finding.area != "bench"}
+    checks |= {finding.status for finding in of_parts} - {Status.PASS}
     if Status.PASS in checks and Status.FAIL not in checks:
         return None
     if report.boot_id in (None, evidence.order.boot_id) or report.seq is None:

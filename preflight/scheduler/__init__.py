@@ -1,0 +1,1 @@
+"""Reads and changes nodes and jobs in the scheduler, which is Slurm."""
