@@ -42,13 +42,27 @@ def read_toml(path: Path) -> dict[str, Any]:
             data = file.read(MAX_BYTES + 1)
         if len(data) > MAX_BYTES:
             raise PreflightError(f"{path}: larger than the limit of 1 MiB")
-        return tomllib.loads(text := data.decode("utf-8-sig"))
+        values = tomllib.loads(text := data.decode("utf-8-sig"))
     except OSError as error:
         raise PreflightError(f"{path}: {error.strerror}") from error
     except UnicodeDecodeError as error:
         raise PreflightError(f"{path}: not UTF-8 text; save it as UTF-8") from error
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise PreflightError(f"{path}: not valid TOML: {error}{_hint(text, error)}") from error
+    _refuse_relative_paths(path, values)
+    return values
+
+
+def _refuse_relative_paths(path: Path, values: dict[str, Any]) -> None:
+    """Refuses a relative path that Slurm's hooks read too, since they run in another folder."""
+    for key in ("state_dir", "ca", "scontrol"):
+        if not isinstance(value := values.get(key), str) or value.startswith("/"):
+            continue
+        if key != "scontrol" or not value or "/" in value:  # a command's bare name is no path
+            raise PreflightError(
+                f"{path}: {key}: write the whole path, starting with /, "
+                "since the agent and Slurm's hooks run in different folders"
+            )
 
 
 def _hint(text: str, error: Exception) -> str:

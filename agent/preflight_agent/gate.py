@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Callable, Collection, Iterable
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -12,10 +13,13 @@ from preflight.errors import PreflightError
 from preflight.model import Status
 from preflight.policy.events import Part, is_event
 from preflight.policy.problems import describe
+from preflight.probes.gpu_processes import Owner
 from preflight_agent.calls import Job, Ruling
+from preflight_agent.ended_jobs import left_by_ended_jobs
 from preflight_agent.jobs import Visit
 from preflight_agent.looks import Look
 from preflight_agent.shared_work import SIGN_OF_LIFE_SECONDS, SharedWork
+from preflight_agent.vram import Clutter, held_by, holders_of
 
 if TYPE_CHECKING:
     from preflight_agent.agent import Agent
@@ -36,7 +40,7 @@ class Gate:
     def __init__(self, agent: "Agent") -> None:
         self._agent = agent
         self._looks, self._questions = SharedWork[Look](), SharedWork[Leave]()
-        self._lookups = SharedWork[set[str]]()
+        self._lookups, self._ended = SharedWork[set[str]](), SharedWork[dict[str, Clutter]]()
 
     def before_job(self, job: Job) -> Ruling:
         agent, ruling = self._agent, ADMIT
@@ -64,7 +68,7 @@ class Gate:
         agent.stop_work(YIELD_SECONDS)
         look, own = self._look(deadline), set[str]()
         if look:
-            look, own = self._wait_for_gpus(job, look, deadline)
+            look, own = self._wait_for_gpus(visit, look, deadline)
             look = self._confirmed(look, deadline)
             agent.hold.notice_resets(look)
         elif look := agent.lookout.last_pass:
@@ -98,7 +102,8 @@ class Gate:
         deadline = max(settled_at, time.monotonic() + RECHECK_SECONDS)
         look, own = None, set[str]()
         while newer := self._look(deadline, with_nvml=True, still_here=still_here):
-            look, own = newer, self._left_behind(visit, newer)
+            look = self._with_ended_jobs(visit, newer, time.monotonic() + LEAVE_SECONDS)
+            own = self._left_behind(visit, look)
             # What was there before the job has had its time.
             if own <= visit.cluttered or time.monotonic() + SIGN_OF_LIFE_SECONDS > settled_at:
                 break
@@ -119,9 +124,9 @@ class Gate:
         still_here()
         return self._ask(job, look, worries[0], lambda check, component: True)
 
-    def _wait_for_gpus(self, job: Job, look: Look, deadline: float) -> tuple[Look, set[str]]:
+    def _wait_for_gpus(self, visit: Visit, look: Look, deadline: float) -> tuple[Look, set[str]]:
         """The last look, and the job's GPUs on which memory stayed that is not ours."""
-        agent = self._agent
+        agent, job, look = self._agent, visit.job, self._with_ended_jobs(visit, look, deadline)
         if not look.clutter and not look.ours:
             return look, set()
         first, looks = look, 0
@@ -137,11 +142,20 @@ class Gate:
                 time.sleep(MOMENT_SECONDS)
             if not (newer := self._look(deadline, with_nvml=True)):
                 break
-            look, looks = newer, looks + 1
+            look, looks = self._with_ended_jobs(visit, newer, deadline), looks + 1
         # One look is no proof, and memory that is still falling is being given back.
         before, now = first.clutter, look.clutter
         stayed = {gpu for gpu in own & before.keys() if now[gpu].size >= before[gpu].size}
         return look, own if looks and stayed == own else set()
+
+    def _with_ended_jobs(self, visit: Visit, look: Look, deadline: float) -> Look:
+        """The look, with the memory that only this job's start or end shows to be left behind."""
+        agent, inspector = self._agent, self._agent.lookout.inspector
+        if not held_by(lambda holder: holder.owner is Owner.JOB, look.facts, inspector.profile):
+            return look
+        find = partial(left_by_ended_jobs, visit, look, inspector, agent.gpu_numbers, agent.jobs)
+        found = self._ended.result(find, deadline, (visit.job, visit.has_ended))
+        return replace(look, clutter=look.clutter | found) if found else look
 
     def _left_behind(self, visit: Visit, look: Look) -> set[str]:
         if not look.clutter:
@@ -151,10 +165,12 @@ class Gate:
         leaks = {gpu for gpu, found in look.clutter.items() if not found.stray} - visit.cluttered
         lookup = partial(self._agent.gpu_numbers.possibly, job, look)
         maybe = self._lookups.result(lookup, deadline, job.gpus) if leaks else None
-        return self._surely(job, look.clutter.keys(), look, deadline) | leaks & (maybe or set())
+        own = self._surely(job, look.clutter.keys(), look, deadline) | leaks & (maybe or set())
+        used = (gpu for gpu in look.clutter for h in holders_of(look.facts, gpu) if h.job == job.id)
+        return own.union(used) if job.id else own
 
     def _surely(self, job: Job, gpus: Collection[str], look: Look, deadline: float) -> set[str]:
-        if not (gpus and job.gpus):
+        if not gpus:
             return set()
         lookup = partial(self._agent.gpu_numbers.surely, job, gpus, look)
         return self._lookups.result(lookup, deadline, (job.gpus, frozenset(gpus))) or set()

@@ -23,6 +23,8 @@ STATE_DIR = "/var/lib/preflight"
 
 JOB_FIELDS = (b"ID", b"GPUS", b"USER", b"NAME", b"COMMENT")
 FIELD_BYTES = 1024
+ESCAPES = {"b": "\b", "t": "\t", "n": "\n", "f": "\f", "r": "\r", "e": "\x1b"}
+HEX_DIGITS = {"x": 2, "u": 4, "U": 8}
 SILENCE_SECONDS = 3.1  # the agent has 3
 # For the agent, and in all. The wrapper kills us 0.6 s later, which allows for a slow start.
 SECONDS = {"prolog": (3.1, 3.9), "epilog": (17.0, 18.8)}
@@ -98,24 +100,74 @@ def peer_of(connection: _socket.socket) -> int:
 
 
 def read_settings(config: str) -> "dict[str, str]":
-    """The few strings that hooks need. Python 3.10 has no TOML parser."""
+    """The few settings that hooks need, from their variables or else from the file."""
     try:
         with open(config, "rb") as file:
             status, text = posix.fstat(file.fileno()), file.read(1 << 20).decode(errors="replace")
     except OSError:
         status, text = None, ""
-    found = {}
-    for line in text.lstrip("\ufeff").splitlines():
-        key, _, value = map(str.strip, line.partition("="))
-        if key[:1] == "[":
-            break
-        if value[:1] in ("'", '"'):
-            found[key.strip("'\"")] = value[1:].partition(value[0])[0]
+    found = top_level_strings(text)
     if status and (status.st_uid not in (0, posix.geteuid()) or status.st_mode & 0o022):
         found.pop("scontrol", None)  # others could choose what root runs
     for key in ("state_dir", "scontrol", "server", "token", "ca"):
         found[key] = variable(f"PREFLIGHT_{key.upper()}") or found.get(key, "")
     return {key: value for key, value in found.items() if value}
+
+
+def top_level_strings(text: str) -> "dict[str, str]":
+    """The strings before the first table, as a TOML parser reads them from any valid file.
+
+    Python 3.10 has no such parser, and importing one would take as long as the rest of the hook.
+    A broken file gives what can be read of it, since an agent may still be running.
+    """
+    text = text.lstrip("\ufeff").replace("\r\n", "\n") + "\n"
+    found, key, in_value, depth, at = {}, "", False, 0, 0
+    while at < len(text):
+        letter, at = text[at], at + 1
+        if letter == "#":
+            at = text.index("\n", at)
+        elif letter in "\"'":
+            string, at = read_string(text, at - 1)
+            if not in_value:
+                key += string
+            elif not depth:
+                found[key] = string
+        elif letter == "\n" and depth <= 0:
+            key, in_value, depth = "", False, 0
+        elif in_value:
+            depth += (letter in "[{") - (letter in "]}")
+        elif letter == "[":
+            break
+        elif letter == "=":
+            in_value = True
+        else:
+            key += letter.strip()
+    return found
+
+
+def read_string(text: str, at: int) -> "tuple[str, int]":
+    """The TOML string that opens at `at`, and where it ends. `text` ends with a newline."""
+    quote, string = text[at], ""
+    is_multi_line = text.startswith(quote * 3, at)
+    close = quote * 3 if is_multi_line else quote
+    at += len(close) + text.startswith(f"{quote * 3}\n", at)
+    while at < len(text) and (is_multi_line or text[at] != "\n"):
+        if text.startswith(close, at) and not text.startswith(quote * 4, at):
+            return string, at + len(close)
+        letter, at = text[at], at + 1
+        if letter == "\\" and quote == '"':
+            code, at = text[at], at + 1
+            letter = ESCAPES.get(code, code.strip())
+            while not letter and text[at : at + 1] in (" ", "\t", "\n"):  # a line is continued
+                at += 1
+            if code in HEX_DIGITS:
+                end = at + HEX_DIGITS[code]
+                try:
+                    letter, at = chr(int(text[at:end], 16)), end
+                except (ValueError, OverflowError):
+                    continue
+        string += letter
+    return string, at
 
 
 def variable(name: str) -> str:

@@ -15,7 +15,7 @@ from preflight.hardware import AMD
 from preflight.inspection import Inspector
 from preflight.machine import open_machine
 from preflight.readings import known, need
-from preflight.scheduler.slurm import Slurm, SlurmError, scontrol_for
+from preflight.scheduler.slurm import Slurm, SlurmError, SlurmNode, scontrol_for
 from preflight.settings import Settings
 from preflight_agent.calls import Job
 from preflight_agent.looks import Look
@@ -36,11 +36,14 @@ class GpuNumbers:
 
     def __init__(self, inspector: Inspector, settings: Settings) -> None:
         scontrol = scontrol_for(settings, is_live=not inspector.root)
-        self._inspector, self._slurm = inspector, Slurm(scontrol, SLURM_SECONDS)
+        self._inspector, self.slurm = inspector, Slurm(scontrol, SLURM_SECONDS)
         self._told: tuple[float, int | None] = (-REMEMBERED_SECONDS, None)
 
     def surely(self, job: Job, gpus: Collection[str], look: Look) -> set[str]:
         """Those of `gpus` that may be the job's, if at least one of them must be."""
+        if not job.gpus:  # where Slurm hands out none, they go with the whole node
+            node = self._in_slurm(look) if self._slurms_count(look) == 0 else None
+            return set(gpus) if node and "ALLOCATED" in node.flags else set()
         numbers, devices = numbers_of(job), _Devices(look, self._inspector)
         if not numbers or len(numbers) > devices.count():
             return set()
@@ -50,6 +53,13 @@ class GpuNumbers:
             hit = [choice.intersection(gpus) for choice in choices]
             return set().union(*hit) if all(hit) else set()
         return set(gpus) if len(numbers) > devices.count(without=gpus) else set()
+
+    def has_all(self, job: Job, look: Look) -> bool:
+        return 0 < len(numbers_of(job)) == _Devices(look, self._inspector).count()
+
+    def are_whole(self, job: Job, look: Look) -> bool:
+        """Whether Slurm gave the job GPUs by number, on a node where none is partitioned."""
+        return bool(job.gpus) and _Devices(look, self._inspector).count() == len(look.gpus)
 
     def possibly(self, job: Job, look: Look) -> set[str]:
         everything = {gpu.address for gpu in look.gpus}
@@ -73,13 +83,16 @@ class GpuNumbers:
     def _slurms_count(self, look: Look) -> int | None:
         asked_at, count = self._told
         if count is None or time.monotonic() - asked_at > REMEMBERED_SECONDS:
-            try:
-                node = self._slurm.nodes([look.report.node]).get(look.report.node)
-            except SlurmError:
-                return None
+            node = self._in_slurm(look)
             count = node.gpus if node else None
             self._told = time.monotonic(), count
         return count
+
+    def _in_slurm(self, look: Look) -> SlurmNode | None:
+        try:
+            return self.slurm.nodes([look.report.node]).get(look.report.node)
+        except SlurmError:
+            return None
 
 
 class _Devices:

@@ -4,7 +4,7 @@ import re
 import threading
 import time
 from collections import deque
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime, timezone
 from itertools import islice
 from typing import Literal
@@ -28,6 +28,8 @@ class Visit:
     began: float = field(default_factory=time.monotonic)
     failures: frozenset[Part] = frozenset()
     cluttered: frozenset[str] = frozenset()
+    is_repeat: bool = False  # its prolog has run before, with no epilog since
+    has_ended: bool = False
 
 
 class Jobs:
@@ -38,7 +40,7 @@ class Jobs:
 
     def arrive(self, job: Job) -> Visit:
         with self._lock:
-            visit = self._running[job.id] = Visit(job)
+            visit = self._running[job.id] = Visit(job, is_repeat=job.id in self._running)
             if len(self._running) > KEPT_RUNNING:
                 del self._running[next(iter(self._running))]
         return visit
@@ -46,7 +48,7 @@ class Jobs:
     def leave(self, job: Job) -> Visit:
         """Of a job that began before this agent did, nothing is known."""
         with self._lock:
-            return self._running.pop(job.id, None) or Visit(job)
+            return replace(self._running.pop(job.id, None) or Visit(job), has_ended=True)
 
     def running(self) -> list[Visit]:
         with self._lock:

@@ -9,11 +9,13 @@ from typing import Protocol
 from preflight.bench.liveness import try_gpus
 from preflight.checks.gpu import responsive
 from preflight.model import WHOLE_NODE, Report, Status
+from preflight.probes.gpu_processes import Owner
 from preflight.readings import known
 from preflight.reporting import make_report
 from preflight.settings import Settings
 from preflight_agent.hold import Cause, Hold
 from preflight_agent.looks import Look, Lookout
+from preflight_agent.vram import held_by
 
 RETRY_SECONDS = 60.0  # doubled with each failure
 LONGEST_RETRY_SECONDS = 1800.0
@@ -49,7 +51,14 @@ class Liveness:
         agent = self._agent
         if self.is_running or not agent.hold.causes or not agent.hold.may_end:
             return
-        ready = {gpu: cause for gpu, cause in agent.hold.causes.items() if _is_ready(gpu, look)}
+        # Only a hook can tell a container that was left behind, so here any process counts.
+        profile = agent.lookout.inspector.profile
+        in_use = held_by(lambda holder: holder.owner is Owner.JOB, look.facts, profile)
+        ready = {
+            gpu: cause
+            for gpu, cause in agent.hold.causes.items()
+            if _is_ready(gpu, look) and (cause.is_reset or gpu not in in_use)
+        }
         excuse, present = agent.why_no_test(), {gpu.address for gpu in look.gpus}
         for gpu, cause in ready.items():
             if why := excuse or (None if gpu in present else "it cannot be found"):

@@ -3,7 +3,7 @@
 import math
 import threading
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -29,7 +29,11 @@ class Clutter:
     stray: int | None  # the process that holds it, if there is one
 
     def __str__(self) -> str:
-        whose = f"held by pid {self.stray}, which is in no job" if self.stray else "with no owner"
+        whose = (
+            f"held by pid {self.stray}, which is in no running job"
+            if self.stray
+            else "with no owner"
+        )
         return f"{gib(self.size)} of VRAM {whose}"
 
 
@@ -42,10 +46,19 @@ def clutter_in(facts: Facts, profile: Profile) -> dict[str, Clutter]:
     # With no earlier facts, the check does not make allowance for a job that has just ended.
     judged = run_check(vram_leak, Node(facts, profile)) if _is_on(vram_leak, profile) else []
     found = {f.component: Clutter(suspects.get(f.component, 0), None) for f in judged if _is_bad(f)}
-    for gpu in suspects if _is_on(processes, profile) else ():
-        for holder in holders_of(facts, gpu):
-            if holder.owner in (Owner.STRAY, Owner.OURS) and holder.size > large:
-                found[gpu] = Clutter(suspects[gpu], holder.pid)
+    strays = held_by(lambda holder: holder.owner in (Owner.STRAY, Owner.OURS), facts, profile)
+    return found | {g: Clutter(suspects[g], strays[g].stray) for g in strays if g in suspects}
+
+
+def held_by(
+    is_counted: Callable[[Holder], bool], facts: Facts, profile: Profile
+) -> dict[str, Clutter]:
+    """By GPU, what some processes hold together, where that is enough to harm a job."""
+    health, found = known(facts.gpu_health), {}
+    for gpu in health.holders if health and _is_on(processes, profile) else ():
+        holders = list(filter(is_counted, holders_of(facts, gpu)))
+        if holders and (size := sum(h.size for h in holders)) > _large_bytes(profile):
+            found[gpu] = Clutter(size, max(holders, key=lambda holder: holder.size).pid)
     return found
 
 

@@ -113,14 +113,14 @@ def processes(gpus: list[Gpu], node: Node, *, ignore_mib: float = 64) -> Outcome
         named = [f"pid {h.pid} holds {gib(h.size)} on {gpu.address}" for gpu, h in strays]
         more = f" and {len(named) - LISTED_PIDS} more" if len(named) > LISTED_PIDS else ""
         return warn(
-            f"{', '.join(named[:LISTED_PIDS])}{more}, expected only jobs and containers",
+            f"{', '.join(named[:LISTED_PIDS])}{more}, expected only running jobs and containers",
             "See whose it is with `ps -fp PID`, and have it ended.",
         )
     for found in listed:
         need(found)
     need_whole_bus(node)
     live = {holder.pid for _, holder in holders if need(holder.owner) is not Owner.DEAD}
-    return ok(f"{len(live)} processes hold GPU memory, and none is a stray")
+    return ok(f"{len(live)} processes hold GPU memory, all in running jobs or containers")
 
 
 def _has_live_owner(gpu: Gpu, facts: Facts) -> bool:

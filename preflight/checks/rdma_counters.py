@@ -1,7 +1,9 @@
 """Flaps and errors on RDMA ports, as rates. The default thresholds are rules of thumb."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
+from itertools import pairwise
 from statistics import median
 
 from preflight.checks.base import (
@@ -18,14 +20,17 @@ from preflight.checks.base import (
 from preflight.checks.rails import NOT_A_RAIL, Rail, each_port
 from preflight.checks.trends import Growth, growth
 from preflight.facts import Facts
+from preflight.kernel_log.rules import LINK_DOWN
 from preflight.probes.rdma import Port
 from preflight.probes.rdma_counters import CEILINGS, TROUBLES, Trouble
-from preflight.readings import Gap, GapError, Reading, is_absent, known, need
+from preflight.readings import GapError, Reading, is_absent, known, need
 
 # Links bounce, and count errors, while a node boots and its network is set up.
 BRING_UP_SECONDS = 300
 BRING_UP_FLAPS = 5
 HOUR = 3600
+RECENT_SECONDS = 600
+WATCHED_SECONDS = 300  # an agent that has been running always has a reading this old
 # A dead peer or a crowded fabric troubles all rails alike, and is no fault of this node.
 TIMES_THE_OTHER_RAILS = 10
 
@@ -42,7 +47,7 @@ _REMEDIES = {
 @check(
     "rdma.flaps",
     each_port,
-    reads="each port's link_downed, or its interface's carrier_down_count",
+    reads="each port's link_downed, and its interface's carrier_down_count",
     tested=Tested.LIVE,
 )
 def flaps(
@@ -52,30 +57,81 @@ def flaps(
     if rail is None:
         return NOT_A_RAIL
     port = rail.port
-    is_full = port.times_downed == CEILINGS["link_downed"]
-    by_carrier = (is_full or isinstance(port.times_downed, Gap)) and not is_absent(
-        port.carrier_losses
-    )
-    if is_absent(port.times_downed) and not by_carrier:
+    if is_absent(port.times_downed) and is_absent(port.carrier_losses):
         raise NotApplicableError("the driver does not count link flaps")
-
-    def counter(facts: Facts) -> Reading[int]:
-        then = _same_port(facts, port)
-        return then.carrier_losses if by_carrier else then.times_downed
-
-    blind = _blind(["link_downed"]) if is_full and not by_carrier else None
-    if blind and not node.earlier:
-        return blind
-    drops = rise(node, counter, harmless=BRING_UP_FLAPS)
-    seen = f"went down {'once' if drops.count == 1 else f'{drops.count} times'} {drops.span}"
-    if drops.since_boot:  # when is not known, so it may be long over
-        is_many = not blind and drops.count > BRING_UP_FLAPS
-        if is_many and drops.count * HOUR / drops.seconds >= warn_flaps:
-            return warn(f"{seen}, expected under {warn_flaps:g} an hour", CHECK_CABLE)
-    elif drops.count and drops.count >= min(warn_flaps, fail_flaps):
+    is_blind = port.times_downed == CEILINGS["link_downed"] and known(port.carrier_losses) is None
+    drops = _drops_while_watched(port, node)
+    if drops and drops.count and drops.count >= min(warn_flaps, fail_flaps):
         verdict = fail if drops.count >= fail_flaps and rail.is_certain else warn
-        return verdict(f"{seen}, expected to stay up", CHECK_CABLE)
-    return blind or ok(seen if drops.count else f"did not go down {drops.span}")
+        return verdict(f"{_went_down(drops)}, expected to stay up", CHECK_CABLE)
+    if is_blind:
+        return _blind(["link_downed"])
+    if drops and drops.seconds >= WATCHED_SECONDS:
+        return ok(_went_down(drops))
+    # The total is all that there is to go by, so this only warns: it may be long over.
+    total = rise(replace(node, earlier=()), lambda _: _times_down(port), harmless=BRING_UP_FLAPS)
+    if total.count > BRING_UP_FLAPS and total.count * HOUR / total.seconds >= warn_flaps:
+        return warn(f"{_went_down(total)}, expected under {warn_flaps:g} an hour", CHECK_CABLE)
+    undated = _drops_of_unknown_age(rail, node)
+    if undated > BRING_UP_FLAPS and undated >= warn_flaps:
+        return warn(
+            f"{_went_down(total)}, {undated} of them perhaps just now, expected to stay up",
+            f"See when in `journalctl -k` or the switch's log. If it was lately: {CHECK_CABLE}",
+        )
+    return ok(_went_down(total))
+
+
+def _times_down(port: Port) -> Reading[int]:
+    """The higher of a port's two counts. A RoCE driver may show link_downed and never raise it."""
+    downed, losses = port.times_downed, port.carrier_losses
+    counts = [count for count in (downed, losses) if isinstance(count, int)]
+    if downed == CEILINGS["link_downed"] and isinstance(losses, int):
+        return losses
+    return max(counts) if counts else downed if is_absent(losses) else losses
+
+
+def _drops_while_watched(port: Port, node: Node) -> Growth | None:
+    """How often the port went down between the recent passes, by the counter that saw most."""
+    seen = []
+    for facts in (*(facts for facts in node.earlier if not _is_booting(facts)), node.facts):
+        with suppress(GapError, LookupError):
+            seen.append((node.seconds_since(facts), _same_port(facts, port)))
+    found = []
+    for readings in (
+        [(age, then.times_downed) for age, then in seen],
+        [(age, then.carrier_losses) for age, then in seen if then.interface == port.interface],
+    ):
+        counts = [(age, count) for age, count in readings if isinstance(count, int)]
+        if len(counts) > 1 and counts[-1][0] == 0:
+            # A count that fell was cleared, and has risen from zero.
+            rises = (b - a if b >= a else b for (_, a), (_, b) in pairwise(counts))
+            found.append(Growth(sum(rises), counts[0][0], since_boot=False))
+    return max(found, key=lambda grown: (grown.count, grown.seconds), default=None)
+
+
+def _drops_of_unknown_age(rail: Rail, node: Node) -> int:
+    """The drops since boot that may be recent.
+
+    That leaves out those that the kernel logged a while ago, and as many as every other rail has
+    had, as from bring-up and switch reboots.
+    """
+    log, port = known(node.facts.kernel_log), rail.port
+    old = sum(
+        event.count
+        for event in (log.events if log else ())
+        if (event.latest.part, event.latest.meaning) == (port.nic.address, LINK_DOWN)
+        and log
+        and (log.age(event.latest.record) or 0) > RECENT_SECONDS
+    )
+    others = [known(_times_down(other)) for other in rail.alike if other is not port]
+    shared = min((count for count in others if count is not None), default=0)
+    return need(_times_down(port)) - max(old, shared)
+
+
+def _went_down(drops: Growth) -> str:
+    if not drops.count:
+        return f"did not go down {drops.span}"
+    return f"went down {'once' if drops.count == 1 else f'{drops.count} times'} {drops.span}"
 
 
 @check("rdma.errors", each_port, reads="each port's counters and hw_counters", tested=Tested.LIVE)

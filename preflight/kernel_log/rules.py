@@ -57,7 +57,7 @@ _UNCORRECTED = r"Uncorrect(?:ed|able)"
 _REPORTED = rf"error (?:message )?received(?::| from) {_PART}"
 
 _BEATING, _RESTARTED, _UP = "heartbeat restored", "interfaces restarted", "link up"
-CONTAINED = "link shut down by DPC"
+CONTAINED, LINK_DOWN = "link shut down by DPC", "link down"
 _HEALTHY, _NO_HANDLER = "health recovered", "driver without PCIe error recovery"
 
 # fmt: off
@@ -139,7 +139,7 @@ SOURCES = (
         Rule(RECOVERY, _RESTARTED, r"FW Up: LIFs restarted"),
         Rule(WARN, "firmware command timeout", r"DEVCMD [\w ()]+ timeout after"),
         Rule(WARN, "transmit timeout", r"Tx Timeout triggered"),
-        Rule(WARN, "link down", r"Link down", until=(_UP,)),
+        Rule(WARN, LINK_DOWN, r"Link down", until=(_UP,)),
         Rule(RECOVERY, _UP, r"Link up"),
     )),
     Source("nic", ("mlx5_core ", "bnxt_en "),
@@ -153,11 +153,17 @@ SOURCES = (
         Rule(WARN, "transceiver error", r"Port module event\[error\]"),
         Rule(WARN, "too little power", r"(?:Detected )?insufficient power on the PCIe slot"),
         Rule(WARN, "transmit timeout", r"TX timeout detected"),
-        Rule(WARN, "link down", r"NIC Link is Down", until=(_UP,)),
-        Rule(RECOVERY, _UP, r"NIC Link is Up"),
+        Rule(WARN, LINK_DOWN, r"NIC Link is Down", until=(_UP,)),
+        Rule(NOISE, LINK_DOWN, r"Link down", until=(_UP,)),  # mlx5 says so of a port with no cable
+        Rule(RECOVERY, _UP, r"NIC Link is Up|Link up"),
+    )),
+    # Newer kernels log this for every RDMA driver, under its PCI address if it has one.
+    Source("nic", (" Link DOWN",),
+           rf"(?:\w+ )?(?P<part>{_SLOT}\.[0-7]|[\w.-]+)(?: [\w.-]+)?: ", (
+        Rule(NOISE, "RDMA port down", r"Port: \d+ Link DOWN"),
     )),
     Source("nic", (" carrier",), r"systemd-networkd: (?P<part>ib[\w.-]{1,13}): ", (
-        Rule(WARN, "link down", r"[Ll]ost carrier", until=(_UP,)),
+        Rule(WARN, LINK_DOWN, r"[Ll]ost carrier", until=(_UP,)),
         Rule(RECOVERY, _UP, r"Gained carrier"),
     )),
     # Firmware's reports. Those without a {number} are replayed from before this boot.

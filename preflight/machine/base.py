@@ -71,6 +71,10 @@ class Machine(ABC):
         """The node's name when a snapshot was taken, which need not be its host name."""
         return None
 
+    def unrecorded(self) -> "Machine":
+        """This machine, for reading what a snapshot must not hold."""
+        return self
+
     def leave_trail(self) -> None:
         """Note in `trail` all that is read from now on, if this is a machine that can change."""
         return

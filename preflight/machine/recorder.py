@@ -69,6 +69,9 @@ class Recorder(Machine):
             self.files[answer_path(name)] = json.dumps(answer, indent=1).encode()
         return answer
 
+    def unrecorded(self) -> Machine:
+        return self._machine
+
     def now(self) -> datetime:
         return self._time
 

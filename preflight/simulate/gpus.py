@@ -1,6 +1,7 @@
 """Made-up GPUs: MI300X, or H100 in their place."""
 
 import json
+import re
 import shutil
 from collections.abc import Mapping
 from typing import Any
@@ -14,7 +15,9 @@ from preflight.units import MIB
 
 MI300X = (0x1002, 0x74A1, 0x120000)
 CPU_NODES = 2
-JOB_CGROUP = "/system.slice/slurmstepd.scope/job_4711/step_0/user/task_0"
+JOB = 4711
+JOB_CGROUP = f"/system.slice/slurmstepd.scope/job_{JOB}/step_0/user/task_0"
+STEPD_PIDS = 1_000_000
 
 _IDLE_MI300X_FILES = {
     "current_compute_partition": "SPX",
@@ -106,6 +109,11 @@ def answer_as(
 def add_gpu_process(
     node: MadeUpNode, pid: int, slot: int, size: int, cgroup: str = JOB_CGROUP
 ) -> None:
+    """Adds a process that holds VRAM and, if it is in a Slurm job, that job's slurmstepd."""
+    if job := re.match(r".*slurm.*/(?:job_(\d+)|s\w{13})/step_(\w+)", cgroup):
+        title = f"slurmstepd: [{job[1] or JOB}.{job[2]}]"
+        stepd = {"comm": "slurmstepd", "cmdline": title, "cgroup": f"0::{job[0]}/slurm"}
+        node.write(f"/proc/{STEPD_PIDS + pid}", stepd)
     status = "Name:\ttrain\nState:\tS (sleeping)\nThreads:\t9"
     node.write(f"/proc/{pid}", {"status": status, "cgroup": f"0::{cgroup}", "cmdline": "train"})
     node.write(f"{KFD}/proc/{pid}", {f"vram_{_gpu_id(slot)}": size})

@@ -146,7 +146,7 @@ def test_other_jobs_and_small_strays_are_in_nobodys_way(rig, node):
     rig.with_server()
     add_gpu_process(node, 71, 0, 150 * GIB)
     add_stray(node, 1, 600 * MIB)
-    assert rig.prolog(ALL_GPUS) == ADMIT
+    assert rig.prolog("1,2,3") == ADMIT
 
 
 @pytest.mark.slow

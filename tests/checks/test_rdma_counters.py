@@ -43,10 +43,11 @@ def test_flaps_while_the_node_boots_are_not_held_against_it(node, watcher):
 
 
 def test_a_single_look_judges_flaps_against_the_uptime(node):
-    set_interface(node, 3, carrier_down_count=40)
+    for slot in range(8):
+        set_interface(node, slot, carrier_down_count=40)
     assert problems(inspect(node)) == {}
     node.write("/proc", {"uptime": "7200.0 1.0"})
-    assert problems(inspect(node)) == {("rdma.flaps", "ionic_3"): "warn"}
+    assert problems(inspect(node)) == {("rdma.flaps", rail): "warn" for rail in RAILS}
 
 
 def test_counters_at_their_ceilings_are_blind_not_quiet(node, watcher):

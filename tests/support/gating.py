@@ -26,6 +26,7 @@ echo "$*" >>calls
 case "$*" in
 *State=DRAIN*) printf %s "${4#Reason=}" >reason ;;
 *State=UNDRAIN*) : >reason ;;
+"show job "*) cat "job-$3" || { echo "Invalid job id specified" >&2; exit 1; } ;;
 *) read -r state <state; read -r gres <gres; reason=$(cat reason)
    printf 'NodeName=%s Arch=x86_64\\n   Gres=%s\\n' "$4" "$gres"
    printf '   State=%s\\n' "$state${reason:++DRAIN}"
