@@ -42,8 +42,11 @@ services:
     <<: *preflight
     restart: unless-stopped
     command: [server, --host, 0.0.0.0, --port, "8420"]
-    environment: *database
-    ports: ["${SERVER_ADDRESS:-127.0.0.1}:8420:8420"]
+    environment:
+      <<: *database
+      PREFLIGHT_INSECURE_HTTP: "true" # within Compose's own network
+    # Plain HTTP, so never further than this. docs/containers.md adds TLS for other machines.
+    ports: ["127.0.0.1:8420:8420"]
     networks: [database, default]
     ulimits: {nofile: 65536}
     healthcheck:
@@ -98,7 +101,7 @@ services:
       - ./dashboards/grafana/provisioning:/etc/grafana/provisioning:ro
       - ./dashboards/grafana/preflight.json:/etc/grafana/preflight/preflight.json:ro
       - grafana-data:/var/lib/grafana
-    ports: ["${GRAFANA_ADDRESS:-127.0.0.1}:3000:3000"]
+    ports: ["127.0.0.1:3000:3000"] # its password would cross the network in clear text
     depends_on: [prometheus]
 
 networks:

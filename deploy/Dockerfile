@@ -18,4 +18,5 @@ ENV PREFLIGHT_STATE_DIR=/var/lib/preflight
 USER 10001:10001
 EXPOSE 8420
 ENTRYPOINT ["preflight"]
+# This needs PREFLIGHT_TLS_CERT and PREFLIGHT_TLS_KEY, or PREFLIGHT_INSECURE_HTTP=true.
 CMD ["server", "--host", "0.0.0.0"]

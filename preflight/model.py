@@ -1,6 +1,7 @@
 """The report: what `check` and `bench` print, what agents post and what the server stores."""
 
 import re
+import unicodedata
 from collections.abc import Iterable
 from enum import Enum
 from typing import Annotated, Any, Literal, TypeVar, get_args
@@ -31,6 +32,25 @@ MAX_TEXT = 2000
 UNFINISHED, INCONCLUSIVE = "unfinished", "inconclusive"
 
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
+_NOT_ASCII = re.compile(r"[^\x00-\x7f]")
+_JOINERS = "\N{ZERO WIDTH JOINER}\N{ZERO WIDTH NON-JOINER}"
+
+
+def visible(text: str) -> str:
+    """Replace bidi overrides, line separators and other invisible format characters with spaces.
+
+    They can make a line read as something else. A joiner between two visible characters beyond
+    ASCII stays, since Persian, Indic scripts and emoji are written with them.
+    """
+
+    def replace(found: re.Match[str]) -> str:
+        if unicodedata.category(found[0]) not in ("Cc", "Cf", "Zl", "Zp"):
+            return found[0]
+        around = text[found.start() - 1 : found.end() + 1 : 2]
+        is_joining = found[0] in _JOINERS and len(_NOT_ASCII.findall(around)) == 2
+        return found[0] if is_joining and around.isprintable() else " "
+
+    return text if text.isascii() else _NOT_ASCII.sub(replace, text)
 
 
 def _plain(text: str) -> str:
@@ -38,12 +58,12 @@ def _plain(text: str) -> str:
         return text
     if "\0" in text:
         raise ValueError("must not contain a NUL byte")
-    return _CONTROL.sub(" ", text)
+    return visible(_CONTROL.sub(" ", text))
 
 
 def clip(text: str, limit: int = MAX_LABEL) -> str:
     """Fit whatever a machine said into a report: one line, no control characters, bounded."""
-    line = " ".join(_CONTROL.sub(" ", text).split())
+    line = " ".join(visible(_CONTROL.sub(" ", text)).split())
     return line if len(line) <= limit else line[: limit - 3] + "..."
 
 

@@ -130,6 +130,7 @@ class Settings(Table):
     port: int = Field(DEFAULT_PORT, ge=0, le=65535)
     tls_cert: _Path | None = None
     tls_key: _Path | None = None
+    insecure_http: bool = False
     db: SecretStr | None = None
     mode: Mode = "observe"
     silent_after: Seconds = 300

@@ -11,6 +11,7 @@ from pathlib import Path
 from preflight.api import Receipt
 from preflight.errors import PreflightError
 from preflight.policy.events import Part
+from preflight.private_files import make_private_folder, open_private
 from preflight_agent import own_drain
 from preflight_agent.agent import Agent
 from preflight_agent.hook_client import SOCKET_NAME
@@ -73,18 +74,21 @@ def _conditions(word: Receipt | None) -> set[Part]:
 def turn_taken(state_dir: Path) -> Iterator[str | None]:
     """Why there is nothing to do, or None while this process has the node to itself."""
     try:
-        state_dir.mkdir(parents=True, exist_ok=True, mode=0o700)
-        # Not the folder's own lock, which an agent that is starting must be able to take.
-        lock = os.open(state_dir / "healthcheck.lock", os.O_RDONLY | os.O_CREAT, 0o600)
+        make_private_folder(state_dir)
+        # Not the agent's lock, which an agent that is starting must be able to take.
+        lock = open_private(state_dir / "healthcheck.lock", os.O_RDONLY | os.O_CREAT)
     except OSError:
-        lock = os.open(__file__, os.O_RDONLY)
+        lock = None  # any file that others can open would let them stop every health check
     try:
-        if _agent_listens(state_dir):
+        if agent_listens(state_dir):
             yield "a resident agent is running"
         else:
-            yield "another health check is running" if _is_taken(lock) else None
+            yield (
+                "another health check is running" if lock is not None and _is_taken(lock) else None
+            )
     finally:
-        os.close(lock)
+        if lock is not None:
+            os.close(lock)
 
 
 def _is_taken(lock: int) -> bool:
@@ -95,7 +99,7 @@ def _is_taken(lock: int) -> bool:
     return False
 
 
-def _agent_listens(state_dir: Path) -> bool:
+def agent_listens(state_dir: Path) -> bool:
     with suppress(OSError), socket.socket(socket.AF_UNIX) as connection:
         folder = os.open(state_dir, os.O_RDONLY | os.O_DIRECTORY)
         try:

@@ -20,9 +20,11 @@ from pathlib import Path
 from preflight.errors import PreflightError
 from preflight.model import MAX_TEXT, clip
 from preflight.policy.drain_state import OURS
+from preflight.private_files import make_private_folder, open_private
 from preflight_agent.agent import STOP_SECONDS, Agent
 from preflight_agent.calls import Job, Ruling
 from preflight_agent.gate import Gate
+from preflight_agent.healthcheck import agent_listens
 from preflight_agent.hook_client import FIELD_BYTES, JOB_FIELDS, SOCKET_NAME, peer_of
 from preflight_agent.introduction import Introduction
 
@@ -109,10 +111,15 @@ class _Server(socketserver.ThreadingUnixStreamServer):
 def _listen(
     state_dir: Path, handler: type[socketserver.StreamRequestHandler], stack: ExitStack
 ) -> _Server:
-    state_dir.mkdir(parents=True, exist_ok=True, mode=0o700)
+    make_private_folder(state_dir)
+    # Not a lock on the folder, which any user can take if the folder is readable.
+    lock = open_private(state_dir / "agent.lock")
+    stack.callback(os.close, lock)
+    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    if agent_listens(state_dir):  # one of release 0.1, which does not take that lock
+        raise BlockingIOError
     folder = os.open(state_dir, os.O_RDONLY | os.O_DIRECTORY)
     stack.callback(os.close, folder)
-    fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
     path = state_dir / SOCKET_NAME
     path.unlink(missing_ok=True)  # left by an agent that was killed
     # By way of the descriptor, since a socket's path may be only 107 bytes long.

@@ -8,6 +8,7 @@ from typing import Generic, TypeVar
 from pydantic import ValidationError
 
 from preflight.model import Record
+from preflight.private_files import make_private_folder, open_private
 from preflight_agent.trouble import Trouble
 
 Kept = TypeVar("Kept", bound=Record)
@@ -39,8 +40,8 @@ class Memo(Generic[Kept]):
             return True
         draft = self._path.with_suffix(".new")
         try:
-            draft.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
-            with draft.open("wb") as file:
+            make_private_folder(draft.parent)
+            with open(draft, "wb", opener=open_private) as file:
                 file.write(state.model_dump_json().encode())
                 file.flush()
                 os.fsync(file.fileno())

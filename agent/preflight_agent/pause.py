@@ -5,6 +5,7 @@ import time
 from pathlib import Path
 
 from preflight.errors import PreflightError
+from preflight.private_files import make_private_folder
 from preflight.units import duration
 
 FILE_NAME = "pause"
@@ -12,7 +13,7 @@ FILE_NAME = "pause"
 
 def pause(state_dir: Path, seconds: float | None) -> None:
     try:
-        state_dir.mkdir(parents=True, exist_ok=True, mode=0o700)
+        make_private_folder(state_dir)
         (state_dir / FILE_NAME).write_text(f"{time.time() + seconds}\n" if seconds else "")
     except OSError as error:
         raise PreflightError(f"cannot write in {state_dir}: {error.strerror}") from error

@@ -18,6 +18,7 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from preflight.model import Report
+from preflight.private_files import make_private_folder, open_private
 from preflight.units import MIB
 from preflight_agent.trouble import Trouble
 
@@ -128,8 +129,7 @@ class Spool:
             if self._in_memory.pop(entry, None) is None:
                 self._unlink(entry)
         try:
-            self._folder.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
-            self._folder.mkdir(exist_ok=True, mode=0o700)
+            make_private_folder(self._folder)
             for entry, packed in list(self._in_memory.items()):
                 _write_whole(self._path(entry), packed)
                 del self._in_memory[entry]
@@ -188,7 +188,7 @@ class Spool:
 def _write_whole(path: Path, data: bytes) -> None:
     draft = path.with_name(path.name + DRAFT)
     try:
-        with open(draft, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+        with open(draft, "wb", opener=open_private) as file:
             file.write(data)
             file.flush()
             os.fsync(file.fileno())

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from preflight.errors import PreflightError
 from preflight.model import clip
+from preflight.private_files import make_private_folder
 from preflight.settings import DEFAULT_CONFIG
 
 FILE_NAME = "off"
@@ -26,7 +27,7 @@ def switch_off(state_dir: Path | None, reason: str) -> Path:
     causes = []
     for path in _places(state_dir):
         try:
-            path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
+            make_private_folder(path.parent)
             path.touch()
         except OSError as error:
             causes.append(f"{path} ({error.strerror})")

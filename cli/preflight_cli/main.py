@@ -11,11 +11,12 @@ import sys
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TextIO
 
 import click
 
 from preflight.errors import PreflightError
+from preflight.model import visible
 from preflight.version import __version__
 from preflight_cli import mistakes
 from preflight_cli.commands import (
@@ -136,6 +137,8 @@ def main() -> NoReturn:
     # SIGTERM unwinds like Ctrl-C, so that workers and sockets are cleaned up.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     _print_any_text()
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        _print_only_visible(stream)
     code = run(sys.argv[1:])
     _drop_what_cannot_be_written()
     sys.exit(code)
@@ -175,6 +178,16 @@ def _print_any_text() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         encoding = None if sys.stdout.isatty() else "utf-8"
         sys.stdout.reconfigure(encoding=encoding, errors="backslashreplace")
+
+
+def _print_only_visible(stream: TextIO) -> None:
+    """Filter invisible characters out of a stream, and so out of tables, JSON, errors and logs."""
+    write = stream.write
+
+    def filtered(text: str) -> int:
+        return write(visible(text) if isinstance(text, str) else text)  # click tries bytes first
+
+    stream.write = filtered  # type: ignore[method-assign, assignment]
 
 
 def _drop_what_cannot_be_written() -> None:

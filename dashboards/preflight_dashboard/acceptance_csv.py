@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from datetime import datetime
 
 from preflight import hostlist
+from preflight.model import visible
 from preflight.questions.acceptance import Acceptance, AcceptanceNode, aimed
 
 COLUMNS = (
@@ -71,7 +72,8 @@ def _rows(answer: Acceptance, node: AcceptanceNode) -> Iterator[Row]:
 
 def _cell(value: object) -> object:
     if isinstance(value, str):
-        return f"'{value}" if value.lstrip().startswith(FORMULA_STARTS) else value
+        text = visible(value)
+        return f"'{text}" if text.lstrip().startswith(FORMULA_STARTS) else text
     if isinstance(value, datetime):
         return f"{value:%Y-%m-%dT%H:%M:%SZ}"
     if isinstance(value, bool):

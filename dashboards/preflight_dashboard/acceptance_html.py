@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from preflight import hostlist
-from preflight.model import Inventory
+from preflight.model import Inventory, visible
 from preflight.questions.acceptance import Acceptance, AcceptanceNode
 from preflight_dashboard.templating import templates
 
@@ -38,7 +38,7 @@ def as_html(answer: Acceptance, give_way: Callable[[], None] = lambda: None) -> 
     for piece in pieces:
         give_way()
         page.append(piece)
-    return "".join(page).encode(errors="replace")
+    return visible("".join(page)).encode(errors="replace")
 
 
 def _cells(answer: Acceptance, node: AcceptanceNode) -> dict[int, Cell]:

@@ -10,6 +10,7 @@ from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import HTMLResponse, RedirectResponse
 from fastapi.routing import APIRoute
 
+from preflight.model import visible
 from preflight_dashboard.navigation import SECTIONS
 from preflight_dashboard.session import Viewer
 from preflight_dashboard.templating import templates
@@ -38,7 +39,7 @@ def render(viewer: Viewer, template: str, status: int = 200, **values: Any) -> R
         "is_live": status == 200 and viewer.request.method == "GET",
         "notices": None if is_bare else notices_of(viewer.fleet),
     }
-    page = templates.get_template(template).render(values | frame).encode()
+    page = visible(templates.get_template(template).render(values | frame)).encode()
     tag = f'"{hashlib.blake2b(page, digest_size=12).hexdigest()}"'
     # The browser's clock may be wrong, and the page says how long ago things were.
     headers = HEADERS | {"ETag": tag, "X-Server-Time": f"{viewer.fleet.clock():.0f}"}

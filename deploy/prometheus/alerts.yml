@@ -86,6 +86,14 @@ groups:
           summary: "{{ $labels.instance }} cannot be scraped"
           description: The server or its database is down, or Prometheus's token was revoked.
 
+      - alert: PreflightCannotWrite
+        expr: preflight_database_writable == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} cannot store reports, so jobs start unchecked"
+          description: See its log. A full disk or a read-only database is the usual cause.
+
       - alert: PreflightNoLeader
         expr: max without (instance) (preflight_leader) == 0
         for: 2m

@@ -2,7 +2,7 @@
 # A scheduled sweep of the fabric. Say how many nodes and GPUs, as a step gets only those that the
 # job asked for. Arguments go to `preflight fabric`:
 #
-#   sbatch --nodes=16-512 --gpus-per-node=8 preflight-fabric.sbatch --server http://head:8420
+#   sbatch --nodes=16-512 --gpus-per-node=8 preflight-fabric.sbatch --server https://head:8420
 #
 # Put that line in a crontab or scrontab. To store each run, and so block what it convicts, keep a
 # tester's token in ~/.config/preflight/token (mode 600), or in the file that PREFLIGHT_TOKEN_FILE

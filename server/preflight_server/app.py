@@ -8,6 +8,7 @@ from fastapi.middleware.trustedhost import TrustedHostMiddleware
 
 from preflight.version import __version__
 from preflight_server.background.chores import doing, leaders_chores
+from preflight_server.background.heartbeat import Heartbeat
 from preflight_server.background.leadership import Leadership
 from preflight_server.fleet import Fleet
 from preflight_server.openapi.page import add_docs
@@ -38,11 +39,12 @@ def create_app(fleet: Fleet, *, anyone_may_read: bool = False) -> FastAPI:
     """`anyone_may_read` is for a server on loopback."""
     leadership, intake = Leadership(fleet), Intake(fleet)
     fleet.start()
-    chores, door = leaders_chores(fleet, leadership), Door(fleet, leadership, anyone_may_read)
+    chores, heartbeat = leaders_chores(fleet, leadership), Heartbeat(fleet, leadership)
+    door = Door(fleet, leadership, heartbeat, anyone_may_read)
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-        with doing(chores, leadership), closing(intake):
+        with doing(chores, leadership, heartbeat), closing(intake):
             yield
 
     # FastAPI's own documentation pages load their scripts from the internet.
@@ -51,6 +53,7 @@ def create_app(fleet: Fleet, *, anyone_may_read: bool = False) -> FastAPI:
     )
     app.state.fleet, app.state.door, app.state.intake = fleet, door, intake
     app.state.is_leader = lambda: leadership.is_ours
+    app.state.heartbeat = heartbeat
     install_refusals(app)
     app.add_middleware(fleet.priority.middleware)
     app.add_middleware(door.middleware)

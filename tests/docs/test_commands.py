@@ -21,7 +21,7 @@ ONLY_PARSED = {"up", "demo", "server", "agent", "bench", "fabric", "burn-in", "d
 CALL = re.compile(r"(?:^|[ (]|bin/)(?:preflight|scripts/run) +([a-z][^|&;)<>\n]*)", re.M)
 FOLDERS = "agent|benchmarks|dashboards|deploy|preflight|scripts|server|tests"
 OUR_FILE = re.compile(rf"(?<![\w/.-])(?:{FOLDERS})/[\w/.-]*\w")
-NOT_OURS = re.compile(r"(useradd|createuser|createdb|ln) |-u preflight")
+NOT_OURS = re.compile(r"(useradd|createuser|createdb|ln) |-[ou] preflight")
 
 
 def scripts_of(page):

@@ -42,7 +42,7 @@ def test_toml_examples_load(example, tmp_path, monkeypatch):
 
 
 def test_the_json_examples_are_valid():
-    report, webhook = sorted(blocks("json"), key=lambda text: '"audit"' in text)
+    report, *_, webhook = sorted(blocks("json"), key=lambda text: '"audit"' in text)
     assert Report.model_validate_json(report).verdict == "fail"
     assert AuditEntry.model_validate(json.loads(webhook)["audit"][0]).kind == "drained"
 

@@ -37,6 +37,7 @@ tests:
     interval: 1m
     input_series:
       - {series: 'up{job="preflight",instance="c"}', values: 0x30}
+      - {series: 'preflight_database_writable{instance="a"}', values: 0x30}
       - {series: 'preflight_leader{instance="a"}', values: 0x30}
       - {series: 'preflight_leader{instance="b"}', values: 0x30}
       - {series: 'preflight_nodes{instance="a",state="healthy"}', values: 94x30}
@@ -74,6 +75,7 @@ tests:
           - {labels: '{alertname="PreflightSharedLoss"}', value: 1}
           - {labels: '{alertname="PreflightStragglers"}', value: 1}
           - {labels: '{alertname="PreflightServerDown"}', value: 1}
+          - {labels: '{alertname="PreflightCannotWrite"}', value: 1}
           - {labels: '{alertname="PreflightNoLeader"}', value: 1}
           - {labels: '{alertname="PreflightAnalysisStale"}', value: 1}
           - {labels: '{alertname="PreflightServerErrors"}', value: 1}

@@ -15,6 +15,7 @@ from tests.support.tokens import token_command
 PAGE = (REPO / "docs/containers.md").read_text()
 DOCKERFILE = (REPO / "deploy/Dockerfile").read_text()
 PASSWORDS = {"POSTGRES_PASSWORD": database.PASSWORD, "GRAFANA_PASSWORD": "another"}
+EVERY_ADDRESS = {"SERVER_ADDRESS": "0.0.0.0", "GRAFANA_ADDRESS": "0.0.0.0"}  # from an old .env
 
 
 def compose_config(folder, variables, *files):
@@ -30,7 +31,7 @@ def services(tmp_path_factory):
     """With the manual's override, which only adds one."""
     folder = tmp_path_factory.mktemp("compose")
     (folder / "override.yml").write_text(re.search(r"```yaml\n(.*?)```", PAGE, re.S)[1])
-    done = compose_config(folder, PASSWORDS, folder / "override.yml")
+    done = compose_config(folder, PASSWORDS | EVERY_ADDRESS, folder / "override.yml")
     assert done.returncode == 0, done.stderr
     found = yaml.safe_load(done.stdout)["services"]
     assert found.pop("tls-server")
@@ -50,6 +51,11 @@ def test_ports_are_on_loopback_and_what_is_mounted_exists(services):
     volumes = (volume for service in services.values() for volume in service.get("volumes", ()))
     sources = [volume.partition(":")[0] for volume in volumes if volume.startswith("/")]
     assert [(REPO / source).exists() for source in sources] == [True] * 3
+
+
+def test_only_the_server_that_is_published_on_loopback_allows_plain_http(services):
+    assert services["server"]["environment"]["PREFLIGHT_INSECURE_HTTP"] == "true"
+    assert not re.search("^ENV .*INSECURE", DOCKERFILE, re.M)
 
 
 def test_the_image_is_not_roots_and_is_given_all_that_the_package_is_built_from():

@@ -50,14 +50,13 @@ def test_only_what_changed_takes_room_and_every_report_comes_back_whole(server, 
     assert max(rest) < 150 < first < len(json.dumps(full_report)) / 5
 
 
-def test_retention_keeps_changes_and_benchmarks_longer_and_the_audit_log_for_ever(server):
+def test_retention_keeps_changes_and_benchmarks_longer(server):
     statuses = "pass", "pass", "fail", "fail", "pass", "pass"
     ids = [server.post(findings=[finding(status)], jobs=[JOB])["id"] for status in statuses]
     benchmark = server.post(measurements=[busbw(300)])["id"]
     run = run_json(baseline={"nodes": 8, "ranks": 64, "bytes": 2**30, "gbs": 310.0})
     server.operator.post("/api/v1/fabric-runs", json=run)
     server.post("broken", findings=[finding("fail")])
-    audit = server.get("audit")["audit"]
 
     age(server, 6.9)
     assert len(kept(server)) == 7
@@ -66,7 +65,6 @@ def test_retention_keeps_changes_and_benchmarks_longer_and_the_audit_log_for_eve
     assert len(server.get("jobs")["jobs"]) == len(server.get("fabric-runs")["runs"]) == 1
     age(server, 360)
     assert kept(server) == server.get("jobs")["jobs"] == server.get("fabric-runs")["runs"] == []
-    assert server.get("audit")["audit"][-len(audit) :] == audit
     assert server.state("broken") == "blocked"
     assert server.post(findings=[finding("pass")])["state"] == "healthy"
 

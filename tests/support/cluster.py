@@ -157,6 +157,7 @@ class Cluster:
         script = f'printf "%s\\n" "$*" >>{quoted(self._calls)}\nexec {real} "$@"'
         fixed = {
             "host": self.head.host.address,
+            "insecure_http": True,
             "db": f"sqlite:///{self.database}",
             "scontrol": write_script(self.folder / "scontrol", script),
         }

@@ -132,5 +132,7 @@ class Processes(contextlib.ExitStack):
     def start_server(self, *flags, launcher=(), env=None):
         """The server's process and its address."""
         command = [*launcher, PREFLIGHT, "server", "--port", "0", *flags]
+        if launcher:  # in a network namespace of the test's own
+            env = {"PREFLIGHT_INSECURE_HTTP": "true"} | (env or {})
         server = self.start("server", *command, env=env)
         return server, server.wait_for_output(r"Listening on (\S+),")[1]

@@ -85,7 +85,9 @@ def agent(root: Path | None, no_bench: bool, local: bool, **flags: object) -> No
 
 @click.command()
 @click.option(
-    "--host", metavar="ADDRESS", help="0.0.0.0 lets other machines in.  [default: 127.0.0.1]"
+    "--host",
+    metavar="ADDRESS",
+    help="0.0.0.0 lets other machines in, and needs TLS.  [default: 127.0.0.1]",
 )
 @options.port
 @options.db
@@ -104,11 +106,19 @@ def server(**flags: object) -> None:
     from preflight_server.app import create_app
     from preflight_server.fleet import Fleet
     from preflight_server.store.database import open_database
-    from preflight_server.web.serving import listen, serving, tune_interpreter, warn_if_exposed
+    from preflight_server.web.serving import (
+        listen,
+        require_loopback,
+        serving,
+        tune_interpreter,
+        warn_if_exposed,
+    )
     from preflight_server.web.tls import load_tls
 
     settings = load_settings(**flags)
     tls = load_tls(settings)
+    if not (tls or settings.insecure_http):
+        require_loopback(settings.host)
     with suppress(KeyboardInterrupt), open_database(settings.database_url) as database:
         app = add_dashboard(create_app(Fleet(database, settings)))
         tune_interpreter()

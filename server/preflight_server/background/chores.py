@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from preflight.errors import PreflightError
 from preflight.scheduler.slurm import Slurm
 from preflight_server.background.analyst import Analyst
+from preflight_server.background.heartbeat import Heartbeat
 from preflight_server.background.leadership import Leadership
 from preflight_server.background.profiles import Publisher
 from preflight_server.background.retention import prune
@@ -16,7 +17,6 @@ from preflight_server.background.topology import TopologyPublisher
 from preflight_server.background.webhook import Webhook
 from preflight_server.draining.reconciler import Reconciler
 from preflight_server.fleet import Fleet
-from preflight_server.store import uptime
 
 CHORE_SECONDS = 1
 BREATHER_SECONDS = 0.1  # between the steps of a long chore, for requests to have their turn
@@ -30,13 +30,7 @@ log = logging.getLogger(__name__)
 
 def leaders_chores(fleet: Fleet, leadership: Leadership) -> list[Chore]:
     settings = fleet.settings
-
-    def beat() -> None:
-        with fleet.database.write() as connection:
-            uptime.beat(connection, fleet.clock())
-
     chores: list[Chore] = [
-        beat,
         fleet.review_due,
         Analyst(fleet).judge,
         Publisher(fleet.database, settings.profiles, fleet.clock).publish,
@@ -50,7 +44,7 @@ def leaders_chores(fleet: Fleet, leadership: Leadership) -> list[Chore]:
 
 
 @contextmanager
-def doing(chores: list[Chore], leadership: Leadership) -> Iterator[None]:
+def doing(chores: list[Chore], leadership: Leadership, heartbeat: Heartbeat) -> Iterator[None]:
     stop = threading.Event()
 
     def while_leading(chore: Chore) -> Chore:
@@ -58,7 +52,7 @@ def doing(chores: list[Chore], leadership: Leadership) -> Iterator[None]:
 
     threads = [
         threading.Thread(target=_repeat, args=(chore, stop), daemon=True)
-        for chore in (leadership.keep, *map(while_leading, chores))
+        for chore in (leadership.keep, heartbeat.tick, *map(while_leading, chores))
     ]
     for thread in threads:
         thread.start()

@@ -1,15 +1,18 @@
-"""Deletes what is older than the site keeps. The audit log and current state are never deleted."""
+"""Deletes what is older than the site keeps. Current state is never deleted."""
 
 from collections.abc import Callable, Collection
-from typing import NamedTuple
+from itertools import takewhile
+from typing import Any, NamedTuple
 
-from sqlalchemy import ColumnElement, Connection, Table, delete, false, select, true
+from sqlalchemy import ColumnElement, Connection, Row, Table, delete, false, select, true
 
 from preflight.settings import Settings
 from preflight_server.fleet import Fleet
-from preflight_server.store import history, uptime
+from preflight_server.store import history, notes, uptime
+from preflight_server.store.audit import WEBHOOK_CURSOR, WebhookCursor, last_position
 from preflight_server.store.faults import KEPT_SECONDS
 from preflight_server.store.tables import (
+    audit,
     fabric_runs,
     faults,
     job_events,
@@ -19,6 +22,8 @@ from preflight_server.store.tables import (
 )
 
 DAY = 86400
+AUDIT_AT_ONCE = 500
+UNSENT_EXTRA_SECONDS = 30 * DAY  # for an audit entry that the webhook has yet to send
 
 
 class Rule(NamedTuple):
@@ -44,7 +49,37 @@ def prune(fleet: Fleet) -> bool:
                 connection.execute(delete(table).where(table.c.position.in_(gone)))
         if len(positions) == at_once:
             return True
-    return False
+    return _prune_audit(fleet, now)
+
+
+def _prune_audit(fleet: Fleet, now: float) -> bool:
+    """Delete the oldest audit entries, and say whether there may be more.
+
+    They carry only a date, which may be wrong. So an entry must also be older than every report
+    of the last `keep_days` on the uptime clock.
+    """
+    wall_time, keep = fleet.clock(), fleet.settings.keep_days * DAY
+    if now < keep:
+        return False
+    kept = (reports.c.is_routine == false()) & (reports.c.stored_at >= now - keep)
+    first_kept = select(reports.c.received_at).where(kept).order_by(reports.c.stored_at).limit(1)
+    with fleet.database.read() as connection:
+        cutoff = min(wall_time - keep, connection.scalar(first_kept) or wall_time)
+        sent = notes.load(connection, WEBHOOK_CURSOR, WebhookCursor).position
+        # The last one stays, or SQLite would give out its id again.
+        oldest = select(audit.c.position, audit.c.time).where(
+            audit.c.position < last_position(connection), audit.c.time <= wall_time
+        )
+        rows = connection.execute(oldest.order_by(audit.c.position).limit(AUDIT_AT_ONCE)).all()
+
+    def is_old(row: Row[Any]) -> bool:
+        is_unsent = sent is not None and row.position > sent
+        return bool(row.time < cutoff - (UNSENT_EXTRA_SECONDS if is_unsent else 0))
+
+    if gone := [row.position for row in takewhile(is_old, rows)]:
+        with fleet.database.write() as connection:
+            connection.execute(delete(audit).where(audit.c.position.in_(gone)))
+    return len(gone) == AUDIT_AT_ONCE
 
 
 def _rules(settings: Settings) -> list[Rule]:

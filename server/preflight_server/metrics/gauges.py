@@ -69,6 +69,8 @@ class ProcessGauges:
     def collect(self) -> Iterator[Metric]:
         yield _gauges("build_info", "The release", "version", {__version__: 1})
         yield _gauge("leader", "1 in the process that judges and drains", self._state.is_leader())
+        is_writable = self._state.heartbeat.is_writable
+        yield _gauge("database_writable", "0 while reports cannot be stored", is_writable)
         if expires_at := getattr(self._state, "tls_expires_at", None):
             yield _gauge("tls_expiry_timestamp_seconds", "When the certificate ends", expires_at)
 

@@ -25,7 +25,7 @@ def add_monitoring(app: FastAPI) -> None:
 
 @router.get("/healthz")
 def get_health(fleet: TheFleet) -> dict[str, str]:
-    """Answers 200 while the database can be read. Needs no token."""
+    """Answers 200 while the database can be read and written. Needs no token."""
     fleet.names(limit=1)
     return {"status": "ok"}
 

@@ -45,6 +45,8 @@ class Database:
         # Queueing here is fairer than SQLite's sleep-and-retry, and ties up no connection.
         self._writer, self._leading = threading.Lock(), threading.Lock()
         self._clock_offset = 0.0
+        # When a write first failed, by `time.monotonic`. Only the heartbeat's test write clears it.
+        self.failing_since: float | None = None
 
     @contextmanager
     def read(self) -> Iterator[Connection]:
@@ -56,9 +58,13 @@ class Database:
     @contextmanager
     def write(self) -> Iterator[Connection]:
         """One at a time, among all processes. On disk once the block ends."""
-        with holding(self._writer), _outages(), self._backend.engine.begin() as connection:
-            connection.exec_driver_sql(self._backend.begin_write)
-            yield connection
+        try:
+            with holding(self._writer), _outages(), self._backend.engine.begin() as connection:
+                connection.exec_driver_sql(self._backend.begin_write)
+                yield connection
+        except (UnavailableError, exc.DBAPIError):
+            self.failing_since = self.failing_since or time.monotonic()
+            raise
 
     def prepare(self) -> None:
         with _outages():

@@ -8,6 +8,7 @@ from pathlib import Path
 from sqlalchemy import URL, Connection, create_engine, event
 
 from preflight.errors import PreflightError
+from preflight.private_files import make_private_folder, open_private
 from preflight_server.store.backend import LOCK_WAIT_SECONDS
 
 LOG_LIMIT_BYTES = 64 << 20
@@ -22,9 +23,9 @@ class Sqlite:
         if must_exist and not os.path.isfile(path):
             raise PreflightError(f"there is no database at {path}")
         try:
-            path.parent.mkdir(parents=True, exist_ok=True)
+            make_private_folder(path.parent)
             if not path.exists():
-                os.close(os.open(path, os.O_CREAT | os.O_WRONLY, 0o600))
+                os.close(open_private(path))
         except OSError as error:
             raise PreflightError(f"cannot create the database {path}: {error.strerror}") from error
         patience = {"timeout": LOCK_WAIT_SECONDS}
@@ -42,7 +43,7 @@ class Sqlite:
     def take_lead(self) -> bool:
         try:
             if self._lock < 0:
-                self._lock = os.open(self._lock_path, os.O_CREAT | os.O_RDWR, 0o600)
+                self._lock = open_private(self._lock_path)
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             return False

@@ -4,12 +4,15 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from sqlalchemy import Connection, Row, bindparam, func, insert, select, update
+from sqlalchemy import Connection, Row, bindparam, delete, func, insert, select, update
 
 from preflight.analysis.custody import Stay, Whereabouts, whereabouts_of
 from preflight.serials import Part
 from preflight_server.store.sql import among
 from preflight_server.store.tables import nodes, stays
+
+# For each node. Years of repairs fit, and a node whose serial numbers churn cannot fill the table.
+MAX_ENDED = 128
 
 _BY_END = stays.c.ended_at.nulls_last(), stays.c.position
 _OF_NODES = select(stays).where(among(stays.c.node)).order_by(*_BY_END)
@@ -27,6 +30,13 @@ _OF_SERIALS = (
     .order_by(stays.c.position)
 )
 _UPDATE = update(stays).where(stays.c.position == bindparam("which"))
+_SURPLUS = (
+    select(stays.c.position)
+    .where(stays.c.node == bindparam("name"), stays.c.ended_at.is_not(None))
+    .order_by(stays.c.ended_at.desc(), stays.c.position.desc())
+    .offset(MAX_ENDED)
+)
+_TRIM = delete(stays).where(stays.c.position.in_(_SURPLUS.correlate(None)))
 
 
 class Listing(NamedTuple):
@@ -64,7 +74,9 @@ def revise(
         for row, part in _displaced(known[name], parts):
             replaced.append({"which": row.position, "is_replaced": True})
             replacements.append(Replacement(name, _part(row), part))
-    for statement, rows in ((_UPDATE, ends), (_UPDATE, replaced), (insert(stays), begun)):
+    crowded = [{"name": name} for name in listings if len(known[name]) > MAX_ENDED]
+    steps = (_UPDATE, ends), (_UPDATE, replaced), (insert(stays), begun), (_TRIM, crowded)
+    for statement, rows in steps:
         if rows:
             connection.execute(statement, rows)
     return replacements

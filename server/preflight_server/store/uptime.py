@@ -16,6 +16,11 @@ def seconds_up(connection: Connection, wall_time: float) -> float:
     return float(total + min(max(wall_time - beat_at, 0), LONGEST_COUNTED_GAP))
 
 
+def last_beat(connection: Connection) -> float:
+    """Return the wall time of the last beat."""
+    return float(connection.execute(_LAST_BEAT).one().beat_at)
+
+
 def beat(connection: Connection, wall_time: float) -> None:
     total = seconds_up(connection, wall_time)
     connection.execute(update(uptime).values(beat_at=wall_time, seconds_up=total))

@@ -9,6 +9,7 @@ from fastapi.concurrency import run_in_threadpool
 from fastapi.security.utils import get_authorization_scheme_param
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from preflight_server.background.heartbeat import Heartbeat
 from preflight_server.background.leadership import Leadership
 from preflight_server.fleet import Fleet
 from preflight_server.store.database import UnavailableError
@@ -20,6 +21,7 @@ MAX_BODY_MIB = 4
 BODY_SECONDS = 60
 LOOKUPS_AT_ONCE = 8  # so that a flood of wrong tokens leaves threads for the right ones
 GUARDED = ("/api/", "/metrics")
+SERVED_WHILE_UNWRITABLE = ("/metrics", "/api/v1/reports")  # neither gives a stale state
 ANYONE = Bearer("reader")
 
 
@@ -36,8 +38,10 @@ class Visit:
 
 
 class Door:
-    def __init__(self, fleet: Fleet, leadership: Leadership, anyone_may_read: bool) -> None:
-        self._database, self._leadership = fleet.database, leadership
+    def __init__(
+        self, fleet: Fleet, leadership: Leadership, heartbeat: Heartbeat, anyone_may_read: bool
+    ) -> None:
+        self._database, self._leadership, self._heartbeat = fleet.database, leadership, heartbeat
         self._stranger = ANYONE if anyone_may_read else None
         self._rate_limit = RateLimit(fleet.settings.rate_limit)
         # What a token is for never changes. Whether it still holds is asked at each use.
@@ -92,6 +96,11 @@ class Door:
             self._rate_limit.spend(visit.caller, min(visit.body_bytes, MAX_BODY_MIB << 20))
         if visit.bearer is None and path.startswith(GUARDED):
             raise unknown_token(has_token)
+        if not self._heartbeat.is_writable and path not in SERVED_WHILE_UNWRITABLE:
+            raise UnavailableError(
+                "the server cannot write to its database, so node states are out of date; "
+                "see its log, and check the database's disk"
+            )
         return visit
 
     async def _recognise(self, token: str) -> Bearer | None:

@@ -59,10 +59,29 @@ class _Impatient(AutoHTTPProtocol):  # type: ignore[misc, valid-type]
             self.transport.abort()
 
 
-def listen(host: str, port: int) -> socket.socket:
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+def require_loopback(host: str) -> None:
+    """Refuse an address that other machines can reach, for a server that has no TLS."""
     try:
-        listener = socket.create_server((host, port), family=family, backlog=2048)
+        found = socket.getaddrinfo(host, None, _family(host))
+    except (OSError, UnicodeError) as error:
+        raise PreflightError(
+            f"cannot listen on {host}: it is no address or known name; "
+            "give --host one of this machine's addresses, without a port"
+        ) from error
+    if not all(ip_address(address[0]).is_loopback for *_, address in found):
+        raise PreflightError(
+            f"plain HTTP on {host} would send tokens in clear text; set tls_cert and tls_key, or "
+            "use host 127.0.0.1, or set insecure_http = true if the network is protected otherwise"
+        )
+
+
+def _family(host: str) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in host else socket.AF_INET
+
+
+def listen(host: str, port: int) -> socket.socket:
+    try:
+        listener = socket.create_server((host, port), family=_family(host), backlog=2048)
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
             raise PortTakenError(f"port {port} is taken; choose another with --port") from error
