@@ -42,7 +42,7 @@ class Track(NamedTuple):
 def _colour(straggler: Straggler | None, otherwise: str = "var(--accent)") -> str:
     if straggler is None:
         return otherwise
-    return "var(--blocked)" if straggler.confirmed else "var(--degraded)"
+    return "var(--blocked)" if straggler.blocks else "var(--degraded)"
 
 
 def histogram(standing: Standing, marks: Sequence[Mark]) -> Figure:

@@ -1,12 +1,12 @@
 """Silent corruption across nodes: like parts with like software must compute the same bits."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from preflight.analysis.columns import Column, Parts, Table
-from preflight.analysis.conclusions import Mismatch
+from preflight.analysis.conclusions import Judged, Mismatch
 from preflight.analysis.series import digest, hardware_of
 from preflight.model import Checksum, Inventory
 
@@ -16,7 +16,7 @@ HEX_DIGITS = 13  # as many as a float holds exactly
 
 
 class Computed(Parts):
-    latest, previous = Column(1), Column(2)
+    at, latest, previous = Column(0), Column(1), Column(2)
 
 
 def checksum_row(checksum: Checksum, before: Sequence[float] | None, at: float) -> list[float]:
@@ -31,17 +31,41 @@ def checksum_cohort(checksum: Checksum, inventory: Inventory | None, simulated: 
     return digest([checksum.computation, hardware, software, simulated])
 
 
-def odd_ones_out(table: Table) -> list[Mismatch] | None:
-    """Corruption is random. So a result that two nodes share is a difference that we do not
-    record, and without a clear majority the computation is not deterministic here: None.
+def judge_checksums(table: Table, before: Iterable[Judged] = ()) -> list[Judged]:
+    """Find the parts whose results differ from their peers'. `before` is the last judgement.
+
+    A part that was blocked stays so until a later result of its agrees with its peers', or with
+    what they computed when it was blocked.
     """
     parts = Computed(table)
+    odd = _odd_ones(parts)
+    found = {place: Judged(each, float(parts.at[place])) for place, each in (odd or {}).items()}
+    for block in before:
+        was, place = block.suspect, table.place_of(block.suspect.node, block.suspect.component)
+        if not (isinstance(was, Mismatch) and was.blocks) or place is None:
+            continue
+        if odd and place in odd:
+            found[place] = found[place]._replace(
+                suspect=odd[place].model_copy(update={"confirmed": True})
+            )
+        elif parts.at[place] <= block.run_at or (
+            odd is None and parts.latest[place] != was.peers_result
+        ):
+            found[place] = block
+    return list(found.values())
+
+
+def _odd_ones(parts: Computed) -> dict[int, Mismatch] | None:
+    """Return the mismatches by position, or None if there is no clear majority to go by.
+
+    Corruption is random, so a result that two nodes share is a difference that we do not record.
+    """
     results, votes = np.unique(parts.latest[parts.voters], return_counts=True)
-    usual = results[votes.argmax()]
+    usual = float(results[votes.argmax()])
     differs = parts.latest != usual
     if np.count_nonzero(parts.any_by_node(~differs)) < MIN_NODES - 1:
         return None
-    against = np.bincount(parts.node[parts.voters_among(differs)], minlength=1)
+    against = np.bincount(parts.node[parts.voters & differs], minlength=1)
     # Or one node could deny the majority that shows another to be wrong.
     spared = against.max() if parts.nodes >= CAN_SPARE_A_NODE else 0
     if votes.max() < 2 / 3 * (votes.sum() - spared):
@@ -50,9 +74,15 @@ def odd_ones_out(table: Table) -> list[Mismatch] | None:
     odd, peers = np.flatnonzero(differs), int(np.count_nonzero(~differs))
     _, first, result = np.unique(parts.latest[odd], return_index=True, return_inverse=True)
     shared = result[parts.node[odd] != parts.node[odd[first[result]]]]
-    found = []
+    found = {}
     for place in odd[~np.isin(result, shared)].tolist():
-        node, component = parts.node_and_component(place)
-        was_odd = not math.isnan(parts.previous[place]) and bool(parts.previous[place] != usual)
-        found.append(Mismatch(node=node, component=component, peers=peers, confirmed=was_odd))
+        (node, component, serial), previous = parts.identify(place), float(parts.previous[place])
+        found[place] = Mismatch(
+            node=node,
+            component=component,
+            peers=peers,
+            confirmed=not math.isnan(previous) and previous != usual,
+            serial=serial,
+            peers_result=usual,
+        )
     return found

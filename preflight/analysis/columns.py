@@ -1,7 +1,8 @@
 """A cohort as arrays: 80,000 parts are judged in milliseconds, and cost the collector nothing."""
 
+import math
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
@@ -12,21 +13,16 @@ from preflight.analysis.robust import Places, Speeds, middle_of
 
 Flags = NDArray[np.bool_]
 
-EVERY = slice(None)
-
 
 @dataclass(frozen=True, eq=False)
 class Software:
-    """A node's versions. Like nodes share one object, so that what follows is worked out once."""
+    """A node's versions. Matching nodes share one object, so that each is examined once."""
 
-    now: Mapping[str, str]
-    at_first: Mapping[str, str]
-
-    @cached_property
-    def new(self) -> dict[str, str]:
-        return {
-            key: version for key, version in self.now.items() if self.at_first.get(key) != version
-        }
+    now: Mapping[str, str] = field(default_factory=dict)
+    before: Mapping[str, str] = field(default_factory=dict)  # its last change, if it has had one
+    # The versions with which its speed changed either way, and those that left it slower.
+    changed_speed: Mapping[str, str] = field(default_factory=dict)
+    slowed: Mapping[str, str] = field(default_factory=dict)
 
 
 class Member(NamedTuple):
@@ -36,6 +32,7 @@ class Member(NamedTuple):
     components: tuple[str, ...]
     software: Software
     numbers: Speeds  # a row per part: when it last ran, then its figures, with NaN for none
+    serials: tuple[str | None, ...] = ()  # by part; empty if none is known
 
 
 class Table:
@@ -45,6 +42,7 @@ class Table:
         self.nodes: list[str] = []
         self.components: list[tuple[str, ...]] = []
         self.software: list[Software] = []
+        self.serials: list[tuple[str | None, ...]] = []
         self.columns: Speeds = np.empty((0, 0))
         self._index()
         self._append(members)
@@ -59,6 +57,7 @@ class Table:
                 start = self.starts[place]
                 self.columns[:, start : start + len(member.components)] = member.numbers.T
                 self.components[place], self.software[place] = member.components, member.software
+                self.serials[place] = member.serials
         self.remove({member.node for member in resized if member.node in self._places})
         self._append(resized)
 
@@ -71,7 +70,15 @@ class Table:
         self.nodes = [self.nodes[place] for place in kept]
         self.components = [self.components[place] for place in kept]
         self.software = [self.software[place] for place in kept]
+        self.serials = [self.serials[place] for place in kept]
         self._index()
+
+    def place_of(self, node: str, component: str) -> int | None:
+        """Return the position of a part among all the parts, if it is here."""
+        place = self._places.get(node)
+        if place is None or component not in self.components[place]:
+            return None
+        return int(self.starts[place]) + self.components[place].index(component)
 
     def _append(self, members: Collection[Member]) -> None:
         if not members:
@@ -83,6 +90,7 @@ class Table:
         self.nodes += [member.node for member in members]
         self.components += [member.components for member in members]
         self.software += [member.software for member in members]
+        self.serials += [member.serials for member in members]
         self._index()
 
     def _index(self) -> None:
@@ -92,83 +100,62 @@ class Table:
 
 
 class Parts:
-    """Some of a table's parts, and their nodes. Both are known by their place among these."""
+    """A table's parts and their nodes, each known by its position."""
 
-    def __init__(self, table: Table, chosen: Flags | None = None) -> None:
-        self.table = table
-        self._chosen: Places | slice = EVERY
-        self._nodes: Places = np.arange(len(table.nodes))
-        self.counts = table.counts
-        if chosen is not None and not chosen.all():
-            counts = np.add.reduceat(chosen, table.starts, dtype=np.intp)
-            self._chosen, self._nodes = np.flatnonzero(chosen), np.flatnonzero(counts)
-            self.counts = counts[self._nodes]
+    def __init__(self, table: Table) -> None:
+        self.table, self.counts, self.starts = table, table.counts, table.starts
         self.nodes = len(self.counts)
-        self.starts: Places = np.cumsum(self.counts) - self.counts
         self.node: Places = np.repeat(np.arange(self.nodes), self.counts)
 
     def __len__(self) -> int:
         return len(self.node)
 
-    def column(self, position: int) -> Speeds:
-        column: Speeds = self.table.columns[position, self._chosen]
-        return column
-
     @cached_property
-    def voters(self) -> Flags | slice:
+    def voters(self) -> Flags:
         """The parts that make a reference. All are judged by it, but a node with more parts than
         three quarters of the nodes have, real or not, has no more say than they.
         """
         most = np.sort(self.counts)[3 * (self.nodes - 1) // 4]
-        if self.counts.max() == most:
-            return EVERY
         is_voter: Flags = np.arange(len(self)) - self.starts[self.node] < most
         return is_voter
 
-    def voters_among(self, flags: Flags) -> Places:
-        return np.arange(len(self))[self.voters][flags[self.voters]]
-
-    def typical(self, values: Speeds) -> float:
-        return middle_of(np.sort(values[self.voters]))
+    def typical(self, values: Speeds, among: Flags | None = None) -> float:
+        """Return the median over the voters, or over some of them; NaN if there are none."""
+        chosen = values[self.voters if among is None else self.voters & among]
+        return middle_of(np.sort(chosen)) if len(chosen) else math.nan
 
     def any_by_node(self, flags: Flags) -> Flags:
         found: Flags = np.logical_or.reduceat(flags, self.starts)
         return found
 
-    def median_by_node(self, values: Speeds) -> Speeds:
-        medians = np.empty(self.nodes)
-        for count in np.flatnonzero(np.bincount(self.counts)):
+    def by_node(self, values: Speeds, quantile: float = 0.5) -> Speeds:
+        """Return each node's median value, or another quantile. It is always one of the values."""
+        found = np.empty(self.nodes)
+        for count in np.flatnonzero(np.bincount(self.counts)).tolist():
             nodes = np.flatnonzero(self.counts == count)
             rows = np.sort(values[self.starts[nodes, None] + np.arange(count)])
-            medians[nodes] = (rows[:, (count - 1) // 2] + rows[:, count // 2]) / 2
-        return medians
+            found[nodes] = rows[:, round(quantile * (count - 1))]
+        return found
 
-    def names(self, nodes: Flags | Places | slice = EVERY) -> list[str]:
-        return [self.table.nodes[place] for place in self._nodes[nodes].tolist()]
-
-    def node_and_component(self, place: int) -> tuple[str, str]:
-        node = self._nodes[self.node[place]]
-        in_table = place if isinstance(self._chosen, slice) else self._chosen[place]
-        component = self.table.components[node][in_table - self.table.starts[node]]
-        return self.table.nodes[node], component
+    def identify(self, place: int) -> tuple[str, str, str | None]:
+        """Return a part's node, component and serial number."""
+        table, node = self.table, self.node[place]
+        index, serials = place - self.starts[node], table.serials[node]
+        return table.nodes[node], table.components[node][index], serials[index] if serials else None
 
     @cached_property
     def software(self) -> tuple[list[Software], Places]:
         """Its kinds, and which of them each node has."""
         kinds = {kind: place for place, kind in enumerate(dict.fromkeys(self.table.software))}
-        of_each = np.fromiter(map(kinds.__getitem__, self.table.software), np.intp)
-        return list(kinds), of_each[self._nodes]
+        return list(kinds), np.fromiter(map(kinds.__getitem__, self.table.software), np.intp)
 
 
 class Column:
-    """An attribute of `Parts` that is one of its table's columns, taken when first needed."""
+    """An attribute of `Parts` that is one of its table's columns."""
 
     def __init__(self, position: int) -> None:
         self._position = position
 
-    def __set_name__(self, owner: type, name: str) -> None:
-        self._name = name
-
     def __get__(self, parts: Parts, owner: type) -> Speeds:
-        column = vars(parts)[self._name] = parts.column(self._position)
+        column: Speeds = parts.table.columns[self._position]
         return column

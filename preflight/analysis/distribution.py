@@ -1,14 +1,12 @@
 """A judged cohort in a few numbers, from which it can be drawn without reading its members."""
 
 import math
-from collections.abc import Mapping
 
 import numpy as np
 
-from preflight.analysis.references import Reference
+from preflight.analysis.limits import Limits
 from preflight.analysis.robust import Speeds, loss_pct
 from preflight.analysis.series import Cohort
-from preflight.analysis.stragglers import ReferenceName
 from preflight.model import Record
 
 BINS = 60
@@ -28,20 +26,14 @@ class Distribution(Record):
     lowest: float
     highest: float
     counts: list[int]
-    # The commonest first. There are several where a shared loss excuses some parts.
-    by_peers: list[Threshold]
-    by_floor: list[Threshold]
+    by_peers: list[Threshold]  # the commonest first; several if versions differ in speed
     own_margin_pct: float | None  # None until a part has a past
 
 
-def distribution_of(
-    cohort: Cohort,
-    speeds: Speeds,
-    typical: float,
-    references: Mapping[ReferenceName, Reference | None],
-) -> Distribution:
-    by_peers, by_floor = (_thresholds(cohort, references[name]) for name in ("peers", "floor"))
-    centre, history = cohort.speed(typical), references["history"]
+def distribution_of(cohort: Cohort, limits: Limits) -> Distribution:
+    parts, peers, centre = limits.parts, limits.peers, limits.typical
+    speeds = parts.speed
+    by_peers = _thresholds(cohort, limits.expected - peers.margin) if peers.is_measured else []
     shown = [speeds.min(), speeds.max(), centre - LEAST_REACH, centre + LEAST_REACH]
     shown += [cohort.speed(threshold.value) for threshold in by_peers]
     ends = max(min(shown), centre - REACH), min(max(shown), centre + REACH)
@@ -53,15 +45,12 @@ def distribution_of(
         highest=highest,
         counts=np.bincount(bins, minlength=BINS).tolist(),
         by_peers=by_peers,
-        by_floor=by_floor,
-        own_margin_pct=loss_pct(history.margin) if history else None,
+        own_margin_pct=loss_pct(parts.own_margin) if parts.has_baseline.any() else None,
     )
 
 
-def _thresholds(cohort: Cohort, reference: Reference | None) -> list[Threshold]:
-    if reference is None:
-        return []
-    limits, counts = np.unique(reference.limits[~np.isnan(reference.limits)], return_counts=True)
+def _thresholds(cohort: Cohort, speeds: Speeds) -> list[Threshold]:
+    limits, counts = np.unique(speeds, return_counts=True)
     return [
         Threshold(value=cohort.value(limits[place]), parts=int(counts[place]))
         for place in np.argsort(-counts, kind="stable")[:MOST_THRESHOLDS]

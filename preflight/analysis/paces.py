@@ -9,6 +9,7 @@ import numpy as np
 
 from preflight.analysis.columns import Table
 from preflight.analysis.robust import Places
+from preflight.analysis.selection import LAST
 from preflight.analysis.series import Cohort
 
 BUSBW = "allreduce.busbw", "GB/s"
@@ -22,7 +23,7 @@ class Pace(NamedTuple):
     ran_at: float
     is_compared: bool  # with peers, in any benchmark
     shortfall: float  # as a share of the typical speed, and negative if it is ahead everywhere
-    loss: float  # what noise does not explain of any shortfall
+    loss: float  # what noise does not explain of any shortfall; see also `with_stragglers`
     metric: str  # of its shortfall
     busbw: float  # GB/s
     busbw_at: float
@@ -33,8 +34,8 @@ NEVER_RAN = Pace(math.nan, False, math.nan, math.nan, "", math.nan, math.nan, ma
 
 
 def gist_of(rows: Collection[Sequence[float]]) -> tuple[float, float, float]:
-    """Of one node's `Runs` in one cohort: when, its slowest part's speed, and a run's noise."""
-    steps = [abs(row[1] - row[5]) for row in rows if not math.isnan(row[5])]
+    """Of one node's `Series` in one cohort: when, its slowest part's speed, and a run's noise."""
+    steps = [abs(row[1] - row[4]) for row in rows if not math.isnan(row[4])]
     within, between = fmean([row[3] for row in rows]), MEAN_STEP_TO_SIGMA * fmean(steps or [0])
     return max(row[0] for row in rows), min(row[1] for row in rows), max(within, between)
 
@@ -66,6 +67,12 @@ def paces_of(gists: Iterable[tuple[Cohort, Table]]) -> dict[str, Pace]:
     columns = ran_at, is_compared, shortfall, loss, worst_metric, busbw, busbw_at, typical_busbw
     rows = zip(*(column.tolist() for column in columns), strict=True)
     return dict(zip(names, map(Pace._make, rows), strict=True))
+
+
+def with_stragglers(paces: dict[str, Pace], stragglers: Collection[str]) -> dict[str, Pace]:
+    """Mark the nodes that are clearly slower than most, so that `best_set` takes them last."""
+    marked = {name: paces[name] for name in stragglers if name in paces}
+    return paces | {name: pace._replace(loss=LAST + pace.loss) for name, pace in marked.items()}
 
 
 def _places_of(tables: Iterable[Table]) -> tuple[list[str], dict[Table, Places]]:

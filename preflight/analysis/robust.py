@@ -12,7 +12,7 @@ Speeds = NDArray[np.float64]
 Places = NDArray[np.intp]
 
 SIGMAS = 4.75  # one healthy part in a million lies beyond, and a node has about a hundred
-MAX_LOSS = 0.45  # however noisy the fleet, half speed is slow
+MAX_LOSS = 0.20  # however small or uneven the cohort, no margin is wider
 PRIOR_COUNT = 2  # how much an assumed spread weighs against the one that is measured
 MOST_SWAY = 1.5  # the factor by which one node may widen the spread
 SWAYED_NODES = range(5, 25)  # fewer cannot spare a node, and among more no node has that weight
@@ -76,7 +76,12 @@ def margin_of(sigma: float, count: float, assumed_sigma: float, min_loss: float)
     """
     widening = math.sqrt(1 + 1 / count) * (1 + 6 / (count + 12))
     margin = SIGMAS * widening * cautious_sigma(sigma, count, assumed_sigma)
-    return min(max(margin, -math.log1p(-min_loss)), -math.log1p(-max(MAX_LOSS, min_loss)))
+    return max(min(margin, shortfall_of(MAX_LOSS)), shortfall_of(min_loss))
+
+
+def shortfall_of(loss: float) -> float:
+    """Convert a share of speed that is lost to a difference of logarithms."""
+    return -math.log1p(-loss)
 
 
 def loss_pct(shortfall: float) -> float:

@@ -15,6 +15,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 TOLERANCE = 0.02  # of speed, that a set may give up for fewer doubts or fewer switches
+LAST = 1.0  # added to the loss of a straggler, which is then more than any other node's
 ROWS_AT_ONCE = 64  # of a merge, so that they stay in the processor's cache
 
 Costs = NDArray[np.int64]
@@ -44,6 +45,10 @@ def best_set(
     The job has the `kept` nodes anyway, so it has their switches and their slowest member too.
     """
     ranked = list(candidates)
+    # If the job needs some stragglers, it still gets as few as it can.
+    if any(each.loss >= LAST for each in ranked):
+        extra = max(each.doubts for each in ranked) + 1
+        ranked = [c._replace(doubts=c.doubts + extra) if c.loss >= LAST else c for c in ranked]
     for key in ("name", "shortfall", "rarity", "risk"):  # several times quicker than by tuples
         ranked.sort(key=attrgetter(key))
     kinds = defaultdict(list)
@@ -55,7 +60,7 @@ def best_set(
     strongest = max(strength[hardware] for hardware in enough)
     rivals = [kinds[hardware] for hardware in enough if strength[hardware] == strongest]
     least = min(sorted(map(attrgetter("loss"), theirs))[count - 1] for theirs in rivals)
-    limit = max([least, *(each.loss for each in kept)]) + TOLERANCE
+    limit = max([least, *(each.loss % LAST for each in kept)]) + TOLERANCE
     pools = [[each for each in theirs if each.loss <= limit] for theirs in rivals]
     tariff = _Tariff(ranked, count, kept)
     best = min(

@@ -1,4 +1,4 @@
-"""What is remembered of one part's runs of one workload, and which parts are alike."""
+"""Sorts measurements into cohorts of comparable parts, and sums up each run."""
 
 import hashlib
 import json
@@ -14,11 +14,9 @@ from preflight.model import MAX_TEXT, Better, GpuInfo, Inventory, Measurement
 from preflight.scales import directed
 from preflight.units import size
 
-ANCHOR_RUNS = 3
-MIN_OWN_LOSS = 0.035  # far enough under 5% that a loss of 5% is always seen
-OWN_MARGIN = -math.log1p(-MIN_OWN_LOSS)
 MAD_TO_SIGMA = 1.4826
 MEDIAN_ERROR = 1.2533  # a median's standard error, over that of a mean
+CPU_BACKENDS = ("cpu", "gloo")
 TINY = 1e-30  # stands in for zero, which has no logarithm
 # Listed, so that a new field of `Measurement` cannot rename every stored cohort and lose its past.
 NAMES_THE_WORK = {"metric", "unit", "params", "backend", "engine", "better"}
@@ -48,27 +46,25 @@ class Cohort:
     params: Mapping[str, bool | int | float | str] = field(compare=False)
     description: str = field(compare=False)
 
+    @property
+    def is_sustained(self) -> bool:
+        return self.params.get("level") == "sustained"
+
+    @property
+    def purpose(self) -> str:
+        """Name the test, whatever its engine, size or hardware. Only the same test ends a block.
+
+        A quick run is not a sustained one, a simulated run is not a real one, and a run on CPUs
+        says nothing of a GPU.
+        """
+        on_cpu = ["cpu"] if self.backend in CPU_BACKENDS else []
+        return digest([self.metric, self.is_sustained, self.simulated, *on_cpu])
+
     def speed(self, value: float) -> float:
         return math.log(max(value, TINY)) * (1 if self.better == "higher" else -1)
 
     def value(self, speed: float) -> float:
         return float(f"{math.exp(speed if self.better == 'higher' else -speed):.12g}")
-
-
-class Series(NamedTuple):
-    node: str
-    component: str
-    latest: Run
-    previous: Run | None
-    versions: Mapping[str, str]
-    first_speeds: tuple[float, ...]
-    first_at: float
-    first_versions: Mapping[str, str]
-    anchor: float  # their median. It then stays, so that slow decay cannot become the new normal
-    risen_at: float | None = None  # since when every run has been well above the anchor
-    # The last sudden drop, while it lasts: when, and from what speed.
-    dropped_at: float | None = None
-    dropped_from: float | None = None
 
 
 def cohort_of(
@@ -178,40 +174,6 @@ def summarise(cohort: Cohort, samples: Sequence[float], at: float) -> Run:
     fast_rank = math.ceil(count / 2 - 0.45 * math.sqrt(count))
     scatter = MAD_TO_SIGMA * median([abs(speed - middle) for speed in speeds])
     return Run(at, middle, speeds[fast_rank - 1], MEDIAN_ERROR * scatter / math.sqrt(count))
-
-
-def extend(
-    series: Series | None, node: str, component: str, run: Run, versions: Mapping[str, str]
-) -> Series:
-    """The series after one more run."""
-    if series is None:
-        return Series(
-            node, component, run, None, versions, (run.speed,), run.at, versions, run.speed
-        )
-    first, anchor = series.first_speeds, series.anchor
-    has_risen = run.speed > anchor + OWN_MARGIN
-    dropped_at, dropped_from = series.dropped_at, series.dropped_from
-    if run.at_best < series.latest.speed - OWN_MARGIN:
-        dropped_at, dropped_from = run.at, series.latest.speed
-    elif dropped_from is not None and run.speed > dropped_from - OWN_MARGIN / 2:
-        dropped_at = dropped_from = None
-    if len(first) < ANCHOR_RUNS:
-        first = (*first, run.speed)
-        anchor = median(first)
-    return Series(
-        node=node,
-        component=component,
-        latest=run,
-        previous=series.latest,
-        versions=versions,
-        first_speeds=first,
-        first_at=series.first_at,
-        first_versions=series.first_versions,
-        anchor=anchor,
-        risen_at=(series.risen_at or run.at) if has_risen else None,
-        dropped_at=dropped_at,
-        dropped_from=dropped_from,
-    )
 
 
 def _bytes(measurement: Measurement) -> float:

@@ -1,168 +1,178 @@
-"""Judges one cohort against its three references. docs/stragglers.md explains the rule."""
+"""Judges one cohort: names the parts that are under a limit, and keeps the blocks that stand."""
 
-import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Literal
 
 import numpy as np
 
+from preflight.analysis.alerts import alerts_of
 from preflight.analysis.columns import Flags, Table
-from preflight.analysis.conclusions import Alert, Comparison, Straggler
-from preflight.analysis.references import MIN_NODES, Reference, by_history, by_peers
-from preflight.analysis.robust import loss_pct
-from preflight.analysis.runs import Runs, table_of
-from preflight.analysis.series import Cohort, Series
-from preflight.analysis.shared_losses import shared_loss
+from preflight.analysis.conclusions import Alert, Comparison, Judged, Straggler
+from preflight.analysis.limits import HUGE_LOSS, Limit, Limits
+from preflight.analysis.robust import Places, loss_pct
+from preflight.analysis.runs import Runs
+from preflight.analysis.series import Cohort
+from preflight.analysis.versions import describe, differences
 from preflight.settings import MIN_LOSS_PCT
 
-ReferenceName = Literal["peers", "history", "floor"]
-
-# With peers near the floor, a part must also be really behind them to be blamed for missing it.
-FLOOR_MIN_LOSS = 0.03
-WITNESSES = 2  # so that no one node's word blocks others
+NOT_SLOW = -1
 
 
 @dataclass(frozen=True)
 class Verdict:
-    stragglers: list[Straggler]
+    judged: list[Judged]  # to be handed to the next judgement
     alerts: list[Alert]
     comparison: Comparison
-    # If set, nodes last measured before this time should run again, as witnesses.
-    witnesses_before: float | None
-    references: Mapping[ReferenceName, Reference | None] = field(compare=False)
+    limits: Limits = field(compare=False)
+
+    @property
+    def stragglers(self) -> list[Straggler]:
+        """The slowest first."""
+        found = (each.suspect for each in self.judged if isinstance(each.suspect, Straggler))
+        return sorted(found, key=lambda straggler: -straggler.loss_pct)
 
 
 def judge_cohort(
-    cohort: Cohort, parts: Sequence[Series], min_loss_pct: float = MIN_LOSS_PCT
+    cohort: Cohort, table: Table, before: Iterable[Judged] = (), min_loss_pct: float = MIN_LOSS_PCT
 ) -> Verdict:
-    return judge_table(cohort, table_of(parts), min_loss_pct)
+    """Judge every part by its last two runs. `before` is what the last judgement found."""
+    parts, blocks = Runs(table), dict[int, tuple[Straggler, float]]()
+    for suspect, run_at in before:
+        if suspect.blocks and isinstance(suspect, Straggler):
+            place = table.place_of(suspect.node, suspect.component)
+            blocks |= {} if place is None else {place: (suspect, run_at)}
+    is_blocked = np.zeros(len(parts), bool)
+    is_blocked[list(blocks)] = True
+    limits = Limits(cohort, parts, is_blocked, min_loss_pct / 100)
+    slow = _Slow(cohort, limits)
+    found = {place: slow.judged(place) for place in slow.worth_naming().tolist()}
 
-
-def judge_table(cohort: Cohort, table: Table, min_loss_pct: float) -> Verdict:
-    parts = Runs(table)
-    peers, history = by_peers(cohort, parts, min_loss_pct / 100), by_history(cohort, parts)
-    floor, floor_alerts = _by_floor(cohort, parts, peers)
-    references: dict[ReferenceName, Reference | None] = {
-        "peers": peers,
-        "floor": floor,
-        "history": history,
+    for place, (was, run_at) in blocks.items():
+        if slow.is_grave[place]:
+            found[place] = slow.judged(place, was)
+            continue
+        can_compare = _has_peers(limits, is_blocked, place)
+        if parts.at[place] <= run_at or not _has_recovered(cohort, limits, place, was, can_compare):
+            # A run that had no peers to be judged by can still clear it, once it has some.
+            found[place] = Judged(was, float(parts.at[place]) if can_compare else run_at)
+    stragglers = {
+        p: each.suspect for p, each in found.items() if isinstance(each.suspect, Straggler)
     }
-    found: dict[int, Straggler] = {}
-    # A part that is slow for most of each run, again and again, is not having hiccups.
-    speeds = np.fmin(parts.at_best, np.maximum(parts.speed, parts.previous_speed))
-    for name, reference in references.items():
-        if reference is not None:
-            for place, is_confirmed in _slow(parts, speeds < reference.limits, reference):
-                if place not in found or is_confirmed > found[place].confirmed:
-                    found[place] = _straggler(cohort, parts, place, name, reference, is_confirmed)
-
-    alerts = [alert for each in (peers, history) if each for alert in each.alerts] + floor_alerts
-    wave = _wave(parts, list(found))
-    if wave:
-        held = {place: each for place, each in found.items() if parts.node[place] in wave}
-        found |= {place: s.model_copy(update={"confirmed": False}) for place, s in held.items()}
-        alerts.append(_wave_alert(cohort, parts.names(np.array(list(wave))), list(held.values())))
-    return Verdict(
-        stragglers=sorted(found.values(), key=lambda straggler: -straggler.loss_pct),
-        alerts=list({alert.nodes: alert for alert in reversed(alerts)}.values()),  # one per cause
-        comparison=_comparison(cohort, parts, peers),
-        witnesses_before=min(wave.values(), default=None),
-        references=references,
-    )
+    alerts = alerts_of(cohort, limits, stragglers, slow.is_grave)
+    return Verdict(list(found.values()), alerts, _comparison(cohort, limits), limits)
 
 
-def _slow(parts: Runs, is_slow: Flags, reference: Reference) -> Iterator[tuple[int, bool]]:
-    """Each one's place, and whether its previous run was slow too."""
-    places, gain = np.flatnonzero(is_slow), reference.gain
-    allowance = gain.owed_to(parts.previous_at[places]) - gain.owed_to(parts.at[places])
-    at_best = np.maximum(parts.previous_at_best[places] + allowance, parts.at_best[places])
-    return zip(places.tolist(), (at_best < reference.limits[places]).tolist(), strict=True)
+class _Slow:
+    """Which row of the rule each part falls under, and whether it did so twice."""
+
+    def __init__(self, cohort: Cohort, limits: Limits) -> None:
+        self._cohort, self._limits, parts = cohort, limits, limits.parts
+        # Nearly all of a run's samples must be slow, or else the median ones of two runs.
+        medians = np.maximum(parts.speed, parts.previous_speed)
+        latest = np.fmin(parts.at_best, medians)
+        twice = np.maximum(parts.at_best, parts.previous_at_best)
+        self._row = np.full(len(parts), NOT_SLOW)
+        self._is_confirmed, self._blocks = np.zeros((2, len(parts)), bool)
+        self.is_grave = np.zeros(len(parts), bool)  # under a limit that blocks, if only once
+        for number, row in enumerate(limits.rows):
+            blocks = (twice < row.speed) & row.blocks
+            applies = (latest < row.speed) & (self._row == NOT_SLOW) | (blocks & ~self._blocks)
+            if not applies.any():
+                continue
+            # A retest is wanted only where it could decide something.
+            is_settled = medians < row.speed
+            if row.blocks:
+                is_settled &= blocks | (parts.at_best >= row.speed)
+            self._row[applies], self._is_confirmed[applies] = number, is_settled[applies]
+            self._blocks |= blocks
+            self.is_grave |= applies & row.blocks
+
+    def worth_naming(self) -> Places:
+        """List the slow parts. Where a node is degraded as a whole, its slowest speaks for all."""
+        parts = self._limits.parts
+        is_mild = (self._row != NOT_SLOW) & ~self.is_grave
+        mild = np.add.reduceat(is_mild, parts.starts, dtype=np.intp)
+        is_merged = is_mild & (mild > parts.counts / 2)[parts.node]
+        merged = np.flatnonzero(is_merged)
+        merged = merged[np.lexsort((parts.speed[merged], ~self._is_confirmed[merged]))]
+        _, first = np.unique(parts.node[merged], return_index=True)
+        return np.union1d(np.flatnonzero((self._row != NOT_SLOW) & ~is_merged), merged[first])
+
+    def judged(self, place: int, block: Straggler | None = None) -> Judged:
+        """Describe a slow part. One that has a `block` needs no second run to keep it."""
+        cohort, parts = self._cohort, self._limits.parts
+        row: Limit = self._limits.rows[self._row[place]]
+        node, component, serial = parts.identify(place)
+        speed, expected = float(parts.speed[place]), float(row.expected[place])
+        version, faster_version = self._versions(place, row) if row.by_version else (None, None)
+        straggler = Straggler(
+            node=node,
+            component=component,
+            metric=cohort.metric,
+            loss_pct=loss_pct(expected - speed),
+            value=cohort.value(speed),
+            expected=cohort.value(expected),
+            unit=cohort.unit,
+            reference=row.reference,
+            peers=len(parts) - 1,
+            confirmed=bool(block or self._is_confirmed[place]),
+            blocks=bool(block or self._blocks[place]),
+            simulated=cohort.simulated,
+            serial=serial,
+            sustained=cohort.is_sustained,
+            version=version or None,
+            faster_version=faster_version or None,
+        )
+        # `rebaseline` ends a block against a part's own past, so no other may turn into one.
+        if block and block.reference != "history" and row.reference == "history":
+            straggler = block
+        return Judged(straggler, float(parts.at[place]))
+
+    def _versions(self, place: int, row: Limit) -> tuple[str, str | None]:
+        limits, parts = self._limits, self._limits.parts
+        ours, theirs = (parts.table.software[n] for n in (parts.node[place], limits.typical_node))
+        if row.reference == "history":
+            return describe(ours.slowed), None
+        return differences(ours, theirs, limits.versions.subjects)
 
 
-def _straggler(
-    cohort: Cohort,
-    parts: Runs,
-    place: int,
-    name: ReferenceName,
-    reference: Reference,
-    is_confirmed: bool,
-) -> Straggler:
-    node, component = parts.node_and_component(place)
-    speed, expected = float(parts.speed[place]), float(reference.expected[place])
-    return Straggler(
-        node=node,
-        component=component,
-        metric=cohort.metric,
-        loss_pct=loss_pct(expected - speed),
-        value=cohort.value(speed),
-        expected=cohort.value(expected),
-        unit=cohort.unit,
-        reference=name,
-        peers=len(parts) - 1,
-        confirmed=is_confirmed,
-        simulated=cohort.simulated,
-    )
+def _has_peers(limits: Limits, is_blocked: Flags, place: int) -> bool:
+    """Say whether there is enough in the cohort to show that a blocked part is good."""
+    parts = limits.parts
+    is_enough = limits.peers.is_measured or (parts.nodes > 1 and parts.has_baseline[place])
+    return bool(is_enough and not is_blocked.all())
 
 
-def _by_floor(
-    cohort: Cohort, parts: Runs, peers: Reference | None
-) -> tuple[Reference | None, list[Alert]]:
-    if cohort.floor is None:
-        return None, []
-    floor = cohort.speed(cohort.floor)
-    if peers is None:
-        return Reference(np.full(len(parts), floor), margin=0, sigma=0), []
-    # Where like nodes miss the floor too, the cause is one that they share.
-    shared = peers.expected < floor
-    alerts = []
-    if shared.any():
-        nodes = parts.names(parts.any_by_node(shared))
-        than = f"the published floor of {cohort.floor:g} {cohort.unit}"
-        shortfall = floor - float(np.median(peers.expected[shared]))
-        alerts.append(shared_loss(cohort, nodes, shortfall, f"{len(nodes)} like nodes are", than))
-    margin = max(floor - float(peers.expected.max()) - math.log1p(-FLOOR_MIN_LOSS), 0)
-    return Reference(np.where(shared, np.nan, floor), margin, sigma=0), alerts
+def _has_recovered(
+    cohort: Cohort, limits: Limits, place: int, block: Straggler, has_peers: bool
+) -> bool:
+    """Say whether the latest run of a blocked part is good, given that it is under no limit.
 
-
-def _wave(parts: Runs, slow: list[int]) -> dict[int, float]:
-    """The first nodes to meet a fleet-wide loss look like stragglers, since their peers' figures
-    are older. These are the nodes that dropped as a whole, and when, unless others have run
-    normally since.
+    Margins widen as peers leave, so the part must also have made up half of what it lacked. With
+    no peers it is held to the speed that was expected of it, in two runs if the workload is new.
     """
-    is_suspect = np.zeros(parts.nodes, bool)
-    is_suspect[parts.node[slow]] = True
-    if np.count_nonzero(is_suspect) < MIN_NODES:
-        return {}
-    is_normal = ~is_suspect & ~parts.any_by_node(parts.dropped_at >= parts.previous_at)
-    if not is_normal.any():
-        return {}
-    last_normal = np.sort(np.maximum.reduceat(parts.at, parts.starts)[is_normal])[-WITNESSES:][0]
-    drops = np.add.reduceat(~np.isnan(parts.dropped_at), parts.starts, dtype=np.intp)
-    is_recent = parts.any_by_node(parts.dropped_at > last_normal)
-    wave = {}
-    for node in np.flatnonzero(is_suspect & is_recent & (drops > parts.counts / 2)).tolist():
-        times = np.sort(parts.dropped_at[parts.starts[node] :][: parts.counts[node]])  # NaN last
-        if (onset := float(times[(drops[node] - 1) // 2])) > last_normal:
-            wave[node] = onset
-    return wave if len(wave) >= MIN_NODES else {}
+    parts = limits.parts
+    is_replaced = parts.identify(place)[2] not in (block.serial, None) and block.serial is not None
+    if has_peers and is_replaced:
+        return True
+    was_expected = cohort.speed(block.expected)
+    allowed = max(limits.min_loss, min(was_expected - cohort.speed(block.value), HUGE_LOSS) / 2)
+    if has_peers:
+        return bool(limits.expected[place] - parts.speed[place] < allowed)
+    is_first_run = np.isnan(parts.previous_speed[place]) and not is_replaced
+    is_comparable = block.unit == cohort.unit and not is_first_run
+    return bool(is_comparable and was_expected - parts.speed[place] < allowed)
 
 
-def _wave_alert(cohort: Cohort, nodes: list[str], held: list[Straggler]) -> Alert:
-    loss = min(float(np.median([straggler.loss_pct for straggler in held])), 99.9)
-    who = f"the last {len(nodes)} nodes to be measured are all about"
-    than = "before; none is blocked until other nodes show that it is not the whole fleet"
-    return shared_loss(cohort, nodes, -math.log1p(-loss / 100), who, than)
-
-
-def _comparison(cohort: Cohort, parts: Runs, peers: Reference | None) -> Comparison:
+def _comparison(cohort: Cohort, limits: Limits) -> Comparison:
+    parts, peers = limits.parts, limits.peers
     return Comparison(
         metric=cohort.metric,
         workload=cohort.description,
         unit=cohort.unit,
         nodes=parts.nodes,
         parts=len(parts),
-        typical=cohort.value(parts.typical(peers.expected if peers else parts.speed)),
-        spread_pct=round(100 * peers.sigma, 2) if peers else None,
-        margin_pct=loss_pct(peers.margin) if peers else None,
+        typical=cohort.value(limits.typical),
+        spread_pct=round(100 * peers.sigma, 2) if peers.is_measured else None,
+        margin_pct=loss_pct(peers.margin) if peers.is_measured else None,
     )

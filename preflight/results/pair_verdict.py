@@ -175,6 +175,7 @@ class _Judged:
             reference="partners",
             peers=len(met),
             confirmed=is_proven,
+            blocks=is_proven,
             evidence=f"{seen} with {whom} ({clip(hostlist.fold(partners))}) in {self.title}"
             + "".join(f"; for one: {failure}" for failure in failures[:1]),
         )

@@ -131,11 +131,10 @@ class Fleet:
         wall_time, settings = self.clock(), self.settings
         now, records = uptime.seconds_up(connection, wall_time), services.load(connection, names)
         suspects_of = judgements.suspects_of(connection, names)
-        witnesses = judgements.witnesses_among(connection, names)
         for name, stored in nodes.load(connection, names).items():
             evidence, suspects, record = stored.evidence, suspects_of[name], records[name]
             verdict = record.verdict(evidence.heard_at, now, wall_time, settings).brief()
-            is_asked = name in witnesses or evidence.overrides.wants_retest
+            is_asked = evidence.overrides.wants_retest
             yield NodeDetail(
                 name=name,
                 state=verdict.state,

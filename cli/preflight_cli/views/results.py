@@ -84,16 +84,15 @@ def _headline(found: Stragglers) -> str:
 
 
 def _straggler(each: Straggler) -> tuple[str | Text, ...]:
-    against = {"peers": f"{each.peers} peers", "history": "its first runs", "floor": "the floor"}
     return (
         each.node,
         each.component,
         each.metric,
-        Text(f"{each.loss_pct:.1f}%", STYLES["fail" if each.confirmed else "warn"]),
+        Text(f"{each.loss_pct:.1f}%", STYLES["fail" if each.blocks else "warn"]),
         _amount(each.value, each.unit),
         _amount(each.expected, each.unit),
         "repeatedly" if each.evidence else "twice" if each.confirmed else "once",
-        f"other pairs: {each.evidence}" if each.evidence else against[each.reference],
+        f"other pairs: {each.evidence}" if each.evidence else each.against,
     )
 
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import NamedTuple
 
+from preflight.analysis.baselines import History
 from preflight.analysis.conclusions import Straggler
-from preflight.analysis.series import ANCHOR_RUNS, Series
 from preflight.units import moment
 from preflight_dashboard import speed_figures
 from preflight_dashboard.speed_figures import Figure, Mark, Track
@@ -29,9 +29,9 @@ class Part(NamedTuple):
     # How much faster it is, in percent. None where there is nothing to compare it with.
     than_peers: float | None
     than_floor: float | None
-    than_at_first: float | None
+    than_baseline: float | None
     straggler: Straggler | None
-    is_excused: bool  # beyond a threshold or the floor, and yet no straggler
+    is_low: bool  # beyond a threshold or the floor, and yet no straggler
 
 
 class Row(NamedTuple):
@@ -87,25 +87,25 @@ def measurements_of(fleet: Fleet, name: str, metric: str = "") -> Measurements:
     return Measurements(rows, _detail(chosen, runs))
 
 
-def _row(standing: Standing, theirs: Sequence[Series]) -> Row:
+def _row(standing: Standing, history: History) -> Row:
     cohort, by_peers = standing.cohort, standing.distribution.by_peers
     slow = {each.component: each for each in standing.stragglers}
     typical = cohort.speed(standing.comparison.typical) if by_peers else None
     floor = None if cohort.floor is None else cohort.speed(cohort.floor)
     limits = [cohort.speed(each.value) for each in by_peers] + ([] if floor is None else [floor])
     parts = []
-    for series in sorted(theirs, key=lambda each: each.latest.speed):
-        speed, straggler = series.latest.speed, slow.get(series.component)
-        anchor = series.anchor if len(series.first_speeds) == ANCHOR_RUNS else None
+    for component in sorted(history.rows, key=lambda each: history.series(each).speed):
+        series, straggler = history.series(component), slow.get(component)
+        speed = series.speed
         parts.append(
             Part(
-                component=series.component,
+                component=component,
                 value=cohort.value(speed),
                 than_peers=_gain_pct(speed, typical),
                 than_floor=_gain_pct(speed, floor),
-                than_at_first=_gain_pct(speed, anchor),
+                than_baseline=_gain_pct(speed, series.baseline),
                 straggler=straggler,
-                is_excused=not straggler and any(speed < limit for limit in limits),
+                is_low=not straggler and any(speed < limit for limit in limits),
             )
         )
     return Row(standing, sorted(parts, key=_urgency))
@@ -117,8 +117,8 @@ def _gain_pct(speed: float, reference: float | None) -> float | None:
 
 def _urgency(part: Part) -> tuple[int, float]:
     if part.straggler:
-        return 0 if part.straggler.confirmed else 1, -part.straggler.loss_pct
-    return 2 if part.is_excused else 3, 0
+        return 0 if part.straggler.blocks else 1, -part.straggler.loss_pct
+    return 2 if part.is_low else 3, 0
 
 
 def _detail(row: Row, runs: Sequence[tuple[float, Work]]) -> Detail:

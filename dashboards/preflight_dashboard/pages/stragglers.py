@@ -112,7 +112,7 @@ def _urgency(standing: Standing) -> tuple[bool, bool, str, int, str]:
 
 
 def _severity(straggler: Straggler) -> tuple[bool, float, str]:
-    return not straggler.confirmed, -straggler.loss_pct, straggler.node
+    return not straggler.blocks, -straggler.loss_pct, straggler.node
 
 
 def _slow_nodes(cohorts: Sequence[Standing]) -> list[Slow]:

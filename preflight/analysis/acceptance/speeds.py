@@ -7,7 +7,7 @@ from statistics import median
 from typing import NamedTuple
 
 from preflight.analysis.conclusions import Alert, Comparison, Straggler
-from preflight.analysis.references import MIN_NODES
+from preflight.analysis.peers import MIN_NODES
 from preflight.analysis.robust import SIGMAS, loss_pct
 from preflight.analysis.series import MAD_TO_SIGMA, MEDIAN_ERROR, Cohort
 from preflight.questions.acceptance import AcceptanceBenchmark, AcceptanceRemark, Outcome
@@ -34,7 +34,7 @@ class Trial:
 
     @property
     def is_sustained(self) -> bool:
-        return self.cohort.params.get("level") == "sustained"
+        return self.cohort.is_sustained
 
 
 class Judge:
@@ -45,8 +45,10 @@ class Judge:
         self._batch_loss = _batch_loss(ours, trial.rest, min_loss_pct)
         self._slow: dict[str, dict[str, Outcome]] = {}
         for each in trial.stragglers:
-            outcome: Outcome = "failed" if each.confirmed else "incomplete"
-            self._slow.setdefault(each.node, {})[each.component] = outcome
+            # One that is only degraded is held to the stricter comparisons below.
+            if each.blocks or not each.confirmed:
+                outcome: Outcome = "failed" if each.blocks else "incomplete"
+                self._slow.setdefault(each.node, {})[each.component] = outcome
         self.benchmark = AcceptanceBenchmark(
             metric=cohort.metric,
             workload=cohort.description,
@@ -87,7 +89,7 @@ class Judge:
             limit = limit_of(reference, margin_pct)
             return {part: cohort.value(s) for part, s in run.speeds.items() if s < limit}
 
-        # Admission excuses a floor that like nodes miss too. A buyer does not.
+        # For a buyer, one run under the floor is enough.
         for part, value in below(it.floor).items() if it.floor else ():
             said = f"{value:.5g} {it.unit} is below the published floor of {it.floor:g}"
             yield [part], remark("failed", said, f"{SHARED_CAUSE} {RERUN}", component=part)

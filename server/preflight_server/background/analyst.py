@@ -6,17 +6,17 @@ from collections import deque
 from collections.abc import Iterable, Mapping
 from time import monotonic, sleep
 
-from preflight.analysis.checksums import odd_ones_out
+from preflight.analysis.checksums import judge_checksums
 from preflight.analysis.columns import Table
+from preflight.analysis.conclusions import Judged
 from preflight.analysis.distribution import distribution_of
-from preflight.analysis.runs import Runs
-from preflight.analysis.stragglers import judge_table
+from preflight.analysis.stragglers import judge_cohort
 from preflight_server.fleet import Fleet
-from preflight_server.store import revisions
+from preflight_server.store import revisions, suspects
 from preflight_server.store.cohort_cache import CohortCache
 from preflight_server.store.judgements import Summary
 from preflight_server.store.members import COHORT
-from preflight_server.store.revisions import Judged, Revision
+from preflight_server.store.revisions import Revision
 from preflight_server.updates.review import review
 
 WRITE_SECONDS = 0.02  # after which reports get their turn
@@ -53,9 +53,11 @@ class Analyst:
                 try:
                     table = self._cache.table_of(connection, cohort)
                     self._fleet.priority.give_way()
-                    judged = _judge(cohort.definition, table, self._fleet.settings.min_loss_pct)
+                    stored = suspects.of_cohort(connection, cohort_id)
+                    min_loss_pct = self._fleet.settings.min_loss_pct
+                    found, summary = _judge(cohort.definition, table, stored, min_loss_pct)
                     self._fleet.priority.give_way()
-                    revised.append(revisions.revise(connection, cohort, judged))
+                    revised.append(revisions.revise(cohort, stored, found, summary))
                 except (ArithmeticError, LookupError, ValueError):
                     log.exception("cannot judge cohort %s; the others are judged", cohort_id)
         return revised
@@ -77,14 +79,15 @@ class Analyst:
                 sleep(PAUSE_SECONDS)
 
 
-def _judge(definition: str | None, table: Table, min_loss_pct: float) -> Judged:
+def _judge(
+    definition: str | None, table: Table, before: list[Judged], min_loss_pct: float
+) -> tuple[list[Judged], Summary]:
     if definition is None:
-        odd = odd_ones_out(table)
-        return Judged(odd or (), could_tell=odd is not None)
+        return judge_checksums(table, before), Summary()
     cohort = COHORT.validate_json(definition)
-    verdict = judge_table(cohort, table, min_loss_pct)
-    compared = verdict.comparison
-    spread = distribution_of(cohort, Runs(table).speed, compared.typical, verdict.references)
-    summary = Summary(comparison=compared, alerts=tuple(verdict.alerts), distribution=spread)
-    could_tell = compared.margin_pct is not None
-    return Judged(verdict.stragglers, could_tell, summary, verdict.witnesses_before)
+    verdict = judge_cohort(cohort, table, before, min_loss_pct)
+    return verdict.judged, Summary(
+        comparison=verdict.comparison,
+        alerts=tuple(verdict.alerts),
+        distribution=distribution_of(cohort, verdict.limits),
+    )

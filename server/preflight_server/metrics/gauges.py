@@ -47,7 +47,7 @@ class FleetGauges:
 
         judgement = fleet.judgement()
         slow = {each.node for each in judgement.stragglers}
-        twice = {each.node for each in judgement.stragglers if each.confirmed}
+        twice = {each.node for each in judgement.stragglers if each.blocks}
         counts = {"true": len(twice), "false": len(slow - twice)}
         yield _gauges("stragglers", "Nodes with a slow part", "confirmed", counts)
         yield _gauge("alerts", "Losses that many nodes share", len(judgement.alerts))

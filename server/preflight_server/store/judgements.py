@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Collection
 
-from pydantic import TypeAdapter
 from sqlalchemy import Connection, select, update
 
 from preflight.analysis.conclusions import Alert, Comparison, Judgement, Straggler, Suspect
@@ -14,9 +13,8 @@ from preflight.model import Record
 from preflight_server.store.member_text import from_text
 from preflight_server.store.members import CHECKSUM, COHORT
 from preflight_server.store.sql import among
+from preflight_server.store.suspects import SUSPECT
 from preflight_server.store.tables import cohorts, members, suspects
-
-SUSPECT: TypeAdapter[Suspect] = TypeAdapter(Suspect)
 
 _SUSPECTS = (
     select(suspects.c.node, suspects.c.body)
@@ -27,13 +25,6 @@ _JUDGED = (
     select(cohorts.c.judgement, cohorts.c.is_simulated)
     .where(cohorts.c.definition.is_not(None), cohorts.c.judgement.is_not(None))
     .order_by(cohorts.c.id)
-)
-_WANTING = select(cohorts.c.id).where(cohorts.c.witnesses_before > 0)
-_WANTED_BEFORE = select(cohorts.c.witnesses_before).where(cohorts.c.id == members.c.cohort)
-_WITNESSES = select(members.c.node).where(
-    among(members.c.node),
-    members.c.cohort.in_(_WANTING),
-    members.c.oldest_at < _WANTED_BEFORE.scalar_subquery(),
 )
 _SPEEDS = select(members.c.cohort, members.c.body).where(
     among(members.c.node), members.c.workload != CHECKSUM
@@ -75,11 +66,6 @@ def suspects_of(connection: Connection, names: Collection[str]) -> dict[str, lis
     for node, body in connection.execute(_SUSPECTS, {"names": names}):
         found[node].append(SUSPECT.validate_json(body))
     return found
-
-
-def witnesses_among(connection: Connection, names: Collection[str]) -> set[str]:
-    """Those that should run again, to show whether a loss is the whole fleet's."""
-    return set(connection.scalars(_WITNESSES, {"names": names}))
 
 
 def results_of(connection: Connection, names: Collection[str]) -> dict[str, list[LatestResult]]:

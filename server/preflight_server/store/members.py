@@ -1,30 +1,25 @@
 """Each node's recent runs, filed under the cohorts that its parts are compared in."""
 
+import math
 import uuid
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-import numpy as np
 from pydantic import TypeAdapter
 from sqlalchemy import Connection, bindparam, delete, exists, select, text, update
 
+from preflight.analysis.baselines import History
 from preflight.analysis.checksums import checksum_cohort, checksum_row
-from preflight.analysis.columns import Member, Software
-from preflight.analysis.runs import row_of, series_of
-from preflight.analysis.series import (
-    Cohort,
-    by_cohort,
-    digest,
-    extend,
-    judged_of,
-    summarise,
-    versions_of,
-)
-from preflight.model import Checksum, Inventory, Measurement, Report
+from preflight.analysis.conclusions import Straggler
+from preflight.analysis.series import Cohort, by_cohort, digest, judged_of, summarise, versions_of
+from preflight.model import WHOLE_NODE, Checksum, Inventory, Measurement, Report
+from preflight.serials import serial_of
 from preflight.policy.evidence import CHECKSUMS
+from preflight_server.store import baselines, suspects
+from preflight_server.store.baselines import Part
 from preflight_server.store.member_text import from_text, gist_text, to_text
 from preflight_server.store.sql import among, upsert
-from preflight_server.store.tables import cohorts, members, suspects
+from preflight_server.store.tables import cohorts, members
 
 COHORT = TypeAdapter(Cohort)
 CHECKSUM = "checksum"
@@ -36,12 +31,12 @@ _NODE, _IDS = bindparam("name", type_=members.c.node.type), among(cohorts.c.id, 
 _FILES = select(members.c.cohort, members.c.workload, members.c.purpose, members.c.body).where(
     members.c.node == _NODE
 )
-_SUSPECTED = select(suspects.c.cohort, suspects.c.component).where(suspects.c.node == _NODE)
 _NEW_COHORT = text(
-    "INSERT INTO cohorts (id, birth, purpose, is_simulated, definition, changes, changes_judged, "
-    "last_removal, saves) VALUES (:id, :birth, :purpose, :is_simulated, :definition, 0, 0, 0, 0) "
+    "INSERT INTO cohorts (id, birth, is_simulated, definition, changes, changes_judged, "
+    "last_removal, saves) VALUES (:id, :birth, :is_simulated, :definition, 0, 0, 0, 0) "
     "ON CONFLICT (id) DO NOTHING"
 )
+_SIMULATED = select(cohorts.c.id).where(_IDS, cohorts.c.is_simulated)
 _CHANGE = update(cohorts).where(_IDS).values(changes=cohorts.c.changes + 1)
 _CHANGES = select(cohorts.c.id, cohorts.c.changes).where(_IDS)
 
@@ -52,108 +47,122 @@ class File:
 
     workload: str
     purpose: str
-    software: Software
-    rows: dict[str, Sequence[float]] = field(default_factory=dict)  # by component; time first
+    history: History = field(default_factory=History)
     definition: str | None = None  # of a cohort that may be new
-
-    @property
-    def work(self) -> tuple[str, str]:
-        """A part does it in only one cohort at a time."""
-        return self.workload, self.purpose
 
 
 Files = dict[str, File]  # by cohort
-Part = tuple[str, str]  # cohort and component
 
 
 def record(
     connection: Connection, report: Report, news: set[str], inventory: Inventory | None, now: float
 ) -> None:
-    """Files the measurements and checksums that are in `news`, to be judged later. A part that
-    moves to another cohort, as with new hardware, starts afresh there. It leaves the old one at
-    once, unless it is a suspect there.
+    """File the measurements and checksums that are in `news`, to be judged later.
+
+    A part that does the same test in another cohort, as with a new engine or new hardware, leaves
+    the old one and takes any block along.
     """
     measurements = [each for each in report.measurements if each.metric in news]
     checksums = report.checksums if CHECKSUMS in news else []
     if not measurements and not checksums:
         return
-    files = _load(connection, report.node)
-    stored = set(files)
-    measured = _add_speeds(files, report.node, measurements, inventory, report.simulated, now)
+    node, files = report.node, _load(connection, report.node)
+    stored, before = set(files), _parts(files)
+    # The uptime clock can stand still, and a run must be later than the last to end a block.
+    last = max((row[0] for f in files.values() for row in f.history.rows.values()), default=-1)
+    now = max(now, math.nextafter(last, math.inf))
+    measured = _add_speeds(connection, files, report, measurements, inventory, now)
     measured |= _add_checksums(files, checksums, inventory, report.simulated, now)
-    done = {(files[cohort].work, component) for cohort, component in measured}
-    parts = [(cohort, component) for cohort, file in files.items() for component in file.rows]
-    gone = {part for part in parts if (files[part[0]].work, part[1]) in done} - measured
-    if gone or len(parts) > MOST_PARTS or len(files) > MOST_COHORTS:
-        suspected = set(connection.execute(_SUSPECTED, {"name": report.node}).tuples())
-        gone -= suspected
-        gone |= _overflow(files, [part for part in parts if part not in gone], suspected)
+    successors = _successors(files, before, measured, inventory)
+    suspects.carry_over(connection, node, successors)
+    gone, parts = set(successors), _parts(files).difference(successors)
+    _keep_baselines(connection, node, files, gone)
+    if len(parts) > MOST_PARTS or len(files) > MOST_COHORTS:
+        gone |= _overflow(files, parts, suspects.of_node(connection, node).keys())
     for cohort, component in gone:
-        del files[cohort].rows[component]
+        files[cohort].history.remove([component])
     changed = {cohort: files[cohort] for cohort, _ in measured | gone}
     new = [
-        {"id": cohort, "birth": uuid.uuid4().hex, "purpose": f.purpose, "definition": f.definition}
+        {"id": cohort, "birth": uuid.uuid4().hex, "definition": file.definition}
         | {"is_simulated": report.simulated}
-        for cohort, f in changed.items()
-        if cohort not in stored and f.rows
+        for cohort, file in changed.items()
+        if cohort not in stored and file.history.rows
     ]
     if new:
         connection.execute(_NEW_COHORT, new)
-    _save(connection, report.node, {c: f for c, f in changed.items() if f.rows or c in stored})
+    _save(connection, node, {c: f for c, f in changed.items() if f.history.rows or c in stored})
+
+
+def rebaseline(connection: Connection, node: str) -> None:
+    """Accept the node's present speeds as its parts' baselines.
+
+    What was found against their past goes at once. A block against peers or a floor stands.
+    """
+    files = {c: file for c, file in _load(connection, node).items() if file.workload != CHECKSUM}
+    for file in files.values():
+        file.history.rebaseline()
+    _save(connection, node, files)
+    baselines.discard_dismissed(connection, node)
+    found = suspects.of_node(connection, node).items()
+    ended = [part for part, it in found if isinstance(it, Straggler) and it.reference == "history"]
+    suspects.drop(connection, node, ended)
+
+
+def dismiss(connection: Connection, node: str) -> None:
+    """Drop the node's suspects, and its last runs of the tests that found them. Baselines stay."""
+    files, found = _load(connection, node), suspects.of_node(connection, node)
+    suspects.drop(connection, node, found)
+    files = {cohort: files[cohort] for cohort, _ in found if cohort in files}
+    for file in files.values():
+        if file.workload != CHECKSUM:
+            history = file.history
+            history.rows = {part: history.series(part).without_runs() for part in history.rows}
+    _keep_baselines(connection, node, files, _parts(files))
+    _leave(connection, node, list(files))
 
 
 def forget(connection: Connection, node: str, only_simulated: bool = False) -> None:
-    query = select(members.c.cohort).where(members.c.node == node)
-    if only_simulated:
-        query = query.join(cohorts, members.c.cohort == cohorts.c.id).where(cohorts.c.is_simulated)
-    theirs = connection.scalars(query).all()
-    connection.execute(
-        delete(suspects).where(suspects.c.node == node, suspects.c.cohort.in_(theirs))
-    )
-    _leave(connection, node, theirs)
-
-
-def retire_outdated_suspects(connection: Connection, node: str, cohort: str) -> bool:
-    """A suspect whose workload or hardware has changed can never pass its old test again. Once
-    its new `cohort` has judged it, that judgement stands alone. Says whether there were any.
-    """
-    files, changed = _load(connection, node), {}
-    newer = files[cohort]
-    for old, component in connection.execute(_SUSPECTED, {"name": node}).all():
-        file, run = files[old], newer.rows.get(component)
-        if file.purpose == newer.purpose and run and run[0] > file.rows[component][0]:
-            del file.rows[component]
-            changed[old] = file
-            connection.execute(
-                delete(suspects).filter_by(cohort=old, node=node, component=component)
-            )
-    _save(connection, node, changed)
-    return bool(changed)
+    """Take a node out of its cohorts, with its suspects. Its real parts keep their baselines."""
+    files = _load(connection, node)
+    simulated = set(connection.scalars(_SIMULATED, {"ids": list(files)}))
+    leaving = simulated if only_simulated else set(files)
+    found = suspects.of_node(connection, node)
+    suspects.drop(connection, node, [part for part in found if part[0] in leaving])
+    real = [part for part in _parts(files) if part[0] in leaving - simulated]
+    _keep_baselines(connection, node, files, real)
+    _leave(connection, node, list(leaving))
 
 
 def _add_speeds(
+    connection: Connection,
     files: Files,
-    node: str,
+    report: Report,
     measurements: Iterable[Measurement],
     inventory: Inventory | None,
-    simulated: bool,
     now: float,
 ) -> set[Part]:
-    measured = set()
-    for cohort, theirs in by_cohort(judged_of(measurements), inventory, simulated).items():
-        versions = versions_of(theirs[0], inventory)
+    grouped = by_cohort(judged_of(measurements), inventory, report.simulated)
+    measured = {(cohort.id, each.component) for cohort in grouped for each in grouped[cohort]}
+    serials = {part: serial_of(part, inventory) for part in {part for _, part in measured}}
+    new: dict[Part, str | None] = {}
+    for cohort, theirs in grouped.items():
         if cohort.id not in files:
-            # A quick run cannot answer for a sustained one, nor a made-up run for a real one.
-            purpose = digest([cohort.metric, cohort.params.get("level") == "sustained", simulated])
-            software, definition = Software(versions, versions), COHORT.dump_json(cohort).decode()
-            files[cohort.id] = File(cohort.workload, purpose, software, definition=definition)
-        file = files[cohort.id]
-        for each in theirs:
-            row, run = file.rows.get(each.component), summarise(cohort, each.samples, now)
-            before = series_of(node, each.component, row, file.software) if row else None
-            file.rows[each.component] = row_of(extend(before, node, each.component, run, versions))
-            measured.add((cohort.id, each.component))
-        file.software = Software(versions, file.software.at_first)
+            definition = COHORT.dump_json(cohort).decode()
+            files[cohort.id] = File(cohort.workload, cohort.purpose, definition=definition)
+        ran = {each.component: serials[each.component] for each in theirs}
+        new |= {(cohort.id, part): ran[part] for part in files[cohort.id].history.new_among(ran)}
+    histories = {cohort: file.history for cohort, file in files.items()}
+    replaced = [(cohort, part) for cohort, part in new if part in histories[cohort].rows]
+    _keep_baselines(connection, report.node, files, replaced)
+    known = baselines.find(connection, report.node, new, histories) if new else {}
+    for cohort, theirs in grouped.items():
+        runs = {each.component: summarise(cohort, each.samples, now) for each in theirs}
+        histories[cohort.id].add(
+            runs,
+            versions_of(theirs[0], inventory),
+            {part: serials[part] for part in runs},
+            {part: known[cohort.id, part] for part in runs if (cohort.id, part) in known},
+        )
     return measured
 
 
@@ -167,16 +176,61 @@ def _add_checksums(
     measured, purpose = set(), digest([CHECKSUM, simulated])
     for component, checksum in {each.component: each for each in checksums}.items():
         cohort = checksum_cohort(checksum, inventory, simulated)
-        rows = files.setdefault(cohort, File(CHECKSUM, purpose, Software({}, {}))).rows
-        rows[component] = checksum_row(checksum, rows.get(component), now)
+        history = files.setdefault(cohort, File(CHECKSUM, purpose)).history
+        serial = serial_of(component, inventory)
+        history.remove(history.new_among({component: serial}))
+        history.rows[component] = checksum_row(checksum, history.rows.get(component), now)
+        history.serials |= {component: serial} if serial else {}
         measured.add((cohort, component))
     return measured
+
+
+def _successors(
+    files: Files, before: set[Part], measured: set[Part], inventory: Inventory | None
+) -> dict[Part, Part]:
+    """Match the parts that did not run this time with those that did their test instead.
+
+    That is the same component in another cohort, or a new device where the old one has gone.
+    """
+    gpus, nics = (inventory.gpus, inventory.nics) if inventory else ([], [])
+    devices = {gpu.pci for gpu in gpus} | {nic.name for nic in nics}
+
+    def is_fitted(component: str) -> bool:
+        return all(
+            end in devices or end.rpartition(":")[0] in devices for end in component.split(">")
+        )
+
+    done = {(files[part[0]].purpose, part[1]): part for part in sorted(measured)}
+    had = {(files[cohort].purpose, component) for cohort, component in before}
+    new = [test for test in sorted(done.keys() - had) if is_fitted(test[1])]
+    successors = {}
+    for part in sorted(before - measured):
+        test: tuple[str, str] | None = files[part[0]].purpose, part[1]
+        if test not in done and part[1] != WHOLE_NODE and not is_fitted(part[1]):
+            if test := next((each for each in new if each[0] == files[part[0]].purpose), None):
+                new.remove(test)
+        if test in done:
+            successors[part] = done[test]
+    return successors
+
+
+def _parts(files: Files) -> set[Part]:
+    return {
+        (cohort, component) for cohort, file in files.items() for component in file.history.rows
+    }
+
+
+def _keep_baselines(connection: Connection, node: str, files: Files, parts: Iterable[Part]) -> None:
+    speeds = (part for part in parts if files[part[0]].workload != CHECKSUM)
+    baselines.keep(connection, node, ((c, files[c].history.only(part)) for c, part in speeds))
 
 
 def _overflow(files: Files, parts: Iterable[Part], suspected: Collection[Part]) -> set[Part]:
     """Suspects stay, so that no node is cleared by measuring other things."""
     kept, room, over = set[str](), MOST_PARTS, set()
-    for part in sorted(parts, key=lambda p: (p not in suspected, -files[p[0]].rows[p[1]][0])):
+    for part in sorted(
+        parts, key=lambda p: (p not in suspected, -files[p[0]].history.rows[p[1]][0], p)
+    ):
         if room and (part[0] in kept or len(kept) < MOST_COHORTS):
             kept.add(part[0])
             room -= 1
@@ -188,23 +242,20 @@ def _overflow(files: Files, parts: Iterable[Part], suspected: Collection[Part]) 
 def _load(connection: Connection, node: str) -> Files:
     files = {}
     for cohort, workload, purpose, body in connection.execute(_FILES, {"name": node}).all():
-        member = from_text(body)
-        rows = dict(zip(member.components, member.numbers.tolist(), strict=True))
-        files[cohort] = File(workload, purpose, member.software, rows)
+        files[cohort] = File(workload, purpose, History.of(from_text(body)))
     return files
 
 
 def _save(connection: Connection, node: str, files: Mapping[str, File]) -> None:
-    _leave(connection, node, [cohort for cohort, file in files.items() if not file.rows])
-    ids = [cohort for cohort, file in files.items() if file.rows]
+    _leave(connection, node, [cohort for cohort, file in files.items() if not file.history.rows])
+    ids = [cohort for cohort, file in files.items() if file.history.rows]
     if not ids:
         return
     connection.execute(_CHANGE, {"ids": ids})
     rows = []
     for cohort, changes in connection.execute(_CHANGES, {"ids": ids}).all():
         file = files[cohort]
-        times = [row[0] for row in file.rows.values()]
-        numbers = np.array(list(file.rows.values()))
+        runs = file.history.rows.values()
         rows.append(
             {
                 "node": node,
@@ -212,10 +263,9 @@ def _save(connection: Connection, node: str, files: Mapping[str, File]) -> None:
                 "workload": file.workload,
                 "purpose": file.purpose,
                 "last_change": changes,
-                "oldest_at": min(times),
-                "newest_at": max(times),
-                "gist": None if file.workload == CHECKSUM else gist_text(node, file.rows.values()),
-                "body": to_text(Member(node, tuple(file.rows), file.software, numbers)),
+                "newest_at": max(run[0] for run in runs),
+                "gist": None if file.workload == CHECKSUM else gist_text(node, runs),
+                "body": to_text(file.history.as_member(node)),
             }
         )
     upsert(connection, members, rows)
@@ -232,6 +282,3 @@ def _leave(connection: Connection, node: str, ids: Sequence[str]) -> None:
         _CHANGE.values(last_removal=cohorts.c.changes + 1),
     ):
         connection.execute(statement, {"ids": ids})
-
-
-dismiss = rebaseline = forget

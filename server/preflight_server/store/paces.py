@@ -6,8 +6,8 @@ from typing import Any
 
 from sqlalchemy import Connection, Row, bindparam, false, select
 
-from preflight.analysis.paces import Pace, paces_of
-from preflight_server.store import uptime
+from preflight.analysis.paces import Pace, paces_of, with_stragglers
+from preflight_server.store import suspects, uptime
 from preflight_server.store.cohort_cache import CohortCache
 from preflight_server.store.database import Database, holding
 from preflight_server.store.members import COHORT
@@ -33,6 +33,7 @@ class Paces:
         self._database, self._turn = database, threading.Lock()
         self._gists = CohortCache(members.c.gist)
         self._cohorts: Sequence[Row[Any]] = []
+        self._behind: set[str] = set()
         self._paces: Mapping[str, Pace] = {}
 
     def by_node(self) -> Mapping[str, Pace]:
@@ -40,8 +41,11 @@ class Paces:
         with holding(self._turn, "the server is busy reading the fleet's benchmarks"):
             # Begun in its turn, or it could see an older database than the cache has.
             with self._database.read() as connection:
-                if (found := connection.execute(_SPEED_COHORTS).all()) != self._cohorts:
-                    self._paces, self._cohorts = self._read(connection, found), found
+                found = connection.execute(_SPEED_COHORTS).all()
+                behind = suspects.nodes_behind_peers(connection)
+                if (found, behind) != (self._cohorts, self._behind):
+                    self._paces = with_stragglers(self._read(connection, found), behind)
+                    self._cohorts, self._behind = found, behind
             return self._paces
 
     def _read(self, connection: Connection, found: Sequence[Row[Any]]) -> dict[str, Pace]:

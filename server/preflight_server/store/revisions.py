@@ -7,13 +7,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from sqlalchemy import Connection, Row, bindparam, delete, func, insert, select, update
+from sqlalchemy import Connection, Row, bindparam, select, update
 
-from preflight.analysis.conclusions import Suspect
-from preflight_server.store.judgements import SUSPECT, Summary
-from preflight_server.store.members import retire_outdated_suspects
+from preflight.analysis.conclusions import Judged
+from preflight_server.store import suspects
+from preflight_server.store.judgements import Summary
 from preflight_server.store.sql import among
-from preflight_server.store.tables import cohorts, members, suspects
+from preflight_server.store.tables import cohorts, members
 
 NODES_PER_STEP = 25
 
@@ -21,21 +21,6 @@ _ID = bindparam("cohort_id", type_=cohorts.c.id.type)
 _STALE = select(cohorts.c.id, cohorts.c.changes).where(cohorts.c.changes > cohorts.c.changes_judged)
 _COHORT = select(*(column for column in cohorts.c if column.name != "judgement")).where(
     cohorts.c.id == _ID, cohorts.c.changes_judged < bindparam("wanted")
-)
-_STORED = select(func.aggregate_strings(suspects.c.body, "\n")).where(suspects.c.cohort == _ID)
-_RIVALS = select(cohorts.c.id).where(cohorts.c.purpose == bindparam("purpose"), cohorts.c.id != _ID)
-_OLD, _NEW = members.alias("older"), members.alias("newer")
-_OUTDATED = (
-    select(suspects.c.node)
-    .distinct()
-    .join(_OLD, (_OLD.c.node == suspects.c.node) & (_OLD.c.cohort == suspects.c.cohort))
-    .where(
-        suspects.c.cohort.in_(_RIVALS),
-        _OLD.c.oldest_at
-        < select(_NEW.c.newest_at)
-        .where(_NEW.c.node == suspects.c.node, _NEW.c.cohort == _ID)
-        .scalar_subquery(),
-    )
 )
 _CLAIM = update(cohorts).where(
     cohorts.c.id == _ID,
@@ -46,21 +31,12 @@ _LAST_CHANGES = select(members.c.node, members.c.last_change).where(
     among(members.c.node),
     members.c.cohort + "" == _ID,  # as an expression, or SQLite walks the whole cohort
 )
-_CLEAR = delete(suspects).where(suspects.c.cohort == _ID, among(suspects.c.node))
-
-
-class Judged(NamedTuple):
-    suspects: Iterable[Suspect]
-    could_tell: bool
-    summary: Summary = Summary()
-    witnesses_before: float | None = None
 
 
 class Amendment(NamedTuple):
     node: str
-    suspects: list[Suspect]
+    suspects: list[Judged]
     is_news: bool  # rather than the same verdict with other figures
-    may_be_outdated: bool  # as a suspect in another cohort
 
 
 @dataclass
@@ -88,25 +64,19 @@ def unless_judged(connection: Connection, cohort: str, changes: int) -> Row[Any]
     return connection.execute(_COHORT, {"cohort_id": cohort, "wanted": changes}).first()
 
 
-def revise(connection: Connection, cohort: Row[Any], judged: Judged) -> Revision:
-    key = {"cohort_id": cohort.id, "purpose": cohort.purpose}
-    lines = connection.scalar(_STORED, key)
-    before = _by_node(map(SUSPECT.validate_json, lines.split("\n") if lines else ()))
-    after = _by_node(judged.suspects)
-    outdated = set(connection.scalars(_OUTDATED, key) if judged.could_tell else ())
-    amendments = []
-    for node in {*before, *after, *outdated}:
+def revise(
+    cohort: Row[Any], stored: Iterable[Judged], found: Iterable[Judged], summary: Summary
+) -> Revision:
+    before, after, amendments = _by_node(stored), _by_node(found), []
+    for node in {*before, *after}:
         old, new = before[node], after[node]
+        was, now = ({(s.component, s.confirmed, s.blocks) for s, _ in each} for each in (old, new))
         # The typical figure moves with every report, mostly in digits that nobody is shown.
-        if node in outdated or {s.reason for s in old} != {s.reason for s in new}:
-            was, now = ({(s.component, s.confirmed) for s in each} for each in (old, new))
-            amendments.append(Amendment(node, new, was != now, node in outdated))
+        shown, to_show = ({(s.reason, s.serial, at) for s, at in each} for each in (old, new))
+        if was != now or shown != to_show:
+            amendments.append(Amendment(node, new, was != now))
     amendments.sort(key=lambda each: (not each.is_news, each.node))
-    conclusion = {
-        "changes_judged": cohort.changes,
-        "judgement": judged.summary.model_dump_json(),
-        "witnesses_before": judged.witnesses_before,
-    }
+    conclusion = {"changes_judged": cohort.changes, "judgement": summary.model_dump_json()}
     return Revision(cohort, cohort.saves, conclusion, amendments)
 
 
@@ -130,23 +100,13 @@ def _amend(connection: Connection, cohort: Row[Any], step: list[Amendment]) -> s
     changes = connection.execute(_LAST_CHANGES, key).all()
     unchanged = {node for node, last_change in changes if last_change <= cohort.changes}
     step = [each for each in step if each.node in unchanged]
-    connection.execute(_CLEAR, key | {"names": unchanged})
-    rows = [
-        {"cohort": cohort.id, "node": s.node, "component": s.component, "body": s.model_dump_json()}
-        for each in step
-        for s in each.suspects
-    ]
-    if rows:
-        connection.execute(insert(suspects), rows)
-    changed = {each.node for each in step if each.is_news}
-    for each in step:
-        if each.may_be_outdated and retire_outdated_suspects(connection, each.node, cohort.id):
-            changed.add(each.node)
-    return changed
+    found = [judged for each in step for judged in each.suspects]
+    suspects.replace(connection, cohort.id, unchanged, found)
+    return {each.node for each in step if each.is_news}
 
 
-def _by_node(found: Iterable[Suspect]) -> dict[str, list[Suspect]]:
+def _by_node(found: Iterable[Judged]) -> dict[str, list[Judged]]:
     nodes = defaultdict(list)
-    for suspect in found:
-        nodes[suspect.node].append(suspect)
+    for each in found:
+        nodes[each.suspect.node].append(each)
     return nodes

@@ -7,11 +7,11 @@ from typing import Any
 
 from sqlalchemy import Connection, Row, bindparam, func, select
 
+from preflight.analysis.baselines import History
 from preflight.analysis.columns import Member
 from preflight.analysis.conclusions import Alert, Comparison, Straggler
 from preflight.analysis.distribution import Distribution
-from preflight.analysis.runs import series_of
-from preflight.analysis.series import Cohort, Series
+from preflight.analysis.series import Cohort
 from preflight_server.store.judgements import Summary
 from preflight_server.store.member_text import from_text
 from preflight_server.store.members import CHECKSUM, COHORT
@@ -56,14 +56,12 @@ def of_fleet(connection: Connection) -> list[Standing]:
     return [standing for row in connection.execute(_ALL) if (standing := _standing(row))]
 
 
-def of_node(connection: Connection, name: str) -> list[tuple[Standing, list[Series]]]:
+def of_node(connection: Connection, name: str) -> list[tuple[Standing, History]]:
     """Each of its cohorts, with only its own stragglers, and its parts there."""
     found = []
     for row in connection.execute(_OF_NODE, {"name": name}):
         if standing := _standing(row):
-            member = from_text(row.body)
-            rows = zip(member.components, member.numbers.tolist(), strict=True)
-            found.append((standing, [series_of(name, *each, member.software) for each in rows]))
+            found.append((standing, History.of(from_text(row.body))))
     return found
 
 

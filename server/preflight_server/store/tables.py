@@ -105,13 +105,11 @@ cohorts = Table(
     metadata,
     Column("id", String(32), primary_key=True),
     Column("birth", String(32), nullable=False),  # differs if it was emptied and began again
-    Column("purpose", String(32), nullable=False, index=True),
     Column("is_simulated", Boolean, nullable=False),
     Column("changes", BigInteger, nullable=False),  # how often a member has run or left
     Column("changes_judged", BigInteger, nullable=False),
     Column("last_removal", BigInteger, nullable=False),  # the change by which a member last left
     Column("saves", BigInteger, nullable=False),  # of its judgement, or a part of it
-    Column("witnesses_before", Double, index=True),
     Column("definition", Text),  # a Cohort; null for checksums
     Column("judgement", Text),  # a Summary
 )
@@ -126,11 +124,21 @@ members = Table(
     Column("workload", String(32), nullable=False),
     Column("purpose", String(32), nullable=False),
     Column("last_change", BigInteger, nullable=False),  # by its cohort's count
-    Column("oldest_at", Double, nullable=False),  # of its parts' latest runs
-    Column("newest_at", Double, nullable=False),
+    Column("newest_at", Double, nullable=False),  # of its parts' latest runs
     Column("gist", Text),  # like the body, but one row for the node; null for checksums
     Column("body", Text, nullable=False),  # see `member_text`
     Index("members_by_change", "cohort", "last_change", "node"),
+)
+
+# The past of parts that have left `members`, until they run again on any node.
+baselines = Table(
+    "baselines",
+    metadata,
+    Column("node", Name, primary_key=True),  # that it was last in
+    Column("cohort", String(32), primary_key=True),
+    Column("part", String(32), primary_key=True, index=True),  # a digest of its serial or place
+    Column("run_at", Double, nullable=False),
+    Column("body", Text, nullable=False),  # a member with one part
 )
 
 # The members that their cohort's last judgement found at fault.
@@ -140,6 +148,8 @@ suspects = Table(
     Column("cohort", String(32), primary_key=True),
     Column("node", Name, primary_key=True, index=True),
     Column("component", String(256), primary_key=True),
+    Column("run_at", Double, nullable=False),  # only a later run ends a block
+    Column("is_behind", Boolean, nullable=False),  # its peers, for which `pick` takes it last
     Column("body", Text, nullable=False),  # a Straggler or a Mismatch
 )
 

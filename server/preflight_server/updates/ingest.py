@@ -12,7 +12,7 @@ from preflight.policy.evidence import absorb
 from preflight.policy.hangs import confirm_by_peers
 from preflight.policy.recovery import benchmarks_passed, tests_passed_in, wants_retest
 from preflight.settings import Settings
-from preflight_server.store import history, jobs, judgements, members, nodes, part_faults, uptime
+from preflight_server.store import history, jobs, members, nodes, part_faults, uptime
 from preflight_server.store.history import Draft
 from preflight_server.store.profiles import Directory
 from preflight_server.updates.review import review_loaded
@@ -72,14 +72,13 @@ def _take_one_of_each(
     give_way()
     reviewed = review_loaded(connection, stored, passed, settings, wall_time, now)
     give_way()
-    witnesses = judgements.witnesses_among(connection, stored)
 
     def outcome_of(report: Report) -> Taken | ReusedIdError:
         if senders[report.id] != report.node:
             return ReusedIdError("id: already used by another node's report")
         record, stored_verdict, heard_at, _ = reviewed[report.node]
         verdict = stored_verdict.at(now, heard_at, settings.silent_after)
-        is_asked = report.node in witnesses or stored[report.node].evidence.overrides.wants_retest
+        is_asked = stored[report.node].evidence.overrides.wants_retest
         receipt = Receipt(
             state=verdict.state,
             admit=verdict.admits(),

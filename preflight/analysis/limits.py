@@ -1,0 +1,142 @@
+"""The rule for speed, as the speeds below which each part of a cohort is blocked or degraded.
+
+docs/stragglers.md gives it as a table.
+"""
+
+from functools import cached_property
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from preflight.analysis.columns import Flags
+from preflight.analysis.peers import MIN_NODES, peers_of
+from preflight.analysis.robust import MAX_LOSS, Speeds, shortfall_of
+from preflight.analysis.runs import Runs
+from preflight.analysis.series import Cohort
+from preflight.analysis.versions import version_effects
+
+LARGE_LOSS = shortfall_of(0.095)  # whatever is shown as 10% or more
+HUGE_LOSS = shortfall_of(MAX_LOSS)
+KEEPING_UP = shortfall_of(0.03)  # with peers, by being no further behind than this
+VERSION_MARGIN = 0.7  # of the margin against a part's own past: a whole node's step is surer
+
+
+class Limit(NamedTuple):
+    """One row of the rule. The arrays have an entry per part, with NaN where it does not apply."""
+
+    reference: Literal["peers", "history", "floor"]
+    expected: Speeds
+    speed: Speeds
+    blocks: bool = False
+    by_version: bool = False
+
+
+class Limits:
+    """What is expected of one cohort's parts."""
+
+    def __init__(self, cohort: Cohort, parts: Runs, is_blocked: Flags, min_loss: float) -> None:
+        self.parts, self.min_loss = parts, shortfall_of(min_loss)
+        self._floor = np.full(len(parts), cohort.speed(cohort.floor) if cohort.floor else np.nan)
+        self.versions = version_effects(parts, ~is_blocked, min_loss)
+        self._offset = self.versions.offset[parts.node]
+        self.peers = peers_of(parts, self._offset, is_blocked, min_loss)
+        self.expected = self.peers.typical + self._offset  # by peers with the same software
+        # The node whose software is of middling speed, which the others' is compared with.
+        self.typical_node = int(np.argsort(self.versions.offset, kind="stable")[parts.nodes // 2])
+        self.typical = self.peers.typical + float(self.versions.offset[self.typical_node])
+        excess = np.minimum(self.versions.excess_loss[parts.node], parts.version_loss)
+        self._version_loss = parts.version_loss - excess
+        self._own = np.where(parts.has_baseline, parts.usual + excess, np.nan)
+
+    @cached_property
+    def rows(self) -> list[Limit]:
+        """The gravest first. A part is named for the first that it is under."""
+        parts, baseline, margin = self.parts, self.parts.baseline, self.parts.own_margin
+        version_margin = VERSION_MARGIN * margin
+        since_version = _where(self._version_loss > version_margin, baseline - version_margin)
+        typical = np.full(len(parts), self.typical)
+        slower_software = _where(self._has_slower_software(version_margin), typical)
+        clearly_slower = self.expected - self.peers.warning_margin
+        return [
+            Limit("peers", self.expected, self._slow_against_peers(), blocks=True),
+            Limit("floor", self._floor, self._floor, blocks=True),
+            Limit("history", baseline, self._large_loss(), blocks=True),
+            Limit("history", baseline, since_version, by_version=True),
+            Limit("history", baseline, _where(parts.has_baseline, baseline - margin)),
+            Limit("peers", typical, slower_software, by_version=True),
+            Limit("peers", self.expected, _where(~self._is_outdated, clearly_slower)),
+        ]
+
+    def _slow_against_peers(self) -> Speeds:
+        """Return the peers' speed less their margin, eased for a small loss but never past 20%.
+
+        A warm aisle takes a few percent off every part, and would tip the slowest healthy ones
+        over the margin. So a loss under `min_loss` blocks nothing that was within it before.
+        """
+        parts, limit = self.parts, self.expected - self.peers.margin
+        accepted = self._if_small(parts.accepted_loss - parts.typical(parts.accepted_loss))
+        before = self._own_less_fleets_loss + accepted
+        # A part with no past of its own is in the same air as the rest of its node.
+        nodes_loss = parts.by_node(np.nan_to_num(before - parts.speed))[parts.node]
+        limit = np.where(
+            before >= limit,
+            np.minimum(limit, before - self.min_loss),
+            limit - self._if_small(nodes_loss),
+        )
+        lowest = self.expected - max(HUGE_LOSS, self.min_loss)
+        is_spared = self.peers.is_slower_half[parts.node] | self._is_outdated
+        return np.where(is_spared, lowest, np.maximum(limit, lowest))
+
+    def _large_loss(self) -> Speeds:
+        """Return the speed at which a part has lost 10% and is behind, or has lost 20% alone."""
+        parts = self.parts
+        large = self._own_less_fleets_loss - max(LARGE_LOSS, parts.own_margin)
+        large = np.minimum(large, self.expected - KEEPING_UP)
+        # No version explains this much, unless the fleet as a whole has lost it too.
+        is_alone = self._fleets_loss(parts.baseline, self.typical) < HUGE_LOSS - KEEPING_UP
+        huge = _where(is_alone, parts.baseline - max(HUGE_LOSS, self.min_loss))
+        limit: Speeds = np.fmax(large, huge)
+        return limit
+
+    def _has_slower_software(self, margin: float) -> Flags:
+        """Flag the parts whose software is slower than most nodes', unless they chose to move.
+
+        Those are slower than their own baselines instead, which `rebaseline` can accept.
+        """
+        (kinds, kind_of), subjects = self.parts.software, self.versions.subjects
+        usual = list(map(kinds[kind_of[self.typical_node]].now.get, subjects))
+        has_left = [bool(subjects) and list(map(k.before.get, subjects)) == usual for k in kinds]
+        is_slower: Flags = self.expected < self.typical - margin
+        return is_slower & ~np.array(has_left)[kind_of][self.parts.node]
+
+    @cached_property
+    def _own_less_fleets_loss(self) -> Speeds:
+        return self._own - self._fleets_loss(self._own, self.expected)
+
+    def _fleets_loss(self, past: Speeds, expected: Speeds | float) -> Speeds:
+        """Return the typical loss of the nodes that have lost speed, if they still keep up.
+
+        Their peers are then as slow as they are. It is zero for the parts of other nodes.
+        """
+        parts, losses = self.parts, np.nan_to_num(past - self.parts.speed)
+        has_lost = parts.by_node(losses) > parts.own_margin
+        theirs = has_lost[parts.node]
+        if np.count_nonzero(has_lost) < max(min(MIN_NODES, parts.nodes), 2):
+            return np.zeros(len(parts))
+        keep_up = parts.typical(expected - parts.speed, theirs) < KEEPING_UP
+        return np.where(theirs & keep_up, parts.typical(losses, theirs), 0)
+
+    @cached_property
+    def _is_outdated(self) -> Flags:
+        """Flag the parts that have been too busy to run since most of the fleet became faster."""
+        parts = self.parts
+        return parts.at < parts.typical(
+            np.where(np.isnan(parts.raised_at), -np.inf, parts.raised_at)
+        )
+
+    def _if_small(self, losses: Speeds) -> Speeds:
+        return np.where((losses > 0) & (losses < self.min_loss), losses, 0)
+
+
+def _where(applies: Flags, speeds: Speeds) -> Speeds:
+    return np.where(applies, speeds, np.nan)
