@@ -1,0 +1,209 @@
+"""What blocks a node, and that only the failed test, passed by the real part, brings it back."""
+
+import pytest
+
+from preflight.policy.overrides import Block, Silence
+from tests.support.lifecycle import address, new_gpu
+from tests.support.reports import busbw, finding
+
+CABLING = Block(by="ada", reason="cabling")
+HUNG = [finding("unknown", "bench.allreduce", "node", code="unfinished")]
+FINISHED = [finding("pass", "bench.allreduce", "node")]
+
+
+def make_slow(site, name="n001", factor=0.69, slots=None):
+    site[name].slow_down(factor, slots)
+    site.bench(name, times=2)
+
+
+def test_a_released_node_keeps_its_baselines(cluster):
+    site = cluster()
+    site.operator("n001").block(CABLING)
+    site.operator("n001").release("done")
+    site.operator("n002").release("at once", force=True)
+    for name in site.names[:3]:
+        make_slow(site, name, 0.95)
+    assert site.unwell == dict.fromkeys(site.names[:3], "degraded")
+
+
+def test_a_slow_node_that_is_released_stays_drained_until_it_runs_at_speed(cluster):
+    site = cluster()
+    make_slow(site)
+    assert site.wait().keys() == {"n001"}
+    site.operator("n001").release("hoping")
+    assert site.fleet.detail("n001").retest
+    site.bench("n001")
+    site.check("n001")
+    assert (site.wait().keys(), site.state("n001")) == ({"n001"}, "blocked")
+    site["n001"].slow_down(1 / 0.69)
+    site.bench("n001")
+    assert (site.wait(), site.unwell) == ({}, {})
+
+
+def test_a_node_with_a_dead_port_that_is_released_stays_drained_until_it_is_up(cluster):
+    site = cluster(4, runs=0)
+    site["n001"].ports["ionic_1"] = False
+    site.check("n001")
+    assert site.wait().keys() == {"n001"}
+    site.operator("n001").release("hoping")
+    assert (site.wait().keys(), site.codes("n001")) == ({"n001"}, {"condition"})
+    site["n001"].ports["ionic_1"] = True
+    site.check("n001")
+    assert (site.wait(), site.unwell) == ({}, {})
+
+
+def test_a_forced_release_returns_a_node_at_once_and_is_audited(cluster):
+    site = cluster()
+    make_slow(site)
+    site.wait()
+    site.operator("n001").release("we need it", force=True)
+    assert (site.wait(), site.unwell) == ({}, {})
+    assert [name for name, _ in site.audit("operator")] == ["n001"]
+    site.bench("n001", times=2)
+    assert site.unwell == {"n001": "blocked"}
+
+
+def test_a_rebaseline_accepts_a_loss_but_ends_no_block_against_peers(cluster):
+    site = cluster()
+    make_slow(site, "n001", 0.955)
+    make_slow(site, "n002", 0.85)
+    assert site.unwell == {"n001": "degraded", "n002": "blocked"}
+    for name in ("n001", "n002"):
+        site.operator(name).rebaseline("a lower power cap")
+    assert site.unwell == {"n002": "blocked"}
+    site.bench(times=2)
+    assert site.unwell == {"n002": "blocked"}
+
+
+def test_a_run_on_cpus_does_not_clear_the_fault_of_a_gpu_that_is_gone(cluster):
+    site = cluster(4)
+    node = site["n001"]
+    node.gpus[address(3)].error = "1"
+    site.check("n001")
+    node.gpus.clear()
+    node.reboot()
+    site.check("n001")
+    site.post("n001", **node.report(findings=FINISHED, measurements=[busbw(2, backend="gloo")]))
+    assert site.unwell == {"n001": "blocked"}
+    assert site.codes("n001") >= {"event", "missing"}
+
+
+@pytest.mark.parametrize(("kind", "kept"), [("gpus", 4), ("gpus", 0), ("ports", 0), ("ports", 1)])
+def test_with_no_profile_a_node_that_has_lost_parts_is_blocked(cluster, kind, kept):
+    site = cluster(4)
+    node = site["n001"]
+    setattr(node, kind, dict(list(getattr(node, kind).items())[:kept]))
+    node.reboot()
+    site.check("n001")
+    site.operator("n001").release("hoping")
+    site.operator("n001").rebaseline("without force")
+    site.check("n001")
+    assert (site.unwell, site.codes("n001")) == ({"n001": "blocked"}, {"missing"})
+    site.operator("n001").rebaseline("they went to another node", force=True)
+    site.check("n001")
+    assert site.unwell == {}
+
+
+def test_a_profile_can_say_that_fewer_parts_are_right(cluster):
+    site = cluster(4)
+    node = site["n001"]
+    node.gpus = dict(list(node.gpus.items())[:4])
+    site.check("n001")
+    assert site.codes("n001") == {"missing"}
+    site.post("n001", **node.checks(), expected={"gpus": 4})
+    assert site.unwell == {}
+
+
+def test_a_collective_that_keeps_hanging_blocks_its_node_if_peers_finish_it(cluster):
+    site = cluster(4, runs=0)
+    for _ in range(6):
+        for name in site.names:
+            site.post(name, **site[name].report(findings=HUNG if name == "n001" else FINISHED))
+    assert (site.unwell, site.codes("n001")) == ({"n001": "blocked"}, {"unfinished"})
+    site.post("n001", **site["n001"].report(findings=FINISHED))
+    assert site.unwell == {}
+
+
+def test_a_collective_that_hangs_everywhere_blocks_nobody(cluster):
+    site = cluster(4, runs=0)
+    for name in site.names * 6:
+        site.post(name, **site[name].report(findings=HUNG))
+    assert site.unwell == dict.fromkeys(site.names, "degraded")
+
+
+def test_a_port_that_keeps_going_down_is_degraded_while_it_is_up(cluster):
+    site = cluster(4, runs=0)
+    for is_up in [False, True] * 10:
+        site.now += 2
+        site["n001"].ports["ionic_1"] = is_up
+        site.check("n001")
+    assert (site.unwell, site.codes("n001")) == ({"n001": "degraded"}, {"flapping"})
+    site.wait(3600)
+    site.check("n001")
+    assert site.unwell == {}
+
+
+@pytest.mark.parametrize("fault", ["port", "event", "slow"])
+def test_a_simulated_report_changes_nothing_about_a_real_node(cluster, fault):
+    site = cluster()
+    node = site["n001"]
+    node.ports["ionic_1"] = fault != "port"
+    node.gpus[address(0)].error = "1" if fault == "event" else None
+    node.factor = 0.5 if fault == "slow" else 1
+    site.check("n001")
+    if fault == "slow":
+        site.bench("n001", times=2)
+    before = site.fleet.detail("n001")
+    node.ports["ionic_1"], node.factor = True, 1
+    node.reboot()
+    for fields in (node.checks(), node.benchmark(lambda: 1), node.benchmark(lambda: 1)):
+        site.post("n001", **fields, simulated=True)
+    after = site.fleet.detail("n001")
+    assert (after.state, after.problems, after.simulated) == ("blocked", before.problems, False)
+
+
+def test_a_hold_uses_none_of_the_budget_for_faults(cluster):
+    site = cluster(64, runs=0, gpus=2)
+    site.post("n001", **site["n001"].checks(), agent={"hold": "171 GiB of VRAM is in use"})
+    site["n002"].ports["ionic_0"] = False
+    site.check("n002")
+    assert site.wait().keys() == {"n001", "n002"}
+    del site["n003"].gpus[address(1)]
+    site.check("n003")
+    assert site.wait().keys() == {"n001", "n002", "n003"}
+
+
+def test_a_straggler_has_a_remedy_that_changes_when_its_gpu_is_replaced(cluster):
+    site = cluster()
+    make_slow(site, slots=[2])
+    detail = site.fleet.detail("n001")
+    assert address(2) not in {f.component for f in detail.findings if f.check == "bench.gemm"}
+    site["n001"].gpus[address(2)] = new_gpu()
+    site["n001"].reboot()
+    site.check("n001")
+    replaced = site.fleet.detail("n001")
+    assert (replaced.state, replaced.retest) == ("blocked", True)
+    assert "" != detail.problems[0].remedy != replaced.problems[0].remedy
+    site.bench("n001")
+    assert site.unwell == {}
+
+
+def test_a_second_block_replaces_neither_the_first_nor_a_retirement(cluster):
+    site = cluster(4, runs=0)
+    site.operator("n001").block(CABLING)
+    site.operator("n002").block(Block(by="ada", reason="sold", is_retirement=True))
+    for name in ("n001", "n002"):
+        site.operator(name).block(Block(by="grace", reason="firmware"))
+    assert [p.code for p in site.fleet.detail("n001").problems] == ["blocked", "blocked"]
+    assert (site.fleet.detail("n002").retired, site.codes("n002") >= {"retired"}) == (True, True)
+
+
+def test_a_silence_outlives_a_clock_that_jumps_forward_and_back(cluster):
+    site = cluster(4, runs=0)
+    site.operator("n001").silence(Silence(check="rdma.link", owner="ada", until=site.now + 3600))
+    site["n001"].ports["ionic_1"] = False
+    site.check("n001")
+    for jump, state in [(0, "degraded"), (86400, "blocked"), (-86400, "degraded")]:
+        site.now += jump
+        site.fleet.review_due()
+        assert site.state("n001") == state
