@@ -191,7 +191,9 @@ def main() -> None:
 
     print(f"| | Out of | {' | '.join(RULES)} |\n|---|---|---|---|")
     for kind, label in ("losses", "with no upgrade"), ("upgrade", "along with an upgrade"):
-        shares = " | ".join(f"{total[f'{rule} {kind}'] / max(total[kind], 1):.2%}" for rule in RULES)
+        shares = " | ".join(
+            f"{total[f'{rule} {kind}'] / max(total[kind], 1):.2%}" for rule in RULES
+        )
         print(f"| Lost 15% {label}: blocked by the second run | {total[kind]:,} | {shares} |")
     errors = " | ".join(f"{total[f'{rule} good']:,}" for rule in RULES)
     print(f"| Good nodes blocked | {total['node-days']:,} node-days | {errors} |")

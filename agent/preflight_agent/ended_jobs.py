@@ -8,10 +8,10 @@ another job, or taken it back.
 import re
 from functools import cache, partial
 
-from preflight.scheduler.slurm import Slurm, SlurmError
 from preflight.inspection import Inspector
 from preflight.machine import open_machine
 from preflight.probes.gpu_processes import Holder, Owner, slurm_steps
+from preflight.scheduler.slurm import Slurm, SlurmError
 from preflight_agent.job_gpus import GpuNumbers, numbers_of
 from preflight_agent.jobs import Jobs, Visit
 from preflight_agent.looks import Look

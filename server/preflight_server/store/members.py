@@ -13,8 +13,8 @@ from preflight.analysis.checksums import checksum_cohort, checksum_row
 from preflight.analysis.conclusions import Straggler
 from preflight.analysis.series import Cohort, by_cohort, digest, judged_of, summarise, versions_of
 from preflight.model import WHOLE_NODE, Checksum, Inventory, Measurement, Report
-from preflight.serials import serial_of
 from preflight.policy.evidence import CHECKSUMS
+from preflight.serials import serial_of
 from preflight_server.store import baselines, suspects
 from preflight_server.store.baselines import Part
 from preflight_server.store.member_text import from_text, gist_text, to_text
