@@ -119,7 +119,7 @@ def served(database, node="n001"):
 
 def audited(database):
     with database.read() as connection:
-        return [(e.kind, e.message) for e in audit.following(connection, 0, 100)]
+        return [(e.kind, e.message) for e in audit.page(connection, None, 100, None).audit[::-1]]
 
 
 def test_a_broken_edit_keeps_the_last_good_one_and_every_change_is_audited_once(database, file):

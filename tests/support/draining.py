@@ -75,6 +75,7 @@ class Gated(ExitStack):
     def restart(self, **settings):
         usual = {"mode": "enforce", "slurm": True, "silent_after": 1e7}
         self.fleet = Fleet(self.database, Settings(**usual | settings), lambda: self.now)
+        self.fleet.start()
         self._analyst = Analyst(self.fleet)
         self._reconciler = Reconciler(self.fleet, self.slurm)
 
@@ -117,7 +118,7 @@ class Gated(ExitStack):
 
     def audit(self, kind):
         with self.database.read() as connection:
-            entries = audit.following(connection, 0, 10_000)
+            entries = audit.page(connection, None, 10_000, None).audit[::-1]
         return [(entry.node, entry.message) for entry in entries if entry.kind == kind]
 
 

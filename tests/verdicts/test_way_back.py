@@ -206,4 +206,5 @@ def test_a_silence_outlives_a_clock_that_jumps_forward_and_back(cluster):
     for jump, state in [(0, "degraded"), (86400, "blocked"), (-86400, "degraded")]:
         site.now += jump
         site.fleet.review_due()
+        site.check("n001")
         assert site.state("n001") == state

@@ -205,12 +205,14 @@ def _successors(
     new = [test for test in sorted(done.keys() - had) if is_fitted(test[1])]
     successors = {}
     for part in sorted(before - measured):
-        test: tuple[str, str] | None = files[part[0]].purpose, part[1]
-        if test not in done and part[1] != WHOLE_NODE and not is_fitted(part[1]):
-            if test := next((each for each in new if each[0] == files[part[0]].purpose), None):
-                new.remove(test)
-        if test in done:
-            successors[part] = done[test]
+        purpose, component = files[part[0]].purpose, part[1]
+        if (purpose, component) in done:
+            successors[part] = done[purpose, component]
+        elif component != WHOLE_NODE and not is_fitted(component):
+            replacements = [test for test in new if test[0] == purpose]
+            if replacements:
+                new.remove(replacements[0])
+                successors[part] = done[replacements[0]]
     return successors
 
 
