@@ -115,6 +115,9 @@ def test_a_reason_reaches_slurm_as_one_short_line(hook):
         ("MIXED@", "", set(), {FAULT}),
         ("MIXED+FAIL", "worn out", set(), {FAULT}),
         ("DOWN", "", set(), {FAULT}),
+        ("MIXED+POWER_DOWN", "", set(), {FAULT}),
+        ("MIXED+INVALID_REG", "", set(), {FAULT}),
+        ("MIXED+DRAIN+INVALID_REG", "pf:gpu.ecc", set(), {FAULT, HOLD}),
     ],
 )
 def test_only_our_own_reason_is_replaced(hook, state, before, records, refuses):

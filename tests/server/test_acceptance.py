@@ -251,3 +251,15 @@ def test_the_report_opens_offline_and_asks_for_nothing(site, tmp_path):
         assert page.locator(".verdict strong").inner_text() == "PASSED"
         assert page.locator("script").count() == 0
     assert asked == [path.as_uri()]
+
+
+@pytest.mark.parametrize("force", [False, True])
+def test_a_rack_that_was_accepted_and_released_is_the_standard_for_the_next(site, force):
+    bench(site, "n[1-4]")
+    for name in hostlist.expand("n[1-4]"):
+        site.operator.post(f"/api/v1/nodes/{name}/release", json={"force": force})
+    for _ in range(2):
+        bench(site, "n[5-8]", speed=480)
+    fabric(site, "n[5-8]")
+    verdicts = [node.verdict for node in judged(site, "n[1-8]").nodes]
+    assert verdicts == ["pass"] * 4 + ["fail"] * 4

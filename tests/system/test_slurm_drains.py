@@ -23,22 +23,49 @@ def test_a_blocked_node_is_drained_ahead_of_any_job_and_slurm_is_told_once(clust
     assert cluster.updates() == [f"update NodeName=n002 State=DRAIN Reason={PORT_DOWN}"]
 
 
-def test_a_repaired_node_waits_for_a_release_and_then_takes_jobs(cluster):
+def assert_status_agrees_with_sinfo(cluster, drained):
+    """`drained` is what both must say can take no job."""
+
+    def refused():
+        nodes = json.loads(cluster.preflight("status", "--json"))["nodes"]
+        return [node["name"] for node in nodes if not node["admit"]]
+
+    shown = cluster.slurm.must("sinfo", "--noheader", "--Node", "--states=drain", "--format=%N")
+    assert shown.split() == drained
+    wait_for(lambda: refused() == drained, "the server to have read Slurm")
+
+
+def test_a_repaired_node_waits_for_a_release(cluster):
     cluster.reset()
     slurm, node = cluster.slurm, cluster.nodes["n001"]
     node.set_port(up=False)
     slurm.wait_until_drained("n001")
+    node.set_port(up=True)
+    cluster.wait_for_note("n001", "repaired: `preflight release` returns it")
+    assert_status_agrees_with_sinfo(cluster, ["n001"])
+
+    cluster.preflight("release", "n001")
+    slurm.wait_until_idle(4)
+    assert cluster.updates()[1:] == ["update NodeName=n001 State=UNDRAIN"]
+
+
+def test_a_node_that_is_released_before_its_repair_returns_only_after_it(cluster):
+    cluster.reset()
+    slurm, node = cluster.slurm, cluster.nodes["n001"]
+    assert_status_agrees_with_sinfo(cluster, [])
+    node.set_port(up=False)
+    slurm.wait_until_drained("n001")
     job = slurm.submit("--nodelist=n001")
+    assert_status_agrees_with_sinfo(cluster, ["n001"])
+
+    assert "rdma.link" in cluster.preflight("release", "n001")
+    cluster.wait_for_reports("n001", 2)
+    cluster.wait_for_note("n001", "released, but it stays drained until rdma.link passes")
+    assert_status_agrees_with_sinfo(cluster, ["n001"])
 
     node.set_port(up=True)
-    cluster.wait_for_reports("n001", 3)
-    cluster.wait_for_note("n001", "repaired: `preflight release` returns it")
-    assert slurm.drained() == {"n001": PORT_DOWN}
-    cluster.preflight("release", "n001")
-    cluster.wait_for_reports("n001", 1)
-
     assert job.hosts_at_completion() == ["n001"]
-    assert cluster.updates()[1:] == ["update NodeName=n001 State=UNDRAIN"]
+    assert_status_agrees_with_sinfo(cluster, [])
 
 
 def test_booting_nodes_are_held_outside_the_budget_until_they_pass(cluster):

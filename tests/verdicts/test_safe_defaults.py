@@ -47,6 +47,7 @@ STATES = (
     "/",
 )
 SILENT_AFTER = 60
+SETTINGS = {"silent_after": SILENT_AFTER, "rate_limit": 0, "anyone_may_read": True}
 on_both_databases = pytest.mark.usefixtures("db")
 
 
@@ -106,8 +107,8 @@ def test_a_server_that_cannot_store_reports_stops_vouching_until_it_can(tmp_path
     """The second lets small writes through. Only the follower is sent reports."""
     setting = "query_only = 0"
     with (
-        Server(tmp_path, silent_after=SILENT_AFTER, rate_limit=0) as leader,
-        Server(tmp_path, silent_after=SILENT_AFTER, rate_limit=0) as follower,
+        Server(tmp_path, **SETTINGS) as leader,
+        Server(tmp_path, **SETTINGS) as follower,
     ):
         follower.post(findings=[finding("pass")])
 
@@ -128,7 +129,7 @@ def test_a_server_that_cannot_store_reports_stops_vouching_until_it_can(tmp_path
 def test_a_write_lock_that_is_never_free_is_an_outage(tmp_path, hurry, monkeypatch):
     monkeypatch.setattr(uptime, "LONGEST_COUNTED_GAP", 0.5)
     with (
-        Server(tmp_path, silent_after=SILENT_AFTER, rate_limit=0) as server,
+        Server(tmp_path, **SETTINGS) as server,
         closing(sqlite3.connect(tmp_path / "server.db", timeout=10)) as other,
     ):
         server.post(findings=[finding("pass")])
@@ -150,8 +151,7 @@ def test_a_full_disk_is_an_outage(tmp_path, db, hurry, request):
             url = postgres.empty_database(options="TEMPLATE migrated TABLESPACE full_disk")
             stack.callback(postgres.drop, url)
         (tmp_path / "database-url").write_text(url)
-        settings = {"silent_after": SILENT_AFTER, "rate_limit": 0}
-        leader, follower = (stack.enter_context(Server(tmp_path, **settings)) for _ in range(2))
+        leader, follower = (stack.enter_context(Server(tmp_path, **SETTINGS)) for _ in range(2))
         follower.post(findings=[finding("pass")])
         filler = fill()
         wait_for(lambda: post_noise(follower) == 503, "the disk to take no more")
@@ -444,6 +444,7 @@ def test_invisible_characters_already_stored_reach_no_page_or_terminal(server):
             planted = func.replace(column, "MARK", INVISIBLE)
             connection.execute(update(column.table).values({column: planted}))
     env = {"PREFLIGHT_SERVER": server.url, "PREFLIGHT_TOKEN": server.token("reader")}
-    shown = [server.operator.get(path).text for path in ("/admission?nodes=n001", "/nodes/n001")]
+    (browser := server.client()).post("/signin", data={"token": env["PREFLIGHT_TOKEN"]})
+    shown = [browser.get(path).text for path in ("/admission?nodes=n001", "/nodes/n001")]
     shown += [preflight("admit", "n001", *flags, env=env).stdout for flags in ([], ["--json"])]
     assert [("Größe" in text, invisible_in(text)) for text in shown] == [(True, [])] * 4

@@ -4,13 +4,14 @@ import time
 from collections.abc import Iterator
 from contextlib import closing
 
-from preflight.api import DrainPage, NodeStanding
+from preflight import hostlist
+from preflight.api import DrainPage, NodePage, NodeStanding
 from preflight.errors import PreflightError
 from preflight.settings import Mode
 from preflight.units import ago, duration
 from preflight_agent.client import AnswerError, Client, TlsError
 from preflight_cli.doctor.notes import Note, fail, ok, skip, unknown, warn
-from preflight_cli.doctor.situation import RUN_AS_ROOT, Situation
+from preflight_cli.doctor.situation import RUN_AS_ROOT, Situation, SlurmView
 
 SECONDS = 5
 CLOSE_SECONDS, FAR_SECONDS = 2, 60
@@ -78,6 +79,8 @@ def _ask(here: Situation, client: Client) -> Iterator[Note]:
         yield skip("drains", "an agent's token may not see the budget; run this on the head node")
     else:
         yield from _drains(client)
+        if isinstance(here.slurm, SlurmView):
+            yield _reporting(here.slurm, client)
 
 
 def _refused_token(here: Situation, status: int) -> Note:
@@ -145,6 +148,17 @@ def _drains(client: Client) -> Iterator[Note]:
         yield ok("reconciler", "it reads Slurm")
     else:
         yield skip("reconciler", "the server runs without --slurm")
+
+
+def _reporting(slurm: SlurmView, client: Client) -> Note:
+    """Name the nodes that Slurm may give a job, and of which nothing is known."""
+    listed = client.ask_all(NodePage, "nodes", "nodes").nodes
+    heard = {node.name for node in listed if node.last_report}
+    in_service = {name for name, node in slurm.nodes.items() if not node.is_out_of_service}
+    if silent := hostlist.fold(in_service - heard):
+        fix = "Start the agent there, and run `preflight doctor` if it does not report."
+        return warn("nodes", f"Slurm has {silent} in service, and no agent has reported", fix)
+    return ok("nodes", "every node that Slurm has in service has reported")
 
 
 def _unseen(cause: str, *parts: str) -> Iterator[Note]:
