@@ -19,7 +19,7 @@ from preflight_server.store.member_text import from_text
 from preflight_server.store.tables import members
 from tests.support.lifecycle import Site, address, new_gpu
 
-SETTINGS = {"drain_total_pct": 100, "drain_hourly_pct": 100}
+SETTINGS = {"drain_total_pct": 100, "drain_window_pct": 100}
 SOFTWARE = {"6.12": 1, "6.14": 0.94, "6.16": 1.06}  # and the speed that each gives
 WORN, CRAWLING = 0.955, 0.6
 NAMES, SLOTS = ("n001", "n002", "n003"), (address(0), address(1))  # the other nodes stay well
