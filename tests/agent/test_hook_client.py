@@ -194,7 +194,7 @@ def test_closed_or_full_output_changes_nothing(hook, streams):
 def test_it_writes_to_no_disk(hook):
     """In a mount namespace where nothing can be written, as when every disk is full."""
     require_namespaces("--mount")
-    write_script(hook.scontrol, "echo State=MIXED")
+    write_script(hook.scontrol, r"printf 'NodeName=n001\n State=MIXED\n'")
     script = """
         for place in /tmp /var/tmp /dev/shm "$1"; do
             mount --rbind "$place" "$place" && mount -o remount,bind,ro "$place" || exit 9

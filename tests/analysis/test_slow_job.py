@@ -11,20 +11,22 @@ from preflight.analysis.slow_job.evidence import Look, Watched
 from preflight.analysis.slow_job.runs import Told, runs_of
 from preflight.analysis.slow_job.switches import shared_switch
 from preflight.model import Finding, Inventory, PortFigures, Telemetry
-from preflight.policy.problems import SILENT, STRAGGLER, Reason
+from preflight.policy.problems import STRAGGLER, Problem, silence_problem
 from preflight.simulate.fabric import leaves_of, node_names
 from preflight.simulate.jobs import SPAN, Noise, made_up_job
 from tests.support.reports import finding
 from tests.support.slow_jobs import diagnosis
 
+SLOW_ONCE = Problem(code="slow", check=STRAGGLER, severity="degraded", message="slow once")
 
-def node(name, before=None, *during, grounds=()):
+
+def node(name, before=None, *during, problems=()):
     """Each look is given as the fields in which it differs from a quiet one."""
     looks = [
         Look(600 * place, "boot")._replace(**fields)
         for place, fields in enumerate([before or {}, *(during or [{}])])
     ]
-    return Watched(name, looks[0], looks[1:], grounds)
+    return Watched(name, looks[0], looks[1:], problems)
 
 
 def seen(status, check):
@@ -49,7 +51,7 @@ def test_what_changed_ranks_above_what_was_already_so():
         node("flapped", counts("ports", flaps=4), counts("ports", flaps=5)),
         node("upgraded", *rocm),
         node("blocked", seen("fail", "pcie.width"), seen("fail", "pcie.width")),
-        node("straggler", grounds=[Reason(STRAGGLER, "slow once")]),
+        node("straggler", problems=[SLOW_ONCE]),
         node("was_hot", {}, seen("warn", "gpu.temperature"), {}),
         node("untuned", seen("warn", "host.governor"), seen("warn", "host.governor")),
     ]
@@ -99,7 +101,7 @@ def test_errors_are_not_counted_from_a_report_long_before_the_job():
 
 
 def test_silence_is_by_state_while_the_job_runs_and_by_the_others_reports_after_it():
-    silent = node("gone", grounds=[Reason(SILENT, "silent", "unknown")])
+    silent = node("gone", problems=[silence_problem(900, 0, 300)])
     nodes = [silent, *quiet(2, {}, {}, {}, {})]
     assert diagnosis(nodes).exclude == "gone"
     assert diagnosis(nodes, SPAN._replace(end=1800)).exclude == "gone"

@@ -6,11 +6,13 @@ from preflight.inspection import Inspector
 from preflight.kernel_log.events import MAX_EVENTS
 from preflight.machine.imported_log import LOG_CLOCK
 from preflight.policy.events import Events, latch, unlatch_all
+from preflight.policy.parts import NO_PARTS, PartChanges
 from preflight.simulate.node import gpu_address, make_node, nic_address
 from preflight.snapshot import save_snapshot
 from tests.support.checking import inspect, inspector, only, problems, statuses
 
 GPU, OTHER_GPU, NIC, PORT = gpu_address(2), gpu_address(6), nic_address(1), "0000:e0:01.1"
+NO_CHANGES = PartChanges(None, NO_PARTS)
 HOUR = 3600
 AMDGPU = f"amdgpu {GPU}: amdgpu: "
 XID = f"NVRM: Xid (PCI:{GPU[:-2]}): "
@@ -234,10 +236,10 @@ def test_an_old_fatal_record_is_dated_and_stays_released_until_it_happens_again(
     agent = inspector(node)
     report = agent.inspect()
     assert "15 h ago" in only(report, "kernel.gpu").message
-    released = unlatch_all(latch(Events(), report))
-    assert not latch(released, inspect(node)).latched
+    released = unlatch_all(latch(Events(), report, NO_CHANGES))
+    assert not latch(released, inspect(node), NO_CHANGES).latched
     ring.log(LOST, at=15 * HOUR)
-    assert latch(released, agent.inspect()).latched
+    assert latch(released, agent.inspect(), NO_CHANGES).latched
 
 
 def test_a_flood_of_one_fatal_line_is_one_event(node, ring):
@@ -289,7 +291,7 @@ def test_a_stalled_heartbeat_fails_without_latching_and_clears_by_itself(node, r
     ring.log(f"ionic {NIC}: FW heartbeat stalled at 77", f"ionic {NIC}: FW Down: Stopping LIFs")
     report = agent.inspect()
     assert only(report, "ainic.heartbeat", NIC).status.value == "fail"
-    assert not latch(Events(), report).latched
+    assert not latch(Events(), report, NO_CHANGES).latched
 
     restarted = "FW Up: LIFs restarted"
     ring.log(f"ionic {NIC}: FW heartbeat restored at 78", f"ionic {nic_address(2)}: {restarted}")

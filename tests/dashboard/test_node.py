@@ -3,13 +3,13 @@ import re
 from datetime import datetime, timezone
 
 import pytest
-from preflight_server.answers.problems import Problem
 
-from preflight.model import Inventory, Status
+from preflight.model import Inventory
 from preflight.simulate.gpus import swap_in_h100s
 from preflight.simulate.node import gpu_address, make_node, nic_address
 from preflight_dashboard.pages.node_drawing import draw
 from preflight_dashboard.pages.node_parts import parts_of
+from preflight_dashboard.pages.node_problems import ShownProblem
 from tests.support.checking import inspect
 from tests.support.fabric_runs import run_json
 from tests.support.reports import busbw, finding
@@ -75,8 +75,14 @@ def older(page):
     return html.unescape(re.search(r'rel="next" href="(.*?)#', page)[1])
 
 
+def fault(check, part):
+    return ShownProblem(
+        code="condition", check=check, component=part, severity="blocked", message=""
+    )
+
+
 def drawn(inventory, *components):
-    faults = [Problem(Status.FAIL, "", "", "bench.straggler", each) for each in components]
+    faults = [fault("bench.straggler", each) for each in components]
     return draw(parts_of(inventory, Inventory(), faults))
 
 
@@ -158,7 +164,7 @@ def test_a_part_that_has_vanished_is_drawn_while_a_check_misses_it(
 
 @pytest.mark.parametrize(("slots", "links"), [((2,), 0), ((2, 5), 1), ((1, 2, 5), 0)])
 def test_a_dead_link_is_marked_only_if_its_two_ends_are_clear(inventory, slots, links):
-    faults = [Problem(Status.FAIL, "", "", "xgmi.links", gpu_address(slot)) for slot in slots]
+    faults = [fault("xgmi.links", gpu_address(slot)) for slot in slots]
     drawing = draw(parts_of(inventory, Inventory(), faults))
     assert [link.ends for link in drawing.faulty_links] == [[GPU, OTHER_GPU]] * links
     assert drawing.links.count("A") == 28 - links

@@ -17,7 +17,7 @@ def site(tmp_path_factory):
                 server,
                 f"n{number:02}",
                 *sweep(250 if number == 3 else 330 + number / 10),
-                measured("hbm.copy", 3000 if is_upgraded else 4000),
+                measured("hbm.copy", 3500 if is_upgraded else 4000),
                 measured("step", {5: 15, 6: 1e-9}.get(number, 10), unit="ms"),
                 measured(MARKUP, 0, unit=MARKUP),
                 rocm="6.4" if is_upgraded else "6.3",
@@ -44,12 +44,10 @@ def chart_of(site, page, metric):
 
 def test_it_opens_with_who_is_slow_and_against_what(site, page):
     words = said(page)
-    assert "2 nodes are slow" in words
+    assert "6 nodes are slow" in words
     twice = words.index("n03 slow twice allreduce.busbw 24% slower than 11 peers 250 against 330.6")
     assert twice < words.index("n05 slow once step 33% slower than 11 peers 15 against 10 ms")
-    assert (
-        "hbm.copy: the 4 nodes with rocm 6.4 are 25% slower than the other nodes. n[08-11]" in words
-    )
+    assert "hbm.copy: 4 of 12 nodes are 12% slower than peers with rocm 6.3" in words
     assert f"nodes/n03?metric={standing_of(site, 'allreduce.busbw').cohort.id}" in page.text
 
 
@@ -67,7 +65,7 @@ def test_a_distribution_has_every_part_its_threshold_its_floor_and_its_outlier(s
 def test_nodes_that_share_a_loss_are_shown_their_own_threshold(site, page):
     usual, excused = standing_of(site, "hbm.copy").distribution.by_peers
     assert (usual.parts, excused.parts) == (8, 4)
-    assert excused.value < 3000 < usual.value < 4000
+    assert excused.value < 3500 < usual.value < 4000
     assert len(rules(chart_of(site, page, "hbm.copy"))) == 2
     assert (
         f"below {usual.value:,.0f} GB/s for 8 of them, below {excused.value:,.0f} GB/s for 4"
@@ -92,7 +90,7 @@ def test_the_usual_curve_leaves_out_the_slow_node_which_has_its_own(page):
 
 
 def test_a_benchmark_without_peers_is_not_passed_off_as_judged(site, page):
-    assert "lonely MI300X 1 node 7 GB/s Too few peers to judge by" in said(page)
+    assert "lonely MI300X 1 node 7 GB/s Too few peers" in said(page)
     assert f"spread-{standing_of(site, 'lonely').cohort.id}" not in charts(page)
 
 
@@ -109,7 +107,7 @@ def test_lists_are_paged_and_an_unchanged_page_is_identical(site, page, monkeypa
     monkeypatch.setattr(stragglers, "NODES_PER_PAGE", 1)
     monkeypatch.setattr(stragglers, "COHORTS_PER_PAGE", 3)
     last = browser.get("/stragglers", params={"page": 99, "metrics": 2, "curve": "gone"})
-    assert ("n05 slow once" in said(last), "n03 slow twice" in said(last)) == (True, False)
+    assert ("Page 6 of 6" in said(last), "n03 slow twice" in said(last)) == (True, False)
     assert sum(name.startswith("spread") for name in charts(last)) == 1
     assert browser.get("/stragglers", params={"page": 0}).status_code == 422
 

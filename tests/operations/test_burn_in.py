@@ -2,7 +2,6 @@
 
 import os
 import time
-from dataclasses import replace
 
 import pytest
 
@@ -23,7 +22,7 @@ DRAINED = frozenset({"IDLE", "DRAIN"})
 
 
 def idle(name, **fields):
-    return replace(SlurmNode(name, frozenset({"IDLE"}), partitions=frozenset({"gpu"})), **fields)
+    return SlurmNode(name, frozenset({"IDLE"}), partitions=frozenset({"gpu"}))._replace(**fields)
 
 
 def detail(name, state="healthy", **fields):

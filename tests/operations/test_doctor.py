@@ -144,7 +144,15 @@ def test_a_node_that_decides_alone_needs_no_server_or_token(site):
     assert site.problems(but=()) == []
 
 
+def test_the_head_names_slurms_nodes_that_have_never_reported(site):
+    site.server.post("n002", findings=[finding("pass")])
+    site.nodes = {name: name for name in ("n002", "n003", "n004")}
+    site.settings |= {"node": None, "token": site.server.token("reader")}
+    assert_problems(site.problems(), ("warn nodes", "n[003-004]"))
+
+
 def test_a_head_node_needs_no_agent_hook_files_or_torch(site):
+    site.server.post("n002", findings=[finding("pass")])
     del site.nodes["n001"]
     site.slurm |= {"Prolog": "/only/on/nodes/preflight-prolog", "Epilog": "/only/on/nodes/*"}
     site.settings |= {"node": None, "bench": True, "token": site.server.token("reader")}
@@ -240,6 +248,7 @@ def test_a_tripped_budget_and_a_reconciler_without_slurm_show_on_the_head(site, 
         report = report_json(findings=[finding("fail")])
         server.operator.post("/api/v1/nodes/n001/leave", json={"report": report})
         site.settings |= {"server": server.url, "token": server.token("reader"), "node": None}
+        server.post("n002", findings=[finding("pass")])
         del site.nodes["n001"]
         assert_problems(
             site.problems(), ("fail budget", "drains --reset"), ("fail reconciler", "scontrol")

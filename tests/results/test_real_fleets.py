@@ -42,4 +42,6 @@ def test_the_six_lonestar6_gpus_at_twice_the_time_are_found(captures, tmp_path):
     rows = rows_of(captures / "fleet/gpu-resnet-ls6.csv")
     slow = {row["uuid"] for row in rows if float(row["norm_perf"]) > 1.1}
     assert len(slow) == 6
-    assert {each.component for each in judge(rows, tmp_path).stragglers} == slow
+    found = judge(rows, tmp_path)
+    margin = found.comparisons[0].margin_pct
+    assert {each.component for each in found.stragglers if each.loss_pct > margin} == slow

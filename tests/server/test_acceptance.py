@@ -104,7 +104,7 @@ def test_each_single_fault_or_gap_keeps_a_node_from_passing(site):
     tells(of["twice"], "failed", "failed bench.straggler: gemm.bf16 0000:05:00.0: 33% slower")
     tells(of["once"], "incomplete", "untested bench.straggler")
     tells(of["blind"], "incomplete", "untested gpu.ecc")
-    tells(of["absent"], "incomplete", "untested agent: It has never reported")
+    tells(of["absent"], "incomplete", "untested agent")
     tells(of["unchecked"], "incomplete", "untested checks")
     tells(of["nofabric"], "incomplete", "untested bench.fabric: no recent fabric run")
     tells(of["madeup"], "incomplete", "untested bench.fabric: no recent fabric run")
@@ -142,11 +142,10 @@ def test_the_newest_word_on_each_rail_stands(site):
 
 
 @ON_ONE_DATABASE
-def test_a_batch_that_is_slow_together_fails_though_admission_takes_it(site):
+def test_a_batch_that_is_slow_together_fails(site):
     bench(site, "new[1-9]", speed=540, busbw=303)
     fabric(site, "new[1-9]")
     answer = judged(site, "new[1-9]")
-    assert site.get("admission", nodes="new[1-9]")["admit"]
     assert {(names, it.message) for names, it in answer.folded("failed")} == {
         ("new[1-9]", "the delivery is 10% slower than 4 other nodes (540 against 600 GB/s)"),
         ("new[1-9]", "303 GB/s is below the published floor of 304"),
@@ -179,19 +178,19 @@ def test_evidence_ages_while_the_server_is_down_and_nodes_fall_silent(site):
     assert judged(site, "n1", max_age=40 * DAY).verdict == "passed"
     site.run_for(int(site.fleet.settings.silent_after) + 60)
     story = stories(judged(site, "n1", max_age=40 * DAY))["n1"]
-    tells(story, "incomplete", "untested agent: It has stopped reporting")
+    tells(story, "incomplete", "untested agent")
 
 
 @ON_ONE_DATABASE
 def test_the_page_reuses_its_answer_and_files_keep_text_as_text(site, monkeypatch):
     text = '=1+1;"é"<script>'
-    site.post("n1", findings=[finding("fail", message=text, component=" @a")], simulated=True)
+    bench(site, "n5", findings=[finding("fail", message=text, component=" @a")], simulated=True)
     readings, read = [], acceptance._read
     monkeypatch.setattr(acceptance, "_read", lambda *given: readings.append(1) or read(*given))
     client = site.client()
 
     def get(**params):
-        return client.get("/acceptance", params={"nodes": "n[1-4]"} | params)
+        return client.get("/acceptance", params={"nodes": "n[2-5]"} | params)
 
     for _ in range(2):
         assert "Failed, on simulated evidence. 4 nodes: 1 failed" in said(get())

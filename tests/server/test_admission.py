@@ -93,8 +93,9 @@ def test_a_noisy_fleet_gets_a_wider_margin(server):
     assert measure(server, {"slow": 200})["state"] == "degraded"
 
 
-def test_two_nodes_are_too_few_to_tell(server):
-    assert measure(server, {"a": 318, "b": 100})["state"] == "healthy"
+@pytest.mark.parametrize(("busbw", "state"), [(305, "healthy"), (100, "degraded")])
+def test_two_nodes_are_enough_to_show_only_a_large_loss(server, busbw, state):
+    assert measure(server, {"a": 318, "b": busbw})["state"] == state
 
 
 def test_for_times_lower_is_better(server):
@@ -102,9 +103,10 @@ def test_for_times_lower_is_better(server):
     assert [found["node"] for found in server.get("stragglers")["stragglers"]] == ["slow"]
 
 
-def test_release_forgets_failures_and_slow_runs(server):
+def test_only_a_forced_release_forgets_failures_and_slow_runs(server):
     measure(server, PEERS | {"n005": 100})
     server.post("n005", measurements=[busbw(100)], findings=[finding("fail", event="e1")])
-    assert server.operator.post("/api/v1/nodes/n005/release").status_code == 200
-    assert server.post("n005", findings=[finding("pass")])["state"] == "healthy"
+    for force, state in [(False, "blocked"), (True, "healthy")]:
+        server.operator.post("/api/v1/nodes/n005/release", json={"force": force})
+        assert server.post("n005", findings=[finding("pass")])["state"] == state
     assert server.operator.post("/api/v1/nodes/ghost/release").status_code == 404

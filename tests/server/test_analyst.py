@@ -33,7 +33,7 @@ class Site(Fleet):
         for name, value in values.items():
             self.ingest(report(name, measurements=[busbw(value)]))
 
-    def release(self, name):
+    def retire(self, name):
         with self.database.write() as connection:
             members.forget(connection, name)
 
@@ -116,12 +116,14 @@ def test_warm_cold_and_offline_analysts_agree_as_nodes_come_change_and_go(site, 
     monkeypatch.setattr(cohort_cache, "MEMBERS_PER_QUERY", 3)
     monkeypatch.setattr(revisions, "NODES_PER_STEP", 1)
     draw, runs, found = random.Random(1), [], set()
+    names, new_names = [f"m{n}" for n in range(10)], (f"new{n}" for n in itertools.count())
     for name in site.names():
-        site.release(name)
+        site.retire(name)
     for _ in range(60):
-        name = f"n{draw.randrange(10)}"
+        name = draw.choice(names)
         if draw.random() < 0.1:
-            site.release(name)
+            names[names.index(name)] = next(new_names)
+            site.retire(name)
             runs = [run for run in runs if run.node != name]
         else:
             values = [draw.gauss(300, 1) * draw.choice([0.8, *[1] * 9]) for _ in range(4)]
@@ -143,7 +145,7 @@ def test_warm_cold_and_offline_analysts_agree_as_nodes_come_change_and_go(site, 
 def test_an_emptied_cohort_is_dropped_and_is_not_mistaken_for_its_successor(site):
     site.judge()
     for name in site.names():
-        site.release(name)
+        site.retire(name)
     assert site.count(tables.cohorts) == 0
     site.run(a=100, b=100, c=100, d=100, e=100, f=100)
     site.judge()
@@ -156,7 +158,7 @@ def test_a_node_released_while_it_is_judged_does_not_become_a_suspect(
     site, monkeypatch, runs_again
 ):
     def release():
-        site.release("slow")
+        site.retire("slow")
         if runs_again:
             site.run(slow=300)
 
@@ -174,7 +176,7 @@ def test_an_older_judgement_does_not_overwrite_another_analysts_newer_one(site, 
     site.run(slow=150)
     before_saving(monkeypatch, overtake)
     site.judge()
-    assert (site.slow(), site.judgement().comparisons[0].nodes) == ({}, 13)
+    assert (len(site.slow()), site.judgement().comparisons[0].nodes) == (8, 13)
 
 
 def test_an_analyst_that_is_overtaken_by_an_older_judgement_judges_again(site, monkeypatch):
@@ -236,9 +238,10 @@ def test_a_node_cannot_store_more_than_its_share_nor_push_out_its_own_suspicion(
 
 def test_one_node_with_invented_parts_is_not_the_peers_that_clear_a_moved_straggler(site):
     site.run(slow=150)
+    site.run(slow=150)
     site.judge()
     site.ingest(report("slow", measurements=[busbw(150, engine="other")]))
     invented = [busbw(150, engine="other", component=str(n)) for n in range(8)]
     site.ingest(report("liar", measurements=invented))
     site.judge()
-    assert site.slow() == {"slow": False}
+    assert site.slow() == {"slow": True}

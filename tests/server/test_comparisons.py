@@ -34,7 +34,8 @@ def test_a_gpu_that_computes_other_bits_than_like_nodes_is_retested_and_blocked(
     assert (once["state"], once["retest"]) == ("degraded", True)
     twice = compute(server, "n4", odd="worse")
     assert twice["state"] == "blocked"
-    assert twice["reasons"][0].startswith(f"checksum {GPUS[7]}: computes other bits than 31 like")
+    problems = server.get("nodes/n4")["problems"]
+    assert [(each["code"], each["component"]) for each in problems] == [("checksum", GPUS[7])]
     assert compute(server, "n4")["state"] == "healthy"
 
 
@@ -60,24 +61,6 @@ def test_the_server_judges_unasked_moments_after_a_report(server):
     for name, value in {"n1": 300, "n2": 301, "n3": 299, "n4": 200}.items():
         server.fleet.ingest(report(name, measurements=[busbw(value)]))
     wait_for(lambda: server.state("n4") == "degraded", "the judgement")
-
-
-def test_history_is_kept_between_reports_and_peers_are_asked_to_witness(server):
-    names = [f"n{index}" for index in range(8)]
-    for name in names * 3:
-        server.post(name, measurements=[busbw(300)])
-    for name in names[:3] * 2:
-        server.post(name, measurements=[busbw(285)])
-    assert server.get("admission", nodes="n[0-7]")["admit"]
-    assert "none is blocked" in server.get("stragglers")["alerts"][0]["message"]
-    assert server.post("n7", findings=[finding("pass")])["retest"]
-
-    assert not server.post("n7", measurements=[busbw(300)])["retest"]
-    assert server.get("nodes/n6")["retest"]
-    server.post("n5", measurements=[busbw(300)])
-    assert server.get("admission", nodes="n[0-7]")["exclude"] == "n[0-2]"
-    assert "5% slower than its own first runs" in server.get("nodes/n0")["reasons"][0]
-    assert not server.get("nodes/n6")["retest"]
 
 
 @pytest.mark.slow

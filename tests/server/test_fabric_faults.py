@@ -82,11 +82,15 @@ def test_a_run_is_no_sign_of_life(server):
     assert (node["state"], node["last_report"]) == ("unknown", heard)
 
 
+def release(server, **body):
+    return server.operator.post("/api/v1/nodes/n003/release", json=body).json()["state"]
+
+
 def test_a_node_that_never_reported_is_blocked_listed_and_released(server):
     post(server, run_json(slow=["n003"]))
     (node,) = server.get("nodes")["nodes"]
     assert (node["name"], node["state"], node["last_report"]) == ("n003", "blocked", None)
-    assert server.operator.post("/api/v1/nodes/n003/release").json()["state"] == "unknown"
+    assert release(server, force=True) == "unknown"
     assert server.get("nodes")["nodes"] == []
 
 
@@ -97,7 +101,7 @@ def test_no_report_clears_it(server):
     for boot in "ab":
         report = report_json("n003", findings=passes, boot_id=boot, seq=1)
         assert agent.post("/api/v1/reports", json=report).json()["state"] == "blocked"
-    assert server.operator.post("/api/v1/nodes/n003/release").json()["state"] == "healthy"
+    assert (release(server), release(server, force=True)) == ("blocked", "healthy")
 
 
 @pytest.mark.parametrize(

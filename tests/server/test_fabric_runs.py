@@ -31,7 +31,7 @@ def test_the_server_attributes_a_run_and_gives_it_back_whole(server):
 def test_a_repeat_is_answered_alike_and_does_not_undo_a_release(server):
     run = run_json(slow=["n003"])
     first = server.operator.post(RUNS, json=run)
-    server.operator.post("/api/v1/nodes/n003/release")
+    server.operator.post("/api/v1/nodes/n003/release", json={"force": True})
     second = server.operator.post(RUNS, json=run)
     assert (first.status_code, second.status_code, second.json()) == (201, 200, first.json())
     assert (server.state("n003"), len(server.get("fabric-runs")["runs"])) == ("unknown", 1)

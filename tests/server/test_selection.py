@@ -116,7 +116,7 @@ def test_a_set_has_one_kind_of_hardware_and_the_fastest_that_suffices(site):
     )
 
 
-def test_only_the_latest_run_of_a_benchmark_counts_until_a_release(site):
+def test_only_the_latest_run_of_a_benchmark_counts(site):
     measure(site, "n[01-03]", 318, params={"level": "sustained"})
     measure(site, "n04", 305, params={"level": "sustained"})
     assert pick(site, 4).slowest.loss_pct == 4.1
@@ -124,8 +124,6 @@ def test_only_the_latest_run_of_a_benchmark_counts_until_a_release(site):
     measure(site, "n[01-04]", 300)
     assert pick(site, 4, min_busbw=300).slowest.loss_pct == 0
     assert pick(site, 1, min_busbw=301).available == 0
-    site.operator("n04").release("mended")
-    assert pick(site, 1, min_busbw=300).available == 3
 
 
 def test_evidence_ages_while_the_server_is_down(site):

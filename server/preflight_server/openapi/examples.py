@@ -32,7 +32,7 @@ _DRAIN = {
     "node": "n007",
     "status": "drained",
     "reason": f"pf:{WHY}",
-    "note": "still failing",
+    "note": "rdma.link still fails",
     "since": TIME,
     "relapses": 0,
 }
@@ -127,6 +127,8 @@ EXAMPLES: dict[str, Any] = {
     "OffenderQuestion": {"nodes": "n[001-064]"},
     "ForecastQuestion": {"nodes": "n[001-064]", "bytes": 2**30, "checkpoint_seconds": 300},
     "Remark": {"by": "alice", "reason": "cable replaced"},
+    "ForceableRemark": {"by": "alice", "reason": "cable replaced", "force": False},
+    "TypedNames": {"nodes": "N007,n8"},
     "SilenceRequest": {"owner": "alice", "until": "2027-02-01T00:00:00Z", "check": "rdma.link"},
     "AcceptanceQuestion": {"nodes": "n[001-064]", "max_age": 604800},
     # What is answered.
@@ -177,6 +179,7 @@ EXAMPLES: dict[str, Any] = {
         "left_out": [{"reason": "blocked: rdma.link", "count": 1, "nodes": "n007"}],
         "basis": {"oldest": TIME, "newest": TIME, "unseen": [], "simulated": False},
     },
+    "MatchedNames": {"nodes": ["n007"], "unknown": {"n8": "n008"}},
     "NodePage": {"mode": "enforce", "budget_tripped": False, "nodes": [_NODE], "next": "n007"},
     "NodeDetail": {
         **_NODE,

@@ -20,8 +20,6 @@ def test_a_repaired_node_waits_for_an_operator_by_default(gated):
     assert site.wait() == {"n002": PORT}
     assert site.note("n002") == "drained: repaired: `preflight release` returns it"
     site.operator("n002").release("cable")
-    assert "once its agent's next check passes" in site.note("n002")
-    site.post("n002", "pass")
     assert site.wait() == {}
 
 
@@ -29,8 +27,10 @@ def test_a_release_does_not_return_a_node_whose_fault_persists(gated):
     site = drained(gated)
     site.operator("n002").release("")
     assert site.wait() == {"n002": PORT}
-    site.post("n002", "fail", "pass")
+    site.post("n002", "fail", "unknown", "skip")
     assert site.wait() == {"n002": PORT}
+    site.post("n002", "pass")
+    assert site.wait() == {}
 
 
 def test_the_test_that_failed_must_pass_several_times_running(gated):
