@@ -23,9 +23,9 @@ import numpy as np
 import psutil
 from sqlalchemy import insert, select, update
 
+from preflight.analysis.baselines import Series
 from preflight.analysis.columns import Member, Software
-from preflight.analysis.runs import row_of
-from preflight.analysis.series import cohort_of, extend, summarise
+from preflight.analysis.series import cohort_of, summarise
 from preflight.model import Inventory, Measurement, Report
 from preflight.settings import Settings
 from preflight.simulate.speeds import GPUS_PER_NODE, Values, samples_of, true_speeds
@@ -73,10 +73,10 @@ def histories() -> Values:
     speeds, rows = true_speeds(random, POOL_NODES, TYPICAL, SPREAD), []
     speeds[::1000] *= SLOW
     for runs in np.stack([samples_of(random, speeds) for _ in range(3)], axis=1).tolist():
-        series = extend(None, "", "", summarise(cohort, runs[0], 0), {})
-        for samples in runs[1:]:
-            series = extend(series, "", "", summarise(cohort, samples, 0), {})
-        rows.append(row_of(series))
+        series = Series()
+        for samples in runs:
+            series = series.after(summarise(cohort, samples, 0))
+        rows.append(series)
     return np.array(rows)
 
 
@@ -90,7 +90,7 @@ def fill(fleet: Fleet, nodes: int) -> None:
         for pattern in connection.execute(select(members_table)).mappings().all():
             rows = []
             for number in range(1, nodes):
-                software = Software(software_of(number), software_of(number))
+                software = Software(software_of(number))
                 member = Member(f"n{number}", GPUS, software, random.choice(pool, len(GPUS)))
                 own = {"node": member.node, "last_change": number + 1, "body": to_text(member)}
                 rows.append({**pattern, **own})

@@ -1,7 +1,7 @@
 """How often the straggler rule is wrong, on simulated fleets, beside other tools' rules.
 
-It drives the server's own analysis with the shipped defaults. A GPU is found when it is blocked
-after its retest. Seeded, so every run prints the same tables.
+It drives the server's own analysis with the shipped defaults. A GPU is named when it is still
+slow after its retest, whether its node is then blocked or degraded. Seeded, so every run prints the same tables.
 
     python benchmarks/detection.py [--scale 0.1]
 """
@@ -18,13 +18,12 @@ from dataclasses import dataclass
 import numpy as np
 from peer_rules import RULES, Flags
 
-from preflight.analysis.series import Series, cohort_of, extend, summarise
-from preflight.analysis.stragglers import judge_cohort
+from preflight.analysis.offline import Comparer
+from preflight.analysis.series import cohort_of, summarise
 from preflight.model import Measurement
 from preflight.simulate.speeds import GPUS_PER_NODE, Values, samples_of, true_speeds
 
-OURS = "Preflight"
-NAMED = "Preflight, before the retest"
+NAMED, BLOCKED = "Preflight names", "Preflight blocks"
 TFLOPS = 680  # so that node_smoke's fixed floor of 600 is 12% below a typical GPU
 GEMM = cohort_of(Measurement(metric="gemm.bf16", unit="TFLOP/s", samples=[TFLOPS]), None)
 SIZES = (8, 16, 64, 512, 4096)
@@ -61,9 +60,9 @@ class Fleet:
         bad_nodes = max(int(case.bad_share * case.nodes), case.bad_share > 0)
         slow[random.permutation(case.nodes)[:bad_nodes], :slow_gpus] = True
         self.slow: Flags = slow.ravel()
-        self.series: dict[int, Series] = {}
+        self.comparer = Comparer(GEMM)
         self.ticks = itertools.count(1)
-        self.ever = {rule: np.zeros(slow.size, bool) for rule in (OURS, NAMED, *RULES)}
+        self.ever = {rule: np.zeros(slow.size, bool) for rule in (NAMED, BLOCKED, *RULES)}
 
     def run(self, loss: float) -> None:
         """Every node is measured, and those that a rule suspects are measured again."""
@@ -71,7 +70,6 @@ class Fleet:
         first, second = samples_of(self.random, speeds), samples_of(self.random, speeds)
         everyone = self.random.permutation(len(speeds) // GPUS_PER_NODE).tolist()
         suspects = self._measure(first, everyone)
-        self.ever[NAMED][suspects] = True
         if suspects:
             self._measure(second, {gpu // GPUS_PER_NODE for gpu in suspects})
         medians, retests = np.median(first, axis=1), np.median(second, axis=1)
@@ -81,14 +79,13 @@ class Fleet:
 
     def _measure(self, samples: Values, nodes: Iterable[int]) -> list[int]:
         """Gives the GPUs for which a retest is wanted."""
-        rows, none = samples.tolist(), dict[str, str]()
+        rows = samples.tolist()
         for node in nodes:
-            name, at = f"n{node}", next(self.ticks)
-            for gpu in range(node * GPUS_PER_NODE, (node + 1) * GPUS_PER_NODE):
-                run = summarise(GEMM, rows[gpu], at)
-                self.series[gpu] = extend(self.series.get(gpu), name, str(gpu), run, none)
-        found = judge_cohort(GEMM, list(self.series.values())).stragglers
-        self.ever[OURS][[int(each.component) for each in found if each.confirmed]] = True
+            gpus, at = range(node * GPUS_PER_NODE, (node + 1) * GPUS_PER_NODE), next(self.ticks)
+            self.comparer.add(f"n{node}", {str(g): summarise(GEMM, rows[g], at) for g in gpus}, {})
+        found = self.comparer.judge().stragglers
+        self.ever[NAMED][[int(each.component) for each in found if each.confirmed]] = True
+        self.ever[BLOCKED][[int(each.component) for each in found if each.blocks]] = True
         return [int(each.component) for each in found if not each.confirmed]
 
     def score(self) -> Counter[str]:
@@ -125,7 +122,7 @@ def cases(scale: float) -> Iterator[Case]:
 
 
 def show_found(title: str, rows: dict[str, Counter[str]]) -> None:
-    rules = (OURS, *RULES)
+    rules = (NAMED, BLOCKED, *RULES)
     _heading(title, "Slow GPUs", *rules)
     for label, counts in rows.items():
         shares = (f"{counts[f'{rule} found'] / counts['slow']:.1%}" for rule in rules)
@@ -133,7 +130,7 @@ def show_found(title: str, rows: dict[str, Counter[str]]) -> None:
 
 
 def show_false(title: str, rows: dict[str, Counter[str]]) -> None:
-    rules = (OURS, NAMED, *RULES)
+    rules = (NAMED, BLOCKED, *RULES)
     _heading(title, "Healthy nodes", *rules)
     for label, counts in rows.items():
         _row(label, f"{counts['healthy']:,}", *(f"{counts[f'{rule} false']:,}" for rule in rules))
@@ -173,9 +170,10 @@ def main() -> None:
     show_found("10% slow, no history", found)
     show_found("Lost 5%", {"At once": total("sudden"), "At 0.2% a run": total("decay")})
     false = {f"{nodes:,} nodes, one run": total("peers", (nodes,)) for nodes in SIZES}
+    false["64 to 4,096 nodes, spread 2%, one run"] = total("peers", large, spread=0.02)
     false["All sizes, 30 runs"] = total("steady")
     false["Beside GPUs that lose 5%"] = total("sudden") + total("decay")
-    show_false("Blocked in error", false)
+    show_false("In error", false)
 
 
 if __name__ == "__main__":

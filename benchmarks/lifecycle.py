@@ -54,7 +54,7 @@ class Cluster:
         self.serials = np.arange(self._healthy.size).reshape(self._healthy.shape)
         self.version, self._software = np.zeros(nodes, int), np.ones(nodes)
         self._effects = itertools.cycle(self.random.permutation(UPGRADE_EFFECTS))
-        self._effect, self._upgrade_order = 0.0, np.arange(nodes)
+        self._effect, self._upgrade_order = 0.0, self.random.permutation(nodes)
         self._is_warm = np.zeros(nodes, bool)
         self.faults: dict[int, Fault] = {}
 
@@ -77,7 +77,7 @@ class Cluster:
             self.faults[node] = Fault(one if self.random.random() < 0.5 else every)
         is_rush = day % BUSY_EVERY >= BUSY_EVERY - BUSY_DAYS
         is_free = self.random.random(self.nodes) > (BUSY_SHARE if is_rush else USUALLY_BUSY)
-        return np.flatnonzero(is_free).tolist()
+        return [int(node) for node in np.flatnonzero(is_free)]
 
     def measure(self, node: int) -> Values:
         speeds = self._healthy[node] * self._software[node] * (1 - WARM_LOSS * self._is_warm[node])

@@ -15,7 +15,8 @@ from preflight.hardware import AMD
 from preflight.inspection import Inspector
 from preflight.machine import open_machine
 from preflight.readings import known, need
-from preflight.scheduler.slurm import Slurm, SlurmError, SlurmNode, scontrol_for
+from preflight.scheduler.slurm import Slurm, SlurmError, scontrol_for
+from preflight.scheduler.slurm_node import SlurmNode
 from preflight.settings import Settings
 from preflight_agent.calls import Job
 from preflight_agent.looks import Look

@@ -48,7 +48,7 @@ class Jobs:
     def leave(self, job: Job) -> Visit:
         """Of a job that began before this agent did, nothing is known."""
         with self._lock:
-            return replace(self._running.pop(job.id, None) or Visit(job), has_ended=True)
+            return replace(self._running.pop(job.id, Visit(job)), has_ended=True)
 
     def running(self) -> list[Visit]:
         with self._lock:

@@ -187,7 +187,7 @@ def _print_only_visible(stream: TextIO) -> None:
     def filtered(text: str) -> int:
         return write(visible(text) if isinstance(text, str) else text)  # click tries bytes first
 
-    stream.write = filtered  # type: ignore[method-assign, assignment]
+    stream.write = filtered  # type: ignore[method-assign]
 
 
 def _drop_what_cannot_be_written() -> None:

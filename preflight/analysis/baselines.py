@@ -52,8 +52,8 @@ class Series(NamedTuple):
 
         It rises when two runs agree on a higher speed, as after a repair.
         """
-        first, usual = self[6:9], self.usual
-        version_loss, raised_at = self.version_loss, self.raised_at
+        first: Sequence[float] = self.first, self.second, self.third
+        usual, version_loss, raised_at = self.usual, self.version_loss, self.raised_at
         gain = min(run.speed, self.speed) - usual
         if gain > max(MIN_CHANGE, 2 * abs(run.speed - self.speed), 4 * run.noise):
             first, usual, raised_at = (self.speed, run.speed, nan), usual + gain, run.at

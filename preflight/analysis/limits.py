@@ -107,11 +107,13 @@ class Limits:
         usual = list(map(kinds[kind_of[self.typical_node]].now.get, subjects))
         has_left = [bool(subjects) and list(map(k.before.get, subjects)) == usual for k in kinds]
         is_slower: Flags = self.expected < self.typical - margin
-        return is_slower & ~np.array(has_left)[kind_of][self.parts.node]
+        is_slower &= ~np.array(has_left)[kind_of][self.parts.node]
+        return is_slower
 
     @cached_property
     def _own_less_fleets_loss(self) -> Speeds:
-        return self._own - self._fleets_loss(self._own, self.expected)
+        speeds: Speeds = self._own - self._fleets_loss(self._own, self.expected)
+        return speeds
 
     def _fleets_loss(self, past: Speeds, expected: Speeds | float) -> Speeds:
         """Return the typical loss of the nodes that have lost speed, if they still keep up.

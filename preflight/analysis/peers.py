@@ -43,7 +43,7 @@ def peers_of(parts: Runs, offset: Speeds, is_blocked: Flags, min_loss: float) ->
     speeds = np.where(has_gained, parts.usual, parts.speed) - offset
     is_peer, is_fleet_slower = _without_losses(parts, speeds, is_blocked)
     is_peer, lone_fast_node = _near_the_fastest(parts, speeds, is_peer)
-    is_slower_half = np.zeros(parts.nodes, bool)
+    is_slower_half: Flags = np.zeros(parts.nodes, bool)
     if not is_fleet_slower:
         is_slower_half = _slower_half(parts, speeds, is_peer, min_loss)
         is_peer &= ~is_slower_half[parts.node]

@@ -32,7 +32,8 @@ def version_effects(parts: Runs, is_peer: Flags, min_loss: float) -> VersionEffe
     """
     kinds, _ = parts.software
     subjects = sorted({subject for kind in kinds for subject in kind.changed_speed})
-    offset, excess_loss = np.zeros(parts.nodes), np.zeros(parts.nodes)
+    offset: Speeds = np.zeros(parts.nodes)
+    excess_loss = np.zeros(parts.nodes)
     if subjects:
         now = [tuple(map(kind.now.get, subjects)) for kind in kinds]
         before = [tuple(map(kind.before.get, subjects)) if kind.before else None for kind in kinds]
@@ -49,7 +50,7 @@ def version_effects(parts: Runs, is_peer: Flags, min_loss: float) -> VersionEffe
 def differences(ours: Software, theirs: Software, subjects: Collection[str]) -> tuple[str, str]:
     """Name each side's versions where two nodes differ; only of `subjects`, if any of those do."""
     differing = [
-        name for name in ours.now | dict(theirs.now) if ours.now.get(name) != theirs.now.get(name)
+        name for name in {*ours.now, *theirs.now} if ours.now.get(name) != theirs.now.get(name)
     ]
     named = [name for name in differing if name in subjects] or differing
     our, their = (
@@ -65,7 +66,7 @@ def describe(versions: Mapping[str, str]) -> str:
 def _offsets_from_steps(parts: Runs, running: Groups, coming_from: Groups) -> Speeds:
     """Place each kind of software by the nodes that moved between it and a commoner kind."""
     last_step, all_steps = parts.last_step[parts.starts], parts.all_steps[parts.starts]
-    offset, offset_before = np.full((2, parts.nodes), np.nan)
+    offset, offset_before = np.full(parts.nodes, np.nan), np.full(parts.nodes, np.nan)
     commonest = next(iter(running.values()))
     # With no such nodes, go by all that upgrades have done to each. Nodes of different ages have
     # seen different upgrades, so this may lower what is expected but never raises it.
@@ -95,7 +96,7 @@ def _offsets_from_speeds(parts: Runs, known: Speeds, is_peer: Flags, min_loss: f
     offset, running = np.zeros(parts.nodes), _groups(parts, (_key(kind.now) for kind in kinds))
     if len(running) == 1:
         return offset
-    speeds, counts = parts.by_node(parts.usual) - known, parts.by_node(1.0 * is_peer) > 0
+    speeds, counts = parts.by_node(parts.usual) - known, parts.by_node(is_peer.astype(float)) > 0
     groups = [(nodes, nodes[counts[nodes]]) for nodes in running.values()]
     groups = [(nodes, peers) for nodes, peers in groups if len(peers) >= MIN_NODES]
     # A node that came from software which is still in use has shown what the change does.

@@ -88,6 +88,8 @@ def absorb(
     """Return the evidence after a report, and the checks and metrics on which it is current."""
     if evidence.is_history_only(report):
         return evidence, set()
+    if evidence.simulated and not report.simulated:  # nothing that was made up holds for it
+        evidence = Evidence(overrides=evidence.overrides, fabric_faults=evidence.fabric_faults)
     order, standing = place(evidence.order, report, now, silent_after)
     covered = evidence.covered if order.boot_id == evidence.order.boot_id else {}
     metrics = {measurement.metric for measurement in report.measurements}

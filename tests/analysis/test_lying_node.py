@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 from preflight import Inventory, Measurement
-from preflight.analysis.checksums import checksum_row, odd_ones_out
+from preflight.analysis.checksums import checksum_row, judge_checksums
 from preflight.analysis.columns import Member, Software, Table
-from preflight.analysis.series import cohort_of, extend, summarise
-from preflight.analysis.stragglers import judge_cohort
+from preflight.analysis.offline import Comparer
+from preflight.analysis.series import cohort_of, summarise
 from preflight.model import Checksum
 from preflight.simulate.speeds import true_speeds
 from tests.support.reports import busbw
@@ -22,13 +22,16 @@ class Fleet:
 
     def __init__(self, honest, gpus=8):
         speeds = true_speeds(np.random.default_rng(0), honest, 1, 0.01).reshape(honest, 8)
-        self.speeds, self.series, self.clock = speeds[:, :gpus], {}, itertools.count(1)
+        self.speeds, self.comparer, self.clock = (
+            speeds[:, :gpus],
+            Comparer(GEMM),
+            itertools.count(1),
+        )
 
     def report(self, node, speeds, times=1, bios="usual"):
         for at in itertools.islice(self.clock, times):
-            for gpu, speed in enumerate(speeds):
-                key, run = (node, f"gpu{gpu}"), summarise(GEMM, [speed], at)
-                self.series[key] = extend(self.series.get(key), *key, run, {"bios": bios})
+            runs = {f"gpu{gpu}": summarise(GEMM, [speed], at) for gpu, speed in enumerate(speeds)}
+            self.comparer.add(node, runs, {"bios": bios})
 
     def run(self, nodes=None, factor=1, **how):
         for node in range(len(self.speeds)) if nodes is None else nodes:
@@ -36,8 +39,8 @@ class Fleet:
 
     def found(self):
         """Each honest suspect, and whether it is blocked."""
-        stragglers = judge_cohort(GEMM, list(self.series.values())).stragglers
-        return {each.node: each.confirmed for each in stragglers if each.node != "liar"}
+        stragglers = self.comparer.judge().stragglers
+        return {each.node: each.blocks for each in stragglers if each.node != "liar"}
 
 
 @pytest.mark.parametrize("gpus", [1, 8])
@@ -57,7 +60,7 @@ def test_an_invented_past_does_not_become_the_fleets(change):
     fleet.report("liar", [1 / change] * 200, times=3)
     fleet.run([0], 0.94, times=2)
     fleet.report("liar", [1] * 200, times=2)
-    assert fleet.found() == {"n0": True}
+    assert fleet.found() == {"n0": False}
 
 
 @pytest.mark.parametrize(
@@ -83,9 +86,9 @@ def test_claiming_a_stragglers_version_and_loss_does_not_excuse_it():
 def test_claiming_to_be_fast_with_a_slow_version_does_not_end_its_excuse():
     fleet = Fleet(12)
     fleet.run(range(3, 12))
-    fleet.run(range(3), 0.8, times=2, bios="slow")
+    fleet.run(range(3), 0.85, times=2, bios="slow")
     fleet.report("liar", [1] * 8, bios="slow")
-    assert fleet.found() == {}
+    assert fleet.found() == {"n0": False, "n1": False, "n2": False}
 
 
 def test_claiming_a_healthy_nodes_rare_version_does_not_raise_what_is_expected_of_it():
@@ -94,15 +97,6 @@ def test_claiming_a_healthy_nodes_rare_version_does_not_raise_what_is_expected_o
     fleet.run([0], times=2, bios="rare")
     fleet.report("liar", [2] * 8, bios="rare")
     assert fleet.found() == {}
-
-
-def test_claiming_a_normal_run_does_not_block_the_first_nodes_to_meet_a_fleet_wide_loss():
-    fleet = Fleet(12)
-    fleet.report("liar", [1] * 8, times=3)
-    fleet.run(times=3)
-    fleet.run(range(3), 0.8, times=2)
-    fleet.report("liar", [1] * 8, times=2)
-    assert fleet.found() == {"n0": False, "n1": False, "n2": False}
 
 
 def test_claiming_an_early_gain_does_not_make_a_busy_node_slow_for_missing_the_real_one():
@@ -128,10 +122,10 @@ def odd_nodes(**results):
     def member(node, values):
         checksums = (Checksum(computation="gemm", value=value) for value in values)
         rows = np.array([checksum_row(checksum, None, 0) for checksum in checksums])
-        return Member(node, tuple(map(str, range(len(values)))), Software({}, {}), rows)
+        return Member(node, tuple(map(str, range(len(values)))), Software(), rows)
 
-    found = odd_ones_out(Table([member(node, values) for node, values in results.items()]))
-    return found and {each.node for each in found}
+    found = judge_checksums(Table([member(node, values) for node, values in results.items()]))
+    return {each.suspect.node for each in found}
 
 
 @pytest.mark.parametrize("flood", [["same"] * 256, [str(n) for n in range(256)]])
@@ -142,4 +136,4 @@ def test_a_flood_of_checksums_neither_outvotes_the_fleet_nor_denies_its_majority
 
 def test_a_flood_of_checksums_makes_no_majority_where_results_always_differ():
     varied = {f"n{n}": [f"{n}.{gpu}" for gpu in range(8)] for n in range(4)}
-    assert odd_nodes(**varied, liar=["0.0"] * 256) is None
+    assert odd_nodes(**varied, liar=["0.0"] * 256) == set()

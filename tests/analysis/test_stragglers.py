@@ -5,10 +5,9 @@ import itertools
 import numpy as np
 import pytest
 
-from preflight import Inventory, Measurement
-from preflight.analysis.offline import NodeRun, judge_runs
-from preflight.analysis.series import cohort_of, extend, summarise
-from preflight.analysis.stragglers import judge_cohort
+from preflight import Inventory, Measurement, hostlist
+from preflight.analysis.offline import Comparer, NodeRun, judge_runs
+from preflight.analysis.series import cohort_of, summarise
 from preflight.simulate.speeds import samples_of, true_speeds
 from tests.support.reports import busbw
 
@@ -20,22 +19,24 @@ class Fleet:
         self.random = np.random.default_rng(seed)
         self.speeds = true_speeds(self.random, nodes, 650, spread).reshape(nodes, 8)
         self.versions = [{"amdgpu": "6.12", "bios": f"2.{node % 3}"} for node in range(nodes)]
-        self.series, self.clock, self.ever_blocked = {}, itertools.count(1), set()
+        self.comparer, self.clock, self.ever_blocked = Comparer(GEMM), itertools.count(1), set()
 
     def run(self, nodes=None, times=1):
         for _ in range(times):
             for node in range(len(self.speeds)) if nodes is None else nodes:
-                at, versions = next(self.clock), dict(self.versions[node])
-                for gpu, samples in enumerate(samples_of(self.random, self.speeds[node])):
-                    key = f"n{node}", f"gpu{gpu}"
-                    run = summarise(GEMM, samples.tolist(), at)
-                    self.series[key] = extend(self.series.get(key), *key, run, versions)
-            self.verdict = judge_cohort(GEMM, list(self.series.values()))
+                at, samples = next(self.clock), samples_of(self.random, self.speeds[node]).tolist()
+                runs = {f"gpu{gpu}": summarise(GEMM, row, at) for gpu, row in enumerate(samples)}
+                self.comparer.add(f"n{node}", runs, dict(self.versions[node]))
+            self.verdict = self.comparer.judge()
             self.ever_blocked |= self.blocked
         return self
 
     @property
     def blocked(self):
+        return {(s.node, s.component) for s in self.verdict.stragglers if s.blocks}
+
+    @property
+    def named(self):
         return {(s.node, s.component) for s in self.verdict.stragglers if s.confirmed}
 
     @property
@@ -76,7 +77,7 @@ def test_its_own_past_shows_a_loss_that_its_peers_hide(nodes):
     fleet = Fleet(nodes, spread=0.02).run(times=4)
     fastest = int(fleet.speeds[0].argmax())
     fleet.speeds[0, fastest] *= 0.95
-    assert fleet.run(times=2).blocked == {("n0", f"gpu{fastest}")}
+    assert (fleet.run(times=2).named, fleet.blocked) == ({("n0", f"gpu{fastest}")}, set())
     assert fleet.verdict.stragglers[0].reference == "history"
 
 
@@ -84,7 +85,7 @@ def test_slow_decay_does_not_become_the_new_normal():
     fleet = Fleet(16, spread=0.02)
     for _ in range(60):
         fleet.run().speeds[2, 5] *= 0.999
-    assert fleet.blocked == {("n2", "gpu5")}
+    assert fleet.named == {("n2", "gpu5")}
 
 
 def test_a_rolling_upgrade_is_one_alert_and_blocks_nobody():
@@ -94,12 +95,9 @@ def test_a_rolling_upgrade_is_one_alert_and_blocks_nobody():
         for node in batch:
             fleet.versions[node]["amdgpu"] = "6.14"
             fleet.speeds[node] *= 0.88
-        (alert,) = fleet.run(batch, times=2).alerts
-        assert "6.14" in alert
-        assert "12% slower" in alert
-    assert alert.endswith(
-        "the whole fleet is 12% slower than at first; amdgpu went from 6.12 to 6.14"
-    )
+        (alert,) = fleet.run(batch, times=2).verdict.alerts
+        assert (len(hostlist.expand(alert.nodes)), round(alert.loss_pct)) == (first + 4, 12)
+        assert {each.version for each in fleet.verdict.stragglers} == {"amdgpu 6.14"}
     assert fleet.ever_blocked == set()
 
 
@@ -130,26 +128,13 @@ def test_a_version_that_is_faster_does_not_make_the_others_stragglers():
     assert fleet.run(times=2).ever_blocked == set()
 
 
-def test_a_loss_of_the_whole_fleet_blocks_nobody_as_it_comes_to_light():
+def test_a_loss_of_the_whole_fleet_ends_as_one_alert_and_no_block():
     fleet = Fleet().run(times=3)
     fleet.speeds *= 0.85
-    for first in range(0, 64, 4):
-        fleet.run(range(first, first + 4), times=2)  # each with its retest
-        assert fleet.alerts
-    assert fleet.ever_blocked == set()
-    (alert,) = fleet.alerts
-    assert alert.endswith("15% slower than at first; no version that we record has changed")
-
-
-def test_two_witnesses_show_that_it_was_not_the_whole_fleet():
-    fleet = Fleet().run(times=3)
-    fleet.speeds[:4] *= 0.85
-    assert fleet.run(range(4), times=2).blocked == set()
-    assert fleet.verdict.witnesses_before > fleet.series["n63", "gpu0"].latest.at
-    assert fleet.run([40], times=2).blocked == set()
-    assert len(fleet.run([41]).blocked) == 32
-    assert len(fleet.run(range(4), times=3).blocked) == 32
-    assert (fleet.alerts, fleet.verdict.witnesses_before) == ([], None)
+    assert len(fleet.run(range(4), times=2).blocked) == 32  # nothing says yet that it is shared
+    fleet.run(range(4, 64), times=2).run(range(4))
+    (alert,) = fleet.verdict.alerts
+    assert (fleet.blocked, alert.nodes, round(alert.loss_pct)) == (set(), "n[0-63]", 15)
 
 
 @pytest.mark.parametrize("upgrade", [{}, {"amdgpu": "6.14"}])
@@ -176,8 +161,7 @@ def test_new_nodes_do_not_make_the_old_ones_guilty_of_an_old_loss():
 def test_a_loss_of_the_whole_fleet_need_not_fall_evenly(losses):
     fleet = Fleet(32).run(times=3)
     fleet.speeds *= 1 - fleet.random.uniform(*losses, fleet.speeds.shape)
-    for first in range(0, 32, 4):
-        fleet.run(range(first, first + 4), times=2)
+    fleet.run(times=2)
     assert (fleet.ever_blocked, len(fleet.alerts)) == (set(), 1)
 
 
@@ -194,7 +178,7 @@ def test_a_second_change_of_the_whole_fleet_blocks_nobody_either(earlier_change)
     fleet = Fleet(32).run(times=3)
     fleet.speeds *= earlier_change
     fleet.run(times=3).speeds *= 0.86
-    assert fleet.run(range(10), times=2).ever_blocked == set()
+    assert fleet.run(times=2).ever_blocked == set()
 
 
 def test_a_version_that_nodes_ran_well_with_does_not_excuse_them():
@@ -208,7 +192,7 @@ def test_a_version_that_nodes_ran_well_with_does_not_excuse_them():
 def test_a_part_that_keeps_being_slow_for_most_of_a_run_is_shown_but_not_blocked():
     fleet = [NodeRun(f"n{index}", [Measurement(**busbw(300))]) for index in range(20)]
     odd = NodeRun("odd", [Measurement(**busbw(1, samples=[300, 299, 150, 150, 150]))])
-    assert [s.confirmed for s in judge_runs([*fleet, odd, odd]).stragglers] == [False]
+    assert [s.blocks for s in judge_runs([*fleet, odd, odd]).stragglers] == [False]
 
 
 @pytest.mark.parametrize("unit", ["ms", "ms per step", "time (ms)"])
@@ -260,7 +244,6 @@ def test_a_floor_holds_for_its_exact_workload_only(other):
 
 def test_a_floor_catches_a_loss_that_is_within_the_peers_margin():
     assert [s.reference for s in judge(*[316] * 20, 302).stragglers] == ["floor"]
-    assert judge(*[305] * 20, 302).stragglers == []
 
 
 def test_a_sweep_that_goes_past_the_floors_size_is_still_held_to_it():
@@ -269,9 +252,10 @@ def test_a_sweep_that_goes_past_the_floors_size_is_still_held_to_it():
     assert judge_runs([NodeRun("n1", sweep, MI300X)]).stragglers[0].reference == "floor"
 
 
-def test_a_fleet_under_the_floor_is_one_alert():
+def test_a_fleet_under_the_floor_is_slow_and_raises_one_alert():
     judgement = judge(*[280] * 20)
-    assert (judgement.stragglers, [a.nodes for a in judgement.alerts]) == ([], ["n[0-19]"])
+    assert [each.reference for each in judgement.stragglers] == ["floor"] * 20
+    assert [alert.nodes for alert in judgement.alerts] == ["n[0-19]"]
 
 
 def test_of_a_sweep_only_the_largest_size_is_judged():

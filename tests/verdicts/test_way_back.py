@@ -3,7 +3,7 @@
 import pytest
 
 from preflight.policy.overrides import Block, Silence
-from tests.support.lifecycle import address, new_gpu
+from tests.support.lifecycle import Node, address, new_gpu
 from tests.support.reports import busbw, finding
 
 CABLING = Block(by="ada", reason="cabling")
@@ -208,3 +208,11 @@ def test_a_silence_outlives_a_clock_that_jumps_forward_and_back(cluster):
         site.fleet.review_due()
         site.check("n001")
         assert site.state("n001") == state
+
+
+def test_a_real_node_inherits_nothing_from_a_simulation_under_its_name(cluster):
+    site = cluster(4, runs=0)
+    made_up, real = Node("new", [1] * 8), Node("new", [1] * 4)
+    made_up.gpus[address(0)].error, made_up.ports["ionic_7"] = "1", False
+    assert site.post("new", **made_up.checks(), simulated=True).state == "blocked"
+    assert site.post("new", **real.checks()).state == "healthy"

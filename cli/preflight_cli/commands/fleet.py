@@ -130,11 +130,16 @@ def match_names(client: "Client", lists: Sequence[str]) -> "MatchedNames":
 
 
 def one_node(client: "Client", name: str) -> str:
-    matched = match_names(client, [name])
-    first, *others = [*matched.nodes, *matched.unknown]
-    if others:
+    """Return the node that a name means. A list is refused, before the server is asked."""
+    from preflight import hostlist
+
+    names = hostlist.expand(name)
+    if len(names) == 1:
+        matched = match_names(client, names)
+        names = [*matched.nodes, *matched.unknown]
+    if len(names) > 1:
         raise PreflightError(f"'{clip(name, 60)}' is a list; name one node")
-    return first
+    return names[0]
 
 
 def connect(server: str | None) -> "Client":

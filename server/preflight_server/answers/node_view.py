@@ -15,6 +15,10 @@ class NodeView:
     evidence: Evidence
     problems: tuple[Problem, ...]  # all of them, where `node` has only the first
 
+    @property
+    def is_silent(self) -> bool:
+        return any(problem.code == "silent" for problem in self.problems)
+
 
 def node_view_of(fleet: Fleet, name: str) -> NodeView:
     node, wall_time = fleet.detail(name), fleet.clock()

@@ -59,8 +59,8 @@ def record(
 ) -> None:
     """File the measurements and checksums that are in `news`, to be judged later.
 
-    A part that does the same test in another cohort, as with a new engine or new hardware, leaves
-    the old one and takes any block along.
+    A part leaves its cohort when its hardware changes. A suspect also leaves when it does the
+    same test another way, as with a new engine, and takes any block along.
     """
     measurements = [each for each in report.measurements if each.metric in news]
     checksums = report.checksums if CHECKSUMS in news else []
@@ -74,6 +74,12 @@ def record(
     measured = _add_speeds(connection, files, report, measurements, inventory, now)
     measured |= _add_checksums(files, checksums, inventory, report.simulated, now)
     successors = _successors(files, before, measured, inventory)
+    suspected = suspects.of_node(connection, node) if successors else {}
+    successors = {
+        old: new
+        for old, new in successors.items()
+        if old in suspected or old[1] != new[1] or files[old[0]].workload == files[new[0]].workload
+    }
     suspects.carry_over(connection, node, successors)
     gone, parts = set(successors), _parts(files).difference(successors)
     _keep_baselines(connection, node, files, gone)
