@@ -1,7 +1,8 @@
 """How often the straggler rule is wrong, on simulated fleets, beside other tools' rules.
 
 It drives the server's own analysis with the shipped defaults. A GPU is named when it is still
-slow after its retest, whether its node is then blocked or degraded. Seeded, so every run prints the same tables.
+slow after its retest, whether its node is then blocked or degraded. Seeded, so every run prints
+the same tables.
 
     python benchmarks/detection.py [--scale 0.1]
 """

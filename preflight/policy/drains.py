@@ -285,10 +285,12 @@ class _Rules:
     def _align_slurm(self, node: SchedulerNode, drain: Drain) -> None:
         """Order the drain that has been decided, or end it."""
         cause, is_wanted = self.decision.cause, self.decision.is_granted
-        if drain.kind == "retest" and is_wanted:
-            is_wanted = self._keeps_waiting_for_retest(drain, node)
-        elif not drain.is_hold and cause and cause.is_hold and not node.is_drained:
+        if not drain.is_hold and cause and cause.is_hold and not node.is_drained:
             is_wanted = False  # an administrator has returned it, and a hold must be sought afresh
+        elif is_wanted and cause and cause.drain == "retest":
+            is_wanted = self._keeps_waiting_for_retest(drain, node)
+        elif drain.idle_since:
+            self.decision.state = self.state.with_drain(idle_since=None)
         if is_wanted:
             is_done = node.is_drained and (drain.is_in_slurm or node.reason == drain.reason)
             self.decision.order = None if is_done else "drain"

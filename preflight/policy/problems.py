@@ -268,9 +268,11 @@ def _of_suspect(suspect: Suspect, evidence: Evidence) -> Problem:
     if isinstance(suspect, Straggler):
         code: Code = "under-floor" if suspect.reference == "floor" else "slow"
         check, metric = STRAGGLER, suspect.metric
-        remedy = _SLOW_PART.get(benchmark_of(metric), _SLOW_COLLECTIVE)
+        remedy = _remedy_for_slowness(suspect)
         run = "A sustained run (`preflight burn-in`)" if suspect.sustained else "A run"
         cleared_by = f"{run} at normal speed clears it."
+        if suspect.reference == "history":
+            cleared_by += " `preflight rebaseline` accepts this speed as normal."
     else:
         code, check, metric = "checksum", CHECKSUM, CHECKSUMS
         remedy, cleared_by = _WRONG_CHECKSUM, "A run that agrees with its peers clears it."
@@ -294,6 +296,14 @@ def _of_suspect(suspect: Suspect, evidence: Evidence) -> Problem:
         metric=None if code == "checksum" else metric,
     )
     return _unless_replaced(problem, suspect.serial, evidence)
+
+
+def _remedy_for_slowness(straggler: Straggler) -> str:
+    if straggler.faster_version:
+        return f"Give it {straggler.faster_version}, as its peers have."
+    if straggler.version:
+        return f"Look into {straggler.version} before more nodes get it, or roll it back."
+    return _SLOW_PART.get(benchmark_of(straggler.metric), _SLOW_COLLECTIVE)
 
 
 def _unless_replaced(problem: Problem, serial: str | None, evidence: Evidence) -> Problem:

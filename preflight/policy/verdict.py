@@ -79,7 +79,8 @@ def way_back(
         return "it returns by itself"
     if not (settings.slurm or drain.is_in_slurm or assessment.causes):
         return "repaired: undrain it with `scontrol`, and run `preflight release`"
-    return waiting_for(state, drain, assessment, wall_time, settings) or "returning"
+    holds = (f"it returns once {cause.check} passes" for cause in assessment.causes)
+    return waiting_for(state, drain, assessment, wall_time, settings) or next(holds, "returning")
 
 
 def _drained(drain: Drain, way: str) -> Problem:

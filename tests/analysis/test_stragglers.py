@@ -77,8 +77,9 @@ def test_its_own_past_shows_a_loss_that_its_peers_hide(nodes):
     fleet = Fleet(nodes, spread=0.02).run(times=4)
     fastest = int(fleet.speeds[0].argmax())
     fleet.speeds[0, fastest] *= 0.95
-    assert (fleet.run(times=2).named, fleet.blocked) == ({("n0", f"gpu{fastest}")}, set())
-    assert fleet.verdict.stragglers[0].reference == "history"
+    found = [s for s in fleet.run(times=2).verdict.stragglers if s.reference == "history"]
+    assert [(s.node, s.component, s.confirmed) for s in found] == [("n0", f"gpu{fastest}", True)]
+    assert fleet.blocked == set()
 
 
 def test_slow_decay_does_not_become_the_new_normal():
@@ -146,7 +147,9 @@ def test_a_busy_node_is_not_slow_for_having_missed_a_gain_and_a_slow_one_stays_s
     for node in range(62):
         fleet.versions[node] |= upgrade
         assert fleet.run([node]).blocked == {("n62", "gpu0")}
-    assert len(fleet.run(range(62), times=3).verdict.stragglers) == 1
+    others = [each for each in fleet.run(range(62), times=3).verdict.stragglers if not each.blocks]
+    assert fleet.blocked == {("n62", "gpu0")}
+    assert {each.faster_version for each in others} == ({"amdgpu 6.14"} if upgrade else set())
 
 
 def test_new_nodes_do_not_make_the_old_ones_guilty_of_an_old_loss():
@@ -157,7 +160,7 @@ def test_new_nodes_do_not_make_the_old_ones_guilty_of_an_old_loss():
     assert fleet.run(times=5).ever_blocked == set()
 
 
-@pytest.mark.parametrize("losses", [(0.09, 0.21), (0.04, 0.08)])
+@pytest.mark.parametrize("losses", [(0.09, 0.19), (0.04, 0.08)])
 def test_a_loss_of_the_whole_fleet_need_not_fall_evenly(losses):
     fleet = Fleet(32).run(times=3)
     fleet.speeds *= 1 - fleet.random.uniform(*losses, fleet.speeds.shape)

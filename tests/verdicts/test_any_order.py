@@ -174,7 +174,7 @@ class Cluster(RuleBasedStateMachine):
                 self.port(name, is_up=True)
                 self.reboot(name)
                 self.release(name)
-                site.bench(name)
+                site.bench(name, times=2)
             drained, refused = site.wait(), [n for n in NAMES if not site.fleet.detail(n).admit]
         shutil.rmtree(self.folder)
         assert (drained, refused) == ({}, [])

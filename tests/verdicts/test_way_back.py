@@ -216,3 +216,18 @@ def test_a_real_node_inherits_nothing_from_a_simulation_under_its_name(cluster):
     made_up.gpus[address(0)].error, made_up.ports["ionic_7"] = "1", False
     assert site.post("new", **made_up.checks(), simulated=True).state == "blocked"
     assert site.post("new", **real.checks()).state == "healthy"
+
+
+def test_a_repaired_node_does_not_wait_for_ever_for_a_retest(cluster):
+    site = cluster()
+    site["n001"].ports["ionic_1"] = False
+    site.check("n001")
+    site.wait()
+    site["n001"].ports["ionic_1"] = True
+    site["n001"].slow_down(0.95)
+    site.check("n001")
+    site.bench("n001")
+    site.operator("n001").release("cable")
+    assert site.wait().keys() == {"n001"}
+    assert "bench.straggler" in site.note("n001")
+    assert (site.wait(3601), site.unwell) == ({}, {"n001": "degraded"})
