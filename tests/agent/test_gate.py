@@ -109,7 +109,7 @@ def test_when_the_recheck_hangs_the_last_pass_decides(rig, node, monkeypatch, up
     never.set()
 
 
-def test_an_old_answer_blocks_until_the_repaired_node_is_released(rig, tmp_path):
+def test_an_old_answer_blocks_until_the_check_has_passed(rig, tmp_path):
     fixed = tmp_path / "fixed"
     script = Script(command=["test", "-e", str(fixed)], severity="fail")
     rig.with_server()
@@ -119,6 +119,7 @@ def test_an_old_answer_blocks_until_the_repaired_node_is_released(rig, tmp_path)
     assert Gate(agent).before_job(Job()).reason.startswith("pf:site.fans")
     fixed.touch()
     rig.server.operator.post("/api/v1/nodes/n001/release")
+    agent.check_and_report()
     assert Gate(agent).before_job(Job()) == ADMIT
 
 

@@ -207,7 +207,7 @@ def test_a_straggler_and_a_mismatch_have_remedies(server, browser):
     for peer in range(5):
         run(f"peer{peer}")
     run("slow", 0.7, "odd")
-    assert "one slow run may be chance" in dict(problems(browser.page("slow")))[GPU]
+    assert "one run may be chance" in dict(problems(browser.page("slow")))[GPU]
     run("slow", 0.7, "odder")
     said = dict(problems(browser.page("slow")))
     assert "What to do: Check this GPU's cooling" in said[GPU]
@@ -217,7 +217,7 @@ def test_a_straggler_and_a_mismatch_have_remedies(server, browser):
 def test_a_fabric_fault_is_shown_for_a_node_that_only_the_run_named(server, browser):
     server.operator.post("/api/v1/fabric-runs", json=run_json("f[1-8]", slow=["f3:ib1"]))
     (rail, fault), (_, unseen) = problems(browser.page("f3"))
-    assert (rail, "a like fabric run" in fault, "never reported" in unseen) == ("ib1", True, True)
+    assert (rail, "preflight fabric" in fault, "never reported" in unseen) == ("ib1", True, True)
 
 
 def test_a_silent_node_is_not_shown_as_fit(tmp_path):
@@ -225,7 +225,7 @@ def test_a_silent_node_is_not_shown_as_fit(tmp_path):
         server.post(findings=[finding("pass")])
         server.run_for(int(server.fleet.settings.silent_after) + 60)
         page = Browser(server).page("n001")
-    assert "stopped reporting" in problems(page)[0][1]
+    assert "agent.silent" in problems(page)[0][1]
     assert "Other findings as last reported" in words(page)
 
 

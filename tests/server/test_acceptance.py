@@ -261,4 +261,4 @@ def test_a_rack_that_was_accepted_and_released_is_the_standard_for_the_next(site
         bench(site, "n[5-8]", speed=480)
     fabric(site, "n[5-8]")
     verdicts = [node.verdict for node in judged(site, "n[1-8]").nodes]
-    assert verdicts == ["pass"] * 4 + ["fail"] * 4
+    assert verdicts == ["passed"] * 4 + ["failed"] * 4

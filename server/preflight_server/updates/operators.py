@@ -59,9 +59,8 @@ class Operator:
         with self._editing("released by force, untested" if force else "released", reason) as node:
             node.evidence = (force_release if force else release)(node.evidence)
             node.drain_state = node.drain_state.but(is_released=True, relapses=0)
-            if any(
-                is_benchmark(fault.check) or fault.wants_retest for fault in node.assessment.faults
-            ):
+            faults = (fault for fault in node.assessment.faults if fault.code != "fabric")
+            if any(is_benchmark(fault.check) or fault.wants_retest for fault in faults):
                 node.override(node.evidence.overrides.but(wants_retest=True))
             if force:
                 node.drain_state = node.drain_state.but(failures={}).with_drain(required=())
