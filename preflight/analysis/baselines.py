@@ -205,7 +205,9 @@ class History:
         for component in self.rows:
             series = self.series(component).moved_by(step)
             self.rows[component] = series._replace(
-                all_steps=series.all_steps + step, last_step=last_step
+                all_steps=series.all_steps + step,
+                last_step=last_step,
+                at_best=series.at_best + max(step, 0),  # its last run is not slow in hindsight
             )
         if step:
             software = self.software

@@ -44,9 +44,10 @@ class Limits:
         # The node whose software is of middling speed, which the others' is compared with.
         self.typical_node = int(np.argsort(self.versions.offset, kind="stable")[parts.nodes // 2])
         self.typical = self.peers.typical + float(self.versions.offset[self.typical_node])
-        excess = np.minimum(self.versions.excess_loss[parts.node], parts.version_loss)
-        self._version_loss = parts.version_loss - excess
-        self._own = np.where(parts.has_baseline, parts.usual + excess, np.nan)
+        # A version answers only for the loss that it brings other nodes too.
+        self._excess = np.minimum(self.versions.excess_loss[parts.node], parts.version_loss)
+        self._version_loss = parts.version_loss - self._excess
+        self._own = np.where(parts.has_baseline, parts.usual + self._excess, np.nan)
 
     @cached_property
     def rows(self) -> list[Limit]:
@@ -68,24 +69,22 @@ class Limits:
         ]
 
     def _slow_against_peers(self) -> Speeds:
-        """Return the peers' speed less their margin, eased for a small loss but never past 20%.
+        """Return the peers' speed less their margin and any small changes, but never past 20%.
 
-        A warm aisle takes a few percent off every part, and would tip the slowest healthy ones
-        over the margin. So a loss under `min_loss` blocks nothing that was within it before.
+        A warm aisle or an uneven upgrade takes a few percent off every part, and would tip the
+        slowest healthy ones over the margin. So no change under `min_loss` blocks a part.
         """
-        parts, limit = self.parts, self.expected - self.peers.margin
-        accepted = self._if_small(parts.accepted_loss - parts.typical(parts.accepted_loss))
-        before = self._own_less_fleets_loss + accepted
+        parts = self.parts
+        loss = self._own_less_fleets_loss - self._excess - parts.speed
         # A part with no past of its own is in the same air as the rest of its node.
-        nodes_loss = parts.by_node(np.nan_to_num(before - parts.speed))[parts.node]
-        limit = np.where(
-            before >= limit,
-            np.minimum(limit, before - self.min_loss),
-            limit - self._if_small(nodes_loss),
-        )
+        loss = np.where(np.isnan(loss), parts.by_node(np.nan_to_num(loss))[parts.node], loss)
+        accepted = parts.accepted_loss - parts.typical(parts.accepted_loss)
+        changes = np.array([loss, accepted, self.versions.excess_loss[parts.node]])
+        small = np.where((changes > 0) & (changes < self.min_loss), changes, 0).sum(axis=0)
         lowest = self.expected - max(HUGE_LOSS, self.min_loss)
         is_spared = self.peers.is_slower_half[parts.node] | self._is_outdated
-        return np.where(is_spared, lowest, np.maximum(limit, lowest))
+        limit = np.maximum(self.expected - self.peers.margin - small, lowest)
+        return np.where(is_spared, lowest, limit)
 
     def _large_loss(self) -> Speeds:
         """Return the speed at which a part has lost 10% and is behind, or has lost 20% alone."""
@@ -135,9 +134,6 @@ class Limits:
         return parts.at < parts.typical(
             np.where(np.isnan(parts.raised_at), -np.inf, parts.raised_at)
         )
-
-    def _if_small(self, losses: Speeds) -> Speeds:
-        return np.where((losses > 0) & (losses < self.min_loss), losses, 0)
 
 
 def _where(applies: Flags, speeds: Speeds) -> Speeds:

@@ -150,15 +150,17 @@ def test_a_faulty_part_is_marked_in_words_and_linked_to_its_remedy(
 @pytest.mark.parametrize(
     ("kind", "check", "part"), [("gpus", "gpu.presence", GPU), ("nics", "ainic.count", "ionic_2")]
 )
-def test_a_part_that_has_vanished_is_drawn_while_a_check_misses_it(
+def test_a_part_that_has_vanished_is_drawn_until_its_loss_is_accepted(
     server, browser, inventory, kind, check, part
 ):
     fewer = inventory.model_dump()
     del fewer[kind][2]
     server.post(kind, inventory=inventory.model_dump(), findings=[finding("pass", check, "node")])
-    server.post(kind, inventory=fewer, findings=[finding("fail", check, "node")])
-    assert marked(browser.page(kind)) == {part: ("#problem-1", f"{part} Missing {check}")}
-    server.post(kind, inventory=fewer, findings=[finding("pass", check, "node")])
+    for status in ("fail", "pass"):
+        server.post(kind, inventory=fewer, findings=[finding(status, check, "node")])
+        ((link, words),) = marked(browser.page(kind)).values()
+        assert (link, words.startswith(f"{part} Missing")) == ("#problem-1", True)
+    server.operator.post(f"/api/v1/nodes/{kind}/rebaseline", json={"force": True})
     assert f'data-part="{part}"' not in browser.page(kind)
 
 
