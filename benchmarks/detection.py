@@ -91,10 +91,13 @@ class Fleet:
 
     def score(self) -> Counter[str]:
         is_healthy_node = ~self.slow.reshape(-1, GPUS_PER_NODE).any(axis=1)
-        counts = Counter(slow=int(self.slow.sum()), healthy=int(is_healthy_node.sum()))
+        counts = Counter(GPUs=int(self.slow.sum()), healthy=int(is_healthy_node.sum()))
+        counts["nodes"] = int((~is_healthy_node).sum())
         for rule, flags in self.ever.items():
             blamed = flags.reshape(-1, GPUS_PER_NODE).any(axis=1)
-            counts[f"{rule} found"] = int((flags & self.slow).sum())
+            found = (flags & self.slow).reshape(-1, GPUS_PER_NODE)
+            counts[f"{rule} GPUs"] = int(found.sum())
+            counts[f"{rule} nodes"] = int(found.any(axis=1).sum())
             counts[f"{rule} false"] = int((blamed & is_healthy_node).sum())
         return counts
 
@@ -122,12 +125,12 @@ def cases(scale: float) -> Iterator[Case]:
     yield from grid("peers", 125_000, BAD_SHARES)
 
 
-def show_found(title: str, rows: dict[str, Counter[str]]) -> None:
+def show_found(title: str, unit: str, rows: dict[str, Counter[str]]) -> None:
     rules = (NAMED, BLOCKED, *RULES)
-    _heading(title, "Slow GPUs", *rules)
+    _heading(title, f"Slow {unit}", *rules)
     for label, counts in rows.items():
-        shares = (f"{counts[f'{rule} found'] / counts['slow']:.1%}" for rule in rules)
-        _row(label, f"{counts['slow']:,}", *shares)
+        shares = (f"{counts[f'{rule} {unit}'] / counts[unit]:.1%}" for rule in rules)
+        _row(label, f"{counts[unit]:,}", *shares)
 
 
 def show_false(title: str, rows: dict[str, Counter[str]]) -> None:
@@ -168,8 +171,8 @@ def main() -> None:
     found = {f"64 to 4,096 nodes, spread {s:.1%}": total("peers", large, spread=s) for s in SPREADS}
     found["64 nodes, 30% bad, spread 1.2%"] = total("peers", (64,), spread=0.012, bad_share=0.3)
     found["8 and 16 nodes, spread 1.2%"] = total("peers", small, spread=0.012)
-    show_found("10% slow, no history", found)
-    show_found("Lost 5%", {"At once": total("sudden"), "At 0.2% a run": total("decay")})
+    show_found("10% slow, no history", "GPUs", found)
+    show_found("Lost 5%", "nodes", {"At once": total("sudden"), "At 0.2% a run": total("decay")})
     false = {f"{nodes:,} nodes, one run": total("peers", (nodes,)) for nodes in SIZES}
     false["64 to 4,096 nodes, spread 2%, one run"] = total("peers", large, spread=0.02)
     false["All sizes, 30 runs"] = total("steady")

@@ -88,9 +88,10 @@ class _Slow:
             self.is_grave |= applies & row.blocks
 
     def worth_naming(self) -> Places:
-        """List the slow parts. Where a node is degraded as a whole, its slowest speaks for all."""
-        parts = self._limits.parts
-        is_mild = (self._row != NOT_SLOW) & ~self.is_grave
+        """List the slow parts. Where a whole node has only changed, its slowest speaks for all."""
+        parts, rows = self._limits.parts, self._limits.rows
+        changes = [n for n, row in enumerate(rows) if row.by_version or row.reference == "history"]
+        is_mild = np.isin(self._row, changes) & ~self.is_grave
         mild = np.add.reduceat(is_mild, parts.starts, dtype=np.intp)
         is_merged = is_mild & (mild > parts.counts / 2)[parts.node]
         merged = np.flatnonzero(is_merged)
