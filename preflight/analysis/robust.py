@@ -30,17 +30,19 @@ def middle_of(rising: Speeds) -> float:
 
 
 def normal_of_sorted(speeds: Speeds) -> Normal:
-    """Faults only ever slow a part, so the first guess at the spread is from the fast half."""
+    """Find the centre and spread of the healthy parts.
+
+    Faults only ever slow a part. So the first guess at the spread is from the fast half, and the
+    slow side is let in step by step, lest a large group of slow parts pass for a wide spread.
+    """
     centre = middle_of(speeds)
     sigma = MAD_TO_SIGMA * (middle_of(speeds[speeds.searchsorted(centre) :]) - centre)
     healthy = speeds[:0]
-    for reach in (3.0, 4.0, 4.0):
+    for below, above in (2, 3), (2.5, 4), (3, 4), (3, 4):
         # Readings that are rounded can agree exactly, and must not shut out all the others.
-        width = reach * max(sigma, 0.005)
-        start, end = (
-            speeds.searchsorted(centre - width),
-            speeds.searchsorted(centre + width, "right"),
-        )
+        unit = max(sigma, 0.005)
+        start = speeds.searchsorted(centre - below * unit)
+        end = speeds.searchsorted(centre + above * unit, "right")
         healthy = speeds[start:end] if start < end else healthy
         centre, deviations = middle_of(healthy), healthy - healthy.sum() / len(healthy)
         sigma = math.sqrt(np.square(deviations, out=deviations).sum() / max(len(healthy) - 1, 1))

@@ -106,8 +106,7 @@ class Cluster(RuleBasedStateMachine):
         self.down.discard(name)
         for slot in SLOTS:
             self.errors.discard((name, slot))
-            # Its next slow run may be its second, if it was never named.
-            self.slow[name, slot] = min(self.slow[name, slot], 0)
+            self.slow[name, slot] = 0
 
     @rule(name=names)
     def rebaseline(self, name):
