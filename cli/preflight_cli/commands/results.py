@@ -77,7 +77,7 @@ def stragglers(
     """Find slow parts in logs, reports or CSV; without files, ask the server.
 
     Runs between two nodes are judged by what the slow pairs have in common. Exits 1 if there is a
-    straggler.
+    straggler that no version explains.
     """
     from preflight.api import StragglerPage
     from preflight.results.answers import Stragglers, find_stragglers
@@ -102,7 +102,7 @@ def stragglers(
     if paths and not found.comparisons:
         first = found.not_judged[0]
         raise PreflightError(f"nothing could be judged; {first.file}: {first.reason}")
-    return int(bool(found.stragglers))
+    return int(any(not each.version for each in found.stragglers))
 
 
 COMMANDS: tuple[click.Command, ...] = (import_, stragglers)
