@@ -51,3 +51,8 @@ def serial_of(component: str, inventory: Inventory | None) -> str | None:
     # A NIC's second port is `mlx5_0:2`.
     found = [real_serial(serials.get(n) or serials.get(n.rpartition(":")[0])) for n in names]
     return "+".join(sorted(filter(None, found))) if found and all(found) else None
+
+
+def devices_of(component: str) -> list[str]:
+    """List the devices that a component may name: a link's two ends, or the NIC of a port."""
+    return [name for end in component.split(">") for name in (end, end.rpartition(":")[0])]

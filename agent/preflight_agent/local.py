@@ -75,7 +75,8 @@ class LocalDecider:
     def __init__(
         self, settings: Settings, drain: OwnDrain, clock: Callable[[], float] = time.time
     ) -> None:
-        self._settings, self._drain, self._clock = settings, drain, clock
+        self._settings = settings.model_copy(update={"local": True})
+        self._drain, self._clock = drain, clock
         self._memo = Memo(settings.state_dir, "local.json", LocalState())
         self._lock = threading.RLock()
         saved = self._memo.load()
@@ -135,16 +136,15 @@ class LocalDecider:
         is_clear = self._drain.is_settled and not self._state.drain
         if is_clear and not self._decide(name, "unread", keep_drain=False).is_granted:
             return  # a healthy node never calls Slurm
-        for _ in range(2):  # the second time sees what the first has done
-            node = self._drain.read(name)
-            self._notice_resume(node)
-            decision = self._decide(name, node)
-            if decision.order is None:
-                return
-            if decision.order == "drain":
-                self._drain.drain(node, decision.reason)
-            else:
-                self._drain.undrain(node)
+        node = self._drain.read(name)
+        self._notice_resume(node)
+        decision = self._decide(name, node)
+        if decision.order == "drain":
+            self._drain.drain(node, decision.reason)
+        elif decision.order == "undrain":
+            self._drain.undrain(node)
+        if decision.order:
+            self._decide(name, self._drain.read(name))  # to record that it was done
 
     def _decide(
         self, name: str, node: NodeInSlurm, is_confirmed: bool = False, keep_drain: bool = True

@@ -48,7 +48,7 @@ def _shared_losses(
         is_shared = len(nodes) > 1
         if first.reference == "floor":
             is_shared = len(nodes) >= max(MIN_NODES, parts.nodes / 2)
-            than = f"the published floor of {cohort.floor:g} {cohort.unit}"
+            than = f"the published floor of {first.expected:g} {cohort.unit}"
         elif first.faster_version:
             than = f"peers with {first.faster_version}, as they have {first.version}"
         elif first.reference == "peers":

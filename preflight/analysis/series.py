@@ -12,11 +12,12 @@ from typing import NamedTuple
 from preflight.analysis.floors import is_acceptance_workload, published_floor
 from preflight.model import MAX_TEXT, Better, GpuInfo, Inventory, Measurement
 from preflight.scales import directed
-from preflight.units import size
+from preflight.units import MIB, size
 
 MAD_TO_SIGMA = 1.4826
 MEDIAN_ERROR = 1.2533  # a median's standard error, over that of a mean
 CPU_BACKENDS = ("cpu", "gloo")
+LARGE_BYTES = 256 * MIB  # from this size on, a test measures bandwidth rather than latency
 TINY = 1e-30  # stands in for zero, which has no logarithm
 # Listed, so that a new field of `Measurement` cannot rename every stored cohort and lose its past.
 NAMES_THE_WORK = {"metric", "unit", "params", "backend", "engine", "better"}
@@ -59,6 +60,11 @@ class Cohort:
         """
         on_cpu = ["cpu"] if self.backend in CPU_BACKENDS else []
         return digest([self.metric, self.is_sustained, self.simulated, *on_cpu])
+
+    def is_as_hard_as(self, other: "Cohort") -> bool:
+        """Whether this workload would show a loss that the same test showed with the other."""
+        ours, theirs = (_size_in(cohort.params) for cohort in (self, other))
+        return ours >= min(theirs, LARGE_BYTES)
 
     def speed(self, value: float) -> float:
         return math.log(max(value, TINY)) * (1 if self.better == "higher" else -1)
@@ -154,8 +160,9 @@ def judged_of(measurements: Iterable[Measurement]) -> list[Measurement]:
         sweeps[sweep_of(each)].append(each)
     judged = []
     for sweep in sweeps.values():
-        chosen = max(sweep, key=lambda each: (is_acceptance_workload(each), _bytes(each)))
-        samples = [s for each in sweep if _bytes(each) == _bytes(chosen) for s in each.samples]
+        chosen = max(sweep, key=lambda each: (is_acceptance_workload(each), _size_in(each.params)))
+        alike = (each for each in sweep if _size_in(each.params) == _size_in(chosen.params))
+        samples = [sample for each in alike for sample in each.samples]
         judged.append(directed(chosen).model_copy(update={"samples": samples}))
     return judged
 
@@ -176,6 +183,6 @@ def summarise(cohort: Cohort, samples: Sequence[float], at: float) -> Run:
     return Run(at, middle, speeds[fast_rank - 1], MEDIAN_ERROR * scatter / math.sqrt(count))
 
 
-def _bytes(measurement: Measurement) -> float:
-    count = measurement.params.get("bytes", 0)
+def _size_in(params: Mapping[str, bool | int | float | str]) -> float:
+    count = params.get("bytes", 0)
     return 0 if isinstance(count, str) else count

@@ -299,8 +299,13 @@ class _Rules:
             self._end("in service again" if drain.is_in_slurm else "no drain was needed")
         else:
             self.decision.state = self.state.with_drain(is_in_slurm=True)
-            waits = waiting_for(self.state, drain, self.assessment, self.now, self.settings)
-            self.decision.order = "undrain" if drain.is_hold or not waits else None
+            self.decision.order = "undrain" if self._may_return(drain) else None
+
+    def _may_return(self, drain: Drain) -> bool:
+        if drain.is_hold:  # it outlasts a failure that is being debounced, so that no job lands
+            faults = standing_faults(self.assessment, "", self.settings)
+            return not faults or self.decision.cause is not None
+        return not waiting_for(self.state, drain, self.assessment, self.now, self.settings)
 
     def _keeps_waiting_for_retest(self, drain: Drain, node: SchedulerNode) -> bool:
         """Give up on a retest that never comes, so that the node is not kept from jobs for it."""

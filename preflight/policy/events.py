@@ -86,7 +86,7 @@ def with_latches(events: Events, new: Iterable[Latch]) -> Events:
 
 def follow_parts(events: Events, parts: PartChanges) -> Events:
     """Move each event to its part's new name. A replacement has had no fault before."""
-    moved = ((entry, parts.follow(entry.finding)) for entry in events.latched)
+    moved = ((entry, parts.follow(entry.finding, entry.serial)) for entry in events.latched)
     cleared = ((check, parts.new_name(component)) for check, component in events.cleared_by_test)
     return events.but(
         latched=tuple(entry.but(finding=finding) for entry, finding in moved if finding),
@@ -129,6 +129,12 @@ def unlatch_tested(events: Events, report: Report, parts: PartChanges) -> Events
     own = {_part(e.finding) for e in events.latched if e.serial in present and is_cleared(e)}
     cleared_by_test = (*events.cleared_by_test, *sorted(own))[-KEPT_RELEASED:]
     return _unlatch(events, is_cleared).but(cleared_by_test=cleared_by_test)
+
+
+def tests_that_spared_gpus(report: Report, parts: PartChanges) -> set[str]:
+    """Return the load tests that a node with GPUs ran on its CPUs."""
+    has_gpus = parts.missing.gpus or (parts.inventory and parts.inventory.gpus)
+    return {test for test in LOAD_TESTS if has_gpus and _ran_on_cpus(test, report)}
 
 
 def _exercised(test: str, fault: Finding, report: Report, parts: PartChanges) -> bool:

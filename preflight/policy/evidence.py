@@ -21,11 +21,12 @@ from preflight.policy.events import (
     forget_ended,
     is_event,
     latch,
+    tests_that_spared_gpus,
     unlatch_all,
     unlatch_tested,
 )
 from preflight.policy.fabric_faults import FabricFault
-from preflight.policy.hangs import Attempts, count_attempts
+from preflight.policy.hangs import Attempts, count_unfinished, note_finished
 from preflight.policy.ordering import Order, Standing, is_contested, place
 from preflight.policy.overrides import Overrides
 from preflight.policy.parts import (
@@ -114,15 +115,16 @@ def absorb(
         events = unlatch_tested(forget_ended(events, fresh), report, parts)
     if checks[Status.FAIL]:
         events = latch(events, report, parts)  # however late it is reported, an event happened
-    is_whole = may_clear and not parts.missing.gpus
+    on_cpus = tests_that_spared_gpus(report, parts)
+    attempts = count_unfinished(evidence.attempts, report, news, now, evidence.measured)
+    if may_clear and not parts.missing.gpus:
+        attempts = note_finished(attempts, report, news, now, on_cpus, parts.inventory)
     fresh_checks = {status: each & news for status, each in checks.items()}
     changes: dict[str, Any] = {
-        "conditions": _merge(evidence.conditions, fresh, may_clear),
+        "conditions": _merge(evidence.conditions, fresh, may_clear, on_cpus),
         "sightings": revise_sightings(evidence.sightings, report.id, fresh_checks),
         "events": events,
-        "attempts": count_attempts(
-            evidence.attempts, report, news, now, evidence.measured, is_whole
-        ),
+        "attempts": attempts,
         "order": order,
         "covered": _cover(covered, news, report.seq),
         "measured": evidence.measured or bool(metrics & news),
@@ -165,6 +167,12 @@ def accept_missing_parts(evidence: Evidence) -> Evidence:
     return evidence.but(conditions=kept, missing=NO_PARTS)
 
 
+def removed(before: Evidence, after: Evidence) -> set[str]:
+    """Name the parts whose absence has been accepted between two moments."""
+    had, has = ([*devices_in(e.inventory), *devices_in(e.missing)] for e in (before, after))
+    return set(removal_of(had, after.inventory or NO_PARTS)) if len(has) < len(had) else set()
+
+
 def _follow(evidence: Evidence, parts: PartChanges) -> Evidence:
     """Keep each fault with its part, or with the replacement that must pass the test for it."""
     if not (parts.moves or parts.replaced):
@@ -201,7 +209,9 @@ def _cover(covered: dict[str, int], news: set[str], seq: int | None) -> dict[str
     return dict(sorted(covered.items(), key=lambda each: each[1])[-KEPT_SUBJECTS:])
 
 
-def _merge(old: Sequence[Finding], fresh: list[Finding], may_clear: bool) -> tuple[Finding, ...]:
+def _merge(
+    old: Sequence[Finding], fresh: list[Finding], may_clear: bool, on_cpus: set[str]
+) -> tuple[Finding, ...]:
     # Worst last, so that it wins where a report speaks of one part twice.
     problems = [f for f in fresh if f.status in PROBLEMS and not is_event(f)]
     merged = {_key(f): f for f in sorted(problems, key=lambda f: -f.status.rank)}
@@ -218,7 +228,7 @@ def _merge(old: Sequence[Finding], fresh: list[Finding], may_clear: bool) -> tup
         elif newer:
             stands = newer.status is Status.UNKNOWN
         else:  # only seeing the part work clears a failure
-            stands = _key(finding) not in passed
+            stands = _key(finding) not in passed or finding.check in on_cpus
         if stands:
             merged[_key(finding)] = finding
     worst_first = sorted(merged.values(), key=lambda f: (f.status.rank, _key(f)))

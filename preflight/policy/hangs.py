@@ -7,7 +7,8 @@ hang there too.
 from collections.abc import Iterable, Mapping
 
 from preflight.bench.levels import BENCHMARKS
-from preflight.model import UNFINISHED, Finding, Record, Report, Status
+from preflight.model import UNFINISHED, WHOLE_NODE, Finding, Inventory, Record, Report, Status
+from preflight.policy.parts import devices_in, names_of
 
 RUNS_TO_BLOCK = 3
 MIN_PEERS = 2
@@ -32,25 +33,42 @@ class Attempts(Record):
 ByCheck = Mapping[str, Attempts]
 
 
-def count_attempts(
-    old: ByCheck, report: Report, news: set[str], now: float, has_measured: bool, may_clear: bool
+def count_unfinished(
+    old: ByCheck, report: Report, news: set[str], now: float, has_measured: bool
 ) -> dict[str, Attempts]:
-    """Add the benchmarks in a report. `news` has the checks and metrics on which it is current."""
-    findings = [f for f in report.findings if f.check in _CHECKS and f.check in news]
-    finished = {f.check for f in findings if f.status is Status.PASS}
-    finished |= _CHECKS & {each.check for each in report.measurements if each.metric in news}
-    unknown = [finding for finding in findings if finding.status is Status.UNKNOWN]
-    finished -= {finding.check for finding in unknown}
+    """Add the benchmarks that did not finish. `news` has the checks on which it is current."""
     # A sender that gives no code may lack PyTorch, unless this node has run benchmarks before.
-    codes = (UNFINISHED, None) if has_measured else (UNFINISHED,)
-    new = {check: Attempts(finished_at=now) for check in finished if may_clear}
-    for finding in (each for each in unknown if each.code in codes):
-        before = old.get(finding.check, Attempts())
-        since = before.since if before.unfinished else now
-        new[finding.check] = before.but(
-            unfinished=before.unfinished + 1, since=since, finding=finding
-        )
-    return {**old, **new}
+    codes, new = (UNFINISHED, None) if has_measured else (UNFINISHED,), dict(old)
+    for finding in report.findings:
+        check = finding.check
+        if finding.status is Status.UNKNOWN and check in _CHECKS & news and finding.code in codes:
+            before = old.get(check, Attempts())
+            since = before.since if before.unfinished else now
+            new[check] = before.but(unfinished=before.unfinished + 1, since=since, finding=finding)
+    return new
+
+
+def note_finished(
+    old: ByCheck,
+    report: Report,
+    news: set[str],
+    now: float,
+    on_cpus: set[str],
+    has: Inventory | None,
+) -> dict[str, Attempts]:
+    """End the count of each benchmark that has finished, on the part where it did not."""
+    findings = [f for f in report.findings if f.check in _CHECKS and f.check in news]
+    ran = {(f.check, f.component) for f in findings if f.status is Status.PASS}
+    ran |= {(m.check, m.component) for m in report.measurements if m.metric in news}
+    finished = _CHECKS & {check for check, _ in ran} - on_cpus
+    finished -= {finding.check for finding in findings if finding.status is Status.UNKNOWN}
+
+    def has_skipped_its_part(check: str) -> bool:
+        part = hung.component if (hung := old.get(check, Attempts()).finding) else WHOLE_NODE
+        is_fitted = any(part in names_of(device) for device in devices_in(has))
+        return is_fitted and ran.isdisjoint({(check, part), (check, WHOLE_NODE)})
+
+    return {**old} | {c: Attempts(finished_at=now) for c in finished if not has_skipped_its_part(c)}
 
 
 def confirm_by_peers(own: ByCheck, peers: Iterable[ByCheck]) -> dict[str, Attempts]:

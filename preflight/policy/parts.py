@@ -35,20 +35,23 @@ class PartChanges:
     # A part's old name or address, and its new one or its replacement's. None if it has left the
     # node for good.
     moves: dict[str, str | None] = field(default_factory=dict)
+    # The same for each part by itself, since a neighbour may have had its name meanwhile.
+    moves_by_serial: dict[str | None, dict[str, str | None]] = field(default_factory=dict)
     replaced: set[str] = field(default_factory=set)  # the new parts' names and addresses
     findings: list[Finding] = field(default_factory=list)  # whether any part is missing
 
-    def follow(self, finding: Finding) -> Finding | None:
+    def follow(self, finding: Finding, serial: str | None = None) -> Finding | None:
         """Return the finding under its part's new name, or None if that part has left."""
-        component = self.new_name(finding.component)
+        component = self.new_name(finding.component, serial)
         return None if component is None else finding.but(component=component)
 
-    def new_name(self, component: str) -> str | None:
-        if component in self.moves:
-            return self.moves[component]
+    def new_name(self, component: str, serial: str | None = None) -> str | None:
+        moves = self.moves_by_serial.get(serial, self.moves) if serial else self.moves
+        if component in moves:
+            return moves[component]
         device, _, port = component.rpartition(":")  # a NIC's second port is `mlx5_0:2`
-        if device in self.moves:
-            return self.moves[device] and f"{self.moves[device]}:{port}"
+        if device in moves:
+            return moves[device] and f"{moves[device]}:{port}"
         return component
 
 
@@ -76,6 +79,7 @@ def compare_parts(had: Inventory | None, missing: Inventory, report: Report) -> 
         accepted = [part for part in lost if is_enough or names_of(part)[0] in expected.ignored]
         changes.moves = removal_of(accepted, has) | changes.moves
         lost = [part for part in lost if part not in accepted]
+        changes.moves_by_serial |= {part.serial: {} for part in lost}
         changes.missing = changes.missing.but(**{kind: lost})
         changes.findings.append(_finding(check, len(now), lost))
     return changes
@@ -130,7 +134,9 @@ def _pair_up(old: Sequence[Device], new: Sequence[Device], changes: PartChanges)
 
 def _note_change(old: Device, new: Device, changes: PartChanges) -> None:
     names = zip(names_of(old), names_of(new), strict=True)
-    changes.moves |= {before: after for before, after in names if before != after}
+    moves: dict[str, str | None] = {before: after for before, after in names if before != after}
+    changes.moves |= moves
+    changes.moves_by_serial[old.serial] = moves
     serials = real_serial(old.serial), real_serial(new.serial)
     if all(serials) and serials[0] != serials[1]:
         changes.replaced.update(names_of(new))

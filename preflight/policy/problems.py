@@ -12,7 +12,7 @@ from preflight.policy.evidence import CHECKSUMS, Evidence
 from preflight.policy.ordering import is_contested
 from preflight.policy.overrides import Block, Overrides
 from preflight.policy.parts import GPU_MISSING, NIC_MISSING
-from preflight.serials import serial_of
+from preflight.serials import parts_in, serial_of
 from preflight.settings import Settings
 from preflight.units import duration
 
@@ -271,7 +271,9 @@ def _of_suspect(suspect: Suspect, evidence: Evidence) -> Problem:
         remedy = _remedy_for_slowness(suspect)
         run = "A sustained run (`preflight burn-in`)" if suspect.sustained else "A run"
         cleared_by = f"{run} at normal speed clears it."
-        if suspect.reference == "history":
+        if suspect.reference == "floor":
+            cleared_by = "A run of the floor's own workload that reaches the floor clears it."
+        elif suspect.reference == "history":
             cleared_by += " `preflight rebaseline` accepts this speed as normal."
     else:
         code, check, metric = "checksum", CHECKSUM, CHECKSUMS
@@ -308,7 +310,10 @@ def _remedy_for_slowness(straggler: Straggler) -> str:
 
 def _unless_replaced(problem: Problem, serial: str | None, evidence: Evidence) -> Problem:
     """Change the remedy if the part that had the problem is no longer the one that is fitted."""
-    if serial is None or serial_of(problem.component, evidence.inventory) in (None, serial):
+    if serial is None or serial_of(problem.component, evidence.inventory) is None:
+        return problem
+    held = (*parts_in(evidence.inventory), *parts_in(evidence.missing))
+    if {part.serial for part in held}.issuperset(serial.split("+")):
         return problem
     return problem.but(remedy=_REPLACED, wants_retest=True)
 

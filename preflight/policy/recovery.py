@@ -73,16 +73,20 @@ def waiting_for(
     if any(problem.drain == "operator" for problem in assessment.problems):
         return "`preflight release` returns it"
     if faults := standing_faults(assessment, drain.check, settings):
-        tests = ", ".join(dict.fromkeys(fault.metric or fault.check for fault in faults))
+        tests = ", ".join(dict.fromkeys(map(_test_of, faults)))
+        if any(fault.code == "event" and not fault.wants_retest for fault in faults):
+            return f"its fault has recurred: it needs `preflight release`, and to pass {tests}"
         if state.is_released:
             return f"released, but it stays drained until {tests} passes"
-        return f"{tests} still fails"
+        return f"it has yet to pass {tests}"
     if drain.required and assessment.is_silent:
         return "waiting for it to report"
     # A fault ends only when its test passes, and that is all that a release waits for.
     if state.is_released:
         return None
     passes = min((each.passes for each in drain.required), default=settings.return_passes)
+    if any(problem.silence for problem in assessment.problems):
+        return "its fault is only silenced: `preflight release` returns it"
     if drain.is_adopted:
         return "its cause is not on record: `preflight release` returns it"
     if not settings.auto_undrain or not is_enforced(drain.check, settings):
@@ -108,6 +112,10 @@ def benchmarks_passed(state: DrainState) -> int:
 
 def is_benchmark(test: str) -> bool:
     return test.startswith("bench.")
+
+
+def _test_of(fault: Problem) -> str:
+    return " or ".join(fault.tests) if fault.code == "event" else fault.metric or fault.check
 
 
 def _benchmarks_required(state: DrainState) -> list[RequiredPasses]:

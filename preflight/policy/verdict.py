@@ -77,6 +77,8 @@ def way_back(
         return "not yet seen in Slurm"
     if drain.is_hold:
         return "it returns by itself"
+    if settings.local and not settings.auto_undrain:
+        return "once it is repaired, resume it with `scontrol`"
     if not (settings.slurm or drain.is_in_slurm or assessment.causes):
         return "repaired: undrain it with `scontrol`, and run `preflight release`"
     holds = (f"it returns once {cause.check} passes" for cause in assessment.causes)

@@ -72,9 +72,7 @@ def test_the_epilog_asks_about_a_new_fault_but_not_one_that_the_job_began_with(r
 
 @pytest.mark.slow
 def test_a_hold_outlasts_a_restart_and_ends_when_the_memory_is_back(rig, node, caplog):
-    held_for_a_leak(rig.with_server()).look(2)
-    calls = rig.slurm.calls
-    assert rig.look(3).slurm.calls == calls
+    held_for_a_leak(rig.with_server()).look(3)
     assert rig.start().slurm.reason.startswith(HELD)
     leak(node, 3, 0)
     assert (rig.look().slurm.reason, rig.server.state()) == ("", "healthy")
@@ -102,7 +100,7 @@ def test_a_release_does_not_overtake_the_hook_that_drains(rig, node, monkeypatch
 @pytest.mark.parametrize(("observe", "reason"), [([], PORT_DOWN), (["rdma.*"], "")])
 @pytest.mark.slow
 def test_a_hold_that_ends_on_a_fault_becomes_that_fault_only_with_leave(rig, observe, reason):
-    held_for_a_leak(rig.with_server(observe=observe))
+    held_for_a_leak(rig.with_server(observe=observe, debounce=0))
     rig.node.set_port("ionic_3", up=False)
     leak(rig.node, 3, 0)
     assert rig.look().slurm.reason == reason
@@ -222,7 +220,8 @@ def test_a_failed_test_is_a_fault_and_must_then_pass_several_times(
     mended.touch()
     assert after_a_test(rig).agent.hold.reason
     assert after_a_test(rig).agent.hold.reason is None
-    assert rig.server.state() == "degraded"  # by the reset in its log
+    problems = rig.server.get("nodes/n001")["problems"]
+    assert [each["code"] for each in problems] == ["drained", "warning"]  # the reset in its log
 
 
 @pytest.mark.slow

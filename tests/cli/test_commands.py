@@ -67,7 +67,7 @@ def test_status_admit_node_and_release(server):
     assert (refused.returncode, refused.stdout.split()[-1]) == (1, "--exclude=n[3-4]")
     assert preflight("node", "n3", env=env).stdout.startswith("n3: blocked")
     server.post("n3", findings=[finding("pass")])
-    assert preflight("release", "n3", env=env).returncode == 0
+    assert preflight("release", "--force", "n3", env=env).returncode == 0
     assert preflight("admit", "n[1-4]", "--unknown", "admit", env=env).returncode == 0
 
 

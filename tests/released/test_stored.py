@@ -73,8 +73,8 @@ def goes_on_as_before(folder):
 
         # Two stored runs and a third make a baseline, and a stored block waits for its test.
         for value in (318, 304, 304):
-            server.post("n002", measurements=[busbw(value)], simulated=True)
-        assert [each["reference"] for each in server.get("nodes/n002")["stragglers"]] == ["history"]
+            server.post("n008", measurements=[busbw(value)], simulated=True)
+        assert [each["reference"] for each in server.get("nodes/n008")["stragglers"]] == ["history"]
         assert server.operator.post("/api/v1/nodes/n004/release").json()["state"] == "blocked"
         server.post("n004", measurements=[busbw(318)], simulated=True)
         assert server.get("nodes/n004")["stragglers"] == []

@@ -17,6 +17,8 @@ WHO_MAY = {
     ("get", "/api/v1/nodes/{name}"): READERS,
     ("get", "/api/v1/nodes/{name}/history"): READERS,
     ("post", "/api/v1/nodes/{name}/release"): {"operator"},
+    ("post", "/api/v1/hostlist"): READERS,
+    ("post", "/api/v1/nodes/{name}/rebaseline"): {"operator"},
     ("post", "/api/v1/nodes/{name}/block"): {"operator"},
     ("post", "/api/v1/nodes/{name}/retire"): {"operator"},
     ("post", "/api/v1/nodes/{name}/retest"): {"operator"},

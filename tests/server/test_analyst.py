@@ -35,7 +35,8 @@ class Site(Fleet):
 
     def retire(self, name):
         with self.database.write() as connection:
-            members.forget(connection, name)
+            members.dismiss(connection, name)
+            members.retire(connection, name)
 
     def slow(self):
         return {each.node: each.confirmed for each in self.judgement().stragglers}

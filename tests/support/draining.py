@@ -73,7 +73,7 @@ class Gated(ExitStack):
             self.post(name, "pass")
 
     def restart(self, **settings):
-        usual = {"mode": "enforce", "slurm": True, "silent_after": 1e7}
+        usual = {"mode": "enforce", "slurm": True, "silent_after": 1e7, "scontrol": "/bin/false"}
         self.fleet = Fleet(self.database, Settings(**usual | settings), lambda: self.now)
         self.fleet.start()
         self._analyst = Analyst(self.fleet)

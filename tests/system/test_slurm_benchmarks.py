@@ -104,7 +104,7 @@ def assert_as_before(cluster, waiting):
     assert "new NIC" in slurm.drained()["n001"]
     assert (waiting.fields["JobState"], waiting.fields["Restarts"]) == ("PENDING", "0")
     assert slurm.must("squeue", "--noheader", "--format=%A") == waiting.id
-    assert cluster.audit("operator")[-1] == ("n001", "trial ended")
+    assert cluster.audit("operator")[-1] == ("n001", "maintenance ended")
 
 
 def test_a_burn_in_tests_a_drained_node_with_partners_while_a_job_waits(cluster, waiting, tmp_path):

@@ -141,7 +141,7 @@ def test_a_write_lock_that_is_never_free_is_an_outage(tmp_path, hurry, monkeypat
 def test_a_full_disk_is_an_outage(tmp_path, db, hurry, request):
     with ExitStack() as stack:
         postgres = request.getfixturevalue("postgres") if db.startswith("postgres") else None
-        (disk := (postgres.folder if postgres else tmp_path) / "disk").mkdir()
+        (disk := (postgres.folder if postgres else tmp_path) / "full-disk").mkdir()
         fill = stack.enter_context(small_disk(disk, mib=16))
         url = f"sqlite:///{disk}/server.db"
         if postgres:

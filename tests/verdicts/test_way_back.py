@@ -3,6 +3,7 @@
 import pytest
 
 from preflight.policy.overrides import Block, Silence
+from preflight.units import GIB, MIB
 from tests.support.lifecycle import Node, address, new_gpu
 from tests.support.reports import busbw, finding
 
@@ -231,3 +232,126 @@ def test_a_repaired_node_does_not_wait_for_ever_for_a_retest(cluster):
     assert site.wait().keys() == {"n001"}
     assert "bench.straggler" in site.note("n001")
     assert (site.wait(3601), site.unwell) == ({}, {"n001": "degraded"})
+
+
+def all_reduce(site, name, value, size, **fields):
+    measurement = busbw(value, params={"bytes": size, "ranks": 8}, **fields)
+    site.now += 1
+    site.post(name, **site[name].report(findings=FINISHED, measurements=[measurement]))
+
+
+@pytest.mark.parametrize(
+    ("engine", "size", "state"),
+    [("torch", MIB, "blocked"), ("torch", GIB, "healthy"), ("rccl-tests", GIB, "blocked")],
+)
+def test_an_easier_workload_ends_no_block(cluster, engine, size, state):
+    """With rccl-tests, the block is against the floor."""
+    site = cluster(6, runs=0)
+    for name in site.names * 2:
+        all_reduce(site, name, 200, size, engine="torch")
+        is_slow = name == "n001" or engine == "rccl-tests"
+        all_reduce(site, name, 250 if is_slow else 318, 8 * GIB, engine=engine)
+    assert site.state("n001") == "blocked"
+    all_reduce(site, "n001", 200, size, engine="torch")
+    assert site.state("n001") == state
+    all_reduce(site, "n001", 318, 8 * GIB, engine=engine)
+    assert site.state("n001") == "healthy"
+
+
+@pytest.mark.parametrize("findings", [HUNG, [finding("fail", "bench.allreduce", "node")]])
+def test_a_run_on_cpus_clears_no_benchmark_that_failed_or_hung_on_gpus(cluster, findings):
+    site = cluster(4, runs=0)
+    for name in site.names * 3:
+        site.post(name, **site[name].report(findings=findings if name == "n001" else FINISHED))
+    for backend, state in [("gloo", "blocked"), ("rccl", "healthy")]:
+        all_reduce(site, "n001", 318, GIB, backend=backend)
+        assert site.state("n001") == state
+
+
+def test_one_gpus_run_does_not_clear_anothers_hang(cluster):
+    site = cluster(4)
+    hung = finding("unknown", "bench.gemm", address(0), code="unfinished")
+    for findings in [hung], [hung], [hung], [finding("pass", "bench.gemm", address(3))]:
+        site.post("n001", **site["n001"].report(findings=findings))
+    assert site.codes("n001") == {"unfinished"}
+    site.bench("n001")
+    assert site.unwell == {}
+
+
+def test_a_slow_node_that_is_retired_and_released_must_still_pass(cluster):
+    site = cluster()
+    make_slow(site, slots=[0])
+    site.operator("n001").block(Block(by="ada", reason="sold", is_retirement=True))
+    site.bench("n002")
+    assert site.fleet.judgement().stragglers == []
+    site.operator("n001").release("bought back")
+    site.check("n001")
+    assert site.unwell == {"n001": "blocked"}
+    site["n001"].gpus[address(0)] = new_gpu()
+    site.bench("n001")
+    assert site.unwell == {}
+
+
+@pytest.mark.parametrize("by", ["rebaseline", "profile"])
+def test_a_slow_gpu_that_is_removed_for_good_takes_its_block_along(cluster, by):
+    site = cluster()
+    make_slow(site, slots=[7])
+    del site["n001"].gpus[address(7)]
+    site.check("n001")
+    assert site.codes("n001") == {"slow", "missing"}
+    if by == "rebaseline":
+        site.operator("n001").rebaseline("seven will do", force=True)
+    site.post("n001", **site["n001"].checks(), expected={"gpus": 7} if by == "profile" else None)
+    assert site.unwell == {}
+
+
+@pytest.mark.parametrize("is_replaced", [False, True])
+def test_an_event_stays_with_its_gpu_while_the_neighbours_take_its_address(cluster, is_replaced):
+    site = cluster(4, runs=0)
+    node, (faulty, *others) = site["n001"], site["n001"].gpus.values()
+    faulty.error = "1"
+    for gpus in [faulty, *others], others, [new_gpu() if is_replaced else faulty, *others]:
+        node.gpus = {address(slot): gpu for slot, gpu in enumerate(gpus)}
+        site.check("n001")
+        node.reboot()
+        faulty.error = None
+    problems = site.fleet.detail("n001").problems
+    assert [(each.code, each.component) for each in problems] == [("event", address(0))]
+
+
+@pytest.mark.parametrize("name", ["n002", "new"])
+def test_an_event_follows_its_gpu_to_another_node(cluster, name):
+    site = cluster(4, runs=0)
+    site.nodes["new"], faulty = Node("new", [1] * 8), site["n001"].gpus[address(0)]
+    faulty.error = "1"
+    site.check("n001")
+    faulty.error, site[name].gpus[address(3)] = None, faulty
+    site.check(name)
+    assert (site.state(name), site.codes(name)) == ("blocked", {"event"})
+
+
+def test_a_report_that_lists_no_gpus_is_judged_by_those_that_the_node_has(cluster):
+    site = cluster()
+    site["n001"].slow_down(0.1)
+    for _ in range(2):
+        fields = site["n001"].benchmark(lambda: 1)
+        site.post("n001", **fields | {"inventory": {"software": site["n001"].software}})
+    assert site.unwell == {"n001": "blocked"}
+
+
+def test_the_way_back_from_an_event_names_its_tests(cluster):
+    site = cluster(4, runs=0)
+    site["n001"].gpus[address(0)].error = "1"
+    site.check("n001")
+    site.wait()
+    assert "bench.gemm" in site.note("n001")
+
+
+def test_a_hold_lasts_while_a_new_failure_is_debounced(cluster):
+    site = cluster(64, runs=0, gpus=1)
+    site.post("n001", **site["n001"].checks(), agent={"hold": "VRAM is in use"})
+    held = site.wait()
+    site["n001"].ports["ionic_0"] = False
+    site.post("n001", **site["n001"].checks(), agent={})
+    assert site.wait(1) == held != {}
+    assert site.wait(60)["n001"].startswith("pf:rdma.link")

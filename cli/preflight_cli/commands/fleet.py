@@ -95,6 +95,9 @@ def admit(
     with closing(connect(server)) as client:
         matched = match_names(client, nodes)
         names = [*matched.nodes, *matched.unknown]
+        for typed, meant in matched.unknown.items():
+            if meant:
+                click.echo(f"preflight: {typed} matches no node; did you mean {meant}?", err=True)
         admission = client.ask(Admission, "POST", "admission", json=question | {"nodes": names})
     if as_json:
         click.echo(admission.model_dump_json(indent=2))
@@ -136,6 +139,8 @@ def one_node(client: "Client", name: str) -> str:
     names = hostlist.expand(name)
     if len(names) == 1:
         matched = match_names(client, names)
+        if meant := matched.unknown.get(name):
+            raise PreflightError(f"{name} matches no node; did you mean {meant}?")
         names = [*matched.nodes, *matched.unknown]
     if len(names) > 1:
         raise PreflightError(f"'{clip(name, 60)}' is a list; name one node")

@@ -28,7 +28,7 @@ def show_fleet(page: NodePage) -> None:
     if page.mode == "observe":
         say("Observe mode: Slurm jobs start even on blocked nodes.")
     if page.budget_tripped:
-        say("The drain budget has tripped, so nothing is drained. See `preflight drains`.")
+        say("The drain budget has tripped, so nothing more is drained. See `preflight drains`.")
     show_decisions({node.name: node for node in page.nodes})
 
 
@@ -81,6 +81,8 @@ def show_decisions(decisions: Mapping[str, Decision]) -> None:
         reasons = decision.reasons[:SHOWN_REASONS]
         if more := len(decision.reasons[SHOWN_REASONS:]):
             reasons.append(f"and {more} more")
+        if not decision.admit and decision.state in ("healthy", "degraded"):
+            reasons.append("(refused)")
         if isinstance(decision, NodeSummary):
             reasons += _way_back(decision)
         story = "\n".join(reasons + ["(simulated)"] * decision.simulated)

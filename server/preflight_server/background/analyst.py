@@ -58,7 +58,7 @@ class Analyst:
                     found, summary = _judge(cohort.definition, table, stored, min_loss_pct)
                     self._fleet.priority.give_way()
                     revised.append(revisions.revise(cohort, stored, found, summary))
-                except (ArithmeticError, LookupError, ValueError):
+                except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError):
                     log.exception("cannot judge cohort %s; the others are judged", cohort_id)
         return revised
 

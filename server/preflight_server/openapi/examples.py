@@ -32,7 +32,7 @@ _DRAIN = {
     "node": "n007",
     "status": "drained",
     "reason": f"pf:{WHY}",
-    "note": "rdma.link still fails",
+    "note": "it has yet to pass rdma.link",
     "since": TIME,
     "relapses": 0,
 }

@@ -13,7 +13,7 @@ from preflight.model import Record
 from preflight_server.store.member_text import from_text
 from preflight_server.store.members import CHECKSUM, COHORT
 from preflight_server.store.sql import among
-from preflight_server.store.suspects import SUSPECT
+from preflight_server.store.suspects import IS_LISTED, SUSPECT
 from preflight_server.store.tables import cohorts, members, suspects
 
 _SUSPECTS = (
@@ -48,7 +48,7 @@ def rejudge_all(connection: Connection) -> None:
 
 
 def overall(connection: Connection) -> Judgement:
-    found = map(SUSPECT.validate_json, connection.scalars(select(suspects.c.body)))
+    found = map(SUSPECT.validate_json, connection.scalars(select(suspects.c.body).where(IS_LISTED)))
     stragglers = [suspect for suspect in found if isinstance(suspect, Straggler)]
     rows = connection.execute(_JUDGED).all()
     summaries = [Summary.model_validate_json(row.judgement) for row in rows]

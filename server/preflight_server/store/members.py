@@ -14,7 +14,7 @@ from preflight.analysis.conclusions import Straggler
 from preflight.analysis.series import Cohort, by_cohort, digest, judged_of, summarise, versions_of
 from preflight.model import WHOLE_NODE, Checksum, Inventory, Measurement, Report
 from preflight.policy.evidence import CHECKSUMS
-from preflight.serials import serial_of
+from preflight.serials import devices_of, serial_of
 from preflight_server.store import baselines, suspects
 from preflight_server.store.baselines import Part
 from preflight_server.store.member_text import from_text, gist_text, to_text
@@ -74,12 +74,7 @@ def record(
     measured = _add_speeds(connection, files, report, measurements, inventory, now)
     measured |= _add_checksums(files, checksums, inventory, report.simulated, now)
     successors = _successors(files, before, measured, inventory)
-    suspected = suspects.of_node(connection, node) if successors else {}
-    successors = {
-        old: new
-        for old, new in successors.items()
-        if old in suspected or old[1] != new[1] or files[old[0]].workload == files[new[0]].workload
-    }
+    successors = _leaving(connection, node, files, successors) if successors else {}
     suspects.carry_over(connection, node, successors)
     gone, parts = set(successors), _parts(files).difference(successors)
     _keep_baselines(connection, node, files, gone)
@@ -127,16 +122,35 @@ def dismiss(connection: Connection, node: str) -> None:
     _leave(connection, node, list(files))
 
 
-def forget(connection: Connection, node: str, only_simulated: bool = False) -> None:
-    """Take a node out of its cohorts, with its suspects. Its real parts keep their baselines."""
-    files = _load(connection, node)
-    simulated = set(connection.scalars(_SIMULATED, {"ids": list(files)}))
-    leaving = simulated if only_simulated else set(files)
+def retire(connection: Connection, node: str) -> None:
+    """Take a node out of its cohorts. Its blocked parts stay, to be tested if it comes back."""
+    files, found = _load(connection, node), suspects.of_node(connection, node)
+    blocked = {part for part, suspect in found.items() if suspect.blocks}
+    _remove(connection, node, files, _parts(files) - blocked)
+
+
+def remove_devices(connection: Connection, node: str, names: Collection[str]) -> None:
+    """Take GPUs or NICs that have left for good out of their cohorts, and their links too."""
+    if names:
+        files = _load(connection, node)
+        theirs = [part for part in _parts(files) if any(d in names for d in devices_of(part[1]))]
+        _remove(connection, node, files, theirs)
+
+
+def forget_simulated(connection: Connection, node: str) -> None:
+    simulated = set(connection.scalars(_SIMULATED, {"ids": list(_load(connection, node))}))
     found = suspects.of_node(connection, node)
-    suspects.drop(connection, node, [part for part in found if part[0] in leaving])
-    real = [part for part in _parts(files) if part[0] in leaving - simulated]
-    _keep_baselines(connection, node, files, real)
-    _leave(connection, node, list(leaving))
+    suspects.drop(connection, node, [part for part in found if part[0] in simulated])
+    _leave(connection, node, list(simulated))
+
+
+def _remove(connection: Connection, node: str, files: Files, parts: Collection[Part]) -> None:
+    """Take parts out of their cohorts, with what was found of them. They keep their baselines."""
+    suspects.drop(connection, node, parts)
+    _keep_baselines(connection, node, files, parts)
+    for cohort, component in parts:
+        files[cohort].history.remove([component])
+    _save(connection, node, {cohort: files[cohort] for cohort, _ in parts})
 
 
 def _add_speeds(
@@ -220,6 +234,27 @@ def _successors(
                 new.remove(replacements[0])
                 successors[part] = done[replacements[0]]
     return successors
+
+
+def _leaving(
+    connection: Connection, node: str, files: Files, successors: Mapping[Part, Part]
+) -> dict[Part, Part]:
+    """Keep the pairs in which the old part gives way. An easier test never takes over a block."""
+    suspected = suspects.of_node(connection, node)
+
+    def cohort_of(part: Part) -> Cohort:
+        stored = select(cohorts.c.definition).filter_by(id=part[0])
+        return COHORT.validate_json(files[part[0]].definition or connection.scalars(stored).one())
+
+    def gives_way(old: Part, new: Part) -> bool:
+        suspect = suspected.get(old)
+        if files[old[0]].workload == files[new[0]].workload:
+            return True
+        if isinstance(suspect, Straggler) and suspect.blocks:
+            return suspect.reference != "floor" and cohort_of(new).is_as_hard_as(cohort_of(old))
+        return suspect is not None or old[1] != new[1]
+
+    return {old: new for old, new in successors.items() if gives_way(old, new)}
 
 
 def _parts(files: Files) -> set[Part]:

@@ -13,7 +13,7 @@ def carry(connection: Connection, before: Evidence, after: Evidence) -> Evidence
     """Record the events that began or were cleared, and latch those that new parts bring along."""
     if before.events.latched or after.events.latched:
         _record(connection, before, after)
-    if before.inventory is None or before.inventory is after.inventory:
+    if before.inventory is after.inventory:
         return after
     new = {part.serial: names_of(part)[1] for part in devices_in(after.inventory) if part.serial}
     for part in devices_in(before.inventory):

@@ -16,6 +16,7 @@ from preflight_server.store.judgements import Summary
 from preflight_server.store.member_text import from_text
 from preflight_server.store.members import CHECKSUM, COHORT
 from preflight_server.store.sql import among
+from preflight_server.store.suspects import IS_LISTED
 from preflight_server.store.tables import cohorts, members, suspects
 
 _SPEEDS = select(cohorts.c.id, cohorts.c.definition, cohorts.c.judgement).where(
@@ -25,7 +26,7 @@ _SPEEDS = select(cohorts.c.id, cohorts.c.definition, cohorts.c.judgement).where(
 _SUSPECTS = select(func.aggregate_strings(suspects.c.body, "\n")).where(
     suspects.c.cohort == cohorts.c.id
 )
-_ALL = _SPEEDS.add_columns(_SUSPECTS.scalar_subquery().label("suspects"))
+_ALL = _SPEEDS.add_columns(_SUSPECTS.where(IS_LISTED).scalar_subquery().label("suspects"))
 _OF_NODE = (
     _SPEEDS.add_columns(
         _SUSPECTS.where(suspects.c.node == bindparam("name")).scalar_subquery().label("suspects"),

@@ -8,9 +8,10 @@ from sqlalchemy import Connection, bindparam, delete, insert, select
 from preflight.analysis.conclusions import Judged, Straggler, Suspect
 from preflight_server.store.baselines import Part
 from preflight_server.store.sql import among, upsert
-from preflight_server.store.tables import suspects
+from preflight_server.store.tables import nodes, suspects
 
 SUSPECT: TypeAdapter[Suspect] = TypeAdapter(Suspect)
+IS_LISTED = suspects.c.node.not_in(select(nodes.c.name).where(nodes.c.is_retired))
 
 _IN_COHORT = suspects.c.cohort == bindparam("id")
 _OF_COHORT = select(suspects.c.body, suspects.c.run_at).where(_IN_COHORT)
@@ -37,10 +38,10 @@ def nodes_behind_peers(connection: Connection) -> set[str]:
 
 
 def replace(
-    connection: Connection, cohort: str, nodes: Collection[str], found: Iterable[Judged]
+    connection: Connection, cohort: str, names: Collection[str], found: Iterable[Judged]
 ) -> None:
     """Make `found` the only suspects of these nodes in a cohort."""
-    connection.execute(_CLEAR, {"id": cohort, "names": nodes})
+    connection.execute(_CLEAR, {"id": cohort, "names": names})
     if rows := [_row(cohort, each) for each in found]:
         connection.execute(insert(suspects), rows)
 

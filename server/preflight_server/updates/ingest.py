@@ -8,7 +8,7 @@ from sqlalchemy import Connection
 
 from preflight.api import Concern, Receipt
 from preflight.model import Report
-from preflight.policy.evidence import absorb
+from preflight.policy.evidence import absorb, removed
 from preflight.policy.hangs import confirm_by_peers
 from preflight.policy.recovery import benchmarks_passed, tests_passed_in, wants_retest
 from preflight.settings import Settings
@@ -116,8 +116,10 @@ def _apply(
         news = set()
     # Only a node that is labelled as simulated has made-up figures on file.
     if before.evidence.simulated and not evidence.simulated:
-        members.forget(connection, report.node, only_simulated=True)
-    members.record(connection, report, news, report.inventory or evidence.inventory, now)
+        members.forget_simulated(connection, report.node)
+    members.remove_devices(connection, report.node, removed(before.evidence, evidence))
+    is_whole = report.inventory and report.inventory.model_fields_set >= {"gpus", "nics"}
+    members.record(connection, report, news, (report if is_whole else evidence).inventory, now)
     if report.jobs:
         jobs.append(connection, report.node, report.jobs, wall_time, now)
     is_heard = evidence.heard_at != before.evidence.heard_at

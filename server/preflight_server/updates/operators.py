@@ -7,7 +7,13 @@ from dataclasses import dataclass, replace
 from sqlalchemy import Connection
 
 from preflight.policy.drain_state import DrainState
-from preflight.policy.evidence import Evidence, accept_missing_parts, force_release, release
+from preflight.policy.evidence import (
+    Evidence,
+    accept_missing_parts,
+    force_release,
+    release,
+    removed,
+)
 from preflight.policy.overrides import MAX_BLOCKS, MAX_SILENCES, Block, Overrides, Silence
 from preflight.policy.problems import Assessment
 from preflight.policy.recovery import is_benchmark
@@ -52,7 +58,7 @@ class Operator:
                 raise LimitError(f"name: a node has at most {MAX_BLOCKS} blocks")
             node.drain_state = node.drain_state.but(is_released=False)
             if block.is_retirement:
-                members.forget(node.connection, self.name)
+                members.retire(node.connection, self.name)
 
     def release(self, reason: str, force: bool = False) -> None:
         """Let the node return once its failed tests pass, or with `force`, at once."""
@@ -72,7 +78,8 @@ class Operator:
         with self._editing(action, reason) as node:
             members.rebaseline(node.connection, self.name)
             if force:
-                node.evidence = accept_missing_parts(node.evidence)
+                before, node.evidence = node.evidence, accept_missing_parts(node.evidence)
+                members.remove_devices(node.connection, self.name, removed(before, node.evidence))
 
     def retest(self) -> None:
         with self._editing("asked for a retest") as node:
