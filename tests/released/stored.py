@@ -48,7 +48,7 @@ def record(target, scratch):
     node = make_node(scratch / "node", gpus=2, nics=2)
     healthy = check_node(root=node.root)
     record_files(target, node)
-    with Gated(scratch, len(NODES), silent_after=3600) as gated:
+    with Gated(scratch, len(NODES), simulated=True, silent_after=3600) as gated:
         live_a_little(gated, healthy)
     with Server(scratch, now=gated.now, profiles=target / "profiles.toml") as server:
         operate(server)
@@ -95,6 +95,8 @@ def live_a_little(gated, healthy):
             sums = [{"computation": "gemm", "value": "5a"}]
             gated.post(name, measurements=speeds, checksums=sums, simulated=True)
         gated.wait()
+    own["inventory"]["gpus"][0]["serial"] = "5a17spare"  # so that a baseline is kept apart
+    gated.post(name, **own, measurements=[busbw(318)], boot_id="first")
     gated.post("n002", "fail", simulated=True)
     gated.wait()
     gated.post("n002", "pass", simulated=True)

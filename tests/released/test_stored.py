@@ -65,19 +65,20 @@ def goes_on_as_before(folder):
             assert cut_to(then, now) == then, page
         assert server.state("n003") == server.state("n004") == server.state("n007") == "blocked"
 
-        # New evidence meets the old: an event stays latched, and the old peers judge a new run.
+        # New evidence meets the old: an event stays latched.
         passing = finding("pass", "gpu.ecc", "0000:05:00.0")
         assert server.post("n003", findings=[passing], simulated=True)["state"] == "blocked"
         assert server.state("n001") == "healthy"
-        assert server.post("n001", measurements=[busbw(250)], simulated=True)["state"] == "degraded"
 
-        # Two stored runs and a third make a baseline, and a stored block waits for its test.
+        # Two stored runs and a third make a baseline, a stored block waits for its test, and the
+        # old peers judge a new run.
         for value in (318, 304, 304):
             server.post("n008", measurements=[busbw(value)], simulated=True)
         assert [each["reference"] for each in server.get("nodes/n008")["stragglers"]] == ["history"]
         assert server.operator.post("/api/v1/nodes/n004/release").json()["state"] == "blocked"
         server.post("n004", measurements=[busbw(318)], simulated=True)
         assert server.get("nodes/n004")["stragglers"] == []
+        assert server.post("n001", measurements=[busbw(250)], simulated=True)["state"] == "degraded"
 
 
 def test_a_sqlite_database(release):

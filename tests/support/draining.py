@@ -64,13 +64,13 @@ class MemorySlurm:
 
 
 class Gated(ExitStack):
-    def __init__(self, folder, size=4, **settings):
+    def __init__(self, folder, size=4, simulated=False, **settings):
         super().__init__()
         self.now, self.names, self.slurm = 1.8e9, node_names(size), MemorySlurm(node_names(size))
         self.database = self.enter_context(open_database(database_url(folder)))
         self.restart(**settings)
         for name in self.names:
-            self.post(name, "pass")
+            self.post(name, "pass", simulated=simulated)
 
     def restart(self, **settings):
         usual = {"mode": "enforce", "slurm": True, "silent_after": 1e7, "scontrol": "/bin/false"}
