@@ -84,7 +84,8 @@ def live_a_little(gated, healthy):
     checks = {key: full[key] for key in ("findings", "inventory", "telemetry", "simulated")}
     for name in NODES:
         own = deepcopy(checks)
-        own["inventory"]["gpus"][0]["serial"] = f"5a17{name}"
+        for slot, gpu in enumerate(own["inventory"]["gpus"]):
+            gpu["serial"] = f"5a17{name}{slot}"
         own["inventory"]["software"]["rocm"] = "6.3.3" if name == "n008" else "6.4.1"
         for event in ("start", "end"):  # the second is stored as a difference
             job = {"job": "7", "event": event, "time": moment(gated.now), "user": "zoë"}
