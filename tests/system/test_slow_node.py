@@ -1,4 +1,4 @@
-"""Real agents run real gloo all-reduces, and one node has a fifth of its peers' CPU time."""
+"""Real agents run real gloo all-reduces, and one node has two fifths of its peers' CPU time."""
 
 import sys
 
@@ -51,7 +51,7 @@ class BenchedNode:
 @pytest.mark.slow
 @pytest.mark.alone
 def test_a_slowed_node_is_degraded_after_one_run_and_refused_after_a_second(processes, tmp_path):
-    usual, starved = (processes.enter_context(cpu_quota(cores)) for cores in (1.0, 0.2))
+    usual, starved = (processes.enter_context(cpu_quota(cores)) for cores in (1.0, 0.4))
     site = Site(processes, "enforce")
     nodes = {
         name: BenchedNode(site, name, tmp_path / name, starved if name == SLOW else usual)

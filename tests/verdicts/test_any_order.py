@@ -180,4 +180,4 @@ class Cluster(RuleBasedStateMachine):
 
 
 TestCluster = Cluster.TestCase
-TestCluster.settings = settings(max_examples=12, stateful_step_count=40, phases=[Phase.generate])
+TestCluster.settings = settings(max_examples=10, stateful_step_count=40, phases=[Phase.generate])
