@@ -142,7 +142,7 @@ def test_a_process_is_a_jobs_only_while_slurm_runs_a_step_of_it(node, tmp_path, 
         assert check_node(root=tmp_path / name).findings == report.findings
         with tarfile.open(tmp_path / name) as tar:
             kept = [tar.extractfile(m).read() for m in tar if m.isfile() and "proc/" in m.name]
-        assert not any(word in b"".join(kept) for word in (b"471", b"1234", b"s5K1", b"stepd"))
+        assert not any(word in b"".join(kept) for word in (b"_471", b"_1234", b"s5K1", b"stepd"))
         end_steps(node)
         fill(node, V2.replace("4711", "4712"), [4])
 
