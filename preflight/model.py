@@ -29,6 +29,7 @@ WHOLE_NODE = "node"
 NODE_NAME = r"^[A-Za-z0-9_][A-Za-z0-9._-]{0,252}$"
 MAX_LABEL = 256
 MAX_TEXT = 2000
+CPU_BACKENDS = ("cpu", "gloo")
 UNFINISHED, INCONCLUSIVE = "unfinished", "inconclusive"
 
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")

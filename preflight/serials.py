@@ -53,6 +53,6 @@ def serial_of(component: str, inventory: Inventory | None) -> str | None:
     return "+".join(sorted(filter(None, found))) if found and all(found) else None
 
 
-def devices_of(component: str) -> list[str]:
-    """List the devices that a component may name: a link's two ends, or the NIC of a port."""
-    return [name for end in component.split(">") for name in (end, end.rpartition(":")[0])]
+def ends_of(component: str) -> list[set[str]]:
+    """For each end of a link, or for a lone part, return the names that its device may have."""
+    return [{end, end.rpartition(":")[0]} for end in component.split(">")]

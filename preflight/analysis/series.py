@@ -10,13 +10,12 @@ from statistics import median
 from typing import NamedTuple
 
 from preflight.analysis.floors import is_acceptance_workload, published_floor
-from preflight.model import MAX_TEXT, Better, GpuInfo, Inventory, Measurement
+from preflight.model import CPU_BACKENDS, MAX_TEXT, Better, GpuInfo, Inventory, Measurement
 from preflight.scales import directed
 from preflight.units import MIB, size
 
 MAD_TO_SIGMA = 1.4826
 MEDIAN_ERROR = 1.2533  # a median's standard error, over that of a mean
-CPU_BACKENDS = ("cpu", "gloo")
 LARGE_BYTES = 256 * MIB  # from this size on, a test measures bandwidth rather than latency
 TINY = 1e-30  # stands in for zero, which has no logarithm
 # Listed, so that a new field of `Measurement` cannot rename every stored cohort and lose its past.

@@ -6,6 +6,7 @@ Only a load test that passes on the same part, or on its replacement, does.
 from collections.abc import Callable, Iterable
 
 from preflight.model import (
+    CPU_BACKENDS,
     PROBLEMS,
     WHOLE_NODE,
     Finding,
@@ -20,7 +21,6 @@ from preflight.serials import real_serial
 
 LOAD_TESTS = {"bench.allreduce", "bench.gemm"}
 NIC_TEST = "bench.rdma"
-CPU_BACKENDS = ("gloo", "cpu")
 KEPT_LATCHED = 200
 KEPT_RELEASED = 1000
 
@@ -131,7 +131,7 @@ def unlatch_tested(events: Events, report: Report, parts: PartChanges) -> Events
     return _unlatch(events, is_cleared).but(cleared_by_test=cleared_by_test)
 
 
-def tests_that_spared_gpus(report: Report, parts: PartChanges) -> set[str]:
+def load_tests_on_cpus(report: Report, parts: PartChanges) -> set[str]:
     """Return the load tests that a node with GPUs ran on its CPUs."""
     has_gpus = parts.missing.gpus or (parts.inventory and parts.inventory.gpus)
     return {test for test in LOAD_TESTS if has_gpus and _ran_on_cpus(test, report)}

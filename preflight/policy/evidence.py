@@ -21,7 +21,7 @@ from preflight.policy.events import (
     forget_ended,
     is_event,
     latch,
-    tests_that_spared_gpus,
+    load_tests_on_cpus,
     unlatch_all,
     unlatch_tested,
 )
@@ -115,7 +115,7 @@ def absorb(
         events = unlatch_tested(forget_ended(events, fresh), report, parts)
     if checks[Status.FAIL]:
         events = latch(events, report, parts)  # however late it is reported, an event happened
-    on_cpus = tests_that_spared_gpus(report, parts)
+    on_cpus = load_tests_on_cpus(report, parts)
     attempts = count_unfinished(evidence.attempts, report, news, now, evidence.measured)
     if may_clear and not parts.missing.gpus:
         attempts = note_finished(attempts, report, news, now, on_cpus, parts.inventory)

@@ -14,7 +14,7 @@ from preflight.analysis.conclusions import Straggler
 from preflight.analysis.series import Cohort, by_cohort, digest, judged_of, summarise, versions_of
 from preflight.model import WHOLE_NODE, Checksum, Inventory, Measurement, Report
 from preflight.policy.evidence import CHECKSUMS
-from preflight.serials import devices_of, serial_of
+from preflight.serials import ends_of, serial_of
 from preflight_server.store import baselines, suspects
 from preflight_server.store.baselines import Part
 from preflight_server.store.member_text import from_text, gist_text, to_text
@@ -129,11 +129,11 @@ def retire(connection: Connection, node: str) -> None:
     _remove(connection, node, files, _parts(files) - blocked)
 
 
-def remove_devices(connection: Connection, node: str, names: Collection[str]) -> None:
+def remove_devices(connection: Connection, node: str, names: set[str]) -> None:
     """Take GPUs or NICs that have left for good out of their cohorts, and their links too."""
     if names:
         files = _load(connection, node)
-        theirs = [part for part in _parts(files) if any(d in names for d in devices_of(part[1]))]
+        theirs = [part for part in _parts(files) if any(end & names for end in ends_of(part[1]))]
         _remove(connection, node, files, theirs)
 
 
@@ -216,9 +216,7 @@ def _successors(
     devices = {gpu.pci for gpu in gpus} | {nic.name for nic in nics}
 
     def is_fitted(component: str) -> bool:
-        return all(
-            end in devices or end.rpartition(":")[0] in devices for end in component.split(">")
-        )
+        return all(end & devices for end in ends_of(component))
 
     done = {(files[part[0]].purpose, part[1]): part for part in sorted(measured)}
     had = {(files[cohort].purpose, component) for cohort, component in before}
