@@ -85,7 +85,8 @@ def waiting_for(
     if state.is_released:
         return None
     passes = min((each.passes for each in drain.required), default=settings.return_passes)
-    if any(problem.silence for problem in assessment.problems):
+    owed = {test for each in drain.required for test in each.tests}
+    if any(problem.silence and owed.intersection(problem.tests) for problem in assessment.problems):
         return "its fault is only silenced: `preflight release` returns it"
     if drain.is_adopted:
         return "its cause is not on record: `preflight release` returns it"

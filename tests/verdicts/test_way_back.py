@@ -355,3 +355,18 @@ def test_a_hold_lasts_while_a_new_failure_is_debounced(cluster):
     site.post("n001", **site["n001"].checks(), agent={})
     assert site.wait(1) == held != {}
     assert site.wait(60)["n001"].startswith("pf:rdma.link")
+
+
+@pytest.mark.parametrize(("silenced", "stays"), [("host.mount", False), ("rdma.link", True)])
+def test_a_silence_keeps_a_node_drained_only_if_it_hides_the_fault(cluster, silenced, stays):
+    site = cluster(4, runs=0, auto_undrain=True)
+    site["n001"].ports["ionic_1"] = False
+    site.check("n001")
+    site.wait()
+    site.operator("n001").silence(Silence(check=silenced, owner="ada", until=site.now + 3600))
+    site.post(
+        "n001", findings=[finding("fail" if silenced == "host.mount" else "pass", "host.mount")]
+    )
+    site["n001"].ports["ionic_1"] = not stays
+    site.check(*["n001"] * 3)
+    assert ("n001" in site.wait()) == stays
