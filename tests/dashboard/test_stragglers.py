@@ -90,7 +90,7 @@ def test_the_usual_curve_leaves_out_the_slow_node_which_has_its_own(page):
 
 
 def test_a_benchmark_without_peers_is_not_passed_off_as_judged(site, page):
-    assert "lonely MI300X 1 node 7 GB/s Too few peers" in said(page)
+    assert "lonely MI300X 1 node 7 GB/s Too few peers to measure the spread" in said(page)
     assert f"spread-{standing_of(site, 'lonely').cohort.id}" not in charts(page)
 
 

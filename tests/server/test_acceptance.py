@@ -104,7 +104,7 @@ def test_each_single_fault_or_gap_keeps_a_node_from_passing(site):
     tells(of["twice"], "failed", "failed bench.straggler: gemm.bf16 0000:05:00.0: 33% slower")
     tells(of["once"], "incomplete", "untested bench.straggler")
     tells(of["blind"], "incomplete", "untested gpu.ecc")
-    tells(of["absent"], "incomplete", "untested agent")
+    tells(of["absent"], "incomplete", "untested agent: has never reported")
     tells(of["unchecked"], "incomplete", "untested checks")
     tells(of["nofabric"], "incomplete", "untested bench.fabric: no recent fabric run")
     tells(of["madeup"], "incomplete", "untested bench.fabric: no recent fabric run")
@@ -178,7 +178,7 @@ def test_evidence_ages_while_the_server_is_down_and_nodes_fall_silent(site):
     assert judged(site, "n1", max_age=40 * DAY).verdict == "passed"
     site.run_for(int(site.fleet.settings.silent_after) + 60)
     story = stories(judged(site, "n1", max_age=40 * DAY))["n1"]
-    tells(story, "incomplete", "untested agent")
+    tells(story, "incomplete", "untested agent: silent for")
 
 
 @ON_ONE_DATABASE

@@ -194,7 +194,7 @@ def test_the_commands_act_on_lists_and_say_what_they_could_not(tmp_path):
         assert preflight("drains", "--reset", env=env).returncode == 0
 
         done = preflight("silence", "n[2-4]", "--for", "2d", "--owner", "ada", env=env)
-        assert (done.returncode, "n4" in done.stderr) == (2, True)
+        assert (done.returncode, "n4 matches no node" in done.stderr) == (2, True)
         assert "n[2-3]: * silenced by ada until" in done.stdout
         assert "must end" in preflight("silence", "n2", env=env).stderr
 

@@ -125,6 +125,14 @@ def test_a_collective_that_keeps_hanging_blocks_its_node_if_peers_finish_it(clus
     assert site.unwell == {}
 
 
+def test_a_benchmark_that_cannot_start_blocks_nobody(cluster):
+    site = cluster(4)
+    no_torch = [finding("unknown", "bench.gemm", "node", code="inconclusive")]
+    for _ in range(6):
+        site.post("n001", **site["n001"].report(findings=no_torch))
+    assert site.unwell == {"n001": "degraded"}
+
+
 def test_a_collective_that_hangs_everywhere_blocks_nobody(cluster):
     site = cluster(4, runs=0)
     for name in site.names * 6:
