@@ -75,7 +75,7 @@ def waiting_for(
     if faults := standing_faults(assessment, drain.check, settings):
         tests = ", ".join(dict.fromkeys(map(_test_of, faults)))
         if any(fault.code == "event" and not fault.wants_retest for fault in faults):
-            return f"its fault has recurred: it needs `preflight release`, and to pass {tests}"
+            return f"its fault has recurred: run `preflight release`, and then {tests} must pass"
         if state.is_released:
             return f"released, but it stays drained until {tests} passes"
         return f"it has yet to pass {tests}"
