@@ -11,7 +11,7 @@ from preflight.probes.gpu import Gpus, probe_gpus
 from preflight.probes.gpu_health import GpuHealth, probe_gpu_health
 from preflight.probes.host import Host, probe_host
 from preflight.probes.identity import Identity, probe_identity
-from preflight.probes.kernel_log import KernelLog, probe_kernel_log
+from preflight.probes.kernel_log import LOG_SECONDS, KernelLog, probe_kernel_log
 from preflight.probes.numa import Numa, probe_numa
 from preflight.probes.pci import PciBus, probe_pci
 from preflight.probes.pcie import Route, probe_routes
@@ -19,6 +19,7 @@ from preflight.probes.rdma import Rdma, probe_rdma
 from preflight.probes.site import ScriptResult, longest_wait, probe_scripts
 from preflight.probes.software import Versions, probe_software
 from preflight.probes.storage import Filesystem, probe_filesystems
+from preflight.probes.verbs import try_devices
 from preflight.profile import Profile
 from preflight.readings import Gap, Reading, known, need
 from preflight.settings import Script
@@ -37,6 +38,7 @@ class Facts:
     gpus: Reading[Gpus]
     gpu_health: Reading[GpuHealth]
     rdma: Reading[Rdma]
+    nic_tests: Reading[dict[str, Reading[str | None]]]  # by device: why it did not answer
     ainics: Reading[list[Ainic]]
     kernel_log: Reading[KernelLog]
     software: Reading[Versions]
@@ -80,7 +82,7 @@ def gather_facts(
     rdma = Probe("the RDMA devices", lambda: probe_rdma(machine, bus, wanted.rdma.ignore, rails))
     host = Probe("the host", lambda: probe_host(machine, wanted.host.boot_flags or ()))
     numa = Probe("the NUMA layout", lambda: probe_numa(machine))
-    kernel_log = Probe("the kernel log", lambda: probe_kernel_log(machine, log_so_far))
+    kernel_log = Probe("the kernel log", lambda: probe_kernel_log(machine, log_so_far), LOG_SECONDS)
     watch.run(gpus, rdma, host, numa, kernel_log)
 
     devices = known(gpus.result), known(rdma.result)
@@ -94,7 +96,9 @@ def gather_facts(
         lambda: probe_scripts(machine, scripts or {}),
         seconds=longest_wait(scripts or {}),
     )
-    watch.run(health, ainics, routes, software, filesystems, site)
+    suspects = _suspect_nics(known(rdma.result), known(kernel_log.result))
+    nic_tests = Probe("the NICs that logged an error", lambda: try_devices(machine, suspects))
+    watch.run(health, ainics, routes, software, filesystems, site, nic_tests)
 
     return Facts(
         time=time,
@@ -108,8 +112,16 @@ def gather_facts(
         gpus=gpus.result,
         gpu_health=health.result,
         rdma=rdma.result,
+        nic_tests=nic_tests.result,
         ainics=ainics.result,
         kernel_log=kernel_log.result,
         software=software.result,
         scripts=site.result,
     )
+
+
+def _suspect_nics(rdma: Rdma | None, log: KernelLog | None) -> list[str]:
+    """Return the RDMA devices that this machine's own log has cast doubt on since it booted."""
+    events = log.events if log and log.clock is not None else ()
+    parts = {event.latest.part for event in events if event.is_suspicious}
+    return [nic.name for nic in (rdma.nics if rdma else ()) if parts & {nic.name, nic.address}]

@@ -16,9 +16,9 @@ from preflight.checks.gpu_power import USUAL_LIMIT_CELSIUS
 from preflight.checks.pairing import partner_of
 from preflight.checks.pcie_links import speed
 from preflight.checks.pcie_traffic import acs
-from preflight.kernel_log.classify import hardware_lines, sightings_in
-from preflight.kernel_log.rules import Verdict
-from preflight.kernel_log.spellings import parse_record
+from preflight.kernel_log.classify import classify
+from preflight.kernel_log.excerpt import hardware_lines, records_in
+from preflight.kernel_log.rules import Severity
 from preflight.machine.files import KERNEL_LOG
 from preflight.machine.trail import Leeway, Sight
 from preflight.model import Finding, Status
@@ -48,6 +48,8 @@ ADVICE = {
     r"/vbios_version": ("software.version",),
     r"/fw_ver": ("software.version", "ainic.firmware"),
 }
+
+MILD = (Severity.NOISE, Severity.UNKNOWN, Severity.JOB, Severity.HARMLESS)
 
 # What the kernel writes once. Each pattern's group names files that are made and removed together.
 CONSTANT = re.compile(
@@ -173,7 +175,6 @@ def _adds_no_fault(before: bytes, now: bytes, is_strict: bool) -> bool:
     """Lines that no rule matches are harmless, and so are those that could at most warn."""
     if not now.startswith(before) or before[-1:] not in (b"", b"\n"):
         return False
-    lines = hardware_lines(now[len(before) :].decode(errors="replace")).split("\n")
-    records = [record for record in map(parse_record, lines) if record and record.text]
-    mild = [s for s in sightings_in(records) if s.rule.verdict in (Verdict.JOB, Verdict.NOISE)]
-    return len(records) == (0 if is_strict else len(mild))
+    records = records_in(hardware_lines(now[len(before) :].decode(errors="replace")))
+    sightings = filter(None, (classify(record.text) for record in records))
+    return all(sighting.rule.severity in MILD and not is_strict for sighting in sightings)

@@ -14,7 +14,7 @@ from preflight.errors import PreflightError
 from preflight.model import NODE_NAME, clip
 
 if sys.version_info >= (3, 11):
-    import tomllib
+    import tomllib as tomllib
 else:
     import tomli as tomllib
 

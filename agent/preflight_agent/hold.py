@@ -3,20 +3,20 @@
 import logging
 import threading
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 
 from pydantic import Field
 
 from preflight.checks import kernel
-from preflight.model import Record, Status, clip
+from preflight.kernel_log.events import Event
+from preflight.kernel_log.rules import RESETS
+from preflight.model import WHOLE_NODE, Record, Status, clip
 from preflight.readings import known
 from preflight_agent import own_drain
 from preflight_agent.looks import Look
 from preflight_agent.memo import Memo
 from preflight_agent.vram import Clutter
-
-RESETS = ("reset", "reset succeeded")  # as the rules for the kernel log call them
 
 log = logging.getLogger(__name__)
 
@@ -66,7 +66,7 @@ class Hold:
         if look.report.boot_id not in (None, self._held.boot_id):
             with self._lock:
                 self._held = Held(boot_id=look.report.boot_id)
-        if not (resets := _resets_in(look)):
+        if not (resets := last_lines(look, lambda event: event.latest.meaning in RESETS)):
             return
         cause = Cause(why="was reset, and must pass a liveness test", is_reset=True)
         with self._lock:
@@ -86,10 +86,12 @@ class Hold:
         with self._lock:
             self._add(dict.fromkeys(gpus, cause))
 
-    def count_pass(self, gpu: str, tested_for: Cause, how: str, is_enough: bool = False) -> None:
+    def count_pass(
+        self, gpu: str, tested_for: Cause | None, how: str, is_enough: bool = False
+    ) -> None:
         """A test says nothing of a cause that arose while it ran."""
         with self._lock:
-            if self.causes.get(gpu) is not tested_for:
+            if tested_for is None or self.causes.get(gpu) is not tested_for:
                 return
             causes = {other: cause for other, cause in self.causes.items() if other != gpu}
             if tested_for.passes_owed > 1 and not is_enough:
@@ -112,14 +114,16 @@ class Hold:
         self.prolong()
 
 
-def _resets_in(look: Look) -> dict[str, int]:
-    """By GPU, the number of the last line about one. A reset counts for as long as `kernel.gpu`
-    warns of it, so neither an old one nor one that the profile ignores holds a node.
+def last_lines(look: Look, is_wanted: Callable[[Event], bool]) -> dict[str, int]:
+    """Return for each GPU the number of its last such line in the kernel log.
+
+    A line counts for as long as `kernel.gpu` warns of it, so neither an old one nor one that the
+    profile ignores does. One that names no GPU counts for all.
     """
     kernel_log, marks = known(look.facts.kernel_log), dict[str, int]()
     for event in kernel_log.events if kernel_log else ():
         line = event.latest
-        if line.area == "gpu" and line.meaning in RESETS and not event.earlier_boot:
+        if line.area == "gpu" and is_wanted(event) and not event.earlier_boot:
             marks[line.part] = max(marks.get(line.part, 0), line.record.number or event.count)
     if not marks:
         return {}
@@ -129,4 +133,10 @@ def _resets_in(look: Look) -> dict[str, int]:
         if finding.check == kernel.gpu.id and finding.status in (Status.WARN, Status.FAIL)
     }
     # A GPU that only drives a display is reset without harm to any job.
-    return {g.address: marks[g.address] for g in look.gpus if g.address in told & marks.keys()}
+    lines = {
+        gpu.address: [
+            marks[part] for part in (gpu.address, WHOLE_NODE) if part in told & marks.keys()
+        ]
+        for gpu in look.gpus
+    }
+    return {address: max(numbers) for address, numbers in lines.items() if numbers}

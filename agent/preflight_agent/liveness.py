@@ -1,4 +1,4 @@
-"""Ends a hold: once the memory is back, it tests the GPUs, or says why it cannot."""
+"""Tests that GPUs still work: those that the node is held for, and those that logged an error."""
 
 import logging
 import threading
@@ -13,12 +13,13 @@ from preflight.probes.gpu_processes import Owner
 from preflight.readings import known
 from preflight.reporting import make_report
 from preflight.settings import Settings
-from preflight_agent.hold import Cause, Hold
+from preflight_agent.hold import Cause, Hold, last_lines
 from preflight_agent.looks import Look, Lookout
 from preflight_agent.vram import held_by
 
 RETRY_SECONDS = 60.0  # doubled with each failure
 LONGEST_RETRY_SECONDS = 1800.0
+SUSPECT_SECONDS = 600.0  # between two tests for lines in the log, which may never stop
 
 log = logging.getLogger(__name__)
 
@@ -42,15 +43,34 @@ class Liveness:
         self._thread: threading.Thread | None = None
         self._cancel = threading.Event()
         self._retry_at, self._retry_seconds = 0.0, RETRY_SECONDS
+        self._tested_line: dict[str, int] = {}  # by GPU
+        self._suspects_at = 0.0
 
     @property
     def is_running(self) -> bool:
         return self._thread is not None and self._thread.is_alive()
 
     def advance(self, look: Look) -> None:
-        agent = self._agent
-        if self.is_running or not agent.hold.causes or not agent.hold.may_end:
+        if self.is_running:
             return
+        if not self._agent.hold.causes:
+            self._test_suspects(look)
+        elif self._agent.hold.may_end:
+            self._end_hold(look)
+
+    def _test_suspects(self, look: Look) -> None:
+        """No job waits for this test, since a job can cause such a line on a healthy GPU."""
+        lines = self._untested_lines(look)
+        if lines and time.monotonic() >= self._suspects_at and not self._agent.why_no_test():
+            self._start(look, dict.fromkeys(gpu for gpu in lines if _is_ready(gpu, look)))
+
+    def _untested_lines(self, look: Look) -> dict[str, int]:
+        lines = last_lines(look, lambda event: event.is_suspicious)
+        return {gpu: line for gpu, line in lines.items() if line != self._tested_line.get(gpu)}
+
+    def _end_hold(self, look: Look) -> None:
+        """Once the memory is back, test the GPUs, or say why that cannot be done."""
+        agent = self._agent
         # Only a hook can tell a container that was left behind, so here any process counts.
         profile = agent.lookout.inspector.profile
         in_use = held_by(lambda holder: holder.owner is Owner.JOB, look.facts, profile)
@@ -63,11 +83,13 @@ class Liveness:
         for gpu, cause in ready.items():
             if why := excuse or (None if gpu in present else "it cannot be found"):
                 self._end_untested(gpu, cause, why)
-        if excuse or not ready.keys() & present or time.monotonic() < self._retry_at:
-            return
+        if not excuse and ready.keys() & present and time.monotonic() >= self._retry_at:
+            self._start(look, ready)
+
+    def _start(self, look: Look, causes: Mapping[str, Cause | None]) -> None:
         self._cancel.clear()  # from here on, a prolog cancels the test even before it starts
-        free = agent.free_gpus(look)
-        if testable := {gpu: cause for gpu, cause in ready.items() if gpu in free}:
+        free = self._agent.free_gpus(look)
+        if testable := {gpu: cause for gpu, cause in causes.items() if gpu in free}:
             self._thread = threading.Thread(target=self._test, args=(look, testable), daemon=True)
             self._thread.start()
 
@@ -76,16 +98,19 @@ class Liveness:
         if self._thread and self._thread.is_alive():
             self._thread.join(timeout)
 
-    def _test(self, look: Look, causes: Mapping[str, Cause]) -> None:
+    def _test(self, look: Look, causes: Mapping[str, Cause | None]) -> None:
         agent, gpus = self._agent, sorted(causes)
         try:
             with agent.lookout.leftovers.working_on(gpus):
                 findings = try_gpus(look.facts, gpus, self._settings.bench_python, self._cancel)
         except Exception as error:
             log.exception("the liveness test could not run")
+            self._note_tested(look, gpus)
             for gpu, cause in causes.items():
                 self._end_untested(gpu, cause, f"a bug in preflight: {error!r}")
             return
+        if findings:
+            self._note_tested(look, gpus)
         for finding in findings:
             gpu = finding.component
             if finding.status is Status.PASS:
@@ -102,7 +127,12 @@ class Liveness:
             agent.deliver(make_report(look.facts, look.report.node, findings))
             self._on_end()
 
-    def _end_untested(self, gpu: str, cause: Cause, why: str) -> None:
+    def _note_tested(self, look: Look, gpus: list[str]) -> None:
+        lines = self._untested_lines(look)
+        self._tested_line |= {gpu: lines[gpu] for gpu in gpus if gpu in lines}
+        self._suspects_at = time.monotonic() + SUSPECT_SECONDS
+
+    def _end_untested(self, gpu: str, cause: Cause | None, why: str) -> None:
         how = f"its checks pass, but it had no liveness test: {why}"
         self._agent.hold.count_pass(gpu, cause, how, is_enough=True)
 

@@ -1,5 +1,7 @@
 """Whether every GPU is there, answers, and is divided as it should be."""
 
+import errno
+import os
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import is_dataclass
@@ -9,12 +11,15 @@ from preflight.checks.gpu_common import among_like, gpus_together, in_guest, off
 from preflight.checks.scopes import each_gpu, need_whole_bus, nothing_on_bus, whole
 from preflight.checks.trends import seconds_true
 from preflight.hardware import AMD, is_instinct, pci_id
+from preflight.probes.amdgpu import REFUSALS
 from preflight.probes.gpu import Gpu, Gpus
+from preflight.probes.gpu_vitals import Vitals
 from preflight.readings import Gap, GapError, is_absent, known, need, optional
 from preflight.units import duration
 
 all_gpus = whole(lambda facts: facts.gpus)
 
+_NOT_ASKED = (*REFUSALS, os.strerror(errno.EACCES))
 _FIND_IT = "Power-cycle the node; if the GPU is still missing, reseat or replace it."
 _UNWEDGE = "Save the kernel log and reboot; if it happens again, send the log to the vendor."
 
@@ -124,11 +129,23 @@ def responsive(gpus: list[Gpu], node: Node, *, reset_seconds: float = 120) -> Ou
         if longest >= reset_seconds:
             return fail(f"{seen} for {duration(longest)}, expected a few seconds", _UNWEDGE)
         return warn(f"{seen}, expected to be running", "The kernel log says why it was reset.")
+    if silent := [gpu.address for gpu in gpus if _is_silent(vitals(gpu, node.facts))]:
+        return fail(f"no sensor of {', '.join(silent)} answers, expected readings", _UNWEDGE)
     for gpu in gpus:
         need(vitals(gpu, node.facts).busy_pct)
         need(vitals(gpu, node.facts).vram_used)
     need_whole_bus(node)
     return ok("the driver answers for every GPU")
+
+
+def _is_silent(found: Vitals) -> bool:
+    """Whether the driver answers, but the GPU's firmware gives it no temperature and no power."""
+    sensors = found.sensors
+    readings = [s.celsius for s in sensors.values()] if isinstance(sensors, dict) else [sensors]
+    return not isinstance(found.vram_total, Gap) and all(
+        isinstance(reading, Gap) and reading.kind == "unreadable" and reading.why not in _NOT_ASKED
+        for reading in (readings if found.watts is None else [*readings, found.watts])
+    )
 
 
 def _seconds_in_reset(gpu: Gpu, node: Node) -> float:

@@ -17,9 +17,9 @@ from preflight.checks.base import (
     ok,
     warn,
 )
-from preflight.checks.kernel_wording import REMEDIES, company, told
+from preflight.checks.kernel_wording import company, told
 from preflight.kernel_log.events import Event
-from preflight.kernel_log.rules import CONTAINED, Verdict
+from preflight.kernel_log.rules import CONTAINED, Severity
 from preflight.model import WHOLE_NODE, Status
 from preflight.probes.kernel_log import KernelLog
 from preflight.probes.pcie import Route
@@ -45,7 +45,7 @@ def log_is_read(log: KernelLog, node: Node) -> Outcome:
     return ok("read from its first record")
 
 
-def _events_check(area: str, tested: Tested, why: str) -> Check:
+def _events_check(area: str, tested: Tested, why: str, latches: bool = True) -> Check:
     """One finding for each part that the area's events name, or with none, one for the node."""
 
     def scope(node: Node) -> dict[str, list[Event]]:
@@ -56,23 +56,26 @@ def _events_check(area: str, tested: Tested, why: str) -> Check:
     ) -> Outcome:
         log = need(node.facts.kernel_log)
 
-        def is_recent(event: Event) -> bool:
+        def stands(event: Event) -> bool:
+            if event.earlier_boot or (event.severity is Severity.LASTING and not event.recovered):
+                return True
             limit = max(warn_hours, STREAK_HOURS) if event.streak >= repeats else warn_hours
-            return event.earlier_boot or (log.age(event.latest.record) or 0) <= limit * 3600
+            return (log.age(event.latest.record) or 0) <= limit * 3600
 
-        fatal = [e for e in events if _status(e, repeats, node) is Status.FAIL]
-        lesser = [e for e in events if _status(e, repeats, node) is Status.WARN and is_recent(e)]
+        graded = [(event, _status(event, repeats, node, latches)) for event in events]
+        fatal = [event for event, status in graded if status is Status.FAIL]
+        lesser = [event for event, status in graded if status is Status.WARN and stands(event)]
         if not (problems := fatal + lesser):
             _readable(node)
             return ok(
                 f"no fault that matters now: {told(events, log)}" if events else "none logged"
             )
         message = f"{told(problems, log)}{company(problems, log)}; expected no such line"
-        for_fatal, for_lesser = REMEDIES[area]
+        remedy = min(problems, key=lambda event: event.gravity).latest.rule.remedy
         if not fatal:
-            return warn(message, for_lesser)
+            return warn(message, remedy)
         began = fatal[-1].burst
-        return fail(message, for_fatal, event=f"{began.number or 'line'}@{began.stamp}")
+        return fail(message, remedy, f"{began.number or 'line'}@{began.stamp}" if latches else None)
 
     judge.__doc__ = why
     return check(f"kernel.{area}", scope, reads=READS, tested=tested)(judge)
@@ -98,17 +101,28 @@ host = _events_check(
     Tested.CAPTURES,
     "Machine checks, memory errors and locked-up CPUs kill whichever job meets them next.",
 )
+# No test under load touches a disk, so this fails for as long as the log says, and no longer.
+storage = _events_check(
+    "storage",
+    Tested.FIXTURES,
+    "A drive that was dropped, or a file system that stopped, fails a job at its first write.",
+    latches=False,
+)
 
 
-def _status(event: Event, repeats: float, node: Node) -> Status:
+def _status(event: Event, repeats: float, node: Node, latches: bool) -> Status:
     """What it amounts to while it is recent."""
-    if event.verdict is Verdict.FATAL:
-        is_harmless = event.is_over or _may_yet_recover(event, node) or _is_hot_swap(event, node)
-        return Status.WARN if is_harmless else Status.FAIL
-    if event.verdict is Verdict.JOB or event.earlier_boot:
+    if event.severity is Severity.FATAL:
+        is_harmless = event.is_over or _is_hot_swap(event, node)
+        return (
+            Status.WARN
+            if is_harmless or (latches and _may_yet_recover(event, node))
+            else Status.FAIL
+        )
+    if event.severity is Severity.JOB or event.earlier_boot:
         return Status.PASS
     # An outage fails as ainic.heartbeat instead, since a failure in this area would latch.
-    stands = event.verdict is not Verdict.NOISE and not event.recovered
+    stands = event.severity is not Severity.NOISE and not event.recovered
     return Status.WARN if stands or event.streak >= repeats else Status.PASS
 
 
@@ -132,7 +146,7 @@ def _is_hot_swap(event: Event, node: Node) -> bool:
 
 def outages_by_card(node: Node) -> dict[str, list[Event]]:
     """A saved log may name cards that this machine does not have."""
-    outages = _by_part(node, lambda event: event.verdict is Verdict.OUTAGE)
+    outages = _by_part(node, lambda event: event.severity is Severity.OUTAGE)
     try:
         return {address: [] for address in each_card(node)} | outages
     except (NotApplicableError, GapError):
@@ -156,7 +170,8 @@ def heartbeat(outages: list[Event], node: Node) -> Outcome:
 def _by_part(node: Node, is_wanted: Callable[[Event], bool]) -> dict[str, list[Event]]:
     parts = defaultdict(list)
     for event in filter(is_wanted, need(node.facts.kernel_log).events):
-        parts[event.latest.part].append(event)
+        if not event.is_chatter:
+            parts[event.latest.part].append(event)
     return dict(parts)
 
 

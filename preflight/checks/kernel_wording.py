@@ -2,33 +2,12 @@
 
 from preflight.kernel_log.classify import BURST_SECONDS
 from preflight.kernel_log.events import Event
-from preflight.kernel_log.rules import Verdict
+from preflight.kernel_log.rules import Severity
 from preflight.model import WHOLE_NODE
 from preflight.probes.kernel_log import KernelLog
 from preflight.units import duration
 
 MAX_TOLD = 5
-
-# For a fatal event, and for a lesser one.
-REMEDIES = {
-    "gpu": (
-        "Save `dmesg` and a `preflight snapshot`, reset the GPU or reboot, and run "
-        "`preflight bench`. If it happens again, take both to the vendor.",
-        "Run `preflight bench` while the node is idle. If it keeps happening, tell the vendor.",
-    ),
-    "nic": (
-        "Reboot. If it happens again, update the NIC's firmware or replace the card.",
-        "Check the cable, the transceiver, the airflow and the NIC's firmware.",
-    ),
-    "pcie": (
-        "Reboot. Unless a firmware update reset the device, reseat it and its riser or cable.",
-        "If it keeps happening, reseat the device and its riser or cable.",
-    ),
-    "host": (
-        "Look in the BMC's event log for the DIMM or CPU, and replace it.",
-        "If it keeps happening, look in the BMC's event log for the DIMM or CPU.",
-    ),
-}
 
 
 def told(events: list[Event], log: KernelLog) -> str:
@@ -47,7 +26,7 @@ def _one_told(event: Event, log: KernelLog) -> str:
         words.append("before the last reboot")
     elif event.recovered:
         words.append("since recovered")
-    elif event.verdict is Verdict.JOB:
+    elif event.severity is Severity.JOB:
         words.append("usually the job's own doing")
     quoted = "" if line.meaning.startswith("Xid") else f' ("{line.text}")'
     return ", ".join(words) + quoted
@@ -70,7 +49,9 @@ def company(problems: list[Event], log: KernelLog) -> str:
         for other in log.events
         if other.latest.area == line.area
         and other.latest.part not in (line.part, WHOLE_NODE)
-        and other.verdict is not Verdict.JOB
+        and other.latest.record.host == line.record.host
+        and other.severity is not Severity.JOB
+        and not other.is_chatter
         and other.earlier_boot == problems[0].earlier_boot
         and any(
             moment.is_within(BURST_SECONDS, theirs)

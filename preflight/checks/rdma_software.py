@@ -7,7 +7,7 @@ from preflight.hardware import AMD
 from preflight.model import WHOLE_NODE
 from preflight.probes.rdma import Rdma
 from preflight.probes.rdma_settings import DeviceList, Setting
-from preflight.readings import Gap, GapError, Reading, need
+from preflight.readings import Gap, GapError, Reading, is_absent, need
 
 DMA_BUF = "dma-buf"
 
@@ -42,6 +42,26 @@ def verbs(rdma: Rdma, node: Node) -> Outcome:
         seen + "".join(f": {line}" for line in library.warnings[:1]),
         "Install the NIC's verbs provider; in a container, also pass in /dev/infiniband.",
     )
+
+
+def each_tested_nic(node: Node) -> dict[str, Reading[str | None]]:
+    """A root has no answer to give unless it is a snapshot of a node that was asked."""
+    tests = need(node.facts.nic_tests)
+    used = {port.nic.name for port in rails(node)} if tests else set()
+    if asked := {name: why for name, why in tests.items() if name in used and not is_absent(why)}:
+        return asked
+    raise NotApplicableError("the kernel log casts doubt on no rail")
+
+
+@check("rdma.responsive", each_tested_nic, reads="ibv_create_cq, on a rail that logged an error")
+def responsive(failure: Reading[str | None], node: Node) -> Outcome:
+    """A card whose firmware has stopped keeps its port ACTIVE, but no job can open a connection."""
+    if why := need(failure):
+        return fail(
+            f"cannot make a completion queue: {why}, expected one at once",
+            "Save `dmesg` and reboot. If it recurs, update the firmware or replace the card.",
+        )
+    return ok("it logged an error, and its firmware still answers")
 
 
 @check(

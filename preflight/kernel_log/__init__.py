@@ -1,1 +1,1 @@
-"""Reading a kernel log: its spellings, the rules that classify it, and the events they give."""
+"""Reading a kernel log: its records, the rules that grade them, and the events they give."""

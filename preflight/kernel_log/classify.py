@@ -1,19 +1,19 @@
-"""Applies the rules to a log, and cuts it down to the words that they matched."""
+"""Applies the rules to the kernel's messages."""
 
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cache, lru_cache
+from functools import lru_cache
 
-from preflight.kernel_log.rules import SOURCES, XID_PROCESS, Rule, Source, Verdict
-from preflight.kernel_log.spellings import Record, parse_record, plain_text
+from preflight.kernel_log.records import Record
+from preflight.kernel_log.rules import PROCESS, Driver, Rule, Severity, drivers
 from preflight.model import WHOLE_NODE
 
 BURST_SECONDS = 60
+LONGEST_LINE = 8192
 
 # Some lines begin with a process's name: 15 characters that any user can choose.
-_BY_A_PROCESS = r".{0,15}(?:\[\d+\]| \(\d+\)| invoked oom-killer|: page allocation|: vmalloc)"
-_LONGEST_LINE = 8192
+_BY_A_PROCESS = r".{0,15}(?:\[\d+\]| \(\d+\)[: ]| invoked oom-killer|: page allocation|: vmalloc)"
 _LONGEST_TEXT = 300
 _LINES_OF_CONTEXT = 16  # devices that report at once have their lines interleaved
 
@@ -27,46 +27,54 @@ class Sighting:
     area: str
     part: str
     meaning: str
-    text: str
+    text: str  # cut off where the match ends, and without any process's name
+    name: str | None = None  # the part's name beside its PCI address
 
 
-def hardware_lines(log: str, cursor: Record | None = None) -> str:
-    """The lines that the rules match, each cut off where the match ends, so that none holds a
-    process's name. The first and last records stay too, without their text, to show the span.
+def find_message(line: str, offset: int) -> int | None:
+    """Return where, from `offset` on, the first message that a rule knows begins."""
+    matches = (driver.pattern.search(line, offset) for driver in _drivers_named_in(line))
+    return min((match.start() for match in matches if match), default=None)
 
-    What lies well before `cursor` is left out, so that an old flood costs nothing.
-    """
-    log = plain_text(log)
-    read_up_to = log.find(cursor.mark) if cursor and cursor.number is not None else 0
-    kept = []
-    for line in _lines_worth_a_look(log, max(read_up_to - _LONGEST_LINE, 0)):
-        record = parse_record(line) or Record(line.rstrip())  # `dmesg -t` prints no stamps
-        if sighting := _match(record.text):
-            kept.append(replace(record, text=sighting.text))
-    first = _first_record(log[: 1 << 16].split("\n")) or next(iter(kept), None)
-    last = _first_record(log[-(1 << 16) :].split("\n")[::-1]) or first
-    if not (first and last):
-        return ""
-    return "".join(f"{r}\n" for r in (replace(first, text=""), *kept, replace(last, text="")))
+
+@lru_cache(maxsize=4096)  # a flood repeats itself, and every pass sees the last one's lines
+def classify(message: str) -> Sighting | None:
+    if re.match(_BY_A_PROCESS, message):
+        return None
+    for driver in _drivers_named_in(message):
+        if match := driver.pattern.match(message):
+            rule, groups = driver.rule_of(match)
+            part = groups.get("part", WHOLE_NODE)
+            part = _pci_address(part) if part.count(":") == 2 else part
+            text, meaning = re.sub(PROCESS, "", match[0]), rule.meaning.format(**groups)
+            return Sighting(Record(text), rule, rule.area, part, meaning, text, groups.get("name"))
+    return None
 
 
 def sightings_in(records: list[Record]) -> list[Sighting]:
     found: list[Sighting] = []
     for record in records:
-        if not (sighting := _match(record.text)):
+        if not (sighting := classify(record.text)):
             continue
         before = found[-1] if found else None
-        if sighting.rule.verdict is Verdict.DETAIL:
+        if sighting.rule.severity is Severity.DETAIL:
             if before and before.area == sighting.area:
                 found[-1] = _with_detail(before, sighting)
         elif not _is_excused(sighting.rule, record, found[-_LINES_OF_CONTEXT:]):
             found.append(replace(sighting, record=record))
-    return found
+    addresses = {(s.record.host, s.name): s.part for s in found if s.name}
+    return [_renamed(s, addresses.get((s.record.host, s.part), s.part)) for s in found]
+
+
+def _drivers_named_in(line: str) -> Iterator[Driver]:
+    return (driver for driver in drivers() if any(map(line.__contains__, driver.words)))
 
 
 def _is_excused(rule: Rule, record: Record, recent: list[Sighting]) -> bool:
     return rule.unless_after is not None and any(
-        earlier.meaning == rule.unless_after and record.is_within(BURST_SECONDS, earlier.record)
+        earlier.meaning == rule.unless_after
+        and earlier.record.host == record.host
+        and record.is_within(BURST_SECONDS, earlier.record)
         for earlier in recent
     )
 
@@ -78,53 +86,10 @@ def _with_detail(sighting: Sighting, detail: Sighting) -> Sighting:
     return replace(sighting, text=text, area="pcie", part=detail.part)
 
 
-def _first_record(lines: list[str]) -> Record | None:
-    return next(filter(None, map(parse_record, lines)), None)
-
-
-def _lines_worth_a_look(log: str, offset: int) -> Iterator[str]:
-    """Searches the whole text at once, which is many times faster than going line by line."""
-    spans = set()
-    for word in (word for source in SOURCES for word in source.words):
-        end = offset
-        while (at := log.find(word, end)) >= 0:
-            end = log.find("\n", at)
-            end = len(log) if end < 0 else end
-            spans.add((log.rfind("\n", 0, at) + 1, end))
-    return (log[start:end] for start, end in sorted(spans) if end - start <= _LONGEST_LINE)
-
-
-@lru_cache(maxsize=2048)  # a flood repeats itself, and every pass sees the last one's lines
-def _match(text: str) -> Sighting | None:
-    if re.match(_BY_A_PROCESS, text):
-        return None
-    for source in SOURCES:
-        if any(map(text.__contains__, source.words)) and _any_rule_of(source).search(text):
-            for rule in source.rules:
-                if match := _pattern(source.start, rule.pattern).match(text):
-                    return _sighting(source, rule, match)
-    return None
-
-
-@cache
-def _any_rule_of(source: Source) -> re.Pattern[str]:
-    """Spares a driver's ordinary chatter from being tried against each rule in turn."""
-    return re.compile("|".join(rule.pattern.replace("?P<part>", "?:") for rule in source.rules))
-
-
-@cache
-def _pattern(start: str, message: str) -> re.Pattern[str]:
-    return re.compile(f"{start.replace('?P<part>', '?P<speaker>')}(?P<message>{message})")
-
-
-def _sighting(source: Source, rule: Rule, match: re.Match[str]) -> Sighting:
-    named = match.groupdict()
-    part = named.get("part") or named.get("speaker") or WHOLE_NODE
-    if part.count(":") == 2:
-        part = _pci_address(part)
-    meaning = rule.meaning.format(*match.groups()[match.re.groupindex["message"] :])
-    text = re.sub(XID_PROCESS, "", match[0])
-    return Sighting(Record(text), rule, source.area, part, meaning, text)
+def _renamed(sighting: Sighting, part: str) -> Sighting:
+    if host := sighting.record.host:
+        part = host if part == WHOLE_NODE else f"{host}/{part}"
+    return sighting if part == sighting.part else replace(sighting, part=part)
 
 
 def _pci_address(spelled: str) -> str:

@@ -1,14 +1,18 @@
 """Folds the lines of a log into events: one per part and kind, however often it was logged."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from preflight.kernel_log.classify import BURST_SECONDS, Sighting
-from preflight.kernel_log.rules import Verdict
-from preflight.kernel_log.spellings import Record
+from preflight.kernel_log.records import Record
+from preflight.kernel_log.rules import Severity
 
 MAX_EVENTS = 500
 STREAK_SECONDS = 3600
+UNKNOWN_REPEATS = 10
+
+Kind = tuple[str, str, str]  # area, part and meaning
 
 
 @dataclass(frozen=True)
@@ -21,43 +25,74 @@ class Event:
     earlier_boot: bool = False  # only a saved log reaches back that far
 
     @property
-    def verdict(self) -> Verdict:
-        return self.latest.rule.verdict
+    def severity(self) -> Severity:
+        return self.latest.rule.severity
+
+    @property
+    def gravity(self) -> tuple[bool, int]:
+        """A sort key that puts the gravest first."""
+        return self.is_over, list(Severity).index(self.severity)
 
     @property
     def is_over(self) -> bool:
         return self.recovered or self.earlier_boot
+
+    @property
+    def is_chatter(self) -> bool:
+        """Whether no rule knows it, and it has not come often enough to be worth telling."""
+        return self.severity is Severity.UNKNOWN and self.streak < UNKNOWN_REPEATS
+
+    @property
+    def is_suspicious(self) -> bool:
+        """Whether it is a reason to test that the device still answers."""
+        is_mild = self.severity in (Severity.JOB, Severity.NOISE)
+        return not (is_mild or self.is_chatter or self.is_over)
 
 
 def fold(so_far: Iterable[Event], sightings: Iterable[Sighting]) -> tuple[Event, ...]:
     """Oldest first."""
     events = {_kind(event.latest): event for event in so_far}
     for sighting in sightings:
-        if sighting.rule.verdict is Verdict.BOOT:
+        if sighting.rule.severity is Severity.BOOT:
             if sighting.record.number is None:  # the ring buffer never outlives a boot
-                events = {kind: replace(e, earlier_boot=True) for kind, e in events.items()}
-        elif sighting.rule.verdict is Verdict.RECOVERY:
-            events = {kind: _after_recovery(event, sighting) for kind, event in events.items()}
+                events = {kind: _after_boot(event, sighting) for kind, event in events.items()}
+        elif sighting.rule.severity is Severity.HARMLESS:
+            for kind, event in events.items():
+                if sighting.meaning in event.latest.rule.until and kind[1] == sighting.part:
+                    events[kind] = replace(event, recovered=True)
         else:
-            events[_kind(sighting)] = _counted(events.pop(_kind(sighting), None), sighting)
-            if len(events) > MAX_EVENTS:
-                del events[min(events, key=lambda kind: events[kind].verdict is Verdict.FATAL)]
-    return tuple(events.values())
+            kind = _kind(sighting)
+            events[kind] = _counted(events.pop(kind, None), sighting)
+            if len(events) > 2 * MAX_EVENTS:
+                events = _gravest(events)
+    return tuple(_gravest(events).values())
 
 
-def _kind(sighting: Sighting) -> tuple[str, str, str]:
+def _kind(sighting: Sighting) -> Kind:
+    """Unknown messages are of one kind if they differ only in their numbers."""
+    if sighting.rule.severity is Severity.UNKNOWN:
+        return sighting.area, sighting.part, re.sub(r"\b[a-f]+\b|\w*\d\w*", "", sighting.text)
     return sighting.area, sighting.part, sighting.meaning
 
 
-def _after_recovery(event: Event, recovery: Sighting) -> Event:
-    ends = event.latest.part == recovery.part and recovery.meaning in event.latest.rule.until
-    return replace(event, recovered=True) if ends else event
+def _gravest(events: dict[Kind, Event]) -> dict[Kind, Event]:
+    newest_first = reversed(events)
+    kept = set(sorted(newest_first, key=lambda kind: events[kind].gravity)[:MAX_EVENTS])
+    return {kind: event for kind, event in events.items() if kind in kept}
+
+
+def _after_boot(event: Event, boot: Sighting) -> Event:
+    is_that_hosts = event.latest.record.host == boot.record.host
+    return replace(event, earlier_boot=True) if is_that_hosts and not event.earlier_boot else event
 
 
 def _counted(event: Event | None, sighting: Sighting) -> Event:
     if event is None or event.earlier_boot:
         return Event(sighting, count=1, streak=1, burst=sighting.record)
     before, now = event.latest.record, sighting.record
+    is_unknown = sighting.rule.severity is Severity.UNKNOWN
+    if is_unknown and now.is_within(0.9, before) and sighting.text != event.latest.text:
+        return event  # a list of rings or registers, which is one message
     return Event(
         sighting,
         count=event.count + 1,

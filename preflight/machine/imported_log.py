@@ -17,10 +17,12 @@ LOG_CLOCK = "kernel log clock"
 
 
 def with_kernel_log(machine: Machine, path: Path) -> Machine:
+    from preflight.text import decode  # every check imports this module, and few need that one
+
     log = read_file(str(path), KERNEL_LOG)
     if isinstance(log, Gap):
         raise PreflightError(f"cannot read the kernel log {path}: {log.why or 'no such file'}")
-    return _WithLog(machine, log)
+    return _WithLog(machine, decode(log).encode())
 
 
 class _WithLog(Machine):

@@ -48,8 +48,11 @@ class Events(Record):
 
 
 def is_event(finding: Finding) -> bool:
-    """Whether a finding latches. A line in the kernel log does, even with no event id."""
-    return finding.status is Status.FAIL and (bool(finding.event) or finding.area == "kernel")
+    """Whether a finding latches. A line in the kernel log does, even with no event id, unless it
+    is about storage, which no test under load would exercise.
+    """
+    is_logged = finding.area == "kernel" and finding.check != "kernel.storage"
+    return finding.status is Status.FAIL and (bool(finding.event) or is_logged)
 
 
 def tests_for(finding: Finding) -> set[str]:

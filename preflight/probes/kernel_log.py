@@ -4,19 +4,20 @@ import math
 import time
 from dataclasses import dataclass, replace
 
-from preflight.kernel_log.classify import Sighting, hardware_lines, sightings_in
+from preflight.kernel_log.classify import Sighting, sightings_in
 from preflight.kernel_log.events import Event, fold
-from preflight.kernel_log.spellings import Record, parse_record
+from preflight.kernel_log.excerpt import hardware_lines, records_in
+from preflight.kernel_log.records import SINCE_BOOT, Record
 from preflight.machine import Machine
 from preflight.machine.files import KERNEL_LOG
 from preflight.machine.imported_log import LOG_CLOCK
-from preflight.readings import Gap, known
+from preflight.readings import Gap, known, parsed
 
-_NOTHING_READ = Record("")
+LOG_SECONDS = 120.0  # for the largest saved log; a read that hangs has its own, shorter deadline
 _NOT_A_LOG = Gap(
     "unreadable",
     "the kernel log",
-    "no line of it is from /dev/kmsg, dmesg, journalctl or syslog",
+    "no line of it could be recognised as the kernel's",
     "Save it with `dmesg` or `journalctl -k`, uncompressed and with its time stamps.",
 )
 
@@ -27,32 +28,30 @@ class KernelLog:
     gap: Gap | None = None  # why this pass could not add to them
     missed: int = 0  # records that the ring buffer overwrote before they were read
     cursor: Record | None = None  # the last line that has been counted
-    end: Record = _NOTHING_READ
+    ends: tuple[Record, ...] = ()  # each host's last record
     clock: float | None = None  # seconds since boot; a saved log has no "now" but its end
 
     def age(self, record: Record) -> float | None:
-        times = [now for now in (self.clock, self.end.seconds) if now is not None]
-        if record.seconds is None or not times:
-            return None
-        return max(max(times) - record.seconds, 0)
+        ages = [end.since(record) for end in self.ends if end.host == record.host]
+        if self.clock is not None and record.time and record.time[0] == SINCE_BOOT:
+            ages.append(self.clock - record.time[1])
+        return max((max(age, 0) for age in ages if age is not None), default=None)
 
 
 def probe_kernel_log(machine: Machine, so_far: KernelLog | None) -> KernelLog:
     """Adds what is new to `so_far`, which outlasts both the ring buffer and a failed read."""
     log = so_far or KernelLog()
     excerpt = machine.excerpt(KERNEL_LOG, lambda text: hardware_lines(text, log.cursor))
-    if isinstance(excerpt, Gap):
-        return replace(log, gap=excerpt)
-    records = list(filter(None, map(parse_record, excerpt.split("\n"))))
-    if not records:
-        return replace(log, gap=_NOT_A_LOG)
+    records = parsed(excerpt, records_in, KERNEL_LOG)
+    if isinstance(records, Gap) or not records:
+        return replace(log, gap=records if isinstance(records, Gap) else _NOT_A_LOG)
     new = _after(log.cursor, sightings_in(records))
-    next_number = 0 if log.end.number is None else log.end.number + 1
+    next_number = max((end.number + 1 for end in log.ends if end.number is not None), default=0)
     return KernelLog(
         events=fold(log.events, new),
         missed=log.missed + max((records[0].number or 0) - next_number, 0),
         cursor=new[-1].record if new else log.cursor,
-        end=records[-1],
+        ends=tuple({record.host: record for record in records}.values()),
         clock=_clock(machine) if records[-1].number is not None else None,
     )
 

@@ -7,6 +7,7 @@ import pytest
 from preflight.bench.liveness import try_gpus
 from preflight.facts import gather_facts
 from preflight.machine import open_machine
+from preflight.model import Finding
 from preflight.simulate.gpus import add_gpu_process
 from preflight.simulate.node import gpu_address
 from preflight.units import GIB
@@ -197,6 +198,30 @@ def test_no_test_runs_on_a_gpu_that_a_job_has_or_is_using(rig, node, monkeypatch
     end_process(node, 71, 3)
     rig.agent.jobs.arrive(Job("42", "4"))
     assert after_a_test(rig).agent.hold.reason is None
+
+
+@pytest.mark.parametrize("status", ["pass", "fail"])
+def test_a_suspicious_line_gets_one_test_and_only_a_failed_one_keeps_jobs_away(
+    rig, node, monkeypatch, status
+):
+    tested = []
+
+    def try_gpus(facts, gpus, python, cancel):
+        tested.append(gpus)
+        found = {"check": "bench.liveness", "status": status, "message": "as the test says"}
+        return [Finding(component=gpu, **found) for gpu in gpus]
+
+    monkeypatch.setattr("preflight_agent.liveness.try_gpus", try_gpus)
+    monkeypatch.setattr("preflight_agent.liveness.SUSPECT_SECONDS", 0)
+    log_of_gpu(with_worker(rig, monkeypatch).node, 2, "no-retry page fault (src_id:0)")
+    log_of_gpu(node, 3, "SMU: No response msg_reg: 21 resp_reg: 0")
+    rig.agent.jobs.arrive(Job("42", "3"))
+    assert (after_a_test(rig).agent.hold.reason, tested) == (None, [])
+    rig.agent.jobs.leave(Job("42", "3"))
+    assert bool(after_a_test(rig).agent.hold.reason) == (status == "fail")
+    assert tested == [[gpu_address(3)]]
+    if status == "pass":
+        assert (after_a_test(rig).slurm.updates, len(tested)) == ([], 1)
 
 
 @pytest.mark.slow

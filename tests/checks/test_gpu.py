@@ -261,3 +261,12 @@ def test_what_differs_or_is_unreadable_is_not_learnt(node):
 @pytest.mark.parametrize("left", [0, 4])
 def test_losing_half_a_board_or_all_of_it_shows_by_the_nics_left_over(tmp_path, left):
     assert only(inspect(make_node(tmp_path, gpus=left)), "gpu.presence").status == "warn"
+
+
+@pytest.mark.parametrize(
+    ("silent", "status"), [(("temp2", "temp3", "power1"), "fail"), (("temp2", "power1"), "pass")]
+)
+def test_a_gpu_whose_sensors_have_all_gone_silent_is_not_responsive(node, silent, status):
+    hwmon = f"/sys/bus/pci/devices/{gpu_address(3)}/hwmon/hwmon0"
+    node.write(hwmon, {f"{sensor}_input": b"" for sensor in silent})
+    assert only(inspect(node), "gpu.responsive").status.value == status

@@ -10,6 +10,7 @@ from preflight.policy.parts import NO_PARTS, PartChanges
 from preflight.simulate.node import gpu_address, make_node, nic_address
 from preflight.snapshot import save_snapshot
 from tests.support.checking import inspect, inspector, only, problems, statuses
+from tests.support.kernel_logs import Ring
 
 GPU, OTHER_GPU, NIC, PORT = gpu_address(2), gpu_address(6), nic_address(1), "0000:e0:01.1"
 NO_CHANGES = PartChanges(None, NO_PARTS)
@@ -20,25 +21,6 @@ LOST = f"{XID}79, pid='<unknown>', name=<unknown>, GPU has fallen off the bus."
 RESET = f"{AMDGPU}GPU reset begin!"
 MLX5 = f"mlx5_core {NIC}: "
 AER = f"pcieport {PORT}: "
-
-
-class Ring:
-    """The node's /dev/kmsg."""
-
-    def __init__(self, node):
-        self.node, self.records, self.count = node, [], 0
-        self.log("Linux version 6.8.0-60-generic", at=0)
-
-    def log(self, *lines, at=100, priority=6):
-        for line in lines:
-            self.records.append(f"{priority},{self.count},{int(at * 1e6)},-;{line}")
-            self.count += 1
-        self.node.write("/dev", {"kmsg": "\n".join(self.records)})
-
-    def wrap(self, unread=0):
-        self.records.clear()
-        self.count += unread
-        self.log("audit: backlog limit exceeded", at=200)
 
 
 @pytest.fixture

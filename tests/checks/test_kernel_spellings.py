@@ -1,16 +1,20 @@
 import json
+from contextlib import suppress
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from preflight.errors import PreflightError
-from preflight.kernel_log.classify import hardware_lines
+from preflight.kernel_log.excerpt import hardware_lines
+from preflight.kernel_log.rules import Severity
 from preflight.machine import open_machine
 from preflight.machine.files import MAX_LOG_BYTES
 from preflight.machine.imported_log import LOG_CLOCK, with_kernel_log
+from preflight.readings import GapError
 from preflight.simulate.node import make_node
 from tests.support.checking import inspector, only, problems
+from tests.support.kernel_logs import RULES, findings_of
 from tests.support.processes import preflight
 
 FAULT = "EDAC MC0: 1 UE on DIMM_A1 (page:0x1)"
@@ -51,7 +55,21 @@ SPELLINGS = {
     "journal export": lambda h, text: exported(journal_fields(h, text)),
     "syslog": lambda h, text: f"Jan  5 {h}:00:00 n001.example kernel: [  12.000001] {text}",
     "rsyslog": lambda h, text: f"2026-01-05T{h}:00:00.000001+01:00 n001 kernel: [12.000001] {text}",
+    "journal unix": lambda h, text: f"{1_767_000_000 + h * 3600}.000001 n001 kernel: {text}",
+    "journal pretty": lambda h, text: json.dumps(journal_fields(h, text), indent=2),
+    "dmesg json": lambda h, text: json.dumps({"pri": 3, "time": h * 3600.0, "msg": text}) + ",",
+    "RFC 3164": lambda h, text: f"<3>Jan  5 {h}:00:00 n001 kernel: {text}",
+    "RFC 5424": lambda h, text: f"<3>1 2026-01-05T{h}:00:00Z n001 kernel - - - {text}",
+    "German dmesg": lambda h, text: f"[Mo Mär  2 {h}:00:00 2026] {text}",
+    "French journal": lambda h, text: f"déc. 29 {h}:00:00 n001 kernel: {text}",
+    "Russian journal": lambda h, text: f"дек 29 {h}:00:00 n001 kernel: {text}",
+    "Japanese dmesg": lambda h, text: f"[火  3月  3 {h}:00:00 2026] {text}",
+    "console server": lambda h, text: f"[2026/01/05 {h}:00:00] [{h * 3600}.000001] {text}",
+    "relayed console": lambda h, text: f"Jan  5 {h}:00:00 mgmt conman[7]: [{h}.000001] {text}",
 }
+# What another tool puts before every line. Nobody does so to a journal's structured forms.
+WRAPPERS = ["", "n001: ", "n001.example: ", " 0: ", "kern.log.1:", "> ", "    ", "17:", "n001 | "]
+STRUCTURED = {"journal json", "journal export", "journal pretty", "dmesg json"}
 
 
 @pytest.fixture(scope="module")
@@ -82,11 +100,74 @@ def test_each_spelling_is_read_and_dated(read, name):
     assert hardware_lines(hardware_lines(log)) == hardware_lines(log)
 
 
+@settings(max_examples=20)
+@given(st.randoms(use_true_random=True))
+def test_every_rules_example_reads_the_same_under_any_prefix_and_in_any_order(random):
+    """The examples are hours apart, so their order decides what has recovered or aged."""
+    examples = [rule.example for rule in RULES if rule.severity is not Severity.BOOT]
+    random.shuffle(examples)
+    while examples:
+        lines = list(enumerate([examples.pop() for _ in examples[:12]], 10))
+        expected = findings_of("".join(f"3,{h},{h * 3600}000000,-;{text}\n" for h, text in lines))
+        name = random.choice(list(SPELLINGS))
+        wrapper = "" if name in STRUCTURED else random.choice(WRAPPERS)
+        order = random.choice([lines, lines[::-1], random.sample(lines, len(lines))])
+        saved = "".join(f"{wrapper}{SPELLINGS[name](h, text)}\n" for h, text in order)
+        assert findings_of(saved) == expected, saved
+
+
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+def test_every_rules_example_is_found_without_a_time(wrapper):
+    for rule in RULES:
+        if rule.severity in (Severity.FATAL, Severity.LASTING, Severity.WARN):
+            assert findings_of(wrapper + rule.example) == findings_of(f"3,0,0,-;{rule.example}")
+
+
+DOWN, UP = (f"ionic 0000:09:00.0 enp9s0: Link {state}" for state in ("down", "up - 400 Gbps"))
+BOOT, FATAL, EARLIER = "Linux version 6.8.0", {("host", "node"): "fail"}, {("host", "node"): "warn"}
+
+
+@pytest.mark.parametrize(
+    ("lines", "expected"),
+    [
+        ([f"Jan  1 00:10:00 n1 kernel: {FAULT}", f"Dec 31 23:00:00 n1 kernel: {BOOT}"], FATAL),
+        ([f"Dec 31 23:00:00 n1 kernel: {FAULT}", f"Jan  1 00:10:00 n1 kernel: {BOOT}"], EARLIER),
+        ([f"[900.0] {FAULT}", f"[0.000000] {BOOT}"], FATAL),
+        (["[1.0] a", f"[900.0] {FAULT}", f"[0.000000] {BOOT}", "[1.0] a", "[2.0] b"], EARLIER),
+        (
+            [f"Mai 31 10:00:00 n1 kernel: {FAULT}", f"Jun 01 10:00:00 localhost kernel: {BOOT}"],
+            EARLIER,
+        ),
+        (
+            [
+                f"Jan 5 10:00:0{s} n1 kernel: {t}"
+                for s, t in [(2, "a"), (1, UP), (1, DOWN), (0, "b")]
+            ],
+            {},
+        ),
+        ([f"a: [90000.0] {BOOT}", f"b: [100.0] {RESET}"], {("gpu", "b/0000:05:00.0"): "warn"}),
+        (
+            ["-----", "n1", "-----", f"[9.0] {FAULT}", "-----", "n2", "-----", f"[0.0] {BOOT}"],
+            {("host", "n1"): "fail"},
+        ),
+        ([f"[9.0] {FAULT}", "\0" * 9000 + "[10.0] a"], FATAL),
+        ([f'{{"log": "[9.0] {FAULT}", "stream": "stdout"}}'], FATAL),
+        (["Mon 2026-01-05 10:00:00.000001 CET [s=1]", f"    MESSAGE={FAULT}"], FATAL),
+    ],
+)
+def test_order_boots_and_hosts(lines, expected):
+    assert findings_of("\n".join(lines)) == expected
+
+
 @pytest.mark.parametrize(
     "line", [FAULT, f"[Mo Mär  2 10:00:00 2026] {FAULT}", f"[  +0.000012] {FAULT}"]
 )
 def test_a_line_whose_time_cannot_be_told_still_counts(read, line):
     assert problems(read(line)) == FAILED
+
+
+def test_noise_on_a_serial_line_hides_nothing(read):
+    assert problems(read(b"\x81\xff\x90\n" + f"[1.000000] {FAULT}".encode())) == FAILED
 
 
 def test_a_log_copied_from_a_web_page_is_read(read):
@@ -111,10 +192,23 @@ def test_a_log_saved_on_windows_is_read(read, encoding):
     ],
 )
 def test_only_the_kernel_is_believed(read, line):
-    assert problems(read(line)) == {}
+    from_the_kernel = SPELLINGS["journal json" if line[0] == "{" else "dmesg"](1, "eth0: renamed")
+    assert problems(read(f"{from_the_kernel}\n{line}")) == {}
 
 
-@pytest.mark.parametrize("log", ["", "-- No entries --\n", "a,b\n1,2\n", b"\x1f\x8b\x08\xff\xfe"])
+@pytest.mark.parametrize(
+    "log",
+    [
+        "",
+        "-- No entries --\n",
+        "a,b\n1,2\n",
+        b"\x1f\x8b\x08\xff\xfe",
+        "[2026-01-05T10:00:00.123] slurmd version 24.11 started\n",
+        "Jan 05 10:00:00 n001 systemd[1]: Started a session.\n",
+        "[1.000000] its line ends were lost " * 300 + f"[2.000000] {FAULT}",
+    ],
+    ids=lambda log: repr(log[:20]),
+)
 def test_a_file_that_is_no_log_is_not_a_clean_log(read, log):
     assert {finding.status.value for finding in read(log).findings} == {"unknown"}
 
@@ -145,11 +239,15 @@ def test_a_missing_or_oversized_file_is_an_error(read, tmp_path):
 
 PIECES = [FAULT, RESET, "\n", "\r", " ", "[", "]", "9" * 30, "\0", "é", "<6>", "6,1,2,-;", "{", '"']
 PIECES += [spell(12, "") for spell in SPELLINGS.values()]
+PIECES += ['{"MESSAGE":', '"msg":', '"pri":', "[300]", "}", "null,", "-----\nn1\n-----", "99:99:99"]
 
 
+@settings(max_examples=300)
 @given(st.lists(st.sampled_from(PIECES), max_size=12).map("".join))
-def test_an_excerpt_of_an_excerpt_is_the_same(log):
-    assert hardware_lines(hardware_lines(log)) == hardware_lines(log)
+def test_any_text_gives_findings_and_an_excerpt_that_is_its_own(log):
+    with suppress(GapError):
+        assert hardware_lines(hardware_lines(log)) == hardware_lines(log)
+        assert findings_of(hardware_lines(log)) == findings_of(log)
 
 
 AER = {

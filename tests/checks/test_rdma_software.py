@@ -1,16 +1,20 @@
 import ctypes.util
+import errno
 import tarfile
 
 import pytest
 
 from preflight.learning.network import learn_rdma
-from preflight.machine import open_machine
+from preflight.machine import Memory, open_machine
+from preflight.machine.imported_log import LOG_CLOCK
 from preflight.probes import rdma_gpu_direct, verbs
 from preflight.simulate.gpus import swap_in_h100s
 from preflight.simulate.nics import PEER_MEMORY, set_verbs
 from preflight.simulate.node import gpu_address, make_node
 from preflight.snapshot import save_snapshot
 from tests.support.checking import inspector, only, problems
+from tests.support.gpu_libraries import WithRealLibraries, compile_library
+from tests.support.kernel_logs import Ring
 from tests.support.nics import RAILS, inspect, seen_by_checks, set_site, set_user
 
 WRONG_ABI = (
@@ -126,3 +130,38 @@ def test_an_update_that_swaps_nvidias_peer_memory_module_is_noticed(tmp_path):
     finding = only(inspect(node, rdma={"gpu_direct": "nv_mem"}), "rdma.gpu_direct")
     assert finding.status == "warn"
     assert finding.message.endswith("through nvidia_peermem, expected nv_mem")
+
+
+STAND_IN = """
+#include <errno.h>
+static char *names[] = {"ionic_1", 0};
+void *ibv_get_device_list(int *count) { *count = 1; return names; }
+char *ibv_get_device_name(char *device) { return device; }
+void *ibv_open_device(char *device) { return device; }
+void *ibv_create_cq(void *context) {
+    if (!strcmp(getenv("CQ"), "hang")) sleep(60);
+    errno = atoi(getenv("CQ"));
+    return errno ? 0 : context;
+}
+"""
+
+
+@pytest.mark.parametrize(
+    ("answer", "status"),
+    [(0, "pass"), (errno.EIO, "fail"), ("hang", "fail"), (errno.ENOMEM, "unknown")],
+)
+def test_a_rail_that_logged_an_error_is_asked_for_a_completion_queue(
+    node, tmp_path, monkeypatch, answer, status
+):
+    compile_library(tmp_path / "lib/libibverbs.so.1", STAND_IN)
+    monkeypatch.setattr(
+        verbs, "_ASK", ("env", f"LD_LIBRARY_PATH={tmp_path}/lib", f"CQ={answer}", *verbs._ASK)
+    )
+    monkeypatch.setattr(verbs, "SECONDS", 2 if answer == "hang" else 12)
+    node.answer(LOG_CLOCK, 200)
+    Ring(node).log(
+        "infiniband ionic_1: admincq event 2", "infiniband ionic_2: qp 3 msn cqe with error"
+    )
+    report = inspector(node).inspect(["rdma"], WithRealLibraries(node.root, Memory()))
+    asked = only(report, "rdma.responsive")
+    assert (asked.component, asked.status.value) == ("ionic_1", status)

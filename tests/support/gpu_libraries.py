@@ -20,10 +20,11 @@ def compile_library(path, source):
 
 
 class WithRealLibraries(FolderMachine):
-    """A made-up node's files, and this machine's amdsmi and NVML."""
+    """A made-up node's files, and this machine's amdsmi, NVML and libibverbs."""
 
     def ask(self, name, question):
-        return question() if name in ("amdsmi", "nvml") else super().ask(name, question)
+        is_real = name in ("amdsmi", "nvml") or name.startswith("verbs ionic")
+        return question() if is_real else super().ask(name, question)
 
 
 def inspect_with_libraries(node):

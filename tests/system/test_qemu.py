@@ -18,11 +18,13 @@ from preflight.bench import perftest
 from preflight.checks.base import Node
 from preflight.facts import gather_facts
 from preflight.machine import open_machine
+from preflight.probes.verbs import try_devices
 from preflight.profile import Profile
 from preflight.reporting import make_report
 
 perftest.MESSAGE_BYTES = 16384  # an emulated NIC takes too long over larger ones
 facts = gather_facts(open_machine(None))
+assert try_devices(open_machine(None), ["rxe0"]) == {"rxe0": None}
 outcome = perftest.measure_loopback(Node(facts, Profile()), 4, 120, Event())
 print(make_report(facts, None, outcome.findings, outcome.measurements).to_json())
 END

@@ -1,0 +1,13 @@
+"""Turns the bytes of a file that somebody saved into text."""
+
+import math
+
+from charset_normalizer import from_bytes
+
+# Among all that it knows, it would take "µs" for Korean. Latin-1 takes a serial console's noise.
+ENCODINGS = ["utf_8", "utf_16", "cp1252", "latin_1"]
+
+
+def decode(data: bytes) -> str:
+    found = from_bytes(data, cp_isolation=ENCODINGS, threshold=math.inf, preemptive_behaviour=False)
+    return str(found.best())

@@ -1,0 +1,56 @@
+"""A made-up node's kernel log, and what the checks make of a log with no node around it."""
+
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from preflight.checks import run_checks
+from preflight.checks.base import Node
+from preflight.facts import gather_facts
+from preflight.kernel_log.rules import drivers
+from preflight.machine import open_machine
+from preflight.machine.imported_log import _WithLog
+from preflight.probes.kernel_log import probe_kernel_log
+from preflight.profile import Profile
+from preflight.simulate.node import make_node
+
+RULES = [rule for driver in drivers() for rule in driver.rules]
+
+
+class Ring:
+    """The node's /dev/kmsg."""
+
+    def __init__(self, node):
+        self.node, self.records, self.count = node, [], 0
+        self.log("Linux version 6.8.0-60-generic", at=0)
+
+    def log(self, *lines, at=100, priority=6):
+        for line in lines:
+            self.records.append(f"{priority},{self.count},{int(at * 1e6)},-;{line}")
+            self.count += 1
+        self.node.write("/dev", {"kmsg": "\n".join(self.records)})
+
+    def wrap(self, unread=0):
+        self.records.clear()
+        self.count += unread
+        self.log("audit: backlog limit exceeded", at=200)
+
+
+@cache
+def _a_node():
+    with TemporaryDirectory() as folder:
+        machine = open_machine(make_node(Path(folder), gpus=1, nics=1).root)
+        return machine, gather_facts(machine)
+
+
+def findings_of(log):
+    """{(area, component): status} for the problems. It is quick enough for a property test."""
+    machine, facts = _a_node()
+    read = probe_kernel_log(_WithLog(machine, log.encode()), None)
+    findings = run_checks(Node(replace(facts, kernel_log=read), Profile()), ["kernel"])
+    return {
+        (finding.check.removeprefix("kernel."), finding.component): finding.status.value
+        for finding in findings
+        if finding.status.is_problem
+    }
