@@ -17,6 +17,7 @@ from preflight.probes.pci import PciBus, probe_pci
 from preflight.probes.pcie import Route, probe_routes
 from preflight.probes.rdma import Rdma, probe_rdma
 from preflight.probes.site import ScriptResult, longest_wait, probe_scripts
+from preflight.probes.slingshot import Interface, probe_slingshot
 from preflight.probes.software import Versions, probe_software
 from preflight.probes.storage import Filesystem, probe_filesystems
 from preflight.probes.verbs import try_devices
@@ -38,6 +39,7 @@ class Facts:
     gpus: Reading[Gpus]
     gpu_health: Reading[GpuHealth]
     rdma: Reading[Rdma]
+    slingshot: Reading[list[Interface]]
     nic_tests: Reading[dict[str, Reading[str | None]]]  # by device: why it did not answer
     ainics: Reading[list[Ainic]]
     kernel_log: Reading[KernelLog]
@@ -98,7 +100,8 @@ def gather_facts(
     )
     suspects = _suspect_nics(known(rdma.result), known(kernel_log.result))
     nic_tests = Probe("the NICs that logged an error", lambda: try_devices(machine, suspects))
-    watch.run(health, ainics, routes, software, filesystems, site, nic_tests)
+    slingshot = Probe("Slingshot", lambda: probe_slingshot(machine, bus, known(rdma.result)))
+    watch.run(health, ainics, routes, software, filesystems, site, nic_tests, slingshot)
 
     return Facts(
         time=time,
@@ -112,6 +115,7 @@ def gather_facts(
         gpus=gpus.result,
         gpu_health=health.result,
         rdma=rdma.result,
+        slingshot=slingshot.result,
         nic_tests=nic_tests.result,
         ainics=ainics.result,
         kernel_log=kernel_log.result,

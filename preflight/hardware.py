@@ -2,9 +2,9 @@
 
 Device ids are from the PCI ID database and AMD's device-metrics-exporter. Boards and meshes are
 from AMD's system acceptance guide, partitioning from amdsmi's documentation, and NVLink counts are
-the published ones, and peaks are as third parties quote AMD's data sheets. What no source confirms,
-such as the MI308X's mesh, is left out, so that it cannot fail a node. Limits of temperature and
-power are read from the GPU itself.
+the published ones, and peaks are as third parties quote the vendors' data sheets. What no source
+confirms, such as the MI308X's mesh, is left out, so that it cannot fail a node. Limits of
+temperature and power are read from the GPU itself.
 """
 
 from dataclasses import dataclass
@@ -35,6 +35,8 @@ class GpuModel:
     on_board: bool = False  # sold only on boards of eight or four, never as a card
     full_mesh: bool = False  # one XGMI link to every other GPU of the board
     partitions: bool = False
+    is_apu: bool = False  # its memory is the host's
+    may_link_to_cpu: bool = False  # by XGMI, and then the host counts its memory's errors
     dies: int = 1  # each is a PCI device, and only the first reports power
     nvlinks: int = 0
     cpx_partitions: int = 8
@@ -46,8 +48,17 @@ _MODELS = {
         GpuModel("MI25", (0x6860,)),
         GpuModel("MI100", (0x738C, 0x738E)),
         GpuModel("MI210", (0x740F,), (0x7410,), peaks=Peaks(181, 1600, PCIE_4)),
-        GpuModel("MI250X", (0x7408, 0x740C), dies=2, peaks=Peaks(383, 3200, PCIE_4)),
-        GpuModel("MI300A", (0x74A0,), partitions=True, cpx_partitions=6, peaks=Peaks(980.6, 5300)),
+        GpuModel(
+            "MI250X", (0x7408, 0x740C), dies=2, may_link_to_cpu=True, peaks=Peaks(383, 3200, PCIE_4)
+        ),
+        GpuModel(
+            "MI300A",
+            (0x74A0,),
+            partitions=True,
+            is_apu=True,
+            cpx_partitions=6,
+            peaks=Peaks(980.6, 5300),
+        ),
         GpuModel(
             "MI300X",
             (0x74A1, 0x74A9),
@@ -94,11 +105,21 @@ _MODELS = {
         ),
     ),
     NVIDIA: (
-        GpuModel("A100 SXM 40GB", (0x20B0,), on_board=True, nvlinks=12),
-        GpuModel("A100 SXM 80GB", (0x20B2,), on_board=True, nvlinks=12),
-        GpuModel("H100 SXM", (0x2330,), on_board=True, nvlinks=18),
-        GpuModel("H200 SXM", (0x2335,), on_board=True, nvlinks=18),
-        GpuModel("B200", (0x2901,), on_board=True, nvlinks=18),
+        GpuModel(
+            "A100 SXM 40GB", (0x20B0,), on_board=True, nvlinks=12, peaks=Peaks(312, 1555, PCIE_4)
+        ),
+        GpuModel(
+            "A100 SXM 80GB", (0x20B2,), on_board=True, nvlinks=12, peaks=Peaks(312, 2039, PCIE_4)
+        ),
+        GpuModel("H100 SXM", (0x2330,), on_board=True, nvlinks=18, peaks=Peaks(989, 3350, PCIE_5)),
+        GpuModel("H200 SXM", (0x2335,), on_board=True, nvlinks=18, peaks=Peaks(989, 4800, PCIE_5)),
+        GpuModel("B200", (0x2901,), on_board=True, nvlinks=18, peaks=Peaks(2250, 8000, PCIE_5)),
+        # Stored reports and profiles call these by their PCI ids.
+        GpuModel("10de:20f1", (0x20F1,), peaks=Peaks(312, 1555, PCIE_4)),  # A100 PCIe 40GB
+        GpuModel("10de:20b5", (0x20B5,), peaks=Peaks(312, 1940, PCIE_4)),  # A100 PCIe 80GB
+        GpuModel("10de:2331", (0x2331,), peaks=Peaks(756, 2000, PCIE_5)),  # H100 PCIe
+        GpuModel("10de:2321", (0x2321,), peaks=Peaks(835, 3900, PCIE_5)),  # H100 NVL
+        GpuModel("10de:233b", (0x233B,), peaks=Peaks(835, 4800, PCIE_5)),  # H200 NVL
     ),
 }
 _BY_ID = {

@@ -44,7 +44,7 @@ ADVICE = {
     r"/power1_cap_default": ("gpu.power_cap",),
     r"/temp\d+_label": (),
     r"/freq1_input": (),
-    r"/(?:unique_id|serial_number|node_guid)": (),
+    r"/(?:unique_id|serial_number|node_guid|vpd)": (),
     r"/vbios_version": ("software.version",),
     r"/fw_ver": ("software.version", "ainic.firmware"),
 }

@@ -16,6 +16,16 @@ _SECONDS = {
 _PER_SECOND = r"(?:/s(?:ec(?:ond)?)?|ps)"
 _DATA_RATE = re.compile(rf"([kmgt]?)(i?)(b|bits?|bytes?){_PER_SECOND}", re.I)
 _FLOPS = re.compile(rf"([kmgtp]?)flop(?:s|s?{_PER_SECOND})", re.I)
+_TIME_UNIT = rf"(?:{'|'.join(_SECONDS)})s?"
+_A_RATE = re.compile(
+    rf"\bper {_TIME_UNIT}\b|(?:bw|bandwidth|throughput|flops?|bps)\b"
+    rf"|\b(?:[kmgt]i?b|tok|tokens|img|images|samples|it|ops) {_TIME_UNIT}\b"
+)
+# Not s, min or h alone, which may be anything.
+_A_TIME = re.compile(
+    rf"\b(?:(?!(?:s|mins?|hs?)\b){_TIME_UNIT}|(?:run|wall|step)?time|lat|latency|duration|elapsed"
+    r"|delay|rtt|ttft)\b|\bs per\b"
+)
 
 
 class Scale(NamedTuple):
@@ -40,15 +50,25 @@ def scale_of(unit: str) -> Scale:
     return Scale(f"other {unit.casefold()}", 1)
 
 
-def better_of(unit: str, lower_is_better: bool) -> Better:
+def better_of(unit: str, lower_is_better: bool = False, metric: str = "") -> Better:
     """A time or a rate tells its own direction, so that one table can hold both."""
+    return told_by(unit, metric) or ("lower" if lower_is_better else "higher")
+
+
+def told_by(unit: str, metric: str) -> Better | None:
+    """Which way is better by the unit, or else by the metric's name, as in step_time_ms."""
     kind = scale_of(unit).kind
-    is_rate = re.search(r"/s(ec(ond)?)?$", kind)
-    return "lower" if kind.startswith("time") or (lower_is_better and not is_rate) else "higher"
+    if kind.startswith("time"):
+        return "lower"
+    if re.search(r"/s(ec(ond)?)?$", kind):
+        return "higher"
+    spaced = re.sub(r"(?<=[a-z]{2})(?=[A-Z][a-z])", " ", metric.replace("/", " per "))
+    words = " ".join(re.findall(r"[^\W\d_]+", spaced)).casefold()
+    return "higher" if _A_RATE.search(words) else "lower" if _A_TIME.search(words) else None
 
 
-def directed(measurement: Measurement, lower_is_better: bool = False) -> Measurement:
+def directed(measurement: Measurement) -> Measurement:
     """Where a measurement does not say which way is better, its unit does."""
     if "better" in measurement.model_fields_set:
         return measurement
-    return measurement.model_copy(update={"better": better_of(measurement.unit, lower_is_better)})
+    return measurement.model_copy(update={"better": better_of(measurement.unit)})

@@ -25,6 +25,7 @@ if [[ -z ${PREFLIGHT_TOKEN:-} && (-n ${PREFLIGHT_TOKEN_FILE:-} || -e $token_file
     export PREFLIGHT_TOKEN
 fi
 
-# A node that dies must not end the step: the others go on, and name it.
+# A node that dies must not end the step: the others go on, and name it. And the limit on locked
+# memory must be slurmd's, since cron's is too low for RDMA.
 exec srun --export=ALL --ntasks-per-node=1 --cpu-bind=none --no-kill --kill-on-bad-exit=0 --wait=0 \
-    "${PREFLIGHT_COMMAND:-preflight}" fabric "$@"
+    --propagate=NONE "${PREFLIGHT_COMMAND:-preflight}" fabric "$@"

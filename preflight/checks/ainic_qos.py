@@ -72,7 +72,11 @@ def without_dcqcn(card: RailCard) -> list[str]:
     return [device for device in used or enabled if not enabled[device]]
 
 
-@check("ainic.traffic_class", each_rail_card, reads="`nicctl show qos`; NCCL_IB_TC")
+@check(
+    "ainic.traffic_class",
+    each_rail_card,
+    reads="`nicctl show qos`, and its dscp-to-purpose; NCCL_IB_TC",
+)
 def traffic_class(card: RailCard | None, node: Node) -> Outcome:
     """PFC protects a job only if its traffic class lands in the lossless priority on every NIC."""
     if card is None:
@@ -82,6 +86,8 @@ def traffic_class(card: RailCard | None, node: Node) -> Outcome:
     qos = need(card.told.qos)
     if not qos.lossless:
         raise NotApplicableError("the card has no lossless priority")
+    if (forced := card.told.data_dscp) is not None:
+        return _forced(forced, card, node)
     if (stated := node.profile.ainic.traffic_class) is not None:
         if problem := lossy_because(stated, qos):
             return fail(f"traffic class {stated} {problem}", _remedy(qos))
@@ -95,6 +101,18 @@ def traffic_class(card: RailCard | None, node: Node) -> Outcome:
     return ok(f"{classes[-1][0]} is lossless") if classes else _agreement(card, qos)
 
 
+def _forced(dscp: int, card: RailCard, node: Node) -> Outcome:
+    """The card's own class for data replaces whichever a job asks for."""
+    if not (problem := lossy_because(dscp << 2, need(card.told.qos))):
+        return ok(f"the card gives all data DSCP {dscp}, which is lossless")
+    wanted = node.profile.ainic
+    is_sure = wanted.pfc or wanted.traffic_class is not None or _works_on_most(None, card)
+    return (fail if is_sure else warn)(
+        f"the class that the card forces on all data {problem}",
+        "Give the purpose `data` a lossless DSCP with `nicctl update qos dscp-to-purpose`.",
+    )
+
+
 def lossy_because(traffic_class: int, qos: Qos) -> str | None:
     dscp = traffic_class >> 2  # the low bits are ECN's
     if qos.classification != "DSCP":
@@ -105,8 +123,14 @@ def lossy_because(traffic_class: int, qos: Qos) -> str | None:
     return f"is DSCP {dscp}, which lands in priority {priority}, expected {_listed(qos.lossless)}"
 
 
-def _works_on_most(traffic_class: int, card: RailCard) -> bool:
-    return card.is_odd_one_out(lambda other: not lossy_because(traffic_class, need(other.qos)))
+def _works_on_most(traffic_class: int | None, card: RailCard) -> bool:
+    """None stands for whichever class is lossless."""
+
+    def works(other: Card) -> bool:
+        used = traffic_class if other.data_dscp is None else other.data_dscp << 2
+        return used is None or not lossy_because(used, need(other.qos))
+
+    return card.is_odd_one_out(works)
 
 
 def _agreement(card: RailCard, qos: Qos) -> Outcome:

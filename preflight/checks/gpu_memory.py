@@ -33,7 +33,7 @@ def ecc(
     remedy = "Reboot and test under load; if the errors come back, have the GPU replaced."
     outcome = judge_errors(node, blocks, remedy, warn_per_minute, fail_per_minute)
     if gpu.vendor == AMD and MEMORY_BLOCK not in shown and outcome.status is Status.PASS:
-        raise NotApplicableError("this guest is not shown its memory's ECC errors")
+        raise NotApplicableError("the host counts this GPU's memory errors")
     return outcome
 
 

@@ -59,7 +59,7 @@ def iommu(host: Host, node: Node) -> Outcome:
 @check("host.huge_pages", gpu_host, reads="/sys/kernel/mm/transparent_hugepage/enabled")
 def huge_pages(host: Host, node: Node) -> Outcome:
     """Without transparent huge pages, pinning memory is slow; on MI300A so is all GPU memory."""
-    is_apu = any(gpu.model == "MI300A" for gpu in need(node.facts.gpus).devices)
+    is_apu = any(gpu.spec.is_apu for gpu in need(node.facts.gpus).devices)
     accepted = ["always"] if is_apu else ["always", "madvise"]
     if (mode := need(host.huge_pages)) not in accepted:
         return warn(

@@ -3,6 +3,7 @@
 from collections import Counter
 
 from preflight.checks.base import Node, NotApplicableError, Outcome, Tested, check, ok, warn
+from preflight.checks.gpu_common import in_guest
 from preflight.checks.pairing import partner_of
 from preflight.checks.rails import rails
 from preflight.checks.scopes import each_gpu, need_whole_bus, tuning, whole
@@ -57,9 +58,13 @@ def affinity(numa: Numa, node: Node) -> Outcome:
     gpus = {gpu.address: need(gpu.numa_node) for gpu in need(node.facts.gpus).devices}
     nics = {port.nic.name: need(port.nic.numa_node) for port in rails(node) if port.nic.address}
     if unplaced := [name for name, place in (gpus | nics).items() if place < 0]:
+        if any(in_guest(gpu, node) for gpu in need(node.facts.gpus).devices):
+            raise NotApplicableError(
+                "the hypervisor does not tell this guest where its devices are"
+            )
         return warn(
             f"no NUMA node is given for {', '.join(unplaced)}, expected one each",
-            "Update the BIOS; in a virtual machine, pass the topology through.",
+            "Update the BIOS.",
         )
     gpus_on, nics_on = Counter(gpus.values()), Counter(nics.values())
     layout = ", ".join(

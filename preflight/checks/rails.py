@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 from enum import Enum, auto
+from statistics import median_low
 
 from preflight.checks.base import Node, NotApplicableError, Outcome, fail, ok, once_per_node, warn
 from preflight.probes.rdma import Port
@@ -77,7 +78,9 @@ def rails(node: Node) -> list[Port]:
         for port in _candidates(node)
         if port.active or known(port.state) is None or role_of(port, node) is Role.RAIL
     ]
-    fabric = {port.name for port in _fabric(ports, _gpu_count(node))} | _gpus_own_ports(node)
+    fabric = {
+        port.name for port in _fabric(_beside_gpus(ports, node), _gpu_count(node))
+    } | _gpus_own_ports(node)
     return [p for p in ports if p.name in fabric or not p.active or _is_spelt_out(p, site)]
 
 
@@ -119,6 +122,23 @@ def _gpus_own_ports(node: Node) -> set[str]:
     return {port.name for port in alone if families[_family(port)] > _gpu_count(node) / 2}
 
 
+def _beside_gpus(ports: list[Port], node: Node) -> list[Port]:
+    """Where most GPUs have a port on their PCIe switch, leaves out ports that are elsewhere, and
+    dual-port cards beyond a switch's share. On a DGX those are for storage, and just as fast.
+    """
+    gpus, switch_above = known(node.facts.gpus), node.facts.switch_above
+    switches = {switch_above(gpu.address) for gpu in (gpus.devices if gpus else [])} - {None}
+    beside = [[p for p in ports if switch_above(p.nic.address) == switch] for switch in switches]
+    if not (share := median_low([len(found) for found in beside] or [0])):
+        return ports
+    on_card = Counter(str(port.nic.address)[:-1] for port in ports)
+    kept = set[str]()
+    for found in beside:
+        single = [port for port in found if on_card[str(port.nic.address)[:-1]] == 1]
+        kept.update(port.name for port in (single if len(single) >= share else found))
+    return [port for port in ports if port.name in kept]
+
+
 def _fabric(ports: list[Port], gpus: int) -> list[Port]:
     """Leaves out storage and front-end ports, where the others are enough for every GPU."""
     bandwidth: dict[object, float] = {}
@@ -144,7 +164,8 @@ def _gpu_count(node: Node) -> int:
 
 @once_per_node
 def _candidates(node: Node) -> list[Port]:
-    ports, site = need(node.facts.rdma).ports, _site_list(node)
+    ports = [port for port in need(node.facts.rdma).ports if not port.manages_nvswitch]
+    site = _site_list(node)
     selected = [port for port in ports if site and site.selects(port.nic.name, port.number)]
     return selected or ports  # a list that selects nothing is a mistake, and no evidence
 

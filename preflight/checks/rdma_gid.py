@@ -40,7 +40,26 @@ def gid(rail: Rail | None, node: Node) -> Outcome:
             is_odd = any(has_usable_gid(other, pin.number) for other in rail.alike)
             is_sure = pin.is_site_wide and rail.is_certain and (is_empty or is_odd)
             return (fail if is_sure else warn)(f"{pin}, but that slot {wrong}", _repin(best))
+    if pinned is None and (missed := _missed_unless_pinned(gids, node)):
+        return missed
     return ok(f"GID {best.index} is {best} ({need(best.kind)})")
+
+
+def _missed_unless_pinned(gids: list[Gid], node: Node) -> Outcome | None:
+    """Left to choose, RCCL looks only at one address family, and else takes the link-local GID 0.
+
+    A job may set either variable itself, so this only warns.
+    """
+    settings, usable = need(node.facts.rdma).settings, [entry for entry in gids if entry.usable]
+    families = [setting.value for setting in settings.every("NCCL_IB_ADDR_FAMILY")] or ["AF_INET"]
+    is_pinned = any(pin.number is not None for pin in settings.every("NCCL_IB_GID_INDEX"))
+    if is_pinned or node.profile.rdma.routed is False or any(g.family in families for g in usable):
+        return None
+    return warn(
+        f"its only address is {usable[0]}, and RCCL looks for {families[0]}, expected a match",
+        f"Set NCCL_IB_ADDR_FAMILY={usable[0].family} or NCCL_IB_GID_INDEX={usable[0].index} for "
+        "all jobs. If they pin it themselves, set rdma.gid_index in a profile.",
+    )
 
 
 def has_usable_gid(port: Port, index: int | None = None) -> bool:
@@ -69,7 +88,8 @@ def _wrong_at(index: int, gids: list[Gid], node: Node) -> str | None:
 
 
 def _repin(best: Gid) -> str:
+    family = "" if best.family == "AF_INET" else f" and set NCCL_IB_ADDR_FAMILY={best.family}"
     return (
-        f"{best} is at index {best.index}. Remove the pin, since NCCL 2.21 and later find it "
-        "themselves; if a flap moved it, bring the interface down and up while no job runs."
+        f"{best} is at index {best.index}. Remove the pin{family}, since NCCL 2.21 and later then "
+        "find it; if a flap moved it, bring the interface down and up while no job runs."
     )

@@ -11,11 +11,19 @@ from preflight.checks.base import (
     unknown,
     warn,
 )
-from preflight.checks.gpu_common import gpus_of, in_guest, judge_errors, link_fault, offered, vitals
+from preflight.checks.gpu_common import (
+    among_like,
+    gpus_of,
+    in_guest,
+    judge_errors,
+    link_fault,
+    offered,
+    vitals,
+)
 from preflight.facts import Facts
 from preflight.hardware import AMD
 from preflight.probes.gpu import Gpu
-from preflight.probes.gpu_vitals import XGMI_BLOCK, ErrorCounts
+from preflight.probes.gpu_vitals import MEMORY_BLOCK, XGMI_BLOCK, ErrorCounts
 from preflight.readings import Gap, GapError, Reading, known, need
 
 each_amd_gpu = gpus_of(AMD, "no AMD GPU found")
@@ -38,6 +46,8 @@ def mesh(gpu: Gpu, node: Node) -> Outcome:
             if isinstance(gpus.kfd.gap, Gap):
                 raise GapError(gpus.kfd.gap)
             return fail(f"{seen}, expected {expected}", _RETRAIN)
+    elif gpu.is_virtual and not peers and not any(others.values()):
+        raise NotApplicableError("the host gives these virtual functions no XGMI")
     elif gpu.spec.full_mesh:
         # A GPU with no link at all takes the blame alone.
         owed = [address for address, theirs in others.items() if theirs or not peers]
@@ -71,12 +81,15 @@ def links(gpu: Gpu, node: Node, *, boot_seconds: float = 600) -> Outcome:
     if says_little and (in_guest(gpu, node) or not states.strip("X")):
         raise NotApplicableError("this GPU or its driver does not report its XGMI links' state")
     if says_little or ("?" in states and not down):
-        return unknown(f"amdsmi shows {seen}", "Test the links with `preflight bench`.")
+        why = "some firmware shows a working mesh so" if down and not up else "it cannot tell more"
+        return unknown(f"amdsmi shows {seen}; {why}", "Test the links with `preflight bench`.")
     if down and gpu.spec.full_mesh:
         expected = f"{needed} up" if needed else "none down"
         return link_fault(gpu, node, f"{seen}, expected {expected}", _RETRAIN, boot_seconds)
-    if down or needed:
-        return warn(f"{seen}, expected {f'{needed} up' if needed else 'none down'}", _RETRAIN)
+    # Where the mesh is not known, neither is how many ports are down by design.
+    most = max(each.count("U") for each in among_like(gpu, node, lambda each: each.links))
+    if needed or up < most:
+        return warn(f"{seen}, expected {needed or most} up", _RETRAIN)
     return ok(f"{up} links up")
 
 
@@ -85,9 +98,9 @@ def errors(
     gpu: Gpu, node: Node, *, warn_per_minute: float = 100, fail_per_minute: float = 10_000
 ) -> Outcome:
     """An uncorrectable error on a link resets every GPU of the hive, and ends their jobs."""
-    if XGMI_BLOCK not in offered(vitals(gpu, node.facts).errors, "ECC errors"):
-        if gpu.is_virtual:
-            raise NotApplicableError("the host does not show a guest its XGMI errors")
+    if XGMI_BLOCK not in (counted := offered(vitals(gpu, node.facts).errors, "ECC errors")):
+        if gpu.is_virtual or gpu.spec.is_apu or MEMORY_BLOCK not in counted:
+            raise NotApplicableError("the host counts this GPU's XGMI errors")
         _linked_peers(gpu, node)
 
     def blocks(facts: Facts) -> dict[str, Reading[ErrorCounts]]:

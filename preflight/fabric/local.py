@@ -4,7 +4,7 @@ import contextlib
 import ipaddress
 import os
 import socket
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -23,6 +23,8 @@ from preflight.readings import GapError, known
 
 # RCCL buffers its standard output, but not a file that it opens itself.
 LOGGING = {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "INIT", "NCCL_DEBUG_FILE": "/dev/stdout"}
+# After an error torch leaves a key in the store that all groups share, and the others then sleep.
+OWN_ERRORS_ONLY = {"TORCH_NCCL_DUMP_ON_TIMEOUT": "0"}
 # Nothing but the NIC may carry a pair's traffic: no NVLink between nodes, no sums in a switch.
 ONLY_THE_NIC = {
     "NCCL_MNNVL_ENABLE": "0",
@@ -54,28 +56,37 @@ class Local:
         return gpus.devices if gpus else []
 
     @property
-    def ports(self) -> dict[str, Port]:
-        rdma = known(self.node.facts.rdma)
-        in_order = sorted(rdma.ports if rdma else [], key=lambda port: port.nic.address or "")
-        return {port.name: port for port in in_order}
+    def ports(self) -> dict[str, list[Port]]:
+        """What a worker can be held to, by name and in PCI order. That is usually one port.
+
+        But EFA's plugin ignores NCCL_IB_HCA, and uses all the NICs on its GPU's PCIe switch.
+        """
+        rdma, together = known(self.node.facts.rdma), defaultdict(list)
+        for port in sorted(rdma.ports if rdma else [], key=lambda port: port.nic.address or ""):
+            is_efa = port.nic.driver == "efa"
+            together[
+                self.node.facts.switch_above(port.nic.address) if is_efa else port.name
+            ].append(port)
+        return {clip("+".join(p.name for p in ports)): ports for ports in together.values()}
 
     def devices(self) -> list[Device]:
         interfaces, used = _interfaces(), set()
         with contextlib.suppress(GapError):
             used = {port.name for port in rails(self.node)}
-        ports = [
+        rdma = [
             Device(
-                name=port.name,
+                name=name,
+                slot=ports[0].nic.address and f"{ports[0].nic.address}/{ports[0].number}",
                 is_rdma=True,
-                is_rail=port.name in used,
-                gbps=known(port.rate) if port.active else None,
-                problem=self._problem_of(port, interfaces),
+                is_rail=any(port.name in used for port in ports),
+                gbps=sum(known(port.rate) or 0 for port in ports if port.active) or None,
+                problem=next(filter(None, (self._problem_of(p, interfaces) for p in ports)), None),
             )
-            for port in self.ports.values()
+            for name, ports in self.ports.items()
         ]
         # A container host has hundreds of interfaces without an address.
         others = sorted(interfaces.values(), key=lambda device: not device.addresses)
-        return [*ports, *others][:MAX_DEVICES]
+        return [*rdma, *others][:MAX_DEVICES]
 
     def rail_posts(self, devices: Mapping[str, str]) -> dict[str, Post]:
         posts: dict[str, Post] = {}
@@ -90,20 +101,34 @@ class Local:
         return {str(gpu or 0): self._post([*devices.values()], gpu, {}) for gpu in gpus}
 
     def _post(self, devices: list[str], gpu: int | None, limits: Mapping[str, str]) -> Post:
-        ports = [self.ports[device] for device in devices if device in self.ports]
+        ports = [port for device in devices for port in self.ports.get(device, ())]
         if gpu is None:
             under = {port.name: known(port.interface) for port in ports}
             names = ",".join(under.get(device) or device for device in devices)
             return Post(None, {"GLOO_SOCKET_IFNAME": names, "GLOO_DEVICE_TRANSPORT": "TCP"}, False)
         if ports:
             way = {"NCCL_IB_HCA": "=" + ",".join(f"{p.nic.name}:{p.number}" for p in ports)}
+            way |= self._as_jobs_set()
             # RCCL's ranks meet over TCP, and by itself it takes the first interface that it finds.
             # That may be a rail that the others have no route to, or the very one that is broken.
             if self.interface and not self._is_set("NCCL_SOCKET_IFNAME"):
                 way["NCCL_SOCKET_IFNAME"] = f"={self.interface}"
         else:
             way = {"NCCL_NET": "Socket", "NCCL_SOCKET_IFNAME": "=" + ",".join(devices)}
-        return Post(gpu, {**LOGGING, **limits, **way}, bool(ports))
+        return Post(gpu, {**LOGGING, **OWN_ERRORS_ONLY, **limits, **way}, bool(ports))
+
+    def _as_jobs_set(self) -> dict[str, str]:
+        """The profile's GID and traffic class, unless this job has its own."""
+        profile = self.node.profile
+        wanted = {
+            "NCCL_IB_GID_INDEX": profile.rdma.gid_index,
+            "NCCL_IB_TC": profile.ainic.traffic_class,
+        }
+        return {
+            name: str(value)
+            for name, value in wanted.items()
+            if value is not None and not os.environ.get(name)
+        }
 
     def _is_set(self, name: str) -> bool:
         """By the job, or in the site's file, which a variable of ours would override."""
@@ -116,7 +141,9 @@ class Local:
         seen = [gpu for gpu in self.gpus if gpu.address in index_of]
         seen.sort(key=lambda gpu: taken[index_of[gpu.address]])
         with contextlib.suppress(GapError):
-            if device in self.ports and (gpu := nearest_gpu(self.ports[device], seen, self.node)):
+            if device in self.ports and (
+                gpu := nearest_gpu(self.ports[device][0], seen, self.node)
+            ):
                 return index_of[gpu.address]
         return min(range(len(self.visible)), key=lambda index: taken[index], default=None)
 

@@ -21,6 +21,7 @@ class Device(Record):
     """An RDMA port or a network interface."""
 
     name: Name
+    slot: Name | None = Field(None, description="Its PCI address and port number.")
     is_rdma: bool = False
     is_rail: bool = False
     gbps: Number | None = None

@@ -9,20 +9,30 @@ from preflight.model import clip
 _NETWORK = re.compile(r"NCCL INFO Using network (\S.*)")
 _CHANNEL = re.compile(r"NCCL INFO .*\[(?:send|receive)\] via NET/([^/\s][^/]*)/\d+(\S*)")
 _WARNING = re.compile(r"NCCL WARN (\S.*)")
+# It warns of the host's settings as it starts, on good links and bad alike.
+_ADVICE = re.compile(
+    r"iommu=pt|NUMA auto balancing|HSA_\w+|can lead to|recommend|performance|MSCCL|NET/Plugin"
+    r"|DMA_?BUF|kernel conf|LL cutoff|[Uu]nknown (?:GPU|arch)|deprecated"
+)
+_OF_THE_NETWORK = re.compile(r"NET/|ibv_|[Ss]ocket")
 
 
 @dataclass
 class RcclLog:
     network: str | None = None
     is_gpu_direct: bool = False
-    warning: str = ""  # the first, since the rest follow from it
+    warning: str = ""  # the network's first, or else the first; the rest follow from it
 
     def read(self, line: str) -> None:
         if found := _NETWORK.search(line) or _CHANNEL.search(line):
             self.network = clip(found[1], 64)
             self.is_gpu_direct |= "/GDRDMA" in found[0]
-        elif found := _WARNING.search(line):
-            self.warning = self.warning or clip(found[1], 500)
+        elif (found := _WARNING.search(line)) and not _ADVICE.search(found[1]):
+            is_nearer = _OF_THE_NETWORK.search(found[1]) and not _OF_THE_NETWORK.search(
+                self.warning
+            )
+            if is_nearer or not self.warning:
+                self.warning = clip(found[1], 500)
 
     @property
     def is_tcp(self) -> bool:

@@ -15,6 +15,8 @@ from preflight.units import counted
 
 CPUS_PER_GPU = 2  # a rank spins while it waits for its GPU, and so does RCCL's thread for the NIC
 
+Slots = dict[str, str | None]  # by rail, where most nodes have it on the PCI bus
+
 
 @dataclass
 class Roster:
@@ -47,9 +49,9 @@ def draw_up(hellos: Mapping[str, Hello], wanted: Sequence[str]) -> Roster:
     roster = Roster(max(backends, key=lambda b: (backends[b], b != "gloo"), default="gloo"))
     fit = {n: h for n, h in hellos.items() if not h.problem and h.backend == roster.backend}
     own = {} if wanted else {node: _own_rails(hello) for node, hello in fit.items()}
-    rails = list(wanted) or _usual(own)
     if wanted and fit:
         _refuse_unknown(wanted, hellos)
+    rails = _named(wanted, fit) if wanted else _usual(own)
     roster.rails = {rail: {} for rail in rails}
     usual_gpus = Counter(sorted(on_gpus, reverse=True)).most_common(1)[0][0] if on_gpus else 0
     rdma = {device.name for hello in fit.values() for device in hello.devices if device.is_rdma}
@@ -60,7 +62,7 @@ def draw_up(hellos: Mapping[str, Hello], wanted: Sequence[str]) -> Roster:
         for rail, device in _match(rails, own.get(node, []), hello, rdma).items():
             if device:
                 roster.rails[rail][node] = device
-            if reason := device.problem if device else f"it has no {rail}; run `preflight check`":
+            if reason := device.problem if device else _why_lacking(rail, rails[rail]):
                 roster.absences.append(Absence(node=node, rail=rail, reason=reason))
     roster.notes = _notes(roster, fit, own, usual_gpus)
     return roster
@@ -71,11 +73,30 @@ def _own_rails(hello: Hello) -> list[Device]:
     return rdma or ([hello.interface] if hello.interface else [])
 
 
-def _usual(own: Mapping[str, list[Device]]) -> list[str]:
+def _usual(own: Mapping[str, list[Device]]) -> Slots:
     """Where any node has RDMA rails, one without has lost them, however many are like it."""
     with_rdma = [devices for devices in own.values() if devices and devices[0].is_rdma]
-    sets = Counter(tuple(d.name for d in devices) for devices in with_rdma or own.values())
-    return list(max(sets, key=lambda names: (sets[names], len(names)), default=()))[:MAX_RAILS]
+    return _commonest([devices[:MAX_RAILS] for devices in with_rdma or own.values()])
+
+
+def _named(wanted: Sequence[str], hellos: Mapping[str, Hello]) -> Slots:
+    named = ([d for d in hello.devices if d.name in wanted] for hello in hellos.values())
+    usual = _commonest(list(named))
+    return {rail: usual.get(rail) for rail in wanted}
+
+
+def _commonest(nodes: Sequence[list[Device]]) -> Slots:
+    """Of the sets of devices that the nodes have. The larger wins a tie."""
+    places = Counter(frozenset(d.slot or d.name for d in devices) for devices in nodes)
+    usual = max(places, key=lambda each: (places[each], len(each)), default=frozenset())
+    alike = (devices for devices in nodes if {d.slot or d.name for d in devices} == usual)
+    namings = Counter(tuple((d.name, d.slot) for d in devices) for devices in alike)
+    return dict(max(namings, key=namings.__getitem__, default=()))
+
+
+def _why_lacking(rail: str, slot: str | None) -> str:
+    what = f"NIC at {slot.partition('/')[0]}, where others have {rail}" if slot else rail
+    return f"it has no {what}; run `preflight check`"
 
 
 def _refuse_unknown(wanted: Sequence[str], hellos: Mapping[str, Hello]) -> None:
@@ -103,13 +124,19 @@ def _why_unfit(hello: Hello, backend: Backend, usual_gpus: int, rails: int) -> s
 
 
 def _match(
-    rails: Sequence[str], own: Sequence[Device], hello: Hello, rdma: set[str]
+    rails: Slots, own: Sequence[Device], hello: Hello, rdma: set[str]
 ) -> dict[str, Device | None]:
-    """By name; in PCI order if the node has as many rails of that kind under other names."""
-    is_renamed = len(own) == len(rails) and {device.name for device in own} != set(rails)
-    if is_renamed and own[0].is_rdma == (rails[0] in rdma):
-        return dict(zip(rails, own, strict=True))
+    """By PCI address, since a name such as ionic_3 is only the order in which cards registered.
+
+    A node of another layout goes by PCI order if it has as many rails, and else by name.
+    """
+    by_slot = {device.slot: device for device in hello.devices if device.slot}
     by_name = {device.name: device for device in reversed(hello.devices)}
+    if 2 * sum(slot in by_slot for slot in rails.values()) >= len(rails):
+        return {r: by_slot.get(slot) if slot else by_name.get(r) for r, slot in rails.items()}
+    is_renamed = any(rails.values()) or {device.name for device in own} != set(rails)
+    if is_renamed and len(own) == len(rails) and own[0].is_rdma == (next(iter(rails)) in rdma):
+        return dict(zip(rails, own, strict=True))
     return {rail: by_name.get(rail) for rail in rails}
 
 

@@ -12,6 +12,7 @@ MAX_RAILS = 64
 MAX_ROUNDS = 64
 USUAL_ROUNDS = 6
 MAX_SIZES = 64
+IMPORTED = "logs"  # the backend of a run whose rails stand for unlike workloads
 
 Name = Annotated[Label, Field(min_length=1)]
 Count = Annotated[StrictInt, Field(ge=1, lt=2**63)]

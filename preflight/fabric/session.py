@@ -18,14 +18,15 @@ from preflight.fabric.succession import Contact, LeaderLostError, find_leader
 from preflight.fabric.workers import Workers
 from preflight.facts import gather_facts
 from preflight.machine import open_machine
-from preflight.profile.loading import own_profile
+from preflight.profile import Profile
 from preflight.settings import Settings
 
 ALONE = "it is the only node, and a link has two ends; run on two or more, as with `srun --nodes=2`"
 
 
-def take_part(place: Place, request: Request, settings: Settings, audience: Audience) -> int:
-    profile = own_profile(settings)
+def take_part(
+    place: Place, request: Request, settings: Settings, profile: Profile, audience: Audience
+) -> int:
     node = Node(gather_facts(open_machine(None, quick=True), profile), profile)
     name = settings.node or node.facts.identity.name
     if place.count == 1:

@@ -1,6 +1,5 @@
 """Slurm's topology.conf, and what `scontrol show topology` prints, which has the same grammar."""
 
-import json
 import os
 import re
 from collections.abc import Iterator
@@ -9,6 +8,7 @@ from pathlib import Path
 from preflight.errors import PreflightError
 from preflight.fabric.topology_tree import Switch
 from preflight.model import clip
+from preflight.text import decode
 from preflight.units import MIB, size
 
 MAX_BYTES = 4 * MIB
@@ -34,7 +34,7 @@ def read_text(path: Path) -> str:
         raise PreflightError(f"{clip(str(path))}: {error.strerror}") from error
     if len(data) > MAX_BYTES:
         raise PreflightError(f"{clip(str(path))}: larger than the limit of {size(MAX_BYTES)}")
-    return data.decode(json.detect_encoding(data), errors="replace")  # UTF-8, 16 or 32
+    return decode(data)
 
 
 def read_conf(text: str, path: Path) -> Iterator[Switch]:

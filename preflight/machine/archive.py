@@ -14,6 +14,16 @@ from preflight.readings import Gap, Reading
 
 MAX_BYTES = 256 << 20
 MAX_MEMBERS = 200_000
+MAX_PATH_BYTES = 4096  # as in Linux
+_LONG_HEADERS = (b"L", b"K", b"x", b"X", b"g")  # which hold a long name, and are read whole
+
+
+class _Member(tarfile.TarInfo):
+    def _proc_member(self, archive: tarfile.TarFile) -> tarfile.TarInfo:
+        """tarfile's hook for subclasses, which it calls before it reads beyond a header."""
+        if self.type in _LONG_HEADERS and self.size > MAX_PATH_BYTES:
+            raise PreflightError(f"a path in it is past the limit of {MAX_PATH_BYTES:,} bytes")
+        return super()._proc_member(archive)  # type: ignore[misc, no-any-return]
 
 
 class ArchiveMachine(RootMachine):
@@ -23,9 +33,19 @@ class ArchiveMachine(RootMachine):
         self._links: dict[str, str] = {}
         self._folders: dict[str, set[str]] = {"/": set()}
         try:
-            with tarfile.open(archive) as tar:
+            with tarfile.open(archive, tarinfo=_Member) as tar:
                 self._load(tar)
-        except (tarfile.TarError, EOFError, KeyError, zlib.error, lzma.LZMAError) as error:
+        except PreflightError as error:
+            raise PreflightError(f"{archive}: {error}") from error
+        except (
+            tarfile.TarError,
+            EOFError,
+            KeyError,
+            ValueError,
+            RecursionError,
+            zlib.error,
+            lzma.LZMAError,
+        ) as error:
             raise PreflightError(f"{archive} is not a snapshot, or is cut short") from error
         except OSError as error:
             raise PreflightError(f"{archive}: {error.strerror or error}") from error
@@ -33,9 +53,9 @@ class ArchiveMachine(RootMachine):
     def _load(self, tar: tarfile.TarFile) -> None:
         total = 0
         for count, member in enumerate(tar):
-            total += member.size
-            if total > MAX_BYTES or count >= MAX_MEMBERS:
-                raise PreflightError(f"{self._name} is past the limit of 256 MiB or 200,000 files")
+            total += member.size + len(member.name) + len(member.linkname)
+            if total > MAX_BYTES or max(count, len(self._folders)) >= MAX_MEMBERS:
+                raise PreflightError("it is past the limit of 256 MiB or 200,000 files")
             path = posixpath.normpath("/" + member.name.lstrip("/"))
             if member.issym():
                 self._links[path] = member.linkname
@@ -48,7 +68,10 @@ class ArchiveMachine(RootMachine):
                 self._files[path] = content.read()
             while path != "/":
                 path, name = posixpath.split(path)
-                self._folders.setdefault(path, set()).add(name)
+                if name in self._folders.setdefault(path, set()):
+                    break
+                self._folders[path].add(name)
+                total += len(path)
 
     def _read(self, inside: str, path: str) -> Reading[bytes]:
         if inside in self._folders:

@@ -17,11 +17,16 @@ LOG_CLOCK = "kernel log clock"
 
 
 def with_kernel_log(machine: Machine, path: Path) -> Machine:
-    from preflight.text import decode  # every check imports this module, and few need that one
+    from preflight.text import (
+        MOST_LINES,
+        decode,
+    )  # every check imports this module, and few need that one
 
     log = read_file(str(path), KERNEL_LOG)
     if isinstance(log, Gap):
         raise PreflightError(f"cannot read the kernel log {path}: {log.why or 'no such file'}")
+    if log.count(b"\n") > MOST_LINES:
+        raise PreflightError(f"{path} is past the limit of {MOST_LINES:,} lines; split it")
     return _WithLog(machine, decode(log).encode())
 
 

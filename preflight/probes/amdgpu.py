@@ -26,7 +26,8 @@ from preflight.serials import real_serial
 T = TypeVar("T")
 
 # Other blocks have a file too, but some have nothing behind it and give EINVAL.
-RAS_BLOCKS = (MEMORY_BLOCK, "gfx", "sdma", "mmhub", XGMI_BLOCK)
+CORE_BLOCKS = ("gfx", "sdma", "mmhub")
+RAS_BLOCKS = (MEMORY_BLOCK, *CORE_BLOCKS, XGMI_BLOCK)
 # Power management refuses every question both during a reset and while the GPU saves power.
 REFUSALS = (os.strerror(errno.EPERM), os.strerror(errno.EBUSY))  # newer drivers give the second
 ASLEEP = ("suspending", "suspended", "resuming")
@@ -48,17 +49,21 @@ def read_amdgpu(machine: Machine, gpu: Gpu, device: str) -> Vitals:
     def awake(reading: Offered[T], may_lack: bool = False) -> Offered[T]:
         return None if asleep else offered(reading, may_lack)
 
+    def vram(figure: str) -> Offered[int]:
+        """An APU has none of its own, and on some kernels asking for it causes an oops."""
+        return None if gpu.spec.is_apu else machine.read(f"{device}/mem_info_vram_{figure}", _count)
+
     hwmon, ras = _hwmon(machine, device), machine.list_dir(f"{device}/ras")
     two_dies, undivided = gpu.spec.dies > 1, not gpu.spec.partitions
     memory_mode = machine.read(f"{device}/current_memory_partition", _memory_mode)
     return Vitals(
         busy_pct=awake(busy),
-        vram_used=machine.read(f"{device}/mem_info_vram_used", _count),
-        vram_total=machine.read(f"{device}/mem_info_vram_total", _count),
-        errors=offered(_errors(machine, gpu, f"{device}/ras", ras)),
+        vram_used=vram("used"),
+        vram_total=vram("total"),
+        errors=offered(_errors(machine, gpu, f"{device}/ras", ras), gpu.spec.is_apu),
         bad_pages=offered(
             machine.read(f"{device}/ras/gpu_vram_bad_pages", _bad_pages),
-            may_lack=isinstance(ras, list),
+            may_lack=isinstance(ras, list) or gpu.spec.is_apu,
         ),
         sensors=awake(_sensors(machine, hwmon)),
         watts=awake(_watts(machine, hwmon, "power1_input", "power1_average"), two_dies),
@@ -95,7 +100,8 @@ def _errors(
     for block in RAS_BLOCKS:
         if names := [name for name in (f"{block}_err_count", f"aca_{block}") if name in files]:
             counts[block] = machine.read(f"{ras}/{names[0]}", _error_counts)
-    if gpu.is_virtual:  # its host chooses which blocks it is shown
+    is_linked_to_cpu = gpu.spec.may_link_to_cpu and counts and counts.keys() <= set(CORE_BLOCKS)
+    if gpu.is_virtual or gpu.spec.is_apu or is_linked_to_cpu:  # the host counts the others
         return counts or None
     return {MEMORY_BLOCK: Gap("absent", f"{ras}/{MEMORY_BLOCK}_err_count")} | counts
 

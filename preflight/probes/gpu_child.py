@@ -30,6 +30,8 @@ AMD_SLOWDOWNS = {
     "regulator temperature": "vr_thm_residency_acc",
     "HBM temperature": "hbm_thm_residency_acc",
 }
+# What amdsmi says of a metrics table whose version it does not know.
+AMD_REFUSALS = {2: "NOT_SUPPORTED", 43: "UNEXPECTED_DATA"}
 NVIDIA_SLOWDOWNS = {
     "power cap": "nvmlClocksThrottleReasonSwPowerCap",
     "hardware slowdown": "nvmlClocksThrottleReasonHwSlowdown",
@@ -94,22 +96,28 @@ def ask_amdsmi(smi: Library, addresses: list[str]) -> Iterator[tuple[str, Values
         if address in addresses:
             handles.setdefault(address, handle)
 
-    def metrics(handle: Any) -> Any:
-        return smi.value(partial(smi, "amdsmi_get_gpu_metrics_info", handle))
+    def metrics(handle: Any) -> Values:
+        try:
+            return dict(smi("amdsmi_get_gpu_metrics_info", handle))
+        except Exception as error:
+            refusal = AMD_REFUSALS.get(getattr(error, "err_code", 0))
+            return {"error": describe(error), "refusal": refusal}
 
     # amdsmi_get_violation_status gives the same shares, but waits once for every GPU.
     first = {address: metrics(handle) for address, handle in handles.items()}
     time.sleep(SAMPLE_SECONDS)
     for address, handle in handles.items():
         before, after = first[address], metrics(handle)
-        if failed := [sample for sample in (before, after) if not sample or "error" in sample]:
-            values = {"slowdowns": failed[0], "pcie_replays": failed[0]}
+        if failed := next((sample for sample in (before, after) if "error" in sample), None):
+            nothing = None if failed["refusal"] else {"error": failed["error"]}
+            values = {"slowdowns": nothing, "pcie_replays": nothing, "refusal": failed["refusal"]}
         else:
             values = {
                 "slowdowns": amd_slowdowns(before, after),
                 "pcie_replays": figure(after["pcie_replay_count_acc"]),
             }
-        yield address, values | {"links": smi.value(partial(xgmi_links, smi, handle))}
+        links = smi.value(partial(xgmi_links, smi, handle))
+        yield address, values | {"links": links or xgmi_links_in(after)}
 
 
 def amd_slowdowns(before: Values, after: Values) -> Values | None:
@@ -138,6 +146,14 @@ def xgmi_links(smi: Library, handle: Any) -> str | None:
         return None
     states = smi("amdsmi_get_gpu_xgmi_link_status", handle)["status"]
     return "".join(state if state in ("U", "D", "X") else "?" for state in states)
+
+
+def xgmi_links_in(metrics: Values) -> str | None:
+    """A newer amdsmi calls the links' state unsupported when none is up. Its source still tells."""
+    states = metrics.get("xgmi_link_status")
+    if not isinstance(states, list) or not {0, 1} & set(states):
+        return None
+    return "".join({0: "D", 1: "U"}.get(state, "X") for state in states)
 
 
 def load_nvml() -> Library:
@@ -194,10 +210,39 @@ def nvidia_values(nvml: Library, handle: Any) -> Values:
         except (c.NVMLError_NotSupported, c.NVMLError_InvalidArgument):
             return ""
 
+    def if_any(*ways: Callable[[], Any]) -> Any:
+        """For what only newer drivers tell, so that an older one's silence is no error."""
+
+        def lacking() -> None:
+            raise c.NVMLError(c.NVML_ERROR_NOT_SUPPORTED)
+
+        return value(*ways, lacking)
+
+    def fabric(function: str, info: Any) -> list[int] | None:
+        get(function, ctypes.byref(info))
+        return [info.state, info.status] if info.state else None
+
+    def fields(names: list[str], scopes: int = 1) -> int | None:
+        """Their sum. Each field has its own status, and these are of 32 or 64 bits."""
+        wanted = [(getattr(c, f"NVML_FI_DEV_{name}"), at) for name in names for at in range(scopes)]
+        given = [field for field in get("FieldValues", wanted) if field.nvmlReturn == 0]
+        narrow = c.NVML_VALUE_TYPE_UNSIGNED_INT
+        values = [f.value.uiVal if f.valueType == narrow else f.value.ullVal for f in given]
+        return sum(values) if values else None
+
+    def link_errors() -> int:
+        kinds = (
+            getattr(c, f"NVML_NVLINK_ERROR_DL_{k}") for k in ("REPLAY", "RECOVERY", "CRC_FLIT")
+        )
+        return sum(get("NvLinkErrorCounter", link, kind) for kind in kinds for link in links_up)
+
     def processes() -> list[list[int | None]]:
         running = [*get("ComputeRunningProcesses"), *get("GraphicsRunningProcesses")]
         return [[process.pid, process.usedGpuMemory] for process in running]
 
+    links = value(lambda: "".join(map(link, range(c.NVML_NVLINK_MAX_LINKS))))
+    links_up = [number for number, state in enumerate(links or "") if state == "U"]
+    since_blackwell = ["NVLINK_COUNT_RCV_ERRORS", "NVLINK_COUNT_LINK_RECOVERY_EVENTS"]
     return {
         "serial": value(lambda: os.fsdecode(get("Serial"))),  # bytes, from an older binding
         "busy_pct": value(lambda: get("UtilizationRates").gpu),
@@ -219,7 +264,15 @@ def nvidia_values(nvml: Library, handle: Any) -> Values:
             lambda: slowdowns("CurrentClocksEventReasons"),
             lambda: slowdowns("CurrentClocksThrottleReasons"),
         ),
-        "links": value(lambda: "".join(map(link, range(c.NVML_NVLINK_MAX_LINKS)))),
+        "links": links,
+        "link_errors": if_any(link_errors, lambda: fields(since_blackwell, len(links)))
+        if links_up
+        else None,
+        "fabric": if_any(
+            lambda: fabric("GpuFabricInfo", c.c_nvmlGpuFabricInfo_t()),
+            lambda: fabric("GpuFabricInfoV", c.c_nvmlGpuFabricInfoV_t()),
+        ),
+        "recovery": if_any(lambda: fields(["GET_GPU_RECOVERY_ACTION"])),
     }
 
 

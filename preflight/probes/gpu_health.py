@@ -7,14 +7,14 @@ from preflight.hardware import AMD, NVIDIA
 from preflight.machine import Machine
 from preflight.machine.watch import Probe
 from preflight.probes.amdgpu import read_amdgpu
-from preflight.probes.gpu import Gpus
+from preflight.probes.gpu import Gpu, Gpus
 from preflight.probes.gpu_library import Answers, ask_library, count, link_states, shares
 from preflight.probes.gpu_processes import Holder, probe_holders, sees_every_process
 from preflight.probes.gpu_vitals import Vitals
 from preflight.probes.kfd import xgmi_peers
 from preflight.probes.nvml import nvidia_vitals
 from preflight.probes.pci import DEVICES
-from preflight.readings import Gap, Reading, need
+from preflight.readings import Gap, Reading, known, need
 
 LIBRARIES = {AMD: "amdsmi", NVIDIA: "nvml"}
 
@@ -58,7 +58,9 @@ def probe_gpu_health(machine: Machine, gpus: Gpus) -> GpuHealth:
     answers = {vendor: need(probe.result) for vendor, probe in asked.items()}
 
     vitals = {
-        address: found if isinstance(found, Gap) else _with_amdsmi(found, answers[AMD], address)
+        address: found
+        if isinstance(found, Gap)
+        else _with_amdsmi(found, answers[AMD], amd[address])
         for address, found in need(sysfs.result).items()
     }
     stuck = {a.library: a.stuck_seconds for a in answers.values() if a.stuck_seconds}
@@ -81,11 +83,18 @@ def probe_gpu_health(machine: Machine, gpus: Gpus) -> GpuHealth:
     )
 
 
-def _with_amdsmi(vitals: Vitals, amdsmi: Answers, address: str) -> Vitals:
-    replays = vitals.pcie_replays
+def _with_amdsmi(vitals: Vitals, amdsmi: Answers, gpu: Gpu) -> Vitals:
+    value, replays = partial(amdsmi.value, gpu.address), vitals.pcie_replays
+    refusal = known(amdsmi.if_given(gpu.address, "refusal", str))
+    if refusal and gpu.is_virtual:  # whose host keeps the metrics to itself
+        return vitals
+    if refusal and (gpu.spec.partitions or refusal != "NOT_SUPPORTED"):  # every MI300 has them
+        why = f"it is older than the amdgpu driver, and answers {refusal} for the GPU's metrics"
+        gap = Gap("unreadable", "amdsmi", why, "Update amdsmi to the driver's ROCm release.")
+        return replace(vitals, slowdowns=gap, links=gap)
     return replace(
         vitals,
-        slowdowns=amdsmi.value(address, "slowdowns", shares),
-        links=amdsmi.value(address, "links", link_states),
-        pcie_replays=amdsmi.value(address, "pcie_replays", count) if replays is None else replays,
+        slowdowns=value("slowdowns", shares),
+        links=value("links", link_states),
+        pcie_replays=value("pcie_replays", count) if replays is None else replays,
     )

@@ -42,6 +42,11 @@ class Answers:
             return _gap(self.library, str(value["error"]))
         return None if value is None else parsed(value, parse, f"{key} from {self.library}")
 
+    def if_given(self, address: str, key: str, parse: Callable[[Any], T]) -> Offered[T]:
+        """Like `value`, but None where an answer for this GPU simply lacks the key."""
+        is_lacking = address in self.gpus and self.gpus[address].keys().isdisjoint({key, "error"})
+        return None if is_lacking else self.value(address, key, parse)
+
 
 def ask_library(machine: Machine, library: str, addresses: Sequence[str]) -> Answers:
     # -B, or root would leave bytecode in the site's ROCm.

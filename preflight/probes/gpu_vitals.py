@@ -40,6 +40,14 @@ class Sensor:
 
 
 @dataclass(frozen=True)
+class Fabric:
+    """A GPU's registration with NVIDIA's Fabric Manager."""
+
+    is_complete: bool
+    error: int  # NVML's code, once it is complete
+
+
+@dataclass(frozen=True)
 class Vitals:
     busy_pct: Offered[int]
     vram_used: Offered[int]
@@ -56,6 +64,9 @@ class Vitals:
     mhz: Offered[float] = None  # the compute clock
     slowdowns: Offered[dict[str, float]] = None  # per cent of the time, by reason
     links: Offered[str] = None  # a letter for each: Up, Down, X for disabled, or ?
+    link_errors: Offered[int] = None  # NVLink's replays, CRC errors and recoveries
+    fabric: Offered[Fabric] = None
+    recovery: Offered[str] = None  # what NVIDIA's driver says that it needs, if anything
     in_reset: bool = False
     lost: str | None = None  # the driver's words for having given up on it
     serial: str | None = None

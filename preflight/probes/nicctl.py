@@ -14,13 +14,14 @@ from preflight.probes.nicctl_formats import (
     LineErrors,
     Qos,
     Uplink,
+    parse_data_dscp,
     parse_dcqcn,
     parse_line_errors,
     parse_qos,
     parse_tool_version,
     parse_uplinks,
 )
-from preflight.readings import Gap, GapError, Reading, is_absent, need, parsed
+from preflight.readings import Gap, GapError, Reading, is_absent, known, need, parsed
 
 T = TypeVar("T")
 
@@ -37,6 +38,7 @@ class Card:
     line_errors: Reading[LineErrors]
     qos: Reading[Qos]
     dcqcn: Reading[Dcqcn]
+    data_dscp: int | None  # None also from a nicctl that has no purposes
 
 
 def probe_nicctl(machine: Machine) -> dict[str, Card]:
@@ -48,6 +50,7 @@ def probe_nicctl(machine: Machine) -> dict[str, Card]:
     dcqcn = tool.per_card("dcqcn", _text_by_card, parse_dcqcn)
     errors = tool.per_card("port statistics -j", _json_by_card, parse_line_errors)
     version = tool.show("version host-software", parse_tool_version)
+    purposes = tool.per_card("qos dscp-to-purpose", _text_by_card, parse_data_dscp)
     return {
         str(card.get("eth_bdf")): Card(
             firmware=parsed(card, lambda c: c["firmware_version"].strip(), "nicctl show card"),
@@ -56,6 +59,7 @@ def probe_nicctl(machine: Machine) -> dict[str, Card]:
             line_errors=errors(card_id),
             qos=qos(card_id),
             dcqcn=dcqcn(card_id),
+            data_dscp=known(purposes(card_id)),
         )
         for card_id, card in cards.items()
     }

@@ -95,7 +95,7 @@ def parse_line_errors(card: Any) -> LineErrors:
 
 def parse_qos(block: str) -> Qos:
     classification = _values("Classification type", block)[0].upper()
-    mappings = (value.partition("==>") for value in _values("DSCP", block))
+    mappings = (value.partition("==>") for value in _values("DSCP", block) if "priority" in value)
     priorities = {d: int(to.split(":")[1]) for dscps, _, to in mappings for d in _numbers(dscps)}
     if classification not in ("DSCP", "PCP") or (classification == "DSCP" and not priorities):
         raise ValueError(block)
@@ -107,6 +107,18 @@ def parse_qos(block: str) -> Qos:
         no_drop=frozenset(_numbers(no_drop[0]) if bitmap else ()),
         paused=frozenset(priority for priority in range(8) if bitmap >> priority & 1),
     )
+
+
+def parse_data_dscp(block: str) -> int | None:
+    """The DSCP whose purpose is `data`, which the card gives all RDMA data whatever a job asks.
+
+    No sample of this output is public, so any line with that word and one DSCP counts.
+    """
+    for line in block.splitlines():
+        numbers = re.findall(r"(?<![\w-])[0-9]{1,2}(?![\w-])", line)
+        if re.search(r"(?<![\w-])data(?![\w-])", line, re.I) and len(numbers) == 1:
+            return int(numbers[0])
+    return None
 
 
 def parse_dcqcn(block: str) -> Dcqcn:

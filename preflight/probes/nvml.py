@@ -4,13 +4,25 @@ from functools import partial
 from typing import Any
 
 from preflight.probes.gpu_library import Answers, amount, count, link_states, shares
-from preflight.probes.gpu_vitals import BadPages, ErrorCounts, Sensor, Vitals
+from preflight.probes.gpu_vitals import BadPages, ErrorCounts, Fabric, Sensor, Vitals
 from preflight.readings import Gap, Reading, known
 from preflight.serials import real_serial
 
+FABRIC_COMPLETED = 3
+RECOVERY_ACTIONS = (
+    "",
+    "a reset",
+    "a reboot",
+    "all traffic between GPUs to end",
+    "its jobs to end, and a reset",
+    "its IMEX domain to be recovered",
+    "a reset of its bus",
+    "a reboot of the whole system",
+)
+
 
 def nvidia_vitals(nvml: Answers, address: str) -> Vitals:
-    value = partial(nvml.value, address)
+    value, if_given = partial(nvml.value, address), partial(nvml.if_given, address)
     limit = value("slowdown_celsius", lambda celsius: amount(celsius) if celsius >= 50 else None)
     return Vitals(
         busy_pct=value("busy_pct", count),
@@ -28,6 +40,9 @@ def nvidia_vitals(nvml: Answers, address: str) -> Vitals:
         mhz=value("mhz", amount),
         slowdowns=value("slowdowns", shares),
         links=value("links", link_states),
+        link_errors=if_given("link_errors", count),
+        fabric=if_given("fabric", lambda f: Fabric(f[0] == FABRIC_COMPLETED, count(f[1]))),
+        recovery=if_given("recovery", lambda action: RECOVERY_ACTIONS[count(action)]),
         lost=known(value("lost", str)),
         serial=real_serial(known(value("serial", str))),
     )

@@ -20,6 +20,8 @@ from preflight.serials import real_serial
 
 CLASS = "/sys/class/infiniband"
 NET = "/sys/class/net"
+# Up to Linux 6.1, ib_get_eth_speed gives this rate for any link over 40 Gb/s. mlx5 has its own way.
+ANY_FAST_ETHERNET = 100
 ROCE_HEADER_BYTES = 96  # as the kernel's iboe_get_mtu counts them
 
 
@@ -50,6 +52,7 @@ class Port:
     interface: Reading[str]
     mtu: Reading[int]
     carrier_losses: Reading[int]
+    manages_nvswitch: bool = False  # as a ConnectX-7 does on a B200 board
 
     @property
     def name(self) -> str:
@@ -166,20 +169,33 @@ def _port(machine: Machine, nic: Nic, number: int, gid_slots: int) -> Port:
             return interface
         return machine.read(f"{NET}/{interface}/{name}", parse)
 
+    rate = machine.read(f"{path}/rate", _rate)
+    if rate == ANY_FAST_ETHERNET and not str(nic.driver).startswith("mlx"):
+        megabits = known(of_interface("speed", int)) or 0  # -1 while the link is down
+        rate = megabits / 1000 if megabits > 0 else rate
     return Port(
         nic=nic,
         number=number,
         link_layer=link_layer,
         state=state,
         physical_state=machine.read(f"{path}/phys_state", _state_name),
-        rate=machine.read(f"{path}/rate", _rate),
+        rate=rate,
         gids=gids,
         times_downed=read_times_downed(machine, path),
         errors=read_error_counters(machine, path),
         interface=interface,
         mtu=of_interface("mtu", _mtu),
         carrier_losses=of_interface("carrier_down_count", count),
+        manages_nvswitch=(link_layer, rate) == ("InfiniBand", 100)
+        and _is_for_switches(machine, nic),
     )
+
+
+def _is_for_switches(machine: Machine, nic: Nic) -> bool:
+    """Fabric Manager finds its ports by this mark too. Product data is slow to read."""
+    mark = "SW_MNG"
+    kept = machine.excerpt(f"{CLASS}/{nic.name}/device/vpd", lambda vpd: mark * (mark in vpd))
+    return kept == mark
 
 
 def _unread_port(name: str, gap: Gap) -> Port:

@@ -27,6 +27,11 @@ class Gid:
         """Whether it crosses a router. RoCE v1 does not, whatever its address."""
         return self.routable and self.kind == ROCE_V2
 
+    @property
+    def family(self) -> str:
+        """As NCCL_IB_ADDR_FAMILY spells it."""
+        return "AF_INET" if self.address.ipv4_mapped else "AF_INET6"
+
     def __str__(self) -> str:
         return str(self.address.ipv4_mapped or self.address)
 

@@ -13,6 +13,7 @@ ENVIRONMENT = "the environment"
 _NAMES = (
     "NCCL_IB_HCA",
     "NCCL_IB_GID_INDEX",
+    "NCCL_IB_ADDR_FAMILY",
     "NCCL_IB_TC",
     "NCCL_DMABUF_ENABLE",
     "NCCL_SOCKET_IFNAME",

@@ -54,6 +54,11 @@ class Stragglers(Judgement):
     not_judged: list[LeftOut] = Field([])
     simulated: bool = False
 
+    @property
+    def failed(self) -> list[LeftOut]:
+        """The runs that crashed or computed wrong values, and so have no speed to judge."""
+        return [each for each in self.not_judged if each.status == "failed"]
+
 
 def import_results(brought: Brought, send: Callable[[Report], object] | None) -> Imported:
     runs = []
@@ -88,7 +93,7 @@ def find_stragglers(
         comparisons=nodes.comparisons + pairs.comparisons,
         suspects=pairs.suspects,
         stray_pairs=pairs.stray_pairs,
-        notes=notes + pairs.notes,
+        notes=brought.notes + notes + pairs.notes,
         not_judged=sorted(left_out, key=lambda each: each.file) + _skipped(brought),
         simulated=any(result.simulated for result in brought.results),
     )

@@ -1,7 +1,6 @@
 """Reads files and folders, and tells each file's format from what it holds."""
 
 import hashlib
-import json
 import os
 import re
 import unicodedata
@@ -12,18 +11,21 @@ from datetime import datetime, timezone
 from itertools import islice
 from pathlib import Path
 
+from preflight.bench.logs.collective_records import csv_records, read_records
 from preflight.errors import PreflightError
 from preflight.model import clip
-from preflight.results.from_logs import read_logged
-from preflight.results.from_reports import read_reports
+from preflight.results.from_json import read_json
+from preflight.results.from_logs import read_logged, results_of
 from preflight.results.from_tables import TableReader
 from preflight.results.result import NotResultsError, Result, Skipped, Source
 from preflight.results.summary import is_summary, read_summary
 from preflight.results.table import read_table
+from preflight.text import MOST_LINES, decode
 from preflight.units import MIB, counted, size
 
 MOST_FILES = 50_000
 LARGEST_FILE_BYTES = 64 * MIB
+MOST_VALUES = 8_000_000  # in one file: the cells of a table, or the members of JSON
 _PACKED = re.compile(r"\.(t?gz|bz2|xz|zst|zip|tar|xlsx?|ods)$", re.I)
 
 
@@ -31,6 +33,7 @@ _PACKED = re.compile(r"\.(t?gz|bz2|xz|zst|zip|tar|xlsx?|ods)$", re.I)
 class Brought:
     results: list[Result] = field(default_factory=list)
     skipped: list[Skipped] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
 
     def add(self, results: list[Result], skipped: list[Skipped]) -> None:
         self.results.extend(results)
@@ -49,8 +52,10 @@ def read_results(
     for path in {os.path.realpath(path): path for path in found}.values():
         with _reading(path, brought):
             source = _source(path)
-            if (reports := read_reports(source, lower_is_better)) is not None:
-                brought.results.extend(reports)
+            if (results := read_json(source, node, lower_is_better)) is not None:
+                brought.results.extend(results)
+            elif records := csv_records(source.text):
+                brought.results.extend(results_of(source, read_records(records), node))
             elif is_summary(source.text):
                 summaries.append(source)
             elif table := read_table(source.text, path.suffix.lower() in (".csv", ".tsv")):
@@ -65,6 +70,7 @@ def read_results(
             brought.add(*tables.read(source, read_summary(source.text)))
     if not brought.results:
         raise PreflightError(_why_nothing(paths, brought.skipped))
+    brought.notes.extend(tables.notes())
     return brought
 
 
@@ -118,10 +124,11 @@ def _source(path: Path) -> Source:
     if is_too_large or len(data) > LARGEST_FILE_BYTES:
         fix = "split it, or take out its debug lines"
         raise NotResultsError(f"larger than {size(LARGEST_FILE_BYTES)}; {fix}")
-    text = data.decode(json.detect_encoding(data), errors="replace")  # UTF-8, 16 or 32
-    if text[:1000].count("\N{REPLACEMENT CHARACTER}") > 200:
-        raise NotResultsError("not text")
-    text = unicodedata.normalize("NFKC", text)  # a pasted log is full of no-break spaces
+    if sum(map(data.count, b",;\t|")) > MOST_VALUES:
+        raise NotResultsError(f"past the limit of {MOST_VALUES:,} values; split it")
+    if max(map(data.count, b"\n\r")) > MOST_LINES:
+        raise NotResultsError(f"past the limit of {MOST_LINES:,} lines; split it")
+    text = unicodedata.normalize("NFKC", decode(data))  # a pasted log is full of no-break spaces
     modified = datetime.fromtimestamp(status.st_mtime, timezone.utc)
     return Source(path, text, hashlib.sha256(data).hexdigest(), modified)
 

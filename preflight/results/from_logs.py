@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 from preflight.bench.logs import read_log
+from preflight.bench.logs.collectives import InterleavedError
 from preflight.bench.logs.run import LoggedRun
 from preflight.model import Finding, GpuInfo, Inventory, Status, clip
 from preflight.results.result import NotResultsError, Result, Source
@@ -14,6 +15,7 @@ NOT_THE_NODE = re.compile(
       [nr]ccl(?:.?tests?)? | perftest | (?:ib.)?(?:write|read|send|atomic).(?:bw|lat)
     | all.?reduce | all.?gather | reduce.?scatter | all.?to.?all | send.?recv | broadcast | perf
     | server | client | loopback | results? | output | logs? | txt | (?:std)?(?:out|err)
+    | csv | jsonl?
     | (?:mlx\d|ionic|bnxt_re|rxe|rdma)_?\d+ | (?:run|try|rep)[-_]?\d+ | \d+gpus?
     | 20\d\d-?[01]\d-?[0-3]\d(?:[t_-]\d\d[:-]?\d\d(?:[:-]?\d\d)?z?)?
     )(?![a-z0-9])""",
@@ -24,9 +26,16 @@ NOT_THE_NODE = re.compile(
 def read_logged(source: Source, node: str | None) -> list[Result]:
     """`node` is for runs that name none."""
     if source.text.strip():
-        runs = read_log(source.text, source.path.name)
+        try:
+            runs = read_log(source.text, source.path.name)
+        except InterleavedError as error:
+            raise NotResultsError(str(error)) from error
     else:  # these tools buffer their output, and lose it when they are killed
         runs = [LoggedRun("unknown", None, "incomplete", "the file is empty")]
+    return results_of(source, runs, node)
+
+
+def results_of(source: Source, runs: list[LoggedRun], node: str | None) -> list[Result]:
     if not runs:
         raise NotResultsError(
             "not a log of rccl-tests, nccl-tests or perftest, a report, or a table with the "

@@ -1,26 +1,29 @@
 """Tables with a row for each sample."""
 
+import re
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import cache
 from statistics import median
 from typing import NoReturn
 
-from preflight.bench.logs.run import MOST_SAMPLES, RunStatus
+from preflight.bench.logs.run import MOST_SAMPLES
 from preflight.errors import PreflightError
-from preflight.model import WHOLE_NODE, Measurement, clip
+from preflight.model import WHOLE_NODE, Better, Measurement, clip
 from preflight.results.quantities import Written, marks_shown, written
 from preflight.results.result import NotResultsError, Result, Skipped, Source
 from preflight.results.table import Cells, Table
-from preflight.scales import better_of, scale_of
+from preflight.scales import better_of, scale_of, told_by
+from preflight.units import bytes_in
 
 LARGEST_VALUE = 1e30
 MOST_MEASUREMENTS = 2000  # in one report
-FAILED = {"fail", "failed", "error"}
+FAILED = {"fail", "failed", "failure", "error", "timeout", "timed out", "crashed", "hung"}
 NO_VALUE = {"", "-", "--", "na", "n/a", "#n/a", "nan", "null", "none", *FAILED}
 
 Hosts = tuple[str, ...]  # a node, and its peer if it has one
+Params = tuple[tuple[str, int | str], ...]
+Test = tuple[str, str, Params]  # a component, a metric, and its settings
 
 
 class TableReader:
@@ -30,53 +33,79 @@ class TableReader:
         self._lower_is_better = lower_is_better
         self._spellings: dict[tuple[str, str], str] = {}
         self._units: dict[str, str] = {}
+        self._notes: dict[str, None] = {}
+        self._better = cache(self._direction)
         self._spelt, self._factor = cache(self._first_spelling), cache(self._conversion)
 
+    def notes(self) -> list[str]:
+        """What was assumed of the tables so far."""
+        return list(self._notes)
+
     def read(self, source: Source, table: Table) -> tuple[list[Result], list[Skipped]]:
-        rows = [row for row in table.rows if row.value.casefold() not in NO_VALUE]
-        if not rows:
-            raise NotResultsError("the table has no row with a value")
-        measured = self._measurements(rows, table.delimiter)
+        rows, failed = [], defaultdict(list)
         skipped = [Skipped(source.path, f"line {line}: not a row") for line in table.notes]
-        failed = defaultdict(list)
-        for row in (row for row in table.rows if row.value.casefold() in NO_VALUE):
-            hosts, part, metric = self._subject(row)
-            if row.value.casefold() in FAILED and len(hosts) == 2:
+        for row in table.rows:
+            value = row.value.casefold()
+            if not FAILED.isdisjoint((value, row.status.casefold())):
+                hosts, part, metric = self._subject(row)
                 failed[tuple(sorted(hosts))].append((part, metric))
-            else:
+            elif value in NO_VALUE:
                 what = " ".join(filter(None, [row.node, row.peer, row.component, row.metric]))
                 skipped.append(Skipped(source.path, clip(f"line {row.line}: no value for {what}")))
+            else:
+                rows.append(row)
+        if not rows and not failed:
+            raise NotResultsError("the table has no row with a value")
+        measured = self._measurements(rows, table)
         subjects = measured | failed
         return [_result(source, s, measured.get(s, []), failed[s]) for s in subjects], skipped
 
-    def _measurements(self, rows: list[Cells], delimiter: str) -> dict[Hosts, list[Measurement]]:
-        found: dict[Hosts, dict[tuple[str, str], Measurement]] = defaultdict(dict)
-        for (hosts, component, metric), samples in self._samples(rows, delimiter).items():
+    def _measurements(self, rows: list[Cells], table: Table) -> dict[Hosts, list[Measurement]]:
+        found: dict[Hosts, dict[Test, Measurement]] = defaultdict(dict)
+        for (hosts, test), samples in self._samples(rows, table.delimiter).items():
+            component, metric, params = test
             unit = self._units.get(metric, "")
-            better = better_of(unit, self._lower_is_better)
             measurement = Measurement(
-                metric=metric, component=component, unit=unit, samples=samples, better=better
+                metric=metric,
+                component=component,
+                unit=unit,
+                samples=samples,
+                params=dict(params),
+                better=self._better(metric, unit),
             )
+            if table.ignored and max(samples) > 2 * min(samples):
+                note = (
+                    f"Rows of {metric} for one part differ more than twofold, and were taken as "
+                    f"samples of one test. If {clip(' or '.join(table.ignored), 100)} tells them "
+                    "apart, put that in the metric's name."
+                )
+                self._notes[note] = None
             theirs = found[tuple(sorted(hosts))]
             # A pair's two directions are one test, which is as good as the slower.
-            other_way = theirs.setdefault((component, metric), measurement)
+            other_way = theirs.setdefault(test, measurement)
             if other_way is not measurement:
-                theirs[component, metric] = min(other_way, measurement, key=_merit)
+                theirs[test] = min(other_way, measurement, key=_merit)
         if crowded := [hosts for hosts, each in found.items() if len(each) > MOST_MEASUREMENTS]:
             raise PreflightError(
                 f"{crowded[0][0]} has more than {MOST_MEASUREMENTS:,} measurements; split the file"
             )
         return {hosts: list(each.values()) for hosts, each in found.items()}
 
+    def _direction(self, metric: str, unit: str) -> Better:
+        if not self._lower_is_better and not told_by(unit, metric):
+            note = f"For {metric}, higher was taken to be better. If not, give --lower-is-better."
+            self._notes[note] = None
+        return better_of(unit, self._lower_is_better, metric)
+
     def _subject(self, row: Cells) -> tuple[Hosts, str, str]:
+        if not (row.node and row.metric):
+            _refuse(row, "has no node or no metric", "fill in both on every row")
         node, part = self._spelt("node", row.node), self._spelt("part", row.component)
         peer = node if row.peer.casefold() in NO_VALUE else self._spelt("node", row.peer)
         hosts = (node, peer) if node and peer != node else (node,)
         return hosts, part or WHOLE_NODE, self._spelt("metric", row.metric)
 
-    def _samples(
-        self, rows: list[Cells], delimiter: str
-    ) -> dict[tuple[Hosts, str, str], list[float]]:
+    def _samples(self, rows: list[Cells], delimiter: str) -> dict[tuple[Hosts, Test], list[float]]:
         values = [
             written(row.value) or _refuse(row, "is not a number of zero or more") for row in rows
         ]
@@ -87,12 +116,10 @@ class TableReader:
                 metric = self._spelt("metric", row.metric)
                 self._units.setdefault(metric, clip(unit))
                 units_of[metric].add(unit)
-        samples: dict[tuple[Hosts, str, str], list[float]] = defaultdict(list)
+        samples: dict[tuple[Hosts, Test], list[float]] = defaultdict(list)
         for row, value, unit in zip(rows, values, units, strict=True):
-            if not (row.node and row.metric):
-                _refuse(row, "has no node or no metric", "fill in both on every row")
             hosts, part, metric = self._subject(row)
-            each = samples[hosts, part, metric]
+            each = samples[hosts, (part, metric, _params(row))]
             number = _number(row, value, mark)
             each.append(number * self._scale(row, value, metric, unit, units_of[metric]))
             if each[-1] > LARGEST_VALUE:
@@ -133,25 +160,34 @@ class TableReader:
         return self._spellings.setdefault((column, clip(name).casefold()), clip(name))
 
 
+def _params(row: Cells) -> Params:
+    """Of a sweep over `bytes`, only the largest size is judged."""
+    if not row.size:
+        return row.settings
+    count = bytes_in(re.sub(r"(?<=\d)[,.' ](?=\d{3}\b)", "", row.size))
+    return (("bytes", count) if 0 < count < 2**63 else ("size", clip(row.size)), *row.settings)
+
+
 def _result(
     source: Source, hosts: Hosts, measured: list[Measurement], failures: list[tuple[str, str]]
 ) -> Result:
-    result = Result(source.path, "csv", source.id_of(*hosts), source.modified, hosts[0], measured)
-    if len(hosts) == 1:
-        return result
-    cause = "not attributed: it ran on 2 nodes, so its speed is not one node's"
+    node, pair = (hosts[0], ()) if len(hosts) == 1 else (None, hosts)
+    cause = "not attributed: it ran on 2 nodes, so its speed is not one node's" if pair else ""
     if failures:
-        cause = clip(f"the table says that {failures[0][1]} failed between {' and '.join(hosts)}")
-    status: RunStatus = "failed" if failures else "ok"
+        where = f"between {' and '.join(pair)}" if pair else f"on {node}"
+        cause = clip(f"the table says that {failures[0][1]} failed {where}")
     worked = [each for each in measured if (each.component, each.metric) not in failures]
-    return replace(
-        result,
-        node=None,
+    return Result(
+        file=source.path,
+        tool="csv",
+        id=source.id_of(*hosts),
+        time=source.modified,
+        node=node,
         measurements=worked,
-        pair=hosts,
-        failures=failures,
-        status=status,
+        status="failed" if failures else "ok",
         cause=cause,
+        pair=pair,
+        failures=failures,
     )
 
 

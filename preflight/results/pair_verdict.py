@@ -15,7 +15,7 @@ from preflight.analysis.fabric.evidence import RailEvidence, evidence_of
 from preflight.analysis.fabric.speeds import Reference
 from preflight.bench.logs.run import BANDWIDTH
 from preflight.errors import PreflightError
-from preflight.fabric.run import MAX_NODES, MAX_RAILS, FabricRun, PairTest, Rail
+from preflight.fabric.run import IMPORTED, MAX_NODES, MAX_RAILS, FabricRun, PairTest, Rail
 from preflight.fabric.topology_tree import Switches
 from preflight.fabric.verdict import Culprit
 from preflight.model import WHOLE_NODE, clip
@@ -87,7 +87,7 @@ def _as_run(
         schema=1,
         id=UUID(int=0),
         time=datetime.now(timezone.utc),
-        backend="logs",
+        backend=IMPORTED,
         bytes=1,  # each workload has its own
         nodes=list(aliases.values()),
         switches={aliases[host]: above for host, above in switches.items()},

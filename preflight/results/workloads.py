@@ -15,7 +15,7 @@ from preflight.results.pairs import PairRun
 from preflight.results.result import Result
 from preflight.units import size
 
-Curve = dict[int, float]  # by message size. A table has none, and uses 0
+Curve = dict[int, float]  # by message size. A table without sizes uses 0
 
 
 @dataclass(frozen=True)
@@ -111,12 +111,15 @@ def _collectives_by_place(runs: Iterable[PairRun]) -> dict[tuple[str, int], str]
 
 def _curves(run: PairRun, names: dict[tuple[str, int], str]) -> dict[Work, Curve]:
     if (log := run.result.log) is None:
-        return {
-            Work("csv", each.metric, each.component, each.unit, each.better): {
-                0: median(each.samples)
-            }
-            for each in run.result.measurements
-        }
+        curves: dict[Work, Curve] = defaultdict(dict)
+        for each in run.result.measurements:
+            params = {name: str(value) for name, value in each.params.items()}
+            at = int(params.pop("bytes", 0))
+            work = Work(
+                "csv", each.metric, each.component, each.unit, each.better, None, (*params.items(),)
+            )
+            curves[work][at] = median(each.samples)
+        return curves
     work = _work_of(log)
     if log.metric is None:
         unnamed = f"collective{run.place + 1}.busbw"

@@ -61,6 +61,9 @@ IDLE_ANSWERS: dict[str, dict[str, Any]] = {
         "pcie_replays": 0,
         "slowdowns": {"power cap": 0, "hardware slowdown": 0},
         "links": "U" * 18,
+        "link_errors": 0,
+        "fabric": [3, 0],
+        "recovery": 0,
     },
 }
 

@@ -26,6 +26,7 @@ class Pollara:
     rx_pause: str = "enabled"
     classification: str = "DSCP"
     data_dscp: int = 26
+    forced_dscp: int | None = None
     no_drop: str = "3"
     pfc_bitmap: int = 0x8
     dcqcn: str = "Enabled"
@@ -97,6 +98,7 @@ def set_nicctl(node: MadeUpNode, cards: Sequence[Pollara]) -> None:
     node.command("nicctl show port -j", as_json(_port))
     node.command("nicctl show port statistics -j", as_json(_statistics))
     node.command("nicctl show qos", as_text(_qos))
+    node.command("nicctl show qos dscp-to-purpose", as_text(_purposes))
     node.command("nicctl show dcqcn", as_text(_dcqcn))
     bundle = cards[0].firmware if cards else FIRMWARE
     node.command("nicctl show version host-software", f"nicctl : {bundle}\n")
@@ -150,6 +152,13 @@ def _qos(card: Pollara) -> str:
         f"    PFC priority bitmap     : {card.pfc_bitmap:#x}\n"
         f"    PFC no-drop priorities  : {card.no_drop}\n"
     )
+
+
+def _purposes(card: Pollara) -> str:
+    forced = (
+        "" if card.forced_dscp is None else f"  DSCP-to-purpose : {card.forced_dscp} ==> data\n"
+    )
+    return f"  DSCP-to-purpose : 48 ==> rdma-ack\n{forced}"
 
 
 def _dcqcn(card: Pollara) -> str:

@@ -13,8 +13,12 @@ from preflight.analysis.fabric.planner import next_round
 from preflight.fabric.run import Absence, Baseline, FabricRun, PairTest, Rail
 from preflight.simulate.fabric import MadeUpFabric, leaves_of, node_names
 from preflight.units import GIB
+from tests.support.fabric_runs import run_json
 
 TWO_RAILS = ("ionic_0", "ionic_5")
+
+
+EIGHT_RAILS = [f"ionic_{number}" for number in range(8)]
 
 
 def fabric(count, rails=TWO_RAILS, leaf=None, **faults):
@@ -256,10 +260,25 @@ def test_a_node_alone_is_untested():
 )
 def test_the_baseline_is_held_to_a_floor_only_for_its_workload(changes, floor, message):
     baseline = {"nodes": 2, "ranks": 16, "bytes": 8 * GIB, "gbs": 330, "gpu_model": "MI300X"}
-    run = fabric(2).run().model_copy(update={"baseline": Baseline(**baseline | changes)})
+    run = (
+        fabric(2, EIGHT_RAILS).run().model_copy(update={"baseline": Baseline(**baseline | changes)})
+    )
     verdict = attribute(run, 6)
     assert verdict.floor_gbs == floor
     assert [c.message.partition("nodes ")[2] for c in verdict.culprits] == [message] * bool(message)
+
+
+@pytest.mark.parametrize(("rails", "gbps"), [(2, 400), (8, 200)])
+def test_the_two_node_floor_is_only_for_eight_400g_rails(rails, gbps):
+    baseline = Baseline(nodes=2, ranks=16, bytes=8 * GIB, gbs=90, gpu_model="MI300X")
+    run = fabric(2, EIGHT_RAILS[:rails]).run()
+    run = run.but(baseline=baseline, rails=[rail.but(link_gbps=gbps) for rail in run.rails])
+    assert (attribute(run, 6).floor_gbs, attribute(run, 6).culprits) == (None, [])
+
+
+def test_a_whole_rail_at_half_speed_is_named_in_a_run_that_gives_no_link_rate():
+    run = FabricRun.model_validate(run_json(slow=[f"n00{n}:ib1" for n in range(1, 9)]))
+    assert named(attribute(run, 6).culprits) == [("fabric", None, "ib1")]
 
 
 def test_only_rails_that_were_seen_to_be_fine_are_cleared():

@@ -16,8 +16,10 @@ from preflight.bench.rccl_tests import PROGRAMS
 from preflight.bench.roofline import peak_of
 from preflight.bench.under_load import LoadWatch
 from preflight.facts import gather_facts
+from preflight.hardware import AMD, NVIDIA
 from preflight.machine import open_machine
 from preflight.model import Measurement
+from preflight.readings import Gap
 from preflight.settings import Settings
 from preflight.simulate.gpus import answer_as
 from preflight.simulate.node import gpu_address, make_node
@@ -112,10 +114,13 @@ def test_points_that_fix_no_line_give_no_fit(points):
         (0x740C, "SPX", "gemm.bf16", 191.5),  # one die of an MI250X
         (0x740C, "SPX", "hbm.copy", 1600),
         (0x74A2, "SPX", "gemm.bf16", None),
+        (0x2330, None, "gemm.bf16", 989),  # an H100 SXM
+        (0x2331, None, "hbm.copy", 2000),  # an H100 PCIe
     ],
 )
 def test_peaks_mind_dies_and_partitions(facts, device_id, mode, metric, peak):
-    gpus = [replace(g, device_id=device_id, compute_partition=mode) for g in facts.gpus.devices]
+    changes = {"device_id": device_id, "compute_partition": mode or Gap("absent", "a mode")}
+    gpus = [replace(g, vendor=AMD if mode else NVIDIA, **changes) for g in facts.gpus.devices]
     assert peak_of(Measurement(metric=metric, component=GPU, samples=[1]), gpus) == peak
 
 

@@ -10,7 +10,14 @@ import pytest
 from preflight.analysis.series import judged_of
 from preflight.bench.levels import COLLECTIVES
 from preflight.simulate.node import gpu_address, make_node
-from tests.support.benching import TINY, after_each, bench, pretending_gpus, python_with
+from tests.support.benching import (
+    RUNTIME_STARTED,
+    TINY,
+    after_each,
+    bench,
+    pretending_gpus,
+    python_with,
+)
 from tests.support.checking import only, problems, statuses
 
 ON_RANK_1 = "if dist.get_rank() == 1 and args[0].numel() > 1: "
@@ -213,3 +220,10 @@ def test_a_missing_python_is_unknown(cpu_node):
 def test_an_engine_that_was_asked_for_and_is_missing_is_unknown(node, tmp_path):
     report = bench(node, only=["allreduce"], bench_engine="rccl-tests", bench_tools=tmp_path)
     assert "no all_reduce_perf in" in only(report, "bench.allreduce").message
+
+
+@pytest.mark.slow
+def test_ranks_start_afresh_where_the_gpu_runtime_could_not_survive_a_fork(tmp_path):
+    node = make_node(tmp_path / "cpus", gpus=0, nics=0)
+    report = bench(node, python_with(*RUNTIME_STARTED), only=["allreduce"])
+    assert {finding.status.value for finding in report.findings} == {"pass"}

@@ -18,7 +18,7 @@ from tests.support.checking import only, problems, statuses
 from tests.support.gpu_libraries import compile_library, inspect_with_libraries
 
 GPU = gpu_address(0)
-NOT_SUPPORTED = 2
+NOT_SUPPORTED, UNEXPECTED_DATA = 2, 43
 LAYOUT = """
 import ctypes, json
 from amdsmi.amdsmi_wrapper import amdsmi_gpu_metrics_t as t
@@ -162,3 +162,18 @@ def test_rocms_own_binding_comes_first_and_its_slow_import_is_no_hang(node, rocm
     report = inspect_with_libraries(node)
     assert only(report, "gpu.responsive").status == "pass"
     assert "too slow" in only(report, "gpu.throttling", GPU).message
+
+
+@pytest.mark.parametrize("status", [NOT_SUPPORTED, UNEXPECTED_DATA])
+def test_an_amdsmi_older_than_the_driver_is_named_as_the_cause(node, install, status):
+    install(amdsmi_get_gpu_metrics_info=f"() {{ return {status}; }}")
+    report = inspect_with_libraries(node)
+    for check in ("gpu.throttling", "xgmi.links"):
+        finding = only(report, check, GPU)
+        assert (finding.status, "older than" in finding.message) == ("unknown", True)
+
+
+def test_links_that_are_all_down_are_not_taken_for_unsupported(node, install, layout):
+    install(amdsmi_get_gpu_metrics_info=metrics(layout, xgmi_link_status=0))
+    finding = only(inspect_with_libraries(node), "xgmi.links", GPU)
+    assert (finding.status, "0 links up" in finding.message) == ("unknown", True)

@@ -55,7 +55,7 @@ ESSENTIAL = {
     "gpu.temperature": (THE_GPU, f"{GPU}hwmon/*/temp?_input"),
     "gpu.throttling": (THE_GPU, f"{ANSWER}amdsmi.json"),
     "gpu.power_cap": (THE_GPU, f"{GPU}hwmon/*/power1_cap"),
-    "gpu.nvlink": (THE_GPU,),  # not on this node
+    **dict.fromkeys(("gpu.nvlink", "gpu.nvlink_errors", "gpu.fabric"), (THE_GPU,)),  # NVIDIA's
     "xgmi.mesh": (THE_GPU, "*/nodes/2/io_links/1/properties"),
     "xgmi.links": (THE_GPU, f"{ANSWER}amdsmi.json"),
     "xgmi.errors": (THE_GPU, f"{GPU}ras/xgmi_wafl_err_count"),
@@ -66,6 +66,8 @@ ESSENTIAL = {
     "rdma.errors": (THE_PORT, f"{PORT}hw_counters/*", all),
     "rdma.gid": (THE_PORT, f"{PORT}gids/1", f"{PORT}gid_attrs/types/1"),
     "rdma.verbs": (NODE, f"{ANSWER}verbs*"),
+    "rdma.slingshot": (NODE,),  # not on this node
+    "rdma.responsive": (NODE,),  # only after a line in the log
     "rdma.selection": (NODE,),  # a setting that is absent is not set
     "rdma.gpu_direct": (NODE, "*/memory_peers/amdkfd/version"),
     "ainic.count": (NODE, f"{NIC}vendor", f"{NIC}device"),
@@ -78,7 +80,10 @@ ESSENTIAL = {
     "ainic.traffic_class": (THE_NIC, f"{ANSWER}nicctl*qos.json"),
     "ainic.heartbeat": (THE_NIC, "dev/kmsg"),
     "software.version": ("kernel", "*/osrelease"),
-    **{f"kernel.{part}": (NODE, "dev/kmsg") for part in ("log", "gpu", "nic", "pcie", "host")},
+    **{
+        f"kernel.{part}": (NODE, "dev/kmsg")
+        for part in ("log", "gpu", "nic", "pcie", "host", "storage")
+    },
 }
 # For these, the damage is itself an answer.
 MAY_BE_EMPTY = ("*/gpu_vram_bad_pages", "*/cpulist")

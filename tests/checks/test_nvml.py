@@ -46,7 +46,13 @@ H100 = {
     "PcieReplayCounter": gives(0),
     "CurrentClocksEventReasons": gives(1),
     "NvLinkState": "(long gpu, int link, int *out) { *out = 1; return link < 18 ? 0 : 2; }",
+    "NvLinkErrorCounter": "() { return 0; }",
+    "GpuFabricInfo": gives(0, 0, 0, 0, 0, 0, 3),
+    "FieldValues": "() { return 0; }",
 }
+# A field has its id, scope, two times, type, status and value.
+FIELDS = """(long gpu, int count, int *out) {
+    for (; count--; out += 10) { out[6] = out[0] == 230 ? 1 : 3; out[8] = 2; } return 0; }"""
 ONE_PROCESS = """(long gpu, int *n, long *out) {
     *n = 1; if (!out) return 7; out[0] = 900; out[1] = 1 << 30; return 0; }"""
 
@@ -92,11 +98,15 @@ def test_faults_pass_through_the_real_binding(install):
         "RemappedRows": """(long gpu, int *corrected, int *uncorrected, int *pending, int *failed) {
             *corrected = 3; *uncorrected = 4; *failed = 1; return 0; }""",
         "CurrentClocksEventReasons": gives(0x88),
+        "GpuFabricInfo": gives(0, 0, 0, 0, 10, 0, 3),
+        "FieldValues": FIELDS,
+        "NvLinkErrorCounter": gives(5, after="int link, int kind,"),
     }
     install(H100 | faults)
     found = values()
     assert (found["errors"], found["bad_pages"]) == ([30, 2], [7, 0, 1])
     assert found["processes"] == [[900, GIB]]
+    assert (found["fabric"], found["recovery"], found["link_errors"]) == ([3, 10], 2, 18 * 3 * 5)
     active = {reason for reason, share in found["slowdowns"].items() if share}
     assert active == {"hardware slowdown", "power brake"}
 
@@ -111,11 +121,19 @@ def test_an_older_gpu_and_driver_are_asked_in_the_older_ways(install):
         "RetiredPages": "(long gpu, int cause, int *n) { *n = 0; return 0; }",
         "RetiredPagesPendingStatus": gives(1),
         "MigMode": UNSUPPORTED,
+        "GpuFabricInfo": None,
+        "FieldValues": "(long gpu, int count, int *out) { out[7] = 3; return 0; }",
     }
     install(H100 | older)
     found = values()
     assert (found["memory"], found["bad_pages"], found["mig"]) == ([5, 16], [0, 1, 0], None)
     assert found["slowdowns"]["power cap"] == 100
+    assert (found["fabric"], found["recovery"]) == (None, None)
+
+
+def test_blackwells_link_errors_are_fields(install):
+    install(H100 | {"NvLinkErrorCounter": UNSUPPORTED, "FieldValues": FIELDS})
+    assert values()["link_errors"] == 18 * 2 * 2
 
 
 def test_an_error_is_not_hidden_by_another_generations_way_being_unsupported(install):

@@ -1,5 +1,7 @@
 """Which NICs form each rail, which GPU drives each, and what RCCL made of it."""
 
+from dataclasses import replace
+
 import pytest
 
 from preflight.errors import PreflightError
@@ -8,8 +10,14 @@ from preflight.fabric.messages import Device, Hello
 from preflight.fabric.place import find_place
 from preflight.fabric.rccl_log import RcclLog
 from preflight.fabric.roster import draw_up, name_nodes
-from preflight.simulate.node import gpu_address
+from preflight.profile.loading import parse_profile
+from preflight.settings import load_settings
+from preflight.simulate.node import gpu_address, make_node
+from preflight.simulate.pci import add_device
+from preflight.simulate.presets import add_infiniband_port
+from preflight_cli.commands.fabric import _profile
 from tests.support.nics import RAILS, add_storage_ports, seen_by_checks
+from tests.support.server import Server
 
 ADDRESS = "192.0.2.1"
 
@@ -43,6 +51,35 @@ def absences(roster):
 def test_rails_match_by_name_and_in_pci_order_where_names_differ(own, expected):
     roster = beside_two_usual_nodes(hello(*own))
     assert (devices_of(roster, "odd"), roster.absences, roster.notes) == (expected, [], [])
+
+
+def with_cards(names_by_bus):
+    cards = [
+        Device(name=name, slot=f"0000:{bus:02x}:00.0/1", is_rdma=True, is_rail=True)
+        for bus, name in names_by_bus.items()
+    ]
+    return hello(gpus=8).but(devices=cards)
+
+
+@pytest.mark.parametrize("wanted", [(), ("r0", "r1", "r2", "r3")])
+@pytest.mark.parametrize(
+    ("own", "expected"),
+    [
+        ({0: "r1", 1: "r0", 2: "r2", 3: "r3"}, {"r0": "r1", "r1": "r0", "r2": "r2", "r3": "r3"}),
+        ({0: "r0", 2: "r1", 3: "r2"}, {"r0": "r0", "r2": "r1", "r3": "r2"}),
+        ({8: "r3", 9: "r1", 10: "r2", 11: "r0"}, {"r0": "r3", "r1": "r1", "r2": "r2", "r3": "r0"}),
+    ],
+    ids=["two names swapped", "a card absent", "another layout"],
+)
+def test_rails_match_by_pci_address_whatever_their_names(own, expected, wanted):
+    usual = with_cards({bus: f"r{bus}" for bus in range(4)})
+    roster = draw_up({"odd": with_cards(own), "a": usual, "b": usual}, wanted)
+    if wanted and 0 not in own:  # names that the user gave stand where addresses tell nothing
+        expected = {rail: rail for rail in wanted}
+    assert devices_of(roster, "odd") == expected
+    assert list(absences(roster)) == [
+        ("odd", rail) for rail in roster.rails if rail not in expected
+    ]
 
 
 def test_a_node_that_lacks_a_rail_is_tested_on_the_others():
@@ -117,6 +154,45 @@ def test_the_interface_in_the_sites_file_is_not_overridden(node):
     node.write("/etc", {"rccl.conf": "NCCL_SOCKET_IFNAME=bond0"})
     local = Local(seen_by_checks(node), [gpu_address(0)], hello().interface.name)
     assert "NCCL_SOCKET_IFNAME" not in local.rail_posts({"r": "ionic_0"})["r"].environment
+
+
+def test_workers_use_the_profiles_gid_and_class_unless_the_job_has_its_own(node, monkeypatch):
+    profile = parse_profile({"rdma": {"gid_index": 1}, "ainic": {"traffic_class": 104}}, "profile")
+    local = Local(replace(seen_by_checks(node), profile=profile), [gpu_address(0)])
+    names = ("NCCL_IB_GID_INDEX", "NCCL_IB_TC", "TORCH_NCCL_DUMP_ON_TIMEOUT")
+    for own, expected in ("", ["1", "104", "0"]), ("96", ["1", None, "0"]):
+        monkeypatch.setenv("NCCL_IB_TC", own)
+        for posts in local.rail_posts, local.baseline_posts:
+            (post,) = posts({"r": "ionic_0"}).values()
+            assert [post.environment.get(name) for name in names] == expected
+
+
+def test_a_user_who_cannot_read_the_agents_profile_gets_it_from_the_server(tmp_path):
+    (tmp_path / "profiles.toml").write_text("[common.ainic]\ntraffic_class = 104\n")
+    with Server(tmp_path, profiles=tmp_path / "profiles.toml") as server:
+        settings = load_settings(node="n001", server=server.url, token=server.token("tester"))
+        assert _profile(settings).ainic.traffic_class == 104
+
+
+def test_efas_that_one_gpu_uses_together_are_one_rail_with_all_their_names(tmp_path):
+    node = make_node(tmp_path, gpus=2, nics=0)
+    for slot, number in ((0, 0), (0, 1), (1, 0), (1, 1)):
+        address = f"0000:{0x30 + 16 * slot + number:02x}:00.0"
+        function = add_device(node, slot, address, (0x1D0F, 0xEFA1, 0x020000), "efa")
+        add_infiniband_port(node, f"efa{slot}{number}", function, gbps=100)
+    local = Local(seen_by_checks(node), [gpu_address(0), gpu_address(1)])
+    rails = {device.name: device.gbps for device in local.devices() if device.is_rail}
+    assert rails == {"efa00+efa01": 200, "efa10+efa11": 200}
+    assert [post.gpu for post in local.rail_posts({r: r for r in rails}).values()] == [0, 1]
+
+
+def test_rccls_advice_is_not_given_as_the_cause_of_a_dead_rail():
+    log, cause = RcclLog(), "NET/IB : Got completion from peer 192.0.2.2 with error 12"
+    log.read('n1:7:8 [0] init.cc:1 NCCL WARN Missing "iommu=pt" from kernel command line')
+    assert log.warning == ""
+    for warning in ("advice of a later release", cause, "Call to ibv_poll_cq failed"):
+        log.read(f"n1:7:8 [0] net_ib.cc:1 NCCL WARN {warning}")
+    assert log.warning == cause
 
 
 def test_rails_with_no_gpu_beside_them_spread_over_those_that_are_visible(node):

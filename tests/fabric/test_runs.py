@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from preflight.simulate.node import make_node
-from tests.support.benching import after_each, pretending_gpus, python_with
+from tests.support.benching import RUNTIME_STARTED, after_each, pretending_gpus, python_with
 from tests.support.fabric import Job, culprits, on_made_up_node
 from tests.support.processes import BIN, PREFLIGHT, free_port, wait_for
 
@@ -21,12 +21,15 @@ SMALL = ("--size", "64KiB", "--json")
 
 # Says what RCCL would, where it is told to, and notes what each worker was given.
 LIKE_RCCL = """
-import json, os, torch, torch.distributed as dist
+import json, os, resource, torch, torch.distributed as dist
+resource.setrlimit(resource.RLIMIT_MEMLOCK, (0, resource.getrlimit(resource.RLIMIT_MEMLOCK)[1]))
 del dist.Store.check  # as in torch 2.1
 torch.cuda.mem_get_info = lambda gpu: (5 << 20, 1 << 30)
 def join_and_log(backend, real=dist.init_process_group, **options):
     with open(notes, "a") as file:
-        print(json.dumps({**os.environ, "gpu": current[0], "pid": os.getpid()}), file=file)
+        own = {"gpu": current[0], "pid": os.getpid()}
+        own["memlock"] = resource.getrlimit(resource.RLIMIT_MEMLOCK)
+        print(json.dumps({**os.environ, **own}), file=file)
     network = "Socket" if os.environ["NCCL_IB_HCA"] == broken else "IB"
     if (backend, os.environ["NCCL_DEBUG"]) == ("nccl", "INFO"):
         with open(os.environ["NCCL_DEBUG_FILE"], "w") as log:
@@ -184,5 +187,11 @@ def test_on_gpus_each_rail_has_its_own_worker_and_a_fall_back_is_no_slow_node(pr
     assert {(w["NCCL_SOCKET_IFNAME"], w["HSA_NO_SCRATCH_RECLAIM"]) for w in workers} == {
         ("=lo", "1")
     }
+    assert all(soft == hard != 0 for soft, hard in (w["memlock"] for w in workers))
     assert len(joins) > len(workers)
     assert "pf_secret" not in str(joins)
+
+
+def test_workers_start_afresh_where_the_gpu_runtime_could_not_survive_a_fork(processes):
+    job = start(processes, 2, "--rounds", 1, each={1: tampered(*RUNTIME_STARTED)})
+    assert (job.wait(), job.verdict()["passing"]) == (0, "n[0-1]")

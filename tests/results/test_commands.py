@@ -70,11 +70,11 @@ def test_only_like_runs_are_compared_and_every_other_file_is_accounted_for(logs)
     os.truncate(logs / "huge", LARGEST_FILE_BYTES + 1)
     os.mkfifo(logs / "pipe")
     code, found = answer("stragglers", logs)
-    assert (code, slow(found)) == (0, [])
+    assert (code, slow(found)) == (1, [])  # for the wrong values
     assert sorted(each["nodes"] for each in found["comparisons"]) == [1, 1, 1, 1, 12]
     assert {Path(each["file"]).name for each in found["not_judged"]} == {*invalid, "pipe"}
     text = preflight("stragglers", logs).stdout
-    for words in ("too few peers", "not attributed", "wrong values", "64 MiB", "3 runs failed"):
+    for words in ("too few peers", "not attributed", "wrong values", "64 MiB", "1 run failed: b1"):
         assert words in text
 
 

@@ -81,3 +81,10 @@ def bench(node, python=(sys.executable,), only=(), level=TINY, cancel=None, **se
     ours = [p for p in everyone if (p.info["environ"] or {}).get("STARTED_BY") == str(node.root)]
     assert survivors(ours) == []
     return report
+
+
+# As if a package had started HIP at import: a child that is only forked dies at its first sum.
+RUNTIME_STARTED = (
+    "import torch; torch.cuda.is_initialized = lambda: True",
+    after_each("dist.all_reduce", "os._exit(3)"),
+)

@@ -15,7 +15,9 @@ from preflight_cli.commands import options
 if TYPE_CHECKING:
     from preflight.fabric.run import FabricRun
     from preflight.fabric.verdict import Verdict
+    from preflight.profile import Profile
 
+ASKING_SECONDS = 5
 STORING_SECONDS = 60  # the server attributes a run before it answers
 
 
@@ -85,7 +87,29 @@ def fabric(
             show_verdict(verdict)
 
     audience = Audience(_say, show, lambda run: _store(run, settings, is_asked_for=bool(server)))
-    return take_part(place, request, settings, audience)
+    return take_part(place, request, settings, _profile(settings), audience)
+
+
+def _profile(settings: Settings) -> "Profile":
+    """The node's own. Only root can read the agent's copy of the server's, so others ask for it."""
+    from preflight.profile import Profile
+    from preflight.profile.loading import own_profile, parse_profile
+
+    if (own := own_profile(settings)) != Profile() or not settings.token:
+        return own
+    from preflight.api import NodeProfile
+    from preflight.machine import open_machine
+    from preflight.probes.identity import probe_identity
+    from preflight_agent.client import Client
+
+    path = f"nodes/{settings.node or probe_identity(open_machine(None)).name}/profile"
+    try:
+        with closing(Client.of(settings)) as client:
+            served = client.ask(NodeProfile, "GET", path, timeout=ASKING_SECONDS)
+        return parse_profile(served.profile, "the server's profile")
+    except PreflightError as error:
+        _say(f"going on with no profile: {error}")
+        return own
 
 
 def _say(line: str) -> None:

@@ -76,8 +76,8 @@ def stragglers(
 ) -> int:
     """Find slow parts in logs, reports or CSV; without files, ask the server.
 
-    Runs between two nodes are judged by what the slow pairs have in common. Exits 1 if there is a
-    straggler that no version explains.
+    Runs between two nodes are judged by what the slow pairs have in common. Exits 1 for a
+    straggler that no version explains, or a run that failed.
     """
     from preflight.api import StragglerPage
     from preflight.results.answers import Stragglers, find_stragglers
@@ -99,10 +99,10 @@ def stragglers(
         click.echo(found.model_dump_json(indent=2))
     else:
         show_stragglers(found)
-    if paths and not found.comparisons:
+    if paths and not found.comparisons and not found.failed:
         first = found.not_judged[0]
         raise PreflightError(f"nothing could be judged; {first.file}: {first.reason}")
-    return int(any(not each.version for each in found.stragglers))
+    return int(bool(found.failed) or any(not each.version for each in found.stragglers))
 
 
 COMMANDS: tuple[click.Command, ...] = (import_, stragglers)

@@ -40,9 +40,12 @@ def show_imported(imported: Imported, is_sending: bool) -> None:
 
 
 def show_stragglers(found: Stragglers) -> None:
+    if found.failed:
+        nodes = hostlist.fold({each.node for each in found.failed if each.node})
+        say(f"{counted(len(found.failed), 'run')} failed" + f": {nodes}" * bool(nodes))
     say(_headline(found) + " (simulated data)" * found.simulated)
-    if invalid := sum(each.status in ("failed", "incomplete") for each in found.not_judged):
-        say(f"{counted(invalid, 'run')} failed or did not finish; see below.")
+    if incomplete := sum(each.status == "incomplete" for each in found.not_judged):
+        say(f"{counted(incomplete, 'run')} gave no result; see below.")
     if found.stragglers:
         rows = table("NODE", "PART", "METRIC", "SLOWER", "VALUE", "EXPECTED", "SEEN", "AGAINST")
         for straggler in found.stragglers:

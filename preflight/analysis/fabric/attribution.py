@@ -54,7 +54,7 @@ def verdict_of(run: FabricRun, rails: list[RailEvidence]) -> Verdict:
         failing=hostlist.fold(failing),
         rails=[_summary(each) for each in rails],
         baseline=run.baseline,
-        floor_gbs=two_node_floor(run.baseline) if run.baseline else None,
+        floor_gbs=two_node_floor(run),
         notes=list(_notes(rails, has_fabric_culprit=any(c.kind == "fabric" for c in culprits))),
         simulated=run.simulated,
     )

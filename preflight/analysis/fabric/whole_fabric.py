@@ -16,7 +16,7 @@ from preflight.analysis.fabric.culprits import (
 from preflight.analysis.fabric.evidence import BLAMED, RailEvidence
 from preflight.analysis.fabric.speeds import MAX_MARGIN
 from preflight.analysis.floors import two_node_floor
-from preflight.fabric.run import FabricRun
+from preflight.fabric.run import IMPORTED, FabricRun
 from preflight.fabric.verdict import Culprit
 
 FABRIC = "fabric"
@@ -38,7 +38,8 @@ def fabric_culprits(run: FabricRun, rails: list[RailEvidence]) -> Iterator[Culpr
         nodes = _nodes_in(wrong)
         remedy = "Run `preflight bench` on those nodes, then test them again."
         yield _fabric(wrong, f"a wrong sum among {nodes}{rails_of(wrong)}", remedy, nodes)
-    yield from _slow_rails(tested)
+    if run.backend != IMPORTED:
+        yield from _slow_rails(tested)
     yield from _bad_baseline(run)
 
 
@@ -66,19 +67,27 @@ def _wrong_sums(evidence: RailEvidence) -> Charge:
 
 
 def _slow_rails(rails: list[RailEvidence]) -> Iterator[Culprit]:
-    """A rail that is slow for every pair shows only beside rails of the same link rate."""
+    """A rail that is slow for every pair shows only beside rails of the same link rate.
+
+    Rails whose rate the run does not give are taken to be alike.
+    """
     references = {each: each.reference for each in rails if each.reference}
     for evidence, reference in references.items():
         rail, gbs = evidence.rail, reference.typical_gbs
         alike = (references[each] for each in references if each.rail.link_gbps == rail.link_gbps)
         best, slow_below = max((each.typical_gbs, each.slow_below_gbs) for each in alike)
-        if rail.link_gbps and gbs < min((1 - MAX_MARGIN) * best, slow_below):
+        if gbs < min((1 - MAX_MARGIN) * best, slow_below):
             nodes, loss_pct = evidence.run.present_on(rail), 100 * (1 - gbs / best)
             yield _fabric(
                 [Charge(evidence, range(len(evidence.tests)))],
                 f"rail {rail.name} is {loss_pct:.0f}% slower than the best rail, for every pair "
                 f"({gbs:.3g} against {best:.3g} GB/s)",
-                "Check that rail's switches, or with only two nodes its NIC at either end.",
+                "Check that rail's switches, or with only two nodes its NIC at either end."
+                + (
+                    ""
+                    if rail.link_gbps
+                    else " Its link rate is not known, and may be lower by design."
+                ),
                 hostlist.fold(nodes),
                 component=rail.name,
                 **_against(gbs, best) | {"bad_tests": len(evidence.tests)},
@@ -88,7 +97,7 @@ def _slow_rails(rails: list[RailEvidence]) -> Iterator[Culprit]:
 def _bad_baseline(run: FabricRun) -> Iterator[Culprit]:
     if (baseline := run.baseline) is None:
         return
-    floor, gbs = two_node_floor(baseline), baseline.gbs or 0
+    floor, gbs = two_node_floor(run), baseline.gbs or 0
     if baseline.is_wrong:
         seen = "gave a wrong sum"
     elif baseline.gbs is None:

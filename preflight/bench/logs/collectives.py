@@ -7,9 +7,11 @@ from dataclasses import dataclass, field
 from preflight.bench.logs.collective_table import Table, TableRow
 from preflight.bench.logs.lines import NUMBER, bare
 from preflight.bench.logs.run import LoggedRun, Row, RunStatus
+from preflight.errors import PreflightError
 from preflight.model import clip
 
 USUAL_RANKS_PER_NODE = 8
+ONE_RANK = "one rank has no bus bandwidth; run it on all GPUs, as with -g 8"
 
 # A run prints these in this order, so one that comes out of turn begins the next run.
 _PARTS = {
@@ -39,6 +41,14 @@ _PROGRAM = re.compile(rf"(?<![a-z])({_NAMES})_perf")
 _IN_FILE_NAME = re.compile(rf"(?<![a-z])({_NAMES})")
 
 
+class InterleavedError(PreflightError):
+    def __init__(self, line: int) -> None:
+        super().__init__(
+            f"line {line}: several runs printed into this log at once, as when a build without MPI "
+            "is started on several nodes; build with MPI=1, or give each node its own file"
+        )
+
+
 @dataclass
 class _Draft:
     collective: str | None = None
@@ -48,6 +58,7 @@ class _Draft:
     version: str | None = None
     in_place: bool = True
     wrong: int = 0
+    summaries: int = 0
     average: float | None = None
     failure: str = ""
 
@@ -60,7 +71,7 @@ def read_collectives(lines: list[str], file_name: str = "") -> list[LoggedRun]:
     drafts = [draft for draft in _drafts(lines) if draft.part >= 0 or draft.failure]
     tool = "rccl-tests" if drafts and any(map(_AMD.search, lines)) else "nccl-tests"
     named = _IN_FILE_NAME.search(file_name.lower()) if len(drafts) == 1 else None
-    return [_finish(draft, tool, _spelt(named[1]) if named else None) for draft in drafts]
+    return [_finish(draft, tool, spelt(named[1]) if named else None) for draft in drafts]
 
 
 def _drafts(lines: Iterable[str]) -> list[_Draft]:
@@ -76,7 +87,7 @@ def _drafts(lines: Iterable[str]) -> list[_Draft]:
         draft.part = _ORDER.index(part)
         return draft
 
-    for line in lines:
+    for number, line in enumerate(lines, 1):
         draft = drafts[-1]
         if "NCCL INFO" in line and not draft.table.columns:
             continue
@@ -88,17 +99,22 @@ def _drafts(lines: Iterable[str]) -> list[_Draft]:
         elif part := _PART.search(line):
             _note(enter(str(part.lastgroup)), part, line)
         elif rank := _RANK.search(line):
-            enter("devices", may_repeat=True).ranks[int(rank[1])] = rank[2], rank[3].strip()
+            ranks = enter("devices", may_repeat=True).ranks
+            if ranks.setdefault(int(rank[1]), (rank[2], rank[3].strip()))[0] != rank[2]:
+                raise InterleavedError(number)
         elif not draft.has_ended and draft.table.take(line):
             enter("rows", may_repeat=True)
         elif bounds := _BOUNDS.search(line):
-            enter("end", may_repeat=True).wrong += int(bounds[1])
+            draft = enter("end", may_repeat=True)
+            draft.wrong, draft.summaries = draft.wrong + int(bounds[1]), draft.summaries + 1
+            if draft.summaries > 1 and drafts[:-1] and not drafts[-2].has_ended:
+                raise InterleavedError(number)
         elif average := _AVERAGE.search(line):
             enter("end", may_repeat=True).average = float(average[1]) if average[1] else None
         elif (program := _PROGRAM.search(line)) and "concluded" not in line:
-            mentioned = _spelt(program[1])  # a script's echo of the next command
+            mentioned = spelt(program[1])  # a script's echo of the next command
         elif program:
-            draft.collective = draft.collective or _spelt(program[1])
+            draft.collective = draft.collective or spelt(program[1])
     return drafts
 
 
@@ -108,7 +124,7 @@ def _note(draft: _Draft, part: re.Match[str], line: str) -> None:
             draft.version = clip(part["number"])
         case "start":
             known = _PROGRAM.search(part["program"])
-            draft.collective = _spelt(known[1] if known else part["program"].removesuffix("_perf"))
+            draft.collective = spelt(known[1] if known else part["program"].removesuffix("_perf"))
         case "banner":
             draft.in_place = "in-place" in line
         case "header":
@@ -126,6 +142,8 @@ def _finish(draft: _Draft, tool: str, named_by_file: str | None) -> LoggedRun:
         draft.table.is_wrong(result) for row in rows for result in row.results
     )
     status, cause = _status(draft, bool(rows), is_wrong)
+    if status == "ok" and (ranks == 1 or _factor(largest) == 0):
+        status, cause, rows = "incomplete", ONE_RANK, []
     return LoggedRun(
         tool=tool,
         metric=f"{collective}.busbw" if collective else None,
@@ -153,15 +171,20 @@ def _status(draft: _Draft, has_rows: bool, is_wrong: bool) -> tuple[RunStatus, s
 
 
 def _row(row: TableRow, in_place: bool) -> Row:
+    out_of_place = row.results[0].busbw if len(row.results) > 1 or not in_place else None
+    return Row(
+        row.size, row.results[-1].busbw, out_of_place, unusual_work(row.type, row.op, in_place)
+    )
+
+
+def unusual_work(kind: str, op: str, in_place: bool) -> tuple[tuple[str, str], ...]:
     """Only what is unusual becomes a parameter, since old logs do not print all of it."""
     work = {
-        "type": row.type != "float" and row.type,
-        "op": row.op not in ("sum", "none") and clip(row.op),
+        "type": kind != "float" and clip(kind),
+        "op": op not in ("sum", "none") and clip(op),
         "placement": not in_place and "out-of-place",
     }
-    unusual = tuple((name, value) for name, value in work.items() if value)
-    out_of_place = row.results[0].busbw if len(row.results) > 1 or not in_place else None
-    return Row(row.size, row.results[-1].busbw, out_of_place, unusual)
+    return tuple((name, value) for name, value in work.items() if value)
 
 
 def _factor(row: TableRow | None) -> float | None:
@@ -198,5 +221,5 @@ def _ranks_by_shape(row: TableRow | None, collective: str | None) -> int:
     return round(1 / rest) if rest > 0 else 0
 
 
-def _spelt(name: str) -> str:
+def spelt(name: str) -> str:
     return re.sub(r"[^a-z0-9]", "", name.lower())[:40]

@@ -13,6 +13,7 @@ PACKAGE = "preflight_worker"
 
 class SentFiles(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     def __init__(self, files: dict[str, str]) -> None:
+        self.files = files
         self.sources = {PACKAGE: "", **{f"{PACKAGE}.{name}": files[name] for name in files}}
 
     def find_spec(self, name: str, path: Any, target: Any = None) -> Any:

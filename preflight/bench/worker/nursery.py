@@ -1,7 +1,7 @@
 """Forks and kills children on command, so that a run between nodes imports torch only once.
 
-It never touches a GPU and keeps no thread, so that a fork is always safe. Commands come on
-standard input, one JSON object per line. When that closes, it ends, and every child with it.
+It never touches a GPU and keeps no thread, so that a fork is safe. Commands come on standard
+input, one JSON object per line. When that closes, it ends, and every child with it.
 """
 
 from __future__ import annotations
@@ -20,6 +20,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
+from . import fresh
 from .messages import LONGEST_LINE_BYTES, send
 from .supervisor import how_it_ended, import_torch
 
@@ -43,9 +44,11 @@ def main(job: dict[str, Any]) -> None:
         torch = import_torch()
     if not torch:
         return
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)  # a store has one for each client
-    with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    # A store has a file for each client. RDMA locks memory, and Slurm hands on cron's low limit.
+    for limit in (resource.RLIMIT_NOFILE, resource.RLIMIT_MEMLOCK):
+        _, most = resource.getrlimit(limit)
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(limit, (most, most))
     send("started", torch=str(torch.__version__))
     children: dict[int, Child] = {}
     try:
@@ -141,32 +144,40 @@ def _reap(number: int, child: Child) -> bool:
 def _fork(command: dict[str, Any], children: dict[int, Child]) -> Child:
     (its_input, our_input), (our_output, its_output) = os.pipe(), os.pipe()
     parent = os.getpid()
+    is_afresh = command["start"].startswith("between_nodes.") and fresh.has_runtime_started()
     if not (pid := os.fork()):
         for source, target in ((its_input, 0), (its_output, 1), (its_output, 2)):
             os.dup2(source, target)
         siblings = [end for child in children.values() for end in (child.input, child.output)]
         for end in (its_input, its_output, our_input, our_output, *siblings):
             os.close(end)
-        _live(command, parent)
+        _live(command, parent, is_afresh)
     os.close(its_input)
     os.close(its_output)
     os.set_blocking(our_input, False)
     return Child(pid, our_input, our_output)
 
 
-def _live(command: dict[str, Any], parent: int) -> NoReturn:
+def _live(command: dict[str, Any], parent: int, is_afresh: bool) -> NoReturn:
     try:
         ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
         if os.getppid() == parent:
             os.environ.update(command["environment"])
-            module, function = command["start"].split(".")
-            role = getattr(importlib.import_module(f".{module}", __package__), function)
-            with open(0, "rb") as told:
-                role(map(json.loads, told), **command["arguments"])
+            if is_afresh:
+                fresh.call("nursery.play", command)
+            play(command)
+    finally:
+        os._exit(0)
+
+
+def play(command: dict[str, Any]) -> None:
+    try:
+        module, function = command["start"].split(".")
+        role = getattr(importlib.import_module(f".{module}", __package__), function)
+        with open(0, "rb") as told:
+            role(map(json.loads, told), **command["arguments"])
     except Exception as error:
         traceback.print_exc()
         # Torch follows the cause with advice and a C++ stack.
         cause = str(error).strip().partition("\n")[0][:1000]
         send("error", text=cause or type(error).__name__)
-    finally:
-        os._exit(0)

@@ -13,8 +13,10 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
+from . import fresh
 from .messages import send
 
 
@@ -23,14 +25,15 @@ def main(job: dict[str, Any]) -> None:
     threading.Thread(target=stop_when_abandoned, daemon=True).start()
     if not (torch := import_torch()):
         return
-    from .devices import visible_addresses
+    from .devices import addresses, visible_addresses
     from .gpu_order import choose_gpus
     from .steps import run_steps
 
     version = str(torch.__version__)
     gpus: list[int] = []
+    can_fork = not fresh.has_runtime_started()
     if job["on_gpus"]:
-        visible = visible_addresses()
+        visible = visible_addresses() if can_fork else addresses()
         gpus = choose_gpus(job["parts"], visible, job["driver_order"])
         if len(gpus) < len(job["parts"]):
             is_unnamed = None in visible and len(visible) >= len(job["parts"])
@@ -41,7 +44,8 @@ def main(job: dict[str, Any]) -> None:
     meeting_place = f"/proc/self/fd/{os.memfd_create('preflight')}"
     send("started", is_rocm=bool(torch.version.hip), torch=version)
     if job["steps"]:  # with none, the question was only whether it can start
-        run_ranks(len(job["parts"]), lambda number: run_steps(job, number, gpus, meeting_place))
+        run = run_steps if can_fork else partial(fresh.call, "steps.run_steps")
+        run_ranks(len(job["parts"]), lambda number: run(job, number, gpus, meeting_place))
 
 
 def import_torch() -> Any:

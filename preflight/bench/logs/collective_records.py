@@ -1,0 +1,99 @@
+"""The CSV and JSON that rccl-tests writes with `-Z`, which have a record for each size."""
+
+import csv
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from preflight.bench.logs.collectives import ONE_RANK, spelt, unusual_work
+from preflight.bench.logs.run import LoggedRun, Row, RunStatus
+from preflight.errors import PreflightError
+from preflight.model import clip
+
+Records = Iterable[tuple[int, Mapping[str, Any]]]  # each with its line
+
+_HEADER = re.compile(r'"?collective"? *([,;\t|]).*inplace.*busbw', re.I)
+_KEYS = {"collective": "name", "#wrong": "wrong"}
+
+
+def is_record(value: object) -> bool:
+    return isinstance(value, dict) and {"busBw", "inPlace"} <= value.keys()
+
+
+def csv_records(text: str) -> Records | None:
+    """None if the text has no such header near its top."""
+    if not (header := _HEADER.search(text[:10_000])):
+        return None
+    return _rows(text.splitlines(), header[1])
+
+
+def _rows(lines: list[str], delimiter: str) -> Iterator[tuple[int, dict[str, str]]]:
+    names: list[str] = []
+    for number, line in enumerate(lines, 1):
+        row = next(csv.reader([line[:1000]], delimiter=delimiter, skipinitialspace=True), [])
+        cells = [cell.strip() for cell in row]
+        while cells and not cells[-1]:
+            cells.pop()
+        if _HEADER.search(line[:1000]):
+            names = [_KEYS.get(cell.lower(), cell.lower()) for cell in cells]
+        elif names and len(cells) > 1:
+            own = names.copy()
+            if len(cells) == len(names) + 1 and "ranks" in names:  # a column without a heading
+                own.insert(names.index("ranks"), "nodes")
+            if len(cells) != len(own):
+                raise PreflightError(f"line {number}: {len(cells)} cells, expected {len(names)}")
+            yield number, dict(zip(own, cells, strict=True))
+
+
+def read_records(records: Records) -> list[LoggedRun]:
+    """A run for each collective and set of ranks. The format does not tell whether it ended."""
+    runs: dict[tuple[str, int, int], list[tuple[Row, bool, bool]]] = defaultdict(list)
+    for line, record in records:
+        fields = {key.lower(): str(value) for key, value in record.items()}
+        try:
+            per_rank = _number(fields.get("gpusperrank") or fields["gpus"])
+            ranks = int(per_rank * _number(fields.get("ranks", "1")))
+            run = spelt(fields["name"]), ranks, int(_number(fields.get("nodes", "1")))
+            work = unusual_work(fields["type"], fields["redop"] or "none", in_place=True)
+            row = Row(int(_number(fields["size"])), _number(fields["busbw"]), None, work)
+            is_wrong = fields["wrong"].upper() != "N/A" and _number(fields["wrong"]) > 0
+            runs[run].append((row, _number(fields["inplace"]) > 0, is_wrong))
+        except KeyError as error:
+            raise PreflightError(
+                f"line {line}: this record of rccl-tests has no {error}"
+            ) from error
+        except ValueError as error:
+            raise PreflightError(
+                f"line {line}: '{clip(str(error), 40)}' is not a number"
+            ) from error
+    return [_run(*run, rows) for run, rows in runs.items()]
+
+
+def _number(text: str) -> float:
+    try:
+        number = float(text.replace(",", "."))
+    except ValueError:
+        number = math.nan
+    if not 0 <= number < 2**31 * 2**20:
+        raise ValueError(text)
+    return number
+
+
+def _run(collective: str, ranks: int, nodes: int, rows: list[tuple[Row, bool, bool]]) -> LoggedRun:
+    in_place = [row for row, is_in_place, _ in rows if is_in_place]
+    others = [row._replace(work=(*row.work, ("placement", "out-of-place"))) for row, _, _ in rows]
+    is_wrong = any(is_wrong for _, _, is_wrong in rows)
+    status: RunStatus = "failed" if is_wrong else "incomplete" if ranks < 2 else "ok"
+    return LoggedRun(
+        tool="rccl-tests",
+        metric=f"{collective}.busbw",
+        status=status,
+        cause={"failed": "it computed wrong values", "incomplete": ONE_RANK}.get(status, ""),
+        rows=[] if status == "incomplete" else in_place or others,
+        # Without a count of nodes, the file's name may tell which pair it was.
+        params={"ranks": ranks} | ({} if nodes == 2 else {"nodes": nodes}),
+        spans_nodes=nodes > 1,
+        has_wrong_values=is_wrong,
+    )

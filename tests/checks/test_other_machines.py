@@ -1,0 +1,135 @@
+"""Nodes other than the usual MI300X with Pollaras: healthy as they are, and their own faults."""
+
+import pytest
+
+from preflight.checks.rails import rails
+from preflight.machine import open_machine
+from preflight.machine.recorder import Recorder
+from preflight.simulate.gpus import answer_as
+from preflight.simulate.node import gpu_address, make_node
+from preflight.simulate.pci import add_device
+from preflight.simulate.presets import (
+    CONNECTX_7,
+    add_infiniband_port,
+    make_hgx_h100_node,
+    make_mi300a_node,
+    make_virtual_machine,
+)
+from tests.support import nics
+from tests.support.checking import inspect, inspector, only, problems, statuses
+
+GPU = gpu_address(2)
+DEVICE = f"/sys/bus/pci/devices/{GPU}"
+
+
+@pytest.mark.parametrize("make", [make_mi300a_node, make_virtual_machine, make_hgx_h100_node])
+def test_each_preset_is_healthy_and_says_that_it_is_simulated(tmp_path, make):
+    report = inspect(make(tmp_path))
+    assert (problems(report), report.simulated) == ({}, True)
+    assert statuses(report, "gpu.driver") == {"pass"}
+
+
+def test_an_mi300a_is_never_asked_for_its_vram_and_its_own_errors_still_count(tmp_path):
+    node = make_mi300a_node(tmp_path)
+    node.write(DEVICE, {"mem_info_vram_used": 1, "ras/gfx_err_count": "ue: 1\nce: 0"})
+    recorder = Recorder(open_machine(node.root))
+    assert problems(inspector(node).inspect(machine=recorder)) == {("gpu.ecc", GPU): "fail"}
+    assert [path for path in (*recorder.files, *recorder.gaps) if "mem_info" in path] == []
+
+
+@pytest.mark.parametrize(("device", "status"), [("0x7408", "skip"), ("0x74a1", "unknown")])
+def test_only_a_gpu_that_can_link_to_its_cpu_may_lack_memory_and_xgmi_counts(
+    tmp_path, device, status
+):
+    node = make_node(tmp_path, gpus=4, nics=0)
+    node.write(DEVICE, {"device": device})
+    for block in ("umc", "xgmi_wafl"):
+        node.path(f"{DEVICE}/ras/{block}_err_count").unlink()
+    report = inspect(node)
+    assert [only(report, check, GPU).status for check in ("gpu.ecc", "xgmi.errors")] == [status] * 2
+
+
+def test_an_mi300a_with_fewer_links_up_than_the_others_warns(tmp_path):
+    node = make_mi300a_node(tmp_path)
+    links = {gpu_address(slot): {"links": "UUUUUUDX"} for slot in range(4)}
+    answer_as(node, "amdsmi", links | {GPU: {"links": "UUUUUDDX"}}, 4)
+    assert problems(inspect(node)) == {("xgmi.links", GPU): "warn"}
+
+
+@pytest.mark.parametrize("files", [{"operstate": "down", "speed": -1}, {"speed": 100_000}])
+def test_a_slingshot_link_that_is_down_or_slow_fails(tmp_path, files):
+    node = make_mi300a_node(tmp_path)
+    node.write("/sys/class/net/hsn3", files)
+    assert problems(inspect(node)) == {("rdma.slingshot", "hsn3"): "fail"}
+    assert problems(inspect(node, rdma={"ignore": ["hsn3"]})) == {}
+
+
+@pytest.mark.parametrize(
+    ("change", "check", "status"),
+    [
+        ({"fabric": [2, 0]}, "gpu.fabric", "fail"),
+        ({"fabric": [3, 10]}, "gpu.fabric", "fail"),
+        ({"recovery": 1}, "gpu.driver", "fail"),
+        ({"link_errors": 10**8}, "gpu.nvlink_errors", "warn"),
+    ],
+)
+def test_an_h100_whose_links_are_up_can_still_be_unfit(tmp_path, change, check, status):
+    node = make_hgx_h100_node(tmp_path)
+    answer_as(node, "nvml", {GPU: change})
+    assert problems(inspect(node)) == {(check, GPU): status}
+
+
+def test_a_dgxs_storage_ports_and_a_b200s_switch_management_ports_are_no_rails(tmp_path):
+    node = make_hgx_h100_node(tmp_path)
+    for function in (0, 1):
+        beside_a_gpu = add_device(node, 0, f"0000:0a:00.{function}", CONNECTX_7, "mlx5_core")
+        add_infiniband_port(node, f"mlx5_1{function}", beside_a_gpu)
+        add_infiniband_port(
+            node, f"mlx5_2{function}", f"/sys/devices/pci0000:f0/0000:f1:00.{function}"
+        )
+        node.write(f"/sys/devices/pci0000:f0/0000:f1:00.{function}", {"vendor": "0x15b3"})
+    assert [port.name for port in rails(nics.seen_by_checks(node))] == [
+        f"mlx5_{n}" for n in range(8)
+    ]
+
+    alone = make_node(tmp_path / "b200", nics=0)
+    bridge = add_device(alone, 0, "0000:0a:00.0", CONNECTX_7, "mlx5_core")
+    add_infiniband_port(alone, "mlx5_0", bridge, gbps=100)
+    assert len(rails(nics.seen_by_checks(alone))) == 1
+    alone.write(bridge, {"vpd": b"\x82\x10\x00Bridge\x90VA\x0cMLX:SMDL=SW_MNG\x78"})
+    assert rails(nics.seen_by_checks(alone)) == []
+
+
+def test_a_pollaras_rate_on_an_older_kernel_is_its_interfaces(node):
+    for slot, name in enumerate(nics.RAILS):
+        nics.set_port_files(node, name, {"rate": "100 Gb/sec (4X EDR)"})
+        nics.set_interface(node, slot, speed=400_000)
+    assert problems(nics.inspect(node, rdma={"rate_gbps": 400})) == {}
+    nics.set_interface(node, 3, speed=200_000)
+    assert problems(nics.inspect(node)) == {("rdma.rate", "ionic_3"): "fail"}
+
+
+def test_rails_with_only_ipv6_need_a_pin_or_the_address_family(node):
+    for slot, name in enumerate(nics.RAILS):
+        nics.set_port_files(node, name, {"gids/1": f"2001:db8::{slot + 1}"})
+    assert problems(nics.inspect(node)) == {("rdma.gid", name): "warn" for name in nics.RAILS}
+    assert problems(nics.inspect(node, rdma={"gid_index": 1})) == {}
+    for setting in ({"NCCL_IB_GID_INDEX": 1}, {"NCCL_IB_ADDR_FAMILY": "AF_INET6"}):
+        nics.set_site(node, **setting)
+        assert problems(nics.inspect(node)) == {}
+    moved = only(nics.inspect(node, rdma={"gid_index": 2}), "rdma.gid", "ionic_0")
+    assert "NCCL_IB_ADDR_FAMILY=AF_INET6" in moved.remedy
+
+
+@pytest.mark.parametrize(
+    ("forced", "slots", "jobs_class", "statuses_seen"),
+    [(26, range(8), 0, []), (10, [3], 104, ["fail"]), (10, range(8), 104, ["warn"] * 8)],
+)
+def test_a_class_that_the_card_forces_replaces_the_jobs(
+    node, forced, slots, jobs_class, statuses_seen
+):
+    nics.set_site(node, NCCL_IB_TC=jobs_class)
+    nics.set_cards(node, slots, forced_dscp=forced)
+    found = problems(nics.inspect(node))
+    assert list(found.values()) == statuses_seen
+    assert {check for check, _ in found} <= {"ainic.traffic_class"}
