@@ -11,7 +11,7 @@ from preflight.kernel_log.records import Record, from_kmsg
 from preflight.kernel_log.rules import drivers
 
 _SAVED = "# host, time and text of a saved log's lines about hardware\n"
-_KMSG_LINE = r"(?:\d{1,4},\d{1,20},\d{1,20}[,;]| |\r?\n|\Z)"
+_KMSG_LINE = r"(?:\d{1,4},\d{1,20},\d{1,20}[,;]| |\n|\Z)"
 _ENDS = 1 << 16
 
 
@@ -22,6 +22,7 @@ def hardware_lines(log: str, cursor: Record | None = None) -> str:
     """
     if log.startswith(_SAVED):
         return log
+    log = _plain(log)
     read_up_to = log.find(cursor.mark) if cursor and cursor.number is not None else 0
     offset = max(read_up_to - LONGEST_LINE, 0)
     if from_kmsg(log[:_ENDS].lstrip("\n")) and not _has_other_lines(log, offset):
@@ -43,6 +44,14 @@ def records_in(excerpt: str) -> list[Record]:
         return list(filter(None, map(from_kmsg, excerpt.split("\n"))))
     rows = (map(str, json.loads(line)) for line in excerpt.split("\n")[1:-1])
     return [Record(text, stamp, host=host) for host, stamp, text in rows]
+
+
+def _plain(log: str) -> str:
+    """Undo what terminals, web pages and crashes do to a log. /dev/kmsg escapes all of these."""
+    for stray in "\0\ufeff\x1e":
+        log = log.replace(stray, "")
+    log = log.replace("\xa0", " ").replace("\r\n", "\n").replace("\r", "\n")
+    return re.sub(r"\x1b\[[0-9;]*[mK]", "", log) if "\x1b" in log else log
 
 
 def _has_other_lines(log: str, offset: int) -> bool:

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 from datetime import datetime, timezone
-from functools import lru_cache
+from functools import cached_property
 
 KMSG = r"(?P<priority>\d{1,4}),(?P<number>\d{1,20}),(?P<microseconds>\d{1,20})(?:,[^;\s]*)?;"
 KERNEL_PRIORITIES = range(8)  # whatever user space writes to /dev/kmsg gets a higher one
@@ -31,7 +31,7 @@ class Record:
         """What finds a numbered record in the text of /dev/kmsg."""
         return f",{self.number},{int(self.stamp.replace('.', ''))},"
 
-    @property
+    @cached_property
     def time(self) -> tuple[str, float] | None:
         """The clock that stamped it, and the seconds on that clock."""
         return _time_of(self.stamp)
@@ -57,7 +57,6 @@ def from_kmsg(line: str) -> Record | None:
     return Record(text, f"{whole}.{fraction:06}", int(header["number"]))
 
 
-@lru_cache(maxsize=4096)
 def _time_of(stamp: str) -> tuple[str, float] | None:
     """Time zones are ignored, since a log has one.
 

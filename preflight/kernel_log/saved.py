@@ -60,9 +60,7 @@ def read_saved(log: str) -> list[Record]:
 
 
 def _lines(log: str) -> Iterable[str]:
-    """Undo what terminals, web pages and crashes do to a log, and flatten the structured forms."""
-    log = re.sub(r"\x1b\[[0-9;]*[mK]|[\0\ufeff\x1e]", "", log).replace("\xa0", " ")
-    log = re.sub(r"\r\n?", "\n", log)
+    """Flatten the structured forms, and give each line of dshbak's blocks its host."""
     if log.startswith("__CURSOR="):
         fields = (re.findall(r"^(\w+)=(.*)", entry, re.M) for entry in log.split("\n\n"))
         return _flattened(map(dict, fields))

@@ -11,12 +11,13 @@ from datetime import datetime, timezone
 from itertools import islice
 from pathlib import Path
 
-from preflight.bench.logs.collective_records import csv_records, read_records
+from preflight.bench.logs.lines import uncoloured
 from preflight.errors import PreflightError
 from preflight.model import clip
 from preflight.results.from_json import read_json
 from preflight.results.from_logs import read_logged, results_of
 from preflight.results.from_tables import TableReader
+from preflight.results.rccl_records import csv_records, read_records
 from preflight.results.result import NotResultsError, Result, Skipped, Source
 from preflight.results.summary import is_summary, read_summary
 from preflight.results.table import read_table
@@ -128,7 +129,8 @@ def _source(path: Path) -> Source:
         raise NotResultsError(f"past the limit of {MOST_VALUES:,} values; split it")
     if max(map(data.count, b"\n\r")) > MOST_LINES:
         raise NotResultsError(f"past the limit of {MOST_LINES:,} lines; split it")
-    text = unicodedata.normalize("NFKC", decode(data))  # a pasted log is full of no-break spaces
+    # A pasted log is full of no-break spaces.
+    text = unicodedata.normalize("NFKC", uncoloured(decode(data)))
     modified = datetime.fromtimestamp(status.st_mtime, timezone.utc)
     return Source(path, text, hashlib.sha256(data).hexdigest(), modified)
 

@@ -8,11 +8,11 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from preflight.bench.logs.collective_records import is_record, read_records
 from preflight.bench.logs.run import RunStatus
 from preflight.errors import PreflightError
 from preflight.model import Measurement, Report, Status, clip
 from preflight.results.from_logs import results_of
+from preflight.results.rccl_records import is_record, read_records
 from preflight.results.result import NotResultsError, Result, Source
 from preflight.scales import better_of
 

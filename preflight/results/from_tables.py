@@ -157,7 +157,7 @@ class TableReader:
         return ours.factor / theirs.factor
 
     def _first_spelling(self, column: str, name: str) -> str:
-        return self._spellings.setdefault((column, clip(name).casefold()), clip(name))
+        return self._spellings.setdefault((column, clip(name).casefold().rstrip(".")), clip(name))
 
 
 def _params(row: Cells) -> Params:

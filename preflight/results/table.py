@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import NamedTuple
 
-from preflight.bench.logs.lines import uncoloured
 from preflight.errors import PreflightError
 from preflight.model import clip
 from preflight.results.quantities import written
@@ -23,6 +22,7 @@ MOST_ROWS = 500_000
 LONGEST_LINE = 100_000
 
 _HEADING = re.compile(r"[\W_]*(.*?)[\s:*]*(?:[(\[](.*)[)\]])?")
+_A_TOTAL = re.compile(r"(?:(?:grand )?total|sum|average|avg|mean|median):?$", re.I)
 _LINE = re.compile(r"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+")
 _SPELLINGS = {
     "units": "unit",
@@ -60,7 +60,6 @@ class Table:
 
 def read_table(text: str, is_named_csv: bool) -> Table | None:
     """None if it has no header, and its name does not promise one."""
-    text = uncoloured(text)
     top = list(islice(_LINE.findall(text[:100_000]), HEADER_WITHIN_LINES))
     tries = [
         (place, delimiter, next(csv.reader([line[:10_000]], delimiter=delimiter), []))
@@ -123,18 +122,16 @@ def _table(text: str, header_line: int, delimiter: str, header: list[str]) -> Ta
         if row.node and row.metric and written(row.value):
             table.rows.append(row)
     for line, cells in _records(lines, header_line, delimiter):
-        filled = [cell for cell in cells if cell]
-        if len(filled) == 1 or (filled and filled[0].startswith("#")):
+        filled, row = [cell for cell in cells if cell], row_of(line, cells)
+        if len(filled) == 1 or (filled and filled[0].startswith("#")) or _A_TOTAL.match(row.node):
             table.notes.append(line)
         elif any(cells[len(names) :]):
             raise PreflightError(
                 f"line {line}: '{clip(delimiter.join(cells), 80)}' has more cells than the header; "
                 f"put quotes around a value that holds '{clip(delimiter) or 'a tab'}'"
             )
-        elif filled:
-            row = row_of(line, cells)
-            if (row.node.casefold(), row.metric.casefold()) != ("node", "metric"):  # joined by cat
-                table.rows.append(row)
+        elif filled and (row.node.casefold(), row.metric.casefold()) != ("node", "metric"):
+            table.rows.append(row)  # and not a second header, as `cat` leaves
     return table
 
 

@@ -170,6 +170,12 @@ def test_noise_on_a_serial_line_hides_nothing(read):
     assert problems(read(b"\x81\xff\x90\n" + f"[1.000000] {FAULT}".encode())) == FAILED
 
 
+@pytest.mark.parametrize("name", ["kmsg", "dmesg"])
+def test_a_log_with_other_line_ends_and_spaces_is_read(read, name):
+    log = "\r".join(SPELLINGS[name](10, text) for text in ("eth0: renamed", FAULT))
+    assert problems(read(log.replace("\n", "\r").replace(" ", "\xa0"))) == FAILED
+
+
 def test_a_log_copied_from_a_web_page_is_read(read):
     assert problems(read(f"[    1.000000] {FAULT}".replace(" ", "\xa0"))) == FAILED
 

@@ -139,6 +139,7 @@ RCCL = {
     "CSV": RCCL_CSV,
     "JSON lines": RCCL_JSON,
     "JSON list": json.dumps([json.loads(line) for line in RCCL_JSON.splitlines()], indent=1),
+    "thousands": RCCL_CSV.replace("1073741824", '"1,073,741,824"'),
     "older CSV": RCCL_CSV.replace(",", ", "),
     "without MPI": RCCL_CSV.replace("ranks,rankspernode,gpusperrank", "gpus").replace(
         "1,8,8,1,", "8,"

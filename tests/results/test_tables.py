@@ -107,3 +107,8 @@ def test_a_row_without_a_value_is_listed_and_is_no_zero(read):
         "line 4: no value for n2 gpu0 copy",
         "line 5: not a row",
     }
+
+
+def test_a_row_of_totals_is_listed_and_is_no_node(read):
+    brought = read(PLAIN + "Total,,,3539.5,\nAverage,gpu0,copy,1180,GB/s\n")
+    assert ([result.node for result in brought.results], len(brought.skipped)) == (["n1", "n2"], 2)

@@ -1,16 +1,16 @@
 """The CSV and JSON that rccl-tests writes with `-Z`, which have a record for each size."""
 
 import csv
-import math
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from preflight.bench.logs.collectives import ONE_RANK, spelt, unusual_work
 from preflight.bench.logs.run import LoggedRun, Row, RunStatus
 from preflight.errors import PreflightError
 from preflight.model import clip
+from preflight.results.quantities import written
 
 Records = Iterable[tuple[int, Mapping[str, Any]]]  # each with its line
 
@@ -57,7 +57,7 @@ def read_records(records: Records) -> list[LoggedRun]:
             ranks = int(per_rank * _number(fields.get("ranks", "1")))
             run = spelt(fields["name"]), ranks, int(_number(fields.get("nodes", "1")))
             work = unusual_work(fields["type"], fields["redop"] or "none", in_place=True)
-            row = Row(int(_number(fields["size"])), _number(fields["busbw"]), None, work)
+            row = Row(int(_number(fields["size"])), _number(fields["busbw"], min), None, work)
             is_wrong = fields["wrong"].upper() != "N/A" and _number(fields["wrong"]) > 0
             runs[run].append((row, _number(fields["inplace"]) > 0, is_wrong))
         except KeyError as error:
@@ -71,14 +71,15 @@ def read_records(records: Records) -> list[LoggedRun]:
     return [_run(*run, rows) for run, rows in runs.items()]
 
 
-def _number(text: str) -> float:
-    try:
-        number = float(text.replace(",", "."))
-    except ValueError:
-        number = math.nan
-    if not 0 <= number < 2**31 * 2**20:
+def _number(text: str, choose: Callable[[list[float]], float] = max) -> float:
+    """Where 1,234 could be either, a count is the larger and a speed the smaller."""
+    value = written(text)
+    readings = (
+        [each for each in (value.by_point, value.by_comma) if each is not None] if value else []
+    )
+    if not readings or choose(readings) >= 2**50:
         raise ValueError(text)
-    return number
+    return choose(readings)
 
 
 def _run(collective: str, ranks: int, nodes: int, rows: list[tuple[Row, bool, bool]]) -> LoggedRun:
