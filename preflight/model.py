@@ -45,7 +45,7 @@ def visible(text: str) -> str:
     """
 
     def replace(found: re.Match[str]) -> str:
-        if unicodedata.category(found[0]) not in ("Cc", "Cf", "Zl", "Zp"):
+        if unicodedata.category(found[0]) not in ("Cc", "Cf", "Cs", "Zl", "Zp"):
             return found[0]
         around = text[found.start() - 1 : found.end() + 1 : 2]
         is_joining = found[0] in _JOINERS and len(_NOT_ASCII.findall(around)) == 2

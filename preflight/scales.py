@@ -16,16 +16,11 @@ _SECONDS = {
 _PER_SECOND = r"(?:/s(?:ec(?:ond)?)?|ps)"
 _DATA_RATE = re.compile(rf"([kmgt]?)(i?)(b|bits?|bytes?){_PER_SECOND}", re.I)
 _FLOPS = re.compile(rf"([kmgtp]?)flop(?:s|s?{_PER_SECOND})", re.I)
-_TIME_UNIT = rf"(?:{'|'.join(_SECONDS)})s?"
-_A_RATE = re.compile(
-    rf"\bper {_TIME_UNIT}\b|(?:bw|bandwidth|throughput|flops?|bps)\b"
-    rf"|\b(?:[kmgt]i?b|tok|tokens|img|images|samples|it|ops) {_TIME_UNIT}\b"
-)
-# Not s, min or h alone, which may be anything.
 _A_TIME = re.compile(
-    rf"\b(?:(?!(?:s|mins?|hs?)\b){_TIME_UNIT}|(?:run|wall|step)?time|lat|latency|duration|elapsed"
-    r"|delay|rtt|ttft)\b|\bs per\b"
+    r"[num\N{GREEK SMALL LETTER MU}]s(?:ecs?)?|(?:nano|micro|milli)seconds?|(?:run|wall|step)?time"
+    r"|lat|latency|duration|elapsed|delay|rtt|ttft"
 )
+_A_RATE = re.compile(r"\w*(?:bw|flops?|bps)|[kmgt]i?bs|bandwidth|throughput|iops")
 
 
 class Scale(NamedTuple):
@@ -52,19 +47,26 @@ def scale_of(unit: str) -> Scale:
 
 def better_of(unit: str, lower_is_better: bool = False, metric: str = "") -> Better:
     """A time or a rate tells its own direction, so that one table can hold both."""
-    return told_by(unit, metric) or ("lower" if lower_is_better else "higher")
+    return by_unit(unit) or by_name(metric) or ("lower" if lower_is_better else "higher")
 
 
-def told_by(unit: str, metric: str) -> Better | None:
-    """Which way is better by the unit, or else by the metric's name, as in step_time_ms."""
+def by_unit(unit: str) -> Better | None:
     kind = scale_of(unit).kind
-    if kind.startswith("time"):
-        return "lower"
-    if re.search(r"/s(ec(ond)?)?$", kind):
-        return "higher"
+    is_rate = re.search(r"/s(ec(ond)?)?(/|$)", kind)
+    return "lower" if kind.startswith("time") else "higher" if is_rate else None
+
+
+def by_name(metric: str) -> Better | None:
+    """The last word that tells counts, as in step_time_ms. `sec` alone does not: steps_sec."""
     spaced = re.sub(r"(?<=[a-z]{2})(?=[A-Z][a-z])", " ", metric.replace("/", " per "))
-    words = " ".join(re.findall(r"[^\W\d_]+", spaced)).casefold()
-    return "higher" if _A_RATE.search(words) else "lower" if _A_TIME.search(words) else None
+    words = ["", *re.findall(r"[^\W\d_]+", spaced.casefold()), ""]
+    for before, word, after in reversed(list(zip(words, words[1:], words[2:], strict=False))):
+        is_a_span = word in (*_SECONDS, "day") or word.removesuffix("s") in _SECONDS
+        if _A_RATE.fullmatch(word) or (is_a_span and before == "per"):
+            return "higher"
+        if _A_TIME.fullmatch(word) or (is_a_span and after == "per"):
+            return "lower"
+    return None
 
 
 def directed(measurement: Measurement) -> Measurement:

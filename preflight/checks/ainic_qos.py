@@ -105,8 +105,8 @@ def _forced(dscp: int, card: RailCard, node: Node) -> Outcome:
     """The card's own class for data replaces whichever a job asks for."""
     if not (problem := lossy_because(dscp << 2, need(card.told.qos))):
         return ok(f"the card gives all data DSCP {dscp}, which is lossless")
-    wanted = node.profile.ainic
-    is_sure = wanted.pfc or wanted.traffic_class is not None or _works_on_most(None, card)
+    wanted, lossless = node.profile.ainic, min(need(card.told.qos).lossless_dscps, default=0) << 2
+    is_sure = wanted.pfc or wanted.traffic_class is not None or _works_on_most(lossless, card)
     return (fail if is_sure else warn)(
         f"the class that the card forces on all data {problem}",
         "Give the purpose `data` a lossless DSCP with `nicctl update qos dscp-to-purpose`.",
@@ -123,12 +123,10 @@ def lossy_because(traffic_class: int, qos: Qos) -> str | None:
     return f"is DSCP {dscp}, which lands in priority {priority}, expected {_listed(qos.lossless)}"
 
 
-def _works_on_most(traffic_class: int | None, card: RailCard) -> bool:
-    """None stands for whichever class is lossless."""
-
+def _works_on_most(traffic_class: int, card: RailCard) -> bool:
     def works(other: Card) -> bool:
         used = traffic_class if other.data_dscp is None else other.data_dscp << 2
-        return used is None or not lossy_because(used, need(other.qos))
+        return not lossy_because(used, need(other.qos))
 
     return card.is_odd_one_out(works)
 

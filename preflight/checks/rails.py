@@ -3,7 +3,6 @@
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 from enum import Enum, auto
-from statistics import median_low
 
 from preflight.checks.base import Node, NotApplicableError, Outcome, fail, ok, once_per_node, warn
 from preflight.probes.rdma import Port
@@ -78,9 +77,7 @@ def rails(node: Node) -> list[Port]:
         for port in _candidates(node)
         if port.active or known(port.state) is None or role_of(port, node) is Role.RAIL
     ]
-    fabric = {
-        port.name for port in _fabric(_beside_gpus(ports, node), _gpu_count(node))
-    } | _gpus_own_ports(node)
+    fabric = {port.name for port in _fabric(ports, _gpu_count(node))} | _gpus_own_ports(node)
     return [p for p in ports if p.name in fabric or not p.active or _is_spelt_out(p, site)]
 
 
@@ -88,9 +85,9 @@ def role_of(port: Port, node: Node) -> Role:
     """For a port that is down: the profile's word, or without one, what the node suggests."""
     if (listed := node.profile.rdma.rails) is not None:
         return Role.RAIL if port.name in listed else Role.SPARE
-    ports = _candidates(node)
-    if all(other.name != port.name for other in ports):
+    if all(other.name != port.name for other in _selected(node)):
         return Role.SPARE
+    ports = _candidates(node)
     gpus = len(need(node.facts.gpus).devices)
     active = Counter(_family(other) for other in ports if other.active)
     like_it, most = active[_family(port)], max(active.values(), default=0)
@@ -100,7 +97,7 @@ def role_of(port: Port, node: Node) -> Role:
     was_up = bool(known(port.times_downed))
     if port.name in _gpus_own_ports(node) and like_it > gpus / 2:
         return Role.RAIL
-    if most >= gpus > 0:  # every GPU has a port without this one
+    if most >= gpus > 0 or port not in ports:  # every GPU has a port without this one
         return Role.UNCLEAR if is_named or has_address or was_up else Role.SPARE
     one_per_gpu = alike >= gpus > 0 and like_it > gpus / 2
     is_outnumbered = most > alike  # as a front-end card is by the fabric's
@@ -120,23 +117,6 @@ def _gpus_own_ports(node: Node) -> set[str]:
     alone = [beside[switch][0] for switch in switches if len(beside[switch]) == 1]
     families = Counter(map(_family, alone))
     return {port.name for port in alone if families[_family(port)] > _gpu_count(node) / 2}
-
-
-def _beside_gpus(ports: list[Port], node: Node) -> list[Port]:
-    """Where most GPUs have a port on their PCIe switch, leaves out ports that are elsewhere, and
-    dual-port cards beyond a switch's share. On a DGX those are for storage, and just as fast.
-    """
-    gpus, switch_above = known(node.facts.gpus), node.facts.switch_above
-    switches = {switch_above(gpu.address) for gpu in (gpus.devices if gpus else [])} - {None}
-    beside = [[p for p in ports if switch_above(p.nic.address) == switch] for switch in switches]
-    if not (share := median_low([len(found) for found in beside] or [0])):
-        return ports
-    on_card = Counter(str(port.nic.address)[:-1] for port in ports)
-    kept = set[str]()
-    for found in beside:
-        single = [port for port in found if on_card[str(port.nic.address)[:-1]] == 1]
-        kept.update(port.name for port in (single if len(single) >= share else found))
-    return [port for port in ports if port.name in kept]
 
 
 def _fabric(ports: list[Port], gpus: int) -> list[Port]:
@@ -164,6 +144,26 @@ def _gpu_count(node: Node) -> int:
 
 @once_per_node
 def _candidates(node: Node) -> list[Port]:
+    """The ports that may be rails, up or down.
+
+    Where each GPU has a port on its PCIe switch, ports elsewhere are left out unless they are
+    faster, and so are dual-port cards beside them. On a DGX those are for storage.
+    """
+    ports, gpus, switch_above = _selected(node), known(node.facts.gpus), node.facts.switch_above
+    switches = Counter(switch_above(gpu.address) for gpu in (gpus.devices if gpus else []))
+    on_card = Counter(str(port.nic.address)[:-1] for port in ports)
+    kept = {p.name for p in ports if not switches or _is_spelt_out(p, _site_list(node))}
+    for switch, count in switches.items():
+        beside = [port for port in ports if switch and switch_above(port.nic.address) == switch]
+        if len(beside) < count:
+            return ports
+        single = [port for port in beside if on_card[str(port.nic.address)[:-1]] == 1]
+        kept.update(port.name for port in (single if len(single) >= count else beside))
+    fastest = max(ports, key=lambda p: (known(p.rate) or 0, p.name in kept), default=None)
+    return [p for p in ports if p.name in kept] if fastest and fastest.name in kept else ports
+
+
+def _selected(node: Node) -> list[Port]:
     ports = [port for port in need(node.facts.rdma).ports if not port.manages_nvswitch]
     site = _site_list(node)
     selected = [port for port in ports if site and site.selects(port.nic.name, port.number)]

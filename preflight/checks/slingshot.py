@@ -22,6 +22,6 @@ def slingshot(interface: Interface, node: Node) -> Outcome:
         return fail(f"is {state}, expected up", remedy)
     gbps = (known(interface.megabits) or 0) / 1000
     fastest = max(known(other.megabits) or 0 for other in each_interface(node).values()) / 1000
-    if 0 < gbps < fastest:
-        return fail(f"runs at {gbps:g} Gb/s, expected {fastest:g} like the others", remedy)
+    if 0 < gbps < (expected := node.profile.rdma.rate_gbps or fastest):
+        return fail(f"runs at {gbps:g} Gb/s, expected {expected:g}", remedy)
     return ok(f"is {state}")

@@ -11,8 +11,8 @@ _CHANNEL = re.compile(r"NCCL INFO .*\[(?:send|receive)\] via NET/([^/\s][^/]*)/\
 _WARNING = re.compile(r"NCCL WARN (\S.*)")
 # It warns of the host's settings as it starts, on good links and bad alike.
 _ADVICE = re.compile(
-    r"iommu=pt|NUMA auto balancing|HSA_\w+|can lead to|recommend|performance|MSCCL|NET/Plugin"
-    r"|DMA_?BUF|kernel conf|LL cutoff|[Uu]nknown (?:GPU|arch)|deprecated"
+    r"iommu=pt|NUMA auto balancing|HSA_(?!STATUS)|can lead to|recommend|performance"
+    r"|MSCCL|NET/Plugin|DMA_?BUF|kernel conf|LL cutoff|[Uu]nknown (?:GPU|arch)|deprecated"
 )
 _OF_THE_NETWORK = re.compile(r"NET/|ibv_|[Ss]ocket")
 

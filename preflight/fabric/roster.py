@@ -1,7 +1,8 @@
 """From what the nodes say of themselves: their names, and which of their NICs form each rail."""
 
+import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from preflight.errors import PreflightError
@@ -14,6 +15,7 @@ from preflight.tomlfile import suggest
 from preflight.units import counted
 
 CPUS_PER_GPU = 2  # a rank spins while it waits for its GPU, and so does RCCL's thread for the NIC
+_BY_REGISTRATION = re.compile(r"[a-z0-9]+_\d+|bnxt_re\d+")  # and not by udev
 
 Slots = dict[str, str | None]  # by rail, where most nodes have it on the PCI bus
 
@@ -55,11 +57,13 @@ def draw_up(hellos: Mapping[str, Hello], wanted: Sequence[str]) -> Roster:
     roster.rails = {rail: {} for rail in rails}
     usual_gpus = Counter(sorted(on_gpus, reverse=True)).most_common(1)[0][0] if on_gpus else 0
     rdma = {device.name for hello in fit.values() for device in hello.devices if device.is_rdma}
+    layout = _layout(rails, fit.values())
     for node, hello in hellos.items():
         if reason := _why_unfit(hello, roster.backend, usual_gpus, len(rails)):
             roster.absences.append(Absence(node=node, reason=reason))
             continue
-        for rail, device in _match(rails, own.get(node, []), hello, rdma).items():
+        theirs = [each for each in own.get(node, []) if each.is_rdma != rdma.isdisjoint(rails)]
+        for rail, device in _match(rails, theirs, hello, layout).items():
             if device:
                 roster.rails[rail][node] = device
             if reason := device.problem if device else _why_lacking(rail, rails[rail]):
@@ -123,21 +127,34 @@ def _why_unfit(hello: Hello, backend: Backend, usual_gpus: int, rails: int) -> s
     return None
 
 
+def _layout(rails: Slots, hellos: Iterable[Hello]) -> set[str]:
+    """Where the usual node has its NICs, rails or not."""
+    each = [{device.slot for device in hello.devices if device.slot} for hello in hellos]
+    usual = [slots for slots in each if slots.issuperset(filter(None, rails.values()))]
+    counts = Counter(slot for slots in usual for slot in slots)
+    return {slot for slot, count in counts.items() if 2 * count > len(usual)}
+
+
 def _match(
-    rails: Slots, own: Sequence[Device], hello: Hello, rdma: set[str]
+    rails: Slots, own: Sequence[Device], hello: Hello, layout: set[str]
 ) -> dict[str, Device | None]:
     """By PCI address, since a name such as ionic_3 is only the order in which cards registered.
 
-    A node of another layout goes by PCI order if it has as many rails, and else by name.
+    What is left goes by PCI order if it is as many, and by name only where names can be trusted.
     """
-    by_slot = {device.slot: device for device in hello.devices if device.slot}
-    by_name = {device.name: device for device in reversed(hello.devices)}
-    if 2 * sum(slot in by_slot for slot in rails.values()) >= len(rails):
-        return {r: by_slot.get(slot) if slot else by_name.get(r) for r, slot in rails.items()}
-    is_renamed = any(rails.values()) or {device.name for device in own} != set(rails)
-    if is_renamed and len(own) == len(rails) and own[0].is_rdma == (next(iter(rails)) in rdma):
-        return dict(zip(rails, own, strict=True))
-    return {rail: by_name.get(rail) for rail in rails}
+    by_slot = {d.slot: d for d in hello.devices if d.slot and (d in own or d.problem or not own)}
+    found = {rail: by_slot.get(slot or "") for rail, slot in rails.items()}
+    left = [rail for rail, device in found.items() if not device]
+    by_name = {
+        device.name: device
+        for device in reversed(hello.devices)
+        if device.slot not in layout and device not in found.values()
+    }
+    others = [device for device in own if by_name.get(device.name) == device]
+    trusted = {r for r in left if not (own and rails[r] and _BY_REGISTRATION.fullmatch(r))}
+    if len(others) == len(left) and {device.name for device in others} != trusted:
+        return found | dict(zip(left, others, strict=True))
+    return found | {rail: by_name.get(rail) for rail in trusted}
 
 
 def _notes(

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from preflight.kernel_log.classify import BURST_SECONDS, Sighting
 from preflight.kernel_log.records import Record
-from preflight.kernel_log.rules import Severity
+from preflight.kernel_log.rules import COMPLAINT, Severity, recoveries
 
 MAX_EVENTS = 500
 STREAK_SECONDS = 3600
@@ -56,11 +56,12 @@ def fold(so_far: Iterable[Event], sightings: Iterable[Sighting]) -> tuple[Event,
         if sighting.rule.severity is Severity.BOOT:
             if sighting.record.number is None:  # the ring buffer never outlives a boot
                 events = {kind: _after_boot(event, sighting) for kind, event in events.items()}
-        elif sighting.rule.severity is Severity.HARMLESS:
+            continue
+        if sighting.meaning in recoveries():
             for kind, event in events.items():
                 if sighting.meaning in event.latest.rule.until and kind[1] == sighting.part:
                     events[kind] = replace(event, recovered=True)
-        else:
+        if sighting.rule.severity is not Severity.HARMLESS:
             kind = _kind(sighting)
             events[kind] = _counted(events.pop(kind, None), sighting)
             if len(events) > 2 * MAX_EVENTS:
@@ -90,12 +91,18 @@ def _counted(event: Event | None, sighting: Sighting) -> Event:
     if event is None or event.earlier_boot:
         return Event(sighting, count=1, streak=1, burst=sighting.record)
     before, now = event.latest.record, sighting.record
-    is_unknown = sighting.rule.severity is Severity.UNKNOWN
-    if is_unknown and now.is_within(0.9, before) and sighting.text != event.latest.text:
-        return event  # a list of rings or registers, which is one message
+    if sighting.rule.severity is Severity.UNKNOWN and _is_one_list(event.latest, sighting):
+        return event
     return Event(
         sighting,
         count=event.count + 1,
         streak=event.streak + 1 if now.is_within(STREAK_SECONDS, before) else 1,
         burst=event.burst if now.is_within(BURST_SECONDS, before) else now,
     )
+
+
+def _is_one_list(first: Sighting, later: Sighting) -> bool:
+    """Whether they are lines of one list of rings or registers, which counts as one message."""
+    seconds = later.record.since(first.record)
+    is_at_once = not re.search(COMPLAINT, later.text) if seconds is None else abs(seconds) < 1
+    return is_at_once and later.text != first.text

@@ -1,5 +1,6 @@
 """One record of the kernel's log, and its time."""
 
+import math
 import re
 from dataclasses import dataclass
 from datetime import datetime, timezone
@@ -10,6 +11,7 @@ KERNEL_PRIORITIES = range(8)  # whatever user space writes to /dev/kmsg gets a h
 
 _CLOCK = r"(?P<clock>\d\d:\d\d:\d\d)(?:[.,]\d{1,9})?"
 ISO_DATE = rf"(?P<year>\d{{4}})[-/](?P<month>\d\d)[-/](?P<day>\d\d)[T _]{_CLOCK}"
+ISO_DATE += r"(?P<zone>[+-]\d\d:?\d\d)?"
 NAMED_DATE = (
     rf"(?<![^\s\[>:])(?P<month>[^\s\[\]>:]{{1,12}}) +(?P<day>\d\d?) {_CLOCK}"
     r"(?:(?: [A-Z]+)? (?P<year>\d{4})(?=\]|$))?"
@@ -58,10 +60,7 @@ def from_kmsg(line: str) -> Record | None:
 
 
 def _time_of(stamp: str) -> tuple[str, float] | None:
-    """Time zones are ignored, since a log has one.
-
-    A month in another language is a clock of its own, so its lines compare only with each other.
-    """
+    """A month in another language is a clock of its own, whose lines compare with no others."""
     if re.fullmatch(r"[0-9]{1,20}[.,][0-9]{1,9}", stamp):
         return SINCE_BOOT, float(stamp.replace(",", "."))
     if not (date := re.match(ISO_DATE, stamp) or re.match(NAMED_DATE, stamp)):
@@ -79,4 +78,6 @@ def _time_of(stamp: str) -> tuple[str, float] | None:
         moment = datetime(year, month, day, hour, minute, second, tzinfo=timezone.utc)
     except ValueError:
         return None
-    return clock, moment.timestamp()
+    zone = int((date.groupdict().get("zone") or "0").replace(":", ""))
+    hours, minutes = divmod(abs(zone), 100)
+    return clock, moment.timestamp() - math.copysign(3600 * hours + 60 * minutes, zone)

@@ -26,12 +26,12 @@ _LONGEST_ENTRY = 1 << 16
 # What only stands before a kernel's message: syslog's tag, and each way that dmesg gives the time.
 _MARK = (
     r"(?:\bkernel(?:\[\d+\])?(?::| -(?: -)*)(?!\S)"
-    r"|\[ *\+?\d+[.,]\d+[ <>\d.]*\]"
+    r"|\[ *\+?\d+[.,]\d{6}[ <>\d.]*\]"
     r"|\[[^][]{4,30} \d\d:\d\d:\d\d \d{4}\]"
     r"|T\d\d:\d\d:\d\d,\d{6}[+-]\d\d:?\d\d"
     r"|\b\d+,\d+,\d+,[-c+][^;\s]*;"
     r"|<[0-7]>(?=[\[A-Za-z])(?!\w{3} +\d)|\bkern +:\w+ *: )"
-    r"(?:\[ *[TC]\d+\])?"
+    r"(?: ?\[ *[TC]\d+\])?"
 )
 _HEADER = re.compile(rf".{{0,200}}?{_MARK}(?: *(?:[\w.:-]+ )?{_MARK})*", re.ASCII)
 # A priority or a facility that is not the kernel's, or a program's tag. But a console server's tag
@@ -45,35 +45,50 @@ _STAMPS = [
     re.compile(rf".*(?P<stamp>{stamp})")  # the last, since a collector's comes before the kernel's
     for stamp in (ISO_DATE, NAMED_DATE, r"(?<=[\[ ])\d+[.,]\d+(?= *[\]<])|\b\d{10}\.\d+")
 ]
-_HOST = re.compile(r".*(?<!\S)([\w.-]+) kernel\b| *(?!kern)([\w.-]+): ")  # syslog; pdsh or srun
-_DSHBAK_HEADING = re.compile(r"^-{5,}\n([\w.,\[\]-]+).*\n-{5,}$", re.M)
+_HOST = re.compile(
+    r".*(?<!\S)([\w.-]+) kernel\b"  # syslog
+    r"| *(?!kern)([\w.-]+): "  # pdsh, srun
+    r"|[\[ ]*(?!kern)([A-Za-z][\w./-]*)[\]:|\s]+\["  # grep -r, and others
+)
+# What dshbak, tail and ansible put above each host's lines.
+_HEADING = re.compile(r"^(?:-{5,}\n(\S+).*\n-{5,}|==> (\S+) <==|(\S+) \| [A-Z]+ \| rc=0 >>)$", re.M)
+_BEFORE_A_STAMP = re.compile(r"(?=\[ *\d+\.\d{6}\])")
 
 
 def read_saved(log: str) -> list[Record]:
     """Return the kernel's records, by host and oldest first. Only those a rule knows have text."""
     records, by_host = list(_records(_lines(log))), defaultdict(list)
-    if len({record.host for record in records} - {""}) < 2:  # early in a boot, it has no name
-        records = [Record(record.text, record.stamp) for record in records]
+    named = {record.host for record in records} - {""}
+    hosts = {name: short if (short := name.partition(".")[0]) in named else name for name in named}
+    if len(set(hosts.values())) < 2:  # early in a boot, even the only host has no name
+        hosts = {}
     for record in records:
-        by_host[record.host].append(record)
+        host = hosts.get(record.host, "")
+        by_host[host].append(Record(record.text, record.stamp, host=host))
     return [record for theirs in by_host.values() for record in _oldest_first(theirs)]
 
 
 def _lines(log: str) -> Iterable[str]:
-    """Flatten the structured forms, and give each line of dshbak's blocks its host."""
+    """Flatten the structured forms, and give each line under a host's heading that host."""
     if log.startswith("__CURSOR="):
         fields = (re.findall(r"^(\w+)=(.*)", entry, re.M) for entry in log.split("\n\n"))
         return _flattened(map(dict, fields))
     if re.match(r'[\s\[]*\{\s*"', log):
         return _flattened(_json_objects(log))
-    first, *blocks = _DSHBAK_HEADING.split(log)
-    hosts = (re.sub(r"[\[\],]", "_", heading) for heading in blocks[::2])
-    labelled = (
-        f"{host}: {line}"
-        for host, block in zip(hosts, blocks[1::2], strict=True)
-        for line in block.split("\n")
-    )
-    return [*first.split("\n"), *labelled]
+    return _labelled(log)
+
+
+def _labelled(log: str) -> Iterator[str]:
+    label, start = "", 0
+    for heading in (*_HEADING.finditer(log), None):
+        for line in log[start : heading and heading.start()].split("\n"):
+            prefix, *records = _BEFORE_A_STAMP.split(line)  # line ends get lost, or escaped
+            yield from (
+                label + prefix[: 200 if records[1:] else None] + each for each in records or [""]
+            )
+        if heading:
+            host = re.sub(r"[^\w.-]", "_", heading[heading.lastindex or 0])
+            label, start = f"{host}: ", heading.end()
 
 
 def _json_objects(log: str) -> Iterator[dict[str, Any]]:
@@ -155,7 +170,7 @@ def _record(header: str, text: str) -> Record | None:
     numbered = kmsg and from_kmsg(kmsg[0])
     named = _HOST.match(header)
     host = named[named.lastindex or 0] if named else ""
-    host = host if host[:1].isdigit() else host.partition(".")[0].replace("localhost", "")
+    host = "" if host.startswith("localhost") else host
     return Record(text, numbered.stamp if numbered else next(stamps, ""), host=host)
 
 

@@ -8,7 +8,7 @@ from preflight.probes.pci import PciBus
 from preflight.probes.rdma import NET, Rdma
 from preflight.readings import Reading, optional
 
-CASSINI = {(0x17DB, 0x0501), (0x1590, 0x0371), (0x1590, 0x0372)}
+CASSINI = {(0x17DB, 0x0501), (0x1590, 0x0371)}
 
 
 @dataclass(frozen=True)
@@ -20,12 +20,15 @@ class Interface:
 
 def probe_slingshot(machine: Machine, bus: PciBus, rdma: Rdma | None) -> list[Interface]:
     """Elsewhere the interfaces are not listed, since containers' come and go with every job."""
-    has_cassini = any((each.vendor, each.device) in CASSINI for each in bus.functions.values())
-    names = optional(machine.list_dir(NET)) if has_cassini or not (rdma and rdma.nics) else None
-    return [
+    cards = [each for each in bus.functions.values() if (each.vendor, each.device) in CASSINI]
+    names = optional(machine.list_dir(NET)) if cards or not (rdma and rdma.nics) else None
+    interfaces = [
         Interface(
             name, machine.text(f"{NET}/{name}/operstate"), machine.number(f"{NET}/{name}/speed")
         )
         for name in names or ()
         if re.fullmatch(r"hsn\d+", name)
     ]
+    bare = (card for card in cards if not optional(machine.list_dir(f"{card.path}/net")))
+    lacking = [Interface(card.address, "without an interface", 0) for card in bare]
+    return interfaces + (lacking if len(interfaces) < len(cards) else [])

@@ -13,13 +13,12 @@ from preflight.model import WHOLE_NODE, Better, Measurement, clip
 from preflight.results.quantities import Written, marks_shown, written
 from preflight.results.result import NotResultsError, Result, Skipped, Source
 from preflight.results.table import Cells, Table
-from preflight.scales import better_of, scale_of, told_by
+from preflight.scales import better_of, by_name, by_unit, scale_of
 from preflight.units import bytes_in
 
 LARGEST_VALUE = 1e30
 MOST_MEASUREMENTS = 2000  # in one report
-FAILED = {"fail", "failed", "failure", "error", "timeout", "timed out", "crashed", "hung"}
-NO_VALUE = {"", "-", "--", "na", "n/a", "#n/a", "nan", "null", "none", *FAILED}
+NO_VALUE = {"", "-", "--", "na", "n/a", "#n/a", "nan", "null", "none"}
 
 Hosts = tuple[str, ...]  # a node, and its peer if it has one
 Params = tuple[tuple[str, int | str], ...]
@@ -45,11 +44,10 @@ class TableReader:
         rows, failed = [], defaultdict(list)
         skipped = [Skipped(source.path, f"line {line}: not a row") for line in table.notes]
         for row in table.rows:
-            value = row.value.casefold()
-            if not FAILED.isdisjoint((value, row.status.casefold())):
+            if row.has_failed:
                 hosts, part, metric = self._subject(row)
                 failed[tuple(sorted(hosts))].append((part, metric))
-            elif value in NO_VALUE:
+            elif row.value.casefold() in NO_VALUE:
                 what = " ".join(filter(None, [row.node, row.peer, row.component, row.metric]))
                 skipped.append(Skipped(source.path, clip(f"line {row.line}: no value for {what}")))
             else:
@@ -62,7 +60,7 @@ class TableReader:
 
     def _measurements(self, rows: list[Cells], table: Table) -> dict[Hosts, list[Measurement]]:
         found: dict[Hosts, dict[Test, Measurement]] = defaultdict(dict)
-        for (hosts, test), samples in self._samples(rows, table.delimiter).items():
+        for (hosts, test), samples in self._samples(_swept(rows), table.delimiter).items():
             component, metric, params = test
             unit = self._units.get(metric, "")
             measurement = Measurement(
@@ -92,10 +90,17 @@ class TableReader:
         return {hosts: list(each.values()) for hosts, each in found.items()}
 
     def _direction(self, metric: str, unit: str) -> Better:
-        if not self._lower_is_better and not told_by(unit, metric):
-            note = f"For {metric}, higher was taken to be better. If not, give --lower-is-better."
-            self._notes[note] = None
-        return better_of(unit, self._lower_is_better, metric)
+        better = better_of(unit, self._lower_is_better, metric)
+        if not by_unit(unit) and (by_name(metric) or not self._lower_is_better):
+            fix = (
+                "give it a time or a rate as its unit"
+                if by_name(metric)
+                else "give --lower-is-better"
+            )
+            self._notes[f"For {metric}, {better} was taken to be better. If it is not, {fix}."] = (
+                None
+            )
+        return better
 
     def _subject(self, row: Cells) -> tuple[Hosts, str, str]:
         if not (row.node and row.metric):
@@ -160,12 +165,29 @@ class TableReader:
         return self._spellings.setdefault((column, clip(name).casefold().rstrip(".")), clip(name))
 
 
+def _swept(rows: list[Cells]) -> list[Cells]:
+    """Keep only the settings that one part was measured under several of.
+
+    Any other describes a node, such as its type, and must not part it from its peers.
+    """
+    seen, swept = dict[tuple[str, ...], str](), set()
+    for row in rows:
+        for name, cell in row.settings:
+            if seen.setdefault((row.node, row.peer, row.component, row.metric, name), cell) != cell:
+                swept.add(name)
+    if not seen:
+        return rows
+    return [row._replace(settings=tuple(s for s in row.settings if s[0] in swept)) for row in rows]
+
+
 def _params(row: Cells) -> Params:
     """Of a sweep over `bytes`, only the largest size is judged."""
-    if not row.size:
-        return row.settings
-    count = bytes_in(re.sub(r"(?<=\d)[,.' ](?=\d{3}\b)", "", row.size))
-    return (("bytes", count) if 0 < count < 2**63 else ("size", clip(row.size)), *row.settings)
+
+    def param(name: str, cell: str) -> tuple[str, int | str]:
+        count = bytes_in(re.sub(r"(?<=\d)[,.' ](?=\d{3}\b)", "", cell)) if name == "size" else 0
+        return ("bytes", count) if 0 < count < 2**63 else (name, cell)
+
+    return tuple(param(*setting) for setting in row.settings)
 
 
 def _result(

@@ -4,10 +4,10 @@ import csv
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from preflight.bench.logs.collectives import ONE_RANK, spelt, unusual_work
-from preflight.bench.logs.run import LoggedRun, Row, RunStatus
+from preflight.bench.logs.run import LoggedRun, Row
 from preflight.errors import PreflightError
 from preflight.model import clip
 from preflight.results.quantities import written
@@ -16,6 +16,12 @@ Records = Iterable[tuple[int, Mapping[str, Any]]]  # each with its line
 
 _HEADER = re.compile(r'"?collective"? *([,;\t|]).*inplace.*busbw', re.I)
 _KEYS = {"collective": "name", "#wrong": "wrong"}
+
+
+class _Entry(NamedTuple):
+    row: Row
+    is_in_place: bool
+    is_wrong: bool
 
 
 def is_record(value: object) -> bool:
@@ -48,27 +54,33 @@ def _rows(lines: list[str], delimiter: str) -> Iterator[tuple[int, dict[str, str
 
 
 def read_records(records: Records) -> list[LoggedRun]:
-    """A run for each collective and set of ranks. The format does not tell whether it ended."""
-    runs: dict[tuple[str, int, int], list[tuple[Row, bool, bool]]] = defaultdict(list)
-    for line, record in records:
-        fields = {key.lower(): str(value) for key, value in record.items()}
-        try:
-            per_rank = _number(fields.get("gpusperrank") or fields["gpus"])
-            ranks = int(per_rank * _number(fields.get("ranks", "1")))
-            run = spelt(fields["name"]), ranks, int(_number(fields.get("nodes", "1")))
-            work = unusual_work(fields["type"], fields["redop"] or "none", in_place=True)
-            row = Row(int(_number(fields["size"])), _number(fields["busbw"], min), None, work)
-            is_wrong = fields["wrong"].upper() != "N/A" and _number(fields["wrong"]) > 0
-            runs[run].append((row, _number(fields["inplace"]) > 0, is_wrong))
-        except KeyError as error:
-            raise PreflightError(
-                f"line {line}: this record of rccl-tests has no {error}"
-            ) from error
-        except ValueError as error:
-            raise PreflightError(
-                f"line {line}: '{clip(str(error), 40)}' is not a number"
-            ) from error
-    return [_run(*run, rows) for run, rows in runs.items()]
+    """A run for each collective and set of ranks. Only a broken record shows a cut-off run."""
+    runs: dict[tuple[str, int, int], list[_Entry]] = defaultdict(list)
+    trouble = ""
+    try:
+        for line, record in records:
+            run, entry = _entry(line, {key.lower(): str(value) for key, value in record.items()})
+            runs[run].append(entry)
+    except PreflightError as error:
+        if not runs:
+            raise
+        trouble = str(error)
+    return [_run(*run, entries, trouble) for run, entries in runs.items()]
+
+
+def _entry(line: int, fields: dict[str, str]) -> tuple[tuple[str, int, int], _Entry]:
+    try:
+        per_rank = _number(fields.get("gpusperrank") or fields["gpus"])
+        ranks = min(int(per_rank * _number(fields.get("ranks", "1"))), 2**50)
+        run = spelt(fields["name"]), ranks, int(_number(fields.get("nodes", "1")))
+        work = unusual_work(fields["type"], fields["redop"] or "none", in_place=True)
+        row = Row(int(_number(fields["size"])), _number(fields["busbw"], min), None, work)
+        is_wrong = fields["wrong"].upper() != "N/A" and _number(fields["wrong"]) > 0
+        return run, _Entry(row, _number(fields["inplace"]) > 0, is_wrong)
+    except KeyError as error:
+        raise PreflightError(f"line {line}: this record of rccl-tests has no {error}") from error
+    except ValueError as error:
+        raise PreflightError(f"line {line}: '{clip(str(error), 40)}' is not a number") from error
 
 
 def _number(text: str, choose: Callable[[list[float]], float] = max) -> float:
@@ -82,17 +94,17 @@ def _number(text: str, choose: Callable[[list[float]], float] = max) -> float:
     return choose(readings)
 
 
-def _run(collective: str, ranks: int, nodes: int, rows: list[tuple[Row, bool, bool]]) -> LoggedRun:
-    in_place = [row for row, is_in_place, _ in rows if is_in_place]
-    others = [row._replace(work=(*row.work, ("placement", "out-of-place"))) for row, _, _ in rows]
-    is_wrong = any(is_wrong for _, _, is_wrong in rows)
-    status: RunStatus = "failed" if is_wrong else "incomplete" if ranks < 2 else "ok"
+def _run(collective: str, ranks: int, nodes: int, entries: list[_Entry], trouble: str) -> LoggedRun:
+    in_place = [each.row for each in entries if each.is_in_place]
+    placement = ("placement", "out-of-place")
+    others = [each.row._replace(work=(*each.row.work, placement)) for each in entries]
+    is_wrong, trouble = any(each.is_wrong for each in entries), trouble or ONE_RANK * (ranks < 2)
     return LoggedRun(
         tool="rccl-tests",
         metric=f"{collective}.busbw",
-        status=status,
-        cause={"failed": "it computed wrong values", "incomplete": ONE_RANK}.get(status, ""),
-        rows=[] if status == "incomplete" else in_place or others,
+        status="failed" if is_wrong else "incomplete" if trouble else "ok",
+        cause="it computed wrong values" if is_wrong else trouble,
+        rows=[] if ranks < 2 else in_place or others,
         # Without a count of nodes, the file's name may tell which pair it was.
         params={"ranks": ranks} | ({} if nodes == 2 else {"nodes": nodes}),
         spans_nodes=nodes > 1,

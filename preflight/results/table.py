@@ -13,9 +13,7 @@ from preflight.results.quantities import written
 from preflight.results.result import NotResultsError
 
 COLUMNS = ("node", "component", "metric", "value")
-OPTIONAL_COLUMNS = ("unit", "peer", "status", "bytes")
-# Rows that differ in one of these are not samples of one test.
-SETTINGS = ("dtype", "precision", "batch", "ranks", "gpus", "op", "direction", "algo", "shape")
+OPTIONAL_COLUMNS = ("unit", "peer")
 DELIMITERS = ",;\t|"
 HEADER_WITHIN_LINES = 50
 MOST_ROWS = 500_000
@@ -24,16 +22,26 @@ LONGEST_LINE = 100_000
 _HEADING = re.compile(r"[\W_]*(.*?)[\s:*]*(?:[(\[](.*)[)\]])?")
 _A_TOTAL = re.compile(r"(?:(?:grand )?total|sum|average|avg|mean|median):?$", re.I)
 _LINE = re.compile(r"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+")
-_SPELLINGS = {
-    "units": "unit",
-    **dict.fromkeys(("result", "outcome"), "status"),
-    **dict.fromkeys(("size", "sizebytes", "nbytes", "messagesize", "msgsize"), "bytes"),
-    **dict.fromkeys(("datatype", "type"), "dtype"),
-    **dict.fromkeys(("ngpus", "numgpus"), "gpus"),
-    "batchsize": "batch",
-    "nranks": "ranks",
-    "redop": "op",
-    "algorithm": "algo",
+# Columns that tell one test from another, by what their names may be.
+_SETTINGS = {
+    "size": r"(?:message|msg|block|buffer|n)?(?:size|bytes|sizebytes)(?P<unit>[kmg]i?b)?",
+    "dtype": r"(?:d|data)?type|precision",
+    "batch": r"batchsize",
+    "ranks": r"(?:n|num)?(?:ranks|gpus)",
+    "op": r"(?:red)?op",
+    "direction": r"direction",
+    "algo": r"algo(?:rithm)?",
+    "shape": r"shape",
+}
+_FAILURE = re.compile(
+    r"(?!no |0 ).*?(?:fail|error|time.?d?.?out|crash|\bh[au]ng|oom|out.of.mem|kill|abort|cancel)",
+    re.I,
+)
+# Columns that can say that a run failed, and how each says so.
+_OUTCOMES = {
+    r"value|\w*status|state|result|outcome|verdict": _FAILURE,
+    r"pass(?:ed)?|ok|success": re.compile(r"(?:false|no?|0)$|fail", re.I),
+    r"exitcode|returncode|rc|wrong": re.compile(r"-?[1-9]"),
 }
 
 
@@ -45,8 +53,7 @@ class Cells(NamedTuple):
     value: str
     unit: str
     peer: str
-    status: str = ""
-    size: str = ""
+    has_failed: bool = False
     settings: tuple[tuple[str, str], ...] = ()
 
 
@@ -86,7 +93,7 @@ def _names(header: list[str]) -> list[tuple[str, str]]:
     """Each column's name, and the unit in its brackets."""
     headings = (_HEADING.fullmatch(clip(cell, 60)) for cell in header)
     names = ((each[1].casefold(), each[2] or "") if each else ("", "") for each in headings)
-    return [(_SPELLINGS.get(re.sub(r"[ _-]", "", name), name), unit) for name, unit in names]
+    return [("unit" if name == "units" else name, unit) for name, unit in names]
 
 
 def _missing(header: list[str]) -> list[str]:
@@ -95,43 +102,69 @@ def _missing(header: list[str]) -> list[str]:
     return [column for column in COLUMNS if column not in names and column != excused]
 
 
+class _Columns:
+    """What a header says of the rows below it."""
+
+    def __init__(self, header: list[str], line: int) -> None:
+        headings = _names(header)
+        self.names, self._unit = [name for name, _ in headings], dict(headings)["value"]
+        known = (*COLUMNS, *OPTIONAL_COLUMNS)
+        for name in known:
+            if self.names.count(name) > 1:
+                raise PreflightError(f"line {line}: two columns are named {name}; rename one")
+        self._places = [self.names.index(name) if name in self.names else -1 for name in known]
+        bare = list(enumerate(re.sub(r"[ _-]", "", name) for name in self.names))
+        self._outcomes = [
+            (place, says)
+            for names, says in _OUTCOMES.items()
+            for place, name in bare
+            if re.fullmatch(names, name)
+        ]
+        self._settings = [
+            (setting, place, found.groupdict().get("unit") or headings[place][1])
+            for setting, names in _SETTINGS.items()
+            for place, name in bare
+            if (found := re.fullmatch(names, name))
+        ]
+        used = {*self._places, *(p for p, _ in self._outcomes), *(p for _, p, _ in self._settings)}
+        self.ignored = tuple(n for place, n in enumerate(self.names) if n and place not in used)
+
+    def row(self, line: int, cells: list[str]) -> Cells:
+        cells = [*cells, *[""] * max(len(self.names) + 1 - len(cells), 1)]
+        node, part, metric, value, unit, peer = (cells[place] for place in self._places)
+        has_failed = any(says.match(cells[place]) for place, says in self._outcomes)
+        settings = {name: clip(cells[p] + more) for name, p, more in self._settings if cells[p]}
+        unit = unit or self._unit
+        return Cells(line, node, part, metric, value, unit, peer, has_failed, (*settings.items(),))
+
+    def is_row(self, cells: list[str]) -> bool:
+        row = self.row(0, cells)
+        return bool(row.node and row.metric and (row.has_failed or written(row.value)))
+
+
 def _table(text: str, header_line: int, delimiter: str, header: list[str]) -> Table:
-    headings = _names(header)
-    names, units = [name for name, _ in headings], dict(headings)
-    known = (*COLUMNS, *OPTIONAL_COLUMNS)
-    for name in (*COLUMNS, "unit", "peer"):
-        if names.count(name) > 1:
-            raise PreflightError(f"line {header_line}: two columns are named {name}; rename one")
-    places = [names.index(name) if name in names else len(names) for name in known]
-    settings = [(name, names.index(name)) for name in SETTINGS if name in names]
-    others = tuple(name for name in names if name and name not in (*known, *SETTINGS))
-    table = Table(delimiter, [], [], others)
-
-    def row_of(line: int, cells: list[str]) -> Cells:
-        cells = [*cells[: len(names)], *[""] * max(len(names) + 1 - len(cells), 1)]
-        node, part, metric, value, unit, peer, status, size = (cells[place] for place in places)
-        size = size and size + units["bytes"]
-        chosen = tuple((name, clip(cells[place])) for name, place in settings if cells[place])
-        return Cells(
-            line, node, part, metric, value, unit or units["value"], peer, status, size, chosen
-        )
-
-    lines = _lines(text)
+    columns, lines = _Columns(header, header_line), _lines(text)
+    table = Table(delimiter, [], [], columns.ignored)
     for line, title in enumerate(islice(lines, header_line), 1):  # `sort` moves the header down
-        row = row_of(line, _stripped(next(csv.reader([title], delimiter=delimiter), [])))
-        if row.node and row.metric and written(row.value):
-            table.rows.append(row)
+        if columns.is_row(cells := _stripped(next(csv.reader([title], delimiter=delimiter), []))):
+            table.rows.append(columns.row(line, cells))
     for line, cells in _records(lines, header_line, delimiter):
-        filled, row = [cell for cell in cells if cell], row_of(line, cells)
-        if len(filled) == 1 or (filled and filled[0].startswith("#")) or _A_TOTAL.match(row.node):
+        # A cell may have several lines, but not ones that are rows.
+        inner = (more.split(delimiter) for cell in cells for more in cell.splitlines()[1:])
+        if any(columns.is_row(_stripped(more)) for more in inner):
+            raise PreflightError(f"line {line}: a quote is left open, and takes in the next rows")
+        filled, row = [cell for cell in cells if cell], columns.row(line, cells)
+        if "metric" in map(str.casefold, filled) and not _missing(cells):  # as `cat` leaves it
+            columns = _Columns(cells, line)
+        elif len(filled) == 1 or (filled and filled[0][0] == "#") or _A_TOTAL.match(row.node):
             table.notes.append(line)
-        elif any(cells[len(names) :]):
+        elif any(cells[len(columns.names) :]):
             raise PreflightError(
                 f"line {line}: '{clip(delimiter.join(cells), 80)}' has more cells than the header; "
                 f"put quotes around a value that holds '{clip(delimiter) or 'a tab'}'"
             )
-        elif filled and (row.node.casefold(), row.metric.casefold()) != ("node", "metric"):
-            table.rows.append(row)  # and not a second header, as `cat` leaves
+        elif filled:
+            table.rows.append(row)
     return table
 
 
@@ -146,10 +179,6 @@ def _records(lines: Iterator[str], after: int, delimiter: str) -> Iterator[tuple
     reader, line = csv.reader(lines, delimiter=delimiter, skipinitialspace=True), after + 1
     try:
         for cells in reader:
-            # A cell may have several lines, but not ones that look like rows.
-            swallowed = (more for cell in cells for more in cell.splitlines()[1:])
-            if after + reader.line_num > line and any(s.count(delimiter) >= 3 for s in swallowed):
-                raise csv.Error("the rows after it are inside one cell")
             yield line, _stripped(cells)
             line = after + reader.line_num + 1
     except csv.Error as error:

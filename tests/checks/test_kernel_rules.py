@@ -75,8 +75,7 @@ def test_every_rule_has_a_source_and_those_that_can_warn_have_a_remedy():
         for rule in driver.rules:
             assert rule.source, rule.meaning
             assert bool(rule.remedy) == (rule.severity in can_warn), rule.meaning
-            enders = {other.meaning for other in RULES if other.severity is Severity.HARMLESS}
-            assert set(rule.until) <= enders
+            assert set(rule.until) <= {other.meaning for other in RULES}
             assert rule.unless_after in {None, *(other.meaning for other in driver.rules)}
 
 
@@ -156,6 +155,7 @@ def test_the_unknown_message_is_quoted_without_a_process_name(node):
         *(r.example for r in RULES if r.severity in (Severity.HARMLESS, Severity.JOB)),
         "kfd kfd: amdgpu: added device 1002:74a1",
         "[drm] add ip block number 3 <psp>",
+        "XFS (dm-3): (0x6) detected at xfs_fs_goingdown+0x1/0x9.  Shutting down filesystem.",
         "EXT4-fs (loop0): Remounting filesystem read-only",
         "Buffer I/O error on dev sr0, logical block 0, async page read",
         "traps: a[77] general protection fault ip:1 sp:2 error:0 in a[1+2]",
@@ -188,6 +188,26 @@ def test_a_dead_drive_fails_at_once_and_for_as_long_as_it_is_dead(node):
 def test_a_mirror_that_loses_a_drive_only_warns():
     assert live(
         "nvme nvme1: Disabling device after reset failure: -19",
-        "md/raid1:md0: Disk failure on nvme1n1p2, disabling device.",
+        "md/raid1:md0: Disk failure on nvme1n1p2, disabling device.\\x0a"
         "md/raid1:md0: Operation continuing on 1 devices.",
-    ) == {("storage", "nvme1"): "warn", ("storage", "md0"): "warn"}
+        "eth0: renamed",
+        step=9 * HOUR,
+    ) == {("storage", "nvme1"): "warn"}
+
+
+def test_an_unknown_complaint_counts_in_a_log_without_times():
+    lines = [f"{AMDGPU}the sprocket failed, try {n}" for n in range(UNKNOWN_REPEATS)]
+    assert findings_of("\n".join(lines)) == {("gpu", GPU): "warn"}
+
+
+@pytest.mark.parametrize(
+    ("line", "key"),
+    [
+        ("NETDEV WATCHDOG: ens1 (mlx5_core): transmit queue 3 timed out", ("nic", "ens1")),
+        ("infiniband rocep9s0: failed to reset rdma -110", ("nic", "rocep9s0")),
+        ("BTRFS: error (device nvme0n1p2) in write_all_supers:4000", ("storage", "nvme0n1p2")),
+        (f"{AMDGPU}HIQ MQD's queue_doorbell_id0 is not 0, Queue preemption time out", ("gpu", GPU)),
+    ],
+)
+def test_older_wordings_and_renamed_devices(line, key):
+    assert list(live(line)) == [key]

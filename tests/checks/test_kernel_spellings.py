@@ -40,6 +40,7 @@ SPELLINGS = {
     "kmsg": lambda h, text: f"3,{h},{h * 3600}000000,-,caller=T1;{text}\n SUBSYSTEM=pci",
     "dmesg": lambda h, text: f"[{h * 3600:7}.000001] {text}",
     "dmesg with callers": lambda h, text: f"[{h * 3600}.000001][  T123] {text}",
+    "newer callers": lambda h, text: f"[{h * 3600}.000001] [  T123] {text}",
     "dmesg raw": lambda h, text: f"<3>[{h * 3600}.000001] {text}",
     "dmesg deltas": lambda h, text: f"[{h * 3600}.000001 <    0.000012>] {text}",
     "dmesg ctime": lambda h, text: f"[Mon Jan  5 {h}:00:00 2026] {text}",
@@ -69,6 +70,7 @@ SPELLINGS = {
 }
 # What another tool puts before every line. Nobody does so to a journal's structured forms.
 WRAPPERS = ["", "n001: ", "n001.example: ", " 0: ", "kern.log.1:", "> ", "    ", "17:", "n001 | "]
+WRAPPERS += ["[1,0]<stdout>:", "[n001] ", "n001\t"]
 STRUCTURED = {"journal json", "journal export", "journal pretty", "dmesg json"}
 
 
@@ -132,8 +134,17 @@ BOOT, FATAL, EARLIER = "Linux version 6.8.0", {("host", "node"): "fail"}, {("hos
     [
         ([f"Jan  1 00:10:00 n1 kernel: {FAULT}", f"Dec 31 23:00:00 n1 kernel: {BOOT}"], FATAL),
         ([f"Dec 31 23:00:00 n1 kernel: {FAULT}", f"Jan  1 00:10:00 n1 kernel: {BOOT}"], EARLIER),
-        ([f"[900.0] {FAULT}", f"[0.000000] {BOOT}"], FATAL),
-        (["[1.0] a", f"[900.0] {FAULT}", f"[0.000000] {BOOT}", "[1.0] a", "[2.0] b"], EARLIER),
+        ([f"[900.000000] {FAULT}", f"[0.000000] {BOOT}"], FATAL),
+        (
+            [
+                "[1.000000] a",
+                f"[900.000000] {FAULT}",
+                f"[0.000000] {BOOT}",
+                "[1.000000] a",
+                "[2.000000] b",
+            ],
+            EARLIER,
+        ),
         (
             [f"Mai 31 10:00:00 n1 kernel: {FAULT}", f"Jun 01 10:00:00 localhost kernel: {BOOT}"],
             EARLIER,
@@ -145,13 +156,35 @@ BOOT, FATAL, EARLIER = "Linux version 6.8.0", {("host", "node"): "fail"}, {("hos
             ],
             {},
         ),
-        ([f"a: [90000.0] {BOOT}", f"b: [100.0] {RESET}"], {("gpu", "b/0000:05:00.0"): "warn"}),
         (
-            ["-----", "n1", "-----", f"[9.0] {FAULT}", "-----", "n2", "-----", f"[0.0] {BOOT}"],
+            [f"a: [90000.000000] {BOOT}", f"b: [100.000000] {RESET}"],
+            {("gpu", "b/0000:05:00.0"): "warn"},
+        ),
+        (
+            [
+                "-----",
+                "n1",
+                "-----",
+                f"[9.000000] {FAULT}",
+                "-----",
+                "n2",
+                "-----",
+                f"[0.000000] {BOOT}",
+            ],
             {("host", "n1"): "fail"},
         ),
-        ([f"[9.0] {FAULT}", "\0" * 9000 + "[10.0] a"], FATAL),
-        ([f'{{"log": "[9.0] {FAULT}", "stream": "stdout"}}'], FATAL),
+        ([f"[9.000000] {FAULT}", "\0" * 9000 + "[10.000000] a"], FATAL),
+        ([f'{{"log": "[9.000000] {FAULT}", "stream": "stdout"}}'], FATAL),
+        ([f"[8.000000] one line's end was lost<br>[9.000000] {FAULT}\\n[9.100000] a"], FATAL),
+        ([f"n1.log:[9.000000] {FAULT}", f"n2.log:[0.000000] {BOOT}"], {("host", "n1.log"): "fail"}),
+        (["==> a <==", f"[9.000000] {FAULT}", "==> b <==", BOOT], {("host", "a"): "fail"}),
+        (
+            [
+                f"2026-10-25T02:50:00+02:00 n1.example kernel: {BOOT}",
+                f"2026-10-25T02:10:00+01:00 n1 kernel: {FAULT}",
+            ],
+            FATAL,
+        ),
         (["Mon 2026-01-05 10:00:00.000001 CET [s=1]", f"    MESSAGE={FAULT}"], FATAL),
     ],
 )
@@ -211,7 +244,8 @@ def test_only_the_kernel_is_believed(read, line):
         b"\x1f\x8b\x08\xff\xfe",
         "[2026-01-05T10:00:00.123] slurmd version 24.11 started\n",
         "Jan 05 10:00:00 n001 systemd[1]: Started a session.\n",
-        "[1.000000] its line ends were lost " * 300 + f"[2.000000] {FAULT}",
+        "[0.123] loading the model\n",
+        "Jan  5 10:00:00 n001 kernel: its line ends were lost " * 300 + FAULT,
     ],
     ids=lambda log: repr(log[:20]),
 )

@@ -1,12 +1,14 @@
 """Nodes other than the usual MI300X with Pollaras: healthy as they are, and their own faults."""
 
+import shutil
+
 import pytest
 
 from preflight.checks.rails import rails
 from preflight.machine import open_machine
 from preflight.machine.recorder import Recorder
 from preflight.simulate.gpus import answer_as
-from preflight.simulate.node import gpu_address, make_node
+from preflight.simulate.node import gpu_address, make_node, nic_address
 from preflight.simulate.pci import add_device
 from preflight.simulate.presets import (
     CONNECTX_7,
@@ -92,12 +94,31 @@ def test_a_dgxs_storage_ports_and_a_b200s_switch_management_ports_are_no_rails(t
         f"mlx5_{n}" for n in range(8)
     ]
 
+    node.set_port("mlx5_10", up=False)
+    node.set_port("mlx5_0", up=False)
+    assert problems(nics.inspect(node)) == {("rdma.link", "mlx5_0"): "fail"}
+
     alone = make_node(tmp_path / "b200", nics=0)
     bridge = add_device(alone, 0, "0000:0a:00.0", CONNECTX_7, "mlx5_core")
     add_infiniband_port(alone, "mlx5_0", bridge, gbps=100)
     assert len(rails(nics.seen_by_checks(alone))) == 1
     alone.write(bridge, {"vpd": b"\x82\x10\x00Bridge\x90VA\x0cMLX:SMDL=SW_MNG\x78"})
     assert rails(nics.seen_by_checks(alone)) == []
+
+
+def test_ports_beside_the_gpus_do_not_displace_faster_ones_elsewhere(tmp_path):
+    node = make_hgx_h100_node(tmp_path)
+    for slot in range(8):
+        nics.set_port_files(node, f"mlx5_{slot}", {"rate": "100 Gb/sec (4X EDR)"})
+        add_infiniband_port(node, f"far_{slot}", f"/sys/devices/pci0000:f0/0000:f{slot + 1}:00.0")
+    assert {f"far_{n}" for n in range(8)} <= {p.name for p in rails(nics.seen_by_checks(node))}
+
+
+def test_a_slingshot_card_without_its_interface_fails(tmp_path):
+    node = make_mi300a_node(tmp_path)
+    shutil.rmtree(node.path("/sys/class/net/hsn3").resolve().parent)
+    node.path("/sys/class/net/hsn3").unlink()
+    assert problems(inspect(node)) == {("rdma.slingshot", nic_address(3)): "fail"}
 
 
 def test_a_pollaras_rate_on_an_older_kernel_is_its_interfaces(node):

@@ -53,33 +53,46 @@ def test_rails_match_by_name_and_in_pci_order_where_names_differ(own, expected):
     assert (devices_of(roster, "odd"), roster.absences, roster.notes) == (expected, [], [])
 
 
-def with_cards(names_by_bus):
+def with_cards(numbers_by_bus, name="ionic_{}"):
+    """A number under 0 is a storage port."""
     cards = [
-        Device(name=name, slot=f"0000:{bus:02x}:00.0/1", is_rdma=True, is_rail=True)
-        for bus, name in names_by_bus.items()
+        Device(name=name.format(n), slot=f"0000:{bus:02x}:00.0/1", is_rdma=True, is_rail=n >= 0)
+        for bus, n in numbers_by_bus.items()
     ]
     return hello(gpus=8).but(devices=cards)
 
 
-@pytest.mark.parametrize("wanted", [(), ("r0", "r1", "r2", "r3")])
+def matched(own, wanted=(), name="ionic_{}"):
+    """For each of the usual node's four rails, the number in the odd node's name for it."""
+    usual = with_cards({bus: bus for bus in range(4)}, name)
+    roster = draw_up({"odd": with_cards(own, name), "a": usual, "b": usual}, wanted)
+    found = devices_of(roster, "odd")
+    assert list(absences(roster)) == [("odd", rail) for rail in roster.rails if rail not in found]
+    return [int(found[rail][-1]) if rail in found else None for rail in roster.rails]
+
+
 @pytest.mark.parametrize(
     ("own", "expected"),
     [
-        ({0: "r1", 1: "r0", 2: "r2", 3: "r3"}, {"r0": "r1", "r1": "r0", "r2": "r2", "r3": "r3"}),
-        ({0: "r0", 2: "r1", 3: "r2"}, {"r0": "r0", "r2": "r1", "r3": "r2"}),
-        ({8: "r3", 9: "r1", 10: "r2", 11: "r0"}, {"r0": "r3", "r1": "r1", "r2": "r2", "r3": "r0"}),
+        pytest.param({0: 1, 1: 0, 2: 2, 3: 3}, [1, 0, 2, 3], id="two names swapped"),
+        pytest.param({0: 0, 2: 1, 3: 2}, [0, None, 1, 2], id="a card absent"),
+        pytest.param({3: 0}, [None, None, None, 0], id="most cards absent"),
+        pytest.param({0: 0, 1: 1, 2: 2, 3: -9, 4: 3}, [0, 1, 2, 3], id="a card one bus further"),
+        pytest.param({8: 3, 9: 1, 10: 2, 11: 0}, [3, 1, 2, 0], id="another layout"),
+        pytest.param({8: 0, 10: 1, 11: 2}, [None] * 4, id="another layout, and a card absent"),
     ],
-    ids=["two names swapped", "a card absent", "another layout"],
 )
-def test_rails_match_by_pci_address_whatever_their_names(own, expected, wanted):
-    usual = with_cards({bus: f"r{bus}" for bus in range(4)})
-    roster = draw_up({"odd": with_cards(own), "a": usual, "b": usual}, wanted)
-    if wanted and 0 not in own:  # names that the user gave stand where addresses tell nothing
-        expected = {rail: rail for rail in wanted}
-    assert devices_of(roster, "odd") == expected
-    assert list(absences(roster)) == [
-        ("odd", rail) for rail in roster.rails if rail not in expected
-    ]
+def test_rails_match_by_pci_address_whatever_their_names(own, expected):
+    assert matched(own) == expected
+
+
+def test_a_named_rail_is_the_card_that_most_nodes_call_so():
+    assert matched({0: 1, 1: 0, 2: 2, 3: 3}, ["ionic_0"]) == [1]
+    assert matched({0: 0, 2: 1, 3: 2}, ["ionic_1"]) == [None]
+
+
+def test_names_that_udev_gave_stand_where_addresses_differ():
+    assert matched({8: 3, 9: 1, 10: 2, 11: 0}, name="mlx5_ib{}") == [0, 1, 2, 3]
 
 
 def test_a_node_that_lacks_a_rail_is_tested_on_the_others():

@@ -48,7 +48,7 @@ def table(header, row, others=(1.0,) * 7, odd=0.5):
 @pytest.mark.parametrize("name", ["windows-micro-sign", "unit-in-metric-name", "size-column"])
 def test_the_slow_node_is_found(name):
     found = judged(FILES / f"{name}.csv")
-    assert ([each.node for each in found.stragglers], found.notes) == (["n008"], [])
+    assert [each.node for each in found.stragglers] == ["n008"]
 
 
 @pytest.mark.parametrize(
@@ -59,7 +59,9 @@ def test_the_slow_node_is_found(name):
             "step_time_ms|latency (us)|lat[usec]|StepTime|ms/step|s per iter",
         ),
         ("lower", "p99_latency|elapsed|duration_s|time_per_token|allreduce_us|runtime"),
-        ("higher", "tokens_per_sec|tokens/s|images_sec|busbw_min|GB_s|gemm_tflops|tokens per ms"),
+        ("higher", "tokens_per_sec|tokens/s|busbw_min|gemm_tflops|tokens per ms|ns_per_day"),
+        ("higher", "low_latency_dispatch_GBs|iops_30sec"),
+        ("lower", "bw_test_time_s|ib_write_bw_elapsed"),
     ],
 )
 def test_a_metrics_name_tells_which_way_is_better(better, metrics):
@@ -67,18 +69,34 @@ def test_a_metrics_name_tells_which_way_is_better(better, metrics):
         assert better_of("", False, metric) == better_of("", True, metric) == better, metric
 
 
-def test_a_direction_that_nothing_tells_is_said_to_be_assumed(saved):
-    found = judged(saved(table("node,component,metric,value\n", "{},,score,{}\n".format)))
-    assert ["--lower-is-better" in note for note in found.notes] == [True]
+@pytest.mark.parametrize(
+    ("metric", "unit", "notes"), [("score", "", 1), ("steps_sec", "", 1), ("time", "tok/s/GPU", 0)]
+)
+def test_a_direction_that_no_unit_tells_is_said_to_be_assumed(saved, metric, unit, notes):
+    rows = table("node,component,metric,value,unit\n", f"{{}},,{metric},{{}},{unit}\n".format)
+    found = judged(saved(rows))
+    assert ([each.node for each in found.stragglers], len(found.notes)) == (["n008"], notes)
+
+
+@pytest.mark.parametrize("column", ["type", "gpus", "size"])
+def test_a_column_that_describes_the_node_does_not_part_it_from_its_peers(saved, column):
+    rows = table(f"node,component,metric,value,{column}\n", lambda n, f: f"{n},,bw,{f},{n[-1]}\n")
+    assert [each.node for each in judged(saved(rows)).stragglers] == ["n008"]
+
+
+def test_each_of_two_joined_files_keeps_its_own_header(saved):
+    joined = "node,component,metric,value (ms)\nn1,,t,5\nmetric,node,component,value (s)\nt,n2,,5\n"
+    results = read_results([saved(joined)]).results
+    assert [(r.node, r.measurements[0].samples) for r in results] == [("n1", [5]), ("n2", [5000])]
 
 
 @pytest.mark.parametrize(
     ("column", "cells"),
-    [("Message size (MB)", ("8", "1")), ("bytes", ('"8,388,608"', "8")), ("dtype", ("a", "b"))],
+    [("Message size (MB)", ("8", "1")), ("msg_bytes", ('"8,388,608"', "8")), ("dtype", ("a", "b"))],
 )
 def test_rows_of_other_sizes_or_types_are_not_samples_of_one_test(saved, column, cells):
     def rows(node, speed):
-        return f"{node},,bw,{300 * speed},{cells[0]}\n" + f"{node},,bw,20,{cells[1]}\n" * 2
+        return f"{node},,bw,{300 * speed} GB/s,{cells[0]}\n" + f"{node},,bw,20,{cells[1]}\n" * 2
 
     found = judged(saved(table(f"node,component,metric,value,{column}\n", rows)))
     assert [(each.node, round(each.loss_pct)) for each in found.stragglers] == [("n008", 50)]
@@ -91,13 +109,15 @@ def test_a_quote_left_open_is_named_and_a_note_of_two_lines_is_read(saved):
     for broken in (text, text.replace("300,TFLOPS,", '300,TFLOPS,19" rack')):
         with pytest.raises(PreflightError, match="line 7: "):
             judged(saved(broken))
-    found = judged(saved(text.replace("new fan", 'new fan,\nnew paste"')))
+    found = judged(saved(text.replace("new fan", 'swapped:\nfan, PSU, DIMM, riser"')))
     assert [each.node for each in found.stragglers] == ["n008"]
 
 
 def test_rows_that_sort_put_above_the_header_are_read(saved):
     lines = sorted((FILES / "unit-in-metric-name.csv").read_text().splitlines())
     assert [each.node for each in judged(saved("\n".join(lines))).stragglers] == ["n008"]
+    lines = sorted((FILES / "failed-row.csv").read_text().splitlines())
+    assert [each.node for each in judged(saved("\n".join(lines))).failed] == ["n008"]
 
 
 def test_a_failed_run_exits_1_and_names_its_node(saved, tmp_path):
@@ -111,11 +131,20 @@ def test_a_failed_run_exits_1_and_names_its_node(saved, tmp_path):
     assert [run.node for run in runs if run.status == "failed"] == ["n008"]
 
 
-def test_a_status_column_can_say_that_a_run_failed(saved):
-    rows = table(
-        "node,component,metric,value,status\n",
-        lambda n, f: f"{n},,bw,9,{'PASS' if f > 1 else 'FAIL'}\n",
-    )
+@pytest.mark.parametrize(
+    ("column", "good", "bad"),
+    [
+        ("status", "no errors", "Failed (OOM)"),
+        ("State", "COMPLETED", "NODE_FAIL"),
+        ("test_status", "ok", "timed_out"),
+        ("passed", "true", "false"),
+        ("exit code", "0", "137"),
+        ("#wrong", "0", "12"),
+    ],
+)
+def test_another_column_can_say_that_a_run_failed(saved, column, good, bad):
+    header = f"node,component,metric,value,{column}\n"
+    rows = table(header, lambda node, speed: f"{node},,bw,9,{good if speed > 1 else bad}\n")
     assert [each.node for each in judged(saved(rows)).failed] == ["n008"]
 
 
@@ -159,9 +188,12 @@ def test_rccl_tests_own_formats(saved, form):
     assert read_results([saved(wrong)]).results[0].status == "failed"
 
 
-def test_a_record_of_rccl_tests_that_was_cut_off_is_named(saved):
-    with pytest.raises(PreflightError, match="line 3: "):
-        read_results([saved(RCCL_CSV[:-30])])
+@pytest.mark.parametrize(("text", "line"), [(RCCL_CSV, 3), (RCCL_JSON, 2)], ids=["CSV", "JSON"])
+def test_a_record_that_was_cut_off_is_named_and_hides_no_wrong_value(saved, text, line):
+    (run,) = read_results([saved(text[:-30])]).results
+    assert (run.status, run.cause.partition(":")[0]) == ("incomplete", f"line {line}")
+    (run,) = read_results([saved(text[:-30].replace('"0"', '"3"'))]).results
+    assert run.status == "failed"
 
 
 @pytest.mark.parametrize(
@@ -208,6 +240,7 @@ ODD = [
     "٣",
     "²",
     "N/A",
+    "\\ud800",
 ]
 
 

@@ -46,7 +46,7 @@ def values(brought):
     ]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
 @pytest.mark.parametrize("way", SAVED)
 def test_however_it_was_saved_it_reads_the_same(read, way, encoding):
     assert values(read(SAVED[way], encoding=encoding)) == [

@@ -41,7 +41,9 @@ from preflight.tomlfile import tomllib
 FILES = ("pcie", "amdgpu", "nvidia", "nic", "storage", "host")
 PROCESS = r"pid=[^,]*, (?:name=.{0,15}, )?|\(pid \d+\): ?|\[pid:\d+\]|(?<=INFO: task ).{0,32}:\d+ "
 _NO_PROCESS = r"(?!\b(?:[Pp]roc(?:ess)?|[Cc]omm|pid|PID|task|thread|client|name)\b)"
+COMPLAINT = r"(?:[Ff]ail|ERROR|[Ee]rror|timeout|timed out|[Uu]nable|\bhang|stuck)"
 FRAGMENTS = {
+    "complaint": COMPLAINT,
     "pci": r"(?P<part>[0-9a-fA-F]{4,8}:[0-9a-fA-F]{2}:[0-9a-fA-F]{2}(?:\.[0-7])?)",
     "process": f"(?:{PROCESS})?",
     "text": f"(?:{_NO_PROCESS}.){{1,160}}",  # up to whatever introduces a process's name
@@ -60,7 +62,7 @@ class Severity(Enum):
     NOISE = "noise"  # warns only when it keeps coming
     UNKNOWN = "unknown"  # any other message of that driver; likewise, but it takes more of them
     JOB = "job"  # an application's doing, which is listed but is no problem
-    HARMLESS = "harmless"  # not listed, though it may end what names it in `until`
+    HARMLESS = "harmless"  # not even listed
     DETAIL = "detail"  # says more about the line before it
     BOOT = "boot"
 
@@ -108,6 +110,12 @@ class Driver:
 def drivers() -> tuple[Driver, ...]:
     files = (Path(__file__).with_name(f"{name}.toml").read_text("utf-8") for name in FILES)
     return tuple(driver for text in files for driver in _drivers_in(tomllib.loads(text)))
+
+
+@cache
+def recoveries() -> frozenset[str]:
+    """Return the meanings of the lines that end an event."""
+    return frozenset(end for driver in drivers() for rule in driver.rules for end in rule.until)
 
 
 def _drivers_in(file: dict[str, Any]) -> Iterator[Driver]:
