@@ -20,7 +20,9 @@ _A_TIME = re.compile(
     r"[num\N{GREEK SMALL LETTER MU}]s(?:ecs?)?|(?:nano|micro|milli)seconds?|(?:run|wall|step)?time"
     r"|lat|latency|duration|elapsed|delay|rtt|ttft"
 )
-_A_RATE = re.compile(r"\w*(?:bw|flops?|bps)|[kmgt]i?bs|bandwidth|throughput|iops")
+_A_RATE = re.compile(
+    r"\w*(?:bw|flops?|bps)|[kmgt]i?bs|bandwidth|throughput|iops|speedup|efficiency"
+)
 
 
 class Scale(NamedTuple):

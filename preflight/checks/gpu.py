@@ -131,7 +131,8 @@ def responsive(gpus: list[Gpu], node: Node, *, reset_seconds: float = 120) -> Ou
         if longest >= reset_seconds:
             return fail(f"{seen} for {duration(longest)}, expected a few seconds", _UNWEDGE)
         return warn(f"{seen}, expected to be running", "The kernel log says why it was reset.")
-    if silent := [gpu.address for gpu in gpus if _is_silent(vitals(gpu, node.facts))]:
+    physical = (gpu for gpu in gpus if not gpu.is_virtual)
+    if silent := [gpu.address for gpu in physical if _is_silent(vitals(gpu, node.facts))]:
         return fail(f"no sensor of {', '.join(silent)} answers, expected readings", _UNWEDGE)
     for gpu in gpus:
         need(vitals(gpu, node.facts).busy_pct)

@@ -11,7 +11,7 @@ _CHANNEL = re.compile(r"NCCL INFO .*\[(?:send|receive)\] via NET/([^/\s][^/]*)/\
 _WARNING = re.compile(r"NCCL WARN (\S.*)")
 # It warns of the host's settings as it starts, on good links and bad alike.
 _ADVICE = re.compile(
-    r"iommu=pt|NUMA auto balancing|HSA_(?!STATUS)|can lead to|recommend|performance"
+    r"iommu=pt|NUMA auto balancing|HSA_(?!STATUS)|can lead to|recommend"
     r"|MSCCL|NET/Plugin|DMA_?BUF|kernel conf|LL cutoff|[Uu]nknown (?:GPU|arch)|deprecated"
 )
 _OF_THE_NETWORK = re.compile(r"NET/|ibv_|[Ss]ocket")

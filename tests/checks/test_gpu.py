@@ -270,3 +270,5 @@ def test_a_gpu_whose_sensors_have_all_gone_silent_is_not_responsive(node, silent
     hwmon = f"/sys/bus/pci/devices/{gpu_address(3)}/hwmon/hwmon0"
     node.write(hwmon, {f"{sensor}_input": b"" for sensor in silent})
     assert only(inspect(node), "gpu.responsive").status.value == status
+    node.write(f"/sys/bus/pci/devices/{gpu_address(3)}", {"device": "0x74b5"})  # now a VF
+    assert only(inspect(node), "gpu.responsive").status.value == "pass"

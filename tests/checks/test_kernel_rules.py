@@ -76,7 +76,7 @@ def test_every_rule_has_a_source_and_those_that_can_warn_have_a_remedy():
             assert rule.source, rule.meaning
             assert bool(rule.remedy) == (rule.severity in can_warn), rule.meaning
             assert set(rule.until) <= {other.meaning for other in RULES}
-            assert rule.unless_after in {None, *(other.meaning for other in driver.rules)}
+            assert rule.unless_after in {None, *(other.meaning for other in RULES)}
 
 
 def test_no_process_name_makes_a_fatal_line():
@@ -158,6 +158,9 @@ def test_the_unknown_message_is_quoted_without_a_process_name(node):
         "XFS (dm-3): (0x6) detected at xfs_fs_goingdown+0x1/0x9.  Shutting down filesystem.",
         "EXT4-fs (loop0): Remounting filesystem read-only",
         "Buffer I/O error on dev sr0, logical block 0, async page read",
+        "amdgpu: Failed to validate PT BOs",
+        "[drm:amdgpu_gem_va_ioctl [amdgpu]] *ERROR* Couldn't update BO_VA (-12)",
+        "infiniband mlx5_0: qp_err:346:(pid 1): mlx5_0/1: QP 12 error: local protection error",
         "traps: a[77] general protection fault ip:1 sp:2 error:0 in a[1+2]",
     ],
 )
@@ -185,14 +188,15 @@ def test_a_dead_drive_fails_at_once_and_for_as_long_as_it_is_dead(node):
     assert only(agent.inspect(["kernel"]), "kernel.storage").status.value == "warn"
 
 
-def test_a_mirror_that_loses_a_drive_only_warns():
-    assert live(
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_mirror_that_loses_a_drive_only_warns(order):
+    lines = [
         "nvme nvme1: Disabling device after reset failure: -19",
         "md/raid1:md0: Disk failure on nvme1n1p2, disabling device.\\x0a"
         "md/raid1:md0: Operation continuing on 1 devices.",
-        "eth0: renamed",
-        step=9 * HOUR,
-    ) == {("storage", "nvme1"): "warn"}
+    ]
+    assert live(*lines[::order], step=1) == {("storage", "nvme1"): "warn"}
+    assert live(*lines, "eth0: renamed", step=9 * HOUR) == {("storage", "nvme1"): "warn"}
 
 
 def test_an_unknown_complaint_counts_in_a_log_without_times():

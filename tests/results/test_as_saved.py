@@ -60,7 +60,7 @@ def test_the_slow_node_is_found(name):
         ),
         ("lower", "p99_latency|elapsed|duration_s|time_per_token|allreduce_us|runtime"),
         ("higher", "tokens_per_sec|tokens/s|busbw_min|gemm_tflops|tokens per ms|ns_per_day"),
-        ("higher", "low_latency_dispatch_GBs|iops_30sec"),
+        ("higher", "low_latency_dispatch_GBs|iops_30sec|step_time_speedup"),
         ("lower", "bw_test_time_s|ib_write_bw_elapsed"),
     ],
 )
