@@ -146,14 +146,16 @@ def _gpu_count(node: Node) -> int:
 def _candidates(node: Node) -> list[Port]:
     """The ports that may be rails, up or down.
 
-    Where each GPU has a port on its PCIe switch, ports elsewhere are left out unless they are
-    faster, and so are dual-port cards beside them. On a DGX those are for storage.
+    Where each GPU has a port on its PCIe switch, ports on no switch are left out unless they are
+    faster, and so are dual-port cards on one. On a DGX those are for storage. A switch with no GPU
+    may have lost it, so its port stays.
     """
     ports, gpus, switch_above = _selected(node), known(node.facts.gpus), node.facts.switch_above
     switches = Counter(switch_above(gpu.address) for gpu in (gpus.devices if gpus else []))
     on_card = Counter(str(port.nic.address)[:-1] for port in ports)
     kept = {p.name for p in ports if not switches or _is_spelt_out(p, _site_list(node))}
-    for switch, count in switches.items():
+    for switch in {*switches, *(switch_above(port.nic.address) for port in ports)}:
+        count = switches[switch]
         beside = [port for port in ports if switch and switch_above(port.nic.address) == switch]
         if len(beside) < count:
             return ports

@@ -179,5 +179,11 @@ def test_many_files_at_random(healthy, seed):
         # With all three of its counters gone, a hop looks like one that has none.
         counters = [f for f in damages if f.endswith("aer_dev_fatal")]
         damages |= dict.fromkeys(counters, "emptied")
+        for file, how in list(damages.items()):
+            folder, _, name = file.rpartition("/")
+            if name == "cpulist" and how == "emptied":  # a node with no CPUs needs no memory
+                damages.pop(f"{folder}/meminfo", None)
+            if name == "temp2_input" and f"{folder}/temp3_input" in damages:
+                damages.pop(f"{folder}/power1_input", None)  # a GPU with no sensor left does fail
         passing = check_damaged(node, generator.choice(profiles), damages, generator)
         assert passing.intersection(must_not_pass(damages, files)) == set(), damages

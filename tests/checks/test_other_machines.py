@@ -106,6 +106,11 @@ def test_a_dgxs_storage_ports_and_a_b200s_switch_management_ports_are_no_rails(t
     assert rails(nics.seen_by_checks(alone)) == []
 
 
+def test_a_rail_stays_one_when_its_gpu_leaves_the_bus(node):
+    node.path(f"/sys/bus/pci/devices/{gpu_address(2)}").unlink()
+    assert "ionic_2" in [port.name for port in rails(nics.seen_by_checks(node))]
+
+
 def test_ports_beside_the_gpus_do_not_displace_faster_ones_elsewhere(tmp_path):
     node = make_hgx_h100_node(tmp_path)
     for slot in range(8):
