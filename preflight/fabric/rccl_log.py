@@ -28,10 +28,8 @@ class RcclLog:
             self.network = clip(found[1], 64)
             self.is_gpu_direct |= "/GDRDMA" in found[0]
         elif (found := _WARNING.search(line)) and not _ADVICE.search(found[1]):
-            is_nearer = _OF_THE_NETWORK.search(found[1]) and not _OF_THE_NETWORK.search(
-                self.warning
-            )
-            if is_nearer or not self.warning:
+            is_network, was_network = map(_OF_THE_NETWORK.search, (found[1], self.warning))
+            if not self.warning or (is_network and not was_network):
                 self.warning = clip(found[1], 500)
 
     @property

@@ -17,10 +17,8 @@ LOG_CLOCK = "kernel log clock"
 
 
 def with_kernel_log(machine: Machine, path: Path) -> Machine:
-    from preflight.text import (
-        MOST_LINES,
-        decode,
-    )  # every check imports this module, and few need that one
+    # Every check imports this module, and few need a decoder.
+    from preflight.text import MOST_LINES, decode
 
     log = read_file(str(path), KERNEL_LOG)
     if isinstance(log, Gap):

@@ -97,9 +97,8 @@ class TableReader:
                 if by_name(metric)
                 else "give --lower-is-better"
             )
-            self._notes[f"For {metric}, {better} was taken to be better. If it is not, {fix}."] = (
-                None
-            )
+            note = f"For {metric}, {better} was taken to be better. If it is not, {fix}."
+            self._notes[note] = None
         return better
 
     def _subject(self, row: Cells) -> tuple[Hosts, str, str]:

@@ -78,16 +78,14 @@ def _slow_rails(rails: list[RailEvidence]) -> Iterator[Culprit]:
         best, slow_below = max((each.typical_gbs, each.slow_below_gbs) for each in alike)
         if gbs < min((1 - MAX_MARGIN) * best, slow_below):
             nodes, loss_pct = evidence.run.present_on(rail), 100 * (1 - gbs / best)
+            remedy = "Check that rail's switches, or with only two nodes its NIC at either end."
+            if not rail.link_gbps:
+                remedy += " Its link rate is not known, and may be lower by design."
             yield _fabric(
                 [Charge(evidence, range(len(evidence.tests)))],
                 f"rail {rail.name} is {loss_pct:.0f}% slower than the best rail, for every pair "
                 f"({gbs:.3g} against {best:.3g} GB/s)",
-                "Check that rail's switches, or with only two nodes its NIC at either end."
-                + (
-                    ""
-                    if rail.link_gbps
-                    else " Its link rate is not known, and may be lower by design."
-                ),
+                remedy,
                 hostlist.fold(nodes),
                 component=rail.name,
                 **_against(gbs, best) | {"bad_tests": len(evidence.tests)},
