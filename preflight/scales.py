@@ -71,8 +71,11 @@ def by_name(metric: str) -> Better | None:
     return None
 
 
-def directed(measurement: Measurement) -> Measurement:
-    """Where a measurement does not say which way is better, its unit does."""
+def directed(
+    measurement: Measurement, lower_is_better: bool = False, metric: str = ""
+) -> Measurement:
+    """Where a measurement does not say which way is better, its unit does, or else `metric`."""
     if "better" in measurement.model_fields_set:
         return measurement
-    return measurement.model_copy(update={"better": better_of(measurement.unit)})
+    better = better_of(measurement.unit, lower_is_better, metric)
+    return measurement.model_copy(update={"better": better})

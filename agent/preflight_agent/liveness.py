@@ -60,8 +60,9 @@ class Liveness:
 
     def _test_suspects(self, look: Look) -> None:
         """No job waits for this test, since a job can cause such a line on a healthy GPU."""
-        lines = self._untested_lines(look)
-        if lines and time.monotonic() >= self._suspects_at and not self._agent.why_no_test():
+        if time.monotonic() < self._suspects_at:
+            return
+        if (lines := self._untested_lines(look)) and not self._agent.why_no_test():
             self._start(look, dict.fromkeys(gpu for gpu in lines if _is_ready(gpu, look)))
 
     def _untested_lines(self, look: Look) -> dict[str, int]:

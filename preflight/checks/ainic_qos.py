@@ -87,7 +87,7 @@ def traffic_class(card: RailCard | None, node: Node) -> Outcome:
     if not qos.lossless:
         raise NotApplicableError("the card has no lossless priority")
     if (forced := card.told.data_dscp) is not None:
-        return _forced(forced, card, node)
+        return _forced(forced, qos, card, node)
     if (stated := node.profile.ainic.traffic_class) is not None:
         if problem := lossy_because(stated, qos):
             return fail(f"traffic class {stated} {problem}", _remedy(qos))
@@ -101,11 +101,11 @@ def traffic_class(card: RailCard | None, node: Node) -> Outcome:
     return ok(f"{classes[-1][0]} is lossless") if classes else _agreement(card, qos)
 
 
-def _forced(dscp: int, card: RailCard, node: Node) -> Outcome:
+def _forced(dscp: int, qos: Qos, card: RailCard, node: Node) -> Outcome:
     """The card's own class for data replaces whichever a job asks for."""
-    if not (problem := lossy_because(dscp << 2, need(card.told.qos))):
+    if not (problem := lossy_because(dscp << 2, qos)):
         return ok(f"the card gives all data DSCP {dscp}, which is lossless")
-    wanted, lossless = node.profile.ainic, min(need(card.told.qos).lossless_dscps, default=0) << 2
+    wanted, lossless = node.profile.ainic, min(qos.lossless_dscps, default=0) << 2
     is_sure = wanted.pfc or wanted.traffic_class is not None or _works_on_most(lossless, card)
     return (fail if is_sure else warn)(
         f"the class that the card forces on all data {problem}",

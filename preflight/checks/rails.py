@@ -165,6 +165,7 @@ def _candidates(node: Node) -> list[Port]:
     return [p for p in ports if p.name in kept] if fastest and fastest.name in kept else ports
 
 
+@once_per_node
 def _selected(node: Node) -> list[Port]:
     ports = [port for port in need(node.facts.rdma).ports if not port.manages_nvswitch]
     site = _site_list(node)
@@ -172,6 +173,7 @@ def _selected(node: Node) -> list[Port]:
     return selected or ports  # a list that selects nothing is a mistake, and no evidence
 
 
+@once_per_node
 def _site_list(node: Node) -> DeviceList | None:
     """A user's own NCCL_IB_HCA may neither drain a node nor hide a dead rail."""
     settings = need(node.facts.rdma).settings.readable("NCCL_IB_HCA")

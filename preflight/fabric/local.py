@@ -7,6 +7,7 @@ import socket
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import psutil
 
@@ -55,7 +56,7 @@ class Local:
         gpus = known(self.node.facts.gpus)
         return gpus.devices if gpus else []
 
-    @property
+    @cached_property
     def ports(self) -> dict[str, list[Port]]:
         """What a worker can be held to, by name and in PCI order. That is usually one port.
 
@@ -63,10 +64,8 @@ class Local:
         """
         rdma, together = known(self.node.facts.rdma), defaultdict(list)
         for port in sorted(rdma.ports if rdma else [], key=lambda port: port.nic.address or ""):
-            is_efa = port.nic.driver == "efa"
-            together[
-                self.node.facts.switch_above(port.nic.address) if is_efa else port.name
-            ].append(port)
+            switch = self.node.facts.switch_above(port.nic.address)
+            together[switch if port.nic.driver == "efa" else port.name].append(port)
         return {clip("+".join(p.name for p in ports)): ports for ports in together.values()}
 
     def devices(self) -> list[Device]:

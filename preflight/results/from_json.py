@@ -10,11 +10,11 @@ from pydantic import ValidationError
 
 from preflight.bench.logs.run import RunStatus
 from preflight.errors import PreflightError
-from preflight.model import Measurement, Report, Status, clip
+from preflight.model import Report, Status, clip
 from preflight.results.from_logs import results_of
 from preflight.results.rccl_records import is_record, read_records
 from preflight.results.result import NotResultsError, Result, Source
-from preflight.scales import better_of
+from preflight.scales import directed
 
 MOST_OBJECTS = 1_000_000
 
@@ -68,12 +68,6 @@ def _report(line: int, value: dict[str, Any]) -> Report:
         raise PreflightError(f"line {line}: not a valid report: {where}: {first['msg']}") from error
 
 
-def _directed(measured: Measurement, lower_is_better: bool) -> Measurement:
-    if "better" in measured.model_fields_set:
-        return measured
-    return measured.but(better=better_of(measured.unit, lower_is_better, measured.metric))
-
-
 def _result(source: Source, report: Report, lower_is_better: bool) -> Result:
     invalid = [
         finding
@@ -90,7 +84,7 @@ def _result(source: Source, report: Report, lower_is_better: bool) -> Result:
         id=report.id,
         time=report.time,
         node=report.node,
-        measurements=[_directed(each, lower_is_better) for each in report.measurements],
+        measurements=[directed(each, lower_is_better, each.metric) for each in report.measurements],
         inventory=report.inventory,
         status=status,
         cause=clip(cause) or ("" if report.measurements else "the report has no measurement"),

@@ -73,10 +73,11 @@ def _entry(line: int, fields: dict[str, str]) -> tuple[tuple[str, int, int], _En
         per_rank = _number(fields.get("gpusperrank") or fields["gpus"])
         ranks = min(int(per_rank * _number(fields.get("ranks", "1"))), 2**50)
         run = spelt(fields["name"]), ranks, int(_number(fields.get("nodes", "1")))
-        work = unusual_work(fields["type"], fields["redop"] or "none", in_place=True)
+        is_in_place = _number(fields["inplace"]) > 0
+        work = unusual_work(fields["type"], fields["redop"] or "none", is_in_place)
         row = Row(int(_number(fields["size"])), _number(fields["busbw"], min), None, work)
         is_wrong = fields["wrong"].upper() != "N/A" and _number(fields["wrong"]) > 0
-        return run, _Entry(row, _number(fields["inplace"]) > 0, is_wrong)
+        return run, _Entry(row, is_in_place, is_wrong)
     except KeyError as error:
         raise PreflightError(f"line {line}: this record of rccl-tests has no {error}") from error
     except ValueError as error:
@@ -95,16 +96,14 @@ def _number(text: str, choose: Callable[[list[float]], float] = max) -> float:
 
 
 def _run(collective: str, ranks: int, nodes: int, entries: list[_Entry], trouble: str) -> LoggedRun:
-    in_place = [each.row for each in entries if each.is_in_place]
-    placement = ("placement", "out-of-place")
-    others = [each.row._replace(work=(*each.row.work, placement)) for each in entries]
+    rows = [each.row for each in entries if each.is_in_place] or [each.row for each in entries]
     is_wrong, trouble = any(each.is_wrong for each in entries), trouble or ONE_RANK * (ranks < 2)
     return LoggedRun(
         tool="rccl-tests",
         metric=f"{collective}.busbw",
         status="failed" if is_wrong else "incomplete" if trouble else "ok",
         cause="it computed wrong values" if is_wrong else trouble,
-        rows=[] if ranks < 2 else in_place or others,
+        rows=[] if ranks < 2 else rows,
         # Without a count of nodes, the file's name may tell which pair it was.
         params={"ranks": ranks} | ({} if nodes == 2 else {"nodes": nodes}),
         spans_nodes=nodes > 1,
