@@ -86,7 +86,7 @@ def traffic_class(card: RailCard | None, node: Node) -> Outcome:
     qos = need(card.told.qos)
     if not qos.lossless:
         raise NotApplicableError("the card has no lossless priority")
-    if (forced := card.told.data_dscp) is not None:
+    if (forced := need(card.told.data_dscp)) is not None:
         return _forced(forced, qos, card, node)
     if (stated := node.profile.ainic.traffic_class) is not None:
         if problem := lossy_because(stated, qos):
@@ -125,7 +125,8 @@ def lossy_because(traffic_class: int, qos: Qos) -> str | None:
 
 def _works_on_most(traffic_class: int, card: RailCard) -> bool:
     def works(other: Card) -> bool:
-        used = traffic_class if other.data_dscp is None else other.data_dscp << 2
+        forced = need(other.data_dscp)
+        used = traffic_class if forced is None else forced << 2
         return not lossy_because(used, need(other.qos))
 
     return card.is_odd_one_out(works)

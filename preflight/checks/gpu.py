@@ -97,7 +97,7 @@ def driver(gpu: Gpu, node: Node) -> Outcome:
         found = vitals(gpu, node.facts)
         if found.lost:
             return fail(f"NVML says '{found.lost}', expected a working GPU", _UNWEDGE)
-        if action := known(found.recovery):
+        if action := need(found.recovery):
             return fail(f"the driver asks for {action}, expected nothing", _UNWEDGE)
         need(found.vram_total)
         return ok("bound to nvidia and known to NVML")

@@ -20,8 +20,9 @@ def slingshot(interface: Interface, node: Node) -> Outcome:
     )
     if (state := need(interface.state)) not in ("up", "unknown"):
         return fail(f"is {state}, expected up", remedy)
-    gbps = (known(interface.megabits) or 0) / 1000
+    stated = node.profile.rdma.rate_gbps
+    gbps = (need(interface.megabits) if stated else known(interface.megabits) or 0) / 1000
     fastest = max(known(other.megabits) or 0 for other in each_interface(node).values()) / 1000
-    if 0 < gbps < (expected := node.profile.rdma.rate_gbps or fastest):
+    if 0 < gbps < (expected := stated or fastest):
         return fail(f"runs at {gbps:g} Gb/s, expected {expected:g}", remedy)
     return ok(f"is {state}")

@@ -21,7 +21,7 @@ from preflight.probes.nicctl_formats import (
     parse_tool_version,
     parse_uplinks,
 )
-from preflight.readings import Gap, GapError, Reading, is_absent, known, need, parsed
+from preflight.readings import Gap, GapError, Reading, is_absent, need, parsed
 
 T = TypeVar("T")
 
@@ -38,7 +38,7 @@ class Card:
     line_errors: Reading[LineErrors]
     qos: Reading[Qos]
     dcqcn: Reading[Dcqcn]
-    data_dscp: int | None  # None also from a nicctl that has no purposes
+    data_dscp: Reading[int | None]  # None also from a nicctl that has no purposes
 
 
 def probe_nicctl(machine: Machine) -> dict[str, Card]:
@@ -59,10 +59,15 @@ def probe_nicctl(machine: Machine) -> dict[str, Card]:
             line_errors=errors(card_id),
             qos=qos(card_id),
             dcqcn=dcqcn(card_id),
-            data_dscp=known(purposes(card_id)),
+            data_dscp=_unless_refused(purposes(card_id)),
         )
         for card_id, card in cards.items()
     }
+
+
+def _unless_refused(reading: Reading[int | None]) -> Reading[int | None]:
+    """An older nicctl refuses what it does not know. One that hangs has told nothing."""
+    return None if isinstance(reading, Gap) and reading.kind != "hung" else reading
 
 
 class _Tool:

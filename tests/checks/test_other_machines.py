@@ -72,6 +72,8 @@ def test_a_slingshot_link_that_is_down_or_slow_fails(tmp_path, files):
         ({"fabric": [2, 0]}, "gpu.fabric", "fail"),
         ({"fabric": [3, 10]}, "gpu.fabric", "fail"),
         ({"recovery": 1}, "gpu.driver", "fail"),
+        ({"recovery": 99}, "gpu.driver", "unknown"),
+        ({"recovery": {"error": "Unknown Error"}}, "gpu.driver", "unknown"),
         ({"link_errors": 10**8}, "gpu.nvlink_errors", "warn"),
     ],
 )
@@ -119,6 +121,14 @@ def test_ports_beside_the_gpus_do_not_displace_faster_ones_elsewhere(tmp_path):
     assert {f"far_{n}" for n in range(8)} <= {p.name for p in rails(nics.seen_by_checks(node))}
 
 
+def test_a_slingshot_speed_that_the_profile_states_must_be_read(tmp_path):
+    node = make_mi300a_node(tmp_path)
+    node.write("/sys/class/net/hsn3", {"speed": b""})
+    assert problems(inspect(node)) == {}
+    found = problems(inspect(node, rdma={"rate_gbps": 200}))
+    assert found == {("rdma.slingshot", "hsn3"): "unknown"}
+
+
 def test_a_slingshot_card_without_its_interface_fails(tmp_path):
     node = make_mi300a_node(tmp_path)
     shutil.rmtree(node.path("/sys/class/net/hsn3").resolve().parent)
@@ -158,4 +168,12 @@ def test_a_class_that_the_card_forces_replaces_the_jobs(
     nics.set_cards(node, slots, forced_dscp=forced)
     found = problems(nics.inspect(node))
     assert list(found.values()) == statuses_seen
+    assert {check for check, _ in found} <= {"ainic.traffic_class"}
+
+
+@pytest.mark.parametrize(("code", "expected"), [(1, []), (None, ["unknown"] * 8)])
+def test_a_nicctl_may_refuse_to_tell_a_forced_class_but_not_hang(node, code, expected):
+    node.command("nicctl show qos dscp-to-purpose", "", code)
+    found = problems(nics.inspect(node))
+    assert list(found.values()) == expected
     assert {check for check, _ in found} <= {"ainic.traffic_class"}
