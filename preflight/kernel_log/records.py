@@ -16,7 +16,12 @@ NAMED_DATE = (
     rf"(?<![^\s\[>:])(?P<month>[^\s\[\]>:]{{1,12}}) +(?P<day>\d\d?) {_CLOCK}"
     r"(?:(?: [A-Z]+)? (?P<year>\d{4})(?=\]|$))?"
 )
-_MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
+# How each begins in English, German, French, Spanish, Italian, Portuguese, Dutch and Russian.
+_MONTHS = re.compile(
+    r"(?:(jan|ene|gen|янв)|(f[eé][bv]|фев)|(m[aä]r|mr[tz]|мар)|(a[bp]r|avri?|апр)|(ma[gijy]|mei|ма[йя])"
+    r"|(jui?n|giu|июн)|(jui?l|lug|июл)|(aug|ago|aoû|авг)|(se[pt]|сен)|(o[cktu]t|окт)|(nov|ноя)"
+    r"|(d[eéi][cz]|дек))\w?\.?"
+)
 _LEAP_YEAR, _YEAR_SECONDS = 2000, 366 * 86400
 SINCE_BOOT, _DATED, _NO_YEAR = "since boot", "dated", "no year"
 
@@ -60,7 +65,7 @@ def from_kmsg(line: str) -> Record | None:
 
 
 def _time_of(stamp: str) -> tuple[str, float] | None:
-    """A month in another language is a clock of its own, whose lines compare with no others."""
+    """A month that is not known is a clock of its own, whose lines compare with no others."""
     if re.fullmatch(r"[0-9]{1,20}[.,][0-9]{1,9}", stamp):
         return SINCE_BOOT, float(stamp.replace(",", "."))
     if not (date := re.match(ISO_DATE, stamp) or re.match(NAMED_DATE, stamp)):
@@ -68,8 +73,8 @@ def _time_of(stamp: str) -> tuple[str, float] | None:
     clock, month, name = _DATED if date["year"] else _NO_YEAR, 1, date["month"].lower()
     if number := re.match(r"\d+", name):
         month = int(number[0])
-    elif name in _MONTHS:
-        month = _MONTHS.index(name) + 1
+    elif named := _MONTHS.fullmatch(name):
+        month = named.lastindex or 1
     else:
         clock = name
     year, day = int(date["year"] or _LEAP_YEAR), int(date["day"])

@@ -48,6 +48,7 @@ _STAMPS = [
 _HOST = re.compile(
     r".*(?<!\S)([\w.-]+) kernel\b"  # syslog
     r"| *(?!kern)([\w.-]+): "  # pdsh, srun
+    r"|\[\d+,(\d+)\]<stdout>"  # mpirun
     r"|[\[ ]*(?!kern)([A-Za-z][\w./-]*)[\]:|\s]+\["  # grep -r, and others
 )
 # What dshbak, tail and ansible put above each host's lines.

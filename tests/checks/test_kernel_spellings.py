@@ -1,5 +1,6 @@
 import json
 from contextlib import suppress
+from itertools import pairwise
 
 import pytest
 from hypothesis import given, settings
@@ -177,6 +178,10 @@ BOOT, FATAL, EARLIER = "Linux version 6.8.0", {("host", "node"): "fail"}, {("hos
         ([f'{{"log": "[9.000000] {FAULT}", "stream": "stdout"}}'], FATAL),
         ([f"[8.000000] one line's end was lost<br>[9.000000] {FAULT}\\n[9.100000] a"], FATAL),
         ([f"n1.log:[9.000000] {FAULT}", f"n2.log:[0.000000] {BOOT}"], {("host", "n1.log"): "fail"}),
+        (
+            [f"[1,0]<stdout>:[9.000000] {FAULT}", f"[1,1]<stdout>:[0.000000] {BOOT}"],
+            {("host", "0"): "fail"},
+        ),
         (["==> a <==", f"[9.000000] {FAULT}", "==> b <==", BOOT], {("host", "a"): "fail"}),
         (
             [
@@ -190,6 +195,24 @@ BOOT, FATAL, EARLIER = "Linux version 6.8.0", {("host", "node"): "fail"}, {("hos
 )
 def test_order_boots_and_hosts(lines, expected):
     assert findings_of("\n".join(lines)) == expected
+
+
+@pytest.mark.parametrize(
+    "months",
+    [
+        "Jan Feb Mär Apr Mai Jun Jul Aug Sep Okt Nov Dez",
+        "janv. févr. mars avril mai juin juil. août sept. oct. nov. déc.",
+        "ene feb mar abr may jun jul ago sep oct nov dic",
+        "gen feb mar apr mag giu lug ago set ott nov dic",
+        "jan fev mar abr mai jun jul ago set out nov dez",
+        "jan feb mrt apr mei jun jul aug sep okt nov dec",
+        "янв фев мар апр мая июн июл авг сен окт ноя дек",
+    ],
+)
+def test_a_reversed_log_in_another_language_is_ordered_across_months(months):
+    for earlier, later in pairwise(months.split()):
+        log = f"{later} 01 00:10:00 n1 kernel: {FAULT}\n{earlier} 28 23:00:00 n1 kernel: {BOOT}"
+        assert findings_of(log) == FATAL, later
 
 
 @pytest.mark.parametrize(
