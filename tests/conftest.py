@@ -1,5 +1,10 @@
+import gc
 import os
+import shutil
 import signal
+import subprocess
+from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -16,17 +21,71 @@ settings.load_profile("seeded")
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+MEMORY_FOLDER = "/dev/shm"
+LEFT_OUT = pytest.StashKey[Counter]()
+
+
 def pytest_addoption(parser):
     parser.addoption("--all", action="store_true", help="run slow tests too, and skip none")
 
 
+def pytest_configure(config):
+    """Keeps the quick tier's files in memory, where writing and syncing them costs little."""
+    config.stash[LEFT_OUT] = Counter()
+    if not config.getoption("--all") and _has_room_for_tests(MEMORY_FOLDER):
+        os.environ.setdefault("PYTEST_DEBUG_TEMPROOT", MEMORY_FOLDER)
+
+
+def _has_room_for_tests(folder):
+    """A container's /dev/shm is often small, or forbids running the scripts that tests write."""
+    return (
+        os.access(folder, os.W_OK)
+        and shutil.disk_usage(folder).free > 1 << 30
+        and not os.statvfs(folder).f_flag & os.ST_NOEXEC
+    )
+
+
+@pytest.hookimpl(trylast=True)  # after -k and -m, so that only tests that were asked for count
 def pytest_collection_modifyitems(config, items):
     # The longest files first, or one worker would still be at it when the others are done.
     items.sort(key=lambda item: item.path.parent.name not in ("system", "fabric", "dashboard"))
-    if not config.getoption("--all"):
-        for item in items:
-            if item.get_closest_marker("slow"):
-                item.add_marker(pytest.mark.skip(reason="slow: run scripts/test --all"))
+    if config.getoption("--all"):
+        return
+    slow = [item for item in items if item.get_closest_marker("slow")]
+    items[:] = [item for item in items if not item.get_closest_marker("slow")]
+    config.hook.pytest_deselected(items=slow)
+    config.stash[LEFT_OUT].update(map(_kind_of_slow_test, slow))
+    if hasattr(config, "workeroutput"):  # pytest-xdist collects only in its workers
+        config.workeroutput["left_out"] = dict(config.stash[LEFT_OUT])
+
+
+def _kind_of_slow_test(item):
+    if "postgresql" in item.name or "postgres" in item.fixturenames:
+        return "on PostgreSQL"
+    if item.path.parent.name == "system":
+        return "on Slurm, QEMU or other real services"
+    return "with PyTorch, a browser, real waits or many cases"
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_testnodedown(node):
+    if left_out := getattr(node, "workeroutput", {}).get("left_out"):
+        node.config.stash[LEFT_OUT] = Counter(left_out)
+
+
+def pytest_collection_finish():
+    """Stops the garbage collector from walking all the imported modules again and again."""
+    gc.freeze()
+
+
+def pytest_unconfigure(config):
+    """Ends the output with one line on the tests that were left out."""
+    terminal = config.pluginmanager.get_plugin("terminalreporter")
+    if terminal and (left_out := config.stash.get(LEFT_OUT, None)):
+        kinds = "; ".join(f"{count} {kind}" for kind, count in left_out.most_common())
+        terminal.write_line(
+            f"Left out {left_out.total()} slow tests ({kinds}). To run them: scripts/test --all"
+        )
 
 
 @pytest.hookimpl(wrapper=True)
@@ -50,10 +109,17 @@ def _own_settings(monkeypatch, tmp_path_factory):
     monkeypatch.setenv("PREFLIGHT_STATE_DIR", str(tmp_path_factory.mktemp("state")))
 
 
+@pytest.fixture(scope="session")
+def _node_template(tmp_path_factory):
+    return make_node(tmp_path_factory.mktemp("template") / "n001")
+
+
 @pytest.fixture
-def node(tmp_path):
-    """A healthy, made-up node with eight MI300X GPUs and eight Pollara NICs."""
-    return make_node(tmp_path / "n001")
+def node(tmp_path, _node_template):
+    """A healthy, simulated node with eight MI300X GPUs and eight Pollara NICs."""
+    root = tmp_path.resolve() / "n001"
+    subprocess.run(["cp", "-RPT", _node_template.root, root], check=True)  # faster than Python
+    return replace(_node_template, root=root)
 
 
 @pytest.fixture

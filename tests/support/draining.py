@@ -13,10 +13,9 @@ from preflight_server.draining.permission import decide_for_agent
 from preflight_server.draining.reconciler import Reconciler
 from preflight_server.fleet import Fleet
 from preflight_server.store import audit, uptime
-from preflight_server.store.database import open_database
 from preflight_server.updates.operators import Operator
 from tests.support.reports import busbw, finding, report
-from tests.support.server import database_url
+from tests.support.server import open_test_database
 
 IDLE = frozenset({"IDLE"})
 PORT = "pf:rdma.link ionic_3: fail"
@@ -67,7 +66,7 @@ class Gated(ExitStack):
     def __init__(self, folder, size=4, simulated=False, **settings):
         super().__init__()
         self.now, self.names, self.slurm = 1.8e9, node_names(size), MemorySlurm(node_names(size))
-        self.database = self.enter_context(open_database(database_url(folder)))
+        self.database = self.enter_context(open_test_database(folder))
         self.restart(**settings)
         for name in self.names:
             self.post(name, "pass", simulated=simulated)

@@ -1,6 +1,10 @@
 """The real application on uvicorn, inside the test's process, with a clock that tests move."""
 
+import ssl
+import tempfile
 from contextlib import ExitStack
+from functools import cache
+from pathlib import Path
 
 import httpx
 
@@ -15,18 +19,38 @@ from preflight_server.store.tokens import create_token
 from preflight_server.web.serving import listen, serving
 from tests.support.reports import report_json
 
+# Plain HTTP needs no certificates, and httpx would load all of the system's for each client.
+NO_CERTIFICATES = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+
 
 def database_url(folder):
-    """SQLite, unless the `db` fixture has left word of another database."""
-    word = folder / "database-url"
-    return word.read_text() if word.exists() else f"sqlite:///{folder}/server.db"
+    """Returns a SQLite URL in `folder`, unless the `db` fixture has named another database."""
+    named = folder / "database-url"
+    return named.read_text() if named.exists() else f"sqlite:///{folder}/server.db"
+
+
+def open_test_database(folder):
+    """Opens the folder's database. A new one is copied, which is quicker than migrating it."""
+    url, path = database_url(folder), folder / "server.db"
+    if url == f"sqlite:///{path}" and folder.is_dir() and not path.exists():
+        path.touch(mode=0o600)
+        path.write_bytes(_empty_database())
+    return open_database(url)
+
+
+@cache
+def _empty_database():
+    with tempfile.TemporaryDirectory() as folder:
+        with open_database(f"sqlite:///{folder}/server.db"):
+            pass
+        return Path(folder, "server.db").read_bytes()
 
 
 class Server(ExitStack):
     def __init__(self, folder, anyone_may_read=False, now=1_800_000_000.0, **settings):
         super().__init__()
         self._now = now
-        self.database = self.enter_context(open_database(database_url(folder)))
+        self.database = self.enter_context(open_test_database(folder))
         self.fleet = Fleet(self.database, Settings(**settings), clock=self._tick)
         self._analyst = Analyst(self.fleet)
         app = add_dashboard(create_app(self.fleet, anyone_may_read=anyone_may_read))
@@ -52,7 +76,9 @@ class Server(ExitStack):
 
     def client(self, token=None):
         headers = {"Authorization": f"Bearer {token}"} if token else {}
-        client = httpx.Client(base_url=self.url, headers=headers, trust_env=False, timeout=60)
+        client = httpx.Client(
+            base_url=self.url, headers=headers, trust_env=False, timeout=60, verify=NO_CERTIFICATES
+        )
         return self.enter_context(client)
 
     def post(self, node="n001", **fields):
