@@ -19,7 +19,7 @@ from statistics import median
 from preflight.analysis.allreduce import Curve
 from preflight.analysis.alpha_beta import fit_alpha_beta
 from preflight.bench.logs import read_log
-from preflight.bench.plan import bus_factor
+from preflight.benchmarks import bus_factor
 from preflight.units import MIB, size
 
 sys.path.insert(0, str(Path(__file__).parents[1]))

@@ -15,7 +15,7 @@ from pydantic import (
     model_validator,
 )
 
-from preflight.bench.levels import BENCHMARKS
+from preflight.benchmarks import BENCHMARKS
 from preflight.errors import PreflightError
 from preflight.model import NodeName
 from preflight.tomlfile import Table, read_toml, suggest, validate

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import accumulate
 
-from preflight.bench.plan import bus_factor
+from preflight.benchmarks import bus_factor
 
 
 class Curve:

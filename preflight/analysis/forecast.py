@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 from preflight import hostlist, units
 from preflight.analysis.allreduce import Curve, Group
-from preflight.bench.plan import bus_factor
+from preflight.benchmarks import bus_factor
 from preflight.fabric.verdict import Culprit, Verdict
 from preflight.questions.forecast import AllReduceForecast, SlowestMember
 

@@ -8,31 +8,30 @@ from typing import Any
 
 from preflight.analysis.alpha_beta import fit_alpha_beta
 from preflight.bench.launch import WorkerRun
-from preflight.bench.levels import COLLECTIVES
 from preflight.bench.outcome import Outcome, passed, skipped
-from preflight.bench.plan import Plan, Step, bus_factor
-from preflight.bench.roofline import peak_of
+from preflight.bench.plan import Plan, Step
+from preflight.benchmarks import GpuSetup, bus_factor, spec_of
 from preflight.model import Finding, Measurement, Status, clip
 from preflight.probes.gpu import Gpu
+from preflight.readings import known
+from preflight.scales import scale_of
 from preflight.units import size
 
-WORDS = {
-    "hbm.copy": " read plus written",
-    "hostmem.copy": " read plus written",
-    "hostcopy.h2d": " to the GPU",
-    "hostcopy.d2h": " from it",
-}
+PARTITIONS = {"SPX": 1, "DPX": 2, "TPX": 3, "QPX": 4}
 
 
 def figures_of(step: Step, run: WorkerRun, plan: Plan) -> Outcome:
-    """A series that was cut short is dropped: its last samples may show the fault that ended it."""
+    """Returns the measurements and findings of one step.
+
+    A series that was cut short is dropped: its last samples may show the fault that ended it.
+    """
     series: dict[tuple[str, str, Any], list[float]] = defaultdict(list)
     for sample in run.all("sample", step.name):
         series[sample["part"], sample["metric"], (*sample["params"].items(),)].append(
             sample["rate"]
         )
     started = run.all("started")[0]
-    unit, scale = ("TFLOP/s", 1e12) if step.name == "gemm" else ("GB/s", 1e9)
+    unit, scale = step.spec.unit, scale_of(step.spec.unit).factor
     measurements = [
         Measurement(
             metric=metric,
@@ -47,7 +46,7 @@ def figures_of(step: Step, run: WorkerRun, plan: Plan) -> Outcome:
         for (part, metric, params), rates in sorted(series.items())
         if len(rates) == step.samples
     ]
-    if step.name in COLLECTIVES:
+    if step.spec.is_collective:
         sweep = [_collective(step, measurements[-1])] if measurements else []
         return with_fit(Outcome(sweep, measurements), plan.gpus)
     skips = [skipped(step.check, m["why"], m["part"]) for m in run.all("skipped", step.name)]
@@ -72,16 +71,28 @@ def with_fit(outcome: Outcome, gpus: Sequence[Gpu]) -> Outcome:
     return replace(outcome, findings=findings)
 
 
+def peak_of(measured: Measurement, gpus: Sequence[Gpu]) -> float | None:
+    """Returns the most that the hardware could do, in the measurement's unit, if that is known."""
+    spec, part = spec_of(measured.metric), measured.component.partition(">")[0]
+    if spec is None or not gpus:
+        return None
+    gpu = next((gpu for gpu in gpus if gpu.address == part), gpus[0])
+    partitions = PARTITIONS.get(known(gpu.compute_partition) or "SPX", gpu.spec.cpx_partitions)
+    return spec.peak(GpuSetup(gpu.spec, partitions, len(gpus)))
+
+
 def _own_kind(step: Step, part: str, plan: Plan) -> dict[str, str]:
     """Dies are joined by one, two or four links, so a pair's peers are that pair on other nodes."""
-    is_uneven = step.name == "xgmi" and any(gpu.spec.dies > 1 for gpu in plan.gpus)
+    is_uneven = step.spec.parts == "xgmi_link" and any(gpu.spec.dies > 1 for gpu in plan.gpus)
     return {"link": part} if is_uneven else {}
 
 
 def _backend(step: Step, on_gpus: bool, is_rocm: bool) -> str:
-    if step.name in COLLECTIVES:
+    if step.spec.is_collective:
         return "gloo" if not on_gpus else "rccl" if is_rocm else "nccl"
-    return "cpu" if not on_gpus or step.name == "hostmem" else "rocm" if is_rocm else "cuda"
+    if not on_gpus or step.spec.parts == "numa_node":
+        return "cpu"
+    return "rocm" if is_rocm else "cuda"
 
 
 def _collective(step: Step, largest: Measurement) -> Finding:
@@ -99,7 +110,7 @@ def _each_part(step: Step, measured: Sequence[Measurement], gpus: Sequence[Gpu])
     for each in sorted(measured, key=lambda each: median(each.samples)):
         by_part[each.component].append(each)
     return [
-        passed(step.check, "; ".join(_figure(each, gpus) for each in _in_order(found)), part)
+        passed(step.check, "; ".join(_figure(step, each, gpus) for each in _in_order(found)), part)
         for part, found in by_part.items()
     ]
 
@@ -108,9 +119,9 @@ def _in_order(found: Sequence[Measurement]) -> list[Measurement]:
     return sorted(found, key=lambda each: each.metric, reverse=True)
 
 
-def _figure(measured: Measurement, gpus: Sequence[Gpu]) -> str:
+def _figure(step: Step, measured: Measurement, gpus: Sequence[Gpu]) -> str:
     value = f"{median(measured.samples):.4g} {measured.unit}"
-    return value + WORDS.get(measured.metric, "") + _share(measured, gpus)
+    return f"{value} {step.spec.metrics[measured.metric]}".rstrip() + _share(measured, gpus)
 
 
 def _share(measured: Measurement, gpus: Sequence[Gpu]) -> str:

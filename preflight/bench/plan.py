@@ -5,43 +5,30 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from preflight.bench.levels import BENCHMARKS, COLLECTIVES, QUICK, Level
 from preflight.bench.outcome import skipped, unknown
 from preflight.bench.worker.sizes import sizes_down_from
+from preflight.benchmarks import BENCHMARKS, QUICK, BenchmarkSpec, Level, bus_factor
 from preflight.facts import Facts
 from preflight.hardware import AMD
 from preflight.model import WHOLE_NODE, Finding
 from preflight.probes.gpu import Gpu
 from preflight.probes.rdma import Port
 from preflight.readings import Gap, known, need
-from preflight.units import GIB
 
-USUAL = tuple(name for name in BENCHMARKS if name not in COLLECTIVES[1:])
-USUAL_WITHOUT_GPUS = ("allreduce", "hostmem", "rdma")
 CPU_RANKS = ("cpu0", "cpu1")
-FLOOR_BYTES = 8 * GIB  # the size for which AMD publishes its floors
-
-# Allowances for what is not timed. They are estimates: none was measured on a GPU.
-START_SECONDS = 10  # importing torch, opening the GPUs, and checking the node before and after
-SET_UP_SECONDS = {
-    **dict.fromkeys(COLLECTIVES, 6),
-    "checksum": 2,
-    "hostcopy": 1,
-    "xgmi": 2,
-    "hostmem": 1,
-}
-RAIL_SET_UP_SECONDS = 1
+# An estimate for importing torch, opening the GPUs, and checking the node before and after.
+START_SECONDS = 10
 
 
 @dataclass(frozen=True)
 class Request:
     level: Level = QUICK
-    only: Collection[str] = ()  # by default, the usual ones
+    only: Collection[str] = ()  # if empty, those that run by default
 
 
 @dataclass(frozen=True)
 class Step:
-    """One benchmark. The worker gets these fields."""
+    """One benchmark as planned for this node. The worker gets these fields."""
 
     name: str
     parts: Sequence[str]
@@ -53,8 +40,12 @@ class Step:
     detail: Mapping[str, Any] = field(default_factory=dict)
 
     @property
+    def spec(self) -> BenchmarkSpec:
+        return BENCHMARKS[self.name]
+
+    @property
     def check(self) -> str:
-        return f"bench.{self.name}"
+        return self.spec.check
 
     @property
     def results(self) -> str:
@@ -74,27 +65,25 @@ class Plan:
         return START_SECONDS + sum(step.seconds for step in self.steps)
 
 
-def bus_factor(collective: str, ranks: int) -> float:
-    """Turns bytes per second into bus bandwidth, as rccl-tests defines it."""
-    return (2 if collective == "allreduce" else 1) * (ranks - 1) / ranks
-
-
 def make_plan(facts: Facts, request: Request) -> Plan:
+    """Returns a step for each benchmark that can run here, and a finding for each that cannot."""
     level = request.level
-    names = [name for name in BENCHMARKS if name in (request.only or USUAL)]
+    specs = [
+        spec
+        for spec in BENCHMARKS.values()
+        if (spec.name in request.only if request.only else spec.by_default != "never")
+    ]
     gap = facts.gpus if isinstance(facts.gpus, Gap) else facts.bus.gap
     if isinstance(gap, Gap) and (gap is facts.gpus or gap.kind != "absent"):
         why = f"cannot tell which GPUs there are: {gap}"
-        return Plan(
-            level, [], [], [unknown(f"bench.{n}", why, "Run `preflight check`.") for n in names]
-        )
+        return Plan(level, [], [], [unknown(s.check, why, "Run `preflight check`.") for s in specs])
     gpus = need(facts.gpus).devices
-    fit_for_cpus = {*USUAL_WITHOUT_GPUS, *COLLECTIVES, *(level.on_cpus.keys() & {*request.only})}
     steps, left_out = [], []
-    for name in names:
-        step = _step(name, facts, level) if gpus or name in fit_for_cpus else "no GPU found"
+    for spec in specs:
+        runs_on_cpus = spec.by_default == "always" or (spec.cpu_size and spec.name in request.only)
+        step = _step(spec, facts, level) if gpus or runs_on_cpus else "no GPU found"
         if isinstance(step, str):
-            left_out.append(skipped(f"bench.{name}", step))
+            left_out.append(skipped(spec.check, step))
         else:
             steps.append(step)
     return Plan(level, gpus, steps, left_out)
@@ -129,43 +118,46 @@ def queues_of(ports: Iterable[Port]) -> list[list[Port]]:
     return [ports] if queues.keys() & {None, -1} else list(queues.values())
 
 
-def _step(name: str, facts: Facts, level: Level) -> Step | str:
-    """The step, or why there is nothing for it to measure."""
-    if name == "rdma":
+def _step(spec: BenchmarkSpec, facts: Facts, level: Level) -> Step | str:
+    """Returns the step, or the reason why it has nothing to measure."""
+    name, sample_seconds = spec.name, level.sample_seconds[spec.name]
+    if spec.parts == "rail":
         rdma = known(facts.rdma)
         queues = queues_of(port for port in (rdma.ports if rdma else []) if port.active)
-        longest = max(map(len, queues), default=0)
-        return Step(name, [], seconds=longest * (level.rdma_seconds + RAIL_SET_UP_SECONDS))
+        seconds = max(map(len, queues), default=0) * (sample_seconds + spec.setup_seconds)
+        return Step(name, [], sample_seconds=sample_seconds, seconds=seconds)
     gpus = need(facts.gpus).devices
     ranks, size = ranks_of(gpus), (level.on_gpus if gpus else level.on_cpus)[name]
-    step = Step(name, ranks, size, level.warm_ups, level.samples, level.sample_seconds[name])
+    warm_ups = level.warm_ups if spec.metrics else 0
+    step = Step(name, ranks, size, warm_ups, level.samples, sample_seconds)
     turns = 1.0  # how many series of samples run one after another
-    if name in COLLECTIVES:
-        if len(ranks) == 1:
-            return "a collective needs two GPUs, and this node has one"
-        sizes = _sweep(step, len(ranks))
-        turns = sum(seconds for _, seconds in sizes) / step.sample_seconds
-        detail = {"sizes": sizes, "bus_factor": bus_factor(name, len(ranks))}
-        step = replace(step, parts=[WHOLE_NODE], detail=detail)
-    elif name == "checksum":
-        step = replace(step, warm_ups=0)
-    elif name == "hostcopy":
-        turns = 2 * len(gpus)
-        nodes = [node if (node := known(g.numa_node)) is None or node >= 0 else None for g in gpus]
-        step = replace(step, detail={"numa_nodes": nodes})
-    elif name == "xgmi":
-        if not (links := _xgmi_links(facts, ranks)):
-            return "no GPU is known to have an XGMI link"
-        turns, step = len(links), replace(step, parts=links)
-    elif name == "hostmem":
-        step = _on_each_numa_node(step, facts)
-        turns = len(step.parts)
-    timed = turns * (step.warm_ups + step.samples) * step.sample_seconds
-    return replace(step, seconds=SET_UP_SECONDS.get(name, 0) + timed)
+    match spec.parts:
+        case "gpu":
+            nodes = [n if (n := known(gpu.numa_node)) is None or n >= 0 else None for gpu in gpus]
+            step = replace(step, detail={"numa_nodes": nodes})
+        case "collective":
+            if len(ranks) == 1:
+                return "a collective needs two GPUs, and this node has one"
+            sizes = _sweep(step, len(ranks))
+            turns = sum(seconds for _, seconds in sizes) / sample_seconds
+            detail = {"sizes": sizes, "bus_factor": bus_factor(name, len(ranks))}
+            step = replace(step, parts=[WHOLE_NODE], detail=detail)
+        case "xgmi_link":
+            if not (links := _xgmi_links(facts, ranks)):
+                return "no GPU is known to have an XGMI link"
+            step = replace(step, parts=links)
+        case "numa_node":
+            step = _on_each_numa_node(step, facts)
+    turns *= max(len(spec.metrics), 1) * (len(step.parts) if spec.one_at_a_time else 1)
+    timed = turns * (warm_ups + step.samples) * sample_seconds
+    return replace(step, seconds=spec.setup_seconds + timed)
 
 
 def _sweep(step: Step, ranks: int) -> list[tuple[int, float]]:
-    """Largest first, so that a sweep that is cut short still has the size that is judged."""
+    """Returns each size with its seconds per sample. Smaller sizes get a tenth of the time.
+
+    The largest comes first, so that a sweep that is cut short still has the size that is compared.
+    """
     whole = 4 * (1 if step.name == "allreduce" else ranks)  # float32, in equal chunks
     return [
         (size // whole * whole, step.sample_seconds / (1 if size == step.size else 10))

@@ -13,17 +13,12 @@ from preflight.bench.outcome import Outcome, corrupted, passed, skipped, unfinis
 from preflight.bench.programs import help_of, run_program, why_it_ended
 from preflight.bench.variables import WITHIN_ONE_NODE
 from preflight.bench.worker.sizes import SIZE_STEP, sizes_down_from
+from preflight.benchmarks import BENCHMARKS
 from preflight.facts import Facts
 from preflight.hardware import AMD
 from preflight.readings import Gap
 from preflight.units import size
 
-PROGRAMS = {
-    "allreduce": "all_reduce_perf",
-    "allgather": "all_gather_perf",
-    "reducescatter": "reduce_scatter_perf",
-    "alltoall": "alltoall_perf",
-}
 SAMPLES = 5
 WARM_UPS, ITERATIONS = 5, 10  # at 8 GiB each takes 50 ms, in place and again out of place
 CYCLE_FLAGS = ("--run_cycles", "--stress_cycles")
@@ -43,8 +38,9 @@ def measure_collective(
     """A measurement for each size of a sweep. None if the program is not in `folder`, or without
     one, on the PATH.
     """
-    program = shutil.which(PROGRAMS[collective], path=folder)
-    if program is None:
+    name = BENCHMARKS[collective].rccl_program
+    program = name and shutil.which(name, path=folder)
+    if not program:
         return None
     check, deadline = f"bench.{collective}", time.monotonic() + timeout
     if isinstance(facts.gpus, Gap):
@@ -61,14 +57,14 @@ def measure_collective(
     for _ in range(SAMPLES):  # once is enough for a build that can repeat its sweep
         run, problem = _launch(argv, deadline - time.monotonic(), cancel)
         if run and run.has_wrong_values:
-            message = f"{PROGRAMS[collective]} computed wrong values, expected none"
+            message = f"{name} computed wrong values, expected none"
             return Outcome([corrupted(check, message, facts)])
         if problem or run is None:
             has_hung = time.monotonic() >= deadline
             remedy = f"Run `{' '.join(argv)}` by hand, and look at the kernel log."
             # With no header printed, it may only lack a library.
             ended = unfinished if (run or has_hung) and not cancel.is_set() else unknown
-            return Outcome([ended(check, f"{PROGRAMS[collective]} {problem}", remedy)])
+            return Outcome([ended(check, f"{name} {problem}", remedy)])
         rows += run.rows
         largest = max(row.size for row in rows)
         samples = [row.value for row in rows if row.size == largest]

@@ -6,13 +6,11 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from threading import Event
 
-from preflight.analysis.floors import ALL_REDUCE_FLOORS
 from preflight.bench.figures import with_fit
-from preflight.bench.levels import COLLECTIVES
 from preflight.bench.outcome import Outcome, combine, unknown
 from preflight.bench.perftest import measure_loopback
-from preflight.bench.plan import FLOOR_BYTES, Plan, Request, Step, make_plan, whole_model
-from preflight.bench.rccl_tests import PROGRAMS, measure_collective
+from preflight.bench.plan import Plan, Request, Step, make_plan, whole_model
+from preflight.bench.rccl_tests import measure_collective
 from preflight.bench.torch_engine import measure_with_torch, why_not_begin
 from preflight.bench.under_load import LoadWatch
 from preflight.checks.base import Node
@@ -22,7 +20,6 @@ from preflight.policy.events import LOAD_TESTS, passed_cleanly
 from preflight.reporting import make_report
 from preflight.settings import Settings
 
-FLOOR_GPUS = 8
 LONGEST_TOOL_SECONDS = 300
 
 # Told the benchmark that begins, and the share of the planned time that is behind.
@@ -66,15 +63,15 @@ class _Run:
     def outcomes(self) -> Iterator[Outcome]:
         for_torch = []
         for step in self.plan.steps:
-            if step.name in COLLECTIVES and (outcome := self._by_rccl_tests(step)):
+            if step.spec.rccl_program and (outcome := self._by_rccl_tests(step)):
                 yield outcome
-            elif step.name != "rdma":
+            elif step.spec.function:
                 for_torch.append(step)
         python, left = self.settings.bench_python, self.deadline - time.monotonic()
         yield from measure_with_torch(
             self.node.facts, self.plan, for_torch, python, left, self.cancel, self._announce
         )
-        yield from (self._by_perftest(step) for step in self.plan.steps if step.name == "rdma")
+        yield from (self._by_perftest(step) for step in self.plan.steps if not step.spec.function)
 
     def _by_rccl_tests(self, step: Step) -> Outcome | None:
         """None leaves the collective to torch."""
@@ -85,25 +82,30 @@ class _Run:
             return Outcome([unknown(step.check, *reason)])
         self._announce(step)
         timeout = self._tool_seconds(share=0.5)  # a hang must leave time for the others
-        facts, largest = self.node.facts, FLOOR_BYTES if self._has_floor(step) else step.size
+        facts, largest = self.node.facts, self._largest_size(step)
         outcome = measure_collective(facts, step.name, largest, timeout, self.cancel, folder)
         if outcome is None and engine:
-            missing = f"there is no {PROGRAMS[step.name]} in {folder or 'the PATH'}"
+            missing = f"there is no {step.spec.rccl_program} in {folder or 'the PATH'}"
             remedy = "Set bench_tools to the build folder of rccl-tests or nccl-tests."
             return Outcome([unknown(step.check, missing, remedy)])
         return outcome and with_fit(outcome, self.plan.gpus)
 
-    def _has_floor(self, step: Step) -> bool:
-        """Only a floor is worth 8 GiB: between GPUs on PCIe, that would outlast the deadline."""
-        is_that_work = (step.name, len(self.plan.gpus)) == ("allreduce", FLOOR_GPUS)
-        return is_that_work and whole_model(self.plan.gpus) in ALL_REDUCE_FLOORS
+    def _largest_size(self, step: Step) -> int:
+        """Returns the floor's size if a floor applies to this node, and otherwise the usual one.
+
+        Between GPUs on PCIe, the floor's 8 GiB would outlast the deadline.
+        """
+        floor, gpus = step.spec.floor, self.plan.gpus
+        if floor and len(gpus) == floor.gpus and whole_model(gpus) in floor.by_model:
+            return floor.size
+        return step.size
 
     def _by_perftest(self, step: Step) -> Outcome:
         if step.seconds and (reason := why_not_begin(self.deadline, self.cancel)):
             return Outcome([unknown(step.check, *reason)])
         self._announce(step)
-        seconds = self.plan.level.rdma_seconds
-        return measure_loopback(self.node, seconds, self._tool_seconds(share=1), self.cancel)
+        timeout = self._tool_seconds(share=1)
+        return measure_loopback(self.node, step.sample_seconds, timeout, self.cancel)
 
     def _tool_seconds(self, share: float) -> float:
         return min(LONGEST_TOOL_SECONDS, share * (self.deadline - time.monotonic()))

@@ -9,7 +9,7 @@ from typing import Any
 from preflight.bench.corruption import judge_checksums, wrong_sums
 from preflight.bench.figures import figures_of
 from preflight.bench.launch import WorkerRun, run_worker
-from preflight.bench.outcome import Outcome, unfinished, unknown
+from preflight.bench.outcome import Outcome, combine, unfinished, unknown
 from preflight.bench.plan import Plan, Step, driver_order, ranks_of
 from preflight.bench.variables import WITHIN_ONE_NODE
 from preflight.facts import Facts
@@ -58,11 +58,11 @@ def measure_with_torch(
         while waiting:
             step = waiting.pop(0)
             if run.first("ended", step.name):
-                yield _read(step, run, facts, plan)
+                yield read_step(step, run, facts, plan)
             else:
                 ended = unknown if run.ending == "cancelled" else unfinished
                 last = ended(step.check, *_cut_short(run, plan))
-                yield _salvage(step, _read(step, run, facts, plan), last)
+                yield _salvage(step, read_step(step, run, facts, plan), last)
                 break
 
 
@@ -87,16 +87,18 @@ def _job(facts: Facts, plan: Plan, steps: Sequence[Step], timeout: float) -> dic
         "on_gpus": bool(plan.gpus),
         "parts": ranks_of(plan.gpus),
         "driver_order": driver_order(facts),
-        "steps": [asdict(step) for step in steps],
+        "steps": [{**asdict(step), "function": step.spec.function} for step in steps],
         "timeout": timeout,
         "environment": ENVIRONMENT,
     }
 
 
-def _read(step: Step, run: WorkerRun, facts: Facts, plan: Plan) -> Outcome:
-    if step.name == "checksum":
-        return judge_checksums(step, run, facts, plan.gpus)
-    return wrong_sums(step, run, facts) or figures_of(step, run, plan)
+def read_step(step: Step, run: WorkerRun, facts: Facts, plan: Plan) -> Outcome:
+    """Turns the worker's messages about one step into findings, measurements and checksums."""
+    outcomes = [wrong_sums(step, run, facts) or figures_of(step, run, plan)]
+    if step.spec.computation:
+        outcomes.append(judge_checksums(step, run, facts, plan.gpus))
+    return combine(outcomes)
 
 
 def _salvage(step: Step, so_far: Outcome, last: Finding) -> Outcome:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from preflight.bench.plan import FLOOR_BYTES
+from preflight.benchmarks import FLOOR_BYTES
 from preflight.fabric.ledger import judge_group
 from preflight.fabric.run import Baseline
 from preflight.fabric.team import Results, Team

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from statistics import mean
 
-from preflight.bench.plan import bus_factor
+from preflight.benchmarks import bus_factor
 from preflight.fabric.messages import Result
 from preflight.fabric.roster import Roster
 from preflight.fabric.run import Absence, FabricRun, Outcome, PairTest, Rail

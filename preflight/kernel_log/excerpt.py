@@ -9,6 +9,7 @@ from itertools import groupby
 from preflight.kernel_log.classify import LONGEST_LINE, classify
 from preflight.kernel_log.records import Record, from_kmsg
 from preflight.kernel_log.rules import drivers
+from preflight.text import strip_colours
 
 _SAVED = "# host, time and text of a saved log's lines about hardware\n"
 _KMSG_LINE = r"(?:\d{1,4},\d{1,20},\d{1,20}[,;]| |\n|\Z)"
@@ -51,7 +52,7 @@ def _plain(log: str) -> str:
     for stray in "\0\ufeff\x1e":
         log = log.replace(stray, "")
     log = log.replace("\xa0", " ").replace("\r\n", "\n").replace("\r", "\n")
-    return re.sub(r"\x1b\[[0-9;]*[mK]", "", log) if "\x1b" in log else log
+    return strip_colours(log)
 
 
 def _has_other_lines(log: str, offset: int) -> bool:

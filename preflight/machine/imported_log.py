@@ -9,6 +9,7 @@ from preflight.errors import PreflightError
 from preflight.machine.base import Machine
 from preflight.machine.files import KERNEL_LOG, read_file
 from preflight.readings import Gap, Reading
+from preflight.text import MOST_LINES, decode
 
 T = TypeVar("T")
 
@@ -17,9 +18,6 @@ LOG_CLOCK = "kernel log clock"
 
 
 def with_kernel_log(machine: Machine, path: Path) -> Machine:
-    # Every check imports this module, and few need a decoder.
-    from preflight.text import MOST_LINES, decode
-
     log = read_file(str(path), KERNEL_LOG)
     if isinstance(log, Gap):
         raise PreflightError(f"cannot read the kernel log {path}: {log.why or 'no such file'}")

@@ -5,6 +5,7 @@ Only a load test that passes on the same part, or on its replacement, does.
 
 from collections.abc import Callable, Iterable
 
+from preflight.benchmarks import BENCHMARKS
 from preflight.model import (
     CPU_BACKENDS,
     PROBLEMS,
@@ -19,8 +20,8 @@ from preflight.model import (
 from preflight.policy.parts import PartChanges, devices_in, names_of
 from preflight.serials import real_serial
 
-LOAD_TESTS = {"bench.allreduce", "bench.gemm"}
-NIC_TEST = "bench.rdma"
+LOAD_TESTS = {spec.check for spec in BENCHMARKS.values() if spec.clears == "node"}
+NIC_TESTS = {spec.check for spec in BENCHMARKS.values() if spec.clears == "nic"}
 KEPT_LATCHED = 200
 KEPT_RELEASED = 1000
 
@@ -59,7 +60,7 @@ def tests_for(finding: Finding) -> set[str]:
     """Return the tests of which any one can clear this event."""
     if finding.area == "bench":
         return {finding.check}
-    return {NIC_TEST} if finding.check == "kernel.nic" else LOAD_TESTS
+    return NIC_TESTS if finding.check == "kernel.nic" else LOAD_TESTS
 
 
 def passed_cleanly(findings: Iterable[Finding]) -> set[str]:
@@ -143,7 +144,7 @@ def load_tests_on_cpus(report: Report, parts: PartChanges) -> set[str]:
 def _exercised(test: str, fault: Finding, report: Report, parts: PartChanges) -> bool:
     """Whether this run of the test put load on the part that had the fault."""
     has = parts.inventory or Inventory()
-    if test == NIC_TEST:
+    if test in NIC_TESTS:
         devices, is_incomplete = devices_in(Inventory(nics=has.nics)), bool(parts.missing.nics)
     else:
         needs_gpu = has.gpus or not {"gpu", "xgmi"}.isdisjoint(fault.check.split("."))

@@ -6,14 +6,14 @@ hang there too.
 
 from collections.abc import Iterable, Mapping
 
-from preflight.bench.levels import BENCHMARKS
+from preflight.benchmarks import BENCHMARKS
 from preflight.model import UNFINISHED, WHOLE_NODE, Finding, Inventory, Record, Report, Status
 from preflight.policy.parts import devices_in, names_of
 
 RUNS_TO_BLOCK = 3
 MIN_PEERS = 2
 
-_CHECKS = frozenset(f"bench.{name}" for name in BENCHMARKS)
+_CHECKS = frozenset(spec.check for spec in BENCHMARKS.values())
 
 
 class Attempts(Record):

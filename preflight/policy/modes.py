@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
-from preflight.bench.levels import BENCHMARKS
+from preflight.benchmarks import BENCHMARKS
 from preflight.policy.parts import GPU_MISSING, NIC_MISSING
 from preflight.policy.problems import Problem
 from preflight.settings import Settings

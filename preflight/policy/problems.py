@@ -6,7 +6,8 @@ from typing import Literal, get_args
 from pydantic import Field
 
 from preflight.analysis.conclusions import Straggler, Suspect
-from preflight.model import WHOLE_NODE, Finding, Record, Status, benchmark_of
+from preflight.benchmarks import spec_of
+from preflight.model import WHOLE_NODE, Finding, Record, Status
 from preflight.policy.events import Latch, tests_for
 from preflight.policy.evidence import CHECKSUMS, Evidence
 from preflight.policy.ordering import is_contested
@@ -44,19 +45,6 @@ _SLOW_COLLECTIVE = (
     "Look for one slow GPU or link among this node's measurements, since a collective runs at the "
     "pace of its slowest part. If there is none, compare its software with its peers' under Drift."
 )
-_SLOW_PART = {
-    "bench.gemm": "Check this GPU's cooling and power cap, and that nothing else runs on it. If it "
-    "is still slow after a power cycle, have it replaced.",
-    "bench.hbm": "Check this GPU's memory temperature and ECC counts. If it is still slow after a "
-    "power cycle, have it replaced.",
-    "bench.hostcopy": "Check the width and speed of this GPU's PCIe link, then reseat it and its "
-    "riser.",
-    "bench.hostmem": "Look for a missing or slowed DIMM on this socket, and compare its BIOS "
-    "settings with a peer's.",
-    "bench.xgmi": "Power-cycle the node to retrain the link. If it stays slow, have the board "
-    "serviced.",
-    "bench.rdma": "Check this NIC's cable, switch port and PCIe link, then run `preflight fabric`.",
-}
 _WRONG_CHECKSUM = (
     "Keep it out of service, run the vendor's diagnostics on this part, and distrust the results "
     "of its recent jobs."
@@ -305,7 +293,8 @@ def _remedy_for_slowness(straggler: Straggler) -> str:
         return f"Give it {straggler.faster_version}, as its peers have."
     if straggler.version:
         return f"Look into {straggler.version} before more nodes get it, or roll it back."
-    return _SLOW_PART.get(benchmark_of(straggler.metric), _SLOW_COLLECTIVE)
+    spec = spec_of(straggler.metric)
+    return spec.remedy if spec and spec.remedy else _SLOW_COLLECTIVE
 
 
 def _unless_replaced(problem: Problem, serial: str | None, evidence: Evidence) -> Problem:

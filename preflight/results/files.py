@@ -11,7 +11,6 @@ from datetime import datetime, timezone
 from itertools import islice
 from pathlib import Path
 
-from preflight.bench.logs.lines import uncoloured
 from preflight.errors import PreflightError
 from preflight.model import clip
 from preflight.results.from_json import read_json
@@ -21,7 +20,7 @@ from preflight.results.rccl_records import csv_records, read_records
 from preflight.results.result import NotResultsError, Result, Skipped, Source
 from preflight.results.summary import is_summary, read_summary
 from preflight.results.table import read_table
-from preflight.text import MOST_LINES, decode
+from preflight.text import MOST_LINES, decode, strip_colours
 from preflight.units import MIB, counted, size
 
 MOST_FILES = 50_000
@@ -130,7 +129,7 @@ def _source(path: Path) -> Source:
     if max(map(data.count, b"\n\r")) > MOST_LINES:
         raise NotResultsError(f"past the limit of {MOST_LINES:,} lines; split it")
     # A pasted log is full of no-break spaces.
-    text = unicodedata.normalize("NFKC", uncoloured(decode(data)))
+    text = unicodedata.normalize("NFKC", strip_colours(decode(data)))
     modified = datetime.fromtimestamp(status.st_mtime, timezone.utc)
     return Source(path, text, hashlib.sha256(data).hexdigest(), modified)
 

@@ -6,25 +6,25 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from preflight.bench import perftest
-from preflight.bench.corruption import judge_checksums
-from preflight.bench.figures import figures_of
 from preflight.bench.launch import Message, WorkerRun
-from preflight.bench.levels import COLLECTIVES
 from preflight.bench.logs.run import LoggedRun, Row
 from preflight.bench.outcome import Outcome, combine, passed
 from preflight.bench.plan import Plan, Request, Step, make_plan, ranks_of
+from preflight.bench.torch_engine import read_step
 from preflight.facts import Facts
 from preflight.readings import need
 
 STARTED = {"kind": "started", "is_rocm": True, "torch": "2.7.1+rocm6.4"}
 # Per second, and a little above AMD's acceptance figures where it has any.
 TYPICAL = {
-    "gemm": {"gemm.bf16": 650e12},
-    "hbm": {"hbm.copy": 4300e9},
-    "hostcopy": {"hostcopy.h2d": 55e9, "hostcopy.d2h": 56e9},
-    "xgmi": {"xgmi.copy": 48e9},
-    "hostmem": {"hostmem.copy": 330e9},
+    "gemm.bf16": 650e12,
+    "hbm.copy": 4300e9,
+    "hostcopy.h2d": 55e9,
+    "hostcopy.d2h": 56e9,
+    "xgmi.copy": 48e9,
+    "hostmem.copy": 330e9,
 }
+OTHER_METRICS = 100e9
 BUS_BANDWIDTH, COLLECTIVE_LATENCY = 320e9, 28e-6
 RDMA_METRIC, RDMA_GBS = "rdma.write_bw", 49.0
 RDMA_PARAMS: Mapping[str, bool | int | str] = {
@@ -52,13 +52,11 @@ class MadeUpBench:
         return combine(self._step(step, plan, facts) for step in plan.steps)
 
     def _step(self, step: Step, plan: Plan, facts: Facts) -> Outcome:
-        if step.name == "rdma":
+        if step.spec.parts == "rail":
             return combine(self._loopback(p.name) for p in need(facts.rdma).ports if p.active)
-        if step.name == "checksum":
-            run = WorkerRun(messages=[STARTED, *_checksums(step)])
-            return judge_checksums(step, run, facts, plan.gpus)
-        samples = self._sweep(step, plan) if step.name in COLLECTIVES else self._each_part(step)
-        return figures_of(step, WorkerRun(messages=[STARTED, *samples]), plan)
+        samples = self._sweep(step, plan) if step.spec.is_collective else self._each_part(step)
+        checksums = _checksums(step) if step.spec.computation else ()
+        return read_step(step, WorkerRun(messages=[STARTED, *samples, *checksums]), facts, plan)
 
     def _sweep(self, step: Step, plan: Plan) -> Iterator[Message]:
         metric, (part,), ranks = f"{step.name}.busbw", step.parts, len(ranks_of(plan.gpus))
@@ -70,11 +68,11 @@ class MadeUpBench:
             yield from self._samples(step, metric, part, rate, {"bytes": size, "ranks": ranks})
 
     def _each_part(self, step: Step) -> Iterator[Message]:
-        params = {"side" if step.name == "gemm" else "bytes": step.size}
-        params |= {"threads": HOST_THREADS} if step.name == "hostmem" else {}
-        for metric, typical in TYPICAL[step.name].items():
+        params = {"side" if step.spec.unit == "TFLOP/s" else "bytes": step.size}
+        params |= {"threads": HOST_THREADS} if step.spec.parts == "numa_node" else {}
+        for metric in step.spec.metrics:
             for part in step.parts:
-                rate = typical * self._share(metric, part)
+                rate = TYPICAL.get(metric, OTHER_METRICS) * self._share(metric, part)
                 yield from self._samples(step, metric, part, rate, params)
 
     def _samples(

@@ -8,7 +8,7 @@ from datetime import datetime, timezone
 from uuid import UUID
 
 from preflight.analysis.fabric.planner import next_round
-from preflight.bench.plan import bus_factor
+from preflight.benchmarks import bus_factor
 from preflight.fabric.run import USUAL_ROUNDS, Baseline, FabricRun, PairTest, Rail
 from preflight.settings import MIN_LOSS_PCT
 from preflight.units import MIB

@@ -1,20 +1,20 @@
 """What the suite plans, and what it makes of results."""
 
 from dataclasses import replace
+from importlib import resources
 
 import pytest
 
 from preflight.analysis.alpha_beta import fit_alpha_beta
 from preflight.analysis.floors import published_floor
 from preflight.analysis.offline import NodeRun, judge_runs
+from preflight.bench import worker
 from preflight.bench.corruption import judge_checksums
-from preflight.bench.figures import figures_of
+from preflight.bench.figures import figures_of, peak_of
 from preflight.bench.launch import WorkerRun
-from preflight.bench.levels import QUICK, SUSTAINED
 from preflight.bench.plan import Request, Step, make_plan, queues_of
-from preflight.bench.rccl_tests import PROGRAMS
-from preflight.bench.roofline import peak_of
 from preflight.bench.under_load import LoadWatch
+from preflight.benchmarks import BENCHMARKS, QUICK, SUSTAINED, spec_of
 from preflight.facts import gather_facts
 from preflight.hardware import AMD, NVIDIA
 from preflight.machine import open_machine
@@ -50,6 +50,14 @@ def test_on_eight_gpus_quick_is_planned_for_a_minute_and_sustained_fits_the_dead
     assert 5 * 60 < sustained.seconds < 0.8 * Settings().bench_timeout
 
 
+@pytest.mark.parametrize("spec", BENCHMARKS.values(), ids=BENCHMARKS)
+def test_each_spec_names_its_metrics_after_itself_and_a_function_that_the_worker_has(spec):
+    assert all(spec_of(metric) is spec for metric in spec.metrics)
+    if spec.function:
+        module, function = spec.function.split(".")
+        assert f"def {function}(" in (resources.files(worker) / f"{module}.py").read_text()
+
+
 def test_rccl_tests_takes_the_collective_where_installed_and_meets_the_floor(node, tmp_path):
     log = tmp_path / "log"
     log.write_text(collective_log(sizes=(2**20, 8 * GIB)))
@@ -62,8 +70,9 @@ def test_rccl_tests_takes_the_collective_where_installed_and_meets_the_floor(nod
 @pytest.mark.parametrize(("gpus", "name"), [(4, "allreduce"), (8, "alltoall")])
 def test_rccl_tests_stops_at_a_gibibyte_where_no_floor_asks_for_more(tmp_path, gpus, name):
     node, log = make_node(tmp_path / "n", gpus=gpus, nics=0), tmp_path / "log"
-    log.write_text(collective_log(sizes=(GIB,) * 5, ranks=gpus, program=PROGRAMS[name]))
-    write_script(tmp_path / PROGRAMS[name], f'case "$*" in *"-e {GIB} "*) cat {log}; esac')
+    program = BENCHMARKS[name].rccl_program
+    log.write_text(collective_log(sizes=(GIB,) * 5, ranks=gpus, program=program))
+    write_script(tmp_path / program, f'case "$*" in *"-e {GIB} "*) cat {log}; esac')
     report = bench(node, only=[name], level=QUICK, bench_engine=None, bench_tools=tmp_path)
     assert only(report, f"bench.{name}").status == "pass"
 
@@ -140,7 +149,7 @@ def test_only_a_clear_majority_convicts(facts, digests, verdicts):
     """A ~ is a GPU whose repeats differ."""
     said = [
         {"kind": "computed", "part": gpu_address(slot), "digest": digest, "repeats": 9}
-        | {"differing": int(digest == "~")}
+        | {"step": "checksum", "differing": int(digest == "~")}
         for slot, digest in enumerate(digests)
     ]
     run = WorkerRun(messages=[{"kind": "started", "torch": "2.9"}, *said])

@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 
 from preflight.analysis.series import judged_of
-from preflight.bench.levels import COLLECTIVES
+from preflight.benchmarks import BENCHMARKS
 from preflight.simulate.node import gpu_address, make_node
 from tests.support.benching import (
     RUNTIME_STARTED,
@@ -20,6 +20,7 @@ from tests.support.benching import (
 )
 from tests.support.checking import only, problems, statuses
 
+COLLECTIVES = [spec.name for spec in BENCHMARKS.values() if spec.is_collective]
 ON_RANK_1 = "if dist.get_rank() == 1 and args[0].numel() > 1: "
 # Every operation that is timed takes exactly one second.
 CLOCK = """

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import psutil
 
-from preflight.bench.levels import QUICK
 from preflight.bench.plan import Request
 from preflight.bench.suite import bench_node
+from preflight.benchmarks import QUICK
 from preflight.settings import Settings
 from preflight.simulate.node import gpu_address
 from tests.support.checking import inspector

@@ -19,7 +19,7 @@ pytestmark = pytest.mark.slow
 HASTY = """
 import sys
 from dataclasses import replace
-from preflight.bench.levels import LEVELS
+from preflight.benchmarks import LEVELS
 from preflight_cli.main import main
 if sys.argv[1] == "bench":
     short = dict.fromkeys(LEVELS["quick"].sample_seconds, 0.005)

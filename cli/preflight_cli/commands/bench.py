@@ -5,7 +5,7 @@ from threading import Event
 
 import click
 
-from preflight.bench.levels import BENCHMARKS, LEVELS
+from preflight.benchmarks import BENCHMARKS, LEVELS
 from preflight.inspection import Inspector
 from preflight.profile.loading import own_profile
 from preflight.settings import load_settings

@@ -5,17 +5,17 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from preflight import hostlist
 from preflight.analysis.acceptance.speeds import Trial
-from preflight.analysis.floors import ALL_REDUCE_FLOORS
+from preflight.analysis.floors import floor_for_gpus
 from preflight.api import FabricRunSummary
+from preflight.benchmarks import BENCHMARKS
 from preflight.fabric.verdict import Verdict
 from preflight.model import Inventory
 from preflight.policy.fabric_faults import CHECK as FABRIC
 from preflight.questions.acceptance import AcceptanceRemark
+from preflight.units import size
 
 BURN_IN = "`preflight burn-in LIST`"
-FLOOR_GPUS = 8
 HEATS_THE_GPUS = "gemm.bf16"
-ON_EVERY_GPU = (HEATS_THE_GPUS, "hbm.copy", "hostcopy.h2d", "hostcopy.d2h")
 
 Counts = Mapping[str, int]  # of parts, by metric
 
@@ -39,10 +39,8 @@ def benchmark_gaps(
         yield untested("benchmarks", "no recent benchmark")
         return
     ran, wanted = parts_measured(name, trials), dict(others_ran)
-    for metric in ON_EVERY_GPU if has.gpus else ():
-        wanted[metric] = max(wanted.get(metric, 0), len(has.gpus))
-    if has.gpus[1:]:
-        wanted.setdefault("allreduce.busbw", 1)
+    for metric, count in _needed_parts(len(has.gpus)).items():
+        wanted[metric] = max(wanted.get(metric, 0), count)
     for metric, count in sorted(wanted.items()):
         if metric not in ran:
             yield untested(metric, "no recent run of this benchmark")
@@ -51,16 +49,28 @@ def benchmark_gaps(
     sustained = {trial.cohort.metric for trial in trials if trial.is_sustained}
     if not (HEATS_THE_GPUS in sustained if has.gpus else sustained):
         yield untested("benchmarks", "no sustained run, so it was not measured hot")
-    if _has_floor(has) and not any(trial.cohort.floor for trial in trials):
-        said = "the workload of the published floor was not run (all_reduce_perf at 8 GiB)"
-        yield untested("allreduce.busbw", said, f"Install rccl-tests there, then {BURN_IN}")
+    yield from _floors_not_run(has, {t.cohort.metric for t in trials if t.cohort.floor})
 
 
-def _has_floor(has: Inventory) -> bool:
-    models = {gpu.model for gpu in has.gpus}
-    is_whole = all(gpu.partition in ("SPX", None) for gpu in has.gpus)
-    is_alike = len(has.gpus) == FLOOR_GPUS and len(models) == 1
-    return is_whole and is_alike and models <= ALL_REDUCE_FLOORS.keys()
+def _needed_parts(gpus: int) -> Counts:
+    """Returns on how many parts acceptance needs each metric. A collective needs two GPUs."""
+    return {
+        metric: 1 if spec.is_collective else gpus
+        for spec in BENCHMARKS.values()
+        if spec.needed_for_acceptance and gpus >= (2 if spec.is_collective else 1)
+        for metric in spec.metrics
+    }
+
+
+def _floors_not_run(has: Inventory, compared: set[str]) -> Iterator[AcceptanceRemark]:
+    """Yields a remark for each of the node's floors whose metric is not in `compared`."""
+    for spec in BENCHMARKS.values():
+        floor = spec.floor
+        if floor and len(has.gpus) == floor.gpus and floor_for_gpus(floor, has.gpus):
+            workload = f"{spec.rccl_program} at {size(floor.size)}"
+            message = f"the workload of the published floor was not run ({workload})"
+            for metric in sorted(spec.metrics.keys() - compared):
+                yield untested(metric, message, f"Install rccl-tests there, then {BURN_IN}")
 
 
 class FabricCoverage:

@@ -3,10 +3,11 @@
 import re
 from collections import defaultdict
 
+from preflight.text import strip_colours
+
 LONGEST_LINE = 1000  # no line of these tools comes near it
 NUMBER = r"\d{1,18}(?:\.\d+)?(?:e-\d\d|e\+0\d)?"
 
-_COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _CLOCK = r"\d\d:\d\d:\d\d(?:[.,]\d+)?(?:Z|[+-]\d\d:?\d\d)?"
 _DATE = r"\d{4}[-/]\d\d[-/]\d\d[T ]|(?:[A-Z][a-z]{2} +){1,2}\d\d? "
 _STAMP = rf"\[?(?:{_DATE})?{_CLOCK}(?: \d{{4}})?\]?:?(?: std(?:out|err) [FP])?(?![\d:])"
@@ -22,10 +23,6 @@ _PREFIX = re.compile(
 _TABLE_OR_START = re.compile(r"busbw|nThread|#bytes|Dual-port")
 
 
-def uncoloured(text: str) -> str:
-    return _COLOUR.sub("", text)
-
-
 def bare(line: str) -> str:
     """The line as the program printed it, without indentation."""
     place = 0
@@ -39,7 +36,7 @@ def streams(text: str) -> dict[str, list[str]]:
 
     Otherwise they stay together, since one rank prints the table and any may print the error.
     """
-    lines = [line[:LONGEST_LINE] for line in uncoloured(text).replace("\0", "").splitlines()]
+    lines = [line[:LONGEST_LINE] for line in strip_colours(text).replace("\0", "").splitlines()]
     speakers = {_label(line) for line in lines if _TABLE_OR_START.search(line)}
     if len(speakers) <= 1:
         return {next(iter(speakers), ""): lines}

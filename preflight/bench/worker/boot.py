@@ -25,6 +25,12 @@ class SentFiles(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         exec(compile(self.sources[module.__name__], module.__name__, "exec"), vars(module))
 
 
+def find_function(name: str) -> Any:
+    """Returns the worker's function that is named as `module.function`."""
+    module, function = name.split(".")
+    return getattr(importlib.import_module(f"{PACKAGE}.{module}"), function)
+
+
 def boot(files: dict[str, str], job: dict[str, Any]) -> None:
     sys.meta_path.insert(0, SentFiles(files))
     importlib.import_module(f"{PACKAGE}.{job['module']}").main(job)

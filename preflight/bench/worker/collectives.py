@@ -20,13 +20,21 @@ class Exchange(NamedTuple):
     expected: Any
 
 
-def sweep(rank: Rank, step: Step) -> None:
-    rank.join_group()
-    for size, sample_seconds in step["detail"]["sizes"]:
-        _one_size(rank, {**step, "sample_seconds": sample_seconds}, size)
+MakeExchange = Callable[[Rank, Any], Exchange]  # from a rank and the pattern of values
 
 
-def _one_size(rank: Rank, step: Step, size: int) -> None:
+def _swept(make_exchange: MakeExchange) -> Callable[[Rank, Step], None]:
+    """Returns a benchmark function that times and verifies a collective at each planned size."""
+
+    def sweep(rank: Rank, step: Step) -> None:
+        rank.join_group()
+        for size, sample_seconds in step["detail"]["sizes"]:
+            _one_size(make_exchange, rank, {**step, "sample_seconds": sample_seconds}, size)
+
+    return sweep
+
+
+def _one_size(make_exchange: MakeExchange, rank: Rank, step: Step, size: int) -> None:
     def mean_over_ranks(value: float) -> float:
         total = torch.tensor([value], dtype=torch.float64, device=rank.device)
         dist.all_reduce(total)
@@ -38,7 +46,7 @@ def _one_size(rank: Rank, step: Step, size: int) -> None:
     pattern = positions.remainder_(251).add_(1).float()
 
     def verified() -> Exchange:
-        exchange = EXCHANGES[step["name"]](rank, pattern)
+        exchange = make_exchange(rank, pattern)
         exchange.operation()
         wrong = int(torch.count_nonzero(exchange.result != exchange.expected))
         count = exchange.result.numel()
@@ -66,34 +74,30 @@ def _own_chunk(rank: Rank, pattern: Any) -> Any:
     return pattern.view(rank.count, -1)[rank.number]
 
 
-def _all_reduce(rank: Rank, pattern: Any) -> Exchange:
+@_swept
+def all_reduce(rank: Rank, pattern: Any) -> Exchange:
     buffer = pattern * (rank.number + 1)
     return Exchange(lambda: dist.all_reduce(buffer), buffer, buffer, pattern * _weights(rank).sum())
 
 
-def _all_gather(rank: Rank, pattern: Any) -> Exchange:
+@_swept
+def all_gather(rank: Rank, pattern: Any) -> Exchange:
     given, result = _own_chunk(rank, pattern) * (rank.number + 1), torch.zeros_like(pattern)
     expected = (pattern.view(rank.count, -1) * _weights(rank)).flatten()
     gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
     return Exchange(lambda: gather(result, given), given, result, expected)
 
 
-def _reduce_scatter(rank: Rank, pattern: Any) -> Exchange:
+@_swept
+def reduce_scatter(rank: Rank, pattern: Any) -> Exchange:
     given, expected = pattern * (rank.number + 1), _own_chunk(rank, pattern) * _weights(rank).sum()
     result = torch.zeros_like(expected)
     scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
     return Exchange(lambda: scatter(result, given), given, result, expected)
 
 
-def _all_to_all(rank: Rank, pattern: Any) -> Exchange:
+@_swept
+def all_to_all(rank: Rank, pattern: Any) -> Exchange:
     given, result = pattern * (rank.number + 1), torch.zeros_like(pattern)
     expected = (_own_chunk(rank, pattern) * _weights(rank)).flatten()
     return Exchange(lambda: dist.all_to_all_single(result, given), given, result, expected)
-
-
-EXCHANGES = {
-    "allreduce": _all_reduce,
-    "allgather": _all_gather,
-    "reducescatter": _reduce_scatter,
-    "alltoall": _all_to_all,
-}

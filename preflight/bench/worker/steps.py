@@ -6,26 +6,16 @@ from typing import Any
 
 import torch
 
-from . import collectives, copies, matrices
+from .boot import find_function
 from .messages import send
 from .rank import Rank
-
-BENCHMARKS = {
-    **dict.fromkeys(collectives.EXCHANGES, collectives.sweep),
-    "gemm": matrices.gemm,
-    "checksum": matrices.checksum,
-    "hbm": copies.hbm,
-    "hostcopy": copies.hostcopy,
-    "xgmi": copies.xgmi,
-    "hostmem": copies.hostmem,
-}
 
 
 def run_steps(job: dict[str, Any], number: int, gpus: list[int], meeting_place: str) -> None:
     rank = Rank(job, number, gpus, meeting_place)
     rank.meet()
     for step in job["steps"]:
-        BENCHMARKS[step["name"]](rank, step)
+        find_function(step["function"])(rank, step)
         if gpus:
             torch.cuda.empty_cache()
         rank.meet()

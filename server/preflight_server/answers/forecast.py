@@ -12,7 +12,7 @@ from preflight.analysis.allreduce import Curve, Group
 from preflight.analysis.forecast import COMPUTING, GB, WITHIN, Outlook, Part, Run, Speeds
 from preflight.analysis.reliability import History, reliability_of
 from preflight.api import FabricRunSummary
-from preflight.bench.plan import bus_factor
+from preflight.benchmarks import bus_factor
 from preflight.questions.basis import basis_of, listed
 from preflight.questions.forecast import Forecast, Reliability
 from preflight_server.answers.admission import admission_of
