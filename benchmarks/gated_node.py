@@ -85,7 +85,7 @@ class Lab(ExitStack):
         for part in ("client", "drain"):
             source = REPO / f"agent/preflight_agent/hook_{part}.py"
             shutil.copy(source, folder / f"preflight-hook-{part}")
-        shutil.copy(REPO / "preflight/scheduler/slurm_node.py", folder / "preflight-hook-node")
+        shutil.copy(REPO / "preflight/scheduler/slurm/node.py", folder / "preflight-hook-node")
         if python:
             (folder / "python3").symlink_to(python)
         return Path(shutil.copy(REPO / "deploy/bin/preflight-prolog", folder))

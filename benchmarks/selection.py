@@ -34,8 +34,8 @@ from sqlalchemy import insert, select, update
 
 from preflight import hostlist
 from preflight.analysis.columns import Member, Software
-from preflight.fabric.topology import read_topology
 from preflight.model import Finding, Report, Status
+from preflight.scheduler.factory import read_topology
 from preflight.settings import Settings
 from preflight_server.app import create_app
 from preflight_server.fleet import NODES_AT_ONCE, Fleet

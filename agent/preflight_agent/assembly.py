@@ -8,7 +8,7 @@ from preflight.errors import PreflightError
 from preflight.inspection import Inspector
 from preflight.machine import open_machine
 from preflight.profile.loading import load_profile, own_profile
-from preflight.scheduler.slurm import scontrol_for
+from preflight.scheduler.factory import agent_scheduler_for
 from preflight.settings import Settings
 from preflight_agent.agent import Agent
 from preflight_agent.central_profile import CentralProfile
@@ -32,7 +32,7 @@ def assembled(settings: Settings, root: Path | None, is_resident: bool = True) -
     folder = settings.state_dir
     inspector = Inspector(root, profile, settings.node, settings.scripts)
     marker = None if is_resident else folder / "not-drained"
-    drain = OwnDrain(scontrol_for(settings, is_live=not root), marker)
+    drain = OwnDrain(agent_scheduler_for(settings, is_live=not root), marker)
     if settings.local:
         yield Agent(settings, inspector, LocalDecider(settings, drain), folder)
         return

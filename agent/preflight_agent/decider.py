@@ -6,7 +6,7 @@ from typing import Protocol
 from preflight.api import MAX_SLOT_SECONDS, Leave, LeaveRequest, Receipt, SeenInSlurm, Slot
 from preflight.errors import PreflightError
 from preflight.model import Report, Status
-from preflight.scheduler.slurm_node import OURS
+from preflight.policy.drain_state import OURS
 from preflight.settings import Settings
 from preflight_agent.client import Client
 from preflight_agent.own_drain import OwnDrain
@@ -82,7 +82,7 @@ class ServerDecider:
             # Slurm is read again, since an administrator may have taken it over meanwhile.
             if answer.may_undrain:
                 drain.undrain(drain.read(report.node))
-            elif answer.granted and node.accepts(answer.reason):
+            elif answer.granted and drain.may_drain(node, answer.reason):
                 drain.drain(drain.read(report.node), answer.reason)
             else:
                 return

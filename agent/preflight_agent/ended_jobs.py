@@ -5,20 +5,16 @@ checks cannot tell it from one that belongs here. A hook can: Slurm has just giv
 another job, or taken it back.
 """
 
-import re
 from functools import cache, partial
 
 from preflight.inspection import Inspector
 from preflight.machine import open_machine
 from preflight.probes.gpu_processes import Holder, Owner, slurm_steps
-from preflight.scheduler.slurm import Slurm, SlurmError
+from preflight.scheduler.protocol import AgentScheduler, JobState, SchedulerError
 from preflight_agent.job_gpus import GpuNumbers, numbers_of
 from preflight_agent.jobs import Jobs, Visit
 from preflight_agent.looks import Look
 from preflight_agent.vram import Clutter, held_by
-
-_RUNNING = r"^ +JobState=(RUNNING|SUSPENDED|STOPPED|CONFIGURING|RESIZING|SIGNALING)"
-_SHARES_GPUS = r"gres[:/](shard|mps)\b"
 
 
 def left_by_ended_jobs(
@@ -29,7 +25,7 @@ def left_by_ended_jobs(
     if visit.is_repeat and not visit.has_ended:
         return {}
     seen = {other.job.id: numbers_of(other.job) for other in jobs.running()}
-    has_all, shown = numbers.has_all(job, look), cache(partial(_shown, numbers.slurm))
+    has_all, state_of = numbers.has_all(job, look), cache(partial(_job_state, numbers.scheduler))
 
     def is_of_ended_job(holder: Holder) -> bool:
         if holder.owner is not Owner.JOB or not holder.job:
@@ -39,17 +35,16 @@ def left_by_ended_jobs(
         if not has_all:
             return False
         # Its slurmstepd is stuck, unless the two jobs have shards of the same GPUs.
-        text = shown(holder.job)
-        return holder.job not in seen if text is None else not re.search(_RUNNING, text, re.M)
+        state = state_of(holder.job)
+        return holder.job not in seen if state is None else not state.is_running
 
     def may_share_gpus(other: str) -> bool:
         are_whole = numbers.are_whole(job, look)
         if are_whole and other in seen and seen[other].isdisjoint(numbers_of(job)):
             return False
-        if (text := shown(other)) is None:
+        if (state := state_of(other)) is None:
             return True
-        is_running = re.search(_RUNNING, text, re.M)
-        return bool(is_running and (not are_whole or re.search(_SHARES_GPUS, text)))
+        return state.is_running and (not are_whole or state.shares_gpus)
 
     found = held(is_of_ended_job)
     containers = held(lambda holder: holder.owner is Owner.JOB and not holder.job)
@@ -63,9 +58,9 @@ def left_by_ended_jobs(
     return found | {gpu: containers[gpu] for gpu in given}
 
 
-def _shown(slurm: Slurm, job: str) -> str | None:
-    """What Slurm says of a job: empty if it has forgotten it, and None if it cannot be asked."""
+def _job_state(scheduler: AgentScheduler, job_id: str) -> JobState | None:
+    """Returns a job's state, or None if the scheduler cannot be asked."""
     try:
-        return slurm.run("show", "job", job) if job else ""  # with no id, it lists every job
-    except SlurmError as error:
-        return "" if "Invalid job id" in str(error) else None
+        return scheduler.job_state(job_id)
+    except SchedulerError:
+        return None

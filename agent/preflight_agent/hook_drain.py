@@ -29,9 +29,9 @@ def refuse(
     deadline: float,
     tell: Callable[[str], None],
 ) -> bool:
-    """Drain the node, and return whether the refusal stands. `slurm` is the module `slurm_node`.
+    """Drains the node, and returns whether the job is refused. `slurm` is `preflight-hook-node`.
 
-    A fault's always does, since the job would crash or crawl. A hold's needs its reason recorded:
+    A fault always refuses it, since it would crash or crawl. A hold needs its reason recorded:
     it is meant to end by itself, and under "Prolog error" it would wait for an administrator.
     """
     reason, trouble = slurm.one_line(reason).replace('"', "'")[:MAX_REASON], None

@@ -3,19 +3,18 @@
 import time
 from contextlib import suppress
 
-import psutil
-
 from preflight.facts import Facts
 from preflight.hardware import AMD
 from preflight.machine import Machine, open_machine
 from preflight.machine.live import LiveMachine
+from preflight.policy.scheduler_node import SchedulerNode
 from preflight.probes.gpu_library import ask_library
 from preflight.probes.gpu_processes import Owner
 from preflight.probes.kfd import vram_by_process
 from preflight.probes.nvml import nvidia_vitals, nvidia_vram_by_process
 from preflight.readings import Gap, GapError, need
-from preflight.scheduler.slurm import Slurm, SlurmError
-from preflight.scheduler.slurm_node import SlurmNode
+from preflight.scheduler.factory import agent_scheduler_for
+from preflight.scheduler.protocol import SchedulerError
 from preflight.settings import Settings
 from preflight.units import MIB
 from preflight_agent.job_gpus import GpuNumbers
@@ -25,7 +24,7 @@ from preflight_agent.pause import why_paused
 from preflight_agent.switch import why_off
 from preflight_agent.vram import holders_of
 
-SLURM_SECONDS = 10
+SCHEDULER_SECONDS = 10
 NOT_JOBS = (Owner.DEAD, Owner.OURS, Owner.STRAY)  # a large stray is waited for by the hold itself
 IDLE_NVIDIA_BYTES = 128 * MIB  # less than a CUDA context takes
 
@@ -37,7 +36,7 @@ def why_busy(machine: Machine, facts: Facts, node: str, settings: Settings) -> s
 
 def why_claimed(node: str, settings: Settings) -> str | None:
     """The part of `why_busy` that can be asked while our own benchmark holds the GPUs."""
-    return why_forbidden(settings) or _slurm_allocation(node, settings.scontrol)
+    return why_forbidden(settings) or _allocation(node, settings)
 
 
 def why_forbidden(settings: Settings) -> str | None:
@@ -47,8 +46,8 @@ def why_forbidden(settings: Settings) -> str | None:
 def free_gpus(look: Look, jobs: Jobs, numbers: GpuNumbers, settings: Settings) -> set[str]:
     """Those that no job is using or has been given, on a node that may be running some."""
     asked_at, node = time.monotonic(), None
-    with suppress(SlurmError):  # then the hooks and the driver are all that there is to go by
-        node = _in_slurm(look.report.node, settings.scontrol)
+    with suppress(SchedulerError):  # then the hooks and the driver are all that there is to go by
+        node = _read_node(look.report.node, settings)
     if node and not node.is_busy:
         for visit in jobs.running():
             if visit.began < asked_at:  # it has ended, with no epilog to say so
@@ -95,20 +94,24 @@ def _nvidia_use(machine: Machine, addresses: list[str]) -> str | None:
     return None
 
 
-def _slurm_allocation(node: str, scontrol: str) -> str | None:
+def _allocation(node: str, settings: Settings) -> str | None:
     try:
-        found = _in_slurm(node, scontrol)
-    except SlurmError as error:
+        found = _read_node(node, settings)
+    except SchedulerError as error:
         return f"cannot ask Slurm whether {node} is allocated: {error}"
-    if found is None or ("IDLE" in found.flags and not found.flags & {"COMPLETING", "MAINTENANCE"}):
+    if found is None or found.is_idle:
         return None
     return f"Slurm has it as {found.state}"
 
 
-def _in_slurm(node: str, scontrol: str) -> SlurmNode | None:
-    """Only the controller knows: between two steps, a job has no process on most of its nodes."""
-    if not any(process.info["name"] == "slurmd" for process in psutil.process_iter(["name"])):
+def _read_node(node: str, settings: Settings) -> SchedulerNode | None:
+    """Returns the node as the scheduler has it, or None if the scheduler runs no jobs here.
+
+    Only the controller knows: between two steps, a job has no process on most of its nodes.
+    """
+    scheduler = agent_scheduler_for(settings, SCHEDULER_SECONDS)
+    if not scheduler.runs_jobs_here():
         return None
-    if found := Slurm(scontrol, SLURM_SECONDS).nodes([node]).get(node):
+    if found := scheduler.nodes([node]).get(node):
         return found
-    raise SlurmError("it is not listed")
+    raise SchedulerError("it is not listed")

@@ -14,9 +14,10 @@ from functools import cached_property
 from preflight.hardware import AMD
 from preflight.inspection import Inspector
 from preflight.machine import open_machine
+from preflight.policy.scheduler_node import SchedulerNode
 from preflight.readings import known, need
-from preflight.scheduler.slurm import Slurm, SlurmError, scontrol_for
-from preflight.scheduler.slurm_node import SlurmNode
+from preflight.scheduler.factory import agent_scheduler_for
+from preflight.scheduler.protocol import SchedulerError
 from preflight.settings import Settings
 from preflight_agent.calls import Job
 from preflight_agent.looks import Look
@@ -36,15 +37,15 @@ class GpuNumbers:
     """Asked only when some GPU is in doubt, since it may have to ask Slurm."""
 
     def __init__(self, inspector: Inspector, settings: Settings) -> None:
-        scontrol = scontrol_for(settings, is_live=not inspector.root)
-        self._inspector, self.slurm = inspector, Slurm(scontrol, SLURM_SECONDS)
+        self._inspector = inspector
+        self.scheduler = agent_scheduler_for(settings, SLURM_SECONDS, is_live=not inspector.root)
         self._told: tuple[float, int | None] = (-REMEMBERED_SECONDS, None)
 
     def surely(self, job: Job, gpus: Collection[str], look: Look) -> set[str]:
         """Those of `gpus` that may be the job's, if at least one of them must be."""
         if not job.gpus:  # where Slurm hands out none, they go with the whole node
             node = self._in_slurm(look) if self._slurms_count(look) == 0 else None
-            return set(gpus) if node and "ALLOCATED" in node.flags else set()
+            return set(gpus) if node and node.is_fully_allocated else set()
         numbers, devices = numbers_of(job), _Devices(look, self._inspector)
         if not numbers or len(numbers) > devices.count():
             return set()
@@ -89,10 +90,10 @@ class GpuNumbers:
             self._told = time.monotonic(), count
         return count
 
-    def _in_slurm(self, look: Look) -> SlurmNode | None:
+    def _in_slurm(self, look: Look) -> SchedulerNode | None:
         try:
-            return self.slurm.nodes([look.report.node]).get(look.report.node)
-        except SlurmError:
+            return self.scheduler.nodes([look.report.node]).get(look.report.node)
+        except SchedulerError:
             return None
 
 

@@ -15,14 +15,14 @@ from pydantic import Field
 from preflight.api import Concern, Leave, Receipt
 from preflight.model import Record, Report
 from preflight.policy.drain_state import Drain, DrainState, RequiredPasses, drain_reason
-from preflight.policy.drains import Decision, NodeInSlurm, decide
+from preflight.policy.drains import Decision, NodeInScheduler, decide
 from preflight.policy.evidence import Evidence, absorb, accept_missing_parts, force_release
 from preflight.policy.parts import devices_in
 from preflight.policy.problems import Assessment, Problem, assess
 from preflight.policy.recovery import tests_passed_in, track
+from preflight.policy.scheduler_node import SchedulerNode
 from preflight.policy.verdict import verdict_of
-from preflight.scheduler.slurm import SlurmError
-from preflight.scheduler.slurm_node import SlurmNode
+from preflight.scheduler.protocol import SchedulerError
 from preflight.settings import Settings
 from preflight_agent.memo import Memo
 from preflight_agent.own_drain import OwnDrain
@@ -105,7 +105,7 @@ class LocalDecider:
 
     def ask_leave(self, report: Report, job: str, timeout: float) -> Leave:
         if self._is_out_for_fault:  # a job has come, so an operator may have just resumed it
-            with suppress(SlurmError):
+            with suppress(SchedulerError):
                 self._notice_resume(self._drain.read(report.node, 0.7 * timeout))
         receipt = self.send(report)
         decision = self._decide(report.node, "unread", is_confirmed=True)
@@ -120,7 +120,7 @@ class LocalDecider:
 
     def tend(self, report: Report, word: Receipt | None) -> None:
         try:
-            self._align_slurm(report.node)
+            self._align_scheduler(report.node)
         finally:
             self._save()
 
@@ -130,7 +130,7 @@ class LocalDecider:
     def give_back_slot(self, node: str) -> None:
         pass
 
-    def _align_slurm(self, name: str) -> None:
+    def _align_scheduler(self, name: str) -> None:
         if self._drain.awaits_hook:
             return
         is_clear = self._drain.is_settled and not self._state.drain
@@ -147,7 +147,7 @@ class LocalDecider:
             self._decide(name, self._drain.read(name))  # to record that it was done
 
     def _decide(
-        self, name: str, node: NodeInSlurm, is_confirmed: bool = False, keep_drain: bool = True
+        self, name: str, node: NodeInScheduler, is_confirmed: bool = False, keep_drain: bool = True
     ) -> Decision:
         """Decide, and keep the outcome. Without `keep_drain`, a new drain is only a preview."""
         with self._lock:
@@ -178,7 +178,7 @@ class LocalDecider:
         drain = self._state.drain
         return drain is not None and drain.is_in_slurm and not drain.is_hold
 
-    def _notice_resume(self, node: SlurmNode) -> None:
+    def _notice_resume(self, node: SchedulerNode) -> None:
         with self._lock:
             if self._is_out_for_fault and not node.is_out_of_service:
                 log.warning("an operator has resumed the node, which releases its faults")

@@ -5,10 +5,11 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from preflight.scheduler.slurm import Slurm, SlurmError
-from preflight.scheduler.slurm_node import OURS, SlurmNode
+from preflight.policy.drain_state import OURS
+from preflight.policy.scheduler_node import SchedulerNode
+from preflight.scheduler.protocol import AgentScheduler, SchedulerError
 
-SLURM_SECONDS = 5.0
+SCHEDULER_SECONDS = 5.0
 # A hook that has permission drains its node, and Slurm then acts on its exit code. An undrain in
 # between would be undone, with a reason that is not ours.
 HOOK_SECONDS = 5.0
@@ -24,8 +25,8 @@ class OwnDrain:
     a file, which works on a full disk.
     """
 
-    def __init__(self, scontrol: str | None, marker: Path | None = None) -> None:
-        self._scontrol, self._marker = scontrol, marker
+    def __init__(self, scheduler: AgentScheduler, marker: Path | None = None) -> None:
+        self._scheduler, self._marker = scheduler.with_timeout(SCHEDULER_SECONDS), marker
         self.is_settled, self._hook_until = False, 0.0
         with suppress(OSError):
             age = time.time() - marker.stat().st_mtime if marker else -1
@@ -39,23 +40,30 @@ class OwnDrain:
         self._hook_until = time.monotonic() + HOOK_SECONDS
         self._unsettle()
 
-    def read(self, name: str, timeout: float = SLURM_SECONDS) -> SlurmNode:
-        node = Slurm(self._scontrol, timeout).nodes([name]).get(name)
+    def read(self, name: str, timeout: float = SCHEDULER_SECONDS) -> SchedulerNode:
+        """Returns this node as the scheduler has it now."""
+        node = self._scheduler.with_timeout(timeout).nodes([name]).get(name)
         if node is None:
-            raise SlurmError(f"Slurm has no node {name}; set `node` to its NodeName")
+            raise SchedulerError(f"Slurm has no node {name}; set `node` to its NodeName")
         if not node.reason.startswith(OURS):
             self._settle()
         return node
 
-    def drain(self, node: SlurmNode, reason: str) -> None:
-        if node.accepts(reason):
+    def may_drain(self, node: SchedulerNode, reason: str) -> bool:
+        """Returns whether `reason` may replace the one that the node has."""
+        return self._scheduler.may_drain(node, reason)
+
+    def drain(self, node: SchedulerNode, reason: str) -> None:
+        """Drains the node, unless that would replace a reason that must stay."""
+        if self.may_drain(node, reason):
             self._unsettle()
-            Slurm(self._scontrol, SLURM_SECONDS).drain([node.name], reason)
+            self._scheduler.drain([node.name], reason)
             log.warning("drained: %s", reason)
 
-    def undrain(self, node: SlurmNode) -> None:
+    def undrain(self, node: SchedulerNode) -> None:
+        """Undrains the node, if the drain is ours and no hook is about to drain it."""
         if node.is_ours and not self.awaits_hook:
-            Slurm(self._scontrol, SLURM_SECONDS).undrain([node.name])
+            self._scheduler.undrain([node.name])
             log.warning("undrained, after %s", node.reason)
             self._settle()
 

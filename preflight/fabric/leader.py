@@ -22,8 +22,8 @@ from preflight.fabric.roster import draw_up, name_nodes
 from preflight.fabric.run import FabricRun, PairTest
 from preflight.fabric.succession import LeaderLostError
 from preflight.fabric.team import UNREADABLE, Team, grace
-from preflight.fabric.topology import find_switches
 from preflight.hostlist import expand, fold
+from preflight.scheduler.factory import scheduler_for
 from preflight.settings import Settings
 from preflight.units import MIB, counted, size
 
@@ -107,7 +107,7 @@ class Leader:
         names, shared = name_nodes(heard, place)
         hellos = {names[index]: hello for index, hello in heard.items()}
         roster = draw_up(hellos, request.rails)
-        switches, notes = find_switches(request.topology, names, self._settings.scontrol)
+        switches, notes = scheduler_for(self._settings).find_switches(names, request.topology)
         heading = new_run(
             place,
             simulated=any(hello.simulated for hello in hellos.values()),

@@ -8,9 +8,9 @@ from pathlib import Path
 from preflight.errors import PreflightError
 from preflight.fabric.messages import MAX_BYTES
 from preflight.fabric.run import MAX_RAILS, MAX_ROUNDS, USUAL_ROUNDS, FabricRun
-from preflight.fabric.topology import read_topology
 from preflight.fabric.verdict import Verdict
 from preflight.model import clip
+from preflight.scheduler.factory import read_topology
 from preflight.units import bytes_in
 
 USUAL_TIMEOUT = 60

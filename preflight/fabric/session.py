@@ -19,6 +19,7 @@ from preflight.fabric.workers import Workers
 from preflight.facts import gather_facts
 from preflight.machine import open_machine
 from preflight.profile import Profile
+from preflight.scheduler.factory import scheduler_for
 from preflight.settings import Settings
 
 ALONE = "it is the only node, and a link has two ends; run on two or more, as with `srun --nodes=2`"
@@ -55,7 +56,7 @@ def _serve(
     line = place.candidates
     trouble = f"{_described(line[0])} did not answer within {timeout:g} s"
     for _ in range(MOST_LEADERS):
-        if not (contact := find_leader(line, place, timeout, settings.scontrol)):
+        if not (contact := find_leader(line, place, timeout, scheduler_for(settings))):
             break
         leader = contact.candidate
         try:

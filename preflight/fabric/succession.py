@@ -1,21 +1,17 @@
 """Finds whoever leads. Each candidate has one deadline to turn up, and then the next may."""
 
 import ipaddress
-import re
 import socket
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
 
 from preflight.fabric.messages import Candidate
 from preflight.fabric.place import Place
-from preflight.machine.commands import Commands
-from preflight.readings import known
+from preflight.scheduler.protocol import Scheduler
 
 LOOPBACK = "127.0.0.1"
 KNOCK_SECONDS = 3
-SCONTROL_SECONDS = 20
 LONGEST_PAUSE_SECONDS = 2
 
 
@@ -31,12 +27,12 @@ class Contact:
 
 
 def find_leader(
-    line: Sequence[Candidate], place: Place, timeout: float, scontrol: str
+    line: Sequence[Candidate], place: Place, timeout: float, scheduler: Scheduler
 ) -> Contact | None:
     """Ourselves, if it is our turn and nobody else leads."""
 
     def knock(candidate: Candidate) -> Contact | None:
-        address = address_of(candidate.host, scontrol if place.is_by_slurm else None)
+        address = address_of(candidate.host, scheduler if place.is_by_slurm else None)
         if address is None:
             return None
         try:
@@ -61,11 +57,11 @@ def find_leader(
     return None
 
 
-def address_of(host: str, scontrol: str | None) -> str | None:
+def address_of(host: str, scheduler: Scheduler | None) -> str | None:
     """A Slurm name need not be in DNS, and Debian gives a host's own name the address 127.0.1.1."""
     address = _resolve(host)
-    if scontrol and (address is None or ipaddress.ip_address(address).is_loopback):
-        listed = _node_addr(host, scontrol)
+    if scheduler and (address is None or ipaddress.ip_address(address).is_loopback):
+        listed = scheduler.node_address(host)
         return (_resolve(listed) if listed else None) or address
     return address
 
@@ -76,10 +72,3 @@ def _resolve(host: str) -> str | None:
     except (OSError, UnicodeError):
         return None
     return str(min(found, key=lambda each: each[0] != socket.AF_INET)[4][0])
-
-
-@cache
-def _node_addr(name: str, scontrol: str) -> str | None:
-    shown = known(Commands().run("scontrol", [scontrol, "show", "node", name], SCONTROL_SECONDS))
-    found = re.search(r"\bNodeAddr=(\S+)", shown.stdout) if shown else None
-    return found[1] if found else None

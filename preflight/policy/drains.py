@@ -6,7 +6,7 @@ what it returns.
 
 import re
 from dataclasses import dataclass, field
-from typing import Literal, Protocol
+from typing import Literal
 
 from preflight.policy.budget import Budget
 from preflight.policy.drain_state import (
@@ -21,6 +21,7 @@ from preflight.policy.drain_state import (
 from preflight.policy.modes import gravest, is_enforced
 from preflight.policy.problems import ANY_CHECKS, Assessment, Problem
 from preflight.policy.recovery import FLAPS, flaps_of, required_for, standing_faults, waiting_for
+from preflight.policy.scheduler_node import SchedulerNode
 from preflight.settings import Settings
 from preflight.units import duration
 
@@ -40,27 +41,8 @@ _BOOTING = Problem(
 )
 
 
-class SchedulerNode(Protocol):
-    """What the scheduler has just said of a node."""
-
-    @property
-    def reason(self) -> str: ...
-    @property
-    def description(self) -> str: ...
-    @property
-    def boot_time(self) -> float | None: ...
-    @property
-    def is_drained(self) -> bool: ...
-    @property
-    def is_busy(self) -> bool: ...
-    @property
-    def is_out_of_service(self) -> bool: ...
-    @property
-    def is_someone_elses(self) -> bool: ...
-
-
-# A hook asks before it reads Slurm. "absent" is a name that Slurm does not have.
-NodeInSlurm = SchedulerNode | Literal["unread", "absent"]
+# A hook asks before it reads the scheduler. "absent" is a name that the scheduler does not have.
+NodeInScheduler = SchedulerNode | Literal["unread", "absent"]
 
 
 @dataclass
@@ -97,7 +79,7 @@ def decide(
     name: str,
     assessment: Assessment,
     state: DrainState,
-    node: NodeInSlurm,
+    node: NodeInScheduler,
     budget: Budget | None,
     settings: Settings,
     now: float,
@@ -146,7 +128,7 @@ class _Rules:
     def state(self) -> DrainState:
         return self.decision.state
 
-    def apply(self, node: NodeInSlurm, is_confirmed: bool) -> None:
+    def apply(self, node: NodeInScheduler, is_confirmed: bool) -> None:
         seen = None if isinstance(node, str) else node
         causes = self.assessment.causes + [_BOOTING] * self._is_booting(seen)
         worst = self.decision.cause = gravest(causes, self.settings)
@@ -170,7 +152,7 @@ class _Rules:
             elif not (worst and worst.drain == "fault" and self.state.obstacle == "observing"):
                 self._amend(obstacle=None)  # else a hook has logged the fault that is debounced
             if seen and self.state.drain:
-                self._align_slurm(seen, self.state.drain)
+                self._align_scheduler(seen, self.state.drain)
 
     def _is_booting(self, node: SchedulerNode | None) -> bool:
         """Whether Slurm knows of a boot that the node's agent has had no time to report."""
@@ -282,7 +264,7 @@ class _Rules:
             message = f"{self.state.why_not_drained}: {drain_reason(cause)}"
             self.decision.log.append(("not drained", message))
 
-    def _align_slurm(self, node: SchedulerNode, drain: Drain) -> None:
+    def _align_scheduler(self, node: SchedulerNode, drain: Drain) -> None:
         """Order the drain that has been decided, or end it."""
         cause, is_wanted = self.decision.cause, self.decision.is_granted
         if not drain.is_hold and cause and cause.is_hold and not node.is_drained:

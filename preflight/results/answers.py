@@ -8,12 +8,13 @@ from pydantic import Field
 
 from preflight.analysis.conclusions import Judgement, Straggler, StrayPair
 from preflight.bench.logs.run import BANDWIDTH, LATENCY, RunStatus
-from preflight.fabric.topology import read_topology, switches_of
 from preflight.model import Inventory, Measurement, Record, Report
 from preflight.results.files import Brought, shown
 from preflight.results.pairs import split_off_pairs
 from preflight.results.result import Result
 from preflight.results.workloads import sort_into_workloads
+from preflight.scheduler.factory import read_topology
+from preflight.scheduler.topology import switches_of
 
 
 class Run(Record):

@@ -16,12 +16,12 @@ from preflight.analysis.fabric.speeds import Reference
 from preflight.bench.logs.run import BANDWIDTH
 from preflight.errors import PreflightError
 from preflight.fabric.run import IMPORTED, MAX_NODES, MAX_RAILS, FabricRun, PairTest, Rail
-from preflight.fabric.topology_tree import Switches
 from preflight.fabric.verdict import Culprit
 from preflight.model import WHOLE_NODE, clip
 from preflight.results.files import shown
 from preflight.results.from_tables import LARGEST_VALUE
 from preflight.results.workloads import Test, Workload
+from preflight.scheduler.topology import Switches
 from preflight.units import counted, size
 
 LEAST_PAIRS = 3  # to say what is typical

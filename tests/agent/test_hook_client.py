@@ -10,8 +10,8 @@ from contextlib import suppress
 import pytest
 
 from preflight.policy import drain_state
-from preflight.scheduler import slurm_node
-from preflight.scheduler.slurm_node import parse_nodes
+from preflight.scheduler.slurm import node as slurm_node
+from preflight.scheduler.slurm.node import parse_nodes
 from preflight_agent import hook_drain
 from preflight_agent.calls import Job, Ruling
 from preflight_agent.hook_client import ask_agent

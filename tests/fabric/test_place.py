@@ -6,6 +6,8 @@ from preflight.errors import PreflightError
 from preflight.fabric import succession
 from preflight.fabric.place import find_place
 from preflight.fabric.request import read_request
+from preflight.scheduler.factory import scheduler_for
+from preflight.settings import Settings
 from tests.support.processes import preflight
 from tests.support.site import write_script
 
@@ -124,5 +126,6 @@ def test_slurm_is_asked_only_for_a_name_with_no_useful_address(
 ):
     monkeypatch.setattr(succession, "_resolve", lambda host: by_name if host == "n1" else host)
     scontrol = write_script(tmp_path / "scontrol", 'touch "$0.asked"; echo " NodeAddr=192.0.2.7 "')
-    assert succession.address_of("n1", str(scontrol)) == expected
+    scheduler = scheduler_for(Settings(scontrol=str(scontrol)))
+    assert succession.address_of("n1", scheduler) == expected
     assert (tmp_path / "scontrol.asked").exists() == (by_name != expected)

@@ -4,8 +4,9 @@ from collections import Counter
 import pytest
 
 from preflight.errors import PreflightError
-from preflight.fabric import topology
-from preflight.fabric.topology import find_switches, read_topology
+from preflight.scheduler.factory import read_topology, scheduler_for
+from preflight.scheduler.slurm import topology
+from preflight.settings import Settings
 from tests.support.site import write_script
 
 TREE = "SwitchName=a Nodes=n[1-2]\nSwitchName=b Nodes=n3\nSwitchName=top Switches=a,b\n"
@@ -139,7 +140,7 @@ def test_a_broken_file_gets_one_line_with_its_place(tmp_path, text, said):
 
 
 def test_many_long_lists_are_refused_where_they_pass_the_limit(tmp_path, monkeypatch):
-    monkeypatch.setattr("preflight.fabric.topology_tree.MAX_LINKS", 250)
+    monkeypatch.setattr("preflight.scheduler.topology.MAX_LINKS", 250)
     with pytest.raises(PreflightError, match="line 3: more than 250 nodes"):
         read(tmp_path, "".join(f"SwitchName=s{n} Nodes=n[1-100]\n" for n in range(9)))
 
@@ -155,7 +156,8 @@ def job(tmp_path, monkeypatch):
     def find(script=None, nodes=ABOVE, named=None):
         if script:
             write_script(tmp_path / "scontrol", script)
-        return find_switches(named, nodes, str(tmp_path / "scontrol"))
+        scheduler = scheduler_for(Settings(scontrol=str(tmp_path / "scontrol")))
+        return scheduler.find_switches(nodes, named)
 
     return find
 

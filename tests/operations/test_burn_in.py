@@ -8,12 +8,15 @@ import pytest
 from preflight.api import NodeDetail
 from preflight.errors import PreflightError
 from preflight.fabric.verdict import Culprit, Verdict
-from preflight.scheduler.slurm_node import SlurmNode
+from preflight.scheduler.factory import reservations_for
+from preflight.scheduler.protocol import Reservation
+from preflight.scheduler.slurm.node import SlurmNode
+from preflight.scheduler.slurm.scheduler import to_scheduler_node
 from preflight.settings import Settings
 from preflight_cli.burn_in import choice
 from preflight_cli.burn_in.jobs import Jobs
 from preflight_cli.burn_in.outcome import Outcome, judge_node
-from preflight_cli.burn_in.reservations import Owner, Reservation
+from preflight_cli.burn_in.reservations import Owner
 from tests.support.processes import preflight
 from tests.support.reports import finding, report
 from tests.support.site import write_script
@@ -22,7 +25,8 @@ DRAINED = frozenset({"IDLE", "DRAIN"})
 
 
 def idle(name, **fields):
-    return SlurmNode(name, frozenset({"IDLE"}), partitions=frozenset({"gpu"}))._replace(**fields)
+    node = SlurmNode(name, frozenset({"IDLE"}), partitions=frozenset({"gpu"}))
+    return to_scheduler_node(node._replace(**fields))
 
 
 def detail(name, state="healthy", **fields):
@@ -94,9 +98,11 @@ def test_another_machines_burn_in_counts_as_alive_until_its_reservation_ends():
 @pytest.mark.parametrize(("gpus", "asked"), [(8, ["--gres=gpu:8"]), (0, [])])
 def test_the_tests_are_given_every_cpu_and_gpu(tmp_path, gpus, asked):
     """A step has no GPU that its job did not name, and only one CPU if it is `--exclusive`."""
-    salloc = write_script(tmp_path / "salloc", 'echo "$*" >&2')
+    srun = write_script(tmp_path / "srun", "exit 1")
+    write_script(tmp_path / "salloc", f'echo "$*" | sed "s|{srun}|srun|" >&2')
+    reservations = reservations_for(Settings(scontrol=str(tmp_path / "scontrol")))
     nodes = {"n01": idle("n01", gpus=gpus)}
-    jobs = Jobs(str(salloc), "srun", "ours", nodes, time.monotonic() + 60, Settings())
+    jobs = Jobs(reservations, "ours", nodes, time.monotonic() + 60, Settings())
     ((_, said),) = jobs.bench(["n01"])
     job, step = (part.split() for part in said.split(" srun "))
     assert [word for word in job if word.startswith("--gres")] == asked

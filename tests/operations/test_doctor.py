@@ -12,13 +12,13 @@ import pytest
 
 from preflight.facts import gather_facts
 from preflight.machine import open_root
-from preflight.scheduler.slurm import SlurmError
-from preflight.scheduler.slurm_node import parse_nodes
+from preflight.scheduler.protocol import SchedulerError
+from preflight.scheduler.slurm.config import parse_config
+from preflight.scheduler.slurm.node import parse_nodes
 from preflight.settings import Settings
 from preflight.simulate.node import make_node
 from preflight_cli.doctor import examination
 from preflight_cli.doctor.node import judge_torch
-from preflight_cli.doctor.slurm_config import parse_config
 from tests.support.benching import pretending_gpus, python_with
 from tests.support.cluster import write_settings
 from tests.support.processes import PREFLIGHT, REPO, preflight, require
@@ -127,7 +127,7 @@ def test_the_nodes_of_an_old_release_are_read(captures):
 
 
 def test_output_that_is_no_config_is_not_taken_for_one_with_nothing_set():
-    with pytest.raises(SlurmError, match="cannot read"):
+    with pytest.raises(SchedulerError, match="cannot read"):
         parse_config("Slurmctld(primary) at head is DOWN\n")
 
 

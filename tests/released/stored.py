@@ -11,6 +11,7 @@ from sqlalchemy import func, select
 
 from preflight import Report, check_node
 from preflight.profile import Profile
+from preflight.scheduler.factory import agent_scheduler_for
 from preflight.settings import Settings
 from preflight.simulate.fabric import node_names
 from preflight.simulate.node import make_node
@@ -147,7 +148,10 @@ def record_agent(folder, server, token):
     with closing(Client.of(settings)) as client:
         CentralProfile(client, folder, Profile()).confirm("n001", use=lambda profile: None)
     scontrol = idle_slurm(Path(server.database.name).parent)["PREFLIGHT_SCONTROL"]
-    decider = LocalDecider(settings.model_copy(update={"debounce": 0}), OwnDrain(str(scontrol)))
+    decider = LocalDecider(
+        settings.model_copy(update={"debounce": 0}),
+        OwnDrain(agent_scheduler_for(Settings(scontrol=str(scontrol)))),
+    )
     decider.tend(report, decider.send(report))
 
 

@@ -10,6 +10,7 @@ from preflight import Report, __version__, check_node
 from preflight.profile import Profile
 from preflight.profile.groups import read_groups
 from preflight.profile.loading import load_profile, parse_profile
+from preflight.scheduler.factory import agent_scheduler_for
 from preflight.settings import Settings, load_settings
 from preflight.tomlfile import read_toml
 from preflight_agent.central_profile import CentralProfile
@@ -138,6 +139,8 @@ def test_an_agents_state_folder(release, caplog):
     assert holds(json.loads((release / "report.json").read_text()), spooled)
     assert Hold(folder).reason == "GPU 0000:05:00.0 was reset"
     assert CentralProfile(None, folder, Profile()).profile.gpu.count == 2
-    alone = LocalDecider(Settings(state_dir=folder), OwnDrain("false"))
+    alone = LocalDecider(
+        Settings(state_dir=folder), OwnDrain(agent_scheduler_for(Settings(scontrol="false")))
+    )
     assert alone.send(report(spooled.node, machine_id=spooled.machine_id)).state == "blocked"
     assert caplog.records == []

@@ -11,11 +11,11 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from preflight.errors import PreflightError
-from preflight.fabric.topology import read_topology
 from preflight.machine import open_machine
 from preflight.results.answers import find_stragglers, import_results
 from preflight.results.files import read_results
 from preflight.scales import better_of
+from preflight.scheduler.factory import read_topology
 from tests.support.logs import collective_log, perftest_log
 from tests.support.processes import preflight
 from tests.support.reports import report_json

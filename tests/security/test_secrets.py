@@ -11,7 +11,7 @@ import pytest
 
 from preflight.bench.process import run_process
 from preflight.errors import PreflightError
-from preflight.scheduler.slurm import Slurm
+from preflight.scheduler.slurm.scontrol import Scontrol
 from preflight.settings import load_settings
 from preflight_server.store.database import open_database
 from tests.support.processes import PREFLIGHT, preflight
@@ -84,7 +84,7 @@ def test_a_database_that_cannot_be_opened_is_named_without_its_password(url):
 def test_workers_and_scontrol_inherit_no_secret(planted):
     lines = []
     run_process(["env"], lines.append, 60, Event())
-    for printed in ("\n".join(lines), Slurm("env", 60).run()):
+    for printed in ("\n".join(lines), Scontrol("env", 60).run()):
         assert "HARMLESS=inherited" in printed
         assert MARK not in printed
 

@@ -5,7 +5,7 @@ import pytest
 from preflight import hostlist
 from preflight.policy.overrides import Block
 from preflight.questions.selection import Requirements
-from preflight.scheduler.slurm_node import SlurmNode
+from preflight.scheduler.slurm.node import SlurmNode
 from preflight_server.answers.admission import admission_of
 from preflight_server.answers.selection import replacements_for, selection_of
 from preflight_server.store import switches

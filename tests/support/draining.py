@@ -3,8 +3,9 @@
 from contextlib import ExitStack
 
 from preflight.api import LeaveRequest
-from preflight.scheduler.slurm import SlurmError
-from preflight.scheduler.slurm_node import SlurmNode
+from preflight.scheduler.protocol import SchedulerError
+from preflight.scheduler.slurm.node import SlurmNode
+from preflight.scheduler.slurm.scheduler import to_scheduler_node
 from preflight.settings import Settings
 from preflight.simulate.fabric import node_names
 from preflight_server.background.analyst import Analyst
@@ -31,8 +32,8 @@ class MemorySlurm:
     def nodes(self):
         self.reads += 1
         if self.trouble:
-            raise SlurmError(self.trouble)
-        return dict(self.state)
+            raise SchedulerError(self.trouble)
+        return {name: to_scheduler_node(node) for name, node in self.state.items()}
 
     def drain(self, names, reason):
         self.updates.append((sorted(names), reason))

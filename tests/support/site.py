@@ -28,7 +28,7 @@ def install_hook(folder: Path):
     for part in ("admission", "client", "drain"):
         source = REPO / f"agent/preflight_agent/hook_{part}.py"
         shutil.copy(source, folder / f"preflight-hook-{part}")
-    shutil.copy(REPO / "preflight/scheduler/slurm_node.py", folder / "preflight-hook-node")
+    shutil.copy(REPO / "preflight/scheduler/slurm/node.py", folder / "preflight-hook-node")
     for hook in (REPO / "deploy/bin").iterdir():
         shutil.copy(hook, folder)
     return folder / "preflight-prolog"

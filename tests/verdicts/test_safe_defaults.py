@@ -21,7 +21,7 @@ from sqlalchemy import event, func, insert, select, update
 
 from preflight import PreflightError
 from preflight.model import Finding, clip
-from preflight.scheduler.slurm import parse_nodes
+from preflight.scheduler.slurm.node import parse_nodes
 from preflight.settings import Settings
 from preflight_agent import healthcheck, pause, switch
 from preflight_agent.hook_socket import answering_hooks

@@ -8,19 +8,19 @@ from preflight.api import NodeDetail, NodeSummary
 from preflight.errors import PreflightError
 from preflight.model import clip
 from preflight.policy.drain_state import OURS
-from preflight.scheduler.slurm_node import SlurmNode
+from preflight.policy.scheduler_node import SchedulerNode
+from preflight.scheduler.protocol import Reservation
 from preflight.tomlfile import suggest
 from preflight.units import counted
-from preflight_cli.burn_in.reservations import Owner, Reservation
+from preflight_cli.burn_in.reservations import Owner
 
 USUAL_PARTNERS = 3
 LEAST_PARTNERS = 2  # with one, a slow pair does not say which end is slow
-HARMLESS_FLAGS = {"CLOUD", "DYNAMIC_NORM", "DYNAMIC_FUTURE"}
 # Advice about these does not make a node a worse partner.
 OFF_THE_FABRIC = {"host", "numa", "software", "site"}
 
 
-def refuse_unless_ready(names: Sequence[str], in_slurm: Mapping[str, SlurmNode]) -> None:
+def refuse_unless_ready(names: Sequence[str], in_slurm: Mapping[str, SchedulerNode]) -> None:
     if strangers := [name for name in names if name not in in_slurm]:
         hint = clip(suggest(strangers[0], in_slurm), 80)
         raise PreflightError(f"Slurm has no node {hostlist.fold(strangers)}; {hint}")
@@ -32,7 +32,7 @@ def refuse_unless_ready(names: Sequence[str], in_slurm: Mapping[str, SlurmNode])
             f"hand it over, run `preflight block '{listed}'`, then `scontrol update "
             f"nodename='{listed}' state=drain reason={OURS}burn-in`"
         )
-    if down := [n for n in nodes if n.is_someone_elses or "NOT_RESPONDING" in n.flags]:
+    if down := [n for n in nodes if n.is_someone_elses or not n.is_responding]:
         raise PreflightError(
             f"{_fold(down)}: {down[0].state} in Slurm; bring it up first. If that takes `scontrol "
             "update state=resume`, `preflight block` it beforehand, so that it is drained again"
@@ -56,7 +56,7 @@ def refuse_if_reserved(names: Sequence[str], reservations: Iterable[Reservation]
             raise PreflightError(f"{shared}: in the reservation {clip(reservation.name)}; {fix}")
 
 
-def shared_partitions(nodes: Iterable[SlurmNode]) -> frozenset[str]:
+def shared_partitions(nodes: Iterable[SchedulerNode]) -> frozenset[str]:
     if shared := frozenset.intersection(*(node.partitions for node in nodes)):
         return shared
     raise PreflightError("no partition holds all of these nodes, so no job can; add them to one")
@@ -65,7 +65,7 @@ def shared_partitions(nodes: Iterable[SlurmNode]) -> frozenset[str]:
 def choose_partners(
     names: Sequence[str],
     wanted: int | None,
-    in_slurm: Mapping[str, SlurmNode],
+    in_slurm: Mapping[str, SchedulerNode],
     reserved: frozenset[str],
     known: Mapping[str, NodeSummary],
     detail_of: Callable[[str], NodeDetail],
@@ -78,7 +78,7 @@ def choose_partners(
     idle = [
         node
         for node in in_slurm.values()
-        if node.flags - HARMLESS_FLAGS == {"IDLE"}
+        if node.is_available
         and node.name not in reserved
         and node.name not in names
         and node.name in known
@@ -112,5 +112,5 @@ def _is_good(node: NodeDetail) -> bool:
     return doubts <= OFF_THE_FABRIC and not (node.stragglers or node.drain or node.silences)
 
 
-def _fold(nodes: Iterable[SlurmNode]) -> str:
+def _fold(nodes: Iterable[SchedulerNode]) -> str:
     return hostlist.fold(node.name for node in nodes)

@@ -1,8 +1,5 @@
 """Undrains nodes and drains them again. Whichever step is the last, no other job reaches them."""
 
-import os
-import shutil
-import time
 from collections import defaultdict
 from collections.abc import Callable, Collection
 from contextlib import suppress
@@ -12,78 +9,69 @@ from preflight import hostlist
 from preflight.api import NodeDetail
 from preflight.errors import PreflightError
 from preflight.policy.drain_state import OURS
-from preflight.scheduler.slurm import Slurm, SlurmError
+from preflight.scheduler.protocol import Reservations, Scheduler, SchedulerError
 from preflight_agent.client import Client
-from preflight_cli.burn_in import reservations
-from preflight_cli.burn_in.reservations import Owner, list_reservations
+from preflight_cli.burn_in.reservations import Owner
 
 LOST_REASON = f"{OURS}burn-in was interrupted"
-JOBS_END_SECONDS = 120
-
-
-def slurm_command(slurm: Slurm, name: str) -> str:
-    """The one beside `scontrol`, or else on the path."""
-    folder = os.path.dirname(slurm.scontrol or "")
-    if found := (folder and shutil.which(name, path=folder)) or shutil.which(name):
-        return found
-    raise PreflightError(f"there is no `{name}` here; run this where Slurm's commands are")
 
 
 @dataclass
 class Custody:
-    slurm: Slurm
+    scheduler: Scheduler
+    reservations: Reservations
     client: Client
     owner: Owner
     say: Callable[[str], None]
     reasons: dict[str, str] = field(default_factory=dict)
 
     def take(self, names: Collection[str], partners: Collection[str], minutes: int) -> None:
-        reservations.reserve(self.slurm, self.owner.reservation, [*names, *partners], minutes)
+        self.reservations.create(self.owner.reservation, [*names, *partners], minutes)
         for name in names:
             self.client.ask(
                 NodeDetail, "PUT", f"nodes/{name}/trial", params={"seconds": 60 * minutes}
             )
         # Read only now, since until the trial the server could drain or return any of them.
-        ours = [node for node in self.slurm.nodes(names).values() if node.is_ours]
+        ours = [node for node in self.scheduler.nodes(names).values() if node.is_ours]
         self.reasons = {node.name: node.reason for node in ours}
         if ours:
-            reservations.reserve(self.slurm, self.owner.guard, self.reasons, None)
-            guard = list_reservations(self.slurm).get(self.owner.guard)
+            self.reservations.create(self.owner.guard, self.reasons, None)
+            guard = self.reservations.by_name().get(self.owner.guard)
             if guard is None or not guard.nodes.issuperset(self.reasons):
-                raise SlurmError("Slurm did not reserve every node, so none was undrained")
-        now = self.slurm.nodes(names).values()
+                raise SchedulerError("Slurm did not reserve every node, so none was undrained")
+        now = self.scheduler.nodes(names).values()
         if taken := hostlist.fold(node.name for node in now if node.is_someone_elses):
             raise PreflightError(f"{taken}: somebody else has just taken it out of service")
         if ours:
-            self.slurm.undrain(self.reasons)
+            self.scheduler.undrain(self.reasons)
 
     def give_back(self, on_trial: Collection[str] | None = None) -> None:
         """It needs only what Slurm knows, so it also cleans up after a process that has died."""
-        existing = list_reservations(self.slurm)
+        existing = self.reservations.by_name()
         guard, timed = existing.get(self.owner.guard), existing.get(self.owner.reservation)
         guarded = guard.nodes if guard else frozenset()
         self._drain_again(guarded)
-        if timed:
-            self._end_jobs()
+        if timed:  # it cannot be deleted while a job uses it
+            self.reservations.cancel_jobs(self.owner.reservation)
         # Once more, since an undrain that was interrupted may have reached Slurm late.
         exposed = self._drain_again(guarded)
         reserved = guarded | (timed.nodes if timed else frozenset())
         self._end_trials(reserved if on_trial is None else reserved.intersection(on_trial))
-        reservations.delete(self.slurm, self.owner.reservation)
+        self.reservations.delete(self.owner.reservation)
         if exposed:
-            reservations.narrow(self.slurm, self.owner.guard, exposed)
+            self.reservations.set_nodes(self.owner.guard, exposed)
             self.say(
                 f"{hostlist.fold(exposed)} went down or is rebooting, and Slurm might return it "
                 f"to service, so it stays reserved. Drain it, then run `scontrol delete "
                 f"reservation={self.owner.guard}`"
             )
         else:
-            reservations.delete(self.slurm, self.owner.guard)
+            self.reservations.delete(self.owner.guard)
 
     def _drain_again(self, names: Collection[str]) -> list[str]:
         """Gives those that cannot be drained without overwriting somebody else's reason."""
         by_reason, exposed = defaultdict(list), []
-        for node in self.slurm.nodes(names).values() if names else ():
+        for node in self.scheduler.nodes(names).values() if names else ():
             if node.is_drained:
                 continue
             if node.is_someone_elses:
@@ -91,7 +79,7 @@ class Custody:
             else:
                 by_reason[self._reason_of(node.name)].append(node.name)
         for reason, nodes in by_reason.items():
-            self.slurm.drain(nodes, reason)
+            self.scheduler.drain(nodes, reason)
         return exposed
 
     def _reason_of(self, name: str) -> str:
@@ -102,18 +90,6 @@ class Custody:
             if drain and drain.reason.startswith(OURS):
                 return drain.reason
         return LOST_REASON
-
-    def _end_jobs(self) -> None:
-        """Slurm keeps a reservation for as long as a job uses it."""
-        chosen = f"--reservation={self.owner.reservation}"
-        squeue, scancel = (Slurm(slurm_command(self.slurm, c)) for c in ("squeue", "scancel"))
-        deadline = time.monotonic() + JOBS_END_SECONDS
-        while jobs := squeue.run("--all", "--noheader", "--format=%A", chosen).split():
-            if time.monotonic() > deadline:
-                raise SlurmError(f"job {jobs[0]} did not end within {JOBS_END_SECONDS} s")
-            with suppress(SlurmError):  # it may have ended meanwhile
-                scancel.run("--quiet", *jobs)
-            time.sleep(0.5)
 
     def _end_trials(self, names: Collection[str]) -> None:
         try:

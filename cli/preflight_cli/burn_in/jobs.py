@@ -14,16 +14,15 @@ from urllib.parse import urlsplit
 
 from pydantic import ValidationError
 
-from preflight import hostlist
 from preflight.environment import without_secrets
 from preflight.fabric.place import TORCH_VARIABLES
 from preflight.fabric.verdict import Verdict
 from preflight.model import Record, Report, clip
-from preflight.scheduler.slurm_node import SlurmNode
+from preflight.policy.scheduler_node import SchedulerNode
+from preflight.scheduler.protocol import Reservations
 from preflight.settings import Settings
 from preflight_cli.burn_in.choice import shared_partitions
 
-START_SECONDS = 120
 MAX_OUTPUT_BYTES = 32 << 20
 # These describe this machine, and would be wrong on a node.
 KEPT_BACK = (
@@ -61,10 +60,9 @@ class Started:
 
 @dataclass(frozen=True)
 class Jobs:
-    salloc: str
-    srun: str
+    reservations: Reservations
     reservation: str
-    nodes: Mapping[str, SlurmNode]
+    nodes: Mapping[str, SchedulerNode]
     deadline: float
     settings: Settings
 
@@ -119,24 +117,11 @@ class Jobs:
                     process.wait(0.1)
 
     def _launcher(self, names: Sequence[str]) -> list[str]:
-        """By itself, `srun --exclusive` gives its task one CPU. And though an exclusive job has
-        every GPU, its steps get only those that it asked for.
-        """
         minutes = max(1, math.floor((self.deadline - time.monotonic()) / 60))
         nodes = [self.nodes[name] for name in names]
-        shared = ",".join(sorted(shared_partitions(nodes)))
-        gpus = min(node.gpus for node in nodes)
-        return [
-            *(self.salloc, "--job-name=preflight-burn-in", f"--reservation={self.reservation}"),
-            *(f"--nodelist={hostlist.fold(names)}", f"--nodes={len(names)}"),
-            f"--partition={os.environ.get('SALLOC_PARTITION') or shared}",
-            *(f"--time={minutes}", f"--immediate={START_SECONDS}", "--no-kill", "--quiet"),
-            *("--exclusive", "--mem=0", *([f"--gres=gpu:{gpus}"] if gpus else [])),
-            *(self.srun, "--ntasks-per-node=1", "--cpu-bind=none", "--chdir=/", "--export=ALL"),
-            "--propagate=NONE",  # this shell's limit on locked memory may be too low for RDMA
-            # A node that dies must not end the step: the others go on, and name it.
-            *("--no-kill", "--kill-on-bad-exit=0", "--wait=0", "--quiet"),
-        ]
+        return self.reservations.launcher(
+            self.reservation, nodes, shared_partitions(nodes), minutes
+        )
 
 
 def _preflight() -> str:

@@ -9,7 +9,7 @@ from preflight.api import DrainStatus, NodeDetail
 from preflight.fabric.verdict import Verdict
 from preflight.model import Record, Report, Status
 from preflight.policy.problems import State, describe
-from preflight.scheduler.slurm_node import SlurmNode
+from preflight.policy.scheduler_node import SchedulerNode
 
 Result = Literal["pass", "fail", "unknown"]
 
@@ -40,7 +40,7 @@ class Outcome(Record):
 
 
 def judge_node(
-    node: NodeDetail, in_slurm: SlurmNode, bench: Report | str, fabric: Verdict | str | None
+    node: NodeDetail, in_slurm: SchedulerNode, bench: Report | str, fabric: Verdict | str | None
 ) -> NodeOutcome:
     """A string says why a test gave no result. With None, the fabric test was not asked for."""
     # Only the server can compare a node with its peers.
@@ -75,7 +75,7 @@ def _described(report: Report, status: Status) -> Sequence[str]:
     return [describe(finding) for finding in report.findings if finding.status is status]
 
 
-def _next_step(result: Result, node: NodeDetail, in_slurm: SlurmNode) -> str:
+def _next_step(result: Result, node: NodeDetail, in_slurm: SchedulerNode) -> str:
     if result == "unknown":
         return "Remove the cause, and burn it in again."
     if result == "fail" or any(finding.status is Status.FAIL for finding in node.findings):

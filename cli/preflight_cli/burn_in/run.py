@@ -1,6 +1,5 @@
 """A burn-in from start to end."""
 
-import os
 import signal
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -11,15 +10,16 @@ from preflight.api import NodeDetail, NodePage, NodeStanding
 from preflight.errors import PreflightError
 from preflight.fabric.verdict import Verdict
 from preflight.model import Report
-from preflight.scheduler.slurm import Slurm
-from preflight.scheduler.slurm_node import SlurmNode
+from preflight.policy.scheduler_node import SchedulerNode
+from preflight.scheduler.factory import reservations_for, scheduler_for
+from preflight.scheduler.protocol import Reservations, Scheduler
 from preflight.settings import Settings
 from preflight_agent.client import Client
 from preflight_cli.burn_in import choice
-from preflight_cli.burn_in.custody import Custody, slurm_command
+from preflight_cli.burn_in.custody import Custody
 from preflight_cli.burn_in.jobs import Jobs
 from preflight_cli.burn_in.outcome import Outcome, judge_node
-from preflight_cli.burn_in.reservations import Owner, abandoned, list_reservations
+from preflight_cli.burn_in.reservations import Owner, abandoned
 
 MAX_NODES = 256  # each has an salloc, an srun and two open files
 CLEANING_MINUTES = 5
@@ -38,25 +38,27 @@ def burn_in(
 ) -> Outcome:
     if len(names) > MAX_NODES:
         raise PreflightError(f"{len(names)} nodes are too many; burn in {MAX_NODES} at a time")
-    if os.environ.get("SLURM_JOB_ID"):
-        raise PreflightError("this starts jobs of its own, so run it outside any Slurm job")
     standing = client.ask(NodeStanding, "GET", f"nodes/{names[0]}/standing")
     if standing.role != "operator":
         raise PreflightError("this needs an operator's token; set PREFLIGHT_TOKEN to one")
-    slurm, owner = Slurm(settings.scontrol), Owner.this_process()
-    salloc, srun, *_ = (slurm_command(slurm, c) for c in ("salloc", "srun", "squeue", "scancel"))
-    _clean_up_after_the_dead(slurm, client, say)
-    partners, nodes = _plan(names, partner_count, minutes + CLEANING_MINUTES, slurm, client)
+    scheduler, reservations = scheduler_for(settings), reservations_for(settings)
+    reservations.check_can_launch()
+    for dead in abandoned(reservations.by_name()):
+        say(f"cleaning up after {dead.reservation}, which did not finish")
+        Custody(scheduler, reservations, client, dead, say).give_back()
+    reserved_minutes = minutes + CLEANING_MINUTES
+    partners, nodes = _plan(names, partner_count, reserved_minutes, scheduler, reservations, client)
 
-    custody, troubles = Custody(slurm, client, owner, say), []
+    owner = Owner.this_process()
+    custody, troubles = Custody(scheduler, reservations, client, owner, say), []
     benched: dict[str, Report | str] = {}
     fabric: Verdict | str | None = None
     with _giving_back(custody, names):
-        custody.take(names, partners, minutes + CLEANING_MINUTES)
+        custody.take(names, partners, reserved_minutes)
         beside = f" and the partners {hostlist.fold(partners)}" if partners else ""
         say(f"reserved {hostlist.fold(names)}{beside} as {owner.reservation}")
         deadline = time.monotonic() + 60 * minutes
-        jobs = Jobs(salloc, srun, owner.reservation, nodes, deadline, settings)
+        jobs = Jobs(reservations, owner.reservation, nodes, deadline, settings)
         say("running the sustained benchmarks: about ten minutes on eight GPUs")
         for name, report in jobs.bench(names):
             benched[name] = report
@@ -68,7 +70,7 @@ def burn_in(
         else:
             say("no fabric test, since there is only one node")
 
-    in_slurm = slurm.nodes(names)
+    in_slurm = scheduler.nodes(names)
     return Outcome(
         nodes=[judge_node(_detail(n, client), in_slurm[n], benched[n], fabric) for n in names],
         partners=hostlist.fold(partners),
@@ -78,12 +80,17 @@ def burn_in(
 
 
 def _plan(
-    names: Sequence[str], partner_count: int | None, minutes: int, slurm: Slurm, client: Client
-) -> tuple[list[str], dict[str, SlurmNode]]:
+    names: Sequence[str],
+    partner_count: int | None,
+    minutes: int,
+    scheduler: Scheduler,
+    reservations: Reservations,
+    client: Client,
+) -> tuple[list[str], dict[str, SchedulerNode]]:
     """The partners, and what Slurm says of every node."""
     known = {node.name: node for node in client.ask_all(NodePage, "nodes", "nodes").nodes}
-    in_slurm, end = slurm.nodes(), time.time() + 60 * minutes
-    in_the_way = [each for each in list_reservations(slurm).values() if each.start < end]
+    in_slurm, end = scheduler.nodes(), time.time() + 60 * minutes
+    in_the_way = [each for each in reservations.by_name().values() if each.start < end]
     choice.refuse_if_reserved(names, in_the_way)
     choice.refuse_unless_ready(names, in_slurm)
     reserved = frozenset[str]().union(*(each.nodes for each in in_the_way))
@@ -91,12 +98,6 @@ def _plan(
         names, partner_count, in_slurm, reserved, known, lambda name: _detail(name, client)
     )
     return partners, in_slurm
-
-
-def _clean_up_after_the_dead(slurm: Slurm, client: Client, say: Say) -> None:
-    for owner in abandoned(list_reservations(slurm)):
-        say(f"cleaning up after {owner.reservation}, which did not finish")
-        Custody(slurm, client, owner, say).give_back()
 
 
 @contextmanager

@@ -100,12 +100,12 @@ def _is_simulated(client: "Client") -> bool:
 
 
 def _by_slurm(job_id: str, asked: "JobQuestion", is_live: bool) -> tuple[str, "JobQuestion"]:
-    from preflight.scheduler.slurm import Slurm, SlurmError, scontrol_for
-    from preflight.scheduler.slurm_jobs import find_job
+    from preflight.scheduler.factory import scheduler_for
+    from preflight.scheduler.protocol import SchedulerError
 
     try:
-        found = find_job(Slurm(scontrol_for(load_settings(), is_live)), job_id)
-    except SlurmError as error:
+        found = scheduler_for(load_settings(), is_live=is_live).find_job(job_id)
+    except SchedulerError as error:
         raise PreflightError(
             f"cannot tell where and when job {job_id} ran ({error}); give --nodes and --start"
         ) from error

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from preflight import hostlist
-from preflight.scheduler.slurm import Slurm
-from preflight_cli.burn_in.reservations import abandoned, list_reservations
+from preflight.scheduler.factory import reservations_for
+from preflight_cli.burn_in.reservations import abandoned
 from preflight_cli.doctor.notes import Note, fail
 from preflight_cli.doctor.situation import SLURM_SECONDS, Situation, SlurmView
 
@@ -12,7 +12,7 @@ from preflight_cli.doctor.situation import SLURM_SECONDS, Situation, SlurmView
 def check_burn_ins(here: Situation) -> Iterator[Note]:
     if not isinstance(here.slurm, SlurmView):
         return  # which the hooks' check has said
-    existing = list_reservations(Slurm(here.settings.scontrol, SLURM_SECONDS))
+    existing = reservations_for(here.settings, SLURM_SECONDS).by_name()
     for owner in abandoned(existing):
         if guard := existing.get(owner.guard):
             nodes = hostlist.fold(guard.nodes)

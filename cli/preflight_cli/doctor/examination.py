@@ -8,7 +8,7 @@ from concurrent import futures
 from concurrent.futures import Future
 from typing import TypeVar
 
-from preflight.scheduler.slurm import SlurmError
+from preflight.scheduler.protocol import SchedulerError
 from preflight.settings import Settings
 from preflight_cli.doctor import hooks, node, server
 from preflight_cli.doctor.burn_ins import check_burn_ins
@@ -68,7 +68,7 @@ def _situation(flags: dict[str, str | None]) -> Situation:
         config,
         _outcome(name, deadline, socket.gethostname().partition(".")[0]),
         _outcome(agent, deadline, TimeoutError("timed out")),
-        _outcome(slurm, deadline, SlurmError("scontrol did not answer")),
+        _outcome(slurm, deadline, SchedulerError("scontrol did not answer")),
     )
 
 

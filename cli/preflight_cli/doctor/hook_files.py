@@ -12,7 +12,6 @@ from pathlib import Path
 import preflight
 from preflight.machine.commands import Commands
 from preflight.readings import known
-from preflight.scheduler import slurm_node
 from preflight_agent import hook_client
 from preflight_cli.doctor.notes import Note, fail, unknown, warn
 
@@ -22,7 +21,7 @@ HEALTH_CHECK = "preflight-healthcheck"
 HELPERS = {
     f"preflight-hook-{part}": Path(hook_client.__file__).with_name(f"hook_{part}.py")
     for part in ("client", "drain", "admission")
-} | {"preflight-hook-node": Path(slurm_node.__file__)}
+} | {"preflight-hook-node": Path(preflight.__file__).parent / "scheduler/slurm/node.py"}
 MAX_SCRIPT_BYTES = 1 << 18
 MAX_CALLED = 200
 CALL_DEPTH = 3

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from preflight.api import DrainPage
 from preflight.errors import PreflightError
+from preflight.scheduler.protocol import SchedulerConfig
 from preflight.settings import Settings
 from preflight.tomlfile import read_toml, validate
 from preflight_agent import hook_client
@@ -20,7 +21,6 @@ from preflight_cli.doctor.hook_files import FOLDER, HEALTH_CHECK, HOOKS_PATH
 from preflight_cli.doctor.notes import Note, fail, ok, skip, unknown, warn
 from preflight_cli.doctor.server import SECONDS, tls_note
 from preflight_cli.doctor.situation import Situation, SlurmView
-from preflight_cli.doctor.slurm_config import SlurmConfig
 
 RECONFIGURE = "in slurm.conf, and run `scontrol reconfigure`."
 DIALLING = ("server", "token", "ca")
@@ -41,14 +41,14 @@ CONTROLLER = Hook("PrologSlurmctld", "preflight-prolog-slurmctld", "Slurm requeu
 HEALTH = Hook("HealthCheckProgram", HEALTH_CHECK, "it checks nothing")
 
 
-def ours_of(hook: Hook, config: SlurmConfig) -> Path | None:
+def ours_of(hook: Hook, config: SchedulerConfig) -> Path | None:
     return hook_files.find_ours(_programs(hook, config), hook.name)
 
 
 def check_hooks(here: Situation, has_health_check: bool) -> Iterator[Note]:
     if not isinstance(here.slurm, SlurmView):
         fix = f"If this site has Slurm, check slurmctld, and `scontrol` in {here.config.path}."
-        is_missing = isinstance(here.slurm.__cause__, FileNotFoundError)
+        is_missing = here.slurm.is_not_installed
         is_unused = is_missing and "scontrol" not in here.settings.model_fields_set
         yield (unknown if is_unused else fail)("slurm", str(here.slurm), fix)
         yield unknown("hooks", "not looked at", "Mend `slurm` first.")
@@ -74,7 +74,7 @@ def check_hooks(here: Situation, has_health_check: bool) -> Iterator[Note]:
             yield from _check_scontrol(here) if is_here else ()
 
 
-def _programs(hook: Hook, config: SlurmConfig) -> list[Path]:
+def _programs(hook: Hook, config: SchedulerConfig) -> list[Path]:
     """A pattern that matches nothing stands for itself, and so is missing."""
     conf = os.environ.get("SLURM_CONF") or config.name("SLURM_CONF")
     folder = Path(conf).parent if os.path.exists(conf) else Path(CONFIGLESS)
@@ -82,7 +82,7 @@ def _programs(hook: Hook, config: SlurmConfig) -> list[Path]:
     return [Path(path) for each in patterns for path in sorted(glob.glob(each)) or [each]]
 
 
-def _check_files(hook: Hook, config: SlurmConfig, ours: Path | None) -> Iterator[Note]:
+def _check_files(hook: Hook, config: SchedulerConfig, ours: Path | None) -> Iterator[Note]:
     programs = _programs(hook, config)
     for program in dict.fromkeys([*programs, *filter(None, [ours])]):
         yield from hook_files.check_runnable(hook.key, program, hook.harm)
@@ -90,7 +90,7 @@ def _check_files(hook: Hook, config: SlurmConfig, ours: Path | None) -> Iterator
         yield from hook_files.check_copy(hook.key, ours, hook.name)
 
 
-def _absent(hook: Hook, config: SlurmConfig, is_here: bool) -> Note:
+def _absent(hook: Hook, config: SchedulerConfig, is_here: bool) -> Note:
     programs, ours = _programs(hook, config), FOLDER / hook.name
     loss = "no job is checked" if hook is PROLOG else "what a job leaves behind is found late"
     note = fail if hook is PROLOG else warn
@@ -105,7 +105,7 @@ def _absent(hook: Hook, config: SlurmConfig, is_here: bool) -> Note:
     return note(hook.key, f"found no call of {hook.name} in {listed}, so {loss}", fix)
 
 
-def _check_limits(hook: Hook, config: SlurmConfig) -> Iterator[Note]:
+def _check_limits(hook: Hook, config: SchedulerConfig) -> Iterator[Note]:
     if hook is HEALTH:
         if not config.seconds("HealthCheckInterval"):
             fix = f"Set HealthCheckInterval=300 {RECONFIGURE}"
@@ -127,7 +127,7 @@ def _check_limits(hook: Hook, config: SlurmConfig) -> Iterator[Note]:
             yield fail(hook.key, seen, f"Set SlurmdUser=root {RECONFIGURE}")
 
 
-def _check_flags(config: SlurmConfig) -> Iterator[Note]:
+def _check_flags(config: SchedulerConfig) -> Iterator[Note]:
     flags = ["Alloc", "DeferBatch"] if config.release >= (22, 5) else ["Alloc"]
     wishes = (
         ("PrologFlags", flags, "a job can start before all of its nodes are checked"),
@@ -150,7 +150,7 @@ def _check_scontrol(here: Situation) -> Iterator[Note]:
         )
 
 
-def _check_controllers_token(config: SlurmConfig) -> Iterator[Note]:
+def _check_controllers_token(config: SchedulerConfig) -> Iterator[Note]:
     path, user, key = hook_client.SLURMCTLD_CONFIG, config.name("SlurmUser"), CONTROLLER.key
     fix = f"Put `server` and a reader's `token` in {path}, owned by {user} with mode 600."
     if os.path.exists(path) and not os.access(path, os.R_OK):

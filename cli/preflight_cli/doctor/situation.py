@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from pydantic import ValidationError
 
 from preflight.machine import open_machine
+from preflight.policy.scheduler_node import SchedulerNode
 from preflight.probes.identity import probe_identity
-from preflight.scheduler.slurm import Slurm, SlurmError
-from preflight.scheduler.slurm_node import SlurmNode
+from preflight.scheduler.factory import read_scheduler_config, scheduler_for
+from preflight.scheduler.protocol import SchedulerConfig, SchedulerError
 from preflight.settings import Settings
 from preflight_agent.hook_client import ask_agent
 from preflight_agent.introduction import Introduction
 from preflight_cli.doctor.config import Config
-from preflight_cli.doctor.slurm_config import SlurmConfig, parse_config
 
 AGENT_SECONDS = 3
 SLURM_SECONDS = 12  # scontrol gives up by itself after 10, and says more than a time-out would
@@ -22,8 +22,8 @@ RUN_AS_ROOT = "Run this as root."
 
 @dataclass(frozen=True)
 class SlurmView:
-    config: SlurmConfig
-    nodes: dict[str, SlurmNode]
+    config: SchedulerConfig
+    nodes: dict[str, SchedulerNode]
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Situation:
     config: Config
     name: str  # by the settings
     agent: Introduction | OSError
-    slurm: SlurmView | SlurmError
+    slurm: SlurmView | SchedulerError
 
     @property
     def settings(self) -> Settings:
@@ -86,11 +86,11 @@ def ask_who(settings: Settings) -> Introduction | OSError:
         return error
 
 
-def ask_slurm(settings: Settings) -> SlurmView | SlurmError:
-    slurm = Slurm(settings.scontrol, SLURM_SECONDS)
+def ask_slurm(settings: Settings) -> SlurmView | SchedulerError:
     try:
-        return SlurmView(parse_config(slurm.run("show", "config")), slurm.nodes())
-    except SlurmError as error:
+        config = read_scheduler_config(settings, SLURM_SECONDS)
+        return SlurmView(config, scheduler_for(settings, SLURM_SECONDS).nodes())
+    except SchedulerError as error:
         return error
 
 

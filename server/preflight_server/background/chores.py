@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from preflight.errors import PreflightError
-from preflight.scheduler.slurm import Slurm
+from preflight.scheduler.factory import scheduler_for
 from preflight_server.background.analyst import Analyst
 from preflight_server.background.heartbeat import Heartbeat
 from preflight_server.background.leadership import Leadership
@@ -39,7 +39,7 @@ def leaders_chores(fleet: Fleet, leadership: Leadership) -> list[Chore]:
         lambda: prune(fleet),
     ]
     if settings.slurm:
-        chores.append(Reconciler(fleet, Slurm(settings.scontrol), leadership.confirm).reconcile)
+        chores.append(Reconciler(fleet, scheduler_for(settings), leadership.confirm).reconcile)
     return chores
 
 

@@ -5,7 +5,7 @@ import time
 from pathlib import Path
 
 from preflight.errors import PreflightError
-from preflight.fabric.topology import read_topology
+from preflight.scheduler.factory import read_topology
 from preflight_server.background.file_stamps import stamp_of
 from preflight_server.store import switches
 from preflight_server.store.database import Database

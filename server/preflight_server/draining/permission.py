@@ -1,8 +1,8 @@
 """Answers an agent that asks whether its node may be drained, for a hook or for itself."""
 
 from preflight.api import Leave, LeaveRequest
-from preflight.policy.drains import NodeInSlurm
-from preflight.scheduler.slurm_node import SlurmNode, parse_flags
+from preflight.policy.drains import NodeInScheduler
+from preflight.scheduler.factory import agent_scheduler_for
 from preflight_server.draining.transaction import drain_transaction
 from preflight_server.fleet import Fleet
 from preflight_server.store import nodes, services
@@ -13,11 +13,12 @@ def decide_for_agent(fleet: Fleet, request: LeaveRequest) -> Leave:
     actor = f"the hook of job {request.job}" if request.job else "the node's agent"
     with fleet.database.write() as connection:
         receipt, _ = fleet.take_in_one(connection, request.report)
-        node: NodeInSlurm = "unread"
+        node: NodeInScheduler = "unread"
         if not nodes.may_be_in_slurm(connection, name):
             node = "absent"  # its hook would use Slurm's name, under which we count and end nothing
         elif request.slurm and not fleet.settings.slurm:
-            node = SlurmNode(name, parse_flags(request.slurm.state), request.slurm.reason)
+            scheduler = agent_scheduler_for(fleet.settings)
+            node = scheduler.parse_node(name, request.slurm.state, request.slurm.reason)
         with drain_transaction(connection, fleet.settings, now, actor) as drains:
             record = services.load(connection, [name])[name]
             decision = drains.decide(name, record, node, request.is_confirmed)

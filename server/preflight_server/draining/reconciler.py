@@ -1,4 +1,4 @@
-"""Keeps Slurm's drains in line with what the server knows."""
+"""Keeps the scheduler's drains in line with the server's decisions."""
 
 import logging
 import re
@@ -9,8 +9,8 @@ from sqlalchemy import Connection
 
 from preflight.model import NODE_NAME, Record
 from preflight.policy.drains import decide, end_drain
-from preflight.scheduler.slurm import Slurm, SlurmError
-from preflight.scheduler.slurm_node import SlurmNode
+from preflight.policy.scheduler_node import SchedulerNode
+from preflight.scheduler.protocol import Scheduler, SchedulerError
 from preflight_server.draining.transaction import drain_transaction, load_budget
 from preflight_server.fleet import Fleet
 from preflight_server.store import audit, nodes, notes, services
@@ -37,32 +37,37 @@ class Contact(Record):
 
 
 class Reconciler:
-    """`may_act` is asked before each order, so that only one server process gives any."""
+    """Reads the scheduler's nodes, decides on each, and drains or undrains them.
+
+    `may_act` is asked before each order, so that only one server process gives any.
+    """
 
     def __init__(
-        self, fleet: Fleet, slurm: Slurm, may_act: Callable[[], bool] = lambda: True
+        self, fleet: Fleet, scheduler: Scheduler, may_act: Callable[[], bool] = lambda: True
     ) -> None:
-        self._fleet, self._slurm, self._may_act = fleet, slurm, may_act
-        self._seen: dict[str, SlurmNode] | None = None
+        self._fleet, self._scheduler, self._may_act = fleet, scheduler, may_act
+        self._seen: dict[str, SchedulerNode] | None = None
         self._read_again_at = float("-inf")
 
     def reconcile(self) -> None:
-        """Slurm is read only when the last reading suggests a change, or has grown old."""
+        """Reconciles once. It reads the scheduler only if the last reading is old or suggests a
+        change.
+        """
         now = self._fleet.clock()
         is_due = not 0 < self._read_again_at - now <= READ_SECONDS
         if not is_due and (self._seen is None or not self._would_change(self._seen, now)):
             return
         try:
             self._seen, self._read_again_at = None, now + RETRY_SECONDS
-            seen = self._slurm.nodes()
+            seen = self._scheduler.nodes()
             has_acted = not self._may_act() or self._act(self._decide(seen))
-        except SlurmError as error:
+        except SchedulerError as error:
             self._note_contact(str(error))
         else:
             self._seen, self._read_again_at = seen, now + (0 if has_acted else READ_SECONDS)
             self._note_contact(None)
 
-    def _would_change(self, seen: Mapping[str, SlurmNode], now: float) -> bool:
+    def _would_change(self, seen: Mapping[str, SchedulerNode], now: float) -> bool:
         settings = self._fleet.settings
         with self._fleet.database.read() as connection:
             budget = load_budget(connection, settings, now)
@@ -76,7 +81,7 @@ class Reconciler:
                 return True
         return False
 
-    def _decide(self, seen: Mapping[str, SlurmNode]) -> dict[str | None, list[str]]:
+    def _decide(self, seen: Mapping[str, SchedulerNode]) -> dict[str | None, list[str]]:
         """Return the nodes to drain, by reason, and under None those to undrain.
 
         A drain is on disk before Slurm hears of it, so that a crash cannot cheat the budget.
@@ -103,11 +108,11 @@ class Reconciler:
                 break
             try:
                 if reason is None:
-                    self._slurm.undrain(names)
+                    self._scheduler.undrain(names)
                     self._note_returned(names)
                 else:
-                    self._slurm.drain(names, reason)
-            except SlurmError as error:
+                    self._scheduler.drain(names, reason)
+            except SchedulerError as error:
                 refusals.append(error)
                 if error.is_timeout:
                     break
@@ -129,7 +134,7 @@ class Reconciler:
                     )
 
     def _ours_or_booting(
-        self, connection: Connection, seen: Mapping[str, SlurmNode], now: float
+        self, connection: Connection, seen: Mapping[str, SchedulerNode], now: float
     ) -> dict[str, NodeRecord]:
         since = now - self._fleet.settings.boot_grace
         names = [n.name for n in seen.values() if n.is_ours or (n.boot_time or since) > since]

@@ -8,7 +8,7 @@ from sqlalchemy import Connection
 
 from preflight.policy.budget import Budget, Usage
 from preflight.policy.drain_state import DrainState
-from preflight.policy.drains import Decision, LogEntry, NodeInSlurm, decide
+from preflight.policy.drains import Decision, LogEntry, NodeInScheduler, decide
 from preflight.settings import Settings
 from preflight_server.store import audit, nodes, notes, services
 from preflight_server.store.services import NodeRecord
@@ -31,7 +31,7 @@ class DrainTransaction:
         self.changed: list[str] = []
 
     def decide(
-        self, name: str, record: NodeRecord, node: NodeInSlurm, is_confirmed: bool = False
+        self, name: str, record: NodeRecord, node: NodeInScheduler, is_confirmed: bool = False
     ) -> Decision:
         decision = decide(
             name,

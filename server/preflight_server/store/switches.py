@@ -8,9 +8,8 @@ from collections import defaultdict
 from sqlalchemy import Connection
 
 from preflight.fabric.run import FabricRun
-from preflight.fabric.topology import switches_of
-from preflight.fabric.topology_tree import Switches
 from preflight.model import Record
+from preflight.scheduler.topology import Switches, switches_of
 from preflight_server.store import nodes, notes
 
 FILE_NOTE, RUNS_NOTE = "switches-of-file", "switches-of-runs"

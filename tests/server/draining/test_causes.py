@@ -3,7 +3,8 @@
 import pytest
 
 from preflight.policy.overrides import Block, Silence
-from preflight.scheduler.slurm import Slurm
+from preflight.scheduler.factory import scheduler_for
+from preflight.settings import Settings
 from preflight.units import moment
 from preflight_server.draining.overview import being_drained
 from tests.support.draining import FAULT, PORT, drained
@@ -148,7 +149,8 @@ def test_what_a_prolog_would_have_drained_is_not_recorded_again_after_the_deboun
 def test_a_drain_that_slurm_refuses_is_not_passed_off_as_done(gated, tmp_path):
     site = gated()
     denies = "echo slurm_update error: Invalid user id >&2; exit 1"
-    site.slurm.drain = Slurm(str(write_script(tmp_path / "scontrol", denies))).drain
+    scontrol = write_script(tmp_path / "scontrol", denies)
+    site.slurm.drain = scheduler_for(Settings(scontrol=str(scontrol))).drain
     site.post("n002", "fail")
     assert (site.wait(), site.note("n002")) == ({}, "drained: not yet seen in Slurm")
     assert site.page.slurm_trouble.endswith("SlurmUser or a Slurm administrator")

@@ -1,4 +1,4 @@
-"""From switches as Slurm lists them to the switches above each node."""
+"""Works out which switches are above each node, from a list of switches."""
 
 import graphlib
 from collections.abc import Iterable, Mapping
@@ -7,6 +7,7 @@ from typing import NamedTuple
 from preflight import hostlist
 from preflight.errors import PreflightError
 from preflight.model import clip
+from preflight.units import counted
 
 MAX_LEVELS = 8
 MAX_LINKS = 300_000  # 16,384 nodes on a leaf for each of 16 rails, and the switches above
@@ -15,7 +16,7 @@ Switches = dict[str, list[str]]
 
 
 class Switch(NamedTuple):
-    """Or a block, which is a leaf."""
+    """A switch as a topology lists it. A block counts as a leaf switch."""
 
     place: str  # its file and line
     name: str
@@ -24,7 +25,7 @@ class Switch(NamedTuple):
 
 
 def switches_above(listed: Iterable[Switch]) -> Switches:
-    """Each node's leaf, and then the switches above that, as far as `MAX_LEVELS`."""
+    """Returns each node's leaf and then the switches above that, as far as `MAX_LEVELS`."""
     places: dict[str, str] = {}
     nodes: Switches = {}
     children: Switches = {}
@@ -50,6 +51,32 @@ def switches_above(listed: Iterable[Switch]) -> Switches:
     _refuse_broken_links(children, places)
     parents = _one_above_each(children)
     return {node: _upwards(leaf, parents) for node, leaf in _one_above_each(nodes).items()}
+
+
+def switches_of(
+    nodes: Iterable[str], topology: Switches, source: str
+) -> tuple[Switches, list[str]]:
+    """Returns the switches above each of `nodes`, and a note if some have none.
+
+    Either side may know a node by its full name, where the other has the short one.
+    """
+    by_short_name: dict[str, list[str] | None] = {}
+    for name, above in topology.items():
+        short = name.partition(".")[0]
+        by_short_name[short] = None if short in by_short_name else above
+    found, lacking = {}, []
+    for node in nodes:
+        short = node.partition(".")[0]
+        if switches := topology.get(node) or topology.get(short) or by_short_name.get(node):
+            found[node] = switches
+        else:
+            lacking.append(node)
+    if not lacking:
+        return found, []
+    return found, [
+        f"{clip(source)} gives no switch for {counted(len(lacking), 'node')}, so no uplink of "
+        f"theirs can be blamed: {clip(hostlist.fold(lacking), 1000)}"
+    ]
 
 
 def _switch_names(written: str) -> list[str]:

@@ -1,7 +1,7 @@
-"""Parses what Slurm says of a node, and tells whether we may change it.
+"""Parses `scontrol show node`, and decides whose drain a node is under.
 
 The hooks load this file too, as `preflight-hook-node`, so that they and the server leave the same
-nodes alone. So it imports only the standard library, of any Python 3 that a node may have.
+nodes alone. It therefore imports only the standard library, of any Python 3 that a node may have.
 """
 
 from __future__ import annotations
@@ -25,6 +25,8 @@ _NEXT_NODE = re.compile(r"^NodeName=(?=\S)", re.M)
 
 
 class SlurmNode(NamedTuple):
+    """A node as `scontrol show node` prints it."""
+
     name: str
     flags: frozenset[str]  # such as IDLE and DRAIN
     reason: str = ""
@@ -51,14 +53,6 @@ class SlurmNode(NamedTuple):
         return self.is_drained or not self.flags.isdisjoint(_OUT_OF_SERVICE)
 
     @property
-    def is_ours(self) -> bool:
-        return self.is_drained and not self.is_someone_elses
-
-    @property
-    def is_held(self) -> bool:
-        return self.is_ours and self.reason.startswith(HELD)
-
-    @property
     def is_someone_elses(self) -> bool:
         """Whether somebody has taken it out of service, or is rebooting it or powering it down."""
         if any(f in _OUT_OF_SERVICE or f.startswith("REBOOT") for f in self.flags):
@@ -71,7 +65,7 @@ class SlurmNode(NamedTuple):
 
     @property
     def description(self) -> str:
-        """Say why it is somebody else's."""
+        """Why it is somebody else's, in words."""
         if self.reason and not self.reason.startswith(OURS):
             return f"Slurm has it out for '{self.reason}'"
         if "DOWN" in self.flags and "REBOOT" not in self.state:
@@ -85,11 +79,11 @@ class SlurmNode(NamedTuple):
         """
         if self.is_someone_elses or (self.is_drained and reason == self.reason):
             return False
-        return not self.is_drained or self.is_held or not reason.startswith(HELD)
+        return not self.is_drained or self.reason.startswith(HELD) or not reason.startswith(HELD)
 
 
 def parse_nodes(shown: str) -> dict[str, SlurmNode]:
-    """Parse `scontrol show node`. A node with no readable state is left out, and so left alone."""
+    """Parses `scontrol show node`. A node with no readable state is left out, and so left alone."""
     found = {}
     for block in _NEXT_NODE.split(shown)[1:]:
         name, state = block.split(maxsplit=1)[0], _STATE.search(block)
@@ -109,17 +103,17 @@ def parse_nodes(shown: str) -> dict[str, SlurmNode]:
 
 
 def parse_flags(state: str) -> frozenset[str]:
-    """Parse a state such as `IDLE+DRAIN`. Older releases mark a pending reboot with a sign."""
+    """Parses a state such as `IDLE+DRAIN`. Older releases mark a pending reboot with a sign."""
     return frozenset(re.findall(r"[A-Z_]+", state) + ["REBOOT"] * bool(re.search("[@^]", state)))
 
 
 def one_line(text: str) -> str:
-    """Replace whatever cannot be printed with a space."""
+    """Replaces whatever cannot be printed with a space."""
     return "".join(letter if letter.isprintable() else " " for letter in text)
 
 
 def _gpus(block: str) -> int:
-    """Count the GPUs in a line such as `Gres=gpu:mi300x:8(S:0-1),shard:64`."""
+    """Counts the GPUs in a line such as `Gres=gpu:mi300x:8(S:0-1),shard:64`."""
     line = re.search(r"^ +Gres=(\S+)", block, re.M)
     counts = re.findall(r"(?:^|,)gpu:(?:[^:,(]+:)*(\d+)(?=[(,]|$)", line[1]) if line else []
     return sum(map(int, counts))

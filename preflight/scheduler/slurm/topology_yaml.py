@@ -1,4 +1,4 @@
-"""Slurm's topology.yaml. No objects are built from it: every value stays text, with its line."""
+"""Parses topology.yaml. No objects are built from it: every value stays text, with its line."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -7,8 +7,8 @@ from typing import Any
 import yaml
 
 from preflight.errors import PreflightError
-from preflight.fabric.topology_tree import Switch
 from preflight.model import clip
+from preflight.scheduler.topology import Switch
 from preflight.tomlfile import suggest
 
 MAX_DEPTH = 16
@@ -53,7 +53,7 @@ class _Value:
 
 
 def read_yaml(text: str, source: str, preferred: Callable[[], str | None]) -> Iterator[Switch]:
-    """Of several topologies: the `preferred` one, else the cluster's default, else the first."""
+    """Yields the switches of the `preferred` topology, else of the default, else of the first."""
     document = _compose(text, source)
     topologies = _Value(source, document).items("topologies") if document else []
     if not topologies:

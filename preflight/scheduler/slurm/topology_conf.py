@@ -1,4 +1,4 @@
-"""Slurm's topology.conf, and what `scontrol show topology` prints, which has the same grammar."""
+"""Parses topology.conf and `scontrol show topology`, which have the same grammar."""
 
 import os
 import re
@@ -6,9 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from preflight.errors import PreflightError
-from preflight.fabric.topology_tree import Switch
 from preflight.model import clip
-from preflight.text import decode
+from preflight.scheduler.topology import Switch
 from preflight.units import MIB, size
 
 MAX_BYTES = 4 * MIB
@@ -27,6 +26,9 @@ _ESCAPE_OR_COMMENT = re.compile(r"\\(.)|#.*")
 
 
 def read_text(path: Path) -> str:
+    """Returns a file's text, unless it is too large."""
+    from preflight.text import decode  # its library is large, and an agent never needs it
+
     try:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
@@ -38,6 +40,7 @@ def read_text(path: Path) -> str:
 
 
 def read_conf(text: str, path: Path) -> Iterator[Switch]:
+    """Yields the switches in a topology.conf and the files that it includes."""
     files, seen = [_lines(text, clip(str(path)))], {os.path.realpath(path)}
     while files:
         place, line = next(files[-1], ("", ""))
@@ -52,7 +55,10 @@ def read_conf(text: str, path: Path) -> Iterator[Switch]:
 
 
 def read_shown(text: str, command: str) -> Iterator[Switch]:
-    """Rings, toruses and remarks are passed over, and so are the keys of a later Slurm."""
+    """Yields the switches that `scontrol show topology` printed.
+
+    Rings, toruses and remarks are passed over, and so are the keys of a later Slurm.
+    """
     for place, line in _lines(text, command):
         is_ours = line.startswith(("SwitchName=", "BlockName="))
         if is_ours and (switch := _switch(place, line, is_strict=False)):

@@ -1,11 +1,11 @@
-"""What `scontrol show config` prints."""
+"""Parses `scontrol show config`."""
 
 import re
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from preflight.scheduler.slurm import SlurmError
+from preflight.scheduler.protocol import SchedulerError
 
 # From 24.05 on, a key that may be repeated is numbered: `Prolog[0]`.
 _LINE = re.compile(r"^(\w+)(?:\[\d+\])? *= *(.*?) *$", re.M)
@@ -14,6 +14,8 @@ UNLIMITED = 65534
 
 @dataclass(frozen=True)
 class SlurmConfig:
+    """Implements `SchedulerConfig` over the values of each key that is set."""
+
     entries: Mapping[str, list[str]]
 
     def values(self, key: str) -> list[str]:
@@ -26,14 +28,13 @@ class SlurmConfig:
         return word.lower() in map(str.lower, self.words(key))
 
     def name(self, key: str) -> str:
-        """From a value such as `slurm(2000)`."""
+        """Returns the name in a value such as `slurm(2000)`."""
         return next(iter(self.names(key)), "")
 
     def names(self, key: str) -> list[str]:
         return [value.partition("(")[0] for value in self.values(key)]
 
     def seconds(self, key: str) -> int | None:
-        """None if it is not set, or has no limit."""
         found = re.match(r"\d{1,9}", self.name(key))
         return int(found[0]) if found and int(found[0]) < UNLIMITED else None
 
@@ -43,10 +44,11 @@ class SlurmConfig:
 
 
 def parse_config(shown: str) -> SlurmConfig:
+    """Parses what `scontrol show config` printed."""
     entries = defaultdict(list)
     for key, value in _LINE.findall(shown):
         if value not in ("", "(null)"):
             entries[key].append(value)
     if "SlurmUser" not in entries:  # or whatever is missing would be taken for unset
-        raise SlurmError("cannot read what `scontrol show config` printed")
+        raise SchedulerError("cannot read what `scontrol show config` printed")
     return SlurmConfig(dict(entries))

@@ -1,0 +1,48 @@
+"""Returns the scheduler for the settings. It is the only module that knows which ones exist."""
+
+from pathlib import Path
+
+from preflight.scheduler.protocol import AgentScheduler, Reservations, Scheduler, SchedulerConfig
+from preflight.scheduler.slurm.config import parse_config
+from preflight.scheduler.slurm.reservations import SlurmReservations
+from preflight.scheduler.slurm.scheduler import Slurm
+from preflight.scheduler.slurm.scontrol import Scontrol
+from preflight.scheduler.slurm.topology import read_file
+from preflight.scheduler.topology import Switches
+from preflight.settings import Settings
+
+SECONDS = 20  # for one call
+
+
+def scheduler_for(settings: Settings, timeout: float = SECONDS, is_live: bool = True) -> Scheduler:
+    """Returns the cluster's scheduler. `is_live` is false for simulated nodes and snapshots."""
+    return Slurm(_scontrol(settings, timeout, is_live))
+
+
+def agent_scheduler_for(
+    settings: Settings, timeout: float = SECONDS, is_live: bool = True
+) -> AgentScheduler:
+    """Returns the scheduler as an agent calls it from its node."""
+    return Slurm(_scontrol(settings, timeout, is_live))
+
+
+def reservations_for(settings: Settings, timeout: float = SECONDS) -> Reservations:
+    """Returns the scheduler's reservations."""
+    return SlurmReservations(_scontrol(settings, timeout))
+
+
+def read_scheduler_config(settings: Settings, timeout: float) -> SchedulerConfig:
+    """Asks the scheduler for the configuration that it is running with."""
+    return parse_config(_scontrol(settings, timeout).run("show", "config"))
+
+
+def read_topology(path: Path) -> Switches:
+    """Reads a topology file that a user has named. Its format is Slurm's, on any cluster."""
+    return read_file(path)
+
+
+def _scontrol(settings: Settings, timeout: float, is_live: bool = True) -> Scontrol:
+    # A snapshot or a simulated node may have a real node's name, so this machine's Slurm is asked
+    # about it only if the settings name `scontrol`.
+    is_allowed = is_live or "scontrol" in settings.model_fields_set
+    return Scontrol(settings.scontrol if is_allowed else None, timeout)

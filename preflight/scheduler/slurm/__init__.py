@@ -1,0 +1,1 @@
+"""Implements the scheduler protocols with Slurm's commands and files."""

@@ -1,0 +1,109 @@
+"""Implements `Scheduler` and `AgentScheduler` for Slurm."""
+
+import re
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+
+import psutil
+
+from preflight import hostlist
+from preflight.machine.commands import Commands
+from preflight.model import NODE_NAME, clip
+from preflight.policy.scheduler_node import SchedulerNode
+from preflight.readings import known
+from preflight.scheduler.protocol import JobPlacement, JobState, SchedulerError
+from preflight.scheduler.slurm import jobs, topology
+from preflight.scheduler.slurm.node import SlurmNode, parse_flags, parse_nodes
+from preflight.scheduler.slurm.scontrol import Scontrol
+from preflight.scheduler.topology import Switches
+
+# These say how a node was created, and nothing of whether it can take a job.
+_ORIGIN_FLAGS = {"CLOUD", "DYNAMIC_NORM", "DYNAMIC_FUTURE"}
+
+
+@dataclass(frozen=True)
+class Slurm:
+    """Reads and changes Slurm's nodes and jobs through `scontrol`."""
+
+    scontrol: Scontrol
+
+    def nodes(self, names: Collection[str] = ()) -> dict[str, SchedulerNode]:
+        shown = self.scontrol.run("--all", "show", "node", *([_host_list(names)] if names else []))
+        if not (found := parse_nodes(shown)):
+            raise SchedulerError(f"`scontrol show node` listed no node: {clip(shown, 100)}")
+        return {name: to_scheduler_node(node) for name, node in found.items()}
+
+    def drain(self, names: Collection[str], reason: str) -> None:
+        nodes = _host_list(names)
+        self.scontrol.run("update", f"NodeName={nodes}", "State=DRAIN", f"Reason={reason}")
+
+    def undrain(self, names: Collection[str]) -> None:
+        # Not RESUME, which would also clear DOWN and a pending reboot.
+        self.scontrol.run("update", f"NodeName={_host_list(names)}", "State=UNDRAIN")
+
+    def find_job(self, job_id: str) -> JobPlacement:
+        return jobs.find_job(self.scontrol, job_id)
+
+    def node_address(self, name: str) -> str | None:
+        return _node_addr(name, self.scontrol)
+
+    def find_switches(self, nodes: Iterable[str], file: Path | None) -> tuple[Switches, list[str]]:
+        return topology.find_switches(file, nodes, self.scontrol.path)
+
+    def with_timeout(self, seconds: float) -> "Slurm":
+        return Slurm(replace(self.scontrol, timeout=seconds))
+
+    def runs_jobs_here(self) -> bool:
+        return any(process.info["name"] == "slurmd" for process in psutil.process_iter(["name"]))
+
+    def job_state(self, job_id: str) -> JobState:
+        return jobs.job_state(self.scontrol, job_id)
+
+    def may_drain(self, node: SchedulerNode, reason: str) -> bool:
+        return SlurmNode(node.name, parse_flags(node.state), node.reason).accepts(reason)
+
+    def parse_node(self, name: str, state: str, reason: str) -> SchedulerNode:
+        return to_scheduler_node(SlurmNode(name, parse_flags(state), reason))
+
+
+def to_scheduler_node(node: SlurmNode) -> SchedulerNode:
+    """Translates Slurm's state flags into the terms that all schedulers share."""
+    flags = node.flags
+    return SchedulerNode(
+        name=node.name,
+        state=node.state,
+        reason=node.reason,
+        boot_time=node.boot_time,
+        is_drained=node.is_drained,
+        is_out_of_service=node.is_out_of_service,
+        is_someone_elses=node.is_someone_elses,
+        description=node.description,
+        is_busy=node.is_busy,
+        is_idle="IDLE" in flags and flags.isdisjoint(("COMPLETING", "MAINTENANCE")),
+        is_available=flags - _ORIGIN_FLAGS == {"IDLE"},
+        is_fully_allocated="ALLOCATED" in flags,
+        is_responding="NOT_RESPONDING" not in flags,
+        gpus=node.gpus,
+        host_name=node.host_name,
+        partitions=node.partitions,
+    )
+
+
+@cache
+def _node_addr(name: str, scontrol: Scontrol) -> str | None:
+    """Returns a node's NodeAddr. A fabric run asks again and again while it waits for a node."""
+    if scontrol.path is None:
+        return None
+    command = [scontrol.path, "show", "node", name]
+    shown = known(Commands().run("scontrol", command, scontrol.timeout))
+    found = re.search(r"\bNodeAddr=(\S+)", shown.stdout) if shown else None
+    return found[1] if found else None
+
+
+def _host_list(names: Collection[str]) -> str:
+    for name in names:
+        if not re.match(NODE_NAME, name) or name.upper() == "ALL":  # which means every node
+            raise SchedulerError(f"'{clip(name, 60)}' is not the name of one node")
+    return hostlist.fold(names)
