@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from preflight.checks import CATALOGUE
+from preflight.checks.catalogue import CATALOGUE
 from preflight.probes.software import COMPONENTS
 from preflight.profile import Profile
 

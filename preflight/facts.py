@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import datetime
 
+from preflight.checks.gpu.probe import GpuHealth, probe_gpu_health, probe_gpus
 from preflight.machine import Machine
 from preflight.machine.watch import Probe
 from preflight.probes.ainic import Ainic, probe_ainics
-from preflight.probes.gpu import Gpus, probe_gpus
-from preflight.probes.gpu_health import GpuHealth, probe_gpu_health
+from preflight.probes.gpu import Gpus
 from preflight.probes.host import Host, probe_host
 from preflight.probes.identity import Identity, probe_identity
 from preflight.probes.kernel_log import LOG_SECONDS, KernelLog, probe_kernel_log

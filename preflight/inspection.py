@@ -6,8 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from preflight.checks import run_checks
 from preflight.checks.base import Node
+from preflight.checks.catalogue import run_checks
 from preflight.errors import PreflightError
 from preflight.facts import Facts, gather_facts
 from preflight.machine import Machine, Memory, open_machine

@@ -4,8 +4,8 @@ import threading
 from dataclasses import replace
 from uuid import uuid4
 
-from preflight.checks import run_checks
 from preflight.checks.base import Node
+from preflight.checks.catalogue import run_checks
 from preflight.facts import Facts
 from preflight.leeway import CONSTANT, Rules
 from preflight.machine import Machine

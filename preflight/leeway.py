@@ -11,8 +11,8 @@ from contextlib import suppress
 from functools import partial
 
 from preflight.checks.base import Node, run_check
-from preflight.checks.gpu_memory import vram_leak
-from preflight.checks.gpu_power import USUAL_LIMIT_CELSIUS
+from preflight.checks.gpu.memory import vram_leak
+from preflight.checks.gpu.power import USUAL_LIMIT_CELSIUS
 from preflight.checks.pairing import partner_of
 from preflight.checks.pcie_links import speed
 from preflight.checks.pcie_traffic import acs

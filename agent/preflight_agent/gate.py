@@ -8,7 +8,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from preflight.api import Concern, Leave
-from preflight.checks.gpu_memory import vram_leak
+from preflight.checks.gpu.memory import vram_leak
 from preflight.errors import PreflightError
 from preflight.model import Status
 from preflight.policy.events import Part, is_event

@@ -3,20 +3,15 @@
 import time
 from contextlib import suppress
 
+from preflight.checks.gpu.vendors import vendors_of
 from preflight.facts import Facts
-from preflight.hardware import AMD
-from preflight.machine import Machine, open_machine
-from preflight.machine.live import LiveMachine
+from preflight.machine import Machine
 from preflight.policy.scheduler_node import SchedulerNode
-from preflight.probes.gpu_library import ask_library
 from preflight.probes.gpu_processes import Owner
-from preflight.probes.kfd import vram_by_process
-from preflight.probes.nvml import nvidia_vitals, nvidia_vram_by_process
-from preflight.readings import Gap, GapError, need
+from preflight.readings import Gap, GapError
 from preflight.scheduler.factory import agent_scheduler_for
 from preflight.scheduler.protocol import SchedulerError
 from preflight.settings import Settings
-from preflight.units import MIB
 from preflight_agent.job_gpus import GpuNumbers
 from preflight_agent.jobs import Jobs
 from preflight_agent.looks import Look
@@ -26,7 +21,6 @@ from preflight_agent.vram import holders_of
 
 SCHEDULER_SECONDS = 10
 NOT_JOBS = (Owner.DEAD, Owner.OURS, Owner.STRAY)  # a large stray is waited for by the hold itself
-IDLE_NVIDIA_BYTES = 128 * MIB  # less than a CUDA context takes
 
 
 def why_busy(machine: Machine, facts: Facts, node: str, settings: Settings) -> str | None:
@@ -67,31 +61,11 @@ def free_gpus(look: Look, jobs: Jobs, numbers: GpuNumbers, settings: Settings) -
 def _gpu_use(machine: Machine, facts: Facts) -> str | None:
     if isinstance(facts.gpus, Gap):
         return f"cannot tell whether GPUs are in use: {facts.gpus}"
-    amd = any(gpu.vendor == AMD for gpu in facts.gpus.devices)
-    nvidia = [gpu.address for gpu in facts.gpus.devices if gpu.vendor != AMD]
     try:
-        if amd and (pids := need(vram_by_process(machine))):
-            return f"process {min(pids)} is using a GPU"
-        return _nvidia_use(machine, nvidia) if nvidia else None
+        reasons = (v.why_in_use(machine, facts.gpus) for v in vendors_of(facts.gpus.devices))
+        return next(filter(None, reasons), None)
     except GapError as error:
         return f"cannot tell whether GPUs are in use: {error}"
-
-
-def _nvidia_use(machine: Machine, addresses: list[str]) -> str | None:
-    if isinstance(machine, LiveMachine):  # a quick one would repeat what NVML said last time
-        machine = open_machine(None, machine.memory)
-    nvml = ask_library(machine, "nvml", addresses)
-    for address in addresses:
-        if pids := need(nvidia_vram_by_process(nvml, address)):
-            return f"process {min(pids)} is using a GPU"
-        # NVML may not list the processes of another container, but what they use shows.
-        vitals = nvidia_vitals(nvml, address)
-        used = need(vitals.vram_used)
-        if used is None:
-            return f"cannot tell whether {address} is in use: NVML gives no memory figure"
-        if used > IDLE_NVIDIA_BYTES or need(vitals.busy_pct):
-            return f"something is using {address}"
-    return None
 
 
 def _allocation(node: str, settings: Settings) -> str | None:

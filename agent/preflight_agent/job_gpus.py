@@ -11,7 +11,7 @@ import time
 from collections.abc import Collection
 from functools import cached_property
 
-from preflight.hardware import AMD
+from preflight.checks.gpu.vendors import vendor_of
 from preflight.inspection import Inspector
 from preflight.machine import open_machine
 from preflight.policy.scheduler_node import SchedulerNode
@@ -107,8 +107,11 @@ class _Devices:
 
     @cached_property
     def by_file(self) -> list[str]:
+        machine = open_machine(self._inspector.root, self._inspector.memory, quick=True)
+        gpus = self._look.facts.gpus
         numbers = {
-            gpu.address: self._file_number(gpu.address, gpu.vendor) for gpu in self._look.gpus
+            gpu.address: vendor_of(gpu).device_file_number(machine, gpu, need(gpus))
+            for gpu in self._look.gpus
         }
         if None in numbers.values():
             return []
@@ -120,14 +123,3 @@ class _Devices:
         if vitals and vitals.compute_partition == "MIG":
             return MOST_MIG_DEVICES
         return len(need(self._look.facts.gpus).kfd.nodes_of(address)) or 1
-
-    def _file_number(self, address: str, vendor: int) -> int | None:
-        if vendor == AMD:  # KFD nodes and render nodes are both numbered as the driver finds GPUs
-            nodes = need(self._look.facts.gpus).kfd.nodes_of(address)
-            return nodes[0].id if nodes else None
-        machine = open_machine(self._inspector.root, self._inspector.memory, quick=True)
-        return known(machine.read(f"/proc/driver/nvidia/gpus/{address}/information", _minor))
-
-
-def _minor(text: str) -> int:
-    return int(re.findall(r"^Device Minor:\s*(\d+)", text, re.M)[0])

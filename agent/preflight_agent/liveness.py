@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Protocol
 
 from preflight.bench.liveness import try_gpus
-from preflight.checks.gpu import responsive
+from preflight.checks.gpu.availability import responsive
 from preflight.model import WHOLE_NODE, Report, Status
 from preflight.probes.gpu_processes import Owner
 from preflight.readings import known

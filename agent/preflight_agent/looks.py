@@ -4,14 +4,14 @@ import time
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from preflight.checks.gpu.probe import GpuHealth, probe_gpu_health
+from preflight.checks.gpu.vendors import vendor_of
 from preflight.facts import Facts
-from preflight.hardware import AMD
 from preflight.inspection import Inspector
 from preflight.machine import Memory, open_machine
 from preflight.model import Finding, Report, Status
 from preflight.policy.events import Part
 from preflight.probes.gpu import Gpu
-from preflight.probes.gpu_health import GpuHealth, probe_gpu_health
 from preflight.profile import Profile
 from preflight.readings import Reading, known, need
 from preflight_agent.vram import Clutter, Leftovers, clutter_in, excusing
@@ -37,7 +37,7 @@ class Look:
     @property
     def has_nvidia(self) -> bool:
         """Only NVML knows their memory, and a recheck does not run it."""
-        return any(gpu.vendor != AMD for gpu in self.gpus)
+        return any(vendor_of(gpu).reads_vram_by_library for gpu in self.gpus)
 
     def without(self, failures: set[Part]) -> "Look":
         kept = [f for f in self.report.findings if (f.check, f.component) not in failures]

@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from preflight.checks.base import Check, Node, run_check
-from preflight.checks.gpu_common import gib
-from preflight.checks.gpu_memory import processes, vram_leak
+from preflight.checks.gpu.common import gib
+from preflight.checks.gpu.memory import processes, vram_leak
 from preflight.facts import Facts
 from preflight.model import Finding, Report, Status
 from preflight.probes.gpu_processes import Holder, Owner

@@ -3,16 +3,13 @@
 from collections import Counter
 
 from preflight.checks.base import Node, NotApplicableError, Outcome, check, fail, ok, warn
+from preflight.checks.gpu.vendors import vendors_of
 from preflight.checks.host import any_host, gpu_host
 from preflight.checks.rails import rails
 from preflight.checks.scopes import need_whole_bus
-from preflight.hardware import AMD
 from preflight.probes.host import Host, Limit, single_flags
 from preflight.readings import is_absent, need
 from preflight.units import GIB, size
-
-# Of the flags in AMD's acceptance guide, the one that it asks for on every Instinct model.
-INSTINCT_FLAGS = ["pci=realloc=off"]
 
 
 @check("host.boot_flags", any_host, reads="/proc/cmdline")
@@ -20,9 +17,10 @@ def boot_flags(host: Host, node: Node) -> Outcome:
     """A kernel update can drop a flag, such as the one that keeps the GPUs' large BARs."""
     expected = node.profile.host.boot_flags
     if expected is None:
-        if not _has_instinct(node) or host.is_virtual:
+        vendors = vendors_of(need(node.facts.gpus).devices)
+        expected = [flag for vendor in vendors for flag in vendor.boot_flags]
+        if not expected or host.is_virtual:
             raise NotApplicableError("applies to Instinct GPUs on bare metal")
-        expected = INSTINCT_FLAGS
     booted_with = need(host.boot_flags)
     wanted = [flag for word in expected for flag in single_flags(word)]
     if missing := [flag for flag in wanted if flag not in booted_with]:
@@ -36,7 +34,8 @@ def boot_flags(host: Host, node: Node) -> Outcome:
 @check("host.iommu", any_host, reads="each GPU's iommu_group/type; /proc/cmdline")
 def iommu(host: Host, node: Node) -> Outcome:
     """An IOMMU that translates GPU-to-GPU traffic slows RCCL down, or hangs it."""
-    if not _has_instinct(node) or host.is_virtual:
+    vendors = vendors_of(need(node.facts.gpus).devices)
+    if not any(vendor.needs_iommu_passthrough for vendor in vendors) or host.is_virtual:
         raise NotApplicableError("applies to Instinct GPUs on bare metal")
     need_whole_bus(node)
     routes = need(node.facts.routes)
@@ -93,7 +92,3 @@ def memlock(limit: Limit, node: Node, *, warn_gib: float = 32, fail_gib: float =
         "Set LimitMEMLOCK=infinity in slurmd's systemd unit, which ignores limits.conf, and "
         "PropagateResourceLimitsExcept=MEMLOCK in slurm.conf.",
     )
-
-
-def _has_instinct(node: Node) -> bool:
-    return any(gpu.vendor == AMD for gpu in need(node.facts.gpus).devices)

@@ -3,7 +3,7 @@
 from collections import Counter
 
 from preflight.checks.base import Node, NotApplicableError, Outcome, Tested, check, ok, warn
-from preflight.checks.gpu_common import in_guest
+from preflight.checks.gpu.common import in_guest
 from preflight.checks.pairing import partner_of
 from preflight.checks.rails import rails
 from preflight.checks.scopes import each_gpu, need_whole_bus, tuning, whole

@@ -4,12 +4,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from preflight.checks.base import Node, NotApplicableError, Outcome, Tested, check, fail, ok, warn
+from preflight.checks.gpu.vendors import vendor_of
 from preflight.checks.pairing import route_to
 from preflight.checks.rails import rails
 from preflight.checks.scopes import nothing_on_bus
 from preflight.checks.trends import seconds_true
 from preflight.facts import Facts
-from preflight.hardware import NVIDIA
 from preflight.probes.gpu import Gpu
 from preflight.probes.pcie import Hop, Route
 from preflight.readings import Gap, Reading, known, need
@@ -98,8 +98,11 @@ def speed(device: Device, node: Node) -> Outcome:
             return warn(f"under load, {seen}", RESEAT)
         # It latches, since at idle the link can no longer be told from one that saves power.
         return fail(f"under load, {seen}", RESEAT, event="slow under load")
-    if device.gpu.vendor == NVIDIA and link is links[-1]:
-        raise NotApplicableError("an idle NVIDIA GPU slows its link, which is judged under load")
+    vendor = vendor_of(device.gpu)
+    if vendor.slows_idle_pcie_link and link is links[-1]:
+        raise NotApplicableError(
+            f"an idle {vendor.name} GPU slows its link, which is judged under load"
+        )
     return warn(f"at idle, {seen}", f"See whether it speeds up under load. If not: {RESEAT}")
 
 

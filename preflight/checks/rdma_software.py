@@ -1,9 +1,9 @@
 """What stands between a job and a working port. When it is wrong, RCCL goes on, slowly."""
 
 from preflight.checks.base import Node, NotApplicableError, Outcome, check, fail, ok, warn
+from preflight.checks.gpu.vendors import vendors_of
 from preflight.checks.rails import NO_DEVICE, rails
 from preflight.checks.scopes import each_gpu, whole
-from preflight.hardware import AMD
 from preflight.model import WHOLE_NODE
 from preflight.probes.rdma import Rdma
 from preflight.probes.rdma_settings import DeviceList, Setting
@@ -127,13 +127,13 @@ def gpu_direct(_: Rdma, node: Node) -> Outcome:
 
 
 def gpu_direct_ways(node: Node) -> dict[str, Reading[bool]]:
-    """Each way that this node's GPUs could use, best first, and whether it is there."""
-    is_amd = any(gpu.vendor == AMD for gpu in each_gpu(node).values())
+    """Returns each way that this node's GPUs could use, best first, and whether it is there."""
+    vendor = vendors_of(each_gpu(node).values())[0]
     rdma = need(node.facts.rdma)
-    support = need(rdma.gpu_direct)
-    clients = ("amdkfd",) if is_amd else ("nv_mem", "nvidia_peermem")
-    dma_buf = support.amd_dma_buf if is_amd else support.nvidia_dma_buf
+    support = need(rdma.gpu_direct).get(vendor.pci_id)
+    if support is None:
+        raise GapError(vendor.unsupported("the GPU-direct status"))
     switches = [setting.number for setting in rdma.settings.readable("NCCL_DMABUF_ENABLE")]
-    # NCCL and the newest RCCL use dma-buf unless told not to, older RCCL only when told to.
-    is_on = node.profile.rdma.gpu_direct == DMA_BUF or (any(switches) if switches else not is_amd)
-    return {name: support.peer_memory[name] for name in clients} | {DMA_BUF: is_on and dma_buf}
+    is_on = any(switches) if switches else vendor.uses_dma_buf_by_default
+    is_wanted = is_on or node.profile.rdma.gpu_direct == DMA_BUF
+    return support.peer_memory | {DMA_BUF: is_wanted and support.dma_buf}

@@ -11,9 +11,9 @@ from preflight.checks.base import (
     unknown,
     warn,
 )
-from preflight.checks.gpu_common import (
+from preflight.checks.gpu.common import (
     among_like,
-    gpus_of,
+    gpus_with,
     in_guest,
     judge_errors,
     link_fault,
@@ -21,19 +21,18 @@ from preflight.checks.gpu_common import (
     vitals,
 )
 from preflight.facts import Facts
-from preflight.hardware import AMD
 from preflight.probes.gpu import Gpu
 from preflight.probes.gpu_vitals import MEMORY_BLOCK, XGMI_BLOCK, ErrorCounts
 from preflight.readings import Gap, GapError, Reading, known, need
 
-each_amd_gpu = gpus_of(AMD, "no AMD GPU found")
+each_xgmi_gpu = gpus_with("XGMI", "no AMD GPU found")
 
 PORTS = 8  # amdsmi lists only the first so many as it sees GPUs
 
 _RETRAIN = "Power-cycle the node; if that does not mend it, have the GPU or its board serviced."
 
 
-@check("xgmi.mesh", each_amd_gpu, reads="io_links in the KFD topology", tested=Tested.CAPTURES)
+@check("xgmi.mesh", each_xgmi_gpu, reads="io_links in the KFD topology", tested=Tested.CAPTURES)
 def mesh(gpu: Gpu, node: Node) -> Outcome:
     """Two GPUs without an XGMI link talk over PCIe, which slows every collective on the node."""
     gpus, expected = need(node.facts.gpus), node.profile.gpu.xgmi_peers
@@ -65,7 +64,7 @@ def mesh(gpu: Gpu, node: Node) -> Outcome:
     return ok(seen)
 
 
-@check("xgmi.links", each_amd_gpu, reads="amdsmi's link status, from ROCm 6.4")
+@check("xgmi.links", each_xgmi_gpu, reads="amdsmi's link status, from ROCm 6.4")
 def links(gpu: Gpu, node: Node, *, boot_seconds: float = 600) -> Outcome:
     """The topology is fixed when the driver loads, so it still shows a link that has gone down."""
     peers = _linked_peers(gpu, node)
@@ -93,7 +92,7 @@ def links(gpu: Gpu, node: Node, *, boot_seconds: float = 600) -> Outcome:
     return ok(f"{up} links up")
 
 
-@check("xgmi.errors", each_amd_gpu, reads="ras/xgmi_wafl_err_count")
+@check("xgmi.errors", each_xgmi_gpu, reads="ras/xgmi_wafl_err_count")
 def errors(
     gpu: Gpu, node: Node, *, warn_per_minute: float = 100, fail_per_minute: float = 10_000
 ) -> Outcome:

@@ -3,9 +3,9 @@
 from typing import Any
 
 from preflight.checks.base import Node
-from preflight.hardware import NVIDIA
+from preflight.checks.gpu.probe import GpuHealth
+from preflight.checks.gpu.vendors import vendor_of
 from preflight.learning.common import shared
-from preflight.probes.gpu_health import GpuHealth
 from preflight.profile.gpu import GpuProfile
 from preflight.readings import known
 
@@ -15,13 +15,13 @@ def learn_gpu(node: Node) -> GpuProfile:
     if not gpus or not gpus.devices:
         return GpuProfile()
     vitals = [known(health.vitals[gpu.address]) for gpu in gpus.devices if health.vitals]
-    nvidia = all(gpu.vendor == NVIDIA for gpu in gpus.devices)
+    has_nvlink = all(vendor_of(gpu).interconnect == "NVLink" for gpu in gpus.devices)
 
     def of_each(name: str) -> list[Any]:
         return [getattr(each, name, None) for each in vitals]
 
     peers = (known(peers) for peers in health.xgmi_peers.values())
-    links = map(known, of_each("links")) if nvidia else ()
+    links = map(known, of_each("links")) if has_nvlink else ()
     return GpuProfile(
         count=len(gpus.devices),
         model=shared(gpu.model for gpu in gpus.devices),

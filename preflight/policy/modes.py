@@ -33,7 +33,7 @@ def gravest(causes: Sequence[Problem], settings: Settings) -> Problem | None:
 
 def known_checks() -> list[str]:
     """Every id but those of the site's scripts."""
-    from preflight.checks import CATALOGUE
+    from preflight.checks.catalogue import CATALOGUE
 
     benchmarks = (f"bench.{name}" for name in BENCH_CHECKS)
     return [*(check.id for check in CATALOGUE), *GATE_CHECKS, GPU_MISSING, NIC_MISSING, *benchmarks]

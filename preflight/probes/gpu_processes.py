@@ -6,12 +6,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 from functools import cache, partial
 
-from preflight.hardware import AMD
 from preflight.machine import Machine
-from preflight.probes.gpu import Gpus
-from preflight.probes.gpu_library import Answers
-from preflight.probes.kfd import addresses_by_gpu_id, vram_by_process
-from preflight.probes.nvml import nvidia_vram_by_process
 from preflight.readings import Gap, Reading, is_absent, known
 
 WORKER_MARK = "# preflight worker"  # ends the benchmark worker's command line
@@ -52,12 +47,9 @@ class Step:
 
 
 def probe_holders(
-    machine: Machine, gpus: Gpus, nvml: Answers | None
+    machine: Machine, held: Mapping[str, Reading[dict[int, int]]]
 ) -> dict[str, Reading[list[Holder]]]:
-    held = _amd_holdings(machine, gpus)
-    if nvml:
-        nvidia = (gpu.address for gpu in gpus.devices if gpu.vendor != AMD)
-        held |= {address: nvidia_vram_by_process(nvml, address) for address in nvidia}
+    """Finds the owner of each process, given the bytes that each pid holds on each GPU."""
     steps = cache(partial(slurm_steps, machine))
     owner = cache(partial(_owner_and_job, machine, steps))
     return {
@@ -86,26 +78,6 @@ def slurm_steps(machine: Machine) -> list[Step] | None:
         if title or cgroup:
             steps.append(Step(title[1], title[2], cgroup) if title else Step(cgroup, "", cgroup))
     return steps
-
-
-def _amd_holdings(machine: Machine, gpus: Gpus) -> dict[str, Reading[Mapping[int, int]]]:
-    addresses = [gpu.address for gpu in gpus.devices if gpu.vendor == AMD]
-    held = vram_by_process(machine) if addresses else {}
-    if isinstance(held, Gap):
-        return dict.fromkeys(addresses, held)
-    places = addresses_by_gpu_id(machine, gpus.kfd) if held else {}
-
-    def on(address: str) -> dict[int, int]:
-        # Memory that cannot be placed may be on any GPU, and must not pass for a leak.
-        sizes = {
-            pid: sum(
-                n for gpu, n in by_gpu.items() if places.get(gpu, address)[:-1] == address[:-1]
-            )
-            for pid, by_gpu in held.items()
-        }
-        return {pid: size for pid, size in sizes.items() if size}
-
-    return {address: on(address) for address in addresses}
 
 
 def _owner_and_job(

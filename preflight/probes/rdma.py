@@ -5,14 +5,15 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import partial
 
+from preflight.checks.gpu.probe import probe_gpu_direct, vendors_on
+from preflight.checks.gpu.vendors import VENDORS
 from preflight.hardware import pci_id
 from preflight.machine import Machine
 from preflight.machine.watch import DEVICE_SECONDS, Probe
-from preflight.probes.gpu import gpu_vendors
 from preflight.probes.pci import DEVICES, PciBus, addresses_along, numa_node
 from preflight.probes.rdma_counters import Counters, count, read_error_counters, read_times_downed
 from preflight.probes.rdma_gids import USUAL_SLOTS, Gid, read_gids
-from preflight.probes.rdma_gpu_direct import GpuDirect, probe_gpu_direct
+from preflight.probes.rdma_gpu_direct import GpuDirect
 from preflight.probes.rdma_settings import Settings, probe_settings
 from preflight.probes.verbs import Verbs, probe_verbs
 from preflight.readings import Gap, Reading, is_absent, known, optional
@@ -75,7 +76,7 @@ class Rdma:
     ignored: dict[str, str | None]  # devices that are there but were not read, and their addresses
     settings: Settings
     verbs: Reading[Verbs]
-    gpu_direct: Reading[GpuDirect]
+    gpu_direct: Reading[dict[int, GpuDirect]]  # by the PCI id of the GPUs' vendor
 
 
 def rdma_mtu(interface_mtu: int) -> int:
@@ -91,7 +92,9 @@ def probe_rdma(
     ignored = {*ignored, *(n for n in names if n not in rails and _is_hosts_vf(machine, n))}
     unread = {name: _address(machine, f"{CLASS}/{name}") for name in names if name in ignored}
     names = [name for name in names if name not in ignored and _is_there(machine, name)]
-    settings = probe_settings(machine, gpu_vendors(bus))
+    # No collective library reads another's file. Without GPUs, jobs may use any of them.
+    files = [vendor.collective_config for vendor in vendors_on(bus) or VENDORS.values()]
+    settings = probe_settings(machine, filter(None, files))
     if not names:
         nothing = Gap("absent", "an RDMA device")
         return Rdma([], [], unread, settings, nothing, nothing)

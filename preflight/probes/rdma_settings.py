@@ -1,14 +1,12 @@
 """The RCCL and NCCL variables that say how jobs use the network, and who set them."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Iterable
 from dataclasses import dataclass
 
-from preflight.hardware import AMD, NVIDIA
 from preflight.machine import Machine
 from preflight.readings import Gap, Reading, is_absent, known, need
 
-SITE_FILES = {AMD: "/etc/rccl.conf", NVIDIA: "/etc/nccl.conf"}  # neither library reads the other's
 ENVIRONMENT = "the environment"
 _NAMES = (
     "NCCL_IB_HCA",
@@ -84,9 +82,9 @@ class DeviceList:
         return not self.excludes and not {device, f"{device}:{port}"}.isdisjoint(self.entries)
 
 
-def probe_settings(machine: Machine, gpu_vendors: Collection[int]) -> Settings:
+def probe_settings(machine: Machine, site_files: Iterable[str]) -> Settings:
     sources: dict[str, Reading[dict[str, str]]] = {}
-    for path in (SITE_FILES[vendor] for vendor in sorted(gpu_vendors or SITE_FILES)):
+    for path in site_files:
         text = machine.excerpt(path, _our_lines)
         sources[path] = text if isinstance(text, Gap) else _assignments(text)
     sources[ENVIRONMENT] = machine.variables()

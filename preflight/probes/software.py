@@ -2,6 +2,7 @@
 
 import re
 
+from preflight.checks.gpu.vendors import VENDORS
 from preflight.machine import Machine
 from preflight.probes.gpu import Gpus
 from preflight.probes.pci import DEVICES
@@ -11,14 +12,15 @@ from preflight.readings import Gap, Reading, is_absent
 _FILES = {
     "kernel": "/proc/sys/kernel/osrelease",
     "bios": "/sys/class/dmi/id/bios_version",
-    "rocm": "/opt/rocm/.info/version",
-    "amdgpu": "/sys/module/amdgpu/version",
-    "nvidia": "/sys/module/nvidia/version",
+    **{name: path for vendor in VENDORS.values() for name, path in vendor.version_files.items()},
     "ionic": "/sys/module/ionic/version",
     "bnxt_re": "/sys/module/bnxt_re/version",
     "mlx5": "/sys/module/mlx5_core/version",
 }
-COMPONENTS = ("os", *_FILES, "rccl", "gpu_vbios", "nic_firmware")
+_LIBRARIES = {
+    name: path for vendor in VENDORS.values() for name, path in vendor.library_links.items()
+}
+COMPONENTS = ("os", *_FILES, *_LIBRARIES, "gpu_vbios", "nic_firmware")
 
 # Every version of each component that the node has: its NICs, for one, may differ.
 Versions = dict[str, Reading[list[str]]]
@@ -29,7 +31,7 @@ def probe_software(machine: Machine, gpus: Gpus | None, rdma: Rdma | None) -> Ve
     found = {
         "os": [machine.read("/etc/os-release", _pretty_name)],
         **{name: [machine.text(path)] for name, path in _FILES.items()},
-        "rccl": [_rccl(machine)],
+        **{name: [_library_version(machine, link)] for name, link in _LIBRARIES.items()},
         "gpu_vbios": [machine.text(path) for path in vbios],
         "nic_firmware": [nic.firmware for nic in (rdma.nics if rdma else [])],
     }
@@ -50,7 +52,7 @@ def _pretty_name(os_release: str) -> str:
     return name
 
 
-def _rccl(machine: Machine) -> Reading[str]:
-    """The library's file name carries the ROCm build, as in librccl.so.1.0.60400."""
-    name = machine.link_name("/opt/rocm/lib/librccl.so.1")
-    return name if isinstance(name, Gap) else name.removeprefix("librccl.so.")
+def _library_version(machine: Machine, link: str) -> Reading[str]:
+    """Returns the version in the name of the link's target, as in librccl.so.1.0.60400."""
+    name = machine.link_name(link)
+    return name if isinstance(name, Gap) else name.rpartition(".so.")[2]

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from preflight.checks import CATALOGUE
+from preflight.checks.catalogue import CATALOGUE
 from preflight.errors import PreflightError
 from preflight.machine import open_root
 from preflight.probes.software import COMPONENTS

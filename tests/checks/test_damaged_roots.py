@@ -7,8 +7,8 @@ from fnmatch import fnmatch
 import pytest
 
 from preflight import Report
-from preflight.checks import CATALOGUE
 from preflight.checks.base import Node
+from preflight.checks.catalogue import CATALOGUE
 from preflight.inspection import Inspector
 from preflight.learning.document import learn_profile
 from preflight.machine import open_machine

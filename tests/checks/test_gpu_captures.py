@@ -2,10 +2,10 @@
 
 import pytest
 
+from preflight.checks.gpu.vendors.amd_sysfs import read_amdgpu
 from preflight.hardware import AMD
 from preflight.inspection import Inspector
 from preflight.machine import open_machine
-from preflight.probes.amdgpu import read_amdgpu
 from preflight.probes.gpu import Gpu
 from preflight.profile import Profile
 from preflight.readings import Gap

@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 
+from preflight.checks.gpu.vendors.nvidia import NVML
 from preflight.facts import gather_facts
 from preflight.machine import open_machine
 from preflight.probes.gpu_library import ask_library
@@ -79,7 +80,7 @@ def install(tmp_path, monkeypatch):
 
 
 def values():
-    return ask_library(open_machine(None), "nvml", [GPU]).gpus[GPU]
+    return ask_library(open_machine(None), NVML, [GPU]).gpus[GPU]
 
 
 def test_the_real_binding_gives_what_the_simulator_does(node, install):

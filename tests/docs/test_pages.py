@@ -8,7 +8,8 @@ import pytest
 
 from preflight import Report, Status
 from preflight.api import AuditEntry
-from preflight.checks import CATALOGUE, host
+from preflight.checks import host
+from preflight.checks.catalogue import CATALOGUE
 from preflight.profile.groups import read_groups
 from preflight.profile.loading import load_profile
 from preflight.settings import load_settings

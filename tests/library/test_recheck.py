@@ -8,8 +8,8 @@ from contextlib import contextmanager
 
 import pytest
 
-from preflight.checks import CATALOGUE
 from preflight.checks.base import Node
+from preflight.checks.catalogue import CATALOGUE
 from preflight.facts import gather_facts
 from preflight.inspection import Inspector
 from preflight.learning.document import learn_profile

@@ -14,7 +14,7 @@ import click
 from pydantic import BaseModel
 
 import preflight
-from preflight.checks import CATALOGUE
+from preflight.checks.catalogue import CATALOGUE
 from preflight.policy.modes import known_checks
 from preflight.profile import Profile
 from preflight.results.answers import Imported, Stragglers

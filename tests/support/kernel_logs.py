@@ -5,8 +5,8 @@ from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from preflight.checks import run_checks
 from preflight.checks.base import Node
+from preflight.checks.catalogue import run_checks
 from preflight.facts import gather_facts
 from preflight.kernel_log.rules import drivers
 from preflight.machine import open_machine

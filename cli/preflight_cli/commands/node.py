@@ -5,8 +5,8 @@ from pathlib import Path
 
 import click
 
-from preflight.checks import CATALOGUE
 from preflight.checks.base import Node
+from preflight.checks.catalogue import CATALOGUE
 from preflight.inspection import Inspector
 from preflight.machine import open_machine
 from preflight.model import AREAS, Status

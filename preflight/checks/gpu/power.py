@@ -1,7 +1,7 @@
 """Heat and power, and the clock speed that they cost."""
 
 from preflight.checks.base import Node, Outcome, check, fail, ok, warn
-from preflight.checks.gpu_common import among_like, is_busy, offered, vitals
+from preflight.checks.gpu.common import among_like, is_busy, offered, vitals
 from preflight.checks.scopes import each_gpu
 from preflight.checks.trends import seconds_true
 from preflight.facts import Facts

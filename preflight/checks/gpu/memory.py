@@ -3,15 +3,15 @@
 from contextlib import suppress
 
 from preflight.checks.base import Node, NotApplicableError, Outcome, check, fail, ok, warn
-from preflight.checks.gpu_common import gib, gpus_together, judge_errors, offered, vitals
+from preflight.checks.gpu.common import gib, gpus_together, judge_errors, offered, vitals
+from preflight.checks.gpu.vendors import vendor_of
 from preflight.checks.scopes import each_gpu, need_whole_bus
 from preflight.checks.trends import seconds_true
 from preflight.facts import Facts
-from preflight.hardware import AMD
 from preflight.model import Status
 from preflight.probes.gpu import Gpu
 from preflight.probes.gpu_processes import HIDDEN, Holder, Owner
-from preflight.probes.gpu_vitals import MEMORY_BLOCK, XGMI_BLOCK, ErrorCounts
+from preflight.probes.gpu_vitals import XGMI_BLOCK, ErrorCounts
 from preflight.readings import GapError, Reading, need
 from preflight.units import GIB, MIB, duration
 
@@ -32,7 +32,7 @@ def ecc(
 
     remedy = "Reboot and test under load; if the errors come back, have the GPU replaced."
     outcome = judge_errors(node, blocks, remedy, warn_per_minute, fail_per_minute)
-    if gpu.vendor == AMD and MEMORY_BLOCK not in shown and outcome.status is Status.PASS:
+    if vendor_of(gpu).memory_block not in shown and outcome.status is Status.PASS:
         raise NotApplicableError("the host counts this GPU's memory errors")
     return outcome
 
@@ -41,12 +41,10 @@ def ecc(
 def retired_pages(gpu: Gpu, node: Node, *, warn_count: float = 128) -> Outcome:
     """Bad memory that could not be taken out of use will be handed to a job again."""
     pages = offered(vitals(gpu, node.facts).bad_pages, "retired pages")
-    if pages.failed and gpu.vendor == AMD and not (pages.retired or pages.pending):
-        # Until 2024 amdgpu looked a page up by its number, not its address, and never found it.
-        return warn(
-            f"all {pages.failed} bad pages are marked as not retired, expected retired",
-            "An older amdgpu marks every page so. Update it; if they stay so, call the vendor.",
-        )
+    old_driver_remedy = vendor_of(gpu).unretired_pages_remedy
+    if pages.failed and old_driver_remedy and not (pages.retired or pages.pending):
+        seen = f"all {pages.failed} bad pages are marked as not retired, expected retired"
+        return warn(seen, old_driver_remedy)
     if pages.failed:
         return fail(
             f"{pages.failed} bad pages could not be retired, expected 0",
@@ -78,8 +76,8 @@ def vram_leak(gpu: Gpu, node: Node, *, idle_gib: float = 2, settle_seconds: floa
             return False
         if _has_live_owner(gpu, facts):
             return False
-        if gpu.vendor != AMD and not need(facts.gpu_health).sees_every_process:
-            raise GapError(HIDDEN)  # unlike KFD, NVML may leave out other namespaces' processes
+        if not (vendor_of(gpu).lists_every_process or need(facts.gpu_health).sees_every_process):
+            raise GapError(HIDDEN)
         return True
 
     seen = f"{gib(used)} of {gib(total)} in use"

@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping
 from typing import TypeVar
 
 from preflight.checks.base import Node, NotApplicableError, Outcome, fail, ok, warn
+from preflight.checks.gpu.vendor import Interconnect
+from preflight.checks.gpu.vendors import vendor_of
 from preflight.checks.scopes import each_gpu
 from preflight.checks.trends import growth
 from preflight.facts import Facts
@@ -23,9 +25,11 @@ def gpus_together(node: Node) -> dict[str, list[Gpu]]:
     return {WHOLE_NODE: list(each_gpu(node).values())}
 
 
-def gpus_of(vendor: int, otherwise: str) -> Callable[[Node], dict[str, Gpu]]:
+def gpus_with(links: Interconnect, otherwise: str) -> Callable[[Node], dict[str, Gpu]]:
+    """Returns the scope of the GPUs whose vendor joins them by this kind of link."""
+
     def scope(node: Node) -> dict[str, Gpu]:
-        gpus = {address: gpu for address, gpu in each_gpu(node).items() if gpu.vendor == vendor}
+        gpus = {a: gpu for a, gpu in each_gpu(node).items() if vendor_of(gpu).interconnect == links}
         if not gpus:
             raise NotApplicableError(otherwise)
         return gpus

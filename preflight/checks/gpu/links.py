@@ -3,20 +3,19 @@
 from collections.abc import Callable
 
 from preflight.checks.base import Node, NotApplicableError, Outcome, check, ok, warn
-from preflight.checks.gpu_common import among_like, gpus_of, link_fault, offered, vitals
+from preflight.checks.gpu.common import among_like, gpus_with, link_fault, offered, vitals
 from preflight.checks.scopes import each_gpu
 from preflight.checks.trends import growth
-from preflight.hardware import NVIDIA
 from preflight.probes.gpu import Gpu
 from preflight.probes.gpu_vitals import Offered, Vitals
 from preflight.readings import Gap, need
 
 SMALLEST_BOARD = 4
 
-each_nvidia_gpu = gpus_of(NVIDIA, "no NVIDIA GPU found")
+each_nvlink_gpu = gpus_with("NVLink", "no NVIDIA GPU found")
 
 
-@check("gpu.nvlink", each_nvidia_gpu, reads="NVML's state of each link")
+@check("gpu.nvlink", each_nvlink_gpu, reads="NVML's state of each link")
 def nvlink(gpu: Gpu, node: Node, *, boot_seconds: float = 600) -> Outcome:
     """With NVLinks down, collectives fail to start or fall back on PCIe.
 
@@ -41,7 +40,7 @@ def nvlink(gpu: Gpu, node: Node, *, boot_seconds: float = 600) -> Outcome:
     return ok(seen)
 
 
-@check("gpu.fabric", each_nvidia_gpu, reads="NVML's fabric state")
+@check("gpu.fabric", each_nvlink_gpu, reads="NVML's fabric state")
 def fabric(gpu: Gpu, node: Node, *, boot_seconds: float = 600) -> Outcome:
     """From the H100 on, NVLinks train without Fabric Manager, but CUDA cannot start without it."""
     found = vitals(gpu, node.facts)
@@ -60,7 +59,7 @@ def fabric(gpu: Gpu, node: Node, *, boot_seconds: float = 600) -> Outcome:
     )
 
 
-@check("gpu.nvlink_errors", each_nvidia_gpu, reads="NVML's error counters of each link")
+@check("gpu.nvlink_errors", each_nvlink_gpu, reads="NVML's error counters of each link")
 def nvlink_errors(gpu: Gpu, node: Node, *, warn_per_minute: float = 100) -> Outcome:
     """A link that keeps sending packets again slows every collective, and may soon go down."""
     remedy = "Reset the GPU. If it goes on, call the vendor."

@@ -7,11 +7,12 @@ from collections.abc import Iterator
 from dataclasses import is_dataclass
 
 from preflight.checks.base import Node, Outcome, Tested, check, fail, ok, unknown, warn
-from preflight.checks.gpu_common import among_like, gpus_together, in_guest, offered, vitals
+from preflight.checks.gpu.common import among_like, gpus_together, in_guest, offered, vitals
+from preflight.checks.gpu.vendor import REBOOT_AND_REPORT
+from preflight.checks.gpu.vendors import VENDORS, vendor_of
 from preflight.checks.scopes import each_gpu, need_whole_bus, nothing_on_bus, whole
 from preflight.checks.trends import seconds_true
-from preflight.hardware import AMD, is_instinct, pci_id
-from preflight.probes.amdgpu import REFUSALS
+from preflight.hardware import pci_id
 from preflight.probes.gpu import Gpu, Gpus
 from preflight.probes.gpu_vitals import Vitals
 from preflight.readings import Gap, GapError, is_absent, known, need, optional
@@ -19,9 +20,9 @@ from preflight.units import duration
 
 all_gpus = whole(lambda facts: facts.gpus)
 
-_NOT_ASKED = (*REFUSALS, os.strerror(errno.EACCES))
+# With these errors, the driver did not pass the question on to the GPU.
+_NOT_ASKED = tuple(map(os.strerror, (errno.EPERM, errno.EBUSY, errno.EACCES)))
 _FIND_IT = "Power-cycle the node; if the GPU is still missing, reseat or replace it."
-_UNWEDGE = "Save the kernel log and reboot; if it happens again, send the log to the vendor."
 
 
 @check("gpu.presence", all_gpus, reads="/sys/bus/pci/devices; the KFD topology")
@@ -33,14 +34,14 @@ def presence(gpus: Gpus, node: Node) -> Outcome:
             f"{count} GPUs on the PCI bus beside {cards} AI NICs, expected one GPU per NIC",
             f"{_FIND_IT} If this is meant, set gpu.count in a profile.",
         )
-    if not count and not wanted.count and not _only_in_kfd(gpus):
+    if not count and not wanted.count and not _only_in_driver(gpus):
         raise nothing_on_bus(node, "no GPU accelerator found")
     if isinstance(node.facts.bus.gap, Gap):
         raise GapError(node.facts.bus.gap)
     seen = f"{count} GPUs on the PCI bus"
     if wanted.count and count < wanted.count:
         return fail(f"{seen}, expected {wanted.count}", _FIND_IT)
-    if gone := _only_in_kfd(gpus):
+    if gone := _only_in_driver(gpus):
         message = f"{seen}, expected also {', '.join(gone)}, which the driver brought up"
         return fail(message, _FIND_IT) if count else unknown(message, "Compare with `lspci`.")
     for gpu in gpus.devices:
@@ -63,16 +64,15 @@ def _nics_without_gpus(gpus: Gpus, node: Node) -> int:
     """Half a board, or none, would be an ordinary count, were it not for the NICs left over."""
     cards = len(known(node.facts.ainics) or [])
     is_on_board = all(gpu.spec.full_mesh and not in_guest(gpu, node) for gpu in gpus.devices)
-    is_sure = not isinstance(node.facts.bus.gap, Gap) and not _only_in_kfd(gpus)
+    is_sure = not isinstance(node.facts.bus.gap, Gap) and not _only_in_driver(gpus)
     return (
         cards if cards >= 8 and len(gpus.devices) in (0, 1, 2, 4) and is_on_board and is_sure else 0
     )
 
 
-def _only_in_kfd(gpus: Gpus) -> list[str]:
-    on_bus = {node for gpu in gpus.devices for node in gpus.kfd.nodes_of(gpu.address)}
-    others = (node for node in gpus.kfd.nodes if node not in on_bus)
-    return sorted({node.address for node in others if is_instinct(node.device_id)})
+def _only_in_driver(gpus: Gpus) -> list[str]:
+    found = (each for vendor in VENDORS.values() for each in vendor.only_in_driver(gpus))
+    return sorted(function.address for function in found)
 
 
 @check(
@@ -83,7 +83,7 @@ def _only_in_kfd(gpus: Gpus) -> list[str]:
 )
 def driver(gpu: Gpu, node: Node) -> Outcome:
     """A GPU that its driver did not bring up is on the bus, but no job can use it."""
-    gpus, expected = need(node.facts.gpus), "amdgpu" if gpu.vendor == AMD else "nvidia"
+    gpus, expected = need(node.facts.gpus), vendor_of(gpu).driver
     in_kfd = gpus.kfd.nodes_of(gpu.address)
     if in_kfd and all(is_absent(other.driver) for other in gpus.devices):
         need(gpu.driver)  # KFD shows that it has one, so this is a root without links
@@ -93,23 +93,8 @@ def driver(gpu: Gpu, node: Node) -> Outcome:
             f"bound to {bound or 'no driver'}, expected {expected}",
             f"Run `modprobe {expected}`; if it is loaded, the kernel log says why it gave up.",
         )
-    if gpu.vendor != AMD:
-        found = vitals(gpu, node.facts)
-        if found.lost:
-            return fail(f"NVML says '{found.lost}', expected a working GPU", _UNWEDGE)
-        if action := need(found.recovery):
-            return fail(f"the driver asks for {action}, expected nothing", _UNWEDGE)
-        need(found.vram_total)
-        return ok("bound to nvidia and known to NVML")
-    if in_kfd:
-        partitions = f" as {len(in_kfd)} devices" if len(in_kfd) > 1 else ""
-        return ok(f"bound to amdgpu and known to KFD{partitions}")
-    if isinstance(gpus.kfd.gap, Gap):
-        raise GapError(gpus.kfd.gap)
-    return fail(
-        "missing from the KFD topology, expected there so that ROCm can use it",
-        "Look for this address in the kernel log, then reboot.",
-    )
+    status = vendor_of(gpu).driver_status(gpu, gpus, lambda: vitals(gpu, node.facts))
+    return fail(status.message, status.remedy) if status.remedy else ok(status.message)
 
 
 @check("gpu.responsive", gpus_together, reads="whether sysfs and amdsmi or NVML answer in time")
@@ -117,10 +102,10 @@ def responsive(gpus: list[Gpu], node: Node, *, reset_seconds: float = 120) -> Ou
     """A wedged driver hangs every job that touches it, and the tools that would say so."""
     for gap in _gaps_in([node.facts.gpus, node.facts.gpu_health]):
         if gap.kind == "hung" and gap.source.startswith("/sys/"):
-            return fail(f"the driver hangs: {gap}, expected an answer at once", _UNWEDGE)
+            return fail(f"the driver hangs: {gap}, expected an answer at once", REBOOT_AND_REPORT)
     for library, seconds in need(node.facts.gpu_health).stuck_libraries.items():
         seen = f"the driver hangs: a call to {library} did not return within {seconds:g} s"
-        return fail(f"{seen}, expected an answer at once", _UNWEDGE)
+        return fail(f"{seen}, expected an answer at once", REBOOT_AND_REPORT)
     resetting = {
         gpu.address: _seconds_in_reset(gpu, node)
         for gpu in gpus
@@ -129,11 +114,15 @@ def responsive(gpus: list[Gpu], node: Node, *, reset_seconds: float = 120) -> Ou
     if resetting:
         seen, longest = f"{', '.join(resetting)} in reset", max(resetting.values())
         if longest >= reset_seconds:
-            return fail(f"{seen} for {duration(longest)}, expected a few seconds", _UNWEDGE)
+            return fail(
+                f"{seen} for {duration(longest)}, expected a few seconds", REBOOT_AND_REPORT
+            )
         return warn(f"{seen}, expected to be running", "The kernel log says why it was reset.")
     physical = (gpu for gpu in gpus if not gpu.is_virtual)
     if silent := [gpu.address for gpu in physical if _is_silent(vitals(gpu, node.facts))]:
-        return fail(f"no sensor of {', '.join(silent)} answers, expected readings", _UNWEDGE)
+        return fail(
+            f"no sensor of {', '.join(silent)} answers, expected readings", REBOOT_AND_REPORT
+        )
     for gpu in gpus:
         need(vitals(gpu, node.facts).busy_pct)
         need(vitals(gpu, node.facts).vram_used)
@@ -172,8 +161,7 @@ def partition(gpu: Gpu, node: Node) -> Outcome:
     """A GPU left divided gives the next job a fraction of its memory, and shifts every index."""
     found, wanted = vitals(gpu, node.facts), node.profile.gpu
     compute = offered(found.compute_partition, "a partition mode")
-    tool = "`amd-smi set`" if gpu.vendor == AMD else "`nvidia-smi -mig`"
-    remedy = f"Set the mode with {tool} while the node is idle."
+    remedy = f"Set the mode with {vendor_of(gpu).partition_tool} while the node is idle."
     if wanted.compute_partition not in (None, compute):
         return fail(f"in {compute} mode, expected {wanted.compute_partition}", remedy)
     memory = need(found.memory_partition)

@@ -1,0 +1,1 @@
+"""Finds, reads and checks GPUs. What differs between vendors is in `vendors/`."""

@@ -1,0 +1,28 @@
+"""The GPU vendors. Any `GpuVendor` that a module in this folder creates is one."""
+
+import importlib
+import pkgutil
+from collections.abc import Iterable
+
+from preflight.checks.gpu.vendor import GpuVendor
+from preflight.probes.gpu import Gpu
+
+
+def _discover() -> dict[int, GpuVendor]:
+    found = pkgutil.iter_modules(__path__, f"{__name__}.")
+    modules = (importlib.import_module(module.name) for module in found)
+    members = (member for module in modules for member in vars(module).values())
+    return {member.pci_id: member for member in members if isinstance(member, GpuVendor)}
+
+
+VENDORS = _discover()  # by PCI vendor id
+
+
+def vendor_of(gpu: Gpu) -> GpuVendor:
+    """Returns the GPU's vendor. There is always one, since only a vendor can recognise a GPU."""
+    return VENDORS[gpu.vendor]
+
+
+def vendors_of(gpus: Iterable[Gpu]) -> list[GpuVendor]:
+    """Returns the vendors of these GPUs, each once, in the order of their PCI ids."""
+    return [VENDORS[pci_id] for pci_id in sorted({gpu.vendor for gpu in gpus})]

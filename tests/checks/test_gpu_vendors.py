@@ -1,0 +1,82 @@
+"""A GPU of a third vendor is never treated as AMD's or NVIDIA's."""
+
+import pytest
+
+from preflight.checks.gpu.vendor import GpuVendor
+from preflight.checks.gpu.vendors import VENDORS
+from preflight.facts import gather_facts
+from preflight.machine import open_machine
+from preflight.probes.pci import DEVICES
+from preflight.settings import load_settings
+from preflight.simulate.gpus import swap_in_h100s
+from preflight.simulate.node import gpu_address
+from preflight_agent.idle import why_busy
+from tests.support.checking import inspect
+
+
+class Acme(GpuVendor):
+    """Gives only what a vendor must."""
+
+    name, pci_id, driver = "Acme", 0xAC3E, "acme"
+
+    def is_gpu(self, function):
+        return function.kind == 0x0302
+
+
+@pytest.fixture
+def acme_node(node):
+    """It keeps an H100's PCI class and NVML's healthy answers, so a fallback would pass."""
+    swap_in_h100s(node)
+    for slot in range(8):
+        device = f"{DEVICES}/{gpu_address(slot)}"
+        node.write(device, {"vendor": "0xac3e"})
+        node.link(f"{device}/driver", "/sys/bus/pci/drivers/acme")
+    return node
+
+
+@pytest.fixture
+def with_acme(monkeypatch):
+    monkeypatch.setitem(VENDORS, Acme.pci_id, Acme())
+
+
+def gpu_statuses(report):
+    found = {}
+    for finding in report.findings:
+        if finding.area in ("gpu", "xgmi") or finding.check in ("rdma.gpu_direct", "host.iommu"):
+            found.setdefault(finding.status.value, set()).add(finding.check)
+    return found
+
+
+def test_gpus_of_an_unknown_vendor_are_skipped(acme_node):
+    report = inspect(acme_node)
+    assert report.inventory.gpus == []
+    found = gpu_statuses(report)
+    # Eight AI NICs with no GPU beside them are worth a warning.
+    assert found.pop("warn") == {"gpu.presence"}
+    assert found.keys() == {"skip"}
+
+
+def test_what_a_vendor_leaves_out_is_unknown_or_skipped(acme_node, with_acme):
+    report = inspect(acme_node)
+    assert [gpu.model for gpu in report.inventory.gpus] == ["ac3e:2330"] * 8
+    found = gpu_statuses(report)
+    assert found.pop("pass") == {"gpu.presence"}
+    assert found.keys() == {"skip", "unknown"}
+    assert found["skip"] >= {"gpu.nvlink", "gpu.fabric", "xgmi.mesh", "host.iommu"}
+    assert found["unknown"] >= {"gpu.driver", "gpu.ecc", "gpu.processes", "rdma.gpu_direct"}
+    assert not any("a bug in preflight" in finding.message for finding in report.findings)
+
+
+def test_a_vendors_own_driver_is_expected(acme_node, with_acme):
+    acme_node.link(f"{DEVICES}/{gpu_address(3)}/driver", "/sys/bus/pci/drivers/nvidia")
+    findings = inspect(acme_node).findings
+    failed = {(each.check, each.component) for each in findings if each.status.value == "fail"}
+    assert failed == {("gpu.driver", gpu_address(3))}
+
+
+def test_gpus_whose_processes_cannot_be_read_are_not_idle(acme_node, monkeypatch):
+    monkeypatch.setattr("psutil.process_iter", lambda _: [])  # no slurmd to ask
+    machine, settings = open_machine(acme_node.root), load_settings()
+    assert why_busy(machine, gather_facts(machine), "n001", settings) is None
+    monkeypatch.setitem(VENDORS, Acme.pci_id, Acme())
+    assert why_busy(machine, gather_facts(machine), "n001", settings) is not None
