@@ -10,6 +10,7 @@ from preflight.analysis.conclusions import Drift, Judgement, Straggler
 from preflight.fabric.run import Baseline, FabricRun
 from preflight.fabric.verdict import Verdict
 from preflight.model import WHOLE_NODE, Finding, Inventory, JobEvent, Label, Record, Report, Text
+from preflight.policy.drains import Decision as DrainDecision
 from preflight.policy.overrides import Silence
 from preflight.policy.problems import DrainKind, Problem, State
 from preflight.questions.selection import Selection
@@ -178,6 +179,17 @@ class Leave(Receipt):
     reason: str = Field(description="For Slurm, starting with `pf:`. Empty if nothing is wrong.")
     why_not: str = ""
     may_undrain: bool = Field(False, description="Only in answer to a request with `slurm`.")
+
+    @classmethod
+    def of(cls, receipt: Receipt, decision: DrainDecision) -> "Leave":
+        """Returns the reply that passes a drain decision on to an agent or its hook."""
+        return cls(
+            **dict(receipt),
+            granted=decision.is_granted,
+            reason=decision.reason,
+            why_not=decision.why_not,
+            may_undrain=decision.order == "undrain",
+        )
 
 
 class NodeStanding(Decision):

@@ -5,8 +5,9 @@ from typing import Protocol
 
 from preflight.api import MAX_SLOT_SECONDS, Leave, LeaveRequest, Receipt, SeenInSlurm, Slot
 from preflight.errors import PreflightError
-from preflight.model import Report, Status
+from preflight.model import Report
 from preflight.policy.drain_state import OURS
+from preflight.policy.drains import may_end_hold_without_server
 from preflight.settings import Settings
 from preflight_agent.client import Client
 from preflight_agent.own_drain import OwnDrain
@@ -67,7 +68,7 @@ class ServerDecider:
         if drain is None or drain.awaits_hook:
             return
         if word is None:
-            self._end_hold_unasked(drain, report)
+            self._end_hold_without_server(drain, report)
             return
         may_drain = self._has_no_hooks and bool(word.concerns)
         if not may_drain and (word.reconciles or (drain.is_settled and not word.drained)):
@@ -94,11 +95,12 @@ class ServerDecider:
     def give_back_slot(self, node: str) -> None:
         self._about_slot("DELETE", node)
 
-    def _end_hold_unasked(self, drain: OwnDrain, report: Report) -> None:
-        """End a hold that is over, so that a dead server does not keep the node out."""
-        is_gone = time.monotonic() - self._heard_at > self._settings.silent_after
-        is_well = report.verdict is not Status.FAIL and not (report.agent and report.agent.hold)
-        if drain.is_settled or not is_well or (self._reconciles and not is_gone):
+    def _end_hold_without_server(self, drain: OwnDrain, report: Report) -> None:
+        """Ends a hold that is over, so that a dead server does not keep the node out."""
+        silent_seconds = time.monotonic() - self._heard_at
+        if drain.is_settled or not may_end_hold_without_server(
+            report, self._reconciles, silent_seconds, self._settings
+        ):
             return
         if (node := drain.read(report.node)).is_held:
             drain.undrain(node)

@@ -111,12 +111,7 @@ class LocalDecider:
         decision = self._decide(report.node, "unread", is_confirmed=True)
         if decision.is_granted:
             self._drain.expect_hook()
-        return Leave(
-            **dict(receipt),
-            granted=decision.is_granted,
-            reason=decision.reason,
-            why_not=decision.why_not,
-        )
+        return Leave.of(receipt, decision)
 
     def tend(self, report: Report, word: Receipt | None) -> None:
         try:

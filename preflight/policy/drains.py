@@ -1,13 +1,15 @@
 """Decides whether to drain or undrain one node.
 
 The server's reconciler, a hook's request and an agent with no server all call `decide`, and apply
-what it returns.
+what it returns. Two cases cannot, and their rules are here too: a server that does not read the
+scheduler (`has_lapsed`), and an agent that cannot reach its server (`may_end_hold_without_server`).
 """
 
 import re
 from dataclasses import dataclass, field
 from typing import Literal
 
+from preflight.model import Report, Status
 from preflight.policy.budget import Budget
 from preflight.policy.drain_state import (
     HELD,
@@ -47,6 +49,8 @@ NodeInScheduler = SchedulerNode | Literal["unread", "absent"]
 
 @dataclass
 class Decision:
+    """What `decide` returns: the new state and budget to store, and any order to carry out."""
+
     state: DrainState
     budget: Budget | None
     cause: Problem | None = None  # the gravest that is due, whether or not it is acted on
@@ -86,7 +90,7 @@ def decide(
     *,
     is_confirmed: bool = False,
 ) -> Decision:
-    """Decide on one node's drain. With no budget, nothing limits drains.
+    """Decides on one node's drain, and changes nothing. With no budget, nothing limits drains.
 
     `is_confirmed` is for a caller that has seen the failures twice, so they are not debounced.
     """
@@ -112,6 +116,18 @@ def has_lapsed(state: DrainState, assessment: Assessment, has_job_started: bool)
     if drain is None or any(cause.is_hold == drain.is_hold for cause in assessment.causes):
         return False
     return has_job_started or (not drain.is_in_slurm and (drain.is_hold or state.is_released))
+
+
+def may_end_hold_without_server(
+    report: Report, server_reconciles: bool, silent_seconds: float, settings: Settings
+) -> bool:
+    """Returns whether an agent whose report got no reply may end its node's hold.
+
+    A dead server must not keep a healthy node from jobs. A server that reconciles ends holds
+    itself, so it is given `silent_after` seconds to come back. A fault's drain never ends this way.
+    """
+    is_healthy = report.verdict is not Status.FAIL and not (report.agent and report.agent.hold)
+    return is_healthy and (not server_reconciles or silent_seconds > settings.silent_after)
 
 
 @dataclass

@@ -22,10 +22,4 @@ def decide_for_agent(fleet: Fleet, request: LeaveRequest) -> Leave:
         with drain_transaction(connection, fleet.settings, now, actor) as drains:
             record = services.load(connection, [name])[name]
             decision = drains.decide(name, record, node, request.is_confirmed)
-    return Leave(
-        **dict(receipt),
-        granted=decision.is_granted,
-        reason=decision.reason,
-        why_not=decision.why_not,
-        may_undrain=decision.order == "undrain",
-    )
+    return Leave.of(receipt, decision)
