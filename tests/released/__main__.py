@@ -23,8 +23,8 @@ for variable in [name for name in os.environ if name.startswith("PREFLIGHT_")]:
 os.environ["PREFLIGHT_CONFIG"] = os.devnull
 
 with tempfile.TemporaryDirectory() as scratch:
-    lines = interface.recorded() | interface.current(Path(scratch))
-    interface.RECORD.write_text("".join(f"{line}\n" for line in sorted(lines)))
+    record = interface.recorded()
+    interface.write(record | interface.unrecorded(interface.current(Path(scratch)), record))
 if wants_stored:
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)  # so that no example names a folder of this machine

@@ -1,214 +1,224 @@
-"""The public interface as it is now, as lines that each make one promise.
+"""Lists the public interface as (subject, item) pairs, and reads and writes interface.txt.
 
-Whatever may be added without harm, such as a field, a flag or a choice, has a line of its own.
-What may not, such as a required field of a request, is in a line with its fellows.
+Anything that may be added without harm, such as a field, a flag or a choice, is an item of its own.
+Required inputs form a single item, because adding one breaks existing callers. No item names a
+class, and only settings and flags have their defaults recorded.
 """
 
 import inspect
 import json
 import re
-from enum import Enum
+import textwrap
 from pathlib import Path
 
 import click
-from pydantic import BaseModel
+from click.testing import CliRunner
 
 import preflight
+from preflight.benchmarks import BENCHMARKS
 from preflight.checks.catalogue import CATALOGUE
 from preflight.policy.modes import known_checks
 from preflight.profile import Profile
 from preflight.results.answers import Imported, Stragglers
 from preflight.settings import Settings
-from preflight.simulate.benchmarks import RDMA_METRIC, TYPICAL
 from preflight_cli import main
 from preflight_cli.burn_in.outcome import Outcome
 from preflight_cli.doctor.notes import Diagnosis
-from tests.support import processes
+from tests.support.processes import REPO
 from tests.support.reports import finding
 from tests.support.server import Server, database_url
 
 RECORD = Path(__file__).with_name("interface.txt")
 
-# What `--json` prints where that is no shape of the REST API.
-PRINTED = {"import": Imported, "stragglers": Stragglers, "doctor": Diagnosis, "burn-in": Outcome}
-BOUNDS = re.compile("format|pattern|(exclusiveM|m)(in|ax).*")
+# What `--json` prints, where that is not a reply of the REST API.
+JSON_OUTPUTS = {
+    "import": Imported,
+    "stragglers": Stragglers,
+    "doctor": Diagnosis,
+    "burn-in": Outcome,
+}
+# The manual does not show these bodies and replies. test_old_agent.py covers what agents need.
+AGENT_ONLY = re.compile(r"/reports reply|/leave (body|reply)|/bench-slot reply")
 
 
 def recorded():
-    return set(RECORD.read_text().splitlines())
+    """Returns the pairs in interface.txt."""
+    entries = re.findall(r"^(\S.*?):( .*|$)((?:\n .*)*)", RECORD.read_text(), re.M)
+    return {(name, item) for name, *text in entries for item in ["", *"".join(text).split()]}
+
+
+def write(pairs):
+    """Writes interface.txt, with one entry for each subject."""
+    entries = (" ".join([f"{name}:", *sorted(items - {""})]) for name, items in by_subject(pairs))
+    layout = {"subsequent_indent": "    ", "break_on_hyphens": False, "break_long_words": False}
+    RECORD.write_text("".join(textwrap.fill(entry, 120, **layout) + "\n" for entry in entries))
+
+
+def unrecorded(pairs, record):
+    """Returns the pairs to add to the record. An object that many replies hold is listed once."""
+    subjects, known = by_subject(pairs), {name for name, _ in record}
+    listed = [items for name, items in subjects if name in known]
+    new = set()
+    for name, items in subjects:
+        is_nested = name.startswith(("route", "json")) and " ." in name
+        if name in known or not (is_nested and items in listed):
+            listed.append(items)
+            new |= {(name, item) for item in items}
+    return new - record
+
+
+def by_subject(pairs):
+    subjects = {}
+    for name, item in pairs:
+        subjects.setdefault(name, {""}).add(item)
+    # A shared object is listed where it first appears, so GET routes come before the others.
+    return sorted(subjects.items(), key=lambda e: (bool(re.match("json|route [^G]", e[0])), e[0]))
 
 
 def current(folder):
+    """Returns the pairs of the interface as it is now."""
     with Server(folder) as server:
         server.post(findings=[finding("fail")])
-        document, metrics = (server.operator.get(path) for path in ("/openapi.json", "/metrics"))
-    return {
+        openapi, metrics = (server.operator.get(path) for path in ("/openapi.json", "/metrics"))
+    pairs = {
         *exports(),
-        *commands(main.preflight, "preflight"),
-        *(f"program {path.name}" for path in (processes.REPO / "deploy/bin").iterdir()),
-        *printed(folder),
-        *routes(document.json()),
+        *commands(main.preflight, "command preflight"),
+        *(("hooks", path.name) for path in (REPO / "deploy/bin").iterdir()),
+        *json_outputs(folder),
+        *routes(openapi.json()),
         *prometheus(metrics.text),
         *checks(),
-        *model("setting", Settings),
-        *model("profile", Profile),
+        *toml_keys("settings", Settings),
+        *toml_keys("profile", Profile),
     }
+    return pairs | {(name, "") for name, _ in pairs}
 
 
 def exports():
-    for name in preflight.__all__:
-        yield f"export {name}"
-        value = getattr(preflight, name)
-        if inspect.isfunction(value):
-            yield from signature(f"export {name}", value)
-        elif inspect.isclass(value):
-            members = {key for key in vars(value) if not key.startswith(("_", "model_"))}
-            members |= value.model_fields.keys() if issubclass(value, BaseModel) else set()
-            members |= value.__members__.keys() if issubclass(value, Enum) else set()
-            yield from (f"export {name}.{member}" for member in members)
+    yield from (("export", name) for name in preflight.__all__)
+    for name in ("Report", "Finding", "Measurement", "Inventory"):
+        yield from ((f"export {name}", field) for field in getattr(preflight, name).model_fields)
+    yield from (("export Status", member) for member in preflight.Status.__members__)
+    for name, member in (("Report", "to_json"), ("Report", "verdict"), ("Status", "is_problem")):
+        if member in vars(getattr(preflight, name)):
+            yield f"export {name}", member
+    parameters = inspect.signature(preflight.check_node).parameters.values()
+    yield from (("export check_node", each.name) for each in parameters)
+    yield "export check_node", needs(each.name for each in parameters if each.default is each.empty)
 
 
-def signature(subject, function):
-    parameters = inspect.signature(function).parameters.values()
-    yield f"{subject} needs {listed(p.name for p in parameters if p.default is p.empty)}"
-    for place, each in enumerate(parameters):
-        where = "by name" if each.kind is each.KEYWORD_ONLY else f"in place {place}"
-        yield f"{subject} takes {each.replace(annotation=each.empty)}, {where}"
-
-
-def commands(command, path):
-    subject = f"command {path}"
+def commands(command, subject):
     arguments = [each for each in command.params if isinstance(each, click.Argument)]
-    names = {each: f"argument {place}" for place, each in enumerate(arguments, 1)}
-    required = (names.get(each, each.opts[0]) for each in command.params if each.required)
-    yield f"{subject} needs {listed(required)}"
-    for argument, name in names.items():
-        yield f"{subject} {name}: {value_of(argument)}"
-    for option in (p for p in command.params if isinstance(p, click.Option)):
-        for flag in (*option.opts, *option.secondary_opts):
-            yield f"{subject} {flag}: {value_of(option)}"
-            for choice in getattr(option.type, "choices", ()):
-                yield f"{subject} {flag} may be {choice}"
+    names = {each: [*each.opts, *each.secondary_opts] for each in command.params}
+    names |= {each: [f"ARG{position}"] for position, each in enumerate(arguments, 1)}
+    yield subject, needs(names[each][0] for each in command.params if each.required)
+    for parameter, spellings in names.items():
+        for name in spellings:
+            yield subject, name + value_of(parameter)
+            choices = getattr(parameter.type, "choices", ())
+            yield from ((f"{subject} {name} is one of", choice) for choice in choices)
     for name, each in getattr(command, "commands", {}).items():
-        yield from commands(each, f"{path} {name}")
+        yield from commands(each, f"{subject} {name}")
 
 
 def value_of(parameter):
     if getattr(parameter, "is_flag", False):
-        return "flag"
-    words = [parameter.type.name, *["many"] * (parameter.multiple or parameter.nargs != 1)]
-    if parameter.default and isinstance(parameter.default, str | int | float):
-        words.append(f"default {parameter.default}")
-    return ", ".join(words)
+        return ""
+    many = "..." if parameter.multiple or parameter.nargs != 1 else ""
+    return f":{parameter.type.name.split()[0]}{many}{default(parameter.default or None)}"
 
 
-def printed(folder):
-    for command, shape in PRINTED.items():
-        schema = shape.model_json_schema(mode="serialization")
+def json_outputs(folder):
+    for command, model in JSON_OUTPUTS.items():
+        schema = model.model_json_schema(mode="serialization")
         yield from fields(f"json {command} ", schema, schema.get("$defs", {}))
-    samples = {
-        "checks": (),
-        "token create": ("--role", "reader"),
-        "token list": (),
-        "backup": (folder / "copy.db",),
-    }
-    for command, arguments in samples.items():
-        database = {"PREFLIGHT_DB": database_url(folder)}
-        result = processes.preflight(*command.split(), *arguments, "--json", env=database)
-        for key, value in json.loads(result.stdout).items():
-            yield f"json {command} .{key}"
+    arguments = {"token create": ["--role", "reader"], "backup": [str(folder / "copy.db")]}
+    runner = CliRunner(env={"PREFLIGHT_DB": database_url(folder)})
+    for command in ("checks", "token create", "token list", "backup"):
+        words = [*command.split(), *arguments.get(command, ()), "--json"]
+        output = runner.invoke(main.preflight, words, catch_exceptions=False).stdout
+        for key, value in json.loads(output).items():
+            yield f"json {command}", key
             if isinstance(value, list):
-                yield from (f"json {command} .{key}[].{inner}" for inner in value[0])
+                yield from ((f"json {command} .{key}[]", inner) for inner in value[0])
 
 
-def routes(document):
-    shapes = document["components"]["schemas"]
-    for name, shape in shapes.items():
-        yield from fields(f"shape {name}", shape, {})
-    for path, operations in document["paths"].items():
+def routes(openapi):
+    definitions = openapi["components"]["schemas"]
+    for path, operations in openapi["paths"].items():
         for method, operation in operations.items():
-            yield from route(f"route {method.upper()} {path}", operation, shapes)
+            yield from route(f"route {method.upper()} {path}", operation, definitions)
 
 
-def route(subject, operation, shapes):
-    parameters, body = operation.get("parameters", ()), operation.get("requestBody", {})
-    required = [each["name"] for each in parameters if each["required"]]
-    yield f"{subject} needs {listed(required + ['a body'] * body.get('required', False))}"
-    for each in parameters:
-        yield from fields(f"{subject} ?{each['name']}", each["schema"], {})
-    for content in body.get("content", {}).values():
-        yield from fields(f"{subject} body", content["schema"], {})
-        for name in shapes_within(content, shapes):
-            yield f"shape {name} needs {listed(shapes[name].get('required', ()))}"
-    for status, answer in operation["responses"].items():
-        for content in answer.get("content", {}).values() if status < "300" else ():
-            yield from fields(f"{subject} {status}", content["schema"], {})
-
-
-def shapes_within(schema, shapes):
-    for name in re.findall(r'"#/components/schemas/([^"]+)"', json.dumps(schema)):
-        yield name
-        yield from shapes_within(shapes[name], shapes)
+def route(subject, operation, definitions):
+    query = [each for each in operation.get("parameters", ()) if each["in"] == "query"]
+    body = operation.get("requestBody", {})
+    properties = {each["name"]: each["schema"] for each in query}
+    required = [each["name"] for each in query if each["required"]]
+    yield subject, needs(required + ["body"] * body.get("required", False))
+    yield from fields(f"{subject} ", {"properties": properties}, definitions)
+    replies = [reply for status, reply in operation["responses"].items() if status < "300"]
+    for part, message in [("body", body), *(("reply", reply) for reply in replies)]:
+        if not AGENT_ONLY.search(f"{subject} {part}"):
+            for content in message.get("content", {}).values():
+                yield from fields(
+                    f"{subject} {part} ", content["schema"], definitions, part == "body"
+                )
 
 
 def prometheus(text):
     for name, kind in re.findall(r"^# TYPE (preflight_\w+) (\w+)", text, re.M):
-        yield f"prometheus {name}: {kind}"
+        yield f"prometheus {name}", kind
     for name, labels in re.findall(r"^(preflight_\w+)\{(.*)\} ", text, re.M):
-        yield f"prometheus {name} by {listed(re.findall(r'([a-z]+)=', labels))}"
+        yield f"prometheus {name}", "by=" + ",".join(sorted(re.findall(r"([a-z]+)=", labels)))
 
 
 def checks():
-    yield from (f"check {name}" for name in known_checks())
+    yield from (("checks", name) for name in known_checks())
     for check in CATALOGUE:
-        yield from (f"check {check.id} threshold {name}" for name in check.thresholds)
-    benchmarked = (metric for metrics in TYPICAL.values() for metric in metrics)
-    yield from (f"metric {name}" for name in ("allreduce.busbw", RDMA_METRIC, *benchmarked))
+        yield from ((f"check {check.id} thresholds", name) for name in check.thresholds)
+    yield from (("metrics", name) for spec in BENCHMARKS.values() for name in spec.metrics)
 
 
-def model(kind, table):
-    schema = table.model_json_schema()
-    yield f"{kind} needs {listed(schema.get('required', ()))}"
-    yield from fields(f"{kind} ", schema, schema.get("$defs", {}))
+def toml_keys(subject, model):
+    schema = model.model_json_schema()
+    return fields(f"{subject} ", schema, schema.get("$defs", {}), is_input=True, with_defaults=True)
 
 
-def fields(subject, schema, inlined):
-    """A JSON Schema. A reference is followed if it is in `inlined`, and otherwise named."""
-    for branch in schema.get("anyOf", [schema]):
-        name = branch.get("$ref", "").rpartition("/")[2]
-        if name in inlined:
-            yield from fields(subject, inlined[name], inlined)
-            continue
-        yield from (f"{subject} may be {value}" for value in branch.get("enum", ()))
-        for key, inner in branch.get("properties", {}).items():
-            yield from fields(f"{subject}.{key}", inner, inlined)
-        items = branch.get("items"), branch.get("additionalProperties")
-        for inner in (*items, *branch.get("patternProperties", {}).values()):
+def fields(path, schema, definitions, is_input=False, with_defaults=False):
+    """Yields the fields and the allowed values of a JSON Schema, at every depth."""
+    for branch in branches(schema, definitions):
+        subject, properties = path.strip(), branch.get("properties", {})
+        yield from (
+            (f"{subject} is one of", value.replace(" ", "+")) for value in branch.get("enum", ())
+        )
+        if is_input and properties:
+            yield subject, needs(branch.get("required", ()))
+        for key, inner in properties.items():
+            types = sorted({each.get("type", "any") for each in branches(inner, definitions)})
+            shown = default(inner.get("default")) if with_defaults else ""
+            yield subject, f"{key}:{'|'.join(types)}{shown}"
+        nested = [(f".{key}", inner) for key, inner in properties.items()]
+        nested += [(f"[{at}]", inner) for at, inner in enumerate(branch.get("prefixItems", ()))]
+        nested += [("[]", branch.get(key)) for key in ("items", "additionalProperties")]
+        nested += [("[]", inner) for inner in branch.get("patternProperties", {}).values()]
+        for step, inner in nested:
             if isinstance(inner, dict):
-                yield from fields(f"{subject}[]", inner, inlined)
-        for place, inner in enumerate(branch.get("prefixItems", ())):
-            yield from fields(f"{subject}[{place}]", inner, inlined)
-    if "properties" not in schema and not schema.get("$ref", "").endswith(tuple(inlined)):
-        yield f"{subject}: {type_of(schema, inlined)}"
+                yield from fields(path + step, inner, definitions, is_input, with_defaults)
 
 
-def type_of(schema, inlined):
-    def one(branch):
-        name = branch.get("$ref", "").rpartition("/")[2]
-        kind = inlined[name]["type"] if name in inlined else name or branch.get("type", "any")
-        bounds = (f" {key}={shown(branch[key])}" for key in sorted(branch) if BOUNDS.fullmatch(key))
-        return kind + "".join(bounds) + (f" {branch['const']}" if "const" in branch else "")
-
-    default = schema.get("default")
-    is_shown = isinstance(default, str | int | float)
-    kinds = " or ".join(map(one, schema.get("anyOf", [schema])))
-    return kinds + (f", default {shown(default)}" if is_shown else "")
+def branches(schema, definitions):
+    """Returns the alternatives of a schema, with references followed."""
+    alternatives = schema.get("anyOf", [schema])
+    return [definitions.get(each.get("$ref", "").rpartition("/")[2], each) for each in alternatives]
 
 
-def shown(value):
-    """Releases of pydantic and FastAPI differ in whether a whole number has a point."""
-    return value if isinstance(value, str | bool) else f"{value:.15g}"
+def default(value):
+    """Formats a default. Releases of pydantic differ in whether a whole number has a point."""
+    if isinstance(value, str | bool):
+        return f"={value}"
+    return f"={value:.15g}" if isinstance(value, int | float) else ""
 
 
-def listed(names):
-    return ", ".join(sorted(names)) or "nothing"
+def needs(names):
+    return "needs=" + (",".join(sorted(names)) or "nothing")

@@ -4,7 +4,8 @@ from typing import Literal
 
 import click
 import pytest
-from pydantic import BaseModel, Field, create_model
+from fastapi import FastAPI
+from pydantic import BaseModel, create_model
 
 from tests.released import interface
 
@@ -12,7 +13,8 @@ from tests.released import interface
 def test_the_interface_is_the_recorded_one(tmp_path):
     recorded, current = interface.recorded(), interface.current(tmp_path)
     assert sorted(recorded - current) == [], "released, so it may be neither removed nor changed"
-    assert sorted(current - recorded) == [], "if it is to be public: python -m tests.released"
+    new = interface.unrecorded(current, recorded)
+    assert sorted(new) == [], "if it is to be public: python -m tests.released"
 
 
 def lost(before, after):
@@ -20,9 +22,9 @@ def lost(before, after):
 
 
 def table(**fields):
-    usual = {"mode": (Literal["a", "b"], "a"), "count": (int, Field(1, le=9))}
+    usual = {"mode": (Literal["a", "b"], "a"), "count": (int, 1)}
     kept = {name: field for name, field in (usual | fields).items() if field}
-    return interface.model("setting", create_model("Table", __base__=BaseModel, **kept))
+    return interface.toml_keys("settings", create_model("Table", __base__=BaseModel, **kept))
 
 
 @pytest.mark.parametrize(
@@ -30,14 +32,13 @@ def table(**fields):
     [
         {"count": None},
         {"count": (str, "1")},
-        {"count": (int, Field(2, le=9))},
-        {"count": (int, Field(1, le=8))},
+        {"count": (int, 2)},
         {"mode": (Literal["a", "c"], "a")},
         {"new": (int, ...)},
     ],
-    ids=["removed", "retyped", "other default", "narrowed", "lost choice", "newly required"],
+    ids=["removed", "retyped", "other default", "lost choice", "newly required"],
 )
-def test_a_break_loses_a_line(change):
+def test_a_break_loses_an_item(change):
     assert lost(table(), table(**change))
 
 
@@ -54,3 +55,17 @@ def test_a_command_may_gain_only_what_is_optional():
     assert lost(command(size), command(size, click.Argument(["new"])))
     assert lost(command(size), command(click.Option(["--size"], is_flag=True)))
     assert lost(command(size), command())
+
+
+def route(name, **fields):
+    """Returns the pairs of a route whose reply holds a list of objects of this class."""
+    app = FastAPI()
+    page = create_model("Page", nodes=(list[create_model(name, **fields)], ...))
+    app.add_api_route("/nodes", lambda: None, response_model=page)
+    return set(interface.routes(app.openapi()))
+
+
+def test_a_reply_may_rename_its_classes_but_not_lose_a_nested_field():
+    before = route("Node", state=(str, ...), admit=(bool, ...))
+    assert route("Renamed", state=(str, ...), admit=(bool, ...)) == before
+    assert lost(before, route("Node", state=(str, ...)))
