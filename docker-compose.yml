@@ -1,5 +1,5 @@
 # The server, PostgreSQL and one agent; with `--profile monitoring`, Prometheus and Grafana too.
-# docs/containers.md says how to start.
+# docs/reference/server.md says how to start.
 
 x-preflight: &preflight
   build: {context: ., dockerfile: deploy/Dockerfile}
@@ -11,7 +11,7 @@ x-preflight: &preflight
 
 x-database: &database
   PREFLIGHT_DB: postgresql://preflight@db:5432/preflight
-  PGPASSWORD: ${POSTGRES_PASSWORD:?set it in .env, as docs/containers.md shows}
+  PGPASSWORD: ${POSTGRES_PASSWORD:?set it in .env, as docs/reference/server.md shows}
 
 services:
   db:
@@ -19,7 +19,7 @@ services:
     restart: unless-stopped
     environment:
       POSTGRES_USER: preflight
-      POSTGRES_PASSWORD: ${POSTGRES_PASSWORD:?set it in .env, as docs/containers.md shows}
+      POSTGRES_PASSWORD: ${POSTGRES_PASSWORD:?set it in .env, as docs/reference/server.md shows}
     volumes: ["database:/var/lib/postgresql/data"]
     networks: [database]
     healthcheck:
@@ -45,7 +45,7 @@ services:
     environment:
       <<: *database
       PREFLIGHT_INSECURE_HTTP: "true" # within Compose's own network
-    # Plain HTTP, so never further than this. docs/containers.md adds TLS for other machines.
+    # Plain HTTP, so never further than this. docs/reference/server.md adds TLS for other machines.
     ports: ["127.0.0.1:8420:8420"]
     networks: [database, default]
     ulimits: {nofile: 65536}
@@ -94,7 +94,7 @@ services:
     profiles: [monitoring]
     restart: unless-stopped
     environment:
-      GF_SECURITY_ADMIN_PASSWORD: ${GRAFANA_PASSWORD:?set it in .env, as docs/containers.md shows}
+      GF_SECURITY_ADMIN_PASSWORD: ${GRAFANA_PASSWORD:?set it in .env, as docs/reference/server.md shows}
       GF_ANALYTICS_REPORTING_ENABLED: "false"
       GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH: /etc/grafana/preflight/preflight.json
     volumes:

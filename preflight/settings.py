@@ -99,7 +99,7 @@ class Script(Table):
 
 
 class Settings(Table):
-    """docs/configuration.md describes every key."""
+    """docs/reference/configuration.md describes every key."""
 
     state_dir: _Path = Field(default_factory=_default_state_dir)
     server: Annotated[str, AfterValidator(_web_address)] = f"http://127.0.0.1:{DEFAULT_PORT}"

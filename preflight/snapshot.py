@@ -1,4 +1,4 @@
-"""Saves what the probes read as one archive, in the format that docs/snapshots.md gives."""
+"""Saves what the probes read as one archive, in the format that docs/reference/checks.md gives."""
 
 import io
 import os

@@ -1,6 +1,6 @@
 """The rule for speed, as the speeds below which each part of a cohort is blocked or degraded.
 
-docs/stragglers.md gives it as a table.
+docs/reference/stragglers.md gives it as a table.
 """
 
 from functools import cached_property

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from preflight import Report, Status
-from preflight.api import AuditEntry
+from preflight.api import Admission, AuditEntry
 from preflight.checks import host
 from preflight.checks.catalogue import CATALOGUE
 from preflight.profile.groups import read_groups
@@ -20,7 +20,9 @@ from tests.support.processes import REPO, preflight, run
 
 def test_the_catalogue_is_current():
     generated = run(sys.executable, REPO / "docs/generate_catalogue.py").stdout
-    assert (REPO / "docs/catalogue.md").read_text() == generated, "see the end of that page"
+    assert (REPO / "docs/reference/catalogue.md").read_text() == generated, (
+        "see the top of that page"
+    )
 
 
 def test_every_check_says_what_it_reads_and_why():
@@ -43,13 +45,15 @@ def test_toml_examples_load(example, tmp_path, monkeypatch):
 
 
 def test_the_json_examples_are_valid():
-    report, *_, webhook = sorted(blocks("json"), key=lambda text: '"audit"' in text)
+    admission, report = blocks("json", [REPO / "docs/reference/api.md"])
+    (webhook,) = blocks("json", [REPO / "docs/reference/monitoring.md"])
+    assert Admission.model_validate_json(admission).admit
     assert Report.model_validate_json(report).verdict == "fail"
     assert AuditEntry.model_validate(json.loads(webhook)["audit"][0]).kind == "drained"
 
 
 def test_the_python_example_runs():
-    (example,) = blocks("python", [REPO / "docs/compatibility.md"])
+    (example,) = blocks("python", [REPO / "docs/reference/compatibility.md"])
     assert run(sys.executable, "-c", example).stdout.split()[-1] in list(Status)
 
 

@@ -64,5 +64,5 @@ def test_a_command_may_be_one_string(monkeypatch):
 
 
 def test_every_setting_is_documented():
-    manual = (REPO / "docs/configuration.md").read_text()
+    manual = (REPO / "docs/reference/configuration.md").read_text()
     assert [key for key in Settings.model_fields if f"| `{key}` |" not in manual] == []

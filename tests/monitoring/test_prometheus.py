@@ -20,7 +20,7 @@ GROUPS = yaml.safe_load((FOLDER / "alerts.yml").read_text())["groups"]
 RULES = {rule["alert"]: rule["expr"] for group in GROUPS for rule in group["rules"]}
 PANELS = json.loads((REPO / "dashboards/grafana/preflight.json").read_text())["panels"]
 GRAPHED = [target["expr"] for panel in PANELS for target in panel["targets"]]
-PAGE = (REPO / "docs/monitoring.md").read_text()
+PAGE = (REPO / "docs/reference/monitoring.md").read_text()
 
 PROMQL = {"and", "by", "group_left", "histogram_quantile", "ignoring", "max", "rate", "sum"}
 PROMQL |= {"time", "without"}

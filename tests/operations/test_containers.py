@@ -12,7 +12,7 @@ from tests.support import postgres as database
 from tests.support.processes import BIN, REPO, free_port, require, run, wait_for
 from tests.support.tokens import token_command
 
-PAGE = (REPO / "docs/containers.md").read_text()
+PAGE = (REPO / "docs/reference/server.md").read_text()
 DOCKERFILE = (REPO / "deploy/Dockerfile").read_text()
 PASSWORDS = {"POSTGRES_PASSWORD": database.PASSWORD, "GRAFANA_PASSWORD": "another"}
 EVERY_ADDRESS = {"SERVER_ADDRESS": "0.0.0.0", "GRAFANA_ADDRESS": "0.0.0.0"}  # from an old .env

@@ -8,7 +8,7 @@ from tests.support.processes import REPO, require, run
 def make_certificates(folder, name="localhost", days=None):
     """Leaves ca.pem, server.pem and server.key in the folder."""
     require("openssl")
-    page = (REPO / "docs/security.md").read_text()
+    page = (REPO / "docs/reference/security.md").read_text()
     commands = re.search(r"```sh\nname=head\n(.*?)```", page, re.S)[1]
     if days is not None:
         commands = commands.replace("-days 730", f"-days {days}")
