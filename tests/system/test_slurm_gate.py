@@ -28,6 +28,7 @@ def assert_a_job_runs_everywhere(cluster):
     cluster.slurm.wait_until_idle(4)  # so the epilogs have ended too, and drained nothing
 
 
+@pytest.mark.slow
 def test_a_node_whose_port_goes_down_is_drained_and_its_job_runs_on_the_others(cluster):
     cluster.reset(**HOOKS_FIRST)
     slurm, faulty = cluster.slurm, cluster.nodes["n002"]

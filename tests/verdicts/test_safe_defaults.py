@@ -103,6 +103,7 @@ def assert_outage_and_recovery(servers, repair):
 
 
 @pytest.mark.parametrize("pragma", ["query_only = 1", "max_page_count = 1"])
+@pytest.mark.slow
 def test_a_server_that_cannot_store_reports_stops_vouching_until_it_can(tmp_path, hurry, pragma):
     """The second lets small writes through. Only the follower is sent reports."""
     setting = "query_only = 0"
@@ -319,6 +320,7 @@ def test_a_receiver_that_refuses_unknown_fields_gets_every_entry_as_text(fleet, 
 
 
 @pytest.mark.parametrize("status", [400, 404, 429, 500, 503])
+@pytest.mark.slow
 def test_an_outage_of_the_receiver_loses_nothing(fleet, receiver, status):
     for failures in (1, 2, 3, 4, 9):  # so that it ends at each step of a retry
         statuses = iter([status] * failures)

@@ -135,6 +135,7 @@ def test_the_fastest_node_is_not_blocked_for_a_loss_that_leaves_it_the_fastest(c
     assert site.unwell == {"n001": "degraded"}
 
 
+@pytest.mark.slow
 def test_a_warm_rack_is_degraded_and_raises_one_alert(cluster):
     site = cluster(32)
     slow_down(site, rack := site.names[:8], 0.955)
