@@ -79,7 +79,7 @@ class Lab(ExitStack):
             return int(rows.fetchone()[0])
 
     def install_prolog(self, name: str, python: str | None = None) -> Path:
-        """As docs/slurm.md says. With no `python` beside it, it runs the machine's own."""
+        """As the install guide says. With no `python` beside it, it runs the machine's own."""
         folder = self.folder / name
         folder.mkdir()
         for part in ("client", "drain"):

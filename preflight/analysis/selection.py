@@ -1,4 +1,4 @@
-"""The best set of nodes for a job, exactly, by the objective in docs/pick.md.
+"""The best set of nodes for a job, exactly, by the objective in docs/reference/jobs.md.
 
 The hardware and the slowest member each rule nodes out. What is left of the objective adds up over
 nodes and switches, so it is one integer cost, and a knapsack over the tree of switches.

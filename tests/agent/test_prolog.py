@@ -63,7 +63,7 @@ def test_it_needs_no_environment_at_all(hook, start_gate):
         exec env -i "$0"
     """
     own = (hook.prolog, hook.state_dir, hook.folder / "bin/logger")
-    hook.python.unlink()  # as in docs/slurm.md, the machine's own Python runs the client
+    hook.python.unlink()  # as in the install guide, the machine's own Python runs the client
     assert_refused(hook.run("unshare", "--mount", "sh", "-c", script, *own, PATH=os.defpath))
 
 

@@ -1,4 +1,4 @@
-"""`best_set` against every subset, each scored straight from the words of docs/pick.md."""
+"""`best_set` against every subset, each scored by the rules in docs/reference/jobs.md."""
 
 import random
 from itertools import combinations

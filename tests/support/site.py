@@ -20,7 +20,7 @@ def write_script(path: Path, body):
 
 
 def install_hook(folder: Path):
-    """Copies the hooks' files, as docs/slurm.md says, and gives the prolog.
+    """Copies the hooks' files, as docs/guides/install-on-slurm.md says, and gives the prolog.
 
     They come from the checkout, since even an editable install's copies can be out of date.
     """

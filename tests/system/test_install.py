@@ -93,7 +93,7 @@ def test_a_copy_from_git_checks_benchmarks_and_serves(tmp_path, processes, node)
     syslog = divert_syslog(tmp_path / "bin")
     hook = sorted(bin_folder.glob("preflight-*"))
     assert [file.name for file in hook] == sorted(os.listdir(install_hook(tmp_path / "own").parent))
-    must("install", "-D", "-m", "755", "-t", tmp_path / "libexec", *hook)  # as in docs/slurm.md
+    must("install", "-D", "-m", "755", "-t", tmp_path / "libexec", *hook)  # as in the guide
     for folder in (bin_folder, tmp_path / "libexec"):
         for name, saying in (
             ("prolog", "admitted unchecked: no answer from the agent"),

@@ -179,7 +179,8 @@ def test_the_manuals_steps_turn_the_shipped_settings_into_a_tls_server(tmp_path,
     etc = make_certificates(tmp_path / "etc")
     shipped = (REPO / "deploy/config/server.toml").read_text().replace("0.0.0.0", "127.0.0.1")
     (etc / "server.toml").write_text(shipped.replace("/etc/preflight", str(etc)))
-    step = re.search("^sed .*", (REPO / "docs/slurm.md").read_text(), re.M)[0]
+    guide = (REPO / "docs/guides/install-on-slurm.md").read_text()
+    step = re.search("^sed .*", guide, re.M)[0]
     assert run("sh", "-c", step.replace("/etc/preflight", str(etc))).returncode == 0
     assert re.search("^host =", (etc / "server.toml").read_text(), re.M)
     env = {"PREFLIGHT_CONFIG": etc / "server.toml", "PREFLIGHT_SLURM": "false"}

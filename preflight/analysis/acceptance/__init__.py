@@ -1,1 +1,1 @@
-"""Judges a delivery. It is stricter than admission: docs/acceptance.md says where."""
+"""Evaluates a delivery, by the rules in docs/reference/jobs.md."""
