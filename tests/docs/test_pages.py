@@ -61,7 +61,7 @@ def test_the_example_of_a_check_passes_its_test(node, monkeypatch):
     names = vars(host) | vars(checking)
     for block in blocks("python", [REPO / "docs/architecture.md"]):
         exec(block, names)
-    monkeypatch.setattr("preflight.checks.CATALOGUE", [*CATALOGUE, names["uptime"]])
+    monkeypatch.setattr("preflight.checks.catalogue.CATALOGUE", [*CATALOGUE, names["uptime"]])
     assert checking.problems(checking.inspect(node)) == {}
     names["test_a_long_uptime_warns"](node)
 
