@@ -82,28 +82,42 @@ def rails(node: Node) -> list[Port]:
 
 
 def role_of(port: Port, node: Node) -> Role:
-    """For a port that is down: the profile's word, or without one, what the node suggests."""
+    """Returns whether a port that is down is a rail. The profile and NCCL_IB_HCA decide first."""
     if (listed := node.profile.rdma.rails) is not None:
         return Role.RAIL if port.name in listed else Role.SPARE
     if all(other.name != port.name for other in _selected(node)):
         return Role.SPARE
-    ports = _candidates(node)
-    gpus = len(need(node.facts.gpus).devices)
+    return _inferred_role(port, node)
+
+
+def _inferred_role(port: Port, node: Node) -> Role:
+    """Infers a down port's role from the node's layout. The first rule that applies decides."""
+    ports, gpus = _candidates(node), len(need(node.facts.gpus).devices)
     active = Counter(_family(other) for other in ports if other.active)
-    like_it, most = active[_family(port)], max(active.values(), default=0)
-    alike = sum(_family(other) == _family(port) for other in ports)
+    active_peers, most_active = active[_family(port)], max(active.values(), default=0)
+    same_kind = sum(_family(other) == _family(port) for other in ports)
+
+    serves_most_gpus = active_peers > gpus / 2
+    is_surplus = most_active >= gpus > 0 or port not in ports
     is_named = _is_spelt_out(port, _site_list(node))
     has_address = any(gid.routable for gid in known(port.gids) or [])
     was_up = bool(known(port.times_downed))
-    if port.name in _gpus_own_ports(node) and like_it > gpus / 2:
-        return Role.RAIL
-    if most >= gpus > 0 or port not in ports:  # every GPU has a port without this one
-        return Role.UNCLEAR if is_named or has_address or was_up else Role.SPARE
-    one_per_gpu = alike >= gpus > 0 and like_it > gpus / 2
-    is_outnumbered = most > alike  # as a front-end card is by the fabric's
-    # The unused half of a dual-port card may well have bounced once at boot.
-    is_in_use = (has_address or (was_up and like_it > 1)) and not is_outnumbered
-    return Role.RAIL if one_per_gpu or is_named or is_in_use else Role.UNCLEAR
+    rules = [
+        # It is the only port on its GPU's PCIe switch.
+        (port.name in _gpus_own_ports(node) and serves_most_gpus, Role.RAIL),
+        # Every GPU has a port without this one, which someone may still have used.
+        (is_surplus and (is_named or has_address or was_up), Role.UNCLEAR),
+        (is_surplus, Role.SPARE),
+        # There is one port of its kind for each GPU.
+        (same_kind >= gpus > 0 and serves_most_gpus, Role.RAIL),
+        (is_named, Role.RAIL),
+        # Another kind outnumbers it, as the fabric's ports do a front-end card's.
+        (most_active > same_kind, Role.UNCLEAR),
+        (has_address, Role.RAIL),
+        # The unused half of a dual-port card may well have come up once at boot.
+        (was_up and active_peers > 1, Role.RAIL),
+    ]
+    return next((role for applies, role in rules if applies), Role.UNCLEAR)
 
 
 @once_per_node
