@@ -101,7 +101,7 @@ class Gate:
         # A look may outlast the settling time a little, or with none there would be no look.
         deadline = max(settled_at, time.monotonic() + RECHECK_SECONDS)
         look, own = None, set[str]()
-        while newer := self._look(deadline, with_nvml=True, still_here=still_here):
+        while newer := self._look(deadline, with_library=True, still_here=still_here):
             look = self._with_ended_jobs(visit, newer, time.monotonic() + LEAVE_SECONDS)
             own = self._left_behind(visit, look)
             # What was there before the job has had its time.
@@ -132,15 +132,19 @@ class Gate:
         first, looks = look, 0
         while True:
             own = self._surely(job, look.clutter.keys(), look, deadline)
-            is_known = own <= agent.hold.causes.keys() and (looks or not (own and look.has_nvidia))
+            is_known = own <= agent.hold.causes.keys() and (
+                looks or not (own and look.reads_vram_by_library)
+            )
             # What our worker has held for long will not go while this job waits.
             if is_known and not (look.ours and agent.lookout.leftovers.are_recent):
                 return look, own
             if looks == MOST_LOOKS or time.monotonic() + 2 * MOMENT_SECONDS > deadline:
                 break
-            if looks or not look.has_nvidia:  # NVML's last word may be a minute old
+            if (
+                looks or not look.reads_vram_by_library
+            ):  # the library's last answer may be a minute old
                 time.sleep(MOMENT_SECONDS)
-            if not (newer := self._look(deadline, with_nvml=True)):
+            if not (newer := self._look(deadline, with_library=True)):
                 break
             look, looks = self._with_ended_jobs(visit, newer, deadline), looks + 1
         # One look is no proof, and memory that is still falling is being given back.
@@ -196,10 +200,13 @@ class Gate:
         return Look(second.report, look.facts, look.clutter, look.ours).without(once)
 
     def _look(
-        self, deadline: float, with_nvml: bool = False, still_here: Callable[[], None] | None = None
+        self,
+        deadline: float,
+        with_library: bool = False,
+        still_here: Callable[[], None] | None = None,
     ) -> Look | None:
-        recheck = partial(self._agent.lookout.recheck, with_nvml)
-        return self._looks.result(recheck, deadline, with_nvml, still_here)
+        recheck = partial(self._agent.lookout.recheck, with_library)
+        return self._looks.result(recheck, deadline, with_library, still_here)
 
     def _failures(self, look: Look) -> dict[Part, str]:
         """With those of the last full pass that a recheck cannot speak of."""

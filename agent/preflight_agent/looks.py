@@ -35,8 +35,8 @@ class Look:
         return gpus.devices if gpus else []
 
     @property
-    def has_nvidia(self) -> bool:
-        """Only NVML knows their memory, and a recheck does not run it."""
+    def reads_vram_by_library(self) -> bool:
+        """Whether VRAM use comes from a vendor's library, which a recheck does not run."""
         return any(vendor_of(gpu).reads_vram_by_library for gpu in self.gpus)
 
     def without(self, failures: set[Part]) -> "Look":
@@ -48,8 +48,9 @@ class Lookout:
     def __init__(self, inspector: Inspector) -> None:
         self.inspector, self.leftovers = inspector, Leftovers(inspector.profile)
         self.last_pass: Look | None = None
-        self._nvml: tuple[float, Reading[GpuHealth]] | None = None  # the newest, and its time
-        # Apart from the passes', which would find NVML busy and call that unknown.
+        # When the vendor's library was last asked, and what was read then.
+        self._library_health: tuple[float, Reading[GpuHealth]] | None = None
+        # Apart from the passes', which would find the library busy and call that unknown.
         self._memory = Memory(watch=inspector.memory.watch)
 
     def go_by(self, profile: Profile) -> None:
@@ -60,21 +61,24 @@ class Lookout:
         report = self.inspector.inspect()
         facts = self.inspector.facts
         assert facts
-        self._nvml = began, facts.gpu_health
+        self._library_health = began, facts.gpu_health
         self.last_pass = self._look(report, facts, began)
         return self.last_pass
 
-    def recheck(self, with_nvml: bool = False) -> Look:
-        """Runs no command, unless `with_nvml` on a node with NVIDIA's GPUs."""
+    def recheck(self, with_library: bool = False) -> Look:
+        """Rechecks the node. Runs no command unless `with_library` is set and VRAM needs one."""
         began = time.monotonic()
         report = self.inspector.recheck()
         facts = self.inspector.latest_facts
         assert facts
-        if self._nvml and self.last_pass and self.last_pass.has_nvidia:
-            if with_nvml:
+        if self._library_health and self.last_pass and self.last_pass.reads_vram_by_library:
+            if with_library:
                 machine = open_machine(self.inspector.root, self._memory)
-                self._nvml = began, probe_gpu_health(machine, need(self.last_pass.facts.gpus))
-            began, health = self._nvml
+                self._library_health = (
+                    began,
+                    probe_gpu_health(machine, need(self.last_pass.facts.gpus)),
+                )
+            began, health = self._library_health
             facts = replace(facts, gpu_health=health)
         return self._look(report, facts, began)
 
