@@ -30,6 +30,9 @@ NODE_NAME = r"^[A-Za-z0-9_][A-Za-z0-9._-]{0,252}$"
 MAX_LABEL = 256
 MAX_TEXT = 2000
 CPU_BACKENDS = ("cpu", "gloo")
+# A fault in the kernel log latches until a load test passes. No such test touches a disk, so these
+# checks fail for as long as the log shows the fault, and no longer.
+UNLATCHED_KERNEL_CHECKS = ("kernel.storage",)
 UNFINISHED, INCONCLUSIVE = "unfinished", "inconclusive"
 
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")

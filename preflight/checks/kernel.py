@@ -20,7 +20,7 @@ from preflight.checks.base import (
 from preflight.checks.kernel_wording import company, told
 from preflight.kernel_log.events import Event
 from preflight.kernel_log.rules import CONTAINED, Severity
-from preflight.model import WHOLE_NODE, Status
+from preflight.model import UNLATCHED_KERNEL_CHECKS, WHOLE_NODE, Status
 from preflight.probes.kernel_log import KernelLog
 from preflight.probes.pcie import Route
 from preflight.readings import Gap, GapError, known, need
@@ -45,8 +45,10 @@ def log_is_read(log: KernelLog, node: Node) -> Outcome:
     return ok("read from its first record")
 
 
-def _events_check(area: str, tested: Tested, why: str, latches: bool = True) -> Check:
+def _events_check(area: str, tested: Tested, why: str) -> Check:
     """One finding for each part that the area's events name, or with none, one for the node."""
+    check_id = f"kernel.{area}"
+    latches = check_id not in UNLATCHED_KERNEL_CHECKS
 
     def scope(node: Node) -> dict[str, list[Event]]:
         return _by_part(node, lambda event: event.latest.area == area) or {WHOLE_NODE: []}
@@ -78,7 +80,7 @@ def _events_check(area: str, tested: Tested, why: str, latches: bool = True) -> 
         return fail(message, remedy, f"{began.number or 'line'}@{began.stamp}" if latches else None)
 
     judge.__doc__ = why
-    return check(f"kernel.{area}", scope, reads=READS, tested=tested)(judge)
+    return check(check_id, scope, reads=READS, tested=tested)(judge)
 
 
 gpu = _events_check(
@@ -101,12 +103,10 @@ host = _events_check(
     Tested.CAPTURES,
     "Machine checks, memory errors and locked-up CPUs kill whichever job meets them next.",
 )
-# No test under load touches a disk, so this fails for as long as the log says, and no longer.
 storage = _events_check(
     "storage",
     Tested.FIXTURES,
     "A drive that was dropped, or a file system that stopped, fails a job at its first write.",
-    latches=False,
 )
 
 

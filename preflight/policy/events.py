@@ -9,6 +9,7 @@ from preflight.benchmarks import BENCHMARKS
 from preflight.model import (
     CPU_BACKENDS,
     PROBLEMS,
+    UNLATCHED_KERNEL_CHECKS,
     WHOLE_NODE,
     Finding,
     Inventory,
@@ -49,10 +50,8 @@ class Events(Record):
 
 
 def is_event(finding: Finding) -> bool:
-    """Whether a finding latches. A line in the kernel log does, even with no event id, unless it
-    is about storage, which no test under load would exercise.
-    """
-    is_logged = finding.area == "kernel" and finding.check != "kernel.storage"
+    """Returns whether a finding latches. A kernel log line does even with no event id."""
+    is_logged = finding.area == "kernel" and finding.check not in UNLATCHED_KERNEL_CHECKS
     return finding.status is Status.FAIL and (bool(finding.event) or is_logged)
 
 
