@@ -1,6 +1,7 @@
 """The manual's pages, and the examples on them."""
 
 import re
+from textwrap import dedent
 
 from tests.support.processes import REPO
 
@@ -8,5 +9,6 @@ PAGES = [REPO / "README.md", REPO / "CONTRIBUTING.md", *sorted((REPO / "docs").r
 
 
 def blocks(language, pages=PAGES):
+    """Returns the code blocks in that language, without the indentation of a numbered step."""
     pattern = re.compile(rf"```{language}\n(.*?)```", re.S)
-    return [block for page in pages for block in pattern.findall(page.read_text())]
+    return [dedent(block) for page in pages for block in pattern.findall(page.read_text())]
