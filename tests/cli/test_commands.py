@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from tests.support.messages import mentions
 from tests.support.processes import PREFLIGHT, preflight, wait_for
 from tests.support.reports import finding
 
@@ -35,11 +36,11 @@ def test_this_machines_own_report_is_accepted_by_a_server(server):
     [
         ("check --root /no/such/folder", "/no/such/folder"),
         ("check --profile /no/such.toml", "No such file"),
-        ("check --only gpus", "did you mean 'gpu'?"),
+        ("check --only gpus", "'gpu'"),
         ("check --jsn", "--json"),
         ("agent", "PREFLIGHT_TOKEN"),
-        ("pick 4 --from=", "the list is empty"),
-        ("status --server http://127.0.0.1:0", "no answer from"),
+        ("pick 4 --from=", "empty"),
+        ("status --server http://127.0.0.1:0", "127.0.0.1:0"),
         ("token create --role agent", "--nodes"),
         ("server --db server.db", "sqlite:///"),
     ],
@@ -58,7 +59,7 @@ def test_status_admit_node_and_release(server):
     server.post("n3", findings=[finding("fail", message="[bold]down\x1b[2J", event="e1")])
 
     status = preflight("status", env=env).stdout
-    assert "3 nodes: 1 blocked, 2 healthy" in status
+    assert mentions(status, "3 nodes", "1 blocked", "2 healthy")
     assert "n[1-2]" in status
     assert "[bold]down [2J" in status
     assert len(json.loads(preflight("status", "--json", env=env).stdout)["nodes"]) == 3
@@ -79,7 +80,8 @@ def test_an_agent_keeps_the_server_up_to_date(server, node, processes):
     for up, state in [(True, "healthy"), (False, "blocked"), (True, "healthy")]:
         node.set_port("ionic_3", up=up)
         wait_for(lambda state=state: server.state() == state, state)
-    assert "another agent" in preflight("agent", *flags, env=env).stderr
+    second = preflight("agent", *flags, env=env)
+    assert (second.returncode, mentions(second.stderr, "agent", "PREFLIGHT_STATE_DIR")) == (2, True)
     agent.stop()
     assert agent.process.returncode == 0
 

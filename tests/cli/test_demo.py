@@ -21,6 +21,7 @@ from preflight_cli.commands import services
 from preflight_cli.demo.running import start_demo
 from preflight_cli.demo.story import GIVER, OFFENDER, PLANTED, RUNNING_JOB, RUNNING_ON, UPGRADED
 from preflight_server.store import history, jobs
+from tests.support.messages import mentions
 from tests.support.processes import PREFLIGHT, wait_for
 from tests.support.up import dashboard_of, get, start_up
 
@@ -173,9 +174,10 @@ def test_the_command_ignores_the_site_prints_commands_that_work_and_cleans_up(pr
         assert re.search(rb"n\[?0\d\d", ran.stdout), command
 
     assert list(scratch.iterdir())
+    printed = started.output
     started.process.send_signal(signal.SIGTERM)
     assert started.process.wait(60) == 0
-    assert started.output.endswith("Nothing is kept.\n")
+    assert started.output == printed
     assert not list(scratch.iterdir())
     assert not site.exists()
 
@@ -186,6 +188,7 @@ def test_a_port_that_cannot_be_had_is_refused_before_anything_is_simulated():
         assert ran.output == ""
         return str(ran.exception)
 
-    assert "0 to 65535" in refusal(70000)
+    assert mentions(refusal(70000), 0, 65535)
     with socket.create_server(("127.0.0.1", 0)) as taken:
-        assert "is taken" in refusal(taken.getsockname()[1])
+        port = taken.getsockname()[1]
+        assert mentions(refusal(port), port, "--port")

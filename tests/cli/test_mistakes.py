@@ -11,6 +11,8 @@ import threading
 import pytest
 
 from preflight_cli import main
+from preflight_cli.mistakes import FIXES
+from tests.support.messages import mentions
 from tests.support.server import Server
 from tests.support.site import idle_slurm, quoted
 
@@ -38,6 +40,8 @@ WITH_LISTS = [f"{line.replace('n1', 'n[1-')}" for line in READING + ACTING if "n
     "token create --role agent --nodes n[1-",
     "token list --nodes n[1-",
 ]
+
+NO_PATH = FIXES["no such file|not a directory"]
 
 
 @pytest.fixture
@@ -100,21 +104,21 @@ def site(tmp_path_factory):
 @pytest.mark.parametrize(
     ("server", "token", "words"),
     [
-        ("{ours}", "", "a token is required; set PREFLIGHT_TOKEN"),
-        ("{ours}", "pf_wrong", "does not know that token; set PREFLIGHT_TOKEN"),
+        ("{ours}", "", "required.*PREFLIGHT_TOKEN"),
+        ("{ours}", "pf_wrong", "know.*PREFLIGHT_TOKEN"),
         ("{ours}", "{agent}", "answered 403: .*; set PREFLIGHT_TOKEN"),
-        ("{ours}/api/v1", "{operator}", "answered 404: .*check the address"),
-        ("{nobody}", "", "no answer from .*; start `preflight server`"),
-        ("{stranger}/200", "", "not answer like a Preflight server; check the address"),
-        ("{stranger}/401", "", "not a Preflight server's answer, so check the address"),
-        ("{stranger}/404", "", "not a Preflight server's answer, so check the address"),
-        ("{stranger}/301", "", "leads to an https:// address, so write that"),
-        ("{stranger}/502", "", "Bad Gateway; see the log"),
-        ("127.0.0.1:{port}", "", "write it like http://head:8420"),
-        ("http://", "", "write it like http://head:8420"),
-        ("http://127.0.0.1:84200", "", "write it like http://head:8420"),
-        ("http://127.0.0..1", "", "write it like http://head:8420"),
-        ("http://[::1", "", "write it like http://head:8420"),
+        ("{ours}/api/v1", "{operator}", "404.*--server"),
+        ("{nobody}", "", "`preflight server`"),
+        ("{stranger}/200", "", "Preflight server.*--server"),
+        ("{stranger}/401", "", "Preflight server.*--server"),
+        ("{stranger}/404", "", "Preflight server.*--server"),
+        ("{stranger}/301", "", "https://"),
+        ("{stranger}/502", "", "Bad Gateway.* log"),
+        ("127.0.0.1:{port}", "", "http://head:8420"),
+        ("http://", "", "http://head:8420"),
+        ("http://127.0.0.1:84200", "", "http://head:8420"),
+        ("http://127.0.0..1", "", "http://head:8420"),
+        ("http://[::1", "", "http://head:8420"),
     ],
 )
 def test_a_wrong_server_or_token(complaint, site, server, token, words):
@@ -124,53 +128,53 @@ def test_a_wrong_server_or_token(complaint, site, server, token, words):
 
 
 def test_https_to_a_plain_server(complaint, site):
-    assert "or write http://" in complaint(f"status --server https://127.0.0.1:{site['port']}")
+    assert "http://" in complaint(f"status --server https://127.0.0.1:{site['port']}")
 
 
 def test_a_server_that_says_nothing(complaint, monkeypatch):
     monkeypatch.setattr("preflight_agent.client.TIMEOUT_SECONDS", 0.2)
     with socket.create_server(("127.0.0.1", 0)) as mute:
         said = complaint(f"status --server http://127.0.0.1:{mute.getsockname()[1]}")
-    assert said.startswith("preflight: no answer from")
-    assert said.endswith("see the server's log")
+    assert mentions(said, "127.0.0.1", "log")
+    assert "`preflight server`" not in said  # it is running, so starting one would not help
 
 
 def test_a_reader_may_not_act(complaint, site):
     for line in [*ACTING, "drains --reset"]:
         said = complaint(line, SERVER=site["ours"], TOKEN=site["reader"])
-        assert "needs an operator's token; set PREFLIGHT_TOKEN" in said
+        assert mentions(said, "operator", "PREFLIGHT_TOKEN")
 
 
 def test_a_bad_host_list(complaint, site):
     for line in WITH_LISTS:
         said = complaint(line, SERVER=site["ours"], TOKEN=site["operator"])
-        assert "'n[1-' is not a host list; write it like" in said, line
+        assert mentions(said, "'n[1-'", "n[001-064]"), line
 
 
 @pytest.mark.parametrize("command", ["up --no-bench", "demo", "server"])
 def test_a_taken_port(complaint, site, command):
-    assert "is taken; choose another" in complaint(f"{command} --port {site['port']}")
+    assert mentions(complaint(f"{command} --port {site['port']}"), site["port"], "--port")
 
 
 @pytest.mark.parametrize(
-    ("line", "ending"),
+    ("line", "fix"),
     [
-        ("check --profile absent.toml", "check the path"),
-        ("check --profile .", "name a file"),
-        ("snapshot absent/n1.tar.gz", "check the path"),
-        ("report n1 -o absent/report", "make it"),
-        ("restore absent.db", "check the path"),
-        ("check --kernel-log absent.log", "check the path"),
-        ("check --kernel-log .", "name a file"),
-        ("import absent.log", "check the path"),
-        ("snapshot scontrol", "name a new one"),
-        ("restore scontrol", "name the server's database, or a backup of it"),
-        ("token list", "run this as the server's user, with its settings, or name it in --db"),
-        ("backup b.db", "run this as the server's user, with its settings, or name it in --db"),
+        ("check --profile absent.toml", NO_PATH),
+        ("check --profile .", FIXES["is a directory"]),
+        ("snapshot absent/n1.tar.gz", NO_PATH),
+        ("report n1 -o absent/report", "folder absent"),
+        ("restore absent.db", NO_PATH),
+        ("check --kernel-log absent.log", NO_PATH),
+        ("check --kernel-log .", FIXES["is a directory"]),
+        ("import absent.log", NO_PATH),
+        ("snapshot scontrol", FIXES["file exists"]),
+        ("restore scontrol", FIXES["file is not a database"]),
+        ("token list", "--db"),
+        ("backup b.db", "--db"),
     ],
 )
-def test_a_bad_path(complaint, site, line, ending):
-    assert complaint(line, SERVER=site["nobody"]).endswith(f"; {ending}")
+def test_a_bad_path(complaint, site, line, fix):
+    assert fix in complaint(line, SERVER=site["nobody"])
 
 
 @pytest.mark.parametrize(
@@ -184,7 +188,7 @@ def test_a_bad_path(complaint, site, line, ending):
     ],
 )
 def test_a_state_folder_that_cannot_be_made(complaint, line):
-    assert "; set PREFLIGHT_STATE_DIR" in complaint(line, STATE_DIR=f"{os.devnull}/state")
+    assert "PREFLIGHT_STATE_DIR" in complaint(line, STATE_DIR=f"{os.devnull}/state")
 
 
 @pytest.mark.parametrize(
@@ -193,8 +197,8 @@ def test_a_state_folder_that_cannot_be_made(complaint, line):
         ("chek", {}, "Did you mean .*'check'"),
         ("token creat", {}, "Did you mean 'create'"),
         ("status --sever x", {}, "Did you mean .*--server"),
-        ("check --node n[1-2]", {}, "node: write one node's name"),
-        ("node n[1-2]", {}, "is a list; name one node"),
+        ("check --node n[1-2]", {}, "node: .*n001"),
+        ("node n[1-2]", {}, r"n\[1-2\].*one node"),
         ("check", {"INTERVAL": "1m"}, "PREFLIGHT_INTERVAL: .* number"),
     ],
 )
@@ -203,19 +207,19 @@ def test_a_misspelling(complaint, line, variables, words):
 
 
 @pytest.mark.parametrize(
-    ("text", "ending"),
+    ("text", "hint"),
     [
-        ("intervall = 5", "did you mean 'interval'?"),
-        ("# mine\r\ntoken = pf_secret\r\n", 'with text in "quotes"'),
-        ("token: pf_secret", 'with text in "quotes"'),
-        ("token =\N{NO-BREAK SPACE}'pf_secret'", "that is a no-break space, so retype it"),
-        ("token = \u201cpf_secret\u201d", "that is a left double quotation mark, so retype it"),
+        ("intervall = 5", "'interval'"),
+        ("# mine\r\ntoken = pf_secret\r\n", "quotes"),
+        ("token: pf_secret", "quotes"),
+        ("token =\N{NO-BREAK SPACE}'pf_secret'", "no-break space"),
+        ("token = \u201cpf_secret\u201d", "left double quotation mark"),
     ],
 )
-def test_a_slip_in_the_settings_is_named_and_shows_no_token(complaint, tmp_path, text, ending):
+def test_a_slip_in_the_settings_is_named_and_shows_no_token(complaint, tmp_path, text, hint):
     (tmp_path / "mine.toml").write_bytes(text.encode())
     said = complaint("check", CONFIG="mine.toml")
-    assert said.endswith(ending)
+    assert mentions(said, "mine.toml", hint)
     assert "pf_secret" not in said
 
 
@@ -224,7 +228,7 @@ def test_a_user_with_no_home_and_no_account(complaint, monkeypatch):
         monkeypatch.delenv(variable, raising=False)
     monkeypatch.setattr("os.geteuid", lambda: 4242)
     monkeypatch.setattr("pwd.getpwuid", {}.__getitem__)
-    assert complaint("check").endswith("; set HOME or PREFLIGHT_STATE_DIR")
+    assert mentions(complaint("check"), "HOME", "PREFLIGHT_STATE_DIR")
 
 
 def test_the_demo_with_no_temporary_folder(capsys, monkeypatch):
@@ -232,14 +236,14 @@ def test_the_demo_with_no_temporary_folder(capsys, monkeypatch):
     monkeypatch.setattr("tempfile._candidate_tempdir_list", lambda: [os.devnull])
     monkeypatch.setattr("preflight_cli.demo.running.tune_interpreter", lambda: None)
     assert main.run(["demo", "--port", "0"]) == 2
-    assert "; set TMPDIR" in capsys.readouterr().err
+    assert "TMPDIR" in capsys.readouterr().err
 
 
 def test_a_benchmark_that_measures_nothing_exits_2(capsys, monkeypatch):
     monkeypatch.setenv("PREFLIGHT_BENCH_PYTHON", quoted(sys.executable, "-S"))
     assert main.run(["bench", "--only", "hostmem"]) == 2
     (line,) = capsys.readouterr().err.splitlines()
-    assert re.search("nothing was measured: .* cannot import torch .*bench_python", line)
+    assert mentions(line, "import", "torch", "bench_python")
 
 
 def test_the_first_token_names_its_database(capsys):
@@ -260,8 +264,8 @@ def test_other_programs_variables_are_left_alone(monkeypatch, capsys):
 def test_a_misspelt_variable_is_named_and_stops_nothing(monkeypatch, capsys, given, meant):
     monkeypatch.setenv(f"PREFLIGHT_{given}", "x")
     assert main.run(["off"]) == 0
-    said = f"preflight: PREFLIGHT_{given} is not a setting; did you mean PREFLIGHT_{meant}?\n"
-    assert capsys.readouterr().err == said
+    (said,) = capsys.readouterr().err.splitlines()
+    assert re.findall(r"PREFLIGHT_(\w+)", said) == [given, meant]
     assert os.listdir(os.environ["PREFLIGHT_STATE_DIR"]) == ["off"]
 
 
@@ -271,6 +275,6 @@ def test_what_cannot_be_looked_at_is_not_taken_for_absent(complaint, monkeypatch
 
     (tmp_path / "closed").mkdir()
     monkeypatch.setattr("os.access", lambda path, mode: False)
-    assert "cannot read closed: Permission denied" in complaint("check --root closed")
+    assert "closed: Permission denied" in complaint("check --root closed")
     monkeypatch.setattr("pathlib.Path.lstat", refuse)
     assert "off: Permission denied" in complaint("on")

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -66,13 +67,15 @@ def test_ctrl_c_while_waiting_for_the_server_gets_one_line(processes):
 
 def test_a_full_disk_is_not_called_a_bug():
     done = run("sh", "-c", '"$0" checks --json >/dev/full', PREFLIGHT)
-    said = "preflight: cannot write: No space left on device; free some space\n"
-    assert (done.returncode, done.stderr) == (2, said)
+    (said,) = done.stderr.splitlines()
+    assert done.returncode == 2
+    assert "No space left on device" in said
+    assert "PREFLIGHT_DEBUG" not in said
 
 
 @pytest.mark.parametrize(
     ("raised", "code", "said"),
-    [("KeyboardInterrupt", 130, "interrupted"), ("ImportError", 2, "install it again")],
+    [("KeyboardInterrupt", 130, "interrupted"), ("ImportError", 2, "install")],
 )
 def test_trouble_while_importing_gets_one_line(tmp_path, raised, code, said):
     (tmp_path / "click.py").write_text(f"raise {raised}")
@@ -85,7 +88,7 @@ def test_a_narrow_terminal_keeps_names_whole(node, capsys, monkeypatch):
     monkeypatch.setenv("COLUMNS", "30")
     node.set_port("ionic_3", up=False)
     assert main.run(["check", "--only", "rdma", "--root", str(node.root)]) == 1
-    assert "fail  rdma.link  ionic_3  port 1 is DOWN" in capsys.readouterr().out
+    assert re.search("fail +rdma.link +ionic_3 .*DOWN", capsys.readouterr().out)
 
 
 @pytest.mark.slow

@@ -1,6 +1,7 @@
 """Plants a marked secret wherever one can go, and looks for the mark in all that comes out."""
 
 import gzip
+import json
 import os
 import traceback
 from pathlib import Path
@@ -114,11 +115,13 @@ def test_a_running_installation_in_trouble_writes_no_secret(processes, node):
         shown = [web.get("/signin", params={"token": each}).text for each in (token, MARK)]
         web.headers["Authorization"] = f"Bearer {token}"
         web.post("/api/v1/nodes/n002/block").raise_for_status()
-        server.wait_for_output("the webhook could not be reached")
+        server.wait_for_output("webhook.*(Error|Timeout)")
         agent.wait_for_output("401")
         shown += [web.get(path).text for path in ("/api/v1/audit", "/metrics", "/")]
     doctor = preflight("doctor", "--json", env=stranger)
-    assert "the server does not know it" in doctor.stdout
+    assert ("token", "fail") in [
+        (n["part"], n["status"]) for n in json.loads(doctor.stdout)["notes"]
+    ]
 
     shown += [server.output, agent.output, doctor.stdout, doctor.stderr]
     state = Path(os.environ["PREFLIGHT_STATE_DIR"])

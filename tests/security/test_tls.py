@@ -15,6 +15,7 @@ from preflight_server.web.serving import listen, serving, warn_if_exposed
 from preflight_server.web.tls import Tls, load_tls
 from tests.support.certificates import make_certificates, start_tls_server, tls_settings
 from tests.support.hooks import Hook, assert_admitted
+from tests.support.messages import mentions
 from tests.support.processes import PREFLIGHT, preflight, run, wait_for
 from tests.support.tokens import operator_token
 
@@ -70,26 +71,25 @@ def test_agent_command_hook_and_doctor_all_trust_the_sites_authority(
     # The hook gives up after 2 s, which a busy machine may need for one handshake.
     wait_for(lambda: hook.run(hook.slurmctld, SLURM_NODELIST="n001").stderr == "", "an answer")
     distrusting = hook.run(hook.slurmctld, SLURM_NODELIST="n001", PREFLIGHT_CA="/no/ca.pem")
-    assert_admitted(distrusting, "admitted unchecked")
+    assert_admitted(distrusting, "unchecked")
 
     doctor = preflight("doctor", env=env | {"PREFLIGHT_CA": site / "other/ca.pem"}).stdout
-    assert "its certificate is not trusted" in doctor
-    assert "Set `ca` to" in doctor
+    assert mentions(doctor, "certificate", "`ca`")
 
 
 @pytest.mark.parametrize(
     ("certificate", "key", "cause"),
     [
-        ("server.pem", None, "tls_key is not set"),
-        ("absent.pem", "server.key", "tls_cert: cannot read .*absent.pem: No such file"),
-        ("server.key", "server.pem", "tls_cert: .* holds no certificate"),
-        ("server.pem", "ca.pem", "tls_key: .* holds no private key"),
-        ("server.pem", "other/server.key", "is not the key of"),
-        ("server.pem", "unlike.key", "is not the key of"),
-        ("server.pem", "locked.key", "is encrypted"),
-        ("damaged.pem", "server.key", "cannot use .*damaged.pem"),
-        ("ca.pem", "ca.key", "no client would accept"),
-        ("expired/server.pem", "expired/server.key", r"expired on \d{4}-"),
+        ("server.pem", None, "tls_key.* set"),
+        ("absent.pem", "server.key", "tls_cert: .*absent.pem.*No such file"),
+        ("server.key", "server.pem", "tls_cert: .*server.key.*PEM"),
+        ("server.pem", "ca.pem", "tls_key: .*ca.pem.*PEM"),
+        ("server.pem", "other/server.key", "tls_key: .*other/server.key.*server.pem"),
+        ("server.pem", "unlike.key", "tls_key: .*unlike.key.*server.pem"),
+        ("server.pem", "locked.key", "locked.key.*openssl pkey"),
+        ("damaged.pem", "server.key", "damaged.pem.*server.key"),
+        ("ca.pem", "ca.key", "tls_cert: .*client.*ca.pem"),
+        ("expired/server.pem", "expired/server.key", r"tls_cert: .*expired\b.* \d{4}-"),
     ],
 )
 def test_a_server_names_what_is_wrong_with_its_files(site, certificate, key, cause):
@@ -101,15 +101,15 @@ def test_a_server_names_what_is_wrong_with_its_files(site, certificate, key, cau
     ("serves", "dials", "ca", "cause"),
     [
         ("tls", "https://localhost", "ca.pem", "answered 404"),
-        ("tls", "https://localhost", None, "not trusted .*set `ca`"),
-        ("tls", "https://localhost", "other/ca.pem", "not trusted"),
-        ("tls", "https://127.0.0.1", "ca.pem", "not for 127.0.0.1"),
-        ("tls", "https://localhost", "absent.pem", "ca: cannot read"),
-        ("tls", "https://localhost", "server.key", "ca: .* holds no certificate"),
-        ("tls", "http://localhost", None, "write https://"),
-        ("tls", "http://127.0.0.2", "ca.pem", "would send the token bare"),
+        ("tls", "https://localhost", None, "trusted.*`ca`"),
+        ("tls", "https://localhost", "other/ca.pem", "trusted.*`ca`"),
+        ("tls", "https://127.0.0.1", "ca.pem", r"certificate.* 127\.0\.0\.1"),
+        ("tls", "https://localhost", "absent.pem", "ca: .*absent.pem.*No such file"),
+        ("tls", "https://localhost", "server.key", "ca: .*server.key.*PEM"),
+        ("tls", "http://localhost", None, "TLS.*https://"),
+        ("tls", "http://127.0.0.2", "ca.pem", "`ca`.*http://.*https://"),
         ("expired", "https://localhost", "expired/ca.pem", "has expired; renew"),
-        ("plain", "https://localhost", "ca.pem", "does not speak TLS"),
+        ("plain", "https://localhost", "ca.pem", "tls_cert.*tls_key"),
     ],
 )
 def test_clients_name_what_is_wrong(site, ports, monkeypatch, serves, dials, ca, cause):

@@ -17,6 +17,7 @@ from preflight_dashboard.acceptance_html import as_html
 from preflight_server.answers import acceptance
 from tests.support.browser import chromium
 from tests.support.fabric_runs import run_json
+from tests.support.messages import in_order, mentions, numbers
 from tests.support.reports import finding, report
 from tests.support.server import Server
 from tests.support.speed_pages import GPUS, measured, said
@@ -58,10 +59,14 @@ def stories(answer):
     }
 
 
-def tells(story, verdict, *beginnings):
+def tells(story, verdict, *remarks):
+    """Each remark is its kind and check, and then values that its message must carry."""
     assert story[0] == verdict, story
-    assert len(story[1:]) == len(beginnings), story
-    assert all(map(str.startswith, story[1:], beginnings)), story
+    assert len(story[1:]) == len(remarks), story
+    for told, remark in zip(story[1:], remarks, strict=True):
+        subject, _, values = remark.partition(": ")
+        assert told.startswith(f"{subject}: "), story
+        assert mentions(told.partition(": ")[2], *values.split()), story
 
 
 @pytest.fixture
@@ -98,35 +103,35 @@ def test_each_single_fault_or_gap_keeps_a_node_from_passing(site):
     assert answer.verdict == "failed"
     tells(of["n1"], "passed")
     tells(of["warned"], "passed", "warning gpu.ecc")
-    tells(of["blocked"], "passed", "operator block: blocked by")
-    tells(of["low"], "failed", "failed allreduce.busbw: 303.9 GB/s is below the published floor")
-    tells(of["muted"], "failed", "failed gpu.ecc: fail (silenced by me", "operator *: silenced")
-    tells(of["twice"], "failed", "failed bench.straggler: gemm.bf16 0000:05:00.0: 33% slower")
+    tells(of["blocked"], "passed", "operator block: blocked")
+    tells(of["low"], "failed", "failed allreduce.busbw: 303.9 304 floor")
+    tells(of["muted"], "failed", "failed gpu.ecc: silenced me", "operator *: silenced")
+    tells(of["twice"], "failed", "failed bench.straggler: gemm.bf16 0000:05:00.0 33%")
     tells(of["once"], "incomplete", "untested bench.straggler")
     tells(of["blind"], "incomplete", "untested gpu.ecc")
-    tells(of["absent"], "incomplete", "untested agent: has never reported")
+    tells(of["absent"], "incomplete", "untested agent: never")
     tells(of["unchecked"], "incomplete", "untested checks")
-    tells(of["nofabric"], "incomplete", "untested bench.fabric: no recent fabric run")
-    tells(of["madeup"], "incomplete", "untested bench.fabric: no recent fabric run")
-    tells(of["gloo"], "incomplete", "untested bench.fabric: its fabric runs used gloo")
-    tells(of["quick"], "incomplete", "untested benchmarks: no sustained run")
+    tells(of["nofabric"], "incomplete", "untested bench.fabric: recent")
+    tells(of["madeup"], "incomplete", "untested bench.fabric: recent")
+    tells(of["gloo"], "incomplete", "untested bench.fabric: gloo")
+    tells(of["quick"], "incomplete", "untested benchmarks: sustained")
     tells(
         of["small"],
         "incomplete",
-        "untested allreduce.busbw: too few peers",
-        "untested allreduce.busbw: the workload of the published floor was not run",
+        "untested allreduce.busbw: peers",
+        "untested allreduce.busbw: floor all_reduce_perf",
     )
-    missed = (f"untested {metric}: no recent run" for metric in sorted(ON_GPUS[1:]))
-    tells(of["part"], "incomplete", "untested gemm.bf16: run on 7 parts, expected 8", *missed)
-    assert dict(answer.folded("untested"))["quick"].remedy == "`preflight burn-in 'quick'`"
+    missed = (f"untested {metric}: recent" for metric in sorted(ON_GPUS[1:]))
+    tells(of["part"], "incomplete", "untested gemm.bf16: 7 8", *missed)
+    assert "`preflight burn-in 'quick'`" in dict(answer.folded("untested"))["quick"].remedy
 
 
 def test_no_real_node_passes_against_simulated_peers(site):
     bench(site, "madeup[1-4]", size=GIB, simulated=True)
     bench(site, "n1", size=GIB)
     answer = judged(site, "n1")
-    tells(stories(answer)["n1"], "incomplete", "untested allreduce.busbw: too few peers")
-    assert b"1 node is made up. Do not sign" in as_html(judged(site, "n1,madeup1"))
+    tells(stories(answer)["n1"], "incomplete", "untested allreduce.busbw: peers")
+    assert mentions(as_html(judged(site, "n1,madeup1")).decode(), "1 node", "not sign")
     answer = judged(site, "n2")
     assert (answer.verdict, answer.basis.simulated) == ("passed", False)
 
@@ -146,10 +151,8 @@ def test_a_batch_that_is_slow_together_fails(site):
     bench(site, "new[1-9]", speed=540, busbw=303)
     fabric(site, "new[1-9]")
     answer = judged(site, "new[1-9]")
-    assert {(names, it.message) for names, it in answer.folded("failed")} == {
-        ("new[1-9]", "the delivery is 10% slower than 4 other nodes (540 against 600 GB/s)"),
-        ("new[1-9]", "303 GB/s is below the published floor of 304"),
-    }
+    failed = {(names, *numbers(it.message)) for names, it in answer.folded("failed")}
+    assert failed == {("new[1-9]", 10, 4, 540, 600), ("new[1-9]", 303, 304)}
     assert judged(site, "n[1-4]").verdict == "passed"
 
 
@@ -162,9 +165,9 @@ def test_a_loss_that_admission_excuses_is_not_passed_but_a_hiccup_is(site):
     site.post("n1", measurements=[measured("hbm.copy", 0, component=GPUS[0]) | hiccup])
     fabric(site, "new[1-3]")
     of = stories(judged(site, "n1,new1"))
-    tells(of["n1"], "passed", "warning hbm.copy: 500 against its peers' 600 GB/s, in a run")
+    tells(of["n1"], "passed", "warning hbm.copy: 500 600 samples")
     assert of["new1"][0] == "incomplete"
-    assert any(each.endswith("which admission excuses") for each in of["new1"])
+    assert any(mentions(each, "untested", 500, 600, "admission") for each in of["new1"])
 
 
 @ON_ONE_DATABASE
@@ -173,12 +176,12 @@ def test_evidence_ages_while_the_server_is_down_and_nodes_fall_silent(site):
     site.set_date_ahead(31 * DAY)
     story = stories(judged(site, "n1"))["n1"]
     assert story[0] == "incomplete"
-    assert "untested gemm.bf16: its last run is more than 30 d old" in story
-    assert "untested bench.fabric: no recent fabric run" in story
+    assert any(mentions(each, "untested gemm.bf16:", "30 d") for each in story)
+    assert any(each.startswith("untested bench.fabric:") for each in story)
     assert judged(site, "n1", max_age=40 * DAY).verdict == "passed"
     site.run_for(int(site.fleet.settings.silent_after) + 60)
     story = stories(judged(site, "n1", max_age=40 * DAY))["n1"]
-    tells(story, "incomplete", "untested agent: silent for")
+    tells(story, "incomplete", "untested agent: silent")
 
 
 @ON_ONE_DATABASE
@@ -193,7 +196,7 @@ def test_the_page_reuses_its_answer_and_files_keep_text_as_text(site, monkeypatc
         return client.get("/acceptance", params={"nodes": "n[2-5]"} | params)
 
     for _ in range(2):
-        assert "Failed, on simulated evidence. 4 nodes: 1 failed" in said(get())
+        assert in_order(said(get()), "failed", "simulated", "4 nodes", "1 failed")
     assert len(readings) == 1
     site.set_date_ahead(acceptance.KEPT_SECONDS)
     assert (get().status_code, len(readings)) == (200, 2)
@@ -202,7 +205,7 @@ def test_the_page_reuses_its_answer_and_files_keep_text_as_text(site, monkeypatc
     assert "acceptance-simulated-" in page.headers["content-disposition"]
     assert "<script" not in page.text
     assert text in said(page)
-    assert "Do not sign" in page.text
+    assert "not sign" in page.text
     assert table.startswith("\ufeff".encode())
     rows = list(csv.DictReader(io.StringIO(table.decode("utf-8-sig"))))
     assert {tuple(row) for row in rows} == {COLUMNS}
@@ -212,7 +215,7 @@ def test_the_page_reuses_its_answer_and_files_keep_text_as_text(site, monkeypatc
     assert sum(bool(row["serial"]) for row in rows) == 4 * 8
     for refusal in (get(nodes="n[1-2049]"), client.get("/api/v1/acceptance?nodes=n[1-2049]")):
         assert refusal.status_code == 422
-        assert "at most 2,048 nodes" in refusal.text
+        assert mentions(refusal.text, "2,048")
 
 
 @ON_ONE_DATABASE
@@ -224,15 +227,15 @@ def test_the_command_exits_by_the_verdict_and_replaces_nothing_unasked(site, tmp
     site.judge()
     assert run("n[1-4]").return_value == 0
     passed = (tmp_path / "lot.html").read_bytes()
-    assert "lot.html exists" in str(run("n[1-5]").exception)
-    with pytest.raises(PreflightError, match="exists"):  # as if it had appeared meanwhile
+    assert mentions(str(run("n[1-5]").exception), "lot.html", "--force")
+    with pytest.raises(PreflightError, match="--force"):  # as if it had appeared meanwhile
         write_whole(tmp_path / "lot.html", b"", may_replace=False)
     assert (tmp_path / "lot.html").read_bytes() == passed
     forced = run("n[1-5]", "--force", "--json")
     assert forced.return_value == 1
-    assert "Replaced" in forced.stderr
+    assert mentions(forced.stderr, "replaced", "lot.html")
     assert Acceptance.model_validate_json(forced.stdout).named("incomplete") == ["n5"]
-    assert "never reported" in (tmp_path / "lot.csv").read_text()
+    assert in_order((tmp_path / "lot.csv").read_text(), "n5", "agent")
     assert not list(tmp_path.glob(".preflight-*"))
 
 

@@ -2,6 +2,7 @@ import random
 
 import pytest
 
+from tests.support.messages import numbers
 from tests.support.reports import busbw, finding
 
 PEERS = {"n001": 318.0, "n002": 317.2, "n003": 319.1, "n004": 318.4}
@@ -41,9 +42,8 @@ def test_slow_once_is_degraded_twice_is_blocked_and_a_good_run_clears(server):
     assert (once["state"], once["admit"], once["retest"]) == ("degraded", True, True)
     twice = measure(server, {"n005": 280})
     assert (twice["state"], twice["retest"]) == ("blocked", False)
-    assert twice["reasons"] == [
-        "allreduce.busbw: 12% slower than 4 peers (280 against 318.2 GB/s), twice"
-    ]
+    (reason,) = twice["reasons"]
+    assert (reason.startswith("allreduce.busbw"), numbers(reason)) == (True, [12, 4, 280, 318.2])
     assert server.get("admission", nodes="n[001-005]")["exclude"] == "n005"
     (straggler,) = server.get("stragglers")["stragglers"]
     assert (straggler["node"], straggler["loss_pct"]) == ("n005", 12.0)

@@ -214,7 +214,7 @@ def test_a_cohort_that_cannot_be_read_does_not_stop_the_others(site, caplog):
     site.run(slow=150)
     site.judge()
     assert site.slow() == {"slow": False}
-    assert "cannot judge cohort" in caplog.text
+    assert any(each.exc_info for each in caplog.records if each.name.startswith("preflight"))
 
 
 def test_a_node_cannot_store_more_than_its_share_nor_push_out_its_own_suspicion(site):

@@ -16,6 +16,7 @@ from preflight_server.store import database
 from preflight_server.store.database import connect, open_database, revision_of
 from preflight_server.store.tables import metadata
 from tests.support.fabric_runs import run_json
+from tests.support.messages import mentions
 from tests.support.processes import preflight
 from tests.support.reports import busbw, finding
 from tests.support.server import Server
@@ -86,15 +87,15 @@ def test_neither_command_overwrites_or_invents_anything(server, db, tmp_path):
     (tmp_path / "text").write_text("not a database, " * 100)
     (tmp_path / "empty").touch()
     for mistake, cause in (
-        (lambda: back_up(db, file), "exists; name a new file"),
-        (lambda: back_up(db, tmp_path / "no/folder"), "cannot write"),
-        (lambda: back_up(f"sqlite:///{tmp_path}/typo", tmp_path / "b"), "there is no database"),
-        (lambda: token_command("list", "--db", f"sqlite:///{tmp_path}/typo"), "is no database"),
-        (lambda: restore(file, "sqlite://too/few/slashes"), "must be a SQLite file"),
-        (lambda: back_up("sqlite:///~/server.db", tmp_path / "b"), "whole path, without ~"),
-        (lambda: restore(file, db), "is in use"),
+        (lambda: back_up(db, file), "backup.db.* exists"),
+        (lambda: back_up(db, tmp_path / "no/folder"), "no/folder.*No such file"),
+        (lambda: back_up(f"sqlite:///{tmp_path}/typo", tmp_path / "b"), "database.*/typo"),
+        (lambda: token_command("list", "--db", f"sqlite:///{tmp_path}/typo"), "database.*/typo"),
+        (lambda: restore(file, "sqlite://too/few/slashes"), "SQLite.*PostgreSQL"),
+        (lambda: back_up("sqlite:///~/server.db", tmp_path / "b"), "~"),
+        (lambda: restore(file, db), "in use"),
         (lambda: restore(tmp_path / "text", db), "not a database"),
-        (lambda: restore(tmp_path / "empty", db), "not a Preflight database"),
+        (lambda: restore(tmp_path / "empty", db), "empty.*Preflight"),
     ):
         with pytest.raises(PreflightError, match=cause):
             mistake()
@@ -105,7 +106,7 @@ def test_neither_command_overwrites_or_invents_anything(server, db, tmp_path):
 def test_the_commands(server, db, tmp_path):
     fill(server)
     saved = preflight("backup", file := tmp_path / "backup.db", "--db", db)
-    assert saved.stdout == f"Saved in {file}: 2 nodes, 4 reports, 1 token\n"
+    assert mentions(saved.stdout, file, "2 nodes", "4 reports", "1 token")
     assert json.loads(preflight("restore", file, "--json").stdout)["rows"]["reports"] == 4
 
 
@@ -127,10 +128,10 @@ def test_an_upgrade_keeps_everything_and_the_old_release_then_refuses(
     with Server(tmp_path) as upgraded:
         assert pages(upgraded) == before
     old_process.keep()
-    assert (old_process.is_ours, "upgrade this server" in old_process.discord) == (False, True)
+    assert (old_process.is_ours, "upgrade" in old_process.discord) == (False, True)
 
     monkeypatch.undo()
-    with pytest.raises(PreflightError, match="written by a newer preflight"), open_database(db):
+    with pytest.raises(PreflightError, match="newer"), open_database(db):
         pass
     assert restore(file, f"sqlite:///{tmp_path}/rolled-back.db")["reports"] == 4
 

@@ -5,6 +5,7 @@ import pytest
 from preflight import hostlist
 from preflight.simulate.fabric import MadeUpFabric, node_names
 from tests.support.fabric_runs import run_json
+from tests.support.messages import mentions
 from tests.support.processes import preflight
 from tests.support.reports import finding, report_json
 from tests.support.server import Server
@@ -42,7 +43,8 @@ def test_a_slow_rail_blocks_its_node_with_the_culprits_words(server):
     server.post("n003", findings=[finding("pass")])
     (culprit,) = post(server, run_json(slow=["n003:ib1"]))["verdict"]["culprits"]
     node = server.get("nodes/n003")
-    assert node["reasons"] == [f"bench.fabric ib1: {culprit['message']} (rccl run)"]
+    (reason,) = node["reasons"]
+    assert mentions(reason, "bench.fabric ib1:", culprit["message"], "rccl")
     assert (node["findings"][0]["remedy"], node["simulated"]) == (culprit["remedy"], False)
     assert server.get("admission", nodes="n[001-008]", unknown="admit")["exclude"] == "n003"
     post(server, run_json())
@@ -137,7 +139,7 @@ def test_each_backend_answers_only_for_its_own_fault(server):
     post(server, run_json(slow=["n003:ib1"], backend="gloo", gbs=2.0))
     assert blamed(server) == ["ib1", "ib1"]
     post(server, run_json(backend="gloo", gbs=2.0))
-    assert server.get("nodes/n003")["reasons"][0].endswith("(rccl run)")
+    assert mentions(server.get("nodes/n003")["reasons"][0], "rccl")
 
 
 def test_being_blamed_again_by_a_slower_run_does_not_lower_the_bar(server):
@@ -191,9 +193,9 @@ def test_what_a_simulated_run_causes_is_labelled(server):
     post(server, run_json(slow=["n003"], simulated=True))
     server.post("n003", findings=[finding("pass")])
     node = server.get("nodes/n003")
-    assert (node["simulated"], "(simulated rccl run)" in node["reasons"][0]) == (True, True)
+    assert (node["simulated"], mentions(node["reasons"][0], "simulated", "rccl")) == (True, True)
     post(server, leaves_json(slow_leaf="b", simulated=True))
-    assert "(simulated rccl run)" in alerts(server)[0]["message"]
+    assert mentions(alerts(server)[0]["message"], "simulated", "rccl")
 
 
 def test_a_slow_uplink_is_one_alert_and_blocks_no_node(server, monkeypatch):

@@ -1,4 +1,5 @@
 import json
+import re
 import uuid
 
 import pytest
@@ -22,7 +23,7 @@ def test_the_server_attributes_a_run_and_gives_it_back_whole(server):
     assert (receipt["id"], receipt["blocked"]) == (run["id"], "n003")
     detail = FabricRunDetail.model_validate(server.get(f"fabric-runs/{run['id']}"))
     assert detail.run == FabricRun.model_validate(run)
-    assert [culprit.subject for culprit in detail.verdict.culprits] == ["n003, rail ib1"]
+    assert [(each.node, each.component) for each in detail.verdict.culprits] == [("n003", "ib1")]
     summary = detail.summary
     assert (summary.job, summary.nodes, summary.culprit_count) == ("77", "n[001-008]", 1)
     assert server.operator.get(f"{RUNS}/{uuid.uuid4()}").status_code == 404
@@ -88,7 +89,7 @@ def test_a_body_that_is_no_json_is_refused(server):
     for body in (b"", b"{", b"\xff", b"[" * 100_000):
         answer = server.operator.post(RUNS, content=body)
         assert answer.status_code == 422
-        assert answer.json()["detail"].startswith(("body: not JSON", "body: nested"))
+        assert re.match(r"body: .*\b(JSON|200)\b", answer.json()["detail"])
 
 
 def test_checking_stops_at_the_first_bad_item_of_a_long_field(server):
@@ -102,9 +103,9 @@ def test_only_this_route_and_only_its_roles_get_the_larger_limit(server):
     large, huge = json.dumps(run_json()).encode() + b" " * (5 << 20), b" " * (33 << 20)
     tester = server.client(server.token("tester"))
     assert tester.post(RUNS, content=large).status_code == 201
-    assert "limit of 4 MiB" in tester.post("/api/v1/admission", content=large).text
+    assert " 4 MiB" in tester.post("/api/v1/admission", content=large).text
     answer = tester.post(RUNS, content=huge)
-    assert (answer.status_code, "limit of 32 MiB" in answer.text) == (413, True)
+    assert (answer.status_code, " 32 MiB" in answer.text) == (413, True)
     # Not 413: their bodies were never read.
     assert server.client().post(RUNS, content=huge).status_code == 401
     assert server.client(server.token("reader")).post(RUNS, content=huge).status_code == 403

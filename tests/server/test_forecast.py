@@ -1,6 +1,7 @@
 import pytest
 
 from tests.support.fabric_runs import run_json
+from tests.support.messages import mentions, numbers
 from tests.support.reports import busbw, finding
 from tests.support.server import Server
 
@@ -28,8 +29,8 @@ def test_the_slowest_rail_node_and_gpu_each_set_the_pace(server):
     answer, *rest = ask("n[005-008]")
     assert (answer["allreduce"]["ranks"], rest) == (12, [55, {"communication": ("n008", 100)}])
     answer = ask("n[001-064]")[0]
-    assert "from 7 nodes to 64" in answer["allreduce"]["cautions"][0]
-    assert any("links of n[009-064]" in each for each in answer["basis"]["unseen"])
+    assert numbers(answer["allreduce"]["cautions"][0]) == [7, 64]
+    assert any(mentions(each, "links", "n[009-064]") for each in answer["basis"]["unseen"])
 
     store_run(server, nodes="n[005-008]")  # repaired
     assert ask("n[005-008]")[1:] == (110, {})

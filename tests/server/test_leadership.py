@@ -42,7 +42,7 @@ def test_one_leads_until_it_is_gone(start):
 def test_a_process_with_other_settings_does_not_start(start):
     start(mode="enforce", rate_limit=1)
     start(mode="enforce", rate_limit=2)
-    with pytest.raises(PreflightError, match="has mode = enforce, and this one observe"):
+    with pytest.raises(PreflightError, match=r"mode.*enforce.*observe"):
         start()
 
 

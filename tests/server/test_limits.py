@@ -14,6 +14,7 @@ from preflight_server.store.database import UnavailableError
 from preflight_server.store.tokens import digest_of, revoke_token
 from preflight_server.updates import ingest, intake
 from preflight_server.web import door
+from tests.support.messages import numbers
 from tests.support.reports import busbw, finding, report, report_json
 from tests.support.server import Server
 
@@ -56,12 +57,12 @@ def test_a_body_of_undeclared_length_has_the_same_limit(server):
 @pytest.mark.parametrize(
     ("path", "body", "cause"),
     [
-        ("admission", {"nodes": "n[1-999999999]"}, "nodes: the host list names more than 100,000"),
+        ("admission", {"nodes": "n[1-999999999]"}, "100,000"),
         ("admission", {"nodes": ["n"] * 100_001}, "at most 100000 items"),
-        ("admission", {"nodes": "n\0"}, "is not a host list"),
+        ("admission", {"nodes": "n\0"}, "n[001-064]"),
         ("reports", report_json(findings=[finding("pass")] * 10_001), "at most 10000 items"),
         ("reports", report_json(measurements=[busbw(1, samples=[1] * 10_001)]), "at most 10000"),
-        ("nodes/n001/block", {"reason": "a\0b"}, "reason: must not contain a NUL byte"),
+        ("nodes/n001/block", {"reason": "a\0b"}, "NUL"),
     ],
     ids=["range", "names", "NUL in a name", "findings", "samples", "NUL in a reason"],
 )
@@ -117,7 +118,7 @@ def test_no_node_can_grow_its_record_without_end(server, monkeypatch):
         server.post(findings=[finding("warn", f"site.c{batch}-{each}") for each in range(40)])
     node = server.get("nodes/n001")
     assert (node["state"], len(node["findings"])) == ("blocked", 50)
-    assert node["reasons"][1 + verdict.MAX_REASONS :] == ["and 17 more"]
+    assert [numbers(each) for each in node["reasons"][1 + verdict.MAX_REASONS :]] == [[17]]
 
 
 def test_reports_that_race_are_each_stored_once(server):

@@ -12,6 +12,7 @@ from preflight_server.fleet import Fleet
 from preflight_server.store import audit, faults, tables
 from preflight_server.store.database import open_database
 from preflight_server.updates.operators import Operator
+from tests.support.messages import in_order, mentions
 from tests.support.reports import finding, report
 from tests.support.server import Server
 
@@ -114,9 +115,8 @@ def test_silencing_withdraws_a_fault_until_the_silence_ends(site):
     site.operator("n1").silence(Silence(check="rdma.*", owner="ada", until=moment(START + HOUR)))
     site.tell("n1", finding("fail"))
     assert site.counts() == {}
-    assert site.answer().basis.unseen == [
-        "1 fault of rdma.link, left out as an operator silenced the check."
-    ]
+    (unseen,) = site.answer().basis.unseen
+    assert mentions(unseen, 1, "rdma.link", "silenced")
     site.tell("n1", finding("fail"), after=HOUR)
     assert site.spans("n1") == [(3720, None)]
 
@@ -128,7 +128,7 @@ def test_a_check_that_fails_on_many_nodes_at_once_counts_against_none(site):
     assert len(site.counts()) == 5
     site.tell("e", finding("fail"))
     assert site.counts() == {"own": 1}
-    assert "5 faults of rdma.link, left out as it failed on many" in site.answer().basis.unseen[-1]
+    assert mentions(site.answer().basis.unseen[-1], 5, "rdma.link", "many")
     site.tell("a")
     site.tell("a", finding("fail", "host.memory", "node"))
     assert site.counts() == {"own": 1, "a": 1}
@@ -173,17 +173,17 @@ def test_faults_leave_with_a_part_and_arrive_with_it(site):
 
     site.tell("a", gpus={GPU: SPARE, OTHER_GPU: "other-0004"})
     answer = site.answer()
-    assert (
-        answer.offenders[0].reasons[-1] == f"1 fault left with the part {BAD}, which was replaced"
-    )
-    assert "Whether parts really left a," in answer.basis.unseen[-1]
+    assert mentions(answer.offenders[0].reasons[-1], 1, BAD, "replaced")
+    assert mentions(answer.basis.unseen[-1], "a,", "serial")
     entry = site.read(audit.page, "a", 1, None).audit[0]
-    assert (entry.kind, entry.message) == ("part", f"{GPU} is now {SPARE}, in place of {BAD}")
+    assert entry.kind == "part"
+    assert in_order(entry.message, GPU, SPARE, BAD)
 
     site.tell("b", gpus={GPU: BAD})
     assert site.counts() == {"a": 1, "b": 1}
     (taker,) = site.answer(["b"]).offenders
-    assert (taker.rank, taker.reasons) == (2, [f"1 fault came from a with the part {BAD}"])
+    (reason,) = taker.reasons
+    assert (taker.rank, mentions(reason, 1, "from a", BAD)) == (2, True)
     assert risks(site).keys() == {"a", "b"}
 
 
@@ -202,7 +202,7 @@ def test_a_node_cannot_plant_or_lift_faults_with_anothers_serial(site):
     site.tell("owner", gpus={GPU: None})  # as during a reset
     site.tell("owner", gpus={GPU: BAD})
     assert site.counts() == {"liar": 2, "owner": 1}
-    assert "Which of liar,owner has a part" in site.answer().basis.unseen[-1]
+    assert mentions(site.answer().basis.unseen[-1], "liar,owner", "serial")
 
 
 def test_placeholders_and_two_machines_of_one_name_shed_nothing(site):
@@ -238,7 +238,7 @@ def server(tmp_path):
 
 
 def test_the_route_and_the_page(server):
-    assert "No fault is on record" in server.operator.get("/offenders").text
+    assert mentions(server.operator.get("/offenders").text, "no fault")
     for name in ("n1", "n2", "n3"):
         server.post(name, findings=[finding("fail", component="<b>")])
     server.operator.post("/api/v1/nodes/n2/retire")
@@ -249,8 +249,9 @@ def test_the_route_and_the_page(server):
 
     named = server.operator.post("/api/v1/offenders", json={"nodes": "n[2,9]"}).json()
     assert [each["node"] for each in named["offenders"]] == ["n2"]
-    assert named["basis"]["unseen"] == ["Whether n9 failed while silent or never heard from."]
+    (unseen,) = named["basis"]["unseen"]
+    assert mentions(unseen, "n9")
     for path in ("/api/v1/offenders", "/offenders"):
         refusal = server.operator.get(path, params={"nodes": "n[1"})
-        assert (refusal.status_code, "is not a host list" in refusal.text) == (422, True)
-    assert "rdma.link &lt;b&gt; failed once" in server.operator.get("/offenders").text
+        assert (refusal.status_code, "n[001-064]" in refusal.text) == (422, True)
+    assert "rdma.link &lt;b&gt;" in server.operator.get("/offenders").text

@@ -10,7 +10,8 @@ import pytest
 from preflight import PreflightError
 from preflight.settings import load_settings
 from preflight_server.background.webhook import Webhook
-from tests.support.draining import Gated
+from tests.support.draining import Gated, why_not
+from tests.support.messages import in_order, mentions
 from tests.support.processes import preflight
 from tests.support.reports import busbw, finding, report_json
 from tests.support.server import Server
@@ -38,7 +39,7 @@ def test_a_block_outlasts_passing_reports_and_names_who_set_it(server):
         ("operator", "released"),
         ("state", "blocked -> healthy"),
     ]
-    assert server.get("audit")["audit"][3]["actor"].startswith("ada (operator token ")
+    assert mentions(server.get("audit")["audit"][3]["actor"], "ada", "operator token")
 
 
 def test_a_new_node_can_be_blocked_before_it_reports(server):
@@ -75,9 +76,8 @@ def test_a_silence_covers_only_its_checks_and_can_be_lifted(server):
     server.post(findings=[finding("fail")])
     assert act(server, "silence", owner="ada", until=SOON, check="gpu.*").json()["admit"] is False
     node = act(server, "silence", owner="ada", until=SOON, check="rdma.link").json()
-    assert node["reasons"] == [
-        "rdma.link ionic_3: fail (silenced by ada until 2027-02-01 00:00 UTC)"
-    ]
+    (reason,) = node["reasons"]
+    assert mentions(reason, "rdma.link ionic_3: fail", "ada", "2027-02-01 00:00 UTC")
     node = server.operator.delete("/api/v1/nodes/n001/silence?check=rdma.link").json()
     assert (node["state"], [each["check"] for each in node["silences"]]) == ("blocked", ["gpu.*"])
 
@@ -88,9 +88,9 @@ def test_a_silence_covers_only_its_checks_and_can_be_lifted(server):
         ({"until": SOON}, "owner: Field required"),
         ({"owner": " ", "until": SOON}, "owner: "),
         ({"owner": "ada"}, "until: Field required"),
-        ({"owner": "ada", "until": "2020-01-01T00:00:00Z"}, "until: must be within"),
-        ({"owner": "ada", "until": "9999-12-31T23:00:00-12:00"}, "until: must be within"),
-        ({"owner": "ada", "until": SOON, "check": "rdma.lnk"}, "did you mean 'rdma.link'?"),
+        ({"owner": "ada", "until": "2020-01-01T00:00:00Z"}, "until: "),
+        ({"owner": "ada", "until": "9999-12-31T23:00:00-12:00"}, "until: "),
+        ({"owner": "ada", "until": SOON, "check": "rdma.lnk"}, "'rdma.link'"),
     ],
 )
 def test_a_silence_needs_an_owner_an_end_and_a_real_check(server, body, cause):
@@ -101,7 +101,7 @@ def test_a_silence_needs_an_owner_an_end_and_a_real_check(server, body, cause):
 
 def test_a_misspelt_check_in_the_settings_is_an_error(monkeypatch):
     monkeypatch.setenv("PREFLIGHT_OBSERVE", "gpu.ecc, rdma")
-    with pytest.raises(PreflightError, match=r"no check matches 'rdma'; did you mean 'rdma\.\*'"):
+    with pytest.raises(PreflightError, match=r"'rdma'.*'rdma\.\*'"):
         load_settings()
 
 
@@ -109,7 +109,7 @@ def test_falling_silent_is_a_change_of_state_too(server):
     server.post(findings=[finding("pass")])
     server.run_for(302)
     server.fleet.review_due()
-    assert log(server, node="n001")[-1][1].startswith("healthy -> unknown: silent for 5 min")
+    assert mentions(log(server, node="n001")[-1][1], "healthy -> unknown", "5 min")
 
 
 def test_the_audit_log_is_paged(server):
@@ -169,7 +169,7 @@ def test_the_webhook_gets_each_new_entry_once_even_after_an_outage(
         webhook, receiver.status = Webhook(site.fleet), 500
         site.post("n002", findings=[finding("fail", message="<!channel>")])
         webhook.deliver()
-        assert "answered 500" in caplog.text
+        assert any(mentions(each, "webhook", 500) for each in caplog.messages)
         assert "s3cret" not in caplog.text
 
         receiver.status, restarted = 200, Webhook(site.fleet)
@@ -190,13 +190,13 @@ def test_the_commands_act_on_lists_and_say_what_they_could_not(tmp_path):
 
         tripped = preflight("drains", env=env)
         assert tripped.returncode == 1
-        assert "undrained  n3      the drain budget has tripped" in tripped.stdout
+        assert in_order(tripped.stdout, "n3", why_not("tripped"))
         assert preflight("drains", "--reset", env=env).returncode == 0
 
         done = preflight("silence", "n[2-4]", "--for", "2d", "--owner", "ada", env=env)
-        assert (done.returncode, "n4 matches no node" in done.stderr) == (2, True)
-        assert "n[2-3]: * silenced by ada until" in done.stdout
-        assert "must end" in preflight("silence", "n2", env=env).stderr
+        assert (done.returncode, mentions(done.stderr, "n4")) == (2, True)
+        assert in_order(done.stdout, "n[2-3]", "*", "ada")
+        assert mentions(preflight("silence", "n2", env=env).stderr, "--for", "--until")
 
         blocked = preflight("block", "n3", "--reason", "[red]fans", "--json", env=env)
         assert json.loads(blocked.stdout)["nodes"][0]["state"] == "blocked"

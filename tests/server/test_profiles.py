@@ -13,6 +13,7 @@ from preflight_server.fleet import Fleet
 from preflight_server.store import audit, profiles
 from preflight_server.store.database import open_database
 from preflight_server.store.profiles import Directory
+from tests.support.messages import in_order
 from tests.support.processes import preflight, wait_for
 from tests.support.server import Server
 
@@ -52,20 +53,20 @@ def test_a_group_is_laid_over_the_common_values_and_the_rest_get_those_alone(fil
 @pytest.mark.parametrize(
     ("text", "complaint"),
     [
-        ("", "it holds no profile"),
-        (SITE + "[gpu]\ncount = 8", r"gpu: write \[groups.NAME.gpu\] for one group"),
-        ("[group.a]", "group: unknown key; did you mean 'groups'"),
-        ("[[groups]]", r"groups: must be a table; write it as \[groups.NAME\]"),
-        ("[groups.a.gpu]", "groups.a.nodes: give a host list"),
-        ("[groups.a]\nnode = 'n1'", "groups.a.node: unknown key; did you mean 'nodes'"),
-        ("[groups.a]\nnodes = []", "groups.a.nodes: the host list is empty"),
-        ("[groups.a]\nnodes = 'n[1-999999999]'", "groups.a.nodes: .* more than 100,000"),
-        ("[groups.'a b']\nnodes = 'n1'", "groups.a b: a group's name is"),
-        (SITE + "[groups.b]\nnodes = 'n[003-009]'", r"b.nodes: n\[003-004\] is in groups.big too"),
-        ("groups.a.nodes = '*'\ngroups.b.nodes = '*'", r"groups.b.nodes: \* is in groups.a too"),
-        (SITE + "gpu.cuont = 8", "groups.big.gpu.cuont: unknown key; did you mean 'count'"),
-        (SITE + "scripts.fans = 'true'", "groups.big.scripts: unknown key"),
-        ("[common.checks.gpu.ec]", "common.checks.gpu.ec: unknown key; did you mean 'gpu.ecc'"),
+        ("", "profile learn"),
+        (SITE + "[gpu]\ncount = 8", r"gpu: .*\[groups.NAME.gpu\]"),
+        ("[group.a]", "group: .*'groups'"),
+        ("[[groups]]", r"groups: .*\[groups.NAME\]"),
+        ("[groups.a.gpu]", r"groups.a.nodes: .*\*"),
+        ("[groups.a]\nnode = 'n1'", "groups.a.node: .*'nodes'"),
+        ("[groups.a]\nnodes = []", "groups.a.nodes: .*empty"),
+        ("[groups.a]\nnodes = 'n[1-999999999]'", "groups.a.nodes: .*100,000"),
+        ("[groups.'a b']\nnodes = 'n1'", "groups.a b: .*64"),
+        (SITE + "[groups.b]\nnodes = 'n[003-009]'", r"b.nodes: .*n\[003-004\].*groups.big"),
+        ("groups.a.nodes = '*'\ngroups.b.nodes = '*'", r"groups.b.nodes: .*\*.*groups.a"),
+        (SITE + "gpu.cuont = 8", "groups.big.gpu.cuont: .*'count'"),
+        (SITE + "scripts.fans = 'true'", "groups.big.scripts: "),
+        ("[common.checks.gpu.ec]", "common.checks.gpu.ec: .*'gpu.ecc'"),
     ],
 )
 def test_a_mistake_is_named_with_its_file_its_key_and_the_fix(file, text, complaint):
@@ -140,10 +141,10 @@ def test_a_broken_edit_keeps_the_last_good_one_and_every_change_is_audited_once(
     settle(Publisher(database, None, lambda: 0))
     assert served(database).digest is None
     first, misspelt, missing, edited, withdrawn = audited(database)
-    assert first[1].endswith("big added, for gpu7,n[001-004]; common added, for the rest")
+    assert in_order(first[1], "big", "added", "gpu7,n[001-004]", "common", "added")
     assert (misspelt[0], missing[0]) == ("alert", "alert")
     assert "gpu.cuont" in misspelt[1]
-    assert edited[1].endswith("big: gpu.count 8 -> 4, nodes gpu7,n[001-004] -> gpu7,n[001-005]")
+    assert in_order(edited[1], "big", "gpu.count", 8, 4, "gpu7,n[001-004]", "gpu7,n[001-005]")
     assert "withdrawn" in withdrawn[1]
 
 

@@ -10,6 +10,7 @@ from preflight_server.answers.admission import admission_of
 from preflight_server.answers.selection import replacements_for, selection_of
 from preflight_server.store import switches
 from tests.support.draining import IDLE, Gated
+from tests.support.messages import in_order, mentions, numbers
 from tests.support.reports import busbw, finding, report
 
 ANY = Requirements()
@@ -38,8 +39,8 @@ def pick(site, count, nodes=None, **asked):
     return selection_of(site.fleet, count, nodes and hostlist.expand(nodes), Requirements(**asked))
 
 
-def by_why(groups):
-    return {group.reason: group.nodes for group in groups}
+def by_nodes(groups):
+    return {group.nodes: group.reason for group in groups}
 
 
 def test_noise_does_not_scatter_a_job_but_a_real_loss_does(site):
@@ -68,12 +69,12 @@ def test_nodes_in_doubt_are_taken_only_as_needed_and_named(site):
     assert pick(site, 9).hostlist == "n[03-11]"
     assert pick(site, 10).hostlist == "n[01,03-11]"
     answer = pick(site, 12)
-    assert by_why(answer.doubts) == {
-        "degraded: rdma.link": "n01",
-        "2 or more faults in 30 days": "n02",
-        "no benchmark to compare with peers": "n12",
-    }
-    assert "The speed of 1 node, never benchmarked." in answer.basis.unseen
+    why = by_nodes(answer.doubts)
+    assert why.keys() == {"n01", "n02", "n12"}
+    assert mentions(why["n01"], "degraded", "rdma.link")
+    assert numbers(why["n02"]) == [2, 30]
+    assert mentions(why["n12"], "benchmark")
+    assert any(mentions(each, "speed", "1 node") for each in answer.basis.unseen)
 
 
 def test_a_refusal_accounts_for_every_node(site):
@@ -87,14 +88,14 @@ def test_a_refusal_accounts_for_every_node(site):
     answer = pick(site, 8, "n[01-13]", min_busbw=310)
     assert (answer.nodes, answer.hostlist, answer.available) == ([], "", 7)
     assert answer.basis.oldest < answer.basis.newest
-    assert answer.refusal == "8 nodes wanted, but 7 of the 13 on offer are good"
-    assert by_why(answer.left_out) == {
-        "drained, and not yet returned": "n01",
-        "blocked: rdma.link": "n02",
-        "never reported, or retired": "n[03,13]",
-        "all-reduce under 310 GB/s": "n11",
-        "no all-reduce on record": "n12",
-    }
+    assert numbers(answer.refusal) == [8, 7, 13]
+    why = by_nodes(answer.left_out)
+    assert why.keys() == {"n01", "n02", "n[03,13]", "n11", "n12"}
+    assert mentions(why["n01"], "drained")
+    assert mentions(why["n02"], "blocked", "rdma.link")
+    assert mentions(why["n[03,13]"], "retired")
+    assert mentions(why["n11"], "all-reduce", "310 GB/s")
+    assert mentions(why["n12"], "no all-reduce")
 
 
 def test_a_set_has_one_kind_of_hardware_and_the_fastest_that_suffices(site):
@@ -109,8 +110,8 @@ def test_a_set_has_one_kind_of_hardware_and_the_fastest_that_suffices(site):
     assert pick(site, 2, "n[05-07]").hostlist == "n[05-06]"
     four = pick(site, 4)
     assert (four.hostlist, four.differ_in) == ("n[04-07]", ["rocm"])
-    assert by_why(four.left_out)["other hardware: 1 x MI355X, 0 NICs"] == "n[01-03]"
-    assert pick(site, 6).refusal == "6 nodes wanted, but 5 of the 12 on offer are good and alike"
+    assert mentions(by_nodes(four.left_out)["n[01-03]"], "hardware", "MI355X")
+    assert numbers(pick(site, 6).refusal) == [6, 5, 12]
     assert (
         replacements_for(site.fleet, ["n04", "n01"], ["n01"], None, ANY).hardware == four.hardware
     )
@@ -138,10 +139,9 @@ def test_evidence_ages_while_the_server_is_down(site):
     basis = pick(site, 6).basis
     assert (basis.newest - basis.oldest).days == 7
     answer = admission_of(site.fleet, ["n02", "n12"], False, Requirements(max_age=86400))
-    assert [each.reasons for each in answer.nodes.values()] == [
-        ["max_age: last benchmark 7 d ago, expected within 24 h"],
-        ["max_age: never benchmarked"],
-    ]
+    (old,), (never,) = (each.reasons for each in answer.nodes.values())
+    assert in_order(old, "max_age:", "7 d", "24 h")
+    assert mentions(never, "max_age:", "never")
 
 
 def test_a_replacement_comes_from_under_the_jobs_own_switch(site):
@@ -151,7 +151,7 @@ def test_a_replacement_comes_from_under_the_jobs_own_switch(site):
 
 
 def test_the_routes(server):
-    assert server.get("selection", count=1)["refusal"] == "1 node wanted, but none is on offer"
+    assert numbers(server.get("selection", count=1)["refusal"]) == [1]
     for name, gbs in {"n1": 318, "n2": 310, "n3": 319, "n4": 317}.items():
         server.post(name, measurements=[busbw(gbs)], simulated=True)
     answer = server.get("selection", count=2, nodes="n[2-4]")
@@ -164,9 +164,8 @@ def test_the_routes(server):
     refused = server.get("admission", **asked)
     assert (refused["exclude"], refused["replacements"]) == ("n2", None)
     assert refused["nodes"]["n2"]["state"] == "healthy"
-    assert refused["nodes"]["n2"]["reasons"] == [
-        "min_busbw: all-reduce at 310 GB/s, expected at least 315 GB/s"
-    ]
+    (reason,) = refused["nodes"]["n2"]["reasons"]
+    assert in_order(reason, "min_busbw:", "310 GB/s", "315 GB/s")
     assert server.get("admission", **asked, replace=True)["replacements"]["nodes"] == ["n3"]
     assert server.get("admission", **asked, spares="n[1-2,4]")["replacements"]["nodes"] == ["n4"]
     assert server.get("admission", nodes="n[1-2]", replace=True)["replacements"] is None

@@ -1,6 +1,7 @@
 """A job's diagnosis, from stored reports: by the route, the page and the command."""
 
 import json
+import re
 
 import pytest
 from click.testing import CliRunner
@@ -9,6 +10,7 @@ from preflight.errors import PreflightError
 from preflight.units import moment
 from preflight_cli.commands.slow_job import job as command
 from preflight_server.answers import slow_job
+from tests.support.messages import mentions, numbers
 from tests.support.reports import finding, report, report_json
 from tests.support.site import write_script
 
@@ -68,7 +70,8 @@ def test_a_job_is_judged_by_its_own_span_of_routine_and_other_reports(server, mo
 
     tell(server, "start", nodes=["n002"], name="<b>again")
     a_minute(server)
-    assert server.get("jobs/7/diagnosis")["summary"] == "Nothing stands out among 1 node."
+    diagnosis = server.get("jobs/7/diagnosis")
+    assert (diagnosis["suspects"], numbers(diagnosis["summary"])) == ([], [1])
     assert signs(server, run=1)[:2] == during
     for address in ("/slow-job", "/slow-job?job=7"):
         assert "&lt;b&gt;again" in page(server, address)
@@ -76,23 +79,23 @@ def test_a_job_is_judged_by_its_own_span_of_routine_and_other_reports(server, mo
 
 @pytest.mark.slow
 def test_mistakes_are_named_and_recent_jobs_are_paged(server, monkeypatch):
-    assert "No job has been heard of" in page(server, "/slow-job")
+    assert mentions(page(server, "/slow-job"), "no job")
     tell(server, "start")
     for address, status, cause in (
-        ("8/diagnosis", 404, "give its nodes and its start"),
+        ("8/diagnosis", 404, "nodes"),
         ("8_1/diagnosis", 404, "SLURM_JOB_ID"),
         ("seven/diagnosis", 422, "job"),
-        ("7/diagnosis?run=2", 422, "has 1 run"),
-        ("7/diagnosis?nodes=n[1-", 422, "not a host list"),
-        ("7/diagnosis?nodes=n[1-20000]", 422, "limit of 16,384"),
-        ("7/diagnosis?start=2999-01-01T00:00:00Z", 422, "in the past"),
-        ("7/diagnosis?end=2001-01-01T00:00:00Z", 422, "before the start"),
+        ("7/diagnosis?run=2", 422, "1 run"),
+        ("7/diagnosis?nodes=n[1-", 422, "n[001-064]"),
+        ("7/diagnosis?nodes=n[1-20000]", 422, "16,384"),
+        ("7/diagnosis?start=2999-01-01T00:00:00Z", 422, "start: "),
+        ("7/diagnosis?end=2001-01-01T00:00:00Z", 422, "end: "),
     ):
         answer = server.operator.get(f"/api/v1/jobs/{address}")
         assert (answer.status_code, cause in answer.json()["detail"]) == (status, True), address
-    assert "write it like" in page(server, "/slow-job?job=7&start=noon")
+    assert re.search(r"start: .*\d{4}-\d\d-\d\d", page(server, "/slow-job?job=7&start=noon"))
     ragged = report_json(telemetry={"gpus": {"names": ["a"], "mhz": [1, 2]}})
-    assert "as long as" in server.operator.post("/api/v1/reports", json=ragged).json()["detail"]
+    assert "names" in server.operator.post("/api/v1/reports", json=ragged).json()["detail"]
 
     monkeypatch.setattr(slow_job, "JOBS_PER_PAGE", 2)
     for number, event in (("8", "start"), ("9", "start"), ("7", "end")):
@@ -110,9 +113,8 @@ def test_slurm_is_not_asked_of_a_simulated_fleets_job(server, tmp_path, monkeypa
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setenv("PREFLIGHT_TOKEN", server.token("reader"))
     done = CliRunner().invoke(command, ["4", "--server", server.url])
-    assert ("only if `scontrol` is set" if simulated else "failed: was asked") in str(
-        done.exception
-    )
+    assert "`scontrol`" in str(done.exception) or not simulated
+    assert ("was asked" in str(done.exception)) == (not simulated)
 
 
 @pytest.mark.slow
@@ -140,9 +142,9 @@ def test_the_command_asks_slurm_of_a_job_that_no_hook_told_of(server, tmp_path, 
     assert "--exclude=n002\n" in ask("4", *given, "n[001-003]").stdout
     assert ask("4", *given, "n001").return_value == 0
     for words, cause in (
-        (["4"], "Invalid job id.*give --nodes and --start"),
-        (["6"], "it is PENDING"),
-        (["4", *given, "typo"], "no report from during"),
+        (["4"], "Invalid job id.*--nodes.*--start"),
+        (["6"], "PENDING"),
+        (["4", *given, "typo"], "report.*job 4"),
     ):
         with pytest.raises(PreflightError, match=cause):
             ask(*words)

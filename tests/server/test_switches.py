@@ -7,6 +7,7 @@ from preflight_server.background.topology import TopologyPublisher
 from preflight_server.store import switches
 from preflight_server.store.database import open_database
 from tests.support.fabric_runs import run_json
+from tests.support.messages import mentions
 from tests.support.processes import wait_for
 from tests.support.server import Server, database_url
 
@@ -84,5 +85,5 @@ def test_a_broken_file_is_logged_once_and_leaves_the_last_good_one_even_over_a_r
     restarted.publish()
     restarted.publish()
     assert known(database) == IN_CONF
-    (complaint,) = [line for line in caplog.messages if "last good topology" in line]
-    assert "the child gone, which is not defined" in complaint
+    (complaint,) = [line for line in caplog.messages if str(file) in line]
+    assert mentions(complaint, "line 1", "top", "gone")

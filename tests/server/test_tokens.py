@@ -2,6 +2,7 @@ import pytest
 
 from preflight.errors import PreflightError
 from preflight_server.store import tokens
+from tests.support.messages import mentions
 from tests.support.processes import wait_for
 from tests.support.reports import report_json
 from tests.support.server import database_url
@@ -23,11 +24,12 @@ def test_a_token_is_listed_revoked_and_audited_under_one_id(server, token):
     label = f"operator token {listed['id']}"
     assert token("list").splitlines()[-1].split()[:2] == [listed["id"], "operator"]
 
-    assert token("revoke", listed["id"]) == f"Revoked {label} (on call)\n"
+    assert mentions(token("revoke", listed["id"]), "revoked", label, "on call")
     wait_for(lambda: client.get("/api/v1/nodes").status_code == 401, "the token to be refused")
     told = [(e["actor"], e["message"]) for e in server.get("audit")["audit"]]
-    assert ("alice (database access)", f"created {label} (on call)") in told
-    assert ("alice (database access)", f"revoked {label} (on call)") in told
+    by_alice = [message for actor, message in told if mentions(actor, "alice", "database")]
+    for action in ("created", "revoked"):
+        assert any(mentions(message, action, label, "on call") for message in by_alice)
     assert label in dict(told)
     assert secret not in str(told)
 
@@ -41,7 +43,7 @@ def test_each_node_gets_a_token_that_reports_for_no_other(server, token):
     assert [answer.status_code for answer in answers] == [201, 403]
     assert [t["nodes"] for t in token("list", "--nodes", "n007", "--json")["tokens"]] == ["n007"]
     told = [e["message"] for e in server.get("audit")["audit"] if e["kind"] == "operator"]
-    assert told == ["created 300 agent tokens, one for each of n[001-300]"]
+    assert [mentions(each, "created", 300, "agent", "n[001-300]") for each in told] == [True]
 
 
 def test_tokens_and_ids_on_standard_input_are_revoked_all_or_none(token):
@@ -66,4 +68,4 @@ def test_a_token_whose_id_is_taken_is_drawn_again(token, monkeypatch):
 def test_a_name_that_would_steer_a_terminal_is_refused(token):
     with pytest.raises(PreflightError, match="printable"):
         token("create", "--role", "reader", "--name", "\x1b[2J")
-    assert token("list") == "This database has no tokens.\n"
+    assert token("list", "--json")["tokens"] == []

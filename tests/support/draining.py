@@ -3,6 +3,7 @@
 from contextlib import ExitStack
 
 from preflight.api import LeaveRequest
+from preflight.policy.drain_state import DrainState
 from preflight.scheduler.protocol import SchedulerError
 from preflight.scheduler.slurm.node import SlurmNode
 from preflight.scheduler.slurm.scheduler import to_scheduler_node
@@ -120,6 +121,11 @@ class Gated(ExitStack):
         with self.database.read() as connection:
             entries = audit.page(connection, None, 10_000, None).audit[::-1]
         return [(entry.node, entry.message) for entry in entries if entry.kind == kind]
+
+
+def why_not(obstacle):
+    """Returns the sentence that the server gives for this obstacle to a drain."""
+    return DrainState(obstacle=obstacle).why_not_drained
 
 
 def drained(gated, name="n002", **settings):

@@ -5,7 +5,8 @@ import pytest
 from preflight.policy.overrides import Block
 from preflight.units import moment
 from preflight_server.draining.overview import reset_budget
-from tests.support.draining import PORT, drained
+from tests.support.draining import PORT, drained, why_not
+from tests.support.messages import mentions, numbers
 
 
 def test_a_fault_everywhere_trips_the_budget_once_and_is_listed_until_a_reset(gated):
@@ -14,7 +15,7 @@ def test_a_fault_everywhere_trips_the_budget_once_and_is_listed_until_a_reset(ga
         site.post(name, "fail")
     assert len(site.wait()) == len(site.wait(7200)) == 2
     assert len(site.audit("alert")) == 1
-    assert "limit of 2 nodes in 10 min" in site.page.budget.cause
+    assert mentions(site.page.budget.cause, "2 nodes", "10 min")
     assert [each.status for each in site.page.drains] == ["drained"] * 2 + ["undrained"] * 6
 
     site.restart()
@@ -29,7 +30,7 @@ def test_the_budget_is_a_share_of_the_fleet_at_a_time_and_in_all(gated):
         for name in names:
             site.post(name, "fail")
         assert len(site.wait(601)) == total
-    assert "limit of 5 nodes in all" in site.page.budget.cause
+    assert numbers(site.page.budget.cause) == [5]
 
 
 @pytest.mark.parametrize("slurm", [True, False])
@@ -37,7 +38,7 @@ def test_prologs_share_the_budget_with_the_reconciler(gated, slurm):
     site = gated(slurm=slurm)
     answers = [site.ask_leave(name) for name in [*site.names, "n001"]]
     assert [answer.granted for answer in answers] == [True, True, False, False, True]
-    assert (answers[0].reason, answers[2].why_not) == (PORT, "the drain budget has tripped")
+    assert (answers[0].reason, answers[2].why_not) == (PORT, why_not("tripped"))
     assert site.page.budget.in_all == 2
 
 

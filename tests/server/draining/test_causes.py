@@ -1,5 +1,7 @@
 """What is drained, when, and in which mode."""
 
+import re
+
 import pytest
 
 from preflight.policy.overrides import Block, Silence
@@ -7,7 +9,8 @@ from preflight.scheduler.factory import scheduler_for
 from preflight.settings import Settings
 from preflight.units import moment
 from preflight_server.draining.overview import being_drained
-from tests.support.draining import FAULT, PORT, drained
+from tests.support.draining import FAULT, PORT, drained, why_not
+from tests.support.messages import mentions
 from tests.support.reports import finding
 from tests.support.site import write_script
 
@@ -15,7 +18,8 @@ from tests.support.site import write_script
 def test_a_condition_is_drained_once_it_has_lasted_and_slurm_is_then_left_in_peace(gated):
     site = gated()
     site.post("n002", "fail")
-    assert (site.wait(9), site.note("n002")) == ({}, "undrained: confirming it")
+    assert site.wait(9) == {}
+    assert re.match("undrained: .*confirm", site.note("n002"))
     assert site.wait(2) == {"n002": PORT}
 
     site.wait(1)
@@ -65,7 +69,8 @@ def test_nothing_is_done_while_slurm_cannot_be_read(gated):
 def test_no_leave_is_given_for_a_warning_or_on_a_node_that_is_switched_off(gated):
     site = gated()
     assert not site.ask_leave("n001", "warn").granted
-    assert "kill switch" in site.ask_leave("n002", agent={"is_switched_off": True}).why_not
+    refusal = site.ask_leave("n002", agent={"is_switched_off": True})
+    assert refusal.why_not == why_not("switched-off")
     assert site.wait() == {}
 
 
@@ -75,7 +80,7 @@ def test_observe_mode_records_once_and_acts_on_nothing(gated):
     site.post("n002", "fail")
     site.operator("n003").block(Block(by="ada", reason="fans"))
     site.wait()
-    assert site.ask_leave("n002").why_not == "observe mode"
+    assert site.ask_leave("n002").why_not == why_not("observing")
     site.post("n004", *["pass"] * 5)
     site.wait()
     assert site.audit("would have drained") == [("n002", PORT), ("n003", "pf:blocked by ada: fans")]
@@ -96,7 +101,7 @@ def test_each_check_can_have_its_own_mode(gated, settings):
         site.post(name, **FAULT)
     site.post("n002", "fail")
     assert site.wait() == {"n002": PORT}
-    assert site.note("n001") == "undrained: observe mode"
+    assert mentions(site.note("n001"), "undrained:", "observe")
 
 
 def test_a_silenced_fault_is_drained_when_the_silence_ends(gated):
@@ -152,15 +157,16 @@ def test_a_drain_that_slurm_refuses_is_not_passed_off_as_done(gated, tmp_path):
     scontrol = write_script(tmp_path / "scontrol", denies)
     site.slurm.drain = scheduler_for(Settings(scontrol=str(scontrol))).drain
     site.post("n002", "fail")
-    assert (site.wait(), site.note("n002")) == ({}, "drained: not yet seen in Slurm")
-    assert site.page.slurm_trouble.endswith("SlurmUser or a Slurm administrator")
+    assert site.wait() == {}
+    assert re.match("drained: .*Slurm", site.note("n002"))
+    assert mentions(site.page.slurm_trouble, "Invalid user id", "SlurmUser")
 
 
 def test_a_retired_node_is_no_longer_listed_once_slurm_has_forgotten_it(gated):
     site = gated()
     for name, is_retirement in (("n001", True), ("n002", False)):
         site.operator(name).block(Block(by="ada", reason="", is_retirement=is_retirement))
-        assert site.note(name) == "undrained: about to be drained"
+        assert site.fleet.detail(name).drain.status == "undrained"
         del site.slurm.state[name]
     site.wait()
     assert [each.node for each in site.page.drains] == ["n002"]

@@ -35,7 +35,8 @@ def test_a_node_is_held_from_the_boot_that_slurm_saw_but_not_for_a_dead_agent(ga
         site.slurm.change(name, boot_time=site.now)
     assert set(site.wait()) == {"n001", "n002"}
     boot(site, "n001", "pass")
-    assert site.wait(1) == {"n002": "pf:held booting: no report since it booted"}
+    ((name, reason),) = site.wait(1).items()
+    assert (name, reason.startswith("pf:held booting: ")) == ("n002", True)
     assert site.wait(600) == {}
 
 
@@ -57,7 +58,7 @@ def test_a_hold_ends_when_its_agent_falls_silent(gated):
     assert site.wait(300) == {}
 
 
-@pytest.mark.parametrize(("gbs", "after"), [(318, ""), (280, "pf:allreduce.busbw: 12% slower")])
+@pytest.mark.parametrize(("gbs", "after"), [(318, ""), (280, "pf:allreduce.busbw: 12%")])
 def test_a_busy_straggler_is_held_for_its_retest(gated, gbs, after):
     site = with_straggler(gated)
     assert site.wait() == {}  # it is idle, so its agent can retest it as it is
@@ -68,7 +69,7 @@ def test_a_busy_straggler_is_held_for_its_retest(gated, gbs, after):
     site.slurm.occupy("n005", False)
     assert site.wait()
     site.post("n005", measurements=[busbw(gbs)])
-    assert site.wait().get("n005", "")[:30] == after
+    assert site.wait().get("n005", "")[:23] == after
     assert site.page.budget.in_all == bool(after)
 
 

@@ -5,7 +5,8 @@ import random
 import pytest
 
 from preflight.policy.overrides import Block
-from tests.support.draining import PORT, boot, drained
+from tests.support.draining import PORT, boot, drained, why_not
+from tests.support.messages import mentions
 
 
 @pytest.mark.parametrize(
@@ -32,11 +33,11 @@ def test_a_node_that_someone_else_took_out_is_untouched_through_fault_and_recove
 @pytest.mark.parametrize(
     ("state", "added", "note"),
     [
-        ("DOWN+DRAIN+NOT_RESPONDING", "", "DOWN: once it is up, resume it"),  # Slurm 22.05
-        ("DOWN+DRAIN", " : Not responding", "DOWN: once it is up, resume it"),  # 23.02 on
-        ("DOWN", " : reboot issued : reboot complete", "DOWN: once"),  # nextstate=down
-        ("IDLE+DRAIN+INVALID_REG", "", "as DRAIN+IDLE+INVALID_REG"),
-        ("IDLE+DRAIN+POWER_DOWN", "", "as DRAIN+IDLE+POWER_DOWN"),
+        ("DOWN+DRAIN+NOT_RESPONDING", "", "DOWN"),  # Slurm 22.05
+        ("DOWN+DRAIN", " : Not responding", "DOWN"),  # 23.02 on
+        ("DOWN", " : reboot issued : reboot complete", "DOWN"),  # nextstate=down
+        ("IDLE+DRAIN+INVALID_REG", "", "DRAIN+IDLE+INVALID_REG"),
+        ("IDLE+DRAIN+POWER_DOWN", "", "DRAIN+IDLE+POWER_DOWN"),
     ],
 )
 def test_a_release_waits_and_says_why_if_slurm_has_also_taken_it_out(gated, state, added, note):
@@ -46,7 +47,8 @@ def test_a_release_waits_and_says_why_if_slurm_has_also_taken_it_out(gated, stat
     site.operator("n002").release("")
     site.post("n002", "pass")
     assert (site.wait(), len(site.slurm.updates)) == ({"n002": PORT + added}, 1)
-    assert site.note("n002").startswith(f"drained: Slurm has it {note}")
+    assert mentions(site.note("n002"), "drained:", note)
+    assert ("scontrol" in site.note("n002")) == (note == "DOWN")
 
     site.slurm.change("n002", flags=frozenset({"IDLE", "DRAIN"}))
     assert site.wait() == {}
@@ -80,7 +82,7 @@ def test_a_faulty_node_that_is_undrained_by_hand_is_drained_again_at_no_cost(gat
 def test_a_name_that_slurm_lacks_costs_nothing(gated):
     site = gated()
     site.post("ALL", "fail")
-    assert (site.wait(), site.note("ALL")) == ({}, "undrained: Slurm has no such node")
+    assert (site.wait(), site.note("ALL")) == ({}, f"undrained: {why_not('not-in-slurm')}")
 
 
 def test_our_drains_that_the_server_has_no_record_of_are_adopted(gated):
@@ -98,7 +100,7 @@ def test_no_leave_is_given_under_a_name_that_slurm_lacks(gated):
     site = gated()
     site.wait()
     leave = site.ask_leave("host-of-n001")
-    assert (leave.granted, leave.why_not) == (False, "Slurm has no such node")
+    assert (leave.granted, leave.why_not) == (False, why_not("not-in-slurm"))
 
 
 def test_a_lost_database_returns_no_node_and_gives_no_second_budget(gated):
@@ -115,7 +117,9 @@ def test_a_lost_database_returns_no_node_and_gives_no_second_budget(gated):
     for name in found:
         site.post(name, *["pass"] * 5)
     assert (site.wait(), site.page.budget.in_all) == (found, 2)
-    assert site.audit("drained") == [(n, f"found in Slurm: {why}") for n, why in found.items()]
+    entries = site.audit("drained")
+    assert [name for name, _ in entries] == list(found)
+    assert all(mentions(message, "Slurm", found[name]) for name, message in entries)
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -3,6 +3,7 @@
 from preflight.policy.overrides import Silence
 from preflight.units import moment
 from tests.support.draining import FAULT, LOAD_TEST, PORT, boot, drained, with_straggler
+from tests.support.messages import mentions, numbers
 from tests.support.reports import busbw, finding
 
 
@@ -18,7 +19,7 @@ def test_a_repaired_node_waits_for_an_operator_by_default(gated):
     site = drained(gated)
     site.post("n002", *["pass"] * 5)
     assert site.wait() == {"n002": PORT}
-    assert site.note("n002") == "drained: repaired: `preflight release` returns it"
+    assert mentions(site.note("n002"), "drained:", "repaired", "`preflight release`")
     site.operator("n002").release("cable")
     assert site.wait() == {}
 
@@ -37,13 +38,11 @@ def test_the_test_that_failed_must_pass_several_times_running(gated):
     site = drained(gated, auto_undrain=True)
     site.post("n002", "pass", "pass", "fail", "pass", "pass", "unknown", "skip")
     site.post("n002", **LOAD_TEST)
-    assert (site.wait(), site.note("n002")) == (
-        {"n002": PORT},
-        "drained: recovering: 2 of 3 passes",
-    )
+    assert site.wait() == {"n002": PORT}
+    assert (site.note("n002").startswith("drained: "), numbers(site.note("n002"))) == (True, [2, 3])
     site.post("n002", "pass")
     assert site.wait(1) == {}
-    assert site.note("n002").startswith("probation: until ")
+    assert mentions(site.note("n002"), "probation:", "UTC")
     assert [(each.node, each.status) for each in site.page.drains] == [("n002", "probation")]
     site.wait(86400)
     assert site.page.drains == []
@@ -79,7 +78,7 @@ def test_relapses_are_drained_at_once_and_end_automatic_returns(gated):
         assert site.wait(1) == {"n002": PORT}
     site.post("n002", *["pass"] * 3)
     assert site.wait() == {"n002": PORT}
-    assert "relapsed 2 times" in site.note("n002")
+    assert mentions(site.note("n002"), 2, "`preflight release`")
     site.operator("n002").release("")
     site.post("n002", "pass")
     assert site.wait() == {}
