@@ -37,7 +37,7 @@ JSON_OUTPUTS = {
     "doctor": Diagnosis,
     "burn-in": Outcome,
 }
-# The manual does not show these bodies and replies. test_old_agent.py covers what agents need.
+# The manual does not show these bodies and replies. test_stored.py replays an old agent.
 AGENT_ONLY = re.compile(r"/reports reply|/leave (body|reply)|/bench-slot reply")
 
 

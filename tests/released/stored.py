@@ -1,4 +1,4 @@
-"""Makes a small example of all that this release stores, from made-up nodes."""
+"""Writes a small example of everything that this release stores, from simulated nodes."""
 
 import json
 import lzma
@@ -66,6 +66,8 @@ def record_files(target, node):
     for config in (REPO / "deploy/config").iterdir():
         lines = re.findall(r"^#?(\w+ = .*\n)", config.read_text(), re.M)
         (target / config.name).write_text("".join(lines))
+    for words in (["pause"], ["off", "--reason", "a test"]):
+        printed(*words, env={"PREFLIGHT_STATE_DIR": target / "switched-off"})
     node.set_port("ionic_1", up=False)
     snapshot = target / "snapshot.tar.gz"
     printed("snapshot", snapshot, "--root", node.root, "--profile", target / "profile.toml")
@@ -73,8 +75,8 @@ def record_files(target, node):
     (target / "report.json").write_text(json.dumps(report) + "\n")
 
 
-def printed(*arguments):
-    done = preflight(*arguments)
+def printed(*arguments, env=None):
+    done = preflight(*arguments, env=env)
     assert done.returncode in (0, 1), done.stderr
     return done.stdout
 

@@ -17,13 +17,15 @@ from preflight_agent.central_profile import CentralProfile
 from preflight_agent.hold import Hold
 from preflight_agent.local import LocalDecider
 from preflight_agent.own_drain import OwnDrain
+from preflight_agent.pause import why_paused
 from preflight_agent.spool import Spool
+from preflight_agent.switch import why_off
 from preflight_server.backup import restore
 from tests.released.stored import STORED
 from tests.support.postgres import program
-from tests.support.processes import run
+from tests.support.processes import run, wait_for
 from tests.support.reports import busbw, finding, report
-from tests.support.server import Server
+from tests.support.server import Server, database_url
 
 # These are worked out for each answer, by the clock or by rules that a release may improve.
 NOT_STORED = {"note", "unseen", "risk", "slurm_trouble"}
@@ -86,6 +88,12 @@ def test_a_sqlite_database(release):
     goes_on_as_before(release)
 
 
+def test_a_backup_restored_into_sqlite(release):
+    backup = (release / "server.db").rename(release / "backup.db")
+    restore(backup, database_url(release))
+    goes_on_as_before(release)
+
+
 @pytest.mark.slow
 def test_a_postgresql_database(release, postgres):
     (release / "database-url").write_text(url := postgres.empty_database())
@@ -98,6 +106,46 @@ def test_a_backup_restored_into_postgresql(release, postgres):
     (release / "database-url").write_text(url := postgres.empty_database())
     restore(release / "server.db", url)
     goes_on_as_before(release)
+
+
+@pytest.mark.parametrize("release", [STORED / "0.1.0"], indirect=True, ids=["0.1.0"])
+def test_an_old_agent_gets_the_replies_that_its_own_server_gave(release):
+    """Replays what a real agent and its hooks sent while a port of their node went down.
+
+    They fetch the profile, report, take a benchmark slot, and ask for drain permission.
+    """
+    calls = json.loads((release / "agent-requests.json").read_text())
+    settings = {"mode": "enforce", "boot_grace": 0, "debounce": 0}
+    (release / "server.db").unlink()
+    with Server(
+        release, now=calls[0]["at"], profiles=release / "profiles.toml", **settings
+    ) as server:
+        wait_for(lambda: server.get("nodes/n001/profile")["digest"], "the profiles to be read")
+        agent, reader = (
+            server.client(server.token("agent", "n001")),
+            server.client(server.token("reader")),
+        )
+        for call in calls:
+            client = reader if call["path"].endswith("admission") else agent
+            json_type = {"Content-Type": "application/json"}
+            reply = client.request(
+                call["method"], call["path"], content=call["body"], headers=json_type
+            )
+            assert reply.status_code == call["status"], reply.text
+            then, now = map(without_wording, (call["answer"], reply.json()))
+            assert cut_to(then, now) == then, call["path"]
+
+
+def without_wording(reply):
+    """Returns a reply with each sentence replaced by its type, and a drain reason by its prefix."""
+    if isinstance(reply, list):
+        return list(map(without_wording, reply))
+    if not isinstance(reply, dict):
+        return reply
+    plain = {key: without_wording(value) for key, value in reply.items()}
+    plain |= {key: type(reply[key]) for key in reply.keys() & {"why", "why_not"}}
+    plain |= {key: set(map(type, reply[key])) for key in reply.keys() & {"reasons"}}
+    return plain | {key: reply[key].split(" ")[0] for key in reply.keys() & {"reason"}}
 
 
 def test_a_report(release, server):
@@ -130,6 +178,19 @@ def test_settings(release, name, monkeypatch):
     (release / name).chmod(0o600)
     monkeypatch.setenv("PREFLIGHT_CONFIG", str(release / name))
     assert load_settings().model_fields_set >= read_toml(release / name).keys()
+
+
+def test_a_spooled_report_is_accepted(release, server):
+    spool = Spool(release / "agent/spool", 1)
+    (spooled,) = map(spool.read, spool.waiting())
+    assert server.operator.post("/api/v1/reports", content=spooled.to_json()).status_code == 201
+    (entry,) = server.get(f"nodes/{spooled.node}/history")["history"]
+    assert entry["report"]["id"] == str(spooled.id)
+
+
+def test_a_pause_and_a_kill_switch(release):
+    assert why_paused(release / "switched-off")
+    assert "a test" in why_off(release / "switched-off")
 
 
 def test_an_agents_state_folder(release, caplog):
