@@ -19,7 +19,7 @@ class GpuSetup(NamedTuple):
 
     model: GpuModel
     partitions: int  # of each GPU; benchmarks use the first
-    count: int  # of GPUs in the node
+    in_node: int  # how many GPUs the node has
 
 
 @dataclass(frozen=True)
@@ -93,7 +93,7 @@ def _link_peak(gpus: GpuSetup) -> float | None:
 
 def _mesh_peak(gpus: GpuSetup) -> float | None:
     gbs = _link_peak(gpus)
-    return gbs * (gpus.count - 1) if gbs and gpus.model.full_mesh else None
+    return gbs * (gpus.in_node - 1) if gbs and gpus.model.full_mesh else None
 
 
 def _collective(name: str, function: str, rccl_program: str) -> BenchmarkSpec:

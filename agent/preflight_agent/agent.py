@@ -9,8 +9,8 @@ from pathlib import Path
 from preflight.api import Leave, Receipt
 from preflight.bench.liveness import try_gpus
 from preflight.bench.plan import Request
-from preflight.bench.process import GRACE_SECONDS
 from preflight.bench.suite import bench_node
+from preflight.bench.worker.pipes import GRACE_SECONDS
 from preflight.errors import PreflightError
 from preflight.facts import gather_facts
 from preflight.inspection import Inspector

@@ -3,7 +3,8 @@
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
-from preflight.bench.launch import Message, WorkerRun
+from preflight.bench.fork_client import Message
+from preflight.bench.launch import WorkerRun
 from preflight.bench.outcome import Outcome, corrupted, passed, unknown
 from preflight.bench.plan import Step
 from preflight.facts import Facts

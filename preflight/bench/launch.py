@@ -1,33 +1,28 @@
-"""Starts the worker and collects what it says."""
+"""Runs benchmark steps with one rank for each GPU, and collects the ranks' messages."""
 
-import contextlib
-import json
 import time
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from importlib import resources
+from dataclasses import asdict, dataclass, field
 from threading import Event
 from typing import Any
 
-from preflight.bench import worker
-from preflight.bench.process import Feed, How, run_process
-from preflight.bench.worker.messages import MARK
+from preflight.bench.fork_client import ForkServer, Message, WorkerError, describe_exit
+from preflight.bench.plan import Plan, Step, choose_gpus, driver_order, ranks_of
+from preflight.bench.process import How
+from preflight.bench.variables import FOR_TORCH
+from preflight.facts import Facts
 
-# The worker's text travels on standard input, so a container needs no shared path.
-BOOTSTRAP = (
-    "import sys,json;f,job=json.loads(input());exec(f['boot']);boot(f,job)  # preflight worker"
-)
-START_PATIENCE_SECONDS = 180  # torch may load from a slow file system
 PATIENCE_SECONDS = 90
-
-Message = dict[str, Any]
 
 
 @dataclass
 class WorkerRun:
+    """The messages of one start of the worker, and how it ended."""
+
     ending: How = "exited"
     messages: list[Message] = field(default_factory=list)
-    last_words: str = ""  # the last line that was not a message
+    last_words: str = ""  # the last line of the process that failed
     waited: float = 0  # the limit that it passed, if it timed out
 
     def all(self, kind: str, step: str | None = None) -> list[Message]:
@@ -39,52 +34,70 @@ class WorkerRun:
 
 def run_worker(
     python: Sequence[str],
-    job: Mapping[str, Any],
+    facts: Facts,
+    plan: Plan,
+    steps: Sequence[Step],
     timeout: float,
     cancel: Event,
     on_step_ended: Callable[[str], object],
 ) -> WorkerRun:
-    """A worker that falls silent is stopped early, which leaves time for the other benchmarks."""
-    run, heard_at, patience = WorkerRun(), time.monotonic(), float(START_PATIENCE_SECONDS)
-    has_crashed = False
+    """Runs the steps until one fails. With none, it only tests whether torch sees every GPU.
 
-    def take(line: str) -> None:
-        nonlocal heard_at, patience, has_crashed
-        if message := message_in(line.strip()):
-            heard_at, patience = time.monotonic(), min(PATIENCE_SECONDS, timeout / 2)
-            has_crashed |= message["kind"] == "crashed"
-            if message["kind"] != "busy":
-                run.messages.append(message)
-            if message["kind"] == "ended":
-                run.last_words = ""
-                on_step_ended(message["step"])
-        elif line.strip() and not has_crashed:  # after a crash, the other ranks only complain of it
-            run.last_words = line.strip()
-
-    def is_silent() -> bool:
-        return time.monotonic() - heard_at > patience
-
-    argv, feed = summons(python, "supervisor", job)
-    ending = run_process(argv, take, timeout, cancel, feed=feed, is_stuck=is_silent)
-    run.ending, run.last_words = ending.how, ending.error or run.last_words
-    run.waited = patience if ending.is_stuck else timeout
+    Ranks that fall silent are stopped early, which leaves time for the other benchmarks.
+    """
+    run, deadline, parts = WorkerRun(), time.monotonic() + timeout, ranks_of(plan.gpus)
+    with ForkServer(python, FOR_TORCH, cancel) as server:
+        try:
+            started = server.wait_until_started(deadline)
+            visible = server.visible_gpus(deadline) if plan.gpus else []
+            gpus = choose_gpus(parts, visible, driver_order(facts)) if plan.gpus else []
+            if len(gpus) < len(plan.gpus):
+                is_unnamed = None in visible and len(visible) >= len(parts)
+                kind = "gpus_unnamed" if is_unnamed else "gpus_unseen"
+                seen = len(visible) if None in visible else len(gpus)
+                run.messages.append({"kind": kind, "seen": seen, "torch": started["torch"]})
+                return run
+            run.messages.append(started)
+            job = {
+                "parts": parts,
+                "gpus": gpus,
+                "steps": [{**asdict(step), "function": step.spec.function} for step in steps],
+                "timeout": timeout,
+                "shared_file": started["shared_file"],
+            }
+            if steps:
+                _run_ranks(server, job, deadline, run, on_step_ended)
+        except WorkerError as error:
+            run.ending, run.last_words = error.how, error.detail
+            run.waited = error.waited or timeout
+            run.messages += [server.no_torch] if server.no_torch else []
     return run
 
 
-def summons(python: Sequence[str], module: str, job: Mapping[str, Any]) -> tuple[list[str], Feed]:
-    """The command and the input that run `main(job)` of one of the worker's modules."""
-    request = json.dumps([_sources(), {**job, "module": module}])
-    return [*python, "-c", BOOTSTRAP], Feed(f"{request}\n".encode())
-
-
-def _sources() -> dict[str, str]:
-    files = (file for file in resources.files(worker).iterdir() if file.name.endswith(".py"))
-    return {file.name.removesuffix(".py"): file.read_text() for file in files}
-
-
-def message_in(line: str) -> Message | None:
-    if line.startswith(MARK):
-        with contextlib.suppress(ValueError):
-            message: Message = json.loads(line.removeprefix(MARK))
-            return message
-    return None
+def _run_ranks(
+    server: ForkServer,
+    job: Mapping[str, Any],
+    deadline: float,
+    run: WorkerRun,
+    on_step_ended: Callable[[str], object],
+) -> None:
+    """Adds the ranks' messages to `run`. The first rank to crash ends it."""
+    calls = [{"job": job, "number": number} for number in range(len(job["parts"]))]
+    patience = min(PATIENCE_SECONDS, job["timeout"] / 2)
+    last_lines, ranks_done = dict[int, str](), Counter[str]()
+    for rank, message in server.run_all("steps.run_steps", calls, deadline, patience):
+        match message:
+            case {"kind": "printed", "text": text} if text.strip():
+                last_lines[rank] = text.strip()
+            case {"kind": "exited", "code": code} if code:
+                run.messages.append({"kind": "crashed", "rank": rank, "how": describe_exit(code)})
+                run.last_words = last_lines.get(rank, "")
+                return
+            case {"kind": "ended", "step": step}:
+                last_lines.pop(rank, None)
+                ranks_done[step] += 1
+                if ranks_done[step] == len(calls):  # only now have all its results arrived
+                    run.messages.append(message)
+                    on_step_ended(step)
+            case {"kind": kind} if kind not in ("busy", "printed"):
+                run.messages.append(message)

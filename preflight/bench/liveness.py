@@ -2,14 +2,13 @@
 
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from threading import Event
 
-from preflight.bench.launch import START_PATIENCE_SECONDS, Message, message_in, summons
+from preflight.bench.fork_client import ForkServer, Message, WorkerError, describe_exit
 from preflight.bench.outcome import passed, skipped
-from preflight.bench.plan import driver_order
-from preflight.bench.process import Ending, run_process
-from preflight.bench.torch_engine import ENVIRONMENT
+from preflight.bench.plan import choose_gpus, driver_order
+from preflight.bench.variables import FOR_TORCH
 from preflight.facts import Facts
 from preflight.model import MAX_TEXT, Finding, Status, clip
 
@@ -28,49 +27,55 @@ _NOT_THE_GPU = re.compile(
 def try_gpus(
     facts: Facts, addresses: Sequence[str], python: Sequence[str], cancel: Event
 ) -> list[Finding]:
-    """A finding for each GPU, or none if it was cancelled. A `skip` says why it could not run."""
-    said: dict[str, Message] = {}  # the first word on each GPU, and on the worker by its kind
-    imported_at = float("inf")
-
-    def take(line: str) -> None:
-        nonlocal imported_at
-        if message := message_in(line.strip()):
-            said.setdefault(message.get("part") or message["kind"], message)
-            if message["kind"] == "imported":
-                imported_at = time.monotonic()
-
-    job = {"parts": addresses, "driver_order": driver_order(facts), "environment": ENVIRONMENT}
-    argv, feed = summons(python, "liveness", job)
-    ending = run_process(
-        argv,
-        take,
-        START_PATIENCE_SECONDS + ANSWER_SECONDS,
-        cancel,
-        feed=feed,
-        is_stuck=lambda: time.monotonic() - imported_at > ANSWER_SECONDS,
-    )
-    if ending.how == "cancelled":
-        return []
-    return [_finding(address, said, ending) for address in addresses]
+    """Returns a finding for each GPU, or none if cancelled. A `skip` says why it could not run."""
+    results: dict[str, Message] = {}
+    otherwise: Message = {"kind": "not_run", "why": "the worker exited with no result"}
+    started = None
+    with ForkServer(python, FOR_TORCH, cancel) as server:
+        try:
+            started = server.wait_until_started()
+            for address, result in _results(server, facts, addresses, started["torch"]):
+                results.setdefault(address, result)
+        except WorkerError as error:
+            if error.how == "cancelled":
+                return []
+            has_hung = started and error.how == "timed out"
+            otherwise = {"kind": "hung"} if has_hung else {"kind": "not_run", "why": str(error)}
+    return [_finding(address, results.get(address, otherwise)) for address in addresses]
 
 
-def _finding(address: str, said: dict[str, Message], ending: Ending) -> Finding:
-    match said.get(address):
+def _results(
+    server: ForkServer, facts: Facts, addresses: Sequence[str], version: str
+) -> Iterator[tuple[str, Message]]:
+    """Tests all the GPUs at once, each in a child that waits for no other."""
+    deadline = time.monotonic() + ANSWER_SECONDS
+    visible, tested, calls = server.visible_gpus(deadline), [], []
+    for address in addresses:
+        if chosen := choose_gpus([address], visible, driver_order(facts)):
+            tested.append(address)
+            calls.append({"index": chosen[0]})
+        else:
+            yield address, {"kind": "not_run", "why": f"torch {version} does not see this GPU"}
+    for number, message in server.run_all("liveness.try_gpu", calls, deadline):
+        if message["kind"] in ("alive", "wrong", "raised"):
+            yield tested[number], message
+        elif message["kind"] == "exited" and message["code"]:
+            yield tested[number], {"kind": "died", "error": describe_exit(message["code"])}
+
+
+def _finding(address: str, result: Message) -> Finding:
+    match result:
         case {"kind": "alive"}:
             return passed(CHECK, "it allocates memory and multiplies", address)
         case {"kind": "wrong"}:
             return _failed(address, "a small matrix product came out wrong")
-        case {"kind": "unseen", "torch": version}:
-            return skipped(CHECK, f"torch {version} does not see this GPU", address)
+        case {"kind": "hung"}:
+            return _failed(address, f"a small matrix product hung for {ANSWER_SECONDS:g} s")
         case {"error": error} if _NOT_THE_GPU.search(error):
             return skipped(CHECK, f"torch cannot use this GPU ({error})", address)
         case {"error": error}:
             return _failed(address, f"a small matrix product ended with {error}")
-    if ending.is_stuck:
-        return _failed(address, f"a small matrix product hung for {ANSWER_SECONDS:g} s")
-    if words := said.get("no_torch"):
-        return skipped(CHECK, f"{words['python']} cannot import torch ({words['error']})", address)
-    return skipped(CHECK, f"the worker {ending.how} with no result. {ending.error}", address)
+    return skipped(CHECK, result["why"], address)
 
 
 def _failed(address: str, seen: str) -> Finding:

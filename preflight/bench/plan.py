@@ -107,6 +107,14 @@ def driver_order(facts: Facts) -> list[str]:
     return [each.address for each in (gpus.kfd.nodes if is_amd else gpus.devices)]
 
 
+def choose_gpus(wanted: list[str], visible: list[str | None], driver_order: list[str]) -> list[int]:
+    """Returns torch's index for each of the wanted GPUs that it can see."""
+    if None in visible and len(visible) == len(driver_order):
+        visible = [*driver_order]  # with no address to go by, it counts as the driver does
+    # The partitions of a GPU share its address; the first stands for the GPU.
+    return [visible.index(address) for address in wanted if address in visible]
+
+
 def queues_of(ports: Iterable[Port]) -> list[list[Port]]:
     """Rails of one queue take turns, since they may share a PCIe link or host memory.
 

@@ -1,4 +1,7 @@
-"""Runs a benchmark's process under an outside deadline, and sees to it that it ends."""
+"""Runs a program under a deadline, and kills its whole process group afterwards.
+
+The fork server, rccl-tests and perftest all start here.
+"""
 
 import contextlib
 import os
@@ -8,14 +11,13 @@ import subprocess
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from threading import Event, Lock
-from typing import IO, Literal
+from threading import Event
+from typing import Literal
 
+from preflight.bench.worker.pipes import GRACE_SECONDS, PIPE_BYTES, InputBuffer, LineSplitter
 from preflight.environment import without_secrets
 
-GRACE_SECONDS = 3  # a rank that is killed outright can leave its VRAM allocated
 LONGEST_LINE_BYTES = 4096
-PIPE_BYTES = 1 << 16
 POLL_SECONDS = 0.05
 
 How = Literal["exited", "timed out", "cancelled", "did not start"]
@@ -26,30 +28,6 @@ class Ending:
     how: How
     exit_code: int | None = None  # if it exited; minus the signal's number if one ended it
     error: str = ""  # why it did not start
-    is_stuck: bool = False  # it was given up on before its deadline
-
-
-class Feed:
-    """What goes to a process's standard input. Any thread may add to it, and none ever waits."""
-
-    def __init__(self, data: bytes = b"") -> None:
-        self._waiting, self._lock = bytearray(data), Lock()
-        self._pipe: IO[bytes] | None = None
-
-    def connect(self, pipe: IO[bytes] | None) -> None:
-        with self._lock:
-            self._pipe = pipe
-
-    def add(self, data: bytes = b"") -> bool:
-        """Whether some is still waiting for room in the pipe."""
-        with self._lock:
-            self._waiting += data
-            try:
-                if self._pipe and self._waiting:
-                    del self._waiting[: self._pipe.write(self._waiting[:PIPE_BYTES]) or 0]
-            except BrokenPipeError:
-                self._waiting.clear()
-            return bool(self._waiting)
 
 
 def run_process(
@@ -58,16 +36,14 @@ def run_process(
     timeout: float,
     cancel: Event,
     environment: Mapping[str, str | None] | None = None,
-    feed: Feed | None = None,
-    is_stuck: Callable[[], bool] = lambda: False,
+    stdin: InputBuffer | None = None,
     longest_line: int = LONGEST_LINE_BYTES,
 ) -> Ending:
-    """Returns within `timeout` plus twice `GRACE_SECONDS`, whatever the process does.
+    """Runs a program, and returns within `timeout` plus twice `GRACE_SECONDS` whatever it does.
 
     `on_line` gets each line of its output and errors as it arrives.
     `environment` adds to ours, and takes from it what it sets to None.
-    `feed` goes to its standard input, which stays open until the process is to stop.
-    `is_stuck` may time it out early.
+    `stdin` goes to its standard input, which stays open until the process is to stop.
     """
     variables = {**without_secrets(), **(environment or {})}
     try:
@@ -83,46 +59,42 @@ def run_process(
         )
     except OSError as error:
         return Ending("did not start", error=f"{argv[0]}: {error.strerror}")
-    feed, deadline = feed or Feed(), time.monotonic() + timeout
+    stdin, deadline = stdin or InputBuffer(), time.monotonic() + timeout
     try:
-        return _converse(process, feed, on_line, deadline, cancel, is_stuck, longest_line)
+        return _communicate(process, stdin, LineSplitter(longest_line), on_line, deadline, cancel)
     finally:
-        feed.connect(None)
+        stdin.connect(None)
         _stop(process)
 
 
-def _converse(
+def _communicate(
     process: "subprocess.Popen[bytes]",
-    feed: Feed,
+    stdin: InputBuffer,
+    lines: LineSplitter,
     on_line: Callable[[str], object],
     deadline: float,
     cancel: Event,
-    is_stuck: Callable[[], bool],
-    longest_line: int,
 ) -> Ending:
     assert process.stdin
     assert process.stdout
-    unfinished_line, ending = b"", None
-    os.set_blocking(process.stdin.fileno(), False)
-    feed.connect(process.stdin)
+    ending = None
+    stdin.connect(process.stdin.fileno())
     with selectors.DefaultSelector() as selector:
         selector.register(process.stdout, selectors.EVENT_READ)
         while not ending and not cancel.is_set() and time.monotonic() < deadline:
-            pause = POLL_SECONDS / 25 if feed.add() else POLL_SECONDS
+            stdin.write()
+            pause = POLL_SECONDS / 25 if stdin.unsent else POLL_SECONDS
             exit_code = _exit_code(process)  # first, so that its last lines are not missed
             chunk = process.stdout.read(PIPE_BYTES) if selector.select(pause) else None
             if chunk:
-                *lines, unfinished_line = (unfinished_line[-longest_line:] + chunk).split(b"\n")
-                for line in lines:
-                    on_line(line.decode(errors="replace"))
+                for line in lines.add(chunk):
+                    on_line(line)
             elif exit_code is not None:
                 ending = Ending("exited", exit_code)
             elif chunk == b"":
                 selector.unregister(process.stdout)
-            if not ending and is_stuck():
-                ending = Ending("timed out", is_stuck=True)
-    if unfinished_line:
-        on_line(unfinished_line.decode(errors="replace"))
+    for line in lines.add(b""):
+        on_line(line)
     return ending or Ending("cancelled" if cancel.is_set() else "timed out")
 
 
@@ -156,7 +128,7 @@ def _stop(process: "subprocess.Popen[bytes]") -> None:
 
 
 def _drain(output: int, deadline: float) -> None:
-    """Every rank holds the pipe, so it closes when the last of them is gone."""
+    """Discards output until the pipe closes. The fork server holds it until its children end."""
     with selectors.DefaultSelector() as selector:
         selector.register(output, selectors.EVENT_READ)
         while (left := deadline - time.monotonic()) > 0 and selector.select(left):

@@ -2,26 +2,17 @@
 
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict
 from threading import Event
-from typing import Any
 
 from preflight.bench.corruption import judge_checksums, wrong_sums
 from preflight.bench.figures import figures_of
 from preflight.bench.launch import WorkerRun, run_worker
 from preflight.bench.outcome import Outcome, combine, unfinished, unknown
-from preflight.bench.plan import Plan, Step, driver_order, ranks_of
-from preflight.bench.variables import WITHIN_ONE_NODE
+from preflight.bench.plan import Plan, Step, ranks_of
 from preflight.facts import Facts
 from preflight.hardware import AMD
 from preflight.model import Finding
 
-ENVIRONMENT = {
-    **WITHIN_ONE_NODE,
-    # The same kernel each time, and the same bits from it.
-    "PYTORCH_TUNABLEOP_ENABLED": "0",
-    "CUBLAS_WORKSPACE_CONFIG": ":4096:8",
-}
 CANCELLED = "stopped before it finished", "Run it again when the node is idle."
 BY_HAND = "Run `preflight bench` by hand, and look at the kernel log."
 
@@ -50,7 +41,7 @@ def measure_with_torch(
             return
         on_step(waiting[0])
         left = deadline - time.monotonic()
-        run = run_worker(python, _job(facts, plan, waiting, left), left, cancel, move_on)
+        run = run_worker(python, facts, plan, waiting, left, cancel, move_on)
         if not run.first("started"):  # a fresh worker would do no better
             trouble = _cannot_start(run, plan) or _cut_short(run, plan)
             yield from (Outcome([unknown(step.check, *trouble)]) for step in waiting)
@@ -68,7 +59,7 @@ def measure_with_torch(
 
 def try_starting(facts: Facts, plan: Plan, python: Sequence[str], timeout: float) -> str | Trouble:
     """The version of a torch that sees every GPU, or why there is none. It puts no load on them."""
-    run = run_worker(python, _job(facts, plan, [], timeout), timeout, Event(), lambda _: None)
+    run = run_worker(python, facts, plan, [], timeout, Event(), lambda _: None)
     if said := run.first("started"):
         return str(said["torch"])
     return _cannot_start(run, plan) or _cut_short(run, plan)
@@ -80,17 +71,6 @@ def why_not_begin(deadline: float, cancel: Event) -> Trouble | None:
     if time.monotonic() >= deadline:
         return "not run, since the time was up", "Raise bench_timeout, unless another one hung."
     return None
-
-
-def _job(facts: Facts, plan: Plan, steps: Sequence[Step], timeout: float) -> dict[str, Any]:
-    return {
-        "on_gpus": bool(plan.gpus),
-        "parts": ranks_of(plan.gpus),
-        "driver_order": driver_order(facts),
-        "steps": [{**asdict(step), "function": step.spec.function} for step in steps],
-        "timeout": timeout,
-        "environment": ENVIRONMENT,
-    }
 
 
 def read_step(step: Step, run: WorkerRun, facts: Facts, plan: Plan) -> Outcome:

@@ -15,3 +15,9 @@ WITHIN_ONE_NODE = {
     "NCCL_NET": "Socket",  # or a site's NCCL_NET=IB would ask for what we have just disabled
     "NCCL_NET_PLUGIN": "none",  # a plugin need not heed NCCL_IB_DISABLE
 }
+FOR_TORCH = {
+    **WITHIN_ONE_NODE,
+    # The same kernel each time, and the same bits from it.
+    "PYTORCH_TUNABLEOP_ENABLED": "0",
+    "CUBLAS_WORKSPACE_CONFIG": ":4096:8",
+}

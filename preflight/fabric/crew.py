@@ -4,12 +4,11 @@ import time
 from collections.abc import Callable, Iterable, Mapping
 from statistics import median
 
-from preflight.bench.launch import Message
+from preflight.bench.fork_client import ForkServer, Message
 from preflight.fabric.local import Post
 from preflight.fabric.mail import TICK_SECONDS
 from preflight.fabric.messages import Result, Seat
 from preflight.fabric.rccl_log import RcclLog
-from preflight.fabric.workers import Workers
 
 MEASURE_SECONDS = 1.0
 LEAVING_SHARE = 0.2  # of a deadline, for a worker to leave its last group
@@ -18,7 +17,7 @@ LEAVING_SHARE = 0.2  # of a deadline, for a worker to leave its last group
 class Hand:
     """One worker. It is `starting`, `ready`, `joining`, `joined`, `measuring` or `leaving`."""
 
-    def __init__(self, workers: Workers, post: Post, size: int, sweeps: bool) -> None:
+    def __init__(self, workers: ForkServer, post: Post, size: int, sweeps: bool) -> None:
         self.post, self.log, self.state = post, RcclLog(), "starting"
         self.child = workers.start(
             "between_nodes.reduce",
@@ -56,7 +55,7 @@ class Crew:
 
     def __init__(
         self,
-        workers: Workers,
+        workers: ForkServer,
         posts: Mapping[str, Post],
         size: int,
         check: Callable[[], None],

@@ -11,8 +11,7 @@ from functools import cached_property
 
 import psutil
 
-from preflight.bench.plan import driver_order
-from preflight.bench.worker.gpu_order import choose_gpus
+from preflight.bench.plan import choose_gpus, driver_order
 from preflight.checks.base import Node
 from preflight.checks.pairing import nearest_gpu
 from preflight.checks.rails import rails

@@ -7,10 +7,10 @@ from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
+from preflight.bench.fork_client import Child, ForkServer
 from preflight.fabric.messages import ORDER, Beat, Order, Release
 from preflight.fabric.place import Place
 from preflight.fabric.succession import Contact, LeaderLostError
-from preflight.fabric.workers import Child, Workers
 from preflight.model import Record
 
 HELLO, GOODBYE = "hello", "goodbye"
@@ -20,7 +20,7 @@ TICK_SECONDS = 0.05
 Shape = TypeVar("Shape", bound=Record)
 
 
-def open_store(workers: Workers, port: int, timeout: float) -> tuple[Child, int | None]:
+def open_store(workers: ForkServer, port: int, timeout: float) -> tuple[Child, int | None]:
     """The child that serves it, and its port if it does. Port 0 picks a free one."""
     child = workers.start("stores.serve", port=port)
     serving = child.next(timeout)
@@ -35,7 +35,7 @@ def _store(contact: Contact, place: Place) -> dict[str, Any]:
 class Line:
     """One node's end."""
 
-    def __init__(self, workers: Workers, contact: Contact, place: Place, timeout: float) -> None:
+    def __init__(self, workers: ForkServer, contact: Contact, place: Place, timeout: float) -> None:
         self._contact, self._index, self._timeout = contact, place.index, timeout
         store, box = _store(contact, place), f"to/{place.index}"
         self._inbox = workers.start("stores.listen", box=box, visitor=box, **store)
@@ -83,7 +83,7 @@ class Line:
 class Hub:
     """The leader's end. From now until it is closed, every mailbox gets heartbeats."""
 
-    def __init__(self, workers: Workers, contact: Contact, place: Place, timeout: float) -> None:
+    def __init__(self, workers: ForkServer, contact: Contact, place: Place, timeout: float) -> None:
         self._timeout, self._server = timeout, None
         if not contact.candidate.is_served:
             self._server, port = open_store(workers, contact.candidate.port, timeout)

@@ -5,6 +5,7 @@ from contextlib import closing
 from dataclasses import replace
 from ipaddress import ip_address
 
+from preflight.bench.fork_client import ForkServer
 from preflight.bench.plan import whole_model
 from preflight.checks.base import Node
 from preflight.errors import PreflightError
@@ -14,11 +15,10 @@ from preflight.fabric.mail import HELLO, Line, open_store
 from preflight.fabric.messages import Answer, Connect, Hello, Measure, Prepare, Release
 from preflight.fabric.place import Place
 from preflight.fabric.succession import Contact, LeaderLostError
-from preflight.fabric.workers import Workers
 
 
 class Member:
-    def __init__(self, workers: Workers, node: Node, name: str, place: Place, timeout: float):
+    def __init__(self, workers: ForkServer, node: Node, name: str, place: Place, timeout: float):
         self._workers, self._name, self._timeout = workers, name, timeout
         self.place = place  # without Slurm, a leader tells us who comes after it
         # Its own groups meet here, so that the leader's store need not serve every worker.
@@ -26,7 +26,7 @@ class Member:
         if port is None:
             raise PreflightError(f"torch cannot open a TCP port: {store.ending or 'it hangs'}")
         self._port, self._problem = port, None
-        survey = workers.start("between_nodes.survey")
+        survey = workers.start("devices.survey")
         if not (found := survey.next(timeout)):
             cause = survey.ending or f"no answer within {timeout:g} s"
             self._problem = f"torch cannot list its GPUs ({cause}); run `preflight check` there"

@@ -5,6 +5,8 @@ from contextlib import closing, suppress
 from threading import Thread
 
 from preflight.analysis.fabric.attribution import attribute
+from preflight.bench.fork_client import ForkServer
+from preflight.bench.variables import FOR_GPUS
 from preflight.checks.base import Node
 from preflight.errors import PreflightError
 from preflight.fabric.leader import USUAL_BYTES, Leader, new_run
@@ -15,7 +17,6 @@ from preflight.fabric.place import MOST_LEADERS, Place
 from preflight.fabric.request import Audience, Request
 from preflight.fabric.run import Absence
 from preflight.fabric.succession import Contact, LeaderLostError, find_leader
-from preflight.fabric.workers import Workers
 from preflight.facts import gather_facts
 from preflight.machine import open_machine
 from preflight.profile import Profile
@@ -37,7 +38,7 @@ def take_part(
         audience.show(attribute(run, settings.min_loss_pct))
         return 1
     try:
-        with Workers(settings.bench_python) as workers:
+        with ForkServer(settings.bench_python, FOR_GPUS) as workers:
             workers.wait_until_started()
             member = Member(workers, node, name, place, request.timeout)
             code = _serve(workers, member, request, settings, audience)
@@ -49,7 +50,7 @@ def take_part(
 
 
 def _serve(
-    workers: Workers, member: Member, request: Request, settings: Settings, audience: Audience
+    workers: ForkServer, member: Member, request: Request, settings: Settings, audience: Audience
 ) -> int:
     """Under one leader after another, until one finishes."""
     place, timeout = member.place, request.timeout

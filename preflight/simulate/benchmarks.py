@@ -6,7 +6,8 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from preflight.bench import perftest
-from preflight.bench.launch import Message, WorkerRun
+from preflight.bench.fork_client import Message
+from preflight.bench.launch import WorkerRun
 from preflight.bench.logs.run import LoggedRun, Row
 from preflight.bench.outcome import Outcome, combine, passed
 from preflight.bench.plan import Plan, Request, Step, make_plan, ranks_of

@@ -3,7 +3,7 @@ import tarfile
 
 import pytest
 
-from preflight.bench.launch import BOOTSTRAP
+from preflight.bench.worker.boot import python_arguments
 from preflight.inspection import check_node
 from preflight.simulate.gpus import add_gpu_process
 from preflight.simulate.node import gpu_address
@@ -118,7 +118,7 @@ def test_a_jobs_or_containers_memory_is_its_own(node, cgroup):
 def test_a_monitor_without_vram_and_our_own_benchmark_are_no_strays(node):
     add_gpu_process(node, 900, 2, 0, LOGIN)
     add_gpu_process(node, 901, 3, 9 * GIB, "/system.slice/preflight-agent.service")
-    node.write("/proc/901", {"cmdline": f"python\0-c\0{BOOTSTRAP}\0"})
+    node.write("/proc/901", {"cmdline": "\0".join(["python", *python_arguments(0), ""])})
     assert problems(inspect(node, checks={"gpu.processes": {"ignore_mib": 0}})) == {}
 
 

@@ -9,10 +9,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from .devices import addresses
-from .messages import send
+from .messages import commands, send
 from .sizes import sizes_down_from
-from .stores import FOR_EVER, Told, connect
+from .stores import FOR_EVER, connect
 from .timing import LEAST_ITERATIONS
 
 # Small whole numbers add exactly in float32, in any order, over as many ranks as a cluster has.
@@ -22,16 +21,12 @@ SAMPLES_WANTED = 10
 SIZE_SHARE = 1 / 30  # of the time for the full size, for each smaller one
 
 
-def survey(told: Told) -> None:
-    send("surveyed", gpus=addresses(), is_rocm=bool(torch.version.hip))
-
-
-def reduce(told: Told, gpu: int | None, size: int, sweeps: bool) -> None:
+def reduce(gpu: int | None, size: int, sweeps: bool) -> None:
     torch.set_num_threads(1)
     buffer = Buffer(gpu, size)
     free = None if gpu is None else torch.cuda.mem_get_info(gpu)[0]
     send("ready", free_bytes=free)
-    for command in told:
+    for command in commands():
         if seat := command.get("join"):
             store = connect(seat["host"], seat["port"], seat["group"])
             group = {"rank": seat["rank"], "world_size": seat["ranks"], "timeout": FOR_EVER}

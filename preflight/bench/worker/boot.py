@@ -31,6 +31,16 @@ def find_function(name: str) -> Any:
     return getattr(importlib.import_module(f"{PACKAGE}.{module}"), function)
 
 
-def boot(files: dict[str, str], job: dict[str, Any]) -> None:
+def boot(files: dict[str, str], function: str, arguments: dict[str, Any]) -> None:
+    """Makes the worker's files importable, and calls one of their functions."""
     sys.meta_path.insert(0, SentFiles(files))
-    importlib.import_module(f"{PACKAGE}.{job['module']}").main(job)
+    find_function(function)(**arguments)
+
+
+def python_arguments(descriptor: int) -> list[str]:
+    """Returns the arguments with which Python reads one JSON line from a file and boots from it.
+
+    The closing comment tells the `gpu.processes` check that the process is ours.
+    """
+    read = f"import json;job=json.loads(open({descriptor},closefd=False).readline())"
+    return ["-c", f"{read};exec(job[0]['boot']);boot(*job)  # preflight worker"]

@@ -3,24 +3,18 @@
 from __future__ import annotations
 
 import ctypes
-import multiprocessing
 
 import torch
 
-
-def visible_addresses() -> list[str | None]:
-    """A child asks, because a process that has touched the GPU runtime cannot fork ranks."""
-    context = multiprocessing.get_context("fork")
-    receiver, sender = context.Pipe(duplex=False)
-    child = context.Process(target=lambda: sender.send(addresses()))
-    child.start()
-    sender.close()
-    visible: list[str | None] = receiver.recv()
-    child.join()
-    return visible
+from .messages import send
 
 
-def addresses() -> list[str | None]:
+def survey() -> None:
+    """Reports the PCI address of each of torch's devices, or None where it cannot be told."""
+    send("surveyed", gpus=_addresses(), is_rocm=bool(torch.version.hip))
+
+
+def _addresses() -> list[str | None]:
     if not torch.cuda.is_available():
         return []
     torch.cuda.init()  # until then torch counts by amdsmi or NVML, which may see other GPUs or none

@@ -12,15 +12,15 @@ Step = dict[str, Any]  # the fields of the launcher's `Step`
 
 
 class Rank:
-    def __init__(self, job: dict[str, Any], number: int, gpus: list[int], meeting: str) -> None:
-        self.number, self.parts, self.gpus = number, job["parts"], gpus
+    def __init__(self, job: dict[str, Any], number: int) -> None:
+        self.number, self.parts, self.gpus = number, job["parts"], job["gpus"]
         self.count, self.part = len(self.parts), self.parts[number]
         self.device = self.device_of(self.part)
         self._timeout = timedelta(seconds=job["timeout"])
-        self._store = dist.FileStore(meeting, self.count)
+        self._store = dist.FileStore(job["shared_file"], self.count)
         self._meetings = 0
         torch.set_num_threads(1)
-        if gpus:
+        if self.gpus:
             torch.cuda.set_device(self.device)
 
     def device_of(self, part: str) -> Any:

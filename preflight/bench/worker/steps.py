@@ -11,14 +11,14 @@ from .messages import send
 from .rank import Rank
 
 
-def run_steps(job: dict[str, Any], number: int, gpus: list[int], meeting_place: str) -> None:
-    rank = Rank(job, number, gpus, meeting_place)
+def run_steps(job: dict[str, Any], number: int) -> None:
+    """Runs the job's steps as the rank with this number."""
+    rank = Rank(job, number)
     rank.meet()
     for step in job["steps"]:
         find_function(step["function"])(rank, step)
-        if gpus:
+        if rank.gpus:
             torch.cuda.empty_cache()
         rank.meet()
-        if number == 0:
-            send("ended", step=step["name"])
+        send("ended", step=step["name"])
         rank.meet()  # or a quick crash in the next step would be blamed on this one

@@ -3,37 +3,34 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable
 from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
 
-from .messages import LONGEST_VALUE_BYTES, send
+from .messages import LONGEST_VALUE_BYTES, commands, send
 
 FOR_EVER = timedelta(days=7)
-
-Told = Iterable[dict[str, Any]]
 
 
 def connect(host: str, port: int, prefix: str) -> Any:
     return dist.PrefixStore(prefix, dist.TCPStore(host, port, timeout=FOR_EVER))
 
 
-def serve(told: Told, port: int) -> None:
+def serve(port: int) -> None:
     store = dist.TCPStore("127.0.0.1", port, None, True, FOR_EVER, wait_for_workers=False)
     send("serving", port=store.port)
-    for _ in told:
+    for _ in commands():
         pass
 
 
-def clerk(told: Told, **place: Any) -> None:
+def clerk(**place: Any) -> None:
     """Puts values for a listener, leaves them for a clerk, and fetches those that were left.
 
     A counter tells whether one was, since a store has no `check` before torch 2.3.
     """
     store = _mailboxes(**place)
-    for command in told:
+    for command in commands():
         for key, value in command.get("put", ()):
             store.set(key, value)
         for key, value in command.get("leave", ()):
@@ -46,7 +43,7 @@ def clerk(told: Told, **place: Any) -> None:
             send("fetched")
 
 
-def listen(told: Told, box: str, **place: Any) -> None:
+def listen(box: str, **place: Any) -> None:
     """The store wakes it for each value in turn, so nothing is polled."""
     store = _mailboxes(**place)
     for number in itertools.count():
