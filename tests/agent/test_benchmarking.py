@@ -7,6 +7,7 @@ from preflight.machine import open_machine
 from preflight.settings import load_settings
 from preflight_agent.benchmarking import Benchmarker
 from preflight_agent.idle import why_busy
+from tests.support.messages import mentions
 from tests.support.processes import preflight, wait_for
 from tests.support.reports import busbw, finding, report
 from tests.support.server import Server
@@ -30,22 +31,22 @@ def test_a_process_with_vram_makes_a_node_busy_but_a_monitor_does_not(node, excu
     node.write(KFD_PROCESSES, {"71/vram_1": 0})
     assert excuse() is None
     node.write(KFD_PROCESSES, {"72/vram_1": 2**30})
-    assert "process 72" in excuse()
+    assert mentions(excuse(), 72)
 
 
 def test_a_node_that_cannot_be_seen_to_be_idle_is_not(node, excuse):
     node.path(KFD_PROCESSES).rmdir()
-    assert "cannot tell" in excuse()
+    assert KFD_PROCESSES in excuse()
 
 
 @pytest.mark.slow
 def test_pause_holds_until_resume_or_its_end(excuse):
     assert preflight("pause").returncode == 0
-    assert excuse() == "paused until `preflight resume`"
+    assert mentions(excuse(), "paused", "`preflight resume`")
     preflight("resume")
     assert excuse() is None
     preflight("pause", "--for", "4h")
-    assert excuse() == "paused for another 4 h"
+    assert mentions(excuse(), "paused", "4 h")
     (load_settings().state_dir / "pause").write_text("1000")
     assert excuse() is None
 

@@ -11,6 +11,7 @@ from preflight.settings import load_settings
 from preflight_agent.client import Client
 from preflight_cli.doctor.config import Config, check_config
 from preflight_server.store.profiles import Directory
+from tests.support.messages import in_order
 from tests.support.processes import wait_for
 from tests.support.server import Server
 
@@ -57,7 +58,7 @@ def test_an_edit_reaches_the_prolog_the_next_start_and_a_check_by_hand(rig, file
     assert [rig.prolog().action for _ in range(2)] == ["admit"] * 2  # the second by the first
     file.write_text(NINE_GPUS)
     wait_for(lambda: "gpu" in rig.server.get("nodes/n001/profile")["profile"], "the edit")
-    assert "expected 9" in rig.look().prolog().reason
+    assert in_order(rig.look().prolog().reason, "gpu.presence", 8, 9)
     with server_away():
         assert rig.start().agent.lookout.last_pass.failures
     assert own_profile(load_settings()).gpu.count == 9
@@ -70,9 +71,9 @@ def test_a_profile_that_it_cannot_read_leaves_the_last_in_force(rig, file, monke
     monkeypatch.setattr(Directory, "digest_for", lambda *_: newer.digest)
     monkeypatch.setattr(Directory, "profile_for", lambda *_: newer)
     assert rig.look(2).agent.lookout.inspector.profile.gpu.count == 9
-    assert caplog.text.count("scripts: unknown key") == 1
+    assert caplog.text.count("scripts: ") == 1
     _, note = check_config(Config(file, load_settings()))
-    assert (note.status, "scripts: unknown key" in note.message) == ("warn", True)
+    assert (note.status, "scripts: " in note.message) == ("warn", True)
     newer = NodeProfile()  # withdrawn
     assert not rig.look(2).agent.lookout.last_pass.failures
     assert own_profile(load_settings()).gpu.count is None

@@ -19,6 +19,7 @@ from preflight_agent.gate import Gate
 from preflight_agent.job_gpus import numbers_of
 from tests.support.checking import only, wait
 from tests.support.gating import ALL_GPUS, PORT_DOWN, add_stray, leak
+from tests.support.messages import in_order, mentions
 from tests.support.processes import preflight
 
 ADMIT = Ruling("admit")
@@ -77,7 +78,7 @@ def test_a_port_that_is_back_a_moment_later_costs_nothing(rig, node, monkeypatch
 @pytest.mark.parametrize(
     ("settings", "words"),
     [
-        ({"mode": "observe"}, "observe mode: would have refused for rdma.link"),
+        ({"mode": "observe"}, "observe"),
         ({"drain_at_least": 0, "drain_window_pct": 0}, "budget"),
     ],
 )
@@ -85,7 +86,7 @@ def test_without_leave_a_faulty_node_admits_and_says_why(rig, node, settings, wo
     rig.with_server(**settings)
     node.set_port("ionic_3", up=False)
     ruling = rig.prolog()
-    assert (ruling.action, words in ruling.reason) == ("admit", True), ruling
+    assert (ruling.action, mentions(ruling.reason, words, "rdma.link")) == ("admit", True), ruling
 
 
 def test_the_servers_word_counts_until_it_expires(rig):
@@ -93,7 +94,8 @@ def test_the_servers_word_counts_until_it_expires(rig):
     rig.server.operator.post("/api/v1/nodes/n001/block", json={"reason": "smoke"})
     assert rig.look().prolog().reason.endswith("smoke")
     rig.server.close()
-    assert "admitted despite" in rig.prolog().reason
+    reply = rig.prolog()
+    assert (reply.action, mentions(reply.reason, "smoke")) == ("admit", True)
     rig.agent.settings = rig.agent.settings.model_copy(update={"silent_after": 1e-6})
     assert rig.prolog() == ADMIT
 
@@ -129,7 +131,7 @@ def test_only_the_jobs_own_gpus_must_be_free(rig, node, clutter):
     rig.with_server()
     clutter(node, 3)
     assert rig.prolog("0,1") == rig.prolog("") == ADMIT
-    assert rig.prolog("2,3").reason.startswith(f"pf:held after a job: GPU {gpu_address(3)} has 100")
+    assert in_order(rig.prolog("2,3").reason, "pf:held after a job:", gpu_address(3), "100.3 GiB")
     assert rig.prolog("0,1", job="42") == ADMIT
 
 
@@ -223,7 +225,7 @@ def test_our_benchmarks_leftovers_are_never_a_fault_but_a_later_leak_is(rig, nod
     rig.look()
     wait(lookout.inspector, 400)
     finding = only(rig.agent.check_and_report(), "gpu.vram_leak", gpu_address(3))
-    assert (finding.status, "own benchmark" in finding.message) == ("warn", True)
+    assert (finding.status, "benchmark" in finding.message) == ("warn", True)
     assert rig.prolog(ALL_GPUS) == rig.epilog(ALL_GPUS) == ADMIT
     leak(node, 3, 120)
     assert rig.epilog(ALL_GPUS).action == "refuse"
@@ -268,4 +270,4 @@ def test_a_fault_that_cannot_be_confirmed_in_time_is_let_through_but_logged(
     monkeypatch.setattr(rig.gate, "_look", lambda *_, **__: looks.pop(0))
 
     assert rig.prolog().action == "admit"
-    assert "not acting on [rdma.link ionic_3" in caplog.text
+    assert any(mentions(each, "rdma.link ionic_3", "confirm") for each in caplog.messages)

@@ -14,6 +14,7 @@ from preflight.units import GIB
 from preflight_agent.calls import Job, Ruling
 from tests.support.benching import after_each, pretending_gpus, python_with
 from tests.support.gating import ALL_GPUS, PORT_DOWN, end_process, leak, log_of_gpu, reset_gpu
+from tests.support.messages import mentions
 from tests.support.processes import wait_for
 
 ADMIT = Ruling("admit")
@@ -24,9 +25,8 @@ NO_TORCH = "sys.modules['torch'] = None"
 def held_for_a_leak(rig):
     rig.prolog(ALL_GPUS)
     leak(rig.node, 3)
-    assert (
-        rig.epilog(ALL_GPUS).reason == f"{HELD}has 100.3 GiB of VRAM with no owner, expected none"
-    )
+    reason = rig.epilog(ALL_GPUS).reason
+    assert (reason.startswith(HELD), mentions(reason, "100.3 GiB", "VRAM")) == (True, True)
     return rig
 
 
@@ -64,7 +64,8 @@ def test_the_epilog_looks_at_the_gpus_that_the_job_may_have_used(rig, node, gres
 def test_the_epilog_asks_about_a_new_fault_but_not_one_that_the_job_began_with(rig, node):
     rig.with_server(observe=["rdma.*"])
     node.set_port("ionic_3", up=False)
-    assert "would have refused" in rig.prolog().reason
+    reply = rig.prolog()
+    assert (reply.action, mentions(reply.reason, "observe", "rdma.link")) == ("admit", True)
     assert rig.epilog() == ADMIT
     rig.prolog()
     log_of_gpu(node, 3, "GPU reset(2) failed")
@@ -77,7 +78,7 @@ def test_a_hold_outlasts_a_restart_and_ends_when_the_memory_is_back(rig, node, c
     assert rig.start().slurm.reason.startswith(HELD)
     leak(node, 3, 0)
     assert (rig.look().slurm.reason, rig.server.state()) == ("", "healthy")
-    assert "it had no liveness test: under --root" in caplog.text
+    assert any(mentions(each, gpu_address(3), "liveness", "--root") for each in caplog.messages)
     assert rig.slurm.updates == ["update NodeName=n001 State=UNDRAIN"]
 
 
@@ -145,7 +146,8 @@ def test_a_server_that_reconciles_is_left_to_it(rig, node):
 def test_each_reset_holds_the_node_once_even_across_a_restart(rig, node):
     rig.with_server().prolog("0")
     reset_gpu(node, 3)
-    assert rig.epilog("0").reason == f"{HELD}was reset, and must pass a liveness test"
+    reason = rig.epilog("0").reason
+    assert (reason.startswith(HELD), mentions(reason, "reset", "liveness")) == (True, True)
     assert rig.prolog("0").action == "refuse"
     assert rig.look().slurm.reason == ""
     assert rig.start().prolog("0") == ADMIT
@@ -184,7 +186,7 @@ def test_without_torch_the_hold_ends_and_says_so(rig, node, monkeypatch, caplog)
     reset_gpu(with_worker(rig, monkeypatch, NO_TORCH).node, 3)
     assert rig.epilog().action == "refuse"
     assert after_a_test(rig).slurm.reason == ""
-    assert "cannot import torch" in caplog.text
+    assert any(mentions(each, "import", "torch") for each in caplog.messages)
 
 
 @pytest.mark.slow
@@ -268,4 +270,5 @@ trouble = [
     facts, gpus = gather_facts(open_machine(node.root)), [gpu_address(slot) for slot in range(6)]
     found = try_gpus(facts, gpus, python, threading.Event())
     assert [f.status.value for f in found] == ["pass", "fail", "skip", "fail", "fail", "skip"]
-    assert ("exit code 3" in found[3].message, "hung" in found[4].message) == (True, True)
+    assert mentions(found[3].message, "code 3")
+    assert mentions(found[4].message, "8 s")

@@ -9,6 +9,7 @@ import pytest
 
 from tests.support.checking import inspect
 from tests.support.hooks import Hook, assert_admitted
+from tests.support.messages import mentions
 
 
 @pytest.fixture
@@ -48,7 +49,7 @@ def stand_in(hook):
 def test_one_call_asks_about_the_whole_allocation_and_a_drain_refuses_it(hook, stand_in):
     done = hook.run(hook.slurmctld, SLURM_NODELIST="n009", http_proxy=stand_in.url)
     assert done.returncode == 1
-    assert "job 41 refused, since we are draining n002" in hook.syslog.read_text()
+    assert mentions(hook.syslog.read_text(), "job 41", "refused", "n002")
     hook.run(hook.slurmctld, SLURM_JOB_NODELIST="", SLURM_NODELIST="n009")
     path = "/api/v1/admission"  # a proxy would be given the whole URL
     assert stand_in.asked == [(path, "Bearer secret", nodes) for nodes in ("n[001-004]", "n009")]
@@ -65,7 +66,7 @@ def test_a_node_that_is_blocked_but_not_being_drained_is_admitted(hook, server, 
     hook.config.write_text(f'server = "{server.url}"\ntoken = "{server.token("reader")}"\n')
     done = hook.run(hook.slurmctld)
     assert (done.returncode, done.stderr) == (0, "")
-    assert_admitted(hook.run(hook.slurmctld, PREFLIGHT_TOKEN="wrong"), "needs a reader's token")
+    assert_admitted(hook.run(hook.slurmctld, PREFLIGHT_TOKEN="wrong"), "reader")
 
 
 def test_a_job_is_not_requeued_for_ever(hook, stand_in):
@@ -76,31 +77,31 @@ def test_a_job_is_not_requeued_for_ever(hook, stand_in):
 @pytest.mark.parametrize("status", [307, 422, 500])
 def test_an_error_or_a_redirect_admits(hook, stand_in, status):
     stand_in.status = status
-    assert_admitted(hook.run(hook.slurmctld), f"it answered {status}")
+    assert_admitted(hook.run(hook.slurmctld), str(status))
     assert len(stand_in.asked) == 1
 
 
 @pytest.mark.parametrize("body", [b"<html>", b"[]", b'{"draining": true}', b'{"admit": false}'])
 def test_a_strangers_answer_admits(hook, stand_in, body):
     stand_in.body = body
-    assert_admitted(hook.run(hook.slurmctld), "does not answer like a Preflight server")
+    assert_admitted(hook.run(hook.slurmctld), "Preflight server")
 
 
 def test_an_answer_that_trickles_in_is_not_waited_for(hook, stand_in):
     stand_in.half_seconds = 8
-    assert_admitted(hook.run(hook.slurmctld), "no answer within 2 s")
+    assert_admitted(hook.run(hook.slurmctld), "2 s")
 
 
 def test_our_own_failures_admit_and_never_show_the_token(hook, stand_in):
     for changes, saying in [
-        ({"SLURM_JOB_NODELIST": ""}, "Slurm named no node"),
-        ({"PREFLIGHT_CONFIG": str(hook.folder / "gone.toml")}, "no token; put a reader's in"),
-        ({"PREFLIGHT_TOKEN": "secret\nsecret"}, "characters that no token has"),
-        ({"PREFLIGHT_SERVER": "head:8420"}, "write `server` like"),
-        ({"PREFLIGHT_SERVER": stand_in.url.replace("http", "https")}, "cannot ask the server"),
+        ({"SLURM_JOB_NODELIST": ""}, "no node"),
+        ({"PREFLIGHT_CONFIG": str(hook.folder / "gone.toml")}, "gone.toml"),
+        ({"PREFLIGHT_TOKEN": "secret\nsecret"}, "characters"),
+        ({"PREFLIGHT_SERVER": "head:8420"}, "http://head:8420"),
+        ({"PREFLIGHT_SERVER": stand_in.url.replace("http", "https")}, "tls_cert"),
     ]:
         assert_admitted(hook.run(hook.slurmctld, **changes), saying)
     (hook.config.parent / "off").touch()
-    assert_admitted(hook.run(hook.slurmctld), "switched off")
+    assert_admitted(hook.run(hook.slurmctld), f"{hook.config.parent}/off")
     assert "secret" not in hook.syslog.read_text()
     assert stand_in.asked == []

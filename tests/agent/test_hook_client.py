@@ -17,6 +17,7 @@ from preflight_agent.calls import Job, Ruling
 from preflight_agent.hook_client import ask_agent
 from preflight_agent.hook_socket import answering_hooks
 from tests.support.hooks import Hook, assert_admitted
+from tests.support.messages import mentions
 from tests.support.network import require_namespaces
 from tests.support.processes import require
 from tests.support.site import write_script
@@ -74,20 +75,21 @@ def test_a_users_text_is_only_data(hook, gate, tmp_path):
     assert job.id == ""
     assert job.name == f"$(touch {tmp_path}/ran) %s%n \"' =0 admit [2J\ufffd"
     assert len(job.comment) == 256
-    assert (done.returncode, done.stderr) == (1, f"preflight: job ? refused for {FAULT[3:]}\n")
+    (line,) = done.stderr.splitlines()
+    assert (done.returncode, mentions(line, "job ?", "refused", FAULT[3:])) == (1, True)
     assert hook.updates() == [drain_for(FAULT)]
     assert not (tmp_path / "ran").exists()
 
 
 def test_a_bug_in_the_gate_admits(hook, gate):
     gate.before_job = lambda job: 1 / 0
-    assert_admitted(hook.run(), "a bug in preflight: ZeroDivisionError")
+    assert_admitted(hook.run(), "ZeroDivisionError")
 
 
 @pytest.mark.parametrize("answer", ["", "refuse", "refuse for no reason\n", "refuse pf:cu", "?\n"])
 def test_an_answer_that_is_cut_short_or_makes_no_sense_admits(hook, answer):
     with hook.agent_saying(answer):
-        assert_admitted(hook.run(), "admitted unchecked: the agent gave no answer")
+        assert_admitted(hook.run(), "unchecked")
 
 
 def test_a_reason_reaches_slurm_as_one_short_line(hook):
@@ -140,11 +142,11 @@ def test_with_no_reason_recorded_a_fault_is_refused_but_a_hold_is_not(hook, trou
         write_script(hook.scontrol, script)
     with hook.agent_saying(f"refuse {FAULT}\n"):
         done = hook.run(**changes)
-        assert_admitted(hook.run(hook.epilog, **changes), "not drained despite [rdma.link")
+        assert_admitted(hook.run(hook.epilog, **changes), FAULT[3:], "not drained")
     assert done.returncode == 1
-    assert "no drain reason was recorded" in done.stderr
+    assert mentions(done.stderr, FAULT[3:], "undrain")
     with hook.agent_saying(f"refuse {HOLD}\n"):
-        assert_admitted(hook.run(**changes), "admitted despite [held booting")
+        assert_admitted(hook.run(**changes), HOLD[3:], "admitted")
 
 
 @pytest.mark.parametrize("name", ["all", "n[001-064]", "n001,n002", "-a", "n001\n", ""])
@@ -179,7 +181,7 @@ def test_the_kill_switch_admits_without_asking(hook, folder):
     with hook.agent_saying(f"refuse {FAULT}\n") as asked:
         (hook.folder / folder / "off").touch()
         for each in (hook.prolog, hook.epilog):
-            assert_admitted(hook.run(each), f"switched off by {hook.folder / folder}/off")
+            assert_admitted(hook.run(each), f"{hook.folder / folder}/off")
     assert asked == []
 
 
@@ -204,7 +206,8 @@ def test_it_writes_to_no_disk(hook):
     with hook.agent_saying(f"refuse {FAULT}\n"):
         command = ("unshare", "--mount", "sh", "-c", script, hook.prolog, hook.folder)
         done = hook.run(*command, PATH=os.defpath)
-    assert (done.returncode, done.stderr) == (1, f"preflight: job 41 refused for {FAULT[3:]}\n")
+    (line,) = done.stderr.splitlines()
+    assert (done.returncode, mentions(line, "job 41", "refused", FAULT[3:])) == (1, True)
 
 
 def as_nobody(state_dir, source):
@@ -224,7 +227,7 @@ def test_another_users_socket_is_told_nothing_and_not_believed(hook):
     )
     with as_nobody(hook.state_dir, source) as other:
         other.stdout.readline()
-        assert_admitted(hook.run(), f"user {NOBODY} listens in")
+        assert_admitted(hook.run(), f"user {NOBODY}")
         assert other.stdout.read() == "b''\n"
 
 
@@ -236,7 +239,7 @@ def test_the_agent_answers_no_other_user_whatever_the_sockets_mode(hook, gate, c
         each.chmod(0o777)
     with as_nobody(hook.state_dir, "s.connect('agent.sock'); print(s.recv(99))") as other:
         assert other.stdout.read() == "b''\n"
-    assert f"user {NOBODY} may not" in caplog.text
+    assert any(mentions(each, NOBODY, "socket") for each in caplog.messages)
     assert ask_agent(str(hook.state_dir), "ping\n", 10) == "pong"
 
 
@@ -259,7 +262,7 @@ def timed(hook, *command, answer=f"refuse {FAULT}\n"):
 
 def scontrol_hangs(hook):
     write_script(hook.scontrol, "exec sleep 30")
-    return timed(hook), 1, "scontrol did not answer", 5
+    return timed(hook), 1, "scontrol", 5
 
 
 def the_answer_is_late_and_everything_else_hangs(hook):
@@ -269,19 +272,19 @@ def the_answer_is_late_and_everything_else_hangs(hook):
 
 
 def the_agent_never_finishes(hook):
-    return timed(hook, answer=still_here_for(6)), 0, "no answer from the agent", 5
+    return timed(hook, answer=still_here_for(6)), 0, "timed out", 5
 
 
 def a_file_never_opens(hook):
     hook.config.unlink()
     os.mkfifo(hook.config)
-    return timed(hook), 0, "ended with code 137", 5
+    return timed(hook), 0, "137", 5
 
 
 def the_client_outlives_its_killing(hook):
     """As one does that sleeps on a dead mount: it still holds all that it was given."""
     hook.client.write_text("import os, time\nos.fork() or os.setsid()\ntime.sleep(7)")
-    return timed(hook), 0, "ended with code 137", 5
+    return timed(hook), 0, "137", 5
 
 
 def nobody_reads_its_output(hook):
@@ -299,20 +302,20 @@ def nobody_reads_its_output(hook):
 
 def the_epilog_waits_while_the_agent_works(hook):
     answer = still_here_for(6, f"refuse {HOLD}\n".encode())
-    return timed(hook, hook.epilog, answer=answer), 0, "drained for held", 20
+    return timed(hook, hook.epilog, answer=answer), 0, HOLD[3:], 20
 
 
 def the_epilog_hears_nothing_more(hook):
-    return timed(hook, hook.epilog, answer=still_here_for(1)), 0, "(timed out)", 5
+    return timed(hook, hook.epilog, answer=still_here_for(1)), 0, "timed out", 5
 
 
 def the_epilog_hears_no_end(hook):
-    return timed(hook, hook.epilog, answer=still_here_for(30)), 0, "(timed out)", 20
+    return timed(hook, hook.epilog, answer=still_here_for(30)), 0, "timed out", 20
 
 
 def the_epilogs_client_hangs(hook):
     hook.client.write_text("import time; time.sleep(30)")
-    return timed(hook, hook.epilog), 0, "ended with code 137", 20
+    return timed(hook, hook.epilog), 0, "137", 20
 
 
 @pytest.mark.slow

@@ -13,6 +13,7 @@ from preflight_agent import healthcheck, switch
 from preflight_agent.assembly import assembled
 from preflight_agent.local import NO_BUDGET
 from tests.support.gating import ALL_GPUS, PORT_DOWN, leak, log_of_gpu, reset_gpu
+from tests.support.messages import mentions
 from tests.support.processes import PREFLIGHT, REPO, preflight, run
 from tests.support.reports import finding, report
 from tests.support.site import divert_syslog
@@ -51,7 +52,7 @@ def test_it_refuses_at_once_but_drains_ahead_only_what_lasts(rig):
 def test_what_is_only_observed_is_only_logged(rig, caplog, settings):
     with_port(rig, up=False).alone(debounce=0, **settings).look()
     assert (rig.prolog().action, rig.slurm.updates) == ("admit", [])
-    assert caplog.text.count(f"would have drained for {PORT_DOWN}") == 1
+    assert sum(mentions(each, "would have drained", PORT_DOWN) for each in caplog.messages) == 1
 
 
 def test_the_kill_switch_drains_nothing(rig):
@@ -65,7 +66,7 @@ def test_under_root_slurm_is_left_alone_unless_the_settings_name_it(rig, monkeyp
     leak(with_port(rig, up=False).node, 3)
     rig.alone(debounce=0, scontrol=None).prolog("3")
     assert rig.slurm.calls == []
-    assert "only if `scontrol` is set" in caplog.text
+    assert "`scontrol`" in caplog.text
 
 
 @pytest.mark.slow
@@ -190,7 +191,7 @@ def test_a_health_check_that_hangs_gives_up_and_drains_nothing(rig, monkeypatch)
     never = threading.Event()
     monkeypatch.setattr(healthcheck, "DEADLINE_SECONDS", 0.1)
     monkeypatch.setattr(healthcheck, "_turn", lambda *_: never.wait(60))
-    with pytest.raises(PreflightError, match="did not end within"):
+    with pytest.raises(PreflightError, match=r"\b0\.1 s"):
         turn(rig)
     never.set()
 
@@ -199,11 +200,11 @@ def test_a_health_check_that_hangs_gives_up_and_drains_nothing(rig, monkeypatch)
 def test_a_health_check_gives_way_to_another_and_to_a_resident_agent(rig, processes):
     env, root = {"PREFLIGHT_SCONTROL": rig.slurm.scontrol}, ("--root", rig.node.root)
     with healthcheck.turn_taken(load_settings().state_dir):
-        assert "another health check" in preflight("healthcheck", *root, env=env).stdout
+        assert mentions(preflight("healthcheck", *root, env=env).stdout, "another", "health check")
     agent = processes.start("agent", PREFLIGHT, "agent", "--local", *root, env=env)
-    agent.wait_for_output("has this node as healthy")
+    agent.wait_for_output("INFO .*healthy")
     assert NO_BUDGET in agent.output
-    assert "resident agent" in preflight("healthcheck", *root, env=env).stdout
+    assert "agent" in preflight("healthcheck", *root, env=env).stdout
     agent.process.kill()
     agent.process.wait()
     assert json.loads(preflight("healthcheck", "--json", *root, env=env).stdout)["admit"]

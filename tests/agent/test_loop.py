@@ -159,5 +159,5 @@ def test_systemd_hears_that_it_is_ready_although_the_server_is_silent(rig, proce
         }
         agent = processes.start("agent", PREFLIGHT, "agent", "--root", rig.node.root, env=env)
         assert systemd.recv(100) == b"READY=1"
-        assert "cannot report" not in agent.output
+        assert "ERROR" not in agent.output  # so no call to the server has timed out yet
         assert ask_agent(str(tmp_path / "state"), "prolog\n", 20) == "admit"

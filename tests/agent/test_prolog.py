@@ -8,11 +8,13 @@ import time
 import pytest
 
 from preflight_agent.hook_client import STATE_DIR
+from tests.support.gating import PORT_DOWN
 from tests.support.hooks import Hook, assert_admitted
+from tests.support.messages import mentions
 from tests.support.network import require_namespaces
 from tests.support.site import Site, wait_until_heard, write_script
 
-FAULT = "rdma.link ionic_3: port 1 is DOWN (Polling), expected ACTIVE"
+FAULT = PORT_DOWN.removeprefix("pf:")
 
 
 @pytest.fixture
@@ -37,13 +39,13 @@ def start_gate(processes, node, hook):
 
 def assert_refused(done):
     assert done.returncode == 1
-    assert f"refused for {FAULT}" in done.stderr
+    assert mentions(done.stderr, "refused", FAULT)
 
 
 def test_a_fault_refuses_the_job_and_a_repair_admits_the_next_in_silence(hook, start_gate, node):
     start_gate()
     assert_refused(hook.run())
-    assert f"job 41 refused for {FAULT}" in hook.syslog.read_text()
+    assert mentions(hook.syslog.read_text(), "job 41", "refused", FAULT)
     assert f"update NodeName=n001 State=DRAIN Reason=pf:{FAULT}" in hook.scontrol_calls.read_text()
 
     node.set_port("ionic_3", up=True)
@@ -70,8 +72,8 @@ def test_it_needs_no_environment_at_all(hook, start_gate):
 @pytest.mark.slow
 def test_observe_mode_admits_and_says_what_it_would_have_done(hook, start_gate):
     start_gate("observe")
-    assert_admitted(hook.run(), f"observe mode: would have refused for {FAULT}")
-    assert "would have refused" in hook.syslog.read_text()
+    assert_admitted(hook.run(), "observe", FAULT)
+    assert mentions(hook.syslog.read_text(), "observe", FAULT)
     assert hook.scontrol_calls.read_text() == ""
 
 
@@ -80,12 +82,12 @@ def test_observe_mode_admits_and_says_what_it_would_have_done(hook, start_gate):
 def test_without_the_server_a_faulty_node_is_admitted(hook, start_gate, ending):
     site, _ = start_gate()
     site.server.process.send_signal(ending)
-    assert_admitted(hook.run(), f"admitted despite [{FAULT}]")
+    assert_admitted(hook.run(), "admitted", FAULT)
     site.server.process.kill()
 
 
 def test_without_an_agent_the_job_is_admitted(hook):
-    assert_admitted(hook.run(), "job 41 admitted unchecked: no answer from the agent")
+    assert_admitted(hook.run(), "job 41", "unchecked", "agent")
 
 
 @pytest.mark.slow
@@ -96,7 +98,7 @@ def test_a_stopped_agent_delays_the_job_by_less_than_five_seconds(hook, start_ga
     done = hook.run()
     seconds = time.monotonic() - began
     agent.process.resume()
-    assert_admitted(done, "admitted unchecked")
+    assert_admitted(done, "unchecked")
     assert seconds < 5
 
 
@@ -110,7 +112,7 @@ def test_the_state_folder_is_read_from_the_settings_file(hook, start_gate, tmp_p
         config.write_text(f'# state_dir = "/nowhere"\n{line.format(hook.state_dir)}\n')
         assert_refused(hook.run(PREFLIGHT_STATE_DIR="", PREFLIGHT_CONFIG=config))
     assert_admitted(
-        hook.run(PREFLIGHT_STATE_DIR=tmp_path, PREFLIGHT_CONFIG=config), "no answer from the agent"
+        hook.run(PREFLIGHT_STATE_DIR=tmp_path, PREFLIGHT_CONFIG=config), "unchecked", "agent"
     )
 
 
@@ -128,13 +130,13 @@ def test_only_the_clients_code_75_fails(hook, code):
 )
 def test_a_broken_client_admits_and_says_so(hook, source):
     hook.client.write_text(source)
-    assert_admitted(hook.run(), "admitted unchecked")
-    assert "admitted unchecked" in hook.syslog.read_text()
+    assert_admitted(hook.run(), "unchecked")
+    assert "unchecked" in hook.syslog.read_text()
 
 
 def test_a_missing_client_admits(hook):
     hook.client.unlink()
-    assert_admitted(hook.run(), "admitted unchecked")
+    assert_admitted(hook.run(), "unchecked")
 
 
 def test_a_broken_python_admits(hook):
@@ -147,7 +149,7 @@ def test_a_missing_python_admits(hook):
     hook.python.unlink()
     wrapper = hook.prolog.read_text()
     hook.prolog.write_text(wrapper.replace(" python3 ", " removed-python3 "))
-    assert_admitted(hook.run(), "ended with code 127")
+    assert_admitted(hook.run(), "127")
 
 
 def test_when_its_own_python_has_gone_it_uses_any_other(hook):

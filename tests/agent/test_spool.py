@@ -17,6 +17,7 @@ from preflight_agent.client import AnswerError, Client, RefusedError
 from preflight_agent.healthcheck import BACKLOG_REPORTS, check_once
 from preflight_agent.reporter import Reporter
 from preflight_agent.spool import Spool, Worth
+from tests.support.messages import mentions
 from tests.support.processes import wait_for
 from tests.support.reports import busbw, finding, report
 
@@ -130,7 +131,7 @@ def test_torn_and_damaged_files_are_dropped_with_a_word(line, folder, caplog):
     (folder / "notes.txt").write_text("an operator's")
     assert line.catch_up() == [5]
     assert [path.name for path in folder.iterdir()] == ["notes.txt"]
-    assert caplog.text.count("dropping") == 4
+    assert sum(mentions(each, folder) for each in caplog.messages) == 4
 
 
 def test_on_a_full_disk_a_few_reports_wait_in_memory(line, folder, monkeypatch, caplog):

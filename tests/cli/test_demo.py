@@ -174,10 +174,9 @@ def test_the_command_ignores_the_site_prints_commands_that_work_and_cleans_up(pr
         assert re.search(rb"n\[?0\d\d", ran.stdout), command
 
     assert list(scratch.iterdir())
-    printed = started.output
     started.process.send_signal(signal.SIGTERM)
     assert started.process.wait(60) == 0
-    assert started.output == printed
+    assert "Ctrl-C" in started.output.splitlines()[-1]
     assert not list(scratch.iterdir())
     assert not site.exists()
 

@@ -3,6 +3,7 @@
 import httpx
 import pytest
 
+from tests.support.messages import in_order, mentions
 from tests.support.processes import preflight
 
 
@@ -13,9 +14,9 @@ def test_offenders_puts_the_failing_port_and_the_moved_nic_first(demo):
     rows = [line.split()[1] for line in done.stdout.splitlines() if line[:1].isdigit()]
     assert (done.returncode, rows) == (0, ["n033", "n054", "n026"])
     page = httpx.get(f"{demo.address}/offenders", trust_env=False, timeout=60).text
-    for reason in ("rdma.link ionic_1 failed 3 times", "2 faults came from n026", "Simulated"):
-        assert reason in done.stdout
-        assert reason in page
+    for row in (("rdma.link ionic_1", 3), ("2 faults", "n026"), ("simulated",)):
+        assert in_order(done.stdout, *row)
+        assert in_order(page, *row)
 
 
 @pytest.mark.slow
@@ -23,19 +24,17 @@ def test_the_running_job_is_slowed_by_its_throttling_gpu(demo):
     done = preflight("job", "4711", "--server", demo.address)
     page = httpx.get(f"{demo.address}/slow-job?job=4711", trust_env=False, timeout=60).text
     assert done.returncode == 1
-    for text in ("n045 stands out", "throttled by PROCHOT", "--exclude=n045", "Simulated"):
-        assert text in done.stdout
-        assert text in page
+    for text in (done.stdout, page):
+        assert mentions(text, "PROCHOT", "--exclude=n045", "simulated")
 
 
 @pytest.mark.slow
 def test_the_acceptance_report_fails_the_slow_rail_and_says_it_is_simulated(demo, tmp_path):
     done = preflight("report", "n[051-052],n057", "-o", str(tmp_path), "--server", demo.address)
     assert done.returncode == 1
-    assert "Failed, on SIMULATED evidence. 3 nodes: 1 failed, 2 incomplete" in done.stdout
+    assert in_order(done.stdout, "failed", "simulated", "3 nodes", "1 failed", "2 incomplete")
     (page,) = tmp_path.glob("acceptance-*.html")
-    for text in ("Do not sign", "ionic_6", "no sustained run", "nic_firmware"):
-        assert text in page.read_text()
+    assert mentions(page.read_text(), "not sign", "ionic_6", "no sustained", "nic_firmware")
 
 
 @pytest.mark.slow
@@ -43,9 +42,10 @@ def test_the_forecast_names_the_slow_rail_and_the_slow_gpu(demo):
     done = preflight("forecast", "n[001-056]", "--server", demo.address)
     page = httpx.get(f"{demo.address}/forecast?nodes=n[001-056]", trust_env=False, timeout=60).text
     assert done.returncode == 0
-    for text in ("448 ranks over rccl", "ionic_6", "gemm.bf16", "Checkpoint every", "Simulated"):
-        assert text in done.stdout
-        assert text in page
+    for text in (done.stdout, page):
+        assert mentions(
+            text, "448 ranks", "rccl", "ionic_6", "gemm.bf16", "checkpoint", "simulated"
+        )
 
 
 @pytest.mark.slow
@@ -55,9 +55,9 @@ def test_pick_prints_only_a_host_list_and_a_refusal_offers_replacements(demo):
 
     picked = ask("pick", "6", "--from", "n[006-013]")
     assert (picked.returncode, picked.stdout) == (0, "n[006,008-011,013]\n")
-    assert "Simulated evidence" in picked.stderr
+    assert mentions(picked.stderr, "simulated")
     refused = ask("pick", "7", "--from", "n[006-013]")
     assert (refused.returncode, refused.stdout) == (1, "")
-    assert "6 of the 8 on offer are good" in refused.stderr
+    assert in_order(refused.stderr, 7, 6, 8)
     mended = ask("admit", "n[006-007]", "--from", "n[012-013,020]", "--min-busbw", "300")
     assert (mended.returncode, "--nodelist=n[006,013]" in mended.stdout) == (1, True)

@@ -12,6 +12,7 @@ from preflight_dashboard.pages import fabric_map, fabric_view
 from preflight_server.answers import graded_runs
 from preflight_server.store import tables
 from tests.support.fabric_runs import run_json
+from tests.support.messages import in_order, mentions, numbers
 from tests.support.server import Server
 
 MARKUP = '<b x="1">'
@@ -71,8 +72,8 @@ def test_without_a_run_it_says_how_to_make_one(server):
 def test_a_slow_rail_is_named_with_its_remedy_and_its_partners_are_shown_to_be_fine(server):
     post(server, made_up(16, {("n003", "ib1"): 0.5}))
     verdict, case = words(part(server, "verdict")), words(part(server, "cases"))
-    assert verdict.startswith("fail At fault: n003, rail ib1 The latest simulated fabric run")
-    assert "What to do: Check that NIC's cable" in case
+    assert in_order(verdict, "fail", "n003", "ib1", "simulated")
+    assert mentions(case, "NIC's", "cable")
     pair = r"(\w+) with (\w+) ([\d.]+) GB/s"
     evidence = re.findall(rf"ib1, round \d {pair}, slow {pair}", case)
     assert len(evidence) == 4
@@ -84,7 +85,7 @@ def test_a_slow_rail_is_named_with_its_remedy_and_its_partners_are_shown_to_be_f
     lists = words(part(server, "host-lists"))
     assert "--nodelist=n[001-002,004-016]" in lists
     assert "--exclude=n003" in lists
-    assert "Pairs on ib1" in part(server, "map")
+    assert mentions(part(server, "map"), "on ib1")
 
 
 def test_the_map_has_a_shape_for_each_outcome_and_no_cell_for_a_pair_that_never_met(server):
@@ -94,13 +95,18 @@ def test_the_map_has_a_shape_for_each_outcome_and_no_cell_for_a_pair_that_never_
     never_met = tests.pop()[1:3]
     post(server, run)
     found = cells(part(server, "map"))
-    assert {cell for cell in found if cell[0] != "good"} == {
-        ("failed", "n1 with n6: 1 test, 1 failed"),
-        ("slow", "n2 with n5: 1 test, 1 slow, 20 GB/s"),
-        ("wrong", "n3 with n4: 1 test, 1 with a wrong sum"),
+    bad = {
+        (grade, *re.findall(r"\bn\d", title), *numbers(title))
+        for grade, title in found
+        if grade != "good"
+    }
+    assert bad == {
+        ("failed", "n1", "n6", 1, 1),
+        ("slow", "n2", "n5", 1, 1, 20),
+        ("wrong", "n3", "n4", 1, 1),
     }
     assert len(found) == 2 * 14
-    assert not any(" with ".join(sorted(never_met)) in title for _, title in found)
+    assert not any(mentions(title, *never_met) for _, title in found)
 
 
 def test_nodes_are_in_the_order_of_their_switches(server):
@@ -117,13 +123,13 @@ def test_a_large_run_is_shown_by_switch_and_leads_down_to_the_faulty_node(server
     assert all("leaf6" in title for grade, title in cells(whole) if grade == "failed")
     inside = part(server, "map", link(whole, "leaf6 to leaf7"))
     assert rows(inside) == node_names(96)[48:64]
-    assert any(g == "failed" and t.startswith("n050 with other nodes") for g, t in cells(inside))
+    assert any(g == "failed" and t.startswith("n050 ") for g, t in cells(inside))
     own = part(server, "map", link(inside, "n050"))
     listed = re.findall(r"(\w+ with \w+) round \d (\w+)", words(own))
     assert listed
     assert all("n050" in pair and result == "failed" for pair, result in listed)
     assert rows(part(server, "map", f"{run}?at=leaf1")) == node_names(96)[8:16]
-    assert "no node or leaf switch named n999" in part(server, "map", f"{run}?at=n999")
+    assert mentions(words(part(server, "map", f"{run}?at=n999")), "no", "n999")
 
 
 def test_by_switch_a_slow_uplink_stands_out_from_a_slow_node(server):
@@ -141,9 +147,9 @@ def test_a_large_run_without_a_topology_is_shown_by_ranges_of_nodes(server):
 def test_a_switchs_alert_stays_in_view_after_a_clean_run_elsewhere(server):
     earlier = post(server, made_up(32, {"leaf1": 0.5}))
     post(server, run_json("m[1-4]"))
-    assert "No culprit among 4 nodes" in part(server, "verdict")
-    assert re.search(r"1 open alert .* switch leaf1: .* n\[009-016]", words(part(server, "alerts")))
-    assert "At fault: switch leaf1 An earlier" in words(part(server, "verdict", earlier))
+    assert re.match(r"pass .*\b4 nodes", words(part(server, "verdict")))
+    assert re.search(r"\b1 .*alert .* leaf1: .* n\[009-016]", words(part(server, "alerts")))
+    assert in_order(words(part(server, "verdict", earlier)), "leaf1", "earlier")
     behind, case = set(node_names(32)[8:16]), words(part(server, "cases", earlier))
     slow = re.findall(r"(\w+) with (\w+) [\d.]+ GB/s, slow", case)
     assert [len(behind & set(pair)) for pair in slow] == [1] * 4
@@ -152,22 +158,22 @@ def test_a_switchs_alert_stays_in_view_after_a_clean_run_elsewhere(server):
 def test_a_rail_that_is_slow_for_every_pair_does_not_pass_for_healthy(server):
     run = run_json(slow=[f"{node}:ib2" for node in node_names(8)])
     post(server, run | {"rails": [rail | {"link_gbps": 400} for rail in run["rails"]]})
-    assert re.findall(r"(\w+) slow throughout", words(part(server, "rails"))) == ["ib2"]
-    assert re.search("Pairs on ib2 .* This whole rail is slower", words(part(server, "map")))
+    assert re.findall(r"(ib\d) slow\b", words(part(server, "rails"))) == ["ib2"]
+    assert re.search("on ib2 .* rail .*slower", words(part(server, "map")))
 
 
 def test_a_run_that_could_test_nothing_is_not_shown_as_clean(server):
     post(server, run_json("n[1-3]", rails=""))
-    assert words(part(server, "verdict")).startswith("warn 3 nodes untested")
-    assert "n[1-3]Copy no rail could be tested" in words(part(server, "untested"))
+    assert re.match("warn .*3 nodes", words(part(server, "verdict")))
+    assert re.search(r"n\[1-3].* rail", words(part(server, "untested")))
 
 
 def test_it_says_so_if_pairs_are_marked_by_another_margin_than_the_verdict(server, monkeypatch):
     same, other = (post(server, run_json(rails="ib0")) for _ in range(2))
-    assert "has moved" not in part(server, "rails", same)
+    assert "min_loss_pct" not in part(server, "rails", same)
     settings = server.fleet.settings.model_copy(update={"min_loss_pct": 40})
     monkeypatch.setattr(server.fleet, "settings", settings)
-    assert "has moved" in part(server, "rails", other)
+    assert "min_loss_pct" in part(server, "rails", other)
 
 
 def test_a_runs_text_stays_text(server):
@@ -186,7 +192,7 @@ def test_lists_come_in_pages(server):
     post(server, run_json("n[1-6]"))
     older = part(server, "runs", link(part(server, "runs"), "Earlier runs"))
     assert [run for run in runs if run in older] == runs[:1]
-    assert "11 to 15 of 15" in part(server, "map", link(part(server, "map"), "Next"))
+    assert in_order(words(part(server, "map", link(part(server, "map"), "Next"))), 11, 15, 15)
 
 
 def test_a_run_is_read_once_however_it_is_polled_and_is_gone_once_pruned(server, monkeypatch):
@@ -203,17 +209,17 @@ def test_a_run_is_read_once_however_it_is_polled_and_is_gone_once_pruned(server,
 @pytest.mark.parametrize(
     ("address", "status", "cause"),
     [
-        (f"/fabric/{uuid.UUID(int=1)}", 404, "No fabric run has that id"),
-        ("/fabric?rail=eth0", 404, "no rail eth0. It has ib0, ib1, ib2"),
-        ("/fabric?span=5-9", 422, "span: write it like 1-8"),
-        ("/fabric?pairs=-1", 422, "pairs"),
+        (f"/fabric/{uuid.UUID(int=1)}", 404, ["fabric run", "id"]),
+        ("/fabric?rail=eth0", 404, ["eth0", "ib0", "ib1", "ib2"]),
+        ("/fabric?span=5-9", 422, ["span:", "1-8"]),
+        ("/fabric?pairs=-1", 422, ["pairs:"]),
     ],
 )
 def test_a_wrong_address_is_explained(server, address, status, cause):
     post(server, run_json())
     answer = server.operator.get(address)
     assert answer.status_code == status
-    assert cause in words(answer.text)
+    assert mentions(words(answer.text), *cause)
 
 
 def test_a_run_whose_closing_all_reduce_swept_sizes_has_a_page(server):

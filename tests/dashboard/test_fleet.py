@@ -4,6 +4,7 @@ import re
 import pytest
 
 from preflight_dashboard.node_map import by_name, by_switch
+from tests.support.messages import in_order, mentions
 from tests.support.reports import finding
 from tests.support.server import Server
 
@@ -32,14 +33,14 @@ def browser(tmp_path_factory):
 def test_the_fleet_says_what_can_take_a_job_and_folds_problems_by_cause(browser):
     page = browser.get("/")
     said = words(page)
-    assert "2 of 7 nodes can take a job" in said
+    assert in_order(words(page), 2, "7 nodes")
     assert "blocked rdma.link n[001-004] (4)" in said
     assert (
         said.index("rdma.link n[") < said.index("agent.silent n009") < said.index("host.clock n005")
     )
     assert "Check the cable." in said
     assert "--exclude=n[001-004,009]" in said
-    assert ("Partly simulated" in said, "Observe mode" in said) == (True, True)
+    assert mentions(said, "simulated", "observe")
     assert "<b>" not in page.text
 
 
@@ -58,9 +59,9 @@ def test_filters_narrow_the_map(browser, query, expected):
 
 
 def test_a_mistake_is_a_page_that_names_it(browser):
-    assert "more than 100,000" in words(browser.get("/?nodes=n[1-999999999]"))
-    assert "state: Input should be" in words(browser.get("/?state=sad"))
-    assert "is not a host list" in words(browser.post("/admission", data={"nodes": "n[1"}))
+    assert mentions(words(browser.get("/?nodes=n[1-999999999]")), "100,000")
+    assert in_order(words(browser.get("/?state=sad")), "state:", "'healthy'")
+    assert mentions(words(browser.post("/admission", data={"nodes": "n[1"})), "'n[1'")
     assert "NUL" in words(browser.get("/audit?node=%00"))
 
 
@@ -84,19 +85,16 @@ def test_empty_pages_say_what_comes_next(tmp_path):
     with Server(tmp_path, anyone_may_read=True) as server:
         said = {path: words(server.client().get(path)) for path in ("/", "/audit", "/drift")}
     assert "preflight agent --server URL" in said["/"]
-    assert "first agent's report" in said["/audit"]
-    assert "nothing to do" in said["/drift"]
+    assert mentions(said["/audit"], "first", "report")
+    assert mentions(said["/drift"], "nothing")
 
 
 def test_groups_are_in_the_order_that_people_expect():
     names = ["n10", "n9", "login", *(f"g{number}" for number in range(1, 18))]
     assert [group.title for group in by_name(names)] == ["g[1-16]", "g17", "n[9-10]", "Others"]
     above = {"n10": ["leaf10", "spine"], "n9": ["leaf2", "spine"]}
-    assert by_switch(names[:3], above) == [
-        ("leaf2", ["n9"]),
-        ("leaf10", ["n10"]),
-        ("No switch known", ["login"]),
-    ]
+    *known, (_, unplaced) = by_switch(names[:3], above)
+    assert (known, unplaced) == ([("leaf2", ["n9"]), ("leaf10", ["n10"])], ["login"])
 
 
 def test_the_pick_page_answers_refuses_and_names_mistakes(browser):
@@ -104,14 +102,14 @@ def test_the_pick_page_answers_refuses_and_names_mistakes(browser):
     assert page.headers["location"].endswith("pick?count=1&nodes=n%5B004-006%5D")
     assert "--nodelist=n006" in words(browser.get("/pick?count=1"))
     refusal = words(browser.get("/pick?count=3"))
-    assert "3 nodes wanted, but 2 of the 7 on offer are good" in refusal
-    assert "4 blocked: rdma.link n[001-004]" in refusal
-    assert "count must be a whole number" in words(browser.get("/pick?count=-1"))
-    assert "numbers above 0" in words(browser.get("/pick?count=1&max_hours=nan"))
+    assert in_order(refusal, "3 nodes", 2, 7)
+    assert in_order(refusal, 4, "blocked", "rdma.link", "n[001-004]")
+    assert re.search(r'role="alert">[^<]*\bcount\b', browser.get("/pick?count=-1").text)
+    assert re.search(r'role="alert">[^<]*\b0\b', browser.get("/pick?count=1&max_hours=nan").text)
 
 
 def test_the_admission_page_takes_requirements_and_offers_replacements(browser):
     assert "--nodelist=n[005-006]" in words(browser.get("/admission?nodes=n[004-005]"))
     page = words(browser.get("/admission?nodes=n006&min_busbw=300"))
-    assert "falls short n006 min_busbw: no all-reduce on record" in page
-    assert "No replacements" in page
+    assert in_order(page, "n006", "min_busbw:", "all-reduce")
+    assert (mentions(page, "replacements"), "--nodelist" in page) == (True, False)

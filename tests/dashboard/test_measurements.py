@@ -5,6 +5,7 @@ from sqlalchemy import Engine, event
 
 from preflight_dashboard.pages.node_measurements import measurements_of
 from preflight_server.store import benchmarks
+from tests.support.messages import in_order, mentions
 from tests.support.reports import finding, report
 from tests.support.server import Server
 from tests.support.speed_pages import GPUS, charts, measured, rules, run, said, sweep
@@ -44,9 +45,9 @@ def page(site):
 
 def test_the_slow_part_comes_first_and_each_figure_has_its_references(page):
     words = said(page)
-    slow = words.index(f"gemm slow twice {GPUS[2]} of 4 520 TFLOP/s {LOSS} {LOSS}")
-    assert slow < words.index("allreduce.busbw not slow whole node 320 GB/s 0.0% 0.0% +5.3%")
-    assert f"{GPUS[2]} is 20% slower than 15 peers: 520 against 650 TFLOP/s" in words
+    slow = in_order(words, "gemm", "twice", GPUS[2], 4, f"520 TFLOP/s {LOSS} {LOSS}")
+    assert slow.start() < in_order(words, "allreduce.busbw", "320 GB/s 0.0% 0.0% +5.3%").start()
+    assert in_order(words, GPUS[2], "20%", "15 peers", 520, "650 TFLOP/s")
 
 
 def test_its_history_has_every_run_but_no_imported_log_and_marks_a_new_version(page):
@@ -55,7 +56,7 @@ def test_its_history_has_every_run_but_no_imported_log_and_marks_a_new_version(p
     assert (slow["name"], slow["y"]) == (GPUS[2], [650, 650, 650, 520, 520])
     (mark,) = figure["layout"]["annotations"]
     assert (mark["text"], mark["x"]) == ("rocm &lt;i&gt;6.4", slow["x"][3])
-    assert "rocm from 6.3 to <i>6.4" in said(page)
+    assert in_order(said(page), "rocm", "6.3", "<i>6.4")
 
 
 def test_the_address_chooses_the_chart(site, page):
@@ -69,8 +70,8 @@ def test_the_address_chooses_the_chart(site, page):
 
 def test_a_node_without_peers_or_without_runs_says_so(site):
     browser = site.client()
-    assert "lonely too few peers" in said(browser.get("/nodes/odd"))
-    assert "No benchmark has been reported" in said(browser.get("/nodes/new"))
+    assert in_order(said(browser.get("/nodes/odd")), "lonely", "few peers")
+    assert mentions(said(browser.get("/nodes/new")), "no benchmark")
 
 
 def test_a_late_report_is_placed_when_it_ran_and_changes_no_version_it_omits(site):

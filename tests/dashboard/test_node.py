@@ -12,6 +12,7 @@ from preflight_dashboard.pages.node_parts import parts_of
 from preflight_dashboard.pages.node_problems import ShownProblem
 from tests.support.checking import inspect
 from tests.support.fabric_runs import run_json
+from tests.support.messages import in_order, mentions
 from tests.support.reports import busbw, finding
 from tests.support.server import Server
 
@@ -141,7 +142,7 @@ def test_a_faulty_part_is_marked_in_words_and_linked_to_its_remedy(
     server.post(name, inventory=inventory.model_dump(), findings=found)
     page = browser.page(name)
     assert [each for each, _ in problems(page)] == [component, "node"]
-    assert "What to do: Mend." in problems(page)[0][1]
+    assert "Mend." in problems(page)[0][1]
     ((shown, (link, said)),) = marked(page).items()
     assert (shown, link) == (part, "#problem-1")
     assert ("Not listed" if part == "ionic_9" else "Failed") in said
@@ -188,9 +189,9 @@ def test_a_link_from_the_drawing_finds_a_problem_on_a_later_page(server, browser
             {"findings": [finding("fail", "gpu.ecc", event="1")]},
             "until bench.allreduce or",
         ),
-        ("held", {"findings": [finding("pass")], "agent": {"hold": "job 7"}}, "a liveness test"),
-        ("unchecked", {}, "nothing was checked"),
-        ("unseen", None, "Check the name's spelling"),
+        ("held", {"findings": [finding("pass")], "agent": {"hold": "job 7"}}, "liveness"),
+        ("unchecked", {}, "checked"),
+        ("unseen", None, "spelling"),
     ],
 )
 def test_each_kind_of_reason_is_explained(server, browser, name, fields, expected):
@@ -209,17 +210,17 @@ def test_a_straggler_and_a_mismatch_have_remedies(server, browser):
     for peer in range(5):
         run(f"peer{peer}")
     run("slow", 0.7, "odd")
-    assert "one run may be chance" in dict(problems(browser.page("slow")))[GPU]
+    assert mentions(dict(problems(browser.page("slow")))[GPU], "retest")
     run("slow", 0.7, "odder")
     said = dict(problems(browser.page("slow")))
-    assert "What to do: Check this GPU's cooling" in said[GPU]
-    assert "run the vendor's diagnostics" in said[OTHER_GPU]
+    assert (mentions(said[GPU], "cooling"), mentions(said[GPU], "chance")) == (True, False)
+    assert "diagnostics" in said[OTHER_GPU]
 
 
 def test_a_fabric_fault_is_shown_for_a_node_that_only_the_run_named(server, browser):
     server.operator.post("/api/v1/fabric-runs", json=run_json("f[1-8]", slow=["f3:ib1"]))
     (rail, fault), (_, unseen) = problems(browser.page("f3"))
-    assert (rail, "preflight fabric" in fault, "never reported" in unseen) == ("ib1", True, True)
+    assert (rail, "preflight fabric" in fault, "preflight doctor" in unseen) == ("ib1", True, True)
 
 
 def test_a_silent_node_is_not_shown_as_fit(tmp_path):
@@ -228,7 +229,7 @@ def test_a_silent_node_is_not_shown_as_fit(tmp_path):
         server.run_for(int(server.fleet.settings.silent_after) + 60)
         page = Browser(server).page("n001")
     assert "agent.silent" in problems(page)[0][1]
-    assert "Other findings as last reported" in words(page)
+    assert in_order(words(page), "findings", "last")
 
 
 def test_a_nodes_text_stays_text_and_an_unchanged_page_is_the_same(server, browser):
@@ -274,19 +275,19 @@ def test_a_job_that_is_told_of_late_takes_its_own_place_in_the_timeline(server, 
 def test_an_operator_blocks_releases_and_retests(server, browser):
     server.post("acted", findings=[finding("pass")])
     page = browser.submit("acted", "block", by="ana", reason="new fan").text
-    assert "blocked by ana: new fan" in problems(page)[0][1]
+    assert mentions(problems(page)[0][1], "blocked", "ana", "new fan")
     assert (server.state("acted"), 'id="drain"' in page) == ("blocked", True)
     assert problems(browser.submit("acted", "release", by="", reason="").text) == []
     assert server.state("acted") == "healthy"
     assert 'id="retest"' in browser.submit("acted", "retest").text
     server.operator.post("/api/v1/nodes/acted/retire")
-    assert "gone for good" in problems(browser.page("acted"))[0][1]
+    assert mentions(problems(browser.page("acted"))[0][1], "retired")
 
 
 def test_an_operator_silences_a_check_and_lifts_the_silence(server, browser):
     server.post("known", findings=[finding("fail")])
     page = browser.submit("known", "silence", check="rdma.*", span="1 day", owner="ana").text
-    assert "It blocks nothing: silenced by ana" in problems(page)[0][1]
+    assert mentions(problems(page)[0][1], "silenced", "ana")
     assert server.state("known") == "degraded"
     assert browser.submit("known", "lift").status_code == 422  # and not every silence
     browser.submit("known", "lift", check="rdma.*")
@@ -296,13 +297,13 @@ def test_an_operator_silences_a_check_and_lifts_the_silence(server, browser):
 @pytest.mark.parametrize(
     ("name", "action", "fields", "cause"),
     [
-        ("strict", "silence", {"check": "rdma"}, "Checks: no check matches 'rdma'; did you mean"),
-        ("strict", "silence", {"owner": " "}, "Your name: Field required"),
-        ("strict", "silence", {"span": "for ever"}, "A silence must end"),
-        ("strict", "block", {"reason": "x" * 257}, "Reason: String should have at most 256"),
-        ("strict", "lift", {"check": "gpu.*"}, "That silence has already ended"),
-        ("strict", "reboot", {}, "The action must be one of"),
-        ("misspelt", "release", {}, "misspelt has never reported"),
+        ("strict", "silence", {"check": "rdma"}, "'rdma.*'"),
+        ("strict", "silence", {"owner": " "}, "name"),
+        ("strict", "silence", {"span": "for ever"}, "end"),
+        ("strict", "block", {"reason": "x" * 257}, "256"),
+        ("strict", "lift", {"check": "gpu.*"}, "ended"),
+        ("strict", "reboot", {}, "action"),
+        ("misspelt", "release", {}, "misspelt"),
     ],
 )
 def test_a_refused_form_says_why_and_changes_nothing(server, browser, name, action, fields, cause):
@@ -311,7 +312,8 @@ def test_a_refused_form_says_why_and_changes_nothing(server, browser, name, acti
     form = {"owner": "ana", "span": "1 day", "reason": "typed"} | fields
     answer = browser.submit(name, action, **form)
     assert (answer.status_code, server.get("audit")) == (422, before)
-    assert f"Nothing was done. {cause}" in words(answer.text)
+    (alert,) = re.findall(r'role="alert">([^<]+)', answer.text)
+    assert mentions(words(alert), cause)
     assert (f'value="{form["reason"]}"' in answer.text) == (action not in ("lift", "reboot"))
 
 

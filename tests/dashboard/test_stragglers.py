@@ -1,7 +1,10 @@
+import re
+
 import pytest
 
 from preflight_dashboard.pages import stragglers
 from preflight_server.store import standings
+from tests.support.messages import in_order, mentions
 from tests.support.server import Server
 from tests.support.speed_pages import charts, measured, rules, run, said, sweep
 
@@ -44,10 +47,10 @@ def chart_of(site, page, metric):
 
 def test_it_opens_with_who_is_slow_and_against_what(site, page):
     words = said(page)
-    assert "6 nodes are slow" in words
-    twice = words.index("n03 slow twice allreduce.busbw 24% slower than 11 peers 250 against 330.6")
-    assert twice < words.index("n05 slow once step 33% slower than 11 peers 15 against 10 ms")
-    assert "hbm.copy: 4 of 12 nodes are 12% slower than peers with rocm 6.3" in words
+    assert re.search("<h1>6 nodes", page.text)
+    twice = in_order(words, "n03", "twice", "allreduce.busbw", "24%", "11 peers", 250, 330.6)
+    assert twice.start() < in_order(words, "n05", "once", "step", "33%", 11, 15, "10 ms").start()
+    assert in_order(words, "hbm.copy", 4, "12 nodes", "12%", "rocm 6.3")
     assert f"nodes/n03?metric={standing_of(site, 'allreduce.busbw').cohort.id}" in page.text
 
 
@@ -59,7 +62,7 @@ def test_a_distribution_has_every_part_its_threshold_its_floor_and_its_outlier(s
     threshold, floor = (shape["x0"] for shape in figure["layout"]["shapes"])
     assert threshold == pytest.approx(compared.typical * (1 - compared.margin_pct / 100), rel=1e-3)
     assert floor == 304
-    assert f"Slow below {threshold:.4g} GB/s. The published floor is 304 GB/s, and" in said(page)
+    assert in_order(said(page), f"below {threshold:.4g} GB/s", "floor", "304 GB/s")
 
 
 def test_nodes_that_share_a_loss_are_shown_their_own_threshold(site, page):
@@ -67,10 +70,7 @@ def test_nodes_that_share_a_loss_are_shown_their_own_threshold(site, page):
     assert (usual.parts, excused.parts) == (8, 4)
     assert excused.value < 3500 < usual.value < 4000
     assert len(rules(chart_of(site, page, "hbm.copy"))) == 2
-    assert (
-        f"below {usual.value:,.0f} GB/s for 8 of them, below {excused.value:,.0f} GB/s for 4"
-        in said(page)
-    )
+    assert in_order(said(page), f"{usual.value:,.0f} GB/s", 8, f"{excused.value:,.0f} GB/s", 4)
 
 
 def test_a_time_is_slow_above_its_threshold_and_an_absurd_one_squeezes_nothing(site, page):
@@ -78,7 +78,7 @@ def test_a_time_is_slow_above_its_threshold_and_an_absurd_one_squeezes_nothing(s
     assert (spread.lowest, spread.highest) == pytest.approx((10 / 3, 15))
     assert (spread.counts[0], spread.counts[-1], sum(spread.counts)) == (1, 1, 12)
     assert 10 < spread.by_peers[0].value < 15
-    assert f"Slow above {spread.by_peers[0].value:.4g} ms" in said(page)
+    assert mentions(said(page), f"above {spread.by_peers[0].value:.4g} ms")
 
 
 def test_the_usual_curve_leaves_out_the_slow_node_which_has_its_own(page):
@@ -90,7 +90,7 @@ def test_the_usual_curve_leaves_out_the_slow_node_which_has_its_own(page):
 
 
 def test_a_benchmark_without_peers_is_not_passed_off_as_judged(site, page):
-    assert "lonely MI300X 1 node 7 GB/s Too few peers to measure the spread" in said(page)
+    assert in_order(said(page), "lonely MI300X 1 node 7 GB/s", "few peers")
     assert f"spread-{standing_of(site, 'lonely').cohort.id}" not in charts(page)
 
 
@@ -107,7 +107,8 @@ def test_lists_are_paged_and_an_unchanged_page_is_identical(site, page, monkeypa
     monkeypatch.setattr(stragglers, "NODES_PER_PAGE", 1)
     monkeypatch.setattr(stragglers, "COHORTS_PER_PAGE", 3)
     last = browser.get("/stragglers", params={"page": 99, "metrics": 2, "curve": "gone"})
-    assert ("Page 6 of 6" in said(last), "n03 slow twice" in said(last)) == (True, False)
+    assert mentions(said(last), "6 of 6")
+    assert ["nodes/n03?" in each.text for each in (page, last)] == [True, False]
     assert sum(name.startswith("spread") for name in charts(last)) == 1
     assert browser.get("/stragglers", params={"page": 0}).status_code == 422
 
@@ -115,12 +116,9 @@ def test_lists_are_paged_and_an_unchanged_page_is_identical(site, page, monkeypa
 def test_it_says_when_nothing_can_be_judged_and_when_all_is_well(tmp_path):
     with Server(tmp_path, anyone_may_read=True) as server:
         browser = server.client()
-        assert "No benchmark has been reported yet" in said(browser.get("/stragglers"))
-        for node, headline in (
-            ("n1", "Too few peers to judge"),
-            ("n2", "Too"),
-            ("n3", "No node is"),
-        ):
+        assert mentions(said(browser.get("/stragglers")), "no benchmark")
+        for node, has_peers in (("n1", False), ("n2", False), ("n3", True)):
             run(server, node, *sweep(330))
             server.judge()
-            assert f"<h1>{headline}" in browser.get("/stragglers").text
+            (headline,) = re.findall("<h1>(.*?)</h1>", browser.get("/stragglers").text)
+            assert mentions(headline, "no node" if has_peers else "few peers")

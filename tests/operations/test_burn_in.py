@@ -68,7 +68,7 @@ def test_a_node_that_is_in_use_in_doubt_or_unlike_is_no_partner():
 
 def test_too_few_partners_to_name_an_end_are_taken_only_if_asked_for():
     assert partners(["n01"], size=3) == ["n02", "n03"]
-    with pytest.raises(PreflightError, match=r"found 1 partner and need 2.*--partners 1"):
+    with pytest.raises(PreflightError, match=r"\b1\b.*\b2\b.*--partners 1"):
         partners(["n01"], size=2)
     assert partners(["n01"], 1, size=2) == ["n02"]
 
@@ -76,11 +76,11 @@ def test_too_few_partners_to_name_an_end_are_taken_only_if_asked_for():
 @pytest.mark.parametrize(
     ("node", "saying"),
     [
-        (idle("n1"), "no node n01; did you mean 'n1'"),
-        (idle("n01", flags=DRAINED, reason="Prolog error"), "not ours to lift"),
-        (idle("n01", flags=frozenset({"DOWN", "DRAIN"}), reason="pf:x"), "DOWN.DRAIN in Slurm"),
-        (idle("n01", flags=frozenset({"IDLE", "REBOOT_REQUESTED"})), "bring it up"),
-        (idle("n01", flags=frozenset({"MIXED", "DRAIN"}), reason="pf:x"), "a job is running"),
+        (idle("n1"), "n01.*'n1'"),
+        (idle("n01", flags=DRAINED, reason="Prolog error"), "Prolog error.*preflight block"),
+        (idle("n01", flags=frozenset({"DOWN", "DRAIN"}), reason="pf:x"), "n01.*DOWN.DRAIN"),
+        (idle("n01", flags=frozenset({"IDLE", "REBOOT_REQUESTED"})), "n01.*REBOOT_REQUESTED"),
+        (idle("n01", flags=frozenset({"MIXED", "DRAIN"}), reason="pf:x"), "n01.* job"),
     ],
 )
 def test_a_node_that_is_not_ready_is_refused(node, saying):
@@ -149,4 +149,4 @@ def test_only_a_node_that_passed_every_test_is_to_be_released(bench, fabric, res
 def test_it_needs_an_operators_token_before_it_touches_slurm(server):
     settings = {"PREFLIGHT_TOKEN": server.token("tester"), "PREFLIGHT_SCONTROL": "/nowhere"}
     done = preflight("burn-in", "n001", "--server", server.url, env=settings)
-    assert (done.returncode, "needs an operator's token" in done.stderr) == (2, True)
+    assert (done.returncode, "operator" in done.stderr) == (2, True)

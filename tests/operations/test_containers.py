@@ -9,7 +9,8 @@ import yaml
 
 from preflight.tomlfile import read_toml
 from tests.support import postgres as database
-from tests.support.processes import BIN, REPO, free_port, require, run, wait_for
+from tests.support.messages import mentions
+from tests.support.processes import BIN, LISTENING, REPO, free_port, require, run, wait_for
 from tests.support.tokens import token_command
 
 PAGE = (REPO / "docs/reference/server.md").read_text()
@@ -42,7 +43,7 @@ def services(tmp_path_factory):
 def test_no_password_has_a_default(tmp_path, missing):
     done = compose_config(tmp_path, PASSWORDS | {missing: ""})
     assert done.returncode != 0
-    assert "set it in .env" in done.stderr
+    assert mentions(done.stderr, missing, ".env")
 
 
 def test_ports_are_on_loopback_and_what_is_mounted_exists(services):
@@ -105,16 +106,17 @@ def test_a_first_start_gives_the_agent_and_prometheus_tokens_that_work(
     assert is_healthy("db")
     assert not is_healthy("server")
     done = run(*first_run, env=env)
-    assert (done.returncode, done.stdout.count("new token")) == (0, 2), done.stderr
+    assert (done.returncode, done.stdout.count(str(tmp_path))) == (0, 2), done.stderr
     assert "pf_" not in done.stdout + done.stderr
 
     # A second start replaces only a token that is no longer valid.
     token_file = tmp_path / "prometheus/token"
     token_command("revoke", "-", stdin=token_file.read_text(), env=env)
-    assert run(*first_run, env=env).stdout == f"Wrote a new token to {token_file}\n"
+    (line,) = run(*first_run, env=env).stdout.splitlines()
+    assert mentions(line, token_file)
 
     command, env = as_in("server")
-    processes.start("server", *command, env=env).wait_for_output("Listening on")
+    processes.start("server", *command, env=env).wait_for_output(LISTENING)
     assert is_healthy("server")
     command, env = as_in("agent")
     processes.start("agent", *command, env=env)

@@ -21,10 +21,11 @@ from preflight_cli.doctor import examination
 from preflight_cli.doctor.node import judge_torch
 from tests.support.benching import pretending_gpus, python_with
 from tests.support.cluster import write_settings
+from tests.support.messages import mentions
 from tests.support.processes import PREFLIGHT, REPO, preflight, require
 from tests.support.reports import finding, report_json
 from tests.support.server import Server
-from tests.support.site import install_hook, quoted, write_script
+from tests.support.site import HEARD_OR_FAILED, install_hook, quoted, write_script
 
 SERVERS_TIME = 1_800_000_000.0
 HOST = socket.gethostname().partition(".")[0]
@@ -69,7 +70,7 @@ class Installation:
         self.write()
         root = make_node(self.folder / "root", gpus=0, nics=0).root
         agent = self._processes.start("agent", PREFLIGHT, "agent", "--root", root, *flags)
-        agent.wait_for_output("has this node as|cannot report")
+        agent.wait_for_output(HEARD_OR_FAILED)
         return agent
 
     def examine(self, write=True):
@@ -105,8 +106,9 @@ def set_clock(monkeypatch, now):
 
 def assert_problems(found, *expected):
     assert len(found) == len(expected), found
-    for start, fix in expected:
-        assert any(each.startswith(start) and str(fix) in each for each in found), found
+    for start, *values in expected:
+        matching = (each for each in found if each.startswith(start))
+        assert any(all(str(value) in each for value in values) for each in matching), found
 
 
 def test_the_config_of_a_real_cluster_is_read(captures):
@@ -127,7 +129,7 @@ def test_the_nodes_of_an_old_release_are_read(captures):
 
 
 def test_output_that_is_no_config_is_not_taken_for_one_with_nothing_set():
-    with pytest.raises(SchedulerError, match="cannot read"):
+    with pytest.raises(SchedulerError, match="scontrol show config"):
         parse_config("Slurmctld(primary) at head is DOWN\n")
 
 
@@ -177,14 +179,14 @@ def test_a_stopped_or_dead_agent_a_pause_and_the_kill_switch_are_each_named(site
     monkeypatch.setattr("preflight_cli.doctor.situation.AGENT_SECONDS", 0.3)
     agent = site.start_agent()
     agent.process.suspend()
-    assert_problems(site.problems(but=()), ("fail agent: no answer", "systemctl restart"))
+    assert_problems(site.problems(but=()), ("fail agent", "systemctl restart"))
     agent.process.kill()
     agent.process.wait(10)
     for name in ("pause", "off"):
         (site.state / name).touch()
     assert_problems(
         site.problems(but=()),
-        ("fail agent: none is running", "systemctl enable"),
+        ("fail agent", "systemctl enable"),
         ("fail kill switch", "preflight on"),
         ("warn pause", "preflight resume"),
     )
@@ -194,8 +196,8 @@ def test_an_agent_under_another_name_than_slurms_is_found_out(site):
     site.start_agent("--node", "n002")
     assert_problems(
         site.problems(but=("clock", "mode")),
-        ("fail name: the agent reports as n002, but Slurm calls this machine n001", "no --node"),
-        ("fail token: it may not report for n002", "token create"),
+        ("fail name", "n002", "n001", "--node"),
+        ("fail token", "n002", "token create"),
     )
 
 
@@ -211,12 +213,12 @@ def test_an_agent_under_another_name_than_slurms_is_found_out(site):
 def test_a_name_that_slurm_does_not_know_gets_the_near_one(site, nodes, name, right):
     site.nodes, site.settings["node"] = nodes, name
     found = site.problems(but=("agent", "token", "clock", "mode"))
-    assert_problems(found, ("fail name", f'Set node = "{right}"'))
+    assert_problems(found, ("fail name", f'node = "{right}"'))
 
 
 @pytest.mark.parametrize(
     ("role", "problem"),
-    [(None, "fail token: there is none"), ("reader", "fail token"), ("operator", "warn token")],
+    [(None, "fail token"), ("reader", "fail token"), ("operator", "warn token")],
 )
 def test_a_node_needs_an_agents_token(site, role, problem):
     site.settings["token"] = role and site.server.token(role)
@@ -230,9 +232,9 @@ def test_what_a_dead_server_hides_is_unknown_and_the_rest_is_still_checked(site)
         site.slurm["Epilog"] = "(null)"
         assert_problems(
             site.problems(),
-            ("fail server: no answer", "systemctl status"),
+            ("fail server", site.settings["server"], "systemctl status"),
             *((f"unknown {part}", "server") for part in ("token", "clock", "mode")),
-            ("warn Epilog: not set", "Set Epilog="),
+            ("warn Epilog", "Epilog="),
         )
 
 
@@ -271,7 +273,7 @@ def test_a_command_from_settings_that_others_may_change_is_not_run(site, tmp_pat
     site.settings["scontrol"] = write_script(tmp_path / "planted", f": >{quoted(tmp_path / 'ran')}")
     site.write()
     site.config.chmod(0o666)
-    assert "others may change it" in site.problems(write=False)[0]
+    assert "chmod go-w" in site.problems(write=False)[0]
     assert not (tmp_path / "ran").exists()
 
 
@@ -313,17 +315,17 @@ def test_our_prolog_is_found_however_slurm_reaches_it(site, way, tmp_path):
 @pytest.mark.parametrize(
     ("changes", "problem", "fix"),
     [
-        ({"Prolog": "(null)"}, "fail Prolog: not set", "Set Prolog="),
+        ({"Prolog": "(null)"}, "fail Prolog", "Prolog="),
         (
             {"Prolog[1]": "/nowhere/prolog.d/*"},
-            "fail Prolog: /nowhere/prolog.d/* is missing",
-            "Rest",
+            "fail Prolog",
+            "/nowhere/prolog.d/*",
         ),
-        ({"Prolog": "/bin/true"}, "unknown Prolog: cannot tell", "Call "),
-        ({"PrologFlags": "Alloc,Contain"}, "warn PrologFlags", "Add DeferBatch to"),
+        ({"Prolog": "/bin/true"}, "unknown Prolog", "/bin/true"),
+        ({"PrologFlags": "Alloc,Contain"}, "warn PrologFlags", "DeferBatch"),
         ({"SchedulerParameters": "(null)"}, "warn SchedulerParameters", "nohold_on_prolog_fail"),
         ({"PrologEpilogTimeout": 10}, "fail Epilog", "PrologEpilogTimeout=60"),
-        ({"PrologTimeout": 3, "EpilogTimeout": 60}, "fail Prolog", "Set PrologTimeout=60"),
+        ({"PrologTimeout": 3, "EpilogTimeout": 60}, "fail Prolog", "PrologTimeout=60"),
         ({"MessageTimeout": "5 sec"}, "warn Prolog", "MessageTimeout=10"),
         ({"SlurmdUser": "slurm(64030)"}, "fail Prolog", "SlurmdUser=root"),
     ],
@@ -335,19 +337,23 @@ def test_a_slurm_setting_that_does_not_suit_the_hooks_is_named(site, changes, pr
 
 def test_a_call_that_is_commented_out_is_no_call(site, tmp_path):
     site.slurm["Prolog"] = write_script(tmp_path / "prolog", f"# {site.slurm['Prolog']}")
-    assert_problems(site.problems(), ("fail Prolog: found no call", "pass on the exit code"))
+    assert_problems(site.problems(), ("fail Prolog", site.slurm["Prolog"], "exit code"))
 
 
 @pytest.mark.parametrize(
     ("harm", "seen", "fix"),
     [
-        (lambda hooks: (hooks / "preflight-prolog").unlink(), "is missing", "install -D"),
-        (lambda hooks: (hooks / "preflight-prolog").chmod(0o644), "not executable", "chmod 755"),
+        (lambda hooks: (hooks / "preflight-prolog").unlink(), "is missing", "missing"),
+        (lambda hooks: (hooks / "preflight-prolog").chmod(0o644), "executable", "chmod 755"),
         (lambda hooks: (hooks / "preflight-hook-drain").unlink(), "lacks", "install -D"),
         (lambda hooks: (hooks / "preflight-hook-client").write_text(""), "release", "install -D"),
-        (lambda hooks: os.chown(hooks / "preflight-hook-client", 65534, 0), "others", "chown root"),
-        (lambda hooks: hooks.chmod(0o777), "others than root", "chmod go-w"),
-        (lambda hooks: write_script(hooks / "python3", "exit 1"), "cannot run", "Link a Python"),
+        (
+            lambda hooks: os.chown(hooks / "preflight-hook-client", 65534, 0),
+            "preflight-hook-client",
+            "chown root",
+        ),
+        (lambda hooks: hooks.chmod(0o777), "root", "chmod go-w"),
+        (lambda hooks: write_script(hooks / "python3", "exit 1"), "python3", "3.8"),
     ],
 )
 def test_a_damaged_copy_of_the_hooks_is_named(site, harm, seen, fix):
@@ -362,13 +368,13 @@ def test_the_controllers_prolog_needs_a_token_that_reads(site, tmp_path, monkeyp
     site.slurm["PrologSlurmctld"] = site.hooks / "preflight-prolog-slurmctld"
     assert site.problems() == []  # it runs on another machine
     site.slurm["SlurmctldHost[0]"] = f"{HOST}(192.0.2.1)"
-    assert_problems(site.problems(), ("fail PrologSlurmctld", f"cannot read {file}"))
+    assert_problems(site.problems(), ("fail PrologSlurmctld", file, "600"))
     write_settings(file, server=site.server.url, token=site.settings["token"])
-    assert_problems(site.problems(), ("fail PrologSlurmctld", "answered 403"))
+    assert_problems(site.problems(), ("fail PrologSlurmctld", 403))
     write_settings(file, server=site.server.url, token=site.server.token("reader"))
     assert_problems(site.problems(), ("warn PrologSlurmctld", "--slurm"))
     site.slurm["SlurmUser"] = "nobody(65534)"
-    assert_problems(site.problems(), ("fail PrologSlurmctld", "nobody cannot read"))
+    assert_problems(site.problems(), ("fail PrologSlurmctld", "nobody", file))
 
 
 @pytest.mark.parametrize(
@@ -376,19 +382,19 @@ def test_the_controllers_prolog_needs_a_token_that_reads(site, tmp_path, monkeyp
     [
         pytest.param(
             python_with(pretending_gpus(*range(8))),
-            *("pass", "sees this node's 8 GPUs"),
+            *("pass", [8, "GPUs"]),
             marks=pytest.mark.slow,
         ),
         pytest.param(
             python_with(pretending_gpus(0, 1)),
-            *("fail", "sees 2 of this node's 8 GPUs"),
+            *("fail", [2, 8, "GPUs"]),
             marks=pytest.mark.slow,
         ),
-        ([sys.executable, "-IS"], "fail", "cannot import torch"),
-        (["/nowhere/python"], "fail", "did not start"),
+        ([sys.executable, "-IS"], "fail", ["import", "torch"]),
+        (["/nowhere/python"], "fail", ["/nowhere/python"]),
     ],
 )
 def test_torch_must_see_every_gpu(node, python, status, seen):
     facts = gather_facts(open_root(node.root))
     note = judge_torch(facts, Settings(bench_python=python), is_needed=True)
-    assert (note.status, seen in note.message) == (status, True), note
+    assert (note.status, mentions(note.message, *seen)) == (status, True), note

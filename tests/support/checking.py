@@ -1,9 +1,15 @@
 """Checks a made-up node and picks findings out of the report."""
 
+import re
 from dataclasses import replace
 
 from preflight.inspection import Inspector
 from preflight.profile.loading import parse_profile
+
+
+def is_bug(finding):
+    """Returns whether the finding reports an exception in our own code."""
+    return bool(re.search(r"\bbug\b|\w+(Error|Exception)\(", finding.message))
 
 
 def inspector(node, **profile):

@@ -17,13 +17,13 @@ from preflight_server.draining.transaction import BUDGET
 from preflight_server.store.database import open_database
 from preflight_server.store.tables import metadata
 from preflight_server.store.tokens import create_token
+from tests.support.messages import mentions
 from tests.support.network import private_network
-from tests.support.processes import PREFLIGHT, REPO, Processes, run, wait_for
-from tests.support.site import divert_syslog, install_hook, quoted, write_script
+from tests.support.processes import LISTENING, PREFLIGHT, REPO, Processes, run, wait_for
+from tests.support.site import HEARD_OR_FAILED, divert_syslog, install_hook, quoted, write_script
 from tests.support.slurm import Slurm, require_slurm
 
 ALL = ["n001", "n002", "n003", "n004"]
-PORT_DOWN = "pf:rdma.link ionic_3: port 1 is DOWN (Polling), expected ACTIVE"
 SHIPPED_FOLDER = "/usr/local/libexec/preflight"
 SERVER_SETTINGS = {"mode": "enforce", "slurm": True, "debounce": 0}
 WITH_SLURM = {"scontrol": "scontrol"}  # or it would not be told of made-up nodes
@@ -165,7 +165,7 @@ class Cluster:
         command = (*self.head.host.launcher, PREFLIGHT, "server")
         environment = self.head.environment | {"PREFLIGHT_CONFIG": config}
         self.server = self.processes.start("server", *command, env=environment)
-        self.server.wait_for_output("Listening on")
+        self.server.wait_for_output(LISTENING)
 
     def start_agents(self, *nodes, command=(PREFLIGHT,)):
         for node in nodes:
@@ -175,7 +175,7 @@ class Cluster:
             words = (*node.host.launcher, *command, "agent", *root)
             node.agent = self.processes.start(f"agent-{node.name}", *words, env=node.environment)
         for node in nodes:
-            node.agent.wait_for_output("has this node as|cannot report")
+            node.agent.wait_for_output(HEARD_OR_FAILED)
 
     @contextlib.contextmanager
     def slurm_with(self, key, more=""):
@@ -212,10 +212,10 @@ class Cluster:
     def drains(self):
         return {drain["node"]: drain for drain in self.get("drains")["drains"]}
 
-    def wait_for_note(self, name, start):
-        """Until `preflight drains` says this of the node."""
-        what = f"the note {start!r} on {name}"
-        wait_for(lambda: self.drains().get(name, {}).get("note", "").startswith(start), what)
+    def wait_for_note(self, name, *values):
+        """Waits until the node's note in `preflight drains` has these values."""
+        what = f"a note with {values} on {name}"
+        wait_for(lambda: mentions(self.drains().get(name, {}).get("note", ""), *values), what)
 
     def audit(self, kind):
         """Each such entry's node and message, the oldest first."""

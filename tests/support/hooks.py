@@ -89,6 +89,6 @@ class Hook:
             yield asked
 
 
-def assert_admitted(done, saying):
+def assert_admitted(done, *values):
     assert done.returncode == 0
-    assert saying in done.stderr
+    assert all(value in done.stderr for value in values), done.stderr

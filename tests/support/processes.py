@@ -18,6 +18,8 @@ import pytest
 REPO = Path(__file__).parents[2]
 BIN = Path(sys.executable).parent
 PREFLIGHT = str(BIN / "preflight")
+# The line in which a server gives its address, once it is ready.
+LISTENING = r"Listening on (https?://[^\s,]+)"
 
 
 def require(*programs, root=False):
@@ -135,4 +137,4 @@ class Processes(contextlib.ExitStack):
         if launcher:  # in a network namespace of the test's own
             env = {"PREFLIGHT_INSECURE_HTTP": "true"} | (env or {})
         server = self.start("server", *command, env=env)
-        return server, server.wait_for_output(r"Listening on (\S+),")[1]
+        return server, server.wait_for_output(LISTENING)[1]

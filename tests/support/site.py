@@ -7,6 +7,10 @@ from pathlib import Path
 
 from tests.support.processes import PREFLIGHT, REPO, run
 
+# What an agent logs once its first report is answered, or has failed.
+HEARD = r"INFO .*? (healthy|degraded|blocked|unknown)[;\n]"
+HEARD_OR_FAILED = rf"{HEARD}|ERROR .*\breport\b"
+
 
 def quoted(*words):
     return shlex.join(str(word) for word in words)
@@ -96,4 +100,4 @@ class Site:
 
 def wait_until_heard(agent):
     """The state in which the server has the node after its first report."""
-    return agent.wait_for_output(r"the server has this node as (\w+)")[1]
+    return agent.wait_for_output(HEARD)[1]

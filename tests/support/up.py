@@ -6,7 +6,7 @@ import httpx
 
 from tests.support.site import idle_slurm
 
-FIGURE = r"([\d.]+) GB/s bus bandwidth: gloo"
+FIGURE = r"([\d.]+) GB/s[^\n]*?gloo"
 ADDRESS = r"Dashboard: +(http://127\.0\.0\.1:(\d+)/)"
 
 
@@ -22,7 +22,7 @@ def start_up(processes, *command, env=None, **options):
 
 
 def dashboard_of(up, timeout=120):
-    up.wait_for_output("Press Ctrl-C", timeout)
+    up.wait_for_output("Ctrl-C", timeout)
     return up.wait_for_output(ADDRESS)[1]
 
 

@@ -100,7 +100,7 @@ def test_kills_under_load_lose_nothing_and_an_agent_catches_up(db, processes, tm
     env["PREFLIGHT_SCONTROL"] = write_script(tmp_path / "scontrol", "exit 1")
     flags = "--server", url, "--root", node.root, "--interval", 0.3
     agent = processes.start("agent", PREFLIGHT, "agent", *flags, env=env)
-    agent.wait_for_output("has this node as healthy")
+    agent.wait_for_output("INFO .*healthy")
 
     chance, missed = random.Random(0), set()
     with Load(url, token) as load:
@@ -126,7 +126,7 @@ def test_kills_under_load_lose_nothing_and_an_agent_catches_up(db, processes, tm
             wait_for(lambda: len(spooled() - missed) >= 3, "the agent to spool")
             missed |= spooled()
         load.wait_for_more()
-    agent.wait_for_output("has this node as blocked")
+    agent.wait_for_output("INFO .*blocked")
     wait_for(lambda: not spooled(), "the agent to catch up", timeout=90)
 
     assert load.unanswered > KILLS

@@ -7,6 +7,7 @@ import signal
 import pytest
 
 from tests.support.fabric import MEGABITS, ON_RAILS, RAILS, Job, culprits, fabric_of
+from tests.support.messages import in_order, mentions
 from tests.support.processes import BIN, PREFLIGHT, REPO, Processes, preflight, require, run
 from tests.support.slurm import Job as SlurmJob
 from tests.support.slurm import Slurm, require_slurm
@@ -51,10 +52,10 @@ def test_a_link_at_half_speed_is_named_with_the_lists_to_paste(processes):
         job = Job.on_hosts(processes, hosts, *ON_RAILS)
         assert job.wait() == 1
     printed = job.printed()
-    assert re.findall(r"^(Culprit|Suspect|Untested) (.*?):", printed, re.M) == [
-        ("Culprit", "n003, rail rail1")
-    ]
-    assert "across 7 ranks on 7 nodes" in printed
+    named = re.findall(r"^(Culprit|Suspect|Untested) (\w+)\b.*?\b(rail\d):", printed, re.M)
+    assert named == [("Culprit", "n003", "rail1")]
+    assert len(re.findall("^(Culprit|Suspect|Untested) ", printed, re.M)) == 1
+    assert in_order(printed, "7 ranks", "7 nodes")
     assert printed.endswith("\n--nodelist=n[001-002,004-008]\n--exclude=n003\n")
 
 
@@ -89,10 +90,10 @@ def test_nodes_that_never_come_die_or_stop_are_named_and_the_odd_rest_are_tested
     assert (verdict["culprits"], verdict["inconclusive"]) == ([], [])
     why = verdict["why_untested"]
     assert list(why) == verdict["untested"] == ["n002", "n004", "rank4", "n006"]
-    assert why["n002"].startswith("rail rail0: rail0 is down")
-    assert "stopped answering in round 2" in why["n004"]
-    assert "stopped answering in round 2" in why["n006"]
-    assert "did not arrive" in why["rank4"]
+    assert mentions(why["n002"], "rail0", "down")
+    assert mentions(why["n004"], "round 2")
+    assert mentions(why["n006"], "round 2")
+    assert mentions(why["rank4"], "4 s")
     assert (verdict["passing"], verdict["baseline"]["nodes"]) == ("n[001,003]", 2)
 
 
@@ -127,7 +128,7 @@ def test_a_sweep_under_slurm_names_the_slow_link_and_blocks_its_node(tmp_path):
         print(progress)
         verdict = json.loads(job.output)
         assert (culprits(verdict), verdict["untested"]) == ([("rail", "n005", "rail0")], [])
-        assert "which blocks n005" in progress
+        assert re.search("block.* n005", progress)
 
         ask = "admit", "n[001-008]", "--unknown", "admit", "--server", server, "--json"
         answer = run(*head.launcher, PREFLIGHT, *ask, env={"PREFLIGHT_TOKEN": token.strip()})
@@ -146,4 +147,4 @@ def test_under_srun_extra_tasks_leave_and_the_next_node_leads_if_the_first_never
     verdict = json.loads(done.stdout)
     assert (done.returncode, verdict["untested"]) == (1, ["n001"])
     assert (verdict["passing"], [r["name"] for r in verdict["rails"]]) == ("n[002-003]", ["eth0"])
-    assert "so n002 leads" in done.stderr
+    assert re.search(r"n002 lead|lead\w* .*n002", done.stderr)

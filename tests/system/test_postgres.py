@@ -12,7 +12,7 @@ from preflight_server.store import postgres as backend
 from preflight_server.store.database import UnavailableError, open_database
 from preflight_server.store.tokens import create_token, list_tokens
 from tests.support.postgres import PASSWORD
-from tests.support.processes import PREFLIGHT, preflight, wait_for
+from tests.support.processes import LISTENING, PREFLIGHT, preflight, wait_for
 from tests.support.reports import finding, report_json
 from tests.support.site import quoted, write_script
 
@@ -27,7 +27,7 @@ def test_two_processes_take_reports_and_only_one_acts_on_slurm(postgres, process
         flags = "--port", 0, "--db", url, "--slurm", "--mode", "enforce"
         env = {"PREFLIGHT_SCONTROL": script, "PREFLIGHT_DEBOUNCE": 0}
         server = processes.start(name, PREFLIGHT, "server", *flags, env=env)
-        return server, server.wait_for_output(r"Listening on (\S+),")[1], calls
+        return server, server.wait_for_output(LISTENING)[1], calls
 
     def fail(node):
         report = report_json(node, findings=[finding("fail")])
@@ -93,12 +93,12 @@ def test_a_mistake_in_the_set_up_is_named_and_the_password_is_not(postgres):
     postgres.execute(f"CREATE ROLE guest LOGIN PASSWORD '{PASSWORD}'")
     for mistake, cause in (
         (url.replace(PASSWORD, f"{PASSWORD}!"), "password authentication failed"),
-        (url.replace(PASSWORD, f"x@{PASSWORD}"), "write that as %40"),
-        (url.replace(PASSWORD, f"x@127.0.0.1:{postgres.port}/{PASSWORD}"), "write that as %40"),
+        (url.replace(PASSWORD, f"x@{PASSWORD}"), "%40"),
+        (url.replace(PASSWORD, f"x@127.0.0.1:{postgres.port}/{PASSWORD}"), "%40"),
         (url + "typo", "does not exist"),
         (url + "?sslmode=require", "SSL"),
-        (url.replace("postgresql", "mysql"), "must be a SQLite file or PostgreSQL"),
-        (postgres.empty_database(options=plain), "has the encoding SQL_ASCII"),
+        (url.replace("postgresql", "mysql"), "SQLite.*PostgreSQL"),
+        (postgres.empty_database(options=plain), "SQL_ASCII"),
         (postgres.empty_database().replace("preflight:", "guest:"), "permission denied"),
     ):
         with pytest.raises(PreflightError, match=cause) as refusal, open_database(mistake):

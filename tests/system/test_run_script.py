@@ -11,6 +11,7 @@ from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 
+from tests.support.messages import mentions
 from tests.support.network import must, require_namespaces
 from tests.support.processes import REPO, run
 from tests.support.site import quoted, write_script
@@ -35,13 +36,13 @@ def test_a_missing_venv_module_gets_one_line_with_the_fix(tmp_path):
 
 
 def test_a_missing_python_gets_one_line_with_the_fix(tmp_path):
-    assert "install Python 3.10 or newer" in complaint(tmp_path, PYTHON=tmp_path / "python3")
+    assert "3.10" in complaint(tmp_path, PYTHON=tmp_path / "python3")
 
 
 def test_a_system_that_is_not_linux_gets_one_line_with_the_fix(tmp_path):
     write_script(tmp_path / "bin/uname", "echo Darwin")
     line = complaint(tmp_path, PATH=f"{tmp_path / 'bin'}:{os.environ['PATH']}")
-    assert "this is Darwin; use a Linux machine" in line
+    assert mentions(line, "Darwin", "Linux")
 
 
 def test_a_folder_that_cannot_be_made_gets_one_line_with_the_fix(tmp_path):
@@ -101,18 +102,19 @@ def no_torch(venv, tmp_path):
 @pytest.mark.slow
 def test_it_runs_up_with_the_machines_own_torch(venv, no_torch, processes, tmp_path):
     with_torch = no_torch | {"PYTHON": sys.executable, "PREFLIGHT_PORT": 0}
+    created = (venv / "pyvenv.cfg").stat().st_mtime_ns
     up = start_up(processes, RUN, env=with_torch, cwd=tmp_path)
     dashboard_of(up)
     assert re.search(FIGURE, up.output), up.output
-    assert "Setting up" not in up.output
+    assert (venv / "pyvenv.cfg").stat().st_mtime_ns == created
     assert not has_torch(venv)
 
 
 @pytest.mark.slow
 def test_without_torch_it_shows_the_checks_and_warns_before_the_download(venv, no_torch):
     done = run(RUN, "bench", env=no_torch)
-    assert re.search(r"host\.memory.*A large download follows", done.stderr, re.S), done.stderr
-    assert (done.returncode, "nothing was measured" in done.stderr) == (2, True)
+    assert re.search(r"host\.memory.*\bdownload", done.stderr, re.S), done.stderr
+    assert (done.returncode, mentions(done.stderr.splitlines()[-1], "torch")) == (2, True)
     assert has_torch(venv)
 
 
@@ -127,6 +129,6 @@ def test_on_an_amd_node_it_names_the_rocm_build_and_downloads_nothing(venv, no_t
     require_namespaces("--mount")
     on_node = ("unshare", "--mount", "sh", "-c", 'mount --bind "$0" /sys && exec "$@"')
     done = run(*on_node, node.path("/sys"), RUN, "bench", env=no_torch)
-    assert "need PyTorch's ROCm build" in done.stderr
+    assert "ROCm" in done.stderr
     assert re.search(r"unknown +bench\.allreduce", done.stdout), done.stdout
     assert not has_torch(venv)

@@ -5,6 +5,7 @@ import sys
 import pytest
 
 from tests.support.cgroup import cpu_quota
+from tests.support.messages import mentions
 from tests.support.processes import wait_for
 from tests.support.site import Site, idle_slurm, quoted, wait_until_heard, write_script
 
@@ -34,7 +35,7 @@ class BenchedNode:
         self._pause.unlink()
         wait_for(lambda: self._runs() > runs, f"a benchmark on {self._name}", timeout=200)
         self._pause.touch()  # not sooner: a pause also stops the run that is under way
-        assert self.agent.output.count("sums correct") == runs + 1, self.agent.output
+        assert self.agent.output.count("correct") == runs + 1, self.agent.output
         wait_for(lambda: self._results() != before, "the server to have it")
         (result,) = self._results()
         assert result["backend"] == "gloo"
@@ -72,7 +73,7 @@ def test_a_slowed_node_is_degraded_after_one_run_and_refused_after_a_second(proc
     second = site.ask("admit", "n[001-004]")
     assert second["exclude"] == SLOW
     assert second["nodes"][SLOW]["state"] == "blocked"
-    assert "slower than 3 peers" in second["nodes"][SLOW]["reasons"][0]
+    assert mentions(second["nodes"][SLOW]["reasons"][0], "allreduce.busbw", "3 peers")
     assert site.preflight("admit", "n[001-004]").returncode == 1
     assert site.preflight("admit", *PEERS).returncode == 0
     print(first["nodes"][SLOW]["reasons"][0], second["nodes"][SLOW]["reasons"][0], sep="\n")

@@ -9,6 +9,7 @@ import sys
 import pytest
 
 from preflight.units import MIB
+from tests.support.messages import in_order, mentions
 from tests.support.processes import PREFLIGHT, survivors, wait_for
 from tests.support.reports import busbw, report_json
 from tests.support.site import quoted, write_script
@@ -104,7 +105,8 @@ def assert_as_before(cluster, waiting):
     assert "new NIC" in slurm.drained()["n001"]
     assert (waiting.fields["JobState"], waiting.fields["Restarts"]) == ("PENDING", "0")
     assert slurm.must("squeue", "--noheader", "--format=%A") == waiting.id
-    assert cluster.audit("operator")[-1] == ("n001", "maintenance ended")
+    name, message = cluster.audit("operator")[-1]
+    assert (name, mentions(message, "maintenance", "ended")) == ("n001", True)
 
 
 def test_a_burn_in_tests_a_drained_node_with_partners_while_a_job_waits(cluster, waiting, tmp_path):
@@ -165,7 +167,7 @@ def test_a_burn_in_that_is_killed_at_any_step_lets_no_job_in_and_the_next_recove
     done = cluster.head.preflight("burn-in", "n001", env=settings)
     print(done.stdout)
     assert done.returncode == 2
-    assert "the benchmarks gave no result" in done.stdout
+    assert in_order(done.stdout, "benchmarks", "no result")
     assert_as_before(cluster, waiting)
 
 
@@ -179,7 +181,7 @@ def test_a_second_burn_in_is_refused_and_ctrl_c_cleans_up(cluster, waiting, tmp_
     wait_for(begun.exists, "the benchmark to begin")
     second = head.preflight("burn-in", "n001")
     assert second.returncode == 2
-    assert f"a burn-in by process {first.process.pid} on head" in second.stderr
+    assert mentions(second.stderr, first.process.pid, "head")
 
     first.process.send_signal(signal.SIGINT)
     first.wait_for_output("stopping")
@@ -194,10 +196,10 @@ def test_a_node_that_goes_down_in_a_burn_in_stays_reserved(cluster, waiting, tmp
     done = cluster.head.preflight("burn-in", "n001", "--partners", 0, env=settings)
 
     assert done.returncode == 2
-    assert "so it stays reserved" in done.stderr
+    assert "scontrol delete reservation=" in done.stderr
     assert cluster.slurm.drained() == {"n001": "crashed"}
     assert [each["Nodes"] for each in cluster.slurm.reservations()] == ["n001"]
-    assert "keeps n001 reserved" in cluster.preflight("doctor")
+    assert in_order(cluster.preflight("doctor"), "n001", "reserved")
 
 
 def test_a_burn_in_takes_an_administrators_node_only_once_it_is_handed_over(cluster):

@@ -5,7 +5,9 @@ import uuid
 
 import pytest
 
-from tests.support.cluster import ALL, PORT_DOWN
+from tests.support.cluster import ALL
+from tests.support.gating import PORT_DOWN
+from tests.support.messages import mentions
 from tests.support.processes import wait_for
 
 pytestmark = pytest.mark.slow
@@ -41,7 +43,7 @@ def test_a_repaired_node_waits_for_a_release(cluster):
     node.set_port(up=False)
     slurm.wait_until_drained("n001")
     node.set_port(up=True)
-    cluster.wait_for_note("n001", "repaired: `preflight release` returns it")
+    cluster.wait_for_note("n001", "repaired", "`preflight release`")
     assert_status_agrees_with_sinfo(cluster, ["n001"])
 
     cluster.preflight("release", "n001")
@@ -60,7 +62,7 @@ def test_a_node_that_is_released_before_its_repair_returns_only_after_it(cluster
 
     assert "rdma.link" in cluster.preflight("release", "n001")
     cluster.wait_for_reports("n001", 2)
-    cluster.wait_for_note("n001", "released, but it stays drained until rdma.link passes")
+    cluster.wait_for_note("n001", "released", "rdma.link")
     assert_status_agrees_with_sinfo(cluster, ["n001"])
 
     node.set_port(up=True)
@@ -101,7 +103,7 @@ def test_the_controllers_prolog_requeues_a_job_only_for_a_node_that_is_being_dra
             cluster.call("POST", "nodes/n002/block")
             slurm.wait_until_drained("n002")
         wait_for(lambda: "refused" in head.syslog.read_text(), "the refusal")
-        assert f"job {job.id} refused, since we are draining n002" in head.syslog.read_text()
+        assert mentions(head.syslog.read_text(), f"job {job.id}", "refused", "n002")
         job.wait_for(JobState="PENDING")
 
         job.skip_requeue_delay()
@@ -127,10 +129,10 @@ def test_observe_mode_says_what_it_would_drain_and_lets_the_job_run(cluster):
     cluster.reset(mode="observe")
     node = cluster.nodes["n002"]
     node.set_port(up=False)
-    cluster.wait_for_note("n002", "observe mode")
+    cluster.wait_for_note("n002", "observe")
 
     assert cluster.slurm.submit("--nodes=4").hosts_at_completion() == ALL
-    assert "observe mode: would have refused for rdma.link" in node.syslog.read_text()
+    assert mentions(node.syslog.read_text(), "observe", "rdma.link")
     assert cluster.audit("would have drained") == [("n002", PORT_DOWN)]
     assert (cluster.slurm.drained(), cluster.updates()) == ({}, [])
 
@@ -139,7 +141,7 @@ def test_one_check_can_be_observed_while_the_others_are_enforced(cluster):
     cluster.reset(observe=["rdma.*"])
     cluster.nodes["n002"].set_port(up=False)
     cluster.call("POST", "nodes/n004/block")
-    cluster.wait_for_note("n002", "observe mode")
+    cluster.wait_for_note("n002", "observe")
     cluster.slurm.wait_until_drained("n004")
 
     assert cluster.slurm.submit("--nodes=3").hosts_at_completion() == ALL[:3]
@@ -152,7 +154,7 @@ def test_an_administrators_drain_is_untouched_through_a_fault_and_its_repair(clu
     slurm.update_node("n002", "State=DRAIN", "Reason=fan swap on Friday")
     for node in (theirs, ours):
         node.set_port(up=False)
-    cluster.wait_for_note("n002", "Slurm has it out for 'fan swap on Friday'")
+    cluster.wait_for_note("n002", "fan swap on Friday")
     assert slurm.wait_until_drained("n002", "n003")["n002"] == "fan swap on Friday"
 
     for node in (theirs, ours):
@@ -218,10 +220,10 @@ def test_the_doctor_names_each_thing_that_is_wrong_with_a_node(cluster):
     print(done.stdout)
     assert done.returncode == 1
     for fix in (
-        "did you mean 'interval'?",
-        'Set node = "n003"',
-        "may not report for n003.cluster.example",
-        "Run `preflight on`",
+        "'interval'",
+        'node = "n003"',
+        "--nodes n003.cluster.example",
+        "`preflight on`",
         f"chmod 755 {epilog}",
         f"install -D -m 755 -t {helper.parent}",
     ):

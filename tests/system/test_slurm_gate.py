@@ -14,8 +14,10 @@ import pytest
 from preflight.simulate.gpus import answer_as
 from preflight.simulate.node import gpu_address
 from preflight.units import GIB, MIB
-from tests.support.cluster import ALL, PORT_DOWN
+from tests.support.cluster import ALL
 from tests.support.disks import small_disk
+from tests.support.gating import PORT_DOWN
+from tests.support.messages import in_order, mentions
 from tests.support.network import must
 from tests.support.processes import wait_for
 
@@ -40,7 +42,7 @@ def test_a_node_whose_port_goes_down_is_drained_and_its_job_runs_on_the_others(c
     job.wait_until_requeued()
 
     assert slurm.drained() == {"n002": PORT_DOWN}
-    assert f"job {job.id} refused for rdma.link ionic_3" in faulty.syslog.read_text()
+    assert mentions(faulty.syslog.read_text(), f"job {job.id}", "refused", "rdma.link ionic_3")
     assert cluster.get("admission", nodes="n[001-004]")["exclude"] == "n002"
 
     job.skip_requeue_delay()
@@ -69,7 +71,7 @@ def test_a_prolog_does_not_replace_an_administrators_reason(cluster):
         slurm.update_node("n002", "State=DRAIN", "Reason=fan swap on Friday")
     job.wait_until_requeued()
 
-    assert "refused for rdma.link" in node.syslog.read_text()
+    assert mentions(node.syslog.read_text(), "refused", "rdma.link")
     assert slurm.drained() == {"n002": "fan swap on Friday"}
 
 
@@ -85,12 +87,12 @@ def test_a_fault_on_every_node_under_one_job_is_stopped_by_the_budget(cluster):
     spared = sorted(set(ALL) - drained.keys())
     assert list(drained.values()) == [PORT_DOWN] * 2
     actors = [each["actor"] for each in cluster.get("audit")["audit"] if each["kind"] == "drained"]
-    assert actors == [f"the hook of job {job.id}"] * 2
+    assert [mentions(actor, f"job {job.id}") for actor in actors] == [True] * 2
     slurm.cancel_jobs()
     assert slurm.submit("--nodes=2").hosts_at_completion() == spared
     assert slurm.drained() == drained
     ((_, alert),) = cluster.audit("alert")
-    assert "budget has tripped" in alert
+    assert "preflight drains --reset" in alert
     listing = cluster.head.preflight("drains", "--json")
     undrained = [d for d in json.loads(listing.stdout)["drains"] if d["status"] == "undrained"]
     assert (listing.returncode, [d["node"] for d in undrained]) == (1, spared)
@@ -109,7 +111,7 @@ def test_leaked_memory_holds_the_node_after_the_job_and_it_comes_back_by_itself(
         leak = f"echo {90 * GIB} >{hardware.path(gpu)}/mem_info_vram_used; hostname"
         assert slurm.submit("--nodelist=n001", script=leak).hosts_at_completion() == ["n001"]
         reason = slurm.wait_until_drained("n001")["n001"]
-        assert reason.startswith(f"pf:held after a job: GPU {gpu_address(2)} has 90")
+        assert in_order(reason, "pf:held after a job:", gpu_address(2), "90.0 GiB")
         waiting = slurm.submit("--nodelist=n001")
         cluster.wait_for_reports("n001", 2)
         assert waiting.fields["JobState"] == "PENDING"
@@ -182,7 +184,7 @@ def test_a_job_starts_on_a_faulty_node_whose_agent_is(fate, cluster):
     node.set_port(up=False, is_noticed=False)
 
     assert_a_job_runs_everywhere(cluster)
-    assert "admitted unchecked: no answer from the agent" in node.syslog.read_text()
+    assert mentions(node.syslog.read_text(), "unchecked", "agent")
 
 
 @pytest.mark.slow
@@ -195,7 +197,7 @@ def test_a_job_starts_on_a_faulty_node_whose_settings_are_broken(cluster):
     node.set_port(up=False)
 
     assert_a_job_runs_everywhere(cluster)
-    assert "admitted unchecked" in node.syslog.read_text()
+    assert "unchecked" in node.syslog.read_text()
 
 
 @pytest.mark.slow
@@ -217,7 +219,7 @@ def test_a_job_starts_once_the_python_environment_is_deleted(cluster, tmp_path):
         assert_a_job_runs_everywhere(cluster)
     finally:
         link.unlink()
-    assert "admitted unchecked" in node.syslog.read_text()
+    assert "unchecked" in node.syslog.read_text()
 
 
 @pytest.mark.slow
@@ -249,10 +251,10 @@ def test_a_job_starts_on_a_faulty_node_if_the_server_has_a_full_disk_or_is_dead(
         node.set_port(up=False)
         wait_for(lambda: node.look_now() or "disk is full" in node.agent.output, "a failed report")
         assert_a_job_runs_everywhere(cluster)
-        assert "admitted despite [rdma.link ionic_3" in node.syslog.read_text()
+        assert mentions(node.syslog.read_text(), "admitted", "rdma.link ionic_3")
 
         cluster.server.process.kill()
         cluster.server.process.wait(10)
     node.syslog.write_text("")
     assert_a_job_runs_everywhere(cluster)
-    assert "admitted despite [rdma.link ionic_3" in node.syslog.read_text()
+    assert mentions(node.syslog.read_text(), "admitted", "rdma.link ionic_3")

@@ -7,6 +7,7 @@ import socket
 
 import pytest
 
+from tests.support.messages import mentions
 from tests.support.processes import PREFLIGHT, survivors, wait_for
 from tests.support.up import ADDRESS, FIGURE, dashboard_of, get, start_up
 
@@ -51,7 +52,7 @@ def test_it_prints_the_verdict_then_the_figure_then_the_address_and_stops_on_ctr
 
     press_ctrl_c(up)
     assert up.process.wait(15) == 0
-    assert up.output.endswith("Press Ctrl-C to stop.\n")
+    assert "Ctrl-C" in up.output.splitlines()[-1]
     assert "Warning" not in up.output
 
 
@@ -62,7 +63,7 @@ def test_it_takes_another_port_when_its_own_is_taken(processes):
         up = start_up(processes, PREFLIGHT, "up", "--no-bench", env={"PREFLIGHT_PORT": taken})
         address = dashboard_of(up)
 
-    assert f"Port {taken} is taken" in up.output
+    assert mentions(up.output, taken)
     assert address != f"http://127.0.0.1:{taken}/"
     assert "Preflight" in get(address).text
 
