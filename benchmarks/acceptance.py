@@ -18,14 +18,15 @@ import httpx
 import numpy as np
 from analysis_speed import GPUS, METRICS, SLOW, SPREAD, TYPICAL, random, report_of
 
-from preflight.questions.acceptance import MAX_AGE_SECONDS
+from preflight.questions.acceptance import AcceptanceQuestion
 from preflight.settings import Settings
 from preflight_dashboard.acceptance_csv import as_csv
 from preflight_dashboard.acceptance_html import as_html
 from preflight_dashboard.app import add_dashboard
-from preflight_server.answers.acceptance import acceptance_of
 from preflight_server.app import create_app
 from preflight_server.background.analyst import Analyst
+from preflight_server.features.acceptance import acceptance_of
+from preflight_server.features.nodes import node_names
 from preflight_server.fleet import Fleet
 from preflight_server.store.database import open_database
 from preflight_server.web.serving import listen, serving, tune_interpreter
@@ -60,7 +61,9 @@ def admissions(client: httpx.Client, goes_on: Callable[[int], bool]) -> str:
 
 
 def measure(fleet: Fleet, nodes: int, folder: Path) -> None:
-    answer = timed("judging", lambda: acceptance_of(fleet, fleet.names(), MAX_AGE_SECONDS))
+    answer = timed(
+        "judging", lambda: acceptance_of(fleet, AcceptanceQuestion(nodes=node_names(fleet)))
+    )
     sizes = [
         (folder / "report.html").write_bytes(timed("HTML", lambda: as_html(answer))),
         (folder / "report.csv").write_bytes(timed("CSV", lambda: as_csv(answer))),

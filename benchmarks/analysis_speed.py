@@ -31,6 +31,7 @@ from preflight.settings import Settings
 from preflight.simulate.speeds import GPUS_PER_NODE, Values, samples_of, true_speeds
 from preflight_server.background.analyst import Analyst
 from preflight_server.background.chores import CHORE_SECONDS
+from preflight_server.features.nodes import node_names
 from preflight_server.fleet import Fleet
 from preflight_server.store import judgements, members
 from preflight_server.store.database import open_database
@@ -82,7 +83,7 @@ def histories() -> Values:
 
 def fill(fleet: Fleet, nodes: int) -> None:
     """One node reports, and the others are written after its pattern."""
-    if fleet.names():
+    if node_names(fleet):
         sys.exit("the database is not empty")
     fleet.ingest(report_of(0, np.full((len(METRICS), len(GPUS)), TYPICAL)))
     pool = histories()

@@ -26,6 +26,8 @@ from preflight.settings import Settings
 from preflight.simulate.fabric import MadeUpFabric, leaves_of
 from preflight_dashboard.app import add_dashboard
 from preflight_server.app import create_app
+from preflight_server.features.comparisons import drift_of
+from preflight_server.features.nodes import node_names
 from preflight_server.fleet import NODES_AT_ONCE, Fleet
 from preflight_server.store import nodes, switches
 from preflight_server.store.database import open_database
@@ -72,16 +74,16 @@ def drift_from_every_node(fleet: Fleet) -> list[Drift]:
                 stored = nodes.load(connection, names[start : start + NODES_AT_ONCE])
             yield from (([n], has) for n in stored if (has := stored[n].evidence.inventory))
 
-    return find_drift(inventories(fleet.names()))
+    return find_drift(inventories(node_names(fleet)))
 
 
 def measure_drift(fleet: Fleet) -> None:
-    if fleet.drift() != drift_from_every_node(fleet):
+    if drift_of(fleet) != drift_from_every_node(fleet):
         sys.exit("the two ways of finding drift disagree")
     with fleet.database.read() as connection:
         kinds = len(list(nodes.by_configuration(connection)))
     ours, baseline = (
-        milliseconds(fleet.drift),
+        milliseconds(lambda: drift_of(fleet)),
         milliseconds(lambda: drift_from_every_node(fleet), 3),
     )
     print(
@@ -98,7 +100,7 @@ def measure_switches(fleet: Fleet) -> None:
 
 
 def measure_fabric_page(fleet: Fleet) -> None:
-    names, rails = fleet.names(limit=RUN_NODES), [f"ionic_{rail}" for rail in range(RAILS)]
+    names, rails = node_names(fleet, limit=RUN_NODES), [f"ionic_{rail}" for rail in range(RAILS)]
     losses: dict[str | tuple[str, str], float] = {(name_of(40), rails[3]): 0.5, name_of(70): 1}
     run = MadeUpFabric(names, rails, leaves_of(names, LEAF), losses, stray_share=0.02).run()
     ingest_run(fleet, run)
@@ -130,7 +132,7 @@ def main() -> None:
         open_database(flags.db or f"sqlite:///{folder}/server.db") as database,
     ):
         fleet = Fleet(database, Settings(silent_after=86400, rate_limit=0))
-        if fleet.names(limit=1):
+        if node_names(fleet, limit=1):
             sys.exit(f"{database.name} is in use; name an empty database")
         populate(fleet, flags.nodes)
         print(f"{flags.nodes:,} nodes")

@@ -38,6 +38,7 @@ from preflight.model import Finding, Report, Status
 from preflight.scheduler.factory import read_topology
 from preflight.settings import Settings
 from preflight_server.app import create_app
+from preflight_server.features.nodes import node_names
 from preflight_server.fleet import NODES_AT_ONCE, Fleet
 from preflight_server.store import revisions, services, switches
 from preflight_server.store.database import open_database
@@ -73,7 +74,7 @@ def wait_until_judged(fleet: Fleet) -> None:
 
 def fill(fleet: Fleet, nodes: int) -> None:
     """Every node reports a check. One reports benchmarks, and the others' follow its pattern."""
-    if fleet.names():
+    if node_names(fleet):
         sys.exit("the database is not empty")
     first = report_of(0, np.full((len(METRICS), len(GPUS)), TYPICAL))
     fleet.ingest(first)

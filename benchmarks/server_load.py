@@ -23,6 +23,7 @@ from sqlalchemy import func, insert, select
 
 from preflight import Report
 from preflight.settings import Settings
+from preflight_server.features.nodes import node_names
 from preflight_server.fleet import Fleet
 from preflight_server.store import tables
 from preflight_server.store.database import Database, open_database
@@ -45,7 +46,7 @@ class Site:
         self.tokens = list[str]()
         with database.write() as connection:
             self.reader = create_token(connection, "reader")
-        if self._fleet.names(limit=1):
+        if node_names(self._fleet, limit=1):
             sys.exit(f"{database.name} is in use; name an empty database")
 
     def grow_to(self, nodes: int, with_benchmarks: bool) -> None:

@@ -21,7 +21,7 @@ from preflight.questions.slow_job import JobQuestion, JobRun
 from preflight.settings import Settings
 from preflight.simulate.jobs import SPAN, Noise, made_up_job
 from preflight.units import moment
-from preflight_server.answers.slow_job import diagnosis_of, samples_for
+from preflight_server.features.slow_job import diagnosis_of, samples_for
 from preflight_server.fleet import Fleet
 from preflight_server.store import history, jobs
 from preflight_server.store.database import open_database

@@ -23,6 +23,7 @@ from preflight_dashboard.app import add_dashboard
 from preflight_dashboard.pages.node_measurements import REPORTS, measurements_of
 from preflight_server.app import create_app
 from preflight_server.background.analyst import Analyst
+from preflight_server.features.comparisons import judgement_of
 from preflight_server.fleet import Fleet
 from preflight_server.store import uptime
 from preflight_server.store.database import open_database
@@ -66,7 +67,7 @@ def measure(fleet: Fleet) -> None:
     for number in [*range(SWEPT_NODES), *[0] * REPORTS]:
         run(fleet, number)
     print(f"working out the bins: {share_of_binning(analyst):.0%} of a round of judging")
-    print(f"slow parts: {len(fleet.judgement().stragglers):,}")
+    print(f"slow parts: {len(judgement_of(fleet).stragglers):,}")
     app = add_dashboard(create_app(fleet, anyone_may_read=True))
     with (
         serving(app, listen("127.0.0.1", 0)) as address,

@@ -13,7 +13,6 @@ from preflight.model import WHOLE_NODE, Finding, Inventory, JobEvent, Label, Rec
 from preflight.policy.drains import Decision as DrainDecision
 from preflight.policy.overrides import Silence
 from preflight.policy.problems import DrainKind, Problem, State
-from preflight.questions.selection import Selection
 from preflight.settings import Mode
 
 MAX_SLOT_SECONDS = 4 * 3600
@@ -24,16 +23,6 @@ class Decision(Record):
     admit: bool
     reasons: list[str]
     simulated: bool = False
-
-
-class Admission(Record):
-    admit: bool
-    exclude: str
-    draining: str = Field("", description="A host list: those that we are draining in Slurm.")
-    nodes: dict[str, Decision]
-    replacements: Selection | None = Field(
-        None, description="In a refusal, if they were asked for."
-    )
 
 
 class LatestResult(Record):

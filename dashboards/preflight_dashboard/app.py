@@ -7,42 +7,16 @@ from fastapi import FastAPI, HTTPException
 from fastapi.responses import FileResponse
 from fastapi.staticfiles import StaticFiles
 
-from preflight_dashboard.pages import (
-    acceptance,
-    admission,
-    audit,
-    drains,
-    drift,
-    fabric,
-    fleet,
-    forecast,
-    node,
-    offenders,
-    pick,
-    signin,
-    slow_job,
-    stragglers,
-)
+from preflight_dashboard import pages
+from preflight_dashboard.navigation import sections_of
+from preflight_server.web.routing import modules_with_routers
 
-PAGES = (
-    acceptance,
-    admission,
-    audit,
-    drains,
-    drift,
-    fabric,
-    fleet,
-    forecast,
-    node,
-    offenders,
-    pick,
-    signin,
-    slow_job,
-    stragglers,
-)
+PAGES = modules_with_routers(pages)
+SECTIONS = sections_of(page.NAVIGATION for page in PAGES if hasattr(page, "NAVIGATION"))
 
 
 def add_dashboard(app: FastAPI) -> FastAPI:
+    app.state.sections = SECTIONS
     for page in PAGES:
         app.include_router(page.router, include_in_schema=False)
     app.add_api_route("/static/plotly.js", _plotly, include_in_schema=False)

@@ -1,6 +1,16 @@
-"""The pages by which one finds the others."""
+"""The navigation bar, put together from the entry that each page declares."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
+
+
+class Entry(NamedTuple):
+    """A page's place in the navigation. Pages that name the same section become its tabs."""
+
+    order: int
+    section: str
+    title: str
+    path: str
 
 
 class Section(NamedTuple):
@@ -8,27 +18,9 @@ class Section(NamedTuple):
     pages: dict[str, str]  # titles by path; the section opens on the first
 
 
-SECTIONS = (
-    Section("Fleet", {"": "Fleet"}),
-    Section("Stragglers", {"stragglers": "Stragglers"}),
-    Section("Fabric", {"fabric": "Fabric"}),
-    Section(
-        "Jobs",
-        {
-            "admission": "Admission",
-            "pick": "Pick",
-            "slow-job": "Slow job",
-            "forecast": "Forecast",
-        },
-    ),
-    Section(
-        "Records",
-        {
-            "audit": "Audit log",
-            "drains": "Drains",
-            "drift": "Drift",
-            "offenders": "Offenders",
-            "acceptance": "Acceptance",
-        },
-    ),
-)
+def sections_of(entries: Iterable[Entry]) -> list[Section]:
+    """Groups the entries by section. A section comes where its first page does."""
+    sections: dict[str, dict[str, str]] = {}
+    for entry in sorted(entries):
+        sections.setdefault(entry.section, {})[entry.path] = entry.title
+    return [Section(*each) for each in sections.items()]

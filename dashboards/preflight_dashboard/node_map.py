@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from preflight import hostlist
-from preflight_server.answers.name_order import natural
+from preflight_server.name_order import natural
 
 NAMED_UP_TO = 256  # nodes. Beyond that there is room only for a mark.
 SMALL_BLOCK, LARGE_BLOCK = 16, 128

@@ -11,10 +11,9 @@ from fastapi.responses import HTMLResponse, RedirectResponse
 from fastapi.routing import APIRoute
 
 from preflight.model import visible
-from preflight_dashboard.navigation import SECTIONS
 from preflight_dashboard.session import Viewer
 from preflight_dashboard.templating import templates
-from preflight_server.answers.notices import notices_of
+from preflight_server.features.drains import notices_of
 from preflight_server.web.refusals import REFUSED, explain
 
 # plotly.js adds an empty <style>, and fills it by script.
@@ -35,7 +34,7 @@ def render(viewer: Viewer, template: str, status: int = 200, **values: Any) -> R
     frame = {
         "viewer": viewer,
         "root": viewer.root,
-        "sections": SECTIONS,
+        "sections": viewer.request.app.state.sections,
         "is_live": status == 200 and viewer.request.method == "GET",
         "notices": None if is_bare else notices_of(viewer.fleet),
     }

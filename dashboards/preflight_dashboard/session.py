@@ -7,9 +7,8 @@ from urllib.parse import parse_qsl
 
 from fastapi import Depends, HTTPException, Request
 
+from preflight_server.features.sessions import Bearer, find_session
 from preflight_server.fleet import Fleet
-from preflight_server.store import sessions
-from preflight_server.store.tokens import Bearer
 from preflight_server.web.access import TheFleet, identify
 
 MAX_FIELDS = 32
@@ -53,10 +52,9 @@ def cookie_name(request: Request) -> str:
 
 def _viewer(request: Request, fleet: TheFleet) -> Viewer:
     viewer = Viewer(request, identify(request, None))
-    if secret := request.cookies.get(cookie_name(request)):
-        with fleet.database.read() as connection:
-            if bearer := sessions.find(connection, secret, fleet.clock()):
-                viewer = Viewer(request, bearer, secret)
+    secret = request.cookies.get(cookie_name(request))
+    if secret and (bearer := find_session(fleet, secret)):
+        viewer = Viewer(request, bearer, secret)
     if viewer.bearer is None:
         raise HTTPException(401)
     request.state.viewer = viewer  # for an error page

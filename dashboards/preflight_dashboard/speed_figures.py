@@ -8,8 +8,7 @@ from preflight.analysis.conclusions import Straggler
 from preflight.units import moment, size
 from preflight_dashboard.rendering import chart_text
 from preflight_dashboard.templating import figure
-from preflight_server.answers.size_sweeps import Sweep
-from preflight_server.store.standings import Standing
+from preflight_server.features.comparisons import Standing, Sweep
 
 Figure = dict[str, Any]
 

@@ -3,6 +3,8 @@
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from preflight import units
+from preflight.questions import forecast_words
+from preflight.questions.selection import merits_of
 
 
 def figure(value: float) -> str:
@@ -20,6 +22,8 @@ templates.filters |= {
     "counted": units.counted,
     "duration": units.duration,
     "figure": figure,
+    "merits": merits_of,
     "size": units.size,
     "thousands": "{:,}".format,
 }
+templates.globals["forecast_words"] = forecast_words

@@ -1,1 +1,4 @@
-"""The shapes of answers about jobs and sets of nodes, which the server and the command share."""
+"""One module for each question: its request model, and the shape of its answer.
+
+The route, the page and the command all build the same request, so its limits are stated once.
+"""

@@ -9,16 +9,35 @@ from pydantic import Field
 
 from preflight import hostlist
 from preflight.analysis.conclusions import Drift
-from preflight.errors import PreflightError
 from preflight.model import WHOLE_NODE, Better, Inventory, Record
 from preflight.questions.basis import Basis
+from preflight.questions.question import HostList, QuestionError, names_in
 from preflight.units import counted
 
 MAX_NODES = 2048
-MAX_AGE_SECONDS = 30 * 86400
 
 Outcome = Literal["failed", "incomplete", "passed"]  # worst first
 RemarkKind = Literal["failed", "untested", "operator", "warning"]
+
+
+class AcceptanceQuestion(Record):
+    nodes: HostList
+    max_age: float = Field(
+        30 * 86400,
+        strict=True,
+        gt=0,
+        le=10**11,
+        description="Seconds. Older evidence passes nothing.",
+    )
+
+    def names(self) -> list[str]:
+        names = names_in(self.nodes)
+        if len(names) > MAX_NODES:
+            raise QuestionError(
+                f"nodes: a report takes at most {MAX_NODES:,} nodes, not {len(names):,}; "
+                "split the list"
+            )
+        return names
 
 
 class AcceptanceRemark(Record):
@@ -117,12 +136,3 @@ class Acceptance(Record):
 
 def aimed(remark: AcceptanceRemark, names: str) -> AcceptanceRemark:
     return remark.model_copy(update={"remedy": re.sub(r"\bLIST\b", f"'{names}'", remark.remedy)})
-
-
-def delivery(nodes: str) -> list[str]:
-    names = hostlist.expand(nodes)
-    if len(names) > MAX_NODES:
-        raise PreflightError(
-            f"a report takes at most {MAX_NODES:,} nodes, not {len(names):,}; split the list"
-        )
-    return names

@@ -7,10 +7,20 @@ from pydantic import Field
 from preflight.errors import PreflightError
 from preflight.model import Record, clip
 from preflight.questions.basis import Basis
+from preflight.questions.question import HostList, names_in
 from preflight.units import GIB, bytes_in
 
-USUAL_BYTES, MOST_BYTES = GIB, 2**40
-USUAL_CHECKPOINT_SECONDS, MOST_CHECKPOINT_SECONDS = 300, 86400
+MOST_BYTES = 2**40
+MOST_CHECKPOINT_SECONDS = 86400
+
+
+class ForecastQuestion(Record):
+    nodes: HostList
+    bytes: int = Field(GIB, strict=True, ge=1, le=MOST_BYTES)
+    checkpoint_seconds: int = Field(300, strict=True, ge=1, le=MOST_CHECKPOINT_SECONDS)
+
+    def names(self) -> list[str]:
+        return names_in(self.nodes)
 
 
 class AllReduceForecast(Record):
@@ -68,6 +78,7 @@ class Forecast(Record):
 
 
 def payload_in(text: str) -> int:
+    """Parses the size of an all-reduce, such as `256MiB`, into bytes."""
     if not 1 <= (count := bytes_in(text)) <= MOST_BYTES:
         raise PreflightError(f"the size is '{clip(text, 40)}'; give up to 1TiB, like 256MiB")
     return count

@@ -7,6 +7,15 @@ from pydantic import Field
 from preflight.model import Record
 from preflight.policy.problems import State
 from preflight.questions.basis import Basis
+from preflight.questions.question import HostList, names_in
+
+
+class OffenderQuestion(Record):
+    nodes: HostList | None = Field(None, description="By default, the whole fleet.")
+
+    def names(self) -> list[str] | None:
+        """Returns the nodes' names, or None for the whole fleet."""
+        return None if self.nodes is None else names_in(self.nodes)
 
 
 class PastFault(Record):

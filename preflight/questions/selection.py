@@ -4,8 +4,10 @@ from typing import Annotated
 
 from pydantic import Field
 
+from preflight.hostlist import MAX_HOSTS
 from preflight.model import Record
 from preflight.questions.basis import Basis
+from preflight.questions.question import HostList, names_in
 
 Positive = Annotated[float, Field(gt=0, le=1e12, allow_inf_nan=False)]
 
@@ -21,6 +23,15 @@ class Requirements(Record):
     @property
     def are_any(self) -> bool:
         return bool(self.min_busbw or self.max_age)
+
+
+class SelectionQuestion(Requirements):
+    count: int = Field(ge=1, le=MAX_HOSTS, examples=[16])
+    nodes: HostList | None = Field(None, description="By default, the whole fleet.")
+
+    def names(self) -> list[str] | None:
+        """Returns the nodes' names, or None for the whole fleet."""
+        return None if self.nodes is None else names_in(self.nodes)
 
 
 class NodeGroup(Record):

@@ -17,7 +17,7 @@ class JobQuestion(Record):
     """Whatever is given here overrides what the hooks told."""
 
     nodes: str | None = Field(None, description="A host list.")
-    start: AwareDatetime | None = None
+    start: AwareDatetime | None = Field(None, examples=["2026-01-05T10:00:00Z"])
     end: AwareDatetime | None = None
     run: Annotated[int, Field(ge=1)] | None = Field(
         None, description="Which run of a requeued job or a reused id. The last by default."

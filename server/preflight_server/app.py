@@ -7,32 +7,17 @@ from fastapi import FastAPI
 from fastapi.middleware.trustedhost import TrustedHostMiddleware
 
 from preflight.version import __version__
+from preflight_server import features
 from preflight_server.background.chores import doing, leaders_chores
 from preflight_server.background.heartbeat import Heartbeat
 from preflight_server.background.leadership import Leadership
+from preflight_server.features.monitoring import add_monitoring
 from preflight_server.fleet import Fleet
-from preflight_server.openapi.page import add_docs
-from preflight_server.routes import (
-    acceptance,
-    admission,
-    comparisons,
-    drains,
-    fabric_runs,
-    forecast,
-    monitoring,
-    nodes,
-    offenders,
-    operations,
-    profiles,
-    records,
-    reports,
-    selection,
-    slots,
-    slow_job,
-)
 from preflight_server.updates.intake import Intake
+from preflight_server.web.docs_page import add_docs
 from preflight_server.web.door import Door
 from preflight_server.web.refusals import install_refusals
+from preflight_server.web.routing import FeatureRouter, modules_with_routers
 
 
 def create_app(fleet: Fleet, *, anyone_may_read: bool = False) -> FastAPI:
@@ -60,24 +45,15 @@ def create_app(fleet: Fleet, *, anyone_may_read: bool = False) -> FastAPI:
     if anyone_may_read:
         # Otherwise any web site could point its own name at 127.0.0.1 and read through a browser.
         app.add_middleware(TrustedHostMiddleware, allowed_hosts=["127.0.0.1", "localhost"])
-    for resource in (
-        reports,
-        fabric_runs,
-        admission,
-        selection,
-        forecast,
-        nodes,
-        operations,
-        drains,
-        records,
-        comparisons,
-        offenders,
-        slots,
-        slow_job,
-        profiles,
-        acceptance,
-    ):
-        app.include_router(resource.router, prefix="/api/v1")
-    monitoring.add_monitoring(app)
-    add_docs(app)
+    routers = feature_routers()
+    for router in routers:
+        app.include_router(router)
+    add_monitoring(app)
+    add_docs(app, routers)
     return app
+
+
+def feature_routers() -> list[FeatureRouter]:
+    """Returns every feature's router, in the order of their headings."""
+    routers = [module.router for module in modules_with_routers(features)]
+    return sorted(routers, key=lambda router: router.tag)

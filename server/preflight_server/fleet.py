@@ -1,28 +1,13 @@
-"""The fleet as one server process sees it, and the questions that can be asked of it."""
+"""What one server process works with, and the updates that every part of it may start."""
 
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 from sqlalchemy import Connection
 
-from preflight.analysis.conclusions import Drift, Judgement, Straggler
-from preflight.analysis.drift import find_drift
-from preflight.api import NodeDetail
-from preflight.model import Inventory, Report, benchmark_of
-from preflight.policy.recovery import wants_retest
-from preflight.policy.sightings import with_passes
+from preflight.model import Report
 from preflight.settings import Settings
-from preflight.units import moment
-from preflight_server.draining.status import status_of
 from preflight_server.priority import AdmissionPriority
-from preflight_server.store import (
-    fabric_alerts,
-    history,
-    judgements,
-    nodes,
-    services,
-    uptime,
-)
+from preflight_server.store import history, services, uptime
 from preflight_server.store.database import Database
 from preflight_server.store.paces import Paces
 from preflight_server.store.profiles import Directory
@@ -34,6 +19,8 @@ CLOCK_STEP_SECONDS = 5
 
 
 class Fleet:
+    """The database, settings and clock of one server process. `features` answers questions."""
+
     def __init__(
         self, database: Database, settings: Settings, clock: Callable[[], float] | None = None
     ) -> None:
@@ -79,90 +66,3 @@ class Fleet:
             with self.database.write() as connection:
                 review(connection, due, self.settings, self.clock())
         return len(due) == NODES_AT_ONCE
-
-    def names(self, after: str = "", limit: int | None = None) -> list[str]:
-        with self.database.read() as connection:
-            return nodes.names(connection, after, limit)
-
-    def every_name(self) -> set[str]:
-        """Return the names that are listed, and those of retired nodes."""
-        with self.database.read() as connection:
-            return nodes.all_names(connection) | nodes.retired(connection)
-
-    def knows(self, name: str) -> bool:
-        with self.database.read() as connection:
-            return nodes.exists(connection, name)
-
-    def detail(self, name: str) -> NodeDetail:
-        """With its results and every finding, where `details` has only the problems."""
-        with self.database.read() as connection:
-            (node,) = self._details(connection, [name])
-            sightings = nodes.load(connection, [name])[name].evidence.sightings
-            reports = history.load(connection, [each.report for each in sightings])
-            results = judgements.results_of(connection, [name])[name]
-        # A benchmark's `pass` says only that it ran, which misleads beside a slow figure.
-        slow = {(benchmark_of(each.metric), each.component) for each in node.stragglers}
-        findings = [
-            finding
-            for finding in with_passes(node.findings, sightings, reports)
-            if finding.status.is_problem or (finding.check, finding.component) not in slow
-        ]
-        return node.model_copy(update={"findings": findings, "results": results})
-
-    def details(self, names: Sequence[str]) -> Iterator[NodeDetail]:
-        for batch in _batches(names):
-            with self.database.read() as connection:
-                found = list(self._details(connection, batch))
-            yield from found
-
-    def judgement(self) -> Judgement:
-        with self.database.read() as connection:
-            judgement = judgements.overall(connection)
-            fabric = fabric_alerts.load(connection, self.clock())
-        alerts = [*(each.alert for each in fabric), *judgement.alerts]
-        simulated = judgement.simulated or any(each.trial.simulated for each in fabric)
-        return judgement.model_copy(update={"alerts": alerts, "simulated": simulated})
-
-    def drift(self) -> list[Drift]:
-        with self.database.read() as connection:
-            return find_drift(nodes.by_configuration(connection))
-
-    def _details(self, connection: Connection, names: Sequence[str]) -> Iterator[NodeDetail]:
-        wall_time, settings = self.clock(), self.settings
-        now, records = uptime.seconds_up(connection, wall_time), services.load(connection, names)
-        suspects_of = judgements.suspects_of(connection, names)
-        for name, stored in nodes.load(connection, names).items():
-            evidence, suspects, record = stored.evidence, suspects_of[name], records[name]
-            verdict = record.verdict(evidence.heard_at, now, wall_time, settings).brief()
-            is_asked = evidence.overrides.wants_retest
-            yield NodeDetail(
-                name=name,
-                state=verdict.state,
-                admit=verdict.admits(),
-                reasons=verdict.reasons,
-                problems=list(verdict.problems),
-                simulated=verdict.simulated,
-                last_report=None
-                if stored.last_report_at is None
-                else moment(stored.last_report_at),
-                hardware=_hardware(evidence.inventory),
-                results=[],
-                inventory=evidence.inventory,
-                findings=evidence.findings,
-                stragglers=[each for each in suspects if isinstance(each, Straggler)],
-                retest=is_asked or wants_retest(record.drain_state, record.assessment, settings),
-                drain=status_of(name, record, wall_time, settings),
-                silences=list(evidence.overrides.silences),
-                retired=evidence.overrides.is_retired,
-            )
-
-
-def _batches(names: Sequence[str]) -> Iterator[Sequence[str]]:
-    return (names[start : start + NODES_AT_ONCE] for start in range(0, len(names), NODES_AT_ONCE))
-
-
-def _hardware(inventory: Inventory | None) -> str:
-    if inventory is None:
-        return ""
-    models = Counter(gpu.model or "GPU" for gpu in inventory.gpus)
-    return ", ".join(f"{count} x {model}" for model, count in models.items()) or "no GPU"

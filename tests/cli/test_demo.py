@@ -20,6 +20,8 @@ from preflight.simulate.pci import gpu_address
 from preflight_cli.commands import services
 from preflight_cli.demo.running import start_demo
 from preflight_cli.demo.story import GIVER, OFFENDER, PLANTED, RUNNING_JOB, RUNNING_ON, UPGRADED
+from preflight_server.features.comparisons import drift_of, judgement_of
+from preflight_server.features.nodes import node_detail, node_details, node_names
 from preflight_server.store import history, jobs
 from tests.support.messages import mentions
 from tests.support.processes import PREFLIGHT, wait_for
@@ -40,8 +42,8 @@ def at_first(demo):
     fleet = demo.fleet
     with fleet.database.read() as connection:
         return SimpleNamespace(
-            nodes={node.name: node for node in fleet.details(fleet.names())},
-            alerts=fleet.judgement().alerts,
+            nodes={node.name: node for node in node_details(fleet, node_names(fleet))},
+            alerts=judgement_of(fleet).alerts,
             audit=ask(demo, "GET", "audit", params={"limit": 1000})["audit"][::-1],
             jobs=jobs.page(connection, None, None, 10_000, None).jobs,
         )
@@ -78,7 +80,7 @@ def test_each_planted_fault_is_found_on_its_part_and_nothing_else_is_blamed(at_f
 
 def test_only_the_planted_firmware_has_drifted(demo):
     drifted = hostlist.fold(each.node for each in PLANTED if each.check == "nic_firmware")
-    assert [(each.subject, each.nodes) for each in demo.fleet.drift()] == [
+    assert [(each.subject, each.nodes) for each in drift_of(demo.fleet)] == [
         ("nic_firmware", drifted)
     ]
 
@@ -133,13 +135,13 @@ def test_a_released_node_whose_fault_persists_is_blocked_again(demo, at_first, n
     ask(demo, "POST", f"nodes/{name}/release", json={})
     for _ in range(2):
         demo.report(name)
-    (node,) = demo.fleet.details([name])
+    (node,) = node_details(demo.fleet, [name])
     assert (node.state, blamed(node)) == ("blocked", blamed(at_first.nodes[name]))
 
 
 def test_a_retest_is_answered_unasked_and_clears_the_gpu_that_was_slow_once(demo):
     ask(demo, "POST", "nodes/n030/retest", json={})
-    wait_for(lambda: demo.fleet.detail("n030").state == "healthy", "the retest", timeout=120)
+    wait_for(lambda: node_detail(demo.fleet, "n030").state == "healthy", "the retest", timeout=120)
 
 
 def test_one_more_fault_can_be_planted(demo):
@@ -147,7 +149,7 @@ def test_one_more_fault_can_be_planted(demo):
     demo.plant("n062", lambda node: mishaps.log_line(node, line))
     demo.plant("n063", lambda node: mishaps.set_loss(node, "gemm.bf16", gpu_address(7), 0.2))
     demo.report("n063")
-    logged, slow = demo.fleet.details(["n062", "n063"])
+    logged, slow = node_details(demo.fleet, ["n062", "n063"])
     assert (logged.state, blamed(logged)) == ("blocked", {("kernel.pcie", gpu_address(1))})
     assert (slow.state, blamed(slow)) == ("blocked", {("gemm.bf16", gpu_address(7))})
 

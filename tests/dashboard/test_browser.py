@@ -8,7 +8,7 @@ from playwright.sync_api import expect
 
 from preflight.simulate import mishaps
 from preflight_cli.demo.story import PLANTED
-from preflight_dashboard.navigation import SECTIONS
+from preflight_dashboard.app import SECTIONS
 from tests.support.browser import chromium, watched_page
 from tests.support.reports import finding
 from tests.support.server import Server

@@ -9,7 +9,7 @@ from sqlalchemy import delete
 
 from preflight.simulate.fabric import MadeUpFabric, leaves_of, node_names
 from preflight_dashboard.pages import fabric_map, fabric_view
-from preflight_server.answers import graded_runs
+from preflight_server.features.fabric import graded_runs
 from preflight_server.store import tables
 from tests.support.fabric_runs import run_json
 from tests.support.messages import in_order, mentions, numbers

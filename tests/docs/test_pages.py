@@ -7,11 +7,12 @@ import sys
 import pytest
 
 from preflight import Report, Status
-from preflight.api import Admission, AuditEntry
+from preflight.api import AuditEntry
 from preflight.checks import host
 from preflight.checks.catalogue import CATALOGUE
 from preflight.profile.groups import read_groups
 from preflight.profile.loading import load_profile
+from preflight.questions.admission import Admission
 from preflight.settings import load_settings
 from tests.support import checking
 from tests.support.manual import PAGES, blocks

@@ -3,8 +3,11 @@ import re
 import jsonschema_rs
 import pytest
 
-from preflight_server.openapi.examples import EXAMPLES
+from preflight_server.app import feature_routers
+from preflight_server.web.openapi import examples_in
 from tests.support.server import Server
+
+EXAMPLES = examples_in(feature_routers())
 
 
 @pytest.fixture(scope="module")

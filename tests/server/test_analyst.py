@@ -10,9 +10,9 @@ from sqlalchemy import Engine, event, func, select, update
 from preflight import Measurement
 from preflight.analysis.offline import NodeRun, judge_runs
 from preflight.settings import Settings
-from preflight_server.answers.admission import admission_of
 from preflight_server.background import analyst
 from preflight_server.background.analyst import Analyst
+from preflight_server.features.admission import admission_of
 from preflight_server.fleet import Fleet
 from preflight_server.store import cohort_cache, judgements, members, revisions, tables, uptime
 from preflight_server.store.database import open_database

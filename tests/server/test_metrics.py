@@ -2,8 +2,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from preflight.settings import Settings
 from preflight_server.background.analyst import Analyst
+from preflight_server.features.monitoring.gauges import FleetGauges
 from preflight_server.fleet import Fleet
-from preflight_server.metrics.gauges import FleetGauges
 from preflight_server.store.database import open_database
 from tests.support.processes import wait_for
 from tests.support.reports import busbw, finding, report
@@ -44,7 +44,7 @@ def test_requests_are_counted_by_template_whatever_the_sender_makes_up(server, m
     server.operator.get("/static/made/up")
     server.operator.request("PURGE", "/api/v1/nodes/n1")
     server.client().get("/api/v1/nodes")
-    monkeypatch.setattr(server.fleet, "drift", lambda: 1 / 0)
+    monkeypatch.setattr("preflight_server.features.comparisons.drift_of", lambda _: 1 / 0)
     assert server.client(server.token("reader")).get("/api/v1/drift").status_code == 500
 
     def counted():

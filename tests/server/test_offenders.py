@@ -4,10 +4,11 @@ import pytest
 from sqlalchemy import event, func, select, update
 
 from preflight.policy.overrides import Block, Silence
+from preflight.questions.offenders import OffenderQuestion
 from preflight.settings import Settings
 from preflight.units import moment
-from preflight_server.answers.offenders import offenders_of
 from preflight_server.background.retention import prune
+from preflight_server.features.offenders import offenders_of
 from preflight_server.fleet import Fleet
 from preflight_server.store import audit, faults, tables
 from preflight_server.store.database import open_database
@@ -61,7 +62,7 @@ class Site:
         return {each.node: each.faults for each in self.answer().offenders}
 
     def answer(self, names=None):
-        return offenders_of(self.fleet, names, 100)
+        return offenders_of(self.fleet, OffenderQuestion(nodes=names))
 
 
 @pytest.fixture

@@ -4,10 +4,10 @@ import pytest
 
 from preflight import hostlist
 from preflight.policy.overrides import Block
-from preflight.questions.selection import Requirements
+from preflight.questions.selection import Requirements, SelectionQuestion
 from preflight.scheduler.slurm.node import SlurmNode
-from preflight_server.answers.admission import admission_of
-from preflight_server.answers.selection import replacements_for, selection_of
+from preflight_server.features.admission import admission_of
+from preflight_server.features.selection import replacements_for, selection_of
 from preflight_server.store import switches
 from tests.support.draining import IDLE, Gated
 from tests.support.messages import in_order, mentions, numbers
@@ -36,7 +36,7 @@ def measure(site, nodes, gbs, inventory=None, **fields):
 
 
 def pick(site, count, nodes=None, **asked):
-    return selection_of(site.fleet, count, nodes and hostlist.expand(nodes), Requirements(**asked))
+    return selection_of(site.fleet, SelectionQuestion(count=count, nodes=nodes, **asked))
 
 
 def by_nodes(groups):

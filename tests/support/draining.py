@@ -13,6 +13,7 @@ from preflight_server.background.analyst import Analyst
 from preflight_server.draining.overview import drain_page
 from preflight_server.draining.permission import decide_for_agent
 from preflight_server.draining.reconciler import Reconciler
+from preflight_server.features.nodes import node_detail
 from preflight_server.fleet import Fleet
 from preflight_server.store import audit, uptime
 from preflight_server.updates.operators import Operator
@@ -114,7 +115,7 @@ class Gated(ExitStack):
         return drain_page(self.fleet, "", 1000)
 
     def note(self, name):
-        drain = self.fleet.detail(name).drain
+        drain = node_detail(self.fleet, name).drain
         return drain and f"{drain.status}: {drain.note}"
 
     def audit(self, kind):

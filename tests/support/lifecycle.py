@@ -4,6 +4,7 @@ import itertools
 import random
 from dataclasses import dataclass
 
+from preflight_server.features.nodes import node_detail
 from tests.support.draining import Gated
 from tests.support.reports import finding
 
@@ -111,13 +112,13 @@ class Site(Gated):
             self.post(name, **self[name].benchmark(lambda: self.random.gauss(1, 0.003)))
 
     def state(self, name):
-        return self.fleet.detail(name).state
+        return node_detail(self.fleet, name).state
 
     def codes(self, name):
-        return {problem.code for problem in self.fleet.detail(name).problems}
+        return {problem.code for problem in node_detail(self.fleet, name).problems}
 
     def stragglers(self, name):
-        return self.fleet.detail(name).stragglers
+        return node_detail(self.fleet, name).stragglers
 
     @property
     def unwell(self):

@@ -16,6 +16,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 from sqlalchemy import select
 
 from preflight.analysis.baselines import BASELINE_RUNS, History
+from preflight_server.features.nodes import node_detail
 from preflight_server.store.member_text import from_text
 from preflight_server.store.tables import members
 from tests.support.lifecycle import Site, address, new_gpu
@@ -122,14 +123,14 @@ class Cluster(RuleBasedStateMachine):
     @rule()
     def reconcile(self):
         for name in self.site.wait():
-            assert not self.site.fleet.detail(name).admit
+            assert not node_detail(self.site.fleet, name).admit
 
     # The rules
 
     @invariant()
     def only_harm_blocks_and_only_its_test_clears_it(self):
         for name in NAMES:
-            problems = self.site.fleet.detail(name).problems
+            problems = node_detail(self.site.fleet, name).problems
             faults = {(p.code, p.component) for p in problems if p.drain == "fault"}
             slow = {("slow", slot) for slot in SLOTS if self.slow[name, slot] > 1}
             errors = {("event", slot) for node, slot in self.errors if node == name}
@@ -141,7 +142,7 @@ class Cluster(RuleBasedStateMachine):
     @invariant()
     def a_blocked_node_says_how_it_returns(self):
         for name in NAMES:
-            for problem in self.site.fleet.detail(name).problems:
+            for problem in node_detail(self.site.fleet, name).problems:
                 assert problem.severity != "blocked" or problem.cleared_by or problem.remedy
 
     @invariant()
@@ -175,7 +176,10 @@ class Cluster(RuleBasedStateMachine):
                 self.reboot(name)
                 self.release(name)
                 site.bench(name, times=2)
-            drained, refused = site.wait(), [n for n in NAMES if not site.fleet.detail(n).admit]
+            drained, refused = (
+                site.wait(),
+                [n for n in NAMES if not node_detail(site.fleet, n).admit],
+            )
         shutil.rmtree(self.folder)
         assert (drained, refused) == ({}, [])
 

@@ -3,11 +3,12 @@
 import pytest
 
 from preflight import hostlist
+from preflight_server.features.comparisons import judgement_of
 from tests.support.lifecycle import address, new_gpu
 
 
 def alerted(site):
-    return [set(hostlist.expand(alert.nodes)) for alert in site.fleet.judgement().alerts]
+    return [set(hostlist.expand(alert.nodes)) for alert in judgement_of(site.fleet).alerts]
 
 
 def slow_down(site, names, factor, slots=None):

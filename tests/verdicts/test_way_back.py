@@ -4,6 +4,8 @@ import pytest
 
 from preflight.policy.overrides import Block, Silence
 from preflight.units import GIB, MIB
+from preflight_server.features.comparisons import judgement_of
+from preflight_server.features.nodes import node_detail
 from tests.support.lifecycle import Node, address, new_gpu
 from tests.support.reports import busbw, finding
 
@@ -32,7 +34,7 @@ def test_a_slow_node_that_is_released_stays_drained_until_it_runs_at_speed(clust
     make_slow(site)
     assert site.wait().keys() == {"n001"}
     site.operator("n001").release("hoping")
-    assert site.fleet.detail("n001").retest
+    assert node_detail(site.fleet, "n001").retest
     site.bench("n001")
     site.check("n001")
     assert (site.wait().keys(), site.state("n001")) == ({"n001"}, "blocked")
@@ -162,12 +164,12 @@ def test_a_simulated_report_changes_nothing_about_a_real_node(cluster, fault):
     site.check("n001")
     if fault == "slow":
         site.bench("n001", times=2)
-    before = site.fleet.detail("n001")
+    before = node_detail(site.fleet, "n001")
     node.ports["ionic_1"], node.factor = True, 1
     node.reboot()
     for fields in (node.checks(), node.benchmark(lambda: 1), node.benchmark(lambda: 1)):
         site.post("n001", **fields, simulated=True)
-    after = site.fleet.detail("n001")
+    after = node_detail(site.fleet, "n001")
     assert (after.state, after.problems, after.simulated) == ("blocked", before.problems, False)
 
 
@@ -185,12 +187,12 @@ def test_a_hold_uses_none_of_the_budget_for_faults(cluster):
 def test_a_straggler_has_a_remedy_that_changes_when_its_gpu_is_replaced(cluster):
     site = cluster()
     make_slow(site, slots=[2])
-    detail = site.fleet.detail("n001")
+    detail = node_detail(site.fleet, "n001")
     assert address(2) not in {f.component for f in detail.findings if f.check == "bench.gemm"}
     site["n001"].gpus[address(2)] = new_gpu()
     site["n001"].reboot()
     site.check("n001")
-    replaced = site.fleet.detail("n001")
+    replaced = node_detail(site.fleet, "n001")
     assert (replaced.state, replaced.retest) == ("blocked", True)
     assert "" != detail.problems[0].remedy != replaced.problems[0].remedy
     site.bench("n001")
@@ -203,8 +205,11 @@ def test_a_second_block_replaces_neither_the_first_nor_a_retirement(cluster):
     site.operator("n002").block(Block(by="ada", reason="sold", is_retirement=True))
     for name in ("n001", "n002"):
         site.operator(name).block(Block(by="grace", reason="firmware"))
-    assert [p.code for p in site.fleet.detail("n001").problems] == ["blocked", "blocked"]
-    assert (site.fleet.detail("n002").retired, site.codes("n002") >= {"retired"}) == (True, True)
+    assert [p.code for p in node_detail(site.fleet, "n001").problems] == ["blocked", "blocked"]
+    assert (node_detail(site.fleet, "n002").retired, site.codes("n002") >= {"retired"}) == (
+        True,
+        True,
+    )
 
 
 def test_a_silence_outlives_a_clock_that_jumps_forward_and_back(cluster):
@@ -291,7 +296,7 @@ def test_a_slow_node_that_is_retired_and_released_must_still_pass(cluster):
     make_slow(site, slots=[0])
     site.operator("n001").block(Block(by="ada", reason="sold", is_retirement=True))
     site.bench("n002")
-    assert site.fleet.judgement().stragglers == []
+    assert judgement_of(site.fleet).stragglers == []
     site.operator("n001").release("bought back")
     site.check("n001")
     assert site.unwell == {"n001": "blocked"}
@@ -323,7 +328,7 @@ def test_an_event_stays_with_its_gpu_while_the_neighbours_take_its_address(clust
         site.check("n001")
         node.reboot()
         faulty.error = None
-    problems = site.fleet.detail("n001").problems
+    problems = node_detail(site.fleet, "n001").problems
     assert [(each.code, each.component) for each in problems] == [("event", address(0))]
 
 

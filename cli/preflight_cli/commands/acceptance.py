@@ -38,13 +38,16 @@ def report(
 
     LIST is a Slurm host list, such as 'n[001-064]'. Exits 1 unless every node passed.
     """
-    from preflight.questions.acceptance import MAX_AGE_SECONDS, Acceptance, delivery
+    from preflight.questions.acceptance import Acceptance, AcceptanceQuestion
     from preflight_cli.new_files import refuse_unless_free, write_whole
     from preflight_cli.views.acceptance import show_acceptance
     from preflight_dashboard.acceptance_csv import as_csv
     from preflight_dashboard.acceptance_html import as_html
 
-    question = {"nodes": ",".join(delivery(",".join(nodes))), "max_age": max_age or MAX_AGE_SECONDS}
+    question = {
+        "nodes": AcceptanceQuestion(nodes=",".join(nodes)).names(),
+        "max_age": max_age or 30 * 86400,
+    }
     stem = _stem(output)
     writers = {Path(f"{stem}.html"): as_html, Path(f"{stem}.csv"): as_csv}
     writers = {} if as_json and output is None else writers

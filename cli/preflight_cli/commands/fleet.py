@@ -80,7 +80,7 @@ def admit(
 
     LIST is a Slurm host list, such as 'n[001-064]'. A refusal exits 1, and picks replacements.
     """
-    from preflight.api import Admission
+    from preflight.questions.admission import Admission
     from preflight_cli.views.fleet import show_admission
 
     if no_replace and offered:

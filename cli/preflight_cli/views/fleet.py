@@ -7,8 +7,9 @@ from rich.text import Text
 
 from preflight import hostlist
 from preflight.analysis.conclusions import Drift
-from preflight.api import Admission, Decision, DrainStatus, NodeDetail, NodePage, NodeSummary
+from preflight.api import Decision, DrainStatus, NodeDetail, NodePage, NodeSummary
 from preflight.policy.problems import STATES, Problem
+from preflight.questions.admission import Admission
 from preflight.units import ago, counted
 from preflight_cli.views.console import badge, say, table
 from preflight_cli.views.report import show_findings

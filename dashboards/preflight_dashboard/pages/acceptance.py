@@ -4,17 +4,19 @@ from typing import Literal
 
 from fastapi import Response
 
-from preflight.errors import PreflightError
-from preflight.questions.acceptance import MAX_AGE_SECONDS, delivery
+from preflight.questions.acceptance import AcceptanceQuestion
+from preflight.questions.question import QuestionError
 from preflight_dashboard.acceptance_csv import as_csv
 from preflight_dashboard.acceptance_html import as_html
-from preflight_dashboard.pages.job_form import query_for
+from preflight_dashboard.forms import query_for
+from preflight_dashboard.navigation import Entry
 from preflight_dashboard.rendering import HEADERS, go_to, page_router, render
 from preflight_dashboard.session import AnyForm, TheViewer
-from preflight_server.answers.acceptance import acceptance_of
+from preflight_server.features.acceptance import acceptance_of, recent_acceptance_of
 
 FILES = {"html": (as_html, "text/html"), "csv": (as_csv, "text/csv")}
 
+NAVIGATION = Entry(120, "Records", "Acceptance", path="acceptance")
 router = page_router()
 
 
@@ -34,17 +36,18 @@ def ask(viewer: TheViewer, form: AnyForm) -> Response:
 
 
 def _answer(viewer: TheViewer, nodes: str, download: str) -> Response:
+    answer, mistake = None, ""
     try:
-        names, mistake = delivery(nodes) if nodes else [], ""
-    except PreflightError as error:
-        names, mistake = [], str(error)
-    if not names:
+        # A file may be signed, so it is never a minute old.
+        read = acceptance_of if download else recent_acceptance_of
+        answer = read(viewer.fleet, AcceptanceQuestion(nodes=nodes)) if nodes else None
+    except QuestionError as error:
+        mistake = str(error)
+    if answer is None or download not in FILES:
         status = 422 if mistake else 200
-        return render(viewer, "acceptance.html", status, nodes=nodes, mistake=mistake, answer=None)
-    # A file may be signed, so it is never a minute old.
-    answer = acceptance_of(viewer.fleet, names, MAX_AGE_SECONDS, may_reuse=not download)
-    if download not in FILES:
-        return render(viewer, "acceptance.html", nodes=nodes, mistake="", answer=answer)
+        return render(
+            viewer, "acceptance.html", status, nodes=nodes, mistake=mistake, answer=answer
+        )
     write, media_type = FILES[download]
     name = f"acceptance-{'simulated-' * answer.basis.simulated}{answer.time:%Y%m%d-%H%M%S}"
     attached = {"Content-Disposition": f'attachment; filename="{name}.{download}"'}

@@ -5,13 +5,15 @@ from typing import Annotated
 from fastapi import Query, Response
 
 from preflight.model import Label
+from preflight_dashboard.navigation import Entry
 from preflight_dashboard.rendering import page_router, render
 from preflight_dashboard.session import TheViewer
-from preflight_server.routes.parameters import Position
-from preflight_server.store import audit
+from preflight_server.features.drains import list_audit
+from preflight_server.web.routing import Position
 
 ROWS = 100
 
+NAVIGATION = Entry(80, "Records", "Audit log", path="audit")
 router = page_router()
 
 
@@ -19,6 +21,5 @@ router = page_router()
 def audit_page(
     viewer: TheViewer, node: Annotated[Label, Query()] = "", cursor: Position = None
 ) -> Response:
-    with viewer.fleet.database.read() as connection:
-        page = audit.page(connection, node.strip() or None, ROWS, before=cursor)
+    page = list_audit(viewer.fleet, node.strip() or None, ROWS, cursor)
     return render(viewer, "audit.html", page=page, node=node.strip(), cursor=cursor)

@@ -2,16 +2,19 @@
 
 from fastapi import Response
 
+from preflight_dashboard.navigation import Entry
 from preflight_dashboard.rendering import page_router, render
 from preflight_dashboard.session import TheViewer
-from preflight_server.routes.parameters import Position, page_of
+from preflight_server.features.comparisons import list_drift
+from preflight_server.web.routing import Position
 
 ROWS = 100
 
+NAVIGATION = Entry(100, "Records", "Drift", path="drift")
 router = page_router()
 
 
 @router.get("/drift")
 def drift_page(viewer: TheViewer, cursor: Position = None) -> Response:
-    drift, following = page_of(viewer.fleet.drift(), ROWS, cursor)
-    return render(viewer, "drift.html", drift=drift, following=following)
+    page = list_drift(viewer.fleet, ROWS, cursor)
+    return render(viewer, "drift.html", drift=page.drift, following=page.next)

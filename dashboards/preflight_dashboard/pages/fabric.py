@@ -5,16 +5,17 @@ from uuid import UUID
 
 from fastapi import Depends, HTTPException, Query, Response
 
-from preflight.units import moment
+from preflight_dashboard.navigation import Entry
 from preflight_dashboard.pages.fabric_view import NO_RUN, PAGE, Choice, Page, view_of
 from preflight_dashboard.rendering import page_router, render
 from preflight_dashboard.session import TheViewer
-from preflight_server.routes.parameters import Position
-from preflight_server.store import fabric_alerts, fabric_runs
+from preflight_server.features.fabric import list_fabric_runs, open_alerts, run_summary
+from preflight_server.web.routing import Position
 
 Name = Annotated[str, Query(max_length=256)]
 Skipped = Annotated[int, Query(ge=0, lt=2**31)]
 
+NAVIGATION = Entry(30, "Fabric", "Fabric", path="fabric")
 router = page_router()
 
 
@@ -50,12 +51,10 @@ def _show(
     viewer: TheViewer, run: UUID | None, choice: Choice, before: int | None, skipped_alerts: int
 ) -> Response:
     fleet = viewer.fleet
-    with fleet.database.read() as connection:
-        runs = fabric_runs.page(connection, PAGE, before)
-        newest = runs if before is None else fabric_runs.page(connection, 1, None)
-        latest = next(iter(newest.runs), None)
-        summary = fabric_runs.summary_of(connection, run) if run else latest
-        alerts = fabric_alerts.load(connection, fleet.clock())
+    runs, alerts = list_fabric_runs(fleet, PAGE, before), open_alerts(fleet)
+    newest = runs if before is None else list_fabric_runs(fleet, 1)
+    latest = next(iter(newest.runs), None)
+    summary = run_summary(fleet, run) if run else latest
     if run and summary is None:
         raise HTTPException(404, NO_RUN)
     page = Page.of(len(alerts), skipped_alerts)
@@ -66,7 +65,7 @@ def _show(
         is_latest=summary == latest,
         view=summary and view_of(fleet, summary, choice),
         choice=choice,
-        alerts=[(each.alert, moment(each.raised_at)) for each in alerts[page.part]],
+        alerts=alerts[page.part],
         alerts_page=page,
         runs=runs,
         before=before,

@@ -12,7 +12,7 @@ import numpy as np
 
 from preflight.analysis.fabric.whole_fabric import TOLERATED_SHARE
 from preflight.units import counted
-from preflight_server.answers.graded_runs import Grade, GradedRun, Leaf, Tests
+from preflight_server.features.fabric.graded_runs import Grade, GradedRun, Leaf, Tests
 
 MAX_NODES, MAX_GROUPS = 64, 32  # on a side
 WORDS = {Grade.SLOW: "slow", Grade.FAILED: "failed", Grade.WRONG: "with a wrong sum"}

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from preflight import hostlist
 from preflight.fabric.verdict import Culprit
-from preflight_server.answers.graded_runs import Grade, GradedRun, Tests
+from preflight_server.features.fabric.graded_runs import Grade, GradedRun, Tests
 
 SHOWN_TESTS = 4
 

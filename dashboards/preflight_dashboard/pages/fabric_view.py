@@ -23,7 +23,7 @@ from preflight_dashboard.pages.fabric_pairs import (
     touching,
     worst_first,
 )
-from preflight_server.answers.graded_runs import Grade, GradedRun, graded
+from preflight_server.features.fabric.graded_runs import Grade, GradedRun, graded
 from preflight_server.fleet import Fleet
 
 KEPT_VIEWS = 32

@@ -15,13 +15,15 @@ from preflight.policy.problems import STATES, State
 from preflight.policy.verdict import Verdict
 from preflight_dashboard import node_map
 from preflight_dashboard.causes import fold_by_cause
+from preflight_dashboard.navigation import Entry
 from preflight_dashboard.rendering import page_router, render
 from preflight_dashboard.session import TheViewer
-from preflight_server.answers.admission import verdicts_of
-from preflight_server.store import switches
+from preflight_server.features.comparisons import judgement_of
+from preflight_server.features.nodes import node_names, switches_above, verdicts_of
 
 SHOWN_PROBLEMS = 30
 
+NAVIGATION = Entry(10, "Fleet", "Fleet", path="")
 router = page_router()
 
 
@@ -55,13 +57,12 @@ class Filter(Record):
 @router.get("/")
 def fleet_page(viewer: TheViewer, wanted: Annotated[Filter, Query()]) -> Response:
     fleet = viewer.fleet
-    everyone = verdicts_of(fleet, fleet.names())
+    everyone = verdicts_of(fleet, node_names(fleet))
     try:
         shown, mistake = wanted.apply(everyone), ""
     except PreflightError as error:
         shown, mistake = everyone, str(error)
-    with fleet.database.read() as connection:
-        above = switches.load(connection)
+    above = switches_above(fleet)
     is_by_switch = bool(above) and not wanted.group
     problems = [each for each in fold_by_cause(shown) if wanted.wants(each.cause)]
     counts = Counter(verdict.state for verdict in everyone.values())
@@ -74,7 +75,7 @@ def fleet_page(viewer: TheViewer, wanted: Annotated[Filter, Query()]) -> Respons
         unfit=sum(not verdict.admits() for verdict in everyone.values()),
         counts={state: counts[state] for state in STATES},
         exclude=hostlist.fold(name for name, each in shown.items() if not each.admits()),
-        alerts=fleet.judgement().alerts,
+        alerts=judgement_of(fleet).alerts,
         problems=problems[:SHOWN_PROBLEMS],
         more_problems=len(problems[SHOWN_PROBLEMS:]),
         shown=shown,

@@ -14,14 +14,13 @@ from preflight_dashboard.pages.node_parts import parts_of
 from preflight_dashboard.pages.node_problems import PER_PAGE, numbered
 from preflight_dashboard.rendering import go_to, page_router, render
 from preflight_dashboard.session import OperatorsForm, TheViewer, Viewer
-from preflight_server.answers.node_view import node_view_of, timeline_of
-from preflight_server.routes.parameters import Name, Position
-from preflight_server.store.timeline import Cursor
+from preflight_server.features.nodes import node_view_of, timeline_of
 from preflight_server.updates.operators import Operator
+from preflight_server.web.routing import Name, Position
 
 TIMELINE_ENTRIES = 20
 FINDINGS_OF_AN_AREA = 200
-NEWEST = Cursor()
+NEWEST = None, None  # positions in the audit log and among the job events
 
 router = page_router()
 
@@ -51,7 +50,7 @@ def show_node(
     jobs: Position = None,
     metric: str = "",
 ) -> Response:
-    return _page(viewer, name, page, Cursor(audit, jobs), metric)
+    return _page(viewer, name, page, (audit, jobs), metric)
 
 
 @router.post("/nodes/{name}")
@@ -67,7 +66,7 @@ def _page(
     viewer: Viewer,
     name: str,
     page: int = 1,
-    before: Cursor = NEWEST,
+    before: tuple[int | None, int | None] = NEWEST,
     metric: str = "",
     refusal: Refusal | None = None,
 ) -> Response:
@@ -92,7 +91,7 @@ def _page(
         part_of={problem.number: part for part in parts.devices for problem in part.problems},
         areas=_areas(node.findings),
         measurements=measurements_of(viewer.fleet, name, metric),
-        timeline=timeline_of(viewer.fleet, name, TIMELINE_ENTRIES, before),
+        timeline=timeline_of(viewer.fleet, name, TIMELINE_ENTRIES, *before),
         is_newest=before == NEWEST,
         spans=SPANS,
         refusal=refusal,

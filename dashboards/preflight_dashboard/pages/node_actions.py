@@ -6,9 +6,11 @@ from fastapi import HTTPException
 from pydantic import ValidationError
 
 from preflight.model import clip
+from preflight.questions.question import QuestionError
 from preflight.units import moment
-from preflight_server.routes import operations
-from preflight_server.routes.operations import ForceableRemark, SilenceRequest
+from preflight_server.features import operations
+from preflight_server.features.nodes import is_known, node_detail
+from preflight_server.features.operations import ForceableRemark, SilenceRequest
 from preflight_server.updates.operators import Operator
 
 SPANS = {"1 hour": 1, "4 hours": 4, "1 day": 24, "3 days": 72, "1 week": 168, "30 days": 720}
@@ -32,7 +34,7 @@ def act(operator: Operator, form: Mapping[str, str]) -> None:
     action = form.get("action")
     if action not in ACTIONS:
         raise RefusedError(f"The action must be one of {', '.join(ACTIONS)}.")
-    if action != "block" and not operator.fleet.knows(operator.name):
+    if action != "block" and not is_known(operator.fleet, operator.name):
         raise RefusedError(f"{operator.name} has never reported, so it can only be blocked.")
     filled = {field: text for field, text in form.items() if text}
     try:
@@ -44,8 +46,9 @@ def act(operator: Operator, form: Mapping[str, str]) -> None:
             _lift(operator, filled.get("check"))
     except ValidationError as error:
         raise RefusedError(_in_words(error)) from error
-    except HTTPException as error:
-        field, _, cause = error.detail.partition(": ")
+    except (HTTPException, QuestionError) as error:
+        detail = error.detail if isinstance(error, HTTPException) else str(error)
+        field, _, cause = detail.partition(": ")
         raise RefusedError(f"{_LABELS.get(field, field)}: {cause}") from error
 
 
@@ -57,9 +60,9 @@ def _silence(filled: Mapping[str, str], now: float) -> SilenceRequest:
 
 def _lift(operator: Operator, check: str | None) -> None:
     """A page may be old, and the audit log must not tell of a lifting that lifted nothing."""
-    if all(each.check != check for each in operator.fleet.detail(operator.name).silences):
+    if all(each.check != check for each in node_detail(operator.fleet, operator.name).silences):
         raise RefusedError("That silence has already ended.")
-    operator.lift_silence(check)
+    operations.lift_silence(operator, check)
 
 
 def _in_words(error: ValidationError) -> str:

@@ -12,10 +12,8 @@ from preflight.analysis.conclusions import Straggler
 from preflight.units import moment
 from preflight_dashboard import speed_figures
 from preflight_dashboard.speed_figures import Figure, Mark, Track
+from preflight_server.features.comparisons import Standing, Work, node_results
 from preflight_server.fleet import Fleet
-from preflight_server.store import benchmarks, standings
-from preflight_server.store.benchmarks import Work
-from preflight_server.store.standings import Standing
 
 REPORTS = 120  # a month, at the usual interval
 PARTS_DRAWN = 8
@@ -73,9 +71,8 @@ class Measurements:
 
 def measurements_of(fleet: Fleet, name: str, metric: str = "") -> Measurements:
     """`metric` is the address's choice of a cohort to chart. Failing that, it is the worst."""
-    with fleet.database.read() as connection:
-        rows = [_row(*each) for each in standings.of_node(connection, name)]
-        past = benchmarks.of_node(connection, name, REPORTS) if rows else []
+    results, past = node_results(fleet, name, REPORTS)
+    rows = [_row(*each) for each in results]
     if not rows:
         return Measurements([], None)
     rows.sort(key=lambda row: (row.standing.cohort.metric, row.standing.cohort.id))

@@ -6,7 +6,7 @@ from fastapi import Request, Response
 
 from preflight_dashboard.rendering import go_to, page_router, render
 from preflight_dashboard.session import AnyForm, OwnForm, TheViewer, Viewer, cookie_name
-from preflight_server.store import sessions
+from preflight_server.features.sessions import LIFE_SECONDS, begin_session, end_session
 from preflight_server.web.access import TheFleet, identify
 
 OWN_PAGE = re.compile(r"([a-z]+(/[\w.-]+)*)?(\?[!-~]*)?", re.A)
@@ -21,13 +21,12 @@ def sign_in(request: Request, fleet: TheFleet, token: str = "", next: str = "") 
     if not (bearer and bearer.may_read):
         status = 401 if token else 200
         return render(stranger, "signin.html", status, refused=bool(token), wanted=wanted)
-    with fleet.database.write() as connection:
-        secret = sessions.begin(connection, bearer, fleet.clock())
+    secret = begin_session(fleet, bearer)
     response = go_to(stranger, wanted)
     response.set_cookie(
         cookie_name(request),
         secret,
-        max_age=sessions.LIFE_SECONDS,
+        max_age=LIFE_SECONDS,
         httponly=True,
         samesite="lax",  # so that a link in a chat message opens its page
         secure=request.url.scheme == "https",
@@ -42,8 +41,7 @@ def sign_in_by_form(request: Request, fleet: TheFleet, form: AnyForm) -> Respons
 
 @router.post("/signout")
 def sign_out(viewer: TheViewer, _: OwnForm) -> Response:
-    with viewer.fleet.database.write() as connection:
-        sessions.end(connection, viewer.secret)
+    end_session(viewer.fleet, viewer.secret)
     response = go_to(viewer, "signin")
     response.delete_cookie(cookie_name(viewer.request))
     return response

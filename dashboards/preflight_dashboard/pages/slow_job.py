@@ -6,14 +6,16 @@ from typing import Annotated
 
 from fastapi import Query, Response
 
-from preflight.errors import PreflightError
+from preflight.questions.question import QuestionError
 from preflight.questions.slow_job import JOB_ID, JobQuestion
+from preflight_dashboard.navigation import Entry
 from preflight_dashboard.rendering import page_router, render
 from preflight_dashboard.session import TheViewer
-from preflight_server.answers.slow_job import UnheardJobError, diagnosis_of, recent_jobs
-from preflight_server.routes.parameters import Position
-from preflight_server.store.database import UnavailableError
+from preflight_server.features.slow_job import diagnosis_of, recent_jobs
+from preflight_server.web.refusals import explain
+from preflight_server.web.routing import Position
 
+NAVIGATION = Entry(60, "Jobs", "Slow job", path="slow-job")
 router = page_router()
 
 
@@ -30,13 +32,11 @@ def slow_job_page(
     try:
         if job:
             if not re.fullmatch(JOB_ID, job):
-                raise PreflightError("job: write its number, like 4711")
+                raise QuestionError("job: write its number, like 4711")
             question = JobQuestion(nodes=nodes.strip() or None, start=_in_utc(start), run=run)
             diagnosis = diagnosis_of(viewer.fleet, job, question)
-    except UnavailableError:
-        raise
-    except PreflightError as error:
-        mistake, status = str(error), 404 if isinstance(error, UnheardJobError) else 422
+    except QuestionError as error:
+        status, mistake, _ = explain(viewer.request, error)
     recent, following = ([], None) if job else recent_jobs(viewer.fleet, cursor)
     return render(
         viewer,
@@ -59,5 +59,5 @@ def _in_utc(text: str) -> datetime | None:
     try:
         time = datetime.fromisoformat(text.replace("Z", "+00:00"))
     except ValueError as error:
-        raise PreflightError("start: write it like 2026-01-05T10:00") from error
+        raise QuestionError("start: write it like 2026-01-05T10:00") from error
     return time if time.tzinfo else time.replace(tzinfo=timezone.utc)

@@ -11,13 +11,17 @@ from fastapi import Query, Response
 
 from preflight.analysis.conclusions import Straggler
 from preflight_dashboard import speed_figures
+from preflight_dashboard.navigation import Entry
 from preflight_dashboard.rendering import page_router, render
 from preflight_dashboard.session import TheViewer
 from preflight_dashboard.speed_figures import Figure, Mark
-from preflight_server.answers import size_sweeps
-from preflight_server.answers.size_sweeps import Sweep
-from preflight_server.store import standings
-from preflight_server.store.standings import Standing
+from preflight_server.features.comparisons import (
+    Standing,
+    Sweep,
+    cohort_results,
+    sweep_of,
+    with_sweeps,
+)
 
 NODES_PER_PAGE = 15
 COHORTS_PER_PAGE = 18
@@ -27,6 +31,7 @@ MOST_ALERTS = 20
 T = TypeVar("T")
 PageNumber = Annotated[int, Query(ge=1)]
 
+NAVIGATION = Entry(20, "Stragglers", "Stragglers", path="stragglers")
 router = page_router()
 
 
@@ -71,14 +76,12 @@ class Curves(NamedTuple):
 def stragglers_page(
     viewer: TheViewer, page: PageNumber = 1, metrics: PageNumber = 1, curve: str = ""
 ) -> Response:
-    with viewer.fleet.database.read() as connection:
-        cohorts = sorted(standings.of_fleet(connection), key=_urgency)
-        judged = _page([each for each in cohorts if _can_tell(each)], metrics, COHORTS_PER_PAGE)
-        unjudged = [each for each in cohorts if not _can_tell(each)]
-        listed = [*judged.items, *unjudged[:COHORTS_PER_PAGE]]
-        swept = [each for each in listed if size_sweeps.is_sweep(connection, each)]
-        chosen = min(swept, key=lambda each: each.cohort.id != curve, default=None)
-        sweep = size_sweeps.sweep_in(connection, chosen) if chosen else None
+    cohorts = sorted(cohort_results(viewer.fleet), key=_urgency)
+    judged = _page([each for each in cohorts if _can_tell(each)], metrics, COHORTS_PER_PAGE)
+    unjudged = [each for each in cohorts if not _can_tell(each)]
+    swept = with_sweeps(viewer.fleet, [*judged.items, *unjudged[:COHORTS_PER_PAGE]])
+    chosen = min(swept, key=lambda each: each.cohort.id != curve, default=None)
+    sweep = sweep_of(viewer.fleet, chosen) if chosen else None
     slow, alerts = _slow_nodes(cohorts), [alert for each in cohorts for alert in each.alerts]
     asked = {"page": page, "metrics": metrics, "curve": curve}
     return render(

@@ -6,10 +6,10 @@ from fastapi import Depends, HTTPException, Request
 from fastapi.security import HTTPBearer
 
 from preflight_server.fleet import Fleet
-from preflight_server.routes.parameters import Name
 from preflight_server.store.tokens import Bearer
 from preflight_server.web.door import Door
 from preflight_server.web.refusals import unknown_token
+from preflight_server.web.routing import Name
 
 
 def door_of(request: Request) -> Door:

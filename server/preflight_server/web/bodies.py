@@ -55,11 +55,16 @@ def parse_body(shape: type[Shape], body: bytes) -> Shape:
     try:
         return shape.model_validate_json(body)
     except ValidationError as invalid:
-        errors = invalid.errors(include_url=False, include_input=False)
-        if errors[0]["type"] == "json_invalid":
-            raise _not_json(errors[0]["ctx"]["error"]) from None
-        located = [error | {"loc": ("body", *error["loc"])} for error in errors]
-        raise RequestValidationError(located) from None
+        first = invalid.errors(include_url=False, include_input=False)[0]
+        if first["type"] == "json_invalid":
+            raise _not_json(first["ctx"]["error"]) from None
+        raise located_in("body", invalid) from None
+
+
+def located_in(where: str, invalid: ValidationError) -> RequestValidationError:
+    """Turns pydantic's error into FastAPI's, for that part of the request."""
+    errors = invalid.errors(include_url=False, include_input=False)
+    return RequestValidationError([error | {"loc": (where, *error["loc"])} for error in errors])
 
 
 def _not_json(cause: str) -> HTTPException:

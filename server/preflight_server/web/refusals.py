@@ -11,11 +11,19 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 
 from preflight.model import clip
+from preflight.questions.question import NotOnRecordError, QuestionError
 from preflight_server.store.database import UnavailableError
 from preflight_server.updates.ingest import ReusedIdError
 from preflight_server.updates.intake import BusyError
 
-REFUSED = (HTTPException, RequestValidationError, ReusedIdError, BusyError, UnavailableError)
+REFUSED = (
+    HTTPException,
+    RequestValidationError,
+    QuestionError,
+    ReusedIdError,
+    BusyError,
+    UnavailableError,
+)
 SHOWN_ERRORS = 5
 RETRY_SOON = {"Retry-After": "5"}
 
@@ -42,6 +50,8 @@ def explain(request: Request, error: Exception) -> tuple[int, str, Mapping[str, 
     if isinstance(error, RequestValidationError):
         problems = [_problem(each) for each in error.errors()[:SHOWN_ERRORS]]
         return 422, "; ".join(problems), None
+    if isinstance(error, QuestionError):
+        return 404 if isinstance(error, NotOnRecordError) else 422, str(error), None
     if isinstance(error, ReusedIdError):
         return 409, str(error), None
     _log_once(str(error), minute=time.monotonic() // 60)

@@ -9,6 +9,7 @@ from preflight.scheduler.factory import scheduler_for
 from preflight.settings import Settings
 from preflight.units import moment
 from preflight_server.draining.overview import being_drained
+from preflight_server.features.nodes import node_detail
 from tests.support.draining import FAULT, PORT, drained, why_not
 from tests.support.messages import mentions
 from tests.support.reports import finding
@@ -166,7 +167,7 @@ def test_a_retired_node_is_no_longer_listed_once_slurm_has_forgotten_it(gated):
     site = gated()
     for name, is_retirement in (("n001", True), ("n002", False)):
         site.operator(name).block(Block(by="ada", reason="", is_retirement=is_retirement))
-        assert site.fleet.detail(name).drain.status == "undrained"
+        assert node_detail(site.fleet, name).drain.status == "undrained"
         del site.slurm.state[name]
     site.wait()
     assert [each.node for each in site.page.drains] == ["n002"]

@@ -3,6 +3,7 @@
 import pytest
 
 from preflight.policy.overrides import Block
+from preflight_server.features.nodes import node_detail
 from tests.support.draining import PORT, boot, with_straggler
 from tests.support.reports import busbw
 
@@ -12,7 +13,7 @@ def test_booting_nodes_are_held_outside_the_budget_until_they_pass(gated):
     for name in site.names:
         boot(site, name, "fail")
     assert site.wait(1) == dict.fromkeys(site.names, "pf:held booting: rdma.link ionic_3: fail")
-    assert (site.page.budget.tripped_at, site.fleet.detail("n001").state) == (None, "blocked")
+    assert (site.page.budget.tripped_at, node_detail(site.fleet, "n001").state) == (None, "blocked")
     for name in site.names:
         boot(site, name, "pass")
     assert site.wait(1) == {}

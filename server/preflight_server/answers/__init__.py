@@ -1,1 +1,0 @@
-"""What routes and pages ask about nodes and jobs. Nothing here writes."""

@@ -1,0 +1,80 @@
+"""The drain budget, the drained nodes, and the audit log of what was done."""
+
+from dataclasses import dataclass
+
+from fastapi import Depends
+
+from preflight.api import AuditPage, DrainPage
+from preflight.settings import Mode
+from preflight_server.draining.overview import drain_page, is_tripped, reset_budget
+from preflight_server.features.operations import NO_REMARK, Remark
+from preflight_server.fleet import Fleet
+from preflight_server.store import audit, services
+from preflight_server.web.access import TheBearer, TheFleet, operators_only, readers_only
+from preflight_server.web.examples import DRAIN, ENFORCING, TIME, WHY
+from preflight_server.web.routing import AnyName, FeatureRouter, Limit, Position, Tag
+
+router = FeatureRouter(Tag(90, "Drains", "The budget, and what was done."))
+
+
+@dataclass(frozen=True)
+class Notices:
+    """What every page shows at its top: the mode, a tripped budget, and simulated nodes."""
+
+    mode: Mode
+    enforced: list[str]  # checks, even in observe mode
+    is_budget_tripped: bool
+    nodes: int
+    simulated_nodes: int
+
+
+@router.get("/drains", dependencies=[Depends(readers_only)])
+def list_drains(fleet: TheFleet, limit: Limit = 500, cursor: AnyName = None) -> DrainPage:
+    """The budget, the nodes that we have drained, and the faults that we have not."""
+    return drain_page(fleet, cursor or "", limit)
+
+
+@router.post("/drains/reset", dependencies=[Depends(operators_only)])
+def reset_drains(fleet: TheFleet, bearer: TheBearer, remark: Remark = NO_REMARK) -> DrainPage:
+    """Let draining go on with a whole budget. Nodes that are drained already no longer count."""
+    reset_budget(fleet, audit.actor_of(remark.by, bearer.label))
+    return list_drains(fleet)
+
+
+@router.get("/audit", dependencies=[Depends(readers_only)])
+def list_audit(
+    fleet: TheFleet, node: AnyName = None, limit: Limit = 100, cursor: Position = None
+) -> AuditPage:
+    """Changes of state, drains, alerts and operators' actions, the newest first."""
+    with fleet.database.read() as connection:
+        return audit.page(connection, node, limit, before=cursor)
+
+
+def notices_of(fleet: Fleet) -> Notices:
+    """Returns the notices for the top of a page."""
+    with fleet.database.read() as connection:
+        nodes, simulated = services.count_simulated(connection)
+    settings = fleet.settings
+    return Notices(settings.mode, list(settings.enforce), is_tripped(fleet), nodes, simulated)
+
+
+_BUDGET = {
+    "tripped_at": None,
+    "cause": None,
+    "window_seconds": 600,
+    "in_window": 1,
+    "window_limit": 2,
+    "in_all": 1,
+    "total_limit": 6,
+}
+_DRAINED = {"id": 41, "time": TIME, "kind": "drained", "node": "n007", "actor": "server"}
+router.examples = {
+    DrainPage: {
+        **ENFORCING,
+        "slurm_trouble": None,
+        "budget": _BUDGET,
+        "drains": [DRAIN],
+        "next": None,
+    },
+    AuditPage: {"audit": [_DRAINED | {"message": f"pf:{WHY}"}], "next": 41},
+}

@@ -1,0 +1,116 @@
+"""Fabric runs: storing one, and reading them back."""
+
+from datetime import datetime
+from typing import Annotated
+from uuid import UUID
+
+from fastapi import Depends, HTTPException, Request, Response
+
+from preflight.analysis.conclusions import Alert
+from preflight.api import FabricReceipt, FabricRunDetail, FabricRunPage, FabricRunSummary
+from preflight.fabric.run import FabricRun
+from preflight.units import moment
+from preflight_server.fleet import Fleet
+from preflight_server.store import fabric_alerts, fabric_runs
+from preflight_server.updates.fabric import ingest_run
+from preflight_server.web.access import TheFleet, readers_only, testers_only
+from preflight_server.web.bodies import declared, parse_body, read_body
+from preflight_server.web.examples import RUN_ID, TIME
+from preflight_server.web.routing import FeatureRouter, Limit, Position, Tag
+
+MAX_RUN_MIB = 32
+
+router = FeatureRouter(Tag(80, "Fabric", "Tests between nodes."))
+
+
+# FastAPI would read a declared body before it looked at the token, and parse it on the event loop.
+async def _testers_body(request: Request, _: Annotated[None, Depends(testers_only)]) -> bytes:
+    return await read_body(request, MAX_RUN_MIB)
+
+
+@router.post(
+    "/fabric-runs",
+    status_code=201,
+    responses={200: {"description": "Already stored"}},
+    openapi_extra=declared("FabricRun"),
+)
+def post_fabric_run(
+    body: Annotated[bytes, Depends(_testers_body)], fleet: TheFleet, response: Response
+) -> FabricReceipt:
+    """Store a run, once per id, and block the nodes at fault. 2xx means that it is on disk."""
+    receipt, is_new = ingest_run(fleet, parse_body(FabricRun, body))
+    response.status_code = 201 if is_new else 200
+    return receipt
+
+
+@router.get("/fabric-runs", dependencies=[Depends(readers_only)])
+def list_fabric_runs(fleet: TheFleet, limit: Limit = 50, cursor: Position = None) -> FabricRunPage:
+    """A summary of each run, the last to arrive first."""
+    with fleet.database.read() as connection:
+        return fabric_runs.page(connection, limit, before=cursor)
+
+
+@router.get(
+    "/fabric-runs/{id}", dependencies=[Depends(readers_only)], response_model=FabricRunDetail
+)
+def get_fabric_run(fleet: TheFleet, id: UUID) -> Response:
+    """Every pair test of one run, and the verdict that was drawn when it arrived."""
+    with fleet.database.read() as connection:
+        detail = fabric_runs.detail_json(connection, id)
+    if detail is None:
+        raise HTTPException(404, "id: no fabric run has it; GET /api/v1/fabric-runs lists them")
+    return Response(detail, media_type="application/json")
+
+
+def run_summary(fleet: Fleet, id: UUID) -> FabricRunSummary | None:
+    """Returns a run's summary, or None if no run has that id."""
+    with fleet.database.read() as connection:
+        return fabric_runs.summary_of(connection, id)
+
+
+def open_alerts(fleet: Fleet) -> list[tuple[Alert, datetime]]:
+    """Returns the open alerts from fabric runs, each with the time that it was raised."""
+    with fleet.database.read() as connection:
+        alerts = fabric_alerts.load(connection, fleet.clock())
+    return [(each.alert, moment(each.raised_at)) for each in alerts]
+
+
+_RUN = {"id": RUN_ID, "time": TIME, "backend": "rccl", "bytes": 268435456}
+_TESTS = [[1, "n1", "n2", "ok", 48.1], [1, "n3", "n4", "ok", 47.9]]
+_FABRIC_RUN = _RUN | {
+    "schema": 1,
+    "nodes": ["n1", "n2", "n3", "n4"],
+    "rails": [{"name": "ionic_0", "tests": _TESTS}],
+}
+_RUN_SUMMARY = _RUN | {
+    "received": TIME,
+    "job": "4121",
+    "simulated": False,
+    "nodes": "n[1-4]",
+    "rounds": 1,
+    "culprit_count": 0,
+    "untested_count": 0,
+    "blocked": "",
+    "baseline": None,
+}
+_VERDICT = {
+    "rounds": 1,
+    "culprits": [],
+    "inconclusive": [],
+    "untested": [],
+    "why_untested": {},
+    "fallbacks": [],
+    "passing": "n[1-4]",
+    "failing": "",
+    "rails": [],
+    "baseline": None,
+    "floor_gbs": None,
+    "notes": [],
+    "simulated": False,
+}
+router.examples = {
+    FabricRun: _FABRIC_RUN,
+    FabricReceipt: {"id": RUN_ID, "blocked": "", "verdict": _VERDICT},
+    FabricRunPage: {"runs": [_RUN_SUMMARY], "next": None},
+    FabricRunDetail: {"summary": _RUN_SUMMARY, "verdict": _VERDICT, "run": _FABRIC_RUN},
+}

@@ -1,1 +1,0 @@
-"""What Prometheus is told. No label is ever made of a node's name or words."""

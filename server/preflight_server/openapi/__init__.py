@@ -1,1 +1,0 @@
-"""The description of the API, and the page that shows it."""
