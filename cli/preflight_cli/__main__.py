@@ -9,6 +9,7 @@ from typing import NoReturn
 def start() -> NoReturn:
     os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "1")  # else every package is searched
     # Importing makes many objects and no garbage, so the collector need never look at them.
+    # `main` turns it on again once the command is imported.
     gc.disable()
     try:
         from preflight_cli.main import main
@@ -16,8 +17,6 @@ def start() -> NoReturn:
         _give_up("interrupted", 130)
     except ImportError as error:  # Python's own exit code would be 1, which blames the node
         _give_up(f"the installation is damaged ({error}); install it again", 2)
-    gc.freeze()
-    gc.enable()
     main()
 
 

@@ -3,6 +3,7 @@
 0: nothing failed. 1: a check failed or admission is refused. 2: preflight could not do its job.
 """
 
+import gc
 import io
 import logging
 import os
@@ -19,77 +20,31 @@ from preflight.errors import PreflightError
 from preflight.model import visible
 from preflight.version import __version__
 from preflight_cli import mistakes
-from preflight_cli.commands import (
-    acceptance,
-    backups,
-    bench,
-    fabric,
-    fleet,
-    forecast,
-    healthcheck,
-    node,
-    offenders,
-    operating,
-    pausing,
-    pick,
-    results,
-    services,
-    slow_job,
-    tokens,
-    upkeep,
-)
+from preflight_cli.registry import LazyCommands, listings
 
-SECTIONS: dict[str, Sequence[click.Command]] = {
-    "To try it out, on any machine": (services.up, services.demo),
-    "On a node or over files, with no server": (
-        node.check,
-        node.checks,
-        node.profile,
-        node.snapshot,
-        bench.bench,
-        fabric.fabric,
-        *results.COMMANDS,
-    ),
-    "To ask the server, with a reader's token": (
-        fleet.status,
-        fleet.node,
-        fleet.admit,
-        pick.pick,
-        slow_job.job,
-        forecast.forecast,
-        fleet.drift,
-        offenders.offenders,
-        acceptance.report,
-    ),
-    "To manage nodes, with an operator's token": (*operating.COMMANDS, upkeep.burn_in),
-    "On each node, as root": (
-        services.agent,
-        healthcheck.healthcheck,
-        upkeep.doctor,
-        pausing.pause,
-        pausing.resume,
-        pausing.off,
-        pausing.on,
-    ),
-    "On the server's machine, as its user": (
-        services.server,
-        tokens.token,
-        backups.backup,
-        backups.restore,
-    ),
+# The headings of `--help`. A command's module names one in its HELP_SECTION.
+SECTIONS = {
+    "try": "To try it out, on any machine",
+    "local": "On a node or over files, with no server",
+    "ask": "To ask the server, with a reader's token",
+    "manage": "To manage nodes, with an operator's token",
+    "node": "On each node, as root",
+    "server": "On the server's machine, as its user",
 }
 INTERRUPTED, PIPE_CLOSED = 128 + signal.SIGINT, 128 + signal.SIGPIPE
 
 
 class TopLevel(click.Group):
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        """Under headings. A summary that does not fit is wrapped, where click would cut it."""
+        """Lists the commands under headings. It wraps a long summary, which click would cut."""
         width = max(map(len, self.commands))
-        for heading, commands in SECTIONS.items():
+        rows: dict[str, list[tuple[str, str]]] = {section: [] for section in SECTIONS}
+        for each in listings():
+            summary = click.Command(each.name, help=each.help).get_short_help_str(sys.maxsize)
+            rows[each.section].append((f"{each.name:{width}}", summary))
+        for section, heading in SECTIONS.items():
             with formatter.section(heading):
-                formatter.write_dl(
-                    [(f"{c.name:{width}}", c.get_short_help_str(sys.maxsize)) for c in commands]
-                )
+                formatter.write_dl(rows[section])
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         if args[:1] == ["help"]:
@@ -115,7 +70,7 @@ def _before_click_sees_it() -> Iterator[None]:
 
 @click.group(
     cls=TopLevel,
-    commands=[command for commands in SECTIONS.values() for command in commands],
+    commands=LazyCommands(),
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     epilog="Exits 0 if nothing failed, 1 if a check failed or admission is refused, and 2 if it "
     "could not do its job. Settings come from flags, then variables such as PREFLIGHT_SERVER and "
@@ -128,6 +83,9 @@ def preflight() -> None:
     Start with `preflight check`, or `preflight demo` to see a whole fleet. Each command has a
     --help of its own.
     """
+    if not gc.isenabled():  # `__main__` turned it off until the command had been imported
+        gc.freeze()
+        gc.enable()
     for warning in mistakes.misspelt_variables():
         click.echo(f"preflight: {warning}", err=True)
 

@@ -17,7 +17,7 @@ from preflight import hostlist
 from preflight.analysis.alpha_beta import fit_alpha_beta
 from preflight.simulate import mishaps
 from preflight.simulate.pci import gpu_address
-from preflight_cli.commands import services
+from preflight_cli.commands.demo import demo as demo_command
 from preflight_cli.demo.running import start_demo
 from preflight_cli.demo.story import GIVER, OFFENDER, PLANTED, RUNNING_JOB, RUNNING_ON, UPGRADED
 from preflight_server.features.comparisons import drift_of, judgement_of
@@ -185,7 +185,7 @@ def test_the_command_ignores_the_site_prints_commands_that_work_and_cleans_up(pr
 
 def test_a_port_that_cannot_be_had_is_refused_before_anything_is_simulated():
     def refusal(port):
-        ran = CliRunner().invoke(services.demo, ["--port", str(port)], standalone_mode=False)
+        ran = CliRunner().invoke(demo_command, ["--port", str(port)], standalone_mode=False)
         assert ran.output == ""
         return str(ran.exception)
 

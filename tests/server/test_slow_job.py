@@ -5,10 +5,10 @@ import re
 
 import pytest
 from click.testing import CliRunner
-from preflight_cli.commands.slow_job import job as command
 
 from preflight.errors import PreflightError
 from preflight.units import moment
+from preflight_cli.commands.job import job as command
 from preflight_server.features import slow_job
 from tests.support.messages import mentions, numbers
 from tests.support.reports import finding, report, report_json

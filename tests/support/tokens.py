@@ -4,7 +4,7 @@ import json
 
 from click.testing import CliRunner
 
-from preflight_cli.commands.tokens import token
+from preflight_cli.commands.token import token
 
 
 def token_command(*words, stdin=None, env=None):

@@ -1,1 +1,4 @@
-"""The commands. Each imports what it needs when it runs, so that `check` starts quickly."""
+"""One module for each command, or for a few that belong together, with what it prints.
+
+`preflight_cli.registry` finds them, and imports only the one that is run.
+"""

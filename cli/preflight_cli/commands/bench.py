@@ -1,18 +1,34 @@
-"""The benchmarks of the machine that this runs on."""
+"""`preflight bench`: benchmarks this node, showing its progress and then its figures."""
 
 import signal
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from statistics import median
 from threading import Event
 
 import click
+from rich.console import Console
+from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
+from preflight.bench.plan import Request
+from preflight.bench.suite import bench_node
 from preflight.benchmarks import BENCHMARKS, LEVELS
 from preflight.inspection import Inspector
+from preflight.model import Report
 from preflight.profile.loading import own_profile
 from preflight.settings import load_settings
-from preflight_cli.commands import options
-from preflight_cli.commands.outcome import conclude
+from preflight.units import size
+from preflight_cli import options
+from preflight_cli.commands.check import conclude
+from preflight_cli.views.console import say, table
+from preflight_cli.views.report import show_report
+
+HELP_SECTION = "local", 50
 
 INTERRUPTED = 128 + signal.SIGINT
+
+MOST_ROWS = 16  # of a benchmark with more parts than this, only the slowest is shown
 
 
 @click.command()
@@ -51,10 +67,6 @@ def bench(
     It also looks for silent corruption. It needs PyTorch: in this Python, or in the one that
     PREFLIGHT_BENCH_PYTHON names. Exits 1 if a benchmark failed.
     """
-    from preflight.bench.plan import Request
-    from preflight.bench.suite import bench_node
-    from preflight_cli.views.bench import show_benchmarks, showing_progress
-
     settings = load_settings(
         bench_only=",".join(only) or None, bench_engine=engine, bench_timeout=timeout, node=node
     )
@@ -63,9 +75,49 @@ def bench(
     # Ctrl-C ends the run, but what it has measured is still printed.
     usual = signal.signal(signal.SIGINT, lambda *_: cancel.set())
     try:
-        with showing_progress() as progress:
+        with _showing_progress() as progress:
             report = bench_node(inspector, settings, request, cancel, progress)
     finally:
         signal.signal(signal.SIGINT, usual)
-    code = conclude(report, strict, as_json, show_benchmarks)
+    code = conclude(report, strict, as_json, _show_benchmarks)
     return INTERRUPTED if cancel.is_set() else code
+
+
+@contextmanager
+def _showing_progress() -> Iterator[Callable[[str, float], None]]:
+    console = Console(stderr=True)
+    columns = SpinnerColumn(), TextColumn("{task.description:13}"), BarColumn(), TimeElapsedColumn()
+    display = Progress(*columns, console=console, transient=True, redirect_stdout=False)
+    task = display.add_task("checking", total=1)
+
+    def update(name: str, share: float) -> None:
+        display.update(task, description=name, completed=share)
+
+    if console.is_terminal:
+        with display:
+            yield update
+    else:
+        yield update
+
+
+def _show_benchmarks(report: Report) -> None:
+    measured = {f"bench.{each.metric.partition('.')[0]}" for each in report.measurements}
+    parts = Counter(finding.check for finding in report.findings)
+    show_report(report, unfolded={check for check in measured if parts[check] <= MOST_ROWS})
+    _show_sweeps(report)
+
+
+def _show_sweeps(report: Report) -> None:
+    sweeps: dict[str, dict[int, str]] = defaultdict(dict)
+    for each in report.measurements:
+        if each.metric.endswith(".busbw"):
+            # Chunks for six ranks make a size a few bytes short of the others' in its row.
+            row = 2 ** (int(each.params["bytes"]) - 1).bit_length()
+            sweeps[each.metric][row] = f"{median(each.samples):.4g} {each.unit}"
+    if not sweeps:
+        return
+    rows = table("SIZE", *(metric.upper() for metric in sweeps))
+    for row in sorted({row for sweep in sweeps.values() for row in sweep}):
+        rows.add_row(size(row), *(sweep.get(row, "") for sweep in sweeps.values()))
+    say("")
+    say(rows)

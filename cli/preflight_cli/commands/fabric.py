@@ -1,4 +1,8 @@
-"""The test between nodes, which runs once on each of them."""
+"""`preflight fabric`: the test between nodes, which runs once on each of them.
+
+Most of its imports wait until they are needed, since a spare task exits at once, and only the first
+node prints or stores the result.
+"""
 
 import os
 from contextlib import closing, suppress
@@ -10,13 +14,14 @@ import click
 from preflight.errors import PreflightError
 from preflight.model import clip
 from preflight.settings import Settings, load_settings
-from preflight_cli.commands import options
+from preflight_cli import options
 
 if TYPE_CHECKING:
     from preflight.fabric.run import FabricRun
     from preflight.fabric.verdict import Verdict
     from preflight.profile import Profile
 
+HELP_SECTION = "local", 60
 ASKING_SECONDS = 5
 STORING_SECONDS = 60  # the server attributes a run before it answers
 

@@ -1,20 +1,27 @@
-"""What will this set of nodes give a job?"""
-
-from contextlib import closing
+"""`preflight forecast`: what will this set of nodes give a job?"""
 
 import click
+from rich.text import Text
 
-from preflight_cli.commands import options
-from preflight_cli.commands.fleet import connect
+from preflight.questions import forecast_words as words
+from preflight.questions.forecast import Forecast, ForecastQuestion, payload_in
+from preflight.units import counted, size
+from preflight_cli import options
+from preflight_cli.client import ask, connect, question_from
+from preflight_cli.views.answers import basis_lines
+from preflight_cli.views.console import STYLES, print_answer, say, table
+
+HELP_SECTION = "ask", 60
 
 
 @click.command()
-@click.argument("nodes", metavar="LIST", nargs=-1, required=True)
+@options.nodes
 @click.option(
     "--size", default="1GiB", show_default=True, metavar="SIZE", help="Of the job's all-reduce."
 )
 @click.option(
     "--checkpoint",
+    "checkpoint_seconds",
     type=options.SPAN,
     default="5m",
     show_default=True,
@@ -22,22 +29,44 @@ from preflight_cli.commands.fleet import connect
 )
 @options.server
 @options.as_json
-def forecast(
-    nodes: tuple[str, ...], size: str, checkpoint: int, server: str | None, as_json: bool
-) -> None:
+def forecast(size: str, server: str | None, as_json: bool, **fields: object) -> None:
     """Forecast a job's all-reduce time and failures on these nodes.
 
     LIST is a Slurm host list, such as 'n[001-064]'.
     """
-    from preflight.questions.forecast import MOST_CHECKPOINT_SECONDS, Forecast, payload_in
-    from preflight_cli.views.forecast import show_forecast
+    question = question_from(ForecastQuestion, bytes=payload_in(size), **fields)
+    with connect(server) as client:
+        answer = ask(client, Forecast, "forecast", question)
+    print_answer(answer, as_json, _show_forecast)
 
-    if checkpoint > MOST_CHECKPOINT_SECONDS:
-        raise click.UsageError("--checkpoint is how long one takes; give at most 1d")
-    asked = {"nodes": ",".join(nodes), "bytes": payload_in(size), "checkpoint_seconds": checkpoint}
-    with closing(connect(server)) as client:
-        answer = client.ask(Forecast, "POST", "forecast", json=asked)
-    if as_json:
-        click.echo(answer.model_dump_json(indent=2))
+
+def _show_forecast(it: Forecast) -> None:
+    if it.exclude:
+        say(Text(f"Admission would refuse {it.exclude} now.\n", STYLES["warn"]))
+    subject = f"An all-reduce of {size(it.bytes)} on {counted(it.node_count, 'node')}"
+    if speed := it.allreduce:
+        _section(f"{subject} takes {words.span(speed.seconds)}", words.allreduce_detail(speed))
+        for caution in speed.cautions:
+            say(Text(f"  {caution}", STYLES["warn"]))
     else:
-        show_forecast(answer)
+        _section(f"{subject} cannot be forecast")
+    if it.slowest:
+        rows = table("WORK", "LONGER BY", "SLOWEST", "SEEN")
+        for each in it.slowest:
+            part = f"{each.node} {each.component}".removesuffix(" node")
+            rows.add_row(each.work, f"{each.cost_pct:.1f}%", part, words.shortfall(each))
+        say("")
+        say(rows)
+    say("")
+    if record := it.reliability:
+        _section(words.failures_heading(record), words.failures_detail(record))
+        _section(words.checkpoint_heading(record), words.checkpoint_detail(record))
+    else:
+        _section("Failures cannot be forecast")
+    say("\n".join(["", *basis_lines(it.basis)]))
+
+
+def _section(heading: str, detail: str = "") -> None:
+    say(Text(f"{heading}.", "bold"))
+    if detail:
+        say(f"  {detail}")

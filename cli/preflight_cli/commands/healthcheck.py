@@ -1,4 +1,4 @@
-"""The gate for a node with no resident agent."""
+"""`preflight healthcheck`: the gate for a node with no resident agent."""
 
 import json
 from pathlib import Path
@@ -7,7 +7,12 @@ import click
 
 from preflight.errors import PreflightError
 from preflight.settings import load_settings
-from preflight_cli.commands import options
+from preflight_agent.assembly import assembled
+from preflight_agent.healthcheck import check_once, turn_taken
+from preflight_agent.local import NO_BUDGET
+from preflight_cli import options
+
+HELP_SECTION = "node", 20
 
 
 @click.command()
@@ -21,10 +26,6 @@ def healthcheck(root: Path | None, as_json: bool, **flags: object) -> int:
 
     With a token it asks the server for leave. With none it decides alone, with no drain budget.
     """
-    from preflight_agent.assembly import assembled
-    from preflight_agent.healthcheck import check_once, turn_taken
-    from preflight_agent.local import NO_BUDGET
-
     settings = load_settings(**flags, bench=False)  # a test may outlast Slurm's patience
     settings = settings.model_copy(update={"local": settings.local or settings.token is None})
     with turn_taken(settings.state_dir) as excuse:

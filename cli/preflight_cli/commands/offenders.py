@@ -1,11 +1,17 @@
-"""`preflight offenders`."""
+"""`preflight offenders`: which nodes keep failing?"""
 
-from contextlib import closing
+from collections.abc import Sequence
 
 import click
 
-from preflight_cli.commands import options
-from preflight_cli.commands.fleet import connect
+from preflight.questions.offenders import Offender, OffenderPage, OffenderQuestion
+from preflight.units import ago, duration
+from preflight_cli import options
+from preflight_cli.client import ask, connect, question_from
+from preflight_cli.views.answers import basis_lines
+from preflight_cli.views.console import badge, say, table
+
+HELP_SECTION = "ask", 80
 
 
 @click.command()
@@ -22,13 +28,48 @@ from preflight_cli.commands.fleet import connect
 @options.as_json
 def offenders(nodes: tuple[str, ...], limit: int, server: str | None, as_json: bool) -> None:
     """Rank nodes by their recent faults and relapses. With LIST, also show those faults."""
-    from preflight.questions.offenders import OffenderPage
-    from preflight_cli.views.offenders import show_offenders
-
-    with closing(connect(server)) as client:
-        question = {"nodes": ",".join(nodes) if nodes else None}
-        page = client.ask(OffenderPage, "POST", "offenders", json=question, params={"limit": limit})
+    question = question_from(OffenderQuestion, nodes=",".join(nodes) if nodes else None)
+    with connect(server) as client:
+        page = ask(client, OffenderPage, "offenders", question, params={"limit": limit})
     if as_json:
         click.echo(page.model_dump_json(indent=2, exclude={"next"}))
     else:
-        show_offenders(page, with_faults=bool(nodes))
+        _show_offenders(page, with_faults=bool(nodes))
+
+
+def _show_offenders(page: OffenderPage, with_faults: bool) -> None:
+    if page.offenders:
+        _show_ranking(page.offenders)
+    else:
+        say("No fault is on record for the last 90 days.")
+    if more := page.total - len(page.offenders):
+        say(f"And {more} more; see --limit.")
+    if with_faults and any(each.latest for each in page.offenders):
+        say("")
+        _show_faults(page.offenders)
+    say("")
+    for line in basis_lines(page.basis):
+        say(line)
+
+
+def _show_ranking(offenders: Sequence[Offender]) -> None:
+    rows = table("RANK", "NODE", "STATE", "RISK", "FAULTS", "LATEST", "WHY")
+    for each in offenders:
+        figures = f"{each.risk:.2f}", str(each.faults)
+        latest = ago(each.latest[0].began) if each.latest else ""
+        why = "\n".join(each.reasons)
+        rows.add_row(str(each.rank), each.node, badge(each.state), *figures, latest, why)
+    say(rows)
+
+
+def _show_faults(offenders: Sequence[Offender]) -> None:
+    rows = table("NODE", "BEGAN", "LASTED", "SERIAL", "WHAT")
+    for each in offenders:
+        for fault in each.latest:
+            began = f"{fault.began.astimezone():%Y-%m-%d %H:%M}"
+            lasted = (
+                duration((fault.ended - fault.began).total_seconds()) if fault.ended else "still"
+            )
+            where = "" if fault.node == each.node else f"on {fault.node}: "
+            rows.add_row(each.node, began, lasted, fault.serial or "", where + fault.reason)
+    say(rows)

@@ -1,4 +1,4 @@
-"""Stops and resumes the agent's benchmarks on this node, or the whole gate."""
+"""`preflight pause`, `resume`, `off` and `on`: stop this node's benchmarks, or its whole gate."""
 
 import os
 from contextlib import suppress
@@ -11,7 +11,9 @@ from preflight.settings import load_settings
 from preflight_agent import pause as pause_file
 from preflight_agent import switch
 from preflight_agent.hook_client import ask_agent
-from preflight_cli.commands import options
+from preflight_cli import options
+
+HELP_SECTION = "node", 40
 
 STOP_SECONDS = 15
 

@@ -1,28 +1,28 @@
-"""Which nodes should a job have?"""
+"""`preflight pick`: which nodes should a job have?"""
 
-from contextlib import closing
+import sys
+from contextlib import redirect_stdout
 
 import click
 
-from preflight_cli.commands import options
-from preflight_cli.commands.fleet import connect
+from preflight.questions.selection import Selection, SelectionQuestion
+from preflight.units import counted
+from preflight_cli import options
+from preflight_cli.client import ask, connect, question_from
+from preflight_cli.views.answers import explain_selection
+from preflight_cli.views.console import print_answer, say
+
+HELP_SECTION = "ask", 40
 
 
 @click.command()
 @click.argument("count", type=click.IntRange(min=1))
-@options.offered
+@options.offered("nodes")
 @options.min_busbw
 @options.max_age
 @options.server
 @options.as_json
-def pick(
-    count: int,
-    offered: str | None,
-    min_busbw: float | None,
-    max_age: int | None,
-    server: str | None,
-    as_json: bool,
-) -> int:
+def pick(server: str | None, as_json: bool, **fields: object) -> int:
     """Print the best COUNT nodes for a job, for `sbatch -w`. Exits 1 if too few are good.
 
     Only the host list goes to stdout. It does not know which nodes Slurm has free, so tell it:
@@ -31,16 +31,21 @@ def pick(
       nodes=$(preflight pick 64 --from "$(sinfo -h -p gpu -t idle -o %N)") &&
         sbatch -w "$nodes" job.sh
     """
-    from preflight.questions.selection import Selection
-    from preflight_cli.views.selection import explain_pick
-
-    question = {"count": count, "nodes": offered, "min_busbw": min_busbw, "max_age": max_age}
-    with closing(connect(server)) as client:
-        selection = client.ask(Selection, "POST", "selection", json=question)
-    if as_json:
-        click.echo(selection.model_dump_json(indent=2))
-    else:
-        explain_pick(selection)
-        if selection.nodes:
-            click.echo(selection.hostlist)
+    question = question_from(SelectionQuestion, **fields)
+    with connect(server) as client:
+        selection = ask(client, Selection, "selection", question)
+    print_answer(selection, as_json, _show_pick)
     return int(not selection.nodes)
+
+
+def _show_pick(selection: Selection) -> None:
+    """Prints the host list on stdout, and its explanation on stderr."""
+    with redirect_stdout(sys.stderr):
+        if selection.refusal:
+            say(f"Refused: {selection.refusal}.")
+        else:
+            good = counted(selection.available, "good node")
+            say(f"Picked {len(selection.nodes)} of {good} ({selection.hardware}).")
+        explain_selection(selection)
+    if selection.nodes:
+        click.echo(selection.hostlist)

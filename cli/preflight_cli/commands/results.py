@@ -1,18 +1,42 @@
-"""Commands for benchmark results."""
+"""`preflight import` and `preflight stragglers`: read benchmark results, and compare them."""
 
-from contextlib import closing
+from collections import Counter, defaultdict
+from collections.abc import Sequence
 from pathlib import Path
 
 import click
+from rich.text import Text
 
+from preflight import hostlist
+from preflight.analysis.conclusions import Comparison, Straggler, StrayPair
+from preflight.api import StragglerPage
 from preflight.errors import PreflightError
+from preflight.results.answers import (
+    Imported,
+    LeftOut,
+    Run,
+    Stragglers,
+    find_stragglers,
+    import_results,
+)
+from preflight.results.files import read_results
 from preflight.settings import load_settings
-from preflight_cli.commands import options
-from preflight_cli.commands.fleet import connect
+from preflight.units import counted, size
+from preflight_cli import options
+from preflight_cli.client import connect
+from preflight_cli.views.console import STYLES, print_answer, say, table
+
+HELP_SECTION = "local", 70
 
 lower_is_better = click.option(
     "--lower-is-better", is_flag=True, help="For values whose unit is not a time or a rate."
 )
+
+SHOWN_FILES = 5
+SHOWN_METRICS = 3
+SHOWN_PAIRS = 3
+SHOWN_SUSPECTS = 10
+_COLOURS = {"ok": "pass", "failed": "fail", "incomplete": "unknown", "skipped": "skip"}
 
 
 @click.command("import")
@@ -34,23 +58,18 @@ def import_(
 
     Exits 1 if a run failed.
     """
-    from preflight import hostlist
-    from preflight.results.answers import import_results
-    from preflight.results.files import read_results
-    from preflight_cli.views.results import show_imported
-
     if node is not None and hostlist.expand(node) != [node]:
         raise PreflightError("--node names one node, not a list")
     brought = read_results(paths, node, lower_is_better)
     if send:
-        with closing(connect(server)) as client:
+        with connect(server) as client:
             imported = import_results(brought, client.send)
     else:
         imported = import_results(brought, None)
     if as_json:
         click.echo(imported.model_dump_json(indent=2))
     else:
-        show_imported(imported, send)
+        _show_imported(imported, send)
     if send and not any(run.sent for run in imported.runs):
         raise PreflightError(f"nothing was sent: {imported.runs[0].not_sent_because}")
     return int(any(run.status == "failed" for run in imported.runs))
@@ -79,11 +98,6 @@ def stragglers(
     Runs between two nodes are judged by what the slow pairs have in common. Exits 1 for a
     straggler that no version explains, or a run that failed.
     """
-    from preflight.api import StragglerPage
-    from preflight.results.answers import Stragglers, find_stragglers
-    from preflight.results.files import read_results
-    from preflight_cli.views.results import show_stragglers
-
     if paths and server:
         raise PreflightError("give files or --server, not both; `import --send` sends files")
     if paths:
@@ -93,16 +107,164 @@ def stragglers(
         flag = "--topology" if topology else "--lower-is-better"
         raise PreflightError(f"{flag} is for files; name them")
     else:
-        with closing(connect(server)) as client:
+        with connect(server) as client:
             found = Stragglers(**dict(client.ask_all(StragglerPage, "stragglers", "stragglers")))
-    if as_json:
-        click.echo(found.model_dump_json(indent=2))
-    else:
-        show_stragglers(found)
+    print_answer(found, as_json, _show_stragglers)
     if paths and not found.comparisons and not found.failed:
         first = found.not_judged[0]
         raise PreflightError(f"nothing could be judged; {first.file}: {first.reason}")
     return int(bool(found.failed) or any(not each.version for each in found.stragglers))
 
 
-COMMANDS: tuple[click.Command, ...] = (import_, stragglers)
+def _show_imported(imported: Imported, is_sending: bool) -> None:
+    counts = Counter(run.status for run in imported.runs)
+    tally = ", ".join(f"{count} {status}" for status, count in counts.most_common())
+    say(f"{counted(len(imported.runs), 'run')}: {tally}")
+    if is_sending:
+        sent = sum(run.sent for run in imported.runs)
+        say(f"Sent {sent} to the server, as history: no node's state changes.")
+    rows = table("STATUS", "NODES", "TEST", "BEST", "FILE")
+    for run in imported.runs:
+        nodes = run.node or hostlist.fold(run.hosts)
+        tests = ", ".join(_first(run.metrics, SHOWN_METRICS)) or run.tool
+        notes = [run.cause if run.status != "ok" else None, "simulated" * run.simulated]
+        if run.not_sent_because:
+            notes.append(f"not sent: {run.not_sent_because}")
+        about = "\n  ".join([run.file, *filter(None, notes)])
+        rows.add_row(_status(run.status), nodes, tests, _best(run), about)
+    say("")
+    say(rows)
+    _show_left_out("Skipped", imported.skipped)
+
+
+def _show_stragglers(found: Stragglers) -> None:
+    if found.failed:
+        nodes = hostlist.fold({each.node for each in found.failed if each.node})
+        say(f"{counted(len(found.failed), 'run')} failed" + f": {nodes}" * bool(nodes))
+    say(_headline(found) + " (simulated data)" * found.simulated)
+    if incomplete := sum(each.status == "incomplete" for each in found.not_judged):
+        say(f"{counted(incomplete, 'run')} gave no result; see below.")
+    if found.stragglers:
+        rows = table("NODE", "PART", "METRIC", "SLOWER", "VALUE", "EXPECTED", "SEEN", "AGAINST")
+        for straggler in found.stragglers:
+            rows.add_row(*_straggler(straggler))
+        say("")
+        say(rows)
+    for alert in found.alerts:
+        say(
+            Text.assemble(
+                "\n", ("Shared loss", STYLES["warn"]), f" on {alert.nodes}: {alert.message}"
+            )
+        )
+    _show_suspects(found.suspects)
+    _show_strays(found.stray_pairs)
+    for note in found.notes:
+        say(f"\n{note}")
+    if found.comparisons:
+        rows = table("COMPARED", "NODES", "PARTS", "TYPICAL", "SPREAD", "MARGIN", "OF")
+        for comparison in found.comparisons:
+            rows.add_row(*_comparison(comparison))
+        say("")
+        say(rows)
+    _show_left_out("Not judged", found.not_judged)
+
+
+def _headline(found: Stragglers) -> str:
+    if found.stragglers:
+        nodes = {straggler.node for straggler in found.stragglers}
+        count = counted(len(found.stragglers), "straggler")
+        return f"{count} on {counted(len(nodes), 'node')}: {hostlist.fold(nodes)}"
+    if not found.comparisons:
+        return "No results to compare."
+    if found.suspects:
+        nodes = {suspect.node for suspect in found.suspects}
+        return f"No straggler is proven. Inconclusive: {hostlist.fold(nodes)}"
+    if all(comparison.margin_pct is None for comparison in found.comparisons):
+        return "Too few peers to tell whether any node is slow."
+    return "No straggler among the results that could be compared."
+
+
+def _straggler(each: Straggler) -> tuple[str | Text, ...]:
+    return (
+        each.node,
+        each.component,
+        each.metric,
+        Text(f"{each.loss_pct:.1f}%", STYLES["fail" if each.blocks else "warn"]),
+        _amount(each.value, each.unit),
+        _amount(each.expected, each.unit),
+        "repeatedly" if each.evidence else "twice" if each.confirmed else "once",
+        f"other pairs: {each.evidence}" if each.evidence else each.against,
+    )
+
+
+def _show_suspects(suspects: Sequence[Straggler]) -> None:
+    if suspects:
+        say("\nSuspects. The evidence does not decide; test each with more partners:")
+        lines = [f"{s.node}: {s.loss_pct:.0f}% loss, {s.evidence}" for s in suspects]
+        say("\n".join(f"  {line}" for line in _first(lines, SHOWN_SUSPECTS)))
+
+
+def _show_strays(strays: Sequence[StrayPair]) -> None:
+    by_test = defaultdict(list)
+    for stray in strays:
+        by_test[stray.test].append(stray)
+    if by_test:
+        say("\nPairs that were slow or failed, with no node shown to be at fault:")
+    for test, pairs in by_test.items():
+        tally = Counter(pair.outcome for pair in pairs)
+        worst = [
+            f"{' with '.join(p.nodes)} ({f'{p.loss_pct:.0f}% ' * (p.outcome == 'slow')}{p.outcome})"
+            for p in pairs
+        ]
+        counts = ", ".join(f"{count} {outcome}" for outcome, count in tally.items())
+        say(f"  {test}: {counts}: {', '.join(_first(worst, SHOWN_PAIRS))}")
+
+
+def _comparison(each: Comparison) -> tuple[str, ...]:
+    return (
+        each.metric,
+        str(each.nodes),
+        str(each.parts),
+        _amount(each.typical, each.unit),
+        "" if each.spread_pct is None else f"{each.spread_pct:.2g}%",
+        "too few peers to tell" if each.margin_pct is None else f"{each.margin_pct:.1f}%",
+        each.workload,
+    )
+
+
+def _show_left_out(heading: str, left_out: Sequence[LeftOut]) -> None:
+    """Valid runs with the same story share a line. Each failed one keeps its own."""
+    if not left_out:
+        return
+    stories = defaultdict(list)
+    for each in left_out:
+        stories[each.status, each.reason].append(
+            f"{each.file} ({each.node})" if each.node else each.file
+        )
+    say(f"\n{heading}: {len(left_out)}")
+    for (status, reason), files in sorted(stories.items()):
+        is_valid, names = status in ("ok", "skipped"), list(dict.fromkeys(files))
+        say(Text.assemble("  ", *(() if is_valid else (_status(status), ": ")), reason))
+        shown = _first(names, SHOWN_FILES) if is_valid else names
+        say("\n".join(f"    {name}" for name in shown))
+
+
+def _first(names: Sequence[str], count: int) -> list[str]:
+    more = len(names[count:])
+    return [*names[:count], *[f"and {more} more (see --json)"] * bool(more)]
+
+
+def _status(status: str) -> Text:
+    return Text(status, STYLES[_COLOURS[status]])
+
+
+def _best(run: Run) -> str:
+    if run.peak_gbs is None:
+        return "" if run.latency_us is None else _amount(run.latency_us, "us")
+    bits = f" ({8 * run.peak_gbs:.4g} Gb/s)" * (run.tool == "perftest")
+    at = f" at {size(run.peak_bytes)}" if run.peak_bytes else ""
+    return f"{_amount(run.peak_gbs, 'GB/s')}{bits}{at}"
+
+
+def _amount(value: float, unit: str) -> str:
+    return f"{value:{'.0f' if 1e4 <= value < 1e9 else '.4g'}} {unit}".strip()

@@ -1,1 +1,1 @@
-"""What people see in a terminal. Text from nodes is never read as markup."""
+"""The terminal output that several commands share. Text from nodes is never read as markup."""

@@ -2,9 +2,12 @@
 
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import TypeVar
 
+import click
+from pydantic import BaseModel
 from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
@@ -21,6 +24,8 @@ STYLES = {
 }
 PIPED_WIDTH = 1000  # a line that is not wrapped can be grepped
 NARROW = 60  # below this, columns would break names into pieces
+
+Answer = TypeVar("Answer", bound=BaseModel)
 
 
 def say(content: RenderableType) -> None:
@@ -59,3 +64,13 @@ def working(on: str) -> Iterator[None]:
             yield
     else:
         yield
+
+
+def print_answer(
+    answer: Answer, as_json: bool, show: Callable[[Answer], None], exclude: set[str] | None = None
+) -> None:
+    """Prints an answer as JSON, without the fields in `exclude`, or else through `show`."""
+    if as_json:
+        click.echo(answer.model_dump_json(indent=2, exclude=exclude))
+    else:
+        show(answer)

@@ -1,16 +1,18 @@
 """`preflight up`: every part of the product, in one process on one machine."""
 
 import threading
-from contextlib import closing
+from contextlib import closing, suppress
 
+import click
 from pydantic import SecretStr
 
 from preflight.inspection import Inspector
 from preflight.profile.loading import load_profile
-from preflight.settings import Settings
+from preflight.settings import Settings, load_settings
 from preflight_agent.agent import Agent
 from preflight_agent.client import Client
 from preflight_agent.decider import ServerDecider
+from preflight_cli import options
 from preflight_cli.loopback import LOOPBACK, listen_near, program, serving_locally, show_links
 from preflight_cli.views.console import say, working
 from preflight_cli.views.report import show_findings, show_report
@@ -18,12 +20,28 @@ from preflight_server.fleet import Fleet
 from preflight_server.store.database import open_database
 from preflight_server.web.serving import listen
 
+HELP_SECTION = "try", 10
+
 ACTS_ON_NOTHING = {"mode": "observe", "enforce": [], "slurm": False, "webhook": None}
 # `preflight bench` has the rest.
 QUICK_LOOK = {"bench_only": ["allreduce"], "bench_engine": "torch"}
 
 
-def run_everything(settings: Settings, may_move: bool) -> None:
+@click.command()
+@options.port
+@options.no_bench
+def up(port: int | None, no_bench: bool) -> None:
+    """Run a server, an agent and the dashboard on this machine.
+
+    It checks this machine and measures one all-reduce. It listens on 127.0.0.1, keeps a database
+    of its own in the state folder, and drains nothing.
+    """
+    with suppress(KeyboardInterrupt):
+        settings = load_settings(port=port, bench=False if no_bench else None)
+        _run_everything(settings, may_move=port is None)
+
+
+def _run_everything(settings: Settings, may_move: bool) -> None:
     """`may_move` lets it take another port if its own is taken."""
     inspector = Inspector(None, load_profile(settings.profile), settings.node, settings.scripts)
     # Its own database and no hook socket, so that trying it out cannot affect a real installation.

@@ -1,20 +1,42 @@
-"""Drains, the budget and the audit log as tables."""
+"""`preflight drains`: the drain budget and the drained nodes."""
 
 from collections import defaultdict
-from collections.abc import Sequence
 
+import click
 from rich.text import Text
 
 from preflight import hostlist
-from preflight.api import AuditEntry, DrainPage, NodeDetail
+from preflight.api import DrainPage
 from preflight.units import ago, duration
-from preflight_cli.views.console import STYLES, say, table
-from preflight_cli.views.fleet import show_decisions
+from preflight_cli import options
+from preflight_cli.client import connect
+from preflight_cli.options import whoami
+from preflight_cli.views.console import STYLES, print_answer, say, table
+
+HELP_SECTION = "manage", 10
 
 _COLOURS = {"undrained": "fail", "drained": "warn", "held": "unknown", "probation": "pass"}
 
 
-def show_drains(page: DrainPage) -> None:
+@click.command()
+@click.option("--reset", is_flag=True, help="Let draining go on after the budget has tripped.")
+@options.server
+@options.as_json
+def drains(reset: bool, server: str | None, as_json: bool) -> int:
+    """Show the drain budget, drained nodes and undrained faults.
+
+    Exits 1 if the budget has tripped, or Slurm cannot be reached. A reader's token is enough,
+    except for --reset.
+    """
+    with connect(server) as client:
+        if reset:
+            client.ask(DrainPage, "POST", "drains/reset", json={"by": whoami()})
+        page = client.ask_all(DrainPage, "drains", "drains")
+    print_answer(page, as_json, _show_drains, exclude={"next"})
+    return int(bool(page.budget.tripped_at or page.slurm_trouble))
+
+
+def _show_drains(page: DrainPage) -> None:
     budget = page.budget
     who = "the server and the hooks" if page.reconciles else "only the hooks"
     what = "drain" if page.mode == "enforce" else "would drain"
@@ -40,27 +62,3 @@ def show_drains(page: DrainPage) -> None:
         rows.add_row(Text(status, STYLES[_COLOURS[status]]), nodes, note, reason)
     say("")
     say(rows)
-
-
-def show_audit(entries: Sequence[AuditEntry]) -> None:
-    if not entries:
-        say("Nothing has been recorded.")
-        return
-    rows = table("TIME", "NODE", "KIND", "BY", "WHAT")
-    for each in reversed(entries):
-        time = f"{each.time.astimezone():%Y-%m-%d %H:%M:%S}"
-        rows.add_row(time, each.node or "", each.kind, each.actor, each.message)
-    say(rows)
-
-
-def show_acted_on(nodes: Sequence[NodeDetail]) -> None:
-    say(f"Recorded. {hostlist.fold(node.name for node in nodes)} now:")
-    show_decisions({node.name: node for node in nodes})
-    waiting = defaultdict(list)
-    for node in nodes:
-        notes = [f"{each.check} {each}" for each in node.silences]
-        notes += ["to be benchmarked when idle"] * node.retest
-        for note in notes:
-            waiting[note].append(node.name)
-    for note, names in waiting.items():
-        say(f"{hostlist.fold(names)}: {note}")

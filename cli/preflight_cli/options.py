@@ -1,11 +1,18 @@
 """Options that several commands share. One left out falls back on the settings."""
 
+import getpass
+import os
 import re
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
+from typing import TypeVar
 
 import click
 
 SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+
+Command = TypeVar("Command", bound=Callable[..., object])
 
 
 class Span(click.ParamType):  # type: ignore[type-arg]  # generic only in newer releases
@@ -23,6 +30,9 @@ class Span(click.ParamType):  # type: ignore[type-arg]  # generic only in newer 
 SPAN = Span()
 PATH = click.Path(path_type=Path, readable=False)
 
+nodes = click.argument(
+    "nodes", metavar="LIST", nargs=-1, required=True, callback=lambda _, __, lists: ",".join(lists)
+)
 as_json = click.option("--json", "as_json", is_flag=True, help="Print only JSON.")
 strict = click.option("--strict", is_flag=True, help="Also exit 1 for warn and unknown.")
 root = click.option(
@@ -56,16 +66,9 @@ max_age = click.option(
 )
 
 
-def _bandwidth(ctx: click.Context, param: click.Parameter, value: float | None) -> float | None:
-    if value is not None and not 0 < value < float("inf"):
-        raise click.BadParameter("write a number of GB/s above 0, like 310")
-    return value
-
-
 min_busbw = click.option(
     "--min-busbw",
     type=float,
-    callback=_bandwidth,
     metavar="GB/S",
     help="Require this bus bandwidth of each node's latest all-reduce.",
 )
@@ -78,10 +81,19 @@ def _not_empty(ctx: click.Context, param: click.Parameter, value: str | None) ->
     return value
 
 
-offered = click.option(
-    "--from",
-    "offered",
-    metavar="LIST",
-    callback=_not_empty,
-    help="The nodes to pick from, such as Slurm's idle ones.  [default: the whole fleet]",
-)
+def offered(field: str) -> Callable[[Command], Command]:
+    """Returns the option `--from`, which fills that field of the request."""
+    return click.option(
+        "--from",
+        field,
+        metavar="LIST",
+        callback=_not_empty,
+        help="The nodes to pick from, such as Slurm's idle ones.  [default: the whole fleet]",
+    )
+
+
+def whoami() -> str | None:
+    """Returns the name of the person who is running the command, for the audit log."""
+    with suppress(KeyError, OSError):  # a container's user may have no name
+        return (os.environ.get("SUDO_USER") or getpass.getuser())[:64]
+    return None

@@ -1,4 +1,4 @@
-"""The server's tokens. These commands open its database, so they need no token themselves."""
+"""`preflight token`: the server's tokens. It opens the database, so it needs no token itself."""
 
 import json
 import re
@@ -6,21 +6,31 @@ import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
 
 import click
+from sqlalchemy import Connection
 
+from preflight import hostlist
 from preflight.errors import PreflightError
 from preflight.settings import load_settings
 from preflight.units import counted
-from preflight_cli.commands import options
-from preflight_cli.commands.operating import whoami
+from preflight_cli import options
+from preflight_cli.options import whoami
+from preflight_server.store import audit
+from preflight_server.store.database import Database, open_database
+from preflight_server.store.tokens import (
+    ID_DIGITS,
+    PREFIX,
+    Issued,
+    Role,
+    create_tokens,
+    id_of,
+    list_tokens,
+    names_in,
+    revoke_ids,
+)
 
-if TYPE_CHECKING:
-    from sqlalchemy import Connection
-
-    from preflight_server.store.database import Database
-    from preflight_server.store.tokens import Issued, Role
+HELP_SECTION = "server", 20
 
 ROLES = click.Choice(["agent", "reader", "tester", "operator"])
 
@@ -47,12 +57,9 @@ def token() -> None:
 @options.db
 @options.as_json
 def create(
-    role: "Role", nodes: str | None, each: bool, name: str | None, db: str | None, as_json: bool
+    role: Role, nodes: str | None, each: bool, name: str | None, db: str | None, as_json: bool
 ) -> None:
     """Print a new token. It cannot be shown again."""
-    from preflight import hostlist
-    from preflight_server.store.tokens import create_tokens, id_of, list_tokens
-
     if each and not nodes:
         raise PreflightError("--each needs --role agent and --nodes LIST")
     names = hostlist.expand(nodes) if nodes else []
@@ -85,11 +92,9 @@ def create(
 @options.db
 @options.as_json
 def list_(
-    role: "Role | None", nodes: str | None, name: str | None, db: str | None, as_json: bool
+    role: Role | None, nodes: str | None, name: str | None, db: str | None, as_json: bool
 ) -> None:
     """Show the tokens that are valid, the oldest first."""
-    from preflight_server.store.tokens import list_tokens, names_in
-
     wanted = names_in(nodes)
     with _database(db) as database, database.read() as connection:
         issued = list_tokens(connection)
@@ -113,8 +118,6 @@ def revoke(words: Sequence[str], db: str | None, as_json: bool) -> None:
     An ID is what `token list` and the audit log show. With `-`, ids or the tokens themselves are
     read from standard input. If one is unknown, none is revoked.
     """
-    from preflight_server.store.tokens import list_tokens, revoke_ids
-
     ids = dict.fromkeys(_ids(words))
     with _database(db) as database:
         with database.read() as connection:
@@ -138,8 +141,6 @@ def revoke(words: Sequence[str], db: str | None, as_json: bool) -> None:
 
 def _ids(words: Sequence[str]) -> Iterator[str]:
     """What is neither is never echoed: it may be most of a token."""
-    from preflight_server.store.tokens import ID_DIGITS, PREFIX, id_of
-
     given = [word for word in words if word != "-"]
     if "-" in words:
         given += sys.stdin.buffer.read().decode(errors="replace").split()
@@ -158,16 +159,12 @@ def _ids(words: Sequence[str]) -> Iterator[str]:
 
 
 @contextmanager
-def _database(db: str | None, must_exist: bool = True) -> Iterator["Database"]:
-    from preflight_server.store.database import open_database
-
+def _database(db: str | None, must_exist: bool = True) -> Iterator[Database]:
     with open_database(load_settings(db=db).database_url, must_exist) as database:
         yield database
 
 
-def _record(connection: "Connection", message: str) -> None:
-    from preflight_server.store import audit
-
+def _record(connection: Connection, message: str) -> None:
     actor = audit.actor_of(whoami(), "database access")
     audit.append(connection, time.time(), "operator", None, message, actor)
 
@@ -180,11 +177,11 @@ def _named(name: str | None) -> str:
     return f" ({name})" if name else ""
 
 
-def _print_json(key: str, issued: Sequence["Issued"]) -> None:
+def _print_json(key: str, issued: Sequence[Issued]) -> None:
     click.echo(json.dumps({key: [each.model_dump(mode="json") for each in issued]}, indent=2))
 
 
-def _table(issued: Sequence["Issued"]) -> str:
+def _table(issued: Sequence[Issued]) -> str:
     """Laid out here, since `rich` takes many seconds over a fleet's worth of rows."""
     rows = [("ID", "ROLE", "CREATED", "NAME", "NODES")]
     for each in issued:

@@ -1,4 +1,4 @@
-"""Backing the server's database up, and restoring it."""
+"""`preflight backup` and `preflight restore`: copy the server's database, and fill a new one."""
 
 import json
 from pathlib import Path
@@ -7,7 +7,11 @@ import click
 
 from preflight.settings import load_settings
 from preflight.units import counted
-from preflight_cli.commands import options
+from preflight_cli import options
+from preflight_server.backup import back_up
+from preflight_server.backup import restore as restore_database
+
+HELP_SECTION = "server", 30
 
 
 @click.command()
@@ -16,8 +20,6 @@ from preflight_cli.commands import options
 @options.as_json
 def backup(file: Path, db: str | None, as_json: bool) -> None:
     """Copy the server's database to FILE. The server may go on running."""
-    from preflight_server.backup import back_up
-
     _tell(back_up(load_settings(db=db).database_url, file), f"Saved in {file}", as_json)
 
 
@@ -27,10 +29,8 @@ def backup(file: Path, db: str | None, as_json: bool) -> None:
 @options.as_json
 def restore(file: Path, db: str | None, as_json: bool) -> None:
     """Fill a new SQLite or PostgreSQL database from the backup FILE."""
-    from preflight_server import backup
-
     file.open("rb").close()  # SQLite would not say why it cannot
-    _tell(backup.restore(file, load_settings(db=db).database_url), "Restored", as_json)
+    _tell(restore_database(file, load_settings(db=db).database_url), "Restored", as_json)
 
 
 def _tell(rows: dict[str, int], done: str, as_json: bool) -> None:

@@ -1,0 +1,81 @@
+"""`preflight check`: checks this node. It imports the terminal's code only to print a table."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import click
+
+from preflight.inspection import Inspector
+from preflight.machine import open_machine
+from preflight.model import AREAS, Report, Status
+from preflight.profile.loading import load_profile, own_profile
+from preflight.settings import load_settings
+from preflight_cli import options
+
+HELP_SECTION = "local", 10
+
+
+@click.command()
+@options.root
+@options.profile
+@click.option(
+    "--kernel-log",
+    type=options.PATH,
+    metavar="FILE",
+    help="Read this saved kmsg, dmesg, journal or syslog instead of the kernel's log.",
+)
+@click.option(
+    "--only", multiple=True, metavar="AREA,...", help=f"Check only these: {', '.join(AREAS)}."
+)
+@options.node
+@options.strict
+@options.as_json
+def check(
+    root: Path | None,
+    profile: Path | None,
+    kernel_log: Path | None,
+    only: tuple[str, ...],
+    node: str | None,
+    strict: bool,
+    as_json: bool,
+) -> int:
+    """Check this node's host, GPUs, NICs and kernel log.
+
+    It only reads, and needs no server. As root it can read more. Exits 1 if a check failed.
+    """
+    inspector = inspector_for(root, profile, node)
+    machine = open_machine(root)
+    if kernel_log:
+        from preflight.machine.imported_log import with_kernel_log
+
+        machine = with_kernel_log(machine, kernel_log)
+    areas = [area.strip() for listed in only for area in listed.lower().split(",")]
+    return conclude(inspector.inspect(areas, machine), strict, as_json)
+
+
+def inspector_for(root: Path | None, profile: Path | None, node: str | None) -> Inspector:
+    """Returns an inspector of that root, or of this machine."""
+    settings = load_settings(profile=profile, node=node)
+    if root:  # this machine's own profile and name say nothing about another's root
+        return Inspector(root, load_profile(profile, root), node)
+    return Inspector(None, own_profile(settings), settings.node, settings.scripts)
+
+
+def conclude(
+    report: Report, strict: bool, as_json: bool, show: Callable[[Report], None] | None = None
+) -> int:
+    """Prints a report, and returns the exit code for it."""
+    if as_json:
+        click.echo(report.to_json(indent=2))
+    else:
+        from preflight_cli.views.report import show_report
+
+        (show or show_report)(report)
+    if report.verdict is Status.FAIL or (strict and report.verdict.is_problem):
+        return 1
+    tried = [f for f in report.findings if f.area == "bench" and f.status is not Status.SKIP]
+    if tried and all(finding.status is Status.UNKNOWN for finding in tried):
+        cause = "; ".join(filter(None, (tried[0].message, tried[0].remedy)))
+        click.echo(f"preflight: nothing was measured: {cause}", err=True)
+        return 2
+    return 0

@@ -1,0 +1,33 @@
+"""`preflight drift`: nodes that differ from most of their group."""
+
+import click
+
+from preflight.api import DriftPage
+from preflight_cli import options
+from preflight_cli.client import connect
+from preflight_cli.views.console import print_answer, say, table
+
+HELP_SECTION = "ask", 70
+
+
+@click.command()
+@options.server
+@options.as_json
+def drift(server: str | None, as_json: bool) -> None:
+    """Show nodes whose versions, MTU or device counts are unusual.
+
+    Each node is compared with the others of its group.
+    """
+    with connect(server) as client:
+        everything = client.ask_all(DriftPage, "drift", "drift")
+    print_answer(everything, as_json, _show_drift, exclude={"next"})
+
+
+def _show_drift(page: DriftPage) -> None:
+    if not page.drift:
+        say("No node differs from its group.")
+        return
+    rows = table("GROUP", "WHAT", "MOST HAVE", "THESE HAVE", "NODES")
+    for each in page.drift:
+        rows.add_row(each.group, each.subject, each.expected, each.found, each.nodes)
+    say(rows)

@@ -1,0 +1,138 @@
+"""`preflight job`: why is my job slow?"""
+
+import re
+from contextlib import suppress
+from datetime import datetime, timedelta, timezone
+
+import click
+from rich.text import Text
+
+from preflight.api import NodePage
+from preflight.errors import PreflightError
+from preflight.questions.slow_job import JOB_ID, Diagnosis, JobQuestion, JobRun
+from preflight.scheduler.factory import scheduler_for
+from preflight.scheduler.protocol import SchedulerError
+from preflight.settings import load_settings
+from preflight.units import ago, counted
+from preflight_agent.client import Client, NotFoundError
+from preflight_cli import options
+from preflight_cli.client import ask, connect, question_from
+from preflight_cli.views.answers import basis_lines
+from preflight_cli.views.console import print_answer, say, table
+
+HELP_SECTION = "ask", 50
+
+TIMEOUT_SECONDS = 120
+
+SHOWN_SUSPECTS = 20
+
+
+class Moment(click.ParamType):  # type: ignore[type-arg]  # generic only in newer releases
+    """So long ago, or a date and time as Slurm prints them."""
+
+    name = "when"
+
+    def convert(
+        self, value: str, param: click.Parameter | None, ctx: click.Context | None
+    ) -> datetime:
+        with suppress(click.BadParameter, OverflowError):
+            seconds = options.SPAN.convert(value, param, ctx)
+            return datetime.now(timezone.utc) - timedelta(seconds=seconds)
+        try:
+            return datetime.fromisoformat(value.replace("Z", "+00:00")).astimezone(timezone.utc)
+        except (ValueError, OverflowError):
+            self.fail(f"'{value}' is not a time; write it like 4h or 2026-01-05T10:00", param, ctx)
+
+
+@click.command()
+@click.argument("job_id", metavar="ID")
+@click.option("--nodes", metavar="LIST", help="The job's nodes, if the hooks did not tell.")
+@click.option("--start", type=Moment(), help="Like 4h (ago), or 2026-01-05T10:00 (local time).")
+@click.option("--end", type=Moment(), help="Leave out what came later.")
+@click.option(
+    "--run", type=click.IntRange(min=1), metavar="N", help="Of a requeued job.  [default: the last]"
+)
+@click.option("--slurm", is_flag=True, help="Ask Slurm for its nodes and times, not the hooks.")
+@options.server
+@options.as_json
+def job(job_id: str, slurm: bool, server: str | None, as_json: bool, **fields: object) -> int:
+    """Say which nodes may be slowing job ID. Exits 1 if anything stands out.
+
+    It reads stored reports, and does not disturb the job. Slurm is asked about a job that the
+    server has not heard of, and about ids like 123_4 and 123+1.
+    """
+    if not re.fullmatch(JOB_ID, job_id):
+        raise click.UsageError(f"{job_id!r} is not a job's id, like 123, 123_4 or 123+1")
+    question = question_from(JobQuestion, **fields)
+    if slurm and question.run:
+        raise click.UsageError("Slurm knows only the last run, so give --run or --slurm")
+    with connect(server) as client:
+
+        def diagnose(number: str, question: JobQuestion) -> Diagnosis:
+            path = f"jobs/{number}/diagnosis"
+            return ask(client, Diagnosis, path, question, timeout=TIMEOUT_SECONDS)
+
+        try:
+            diagnosis = None if slurm else diagnose(job_id, question)
+        except NotFoundError:
+            diagnosis = None
+        if diagnosis is None:
+            diagnosis = diagnose(*_by_slurm(job_id, question, slurm or not _is_simulated(client)))
+    print_answer(diagnosis, as_json, _show_diagnosis)
+    if not (diagnosis.stands_out or diagnosis.is_informed):
+        raise PreflightError(f"no report from during job {job_id} is on record")
+    return int(diagnosis.stands_out)
+
+
+def _is_simulated(client: Client) -> bool:
+    sample = client.ask(NodePage, "GET", "nodes", params={"limit": 1})
+    return any(node.simulated for node in sample.nodes)
+
+
+def _by_slurm(job_id: str, asked: JobQuestion, is_live: bool) -> tuple[str, JobQuestion]:
+    try:
+        found = scheduler_for(load_settings(), is_live=is_live).find_job(job_id)
+    except SchedulerError as error:
+        raise PreflightError(
+            f"cannot tell where and when job {job_id} ran ({error}); give --nodes and --start"
+        ) from error
+    if asked.run:  # an earlier one, of which only the hooks know
+        return found.id, asked
+    told = {key: getattr(asked, key) or getattr(found, key) for key in ("nodes", "start", "end")}
+    return found.id, asked.model_copy(update=told)
+
+
+def _show_diagnosis(diagnosis: Diagnosis) -> None:
+    say(_heading(diagnosis.job))
+    say(Text(diagnosis.summary, "bold"))
+    if suspects := diagnosis.suspects[:SHOWN_SUSPECTS]:
+        rows = table("NODE", "EXCLUDE", "SIGN", "SEEN")
+        for suspect in suspects:
+            lead = suspect.node, "yes" if suspect.excluded else "no"
+            for sign in suspect.signs:
+                rows.add_row(*lead, sign.kind, sign.message)
+                lead = "", ""
+        say("")
+        say(rows)
+    if more := diagnosis.suspect_count - len(suspects):
+        say(f"and {counted(more, 'more node')}")
+    for shared in diagnosis.shared:
+        say(f"\nOn most nodes ({shared.nodes}), {shared.kind}: {shared.message}")
+    if switch := diagnosis.switch:
+        say(
+            f"\n{switch.suspects} share switch {switch.name}, which has {switch.node_count} of the "
+            f"job's {diagnosis.job.node_count} nodes. That is unlikely to be chance."
+        )
+    elif sum(suspect.excluded for suspect in diagnosis.suspects) > 1:
+        say("\nThey share no known switch more than chance would have it.")
+    if diagnosis.exclude:
+        say(f"\n--exclude={diagnosis.exclude}")
+    say("\n" + "\n".join(basis_lines(diagnosis.basis)))
+
+
+def _heading(job: JobRun) -> str:
+    whose = ", ".join(filter(None, (job.name, job.user)))
+    ending = f"ended {ago(job.end)}" if job.end else "no end heard of"
+    heading = f"Job {job.id}{whose and f' ({whose})'} on {job.nodes}"
+    runs = f" This is run {job.run} of {job.runs}; --run picks another." if job.runs > 1 else ""
+    return f"{heading}: started {ago(job.start)}, {ending}.{runs}"

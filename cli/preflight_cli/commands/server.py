@@ -1,0 +1,56 @@
+"""`preflight server`: runs the server and its dashboard until it is stopped."""
+
+import threading
+from contextlib import suppress
+from typing import get_args
+
+import click
+
+from preflight.settings import Mode, load_settings
+from preflight_cli import options
+from preflight_dashboard.app import add_dashboard
+from preflight_server.app import create_app
+from preflight_server.fleet import Fleet
+from preflight_server.store.database import open_database
+from preflight_server.web.serving import (
+    listen,
+    require_loopback,
+    serving,
+    tune_interpreter,
+    warn_if_exposed,
+)
+from preflight_server.web.tls import load_tls
+
+HELP_SECTION = "server", 10
+
+
+@click.command()
+@click.option(
+    "--host",
+    metavar="ADDRESS",
+    help="0.0.0.0 lets other machines in, and needs TLS.  [default: 127.0.0.1]",
+)
+@options.port
+@options.db
+@click.option(
+    "--mode",
+    type=click.Choice(get_args(Mode)),
+    help="Whether nodes are drained, or that is only recorded.  [default: observe]",
+)
+@click.option("--slurm", is_flag=True, default=None, help="Drain and return nodes with scontrol.")
+def server(**flags: object) -> None:
+    """Run the central server and its dashboard.
+
+    Every caller needs a token from `preflight token create`.
+    """
+    settings = load_settings(**flags)
+    tls = load_tls(settings)
+    if not (tls or settings.insecure_http):
+        require_loopback(settings.host)
+    with suppress(KeyboardInterrupt), open_database(settings.database_url) as database:
+        app = add_dashboard(create_app(Fleet(database, settings)))
+        tune_interpreter()
+        with serving(app, listen(settings.host, settings.port), tls) as address:
+            warn_if_exposed(address)
+            click.echo(f"Listening on {address}, in {settings.mode} mode", err=True)
+            threading.Event().wait()

@@ -1,0 +1,82 @@
+"""What several commands print of the server's answers: node states, picks and evidence."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+
+from preflight import hostlist
+from preflight.api import Decision, DrainStatus, NodeSummary
+from preflight.model import clip
+from preflight.policy.problems import STATES
+from preflight.questions.basis import Basis
+from preflight.questions.selection import NodeGroup, Selection, merits_of
+from preflight.units import ago
+from preflight_cli.views.console import badge, say, table
+
+SHOWN_REASONS = 3
+
+LONGEST_LIST = 200  # characters; --json has all of it
+
+
+def show_decisions(decisions: Mapping[str, Decision]) -> None:
+    """Prints the nodes' states. Nodes with the same state and reasons share a line."""
+    stories = defaultdict(list)
+    for name, decision in decisions.items():
+        reasons = decision.reasons[:SHOWN_REASONS]
+        if more := len(decision.reasons[SHOWN_REASONS:]):
+            reasons.append(f"and {more} more")
+        if not decision.admit and decision.state in ("healthy", "degraded"):
+            reasons.append("(refused)")
+        if isinstance(decision, NodeSummary):
+            reasons += _recovery_steps(decision)
+        story = "\n".join(reasons + ["(simulated)"] * decision.simulated)
+        stories[STATES.index(decision.state), story].append(name)
+    rows = table("STATE", "NODES", "WHY")
+    for (rank, story), names in sorted(stories.items()):
+        rows.add_row(badge(STATES[rank]), hostlist.fold(names), story)
+    say("")
+    say(rows)
+
+
+def _recovery_steps(node: NodeSummary) -> list[str]:
+    """Say what Slurm has of a node that its reasons do not, and what would unblock it."""
+    first = node.problems[0] if node.problems else None
+    if first and first.code == "drained":
+        return []
+    lines = [f"In Slurm: {drain_in_words(node.drain)}"] if node.drain else []
+    return [*lines, first.cleared_by] if first and first.severity == "blocked" else lines
+
+
+def drain_in_words(drain: DrainStatus) -> str:
+    status = {"undrained": "not drained", "probation": "on probation"}.get(
+        drain.status, drain.status
+    )
+    return f"{status} ({drain.note})"
+
+
+def explain_selection(selection: Selection) -> None:
+    """Prints how good the picked nodes are, and why others were left out."""
+    for line in merits_of(selection):
+        say(line)
+    _show_groups("IN DOUBT", selection.doubts)
+    _show_groups("LEFT OUT", selection.left_out)
+    say(
+        "\n" * bool(selection.doubts or selection.left_out)
+        + "\n".join(basis_lines(selection.basis))
+    )
+
+
+def _show_groups(heading: str, groups: list[NodeGroup]) -> None:
+    if groups:
+        rows = table(heading, "WHY", "NODES")
+        for group in groups:
+            rows.add_row(str(group.count), group.reason, clip(group.nodes, LONGEST_LIST))
+        say("")
+        say(rows)
+
+
+def basis_lines(basis: Basis) -> list[str]:
+    """Returns the lines that end an answer: the age of its evidence, and what it did not see."""
+    ages = " to ".join(dict.fromkeys(map(ago, (basis.oldest, basis.newest))))
+    kind = "Simulated evidence" if basis.simulated else "Evidence"
+    heading = f"{kind} from {ages}." if basis.oldest else "There is no evidence."
+    return [heading, *(f"Not seen: {each}" for each in basis.unseen)]
