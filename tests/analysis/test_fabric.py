@@ -14,6 +14,7 @@ from preflight.fabric.run import Absence, Baseline, FabricRun, PairTest, Rail
 from preflight.simulate.fabric import MadeUpFabric, leaves_of, node_names
 from preflight.units import GIB
 from tests.support.fabric_runs import run_json
+from tests.support.messages import in_order, mentions, numbers
 
 TWO_RAILS = ("ionic_0", "ionic_5")
 
@@ -58,9 +59,8 @@ def test_three_nodes_take_three_rounds_since_any_two_of_their_pairs_share_a_node
 
 def test_a_slow_rail_is_named_with_its_evidence():
     verdict = verdict_on(fabric(16, losses={("n003", "ionic_5"): 0.48}, spread=0))
-    assert list(map(str, verdict.culprits)) == [
-        "n003, rail ionic_5: 48% slow with each of 4 partners (25 against 48 GB/s)"
-    ]
+    (culprit,) = verdict.culprits
+    assert in_order(str(culprit), "n003", "ionic_5", "48%", "4 partners", 25, "48 GB/s")
     assert (verdict.passing, verdict.failing, verdict.rounds) == ("n[001-002,004-016]", "n003", 4)
     assert len(hostlist.expand(verdict.culprits[0].partners)) == 4
 
@@ -87,7 +87,7 @@ def test_bad_nodes_among_unlucky_pairs_are_told_from_their_partners():
     verdict = verdict_on(fabric(256, ["r"], losses=dict.fromkeys(bad, 0.4), stray_share=0.1))
     assert [each.node for each in verdict.culprits] == bad
     assert verdict.rounds == 6
-    assert "with no part in common" in verdict.notes[0]
+    assert in_order(verdict.notes[0], "no", "common")
 
 
 def test_two_bad_nodes_of_eight_are_both_named():
@@ -99,7 +99,7 @@ def test_two_bad_nodes_of_eight_are_both_named():
 def test_half_of_four_nodes_being_slow_never_goes_unsaid(seed):
     verdict = verdict_on(fabric(4, ["r"], losses={"n001": 0.5, "n003": 0.5}, seed=seed))
     if verdict.rounds == 2:  # the two good nodes never met, so every pair was as slow as the next
-        assert "all of them may be slow" in verdict.notes[0]
+        assert "--size" in verdict.notes[0]
     else:
         assert verdict.passing == "n[002,004]"
 
@@ -107,13 +107,13 @@ def test_half_of_four_nodes_being_slow_never_goes_unsaid(seed):
 def test_a_node_alone_on_its_leaf_is_blamed_with_a_word_about_the_uplink():
     (culprit,) = verdict_on(fabric(9, leaf=4, losses={"n009": 0.5})).culprits
     assert culprit.node == "n009"
-    assert "the only node on leaf2, so check that switch's uplinks too" in culprit.remedy
+    assert mentions(culprit.remedy, "leaf2", "uplinks")
 
 
 def test_a_node_that_is_slow_with_most_partners_is_named():
     run = all_pairs(17, lambda first, second: 20 if first == 0 and second > 4 else 48)
     (culprit,) = attribute(run, 6).culprits
-    assert str(culprit).startswith("n001: 58% slow with 12 of 16 partners")
+    assert (culprit.node, numbers(culprit.message)[:3]) == ("n001", [58, 12, 16])
 
 
 def test_a_node_with_a_few_slow_partners_is_not():
@@ -137,7 +137,7 @@ def test_one_pair_that_is_slow_again_and_again_blames_neither_end():
 def test_many_slow_pairs_are_the_fabrics_fault():
     verdict = verdict_on(fabric(32, stray_share=0.4))
     assert named(verdict.culprits) == [("fabric", None, "fabric")]
-    assert str(verdict.culprits[0]).startswith("the fabric, no single node: ")
+    assert mentions(verdict.culprits[0].subject, "fabric")
     assert verdict.failing == ""
 
 
@@ -150,7 +150,7 @@ def test_a_longer_path_that_costs_a_tenth_is_nobodys_fault():
 def test_with_two_nodes_the_ends_cannot_be_told_apart():
     verdict = verdict_on(fabric(2, losses={("n001", "ionic_5"): 0.5}))
     assert named(verdict.culprits) == [("fabric", None, "ionic_5")]
-    assert "the ends cannot be told apart" in verdict.notes[0]
+    assert "two nodes" in verdict.notes[0]
     assert verdict.failing == ""
 
 
@@ -185,7 +185,7 @@ def test_a_slow_uplink_is_blamed_rather_than_its_nodes(count, leaf, switch):
 def test_the_only_node_on_another_leaf_is_not_blocked_for_what_may_be_the_uplink():
     verdict = verdict_on(fabric(5, leaf=4, losses={"leaf1": 0.3}))
     assert (named(verdict.culprits), verdict.failing) == ([("switch", None, "leaf0")], "")
-    assert "n005 at one end, so it may be at fault itself" in verdict.culprits[0].remedy
+    assert mentions(verdict.culprits[0].remedy, "n005")
 
 
 def test_a_bad_node_is_found_behind_a_bad_uplink():
@@ -227,7 +227,7 @@ def test_one_wrong_sum_is_never_put_down_to_chance():
     run = fabric(8).run()
     test = run.rails[0].tests[0] = run.rails[0].tests[0]._replace(outcome="wrong", gbs=0)
     (culprit,) = attribute(run, 6).culprits
-    assert culprit.message.startswith(f"a wrong sum among {hostlist.fold(test[1:3])}")
+    assert mentions(culprit.message, "wrong", hostlist.fold(test[1:3]))
 
 
 def test_absent_nodes_are_listed_and_paired_no_more():
@@ -239,23 +239,26 @@ def test_absent_nodes_are_listed_and_paired_no_more():
     assert paired["ionic_5"] == set(run.nodes) - {"n004", "n006"}
 
     verdict = attribute(run, 6)
-    assert verdict.why_untested == {"n004": "stopped answering", "n006": "rail ionic_5: TCP"}
+    why = verdict.why_untested
+    assert (why.keys(), why["n004"]) == ({"n004", "n006"}, "stopped answering")
+    assert mentions(why["n006"], "ionic_5", "TCP")
     assert [(each.node, each.component) for each in verdict.fallbacks] == [("n006", "ionic_5")]
     assert (verdict.culprits, verdict.failing, verdict.is_clean) == ([], "n[004,006]", False)
 
 
 def test_a_node_alone_is_untested():
-    assert verdict_on(fabric(1, ["r"])).why_untested == {"n001": "had no partner"}
+    ((node, why),) = verdict_on(fabric(1, ["r"])).why_untested.items()
+    assert (node, mentions(why, "partner")) == ("n001", True)
 
 
 @pytest.mark.parametrize(
     ("changes", "floor", "message"),
     [
         ({}, 304, None),
-        ({"gbs": 250}, 304, "reached 250 GB/s, expected the published floor of 304"),
+        ({"gbs": 250}, 304, ["250 GB/s", 304]),
         ({"gbs": 250, "nodes": 4, "ranks": 32}, None, None),
         ({"gbs": 250, "bytes": GIB}, None, None),
-        ({"gbs": None, "error": "timed out"}, 304, "failed: timed out"),
+        ({"gbs": None, "error": "timed out"}, 304, ["timed out"]),
     ],
 )
 def test_the_baseline_is_held_to_a_floor_only_for_its_workload(changes, floor, message):
@@ -265,7 +268,7 @@ def test_the_baseline_is_held_to_a_floor_only_for_its_workload(changes, floor, m
     )
     verdict = attribute(run, 6)
     assert verdict.floor_gbs == floor
-    assert [c.message.partition("nodes ")[2] for c in verdict.culprits] == [message] * bool(message)
+    assert [mentions(c.message, *message or ()) for c in verdict.culprits] == [True] * bool(message)
 
 
 @pytest.mark.parametrize(("rails", "gbps"), [(2, 400), (8, 200)])

@@ -6,6 +6,7 @@ from preflight import units
 from preflight.analysis.allreduce import Curve, Group
 from preflight.analysis.reliability import History, overhead, poisson_interval, reliability_of
 from preflight.questions.forecast_words import failures_detail
+from tests.support.messages import mentions
 
 DAY = 86400
 SIZES = [4**power for power in range(5, 14)]
@@ -68,5 +69,5 @@ def test_no_fault_gives_only_a_bound_and_no_history_nothing():
 
 def test_figures_read_well_at_the_edges_of_their_units():
     record = History(5, 99.7 * DAY)
-    assert "in 100 node-days" in failures_detail(reliability_of(4, record, record, 300))
+    assert mentions(failures_detail(reliability_of(4, record, record, 300)), "100 node-days")
     assert [units.size(each) for each in (8, 1024)] == ["8 B", "1 KiB"]

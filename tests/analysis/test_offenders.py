@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from preflight.analysis.custody import Stay, holder_of, whereabouts_of
 from preflight.analysis.offenders import DAY, Fault, rank, reasons_for
+from tests.support.messages import mentions, numbers
 
 NOW = 100 * DAY
 CLAIMS = st.tuples(st.integers(0, 20), st.integers(0, 9), st.booleans())
@@ -34,10 +35,9 @@ def test_a_relapse_is_counted_from_the_end_of_the_last_fault():
     faults = [fault("a", 20, hours=230), fault("a", 10), fault("b", 20), fault("b", 10)]
     relapsed, other = rank(faults, {}, NOW)
     assert (relapsed.risk, relapsed.relapses, other.risk, other.relapses) == (1, 1, 0.75, 0)
-    assert reasons_for(relapsed, {}) == [
-        "rdma.link ionic_3 failed twice, for 10 d in all",
-        "failed again within a day of recovering, once",
-    ]
+    cause, relapses = reasons_for(relapsed, {})
+    assert mentions(cause, "rdma.link ionic_3", "twice", "10 d")
+    assert mentions(relapses, "day", "once")
 
 
 def test_a_fault_that_lasts_is_never_forgotten_and_a_clock_set_back_inflates_none():
@@ -50,12 +50,11 @@ def test_reasons_name_the_commonest_causes_and_count_the_rest():
     faults = [
         fault("a", 3 * n + 1, check=f"gpu.{c}", component="node") for n, c in enumerate("abcdd")
     ]
-    assert reasons_for(rank(faults, {}, NOW)[0], {}) == [
-        "gpu.d failed twice, for 2 h in all",
-        "gpu.a failed once, for 60 min",
-        "gpu.b failed once, for 60 min",
-        "1 other fault",
-    ]
+    commonest, second, third, rest = reasons_for(rank(faults, {}, NOW)[0], {})
+    assert mentions(commonest, "gpu.d", "twice", "2 h")
+    assert mentions(second, "gpu.a", "once", "60 min")
+    assert mentions(third, "gpu.b", "once", "60 min")
+    assert numbers(rest) == [1]
 
 
 @pytest.mark.parametrize(

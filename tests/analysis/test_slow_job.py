@@ -14,6 +14,7 @@ from preflight.model import Finding, Inventory, PortFigures, Telemetry
 from preflight.policy.problems import STRAGGLER, Problem, silence_problem
 from preflight.simulate.fabric import leaves_of, node_names
 from preflight.simulate.jobs import SPAN, Noise, made_up_job
+from tests.support.messages import mentions
 from tests.support.reports import finding
 from tests.support.slow_jobs import diagnosis
 
@@ -63,7 +64,7 @@ def test_what_changed_ranks_above_what_was_already_so():
     found = diagnosis([*harmless, *reversed(nodes)])
     assert [each.node for each in found.suspects] == [each.name for each in nodes]
     assert [each.excluded for each in found.suspects] == [True] * 7 + [False] * 2
-    assert "What these checks could not read on blind: gpu.ecc." in found.basis.unseen
+    assert any(mentions(each, "blind", "gpu.ecc") for each in found.basis.unseen)
 
 
 @pytest.mark.parametrize(("before", "stands_out"), [({}, True), (seen("warn", "gpu.ecc"), False)])
@@ -92,7 +93,7 @@ def test_retransmits_count_by_their_rate_beside_the_others(others, before, after
 def test_a_long_job_does_not_dilute_a_new_flood_of_errors():
     recent = [counts("gpus", ecc_errors=90 * n) | {"time": 10**6 + 60 * n} for n in range(5)]
     (suspect,) = diagnosis([node("odd", counts("gpus", ecc_errors=0), *recent)]).suspects
-    assert suspect.signs[0].message == "part: corrected ECC errors rose by 360 in 4 min"
+    assert mentions(suspect.signs[0].message, "part", "ECC", 360, "4 min")
 
 
 def test_errors_are_not_counted_from_a_report_long_before_the_job():
@@ -107,7 +108,7 @@ def test_silence_is_by_state_while_the_job_runs_and_by_the_others_reports_after_
     assert diagnosis(nodes, SPAN._replace(end=1800)).exclude == "gone"
     assert diagnosis(nodes, SPAN._replace(end=9000)).exclude == ""  # the rest were pruned
     never = replace(silent, before=None, during=[])
-    assert diagnosis([never]).summary.startswith("There is nothing to go by")
+    assert mentions(diagnosis([never]).summary, "no report")
 
 
 def test_a_low_clock_is_blamed_and_the_peers_that_wait_at_low_power_are_not():

@@ -9,6 +9,7 @@ from preflight import Inventory, Measurement, hostlist
 from preflight.analysis.offline import Comparer, NodeRun, judge_runs
 from preflight.analysis.series import cohort_of, summarise
 from preflight.simulate.speeds import samples_of, true_speeds
+from tests.support.messages import in_order
 from tests.support.reports import busbw
 
 GEMM = cohort_of(Measurement(metric="gemm.bf16", unit="TFLOP/s", samples=[1]), None)
@@ -55,8 +56,8 @@ def test_one_slow_gpu_is_named_and_confirmed_by_its_retest():
     fleet.speeds[7, 3] = 650 * 0.89
     assert [s.confirmed for s in fleet.run().verdict.stragglers] == [False]
     (straggler,) = fleet.run([7]).verdict.stragglers
-    assert straggler.reason.startswith("gemm.bf16 gpu3: 11% slower than 511 peers (")
-    assert straggler.reason.endswith("TFLOP/s), twice")
+    assert in_order(straggler.reason, "gemm.bf16 gpu3", "11%", "511 peers", "TFLOP/s")
+    assert straggler.confirmed
 
 
 def test_a_third_of_the_fleet_being_slow_does_not_hide_it():

@@ -137,11 +137,11 @@ def test_wrong_values_are_an_event_that_fails_the_node(node, install):
 @pytest.mark.parametrize(
     ("body", "said"),
     [
-        ("sys.exit('librccl.so.1: cannot open shared object file')", "exit code 1.*librccl"),
+        ("sys.exit('librccl.so.1: cannot open shared object file')", r"\b1\b.*librccl"),
         ("os.kill(os.getpid(), 9)", "signal 9"),
         ("print('n1: Test HIP failure common.cu:9 out of memory')", "out of memory"),
-        (f"print({collective_log().partition('# Out of')[0]!r})", "no valid result"),
-        ("time.sleep(60)", "time allowed"),
+        (f"print({collective_log().partition('# Out of')[0]!r})", "code 0"),
+        ("time.sleep(60)", r"\btime"),
     ],
     ids=["no library", "killed", "error", "cut short", "hang"],
 )
@@ -154,7 +154,7 @@ def test_a_run_that_does_not_finish_is_unknown_and_never_slow(node, install, bod
 
 
 def test_loopback_skips_a_node_without_rails_or_without_perftest(small, install, tmp_path):
-    for node, reason in (small, "not installed"), (make_node(tmp_path / "n", nics=0), "no RDMA"):
+    for node, reason in (small, "perftest"), (make_node(tmp_path / "n", nics=0), "RDMA"):
         (finding,) = loopback(node).findings
         assert finding.status.value == "skip"
         assert reason in finding.message

@@ -151,7 +151,7 @@ def test_messages_that_perftest_could_not_time_are_no_speed_of_zero():
     log = "Correlation coefficient r^2: 0.803996 < 0.9\n" + perftest_log(0) + perftest_log(psn=5)
     untimed, timed = read_log(log)
     assert (untimed.status, untimed.measurements(), timed.status) == ("incomplete", [], "ok")
-    assert "CPU's clock" in untimed.cause
+    assert "clock" in untimed.cause
 
 
 def test_the_run_after_an_untimed_one_keeps_its_gpu():

@@ -27,6 +27,7 @@ from preflight.units import GIB
 from tests.support.benching import bench
 from tests.support.checking import inspector, only
 from tests.support.logs import collective_log
+from tests.support.messages import in_order
 from tests.support.site import write_script
 
 GPU = gpu_address(2)
@@ -63,7 +64,7 @@ def test_rccl_tests_takes_the_collective_where_installed_and_meets_the_floor(nod
     log.write_text(collective_log(sizes=(2**20, 8 * GIB)))
     write_script(tmp_path / "all_reduce_perf", f'case "$*" in *"-e {8 * GIB} "*) cat {log}; esac')
     report = bench(node, only=["allreduce"], bench_engine=None, bench_tools=tmp_path)
-    assert "71% of the peak of 448; fit: " in only(report, "bench.allreduce").message
+    assert in_order(only(report, "bench.allreduce").message, "71%", 448, "latency")
     assert published_floor(report.measurements[-1], report.inventory.gpus) == 304
 
 

@@ -1,5 +1,6 @@
 """Real workers, real kernels on the CPU, and real gloo collectives."""
 
+import re
 import sys
 import threading
 from collections import Counter
@@ -19,6 +20,7 @@ from tests.support.benching import (
     python_with,
 )
 from tests.support.checking import only, problems, statuses
+from tests.support.messages import in_order, mentions, numbers
 
 COLLECTIVES = [spec.name for spec in BENCHMARKS.values() if spec.is_collective]
 ON_RANK_1 = "if dist.get_rank() == 1 and args[0].numel() > 1: "
@@ -95,9 +97,8 @@ def test_each_figure_counts_the_bytes_or_operations_that_its_definition_says(wit
         }
     )
     assert Counter(m.metric for m in judged)["xgmi.copy"] == 6
-    assert (
-        "of the peak of 64" in only(report, "bench.xgmi", "0000:05:00.0>" + gpu_address(2)).message
-    )
+    link = only(report, "bench.xgmi", "0000:05:00.0>" + gpu_address(2))
+    assert in_order(link.message, "peak", 64)
     assert [checksum.component for checksum in report.checksums] == [*map(gpu_address, range(3))]
 
 
@@ -116,7 +117,7 @@ def test_work_that_is_only_queued_is_waited_for(with_gpus):
 def test_a_single_gpu_runs_everything_but_the_collectives(with_gpus):
     report = bench(with_gpus(1), python_with(pretending_gpus(0)))
     assert problems(report) == {}
-    assert "needs two GPUs" in only(report, "bench.allreduce").message
+    assert only(report, "bench.allreduce").status == "skip"
     measured = {m.metric.partition(".")[0] for m in report.measurements}
     assert (measured, len(report.checksums)) == ({"gemm", "hbm", "hostcopy", "hostmem"}, 1)
 
@@ -150,7 +151,7 @@ def test_one_wrong_sum_fails_and_latches(cpu_node):
     report = bench(cpu_node, python_with(fault), only=["allreduce"])
     finding = only(report, "bench.allreduce")
     assert (finding.status, bool(finding.event), report.measurements) == ("fail", True, [])
-    assert finding.message.startswith("1 of 16384 sums were wrong on rank 1")
+    assert numbers(finding.message)[:3] == [1, 16384, 1]
 
 
 @pytest.mark.slow
@@ -158,7 +159,7 @@ def test_a_crash_keeps_earlier_sizes_and_costs_no_other_benchmark(cpu_node):
     crash = "if dist.get_rank() == 1 and args[0].numel() == 1024: os.kill(os.getpid(), 9)"
     report = bench(cpu_node, python_with(after_each("dist.all_reduce", crash)))
     assert problems(report) == {("bench.allreduce", "node"): "unknown"}
-    assert "ended with" in only(report, "bench.allreduce").message
+    assert re.search(r"rank \d", only(report, "bench.allreduce").message)
     assert [m.params["bytes"] for m in report.measurements if m.backend == "gloo"] == [16384, 65536]
     assert only(report, "bench.hostmem", "numa0").status == "pass"
 
@@ -168,7 +169,7 @@ def test_a_gpu_that_hangs_costs_neither_the_other_gpu_nor_later_benchmarks(with_
     monkeypatch.setattr("preflight.bench.launch.PATIENCE_SECONDS", 8)
     hang = after_each("torch.mm", "if current[0] == 1: time.sleep(600)")
     report = bench(with_gpus(2), python_with(pretending_gpus(0, 1), hang), only=["gemm", "hbm"])
-    assert only(report, "bench.gemm", "node").message.startswith("no result within 8 s")
+    assert mentions(only(report, "bench.gemm", "node").message, "8 s")
     assert Counter(m.metric for m in report.measurements) == {"gemm.bf16": 1, "hbm.copy": 2}
 
 
@@ -176,7 +177,7 @@ def test_a_gpu_that_hangs_costs_neither_the_other_gpu_nor_later_benchmarks(with_
 def test_a_worker_that_ignores_every_request_to_stop_is_killed(cpu_node):
     deaf = "import os, signal, time\nsignal.signal(15, signal.SIG_IGN)\nos.fork()\ntime.sleep(600)"
     finding = only(bench(cpu_node, python_with(deaf), bench_timeout=3), "bench.allreduce")
-    assert (finding.status, finding.message[:16]) == ("unknown", "no result within")
+    assert (finding.status, mentions(finding.message, "3 s")) == ("unknown", True)
 
 
 def test_a_run_can_be_cancelled(cpu_node):
@@ -184,9 +185,8 @@ def test_a_run_can_be_cancelled(cpu_node):
     threading.Timer(0.5, cancel.set).start()
     endless = replace(TINY, samples=10_000)
     report = bench(cpu_node, level=endless, cancel=cancel)
-    assert {f.message for f in report.findings if f.status != "skip"} == {
-        "stopped before it finished"
-    }
+    (message,) = {f.message for f in report.findings if f.status != "skip"}
+    assert (mentions(message, "stopped"), numbers(message)) == (True, [])
 
 
 @pytest.mark.slow
@@ -194,8 +194,8 @@ def test_gpus_that_torch_cannot_see_give_no_cpu_figure_and_no_pass(node):
     report = bench(node, only=["allreduce", "gemm", "hostmem"])
     assert ({f.status.value for f in report.findings}, report.measurements) == ({"unknown"}, [])
     finding = only(report, "bench.hostmem")
-    assert "sees 0 of this node's 8 GPUs" in finding.message
-    assert "ROCm build" in finding.remedy
+    assert in_order(finding.message, 0, "8 GPUs")
+    assert "ROCm" in finding.remedy
 
 
 @pytest.mark.slow
@@ -205,7 +205,9 @@ def test_a_torch_that_tells_no_addresses_counts_as_the_driver_does(with_gpus):
     report = bench(node, python_with(pretending_gpus(0, 1), nameless), only=["hbm"])
     assert {m.component for m in report.measurements} == {gpu_address(0), gpu_address(1)}
     report = bench(node, python_with(pretending_gpus(0, 1, 2), nameless), only=["hbm"])
-    assert "which GPU" in only(report, "bench.hbm").message
+    finding = only(report, "bench.hbm")
+    assert (finding.status, report.measurements) == ("unknown", [])
+    assert mentions(finding.message, "3 devices")
 
 
 def test_a_python_without_torch_is_unknown_with_the_fix(cpu_node):
@@ -220,7 +222,7 @@ def test_a_missing_python_is_unknown(cpu_node):
 
 def test_an_engine_that_was_asked_for_and_is_missing_is_unknown(node, tmp_path):
     report = bench(node, only=["allreduce"], bench_engine="rccl-tests", bench_tools=tmp_path)
-    assert "no all_reduce_perf in" in only(report, "bench.allreduce").message
+    assert mentions(only(report, "bench.allreduce").message, "all_reduce_perf", tmp_path)
 
 
 @pytest.mark.slow

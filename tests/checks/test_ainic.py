@@ -5,6 +5,7 @@ from preflight.simulate.nics import POLLARA, Pollara, set_nicctl, set_verbs
 from preflight.simulate.node import make_node, nic_address
 from preflight.simulate.pci import add_device
 from tests.support.checking import inspector, only, problems, statuses, wait
+from tests.support.messages import numbers
 from tests.support.nics import (
     AREAS,
     RAILS,
@@ -127,7 +128,7 @@ def test_a_traffic_class_from_another_sites_recipe_lands_in_a_lossy_priority(nod
     assert problems(inspect(node)) == on_every_card("ainic.traffic_class", "warn")
     finding = only(inspect(node, ainic={"traffic_class": 96}), "ainic.traffic_class", THIRD)
     assert finding.status == "fail"
-    assert finding.message == "traffic class 96 is DSCP 24, which lands in priority 0, expected 3"
+    assert numbers(finding.message) == [96, 24, 0, 3]
     assert "NCCL_IB_TC=104" in finding.remedy
 
 

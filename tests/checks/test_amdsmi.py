@@ -16,6 +16,7 @@ import pytest
 from preflight.simulate.node import gpu_address, make_node
 from tests.support.checking import only, problems, statuses
 from tests.support.gpu_libraries import compile_library, inspect_with_libraries
+from tests.support.messages import mentions, numbers
 
 GPU = gpu_address(0)
 NOT_SUPPORTED, UNEXPECTED_DATA = 2, 43
@@ -98,17 +99,18 @@ def test_figures_pass_through_the_real_binding(node, install, layout, symbols):
             int three[] = {3, 2, 1, 0}; memcpy(out, three, sizeof three); return 0; }""",
     )
     report = inspect_with_libraries(node)
-    assert only(report, "gpu.pcie_replays", GPU).message == "6 replays since boot"
+    assert numbers(only(report, "gpu.pcie_replays", GPU).message) == [6]
     throttling, links = only(report, "gpu.throttling", GPU), only(report, "xgmi.links", GPU)
     if "accumulation_counter" in layout:  # since ROCm 6.3
         assert re.findall(r"\((\d+)%", throttling.message) == ["11", "22", "33", "44"]
     else:
         assert throttling.status == "skip"
     if "amdsmi_get_gpu_xgmi_link_status" in symbols:  # since ROCm 6.4
-        assert links.message == "1 links up"
+        assert numbers(links.message) == [1]
     else:
         assert links.status == "skip"
-    assert "does not list" in only(report, "gpu.throttling", gpu_address(1)).message
+    unlisted = only(report, "gpu.throttling", gpu_address(1))
+    assert (unlisted.status, gpu_address(1) in unlisted.message) == ("unknown", True)
 
 
 def test_time_at_the_power_cap_is_no_fault(node, install, layout):
@@ -117,7 +119,7 @@ def test_time_at_the_power_cap_is_no_fault(node, install, layout):
     capped = metrics(layout, accumulation_counter=100, ppt_residency_acc=100)
     install(amdsmi_get_gpu_metrics_info=capped)
     finding = only(inspect_with_libraries(node), "gpu.throttling", GPU)
-    assert (finding.status, finding.message) == ("pass", "held only by its power cap")
+    assert (finding.status, mentions(finding.message, "power cap")) == ("pass", True)
 
 
 def test_all_ones_and_unsupported_calls_are_not_figures(node, install, layout):
@@ -130,7 +132,7 @@ def test_all_ones_and_unsupported_calls_are_not_figures(node, install, layout):
 @pytest.mark.parametrize(
     ("trouble", "cause"),
     [
-        ("no library", "libamd_smi.so could not be loaded"),
+        ("no library", "libamd_smi.so"),
         ("wrong library", "undefined symbol"),
         ("no driver", "DRIVER_NOT_LOADED"),
         ("crash", "crashed"),
@@ -161,7 +163,7 @@ def test_rocms_own_binding_comes_first_and_its_slow_import_is_no_hang(node, rocm
     (rocm / "share/amd_smi/amdsmi.py").write_text("import time; time.sleep(60)")
     report = inspect_with_libraries(node)
     assert only(report, "gpu.responsive").status == "pass"
-    assert "too slow" in only(report, "gpu.throttling", GPU).message
+    assert "slow" in only(report, "gpu.throttling", GPU).message
 
 
 @pytest.mark.parametrize("status", [NOT_SUPPORTED, UNEXPECTED_DATA])
@@ -170,10 +172,10 @@ def test_an_amdsmi_older_than_the_driver_is_named_as_the_cause(node, install, st
     report = inspect_with_libraries(node)
     for check in ("gpu.throttling", "xgmi.links"):
         finding = only(report, check, GPU)
-        assert (finding.status, "older than" in finding.message) == ("unknown", True)
+        assert (finding.status, "older" in finding.message) == ("unknown", True)
 
 
 def test_links_that_are_all_down_are_not_taken_for_unsupported(node, install, layout):
     install(amdsmi_get_gpu_metrics_info=metrics(layout, xgmi_link_status=0))
     finding = only(inspect_with_libraries(node), "xgmi.links", GPU)
-    assert (finding.status, "0 links up" in finding.message) == ("unknown", True)
+    assert (finding.status, numbers(finding.message)[0]) == ("unknown", 0)

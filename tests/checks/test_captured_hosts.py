@@ -9,7 +9,8 @@ from preflight.machine import open_machine
 from preflight.probes.pcie import ACS, probe_route
 from preflight.profile import Profile
 from preflight.snapshot import save_snapshot
-from tests.support.checking import only, problems, statuses
+from tests.support.checking import is_bug, only, problems, statuses
+from tests.support.messages import mentions
 
 HEALTHY = [
     "sysfs/amdgpu-device-vega56",
@@ -39,7 +40,7 @@ def report(captures):
 @pytest.mark.parametrize("name", HEALTHY)
 def test_no_healthy_machine_fails_or_meets_a_bug(report, name):
     findings = report(name).findings
-    assert [f for f in findings if f.status == "fail" or "a bug" in f.message] == []
+    assert [f for f in findings if f.status == "fail" or is_bug(f)] == []
 
 
 @pytest.mark.parametrize("name", [*HEALTHY, MIXED, FAULTY])
@@ -80,7 +81,7 @@ def test_links_in_an_older_kernels_spelling(machine):
 
 def test_memory_errors_and_a_link_below_its_limit(machine, report):
     assert gather_facts(machine(MIXED)).host.memory_controllers["mc0"].corrected == 1
-    assert only(report(MIXED), "host.ecc", "mc0").message.startswith("5 uncorrected")
+    assert mentions(only(report(MIXED), "host.ecc", "mc0").message, 5, "uncorrected")
     hop = probe_route(machine(MIXED), "0000:01:00.0").device
     assert (hop.speed, hop.max_speed) == (8, 16)
 
@@ -94,7 +95,7 @@ def test_root_ports_below_their_own_limit_are_no_fault(report):
 def test_injected_errors_and_cleared_acs(machine, report):
     faulty = report(FAULTY)
     assert problems(faulty)["pcie.aer", "0000:81:00.0"] == "warn"
-    assert "correctable error" in only(faulty, "pcie.aer", "0000:43:00.0").message
+    assert mentions(only(faulty, "pcie.aer", "0000:43:00.0").message, "correctable")
     assert probe_route(machine(FAULTY), "0000:80:02.0").device.fatal > 0
     controls = [
         probe_route(machine(FAULTY), f"0000:{bus}:00.0").device.controls for bus in (40, 80)

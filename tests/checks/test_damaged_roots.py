@@ -15,7 +15,7 @@ from preflight.machine import open_machine
 from preflight.machine.recorder import Recorder
 from preflight.profile.loading import load_profile
 from preflight.simulate.node import gpu_address, make_node, nic_address
-from tests.support.checking import inspector, problems
+from tests.support.checking import inspector, is_bug, problems
 
 GPU, NIC = f"*/{gpu_address(0)}/", f"*/{nic_address(0)}/"
 PORT, ANSWER = f"{NIC}infiniband/*/ports/1/", ".preflight/answers/"
@@ -122,7 +122,7 @@ def check_damaged(node, profile, damages, generator):
         report = Inspector(node.root, profile).inspect()
 
     assert Report.model_validate_json(report.to_json()) == report
-    assert [f for f in report.findings if "a bug" in f.message] == [], damages
+    assert [f for f in report.findings if is_bug(f)] == [], damages
     if not any(matches(file, MISSING_IS_A_FAULT) for file in damages):
         assert [f for f in report.findings if f.status == "fail"] == [], damages
     return {(f.check, f.component) for f in report.findings if f.status == "pass"}

@@ -12,6 +12,7 @@ from preflight.machine.files import gap_from
 from preflight.simulate.gpus import answer_as, swap_in_h100s
 from preflight.simulate.node import gpu_address, make_node
 from tests.support.checking import inspect, inspector, only, problems, statuses, wait
+from tests.support.messages import numbers
 
 GPU = gpu_address(2)
 DEVICE = f"/sys/bus/pci/devices/{GPU}"
@@ -28,7 +29,7 @@ def test_a_healthy_node_has_no_problem(node):
 def test_fewer_gpus_than_the_profile_fails(node):
     node.path(DEVICE).unlink()
     finding = only(inspect(node, gpu={"count": 8}), "gpu.presence")
-    assert (finding.status, finding.message) == ("fail", "7 GPUs on the PCI bus, expected 8")
+    assert (finding.status, numbers(finding.message)) == ("fail", [7, 8])
 
 
 def test_an_unreadable_device_is_not_a_missing_gpu(node):

@@ -10,6 +10,7 @@ from preflight.simulate.node import gpu_address
 from preflight.snapshot import save_snapshot
 from preflight.units import GIB
 from tests.support.checking import inspect, inspector, only, problems, wait
+from tests.support.messages import mentions
 
 GPU = gpu_address(2)
 DEVICE = f"/sys/bus/pci/devices/{GPU}"
@@ -126,7 +127,7 @@ def test_a_stray_is_named_by_pid_alone_also_in_a_snapshot(node, tmp_path):
     add_gpu_process(node, 900, 2, 9 * GIB, LOGIN)
     report = save_snapshot(inspector(node), tmp_path / "snapshot")
     assert problems(report) == {("gpu.processes", "node"): "warn"}
-    assert f"pid 900 holds 9.0 GiB on {GPU}" in only(report, "gpu.processes").message
+    assert mentions(only(report, "gpu.processes").message, 900, "9.0 GiB", GPU)
     assert check_node(root=tmp_path / "snapshot").findings == report.findings
     with tarfile.open(tmp_path / "snapshot") as tar:
         kept = [tar.extractfile(m).read() for m in tar if m.name.startswith("proc/900/")]

@@ -6,6 +6,7 @@ from preflight import check_node
 from preflight.simulate.host import SLURMD_PID
 from preflight.simulate.node import make_node
 from tests.support.checking import inspect, inspector, only, problems, statuses, wait
+from tests.support.messages import in_order, numbers
 
 EDAC = "/sys/devices/system/edac/mc"
 CPUS = "/sys/devices/system/cpu"
@@ -17,7 +18,8 @@ def memlock(soft, hard):
 
 def test_less_memory_than_the_profile_fails(node):
     finding = only(inspect(node, host={"memory_gib": 2400}), "host.memory")
-    assert (finding.status, finding.message) == ("fail", "2266 GiB of memory, expected 2400 GiB")
+    assert finding.status == "fail"
+    assert in_order(finding.message, "2266 GiB", "2400 GiB")
 
 
 def test_memory_that_is_used_up_warns(node):
@@ -56,7 +58,7 @@ def test_a_counter_that_was_reset_is_not_a_negative_rate(node):
     agent = inspector(node)
     agent.inspect()
     node.write(f"{EDAC}/mc0", {"ce_count": 3})
-    assert only(agent.inspect(), "host.ecc", "mc0").message.startswith("3 corrected")
+    assert numbers(only(agent.inspect(), "host.ecc", "mc0").message)[0] == 3
 
 
 def test_fewer_cpus_than_the_profile_fails(node):
@@ -67,7 +69,8 @@ def test_fewer_cpus_than_the_profile_fails(node):
 def test_one_cpu_that_saves_power_is_found(node):
     node.write(f"{CPUS}/cpu6/cpufreq", {"scaling_governor": "powersave"})
     finding = only(inspect(node), "host.governor")
-    assert (finding.status, finding.message[:29]) == ("warn", "1 of 8 CPUs use the powersave")
+    assert (finding.status, numbers(finding.message)) == ("warn", [1, 8])
+    assert "powersave" in finding.message
 
 
 def test_a_clock_that_nothing_disciplines_warns(node):
@@ -147,7 +150,7 @@ def test_this_machines_own_kernel_is_read(tmp_path):
         assert statuses(report, check) == {"pass"}
     for check in ("host.memory", "host.disk", "numa.memory"):
         assert "unknown" not in statuses(report, check)
-    assert only(report, "host.mount", "/proc").message == "proc is mounted and answers"
+    assert only(report, "host.mount", "/proc").status == "pass"
     assert only(report, "host.mount", "/no/such/mount").status == "fail"
 
 

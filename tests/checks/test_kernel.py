@@ -1,3 +1,4 @@
+import re
 import tarfile
 
 import pytest
@@ -11,6 +12,7 @@ from preflight.simulate.node import gpu_address, make_node, nic_address
 from preflight.snapshot import save_snapshot
 from tests.support.checking import inspect, inspector, only, problems, statuses
 from tests.support.kernel_logs import Ring
+from tests.support.messages import mentions
 
 GPU, OTHER_GPU, NIC, PORT = gpu_address(2), gpu_address(6), nic_address(1), "0000:e0:01.1"
 NO_CHANGES = PartChanges(None, NO_PARTS)
@@ -193,7 +195,7 @@ def test_a_gpu_lost_before_the_agent_started_is_found_and_outlasts_the_ring_buff
     ring.wrap(unread=40)
     report = agent.inspect()
     assert only(report, "kernel.gpu") == first
-    assert "40 earlier records" in only(report, "kernel.log").message
+    assert mentions(only(report, "kernel.log").message, 40)
 
     node.write("/proc/sys/kernel/random", {"boot_id": "the next boot"})
     assert statuses(agent.inspect(), "kernel.gpu") == {"pass"}
@@ -237,7 +239,7 @@ def test_a_long_flood_is_counted_once_however_often_it_is_read(node, ring):
     for total in (1000, 2000):
         ring.log(*[f"{XID}13, pid=9, name=python, Graphics Exception"] * 1000)
         agent.inspect()
-        assert f"Xid 13 x{total}," in only(agent.recheck(), "kernel.gpu").message
+        assert re.search(rf"Xid 13\D+{total}\b", only(agent.recheck(), "kernel.gpu").message)
 
 
 def test_a_warning_ages_out_and_the_profile_says_when(node, ring):

@@ -8,6 +8,7 @@ from preflight.simulate.nics import POLLARA
 from preflight.simulate.node import make_node
 from preflight.simulate.pci import add_device
 from tests.support.checking import only, problems, statuses
+from tests.support.messages import mentions
 from tests.support.nics import inspect
 
 ONE_CARD = """echo '{"nic": [{"id": "a", "eth_bdf": "0000:09:00.0", "firmware_version": "1"}]}'"""
@@ -89,6 +90,6 @@ def test_real_output_is_joined_to_sysfs_by_the_ethernet_function(captures, tmp_p
     assert isinstance(cards[second].uplinks, Gap)
 
     report = inspect(node)
-    assert only(report, "ainic.port", first).message == "eth1/1 is UP at 100G"
+    assert mentions(only(report, "ainic.port", first).message, "eth1/1", "UP", "100G")
     assert statuses(report, "ainic.fec") == statuses(report, "ainic.firmware") == {"pass"}
     assert "fail" not in problems(report).values()

@@ -15,6 +15,7 @@ from preflight.units import GIB
 from preflight_agent.idle import why_busy
 from tests.support.checking import inspect, inspector, only, problems, statuses, wait
 from tests.support.gpu_libraries import compile_library, inspect_with_libraries
+from tests.support.messages import mentions
 
 GPU = gpu_address(2)
 UNSUPPORTED = "() { return 3; }"
@@ -249,7 +250,7 @@ def excuse(node, monkeypatch):
     [
         ({"memory": [GIB, 80 * GIB]}, GPU),
         ({"busy_pct": 40}, GPU),
-        ({"processes": {"error": "Insufficient Permissions"}}, "cannot tell"),
+        ({"processes": {"error": "Insufficient Permissions"}}, "Insufficient Permissions"),
     ],
 )
 def test_an_unlisted_user_or_a_doubt_keeps_the_benchmark_away(node, excuse, change, words):
@@ -262,4 +263,4 @@ def test_idleness_is_asked_afresh_also_of_a_quick_machine(install, excuse):
     install(H100)
     assert excuse(machine) is None
     install(H100 | {"ComputeRunningProcesses_v3": ONE_PROCESS})
-    assert excuse(machine) == "process 900 is using a GPU"
+    assert mentions(excuse(machine), 900)

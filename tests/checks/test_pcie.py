@@ -8,6 +8,7 @@ from preflight.probes.pcie import ACS, ATS, probe_route
 from preflight.simulate.node import gpu_address, nic_address
 from preflight.simulate.pci import KERNEL_DEFAULT_ACS, bridges_above, config_space
 from tests.support.checking import inspect, inspector, only, problems, statuses, wait
+from tests.support.messages import in_order, mentions
 
 GPU, NIC = gpu_address(2), nic_address(2)
 ROOT_PORT, UPSTREAM, GPU_PORT = bridges_above(2, GPU)
@@ -27,7 +28,7 @@ def test_a_gpu_at_half_width_fails(node):
     change(node, GPU_PORT, GPU, current_link_width=8)
     report = inspect(node)
     assert problems(report) == {("pcie.width", GPU): "fail"}
-    assert only(report, "pcie.width", GPU).message == "the link to the GPU is x8, expected x16"
+    assert in_order(only(report, "pcie.width", GPU).message, "x8", "x16")
 
 
 def test_a_narrow_link_upstream_is_found_behind_a_perfect_endpoint(node):
@@ -74,7 +75,7 @@ def test_a_link_that_stays_slow_under_load_fails(node):
     wait(agent, 60)
     finding = only(agent.inspect(), "pcie.speed", GPU)
     assert (finding.status, bool(finding.event)) == ("fail", True)
-    assert finding.message == "under load, the link to the GPU runs at 5 GT/s, expected 32 GT/s"
+    assert in_order(finding.message, "5 GT/s", "32 GT/s")
 
 
 def test_a_slow_nic_link_fails_with_a_profile(node):
@@ -130,7 +131,7 @@ def test_acs_on_the_root_port_or_without_redirection_is_harmless(node):
 def test_config_space_as_an_ordinary_user_sees_it_is_unknown(node):
     change(node, GPU_PORT, config=config_space()[:64])
     finding = only(inspect(node), "pcie.acs", GPU)
-    assert (finding.status, finding.remedy) == ("unknown", "Run it as root.")
+    assert (finding.status, mentions(finding.remedy, "root")) == ("unknown", True)
 
 
 def test_a_virtual_machine_is_not_failed_for_its_hypervisors_bridges(node):

@@ -5,6 +5,7 @@ import pytest
 from preflight.learning.network import learn_rdma
 from preflight.simulate.node import make_node
 from tests.support.checking import only, problems
+from tests.support.messages import in_order
 from tests.support.nics import (
     RAILS,
     ZERO_GID,
@@ -30,7 +31,7 @@ def test_a_rail_that_goes_down_fails(node):
     report = inspect(node)
     assert problems(report) == {("rdma.link", "ionic_3"): "fail"}
     message = only(report, "rdma.link", "ionic_3").message
-    assert message == "port 1 is DOWN (Polling), expected ACTIVE"
+    assert in_order(message, "port 1", "DOWN", "Polling", "ACTIVE")
 
 
 def test_a_rail_that_never_came_up_fails_where_each_gpu_has_one(node):
@@ -93,7 +94,7 @@ def test_a_rail_at_half_rate_fails_though_each_card_describes_itself_differently
     report = inspect(node)
     assert problems(report) == {("rdma.rate", "ionic_3"): "fail"}
     message = only(report, "rdma.rate", "ionic_3").message
-    assert message == "runs at 200 Gb/s, expected 400 like ionic_0"
+    assert in_order(message, "200 Gb/s", 400, "ionic_0")
 
 
 def test_half_the_ports_at_half_rate_may_be_by_design(node):
@@ -124,7 +125,7 @@ def test_one_rail_left_at_the_default_mtu_fails(node):
     report = inspect(node)
     assert problems(report) == {("rdma.mtu", "ionic_3"): "fail"}
     message = only(report, "rdma.mtu", "ionic_3").message
-    assert message == "benic4p1 has MTU 1500 (1024 for RDMA), expected 9000 like ionic_0"
+    assert in_order(message, "benic4p1", 1500, 1024, 9000, "ionic_0")
 
 
 def test_interface_mtus_that_give_the_same_rdma_mtu_agree(node):

@@ -5,6 +5,7 @@ import pytest
 from preflight.learning.network import learn_rdma
 from preflight.simulate.tree import MadeUpNode
 from tests.support.checking import only, problems, statuses
+from tests.support.messages import in_order, mentions
 from tests.support.nics import inspect, seen_by_checks
 
 # No capture records what libibverbs said.
@@ -32,7 +33,7 @@ def test_healthy_soft_roce_passes(unpack):
     assert problems(report) == UNRECORDED
     for check in ("link", "rate", "mtu", "gid", "flaps", "errors"):
         assert statuses(report, f"rdma.{check}") == {"pass"}
-    assert only(report, "rdma.gid", "rxe0").message == "GID 1 is 10.9.0.1 (RoCE v2)"
+    assert mentions(only(report, "rdma.gid", "rxe0").message, "GID 1", "10.9.0.1", "RoCE v2")
     assert [(nic.name, nic.pci, nic.rate_gbps, nic.mtu) for nic in report.inventory.nics] == [
         ("rxe0", "0000:43:00.0", 100, 9000),
         ("rxe1", "0000:81:00.0", 100, 9000),
@@ -46,8 +47,8 @@ def test_faulty_soft_roce_shows_each_fault_and_fails_them_with_the_healthy_profi
     slow = [("rdma.rate", "rxe0"), ("rdma.mtu", "rxe0")]
     report = inspect(faulty)
     assert problems(report) == down | dict.fromkeys(slow, "warn")
-    assert only(report, "rdma.rate", "rxe0").message.startswith("runs at 25 Gb/s, expected 100")
-    assert only(report, "rdma.mtu", "rxe0").message.startswith("nic0 has MTU 1500 (1024 for RDMA)")
+    assert in_order(only(report, "rdma.rate", "rxe0").message, "25 Gb/s", 100)
+    assert in_order(only(report, "rdma.mtu", "rxe0").message, "nic0", 1500, 1024)
     learnt = learn_rdma(seen_by_checks(unpack("soft-roce/root-healthy")))
     report = inspect(faulty, rdma=learnt.model_dump(exclude_none=True))
     assert problems(report) == down | dict.fromkeys(slow, "fail")
@@ -69,7 +70,7 @@ def test_an_h100_nodes_slower_ethernet_bond_is_no_fault(unpack):
 def test_an_old_mlx4_host_passes(unpack):
     report = inspect(unpack("sysfs/host-2socket-mlx4"))
     assert problems(report) == UNRECORDED
-    assert only(report, "rdma.rate").message == "runs at 56 Gb/s"
+    assert mentions(only(report, "rdma.rate").message, "56 Gb/s")
 
 
 def test_a_counter_that_the_device_does_not_keep_is_not_zero(unpack):
@@ -78,4 +79,4 @@ def test_a_counter_that_the_device_does_not_keep_is_not_zero(unpack):
     report = inspect(node, rdma={"rails": ["i40iw0", "mlx4_0", "mlx4_0:2"]})
     blind = [("rdma.flaps", "i40iw0"), ("rdma.errors", "i40iw0")]
     assert problems(report) == UNRECORDED | dict.fromkeys(blind, "unknown")
-    assert "no PMA" in only(report, "rdma.flaps", "i40iw0").message
+    assert "PMA" in only(report, "rdma.flaps", "i40iw0").message

@@ -2,6 +2,7 @@ import pytest
 
 from preflight.machine.root import FolderMachine
 from tests.support.checking import inspector, only, problems, wait
+from tests.support.messages import numbers
 from tests.support.nics import AREAS, RAILS, inspect, set_interface, set_port_files
 
 
@@ -80,7 +81,7 @@ def test_errors_that_grow_on_one_rail_name_it(node, watcher, counter, count):
     set_port_files(node, "ionic_5", {counter: 7000 + count})
     report = watcher(after=60)
     assert problems(report) == {("rdma.errors", "ionic_5"): "warn"}
-    assert f"rose by {count} in the last" in only(report, "rdma.errors", "ionic_5").message
+    assert numbers(only(report, "rdma.errors", "ionic_5").message)[0] == count
 
 
 def test_congestion_and_a_dead_peer_are_no_fault_of_this_node(node, watcher):

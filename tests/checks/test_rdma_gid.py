@@ -2,6 +2,7 @@ import pytest
 
 from preflight.learning.network import learn_rdma
 from tests.support.checking import only, problems
+from tests.support.messages import mentions
 from tests.support.nics import (
     RAILS,
     ZERO_GID,
@@ -25,7 +26,7 @@ def test_a_gid_that_moved_is_harmless_without_a_pin(node, slot):
     move_gid(node, "ionic_3", to=slot)
     report = inspect(node)
     assert problems(report) == {}
-    assert only(report, "rdma.gid", "ionic_3").message == f"GID {slot} is 192.0.2.99 (RoCE v2)"
+    assert mentions(only(report, "rdma.gid", "ionic_3").message, f"GID {slot}", "192.0.2.99")
 
 
 def test_a_gid_that_moved_from_under_a_pin_fails_unless_the_pin_is_one_users(node):
@@ -36,7 +37,7 @@ def test_a_gid_that_moved_from_under_a_pin_fails_unless_the_pin_is_one_users(nod
     set_site(node, NCCL_IB_GID_INDEX="1")
     finding = only(inspect(node), "rdma.gid", "ionic_3")
     assert finding.status == "fail"
-    assert "is at index 4" in finding.remedy
+    assert mentions(finding.remedy, "index 4")
 
 
 def test_a_pin_is_learnt_only_where_one_is_set(node):

@@ -15,6 +15,7 @@ from preflight.snapshot import save_snapshot
 from tests.support.checking import inspector, only, problems
 from tests.support.gpu_libraries import WithRealLibraries, compile_library
 from tests.support.kernel_logs import Ring
+from tests.support.messages import in_order
 from tests.support.nics import RAILS, inspect, seen_by_checks, set_site, set_user
 
 WRONG_ABI = (
@@ -27,7 +28,7 @@ def test_a_provider_with_the_wrong_abi_blames_the_image_and_does_not_drain(node)
     report = inspect(node, rdma={"rails": RAILS})
     assert problems(report) == {("rdma.verbs", "node"): "warn"}
     assert "kernel ABI of 4" in only(report, "rdma.verbs").message
-    assert "The image is at fault" in only(report, "rdma.verbs").remedy
+    assert "image" in only(report, "rdma.verbs").remedy
 
 
 def test_a_kernel_without_its_verbs_module_fails(node):
@@ -78,7 +79,7 @@ def test_a_name_that_matches_nothing_is_pointed_out(node):
     set_site(node, NCCL_IB_HCA=",".join([*RAILS, "ionic_8"]))
     finding = only(inspect(node, rdma={"ignore": ["ionic_0"]}), "rdma.selection")
     assert finding.status == "warn"
-    assert "names ionic_8, expected" in finding.message
+    assert [finding.message.count(name) for name in ("ionic_7", "ionic_8")] == [1, 2]
 
 
 def test_a_snapshot_holds_only_our_lines_of_the_sites_file(node, tmp_path):
@@ -129,7 +130,7 @@ def test_an_update_that_swaps_nvidias_peer_memory_module_is_noticed(tmp_path):
     assert only(inspect(node), "rdma.gpu_direct").status == "pass"
     finding = only(inspect(node, rdma={"gpu_direct": "nv_mem"}), "rdma.gpu_direct")
     assert finding.status == "warn"
-    assert finding.message.endswith("through nvidia_peermem, expected nv_mem")
+    assert in_order(finding.message, "nvidia_peermem", "nv_mem")
 
 
 STAND_IN = """

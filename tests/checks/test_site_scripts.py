@@ -67,4 +67,4 @@ def test_root_runs_nothing_from_a_file_that_others_may_change(config):
     config.write_text('scripts.fine = "true"')
     config.chmod(0o666)
     result = preflight("check")
-    assert (result.returncode, "others may change it" in result.stderr) == (2, True)
+    assert (result.returncode, "chmod go-w" in result.stderr) == (2, True)

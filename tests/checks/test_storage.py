@@ -1,6 +1,7 @@
 import pytest
 
 from tests.support.checking import inspect, only, problems
+from tests.support.messages import mentions
 
 MOUNTS = "/dev/sda1 / ext4 rw 0 0\nfiler:/x /data\\040set nfs4 rw,hard 0 0"
 WANTED = {"mounts": ["/data set/"]}
@@ -48,4 +49,5 @@ def test_a_required_mount_must_answer(node, stdout, code, error, status):
 def test_an_automount_that_did_not_mount_fails(node):
     node.write("/proc", {"mounts": MOUNTS.replace("nfs4", "autofs")})
     node.command("stat /data set", "4096 9 9 9 9")
-    assert only(inspect(node, host=WANTED), "host.mount").message.startswith("not mounted")
+    finding = only(inspect(node, host=WANTED), "host.mount")
+    assert (finding.status, mentions(finding.message, "mounted")) == ("fail", True)

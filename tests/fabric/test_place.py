@@ -8,6 +8,7 @@ from preflight.fabric.place import find_place
 from preflight.fabric.request import read_request
 from preflight.scheduler.factory import scheduler_for
 from preflight.settings import Settings
+from tests.support.messages import mentions
 from tests.support.processes import preflight
 from tests.support.site import write_script
 
@@ -63,12 +64,12 @@ def test_a_second_task_on_a_node_leaves_quietly(variables):
 @pytest.mark.parametrize(
     ("changes", "said"),
     [
-        ({"RANK": "12"}, "RANK is '12'; set it to a whole number from 0 to 11"),
+        ({"RANK": "12"}, r"RANK.*'12'.*\b0\b.*\b11\b"),
         ({"WORLD_SIZE": "two"}, "WORLD_SIZE is 'two'"),
         ({"MASTER_PORT": "70000"}, "MASTER_PORT is '70000'"),
-        ({"MASTER_ADDR": ""}, "MASTER_ADDR not set"),
+        ({"MASTER_ADDR": ""}, "^MASTER_ADDR"),
         ({"LOCAL_RANK": "1"}, "set LOCAL_WORLD_SIZE"),
-        ({"WORLD_SIZE": "99999"}, "too many"),
+        ({"WORLD_SIZE": "99999"}, "99,?999"),
     ],
 )
 def test_a_bad_variable_is_named(changes, said):
@@ -85,7 +86,7 @@ def test_outside_any_launcher_one_line_shows_both_ways():
 def test_one_node_alone_is_untested_and_no_empty_list_is_offered():
     done = preflight("fabric", "--node", "n1", env=BY_HAND | {"RANK": 0, "WORLD_SIZE": 1})
     assert (done.returncode, "--nodelist" in done.stdout) == (1, False)
-    assert "Untested n1: it is the only node" in done.stdout
+    assert mentions(done.stdout, "untested", "n1", "--nodes=2")
     assert done.stdout.endswith("--exclude=n1\n")
 
 

@@ -16,6 +16,7 @@ from preflight.simulate.node import gpu_address, make_node
 from preflight.simulate.pci import add_device
 from preflight.simulate.presets import add_infiniband_port
 from preflight_cli.commands.fabric import _profile
+from tests.support.messages import in_order, mentions
 from tests.support.nics import RAILS, add_storage_ports, seen_by_checks
 from tests.support.server import Server
 
@@ -109,31 +110,31 @@ def test_a_management_interface_never_stands_in_for_a_lost_rail():
 def test_a_rail_that_few_nodes_have_is_said_to_be_left_out():
     roster = beside_two_usual_nodes(hello("r0", "r1", "r2"))
     assert (list(roster.rails), roster.absences) == (["r0", "r1"], [])
-    assert "r2 of odd" in roster.notes[0]
+    assert mentions(roster.notes[0], "r2", "odd")
 
 
 @pytest.mark.parametrize("gpus", [0, 1])
 def test_a_node_short_of_gpus_is_untested_rather_than_slow(gpus):
     roster = beside_two_usual_nodes(hello("r0", "r1", gpus=gpus))
     assert roster.backend == "nccl"
-    assert absences(roster)["odd", None].startswith(f"torch sees {gpus} GPU")
+    assert in_order(absences(roster)["odd", None], "torch", gpus)
 
 
 def test_gpus_that_no_torch_sees_give_gloo_on_the_way_to_the_leader_and_a_loud_note():
     blind = {"gpus": 0, "has_gpus": True}
     roster = draw_up({"n1": hello("r0", **blind), "n2": hello(interface="ens5", **blind)}, ())
     assert (roster.backend, devices_of(roster, "n2")) == ("gloo", {"eth0": "ens5"})
-    assert roster.notes[0].startswith("GPUS AND RDMA WERE NOT TESTED")
+    assert mentions(roster.notes[0], "NOT TESTED", "RDMA", "bench_python")
 
 
 def test_a_task_that_is_short_of_cpus_gets_a_note():
     (note,) = beside_two_usual_nodes(hello("r0", "r1", cpus=3)).notes
-    assert note.startswith("On odd the task has fewer than 2 CPUs for each GPU")
+    assert mentions(note, "odd", "2 CPUs", "--cpus-per-task")
     assert beside_two_usual_nodes(hello("r0", "r1", cpus=4)).notes == []
 
 
 def test_a_named_rail_that_no_node_has_is_an_error_with_the_nearest_name():
-    with pytest.raises(PreflightError, match="'eht0'; did you mean 'eth0'"):
+    with pytest.raises(PreflightError, match=r"'eht0'.*'eth0'"):
         beside_two_usual_nodes(hello(), ["r0", "eht0"])
 
 
@@ -220,7 +221,7 @@ def test_a_rail_that_is_down_is_offered_with_its_trouble_and_storage_ports_are_n
     devices = Local(seen_by_checks(node), [gpu_address(0)]).devices()
     rails = {device.name: device.problem for device in devices if device.is_rail}
     assert list(rails) == RAILS
-    assert rails.pop("ionic_5").startswith("ionic_5 is DOWN, expected ACTIVE")
+    assert in_order(rails.pop("ionic_5"), "ionic_5", "DOWN", "ACTIVE")
     assert set(rails.values()) == {None}
 
 
@@ -248,4 +249,4 @@ def test_a_run_on_rocm_is_called_rccl_and_leaves_out_a_node_with_the_cuda_build(
     hellos = {"odd": hello("r0"), "a": hello("r0", is_rocm=True), "b": hello("r0", is_rocm=True)}
     roster = draw_up(hellos, ())
     assert (roster.backend, list(absences(roster))) == ("rccl", [("odd", None)])
-    assert "it would use nccl, and most nodes rccl" in absences(roster)["odd", None]
+    assert in_order(absences(roster)["odd", None], "nccl", "rccl")

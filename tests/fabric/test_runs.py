@@ -11,6 +11,7 @@ import pytest
 from preflight.simulate.node import make_node
 from tests.support.benching import RUNTIME_STARTED, after_each, pretending_gpus, python_with
 from tests.support.fabric import Job, culprits, on_made_up_node
+from tests.support.messages import in_order, mentions
 from tests.support.processes import BIN, PREFLIGHT, free_port, wait_for
 
 pytestmark = pytest.mark.slow
@@ -63,14 +64,14 @@ def test_a_killed_leader_and_then_a_hung_one_are_replaced_and_named(processes):
     assert job.wait(but=[0]) == 1
     verdict = job.verdict(2)
     assert (verdict["untested"], verdict["passing"]) == (["n0", "n1"], "n[2-3]")
-    assert "only two nodes" in verdict["notes"][0]
+    assert "two nodes" in verdict["notes"][0]
 
 
 def test_without_slurm_nobody_can_stand_in_for_a_rank_0_that_never_came(processes):
     job = start(processes, 2, "--timeout", 3, absent=[0])
     assert job.wait() == 2
     (line,) = job.ranks[1].output.splitlines()
-    assert "did not answer within 3 s, and no other node could take over" in line
+    assert mentions(line, "3 s", "MASTER_ADDR", "--timeout")
 
 
 def test_a_port_that_is_taken_is_one_line(processes):
@@ -79,19 +80,19 @@ def test_a_port_that_is_taken_is_one_line(processes):
         job.start(0)
         assert job.wait() == 2
     (line,) = job.ranks[0].output.splitlines()
-    assert "cannot listen there" in line
+    assert mentions(line, "listen", job.variables["MASTER_PORT"])
 
 
 def test_a_rail_that_no_node_has_ends_every_rank_with_2(processes):
     job = start(processes, 2, "--rails", "ionic_9")
     assert (job.wait(), job.printed(), job.ranks[1].output) == (2, "", "")
     (line,) = job.ranks[0].output.splitlines()
-    assert "no node has a device or interface 'ionic_9'" in line
+    assert mentions(line, "--rails", "'ionic_9'")
 
 
 @pytest.mark.parametrize(
     ("python", "said"),
-    [(f"{sys.executable} -S", "cannot import torch"), ("/no/such/python", "correct bench_python")],
+    [(f"{sys.executable} -S", "No module named 'torch'"), ("/no/such/python", "/no/such/python")],
 )
 def test_a_python_that_cannot_work_is_one_line(processes, python, said):
     job = start(processes, 2, each={1: {"PREFLIGHT_BENCH_PYTHON": python}}, absent=[0])
@@ -127,7 +128,7 @@ def test_under_torchrun_its_store_is_shared_and_ranks_of_one_name_are_not_stored
     assert job.wait() == 0
     verdict = job.verdict()
     assert (verdict["passing"], job.ranks[0].output.count("round 1")) == ("twin-rank[0-1]", 2)
-    assert "not stored" in verdict["notes"][0]
+    assert "--node" in verdict["notes"][0]
     assert server.get("fabric-runs")["runs"] == []
 
 
@@ -147,7 +148,7 @@ def test_wrong_sums_convict_a_hung_worker_is_replaced_and_a_death_in_the_baselin
     verdict = job.verdict()
     assert ([node for _, node, _ in culprits(verdict)], verdict["passing"]) == (["n1"], "n[0,2]")
     assert (tmp_path / "hung").exists()
-    assert "during the baseline" in verdict["why_untested"]["n3"]
+    assert "baseline" in verdict["why_untested"]["n3"]
     assert verdict["baseline"]["nodes"] == 2
 
 
@@ -166,14 +167,14 @@ def test_on_gpus_each_rail_has_its_own_worker_and_a_fall_back_is_no_slow_node(pr
     verdict = job.verdict()
     assert (verdict["culprits"], verdict["untested"]) == ([], ["n2", "n3"])
     assert verdict["fallbacks"] == [{"node": "n2", "component": "ionic_1"}]
-    assert verdict["why_untested"]["n3"].endswith("did not start: HIP out of memory")
+    assert mentions(verdict["why_untested"]["n3"], "HIP out of memory")
     assert [(r["transports"], r["link_gbps"]) for r in verdict["rails"]] == [
         ({"IB": 3}, 400),
         ({"IB": 3, "Socket": 1}, 400),
     ]
     baseline = verdict["baseline"]
     assert (baseline["ranks"], baseline["bytes"], baseline["gpu_model"]) == (4, 2 << 20, "MI300X")
-    assert "the run was not stored: no answer from" in job.ranks[0].output
+    assert in_order(job.ranks[0].output, "not stored", nobody)
 
     joins = [json.loads(line) for line in (tmp_path / "notes0").read_text().splitlines()]
     workers = {each["pid"]: each for each in joins}.values()

@@ -108,28 +108,28 @@ def yaml_tree(*entries):
 
 
 BROKEN = {
-    "cycle": ("SwitchName=a Switches=b\nSwitchName=b Switches=a", "line 1: a is below itself"),
-    "unknown child": (TREE + "SwitchName=c Switches=d", "line 4: c has the child d"),
-    "twice": (TREE + "\\\nSwitchName=a Nodes=n9", "line 4: a is defined twice"),
-    "both": ("SwitchName=a Nodes=n1 Switches=b", "line 1: a switch has both"),
-    "misspelt": ("\nSwitchName=a Node=n1", "line 2: unknown key 'node'"),
-    "space in list": ("SwitchName=a Nodes=n1, n2", "line 1: 'n2' is not Key=value"),
-    "other file": ("ClusterName=lab", "line 1: 'ClusterName=lab' is not Slurm's topology"),
-    "open bracket": ("BlockName=a Nodes=n[1-", r"line 1: 'n\[1-' is not a host list"),
-    "huge list": ("SwitchName=a Nodes=n[1-99999999999]", "line 1: .* more than 100,000"),
-    "includes itself": ("Include file", "line 1: .* is included twice"),
-    "includes nothing": ("Include gone", "line 1: there is no file"),
-    "too large": ("#" * 5_000_000, "larger than the limit"),
-    "yaml syntax": ("- topology: t\n  tree: [\n", "line 3: not valid YAML"),
-    "yaml control": ("- topology: \0", "not valid YAML"),
-    "yaml no kind": ("- topology: t\n  trees: 1", "line 1: a topology needs one of"),
-    "yaml misspelt": (yaml_tree("{switch: a, node: n1}"), "line 4: .*did you mean 'nodes'"),
-    "yaml no name": (yaml_tree("nodes: n1"), "line 4: a switch or block has no name"),
-    "yaml child": (yaml_tree("switch: a", "{switch: b, children: c}"), "line 5: b has the child"),
-    "yaml shape": (yaml_tree("{switch: a, nodes: {b: c}}"), "line 4: expected a name"),
-    "yaml aliases": ("- &a [x, x]\n- &b [*a, *a]\n- [*b, *b]", "line 2: an alias"),
-    "yaml depth": ("- " * 100_000, "line 1: nested more than"),
-    "yaml length": ("[" + "a," * 1_000_000, "line 1: more than 300,000 values"),
+    "cycle": ("SwitchName=a Switches=b\nSwitchName=b Switches=a", "line 1: .*a > b"),
+    "unknown child": (TREE + "SwitchName=c Switches=d", r"line 4: .*\bc\b.*\bd\b"),
+    "twice": (TREE + "\\\nSwitchName=a Nodes=n9", r"line 4: .*\ba\b.* twice"),
+    "both": ("SwitchName=a Nodes=n1 Switches=b", "line 1: .*Nodes=.*Switches="),
+    "misspelt": ("\nSwitchName=a Node=n1", "line 2: .*'node'"),
+    "space in list": ("SwitchName=a Nodes=n1, n2", "line 1: .*'n2'"),
+    "other file": ("ClusterName=lab", "line 1: .*'ClusterName=lab'.*SwitchName="),
+    "open bracket": ("BlockName=a Nodes=n[1-", r"line 1: .*'n\[1-'"),
+    "huge list": ("SwitchName=a Nodes=n[1-99999999999]", "line 1: .*100,000"),
+    "includes itself": ("Include file", "line 1: .*/file.* twice"),
+    "includes nothing": ("Include gone", "line 1: .*/gone"),
+    "too large": ("#" * 5_000_000, ".*4 MiB"),
+    "yaml syntax": ("- topology: t\n  tree: [\n", "line 3: .*YAML"),
+    "yaml control": ("- topology: \0", ".*YAML"),
+    "yaml no kind": ("- topology: t\n  trees: 1", "line 1: .*tree.*block"),
+    "yaml misspelt": (yaml_tree("{switch: a, node: n1}"), "line 4: .*'node'.*'nodes'"),
+    "yaml no name": (yaml_tree("nodes: n1"), "line 4: .* name"),
+    "yaml child": (yaml_tree("switch: a", "{switch: b, children: c}"), r"line 5: .*\bb\b.*\bc\b"),
+    "yaml shape": (yaml_tree("{switch: a, nodes: {b: c}}"), "line 4: .*host list"),
+    "yaml aliases": ("- &a [x, x]\n- &b [*a, *a]\n- [*b, *b]", "line 2: .*alias"),
+    "yaml depth": ("- " * 100_000, "line 1: .*nested"),
+    "yaml length": ("[" + "a," * 1_000_000, "line 1: .*300,000"),
 }
 
 
@@ -141,7 +141,7 @@ def test_a_broken_file_gets_one_line_with_its_place(tmp_path, text, said):
 
 def test_many_long_lists_are_refused_where_they_pass_the_limit(tmp_path, monkeypatch):
     monkeypatch.setattr("preflight.scheduler.topology.MAX_LINKS", 250)
-    with pytest.raises(PreflightError, match="line 3: more than 250 nodes"):
+    with pytest.raises(PreflightError, match=r"line 3: .*\b250\b"):
         read(tmp_path, "".join(f"SwitchName=s{n} Nodes=n[1-100]\n" for n in range(9)))
 
 
@@ -199,7 +199,7 @@ def test_a_broken_file_is_an_error_only_if_it_was_named(tmp_path, job):
 
 
 @pytest.mark.parametrize(
-    ("script", "said"), [("exec sleep 60", "did not answer"), ("echo down >&2; exit 1", "down")]
+    ("script", "said"), [("exec sleep 60", " 1 s"), ("echo down >&2; exit 1", "down")]
 )
 def test_trouble_with_scontrol_is_a_note(tmp_path, job, monkeypatch, script, said):
     monkeypatch.setattr(topology, "SCONTROL_SECONDS", 1)

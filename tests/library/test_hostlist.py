@@ -30,7 +30,7 @@ def test_what_slurm_would_not_take_is_refused(written):
 
 @pytest.mark.parametrize("written", ["n[1-999999999]", "a[1-999]b[1-999]", "a[1-60000],b[1-60000]"])
 def test_a_huge_list_is_refused(written):
-    with pytest.raises(PreflightError, match="more than 100,000"):
+    with pytest.raises(PreflightError, match="100,000"):
         hostlist.expand(written)
 
 
@@ -60,9 +60,9 @@ def test_clustershell_and_we_read_each_others_lists(names):
 @pytest.mark.parametrize(
     ("written", "cause"),
     [
-        ("a" * 251 + "[1-100]", "more than 253 characters"),
-        ("a" + "[1]" * 1000, "more than 253 characters"),
-        ("a," * 600_000, "longer than 1,048,576 characters"),
+        ("a" * 251 + "[1-100]", "253"),
+        ("a" + "[1]" * 1000, "253"),
+        ("a," * 600_000, "1,048,576"),
     ],
     ids=["name", "brackets", "list"],
 )

@@ -59,5 +59,5 @@ def test_names_come_in_natural_order(root):
 
 
 def test_any_other_folder_is_refused(tmp_path):
-    with pytest.raises(PreflightError, match="is not a root"):
+    with pytest.raises(PreflightError, match=r"sys/.*proc/"):
         open_machine(tmp_path)

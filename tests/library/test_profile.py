@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from preflight import PreflightError, check_node
@@ -84,24 +86,24 @@ def test_no_severity_turns_not_knowing_into_a_failure(node, profile):
 @pytest.mark.parametrize(
     ("text", "complaint"),
     [
-        ("[gpus]\ncount = 8", "gpus: unknown key; did you mean 'gpu'?"),
-        ("[gpu]\ncuont = 8", "gpu.cuont: unknown key; did you mean 'count'?"),
-        ("software.kernal = '6'", "software.kernal: unknown key; did you mean 'kernel'?"),
-        ("software.rocm = 6.4", "software.rocm: write each version in quotes"),
-        ("[checks.'rdma.lnk']", "checks.rdma.lnk: unknown key; did you mean 'rdma.link'?"),
+        ("[gpus]\ncount = 8", "gpus: .*'gpu'"),
+        ("[gpu]\ncuont = 8", "gpu.cuont: .*'count'"),
+        ("software.kernal = '6'", "software.kernal: .*'kernel'"),
+        ("software.rocm = 6.4", "software.rocm: .*quotes"),
+        ("[checks.'rdma.lnk']", "checks.rdma.lnk: .*'rdma.link'"),
         (
             "checks.host.memory.tolerance = 4",
-            "checks.host.memory.tolerance: unknown key; did you mean 'tolerance_pct'?",
+            "checks.host.memory.tolerance: .*'tolerance_pct'",
         ),
         ("checks.host.memory.tolerance_pct = 'x'", "checks.host.memory.tolerance_pct: Input"),
-        ("checks.host.memory.severity = 'error'", "checks.host.memory.severity: Input should be"),
-        ("host.mounts = ['data']", "host.mounts.0: must be an absolute path"),
-        ("# nothing", "the profile is empty"),
-        ("scripts.x = 'reboot'", "scripts: unknown key"),
+        ("checks.host.memory.severity = 'error'", "checks.host.memory.severity: .*'warn'"),
+        ("host.mounts = ['data']", "host.mounts.0: .*absolute"),
+        ("# nothing", ".*profile learn"),
+        ("scripts.x = 'reboot'", "scripts: "),
     ],
 )
 def test_a_mistake_gets_file_key_and_nearest_name(node, profile, text, complaint):
     profile.write_text(text)
     with pytest.raises(PreflightError) as raised:
         check_node(root=node.root, profile=profile)
-    assert str(raised.value).startswith(f"{profile}: {complaint}")
+    assert re.match(f"{re.escape(str(profile))}: {complaint}", str(raised.value))

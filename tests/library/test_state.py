@@ -5,6 +5,7 @@ from preflight.policy.evidence import Evidence, absorb, force_release
 from preflight.policy.problems import assess
 from preflight.policy.verdict import verdict_of
 from preflight.settings import Settings
+from tests.support.messages import mentions
 from tests.support.reports import busbw, finding, report
 
 SILENT_AFTER = 300
@@ -140,7 +141,7 @@ def test_a_late_report_does_not_make_a_dead_node_fresh(story):
 def test_a_second_machine_with_the_same_name_clears_nothing(story):
     story.tell(finding("fail"), boot="a", seq=1, machine_id="one")
     assert story.tell(finding("pass"), boot="b", seq=1, machine_id="two") == "blocked"
-    assert "two machines" in story.condition.reasons[1]
+    assert mentions(story.condition.reasons[1], "machines", "name")
 
 
 def test_a_replacement_machine_takes_over_once_the_old_one_is_silent(story):

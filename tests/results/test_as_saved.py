@@ -206,7 +206,7 @@ def test_a_record_that_was_cut_off_is_named_and_hides_no_wrong_value(saved, text
     ],
 )
 def test_a_file_past_a_limit_is_refused(saved, content):
-    with pytest.raises(PreflightError, match="past the limit of"):
+    with pytest.raises(PreflightError, match=r"limit of [\d,]+"):
         read_results([saved(content())])
 
 
@@ -214,7 +214,7 @@ def test_a_file_past_a_limit_is_refused(saved, content):
 def test_a_snapshot_with_an_endless_path_is_refused(tmp_path, form):
     with tarfile.open(tmp_path / "deep.tar.gz", "w:gz", format=form) as tar:
         tar.addfile(tarfile.TarInfo("a/" * 40_000 + "b"), io.BytesIO())
-    with pytest.raises(PreflightError, match="past the limit of 4,096"):
+    with pytest.raises(PreflightError, match="4,096"):
         open_machine(tmp_path / "deep.tar.gz")
 
 

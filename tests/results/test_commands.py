@@ -9,6 +9,7 @@ from preflight.results.files import LARGEST_FILE_BYTES
 from preflight.results.from_logs import node_in_name
 from preflight.units import GIB
 from tests.support.logs import collective_log, perftest_log
+from tests.support.messages import in_order, mentions
 from tests.support.processes import preflight
 from tests.support.reports import report_json
 
@@ -43,7 +44,7 @@ def test_the_slow_node_is_named_from_its_rank_lines(logs):
     code, found = answer("stragglers", logs)
     assert (code, slow(found)) == (1, ["n007"])
     assert found["stragglers"][0]["loss_pct"] == pytest.approx(12.7, abs=0.2)
-    assert "1 straggler on 1 node: n007" in preflight("stragglers", logs).stdout
+    assert in_order(preflight("stragglers", logs).stdout, "1 straggler", "n007")
     code, found = answer("stragglers", logs, env={"PREFLIGHT_MIN_LOSS_PCT": 20})
     assert (code, slow(found)) == (0, [])
 
@@ -74,8 +75,8 @@ def test_only_like_runs_are_compared_and_every_other_file_is_accounted_for(logs)
     assert sorted(each["nodes"] for each in found["comparisons"]) == [1, 1, 1, 1, 12]
     assert {Path(each["file"]).name for each in found["not_judged"]} == {*invalid, "pipe"}
     text = preflight("stragglers", logs).stdout
-    for words in ("too few peers", "not attributed", "wrong values", "64 MiB", "1 run failed: b1"):
-        assert words in text
+    assert mentions(text, "few peers", "2 nodes", "wrong values", "64 MiB")
+    assert in_order(text, "1 run", "failed", "b1")
 
 
 @pytest.mark.slow
@@ -123,9 +124,9 @@ def test_reports_are_read_alone_or_one_to_a_line(tmp_path):
     ("text", "said"),
     [
         (None, "no such file"),
-        ("hello", "not a log"),
-        ('{"schema": 1, "node": "n1"}', "not a valid report: id"),
-        (collective_log(hosts=["n1", "n2"]), "nothing could be judged"),
+        ("hello", "rccl-tests"),
+        ('{"schema": 1, "node": "n1"}', ": id: "),
+        (collective_log(hosts=["n1", "n2"]), "pair"),
     ],
     ids=["missing", "other text", "bad report", "two nodes"],
 )

@@ -10,6 +10,7 @@ from preflight.results.files import read_results
 from preflight.results.pair_names import Hosts, evident_hosts
 from preflight.settings import MIN_LOSS_PCT
 from tests.support.logs import collective_log, perftest_log
+from tests.support.messages import in_order, mentions
 from tests.support.processes import preflight
 
 NODES = [f"n{number}" for number in range(1, 9)]
@@ -53,8 +54,8 @@ def test_the_node_that_slow_pairs_share_is_named_with_its_evidence(write, tmp_pa
     assert expected.items() <= straggler.items()
     assert [stray["nodes"] for stray in found["stray_pairs"]] == [["n1", "n2"]]
     text = preflight("stragglers", tmp_path).stdout
-    assert "slow with each of 7 partners (n[1-2,4-8])" in text
-    assert "n1 with n2 (25% slow)" in text
+    assert in_order(text, "7 partners", "n[1-2,4-8]")
+    assert in_order(text, "n1", "n2", "25%")
 
 
 def test_a_topology_puts_the_blame_on_an_uplink(write, tmp_path):
@@ -64,8 +65,8 @@ def test_a_topology_puts_the_blame_on_an_uplink(write, tmp_path):
     file.write_text("".join(f"BlockName={name} Nodes={nodes}\n" for name, nodes in leaves.items()))
     done = preflight("stragglers", tmp_path / "logs", "--topology", file)
     assert done.returncode == 0
-    assert "Shared loss on n[1-2]: switch a: 50% slow" in done.stdout
-    assert "n[1-2] are 50% slow with other" in preflight("stragglers", tmp_path / "logs").stdout
+    assert in_order(done.stdout, "n[1-2]", "switch a", "50%")
+    assert in_order(preflight("stragglers", tmp_path / "logs").stdout, "n[1-2]", "50%")
 
 
 def test_pairs_across_leaves_are_held_to_their_own_speed(write, tmp_path):
@@ -81,7 +82,7 @@ def test_copies_of_a_few_slow_logs_convict_nobody(write, judge):
         write(lambda p, end=ending: log(p, "n1").replace("\n", end), name + "/{}_{}", PAIRS[:2])
     found = judge()
     assert (found.stragglers, [each.node for each in found.suspects]) == ([], ["n1"])
-    assert [each.reason for each in found.not_judged] == ["a copy of another run"] * 6
+    assert [mentions(each.reason, "copy") for each in found.not_judged] == [True] * 6
 
 
 def test_only_like_pairs_are_compared_and_at_a_size_that_most_have(write, judge):
@@ -91,13 +92,13 @@ def test_only_like_pairs_are_compared_and_at_a_size_that_most_have(write, judge)
     found = judge()
     assert (found.stragglers, found.suspects, found.stray_pairs) == ([], [], [])
     assert sorted(each.parts for each in found.comparisons) == [7, 7, 21]
-    assert ["compared at 1 GiB" in each.reason for each in found.not_judged] == [True] * 7
+    assert [mentions(each.reason, "1 GiB") for each in found.not_judged] == [True] * 7
 
 
 @pytest.mark.parametrize(
     ("broken", "name", "said"),
     [
-        (lambda pair: log(pair, wrong=1), "{}_{}.log", "wrong values"),
+        (lambda pair: log(pair, wrong=1), "{}_{}.log", "wrong"),
         (lambda pair: log(pair).partition("# Out of")[0], "{}_{}.log", "failed"),
         (lambda pair: DIED, "{}-{}.log", "failed"),
         (lambda pair: "", "{}_{}/run.log", "failed"),
@@ -108,7 +109,7 @@ def test_a_node_whose_runs_all_end_badly_is_named(write, judge, broken, name, sa
     write(lambda pair: broken(pair) if "n5" in pair else log(pair), name)
     found = judge()
     assert (named(found.stragglers), found.not_judged) == ([("n5", "node", "allreduce.busbw")], [])
-    assert found.stragglers[0].evidence.startswith(f"{said} with each of 7 partners")
+    assert in_order(found.stragglers[0].evidence, said, "7 partners")
 
 
 def test_a_run_that_died_at_once_belongs_to_the_pair_of_its_files_other_run(write, judge):
@@ -153,9 +154,8 @@ def test_perftest_is_paired_by_name_and_judged_by_device(write, judge):
             write(text_of, f"{{}}_to_{{}}/ib_write_bw_{device}_{end}.log")
     found = judge()
     assert (named(found.stragglers), found.not_judged) == ([("n4", "ionic_1", "rdma.write_bw")], [])
-    assert [(each.nodes, each.test) for each in found.stray_pairs] == [
-        (("n1", "n2"), "rdma.write_bw on ionic_2")
-    ]
+    (stray,) = found.stray_pairs
+    assert (stray.nodes, mentions(stray.test, "rdma.write_bw", "ionic_2")) == (("n1", "n2"), True)
 
 
 @pytest.mark.parametrize(

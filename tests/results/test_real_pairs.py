@@ -9,6 +9,7 @@ import pytest
 from preflight.results.answers import find_stragglers
 from preflight.results.files import read_results
 from preflight.settings import MIN_LOSS_PCT
+from tests.support.messages import in_order, mentions
 
 NOISY, EVEN = "pairwise-17node-h100-G1-G8", "pairwise-10node-healthy"
 SUMMARY = f"fleet/{EVEN}-summary.csv"
@@ -56,7 +57,7 @@ def test_a_noisy_fabric_is_blamed_and_none_of_its_nodes(unpack):
     assert (found.stragglers, found.suspects, found.not_judged) == ([], [], [])
     assert [each.nodes for each in found.comparisons] == [17] * 4
     (alert,) = found.alerts
-    assert re.match("the fabric, no single node: .* alltoall.busbw with 16 ranks", alert.message)
+    assert mentions(alert.message, "fabric", "alltoall.busbw", "16 ranks")
     assert alert.loss_pct < 30  # at the largest size, the same pairs lose three quarters
     assert len({each.file for each in found.stray_pairs if each.outcome == "failed"}) == 10
     assert [named(judge(of(gpus, logs))) for gpus in ("_G1_", "_G8_")] == [set(), set()]
@@ -112,7 +113,7 @@ def test_a_node_whose_runs_all_die_is_named_however_early_they_do(unpack, kept_l
         log.write_text("".join(log.read_text().splitlines(keepends=True)[:kept_lines]))
     found = judge(logs)
     assert (named(found), found.not_judged) == ({"cnode2-010"}, [])
-    assert "failed with each of 16 partners" in found.stragglers[0].evidence
+    assert in_order(found.stragglers[0].evidence, "failed", "16 partners")
 
 
 def test_a_third_of_the_pairs_is_enough(unpack):

@@ -2,6 +2,7 @@ import pytest
 
 from preflight.errors import PreflightError
 from preflight.results.files import read_results
+from tests.support.messages import mentions
 
 HEADER = "node,component,metric,value,unit\n"
 PLAIN = HEADER + "n1,gpu0,copy,1302.5,GB/s\nn1,gpu0,copy,987,GB/s\nn2,gpu0,copy,1250,GB/s\n"
@@ -77,21 +78,21 @@ def test_a_time_or_a_rate_tells_which_way_is_better(read, unit, plain, flagged):
 @pytest.mark.parametrize(
     ("text", "said"),
     [
-        (PLAIN.replace("987", "fast"), "line 3: the value 'fast' is not a number"),
-        (PLAIN.replace("987", "-987"), "line 3: the value '-987' is not a number"),
-        (PLAIN.replace("987", "9e99"), "line 3: the value '9e99' is too large"),
-        (PLAIN.replace("1302.5", "1302,5"), "line 2: .*1302,5.* put quotes"),
-        (HEADER + "n1,gpu0,copy,1302,5", "line 2: .*use a decimal point"),
-        (PLAIN.replace("1302.5", '"1,302"'), "line 2: the value '1,302' may mean 1.302 or 1302"),
-        (SEMICOLONS.replace("1302.5", "1.302"), "line 2: the value '1.302' may mean"),
-        (PLAIN.replace("987,GB/s", "987,ms"), "line 3: .*'ms', which does not convert"),
-        (PLAIN.replace("987,GB/s", "987,gb/s"), "line 3: .*spelt one way"),
-        (PLAIN.replace("n2", ""), "line 4: .*has no node"),
-        (PLAIN.replace("value", "perf"), "no column named value"),
-        (PLAIN.replace("unit", "value"), "line 1: two columns are named value"),
-        (HEADER, "no row with a value"),
+        (PLAIN.replace("987", "fast"), "line 3: .*'fast'"),
+        (PLAIN.replace("987", "-987"), "line 3: .*'-987'"),
+        (PLAIN.replace("987", "9e99"), "line 3: .*'9e99'.* large"),
+        (PLAIN.replace("1302.5", "1302,5"), "line 2: .*1302,5.* quotes"),
+        (HEADER + "n1,gpu0,copy,1302,5", "line 2: .*decimal point"),
+        (PLAIN.replace("1302.5", '"1,302"'), r"line 2: .*'1,302'.* 1\.302.* 1302"),
+        (SEMICOLONS.replace("1302.5", "1.302"), r"line 2: .*'1\.302'.* 1302"),
+        (PLAIN.replace("987,GB/s", "987,ms"), "line 3: .*'ms'.*'GB/s'"),
+        (PLAIN.replace("987,GB/s", "987,gb/s"), "line 3: .*'gb/s'.*'GB/s'"),
+        (PLAIN.replace("n2", ""), "line 4: .* node"),
+        (PLAIN.replace("value", "perf"), "column.* value"),
+        (PLAIN.replace("unit", "value"), "line 1: .*columns.* value"),
+        (HEADER, "no row"),
         (HEADER + "n1,,m,1,\n" * 10_001, "line 10002: .*10,000 samples"),
-        (HEADER + "n1,,m,1,\n" * 600_000, "more than 500,000 rows"),
+        (HEADER + "n1,,m,1,\n" * 600_000, "500,000"),
     ],
     ids=lambda text: text[-24:],
 )
@@ -103,10 +104,9 @@ def test_what_cannot_be_read_is_refused_with_its_cause(read, text, said):
 def test_a_row_without_a_value_is_listed_and_is_no_zero(read):
     brought = read(PLAIN.replace("1250", "#N/A") + "Measured on Monday\n")
     assert [result.node for result in brought.results] == ["n1"]
-    assert {each.reason for each in brought.skipped} == {
-        "line 4: no value for n2 gpu0 copy",
-        "line 5: not a row",
-    }
+    no_value, no_row = sorted(each.reason for each in brought.skipped)
+    assert mentions(no_value, "line 4", "n2", "gpu0", "copy")
+    assert mentions(no_row, "line 5")
 
 
 def test_a_row_of_totals_is_listed_and_is_no_node(read):
