@@ -40,6 +40,7 @@ def failures_heard(server):
     return [f for entry in history for f in entry["report"]["findings"] if f["status"] == "fail"]
 
 
+@pytest.mark.slow
 def test_a_new_agent_says_nothing_that_its_profile_would_not(rig, node, file, tmp_path):
     file.write_text(SPARE_PORT)
     node.set_port("ionic_3", up=False)
@@ -52,6 +53,7 @@ def test_a_new_agent_says_nothing_that_its_profile_would_not(rig, node, file, tm
     assert rig.agent.backlog._spool.waiting() == []
 
 
+@pytest.mark.slow
 def test_an_edit_reaches_the_prolog_the_next_start_and_a_check_by_hand(rig, file):
     file.write_text(SPARE_PORT)
     rig.with_server(profiles=file)
@@ -64,6 +66,7 @@ def test_an_edit_reaches_the_prolog_the_next_start_and_a_check_by_hand(rig, file
     assert own_profile(load_settings()).gpu.count == 9
 
 
+@pytest.mark.slow
 def test_a_profile_that_it_cannot_read_leaves_the_last_in_force(rig, file, monkeypatch, caplog):
     file.write_text(NINE_GPUS)
     rig.with_server(profiles=file)

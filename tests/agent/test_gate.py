@@ -66,6 +66,7 @@ def test_a_burst_of_prologs_shares_its_work_and_all_are_refused(rig, node, monke
     assert len({job["job"] for job in rig.look().server.get("jobs", limit=100)["jobs"]}) == 64
 
 
+@pytest.mark.slow
 def test_a_port_that_is_back_a_moment_later_costs_nothing(rig, node, monkeypatch):
     rig.with_server()
     count_calls(
@@ -82,6 +83,7 @@ def test_a_port_that_is_back_a_moment_later_costs_nothing(rig, node, monkeypatch
         ({"drain_at_least": 0, "drain_window_pct": 0}, "budget"),
     ],
 )
+@pytest.mark.slow
 def test_without_leave_a_faulty_node_admits_and_says_why(rig, node, settings, words):
     rig.with_server(**settings)
     node.set_port("ionic_3", up=False)
@@ -89,6 +91,7 @@ def test_without_leave_a_faulty_node_admits_and_says_why(rig, node, settings, wo
     assert (ruling.action, mentions(ruling.reason, words, "rdma.link")) == ("admit", True), ruling
 
 
+@pytest.mark.slow
 def test_the_servers_word_counts_until_it_expires(rig):
     rig.with_server()
     rig.server.operator.post("/api/v1/nodes/n001/block", json={"reason": "smoke"})
@@ -111,6 +114,7 @@ def test_when_the_recheck_hangs_the_last_pass_decides(rig, node, monkeypatch, up
     never.set()
 
 
+@pytest.mark.slow
 def test_an_old_answer_blocks_until_the_check_has_passed(rig, tmp_path):
     fixed = tmp_path / "fixed"
     script = Script(command=["test", "-e", str(fixed)], severity="fail")
@@ -231,6 +235,7 @@ def test_our_benchmarks_leftovers_are_never_a_fault_but_a_later_leak_is(rig, nod
     assert rig.epilog(ALL_GPUS).action == "refuse"
 
 
+@pytest.mark.slow
 def test_the_prolog_waits_for_our_benchmarks_memory(rig, node, monkeypatch):
     lookout = rig.with_server().agent.lookout
     with lookout.leftovers.working_on([gpu_address(3)]):
@@ -251,6 +256,7 @@ def test_the_kill_switch_is_reported_and_nothing_is_refused_until_it_is_undone(r
 
 
 @pytest.mark.parametrize("settings", ["mode = ", 'state_dir = "/dev/null/state"'])
+@pytest.mark.slow
 def test_the_kill_switch_needs_no_sound_settings_and_no_state_folder(tmp_path, settings):
     config = tmp_path / "preflight.toml"
     config.write_text(settings)

@@ -53,6 +53,7 @@ def test_the_epilog_waits_for_memory_only_as_long_as_it_must(rig, node):
         ("(null)", "", "refuse"),
     ],
 )
+@pytest.mark.slow
 def test_the_epilog_looks_at_the_gpus_that_the_job_may_have_used(rig, node, gres, gpus, action):
     rig.slurm.set(gres=gres)
     rig.with_server().prolog(gpus)
@@ -136,6 +137,7 @@ def test_a_dead_server_strands_no_node(rig, node):
     assert rig.look().slurm.reason == ""
 
 
+@pytest.mark.slow
 def test_a_server_that_reconciles_is_left_to_it(rig, node):
     held_for_a_leak(rig.with_server(slurm=True, scontrol="/bin/false"))
     leak(node, 3, 0)
@@ -203,6 +205,7 @@ def test_no_test_runs_on_a_gpu_that_a_job_has_or_is_using(rig, node, monkeypatch
 
 
 @pytest.mark.parametrize("status", ["pass", "fail"])
+@pytest.mark.slow
 def test_a_suspicious_line_gets_one_test_and_only_a_failed_one_keeps_jobs_away(
     rig, node, monkeypatch, status
 ):

@@ -31,6 +31,7 @@ def with_port(rig, up):
     return rig
 
 
+@pytest.mark.slow
 def test_a_healthy_node_leaves_slurm_and_the_disk_alone(rig):
     state = rig.alone().agent.settings.state_dir / "local.json"
     written = state.stat().st_mtime_ns
@@ -79,6 +80,7 @@ def test_a_repaired_node_returns_after_its_passes_until_it_has_relapsed_too_ofte
     assert with_port(rig, up=True).look(5).slurm.reason == PORT_DOWN
 
 
+@pytest.mark.slow
 def test_a_check_that_cannot_look_is_no_pass(rig, node):
     with_port(rig, up=False).alone(debounce=0, auto_undrain=True)
     with_port(rig, up=True).look()
@@ -134,6 +136,7 @@ def test_a_drain_that_it_did_not_make_is_not_ended(rig, reason):
     assert rig.alone(auto_undrain=True, return_passes=1).look(2).slurm.updates == []
 
 
+@pytest.mark.slow
 def test_an_administrators_reason_lasts_through_fault_and_repair(rig):
     rig.slurm.set(reason="new fans")
     with_port(rig, up=False).alone(debounce=0, auto_undrain=True, return_passes=1).prolog()
@@ -180,6 +183,7 @@ def test_with_a_token_a_health_check_drains_only_with_the_servers_leave(rig, mod
     assert rig.server.state() == "blocked"
 
 
+@pytest.mark.slow
 def test_with_a_token_a_health_check_releases_its_own_hold(rig, node):
     rig.with_server()
     node.write("/proc", {"uptime": "30 30", "sys/kernel/random/boot_id": "second"})

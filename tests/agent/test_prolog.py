@@ -42,6 +42,7 @@ def assert_refused(done):
     assert mentions(done.stderr, "refused", FAULT)
 
 
+@pytest.mark.slow
 def test_a_fault_refuses_the_job_and_a_repair_admits_the_next_in_silence(hook, start_gate, node):
     start_gate()
     assert_refused(hook.run())

@@ -245,6 +245,7 @@ def test_the_thread_catches_up_by_itself_while_reports_go_on(line):
     assert [sent.seq for sent in line.heard if sent.backlog] == [1, 2, 3]
 
 
+@pytest.mark.slow
 def test_a_real_server_gets_each_report_and_job_once_from_health_checks(rig, monkeypatch):
     def answer_is_lost(sent, timeout):
         send(sent, timeout)

@@ -180,6 +180,7 @@ def test_a_worker_that_ignores_every_request_to_stop_is_killed(cpu_node):
     assert (finding.status, mentions(finding.message, "3 s")) == ("unknown", True)
 
 
+@pytest.mark.slow
 def test_a_run_can_be_cancelled(cpu_node):
     cancel = threading.Event()
     threading.Timer(0.5, cancel.set).start()

@@ -239,6 +239,7 @@ def learn(node):
     return learn_gpu(Node(watcher.facts, watcher.profile)).model_dump(exclude_none=True)
 
 
+@pytest.mark.slow
 def test_a_node_passes_the_profile_learnt_from_it(node):
     assert learn(node) == {
         "count": 8,

@@ -123,6 +123,7 @@ def test_a_monitor_without_vram_and_our_own_benchmark_are_no_strays(node):
     assert problems(inspect(node, checks={"gpu.processes": {"ignore_mib": 0}})) == {}
 
 
+@pytest.mark.slow
 def test_a_stray_is_named_by_pid_alone_also_in_a_snapshot(node, tmp_path):
     add_gpu_process(node, 900, 2, 9 * GIB, LOGIN)
     report = save_snapshot(inspector(node), tmp_path / "snapshot")

@@ -79,6 +79,7 @@ def test_every_rule_has_a_source_and_those_that_can_warn_have_a_remedy():
             assert rule.unless_after in {None, *(other.meaning for other in RULES)}
 
 
+@pytest.mark.slow
 def test_no_process_name_makes_a_fatal_line():
     """A process can give itself any 15 characters, which the kernel prints in these places."""
     places = (

@@ -258,6 +258,7 @@ def test_an_unlisted_user_or_a_doubt_keeps_the_benchmark_away(node, excuse, chan
     assert words in excuse(open_machine(node.root))
 
 
+@pytest.mark.slow
 def test_idleness_is_asked_afresh_also_of_a_quick_machine(install, excuse):
     machine = open_machine(None, quick=True)
     install(H100)

@@ -56,6 +56,7 @@ def test_a_script_gets_the_c_locale_and_not_our_token(config):
     assert only(report, "site.env").message == "C//"
 
 
+@pytest.mark.slow
 def test_no_script_runs_under_a_root(config, node, tmp_path):
     config.write_text(f"scripts.touch = {json.dumps(['touch', str(tmp_path / 'ran')])}")
     assert site_report("--root", node.root).findings == []

@@ -45,6 +45,7 @@ def test_this_machines_own_report_is_accepted_by_a_server(server):
         ("server --db server.db", "sqlite:///"),
     ],
 )
+@pytest.mark.slow
 def test_a_mistake_gets_one_line_and_exit_2(arguments, cause):
     result = preflight(*arguments.split())
     assert (result.returncode, result.stdout, result.stderr.count("\n")) == (2, "", 1)

@@ -83,6 +83,7 @@ def test_outside_any_launcher_one_line_shows_both_ways():
     assert (done.returncode, "srun" in line, "MASTER_ADDR" in line) == (2, True, True)
 
 
+@pytest.mark.slow
 def test_one_node_alone_is_untested_and_no_empty_list_is_offered():
     done = preflight("fabric", "--node", "n1", env=BY_HAND | {"RANK": 0, "WORLD_SIZE": 1})
     assert (done.returncode, "--nodelist" in done.stdout) == (1, False)

@@ -53,6 +53,7 @@ def test_with_a_learnt_profile_whatever_is_missing_or_downgraded_fails(learnt, t
     )
 
 
+@pytest.mark.slow
 def test_learning_from_a_faulty_node_says_so(node):
     node.set_port("ionic_3", up=False)
     assert "rdma.link" in preflight("profile", "learn", "--root", node.root).stderr

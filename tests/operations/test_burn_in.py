@@ -146,6 +146,7 @@ def test_only_a_node_that_passed_every_test_is_to_be_released(bench, fabric, res
     assert (node.result, outcome.exit_code, step in node.next) == (result, code, True)
 
 
+@pytest.mark.slow
 def test_it_needs_an_operators_token_before_it_touches_slurm(server):
     settings = {"PREFLIGHT_TOKEN": server.token("tester"), "PREFLIGHT_SCONTROL": "/nowhere"}
     done = preflight("burn-in", "n001", "--server", server.url, env=settings)

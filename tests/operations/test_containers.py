@@ -40,12 +40,14 @@ def services(tmp_path_factory):
 
 
 @pytest.mark.parametrize("missing", PASSWORDS)
+@pytest.mark.slow
 def test_no_password_has_a_default(tmp_path, missing):
     done = compose_config(tmp_path, PASSWORDS | {missing: ""})
     assert done.returncode != 0
     assert mentions(done.stderr, missing, ".env")
 
 
+@pytest.mark.slow
 def test_ports_are_on_loopback_and_what_is_mounted_exists(services):
     ports = [port for service in services.values() for port in service.get("ports", ())]
     assert [str(port).count("127.0.0.1") for port in ports] == [1, 1, 1]

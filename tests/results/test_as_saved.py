@@ -120,6 +120,7 @@ def test_rows_that_sort_put_above_the_header_are_read(saved):
     assert [each.node for each in judged(saved("\n".join(lines))).failed] == ["n008"]
 
 
+@pytest.mark.slow
 def test_a_failed_run_exits_1_and_names_its_node(saved, tmp_path):
     (tmp_path / "logs").mkdir()
     for n in range(1, 9):
@@ -256,6 +257,7 @@ def damaged(draw):
 
 @settings(max_examples=300, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(damaged())
+@pytest.mark.slow
 def test_a_damaged_file_gives_results_or_our_own_error(saved, text):
     path = saved(text)
     with suppress(PreflightError):

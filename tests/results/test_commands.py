@@ -88,6 +88,7 @@ def test_a_copy_of_a_log_confirms_nothing_but_a_second_run_does(logs):
     assert answer("stragglers", logs)[1]["stragglers"][0]["confirmed"]
 
 
+@pytest.mark.slow
 def test_one_log_is_enough_to_miss_the_published_floor(tmp_path):
     (tmp_path / "log").write_text(collective_log(busbw=250, sizes=[8 * GIB]))
     (straggler,) = answer("stragglers", tmp_path / "log")[1]["stragglers"]
@@ -108,6 +109,7 @@ def test_a_files_name_tells_the_node(path, node):
     assert node_in_name(Path("/", path)) == node
 
 
+@pytest.mark.slow
 def test_reports_are_read_alone_or_one_to_a_line(tmp_path):
     def report(number):
         step = {"metric": "step", "unit": "ms", "samples": [30.0 if number == 3 else 20.0]}
@@ -130,6 +132,7 @@ def test_reports_are_read_alone_or_one_to_a_line(tmp_path):
     ],
     ids=["missing", "other text", "bad report", "two nodes"],
 )
+@pytest.mark.slow
 def test_having_nothing_to_judge_is_no_pass(tmp_path, text, said):
     if text:
         (tmp_path / "file").write_text(text)
@@ -145,6 +148,7 @@ def test_import_gives_each_runs_status_and_peak(tmp_path):
     assert (code, peaks) == (1, [("ok", 320), ("failed", 320), ("ok", 49)])
 
 
+@pytest.mark.slow
 def test_a_log_pasted_from_a_web_page_reads_the_same(tmp_path):
     (tmp_path / "log").write_text(perftest_log().replace(" ", "\N{NO-BREAK SPACE}"), "utf-8")
     (run,) = answer("import", tmp_path / "log")[1]["runs"]

@@ -44,6 +44,7 @@ def named(stragglers):
     return [(each.node, each.component, each.metric) for each in stragglers]
 
 
+@pytest.mark.slow
 def test_the_node_that_slow_pairs_share_is_named_with_its_evidence(write, tmp_path):
     write(lambda pair: log(pair, "n3", busbw=30 if pair == ("n1", "n2") else 40))
     done = preflight("stragglers", tmp_path, "--json")
@@ -58,6 +59,7 @@ def test_the_node_that_slow_pairs_share_is_named_with_its_evidence(write, tmp_pa
     assert in_order(text, "n1", "n2", "25%")
 
 
+@pytest.mark.slow
 def test_a_topology_puts_the_blame_on_an_uplink(write, tmp_path):
     write(lambda pair: log(pair, busbw=20 if pair[0] in ("n1", "n2") and pair[1] != "n2" else 40))
     leaves = {"a": "n[1-2]", "b": "n[3-5]", "c": "n[6-8]"}

@@ -77,6 +77,7 @@ def site(tmp_path):
         yield server
 
 
+@pytest.mark.slow
 def test_each_single_fault_or_gap_keeps_a_node_from_passing(site):
     bench(site, "n[5-9],low,blind,muted,blocked,warned,nofabric,gloo,madeup")
     bench(site, "low", busbw=303.9)
@@ -147,6 +148,7 @@ def test_the_newest_word_on_each_rail_stands(site):
 
 
 @ON_ONE_DATABASE
+@pytest.mark.slow
 def test_a_batch_that_is_slow_together_fails(site):
     bench(site, "new[1-9]", speed=540, busbw=303)
     fabric(site, "new[1-9]")
@@ -256,6 +258,7 @@ def test_the_report_opens_offline_and_asks_for_nothing(site, tmp_path):
 
 
 @pytest.mark.parametrize("force", [False, True])
+@pytest.mark.slow
 def test_a_rack_that_was_accepted_and_released_is_the_standard_for_the_next(site, force):
     bench(site, "n[1-4]")
     for name in hostlist.expand("n[1-4]"):

@@ -86,6 +86,7 @@ def test_a_small_loss_in_an_even_fleet_is_harmless(server):
     assert measure(server, PEERS | {"n005": 308})["state"] == "healthy"
 
 
+@pytest.mark.slow
 def test_a_noisy_fleet_gets_a_wider_margin(server):
     generator = random.Random(1)
     measure(server, {f"n{index}": generator.gauss(300, 12) for index in range(40)})

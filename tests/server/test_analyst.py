@@ -113,6 +113,7 @@ def test_a_round_reads_only_the_members_that_changed_and_leaves_suspects_be(site
     assert [each.split()[:2] for each in seen if "SELECT" not in each] == [["UPDATE", "cohorts"]]
 
 
+@pytest.mark.slow
 def test_warm_cold_and_offline_analysts_agree_as_nodes_come_change_and_go(site, monkeypatch):
     monkeypatch.setattr(cohort_cache, "MEMBERS_PER_QUERY", 3)
     monkeypatch.setattr(revisions, "NODES_PER_STEP", 1)
@@ -217,6 +218,7 @@ def test_a_cohort_that_cannot_be_read_does_not_stop_the_others(site, caplog):
     assert any(each.exc_info for each in caplog.records if each.name.startswith("preflight"))
 
 
+@pytest.mark.slow
 def test_a_node_cannot_store_more_than_its_share_nor_push_out_its_own_suspicion(site):
     def parts():
         with site.database.read() as connection:

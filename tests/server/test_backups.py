@@ -62,6 +62,7 @@ def next_release(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("kind", ["sqlite", pytest.param("postgresql", marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_a_running_servers_backup_restores_into_either_kind(server, db, tmp_path, kind, request):
     before, token, file = fill(server), server.token("reader"), tmp_path / "odd? name#.db"
     assert back_up(db, file)["reports"] == 4
@@ -82,6 +83,7 @@ def test_a_running_servers_backup_restores_into_either_kind(server, db, tmp_path
         assert restored.get("nodes/well/history")["history"][0]["report"]["id"] == newest
 
 
+@pytest.mark.slow
 def test_neither_command_overwrites_or_invents_anything(server, db, tmp_path):
     back_up(db, file := tmp_path / "backup.db")
     (tmp_path / "text").write_text("not a database, " * 100)
@@ -119,6 +121,7 @@ def test_the_migrations_give_todays_tables(server):
             assert all(each["name"] for each in found.get_unique_constraints(table))
 
 
+@pytest.mark.slow
 def test_an_upgrade_keeps_everything_and_the_old_release_then_refuses(
     server, db, tmp_path, next_release, monkeypatch
 ):

@@ -27,6 +27,7 @@ def compute(server, name, odd=None, **software):
     return server.get(f"nodes/{name}")
 
 
+@pytest.mark.slow
 def test_a_gpu_that_computes_other_bits_than_like_nodes_is_retested_and_blocked(server):
     for name in ("n1", "n2", "n3"):
         compute(server, name)

@@ -198,6 +198,7 @@ def test_what_a_simulated_run_causes_is_labelled(server):
     assert mentions(alerts(server)[0]["message"], "simulated", "rccl")
 
 
+@pytest.mark.slow
 def test_a_slow_uplink_is_one_alert_and_blocks_no_node(server, monkeypatch):
     for _ in range(2):
         assert post(server, leaves_json(slow_leaf="b"))["blocked"] == ""

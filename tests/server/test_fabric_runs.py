@@ -111,6 +111,7 @@ def test_only_this_route_and_only_its_roles_get_the_larger_limit(server):
     assert server.client(server.token("reader")).post(RUNS, content=huge).status_code == 403
 
 
+@pytest.mark.slow
 def test_the_openapi_page_has_the_shape_of_a_run(server):
     page = server.operator.get("/openapi.json").json()
     body = page["paths"][RUNS]["post"]["requestBody"]["content"]["application/json"]

@@ -38,6 +38,7 @@ def age(server, days):
         pass
 
 
+@pytest.mark.slow
 def test_only_what_changed_takes_room_and_every_report_comes_back_whole(server, full_report):
     sent = []
     for number in range(20):
@@ -77,6 +78,7 @@ def test_a_silent_node_keeps_its_last_report_for_as_long_as_a_change(server):
     assert server.get("nodes/n001")["findings"][0]["message"] == "42 C"
 
 
+@pytest.mark.slow
 def test_a_report_outlives_those_that_are_packed_against_it(server):
     server.fleet.settings = server.fleet.settings.model_copy(update={"keep_days": 1})
     for _ in range(30):

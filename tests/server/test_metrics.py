@@ -1,3 +1,4 @@
+import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from preflight.settings import Settings
@@ -37,6 +38,7 @@ def test_faults_are_counted_by_known_check_and_no_label_holds_a_nodes_words(serv
     assert "secret" not in server.operator.get("/metrics").text
 
 
+@pytest.mark.slow
 def test_requests_are_counted_by_template_whatever_the_sender_makes_up(server, monkeypatch):
     for path in ("n1", "n2", "n3/history", "-bad-"):
         server.operator.get(f"/api/v1/nodes/{path}")

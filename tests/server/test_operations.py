@@ -132,6 +132,7 @@ def test_a_jobs_events_are_stored_once_however_often_they_are_told(server):
     ]
 
 
+@pytest.mark.slow
 def test_one_nodes_token_gets_no_leave_for_another(tmp_path):
     with Server(tmp_path, mode="enforce") as server:
         agent = server.client(server.token("agent", "n001"))

@@ -75,6 +75,7 @@ def test_a_mistake_is_named_with_its_file_its_key_and_the_fix(file, text, compla
         read_groups(file)
 
 
+@pytest.mark.slow
 def test_a_learnt_group_can_be_added_to_the_file_as_it_is(node, file):
     file.write_text("[groups.cpu]\nnodes = 'c1'\n")
     learnt = preflight("profile", "learn", "--root", node.root, "--group", "mi300x").stdout

@@ -133,6 +133,7 @@ def slurm_runs(rig, job, gres="gpu:1"):
 
 
 @pytest.mark.parametrize("cgroup", [V1, V2, SLUID])
+@pytest.mark.slow
 def test_a_process_is_a_jobs_only_while_slurm_runs_a_step_of_it(node, tmp_path, cgroup):
     fill(node, cgroup, [3])
     fill(node, V2.replace("4711", "4712"), [4])
@@ -148,6 +149,7 @@ def test_a_process_is_a_jobs_only_while_slurm_runs_a_step_of_it(node, tmp_path, 
 
 
 @pytest.mark.parametrize("cgroup", [V2, SLUID, DOCKER, ESCAPED])
+@pytest.mark.slow
 def test_an_exclusive_job_is_refused_until_a_cancelled_jobs_memory_is_back(rig, node, cgroup):
     fill(node, cgroup)  # and its slurmstepd is stuck
     assert rig.alone().prolog(ALL_GPUS).action == "refuse"
@@ -187,6 +189,7 @@ def test_without_gres_a_job_that_has_the_whole_node_has_its_gpus(rig, node, hook
 
 
 @pytest.mark.parametrize("cgroup", [V1, SLUID, DOCKER])
+@pytest.mark.slow
 def test_a_prolog_that_runs_late_or_again_leaves_its_job_alone(rig, node, cgroup):
     rig.alone().prolog(ALL_GPUS, job="4711")
     fill(node, cgroup)
@@ -280,6 +283,7 @@ def random_settings(chance):
     return whole.replace("\n", chance.choice(["\n", "\r\n"]))
 
 
+@pytest.mark.slow
 def test_the_hook_reads_every_file_that_the_agent_accepts_as_the_agent_does(tmp_path, monkeypatch):
     monkeypatch.delenv("PREFLIGHT_STATE_DIR")
     chance, config, accepted = random.Random(1), tmp_path / "preflight.toml", 0

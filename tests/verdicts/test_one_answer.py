@@ -83,6 +83,7 @@ def test_a_node_of_slurms_that_has_never_reported_is_unknown(cluster, operator):
     ada.assert_all_refuse(["n005"], [*site.names, "n005"])
 
 
+@pytest.mark.slow
 def test_a_clearly_slower_node_of_an_uneven_fleet_is_picked_last(cluster, operator):
     site = cluster(32, spread=0.02, runs=0)
     site["n001"].gpus[address(2)].speed = 0.915

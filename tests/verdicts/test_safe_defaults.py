@@ -312,6 +312,7 @@ def test_one_refused_entry_holds_back_no_other(fleet, receiver, status):
     assert receiver.flush() == [1, 2, 4, 5]
 
 
+@pytest.mark.slow
 def test_a_receiver_that_refuses_unknown_fields_gets_every_entry_as_text(fleet, receiver):
     receiver.answer = lambda raw: 200 if json.loads(raw).keys() == {"text"} else 400
     log(fleet, *(f"fault-{number}" for number in range(50)))
@@ -440,6 +441,7 @@ def test_invisible_characters_already_stored_reach_no_webhook(fleet, receiver):
     assert invisible_in(json.dumps(receiver.taken, ensure_ascii=False)) == []
 
 
+@pytest.mark.slow
 def test_invisible_characters_already_stored_reach_no_page_or_terminal(server):
     server.post(findings=[finding("fail", message="Größe MARK")])
     with server.database.write() as connection:

@@ -24,6 +24,7 @@ def upgrade(site, names, factor, **versions):
 
 
 @pytest.mark.parametrize("factor", [0.5, 0.88])
+@pytest.mark.slow
 def test_a_new_version_does_not_excuse_a_loss_that_came_before_it(cluster, factor):
     site = cluster()
     slow = site.names[:3]
@@ -74,6 +75,7 @@ def test_a_clearly_slower_gpu_in_an_uneven_fleet_is_named(cluster):
 
 @pytest.mark.parametrize("count", [1, 2])
 @pytest.mark.parametrize("factor", [0.955, 0.92, 0.85])
+@pytest.mark.slow
 def test_the_first_nodes_of_a_slower_upgrade_are_degraded_for_it(cluster, count, factor):
     site = cluster()
     upgrade(site, first := site.names[:count], factor, amdgpu="6.14")
@@ -96,6 +98,7 @@ def test_no_upgrade_excuses_a_loss_of_over_a_fifth_that_the_fleet_did_not_share(
 
 
 @pytest.mark.parametrize("factor", [1.08, 1.15])
+@pytest.mark.slow
 def test_the_last_nodes_to_await_a_faster_version_are_degraded_for_it(cluster, factor):
     site = cluster()
     upgrade(site, site.names[:-2], factor, amdgpu="6.14")

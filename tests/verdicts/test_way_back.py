@@ -19,6 +19,7 @@ def make_slow(site, name="n001", factor=0.69, slots=None):
     site.bench(name, times=2)
 
 
+@pytest.mark.slow
 def test_a_released_node_keeps_its_baselines(cluster):
     site = cluster()
     site.operator("n001").block(CABLING)
@@ -29,6 +30,7 @@ def test_a_released_node_keeps_its_baselines(cluster):
     assert site.unwell == dict.fromkeys(site.names[:3], "degraded")
 
 
+@pytest.mark.slow
 def test_a_slow_node_that_is_released_stays_drained_until_it_runs_at_speed(cluster):
     site = cluster()
     make_slow(site)
@@ -66,6 +68,7 @@ def test_a_forced_release_returns_a_node_at_once_and_is_audited(cluster):
     assert site.unwell == {"n001": "blocked"}
 
 
+@pytest.mark.slow
 def test_a_rebaseline_accepts_a_loss_but_ends_no_block_against_peers(cluster):
     site = cluster()
     make_slow(site, "n001", 0.955)

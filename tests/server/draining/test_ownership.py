@@ -123,6 +123,7 @@ def test_a_lost_database_returns_no_node_and_gives_no_second_budget(gated):
 
 
 @pytest.mark.parametrize("seed", range(4))
+@pytest.mark.slow
 def test_whatever_happens_others_reasons_stand_and_no_healthy_node_is_stranded(gated, seed):
     site, chance, theirs = gated(auto_undrain=True), random.Random(seed), set()
 
