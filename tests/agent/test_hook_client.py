@@ -262,7 +262,7 @@ def timed(hook, *command, answer=f"refuse {FAULT}\n"):
 
 def scontrol_hangs(hook):
     write_script(hook.scontrol, "exec sleep 30")
-    return timed(hook), 1, "scontrol", 5
+    return timed(hook), 1, "answer", 5
 
 
 def the_answer_is_late_and_everything_else_hangs(hook):

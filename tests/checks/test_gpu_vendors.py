@@ -11,7 +11,7 @@ from preflight.settings import load_settings
 from preflight.simulate.gpus import swap_in_h100s
 from preflight.simulate.node import gpu_address
 from preflight_agent.idle import why_busy
-from tests.support.checking import inspect
+from tests.support.checking import inspect, is_bug
 
 
 class Acme(GpuVendor):
@@ -64,7 +64,7 @@ def test_what_a_vendor_leaves_out_is_unknown_or_skipped(acme_node, with_acme):
     assert found.keys() == {"skip", "unknown"}
     assert found["skip"] >= {"gpu.nvlink", "gpu.fabric", "xgmi.mesh", "host.iommu"}
     assert found["unknown"] >= {"gpu.driver", "gpu.ecc", "gpu.processes", "rdma.gpu_direct"}
-    assert not any("a bug in preflight" in finding.message for finding in report.findings)
+    assert not any(map(is_bug, report.findings))
 
 
 def test_a_vendors_own_driver_is_expected(acme_node, with_acme):

@@ -292,7 +292,7 @@ def test_a_saved_log_is_not_aged_by_this_machines_clock(node, tmp_path):
 
 
 def test_a_missing_or_oversized_file_is_an_error(read, tmp_path):
-    with pytest.raises(PreflightError, match="missing"):
+    with pytest.raises(PreflightError, match="/missing"):
         read(tmp_path / "missing")
     with (tmp_path / "huge").open("wb") as file:
         file.truncate(MAX_LOG_BYTES + 1)

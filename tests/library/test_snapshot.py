@@ -116,5 +116,5 @@ def test_a_strangers_archive_cannot_reach_this_machine(archive, tmp_path):
 def test_a_snapshot_from_a_newer_release_says_so(archive):
     manifest = json.dumps({"format": 2}).encode()
     write_archive(archive, {"proc/uptime": b"1 1", ".preflight/snapshot.json": manifest})
-    with pytest.raises(PreflightError, match="newer"):
+    with pytest.raises(PreflightError, match=r"\bnewer\b"):
         check_node(root=archive)

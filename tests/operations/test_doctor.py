@@ -343,16 +343,16 @@ def test_a_call_that_is_commented_out_is_no_call(site, tmp_path):
 @pytest.mark.parametrize(
     ("harm", "seen", "fix"),
     [
-        (lambda hooks: (hooks / "preflight-prolog").unlink(), "is missing", "missing"),
+        (lambda hooks: (hooks / "preflight-prolog").unlink(), "missing", "install -D"),
         (lambda hooks: (hooks / "preflight-prolog").chmod(0o644), "executable", "chmod 755"),
-        (lambda hooks: (hooks / "preflight-hook-drain").unlink(), "lacks", "install -D"),
+        (lambda hooks: (hooks / "preflight-hook-drain").unlink(), "hook-drain", "install -D"),
         (lambda hooks: (hooks / "preflight-hook-client").write_text(""), "release", "install -D"),
         (
             lambda hooks: os.chown(hooks / "preflight-hook-client", 65534, 0),
             "preflight-hook-client",
             "chown root",
         ),
-        (lambda hooks: hooks.chmod(0o777), "root", "chmod go-w"),
+        (lambda hooks: hooks.chmod(0o777), "chown root", "chmod go-w"),
         (lambda hooks: write_script(hooks / "python3", "exit 1"), "python3", "3.8"),
     ],
 )

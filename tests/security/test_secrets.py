@@ -120,7 +120,7 @@ def test_a_running_installation_in_trouble_writes_no_secret(processes, node):
         shown += [web.get(path).text for path in ("/api/v1/audit", "/metrics", "/")]
     doctor = preflight("doctor", "--json", env=stranger)
     assert ("token", "fail") in [
-        (n["part"], n["status"]) for n in json.loads(doctor.stdout)["notes"]
+        (n["part"], n["status"]) for n in json.loads(doctor.stdout)["findings"]
     ]
 
     shown += [server.output, agent.output, doctor.stdout, doctor.stderr]
