@@ -17,6 +17,7 @@ def start() -> NoReturn:
         _give_up("interrupted", 130)
     except ImportError as error:  # Python's own exit code would be 1, which blames the node
         _give_up(f"the installation is damaged ({error}); install it again", 2)
+    gc.freeze()
     main()
 
 
