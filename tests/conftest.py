@@ -3,6 +3,7 @@ import os
 import shutil
 import signal
 import subprocess
+import tempfile
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
@@ -32,6 +33,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     """Keeps the quick tier's files in memory, where writing and syncing them costs little."""
     config.stash[LEFT_OUT] = Counter()
+    gc.set_threshold(20_000)  # imports and reports make many objects and little garbage
     if not config.getoption("--all") and _has_room_for_tests(MEMORY_FOLDER):
         os.environ.setdefault("PYTEST_DEBUG_TEMPROOT", MEMORY_FOLDER)
 
@@ -64,7 +66,7 @@ def _kind_of_slow_test(item):
         return "on PostgreSQL"
     if item.path.parent.name == "system":
         return "on Slurm, QEMU or other real services"
-    return "with PyTorch, a browser, real waits or many cases"
+    return "with PyTorch, a browser, subprocesses or large inputs"
 
 
 @pytest.hookimpl(optionalhook=True)
@@ -99,14 +101,19 @@ def pytest_runtest_makereport(item):
     return report
 
 
+@pytest.fixture(scope="session")
+def _state_folders(tmp_path_factory):
+    return tmp_path_factory.mktemp("state")
+
+
 @pytest.fixture(autouse=True)
-def _own_settings(monkeypatch, tmp_path_factory):
+def _own_settings(monkeypatch, _state_folders):
     """No test sees the settings or the state of a real installation, or the terminal's width."""
     for variable in os.environ.keys() - {"PREFLIGHT_CAPTURES"}:
         if variable.startswith(("PREFLIGHT_", "NCCL_", "SLURM", "COLUMNS")):
             monkeypatch.delenv(variable)
     monkeypatch.setenv("PREFLIGHT_CONFIG", os.devnull)
-    monkeypatch.setenv("PREFLIGHT_STATE_DIR", str(tmp_path_factory.mktemp("state")))
+    monkeypatch.setenv("PREFLIGHT_STATE_DIR", tempfile.mkdtemp(dir=_state_folders))
 
 
 @pytest.fixture(scope="session")

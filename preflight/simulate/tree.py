@@ -22,12 +22,14 @@ class MadeUpNode:
 
     def write(self, folder: str, files: Mapping[str, object]) -> None:
         """Each file is replaced in one step, since an agent may be reading."""
+        draft = f"{self.root}/.draft"
         for name, content in files.items():
-            target = self.path(f"{folder}/{name}")
-            target.parent.mkdir(parents=True, exist_ok=True)
-            draft = self.root / ".draft"
-            draft.write_bytes(as_bytes(content))
-            draft.replace(target)
+            target = f"{self.root}/{folder}/{name}"  # pathlib would take most of the time
+            if not os.path.isdir(parent := os.path.dirname(target)):
+                os.makedirs(parent, exist_ok=True)
+            with open(draft, "wb") as file:
+                file.write(as_bytes(content))
+            os.replace(draft, target)
 
     def link(self, path: str, target: str) -> None:
         link = self.path(path)
