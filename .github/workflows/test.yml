@@ -21,8 +21,6 @@ jobs:
         with:
           python-version: ${{ matrix.python }}
       - run: scripts/test
-        env:
-          PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
 
   # Slurm, PostgreSQL, Chromium and QEMU come from Debian. Namespaces and cgroups need the privilege.
   all:

@@ -105,6 +105,7 @@ def test_each_spelling_is_read_and_dated(read, name):
 
 @settings(max_examples=20)
 @given(st.randoms(use_true_random=True))
+@pytest.mark.slow
 def test_every_rules_example_reads_the_same_under_any_prefix_and_in_any_order(random):
     """The examples are hours apart, so their order decides what has recovered or aged."""
     examples = [rule.example for rule in RULES if rule.severity is not Severity.BOOT]
@@ -283,6 +284,7 @@ def test_a_fault_from_before_the_last_reboot_only_warns(read):
     assert "reboot" in only(report, "kernel.host").message
 
 
+@pytest.mark.slow
 def test_a_saved_log_is_not_aged_by_this_machines_clock(node, tmp_path):
     node.answer(LOG_CLOCK, 10**7)
     (tmp_path / "log").write_text(f"6,0,1000000,-;{RESET}\n")
@@ -307,6 +309,7 @@ PIECES += ['{"MESSAGE":', '"msg":', '"pri":', "[300]", "}", "null,", "-----\nn1\
 
 @settings(max_examples=300)
 @given(st.lists(st.sampled_from(PIECES), max_size=12).map("".join))
+@pytest.mark.slow
 def test_any_text_gives_findings_and_an_excerpt_that_is_its_own(log):
     with suppress(GapError):
         assert hardware_lines(hardware_lines(log)) == hardware_lines(log)

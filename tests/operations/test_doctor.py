@@ -140,6 +140,7 @@ def test_a_sound_node_has_no_problem_and_is_left_as_it_was(site):
     assert {path: path.stat().st_mtime_ns for path in site.state.iterdir()} == before
 
 
+@pytest.mark.slow
 def test_a_node_that_decides_alone_needs_no_server_or_token(site):
     site.settings["token"] = None
     site.start_agent("--local")
@@ -175,6 +176,7 @@ def test_a_health_check_stands_in_for_the_agent_and_the_hooks_if_it_ever_runs(si
     assert_problems(site.problems(), ("fail HealthCheckProgram", "HealthCheckInterval=300"))
 
 
+@pytest.mark.slow
 def test_a_stopped_or_dead_agent_a_pause_and_the_kill_switch_are_each_named(site, monkeypatch):
     monkeypatch.setattr("preflight_cli.doctor.situation.AGENT_SECONDS", 0.3)
     agent = site.start_agent()
@@ -192,6 +194,7 @@ def test_a_stopped_or_dead_agent_a_pause_and_the_kill_switch_are_each_named(site
     )
 
 
+@pytest.mark.slow
 def test_an_agent_under_another_name_than_slurms_is_found_out(site):
     site.start_agent("--node", "n002")
     assert_problems(
@@ -257,6 +260,7 @@ def test_a_tripped_budget_and_a_reconciler_without_slurm_show_on_the_head(site, 
         )
 
 
+@pytest.mark.slow
 def test_broken_settings_hide_nothing_else_and_give_exit_1(site):
     site.slurm["PrologFlags"] = "(null)"
     site.write()
@@ -292,7 +296,12 @@ def test_a_part_that_hangs_or_breaks_is_unknown_and_hides_no_other(site, monkeyp
 
 
 @pytest.mark.parametrize(
-    "way", ["glob", "several lines", "call", "variable", "folder", "renamed link", "relative"]
+    "way",
+    [
+        *("glob", "several lines", "call", "variable", "renamed link", "relative"),
+        # The doctor follows no path under /dev, where the quick tier keeps its files.
+        pytest.param("folder", marks=pytest.mark.slow),
+    ],
 )
 def test_our_prolog_is_found_however_slurm_reaches_it(site, way, tmp_path):
     ours, folder = site.slurm.pop("Prolog"), tmp_path / "prolog.d"
