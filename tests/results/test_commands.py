@@ -75,7 +75,7 @@ def test_only_like_runs_are_compared_and_every_other_file_is_accounted_for(logs)
     assert sorted(each["nodes"] for each in found["comparisons"]) == [1, 1, 1, 1, 12]
     assert {Path(each["file"]).name for each in found["not_judged"]} == {*invalid, "pipe"}
     text = preflight("stragglers", logs).stdout
-    assert mentions(text, "few peers", "2 nodes", "wrong values", "64 MiB")
+    assert mentions(text, "few peers", "attributed", "wrong values", "64 MiB")
     assert in_order(text, "1 run", "failed", "b1")
 
 

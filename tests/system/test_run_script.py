@@ -114,7 +114,7 @@ def test_it_runs_up_with_the_machines_own_torch(venv, no_torch, processes, tmp_p
 def test_without_torch_it_shows_the_checks_and_warns_before_the_download(venv, no_torch):
     done = run(RUN, "bench", env=no_torch)
     assert re.search(r"host\.memory.*\bdownload", done.stderr, re.S), done.stderr
-    assert (done.returncode, mentions(done.stderr.splitlines()[-1], "torch")) == (2, True)
+    assert (done.returncode, mentions(done.stderr, "measured")) == (2, True)
     assert has_torch(venv)
 
 
