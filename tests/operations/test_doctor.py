@@ -86,6 +86,8 @@ class Installation:
 @pytest.fixture(scope="module")
 def shared_server(tmp_path_factory):
     with Server(tmp_path_factory.mktemp("server"), now=SERVERS_TIME) as server:
+        for name in ("n001", "n002"):  # so that no test depends on an earlier one's reports
+            server.post(name, findings=[finding("pass")])
         yield server
 
 
