@@ -13,6 +13,8 @@ from preflight.settings import Settings
 from preflight_server.background import analyst
 from preflight_server.background.analyst import Analyst
 from preflight_server.features.admission import admission_of
+from preflight_server.features.comparisons import judgement_of
+from preflight_server.features.nodes import node_names
 from preflight_server.fleet import Fleet
 from preflight_server.store import cohort_cache, judgements, members, revisions, tables, uptime
 from preflight_server.store.database import open_database
@@ -39,7 +41,7 @@ class Site(Fleet):
             members.retire(connection, name)
 
     def slow(self):
-        return {each.node: each.confirmed for each in self.judgement().stragglers}
+        return {each.node: each.confirmed for each in judgement_of(self).stragglers}
 
     def count(self, table):
         with self.database.read() as connection:
@@ -119,7 +121,7 @@ def test_warm_cold_and_offline_analysts_agree_as_nodes_come_change_and_go(site, 
     monkeypatch.setattr(revisions, "NODES_PER_STEP", 1)
     draw, runs, found = random.Random(1), [], set()
     names, new_names = [f"m{n}" for n in range(10)], (f"new{n}" for n in itertools.count())
-    for name in site.names():
+    for name in node_names(site):
         site.retire(name)
     for _ in range(60):
         name = draw.choice(names)
@@ -137,7 +139,7 @@ def test_warm_cold_and_offline_analysts_agree_as_nodes_come_change_and_go(site, 
         draw.choice([site.judge, site.judge, Analyst(site).judge])()
         stored, offline = (
             {(each.node, each.reason) for each in judgement.stragglers}
-            for judgement in (site.judgement(), judge_runs(runs))
+            for judgement in (judgement_of(site), judge_runs(runs))
         )
         assert stored == offline
         found |= stored
@@ -146,12 +148,12 @@ def test_warm_cold_and_offline_analysts_agree_as_nodes_come_change_and_go(site, 
 
 def test_an_emptied_cohort_is_dropped_and_is_not_mistaken_for_its_successor(site):
     site.judge()
-    for name in site.names():
+    for name in node_names(site):
         site.retire(name)
     assert site.count(tables.cohorts) == 0
     site.run(a=100, b=100, c=100, d=100, e=100, f=100)
     site.judge()
-    (comparison,) = site.judgement().comparisons
+    (comparison,) = judgement_of(site).comparisons
     assert (comparison.nodes, comparison.typical, site.slow()) == (6, 100, {})
 
 
@@ -178,7 +180,7 @@ def test_an_older_judgement_does_not_overwrite_another_analysts_newer_one(site, 
     site.run(slow=150)
     before_saving(monkeypatch, overtake)
     site.judge()
-    assert (len(site.slow()), site.judgement().comparisons[0].nodes) == (8, 13)
+    assert (len(site.slow()), judgement_of(site).comparisons[0].nodes) == (8, 13)
 
 
 def test_an_analyst_that_is_overtaken_by_an_older_judgement_judges_again(site, monkeypatch):
