@@ -18,14 +18,14 @@ from threading import Event
 from preflight.bench.logs import read_log
 from preflight.bench.logs.run import LoggedRun
 from preflight.bench.outcome import Outcome, combine, passed, skipped, unknown
-from preflight.bench.plan import driver_order, queues_of
+from preflight.bench.plan import queues_of
 from preflight.bench.process import POLL_SECONDS, Ending
 from preflight.bench.programs import help_of, run_program, why_it_ended
 from preflight.checks.base import Node
+from preflight.checks.gpu.vendors import vendor_of
 from preflight.checks.pairing import nearest_gpu
 from preflight.checks.rails import NO_DEVICE, rails
 from preflight.checks.rdma_software import DMA_BUF, gpu_direct_ways
-from preflight.hardware import AMD
 from preflight.probes.gpu import Gpu
 from preflight.probes.host import cpu_numbers
 from preflight.probes.numa import NODES
@@ -183,16 +183,9 @@ def _gpu_memory(port: Port, node: Node, usage: str) -> tuple[Gpu | None, list[st
         return None, []
     if gpu is None or not ways:
         return None, []
-    if gpu.vendor == AMD:
-        if gpu.address not in (order := driver_order(node.facts)):
-            return None, []
-        stack, options = "rocm", [f"--use_rocm={order.index(gpu.address)}"]
-    else:
-        stack, options = "cuda", [f"--use_cuda_bus_id={gpu.address}"]
-    if ways == [DMA_BUF]:
-        options.append(f"--use_{stack}_dmabuf")
+    options = vendor_of(gpu).perftest_options(gpu, need(node.facts.gpus), ways == [DMA_BUF])
     is_built_in = all(option.partition("=")[0] in usage for option in options)
-    return (gpu, options) if is_built_in else (None, [])
+    return (gpu, options) if options and is_built_in else (None, [])
 
 
 def _took_another_gpu(output: str, gpu: Gpu) -> bool:

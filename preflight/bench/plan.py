@@ -8,8 +8,8 @@ from typing import Any
 from preflight.bench.outcome import skipped, unknown
 from preflight.bench.worker.sizes import sizes_down_from
 from preflight.benchmarks import BENCHMARKS, QUICK, BenchmarkSpec, Level, bus_factor
+from preflight.checks.gpu.vendors import vendors_of
 from preflight.facts import Facts
-from preflight.hardware import AMD
 from preflight.model import WHOLE_NODE, Finding
 from preflight.probes.gpu import Gpu
 from preflight.probes.rdma import Port
@@ -101,10 +101,9 @@ def whole_model(gpus: Sequence[Gpu]) -> str | None:
 
 
 def driver_order(facts: Facts) -> list[str]:
-    """The address of each device as ROCm numbers them, partitions included, or as CUDA does."""
+    """Returns each device's address in the GPU runtime's order, or nothing if that is unknown."""
     gpus = need(facts.gpus)
-    is_amd = any(gpu.vendor == AMD for gpu in gpus.devices)
-    return [each.address for each in (gpus.kfd.nodes if is_amd else gpus.devices)]
+    return vendors_of(gpus.devices)[0].runtime_order(gpus) if gpus.devices else []
 
 
 def choose_gpus(wanted: list[str], visible: list[str | None], driver_order: list[str]) -> list[int]:

@@ -14,8 +14,8 @@ from preflight.bench.programs import help_of, run_program, why_it_ended
 from preflight.bench.variables import WITHIN_ONE_NODE
 from preflight.bench.worker.sizes import SIZE_STEP, sizes_down_from
 from preflight.benchmarks import BENCHMARKS
+from preflight.checks.gpu.vendors import vendor_of
 from preflight.facts import Facts
-from preflight.hardware import AMD
 from preflight.readings import Gap
 from preflight.units import size
 
@@ -36,7 +36,7 @@ def measure_collective(
     folder: Path | None = None,
 ) -> Outcome | None:
     """A measurement for each size of a sweep. None if the program is not in `folder`, or without
-    one, on the PATH.
+    one, on the PATH, or if the GPUs' vendor has no such program.
     """
     name = BENCHMARKS[collective].rccl_program
     program = name and shutil.which(name, path=folder)
@@ -49,6 +49,8 @@ def measure_collective(
     gpus = facts.gpus.devices
     if len(gpus) < 2:
         return Outcome([skipped(check, f"a collective needs two GPUs; this node has {len(gpus)}")])
+    if not (tool := vendor_of(gpus[0]).collective_tests):
+        return None
     # The program takes the first so many devices, and each partition is one.
     ranks = sum(len(facts.gpus.kfd.nodes_of(gpu.address)) or 1 for gpu in gpus)
     argv = _command(os.path.abspath(program), ranks, largest_bytes, timeout, cancel)
@@ -71,7 +73,6 @@ def measure_collective(
         if len(samples) >= SAMPLES:
             break
 
-    tool = "rccl-tests" if gpus[0].vendor == AMD else "nccl-tests"
     params, version = {"ranks": ranks, "nodes": 1}, run.version if run else None
     whole = LoggedRun(tool, f"{collective}.busbw", "ok", rows=rows, params=params, version=version)
     message = (

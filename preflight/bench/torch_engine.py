@@ -9,8 +9,8 @@ from preflight.bench.figures import figures_of
 from preflight.bench.launch import WorkerRun, run_worker
 from preflight.bench.outcome import Outcome, combine, unfinished, unknown
 from preflight.bench.plan import Plan, Step, ranks_of
+from preflight.checks.gpu.vendors import vendor_of
 from preflight.facts import Facts
-from preflight.hardware import AMD
 from preflight.model import Finding
 
 CANCELLED = "stopped before it finished", "Run it again when the node is idle."
@@ -89,7 +89,8 @@ def _salvage(step: Step, so_far: Outcome, last: Finding) -> Outcome:
 
 def _cannot_start(run: WorkerRun, plan: Plan) -> Trouble | None:
     gpus = plan.gpus
-    build = "a CPU" if not gpus else "the ROCm" if gpus[0].vendor == AMD else "the CUDA"
+    vendor = vendor_of(gpus[0]) if gpus else None
+    build = f"the {vendor.runtime or vendor.name}" if vendor else "a CPU"
     use_torch = f"Install {build} build of PyTorch, or set bench_python to a Python that has it."
     if run.ending == "did not start":
         return f"the worker did not start: {run.last_words}", "Correct bench_python."

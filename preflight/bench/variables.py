@@ -1,11 +1,9 @@
 """The environment variables that every measuring process gets, whatever the site has set."""
 
-FOR_GPUS = {
-    "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
-    # Without it RCCL is slow on an MI300 or MI350 with older firmware, and some releases refuse to
-    # start. Jobs set it in their scripts, which an agent or a scheduled sweep never reads.
-    "HSA_NO_SCRATCH_RECLAIM": "1",
-}
+from preflight.checks.gpu.vendors import VENDORS
+
+# Each runtime ignores the others' variables, so a process gets those of every vendor.
+FOR_GPUS = {name: value for each in VENDORS.values() for name, value in each.environment.items()}
 # A run within one node has no use for the network, and must not depend on it.
 WITHIN_ONE_NODE = {
     **FOR_GPUS,

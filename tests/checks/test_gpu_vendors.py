@@ -1,7 +1,11 @@
 """A GPU of a third vendor is never treated as AMD's or NVIDIA's."""
 
+from threading import Event
+
 import pytest
 
+from preflight.bench.plan import driver_order
+from preflight.bench.rccl_tests import measure_collective
 from preflight.checks.gpu.vendor import GpuVendor
 from preflight.checks.gpu.vendors import VENDORS
 from preflight.facts import gather_facts
@@ -80,3 +84,20 @@ def test_gpus_whose_processes_cannot_be_read_are_not_idle(acme_node, monkeypatch
     assert why_busy(machine, gather_facts(machine), "n001", settings) is None
     monkeypatch.setitem(VENDORS, Acme.pci_id, Acme())
     assert why_busy(machine, gather_facts(machine), "n001", settings) is not None
+
+
+def test_benchmarks_assume_neither_cuda_nor_nccl(acme_node, with_acme, tmp_path):
+    program = tmp_path / "all_reduce_perf"
+    program.write_text("#!/bin/sh\nexit 1\n")
+    program.chmod(0o755)
+    facts = gather_facts(open_machine(acme_node.root))
+    assert driver_order(facts) == []
+    outcome = measure_collective(
+        collective="allreduce",
+        facts=facts,
+        largest_bytes=2**20,
+        timeout=5,
+        cancel=Event(),
+        folder=tmp_path,
+    )
+    assert outcome is None
