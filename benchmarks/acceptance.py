@@ -18,18 +18,18 @@ import httpx
 import numpy as np
 from analysis_speed import GPUS, METRICS, SLOW, SPREAD, TYPICAL, random, report_of
 
-from preflight.questions.acceptance import AcceptanceQuestion
-from preflight.settings import Settings
+from preflight.model.questions.acceptance import AcceptanceQuestion
+from preflight.model.settings import Settings
 from preflight_dashboard.acceptance_csv import as_csv
 from preflight_dashboard.acceptance_html import as_html
 from preflight_dashboard.app import add_dashboard
 from preflight_server.app import create_app
-from preflight_server.background.analyst import Analyst
 from preflight_server.features.acceptance import acceptance_of
 from preflight_server.features.nodes import node_names
-from preflight_server.fleet import Fleet
+from preflight_server.http.serving import listen, serving, tune_interpreter
+from preflight_server.ingest.fleet import Fleet
 from preflight_server.store.database import open_database
-from preflight_server.web.serving import listen, serving, tune_interpreter
+from preflight_server.tasks.analysis import Analyst
 
 T = TypeVar("T")
 PAUSE_SECONDS = 0.02

@@ -23,21 +23,22 @@ import numpy as np
 import psutil
 from sqlalchemy import insert, select, update
 
-from preflight.analysis.baselines import Series
-from preflight.analysis.columns import Member, Software
-from preflight.analysis.series import cohort_of, summarise
-from preflight.model import Inventory, Measurement, Report
-from preflight.settings import Settings
-from preflight.simulate.speeds import GPUS_PER_NODE, Values, samples_of, true_speeds
-from preflight_server.background.analyst import Analyst
-from preflight_server.background.chores import CHORE_SECONDS
+from preflight.analysis.stragglers.baselines import Series
+from preflight.analysis.stragglers.cohorts import cohort_of, summarise
+from preflight.analysis.stragglers.columns import Member, Software
+from preflight.model.report import Inventory, Measurement, Report
+from preflight.model.settings import Settings
+from preflight.simulate.benchmarks import GPUS_PER_NODE, Values, samples_of, true_speeds
 from preflight_server.features.nodes import node_names
-from preflight_server.fleet import Fleet
-from preflight_server.store import judgements, members
+from preflight_server.ingest.fleet import Fleet
+from preflight_server.store.cohorts import members
+from preflight_server.store.cohorts import results as judgements
+from preflight_server.store.cohorts.member_encoding import to_text
 from preflight_server.store.database import open_database
-from preflight_server.store.member_text import to_text
 from preflight_server.store.tables import cohorts
 from preflight_server.store.tables import members as members_table
+from preflight_server.tasks.analysis import Analyst
+from preflight_server.tasks.runner import CHORE_SECONDS
 
 METRICS = [f"benchmark.{number}" for number in range(11)]
 GPUS = tuple(f"0000:{bus}5:00.0" for bus in range(GPUS_PER_NODE))

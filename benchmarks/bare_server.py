@@ -5,7 +5,7 @@ import threading
 from fastapi import FastAPI
 
 from preflight import Report
-from preflight_server.web.serving import listen, serving, tune_interpreter
+from preflight_server.http.serving import listen, serving, tune_interpreter
 
 app = FastAPI()
 

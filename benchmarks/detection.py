@@ -19,10 +19,10 @@ from dataclasses import dataclass
 import numpy as np
 from peer_rules import RULES, Flags
 
-from preflight.analysis.offline import Comparer
-from preflight.analysis.series import cohort_of, summarise
-from preflight.model import Measurement
-from preflight.simulate.speeds import GPUS_PER_NODE, Values, samples_of, true_speeds
+from preflight.analysis.stragglers.cohorts import cohort_of, summarise
+from preflight.analysis.stragglers.offline import Comparer
+from preflight.model.report import Measurement
+from preflight.simulate.benchmarks import GPUS_PER_NODE, Values, samples_of, true_speeds
 
 NAMED, BLOCKED = "Preflight names", "Preflight blocks"
 TFLOPS = 680  # so that node_smoke's fixed floor of 600 is 12% below a typical GPU

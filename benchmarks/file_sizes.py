@@ -11,11 +11,11 @@ from pathlib import Path
 
 from check_speed import PREFLIGHT
 
+from preflight.checks.kernel.probe import probe_kernel_log
+from preflight.importers.commands import find_stragglers
+from preflight.importers.files import read_results
 from preflight.machine import open_machine
-from preflight.machine.imported_log import with_kernel_log
-from preflight.probes.kernel_log import probe_kernel_log
-from preflight.results.answers import find_stragglers
-from preflight.results.files import read_results
+from preflight.machine.saved_kernel_log import with_kernel_log
 
 MEMORY_CAP = 500 * 10**6
 MESSAGES = (

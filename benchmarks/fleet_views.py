@@ -19,21 +19,21 @@ import httpx
 from load_fleet import Reports, name_of
 
 from preflight import Report
-from preflight.analysis.conclusions import Drift
 from preflight.analysis.drift import find_drift
-from preflight.model import Inventory
-from preflight.settings import Settings
+from preflight.model.comparisons import Drift
+from preflight.model.report import Inventory
+from preflight.model.settings import Settings
 from preflight.simulate.fabric import MadeUpFabric, leaves_of
 from preflight_dashboard.app import add_dashboard
 from preflight_server.app import create_app
 from preflight_server.features.comparisons import drift_of
 from preflight_server.features.nodes import node_names
-from preflight_server.fleet import NODES_AT_ONCE, Fleet
-from preflight_server.store import nodes, switches
+from preflight_server.http.serving import listen, serving
+from preflight_server.ingest.fabric_runs import ingest_run
+from preflight_server.ingest.fleet import NODES_AT_ONCE, Fleet
+from preflight_server.store import nodes, topology
 from preflight_server.store.database import open_database
-from preflight_server.store.history import Draft
-from preflight_server.updates.fabric import ingest_run
-from preflight_server.web.serving import listen, serving
+from preflight_server.store.reports import Draft
 
 ODD_SHARE = 0.02  # of the nodes, for each piece of software
 RUN_NODES, RAILS, LEAF = 4096, 8, 32
@@ -94,9 +94,9 @@ def measure_drift(fleet: Fleet) -> None:
 
 def measure_switches(fleet: Fleet) -> None:
     with fleet.database.write() as connection:
-        switches.save_file(connection, leaves_of(nodes.names(connection), LEAF))
+        topology.save_file(connection, leaves_of(nodes.names(connection), LEAF))
     with fleet.database.read() as connection:
-        print(f"every node's switches: {milliseconds(lambda: switches.load(connection)):.0f} ms")
+        print(f"every node's switches: {milliseconds(lambda: topology.load(connection)):.0f} ms")
 
 
 def measure_fabric_page(fleet: Fleet) -> None:

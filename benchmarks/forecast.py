@@ -16,11 +16,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from statistics import median
 
-from preflight.analysis.allreduce import Curve
-from preflight.analysis.alpha_beta import fit_alpha_beta
+from preflight.analysis.allreduce_model import Curve, fit_alpha_beta
 from preflight.bench.logs import read_log
-from preflight.benchmarks import bus_factor
-from preflight.units import MIB, size
+from preflight.model.benchmarks import bus_factor
+from preflight.model.units import MIB, size
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from tests.support.fabric import ON_RAILS, RAILS, Job, fabric_of

@@ -83,7 +83,7 @@ class Lab(ExitStack):
         folder = self.folder / name
         folder.mkdir()
         for part in ("client", "drain"):
-            source = REPO / f"agent/preflight_agent/hook_{part}.py"
+            source = REPO / f"agent/preflight_agent/hooks/{part}.py"
             shutil.copy(source, folder / f"preflight-hook-{part}")
         shutil.copy(REPO / "preflight/scheduler/slurm/node.py", folder / "preflight-hook-node")
         if python:

@@ -17,10 +17,10 @@ import time
 import psutil
 from gated_node import GatedNode, Lab
 
-from preflight.inspection import SPACING_MICROSECONDS, WINDOW_MICROSECONDS
+from preflight.checks.runner import SPACING_MICROSECONDS, WINDOW_MICROSECONDS
 
 WINDOW_SECONDS = (WINDOW_MICROSECONDS + SPACING_MICROSECONDS) / 1e6
-IMPORTS = "import preflight_cli.main, preflight_agent.assembly, preflight_agent.hook_socket"
+IMPORTS = "import preflight_cli.main, preflight_agent.service, preflight_agent.hook_socket"
 
 
 def megabytes(process: psutil.Process) -> float:

@@ -16,10 +16,10 @@ from dataclasses import dataclass
 import numpy as np
 from peer_rules import Flags, superbench
 
-from preflight.analysis.offline import Comparer
-from preflight.analysis.series import cohort_of, summarise
-from preflight.model import Measurement
-from preflight.simulate.speeds import GPUS_PER_NODE, Values, samples_of, true_speeds
+from preflight.analysis.stragglers.cohorts import cohort_of, summarise
+from preflight.analysis.stragglers.offline import Comparer
+from preflight.model.report import Measurement
+from preflight.simulate.benchmarks import GPUS_PER_NODE, Values, samples_of, true_speeds
 
 TFLOPS = 680
 GEMM = cohort_of(Measurement(metric="gemm.bf16", unit="TFLOP/s", samples=[TFLOPS]), None)

@@ -18,8 +18,8 @@ from dataclasses import dataclass
 from pairing_rules import RULES, Blame
 
 from preflight.analysis.fabric.attribution import attribute
-from preflight.fabric.run import USUAL_ROUNDS, PairTest
-from preflight.settings import MIN_LOSS_PCT
+from preflight.model.fabric import USUAL_ROUNDS, PairTest
+from preflight.model.settings import MIN_LOSS_PCT
 from preflight.simulate.fabric import MadeUpFabric, leaves_of, node_names
 
 OURS = "Preflight"

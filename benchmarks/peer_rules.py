@@ -8,7 +8,7 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
-from preflight.simulate.speeds import Values
+from preflight.simulate.benchmarks import Values
 
 Flags = NDArray[np.bool_]
 

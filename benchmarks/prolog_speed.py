@@ -15,7 +15,7 @@ from collections.abc import Callable
 
 from gated_node import Lab
 
-from preflight.probes.pci import DEVICES
+from preflight.checks.pcie.bus_probe import DEVICES
 from preflight.simulate.host import NUMA_NODE_KIB
 from preflight.simulate.node import MadeUpNode, gpu_address
 

@@ -32,20 +32,22 @@ from analysis_speed import (
 )
 from sqlalchemy import insert, select, update
 
-from preflight import hostlist
-from preflight.analysis.columns import Member, Software
-from preflight.model import Finding, Report, Status
+from preflight.analysis.stragglers.columns import Member, Software
+from preflight.model import hostlist
+from preflight.model.report import Finding, Report, Status
+from preflight.model.settings import Settings
 from preflight.scheduler.factory import read_topology
-from preflight.settings import Settings
 from preflight_server.app import create_app
 from preflight_server.features.nodes import node_names
-from preflight_server.fleet import NODES_AT_ONCE, Fleet
-from preflight_server.store import revisions, services, switches
+from preflight_server.http.serving import listen, serving, tune_interpreter
+from preflight_server.ingest.fleet import NODES_AT_ONCE, Fleet
+from preflight_server.store import node_status
+from preflight_server.store import topology as switches
+from preflight_server.store.cohorts import results
+from preflight_server.store.cohorts.member_encoding import gist_text, to_text
 from preflight_server.store.database import open_database
-from preflight_server.store.history import Draft
-from preflight_server.store.member_text import gist_text, to_text
+from preflight_server.store.reports import Draft
 from preflight_server.store.tables import cohorts, members
-from preflight_server.web.serving import listen, serving, tune_interpreter
 
 LEAF, SPINE = 32, 16
 REPEATS = 21
@@ -67,7 +69,7 @@ def wait_until_judged(fleet: Fleet) -> None:
     for _ in range(600):
         time.sleep(1)
         with fleet.database.read() as connection:
-            if not (revisions.stale(connection) or services.due_for_review(connection, 0, 1)):
+            if not (results.stale(connection) or node_status.due_for_review(connection, 0, 1)):
                 return
     sys.exit("the fleet was not judged within ten minutes")
 

@@ -22,12 +22,12 @@ from load_fleet import Reports, name_of
 from sqlalchemy import func, insert, select
 
 from preflight import Report
-from preflight.settings import Settings
+from preflight.model.settings import Settings
 from preflight_server.features.nodes import node_names
-from preflight_server.fleet import Fleet
+from preflight_server.ingest.fleet import Fleet
 from preflight_server.store import tables
 from preflight_server.store.database import Database, open_database
-from preflight_server.store.history import Draft
+from preflight_server.store.reports import Draft
 from preflight_server.store.tokens import create_token, create_tokens
 
 INTERVAL, BENCH_INTERVAL = 60, 6 * 3600

@@ -16,16 +16,17 @@ from collections.abc import Callable
 from load_fleet import Reports, name_of
 
 from preflight.analysis.slow_job.diagnosis import diagnose
-from preflight.model import JobEvent, Report
-from preflight.questions.slow_job import JobQuestion, JobRun
-from preflight.settings import Settings
+from preflight.model.questions.slow_job import JobQuestion, JobRun
+from preflight.model.report import JobEvent, Report
+from preflight.model.settings import Settings
+from preflight.model.units import moment
 from preflight.simulate.jobs import SPAN, Noise, made_up_job
-from preflight.units import moment
 from preflight_server.features.slow_job import diagnosis_of, samples_for
-from preflight_server.fleet import Fleet
-from preflight_server.store import history, jobs
+from preflight_server.http.serving import tune_interpreter
+from preflight_server.ingest.fleet import Fleet
+from preflight_server.store import jobs
+from preflight_server.store import reports as history
 from preflight_server.store.database import open_database
-from preflight_server.web.serving import tune_interpreter
 
 JOB = JobRun(id="7", user=None, name=None, nodes="", node_count=0, start=0, end=None, run=1, runs=1)
 ROUNDS, REPEATS = 8, 3

@@ -17,17 +17,17 @@ from collections.abc import Callable
 import httpx
 from analysis_speed import fill, report_of, speeds_of
 
-from preflight.model import Measurement
-from preflight.settings import Settings
+from preflight.model.report import Measurement
+from preflight.model.settings import Settings
 from preflight_dashboard.app import add_dashboard
 from preflight_dashboard.pages.node_measurements import REPORTS, measurements_of
 from preflight_server.app import create_app
-from preflight_server.background.analyst import Analyst
 from preflight_server.features.comparisons import judgement_of
-from preflight_server.fleet import Fleet
+from preflight_server.http.serving import listen, serving
+from preflight_server.ingest.fleet import Fleet
 from preflight_server.store import uptime
 from preflight_server.store.database import open_database
-from preflight_server.web.serving import listen, serving
+from preflight_server.tasks.analysis import Analyst
 
 SWEPT_NODES = 60
 REPEATS = 21

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from preflight.checks.catalogue import CATALOGUE
-from preflight.probes.software import COMPONENTS
-from preflight.profile import Profile
+from preflight.checks.software.probe import COMPONENTS
+from preflight.model.profile import Profile
 
 INTRODUCTION = """\
 # Catalogue

@@ -3,9 +3,9 @@
 The names exported here are the library's public interface. Every submodule is internal.
 """
 
-from preflight.errors import PreflightError
-from preflight.inspection import check_node
-from preflight.model import Finding, Inventory, Measurement, Report, Status
+from preflight.checks.runner import check_node
+from preflight.model.errors import PreflightError
+from preflight.model.report import Finding, Inventory, Measurement, Report, Status
 from preflight.version import __version__
 
 __all__ = [

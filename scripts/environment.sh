@@ -39,7 +39,7 @@ ensure_environment() {
     local stamp=$venv/.installed${1:+-$1} wanted
     # The hooks' files are copied at install time, even by an editable install.
     wanted=$(cd "$repo" && { pwd; cat pyproject.toml constraints.txt deploy/bin/* \
-        agent/preflight_agent/hook_{admission,client,drain}.py preflight/scheduler/slurm/node.py; } | cksum)
+        agent/preflight_agent/hooks/*.py preflight/scheduler/slurm/node.py; } | cksum)
     [[ -x $venv/bin/python && -x $venv/bin/pip ]] || create_environment
     [ "$(cat "$stamp" 2>/dev/null)" = "$wanted" ] && return
     [ -w "$venv" ] || give_up "$venv is out of date, and cannot be written; $elsewhere"

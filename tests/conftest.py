@@ -162,8 +162,8 @@ def server(tmp_path):
 @pytest.fixture
 def hang(node, monkeypatch):
     """Makes reading one of the node's files block, as a wedged driver does."""
-    monkeypatch.setattr("preflight.machine.watch.READ_SECONDS", 0.5)
-    monkeypatch.setattr("preflight.machine.watch.SECOND_READ_SECONDS", 0.3)
+    monkeypatch.setattr("preflight.machine.deadlines.READ_SECONDS", 0.5)
+    monkeypatch.setattr("preflight.machine.deadlines.SECOND_READ_SECONDS", 0.3)
     holders = []
 
     def make_hang(path):

@@ -6,35 +6,34 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from preflight.api import Leave, Receipt
 from preflight.bench.liveness import try_gpus
 from preflight.bench.plan import Request
 from preflight.bench.suite import bench_node
 from preflight.bench.worker.pipes import GRACE_SECONDS
-from preflight.errors import PreflightError
-from preflight.facts import gather_facts
-from preflight.inspection import Inspector
+from preflight.checks.facts import gather_facts
+from preflight.checks.runner import Inspector
 from preflight.machine import Machine, open_machine
-from preflight.model import AgentStatus, Report, Status
-from preflight.policy.events import Part
-from preflight.policy.problems import describe
-from preflight.profile import Profile
-from preflight.settings import Settings
-from preflight_agent import pace
-from preflight_agent.backlog import Backlog
+from preflight.model.api import Leave, Receipt
+from preflight.model.errors import PreflightError
+from preflight.model.problems import describe
+from preflight.model.profile import Profile
+from preflight.model.report import AgentStatus, Report, Status
+from preflight.model.settings import Settings
+from preflight.policy.latched_faults import Part
+from preflight_agent import check_runs
 from preflight_agent.benchmarking import Benchmarker
 from preflight_agent.central_profile import CentralProfile
+from preflight_agent.check_runs import Look, Lookout
 from preflight_agent.decider import Decider
-from preflight_agent.hold import Hold
 from preflight_agent.idle import free_gpus, why_busy, why_claimed, why_forbidden
 from preflight_agent.job_gpus import GpuNumbers
 from preflight_agent.jobs import Jobs
 from preflight_agent.liveness import Liveness
-from preflight_agent.looks import Look, Lookout
-from preflight_agent.reporter import Reporter
+from preflight_agent.log_once import Trouble
+from preflight_agent.pending_gpu_test import Hold
+from preflight_agent.reporter import Backlog, Reporter
 from preflight_agent.spool import Spool
-from preflight_agent.switch import why_off
-from preflight_agent.trouble import Trouble
+from preflight_agent.switches import why_off
 
 STOP_SECONDS = 3 * GRACE_SECONDS
 FIRST_ANSWER_SECONDS = 3.0  # that readiness waits for, so that a first drain precedes slurmd
@@ -57,7 +56,7 @@ class Agent:
         self.settings, self._inspector, self._decider = settings, inspector, decider
         self.lookout, self.hold, self.jobs = Lookout(inspector), Hold(memory), Jobs()
         self.gpu_numbers = GpuNumbers(inspector, settings)
-        self.pace = pace.Pace(settings.interval)
+        self.pace = check_runs.Pace(settings.interval)
         self.benchmarker = Benchmarker(settings, self)
         self.liveness = Liveness(settings, self, on_end=self.pace.look_now)
         self.told_failures: frozenset[Part] = frozenset()
@@ -141,7 +140,7 @@ class Agent:
         leave = self._reporter.ask_leave(look.report, job, timeout)
         if leave.granted:
             self.hold.prolong()
-            self.pace.hurry(pace.AFTER_FAILURE_SECONDS)
+            self.pace.hurry(check_runs.AFTER_FAILURE_SECONDS)
         return leave
 
     def stop_work(self, timeout: float) -> None:
@@ -249,9 +248,12 @@ class Agent:
             not self._has_passed and uptime is not None and uptime < self.settings.boot_grace
         )
         if is_booting or look.failures.keys() - self.told_failures:
-            self.pace.hurry(pace.AFTER_FAILURE_SECONDS)
-        elif self.hold.causes and time.monotonic() - self.hold.began_at < pace.WHILE_HELD_SECONDS:
-            self.pace.hurry(pace.HURRIED_SECONDS)
+            self.pace.hurry(check_runs.AFTER_FAILURE_SECONDS)
+        elif (
+            self.hold.causes
+            and time.monotonic() - self.hold.began_at < check_runs.WHILE_HELD_SECONDS
+        ):
+            self.pace.hurry(check_runs.HURRIED_SECONDS)
 
     def _status(self) -> AgentStatus:
         return AgentStatus(

@@ -7,8 +7,8 @@ import time
 from collections.abc import Callable
 from typing import Protocol
 
-from preflight.model import Report, Status
-from preflight.settings import Settings
+from preflight.model.report import Report, Status
+from preflight.model.settings import Settings
 
 # Covers the moment between a job's prolog and anything else showing that it is there.
 QUIET_AFTER_JOB_SECONDS = 60

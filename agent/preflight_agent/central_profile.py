@@ -4,13 +4,13 @@ import logging
 from collections.abc import Callable
 from pathlib import Path
 
-from preflight.api import NodeProfile, Receipt
-from preflight.errors import PreflightError
-from preflight.profile import Profile
-from preflight.profile.loading import CENTRAL_COPY, parse_profile
-from preflight_agent.client import AnswerError, Client, NotFoundError
-from preflight_agent.memo import Memo
-from preflight_agent.trouble import Trouble
+from preflight.checks.profiles.loading import CENTRAL_COPY, parse_profile
+from preflight.model.api import NodeProfile, Receipt
+from preflight.model.errors import PreflightError
+from preflight.model.profile import Profile
+from preflight_agent.log_once import Trouble
+from preflight_agent.server_client import AnswerError, Client, NotFoundError
+from preflight_agent.state_file import Memo
 
 log = logging.getLogger(__name__)
 

@@ -3,14 +3,14 @@
 import time
 from typing import Protocol
 
-from preflight.api import MAX_SLOT_SECONDS, Leave, LeaveRequest, Receipt, SeenInSlurm, Slot
-from preflight.errors import PreflightError
-from preflight.model import Report
+from preflight.model.api import MAX_SLOT_SECONDS, Leave, LeaveRequest, Receipt, SeenInSlurm, Slot
+from preflight.model.errors import PreflightError
+from preflight.model.report import Report
+from preflight.model.settings import Settings
 from preflight.policy.drain_state import OURS
 from preflight.policy.drains import may_end_hold_without_server
-from preflight.settings import Settings
-from preflight_agent.client import Client
 from preflight_agent.own_drain import OwnDrain
+from preflight_agent.server_client import Client
 
 BACKGROUND_SECONDS = 5.0
 

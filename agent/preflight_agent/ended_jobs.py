@@ -7,14 +7,14 @@ another job, or taken it back.
 
 from functools import cache, partial
 
-from preflight.inspection import Inspector
+from preflight.checks.gpu.processes import Holder, Owner, slurm_steps
+from preflight.checks.runner import Inspector
 from preflight.machine import open_machine
-from preflight.probes.gpu_processes import Holder, Owner, slurm_steps
 from preflight.scheduler.protocol import AgentScheduler, JobState, SchedulerError
+from preflight_agent.check_runs import Look
 from preflight_agent.job_gpus import GpuNumbers, numbers_of
 from preflight_agent.jobs import Jobs, Visit
-from preflight_agent.looks import Look
-from preflight_agent.vram import Clutter, held_by
+from preflight_agent.leaked_vram import Clutter, held_by
 
 
 def left_by_ended_jobs(

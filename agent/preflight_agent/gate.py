@@ -1,28 +1,93 @@
 """The agent's answers to the hooks: may a job start here, and did one leave the node fit?"""
 
+import _thread
 import logging
+import threading
 import time
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Hashable, Iterable
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Generic, TypeVar
 
-from preflight.api import Concern, Leave
 from preflight.checks.gpu.memory import vram_leak
-from preflight.errors import PreflightError
-from preflight.model import Status
-from preflight.policy.events import Part, is_event
-from preflight.policy.problems import describe
-from preflight.probes.gpu_processes import Owner
-from preflight_agent.calls import Job, Ruling
+from preflight.checks.gpu.processes import Owner
+from preflight.model.api import Concern, Leave
+from preflight.model.errors import PreflightError
+from preflight.model.problems import describe
+from preflight.model.report import Status
+from preflight.policy.latched_faults import Part, is_event
+from preflight_agent.check_runs import Look
 from preflight_agent.ended_jobs import left_by_ended_jobs
-from preflight_agent.jobs import Visit
-from preflight_agent.looks import Look
-from preflight_agent.shared_work import SIGN_OF_LIFE_SECONDS, SharedWork
-from preflight_agent.vram import Clutter, held_by, holders_of
+from preflight_agent.jobs import Job, Ruling, Visit
+from preflight_agent.leaked_vram import Clutter, held_by, holders_of
 
 if TYPE_CHECKING:
     from preflight_agent.agent import Agent
+
+
+# MERGED: An array job starts many hooks at once. A pass or a question each would make all of them
+# late.
+
+
+T = TypeVar("T")
+
+SIGN_OF_LIFE_SECONDS = 0.5
+
+
+class _Run(Generic[T]):
+    """Leaner than a `Future`, on a path that every job takes."""
+
+    outcome: T | Exception
+
+    def __init__(self) -> None:
+        self.unfinished = threading.Lock()
+        self.unfinished.acquire()
+
+    def ends_within(self, seconds: float) -> bool:
+        if has_ended := self.unfinished.acquire(timeout=max(seconds, 0)):
+            self.unfinished.release()
+        return has_ended
+
+
+class SharedWork(Generic[T]):
+    """Work whose callers, while it runs, all get its one result. None of them waits too long."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._running: dict[Hashable, _Run[T]] = {}
+
+    def result(
+        self,
+        work: Callable[[], T],
+        deadline: float,
+        about: Hashable = None,
+        still_here: Callable[[], None] | None = None,
+    ) -> T | None:
+        """None if it is late; it goes on all the same. Only work `about` one thing is shared."""
+        with self._lock:
+            if (run := self._running.get(about)) is None:
+                run = _Run()
+                # A `Thread` waits for its own start, which every prolog would pay for.
+                _thread.start_new_thread(self._do, (work, about, run))
+                self._running[about] = run
+        while not run.ends_within(min(deadline - time.monotonic(), SIGN_OF_LIFE_SECONDS)):
+            if time.monotonic() >= deadline:
+                return None
+            if still_here:
+                still_here()
+        if isinstance(run.outcome, Exception):
+            raise run.outcome
+        return run.outcome
+
+    def _do(self, work: Callable[[], T], about: Hashable, run: _Run[T]) -> None:
+        try:
+            run.outcome = work()
+        except Exception as error:
+            run.outcome = error
+        with self._lock:  # first, so that whoever has the result and asks again gets a new one
+            del self._running[about]
+        run.unfinished.release()
+
 
 # The prolog waits 3 s. The first two are counted from its question, the last from their end.
 YIELD_SECONDS = 0.8

@@ -8,14 +8,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from preflight.api import Receipt
-from preflight.errors import PreflightError
-from preflight.policy.events import Part
-from preflight.private_files import make_private_folder, open_private
+from preflight.machine.private_files import make_private_folder, open_private
+from preflight.model.api import Receipt
+from preflight.model.errors import PreflightError
+from preflight.policy.latched_faults import Part
 from preflight_agent import own_drain
 from preflight_agent.agent import Agent
-from preflight_agent.hook_client import SOCKET_NAME
-from preflight_agent.shared_work import SharedWork
+from preflight_agent.gate import SharedWork
+from preflight_agent.hooks.client import SOCKET_NAME
 
 DEADLINE_SECONDS = 45.0  # Slurm kills it at 60
 LONGEST_PAUSE_SECONDS = 15.0

@@ -17,16 +17,16 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from preflight.errors import PreflightError
-from preflight.model import MAX_TEXT, clip
+from preflight.machine.private_files import make_private_folder, open_private
+from preflight.model.errors import PreflightError
+from preflight.model.report import MAX_TEXT, clip
 from preflight.policy.drain_state import OURS
-from preflight.private_files import make_private_folder, open_private
 from preflight_agent.agent import STOP_SECONDS, Agent
-from preflight_agent.calls import Job, Ruling
 from preflight_agent.gate import Gate
 from preflight_agent.healthcheck import agent_listens
-from preflight_agent.hook_client import FIELD_BYTES, JOB_FIELDS, SOCKET_NAME, peer_of
+from preflight_agent.hooks.client import FIELD_BYTES, JOB_FIELDS, SOCKET_NAME, peer_of
 from preflight_agent.introduction import Introduction
+from preflight_agent.jobs import Job, Ruling
 
 MAX_REQUEST_BYTES = 64 + len(JOB_FIELDS) * 2 * FIELD_BYTES
 

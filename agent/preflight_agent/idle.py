@@ -3,21 +3,20 @@
 import time
 from contextlib import suppress
 
+from preflight.checks.facts import Facts
+from preflight.checks.gpu.processes import Owner
 from preflight.checks.gpu.vendors import vendors_of
-from preflight.facts import Facts
 from preflight.machine import Machine
+from preflight.machine.readings import Gap, GapError
+from preflight.model.settings import Settings
 from preflight.policy.scheduler_node import SchedulerNode
-from preflight.probes.gpu_processes import Owner
-from preflight.readings import Gap, GapError
 from preflight.scheduler.factory import agent_scheduler_for
 from preflight.scheduler.protocol import SchedulerError
-from preflight.settings import Settings
+from preflight_agent.check_runs import Look
 from preflight_agent.job_gpus import GpuNumbers
 from preflight_agent.jobs import Jobs
-from preflight_agent.looks import Look
-from preflight_agent.pause import why_paused
-from preflight_agent.switch import why_off
-from preflight_agent.vram import holders_of
+from preflight_agent.leaked_vram import holders_of
+from preflight_agent.switches import why_off, why_paused
 
 SCHEDULER_SECONDS = 10
 NOT_JOBS = (Owner.DEAD, Owner.OURS, Owner.STRAY)  # a large stray is waited for by the hold itself

@@ -2,8 +2,8 @@
 
 from typing import TYPE_CHECKING
 
-from preflight.model import Record
-from preflight.settings import Mode
+from preflight.model.report import Record
+from preflight.model.settings import Mode
 from preflight.version import __version__
 
 if TYPE_CHECKING:

@@ -12,15 +12,15 @@ from collections.abc import Collection
 from functools import cached_property
 
 from preflight.checks.gpu.vendors import vendor_of
-from preflight.inspection import Inspector
+from preflight.checks.runner import Inspector
 from preflight.machine import open_machine
+from preflight.machine.readings import known, need
+from preflight.model.settings import Settings
 from preflight.policy.scheduler_node import SchedulerNode
-from preflight.readings import known, need
 from preflight.scheduler.factory import agent_scheduler_for
 from preflight.scheduler.protocol import SchedulerError
-from preflight.settings import Settings
-from preflight_agent.calls import Job
-from preflight_agent.looks import Look
+from preflight_agent.check_runs import Look
+from preflight_agent.jobs import Job
 
 SLURM_SECONDS = 0.6
 REMEMBERED_SECONDS = 600

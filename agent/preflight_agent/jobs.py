@@ -9,9 +9,32 @@ from datetime import datetime, timezone
 from itertools import islice
 from typing import Literal
 
-from preflight.model import JobEvent, clip
-from preflight.policy.events import Part
-from preflight_agent.calls import Job
+from preflight.model.report import JobEvent, clip
+from preflight.policy.latched_faults import Part
+
+# MERGED: What a Slurm hook asks the agent, and the answer.
+
+
+@dataclass(frozen=True)
+class Job:
+    """From the hook's environment. Empty where Slurm gave nothing. Users write the last two."""
+
+    id: str = ""  # digits
+    gpus: str = ""  # SLURM_JOB_GPUS
+    user: str = ""
+    name: str = ""
+    comment: str = ""
+
+
+@dataclass(frozen=True)
+class Ruling:
+    """`refuse` makes the hook drain its node with `reason`, which starts with `pf:`. A prolog then
+    exits 1. With `admit`, a reason is only logged.
+    """
+
+    action: Literal["admit", "refuse"]
+    reason: str = ""
+
 
 KEPT_EVENTS = 2000
 EVENTS_PER_REPORT = 500

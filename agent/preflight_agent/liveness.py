@@ -8,14 +8,14 @@ from typing import Protocol
 
 from preflight.bench.liveness import try_gpus
 from preflight.checks.gpu.availability import responsive
-from preflight.model import WHOLE_NODE, Report, Status
-from preflight.probes.gpu_processes import Owner
-from preflight.readings import known
-from preflight.reporting import make_report
-from preflight.settings import Settings
-from preflight_agent.hold import Cause, Hold, last_lines
-from preflight_agent.looks import Look, Lookout
-from preflight_agent.vram import held_by
+from preflight.checks.gpu.processes import Owner
+from preflight.checks.reporting import make_report
+from preflight.machine.readings import known
+from preflight.model.report import WHOLE_NODE, Report, Status
+from preflight.model.settings import Settings
+from preflight_agent.check_runs import Look, Lookout
+from preflight_agent.leaked_vram import held_by
+from preflight_agent.pending_gpu_test import Cause, Hold, last_lines
 
 RETRY_SECONDS = 60.0  # doubled with each failure
 LONGEST_RETRY_SECONDS = 1800.0

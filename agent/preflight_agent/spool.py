@@ -17,10 +17,10 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from preflight.model import Report
-from preflight.private_files import make_private_folder, open_private
-from preflight.units import MIB
-from preflight_agent.trouble import Trouble
+from preflight.machine.private_files import make_private_folder, open_private
+from preflight.model.report import Report
+from preflight.model.units import MIB
+from preflight_agent.log_once import Trouble
 
 BLOCK_BYTES = 4096  # a file takes up whole ones
 MEMORY_BYTES = MIB // 2

@@ -6,13 +6,13 @@ from typing import Any, TypeVar
 import click
 from pydantic import ValidationError
 
-from preflight import hostlist
-from preflight.api import MatchedNames
-from preflight.errors import PreflightError
-from preflight.model import Record, clip
-from preflight.settings import load_settings
-from preflight_agent.client import Client
+from preflight.model import hostlist
+from preflight.model.api import MatchedNames
+from preflight.model.errors import PreflightError
+from preflight.model.report import Record, clip
+from preflight_agent.server_client import Client
 from preflight_cli import options
+from preflight_cli.settings import load_settings
 
 Shape = TypeVar("Shape", bound=Record)
 

@@ -11,9 +11,9 @@ from pathlib import Path
 from preflight_cli.views.console import say
 from preflight_dashboard.app import add_dashboard
 from preflight_server.app import create_app
-from preflight_server.fleet import Fleet
+from preflight_server.http.serving import PortTakenError, listen, serving
+from preflight_server.ingest.fleet import Fleet
 from preflight_server.store.tokens import create_token, revoke_token
-from preflight_server.web.serving import PortTakenError, listen, serving
 
 LOOPBACK = "127.0.0.1"
 

@@ -16,10 +16,10 @@ from typing import Any, NoReturn, TextIO
 
 import click
 
-from preflight.errors import PreflightError
-from preflight.model import visible
+from preflight.model.errors import PreflightError
+from preflight.model.report import visible
 from preflight.version import __version__
-from preflight_cli import mistakes
+from preflight_cli import errors
 from preflight_cli.registry import LazyCommands, listings
 
 # The headings of `--help`. A command's module names one in its HELP_SECTION.
@@ -65,7 +65,7 @@ def _before_click_sees_it() -> Iterator[None]:
     except BrokenPipeError:
         raise click.exceptions.Exit(PIPE_CLOSED) from None  # quietly, as `| head` expects
     except OSError as error:
-        raise mistakes.of_system(error) or error from error
+        raise errors.of_system(error) or error from error
 
 
 @click.group(
@@ -86,7 +86,7 @@ def preflight() -> None:
     if not gc.isenabled():  # `__main__` turned it off until the command had been imported
         gc.freeze()
         gc.enable()
-    for warning in mistakes.misspelt_variables():
+    for warning in errors.misspelt_variables():
         click.echo(f"preflight: {warning}", err=True)
 
 
@@ -111,7 +111,7 @@ def run(arguments: Sequence[str]) -> int:
         command = error.ctx.command_path if error.ctx else "preflight"
         return _give_up(f"{' '.join(error.format_message().split())} (see `{command} --help`)")
     except PreflightError as error:
-        return _give_up(mistakes.with_fix(error))
+        return _give_up(errors.with_fix(error))
     except (click.Abort, KeyboardInterrupt):
         return _give_up("interrupted", INTERRUPTED)
     except Exception as error:

@@ -5,9 +5,9 @@ import io
 from collections.abc import Callable, Iterator
 from datetime import datetime
 
-from preflight import hostlist
-from preflight.model import visible
-from preflight.questions.acceptance import Acceptance, AcceptanceNode, aimed
+from preflight.model import hostlist
+from preflight.model.questions.acceptance import Acceptance, AcceptanceNode, aimed
+from preflight.model.report import visible
 
 COLUMNS = (
     *("node", "verdict", "simulated", "kind", "subject", "part", "result", "value", "unit"),

@@ -4,9 +4,9 @@ from collections import Counter, defaultdict
 from collections.abc import Callable
 from typing import NamedTuple
 
-from preflight import hostlist
-from preflight.model import Inventory, visible
-from preflight.questions.acceptance import Acceptance, AcceptanceNode
+from preflight.model import hostlist
+from preflight.model.questions.acceptance import Acceptance, AcceptanceNode
+from preflight.model.report import Inventory, visible
 from preflight_dashboard.templating import templates
 
 COLUMNS_ON_A_PAGE = 9

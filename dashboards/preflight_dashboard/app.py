@@ -9,7 +9,7 @@ from fastapi.staticfiles import StaticFiles
 
 from preflight_dashboard import pages
 from preflight_dashboard.navigation import sections_of
-from preflight_server.web.routing import modules_with_routers
+from preflight_server.http.routing import modules_with_routers
 
 PAGES = modules_with_routers(pages)
 SECTIONS = sections_of(page.NAVIGATION for page in PAGES if hasattr(page, "NAVIGATION"))

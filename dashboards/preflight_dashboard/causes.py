@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
-from preflight import hostlist
-from preflight.policy.problems import STATES, Problem, State
+from preflight.model import hostlist
+from preflight.model.problems import STATES, Problem, State
 from preflight.policy.verdict import Verdict
 
 

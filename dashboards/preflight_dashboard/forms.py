@@ -9,13 +9,13 @@ from urllib.parse import urlencode
 from fastapi import APIRouter, Response
 from pydantic import ValidationError
 
-from preflight import hostlist
-from preflight.errors import PreflightError
-from preflight.model import Record
-from preflight.questions.question import QuestionError
+from preflight.model import hostlist
+from preflight.model.errors import PreflightError
+from preflight.model.questions.question import QuestionError
+from preflight.model.report import Record
 from preflight_dashboard.rendering import go_to, page_router, render
 from preflight_dashboard.session import AnyForm, TheViewer, Viewer
-from preflight_server.fleet import Fleet
+from preflight_server.ingest.fleet import Fleet
 
 LONGEST_ADDRESS = 4000  # that any proxy will carry
 HOST_LISTS = "nodes", "spares"

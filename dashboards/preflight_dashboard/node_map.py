@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from preflight import hostlist
-from preflight_server.name_order import natural
+from preflight.model import hostlist
+from preflight.model.hostlist import natural
 
 NAMED_UP_TO = 256  # nodes. Beyond that there is room only for a mark.
 SMALL_BLOCK, LARGE_BLOCK = 16, 128

@@ -10,11 +10,11 @@ from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import HTMLResponse, RedirectResponse
 from fastapi.routing import APIRoute
 
-from preflight.model import visible
+from preflight.model.report import visible
 from preflight_dashboard.session import Viewer
 from preflight_dashboard.templating import templates
 from preflight_server.features.drains import notices_of
-from preflight_server.web.refusals import REFUSED, explain
+from preflight_server.http.errors import REFUSED, explain
 
 # plotly.js adds an empty <style>, and fills it by script.
 EMPTY_STYLE = "'sha256-47DEQpj8HBSa+/TImW+5JCeuQeRkm5NMpJWZG3hSuFU='"

@@ -8,8 +8,8 @@ from urllib.parse import parse_qsl
 from fastapi import Depends, HTTPException, Request
 
 from preflight_server.features.sessions import Bearer, find_session
-from preflight_server.fleet import Fleet
-from preflight_server.web.access import TheFleet, identify
+from preflight_server.http.auth import TheFleet, identify
+from preflight_server.ingest.fleet import Fleet
 
 MAX_FIELDS = 32
 

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from itertools import cycle
 from typing import Any, NamedTuple
 
-from preflight.analysis.conclusions import Straggler
-from preflight.units import moment, size
+from preflight.model.comparisons import Straggler
+from preflight.model.units import moment, size
 from preflight_dashboard.rendering import chart_text
 from preflight_dashboard.templating import figure
 from preflight_server.features.comparisons import Standing, Sweep

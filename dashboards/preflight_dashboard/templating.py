@@ -2,9 +2,9 @@
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from preflight import units
-from preflight.questions import forecast_words
-from preflight.questions.selection import merits_of
+from preflight.model import units
+from preflight.model.questions import forecast
+from preflight.model.questions.selection import merits_of
 
 
 def figure(value: float) -> str:
@@ -26,4 +26,4 @@ templates.filters |= {
     "size": units.size,
     "thousands": "{:,}".format,
 }
-templates.globals["forecast_words"] = forecast_words
+templates.globals["forecast_words"] = forecast

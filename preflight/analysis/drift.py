@@ -5,9 +5,9 @@ import json
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from preflight import hostlist
-from preflight.analysis.conclusions import Drift
-from preflight.model import Inventory
+from preflight.model import hostlist
+from preflight.model.comparisons import Drift
+from preflight.model.report import Inventory
 
 NONE = "none"
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from preflight.benchmarks import FLOOR_BYTES, Floor, spec_of
-from preflight.fabric.run import FabricRun
-from preflight.model import GpuInfo, Measurement
+from preflight.model.benchmarks import FLOOR_BYTES, Floor, spec_of
+from preflight.model.fabric import FabricRun
+from preflight.model.report import GpuInfo, Measurement
 
 # In-place all-reduce bus bandwidth in GB/s on the sixteen GPUs and eight 400G rails of two nodes,
 # from AMD's Instinct system acceptance guide. It has none for more nodes.

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Literal, NamedTuple
 
-from preflight import hostlist, units
-from preflight.analysis.allreduce import Curve, Group
-from preflight.benchmarks import bus_factor
-from preflight.fabric.verdict import Culprit, Verdict
-from preflight.questions.forecast import AllReduceForecast, SlowestMember
+from preflight.analysis.allreduce_model import Curve, Group
+from preflight.model import hostlist, units
+from preflight.model.benchmarks import bus_factor
+from preflight.model.fabric import Culprit, Verdict
+from preflight.model.questions.forecast import AllReduceForecast, SlowestMember
 
 WITHIN = "allreduce.busbw"
 COMPUTING: dict[str, Literal["compute", "memory"]] = {"gemm.bf16": "compute", "hbm.copy": "memory"}

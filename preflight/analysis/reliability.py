@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from preflight.questions.forecast import Estimate, Reliability
+from preflight.model.questions.forecast import Estimate, Reliability
 
 TAIL = 0.025  # on each side of an interval
 ENOUGH_FAULTS = 5  # with fewer, an interval spans a factor of nine or more

@@ -7,10 +7,10 @@ from preflight.bench.fork_client import Message
 from preflight.bench.launch import WorkerRun
 from preflight.bench.outcome import Outcome, corrupted, passed, unknown
 from preflight.bench.plan import Step
-from preflight.facts import Facts
-from preflight.model import Checksum, Finding, clip
-from preflight.probes.gpu import Gpu
-from preflight.readings import known
+from preflight.checks.facts import Facts
+from preflight.checks.gpu.readings import Gpu
+from preflight.machine.readings import known
+from preflight.model.report import Checksum, Finding, clip
 
 CANNOT_VOUCH = "Run it again, also with another PyTorch; if one part stays apart, have it tested."
 

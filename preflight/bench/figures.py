@@ -6,16 +6,16 @@ from dataclasses import replace
 from statistics import median
 from typing import Any
 
-from preflight.analysis.alpha_beta import fit_alpha_beta
+from preflight.analysis.allreduce_model import fit_alpha_beta
 from preflight.bench.launch import WorkerRun
 from preflight.bench.outcome import Outcome, passed, skipped
 from preflight.bench.plan import Plan, Step
-from preflight.benchmarks import GpuSetup, bus_factor, spec_of
-from preflight.model import Finding, Measurement, Status, clip
-from preflight.probes.gpu import Gpu
-from preflight.readings import known
-from preflight.scales import scale_of
-from preflight.units import size
+from preflight.checks.gpu.readings import Gpu
+from preflight.machine.readings import known
+from preflight.model.benchmarks import GpuSetup, bus_factor, spec_of
+from preflight.model.metric_units import scale_of
+from preflight.model.report import Finding, Measurement, Status, clip
+from preflight.model.units import size
 
 PARTITIONS = {"SPX": 1, "DPX": 2, "TPX": 3, "QPX": 4}
 

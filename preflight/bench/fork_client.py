@@ -20,8 +20,8 @@ from preflight.bench.process import POLL_SECONDS, How, run_process
 from preflight.bench.worker.boot import python_arguments
 from preflight.bench.worker.messages import LONGEST_LINE_BYTES, MARK
 from preflight.bench.worker.pipes import InputBuffer
-from preflight.errors import PreflightError
-from preflight.model import clip
+from preflight.model.errors import PreflightError
+from preflight.model.report import clip
 
 START_SECONDS = 180  # torch may load from a slow file system
 USE_TORCH = "install PyTorch, or set bench_python to a Python that has it"

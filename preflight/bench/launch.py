@@ -11,7 +11,7 @@ from preflight.bench.fork_client import ForkServer, Message, WorkerError, descri
 from preflight.bench.plan import Plan, Step, choose_gpus, driver_order, ranks_of
 from preflight.bench.process import How
 from preflight.bench.variables import FOR_TORCH
-from preflight.facts import Facts
+from preflight.checks.facts import Facts
 
 PATIENCE_SECONDS = 90
 

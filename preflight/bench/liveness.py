@@ -9,8 +9,8 @@ from preflight.bench.fork_client import ForkServer, Message, WorkerError, descri
 from preflight.bench.outcome import passed, skipped
 from preflight.bench.plan import choose_gpus, driver_order
 from preflight.bench.variables import FOR_TORCH
-from preflight.facts import Facts
-from preflight.model import MAX_TEXT, Finding, Status, clip
+from preflight.checks.facts import Facts
+from preflight.model.report import MAX_TEXT, Finding, Status, clip
 
 CHECK = "bench.liveness"
 ANSWER_SECONDS = 90  # from when torch has loaded; the GPUs' own libraries load after that

@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from preflight.facts import Facts
-from preflight.model import (
+from preflight.checks.facts import Facts
+from preflight.model.report import (
     INCONCLUSIVE,
     MAX_TEXT,
     UNFINISHED,

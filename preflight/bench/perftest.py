@@ -22,16 +22,15 @@ from preflight.bench.plan import queues_of
 from preflight.bench.process import POLL_SECONDS, Ending
 from preflight.bench.programs import help_of, run_program, why_it_ended
 from preflight.checks.base import Node
+from preflight.checks.gpu.readings import Gpu
 from preflight.checks.gpu.vendors import vendor_of
-from preflight.checks.pairing import nearest_gpu
-from preflight.checks.rails import NO_DEVICE, rails
-from preflight.checks.rdma_software import DMA_BUF, gpu_direct_ways
-from preflight.probes.gpu import Gpu
-from preflight.probes.host import cpu_numbers
-from preflight.probes.numa import NODES
-from preflight.probes.rdma import Port
-from preflight.readings import GapError, known, need
-from preflight.units import MIB
+from preflight.checks.host.probe import cpu_numbers
+from preflight.checks.numa.probe import NODES
+from preflight.checks.rdma.probe import Port
+from preflight.checks.rdma.rails import NO_DEVICE, nearest_gpu, rails
+from preflight.checks.rdma.software_checks import DMA_BUF, gpu_direct_ways
+from preflight.machine.readings import GapError, known, need
+from preflight.model.units import MIB
 
 CHECK = "bench.rdma"
 PROGRAM = "ib_write_bw"

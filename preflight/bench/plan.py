@@ -7,13 +7,13 @@ from typing import Any
 
 from preflight.bench.outcome import skipped, unknown
 from preflight.bench.worker.sizes import sizes_down_from
-from preflight.benchmarks import BENCHMARKS, QUICK, BenchmarkSpec, Level, bus_factor
+from preflight.checks.facts import Facts
+from preflight.checks.gpu.readings import Gpu
 from preflight.checks.gpu.vendors import vendors_of
-from preflight.facts import Facts
-from preflight.model import WHOLE_NODE, Finding
-from preflight.probes.gpu import Gpu
-from preflight.probes.rdma import Port
-from preflight.readings import Gap, known, need
+from preflight.checks.rdma.probe import Port
+from preflight.machine.readings import Gap, known, need
+from preflight.model.benchmarks import BENCHMARKS, QUICK, BenchmarkSpec, Level, bus_factor
+from preflight.model.report import WHOLE_NODE, Finding
 
 CPU_RANKS = ("cpu0", "cpu1")
 # An estimate for importing torch, opening the GPUs, and checking the node before and after.

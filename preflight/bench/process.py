@@ -15,7 +15,7 @@ from threading import Event
 from typing import Literal
 
 from preflight.bench.worker.pipes import GRACE_SECONDS, PIPE_BYTES, InputBuffer, LineSplitter
-from preflight.environment import without_secrets
+from preflight.machine.commands import without_secrets
 
 LONGEST_LINE_BYTES = 4096
 POLL_SECONDS = 0.05

@@ -13,11 +13,11 @@ from preflight.bench.outcome import Outcome, corrupted, passed, skipped, unfinis
 from preflight.bench.programs import help_of, run_program, why_it_ended
 from preflight.bench.variables import WITHIN_ONE_NODE
 from preflight.bench.worker.sizes import SIZE_STEP, sizes_down_from
-from preflight.benchmarks import BENCHMARKS
+from preflight.checks.facts import Facts
 from preflight.checks.gpu.vendors import vendor_of
-from preflight.facts import Facts
-from preflight.readings import Gap
-from preflight.units import size
+from preflight.machine.readings import Gap
+from preflight.model.benchmarks import BENCHMARKS
+from preflight.model.units import size
 
 SAMPLES = 5
 WARM_UPS, ITERATIONS = 5, 10  # at 8 GiB each takes 50 ms, in place and again out of place

@@ -14,11 +14,11 @@ from preflight.bench.rccl_tests import measure_collective
 from preflight.bench.torch_engine import measure_with_torch, why_not_begin
 from preflight.bench.under_load import LoadWatch
 from preflight.checks.base import Node
-from preflight.inspection import Inspector
-from preflight.model import Report
-from preflight.policy.events import LOAD_TESTS, passed_cleanly
-from preflight.reporting import make_report
-from preflight.settings import Settings
+from preflight.checks.reporting import make_report
+from preflight.checks.runner import Inspector
+from preflight.model.report import Report
+from preflight.model.settings import Settings
+from preflight.policy.latched_faults import LOAD_TESTS, passed_cleanly
 
 LONGEST_TOOL_SECONDS = 300
 

@@ -9,9 +9,9 @@ from preflight.bench.figures import figures_of
 from preflight.bench.launch import WorkerRun, run_worker
 from preflight.bench.outcome import Outcome, combine, unfinished, unknown
 from preflight.bench.plan import Plan, Step, ranks_of
+from preflight.checks.facts import Facts
 from preflight.checks.gpu.vendors import vendor_of
-from preflight.facts import Facts
-from preflight.model import Finding
+from preflight.model.report import Finding
 
 CANCELLED = "stopped before it finished", "Run it again when the node is idle."
 BY_HAND = "Run `preflight bench` by hand, and look at the kernel log."

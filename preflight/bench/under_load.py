@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from preflight.bench.outcome import passed, skipped
-from preflight.inspection import Inspector
-from preflight.model import Finding, Report, Status
-from preflight.readings import known
+from preflight.checks.runner import Inspector
+from preflight.machine.readings import known
+from preflight.model.report import Finding, Report, Status
 
 # These mean something only while the GPU is busy: just after the load, a sound one is hot.
 CONDITIONS = {"gpu.throttling", "gpu.temperature", "pcie.speed", "pcie.width"}

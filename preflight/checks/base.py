@@ -12,10 +12,10 @@ from enum import Enum
 from functools import wraps
 from typing import Any, TypeAlias, TypeVar, cast
 
-from preflight.facts import Facts
-from preflight.model import MAX_TEXT, WHOLE_NODE, Finding, Status, clip
-from preflight.profile import Profile
-from preflight.readings import GapError
+from preflight.checks.facts import Facts
+from preflight.machine.readings import GapError
+from preflight.model.profile import Profile
+from preflight.model.report import MAX_TEXT, WHOLE_NODE, Finding, Status, clip
 
 Part = TypeVar("Part")
 log = logging.getLogger(__name__)

@@ -4,15 +4,19 @@ import importlib
 import pkgutil
 from collections.abc import Collection
 
-import preflight.checks
 from preflight.checks.base import Check, Node, run_check
-from preflight.checks.site import script_checks
-from preflight.model import AREAS, Finding
+from preflight.checks.site.checks import script_checks
+from preflight.model.report import AREAS, Finding
+
+
+def _submodules(package: str) -> list[str]:
+    folders = importlib.import_module(package).__path__
+    return [module.name for module in pkgutil.iter_modules(folders, f"{package}.")]
 
 
 def _discover() -> list[Check]:
-    found = pkgutil.walk_packages(preflight.checks.__path__, "preflight.checks.")
-    modules = (importlib.import_module(module.name) for module in found)
+    subjects = [each for each in _submodules("preflight.checks") if each.split(".")[-1] in AREAS]
+    modules = [importlib.import_module(name) for each in subjects for name in _submodules(each)]
     members = (member for module in modules for member in vars(module).values())
     checks = {member.id: member for member in members if isinstance(member, Check)}
     return sorted(checks.values(), key=lambda check: AREAS.index(check.area))

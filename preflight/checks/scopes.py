@@ -4,10 +4,10 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from preflight.checks.base import Node, NotApplicableError, Scope
-from preflight.facts import Facts
-from preflight.model import WHOLE_NODE
-from preflight.probes.gpu import Gpu
-from preflight.readings import Gap, GapError, Reading, need
+from preflight.checks.facts import Facts
+from preflight.checks.gpu.readings import Gpu
+from preflight.machine.readings import Gap, GapError, Reading, need
+from preflight.model.report import WHOLE_NODE
 
 T = TypeVar("T")
 

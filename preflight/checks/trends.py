@@ -4,9 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from preflight.checks.base import Node
-from preflight.facts import Facts
-from preflight.readings import Gap, GapError, Reading, need
-from preflight.units import duration
+from preflight.checks.facts import Facts
+from preflight.machine.readings import Gap, GapError, Reading, need
+from preflight.model.units import duration
 
 
 @dataclass(frozen=True)

@@ -8,13 +8,13 @@ from ipaddress import ip_address
 from preflight.bench.fork_client import ForkServer
 from preflight.bench.plan import whole_model
 from preflight.checks.base import Node
-from preflight.errors import PreflightError
-from preflight.fabric.crew import Crew
-from preflight.fabric.local import Local
-from preflight.fabric.mail import HELLO, Line, open_store
+from preflight.fabric.control_channel import HELLO, Line, open_store
+from preflight.fabric.failover import Contact, LeaderLostError
+from preflight.fabric.local_nics import Local
 from preflight.fabric.messages import Answer, Connect, Hello, Measure, Prepare, Release
-from preflight.fabric.place import Place
-from preflight.fabric.succession import Contact, LeaderLostError
+from preflight.fabric.rank_info import Place
+from preflight.fabric.worker_pool import Crew
+from preflight.model.errors import PreflightError
 
 
 class Member:

@@ -5,13 +5,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from preflight.errors import PreflightError
 from preflight.fabric.messages import MAX_BYTES
-from preflight.fabric.run import MAX_RAILS, MAX_ROUNDS, USUAL_ROUNDS, FabricRun
-from preflight.fabric.verdict import Verdict
-from preflight.model import clip
+from preflight.model.errors import PreflightError
+from preflight.model.fabric import MAX_RAILS, MAX_ROUNDS, USUAL_ROUNDS, FabricRun, Verdict
+from preflight.model.report import clip
+from preflight.model.units import bytes_in
 from preflight.scheduler.factory import read_topology
-from preflight.units import bytes_in
 
 USUAL_TIMEOUT = 60
 LEAST_TIMEOUT = 3  # a test measures for a second, between two that are verified

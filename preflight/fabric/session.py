@@ -8,20 +8,20 @@ from preflight.analysis.fabric.attribution import attribute
 from preflight.bench.fork_client import ForkServer
 from preflight.bench.variables import FOR_GPUS
 from preflight.checks.base import Node
-from preflight.errors import PreflightError
+from preflight.checks.facts import gather_facts
+from preflight.fabric.control_channel import Hub
+from preflight.fabric.failover import Contact, LeaderLostError, find_leader
 from preflight.fabric.leader import USUAL_BYTES, Leader, new_run
-from preflight.fabric.mail import Hub
 from preflight.fabric.member import Member
 from preflight.fabric.messages import Candidate
-from preflight.fabric.place import MOST_LEADERS, Place
+from preflight.fabric.rank_info import MOST_LEADERS, Place
 from preflight.fabric.request import Audience, Request
-from preflight.fabric.run import Absence
-from preflight.fabric.succession import Contact, LeaderLostError, find_leader
-from preflight.facts import gather_facts
 from preflight.machine import open_machine
-from preflight.profile import Profile
+from preflight.model.errors import PreflightError
+from preflight.model.fabric import Absence
+from preflight.model.profile import Profile
+from preflight.model.settings import Settings
 from preflight.scheduler.factory import scheduler_for
-from preflight.settings import Settings
 
 ALONE = "it is the only node, and a link has two ends; run on two or more, as with `srun --nodes=2`"
 

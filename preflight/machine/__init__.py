@@ -4,12 +4,12 @@ import errno
 import os
 from pathlib import Path
 
-from preflight.errors import PreflightError
 from preflight.machine.base import Machine, Memory
 from preflight.machine.commands import Output
 from preflight.machine.live import LiveMachine
+from preflight.machine.readings import Gap
 from preflight.machine.root import FolderMachine, RootMachine
-from preflight.readings import Gap
+from preflight.model.errors import PreflightError
 
 __all__ = ["Machine", "Memory", "Output", "open_machine", "open_root"]
 

@@ -6,11 +6,12 @@ import tarfile
 import zlib
 from pathlib import Path
 
-from preflight.errors import PreflightError
 from preflight.machine.base import Memory
-from preflight.machine.files import natural, size_limit
+from preflight.machine.files import size_limit
+from preflight.machine.readings import Gap, Reading
 from preflight.machine.root import RootMachine
-from preflight.readings import Gap, Reading
+from preflight.model.errors import PreflightError
+from preflight.model.hostlist import natural
 
 MAX_BYTES = 256 << 20
 MAX_MEMBERS = 200_000

@@ -8,9 +8,9 @@ from datetime import datetime
 from typing import Any, TypeVar
 
 from preflight.machine.commands import Commands, Output
-from preflight.machine.trail import Trail
-from preflight.machine.watch import Watch
-from preflight.readings import Gap, Reading, parsed
+from preflight.machine.deadlines import Watch
+from preflight.machine.read_log import Trail
+from preflight.machine.readings import Gap, Reading, parsed
 
 T = TypeVar("T")
 

@@ -9,9 +9,19 @@ import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from preflight.environment import without_secrets
-from preflight.machine.watch import TICK_SECONDS, Stopwatch
-from preflight.readings import Gap, Reading
+from preflight.machine.deadlines import TICK_SECONDS, Stopwatch
+from preflight.machine.readings import Gap, Reading
+
+# MERGED: What the programs that we start may inherit.
+
+
+SECRET_VARIABLES = ("PREFLIGHT_TOKEN", "PREFLIGHT_DB", "PREFLIGHT_WEBHOOK", "PGPASSWORD")
+
+
+def without_secrets() -> dict[str, str]:
+    """A child may print its environment, and what it prints can end up in a report."""
+    return {key: value for key, value in os.environ.items() if key not in SECRET_VARIABLES}
+
 
 MAX_OUTPUT_BYTES = 4 << 20
 # A service or a hook has a short PATH, or none.

@@ -2,10 +2,10 @@
 
 import errno
 import os
-import re
 
-from preflight.machine.config_space import is_config_space, read_capabilities
-from preflight.readings import Gap, Reading
+from preflight.machine.pci_config_space import is_config_space, read_capabilities
+from preflight.machine.readings import Gap, Reading
+from preflight.model.hostlist import natural
 
 MAX_FILE_BYTES = 4 << 20
 MAX_LOG_BYTES = 64 << 20
@@ -65,10 +65,3 @@ def gap_from(error: OSError, path: str) -> Gap:
         return Gap("absent", path)
     fix = "Run it as root." if error.errno in (errno.EACCES, errno.EPERM) else None
     return Gap("unreadable", path, error.strerror or str(error), fix)
-
-
-def natural(name: str) -> list[tuple[int, str]]:
-    """A sort key that puts mlx5_2 before mlx5_10, and leaves PCI addresses in bus order."""
-    if ":" in name and "." in name:
-        return [(0, name)]
-    return [(int(digits or 0), rest) for digits, rest in re.findall(r"([0-9]{0,18})(\D*)", name)]

@@ -9,8 +9,8 @@ from typing import TypeVar, cast
 
 from preflight.machine.base import ENVIRONMENT, Machine, Memory
 from preflight.machine.files import KERNEL_LOG, gap_from, list_folder, read_file
-from preflight.machine.trail import Trail
-from preflight.readings import Gap, Reading
+from preflight.machine.read_log import Trail
+from preflight.machine.readings import Gap, Reading
 
 T = TypeVar("T")
 

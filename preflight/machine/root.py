@@ -9,14 +9,48 @@ from collections.abc import Callable
 from datetime import datetime, timezone
 from functools import cached_property
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, Literal, TypeVar
 from urllib.parse import quote
+
+from pydantic import AwareDatetime, BaseModel, ConfigDict, Field, ValidationError
 
 from preflight.machine.base import Machine, Memory
 from preflight.machine.files import gap_from, list_folder, read_file
-from preflight.machine.manifest import MANIFEST, Manifest, parse_manifest
-from preflight.machine.trail import Trail
-from preflight.readings import Gap, Reading, is_absent
+from preflight.machine.read_log import Trail
+from preflight.machine.readings import Gap, Reading, is_absent
+from preflight.model.errors import PreflightError
+from preflight.model.report import NodeName
+
+# MERGED: The part of a snapshot that files and links cannot express.
+
+
+MANIFEST = "/.preflight/snapshot.json"
+
+
+class Manifest(BaseModel):
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+    format: Literal[1]
+    version: str  # of the preflight that wrote it
+    name: NodeName
+    time: AwareDatetime
+    sequence: int = Field(ge=0, lt=2**63)
+    profile: dict[str, Any]  # the one in force, so that the same findings follow
+    gaps: dict[str, Gap]  # by operation and path, as in "read /sys/..."
+
+
+def parse_manifest(data: Reading[bytes], snapshot: str) -> Manifest:
+    if isinstance(data, Gap):
+        raise PreflightError(f"{snapshot} is a damaged snapshot: {data}")
+    try:
+        return Manifest.model_validate_json(data)
+    except ValidationError as error:
+        if any(e["loc"] == ("format",) and e["type"] == "literal_error" for e in error.errors()):
+            raise PreflightError(f"{snapshot} is from a newer preflight; upgrade") from error
+        raise PreflightError(
+            f"{snapshot} is a damaged snapshot: its manifest is invalid"
+        ) from error
+
 
 T = TypeVar("T")
 

@@ -4,8 +4,8 @@ from typing import Literal
 
 from pydantic import Field
 
-from preflight.model import WHOLE_NODE, Record, clip
-from preflight.policy.problems import HOLDS, DrainKind, Problem
+from preflight.model.problems import HOLDS, DrainKind, Problem
+from preflight.model.report import WHOLE_NODE, Record, clip
 
 OURS = "pf:"
 HELD = f"{OURS}held "

@@ -9,8 +9,12 @@ import re
 from dataclasses import dataclass, field
 from typing import Literal
 
-from preflight.model import Report, Status
-from preflight.policy.budget import Budget
+from preflight.model.api import Leave, Receipt
+from preflight.model.problems import Problem
+from preflight.model.report import Report, Status
+from preflight.model.settings import Settings
+from preflight.model.units import duration
+from preflight.policy.drain_budget import Budget
 from preflight.policy.drain_state import (
     HELD,
     OURS,
@@ -21,11 +25,9 @@ from preflight.policy.drain_state import (
     drain_reason,
 )
 from preflight.policy.modes import gravest, is_enforced
-from preflight.policy.problems import ANY_CHECKS, Assessment, Problem
+from preflight.policy.problems import ANY_CHECKS, Assessment
 from preflight.policy.recovery import FLAPS, flaps_of, required_for, standing_faults, waiting_for
 from preflight.policy.scheduler_node import SchedulerNode
-from preflight.settings import Settings
-from preflight.units import duration
 
 RETEST_PATIENCE_SECONDS = 3600
 RETEST_PAUSE_SECONDS = 86400
@@ -77,6 +79,16 @@ class Decision:
         ):
             return drain.reason
         return drain_reason(cause) if cause else ""
+
+    def reply(self, receipt: Receipt) -> Leave:
+        """Return the reply that passes this decision on to an agent or its hook."""
+        return Leave(
+            **dict(receipt),
+            granted=self.is_granted,
+            reason=self.reason,
+            why_not=self.why_not,
+            may_undrain=self.order == "undrain",
+        )
 
 
 def decide(

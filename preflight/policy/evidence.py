@@ -1,11 +1,14 @@
 """What is currently known about a node, and how each report changes that."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import islice
 from typing import Any
+from uuid import UUID
 
 from pydantic import Field
 
-from preflight.model import (
+from preflight.model.overrides import Overrides
+from preflight.model.report import (
     PROBLEMS,
     AgentStatus,
     Finding,
@@ -15,7 +18,9 @@ from preflight.model import (
     Status,
     checks_by_status,
 )
-from preflight.policy.events import (
+from preflight.policy.benchmark_hangs import Attempts, count_unfinished, note_finished
+from preflight.policy.fabric_faults import FabricFault
+from preflight.policy.latched_faults import (
     Events,
     follow_parts,
     forget_ended,
@@ -25,11 +30,7 @@ from preflight.policy.events import (
     unlatch_all,
     unlatch_tested,
 )
-from preflight.policy.fabric_faults import FabricFault
-from preflight.policy.hangs import Attempts, count_unfinished, note_finished
-from preflight.policy.ordering import Order, Standing, is_contested, place
-from preflight.policy.overrides import Overrides
-from preflight.policy.parts import (
+from preflight.policy.part_tracking import (
     GPU_MISSING,
     NIC_MISSING,
     NO_PARTS,
@@ -38,7 +39,58 @@ from preflight.policy.parts import (
     devices_in,
     removal_of,
 )
-from preflight.policy.sightings import Sighting, revise_sightings
+from preflight.policy.report_order import Order, Standing, is_contested, place
+
+# MERGED: Where a node's passing findings are to be found.  They are most of every report, and
+# decide no state. So the evidence only names the reports that hold them, and stays small enough to
+# read and write at every report.
+
+
+KEPT_SIGHTINGS = 16
+KEPT_CHECKS = 1000
+
+
+class Sighting(Record):
+    """The checks on which one report is the latest word."""
+
+    report: UUID
+    passed: frozenset[str] = frozenset()  # for at least one part
+    skipped: frozenset[str] = frozenset()
+
+
+def revise_sightings(
+    old: Sequence[Sighting], report: UUID, checks: Mapping[Status, set[str]]
+) -> tuple[Sighting, ...]:
+    """`checks` are those on which the report is news."""
+    covered = set().union(*checks.values())
+    revised = [
+        Sighting(report=each.report, passed=each.passed - covered, skipped=each.skipped - covered)
+        for each in old
+        if not (each.passed <= covered and each.skipped <= covered)
+    ]
+    passed, skipped = (
+        frozenset(islice(checks[status], KEPT_CHECKS)) for status in (Status.PASS, Status.SKIP)
+    )
+    revised.append(Sighting(report=report, passed=passed, skipped=skipped))
+    return tuple(each for each in revised if each.passed or each.skipped)[-KEPT_SIGHTINGS:]
+
+
+def with_passes(
+    problems: Sequence[Finding], sightings: Iterable[Sighting], reports: Mapping[UUID, Report]
+) -> list[Finding]:
+    """Every finding, worst first. A report that is no longer kept adds none."""
+    rest = {
+        (finding.check, finding.component): finding
+        for each in sightings
+        if each.report in reports
+        for status, checks in ((Status.SKIP, each.skipped), (Status.PASS, each.passed))
+        for finding in reports[each.report].findings
+        if finding.status is status and finding.check in checks
+    }
+    for problem in problems:
+        rest.pop((problem.check, problem.component), None)
+    return [*problems, *sorted((rest[key] for key in sorted(rest)), key=lambda f: f.status.rank)]
+
 
 CHECKSUMS = "(checksums)"  # stands among the metrics for a report's checksums
 # So that no node can make its record grow without end.

@@ -4,12 +4,11 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from statistics import median
 
-from preflight import hostlist
-from preflight.analysis.conclusions import Alert
-from preflight.fabric.run import FabricRun
-from preflight.fabric.verdict import Culprit, Kind, Verdict
-from preflight.model import Record
-from preflight.policy.fabric_faults import CHECK, Trial, speed_to_clear
+from preflight.model import hostlist
+from preflight.model.comparisons import Alert
+from preflight.model.fabric import FABRIC_CHECK, Culprit, FabricRun, Kind, Verdict
+from preflight.model.report import Record
+from preflight.policy.fabric_faults import Trial, speed_to_clear
 
 LIFETIME_SECONDS = 7 * 24 * 3600
 UNNAMED_SWITCH = "unknown"
@@ -99,7 +98,9 @@ def _alert_for(
         sides = {node: next(iter(run.switches.get(node, ())), "") for node in sides}
     message = f"{trial.label(str(culprit))}. {culprit.remedy}".removesuffix(".")
     return FabricAlert(
-        alert=Alert(metric=CHECK, nodes=culprit.nodes, loss_pct=culprit.loss_pct, message=message),
+        alert=Alert(
+            metric=FABRIC_CHECK, nodes=culprit.nodes, loss_pct=culprit.loss_pct, message=message
+        ),
         kind=culprit.kind,
         topic=_topic(culprit),
         trial=trial,

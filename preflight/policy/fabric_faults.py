@@ -4,11 +4,9 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from math import inf
 
-from preflight.fabric.run import FabricRun
-from preflight.fabric.verdict import Culprit, Verdict
-from preflight.model import MAX_TEXT, WHOLE_NODE, Finding, Record, Status, clip
+from preflight.model.fabric import FABRIC_CHECK, Culprit, FabricRun, Verdict
+from preflight.model.report import MAX_TEXT, WHOLE_NODE, Finding, Record, Status, clip
 
-CHECK = "bench.fabric"
 TOLERANCE = 0.1  # how far short of the expected speed a repaired part may fall
 
 
@@ -87,7 +85,7 @@ def faults_by_node(run: FabricRun, verdict: Verdict, trial: Trial) -> dict[str, 
             if rail.name in culprit.rails
         }
         finding = Finding(
-            check=CHECK,
+            check=FABRIC_CHECK,
             status=Status.FAIL,
             component=culprit.component,
             message=trial.label(culprit.message),

@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Literal
 
-from preflight.model import WHOLE_NODE
-from preflight.policy.problems import Problem
+from preflight.model.problems import Problem
+from preflight.model.report import WHOLE_NODE
 
 SAME_FAULT_SECONDS = 600  # one that is back this soon never went away
 WIDESPREAD_NODES, WIDESPREAD_SHARE = 5, 0.1

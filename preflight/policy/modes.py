@@ -4,11 +4,11 @@ import re
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
-from preflight.benchmarks import BENCHMARKS
-from preflight.policy.parts import GPU_MISSING, NIC_MISSING
-from preflight.policy.problems import Problem
-from preflight.settings import Settings
-from preflight.tomlfile import suggest
+from preflight.model.benchmarks import BENCHMARKS
+from preflight.model.problems import Problem
+from preflight.model.settings import Settings
+from preflight.model.toml_files import suggest
+from preflight.policy.part_tracking import GPU_MISSING, NIC_MISSING
 
 BENCH_CHECKS = (*BENCHMARKS, "fabric", "liveness", "straggler")
 GATE_CHECKS = ("gate.boot", "gate.liveness", "gate.operator")

@@ -1,42 +1,30 @@
 """Derives a node's problems from its evidence. Its state, drain and pages all read this list."""
 
 from collections.abc import Iterator, Sequence
-from typing import Literal, get_args
 
-from pydantic import Field
-
-from preflight.analysis.conclusions import Straggler, Suspect
-from preflight.benchmarks import spec_of
-from preflight.model import WHOLE_NODE, Finding, Record, Status
-from preflight.policy.events import Latch, tests_for
+from preflight.model.benchmarks import spec_of
+from preflight.model.comparisons import Straggler, Suspect
+from preflight.model.overrides import Block, Overrides
+from preflight.model.problems import (
+    CHECKSUM,
+    DRAIN_KINDS,
+    SILENT,
+    STATES,
+    STRAGGLER,
+    Code,
+    DrainKind,
+    Problem,
+    State,
+)
+from preflight.model.report import Finding, Record, Status
+from preflight.model.serial_numbers import parts_in, serial_of
+from preflight.model.settings import Settings
+from preflight.model.units import duration
 from preflight.policy.evidence import CHECKSUMS, Evidence
-from preflight.policy.ordering import is_contested
-from preflight.policy.overrides import Block, Overrides
-from preflight.policy.parts import GPU_MISSING, NIC_MISSING
-from preflight.serials import parts_in, serial_of
-from preflight.settings import Settings
-from preflight.units import duration
+from preflight.policy.latched_faults import Latch, tests_for
+from preflight.policy.part_tracking import GPU_MISSING, NIC_MISSING
+from preflight.policy.report_order import is_contested
 
-State = Literal["blocked", "unknown", "degraded", "healthy"]
-STATES: tuple[State, ...] = get_args(State)  # worst first
-# Gravest first. The last three are holds, which end by themselves.
-DrainKind = Literal["operator", "fault", "boot", "liveness", "retest"]
-DRAIN_KINDS: tuple[DrainKind, ...] = get_args(DrainKind)
-HOLDS = DRAIN_KINDS[2:]
-
-Code = Literal[
-    # From a finding.
-    "condition", "event", "fabric", "missing", "unfinished", "warning", "unreadable", "flapping",
-    # From a comparison of benchmarks.
-    "slow", "under-floor", "checksum",
-    # About the agent.
-    "silent", "unchecked", "name-conflict", "liveness",
-    # About operators and Slurm.
-    "blocked", "retired", "booting", "drained", "out-of-service",
-]  # fmt: skip
-_FINDINGS = get_args(Code)[:8]
-
-STRAGGLER, CHECKSUM, SILENT = "bench.straggler", "bench.checksum", "agent.silent"
 ANY_CHECKS = "(checks)"  # stands among the tests for a passing report of a node's checks
 
 _RUN_DOCTOR = "run `preflight doctor` there: it tests the agent, its token and this server."
@@ -50,49 +38,6 @@ _WRONG_CHECKSUM = (
     "of its recent jobs."
 )
 _REPLACED = "Nothing: the part has been replaced, and the new one has yet to pass the test."
-
-
-class Problem(Record):
-    """One reason why a node is not healthy, or cannot take a job."""
-
-    code: Code
-    check: str = Field(description="The id by which it is silenced, observed or enforced.")
-    component: str = WHOLE_NODE
-    severity: State = Field(description="The state in which it alone leaves the node.")
-    message: str
-    remedy: str = Field("", description="What to do. Commands stand between backticks.")
-    cleared_by: str = Field("", description="What ends it.")
-    drain: DrainKind | None = Field(None, description="How the node is drained for it, if at all.")
-    tests: tuple[str, ...] = Field((), description="Checks or metrics, of which one must pass.")
-    wants_retest: bool = Field(False, description="Whether another benchmark could settle it.")
-    metric: str | None = None
-    silence: str | None = Field(None, description="Who has silenced it, and until when.")
-
-    @property
-    def summary(self) -> str:
-        """The message, after the check and the part unless it names them itself."""
-        return (
-            _summary(self.check, self.component, self.message) if self.is_finding else self.message
-        )
-
-    @property
-    def reason(self) -> str:
-        """The summary, with what keeps it from blocking the node."""
-        held = "held: " * (self.code == "liveness")
-        return held + self.summary + (f" ({self.silence})" if self.silence else "")
-
-    @property
-    def is_finding(self) -> bool:
-        return self.code in _FINDINGS
-
-    @property
-    def is_hold(self) -> bool:
-        return self.drain in HOLDS
-
-    @property
-    def may_be_brief(self) -> bool:
-        """Whether the next check run could find it gone, so that it is debounced."""
-        return self.code in ("condition", "missing") and not self.check.startswith("bench.")
 
 
 class Assessment(Record):
@@ -168,17 +113,9 @@ def silence_problem(now: float, heard_at: float | None, silent_after: float) -> 
     return Problem(code="silent", check=SILENT, severity="unknown", message=message, remedy=remedy)
 
 
-def describe(finding: Finding) -> str:
-    return _summary(finding.check, finding.component, finding.message or finding.status.value)
-
-
 def measuring(metric: str) -> str:
     """Return a metric's name among the tests, which no check can have."""
     return f"bench.({metric})"
-
-
-def _summary(check: str, component: str, message: str) -> str:
-    return f"{check}: {message}" if component == WHOLE_NODE else f"{check} {component}: {message}"
 
 
 def _of_finding(finding: Finding, code: Code, severity: State) -> Problem:

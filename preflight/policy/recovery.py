@@ -2,11 +2,12 @@
 
 from collections.abc import Collection, Iterable, Set
 
-from preflight.model import Report, Status, checks_by_status
+from preflight.model.problems import Problem
+from preflight.model.report import Report, Status, checks_by_status
+from preflight.model.settings import Settings
 from preflight.policy.drain_state import Drain, DrainState, Failures, RequiredPasses
 from preflight.policy.modes import is_enforced
-from preflight.policy.problems import ANY_CHECKS, Assessment, Problem, measuring
-from preflight.settings import Settings
+from preflight.policy.problems import ANY_CHECKS, Assessment, measuring
 
 FLAPS, FLAP_SECONDS = 3, 600  # a check that begins to fail this often is flapping
 KEPT_FAILURES = 100

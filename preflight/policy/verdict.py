@@ -2,19 +2,13 @@
 
 from collections.abc import Iterator
 
-from preflight.model import Record
+from preflight.model.problems import STATES, Problem, State
+from preflight.model.report import Record
+from preflight.model.settings import Settings
+from preflight.model.units import duration
 from preflight.policy.drain_state import OURS, Drain, DrainState
-from preflight.policy.problems import (
-    STATES,
-    Assessment,
-    Problem,
-    State,
-    silence_problem,
-    worst_first,
-)
+from preflight.policy.problems import Assessment, silence_problem, worst_first
 from preflight.policy.recovery import FLAP_SECONDS, FLAPS, flaps_of, waiting_for
-from preflight.settings import Settings
-from preflight.units import duration
 
 MAX_REASONS = 32  # of each severity
 

@@ -10,7 +10,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Protocol
 
-from preflight.errors import PreflightError
+from preflight.model.errors import PreflightError
 from preflight.policy.scheduler_node import SchedulerNode
 from preflight.scheduler.topology import Switches
 

@@ -4,10 +4,10 @@ import graphlib
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from preflight import hostlist
-from preflight.errors import PreflightError
-from preflight.model import clip
-from preflight.units import counted
+from preflight.model import hostlist
+from preflight.model.errors import PreflightError
+from preflight.model.report import clip
+from preflight.model.units import counted
 
 MAX_LEVELS = 8
 MAX_LINKS = 300_000  # 16,384 nodes on a leaf for each of 16 rails, and the switches above

@@ -8,10 +8,10 @@ from datetime import datetime, timezone
 from uuid import UUID
 
 from preflight.analysis.fabric.planner import next_round
-from preflight.benchmarks import bus_factor
-from preflight.fabric.run import USUAL_ROUNDS, Baseline, FabricRun, PairTest, Rail
-from preflight.settings import MIN_LOSS_PCT
-from preflight.units import MIB
+from preflight.model.benchmarks import bus_factor
+from preflight.model.fabric import USUAL_ROUNDS, Baseline, FabricRun, PairTest, Rail
+from preflight.model.settings import MIN_LOSS_PCT
+from preflight.model.units import MIB
 
 RING_EFFICIENCY, LEVEL_SECONDS = 0.97, 25e-6
 

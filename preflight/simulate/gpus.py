@@ -6,12 +6,12 @@ import shutil
 from collections.abc import Mapping
 from typing import Any
 
-from preflight.probes.kfd import KFD, NODES, XGMI_LINK
-from preflight.probes.pci import DEVICES
+from preflight.checks.gpu.kfd import KFD, NODES, XGMI_LINK
+from preflight.checks.pcie.bus_probe import DEVICES
+from preflight.model.units import MIB
 from preflight.simulate.host import CPUS_PER_SOCKET
 from preflight.simulate.pci import GPU_BUSES, add_device, gpu_address
-from preflight.simulate.tree import MadeUpNode
-from preflight.units import MIB
+from preflight.simulate.root_folder import MadeUpNode
 
 MI300X = (0x1002, 0x74A1, 0x120000)
 CPU_NODES = 2

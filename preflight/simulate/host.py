@@ -2,7 +2,7 @@
 
 import uuid
 
-from preflight.simulate.tree import MadeUpNode
+from preflight.simulate.root_folder import MadeUpNode
 
 NUMA_NODE_KIB = 1_188_000_000
 CPUS_PER_SOCKET = 4  # a real one has about a hundred, each of which costs a file here

@@ -4,7 +4,7 @@ import random
 from dataclasses import dataclass
 
 from preflight.analysis.slow_job.evidence import Look, Span, Watched
-from preflight.model import GpuFigures, PortFigures, Telemetry
+from preflight.model.report import GpuFigures, PortFigures, Telemetry
 from preflight.simulate.fabric import node_names
 from preflight.simulate.pci import gpu_address
 

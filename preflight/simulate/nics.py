@@ -4,9 +4,9 @@ import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from preflight.probes import rdma_gpu_direct, verbs
+from preflight.checks.rdma import software_probe
 from preflight.simulate.pci import add_device, nic_address
-from preflight.simulate.tree import MadeUpNode
+from preflight.simulate.root_folder import MadeUpNode
 
 POLLARA = (0x1DD8, 0x1002, 0x020000)
 FIRMWARE = "1.117.5-a-45"
@@ -49,8 +49,8 @@ def add_nics(node: MadeUpNode, count: int) -> None:
     for slot in range(count):
         _add_nic(node, slot)
     if count:
-        node.write("", {PEER_MEMORY: "1.0", verbs.KERNEL_INTERFACE: 6})
-        node.command(rdma_gpu_direct.SYMBOL_COMMAND, "", code=1)
+        node.write("", {PEER_MEMORY: "1.0", software_probe.KERNEL_INTERFACE: 6})
+        node.command(software_probe.SYMBOL_COMMAND, "", code=1)
         set_verbs(node, [f"ionic_{slot}" for slot in range(count)])
         set_nicctl(node, [Pollara(slot) for slot in range(count)])
 
@@ -83,7 +83,7 @@ def _add_nic(node: MadeUpNode, slot: int) -> None:
 
 def set_verbs(node: MadeUpNode, devices: Sequence[str] | None, stderr: str = "") -> None:
     """None is a node without the library."""
-    node.command(verbs.COMMAND, json.dumps({"devices": devices}), stderr=stderr)
+    node.command(software_probe.COMMAND, json.dumps({"devices": devices}), stderr=stderr)
 
 
 def set_nicctl(node: MadeUpNode, cards: Sequence[Pollara]) -> None:

@@ -2,9 +2,9 @@
 
 import struct
 
-from preflight.machine.config_space import FIRST_CAPABILITY, SIZE
-from preflight.probes.pcie import ACS
-from preflight.simulate.tree import MadeUpNode
+from preflight.checks.pcie.route_probe import ACS
+from preflight.machine.pci_config_space import FIRST_CAPABILITY, SIZE
+from preflight.simulate.root_folder import MadeUpNode
 
 GPU_BUSES = (0x05, 0x27, 0x47, 0x65, 0x85, 0xA7, 0xC7, 0xE5)
 BRIDGE = (0x1000, 0xC030, 0x060400)

@@ -8,16 +8,16 @@ from fastapi.middleware.trustedhost import TrustedHostMiddleware
 
 from preflight.version import __version__
 from preflight_server import features
-from preflight_server.background.chores import doing, leaders_chores
-from preflight_server.background.heartbeat import Heartbeat
-from preflight_server.background.leadership import Leadership
 from preflight_server.features.monitoring import add_monitoring
-from preflight_server.fleet import Fleet
-from preflight_server.updates.intake import Intake
-from preflight_server.web.docs_page import add_docs
-from preflight_server.web.door import Door
-from preflight_server.web.refusals import install_refusals
-from preflight_server.web.routing import FeatureRouter, modules_with_routers
+from preflight_server.http.docs_page import add_docs
+from preflight_server.http.errors import install_refusals
+from preflight_server.http.middleware import Door
+from preflight_server.http.report_queue import Intake
+from preflight_server.http.routing import FeatureRouter, modules_with_routers
+from preflight_server.ingest.fleet import Fleet
+from preflight_server.tasks.heartbeat import Heartbeat
+from preflight_server.tasks.leadership import Leadership
+from preflight_server.tasks.runner import doing, leaders_chores
 
 
 def create_app(fleet: Fleet, *, anyone_may_read: bool = False) -> FastAPI:

@@ -2,11 +2,11 @@ import threading
 
 import pytest
 
-from preflight.facts import gather_facts
+from preflight.checks.facts import gather_facts
 from preflight.machine import open_machine
-from preflight.settings import load_settings
 from preflight_agent.benchmarking import Benchmarker
 from preflight_agent.idle import why_busy
+from preflight_cli.settings import load_settings
 from tests.support.messages import mentions
 from tests.support.processes import preflight, wait_for
 from tests.support.reports import busbw, finding, report

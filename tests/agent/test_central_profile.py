@@ -4,12 +4,12 @@ from contextlib import contextmanager
 
 import pytest
 
-from preflight.api import NodeProfile
-from preflight.errors import PreflightError
-from preflight.profile.loading import CENTRAL_COPY, own_profile
-from preflight.settings import load_settings
-from preflight_agent.client import Client
+from preflight.checks.profiles.loading import CENTRAL_COPY, own_profile
+from preflight.model.api import NodeProfile
+from preflight.model.errors import PreflightError
+from preflight_agent.server_client import Client
 from preflight_cli.doctor.config import Config, check_config
+from preflight_cli.settings import load_settings
 from preflight_server.store.profiles import Directory
 from tests.support.messages import in_order
 from tests.support.processes import wait_for

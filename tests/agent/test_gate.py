@@ -6,17 +6,17 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from preflight.inspection import Inspector
-from preflight.probes.kfd import NODES
-from preflight.profile import Profile
-from preflight.settings import Script
+from preflight.checks.gpu.kfd import NODES
+from preflight.checks.runner import Inspector
+from preflight.model.profile import Profile
+from preflight.model.settings import Script
+from preflight.model.units import GIB, MIB
 from preflight.simulate.gpus import add_gpu_process, answer_as, swap_in_h100s
 from preflight.simulate.node import gpu_address
-from preflight.units import GIB, MIB
 from preflight_agent.agent import Agent
-from preflight_agent.calls import Job, Ruling
 from preflight_agent.gate import Gate
 from preflight_agent.job_gpus import numbers_of
+from preflight_agent.jobs import Job, Ruling
 from tests.support.checking import only, wait
 from tests.support.gating import ALL_GPUS, PORT_DOWN, add_stray, leak
 from tests.support.messages import in_order, mentions
@@ -221,7 +221,7 @@ def test_what_nvml_said_of_a_job_that_has_since_ended_is_no_leak(rig, node):
 
 @pytest.mark.slow
 def test_our_benchmarks_leftovers_are_never_a_fault_but_a_later_leak_is(rig, node, monkeypatch):
-    monkeypatch.setattr("preflight_agent.vram.RECENT_SECONDS", 0)
+    monkeypatch.setattr("preflight_agent.leaked_vram.RECENT_SECONDS", 0)
     lookout = rig.with_server().agent.lookout
     with lookout.leftovers.working_on([gpu_address(3)]):
         leak(node, 3, 16)

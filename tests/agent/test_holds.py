@@ -5,13 +5,13 @@ import threading
 import pytest
 
 from preflight.bench.liveness import try_gpus
-from preflight.facts import gather_facts
+from preflight.checks.facts import gather_facts
 from preflight.machine import open_machine
-from preflight.model import Finding
+from preflight.model.report import Finding
+from preflight.model.units import GIB
 from preflight.simulate.gpus import add_gpu_process
 from preflight.simulate.node import gpu_address
-from preflight.units import GIB
-from preflight_agent.calls import Job, Ruling
+from preflight_agent.jobs import Job, Ruling
 from tests.support.benching import after_each, pretending_gpus, python_with
 from tests.support.gating import ALL_GPUS, PORT_DOWN, end_process, leak, log_of_gpu, reset_gpu
 from tests.support.messages import mentions

@@ -12,10 +12,10 @@ import pytest
 from preflight.policy import drain_state
 from preflight.scheduler.slurm import node as slurm_node
 from preflight.scheduler.slurm.node import parse_nodes
-from preflight_agent import hook_drain
-from preflight_agent.calls import Job, Ruling
-from preflight_agent.hook_client import ask_agent
 from preflight_agent.hook_socket import answering_hooks
+from preflight_agent.hooks import drain
+from preflight_agent.hooks.client import ask_agent
+from preflight_agent.jobs import Job, Ruling
 from tests.support.hooks import Hook, assert_admitted
 from tests.support.messages import mentions
 from tests.support.network import require_namespaces
@@ -96,7 +96,7 @@ def test_a_reason_reaches_slurm_as_one_short_line(hook):
     with hook.agent_saying(f'refuse pf:"é"\r\t{"x" * 500}\n'):
         assert hook.run().returncode == 1
     assert hook.updates() == [drain_for(f"pf:'é'  {'x' * 192}")]
-    assert hook_drain.MAX_REASON == drain_state.MAX_REASON
+    assert drain.MAX_REASON == drain_state.MAX_REASON
     assert (slurm_node.OURS, slurm_node.HELD) == (drain_state.OURS, drain_state.HELD)
 
 

@@ -7,11 +7,11 @@ import threading
 
 import pytest
 
-from preflight.errors import PreflightError
-from preflight.settings import load_settings
-from preflight_agent import healthcheck, switch
-from preflight_agent.assembly import assembled
-from preflight_agent.local import NO_BUDGET
+from preflight.model.errors import PreflightError
+from preflight_agent import healthcheck, switches
+from preflight_agent.local_decider import NO_BUDGET
+from preflight_agent.service import assembled
+from preflight_cli.settings import load_settings
 from tests.support.gating import ALL_GPUS, PORT_DOWN, leak, log_of_gpu, reset_gpu
 from tests.support.messages import mentions
 from tests.support.processes import PREFLIGHT, REPO, preflight, run
@@ -57,7 +57,7 @@ def test_what_is_only_observed_is_only_logged(rig, caplog, settings):
 
 
 def test_the_kill_switch_drains_nothing(rig):
-    switch.switch_off(load_settings().state_dir, "")
+    switches.switch_off(load_settings().state_dir, "")
     with_port(rig, up=False).alone(debounce=0)
     assert (rig.prolog().action, rig.slurm.updates) == ("admit", [])
 

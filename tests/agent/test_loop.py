@@ -8,11 +8,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from preflight.errors import PreflightError
-from preflight_agent import jobs, pace
-from preflight_agent.calls import Job
-from preflight_agent.hook_client import ask_agent
-from preflight_agent.pace import FIRST_PAUSE, LATER_PAUSES
+from preflight.model.errors import PreflightError
+from preflight_agent import check_runs, jobs
+from preflight_agent.check_runs import FIRST_PAUSE, LATER_PAUSES
+from preflight_agent.hooks.client import ask_agent
+from preflight_agent.jobs import Job
 from tests.support.gating import ALL_GPUS, leak
 from tests.support.processes import PREFLIGHT, wait_for
 
@@ -27,10 +27,10 @@ class SkippingCondition(threading.Condition):
 @pytest.fixture
 def clock(monkeypatch):
     made = SkippingCondition()
-    monkeypatch.setattr(pace, "time", SimpleNamespace(monotonic=lambda: made.now))
-    monkeypatch.setattr(pace, "threading", SimpleNamespace(Condition=lambda: made))
-    monkeypatch.setattr(pace, "FIRST_PAUSE", (1, 1))
-    monkeypatch.setattr(pace, "LATER_PAUSES", (1, 1))
+    monkeypatch.setattr(check_runs, "time", SimpleNamespace(monotonic=lambda: made.now))
+    monkeypatch.setattr(check_runs, "threading", SimpleNamespace(Condition=lambda: made))
+    monkeypatch.setattr(check_runs, "FIRST_PAUSE", (1, 1))
+    monkeypatch.setattr(check_runs, "LATER_PAUSES", (1, 1))
     return made
 
 
@@ -71,12 +71,12 @@ def test_a_held_node_is_looked_at_often_until_its_hold_is_over(clock, rig, node)
 
 
 def test_agents_that_start_together_drift_apart_but_keep_their_interval(clock, monkeypatch):
-    monkeypatch.setattr(pace, "FIRST_PAUSE", FIRST_PAUSE)
-    monkeypatch.setattr(pace, "LATER_PAUSES", LATER_PAUSES)
-    monkeypatch.setattr(pace, "random", random.Random(1))
+    monkeypatch.setattr(check_runs, "FIRST_PAUSE", FIRST_PAUSE)
+    monkeypatch.setattr(check_runs, "LATER_PAUSES", LATER_PAUSES)
+    monkeypatch.setattr(check_runs, "random", random.Random(1))
     ends = []
     for _ in range(1000):
-        clock.now, paced = 0, pace.Pace(60)
+        clock.now, paced = 0, check_runs.Pace(60)
         for _ in range(30):
             paced.wait()
         ends.append(clock.now)
@@ -85,12 +85,12 @@ def test_agents_that_start_together_drift_apart_but_keep_their_interval(clock, m
 
 
 def test_a_part_that_flaps_cannot_hurry_the_agent_for_ever(clock):
-    paced, passes = pace.Pace(60), 0
+    paced, passes = check_runs.Pace(60), 0
     while clock.now < 3600:
         paced.hurry(13)
         paced.wait()
         passes += 1
-    assert pace.HURRIED_PER_HOUR < passes < pace.HURRIED_PER_HOUR + 60
+    assert check_runs.HURRIED_PER_HOUR < passes < check_runs.HURRIED_PER_HOUR + 60
 
 
 @pytest.mark.slow
@@ -130,7 +130,7 @@ def test_without_a_server_or_an_epilog_the_records_stay_bounded():
 
 @pytest.mark.slow
 def test_the_loop_reports_a_job_without_waiting_for_its_interval(rig, monkeypatch):
-    monkeypatch.setattr(pace, "JOBS_DELAY_SECONDS", 0)
+    monkeypatch.setattr(check_runs, "JOBS_DELAY_SECONDS", 0)
     rig.with_server(node_settings={"interval": 3600})
     stop, ready = threading.Event(), threading.Event()
     loop = threading.Thread(target=rig.agent.run, args=(stop, ready.set), daemon=True)

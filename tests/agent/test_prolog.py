@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from preflight_agent.hook_client import STATE_DIR
+from preflight_agent.hooks.client import STATE_DIR
 from tests.support.gating import PORT_DOWN
 from tests.support.hooks import Hook, assert_admitted
 from tests.support.messages import mentions

@@ -8,14 +8,13 @@ from contextlib import closing
 import httpx
 import pytest
 
-from preflight.api import Receipt
-from preflight.errors import PreflightError
-from preflight.model import AgentStatus
+from preflight.model.api import Receipt
+from preflight.model.errors import PreflightError
+from preflight.model.report import AgentStatus
 from preflight_agent import spool as spooling
-from preflight_agent.backlog import MOST_STRIKES, Backlog
-from preflight_agent.client import AnswerError, Client, RefusedError
 from preflight_agent.healthcheck import BACKLOG_REPORTS, check_once
-from preflight_agent.reporter import Reporter
+from preflight_agent.reporter import MOST_STRIKES, Backlog, Reporter
+from preflight_agent.server_client import AnswerError, Client, RefusedError
 from preflight_agent.spool import Spool, Worth
 from tests.support.messages import mentions
 from tests.support.processes import wait_for
@@ -199,8 +198,8 @@ def test_only_a_report_that_fails_while_others_pass_is_given_up(line, folder, st
 
 
 def test_the_backlog_starts_slowly_speeds_up_and_backs_off(line, monkeypatch):
-    monkeypatch.setattr("preflight_agent.backlog.random.uniform", lambda low, high: 1)
-    monkeypatch.setattr("preflight_agent.backlog.GAP_PER_ANSWER_TIME", 0)
+    monkeypatch.setattr("preflight_agent.reporter.random.uniform", lambda low, high: 1)
+    monkeypatch.setattr("preflight_agent.reporter.GAP_PER_ANSWER_TIME", 0)
     line.miss(*range(31))
     line.errors[30], pauses = AnswerError("busy", 503), []
     for _ in range(4):

@@ -6,13 +6,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from preflight import hostlist
 from preflight.analysis.fabric.attribution import attribute, cleared_rails
 from preflight.analysis.fabric.evidence import evidence_of
 from preflight.analysis.fabric.planner import next_round
-from preflight.fabric.run import Absence, Baseline, FabricRun, PairTest, Rail
+from preflight.model import hostlist
+from preflight.model.fabric import Absence, Baseline, FabricRun, PairTest, Rail
+from preflight.model.units import GIB
 from preflight.simulate.fabric import MadeUpFabric, leaves_of, node_names
-from preflight.units import GIB
 from tests.support.fabric_runs import run_json
 from tests.support.messages import in_order, mentions, numbers
 

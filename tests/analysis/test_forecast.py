@@ -2,10 +2,10 @@ import math
 
 import pytest
 
-from preflight import units
-from preflight.analysis.allreduce import Curve, Group
+from preflight.analysis.allreduce_model import Curve, Group
 from preflight.analysis.reliability import History, overhead, poisson_interval, reliability_of
-from preflight.questions.forecast_words import failures_detail
+from preflight.model import units
+from preflight.model.questions.forecast import failures_detail
 from tests.support.messages import mentions
 
 DAY = 86400

@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 
 from preflight import Inventory, Measurement
-from preflight.analysis.checksums import checksum_row, judge_checksums
-from preflight.analysis.columns import Member, Software, Table
-from preflight.analysis.offline import Comparer
-from preflight.analysis.series import cohort_of, summarise
-from preflight.model import Checksum
-from preflight.simulate.speeds import true_speeds
+from preflight.analysis.stragglers.checksums import checksum_row, judge_checksums
+from preflight.analysis.stragglers.cohorts import cohort_of, summarise
+from preflight.analysis.stragglers.columns import Member, Software, Table
+from preflight.analysis.stragglers.offline import Comparer
+from preflight.model.report import Checksum
+from preflight.simulate.benchmarks import true_speeds
 from tests.support.reports import busbw
 
 GEMM = cohort_of(Measurement(metric="gemm.bf16", unit="TFLOP/s", samples=[1]), None)

@@ -7,8 +7,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from preflight.analysis.custody import Stay, holder_of, whereabouts_of
-from preflight.analysis.offenders import DAY, Fault, rank, reasons_for
+from preflight.analysis.offenders import (
+    DAY,
+    Fault,
+    Stay,
+    holder_of,
+    rank,
+    reasons_for,
+    whereabouts_of,
+)
 from tests.support.messages import mentions, numbers
 
 NOW = 100 * DAY

@@ -5,8 +5,8 @@ from itertools import combinations
 
 import pytest
 
-from preflight.analysis import selection
-from preflight.analysis.selection import Candidate, best_set
+from preflight.analysis import node_selection
+from preflight.analysis.node_selection import Candidate, best_set
 
 LOSSES = 0, 0, 0, 0, 0.005, 0.015, 0.02, 0.03, 0.06, 0.3
 
@@ -56,9 +56,9 @@ def brute_force(offered, count, strength, kept):
     return [nodes for nodes in scores if scores[nodes] == best] or [frozenset()]
 
 
-@pytest.mark.parametrize("rows_at_once", [2, selection.ROWS_AT_ONCE])
+@pytest.mark.parametrize("rows_at_once", [2, node_selection.ROWS_AT_ONCE])
 def test_it_matches_brute_force(rows_at_once, monkeypatch):
-    monkeypatch.setattr(selection, "ROWS_AT_ONCE", rows_at_once)
+    monkeypatch.setattr(node_selection, "ROWS_AT_ONCE", rows_at_once)
     rng, answered = random.Random(rows_at_once), 0
     for _ in range(600):
         fleet = made_up_fleet(rng)

@@ -7,11 +7,11 @@ from statistics import NormalDist
 
 import pytest
 
-from preflight.analysis.slow_job.evidence import Look, Watched
-from preflight.analysis.slow_job.runs import Told, runs_of
-from preflight.analysis.slow_job.switches import shared_switch
-from preflight.model import Finding, Inventory, PortFigures, Telemetry
-from preflight.policy.problems import STRAGGLER, Problem, silence_problem
+from preflight.analysis.slow_job.diagnosis import shared_switch
+from preflight.analysis.slow_job.evidence import Look, Told, Watched, runs_of
+from preflight.model.problems import STRAGGLER, Problem
+from preflight.model.report import Finding, Inventory, PortFigures, Telemetry
+from preflight.policy.problems import silence_problem
 from preflight.simulate.fabric import leaves_of, node_names
 from preflight.simulate.jobs import SPAN, Noise, made_up_job
 from tests.support.messages import mentions

@@ -5,10 +5,11 @@ import itertools
 import numpy as np
 import pytest
 
-from preflight import Inventory, Measurement, hostlist
-from preflight.analysis.offline import Comparer, NodeRun, judge_runs
-from preflight.analysis.series import cohort_of, summarise
-from preflight.simulate.speeds import samples_of, true_speeds
+from preflight import Inventory, Measurement
+from preflight.analysis.stragglers.cohorts import cohort_of, summarise
+from preflight.analysis.stragglers.offline import Comparer, NodeRun, judge_runs
+from preflight.model import hostlist
+from preflight.simulate.benchmarks import samples_of, true_speeds
 from tests.support.messages import in_order
 from tests.support.reports import busbw
 

@@ -12,14 +12,14 @@ import pytest
 from preflight.bench.perftest import measure_loopback
 from preflight.bench.rccl_tests import measure_collective
 from preflight.checks.base import Node
-from preflight.facts import gather_facts
+from preflight.checks.facts import gather_facts
+from preflight.checks.gpu.kfd import NODES
 from preflight.machine import open_machine
-from preflight.probes.kfd import NODES
-from preflight.profile import Profile
+from preflight.model.profile import Profile
+from preflight.model.units import GIB
 from preflight.simulate.gpus import swap_in_h100s
 from preflight.simulate.nics import PEER_MEMORY
 from preflight.simulate.node import make_node
-from preflight.units import GIB
 from tests.support.logs import collective_log, perftest_log
 from tests.support.processes import wait_for
 

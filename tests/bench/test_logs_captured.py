@@ -5,7 +5,7 @@ import re
 import pytest
 
 from preflight.bench.logs import read_log
-from preflight.units import GIB, MIB
+from preflight.model.units import GIB, MIB
 
 # Ranks, rows, the peak out of place and its size, and the printed average.
 COLLECTIVES = {

@@ -5,25 +5,25 @@ from importlib import resources
 
 import pytest
 
-from preflight.analysis.alpha_beta import fit_alpha_beta
+from preflight.analysis.allreduce_model import fit_alpha_beta
 from preflight.analysis.floors import published_floor
-from preflight.analysis.offline import NodeRun, judge_runs
+from preflight.analysis.stragglers.offline import NodeRun, judge_runs
 from preflight.bench import worker
 from preflight.bench.corruption import judge_checksums
 from preflight.bench.figures import figures_of, peak_of
 from preflight.bench.launch import WorkerRun
 from preflight.bench.plan import Request, Step, make_plan, queues_of
 from preflight.bench.under_load import LoadWatch
-from preflight.benchmarks import BENCHMARKS, QUICK, SUSTAINED, spec_of
-from preflight.facts import gather_facts
-from preflight.hardware import AMD, NVIDIA
+from preflight.checks.facts import gather_facts
 from preflight.machine import open_machine
-from preflight.model import Measurement
-from preflight.readings import Gap
-from preflight.settings import Settings
+from preflight.machine.readings import Gap
+from preflight.model.benchmarks import BENCHMARKS, QUICK, SUSTAINED, spec_of
+from preflight.model.hardware import AMD, NVIDIA
+from preflight.model.report import Measurement
+from preflight.model.settings import Settings
+from preflight.model.units import GIB
 from preflight.simulate.gpus import answer_as
 from preflight.simulate.node import gpu_address, make_node
-from preflight.units import GIB
 from tests.support.benching import bench
 from tests.support.checking import inspector, only
 from tests.support.logs import collective_log

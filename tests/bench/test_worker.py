@@ -8,8 +8,8 @@ from dataclasses import replace
 
 import pytest
 
-from preflight.analysis.series import judged_of
-from preflight.benchmarks import BENCHMARKS
+from preflight.analysis.stragglers.cohorts import judged_of
+from preflight.model.benchmarks import BENCHMARKS
 from preflight.simulate.node import gpu_address, make_node
 from tests.support.benching import (
     RUNTIME_STARTED,

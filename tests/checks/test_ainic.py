@@ -1,6 +1,6 @@
 import pytest
 
-from preflight.learning.network import learn_ainic
+from preflight.checks.profiles.learning import learn_ainic
 from preflight.simulate.nics import POLLARA, Pollara, set_nicctl, set_verbs
 from preflight.simulate.node import make_node, nic_address
 from preflight.simulate.pci import add_device

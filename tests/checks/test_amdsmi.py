@@ -151,14 +151,14 @@ def test_a_broken_library_is_unknown_with_clean_output(node, rocm, install, capf
 
 
 def test_a_call_that_never_returns_is_abandoned_and_reported(node, install, monkeypatch):
-    monkeypatch.setattr("preflight.probes.gpu_library.PATIENCE_SECONDS", 0.5)
+    monkeypatch.setattr("preflight.checks.gpu.library.PATIENCE_SECONDS", 0.5)
     install(amdsmi_init="() { for (;;) pause(); }")
     assert only(inspect_with_libraries(node), "gpu.responsive").status == "fail"
 
 
 def test_rocms_own_binding_comes_first_and_its_slow_import_is_no_hang(node, rocm, monkeypatch):
-    monkeypatch.setattr("preflight.probes.gpu_library.PATIENCE_SECONDS", 0.2)
-    monkeypatch.setattr("preflight.probes.gpu_library.DEADLINE_SECONDS", 1.5)
+    monkeypatch.setattr("preflight.checks.gpu.library.PATIENCE_SECONDS", 0.2)
+    monkeypatch.setattr("preflight.checks.gpu.library.DEADLINE_SECONDS", 1.5)
     (rocm / "share/amd_smi").mkdir(parents=True)
     (rocm / "share/amd_smi/amdsmi.py").write_text("import time; time.sleep(60)")
     report = inspect_with_libraries(node)

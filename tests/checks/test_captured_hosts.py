@@ -3,12 +3,12 @@
 import pytest
 
 from preflight import check_node
-from preflight.facts import gather_facts
-from preflight.inspection import Inspector
+from preflight.checks.facts import gather_facts
+from preflight.checks.pcie.route_probe import ACS, probe_route
+from preflight.checks.runner import Inspector
+from preflight.checks.snapshot import save_snapshot
 from preflight.machine import open_machine
-from preflight.probes.pcie import ACS, probe_route
-from preflight.profile import Profile
-from preflight.snapshot import save_snapshot
+from preflight.model.profile import Profile
 from tests.support.checking import is_bug, only, problems, statuses
 from tests.support.messages import mentions
 

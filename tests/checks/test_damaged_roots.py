@@ -9,11 +9,11 @@ import pytest
 from preflight import Report
 from preflight.checks.base import Node
 from preflight.checks.catalogue import CATALOGUE
-from preflight.inspection import Inspector
-from preflight.learning.document import learn_profile
+from preflight.checks.profiles.learning import learn_profile
+from preflight.checks.profiles.loading import load_profile
+from preflight.checks.runner import Inspector
+from preflight.checks.snapshot import Recorder
 from preflight.machine import open_machine
-from preflight.machine.recorder import Recorder
-from preflight.profile.loading import load_profile
 from preflight.simulate.node import gpu_address, make_node, nic_address
 from tests.support.checking import inspector, is_bug, problems
 

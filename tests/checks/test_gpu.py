@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from preflight.checks.base import Node
-from preflight.learning.gpu import learn_gpu
+from preflight.checks.profiles.learning import learn_gpu
 from preflight.machine import root
 from preflight.machine.files import gap_from
 from preflight.simulate.gpus import answer_as, swap_in_h100s

@@ -2,13 +2,13 @@
 
 import pytest
 
+from preflight.checks.gpu.readings import Gpu
 from preflight.checks.gpu.vendors.amd_sysfs import read_amdgpu
-from preflight.hardware import AMD
-from preflight.inspection import Inspector
+from preflight.checks.runner import Inspector
 from preflight.machine import open_machine
-from preflight.probes.gpu import Gpu
-from preflight.profile import Profile
-from preflight.readings import Gap
+from preflight.machine.readings import Gap
+from preflight.model.hardware import AMD
+from preflight.model.profile import Profile
 from tests.support.checking import problems, statuses
 
 

@@ -4,11 +4,11 @@ import tarfile
 import pytest
 
 from preflight.bench.worker.boot import python_arguments
-from preflight.inspection import check_node
+from preflight.checks.runner import check_node
+from preflight.checks.snapshot import save_snapshot
+from preflight.model.units import GIB
 from preflight.simulate.gpus import add_gpu_process
 from preflight.simulate.node import gpu_address
-from preflight.snapshot import save_snapshot
-from preflight.units import GIB
 from tests.support.checking import inspect, inspector, only, problems, wait
 from tests.support.messages import mentions
 

@@ -6,15 +6,15 @@ import pytest
 
 from preflight.bench.plan import driver_order
 from preflight.bench.rccl_tests import measure_collective
+from preflight.checks.facts import gather_facts
 from preflight.checks.gpu.vendor import GpuVendor
 from preflight.checks.gpu.vendors import VENDORS
-from preflight.facts import gather_facts
+from preflight.checks.pcie.bus_probe import DEVICES
 from preflight.machine import open_machine
-from preflight.probes.pci import DEVICES
-from preflight.settings import load_settings
 from preflight.simulate.gpus import swap_in_h100s
 from preflight.simulate.node import gpu_address
 from preflight_agent.idle import why_busy
+from preflight_cli.settings import load_settings
 from tests.support.checking import inspect, is_bug
 
 

@@ -3,13 +3,13 @@ import tarfile
 
 import pytest
 
-from preflight.inspection import Inspector
-from preflight.kernel_log.events import MAX_EVENTS
-from preflight.machine.imported_log import LOG_CLOCK
-from preflight.policy.events import Events, latch, unlatch_all
-from preflight.policy.parts import NO_PARTS, PartChanges
+from preflight.checks.kernel.events import MAX_EVENTS
+from preflight.checks.runner import Inspector
+from preflight.checks.snapshot import save_snapshot
+from preflight.machine.saved_kernel_log import LOG_CLOCK
+from preflight.policy.latched_faults import Events, latch, unlatch_all
+from preflight.policy.part_tracking import NO_PARTS, PartChanges
 from preflight.simulate.node import gpu_address, make_node, nic_address
-from preflight.snapshot import save_snapshot
 from tests.support.checking import inspect, inspector, only, problems, statuses
 from tests.support.kernel_logs import Ring
 from tests.support.messages import mentions

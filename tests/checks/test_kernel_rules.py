@@ -7,11 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from preflight.kernel_log.classify import classify
-from preflight.kernel_log.events import UNKNOWN_REPEATS
-from preflight.kernel_log.rules import Severity, drivers
-from preflight.machine.imported_log import LOG_CLOCK
-from preflight.policy.events import is_event
+from preflight.checks.kernel.events import UNKNOWN_REPEATS, classify
+from preflight.checks.kernel.rules import Severity, drivers
+from preflight.machine.saved_kernel_log import LOG_CLOCK
+from preflight.policy.latched_faults import is_event
 from preflight.simulate.node import gpu_address, nic_address
 from tests.support.checking import inspector, only, problems
 from tests.support.kernel_logs import RULES, Ring, findings_of

@@ -6,13 +6,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from preflight.errors import PreflightError
-from preflight.kernel_log.excerpt import hardware_lines
-from preflight.kernel_log.rules import Severity
+from preflight.checks.kernel.excerpt import hardware_lines
+from preflight.checks.kernel.rules import Severity
 from preflight.machine import open_machine
 from preflight.machine.files import MAX_LOG_BYTES
-from preflight.machine.imported_log import LOG_CLOCK, with_kernel_log
-from preflight.readings import GapError
+from preflight.machine.readings import GapError
+from preflight.machine.saved_kernel_log import LOG_CLOCK, with_kernel_log
+from preflight.model.errors import PreflightError
 from preflight.simulate.node import make_node
 from tests.support.checking import inspector, only, problems
 from tests.support.kernel_logs import RULES, findings_of

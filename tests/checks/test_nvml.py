@@ -4,15 +4,15 @@ import shutil
 
 import pytest
 
+from preflight.checks.facts import gather_facts
+from preflight.checks.gpu.library import ask_library
 from preflight.checks.gpu.vendors.nvidia import NVML
-from preflight.facts import gather_facts
 from preflight.machine import open_machine
-from preflight.probes.gpu_library import ask_library
-from preflight.settings import load_settings
+from preflight.model.units import GIB
 from preflight.simulate.gpus import IDLE_ANSWERS, answer_as, swap_in_h100s
 from preflight.simulate.node import gpu_address, make_node
-from preflight.units import GIB
 from preflight_agent.idle import why_busy
+from preflight_cli.settings import load_settings
 from tests.support.checking import inspect, inspector, only, problems, statuses, wait
 from tests.support.gpu_libraries import compile_library, inspect_with_libraries
 from tests.support.messages import mentions
@@ -178,7 +178,7 @@ def test_a_lost_gpu_fails(node, install):
 def test_a_hang_fails_but_a_start_without_persistence_does_not(
     node, install, monkeypatch, start, status
 ):
-    monkeypatch.setattr("preflight.probes.gpu_library.PATIENCE_SECONDS", 1.2)
+    monkeypatch.setattr("preflight.checks.gpu.library.PATIENCE_SECONDS", 1.2)
     install(H100 | {"nvmlInitWithFlags": f"() {{ {start} return 0; }}"})
     assert only(inspect_with_libraries(node), "gpu.responsive").status == status
 

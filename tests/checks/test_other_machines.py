@@ -4,19 +4,21 @@ import shutil
 
 import pytest
 
-from preflight.checks.rails import rails
+from preflight.checks.rdma.rails import rails
+from preflight.checks.snapshot import Recorder
 from preflight.machine import open_machine
-from preflight.machine.recorder import Recorder
 from preflight.simulate.gpus import answer_as
-from preflight.simulate.node import gpu_address, make_node, nic_address
-from preflight.simulate.pci import add_device
-from preflight.simulate.presets import (
+from preflight.simulate.node import (
     CONNECTX_7,
     add_infiniband_port,
+    gpu_address,
     make_hgx_h100_node,
     make_mi300a_node,
+    make_node,
     make_virtual_machine,
+    nic_address,
 )
+from preflight.simulate.pci import add_device
 from tests.support import nics
 from tests.support.checking import inspect, inspector, only, problems, statuses
 

@@ -3,8 +3,8 @@ import struct
 
 import pytest
 
+from preflight.checks.pcie.route_probe import ACS, ATS, probe_route
 from preflight.machine import open_machine
-from preflight.probes.pcie import ACS, ATS, probe_route
 from preflight.simulate.node import gpu_address, nic_address
 from preflight.simulate.pci import KERNEL_DEFAULT_ACS, bridges_above, config_space
 from tests.support.checking import inspect, inspector, only, problems, statuses, wait

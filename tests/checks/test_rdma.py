@@ -2,7 +2,7 @@ import shutil
 
 import pytest
 
-from preflight.learning.network import learn_rdma
+from preflight.checks.profiles.learning import learn_rdma
 from preflight.simulate.node import make_node
 from tests.support.checking import only, problems
 from tests.support.messages import in_order

@@ -2,8 +2,8 @@ import tarfile
 
 import pytest
 
-from preflight.learning.network import learn_rdma
-from preflight.simulate.tree import MadeUpNode
+from preflight.checks.profiles.learning import learn_rdma
+from preflight.simulate.root_folder import MadeUpNode
 from tests.support.checking import only, problems, statuses
 from tests.support.messages import in_order, mentions
 from tests.support.nics import inspect, seen_by_checks

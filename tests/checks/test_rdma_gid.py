@@ -1,6 +1,6 @@
 import pytest
 
-from preflight.learning.network import learn_rdma
+from preflight.checks.profiles.learning import learn_rdma
 from tests.support.checking import only, problems
 from tests.support.messages import mentions
 from tests.support.nics import (

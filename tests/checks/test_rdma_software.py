@@ -4,14 +4,14 @@ import tarfile
 
 import pytest
 
-from preflight.learning.network import learn_rdma
+from preflight.checks.profiles.learning import learn_rdma
+from preflight.checks.rdma import software_probe
+from preflight.checks.snapshot import save_snapshot
 from preflight.machine import Memory, open_machine
-from preflight.machine.imported_log import LOG_CLOCK
-from preflight.probes import rdma_gpu_direct, verbs
+from preflight.machine.saved_kernel_log import LOG_CLOCK
 from preflight.simulate.gpus import swap_in_h100s
 from preflight.simulate.nics import PEER_MEMORY, set_verbs
 from preflight.simulate.node import gpu_address, make_node
-from preflight.snapshot import save_snapshot
 from tests.support.checking import inspector, only, problems
 from tests.support.gpu_libraries import WithRealLibraries, compile_library
 from tests.support.kernel_logs import Ring
@@ -34,7 +34,7 @@ def test_a_provider_with_the_wrong_abi_blames_the_image_and_does_not_drain(node)
 def test_a_kernel_without_its_verbs_module_fails(node):
     set_verbs(node, [])
     assert problems(inspect(node)) == {("rdma.verbs", "node"): "warn"}
-    node.path(verbs.KERNEL_INTERFACE).unlink()
+    node.path(software_probe.KERNEL_INTERFACE).unlink()
     assert problems(inspect(node)) == {("rdma.verbs", "node"): "fail"}
 
 
@@ -42,7 +42,7 @@ def test_a_kernel_without_its_verbs_module_fails(node):
     ("stdout", "code"), [('{"devices": null}', 0), ("", None), ("", -11), ("nonsense", 0)]
 )
 def test_a_library_that_is_missing_hangs_or_crashes_is_unknown(node, stdout, code):
-    node.command(verbs.COMMAND, stdout, code)
+    node.command(software_probe.COMMAND, stdout, code)
     assert problems(inspect(node)) == {("rdma.verbs", "node"): "unknown"}
 
 
@@ -50,7 +50,7 @@ def test_a_library_that_is_missing_hangs_or_crashes_is_unknown(node, stdout, cod
 def test_the_real_library_lists_no_device_that_sysfs_lacks():
     machine = open_machine(None)
     in_sysfs = machine.list_dir("/sys/class/infiniband")
-    listed = verbs.probe_verbs(machine).devices
+    listed = software_probe.probe_verbs(machine).devices
     assert set(listed) <= set(in_sysfs if isinstance(in_sysfs, list) else [])
 
 
@@ -98,7 +98,7 @@ def test_peer_memory_lost_in_an_update_warns_and_with_a_learnt_profile_fails(nod
 
 def test_peer_memory_that_is_built_into_the_kernel_counts(node):
     node.path(PEER_MEMORY).unlink()
-    node.command(rdma_gpu_direct.SYMBOL_COMMAND, "", code=0)
+    node.command(software_probe.SYMBOL_COMMAND, "", code=0)
     assert only(inspect(node), "rdma.gpu_direct").status == "pass"
 
 
@@ -156,9 +156,11 @@ def test_a_rail_that_logged_an_error_is_asked_for_a_completion_queue(
 ):
     compile_library(tmp_path / "lib/libibverbs.so.1", STAND_IN)
     monkeypatch.setattr(
-        verbs, "_ASK", ("env", f"LD_LIBRARY_PATH={tmp_path}/lib", f"CQ={answer}", *verbs._ASK)
+        software_probe,
+        "_ASK",
+        ("env", f"LD_LIBRARY_PATH={tmp_path}/lib", f"CQ={answer}", *software_probe._ASK),
     )
-    monkeypatch.setattr(verbs, "SECONDS", 2 if answer == "hang" else 12)
+    monkeypatch.setattr(software_probe, "SECONDS", 2 if answer == "hang" else 12)
     node.answer(LOG_CLOCK, 200)
     Ring(node).log(
         "infiniband ionic_1: admincq event 2", "infiniband ionic_2: qp 3 msn cqe with error"

@@ -3,9 +3,9 @@
 import pytest
 
 from preflight.analysis.drift import configuration_id
-from preflight.analysis.series import hardware_of
-from preflight.probes.pci import DEVICES
-from preflight.serials import real_serial
+from preflight.analysis.stragglers.cohorts import hardware_of
+from preflight.checks.pcie.bus_probe import DEVICES
+from preflight.model.serial_numbers import real_serial
 from preflight.simulate.node import gpu_address, make_node
 from tests.support.checking import inspect
 

@@ -2,9 +2,9 @@ import shutil
 
 import pytest
 
+from preflight.checks.gpu.kfd import NODES
+from preflight.checks.snapshot import Recorder
 from preflight.machine import open_machine
-from preflight.machine.recorder import Recorder
-from preflight.probes.kfd import NODES
 from preflight.simulate.gpus import answer_as
 from preflight.simulate.node import gpu_address, make_node
 from tests.support.checking import inspect, inspector, only, problems, statuses

@@ -11,7 +11,7 @@ import threading
 import pytest
 
 from preflight_cli import main
-from preflight_cli.mistakes import FIXES
+from preflight_cli.errors import FIXES
 from tests.support.messages import mentions
 from tests.support.server import Server
 from tests.support.site import idle_slurm, quoted
@@ -132,7 +132,7 @@ def test_https_to_a_plain_server(complaint, site):
 
 
 def test_a_server_that_says_nothing(complaint, monkeypatch):
-    monkeypatch.setattr("preflight_agent.client.TIMEOUT_SECONDS", 0.2)
+    monkeypatch.setattr("preflight_agent.server_client.TIMEOUT_SECONDS", 0.2)
     with socket.create_server(("127.0.0.1", 0)) as mute:
         said = complaint(f"status --server http://127.0.0.1:{mute.getsockname()[1]}")
     assert mentions(said, "127.0.0.1", "log")

@@ -106,5 +106,5 @@ def test_check_imports_nothing_heavy(node):
     )
     done = run(sys.executable, "-c", program, "check", "--json", "--root", node.root)
     loaded = set(done.stdout.splitlines()[-1].split())
-    assert "preflight.inspection" in loaded
+    assert "preflight.checks.runner" in loaded
     assert loaded & {"fastapi", "httpx", "numpy", "rich", "sqlalchemy", "torch"} == set()

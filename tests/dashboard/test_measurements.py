@@ -4,7 +4,7 @@ import pytest
 from sqlalchemy import Engine, event
 
 from preflight_dashboard.pages.node_measurements import measurements_of
-from preflight_server.store import benchmarks
+from preflight_server.store import benchmark_runs
 from tests.support.messages import in_order, mentions
 from tests.support.reports import finding, report
 from tests.support.server import Server
@@ -77,7 +77,7 @@ def test_a_node_without_peers_or_without_runs_says_so(site):
 def test_a_late_report_is_placed_when_it_ran_and_changes_no_version_it_omits(site):
     run(site, "n2", *gemm(640), backlog=True, inventory=None)
     with site.database.read() as connection:
-        oldest = benchmarks.of_node(connection, "n2", 10)[0]
+        oldest = benchmark_runs.of_node(connection, "n2", 10)[0]
     assert [work.figures[GPUS[2]] for work in oldest.works.values()] == [640]
     assert measurements_of(site.fleet, "n2").detail.changes == []
 
@@ -108,11 +108,11 @@ def test_runs_are_found_by_their_own_index_and_unpacked_once(site, page):
 def test_memory_and_the_work_of_one_request_are_bounded(site, monkeypatch):
     def runs_found():
         with site.database.read() as connection:
-            return len(benchmarks.of_node(connection, "n3", 10))
+            return len(benchmark_runs.of_node(connection, "n3", 10))
 
-    monkeypatch.setattr(benchmarks, "_remembered", benchmarks._Remembered())
-    monkeypatch.setattr(benchmarks, "PAGE_BYTES", 1)
+    monkeypatch.setattr(benchmark_runs, "_remembered", benchmark_runs._Remembered())
+    monkeypatch.setattr(benchmark_runs, "PAGE_BYTES", 1)
     assert [runs_found() for _ in range(4)] == [1, 2, 3, 3]
-    monkeypatch.setattr(benchmarks, "_remembered", benchmarks._Remembered())
-    monkeypatch.setattr(benchmarks, "FIGURES_REMEMBERED", 1)
+    monkeypatch.setattr(benchmark_runs, "_remembered", benchmark_runs._Remembered())
+    monkeypatch.setattr(benchmark_runs, "FIGURES_REMEMBERED", 1)
     assert [runs_found() for _ in range(2)] == [1, 1]

@@ -4,7 +4,7 @@ from datetime import datetime, timezone
 
 import pytest
 
-from preflight.model import Inventory
+from preflight.model.report import Inventory
 from preflight.simulate.gpus import swap_in_h100s
 from preflight.simulate.node import gpu_address, make_node, nic_address
 from preflight_dashboard.pages.node_drawing import draw

@@ -3,7 +3,7 @@ import re
 import pytest
 
 from preflight_dashboard.app import PAGES
-from preflight_server.store import sessions
+from preflight_server.store import tokens
 from preflight_server.store.tokens import revoke_token
 from tests.support.reports import finding
 
@@ -59,7 +59,7 @@ def test_a_session_ends(server, end):
         with server.database.write() as connection:
             revoke_token(connection, token)
     elif end == "expired":
-        server.set_date_ahead(sessions.LIFE_SECONDS)
+        server.set_date_ahead(tokens.LIFE_SECONDS)
     else:
         browser.post("/signout", data={"form_token": form_token(page)})
     assert server.client().get("/", headers={"Cookie": stolen}).status_code == 401

@@ -3,7 +3,7 @@ import re
 import pytest
 
 from preflight_dashboard.pages import stragglers
-from preflight_server.store import standings
+from preflight_server.store.cohorts import queries
 from tests.support.messages import in_order, mentions
 from tests.support.server import Server
 from tests.support.speed_pages import charts, measured, rules, run, said, sweep
@@ -38,7 +38,7 @@ def page(site):
 
 def standing_of(site, metric):
     with site.database.read() as connection:
-        return next(s for s in standings.of_fleet(connection) if s.cohort.metric == metric)
+        return next(s for s in queries.of_fleet(connection) if s.cohort.metric == metric)
 
 
 def chart_of(site, page, metric):

@@ -7,13 +7,12 @@ import sys
 import pytest
 
 from preflight import Report, Status
-from preflight.api import AuditEntry
-from preflight.checks import host
 from preflight.checks.catalogue import CATALOGUE
-from preflight.profile.groups import read_groups
-from preflight.profile.loading import load_profile
-from preflight.questions.admission import Admission
-from preflight.settings import load_settings
+from preflight.checks.host import checks as host
+from preflight.checks.profiles.loading import load_profile, read_groups
+from preflight.model.api import AuditEntry
+from preflight.model.questions.admission import Admission
+from preflight_cli.settings import load_settings
 from tests.support import checking
 from tests.support.manual import PAGES, blocks
 from tests.support.processes import REPO, preflight, run

@@ -2,12 +2,12 @@
 
 import pytest
 
-from preflight.errors import PreflightError
-from preflight.fabric import succession
-from preflight.fabric.place import find_place
+from preflight.fabric import failover
+from preflight.fabric.rank_info import find_place
 from preflight.fabric.request import read_request
+from preflight.model.errors import PreflightError
+from preflight.model.settings import Settings
 from preflight.scheduler.factory import scheduler_for
-from preflight.settings import Settings
 from tests.support.messages import mentions
 from tests.support.processes import preflight
 from tests.support.site import write_script
@@ -126,8 +126,8 @@ def test_a_bad_topology_is_refused_before_the_run(tmp_path):
 def test_slurm_is_asked_only_for_a_name_with_no_useful_address(
     by_name, expected, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(succession, "_resolve", lambda host: by_name if host == "n1" else host)
+    monkeypatch.setattr(failover, "_resolve", lambda host: by_name if host == "n1" else host)
     scontrol = write_script(tmp_path / "scontrol", 'touch "$0.asked"; echo " NodeAddr=192.0.2.7 "')
     scheduler = scheduler_for(Settings(scontrol=str(scontrol)))
-    assert succession.address_of("n1", scheduler) == expected
+    assert failover.address_of("n1", scheduler) == expected
     assert (tmp_path / "scontrol.asked").exists() == (by_name != expected)

@@ -4,18 +4,17 @@ from dataclasses import replace
 
 import pytest
 
-from preflight.errors import PreflightError
-from preflight.fabric.local import Local
+from preflight.checks.profiles.loading import parse_profile
+from preflight.fabric.local_nics import Local
+from preflight.fabric.membership import draw_up, name_nodes
 from preflight.fabric.messages import Device, Hello
-from preflight.fabric.place import find_place
-from preflight.fabric.rccl_log import RcclLog
-from preflight.fabric.roster import draw_up, name_nodes
-from preflight.profile.loading import parse_profile
-from preflight.settings import load_settings
-from preflight.simulate.node import gpu_address, make_node
+from preflight.fabric.rank_info import find_place
+from preflight.fabric.worker_pool import RcclLog
+from preflight.model.errors import PreflightError
+from preflight.simulate.node import add_infiniband_port, gpu_address, make_node
 from preflight.simulate.pci import add_device
-from preflight.simulate.presets import add_infiniband_port
 from preflight_cli.commands.fabric import _profile
+from preflight_cli.settings import load_settings
 from tests.support.messages import in_order, mentions
 from tests.support.nics import RAILS, add_storage_ports, seen_by_checks
 from tests.support.server import Server

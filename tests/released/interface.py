@@ -15,12 +15,12 @@ import click
 from click.testing import CliRunner
 
 import preflight
-from preflight.benchmarks import BENCHMARKS
 from preflight.checks.catalogue import CATALOGUE
+from preflight.importers.commands import Imported, Stragglers
+from preflight.model.benchmarks import BENCHMARKS
+from preflight.model.profile import Profile
+from preflight.model.settings import Settings
 from preflight.policy.modes import known_checks
-from preflight.profile import Profile
-from preflight.results.answers import Imported, Stragglers
-from preflight.settings import Settings
 from preflight_cli import main
 from preflight_cli.burn_in.outcome import Outcome
 from preflight_cli.doctor.notes import Diagnosis

@@ -10,20 +10,20 @@ from pathlib import Path
 from sqlalchemy import func, select
 
 from preflight import Report, check_node
-from preflight.profile import Profile
+from preflight.model.profile import Profile
+from preflight.model.settings import Settings
+from preflight.model.units import moment
 from preflight.scheduler.factory import agent_scheduler_for
-from preflight.settings import Settings
 from preflight.simulate.fabric import node_names
 from preflight.simulate.node import make_node
-from preflight.units import moment
 from preflight_agent.central_profile import CentralProfile
-from preflight_agent.client import Client
-from preflight_agent.hold import Cause, Held
-from preflight_agent.local import LocalDecider
-from preflight_agent.memo import Memo
+from preflight_agent.local_decider import LocalDecider
 from preflight_agent.own_drain import OwnDrain
+from preflight_agent.pending_gpu_test import Cause, Held
+from preflight_agent.server_client import Client
 from preflight_agent.spool import Spool, Worth
-from preflight_server.backup import back_up, restore
+from preflight_agent.state_file import Memo
+from preflight_server.store.backup import back_up, restore
 from preflight_server.store.tables import metadata
 from tests.support.draining import Gated
 from tests.support.fabric_runs import run_json

@@ -7,20 +7,19 @@ import shutil
 import pytest
 
 from preflight import Report, __version__, check_node
-from preflight.profile import Profile
-from preflight.profile.groups import read_groups
-from preflight.profile.loading import load_profile, parse_profile
+from preflight.checks.profiles.loading import load_profile, parse_profile, read_groups
+from preflight.model.profile import Profile
+from preflight.model.settings import Settings
+from preflight.model.toml_files import read_toml
 from preflight.scheduler.factory import agent_scheduler_for
-from preflight.settings import Settings, load_settings
-from preflight.tomlfile import read_toml
 from preflight_agent.central_profile import CentralProfile
-from preflight_agent.hold import Hold
-from preflight_agent.local import LocalDecider
+from preflight_agent.local_decider import LocalDecider
 from preflight_agent.own_drain import OwnDrain
-from preflight_agent.pause import why_paused
+from preflight_agent.pending_gpu_test import Hold
 from preflight_agent.spool import Spool
-from preflight_agent.switch import why_off
-from preflight_server.backup import restore
+from preflight_agent.switches import why_off, why_paused
+from preflight_cli.settings import load_settings
+from preflight_server.store.backup import restore
 from tests.released.stored import STORED
 from tests.support.postgres import program
 from tests.support.processes import run, wait_for

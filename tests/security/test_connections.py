@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 import pytest
 from fastapi import FastAPI
 
-from preflight_server.web import serving
+from preflight_server.http import serving
 
 HEAD = b"GET /slow HTTP/1.1\r\nHost: x\r\n"
 

@@ -11,9 +11,9 @@ import httpx
 import pytest
 
 from preflight.bench.process import run_process
-from preflight.errors import PreflightError
+from preflight.model.errors import PreflightError
 from preflight.scheduler.slurm.scontrol import Scontrol
-from preflight.settings import load_settings
+from preflight_cli.settings import load_settings
 from preflight_server.store.database import open_database
 from tests.support.processes import PREFLIGHT, preflight
 from tests.support.site import write_script

@@ -6,13 +6,13 @@ from contextlib import ExitStack, closing
 import pytest
 from fastapi import FastAPI
 
-from preflight.api import NodePage
-from preflight.errors import PreflightError
-from preflight.settings import Settings
-from preflight_agent import hook_admission
-from preflight_agent.client import Client
-from preflight_server.web.serving import listen, serving, warn_if_exposed
-from preflight_server.web.tls import Tls, load_tls
+from preflight.model.api import NodePage
+from preflight.model.errors import PreflightError
+from preflight.model.settings import Settings
+from preflight_agent.hooks import admission
+from preflight_agent.server_client import Client
+from preflight_server.http.serving import listen, serving, warn_if_exposed
+from preflight_server.http.tls import Tls, load_tls
 from tests.support.certificates import make_certificates, start_tls_server, tls_settings
 from tests.support.hooks import Hook, assert_admitted
 from tests.support.messages import mentions
@@ -119,9 +119,9 @@ def test_clients_name_what_is_wrong(site, ports, monkeypatch, serves, dials, ca,
         it.ask(NodePage, "GET", "nodes")
 
     monkeypatch.setenv("SLURM_NODELIST", "n001")
-    monkeypatch.setattr(hook_admission, "SECONDS", 30)
+    monkeypatch.setattr(admission, "SECONDS", 30)
     told = []
-    assert not hook_admission.is_refused("job 1", given, "", told.append)
+    assert not admission.is_refused("job 1", given, "", told.append)
     assert re.search(cause, told[0])
 
 

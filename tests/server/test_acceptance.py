@@ -6,12 +6,12 @@ import io
 import pytest
 from click.testing import CliRunner
 
-from preflight import hostlist
-from preflight.errors import PreflightError
-from preflight.questions.acceptance import Acceptance
-from preflight.units import GIB
+from preflight.model import hostlist
+from preflight.model.errors import PreflightError
+from preflight.model.questions.acceptance import Acceptance
+from preflight.model.units import GIB
+from preflight_cli.atomic_files import write_whole
 from preflight_cli.commands.report import report as command
-from preflight_cli.new_files import write_whole
 from preflight_dashboard.acceptance_csv import COLUMNS
 from preflight_dashboard.acceptance_html import as_html
 from preflight_server.features import acceptance

@@ -8,16 +8,17 @@ import pytest
 from sqlalchemy import Engine, event, func, select, update
 
 from preflight import Measurement
-from preflight.analysis.offline import NodeRun, judge_runs
-from preflight.settings import Settings
-from preflight_server.background import analyst
-from preflight_server.background.analyst import Analyst
+from preflight.analysis.stragglers.offline import NodeRun, judge_runs
+from preflight.model.settings import Settings
 from preflight_server.features.admission import admission_of
 from preflight_server.features.comparisons import judgement_of
 from preflight_server.features.nodes import node_names
-from preflight_server.fleet import Fleet
-from preflight_server.store import cohort_cache, judgements, members, revisions, tables, uptime
+from preflight_server.ingest.fleet import Fleet
+from preflight_server.store import tables, uptime
+from preflight_server.store.cohorts import cache, members, results
 from preflight_server.store.database import open_database
+from preflight_server.tasks import analysis
+from preflight_server.tasks.analysis import Analyst
 from tests.support.reports import busbw, finding, report
 
 
@@ -106,8 +107,8 @@ def test_recording_takes_as_many_statements_for_88_measurements_as_for_one(site)
 def test_a_round_reads_only_the_members_that_changed_and_leaves_suspects_be(site, monkeypatch):
     site.run(slow=150)
     site.judge()
-    read, from_text = [], cohort_cache.from_text
-    monkeypatch.setattr(cohort_cache, "from_text", lambda t: read.append(t[:2]) or from_text(t))
+    read, from_text = [], cache.from_text
+    monkeypatch.setattr(cache, "from_text", lambda t: read.append(t[:2]) or from_text(t))
     site.run(n2=301.001)
     with statements() as seen:
         site.judge()
@@ -117,8 +118,8 @@ def test_a_round_reads_only_the_members_that_changed_and_leaves_suspects_be(site
 
 @pytest.mark.slow
 def test_warm_cold_and_offline_analysts_agree_as_nodes_come_change_and_go(site, monkeypatch):
-    monkeypatch.setattr(cohort_cache, "MEMBERS_PER_QUERY", 3)
-    monkeypatch.setattr(revisions, "NODES_PER_STEP", 1)
+    monkeypatch.setattr(cache, "MEMBERS_PER_QUERY", 3)
+    monkeypatch.setattr(results, "NODES_PER_STEP", 1)
     draw, runs, found = random.Random(1), [], set()
     names, new_names = [f"m{n}" for n in range(10)], (f"new{n}" for n in itertools.count())
     for name in node_names(site):
@@ -186,7 +187,7 @@ def test_an_older_judgement_does_not_overwrite_another_analysts_newer_one(site, 
 def test_an_analyst_that_is_overtaken_by_an_older_judgement_judges_again(site, monkeypatch):
     other = Analyst(site)
     with site.database.read() as connection:
-        wanted = revisions.stale(connection)
+        wanted = results.stale(connection)
     older = other._revise(wanted)
     site.run(slow=150)
     before_saving(monkeypatch, lambda: other._save(older))
@@ -199,9 +200,9 @@ def test_a_judgement_that_was_half_saved_is_finished_by_the_next_analyst(site, m
         raise SystemExit
 
     site.run(a=150, b=150)
-    monkeypatch.setattr(revisions, "NODES_PER_STEP", 1)
-    monkeypatch.setattr(analyst, "WRITE_SECONDS", -1)
-    monkeypatch.setattr(analyst, "sleep", crash)
+    monkeypatch.setattr(results, "NODES_PER_STEP", 1)
+    monkeypatch.setattr(analysis, "WRITE_SECONDS", -1)
+    monkeypatch.setattr(analysis, "sleep", crash)
     with pytest.raises(SystemExit):
         site.judge()
     monkeypatch.undo()
@@ -224,7 +225,7 @@ def test_a_cohort_that_cannot_be_read_does_not_stop_the_others(site, caplog):
 def test_a_node_cannot_store_more_than_its_share_nor_push_out_its_own_suspicion(site):
     def parts():
         with site.database.read() as connection:
-            return judgements.results_of(connection, ["slow"])["slow"]
+            return results.results_of(connection, ["slow"])["slow"]
 
     site.run(slow=150)
     site.judge()

@@ -10,11 +10,11 @@ from alembic.migration import MigrationContext
 from sqlalchemy import inspect
 
 from preflight import PreflightError
-from preflight_server.background.leadership import Leadership
-from preflight_server.backup import back_up, restore
 from preflight_server.store import database
+from preflight_server.store.backup import back_up, restore
 from preflight_server.store.database import connect, open_database, revision_of
 from preflight_server.store.tables import metadata
+from preflight_server.tasks.leadership import Leadership
 from tests.support.fabric_runs import run_json
 from tests.support.messages import mentions
 from tests.support.processes import preflight

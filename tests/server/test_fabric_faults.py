@@ -2,7 +2,7 @@
 
 import pytest
 
-from preflight import hostlist
+from preflight.model import hostlist
 from preflight.simulate.fabric import MadeUpFabric, node_names
 from tests.support.fabric_runs import run_json
 from tests.support.messages import mentions

@@ -4,9 +4,9 @@ import uuid
 
 import pytest
 
-from preflight.api import FabricRunDetail
-from preflight.fabric.run import FabricRun
-from preflight_server.updates import fabric
+from preflight.model.api import FabricRunDetail
+from preflight.model.fabric import FabricRun
+from preflight_server.ingest import fabric_runs
 from tests.support.fabric_runs import run_json
 
 RUNS = "/api/v1/fabric-runs"
@@ -40,15 +40,15 @@ def test_a_repeat_is_answered_alike_and_does_not_undo_a_release(server):
 
 
 def test_others_may_write_while_a_run_is_attributed_even_the_same_run(server, monkeypatch):
-    run, attribute, codes = run_json(), fabric.verdict_of, []
+    run, attribute, codes = run_json(), fabric_runs.verdict_of, []
 
     def post_again_meanwhile(*arguments):
-        monkeypatch.setattr(fabric, "verdict_of", attribute)
+        monkeypatch.setattr(fabric_runs, "verdict_of", attribute)
         codes.append(server.client(token).post(RUNS, json=run).status_code)
         return attribute(*arguments)
 
     token = server.token("tester")
-    monkeypatch.setattr(fabric, "verdict_of", post_again_meanwhile)
+    monkeypatch.setattr(fabric_runs, "verdict_of", post_again_meanwhile)
     codes.append(server.operator.post(RUNS, json=run).status_code)
     assert codes == [201, 200]
 

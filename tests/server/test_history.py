@@ -7,8 +7,8 @@ from sqlalchemy import func, select, update
 
 from preflight import check_node
 from preflight.simulate.node import make_node
-from preflight_server.background.retention import DAY, prune
-from preflight_server.store import history, tables
+from preflight_server.store import reports, tables
+from preflight_server.tasks.retention import DAY, prune
 from tests.support.fabric_runs import run_json
 from tests.support.reports import busbw, finding, report_json
 
@@ -97,7 +97,7 @@ def test_a_wrong_date_on_the_server_deletes_nothing(server):
 
 
 def test_a_page_of_large_reports_ends_early_and_the_next_goes_on(server, monkeypatch):
-    monkeypatch.setattr(history, "PAGE_BYTES", 3000)
+    monkeypatch.setattr(reports, "PAGE_BYTES", 3000)
     ids = [server.post(findings=[finding("pass", message="x" * 2000)])["id"] for _ in range(3)]
     first = server.get("nodes/n001/history")
     second = server.get("nodes/n001/history", cursor=first["next"])

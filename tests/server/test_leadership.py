@@ -5,11 +5,11 @@ from contextlib import ExitStack
 import pytest
 
 from preflight import PreflightError
-from preflight.settings import Settings
-from preflight_server.background.leadership import Leadership
+from preflight.model.settings import Settings
 from preflight_server.draining.reconciler import Reconciler
-from preflight_server.fleet import Fleet
+from preflight_server.ingest.fleet import Fleet
 from preflight_server.store.database import open_database
+from preflight_server.tasks.leadership import Leadership
 from tests.support.draining import Gated
 from tests.support.processes import wait_for
 from tests.support.reports import finding

@@ -9,11 +9,11 @@ import pytest
 from sqlalchemy import event
 
 from preflight.policy import evidence, verdict
+from preflight_server.http import middleware, report_queue
+from preflight_server.ingest import reports as ingest
 from preflight_server.store import jobs, nodes
 from preflight_server.store.database import UnavailableError
 from preflight_server.store.tokens import digest_of, revoke_token
-from preflight_server.updates import ingest, intake
-from preflight_server.web import door
 from tests.support.messages import numbers
 from tests.support.reports import busbw, finding, report, report_json
 from tests.support.server import Server
@@ -34,7 +34,7 @@ def submit_together(server, *reports):
         submissions = (taking.submit(each.to_json().encode(), token, bool) for each in reports)
         return await asyncio.gather(*submissions, return_exceptions=True)
 
-    taking = intake.Intake(server.fleet)
+    taking = report_queue.Intake(server.fleet)
     try:
         return asyncio.run(together())
     finally:
@@ -45,7 +45,7 @@ def test_a_stranger_a_huge_body_and_a_stalled_one_are_refused_unread(server, mon
     token = f"Authorization: Bearer {server.token('operator')}"
     assert status_after(server, "Content-Length: 100") == 401
     assert status_after(server, f"{token}\r\nContent-Length: {1 << 40}") == 413
-    monkeypatch.setattr(door, "BODY_SECONDS", 0.1)
+    monkeypatch.setattr(middleware, "BODY_SECONDS", 0.1)
     assert status_after(server, f"{token}\r\nContent-Length: 100") == 408
 
 
@@ -143,10 +143,12 @@ def test_one_report_of_a_batch_fails_alone(server, monkeypatch):
 
 
 def test_a_busy_server_turns_backlog_away_first(server, monkeypatch):
-    monkeypatch.setattr(intake, "WAITING_BYTES_FOR_BACKLOG", 0)
-    monkeypatch.setattr(intake, "WAITING_BYTES", intake.LEAST_BYTES)
+    monkeypatch.setattr(report_queue, "WAITING_BYTES_FOR_BACKLOG", 0)
+    monkeypatch.setattr(report_queue, "WAITING_BYTES", report_queue.LEAST_BYTES)
     reports = report("a"), report("b", backlog=True), report("c"), report("d")
-    is_busy = [isinstance(each, intake.BusyError) for each in submit_together(server, *reports)]
+    is_busy = [
+        isinstance(each, report_queue.BusyError) for each in submit_together(server, *reports)
+    ]
     assert is_busy == [False, True, False, True]
 
 

@@ -1,11 +1,11 @@
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from preflight.settings import Settings
-from preflight_server.background.analyst import Analyst
+from preflight.model.settings import Settings
 from preflight_server.features.monitoring.gauges import FleetGauges
-from preflight_server.fleet import Fleet
+from preflight_server.ingest.fleet import Fleet
 from preflight_server.store.database import open_database
+from preflight_server.tasks.analysis import Analyst
 from tests.support.processes import wait_for
 from tests.support.reports import busbw, finding, report
 

@@ -3,16 +3,16 @@
 import pytest
 from sqlalchemy import event, func, select, update
 
-from preflight.policy.overrides import Block, Silence
-from preflight.questions.offenders import OffenderQuestion
-from preflight.settings import Settings
-from preflight.units import moment
-from preflight_server.background.retention import prune
+from preflight.model.overrides import Block, Silence
+from preflight.model.questions.offenders import OffenderQuestion
+from preflight.model.settings import Settings
+from preflight.model.units import moment
 from preflight_server.features.offenders import offenders_of
-from preflight_server.fleet import Fleet
+from preflight_server.ingest.fleet import Fleet
+from preflight_server.ingest.operator_actions import Operator
 from preflight_server.store import audit, faults, tables
 from preflight_server.store.database import open_database
-from preflight_server.updates.operators import Operator
+from preflight_server.tasks.retention import prune
 from tests.support.messages import in_order, mentions
 from tests.support.reports import finding, report
 from tests.support.server import Server

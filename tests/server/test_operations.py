@@ -8,8 +8,8 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 
 from preflight import PreflightError
-from preflight.settings import load_settings
-from preflight_server.background.webhook import Webhook
+from preflight_cli.settings import load_settings
+from preflight_server.tasks.webhook import Webhook
 from tests.support.draining import Gated, why_not
 from tests.support.messages import in_order, mentions
 from tests.support.processes import preflight

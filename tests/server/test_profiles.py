@@ -3,16 +3,15 @@
 import pytest
 from sqlalchemy import event
 
-from preflight.errors import PreflightError
-from preflight.profile.groups import read_groups
-from preflight.profile.loading import parse_profile
-from preflight.settings import Settings
+from preflight.checks.profiles.loading import parse_profile, read_groups
+from preflight.model.errors import PreflightError
+from preflight.model.settings import Settings
 from preflight_server.app import create_app
-from preflight_server.background.profiles import Publisher
-from preflight_server.fleet import Fleet
+from preflight_server.ingest.fleet import Fleet
 from preflight_server.store import audit, profiles
 from preflight_server.store.database import open_database
 from preflight_server.store.profiles import Directory
+from preflight_server.tasks.site_files import Publisher
 from tests.support.messages import in_order
 from tests.support.processes import preflight, wait_for
 from tests.support.server import Server

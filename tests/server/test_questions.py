@@ -8,11 +8,11 @@ from fastapi import FastAPI
 from pydantic import Field, model_validator
 
 import preflight_dashboard
-from preflight.model import Record
-from preflight.questions.question import HostList, names_in
-from preflight_server.web.refusals import install_refusals
-from preflight_server.web.routing import FeatureRouter, Tag
-from preflight_server.web.serving import listen, serving
+from preflight.model.questions.question import HostList, names_in
+from preflight.model.report import Record
+from preflight_server.http.errors import install_refusals
+from preflight_server.http.routing import FeatureRouter, Tag
+from preflight_server.http.serving import listen, serving
 
 
 class Question(Record):

@@ -2,13 +2,13 @@ import random
 
 import pytest
 
-from preflight import hostlist
-from preflight.policy.overrides import Block
-from preflight.questions.selection import Requirements, SelectionQuestion
+from preflight.model import hostlist
+from preflight.model.overrides import Block
+from preflight.model.questions.selection import Requirements, SelectionQuestion
 from preflight.scheduler.slurm.node import SlurmNode
 from preflight_server.features.admission import admission_of
 from preflight_server.features.selection import replacements_for, selection_of
-from preflight_server.store import switches
+from preflight_server.store import topology
 from tests.support.draining import IDLE, Gated
 from tests.support.messages import in_order, mentions, numbers
 from tests.support.reports import busbw, finding, report
@@ -26,7 +26,7 @@ def site(tmp_path):
             site.fleet.ingest(report(name, findings=[finding("pass")]))
         leaves = {name: [f"leaf{i // 4}", "spine"] for i, name in enumerate(site.names)}
         with site.database.write() as connection:
-            switches.save_file(connection, leaves)
+            topology.save_file(connection, leaves)
         yield site
 
 

@@ -6,8 +6,8 @@ import re
 import pytest
 from click.testing import CliRunner
 
-from preflight.errors import PreflightError
-from preflight.units import moment
+from preflight.model.errors import PreflightError
+from preflight.model.units import moment
 from preflight_cli.commands.job import job as command
 from preflight_server.features import slow_job
 from tests.support.messages import mentions, numbers

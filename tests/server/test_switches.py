@@ -2,10 +2,10 @@
 
 import pytest
 
-from preflight_server.background import topology
-from preflight_server.background.topology import TopologyPublisher
-from preflight_server.store import switches
+from preflight_server.store import topology as switches
 from preflight_server.store.database import open_database
+from preflight_server.tasks import site_files
+from preflight_server.tasks.site_files import TopologyPublisher
 from tests.support.fabric_runs import run_json
 from tests.support.messages import mentions
 from tests.support.processes import wait_for
@@ -66,7 +66,7 @@ def test_an_edit_counts_once_the_file_stands_still_and_no_setting_withdraws_it(d
 
 
 def test_an_edit_of_an_included_file_is_found_in_time(database, file, monkeypatch):
-    monkeypatch.setattr(topology, "REREAD_SECONDS", 0)
+    monkeypatch.setattr(site_files, "REREAD_SECONDS", 0)
     (main := file.with_name("main.conf")).write_text(f"Include {file.name}\n")
     publisher = TopologyPublisher(database, main)
     publisher.publish()
@@ -78,7 +78,7 @@ def test_an_edit_of_an_included_file_is_found_in_time(database, file, monkeypatc
 def test_a_broken_file_is_logged_once_and_leaves_the_last_good_one_even_over_a_restart(
     database, file, caplog, monkeypatch
 ):
-    monkeypatch.setattr(topology, "REREAD_SECONDS", 0)
+    monkeypatch.setattr(site_files, "REREAD_SECONDS", 0)
     TopologyPublisher(database, file).publish()
     file.write_text("SwitchName=top Switches=gone\n")
     restarted = TopologyPublisher(database, file)

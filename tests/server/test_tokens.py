@@ -1,6 +1,6 @@
 import pytest
 
-from preflight.errors import PreflightError
+from preflight.model.errors import PreflightError
 from preflight_server.store import tokens
 from tests.support.messages import mentions
 from tests.support.processes import wait_for

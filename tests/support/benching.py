@@ -7,8 +7,8 @@ import psutil
 
 from preflight.bench.plan import Request
 from preflight.bench.suite import bench_node
-from preflight.benchmarks import QUICK
-from preflight.settings import Settings
+from preflight.model.benchmarks import QUICK
+from preflight.model.settings import Settings
 from preflight.simulate.node import gpu_address
 from tests.support.checking import inspector
 from tests.support.processes import survivors

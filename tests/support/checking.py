@@ -3,8 +3,8 @@
 import re
 from dataclasses import replace
 
-from preflight.inspection import Inspector
-from preflight.profile.loading import parse_profile
+from preflight.checks.profiles.loading import parse_profile
+from preflight.checks.runner import Inspector
 
 
 def is_bug(finding):

@@ -12,7 +12,7 @@ import sqlite3
 import httpx
 
 from preflight.simulate.node import make_node
-from preflight_agent.hook_client import ask_agent
+from preflight_agent.hooks.client import ask_agent
 from preflight_server.draining.transaction import BUDGET
 from preflight_server.store.database import open_database
 from preflight_server.store.tables import metadata

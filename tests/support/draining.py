@@ -2,21 +2,21 @@
 
 from contextlib import ExitStack
 
-from preflight.api import LeaveRequest
+from preflight.model.api import LeaveRequest
+from preflight.model.settings import Settings
 from preflight.policy.drain_state import DrainState
 from preflight.scheduler.protocol import SchedulerError
 from preflight.scheduler.slurm.node import SlurmNode
 from preflight.scheduler.slurm.scheduler import to_scheduler_node
-from preflight.settings import Settings
 from preflight.simulate.fabric import node_names
-from preflight_server.background.analyst import Analyst
 from preflight_server.draining.overview import drain_page
 from preflight_server.draining.permission import decide_for_agent
 from preflight_server.draining.reconciler import Reconciler
 from preflight_server.features.nodes import node_detail
-from preflight_server.fleet import Fleet
+from preflight_server.ingest.fleet import Fleet
+from preflight_server.ingest.operator_actions import Operator
 from preflight_server.store import audit, uptime
-from preflight_server.updates.operators import Operator
+from preflight_server.tasks.analysis import Analyst
 from tests.support.reports import busbw, finding, report
 from tests.support.server import open_test_database
 

@@ -2,7 +2,7 @@
 
 import uuid
 
-from preflight import hostlist
+from preflight.model import hostlist
 
 
 def run_json(nodes="n[001-008]", *, slow=(), rails="ib0 ib1 ib2", gbs=40.0, speed=None, **fields):

@@ -5,15 +5,15 @@ from contextlib import ExitStack
 
 import pytest
 
-from preflight.probes.kfd import KFD
-from preflight.probes.pci import DEVICES
-from preflight.settings import load_settings
+from preflight.checks.gpu.kfd import KFD
+from preflight.checks.pcie.bus_probe import DEVICES
+from preflight.model.units import GIB, MIB
 from preflight.simulate.gpus import add_gpu_process
 from preflight.simulate.node import gpu_address
-from preflight.units import GIB, MIB
-from preflight_agent.assembly import assembled
-from preflight_agent.calls import Job
 from preflight_agent.gate import Gate
+from preflight_agent.jobs import Job
+from preflight_agent.service import assembled
+from preflight_cli.settings import load_settings
 from tests.support.server import Server
 from tests.support.site import quoted, write_script
 

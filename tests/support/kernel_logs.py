@@ -7,12 +7,12 @@ from tempfile import TemporaryDirectory
 
 from preflight.checks.base import Node
 from preflight.checks.catalogue import run_checks
-from preflight.facts import gather_facts
-from preflight.kernel_log.rules import drivers
+from preflight.checks.facts import gather_facts
+from preflight.checks.kernel.probe import probe_kernel_log
+from preflight.checks.kernel.rules import drivers
 from preflight.machine import open_machine
-from preflight.machine.imported_log import _WithLog
-from preflight.probes.kernel_log import probe_kernel_log
-from preflight.profile import Profile
+from preflight.machine.saved_kernel_log import _WithLog
+from preflight.model.profile import Profile
 from preflight.simulate.node import make_node
 
 RULES = [rule for driver in drivers() for rule in driver.rules]

@@ -8,15 +8,15 @@ from pathlib import Path
 
 import httpx
 
-from preflight.settings import Settings
+from preflight.model.settings import Settings
 from preflight_dashboard.app import add_dashboard
 from preflight_server.app import create_app
-from preflight_server.background.analyst import Analyst
-from preflight_server.fleet import Fleet
+from preflight_server.http.serving import listen, serving
+from preflight_server.ingest.fleet import Fleet
 from preflight_server.store import uptime
 from preflight_server.store.database import open_database
 from preflight_server.store.tokens import create_token
-from preflight_server.web.serving import listen, serving
+from preflight_server.tasks.analysis import Analyst
 from tests.support.reports import report_json
 
 # Plain HTTP needs no certificates, and httpx would load all of the system's for each client.

@@ -30,7 +30,7 @@ def install_hook(folder: Path):
     """
     folder.mkdir(parents=True, exist_ok=True)
     for part in ("admission", "client", "drain"):
-        source = REPO / f"agent/preflight_agent/hook_{part}.py"
+        source = REPO / f"agent/preflight_agent/hooks/{part}.py"
         shutil.copy(source, folder / f"preflight-hook-{part}")
     shutil.copy(REPO / "preflight/scheduler/slurm/node.py", folder / "preflight-hook-node")
     for hook in (REPO / "deploy/bin").iterdir():

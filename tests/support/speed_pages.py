@@ -4,7 +4,7 @@ import html
 import json
 import re
 
-from preflight.units import GIB, MIB
+from preflight.model.units import GIB, MIB
 from tests.support.reports import report
 
 GPUS = [f"0000:{bus}5:00.0" for bus in range(8)]

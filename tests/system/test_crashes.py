@@ -15,7 +15,7 @@ import httpx
 import pytest
 
 from preflight.simulate.node import make_node
-from preflight_server.store import history
+from preflight_server.store import reports
 from preflight_server.store.database import open_database
 from preflight_server.store.tokens import create_token
 from tests.support.disks import small_disk
@@ -40,7 +40,7 @@ main()
 
 def ids_stored(db, node):
     with open_database(db) as database, database.read() as connection:
-        entries = history.page(connection, node, 10**6, None).history
+        entries = reports.page(connection, node, 10**6, None).history
     return [entry.report.id.hex for entry in entries]
 
 

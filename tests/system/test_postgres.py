@@ -8,7 +8,7 @@ import httpx
 import pytest
 
 from preflight import PreflightError
-from preflight_server.store import postgres as backend
+from preflight_server.store import backends as backend
 from preflight_server.store.database import UnavailableError, open_database
 from preflight_server.store.tokens import create_token, list_tokens
 from tests.support.postgres import PASSWORD

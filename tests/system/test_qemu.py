@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from preflight.model import Report
+from preflight.model.report import Report
 from tests.support.checking import only, problems
 from tests.support.processes import Processes, preflight
 from tests.support.qemu import NICS, ROOT_PORTS, Guest
@@ -16,11 +16,11 @@ LOOPBACK = """python - <<'END'
 from threading import Event
 from preflight.bench import perftest
 from preflight.checks.base import Node
-from preflight.facts import gather_facts
+from preflight.checks.facts import gather_facts
 from preflight.machine import open_machine
-from preflight.probes.verbs import try_devices
-from preflight.profile import Profile
-from preflight.reporting import make_report
+from preflight.checks.rdma.software_probe import try_devices
+from preflight.model.profile import Profile
+from preflight.checks.reporting import make_report
 
 perftest.MESSAGE_BYTES = 16384  # an emulated NIC takes too long over larger ones
 facts = gather_facts(open_machine(None))

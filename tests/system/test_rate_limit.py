@@ -4,8 +4,8 @@ from statistics import median
 
 import pytest
 
-from preflight.analysis.series import judged_of
-from preflight.benchmarks import QUICK
+from preflight.analysis.stragglers.cohorts import judged_of
+from preflight.model.benchmarks import QUICK
 from preflight.simulate.node import make_node
 from tests.support.benching import bench, python_with
 from tests.support.network import must, private_network

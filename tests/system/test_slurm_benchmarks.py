@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from preflight.units import MIB
+from preflight.model.units import MIB
 from tests.support.messages import in_order, mentions
 from tests.support.processes import PREFLIGHT, survivors, wait_for
 from tests.support.reports import busbw, report_json

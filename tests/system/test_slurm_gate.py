@@ -11,9 +11,9 @@ import time
 
 import pytest
 
+from preflight.model.units import GIB, MIB
 from preflight.simulate.gpus import answer_as
 from preflight.simulate.node import gpu_address
-from preflight.units import GIB, MIB
 from tests.support.cluster import ALL
 from tests.support.disks import small_disk
 from tests.support.gating import PORT_DOWN

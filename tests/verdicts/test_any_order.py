@@ -15,9 +15,9 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 from sqlalchemy import select
 
-from preflight.analysis.baselines import BASELINE_RUNS, History
+from preflight.analysis.stragglers.baselines import BASELINE_RUNS, History
 from preflight_server.features.nodes import node_detail
-from preflight_server.store.member_text import from_text
+from preflight_server.store.cohorts.member_encoding import from_text
 from preflight_server.store.tables import members
 from tests.support.lifecycle import Site, address, new_gpu
 

@@ -8,15 +8,15 @@ import tarfile
 import pytest
 
 from preflight import PreflightError, check_node
-from preflight.probes.kfd import NODES
-from preflight.settings import load_settings
+from preflight.checks.gpu.kfd import NODES
+from preflight.checks.snapshot import save_snapshot
+from preflight.model.toml_files import read_toml
+from preflight.model.units import GIB
 from preflight.simulate.gpus import add_gpu_process
 from preflight.simulate.node import gpu_address
 from preflight.simulate.pci import nic_address
-from preflight.snapshot import save_snapshot
-from preflight.tomlfile import read_toml
-from preflight.units import GIB
-from preflight_agent.hook_client import read_settings
+from preflight_agent.hooks.client import read_settings
+from preflight_cli.settings import load_settings
 from tests.support import checking, gating, nics
 from tests.support.checking import inspector, problems, wait
 from tests.support.gating import ALL_GPUS, end_process

@@ -6,12 +6,12 @@ import re
 import httpx
 import pytest
 
-from preflight import hostlist
+from preflight.model import hostlist
 from preflight_cli.main import run
 from preflight_dashboard.app import add_dashboard
 from preflight_server.app import create_app
+from preflight_server.http.serving import listen, serving
 from preflight_server.store.tokens import create_token
-from preflight_server.web.serving import listen, serving
 from tests.support.lifecycle import address
 
 

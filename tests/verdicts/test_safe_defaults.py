@@ -20,18 +20,18 @@ import pytest
 from sqlalchemy import event, func, insert, select, update
 
 from preflight import PreflightError
-from preflight.model import Finding, clip
+from preflight.model.report import Finding, clip
+from preflight.model.settings import Settings
 from preflight.scheduler.slurm.node import parse_nodes
-from preflight.settings import Settings
-from preflight_agent import healthcheck, pause, switch
+from preflight_agent import healthcheck, switches
 from preflight_agent.hook_socket import answering_hooks
 from preflight_cli.main import run as run_command
-from preflight_server.background import chores, webhook
-from preflight_server.background.retention import DAY, prune
-from preflight_server.fleet import Fleet
-from preflight_server.store import audit, stays, tables, uptime
+from preflight_server.http.serving import require_loopback
+from preflight_server.ingest.fleet import Fleet
+from preflight_server.store import audit, part_history, tables, uptime
 from preflight_server.store.database import open_database
-from preflight_server.web.serving import require_loopback
+from preflight_server.tasks import runner, webhook
+from preflight_server.tasks.retention import DAY, prune
 from tests.support.certificates import make_certificates
 from tests.support.disks import small_disk
 from tests.support.postgres import UNPRIVILEGED
@@ -76,8 +76,8 @@ def logged(fleet):
 
 @pytest.fixture
 def hurry(monkeypatch):
-    monkeypatch.setattr(chores, "CHORE_SECONDS", 0.05)
-    monkeypatch.setattr("preflight_server.background.heartbeat.LONGEST_GRACE_SECONDS", 0.2)
+    monkeypatch.setattr(runner, "CHORE_SECONDS", 0.05)
+    monkeypatch.setattr("preflight_server.tasks.heartbeat.LONGEST_GRACE_SECONDS", 0.2)
 
 
 def post_noise(server):
@@ -211,8 +211,8 @@ FIRST_COMMANDS = {
     "server": lead,
     "agent": lambda folder: enter(start_agent(folder)),
     "healthcheck": lambda folder: enter(healthcheck.turn_taken(folder)),
-    "pause": lambda folder: pause.pause(folder, 1),
-    "off": lambda folder: switch.switch_off(folder, ""),
+    "pause": lambda folder: switches.pause(folder, 1),
+    "off": lambda folder: switches.switch_off(folder, ""),
 }
 
 
@@ -371,7 +371,7 @@ def test_churning_serial_numbers_fill_no_table(fleet):
         nics = [{"name": f"nic{n}", "serial": f"SN{turn}-{n:05}"} for n in range(200)]
         fleet.ingest(report(findings=[finding("pass")], inventory={"nics": nics}))
     assert count(fleet, tables.audit) <= audit.MAX_PER_HOUR + 1
-    assert count(fleet, tables.stays) == 200 + stays.MAX_ENDED
+    assert count(fleet, tables.stays) == 200 + part_history.MAX_ENDED
 
 
 def test_a_flapping_node_silences_only_its_own_entries_for_an_hour(fleet):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from preflight import hostlist
+from preflight.model import hostlist
 from preflight_server.features.comparisons import judgement_of
 from tests.support.lifecycle import address, new_gpu
 

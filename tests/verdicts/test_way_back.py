@@ -2,8 +2,8 @@
 
 import pytest
 
-from preflight.policy.overrides import Block, Silence
-from preflight.units import GIB, MIB
+from preflight.model.overrides import Block, Silence
+from preflight.model.units import GIB, MIB
 from preflight_server.features.comparisons import judgement_of
 from preflight_server.features.nodes import node_detail
 from tests.support.lifecycle import Node, address, new_gpu

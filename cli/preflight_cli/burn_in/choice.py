@@ -3,15 +3,15 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import islice
 
-from preflight import hostlist
-from preflight.api import NodeDetail, NodeSummary
-from preflight.errors import PreflightError
-from preflight.model import clip
+from preflight.model import hostlist
+from preflight.model.api import NodeDetail, NodeSummary
+from preflight.model.errors import PreflightError
+from preflight.model.report import clip
+from preflight.model.toml_files import suggest
+from preflight.model.units import counted
 from preflight.policy.drain_state import OURS
 from preflight.policy.scheduler_node import SchedulerNode
 from preflight.scheduler.protocol import Reservation
-from preflight.tomlfile import suggest
-from preflight.units import counted
 from preflight_cli.burn_in.reservations import Owner
 
 USUAL_PARTNERS = 3

@@ -5,12 +5,12 @@ from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from preflight import hostlist
-from preflight.api import NodeDetail
-from preflight.errors import PreflightError
+from preflight.model import hostlist
+from preflight.model.api import NodeDetail
+from preflight.model.errors import PreflightError
 from preflight.policy.drain_state import OURS
 from preflight.scheduler.protocol import Reservations, Scheduler, SchedulerError
-from preflight_agent.client import Client
+from preflight_agent.server_client import Client
 from preflight_cli.burn_in.reservations import Owner
 
 LOST_REASON = f"{OURS}burn-in was interrupted"

@@ -14,13 +14,13 @@ from urllib.parse import urlsplit
 
 from pydantic import ValidationError
 
-from preflight.environment import without_secrets
-from preflight.fabric.place import TORCH_VARIABLES
-from preflight.fabric.verdict import Verdict
-from preflight.model import Record, Report, clip
+from preflight.fabric.rank_info import TORCH_VARIABLES
+from preflight.machine.commands import without_secrets
+from preflight.model.fabric import Verdict
+from preflight.model.report import Record, Report, clip
+from preflight.model.settings import Settings
 from preflight.policy.scheduler_node import SchedulerNode
 from preflight.scheduler.protocol import Reservations
-from preflight.settings import Settings
 from preflight_cli.burn_in.choice import shared_partitions
 
 MAX_OUTPUT_BYTES = 32 << 20

@@ -5,10 +5,10 @@ from typing import Literal
 
 from pydantic import Field
 
-from preflight.api import DrainStatus, NodeDetail
-from preflight.fabric.verdict import Verdict
-from preflight.model import Record, Report, Status
-from preflight.policy.problems import State, describe
+from preflight.model.api import DrainStatus, NodeDetail
+from preflight.model.fabric import Verdict
+from preflight.model.problems import State, describe
+from preflight.model.report import Record, Report, Status
 from preflight.policy.scheduler_node import SchedulerNode
 
 Result = Literal["pass", "fail", "unknown"]

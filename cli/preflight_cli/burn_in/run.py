@@ -5,16 +5,16 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
-from preflight import hostlist
-from preflight.api import NodeDetail, NodePage, NodeStanding
-from preflight.errors import PreflightError
-from preflight.fabric.verdict import Verdict
-from preflight.model import Report
+from preflight.model import hostlist
+from preflight.model.api import NodeDetail, NodePage, NodeStanding
+from preflight.model.errors import PreflightError
+from preflight.model.fabric import Verdict
+from preflight.model.report import Report
+from preflight.model.settings import Settings
 from preflight.policy.scheduler_node import SchedulerNode
 from preflight.scheduler.factory import reservations_for, scheduler_for
 from preflight.scheduler.protocol import Reservations, Scheduler
-from preflight.settings import Settings
-from preflight_agent.client import Client
+from preflight_agent.server_client import Client
 from preflight_cli.burn_in import choice
 from preflight_cli.burn_in.custody import Custody
 from preflight_cli.burn_in.jobs import Jobs

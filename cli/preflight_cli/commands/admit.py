@@ -4,10 +4,10 @@ from typing import get_args
 
 import click
 
-from preflight import hostlist
-from preflight.questions.admission import Admission, AdmissionQuestion, UnknownPolicy
-from preflight.questions.selection import Selection
-from preflight.units import counted
+from preflight.model import hostlist
+from preflight.model.questions.admission import Admission, AdmissionQuestion, UnknownPolicy
+from preflight.model.questions.selection import Selection
+from preflight.model.units import counted
 from preflight_cli import options
 from preflight_cli.client import ask, connect, match_names, question_from
 from preflight_cli.views.answers import explain_selection, show_decisions

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import click
 
-from preflight.settings import load_settings
 from preflight_cli import options
+from preflight_cli.settings import load_settings
 
 HELP_SECTION = "node", 10
 
@@ -26,13 +26,12 @@ def agent(root: Path | None, no_bench: bool, local: bool, **flags: object) -> No
 
     It needs an agent's token, unless --local is given. It benchmarks only while the node is idle.
     """
-    from preflight_agent.thrift import stay_small
+    from preflight_agent.service import stay_small
 
     stay_small()  # before the rest is imported
-    from preflight_agent.assembly import assembled
     from preflight_agent.hook_socket import answering_hooks
-    from preflight_agent.local import NO_BUDGET
-    from preflight_agent.notify import readiness_signal
+    from preflight_agent.local_decider import NO_BUDGET
+    from preflight_agent.service import assembled, readiness_signal
 
     settings = load_settings(**flags, bench=False if no_bench else None, local=local or None)
     log = logging.getLogger("preflight_agent")

@@ -2,7 +2,7 @@
 
 import click
 
-from preflight.api import AuditPage
+from preflight.model.api import AuditPage
 from preflight_cli import options
 from preflight_cli.client import connect, one_node
 from preflight_cli.views.console import print_answer, say, table

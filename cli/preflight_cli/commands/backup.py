@@ -5,11 +5,11 @@ from pathlib import Path
 
 import click
 
-from preflight.settings import load_settings
-from preflight.units import counted
+from preflight.model.units import counted
 from preflight_cli import options
-from preflight_server.backup import back_up
-from preflight_server.backup import restore as restore_database
+from preflight_cli.settings import load_settings
+from preflight_server.store.backup import back_up
+from preflight_server.store.backup import restore as restore_database
 
 HELP_SECTION = "server", 30
 

@@ -13,14 +13,14 @@ from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeEl
 
 from preflight.bench.plan import Request
 from preflight.bench.suite import bench_node
-from preflight.benchmarks import BENCHMARKS, LEVELS
-from preflight.inspection import Inspector
-from preflight.model import Report
-from preflight.profile.loading import own_profile
-from preflight.settings import load_settings
-from preflight.units import size
+from preflight.checks.profiles.loading import own_profile
+from preflight.checks.runner import Inspector
+from preflight.model.benchmarks import BENCHMARKS, LEVELS
+from preflight.model.report import Report
+from preflight.model.units import size
 from preflight_cli import options
 from preflight_cli.commands.check import conclude
+from preflight_cli.settings import load_settings
 from preflight_cli.views.console import say, table
 from preflight_cli.views.report import show_report
 

@@ -6,12 +6,12 @@ from contextlib import closing, suppress
 import click
 from rich.text import Text
 
-from preflight import hostlist
-from preflight.settings import load_settings
-from preflight_agent.client import Client
+from preflight.model import hostlist
+from preflight_agent.server_client import Client
 from preflight_cli import options
 from preflight_cli.burn_in import run
 from preflight_cli.burn_in.outcome import Outcome
+from preflight_cli.settings import load_settings
 from preflight_cli.views.console import badge, print_answer, say, table
 from preflight_cli.views.fabric import show_verdict
 

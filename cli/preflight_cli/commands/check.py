@@ -5,12 +5,12 @@ from pathlib import Path
 
 import click
 
-from preflight.inspection import Inspector
+from preflight.checks.profiles.loading import load_profile, own_profile
+from preflight.checks.runner import Inspector
 from preflight.machine import open_machine
-from preflight.model import AREAS, Report, Status
-from preflight.profile.loading import load_profile, own_profile
-from preflight.settings import load_settings
+from preflight.model.report import AREAS, Report, Status
 from preflight_cli import options
+from preflight_cli.settings import load_settings
 
 HELP_SECTION = "local", 10
 
@@ -46,7 +46,7 @@ def check(
     inspector = inspector_for(root, profile, node)
     machine = open_machine(root)
     if kernel_log:
-        from preflight.machine.imported_log import with_kernel_log
+        from preflight.machine.saved_kernel_log import with_kernel_log
 
         machine = with_kernel_log(machine, kernel_log)
     areas = [area.strip() for listed in only for area in listed.lower().split(",")]

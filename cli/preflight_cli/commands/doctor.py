@@ -5,7 +5,7 @@ from collections import Counter
 import click
 from rich.text import Text
 
-from preflight.model import Status
+from preflight.model.report import Status
 from preflight_cli import options
 from preflight_cli.doctor.examination import examine
 from preflight_cli.doctor.notes import Diagnosis

@@ -5,9 +5,9 @@ from collections import defaultdict
 import click
 from rich.text import Text
 
-from preflight import hostlist
-from preflight.api import DrainPage
-from preflight.units import ago, duration
+from preflight.model import hostlist
+from preflight.model.api import DrainPage
+from preflight.model.units import ago, duration
 from preflight_cli import options
 from preflight_cli.client import connect
 from preflight_cli.options import whoami

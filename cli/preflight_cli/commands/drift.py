@@ -2,7 +2,7 @@
 
 import click
 
-from preflight.api import DriftPage
+from preflight.model.api import DriftPage
 from preflight_cli import options
 from preflight_cli.client import connect
 from preflight_cli.views.console import print_answer, say, table

@@ -11,15 +11,15 @@ from typing import TYPE_CHECKING
 
 import click
 
-from preflight.errors import PreflightError
-from preflight.model import clip
-from preflight.settings import Settings, load_settings
+from preflight.model.errors import PreflightError
+from preflight.model.report import clip
+from preflight.model.settings import Settings
 from preflight_cli import options
+from preflight_cli.settings import load_settings
 
 if TYPE_CHECKING:
-    from preflight.fabric.run import FabricRun
-    from preflight.fabric.verdict import Verdict
-    from preflight.profile import Profile
+    from preflight.model.fabric import FabricRun, Verdict
+    from preflight.model.profile import Profile
 
 HELP_SECTION = "local", 60
 ASKING_SECONDS = 5
@@ -74,7 +74,7 @@ def fabric(
     `srun preflight fabric`, or with RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT set. Exits 1 for
     a culprit or an untested node. With a tester's token, the run is stored.
     """
-    from preflight.fabric.place import find_place
+    from preflight.fabric.rank_info import find_place
     from preflight.fabric.request import Audience, read_request
 
     settings = load_settings(node=node, server=server)
@@ -97,15 +97,15 @@ def fabric(
 
 def _profile(settings: Settings) -> "Profile":
     """The node's own. Only root can read the agent's copy of the server's, so others ask for it."""
-    from preflight.profile import Profile
-    from preflight.profile.loading import own_profile, parse_profile
+    from preflight.checks.profiles.loading import own_profile, parse_profile
+    from preflight.model.profile import Profile
 
     if (own := own_profile(settings)) != Profile() or not settings.token:
         return own
-    from preflight.api import NodeProfile
+    from preflight.checks.facts import probe_identity
     from preflight.machine import open_machine
-    from preflight.probes.identity import probe_identity
-    from preflight_agent.client import Client
+    from preflight.model.api import NodeProfile
+    from preflight_agent.server_client import Client
 
     path = f"nodes/{settings.node or probe_identity(open_machine(None)).name}/profile"
     try:
@@ -128,8 +128,8 @@ def _store(run: "FabricRun", settings: Settings, is_asked_for: bool) -> None:
         if is_asked_for:
             _say("the run was not stored: set PREFLIGHT_TOKEN to a tester's token")
         return
-    from preflight.api import FabricReceipt
-    from preflight_agent.client import Client
+    from preflight.model.api import FabricReceipt
+    from preflight_agent.server_client import Client
 
     try:
         with closing(Client.of(settings)) as client:

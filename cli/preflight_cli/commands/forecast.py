@@ -3,9 +3,9 @@
 import click
 from rich.text import Text
 
-from preflight.questions import forecast_words as words
-from preflight.questions.forecast import Forecast, ForecastQuestion, payload_in
-from preflight.units import counted, size
+from preflight.model.questions import forecast as words
+from preflight.model.questions.forecast import Forecast, ForecastQuestion, payload_in
+from preflight.model.units import counted, size
 from preflight_cli import options
 from preflight_cli.client import ask, connect, question_from
 from preflight_cli.views.answers import basis_lines

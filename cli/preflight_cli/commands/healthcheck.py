@@ -5,12 +5,12 @@ from pathlib import Path
 
 import click
 
-from preflight.errors import PreflightError
-from preflight.settings import load_settings
-from preflight_agent.assembly import assembled
+from preflight.model.errors import PreflightError
 from preflight_agent.healthcheck import check_once, turn_taken
-from preflight_agent.local import NO_BUDGET
+from preflight_agent.local_decider import NO_BUDGET
+from preflight_agent.service import assembled
 from preflight_cli import options
+from preflight_cli.settings import load_settings
 
 HELP_SECTION = "node", 20
 

@@ -7,16 +7,16 @@ from datetime import datetime, timedelta, timezone
 import click
 from rich.text import Text
 
-from preflight.api import NodePage
-from preflight.errors import PreflightError
-from preflight.questions.slow_job import JOB_ID, Diagnosis, JobQuestion, JobRun
+from preflight.model.api import NodePage
+from preflight.model.errors import PreflightError
+from preflight.model.questions.slow_job import JOB_ID, Diagnosis, JobQuestion, JobRun
+from preflight.model.units import ago, counted
 from preflight.scheduler.factory import scheduler_for
 from preflight.scheduler.protocol import SchedulerError
-from preflight.settings import load_settings
-from preflight.units import ago, counted
-from preflight_agent.client import Client, NotFoundError
+from preflight_agent.server_client import Client, NotFoundError
 from preflight_cli import options
 from preflight_cli.client import ask, connect, question_from
+from preflight_cli.settings import load_settings
 from preflight_cli.views.answers import basis_lines
 from preflight_cli.views.console import print_answer, say, table
 

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import click
 from rich.text import Text
 
-from preflight.api import NodeDetail
-from preflight.policy.problems import Problem
-from preflight.units import ago
+from preflight.model.api import NodeDetail
+from preflight.model.problems import Problem
+from preflight.model.units import ago
 from preflight_cli import options
 from preflight_cli.client import connect, one_node
 from preflight_cli.views.answers import drain_in_words

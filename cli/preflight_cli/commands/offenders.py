@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import click
 
-from preflight.questions.offenders import Offender, OffenderPage, OffenderQuestion
-from preflight.units import ago, duration
+from preflight.model.questions.offenders import Offender, OffenderPage, OffenderQuestion
+from preflight.model.units import ago, duration
 from preflight_cli import options
 from preflight_cli.client import ask, connect, question_from
 from preflight_cli.views.answers import basis_lines

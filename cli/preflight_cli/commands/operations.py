@@ -7,10 +7,10 @@ from typing import Any
 
 import click
 
-from preflight import hostlist
-from preflight.api import ActedOn, NodeDetail
-from preflight.errors import PreflightError
-from preflight_agent.client import NotFoundError
+from preflight.model import hostlist
+from preflight.model.api import ActedOn, NodeDetail
+from preflight.model.errors import PreflightError
+from preflight_agent.server_client import NotFoundError
 from preflight_cli import options
 from preflight_cli.client import connect, match_names
 from preflight_cli.options import whoami

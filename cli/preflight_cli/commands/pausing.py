@@ -6,12 +6,12 @@ from pathlib import Path
 
 import click
 
-from preflight.errors import PreflightError
-from preflight.settings import load_settings
-from preflight_agent import pause as pause_file
-from preflight_agent import switch
-from preflight_agent.hook_client import ask_agent
+from preflight.model.errors import PreflightError
+from preflight_agent import switches
+from preflight_agent import switches as pause_file
+from preflight_agent.hooks.client import ask_agent
 from preflight_cli import options
+from preflight_cli.settings import load_settings
 
 HELP_SECTION = "node", 40
 
@@ -55,7 +55,7 @@ def off(reason: str) -> None:
     except PreflightError as error:  # the switch must work when nothing else does
         click.echo(f"preflight: {error}", err=True)
         state_dir = None
-    path = switch.switch_off(state_dir, reason)
+    path = switches.switch_off(state_dir, reason)
     click.echo(f"The gate is off on this node until `preflight on` ({path}).")
     if os.geteuid():
         click.echo("You are not root, so root's hooks and agent may not see this.", err=True)
@@ -67,7 +67,7 @@ def off(reason: str) -> None:
 @click.command()
 def on() -> None:
     """Switch the gate on again on this node."""
-    switch.switch_on(load_settings().state_dir)
+    switches.switch_on(load_settings().state_dir)
     click.echo("The gate is on.")
 
 

@@ -5,8 +5,8 @@ from contextlib import redirect_stdout
 
 import click
 
-from preflight.questions.selection import Selection, SelectionQuestion
-from preflight.units import counted
+from preflight.model.questions.selection import Selection, SelectionQuestion
+from preflight.model.units import counted
 from preflight_cli import options
 from preflight_cli.client import ask, connect, question_from
 from preflight_cli.views.answers import explain_selection

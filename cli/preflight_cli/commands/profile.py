@@ -5,8 +5,8 @@ from pathlib import Path
 import click
 
 from preflight.checks.base import Node
-from preflight.learning.document import learn_profile
-from preflight.model import Status
+from preflight.checks.profiles.learning import learn_profile
+from preflight.model.report import Status
 from preflight_cli import options
 from preflight_cli.commands.check import inspector_for
 

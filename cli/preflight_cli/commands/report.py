@@ -7,10 +7,10 @@ from pathlib import Path
 import click
 from rich.text import Text
 
-from preflight.questions.acceptance import Acceptance, AcceptanceQuestion, RemarkKind
+from preflight.model.questions.acceptance import Acceptance, AcceptanceQuestion, RemarkKind
 from preflight_cli import options
+from preflight_cli.atomic_files import refuse_unless_free, write_whole
 from preflight_cli.client import ask, connect, question_from
-from preflight_cli.new_files import refuse_unless_free, write_whole
 from preflight_cli.views.answers import basis_lines
 from preflight_cli.views.console import STYLES, print_answer, say, table
 from preflight_dashboard.acceptance_csv import as_csv

@@ -7,11 +7,7 @@ from pathlib import Path
 import click
 from rich.text import Text
 
-from preflight import hostlist
-from preflight.analysis.conclusions import Comparison, Straggler, StrayPair
-from preflight.api import StragglerPage
-from preflight.errors import PreflightError
-from preflight.results.answers import (
+from preflight.importers.commands import (
     Imported,
     LeftOut,
     Run,
@@ -19,11 +15,15 @@ from preflight.results.answers import (
     find_stragglers,
     import_results,
 )
-from preflight.results.files import read_results
-from preflight.settings import load_settings
-from preflight.units import counted, size
+from preflight.importers.files import read_results
+from preflight.model import hostlist
+from preflight.model.api import StragglerPage
+from preflight.model.comparisons import Comparison, Straggler, StrayPair
+from preflight.model.errors import PreflightError
+from preflight.model.units import counted, size
 from preflight_cli import options
 from preflight_cli.client import connect
+from preflight_cli.settings import load_settings
 from preflight_cli.views.console import STYLES, print_answer, say, table
 
 HELP_SECTION = "local", 70

@@ -6,20 +6,21 @@ from typing import get_args
 
 import click
 
-from preflight.settings import Mode, load_settings
+from preflight.model.settings import Mode
 from preflight_cli import options
+from preflight_cli.settings import load_settings
 from preflight_dashboard.app import add_dashboard
 from preflight_server.app import create_app
-from preflight_server.fleet import Fleet
-from preflight_server.store.database import open_database
-from preflight_server.web.serving import (
+from preflight_server.http.serving import (
     listen,
     require_loopback,
     serving,
     tune_interpreter,
     warn_if_exposed,
 )
-from preflight_server.web.tls import load_tls
+from preflight_server.http.tls import load_tls
+from preflight_server.ingest.fleet import Fleet
+from preflight_server.store.database import open_database
 
 HELP_SECTION = "server", 10
 

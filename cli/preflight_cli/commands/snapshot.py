@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from preflight.snapshot import save_snapshot
+from preflight.checks.snapshot import save_snapshot
 from preflight_cli import options
 from preflight_cli.commands.check import inspector_for
 

@@ -4,9 +4,9 @@ from collections import Counter
 
 import click
 
-from preflight.api import NodePage
-from preflight.policy.problems import STATES
-from preflight.units import counted
+from preflight.model.api import NodePage
+from preflight.model.problems import STATES
+from preflight.model.units import counted
 from preflight_cli import options
 from preflight_cli.client import connect
 from preflight_cli.views.answers import show_decisions

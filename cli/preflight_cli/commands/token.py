@@ -10,12 +10,12 @@ from contextlib import contextmanager
 import click
 from sqlalchemy import Connection
 
-from preflight import hostlist
-from preflight.errors import PreflightError
-from preflight.settings import load_settings
-from preflight.units import counted
+from preflight.model import hostlist
+from preflight.model.errors import PreflightError
+from preflight.model.units import counted
 from preflight_cli import options
 from preflight_cli.options import whoami
+from preflight_cli.settings import load_settings
 from preflight_server.store import audit
 from preflight_server.store.database import Database, open_database
 from preflight_server.store.tokens import (

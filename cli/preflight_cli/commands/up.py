@@ -6,19 +6,20 @@ from contextlib import closing, suppress
 import click
 from pydantic import SecretStr
 
-from preflight.inspection import Inspector
-from preflight.profile.loading import load_profile
-from preflight.settings import Settings, load_settings
+from preflight.checks.profiles.loading import load_profile
+from preflight.checks.runner import Inspector
+from preflight.model.settings import Settings
 from preflight_agent.agent import Agent
-from preflight_agent.client import Client
 from preflight_agent.decider import ServerDecider
+from preflight_agent.server_client import Client
 from preflight_cli import options
 from preflight_cli.loopback import LOOPBACK, listen_near, program, serving_locally, show_links
+from preflight_cli.settings import load_settings
 from preflight_cli.views.console import say, working
 from preflight_cli.views.report import show_findings, show_report
-from preflight_server.fleet import Fleet
+from preflight_server.http.serving import listen
+from preflight_server.ingest.fleet import Fleet
 from preflight_server.store.database import open_database
-from preflight_server.web.serving import listen
 
 HELP_SECTION = "try", 10
 

@@ -9,16 +9,15 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from preflight.settings import DEFAULT_PORT
-from preflight.simulate.resident import Resident
-from preflight_cli.demo.agents import Agents
-from preflight_cli.demo.cluster import NODES, Cluster
-from preflight_cli.demo.story import LENGTH, PLANTED, Planted, Story
+from preflight.model.settings import DEFAULT_PORT
+from preflight.simulate.running_node import Resident
+from preflight_cli.demo.cluster import NODES, Agents, Cluster
+from preflight_cli.demo.scenario import LENGTH, PLANTED, Planted, Story
 from preflight_cli.loopback import LOOPBACK, listen_near, program, serving_locally, show_links
 from preflight_cli.views.console import say, working
-from preflight_server.fleet import Fleet
+from preflight_server.http.serving import listen, tune_interpreter
+from preflight_server.ingest.fleet import Fleet
 from preflight_server.store.database import open_database
-from preflight_server.web.serving import listen, tune_interpreter
 
 SEED = 1
 TO_TRY = (
@@ -45,7 +44,7 @@ class Demo:
     planted: Sequence[Planted] = PLANTED
 
     def plant(self, node: str, mishap: Callable[[Resident], object]) -> None:
-        """Changes a node, as `preflight.simulate.mishaps` do. On return it has reported."""
+        """Changes a node, as `preflight.simulate.fault_injection` do. On return it has reported."""
         self._agents.plant(node, mishap)
 
     def report(self, *nodes: str) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from preflight import hostlist
+from preflight.model import hostlist
 from preflight.scheduler.factory import reservations_for
 from preflight_cli.burn_in.reservations import abandoned
 from preflight_cli.doctor.notes import Note, fail

@@ -8,11 +8,12 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from preflight.errors import PreflightError
-from preflight.profile.loading import central_copy, load_profile
-from preflight.settings import DEFAULT_CONFIG, Settings, load_settings
-from preflight_agent.hook_client import read_settings
+from preflight.checks.profiles.loading import central_copy, load_profile
+from preflight.model.errors import PreflightError
+from preflight.model.settings import DEFAULT_CONFIG, Settings
+from preflight_agent.hooks.client import read_settings
 from preflight_cli.doctor.notes import Note, fail, ok, unknown, warn
+from preflight_cli.settings import load_settings
 
 SALVAGED = ("state_dir", "server", "token", "ca", "node", "scontrol")
 

@@ -8,8 +8,8 @@ from concurrent import futures
 from concurrent.futures import Future
 from typing import TypeVar
 
+from preflight.model.settings import Settings
 from preflight.scheduler.protocol import SchedulerError
-from preflight.settings import Settings
 from preflight_cli.doctor import hooks, node, server
 from preflight_cli.doctor.burn_ins import check_burn_ins
 from preflight_cli.doctor.config import Config, check_config, config_path, read_config

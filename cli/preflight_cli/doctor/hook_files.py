@@ -11,15 +11,15 @@ from pathlib import Path
 
 import preflight
 from preflight.machine.commands import Commands
-from preflight.readings import known
-from preflight_agent import hook_client
+from preflight.machine.readings import known
+from preflight_agent.hooks import client
 from preflight_cli.doctor.notes import Note, fail, unknown, warn
 
 FOLDER = Path("/usr/local/libexec/preflight")
 HOOKS_PATH = "/usr/local/bin:/usr/bin:/bin:/opt/slurm/bin"  # as the hooks set it
 HEALTH_CHECK = "preflight-healthcheck"
 HELPERS = {
-    f"preflight-hook-{part}": Path(hook_client.__file__).with_name(f"hook_{part}.py")
+    f"preflight-hook-{part}": Path(client.__file__).with_name(f"{part}.py")
     for part in ("client", "drain", "admission")
 } | {"preflight-hook-node": Path(preflight.__file__).parent / "scheduler/slurm/node.py"}
 MAX_SCRIPT_BYTES = 1 << 18

@@ -9,13 +9,13 @@ from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
-from preflight.api import DrainPage
-from preflight.errors import PreflightError
+from preflight.model.api import DrainPage
+from preflight.model.errors import PreflightError
+from preflight.model.settings import Settings
+from preflight.model.toml_files import read_toml, validate
 from preflight.scheduler.protocol import SchedulerConfig
-from preflight.settings import Settings
-from preflight.tomlfile import read_toml, validate
-from preflight_agent import hook_client
-from preflight_agent.client import Client
+from preflight_agent.hooks import client as hook_client
+from preflight_agent.server_client import Client
 from preflight_cli.doctor import hook_files
 from preflight_cli.doctor.hook_files import FOLDER, HEALTH_CHECK, HOOKS_PATH
 from preflight_cli.doctor.notes import Note, fail, ok, skip, unknown, warn

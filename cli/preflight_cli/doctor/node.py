@@ -6,15 +6,14 @@ from collections.abc import Iterator
 
 from preflight.bench.plan import Request, make_plan
 from preflight.bench.torch_engine import try_starting
-from preflight.facts import Facts, gather_facts
+from preflight.checks.facts import Facts, gather_facts
 from preflight.machine import open_machine
-from preflight.readings import Gap
-from preflight.settings import Settings
-from preflight.units import counted
+from preflight.machine.readings import Gap
+from preflight.model.settings import Settings
+from preflight.model.units import counted
 from preflight.version import __version__
-from preflight_agent.hook_client import STATE_DIR
-from preflight_agent.pause import why_paused
-from preflight_agent.switch import why_off
+from preflight_agent.hooks.client import STATE_DIR
+from preflight_agent.switches import why_off, why_paused
 from preflight_cli.doctor.notes import Note, fail, ok, skip, unknown, warn
 from preflight_cli.doctor.situation import RUN_AS_ROOT, Situation, SlurmView
 

@@ -2,7 +2,7 @@
 
 from pydantic import computed_field
 
-from preflight.model import MAX_TEXT, Record, Status, clip, worst
+from preflight.model.report import MAX_TEXT, Record, Status, clip, worst
 
 
 class Note(Record):

@@ -4,12 +4,12 @@ import time
 from collections.abc import Iterator
 from contextlib import closing
 
-from preflight import hostlist
-from preflight.api import DrainPage, NodePage, NodeStanding
-from preflight.errors import PreflightError
-from preflight.settings import Mode
-from preflight.units import ago, duration
-from preflight_agent.client import AnswerError, Client, TlsError
+from preflight.model import hostlist
+from preflight.model.api import DrainPage, NodePage, NodeStanding
+from preflight.model.errors import PreflightError
+from preflight.model.settings import Mode
+from preflight.model.units import ago, duration
+from preflight_agent.server_client import AnswerError, Client, TlsError
 from preflight_cli.doctor.notes import Note, fail, ok, skip, unknown, warn
 from preflight_cli.doctor.situation import RUN_AS_ROOT, Situation, SlurmView
 

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 from pydantic import ValidationError
 
+from preflight.checks.facts import probe_identity
 from preflight.machine import open_machine
+from preflight.model.settings import Settings
 from preflight.policy.scheduler_node import SchedulerNode
-from preflight.probes.identity import probe_identity
 from preflight.scheduler.factory import read_scheduler_config, scheduler_for
 from preflight.scheduler.protocol import SchedulerConfig, SchedulerError
-from preflight.settings import Settings
-from preflight_agent.hook_client import ask_agent
+from preflight_agent.hooks.client import ask_agent
 from preflight_agent.introduction import Introduction
 from preflight_cli.doctor.config import Config
 

@@ -3,13 +3,13 @@
 from collections import defaultdict
 from collections.abc import Mapping
 
-from preflight import hostlist
-from preflight.api import Decision, DrainStatus, NodeSummary
-from preflight.model import clip
-from preflight.policy.problems import STATES
-from preflight.questions.basis import Basis
-from preflight.questions.selection import NodeGroup, Selection, merits_of
-from preflight.units import ago
+from preflight.model import hostlist
+from preflight.model.api import Decision, DrainStatus, NodeSummary
+from preflight.model.problems import STATES
+from preflight.model.questions.basis import Basis
+from preflight.model.questions.selection import NodeGroup, Selection, merits_of
+from preflight.model.report import clip
+from preflight.model.units import ago
 from preflight_cli.views.console import badge, say, table
 
 SHOWN_REASONS = 3

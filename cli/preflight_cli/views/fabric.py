@@ -5,10 +5,9 @@ from collections.abc import Sequence
 
 from rich.text import Text
 
-from preflight.fabric.run import Baseline
-from preflight.fabric.verdict import Culprit, RailSummary, Verdict
-from preflight.hostlist import fold
-from preflight.units import counted, size
+from preflight.model.fabric import Baseline, Culprit, RailSummary, Verdict
+from preflight.model.hostlist import fold
+from preflight.model.units import counted, size
 from preflight_cli.views.console import STYLES, say, table
 
 

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Sequence
 
 from rich.text import Text
 
-from preflight.model import WHOLE_NODE, Finding, Report, Status
+from preflight.model.report import WHOLE_NODE, Finding, Report, Status
 from preflight_cli.views.console import badge, say, table
 
 LISTED_SKIPS = 3  # more are given by area; --json has them all

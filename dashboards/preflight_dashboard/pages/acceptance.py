@@ -4,8 +4,8 @@ from typing import Literal
 
 from fastapi import Response
 
-from preflight.questions.acceptance import AcceptanceQuestion
-from preflight.questions.question import QuestionError
+from preflight.model.questions.acceptance import AcceptanceQuestion
+from preflight.model.questions.question import QuestionError
 from preflight_dashboard.acceptance_csv import as_csv
 from preflight_dashboard.acceptance_html import as_html
 from preflight_dashboard.forms import query_for

@@ -2,15 +2,15 @@
 
 from collections import defaultdict
 
-from preflight import hostlist
-from preflight.questions.admission import AdmissionQuestion
+from preflight.model import hostlist
+from preflight.model.questions.admission import AdmissionQuestion
 from preflight_dashboard.causes import fold_by_cause
 from preflight_dashboard.forms import MAX_HOURS, QuestionPage
 from preflight_dashboard.navigation import Entry
 from preflight_server.features.admission import admit
 from preflight_server.features.nodes import verdicts_of
 from preflight_server.features.selection import unmet_by
-from preflight_server.fleet import Fleet
+from preflight_server.ingest.fleet import Fleet
 
 SHOWN_PROBLEMS = 100
 

@@ -4,12 +4,12 @@ from typing import Annotated
 
 from fastapi import Query, Response
 
-from preflight.model import Label
+from preflight.model.report import Label
 from preflight_dashboard.navigation import Entry
 from preflight_dashboard.rendering import page_router, render
 from preflight_dashboard.session import TheViewer
 from preflight_server.features.drains import list_audit
-from preflight_server.web.routing import Position
+from preflight_server.http.routing import Position
 
 ROWS = 100
 

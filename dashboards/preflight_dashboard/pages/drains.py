@@ -6,7 +6,7 @@ from preflight_dashboard.navigation import Entry
 from preflight_dashboard.rendering import go_to, page_router, render
 from preflight_dashboard.session import OperatorsForm, TheViewer
 from preflight_server.features.drains import list_drains, reset_drains
-from preflight_server.web.routing import AnyName
+from preflight_server.http.routing import AnyName
 
 ROWS = 200
 

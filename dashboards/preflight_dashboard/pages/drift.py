@@ -6,7 +6,7 @@ from preflight_dashboard.navigation import Entry
 from preflight_dashboard.rendering import page_router, render
 from preflight_dashboard.session import TheViewer
 from preflight_server.features.comparisons import list_drift
-from preflight_server.web.routing import Position
+from preflight_server.http.routing import Position
 
 ROWS = 100
 

@@ -10,7 +10,7 @@ from preflight_dashboard.pages.fabric_view import NO_RUN, PAGE, Choice, Page, vi
 from preflight_dashboard.rendering import page_router, render
 from preflight_dashboard.session import TheViewer
 from preflight_server.features.fabric import list_fabric_runs, open_alerts, run_summary
-from preflight_server.web.routing import Position
+from preflight_server.http.routing import Position
 
 Name = Annotated[str, Query(max_length=256)]
 Skipped = Annotated[int, Query(ge=0, lt=2**31)]

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from preflight.analysis.fabric.whole_fabric import TOLERATED_SHARE
-from preflight.units import counted
+from preflight.analysis.fabric.fabric_wide_faults import TOLERATED_SHARE
+from preflight.model.units import counted
 from preflight_server.features.fabric.graded_runs import Grade, GradedRun, Leaf, Tests
 
 MAX_NODES, MAX_GROUPS = 64, 32  # on a side

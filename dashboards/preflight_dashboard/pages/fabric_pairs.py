@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from preflight import hostlist
-from preflight.fabric.verdict import Culprit
+from preflight.model import hostlist
+from preflight.model.fabric import Culprit
 from preflight_server.features.fabric.graded_runs import Grade, GradedRun, Tests
 
 SHOWN_TESTS = 4

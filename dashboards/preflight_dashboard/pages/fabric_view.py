@@ -9,11 +9,11 @@ from urllib.parse import urlencode
 import numpy as np
 from fastapi import HTTPException
 
-from preflight import hostlist
-from preflight.api import FabricRunSummary
-from preflight.fabric.verdict import RailSummary, Verdict
-from preflight.model import clip
-from preflight.units import counted
+from preflight.model import hostlist
+from preflight.model.api import FabricRunSummary
+from preflight.model.fabric import RailSummary, Verdict
+from preflight.model.report import clip
+from preflight.model.units import counted
 from preflight_dashboard.pages.fabric_map import MAX_NODES, HeatMap, heat_map
 from preflight_dashboard.pages.fabric_pairs import (
     Case,
@@ -24,7 +24,7 @@ from preflight_dashboard.pages.fabric_pairs import (
     worst_first,
 )
 from preflight_server.features.fabric.graded_runs import Grade, GradedRun, graded
-from preflight_server.fleet import Fleet
+from preflight_server.ingest.fleet import Fleet
 
 KEPT_VIEWS = 32
 PAGE = 10

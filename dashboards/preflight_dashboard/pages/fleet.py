@@ -8,10 +8,10 @@ from urllib.parse import urlencode
 
 from fastapi import Query, Response
 
-from preflight import hostlist
-from preflight.errors import PreflightError
-from preflight.model import Label, Record
-from preflight.policy.problems import STATES, State
+from preflight.model import hostlist
+from preflight.model.errors import PreflightError
+from preflight.model.problems import STATES, State
+from preflight.model.report import Label, Record
 from preflight.policy.verdict import Verdict
 from preflight_dashboard import node_map
 from preflight_dashboard.causes import fold_by_cause

@@ -1,6 +1,6 @@
 """What will this set of nodes give a job?"""
 
-from preflight.questions.forecast import ForecastQuestion, payload_in
+from preflight.model.questions.forecast import ForecastQuestion, payload_in
 from preflight_dashboard.forms import Input, QuestionPage
 from preflight_dashboard.navigation import Entry
 from preflight_server.features.forecast import forecast_of

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from fastapi import Query, Response
 
-from preflight.model import AREAS, Finding, Inventory, Status
+from preflight.model.report import AREAS, Finding, Inventory, Status
 from preflight_dashboard.pages.node_actions import SPANS, RefusedError, act
 from preflight_dashboard.pages.node_drawing import draw
 from preflight_dashboard.pages.node_measurements import measurements_of
@@ -15,8 +15,8 @@ from preflight_dashboard.pages.node_problems import PER_PAGE, numbered
 from preflight_dashboard.rendering import go_to, page_router, render
 from preflight_dashboard.session import OperatorsForm, TheViewer, Viewer
 from preflight_server.features.nodes import node_view_of, timeline_of
-from preflight_server.updates.operators import Operator
-from preflight_server.web.routing import Name, Position
+from preflight_server.http.routing import Name, Position
+from preflight_server.ingest.operator_actions import Operator
 
 TIMELINE_ENTRIES = 20
 FINDINGS_OF_AN_AREA = 200

@@ -5,13 +5,13 @@ from collections.abc import Callable, Mapping
 from fastapi import HTTPException
 from pydantic import ValidationError
 
-from preflight.model import clip
-from preflight.questions.question import QuestionError
-from preflight.units import moment
+from preflight.model.questions.question import QuestionError
+from preflight.model.report import clip
+from preflight.model.units import moment
 from preflight_server.features import operations
 from preflight_server.features.nodes import is_known, node_detail
 from preflight_server.features.operations import ForceableRemark, SilenceRequest
-from preflight_server.updates.operators import Operator
+from preflight_server.ingest.operator_actions import Operator
 
 SPANS = {"1 hour": 1, "4 hours": 4, "1 day": 24, "3 days": 72, "1 week": 168, "30 days": 720}
 

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import NamedTuple
 
-from preflight.analysis.baselines import History
-from preflight.analysis.conclusions import Straggler
-from preflight.units import moment
+from preflight.analysis.stragglers.baselines import History
+from preflight.model.comparisons import Straggler
+from preflight.model.units import moment
 from preflight_dashboard import speed_figures
 from preflight_dashboard.speed_figures import Figure, Mark, Track
 from preflight_server.features.comparisons import Standing, Work, node_results
-from preflight_server.fleet import Fleet
+from preflight_server.ingest.fleet import Fleet
 
 REPORTS = 120  # a month, at the usual interval
 PARTS_DRAWN = 8

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from preflight.model import WHOLE_NODE, GpuInfo, Inventory, NicInfo, Status
-from preflight.policy.parts import GPU_MISSING, NIC_MISSING
-from preflight.units import counted, size
+from preflight.model.report import WHOLE_NODE, GpuInfo, Inventory, NicInfo, Status
+from preflight.model.units import counted, size
+from preflight.policy.part_tracking import GPU_MISSING, NIC_MISSING
 from preflight_dashboard.pages.node_problems import ShownProblem
 
 Kind = Literal["gpu", "nic", "numa"]

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable
 
-from preflight.model import Status
-from preflight.policy.problems import Problem
+from preflight.model.problems import Problem
+from preflight.model.report import Status
 
 PER_PAGE = 25
 

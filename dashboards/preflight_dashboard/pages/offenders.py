@@ -2,13 +2,13 @@
 
 from fastapi import Response
 
-from preflight.questions.offenders import OffenderQuestion
-from preflight.questions.question import QuestionError
+from preflight.model.questions.offenders import OffenderQuestion
+from preflight.model.questions.question import QuestionError
 from preflight_dashboard.navigation import Entry
 from preflight_dashboard.rendering import page_router, render
 from preflight_dashboard.session import TheViewer
 from preflight_server.features.offenders import offenders_of
-from preflight_server.web.routing import Position
+from preflight_server.http.routing import Position
 
 ROWS = 50
 

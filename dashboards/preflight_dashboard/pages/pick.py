@@ -1,6 +1,6 @@
 """Which nodes should a job have?"""
 
-from preflight.questions.selection import SelectionQuestion
+from preflight.model.questions.selection import SelectionQuestion
 from preflight_dashboard.forms import MAX_HOURS, QuestionPage
 from preflight_dashboard.navigation import Entry
 from preflight_server.features.selection import selection_of

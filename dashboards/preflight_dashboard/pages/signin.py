@@ -7,7 +7,7 @@ from fastapi import Request, Response
 from preflight_dashboard.rendering import go_to, page_router, render
 from preflight_dashboard.session import AnyForm, OwnForm, TheViewer, Viewer, cookie_name
 from preflight_server.features.sessions import LIFE_SECONDS, begin_session, end_session
-from preflight_server.web.access import TheFleet, identify
+from preflight_server.http.auth import TheFleet, identify
 
 OWN_PAGE = re.compile(r"([a-z]+(/[\w.-]+)*)?(\?[!-~]*)?", re.A)
 

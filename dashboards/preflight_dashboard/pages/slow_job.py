@@ -6,14 +6,14 @@ from typing import Annotated
 
 from fastapi import Query, Response
 
-from preflight.questions.question import QuestionError
-from preflight.questions.slow_job import JOB_ID, JobQuestion
+from preflight.model.questions.question import QuestionError
+from preflight.model.questions.slow_job import JOB_ID, JobQuestion
 from preflight_dashboard.navigation import Entry
 from preflight_dashboard.rendering import page_router, render
 from preflight_dashboard.session import TheViewer
 from preflight_server.features.slow_job import diagnosis_of, recent_jobs
-from preflight_server.web.refusals import explain
-from preflight_server.web.routing import Position
+from preflight_server.http.errors import explain
+from preflight_server.http.routing import Position
 
 NAVIGATION = Entry(60, "Jobs", "Slow job", path="slow-job")
 router = page_router()

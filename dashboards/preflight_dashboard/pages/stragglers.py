@@ -9,7 +9,7 @@ from urllib.parse import urlencode
 
 from fastapi import Query, Response
 
-from preflight.analysis.conclusions import Straggler
+from preflight.model.comparisons import Straggler
 from preflight_dashboard import speed_figures
 from preflight_dashboard.navigation import Entry
 from preflight_dashboard.rendering import page_router, render

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from statistics import median
 from typing import NamedTuple
 
-from preflight.analysis.conclusions import Alert, Comparison, Straggler
-from preflight.analysis.peers import MIN_NODES
-from preflight.analysis.robust import SIGMAS, loss_pct
-from preflight.analysis.series import MAD_TO_SIGMA, MEDIAN_ERROR, Cohort
-from preflight.questions.acceptance import AcceptanceBenchmark, AcceptanceRemark, Outcome
+from preflight.analysis.stragglers.cohorts import MAD_TO_SIGMA, MEDIAN_ERROR, Cohort
+from preflight.analysis.stragglers.peers import MIN_NODES
+from preflight.analysis.stragglers.robust_statistics import SIGMAS, loss_pct
+from preflight.model.comparisons import Alert, Comparison, Straggler
+from preflight.model.questions.acceptance import AcceptanceBenchmark, AcceptanceRemark, Outcome
 
 RERUN = "Run it again: `preflight burn-in LIST`."
 SHARED_CAUSE = "Look for what the nodes share: firmware, BIOS settings, power caps and cooling."

@@ -4,13 +4,12 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from preflight import hostlist
-from preflight.analysis.acceptance import gaps
+from preflight.analysis.acceptance import coverage
 from preflight.analysis.acceptance.speeds import Judge, Trial
-from preflight.analysis.conclusions import Alert
 from preflight.analysis.drift import find_drift
-from preflight.model import Inventory
-from preflight.questions.acceptance import (
+from preflight.model import hostlist
+from preflight.model.comparisons import Alert
+from preflight.model.questions.acceptance import (
     Acceptance,
     AcceptanceBenchmark,
     AcceptanceFault,
@@ -20,8 +19,9 @@ from preflight.questions.acceptance import (
     Outcome,
     RemarkKind,
 )
-from preflight.questions.basis import basis_of, listed
-from preflight.units import duration, moment
+from preflight.model.questions.basis import basis_of, listed
+from preflight.model.report import Inventory
+from preflight.model.units import duration, moment
 from preflight.version import __version__
 
 
@@ -41,7 +41,7 @@ class Delivered:
 class Delivery:
     nodes: Mapping[str, Delivered]
     trials: Sequence[Trial]
-    fabric: gaps.FabricCoverage  # by the recent runs
+    fabric: coverage.FabricCoverage  # by the recent runs
     fabric_alerts: Sequence[Alert]
     time: float
     max_age: float
@@ -80,7 +80,7 @@ class _Assessor:
         self._most_ran = defaultdict[object, dict[str, int]](dict)
         for name, node in delivery.nodes.items():
             most = self._most_ran[_kind(node)]
-            for metric, count in gaps.parts_measured(name, self._recent(name)).items():
+            for metric, count in coverage.parts_measured(name, self._recent(name)).items():
                 most[metric] = max(count, most.get(metric, 0))
 
     def node(self, name: str) -> AcceptanceNode:
@@ -91,9 +91,9 @@ class _Assessor:
         if node.last_report_at is not None:  # or else that says it all
             if not (node.checks_passed and node.inventory):
                 remedy = "Run `preflight agent` there."
-                remarks.append(gaps.untested("checks", "its hardware was not checked", remedy))
+                remarks.append(coverage.untested("checks", "its hardware was not checked", remedy))
             others_ran = self._most_ran[_kind(node)]
-            remarks += gaps.benchmark_gaps(name, has, self._recent(name), others_ran)
+            remarks += coverage.benchmark_gaps(name, has, self._recent(name), others_ran)
             remarks += fabric_gaps
             self.times.append(node.last_report_at)
         self.times += (each.received.timestamp() for each in fabric_runs)
@@ -121,7 +121,7 @@ class _Assessor:
             if self._is_old(run.at):
                 unpassed = {part: unpassed.get(part, "incomplete") for part in run.speeds}
                 said = f"its last run is more than {duration(self._delivery.max_age)} old"
-                remarks.append(gaps.untested(trial.cohort.metric, said))
+                remarks.append(coverage.untested(trial.cohort.metric, said))
             self.times.append(run.at)
             values = {part: float(f"{trial.cohort.value(s):.6g}") for part, s in run.speeds.items()}
             runs.append(
@@ -140,7 +140,7 @@ class _Assessor:
 
     def _add_alerts(self, kind: RemarkKind, alerts: Iterable[Alert]) -> None:
         for alert in alerts:
-            remedy = f"Mend the cause, then {gaps.BURN_IN}"
+            remedy = f"Mend the cause, then {coverage.BURN_IN}"
             it = AcceptanceRemark(
                 kind=kind, check=alert.metric, message=alert.message, remedy=remedy
             )

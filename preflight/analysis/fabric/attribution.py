@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from itertools import compress, groupby
 from statistics import median
 
-from preflight import hostlist
-from preflight.analysis.fabric.causes import Cause
-from preflight.analysis.fabric.culprits import (
+from preflight.analysis.fabric.evidence import RailEvidence, evidence_of
+from preflight.analysis.fabric.fabric_wide_faults import TOLERATED_LOSS, fabric_culprits
+from preflight.analysis.fabric.fault_model import Cause
+from preflight.analysis.fabric.suspects import (
     Charge,
     charge_against,
     island_culprit,
@@ -15,12 +16,10 @@ from preflight.analysis.fabric.culprits import (
     switch_culprit,
     switches_to_name,
 )
-from preflight.analysis.fabric.evidence import RailEvidence, evidence_of
-from preflight.analysis.fabric.whole_fabric import TOLERATED_LOSS, fabric_culprits
 from preflight.analysis.floors import two_node_floor
-from preflight.fabric.run import FabricRun
-from preflight.fabric.verdict import Culprit, Fallback, RailSummary, Verdict
-from preflight.units import counted
+from preflight.model import hostlist
+from preflight.model.fabric import Culprit, FabricRun, Fallback, RailSummary, Verdict
+from preflight.model.units import counted
 
 USUAL_SHARE_OF_LINK = 0.6  # a rule of thumb, so it only earns a note
 

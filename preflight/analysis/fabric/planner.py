@@ -9,7 +9,6 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from itertools import islice, pairwise
 
-from preflight.analysis.fabric.causes import Cause
 from preflight.analysis.fabric.evidence import (
     BLAMED,
     LEAST_BAD_TESTS,
@@ -18,7 +17,8 @@ from preflight.analysis.fabric.evidence import (
     evidence_of,
     pair_of,
 )
-from preflight.fabric.run import FabricRun
+from preflight.analysis.fabric.fault_model import Cause
+from preflight.model.fabric import FabricRun
 
 Pair = tuple[str, str]
 Pool = dict[str, None]  # nodes still to be paired, in order

@@ -4,13 +4,13 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from statistics import median_high
 
-from preflight import hostlist
 from preflight.analysis.drift import configuration_of, find_drift
 from preflight.analysis.slow_job.evidence import Clue, Look, Span, Watched, Weight
-from preflight.model import Finding, Inventory, Status
-from preflight.policy.problems import SILENT, STRAGGLER, describe
-from preflight.questions.slow_job import SignKind
-from preflight.units import duration
+from preflight.model import hostlist
+from preflight.model.problems import SILENT, STRAGGLER, describe
+from preflight.model.questions.slow_job import SignKind
+from preflight.model.report import Finding, Inventory, Status
+from preflight.model.units import duration
 
 # Elsewhere a warning is tuning advice, or the job's own doing, such as a full /dev/shm.
 DATA_PATH = ("gpu", "xgmi", "pcie", "rdma", "ainic", "kernel")

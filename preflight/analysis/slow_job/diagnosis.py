@@ -1,16 +1,68 @@
 """Ranks a job's nodes by the clues against them, and says what could not be seen."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from math import exp, lgamma
 
-from preflight import hostlist
-from preflight.analysis.slow_job import changes, counters, peers
+from preflight.analysis.slow_job import changes, telemetry
 from preflight.analysis.slow_job.evidence import Clue, Span, Watched, Weight
-from preflight.analysis.slow_job.switches import shared_switch
-from preflight.model import Status, clip
-from preflight.questions.basis import basis_of, listed
-from preflight.questions.slow_job import Diagnosis, JobRun, JobSuspect, SharedSign, Sign
-from preflight.units import counted
+from preflight.model import hostlist
+from preflight.model.questions.basis import basis_of, listed
+from preflight.model.questions.slow_job import (
+    Diagnosis,
+    JobRun,
+    JobSuspect,
+    SharedSign,
+    SharedSwitch,
+    Sign,
+)
+from preflight.model.report import Status, clip
+from preflight.model.units import counted
+
+# MERGED: Whether the suspects are gathered under one switch more than luck would have them.
+
+
+MOST_CHANCE = 0.01
+
+
+def shared_switch(
+    suspects: Collection[str], nodes: Collection[str], switches: Mapping[str, Sequence[str]]
+) -> SharedSwitch | None:
+    placed, below = {node for node in nodes if switches.get(node)}, defaultdict(set)
+    for node in placed:
+        for switch in switches[node]:
+            below[switch].add(node)
+    drawn = placed.intersection(suspects)
+    tried = len({frozenset(theirs) for theirs in below.values() if 1 < len(theirs) < len(placed)})
+    found = [
+        SharedSwitch(
+            name=switch,
+            suspects=hostlist.fold(hits),
+            node_count=len(theirs),
+            chance=tried * _chance(len(hits), len(drawn), len(theirs), len(placed)),
+        )
+        for switch, theirs in below.items()
+        if len(hits := theirs & drawn) > 1 and len(theirs) < len(placed)
+    ]
+
+    def height(switch: SharedSwitch) -> int:
+        return list(switches[min(below[switch.name])]).index(switch.name)
+
+    best = min(found, key=lambda each: (each.chance, height(each), each.name), default=None)
+    return best if best and best.chance <= MOST_CHANCE else None
+
+
+def _chance(hits: int, drawn: int, under: int, total: int) -> float:
+    """The hypergeometric tail: that at least so many of those drawn are under the switch."""
+    return sum(
+        exp(_log_ways(under, k) + _log_ways(total - under, drawn - k) - _log_ways(total, drawn))
+        for k in range(hits, min(drawn, under) + 1)
+    )
+
+
+def _log_ways(count: int, chosen: int) -> float:
+    return lgamma(count + 1) - lgamma(chosen + 1) - lgamma(count - chosen + 1)
+
 
 SHOWN_SUSPECTS, SHOWN_SIGNS = 100, 8
 ALWAYS_ITS_OWN = (Weight.OLD_FAILURE, Weight.NEW_FAILURE, Weight.GONE)
@@ -23,7 +75,7 @@ def diagnose(
     switches: Mapping[str, Sequence[str]],
     unseen: Sequence[str] = (),
 ) -> Diagnosis:
-    load, heard = peers.load_of(nodes, span), [node for node in nodes if node.during]
+    load, heard = telemetry.load_of(nodes, span), [node for node in nodes if node.during]
     clues = sorted(_clues(nodes, span, load), key=lambda each: (-each.weight, -each.size, each))
     shared, own = _set_apart(clues, sum(bool(node.looks) for node in nodes))
     ranked = sorted(own, key=lambda name: _case_against(own[name]), reverse=True)
@@ -49,7 +101,7 @@ def diagnose(
     )
 
 
-def _clues(nodes: Sequence[Watched], span: Span, load: peers.Load) -> Iterator[Clue]:
+def _clues(nodes: Sequence[Watched], span: Span, load: telemetry.Load) -> Iterator[Clue]:
     for node in nodes:
         yield from changes.of_findings(node, span)
         yield from changes.of_state(node, span)
@@ -57,8 +109,8 @@ def _clues(nodes: Sequence[Watched], span: Span, load: peers.Load) -> Iterator[C
         yield from changes.of_upgrades(node, span)
     yield from changes.of_silence(nodes, span)
     yield from changes.of_drift(nodes)
-    yield from counters.of_counters(nodes, span)
-    yield from peers.of_load(load)
+    yield from telemetry.of_counters(nodes, span)
+    yield from telemetry.of_load(load)
 
 
 def _set_apart(
@@ -106,7 +158,7 @@ def _summary(excluded: list[str], have_worsened: bool, heard: int, total: int) -
     return f"Nothing stands out among {among}."
 
 
-def _unseen(nodes: Sequence[Watched], span: Span, load: peers.Load) -> Iterator[str]:
+def _unseen(nodes: Sequence[Watched], span: Span, load: telemetry.Load) -> Iterator[str]:
     heard = [node for node in nodes if node.during]
     clocked = {gpu.node for gpus in load.groups for gpu in gpus if gpu.mhz}
     blind = {
@@ -120,10 +172,12 @@ def _unseen(nodes: Sequence[Watched], span: Span, load: peers.Load) -> Iterator[
             node.name for node in heard if not span.is_fresh(node.before)
         ],
         "Error counters of {}, which need two reports with figures.": [
-            node.name for node in heard if len(counters.comparable(node, span)) < 2
+            node.name for node in heard if len(telemetry.comparable(node, span)) < 2
         ],
-        f"Clocks of {{}}, which need {peers.LEAST_GPUS} like GPUs, each busy in "
-        f"{peers.LEAST_SAMPLES} recent reports.": [n.name for n in heard if n.name not in clocked],
+        f"Clocks of {{}}, which need {telemetry.LEAST_GPUS} like GPUs, each busy in "
+        f"{telemetry.LEAST_SAMPLES} recent reports.": [
+            n.name for n in heard if n.name not in clocked
+        ],
     }
     yield from (text.format(listed(names)) for text, names in gaps.items() if names)
     if blind:

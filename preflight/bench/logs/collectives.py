@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from preflight.bench.logs.collective_table import Table, TableRow
 from preflight.bench.logs.lines import NUMBER, bare
 from preflight.bench.logs.run import LoggedRun, Row, RunStatus
-from preflight.errors import PreflightError
-from preflight.model import clip
+from preflight.model.errors import PreflightError
+from preflight.model.report import clip
 
 USUAL_RANKS_PER_NODE = 8
 ONE_RANK = "one rank has no bus bandwidth; run it on all GPUs, as with -g 8"

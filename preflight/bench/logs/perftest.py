@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 
 from preflight.bench.logs.lines import NUMBER, bare
 from preflight.bench.logs.run import BANDWIDTH, LATENCY, LoggedRun, Row, RunStatus
-from preflight.model import WHOLE_NODE, clip
-from preflight.units import MIB
+from preflight.model.report import WHOLE_NODE, clip
+from preflight.model.units import MIB
 
 # Its MB is 2^20 bytes, which newer releases spell MiB.
 GBS_PER_UNIT = {"Gb/sec": 1 / 8, "MB/sec": MIB / 1e9, "MiB/sec": MIB / 1e9}

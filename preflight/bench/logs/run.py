@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from preflight.model import WHOLE_NODE, Measurement
+from preflight.model.report import WHOLE_NODE, Measurement
 
 RunStatus = Literal["ok", "failed", "incomplete"]
 Params = Mapping[str, bool | int | str]

@@ -8,15 +8,14 @@ from dataclasses import is_dataclass
 
 from preflight.checks.base import Node, Outcome, Tested, check, fail, ok, unknown, warn
 from preflight.checks.gpu.common import among_like, gpus_together, in_guest, offered, vitals
+from preflight.checks.gpu.readings import Gpu, Gpus, Vitals
 from preflight.checks.gpu.vendor import REBOOT_AND_REPORT
 from preflight.checks.gpu.vendors import VENDORS, vendor_of
 from preflight.checks.scopes import each_gpu, need_whole_bus, nothing_on_bus, whole
 from preflight.checks.trends import seconds_true
-from preflight.hardware import pci_id
-from preflight.probes.gpu import Gpu, Gpus
-from preflight.probes.gpu_vitals import Vitals
-from preflight.readings import Gap, GapError, is_absent, known, need, optional
-from preflight.units import duration
+from preflight.machine.readings import Gap, GapError, is_absent, known, need, optional
+from preflight.model.hardware import pci_id
+from preflight.model.units import duration
 
 all_gpus = whole(lambda facts: facts.gpus)
 

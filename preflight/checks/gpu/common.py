@@ -4,16 +4,15 @@ from collections.abc import Callable, Mapping
 from typing import TypeVar
 
 from preflight.checks.base import Node, NotApplicableError, Outcome, fail, ok, warn
+from preflight.checks.facts import Facts
+from preflight.checks.gpu.readings import ErrorCounts, Gpu, Offered, Vitals
 from preflight.checks.gpu.vendor import Interconnect
 from preflight.checks.gpu.vendors import vendor_of
 from preflight.checks.scopes import each_gpu
 from preflight.checks.trends import growth
-from preflight.facts import Facts
-from preflight.model import WHOLE_NODE
-from preflight.probes.gpu import Gpu
-from preflight.probes.gpu_vitals import ErrorCounts, Offered, Vitals
-from preflight.readings import Reading, known, need
-from preflight.units import GIB, duration
+from preflight.machine.readings import Reading, known, need
+from preflight.model.report import WHOLE_NODE
+from preflight.model.units import GIB, duration
 
 T = TypeVar("T")
 

@@ -4,11 +4,10 @@ from collections.abc import Callable
 
 from preflight.checks.base import Node, NotApplicableError, Outcome, check, ok, warn
 from preflight.checks.gpu.common import among_like, gpus_with, link_fault, offered, vitals
+from preflight.checks.gpu.readings import Gpu, Offered, Vitals
 from preflight.checks.scopes import each_gpu
 from preflight.checks.trends import growth
-from preflight.probes.gpu import Gpu
-from preflight.probes.gpu_vitals import Offered, Vitals
-from preflight.readings import Gap, need
+from preflight.machine.readings import Gap, need
 
 SMALLEST_BOARD = 4
 

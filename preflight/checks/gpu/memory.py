@@ -3,17 +3,16 @@
 from contextlib import suppress
 
 from preflight.checks.base import Node, NotApplicableError, Outcome, check, fail, ok, warn
+from preflight.checks.facts import Facts
 from preflight.checks.gpu.common import gib, gpus_together, judge_errors, offered, vitals
+from preflight.checks.gpu.processes import HIDDEN, Holder, Owner
+from preflight.checks.gpu.readings import XGMI_BLOCK, ErrorCounts, Gpu
 from preflight.checks.gpu.vendors import vendor_of
 from preflight.checks.scopes import each_gpu, need_whole_bus
 from preflight.checks.trends import seconds_true
-from preflight.facts import Facts
-from preflight.model import Status
-from preflight.probes.gpu import Gpu
-from preflight.probes.gpu_processes import HIDDEN, Holder, Owner
-from preflight.probes.gpu_vitals import XGMI_BLOCK, ErrorCounts
-from preflight.readings import GapError, Reading, need
-from preflight.units import GIB, MIB, duration
+from preflight.machine.readings import GapError, Reading, need
+from preflight.model.report import Status
+from preflight.model.units import GIB, MIB, duration
 
 PARTITION_BYTES = 512 * MIB  # room for what the driver keeps for each further partition
 LISTED_PIDS = 8

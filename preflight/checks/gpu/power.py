@@ -1,13 +1,12 @@
 """Heat and power, and the clock speed that they cost."""
 
 from preflight.checks.base import Node, Outcome, check, fail, ok, warn
+from preflight.checks.facts import Facts
 from preflight.checks.gpu.common import among_like, is_busy, offered, vitals
+from preflight.checks.gpu.readings import POWER_CAP, Gpu
 from preflight.checks.scopes import each_gpu
 from preflight.checks.trends import seconds_true
-from preflight.facts import Facts
-from preflight.probes.gpu import Gpu
-from preflight.probes.gpu_vitals import POWER_CAP
-from preflight.readings import known, need
+from preflight.machine.readings import known, need
 
 USUAL_LIMIT_CELSIUS = 100.0  # for a sensor that gives none of its own
 LOW_DRAW = 0.5  # of the power cap

@@ -4,17 +4,16 @@ import re
 from dataclasses import dataclass, field
 from functools import partial
 
+from preflight.checks.gpu.kfd import probe_kfd
+from preflight.checks.gpu.processes import Holder, probe_holders, sees_every_process
+from preflight.checks.gpu.readings import Gpu, Gpus, Vitals
 from preflight.checks.gpu.vendor import GpuVendor, VramByProcess
 from preflight.checks.gpu.vendors import VENDORS, vendors_of
+from preflight.checks.pcie.bus_probe import PciBus, PciFunction, bound_driver, numa_node
+from preflight.checks.rdma.software_probe import GpuDirect
 from preflight.machine import Machine
-from preflight.machine.watch import Probe
-from preflight.probes.gpu import Gpu, Gpus
-from preflight.probes.gpu_processes import Holder, probe_holders, sees_every_process
-from preflight.probes.gpu_vitals import Vitals
-from preflight.probes.kfd import probe_kfd
-from preflight.probes.pci import PciBus, PciFunction, bound_driver, numa_node
-from preflight.probes.rdma_gpu_direct import GpuDirect
-from preflight.readings import Gap, Reading, need
+from preflight.machine.deadlines import Probe
+from preflight.machine.readings import Gap, Reading, need
 
 PORTABLE_CHASSIS = {8, 9, 10, 14, 30, 31, 32}  # SMBIOS chassis types
 

@@ -10,12 +10,11 @@ from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Literal
 
+from preflight.checks.gpu.readings import Gpu, Gpus, Vitals
+from preflight.checks.pcie.bus_probe import PciFunction
+from preflight.checks.rdma.software_probe import GpuDirect
 from preflight.machine import Machine
-from preflight.probes.gpu import Gpu, Gpus
-from preflight.probes.gpu_vitals import Vitals
-from preflight.probes.pci import PciFunction
-from preflight.probes.rdma_gpu_direct import GpuDirect
-from preflight.readings import Gap, GapError, Reading
+from preflight.machine.readings import Gap, GapError, Reading
 
 Interconnect = Literal["XGMI", "NVLink"]
 # By the GPU's PCI address, the bytes that each pid holds.

@@ -2,9 +2,9 @@
 
 import re
 
+from preflight.model.units import moment
 from preflight.scheduler.protocol import JobPlacement, JobState, SchedulerError
 from preflight.scheduler.slurm.scontrol import Scontrol
-from preflight.units import moment
 
 # While these last, `EndTime` is only the time limit.
 UNFINISHED = ("RUNNING", "SUSPENDED", "CONFIGURING", "STOPPED", "RESIZING", "SIGNALING")

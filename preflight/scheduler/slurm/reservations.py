@@ -8,7 +8,7 @@ from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from preflight import hostlist
+from preflight.model import hostlist
 from preflight.policy.scheduler_node import SchedulerNode
 from preflight.scheduler.protocol import Reservation, SchedulerError
 from preflight.scheduler.slurm.scontrol import Scontrol

@@ -8,11 +8,11 @@ from pathlib import Path
 
 import psutil
 
-from preflight import hostlist
 from preflight.machine.commands import Commands
-from preflight.model import NODE_NAME, clip
+from preflight.machine.readings import known
+from preflight.model import hostlist
+from preflight.model.report import NODE_NAME, clip
 from preflight.policy.scheduler_node import SchedulerNode
-from preflight.readings import known
 from preflight.scheduler.protocol import JobPlacement, JobState, SchedulerError
 from preflight.scheduler.slurm import jobs, topology
 from preflight.scheduler.slurm.node import SlurmNode, parse_flags, parse_nodes

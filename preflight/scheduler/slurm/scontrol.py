@@ -7,8 +7,8 @@ import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
-from preflight.environment import without_secrets
-from preflight.model import clip
+from preflight.machine.commands import without_secrets
+from preflight.model.report import clip
 from preflight.scheduler.protocol import SchedulerError
 
 # Users' own would change what the commands print, and which jobs they act on.

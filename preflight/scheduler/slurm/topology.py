@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterable
 from functools import cache
 from pathlib import Path
 
-from preflight.errors import PreflightError
 from preflight.machine.commands import Commands
-from preflight.model import clip
-from preflight.readings import Gap
+from preflight.machine.readings import Gap
+from preflight.model.errors import PreflightError
+from preflight.model.report import clip
 from preflight.scheduler.slurm.topology_conf import read_conf, read_shown, read_text
 from preflight.scheduler.topology import Switches, switches_above, switches_of
 

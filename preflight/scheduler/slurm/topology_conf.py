@@ -5,10 +5,10 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from preflight.errors import PreflightError
-from preflight.model import clip
+from preflight.model.errors import PreflightError
+from preflight.model.report import clip
+from preflight.model.units import MIB, size
 from preflight.scheduler.topology import Switch
-from preflight.units import MIB, size
 
 MAX_BYTES = 4 * MIB
 MAX_INCLUDES = 256
@@ -27,7 +27,7 @@ _ESCAPE_OR_COMMENT = re.compile(r"\\(.)|#.*")
 
 def read_text(path: Path) -> str:
     """Returns a file's text, unless it is too large."""
-    from preflight.text import decode  # its library is large, and an agent never needs it
+    from preflight.model.text import decode  # its library is large, and an agent never needs it
 
     try:
         with path.open("rb") as file:

@@ -6,10 +6,10 @@ from typing import Any
 
 import yaml
 
-from preflight.errors import PreflightError
-from preflight.model import clip
+from preflight.model.errors import PreflightError
+from preflight.model.report import clip
+from preflight.model.toml_files import suggest
 from preflight.scheduler.topology import Switch
-from preflight.tomlfile import suggest
 
 MAX_DEPTH = 16
 MAX_EVENTS = 300_000

@@ -4,22 +4,24 @@ from collections.abc import Collection
 
 from sqlalchemy import Connection
 
-from preflight import hostlist
-from preflight.api import BudgetStatus, DrainPage
-from preflight.policy.budget import Usage
-from preflight.units import moment
+from preflight.model import hostlist
+from preflight.model.api import BudgetStatus, DrainPage
+from preflight.model.units import moment
+from preflight.policy.drain_budget import Usage
 from preflight_server.draining.reconciler import CONTACT, Contact
 from preflight_server.draining.status import status_of
 from preflight_server.draining.transaction import BUDGET, load_budget
-from preflight_server.fleet import Fleet
-from preflight_server.store import audit, notes, services
+from preflight_server.ingest.fleet import Fleet
+from preflight_server.store import audit, node_status, singletons
 
 
 def drain_page(fleet: Fleet, after: str, limit: int) -> DrainPage:
     now, settings = fleet.clock(), fleet.settings
     with fleet.database.read() as connection:
         budget = load_budget(connection, settings, now)
-        listed = list(services.load_open_or_on_probation(connection, now, after, limit + 1).items())
+        listed = list(
+            node_status.load_open_or_on_probation(connection, now, after, limit + 1).items()
+        )
         trouble = _slurm_trouble(connection, now) if settings.slurm else None
     statuses = (status_of(name, record, now, settings) for name, record in listed[:limit])
     return DrainPage(
@@ -43,7 +45,7 @@ def drain_page(fleet: Fleet, after: str, limit: int) -> DrainPage:
 
 def is_tripped(fleet: Fleet) -> bool:
     with fleet.database.read() as connection:
-        return notes.load(connection, BUDGET, Usage).tripped_at is not None
+        return singletons.load(connection, BUDGET, Usage).tripped_at is not None
 
 
 def being_drained(fleet: Fleet, names: Collection[str]) -> str:
@@ -56,7 +58,7 @@ def being_drained(fleet: Fleet, names: Collection[str]) -> str:
     with fleet.database.read() as connection:
         if _slurm_trouble(connection, now):
             return ""
-        records = services.load_open_among(connection, names)
+        records = node_status.load_open_among(connection, names)
     return hostlist.fold(
         name
         for name, record in records.items()
@@ -70,13 +72,15 @@ def being_drained(fleet: Fleet, names: Collection[str]) -> str:
 def reset_budget(fleet: Fleet, actor: str) -> None:
     """Start a whole budget. The operator has looked at the drains so far, so they do not count."""
     with fleet.database.write() as connection:
-        notes.save(connection, BUDGET, Usage())
-        for name, record in services.load(connection, services.counted_drains(connection)).items():
+        singletons.save(connection, BUDGET, Usage())
+        for name, record in node_status.load(
+            connection, node_status.counted_drains(connection)
+        ).items():
             state = record.drain_state.with_drain(is_counted=False)
-            services.save(connection, name, record.but(drain_state=state))
+            node_status.save(connection, name, record.but(drain_state=state))
         audit.append(connection, fleet.clock(), "operator", None, "reset the drain budget", actor)
 
 
 def _slurm_trouble(connection: Connection, now: float) -> str | None:
-    contact = notes.load(connection, CONTACT, Contact)
+    contact = singletons.load(connection, CONTACT, Contact)
     return None if contact.is_working(now) else contact.trouble or "Slurm has not been read lately"

@@ -1,11 +1,11 @@
 """Answers an agent that asks whether its node may be drained, for a hook or for itself."""
 
-from preflight.api import Leave, LeaveRequest
+from preflight.model.api import Leave, LeaveRequest
 from preflight.policy.drains import NodeInScheduler
 from preflight.scheduler.factory import agent_scheduler_for
 from preflight_server.draining.transaction import drain_transaction
-from preflight_server.fleet import Fleet
-from preflight_server.store import nodes, services
+from preflight_server.ingest.fleet import Fleet
+from preflight_server.store import node_status, nodes
 
 
 def decide_for_agent(fleet: Fleet, request: LeaveRequest) -> Leave:
@@ -20,6 +20,6 @@ def decide_for_agent(fleet: Fleet, request: LeaveRequest) -> Leave:
             scheduler = agent_scheduler_for(fleet.settings)
             node = scheduler.parse_node(name, request.slurm.state, request.slurm.reason)
         with drain_transaction(connection, fleet.settings, now, actor) as drains:
-            record = services.load(connection, [name])[name]
+            record = node_status.load(connection, [name])[name]
             decision = drains.decide(name, record, node, request.is_confirmed)
-    return Leave.of(receipt, decision)
+    return decision.reply(receipt)

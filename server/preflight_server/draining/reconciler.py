@@ -7,15 +7,15 @@ from collections.abc import Callable, Mapping
 
 from sqlalchemy import Connection
 
-from preflight.model import NODE_NAME, Record
+from preflight.model.report import NODE_NAME, Record
 from preflight.policy.drains import decide, end_drain
 from preflight.policy.scheduler_node import SchedulerNode
 from preflight.scheduler.protocol import Scheduler, SchedulerError
 from preflight_server.draining.transaction import drain_transaction, load_budget
-from preflight_server.fleet import Fleet
-from preflight_server.store import audit, nodes, notes, services
-from preflight_server.store.services import NodeRecord
-from preflight_server.updates.review import review
+from preflight_server.ingest.fleet import Fleet
+from preflight_server.ingest.node_status import review
+from preflight_server.store import audit, node_status, nodes, singletons
+from preflight_server.store.node_status import NodeRecord
 
 READ_SECONDS = 30  # how soon a boot, or an administrator's change, is noticed
 RETRY_SECONDS = 5
@@ -71,7 +71,9 @@ class Reconciler:
         settings = self._fleet.settings
         with self._fleet.database.read() as connection:
             budget = load_budget(connection, settings, now)
-            records = services.load_open(connection) | self._ours_or_booting(connection, seen, now)
+            records = node_status.load_open(connection) | self._ours_or_booting(
+                connection, seen, now
+            )
         for name, record in records.items():
             state, node = record.drain_state, seen.get(name)
             decision = decide(
@@ -91,8 +93,12 @@ class Reconciler:
             names = [name for name in seen if re.fullmatch(NODE_NAME, name)]
             review(connection, nodes.set_in_slurm(connection, names), settings, now)
             taken = [node.name for node in seen.values() if node.is_someone_elses]
-            records = services.load_open(connection) | self._ours_or_booting(connection, seen, now)
-            records |= services.load_taken(connection) | services.load_known(connection, taken)
+            records = node_status.load_open(connection) | self._ours_or_booting(
+                connection, seen, now
+            )
+            records |= node_status.load_taken(connection) | node_status.load_known(
+                connection, taken
+            )
             with drain_transaction(connection, settings, now) as drains:
                 for name in sorted(records, key=lambda name: (_faulty_since(records[name]), name)):
                     decision = drains.decide(name, records[name], seen.get(name) or "absent")
@@ -126,7 +132,7 @@ class Reconciler:
             self._fleet.database.write() as connection,
             drain_transaction(connection, settings, now) as drains,
         ):
-            for name, record in services.load(connection, names).items():
+            for name, record in node_status.load(connection, names).items():
                 if drain := record.drain_state.drain:
                     state = end_drain(record.drain_state, settings, now)
                     drains.save(
@@ -138,13 +144,13 @@ class Reconciler:
     ) -> dict[str, NodeRecord]:
         since = now - self._fleet.settings.boot_grace
         names = [n.name for n in seen.values() if n.is_ours or (n.boot_time or since) > since]
-        return services.load_known(connection, names)
+        return node_status.load_known(connection, names)
 
     def _note_contact(self, trouble: str | None) -> None:
         now = self._fleet.clock()
         with self._fleet.database.write() as connection:
-            before = notes.load(connection, CONTACT, Contact).trouble
-            notes.save(connection, CONTACT, Contact(time=now, trouble=trouble))
+            before = singletons.load(connection, CONTACT, Contact).trouble
+            singletons.save(connection, CONTACT, Contact(time=now, trouble=trouble))
             if bool(trouble) != bool(before):
                 message = (
                     f"Nothing is drained or returned: {trouble}"

@@ -1,13 +1,13 @@
 """Describes one node's drain, as `preflight drains` lists it."""
 
-from preflight.api import DrainStatus
+from preflight.model.api import DrainStatus
+from preflight.model.problems import Problem
+from preflight.model.settings import Settings
+from preflight.model.units import moment
 from preflight.policy.drain_state import drain_reason
 from preflight.policy.modes import gravest, is_enforced
-from preflight.policy.problems import Problem
 from preflight.policy.verdict import way_back
-from preflight.settings import Settings
-from preflight.units import moment
-from preflight_server.store.services import NodeRecord
+from preflight_server.store.node_status import NodeRecord
 
 
 def status_of(name: str, record: NodeRecord, now: float, settings: Settings) -> DrainStatus | None:

@@ -6,13 +6,13 @@ from contextlib import contextmanager
 
 from sqlalchemy import Connection
 
-from preflight.policy.budget import Budget, Usage
+from preflight.model.settings import Settings
+from preflight.policy.drain_budget import Budget, Usage
 from preflight.policy.drain_state import DrainState
 from preflight.policy.drains import Decision, LogEntry, NodeInScheduler, decide
-from preflight.settings import Settings
-from preflight_server.store import audit, nodes, notes, services
-from preflight_server.store.services import NodeRecord
-from preflight_server.updates.review import review
+from preflight_server.ingest.node_status import review
+from preflight_server.store import audit, node_status, nodes, singletons
+from preflight_server.store.node_status import NodeRecord
 
 BUDGET = "budget"
 
@@ -20,7 +20,10 @@ log = logging.getLogger(__name__)
 
 
 def load_budget(connection: Connection, settings: Settings, now: float) -> Budget:
-    usage, drains = notes.load(connection, BUDGET, Usage), services.counted_drains(connection)
+    usage, drains = (
+        singletons.load(connection, BUDGET, Usage),
+        node_status.counted_drains(connection),
+    )
     return Budget(usage, drains, nodes.count_reporting(connection), settings, now)
 
 
@@ -49,7 +52,7 @@ class DrainTransaction:
 
     def save(self, name: str, record: NodeRecord, state: DrainState, log: list[LogEntry]) -> None:
         if state != record.drain_state:
-            services.save(self._connection, name, record.but(drain_state=state))
+            node_status.save(self._connection, name, record.but(drain_state=state))
             self.changed.append(name)
         for kind, message in log:
             audit.append(self._connection, self._now, kind, name, message, self._actor)
@@ -65,7 +68,7 @@ def drain_transaction(
     yield transaction
     review(connection, transaction.changed, settings, now)
     if (usage := transaction.budget.usage) != before:
-        notes.save(connection, BUDGET, usage)
+        singletons.save(connection, BUDGET, usage)
     if before.tripped_at is None and usage.tripped_at is not None:
         alert = (
             f"The drain budget has tripped, and no more nodes will be drained: {usage.cause}. "

@@ -8,36 +8,31 @@ from dataclasses import replace
 from statistics import median
 from weakref import WeakKeyDictionary
 
-from preflight.analysis.acceptance.gaps import FabricCoverage
+from preflight.analysis.acceptance.coverage import FabricCoverage
 from preflight.analysis.acceptance.speeds import RERUN, Measured, Trial
 from preflight.analysis.acceptance.verdict import Delivered, Delivery, judge_delivery
-from preflight.analysis.columns import Member
-from preflight.analysis.series import Run
-from preflight.policy.evidence import Evidence
-from preflight.policy.problems import Problem
-from preflight.questions.acceptance import (
+from preflight.analysis.stragglers.cohorts import Run
+from preflight.analysis.stragglers.columns import Member
+from preflight.model.problems import Problem
+from preflight.model.questions.acceptance import (
     Acceptance,
     AcceptanceFault,
     AcceptanceQuestion,
     AcceptanceRemark,
     RemarkKind,
 )
-from preflight.units import moment
-from preflight_server.fleet import Fleet
-from preflight_server.store import (
-    fabric_alerts,
-    fabric_runs,
-    faults,
-    nodes,
-    services,
-    standings,
-    uptime,
-)
+from preflight.model.units import moment
+from preflight.policy.evidence import Evidence
+from preflight_server.http.auth import TheFleet, readers_only
+from preflight_server.http.examples import BASIS, SEEN, TIME
+from preflight_server.http.routing import FeatureRouter, Tag
+from preflight_server.ingest.fleet import Fleet
+from preflight_server.store import fabric as fabric_alerts
+from preflight_server.store import fabric as fabric_runs
+from preflight_server.store import faults, node_status, nodes, uptime
+from preflight_server.store.cohorts import queries
+from preflight_server.store.cohorts.cache import dates_of
 from preflight_server.store.database import holding
-from preflight_server.store.paces import dates_of
-from preflight_server.web.access import TheFleet, readers_only
-from preflight_server.web.examples import BASIS, SEEN, TIME
-from preflight_server.web.routing import FeatureRouter, Tag
 
 NODES_AT_ONCE = 50
 REST_NODES = 256  # the latest to run; more would not move their median
@@ -93,21 +88,21 @@ def _read(fleet: Fleet, names: Sequence[str], max_age: float) -> Delivery:
         for start in range(0, len(names), NODES_AT_ONCE):
             fleet.priority.give_way()
             some = names[start : start + NODES_AT_ONCE]
-            records = services.load(connection, some)
+            records = node_status.load(connection, some)
             for name, stored in nodes.load(connection, some).items():
                 verdict = records[name].verdict(stored.evidence.heard_at, now, time, fleet.settings)
                 delivered[name] = _delivered(stored, verdict.problems, recorded[name])
             fleet.priority.give_way()
-            filed = standings.members_among(connection, some)
+            filed = queries.members_among(connection, some)
             dates = dates_of(connection, {_ran_at(member) for _, member, _ in filed}, time)
             for cohort_id, member, is_judged in filed:
                 speeds, at_best = _by_part(member, "speed"), _by_part(member, "at_best")
                 at = dates[_ran_at(member)]
                 ours[cohort_id][member.node] = Measured(at, speeds, at_best, is_judged)
-        judged, trials = {each.cohort.id: each for each in standings.of_fleet(connection)}, []
-        for cohort in standings.cohorts_among(connection, ours):
+        judged, trials = {each.cohort.id: each for each in queries.of_fleet(connection)}, []
+        for cohort in queries.cohorts_among(connection, ours):
             fleet.priority.give_way()
-            others = standings.latest_outside(connection, cohort.id, names, REST_NODES)
+            others = queries.latest_outside(connection, cohort.id, names, REST_NODES)
             rest = [median(_by_part(member, "speed").values()) for member in others]
             trial = Trial(cohort, None, ours[cohort.id], rest)
             if it := judged.get(cohort.id):

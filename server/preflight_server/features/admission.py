@@ -2,18 +2,18 @@
 
 from collections.abc import Sequence
 
-from preflight import hostlist
-from preflight.api import Decision
+from preflight.model import hostlist
+from preflight.model.api import Decision
+from preflight.model.questions.admission import Admission, AdmissionQuestion, UnknownPolicy
+from preflight.model.questions.selection import Requirements
 from preflight.policy.verdict import Verdict
-from preflight.questions.admission import Admission, AdmissionQuestion, UnknownPolicy
-from preflight.questions.selection import Requirements
 from preflight_server.draining.overview import being_drained
 from preflight_server.features.nodes import for_each_verdict
 from preflight_server.features.selection import ADMISSION, replacements_for, unmet_by
-from preflight_server.fleet import Fleet
-from preflight_server.web.access import TheFleet, readers_only
-from preflight_server.web.examples import BLOCKED
-from preflight_server.web.routing import FeatureRouter
+from preflight_server.http.auth import TheFleet, readers_only
+from preflight_server.http.examples import BLOCKED
+from preflight_server.http.routing import FeatureRouter
+from preflight_server.ingest.fleet import Fleet
 
 NOTHING_MORE = Requirements()
 

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from fastapi import Depends, HTTPException, Query, Request, Response
 
-from preflight.api import (
+from preflight.model.api import (
     MAX_SLOT_SECONDS,
     Leave,
     LeaveRequest,
@@ -13,13 +13,11 @@ from preflight.api import (
     Receipt,
     Slot,
 )
-from preflight.model import Report
-from preflight.units import moment
+from preflight.model.report import Report
+from preflight.model.units import moment
 from preflight_server.draining.permission import decide_for_agent
 from preflight_server.features.nodes import node_detail
-from preflight_server.store import slots, uptime
-from preflight_server.updates.intake import Intake, RevokedError
-from preflight_server.web.access import (
+from preflight_server.http.auth import (
     TheBearer,
     TheFleet,
     Unconfirmed,
@@ -27,9 +25,11 @@ from preflight_server.web.access import (
     own_node_only,
     own_node_or_readers,
 )
-from preflight_server.web.bodies import declared, read_body
-from preflight_server.web.examples import BLOCKED, ENFORCING, REPORT, REPORT_ID, TIME, WHY
-from preflight_server.web.routing import FeatureRouter, Name, Tag
+from preflight_server.http.examples import BLOCKED, ENFORCING, REPORT, REPORT_ID, TIME, WHY
+from preflight_server.http.json_bodies import declared, read_body
+from preflight_server.http.report_queue import Intake, RevokedError
+from preflight_server.http.routing import FeatureRouter, Name, Tag
+from preflight_server.store import benchmark_slots, uptime
 
 router = FeatureRouter(Tag(30, "Agents", "What agents and hooks call."))
 
@@ -86,7 +86,9 @@ def take_slot(
     """Ask for leave to benchmark. Only `max_benchmarks` nodes have it at a time."""
     with fleet.database.write() as connection:
         now = uptime.seconds_up(connection, fleet.clock())
-        granted = slots.take(connection, name, now, seconds, fleet.settings.max_benchmarks)
+        granted = benchmark_slots.take(
+            connection, name, now, seconds, fleet.settings.max_benchmarks
+        )
     return Slot(granted=granted)
 
 
@@ -94,7 +96,7 @@ def take_slot(
 def give_back_slot(fleet: TheFleet, name: Name) -> Slot:
     """Let another node benchmark."""
     with fleet.database.write() as connection:
-        slots.give_back(connection, name)
+        benchmark_slots.give_back(connection, name)
     return Slot(granted=False)
 
 

@@ -9,17 +9,20 @@ from typing import NamedTuple
 import numpy as np
 from sqlalchemy import Connection
 
-from preflight.analysis.baselines import History
-from preflight.analysis.conclusions import Drift, Judgement, Straggler
 from preflight.analysis.drift import find_drift
-from preflight.api import DriftPage, StragglerPage
-from preflight_server.fleet import Fleet
-from preflight_server.store import benchmarks, fabric_alerts, judgements, nodes, standings
-from preflight_server.store.benchmarks import Curve
-from preflight_server.store.benchmarks import Work as Work
-from preflight_server.store.standings import Standing as Standing
-from preflight_server.web.access import TheFleet, readers_only
-from preflight_server.web.routing import FeatureRouter, Limit, Position, Tag, page_of
+from preflight.analysis.stragglers.baselines import History
+from preflight.model.api import DriftPage, StragglerPage
+from preflight.model.comparisons import Drift, Judgement, Straggler
+from preflight_server.http.auth import TheFleet, readers_only
+from preflight_server.http.routing import FeatureRouter, Limit, Position, Tag, page_of
+from preflight_server.ingest.fleet import Fleet
+from preflight_server.store import benchmark_runs, nodes
+from preflight_server.store import fabric as fabric_alerts
+from preflight_server.store.benchmark_runs import Curve
+from preflight_server.store.benchmark_runs import Work as Work
+from preflight_server.store.cohorts import queries
+from preflight_server.store.cohorts import results as judgements
+from preflight_server.store.cohorts.queries import Standing as Standing
 
 SAMPLED_NODES = 40  # enough for a median and a band, whatever the size of the fleet
 NODES_ASKED = 3  # whether a cohort's runs are sweeps
@@ -79,16 +82,16 @@ def drift_of(fleet: Fleet) -> list[Drift]:
 def cohort_results(fleet: Fleet) -> list[Standing]:
     """Returns the latest analysis of every cohort."""
     with fleet.database.read() as connection:
-        return standings.of_fleet(connection)
+        return queries.of_fleet(connection)
 
 
 def node_results(
     fleet: Fleet, name: str, reports: int
-) -> tuple[list[tuple[Standing, History]], list[benchmarks.Benchmark]]:
+) -> tuple[list[tuple[Standing, History]], list[benchmark_runs.Benchmark]]:
     """Returns a node's place in each of its cohorts, and its last so many benchmark reports."""
     with fleet.database.read() as connection:
-        results = standings.of_node(connection, name)
-        return results, benchmarks.of_node(connection, name, reports) if results else []
+        results = queries.of_node(connection, name)
+        return results, benchmark_runs.of_node(connection, name, reports) if results else []
 
 
 def with_sweeps(fleet: Fleet, cohorts: Sequence[Standing]) -> list[Standing]:
@@ -102,8 +105,8 @@ def sweep_of(fleet: Fleet, standing: Standing) -> Sweep:
     cohort, slowest = standing.cohort, standing.worst_by_node
     named = list(slowest)[:SLOW_CURVES]
     with fleet.database.read() as connection:
-        sample = benchmarks.latest_in(connection, cohort.id, cohort.workload, SAMPLED_NODES)
-        theirs = benchmarks.last_of(connection, cohort.id, cohort.workload, named)
+        sample = benchmark_runs.latest_in(connection, cohort.id, cohort.workload, SAMPLED_NODES)
+        theirs = benchmark_runs.last_of(connection, cohort.id, cohort.workload, named)
     normal = [run for node, run in sample.items() if run.curves and node not in slowest]
     at_size = defaultdict(list)
     for run in normal:  # a node has one say, however many parts it has
@@ -123,7 +126,7 @@ def sweep_of(fleet: Fleet, standing: Standing) -> Sweep:
 
 def _is_sweep(connection: Connection, standing: Standing) -> bool:
     cohort = standing.cohort
-    runs = benchmarks.latest_in(connection, cohort.id, cohort.workload, NODES_ASKED)
+    runs = benchmark_runs.latest_in(connection, cohort.id, cohort.workload, NODES_ASKED)
     return any(run.curves for run in runs.values())
 
 

@@ -4,15 +4,15 @@ from dataclasses import dataclass
 
 from fastapi import Depends
 
-from preflight.api import AuditPage, DrainPage
-from preflight.settings import Mode
+from preflight.model.api import AuditPage, DrainPage
+from preflight.model.settings import Mode
 from preflight_server.draining.overview import drain_page, is_tripped, reset_budget
 from preflight_server.features.operations import NO_REMARK, Remark
-from preflight_server.fleet import Fleet
-from preflight_server.store import audit, services
-from preflight_server.web.access import TheBearer, TheFleet, operators_only, readers_only
-from preflight_server.web.examples import DRAIN, ENFORCING, TIME, WHY
-from preflight_server.web.routing import AnyName, FeatureRouter, Limit, Position, Tag
+from preflight_server.http.auth import TheBearer, TheFleet, operators_only, readers_only
+from preflight_server.http.examples import DRAIN, ENFORCING, TIME, WHY
+from preflight_server.http.routing import AnyName, FeatureRouter, Limit, Position, Tag
+from preflight_server.ingest.fleet import Fleet
+from preflight_server.store import audit, node_status
 
 router = FeatureRouter(Tag(90, "Drains", "The budget, and what was done."))
 
@@ -53,7 +53,7 @@ def list_audit(
 def notices_of(fleet: Fleet) -> Notices:
     """Returns the notices for the top of a page."""
     with fleet.database.read() as connection:
-        nodes, simulated = services.count_simulated(connection)
+        nodes, simulated = node_status.count_simulated(connection)
     settings = fleet.settings
     return Notices(settings.mode, list(settings.enforce), is_tripped(fleet), nodes, simulated)
 

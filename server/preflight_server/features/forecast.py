@@ -6,27 +6,28 @@ from dataclasses import dataclass, field
 import numpy as np
 from sqlalchemy import Connection
 
-from preflight import hostlist
-from preflight.analysis import forecast, series
-from preflight.analysis.allreduce import Curve, Group
+from preflight.analysis import forecast
+from preflight.analysis.allreduce_model import Curve, Group
 from preflight.analysis.forecast import COMPUTING, GB, WITHIN, Outlook, Part, Run, Speeds
 from preflight.analysis.reliability import History, reliability_of
-from preflight.api import FabricRunSummary
-from preflight.benchmarks import bus_factor
-from preflight.questions.basis import basis_of, listed
-from preflight.questions.forecast import Forecast, ForecastQuestion, Reliability
+from preflight.analysis.stragglers import cohorts
+from preflight.model import hostlist
+from preflight.model.api import FabricRunSummary
+from preflight.model.benchmarks import bus_factor
+from preflight.model.questions.basis import basis_of, listed
+from preflight.model.questions.forecast import Forecast, ForecastQuestion, Reliability
 from preflight_server.features.admission import admission_of
-from preflight_server.store import benchmarks, fabric_runs, faults, services, watches
-from preflight_server.store.forecasts import Measured, speeds_of
-from preflight_server.store.paces import dates_of
-from preflight_server.web.access import TheFleet, readers_only
-from preflight_server.web.examples import BASIS
-from preflight_server.web.routing import FeatureRouter, Tag
+from preflight_server.http.auth import TheFleet, readers_only
+from preflight_server.http.examples import BASIS
+from preflight_server.http.routing import FeatureRouter, Tag
+from preflight_server.store import benchmark_runs, fabric, faults, node_status
+from preflight_server.store.cohorts.cache import dates_of
+from preflight_server.store.cohorts.queries import Measured, speeds_of
 
 RUNS_SEARCHED = 200
 NODES_SEARCHED = 100_000  # in all those runs together
 MOST_RANKS = 1_000_000
-SPEED = series.Run._fields.index("speed")
+SPEED = cohorts.Run._fields.index("speed")
 
 router = FeatureRouter(Tag(20, "Forecast", "What a set of nodes will give a job."), readers_only)
 
@@ -97,7 +98,7 @@ def _alone(connection: Connection, measured: Sequence[Measured], size: int) -> O
         ranks = cohort.params.get("ranks")
         if not (isinstance(ranks, int) and 1 < ranks < MOST_RANKS and cohort.unit == "GB/s"):
             continue
-        works = benchmarks.last_of(connection, cohort.id, cohort.workload, [member.node])
+        works = benchmark_runs.last_of(connection, cohort.id, cohort.workload, [member.node])
         curves = [curve for work in works.values() for curve in work.curves.values()]
         if curves:
             factor = bus_factor("allreduce", ranks)
@@ -119,7 +120,7 @@ def _together(
 ) -> Outlook:
     runs, untested = list[Run](), set(names)
     for summary, theirs in _like_runs(connection, names):
-        if not (outcome := fabric_runs.outcome_of(connection, summary.id)):
+        if not (outcome := fabric.outcome_of(connection, summary.id)):
             continue
         _, verdict = outcome
         blamed = {each.node for each in verdict.culprits}
@@ -146,7 +147,7 @@ def _like_runs(
 ) -> list[tuple[FabricRunSummary, set[str]]]:
     """Those that tested any of the nodes, newest first, with which. Real ones on GPUs, if any."""
     asked, found, searched = set(names), [], 0
-    for summary in fabric_runs.page(connection, RUNS_SEARCHED, None).runs:
+    for summary in fabric.page(connection, RUNS_SEARCHED, None).runs:
         took_part = hostlist.expand(summary.nodes)
         if theirs := asked.intersection(took_part):
             found.append((summary, theirs))
@@ -171,9 +172,9 @@ def _reliability(
         "faults that struck much of the fleet at once, and those of the job's software or storage."
     )
     whose = None if found.source == "fleet" else names
-    notes.simulated |= services.is_any_simulated(connection, whose)
+    notes.simulated |= node_status.is_any_simulated(connection, whose)
     # Beside benchmarks, a year of watching would only hide how old they are.
-    notes.times = notes.times or watches.span(connection, whose, now - faults.KEPT_SECONDS)
+    notes.times = notes.times or faults.span(connection, whose, now - faults.KEPT_SECONDS)
     return found
 
 

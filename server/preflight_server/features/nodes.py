@@ -9,35 +9,27 @@ from fastapi import Query, Response
 from fastapi.responses import JSONResponse
 from sqlalchemy import Connection
 
-from preflight import hostlist
-from preflight.analysis.conclusions import Straggler
-from preflight.api import HistoryPage, JobPage, MatchedNames, NodeDetail, NodePage
-from preflight.errors import PreflightError
-from preflight.model import Inventory, Record, benchmark_of
-from preflight.policy.evidence import Evidence
-from preflight.policy.problems import Problem
+from preflight.model import hostlist
+from preflight.model.api import HistoryPage, JobPage, MatchedNames, NodeDetail, NodePage
+from preflight.model.comparisons import Straggler
+from preflight.model.errors import PreflightError
+from preflight.model.problems import Problem
+from preflight.model.questions.question import HostList, QuestionError, names_in
+from preflight.model.report import Inventory, Record, benchmark_of
+from preflight.model.units import moment
+from preflight.policy.evidence import Evidence, with_passes
 from preflight.policy.recovery import wants_retest
-from preflight.policy.sightings import with_passes
 from preflight.policy.verdict import Verdict
-from preflight.questions.question import HostList, QuestionError, names_in
 from preflight.scheduler.topology import Switches
-from preflight.units import moment
 from preflight_server.draining.overview import is_tripped
 from preflight_server.draining.status import status_of
-from preflight_server.fleet import NODES_AT_ONCE, Fleet
-from preflight_server.store import (
-    history,
-    jobs,
-    judgements,
-    nodes,
-    services,
-    switches,
-    timeline,
-    uptime,
-)
-from preflight_server.web.access import TheFleet, readers_only
-from preflight_server.web.examples import BLOCKED, DRAIN, FINDING, REPORT, TIME
-from preflight_server.web.routing import AnyName, FeatureRouter, Limit, Name, Position, Tag
+from preflight_server.http.auth import TheFleet, readers_only
+from preflight_server.http.examples import BLOCKED, DRAIN, FINDING, REPORT, TIME
+from preflight_server.http.routing import AnyName, FeatureRouter, Limit, Name, Position, Tag
+from preflight_server.ingest.fleet import NODES_AT_ONCE, Fleet
+from preflight_server.store import jobs, node_status, nodes, timeline, topology, uptime
+from preflight_server.store import reports as history
+from preflight_server.store.cohorts import results as judgements
 
 T = TypeVar("T")
 
@@ -166,7 +158,7 @@ def for_each_verdict(
     silent_after = fleet.settings.silent_after
     with fleet.database.read() as connection:
         now = uptime.seconds_up(connection, fleet.clock())
-        groups = services.verdicts(connection, names, since := now - silent_after)
+        groups = node_status.verdicts(connection, names, since := now - silent_after)
     found = dict.fromkeys(names, conclude(Verdict().at(now, None, silent_after)))
     for verdict, heard_at, theirs in groups:
         current = verdict.at(now, now if heard_at == since else heard_at, silent_after)
@@ -179,7 +171,7 @@ def node_view_of(fleet: Fleet, name: str) -> NodeView:
     node, wall_time = node_detail(fleet, name), fleet.clock()
     with fleet.database.read() as connection:
         evidence = nodes.load(connection, [name])[name].evidence
-        record = services.load(connection, [name])[name]
+        record = node_status.load(connection, [name])[name]
         now = uptime.seconds_up(connection, wall_time)
     verdict = record.verdict(evidence.heard_at, now, wall_time, fleet.settings)
     return NodeView(node, evidence, verdict.problems)
@@ -196,12 +188,12 @@ def timeline_of(
 def switches_above(fleet: Fleet) -> Switches:
     """Returns the switches above each node, its leaf first."""
     with fleet.database.read() as connection:
-        return switches.load(connection)
+        return topology.load(connection)
 
 
 def _details(fleet: Fleet, connection: Connection, names: Sequence[str]) -> Iterator[NodeDetail]:
     wall_time, settings = fleet.clock(), fleet.settings
-    now, records = uptime.seconds_up(connection, wall_time), services.load(connection, names)
+    now, records = uptime.seconds_up(connection, wall_time), node_status.load(connection, names)
     suspects_of = judgements.suspects_of(connection, names)
     for name, stored in nodes.load(connection, names).items():
         evidence, suspects, record = stored.evidence, suspects_of[name], records[name]

@@ -4,17 +4,16 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from sqlalchemy import Connection
 
-from preflight.analysis.custody import Whereabouts
-from preflight.analysis.offenders import WINDOW, Charges, Fault, reasons_for
-from preflight.questions.basis import Basis, basis_of, listed
-from preflight.questions.offenders import Offender, OffenderPage, OffenderQuestion, PastFault
-from preflight.units import counted, moment
+from preflight.analysis.offenders import WINDOW, Charges, Fault, Whereabouts, reasons_for
+from preflight.model.questions.basis import Basis, basis_of, listed
+from preflight.model.questions.offenders import Offender, OffenderPage, OffenderQuestion, PastFault
+from preflight.model.units import counted, moment
 from preflight_server.features.comparisons import COMPARISONS
 from preflight_server.features.nodes import verdicts_of
-from preflight_server.store import faults, nodes, services, watches
-from preflight_server.web.access import TheFleet, readers_only
-from preflight_server.web.examples import BASIS, TIME, WHY
-from preflight_server.web.routing import FeatureRouter, Limit, Position
+from preflight_server.http.auth import TheFleet, readers_only
+from preflight_server.http.examples import BASIS, TIME, WHY
+from preflight_server.http.routing import FeatureRouter, Limit, Position
+from preflight_server.store import faults, node_status, nodes
 
 SHOWN_FAULTS, SHOWN_EXCUSES = 10, 5
 EXCUSES = {
@@ -77,19 +76,19 @@ def _basis(
     now: float,
 ) -> Basis:
     held = [fault for each in ranked for fault in each.faults]
-    times = [*watches.span(connection, names, now - WINDOW), *(fault.began_at for fault in held)]
+    times = [*faults.span(connection, names, now - WINDOW), *(fault.began_at for fault in held)]
     unseen = [*_unheard(connection, names), *_doubts(ranked, parts)]
     excused = faults.count_excused(connection, names, now - WINDOW)
     for excuse, check, count in excused[:SHOWN_EXCUSES]:
         unseen.append(f"{counted(count, 'fault')} of {check}, left out as {EXCUSES[excuse]}.")
     if rest := sum(count for _, _, count in excused[SHOWN_EXCUSES:]):
         unseen.append(f"{counted(rest, 'more fault')} that were silenced or widespread.")
-    simulated = services.is_any_simulated(connection, names) or any(f.simulated for f in held)
+    simulated = node_status.is_any_simulated(connection, names) or any(f.simulated for f in held)
     return basis_of(times, unseen, simulated)
 
 
 def _unheard(connection: Connection, names: set[str] | None) -> Iterator[str]:
-    if unknown := services.unknown(connection, names):
+    if unknown := node_status.unknown(connection, names):
         yield f"Whether {listed(unknown)} failed while silent or never heard from."
 
 

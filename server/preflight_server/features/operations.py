@@ -5,18 +5,18 @@ from typing import Annotated
 from fastapi import Depends, HTTPException, Query
 from pydantic import AfterValidator, AwareDatetime, Field
 
-from preflight import hostlist
-from preflight.api import NodeDetail
-from preflight.model import Label, Record
+from preflight.model import hostlist
+from preflight.model.api import NodeDetail
+from preflight.model.overrides import Block, Silence
+from preflight.model.report import Label, Record
+from preflight.model.units import moment
 from preflight.policy.modes import check_pattern
-from preflight.policy.overrides import Block, Silence
-from preflight.units import moment
 from preflight_server.features.nodes import is_known, match, node_detail
-from preflight_server.fleet import Fleet
+from preflight_server.http.auth import TheBearer, TheFleet, operators_only
+from preflight_server.http.routing import API_PREFIX, FeatureRouter, Name, Tag
+from preflight_server.ingest.fleet import Fleet
+from preflight_server.ingest.operator_actions import LimitError, Operator
 from preflight_server.store import nodes
-from preflight_server.updates.operators import LimitError, Operator
-from preflight_server.web.access import TheBearer, TheFleet, operators_only
-from preflight_server.web.routing import API_PREFIX, FeatureRouter, Name, Tag
 
 LONGEST_SILENCE_DAYS = 366
 LONGEST_TRIAL_SECONDS = 86400

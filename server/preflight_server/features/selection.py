@@ -7,28 +7,28 @@ from itertools import repeat
 from statistics import median
 from typing import NamedTuple
 
-from preflight import hostlist
 from preflight.analysis.drift import find_drift
-from preflight.analysis.paces import NEVER_RAN, Pace
-from preflight.analysis.selection import Candidate, best_set
-from preflight.model import Inventory
-from preflight.policy.verdict import Verdict
-from preflight.questions.basis import Basis, basis_of
-from preflight.questions.selection import (
+from preflight.analysis.node_selection import Candidate, best_set
+from preflight.analysis.stragglers.relative_speed import NEVER_RAN, Pace
+from preflight.model import hostlist
+from preflight.model.questions.basis import Basis, basis_of
+from preflight.model.questions.selection import (
     NodeGroup,
     Requirements,
     Selection,
     SelectionQuestion,
     SlowestNode,
 )
-from preflight.units import counted, duration
+from preflight.model.report import Inventory
+from preflight.model.units import counted, duration
+from preflight.policy.verdict import Verdict
 from preflight_server.features.nodes import verdicts_of
-from preflight_server.fleet import Fleet
-from preflight_server.store import faults, nodes, services, switches
-from preflight_server.store.paces import dates_of
-from preflight_server.web.access import TheFleet, readers_only
-from preflight_server.web.examples import BASIS
-from preflight_server.web.routing import FeatureRouter, Tag
+from preflight_server.http.auth import TheFleet, readers_only
+from preflight_server.http.examples import BASIS
+from preflight_server.http.routing import FeatureRouter, Tag
+from preflight_server.ingest.fleet import Fleet
+from preflight_server.store import faults, node_status, nodes, topology
+from preflight_server.store.cohorts.cache import dates_of
 
 REPEAT_FAULTS, REPEAT_DAYS = 2, 30
 OFFENDER = f"{REPEAT_FAULTS} or more faults in {REPEAT_DAYS} days"
@@ -121,7 +121,7 @@ class _Survey:
         with fleet.database.read() as connection:
             listed = nodes.all_names(connection)
             self._configurations = list(nodes.by_configuration(connection))
-            self._switches = switches.load(connection)
+            self._switches = topology.load(connection)
             ranking, _ = faults.ranked(connection, now)
         self._risks = {each.node: each.risk for each in ranking}
         since = now - REPEAT_DAYS * 86400
@@ -250,7 +250,7 @@ class _Survey:
         with self._fleet.database.read() as connection:
             dates = dates_of(connection, ran_at, self._fleet.clock())
             heard = nodes.span_of_last_reports(connection, names)
-            simulated = services.is_any_simulated(connection, names)
+            simulated = node_status.is_any_simulated(connection, names)
         return basis_of([*dates.values(), *heard], self._unseen(chosen), simulated)
 
     def _unseen(self, names: Sequence[str]) -> Iterator[str]:

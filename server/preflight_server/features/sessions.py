@@ -1,24 +1,24 @@
 """The sessions of those who have signed in to the dashboard."""
 
-from preflight_server.fleet import Fleet
-from preflight_server.store import sessions
-from preflight_server.store.sessions import LIFE_SECONDS as LIFE_SECONDS
+from preflight_server.ingest.fleet import Fleet
+from preflight_server.store import tokens
+from preflight_server.store.tokens import LIFE_SECONDS as LIFE_SECONDS
 from preflight_server.store.tokens import Bearer as Bearer
 
 
 def begin_session(fleet: Fleet, bearer: Bearer) -> str:
     """Starts a session with a token's rights, and returns its secret."""
     with fleet.database.write() as connection:
-        return sessions.begin(connection, bearer, fleet.clock())
+        return tokens.begin(connection, bearer, fleet.clock())
 
 
 def find_session(fleet: Fleet, secret: str) -> Bearer | None:
     """Returns whose session this is, or None if it has ended."""
     with fleet.database.read() as connection:
-        return sessions.find(connection, secret, fleet.clock())
+        return tokens.find(connection, secret, fleet.clock())
 
 
 def end_session(fleet: Fleet, secret: str) -> None:
     """Ends a session, if it exists."""
     with fleet.database.write() as connection:
-        sessions.end(connection, secret)
+        tokens.end(connection, secret)

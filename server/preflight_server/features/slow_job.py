@@ -7,20 +7,19 @@ from typing import Annotated
 from fastapi import Path
 from sqlalchemy import Connection
 
-from preflight import hostlist
 from preflight.analysis.slow_job.diagnosis import diagnose
-from preflight.analysis.slow_job.evidence import Span, Watched
-from preflight.analysis.slow_job.peers import MOST_SAMPLES
-from preflight.analysis.slow_job.runs import Run, runs_of
-from preflight.questions.question import NotOnRecordError, QuestionError, names_in
-from preflight.questions.slow_job import JOB_ID, Diagnosis, JobQuestion, JobRun
-from preflight.units import counted, moment
+from preflight.analysis.slow_job.evidence import Run, Span, Watched, runs_of
+from preflight.analysis.slow_job.telemetry import MOST_SAMPLES
+from preflight.model import hostlist
+from preflight.model.questions.question import NotOnRecordError, QuestionError, names_in
+from preflight.model.questions.slow_job import JOB_ID, Diagnosis, JobQuestion, JobRun
+from preflight.model.units import counted, moment
 from preflight_server.features.nodes import NODES, verdicts_of
-from preflight_server.fleet import Fleet
-from preflight_server.store import jobs, looks, switches
-from preflight_server.web.access import TheFleet, readers_only
-from preflight_server.web.examples import BASIS, TIME, WHY
-from preflight_server.web.routing import FeatureRouter
+from preflight_server.http.auth import TheFleet, readers_only
+from preflight_server.http.examples import BASIS, TIME, WHY
+from preflight_server.http.routing import FeatureRouter
+from preflight_server.ingest.fleet import Fleet
+from preflight_server.store import job_reports, jobs, topology
 
 MOST_NODES = 16_384
 NODES_AT_ONCE = 200
@@ -41,18 +40,21 @@ def diagnosis_of(fleet: TheFleet, job: JobId, question: JobQuestion) -> Diagnosi
     with fleet.database.read() as connection:
         run, unseen = _job_asked_about(connection, job, question, fleet.clock())
         start, end = run.start.timestamp(), run.end.timestamp() if run.end else None
-        span, above = Span(start, end, fleet.settings.silent_after), switches.load(connection)
+        span, above = Span(start, end, fleet.settings.silent_after), topology.load(connection)
         until = float("inf") if end is None else end + AFTERMATH_SECONDS
-        marks = looks.position_at(connection, start), looks.position_at(connection, until)
+        marks = (
+            job_reports.position_at(connection, start),
+            job_reports.position_at(connection, until),
+        )
         names = names_in(run.nodes)
-        news = looks.news_between(connection, names, *marks)
+        news = job_reports.news_between(connection, names, *marks)
         samples = samples_for(len(names))
         nodes: list[Watched] = []
         for first in range(0, len(names), NODES_AT_ONCE):
             fleet.priority.give_way()
             batch = names[first : first + NODES_AT_ONCE]
             nodes += _watched(connection, batch, span, marks, samples, news)
-    if restless := [name for name, theirs in news.items() if len(theirs) > looks.MOST_NEWS]:
+    if restless := [name for name, theirs in news.items() if len(theirs) > job_reports.MOST_NEWS]:
         unseen.append(f"The earlier changes of {counted(len(restless), 'node')} that had many.")
     verdicts = verdicts_of(fleet, names)
     nodes = [replace(node, problems=verdicts[node.name].problems) for node in nodes]
@@ -147,11 +149,13 @@ def _watched(
 ) -> Iterator[Watched]:
     at_start, at_end = marks
     chosen = (
-        looks.last_up_to(connection, names, at_start, 1),
-        looks.last_up_to(connection, names, at_end, samples),
+        job_reports.last_up_to(connection, names, at_start, 1),
+        job_reports.last_up_to(connection, names, at_end, samples),
         news,
     )
-    found = looks.read(connection, (p for each in chosen for n in names for p in each.get(n, ())))
+    found = job_reports.read(
+        connection, (p for each in chosen for n in names for p in each.get(n, ()))
+    )
 
     def split(name: str) -> Watched:
         theirs = {look.time: look for look in found.get(name, ())}.values()
@@ -162,9 +166,9 @@ def _watched(
 
     # The last report may have been of a liveness test, or be too old to count errors from.
     if lacking := [name for name in names if not span.is_fresh(split(name).before)]:
-        earlier = looks.last_up_to(connection, lacking, at_start, 3).values()
-        later = looks.first_after(connection, lacking, at_start).values()
-        more = looks.read(connection, (p for each in (*earlier, *later) for p in each))
+        earlier = job_reports.last_up_to(connection, lacking, at_start, 3).values()
+        later = job_reports.first_after(connection, lacking, at_start).values()
+        more = job_reports.read(connection, (p for each in (*earlier, *later) for p in each))
         for name, theirs in more.items():
             found[name] = sorted([*theirs, *found.get(name, ())], key=lambda look: look.time)
     return map(split, names)

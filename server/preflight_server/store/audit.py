@@ -5,10 +5,10 @@ from typing import Any
 
 from sqlalchemy import Connection, Row, bindparam, func, insert, select
 
-from preflight.api import AuditEntry, AuditKind, AuditPage
-from preflight.model import MAX_TEXT, Record, clip, visible
-from preflight.units import moment
-from preflight_server.store import notes
+from preflight.model.api import AuditEntry, AuditKind, AuditPage
+from preflight.model.report import MAX_TEXT, Record, clip, visible
+from preflight.model.units import moment
+from preflight_server.store import singletons
 from preflight_server.store.tables import audit
 
 SERVER = "server"
@@ -73,7 +73,7 @@ def page(connection: Connection, node: str | None, limit: int, before: int | Non
 
 def unsent(connection: Connection, limit: int) -> list[AuditEntry]:
     """Return the entries that the webhook has yet to send: alerts first, each group in order."""
-    cursor = notes.load(connection, WEBHOOK_CURSOR, WebhookCursor)
+    cursor = singletons.load(connection, WEBHOOK_CURSOR, WebhookCursor)
     is_routine = audit.c.kind != "alert"
     query = select(audit).where(
         audit.c.position > (cursor.position or 0),
@@ -85,9 +85,9 @@ def unsent(connection: Connection, limit: int) -> list[AuditEntry]:
 
 def mark_sent(connection: Connection, entries: Sequence[AuditEntry]) -> None:
     """Move the webhook's cursor past entries that were the first of `unsent`."""
-    cursor = notes.load(connection, WEBHOOK_CURSOR, WebhookCursor)
+    cursor = singletons.load(connection, WEBHOOK_CURSOR, WebhookCursor)
     moved = {"alert_position" if e.kind == "alert" else "position": e.id for e in entries}
-    notes.save(connection, WEBHOOK_CURSOR, cursor.model_copy(update=moved))
+    singletons.save(connection, WEBHOOK_CURSOR, cursor.model_copy(update=moved))
 
 
 def last_position(connection: Connection) -> int:

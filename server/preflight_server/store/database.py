@@ -11,12 +11,10 @@ from alembic.migration import MigrationContext
 from alembic.script import ScriptDirectory
 from sqlalchemy import URL, Connection, exc, make_url
 
-from preflight.errors import PreflightError
-from preflight.model import clip
+from preflight.model.errors import PreflightError
+from preflight.model.report import clip
 from preflight.version import __version__
-from preflight_server.store.backend import LOCK_WAIT_SECONDS, Backend
-from preflight_server.store.postgres import Postgres
-from preflight_server.store.sqlite import Sqlite
+from preflight_server.store.backends import LOCK_WAIT_SECONDS, Backend, Postgres, Sqlite
 
 EXAMPLES = "sqlite:////var/lib/preflight/server.db or postgresql://preflight@db/preflight"
 MIGRATIONS = "preflight_server:migrations"

@@ -3,15 +3,55 @@
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
-from sqlalchemy import Connection, bindparam, func, insert, select, update
+from sqlalchemy import Connection, bindparam, case, func, insert, select, update
 
-from preflight.analysis.custody import Whereabouts
-from preflight.analysis.offenders import DAY, WINDOW, Charges, rank
+from preflight.analysis.offenders import DAY, WINDOW, Charges, Whereabouts, rank
 from preflight.analysis.offenders import Fault as Fault
 from preflight.policy.incidents import SAME_FAULT_SECONDS, Excuse
-from preflight_server.store import stays, watches
+from preflight_server.store import part_history
 from preflight_server.store.sql import among
-from preflight_server.store.tables import faults
+from preflight_server.store.tables import faults, nodes, watches
+
+# MERGED: When each node could have been seen to fail: it reported, had no fault and was not
+# blocked.
+
+
+_END = update(watches).where(watches.c.node == bindparam("name"), watches.c.ended_at.is_(None))
+
+
+def begin(connection: Connection, times: Mapping[str, float]) -> None:
+    if times:
+        rows = [{"node": name, "began_at": time} for name, time in times.items()]
+        connection.execute(insert(watches), rows)
+
+
+def end(connection: Connection, times: Mapping[str, float], now: float) -> None:
+    if times:
+        rows = [{"name": name, "ended_at": time, "stored_at": now} for name, time in times.items()]
+        connection.execute(_END, rows)
+
+
+def total(
+    connection: Connection, names: Collection[str] | None, since: float
+) -> tuple[float, float | None]:
+    """The seconds watched since then, and when the first of them was."""
+    began = case((watches.c.began_at > since, watches.c.began_at), else_=since)
+    ended = func.coalesce(watches.c.ended_at, nodes.c.last_report_at)
+    query = select(func.sum(ended - began), func.min(began)).where(ended >= began)
+    query = query.join_from(watches, nodes, watches.c.node == nodes.c.name)
+    query = query if names is None else query.where(among(watches.c.node))
+    seconds, first = connection.execute(query, {"names": names}).one()
+    return seconds or 0.0, first
+
+
+def span(connection: Connection, names: Collection[str] | None, since: float) -> list[float]:
+    """The first and the last time since then that any of them was heard from, if one was."""
+    first, last = select(func.min(watches.c.began_at)), select(func.max(nodes.c.last_report_at))
+    if names is not None:
+        first, last = first.where(among(watches.c.node)), last.where(among(nodes.c.name))
+    times = (connection.scalar(query, {"names": names}) for query in (first, last))
+    return [max(time, since) for time in times if time is not None]
+
 
 KEPT_SECONDS = 365 * DAY
 
@@ -33,7 +73,7 @@ def ranked(
 ) -> tuple[list[Charges], dict[str, Whereabouts]]:
     """With the whereabouts of the faulty parts that have moved."""
     recent = of_nodes(connection, None, wall_time - WINDOW)
-    parts = stays.whereabouts(connection, {fault.serial for fault in recent if fault.serial})
+    parts = part_history.whereabouts(connection, {fault.serial for fault in recent if fault.serial})
     return rank(recent, parts, wall_time), parts
 
 
@@ -54,7 +94,7 @@ def exposure(connection: Connection, names: Collection[str] | None, wall_time: f
     query = select(func.count()).where(_COUNTS, faults.c.began_at >= start)
     query = query if names is None else query.where(among(faults.c.node))
     count = connection.execute(query, {"names": names}).scalar_one()
-    return Exposure(count, *watches.total(connection, names, start))
+    return Exposure(count, *total(connection, names, start))
 
 
 def of_nodes(connection: Connection, names: Collection[str] | None, since: float) -> list[Fault]:
@@ -64,7 +104,9 @@ def of_nodes(connection: Connection, names: Collection[str] | None, since: float
     return [Fault(*row) for row in rows]
 
 
-def begin(connection: Connection, begun: Mapping[str, Fault], wall_time: float) -> list[Fault]:
+def begin_faults(
+    connection: Connection, begun: Mapping[str, Fault], wall_time: float
+) -> list[Fault]:
     """Gives those that are new. A node's fault that has only just ended goes on instead."""
     is_recent = faults.c.ended_at >= wall_time - SAME_FAULT_SECONDS
     # An excuse covers only the check that it was made for.
@@ -82,7 +124,7 @@ def begin(connection: Connection, begun: Mapping[str, Fault], wall_time: float) 
     return new
 
 
-def end(
+def end_faults(
     connection: Connection,
     names: Collection[str],
     wall_time: float,

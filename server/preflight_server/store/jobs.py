@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from sqlalchemy import Connection, bindparam, func, insert, select
 
-from preflight.analysis.slow_job.runs import Told
-from preflight.api import JobEntry, JobPage
-from preflight.model import JobEvent
-from preflight.units import moment
+from preflight.analysis.slow_job.evidence import Told
+from preflight.model.api import JobEntry, JobPage
+from preflight.model.report import JobEvent
+from preflight.model.units import moment
 from preflight_server.store.sql import among
 from preflight_server.store.tables import job_events
 

@@ -7,10 +7,10 @@ from pydantic import Field, TypeAdapter
 from sqlalchemy import Connection, delete, func, insert, select, true, update
 
 from preflight.analysis.drift import configuration_id
-from preflight.model import Inventory, Record
+from preflight.model.report import Inventory, Record
+from preflight.policy.benchmark_hangs import Attempts
 from preflight.policy.evidence import Evidence
 from preflight.policy.fabric_faults import FabricFault
-from preflight.policy.hangs import Attempts
 from preflight_server.store.sql import among, upsert
 from preflight_server.store.tables import nodes
 

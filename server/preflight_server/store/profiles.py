@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 
 from sqlalchemy import Connection
 
-from preflight.api import NodeProfile
-from preflight.model import Record
-from preflight.profile.groups import Group
-from preflight_server.store import notes
+from preflight.checks.profiles.loading import Group
+from preflight.model.api import NodeProfile
+from preflight.model.report import Record
+from preflight_server.store import singletons
 
 REFRESH_SECONDS = 1.0
 GROUPS_NOTE, EDITION_NOTE = "profiles", "profiles-edition"
@@ -60,8 +60,10 @@ class Directory:
         return NodeProfile()
 
     def _refresh(self, connection: Connection) -> _Index:
-        index, edition = self._index, notes.load(connection, EDITION_NOTE, Edition).id
+        index, edition = self._index, singletons.load(connection, EDITION_NOTE, Edition).id
         if edition != index.edition:
-            index = self._index = _Index.of(notes.load(connection, GROUPS_NOTE, Published), edition)
+            index = self._index = _Index.of(
+                singletons.load(connection, GROUPS_NOTE, Published), edition
+            )
         self._due_at = time.monotonic() + REFRESH_SECONDS
         return index

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from sqlalchemy import Connection, case, select
 
-from preflight.api import AuditEntry, JobEntry
-from preflight.model import JobEvent
-from preflight.units import moment
+from preflight.model.api import AuditEntry, JobEntry
+from preflight.model.report import JobEvent
+from preflight.model.units import moment
 from preflight_server.store import audit
 from preflight_server.store.tables import job_events
 

@@ -11,12 +11,12 @@ from typing import Literal
 
 from sqlalchemy import Connection, delete, insert, select
 
-from preflight import hostlist
-from preflight.errors import PreflightError
-from preflight.model import Record
-from preflight.units import moment
+from preflight.model import hostlist
+from preflight.model.errors import PreflightError
+from preflight.model.report import Record
+from preflight.model.units import moment
 from preflight_server.store.sql import among
-from preflight_server.store.tables import tokens
+from preflight_server.store.tables import sessions, tokens
 
 Role = Literal["agent", "reader", "tester", "operator"]
 
@@ -134,3 +134,37 @@ def _draw(connection: Connection, count: int) -> list[str]:
         for taken in connection.scalars(_TAKEN, {"ids": list(by_id)}):
             del by_id[taken]
     return list(by_id.values())
+
+
+# MERGED: Browsers that have signed in. A cookie goes to every port of its host, so it holds no
+# token.
+
+
+LIFE_SECONDS = 7 * 86400
+MOST_OF_ONE_TOKEN = 1000  # beyond which the oldest end
+
+
+def begin(connection: Connection, bearer: Bearer, wall_time: float) -> str:
+    """The secret for the cookie."""
+    secret, is_its = secrets.token_urlsafe(32), sessions.c.token == bearer.digest
+    newest_first = select(sessions.c.digest).where(is_its).order_by(sessions.c.ends_at.desc())
+    is_surplus = sessions.c.digest.in_(newest_first.offset(MOST_OF_ONE_TOKEN - 1))
+    connection.execute(delete(sessions).where(is_surplus | (sessions.c.ends_at < wall_time)))
+    row = {"digest": digest_of(secret), "token": bearer.digest, "ends_at": wall_time + LIFE_SECONDS}
+    connection.execute(insert(sessions), row)
+    return secret
+
+
+def find(connection: Connection, secret: str, wall_time: float) -> Bearer | None:
+    """A session ends with its token."""
+    query = (
+        select(tokens.c.role, tokens.c.digest)
+        .join(sessions, sessions.c.token == tokens.c.digest)
+        .where(sessions.c.digest == digest_of(secret), sessions.c.ends_at >= wall_time)
+    )
+    row = connection.execute(query).first()
+    return Bearer(row.role, digest=row.digest) if row else None
+
+
+def end(connection: Connection, secret: str) -> None:
+    connection.execute(delete(sessions).where(sessions.c.digest == digest_of(secret)))

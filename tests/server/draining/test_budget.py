@@ -2,8 +2,8 @@
 
 import pytest
 
-from preflight.policy.overrides import Block
-from preflight.units import moment
+from preflight.model.overrides import Block
+from preflight.model.units import moment
 from preflight_server.draining.overview import reset_budget
 from tests.support.draining import PORT, drained, why_not
 from tests.support.messages import mentions, numbers

@@ -4,10 +4,10 @@ import re
 
 import pytest
 
-from preflight.policy.overrides import Block, Silence
+from preflight.model.overrides import Block, Silence
+from preflight.model.settings import Settings
+from preflight.model.units import moment
 from preflight.scheduler.factory import scheduler_for
-from preflight.settings import Settings
-from preflight.units import moment
 from preflight_server.draining.overview import being_drained
 from preflight_server.features.nodes import node_detail
 from tests.support.draining import FAULT, PORT, drained, why_not

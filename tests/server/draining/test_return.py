@@ -1,7 +1,7 @@
 """A drained node's way back."""
 
-from preflight.policy.overrides import Silence
-from preflight.units import moment
+from preflight.model.overrides import Silence
+from preflight.model.units import moment
 from tests.support.draining import FAULT, LOAD_TEST, PORT, boot, drained, with_straggler
 from tests.support.messages import mentions, numbers
 from tests.support.reports import busbw, finding

@@ -4,8 +4,8 @@ import importlib
 import pkgutil
 from collections.abc import Iterable
 
+from preflight.checks.gpu.readings import Gpu
 from preflight.checks.gpu.vendor import GpuVendor
-from preflight.probes.gpu import Gpu
 
 
 def _discover() -> dict[int, GpuVendor]:

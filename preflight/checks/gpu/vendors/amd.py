@@ -5,25 +5,24 @@ from dataclasses import replace
 from functools import partial
 from types import MappingProxyType
 
-from preflight import hardware
+from preflight.checks.gpu.kfd import addresses_by_gpu_id, vram_by_process, xgmi_peers
+from preflight.checks.gpu.library import Answers, Library, ask_library, count, link_states, shares
+from preflight.checks.gpu.readings import MEMORY_BLOCK, Gpu, Gpus, Vitals
 from preflight.checks.gpu.vendor import DriverStatus, GpuVendor, VendorHealth, VramByProcess
 from preflight.checks.gpu.vendors import amd_child
 from preflight.checks.gpu.vendors.amd_sysfs import read_amdgpu
-from preflight.machine import Machine
-from preflight.machine.watch import Probe
-from preflight.probes.gpu import Gpu, Gpus
-from preflight.probes.gpu_library import Answers, Library, ask_library, count, link_states, shares
-from preflight.probes.gpu_vitals import MEMORY_BLOCK, Vitals
-from preflight.probes.kfd import addresses_by_gpu_id, vram_by_process, xgmi_peers
-from preflight.probes.pci import DEVICES, PciFunction
-from preflight.probes.rdma_gpu_direct import (
+from preflight.checks.pcie.bus_probe import DEVICES, PciFunction
+from preflight.checks.rdma.software_probe import (
     PEER_FOLDERS,
     GpuDirect,
     any_exists,
     kernel_has_dma_buf,
     kernel_has_peer_memory,
 )
-from preflight.readings import Gap, GapError, is_absent, known, need
+from preflight.machine import Machine
+from preflight.machine.deadlines import Probe
+from preflight.machine.readings import Gap, GapError, is_absent, known, need
+from preflight.model import hardware
 
 PROCESSING_ACCELERATOR = 0x1200  # a PCI class
 AMDSMI = Library(

@@ -1,4 +1,4 @@
-"""Queries amdsmi about some GPUs. `gpu_child.py` runs this in a child process."""
+"""Queries amdsmi about some GPUs. `library_child.py` runs this in a child process."""
 
 import glob
 import importlib
@@ -10,7 +10,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:  # the child process imports nothing of ours
-    from preflight.probes.gpu_child import Binding
+    from preflight.checks.gpu.library_child import Binding
 
 Values = dict[str, Any]
 

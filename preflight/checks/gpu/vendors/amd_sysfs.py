@@ -9,19 +9,19 @@ import re
 from dataclasses import replace
 from typing import TypeVar
 
-from preflight.machine import Machine
-from preflight.probes.gpu import Gpu
-from preflight.probes.gpu_vitals import (
+from preflight.checks.gpu.readings import (
     MEMORY_BLOCK,
     XGMI_BLOCK,
     BadPages,
     ErrorCounts,
+    Gpu,
     Offered,
     Sensor,
     Vitals,
 )
-from preflight.readings import Gap, Reading, is_absent, known, parsed
-from preflight.serials import real_serial
+from preflight.machine import Machine
+from preflight.machine.readings import Gap, Reading, is_absent, known, parsed
+from preflight.model.serial_numbers import real_serial
 
 T = TypeVar("T")
 

@@ -6,13 +6,7 @@ from functools import partial
 from types import MappingProxyType
 from typing import Any
 
-from preflight import hardware
-from preflight.checks.gpu.vendor import REBOOT_AND_REPORT, DriverStatus, GpuVendor, VendorHealth
-from preflight.checks.gpu.vendors import nvidia_child
-from preflight.machine import Machine, open_machine
-from preflight.machine.live import LiveMachine
-from preflight.probes.gpu import Gpu, Gpus
-from preflight.probes.gpu_library import (
+from preflight.checks.gpu.library import (
     Answers,
     Library,
     amount,
@@ -21,12 +15,17 @@ from preflight.probes.gpu_library import (
     link_states,
     shares,
 )
-from preflight.probes.gpu_vitals import BadPages, ErrorCounts, Fabric, Sensor, Vitals
-from preflight.probes.pci import PciFunction
-from preflight.probes.rdma_gpu_direct import PEER_FOLDERS, GpuDirect, any_exists
-from preflight.readings import Gap, Reading, is_absent, known, need
-from preflight.serials import real_serial
-from preflight.units import MIB
+from preflight.checks.gpu.readings import BadPages, ErrorCounts, Fabric, Gpu, Gpus, Sensor, Vitals
+from preflight.checks.gpu.vendor import REBOOT_AND_REPORT, DriverStatus, GpuVendor, VendorHealth
+from preflight.checks.gpu.vendors import nvidia_child
+from preflight.checks.pcie.bus_probe import PciFunction
+from preflight.checks.rdma.software_probe import PEER_FOLDERS, GpuDirect, any_exists
+from preflight.machine import Machine, open_machine
+from preflight.machine.live import LiveMachine
+from preflight.machine.readings import Gap, Reading, is_absent, known, need
+from preflight.model import hardware
+from preflight.model.serial_numbers import real_serial
+from preflight.model.units import MIB
 
 CONTROLLER_3D = 0x0302  # a PCI class
 NVML = Library(

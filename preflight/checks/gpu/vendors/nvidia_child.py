@@ -1,4 +1,4 @@
-"""Queries NVML about some GPUs. `gpu_child.py` runs this in a child process."""
+"""Queries NVML about some GPUs. `library_child.py` runs this in a child process."""
 
 import ctypes
 import importlib
@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:  # the child process imports nothing of ours
-    from preflight.probes.gpu_child import Binding
+    from preflight.checks.gpu.library_child import Binding
 
 Values = dict[str, Any]
 

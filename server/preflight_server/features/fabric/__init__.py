@@ -6,17 +6,17 @@ from uuid import UUID
 
 from fastapi import Depends, HTTPException, Request, Response
 
-from preflight.analysis.conclusions import Alert
-from preflight.api import FabricReceipt, FabricRunDetail, FabricRunPage, FabricRunSummary
-from preflight.fabric.run import FabricRun
-from preflight.units import moment
-from preflight_server.fleet import Fleet
-from preflight_server.store import fabric_alerts, fabric_runs
-from preflight_server.updates.fabric import ingest_run
-from preflight_server.web.access import TheFleet, readers_only, testers_only
-from preflight_server.web.bodies import declared, parse_body, read_body
-from preflight_server.web.examples import RUN_ID, TIME
-from preflight_server.web.routing import FeatureRouter, Limit, Position, Tag
+from preflight.model.api import FabricReceipt, FabricRunDetail, FabricRunPage, FabricRunSummary
+from preflight.model.comparisons import Alert
+from preflight.model.fabric import FabricRun
+from preflight.model.units import moment
+from preflight_server.http.auth import TheFleet, readers_only, testers_only
+from preflight_server.http.examples import RUN_ID, TIME
+from preflight_server.http.json_bodies import declared, parse_body, read_body
+from preflight_server.http.routing import FeatureRouter, Limit, Position, Tag
+from preflight_server.ingest.fabric_runs import ingest_run
+from preflight_server.ingest.fleet import Fleet
+from preflight_server.store import fabric
 
 MAX_RUN_MIB = 32
 
@@ -47,7 +47,7 @@ def post_fabric_run(
 def list_fabric_runs(fleet: TheFleet, limit: Limit = 50, cursor: Position = None) -> FabricRunPage:
     """A summary of each run, the last to arrive first."""
     with fleet.database.read() as connection:
-        return fabric_runs.page(connection, limit, before=cursor)
+        return fabric.page(connection, limit, before=cursor)
 
 
 @router.get(
@@ -56,7 +56,7 @@ def list_fabric_runs(fleet: TheFleet, limit: Limit = 50, cursor: Position = None
 def get_fabric_run(fleet: TheFleet, id: UUID) -> Response:
     """Every pair test of one run, and the verdict that was drawn when it arrived."""
     with fleet.database.read() as connection:
-        detail = fabric_runs.detail_json(connection, id)
+        detail = fabric.detail_json(connection, id)
     if detail is None:
         raise HTTPException(404, "id: no fabric run has it; GET /api/v1/fabric-runs lists them")
     return Response(detail, media_type="application/json")
@@ -65,13 +65,13 @@ def get_fabric_run(fleet: TheFleet, id: UUID) -> Response:
 def run_summary(fleet: Fleet, id: UUID) -> FabricRunSummary | None:
     """Returns a run's summary, or None if no run has that id."""
     with fleet.database.read() as connection:
-        return fabric_runs.summary_of(connection, id)
+        return fabric.summary_of(connection, id)
 
 
 def open_alerts(fleet: Fleet) -> list[tuple[Alert, datetime]]:
     """Returns the open alerts from fabric runs, each with the time that it was raised."""
     with fleet.database.read() as connection:
-        alerts = fabric_alerts.load(connection, fleet.clock())
+        alerts = fabric.load(connection, fleet.clock())
     return [(each.alert, moment(each.raised_at)) for each in alerts]
 
 

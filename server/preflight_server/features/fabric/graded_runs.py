@@ -9,14 +9,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from preflight.analysis.fabric.causes import Layout
 from preflight.analysis.fabric.evidence import RailEvidence
-from preflight.api import FabricRunSummary
-from preflight.fabric.run import FabricRun
-from preflight.fabric.verdict import Verdict
-from preflight_server.fleet import Fleet
-from preflight_server.name_order import natural
-from preflight_server.store import fabric_runs
+from preflight.analysis.fabric.fault_model import Layout
+from preflight.model.api import FabricRunSummary
+from preflight.model.fabric import FabricRun, Verdict
+from preflight.model.hostlist import natural
+from preflight_server.ingest.fleet import Fleet
+from preflight_server.store import fabric
 from preflight_server.store.database import holding
 
 KEPT_RUNS = 4
@@ -67,8 +66,8 @@ def graded(fleet: Fleet, summary: FabricRunSummary) -> GradedRun | None:
 @lru_cache(KEPT_RUNS)
 def _graded(fleet: Fleet, summary: FabricRunSummary) -> GradedRun | None:
     with fleet.database.read() as connection:
-        outcome = fabric_runs.outcome_of(connection, summary.id)
-        body = fabric_runs.body_of(connection, summary.id)
+        outcome = fabric.outcome_of(connection, summary.id)
+        body = fabric.body_of(connection, summary.id)
     if outcome is None or body is None:
         return None
     return _grade(FabricRun.model_validate_json(body), outcome[1], fleet.settings.min_loss_pct)

@@ -7,8 +7,8 @@ from prometheus_client import CollectorRegistry, ProcessCollector, generate_late
 from preflight_server.features.monitoring.gauges import FleetGauges, ProcessGauges
 from preflight_server.features.monitoring.traffic import Traffic
 from preflight_server.features.nodes import node_names
-from preflight_server.web.access import TheFleet, readers_only
-from preflight_server.web.routing import FeatureRouter, Tag
+from preflight_server.http.auth import TheFleet, readers_only
+from preflight_server.http.routing import FeatureRouter, Tag
 
 # The version that every scraper reads, whichever is the library's newest.
 TEXT_FORMAT = "text/plain; version=0.0.4; charset=utf-8"

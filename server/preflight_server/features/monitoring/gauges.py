@@ -7,16 +7,17 @@ from prometheus_client.core import GaugeMetricFamily, Metric
 from sqlalchemy import Connection
 from starlette.datastructures import State
 
-from preflight.policy.budget import Budget
+from preflight.policy.drain_budget import Budget
 from preflight.policy.modes import known_checks
 from preflight.version import __version__
 from preflight_server.draining.reconciler import CONTACT, Contact
 from preflight_server.draining.status import status_of
 from preflight_server.draining.transaction import load_budget
 from preflight_server.features.comparisons import judgement_of
-from preflight_server.fleet import Fleet
-from preflight_server.store import notes, revisions, services
-from preflight_server.store.services import NodeRecord
+from preflight_server.ingest.fleet import Fleet
+from preflight_server.store import node_status, singletons
+from preflight_server.store.cohorts import results
+from preflight_server.store.node_status import NodeRecord
 
 
 class FleetGauges:
@@ -29,10 +30,10 @@ class FleetGauges:
     def collect(self) -> Iterator[Metric]:
         fleet, settings, now = self._fleet, self._fleet.settings, self._fleet.clock()
         with fleet.database.read() as connection:
-            states = {str(k): n for k, n in services.count_by_state(connection).items()}
-            troubled = services.load_open(connection)
+            states = {str(k): n for k, n in node_status.count_by_state(connection).items()}
+            troubled = node_status.load_open(connection)
             budget = load_budget(connection, settings, now)
-            contact = notes.load(connection, CONTACT, Contact)
+            contact = singletons.load(connection, CONTACT, Contact)
             lag = self._analysis_lag(connection, now)
         yield _gauges("nodes", "Nodes in each state", "state", states)
         yield _failing(troubled.values())
@@ -57,7 +58,7 @@ class FleetGauges:
 
     def _analysis_lag(self, connection: Connection, now: float) -> float:
         """In a busy fleet some cohort is always stale. It lags only if it is not judged again."""
-        stale = revisions.judged_so_far(connection).items()
+        stale = results.judged_so_far(connection).items()
         since = {each: self._waiting_since.get(each, now) for each in stale}
         self._waiting_since = since
         return max(now - min(since.values(), default=now), 0)

@@ -1,0 +1,195 @@
+"""Decides on the node itself, where there is no server.
+
+It calls the same policy as the server, with no drain budget. Since there is no `preflight release`
+either, resuming the node in Slurm stands for a forced one.
+"""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from pydantic import Field
+
+from preflight.model.api import Concern, Leave, Receipt
+from preflight.model.problems import Problem
+from preflight.model.report import Record, Report
+from preflight.model.settings import Settings
+from preflight.policy.drain_state import Drain, DrainState, RequiredPasses, drain_reason
+from preflight.policy.drains import Decision, NodeInScheduler, decide
+from preflight.policy.evidence import Evidence, absorb, accept_missing_parts, force_release
+from preflight.policy.part_tracking import devices_in
+from preflight.policy.problems import Assessment, assess
+from preflight.policy.recovery import tests_passed_in, track
+from preflight.policy.scheduler_node import SchedulerNode
+from preflight.policy.verdict import verdict_of
+from preflight.scheduler.protocol import SchedulerError
+from preflight_agent.own_drain import OwnDrain
+from preflight_agent.state_file import Memo
+
+NO_BUDGET = (
+    "NO DRAIN BUDGET: with no server, each node decides alone, so a fault or a wrong profile "
+    "that all nodes share drains all of them"
+)
+
+log = logging.getLogger(__name__)
+
+
+class _FirstReleaseDrain(Record):
+    """The drain state as release 0.1.0 stored it."""
+
+    fault: Concern | None = None
+    is_in_slurm: bool = False
+    passes: int = 0
+    returned_at: float | None = None
+    relapses: int = 0
+
+    def migrated(self, now: float, settings: Settings) -> DrainState:
+        probation_until = self.returned_at + settings.probation if self.returned_at else 0
+        state = DrainState(probation_until=probation_until, relapses=self.relapses)
+        if (fault := self.fault) is None:
+            return state
+        cause = Problem(code="blocked", check=fault.check, severity="blocked", message=fault.why)
+        drain = Drain(
+            kind="fault",
+            check=fault.check,
+            component=fault.component,
+            reason=drain_reason(cause),
+            since=now,
+            is_in_slurm=self.is_in_slurm,
+            required=(RequiredPasses(tests=fault.tests, passes=self.passes),),
+        )
+        return state.but(drain=drain)
+
+
+class LocalState(Record):
+    evidence: Evidence = Evidence()
+    drain_state: DrainState = DrainState()
+    case: _FirstReleaseDrain | None = Field(None, exclude=True)
+
+
+class LocalDecider:
+    # Nothing would cap how many nodes draw full power, and there are no peers to compare with.
+    name, gives_slots = "the local gate", False
+
+    def __init__(
+        self, settings: Settings, drain: OwnDrain, clock: Callable[[], float] = time.time
+    ) -> None:
+        self._settings = settings.model_copy(update={"local": True})
+        self._drain, self._clock = drain, clock
+        self._memo = Memo(settings.state_dir, "local.json", LocalState())
+        self._lock = threading.RLock()
+        saved = self._memo.load()
+        self._evidence = saved.evidence
+        self._state = saved.case.migrated(clock(), settings) if saved.case else saved.drain_state
+        self._saved_essentials = self._essentials()
+
+    def send(self, report: Report, timeout: float = 0) -> Receipt:
+        settings = self._settings
+        with self._lock:
+            now = self._clock()
+            self._evidence, news = absorb(self._evidence, report, now, settings.silent_after)
+            assessment, passed = self._assess(), tests_passed_in(report, news)
+            self._state = track(self._state, assessment, passed, now, settings)
+            verdict = verdict_of(assessment, self._state, now, settings).brief()
+        return Receipt(
+            state=verdict.state,
+            admit=verdict.admits(unknown=True),
+            reasons=verdict.reasons,
+            simulated=report.simulated,
+            id=report.id,
+            mode=settings.mode,
+            retest=False,
+            concerns=list(map(Concern.of, assessment.causes)),
+        )
+
+    def ask_leave(self, report: Report, job: str, timeout: float) -> Leave:
+        if self._is_out_for_fault:  # a job has come, so an operator may have just resumed it
+            with suppress(SchedulerError):
+                self._notice_resume(self._drain.read(report.node, 0.7 * timeout))
+        receipt = self.send(report)
+        decision = self._decide(report.node, "unread", is_confirmed=True)
+        if decision.is_granted:
+            self._drain.expect_hook()
+        return decision.reply(receipt)
+
+    def tend(self, report: Report, word: Receipt | None) -> None:
+        try:
+            self._align_scheduler(report.node)
+        finally:
+            self._save()
+
+    def take_slot(self, node: str) -> bool:
+        return False
+
+    def give_back_slot(self, node: str) -> None:
+        pass
+
+    def _align_scheduler(self, name: str) -> None:
+        if self._drain.awaits_hook:
+            return
+        is_clear = self._drain.is_settled and not self._state.drain
+        if is_clear and not self._decide(name, "unread", keep_drain=False).is_granted:
+            return  # a healthy node never calls Slurm
+        node = self._drain.read(name)
+        self._notice_resume(node)
+        decision = self._decide(name, node)
+        if decision.order == "drain":
+            self._drain.drain(node, decision.reason)
+        elif decision.order == "undrain":
+            self._drain.undrain(node)
+        if decision.order:
+            self._decide(name, self._drain.read(name))  # to record that it was done
+
+    def _decide(
+        self, name: str, node: NodeInScheduler, is_confirmed: bool = False, keep_drain: bool = True
+    ) -> Decision:
+        """Decide, and keep the outcome. Without `keep_drain`, a new drain is only a preview."""
+        with self._lock:
+            # Only a check run shows that a failure has lasted, so time counts up to the last.
+            now = self._evidence.heard_at or self._clock()
+            decision = decide(
+                name,
+                self._assess(),
+                self._state,
+                node,
+                None,
+                self._settings,
+                now,
+                is_confirmed=is_confirmed,
+            )
+            if keep_drain or not decision.is_granted:
+                self._state = decision.state
+                for kind, message in decision.log:
+                    if kind not in ("drained", "returned"):  # those are logged when they are done
+                        log.warning("%s for %s", kind, message)
+            return decision
+
+    def _assess(self) -> Assessment:
+        return assess(self._evidence, [], self._evidence.heard_at, self._clock(), self._settings)
+
+    @property
+    def _is_out_for_fault(self) -> bool:
+        drain = self._state.drain
+        return drain is not None and drain.is_in_slurm and not drain.is_hold
+
+    def _notice_resume(self, node: SchedulerNode) -> None:
+        with self._lock:
+            if self._is_out_for_fault and not node.is_out_of_service:
+                log.warning("an operator has resumed the node, which releases its faults")
+                self._evidence = force_release(accept_missing_parts(self._evidence))
+                self._state = DrainState()
+
+    def _essentials(self) -> object:
+        """Return what is worth a write to the disk. Times and figures change at every pass."""
+        evidence = self._evidence
+        parts = len(devices_in(evidence.inventory))
+        return evidence.events, evidence.order.boot_id, evidence.booted_at, parts, self._state
+
+    def _save(self) -> None:
+        with self._lock:
+            essentials = self._essentials()
+            state = LocalState(evidence=self._evidence, drain_state=self._state)
+        if essentials != self._saved_essentials and self._memo.save(state):
+            self._saved_essentials = essentials

@@ -1,0 +1,239 @@
+"""The simulated fleet's last two weeks: what happened to which node, and when."""
+
+import random
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
+from typing import Literal
+
+from preflight.model import hostlist
+from preflight.model.overrides import Block
+from preflight.model.problems import State
+from preflight.model.report import JobEvent
+from preflight.model.units import moment
+from preflight.simulate import fault_injection
+from preflight.simulate.pci import gpu_address
+from preflight.simulate.running_node import Resident
+from preflight_cli.demo.cluster import NODES, Cluster
+from preflight_server.ingest.node_status import review
+from preflight_server.ingest.operator_actions import Operator
+
+# MERGED: Made-up jobs, which fill the time between two rounds of benchmarks.
+
+
+USERS = ("pretrain", "finetune", "evals", "research")
+NAMES = ("dense-70b", "moe-8x22b", "sft-8b", "ablation", "long-context", "reward-model")
+SIZES = (4, 8, 8, 16)
+LEAST_SECONDS, MOST_SECONDS = 3 * 3600, 30 * 3600
+PAUSE_SECONDS = 600, 3 * 3600
+
+Span = tuple[float, float]
+
+
+@dataclass(frozen=True)
+class Job:
+    nodes: Sequence[str]
+    start: float
+    end: float | None
+    user: str
+    name: str
+
+    def event(self, number: int, kind: Literal["start", "end"]) -> JobEvent:
+        time = moment(self.end if kind == "end" and self.end else self.start)
+        gpus = "0,1,2,3,4,5,6,7"
+        return JobEvent(
+            job=str(number), event=kind, time=time, user=self.user, name=self.name, gpus=gpus
+        )
+
+
+def jobs_within(
+    span: Span, nodes: Sequence[str], outages: Sequence[tuple[str, Span]], luck: random.Random
+) -> Iterator[Job]:
+    """An outage ends the job on its node, and none starts there until it is over."""
+    while nodes:
+        size = luck.choice(SIZES)
+        group, nodes = nodes[:size], nodes[size:]
+        theirs = sorted(outage for node, outage in outages if node in group)
+        start = span[0] + luck.uniform(*PAUSE_SECONDS)
+        while start + LEAST_SECONDS < span[1]:
+            end = free_at = min(start + luck.uniform(LEAST_SECONDS, MOST_SECONDS), span[1])
+            if hit := next((each for each in theirs if each[0] < end and start < each[1]), None):
+                end, free_at = hit
+            if start < end:
+                yield Job(group, start, end, luck.choice(USERS), luck.choice(NAMES))
+            start = free_at + luck.uniform(*PAUSE_SECONDS)
+
+
+MINUTE, HOUR, DAY = 60, 3600, 86400
+LENGTH = 14 * DAY
+OPERATOR = "simulated operator"
+
+# Every time here is in seconds before the present.
+ROUNDS = (LENGTH, *(days * DAY for days in (12, 10, 8, 6, 4, 2)), 6 * HOUR)
+WHOLE_SUITE_AT = (ROUNDS[0], ROUNDS[-1])
+SHORT_SUITE = ("allreduce", "gemm", "hbm")
+
+UPGRADED, UPGRADED_AT = hostlist.expand("n[001-016]"), 8 * DAY + 5 * MINUTE
+OLD_ROCM, NEW_ROCM = ("6.3.3-74", "6.10.5"), ("6.4.1-83", "6.12.12")
+OLD_FIRMWARE = "1.117.1-a-63"
+OFFENDER = "n033"
+OUTAGES = ((10.6 * DAY, 3 * HOUR), (6.9 * DAY, 5 * HOUR), (2.7 * DAY, 2 * HOUR))  # and how long
+# A NIC fails twice between two jobs, and is then exchanged with another node's.
+GIVER, TAKER, SWAPPED_SLOT, SWAPPED_AT = "n026", "n054", 5, 4 * DAY + 5 * MINUTE
+RUNNING_JOB = 4711
+RUNNING_ON, RUNNING_FOR = hostlist.expand("n[041-048]"), 4 * HOUR
+
+
+@dataclass(frozen=True)
+class Planted:
+    """A fault, and what the analysis ought to make of it. Nothing is concluded from this."""
+
+    node: str
+    component: str | None
+    check: str | None  # or the metric, or what has drifted
+    state: State
+    what: str
+
+
+PLANTED = (
+    Planted("n007", "ionic_3", "rdma.link", "blocked", "a NIC's port is down"),
+    Planted("n019", "ionic_3", "rdma.link", "blocked", "a NIC's port is down"),
+    Planted("n012", gpu_address(5), "gemm.bf16", "blocked", "a GPU was slow twice"),
+    Planted("n023", gpu_address(2), "gpu.ecc", "blocked", "a GPU has uncorrectable errors"),
+    Planted("n028", gpu_address(6), "pcie.width", "blocked", "a PCIe link is at half width"),
+    Planted("n038", gpu_address(1), "xgmi.links", "blocked", "an XGMI link is down"),
+    Planted("n038", gpu_address(4), "xgmi.links", "blocked", "an XGMI link is down"),
+    Planted("n052", "ionic_6", "bench.fabric", "blocked", "a rail is slow with every partner"),
+    Planted("n030", gpu_address(0), "hbm.copy", "degraded", "a GPU was slow once"),
+    Planted("n045", gpu_address(3), "gpu.throttling", "degraded", "a GPU throttles under a job"),
+    Planted("n061", None, None, "unknown", "it has stopped reporting"),
+    Planted("n057", None, "nic_firmware", "healthy", "its NICs have older firmware"),
+    Planted("n058", None, "nic_firmware", "healthy", "its NICs have older firmware"),
+    Planted(OFFENDER, "ionic_1", "rdma.link", "healthy", "one port has failed three times"),
+)
+
+
+class Story:
+    def __init__(self, cluster: Cluster, present: float) -> None:
+        self._cluster, self._present = cluster, present
+        self._scenes: list[tuple[float, Callable[[], object]]] = []
+        self._job_events: list[tuple[JobEvent, Sequence[str]]] = []  # the next one last
+
+    def play(self) -> None:
+        self._routine()
+        self._jobs()
+        self._upgrade()
+        self._repeat_offender()
+        self._swap_nics()
+        self._todays_faults()
+        for ago, scene in sorted(self._scenes, key=lambda each: -each[0]):
+            self._move_to(self._present - ago)
+            scene()
+        self._move_to(None)
+        self._cluster.check(NODES)
+
+    def _routine(self) -> None:
+        cluster = self._cluster
+        for name in ("n057", "n058"):
+            fault_injection.install_nic_firmware(cluster.nodes[name], OLD_FIRMWARE)
+        for ago in ROUNDS:
+            only = () if ago in WHOLE_SUITE_AT else SHORT_SUITE
+            self._at(ago, cluster.check, NODES)
+            self._at(ago - MINUTE, cluster.benchmark, NODES, only)
+        self._at(ROUNDS[0] - 3 * MINUTE, cluster.test_fabric)
+
+    def _jobs(self) -> None:
+        present, luck = self._present, random.Random(self._cluster.seed)
+        outages = [(OFFENDER, (present - ago, present - ago + span)) for ago, span in OUTAGES]
+        jobs = [
+            job
+            for first, last in pairwise(ROUNDS)
+            for job in jobs_within((present - first, present - last - HOUR), NODES, outages, luck)
+        ]
+        running = Job(RUNNING_ON, present - RUNNING_FOR, None, "pretrain", "dense-70b")
+        events = [(running.event(RUNNING_JOB, "start"), running.nodes)]
+        jobs.sort(key=lambda job: job.start)
+        for number, job in enumerate(jobs, RUNNING_JOB - len(jobs)):
+            events += [(job.event(number, kind), job.nodes) for kind in ("start", "end")]
+        self._job_events = sorted(events, key=lambda each: each[0].time, reverse=True)
+        self._befall(RUNNING_FOR - MINUTE, RUNNING_ON, fault_injection.load_gpus, str(RUNNING_JOB))
+
+    def _upgrade(self) -> None:
+        for name in UPGRADED:
+            fault_injection.install_rocm(self._cluster.nodes[name], *OLD_ROCM)
+
+        def upgrade(node: Resident) -> None:
+            fault_injection.install_rocm(node, *NEW_ROCM)
+            node.boot(seconds_ago=20 * MINUTE)
+
+        for name in UPGRADED:  # the round that follows reports it
+            self._at(UPGRADED_AT, upgrade, self._cluster.nodes[name])
+
+    def _repeat_offender(self) -> None:
+        for ago, span in OUTAGES:
+            self._befall(ago, [OFFENDER], partial(fault_injection.set_port, up=False), 1)
+            self._befall(ago - span, [OFFENDER], partial(fault_injection.set_port, up=True), 1)
+        ago, span = OUTAGES[-1]
+        operator = Operator(self._cluster.fleet, OFFENDER, OPERATOR)
+        block = Block(by=OPERATOR, reason="third time for ionic_1, so its cable is being replaced")
+        self._at(ago - 4 * MINUTE, operator.block, block)
+        self._at(ago - span - MINUTE, operator.release, "cable replaced")
+
+    def _swap_nics(self) -> None:
+        for minutes, up in ((50, False), (40, True), (20, False), (10, True)):
+            set_port = partial(fault_injection.set_port, up=up)
+            self._befall(SWAPPED_AT + minutes * MINUTE, [GIVER], set_port, SWAPPED_SLOT)
+        nodes = self._cluster.nodes  # the round that follows reports it
+        self._at(SWAPPED_AT, fault_injection.swap_nics, nodes[GIVER], nodes[TAKER], SWAPPED_SLOT)
+
+    def _todays_faults(self) -> None:
+        cluster, last_round = self._cluster, ROUNDS[-1]
+        slow_gpu = cluster.nodes["n012"], "gemm.bf16", gpu_address(5), 0.12
+        self._at(last_round, fault_injection.set_loss, *slow_gpu)
+        self._at(last_round - 6 * MINUTE, cluster.benchmark, ["n012"])
+        self._at(last_round, cluster.rail_losses.update, {("n052", "ionic_6"): 0.45})
+        self._at(last_round - 4 * MINUTE, cluster.test_fabric)
+
+        self._befall(5 * HOUR, ["n028"], fault_injection.narrow_pcie_link, 6)
+        self._befall(3.4 * HOUR, ["n038"], fault_injection.drop_xgmi_link, 1, 4)
+        self._fall_silent(2 * HOUR, "n061")
+        self._befall(95 * MINUTE, ["n023"], fault_injection.corrupt_memory, 2)
+        self._befall(47 * MINUTE, ["n045"], fault_injection.overheat, 3)
+        self._befall(22 * MINUTE, ["n007", "n019"], partial(fault_injection.set_port, up=False), 3)
+
+        hiccup = cluster.nodes["n030"], "hbm.copy", gpu_address(0)
+        self._befall(3 * MINUTE, ["n030"], fault_injection.set_loss, *hiccup[1:], 0.09)
+        self._at(2 * MINUTE, cluster.benchmark, ["n030"])
+        self._at(MINUTE, fault_injection.set_loss, *hiccup, 0)
+
+    def _fall_silent(self, ago: float, name: str) -> None:
+        fleet = self._cluster.fleet
+
+        def notice() -> None:
+            # Not `review_due`: the others' reports between two scenes are left out of the story.
+            with fleet.database.write() as connection:
+                review(connection, [name], fleet.settings, fleet.clock())
+
+        self._at(ago, self._cluster.check, [name])
+        self._at(ago, setattr, self._cluster.nodes[name], "is_silent", True)
+        self._at(ago - fleet.settings.silent_after - MINUTE, notice)
+
+    def _befall(
+        self, ago: float, names: Sequence[str], mishap: Callable[..., None], *details: object
+    ) -> None:
+        for name in names:
+            self._at(ago, mishap, self._cluster.nodes[name], *details)
+        self._at(ago, self._cluster.check, names)
+
+    def _at(self, ago: float, scene: Callable[..., object], *arguments: object) -> None:
+        self._scenes.append((ago, partial(scene, *arguments)))
+
+    def _move_to(self, when: float | None) -> None:
+        cluster, events = self._cluster, self._job_events
+        if when != cluster.clock():
+            cluster.move_to(when)
+        while events and events[-1][0].time.timestamp() <= cluster.clock():
+            event, names = events.pop()
+            for name in names:
+                cluster.nodes[name].untold.append(event)

@@ -1,0 +1,82 @@
+"""Judges results that were never sent to a server, by the server's own rule."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from preflight.analysis.stragglers.baselines import History
+from preflight.analysis.stragglers.cohorts import (
+    Cohort,
+    Run,
+    by_cohort,
+    judged_of,
+    summarise,
+    versions_of,
+)
+from preflight.analysis.stragglers.columns import Table
+from preflight.analysis.stragglers.detection import Verdict, judge_cohort
+from preflight.model.comparisons import Judgement
+from preflight.model.report import Inventory, Measurement
+from preflight.model.serial_numbers import serial_of
+from preflight.model.settings import MIN_LOSS_PCT
+
+
+@dataclass(frozen=True)
+class NodeRun:
+    """What one node measured on one occasion."""
+
+    node: str
+    measurements: Sequence[Measurement]
+    inventory: Inventory | None = None
+    simulated: bool = False
+
+
+class Comparer:
+    """One cohort, kept in memory as a server keeps it in its database."""
+
+    def __init__(self, cohort: Cohort, min_loss_pct: float = MIN_LOSS_PCT) -> None:
+        self._cohort, self._min_loss_pct = cohort, min_loss_pct
+        self._histories, self._changed = defaultdict[str, History](History), dict[str, History]()
+        self._table = Table()
+        self._verdict: Verdict | None = None
+
+    def add(
+        self,
+        node: str,
+        runs: Mapping[str, Run],
+        versions: Mapping[str, str],
+        serials: Mapping[str, str | None] | None = None,
+    ) -> None:
+        history = self._changed[node] = self._histories[node]
+        history.add(runs, versions, serials)
+
+    def judge(self) -> Verdict:
+        self._table.update([history.as_member(node) for node, history in self._changed.items()])
+        self._changed.clear()
+        before = self._verdict.judged if self._verdict else ()
+        self._verdict = judge_cohort(self._cohort, self._table, before, self._min_loss_pct)
+        return self._verdict
+
+
+def judge_runs(runs: Iterable[NodeRun], min_loss_pct: float = MIN_LOSS_PCT) -> Judgement:
+    """Judge each node's latest runs. They must come oldest first; the nodes may be in any order."""
+    cohorts = dict[Cohort, Comparer]()
+    for run in runs:
+        measured = by_cohort(judged_of(run.measurements), run.inventory, run.simulated)
+        for cohort, theirs in measured.items():
+            if cohort not in cohorts:
+                cohorts[cohort] = Comparer(cohort, min_loss_pct)
+            cohorts[cohort].add(
+                run.node,
+                {each.component: summarise(cohort, each.samples, at=0) for each in theirs},
+                versions_of(theirs[0], run.inventory),
+                {each.component: serial_of(each.component, run.inventory) for each in theirs},
+            )
+    verdicts = [comparer.judge() for comparer in cohorts.values()]
+    stragglers = (straggler for verdict in verdicts for straggler in verdict.stragglers)
+    return Judgement(
+        stragglers=sorted(stragglers, key=lambda straggler: -straggler.loss_pct),
+        alerts=[alert for verdict in verdicts for alert in verdict.alerts],
+        comparisons=[verdict.comparison for verdict in verdicts],
+        simulated=any(cohort.simulated for cohort in cohorts),
+    )

@@ -1,0 +1,46 @@
+"""NUMA nodes, and whether the kernel moves pages between them."""
+
+import re
+from dataclasses import dataclass
+
+from preflight.checks.host.probe import cpu_numbers, total_memory
+from preflight.machine import Machine
+from preflight.machine.readings import Gap, Reading
+
+NODES = "/sys/devices/system/node"
+
+
+@dataclass(frozen=True)
+class NumaNode:
+    id: int
+    cpus: Reading[int]
+    memory_bytes: Reading[int]
+
+
+@dataclass(frozen=True)
+class Numa:
+    nodes: Reading[list[NumaNode]]
+    balancing: Reading[int]
+
+
+def probe_numa(machine: Machine) -> Numa:
+    return Numa(_nodes(machine), machine.number("/proc/sys/kernel/numa_balancing"))
+
+
+def _nodes(machine: Machine) -> Reading[list[NumaNode]]:
+    names = machine.list_dir(NODES)
+    if isinstance(names, Gap):
+        return names
+    return [_node(machine, name) for name in names if re.fullmatch(r"node[0-9]+", name)]
+
+
+def _node(machine: Machine, name: str) -> NumaNode:
+    cpus = machine.read(f"{NODES}/{name}/cpulist", lambda text: len(cpu_numbers(text)))
+    if isinstance(cpus, Gap):
+        cpus = machine.read(f"{NODES}/{name}/cpumap", _count_bits)
+    memory = machine.read(f"{NODES}/{name}/meminfo", total_memory)
+    return NumaNode(int(name.removeprefix("node")), cpus, memory)
+
+
+def _count_bits(mask: str) -> int:
+    return int(mask.replace(",", ""), 16).bit_count()

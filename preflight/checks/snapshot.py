@@ -1,0 +1,166 @@
+"""Stands between the probes and a machine, and notes what they read, for a snapshot."""
+
+import io
+import json
+import os
+import posixpath
+import tarfile
+from collections.abc import Callable
+from datetime import datetime
+from pathlib import Path
+from typing import TypeVar
+
+from preflight.checks.runner import Inspector
+from preflight.machine import open_machine
+from preflight.machine.base import Excerpt, Machine
+from preflight.machine.readings import Gap, Reading
+from preflight.machine.root import MANIFEST, Manifest, answer_path
+from preflight.model.errors import PreflightError
+from preflight.model.report import Report
+from preflight.version import __version__
+
+T = TypeVar("T")
+
+
+class Recorder(Machine):
+    def __init__(self, machine: Machine) -> None:
+        self.memory = machine.memory
+        self._machine = machine
+        self._time, self._sequence = machine.now(), machine.sequence()
+        self._places = {"/": "/"}
+        self._seen: dict[str, Reading[bytes]] = {}
+        self.files: dict[str, bytes] = {}
+        self.links: dict[str, str] = {}
+        self.names: set[str] = set()  # seen in a listing or on the way, and perhaps never opened
+        self.gaps: dict[str, Gap] = {}
+
+    def read_bytes(self, path: str) -> Reading[bytes]:
+        # A file that two probes read must say the same to both, as it will when replayed.
+        if path not in self._seen:
+            self._seen.setdefault(path, self._machine.read_bytes(path))
+        return self._note_file(path, self._seen[path])
+
+    def excerpt(self, path: str, keep: Excerpt) -> Reading[str]:
+        text = self._machine.excerpt(path, keep)
+        self._note_file(path, text if isinstance(text, Gap) else text.encode())
+        return text
+
+    def list_dir(self, path: str) -> Reading[list[str]]:
+        names = self._machine.list_dir(path)
+        if isinstance(names, Gap):
+            return self._note_gap("list", path, names)
+        folder = self._place(path)
+        self.names.update([folder, *(posixpath.join(folder, name) for name in names)])
+        return names
+
+    def resolve(self, path: str) -> Reading[str]:
+        target = self._machine.resolve(path)
+        if isinstance(target, Gap):
+            return self._note_gap("resolve", path, target)
+        if (place := self._place(path)) == self._unfollowed(path):
+            self.names.add(place)
+        return target
+
+    def pids_named(self, name: str) -> Reading[list[int]]:
+        """Other processes' names are users' data, and are not noted."""
+        pids = self._machine.pids_named(name)
+        if isinstance(pids, Gap):
+            return self._note_gap("list", "/proc", pids)
+        self.names.add("/proc")
+        self.files.update({f"/proc/{pid}/comm": f"{name}\n".encode() for pid in pids})
+        return pids
+
+    def ask(self, name: str, question: Callable[[], Reading[T]]) -> Reading[T]:
+        answer = self._machine.ask(name, question)
+        if isinstance(answer, Gap):
+            self.gaps[f"ask {name}"] = answer
+        else:
+            self.files[answer_path(name)] = json.dumps(answer, indent=1).encode()
+        return answer
+
+    def unrecorded(self) -> Machine:
+        return self._machine
+
+    def now(self) -> datetime:
+        return self._time
+
+    def sequence(self) -> int:
+        return self._sequence
+
+    def fallback_name(self) -> str:
+        return self._machine.fallback_name()
+
+    def _note_file(self, path: str, data: Reading[bytes]) -> Reading[bytes]:
+        if isinstance(data, Gap):
+            return self._note_gap("read", path, data)
+        self.files[self._place(path)] = data
+        return data
+
+    def _note_gap(self, verb: str, path: str, gap: Gap) -> Gap:
+        self.gaps[f"{verb} {path}"] = gap
+        return gap
+
+    def _place(self, path: str) -> str:
+        """Where `path` really is. Notes each link on the way."""
+        if path not in self._places:
+            here = self._unfollowed(path)
+            target = self._machine.resolve(here)
+            if isinstance(target, Gap) or target == here:
+                target = here
+            else:
+                self.links[here] = posixpath.relpath(target, posixpath.dirname(here))
+            self._places[path] = target
+        return self._places[path]
+
+    def _unfollowed(self, path: str) -> str:
+        folder, name = posixpath.split(path)
+        return posixpath.normpath(posixpath.join(self._place(folder), name))
+
+
+# MERGED: Saves what the probes read as one archive, in the format that docs/reference/checks.md
+# gives.
+
+
+def save_snapshot(inspector: Inspector, destination: Path) -> Report:
+    """Gives the report that the snapshot will give."""
+    recorder = Recorder(open_machine(inspector.root))
+    report = inspector.inspect(machine=recorder)
+    manifest = Manifest(
+        format=1,
+        version=__version__,
+        name=report.node,
+        time=recorder.now(),
+        sequence=recorder.sequence(),
+        profile=inspector.profile.model_dump(mode="json", exclude_defaults=True),
+        gaps=recorder.gaps.copy(),
+    )
+    files = recorder.files | {MANIFEST: manifest.model_dump_json(indent=1).encode()}
+    archive = _pack(files, recorder.links.copy(), recorder.names.copy(), report.time.timestamp())
+    try:
+        # Exclusive, so that earlier evidence is never overwritten; it holds serial numbers.
+        descriptor = os.open(destination, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+    except OSError as error:
+        raise PreflightError(f"cannot create {destination}: {error.strerror}") from error
+    try:
+        with open(descriptor, "wb") as file:
+            file.write(archive)
+    except OSError as error:
+        destination.unlink()
+        raise PreflightError(f"cannot write {destination}: {error.strerror}") from error
+    return report
+
+
+def _pack(files: dict[str, bytes], links: dict[str, str], names: set[str], time: float) -> bytes:
+    packed = io.BytesIO()
+    with tarfile.open(fileobj=packed, mode="w:gz") as tar:
+        for path in sorted(files.keys() | links.keys() | names):
+            member = tarfile.TarInfo(path.lstrip("/"))
+            member.mtime = int(time)
+            if path in links:
+                member.type, member.linkname = tarfile.SYMTYPE, links[path]
+            elif path in files:
+                member.size = len(files[path])
+            else:  # only its name was seen
+                member.type, member.mode = tarfile.DIRTYPE, 0o755
+            tar.addfile(member, io.BytesIO(files.get(path, b"")))
+    return packed.getvalue()

@@ -1,0 +1,58 @@
+"""Versions of the kernel, drivers, libraries and firmware."""
+
+import re
+
+from preflight.checks.gpu.readings import Gpus
+from preflight.checks.gpu.vendors import VENDORS
+from preflight.checks.pcie.bus_probe import DEVICES
+from preflight.checks.rdma.probe import Rdma
+from preflight.machine import Machine
+from preflight.machine.readings import Gap, Reading, is_absent
+
+_FILES = {
+    "kernel": "/proc/sys/kernel/osrelease",
+    "bios": "/sys/class/dmi/id/bios_version",
+    **{name: path for vendor in VENDORS.values() for name, path in vendor.version_files.items()},
+    "ionic": "/sys/module/ionic/version",
+    "bnxt_re": "/sys/module/bnxt_re/version",
+    "mlx5": "/sys/module/mlx5_core/version",
+}
+_LIBRARIES = {
+    name: path for vendor in VENDORS.values() for name, path in vendor.library_links.items()
+}
+COMPONENTS = ("os", *_FILES, *_LIBRARIES, "gpu_vbios", "nic_firmware")
+
+# Every version of each component that the node has: its NICs, for one, may differ.
+Versions = dict[str, Reading[list[str]]]
+
+
+def probe_software(machine: Machine, gpus: Gpus | None, rdma: Rdma | None) -> Versions:
+    vbios = (f"{DEVICES}/{gpu.address}/vbios_version" for gpu in (gpus.devices if gpus else []))
+    found = {
+        "os": [machine.read("/etc/os-release", _pretty_name)],
+        **{name: [machine.text(path)] for name, path in _FILES.items()},
+        **{name: [_library_version(machine, link)] for name, link in _LIBRARIES.items()},
+        "gpu_vbios": [machine.text(path) for path in vbios],
+        "nic_firmware": [nic.firmware for nic in (rdma.nics if rdma else [])],
+    }
+    return {name: _distinct(name, readings) for name, readings in found.items()}
+
+
+def _distinct(name: str, readings: list[Reading[str]]) -> Reading[list[str]]:
+    gaps = [reading for reading in readings if isinstance(reading, Gap)]
+    if not readings:
+        return Gap("absent", name, "is not on this node")
+    if gaps:
+        return min(gaps, key=is_absent)
+    return sorted({reading for reading in readings if isinstance(reading, str)})
+
+
+def _pretty_name(os_release: str) -> str:
+    name: str = re.findall(r'^PRETTY_NAME="?([^"\n]+)', os_release, re.M)[0]
+    return name
+
+
+def _library_version(machine: Machine, link: str) -> Reading[str]:
+    """Returns the version in the name of the link's target, as in librccl.so.1.0.60400."""
+    name = machine.link_name(link)
+    return name if isinstance(name, Gap) else name.rpartition(".so.")[2]

@@ -1,0 +1,248 @@
+"""The table of benchmarks, and the levels at which they run.
+
+A benchmark is one `BenchmarkSpec` here and one function in the worker. Planning, reporting,
+acceptance and policy all read this table.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Literal, NamedTuple
+
+from preflight.model.hardware import GpuModel
+from preflight.model.units import GIB, MIB
+
+FLOOR_BYTES = 8 * GIB  # the message size for which AMD publishes its floors
+
+
+class GpuSetup(NamedTuple):
+    """What a benchmark's theoretical peak depends on."""
+
+    model: GpuModel
+    partitions: int  # of each GPU; benchmarks use the first
+    in_node: int  # how many GPUs the node has
+
+
+@dataclass(frozen=True)
+class Floor:
+    """The lowest figures that the vendor accepts, for one exact workload on unpartitioned GPUs."""
+
+    size: int
+    gpus: int
+    by_model: Mapping[str, float]
+
+
+@dataclass(frozen=True, kw_only=True)
+class BenchmarkSpec:
+    """Everything about one benchmark except the code that puts load on the hardware."""
+
+    name: str
+    function: str | None  # the worker's `module.function`; None where only perftest measures
+    rccl_program: str | None = None  # the program of rccl-tests that can measure it instead
+
+    # What gets a result of its own. "collective" is all GPUs together, over a sweep of sizes.
+    parts: Literal["gpu", "collective", "xgmi_link", "numa_node", "rail"] = "gpu"
+    one_at_a_time: bool = False  # parts take turns, so the time grows with their number
+    by_default: Literal["always", "with_gpus", "never"] = "with_gpus"  # otherwise only by name
+
+    # Each metric is named `name.something`, and maps to the words that follow its figure.
+    metrics: Mapping[str, str] = field(default_factory=dict)
+    unit: str = "GB/s"
+    # Names the seeded work whose checksums are compared. Renumber it when the arithmetic changes.
+    computation: str | None = None
+
+    # Bytes, or the side of a matrix. A buffer should be far larger than any cache.
+    size: int = 0
+    cpu_size: int | None = None  # on a node without GPUs; None if it cannot run there
+    sample_seconds: Mapping[str, float]  # by level
+    setup_seconds: float = 0  # an estimate of the time that is not measured
+
+    peak: Callable[[GpuSetup], float | None] = lambda _: None  # only shown, never a threshold
+    floor: Floor | None = None
+    remedy: str | None = None  # what to do about a slow part
+    clears: Literal["node", "nic"] | None = None  # whose latched faults a pass clears
+    needed_for_acceptance: bool = False
+
+    @property
+    def check(self) -> str:
+        return f"bench.{self.name}"
+
+    @property
+    def is_collective(self) -> bool:
+        return self.parts == "collective"
+
+
+def bus_factor(collective: str, ranks: int) -> float:
+    """Returns the factor from bytes per second to bus bandwidth, as rccl-tests defines it."""
+    return (2 if collective == "allreduce" else 1) * (ranks - 1) / ranks
+
+
+def _bf16_peak(gpus: GpuSetup) -> float | None:
+    tflops = gpus.model.peaks.bf16_tflops
+    return tflops and tflops / gpus.model.dies / gpus.partitions
+
+
+# How much of the shared memory and links one partition can use is not known, so it has no peak.
+def _hbm_peak(gpus: GpuSetup) -> float | None:
+    gbs = gpus.model.peaks.hbm_gbs
+    return gbs / gpus.model.dies if gbs and gpus.partitions == 1 else None
+
+
+def _link_peak(gpus: GpuSetup) -> float | None:
+    return gpus.model.peaks.xgmi_link_gbs if gpus.partitions == 1 else None
+
+
+def _mesh_peak(gpus: GpuSetup) -> float | None:
+    gbs = _link_peak(gpus)
+    return gbs * (gpus.in_node - 1) if gbs and gpus.model.full_mesh else None
+
+
+def _collective(name: str, function: str, rccl_program: str) -> BenchmarkSpec:
+    return BenchmarkSpec(
+        name=name,
+        function=function,
+        rccl_program=rccl_program,
+        parts="collective",
+        by_default="never",
+        metrics={f"{name}.busbw": ""},
+        size=GIB,
+        cpu_size=16 * MIB,
+        sample_seconds={"quick": 0.25, "sustained": 1},
+        setup_seconds=6,
+        peak=_mesh_peak,
+    )
+
+
+# In the order in which they run.
+_SPECS = (
+    replace(
+        _collective("allreduce", "collectives.all_reduce", "all_reduce_perf"),
+        by_default="always",
+        # In-place bus bandwidth, from AMD's Instinct system acceptance guide. For the MI350X and
+        # MI355X it gives both 304 and 350.
+        floor=Floor(FLOOR_BYTES, 8, dict.fromkeys(("MI300X", "MI325X", "MI350X", "MI355X"), 304)),
+        clears="node",
+        needed_for_acceptance=True,
+    ),
+    _collective("allgather", "collectives.all_gather", "all_gather_perf"),
+    _collective("reducescatter", "collectives.reduce_scatter", "reduce_scatter_perf"),
+    _collective("alltoall", "collectives.all_to_all", "alltoall_perf"),
+    BenchmarkSpec(
+        name="gemm",
+        function="matrices.gemm",
+        metrics={"gemm.bf16": ""},
+        unit="TFLOP/s",
+        size=8192,
+        cpu_size=256,
+        sample_seconds={"quick": 0.6, "sustained": 12},
+        peak=_bf16_peak,
+        remedy="Check this GPU's cooling and power cap, and that nothing else runs on it. If it "
+        "is still slow after a power cycle, have it replaced.",
+        clears="node",
+        needed_for_acceptance=True,
+    ),
+    BenchmarkSpec(
+        name="checksum",
+        function="matrices.checksum",
+        computation="bf16 product 1",
+        size=4096,
+        cpu_size=256,
+        sample_seconds={"quick": 0.2, "sustained": 3},
+        setup_seconds=2,
+    ),
+    BenchmarkSpec(
+        name="hbm",
+        function="copies.hbm",
+        metrics={"hbm.copy": "read plus written"},
+        size=GIB,
+        sample_seconds={"quick": 0.1, "sustained": 1},
+        peak=_hbm_peak,
+        remedy="Check this GPU's memory temperature and ECC counts. If it is still slow after a "
+        "power cycle, have it replaced.",
+        needed_for_acceptance=True,
+    ),
+    BenchmarkSpec(
+        name="hostcopy",
+        function="copies.hostcopy",
+        one_at_a_time=True,
+        metrics={"hostcopy.h2d": "to the GPU", "hostcopy.d2h": "from it"},
+        size=256 * MIB,
+        sample_seconds={"quick": 0.03, "sustained": 0.1},
+        setup_seconds=1,
+        peak=lambda gpus: gpus.model.peaks.pcie_gbs,
+        remedy="Check the width and speed of this GPU's PCIe link, then reseat it and its riser.",
+        needed_for_acceptance=True,
+    ),
+    BenchmarkSpec(
+        name="xgmi",
+        function="copies.xgmi",
+        parts="xgmi_link",
+        one_at_a_time=True,
+        metrics={"xgmi.copy": ""},
+        size=128 * MIB,
+        sample_seconds={"quick": 0.015, "sustained": 0.03},
+        setup_seconds=2,
+        peak=_link_peak,
+        remedy="Power-cycle the node to retrain the link. If it stays slow, have the board "
+        "serviced.",
+    ),
+    BenchmarkSpec(
+        name="hostmem",
+        function="copies.hostmem",
+        parts="numa_node",
+        one_at_a_time=True,
+        by_default="always",
+        metrics={"hostmem.copy": "read plus written"},
+        size=2 * GIB,
+        cpu_size=256 * MIB,
+        sample_seconds={"quick": 0.1, "sustained": 0.2},
+        setup_seconds=1,
+        remedy="Look for a missing or slowed DIMM on this socket, and compare its BIOS settings "
+        "with a peer's.",
+    ),
+    BenchmarkSpec(
+        name="rdma",
+        function=None,
+        parts="rail",
+        by_default="always",
+        metrics={"rdma.write_bw": ""},
+        sample_seconds={"quick": 1, "sustained": 5},
+        setup_seconds=1,  # for each rail
+        remedy="Check this NIC's cable, switch port and PCIe link, then run `preflight fabric`.",
+        clears="nic",
+    ),
+)
+BENCHMARKS = {spec.name: spec for spec in _SPECS}
+
+
+def spec_of(metric: str) -> BenchmarkSpec | None:
+    """Returns the benchmark that a metric is named after. An imported metric may have none."""
+    return BENCHMARKS.get(metric.partition(".")[0])
+
+
+@dataclass(frozen=True)
+class Level:
+    """For how long, and on how much data, the benchmarks run. The mappings are by benchmark."""
+
+    name: str
+    warm_ups: int  # samples that are thrown away
+    samples: int
+    sample_seconds: Mapping[str, float]
+    on_gpus: Mapping[str, int]
+    on_cpus: Mapping[str, int]
+
+
+def _level(name: str, warm_ups: int, samples: int) -> Level:
+    return Level(
+        name,
+        warm_ups,
+        samples,
+        sample_seconds={spec.name: spec.sample_seconds[name] for spec in _SPECS},
+        on_gpus={spec.name: spec.size for spec in _SPECS},
+        on_cpus={spec.name: spec.cpu_size for spec in _SPECS if spec.cpu_size},
+    )
+
+
+QUICK = _level("quick", warm_ups=2, samples=5)
+# The GEMM's five warm-ups take a minute, in which the GPUs heat up.
+SUSTAINED = _level("sustained", warm_ups=5, samples=20)
+LEVELS = {level.name: level for level in (QUICK, SUSTAINED)}

@@ -1,0 +1,81 @@
+"""What a unit measures, and so whether more of it is better."""
+
+import re
+from typing import NamedTuple
+
+from preflight.model.report import Better, Measurement
+
+_SECONDS = {
+    **dict.fromkeys(("ns", "nsec", "nanosecond"), 1e-9),
+    **dict.fromkeys(("us", "usec", "\N{GREEK SMALL LETTER MU}s", "microsecond"), 1e-6),
+    **dict.fromkeys(("ms", "msec", "millisecond"), 1e-3),
+    **dict.fromkeys(("s", "sec", "second"), 1.0),
+    **dict.fromkeys(("min", "minute"), 60.0),
+    **dict.fromkeys(("h", "hr", "hour"), 3600.0),
+}
+_PER_SECOND = r"(?:/s(?:ec(?:ond)?)?|ps)"
+_DATA_RATE = re.compile(rf"([kmgt]?)(i?)(b|bits?|bytes?){_PER_SECOND}", re.I)
+_FLOPS = re.compile(rf"([kmgtp]?)flop(?:s|s?{_PER_SECOND})", re.I)
+_A_TIME = re.compile(
+    r"[num\N{GREEK SMALL LETTER MU}]s(?:ecs?)?|(?:nano|micro|milli)seconds?|(?:run|wall|step)?time"
+    r"|lat|latency|duration|elapsed|delay|rtt|ttft"
+)
+_A_RATE = re.compile(
+    r"\w*(?:bw|flops?|bps)|[kmgt]i?bs|bandwidth|throughput|iops|speedup|efficiency"
+)
+
+
+class Scale(NamedTuple):
+    kind: str  # units of one kind convert into each other
+    factor: float
+
+
+def scale_of(unit: str) -> Scale:
+    # "time (ms)" and "ms per step" are ms and ms/step.
+    unit = re.sub(r"(?i)\s+per\s+", "/", re.sub(r".*[(\[](.+)[)\]]\s*$", r"\1", unit))
+    unit = unit.replace(" ", "")
+    if rate := _DATA_RATE.fullmatch(unit):
+        prefix, binary, what = rate.groups()
+        factor = (1024 if binary else 1000) ** "_kmgt".index(prefix.lower() or "_")
+        is_bits = what == "b" or what.lower().startswith("bit")
+        return Scale("bytes/s", factor / 8 if is_bits else factor)
+    if flops := _FLOPS.fullmatch(unit):
+        return Scale("flop/s", 1000 ** "_kmgtp".index(flops[1].lower() or "_"))
+    time, slash, per = unit.casefold().partition("/")
+    if seconds := _SECONDS.get(time) or _SECONDS.get(time.removesuffix("s")):
+        return Scale(f"time{slash}{per}", seconds)
+    return Scale(f"other {unit.casefold()}", 1)
+
+
+def better_of(unit: str, lower_is_better: bool = False, metric: str = "") -> Better:
+    """A time or a rate tells its own direction, so that one table can hold both."""
+    return by_unit(unit) or by_name(metric) or ("lower" if lower_is_better else "higher")
+
+
+def by_unit(unit: str) -> Better | None:
+    kind = scale_of(unit).kind
+    is_rate = re.search(r"/s(ec(ond)?)?(/|$)", kind)
+    return "lower" if kind.startswith("time") else "higher" if is_rate else None
+
+
+def by_name(metric: str) -> Better | None:
+    """The last word that tells counts, as in step_time_ms. `sec` alone does not: steps_sec."""
+    spaced = re.sub(r"(?<=[a-z]{2})(?=[A-Z][a-z])", " ", metric.replace("/", " per "))
+    words = ["", *re.findall(r"[^\W\d_]+", spaced.casefold()), ""]
+    for before, word, after in reversed(list(zip(words, words[1:], words[2:], strict=False))):
+        is_a_span = word in (*_SECONDS, "day") or word.removesuffix("s") in _SECONDS
+        if _A_RATE.fullmatch(word) or (is_a_span and before == "per"):
+            return "higher"
+        if _A_TIME.fullmatch(word) or (is_a_span and after == "per"):
+            return "lower"
+    return None
+
+
+def directed(
+    measurement: Measurement, lower_is_better: bool = False, metric: str = ""
+) -> Measurement:
+    """Where a measurement does not say which way is better, its unit does, or else `metric`."""
+    if "better" in measurement.model_fields_set:
+        return measurement
+    better = better_of(measurement.unit, lower_is_better, metric)
+    return measurement.model_copy(update={"better": better})

@@ -1,0 +1,166 @@
+"""The settings of the agent, the server and the command, with their defaults and limits."""
+
+import os
+import shlex
+import sys
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    SecretStr,
+    field_validator,
+    model_validator,
+)
+
+from preflight.model.benchmarks import BENCHMARKS
+from preflight.model.report import NodeName
+from preflight.model.toml_files import Table, suggest
+
+DEFAULT_CONFIG = Path("/etc/preflight/preflight.toml")
+DEFAULT_PORT = 8420
+MIN_LOSS_PCT = 6.0  # an even fleet has differences that are significant and harmless
+
+_P = TypeVar("_P", str, Path)
+
+
+def _without_tilde(path: _P) -> _P:
+    """Taken as it stands, it would make a folder named `~`, in which the hooks find no agent."""
+    if str(path).startswith("~"):
+        raise ValueError("write the whole path, since services and Slurm's hooks do not know ~")
+    return path
+
+
+_Path = Annotated[Path, AfterValidator(_without_tilde)]
+Mode = Literal["observe", "enforce"]
+Seconds = Annotated[float, Field(gt=0, le=366 * 86400)]
+Wait = Annotated[float, Field(ge=0, le=366 * 86400)]
+Percent = Annotated[float, Field(ge=0, le=100)]
+ScriptName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]{1,64}$")]
+# One string is split into words as a shell would, but no shell ever runs it.
+Command = Annotated[
+    list[str],
+    BeforeValidator(lambda value: shlex.split(value) if isinstance(value, str) else value),
+    Field(min_length=1),
+    AfterValidator(lambda words: [_without_tilde(words[0]), *words[1:]]),
+]
+
+
+def _web_address(text: str) -> str:
+    if not text.startswith(("http://", "https://")):
+        raise ValueError(f"write it like http://head:{DEFAULT_PORT}")
+    if set(text) & set("@?#"):  # the address is shown in logs and messages
+        raise ValueError("it may hold no user, password or query; give the token as `token`")
+    return text
+
+
+def _words(value: Any) -> Any:
+    return value.replace(",", " ").split() if isinstance(value, str) else value
+
+
+Patterns = Annotated[list[str], BeforeValidator(_words)]
+
+
+def _benchmark_names(value: Any) -> Any:
+    names = _words(value)
+    for name in names if isinstance(names, list) else ():
+        if name not in BENCHMARKS:
+            raise ValueError(f"there is no benchmark '{name}'; {suggest(str(name), BENCHMARKS)}")
+    return names
+
+
+def _default_state_dir() -> Path:
+    if os.geteuid() == 0:
+        return Path("/var/lib/preflight")
+    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "preflight"
+
+
+class Script(Table):
+    """One of the site's own checks. A string or a list stands for the command alone."""
+
+    command: Command
+    timeout: float = Field(30, gt=0, le=600)
+    severity: Literal["fail", "warn"] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _command_alone(cls, value: Any) -> Any:
+        return {"command": value} if isinstance(value, str | list) else value
+
+
+class Settings(Table):
+    """docs/reference/configuration.md describes every key."""
+
+    state_dir: _Path = Field(default_factory=_default_state_dir)
+    server: Annotated[str, AfterValidator(_web_address)] = f"http://127.0.0.1:{DEFAULT_PORT}"
+    token: SecretStr | None = None
+    ca: _Path | None = None
+
+    node: NodeName | None = None
+    profile: _Path | None = None
+    interval: Seconds = 60
+    scontrol: Annotated[str, AfterValidator(_without_tilde)] = "scontrol"
+    local: bool = False
+    spool_mib: float = Field(16, ge=0, le=256)
+    settle: float = Field(10, ge=0, le=15)
+    scripts: dict[ScriptName, Script] = Field(default_factory=dict, max_length=32)
+
+    bench: bool = True
+    bench_python: Command = Field(default_factory=lambda: [sys.executable])
+    bench_only: Annotated[list[str], BeforeValidator(_benchmark_names)] = Field(
+        default_factory=list
+    )
+    bench_engine: Literal["torch", "rccl-tests"] | None = None
+    bench_tools: _Path | None = None
+    bench_timeout: Seconds = 900
+    bench_interval: Seconds = 6 * 3600
+    retest_after: Seconds | None = None
+
+    host: str = Field("127.0.0.1", min_length=1)  # an empty one would mean every interface
+    port: int = Field(DEFAULT_PORT, ge=0, le=65535)
+    tls_cert: _Path | None = None
+    tls_key: _Path | None = None
+    insecure_http: bool = False
+    db: SecretStr | None = None
+    mode: Mode = "observe"
+    silent_after: Seconds = 300
+    min_loss_pct: float = Field(MIN_LOSS_PCT, gt=0, lt=100)
+    profiles: _Path | None = None
+    topology: _Path | None = None
+    max_benchmarks: int = Field(16, ge=0)
+    rate_limit: float = Field(100, ge=0, le=1e6)
+    keep_routine_days: float = Field(7, ge=1, le=36600)
+    keep_days: float = Field(365, ge=1, le=36600)
+
+    observe: Patterns = Field(default_factory=list)
+    enforce: Patterns = Field(default_factory=list)
+    boot_grace: Wait = 600
+    debounce: Wait = 10
+    slurm: bool = False
+    drain_window: Seconds = 600
+    drain_window_pct: Percent = 2
+    drain_total_pct: Percent = 10
+    drain_at_least: int = Field(2, ge=0)
+    auto_undrain: bool = False
+    return_passes: int = Field(3, ge=1, le=1000)
+    probation: Wait = 86400
+    max_relapses: int = Field(2, ge=1)
+    webhook: SecretStr | None = None
+
+    @field_validator("webhook")
+    @classmethod
+    def _is_web_address(cls, url: SecretStr | None) -> SecretStr | None:
+        if url and not url.get_secret_value().startswith(("http://", "https://")):
+            raise ValueError("write it like https://chat.example.org/hooks/abc")
+        return url
+
+    @property
+    def retest_spacing(self) -> float:
+        return self.retest_after or 5 * self.interval
+
+    @property
+    def database_url(self) -> str:
+        default = f"sqlite:///{self.state_dir / 'server.db'}"
+        return self.db.get_secret_value() if self.db else default

@@ -1,0 +1,80 @@
+"""Every refusal is `{"detail": "<field>: <cause>"}`, and never echoes the input."""
+
+import logging
+import time
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any
+
+from fastapi import FastAPI, HTTPException, Request
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse
+
+from preflight.model.questions.question import NotOnRecordError, QuestionError
+from preflight.model.report import clip
+from preflight_server.http.report_queue import BusyError
+from preflight_server.ingest.reports import ReusedIdError
+from preflight_server.store.database import UnavailableError
+
+REFUSED = (
+    HTTPException,
+    RequestValidationError,
+    QuestionError,
+    ReusedIdError,
+    BusyError,
+    UnavailableError,
+)
+SHOWN_ERRORS = 5
+RETRY_SOON = {"Retry-After": "5"}
+
+log = logging.getLogger(__name__)
+
+
+def install_refusals(app: FastAPI) -> None:
+    async def handle(request: Request, error: Exception) -> JSONResponse:
+        return refusal_for(request, error)
+
+    for kind in REFUSED:
+        app.add_exception_handler(kind, handle)
+
+
+def refusal_for(request: Request, error: Exception) -> JSONResponse:
+    status, detail, headers = explain(request, error)
+    return JSONResponse({"detail": detail}, status, headers)
+
+
+def explain(request: Request, error: Exception) -> tuple[int, str, Mapping[str, str] | None]:
+    """The status, the cause, and any headers."""
+    if isinstance(error, HTTPException):
+        return error.status_code, error.detail, error.headers
+    if isinstance(error, RequestValidationError):
+        problems = [_problem(each) for each in error.errors()[:SHOWN_ERRORS]]
+        return 422, "; ".join(problems), None
+    if isinstance(error, QuestionError):
+        return 404 if isinstance(error, NotOnRecordError) else 422, str(error), None
+    if isinstance(error, ReusedIdError):
+        return 409, str(error), None
+    _log_once(str(error), minute=time.monotonic() // 60)
+    # The cause may name the database's host and user, which are not for strangers.
+    visit = getattr(request.state, "visit", None)
+    is_private = error.__cause__ and not (visit and visit.bearer)
+    detail = "the database failed; the server's log says how" if is_private else str(error)
+    return 503, detail, RETRY_SOON
+
+
+def unknown_token(was_sent: bool = True) -> HTTPException:
+    cause = "this server does not know that token" if was_sent else "a token is required"
+    return HTTPException(401, cause, headers={"WWW-Authenticate": "Bearer"})
+
+
+@lru_cache(maxsize=16)
+def _log_once(message: str, minute: float) -> None:
+    log.error("%s", message)
+
+
+def _problem(error: Mapping[str, Any]) -> str:
+    if isinstance(error.get("input"), bytes):
+        return "body: send it with Content-Type: application/json"
+    field = ".".join(map(str, error["loc"][1:])) or error["loc"][0]
+    problem = f"{field}: {error['msg'].removeprefix('Value error, ')}"
+    return clip(problem.encode(errors="replace").decode())

@@ -1,0 +1,73 @@
+"""Reads JSON bodies, all with one parser and so with one limit on nesting."""
+
+from collections.abc import Callable, Coroutine
+from typing import Any, TypeVar
+
+from fastapi import HTTPException, Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.routing import APIRoute
+from pydantic import ValidationError
+from pydantic_core import from_json
+from starlette.requests import ClientDisconnect
+
+from preflight.model.report import Record
+
+Shape = TypeVar("Shape", bound=Record)
+
+MAX_DEPTH = 200  # the parser's own
+
+
+class JsonRoute(APIRoute):
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handle = super().get_route_handler()
+
+        async def handler(request: Request) -> Response:
+            return await handle(_JsonRequest(request.scope, request.receive))
+
+        return handler
+
+
+class _JsonRequest(Request):
+    async def json(self) -> Any:
+        try:
+            return from_json(await self.body())
+        except ValueError as error:
+            raise _not_json(str(error)) from None
+
+
+def declared(shape: str) -> dict[str, Any]:
+    """The OpenAPI of a body that a route reads for itself, to parse it off the event loop."""
+    content = {"application/json": {"schema": {"$ref": f"#/components/schemas/{shape}"}}}
+    return {"requestBody": {"required": True, "content": content}}
+
+
+async def read_body(request: Request, limit_mib: int | None = None) -> bytes:
+    """`limit_mib` is for a route that has seen a token which earns more than the usual."""
+    if limit_mib:
+        request.state.visit.body_limit_mib = limit_mib
+    try:
+        return await request.body()
+    except ClientDisconnect as error:
+        raise HTTPException(400, "body: the sender hung up") from error
+
+
+def parse_body(shape: type[Shape], body: bytes) -> Shape:
+    try:
+        return shape.model_validate_json(body)
+    except ValidationError as invalid:
+        first = invalid.errors(include_url=False, include_input=False)[0]
+        if first["type"] == "json_invalid":
+            raise _not_json(first["ctx"]["error"]) from None
+        raise located_in("body", invalid) from None
+
+
+def located_in(where: str, invalid: ValidationError) -> RequestValidationError:
+    """Turns pydantic's error into FastAPI's, for that part of the request."""
+    errors = invalid.errors(include_url=False, include_input=False)
+    return RequestValidationError([error | {"loc": (where, *error["loc"])} for error in errors])
+
+
+def _not_json(cause: str) -> HTTPException:
+    if cause.startswith("recursion limit"):
+        return HTTPException(422, f"body: nested more than {MAX_DEPTH} deep")
+    return HTTPException(422, f"body: not JSON: {cause}")

@@ -1,0 +1,111 @@
+"""Takes a fabric run in: attributes it, stores it, blocks and clears nodes, and raises alerts."""
+
+from dataclasses import dataclass
+
+from sqlalchemy import Connection
+
+from preflight.analysis.fabric.attribution import cleared_rails, verdict_of
+from preflight.analysis.fabric.evidence import evidence_of
+from preflight.model import hostlist
+from preflight.model.api import FabricReceipt, FabricRunSummary
+from preflight.model.fabric import FabricRun, Verdict
+from preflight.model.units import moment
+from preflight.policy.fabric_alerts import Coverage, FabricAlert, alerts_in, revise_alerts
+from preflight.policy.fabric_faults import (
+    FabricFault,
+    Trial,
+    faults_by_node,
+    revise_faults,
+    speeds_by_node,
+)
+from preflight_server.ingest.fleet import Fleet
+from preflight_server.ingest.node_status import review
+from preflight_server.ingest.reports import ReusedIdError
+from preflight_server.store import fabric, nodes, topology, uptime
+
+
+@dataclass(frozen=True)
+class Conclusions:
+    """All that takes time, worked out before the write lock is taken."""
+
+    verdict: Verdict
+    trial: Trial
+    faults: dict[str, list[FabricFault]]
+    cleared_gbs: dict[str, dict[str, float]]  # by node, then by its device
+    coverage: Coverage
+    alerts: list[FabricAlert]
+
+
+def ingest_run(fleet: Fleet, run: FabricRun) -> tuple[FabricReceipt, bool]:
+    """The receipt, and whether the run was new."""
+    with fleet.database.read() as connection:
+        if receipt := _earlier_receipt(connection, run):
+            return receipt, False
+    now = fleet.clock()
+    found = _conclude(run, fleet.settings.min_loss_pct, now)
+    summary = _summarise(run, found, now)
+    row = fabric.row_for(summary, found.verdict, run)
+    with fleet.database.write() as connection:
+        # A sender that ran out of patience may have posted it again meanwhile.
+        if receipt := _earlier_receipt(connection, run):
+            return receipt, False
+        fabric.append(connection, row, uptime.seconds_up(connection, now))
+        topology.learn_from(connection, run)
+        review(connection, _revise_nodes(connection, found), fleet.settings, now)
+        old = fabric.load(connection, now)
+        alerts = revise_alerts(old, found.alerts, found.verdict, found.coverage, found.trial)
+        fabric.save(connection, alerts)
+    return FabricReceipt(id=run.id, blocked=summary.blocked, verdict=found.verdict), True
+
+
+def _earlier_receipt(connection: Connection, run: FabricRun) -> FabricReceipt | None:
+    stored = fabric.outcome_of(connection, run.id)
+    if stored is None:
+        return None
+    summary, verdict = stored
+    if summary.time != run.time or set(hostlist.expand(summary.nodes)) != set(run.nodes):
+        raise ReusedIdError("id: already used by a run of another time or nodes")
+    return FabricReceipt(id=run.id, blocked=summary.blocked, verdict=verdict)
+
+
+def _conclude(run: FabricRun, min_loss_pct: float, now: float) -> Conclusions:
+    rails = evidence_of(run, min_loss_pct)
+    verdict, trial, coverage = verdict_of(run, rails), Trial.of(run, now), Coverage(run)
+    return Conclusions(
+        verdict=verdict,
+        trial=trial,
+        faults=faults_by_node(run, verdict, trial),
+        cleared_gbs=speeds_by_node(run, verdict, cleared_rails(rails)),
+        coverage=coverage,
+        alerts=alerts_in(run, verdict, coverage, trial, now),
+    )
+
+
+def _summarise(run: FabricRun, found: Conclusions, now: float) -> FabricRunSummary:
+    return FabricRunSummary(
+        id=run.id,
+        received=moment(now),
+        time=run.time,
+        job=run.job,
+        simulated=run.simulated,
+        backend=run.backend,
+        bytes=run.bytes,
+        nodes=hostlist.fold(run.nodes),
+        rounds=found.verdict.rounds,
+        culprit_count=len(found.verdict.culprits),
+        untested_count=len(found.verdict.untested),
+        blocked=hostlist.fold(found.faults),
+        baseline=run.baseline,
+    )
+
+
+def _revise_nodes(connection: Connection, found: Conclusions) -> list[str]:
+    """Gives those that changed."""
+    before, changed = nodes.load_fabric_faults(connection), []
+    for name in before.keys() | found.faults.keys():
+        old, cleared_gbs = before.get(name, ()), found.cleared_gbs.get(name, {})
+        faults = revise_faults(old, found.faults.get(name, ()), cleared_gbs, found.trial)
+        if faults != old:
+            nodes.save_fabric_faults(connection, name, faults)
+            changed.append(name)
+    return changed

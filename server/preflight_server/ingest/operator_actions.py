@@ -1,0 +1,122 @@
+"""Carries out operators' actions on a node, and records each in the audit log."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+from sqlalchemy import Connection
+
+from preflight.model.overrides import MAX_BLOCKS, MAX_SILENCES, Block, Overrides, Silence
+from preflight.model.units import duration
+from preflight.policy.drain_state import DrainState
+from preflight.policy.evidence import (
+    Evidence,
+    accept_missing_parts,
+    force_release,
+    release,
+    removed,
+)
+from preflight.policy.problems import Assessment
+from preflight.policy.recovery import is_benchmark
+from preflight_server.ingest.fleet import Fleet
+from preflight_server.ingest.node_status import review
+from preflight_server.store import audit, node_status, nodes, part_history
+from preflight_server.store.cohorts import members
+
+
+class LimitError(Exception):
+    """The node has as many blocks or silences as it may."""
+
+
+@dataclass
+class _Edit:
+    """A node's records, for an action to replace."""
+
+    connection: Connection
+    assessment: Assessment
+    evidence: Evidence
+    drain_state: DrainState
+
+    def override(self, overrides: Overrides) -> None:
+        self.evidence = self.evidence.but(overrides=overrides)
+
+
+@dataclass(frozen=True)
+class Operator:
+    """One operator, acting on one node."""
+
+    fleet: Fleet
+    name: str
+    actor: str
+
+    def named(self, person: str | None) -> "Operator":
+        return replace(self, actor=audit.actor_of(person, self.actor))
+
+    def block(self, block: Block) -> None:
+        with self._editing(str(block)) as node:
+            node.override(node.evidence.overrides.with_block(block))
+            if len(node.evidence.overrides.blocks) > MAX_BLOCKS:
+                raise LimitError(f"name: a node has at most {MAX_BLOCKS} blocks")
+            node.drain_state = node.drain_state.but(is_released=False)
+            if block.is_retirement:
+                members.retire(node.connection, self.name)
+
+    def release(self, reason: str, force: bool = False) -> None:
+        """Let the node return once its failed tests pass, or with `force`, at once."""
+        with self._editing("released by force, untested" if force else "released", reason) as node:
+            node.evidence = (force_release if force else release)(node.evidence)
+            node.drain_state = node.drain_state.but(is_released=True, relapses=0)
+            faults = (fault for fault in node.assessment.faults if fault.code != "fabric")
+            if any(is_benchmark(fault.check) or fault.wants_retest for fault in faults):
+                node.override(node.evidence.overrides.but(wants_retest=True))
+            if force:
+                node.drain_state = node.drain_state.but(failures={}).with_drain(required=())
+                members.dismiss(node.connection, self.name)
+
+    def rebaseline(self, reason: str, force: bool = False) -> None:
+        """Accept the present speeds as normal, and with `force`, the loss of missing parts."""
+        action = "rebaselined, accepting any missing parts" if force else "rebaselined"
+        with self._editing(action, reason) as node:
+            members.rebaseline(node.connection, self.name)
+            if force:
+                before, node.evidence = node.evidence, accept_missing_parts(node.evidence)
+                members.remove_devices(node.connection, self.name, removed(before, node.evidence))
+
+    def retest(self) -> None:
+        with self._editing("asked for a retest") as node:
+            node.override(node.evidence.overrides.but(wants_retest=True))
+
+    def silence(self, silence: Silence) -> None:
+        with self._editing(f"{silence.check} {silence}", silence.reason) as node:
+            others = node.evidence.overrides.without_silence(silence.check)
+            if len(others.silences) >= MAX_SILENCES:
+                raise LimitError(f"check: a node has at most {MAX_SILENCES} silences")
+            node.override(others.but(silences=(*others.silences, silence)))
+
+    def lift_silence(self, check: str | None) -> None:
+        """End the silence of one check or pattern, or with None, all of them."""
+        with self._editing(f"lifted the silence of {check or 'every check'}") as node:
+            node.override(node.evidence.overrides.without_silence(check))
+
+    def set_maintenance(self, seconds: float) -> None:
+        """Keep the node from being drained for so long, as for a burn-in. 0 ends that."""
+        until = self.fleet.clock() + seconds if seconds else 0
+        action = f"in maintenance for {duration(seconds)}" if seconds else "maintenance ended"
+        with self._editing(action) as node:
+            node.drain_state = node.drain_state.but(maintenance_until=until)
+
+    @contextmanager
+    def _editing(self, action: str, reason: str = "") -> Iterator[_Edit]:
+        name, now = self.name, self.fleet.clock()
+        with self.fleet.database.write() as connection:
+            stored = nodes.load(connection, [name])[name]
+            record = node_status.load(connection, [name])[name]
+            yield (
+                edit := _Edit(connection, record.assessment, stored.evidence, record.drain_state)
+            )
+            evidence = part_history.carry(connection, stored.evidence, edit.evidence)
+            nodes.save(connection, {name: replace(stored, evidence=evidence)})
+            node_status.save(connection, name, record.but(drain_state=edit.drain_state))
+            message = f"{action}: {reason}" if reason else action
+            audit.append(connection, now, "operator", name, message, self.actor)
+            review(connection, [name], self.fleet.settings, now)

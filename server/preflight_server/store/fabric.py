@@ -1,0 +1,94 @@
+"""Every fabric run that was accepted, with the verdict that was drawn when it arrived."""
+
+from collections.abc import Iterator, Sequence
+from uuid import UUID
+
+from sqlalchemy import Connection, delete, insert, select
+
+from preflight.model.api import FabricRunPage, FabricRunSummary
+from preflight.model.fabric import FabricRun, Verdict
+from preflight.policy.fabric_alerts import LIFETIME_SECONDS, FabricAlert
+from preflight_server.store.tables import fabric_alerts, fabric_runs
+
+
+def row_for(summary: FabricRunSummary, verdict: Verdict, run: FabricRun) -> dict[str, str]:
+    """Apart from `append`, so that megabytes are not serialised under the write lock."""
+    return {
+        "id": str(run.id),
+        "summary": summary.model_dump_json(),
+        "verdict": verdict.model_dump_json(),
+        "body": run.to_json(),
+    }
+
+
+def append(connection: Connection, row: dict[str, str], now: float) -> None:
+    connection.execute(insert(fabric_runs), {**row, "stored_at": now})
+
+
+def outcome_of(connection: Connection, run: UUID) -> tuple[FabricRunSummary, Verdict] | None:
+    query = select(fabric_runs.c.summary, fabric_runs.c.verdict)
+    row = connection.execute(query.where(fabric_runs.c.id == str(run))).first()
+    if row is None:
+        return None
+    summary = FabricRunSummary.model_validate_json(row.summary)
+    return summary, Verdict.model_validate_json(row.verdict)
+
+
+def outcomes_since(
+    connection: Connection, wall_time: float, limit: int
+) -> Iterator[tuple[FabricRunSummary, Verdict]]:
+    """Newest first."""
+    query = select(fabric_runs.c.summary, fabric_runs.c.verdict)
+    for row in connection.execute(query.order_by(fabric_runs.c.position.desc()).limit(limit)).all():
+        summary = FabricRunSummary.model_validate_json(row.summary)
+        if summary.received.timestamp() >= wall_time:
+            yield summary, Verdict.model_validate_json(row.verdict)
+
+
+def summary_of(connection: Connection, run: UUID) -> FabricRunSummary | None:
+    text = connection.scalar(select(fabric_runs.c.summary).where(fabric_runs.c.id == str(run)))
+    return FabricRunSummary.model_validate_json(text) if text else None
+
+
+def body_of(connection: Connection, run: UUID) -> str | None:
+    """A `FabricRun`, to be parsed once the transaction is over."""
+    return connection.scalar(select(fabric_runs.c.body).where(fabric_runs.c.id == str(run)))
+
+
+def detail_json(connection: Connection, run: UUID) -> str | None:
+    """A `FabricRunDetail`, from the stored text: no reader need make us parse 100,000 tests."""
+    row = connection.execute(select(fabric_runs).where(fabric_runs.c.id == str(run))).first()
+    if row is None:
+        return None
+    return f'{{"summary":{row.summary},"verdict":{row.verdict},"run":{row.body}}}'
+
+
+def page(connection: Connection, limit: int, before: int | None) -> FabricRunPage:
+    """Newest first."""
+    position = fabric_runs.c.position
+    query = select(position, fabric_runs.c.summary).order_by(position.desc())
+    if before is not None:
+        query = query.where(position < before)
+    rows = connection.execute(query.limit(limit + 1)).all()
+    runs = [FabricRunSummary.model_validate_json(row.summary) for row in rows[:limit]]
+    return FabricRunPage(runs=runs, next=rows[limit - 1].position if rows[limit:] else None)
+
+
+# MERGED: The faults of switches and fabrics that stand. There are few, so they are rewritten
+# together.
+
+
+def load(connection: Connection, wall_time: float) -> list[FabricAlert]:
+    is_recent = fabric_alerts.c.raised_at > wall_time - LIFETIME_SECONDS
+    query = select(fabric_alerts.c.body).where(is_recent).order_by(fabric_alerts.c.position)
+    return [FabricAlert.model_validate_json(body) for body in connection.scalars(query)]
+
+
+def save(connection: Connection, alerts: Sequence[FabricAlert]) -> None:
+    connection.execute(delete(fabric_alerts))
+    rows = [
+        {"position": position, "raised_at": alert.raised_at, "body": alert.model_dump_json()}
+        for position, alert in enumerate(alerts)
+    ]
+    if rows:
+        connection.execute(insert(fabric_alerts), rows)

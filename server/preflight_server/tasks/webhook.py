@@ -1,0 +1,162 @@
+"""Posts the audit log to the site's URL: alerts first, and the rest in order.
+
+An entry is skipped only if the receiver refuses it while accepting another message. Any other
+failure is an outage, during which entries wait in the database.
+"""
+
+import asyncio
+import html
+import json
+import logging
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from ipaddress import ip_address, ip_network
+from urllib.parse import urlsplit
+from urllib.request import getproxies, proxy_bypass
+
+import httpx
+
+from preflight.model.api import AuditEntry
+from preflight.model.report import clip
+from preflight_server.ingest.fleet import Fleet
+from preflight_server.store import audit, singletons
+from preflight_server.store.audit import WEBHOOK_CURSOR, WebhookCursor
+from preflight_server.store.database import UnavailableError
+
+MAX_ENTRIES = 100
+MAX_BODY_BYTES = 13_000  # Teams takes 28 kB, and may count two bytes for each of ours
+MAX_TEXT_BYTES = 4000  # Slack splits a longer text
+MAX_LINE = 700  # characters, so that any one entry fits both limits
+TIMEOUT_SECONDS = 10
+LONGEST_PAUSE_SECONDS = 300
+RATE_LIMIT_WAITS = (1, 2)  # seconds; chat services take about one message a second
+MAX_SERVER_ERRORS = 3  # 500s for one batch, after which the message itself may be the cause
+
+log = logging.getLogger(__name__)
+
+
+class DeliveryError(Exception):
+    """The receiver takes nothing for now. The text never holds the URL, which is a secret."""
+
+
+class Webhook:
+    def __init__(self, fleet: Fleet) -> None:
+        url = fleet.settings.webhook
+        self._fleet, self._url = fleet, url.get_secret_value() if url else ""
+        self._pause = self._retry_at = 0.0
+        self._status = self._server_errors = 0
+        # Google Chat refuses fields that it does not know. Others like it are found out by trying.
+        self._sends_audit = not self._url.startswith("https://chat.googleapis.com/")
+        with fleet.database.write() as connection:  # a new webhook is not sent the past
+            cursor = singletons.load(connection, WEBHOOK_CURSOR, WebhookCursor)
+            if cursor.position is None:
+                cursor = WebhookCursor(position=audit.last_position(connection))
+            singletons.save(connection, WEBHOOK_CURSOR, cursor if url else WebhookCursor())
+
+    def deliver(self) -> None:
+        """Send one batch, unless an outage has paused sending."""
+        if not self._url or 0 < self._retry_at - self._fleet.clock() <= self._pause:
+            return
+        with self._fleet.database.read() as connection:
+            entries = audit.unsent(connection, MAX_ENTRIES)
+        if not entries:
+            return
+        try:
+            done = self._send(_batch(entries))
+            with self._fleet.database.write() as connection:
+                audit.mark_sent(connection, done)
+            self._pause = self._server_errors = 0
+        except (DeliveryError, UnavailableError) as error:  # a full disk must not repeat it at once
+            self._pause = min(2 * self._pause or 2, LONGEST_PAUSE_SECONDS)
+            self._retry_at = self._fleet.clock() + self._pause
+            log.error("%s; posting again in %g s", error, self._pause)
+
+    def _send(self, entries: Sequence[AuditEntry]) -> Sequence[AuditEntry]:
+        """Post the entries, halving a batch that is refused. Return those that are dealt with."""
+        while not self._post(_text(entries), entries if self._sends_audit else None):
+            if len(entries) == 1:
+                self._retry_or_skip(entries[0])
+                break
+            entries = entries[: len(entries) // 2]
+        return entries
+
+    def _retry_or_skip(self, entry: AuditEntry) -> None:
+        """Post a harmless notice, to learn whether the entry, `audit` or everything is refused."""
+        notice = f"Preflight: this webhook refused entry {entry.id} of `preflight audit`; retrying."
+        takes_audit = self._post(notice, [])
+        if not (takes_audit or self._post(notice, None)):
+            raise DeliveryError(f"the webhook answered {self._status}")
+        is_sent = self._post(_text([entry]), [entry])
+        self._sends_audit = takes_audit or is_sent
+        if not is_sent and (takes_audit or not self._post(_text([entry]), None)):
+            log.error("the webhook answered %d to audit entry %d; skipped", self._status, entry.id)
+
+    def _post(self, text: str, entries: Sequence[AuditEntry] | None) -> bool:
+        """Return whether a message is accepted, or raise if the answer says to come back later."""
+        for wait in (0, *RATE_LIMIT_WAITS):
+            time.sleep(wait)
+            status = self._status = _request(self._url, _body(text, entries))
+            if status != 429:
+                break
+        self._server_errors += status == 500
+        is_too_soon_to_tell = status == 500 and self._server_errors <= MAX_SERVER_ERRORS
+        if status in (408, 429) or status > 500 or is_too_soon_to_tell:
+            raise DeliveryError(f"the webhook answered {status}")
+        return status < 300
+
+
+def _batch(entries: Sequence[AuditEntry]) -> Sequence[AuditEntry]:
+    """Return as many of the first entries as fit in one message."""
+    for count in range(1, len(entries)):
+        text = _text(more := entries[: count + 1])
+        if len(text.encode()) > MAX_TEXT_BYTES or len(_body(text, more)) > MAX_BODY_BYTES:
+            return entries[:count]
+    return entries
+
+
+def _text(entries: Sequence[AuditEntry]) -> str:
+    """Return what chat services show, escaped so that no node can ping a channel."""
+    lines = (clip(f"{e.node or ''} [{e.kind}] {e.message}", MAX_LINE) for e in entries)
+    return html.escape("\n".join(lines), quote=False).replace("@", "\N{FULLWIDTH COMMERCIAL AT}")
+
+
+def _body(text: str, entries: Sequence[AuditEntry] | None) -> bytes:
+    body: dict[str, object] = {"text": text}
+    if entries is not None:
+        body["audit"] = [
+            each.model_dump(mode="json") for each in sorted(entries, key=lambda e: e.id)
+        ]
+    return json.dumps(body, ensure_ascii=False).encode()
+
+
+def _request(url: str, body: bytes) -> int:
+    """Post a body and return the status. It is async only for one deadline on the whole request."""
+
+    async def post() -> int:
+        headers = {"Content-Type": "application/json"}
+        transport = httpx.AsyncHTTPTransport(proxy=_proxy_for(url))
+        async with (
+            httpx.AsyncClient(transport=transport, timeout=None) as client,
+            client.stream("POST", url, content=body, headers=headers) as response,
+        ):
+            return response.status_code
+
+    try:
+        return asyncio.run(asyncio.wait_for(post(), TIMEOUT_SECONDS))
+    except Exception as error:  # a bad proxy raises errors that are not httpx's own
+        raise DeliveryError(f"the webhook could not be reached ({type(error).__name__})") from None
+
+
+def _proxy_for(url: str) -> str | None:
+    """Return the environment's proxy for a URL. httpx cannot read address ranges in no_proxy."""
+    parts, proxies = urlsplit(url), getproxies()
+    host = parts.hostname or ""
+    for direct in ("127.0.0.0/8", "::1", *proxies.get("no", "").split(",")):
+        with suppress(ValueError):  # one of them is a name
+            if ip_address(host) in ip_network(direct.strip(), strict=False):
+                return None
+    proxy = proxies.get(parts.scheme) or proxies.get("all")
+    if not proxy or host == "localhost" or proxy_bypass(parts.netloc.rpartition("@")[2]):
+        return None
+    return proxy.replace("socks://", "socks5://") if "://" in proxy else f"http://{proxy}"

@@ -1,0 +1,26 @@
+from preflight.checks.pcie.bus_probe import DEVICES
+from preflight.simulate.node import gpu_address
+from tests.support.checking import inspector
+
+
+def test_a_full_pass_carries_its_figures_compactly_and_a_recheck_none(node):
+    files = {
+        "hwmon/hwmon0/freq1_input": 1_650_000_000,
+        "hwmon/hwmon0/power1_input": 612_000_000,
+        "hwmon/hwmon0/temp3_input": 71_000,
+        "ras/umc_err_count": "ue: 0\nce: 3",
+        "ras/gfx_err_count": "ue: 0\nce: 4",
+        "ras/xgmi_wafl_err_count": "ue: 0\nce: 5",
+    }
+    node.write(f"{DEVICES}/{gpu_address(0)}", files)
+    node.write(f"{DEVICES}/{gpu_address(1)}", {"hwmon/hwmon0/freq1_input": "garbage"})
+    checker = inspector(node)
+    report = checker.inspect()
+
+    gpus = report.telemetry.gpus
+    columns = gpus.names, gpus.mhz, gpus.watts, gpus.celsius, gpus.ecc_errors, gpus.xgmi_errors
+    assert [column[0] for column in columns] == [gpu_address(0), 1650, 612, 71, 7, 5]
+    assert (gpus.mhz[1], report.verdict) == (None, "pass")
+    assert report.telemetry.ports.flaps == [1] * 8  # each went down once as it booted
+    assert len(report.telemetry.model_dump_json()) < 1000
+    assert checker.recheck().telemetry is None

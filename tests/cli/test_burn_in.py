@@ -1,0 +1,153 @@
+"""What `preflight burn-in` decides. tests/system runs it on real Slurm."""
+
+import os
+import time
+
+import pytest
+
+from preflight.model.api import NodeDetail
+from preflight.model.errors import PreflightError
+from preflight.model.fabric import Culprit, Verdict
+from preflight.model.settings import Settings
+from preflight.scheduler.factory import reservations_for
+from preflight.scheduler.protocol import Reservation
+from preflight.scheduler.slurm.node import SlurmNode
+from preflight.scheduler.slurm.scheduler import to_scheduler_node
+from preflight_cli.burn_in import choice
+from preflight_cli.burn_in.jobs import Jobs
+from preflight_cli.burn_in.outcome import Outcome, judge_node
+from preflight_cli.burn_in.reservations import Owner
+from tests.support.processes import preflight
+from tests.support.reports import finding, report
+from tests.support.site import write_script
+
+DRAINED = frozenset({"IDLE", "DRAIN"})
+
+
+def idle(name, **fields):
+    node = SlurmNode(name, frozenset({"IDLE"}), partitions=frozenset({"gpu"}))
+    return to_scheduler_node(node._replace(**fields))
+
+
+def detail(name, state="healthy", **fields):
+    usual = {"name": name, "state": state, "admit": state in ("healthy", "degraded")}
+    usual |= {"hardware": "8 x MI300X", "retest": False, "retired": False}
+    usual |= dict.fromkeys(["last_report", "inventory", "drain"])
+    usual |= {key: [] for key in ("reasons", "results", "findings", "stragglers", "silences")}
+    return NodeDetail.model_validate(usual | fields)
+
+
+def partners(names, wanted=None, in_slurm=(), known=(), reserved=(), size=12):
+    everyone = [f"n{number:02}" for number in range(1, size + 1)]
+    in_slurm = {node.name: node for node in (*map(idle, everyone), *in_slurm)}
+    known = {node.name: node for node in (*map(detail, everyone), *known)}
+    chosen = choice.choose_partners(names, wanted, in_slurm, frozenset(reserved), known, known.get)
+    return sorted(chosen)
+
+
+def test_partners_are_neighbours_and_make_an_even_number():
+    assert partners(["n06"]) == ["n04", "n05", "n07"]
+    assert partners(["n01", "n02"]) == ["n03", "n04", "n05", "n06"]
+
+
+def test_a_node_that_is_in_use_in_doubt_or_unlike_is_no_partner():
+    in_slurm = [
+        idle("n02", flags=frozenset({"MIXED"})),
+        idle("n03", flags=DRAINED),
+        idle("n04", partitions=frozenset({"other"})),
+    ]
+    known = [
+        detail("n05", "unknown"),
+        detail("n06", hardware="8 x H100"),
+        detail("n07", "degraded", findings=[finding("warn", "rdma.errors")]),
+        detail("n09", "degraded", findings=[finding("warn", "host.governor")]),
+    ]
+    assert partners(["n01"], 3, in_slurm, known, ["n08"]) == ["n10", "n11", "n12"]
+    assert partners(["n01"], 4, in_slurm, known, ["n08"]) == ["n09", "n10", "n11", "n12"]
+
+
+def test_too_few_partners_to_name_an_end_are_taken_only_if_asked_for():
+    assert partners(["n01"], size=3) == ["n02", "n03"]
+    with pytest.raises(PreflightError, match=r"\b1\b.*\b2\b.*--partners 1"):
+        partners(["n01"], size=2)
+    assert partners(["n01"], 1, size=2) == ["n02"]
+
+
+@pytest.mark.parametrize(
+    ("node", "saying"),
+    [
+        (idle("n1"), "n01.*'n1'"),
+        (idle("n01", flags=DRAINED, reason="Prolog error"), "Prolog error.*preflight block"),
+        (idle("n01", flags=frozenset({"DOWN", "DRAIN"}), reason="pf:x"), "n01.*DOWN.DRAIN"),
+        (idle("n01", flags=frozenset({"IDLE", "REBOOT_REQUESTED"})), "n01.*REBOOT_REQUESTED"),
+        (idle("n01", flags=frozenset({"MIXED", "DRAIN"}), reason="pf:x"), "n01.* job"),
+    ],
+)
+def test_a_node_that_is_not_ready_is_refused(node, saying):
+    with pytest.raises(PreflightError, match=saying):
+        choice.refuse_unless_ready(["n01"], {node.name: node})
+
+
+def test_another_machines_burn_in_counts_as_alive_until_its_reservation_ends():
+    theirs = Owner("login-2.example", os.getpid())
+    assert Owner.of(Reservation(theirs.guard, 0, 1, frozenset())) == theirs
+    assert not theirs.is_gone([theirs.reservation, theirs.guard])
+    assert theirs.is_gone([theirs.guard])
+
+
+@pytest.mark.parametrize(("gpus", "asked"), [(8, ["--gres=gpu:8"]), (0, [])])
+def test_the_tests_are_given_every_cpu_and_gpu(tmp_path, gpus, asked):
+    """A step has no GPU that its job did not name, and only one CPU if it is `--exclusive`."""
+    srun = write_script(tmp_path / "srun", "exit 1")
+    write_script(tmp_path / "salloc", f'echo "$*" | sed "s|{srun}|srun|" >&2')
+    reservations = reservations_for(Settings(scontrol=str(tmp_path / "scontrol")))
+    nodes = {"n01": idle("n01", gpus=gpus)}
+    jobs = Jobs(reservations, "ours", nodes, time.monotonic() + 60, Settings())
+    ((_, said),) = jobs.bench(["n01"])
+    job, step = (part.split() for part in said.split(" srun "))
+    assert [word for word in job if word.startswith("--gres")] == asked
+    assert ("--exclusive" in job, "--exclusive" in step) == (True, False)
+
+
+def verdict(**fields):
+    usual = {"rounds": 2, "passing": "", "failing": "", "simulated": False, "why_untested": {}}
+    usual |= {
+        k: [] for k in ("culprits", "inconclusive", "untested", "fallbacks", "rails", "notes")
+    }
+    return Verdict(**usual | {"baseline": None, "floor_gbs": None} | fields)
+
+
+def culprit(node):
+    figures = dict.fromkeys(["loss_pct", "gbs", "expected_gbs", "bad_tests", "tests"], 2)
+    words = {"component": "rail0", "rails": [], "nodes": node, "message": "slow", "remedy": ""}
+    return Culprit(kind="rail", node=node, **figures, **words)
+
+
+@pytest.mark.parametrize(
+    ("bench", "fabric", "result", "code", "step"),
+    [
+        ("pass", verdict(), "pass", 0, "preflight release"),
+        ("pass", verdict(culprits=[culprit("n02")]), "pass", 1, "preflight release"),
+        ("pass", verdict(culprits=[culprit("n01")]), "fail", 1, "Repair"),
+        ("fail", verdict(), "fail", 1, "Repair"),
+        ("unknown", verdict(), "unknown", 2, "again"),
+        ("pass", verdict(inconclusive=[culprit("n01")]), "unknown", 2, "again"),
+        ("pass", verdict(why_untested={"n01": "rail0 is down"}), "unknown", 2, "again"),
+        ("pass", "the time was up", "unknown", 2, "again"),
+    ],
+)
+def test_only_a_node_that_passed_every_test_is_to_be_released(bench, fabric, result, code, step):
+    benched = report("n01", findings=[finding(bench, "bench.gemm")])
+    in_slurm = idle("n01", flags=DRAINED, reason="pf:blocked")
+    drain = {"node": "n01", "status": "drained", "reason": "pf:blocked", "note": "", "relapses": 0}
+    node = judge_node(detail("n01", "blocked", drain=drain), in_slurm, benched, fabric)
+    ran = fabric if isinstance(fabric, Verdict) else None
+    outcome = Outcome(nodes=[node], partners="n02", fabric=ran, troubles=[])
+    assert (node.result, outcome.exit_code, step in node.next) == (result, code, True)
+
+
+@pytest.mark.slow
+def test_it_needs_an_operators_token_before_it_touches_slurm(server):
+    settings = {"PREFLIGHT_TOKEN": server.token("tester"), "PREFLIGHT_SCONTROL": "/nowhere"}
+    done = preflight("burn-in", "n001", "--server", server.url, env=settings)
+    assert (done.returncode, "operator" in done.stderr) == (2, True)
