@@ -1,4 +1,4 @@
-"""Writes files that appear whole or not at all, and replace nothing unasked."""
+"""Writes files atomically, and replaces none unless asked to."""
 
 import os
 import tempfile
@@ -9,6 +9,7 @@ from preflight.model.errors import PreflightError
 
 
 def refuse_unless_free(paths: Iterable[Path], may_replace: bool) -> None:
+    """Raise an error unless each path can be written as a plain file."""
     for path in paths:
         if not os.path.isdir(path.parent):
             raise PreflightError(f"cannot write {path}: there is no folder {path.parent}; make it")
@@ -19,6 +20,7 @@ def refuse_unless_free(paths: Iterable[Path], may_replace: bool) -> None:
 
 
 def write_whole(path: Path, content: bytes, may_replace: bool) -> None:
+    """Write a file so that it appears complete or not at all."""
     try:
         with tempfile.TemporaryDirectory(prefix=".preflight-", dir=path.parent) as folder:
             draft = Path(folder) / "draft"

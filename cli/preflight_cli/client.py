@@ -1,4 +1,4 @@
-"""How commands ask the server."""
+"""Sends a command's requests to the server."""
 
 from contextlib import AbstractContextManager, closing
 from typing import Any, TypeVar
@@ -14,48 +14,50 @@ from preflight_agent.server_client import Client
 from preflight_cli import options
 from preflight_cli.settings import load_settings
 
-Shape = TypeVar("Shape", bound=Record)
+Model = TypeVar("Shape", bound=Record)
 
 
 def connect(server: str | None) -> AbstractContextManager[Client]:
-    """Opens a client of that server, or of the one in the settings, for a `with` block."""
+    """Open a client of that server, or of the one in the settings, for a `with` block."""
     return closing(Client.of(load_settings(server=server)))
 
 
-def question_from(model: type[Shape], **values: object) -> Shape:
-    """Builds a request from the command's parameters, leaving out those that were not given.
+def question_from(model: type[Model], **values: object) -> Model:
+    """Build a request from the command's parameters, leaving out those that were not given.
 
-    An error names the parameter that has the same name as the field at fault.
+    An error names the parameter that has the same name as the invalid field.
     """
     try:
         return model.model_validate(
-            {name: each for name, each in values.items() if each is not None}
+            {name: value for name, value in values.items() if value is not None}
         )
     except ValidationError as invalid:
         error, context = invalid.errors()[0], click.get_current_context()
-        named = (each for each in context.command.params if each.name in error["loc"])
+        named = (param for param in context.command.params if param.name in error["loc"])
         parameter = next(named, None)
         unit = " seconds" if parameter and parameter.type is options.SPAN else ""
         raise click.BadParameter(error["msg"] + unit, context, parameter) from None
 
 
-def ask(client: Client, shape: type[Shape], path: str, question: Record, **request: Any) -> Shape:
-    """Posts a question to the server, and returns its answer."""
-    return client.ask(shape, "POST", path, json=question.model_dump(mode="json"), **request)
+def ask(
+    client: Client, answer_type: type[Model], path: str, question: Record, **request: Any
+) -> Model:
+    """Post a question to the server, and return its answer."""
+    return client.ask(answer_type, "POST", path, json=question.model_dump(mode="json"), **request)
 
 
 def match_names(client: Client, nodes: str) -> MatchedNames:
-    """Asks the server which nodes a host list means."""
+    """Ask the server which nodes a host list refers to."""
     return client.ask(MatchedNames, "POST", "hostlist", json={"nodes": nodes})
 
 
 def one_node(client: Client, name: str) -> str:
-    """Return the node that a name means. A list is refused, before the server is asked."""
+    """Return the node that a name refers to. A list of several is an error."""
     names = hostlist.expand(name)
     if len(names) == 1:
         matched = match_names(client, names[0])
-        if meant := matched.unknown.get(name):
-            raise PreflightError(f"{name} matches no node; did you mean {meant}?")
+        if suggestion := matched.unknown.get(name):
+            raise PreflightError(f"{name} matches no node; did you mean {suggestion}?")
         names = [*matched.nodes, *matched.unknown]
     if len(names) > 1:
         raise PreflightError(f"'{clip(name, 60)}' is a list; name one node")

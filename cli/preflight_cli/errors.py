@@ -1,4 +1,4 @@
-"""Mistakes that any command can meet, and the fix for each."""
+"""Adds advice to the errors that any command can meet, and warns of misspelt variables."""
 
 import difflib
 import os
@@ -12,10 +12,10 @@ from preflight_cli.settings import load_settings
 
 PREFIX = "PREFLIGHT_"
 NOT_SETTINGS = ("config", "debug")
-# Less alike is taken for someone else's: a site's scripts and Kubernetes use the prefix too.
-ALIKE = 0.75
+# A less similar name is not ours: a site's scripts and Kubernetes use the prefix too.
+MIN_SIMILARITY = 0.75
 
-# By the words of the system or of SQLite, which say what happened but not what to do.
+# Advice for messages of the OS and of SQLite, which say what happened but not what to do.
 FIXES = {
     "no such file|not a directory": "check the path",
     "is a directory": "name a file",
@@ -32,24 +32,28 @@ FIXES = {
 
 
 def misspelt_variables() -> Iterator[str]:
-    """Each leaves a default in force, such as the wrong server. But it may be the site's own."""
+    """Yield a warning for each `PREFLIGHT_*` variable that nearly names a setting.
+
+    A misspelt one leaves a default in force, such as the wrong server. It is only a warning, since
+    the variable may be the site's own.
+    """
     known = [key.upper() for key in (*Settings.model_fields, *NOT_SETTINGS)]
     given = {name[len(PREFIX) :]: name for name in os.environ if name.upper().startswith(PREFIX)}
     for key, name in given.items():
-        for meant in difflib.get_close_matches(key.upper(), known, n=1, cutoff=ALIKE):
-            if os.environ[name] and PREFIX + meant not in os.environ:
-                yield f"{name} is not a setting; did you mean {PREFIX}{meant}?"
+        for setting in difflib.get_close_matches(key.upper(), known, n=1, cutoff=MIN_SIMILARITY):
+            if os.environ[name] and PREFIX + setting not in os.environ:
+                yield f"{name} is not a setting; did you mean {PREFIX}{setting}?"
 
 
-def of_system(error: OSError) -> PreflightError | None:
-    """None for one that only a bug explains."""
+def from_os_error(error: OSError) -> PreflightError | None:
+    """Turn an OS error that a user can fix into our own. Return None for one that means a bug."""
     if not _fix_for(str(error.strerror)):
         return None
     return PreflightError(f"{error.filename or 'cannot write'}: {error.strerror}")
 
 
 def with_fix(error: PreflightError) -> str:
-    """A message has its own fix after a semicolon, if it has one."""
+    """Return an error's message, with advice added unless it has its own after a semicolon."""
     message = str(error)
     if "; " in message or not (fix := _fix_for(message)):
         return message
@@ -61,4 +65,4 @@ def with_fix(error: PreflightError) -> str:
 
 
 def _fix_for(cause: str) -> str | None:
-    return next((fix for words, fix in FIXES.items() if re.search(words, cause, re.I)), None)
+    return next((fix for pattern, fix in FIXES.items() if re.search(pattern, cause, re.I)), None)

@@ -1,4 +1,4 @@
-"""A server and dashboard for this machine alone, as `up` and `demo` run them."""
+"""Serves the API and the dashboard on loopback, for `preflight up` and `preflight demo`."""
 
 import shlex
 import shutil
@@ -19,16 +19,20 @@ LOOPBACK = "127.0.0.1"
 
 
 def listen_near(port: int) -> socket.socket:
+    """Listen on that port, or on a free one if it is taken."""
     try:
         return listen(LOOPBACK, port)
     except PortTakenError:
-        say(f"Port {port} is taken, so another is used.\n")
+        say(f"Port {port} is in use, so a free port is used instead.\n")
         return listen(LOOPBACK, 0)
 
 
 @contextmanager
 def serving_locally(fleet: Fleet, listener: socket.socket) -> Iterator[tuple[str, str]]:
-    """Anyone may read. Gives the address, and an operator's token that ends with the server."""
+    """Serve the fleet, and yield its address and a temporary operator's token.
+
+    Reading needs no token.
+    """
     with serving(add_dashboard(create_app(fleet, anyone_may_read=True)), listener) as address:
         with fleet.database.write() as connection:
             token = create_token(connection, "operator")
@@ -40,12 +44,16 @@ def serving_locally(fleet: Fleet, listener: socket.socket) -> Iterator[tuple[str
 
 
 def show_links(address: str, token: str) -> None:
+    """Print the dashboard's address, and a link that signs in as an operator."""
     say(f"\nDashboard:            {address}/")
     say(f"Sign in as operator:  {address}/signin?token={token}")
 
 
 def program() -> str:
-    """What to type to run this command again. `scripts/run` starts one that is not on the PATH."""
+    """Return what to type to run this command again.
+
+    `scripts/run` starts one that is not on the PATH.
+    """
     ours, found = Path(sys.argv[0]).absolute(), shutil.which("preflight")
     if ours.name != "preflight":
         return f"{shlex.quote(sys.executable)} -m preflight_cli"

@@ -1,6 +1,6 @@
-"""The entry point, and the one place where errors become exit codes.
+"""Runs the `preflight` command, and turns errors into exit codes.
 
-0: nothing failed. 1: a check failed or admission is refused. 2: preflight could not do its job.
+0: nothing failed. 1: a check failed or admission is refused. 2: Preflight could not do its job.
 """
 
 import gc
@@ -35,37 +35,41 @@ INTERRUPTED, PIPE_CLOSED = 128 + signal.SIGINT, 128 + signal.SIGPIPE
 
 
 class TopLevel(click.Group):
+    """The top-level command. It lists its commands in sections, and accepts `preflight help`."""
+
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        """Lists the commands under headings. It wraps a long summary, which click would cut."""
+        """List the commands under headings, and wrap long summaries, which click would cut."""
         width = max(map(len, self.commands))
         rows: dict[str, list[tuple[str, str]]] = {section: [] for section in SECTIONS}
-        for each in listings():
-            summary = click.Command(each.name, help=each.help).get_short_help_str(sys.maxsize)
-            rows[each.section].append((f"{each.name:{width}}", summary))
+        for listing in listings():
+            summary = click.Command(listing.name, help=listing.help).get_short_help_str(sys.maxsize)
+            rows[listing.section].append((f"{listing.name:{width}}", summary))
         for section, heading in SECTIONS.items():
             with formatter.section(heading):
                 formatter.write_dl(rows[section])
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """Parse the arguments, reading `help COMMAND` as `COMMAND --help`."""
         if args[:1] == ["help"]:
             args = [*args[1:], "--help"]
-        with _before_click_sees_it():
+        with _handling_os_errors():
             return super().parse_args(ctx, args)
 
     def invoke(self, ctx: click.Context) -> Any:
-        with _before_click_sees_it():
+        """Run the chosen command."""
+        with _handling_os_errors():
             return super().invoke(ctx)
 
 
 @contextmanager
-def _before_click_sees_it() -> Iterator[None]:
-    """It would answer a closed pipe with exit 1, which here blames the node."""
+def _handling_os_errors() -> Iterator[None]:
+    """Handle OS errors before click does, since its exit code 1 would blame the node."""
     try:
         yield
     except BrokenPipeError:
         raise click.exceptions.Exit(PIPE_CLOSED) from None  # quietly, as `| head` expects
     except OSError as error:
-        raise errors.of_system(error) or error from error
+        raise errors.from_os_error(error) or error from error
 
 
 @click.group(
@@ -78,7 +82,7 @@ def _before_click_sees_it() -> Iterator[None]:
 )
 @click.version_option(__version__, prog_name="preflight")
 def preflight() -> None:
-    """Are these nodes fit to run a job, and if not, which part is at fault?
+    """Find out whether nodes are fit to run a job, and if not, which part is at fault.
 
     Start with `preflight check`, or `preflight demo` to see a whole fleet. Each command has a
     --help of its own.
@@ -91,54 +95,56 @@ def preflight() -> None:
 
 
 def main() -> NoReturn:
+    """Set up logging, signals and output, run the command, and exit with its code."""
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level=logging.WARNING)
     # SIGTERM unwinds like Ctrl-C, so that workers and sockets are cleaned up.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    _print_any_text()
+    _set_output_encoding()
     for stream in filter(None, (sys.stdout, sys.stderr)):
-        _print_only_visible(stream)
+        _filter_invisible_characters(stream)
     code = run(sys.argv[1:])
-    _drop_what_cannot_be_written()
+    _discard_unwritable_output()
     sys.exit(code)
 
 
 def run(arguments: Sequence[str]) -> int:
+    """Run the command with these arguments, and return its exit code."""
     try:
         return preflight(arguments, prog_name="preflight", standalone_mode=False) or 0
     except click.exceptions.NoArgsIsHelpError as error:
         return run([*error.ctx.command_path.split()[1:], "--help"])
     except click.UsageError as error:
         command = error.ctx.command_path if error.ctx else "preflight"
-        return _give_up(f"{' '.join(error.format_message().split())} (see `{command} --help`)")
+        return _print_error(f"{' '.join(error.format_message().split())} (see `{command} --help`)")
     except PreflightError as error:
-        return _give_up(errors.with_fix(error))
+        return _print_error(errors.with_fix(error))
     except (click.Abort, KeyboardInterrupt):
-        return _give_up("interrupted", INTERRUPTED)
+        return _print_error("interrupted", INTERRUPTED)
     except Exception as error:
         # Python's own exit code would be 1, which here blames the node.
         if os.environ.get("PREFLIGHT_DEBUG"):
             traceback.print_exc()
         if isinstance(error, ImportError):
-            return _give_up(f"the installation is damaged ({error}); install it again")
+            return _print_error(f"the installation is damaged ({error}); install it again")
         if isinstance(error, RuntimeError) and "home directory" in str(error):  # from pathlib
-            return _give_up("this user has no home; set HOME or PREFLIGHT_STATE_DIR")
-        return _give_up(f"a bug in preflight: {error!r}; PREFLIGHT_DEBUG=1 shows where")
+            return _print_error("this user has no home; set HOME or PREFLIGHT_STATE_DIR")
+        return _print_error(f"a bug in preflight: {error!r}; PREFLIGHT_DEBUG=1 shows where")
 
 
-def _give_up(cause: str, code: int = 2) -> int:
+def _print_error(cause: str, code: int = 2) -> int:
     with suppress(OSError):
         click.echo(f"preflight: {' '.join(cause.splitlines())}", err=True)
     return code
 
 
-def _print_any_text() -> None:
-    """A terminal gets escapes for what it cannot show. A file gets UTF-8, as JSON must be."""
+def _set_output_encoding() -> None:
+    """Make stdout accept any text: a terminal gets escapes, and a file UTF-8, as JSON requires."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         encoding = None if sys.stdout.isatty() else "utf-8"
         sys.stdout.reconfigure(encoding=encoding, errors="backslashreplace")
 
 
-def _print_only_visible(stream: TextIO) -> None:
+def _filter_invisible_characters(stream: TextIO) -> None:
     """Filter invisible characters out of a stream, and so out of tables, JSON, errors and logs."""
     write = stream.write
 
@@ -148,8 +154,8 @@ def _print_only_visible(stream: TextIO) -> None:
     stream.write = filtered  # type: ignore[method-assign]
 
 
-def _drop_what_cannot_be_written() -> None:
-    """Python would try again on its way out, complain, and exit 120."""
+def _discard_unwritable_output() -> None:
+    """Discard output that cannot be flushed, or Python would retry at exit, and exit 120."""
     for stream in filter(None, (sys.stdout, sys.stderr)):
         try:
             stream.flush()

@@ -1,4 +1,4 @@
-"""Options that several commands share. One left out falls back on the settings."""
+"""Options that several commands share. An option that is not given comes from the settings."""
 
 import getpass
 import os
@@ -16,11 +16,12 @@ Command = TypeVar("Command", bound=Callable[..., object])
 
 
 class Span(click.ParamType):  # type: ignore[type-arg]  # generic only in newer releases
-    """A length of time, as seconds."""
+    """A length of time such as `90m`, converted to seconds."""
 
     name = "time"
 
     def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> int:
+        """Parse the value, and return it in seconds."""
         match = re.fullmatch(r"([1-9][0-9]{0,5})([smhd])", value.strip().lower())
         if not match:
             self.fail(f"'{value}' is not a time; write it like 90m, 4h or 2d", param, ctx)
@@ -34,15 +35,20 @@ nodes = click.argument(
     "nodes", metavar="LIST", nargs=-1, required=True, callback=lambda _, __, lists: ",".join(lists)
 )
 as_json = click.option("--json", "as_json", is_flag=True, help="Print only JSON.")
-strict = click.option("--strict", is_flag=True, help="Also exit 1 for warn and unknown.")
+strict = click.option(
+    "--strict", is_flag=True, help="Also exit 1 if any finding is warn or unknown."
+)
 root = click.option(
     "--root",
     type=PATH,
     metavar="DIR|SNAPSHOT",
-    help="Read this copy of a machine, not the live one.",
+    help="Read a snapshot or folder instead of this machine.",
 )
 profile = click.option(
-    "--profile", type=PATH, metavar="FILE", help="What the node should have; see `profile learn`."
+    "--profile",
+    type=PATH,
+    metavar="FILE",
+    help="The hardware and versions to expect. `preflight profile learn` writes one.",
 )
 node = click.option(
     "--node", metavar="NAME", help="The node's name in Slurm.  [default: host name]"
@@ -50,19 +56,24 @@ node = click.option(
 server = click.option(
     "--server",
     metavar="URL",
-    help="Or PREFLIGHT_SERVER. The token is PREFLIGHT_TOKEN.  [default: http://127.0.0.1:8420]",
+    help="The server's URL, or set PREFLIGHT_SERVER. Put the token in PREFLIGHT_TOKEN.  "
+    "[default: http://127.0.0.1:8420]",
 )
 port = click.option(
-    "--port", type=int, metavar="N", help="Where to listen; 0 picks a free one.  [default: 8420]"
+    "--port",
+    type=int,
+    metavar="N",
+    help="The port to listen on; 0 picks a free one.  [default: 8420]",
 )
 db = click.option(
     "--db",
     metavar="URL",
-    help="sqlite:////PATH or postgresql://USER@HOST/NAME.  [default: SQLite, in the state folder]",
+    help="The database, as sqlite:////PATH or postgresql://USER@HOST/NAME.  "
+    "[default: SQLite, in the state folder]",
 )
 no_bench = click.option("--no-bench", is_flag=True, help="Never run benchmarks.")
 max_age = click.option(
-    "--max-age", type=SPAN, help="Require a benchmark this recent, such as 12h or 2d."
+    "--max-age", type=SPAN, help="Require a benchmark no older than this, such as 12h or 2d."
 )
 
 
@@ -70,19 +81,22 @@ min_busbw = click.option(
     "--min-busbw",
     type=float,
     metavar="GB/S",
-    help="Require this bus bandwidth of each node's latest all-reduce.",
+    help="Require at least this bus bandwidth in each node's latest all-reduce.",
 )
 
 
 def _not_empty(ctx: click.Context, param: click.Parameter, value: str | None) -> str | None:
-    """`sinfo` prints nothing when no node is idle, and that must not mean the whole fleet."""
+    """Refuse an empty list.
+
+    `sinfo` prints nothing when no node is idle, and that must not mean the whole fleet.
+    """
     if value is not None and not value.strip():
-        raise click.BadParameter("the list is empty; if it is from sinfo, no such node is idle")
+        raise click.BadParameter("the list is empty; if it came from sinfo, no node matched")
     return value
 
 
 def offered(field: str) -> Callable[[Command], Command]:
-    """Returns the option `--from`, which fills that field of the request."""
+    """Return the option `--from`, which fills that field of the request."""
     return click.option(
         "--from",
         field,
@@ -93,7 +107,7 @@ def offered(field: str) -> Callable[[Command], Command]:
 
 
 def whoami() -> str | None:
-    """Returns the name of the person who is running the command, for the audit log."""
+    """Return the name of the person who is running the command, for the audit log."""
     with suppress(KeyError, OSError):  # a container's user may have no name
         return (os.environ.get("SUDO_USER") or getpass.getuser())[:64]
     return None

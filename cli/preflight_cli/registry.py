@@ -30,7 +30,7 @@ class LazyCommands(Mapping[str, click.Command]):
     """The commands by name. Looking one up imports its module."""
 
     def __getitem__(self, name: str) -> click.Command:
-        for module in sorted(_modules(), key=lambda module: _name_of(module) != name):
+        for module in sorted(_modules(), key=lambda module: _command_name(module) != name):
             for listing in _listings_in(module):
                 if listing.name == name:
                     imported = importlib.import_module(f"{__package__}.commands.{module}")
@@ -46,7 +46,7 @@ class LazyCommands(Mapping[str, click.Command]):
 
 
 def listings() -> list[Listing]:
-    """Returns every command, in the order that `--help` has within a section."""
+    """Return every command, in the order that `--help` has within a section."""
     found = (listing for module in _modules() for listing in _listings_in(module))
     return sorted(found, key=lambda listing: listing.order)
 
@@ -57,17 +57,24 @@ def _modules() -> list[str]:
 
 @cache
 def _listings_in(module: str) -> list[Listing]:
-    """Lists the functions that are decorated with `click.command` or `click.group`."""
+    """List the functions that are decorated with `click.command` or `click.group`."""
     statements = ast.parse((FOLDER / f"{module}.py").read_bytes()).body
     ((section, order),) = (
-        ast.literal_eval(each.value)
-        for each in statements
-        if isinstance(each, ast.Assign) and ast.unparse(each.targets[0]) == "HELP_SECTION"
+        ast.literal_eval(statement.value)
+        for statement in statements
+        if isinstance(statement, ast.Assign) and ast.unparse(statement.targets[0]) == "HELP_SECTION"
     )
     return [
-        Listing(section, order, _name_of(each.name), each.name, ast.get_docstring(each) or "")
-        for each in statements
-        if isinstance(each, ast.FunctionDef) and any(map(_makes_command, each.decorator_list))
+        Listing(
+            section,
+            order,
+            _command_name(statement.name),
+            statement.name,
+            ast.get_docstring(statement) or "",
+        )
+        for statement in statements
+        if isinstance(statement, ast.FunctionDef)
+        and any(map(_makes_command, statement.decorator_list))
     ]
 
 
@@ -75,6 +82,6 @@ def _makes_command(decorator: ast.expr) -> bool:
     return ast.unparse(decorator).startswith(("click.command(", "click.group("))
 
 
-def _name_of(identifier: str) -> str:
-    """Turns `burn_in` into `burn-in`, and `import_` into `import`."""
+def _command_name(identifier: str) -> str:
+    """Turn `burn_in` into `burn-in`, and `import_` into `import`."""
     return identifier.rstrip("_").replace("_", "-")

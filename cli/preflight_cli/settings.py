@@ -25,7 +25,7 @@ class _CheckedSettings(Settings):
 
 
 def load_settings(**flags: Any) -> Settings:
-    """A flag that is None was not given."""
+    """Load and validate the settings. A flag that is None counts as not given."""
     named = os.environ.get("PREFLIGHT_CONFIG")
     path = Path(named) if named else DEFAULT_CONFIG
     # The default file holds a token and belongs to root; other users do without it.
@@ -39,8 +39,8 @@ def load_settings(**flags: Any) -> Settings:
             values[key], sources[key] = flags[key], "command line"
         elif os.environ.get(variable):
             values[key], sources[key] = os.environ[variable], variable
-    if "node" not in values and (slurms_name := os.environ.get("SLURMD_NODENAME")):
-        values["node"], sources["node"] = slurms_name, "SLURMD_NODENAME"
+    if "node" not in values and (slurm_name := os.environ.get("SLURMD_NODENAME")):
+        values["node"], sources["node"] = slurm_name, "SLURMD_NODENAME"
     return validate(_CheckedSettings, values, sources.__getitem__)
 
 
@@ -48,6 +48,6 @@ def _refuse_if_others_may_write(path: Path) -> None:
     status = path.stat()
     if os.geteuid() == 0 and (status.st_uid != 0 or status.st_mode & 0o022):
         raise PreflightError(
-            f"{path} names commands for root to run, but others may change it; "
+            f"{path} names commands for root to run, but other users can change it; "
             "chown it to root and chmod go-w"
         )

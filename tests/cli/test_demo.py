@@ -19,7 +19,14 @@ from preflight.simulate import fault_injection
 from preflight.simulate.pci import gpu_address
 from preflight_cli.commands.demo import demo as demo_command
 from preflight_cli.demo.running import start_demo
-from preflight_cli.demo.scenario import GIVER, OFFENDER, PLANTED, RUNNING_JOB, RUNNING_ON, UPGRADED
+from preflight_cli.demo.scenario import (
+    OFFENDER,
+    OLD_HOST,
+    PLANTED,
+    RUNNING_JOB,
+    RUNNING_ON,
+    UPGRADED,
+)
 from preflight_server.features.comparisons import drift_of, judgement_of
 from preflight_server.features.nodes import node_detail, node_details, node_names
 from preflight_server.store import jobs, reports
@@ -89,7 +96,7 @@ def test_the_audit_log_spans_two_weeks_and_no_node_was_in_trouble_by_accident(at
     changes = [(e["node"], e["message"].split()[2]) for e in at_first.audit if e["kind"] == "state"]
     troubles = Counter(change for change in changes if change[1] != "healthy")
     expected = {(each.node, each.state): 1 for each in PLANTED if each.state != "healthy"}
-    expected[GIVER, "blocked"] = 2
+    expected[OLD_HOST, "blocked"] = 2
     assert troubles == expected | {(OFFENDER, "blocked"): 3, ("n012", "degraded"): 1}
     began = datetime.fromisoformat(at_first.audit[0]["time"].replace("Z", "+00:00"))
     assert (datetime.now(timezone.utc) - began).days == 14

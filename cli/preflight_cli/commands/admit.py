@@ -1,4 +1,4 @@
-"""`preflight admit`: may a job run on these nodes?"""
+"""`preflight admit`: asks the server whether a job may run on some nodes."""
 
 from typing import get_args
 
@@ -23,7 +23,7 @@ HELP_SECTION = "ask", 30
     type=click.Choice(get_args(UnknownPolicy)),
     default="refuse",
     show_default=True,
-    help="What to do with nodes never seen, or silent too long.",
+    help="What to do with nodes that have never reported, or have stopped reporting.",
 )
 @options.min_busbw
 @options.max_age
@@ -34,17 +34,20 @@ HELP_SECTION = "ask", 30
 def admit(nodes: str, no_replace: bool, server: str | None, as_json: bool, **fields: object) -> int:
     """Ask whether a job may run on these nodes.
 
-    LIST is a Slurm host list, such as 'n[001-064]'. A refusal exits 1, and picks replacements.
+    LIST is a Slurm host list, such as 'n[001-064]'. If any node is refused, it exits 1 and
+    suggests replacements.
     """
     if no_replace and fields["spares"]:
-        raise click.UsageError("--from names replacements, so it cannot go with --no-replace")
+        raise click.UsageError("--from names replacements, so it cannot be used with --no-replace")
     question = question_from(AdmissionQuestion, nodes=nodes, replace=not no_replace, **fields)
     with connect(server) as client:
         matched = match_names(client, nodes)
         names = [*matched.nodes, *matched.unknown]
-        for typed, meant in matched.unknown.items():
-            if meant:
-                click.echo(f"preflight: {typed} matches no node; did you mean {meant}?", err=True)
+        for typed, suggestion in matched.unknown.items():
+            if suggestion:
+                click.echo(
+                    f"preflight: {typed} matches no node; did you mean {suggestion}?", err=True
+                )
         admission = ask(client, Admission, "admission", question.but(nodes=names))
     print_answer(admission, as_json, _show_admission)
     return int(not admission.admit)
@@ -56,7 +59,7 @@ def _show_admission(admission: Admission) -> None:
     say(f"Refused: {refused} of {total}" if refused else f"Admitted: {total}")
     show_decisions(admission.nodes)
     if offer := admission.replacements:
-        _show_replacements(offer, [name for name, each in admission.nodes.items() if each.admit])
+        _show_replacements(offer, [name for name, node in admission.nodes.items() if node.admit])
     if refused:
         say(f"\n--exclude={admission.exclude}")
 

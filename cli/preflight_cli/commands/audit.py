@@ -1,4 +1,4 @@
-"""`preflight audit`: the audit log."""
+"""`preflight audit`: prints the audit log."""
 
 import click
 
@@ -23,9 +23,9 @@ HELP_SECTION = "manage", 20
 @options.server
 @options.as_json
 def audit(name: str | None, limit: int, server: str | None, as_json: bool) -> None:
-    """Show the latest changes of state, drains and operators' actions.
+    """Show the latest state changes, drains and operator actions.
 
-    With NAME, only that node's. A reader's token is enough.
+    With NAME, it shows only that node's entries. A reader's token is enough.
     """
     with connect(server) as client:
         question = {"limit": limit} | ({"node": one_node(client, name)} if name else {})
@@ -35,10 +35,10 @@ def audit(name: str | None, limit: int, server: str | None, as_json: bool) -> No
 
 def _show_audit(page: AuditPage) -> None:
     if not page.audit:
-        say("Nothing has been recorded.")
+        say("The audit log has no entries.")
         return
     rows = table("TIME", "NODE", "KIND", "BY", "WHAT")
-    for each in reversed(page.audit):
-        time = f"{each.time.astimezone():%Y-%m-%d %H:%M:%S}"
-        rows.add_row(time, each.node or "", each.kind, each.actor, each.message)
+    for entry in reversed(page.audit):
+        time = f"{entry.time.astimezone():%Y-%m-%d %H:%M:%S}"
+        rows.add_row(time, entry.node or "", entry.kind, entry.actor, entry.message)
     say(rows)

@@ -1,4 +1,4 @@
-"""`preflight backup` and `preflight restore`: copy the server's database, and fill a new one."""
+"""`preflight backup` and `preflight restore`: back up and restore the server's database."""
 
 import json
 from pathlib import Path
@@ -19,8 +19,8 @@ HELP_SECTION = "server", 30
 @options.db
 @options.as_json
 def backup(file: Path, db: str | None, as_json: bool) -> None:
-    """Copy the server's database to FILE. The server may go on running."""
-    _tell(back_up(load_settings(db=db).database_url, file), f"Saved in {file}", as_json)
+    """Copy the server's database to FILE. The server can keep running."""
+    _print_row_counts(back_up(load_settings(db=db).database_url, file), f"Saved in {file}", as_json)
 
 
 @click.command()
@@ -29,10 +29,12 @@ def backup(file: Path, db: str | None, as_json: bool) -> None:
 @options.as_json
 def restore(file: Path, db: str | None, as_json: bool) -> None:
     """Fill a new SQLite or PostgreSQL database from the backup FILE."""
-    file.open("rb").close()  # SQLite would not say why it cannot
-    _tell(restore_database(file, load_settings(db=db).database_url), "Restored", as_json)
+    file.open("rb").close()  # fails with the cause, which SQLite would not give
+    _print_row_counts(
+        restore_database(file, load_settings(db=db).database_url), "Restored", as_json
+    )
 
 
-def _tell(rows: dict[str, int], done: str, as_json: bool) -> None:
-    things = (counted(rows[f"{noun}s"], noun) for noun in ("node", "report", "token"))
-    click.echo(json.dumps({"rows": rows}) if as_json else f"{done}: {', '.join(things)}")
+def _print_row_counts(rows: dict[str, int], heading: str, as_json: bool) -> None:
+    counts = (counted(rows[f"{noun}s"], noun) for noun in ("node", "report", "token"))
+    click.echo(json.dumps({"rows": rows}) if as_json else f"{heading}: {', '.join(counts)}")

@@ -28,7 +28,7 @@ HELP_SECTION = "local", 50
 
 INTERRUPTED = 128 + signal.SIGINT
 
-MOST_ROWS = 16  # of a benchmark with more parts than this, only the slowest is shown
+MAX_ROWS = 16  # of a benchmark with more parts than this, only the slowest is shown
 
 
 @click.command()
@@ -36,7 +36,7 @@ MOST_ROWS = 16  # of a benchmark with more parts than this, only the slowest is 
     "--level",
     type=click.Choice(list(LEVELS)),
     default="quick",
-    help="Meant to take a minute on eight GPUs, or ten for acceptance.  [default: quick]",
+    help="On eight GPUs, quick is meant to take a minute, and sustained ten.  [default: quick]",
 )
 @click.option(
     "--only",
@@ -47,9 +47,11 @@ MOST_ROWS = 16  # of a benchmark with more parts than this, only the slowest is 
 @click.option(
     "--engine",
     type=click.Choice(["torch", "rccl-tests"]),
-    help="For collectives.  [default: rccl-tests where installed]",
+    help="What measures the collectives.  [default: rccl-tests where installed]",
 )
-@click.option("--timeout", type=float, metavar="S", help="Seconds for it all.  [default: 900]")
+@click.option(
+    "--timeout", type=float, metavar="S", help="Time limit for the whole run.  [default: 900]"
+)
 @options.node
 @options.strict
 @options.as_json
@@ -64,7 +66,7 @@ def bench(
 ) -> int:
     """Measure this node's GPUs, links and memory.
 
-    It also looks for silent corruption. It needs PyTorch: in this Python, or in the one that
+    It also looks for silent data corruption. It needs PyTorch: in this Python, or in the one that
     PREFLIGHT_BENCH_PYTHON names. Exits 1 if a benchmark failed.
     """
     settings = load_settings(
@@ -73,12 +75,12 @@ def bench(
     inspector = Inspector(None, own_profile(settings), settings.node)
     request, cancel = Request(LEVELS[level], settings.bench_only), Event()
     # Ctrl-C ends the run, but what it has measured is still printed.
-    usual = signal.signal(signal.SIGINT, lambda *_: cancel.set())
+    previous_handler = signal.signal(signal.SIGINT, lambda *_: cancel.set())
     try:
         with _showing_progress() as progress:
             report = bench_node(inspector, settings, request, cancel, progress)
     finally:
-        signal.signal(signal.SIGINT, usual)
+        signal.signal(signal.SIGINT, previous_handler)
     code = conclude(report, strict, as_json, _show_benchmarks)
     return INTERRUPTED if cancel.is_set() else code
 
@@ -101,19 +103,23 @@ def _showing_progress() -> Iterator[Callable[[str, float], None]]:
 
 
 def _show_benchmarks(report: Report) -> None:
-    measured = {f"bench.{each.metric.partition('.')[0]}" for each in report.measurements}
+    measured = {
+        f"bench.{measurement.metric.partition('.')[0]}" for measurement in report.measurements
+    }
     parts = Counter(finding.check for finding in report.findings)
-    show_report(report, unfolded={check for check in measured if parts[check] <= MOST_ROWS})
+    show_report(report, unfolded={check for check in measured if parts[check] <= MAX_ROWS})
     _show_sweeps(report)
 
 
 def _show_sweeps(report: Report) -> None:
     sweeps: dict[str, dict[int, str]] = defaultdict(dict)
-    for each in report.measurements:
-        if each.metric.endswith(".busbw"):
+    for measurement in report.measurements:
+        if measurement.metric.endswith(".busbw"):
             # Chunks for six ranks make a size a few bytes short of the others' in its row.
-            row = 2 ** (int(each.params["bytes"]) - 1).bit_length()
-            sweeps[each.metric][row] = f"{median(each.samples):.4g} {each.unit}"
+            row = 2 ** (int(measurement.params["bytes"]) - 1).bit_length()
+            sweeps[measurement.metric][row] = (
+                f"{median(measurement.samples):.4g} {measurement.unit}"
+            )
     if not sweeps:
         return
     rows = table("SIZE", *(metric.upper() for metric in sweeps))

@@ -1,4 +1,7 @@
-"""`preflight check`: checks this node. It imports the terminal's code only to print a table."""
+"""`preflight check`: checks this node.
+
+To start quickly, it imports the code for tables and saved logs only when it needs them.
+"""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -54,9 +57,9 @@ def check(
 
 
 def inspector_for(root: Path | None, profile: Path | None, node: str | None) -> Inspector:
-    """Returns an inspector of that root, or of this machine."""
+    """Return an inspector of that root folder or snapshot, or of this machine."""
     settings = load_settings(profile=profile, node=node)
-    if root:  # this machine's own profile and name say nothing about another's root
+    if root:  # this machine's own profile and name do not apply to another machine
         return Inspector(root, load_profile(profile, root), node)
     return Inspector(None, own_profile(settings), settings.node, settings.scripts)
 
@@ -64,7 +67,7 @@ def inspector_for(root: Path | None, profile: Path | None, node: str | None) -> 
 def conclude(
     report: Report, strict: bool, as_json: bool, show: Callable[[Report], None] | None = None
 ) -> int:
-    """Prints a report, and returns the exit code for it."""
+    """Print a report, and return the exit code for it."""
     if as_json:
         click.echo(report.to_json(indent=2))
     else:
@@ -73,9 +76,9 @@ def conclude(
         (show or show_report)(report)
     if report.verdict is Status.FAIL or (strict and report.verdict.is_problem):
         return 1
-    tried = [f for f in report.findings if f.area == "bench" and f.status is not Status.SKIP]
-    if tried and all(finding.status is Status.UNKNOWN for finding in tried):
-        cause = "; ".join(filter(None, (tried[0].message, tried[0].remedy)))
+    benchmarks = [f for f in report.findings if f.area == "bench" and f.status is not Status.SKIP]
+    if benchmarks and all(finding.status is Status.UNKNOWN for finding in benchmarks):
+        cause = "; ".join(filter(None, (benchmarks[0].message, benchmarks[0].remedy)))
         click.echo(f"preflight: nothing was measured: {cause}", err=True)
         return 2
     return 0

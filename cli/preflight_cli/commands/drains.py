@@ -1,4 +1,4 @@
-"""`preflight drains`: the drain budget and the drained nodes."""
+"""`preflight drains`: prints the drain budget and the drained nodes."""
 
 from collections import defaultdict
 
@@ -11,6 +11,7 @@ from preflight.model.units import ago, duration
 from preflight_cli import options
 from preflight_cli.client import connect
 from preflight_cli.options import whoami
+from preflight_cli.views.answers import DRAIN_STATUS_NAMES
 from preflight_cli.views.console import STYLES, print_answer, say, table
 
 HELP_SECTION = "manage", 10
@@ -19,11 +20,11 @@ _COLOURS = {"undrained": "fail", "drained": "warn", "held": "unknown", "probatio
 
 
 @click.command()
-@click.option("--reset", is_flag=True, help="Let draining go on after the budget has tripped.")
+@click.option("--reset", is_flag=True, help="Reset a tripped budget, so that draining resumes.")
 @options.server
 @options.as_json
 def drains(reset: bool, server: str | None, as_json: bool) -> int:
-    """Show the drain budget, drained nodes and undrained faults.
+    """Show the drain budget, drained nodes, and faulty nodes that are not drained.
 
     Exits 1 if the budget has tripped, or Slurm cannot be reached. A reader's token is enough,
     except for --reset.
@@ -39,26 +40,30 @@ def drains(reset: bool, server: str | None, as_json: bool) -> int:
 def _show_drains(page: DrainPage) -> None:
     budget = page.budget
     who = "the server and the hooks" if page.reconciles else "only the hooks"
-    what = "drain" if page.mode == "enforce" else "would drain"
-    say(f"Mode: {page.mode}; {who} {what}.")
+    if page.mode == "enforce":
+        say(f"Mode: enforce. Faulty nodes are drained by {who}.")
+    else:
+        say(f"Mode: observe. Drains are only recorded; in enforce mode {who} would drain.")
     say(
-        f"Budget: {budget.in_window} of {budget.window_limit} in the last "
-        f"{duration(budget.window_seconds)}, {budget.in_all} of {budget.total_limit} in all."
+        f"Drain budget: {budget.in_window} of {budget.window_limit} nodes used in the last "
+        f"{duration(budget.window_seconds)}, {budget.in_all} of {budget.total_limit} in total."
     )
     if budget.tripped_at:
-        say(Text(f"Tripped {ago(budget.tripped_at)}: {budget.cause}", STYLES["fail"]))
-        say("Nothing more is drained. Find the cause, then run `preflight drains --reset`.")
+        say(Text(f"The budget tripped {ago(budget.tripped_at)}: {budget.cause}", STYLES["fail"]))
+        say("No more nodes are drained. Find the cause, then run `preflight drains --reset`.")
     if page.slurm_trouble:
-        say(Text(f"Nothing is drained or returned: {page.slurm_trouble}", STYLES["fail"]))
+        say(Text(f"Nodes cannot be drained or undrained: {page.slurm_trouble}", STYLES["fail"]))
     if not page.drains:
-        say("No node is drained, or should be.")
+        say("No node is drained, and none needs to be.")
         return
-    stories = defaultdict(list)
-    for each in page.drains:
-        stories[list(_COLOURS).index(each.status), each.status, each.note, each.reason].append(each)
+    groups = defaultdict(list)
+    for drain in page.drains:
+        rank = list(_COLOURS).index(drain.status)
+        groups[rank, drain.status, drain.note, drain.reason].append(drain)
     rows = table("STATUS", "NODES", "NOTE", "REASON")
-    for (_, status, note, reason), alike in sorted(stories.items()):
-        nodes = hostlist.fold(each.node for each in alike)
-        rows.add_row(Text(status, STYLES[_COLOURS[status]]), nodes, note, reason)
+    for (_, status, note, reason), group in sorted(groups.items()):
+        nodes = hostlist.fold(drain.node for drain in group)
+        label = Text(DRAIN_STATUS_NAMES.get(status, status), STYLES[_COLOURS[status]])
+        rows.add_row(label, nodes, note, reason)
     say("")
     say(rows)

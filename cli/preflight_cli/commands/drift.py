@@ -1,4 +1,4 @@
-"""`preflight drift`: nodes that differ from most of their group."""
+"""`preflight drift`: lists nodes whose configuration differs from most of their group's."""
 
 import click
 
@@ -19,15 +19,21 @@ def drift(server: str | None, as_json: bool) -> None:
     Each node is compared with the others of its group.
     """
     with connect(server) as client:
-        everything = client.ask_all(DriftPage, "drift", "drift")
-    print_answer(everything, as_json, _show_drift, exclude={"next"})
+        page = client.ask_all(DriftPage, "drift", "drift")
+    print_answer(page, as_json, _show_drift, exclude={"next"})
 
 
 def _show_drift(page: DriftPage) -> None:
     if not page.drift:
-        say("No node differs from its group.")
+        say("No node's configuration differs from its group's.")
         return
     rows = table("GROUP", "WHAT", "MOST HAVE", "THESE HAVE", "NODES")
-    for each in page.drift:
-        rows.add_row(each.group, each.subject, each.expected, each.found, each.nodes)
+    for difference in page.drift:
+        rows.add_row(
+            difference.group,
+            difference.subject,
+            difference.expected,
+            difference.found,
+            difference.nodes,
+        )
     say(rows)

@@ -1,4 +1,4 @@
-"""`preflight fabric`: the test between nodes, which runs once on each of them.
+"""`preflight fabric`: tests the network between nodes. It runs once on each of them.
 
 Most of its imports wait until they are needed, since a spare task exits at once, and only the first
 node prints or stores the result.
@@ -22,31 +22,39 @@ if TYPE_CHECKING:
     from preflight.model.profile import Profile
 
 HELP_SECTION = "local", 60
-ASKING_SECONDS = 5
-STORING_SECONDS = 60  # the server attributes a run before it answers
+PROFILE_TIMEOUT_SECONDS = 5
+STORE_TIMEOUT_SECONDS = 60  # the server analyses a run before it answers
 
 
 @click.command()
 @click.option(
     "--rails",
     metavar="A,B",
-    help="RDMA devices or network interfaces.  [default: the RDMA rails; without GPUs, the "
-    "interface that reaches the first node]",
+    help="The RDMA devices or network interfaces to test.  [default: the RDMA rails; without "
+    "GPUs, the interface that reaches the first node]",
 )
 @click.option(
-    "--size", metavar="SIZE", help="Of each all-reduce.  [default: 256MiB; without GPUs, 4MiB]"
+    "--size",
+    metavar="SIZE",
+    help="The size of each all-reduce.  [default: 256MiB; without GPUs, 4MiB]",
 )
 @click.option(
-    "--rounds", type=int, metavar="N", help="At most; it stops once it is sure.  [default: 6]"
+    "--rounds",
+    type=int,
+    metavar="N",
+    help="The most rounds to run. It stops once the result is clear.  [default: 6]",
 )
 @click.option(
-    "--timeout", type=float, metavar="S", help="For each step, and for a late node.  [default: 60]"
+    "--timeout",
+    type=float,
+    metavar="S",
+    help="Seconds to wait for each step, and for a late node.  [default: 60]",
 )
 @click.option(
     "--topology",
     type=options.PATH,
     metavar="FILE",
-    help="A topology.conf or topology.yaml.  [default: Slurm's]",
+    help="Read the switches from this topology.conf or topology.yaml.  [default: Slurm's]",
 )
 @click.option(
     "--oversubscription",
@@ -72,7 +80,7 @@ def fabric(
 
     It times all-reduces between pairs of nodes, with PyTorch. Run it once on each node:
     `srun preflight fabric`, or with RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT set. Exits 1 for
-    a culprit or an untested node. With a tester's token, the run is stored.
+    a faulty part or an untested node. With a tester's token, the run is stored.
     """
     from preflight.fabric.rank_info import find_place
     from preflight.fabric.request import Audience, read_request
@@ -91,12 +99,15 @@ def fabric(
         else:
             show_verdict(verdict)
 
-    audience = Audience(_say, show, lambda run: _store(run, settings, is_asked_for=bool(server)))
-    return take_part(place, request, settings, _profile(settings), audience)
+    audience = Audience(_log, show, lambda run: _store(run, settings, is_requested=bool(server)))
+    return take_part(place, request, settings, _load_profile(settings), audience)
 
 
-def _profile(settings: Settings) -> "Profile":
-    """The node's own. Only root can read the agent's copy of the server's, so others ask for it."""
+def _load_profile(settings: Settings) -> "Profile":
+    """Return the node's profile.
+
+    Only root can read the agent's copy of the server's profile, so other users ask the server.
+    """
     from preflight.checks.profiles.loading import own_profile, parse_profile
     from preflight.model.profile import Profile
 
@@ -110,23 +121,25 @@ def _profile(settings: Settings) -> "Profile":
     path = f"nodes/{settings.node or probe_identity(open_machine(None)).name}/profile"
     try:
         with closing(Client.of(settings)) as client:
-            served = client.ask(NodeProfile, "GET", path, timeout=ASKING_SECONDS)
+            served = client.ask(NodeProfile, "GET", path, timeout=PROFILE_TIMEOUT_SECONDS)
         return parse_profile(served.profile, "the server's profile")
     except PreflightError as error:
-        _say(f"going on with no profile: {error}")
+        _log(f"continuing without a profile: {error}")
         return own
 
 
-def _say(line: str) -> None:
+def _log(line: str) -> None:
     with suppress(OSError):
         click.echo(f"preflight: {line}", err=True)
 
 
-def _store(run: "FabricRun", settings: Settings, is_asked_for: bool) -> None:
-    """The result stands whether or not the server takes it."""
+def _store(run: "FabricRun", settings: Settings, is_requested: bool) -> None:
+    """Send the run to the server, if there is a token. A failure is printed, and changes no
+    verdict.
+    """
     if not settings.token:
-        if is_asked_for:
-            _say("the run was not stored: set PREFLIGHT_TOKEN to a tester's token")
+        if is_requested:
+            _log("the run was not stored: set PREFLIGHT_TOKEN to a tester's token")
         return
     from preflight.model.api import FabricReceipt
     from preflight_agent.server_client import Client
@@ -134,10 +147,14 @@ def _store(run: "FabricRun", settings: Settings, is_asked_for: bool) -> None:
     try:
         with closing(Client.of(settings)) as client:
             receipt = client.ask(
-                FabricReceipt, "POST", "fabric-runs", content=run.to_json(), timeout=STORING_SECONDS
+                FabricReceipt,
+                "POST",
+                "fabric-runs",
+                content=run.to_json(),
+                timeout=STORE_TIMEOUT_SECONDS,
             )
     except PreflightError as error:
-        _say(f"the run was not stored: {error}")
+        _log(f"the run was not stored: {error}")
     else:
         blocked = f", which blocks {clip(receipt.blocked, 2000)}" if receipt.blocked else ""
-        _say(f"stored as run {receipt.id}{blocked}")
+        _log(f"stored as run {receipt.id}{blocked}")

@@ -1,4 +1,4 @@
-"""`preflight forecast`: what will this set of nodes give a job?"""
+"""`preflight forecast`: predicts a job's all-reduce time and failure rate on some nodes."""
 
 import click
 from rich.text import Text
@@ -17,7 +17,11 @@ HELP_SECTION = "ask", 60
 @click.command()
 @options.nodes
 @click.option(
-    "--size", default="1GiB", show_default=True, metavar="SIZE", help="Of the job's all-reduce."
+    "--size",
+    default="1GiB",
+    show_default=True,
+    metavar="SIZE",
+    help="The size of the job's all-reduce.",
 )
 @click.option(
     "--checkpoint",
@@ -40,30 +44,30 @@ def forecast(size: str, server: str | None, as_json: bool, **fields: object) -> 
     print_answer(answer, as_json, _show_forecast)
 
 
-def _show_forecast(it: Forecast) -> None:
-    if it.exclude:
-        say(Text(f"Admission would refuse {it.exclude} now.\n", STYLES["warn"]))
-    subject = f"An all-reduce of {size(it.bytes)} on {counted(it.node_count, 'node')}"
-    if speed := it.allreduce:
+def _show_forecast(forecast: Forecast) -> None:
+    if forecast.exclude:
+        say(Text(f"Admission would refuse {forecast.exclude} now.\n", STYLES["warn"]))
+    subject = f"An all-reduce of {size(forecast.bytes)} on {counted(forecast.node_count, 'node')}"
+    if speed := forecast.allreduce:
         _section(f"{subject} takes {words.span(speed.seconds)}", words.allreduce_detail(speed))
         for caution in speed.cautions:
             say(Text(f"  {caution}", STYLES["warn"]))
     else:
         _section(f"{subject} cannot be forecast")
-    if it.slowest:
-        rows = table("WORK", "LONGER BY", "SLOWEST", "SEEN")
-        for each in it.slowest:
-            part = f"{each.node} {each.component}".removesuffix(" node")
-            rows.add_row(each.work, f"{each.cost_pct:.1f}%", part, words.shortfall(each))
+    if forecast.slowest:
+        rows = table("WORK", "LONGER BY", "SLOWEST PART", "MEASURED")
+        for member in forecast.slowest:
+            part = f"{member.node} {member.component}".removesuffix(" node")
+            rows.add_row(member.work, f"{member.cost_pct:.1f}%", part, words.shortfall(member))
         say("")
         say(rows)
     say("")
-    if record := it.reliability:
-        _section(words.failures_heading(record), words.failures_detail(record))
-        _section(words.checkpoint_heading(record), words.checkpoint_detail(record))
+    if reliability := forecast.reliability:
+        _section(words.failures_heading(reliability), words.failures_detail(reliability))
+        _section(words.checkpoint_heading(reliability), words.checkpoint_detail(reliability))
     else:
         _section("Failures cannot be forecast")
-    say("\n".join(["", *basis_lines(it.basis)]))
+    say("\n".join(["", *basis_lines(forecast.basis)]))
 
 
 def _section(heading: str, detail: str = "") -> None:

@@ -1,4 +1,4 @@
-"""`preflight job`: why is my job slow?"""
+"""`preflight job`: finds the nodes that may be slowing a job."""
 
 import re
 from contextlib import suppress
@@ -28,13 +28,14 @@ SHOWN_SUSPECTS = 20
 
 
 class Moment(click.ParamType):  # type: ignore[type-arg]  # generic only in newer releases
-    """So long ago, or a date and time as Slurm prints them."""
+    """A point in time: a length of time before now, or a date and time as Slurm prints them."""
 
     name = "when"
 
     def convert(
         self, value: str, param: click.Parameter | None, ctx: click.Context | None
     ) -> datetime:
+        """Parse the value, and return it in UTC."""
         with suppress(click.BadParameter, OverflowError):
             seconds = options.SPAN.convert(value, param, ctx)
             return datetime.now(timezone.utc) - timedelta(seconds=seconds)
@@ -46,20 +47,27 @@ class Moment(click.ParamType):  # type: ignore[type-arg]  # generic only in newe
 
 @click.command()
 @click.argument("job_id", metavar="ID")
-@click.option("--nodes", metavar="LIST", help="The job's nodes, if the hooks did not tell.")
-@click.option("--start", type=Moment(), help="Like 4h (ago), or 2026-01-05T10:00 (local time).")
-@click.option("--end", type=Moment(), help="Leave out what came later.")
+@click.option("--nodes", metavar="LIST", help="The job's nodes, if the prolog did not report them.")
 @click.option(
-    "--run", type=click.IntRange(min=1), metavar="N", help="Of a requeued job.  [default: the last]"
+    "--start",
+    type=Moment(),
+    help="When the job began, like 4h (ago) or 2026-01-05T10:00 (local time).",
 )
-@click.option("--slurm", is_flag=True, help="Ask Slurm for its nodes and times, not the hooks.")
+@click.option("--end", type=Moment(), help="Ignore reports after this time.")
+@click.option(
+    "--run",
+    type=click.IntRange(min=1),
+    metavar="N",
+    help="Which run of a requeued job.  [default: the last]",
+)
+@click.option("--slurm", is_flag=True, help="Take the job's nodes and times from Slurm.")
 @options.server
 @options.as_json
 def job(job_id: str, slurm: bool, server: str | None, as_json: bool, **fields: object) -> int:
-    """Say which nodes may be slowing job ID. Exits 1 if anything stands out.
+    """Find the nodes that may be slowing job ID. Exits 1 if there are any.
 
     It reads stored reports, and does not disturb the job. Slurm is asked about a job that the
-    server has not heard of, and about ids like 123_4 and 123+1.
+    server has no record of, and about ids like 123_4 and 123+1.
     """
     if not re.fullmatch(JOB_ID, job_id):
         raise click.UsageError(f"{job_id!r} is not a job's id, like 123, 123_4 or 123+1")
@@ -77,10 +85,12 @@ def job(job_id: str, slurm: bool, server: str | None, as_json: bool, **fields: o
         except NotFoundError:
             diagnosis = None
         if diagnosis is None:
-            diagnosis = diagnose(*_by_slurm(job_id, question, slurm or not _is_simulated(client)))
+            diagnosis = diagnose(
+                *_complete_from_slurm(job_id, question, slurm or not _is_simulated(client))
+            )
     print_answer(diagnosis, as_json, _show_diagnosis)
     if not (diagnosis.stands_out or diagnosis.is_informed):
-        raise PreflightError(f"no report from during job {job_id} is on record")
+        raise PreflightError(f"the server has no reports from the time when job {job_id} ran")
     return int(diagnosis.stands_out)
 
 
@@ -89,24 +99,29 @@ def _is_simulated(client: Client) -> bool:
     return any(node.simulated for node in sample.nodes)
 
 
-def _by_slurm(job_id: str, asked: JobQuestion, is_live: bool) -> tuple[str, JobQuestion]:
+def _complete_from_slurm(
+    job_id: str, question: JobQuestion, is_live: bool
+) -> tuple[str, JobQuestion]:
+    """Return the job's id and the question, with the nodes and times that Slurm has for the job."""
     try:
         found = scheduler_for(load_settings(), is_live=is_live).find_job(job_id)
     except SchedulerError as error:
         raise PreflightError(
             f"cannot tell where and when job {job_id} ran ({error}); give --nodes and --start"
         ) from error
-    if asked.run:  # an earlier one, of which only the hooks know
-        return found.id, asked
-    told = {key: getattr(asked, key) or getattr(found, key) for key in ("nodes", "start", "end")}
-    return found.id, asked.model_copy(update=told)
+    if question.run:  # an earlier run, which Slurm no longer knows
+        return found.id, question
+    known = {
+        key: getattr(question, key) or getattr(found, key) for key in ("nodes", "start", "end")
+    }
+    return found.id, question.model_copy(update=known)
 
 
 def _show_diagnosis(diagnosis: Diagnosis) -> None:
     say(_heading(diagnosis.job))
     say(Text(diagnosis.summary, "bold"))
     if suspects := diagnosis.suspects[:SHOWN_SUSPECTS]:
-        rows = table("NODE", "EXCLUDE", "SIGN", "SEEN")
+        rows = table("NODE", "EXCLUDE", "KIND", "EVIDENCE")
         for suspect in suspects:
             lead = suspect.node, "yes" if suspect.excluded else "no"
             for sign in suspect.signs:
@@ -124,15 +139,16 @@ def _show_diagnosis(diagnosis: Diagnosis) -> None:
             f"job's {diagnosis.job.node_count} nodes. That is unlikely to be chance."
         )
     elif sum(suspect.excluded for suspect in diagnosis.suspects) > 1:
-        say("\nThey share no known switch more than chance would have it.")
+        say("\nThe suspect nodes are not concentrated under any known switch.")
     if diagnosis.exclude:
         say(f"\n--exclude={diagnosis.exclude}")
     say("\n" + "\n".join(basis_lines(diagnosis.basis)))
 
 
 def _heading(job: JobRun) -> str:
-    whose = ", ".join(filter(None, (job.name, job.user)))
-    ending = f"ended {ago(job.end)}" if job.end else "no end heard of"
-    heading = f"Job {job.id}{whose and f' ({whose})'} on {job.nodes}"
+    details = ", ".join(filter(None, (job.name, job.user)))
+    about = f" ({details})" if details else ""
+    ending = f"ended {ago(job.end)}" if job.end else "no end reported"
+    heading = f"Job {job.id}{about} on {job.nodes}"
     runs = f" This is run {job.run} of {job.runs}; --run picks another." if job.runs > 1 else ""
     return f"{heading}: started {ago(job.start)}, {ending}.{runs}"

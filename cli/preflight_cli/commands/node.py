@@ -1,4 +1,4 @@
-"""`preflight node`: one node's state, and the evidence for it."""
+"""`preflight node`: prints one node's state, and the evidence for it."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -31,7 +31,8 @@ def node(name: str, server: str | None, as_json: bool) -> int:
 
 
 def _show_node(node: NodeDetail) -> None:
-    about = [node.hardware, "simulated" * node.simulated, f"last report {ago(node.last_report)}"]
+    label = "simulated" if node.simulated else ""
+    about = [node.hardware, label, f"last report {ago(node.last_report)}"]
     details = ", ".join(filter(None, about))
     say(Text.assemble((node.name, "bold"), ": ", badge(node.state), f" ({details})"))
     _show_problems(node.problems)
@@ -43,7 +44,7 @@ def _show_node(node: NodeDetail) -> None:
     shown = {(problem.check, problem.component) for problem in node.problems}
     show_findings([f for f in node.findings if (f.check, f.component) not in shown])
     if node.results:
-        rows = table("METRIC", "PART", "BACKEND", "LATEST", "LIKE NODES")
+        rows = table("METRIC", "PART", "BACKEND", "LATEST", "PEERS")
         for result in node.results:
             typical = "too few to compare" if result.typical is None else f"{result.typical:.4g}"
             latest = f"{result.value:.4g} {result.unit}"
@@ -53,11 +54,12 @@ def _show_node(node: NodeDetail) -> None:
 
 
 def _show_problems(problems: Sequence[Problem]) -> None:
-    """Problems with the same remedy share it."""
-    alike = defaultdict(list)
+    """Print each problem, its fix and what clears it. Problems with the same advice share it."""
+    groups = defaultdict(list)
     for problem in problems:
-        alike[problem.remedy, problem.cleared_by].append(problem.reason)
-    for advice, reasons in alike.items():
+        groups[problem.remedy, problem.cleared_by].append(problem.reason)
+    for advice, reasons in groups.items():
         say("\n".join(f"  {reason}" for reason in reasons))
-        for line in filter(None, advice):
-            say(Text(f"    {line}", "cyan"))
+        for label, line in zip(("Fix", "Return"), advice, strict=True):
+            if line:
+                say(Text(f"    {label}: {line}", "cyan"))

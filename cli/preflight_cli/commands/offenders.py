@@ -1,4 +1,4 @@
-"""`preflight offenders`: which nodes keep failing?"""
+"""`preflight offenders`: ranks nodes by how often they fail."""
 
 from collections.abc import Sequence
 
@@ -43,8 +43,8 @@ def _show_offenders(page: OffenderPage, with_faults: bool) -> None:
     else:
         say("No fault is on record for the last 90 days.")
     if more := page.total - len(page.offenders):
-        say(f"And {more} more; see --limit.")
-    if with_faults and any(each.latest for each in page.offenders):
+        say(f"And {more} more; raise --limit to see them.")
+    if with_faults and any(offender.latest for offender in page.offenders):
         say("")
         _show_faults(page.offenders)
     say("")
@@ -54,22 +54,24 @@ def _show_offenders(page: OffenderPage, with_faults: bool) -> None:
 
 def _show_ranking(offenders: Sequence[Offender]) -> None:
     rows = table("RANK", "NODE", "STATE", "RISK", "FAULTS", "LATEST", "WHY")
-    for each in offenders:
-        figures = f"{each.risk:.2f}", str(each.faults)
-        latest = ago(each.latest[0].began) if each.latest else ""
-        why = "\n".join(each.reasons)
-        rows.add_row(str(each.rank), each.node, badge(each.state), *figures, latest, why)
+    for offender in offenders:
+        figures = f"{offender.risk:.2f}", str(offender.faults)
+        latest = ago(offender.latest[0].began) if offender.latest else ""
+        why = "\n".join(offender.reasons)
+        rows.add_row(
+            str(offender.rank), offender.node, badge(offender.state), *figures, latest, why
+        )
     say(rows)
 
 
 def _show_faults(offenders: Sequence[Offender]) -> None:
     rows = table("NODE", "BEGAN", "LASTED", "SERIAL", "WHAT")
-    for each in offenders:
-        for fault in each.latest:
+    for offender in offenders:
+        for fault in offender.latest:
             began = f"{fault.began.astimezone():%Y-%m-%d %H:%M}"
             lasted = (
-                duration((fault.ended - fault.began).total_seconds()) if fault.ended else "still"
+                duration((fault.ended - fault.began).total_seconds()) if fault.ended else "ongoing"
             )
-            where = "" if fault.node == each.node else f"on {fault.node}: "
-            rows.add_row(each.node, began, lasted, fault.serial or "", where + fault.reason)
+            where = "" if fault.node == offender.node else f"on {fault.node}: "
+            rows.add_row(offender.node, began, lasted, fault.serial or "", where + fault.reason)
     say(rows)

@@ -1,4 +1,4 @@
-"""An operator's commands on nodes: block, release, rebaseline, retest, retire and silence."""
+"""Operator commands on nodes: block, release, rebaseline, retest, retire and silence."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -19,12 +19,24 @@ from preflight_cli.views.console import say
 
 HELP_SECTION = "manage", 30
 
-MOST_NODES = 4096
+MAX_NODES = 4096
+OUTCOMES = {
+    "block": "Blocked",
+    "release": "Released",
+    "rebaseline": "Reset the baselines of",
+    "retest": "Requested a benchmark of",
+    "retire": "Retired",
+    "silence": "Silenced",
+    "lift": "Lifted the silence of",
+}
 
-reason = click.option("--reason", metavar="TEXT", default="", help="For the audit log and Slurm.")
+reason = click.option(
+    "--reason", metavar="TEXT", default="", help="Why, for the audit log and Slurm's drain reason."
+)
 
 
 def _on_nodes(function: Callable[..., None]) -> Callable[..., None]:
+    """Add the host list and the options that all of these commands take."""
     return options.nodes(options.server(options.as_json(function)))
 
 
@@ -36,20 +48,22 @@ def block(reason: str, **target: Any) -> None:
 
     LIST is a Slurm host list, such as 'n[001-064]'. A node's earlier blocks stay.
     """
-    _act("POST", "block", {"json": _remark(reason)}, **target)
+    _act("POST", "block", {"json": _audit_fields(reason)}, **target)
 
 
 @click.command()
 @_on_nodes
 @reason
-@click.option("--force", is_flag=True, help="Clear their faults untested, and return them now.")
+@click.option(
+    "--force", is_flag=True, help="Clear their faults without a test, and return them now."
+)
 def release(reason: str, force: bool, **target: Any) -> None:
     """Lift blocks, and return nodes once their failed tests pass.
 
-    LIST is a Slurm host list, such as 'n[001-064]'. The release is recorded, so it may come before
-    the repair. Baselines are kept.
+    LIST is a Slurm host list, such as 'n[001-064]'. A node stays blocked until its test passes, so
+    you can release it before the repair. Baselines are kept.
     """
-    _act("POST", "release", {"json": _remark(reason) | {"force": force}}, **target)
+    _act("POST", "release", {"json": _audit_fields(reason) | {"force": force}}, **target)
 
 
 @click.command()
@@ -59,37 +73,45 @@ def release(reason: str, force: bool, **target: Any) -> None:
 def rebaseline(reason: str, force: bool, **target: Any) -> None:
     """Accept nodes' present speeds as normal for their parts.
 
-    LIST is a Slurm host list, such as 'n[001-064]'. It ends no block against peers or a floor.
+    LIST is a Slurm host list, such as 'n[001-064]'. A part that is slower than its peers or a
+    published floor stays blocked.
     """
-    _act("POST", "rebaseline", {"json": _remark(reason) | {"force": force}}, **target)
+    _act("POST", "rebaseline", {"json": _audit_fields(reason) | {"force": force}}, **target)
 
 
 @click.command()
 @_on_nodes
 def retest(**target: Any) -> None:
-    """Have nodes benchmarked when they are next idle.
+    """Benchmark nodes when they are next idle.
 
     LIST is a Slurm host list, such as 'n[001-064]'.
     """
-    _act("POST", "retest", {"json": _remark("")}, **target)
+    _act("POST", "retest", {"json": _audit_fields("")}, **target)
 
 
 @click.command()
 @_on_nodes
 @reason
 def retire(reason: str, **target: Any) -> None:
-    """Block nodes that are gone for good, and list them no more.
+    """Block nodes that are gone for good, and stop listing them.
 
     LIST is a Slurm host list, such as 'n[001-064]'.
     """
-    _act("POST", "retire", {"json": _remark(reason)}, **target)
+    _act("POST", "retire", {"json": _audit_fields(reason)}, **target)
 
 
 @click.command()
 @_on_nodes
-@click.option("--check", metavar="ID", help="A check, or a pattern like 'gpu.*'.  [default: all]")
-@click.option("--for", "span", type=options.SPAN, help="Such as 90m, 4h or 2d.")
-@click.option("--until", type=click.DateTime(), metavar="DATE", help="Local time: 2027-01-31.")
+@click.option(
+    "--check", metavar="ID", help="The check to silence, or a pattern like 'gpu.*'.  [default: all]"
+)
+@click.option("--for", "span", type=options.SPAN, help="How long, such as 90m, 4h or 2d.")
+@click.option(
+    "--until",
+    type=click.DateTime(),
+    metavar="DATE",
+    help="When it ends, like 2027-01-31 (local time).",
+)
 @click.option("--owner", metavar="NAME", help="Whom to ask about it.  [default: you]")
 @click.option("--lift", is_flag=True, help="End the silence now.")
 @reason
@@ -102,12 +124,12 @@ def silence(
     reason: str,
     **target: Any,
 ) -> None:
-    """Let known failures block nothing for a while.
+    """Stop known failures from blocking nodes, for a limited time.
 
     LIST is a Slurm host list, such as 'n[001-064]'. Give one of --for, --until and --lift.
     """
     if sum(map(bool, (span, until, lift))) != 1:
-        raise PreflightError("a silence must end: give one of --for, --until and --lift")
+        raise PreflightError("a silence needs an end: give one of --for, --until and --lift")
     if lift:
         return _act("DELETE", "silence", {"params": {"check": check} if check else {}}, **target)
     end = until.astimezone() if until else datetime.now(timezone.utc) + timedelta(seconds=span or 0)
@@ -123,15 +145,15 @@ def _act(
     server: str | None,
     as_json: bool,
 ) -> None:
-    """Act on each node of the lists. A name that matches none does not hold back the others."""
+    """Apply an action to each node of the list. A name that matches no node stops no other."""
     done = []
     try:
         with connect(server) as client:
             matched = match_names(client, nodes)
             names, unknown = [*matched.nodes, *matched.unknown], []
-            if len(names) > MOST_NODES:
+            if len(names) > MAX_NODES:
                 raise PreflightError(
-                    f"the list names {len(names):,} nodes; the limit is {MOST_NODES:,}"
+                    f"the list names {len(names):,} nodes; the limit is {MAX_NODES:,}"
                 )
             for name in names:
                 try:
@@ -142,28 +164,31 @@ def _act(
         if done and as_json:
             click.echo(ActedOn(nodes=done).model_dump_json(indent=2))
         elif done:
-            _show_acted_on(done)
+            _show_outcome(action if method == "POST" else "lift", done)
     if new := hostlist.fold(node.name for node in done if node.name in matched.unknown):
-        note = "matches no node, and has never reported; it is blocked in case it does"
+        note = "matches no node, and has never reported; it is blocked in case it ever reports"
         click.echo(f"preflight: {new} {note}", err=True)
     if unknown:
-        meant = hostlist.fold(filter(None, map(matched.unknown.get, unknown)))
-        hint = f"did you mean {meant}?" if meant else "see `preflight status`"
+        suggestion = hostlist.fold(filter(None, map(matched.unknown.get, unknown)))
+        hint = f"did you mean {suggestion}?" if suggestion else "see `preflight status`"
         raise PreflightError(f"{hostlist.fold(unknown)} matches no node; {hint}")
 
 
-def _remark(reason: str) -> dict[str, Any]:
+def _audit_fields(reason: str) -> dict[str, Any]:
     return {"by": whoami(), "reason": reason}
 
 
-def _show_acted_on(nodes: Sequence[NodeDetail]) -> None:
-    say(f"Recorded. {hostlist.fold(node.name for node in nodes)} now:")
+def _show_outcome(action: str, nodes: Sequence[NodeDetail]) -> None:
+    say(f"{OUTCOMES[action]} {hostlist.fold(node.name for node in nodes)}.")
+    if action == "release" and (faulty := [node.name for node in nodes if node.state == "blocked"]):
+        say(f"{hostlist.fold(faulty)} stays blocked until its failed test passes. Its state now:")
     show_decisions({node.name: node for node in nodes})
-    waiting = defaultdict(list)
+    nodes_by_note = defaultdict(list)
     for node in nodes:
-        notes = [f"{each.check} {each}" for each in node.silences]
-        notes += ["to be benchmarked when idle"] * node.retest
+        notes = [f"{silence.check} is {silence}" for silence in node.silences]
+        if node.retest:
+            notes.append("a benchmark will run when the node is idle")
         for note in notes:
-            waiting[note].append(node.name)
-    for note, names in waiting.items():
+            nodes_by_note[note].append(node.name)
+    for note, names in nodes_by_note.items():
         say(f"{hostlist.fold(names)}: {note}")

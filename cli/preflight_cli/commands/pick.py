@@ -1,4 +1,4 @@
-"""`preflight pick`: which nodes should a job have?"""
+"""`preflight pick`: chooses the best nodes for a job."""
 
 import sys
 from contextlib import redirect_stdout
@@ -39,7 +39,7 @@ def pick(server: str | None, as_json: bool, **fields: object) -> int:
 
 
 def _show_pick(selection: Selection) -> None:
-    """Prints the host list on stdout, and its explanation on stderr."""
+    """Print the host list on stdout, and its explanation on stderr."""
     with redirect_stdout(sys.stderr):
         if selection.refusal:
             say(f"Refused: {selection.refusal}.")

@@ -30,5 +30,7 @@ def learn(root: Path | None, group: str | None) -> None:
     if faults := sorted(
         {f.check for f in report.findings if f.status in (Status.FAIL, Status.WARN)}
     ):
-        warning = f"this node has problems ({', '.join(faults)}), which the profile may enshrine"
+        warning = (
+            f"this node has problems ({', '.join(faults)}), which the profile may record as normal"
+        )
         click.echo(f"preflight: {warning}; see `preflight check`", err=True)

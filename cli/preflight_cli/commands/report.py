@@ -1,4 +1,4 @@
-"""`preflight report`: can I sign for this delivery?"""
+"""`preflight report`: writes an acceptance report on newly delivered nodes."""
 
 import os
 from datetime import datetime, timezone
@@ -20,8 +20,8 @@ HELP_SECTION = "ask", 90
 
 TIMEOUT_SECONDS = 120
 
-SHOWN = 12
-TONES = {"failed": "fail", "incomplete": "warn", "passed": "pass"}
+SHOWN_REMARKS = 12
+COLOURS = {"failed": "fail", "incomplete": "warn", "passed": "pass"}
 HEADINGS: dict[RemarkKind, str] = {
     "failed": "FAILED",
     "operator": "BLOCKED OR SILENCED",
@@ -39,7 +39,9 @@ HEADINGS: dict[RemarkKind, str] = {
     help="Write NAME.html and NAME.csv.  [default: acceptance-DATE-TIME; with --json, no files]",
 )
 @click.option("--force", is_flag=True, help="Replace those files if they exist.")
-@click.option("--max-age", type=options.SPAN, help="Older evidence passes nothing.  [default: 30d]")
+@click.option(
+    "--max-age", type=options.SPAN, help="Ignore results older than this.  [default: 30d]"
+)
 @options.server
 @options.as_json
 def report(
@@ -68,23 +70,29 @@ def report(
 
 
 def _stem(output: Path | None) -> Path:
+    """Return the files' path without a suffix. For a folder or no path, the name has the time."""
     if output is None or os.path.isdir(output):
         return (output or Path()) / f"acceptance-{datetime.now(timezone.utc):%Y%m%d-%H%M%S}"
     return output.with_suffix("") if output.suffix.lower() in (".html", ".csv") else output
 
 
 def _show_acceptance(answer: Acceptance) -> None:
-    verdict = answer.verdict.capitalize() + ", on SIMULATED evidence" * answer.basis.simulated
-    say(Text.assemble((verdict, STYLES[TONES[answer.verdict]]), f". {answer.tally()}"))
+    verdict = answer.verdict.capitalize()
+    if answer.basis.simulated:
+        verdict += ", on SIMULATED evidence"
+    say(Text.assemble((verdict, STYLES[COLOURS[answer.verdict]]), f". {answer.tally()}"))
     for kind, heading in HEADINGS.items():
         if not (remarks := answer.folded(kind)):
             continue
         rows = table(heading, "WHAT", "WHY")
-        for names, it in remarks[:SHOWN]:
-            what = it.check if it.component == "node" else f"{it.check} {it.component}"
-            rows.add_row(names, what, it.message + f"\n{it.remedy}" * (kind == "untested"))
+        for names, remark in remarks[:SHOWN_REMARKS]:
+            what = (
+                remark.check if remark.component == "node" else f"{remark.check} {remark.component}"
+            )
+            why = f"{remark.message}\n{remark.remedy}" if kind == "untested" else remark.message
+            rows.add_row(names, what, why)
         say("")
         say(rows)
-        if more := len(remarks[SHOWN:]):
+        if more := len(remarks[SHOWN_REMARKS:]):
             say(f"and {more} more, in the report")
     say("\n".join(["", *basis_lines(answer.basis), ""]))

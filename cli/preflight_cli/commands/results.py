@@ -29,7 +29,9 @@ from preflight_cli.views.console import STYLES, print_answer, say, table
 HELP_SECTION = "local", 70
 
 lower_is_better = click.option(
-    "--lower-is-better", is_flag=True, help="For values whose unit is not a time or a rate."
+    "--lower-is-better",
+    is_flag=True,
+    help="Treat lower values as better where the unit does not say.",
 )
 
 SHOWN_FILES = 5
@@ -41,8 +43,8 @@ _COLOURS = {"ok": "pass", "failed": "fail", "incomplete": "unknown", "skipped": 
 
 @click.command("import")
 @click.argument("paths", metavar="FILE|DIR...", type=options.PATH, nargs=-1, required=True)
-@click.option("--send", is_flag=True, help="Store them on the server, as history only.")
-@click.option("--node", metavar="NAME", help="The node of logs that name none.")
+@click.option("--send", is_flag=True, help="Store them on the server. No node's state changes.")
+@click.option("--node", metavar="NAME", help="The node, for logs that do not name one.")
 @lower_is_better
 @options.server
 @options.as_json
@@ -60,12 +62,12 @@ def import_(
     """
     if node is not None and hostlist.expand(node) != [node]:
         raise PreflightError("--node names one node, not a list")
-    brought = read_results(paths, node, lower_is_better)
+    results = read_results(paths, node, lower_is_better)
     if send:
         with connect(server) as client:
-            imported = import_results(brought, client.send)
+            imported = import_results(results, client.send)
     else:
-        imported = import_results(brought, None)
+        imported = import_results(results, None)
     if as_json:
         click.echo(imported.model_dump_json(indent=2))
     else:
@@ -95,8 +97,8 @@ def stragglers(
 ) -> int:
     """Find slow parts in logs, reports or CSV; without files, ask the server.
 
-    Runs between two nodes are judged by what the slow pairs have in common. Exits 1 for a
-    straggler that no version explains, or a run that failed.
+    For runs between two nodes, it looks for what the slow pairs have in common. Exits 1 if a run
+    failed, or if a part is slow and no software version explains it.
     """
     if paths and server:
         raise PreflightError("give files or --server, not both; `import --send` sends files")
@@ -105,14 +107,14 @@ def stragglers(
         found = find_stragglers(read_results(paths, None, lower_is_better), min_loss_pct, topology)
     elif lower_is_better or topology:
         flag = "--topology" if topology else "--lower-is-better"
-        raise PreflightError(f"{flag} is for files; name them")
+        raise PreflightError(f"{flag} applies only to files; name the files to read")
     else:
         with connect(server) as client:
             found = Stragglers(**dict(client.ask_all(StragglerPage, "stragglers", "stragglers")))
     print_answer(found, as_json, _show_stragglers)
     if paths and not found.comparisons and not found.failed:
         first = found.not_judged[0]
-        raise PreflightError(f"nothing could be judged; {first.file}: {first.reason}")
+        raise PreflightError(f"nothing could be compared; {first.file}: {first.reason}")
     return int(bool(found.failed) or any(not each.version for each in found.stragglers))
 
 
@@ -126,12 +128,14 @@ def _show_imported(imported: Imported, is_sending: bool) -> None:
     rows = table("STATUS", "NODES", "TEST", "BEST", "FILE")
     for run in imported.runs:
         nodes = run.node or hostlist.fold(run.hosts)
-        tests = ", ".join(_first(run.metrics, SHOWN_METRICS)) or run.tool
-        notes = [run.cause if run.status != "ok" else None, "simulated" * run.simulated]
+        tests = ", ".join(_truncate(run.metrics, SHOWN_METRICS)) or run.tool
+        notes = [run.cause] if run.status != "ok" else []
+        if run.simulated:
+            notes.append("simulated")
         if run.not_sent_because:
             notes.append(f"not sent: {run.not_sent_because}")
         about = "\n  ".join([run.file, *filter(None, notes)])
-        rows.add_row(_status(run.status), nodes, tests, _best(run), about)
+        rows.add_row(_status(run.status), nodes, tests, _best_result(run), about)
     say("")
     say(rows)
     _show_left_out("Skipped", imported.skipped)
@@ -139,34 +143,36 @@ def _show_imported(imported: Imported, is_sending: bool) -> None:
 
 def _show_stragglers(found: Stragglers) -> None:
     if found.failed:
-        nodes = hostlist.fold({each.node for each in found.failed if each.node})
-        say(f"{counted(len(found.failed), 'run')} failed" + f": {nodes}" * bool(nodes))
-    say(_headline(found) + " (simulated data)" * found.simulated)
-    if incomplete := sum(each.status == "incomplete" for each in found.not_judged):
+        nodes = hostlist.fold({run.node for run in found.failed if run.node})
+        say(f"{counted(len(found.failed), 'run')} failed" + (f": {nodes}" if nodes else ""))
+    say(_headline(found) + (" (simulated data)" if found.simulated else ""))
+    if incomplete := sum(run.status == "incomplete" for run in found.not_judged):
         say(f"{counted(incomplete, 'run')} gave no result; see below.")
     if found.stragglers:
-        rows = table("NODE", "PART", "METRIC", "SLOWER", "VALUE", "EXPECTED", "SEEN", "AGAINST")
+        rows = table(
+            "NODE", "PART", "METRIC", "SLOWER", "VALUE", "EXPECTED", "SLOW", "COMPARED WITH"
+        )
         for straggler in found.stragglers:
-            rows.add_row(*_straggler(straggler))
+            rows.add_row(*_straggler_row(straggler))
         say("")
         say(rows)
     for alert in found.alerts:
         say(
             Text.assemble(
-                "\n", ("Shared loss", STYLES["warn"]), f" on {alert.nodes}: {alert.message}"
+                "\n", ("Shared slowdown", STYLES["warn"]), f" on {alert.nodes}: {alert.message}"
             )
         )
     _show_suspects(found.suspects)
-    _show_strays(found.stray_pairs)
+    _show_unexplained_pairs(found.stray_pairs)
     for note in found.notes:
         say(f"\n{note}")
     if found.comparisons:
-        rows = table("COMPARED", "NODES", "PARTS", "TYPICAL", "SPREAD", "MARGIN", "OF")
+        rows = table("METRIC", "NODES", "PARTS", "TYPICAL", "SPREAD", "MARGIN", "PEER GROUP")
         for comparison in found.comparisons:
-            rows.add_row(*_comparison(comparison))
+            rows.add_row(*_comparison_row(comparison))
         say("")
         say(rows)
-    _show_left_out("Not judged", found.not_judged)
+    _show_left_out("Not compared", found.not_judged)
 
 
 def _headline(found: Stragglers) -> str:
@@ -178,33 +184,33 @@ def _headline(found: Stragglers) -> str:
         return "No results to compare."
     if found.suspects:
         nodes = {suspect.node for suspect in found.suspects}
-        return f"No straggler is proven. Inconclusive: {hostlist.fold(nodes)}"
+        return f"No straggler is confirmed. Inconclusive: {hostlist.fold(nodes)}"
     if all(comparison.margin_pct is None for comparison in found.comparisons):
         return "Too few peers to tell whether any node is slow."
     return "No straggler among the results that could be compared."
 
 
-def _straggler(each: Straggler) -> tuple[str | Text, ...]:
+def _straggler_row(straggler: Straggler) -> tuple[str | Text, ...]:
     return (
-        each.node,
-        each.component,
-        each.metric,
-        Text(f"{each.loss_pct:.1f}%", STYLES["fail" if each.blocks else "warn"]),
-        _amount(each.value, each.unit),
-        _amount(each.expected, each.unit),
-        "repeatedly" if each.evidence else "twice" if each.confirmed else "once",
-        f"other pairs: {each.evidence}" if each.evidence else each.against,
+        straggler.node,
+        straggler.component,
+        straggler.metric,
+        Text(f"{straggler.loss_pct:.1f}%", STYLES["fail" if straggler.blocks else "warn"]),
+        _format_value(straggler.value, straggler.unit),
+        _format_value(straggler.expected, straggler.unit),
+        "repeatedly" if straggler.evidence else "twice" if straggler.confirmed else "once",
+        f"other pairs: {straggler.evidence}" if straggler.evidence else straggler.against,
     )
 
 
 def _show_suspects(suspects: Sequence[Straggler]) -> None:
     if suspects:
-        say("\nSuspects. The evidence does not decide; test each with more partners:")
+        say("\nThese nodes may be slow, but the evidence is inconclusive. Test them in more pairs:")
         lines = [f"{s.node}: {s.loss_pct:.0f}% loss, {s.evidence}" for s in suspects]
-        say("\n".join(f"  {line}" for line in _first(lines, SHOWN_SUSPECTS)))
+        say("\n".join(f"  {line}" for line in _truncate(lines, SHOWN_SUSPECTS)))
 
 
-def _show_strays(strays: Sequence[StrayPair]) -> None:
+def _show_unexplained_pairs(strays: Sequence[StrayPair]) -> None:
     by_test = defaultdict(list)
     for stray in strays:
         by_test[stray.test].append(stray)
@@ -212,59 +218,62 @@ def _show_strays(strays: Sequence[StrayPair]) -> None:
         say("\nPairs that were slow or failed, with no node shown to be at fault:")
     for test, pairs in by_test.items():
         tally = Counter(pair.outcome for pair in pairs)
-        worst = [
-            f"{' with '.join(p.nodes)} ({f'{p.loss_pct:.0f}% ' * (p.outcome == 'slow')}{p.outcome})"
-            for p in pairs
-        ]
+        worst = [_describe_pair(pair) for pair in pairs]
         counts = ", ".join(f"{count} {outcome}" for outcome, count in tally.items())
-        say(f"  {test}: {counts}: {', '.join(_first(worst, SHOWN_PAIRS))}")
+        say(f"  {test}: {counts}: {', '.join(_truncate(worst, SHOWN_PAIRS))}")
 
 
-def _comparison(each: Comparison) -> tuple[str, ...]:
+def _describe_pair(pair: StrayPair) -> str:
+    outcome = f"{pair.loss_pct:.0f}% slow" if pair.outcome == "slow" else pair.outcome
+    return f"{' with '.join(pair.nodes)} ({outcome})"
+
+
+def _comparison_row(comparison: Comparison) -> tuple[str, ...]:
     return (
-        each.metric,
-        str(each.nodes),
-        str(each.parts),
-        _amount(each.typical, each.unit),
-        "" if each.spread_pct is None else f"{each.spread_pct:.2g}%",
-        "too few peers to tell" if each.margin_pct is None else f"{each.margin_pct:.1f}%",
-        each.workload,
+        comparison.metric,
+        str(comparison.nodes),
+        str(comparison.parts),
+        _format_value(comparison.typical, comparison.unit),
+        "" if comparison.spread_pct is None else f"{comparison.spread_pct:.2g}%",
+        "too few peers to tell"
+        if comparison.margin_pct is None
+        else f"{comparison.margin_pct:.1f}%",
+        comparison.workload,
     )
 
 
 def _show_left_out(heading: str, left_out: Sequence[LeftOut]) -> None:
-    """Valid runs with the same story share a line. Each failed one keeps its own."""
+    """Print the runs that were left out. Every invalid run is named, and a few of the others."""
     if not left_out:
         return
-    stories = defaultdict(list)
-    for each in left_out:
-        stories[each.status, each.reason].append(
-            f"{each.file} ({each.node})" if each.node else each.file
-        )
+    groups = defaultdict(list)
+    for run in left_out:
+        groups[run.status, run.reason].append(f"{run.file} ({run.node})" if run.node else run.file)
     say(f"\n{heading}: {len(left_out)}")
-    for (status, reason), files in sorted(stories.items()):
+    for (status, reason), files in sorted(groups.items()):
         is_valid, names = status in ("ok", "skipped"), list(dict.fromkeys(files))
         say(Text.assemble("  ", *(() if is_valid else (_status(status), ": ")), reason))
-        shown = _first(names, SHOWN_FILES) if is_valid else names
+        shown = _truncate(names, SHOWN_FILES) if is_valid else names
         say("\n".join(f"    {name}" for name in shown))
 
 
-def _first(names: Sequence[str], count: int) -> list[str]:
+def _truncate(names: Sequence[str], count: int) -> list[str]:
+    """Return the first few names, and a count of the rest."""
     more = len(names[count:])
-    return [*names[:count], *[f"and {more} more (see --json)"] * bool(more)]
+    return [*names[:count], f"and {more} more (see --json)"] if more else list(names)
 
 
 def _status(status: str) -> Text:
     return Text(status, STYLES[_COLOURS[status]])
 
 
-def _best(run: Run) -> str:
+def _best_result(run: Run) -> str:
     if run.peak_gbs is None:
-        return "" if run.latency_us is None else _amount(run.latency_us, "us")
-    bits = f" ({8 * run.peak_gbs:.4g} Gb/s)" * (run.tool == "perftest")
+        return "" if run.latency_us is None else _format_value(run.latency_us, "us")
+    bits = f" ({8 * run.peak_gbs:.4g} Gb/s)" if run.tool == "perftest" else ""
     at = f" at {size(run.peak_bytes)}" if run.peak_bytes else ""
-    return f"{_amount(run.peak_gbs, 'GB/s')}{bits}{at}"
+    return f"{_format_value(run.peak_gbs, 'GB/s')}{bits}{at}"
 
 
-def _amount(value: float, unit: str) -> str:
+def _format_value(value: float, unit: str) -> str:
     return f"{value:{'.0f' if 1e4 <= value < 1e9 else '.4g'}} {unit}".strip()

@@ -29,16 +29,16 @@ HELP_SECTION = "server", 10
 @click.option(
     "--host",
     metavar="ADDRESS",
-    help="0.0.0.0 lets other machines in, and needs TLS.  [default: 127.0.0.1]",
+    help="The address to listen on. Beyond loopback, it needs TLS.  [default: 127.0.0.1]",
 )
 @options.port
 @options.db
 @click.option(
     "--mode",
     type=click.Choice(get_args(Mode)),
-    help="Whether nodes are drained, or that is only recorded.  [default: observe]",
+    help="Drain faulty nodes, or only record what would be drained.  [default: observe]",
 )
-@click.option("--slurm", is_flag=True, default=None, help="Drain and return nodes with scontrol.")
+@click.option("--slurm", is_flag=True, default=None, help="Drain and undrain nodes with scontrol.")
 def server(**flags: object) -> None:
     """Run the central server and its dashboard.
 

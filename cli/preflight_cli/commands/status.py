@@ -1,4 +1,4 @@
-"""`preflight status`: every node's state."""
+"""`preflight status`: prints every node's state."""
 
 from collections import Counter
 
@@ -21,9 +21,9 @@ HELP_SECTION = "ask", 10
 def status(server: str | None, as_json: bool) -> int:
     """Show every node's state. Exits 1 if any is blocked."""
     with connect(server) as client:
-        everything = client.ask_all(NodePage, "nodes", "nodes")
-    print_answer(everything, as_json, _show_fleet, exclude={"next"})
-    return int(any(node.state == "blocked" for node in everything.nodes))
+        page = client.ask_all(NodePage, "nodes", "nodes")
+    print_answer(page, as_json, _show_fleet, exclude={"next"})
+    return int(any(node.state == "blocked" for node in page.nodes))
 
 
 def _show_fleet(page: NodePage) -> None:
@@ -37,5 +37,5 @@ def _show_fleet(page: NodePage) -> None:
     if page.mode == "observe":
         say("Observe mode: Slurm jobs start even on blocked nodes.")
     if page.budget_tripped:
-        say("The drain budget has tripped, so nothing more is drained. See `preflight drains`.")
+        say("The drain budget has tripped, so no more nodes are drained. See `preflight drains`.")
     show_decisions({node.name: node for node in page.nodes})

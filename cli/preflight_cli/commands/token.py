@@ -1,4 +1,7 @@
-"""`preflight token`: the server's tokens. It opens the database, so it needs no token itself."""
+"""`preflight token`: creates, lists and revokes the server's tokens.
+
+It opens the database directly, so it needs no token itself.
+"""
 
 import json
 import re
@@ -52,7 +55,7 @@ def token() -> None:
     "operator may do everything.",
 )
 @click.option("--nodes", metavar="LIST", help="The nodes that an agent's token may report for.")
-@click.option("--each", is_flag=True, help="One token for each node, printed as NODE TOKEN lines.")
+@click.option("--each", is_flag=True, help="Print a NODE TOKEN line for each node.")
 @click.option("--name", metavar="TEXT", help="What it is for, as `token list` will show.")
 @options.db
 @options.as_json
@@ -67,28 +70,32 @@ def create(
     scopes: Sequence[str | None] = names if each else [folded]
     with _database(db, must_exist=False) as database, database.write() as connection:
         is_first = not list_tokens(connection)
-        made = create_tokens(connection, role, scopes, name)
-        if len(made) > 1:
-            what = f"{counted(len(made), 'agent token')}{_named(name)}, one for each of {folded}"
+        created = create_tokens(connection, role, scopes, name)
+        if len(created) > 1:
+            what = f"{counted(len(created), 'agent token')}{_named(name)}, one for each of {folded}"
         else:
-            what = _describe(id_of(made[0]), role, name, folded)
-        _record(connection, f"created {what}")
+            what = _describe(id_of(created[0]), role, name, folded)
+        _audit(connection, f"created {what}")
     if is_first:  # another user, or other settings, would have been given a new database
-        note = f"the first token in {database.name}; the server must use that database"
-        click.echo(f"preflight: this is {note}", err=True)
+        note = "the token works only on a server that uses this database"
+        click.echo(f"preflight: stored in {database.name}; {note}", err=True)
     if not each:
-        click.echo(json.dumps({"token": made[0], "id": id_of(made[0])}) if as_json else made[0])
+        click.echo(
+            json.dumps({"token": created[0], "id": id_of(created[0])}) if as_json else created[0]
+        )
     elif as_json:
-        rows = [{"node": n, "token": t, "id": id_of(t)} for n, t in zip(names, made, strict=True)]
+        rows = [
+            {"node": n, "token": t, "id": id_of(t)} for n, t in zip(names, created, strict=True)
+        ]
         click.echo(json.dumps({"tokens": rows}, indent=2))
     else:
-        click.echo("\n".join(map(" ".join, zip(names, made, strict=True))))
+        click.echo("\n".join(map(" ".join, zip(names, created, strict=True))))
 
 
 @token.command("list")
-@click.option("--role", type=ROLES, help="Only those with this role.")
-@click.option("--nodes", metavar="LIST", help="Only agents' tokens for any of these nodes.")
-@click.option("--name", metavar="TEXT", help="Only those with this name.")
+@click.option("--role", type=ROLES, help="Show only tokens with this role.")
+@click.option("--nodes", metavar="LIST", help="Show only agent tokens for any of these nodes.")
+@click.option("--name", metavar="TEXT", help="Show only tokens with this name.")
 @options.db
 @options.as_json
 def list_(
@@ -98,8 +105,10 @@ def list_(
     wanted = names_in(nodes)
     with _database(db) as database, database.read() as connection:
         issued = list_tokens(connection)
-    chosen = [each for each in issued if role in (None, each.role) and name in (None, each.name)]
-    chosen = [each for each in chosen if not wanted or wanted & names_in(each.nodes)]
+    chosen = [
+        entry for entry in issued if role in (None, entry.role) and name in (None, entry.name)
+    ]
+    chosen = [entry for entry in chosen if not wanted or wanted & names_in(entry.nodes)]
     if as_json:
         _print_json("tokens", chosen)
     elif chosen:
@@ -112,48 +121,53 @@ def list_(
 @click.argument("words", metavar="ID...", nargs=-1, required=True)
 @options.db
 @options.as_json
-def revoke(words: Sequence[str], db: str | None, as_json: bool) -> None:
-    """Make tokens invalid.
+def revoke(arguments: Sequence[str], db: str | None, as_json: bool) -> None:
+    """Revoke tokens.
 
     An ID is what `token list` and the audit log show. With `-`, ids or the tokens themselves are
     read from standard input. If one is unknown, none is revoked.
     """
-    ids = dict.fromkeys(_ids(words))
+    ids = dict.fromkeys(_ids(arguments))
     with _database(db) as database:
         with database.read() as connection:
-            issued = {each.id: each for each in list_tokens(connection)}
+            issued = {entry.id: entry for entry in list_tokens(connection)}
         if unknown := [id for id in ids if id not in issued]:
             raise PreflightError(
                 f"no valid token has the id {unknown[0]}, so none was revoked; "
                 "see `preflight token list`"
             )
-        gone = [issued[id] for id in ids]
-        told = [_describe(each.id, each.role, each.name, each.nodes) for each in gone]
+        revoked = [issued[id] for id in ids]
+        descriptions = [
+            _describe(entry.id, entry.role, entry.name, entry.nodes) for entry in revoked
+        ]
         with database.write() as connection:
             revoke_ids(connection, ids)
-            count = f"{counted(len(gone), 'token')}: " if gone[1:] else ""
-            _record(connection, f"revoked {count}{'; '.join(told)}")
+            count = f"{counted(len(revoked), 'token')}: " if revoked[1:] else ""
+            _audit(connection, f"revoked {count}{'; '.join(descriptions)}")
     if as_json:
-        _print_json("revoked", gone)
+        _print_json("revoked", revoked)
     else:
-        click.echo("\n".join(f"Revoked {each}" for each in told))
+        click.echo("\n".join(f"Revoked {entry}" for entry in descriptions))
 
 
-def _ids(words: Sequence[str]) -> Iterator[str]:
-    """What is neither is never echoed: it may be most of a token."""
-    given = [word for word in words if word != "-"]
-    if "-" in words:
+def _ids(arguments: Sequence[str]) -> Iterator[str]:
+    """Yield the id of entry id or token given.
+
+    Anything else is an error that does not repeat the input, which may be most of a token.
+    """
+    given = [argument for argument in arguments if argument != "-"]
+    if "-" in arguments:
         given += sys.stdin.buffer.read().decode(errors="replace").split()
     if not given:
         raise PreflightError("standard input holds no id and no token")
-    for number, word in enumerate(given, 1):
-        if word.startswith(PREFIX):
-            yield id_of(word)
-        elif re.fullmatch(f"[0-9a-f]{{{ID_DIGITS}}}", word.lower()):
-            yield word.lower()
+    for number, argument in enumerate(given, 1):
+        if argument.startswith(PREFIX):
+            yield id_of(argument)
+        elif re.fullmatch(f"[0-9a-f]{{{ID_DIGITS}}}", argument.lower()):
+            yield argument.lower()
         else:
             raise PreflightError(
-                f"word {number} is neither a token nor an id such as 3fa85f64; "
+                f"argument {number} is neither a token nor an id such as 3fa85f64; "
                 "see `preflight token list`"
             )
 
@@ -164,7 +178,7 @@ def _database(db: str | None, must_exist: bool = True) -> Iterator[Database]:
         yield database
 
 
-def _record(connection: Connection, message: str) -> None:
+def _audit(connection: Connection, message: str) -> None:
     actor = audit.actor_of(whoami(), "database access")
     audit.append(connection, time.time(), "operator", None, message, actor)
 
@@ -178,14 +192,14 @@ def _named(name: str | None) -> str:
 
 
 def _print_json(key: str, issued: Sequence[Issued]) -> None:
-    click.echo(json.dumps({key: [each.model_dump(mode="json") for each in issued]}, indent=2))
+    click.echo(json.dumps({key: [entry.model_dump(mode="json") for entry in issued]}, indent=2))
 
 
 def _table(issued: Sequence[Issued]) -> str:
-    """Laid out here, since `rich` takes many seconds over a fleet's worth of rows."""
+    """Format the tokens as a table. `rich` would take many seconds over a whole fleet's tokens."""
     rows = [("ID", "ROLE", "CREATED", "NAME", "NODES")]
-    for each in issued:
-        created = f"{each.created.astimezone():%Y-%m-%d %H:%M}"
-        rows.append((each.id, each.role, created, each.name or "-", each.nodes or "-"))
+    for entry in issued:
+        created = f"{entry.created.astimezone():%Y-%m-%d %H:%M}"
+        rows.append((entry.id, entry.role, created, entry.name or "-", entry.nodes or "-"))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join([*map(str.ljust, row[:-1], widths), row[-1]]) for row in rows)

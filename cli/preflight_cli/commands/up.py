@@ -1,4 +1,4 @@
-"""`preflight up`: every part of the product, in one process on one machine."""
+"""`preflight up`: runs a server, an agent and the dashboard in one process."""
 
 import threading
 from contextlib import closing, suppress
@@ -23,9 +23,9 @@ from preflight_server.store.database import open_database
 
 HELP_SECTION = "try", 10
 
-ACTS_ON_NOTHING = {"mode": "observe", "enforce": [], "slurm": False, "webhook": None}
-# `preflight bench` has the rest.
-QUICK_LOOK = {"bench_only": ["allreduce"], "bench_engine": "torch"}
+OBSERVE_ONLY = {"mode": "observe", "enforce": [], "slurm": False, "webhook": None}
+# `preflight bench` runs the other benchmarks.
+ALLREDUCE_ONLY = {"bench_only": ["allreduce"], "bench_engine": "torch"}
 
 
 @click.command()
@@ -43,20 +43,22 @@ def up(port: int | None, no_bench: bool) -> None:
 
 
 def _run_everything(settings: Settings, may_move: bool) -> None:
-    """`may_move` lets it take another port if its own is taken."""
+    """Run until interrupted. With `may_move`, use a free port if the usual one is taken."""
     inspector = Inspector(None, load_profile(settings.profile), settings.node, settings.scripts)
     # Its own database and no hook socket, so that trying it out cannot affect a real installation.
     with (
         listen_near(settings.port) if may_move else listen(LOOPBACK, settings.port) as listener,
         open_database(f"sqlite:///{settings.state_dir / 'up.db'}") as database,
     ):
-        fleet = Fleet(database, settings.model_copy(update=ACTS_ON_NOTHING))
+        fleet = Fleet(database, settings.model_copy(update=OBSERVE_ONLY))
         with (
             serving_locally(fleet, listener) as (address, token),
             closing(Client(address, SecretStr(token))) as client,
         ):
             agent = Agent(
-                settings.model_copy(update=QUICK_LOOK), inspector, ServerDecider(settings, client)
+                settings.model_copy(update=ALLREDUCE_ONLY),
+                inspector,
+                ServerDecider(settings, client),
             )
             show_report(agent.check_and_report())
             if settings.bench:
@@ -69,8 +71,8 @@ def _run_everything(settings: Settings, may_move: bool) -> None:
 
 def _first_benchmark(agent: Agent) -> None:
     say("")
-    if excuse := agent.why_busy():
-        say(f"Not measuring all-reduce while the node may be in use: {excuse}")
+    if reason := agent.why_busy():
+        say(f"Not measuring all-reduce while the node may be in use: {reason}")
         return
     with working("Measuring all-reduce"):
         report = agent.benchmarker.run_now()

@@ -1,1 +1,1 @@
-"""`preflight demo`: the real server and dashboard, over a simulated fleet."""
+"""The simulated fleet that `preflight demo` serves through the real server and dashboard."""

@@ -1,4 +1,4 @@
-"""The simulated nodes, and the server that they report to, on a clock that starts in the past."""
+"""The demo's simulated nodes and agents, and the server that they report to."""
 
 import logging
 import threading
@@ -30,10 +30,17 @@ from preflight_server.tasks.analysis import Analyst
 
 NODES, NODES_PER_LEAF = node_names(64), 16
 RAILS = [f"ionic_{slot}" for slot in SLOTS]
+INTERVAL_SECONDS = 10  # shorter than a real agent's, so that an operator's action shows soon
+STOP_SECONDS = 30
+
+log = logging.getLogger(__name__)
 
 
 class Cluster:
-    """Only reports and fabric runs go in, and they go through the server's own ingest."""
+    """Simulated nodes and a real server, on a clock that starts in the past.
+
+    Only reports and fabric runs go in, through the server's own ingest.
+    """
 
     def __init__(self, database: Database, folder: Path, began: float, seed: int) -> None:
         self._began, self.seed = began, seed
@@ -47,36 +54,39 @@ class Cluster:
         self._fabric_runs = 0
 
     def clock(self) -> float:
+        """Return the simulated time, or the real time once the history has been played."""
         return self._past or time.time()
 
     def move_to(self, when: float | None) -> None:
-        """None is the present. It is as if the server had been up all along."""
+        """Set the clock, as if the server had been up all along. None is the present."""
         self._past = when
         with self.fleet.database.write() as connection:
             now = self.clock()
             connection.execute(update(uptime).values(beat_at=now, seconds_up=now - self._began))
 
     def check(self, names: Iterable[str]) -> None:
-        self._send([node.check() for node in self._heard(names)])
+        """Check these nodes, and send their reports."""
+        self._send([node.check() for node in self._reporting_nodes(names)])
 
     def benchmark(self, names: Iterable[str], only: Collection[str] = ()) -> None:
-        self._send([node.benchmark(only) for node in self._heard(names)])
+        """Benchmark these nodes, send their reports, and compare them with their peers."""
+        self._send([node.benchmark(only) for node in self._reporting_nodes(names)])
         self._analyst.judge()
 
     def test_fabric(self) -> None:
-        """Among the nodes that a scheduler could give it."""
+        """Run a fabric test among the idle nodes whose ports are up."""
         self._fabric_runs += 1
-        idle = [node for node in self._heard(NODES) if not node.is_busy]
+        idle = [node for node in self._reporting_nodes(NODES) if not node.is_busy]
         names = [node.name for node in idle if all(card.status == "UP" for card in node.cards)]
         leaves = leaves_of(NODES, NODES_PER_LEAF)
         switches = {name: leaves[name] for name in names}
-        luck = self.seed + self._fabric_runs
-        fabric = MadeUpFabric(names, RAILS, switches, self.rail_losses, seed=luck)
+        seed = self.seed + self._fabric_runs
+        fabric = MadeUpFabric(names, RAILS, switches, self.rail_losses, seed=seed)
         baseline = fabric.closing(len(names) - len(self.rail_losses), BUS_BANDWIDTH / 1e9)
         update = {"id": uuid4(), "time": moment(self.clock()), "baseline": baseline}
         ingest_run(self.fleet, fabric.run().model_copy(update=update))
 
-    def _heard(self, names: Iterable[str]) -> list[Resident]:
+    def _reporting_nodes(self, names: Iterable[str]) -> list[Resident]:
         return [self.nodes[name] for name in names if not self.nodes[name].is_silent]
 
     def _send(self, reports: list[Report]) -> None:
@@ -85,23 +95,16 @@ class Cluster:
                 self.fleet.take_in(connection, drafts)
 
 
-# MERGED: Stands in for the nodes' agents while the demo runs: they report, and they answer
-# retests.
-
-
-INTERVAL_SECONDS = 10  # shorter than a real agent's, so that what an operator does soon shows
-STOP_SECONDS = 30
-
-log = logging.getLogger(__name__)
-
-
 class Agents:
+    """Acts as the nodes' agents while the demo runs: it sends reports and runs retests."""
+
     def __init__(self, cluster: Cluster) -> None:
-        self._cluster, self._turn = cluster, threading.Lock()
+        self._cluster, self._lock = cluster, threading.Lock()
         self._newly_slow: set[str] = set()
 
     @contextmanager
     def running(self) -> Iterator[None]:
+        """Send every node's report each few seconds while the block runs."""
         stop = threading.Event()
         thread = threading.Thread(target=self._run, args=(stop,), daemon=True)
         thread.start()
@@ -111,23 +114,25 @@ class Agents:
             stop.set()
             thread.join(STOP_SECONDS)
 
-    def plant(self, name: str, mishap: Callable[[Resident], object]) -> None:
+    def plant(self, name: str, fault: Callable[[Resident], object]) -> None:
+        """Apply a fault to a node, and send its report."""
         node = self._cluster.nodes[name]
-        with self._turn:
+        with self._lock:
             losses = dict(node.bench.losses)
-            mishap(node)
+            fault(node)
             if node.bench.losses != losses:
                 self._newly_slow.add(name)
         self.report([name])
 
     def report(self, names: list[str]) -> None:
+        """Check these nodes now, and benchmark those that are due."""
         cluster = self._cluster
-        with self._turn:
+        with self._lock:
             cluster.check(names)
-            if owing := self._owing_a_benchmark(names):
-                cluster.benchmark(owing)
-                self._newly_slow = self._newly_slow.difference(owing) | self._in_doubt(owing)
-                if any(part[0] in owing for part in cluster.rail_losses):
+            if due := self._due_for_benchmark(names):
+                cluster.benchmark(due)
+                self._newly_slow = self._newly_slow.difference(due) | self._slow_once(due)
+                if any(part[0] in due for part in cluster.rail_losses):
                     cluster.test_fabric()
 
     def _run(self, stop: threading.Event) -> None:
@@ -139,22 +144,22 @@ class Agents:
             except Exception:
                 log.exception("the simulated nodes could not report, and will try again")
 
-    def _owing_a_benchmark(self, names: list[str]) -> list[str]:
-        """Those that an operator has retested or released, and those that were then slow once.
+    def _due_for_benchmark(self, names: list[str]) -> list[str]:
+        """Return the nodes that an operator has retested or released, or that were then slow once.
 
-        Unlike real agents, these leave the story's own doubts unsettled, to keep them on show.
+        Unlike real agents, these do not retest the scenario's own slow nodes, which stay on show.
         """
-        theirs = (self._cluster.nodes[name] for name in names)
-        able = [node.name for node in theirs if not node.is_busy and not node.is_silent]
+        candidates = (self._cluster.nodes[name] for name in names)
+        idle = [node.name for node in candidates if not node.is_busy and not node.is_silent]
         with self._cluster.fleet.database.read() as connection:
-            stored = nodes.load(connection, able)
+            stored = nodes.load(connection, idle)
         return [
             name
-            for name, each in stored.items()
-            if each.evidence.overrides.wants_retest or name in self._newly_slow
+            for name, record in stored.items()
+            if record.evidence.overrides.wants_retest or name in self._newly_slow
         ]
 
-    def _in_doubt(self, names: list[str]) -> set[str]:
+    def _slow_once(self, names: list[str]) -> set[str]:
         with self._cluster.fleet.database.read() as connection:
             suspects = results.suspects_of(connection, names)
-        return {name for name in names if any(not each.confirmed for each in suspects[name])}
+        return {name for name in names if any(not suspect.confirmed for suspect in suspects[name])}

@@ -1,4 +1,4 @@
-"""The simulated fleet's last two weeks: what happened to which node, and when."""
+"""Plays two weeks of jobs, upgrades and faults on the demo's simulated fleet."""
 
 import random
 from collections.abc import Callable, Iterator, Sequence
@@ -19,52 +19,6 @@ from preflight_cli.demo.cluster import NODES, Cluster
 from preflight_server.ingest.node_status import review
 from preflight_server.ingest.operator_actions import Operator
 
-# MERGED: Made-up jobs, which fill the time between two rounds of benchmarks.
-
-
-USERS = ("pretrain", "finetune", "evals", "research")
-NAMES = ("dense-70b", "moe-8x22b", "sft-8b", "ablation", "long-context", "reward-model")
-SIZES = (4, 8, 8, 16)
-LEAST_SECONDS, MOST_SECONDS = 3 * 3600, 30 * 3600
-PAUSE_SECONDS = 600, 3 * 3600
-
-Span = tuple[float, float]
-
-
-@dataclass(frozen=True)
-class Job:
-    nodes: Sequence[str]
-    start: float
-    end: float | None
-    user: str
-    name: str
-
-    def event(self, number: int, kind: Literal["start", "end"]) -> JobEvent:
-        time = moment(self.end if kind == "end" and self.end else self.start)
-        gpus = "0,1,2,3,4,5,6,7"
-        return JobEvent(
-            job=str(number), event=kind, time=time, user=self.user, name=self.name, gpus=gpus
-        )
-
-
-def jobs_within(
-    span: Span, nodes: Sequence[str], outages: Sequence[tuple[str, Span]], luck: random.Random
-) -> Iterator[Job]:
-    """An outage ends the job on its node, and none starts there until it is over."""
-    while nodes:
-        size = luck.choice(SIZES)
-        group, nodes = nodes[:size], nodes[size:]
-        theirs = sorted(outage for node, outage in outages if node in group)
-        start = span[0] + luck.uniform(*PAUSE_SECONDS)
-        while start + LEAST_SECONDS < span[1]:
-            end = free_at = min(start + luck.uniform(LEAST_SECONDS, MOST_SECONDS), span[1])
-            if hit := next((each for each in theirs if each[0] < end and start < each[1]), None):
-                end, free_at = hit
-            if start < end:
-                yield Job(group, start, end, luck.choice(USERS), luck.choice(NAMES))
-            start = free_at + luck.uniform(*PAUSE_SECONDS)
-
-
 MINUTE, HOUR, DAY = 60, 3600, 86400
 LENGTH = 14 * DAY
 OPERATOR = "simulated operator"
@@ -80,14 +34,65 @@ OLD_FIRMWARE = "1.117.1-a-63"
 OFFENDER = "n033"
 OUTAGES = ((10.6 * DAY, 3 * HOUR), (6.9 * DAY, 5 * HOUR), (2.7 * DAY, 2 * HOUR))  # and how long
 # A NIC fails twice between two jobs, and is then exchanged with another node's.
-GIVER, TAKER, SWAPPED_SLOT, SWAPPED_AT = "n026", "n054", 5, 4 * DAY + 5 * MINUTE
+OLD_HOST, NEW_HOST, SWAPPED_SLOT, SWAPPED_AT = "n026", "n054", 5, 4 * DAY + 5 * MINUTE
 RUNNING_JOB = 4711
 RUNNING_ON, RUNNING_FOR = hostlist.expand("n[041-048]"), 4 * HOUR
+
+# The jobs that fill the time between two rounds of benchmarks.
+USERS = ("pretrain", "finetune", "evals", "research")
+NAMES = ("dense-70b", "moe-8x22b", "sft-8b", "ablation", "long-context", "reward-model")
+SIZES = (4, 8, 8, 16)
+MIN_JOB_SECONDS, MAX_JOB_SECONDS = 3 * 3600, 30 * 3600
+PAUSE_SECONDS = 600, 3 * 3600
+
+Span = tuple[float, float]
+
+
+@dataclass(frozen=True)
+class Job:
+    """A simulated Slurm job."""
+
+    nodes: Sequence[str]
+    start: float
+    end: float | None
+    user: str
+    name: str
+
+    def event(self, number: int, kind: Literal["start", "end"]) -> JobEvent:
+        """Return the event that the prolog or epilog would report."""
+        time = moment(self.end if kind == "end" and self.end else self.start)
+        gpus = "0,1,2,3,4,5,6,7"
+        return JobEvent(
+            job=str(number), event=kind, time=time, user=self.user, name=self.name, gpus=gpus
+        )
+
+
+def jobs_within(
+    span: Span, nodes: Sequence[str], outages: Sequence[tuple[str, Span]], rng: random.Random
+) -> Iterator[Job]:
+    """Yield random jobs that fill a span of time.
+
+    An outage ends the job on its node, and no job starts there until it is over.
+    """
+    while nodes:
+        size = rng.choice(SIZES)
+        group, nodes = nodes[:size], nodes[size:]
+        own_outages = sorted(outage for node, outage in outages if node in group)
+        start = span[0] + rng.uniform(*PAUSE_SECONDS)
+        while start + MIN_JOB_SECONDS < span[1]:
+            end = free_at = min(start + rng.uniform(MIN_JOB_SECONDS, MAX_JOB_SECONDS), span[1])
+            if hit := next(
+                (each for each in own_outages if each[0] < end and start < each[1]), None
+            ):
+                end, free_at = hit
+            if start < end:
+                yield Job(group, start, end, rng.choice(USERS), rng.choice(NAMES))
+            start = free_at + rng.uniform(*PAUSE_SECONDS)
 
 
 @dataclass(frozen=True)
 class Planted:
-    """A fault, and what the analysis ought to make of it. Nothing is concluded from this."""
+    """A planted fault and the state that it should cause. Only tests and docs use this."""
 
     node: str
     component: str | None
@@ -114,22 +119,25 @@ PLANTED = (
 )
 
 
-class Story:
+class Scenario:
+    """The schedule of what happens to which node, and when."""
+
     def __init__(self, cluster: Cluster, present: float) -> None:
         self._cluster, self._present = cluster, present
-        self._scenes: list[tuple[float, Callable[[], object]]] = []
+        self._steps: list[tuple[float, Callable[[], object]]] = []
         self._job_events: list[tuple[JobEvent, Sequence[str]]] = []  # the next one last
 
     def play(self) -> None:
+        """Play every event in order, and leave the clock at the present."""
         self._routine()
         self._jobs()
         self._upgrade()
         self._repeat_offender()
         self._swap_nics()
         self._todays_faults()
-        for ago, scene in sorted(self._scenes, key=lambda each: -each[0]):
+        for ago, step in sorted(self._steps, key=lambda each: -each[0]):
             self._move_to(self._present - ago)
-            scene()
+            step()
         self._move_to(None)
         self._cluster.check(NODES)
 
@@ -144,12 +152,12 @@ class Story:
         self._at(ROUNDS[0] - 3 * MINUTE, cluster.test_fabric)
 
     def _jobs(self) -> None:
-        present, luck = self._present, random.Random(self._cluster.seed)
+        present, rng = self._present, random.Random(self._cluster.seed)
         outages = [(OFFENDER, (present - ago, present - ago + span)) for ago, span in OUTAGES]
         jobs = [
             job
             for first, last in pairwise(ROUNDS)
-            for job in jobs_within((present - first, present - last - HOUR), NODES, outages, luck)
+            for job in jobs_within((present - first, present - last - HOUR), NODES, outages, rng)
         ]
         running = Job(RUNNING_ON, present - RUNNING_FOR, None, "pretrain", "dense-70b")
         events = [(running.event(RUNNING_JOB, "start"), running.nodes)]
@@ -157,7 +165,7 @@ class Story:
         for number, job in enumerate(jobs, RUNNING_JOB - len(jobs)):
             events += [(job.event(number, kind), job.nodes) for kind in ("start", "end")]
         self._job_events = sorted(events, key=lambda each: each[0].time, reverse=True)
-        self._befall(RUNNING_FOR - MINUTE, RUNNING_ON, fault_injection.load_gpus, str(RUNNING_JOB))
+        self._inject(RUNNING_FOR - MINUTE, RUNNING_ON, fault_injection.load_gpus, str(RUNNING_JOB))
 
     def _upgrade(self) -> None:
         for name in UPGRADED:
@@ -172,8 +180,8 @@ class Story:
 
     def _repeat_offender(self) -> None:
         for ago, span in OUTAGES:
-            self._befall(ago, [OFFENDER], partial(fault_injection.set_port, up=False), 1)
-            self._befall(ago - span, [OFFENDER], partial(fault_injection.set_port, up=True), 1)
+            self._inject(ago, [OFFENDER], partial(fault_injection.set_port, up=False), 1)
+            self._inject(ago - span, [OFFENDER], partial(fault_injection.set_port, up=True), 1)
         ago, span = OUTAGES[-1]
         operator = Operator(self._cluster.fleet, OFFENDER, OPERATOR)
         block = Block(by=OPERATOR, reason="third time for ionic_1, so its cable is being replaced")
@@ -183,9 +191,11 @@ class Story:
     def _swap_nics(self) -> None:
         for minutes, up in ((50, False), (40, True), (20, False), (10, True)):
             set_port = partial(fault_injection.set_port, up=up)
-            self._befall(SWAPPED_AT + minutes * MINUTE, [GIVER], set_port, SWAPPED_SLOT)
+            self._inject(SWAPPED_AT + minutes * MINUTE, [OLD_HOST], set_port, SWAPPED_SLOT)
         nodes = self._cluster.nodes  # the round that follows reports it
-        self._at(SWAPPED_AT, fault_injection.swap_nics, nodes[GIVER], nodes[TAKER], SWAPPED_SLOT)
+        self._at(
+            SWAPPED_AT, fault_injection.swap_nics, nodes[OLD_HOST], nodes[NEW_HOST], SWAPPED_SLOT
+        )
 
     def _todays_faults(self) -> None:
         cluster, last_round = self._cluster, ROUNDS[-1]
@@ -195,23 +205,23 @@ class Story:
         self._at(last_round, cluster.rail_losses.update, {("n052", "ionic_6"): 0.45})
         self._at(last_round - 4 * MINUTE, cluster.test_fabric)
 
-        self._befall(5 * HOUR, ["n028"], fault_injection.narrow_pcie_link, 6)
-        self._befall(3.4 * HOUR, ["n038"], fault_injection.drop_xgmi_link, 1, 4)
-        self._fall_silent(2 * HOUR, "n061")
-        self._befall(95 * MINUTE, ["n023"], fault_injection.corrupt_memory, 2)
-        self._befall(47 * MINUTE, ["n045"], fault_injection.overheat, 3)
-        self._befall(22 * MINUTE, ["n007", "n019"], partial(fault_injection.set_port, up=False), 3)
+        self._inject(5 * HOUR, ["n028"], fault_injection.narrow_pcie_link, 6)
+        self._inject(3.4 * HOUR, ["n038"], fault_injection.drop_xgmi_link, 1, 4)
+        self._stop_reporting(2 * HOUR, "n061")
+        self._inject(95 * MINUTE, ["n023"], fault_injection.corrupt_memory, 2)
+        self._inject(47 * MINUTE, ["n045"], fault_injection.overheat, 3)
+        self._inject(22 * MINUTE, ["n007", "n019"], partial(fault_injection.set_port, up=False), 3)
 
-        hiccup = cluster.nodes["n030"], "hbm.copy", gpu_address(0)
-        self._befall(3 * MINUTE, ["n030"], fault_injection.set_loss, *hiccup[1:], 0.09)
+        brief_loss = cluster.nodes["n030"], "hbm.copy", gpu_address(0)
+        self._inject(3 * MINUTE, ["n030"], fault_injection.set_loss, *brief_loss[1:], 0.09)
         self._at(2 * MINUTE, cluster.benchmark, ["n030"])
-        self._at(MINUTE, fault_injection.set_loss, *hiccup, 0)
+        self._at(MINUTE, fault_injection.set_loss, *brief_loss, 0)
 
-    def _fall_silent(self, ago: float, name: str) -> None:
+    def _stop_reporting(self, ago: float, name: str) -> None:
         fleet = self._cluster.fleet
 
         def notice() -> None:
-            # Not `review_due`: the others' reports between two scenes are left out of the story.
+            # Not `review_due`: the other nodes' reports between two steps are not simulated.
             with fleet.database.write() as connection:
                 review(connection, [name], fleet.settings, fleet.clock())
 
@@ -219,15 +229,16 @@ class Story:
         self._at(ago, setattr, self._cluster.nodes[name], "is_silent", True)
         self._at(ago - fleet.settings.silent_after - MINUTE, notice)
 
-    def _befall(
-        self, ago: float, names: Sequence[str], mishap: Callable[..., None], *details: object
+    def _inject(
+        self, ago: float, names: Sequence[str], change: Callable[..., None], *details: object
     ) -> None:
+        """Schedule a fault or repair on these nodes, and the report that shows it."""
         for name in names:
-            self._at(ago, mishap, self._cluster.nodes[name], *details)
+            self._at(ago, change, self._cluster.nodes[name], *details)
         self._at(ago, self._cluster.check, names)
 
-    def _at(self, ago: float, scene: Callable[..., object], *arguments: object) -> None:
-        self._scenes.append((ago, partial(scene, *arguments)))
+    def _at(self, ago: float, step: Callable[..., object], *arguments: object) -> None:
+        self._steps.append((ago, partial(step, *arguments)))
 
     def _move_to(self, when: float | None) -> None:
         cluster, events = self._cluster, self._job_events

@@ -1,4 +1,4 @@
-"""What several commands print of the server's answers: node states, picks and evidence."""
+"""Prints the parts of the server's answers that commands share: node states, picks, evidence."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -14,12 +14,13 @@ from preflight_cli.views.console import badge, say, table
 
 SHOWN_REASONS = 3
 
+DRAIN_STATUS_NAMES = {"undrained": "not drained", "probation": "on probation"}
 LONGEST_LIST = 200  # characters; --json has all of it
 
 
 def show_decisions(decisions: Mapping[str, Decision]) -> None:
-    """Prints the nodes' states. Nodes with the same state and reasons share a line."""
-    stories = defaultdict(list)
+    """Print the nodes' states. Nodes with the same state and reasons share a row."""
+    groups = defaultdict(list)
     for name, decision in decisions.items():
         reasons = decision.reasons[:SHOWN_REASONS]
         if more := len(decision.reasons[SHOWN_REASONS:]):
@@ -28,17 +29,18 @@ def show_decisions(decisions: Mapping[str, Decision]) -> None:
             reasons.append("(refused)")
         if isinstance(decision, NodeSummary):
             reasons += _recovery_steps(decision)
-        story = "\n".join(reasons + ["(simulated)"] * decision.simulated)
-        stories[STATES.index(decision.state), story].append(name)
+        if decision.simulated:
+            reasons.append("(simulated)")
+        groups[STATES.index(decision.state), "\n".join(reasons)].append(name)
     rows = table("STATE", "NODES", "WHY")
-    for (rank, story), names in sorted(stories.items()):
-        rows.add_row(badge(STATES[rank]), hostlist.fold(names), story)
+    for (rank, why), names in sorted(groups.items()):
+        rows.add_row(badge(STATES[rank]), hostlist.fold(names), why)
     say("")
     say(rows)
 
 
 def _recovery_steps(node: NodeSummary) -> list[str]:
-    """Say what Slurm has of a node that its reasons do not, and what would unblock it."""
+    """Return lines on a node's drain, and on what would unblock it."""
     first = node.problems[0] if node.problems else None
     if first and first.code == "drained":
         return []
@@ -47,22 +49,19 @@ def _recovery_steps(node: NodeSummary) -> list[str]:
 
 
 def drain_in_words(drain: DrainStatus) -> str:
-    status = {"undrained": "not drained", "probation": "on probation"}.get(
-        drain.status, drain.status
-    )
-    return f"{status} ({drain.note})"
+    """Return a drain's status, with its note."""
+    return f"{DRAIN_STATUS_NAMES.get(drain.status, drain.status)} ({drain.note})"
 
 
 def explain_selection(selection: Selection) -> None:
-    """Prints how good the picked nodes are, and why others were left out."""
+    """Print how good the picked nodes are, and why others were left out."""
     for line in merits_of(selection):
         say(line)
-    _show_groups("IN DOUBT", selection.doubts)
+    _show_groups("PICKED WITH A WARNING", selection.doubts)
     _show_groups("LEFT OUT", selection.left_out)
-    say(
-        "\n" * bool(selection.doubts or selection.left_out)
-        + "\n".join(basis_lines(selection.basis))
-    )
+    if selection.doubts or selection.left_out:
+        say("")
+    say("\n".join(basis_lines(selection.basis)))
 
 
 def _show_groups(heading: str, groups: list[NodeGroup]) -> None:
@@ -75,8 +74,8 @@ def _show_groups(heading: str, groups: list[NodeGroup]) -> None:
 
 
 def basis_lines(basis: Basis) -> list[str]:
-    """Returns the lines that end an answer: the age of its evidence, and what it did not see."""
+    """Return the lines that end an answer: the age of its evidence, and what it does not cover."""
     ages = " to ".join(dict.fromkeys(map(ago, (basis.oldest, basis.newest))))
-    kind = "Simulated evidence" if basis.simulated else "Evidence"
-    heading = f"{kind} from {ages}." if basis.oldest else "There is no evidence."
-    return [heading, *(f"Not seen: {each}" for each in basis.unseen)]
+    kind = "simulated results" if basis.simulated else "results"
+    heading = f"Based on {kind} from {ages}." if basis.oldest else "No results are on record."
+    return [heading, *(f"Not covered: {gap}" for gap in basis.unseen)]

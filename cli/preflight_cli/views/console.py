@@ -1,4 +1,4 @@
-"""The terminal, and the look that every table shares."""
+"""Prints text, tables and JSON, in the style that all commands share."""
 
 import os
 import sys
@@ -29,6 +29,7 @@ Answer = TypeVar("Answer", bound=BaseModel)
 
 
 def say(content: RenderableType) -> None:
+    """Print text or a table. On a narrow terminal, a table becomes plain lines."""
     is_terminal = sys.stdout is not None and sys.stdout.isatty()
     width = None if is_terminal or "COLUMNS" in os.environ else PIPED_WIDTH
     console = Console(width=width, markup=False, highlight=False, emoji=False)
@@ -42,12 +43,12 @@ def say(content: RenderableType) -> None:
 
 
 def badge(word: str) -> Text:
-    """A status or a state, in its colour."""
+    """Return a status or a state, in its colour."""
     return Text(word, STYLES[word])
 
 
 def table(*headings: str) -> Table:
-    """The last column takes the room that is left, and nothing is ever cut off."""
+    """Return an empty table. Its last column takes the remaining width, and nothing is cut off."""
     result = Table(box=None, pad_edge=False, header_style="bold")
     for heading in headings:
         result.add_column(
@@ -58,6 +59,7 @@ def table(*headings: str) -> Table:
 
 @contextmanager
 def working(on: str) -> Iterator[None]:
+    """Show a spinner on a terminal while the block runs."""
     console = Console(stderr=True)
     if console.is_terminal:
         with console.status(f"{on}...", spinner="line"):
@@ -69,7 +71,7 @@ def working(on: str) -> Iterator[None]:
 def print_answer(
     answer: Answer, as_json: bool, show: Callable[[Answer], None], exclude: set[str] | None = None
 ) -> None:
-    """Prints an answer as JSON, without the fields in `exclude`, or else through `show`."""
+    """Print an answer as JSON, without the fields in `exclude`, or else through `show`."""
     if as_json:
         click.echo(answer.model_dump_json(indent=2, exclude=exclude))
     else:

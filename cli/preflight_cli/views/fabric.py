@@ -1,4 +1,4 @@
-"""A fabric run's verdict on the terminal. The host lists come last, to be pasted."""
+"""Prints the verdict of a fabric run."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -12,11 +12,12 @@ from preflight_cli.views.console import STYLES, say, table
 
 
 def show_verdict(verdict: Verdict) -> None:
-    say(_headline(verdict) + " (simulated)" * verdict.simulated)
-    _show_parts("Culprit", "fail", verdict.culprits)
+    """Print the faulty and suspect parts, each rail's speed, and last the host lists to paste."""
+    say(_headline(verdict) + (" (simulated)" if verdict.simulated else ""))
+    _show_parts("Faulty", "fail", verdict.culprits)
     _show_parts("Suspect", "warn", verdict.inconclusive)
     if verdict.inconclusive:
-        say("\nA suspect is in neither list below. More --rounds, or more nodes, would settle it.")
+        say("\nSuspect nodes are in neither list below. More --rounds or nodes would decide.")
     nodes_by_reason = defaultdict(list)
     for node, reason in verdict.why_untested.items():
         nodes_by_reason[reason].append(node)
@@ -25,11 +26,13 @@ def show_verdict(verdict: Verdict) -> None:
     if verdict.rails:
         rows = table("RAIL", "TESTS", "TYPICAL", "SLOW BELOW", "LINK", "TRANSPORT")
         for rail in verdict.rails:
-            rows.add_row(*_rail(rail))
+            rows.add_row(*_rail_row(rail))
         say("")
         say(rows)
     if verdict.baseline:
-        say(f"\nBaseline: {_baseline(verdict.baseline, verdict.floor_gbs)}")
+        say(
+            f"\nAll passing nodes together: {_describe_baseline(verdict.baseline, verdict.floor_gbs)}"
+        )
     for note in verdict.notes:
         say(Text.assemble("\n", ("Note", STYLES["warn"]), f": {note}"))
     # Slurm takes an empty list for no limit at all, so none is printed.
@@ -38,7 +41,7 @@ def show_verdict(verdict: Verdict) -> None:
 
 
 def _headline(verdict: Verdict) -> str:
-    found = [counted(len(verdict.culprits), "culprit") if verdict.culprits else "No culprit"]
+    found = [counted(len(verdict.culprits), "fault") if verdict.culprits else "No fault"]
     if verdict.inconclusive:
         found.append(f"{counted(len(verdict.inconclusive), 'suspect')} (inconclusive)")
     if verdict.untested:
@@ -46,30 +49,30 @@ def _headline(verdict: Verdict) -> str:
     return f"{', '.join(found)}, after {counted(verdict.rounds, 'round')}."
 
 
-def _show_parts(word: str, status: str, parts: Sequence[Culprit]) -> None:
+def _show_parts(label: str, status: str, parts: Sequence[Culprit]) -> None:
     for part in parts:
-        say(Text.assemble("\n", (word, STYLES[status]), f" {part}\n  {part.remedy}"))
+        say(Text.assemble("\n", (label, STYLES[status]), f" {part}\n  {part.remedy}"))
 
 
-def _rail(rail: RailSummary) -> tuple[str, ...]:
-    ways = sorted(rail.transports.items(), key=lambda item: -item[1])
+def _rail_row(rail: RailSummary) -> tuple[str, ...]:
+    transports = sorted(rail.transports.items(), key=lambda item: -item[1])
     return (
         rail.name,
         str(rail.tests),
-        _speed(rail.typical_gbs),
-        _speed(rail.slow_below_gbs),
+        _format_speed(rail.typical_gbs),
+        _format_speed(rail.slow_below_gbs),
         f"{rail.link_gbps:g} Gb/s" if rail.link_gbps else "-",
-        ", ".join(f"{way} on {counted(count, 'node')}" for way, count in ways),
+        ", ".join(f"{transport} on {counted(count, 'node')}" for transport, count in transports),
     )
 
 
-def _baseline(baseline: Baseline, floor: float | None) -> str:
+def _describe_baseline(baseline: Baseline, floor: float | None) -> str:
     work = f"{size(baseline.bytes)} across {baseline.ranks} ranks on {baseline.nodes} nodes"
     if baseline.gbs is None:
         return f"the all-reduce of {work} failed: {baseline.error}"
-    against = f"; the published floor is {_speed(floor)}" if floor else ""
-    return f"{_speed(baseline.gbs)} bus bandwidth, for {work}{against}"
+    against = f"; the published floor is {_format_speed(floor)}" if floor else ""
+    return f"{_format_speed(baseline.gbs)} bus bandwidth, for {work}{against}"
 
 
-def _speed(gbs: float | None) -> str:
+def _format_speed(gbs: float | None) -> str:
     return "-" if gbs is None else f"{gbs:.3g} GB/s"

@@ -1,4 +1,4 @@
-"""A report as a table: problems first and in full, the rest folded."""
+"""Prints a report as a table: problems first and in full, then passes and skips in brief."""
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
@@ -14,7 +14,7 @@ Row = tuple[str, str, Text]  # check, part, finding
 
 
 def show_report(report: Report, heading: bool = True, unfolded: Collection[str] = ()) -> None:
-    """The checks in `unfolded` get a row for each part that passed."""
+    """Print a report. The checks in `unfolded` get a row for each part that passed."""
     if heading:
         counts = Counter(finding.status for finding in report.findings)
         tally = ", ".join(f"{counts[status]} {status.value}" for status in Status if counts[status])
@@ -25,23 +25,24 @@ def show_report(report: Report, heading: bool = True, unfolded: Collection[str] 
 
 
 def show_findings(findings: Sequence[Finding], unfolded: Collection[str] = ()) -> None:
+    """Print findings as a table, the most severe first."""
     rows = table("STATUS", "CHECK", "PART", "FINDING")
     for status in Status:
         chosen = [finding for finding in findings if finding.status is status]
-        fold = _skips if status is Status.SKIP else _problems
-        for row in _passes(chosen, unfolded) if status is Status.PASS else fold(chosen):
+        make_rows = _skip_rows if status is Status.SKIP else _problem_rows
+        for row in _pass_rows(chosen, unfolded) if status is Status.PASS else make_rows(chosen):
             rows.add_row(badge(status.value), *row)
     if rows.row_count:
         say(rows)
 
 
-def _problems(findings: Sequence[Finding]) -> Iterator[Row]:
-    """Parts with the very same problem share a row, and so do benchmarks."""
-    alike = defaultdict(list)
+def _problem_rows(findings: Sequence[Finding]) -> Iterator[Row]:
+    """Yield the problems' rows. Parts or benchmarks with the very same problem share one."""
+    groups = defaultdict(list)
     for finding in findings:
         subject = finding.area if finding.area == "bench" else finding.check
-        alike[subject, finding.message, finding.remedy].append(finding)
-    for (_, message, remedy), group in alike.items():
+        groups[subject, finding.message, finding.remedy].append(finding)
+    for (_, message, remedy), group in groups.items():
         yield (
             "\n".join(dict.fromkeys(finding.check for finding in group)),
             "\n".join(dict.fromkeys(map(_part, group))),
@@ -49,17 +50,19 @@ def _problems(findings: Sequence[Finding]) -> Iterator[Row]:
         )
 
 
-def _passes(findings: Sequence[Finding], unfolded: Collection[str]) -> Iterator[Row]:
+def _pass_rows(findings: Sequence[Finding], unfolded: Collection[str]) -> Iterator[Row]:
+    """Yield one row for each check that passed, or for each part if the check is in `unfolded`."""
     by_check = defaultdict(list)
     for finding in findings:
         by_check[finding.check, finding.check in unfolded and finding.component].append(finding)
     for (check, _), (first, *others) in by_check.items():
-        alike = all(other.message == first.message for other in others)
-        message = first.message if alike else f"{first.component}: {first.message}; ..."
+        is_same = all(other.message == first.message for other in others)
+        message = first.message if is_same else f"{first.component}: {first.message}; ..."
         yield check, f"{len(others) + 1} parts" if others else _part(first), Text(message)
 
 
-def _skips(findings: Sequence[Finding]) -> Iterator[Row]:
+def _skip_rows(findings: Sequence[Finding]) -> Iterator[Row]:
+    """Yield one row for each reason why checks were skipped."""
     checks: dict[str, dict[str, None]] = defaultdict(dict)
     for finding in findings:
         checks[finding.message][finding.check] = None
