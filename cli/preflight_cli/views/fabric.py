@@ -17,7 +17,7 @@ def show_verdict(verdict: Verdict) -> None:
     _show_parts("Faulty", "fail", verdict.culprits)
     _show_parts("Suspect", "warn", verdict.inconclusive)
     if verdict.inconclusive:
-        say("\nSuspect nodes are in neither list below. More --rounds or nodes would decide.")
+        say("\nSuspects are in neither list below. More --rounds or nodes would decide.")
     nodes_by_reason = defaultdict(list)
     for node, reason in verdict.why_untested.items():
         nodes_by_reason[reason].append(node)
