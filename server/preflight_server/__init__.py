@@ -1,1 +1,1 @@
-"""The central server: history, node state and admission."""
+"""The central server: it stores reports, derives node states, and answers admission queries."""

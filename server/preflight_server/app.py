@@ -15,33 +15,37 @@ from preflight_server.http.middleware import Door
 from preflight_server.http.report_queue import Intake
 from preflight_server.http.routing import FeatureRouter, modules_with_routers
 from preflight_server.ingest.fleet import Fleet
+from preflight_server.ingest.node_status import update_missing_statuses
 from preflight_server.tasks.heartbeat import Heartbeat
 from preflight_server.tasks.leadership import Leadership
-from preflight_server.tasks.runner import doing, leaders_chores
+from preflight_server.tasks.runner import leader_tasks, running_tasks
 
 
 def create_app(fleet: Fleet, *, anyone_may_read: bool = False) -> FastAPI:
-    """`anyone_may_read` is for a server on loopback."""
+    """Build the application, with its routes, middleware and background tasks.
+
+    `anyone_may_read` allows reading without a token, and is only for a server on loopback.
+    """
     leadership, intake = Leadership(fleet), Intake(fleet)
-    fleet.start()
-    chores, heartbeat = leaders_chores(fleet, leadership), Heartbeat(fleet, leadership)
-    door = Door(fleet, leadership, heartbeat, anyone_may_read)
+    update_missing_statuses(fleet)
+    tasks, heartbeat = leader_tasks(fleet, leadership), Heartbeat(fleet, leadership)
+    auth = Door(fleet, leadership, heartbeat, anyone_may_read)
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-        with doing(chores, leadership, heartbeat), closing(intake):
+        with running_tasks(tasks, leadership, heartbeat), closing(intake):
             yield
 
     # FastAPI's own documentation pages load their scripts from the internet.
     app = FastAPI(
         title="Preflight", version=__version__, lifespan=lifespan, docs_url=None, redoc_url=None
     )
-    app.state.fleet, app.state.door, app.state.intake = fleet, door, intake
-    app.state.is_leader = lambda: leadership.is_ours
+    app.state.fleet, app.state.auth, app.state.intake = fleet, auth, intake
+    app.state.is_leader = lambda: leadership.is_leader
     app.state.heartbeat = heartbeat
     install_refusals(app)
     app.add_middleware(fleet.priority.middleware)
-    app.add_middleware(door.middleware)
+    app.add_middleware(auth.middleware)
     if anyone_may_read:
         # Otherwise any web site could point its own name at 127.0.0.1 and read through a browser.
         app.add_middleware(TrustedHostMiddleware, allowed_hosts=["127.0.0.1", "localhost"])
@@ -54,6 +58,6 @@ def create_app(fleet: Fleet, *, anyone_may_read: bool = False) -> FastAPI:
 
 
 def feature_routers() -> list[FeatureRouter]:
-    """Returns every feature's router, in the order of their headings."""
+    """Return every feature's router, in the order of their headings."""
     routers = [module.router for module in modules_with_routers(features)]
     return sorted(routers, key=lambda router: router.tag)

@@ -21,23 +21,23 @@ def connection_to(app):
         yield connection
 
 
-def until_hung_up(connection):
-    heard = b""
+def read_until_closed(connection):
+    received = b""
     with suppress(ConnectionError):
         while more := connection.recv(1000):
-            heard += more
-    return heard
+            received += more
+    return received
 
 
-@pytest.mark.parametrize("said", [b"", HEAD], ids=["nothing", "half of the headers"])
-def test_a_caller_that_stalls_is_hung_up_on(monkeypatch, said):
+@pytest.mark.parametrize("sent", [b"", HEAD], ids=["nothing", "half of the headers"])
+def test_a_stalled_caller_is_disconnected(monkeypatch, sent):
     monkeypatch.setattr(serving, "BETWEEN_REQUESTS_SECONDS", 0.1)
     with connection_to(FastAPI()) as connection:
-        connection.sendall(said)
-        assert until_hung_up(connection) == b""
+        connection.sendall(sent)
+        assert read_until_closed(connection) == b""
 
 
-def test_a_slow_answer_is_not_cut_off_and_the_wait_then_begins_again(monkeypatch):
+def test_a_slow_response_is_not_cut_off_and_the_idle_timer_then_restarts(monkeypatch):
     app = FastAPI()
 
     @app.get("/quick")
@@ -51,10 +51,10 @@ def test_a_slow_answer_is_not_cut_off_and_the_wait_then_begins_again(monkeypatch
 
     with connection_to(app) as connection:
         connection.sendall(HEAD.replace(b"slow", b"quick") + b"\r\n" + HEAD + b"\r\n")
-        heard = b""
-        while b"in the end" not in heard:
-            heard += (more := connection.recv(1000))
+        received = b""
+        while b"in the end" not in received:
+            received += (more := connection.recv(1000))
             assert more
         with suppress(ConnectionError):
             connection.sendall(HEAD)  # which ends uvicorn's own wait
-        assert until_hung_up(connection) == b""
+        assert read_until_closed(connection) == b""

@@ -55,9 +55,9 @@ def planted(monkeypatch):
 )
 def test_a_mistake_in_the_settings_shows_no_value_even_in_a_traceback(config, line):
     config.write_text(line)
-    with pytest.raises(PreflightError) as refusal:
+    with pytest.raises(PreflightError) as error:
         load_settings()
-    assert MARK not in "".join(traceback.format_exception(refusal.value))
+    assert MARK not in "".join(traceback.format_exception(error.value))
 
 
 def test_printed_settings_show_no_secret(planted):
@@ -77,9 +77,9 @@ def test_printed_settings_show_no_secret(planted):
     ],
 )
 def test_a_database_that_cannot_be_opened_is_named_without_its_password(url):
-    with pytest.raises(PreflightError) as refusal, open_database(url):
+    with pytest.raises(PreflightError) as error, open_database(url):
         pass
-    assert MARK not in "".join(traceback.format_exception(refusal.value))
+    assert MARK not in "".join(traceback.format_exception(error.value))
 
 
 def test_workers_and_scontrol_inherit_no_secret(planted):
@@ -103,7 +103,7 @@ def test_a_script_that_prints_its_environment_puts_no_secret_in_a_report_or_snap
 
 
 @pytest.mark.slow
-def test_a_running_installation_in_trouble_writes_no_secret(processes, node):
+def test_a_failing_installation_writes_no_secret(processes, node):
     token = operator_token()
     debug = {"PREFLIGHT_DEBUG": 1}
     server, address = processes.start_server(env=PLANTED | debug | {"PREFLIGHT_DB": ""})

@@ -1,3 +1,5 @@
+"""TLS between the server and its clients, and the errors when it is misconfigured."""
+
 import re
 import socket
 import ssl
@@ -35,7 +37,7 @@ def site(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def ports(site):
-    """Of three servers that have no routes. The real one would refuse an expired certificate."""
+    """Yield the ports of three servers with no routes. Ours would refuse an expired certificate."""
     expired = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     expired.load_cert_chain(*tls_settings(site / "expired").values())
     kinds = {"tls": load_tls(Settings(**tls_settings(site))), "expired": Tls(expired, 0)}
@@ -120,14 +122,14 @@ def test_clients_name_what_is_wrong(site, ports, monkeypatch, serves, dials, ca,
 
     monkeypatch.setenv("SLURM_NODELIST", "n001")
     monkeypatch.setattr(admission, "SECONDS", 30)
-    told = []
-    assert not admission.is_refused("job 1", given, "", told.append)
-    assert re.search(cause, told[0])
+    messages = []
+    assert not admission.is_refused("job 1", given, "", messages.append)
+    assert re.search(cause, messages[0])
 
 
 @pytest.mark.filterwarnings("ignore:ssl.TLSVersion:DeprecationWarning")
-def test_the_least_version_is_tls_1_2(site, ports):
-    def agreed(highest):
+def test_the_minimum_version_is_tls_1_2(site, ports):
+    def negotiated(highest):
         context = ssl.create_default_context(cafile=site / "ca.pem")
         context.set_ciphers("DEFAULT:@SECLEVEL=0")
         context.minimum_version, context.maximum_version = ssl.TLSVersion.TLSv1, highest
@@ -137,12 +139,12 @@ def test_the_least_version_is_tls_1_2(site, ports):
         ):
             return secure.version()
 
-    assert agreed(ssl.TLSVersion.TLSv1_2) == "TLSv1.2"
+    assert negotiated(ssl.TLSVersion.TLSv1_2) == "TLSv1.2"
     with pytest.raises((ssl.SSLError, ConnectionError)):
-        agreed(ssl.TLSVersion.TLSv1_1)
+        negotiated(ssl.TLSVersion.TLSv1_1)
 
 
-def test_only_plain_http_beyond_loopback_draws_a_warning(caplog):
+def test_only_plain_http_beyond_loopback_logs_a_warning(caplog):
     for host in ("http://127.0.0.1", "http://[::1]", "https://0.0.0.0", "http://0.0.0.0"):
         warn_if_exposed(f"{host}:8420")
     assert [line.split()[:4] for line in caplog.messages] == [

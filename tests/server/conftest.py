@@ -1,3 +1,5 @@
+"""Runs every server test on both SQLite and PostgreSQL."""
+
 import pytest
 
 

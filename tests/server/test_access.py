@@ -1,3 +1,5 @@
+"""Which roles may call which routes."""
+
 import pytest
 
 from tests.support.fabric_runs import run_json
@@ -5,7 +7,7 @@ from tests.support.reports import finding, report_json
 from tests.support.server import Server
 
 READERS = {"reader", "tester", "operator"}
-WHO_MAY = {
+ALLOWED_ROLES = {
     ("post", "/api/v1/reports"): {"agent", "operator"},
     ("get", "/api/v1/admission"): READERS,
     ("post", "/api/v1/admission"): READERS,
@@ -54,7 +56,7 @@ WHO_MAY = {
 @pytest.mark.slow
 def test_every_route_admits_exactly_its_roles(server):
     paths = server.operator.get("/openapi.json").json()["paths"]
-    assert {(method, path) for path in paths for method in paths[path]} == set(WHO_MAY)
+    assert {(method, path) for path in paths for method in paths[path]} == set(ALLOWED_ROLES)
     tokens = {role: server.token(role) for role in READERS}
     tokens |= {"agent": server.token("agent", "n001"), "nobody": None, "stranger": "pf_wrong"}
     run = run_json()
@@ -62,21 +64,21 @@ def test_every_route_admits_exactly_its_roles(server):
     server.post(jobs=[{"job": "7", "event": "start", "time": "2026-01-05T10:00:00Z"}])
     for who, token in tokens.items():
         client = server.client(token)
-        for (method, path), allowed in WHO_MAY.items():
+        for (method, path), allowed in ALLOWED_ROLES.items():
             silence = {"owner": "me", "until": "2027-02-01T00:00:00Z"}
             body = report_json(nodes="n001", count=1, report=report_json(), **silence)
             body = run if "fabric" in path else body
             url = path.format(name="n001", job=7, id=run["id"]) + "?count=1&nodes=n001"
-            answer = client.request(method, url, json=body if method == "post" else None)
-            refusal = 401 if who in ("nobody", "stranger") else 403
-            expected = (200, 201) if who in allowed else (refusal,)
-            assert answer.status_code in expected, (who, method, path)
+            response = client.request(method, url, json=body if method == "post" else None)
+            rejection = 401 if who in ("nobody", "stranger") else 403
+            expected = (200, 201) if who in allowed else (rejection,)
+            assert response.status_code in expected, (who, method, path)
 
 
 def test_an_agent_reports_only_for_its_own_nodes(server):
     agent = server.client(server.token("agent", "n[001-004]"))
-    answer = agent.post("/api/v1/reports", json=report_json("n005", findings=[finding("fail")]))
-    assert answer.status_code == 403
+    response = agent.post("/api/v1/reports", json=report_json("n005", findings=[finding("fail")]))
+    assert response.status_code == 403
     assert server.state("n005") == "unknown"
 
 

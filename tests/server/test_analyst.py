@@ -1,4 +1,4 @@
-"""Judging apart from ingest: what is read, what is written, and what happens meanwhile."""
+"""The background analysis of cohorts: what it reads and writes, and what may happen meanwhile."""
 
 import itertools
 import random
@@ -23,7 +23,7 @@ from tests.support.reports import busbw, finding, report
 
 
 class Site(Fleet):
-    """A fleet with no chores, so that only the test judges."""
+    """A fleet with no background tasks, so that the test decides when to analyse."""
 
     def __init__(self, database):
         ticks = itertools.count()
@@ -59,6 +59,7 @@ def site(db):
 
 @contextmanager
 def statements():
+    """Yield the list of SQL statements that are run on the cohort tables."""
     seen = []
 
     def note(connection, cursor, statement, *_):
@@ -73,17 +74,18 @@ def statements():
 
 
 def before_saving(monkeypatch, interruption):
+    """Call `interruption` once, between the next analysis and the saving of its results."""
     save = Analyst._save
 
-    def interrupted(self, revised):
+    def interrupted(self, updates):
         monkeypatch.setattr(Analyst, "_save", save)
         interruption()
-        save(self, revised)
+        save(self, updates)
 
     monkeypatch.setattr(Analyst, "_save", interrupted)
 
 
-def test_ingest_judges_nothing_and_the_analyst_changes_the_state(site):
+def test_a_slow_node_is_blocked_by_the_analysis_and_not_by_ingest(site):
     site.run(slow=150)
     site.run(slow=150)
     assert admission_of(site, ["slow"], admit_unknown=False).admit
@@ -104,7 +106,7 @@ def test_recording_takes_as_many_statements_for_88_measurements_as_for_one(site)
     assert statements_for(measurements=many) == statements_for(measurements=many[:1]) + 1 == 5
 
 
-def test_a_round_reads_only_the_members_that_changed_and_leaves_suspects_be(site, monkeypatch):
+def test_an_analysis_reads_only_changed_members_and_does_not_rewrite_suspects(site, monkeypatch):
     site.run(slow=150)
     site.judge()
     read, from_text = [], cache.from_text
@@ -117,27 +119,27 @@ def test_a_round_reads_only_the_members_that_changed_and_leaves_suspects_be(site
 
 
 @pytest.mark.slow
-def test_warm_cold_and_offline_analysts_agree_as_nodes_come_change_and_go(site, monkeypatch):
+def test_cached_fresh_and_offline_analyses_agree_as_nodes_join_change_and_leave(site, monkeypatch):
     monkeypatch.setattr(cache, "MEMBERS_PER_QUERY", 3)
     monkeypatch.setattr(results, "NODES_PER_STEP", 1)
-    draw, runs, found = random.Random(1), [], set()
+    rng, runs, found = random.Random(1), [], set()
     names, new_names = [f"m{n}" for n in range(10)], (f"new{n}" for n in itertools.count())
     for name in node_names(site):
         site.retire(name)
     for _ in range(60):
-        name = draw.choice(names)
-        if draw.random() < 0.1:
+        name = rng.choice(names)
+        if rng.random() < 0.1:
             names[names.index(name)] = next(new_names)
             site.retire(name)
             runs = [run for run in runs if run.node != name]
         else:
-            values = [draw.gauss(300, 1) * draw.choice([0.8, *[1] * 9]) for _ in range(4)]
+            values = [rng.gauss(300, 1) * rng.choice([0.8, *[1] * 9]) for _ in range(4)]
             sent = [busbw(v, component=f"gpu{n}") for n, v in enumerate(values)][
-                : draw.randint(3, 4)
+                : rng.randint(3, 4)
             ]
             site.ingest(report(name, measurements=sent))
             runs.append(NodeRun(name, [Measurement(**each) for each in sent]))
-        draw.choice([site.judge, site.judge, Analyst(site).judge])()
+        rng.choice([site.judge, site.judge, Analyst(site).judge])()
         stored, offline = (
             {(each.node, each.reason) for each in judgement.stragglers}
             for judgement in (judgement_of(site), judge_runs(runs))
@@ -147,7 +149,7 @@ def test_warm_cold_and_offline_analysts_agree_as_nodes_come_change_and_go(site, 
     assert len(found) > 10
 
 
-def test_an_emptied_cohort_is_dropped_and_is_not_mistaken_for_its_successor(site):
+def test_an_emptied_cohort_is_deleted_and_not_confused_with_its_recreation(site):
     site.judge()
     for name in node_names(site):
         site.retire(name)
@@ -159,7 +161,7 @@ def test_an_emptied_cohort_is_dropped_and_is_not_mistaken_for_its_successor(site
 
 
 @pytest.mark.parametrize("runs_again", [False, True])
-def test_a_node_released_while_it_is_judged_does_not_become_a_suspect(
+def test_a_node_released_during_the_analysis_does_not_become_a_suspect(
     site, monkeypatch, runs_again
 ):
     def release():
@@ -173,7 +175,7 @@ def test_a_node_released_while_it_is_judged_does_not_become_a_suspect(
     assert site.slow() == {}
 
 
-def test_an_older_judgement_does_not_overwrite_another_analysts_newer_one(site, monkeypatch):
+def test_an_older_analysis_does_not_overwrite_a_newer_one(site, monkeypatch):
     def overtake():
         site.run(a=150, b=150, c=150, d=150, e=150, f=150, g=150)
         Analyst(site).judge()
@@ -184,18 +186,18 @@ def test_an_older_judgement_does_not_overwrite_another_analysts_newer_one(site, 
     assert (len(site.slow()), judgement_of(site).comparisons[0].nodes) == (8, 13)
 
 
-def test_an_analyst_that_is_overtaken_by_an_older_judgement_judges_again(site, monkeypatch):
+def test_a_cohort_is_analysed_again_if_an_older_result_was_saved_first(site, monkeypatch):
     other = Analyst(site)
     with site.database.read() as connection:
         wanted = results.stale(connection)
-    older = other._revise(wanted)
+    older = other._analyse_cohorts(wanted)
     site.run(slow=150)
     before_saving(monkeypatch, lambda: other._save(older))
     site.judge()
     assert site.slow() == {"slow": False}
 
 
-def test_a_judgement_that_was_half_saved_is_finished_by_the_next_analyst(site, monkeypatch):
+def test_a_half_saved_result_is_finished_by_the_next_analysis(site, monkeypatch):
     def crash(_):
         raise SystemExit
 
@@ -222,27 +224,27 @@ def test_a_cohort_that_cannot_be_read_does_not_stop_the_others(site, caplog):
 
 
 @pytest.mark.slow
-def test_a_node_cannot_store_more_than_its_share_nor_push_out_its_own_suspicion(site):
+def test_a_node_cannot_exceed_its_storage_limits_or_evict_its_own_suspect(site):
     def parts():
         with site.database.read() as connection:
             return results.results_of(connection, ["slow"])["slow"]
 
     site.run(slow=150)
     site.judge()
-    for turn in range(2):
-        sent = [busbw(1, metric=f"m{turn}.{n}") for n in range(members.MOST_COHORTS)]
+    for batch in range(2):
+        sent = [busbw(1, metric=f"m{batch}.{n}") for n in range(members.MAX_COHORTS)]
         site.ingest(report("slow", measurements=sent))
-    assert site.count(tables.cohorts) == members.MOST_COHORTS
+    assert site.count(tables.cohorts) == members.MAX_COHORTS
     assert {each.metric[:2] for each in parts()} == {"m1", "al"}
-    for turn in range(3):
-        sent = [busbw(1, metric="m", component=f"{turn}.{n}") for n in range(2000)]
+    for batch in range(3):
+        sent = [busbw(1, metric="m", component=f"{batch}.{n}") for n in range(2000)]
         site.ingest(report("slow", measurements=sent))
     site.judge()
-    assert (len(parts()), site.count(tables.cohorts)) == (members.MOST_PARTS, 2)
+    assert (len(parts()), site.count(tables.cohorts)) == (members.MAX_PARTS, 2)
     assert site.slow() == {"slow": False}
 
 
-def test_one_node_with_invented_parts_is_not_the_peers_that_clear_a_moved_straggler(site):
+def test_one_node_with_invented_parts_is_not_enough_peers_to_clear_a_straggler(site):
     site.run(slow=150)
     site.run(slow=150)
     site.judge()

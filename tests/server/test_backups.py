@@ -50,7 +50,7 @@ def pages(server):
 
 @pytest.fixture
 def next_release(tmp_path, monkeypatch):
-    """Gives a function that makes this code a release with one more migration."""
+    """Return a function that turns this code into a release with one more migration."""
 
     def install(then=""):
         folder = shutil.copytree(resources.files("preflight_server.migrations"), tmp_path / "next")
@@ -63,7 +63,7 @@ def next_release(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("kind", ["sqlite", pytest.param("postgresql", marks=pytest.mark.slow)])
 @pytest.mark.slow
-def test_a_running_servers_backup_restores_into_either_kind(server, db, tmp_path, kind, request):
+def test_a_backup_of_a_running_server_restores_into_sqlite_and_postgresql(server, db, tmp_path, kind, request):
     before, token, file = fill(server), server.token("reader"), tmp_path / "odd? name#.db"
     assert back_up(db, file)["reports"] == 4
     server.post("later")
@@ -84,7 +84,7 @@ def test_a_running_servers_backup_restores_into_either_kind(server, db, tmp_path
 
 
 @pytest.mark.slow
-def test_neither_command_overwrites_or_invents_anything(server, db, tmp_path):
+def test_backup_and_restore_refuse_bad_paths_and_create_no_files(server, db, tmp_path):
     back_up(db, file := tmp_path / "backup.db")
     (tmp_path / "text").write_text("not a database, " * 100)
     (tmp_path / "empty").touch()
@@ -105,14 +105,14 @@ def test_neither_command_overwrites_or_invents_anything(server, db, tmp_path):
 
 
 @pytest.mark.slow
-def test_the_commands(server, db, tmp_path):
+def test_the_backup_and_restore_commands_print_their_counts(server, db, tmp_path):
     fill(server)
     saved = preflight("backup", file := tmp_path / "backup.db", "--db", db)
     assert mentions(saved.stdout, file, "2 nodes", "4 reports", "1 token")
     assert json.loads(preflight("restore", file, "--json").stdout)["rows"]["reports"] == 4
 
 
-def test_the_migrations_give_todays_tables(server):
+def test_the_migrations_produce_the_declared_tables(server):
     with server.database.read() as connection:
         assert compare_metadata(MigrationContext.configure(connection), metadata) == []
         found = inspect(connection)
@@ -122,7 +122,7 @@ def test_the_migrations_give_todays_tables(server):
 
 
 @pytest.mark.slow
-def test_an_upgrade_keeps_everything_and_the_old_release_then_refuses(
+def test_an_upgrade_keeps_all_data_and_the_old_release_then_refuses_the_database(
     server, db, tmp_path, next_release, monkeypatch
 ):
     before, old_process = fill(server), Leadership(server.fleet)
@@ -130,8 +130,8 @@ def test_an_upgrade_keeps_everything_and_the_old_release_then_refuses(
     back_up(db, file := tmp_path / "backup.db")  # by the new release, but of the old tables
     with Server(tmp_path) as upgraded:
         assert pages(upgraded) == before
-    old_process.keep()
-    assert (old_process.is_ours, "upgrade" in old_process.discord) == (False, True)
+    old_process.renew()
+    assert (old_process.is_leader, "upgrade" in old_process.conflict) == (False, True)
 
     monkeypatch.undo()
     with pytest.raises(PreflightError, match="newer"), open_database(db):

@@ -22,7 +22,7 @@ def post(server, run):
     return answer.json()
 
 
-def blamed(server, node="n003"):
+def failed_components(server, node="n003"):
     findings = server.get(f"nodes/{node}")["findings"]
     return sorted(each["component"] for each in findings if each["status"] == "fail")
 
@@ -39,7 +39,7 @@ def alerts(server):
     return server.get("stragglers")["alerts"]
 
 
-def test_a_slow_rail_blocks_its_node_with_the_culprits_words(server):
+def test_a_slow_rail_blocks_its_node_with_the_message_of_the_verdict(server):
     server.post("n003", findings=[finding("pass")])
     (culprit,) = post(server, run_json(slow=["n003:ib1"]))["verdict"]["culprits"]
     node = server.get("nodes/n003")
@@ -51,7 +51,7 @@ def test_a_slow_rail_blocks_its_node_with_the_culprits_words(server):
     assert server.state("n003") == "healthy"
 
 
-def test_the_planners_short_clean_run_is_enough_to_clear_a_repair_on_a_noisy_fabric(server):
+def test_a_short_clean_run_clears_a_repair_on_a_noisy_fabric(server):
     def sweep(**faults):
         fabric = MadeUpFabric(node_names(32), ("ib0", "ib1"), spread=0.03, **faults)
         return post(server, fabric.run().model_dump(mode="json"))
@@ -74,14 +74,14 @@ def test_suspects_untested_nodes_and_fallbacks_block_nothing(server):
     assert (receipt["blocked"], server.get("nodes")["nodes"]) == ("", [])
 
 
-def test_a_run_is_no_sign_of_life(server):
+def test_a_fabric_run_does_not_count_as_reporting(server):
     server.post("n003", findings=[finding("pass")])
-    heard = server.get("nodes/n003")["last_report"]
+    last_report = server.get("nodes/n003")["last_report"]
     server.run_for(310)
     post(server, run_json(slow=["n003"]))
     post(server, run_json())
     node = server.get("nodes/n003")
-    assert (node["state"], node["last_report"]) == ("unknown", heard)
+    assert (node["state"], node["last_report"]) == ("unknown", last_report)
 
 
 def release(server, **body):
@@ -96,7 +96,7 @@ def test_a_node_that_never_reported_is_blocked_listed_and_released(server):
     assert server.get("nodes")["nodes"] == []
 
 
-def test_no_report_clears_it(server):
+def test_no_report_clears_a_fabric_fault(server):
     post(server, run_json(slow=["n003:ib1"]))
     agent = server.client(server.token("agent", "n003"))
     passes = [finding("pass", f"bench.{name}", "ib1") for name in ("fabric", "rdma", "allreduce")]
@@ -107,7 +107,7 @@ def test_no_report_clears_it(server):
 
 
 @pytest.mark.parametrize(
-    "weak",
+    "insufficient",
     [
         {"nodes": "n[003-004]", "slow": ["n003", "n004"]},
         {"gbs": 30.0},
@@ -120,41 +120,41 @@ def test_no_report_clears_it(server):
     ids=["two slow nodes", "all slow", "gloo", "simulated", "other rails", "others", "posted late"],
 )
 @pytest.mark.parametrize("slow", ["n003", "n003:ib1"])
-def test_a_run_that_does_not_show_the_repair_clears_nothing(server, slow, weak):
+def test_a_run_that_does_not_show_the_repair_clears_nothing(server, slow, insufficient):
     post(server, run_json(slow=[slow]))
-    post(server, run_json(**weak))
+    post(server, run_json(**insufficient))
     assert server.state("n003") == "blocked"
     post(server, run_json(gbs=38.0))
     assert server.state("n003") == "unknown"
 
 
-def test_a_clock_that_is_years_ahead_raises_no_fault_for_ever(server):
+def test_a_run_dated_years_ahead_does_not_make_a_fault_permanent(server):
     post(server, run_json(slow=["n003"], time="2099-01-01T00:00:00Z"))
     post(server, run_json(time="2030-01-01T00:00:00Z"))
-    assert blamed(server) == []
+    assert failed_components(server) == []
 
 
-def test_each_backend_answers_only_for_its_own_fault(server):
+def test_each_backend_clears_only_its_own_fault(server):
     post(server, run_json(slow=["n003:ib1"]))
     post(server, run_json(slow=["n003:ib1"], backend="gloo", gbs=2.0))
-    assert blamed(server) == ["ib1", "ib1"]
+    assert failed_components(server) == ["ib1", "ib1"]
     post(server, run_json(backend="gloo", gbs=2.0))
     assert mentions(server.get("nodes/n003")["reasons"][0], "rccl")
 
 
-def test_being_blamed_again_by_a_slower_run_does_not_lower_the_bar(server):
+def test_a_second_fault_from_a_slower_run_does_not_lower_the_speed_needed_to_clear(server):
     post(server, run_json(slow=["n003:ib1"]))
     post(server, run_json(slow=["n003"], gbs=20.0))
     post(server, run_json(gbs=20.0))
-    assert blamed(server) == ["node"]
+    assert failed_components(server) == ["node"]
 
 
 def test_a_whole_node_fault_narrows_once_its_other_rails_are_seen_to_work(server):
     post(server, run_json(slow=["n003"]))
     post(server, run_json(slow=["n003:ib1"], rails="ib0 ib1"))
-    assert blamed(server) == ["ib1", "node"]
+    assert failed_components(server) == ["ib1", "node"]
     post(server, run_json(slow=["n003:ib1"]))
-    assert blamed(server) == ["ib1"]
+    assert failed_components(server) == ["ib1"]
 
 
 def test_links_that_are_slow_by_design_do_not_keep_a_repaired_node_blocked(server):
@@ -164,16 +164,16 @@ def test_links_that_are_slow_by_design_do_not_keep_a_repaired_node_blocked(serve
     tapered = {"switches": SWITCHES, "oversubscription": 2.0, "speed": speed}
     assert post(server, run_json("n[001-016]", slow=["n003"], **tapered))["blocked"] == "n003"
     post(server, run_json("n[001-016]", **tapered))
-    assert blamed(server) == []
+    assert failed_components(server) == []
 
 
-def test_a_small_loss_is_not_within_the_tolerance_of_its_own_repair(server):
+def test_a_small_loss_is_not_cleared_by_a_run_that_is_nearly_as_slow(server):
     def speed(*pair):
         return 0.86 if "n003" in pair else 1
 
     post(server, run_json(speed=speed))
     post(server, run_json(gbs=40 * 0.92))
-    assert blamed(server) == ["node"]
+    assert failed_components(server) == ["node"]
 
 
 def test_a_fault_follows_the_device_and_not_the_rails_name(server):
@@ -184,9 +184,9 @@ def test_a_fault_follows_the_device_and_not_the_rails_name(server):
 
     post(server, renamed(run_json(slow=["n003:ib1"], rails="ib0 ib1"), "ib1 ib2"))
     post(server, run_json(rails="ib0 ib1"))
-    assert blamed(server) == ["ib2"]
+    assert failed_components(server) == ["ib2"]
     post(server, renamed(run_json(rails="x y"), "ib1 ib2"))
-    assert blamed(server) == []
+    assert failed_components(server) == []
 
 
 def test_what_a_simulated_run_causes_is_labelled(server):
@@ -211,7 +211,7 @@ def test_a_slow_uplink_is_one_alert_and_blocks_no_node(server, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "blind",
+    "insufficient",
     [
         {"nodes": "n[005-008]"},
         {"nodes": "n[001-005]"},
@@ -222,12 +222,12 @@ def test_a_slow_uplink_is_one_alert_and_blocks_no_node(server, monkeypatch):
     ],
     ids=["within the leaf", "few of its nodes", "all slow", "one rail", "gloo", "posted late"],
 )
-def test_a_switchs_alert_ends_only_when_a_run_crosses_it_at_speed(server, blind):
+def test_a_switch_alert_ends_only_when_a_run_crosses_the_switch_at_full_speed(server, insufficient):
     def is_raised():
         return any(alert["message"].startswith("switch b:") for alert in alerts(server))
 
     post(server, leaves_json(slow_leaf="b"))
-    post(server, leaves_json(**blind))
+    post(server, leaves_json(**insufficient))
     assert is_raised()
     post(server, leaves_json())
     assert not is_raised()
@@ -247,7 +247,7 @@ def test_a_link_between_two_leaves_is_not_tested_by_the_larger_alone(server):
     assert alerts(server) == []
 
 
-def test_a_fabrics_alert_belongs_to_its_nodes_and_a_small_run_does_not_shrink_it(server):
+def test_a_fabric_alert_covers_its_nodes_and_a_smaller_run_does_not_shrink_it(server):
     def post_baseline(nodes, **result):
         count = len(hostlist.expand(nodes))
         baseline = {"nodes": count, "ranks": count, "bytes": 2**30, "gbs": None} | result

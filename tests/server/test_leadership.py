@@ -26,16 +26,16 @@ def start(db):
         yield start
 
 
-def takes_over(leadership):
-    return wait_for(lambda: leadership.keep() or leadership.is_ours, "the lead to pass on")
+def wait_until_leader(leadership):
+    return wait_for(lambda: leadership.renew() or leadership.is_leader, "the lead to pass on")
 
 
 def test_one_leads_until_it_is_gone(start):
     (database, first), (_, second) = start(), start()
-    second.keep()
+    second.renew()
     assert (first.confirm(), second.confirm()) == (True, False)
     database.close()
-    takes_over(second)
+    wait_until_leader(second)
     assert (first.confirm(), second.confirm()) == (False, True)
 
 
@@ -50,21 +50,21 @@ def test_a_process_stops_answering_while_another_leads_with_other_settings(start
     (database, _), (_, follower) = start(), start()
     database.close()
 
-    def stray():
+    def start_with_other_settings():
         try:
             return start(mode="enforce")[0]
         except PreflightError:  # PostgreSQL has yet to notice that the first is gone
             return None
 
-    database = wait_for(stray, "a new leader")
-    follower.keep()
-    assert "mode = enforce" in follower.discord
+    database = wait_for(start_with_other_settings, "a new leader")
+    follower.renew()
+    assert "mode = enforce" in follower.conflict
     database.close()
-    takes_over(follower)
-    assert follower.discord is None
+    wait_until_leader(follower)
+    assert follower.conflict is None
 
 
-def test_a_leader_that_was_replaced_gives_slurm_no_order(tmp_path):
+def test_a_leader_that_was_replaced_sends_slurm_no_order(tmp_path):
     with Gated(tmp_path, debounce=0) as site:
         site.post("n002", "fail")
         answers = iter([True, False])  # it is replaced between deciding and acting

@@ -1,4 +1,4 @@
-"""What the server refuses, and what it must not be talked into."""
+"""The server's limits on size and rate, and how it handles bad requests."""
 
 import asyncio
 import socket
@@ -20,7 +20,7 @@ from tests.support.server import Server
 
 
 def status_after(server, head):
-    """Of a request whose body is never sent."""
+    """Send only a request's headers, and return the status of the response."""
     address = urlsplit(server.url)
     with socket.create_connection((address.hostname, address.port), timeout=30) as connection:
         connection.sendall(f"POST /api/v1/reports HTTP/1.1\r\nHost: x\r\n{head}\r\n\r\n".encode())
@@ -31,17 +31,17 @@ def submit_together(server, *reports):
     token = digest_of(server.token("operator"))
 
     async def together():
-        submissions = (taking.submit(each.to_json().encode(), token, bool) for each in reports)
+        submissions = (queue.submit(each.to_json().encode(), token, bool) for each in reports)
         return await asyncio.gather(*submissions, return_exceptions=True)
 
-    taking = report_queue.Intake(server.fleet)
+    queue = report_queue.Intake(server.fleet)
     try:
         return asyncio.run(together())
     finally:
-        taking.close()
+        queue.close()
 
 
-def test_a_stranger_a_huge_body_and_a_stalled_one_are_refused_unread(server, monkeypatch):
+def test_a_missing_token_a_huge_body_and_a_stalled_body_are_rejected_unread(server, monkeypatch):
     token = f"Authorization: Bearer {server.token('operator')}"
     assert status_after(server, "Content-Length: 100") == 401
     assert status_after(server, f"{token}\r\nContent-Length: {1 << 40}") == 413
@@ -50,8 +50,8 @@ def test_a_stranger_a_huge_body_and_a_stalled_one_are_refused_unread(server, mon
 
 
 def test_a_body_of_undeclared_length_has_the_same_limit(server):
-    answer = server.operator.post("/api/v1/reports", content=iter([b" " * (1 << 20)] * 5))
-    assert (answer.status_code, "4 MiB" in answer.text) == (413, True)
+    response = server.operator.post("/api/v1/reports", content=iter([b" " * (1 << 20)] * 5))
+    assert (response.status_code, "4 MiB" in response.text) == (413, True)
 
 
 @pytest.mark.parametrize(
@@ -66,12 +66,12 @@ def test_a_body_of_undeclared_length_has_the_same_limit(server):
     ],
     ids=["range", "names", "NUL in a name", "findings", "samples", "NUL in a reason"],
 )
-def test_a_limit_is_named_when_it_is_passed(server, path, body, cause):
-    answer = server.operator.post(f"/api/v1/{path}", json=body)
-    assert (answer.status_code, cause in answer.json()["detail"]) == (422, True), answer.text
+def test_the_error_names_the_limit_that_was_exceeded(server, path, body, cause):
+    response = server.operator.post(f"/api/v1/{path}", json=body)
+    assert (response.status_code, cause in response.json()["detail"]) == (422, True), response.text
 
 
-def test_one_caller_or_node_past_its_rate_holds_up_no_other(tmp_path):
+def test_a_caller_or_node_over_its_rate_limit_does_not_affect_others(tmp_path):
     def post(node):
         return agents.post("/api/v1/reports", json=report_json(node)).status_code
 
@@ -101,17 +101,17 @@ def test_a_revoked_token_stores_and_reads_nothing_more(server):
     assert len(server.get("nodes/n001/history")["history"]) == 1
 
 
-def test_a_nodes_text_stays_text(server):
+def test_text_from_a_node_is_never_interpreted(server):
     text = '\'); DROP TABLE nodes; -- %s :name \\ "{}"   <b>\r\nforged'
     server.post(findings=[finding("fail", component=text, message=text)])
     plain = text.replace("\r\n", "  ")
-    answer = server.get("admission", nodes="n001,n002")
-    assert answer["nodes"]["n001"]["reasons"] == [f"rdma.link {plain}: {plain}"]
+    response = server.get("admission", nodes="n001,n002")
+    assert response["nodes"]["n001"]["reasons"] == [f"rdma.link {plain}: {plain}"]
     assert "DROP TABLE" in server.get("audit")["audit"][0]["message"]
     assert "DROP" not in server.operator.get("/metrics").text
 
 
-def test_no_node_can_grow_its_record_without_end(server, monkeypatch):
+def test_the_findings_stored_for_a_node_are_limited(server, monkeypatch):
     monkeypatch.setattr(evidence, "KEPT_CONDITIONS", 50)
     server.post(findings=[finding("fail")])
     for batch in range(2):
@@ -121,15 +121,15 @@ def test_no_node_can_grow_its_record_without_end(server, monkeypatch):
     assert [numbers(each) for each in node["reasons"][1 + verdict.MAX_REASONS :]] == [[17]]
 
 
-def test_reports_that_race_are_each_stored_once(server):
+def test_concurrent_reports_are_each_stored_once(server):
     reports = [report_json(f"n{number % 3}") for number in range(20)]
     with ThreadPoolExecutor(8) as pool:
         posting = pool.map(lambda r: server.operator.post("/api/v1/reports", json=r), reports * 2)
-        assert sorted(answer.status_code for answer in posting) == [200] * 20 + [201] * 20
+        assert sorted(response.status_code for response in posting) == [200] * 20 + [201] * 20
     assert sum(len(server.get(f"nodes/n{n}/history")["history"]) for n in range(3)) == 20
 
 
-def test_one_report_of_a_batch_fails_alone(server, monkeypatch):
+def test_a_failing_report_does_not_fail_the_rest_of_its_batch(server, monkeypatch):
     def absorb(before, report, *rest):
         return evidence.absorb(before, report, *rest) if report.node != "bug" else 1 / 0
 
@@ -137,14 +137,15 @@ def test_one_report_of_a_batch_fails_alone(server, monkeypatch):
     first = report("a")
     outcomes = submit_together(server, first, report("thief", id=first.id), report("b"))
     outcomes += submit_together(server, report("bug"), report("a"), report("a"))
-    kinds = "Taken", "ReusedIdError", "Taken", "ZeroDivisionError", "Taken", "Taken"
-    assert tuple(type(each).__name__ for each in outcomes) == kinds
+    success, reused = ingest.Ingested, ingest.ReusedIdError
+    expected = [success, reused, success, ZeroDivisionError, success, success]
+    assert [type(outcome) for outcome in outcomes] == expected
     assert [node["name"] for node in server.get("nodes")["nodes"]] == ["a", "b"]
 
 
-def test_a_busy_server_turns_backlog_away_first(server, monkeypatch):
-    monkeypatch.setattr(report_queue, "WAITING_BYTES_FOR_BACKLOG", 0)
-    monkeypatch.setattr(report_queue, "WAITING_BYTES", report_queue.LEAST_BYTES)
+def test_a_busy_server_rejects_backlog_reports_first(server, monkeypatch):
+    monkeypatch.setattr(report_queue, "MAX_QUEUED_BYTES_FOR_BACKLOG", 0)
+    monkeypatch.setattr(report_queue, "MAX_QUEUED_BYTES", report_queue.MIN_REPORT_BYTES)
     reports = report("a"), report("b", backlog=True), report("c"), report("d")
     is_busy = [
         isinstance(each, report_queue.BusyError) for each in submit_together(server, *reports)
@@ -160,7 +161,7 @@ def test_many_reports_take_no_more_statements_than_one(server):
         with server.database.write() as connection:
             run = []
             event.listen(connection, "before_execute", lambda *what: run.append(str(what[1])))
-            server.fleet.take_in(connection, drafts)
+            ingest.ingest_reports(server.fleet, connection, drafts)
         return [each for each in run if "notes" not in each]  # profiles, once a second
 
     statements(30)
@@ -168,7 +169,7 @@ def test_many_reports_take_no_more_statements_than_one(server):
 
 
 @pytest.mark.parametrize("path", ["/api/v1/jobs/7/diagnosis", "/slow-job?job=7", "/pick?count=1"])
-def test_an_outage_is_not_taken_for_the_askers_mistake(tmp_path, monkeypatch, path):
+def test_a_database_outage_gives_503_and_not_a_client_error(tmp_path, monkeypatch, path):
     def fail(*_):
         raise UnavailableError("the database is busy")
 

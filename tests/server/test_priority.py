@@ -1,3 +1,5 @@
+"""Other work waits for admission requests, but not for ever."""
+
 import asyncio
 import threading
 
@@ -5,7 +7,7 @@ from preflight_server.ingest import admission_priority
 
 
 def gives_way_during(path, waits):
-    """Whether work that gives way that often is still held up when a request is about to end."""
+    """Return whether work that gives way `waits` times is still waiting as a request ends."""
     first, worked = admission_priority.AdmissionPriority(), threading.Event()
 
     def work():
@@ -28,5 +30,5 @@ def test_work_waits_for_an_admission_and_for_nothing_else(monkeypatch):
     assert not gives_way_during("/api/v1/nodes", waits=1)
 
 
-def test_admissions_without_end_cannot_stop_the_work():
+def test_endless_admissions_cannot_stop_other_work():
     assert not gives_way_during("/api/v1/admission", waits=10_000)

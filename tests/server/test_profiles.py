@@ -35,7 +35,7 @@ def file(tmp_path):
     return path
 
 
-def test_a_group_is_laid_over_the_common_values_and_the_rest_get_those_alone(file):
+def test_a_group_overrides_the_common_values_and_other_nodes_get_only_those(file):
     big, rest = read_groups(file)
     assert big.nodes == ["n001", "n002", "n003", "n004", "gpu7"]
     assert big.profile == {
@@ -91,7 +91,7 @@ def test_a_broken_file_stops_the_server_from_starting(file, database):
         create_app(Fleet(database, Settings(profiles=file)))
 
 
-def test_an_edit_is_served_with_no_restart_to_the_nodes_that_may_ask(file, tmp_path):
+def test_an_edit_is_served_without_a_restart_and_only_to_allowed_nodes(file, tmp_path):
     with Server(tmp_path, profiles=file) as server:
         agent = server.client(server.token("agent", "n001"))
         served = agent.get("/api/v1/nodes/n001/profile").json()

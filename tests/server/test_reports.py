@@ -1,3 +1,5 @@
+"""Receiving reports: storing each once, rejecting malformed ones, and noticing their absence."""
+
 import json
 
 import pytest
@@ -8,13 +10,13 @@ from tests.support.server import Server
 JSON = {"Content-Type": "application/json"}
 
 
-def test_silence_makes_a_node_unknown(server):
+def test_a_node_that_stops_reporting_becomes_unknown(server):
     server.post(findings=[finding("pass")])
     server.run_for(310)
     assert server.state() == "unknown"
 
 
-def test_downtime_is_not_silence_and_does_not_undo_it(tmp_path):
+def test_server_downtime_does_not_change_which_nodes_are_unknown(tmp_path):
     with Server(tmp_path, now=1e9) as before:
         before.post("dead", findings=[finding("pass")])
         before.run_for(310)
@@ -58,9 +60,9 @@ def test_the_server_derives_the_verdict(server):
 )
 def test_a_malformed_report_is_refused_by_field_and_not_stored(server, change, field):
     body = json.dumps(report_json() | change)
-    answer = server.operator.post("/api/v1/reports", content=body, headers=JSON)
-    assert answer.status_code == 422
-    assert answer.json()["detail"].startswith(f"{field}: ")
+    response = server.operator.post("/api/v1/reports", content=body, headers=JSON)
+    assert response.status_code == 422
+    assert response.json()["detail"].startswith(f"{field}: ")
     assert server.get("nodes")["nodes"] == []
     assert server.get("nodes/n001/history")["history"] == []
 
@@ -77,12 +79,12 @@ def test_a_malformed_report_is_refused_by_field_and_not_stored(server, change, f
     ],
     ids=["empty", "cut short", "binary", "half a character", "deep", "huge"],
 )
-def test_a_body_that_is_no_report_is_refused(server, body, code, cause):
-    answer = server.operator.post("/api/v1/reports", content=body, headers=JSON)
-    assert (answer.status_code, cause in answer.json()["detail"]) == (code, True)
+def test_a_body_that_is_not_a_report_is_rejected(server, body, code, cause):
+    response = server.operator.post("/api/v1/reports", content=body, headers=JSON)
+    assert (response.status_code, cause in response.json()["detail"]) == (code, True)
 
 
-def test_lists_come_in_pages(server):
+def test_lists_are_paged(server):
     ids = [server.post("a")["id"] for _ in range(3)]
     server.post("b")
     first = server.get("nodes/a/history", limit=2)

@@ -27,7 +27,7 @@ EXAMPLES = int(os.environ.get("FUZZ_EXAMPLES", 3))  # for each operation, valid 
 CHECKS = [not_a_server_error, response_schema_conformance]
 NODES = [f"n{number:03}" for number in range(1, 9)]
 # What a database or a float cannot hold, which a short random search would seldom try.
-AWKWARD = "a\0b", "9" * 400, str(2**63 - 1), str(2**63), "nan"
+EXTREME_VALUES = "a\0b", "9" * 400, str(2**63 - 1), str(2**63), "nan"
 
 
 @pytest.fixture
@@ -54,8 +54,8 @@ def session(server):
         yield opened
 
 
-def aim_at_the_fleet(case, number):
-    """A random name gets no further than a 404, and a report's reused id than a 409."""
+def use_known_names(case, number):
+    """Give a request known names and a new id, so that it gets past the 404 and the 409."""
     for key in case.path_parameters or ():
         case.path_parameters[key] = PARAMETERS[key]
     body = case.body if isinstance(case.body, dict) else {}
@@ -64,7 +64,7 @@ def aim_at_the_fleet(case, number):
         report |= {"node": PARAMETERS["node"], "id": str(UUID(int=number, version=4))}
 
 
-def test_generated_requests_get_the_answers_that_are_described(server, session):
+def test_generated_requests_get_responses_that_match_the_schema(server, session):
     schema = schemathesis.openapi.from_dict(server.operator.get("/openapi.json").json())
     token = {"Authorization": server.operator.headers["Authorization"]}
     statuses = Counter()
@@ -75,12 +75,12 @@ def test_generated_requests_get_the_answers_that_are_described(server, session):
             max_examples=EXAMPLES, phases=[Phase.generate], suppress_health_check=list(HealthCheck)
         )
         @given(operation.as_strategy(mode, headers=token), st.booleans())
-        def ask(case, is_astray):
-            if not is_astray:
-                aim_at_the_fleet(case, statuses.total())
-            answer = case.call(server.url, session, token, timeout=60)
-            statuses[answer.status_code] += 1
-            case.validate_response(answer, CHECKS)
+        def ask(case, keeps_random_names):
+            if not keeps_random_names:
+                use_known_names(case, statuses.total())
+            response = case.call(server.url, session, token, timeout=60)
+            statuses[response.status_code] += 1
+            case.validate_response(response, CHECKS)
 
         ask()
 
@@ -96,13 +96,13 @@ def test_generated_requests_get_the_answers_that_are_described(server, session):
     assert not {401, 403, 429} & statuses.keys()
 
 
-def test_no_parameter_takes_an_awkward_value_to_the_database(server):
+def test_no_extreme_parameter_value_causes_a_server_error(server):
     for path, operations in server.operator.get("/openapi.json").json()["paths"].items():
         for method, operation in operations.items():
             for parameter in operation.get("parameters", ()):
-                for value in AWKWARD:
+                for value in EXTREME_VALUES:
                     in_path, query = dict(PARAMETERS), {"nodes": "n007"}
                     (in_path if parameter["in"] == "path" else query)[parameter["name"]] = value
                     url = path.format(**in_path).replace("\0", "%00")
-                    answer = server.operator.request(method, url, params=query)
-                    assert answer.status_code in (200, 404, 422), (method, url, query)
+                    response = server.operator.request(method, url, params=query)
+                    assert response.status_code in (200, 404, 422), (method, url, query)

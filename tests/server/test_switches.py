@@ -1,8 +1,8 @@
-"""Which switches the server believes to be above each node."""
+"""The stored topology: which switches the server has on record above each node."""
 
 import pytest
 
-from preflight_server.store import topology as switches
+from preflight_server.store import topology
 from preflight_server.store.database import open_database
 from preflight_server.tasks import site_files
 from preflight_server.tasks.site_files import TopologyPublisher
@@ -28,9 +28,9 @@ def file(tmp_path):
     return path
 
 
-def known(database):
+def stored_switches(database):
     with database.read() as connection:
-        return switches.load(connection)
+        return topology.load(connection)
 
 
 def post_run(server, nodes, **placed):
@@ -38,41 +38,41 @@ def post_run(server, nodes, **placed):
     assert server.operator.post("/api/v1/fabric-runs", json=run).status_code == 201
 
 
-def test_a_run_moves_only_the_nodes_that_it_covers_and_places(server):
-    assert known(server.database) == {}
+def test_a_fabric_run_updates_only_the_nodes_whose_switches_it_gives(server):
+    assert stored_switches(server.database) == {}
     post_run(server, "n[1-3]", n1=["a", "top"], n2=["a", "top"], n3=["b"])
     post_run(server, "n[2-4]", n1=["not in this run"], n2=["c"], n3=[])
-    assert known(server.database) == {"n1": ["a", "top"], "n2": ["c"], "n3": ["b"]}
+    assert stored_switches(server.database) == {"n1": ["a", "top"], "n2": ["c"], "n3": ["b"]}
 
 
-def test_the_file_wins_over_runs_by_a_short_name_too(tmp_path, file):
+def test_the_topology_file_overrides_fabric_runs_and_matches_short_names(tmp_path, file):
     with Server(tmp_path, topology=file) as server:
         server.post("n2.lab")
         post_run(server, "n1,n3", n1=["old"], n3=["b"])
         expected = IN_CONF | {"n2.lab": ["a", "top"], "n3": ["b"]}
-        wait_for(lambda: known(server.database) == expected, "the file to be published")
+        wait_for(lambda: stored_switches(server.database) == expected, "the file to be published")
 
 
-def test_an_edit_counts_once_the_file_stands_still_and_no_setting_withdraws_it(database, file):
+def test_an_edit_applies_once_the_file_stops_changing_and_unsetting_removes_it(database, file):
     publisher = TopologyPublisher(database, file)
     publisher.publish()
     file.write_text(YAML)
     publisher.publish()
-    assert known(database) == IN_CONF
+    assert stored_switches(database) == IN_CONF
     publisher.publish()
-    assert known(database) == {"n1": ["b"]}
+    assert stored_switches(database) == {"n1": ["b"]}
     TopologyPublisher(database, None).publish()
-    assert known(database) == {}
+    assert stored_switches(database) == {}
 
 
-def test_an_edit_of_an_included_file_is_found_in_time(database, file, monkeypatch):
+def test_an_edit_of_an_included_file_is_picked_up(database, file, monkeypatch):
     monkeypatch.setattr(site_files, "REREAD_SECONDS", 0)
     (main := file.with_name("main.conf")).write_text(f"Include {file.name}\n")
     publisher = TopologyPublisher(database, main)
     publisher.publish()
     file.write_text("SwitchName=z Nodes=n9\n")
     publisher.publish()
-    assert known(database) == {"n9": ["z"]}
+    assert stored_switches(database) == {"n9": ["z"]}
 
 
 def test_a_broken_file_is_logged_once_and_leaves_the_last_good_one_even_over_a_restart(
@@ -84,6 +84,6 @@ def test_a_broken_file_is_logged_once_and_leaves_the_last_good_one_even_over_a_r
     restarted = TopologyPublisher(database, file)
     restarted.publish()
     restarted.publish()
-    assert known(database) == IN_CONF
+    assert stored_switches(database) == IN_CONF
     (complaint,) = [line for line in caplog.messages if str(file) in line]
     assert mentions(complaint, "line 1", "top", "gone")

@@ -6,7 +6,7 @@ from tests.support.processes import REPO, require, run
 
 
 def make_certificates(folder, name="localhost", days=None):
-    """Leaves ca.pem, server.pem and server.key in the folder."""
+    """Create ca.pem, server.pem and server.key in the folder."""
     require("openssl")
     page = (REPO / "docs/reference/security.md").read_text()
     commands = re.search(r"```sh\nname=head\n(.*?)```", page, re.S)[1]
@@ -23,7 +23,7 @@ def tls_settings(folder):
 
 
 def start_tls_server(processes, folder, *flags, env=None):
-    """Gives its address, under the name in its certificate."""
+    """Start a server with TLS, and return its URL with the host name in its certificate."""
     files = {f"PREFLIGHT_{key.upper()}": path for key, path in tls_settings(folder).items()}
     _, address = processes.start_server(*flags, env=files | (env or {}))
     return address.replace("https://127.0.0.1", "https://localhost")

@@ -1,5 +1,7 @@
 """The real fleet and reconciler, with a Slurm that lives in memory and a clock that tests move."""
 
+from preflight_server.ingest.node_status import update_due_statuses, update_missing_statuses
+from preflight_server.store import tables
 from contextlib import ExitStack
 
 from preflight.model.api import LeaveRequest
@@ -27,6 +29,7 @@ LOAD_TEST = {"findings": [finding("pass", "bench.gemm", "node")]}
 
 
 class MemorySlurm:
+    """A scheduler that keeps Slurm's node states in memory, and records each update."""
     def __init__(self, names):
         self.state = {name: SlurmNode(name, IDLE) for name in names}
         self.reads, self.updates, self.trouble = 0, [], None
@@ -48,7 +51,7 @@ class MemorySlurm:
             self.set(name, "")
 
     def set(self, name, reason):
-        """As an administrator or a hook would."""
+        """Drain a node, or with no reason undrain it, as an administrator or a hook would."""
         node = self.state[name]
         flags = node.flags | {"DRAIN"} if reason else node.flags - {"DRAIN"}
         self.state[name] = node._replace(flags=flags, reason=reason)
@@ -66,6 +69,7 @@ class MemorySlurm:
 
 
 class Gated(ExitStack):
+    """A fleet in enforce mode, whose nodes have each sent one passing report."""
     def __init__(self, folder, size=4, simulated=False, **settings):
         super().__init__()
         self.now, self.names, self.slurm = 1.8e9, node_names(size), MemorySlurm(node_names(size))
@@ -75,14 +79,15 @@ class Gated(ExitStack):
             self.post(name, "pass", simulated=simulated)
 
     def restart(self, **settings):
+        """Start the server's side afresh on the same database."""
         usual = {"mode": "enforce", "slurm": True, "silent_after": 1e7, "scontrol": "/bin/false"}
         self.fleet = Fleet(self.database, Settings(**usual | settings), lambda: self.now)
-        self.fleet.start()
+        update_missing_statuses(self.fleet)
         self._analyst = Analyst(self.fleet)
         self._reconciler = Reconciler(self.fleet, self.slurm)
 
     def post(self, name, *statuses, **fields):
-        """A report for each status, of one port."""
+        """Send one report for each status of one port, and return the last receipt."""
         for status in statuses:
             findings = [finding(status), finding("pass", "host.memory", "node")]
             receipt, _ = self.fleet.ingest(report(name, findings=findings, **fields))
@@ -92,18 +97,19 @@ class Gated(ExitStack):
         return receipt
 
     def ask_leave(self, name, status="fail", **fields):
+        """Ask for drain permission, as the prolog of job 7."""
         request = LeaveRequest(report=report(name, findings=[finding(status)], **fields), job="7")
         return decide_for_agent(self.fleet, request)
 
     def wait(self, seconds=31):
-        """Lets time pass, then the server's chores run twice."""
+        """Let time pass, run the background tasks twice, and return Slurm's drain reasons."""
         with self.database.write() as connection:
             uptime.beat(connection, self.now)
             self.now += seconds
-            total = uptime.uptime.c.seconds_up + seconds
-            connection.execute(uptime.uptime.update().values(beat_at=self.now, seconds_up=total))
+            total = tables.uptime.c.seconds_up + seconds
+            connection.execute(tables.uptime.update().values(beat_at=self.now, seconds_up=total))
         for _ in range(2):
-            self.fleet.review_due()
+            update_due_statuses(self.fleet)
             self._reconciler.reconcile()
         return self.slurm.reasons
 
@@ -125,11 +131,12 @@ class Gated(ExitStack):
 
 
 def why_not(obstacle):
-    """Returns the sentence that the server gives for this obstacle to a drain."""
+    """Return the sentence that the server gives for this obstacle to a drain."""
     return DrainState(obstacle=obstacle).why_not_drained
 
 
 def drained(gated, name="n002", **settings):
+    """Start a cluster in which one node is drained for a failed port."""
     site = gated(**settings)
     site.post(name, "fail")
     assert site.wait() == {name: PORT}
@@ -137,10 +144,12 @@ def drained(gated, name="n002", **settings):
 
 
 def boot(site, name, status, boot_id="second"):
+    """Send a report from a node that booted a minute ago."""
     site.post(name, status, boot_id=boot_id, seq=int(site.now), uptime=60)
 
 
 def with_straggler(gated, **settings):
+    """Start a cluster of eight nodes in which n005 has had one slow run."""
     site = gated(size=8, **settings)
     for name in site.names:
         site.post(name, measurements=[busbw(280 if name == "n005" else 318)])

@@ -16,19 +16,20 @@ from preflight_server.store.database import open_database
 from tests.support.processes import Processes, free_port, run, wait_for
 
 USER, PASSWORD = "preflight", "a-password-for-tests"
-HASTY = ("fsync=off", "full_page_writes=off")
+FAST_SETTINGS = ("fsync=off", "full_page_writes=off")
 # It refuses to run as root.
 UNPRIVILEGED = {"user": 65534, "group": 65534, "extra_groups": []} if os.geteuid() == 0 else {}
 
 
 def program(name):
-    """Debian keeps the server's programs off the PATH."""
+    """Return the path of a PostgreSQL program. Debian keeps the server's off the PATH."""
     found = sorted(Path("/usr/lib/postgresql").glob(f"*/bin/{name}")) or [shutil.which(name)]
     return found[-1] or pytest.skip("needs PostgreSQL; .ci/run lists the packages")
 
 
 class Postgres(ExitStack):
-    def __init__(self, settings=HASTY):
+    """A running PostgreSQL server in a temporary folder."""
+    def __init__(self, settings=FAST_SETTINGS):
         super().__init__()
         initdb = program("initdb")
         self.folder = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="postgres-")))
@@ -70,15 +71,15 @@ class Postgres(ExitStack):
         flags = (f"--{setting}" for setting in (*settings, *self._settings))
         command = program("postgres"), "-D", "data", *flags
         self._server = self._processes.start("postgres", *command, cwd=self.folder, **UNPRIVILEGED)
-        wait_for(self._answers, "PostgreSQL to start", timeout=60)
+        wait_for(self._is_ready, "PostgreSQL to start", timeout=60)
 
     def stop(self):
-        """As in a crash: it writes nothing more, and must recover from its log."""
+        """Stop as in a crash: it writes nothing more, and must recover from its log."""
         if self._server.process.poll() is None:
             self._server.process.send_signal(signal.SIGQUIT)
             self._server.process.wait(30)
 
-    def _answers(self):
+    def _is_ready(self):
         assert self._server.process.poll() is None, self._server.output
         ready = program("pg_isready"), "--quiet", "--host=127.0.0.1", f"--port={self.port}"
         return subprocess.call(ready, timeout=30) == 0

@@ -24,13 +24,13 @@ NO_CERTIFICATES = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
 
 
 def database_url(folder):
-    """Returns a SQLite URL in `folder`, unless the `db` fixture has named another database."""
+    """Return a SQLite URL in `folder`, unless the `db` fixture has named another database."""
     named = folder / "database-url"
     return named.read_text() if named.exists() else f"sqlite:///{folder}/server.db"
 
 
 def open_test_database(folder):
-    """Opens the folder's database. A new one is copied, which is quicker than migrating it."""
+    """Open the folder's database. A new one is copied, which is quicker than migrating it."""
     url, path = database_url(folder), folder / "server.db"
     if url == f"sqlite:///{path}" and folder.is_dir() and not path.exists():
         path.touch(mode=0o600)
@@ -47,6 +47,7 @@ def _empty_database():
 
 
 class Server(ExitStack):
+    """A running server with an operator's client. Use it as a context manager."""
     def __init__(self, folder, anyone_may_read=False, now=1_800_000_000.0, **settings):
         super().__init__()
         self._now = now
@@ -62,12 +63,14 @@ class Server(ExitStack):
         return self._now
 
     def run_for(self, seconds):
+        """Advance both the wall clock and the uptime clock."""
         with self.database.write() as connection:
             for _ in range(seconds // uptime.BEAT_SECONDS):
                 self._now += uptime.BEAT_SECONDS
                 uptime.beat(connection, self._now)
 
     def set_date_ahead(self, seconds):
+        """Advance only the wall clock."""
         self._now += seconds
 
     def token(self, role, nodes=None):
@@ -82,23 +85,23 @@ class Server(ExitStack):
         return self.enter_context(client)
 
     def post(self, node="n001", **fields):
-        """The receipt. For a benchmark, the one that a repeat gets once it has been judged."""
+        """Send a report and return its receipt. For a benchmark, wait for the analysis first."""
         report = report_json(node, **fields)
-        answer = self.operator.post("/api/v1/reports", json=report)
-        assert answer.status_code == 201, answer.text
+        response = self.operator.post("/api/v1/reports", json=report)
+        assert response.status_code == 201, response.text
         if fields.get("measurements") or fields.get("checksums"):
             self.judge()
-            answer = self.operator.post("/api/v1/reports", json=report)
-        return answer.json()
+            response = self.operator.post("/api/v1/reports", json=report)
+        return response.json()
 
     def judge(self):
-        """Now, rather than within the second."""
+        """Analyse the cohorts now, rather than within the next second."""
         self._analyst.judge()
 
     def get(self, path, **params):
-        answer = self.operator.get(f"/api/v1/{path}", params=params)
-        assert answer.status_code == 200, answer.text
-        return answer.json()
+        response = self.operator.get(f"/api/v1/{path}", params=params)
+        assert response.status_code == 200, response.text
+        return response.json()
 
     def state(self, node="n001"):
         return self.get(f"nodes/{node}")["state"]

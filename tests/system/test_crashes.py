@@ -70,13 +70,13 @@ class Load(ExitStack):
         while not self._stop.is_set():
             status = "fail" if len(self.acknowledged[node]) % 5 == 0 else "pass"
             report = report_json(node, findings=[finding(status, message=str(time.time()))])
-            while not self._is_taken(report):
+            while not self._is_acknowledged(report):
                 self.unanswered += 1
                 if self._stop.wait(0.05):
                     return
             self.acknowledged[node].append(report["id"].replace("-", ""))
 
-    def _is_taken(self, report):
+    def _is_acknowledged(self, report):
         with suppress(httpx.TransportError):
             status = self.http.post("/api/v1/reports", json=report).status_code
             assert status in (200, 201, 503)
@@ -102,11 +102,11 @@ def test_kills_under_load_lose_nothing_and_an_agent_catches_up(db, processes, tm
     agent = processes.start("agent", PREFLIGHT, "agent", *flags, env=env)
     agent.wait_for_output("INFO .*healthy")
 
-    chance, missed = random.Random(0), set()
+    rng, missed = random.Random(0), set()
     with Load(url, token) as load:
         for _ in range(KILLS):
             load.wait_for_more()
-            time.sleep(chance.uniform(0, 0.05))
+            time.sleep(rng.uniform(0, 0.05))
             (server,) = supervisor.process.children()
             server.kill()
             missed |= spooled()
@@ -137,7 +137,7 @@ def test_kills_under_load_lose_nothing_and_an_agent_catches_up(db, processes, tm
     assert {times_stored[each] for each in missed} == set(times_stored.values()) == {1}
 
 
-def test_a_full_disk_acknowledges_nothing_falsely(db, tmp_path, request):
+def test_a_full_disk_acknowledges_no_report_that_it_did_not_store(db, tmp_path, request):
     def post():
         noise = [
             finding("warn", component=f"c{n}", message=os.urandom(900).hex()) for n in range(9)

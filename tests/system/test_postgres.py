@@ -8,7 +8,7 @@ import httpx
 import pytest
 
 from preflight import PreflightError
-from preflight_server.store import backends as backend
+from preflight_server.store import backends
 from preflight_server.store.database import UnavailableError, open_database
 from preflight_server.store.tokens import create_token, list_tokens
 from tests.support.postgres import PASSWORD
@@ -61,7 +61,7 @@ def test_a_frozen_process_loses_the_lead_and_the_write_lock(postgres, monkeypatc
     url = postgres.new_database()
     with open_database(url) as frozen, open_database(url) as other:
         with monkeypatch.context() as patch:
-            patch.setattr(backend, "FROZEN_SECONDS", 2)
+            patch.setattr(backends, "FROZEN_SECONDS", 2)
             frozen._backend.begin_write = frozen._backend.begin_write.replace("'15s'", "'2s'")
             assert (frozen.take_lead(), other.take_lead()) == (True, False)
         with pytest.raises(UnavailableError):
@@ -72,22 +72,22 @@ def test_a_frozen_process_loses_the_lead_and_the_write_lock(postgres, monkeypatc
             assert [each.role for each in list_tokens(connection)] == ["reader"]
 
 
-def test_a_server_with_a_wrong_clock_goes_by_the_databases(postgres, monkeypatch):
+def test_a_server_with_a_wrong_clock_uses_the_database_clock(postgres, monkeypatch):
     wrong = SimpleNamespace(time=lambda: time.time() - 86400)
-    monkeypatch.setattr(backend, "time", wrong)
+    monkeypatch.setattr(backends, "time", wrong)
     monkeypatch.setattr("preflight_server.store.database.time", wrong)
     with open_database(postgres.new_database()) as database:
         assert database.clock() == pytest.approx(time.time(), abs=600)
 
 
-def test_an_acknowledgement_waits_for_the_disk_whatever_the_site_has_set(postgres):
+def test_commits_are_synchronous_whatever_the_site_has_set(postgres):
     url = postgres.new_database()
     postgres.execute(f"ALTER DATABASE {url.rpartition('/')[2]} SET synchronous_commit = off")
     with open_database(url) as database, database.write() as connection:
         assert connection.exec_driver_sql("SHOW synchronous_commit").scalar() == "on"
 
 
-def test_a_mistake_in_the_set_up_is_named_and_the_password_is_not(postgres):
+def test_a_setup_error_is_explained_without_showing_the_password(postgres):
     url = postgres.new_database()
     plain = "TEMPLATE template0 ENCODING SQL_ASCII LOCALE 'C' LOCALE_PROVIDER libc"
     postgres.execute(f"CREATE ROLE guest LOGIN PASSWORD '{PASSWORD}'")
@@ -101,8 +101,8 @@ def test_a_mistake_in_the_set_up_is_named_and_the_password_is_not(postgres):
         (postgres.empty_database(options=plain), "SQL_ASCII"),
         (postgres.empty_database().replace("preflight:", "guest:"), "permission denied"),
     ):
-        with pytest.raises(PreflightError, match=cause) as refusal, open_database(mistake):
+        with pytest.raises(PreflightError, match=cause) as error, open_database(mistake):
             pass
-        assert PASSWORD not in str(refusal.value)
-    said = preflight("token", "list", "--db", url + "typo")
-    assert (said.returncode, len(said.stderr.splitlines())) == (2, 1)
+        assert PASSWORD not in str(error.value)
+    result = preflight("token", "list", "--db", url + "typo")
+    assert (result.returncode, len(result.stderr.splitlines())) == (2, 1)

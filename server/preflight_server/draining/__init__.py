@@ -1,1 +1,1 @@
-"""Applies the drain decisions: stores them, gives Slurm its orders, and lists the drains."""
+"""Applies drain decisions: stores them, carries them out in the scheduler, and lists them."""

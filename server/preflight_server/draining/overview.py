@@ -1,4 +1,4 @@
-"""Drains and the budget, as operators are shown them."""
+"""Describes drains and the drain budget for operators, and resets the budget."""
 
 from collections.abc import Collection
 
@@ -16,19 +16,19 @@ from preflight_server.store import audit, node_status, singletons
 
 
 def drain_page(fleet: Fleet, after: str, limit: int) -> DrainPage:
+    """Return the budget, and a page of the nodes that are drained, faulty or on probation."""
     now, settings = fleet.clock(), fleet.settings
     with fleet.database.read() as connection:
         budget = load_budget(connection, settings, now)
-        listed = list(
-            node_status.load_open_or_on_probation(connection, now, after, limit + 1).items()
-        )
-        trouble = _slurm_trouble(connection, now) if settings.slurm else None
+        records = node_status.load_open_or_on_probation(connection, now, after, limit + 1)
+        listed = list(records.items())
+        error = _scheduler_error(connection, now) if settings.slurm else None
     statuses = (status_of(name, record, now, settings) for name, record in listed[:limit])
     return DrainPage(
         time=moment(now),
         mode=settings.mode,
         reconciles=settings.slurm,
-        slurm_trouble=trouble,
+        slurm_trouble=error,
         budget=BudgetStatus(
             tripped_at=moment(budget.usage.tripped_at) if budget.usage.tripped_at else None,
             cause=budget.usage.cause or None,
@@ -44,19 +44,21 @@ def drain_page(fleet: Fleet, after: str, limit: int) -> DrainPage:
 
 
 def is_tripped(fleet: Fleet) -> bool:
+    """Return whether the drain budget has tripped, which stops all draining."""
     with fleet.database.read() as connection:
         return singletons.load(connection, BUDGET, Usage).tripped_at is not None
 
 
 def being_drained(fleet: Fleet, names: Collection[str]) -> str:
-    """Those that Slurm will certainly give no further job. A job refused for any other node could
-    be given the same node again, for ever.
+    """Return a host list of those nodes that the scheduler will certainly give no more jobs.
+
+    A job that is refused because of any other node could be given that node again, for ever.
     """
     if not (names and fleet.settings.slurm):
         return ""
     now = fleet.clock()
     with fleet.database.read() as connection:
-        if _slurm_trouble(connection, now):
+        if _scheduler_error(connection, now):
             return ""
         records = node_status.load_open_among(connection, names)
     return hostlist.fold(
@@ -70,17 +72,18 @@ def being_drained(fleet: Fleet, names: Collection[str]) -> str:
 
 
 def reset_budget(fleet: Fleet, actor: str) -> None:
-    """Start a whole budget. The operator has looked at the drains so far, so they do not count."""
+    """Reset the drain budget. Existing drains stop counting, since the operator has seen them."""
     with fleet.database.write() as connection:
         singletons.save(connection, BUDGET, Usage())
-        for name, record in node_status.load(
-            connection, node_status.counted_drains(connection)
-        ).items():
+        counted = node_status.counted_drains(connection)
+        for name, record in node_status.load(connection, counted).items():
             state = record.drain_state.with_drain(is_counted=False)
             node_status.save(connection, name, record.but(drain_state=state))
         audit.append(connection, fleet.clock(), "operator", None, "reset the drain budget", actor)
 
 
-def _slurm_trouble(connection: Connection, now: float) -> str | None:
+def _scheduler_error(connection: Connection, now: float) -> str | None:
     contact = singletons.load(connection, CONTACT, Contact)
-    return None if contact.is_working(now) else contact.trouble or "Slurm has not been read lately"
+    if contact.is_working(now):
+        return None
+    return contact.trouble or "the server has not read Slurm's node states recently"

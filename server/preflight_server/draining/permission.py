@@ -1,21 +1,24 @@
-"""Answers an agent that asks whether its node may be drained, for a hook or for itself."""
+"""Answers an agent or a hook that asks for permission to drain its node."""
 
 from preflight.model.api import Leave, LeaveRequest
 from preflight.policy.drains import NodeInScheduler
 from preflight.scheduler.factory import agent_scheduler_for
 from preflight_server.draining.transaction import drain_transaction
 from preflight_server.ingest.fleet import Fleet
+from preflight_server.ingest.reports import ingest_report_in
 from preflight_server.store import node_status, nodes
 
 
 def decide_for_agent(fleet: Fleet, request: LeaveRequest) -> Leave:
+    """Store the report that an agent or a hook sent, and decide whether it may drain its node."""
     name, now = request.report.node, fleet.clock()
     actor = f"the hook of job {request.job}" if request.job else "the node's agent"
     with fleet.database.write() as connection:
-        receipt, _ = fleet.take_in_one(connection, request.report)
+        receipt, _ = ingest_report_in(fleet, connection, request.report)
         node: NodeInScheduler = "unread"
         if not nodes.may_be_in_slurm(connection, name):
-            node = "absent"  # its hook would use Slurm's name, under which we count and end nothing
+            # The scheduler knows it by another name. We could neither count nor end that drain.
+            node = "absent"
         elif request.slurm and not fleet.settings.slurm:
             scheduler = agent_scheduler_for(fleet.settings)
             node = scheduler.parse_node(name, request.slurm.state, request.slurm.reason)

@@ -1,4 +1,4 @@
-"""Keeps the scheduler's drains in line with the server's decisions."""
+"""Drains and undrains nodes in the scheduler, so that it matches the server's decisions."""
 
 import logging
 import re
@@ -19,7 +19,7 @@ from preflight_server.store.node_status import NodeRecord
 
 READ_SECONDS = 30  # how soon a boot, or an administrator's change, is noticed
 RETRY_SECONDS = 5
-# Slurm cannot change a reason only if it is unchanged, so what was read must not grow old.
+# Slurm has no compare-and-set for a drain reason, so orders must follow a fresh reading.
 CALLS_PER_READ = 10
 CONTACT = "slurm"
 
@@ -27,12 +27,13 @@ log = logging.getLogger(__name__)
 
 
 class Contact(Record):
-    """The last attempt to read Slurm and to tell it."""
+    """The time and any error of the last attempt to reach the scheduler."""
 
     time: float = 0
     trouble: str | None = None
 
     def is_working(self, now: float) -> bool:
+        """Return whether the last attempt was recent and succeeded."""
         return self.trouble is None and now - self.time < 3 * READ_SECONDS
 
 
@@ -46,36 +47,37 @@ class Reconciler:
         self, fleet: Fleet, scheduler: Scheduler, may_act: Callable[[], bool] = lambda: True
     ) -> None:
         self._fleet, self._scheduler, self._may_act = fleet, scheduler, may_act
-        self._seen: dict[str, SchedulerNode] | None = None
-        self._read_again_at = float("-inf")
+        self._snapshot: dict[str, SchedulerNode] | None = None
+        self._next_read_at = float("-inf")
 
     def reconcile(self) -> None:
-        """Reconciles once. It reads the scheduler only if the last reading is old or suggests a
-        change.
+        """Read the scheduler, decide on each node, and send the orders.
+
+        Nothing is read while the last reading is fresh and no decision based on it would change.
         """
         now = self._fleet.clock()
-        is_due = not 0 < self._read_again_at - now <= READ_SECONDS
-        if not is_due and (self._seen is None or not self._would_change(self._seen, now)):
+        is_due = not 0 < self._next_read_at - now <= READ_SECONDS
+        if not is_due and (self._snapshot is None or not self._would_change(self._snapshot, now)):
             return
         try:
-            self._seen, self._read_again_at = None, now + RETRY_SECONDS
-            seen = self._scheduler.nodes()
-            has_acted = not self._may_act() or self._act(self._decide(seen))
+            self._snapshot, self._next_read_at = None, now + RETRY_SECONDS
+            snapshot = self._scheduler.nodes()
+            has_acted = not self._may_act() or self._send_orders(self._decide(snapshot))
         except SchedulerError as error:
-            self._note_contact(str(error))
+            self._record_contact(str(error))
         else:
-            self._seen, self._read_again_at = seen, now + (0 if has_acted else READ_SECONDS)
-            self._note_contact(None)
+            self._snapshot, self._next_read_at = snapshot, now + (0 if has_acted else READ_SECONDS)
+            self._record_contact(None)
 
-    def _would_change(self, seen: Mapping[str, SchedulerNode], now: float) -> bool:
+    def _would_change(self, snapshot: Mapping[str, SchedulerNode], now: float) -> bool:
+        """Return whether any decision based on this reading would change anything."""
         settings = self._fleet.settings
         with self._fleet.database.read() as connection:
             budget = load_budget(connection, settings, now)
-            records = node_status.load_open(connection) | self._ours_or_booting(
-                connection, seen, now
-            )
+            records = node_status.load_open(connection)
+            records |= self._load_ours_or_booting(connection, snapshot, now)
         for name, record in records.items():
-            state, node = record.drain_state, seen.get(name)
+            state, node = record.drain_state, snapshot.get(name)
             decision = decide(
                 name, record.assessment, state, node or "absent", budget, settings, now
             )
@@ -83,50 +85,51 @@ class Reconciler:
                 return True
         return False
 
-    def _decide(self, seen: Mapping[str, SchedulerNode]) -> dict[str | None, list[str]]:
+    def _decide(self, snapshot: Mapping[str, SchedulerNode]) -> dict[str | None, list[str]]:
         """Return the nodes to drain, by reason, and under None those to undrain.
 
-        A drain is on disk before Slurm hears of it, so that a crash cannot cheat the budget.
+        A drain is stored before the scheduler is told, so that a crash cannot bypass the budget.
         """
         orders, settings, now = defaultdict(list), self._fleet.settings, self._fleet.clock()
         with self._fleet.database.write() as connection:
-            names = [name for name in seen if re.fullmatch(NODE_NAME, name)]
+            names = [name for name in snapshot if re.fullmatch(NODE_NAME, name)]
             review(connection, nodes.set_in_slurm(connection, names), settings, now)
-            taken = [node.name for node in seen.values() if node.is_someone_elses]
-            records = node_status.load_open(connection) | self._ours_or_booting(
-                connection, seen, now
-            )
-            records |= node_status.load_taken(connection) | node_status.load_known(
-                connection, taken
-            )
+            taken = [node.name for node in snapshot.values() if node.is_someone_elses]
+            records = node_status.load_open(connection)
+            records |= self._load_ours_or_booting(connection, snapshot, now)
+            records |= node_status.load_taken(connection)
+            records |= node_status.load_known(connection, taken)
             with drain_transaction(connection, settings, now) as drains:
                 for name in sorted(records, key=lambda name: (_faulty_since(records[name]), name)):
-                    decision = drains.decide(name, records[name], seen.get(name) or "absent")
+                    decision = drains.decide(name, records[name], snapshot.get(name) or "absent")
                     if decision.order:
                         orders[decision.reason if decision.order == "drain" else None].append(name)
         return orders
 
-    def _act(self, orders: Mapping[str | None, list[str]]) -> bool:
-        """One order that Slurm refuses does not hold up the others."""
-        refusals = []
+    def _send_orders(self, orders: Mapping[str | None, list[str]]) -> bool:
+        """Send the orders, and return whether there were any.
+
+        An order that fails does not stop the others.
+        """
+        errors = []
         for reason, names in list(orders.items())[:CALLS_PER_READ]:
             if not self._may_act():
                 break
             try:
                 if reason is None:
                     self._scheduler.undrain(names)
-                    self._note_returned(names)
+                    self._record_undrained(names)
                 else:
                     self._scheduler.drain(names, reason)
             except SchedulerError as error:
-                refusals.append(error)
+                errors.append(error)
                 if error.is_timeout:
                     break
-        if refusals:
-            raise refusals[0]
+        if errors:
+            raise errors[0]
         return bool(orders)
 
-    def _note_returned(self, names: list[str]) -> None:
+    def _record_undrained(self, names: list[str]) -> None:
         settings, now = self._fleet.settings, self._fleet.clock()
         with (
             self._fleet.database.write() as connection,
@@ -135,33 +138,32 @@ class Reconciler:
             for name, record in node_status.load(connection, names).items():
                 if drain := record.drain_state.drain:
                     state = end_drain(record.drain_state, settings, now)
-                    drains.save(
-                        name, record, state, [("returned", f"undrained, after {drain.reason}")]
-                    )
+                    message = f"undrained; the drain reason was {drain.reason}"
+                    drains.save(name, record, state, [("returned", message)])
 
-    def _ours_or_booting(
-        self, connection: Connection, seen: Mapping[str, SchedulerNode], now: float
+    def _load_ours_or_booting(
+        self, connection: Connection, snapshot: Mapping[str, SchedulerNode], now: float
     ) -> dict[str, NodeRecord]:
+        """Load the nodes that we have drained, or that booted within `boot_grace`."""
         since = now - self._fleet.settings.boot_grace
-        names = [n.name for n in seen.values() if n.is_ours or (n.boot_time or since) > since]
+        names = [n.name for n in snapshot.values() if n.is_ours or (n.boot_time or since) > since]
         return node_status.load_known(connection, names)
 
-    def _note_contact(self, trouble: str | None) -> None:
+    def _record_contact(self, error: str | None) -> None:
+        """Store the outcome of an attempt, and raise an alert when it starts or stops failing."""
         now = self._fleet.clock()
         with self._fleet.database.write() as connection:
-            before = singletons.load(connection, CONTACT, Contact).trouble
-            singletons.save(connection, CONTACT, Contact(time=now, trouble=trouble))
-            if bool(trouble) != bool(before):
-                message = (
-                    f"Nothing is drained or returned: {trouble}"
-                    if trouble
-                    else "Slurm answers again"
-                )
+            previous_error = singletons.load(connection, CONTACT, Contact).trouble
+            singletons.save(connection, CONTACT, Contact(time=now, trouble=error))
+            if bool(error) != bool(previous_error):
+                message = "Slurm can be reached again"
+                if error:
+                    message = f"Nodes cannot be drained or returned to service: {error}"
                 log.warning("%s", message)
                 audit.append(connection, now, "alert", None, message)
 
 
 def _faulty_since(record: NodeRecord) -> float:
-    """Return when its oldest fault began. That one has first call on the budget."""
-    failing = (each for each in record.drain_state.failures.values() if each.is_failing)
-    return min((each.times[-1] for each in failing), default=float("inf"))
+    """Return when the node's oldest fault began. Older faults get the budget first."""
+    failing = (failure for failure in record.drain_state.failures.values() if failure.is_failing)
+    return min((failure.times[-1] for failure in failing), default=float("inf"))

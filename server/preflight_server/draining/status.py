@@ -11,7 +11,10 @@ from preflight_server.store.node_status import NodeRecord
 
 
 def status_of(name: str, record: NodeRecord, now: float, settings: Settings) -> DrainStatus | None:
-    """Return None for a node that is simply in service, or is retired and gone from Slurm."""
+    """Describe a node's drain, pending drain or probation.
+
+    Return None for a node that is simply in service, or is retired and gone from the scheduler.
+    """
     state, cause = record.drain_state, gravest(record.assessment.causes, settings)
     fields = {"node": name, "relapses": state.relapses}
     if cause and cause.code == "retired" and state.obstacle == "not-in-slurm":
@@ -21,7 +24,7 @@ def status_of(name: str, record: NodeRecord, now: float, settings: Settings) -> 
         fields |= {"reason": drain.reason}
         fields |= {"note": way_back(state, drain, record.assessment, now, settings)}
     elif cause and (cause.drain != "retest" or state.obstacle):
-        note = state.why_not_drained or _why_not_yet(cause, settings)
+        note = state.why_not_drained or _explain_pending(cause, settings)
         fields |= {"status": "undrained", "reason": drain_reason(cause), "note": note}
     elif state.probation_until > now:
         note = f"until {moment(state.probation_until):%Y-%m-%d %H:%M} UTC"
@@ -31,9 +34,9 @@ def status_of(name: str, record: NodeRecord, now: float, settings: Settings) -> 
     return DrainStatus.model_validate(fields)
 
 
-def _why_not_yet(cause: Problem, settings: Settings) -> str:
+def _explain_pending(cause: Problem, settings: Settings) -> str:
     if not is_enforced(cause.check, settings):
         return "observe mode"
     if not settings.slurm:
-        return "left to the prolog"
-    return "confirming it" if cause.may_be_brief else "about to be drained"
+        return "the prolog will drain it at the next job"
+    return "waiting to see if the failure lasts" if cause.may_be_brief else "drain pending"

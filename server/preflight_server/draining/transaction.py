@@ -1,4 +1,7 @@
-"""Makes drain decisions within one database transaction, and stores what they come to."""
+"""Makes drain decisions inside a database transaction, and stores their results.
+
+The reconciler decides here for the whole fleet. An agent or a hook asks here for its own node.
+"""
 
 import logging
 from collections.abc import Iterator
@@ -20,14 +23,15 @@ log = logging.getLogger(__name__)
 
 
 def load_budget(connection: Connection, settings: Settings, now: float) -> Budget:
-    usage, drains = (
-        singletons.load(connection, BUDGET, Usage),
-        node_status.counted_drains(connection),
-    )
+    """Load the drain budget with the drains that count against it."""
+    usage = singletons.load(connection, BUDGET, Usage)
+    drains = node_status.counted_drains(connection)
     return Budget(usage, drains, nodes.count_reporting(connection), settings, now)
 
 
 class DrainTransaction:
+    """A series of drain decisions that share one budget. Open it with `drain_transaction`."""
+
     def __init__(self, connection: Connection, settings: Settings, now: float, actor: str) -> None:
         self._connection, self._settings, self._now, self._actor = connection, settings, now, actor
         self.budget = load_budget(connection, settings, now)
@@ -36,6 +40,7 @@ class DrainTransaction:
     def decide(
         self, name: str, record: NodeRecord, node: NodeInScheduler, is_confirmed: bool = False
     ) -> Decision:
+        """Decide what to do with one node, and store its new drain state."""
         decision = decide(
             name,
             record.assessment,
@@ -51,6 +56,7 @@ class DrainTransaction:
         return decision
 
     def save(self, name: str, record: NodeRecord, state: DrainState, log: list[LogEntry]) -> None:
+        """Store a node's drain state if it has changed, and add the entries to the audit log."""
         if state != record.drain_state:
             node_status.save(self._connection, name, record.but(drain_state=state))
             self.changed.append(name)
@@ -62,7 +68,7 @@ class DrainTransaction:
 def drain_transaction(
     connection: Connection, settings: Settings, now: float, actor: str = audit.SERVER
 ) -> Iterator[DrainTransaction]:
-    """At its end, store the budget, and revise the verdict of each node whose drain has changed."""
+    """Yield a `DrainTransaction`, then store the budget and update the nodes that changed."""
     transaction = DrainTransaction(connection, settings, now, actor)
     before = transaction.budget.usage
     yield transaction
@@ -72,7 +78,7 @@ def drain_transaction(
     if before.tripped_at is None and usage.tripped_at is not None:
         alert = (
             f"The drain budget has tripped, and no more nodes will be drained: {usage.cause}. "
-            "See `preflight drains`, then `preflight drains --reset`."
+            "Review the drains with `preflight drains`, then run `preflight drains --reset`."
         )
         log.error("%s", alert)
         audit.append(connection, now, "alert", None, alert)

@@ -1,1 +1,1 @@
-"""HTTP plumbing: the listener, and what a request passes on its way to a route."""
+"""The HTTP layer: the listener, and all that a request passes through before its route."""

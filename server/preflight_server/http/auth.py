@@ -1,4 +1,7 @@
-"""Who is asking, and whether they may. What never waits is async, to spare it a thread."""
+"""Route dependencies that identify the caller and check its role.
+
+Those that never block are async, so that FastAPI does not use a thread for them.
+"""
 
 from typing import Annotated
 
@@ -13,20 +16,22 @@ from preflight_server.store.tokens import Bearer
 
 
 def door_of(request: Request) -> Door:
-    door: Door = request.app.state.door
-    return door
+    """Return the application's auth middleware."""
+    middleware: Door = request.app.state.auth
+    return middleware
 
 
 def identify(request: Request, token: str | None) -> Bearer | None:
+    """Return the role and nodes of a token, or None if the token is unknown."""
     return door_of(request).identify(token)
 
 
-async def _fleet(request: Request) -> Fleet:
+async def _get_fleet(request: Request) -> Fleet:
     fleet: Fleet = request.app.state.fleet
     return fleet
 
 
-async def _recognised(
+async def _cached_bearer(
     request: Request, _for_openapi: Annotated[object, Depends(HTTPBearer(auto_error=False))]
 ) -> Bearer:
     bearer: Bearer | None = request.state.visit.bearer
@@ -35,39 +40,44 @@ async def _recognised(
     return bearer
 
 
-# Its token may have been revoked, which the route must find out for itself.
-Unconfirmed = Annotated[Bearer, Depends(_recognised)]
+# A caller whose token may have been revoked since it was cached. The route must check that.
+Unconfirmed = Annotated[Bearer, Depends(_cached_bearer)]
 
 
-def _confirmed(request: Request, bearer: Unconfirmed) -> Bearer:
+def _confirmed_bearer(request: Request, bearer: Unconfirmed) -> Bearer:
     door_of(request).confirm(bearer)
     return bearer
 
 
-TheFleet = Annotated[Fleet, Depends(_fleet)]
-TheBearer = Annotated[Bearer, Depends(_confirmed)]
+TheFleet = Annotated[Fleet, Depends(_get_fleet)]
+TheBearer = Annotated[Bearer, Depends(_confirmed_bearer)]
 
 
 async def readers_only(bearer: TheBearer) -> None:
+    """Reject an agent's token."""
     if not bearer.may_read:
         raise HTTPException(403, "an agent's token may only report; use a reader's token")
 
 
 async def testers_only(bearer: TheBearer) -> None:
+    """Require a tester's or an operator's token."""
     if bearer.role not in ("tester", "operator"):
-        raise HTTPException(403, "this needs a tester's or an operator's token")
+        raise HTTPException(403, "this request needs a tester's or an operator's token")
 
 
 async def operators_only(bearer: TheBearer) -> None:
+    """Require an operator's token."""
     if bearer.role != "operator":
-        raise HTTPException(403, "this needs an operator's token")
+        raise HTTPException(403, "this request needs an operator's token")
 
 
 async def own_node_or_readers(name: Name, bearer: TheBearer) -> None:
+    """Require a token that may read, or the token of this node's agent."""
     if not bearer.may_read:
         await own_node_only(name, bearer)
 
 
 async def own_node_only(name: Name, bearer: TheBearer) -> None:
+    """Require a token that may report for this node."""
     if not bearer.may_report_for(name):
         raise HTTPException(403, f"name: this {bearer.role} token may not act for {name}")

@@ -1,4 +1,7 @@
-"""Every refusal is `{"detail": "<field>: <cause>"}`, and never echoes the input."""
+"""Turns errors into responses of the form `{"detail": "<field>: <cause>"}`.
+
+A response never echoes the input.
+"""
 
 import logging
 import time
@@ -31,6 +34,8 @@ log = logging.getLogger(__name__)
 
 
 def install_refusals(app: FastAPI) -> None:
+    """Make the application answer each expected error with an error response."""
+
     async def handle(request: Request, error: Exception) -> JSONResponse:
         return refusal_for(request, error)
 
@@ -39,40 +44,45 @@ def install_refusals(app: FastAPI) -> None:
 
 
 def refusal_for(request: Request, error: Exception) -> JSONResponse:
+    """Build the JSON response for an expected error."""
     status, detail, headers = explain(request, error)
     return JSONResponse({"detail": detail}, status, headers)
 
 
 def explain(request: Request, error: Exception) -> tuple[int, str, Mapping[str, str] | None]:
-    """The status, the cause, and any headers."""
+    """Return the HTTP status, the message and any headers for an expected error."""
     if isinstance(error, HTTPException):
         return error.status_code, error.detail, error.headers
     if isinstance(error, RequestValidationError):
-        problems = [_problem(each) for each in error.errors()[:SHOWN_ERRORS]]
+        problems = [
+            _describe_invalid_field(field_error) for field_error in error.errors()[:SHOWN_ERRORS]
+        ]
         return 422, "; ".join(problems), None
     if isinstance(error, QuestionError):
         return 404 if isinstance(error, NotOnRecordError) else 422, str(error), None
     if isinstance(error, ReusedIdError):
         return 409, str(error), None
     _log_once(str(error), minute=time.monotonic() // 60)
-    # The cause may name the database's host and user, which are not for strangers.
+    # The cause may name the database's host and user, so only a known caller is shown it.
     visit = getattr(request.state, "visit", None)
     is_private = error.__cause__ and not (visit and visit.bearer)
-    detail = "the database failed; the server's log says how" if is_private else str(error)
+    detail = "the database failed; see the server's log" if is_private else str(error)
     return 503, detail, RETRY_SOON
 
 
 def unknown_token(was_sent: bool = True) -> HTTPException:
+    """Build the 401 error for a missing or unknown token."""
     cause = "this server does not know that token" if was_sent else "a token is required"
     return HTTPException(401, cause, headers={"WWW-Authenticate": "Bearer"})
 
 
 @lru_cache(maxsize=16)
 def _log_once(message: str, minute: float) -> None:
+    """Log a message at most once a minute. The cache remembers it under `minute`."""
     log.error("%s", message)
 
 
-def _problem(error: Mapping[str, Any]) -> str:
+def _describe_invalid_field(error: Mapping[str, Any]) -> str:
     if isinstance(error.get("input"), bytes):
         return "body: send it with Content-Type: application/json"
     field = ".".join(map(str, error["loc"][1:])) or error["loc"][0]

@@ -1,4 +1,4 @@
-"""Reads JSON bodies, all with one parser and so with one limit on nesting."""
+"""Reads JSON request bodies, all with one parser and so with one limit on nesting."""
 
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
@@ -18,6 +18,8 @@ MAX_DEPTH = 200  # the parser's own
 
 
 class JsonRoute(APIRoute):
+    """A route whose body is parsed by pydantic's JSON parser rather than Python's."""
+
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handle = super().get_route_handler()
 
@@ -32,42 +34,49 @@ class _JsonRequest(Request):
         try:
             return from_json(await self.body())
         except ValueError as error:
-            raise _not_json(str(error)) from None
+            raise _invalid_json(str(error)) from None
 
 
 def declared(shape: str) -> dict[str, Any]:
-    """The OpenAPI of a body that a route reads for itself, to parse it off the event loop."""
+    """Return the OpenAPI description of a body that a route reads for itself.
+
+    Such a route parses its body outside the event loop.
+    """
     content = {"application/json": {"schema": {"$ref": f"#/components/schemas/{shape}"}}}
     return {"requestBody": {"required": True, "content": content}}
 
 
 async def read_body(request: Request, limit_mib: int | None = None) -> bytes:
-    """`limit_mib` is for a route that has seen a token which earns more than the usual."""
+    """Read a request's body.
+
+    `limit_mib` raises the size limit. Give it only after the caller's token has been checked.
+    """
     if limit_mib:
         request.state.visit.body_limit_mib = limit_mib
     try:
         return await request.body()
     except ClientDisconnect as error:
-        raise HTTPException(400, "body: the sender hung up") from error
+        raise HTTPException(400, "body: the sender disconnected") from error
 
 
 def parse_body(shape: type[Shape], body: bytes) -> Shape:
+    """Parse a body into a model, or raise an error that becomes a 422 response."""
     try:
         return shape.model_validate_json(body)
     except ValidationError as invalid:
         first = invalid.errors(include_url=False, include_input=False)[0]
         if first["type"] == "json_invalid":
-            raise _not_json(first["ctx"]["error"]) from None
-        raise located_in("body", invalid) from None
+            raise _invalid_json(first["ctx"]["error"]) from None
+        raise to_request_error("body", invalid) from None
 
 
-def located_in(where: str, invalid: ValidationError) -> RequestValidationError:
-    """Turns pydantic's error into FastAPI's, for that part of the request."""
+def to_request_error(location: str, invalid: ValidationError) -> RequestValidationError:
+    """Convert pydantic's error to FastAPI's. `location` is "body" or "query"."""
     errors = invalid.errors(include_url=False, include_input=False)
-    return RequestValidationError([error | {"loc": (where, *error["loc"])} for error in errors])
+    return RequestValidationError([error | {"loc": (location, *error["loc"])} for error in errors])
 
 
-def _not_json(cause: str) -> HTTPException:
+def _invalid_json(cause: str) -> HTTPException:
     if cause.startswith("recursion limit"):
-        return HTTPException(422, f"body: nested more than {MAX_DEPTH} deep")
+        return HTTPException(422, f"body: nested more than {MAX_DEPTH} levels deep")
     return HTTPException(422, f"body: not JSON: {cause}")

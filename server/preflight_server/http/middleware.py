@@ -1,4 +1,4 @@
-"""What every request passes before its body is read: a token, a rate and a size."""
+"""Checks each request's token, rate and size before its body is read."""
 
 import asyncio
 import math
@@ -19,125 +19,139 @@ from preflight_server.store.tokens import Bearer, digest_of, find_bearer, still_
 from preflight_server.tasks.heartbeat import Heartbeat
 from preflight_server.tasks.leadership import Leadership
 
-# MERGED: Limits how often each caller may ask. A token bucket, kept as the time when it is full
-# again.
-
-
 BURST_SECONDS = 10
 BYTES_PER_REQUEST = 64 << 10  # a large body counts as several
 SWEEP_SECONDS = 30
 
+MAX_BODY_MIB = 4
+BODY_SECONDS = 60
+MAX_TOKEN_LOOKUPS = 8  # so that a flood of wrong tokens leaves threads for the right ones
+TOKEN_PATHS = ("/api/", "/metrics")
+SERVED_WHILE_UNWRITABLE = ("/metrics", "/api/v1/reports")  # neither gives a stale state
+ANYONE = Bearer("reader")
+
 
 class RateLimit:
-    """A rate of 0 is no limit."""
+    """A token bucket for each caller, stored as the time at which it is full again.
+
+    A rate of 0 means no limit.
+    """
 
     def __init__(self, per_second: float) -> None:
         self._per_second = per_second
         self._full_at: dict[Hashable, float] = {}
         self._sweep_at, self._lock = 0.0, threading.Lock()
 
-    def spend(self, caller: Hashable, body_bytes: int = 0) -> None:
+    def spend(self, rate_key: Hashable, body_bytes: int = 0) -> None:
+        """Charge a caller for one request, or raise a 429 error if its bucket is empty."""
         with self._lock:
             now = time.monotonic()
             if now > self._sweep_at:
                 self._full_at = {key: at for key, at in self._full_at.items() if at > now}
                 self._sweep_at = now + SWEEP_SECONDS
-            full_at = max(self._full_at.get(caller, now), now)
+            full_at = max(self._full_at.get(rate_key, now), now)
             if (wait := full_at - now - BURST_SECONDS) > 0:
                 raise HTTPException(
                     429,
                     f"rate: more than {self._per_second:g} requests a second (see rate_limit)",
                     {"Retry-After": str(math.ceil(wait))},
                 )
-            self._full_at[caller] = full_at + self._cost(body_bytes)
+            self._full_at[rate_key] = full_at + self._cost(body_bytes)
 
-    def refund(self, caller: Hashable, body_bytes: int = 0) -> None:
+    def refund(self, rate_key: Hashable, body_bytes: int = 0) -> None:
+        """Undo the charge for one request."""
         with self._lock:
-            if caller in self._full_at:
-                self._full_at[caller] -= self._cost(body_bytes)
+            if rate_key in self._full_at:
+                self._full_at[rate_key] -= self._cost(body_bytes)
 
     def _cost(self, body_bytes: int) -> float:
         return (1 + body_bytes // BYTES_PER_REQUEST) / self._per_second if self._per_second else 0
 
 
-MAX_BODY_MIB = 4
-BODY_SECONDS = 60
-LOOKUPS_AT_ONCE = 8  # so that a flood of wrong tokens leaves threads for the right ones
-GUARDED = ("/api/", "/metrics")
-SERVED_WHILE_UNWRITABLE = ("/metrics", "/api/v1/reports")  # neither gives a stale state
-ANYONE = Bearer("reader")
-
-
 @dataclass
 class Visit:
+    """Who sent a request, and how large its body is and may be."""
+
     bearer: Bearer | None
     address: str
-    body_bytes: int  # as declared
+    body_bytes: int  # according to Content-Length
     body_limit_mib: int = MAX_BODY_MIB
 
     @property
-    def caller(self) -> tuple[str | None, str]:
+    def rate_key(self) -> tuple[str | None, str]:
         return self.bearer.digest if self.bearer else None, self.address
 
 
 class Door:
+    """Identifies each request's caller, and rejects the requests that must not be served."""
+
     def __init__(
         self, fleet: Fleet, leadership: Leadership, heartbeat: Heartbeat, anyone_may_read: bool
     ) -> None:
         self._database, self._leadership, self._heartbeat = fleet.database, leadership, heartbeat
-        self._stranger = ANYONE if anyone_may_read else None
+        self._anonymous = ANYONE if anyone_may_read else None
         self._rate_limit = RateLimit(fleet.settings.rate_limit)
-        # What a token is for never changes. Whether it still holds is asked at each use.
-        self._known: dict[str, Bearer] = {}
-        self._lookups = asyncio.Semaphore(LOOKUPS_AT_ONCE)
+        # A token's role and nodes never change. Whether it is revoked is checked at each use.
+        self._bearers: dict[str, Bearer] = {}
+        self._lookups = asyncio.Semaphore(MAX_TOKEN_LOOKUPS)
 
     def middleware(self, app: ASGIApp) -> ASGIApp:
+        """Wrap an application so that every request is checked first."""
+
         async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
             if scope["type"] != "http":
                 return await app(scope, receive, send)
             request = Request(scope)
             try:
-                visit = request.state.visit = await self._admit(request)
+                visit = request.state.visit = await self._check(request)
             except REFUSED as error:
                 return await refusal_for(request, error)(scope, receive, send)
-            return await app(scope, _bounded(receive, visit), send)
+            return await app(scope, _limit_body(receive, visit), send)
 
         return guarded
 
     def identify(self, token: str | None) -> Bearer | None:
+        """Look up a token. With no token, return the anonymous reader if there is one."""
         if token is None:
-            return self._stranger
+            return self._anonymous
         with self._database.read() as connection:
             return find_bearer(connection, token)
 
     def confirm(self, bearer: Bearer) -> None:
+        """Raise a 401 error if the caller's token has been revoked."""
         if bearer is not ANYONE:
             with self._database.read() as connection:
                 if not still_valid(connection, [bearer.digest]):
                     raise self.turn_away(bearer)
 
     def turn_away(self, revoked: Bearer) -> HTTPException:
-        self._known.pop(revoked.digest, None)
+        """Drop a revoked token from the cache, and return the 401 error to raise."""
+        self._bearers.pop(revoked.digest, None)
         return unknown_token()
 
     def charge_to(self, node: str, visit: Visit) -> None:
-        """A report counts against its node, so that one token and one proxy can serve a fleet."""
-        self._rate_limit.spend(node, visit.body_bytes)
-        self._rate_limit.refund(visit.caller, visit.body_bytes)
+        """Move a request's rate charge from its caller to a node.
 
-    async def _admit(self, request: Request) -> Visit:
-        if self._leadership.discord:
-            raise UnavailableError("this server is out of step with the others; see its log")
+        One token and one proxy can then send the reports of a whole fleet.
+        """
+        self._rate_limit.spend(node, visit.body_bytes)
+        self._rate_limit.refund(visit.rate_key, visit.body_bytes)
+
+    async def _check(self, request: Request) -> Visit:
+        if self._leadership.conflict:
+            raise UnavailableError(
+                "this server's settings or version differ from the other servers'; see its log"
+            )
         scheme, token = get_authorization_scheme_param(request.headers.get("authorization"))
         has_token, path = scheme.lower() == "bearer" and bool(token), request.scope["path"]
         visit = Visit(
-            bearer=await self._recognise(token) if has_token else self._stranger,
+            bearer=await self._look_up(token) if has_token else self._anonymous,
             address=request.client.host if request.client else "",
             body_bytes=int(request.headers.get("content-length", 0)),
         )
         if path != "/healthz":  # or a flood could have a load balancer drop a healthy server
-            self._rate_limit.spend(visit.caller, min(visit.body_bytes, MAX_BODY_MIB << 20))
-        if visit.bearer is None and path.startswith(GUARDED):
+            self._rate_limit.spend(visit.rate_key, min(visit.body_bytes, MAX_BODY_MIB << 20))
+        if visit.bearer is None and path.startswith(TOKEN_PATHS):
             raise unknown_token(has_token)
         if not self._heartbeat.is_writable and path not in SERVED_WHILE_UNWRITABLE:
             raise UnavailableError(
@@ -146,36 +160,37 @@ class Door:
             )
         return visit
 
-    async def _recognise(self, token: str) -> Bearer | None:
+    async def _look_up(self, token: str) -> Bearer | None:
         digest = digest_of(token)
-        bearer = self._known.get(digest)
+        bearer = self._bearers.get(digest)
         if bearer is None:
             async with self._lookups:
                 bearer = await run_in_threadpool(self.identify, token)
         if bearer:
-            self._known[digest] = bearer
+            self._bearers[digest] = bearer
         return bearer
 
 
-def _bounded(receive: Receive, visit: Visit) -> Receive:
-    received, is_whole, deadline = 0, False, time.monotonic() + BODY_SECONDS
+def _limit_body(receive: Receive, visit: Visit) -> Receive:
+    """Wrap `receive` so that it rejects a body that is too large or too slow."""
+    received, is_complete, deadline = 0, False, time.monotonic() + BODY_SECONDS
 
     def check(size: int) -> None:
         if size > visit.body_limit_mib << 20:
             raise HTTPException(413, f"body: larger than the limit of {visit.body_limit_mib} MiB")
 
-    async def bounded() -> Message:
-        nonlocal received, is_whole
-        if is_whole:
+    async def receive_limited() -> Message:
+        nonlocal received, is_complete
+        if is_complete:
             return await receive()  # a response is listening for the caller to hang up
         check(visit.body_bytes)
         try:
             message = await asyncio.wait_for(receive(), deadline - time.monotonic())
         except asyncio.TimeoutError:
-            raise HTTPException(408, f"body: not all here after {BODY_SECONDS} s") from None
+            raise HTTPException(408, f"body: still incomplete after {BODY_SECONDS} s") from None
         received += len(message.get("body", b""))
-        is_whole = not message.get("more_body")
+        is_complete = not message.get("more_body")
         check(received)
         return message
 
-    return bounded
+    return receive_limited

@@ -1,4 +1,4 @@
-"""Adds to FastAPI's description of the routes what it cannot see: refusals, tags and examples."""
+"""Adds error responses, headings and examples to the OpenAPI document that FastAPI generates."""
 
 import re
 from collections.abc import Sequence
@@ -13,49 +13,51 @@ from preflight_server.http.routing import API_PREFIX, FeatureRouter
 Json = dict[str, Any]
 
 INTRODUCTION = (
-    "Which nodes are fit to run a job, and if not, which part is at fault. "
+    "This API tells you whether nodes are fit to run a job, and if not, which part is at fault. "
     "Send a token from `preflight token create` as `Authorization: Bearer TOKEN`. "
     "Lists are paged: pass a page's `next` as `cursor`."
 )
-# Status: what it means, and an example.
-REFUSALS = {
-    "400": ("The body cannot be read", "body: the sender hung up"),
-    "401": ("No token, or one that is unknown or revoked", "a token is required"),
-    "403": ("The token's role or nodes do not allow it", "this needs an operator's token"),
+# For each HTTP status, its meaning and an example of `detail`.
+ERROR_RESPONSES = {
+    "400": ("The body cannot be read", "body: the sender disconnected"),
+    "401": ("The token is missing, unknown or revoked", "a token is required"),
+    "403": ("The token does not allow this", "this request needs an operator's token"),
     "404": ("There is no such node, job or run", "name: n999 has never reported"),
-    "408": ("The body came too slowly", "body: not all here after 60 s"),
-    "409": ("The id belongs to something else", "id: already used by another node's report"),
+    "408": ("The body arrived too slowly", "body: still incomplete after 60 s"),
+    "409": ("The id is already in use", "id: already used by another node's report"),
     "413": ("The body is too large", "body: larger than the limit of 4 MiB"),
     "422": ("A field or parameter is invalid", "limit: Input should be a valid integer"),
     "429": ("Too many requests: wait as Retry-After says", "rate: more than 100 requests a second"),
-    "503": ("The server is busy, or its database is away or full", "the database is busy"),
+    "503": ("The server is busy, or its database is down or full", "the database is busy"),
 }
 HEADERS = {"401": "WWW-Authenticate", "429": "Retry-After", "503": "Retry-After"}
-WITH_AN_ID = re.compile("/(reports|fabric-runs|leave)$")
+IDEMPOTENT_PATHS = re.compile("/(reports|fabric-runs|leave)$")
 
 
 class Refusal(Record):
-    """Nothing was stored."""
+    """An error response. Nothing was stored."""
 
     detail: str = Field(description="The field at fault, if there is one, and the cause.")
 
 
 def examples_in(routers: Sequence[FeatureRouter]) -> dict[str, object]:
-    """Returns the features' examples, by the name of the shape."""
-    return {shape.__name__: each for router in routers for shape, each in router.examples.items()}
+    """Return the features' examples, by model name."""
+    return {
+        shape.__name__: example for router in routers for shape, example in router.examples.items()
+    }
 
 
-def complete(document: Json, routers: Sequence[FeatureRouter]) -> Json:
-    """Adds the introduction, headings, examples and error responses to the description."""
+def complete_document(document: Json, routers: Sequence[FeatureRouter]) -> Json:
+    """Add the introduction, headings, examples and error responses to the document."""
     tags, examples = sorted({router.tag for router in routers}), examples_in(routers)
     document["info"]["description"] = INTRODUCTION
     document["tags"] = [{"name": name, "description": text} for _, name, text in tags]
     shapes = document["components"]["schemas"]
-    for fastapis_own in ("HTTPValidationError", "ValidationError"):
-        shapes.pop(fastapis_own, None)
+    for unused in ("HTTPValidationError", "ValidationError"):
+        shapes.pop(unused, None)
     shapes["Refusal"] = Refusal.model_json_schema()
     for name, shape in shapes.items():
-        # FastAPI makes two of a shape that differs between a request and an answer.
+        # FastAPI lists a model twice, as X-Input and X-Output, if the two differ.
         if example := examples.get(name.partition("-")[0]):
             shape["examples"] = [example]
     for path, operations in document["paths"].items():
@@ -65,20 +67,22 @@ def complete(document: Json, routers: Sequence[FeatureRouter]) -> Json:
 
 
 def _complete_operation(method: str, path: str, operation: Json) -> None:
-    # Generated clients name their methods by this, so it rests on nothing that could be renamed.
+    # Generated clients name their methods by this, so it must not use a Python name.
     operation["operationId"] = "_".join([method, *re.findall(r"[a-z]+", path)])
     for parameter in operation.get("parameters", ()):
-        own = parameter["schema"].get("examples")
-        if example := own[0] if own else PARAMETERS.get(parameter["name"]):
+        declared = parameter["schema"].get("examples")
+        if example := declared[0] if declared else PARAMETERS.get(parameter["name"]):
             parameter["example"] = example
-    answers = operation["responses"]
-    if "200" in answers and "201" in answers:  # a repeat gets the same answer as the first
-        answers["200"]["content"] = answers["201"]["content"]
-    answers |= {status: _refusal(status) for status in _statuses(method, path, operation)}
-    operation["responses"] = dict(sorted(answers.items()))
+    responses = operation["responses"]
+    if "200" in responses and "201" in responses:  # a repeat gets the same answer as the first
+        responses["200"]["content"] = responses["201"]["content"]
+    responses |= {
+        status: _error_response(status) for status in _error_statuses(method, path, operation)
+    }
+    operation["responses"] = dict(sorted(responses.items()))
 
 
-def _statuses(method: str, path: str, operation: Json) -> list[str]:
+def _error_statuses(method: str, path: str, operation: Json) -> list[str]:
     has_body, needs_token = "requestBody" in operation, "security" in operation
     applies = {
         "400": has_body,
@@ -86,18 +90,18 @@ def _statuses(method: str, path: str, operation: Json) -> list[str]:
         "403": needs_token,
         "404": "{" in path,
         "408": has_body,
-        "409": method == "post" and WITH_AN_ID.search(path),
+        "409": method == "post" and IDEMPOTENT_PATHS.search(path),
         "413": has_body,
         "422": has_body or "parameters" in operation,
         "429": needs_token,
     }
-    return [status for status in REFUSALS if applies.get(status, True)]
+    return [status for status in ERROR_RESPONSES if applies.get(status, True)]
 
 
-def _refusal(status: str) -> Json:
-    meaning, example = REFUSALS[status]
+def _error_response(status: str) -> Json:
+    meaning, example = ERROR_RESPONSES[status]
     body = {"schema": {"$ref": "#/components/schemas/Refusal"}, "example": {"detail": example}}
-    answer: Json = {"description": meaning, "content": {"application/json": body}}
+    response: Json = {"description": meaning, "content": {"application/json": body}}
     if header := HEADERS.get(status):
-        answer["headers"] = {header: {"schema": {"type": "string"}}}
-    return answer
+        response["headers"] = {header: {"schema": {"type": "string"}}}
+    return response

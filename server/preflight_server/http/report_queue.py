@@ -1,7 +1,8 @@
-"""Reports that arrive together share one transaction, and so one wait for the disk.
+"""Queues incoming reports, and hands them to `ingest.reports` in batches.
 
-They wait as bytes, and are parsed on the same thread that stores them. The event loop then has
-little to do for each, and is free to answer admission.
+Reports that arrive together share one transaction, and so one wait for the disk. They are queued as
+bytes and parsed on the thread that stores them, which leaves the event loop free to answer
+admission requests.
 """
 
 import asyncio
@@ -14,117 +15,138 @@ from dataclasses import dataclass
 from preflight.model.report import Report
 from preflight_server.http.json_bodies import parse_body
 from preflight_server.ingest.fleet import Fleet
-from preflight_server.ingest.reports import Taken
+from preflight_server.ingest.reports import Ingested, ingest_reports
 from preflight_server.store.database import UnavailableError
 from preflight_server.store.reports import Draft
 from preflight_server.store.tokens import still_valid
 
 BATCH_BYTES = 1 << 20  # about 30 reports of eight GPUs
-WAITING_BYTES = 16 << 20
-WAITING_BYTES_FOR_BACKLOG = 1 << 20  # what is happening now comes first
-LEAST_BYTES = 8 << 10  # that any report counts for
-# A transaction costs as much as several reports, so in a crowd they begin at least this far apart.
+MAX_QUEUED_BYTES = 16 << 20
+MAX_QUEUED_BYTES_FOR_BACKLOG = 1 << 20  # lower, so that current reports come first
+MIN_REPORT_BYTES = 8 << 10  # a smaller report counts as this much
+# A transaction costs as much as several reports, so under load they start at least this far apart.
 GATHER_SECONDS = 0.05
-SAYS_BACKLOG = re.compile(rb'"backlog"\s*:\s*true')  # good enough to choose who waits
+BACKLOG_FLAG = re.compile(rb'"backlog"\s*:\s*true')  # a guess that spares parsing the body
 
 
 class RevokedError(Exception):
-    pass
+    """The report's token was revoked before the report could be stored."""
 
 
 class BusyError(Exception):
-    pass
+    """The queue is full. The sender should try again later."""
 
 
 @dataclass(eq=False)
-class Waiting:
+class _QueuedReport:
     body: bytes
-    token: str  # its digest
-    vet: Callable[[Report], None]
-    outcome: "asyncio.Future[Taken]"
+    token_digest: str
+    authorize: Callable[[Report], None]
+    outcome: "asyncio.Future[Ingested]"
 
     @property
     def size(self) -> int:
-        return max(len(self.body), LEAST_BYTES)
+        return max(len(self.body), MIN_REPORT_BYTES)
 
 
-Outcomes = dict[Waiting, Taken | Exception]
+_Outcomes = dict[_QueuedReport, Ingested | Exception]
 
 
 class Intake:
-    """For use on the event loop. A lone report waits for no other."""
+    """The queue of reports to be stored. Use it only from the event loop.
+
+    A report that arrives alone is stored at once.
+    """
 
     def __init__(self, fleet: Fleet) -> None:
         self._fleet, self._thread = fleet, ThreadPoolExecutor(1, "intake")
-        self._queue, self._bytes = deque[Waiting](), 0
+        self._queue, self._bytes = deque[_QueuedReport](), 0
         self._worker: asyncio.Task[None] | None = None
 
-    async def submit(self, body: bytes, token: str, vet: Callable[[Report], None]) -> Taken:
-        """Returns once it is on disk. `vet` refuses a report by raising, on another thread."""
-        is_crowded = self._bytes > WAITING_BYTES_FOR_BACKLOG
-        if self._bytes > WAITING_BYTES or (is_crowded and SAYS_BACKLOG.search(body)):
-            raise BusyError("the server has too many reports waiting; send it again")
-        waiting = Waiting(body, token, vet, asyncio.get_running_loop().create_future())
-        self._queue.append(waiting)
-        self._bytes += waiting.size
+    async def submit(
+        self, body: bytes, token_digest: str, authorize: Callable[[Report], None]
+    ) -> Ingested:
+        """Queue a report, and return its receipt once it is on disk.
+
+        `authorize` is called on another thread with the parsed report, and rejects it by raising.
+        """
+        is_crowded = self._bytes > MAX_QUEUED_BYTES_FOR_BACKLOG
+        if self._bytes > MAX_QUEUED_BYTES or (is_crowded and BACKLOG_FLAG.search(body)):
+            raise BusyError("the server has too many reports waiting; send this one again later")
+        queued = _QueuedReport(
+            body, token_digest, authorize, asyncio.get_running_loop().create_future()
+        )
+        self._queue.append(queued)
+        self._bytes += queued.size
         if self._worker is None or self._worker.done():
-            self._worker = asyncio.create_task(self._work())
-        return await waiting.outcome
+            self._worker = asyncio.create_task(self._process_queue())
+        return await queued.outcome
 
     def close(self) -> None:
+        """Stop the thread that stores reports."""
         self._thread.shutdown(wait=False)
 
-    async def _work(self) -> None:
+    async def _process_queue(self) -> None:
         loop = asyncio.get_running_loop()
         while batch := self._next_batch():
             began = loop.time()
-            outcomes = await loop.run_in_executor(self._thread, self._take_in, batch)
-            for waiting, outcome in outcomes.items():
-                if waiting.outcome.cancelled():
+            outcomes = await loop.run_in_executor(self._thread, self._ingest_batch, batch)
+            for queued, outcome in outcomes.items():
+                if queued.outcome.cancelled():
                     continue
                 if isinstance(outcome, Exception):
-                    waiting.outcome.set_exception(outcome)
+                    queued.outcome.set_exception(outcome)
                 else:
-                    waiting.outcome.set_result(outcome)
+                    queued.outcome.set_result(outcome)
             if self._queue and self._bytes < BATCH_BYTES:
                 await asyncio.sleep(began + GATHER_SECONDS - loop.time())
 
-    def _next_batch(self) -> list[Waiting]:
-        batch, size = list[Waiting](), 0
+    def _next_batch(self) -> list[_QueuedReport]:
+        batch, size = list[_QueuedReport](), 0
         while self._queue and size < BATCH_BYTES:
             batch.append(self._queue.popleft())
             size += batch[-1].size
         self._bytes -= size
         return batch
 
-    def _take_in(self, batch: Sequence[Waiting]) -> Outcomes:
-        drafts, refused = {}, Outcomes()
-        for waiting in batch:
+    def _ingest_batch(self, batch: Sequence[_QueuedReport]) -> _Outcomes:
+        parsed, rejected = {}, _Outcomes()
+        for queued in batch:
             try:
-                drafts[waiting] = _read(waiting)
+                parsed[queued] = _parse(queued)
             except Exception as error:
-                refused[waiting] = error
+                rejected[queued] = error
             self._fleet.priority.give_way()
-        return refused | self._store(drafts) if drafts else refused
+        return rejected | self._store(parsed) if parsed else rejected
 
-    def _store(self, drafts: dict[Waiting, Draft]) -> Outcomes:
+    def _store(self, parsed: dict[_QueuedReport, Draft]) -> _Outcomes:
+        """Store the reports whose tokens are still valid, in one transaction."""
         try:
             with self._fleet.database.write() as connection:
-                valid = still_valid(connection, {waiting.token for waiting in drafts})
-                sound = {each: draft for each, draft in drafts.items() if each.token in valid}
-                taken = self._fleet.take_in(connection, list(sound.values()))
-            revoked: Outcomes = {each: RevokedError() for each in drafts if each not in sound}
-            return revoked | dict(zip(sound, taken, strict=True))
+                valid = still_valid(connection, {queued.token_digest for queued in parsed})
+                authorized = {
+                    queued: prepared
+                    for queued, prepared in parsed.items()
+                    if queued.token_digest in valid
+                }
+                results = ingest_reports(self._fleet, connection, list(authorized.values()))
+            revoked: _Outcomes = {
+                queued: RevokedError() for queued in parsed if queued not in authorized
+            }
+            return revoked | dict(zip(authorized, results, strict=True))
         except UnavailableError as error:
-            return {waiting: UnavailableError(str(error)) for waiting in drafts}
+            return {queued: UnavailableError(str(error)) for queued in parsed}
         except Exception as error:
-            if len(drafts) == 1:
-                return dict.fromkeys(drafts, error)
-            # A bug that one report sets off must not cost the others theirs.
-            return {each: self._store({each: draft})[each] for each, draft in drafts.items()}
+            if len(parsed) == 1:
+                return dict.fromkeys(parsed, error)
+            # Retry one at a time, so that a bug that one report triggers does not lose the others.
+            return {
+                queued: self._store({queued: prepared})[queued]
+                for queued, prepared in parsed.items()
+            }
 
 
-def _read(waiting: Waiting) -> Draft:
-    report = parse_body(Report, waiting.body)
-    waiting.vet(report)
-    return Draft.of(report, as_sent=waiting.body)
+def _parse(queued: _QueuedReport) -> Draft:
+    report = parse_body(Report, queued.body)
+    queued.authorize(report)
+    return Draft.of(report, as_sent=queued.body)

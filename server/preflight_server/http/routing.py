@@ -13,7 +13,7 @@ from pydantic.fields import FieldInfo
 
 from preflight.model.questions.question import HostList
 from preflight.model.report import NODE_NAME, Record
-from preflight_server.http.json_bodies import JsonRoute, located_in
+from preflight_server.http.json_bodies import JsonRoute, to_request_error
 
 API_PREFIX = "/api/v1"
 
@@ -22,7 +22,7 @@ T = TypeVar("T")
 Name = Annotated[str, Path(pattern=NODE_NAME)]
 AnyName = Annotated[str | None, Query(pattern=NODE_NAME)]
 Limit = Annotated[int, Query(ge=1, le=1000)]
-Position = Annotated[int | None, Query(ge=0, lt=2**63, description="The last page's `next`")]
+Position = Annotated[int | None, Query(ge=0, lt=2**63, description="The previous page's `next`")]
 
 Function = TypeVar("Function", bound=Callable[..., Record])
 
@@ -31,7 +31,7 @@ _TYPE_IN_URL: dict[object, object] = {HostList: str, HostList | None: str | None
 
 
 class Tag(NamedTuple):
-    """A heading in the API's description."""
+    """A heading in the API reference."""
 
     order: int
     name: str
@@ -44,14 +44,14 @@ class FeatureRouter(APIRouter):
     def __init__(
         self, tag: Tag, access: Callable[..., object] | None = None, prefix: str = API_PREFIX
     ) -> None:
-        """`access` checks the token for every route. Without it, each route must name its own."""
+        """Create a router. `access` checks the token for every route; without it, each must."""
         checks = [Depends(access)] if access else []
         super().__init__(prefix=prefix, tags=[tag.name], dependencies=checks, route_class=JsonRoute)
         self.tag = tag
         self.examples: Mapping[type[Record], object] = {}
 
     def question(self, path: str) -> Callable[[Function], Function]:
-        """Serves a function by GET and by POST, and leaves it for pages to call.
+        """Serve a function by both GET and POST, and return it unchanged for pages to call.
 
         Its parameter `question` is the request model: GET reads that from the query, and POST from
         the body. Its other parameters are read as in any FastAPI route.
@@ -59,20 +59,20 @@ class FeatureRouter(APIRouter):
 
         def serve(function: Function) -> Function:
             by_body = inspect.signature(function)
-            others = dict(by_body.parameters)
-            question = others["question"]
-            reader = _query_reader(question.annotation, leave_out=others)
-            others["question"] = question.replace(
+            parameters = dict(by_body.parameters)
+            question = parameters["question"]
+            reader = _query_reader(question.annotation, exclude=parameters)
+            parameters["question"] = question.replace(
                 annotation=Annotated[question.annotation, Depends(reader)]
             )
-            by_query = by_body.replace(parameters=list(others.values()))
+            by_query = by_body.replace(parameters=list(parameters.values()))
             for method, signature, description in (
                 ("get", by_query, inspect.getdoc(function)),
-                ("post", by_body, "The same question, for a list too long for a URL."),
+                ("post", by_body, "The same as GET, for a host list too long for a URL."),
             ):
                 self.add_api_route(
                     path,
-                    _endpoint(function, signature),
+                    _json_endpoint(function, signature),
                     methods=[method],
                     name=f"{method}_{path.rpartition('/')[2]}",
                     description=description,
@@ -84,19 +84,19 @@ class FeatureRouter(APIRouter):
 
 
 def modules_with_routers(package: ModuleType) -> list[ModuleType]:
-    """Imports the modules of a package, and returns those that have a `router`."""
+    """Import the modules of a package, and return those that have a `router`."""
     found = pkgutil.iter_modules(package.__path__, f"{package.__name__}.")
-    modules = (importlib.import_module(each.name) for each in found)
+    modules = (importlib.import_module(info.name) for info in found)
     return [module for module in modules if hasattr(module, "router")]
 
 
 def page_of(items: list[T], limit: int, cursor: int | None) -> tuple[list[T], int | None]:
-    """Returns one page of a list, and the cursor of the next page if there is one."""
+    """Return one page of a list, and the cursor of the next page if there is one."""
     end = (cursor or 0) + limit
     return items[cursor:end], end if items[end:] else None
 
 
-def _endpoint(
+def _json_endpoint(
     function: Callable[..., Record], signature: inspect.Signature
 ) -> Callable[..., Response]:
     def endpoint(**arguments: object) -> Response:
@@ -107,24 +107,24 @@ def _endpoint(
     return endpoint
 
 
-def _query_reader(model: type[Record], leave_out: Container[str]) -> Callable[..., object]:
-    """Returns a dependency that has one query parameter for each of the model's fields."""
+def _query_reader(model: type[Record], exclude: Container[str]) -> Callable[..., object]:
+    """Return a dependency that has one query parameter for each of the model's fields."""
 
     async def read(**values: object) -> Record:
         try:
             return model.model_validate(values)
-        except ValidationError as invalid:  # by a rule about several fields
-            raise located_in("query", invalid) from None
+        except ValidationError as invalid:  # from a rule that involves several fields
+            raise to_request_error("query", invalid) from None
 
     fields = model.model_fields.items()
-    parameters = [_query_parameter(name, field) for name, field in fields if name not in leave_out]
+    parameters = [_query_parameter(name, field) for name, field in fields if name not in exclude]
     read.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     return read
 
 
 def _query_parameter(name: str, field: FieldInfo) -> inspect.Parameter:
     kind = _TYPE_IN_URL.get(field.annotation, field.annotation)
-    limits = [each for each in field.metadata if not isinstance(each, Strict)]  # a query is text
+    limits = [limit for limit in field.metadata if not isinstance(limit, Strict)]  # a query is text
     query = Query(description=field.description, examples=field.examples)
     return inspect.Parameter(
         name,

@@ -28,33 +28,35 @@ log = logging.getLogger(__name__)
 
 
 class PortTakenError(PreflightError):
-    pass
+    """Another process is already listening on the port."""
 
 
-class _Impatient(AutoHTTPProtocol):  # type: ignore[misc, valid-type]
-    """Hangs up on a connection that has long had no request in hand.
+class _IdleTimeoutProtocol(AutoHTTPProtocol):  # type: ignore[misc, valid-type]
+    """Closes a connection that has had no request in progress for too long.
 
-    uvicorn would wait for ever for headers, for the rest of a body that it has refused, and for a
-    caller to read its answer. Each node that loses power at such a moment would cost a descriptor.
+    uvicorn would wait for ever for headers, for the rest of a body that it has rejected, and for a
+    caller to read its response. Each node that lost power at such a moment would leak a descriptor.
     """
 
     def connection_made(self, transport: asyncio.Transport) -> None:
         super().connection_made(transport)
-        self._start_waiting()
+        self._start_timer()
 
     def on_response_complete(self) -> None:
         self._deadline.cancel()
-        self._start_waiting()
+        self._start_timer()
         super().on_response_complete()
 
     def connection_lost(self, error: Exception | None) -> None:
         self._deadline.cancel()
         super().connection_lost(error)
 
-    def _start_waiting(self) -> None:
-        self._deadline: asyncio.Handle = self.loop.call_later(BETWEEN_REQUESTS_SECONDS, self._end)
+    def _start_timer(self) -> None:
+        self._deadline: asyncio.Handle = self.loop.call_later(
+            BETWEEN_REQUESTS_SECONDS, self._close_if_idle
+        )
 
-    def _end(self) -> None:
+    def _close_if_idle(self) -> None:
         if self.cycle is None or self.cycle.response_complete:
             self.transport.abort()
 
@@ -65,7 +67,7 @@ def require_loopback(host: str) -> None:
         found = socket.getaddrinfo(host, None, _family(host))
     except (OSError, UnicodeError) as error:
         raise PreflightError(
-            f"cannot listen on {host}: it is no address or known name; "
+            f"cannot listen on {host}: it is not an address or a known host name; "
             "give --host one of this machine's addresses, without a port"
         ) from error
     if not all(ip_address(address[0]).is_loopback for *_, address in found):
@@ -75,29 +77,26 @@ def require_loopback(host: str) -> None:
         )
 
 
-def _family(host: str) -> socket.AddressFamily:
-    return socket.AF_INET6 if ":" in host else socket.AF_INET
-
-
 def listen(host: str, port: int) -> socket.socket:
+    """Open a listening socket, or raise an error that says why that failed."""
     try:
         listener = socket.create_server((host, port), family=_family(host), backlog=2048)
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
             raise PortTakenError(f"port {port} is taken; choose another with --port") from error
         raise PreflightError(f"cannot listen on {host}:{port}: {error.strerror}") from error
-    # Connections inherit this. Without it, each answer on a kept connection waits 40 ms.
+    # Connections inherit this. Without it, each keep-alive response is delayed 40 ms.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
 
 
 @contextmanager
 def serving(app: FastAPI, listener: socket.socket, tls: Tls | None = None) -> Iterator[str]:
-    """Gives the server's address once it answers."""
+    """Serve the application during the block, and yield its URL once it has started."""
     host, port = listener.getsockname()[:2]
     config = uvicorn.Config(
         app,
-        http=_Impatient,
+        http=_IdleTimeoutProtocol,
         log_config=None,
         log_level="warning",
         access_log=False,  # a sign-in link holds a token
@@ -114,7 +113,7 @@ def serving(app: FastAPI, listener: socket.socket, tls: Tls | None = None) -> It
         deadline = time.monotonic() + START_SECONDS
         while not server.started:
             if not thread.is_alive() or time.monotonic() > deadline:
-                raise PreflightError("the server did not start; the lines above say why")
+                raise PreflightError("the server did not start; see the errors above")
             time.sleep(0.01)
         yield f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
     finally:
@@ -124,7 +123,7 @@ def serving(app: FastAPI, listener: socket.socket, tls: Tls | None = None) -> It
 
 
 def tune_interpreter() -> None:
-    """For a process that only serves, once it has imported all that it needs."""
+    """Tune garbage collection and thread switching for a server. Call it after all imports."""
     # A full collection stops every thread. It need not walk the modules, and the hundreds of
     # objects in each report are no reason for one.
     gc.freeze()
@@ -134,6 +133,7 @@ def tune_interpreter() -> None:
 
 
 def warn_if_exposed(address: str) -> None:
+    """Log a warning if the server uses plain HTTP on an address other than loopback."""
     parts = urlsplit(address)
     if parts.scheme == "http" and not ip_address(parts.hostname or "").is_loopback:
         log.warning(
@@ -141,3 +141,7 @@ def warn_if_exposed(address: str) -> None:
             "release nodes; set tls_cert and tls_key, unless a proxy in front has TLS",
             address,
         )
+
+
+def _family(host: str) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in host else socket.AF_INET

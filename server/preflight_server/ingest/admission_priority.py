@@ -1,6 +1,7 @@
-"""Lets admission go first: a scheduler waits for it, and nobody waits for a report.
+"""Pauses other work while an admission request is being answered.
 
-A request takes the GIL some fifty times, and each time would wait for whatever else is running.
+A scheduler waits for admission, and nobody waits for a report. A request takes the GIL some fifty
+times, and each time would wait for whatever else is running.
 """
 
 import threading
@@ -14,12 +15,16 @@ WAIT_IN_A_SECOND = 0.4  # in all, so that a flood of admissions cannot hold up r
 
 
 class AdmissionPriority:
+    """Counts the admission requests in progress, so that other work can wait for them."""
+
     def __init__(self) -> None:
         self._urgent, self._is_clear = 0, threading.Event()
         self._is_clear.set()
         self._waited, self._counted_at = 0.0, time.monotonic()
 
     def middleware(self, app: ASGIApp) -> ASGIApp:
+        """Wrap an application so that its admission requests are counted."""
+
         async def first(scope: Scope, receive: Receive, send: Send) -> None:
             if scope.get("path") != URGENT_PATH:
                 return await app(scope, receive, send)
@@ -35,7 +40,7 @@ class AdmissionPriority:
         return first
 
     def give_way(self) -> None:
-        """For long work to call between its steps."""
+        """Wait briefly if an admission request is in progress. Call it between long steps."""
         if self._is_clear.is_set():
             return
         now = time.monotonic()

@@ -1,4 +1,4 @@
-"""Takes a fabric run in: attributes it, stores it, blocks and clears nodes, and raises alerts."""
+"""Analyses a fabric run, stores it, blocks or clears its nodes, and raises alerts."""
 
 from dataclasses import dataclass
 
@@ -25,8 +25,8 @@ from preflight_server.store import fabric, nodes, topology, uptime
 
 
 @dataclass(frozen=True)
-class Conclusions:
-    """All that takes time, worked out before the write lock is taken."""
+class _RunAnalysis:
+    """What a run shows. This is slow to compute, so it is done before taking the write lock."""
 
     verdict: Verdict
     trial: Trial
@@ -37,41 +37,44 @@ class Conclusions:
 
 
 def ingest_run(fleet: Fleet, run: FabricRun) -> tuple[FabricReceipt, bool]:
-    """The receipt, and whether the run was new."""
+    """Store and apply a fabric run. Return the receipt, and whether the run was new."""
     with fleet.database.read() as connection:
         if receipt := _earlier_receipt(connection, run):
             return receipt, False
     now = fleet.clock()
-    found = _conclude(run, fleet.settings.min_loss_pct, now)
-    summary = _summarise(run, found, now)
-    row = fabric.row_for(summary, found.verdict, run)
+    analysis = _analyse(run, fleet.settings.min_loss_pct, now)
+    summary = _summarise(run, analysis, now)
+    row = fabric.row_for(summary, analysis.verdict, run)
     with fleet.database.write() as connection:
-        # A sender that ran out of patience may have posted it again meanwhile.
+        # A sender that timed out may have posted it again meanwhile.
         if receipt := _earlier_receipt(connection, run):
             return receipt, False
         fabric.append(connection, row, uptime.seconds_up(connection, now))
         topology.learn_from(connection, run)
-        review(connection, _revise_nodes(connection, found), fleet.settings, now)
+        review(connection, _update_node_faults(connection, analysis), fleet.settings, now)
         old = fabric.load(connection, now)
-        alerts = revise_alerts(old, found.alerts, found.verdict, found.coverage, found.trial)
+        alerts = revise_alerts(
+            old, analysis.alerts, analysis.verdict, analysis.coverage, analysis.trial
+        )
         fabric.save(connection, alerts)
-    return FabricReceipt(id=run.id, blocked=summary.blocked, verdict=found.verdict), True
+    return FabricReceipt(id=run.id, blocked=summary.blocked, verdict=analysis.verdict), True
 
 
 def _earlier_receipt(connection: Connection, run: FabricRun) -> FabricReceipt | None:
+    """Return the receipt of this run if it is already stored."""
     stored = fabric.outcome_of(connection, run.id)
     if stored is None:
         return None
     summary, verdict = stored
     if summary.time != run.time or set(hostlist.expand(summary.nodes)) != set(run.nodes):
-        raise ReusedIdError("id: already used by a run of another time or nodes")
+        raise ReusedIdError("id: already used by a run with a different time or different nodes")
     return FabricReceipt(id=run.id, blocked=summary.blocked, verdict=verdict)
 
 
-def _conclude(run: FabricRun, min_loss_pct: float, now: float) -> Conclusions:
+def _analyse(run: FabricRun, min_loss_pct: float, now: float) -> _RunAnalysis:
     rails = evidence_of(run, min_loss_pct)
     verdict, trial, coverage = verdict_of(run, rails), Trial.of(run, now), Coverage(run)
-    return Conclusions(
+    return _RunAnalysis(
         verdict=verdict,
         trial=trial,
         faults=faults_by_node(run, verdict, trial),
@@ -81,7 +84,7 @@ def _conclude(run: FabricRun, min_loss_pct: float, now: float) -> Conclusions:
     )
 
 
-def _summarise(run: FabricRun, found: Conclusions, now: float) -> FabricRunSummary:
+def _summarise(run: FabricRun, analysis: _RunAnalysis, now: float) -> FabricRunSummary:
     return FabricRunSummary(
         id=run.id,
         received=moment(now),
@@ -91,20 +94,20 @@ def _summarise(run: FabricRun, found: Conclusions, now: float) -> FabricRunSumma
         backend=run.backend,
         bytes=run.bytes,
         nodes=hostlist.fold(run.nodes),
-        rounds=found.verdict.rounds,
-        culprit_count=len(found.verdict.culprits),
-        untested_count=len(found.verdict.untested),
-        blocked=hostlist.fold(found.faults),
+        rounds=analysis.verdict.rounds,
+        culprit_count=len(analysis.verdict.culprits),
+        untested_count=len(analysis.verdict.untested),
+        blocked=hostlist.fold(analysis.faults),
         baseline=run.baseline,
     )
 
 
-def _revise_nodes(connection: Connection, found: Conclusions) -> list[str]:
-    """Gives those that changed."""
+def _update_node_faults(connection: Connection, analysis: _RunAnalysis) -> list[str]:
+    """Add and clear the nodes' fabric faults, and return the nodes that changed."""
     before, changed = nodes.load_fabric_faults(connection), []
-    for name in before.keys() | found.faults.keys():
-        old, cleared_gbs = before.get(name, ()), found.cleared_gbs.get(name, {})
-        faults = revise_faults(old, found.faults.get(name, ()), cleared_gbs, found.trial)
+    for name in before.keys() | analysis.faults.keys():
+        old, cleared_gbs = before.get(name, ()), analysis.cleared_gbs.get(name, {})
+        faults = revise_faults(old, analysis.faults.get(name, ()), cleared_gbs, analysis.trial)
         if faults != old:
             nodes.save_fabric_faults(connection, name, faults)
             changed.append(name)

@@ -1,4 +1,7 @@
-"""Writes down faults, time without one, and changes of parts. A routine report costs nothing."""
+"""Records when faults begin and end, how long nodes run without one, and changes of parts.
+
+A report that changes none of these costs no SQL statement.
+"""
 
 import hashlib
 from collections.abc import Collection, Mapping
@@ -18,21 +21,24 @@ from preflight_server.store.node_status import NodeRecord
 
 
 @dataclass
-class FaultRecord:
-    """Gathers the changes of many nodes, to write them together."""
+class FaultRecorder:
+    """Collects the changes of many nodes, so that they can be written together."""
 
     wall_time: float
     begun: dict[str, tuple[list[Problem], Evidence]] = field(default_factory=dict)
     ended: list[str] = field(default_factory=list)
     silenced: list[str] = field(default_factory=list)
-    watched_from: dict[str, float] = field(default_factory=dict)
-    watched_until: dict[str, float] = field(default_factory=dict)
-    listings: dict[str, part_history.Listing] = field(default_factory=dict)
+    exposure_starts: dict[str, float] = field(default_factory=dict)
+    exposure_ends: dict[str, float] = field(default_factory=dict)
+    part_changes: dict[str, part_history.PartList] = field(default_factory=dict)
 
-    def note(
+    def observe(
         self, name: str, before: NodeRecord, after: NodeRecord, evidence: Evidence
     ) -> NodeRecord:
-        """Return `after`, with what must be remembered for the next time."""
+        """Collect what changed between two records of a node.
+
+        Return `after`, with the fields that the next comparison needs.
+        """
         assessment = after.assessment
         has_fault = is_faulty(before.has_fault, assessment.causes)
         if has_fault and not before.has_fault:
@@ -42,15 +48,18 @@ class FaultRecord:
             is_silenced = any(cause.check in still_failing for cause in before.assessment.causes)
             (self.silenced if is_silenced else self.ended).append(name)
 
-        heard, last_heard = assessment.reported_at or 0, before.assessment.reported_at or 0
+        reported_at, previous_report_at = (
+            assessment.reported_at or 0,
+            before.assessment.reported_at or 0,
+        )
         is_watched = not (assessment.is_silent or has_fault or evidence.overrides.blocks)
         if is_watched != before.is_watched:
-            (self.watched_from if is_watched else self.watched_until)[name] = heard
+            (self.exposure_starts if is_watched else self.exposure_ends)[name] = reported_at
 
-        serials = _digest(evidence)
+        serials = _digest_serials(evidence)
         if serials != before.serials:
-            self.listings[name] = part_history.Listing(
-                parts_in(evidence.inventory), heard, last_heard
+            self.part_changes[name] = part_history.PartList(
+                parts_in(evidence.inventory), reported_at, previous_report_at
             )
 
         if (has_fault, is_watched, serials) == (after.has_fault, after.is_watched, after.serials):
@@ -58,11 +67,12 @@ class FaultRecord:
         return after.but(has_fault=has_fault, is_watched=is_watched, serials=serials)
 
     def write(self, connection: Connection, now: float) -> None:
-        faults.end(connection, self.watched_until, now)
-        faults.begin(connection, self.watched_from)
-        if self.listings:
-            for name, old, new in part_history.revise(connection, self.listings, now):
-                message = f"{new.component} is now {new.serial}, in place of {old.serial}"
+        """Store all that was collected. `now` is on the uptime clock."""
+        faults.end_exposure(connection, self.exposure_ends, now)
+        faults.begin_exposure(connection, self.exposure_starts)
+        if self.part_changes:
+            for name, old, new in part_history.revise(connection, self.part_changes, now):
+                message = f"{new.component} was replaced: serial {old.serial} -> {new.serial}"
                 audit.append(connection, self.wall_time, "part", name, message)
         if self.ended:
             faults.end_faults(connection, self.ended, self.wall_time, now)
@@ -70,14 +80,14 @@ class FaultRecord:
             faults.end_faults(connection, self.silenced, self.wall_time, now, "silenced")
         if self.begun:
             serials = part_history.last_serials(connection, self.begun)
-            begun = {name: self._fault(name, serials[name]) for name in self.begun}
-            fresh = faults.begin_faults(connection, begun, self.wall_time)
-            self._excuse_widespread(connection, {fault.check for fault in fresh})
+            begun = {name: self._build_fault(name, serials[name]) for name in self.begun}
+            new_faults = faults.begin_faults(connection, begun, self.wall_time)
+            self._excuse_widespread(connection, {fault.check for fault in new_faults})
 
-    def _fault(self, name: str, serials: Mapping[str, str]) -> Fault:
+    def _build_fault(self, name: str, serials: Mapping[str, str]) -> Fault:
         failing, evidence = self.begun[name]
-        # The plainest: a part rather than the node, and by its name rather than its address.
-        first = min(failing, key=lambda c: (c.component == WHOLE_NODE, c.component[:1].isdigit()))
+        # Prefer a part to the whole node, and a part's name to its PCI address.
+        first = min(failing, key=lambda p: (p.component == WHOLE_NODE, p.component[:1].isdigit()))
         return Fault(
             node=name,
             check=first.check,
@@ -90,16 +100,16 @@ class FaultRecord:
         )
 
     def _excuse_widespread(self, connection: Connection, checks: Collection[str]) -> None:
+        """Stop counting the faults of checks that have just failed on many nodes at once."""
         since = self.wall_time - SAME_FAULT_SECONDS
         for check in checks:
-            struck = faults.count_begun(connection, check, since)
-            # The fleet is counted only if its size could matter.
-            if is_widespread(struck, 0) and is_widespread(
-                struck, nodes.count_reporting(connection)
-            ):
+            count = faults.count_begun(connection, check, since)
+            if not is_widespread(count, 0):  # too few for a fleet of any size, so do not count it
+                continue
+            if is_widespread(count, nodes.count_reporting(connection)):
                 faults.excuse_as_widespread(connection, check, since)
 
 
-def _digest(evidence: Evidence) -> str:
+def _digest_serials(evidence: Evidence) -> str:
     claims = claims_in(evidence.inventory)
     return hashlib.blake2b(to_json(claims), digest_size=8).hexdigest() if claims else ""

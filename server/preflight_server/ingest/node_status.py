@@ -1,4 +1,4 @@
-"""Derives a node's problems and verdict after anything that could change them, and stores both."""
+"""Derives a node's problems and state after anything that could change them, and stores both."""
 
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
@@ -11,23 +11,29 @@ from preflight.policy.evidence import Evidence
 from preflight.policy.problems import assess
 from preflight.policy.recovery import JOB_STARTED, track
 from preflight.policy.verdict import Verdict, verdict_of
-from preflight_server.ingest.fault_history import FaultRecord
+from preflight_server.ingest.context import Context
+from preflight_server.ingest.fault_history import FaultRecorder
 from preflight_server.store import audit, node_status, nodes, uptime
 from preflight_server.store.cohorts import results
 from preflight_server.store.node_status import NodeRecord, Reviewed
 
 SHOWN_REASONS = 3
+UPDATES_PER_STEP = 200
+CLOCK_STEP_SECONDS = 5
 
 
 def review(
     connection: Connection, names: Iterable[str], settings: Settings, wall_time: float
 ) -> None:
+    """Derive and store the problems, state and drain state of these nodes."""
     if listed := list(names):
         now = uptime.seconds_up(connection, wall_time)
-        review_loaded(connection, nodes.load(connection, listed), {}, settings, wall_time, now)
+        update_loaded_status(
+            connection, nodes.load(connection, listed), {}, settings, wall_time, now
+        )
 
 
-def review_loaded(
+def update_loaded_status(
     connection: Connection,
     stored: Mapping[str, nodes.StoredNode],
     passed: Mapping[str, Collection[str]],
@@ -35,48 +41,79 @@ def review_loaded(
     wall_time: float,
     now: float,
 ) -> dict[str, Reviewed]:
-    """Review nodes that are in hand. `passed` has the tests that each has just passed."""
-    records, suspects = (
-        node_status.load(connection, stored),
-        results.suspects_of(connection, stored),
-    )
-    reviewed, faults = {}, FaultRecord(wall_time)
+    """Do the same for nodes that are already loaded, and return each one's status.
+
+    `passed` has the tests that each node has just passed. `now` is on the uptime clock.
+    """
+    records = node_status.load(connection, stored)
+    suspects = results.suspects_of(connection, stored)
+    statuses, fault_recorder = {}, FaultRecorder(wall_time)
     for name, node in stored.items():
         before, tests = records[name], passed.get(name, ())
-        evidence = _with_current_silences(connection, name, node, wall_time)
+        evidence = _expire_silences(connection, name, node, wall_time)
         assessment = assess(evidence, suspects[name], node.last_report_at, now, settings)
         drain_state = track(before.drain_state, assessment, tests, wall_time, settings)
         if not settings.slurm and has_lapsed(drain_state, assessment, JOB_STARTED in tests):
             drain_state = end_drain(drain_state, settings, wall_time)
-            audit.append(connection, wall_time, "returned", name, "its cause is gone")
+            audit.append(
+                connection, wall_time, "returned", name, "the cause of the drain has cleared"
+            )
         verdict = verdict_of(assessment, drain_state, wall_time, settings).brief()
         current = verdict.at(now, evidence.heard_at, settings.silent_after)
         record = before.but(state=current.state, assessment=assessment, drain_state=drain_state)
-        record = faults.note(name, before, record, evidence)
-        review_at = _next_change(evidence, now, wall_time, settings)
-        reviewed[name] = Reviewed(record, verdict, evidence.heard_at, review_at)
+        record = fault_recorder.observe(name, before, record, evidence)
+        review_at = _next_update_time(evidence, now, wall_time, settings)
+        statuses[name] = Reviewed(record, verdict, evidence.heard_at, review_at)
         if record.state != before.state:
-            audit.append(connection, wall_time, "state", name, _change(before, current))
-    node_status.save_reviewed(connection, reviewed)
-    faults.write(connection, now)
-    return reviewed
+            audit.append(connection, wall_time, "state", name, _describe_change(before, current))
+    node_status.save_reviewed(connection, statuses)
+    fault_recorder.write(connection, now)
+    return statuses
 
 
-def _change(before: NodeRecord, verdict: Verdict) -> str:
-    change = f"{before.state} -> {verdict.state}" + " (simulated)" * verdict.simulated
-    why = "; ".join(verdict.reasons[:SHOWN_REASONS])
-    return f"{change}: {why}" if why else change
+def update_missing_statuses(fleet: Context) -> None:
+    """Derive the statuses that a migration has left out. Call it before serving requests."""
+    with fleet.database.write() as connection:
+        review(connection, node_status.without_verdict(connection), fleet.settings, fleet.clock())
 
 
-def _with_current_silences(
+def update_due_statuses(fleet: Context) -> bool:
+    """Update some of the nodes whose status changes with time. Return whether more are due.
+
+    Time alone makes a node unknown, and ends a silence or the grace period after a boot.
+    """
+    previous_check, fleet.last_status_check = fleet.last_status_check, fleet.clock()
+    if fleet.last_status_check < previous_check - CLOCK_STEP_SECONDS:
+        # The clock was set back, so silences may have ended too soon.
+        with fleet.database.write() as connection:
+            node_status.review_all(connection)
+    with fleet.database.read() as connection:
+        now = uptime.seconds_up(connection, fleet.clock())
+        due = node_status.due_for_review(connection, now, UPDATES_PER_STEP)
+    if due:
+        with fleet.database.write() as connection:
+            review(connection, due, fleet.settings, fleet.clock())
+    return len(due) == UPDATES_PER_STEP
+
+
+def _describe_change(before: NodeRecord, verdict: Verdict) -> str:
+    change = f"{before.state} -> {verdict.state}"
+    if verdict.simulated:
+        change += " (simulated)"
+    reasons = "; ".join(verdict.reasons[:SHOWN_REASONS])
+    return f"{change}: {reasons}" if reasons else change
+
+
+def _expire_silences(
     connection: Connection, name: str, node: nodes.StoredNode, wall_time: float
 ) -> Evidence:
+    """Store and audit the silences that have ended or resumed, and return the evidence."""
     before = node.evidence.overrides
     after = before.at(wall_time)
     if after.silences == before.silences:
         return node.evidence
     for silence in set(before.silences) ^ set(after.silences):
-        change = "has ended" if silence in before.silences else "is back, as the clock was set back"
+        change = "has ended" if silence in before.silences else "applies again: the clock went back"
         message = f"{silence.owner}'s silence of {silence.check} {change}"
         audit.append(connection, wall_time, "operator", name, message)
     evidence = node.evidence.but(overrides=after)
@@ -84,15 +121,17 @@ def _with_current_silences(
     return evidence
 
 
-def _next_change(
+def _next_update_time(
     evidence: Evidence, now: float, wall_time: float, settings: Settings
 ) -> float | None:
-    """Return when time alone could next change anything, on the uptime clock."""
+    """Return when time alone could next change the node's status, on the uptime clock."""
     spans = (
         (evidence.heard_at, settings.silent_after),
         (evidence.order.contested_at, settings.silent_after),
         (evidence.booted_at, settings.boot_grace),
     )
     times = [start + span for start, span in spans if start is not None]
-    times += [now + each.until.timestamp() - wall_time for each in evidence.overrides.silences]
+    times += [
+        now + silence.until.timestamp() - wall_time for silence in evidence.overrides.silences
+    ]
     return min((time for time in times if time >= now), default=None)

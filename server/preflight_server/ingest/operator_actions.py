@@ -1,4 +1,4 @@
-"""Carries out operators' actions on a node, and records each in the audit log."""
+"""Carries out an operator's actions on a node, and records each in the audit log."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -25,38 +25,41 @@ from preflight_server.store.cohorts import members
 
 
 class LimitError(Exception):
-    """The node has as many blocks or silences as it may."""
+    """The node already has the maximum number of blocks or silences."""
 
 
 @dataclass
-class _Edit:
-    """A node's records, for an action to replace."""
+class _NodeEdit:
+    """The loaded records of a node, which an action changes before they are saved."""
 
     connection: Connection
     assessment: Assessment
     evidence: Evidence
     drain_state: DrainState
 
-    def override(self, overrides: Overrides) -> None:
+    def set_overrides(self, overrides: Overrides) -> None:
+        """Replace the operator overrides in the evidence."""
         self.evidence = self.evidence.but(overrides=overrides)
 
 
 @dataclass(frozen=True)
 class Operator:
-    """One operator, acting on one node."""
+    """The actions of one operator (`actor`) on one node (`name`)."""
 
     fleet: Fleet
     name: str
     actor: str
 
     def named(self, person: str | None) -> "Operator":
+        """Return a copy that logs its actions under this person's name as well as the token."""
         return replace(self, actor=audit.actor_of(person, self.actor))
 
     def block(self, block: Block) -> None:
+        """Block or retire the node until it is released."""
         with self._editing(str(block)) as node:
-            node.override(node.evidence.overrides.with_block(block))
+            node.set_overrides(node.evidence.overrides.with_block(block))
             if len(node.evidence.overrides.blocks) > MAX_BLOCKS:
-                raise LimitError(f"name: a node has at most {MAX_BLOCKS} blocks")
+                raise LimitError(f"name: a node can have at most {MAX_BLOCKS} blocks")
             node.drain_state = node.drain_state.but(is_released=False)
             if block.is_retirement:
                 members.retire(node.connection, self.name)
@@ -64,11 +67,11 @@ class Operator:
     def release(self, reason: str, force: bool = False) -> None:
         """Let the node return once its failed tests pass, or with `force`, at once."""
         with self._editing("released by force, untested" if force else "released", reason) as node:
-            node.evidence = (force_release if force else release)(node.evidence)
+            node.evidence = force_release(node.evidence) if force else release(node.evidence)
             node.drain_state = node.drain_state.but(is_released=True, relapses=0)
             faults = (fault for fault in node.assessment.faults if fault.code != "fabric")
             if any(is_benchmark(fault.check) or fault.wants_retest for fault in faults):
-                node.override(node.evidence.overrides.but(wants_retest=True))
+                node.set_overrides(node.evidence.overrides.but(wants_retest=True))
             if force:
                 node.drain_state = node.drain_state.but(failures={}).with_drain(required=())
                 members.dismiss(node.connection, self.name)
@@ -83,37 +86,39 @@ class Operator:
                 members.remove_devices(node.connection, self.name, removed(before, node.evidence))
 
     def retest(self) -> None:
+        """Request a benchmark for when the node is next idle."""
         with self._editing("asked for a retest") as node:
-            node.override(node.evidence.overrides.but(wants_retest=True))
+            node.set_overrides(node.evidence.overrides.but(wants_retest=True))
 
     def silence(self, silence: Silence) -> None:
+        """Add a silence, replacing any of the same check."""
         with self._editing(f"{silence.check} {silence}", silence.reason) as node:
             others = node.evidence.overrides.without_silence(silence.check)
             if len(others.silences) >= MAX_SILENCES:
-                raise LimitError(f"check: a node has at most {MAX_SILENCES} silences")
-            node.override(others.but(silences=(*others.silences, silence)))
+                raise LimitError(f"check: a node can have at most {MAX_SILENCES} silences")
+            node.set_overrides(others.but(silences=(*others.silences, silence)))
 
     def lift_silence(self, check: str | None) -> None:
         """End the silence of one check or pattern, or with None, all of them."""
         with self._editing(f"lifted the silence of {check or 'every check'}") as node:
-            node.override(node.evidence.overrides.without_silence(check))
+            node.set_overrides(node.evidence.overrides.without_silence(check))
 
     def set_maintenance(self, seconds: float) -> None:
-        """Keep the node from being drained for so long, as for a burn-in. 0 ends that."""
+        """Start a maintenance window, in which the node is not drained. 0 seconds ends it."""
         until = self.fleet.clock() + seconds if seconds else 0
         action = f"in maintenance for {duration(seconds)}" if seconds else "maintenance ended"
         with self._editing(action) as node:
             node.drain_state = node.drain_state.but(maintenance_until=until)
 
     @contextmanager
-    def _editing(self, action: str, reason: str = "") -> Iterator[_Edit]:
+    def _editing(self, action: str, reason: str = "") -> Iterator[_NodeEdit]:
+        """Yield the node's records, then save them, log the action and update the node's status."""
         name, now = self.name, self.fleet.clock()
         with self.fleet.database.write() as connection:
             stored = nodes.load(connection, [name])[name]
             record = node_status.load(connection, [name])[name]
-            yield (
-                edit := _Edit(connection, record.assessment, stored.evidence, record.drain_state)
-            )
+            edit = _NodeEdit(connection, record.assessment, stored.evidence, record.drain_state)
+            yield edit
             evidence = part_history.carry(connection, stored.evidence, edit.evidence)
             nodes.save(connection, {name: replace(stored, evidence=evidence)})
             node_status.save(connection, name, record.but(drain_state=edit.drain_state))

@@ -1,7 +1,10 @@
-"""Takes reports in. However many nodes send one, that is a fixed number of statements."""
+"""Stores reports, applies them to their nodes, and builds the replies.
+
+A batch takes a fixed number of SQL statements, however many nodes are in it.
+"""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from sqlalchemy import Connection
@@ -12,92 +15,102 @@ from preflight.model.settings import Settings
 from preflight.policy.benchmark_hangs import confirm_by_peers
 from preflight.policy.evidence import absorb, removed
 from preflight.policy.recovery import benchmarks_passed, tests_passed_in, wants_retest
-from preflight_server.ingest.node_status import review_loaded
-from preflight_server.store import jobs, nodes, part_history, uptime
-from preflight_server.store import reports as history
+from preflight_server.ingest.context import Context
+from preflight_server.ingest.node_status import update_loaded_status
+from preflight_server.store import jobs, nodes, part_history, reports, uptime
 from preflight_server.store.cohorts import members
-from preflight_server.store.profiles import Directory
+from preflight_server.store.node_status import Reviewed
 from preflight_server.store.reports import Draft
 
 
 class ReusedIdError(Exception):
-    """An id already belongs to another node's report, or to another fabric run."""
+    """The id already belongs to another node's report, or to another fabric run."""
 
 
-class Taken(NamedTuple):
+class Ingested(NamedTuple):
+    """The reply to a report, and whether the report was new rather than sent again."""
+
     receipt: Receipt
     is_new: bool
 
 
-class Context(NamedTuple):
-    settings: Settings
-    profiles: Directory
-    wall_time: float
-    give_way: Callable[[], None]
+def ingest_report(fleet: Context, report: Report) -> Ingested:
+    """Store and apply one report in a transaction of its own."""
+    with fleet.database.write() as connection:
+        return ingest_report_in(fleet, connection, report)
 
 
-def take_in(
-    connection: Connection, drafts: Sequence[Draft], context: Context
-) -> list[Taken | ReusedIdError]:
-    """An outcome for each. A node's reports are applied in the order given."""
+def ingest_report_in(fleet: Context, connection: Connection, report: Report) -> Ingested:
+    """Store and apply one report in the caller's transaction."""
+    (outcome,) = ingest_reports(fleet, connection, [Draft.of(report)])
+    if isinstance(outcome, ReusedIdError):
+        raise outcome
+    return outcome
+
+
+def ingest_reports(
+    fleet: Context, connection: Connection, batch: Sequence[Draft]
+) -> list[Ingested | ReusedIdError]:
+    """Store and apply a batch of reports, and return the outcome of each.
+
+    A node's reports are applied in the order given: the first round takes every node's first
+    report, the second round its second, and so on.
+    """
     rounds, counts = defaultdict(list), Counter[str]()
-    for index, draft in enumerate(drafts):
-        rounds[counts[draft.report.node]].append(index)
-        counts[draft.report.node] += 1
-    outcomes: dict[int, Taken | ReusedIdError] = {}
+    for index, prepared in enumerate(batch):
+        rounds[counts[prepared.report.node]].append(index)
+        counts[prepared.report.node] += 1
+    wall_time = fleet.clock()
+    outcomes: dict[int, Ingested | ReusedIdError] = {}
     for indices in rounds.values():
-        taken = _take_one_of_each(connection, [drafts[index] for index in indices], context)
-        outcomes.update(zip(indices, taken, strict=True))
-    return [outcomes[index] for index in range(len(drafts))]
+        results = _ingest_round(fleet, connection, [batch[index] for index in indices], wall_time)
+        outcomes.update(zip(indices, results, strict=True))
+    return [outcomes[index] for index in range(len(batch))]
 
 
-def _take_one_of_each(
-    connection: Connection, drafts: Sequence[Draft], context: Context
-) -> list[Taken | ReusedIdError]:
-    settings, profiles, wall_time, give_way = context
-    now, reports = uptime.seconds_up(connection, wall_time), [draft.report for draft in drafts]
-    senders, new = history.senders(connection, [report.id for report in reports]), {}
-    for draft in drafts:
-        if draft.report.id not in senders:
-            senders[draft.report.id], new[draft.report.node] = draft.report.node, draft
+def _ingest_round(
+    fleet: Context, connection: Connection, batch: Sequence[Draft], wall_time: float
+) -> list[Ingested | ReusedIdError]:
+    """Ingest at most one report of each node."""
+    settings, give_way = fleet.settings, fleet.priority.give_way
+    now = uptime.seconds_up(connection, wall_time)
+    received = [prepared.report for prepared in batch]
+
+    # 1. Store the reports that have not been seen before.
+    senders = reports.senders(connection, [report.id for report in received])
+    new: dict[str, Draft] = {}
+    for prepared in batch:
+        if prepared.report.id not in senders:
+            senders[prepared.report.id] = prepared.report.node
+            new[prepared.report.node] = prepared
     if new:
-        history.append(connection, list(new.values()), wall_time, now)
-
+        reports.append(connection, list(new.values()), wall_time, now)
     give_way()
-    stored, passed = nodes.load(connection, [report.node for report in reports]), {}
-    for name, draft in new.items():
+
+    # 2. Apply each to its node's evidence.
+    stored = nodes.load(connection, [report.node for report in received])
+    passed: dict[str, Collection[str]] = {}
+    for name, prepared in new.items():
         give_way()
-        if not stored[name].evidence.is_history_only(draft.report):
-            outcome = _apply(connection, stored[name], draft.report, settings, wall_time, now)
-            stored[name], passed[name] = outcome
+        if not stored[name].evidence.is_history_only(prepared.report):
+            stored[name], passed[name] = _apply(
+                connection, stored[name], prepared.report, settings, wall_time, now
+            )
     nodes.save(connection, {name: stored[name] for name in passed})
     give_way()
-    reviewed = review_loaded(connection, stored, passed, settings, wall_time, now)
+
+    # 3. Derive each node's problems and state, and reply with them.
+    statuses = update_loaded_status(connection, stored, passed, settings, wall_time, now)
     give_way()
-
-    def outcome_of(report: Report) -> Taken | ReusedIdError:
+    outcomes: list[Ingested | ReusedIdError] = []
+    for report in received:
         if senders[report.id] != report.node:
-            return ReusedIdError("id: already used by another node's report")
-        record, stored_verdict, heard_at, _ = reviewed[report.node]
-        verdict = stored_verdict.at(now, heard_at, settings.silent_after)
-        is_asked = stored[report.node].evidence.overrides.wants_retest
-        receipt = Receipt(
-            state=verdict.state,
-            admit=verdict.admits(),
-            reasons=verdict.reasons,
-            simulated=verdict.simulated,
-            id=report.id,
-            mode=settings.mode,
-            retest=is_asked or wants_retest(record.drain_state, record.assessment, settings),
-            retests_passed=benchmarks_passed(record.drain_state),
-            concerns=list(map(Concern.of, record.assessment.causes)),
-            drained=record.drain_state.drain is not None,
-            reconciles=settings.slurm,
-            profile=profiles.digest_for(connection, report.node),
-        )
-        return Taken(receipt, report.node in new)
-
-    return [outcome_of(report) for report in reports]
+            outcomes.append(ReusedIdError("id: already used by another node's report"))
+            continue
+        status, node = statuses[report.node], stored[report.node]
+        receipt = _build_receipt(fleet, connection, report, node, status, now)
+        outcomes.append(Ingested(receipt, is_new=report.node in new))
+    return outcomes
 
 
 def _apply(
@@ -108,22 +121,51 @@ def _apply(
     wall_time: float,
     now: float,
 ) -> tuple[nodes.StoredNode, Collection[str]]:
-    """The node after the report, and the tests that it has passed."""
-    evidence, news = absorb(before.evidence, report, now, settings.silent_after)
+    """Apply a report to its node. Return the updated node and the tests that it has passed."""
+    evidence, updated = absorb(before.evidence, report, now, settings.silent_after)
     evidence = part_history.carry(connection, before.evidence, evidence)
-    if any(each.is_in_doubt and check in news for check, each in evidence.attempts.items()):
+    attempts = evidence.attempts
+    if any(attempt.is_in_doubt and check in updated for check, attempt in attempts.items()):
         peers = nodes.attempts_of_peers(connection, report.node, evidence)
-        evidence = evidence.but(attempts=confirm_by_peers(evidence.attempts, peers))
-    if evidence.overrides.is_retired:  # it is nobody's peer
-        news = set()
-    # Only a node that is labelled as simulated has made-up figures on file.
+        evidence = evidence.but(attempts=confirm_by_peers(attempts, peers))
+    if evidence.overrides.is_retired:  # a retired node is not compared with its peers
+        updated = set()
+    # Only a node that is labelled as simulated can have simulated measurements stored.
     if before.evidence.simulated and not evidence.simulated:
         members.forget_simulated(connection, report.node)
     members.remove_devices(connection, report.node, removed(before.evidence, evidence))
-    is_whole = report.inventory and report.inventory.model_fields_set >= {"gpus", "nics"}
-    members.record(connection, report, news, (report if is_whole else evidence).inventory, now)
+    lists_all_devices = report.inventory and report.inventory.model_fields_set >= {"gpus", "nics"}
+    inventory = report.inventory if lists_all_devices else evidence.inventory
+    members.record(connection, report, updated, inventory, now)
     if report.jobs:
         jobs.append(connection, report.node, report.jobs, wall_time, now)
-    is_heard = evidence.heard_at != before.evidence.heard_at
-    after = nodes.StoredNode(evidence, wall_time if is_heard else before.last_report_at)
-    return after, tests_passed_in(report, news)
+    is_current = evidence.heard_at != before.evidence.heard_at
+    after = nodes.StoredNode(evidence, wall_time if is_current else before.last_report_at)
+    return after, tests_passed_in(report, updated)
+
+
+def _build_receipt(
+    fleet: Context,
+    connection: Connection,
+    report: Report,
+    node: nodes.StoredNode,
+    status: Reviewed,
+    now: float,
+) -> Receipt:
+    settings, record = fleet.settings, status.record
+    verdict = status.verdict.at(now, status.heard_at, settings.silent_after)
+    is_retest_requested = node.evidence.overrides.wants_retest
+    return Receipt(
+        state=verdict.state,
+        admit=verdict.admits(),
+        reasons=verdict.reasons,
+        simulated=verdict.simulated,
+        id=report.id,
+        mode=settings.mode,
+        retest=is_retest_requested or wants_retest(record.drain_state, record.assessment, settings),
+        retests_passed=benchmarks_passed(record.drain_state),
+        concerns=list(map(Concern.of, record.assessment.causes)),
+        drained=record.drain_state.drain is not None,
+        reconciles=settings.slurm,
+        profile=fleet.profiles.digest_for(connection, report.node),
+    )

@@ -1,1 +1,1 @@
-"""Alembic's scripts. The server applies them whenever it opens a database."""
+"""Alembic's migration scripts. The server applies them whenever it opens a database."""

@@ -1,4 +1,4 @@
-"""Alembic runs this file; `migrate` hands it the connection."""
+"""Alembic's entry point. `store.database.migrate` passes it the connection."""
 
 from alembic import context
 

@@ -1,4 +1,4 @@
-"""Every change of state, drain and operator's action, in order."""
+"""The audit log: every change of state, drain, alert and operator action, in order."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -14,7 +14,7 @@ from preflight_server.store.tables import audit
 SERVER = "server"
 WEBHOOK_CURSOR = "webhook"
 HOUR = 3600
-MAX_PER_HOUR = 20  # of one kind, for one node: enough for all of its GPUs and NICs to be replaced
+MAX_PER_HOUR = 20  # for one node and kind; enough to replace all of its GPUs and NICs
 
 _LATEST_TIMES = (
     select(audit.c.time)
@@ -25,14 +25,14 @@ _LATEST_TIMES = (
 
 
 class WebhookCursor(Record):
-    """How far the webhook has got."""
+    """The audit entries that the webhook has sent so far."""
 
-    position: int | None = None  # all up to here are sent; None while there is no webhook
-    alert_position: int = 0  # of the last alert sent, since alerts go ahead
+    position: int | None = None  # all entries up to here are sent; None if no webhook is set
+    alert_position: int = 0  # the last alert sent; alerts are sent ahead of other entries
 
 
 def actor_of(person: str | None, token: str) -> str:
-    """A name is only what its bearer typed, so the token always stands beside it."""
+    """Name who acted. The token is always included, since anyone can type any name."""
     return f"{person} ({token})" if person else token
 
 
@@ -44,9 +44,9 @@ def append(
     message: str,
     actor: str = SERVER,
 ) -> None:
-    """Add an entry, unless the node has had its share of that kind in this hour of the clock.
+    """Add an entry, unless the node has reached its hourly limit for that kind.
 
-    The limit keeps one agent from flooding the log and the webhook. Operators' actions have none.
+    The limit keeps one agent from flooding the log and the webhook. Operator actions have none.
     """
     row = {"time": wall_time, "kind": kind, "node": node}
     if node is not None and kind != "operator":
@@ -63,11 +63,13 @@ def append(
 
 
 def page(connection: Connection, node: str | None, limit: int, before: int | None) -> AuditPage:
-    """Newest first."""
+    """Return a page of entries, newest first, for one node or for all."""
     query = select(audit).order_by(audit.c.position.desc()).limit(limit + 1)
-    query = query if node is None else query.where(audit.c.node == node)
-    query = query if before is None else query.where(audit.c.position < before)
-    entries = [_entry(row) for row in connection.execute(query)]
+    if node is not None:
+        query = query.where(audit.c.node == node)
+    if before is not None:
+        query = query.where(audit.c.position < before)
+    entries = [_to_entry(row) for row in connection.execute(query)]
     return AuditPage(audit=entries[:limit], next=entries[limit - 1].id if entries[limit:] else None)
 
 
@@ -80,21 +82,25 @@ def unsent(connection: Connection, limit: int) -> list[AuditEntry]:
         is_routine | (audit.c.position > cursor.alert_position),
     )
     rows = connection.execute(query.order_by(is_routine, audit.c.position).limit(limit))
-    return [_entry(row) for row in rows]
+    return [_to_entry(row) for row in rows]
 
 
 def mark_sent(connection: Connection, entries: Sequence[AuditEntry]) -> None:
-    """Move the webhook's cursor past entries that were the first of `unsent`."""
+    """Move the webhook's cursor past these entries, which must be the first unsent ones."""
     cursor = singletons.load(connection, WEBHOOK_CURSOR, WebhookCursor)
-    moved = {"alert_position" if e.kind == "alert" else "position": e.id for e in entries}
-    singletons.save(connection, WEBHOOK_CURSOR, cursor.model_copy(update=moved))
+    positions = {}
+    for entry in entries:
+        positions["alert_position" if entry.kind == "alert" else "position"] = entry.id
+    singletons.save(connection, WEBHOOK_CURSOR, cursor.model_copy(update=positions))
 
 
 def last_position(connection: Connection) -> int:
+    """Return the position of the newest entry, or 0 if the log is empty."""
     return connection.scalar(select(func.max(audit.c.position))) or 0
 
 
-def _entry(row: Row[Any]) -> AuditEntry:
+def _to_entry(row: Row[Any]) -> AuditEntry:
     fields = {**row._mapping, "id": row.position, "time": moment(row.time)}
     # Release 0.1 stored invisible characters.
-    return AuditEntry.model_validate(fields | {k: visible(fields[k]) for k in ("actor", "message")})
+    cleaned = {"actor": visible(row.actor), "message": visible(row.message)}
+    return AuditEntry.model_validate(fields | cleaned)

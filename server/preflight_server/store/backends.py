@@ -1,4 +1,4 @@
-"""PostgreSQL: one database, for any number of server processes."""
+"""What differs between the two supported databases, SQLite and PostgreSQL."""
 
 import fcntl
 import os
@@ -13,42 +13,67 @@ from sqlalchemy.exc import DBAPIError
 from preflight.machine.private_files import make_private_folder, open_private
 from preflight.model.errors import PreflightError
 
-# MERGED: What SQLite and PostgreSQL each do in their own way.
-
-
 LOCK_WAIT_SECONDS = 10
+
+WAL_LIMIT_BYTES = 64 << 20
+
+MIN_POSTGRES_VERSION = 14  # the first with idle_session_timeout
+WRITER_LOCK, LEADER_LOCK = 0x7066_0001, 0x7066_0002
+# A process that is frozen or cut off loses its locks after this long.
+FROZEN_SECONDS = 15
+STATEMENT_SECONDS = 60
+POOL_SIZE = 16
+# Used unless the URL sets them. Without these, dropped packets would hang the server for hours.
+CONNECTION_DEFAULTS = {
+    "application_name": "preflight",
+    "client_encoding": "utf8",
+    "connect_timeout": "5",
+    "keepalives_idle": "5",
+    "keepalives_interval": "2",
+    "tcp_user_timeout": str(FROZEN_SECONDS * 1000),
+}
+POSTGRES_SESSION_SETUP = f"""
+    SET lock_timeout = '{LOCK_WAIT_SECONDS}s';
+    SET statement_timeout = '{STATEMENT_SECONDS}s';
+    SET jit = off;
+    SELECT set_config('synchronous_commit', 'on', false)
+    WHERE current_setting('synchronous_commit') = 'off'
+"""
 
 
 class Backend(Protocol):
-    name: str  # for people, and so without the password
+    """The operations that `Database` needs from one kind of database."""
+
+    name: str  # shown in messages, so it has no password
     engine: Engine
     begin_read: str
     begin_write: str
 
     def check(self, connection: Connection) -> None:
-        """Refuses a database that is set up in a way that we cannot work with."""
+        """Raise `PreflightError` if the database is set up in a way that we cannot use."""
 
     def prepare(self) -> None:
-        """For readers and a writer at once. A backup is spared this."""
+        """Let readers and a writer work at once. This is not applied to a backup file."""
 
     def take_lead(self) -> bool:
-        """Whether this process holds the lock that only one can. It ends with the process."""
+        """Take or keep the leader's lock, and return whether this process holds it.
 
-    def give_up_lead(self) -> None: ...
+        The lock is released when the process ends.
+        """
+
+    def give_up_lead(self) -> None:
+        """Release the leader's lock, if this process holds it."""
 
     def clock_offset(self, connection: Connection) -> float:
-        """How far the database's clock is ahead of ours."""
+        """Return how many seconds the database's clock is ahead of ours."""
 
-    def size_bytes(self, connection: Connection) -> int: ...
-
-
-# MERGED: SQLite: one file, for one server process.
-
-
-LOG_LIMIT_BYTES = 64 << 20
+    def size_bytes(self, connection: Connection) -> int:
+        """Return the size of the database."""
 
 
 class Sqlite:
+    """A SQLite database: one file, on one machine."""
+
     begin_read, begin_write = "BEGIN", "BEGIN IMMEDIATE"
 
     def __init__(self, url: URL, must_exist: bool) -> None:
@@ -62,9 +87,9 @@ class Sqlite:
                 os.close(open_private(path))
         except OSError as error:
             raise PreflightError(f"cannot create the database {path}: {error.strerror}") from error
-        patience = {"timeout": LOCK_WAIT_SECONDS}
-        self.engine = create_engine(url, connect_args=patience, max_overflow=-1)
-        event.listen(self.engine, "connect", _configure)
+        connect_args = {"timeout": LOCK_WAIT_SECONDS}
+        self.engine = create_engine(url, connect_args=connect_args, max_overflow=-1)
+        event.listen(self.engine, "connect", _configure_sqlite)
         self._lock_path, self._lock = f"{path.resolve()}.lock", -1
 
     def check(self, connection: Connection) -> None:
@@ -98,40 +123,11 @@ class Sqlite:
         return int(connection.exec_driver_sql(query).scalar_one())
 
 
-def _configure(connection: sqlite3.Connection, _: object) -> None:
-    connection.isolation_level = None  # `Database` begins transactions itself
-    connection.execute("PRAGMA synchronous=FULL")
-    # A backup keeps the log from being reused, and it would otherwise stay that large.
-    connection.execute(f"PRAGMA journal_size_limit={LOG_LIMIT_BYTES}")
-
-
-OLDEST_VERSION = 14  # the first with idle_session_timeout
-WRITER_LOCK, LEADER_LOCK = 0x7066_0001, 0x7066_0002
-# A process that is frozen or cut off loses its locks after this long.
-FROZEN_SECONDS = 15
-STATEMENT_SECONDS = 60
-CONNECTIONS = 16
-# What the URL does not say. Without these, a network that drops packets would hang us for hours.
-CONNECTION_DEFAULTS = {
-    "application_name": "preflight",
-    "client_encoding": "utf8",
-    "connect_timeout": "5",
-    "keepalives_idle": "5",
-    "keepalives_interval": "2",
-    "tcp_user_timeout": str(FROZEN_SECONDS * 1000),
-}
-SESSION = f"""
-    SET lock_timeout = '{LOCK_WAIT_SECONDS}s';
-    SET statement_timeout = '{STATEMENT_SECONDS}s';
-    SET jit = off;
-    SELECT set_config('synchronous_commit', 'on', false)
-    WHERE current_setting('synchronous_commit') = 'off'
-"""
-
-
 class Postgres:
+    """A PostgreSQL database, which any number of server processes can share."""
+
     begin_read = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY"
-    # One writer at a time, as in SQLite: the drain budget and the audit log's order rest on it.
+    # One writer at a time, as in SQLite: the drain budget and the audit log's order depend on it.
     begin_write = f"""
         BEGIN ISOLATION LEVEL READ COMMITTED;
         SET LOCAL idle_in_transaction_session_timeout = '{FROZEN_SECONDS}s';
@@ -145,7 +141,7 @@ class Postgres:
             self.engine = create_engine(
                 url,
                 isolation_level="AUTOCOMMIT",  # `Database` begins transactions itself
-                pool_size=CONNECTIONS,
+                pool_size=POOL_SIZE,
                 max_overflow=0,
                 pool_timeout=LOCK_WAIT_SECONDS,
                 pool_use_lifo=True,
@@ -155,13 +151,14 @@ class Postgres:
             fix = "pip install 'cluster-preflight[postgres]'"
             raise PreflightError(f"PostgreSQL needs psycopg; run {fix}") from error
         event.listen(self.engine, "connect", _configure_postgres)
-        self._leading: Connection | None = None
+        self._leader_connection: Connection | None = None
 
     def check(self, connection: Connection) -> None:
         version = connection.dialect.server_version_info or (0,)
-        if version < (OLDEST_VERSION,):
+        if version < (MIN_POSTGRES_VERSION,):
             raise PreflightError(
-                f"{self.name} is PostgreSQL {version[0]}; upgrade to {OLDEST_VERSION} or later"
+                f"{self.name} is PostgreSQL {version[0]}; "
+                f"upgrade to {MIN_POSTGRES_VERSION} or later"
             )
         encoding = connection.exec_driver_sql("SHOW server_encoding").scalar()
         if encoding != "UTF8":
@@ -174,35 +171,44 @@ class Postgres:
         pass
 
     def take_lead(self) -> bool:
-        """The lock is a session's, and asking again keeps that session alive."""
+        """Take or keep the lock. It belongs to a session, which each call keeps alive."""
         try:
-            if self._leading is None:
-                self._leading = self.engine.connect()
-                self._leading.exec_driver_sql(f"SET idle_session_timeout = '{FROZEN_SECONDS}s'")
-            held = f"SELECT pg_try_advisory_lock({LEADER_LOCK})"
-            return bool(self._leading.exec_driver_sql(held).scalar())
+            if self._leader_connection is None:
+                self._leader_connection = self.engine.connect()
+                self._leader_connection.exec_driver_sql(
+                    f"SET idle_session_timeout = '{FROZEN_SECONDS}s'"
+                )
+            query = f"SELECT pg_try_advisory_lock({LEADER_LOCK})"
+            return bool(self._leader_connection.exec_driver_sql(query).scalar())
         except DBAPIError:
             self.give_up_lead()
             raise
 
     def give_up_lead(self) -> None:
-        if self._leading is not None:
-            self._leading.invalidate()  # closes the session, which the pool would keep open
-            self._leading.close()
-        self._leading = None
+        if self._leader_connection is not None:
+            self._leader_connection.invalidate()  # or the pool would keep the session open
+            self._leader_connection.close()
+        self._leader_connection = None
 
     def clock_offset(self, connection: Connection) -> float:
         before = time.time()
         query = "SELECT extract(epoch FROM clock_timestamp())"
-        theirs = float(connection.exec_driver_sql(query).scalar_one())
-        # It was read at some moment between these two, so only what lies outside is certain.
-        return theirs - min(max(theirs, before), time.time())
+        database_time = float(connection.exec_driver_sql(query).scalar_one())
+        # The clock was read between our two readings, so only an offset beyond them is certain.
+        return database_time - min(max(database_time, before), time.time())
 
     def size_bytes(self, connection: Connection) -> int:
         query = "SELECT pg_database_size(current_database())"
         return int(connection.exec_driver_sql(query).scalar_one())
 
 
+def _configure_sqlite(connection: sqlite3.Connection, _: object) -> None:
+    connection.isolation_level = None  # `Database` begins transactions itself
+    connection.execute("PRAGMA synchronous=FULL")
+    # The write-ahead log grows during a backup, and would otherwise never shrink again.
+    connection.execute(f"PRAGMA journal_size_limit={WAL_LIMIT_BYTES}")
+
+
 def _configure_postgres(connection: Any, _: object) -> None:
-    connection.execute(SESSION)
+    connection.execute(POSTGRES_SESSION_SETUP)
     connection.commit()

@@ -1,6 +1,6 @@
-"""Copies a database whole, as of one moment, while servers go on writing to it.
+"""Backs up and restores a database, as of one moment, while servers keep writing to it.
 
-A backup is itself a SQLite database of the same release, whichever kind it was made of.
+A backup is always a SQLite file, with the same schema revision as the database it was made from.
 """
 
 import os
@@ -12,21 +12,21 @@ from sqlalchemy import URL, Connection, MetaData, Table, delete, func, insert, s
 from preflight.model.errors import PreflightError
 from preflight_server.store.database import connect, migrate, revision_of
 
-ROWS_AT_ONCE = 200
+BATCH_ROWS = 200
 VERSION_TABLE = "alembic_version"
 
-Counts = dict[str, int]  # of rows, by table
+RowCounts = dict[str, int]  # by table
 
 
-def back_up(url: str, path: Path) -> Counts:
-    """The file appears only once it is complete."""
+def back_up(url: str, path: Path) -> RowCounts:
+    """Copy the database to a new file, which appears only once it is complete."""
     if path.exists():
-        raise PreflightError(f"{path} exists; name a new file")
+        raise PreflightError(f"{path} exists; choose a new file name")
     try:
         with tempfile.TemporaryDirectory(prefix=".backup-", dir=path.parent) as folder:
-            draft = Path(folder) / "draft.db"
-            counts = _copy(url, _url_of(draft))
-            draft.rename(path)
+            temporary = Path(folder) / "draft.db"
+            counts = _copy(url, _sqlite_url(temporary))
+            temporary.rename(path)
         directory = os.open(path.parent, os.O_RDONLY)
         os.fsync(directory)
         os.close(directory)
@@ -35,38 +35,42 @@ def back_up(url: str, path: Path) -> Counts:
     return counts
 
 
-def restore(path: Path, url: str) -> Counts:
-    """Into an empty database, in one transaction."""
-    return _copy(_url_of(path), url)
+def restore(path: Path, url: str) -> RowCounts:
+    """Copy a backup into an empty database, in one transaction."""
+    return _copy(_sqlite_url(path), url)
 
 
-def _url_of(path: Path) -> URL:
+def _sqlite_url(path: Path) -> URL:
     return URL.create("sqlite", database=str(path.resolve()))
 
 
-def _copy(source_url: str | URL, target_url: str | URL) -> Counts:
-    with connect(source_url, must_exist=True) as source, source.read() as reading:
-        revision = revision_of(reading)
+def _copy(source_url: str | URL, target_url: str | URL) -> RowCounts:
+    with connect(source_url, must_exist=True) as source, source.read() as source_connection:
+        revision = revision_of(source_connection)
         if revision is None:
             raise PreflightError(f"{source.name} is not a Preflight database")
-        with connect(target_url) as target, target.write() as writing:
-            if revision_of(writing):
+        with connect(target_url) as target, target.write() as target_connection:
+            if revision_of(target_connection):
                 raise PreflightError(f"{target.name} is in use; restore into a new database")
-            migrate(writing, revision)  # and no further: an older release must be able to read it
+            migrate(target_connection, revision)  # no further, so that an older release can read it
             tables = MetaData()
-            tables.reflect(writing, only=lambda name, _: name != VERSION_TABLE)
-            return {name: _fill(table, reading, writing) for name, table in tables.tables.items()}
+            tables.reflect(target_connection, only=lambda name, _: name != VERSION_TABLE)
+            return {
+                name: _copy_rows(table, source_connection, target_connection)
+                for name, table in tables.tables.items()
+            }
 
 
-def _fill(table: Table, reading: Connection, writing: Connection) -> int:
-    writing.execute(delete(table))  # what the migration put there
+def _copy_rows(table: Table, source_connection: Connection, target_connection: Connection) -> int:
+    target_connection.execute(delete(table))  # what the migration put there
     count = 0
-    rows = reading.execute(select(table).execution_options(yield_per=ROWS_AT_ONCE)).mappings()
-    for some in rows.partitions():
-        writing.execute(insert(table), [dict(row) for row in some])
-        count += len(some)
+    query = select(table).execution_options(yield_per=BATCH_ROWS)
+    rows = source_connection.execute(query).mappings()
+    for batch in rows.partitions():
+        target_connection.execute(insert(table), [dict(row) for row in batch])
+        count += len(batch)
     serial = table.autoincrement_column
-    if serial is not None and writing.dialect.name == "postgresql":
+    if serial is not None and target_connection.dialect.name == "postgresql":
         sequence = func.pg_get_serial_sequence(table.name, serial.name)
-        writing.execute(select(func.setval(sequence, func.max(serial))))
+        target_connection.execute(select(func.setval(sequence, func.max(serial))))
     return count

@@ -1,7 +1,7 @@
-"""Past benchmark runs, which are kept only in the reports that brought them.
+"""Reads past benchmark runs out of the stored reports, which are their only record.
 
-Pages ask for the same runs every few seconds, so each report is unpacked once and its medians are
-remembered.
+Pages ask for the same runs every few seconds, so each report is decompressed once and its medians
+are cached.
 """
 
 import threading
@@ -19,15 +19,15 @@ from preflight_server.store.reports import PAGE_BYTES, unpack
 from preflight_server.store.sql import among
 from preflight_server.store.tables import members, reports
 
-FIGURES_REMEMBERED = 250_000  # with versions; about a thousand reports of eight GPUs
-# A report is known by when it was filed. Several can share that time, as in one batch.
-REPORTS_AT_ONE_TIME = 4
+FIGURES_REMEMBERED = 250_000  # values and versions; about a thousand reports of eight GPUs
+# A member's report is found by when it was stored. Reports of one batch share that time.
+MAX_REPORTS_PER_TIMESTAMP = 4
 
-Curve = dict[float, float]  # a figure for each message size, in bytes
+Curve = dict[float, float]  # the measured value at each message size, in bytes
 
 
 class Work(NamedTuple):
-    """One report's run of one workload."""
+    """The results of one workload in one report."""
 
     figures: dict[str, float]  # by component
     curves: dict[str, Curve]  # of the components that ran several sizes
@@ -36,31 +36,36 @@ class Work(NamedTuple):
 
 @dataclass(frozen=True)
 class Benchmark:
+    """The medians of one benchmark report."""
+
     node: str
     time: float
     works: dict[str, Work]  # by workload
-    size: int  # in figures
+    size: int  # the number of values, for the cache's limit
 
 
 _IS_BENCHMARK = reports.c.is_benchmark == true()
-_KEYS = select(reports.c.id, reports.c.received_at).where(_IS_BENCHMARK)
+_SELECT_KEYS = select(reports.c.id, reports.c.received_at).where(_IS_BENCHMARK)
 _NEWEST_FIRST = reports.c.stored_at.desc(), reports.c.position.desc()
-_OF_NODE = _KEYS.where(reports.c.node == bindparam("name")).order_by(*_NEWEST_FIRST)
-_BODY = select(reports.c.body).where(reports.c.id == bindparam("id"))
-_IN_COHORT = select(members.c.node, members.c.newest_at).where(
+_SELECT_BY_NODE = _SELECT_KEYS.where(reports.c.node == bindparam("name")).order_by(*_NEWEST_FIRST)
+_SELECT_BODY = select(reports.c.body).where(reports.c.id == bindparam("id"))
+_SELECT_MEMBERS = select(members.c.node, members.c.newest_at).where(
     members.c.cohort == bindparam("cohort")
 )
 
 
-def _last_runs(chosen: Select[Any]) -> Select[Any]:
-    theirs = chosen.subquery()
-    is_its_last = (reports.c.node == theirs.c.node) & (reports.c.stored_at == theirs.c.newest_at)
-    joined = _KEYS.join_from(theirs, reports, is_its_last)
-    return joined.order_by(*_NEWEST_FIRST).limit(bindparam("most_reports"))
+def _select_last_runs(member_query: Select[Any]) -> Select[Any]:
+    """Build the query for the report of each selected member's last run."""
+    member = member_query.subquery()
+    is_last_run = (reports.c.node == member.c.node) & (reports.c.stored_at == member.c.newest_at)
+    joined = _SELECT_KEYS.join_from(member, reports, is_last_run)
+    return joined.order_by(*_NEWEST_FIRST).limit(bindparam("max_reports"))
 
 
-_OF_LATEST = _last_runs(_IN_COHORT.order_by(members.c.last_change.desc()).limit(bindparam("most")))
-_OF_NAMED = _last_runs(
+_SELECT_RECENT_MEMBERS = _select_last_runs(
+    _SELECT_MEMBERS.order_by(members.c.last_change.desc()).limit(bindparam("limit"))
+)
+_SELECT_NAMED_MEMBERS = _select_last_runs(
     select(members.c.node, members.c.newest_at).where(
         among(members.c.node),
         members.c.cohort + "" == bindparam("cohort"),  # or SQLite walks the whole cohort
@@ -68,88 +73,104 @@ _OF_NAMED = _last_runs(
 )
 
 
-def of_node(connection: Connection, name: str, most: int) -> list[Benchmark]:
-    """Its latest, oldest first."""
-    keys = connection.execute(_OF_NODE.limit(most), {"name": name}).all()
-    as_filed = list(_load(connection, keys))[::-1]
-    return sorted(as_filed, key=lambda each: each.time)
+def of_node(connection: Connection, name: str, limit: int) -> list[Benchmark]:
+    """Return a node's latest benchmark reports, oldest first."""
+    keys = connection.execute(_SELECT_BY_NODE.limit(limit), {"name": name}).all()
+    in_stored_order = list(_load(connection, keys))[::-1]
+    return sorted(in_stored_order, key=lambda benchmark: benchmark.time)
 
 
-def latest_in(connection: Connection, cohort: str, workload: str, most: int) -> dict[str, Work]:
-    """The last run of each of the nodes that joined or ran in a cohort most recently."""
-    values = {"cohort": cohort, "most": most, "most_reports": most * REPORTS_AT_ONE_TIME}
-    return _by_node(connection, connection.execute(_OF_LATEST, values).all(), workload)
+def latest_in(connection: Connection, cohort: str, workload: str, limit: int) -> dict[str, Work]:
+    """Return, by node, the last run of the nodes that most recently ran in a cohort."""
+    values = {"cohort": cohort, "limit": limit, "max_reports": limit * MAX_REPORTS_PER_TIMESTAMP}
+    return _load_by_node(
+        connection, connection.execute(_SELECT_RECENT_MEMBERS, values).all(), workload
+    )
 
 
 def last_of(
     connection: Connection, cohort: str, workload: str, names: Collection[str]
 ) -> dict[str, Work]:
-    values = {"cohort": cohort, "names": names, "most_reports": len(names) * REPORTS_AT_ONE_TIME}
-    return _by_node(connection, connection.execute(_OF_NAMED, values).all(), workload)
+    """Return, by node, the last run of these nodes in a cohort."""
+    values = {
+        "cohort": cohort,
+        "names": names,
+        "max_reports": len(names) * MAX_REPORTS_PER_TIMESTAMP,
+    }
+    return _load_by_node(
+        connection, connection.execute(_SELECT_NAMED_MEMBERS, values).all(), workload
+    )
 
 
-def _by_node(connection: Connection, keys: Iterable[Row[Any]], workload: str) -> dict[str, Work]:
-    found: dict[str, Work] = {}
+def _load_by_node(
+    connection: Connection, keys: Iterable[Row[Any]], workload: str
+) -> dict[str, Work]:
+    runs: dict[str, Work] = {}
     for benchmark in _load(connection, keys):
         if workload in benchmark.works:
-            found.setdefault(benchmark.node, benchmark.works[workload])
-    return found
+            runs.setdefault(benchmark.node, benchmark.works[workload])
+    return runs
 
 
 def _load(connection: Connection, keys: Iterable[Row[Any]]) -> Iterator[Benchmark]:
-    """Among huge reports it ends early, and the next call gets further."""
+    """Yield the reports' medians, from the cache where possible.
+
+    It stops early once it has decompressed `PAGE_BYTES`. The next call gets further, by the cache.
+    """
     unpacked = 0
     for report_id, received_at in keys:
         if (benchmark := _remembered.get((report_id, received_at))) is None:
             if unpacked > PAGE_BYTES:
                 return
-            text = unpack(connection.execute(_BODY, {"id": report_id}).scalar_one())
+            text = unpack(connection.execute(_SELECT_BODY, {"id": report_id}).scalar_one())
             unpacked += len(text)
-            benchmark = _boil_down(Report.model_validate_json(text), received_at)
+            benchmark = _summarise(Report.model_validate_json(text), received_at)
             _remembered.put((report_id, received_at), benchmark)
         yield benchmark
 
 
-def _boil_down(report: Report, received_at: float) -> Benchmark:
+def _summarise(report: Report, received_at: float) -> Benchmark:
     sweeps = defaultdict[object, Curve](dict)
-    for each in report.measurements:
-        size = each.params.get("bytes", 0)
+    for measurement in report.measurements:
+        size = measurement.params.get("bytes", 0)
         if not isinstance(size, str) and size > 0:
-            sweeps[sweep_of(each)][size] = median(each.samples)
+            sweeps[sweep_of(measurement)][size] = median(measurement.samples)
     works: dict[str, Work] = {}
     cohorts = by_cohort(judged_of(report.measurements), report.inventory, report.simulated)
-    for cohort, theirs in cohorts.items():
-        versions = versions_of(theirs[0], report.inventory)
+    for cohort, measurements in cohorts.items():
+        versions = versions_of(measurements[0], report.inventory)
         work = works.setdefault(cohort.workload, Work({}, {}, versions))
-        for each in theirs:
-            work.figures[each.component] = median(each.samples)
-            if len(curve := sweeps[sweep_of(each)]) > 1:
-                work.curves[each.component] = curve
-    # Only a report that was sent late is placed by its node's clock.
+        for measurement in measurements:
+            work.figures[measurement.component] = median(measurement.samples)
+            if len(curve := sweeps[sweep_of(measurement)]) > 1:
+                work.curves[measurement.component] = curve
+    # The node's clock is trusted only for a report that was sent late.
     time = min(report.time.timestamp(), received_at) if report.backlog else received_at
-    kept = len(report.measurements) + sum(len(work.versions) for work in works.values())
-    return Benchmark(report.node, time, works, kept)
+    value_count = len(report.measurements) + sum(len(work.versions) for work in works.values())
+    return Benchmark(report.node, time, works, value_count)
 
 
 class _Remembered:
-    """The benchmarks that were asked for last, up to a total size."""
+    """A cache of benchmarks, limited by total size, that evicts the least recently used."""
 
     def __init__(self) -> None:
         self._lock, self._size = threading.Lock(), 0
-        self._kept = OrderedDict[tuple[str, float], Benchmark]()
+        self._entries = OrderedDict[tuple[str, float], Benchmark]()
 
     def get(self, key: tuple[str, float]) -> Benchmark | None:
+        """Return a cached benchmark, or None."""
         with self._lock:
-            if key in self._kept:
-                self._kept.move_to_end(key)
-            return self._kept.get(key)
+            if key in self._entries:
+                self._entries.move_to_end(key)
+            return self._entries.get(key)
 
     def put(self, key: tuple[str, float], benchmark: Benchmark) -> None:
+        """Cache a benchmark, and evict others if the cache is then too large."""
         with self._lock:
-            if self._kept.setdefault(key, benchmark) is benchmark:
+            if self._entries.setdefault(key, benchmark) is benchmark:
                 self._size += benchmark.size
             while self._size > FIGURES_REMEMBERED:
-                self._size -= self._kept.popitem(last=False)[1].size
+                self._size -= self._entries.popitem(last=False)[1].size
 
 
 _remembered = _Remembered()

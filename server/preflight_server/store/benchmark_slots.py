@@ -1,4 +1,4 @@
-"""The fleet-wide cap on benchmarks: hundreds of nodes under load at once draw megawatts."""
+"""Limits how many nodes run benchmarks at once, since hundreds under load draw megawatts."""
 
 from sqlalchemy import Connection, delete, func, insert, select
 
@@ -6,7 +6,10 @@ from preflight_server.store.tables import bench_slots
 
 
 def take(connection: Connection, node: str, now: float, seconds: float, cap: int) -> bool:
-    """A slot ends by itself, so that a node which dies in its benchmark does not keep it."""
+    """Give a node a slot unless `cap` other nodes have one, and return whether it got it.
+
+    A slot expires after `seconds`, so that a node which dies in its benchmark does not keep it.
+    """
     connection.execute(delete(bench_slots).where(bench_slots.c.expires_at <= now))
     give_back(connection, node)
     if connection.execute(select(func.count()).select_from(bench_slots)).scalar_one() >= cap:
@@ -16,4 +19,5 @@ def take(connection: Connection, node: str, now: float, seconds: float, cap: int
 
 
 def give_back(connection: Connection, node: str) -> None:
+    """Free the node's slot, if it has one."""
     connection.execute(delete(bench_slots).where(bench_slots.c.node == node))

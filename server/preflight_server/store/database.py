@@ -1,4 +1,4 @@
-"""Opens the database, brings its schema up to date, and hands out transactions."""
+"""Opens the database, brings its schema up to date, and provides transactions."""
 
 import threading
 import time
@@ -16,19 +16,20 @@ from preflight.model.report import clip
 from preflight.version import __version__
 from preflight_server.store.backends import LOCK_WAIT_SECONDS, Backend, Postgres, Sqlite
 
-EXAMPLES = "sqlite:////var/lib/preflight/server.db or postgresql://preflight@db/preflight"
+EXAMPLE_URLS = "sqlite:////var/lib/preflight/server.db or postgresql://preflight@db/preflight"
 MIGRATIONS = "preflight_server:migrations"
-OUR_BUGS = (exc.DataError, exc.IntegrityError, exc.ProgrammingError)
+BUG_ERRORS = (exc.DataError, exc.IntegrityError, exc.ProgrammingError)
 
 
 class UnavailableError(PreflightError):
-    """The database is down, full or busy. What was asked may be asked again."""
+    """The database is down, full or busy. The request can be retried."""
 
 
 @contextmanager
 def holding(
     lock: threading.Lock, busy: str = "the database is busy", seconds: float = LOCK_WAIT_SECONDS
 ) -> Iterator[None]:
+    """Hold a lock during the block, or raise `UnavailableError(busy)` after waiting too long."""
     if not lock.acquire(timeout=seconds):
         raise UnavailableError(busy)
     try:
@@ -38,26 +39,35 @@ def holding(
 
 
 class Database:
+    """An open database: its transactions, its leader's lock and its clock."""
+
     def __init__(self, backend: Backend) -> None:
         self.name, self._backend = backend.name, backend
         # Queueing here is fairer than SQLite's sleep-and-retry, and ties up no connection.
-        self._writer, self._leading = threading.Lock(), threading.Lock()
+        self._write_lock, self._leader_lock = threading.Lock(), threading.Lock()
         self._clock_offset = 0.0
         # When a write first failed, by `time.monotonic`. Only the heartbeat's test write clears it.
         self.failing_since: float | None = None
 
     @contextmanager
     def read(self) -> Iterator[Connection]:
-        """One consistent view, which never waits for a writer."""
-        with _outages(), self._backend.engine.begin() as connection:
+        """Open a read-only transaction, which sees one state and never waits for a writer."""
+        with _translate_outages(), self._backend.engine.begin() as connection:
             connection.exec_driver_sql(self._backend.begin_read)
             yield connection
 
     @contextmanager
     def write(self) -> Iterator[Connection]:
-        """One at a time, among all processes. On disk once the block ends."""
+        """Open a write transaction. Its changes are on disk once the block ends.
+
+        Only one runs at a time, among all processes.
+        """
         try:
-            with holding(self._writer), _outages(), self._backend.engine.begin() as connection:
+            with (
+                holding(self._write_lock),
+                _translate_outages(),
+                self._backend.engine.begin() as connection,
+            ):
                 connection.exec_driver_sql(self._backend.begin_write)
                 yield connection
         except (UnavailableError, exc.DBAPIError):
@@ -65,38 +75,46 @@ class Database:
             raise
 
     def prepare(self) -> None:
-        with _outages():
+        """Let readers and a writer work at once."""
+        with _translate_outages():
             self._backend.prepare()
 
     def take_lead(self) -> bool:
-        """Whether this process is the one that leads. To go on leading, it must keep asking."""
-        with holding(self._leading), _outages():
+        """Try to become or stay the leader, and return whether this process leads.
+
+        A leader must keep calling this, or it may lose the lead.
+        """
+        with holding(self._leader_lock), _translate_outages():
             return self._backend.take_lead()
 
     def give_up_lead(self) -> None:
-        with holding(self._leading):
+        """Stop being the leader."""
+        with holding(self._leader_lock):
             self._backend.give_up_lead()
 
     def clock(self) -> float:
-        """The database's time, on which servers on several machines agree."""
+        """Return the time by the database's clock, on which servers on several machines agree."""
         return time.time() + self._clock_offset
 
-    def set_clock(self) -> None:
+    def sync_clock(self) -> None:
+        """Measure how far the database's clock is from ours."""
         with self.read() as connection:
             self._clock_offset = self._backend.clock_offset(connection)
 
     def size_bytes(self) -> int:
+        """Return the size of the database."""
         with self.read() as connection:
             return self._backend.size_bytes(connection)
 
     def close(self) -> None:
+        """Give up the lead and close all connections."""
         self.give_up_lead()
         self._backend.engine.dispose()
 
 
 @contextmanager
 def open_database(url: str, must_exist: bool = False) -> Iterator[Database]:
-    """Creates or upgrades the tables, if need be."""
+    """Open a database, and create or upgrade its tables if needed."""
     with connect(url, must_exist) as database:
         database.prepare()
         with database.read() as connection:
@@ -109,78 +127,85 @@ def open_database(url: str, must_exist: bool = False) -> Iterator[Database]:
 
 @contextmanager
 def connect(url: str | URL, must_exist: bool = False) -> Iterator[Database]:
-    """Leaves the tables as they are."""
-    backend = _backend_for(url, must_exist)
+    """Open a database without changing its tables. Refuse one written by a newer release."""
+    backend = _create_backend(url, must_exist)
     with closing(Database(backend)) as database:
         try:
             with database.read() as connection:
                 backend.check(connection)
                 revision = revision_of(connection)
-            database.set_clock()
+            database.sync_clock()
         except (UnavailableError, exc.ProgrammingError) as error:
-            cause = _cause(error.__cause__ or error)
+            cause = _driver_message(error.__cause__ or error)
             raise PreflightError(f"cannot open the database {backend.name}: {cause}") from error
         if revision not in (None, *(script.revision for script in _scripts().walk_revisions())):
             raise PreflightError(
-                f"{backend.name} was written by a newer preflight than this {__version__}, and is "
-                "left as it is; upgrade, or restore the backup that was made before"
+                f"{backend.name} was written by a newer preflight than this one ({__version__}) "
+                "and was not changed; upgrade, or restore a backup from before the upgrade"
             )
         yield database
 
 
 def revision_of(connection: Connection) -> str | None:
-    """None for a database that is not yet ours."""
+    """Return the schema's revision, or None if the database has no Preflight tables."""
     return MigrationContext.configure(connection).get_current_revision()
 
 
 def migrate(connection: Connection, revision: str = "head") -> None:
-    """Within the caller's transaction, so a failure leaves the database as it was."""
+    """Upgrade the schema in the caller's transaction, so that a failure changes nothing."""
     try:
-        command.upgrade(_migrations(connection), revision)
+        command.upgrade(_alembic_config(connection), revision)
     except exc.ProgrammingError as error:  # such as a role that may not create tables
-        raise PreflightError(f"cannot set up the database's tables: {_cause(error)}") from error
+        raise PreflightError(
+            f"cannot set up the database's tables: {_driver_message(error)}"
+        ) from error
 
 
-def _backend_for(url: str | URL, must_exist: bool) -> Backend:
+def _create_backend(url: str | URL, must_exist: bool) -> Backend:
     try:
         parsed = make_url(url)
-    except (exc.ArgumentError, ValueError):  # whose text may hold the password
-        raise PreflightError(f"the database setting is not a URL like {EXAMPLES}") from None
+    except (exc.ArgumentError, ValueError):  # its message may contain the password
+        raise PreflightError(f"the database setting is not a URL like {EXAMPLE_URLS}") from None
     if parsed.drivername in ("postgresql", "postgres", "postgresql+psycopg"):
-        # What follows the first would be taken for the host and the database, and be shown.
+        # The rest of the password would be parsed as the host name, and shown in errors.
         if str(url).partition("://")[2].partition(":")[2].count("@") > 1:
-            raise PreflightError("the database's password holds an @; write that as %40")
+            raise PreflightError("the database's password contains an @; write it as %40")
         return Postgres(parsed)
-    is_a_file = parsed == URL.create("sqlite", database=parsed.database)  # no host, no parameters
-    if not is_a_file or parsed.database in (None, "", ":memory:"):
-        raise PreflightError(f"the database must be a SQLite file or PostgreSQL, as in {EXAMPLES}")
+    is_plain_file = parsed == URL.create(
+        "sqlite", database=parsed.database
+    )  # no host, no parameters
+    if not is_plain_file or parsed.database in (None, "", ":memory:"):
+        raise PreflightError(
+            f"the database must be a SQLite file or PostgreSQL, as in {EXAMPLE_URLS}"
+        )
     if str(parsed.database).startswith("~"):
-        raise PreflightError(f"write the database's whole path, without ~, as in {EXAMPLES}")
+        raise PreflightError(f"give the database's full path, without ~, as in {EXAMPLE_URLS}")
     return Sqlite(parsed, must_exist)
 
 
 def _scripts() -> ScriptDirectory:
-    return ScriptDirectory.from_config(_migrations())
+    return ScriptDirectory.from_config(_alembic_config())
 
 
-def _migrations(connection: Connection | None = None) -> Config:
+def _alembic_config(connection: Connection | None = None) -> Config:
     config = Config(attributes={"connection": connection})
     config.set_main_option("script_location", MIGRATIONS)
     return config
 
 
 @contextmanager
-def _outages() -> Iterator[None]:
+def _translate_outages() -> Iterator[None]:
+    """Turn the driver's errors into `UnavailableError`, except those that mean a bug."""
     try:
         yield
-    except OUR_BUGS:
+    except BUG_ERRORS:
         raise
     except exc.TimeoutError as error:
         raise UnavailableError("the database is busy") from error
     except exc.DBAPIError as error:
-        raise UnavailableError(f"the database failed: {_cause(error)}") from error
+        raise UnavailableError(f"the database failed: {_driver_message(error)}") from error
 
 
-def _cause(error: BaseException) -> str:
-    """The driver's own words. SQLAlchemy's would add the statement and its values."""
+def _driver_message(error: BaseException) -> str:
+    """Return the driver's own message. SQLAlchemy's would add the statement and its values."""
     return clip(str(getattr(error, "orig", error)).partition("\n")[0])

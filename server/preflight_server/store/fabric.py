@@ -1,4 +1,4 @@
-"""Every fabric run that was accepted, with the verdict that was drawn when it arrived."""
+"""Stores fabric runs with their verdicts, and the open alerts about switches and fabrics."""
 
 from collections.abc import Iterator, Sequence
 from uuid import UUID
@@ -12,7 +12,7 @@ from preflight_server.store.tables import fabric_alerts, fabric_runs
 
 
 def row_for(summary: FabricRunSummary, verdict: Verdict, run: FabricRun) -> dict[str, str]:
-    """Apart from `append`, so that megabytes are not serialised under the write lock."""
+    """Serialise a run for `append`. This takes time, so call it before taking the write lock."""
     return {
         "id": str(run.id),
         "summary": summary.model_dump_json(),
@@ -22,10 +22,12 @@ def row_for(summary: FabricRunSummary, verdict: Verdict, run: FabricRun) -> dict
 
 
 def append(connection: Connection, row: dict[str, str], now: float) -> None:
+    """Store a serialised run."""
     connection.execute(insert(fabric_runs), {**row, "stored_at": now})
 
 
 def outcome_of(connection: Connection, run: UUID) -> tuple[FabricRunSummary, Verdict] | None:
+    """Return a run's summary and verdict, or None if it is not stored."""
     query = select(fabric_runs.c.summary, fabric_runs.c.verdict)
     row = connection.execute(query.where(fabric_runs.c.id == str(run))).first()
     if row is None:
@@ -37,7 +39,7 @@ def outcome_of(connection: Connection, run: UUID) -> tuple[FabricRunSummary, Ver
 def outcomes_since(
     connection: Connection, wall_time: float, limit: int
 ) -> Iterator[tuple[FabricRunSummary, Verdict]]:
-    """Newest first."""
+    """Yield the summaries and verdicts of the runs received since then, newest first."""
     query = select(fabric_runs.c.summary, fabric_runs.c.verdict)
     for row in connection.execute(query.order_by(fabric_runs.c.position.desc()).limit(limit)).all():
         summary = FabricRunSummary.model_validate_json(row.summary)
@@ -46,17 +48,18 @@ def outcomes_since(
 
 
 def summary_of(connection: Connection, run: UUID) -> FabricRunSummary | None:
+    """Return a run's summary, or None if it is not stored."""
     text = connection.scalar(select(fabric_runs.c.summary).where(fabric_runs.c.id == str(run)))
     return FabricRunSummary.model_validate_json(text) if text else None
 
 
 def body_of(connection: Connection, run: UUID) -> str | None:
-    """A `FabricRun`, to be parsed once the transaction is over."""
+    """Return a `FabricRun` as JSON, to be parsed after the transaction has ended."""
     return connection.scalar(select(fabric_runs.c.body).where(fabric_runs.c.id == str(run)))
 
 
 def detail_json(connection: Connection, run: UUID) -> str | None:
-    """A `FabricRunDetail`, from the stored text: no reader need make us parse 100,000 tests."""
+    """Return a `FabricRunDetail` as JSON, without parsing what may be 100,000 tests."""
     row = connection.execute(select(fabric_runs).where(fabric_runs.c.id == str(run))).first()
     if row is None:
         return None
@@ -64,7 +67,7 @@ def detail_json(connection: Connection, run: UUID) -> str | None:
 
 
 def page(connection: Connection, limit: int, before: int | None) -> FabricRunPage:
-    """Newest first."""
+    """Return a page of run summaries, newest first."""
     position = fabric_runs.c.position
     query = select(position, fabric_runs.c.summary).order_by(position.desc())
     if before is not None:
@@ -74,17 +77,15 @@ def page(connection: Connection, limit: int, before: int | None) -> FabricRunPag
     return FabricRunPage(runs=runs, next=rows[limit - 1].position if rows[limit:] else None)
 
 
-# MERGED: The faults of switches and fabrics that stand. There are few, so they are rewritten
-# together.
-
-
 def load(connection: Connection, wall_time: float) -> list[FabricAlert]:
+    """Return the fabric alerts that have not expired."""
     is_recent = fabric_alerts.c.raised_at > wall_time - LIFETIME_SECONDS
     query = select(fabric_alerts.c.body).where(is_recent).order_by(fabric_alerts.c.position)
     return [FabricAlert.model_validate_json(body) for body in connection.scalars(query)]
 
 
 def save(connection: Connection, alerts: Sequence[FabricAlert]) -> None:
+    """Replace all fabric alerts. There are few, so they are rewritten together."""
     connection.execute(delete(fabric_alerts))
     rows = [
         {"position": position, "raised_at": alert.raised_at, "body": alert.model_dump_json()}

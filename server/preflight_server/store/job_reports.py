@@ -1,4 +1,4 @@
-"""A few of each node's reports from around a job, whatever its length."""
+"""Reads a few of each node's reports from around a job, however long the job ran."""
 
 import re
 from collections import defaultdict
@@ -15,25 +15,29 @@ from preflight_server.store.reports import unpack, unpacker
 from preflight_server.store.sql import among
 from preflight_server.store.tables import nodes, reports
 
-# Of the reports that brought news, only a node's last few are read.
+# Of the reports in which something changed, only a node's last few are read.
 MOST_NEWS = 8
 
 # Hundreds of findings are parsed only if one of them matters. A quote within a text is escaped.
 _HAS_A_CHECK = re.compile(rb'"check"\s*:\s*"(?!bench\.)')
 _HAS_A_PROBLEM = re.compile(rb'status"\s*:\s*"(?!pass"|skip")')
 
-_CHECKS = select(reports.c.position).where(reports.c.node == nodes.c.name, ~reports.c.is_benchmark)
+_SELECT_CHECK_REPORTS = select(reports.c.position).where(
+    reports.c.node == nodes.c.name, ~reports.c.is_benchmark
+)
 
 
-class _Figures(Record):
-    """All that a routine report does not share with its base."""
+class _Readings(Record):
+    """The fields in which a routine report can differ from its base."""
 
     time: AwareDatetime
     backlog: bool = False
     telemetry: Telemetry | None = None
 
 
-class _Outline(_Figures):
+class _ReportHeader(_Readings):
+    """A report without its findings."""
+
     boot_id: str | None = None
     uptime: float | None = None
     imported: bool = False
@@ -46,7 +50,10 @@ class _Findings(Record):
 
 
 def position_at(connection: Connection, wall_time: float) -> int:
-    """Reports up to this position had arrived by then. It bisects, so ingest needs no index."""
+    """Return the position of the last report that had arrived by `wall_time`.
+
+    This is a binary search, which spares ingest the cost of an index on the time.
+    """
     position = reports.c.position
     low, high = 0, connection.scalar(select(func.max(position))) or 0
     while low < high:
@@ -62,104 +69,128 @@ def position_at(connection: Connection, wall_time: float) -> int:
 def last_up_to(
     connection: Connection, names: Collection[str], position: int, count: int
 ) -> dict[str, list[int]]:
-    theirs = _CHECKS.where(reports.c.position <= position).order_by(reports.c.position.desc())
-    return _of_each(connection, names, [theirs.offset(k).limit(1) for k in range(count)])
+    """Return the positions of each node's last `count` check reports up to `position`."""
+    query = _SELECT_CHECK_REPORTS.where(reports.c.position <= position).order_by(
+        reports.c.position.desc()
+    )
+    return _positions_by_node(
+        connection, names, [query.offset(offset).limit(1) for offset in range(count)]
+    )
 
 
 def first_after(
     connection: Connection, names: Collection[str], position: int
 ) -> dict[str, list[int]]:
-    theirs = _CHECKS.where(reports.c.position > position).order_by(reports.c.position)
-    return _of_each(connection, names, [theirs.limit(1)])
+    """Return the position of each node's first check report after `position`."""
+    query = _SELECT_CHECK_REPORTS.where(reports.c.position > position).order_by(reports.c.position)
+    return _positions_by_node(connection, names, [query.limit(1)])
 
 
 def news_between(
     connection: Connection, names: Collection[str], after: int, up_to: int
 ) -> dict[str, list[int]]:
-    """Those that were not routine, the newest first, and one more than MOST_NEWS if it has more."""
+    """Return the positions of each node's non-routine check reports in a range, newest first.
+
+    A node with more than the limit has one extra, so that the caller can tell.
+    """
     position, stored_at = reports.c.position, reports.c.stored_at
     first = select(stored_at).where(position > after).order_by(position).limit(1)
     last = select(stored_at).where(position <= up_to).order_by(position.desc()).limit(1)
     times = connection.scalar(first), connection.scalar(last)
     if None in times:
         return {}
-    # By age, and not by the index of nodes, which would lead through all their routine reports.
+    # `+ ""` and `+ 0` make the database use the index by age. The index by node would lead through
+    # all of the nodes' routine reports.
     rank = func.row_number().over(partition_by=reports.c.node + "", order_by=position.desc())
-    news = select(reports.c.node, position, rank.label("rank")).where(
+    changes = select(reports.c.node, position, rank.label("rank")).where(
         reports.c.is_routine == false(),
         stored_at.between(*times),
         ~reports.c.is_benchmark,
         among(reports.c.node + ""),
         (position + 0).between(after + 1, up_to),
     )
-    ranked = news.subquery().c
+    ranked = changes.subquery().c
     query = select(ranked.node, ranked.position).where(ranked.rank <= MOST_NEWS + 1)
-    found = defaultdict(list)
-    for name, each in connection.execute(query.order_by(ranked.rank), {"names": names}):
-        found[name].append(each)
-    return found
+    by_node = defaultdict(list)
+    for name, report_position in connection.execute(query.order_by(ranked.rank), {"names": names}):
+        by_node[name].append(report_position)
+    return by_node
 
 
 def read(connection: Connection, positions: Iterable[int]) -> dict[str, list[Look]]:
-    """By node, the oldest first. Imported logs and liveness tests are left out."""
-    rows = _rows(connection, positions)
-    lacking = {row.base for row in rows.values() if row.base} - rows.keys()
-    bases, by_base = rows | _rows(connection, lacking), defaultdict(list)
+    """Load reports as samples, by node and oldest first. Skip imported logs and liveness tests."""
+    rows = _load_rows(connection, positions)
+    missing_bases = {row.base for row in rows.values() if row.base} - rows.keys()
+    bases, by_base = rows | _load_rows(connection, missing_bases), defaultdict(list)
     for row in rows.values():
         by_base[row.base or row.position].append(row)
-    found = defaultdict[str, list[Look]](list)
-    for base, theirs in by_base.items():
-        found[bases[base].node] += _looks(bases[base], theirs)
-    return {name: sorted(looks, key=lambda look: look.time) for name, looks in found.items()}
+    by_node = defaultdict[str, list[Look]](list)
+    for base, group in by_base.items():
+        by_node[bases[base].node] += _parse_samples(bases[base], group)
+    return {
+        name: sorted(samples, key=lambda sample: sample.time) for name, samples in by_node.items()
+    }
 
 
-def _of_each(
+def _positions_by_node(
     connection: Connection, names: Collection[str], queries: Iterable[Select[Any]]
 ) -> dict[str, list[int]]:
+    """Run each one-row query for each node, all in one statement."""
     columns = [query.scalar_subquery() for query in queries]
     query = select(nodes.c.name, *columns).where(among(nodes.c.name))
     rows = connection.execute(query, {"names": names})
-    return {name: [each for each in found if each is not None] for name, *found in rows}
+    return {
+        name: [position for position in positions if position is not None]
+        for name, *positions in rows
+    }
 
 
-def _rows(connection: Connection, positions: Iterable[int]) -> dict[int, Row[Any]]:
-    wanted = reports.c.position, reports.c.node, reports.c.received_at, reports.c.base
-    query = select(*wanted, reports.c.body).where(reports.c.position.in_(set(positions)))
-    return {row.position: row for row in connection.execute(query.order_by(wanted[0])).all()}
+def _load_rows(connection: Connection, positions: Iterable[int]) -> dict[int, Row[Any]]:
+    columns = reports.c.position, reports.c.node, reports.c.received_at, reports.c.base
+    query = select(*columns, reports.c.body).where(reports.c.position.in_(set(positions)))
+    return {row.position: row for row in connection.execute(query.order_by(columns[0])).all()}
 
 
-def _looks(base: Row[Any], rows: list[Row[Any]]) -> list[Look]:
-    """A routine report has its base's boot, inventory and problems, so they are parsed once."""
+def _parse_samples(base: Row[Any], rows: list[Row[Any]]) -> list[Look]:
+    """Parse reports that share a base. Its boot, inventory and problems are parsed only once."""
     text = unpack(base.body)
-    outline, unpack_routine = _Outline.model_validate_json(text), unpacker(text)
-    if outline.imported or not _HAS_A_CHECK.search(text):
+    header, unpack_routine = _ReportHeader.model_validate_json(text), unpacker(text)
+    if header.imported or not _HAS_A_CHECK.search(text):
         return []
     texts = [unpack_routine(row.body) if row.base else text for row in rows]
     problems = []
     if _HAS_A_PROBLEM.search(text):
-        latest = _Findings.model_validate_json(texts[-1])  # whose messages are the freshest
+        latest = _Findings.model_validate_json(texts[-1])  # it has the newest messages
         problems = [finding for finding in latest.findings if finding.status.is_problem]
-    booted_at = None if outline.uptime is None else _time(outline, base) - outline.uptime
-    looks = []
-    for row, each in zip(rows, texts, strict=True):
-        own = _figures(each) if row.base else outline
-        shared = outline.boot_id, outline.inventory, problems
-        looks.append(Look(_time(own, row), *shared, own.telemetry, outline.simulated, booted_at))
-    return looks
+    booted_at = None if header.uptime is None else _sample_time(header, base) - header.uptime
+    samples = []
+    for row, row_text in zip(rows, texts, strict=True):
+        readings = _parse_readings(row_text) if row.base else header
+        shared = header.boot_id, header.inventory, problems
+        samples.append(
+            Look(
+                _sample_time(readings, row),
+                *shared,
+                readings.telemetry,
+                header.simulated,
+                booted_at,
+            )
+        )
+    return samples
 
 
-def _figures(text: bytes) -> _Figures:
-    """Nearly all of an agent's report lies between these two keys, and need not be parsed."""
+def _parse_readings(text: bytes) -> _Readings:
+    """Parse a report's readings, skipping the bulk of it between `inventory` and `telemetry`."""
     first, last = text.find(b',"inventory":'), text.rfind(b',"telemetry":')
     if 0 < first < last and text.find(b"backlog", first, last) < 0:
-        with suppress(ValidationError):  # as it is if either key is not the report's own
-            figures = _Figures.model_validate_json(text[:first] + text[last:])
-            if figures.telemetry:
-                return figures
-    return _Figures.model_validate_json(text)
+        with suppress(ValidationError):  # raised if a key belonged to a nested object
+            readings = _Readings.model_validate_json(text[:first] + text[last:])
+            if readings.telemetry:
+                return readings
+    return _Readings.model_validate_json(text)
 
 
-def _time(report: _Figures, row: Row[Any]) -> float:
-    """By the server's clock, unless it was sent after the fact."""
+def _sample_time(report: _Readings, row: Row[Any]) -> float:
+    """Return when a report was received, or for one that was sent late, when it was made."""
     received_at: float = row.received_at
     return min(report.time.timestamp(), received_at) if report.backlog else received_at

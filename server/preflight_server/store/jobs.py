@@ -1,8 +1,9 @@
-"""Which job ran where and when, as the hooks saw it."""
+"""Stores the job events that the hooks report: which job ran where, and when."""
 
 from collections.abc import Sequence
+from typing import Any
 
-from sqlalchemy import Connection, bindparam, func, insert, select
+from sqlalchemy import Connection, Row, bindparam, func, insert, select
 
 from preflight.analysis.slow_job.evidence import Told
 from preflight.model.api import JobEntry, JobPage
@@ -11,9 +12,9 @@ from preflight.model.units import moment
 from preflight_server.store.sql import among
 from preflight_server.store.tables import job_events
 
-LATEST_EVENTS = 20_000  # among which a page of recent jobs is sought
+LATEST_EVENTS = 20_000  # how many events are searched for one page of recent jobs
 
-_KNOWN = select(job_events.c.job, job_events.c.event, job_events.c.time).where(
+_SELECT_STORED = select(job_events.c.job, job_events.c.event, job_events.c.time).where(
     job_events.c.node == bindparam("node"), among(job_events.c.job, "jobs")
 )
 
@@ -21,15 +22,25 @@ _KNOWN = select(job_events.c.job, job_events.c.event, job_events.c.time).where(
 def append(
     connection: Connection, node: str, events: Sequence[JobEvent], wall_time: float, now: float
 ) -> None:
-    """An agent tells of an event again until one of its reports is acknowledged."""
-    told = {(each.job, each.event, each.time.timestamp()): each for each in events}
-    for known in connection.execute(_KNOWN, {"node": node, "jobs": {e.job for e in events}}):
-        told.pop(known._tuple(), None)
+    """Store a node's job events, skipping any that are already stored.
+
+    An agent sends an event again until one of its reports is acknowledged.
+    """
+    new_events = {(event.job, event.event, event.time.timestamp()): event for event in events}
+    for stored in connection.execute(
+        _SELECT_STORED, {"node": node, "jobs": {event.job for event in events}}
+    ):
+        new_events.pop(stored._tuple(), None)
     shared = {"node": node, "received_at": wall_time, "stored_at": now}
     rows = [
         shared
-        | {"job": job, "event": kind, "time": time, "body": each.model_dump_json(exclude_none=True)}
-        for (job, kind, time), each in told.items()
+        | {
+            "job": job,
+            "event": kind,
+            "time": time,
+            "body": event.model_dump_json(exclude_none=True),
+        }
+        for (job, kind, time), event in new_events.items()
     ]
     if rows:
         connection.execute(insert(job_events), rows)
@@ -38,39 +49,44 @@ def append(
 def page(
     connection: Connection, node: str | None, job: str | None, limit: int, before: int | None
 ) -> JobPage:
-    """The last to arrive first."""
-    wanted = {key: value for key, value in (("node", node), ("job", job)) if value is not None}
-    query = select(job_events).filter_by(**wanted).order_by(job_events.c.position.desc())
-    query = query if before is None else query.where(job_events.c.position < before)
+    """Return a page of job events, the last to arrive first."""
+    filters = {key: value for key, value in (("node", node), ("job", job)) if value is not None}
+    query = select(job_events).filter_by(**filters).order_by(job_events.c.position.desc())
+    if before is not None:
+        query = query.where(job_events.c.position < before)
     rows = connection.execute(query.limit(limit + 1)).all()
-    entries = [
-        JobEntry(
-            **dict(JobEvent.model_validate_json(row.body)),
-            node=row.node,
-            received=moment(row.received_at),
-        )
-        for row in rows[:limit]
-    ]
+    entries = [to_entry(row) for row in rows[:limit]]
     return JobPage(jobs=entries, next=rows[limit - 1].position if rows[limit:] else None)
 
 
+def to_entry(row: Row[Any]) -> JobEntry:
+    """Convert a row of `job_events` to its form in the API."""
+    event = JobEvent.model_validate_json(row.body)
+    return JobEntry(**dict(event), node=row.node, received=moment(row.received_at))
+
+
 def told_of(connection: Connection, job: str) -> list[Told]:
-    """An event may be told of late, but not early, whatever the node's clock says."""
-    told = job_events.c
-    query = select(told.time, told.received_at, told.node, told.event, told.position)
-    rows = connection.execute(query.where(told.job == job)).all()
+    """Return all events of a job.
+
+    An event cannot have happened after it was received, whatever the node's clock says.
+    """
+    columns = job_events.c
+    query = select(columns.time, columns.received_at, columns.node, columns.event, columns.position)
+    rows = connection.execute(query.where(columns.job == job)).all()
     return [Told(min(time, received_at), *rest) for time, received_at, *rest in rows]
 
 
 def event_at(connection: Connection, position: int) -> JobEvent:
+    """Return the event that is stored at a position."""
     body = connection.execute(select(job_events.c.body).filter_by(position=position)).scalar_one()
     return JobEvent.model_validate_json(body)
 
 
 def last_heard_of(connection: Connection, limit: int, before: int | None) -> dict[str, int]:
-    """Jobs, the latest first, each with the position of its last event before that one."""
+    """Return the jobs with events before a position, latest first, with each one's last."""
     events = select(job_events.c.job, job_events.c.position).order_by(job_events.c.position.desc())
-    events = events if before is None else events.where(job_events.c.position < before)
+    if before is not None:
+        events = events.where(job_events.c.position < before)
     latest = events.limit(LATEST_EVENTS).subquery().c
     last = func.max(latest.position)
     query = select(latest.job, last).group_by(latest.job).order_by(last.desc()).limit(limit)

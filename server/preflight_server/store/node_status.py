@@ -1,4 +1,7 @@
-"""Each node's problems and verdict as last derived, and its drain state."""
+"""Stores each node's status: its state, problems and drain state, as they were last derived.
+
+A node is "open" if it has a cause to be drained, a drain, or an obstacle to one.
+"""
 
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
@@ -25,95 +28,114 @@ from preflight.policy.verdict import Verdict, verdict_of
 from preflight_server.store.sql import among, upsert
 from preflight_server.store.tables import nodes, services
 
-_BODIES = select(services.c.node, services.c.body)
-_NAMED = _BODIES.where(among(services.c.node))
-_NAMED_AND_OPEN = _NAMED.where(services.c.is_open)
+_SELECT_RECORDS = select(services.c.node, services.c.body)
+_SELECT_NAMED = _SELECT_RECORDS.where(among(services.c.node))
+_SELECT_NAMED_AND_OPEN = _SELECT_NAMED.where(services.c.is_open)
 _SINCE = bindparam("since", type_=Double)
 _HEARD_AT = case((services.c.heard_at >= _SINCE, _SINCE), else_=services.c.heard_at).label("heard")
-# Most nodes have the same to say, and so share a row.
-_ASSESSED = (
+# Most nodes have the same verdict, and so share a row.
+_SELECT_VERDICTS = (
     select(services.c.assessment, _HEARD_AT, func.aggregate_strings(services.c.node, " "))
     .where(among(services.c.node), services.c.assessment.is_not(None))
     .group_by(services.c.assessment, column("heard"))
 )
-_SIMULATED = select(services.c.node).where(services.c.is_simulated)
+_SELECT_SIMULATED = select(services.c.node).where(services.c.is_simulated)
 
 
 class NodeRecord(Record):
+    """One node's stored status."""
+
     state: State = "unknown"
     assessment: Assessment = Assessment()
     drain_state: DrainState = DrainState()
-    # For the record of faults.
+    # For the history of faults.
     has_fault: bool = False  # one that has not ended
-    is_watched: bool = False  # its time counts as time without a fault
-    serials: str = ""  # a digest of those on record
+    is_watched: bool = False  # its time counts as exposure; see `faults`
+    serials: str = ""  # a digest of its parts' serial numbers
 
     def verdict(
         self, heard_at: float | None, now: float, wall_time: float, settings: Settings
     ) -> Verdict:
-        """Return the verdict with all of its problems. The first two times are of uptime."""
+        """Return the verdict with all its problems. `heard_at` and `now` are uptime times."""
         verdict = verdict_of(self.assessment, self.drain_state, wall_time, settings)
         return verdict.at(now, heard_at, settings.silent_after)
 
 
 class Reviewed(NamedTuple):
+    """A node's newly derived status, ready to be stored."""
+
     record: NodeRecord
-    verdict: Verdict  # brief, and without the node's silence
+    verdict: Verdict  # brief, and as if the node were still reporting
     heard_at: float | None
     review_at: float | None  # when time alone could next change anything
 
 
 def load(connection: Connection, names: Collection[str]) -> dict[str, NodeRecord]:
-    found = load_known(connection, names)
-    return {name: found.get(name) or NodeRecord() for name in names}
+    """Load these nodes' records. An unknown node gets an empty one."""
+    known = load_known(connection, names)
+    return {name: known.get(name) or NodeRecord() for name in names}
 
 
 def load_known(connection: Connection, names: Collection[str]) -> dict[str, NodeRecord]:
-    return _parse(connection.execute(_NAMED, {"names": names}))
+    """Load the records of those of these nodes that have one."""
+    return _parse(connection.execute(_SELECT_NAMED, {"names": names}))
 
 
 def load_open_among(connection: Connection, names: Collection[str]) -> dict[str, NodeRecord]:
-    return _parse(connection.execute(_NAMED_AND_OPEN, {"names": names}))
+    """Load the records of those of these nodes that are open."""
+    return _parse(connection.execute(_SELECT_NAMED_AND_OPEN, {"names": names}))
 
 
 def load_open(connection: Connection) -> dict[str, NodeRecord]:
-    return _parse(connection.execute(_BODIES.where(services.c.is_open).order_by(services.c.node)))
+    """Load the records of all open nodes, in order of name."""
+    return _parse(
+        connection.execute(_SELECT_RECORDS.where(services.c.is_open).order_by(services.c.node))
+    )
 
 
 def load_taken(connection: Connection) -> dict[str, NodeRecord]:
-    """Load the nodes that somebody else controlled when Slurm was last read."""
-    return _parse(connection.execute(_BODIES.where(services.c.is_taken)))
+    """Load the nodes that someone else had taken out of service when Slurm was last read."""
+    return _parse(connection.execute(_SELECT_RECORDS.where(services.c.is_taken)))
 
 
 def counted_drains(connection: Connection) -> dict[str, Drain]:
-    records = _parse(connection.execute(_BODIES.where(services.c.is_counted == true())))
-    return {name: drain for name, each in records.items() if (drain := each.drain_state.drain)}
+    """Return the drains that count against the budget, by node."""
+    records = _parse(connection.execute(_SELECT_RECORDS.where(services.c.is_counted == true())))
+    return {name: drain for name, record in records.items() if (drain := record.drain_state.drain)}
 
 
 def load_open_or_on_probation(
     connection: Connection, wall_time: float, after: str, limit: int
 ) -> dict[str, NodeRecord]:
+    """Load a page of the nodes that are open or on probation, in order of name."""
     is_listed = services.c.is_open | (services.c.probation_until > wall_time)
-    query = _BODIES.where(is_listed, services.c.node > after)
+    query = _SELECT_RECORDS.where(is_listed, services.c.node > after)
     return _parse(connection.execute(query.order_by(services.c.node).limit(limit)))
 
 
 def verdicts(
     connection: Connection, names: Collection[str], since: float
 ) -> list[tuple[Verdict, float | None, list[str]]]:
-    """Load each brief verdict, its nodes' last report or `since` if later, and their names."""
-    rows = connection.execute(_ASSESSED, {"names": names, "since": since}).all()
-    return [(Verdict.model_validate_json(t), heard, theirs.split()) for t, heard, theirs in rows]
+    """Load the nodes' brief verdicts as (verdict, time of last report, names).
+
+    The time is capped at `since`, so that the nodes that are still reporting can share a row.
+    """
+    rows = connection.execute(_SELECT_VERDICTS, {"names": names, "since": since}).all()
+    return [
+        (Verdict.model_validate_json(text), reported_at, group.split())
+        for text, reported_at, group in rows
+    ]
 
 
 def save(connection: Connection, name: str, record: NodeRecord) -> None:
-    """Store a record. Its verdict is out of date until the node is reviewed."""
-    upsert(connection, services, [_row(name, record)])
+    """Store a record. The node's verdict is out of date until its status is next updated."""
+    upsert(connection, services, [_to_row(name, record)])
 
 
 def save_reviewed(connection: Connection, reviewed: Mapping[str, Reviewed]) -> None:
+    """Store newly derived statuses, with their verdicts."""
     rows = [
-        _row(name, record)
+        _to_row(name, record)
         | {"assessment": verdict.model_dump_json(exclude_defaults=True)}
         | {"is_simulated": verdict.simulated, "heard_at": heard_at, "review_at": review_at}
         for name, (record, verdict, heard_at, review_at) in reviewed.items()
@@ -122,7 +144,7 @@ def save_reviewed(connection: Connection, reviewed: Mapping[str, Reviewed]) -> N
 
 
 def count_by_state(connection: Connection) -> dict[State, int]:
-    """Of the nodes that are listed."""
+    """Count the nodes in each state, leaving out retired ones."""
     is_listed = services.c.node.in_(select(nodes.c.name).where(~nodes.c.is_retired))
     query = select(services.c.state, func.count()).where(is_listed).group_by(services.c.state)
     counts = dict(connection.execute(query).tuples().all())
@@ -130,7 +152,7 @@ def count_by_state(connection: Connection) -> dict[State, int]:
 
 
 def count_simulated(connection: Connection) -> tuple[int, int]:
-    """The nodes that have been assessed, and those of them whose evidence is made up."""
+    """Return how many nodes have a verdict, and how many of those have simulated evidence."""
     total, simulated = connection.execute(
         select(func.count(services.c.assessment), func.count().filter(services.c.is_simulated))
     ).one()
@@ -138,13 +160,13 @@ def count_simulated(connection: Connection) -> tuple[int, int]:
 
 
 def is_any_simulated(connection: Connection, names: Collection[str] | None) -> bool:
-    """`names=None` is the whole fleet."""
-    query = _SIMULATED if names is None else _SIMULATED.where(among(services.c.node))
+    """Return whether any of the nodes has simulated evidence. `names=None` means all nodes."""
+    query = _SELECT_SIMULATED if names is None else _SELECT_SIMULATED.where(among(services.c.node))
     return connection.scalar(query.limit(1), {"names": names}) is not None
 
 
 def unknown(connection: Connection, names: Collection[str] | None) -> set[str]:
-    """Those whose state is `unknown`, as is that of a name never heard of."""
+    """Return those of the nodes that are `unknown` or not on record. `names=None` means all."""
     query, is_unknown = select(services.c.node), services.c.state == "unknown"
     if names is None:
         return set(connection.scalars(query.where(is_unknown)))
@@ -153,20 +175,22 @@ def unknown(connection: Connection, names: Collection[str] | None) -> set[str]:
 
 
 def due_for_review(connection: Connection, now: float, limit: int) -> list[str]:
+    """Return nodes whose status may have changed through time alone."""
     query = select(services.c.node).where(services.c.review_at <= now).limit(limit)
     return list(connection.scalars(query))
 
 
 def without_verdict(connection: Connection) -> list[str]:
+    """Return the nodes whose verdict has not been derived yet."""
     return list(connection.scalars(select(services.c.node).where(services.c.assessment.is_(None))))
 
 
 def review_all(connection: Connection) -> None:
-    """Have every node reviewed soon, as after a change of the settings or of the clock."""
+    """Have every node's status updated soon, as after a change of settings or of the clock."""
     connection.execute(update(services).values(review_at=0))
 
 
-def _row(name: str, record: NodeRecord) -> dict[str, Any]:
+def _to_row(name: str, record: NodeRecord) -> dict[str, Any]:
     state = record.drain_state
     return {
         "node": name,

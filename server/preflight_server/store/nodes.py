@@ -1,4 +1,4 @@
-"""Each node's current evidence."""
+"""Stores each node's current evidence: what its reports, fabric runs and operators have said."""
 
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
@@ -16,32 +16,13 @@ from preflight_server.store.tables import nodes
 
 Faults = tuple[FabricFault, ...]
 FAULTS = TypeAdapter(Faults)
-APART = {"fabric_faults"}
+OWN_COLUMNS = {"fabric_faults"}
 
+MAX_PEERS = 64
 
-@dataclass(frozen=True)
-class StoredNode:
-    evidence: Evidence
-    last_report_at: float | None
-
-
-class _Equipped(Record):
-    """As much of the evidence as drift needs."""
-
-    inventory: Inventory
-
-
-class _Benchmarked(Record):
-    attempts: dict[str, Attempts] = Field(default_factory=dict)
-    simulated: bool = False
-
-
-PEERS_READ = 64
-NEVER_SEEN = StoredNode(Evidence(), None)
-
-_NAMED = select(nodes).where(among(nodes.c.name))
-_NAMES = select(nodes.c.name).where(among(nodes.c.name))
-_ALIKE = (
+_SELECT_NAMED = select(nodes).where(among(nodes.c.name))
+_SELECT_NAMES = select(nodes.c.name).where(among(nodes.c.name))
+_GROUPS = (
     select(
         func.min(nodes.c.name).label("first"),
         func.aggregate_strings(nodes.c.name, " ").label("names"),
@@ -50,9 +31,11 @@ _ALIKE = (
     .group_by(nodes.c.configuration)
     .subquery()
 )
-_CONFIGURATIONS = select(_ALIKE.c.names, nodes.c.evidence).where(nodes.c.name == _ALIKE.c.first)
+_SELECT_CONFIGURATIONS = select(_GROUPS.c.names, nodes.c.evidence).where(
+    nodes.c.name == _GROUPS.c.first
+)
 # A node that has never reported is listed only while Slurm has it or something blocks it.
-_DROP_BLANK = delete(nodes).where(
+_DELETE_EMPTY = delete(nodes).where(
     among(nodes.c.name),
     nodes.c.last_report_at.is_(None),
     nodes.c.fabric_faults.is_(None),
@@ -61,66 +44,99 @@ _DROP_BLANK = delete(nodes).where(
 )
 
 
+@dataclass(frozen=True)
+class StoredNode:
+    """A node's evidence, and the wall time of its last report."""
+
+    evidence: Evidence
+    last_report_at: float | None
+
+
+class _InventoryOnly(Record):
+    """The part of the evidence that is needed to find drift."""
+
+    inventory: Inventory
+
+
+class _AttemptsOnly(Record):
+    """The part of the evidence that says how the node's benchmarks ended."""
+
+    attempts: dict[str, Attempts] = Field(default_factory=dict)
+    simulated: bool = False
+
+
+NEVER_SEEN = StoredNode(Evidence(), None)
+
+
 def load(connection: Connection, names: Collection[str]) -> dict[str, StoredNode]:
-    found = {}
-    for row in connection.execute(_NAMED, {"names": names}):
+    """Load these nodes. An unknown one gets `NEVER_SEEN`."""
+    known = {}
+    for row in connection.execute(_SELECT_NAMED, {"names": names}):
         evidence = Evidence.model_validate_json(row.evidence)
         if row.fabric_faults:
             faults = FAULTS.validate_json(row.fabric_faults)
             evidence = evidence.model_copy(update={"fabric_faults": faults})
-        found[row.name] = StoredNode(evidence, row.last_report_at)
-    return {name: found.get(name, NEVER_SEEN) for name in names}
+        known[row.name] = StoredNode(evidence, row.last_report_at)
+    return {name: known.get(name, NEVER_SEEN) for name in names}
 
 
 def save(connection: Connection, changed: Mapping[str, StoredNode]) -> None:
+    """Store the nodes, and delete any that has never reported and has nothing on record."""
     rows = [
         {
             "name": name,
             "last_report_at": node.last_report_at,
             "is_retired": node.evidence.overrides.is_retired,
             "configuration": node.evidence.inventory and configuration_id(node.evidence.inventory),
-            "fabric_faults": _text_of(node.evidence.fabric_faults),
-            "evidence": node.evidence.model_dump_json(exclude_defaults=True, exclude=APART),
+            "fabric_faults": _serialise_faults(node.evidence.fabric_faults),
+            "evidence": node.evidence.model_dump_json(exclude_defaults=True, exclude=OWN_COLUMNS),
         }
         for name, node in changed.items()
     ]
     upsert(connection, nodes, rows)
-    if unheard := [name for name, node in changed.items() if node.last_report_at is None]:
-        connection.execute(_DROP_BLANK, {"names": unheard})
+    if never_reported := [name for name, node in changed.items() if node.last_report_at is None]:
+        connection.execute(_DELETE_EMPTY, {"names": never_reported})
 
 
 def by_configuration(connection: Connection) -> Iterator[tuple[list[str], Inventory]]:
-    """The nodes that are configured alike, with the inventory of just one of them."""
-    for alike, evidence in connection.execute(_CONFIGURATIONS):
-        yield alike.split(), _Equipped.model_validate_json(evidence).inventory
+    """Yield each group of identically configured nodes, with the inventory of one of them."""
+    for group, evidence in connection.execute(_SELECT_CONFIGURATIONS):
+        yield group.split(), _InventoryOnly.model_validate_json(evidence).inventory
 
 
 def load_fabric_faults(connection: Connection) -> dict[str, Faults]:
+    """Return the fabric faults of every node that has any."""
     query = select(nodes.c.name, nodes.c.fabric_faults).where(nodes.c.fabric_faults.is_not(None))
     return {name: FAULTS.validate_json(text) for name, text in connection.execute(query)}
 
 
 def save_fabric_faults(connection: Connection, name: str, faults: Faults) -> None:
-    values = {"fabric_faults": _text_of(faults)}
+    """Replace a node's fabric faults, adding the node if it has never reported."""
+    values = {"fabric_faults": _serialise_faults(faults)}
     if not connection.execute(update(nodes).where(nodes.c.name == name), values).rowcount:
-        connection.execute(insert(nodes), _blank(name) | values)
+        connection.execute(insert(nodes), _empty_row(name) | values)
     if not faults:
-        connection.execute(_DROP_BLANK, {"names": [name]})
+        connection.execute(_DELETE_EMPTY, {"names": [name]})
 
 
 def names(connection: Connection, after: str = "", limit: int | None = None) -> list[str]:
+    """Return a page of the names of the nodes that are not retired, in order."""
     query = select(nodes.c.name).where(nodes.c.name > after, ~nodes.c.is_retired)
     return list(connection.scalars(query.order_by(nodes.c.name).limit(limit)))
 
 
 def all_names(connection: Connection) -> set[str]:
-    """Like `names`, but as one row and from the indexes alone, which a large fleet needs."""
-    every = select(func.aggregate_strings(nodes.c.name, " "))
-    retired = connection.scalar(every.where(nodes.c.is_retired == true())) or ""
-    return set((connection.scalar(every) or "").split()).difference(retired.split())
+    """Return the names of all nodes that are not retired.
+
+    It reads them as one row and from the indexes alone, which a large fleet needs.
+    """
+    query = select(func.aggregate_strings(nodes.c.name, " "))
+    retired = connection.scalar(query.where(nodes.c.is_retired == true())) or ""
+    return set((connection.scalar(query) or "").split()).difference(retired.split())
 
 
 def retired(connection: Connection) -> set[str]:
+    """Return the names of the retired nodes."""
     return set(connection.scalars(select(nodes.c.name).where(nodes.c.is_retired)))
 
 
@@ -131,58 +147,61 @@ def count_reporting(connection: Connection) -> int:
 
 
 def attempts_of_peers(
-    connection: Connection, name: str, own: Evidence
+    connection: Connection, name: str, evidence: Evidence
 ) -> list[dict[str, Attempts]]:
     """Load how benchmarks have ended on some nodes with the same hardware and software."""
-    alike = own.inventory and configuration_id(own.inventory)
+    configuration = evidence.inventory and configuration_id(evidence.inventory)
     query = select(nodes.c.evidence).where(
-        nodes.c.configuration.is_not_distinct_from(alike), nodes.c.name != name, ~nodes.c.is_retired
+        nodes.c.configuration.is_not_distinct_from(configuration),
+        nodes.c.name != name,
+        ~nodes.c.is_retired,
     )
-    found = connection.scalars(
-        query.order_by(nodes.c.last_report_at.desc().nulls_last()).limit(PEERS_READ)
+    texts = connection.scalars(
+        query.order_by(nodes.c.last_report_at.desc().nulls_last()).limit(MAX_PEERS)
     )
-    peers = map(_Benchmarked.model_validate_json, found)
-    return [peer.attempts for peer in peers if peer.simulated == own.simulated]
+    peers = map(_AttemptsOnly.model_validate_json, texts)
+    return [peer.attempts for peer in peers if peer.simulated == evidence.simulated]
 
 
 def set_in_slurm(connection: Connection, names: Collection[str]) -> list[str]:
-    """Record which nodes Slurm has, and return those that are listed only for that, and new."""
+    """Record which nodes Slurm has, and return those that were not on record before."""
     before = set(connection.scalars(select(nodes.c.name).where(nodes.c.in_slurm)))
     gone, added = before.difference(names), set(names) - before
-    new = added.difference(connection.scalars(_NAMES, {"names": added})) if added else set()
+    new = added.difference(connection.scalars(_SELECT_NAMES, {"names": added})) if added else set()
     if new:
-        connection.execute(insert(nodes), [_blank(name) for name in new])
-    for theirs, in_slurm in ((added, True), (gone, False)):
-        if theirs:
-            marked = update(nodes).where(among(nodes.c.name)).values(in_slurm=in_slurm)
-            connection.execute(marked, {"names": theirs})
+        connection.execute(insert(nodes), [_empty_row(name) for name in new])
+    for group, in_slurm in ((added, True), (gone, False)):
+        if group:
+            statement = update(nodes).where(among(nodes.c.name)).values(in_slurm=in_slurm)
+            connection.execute(statement, {"names": group})
     if gone:
-        connection.execute(_DROP_BLANK, {"names": gone})
+        connection.execute(_DELETE_EMPTY, {"names": gone})
     return sorted(new)
 
 
 def may_be_in_slurm(connection: Connection, name: str) -> bool:
-    """Whether Slurm has this node, or has not been read."""
+    """Return True if Slurm has this node, or if Slurm has not been read."""
     in_slurm = select(nodes.c.name).where(nodes.c.in_slurm).limit(1)
-    return bool(connection.scalar(in_slurm.where(nodes.c.name == name))) or not connection.scalar(
-        in_slurm
-    )
+    if connection.scalar(in_slurm.where(nodes.c.name == name)):
+        return True
+    return not connection.scalar(in_slurm)
 
 
 def span_of_last_reports(connection: Connection, names: Collection[str]) -> list[float]:
-    """The earliest and the latest, unless none of them has reported."""
+    """Return the earliest and latest of the nodes' last report times, or an empty list."""
     query = select(func.min(nodes.c.last_report_at), func.max(nodes.c.last_report_at))
     span = connection.execute(query.where(among(nodes.c.name)), {"names": names}).one()
     return [time for time in span if time is not None]
 
 
 def exists(connection: Connection, name: str) -> bool:
+    """Return whether the node is on record, even if it is retired."""
     return connection.scalar(select(nodes.c.name).where(nodes.c.name == name)) is not None
 
 
-def _blank(name: str) -> dict[str, object]:
+def _empty_row(name: str) -> dict[str, object]:
     return {"name": name, "evidence": "{}", "is_retired": False}
 
 
-def _text_of(faults: Faults) -> str | None:
+def _serialise_faults(faults: Faults) -> str | None:
     return FAULTS.dump_json(faults).decode() if faults else None

@@ -1,4 +1,4 @@
-"""The site's profiles as the leader has published them, so that every process serves the same."""
+"""Stores the site's profiles as the leader published them, so every process serves the same."""
 
 import time
 from dataclasses import dataclass, field
@@ -11,59 +11,64 @@ from preflight.model.report import Record
 from preflight_server.store import singletons
 
 REFRESH_SECONDS = 1.0
-GROUPS_NOTE, EDITION_NOTE = "profiles", "profiles-edition"
+PROFILES_KEY, EDITION_KEY = "profiles", "profiles-edition"
 
 
-class Published(Record):
+class PublishedProfiles(Record):
+    """The groups of the site's profiles file."""
+
     groups: tuple[Group, ...] = ()
 
 
 class Edition(Record):
-    """Small, so that asking whether anything has changed is cheap."""
+    """Identifies what is published. It is small, so that checking for a change is cheap."""
 
     id: str = ""  # empty until something is published
-    trouble: str | None = None  # why the file is not what is served
+    trouble: str | None = None  # the error in the file, if an older version is being served
 
 
 @dataclass(frozen=True)
 class _Index:
+    """Finds a node's group among the published ones."""
+
     edition: str = ""
-    named: dict[str, Group] = field(default_factory=dict)
-    rest: Group | None = None
+    by_node: dict[str, Group] = field(default_factory=dict)
+    default: Group | None = None
 
-    @classmethod
-    def of(cls, published: Published, edition: str = "") -> "_Index":
-        named = {node: group for group in published.groups for node in group.nodes or ()}
-        return cls(edition, named, next((g for g in published.groups if g.nodes is None), None))
-
-    def group_of(self, node: str) -> Group | None:
-        return self.named.get(node, self.rest)
+    def find_group(self, node: str) -> Group | None:
+        """Return the group that names the node, or else the group for all other nodes."""
+        return self.by_node.get(node, self.default)
 
 
 class Directory:
-    """One process's copy of what is published."""
+    """One process's cached copy of the published profiles."""
 
     def __init__(self) -> None:
         self._index, self._due_at = _Index(), float("-inf")
 
     def digest_for(self, connection: Connection, node: str) -> str | None:
-        """For a receipt. It asks the database once a second at most."""
+        """Return the digest of a node's profile. It checks the database at most once a second."""
         if time.monotonic() >= self._due_at:
             self._refresh(connection)
-        group = self._index.group_of(node)
+        group = self._index.find_group(node)
         return group.digest if group else None
 
     def profile_for(self, connection: Connection, node: str) -> NodeProfile:
-        """Never stale: the agent that asks may have heard of a change from another process."""
-        if group := self._refresh(connection).group_of(node):
+        """Return a node's current profile.
+
+        It always checks the database, since the agent may have learnt of a change from another
+        process.
+        """
+        if group := self._refresh(connection).find_group(node):
             return NodeProfile(group=group.name, digest=group.digest, profile=group.profile)
         return NodeProfile()
 
     def _refresh(self, connection: Connection) -> _Index:
-        index, edition = self._index, singletons.load(connection, EDITION_NOTE, Edition).id
+        index, edition = self._index, singletons.load(connection, EDITION_KEY, Edition).id
         if edition != index.edition:
-            index = self._index = _Index.of(
-                singletons.load(connection, GROUPS_NOTE, Published), edition
-            )
+            groups = singletons.load(connection, PROFILES_KEY, PublishedProfiles).groups
+            by_node = {node: group for group in groups for node in group.nodes or ()}
+            default = next((group for group in groups if group.nodes is None), None)
+            index = self._index = _Index(edition, by_node, default)
         self._due_at = time.monotonic() + REFRESH_SECONDS
         return index

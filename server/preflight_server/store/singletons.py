@@ -1,4 +1,4 @@
-"""Small records of which the server has one each, such as the drain budget."""
+"""Stores small records of which the server has only one each, such as the drain budget."""
 
 from typing import TypeVar
 
@@ -8,13 +8,15 @@ from preflight.model.report import Record
 from preflight_server.store.sql import upsert
 from preflight_server.store.tables import notes
 
-Note = TypeVar("Note", bound=Record)
+RecordType = TypeVar("RecordType", bound=Record)
 
 
-def load(connection: Connection, name: str, shape: type[Note]) -> Note:
+def load(connection: Connection, name: str, model: type[RecordType]) -> RecordType:
+    """Load the record of that name. If none is stored, return the model's defaults."""
     body = connection.scalar(select(notes.c.body).where(notes.c.name == name))
-    return shape.model_validate_json(body or "{}")
+    return model.model_validate_json(body or "{}")
 
 
-def save(connection: Connection, name: str, note: Record) -> None:
-    upsert(connection, notes, [{"name": name, "body": note.model_dump_json()}])
+def save(connection: Connection, name: str, record: Record) -> None:
+    """Store the record of that name."""
+    upsert(connection, notes, [{"name": name, "body": record.model_dump_json()}])

@@ -1,7 +1,7 @@
-"""SQL that runs on both databases, with a text that does not change with the number of rows.
+"""SQL helpers that work on both databases, with a text that is the same for any number of rows.
 
-Building a statement costs several times as much as running it, so those that every report needs
-are built once.
+Building a statement costs several times as much as running it, so those that every report needs are
+built once.
 """
 
 import json
@@ -27,19 +27,19 @@ from sqlalchemy.types import NullType
 
 
 def among(column: ColumnElement[str], parameter: str = "names") -> ColumnElement[bool]:
-    """`column IN (...)`, for any number of texts that are passed as that parameter."""
+    """Build `column IN (...)`, for any number of strings that are passed as `parameter`."""
     return _Among(column, bindparam(parameter, type_=_Texts())).as_comparison(1, 2)
 
 
 def upsert(connection: Connection, table: Table, rows: Sequence[Mapping[str, Any]]) -> None:
-    """Inserts each row, or updates those columns of the one with its key."""
+    """Insert each row, or update the given columns of the row that has its primary key."""
     if rows:
-        connection.execute(_upsert(table, tuple(rows[0])), rows)
+        connection.execute(_build_upsert(table, tuple(rows[0])), rows)
 
 
 @cache
-def _upsert(table: Table, columns: tuple[str, ...]) -> TextClause:
-    # SQLAlchemy's own is one class per database, and is compiled anew at each use.
+def _build_upsert(table: Table, columns: tuple[str, ...]) -> TextClause:
+    # SQLAlchemy's own upsert has one class for each database, and is compiled again at each use.
     key = [column.name for column in table.primary_key]
     updates = (f'"{name}" = excluded."{name}"' for name in columns if name not in key)
     quoted, values = (f'"{name}"' for name in columns), (f":{name}" for name in columns)
@@ -50,6 +50,8 @@ def _upsert(table: Table, columns: tuple[str, ...]) -> TextClause:
 
 
 class _Texts(TypeDecorator[Collection[str]]):
+    """Passes a collection of strings to the database as one JSON array."""
+
     impl, cache_ok = NullType, True
 
     def process_bind_param(self, value: Collection[str] | None, dialect: Dialect) -> str:
@@ -57,16 +59,18 @@ class _Texts(TypeDecorator[Collection[str]]):
 
 
 class _Among(FunctionElement[bool]):
+    """The expression of `among`, which each database compiles in its own way."""
+
     type, inherit_cache = Boolean(), True
 
 
 @compiles(_Among, "sqlite")
 def _among_in_sqlite(element: _Among, compiler: SQLCompiler, **options: Any) -> str:
-    column, texts = (compiler.process(each, **options) for each in element.clauses)
+    column, texts = (compiler.process(clause, **options) for clause in element.clauses)
     return f"{column} IN (SELECT value FROM json_each({texts}))"
 
 
 @compiles(_Among)
 def _among_in_postgres(element: _Among, compiler: SQLCompiler, **options: Any) -> str:
-    column, texts = (compiler.process(each, **options) for each in element.clauses)
+    column, texts = (compiler.process(clause, **options) for clause in element.clauses)
     return f"{column} = ANY (ARRAY(SELECT json_array_elements_text(CAST({texts} AS json))))"

@@ -1,9 +1,11 @@
-"""The tables as they are today. Every change here needs a migration.
+"""Declares the database's tables. Every change here needs a migration.
 
 So does a change to the JSON in a column, unless it adds a field with a default. Many rows leave
-defaults out, so a default cannot change either. The database's revision is the version of all of
-it, and no query looks inside it. A report is kept as it was sent, so `Report` must go on accepting
-all that it ever did.
+defaults out, so a default cannot change either. The schema's revision versions that JSON too, and
+no query looks inside it. A report is kept as it was sent, so `Report` must go on accepting
+everything that it ever did.
+
+Some tables have a clearer name in Python than in the database, where renaming needs a migration.
 """
 
 from sqlalchemy import (
@@ -42,6 +44,7 @@ Name = String(253).with_variant(String(253, collation="C"), "postgresql")
 
 _IS_BENCHMARK = column("is_benchmark", Boolean) == true()
 
+# Every accepted report, in order of arrival.
 reports = Table(
     "reports",
     metadata,
@@ -51,9 +54,9 @@ reports = Table(
     Column("received_at", Double, nullable=False),
     Column("stored_at", Double, nullable=False),
     Column("is_routine", Boolean, nullable=False),
-    Column("is_benchmark", Boolean, nullable=False),  # it has measurements, and is no imported log
-    Column("base", BigInteger),  # the position of the report that a routine one is packed against
-    Column("body", LargeBinary, nullable=False),  # a Report; see `packing`
+    Column("is_benchmark", Boolean, nullable=False),  # it has measurements, and was not imported
+    Column("base", BigInteger),  # of a routine report: the position of its base
+    Column("body", LargeBinary, nullable=False),  # a compressed Report; see `store.reports`
     Index("reports_by_node", "node", "position"),
     Index("reports_by_age", "is_routine", "stored_at"),
     # Partial, so that it costs the other reports nothing.
@@ -67,7 +70,7 @@ reports = Table(
     ),
 )
 
-# The report that each node's next routine ones will be packed against.
+# Each node's base: the report that its next routine reports will be compressed against.
 bases = Table(
     "bases",
     metadata,
@@ -76,7 +79,7 @@ bases = Table(
     Column("outline", String(32), nullable=False),
 )
 
-# Current evidence, so that no state is derived from history.
+# Each node's current evidence, so that no state has to be derived from its history.
 nodes = Table(
     "nodes",
     metadata,
@@ -84,13 +87,13 @@ nodes = Table(
     Column("last_report_at", Double),  # null if it has never reported
     Column("is_retired", Boolean, nullable=False, index=True),
     Column("configuration", String(32)),  # the same for nodes between which there is no drift
-    # Apart from the rest, which a fabric run would take seconds to read under the write lock.
+    # Separate from the evidence, which a fabric run would take seconds to parse under the lock.
     Column("fabric_faults", Text),  # a list of FabricFault
     Column("evidence", Text, nullable=False),  # Evidence
     Column("in_slurm", Boolean, nullable=False, server_default=false()),  # when it was last read
 )
 
-# The event that a GPU or NIC has latched, wherever it is now.
+# The latched fault of a GPU or NIC, by serial number, whichever node the part is in now.
 part_faults = Table(
     "part_faults",
     metadata,
@@ -104,18 +107,18 @@ cohorts = Table(
     "cohorts",
     metadata,
     Column("id", String(32), primary_key=True),
-    Column("birth", String(32), nullable=False),  # differs if it was emptied and began again
+    Column("birth", String(32), nullable=False),  # random; changes if the cohort is recreated
     Column("is_simulated", Boolean, nullable=False),
     Column("changes", BigInteger, nullable=False),  # how often a member has run or left
-    Column("changes_judged", BigInteger, nullable=False),
-    Column("last_removal", BigInteger, nullable=False),  # the change by which a member last left
-    Column("saves", BigInteger, nullable=False),  # of its judgement, or a part of it
+    Column("changes_judged", BigInteger, nullable=False),  # `changes` at the last analysis
+    Column("last_removal", BigInteger, nullable=False),  # `changes` when a member last left
+    Column("saves", BigInteger, nullable=False),  # counts saves of results, to detect a conflict
     Column("definition", Text),  # a Cohort; null for checksums
-    Column("judgement", Text),  # a Summary
+    Column("judgement", Text),  # the result of the last analysis, a Summary
 )
 
-# What is remembered of one node's runs in one cohort. Workloads with the same purpose, such as
-# one collective by two engines, can answer for each other.
+# One node's recent runs in one cohort. Workloads with the same purpose, such as one collective
+# run by two engines, can stand in for each other.
 members = Table(
     "members",
     metadata,
@@ -123,25 +126,25 @@ members = Table(
     Column("cohort", String(32), primary_key=True),
     Column("workload", String(32), nullable=False),
     Column("purpose", String(32), nullable=False),
-    Column("last_change", BigInteger, nullable=False),  # by its cohort's count
-    Column("newest_at", Double, nullable=False),  # of its parts' latest runs
-    Column("gist", Text),  # like the body, but one row for the node; null for checksums
-    Column("body", Text, nullable=False),  # see `member_text`
+    Column("last_change", BigInteger, nullable=False),  # the cohort's `changes` at its last run
+    Column("newest_at", Double, nullable=False),  # the time of its last run, on the uptime clock
+    Column("gist", Text),  # the body summarised as one row; null for checksums
+    Column("body", Text, nullable=False),  # see `member_encoding`
     Index("members_by_change", "cohort", "last_change", "node"),
 )
 
-# The past of parts that have left `members`, until they run again on any node.
+# The baselines of parts that have left `members`, until they run again on any node.
 baselines = Table(
     "baselines",
     metadata,
-    Column("node", Name, primary_key=True),  # that it was last in
+    Column("node", Name, primary_key=True),  # the node that it was last in
     Column("cohort", String(32), primary_key=True),
-    Column("part", String(32), primary_key=True, index=True),  # a digest of its serial or place
+    Column("part", String(32), primary_key=True, index=True),  # a digest of its serial or slot
     Column("run_at", Double, nullable=False),
     Column("body", Text, nullable=False),  # a member with one part
 )
 
-# The members that their cohort's last judgement found at fault.
+# The parts that their cohort's last analysis found slow, or computing wrong results.
 suspects = Table(
     "suspects",
     metadata,
@@ -149,11 +152,11 @@ suspects = Table(
     Column("node", Name, primary_key=True, index=True),
     Column("component", String(256), primary_key=True),
     Column("run_at", Double, nullable=False),  # only a later run ends a block
-    Column("is_behind", Boolean, nullable=False),  # its peers, for which `pick` takes it last
+    Column("is_behind", Boolean, nullable=False),  # slower than peers, so `pick` takes it last
     Column("body", Text, nullable=False),  # a Straggler or a Mismatch
 )
 
-# The run comes last, so that SQLite reads a summary without walking through it.
+# Every accepted fabric run. The body comes last, so that SQLite can read a summary without it.
 fabric_runs = Table(
     "fabric_runs",
     metadata,
@@ -165,6 +168,7 @@ fabric_runs = Table(
     Column("body", Text, nullable=False),  # a FabricRun
 )
 
+# The open alerts about switches and fabrics.
 fabric_alerts = Table(
     "fabric_alerts",
     metadata,
@@ -173,23 +177,24 @@ fabric_alerts = Table(
     Column("body", Text, nullable=False),  # a FabricAlert
 )
 
-# Each node's verdict and drain state. The columns repeat the JSON, for queries.
+# Each node's status: its state, verdict and drain state. The columns repeat the JSON, for queries.
 services = Table(
     "services",
     metadata,
     Column("node", Name, primary_key=True),
-    Column("is_open", Boolean, nullable=False, index=True),
-    Column("is_counted", Boolean, nullable=False, index=True),
-    Column("review_at", Double, index=True),  # on the uptime clock
+    Column("is_open", Boolean, nullable=False, index=True),  # see `store.node_status`
+    Column("is_counted", Boolean, nullable=False, index=True),  # against the drain budget
+    Column("review_at", Double, index=True),  # when to derive it again, on the uptime clock
     Column("probation_until", Double, nullable=False),
     Column("state", String(16), nullable=False),
-    Column("heard_at", Double),  # on the uptime clock
-    Column("is_simulated", Boolean),  # null, like the assessment, until it is first reviewed
+    Column("heard_at", Double),  # the time of its last report, on the uptime clock
+    Column("is_simulated", Boolean),  # null, like the assessment, until it is first derived
     Column("assessment", Text),  # a brief Verdict; with `heard_at`, all that admission reads
     Column("body", Text, nullable=False),  # a NodeRecord
-    Column("is_taken", Boolean, nullable=False, server_default=false()),
+    Column("is_taken", Boolean, nullable=False, server_default=false()),  # by someone else's drain
 )
 
+# The audit log.
 audit = Table(
     "audit",
     metadata,
@@ -202,6 +207,7 @@ audit = Table(
     Index("audit_by_node", "node", "position"),
 )
 
+# The starts, ends and refusals of jobs, as the hooks reported them.
 job_events = Table(
     "job_events",
     metadata,
@@ -217,7 +223,7 @@ job_events = Table(
     Index("job_events_by_node", "node", "position"),
 )
 
-# A fault's `stored_at`, like a watch's and a stay's, is set when it ends.
+# The history of faults. Here and in the next two tables, `stored_at` is set when a row ends.
 faults = Table(
     "faults",
     metadata,
@@ -229,12 +235,12 @@ faults = Table(
     Column("began_at", Double, nullable=False, index=True),
     Column("ended_at", Double),
     Column("stored_at", Double, index=True),
-    Column("excuse", String(16)),
+    Column("excuse", String(16)),  # why it does not count against the node
     Column("simulated", Boolean, nullable=False),
     Column("why", Text, nullable=False),
 )
 
-# A stretch of time in which a node could have been seen to fail.
+# Exposure: each period in which a node could have been seen to fail.
 watches = Table(
     "watches",
     metadata,
@@ -245,7 +251,7 @@ watches = Table(
     Column("stored_at", Double, index=True),
 )
 
-# A stretch of time in which a node listed a serial number at one address.
+# Part history: each period in which a node listed a serial number at one address.
 stays = Table(
     "stays",
     metadata,
@@ -260,7 +266,7 @@ stays = Table(
     Column("stored_at", Double, index=True),
 )
 
-# Records of which there is one each, such as the drain budget. The name decides the shape.
+# Records of which there is one each, such as the drain budget. The name decides the model.
 notes = Table(
     "notes",
     metadata,
@@ -268,7 +274,7 @@ notes = Table(
     Column("body", Text, nullable=False),
 )
 
-# Who has leave to benchmark now. The time is on the uptime clock.
+# The nodes that hold a benchmark slot now. The time is on the uptime clock.
 bench_slots = Table(
     "bench_slots",
     metadata,
@@ -276,6 +282,7 @@ bench_slots = Table(
     Column("expires_at", Double, nullable=False),
 )
 
+# Bearer tokens, by digest.
 tokens = Table(
     "tokens",
     metadata,
@@ -287,11 +294,12 @@ tokens = Table(
     Column("created_at", Double, nullable=False),
 )
 
+# The dashboard's sessions, by the digest of their secret.
 sessions = Table(
     "sessions",
     metadata,
     Column("digest", String(64), primary_key=True),
-    Column("token", String(64), nullable=False),  # its digest
+    Column("token", String(64), nullable=False),  # the digest of the token that signed in
     Column("ends_at", Double, nullable=False),
 )
 

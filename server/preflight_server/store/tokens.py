@@ -1,4 +1,8 @@
-"""Bearer tokens. Only a digest is stored, so a copy of the database lets nobody in."""
+"""Stores bearer tokens and the dashboard's sessions.
+
+Only digests are stored, so a copy of the database lets nobody in. A browser sends its cookie to
+every port of a host, so the cookie holds a session's secret rather than the token.
+"""
 
 import hashlib
 import secrets
@@ -24,19 +28,24 @@ PREFIX = "pf_"
 ID_DIGITS = 8
 MAX_NAME = 64
 
-_VALID = select(tokens.c.digest).where(among(tokens.c.digest, "digests"))
-_TAKEN = select(tokens.c.id).where(among(tokens.c.id, "ids"))
+_SELECT_VALID = select(tokens.c.digest).where(among(tokens.c.digest, "digests"))
+_SELECT_TAKEN_IDS = select(tokens.c.id).where(among(tokens.c.id, "ids"))
+
+LIFE_SECONDS = 7 * 86400
+MAX_SESSIONS_PER_TOKEN = 1000  # beyond this, the oldest are ended
 
 
 @dataclass(frozen=True)
 class Bearer:
+    """The holder of a token: its role, and for an agent the nodes that it may report for."""
+
     role: Role
     nodes: frozenset[str] = frozenset()
     digest: str = ""
 
     @property
     def label(self) -> str:
-        """Tells tokens apart in the audit log, and lets nobody in."""
+        """Return a name for the audit log that identifies the token without revealing it."""
         return f"{self.role} token {self.digest[:ID_DIGITS]}"
 
     @property
@@ -44,11 +53,12 @@ class Bearer:
         return self.role != "agent"
 
     def may_report_for(self, node: str) -> bool:
+        """Return whether this token may send reports for the node."""
         return self.role == "operator" or (self.role == "agent" and node in self.nodes)
 
 
 class Issued(Record):
-    """All that is known of a token once it has been handed out."""
+    """What is stored about a token. The token itself is not."""
 
     id: str
     role: Role
@@ -60,6 +70,7 @@ class Issued(Record):
 def create_token(
     connection: Connection, role: Role, nodes: str | None = None, name: str | None = None
 ) -> str:
+    """Create a token and return it. `nodes` is the host list of an agent's token."""
     folded = hostlist.fold(hostlist.expand(nodes)) if nodes else None
     return create_tokens(connection, role, [folded], name)[0]
 
@@ -67,25 +78,25 @@ def create_token(
 def create_tokens(
     connection: Connection, role: Role, scopes: Sequence[str | None], name: str | None = None
 ) -> list[str]:
-    """One for each of `scopes`, which are valid host lists."""
+    """Create one token for each host list in `scopes`, and return them in that order."""
     if role == "agent" and not all(scopes):
         raise PreflightError("an agent's token needs --nodes: the nodes that it may report for")
     if role != "agent" and any(scopes):
         raise PreflightError("--nodes applies only to an agent's token")
     if name is not None and not (name.strip() and name.isprintable() and len(name) <= MAX_NAME):
         raise PreflightError(f"--name takes 1 to {MAX_NAME} printable characters")
-    drawn = _draw(connection, len(scopes))
+    generated = _generate_tokens(connection, len(scopes))
     shared = {"role": role, "name": name, "created_at": time.time()}
     rows = [
         shared | {"id": id_of(token), "digest": digest_of(token), "nodes": nodes}
-        for token, nodes in zip(drawn, scopes, strict=True)
+        for token, nodes in zip(generated, scopes, strict=True)
     ]
     connection.execute(insert(tokens), rows)
-    return drawn
+    return generated
 
 
 def list_tokens(connection: Connection) -> list[Issued]:
-    """The oldest first."""
+    """Return all tokens, oldest first."""
     query = select(tokens).order_by(tokens.c.created_at, tokens.c.nodes, tokens.c.id)
     return [
         Issued.model_validate({**row._mapping, "created": moment(row.created_at)})
@@ -94,61 +105,48 @@ def list_tokens(connection: Connection) -> list[Issued]:
 
 
 def revoke_token(connection: Connection, token: str) -> None:
+    """Revoke a token, given the token itself."""
     connection.execute(delete(tokens).where(tokens.c.digest == digest_of(token)))
 
 
 def revoke_ids(connection: Connection, ids: Collection[str]) -> None:
+    """Revoke the tokens with these ids."""
     connection.execute(delete(tokens).where(among(tokens.c.id, "ids")), {"ids": ids})
 
 
 def find_bearer(connection: Connection, token: str) -> Bearer | None:
+    """Return the holder of a token, or None if it is unknown or revoked."""
     row = connection.execute(select(tokens).where(tokens.c.digest == digest_of(token))).first()
     return Bearer(row.role, names_in(row.nodes), row.digest) if row else None
 
 
 def still_valid(connection: Connection, digests: Iterable[str]) -> set[str]:
-    """Those of `digests` that have not been revoked."""
-    return set(connection.scalars(_VALID, {"digests": list(digests)}))
+    """Return those of the digests whose tokens have not been revoked."""
+    return set(connection.scalars(_SELECT_VALID, {"digests": list(digests)}))
 
 
 def digest_of(token: str) -> str:
+    """Return the digest under which a token or a session's secret is stored."""
     # 256 random bits cannot be guessed, so a slow password hash would add nothing.
     return hashlib.sha256(token.encode(errors="replace")).hexdigest()
 
 
 def id_of(token: str) -> str:
+    """Return a token's short public id."""
     return digest_of(token)[:ID_DIGITS]
 
 
 @lru_cache(maxsize=64)
 def names_in(nodes: str | None) -> frozenset[str]:
+    """Expand a token's host list."""
     return frozenset(hostlist.expand(nodes) if nodes else ())
 
 
-def _draw(connection: Connection, count: int) -> list[str]:
-    """Ids are short: left to chance, two would be alike in one fleet of 10,000 in a hundred."""
-    by_id: dict[str, str] = {}
-    while missing := count - len(by_id):
-        fresh = (PREFIX + secrets.token_urlsafe(32) for _ in range(missing))
-        by_id |= {id_of(token): token for token in fresh}
-        for taken in connection.scalars(_TAKEN, {"ids": list(by_id)}):
-            del by_id[taken]
-    return list(by_id.values())
-
-
-# MERGED: Browsers that have signed in. A cookie goes to every port of its host, so it holds no
-# token.
-
-
-LIFE_SECONDS = 7 * 86400
-MOST_OF_ONE_TOKEN = 1000  # beyond which the oldest end
-
-
 def begin(connection: Connection, bearer: Bearer, wall_time: float) -> str:
-    """The secret for the cookie."""
-    secret, is_its = secrets.token_urlsafe(32), sessions.c.token == bearer.digest
-    newest_first = select(sessions.c.digest).where(is_its).order_by(sessions.c.ends_at.desc())
-    is_surplus = sessions.c.digest.in_(newest_first.offset(MOST_OF_ONE_TOKEN - 1))
+    """Start a dashboard session, and return the secret for its cookie."""
+    secret, is_of_token = secrets.token_urlsafe(32), sessions.c.token == bearer.digest
+    newest_first = select(sessions.c.digest).where(is_of_token).order_by(sessions.c.ends_at.desc())
+    is_surplus = sessions.c.digest.in_(newest_first.offset(MAX_SESSIONS_PER_TOKEN - 1))
     connection.execute(delete(sessions).where(is_surplus | (sessions.c.ends_at < wall_time)))
     row = {"digest": digest_of(secret), "token": bearer.digest, "ends_at": wall_time + LIFE_SECONDS}
     connection.execute(insert(sessions), row)
@@ -156,7 +154,7 @@ def begin(connection: Connection, bearer: Bearer, wall_time: float) -> str:
 
 
 def find(connection: Connection, secret: str, wall_time: float) -> Bearer | None:
-    """A session ends with its token."""
+    """Return the holder of a session, or None if it has expired or its token was revoked."""
     query = (
         select(tokens.c.role, tokens.c.digest)
         .join(sessions, sessions.c.token == tokens.c.digest)
@@ -167,4 +165,19 @@ def find(connection: Connection, secret: str, wall_time: float) -> Bearer | None
 
 
 def end(connection: Connection, secret: str) -> None:
+    """End a dashboard session."""
     connection.execute(delete(sessions).where(sessions.c.digest == digest_of(secret)))
+
+
+def _generate_tokens(connection: Connection, count: int) -> list[str]:
+    """Generate tokens whose ids are not taken.
+
+    Ids are short: by chance alone, about one fleet of 10,000 nodes in a hundred would have a clash.
+    """
+    by_id: dict[str, str] = {}
+    while missing := count - len(by_id):
+        fresh = (PREFIX + secrets.token_urlsafe(32) for _ in range(missing))
+        by_id |= {id_of(token): token for token in fresh}
+        for taken in connection.scalars(_SELECT_TAKEN_IDS, {"ids": list(by_id)}):
+            del by_id[taken]
+    return list(by_id.values())

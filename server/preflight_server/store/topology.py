@@ -1,6 +1,6 @@
-"""The switches above each node, by the site's topology file and by fabric runs.
+"""Stores the switches above each node, from the site's topology file and from fabric runs.
 
-Each source is one note that names a leaf's switches once, so that reading it all is cheap.
+Each source is one record that names a leaf's switches once, so that reading it all is cheap.
 """
 
 from collections import defaultdict
@@ -12,56 +12,63 @@ from preflight.model.report import Record
 from preflight.scheduler.topology import Switches, switches_of
 from preflight_server.store import nodes, singletons
 
-FILE_NOTE, RUNS_NOTE = "switches-of-file", "switches-of-runs"
+FROM_FILE_KEY, FROM_RUNS_KEY = "switches-of-file", "switches-of-runs"
 
 
 class Leaf(Record):
-    switches: list[str]  # itself, and then those above it
+    """A leaf switch and its nodes."""
+
+    switches: list[str]  # the leaf itself, then those above it
     nodes: list[str]
 
 
 class Layout(Record):
+    """The leaf switches that one source knows of."""
+
     leaves: tuple[Leaf, ...] = ()
 
 
 def load(connection: Connection) -> Switches:
-    """Each node's switches, its leaf first. The nodes of one leaf share one list.
+    """Return each node's switches, its leaf first. The topology file overrides fabric runs.
 
-    It lacks the nodes that neither source places, and has some that may never have reported.
+    Nodes that neither source mentions are missing, and some may never have reported. The nodes of
+    one leaf share one list.
     """
-    of_runs, of_file = _load(connection, RUNS_NOTE), load_file(connection)
-    if not of_file:
-        return of_runs
+    from_runs, from_file = _load(connection, FROM_RUNS_KEY), load_file(connection)
+    if not from_file:
+        return from_runs
     # The file may have a node's short name where we have its full one, or the reverse.
-    others = {*nodes.all_names(connection), *of_runs} - of_file.keys()
-    renamed = switches_of(others, of_file, "")[0] if others else {}
-    return of_runs | of_file | renamed
+    others = {*nodes.all_names(connection), *from_runs} - from_file.keys()
+    renamed = switches_of(others, from_file, "")[0] if others else {}
+    return from_runs | from_file | renamed
 
 
 def learn_from(connection: Connection, run: FabricRun) -> None:
-    """A node that the run lacks, or gives no switch, stays where it was."""
+    """Store the switches that a fabric run gives for its nodes. Other nodes keep theirs."""
     if placed := {node: above for node in run.nodes if (above := run.switches.get(node))}:
-        known = _load(connection, RUNS_NOTE)
+        known = _load(connection, FROM_RUNS_KEY)
         if not placed.items() <= known.items():
-            _save(connection, RUNS_NOTE, known | placed)
+            _save(connection, FROM_RUNS_KEY, known | placed)
 
 
 def load_file(connection: Connection) -> Switches:
-    return _load(connection, FILE_NOTE)
+    """Return the switches that were last read from the topology file."""
+    return _load(connection, FROM_FILE_KEY)
 
 
 def save_file(connection: Connection, switches: Switches) -> None:
-    _save(connection, FILE_NOTE, switches)
+    """Store the switches that were read from the topology file."""
+    _save(connection, FROM_FILE_KEY, switches)
 
 
-def _load(connection: Connection, note: str) -> Switches:
-    leaves = singletons.load(connection, note, Layout).leaves
+def _load(connection: Connection, key: str) -> Switches:
+    leaves = singletons.load(connection, key, Layout).leaves
     return {node: leaf.switches for leaf in leaves for node in leaf.nodes}
 
 
-def _save(connection: Connection, note: str, switches: Switches) -> None:
+def _save(connection: Connection, key: str, switches: Switches) -> None:
     below = defaultdict(list)
     for node, above in switches.items():
         below[tuple(above)].append(node)
     leaves = [Leaf(switches=list(above), nodes=names) for above, names in below.items()]
-    singletons.save(connection, note, Layout(leaves=tuple(leaves)))
+    singletons.save(connection, key, Layout(leaves=tuple(leaves)))

@@ -1,4 +1,8 @@
-"""A clock that runs only while a server does, so that its downtime is not the nodes' silence."""
+"""The uptime clock, which runs only while a server does.
+
+The time since a node's last report is measured on it, so that the server's own downtime does not
+make nodes `unknown`.
+"""
 
 from sqlalchemy import Connection, select, update
 
@@ -12,6 +16,7 @@ _LAST_BEAT = select(uptime.c.beat_at, uptime.c.seconds_up)
 
 
 def seconds_up(connection: Connection, wall_time: float) -> float:
+    """Return the current time on the uptime clock."""
     beat_at, total = connection.execute(_LAST_BEAT).one()
     return float(total + min(max(wall_time - beat_at, 0), LONGEST_COUNTED_GAP))
 
@@ -22,6 +27,7 @@ def last_beat(connection: Connection) -> float:
 
 
 def beat(connection: Connection, wall_time: float) -> None:
+    """Advance the clock to this wall time. The leader does so every second."""
     total = seconds_up(connection, wall_time)
     connection.execute(update(uptime).values(beat_at=wall_time, seconds_up=total))
 

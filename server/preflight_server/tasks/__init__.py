@@ -1,1 +1,1 @@
-"""What the leading process does unasked. `chores` lists it."""
+"""The server's background tasks. `runner` lists them and runs them."""

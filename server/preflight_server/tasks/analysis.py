@@ -1,4 +1,4 @@
-"""Compares nodes with their peers, apart from ingest."""
+"""Compares nodes with their peers in the background, so that storing a report need not wait."""
 
 import logging
 import threading
@@ -18,69 +18,76 @@ from preflight_server.store.cohorts.cache import CohortCache
 from preflight_server.store.cohorts.members import COHORT
 from preflight_server.store.cohorts.results import Revision, Summary
 
-WRITE_SECONDS = 0.02  # after which reports get their turn
-PAUSE_SECONDS = 0.005  # for them to take it
+WRITE_SECONDS = 0.02  # the write lock is released after this long,
+PAUSE_SECONDS = 0.005  # and for this long, so that reports can be stored
 
 log = logging.getLogger(__name__)
 
 
 class Analyst:
-    """Any number may work on one database, though one is enough."""
+    """Analyses the cohorts that have changed. Several can safely share a database."""
 
     def __init__(self, fleet: Fleet) -> None:
         self._fleet, self._cache = fleet, CohortCache()
-        self._turn = threading.Lock()
+        self._lock = threading.Lock()
 
     def judge(self) -> None:
-        """On return, everything that was recorded before the call has been judged."""
-        with self._turn:
+        """Analyse every measurement that was stored before the call, and save the results."""
+        with self._lock:
             with self._fleet.database.read() as connection:
-                wanted = results.stale(connection)
-                self._cache.drop_the_gone(connection)
-            while wanted:
-                revised = self._revise(wanted)
-                self._save(revised)
-                wanted = {r.cohort.id: wanted[r.cohort.id] for r in revised if r.is_overtaken}
+                pending = results.stale(connection)
+                self._cache.drop_deleted(connection)
+            while pending:
+                updates = self._analyse_cohorts(pending)
+                self._save(updates)
+                conflicts = [update.cohort.id for update in updates if update.has_conflict]
+                pending = {cohort_id: pending[cohort_id] for cohort_id in conflicts}
 
-    def _revise(self, wanted: Mapping[str, int]) -> list[Revision]:
-        revised = []
-        for cohort_id, changes in wanted.items():
+    def _analyse_cohorts(self, pending: Mapping[str, int]) -> list[Revision]:
+        """Work out each cohort's update without writing. A cohort that fails is skipped."""
+        updates = []
+        for cohort_id, changes in pending.items():
             self._fleet.priority.give_way()
             with self._fleet.database.read() as connection:
                 if not (cohort := results.unless_judged(connection, cohort_id, changes)):
                     continue
                 try:
-                    table = self._cache.table_of(connection, cohort)
+                    table = self._cache.load_table(connection, cohort)
                     self._fleet.priority.give_way()
                     stored = suspects.of_cohort(connection, cohort_id)
                     min_loss_pct = self._fleet.settings.min_loss_pct
-                    found, summary = _judge(cohort.definition, table, stored, min_loss_pct)
+                    current, summary = _analyse_cohort(
+                        cohort.definition, table, stored, min_loss_pct
+                    )
                     self._fleet.priority.give_way()
-                    revised.append(results.revise(cohort, stored, found, summary))
+                    updates.append(results.revise(cohort, stored, current, summary))
                 except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError):
-                    log.exception("cannot judge cohort %s; the others are judged", cohort_id)
-        return revised
+                    log.exception("cannot analyse peer group %s; skipping it", cohort_id)
+        return updates
 
-    def _save(self, revised: Iterable[Revision]) -> None:
-        fleet, waiting = self._fleet, deque(revised)
+    def _save(self, updates: Iterable[Revision]) -> None:
+        """Save the updates in short transactions, taking the cohorts in turn."""
+        fleet, waiting = self._fleet, deque(updates)
         while waiting:
             with fleet.database.write() as connection:
                 deadline = monotonic() + WRITE_SECONDS
                 while waiting:
                     self._fleet.priority.give_way()
-                    changed = results.save_step(connection, revision := waiting.popleft())
+                    update = waiting.popleft()
+                    changed = results.save_step(connection, update)
                     review(connection, sorted(changed), fleet.settings, fleet.clock())
-                    if not (revision.is_saved or revision.is_overtaken):
-                        waiting.append(revision)
+                    if not (update.is_saved or update.has_conflict):
+                        waiting.append(update)
                     if monotonic() > deadline:
                         break
             if waiting:
                 sleep(PAUSE_SECONDS)
 
 
-def _judge(
+def _analyse_cohort(
     definition: str | None, table: Table, before: list[Judged], min_loss_pct: float
 ) -> tuple[list[Judged], Summary]:
+    """Return a cohort's suspects and summary. A cohort with no definition compares checksums."""
     if definition is None:
         return judge_checksums(table, before), Summary()
     cohort = COHORT.validate_json(definition)

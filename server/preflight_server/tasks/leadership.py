@@ -1,4 +1,7 @@
-"""Of the servers on one database, one leads: it alone does the chores and acts on Slurm."""
+"""Elects one leader among the server processes that share a database.
+
+Only the leader runs the background tasks and sends orders to the scheduler.
+"""
 
 import logging
 from typing import Any
@@ -14,9 +17,9 @@ from preflight_server.store import node_status, nodes, singletons, uptime
 from preflight_server.store.cohorts import results
 from preflight_server.store.database import revision_of
 
-POLICY = "policy"
-# The settings that bear on an answer or an action.
-SHARED = {
+SHARED_SETTINGS_KEY = "policy"
+# The settings that affect an answer or an action.
+SHARED_SETTINGS = {
     *("mode", "observe", "enforce", "silent_after", "min_loss_pct", "max_benchmarks"),
     *("slurm", "debounce", "boot_grace", "auto_undrain", "return_passes", "probation"),
     *("max_relapses", "drain_window", "drain_window_pct", "drain_total_pct", "drain_at_least"),
@@ -26,15 +29,16 @@ SHARED = {
 log = logging.getLogger(__name__)
 
 
-class Policy(Record):
-    """The leader's, which the others must share."""
+class SharedSettings(Record):
+    """The leader's settings, which every other process must match."""
 
     settings: dict[str, Any] = Field(default_factory=dict)
 
     @classmethod
-    def of(cls, settings: Settings) -> "Policy":
-        shared = settings.model_dump(mode="json", include=SHARED)
-        # One is a secret, and the other a path that may differ between machines.
+    def from_settings(cls, settings: Settings) -> "SharedSettings":
+        """Pick the shared settings out of all of them."""
+        shared = settings.model_dump(mode="json", include=SHARED_SETTINGS)
+        # Only their presence is shared: one is a secret, and the other a path that may differ.
         is_set = {
             key: "set" if getattr(settings, key) else "unset" for key in ("webhook", "profiles")
         }
@@ -42,66 +46,74 @@ class Policy(Record):
 
 
 class Leadership:
-    """Made as a process starts, which it refuses if that would answer differently from the rest."""
+    """This process's part in the election.
+
+    Creating it raises `PreflightError` if the process has different settings from the leader.
+    """
 
     def __init__(self, fleet: Fleet) -> None:
-        self._fleet, self._policy = fleet, Policy.of(fleet.settings)
-        self.is_ours = False
-        self.discord: str | None = None  # why this process must not answer
-        with fleet.database.write() as connection:  # so that a new leader's policy is in place
+        self._fleet, self._shared_settings = fleet, SharedSettings.from_settings(fleet.settings)
+        self.is_leader = False
+        self.conflict: str | None = None  # why this process must not serve requests
+        with fleet.database.write() as connection:  # waits for a new leader to store its settings
             self._revision = revision_of(connection)
             if fleet.database.take_lead():
-                self._assume(connection)
-                self.is_ours = True
-            elif discord := self._difference(connection):
-                raise PreflightError(discord)
+                self._become_leader(connection)
+                self.is_leader = True
+            elif conflict := self._find_settings_conflict(connection):
+                raise PreflightError(conflict)
 
-    def keep(self) -> None:
-        """Once a second: keeps the lead, or takes it if its holder is gone."""
+    def renew(self) -> None:
+        """Keep the lead, or take it if the leader is gone. Call it once a second."""
         try:
-            self.is_ours, discord = self._contest()
+            self.is_leader, conflict = self._run_election()
         except PreflightError:
-            self.is_ours = False
+            self.is_leader = False
             raise
-        if discord and discord != self.discord:
-            log.error("%s", discord)
-        self.discord = discord
+        if conflict and conflict != self.conflict:
+            log.error("%s", conflict)
+        self.conflict = conflict
 
     def confirm(self) -> bool:
-        """Asks the database, since a process that was frozen may have been replaced meanwhile."""
-        return self.is_ours and self._fleet.database.take_lead()
+        """Ask the database whether this process still leads.
 
-    def _contest(self) -> tuple[bool, str | None]:
+        A process that was frozen may have been replaced in the meantime.
+        """
+        return self.is_leader and self._fleet.database.take_lead()
+
+    def _run_election(self) -> tuple[bool, str | None]:
+        """Return whether this process leads, and any reason why it must not serve requests."""
         database = self._fleet.database
-        database.set_clock()
+        database.sync_clock()
         with database.read() as connection:
             is_outdated = revision_of(connection) != self._revision
-            difference = None if is_outdated else self._difference(connection)
+            difference = None if is_outdated else self._find_settings_conflict(connection)
         if is_outdated:
             database.give_up_lead()
             return False, "a newer preflight has upgraded the database; upgrade this server too"
         if not database.take_lead():
             return False, difference
-        if not self.is_ours:
+        if not self.is_leader:
             with database.write() as connection:
-                self._assume(connection)
-            log.warning("this server process leads now")
+                self._become_leader(connection)
+            log.warning("this server process is now the leader")
         return True, None
 
-    def _assume(self, connection: Connection) -> None:
-        singletons.save(connection, POLICY, self._policy)
+    def _become_leader(self, connection: Connection) -> None:
+        singletons.save(connection, SHARED_SETTINGS_KEY, self._shared_settings)
         uptime.resume(connection, self._fleet.clock())
         results.rejudge_all(connection)
         node_status.review_all(connection)
         if not self._fleet.settings.slurm:
             nodes.set_in_slurm(connection, ())
 
-    def _difference(self, connection: Connection) -> str | None:
-        theirs = singletons.load(connection, POLICY, Policy).settings
-        for key, ours in self._policy.settings.items():
-            if theirs.get(key, ours) != ours:
+    def _find_settings_conflict(self, connection: Connection) -> str | None:
+        leader_settings = singletons.load(connection, SHARED_SETTINGS_KEY, SharedSettings).settings
+        for key, value in self._shared_settings.settings.items():
+            if leader_settings.get(key, value) != value:
                 return (
-                    f"the leading server on this database has {key} = {theirs[key]}, and this one "
-                    f"{ours}; give all the same settings, and stop all before you change them"
+                    f"the leading server on this database has {key} = {leader_settings[key]}, but "
+                    f"this one has {value}; give every server the same settings, and stop them "
+                    "all before changing one"
                 )
         return None

@@ -1,4 +1,4 @@
-"""What the server does unasked. Each chore has a thread, so that a slow one holds up no other."""
+"""Runs the background tasks, each in its own thread so that a slow one delays no other."""
 
 import logging
 import threading
@@ -10,6 +10,7 @@ from preflight.model.errors import PreflightError
 from preflight.scheduler.factory import scheduler_for
 from preflight_server.draining.reconciler import Reconciler
 from preflight_server.ingest.fleet import Fleet
+from preflight_server.ingest.node_status import update_due_statuses
 from preflight_server.tasks.analysis import Analyst
 from preflight_server.tasks.heartbeat import Heartbeat
 from preflight_server.tasks.leadership import Leadership
@@ -18,19 +19,20 @@ from preflight_server.tasks.site_files import Publisher, TopologyPublisher
 from preflight_server.tasks.webhook import Webhook
 
 CHORE_SECONDS = 1
-BREATHER_SECONDS = 0.1  # between the steps of a long chore, for requests to have their turn
+STEP_PAUSE_SECONDS = 0.1  # between the steps of a long task, so that requests can run
 STOP_SECONDS = 3
 
-# It answers True if there is more to do at once.
-Chore = Callable[[], bool | None]
+# A task returns True if it has more to do at once.
+Task = Callable[[], bool | None]
 
 log = logging.getLogger(__name__)
 
 
-def leaders_chores(fleet: Fleet, leadership: Leadership) -> list[Chore]:
+def leader_tasks(fleet: Fleet, leadership: Leadership) -> list[Task]:
+    """Return the tasks that only the leading server process runs."""
     settings = fleet.settings
-    chores: list[Chore] = [
-        fleet.review_due,
+    tasks: list[Task] = [
+        lambda: update_due_statuses(fleet),
         Analyst(fleet).judge,
         Publisher(fleet.database, settings.profiles, fleet.clock).publish,
         TopologyPublisher(fleet.database, settings.topology).publish,
@@ -38,20 +40,23 @@ def leaders_chores(fleet: Fleet, leadership: Leadership) -> list[Chore]:
         lambda: prune(fleet),
     ]
     if settings.slurm:
-        chores.append(Reconciler(fleet, scheduler_for(settings), leadership.confirm).reconcile)
-    return chores
+        tasks.append(Reconciler(fleet, scheduler_for(settings), leadership.confirm).reconcile)
+    return tasks
 
 
 @contextmanager
-def doing(chores: list[Chore], leadership: Leadership, heartbeat: Heartbeat) -> Iterator[None]:
+def running_tasks(
+    tasks: list[Task], leadership: Leadership, heartbeat: Heartbeat
+) -> Iterator[None]:
+    """Run the tasks while this process leads, and the election and heartbeat at all times."""
     stop = threading.Event()
 
-    def while_leading(chore: Chore) -> Chore:
-        return lambda: leadership.is_ours and chore()
+    def while_leading(task: Task) -> Task:
+        return lambda: leadership.is_leader and task()
 
     threads = [
-        threading.Thread(target=_repeat, args=(chore, stop), daemon=True)
-        for chore in (leadership.keep, heartbeat.tick, *map(while_leading, chores))
+        threading.Thread(target=_repeat, args=(task, stop), daemon=True)
+        for task in (leadership.renew, heartbeat.tick, *map(while_leading, tasks))
     ]
     for thread in threads:
         thread.start()
@@ -64,13 +69,16 @@ def doing(chores: list[Chore], leadership: Leadership, heartbeat: Heartbeat) -> 
             thread.join(max(deadline - time.monotonic(), 0))
 
 
-def _repeat(chore: Chore, stop: threading.Event) -> None:
-    has_more, trouble = False, ""
-    while not stop.wait(BREATHER_SECONDS if has_more else CHORE_SECONDS):
+def _repeat(task: Task, stop: threading.Event) -> None:
+    """Run a task again and again until `stop` is set, whatever it raises."""
+    has_more, last_error = False, ""
+    while not stop.wait(STEP_PAUSE_SECONDS if has_more else CHORE_SECONDS):
         try:
-            has_more, trouble = bool(chore()), ""
+            has_more, last_error = bool(task()), ""
         except Exception as error:
-            if str(error) != trouble:  # one that lasts is logged once
-                is_a_bug = not isinstance(error, PreflightError)
-                log.error("a chore will be tried again: %s", error, exc_info=is_a_bug)
-            has_more, trouble = False, str(error)
+            if str(error) != last_error:  # a lasting error is logged once
+                is_bug = not isinstance(error, PreflightError)
+                log.error(
+                    "a background task failed and will be retried: %s", error, exc_info=is_bug
+                )
+            has_more, last_error = False, str(error)

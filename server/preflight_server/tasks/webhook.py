@@ -37,18 +37,20 @@ log = logging.getLogger(__name__)
 
 
 class DeliveryError(Exception):
-    """The receiver takes nothing for now. The text never holds the URL, which is a secret."""
+    """The receiver accepts nothing for now. The message omits the URL, which is a secret."""
 
 
 class Webhook:
+    """Sends new audit entries to the `webhook` URL, and backs off during an outage."""
+
     def __init__(self, fleet: Fleet) -> None:
         url = fleet.settings.webhook
         self._fleet, self._url = fleet, url.get_secret_value() if url else ""
         self._pause = self._retry_at = 0.0
         self._status = self._server_errors = 0
-        # Google Chat refuses fields that it does not know. Others like it are found out by trying.
+        # Google Chat refuses fields that it does not know. Other such services are found by trial.
         self._sends_audit = not self._url.startswith("https://chat.googleapis.com/")
-        with fleet.database.write() as connection:  # a new webhook is not sent the past
+        with fleet.database.write() as connection:  # a new webhook is not sent old entries
             cursor = singletons.load(connection, WEBHOOK_CURSOR, WebhookCursor)
             if cursor.position is None:
                 cursor = WebhookCursor(position=audit.last_position(connection))
@@ -63,18 +65,18 @@ class Webhook:
         if not entries:
             return
         try:
-            done = self._send(_batch(entries))
+            done = self._send(_first_batch(entries))
             with self._fleet.database.write() as connection:
                 audit.mark_sent(connection, done)
             self._pause = self._server_errors = 0
-        except (DeliveryError, UnavailableError) as error:  # a full disk must not repeat it at once
+        except (DeliveryError, UnavailableError) as error:  # also pause if the disk is full
             self._pause = min(2 * self._pause or 2, LONGEST_PAUSE_SECONDS)
             self._retry_at = self._fleet.clock() + self._pause
-            log.error("%s; posting again in %g s", error, self._pause)
+            log.error("%s; retrying in %g s", error, self._pause)
 
     def _send(self, entries: Sequence[AuditEntry]) -> Sequence[AuditEntry]:
         """Post the entries, halving a batch that is refused. Return those that are dealt with."""
-        while not self._post(_text(entries), entries if self._sends_audit else None):
+        while not self._post(_format_text(entries), entries if self._sends_audit else None):
             if len(entries) == 1:
                 self._retry_or_skip(entries[0])
                 break
@@ -84,53 +86,53 @@ class Webhook:
     def _retry_or_skip(self, entry: AuditEntry) -> None:
         """Post a harmless notice, to learn whether the entry, `audit` or everything is refused."""
         notice = f"Preflight: this webhook refused entry {entry.id} of `preflight audit`; retrying."
-        takes_audit = self._post(notice, [])
-        if not (takes_audit or self._post(notice, None)):
-            raise DeliveryError(f"the webhook answered {self._status}")
-        is_sent = self._post(_text([entry]), [entry])
-        self._sends_audit = takes_audit or is_sent
-        if not is_sent and (takes_audit or not self._post(_text([entry]), None)):
-            log.error("the webhook answered %d to audit entry %d; skipped", self._status, entry.id)
+        accepts_audit = self._post(notice, [])
+        if not (accepts_audit or self._post(notice, None)):
+            raise DeliveryError(f"the webhook replied with HTTP {self._status}")
+        is_sent = self._post(_format_text([entry]), [entry])
+        self._sends_audit = accepts_audit or is_sent
+        if not is_sent and (accepts_audit or not self._post(_format_text([entry]), None)):
+            log.error("skipped audit entry %d: the webhook replied HTTP %d", entry.id, self._status)
 
     def _post(self, text: str, entries: Sequence[AuditEntry] | None) -> bool:
         """Return whether a message is accepted, or raise if the answer says to come back later."""
         for wait in (0, *RATE_LIMIT_WAITS):
             time.sleep(wait)
-            status = self._status = _request(self._url, _body(text, entries))
+            status = self._status = _post_body(self._url, _encode_body(text, entries))
             if status != 429:
                 break
         self._server_errors += status == 500
-        is_too_soon_to_tell = status == 500 and self._server_errors <= MAX_SERVER_ERRORS
-        if status in (408, 429) or status > 500 or is_too_soon_to_tell:
-            raise DeliveryError(f"the webhook answered {status}")
+        may_be_outage = status == 500 and self._server_errors <= MAX_SERVER_ERRORS
+        if status in (408, 429) or status > 500 or may_be_outage:
+            raise DeliveryError(f"the webhook replied with HTTP {status}")
         return status < 300
 
 
-def _batch(entries: Sequence[AuditEntry]) -> Sequence[AuditEntry]:
+def _first_batch(entries: Sequence[AuditEntry]) -> Sequence[AuditEntry]:
     """Return as many of the first entries as fit in one message."""
     for count in range(1, len(entries)):
-        text = _text(more := entries[: count + 1])
-        if len(text.encode()) > MAX_TEXT_BYTES or len(_body(text, more)) > MAX_BODY_BYTES:
+        text = _format_text(more := entries[: count + 1])
+        if len(text.encode()) > MAX_TEXT_BYTES or len(_encode_body(text, more)) > MAX_BODY_BYTES:
             return entries[:count]
     return entries
 
 
-def _text(entries: Sequence[AuditEntry]) -> str:
+def _format_text(entries: Sequence[AuditEntry]) -> str:
     """Return what chat services show, escaped so that no node can ping a channel."""
     lines = (clip(f"{e.node or ''} [{e.kind}] {e.message}", MAX_LINE) for e in entries)
     return html.escape("\n".join(lines), quote=False).replace("@", "\N{FULLWIDTH COMMERCIAL AT}")
 
 
-def _body(text: str, entries: Sequence[AuditEntry] | None) -> bytes:
+def _encode_body(text: str, entries: Sequence[AuditEntry] | None) -> bytes:
     body: dict[str, object] = {"text": text}
     if entries is not None:
         body["audit"] = [
-            each.model_dump(mode="json") for each in sorted(entries, key=lambda e: e.id)
+            entry.model_dump(mode="json") for entry in sorted(entries, key=lambda e: e.id)
         ]
     return json.dumps(body, ensure_ascii=False).encode()
 
 
-def _request(url: str, body: bytes) -> int:
+def _post_body(url: str, body: bytes) -> int:
     """Post a body and return the status. It is async only for one deadline on the whole request."""
 
     async def post() -> int:

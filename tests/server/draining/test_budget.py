@@ -1,4 +1,4 @@
-"""How many nodes may be drained."""
+"""The drain budget, which limits how many nodes may be drained."""
 
 import pytest
 
@@ -9,7 +9,7 @@ from tests.support.draining import PORT, drained, why_not
 from tests.support.messages import mentions, numbers
 
 
-def test_a_fault_everywhere_trips_the_budget_once_and_is_listed_until_a_reset(gated):
+def test_a_fleet_wide_fault_trips_the_budget_once_and_it_stays_tripped_until_reset(gated):
     site = gated(size=8)
     for name in site.names:
         site.post(name, "fail")
@@ -24,7 +24,7 @@ def test_a_fault_everywhere_trips_the_budget_once_and_is_listed_until_a_reset(ga
     assert len(site.wait()) == 4
 
 
-def test_the_budget_is_a_share_of_the_fleet_at_a_time_and_in_all(gated):
+def test_the_budget_has_a_window_limit_and_a_total_limit(gated):
     site = gated(size=20, drain_window_pct=15, drain_total_pct=25)
     for names, total in ((site.names[:3], 3), (site.names[3:6], 5)):
         for name in names:
@@ -42,7 +42,7 @@ def test_prologs_share_the_budget_with_the_reconciler(gated, slurm):
     assert site.page.budget.in_all == 2
 
 
-def test_without_a_reconciler_a_prologs_drain_counts_until_a_job_starts_or_a_release(gated):
+def test_without_a_reconciler_a_prolog_drain_counts_until_a_job_starts_or_a_release(gated):
     site = gated(slurm=False)
     for name in ("n001", "n002"):
         site.ask_leave(name)
@@ -63,7 +63,7 @@ def test_an_operators_block_is_outside_the_budget_and_ends_with_a_release(gated)
     assert set(site.wait(1)) == {"n001", "n003", "n004"}
 
 
-def test_without_a_reconciler_passing_faults_cannot_empty_the_cluster(gated):
+def test_without_a_reconciler_transient_faults_cannot_drain_the_whole_cluster(gated):
     site, granted = gated(slurm=False), []
     for name in site.names:
         granted.append(site.ask_leave(name).granted)
@@ -80,7 +80,7 @@ def test_names_that_never_reported_do_not_enlarge_the_budget(gated):
     assert site.page.budget.total_limit == 2
 
 
-def test_a_node_that_is_retired_leaves_the_budget(gated):
+def test_a_retired_node_stops_counting_against_the_budget(gated):
     site = drained(gated)
     site.operator("n002").block(Block(by="ada", reason="", is_retirement=True))
     assert (site.wait(), site.page.budget.in_all) == ({"n002": "pf:retired by ada"}, 0)

@@ -16,11 +16,11 @@ from tests.support.reports import finding
 from tests.support.site import write_script
 
 
-def test_a_condition_is_drained_once_it_has_lasted_and_slurm_is_then_left_in_peace(gated):
+def test_a_condition_is_drained_after_the_debounce_and_slurm_is_not_called_again(gated):
     site = gated()
     site.post("n002", "fail")
     assert site.wait(9) == {}
-    assert re.match("undrained: .*confirm", site.note("n002"))
+    assert re.match("undrained: .*failure lasts", site.note("n002"))
     assert site.wait(2) == {"n002": PORT}
 
     site.wait(1)
@@ -38,7 +38,7 @@ def test_an_event_is_drained_at_once(gated):
     assert site.wait(0.1) == {"n002": "pf:gpu.ecc 0000:05:00.0: fail"}
 
 
-def test_one_blip_drains_nothing_but_a_flapping_port_does(gated):
+def test_one_brief_failure_drains_nothing_but_a_flapping_port_does(gated):
     site = gated()
     for _ in range(2):
         site.post("n002", "fail")
@@ -67,11 +67,11 @@ def test_nothing_is_done_while_slurm_cannot_be_read(gated):
     assert site.wait(6) == {"n002": PORT}
 
 
-def test_no_leave_is_given_for_a_warning_or_on_a_node_that_is_switched_off(gated):
+def test_no_drain_permission_for_a_warning_or_a_node_that_is_switched_off(gated):
     site = gated()
     assert not site.ask_leave("n001", "warn").granted
-    refusal = site.ask_leave("n002", agent={"is_switched_off": True})
-    assert refusal.why_not == why_not("switched-off")
+    reply = site.ask_leave("n002", agent={"is_switched_off": True})
+    assert reply.why_not == why_not("switched-off")
     assert site.wait() == {}
 
 
@@ -116,7 +116,7 @@ def test_a_silenced_fault_is_drained_when_the_silence_ends(gated):
     assert site.audit("state")[-1] == ("n002", "degraded -> blocked: rdma.link ionic_3: fail")
 
 
-def test_a_node_on_trial_is_left_alone_and_then_drained_again(gated):
+def test_a_node_in_a_maintenance_window_is_drained_only_after_it_ends(gated):
     site = drained(gated)
     site.operator("n002").set_maintenance(100)
     site.slurm.set("n002", "")
@@ -125,7 +125,7 @@ def test_a_node_on_trial_is_left_alone_and_then_drained_again(gated):
     assert site.wait(100) == {"n002": PORT}
 
 
-def test_only_nodes_that_will_really_be_drained_are_refused_to_the_controller(gated):
+def test_being_drained_lists_only_the_nodes_that_will_really_be_drained(gated):
     site = gated()
     for name in site.names[:3]:
         site.post(name, "fail")
@@ -136,7 +136,7 @@ def test_only_nodes_that_will_really_be_drained_are_refused_to_the_controller(ga
     assert being_drained(site.fleet, site.names) == ""
 
 
-def test_a_fault_that_is_only_observed_does_not_cut_anothers_debounce_short(gated):
+def test_an_observed_fault_does_not_shorten_the_debounce_of_an_enforced_one(gated):
     site = gated(observe=["gpu.*"])
     site.post("n002", **FAULT)
     site.wait()
@@ -152,7 +152,7 @@ def test_what_a_prolog_would_have_drained_is_not_recorded_again_after_the_deboun
     assert site.audit("would have drained") == [("n002", PORT)]
 
 
-def test_a_drain_that_slurm_refuses_is_not_passed_off_as_done(gated, tmp_path):
+def test_a_drain_that_slurm_rejects_is_reported_as_an_error(gated, tmp_path):
     site = gated()
     denies = "echo slurm_update error: Invalid user id >&2; exit 1"
     scontrol = write_script(tmp_path / "scontrol", denies)
@@ -163,7 +163,7 @@ def test_a_drain_that_slurm_refuses_is_not_passed_off_as_done(gated, tmp_path):
     assert mentions(site.page.slurm_trouble, "Invalid user id", "SlurmUser")
 
 
-def test_a_retired_node_is_no_longer_listed_once_slurm_has_forgotten_it(gated):
+def test_a_retired_node_is_not_listed_once_it_is_removed_from_slurm(gated):
     site = gated()
     for name, is_retirement in (("n001", True), ("n002", False)):
         site.operator(name).block(Block(by="ada", reason="", is_retirement=is_retirement))

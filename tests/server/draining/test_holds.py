@@ -1,4 +1,4 @@
-"""Drains that end by themselves: at a boot, after a job, and for a retest."""
+"""Temporary drains (`held`), which end by themselves: at a boot, after a job, and for a retest."""
 
 import pytest
 
@@ -20,7 +20,7 @@ def test_booting_nodes_are_held_outside_the_budget_until_they_pass(gated):
     assert site.note("n001") is None
 
 
-def test_a_boot_that_never_passes_is_a_fault_like_any_other(gated):
+def test_a_node_that_still_fails_after_the_boot_grace_is_drained_as_faulty(gated):
     site = gated()
     for name in site.names:
         boot(site, name, "fail")
@@ -29,7 +29,7 @@ def test_a_boot_that_never_passes_is_a_fault_like_any_other(gated):
     assert site.page.budget.tripped_at
 
 
-def test_a_node_is_held_from_the_boot_that_slurm_saw_but_not_for_a_dead_agent(gated):
+def test_a_boot_seen_by_slurm_holds_the_node_until_it_reports_or_the_grace_ends(gated):
     site = gated()
     site.wait()
     for name in ("n001", "n002"):
@@ -52,7 +52,7 @@ def test_holds_use_half_of_the_budget_never_trip_it_and_are_refunded(gated):
     assert (site.page.budget.tripped_at, site.page.budget.in_window) == (None, 0)
 
 
-def test_a_hold_ends_when_its_agent_falls_silent(gated):
+def test_a_hold_ends_when_its_agent_stops_reporting(gated):
     site = gated(silent_after=300)
     site.post("n001", "pass", agent={"hold": "VRAM"})
     assert site.wait()
@@ -92,7 +92,7 @@ def test_a_straggler_whose_agent_cannot_benchmark_is_not_held(gated):
     assert site.wait() == {}
 
 
-def test_a_hold_is_not_given_the_reason_of_a_fault_that_is_over(gated):
+def test_a_hold_does_not_reuse_the_reason_of_a_cleared_fault(gated):
     site = gated(slurm=False)
     site.ask_leave("n001")
     assert site.ask_leave("n001", "pass", agent={"hold": "VRAM"}).reason.startswith("pf:held ")
@@ -117,7 +117,7 @@ def test_the_kill_switch_ends_a_hold_and_lets_a_release_work_but_lifts_no_block(
     assert site.wait() == {"n003": "pf:blocked by ada"}
 
 
-def test_a_hold_ends_when_reports_go_on_without_its_agent(gated):
+def test_a_hold_ends_when_only_hooks_keep_reporting(gated):
     site = gated(silent_after=300)
     site.post("n001", "pass", agent={"hold": "VRAM"})
     site.wait(200)
@@ -127,7 +127,7 @@ def test_a_hold_ends_when_reports_go_on_without_its_agent(gated):
     assert site.wait(1) == {}
 
 
-def test_a_blip_does_not_turn_a_hold_into_a_fault(gated):
+def test_a_brief_failure_does_not_turn_a_hold_into_a_fault(gated):
     site = gated()
     site.post("n002", "pass", agent={"hold": "VRAM"})
     site.wait()

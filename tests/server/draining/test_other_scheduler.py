@@ -53,7 +53,7 @@ def site(gated):
 
 
 def repair(site, name):
-    """Sends a passing report and releases the node. Returns the drains that remain."""
+    """Send a passing report and release the node. Return the drains that remain."""
     site.post(name, "pass")
     site.operator(name).release("cable")
     return site.wait()

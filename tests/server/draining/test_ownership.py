@@ -1,4 +1,4 @@
-"""Drains and states that are somebody else's, and ours that are not on record."""
+"""Drains that belong to someone else, and our own that are not on record."""
 
 import random
 
@@ -18,7 +18,7 @@ from tests.support.messages import mentions
         {"flags": frozenset({"DOWN", "DRAIN", "REBOOT_ISSUED"}), "reason": "pf:x : reboot issued"},
     ],
 )
-def test_a_node_that_someone_else_took_out_is_untouched_through_fault_and_recovery(gated, theirs):
+def test_a_node_that_someone_else_drained_is_untouched_through_fault_and_recovery(gated, theirs):
     site = gated(auto_undrain=True)
     site.slurm.change("n002", **theirs)
     site.post("n002", "fail")
@@ -40,7 +40,7 @@ def test_a_node_that_someone_else_took_out_is_untouched_through_fault_and_recove
         ("IDLE+DRAIN+POWER_DOWN", "", "DRAIN+IDLE+POWER_DOWN"),
     ],
 )
-def test_a_release_waits_and_says_why_if_slurm_has_also_taken_it_out(gated, state, added, note):
+def test_a_release_waits_and_says_why_if_slurm_has_also_taken_the_node_out(gated, state, added, note):
     site = drained(gated)
     site.slurm.change("n002", flags=frozenset(state.split("+")), reason=PORT + added)
     site.wait()
@@ -72,14 +72,14 @@ def test_a_drain_that_an_administrator_takes_over_is_no_longer_ours(gated):
     assert site.page.budget.in_all == 0
 
 
-def test_a_faulty_node_that_is_undrained_by_hand_is_drained_again_at_no_cost(gated):
+def test_a_faulty_node_undrained_by_hand_is_drained_again_without_using_the_budget(gated):
     site = drained(gated)
     site.slurm.set("n002", "")
     assert site.wait() == {"n002": PORT}
     assert (site.page.budget.in_window, site.page.budget.in_all) == (1, 1)
 
 
-def test_a_name_that_slurm_lacks_costs_nothing(gated):
+def test_a_node_that_is_not_in_slurm_uses_no_budget(gated):
     site = gated()
     site.post("ALL", "fail")
     assert (site.wait(), site.note("ALL")) == ({}, f"undrained: {why_not('not-in-slurm')}")
@@ -95,37 +95,37 @@ def test_our_drains_that_the_server_has_no_record_of_are_adopted(gated):
     assert site.wait() == {}
 
 
-def test_no_leave_is_given_under_a_name_that_slurm_lacks(gated):
+def test_no_drain_permission_for_a_node_that_is_not_in_slurm(gated):
     """Its hook would drain it under Slurm's name, where we could neither count nor end it."""
     site = gated()
     site.wait()
-    leave = site.ask_leave("host-of-n001")
-    assert (leave.granted, leave.why_not) == (False, why_not("not-in-slurm"))
+    reply = site.ask_leave("host-of-n001")
+    assert (reply.granted, reply.why_not) == (False, why_not("not-in-slurm"))
 
 
-def test_a_lost_database_returns_no_node_and_gives_no_second_budget(gated):
+def test_after_losing_the_database_no_node_returns_and_the_budget_is_not_renewed(gated):
     site = gated(auto_undrain=True)
-    found = {
+    existing = {
         "n001": "pf:blocked by ada: RMA",
         "n002": "pf:gpu.ecc 0000:05:00.0: fail",
         "n004": PORT,
     }
-    for name, reason in found.items():
+    for name, reason in existing.items():
         site.slurm.set(name, reason)
     site.wait()
     site.post("n003", "fail")
-    for name in found:
+    for name in existing:
         site.post(name, *["pass"] * 5)
-    assert (site.wait(), site.page.budget.in_all) == (found, 2)
+    assert (site.wait(), site.page.budget.in_all) == (existing, 2)
     entries = site.audit("drained")
-    assert [name for name, _ in entries] == list(found)
-    assert all(mentions(message, "Slurm", found[name]) for name, message in entries)
+    assert [name for name, _ in entries] == list(existing)
+    assert all(mentions(message, "Slurm", existing[name]) for name, message in entries)
 
 
 @pytest.mark.parametrize("seed", range(4))
 @pytest.mark.slow
-def test_whatever_happens_others_reasons_stand_and_no_healthy_node_is_stranded(gated, seed):
-    site, chance, theirs = gated(auto_undrain=True), random.Random(seed), set()
+def test_random_events_never_change_others_drains_or_strand_a_healthy_node(gated, seed):
+    site, rng, theirs = gated(auto_undrain=True), random.Random(seed), set()
 
     def take_out(name):
         theirs.add(name)
@@ -136,21 +136,21 @@ def test_whatever_happens_others_reasons_stand_and_no_healthy_node_is_stranded(g
         site.slurm.set(name, "")
 
     def prolog(name):
-        leave = site.ask_leave(name)
-        if leave.granted and name not in theirs:
-            site.slurm.set(name, leave.reason)
+        reply = site.ask_leave(name)
+        if reply.granted and name not in theirs:
+            site.slurm.set(name, reply.reason)
 
-    happenings = [
+    events = [
         *(take_out, put_back, prolog),
-        lambda name: site.post(name, *chance.choices(["pass", "fail", "pass"], k=3), agent={}),
+        lambda name: site.post(name, *rng.choices(["pass", "fail", "pass"], k=3), agent={}),
         lambda name: site.post(name, "pass", agent={"hold": "VRAM"}),
         lambda name: boot(site, name, "fail", boot_id=str(site.now)),
         lambda name: site.operator(name).block(Block(by="ada", reason="")),
         lambda name: site.operator(name).release(""),
     ]
     for _ in range(60):
-        chance.choice(happenings)(chance.choice(site.names))
-        reasons = site.wait(chance.choice([1, 20, 700]))
+        rng.choice(events)(rng.choice(site.names))
+        reasons = site.wait(rng.choice([1, 20, 700]))
         assert {name for name in reasons if reasons[name] == "mine"} == theirs
         assert site.page.budget.in_all <= 2
 

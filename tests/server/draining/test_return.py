@@ -1,4 +1,4 @@
-"""A drained node's way back."""
+"""How a drained node returns to service."""
 
 from preflight.model.overrides import Silence
 from preflight.model.units import moment
@@ -34,7 +34,7 @@ def test_a_release_does_not_return_a_node_whose_fault_persists(gated):
     assert site.wait() == {}
 
 
-def test_the_test_that_failed_must_pass_several_times_running(gated):
+def test_the_failed_test_must_pass_several_times_in_a_row(gated):
     site = drained(gated, auto_undrain=True)
     site.post("n002", "pass", "pass", "fail", "pass", "pass", "unknown", "skip")
     site.post("n002", **LOAD_TEST)
@@ -84,7 +84,7 @@ def test_relapses_are_drained_at_once_and_end_automatic_returns(gated):
     assert site.wait() == {}
 
 
-def test_a_fault_after_probation_is_no_relapse(gated):
+def test_a_fault_after_probation_is_not_a_relapse(gated):
     site = drained(gated, auto_undrain=True, max_relapses=1)
     for _ in range(2):
         site.post("n002", *["pass"] * 3)
@@ -93,7 +93,7 @@ def test_a_fault_after_probation_is_no_relapse(gated):
         assert site.wait() == {"n002": PORT}
 
 
-def test_a_reboot_through_slurm_does_not_excuse_the_test_that_failed(gated):
+def test_after_a_reboot_through_slurm_the_failed_test_must_still_pass(gated):
     site = drained(gated, auto_undrain=True)
     site.slurm.change("n002", flags=frozenset({"DOWN", "DRAIN", "REBOOT_ISSUED"}))
     assert (site.wait(), site.page.budget.in_all) == ({"n002": PORT}, 1)
@@ -107,7 +107,7 @@ def test_a_reboot_through_slurm_does_not_excuse_the_test_that_failed(gated):
     assert site.wait() == {}
 
 
-def test_slow_runs_are_no_passes_for_being_silenced(gated):
+def test_slow_runs_do_not_count_as_passes_while_silenced(gated):
     site = with_straggler(gated, auto_undrain=True)
     site.post("n005", measurements=[busbw(280)])
     site.wait()

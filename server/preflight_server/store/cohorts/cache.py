@@ -1,4 +1,4 @@
-"""Every node's pace, kept in memory. Only the nodes that have run since are read again."""
+"""Caches the cohorts' members in memory, so that only the nodes that have run since are read."""
 
 import threading
 from collections.abc import Mapping, Sequence
@@ -16,15 +16,26 @@ from preflight_server.store.cohorts.members import COHORT
 from preflight_server.store.database import Database, holding
 from preflight_server.store.tables import cohorts, members, reports
 
-# MERGED: Keeps each cohort's members in memory, and reads only those that have changed.
-
-
-# Joined into one answer: SQLite's driver gives up the interpreter at each row, and in a busy
-# server waits long to get it back.
+# The members are joined into one row. SQLite's driver releases the GIL at each row, and in a busy
+# server waits a long time to get it back.
 MEMBERS_PER_QUERY = 250
 
-_IS_ITS = members.c.cohort == bindparam("id")
-_NAMES = select(func.aggregate_strings(members.c.node, " ")).where(_IS_ITS)
+_IN_COHORT = members.c.cohort == bindparam("id")
+_SELECT_NAMES = select(func.aggregate_strings(members.c.node, " ")).where(_IN_COHORT)
+
+SAME_LAG_SECONDS = 5
+
+_SELECT_SPEED_COHORTS = (
+    select(*cohorts.c["id", "birth", "changes", "last_removal", "definition"])
+    .where(cohorts.c.definition.is_not(None))
+    .order_by(cohorts.c.id)
+)
+_SELECT_LAG = (
+    select(reports.c.received_at - reports.c.stored_at)
+    .where(reports.c.is_routine == false(), reports.c.stored_at >= bindparam("at"))
+    .order_by(reports.c.stored_at)
+    .limit(1)
+)
 
 
 @dataclass
@@ -35,104 +46,73 @@ class _Cached:
 
 
 class CohortCache:
+    """Each cohort's members, parsed from one text column of `members`."""
+
     def __init__(self, texts: Column[str] = members.c.body) -> None:
-        self._page = _page_of(texts)
+        self._query = _select_changed(texts)
         self._cached: dict[str, _Cached] = {}
 
-    def table_of(self, connection: Connection, cohort: Row[Any]) -> Table:
-        """`cohort` is its row, read in this same transaction."""
-        cached = self._cached.pop(cohort.id, None)  # and not put back if this fails halfway
+    def load_table(self, connection: Connection, cohort: Row[Any]) -> Table:
+        """Return a cohort's current members. `cohort` must be read in the same transaction."""
+        cached = self._cached.pop(cohort.id, None)  # so that a failure leaves no partial entry
         if cached is None or cached.birth != cohort.birth or cached.changes > cohort.changes:
             cached = _Cached(cohort.birth, 0, Table())
         table = cached.table
         if table.nodes and cohort.last_removal > cached.changes:
-            present = connection.execute(_NAMES, {"id": cohort.id}).scalar_one().split()
+            present = connection.execute(_SELECT_NAMES, {"id": cohort.id}).scalar_one().split()
             table.remove(set(table.nodes).difference(present))
-        table.update(_changed(connection, self._page, cohort, cached.changes))
+        table.update(_load_changed(connection, self._query, cohort, cached.changes))
         self._cached[cohort.id] = _Cached(cohort.birth, cohort.changes, table)
         return table
 
-    def drop_the_gone(self, connection: Connection) -> None:
+    def drop_deleted(self, connection: Connection) -> None:
+        """Forget the cohorts that are no longer in the database."""
         if len(self._cached) > connection.execute(select(func.count(cohorts.c.id))).scalar_one():
-            for gone in self._cached.keys() - connection.scalars(select(cohorts.c.id)).all():
-                del self._cached[gone]
-
-
-def _page_of(texts: Column[str]) -> Select[Any]:
-    changed = (
-        select(members.c.last_change, texts.label("text"))
-        .where(_IS_ITS, members.c.last_change > bindparam("after"))
-        .order_by(members.c.last_change)
-        .limit(bindparam("most"))
-        .subquery()
-    )
-    return select(func.max(changed.c.last_change), func.aggregate_strings(changed.c.text, "\n"))
-
-
-def _changed(
-    connection: Connection, query: Select[Any], cohort: Row[Any], after: int | None
-) -> list[Member]:
-    """No two members of a cohort have the same last change, so it can mark a page's end."""
-    found: list[Member] = []
-    while after is not None and after < cohort.changes:
-        page = {"id": cohort.id, "after": after, "most": MEMBERS_PER_QUERY}
-        after, lines = connection.execute(query, page).one()
-        found += map(from_text, lines.split("\n") if lines else ())
-    return found
-
-
-SAME_LAG_SECONDS = 5
-
-_SPEED_COHORTS = (
-    select(*cohorts.c["id", "birth", "changes", "last_removal", "definition"])
-    .where(cohorts.c.definition.is_not(None))
-    .order_by(cohorts.c.id)
-)
-_LAG = (
-    select(reports.c.received_at - reports.c.stored_at)
-    .where(reports.c.is_routine == false(), reports.c.stored_at >= bindparam("at"))
-    .order_by(reports.c.stored_at)
-    .limit(1)
-)
+            for deleted in self._cached.keys() - connection.scalars(select(cohorts.c.id)).all():
+                del self._cached[deleted]
 
 
 class Paces:
+    """Each node's speed relative to its peers, recomputed only when a cohort has changed."""
+
     def __init__(self, database: Database) -> None:
-        self._database, self._turn = database, threading.Lock()
-        self._gists = CohortCache(members.c.gist)
+        self._database, self._lock = database, threading.Lock()
+        self._summaries = CohortCache(members.c.gist)
         self._cohorts: Sequence[Row[Any]] = []
         self._behind: set[str] = set()
-        self._paces: Mapping[str, Pace] = {}
+        self._speeds: Mapping[str, Pace] = {}
 
     def by_node(self) -> Mapping[str, Pace]:
-        """Of those that have been benchmarked. Times are on the uptime clock."""
-        with holding(self._turn, "the server is busy reading the fleet's benchmarks"):
-            # Begun in its turn, or it could see an older database than the cache has.
+        """Return the relative speed of each benchmarked node. Times are on the uptime clock."""
+        with holding(self._lock, "the server is busy reading the fleet's benchmarks"):
+            # The transaction starts under the lock, or it could be older than the cache.
             with self._database.read() as connection:
-                found = connection.execute(_SPEED_COHORTS).all()
+                cohort_rows = connection.execute(_SELECT_SPEED_COHORTS).all()
                 behind = suspects.nodes_behind_peers(connection)
-                if (found, behind) != (self._cohorts, self._behind):
-                    self._paces = with_stragglers(self._read(connection, found), behind)
-                    self._cohorts, self._behind = found, behind
-            return self._paces
+                if (cohort_rows, behind) != (self._cohorts, self._behind):
+                    self._speeds = with_stragglers(self._read(connection, cohort_rows), behind)
+                    self._cohorts, self._behind = cohort_rows, behind
+            return self._speeds
 
-    def _read(self, connection: Connection, found: Sequence[Row[Any]]) -> dict[str, Pace]:
-        self._gists.drop_the_gone(connection)
+    def _read(self, connection: Connection, cohort_rows: Sequence[Row[Any]]) -> dict[str, Pace]:
+        self._summaries.drop_deleted(connection)
         return paces_of(
-            (COHORT.validate_json(row.definition), self._gists.table_of(connection, row))
-            for row in found
+            (COHORT.validate_json(row.definition), self._summaries.load_table(connection, row))
+            for row in cohort_rows
         )
 
 
 def dates_of(connection: Connection, times: set[float], wall_time: float) -> dict[float, float]:
-    """When runs were filed, by the wall clock: evidence ages while the server is down, too.
+    """Map the uptime-clock times of stored reports to wall times.
 
-    The uptime clock only ever falls further behind, so most times need no query of their own.
+    Evidence also ages while the server is down, so its age must be measured in wall time. The
+    uptime clock only ever falls further behind, so a range of times with the same lag at both ends
+    needs no more queries.
     """
     lag_now, dates = wall_time - uptime.seconds_up(connection, wall_time), dict[float, float]()
 
     def lag_at(time: float) -> float:
-        lag = connection.scalar(_LAG, {"at": time})
+        lag = connection.scalar(_SELECT_LAG, {"at": time})
         return lag_now if lag is None else float(lag)
 
     spans = [sorted(times)] if times else []
@@ -143,3 +123,29 @@ def dates_of(connection: Connection, times: set[float], wall_time: float) -> dic
         else:
             spans += span[: len(span) // 2], span[len(span) // 2 :]
     return dates
+
+
+def _select_changed(texts: Column[str]) -> Select[Any]:
+    changed = (
+        select(members.c.last_change, texts.label("text"))
+        .where(_IN_COHORT, members.c.last_change > bindparam("after"))
+        .order_by(members.c.last_change)
+        .limit(bindparam("limit"))
+        .subquery()
+    )
+    return select(func.max(changed.c.last_change), func.aggregate_strings(changed.c.text, "\n"))
+
+
+def _load_changed(
+    connection: Connection, query: Select[Any], cohort: Row[Any], after: int | None
+) -> list[Member]:
+    """Load the members that have changed since a count of the cohort's changes.
+
+    No two members of a cohort have the same `last_change`, so it can serve as the page cursor.
+    """
+    changed: list[Member] = []
+    while after is not None and after < cohort.changes:
+        page = {"id": cohort.id, "after": after, "limit": MEMBERS_PER_QUERY}
+        after, lines = connection.execute(query, page).one()
+        changed += map(from_text, lines.split("\n") if lines else ())
+    return changed

@@ -1,4 +1,4 @@
-"""A member as one line of text, of which a database can join hundreds into one answer."""
+"""Encodes a cohort's member as one line of text, so that a query can join hundreds into one row."""
 
 import base64
 import json
@@ -18,6 +18,7 @@ _software_by_text: WeakValueDictionary[str, Software] = WeakValueDictionary()
 
 
 def to_text(member: Member) -> str:
+    """Encode a member as tab-separated fields."""
     software = member.software
     versions = [software.now, software.before, software.changed_speed, software.slowed]
     numbers = base64.b64encode(member.numbers.astype(FLOAT).tobytes()).decode()
@@ -26,20 +27,24 @@ def to_text(member: Member) -> str:
 
 
 def gist_text(node: str, rows: Collection[Sequence[float]]) -> str:
-    """A member with one short row, so that a whole fleet's are quick to read and small to keep."""
+    """Encode a node's parts as a member with one summary row.
+
+    The summaries of a whole fleet are quick to read and small to cache.
+    """
     return to_text(Member(node, ("",), Software(), np.array([gist_of(rows)])))
 
 
 def from_text(text: str) -> Member:
-    node, listed, versions, encoded, serials = text.split("\t")
+    """Decode a member."""
+    node, names_json, versions, encoded, serials = text.split("\t")
     if (software := _software_by_text.get(versions)) is None:
         software = _software_by_text[versions] = Software(*json.loads(versions))
-    components = _texts(listed)
+    components = _parse_names(names_json)
     numbers = np.frombuffer(base64.b64decode(encoded), FLOAT).reshape(len(components), -1)
-    return Member(sys.intern(node), components, software, numbers, _texts(serials))
+    return Member(sys.intern(node), components, software, numbers, _parse_names(serials))
 
 
 @lru_cache(maxsize=16_384)
-def _texts(listed: str) -> tuple[str, ...]:
-    """Parse a list. Nodes share their components' names, and a node's cohorts its serials."""
-    return tuple(json.loads(listed))
+def _parse_names(names_json: str) -> tuple[str, ...]:
+    """Parse a JSON list. It is cached, as component names and serial numbers repeat."""
+    return tuple(json.loads(names_json))

@@ -1,4 +1,4 @@
-"""Each node's recent runs, filed under the cohorts that its parts are compared in."""
+"""Stores each node's recent runs under the cohorts in which its parts are compared."""
 
 import math
 import uuid
@@ -30,303 +30,381 @@ from preflight_server.store.tables import cohorts, members
 
 COHORT = TypeAdapter(Cohort)
 CHECKSUM = "checksum"
-# For one node. Beyond either, what it measured longest ago is forgotten.
-MOST_COHORTS = 128
-MOST_PARTS = 4096  # a part counts once in each cohort
+# Limits for one node. Beyond either, its oldest measurements are forgotten.
+MAX_COHORTS = 128
+MAX_PARTS = 4096  # a part counts once in each cohort
 
 _NODE, _IDS = bindparam("name", type_=members.c.node.type), among(cohorts.c.id, "ids")
-_FILES = select(members.c.cohort, members.c.workload, members.c.purpose, members.c.body).where(
-    members.c.node == _NODE
-)
-_NEW_COHORT = text(
+_SELECT_MEMBERSHIPS = select(
+    members.c.cohort, members.c.workload, members.c.purpose, members.c.body
+).where(members.c.node == _NODE)
+_INSERT_COHORT = text(
     "INSERT INTO cohorts (id, birth, is_simulated, definition, changes, changes_judged, "
     "last_removal, saves) VALUES (:id, :birth, :is_simulated, :definition, 0, 0, 0, 0) "
     "ON CONFLICT (id) DO NOTHING"
 )
-_SIMULATED = select(cohorts.c.id).where(_IDS, cohorts.c.is_simulated)
-_CHANGE = update(cohorts).where(_IDS).values(changes=cohorts.c.changes + 1)
-_CHANGES = select(cohorts.c.id, cohorts.c.changes).where(_IDS)
+_SELECT_SIMULATED = select(cohorts.c.id).where(_IDS, cohorts.c.is_simulated)
+_COUNT_CHANGE = update(cohorts).where(_IDS).values(changes=cohorts.c.changes + 1)
+_SELECT_CHANGES = select(cohorts.c.id, cohorts.c.changes).where(_IDS)
 
 
 @dataclass
-class File:
-    """What is remembered of one node in one cohort."""
+class _Membership:
+    """What is stored of one node in one cohort."""
 
     workload: str
     purpose: str
     history: History = field(default_factory=History)
-    definition: str | None = None  # of a cohort that may be new
+    definition: str | None = None  # set only if the cohort may not be stored yet
 
 
-Files = dict[str, File]  # by cohort
+_Memberships = dict[str, _Membership]  # by cohort
 
 
 def record(
-    connection: Connection, report: Report, news: set[str], inventory: Inventory | None, now: float
+    connection: Connection,
+    report: Report,
+    updated_metrics: set[str],
+    inventory: Inventory | None,
+    now: float,
 ) -> None:
-    """File the measurements and checksums that are in `news`, to be judged later.
+    """Store a report's measurements and checksums of `updated_metrics`, for later analysis.
 
-    A part leaves its cohort when its hardware changes. A suspect also leaves when it does the
-    same test another way, as with a new engine, and takes any block along.
+    A part leaves its cohort when its hardware changes. A suspect also leaves when it runs the same
+    test in another way, such as with a new engine, and any block moves with it.
     """
-    measurements = [each for each in report.measurements if each.metric in news]
-    checksums = report.checksums if CHECKSUMS in news else []
+    measurements = [
+        measurement for measurement in report.measurements if measurement.metric in updated_metrics
+    ]
+    checksums = report.checksums if CHECKSUMS in updated_metrics else []
     if not measurements and not checksums:
         return
-    node, files = report.node, _load(connection, report.node)
-    stored, before = set(files), _parts(files)
+    node, memberships = report.node, _load(connection, report.node)
+    stored_cohorts, known_parts = set(memberships), _all_parts(memberships)
     # The uptime clock can stand still, and a run must be later than the last to end a block.
-    last = max((row[0] for f in files.values() for row in f.history.rows.values()), default=-1)
-    now = max(now, math.nextafter(last, math.inf))
-    measured = _add_speeds(connection, files, report, measurements, inventory, now)
-    measured |= _add_checksums(files, checksums, inventory, report.simulated, now)
-    successors = _successors(files, before, measured, inventory)
-    successors = _leaving(connection, node, files, successors) if successors else {}
+    histories = [membership.history for membership in memberships.values()]
+    last_run_at = max(
+        (row[0] for history in histories for row in history.rows.values()), default=-1
+    )
+    now = max(now, math.nextafter(last_run_at, math.inf))
+    measured = _add_speeds(connection, memberships, report, measurements, inventory, now)
+    measured |= _add_checksums(memberships, checksums, inventory, report.simulated, now)
+    successors = _match_successors(memberships, known_parts, measured, inventory)
+    if successors:
+        successors = _filter_replaced(connection, node, memberships, successors)
     suspects.carry_over(connection, node, successors)
-    gone, parts = set(successors), _parts(files).difference(successors)
-    _keep_baselines(connection, node, files, gone)
-    if len(parts) > MOST_PARTS or len(files) > MOST_COHORTS:
-        gone |= _overflow(files, parts, suspects.of_node(connection, node).keys())
-    for cohort, component in gone:
-        files[cohort].history.remove([component])
-    changed = {cohort: files[cohort] for cohort, _ in measured | gone}
-    new = [
-        {"id": cohort, "birth": uuid.uuid4().hex, "definition": file.definition}
+    leaving, parts = set(successors), _all_parts(memberships).difference(successors)
+    _keep_baselines(connection, node, memberships, leaving)
+    if len(parts) > MAX_PARTS or len(memberships) > MAX_COHORTS:
+        leaving |= _parts_over_limit(memberships, parts, suspects.of_node(connection, node).keys())
+    for cohort, component in leaving:
+        memberships[cohort].history.remove([component])
+    changed = {cohort: memberships[cohort] for cohort, _ in measured | leaving}
+    new_cohorts = [
+        {"id": cohort, "birth": uuid.uuid4().hex, "definition": membership.definition}
         | {"is_simulated": report.simulated}
-        for cohort, file in changed.items()
-        if cohort not in stored and file.history.rows
+        for cohort, membership in changed.items()
+        if cohort not in stored_cohorts and membership.history.rows
     ]
-    if new:
-        connection.execute(_NEW_COHORT, new)
-    _save(connection, node, {c: f for c, f in changed.items() if f.history.rows or c in stored})
+    if new_cohorts:
+        connection.execute(_INSERT_COHORT, new_cohorts)
+    to_save = {
+        cohort: membership
+        for cohort, membership in changed.items()
+        if membership.history.rows or cohort in stored_cohorts
+    }
+    _save(connection, node, to_save)
 
 
 def rebaseline(connection: Connection, node: str) -> None:
     """Accept the node's present speeds as its parts' baselines.
 
-    What was found against their past goes at once. A block against peers or a floor stands.
+    A part that was only slower than its own history is cleared at once. One that is slower than its
+    peers or a floor stays blocked.
     """
-    files = {c: file for c, file in _load(connection, node).items() if file.workload != CHECKSUM}
-    for file in files.values():
-        file.history.rebaseline()
-    _save(connection, node, files)
+    memberships = {
+        cohort: membership
+        for cohort, membership in _load(connection, node).items()
+        if membership.workload != CHECKSUM
+    }
+    for membership in memberships.values():
+        membership.history.rebaseline()
+    _save(connection, node, memberships)
     spare_baselines.discard_dismissed(connection, node)
-    found = suspects.of_node(connection, node).items()
-    ended = [part for part, it in found if isinstance(it, Straggler) and it.reference == "history"]
+    node_suspects = suspects.of_node(connection, node).items()
+    ended = [
+        part
+        for part, suspect in node_suspects
+        if isinstance(suspect, Straggler) and suspect.reference == "history"
+    ]
     suspects.drop(connection, node, ended)
 
 
 def dismiss(connection: Connection, node: str) -> None:
     """Drop the node's suspects, and its last runs of the tests that found them. Baselines stay."""
-    files, found = _load(connection, node), suspects.of_node(connection, node)
-    suspects.drop(connection, node, found)
-    files = {cohort: files[cohort] for cohort, _ in found if cohort in files}
-    for file in files.values():
-        if file.workload != CHECKSUM:
-            history = file.history
+    memberships, node_suspects = _load(connection, node), suspects.of_node(connection, node)
+    suspects.drop(connection, node, node_suspects)
+    memberships = {
+        cohort: memberships[cohort] for cohort, _ in node_suspects if cohort in memberships
+    }
+    for membership in memberships.values():
+        if membership.workload != CHECKSUM:
+            history = membership.history
             history.rows = {part: history.series(part).without_runs() for part in history.rows}
-    _keep_baselines(connection, node, files, _parts(files))
-    _leave(connection, node, list(files))
+    _keep_baselines(connection, node, memberships, _all_parts(memberships))
+    _leave_cohorts(connection, node, list(memberships))
 
 
 def retire(connection: Connection, node: str) -> None:
     """Take a node out of its cohorts. Its blocked parts stay, to be tested if it comes back."""
-    files, found = _load(connection, node), suspects.of_node(connection, node)
-    blocked = {part for part, suspect in found.items() if suspect.blocks}
-    _remove(connection, node, files, _parts(files) - blocked)
+    memberships, node_suspects = _load(connection, node), suspects.of_node(connection, node)
+    blocked = {part for part, suspect in node_suspects.items() if suspect.blocks}
+    _remove_parts(connection, node, memberships, _all_parts(memberships) - blocked)
 
 
 def remove_devices(connection: Connection, node: str, names: set[str]) -> None:
     """Take GPUs or NICs that have left for good out of their cohorts, and their links too."""
     if names:
-        files = _load(connection, node)
-        theirs = [part for part in _parts(files) if any(end & names for end in ends_of(part[1]))]
-        _remove(connection, node, files, theirs)
+        memberships = _load(connection, node)
+        parts = [
+            part for part in _all_parts(memberships) if any(end & names for end in ends_of(part[1]))
+        ]
+        _remove_parts(connection, node, memberships, parts)
 
 
 def forget_simulated(connection: Connection, node: str) -> None:
-    simulated = set(connection.scalars(_SIMULATED, {"ids": list(_load(connection, node))}))
-    found = suspects.of_node(connection, node)
-    suspects.drop(connection, node, [part for part in found if part[0] in simulated])
-    _leave(connection, node, list(simulated))
+    """Remove a node's simulated runs, and the suspects that they produced."""
+    simulated = set(connection.scalars(_SELECT_SIMULATED, {"ids": list(_load(connection, node))}))
+    node_suspects = suspects.of_node(connection, node)
+    suspects.drop(connection, node, [part for part in node_suspects if part[0] in simulated])
+    _leave_cohorts(connection, node, list(simulated))
 
 
-def _remove(connection: Connection, node: str, files: Files, parts: Collection[Part]) -> None:
-    """Take parts out of their cohorts, with what was found of them. They keep their baselines."""
+def _remove_parts(
+    connection: Connection, node: str, memberships: _Memberships, parts: Collection[Part]
+) -> None:
+    """Take parts out of their cohorts, and drop them as suspects. Their baselines are kept."""
     suspects.drop(connection, node, parts)
-    _keep_baselines(connection, node, files, parts)
+    _keep_baselines(connection, node, memberships, parts)
     for cohort, component in parts:
-        files[cohort].history.remove([component])
-    _save(connection, node, {cohort: files[cohort] for cohort, _ in parts})
+        memberships[cohort].history.remove([component])
+    _save(connection, node, {cohort: memberships[cohort] for cohort, _ in parts})
 
 
 def _add_speeds(
     connection: Connection,
-    files: Files,
+    memberships: _Memberships,
     report: Report,
     measurements: Iterable[Measurement],
     inventory: Inventory | None,
     now: float,
 ) -> set[Part]:
+    """Add measurements to the node's histories, and return the parts that were measured."""
     grouped = by_cohort(judged_of(measurements), inventory, report.simulated)
-    measured = {(cohort.id, each.component) for cohort in grouped for each in grouped[cohort]}
+    measured = {
+        (cohort.id, measurement.component) for cohort in grouped for measurement in grouped[cohort]
+    }
     serials = {part: serial_of(part, inventory) for part in {part for _, part in measured}}
-    new: dict[Part, str | None] = {}
-    for cohort, theirs in grouped.items():
-        if cohort.id not in files:
+    new_parts: dict[Part, str | None] = {}
+    for cohort, group in grouped.items():
+        if cohort.id not in memberships:
             definition = COHORT.dump_json(cohort).decode()
-            files[cohort.id] = File(cohort.workload, cohort.purpose, definition=definition)
-        ran = {each.component: serials[each.component] for each in theirs}
-        new |= {(cohort.id, part): ran[part] for part in files[cohort.id].history.new_among(ran)}
-    histories = {cohort: file.history for cohort, file in files.items()}
-    replaced = [(cohort, part) for cohort, part in new if part in histories[cohort].rows]
-    _keep_baselines(connection, report.node, files, replaced)
-    known = spare_baselines.find(connection, report.node, new, histories) if new else {}
-    for cohort, theirs in grouped.items():
-        runs = {each.component: summarise(cohort, each.samples, now) for each in theirs}
+            memberships[cohort.id] = _Membership(
+                cohort.workload, cohort.purpose, definition=definition
+            )
+        group_serials = {
+            measurement.component: serials[measurement.component] for measurement in group
+        }
+        new_parts |= {
+            (cohort.id, part): group_serials[part]
+            for part in memberships[cohort.id].history.new_among(group_serials)
+        }
+    histories = {cohort: membership.history for cohort, membership in memberships.items()}
+    replaced = [(cohort, part) for cohort, part in new_parts if part in histories[cohort].rows]
+    _keep_baselines(connection, report.node, memberships, replaced)
+    baselines = (
+        spare_baselines.find(connection, report.node, new_parts, histories) if new_parts else {}
+    )
+    for cohort, group in grouped.items():
+        runs = {
+            measurement.component: summarise(cohort, measurement.samples, now)
+            for measurement in group
+        }
         histories[cohort.id].add(
             runs,
-            versions_of(theirs[0], inventory),
+            versions_of(group[0], inventory),
             {part: serials[part] for part in runs},
-            {part: known[cohort.id, part] for part in runs if (cohort.id, part) in known},
+            {part: baselines[cohort.id, part] for part in runs if (cohort.id, part) in baselines},
         )
     return measured
 
 
 def _add_checksums(
-    files: Files,
+    memberships: _Memberships,
     checksums: Iterable[Checksum],
     inventory: Inventory | None,
     simulated: bool,
     now: float,
 ) -> set[Part]:
+    """Add checksums to the node's histories, and return the parts that were checked."""
     measured, purpose = set(), digest([CHECKSUM, simulated])
-    for component, checksum in {each.component: each for each in checksums}.items():
+    for component, checksum in {item.component: item for item in checksums}.items():
         cohort = checksum_cohort(checksum, inventory, simulated)
-        history = files.setdefault(cohort, File(CHECKSUM, purpose)).history
+        history = memberships.setdefault(cohort, _Membership(CHECKSUM, purpose)).history
         serial = serial_of(component, inventory)
         history.remove(history.new_among({component: serial}))
         history.rows[component] = checksum_row(checksum, history.rows.get(component), now)
-        history.serials |= {component: serial} if serial else {}
+        if serial:
+            history.serials[component] = serial
         measured.add((cohort, component))
     return measured
 
 
-def _successors(
-    files: Files, before: set[Part], measured: set[Part], inventory: Inventory | None
+def _match_successors(
+    memberships: _Memberships, before: set[Part], measured: set[Part], inventory: Inventory | None
 ) -> dict[Part, Part]:
-    """Match the parts that did not run this time with those that did their test instead.
+    """Match each part that did not run this time with the part that ran its test instead.
 
-    That is the same component in another cohort, or a new device where the old one has gone.
+    That is the same component in another cohort, or a new device in place of one that has gone.
     """
     gpus, nics = (inventory.gpus, inventory.nics) if inventory else ([], [])
     devices = {gpu.pci for gpu in gpus} | {nic.name for nic in nics}
 
-    def is_fitted(component: str) -> bool:
+    def is_installed(component: str) -> bool:
         return all(end & devices for end in ends_of(component))
 
-    done = {(files[part[0]].purpose, part[1]): part for part in sorted(measured)}
-    had = {(files[cohort].purpose, component) for cohort, component in before}
-    new = [test for test in sorted(done.keys() - had) if is_fitted(test[1])]
+    tests_run = {(memberships[part[0]].purpose, part[1]): part for part in sorted(measured)}
+    tests_known = {(memberships[cohort].purpose, component) for cohort, component in before}
+    new_tests = [test for test in sorted(tests_run.keys() - tests_known) if is_installed(test[1])]
     successors = {}
     for part in sorted(before - measured):
-        purpose, component = files[part[0]].purpose, part[1]
-        if (purpose, component) in done:
-            successors[part] = done[purpose, component]
-        elif component != WHOLE_NODE and not is_fitted(component):
-            replacements = [test for test in new if test[0] == purpose]
+        purpose, component = memberships[part[0]].purpose, part[1]
+        if (purpose, component) in tests_run:
+            successors[part] = tests_run[purpose, component]
+        elif component != WHOLE_NODE and not is_installed(component):
+            replacements = [test for test in new_tests if test[0] == purpose]
             if replacements:
-                new.remove(replacements[0])
-                successors[part] = done[replacements[0]]
+                new_tests.remove(replacements[0])
+                successors[part] = tests_run[replacements[0]]
     return successors
 
 
-def _leaving(
-    connection: Connection, node: str, files: Files, successors: Mapping[Part, Part]
+def _filter_replaced(
+    connection: Connection, node: str, memberships: _Memberships, successors: Mapping[Part, Part]
 ) -> dict[Part, Part]:
-    """Keep the pairs in which the old part gives way. An easier test never takes over a block."""
+    """Keep the pairs in which the new part replaces the old.
+
+    A block never moves to an easier test.
+    """
     suspected = suspects.of_node(connection, node)
 
-    def cohort_of(part: Part) -> Cohort:
+    def load_cohort(part: Part) -> Cohort:
         stored = select(cohorts.c.definition).filter_by(id=part[0])
-        return COHORT.validate_json(files[part[0]].definition or connection.scalars(stored).one())
+        return COHORT.validate_json(
+            memberships[part[0]].definition or connection.scalars(stored).one()
+        )
 
-    def gives_way(old: Part, new: Part) -> bool:
+    def is_replaced(old: Part, new: Part) -> bool:
         suspect = suspected.get(old)
-        if files[old[0]].workload == files[new[0]].workload:
+        if memberships[old[0]].workload == memberships[new[0]].workload:
             return True
         if isinstance(suspect, Straggler) and suspect.blocks:
-            return suspect.reference != "floor" and cohort_of(new).is_as_hard_as(cohort_of(old))
+            return suspect.reference != "floor" and load_cohort(new).is_as_hard_as(load_cohort(old))
         return suspect is not None or old[1] != new[1]
 
-    return {old: new for old, new in successors.items() if gives_way(old, new)}
+    return {old: new for old, new in successors.items() if is_replaced(old, new)}
 
 
-def _parts(files: Files) -> set[Part]:
+def _all_parts(memberships: _Memberships) -> set[Part]:
     return {
-        (cohort, component) for cohort, file in files.items() for component in file.history.rows
+        (cohort, component)
+        for cohort, membership in memberships.items()
+        for component in membership.history.rows
     }
 
 
-def _keep_baselines(connection: Connection, node: str, files: Files, parts: Iterable[Part]) -> None:
-    speeds = (part for part in parts if files[part[0]].workload != CHECKSUM)
-    spare_baselines.keep(connection, node, ((c, files[c].history.only(part)) for c, part in speeds))
+def _keep_baselines(
+    connection: Connection, node: str, memberships: _Memberships, parts: Iterable[Part]
+) -> None:
+    histories = (
+        (cohort, memberships[cohort].history.only(component))
+        for cohort, component in parts
+        if memberships[cohort].workload != CHECKSUM
+    )
+    spare_baselines.keep(connection, node, histories)
 
 
-def _overflow(files: Files, parts: Iterable[Part], suspected: Collection[Part]) -> set[Part]:
-    """Suspects stay, so that no node is cleared by measuring other things."""
-    kept, room, over = set[str](), MOST_PARTS, set()
-    for part in sorted(
-        parts, key=lambda p: (p not in suspected, -files[p[0]].history.rows[p[1]][0], p)
-    ):
-        if room and (part[0] in kept or len(kept) < MOST_COHORTS):
-            kept.add(part[0])
+def _parts_over_limit(
+    memberships: _Memberships, parts: Iterable[Part], suspected: Collection[Part]
+) -> set[Part]:
+    """Choose the parts to forget, least recently measured first.
+
+    Suspects are kept ahead of all others, so that no node is cleared by measuring other things.
+    """
+    kept_cohorts, room, excess = set[str](), MAX_PARTS, set()
+
+    def keep_order(part: Part) -> tuple[bool, float, Part]:
+        cohort, component = part
+        run_at = memberships[cohort].history.rows[component][0]
+        return part not in suspected, -run_at, part
+
+    for part in sorted(parts, key=keep_order):
+        if room and (part[0] in kept_cohorts or len(kept_cohorts) < MAX_COHORTS):
+            kept_cohorts.add(part[0])
             room -= 1
         else:
-            over.add(part)
-    return over
+            excess.add(part)
+    return excess
 
 
-def _load(connection: Connection, node: str) -> Files:
-    files = {}
-    for cohort, workload, purpose, body in connection.execute(_FILES, {"name": node}).all():
-        files[cohort] = File(workload, purpose, History.of(from_text(body)))
-    return files
+def _load(connection: Connection, node: str) -> _Memberships:
+    memberships = {}
+    for cohort, workload, purpose, body in connection.execute(
+        _SELECT_MEMBERSHIPS, {"name": node}
+    ).all():
+        memberships[cohort] = _Membership(workload, purpose, History.of(from_text(body)))
+    return memberships
 
 
-def _save(connection: Connection, node: str, files: Mapping[str, File]) -> None:
-    _leave(connection, node, [cohort for cohort, file in files.items() if not file.history.rows])
-    ids = [cohort for cohort, file in files.items() if file.history.rows]
+def _save(connection: Connection, node: str, memberships: Mapping[str, _Membership]) -> None:
+    """Store the node's memberships, and leave the cohorts in which it has no part left."""
+    _leave_cohorts(
+        connection,
+        node,
+        [cohort for cohort, membership in memberships.items() if not membership.history.rows],
+    )
+    ids = [cohort for cohort, membership in memberships.items() if membership.history.rows]
     if not ids:
         return
-    connection.execute(_CHANGE, {"ids": ids})
+    connection.execute(_COUNT_CHANGE, {"ids": ids})
     rows = []
-    for cohort, changes in connection.execute(_CHANGES, {"ids": ids}).all():
-        file = files[cohort]
-        runs = file.history.rows.values()
+    for cohort, changes in connection.execute(_SELECT_CHANGES, {"ids": ids}).all():
+        membership = memberships[cohort]
+        runs = membership.history.rows.values()
         rows.append(
             {
                 "node": node,
                 "cohort": cohort,
-                "workload": file.workload,
-                "purpose": file.purpose,
+                "workload": membership.workload,
+                "purpose": membership.purpose,
                 "last_change": changes,
                 "newest_at": max(run[0] for run in runs),
-                "gist": None if file.workload == CHECKSUM else gist_text(node, runs),
-                "body": to_text(file.history.as_member(node)),
+                "gist": None if membership.workload == CHECKSUM else gist_text(node, runs),
+                "body": to_text(membership.history.as_member(node)),
             }
         )
     upsert(connection, members, rows)
 
 
-def _leave(connection: Connection, node: str, ids: Sequence[str]) -> None:
+def _leave_cohorts(connection: Connection, node: str, ids: Sequence[str]) -> None:
+    """Remove the node from these cohorts, and delete those that are then empty."""
     if not ids:
         return
-    is_its = (members.c.node == node) & among(members.c.cohort, "ids")
+    is_member = (members.c.node == node) & among(members.c.cohort, "ids")
     is_empty = ~exists().where(members.c.cohort == cohorts.c.id)
     for statement in (
-        delete(members).where(is_its),
+        delete(members).where(is_member),
         delete(cohorts).where(_IDS, is_empty),
-        _CHANGE.values(last_removal=cohorts.c.changes + 1),
+        _COUNT_CHANGE.values(last_removal=cohorts.c.changes + 1),
     ):
         connection.execute(statement, {"ids": ids})

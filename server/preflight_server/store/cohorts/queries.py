@@ -1,4 +1,4 @@
-"""How each cohort was judged and who is in it, as it was saved. Nothing is judged here."""
+"""Reads the cohorts' stored results and members, for the features. It analyses nothing."""
 
 from collections import defaultdict
 from collections.abc import Collection
@@ -20,26 +20,38 @@ from preflight_server.store.cohorts.suspects import IS_LISTED
 from preflight_server.store.sql import among
 from preflight_server.store.tables import cohorts, members, suspects
 
-_SPEEDS = select(cohorts.c.id, cohorts.c.definition, cohorts.c.judgement).where(
+_SELECT_ANALYSED = select(cohorts.c.id, cohorts.c.definition, cohorts.c.judgement).where(
     cohorts.c.definition.is_not(None), cohorts.c.judgement.is_not(None)
 )
-# A cohort's suspects come as one text: SQLite's driver gives up the interpreter at each row.
-_SUSPECTS = select(func.aggregate_strings(suspects.c.body, "\n")).where(
+# A cohort's suspects are joined into one text, since SQLite's driver releases the GIL at each row.
+_SELECT_SUSPECTS = select(func.aggregate_strings(suspects.c.body, "\n")).where(
     suspects.c.cohort == cohorts.c.id
 )
-_ALL = _SPEEDS.add_columns(_SUSPECTS.where(IS_LISTED).scalar_subquery().label("suspects"))
-_OF_NODE = (
-    _SPEEDS.add_columns(
-        _SUSPECTS.where(suspects.c.node == bindparam("name")).scalar_subquery().label("suspects"),
+_SELECT_ALL = _SELECT_ANALYSED.add_columns(
+    _SELECT_SUSPECTS.where(IS_LISTED).scalar_subquery().label("suspects")
+)
+_SELECT_BY_NODE = (
+    _SELECT_ANALYSED.add_columns(
+        _SELECT_SUSPECTS.where(suspects.c.node == bindparam("name"))
+        .scalar_subquery()
+        .label("suspects"),
         members.c.body,
     )
     .join_from(members, cohorts, members.c.cohort == cohorts.c.id)
     .where(members.c.node == bindparam("name"))
 )
 
+_SELECT_DEFINITIONS = select(cohorts.c.definition).where(cohorts.c.definition.is_not(None))
+_SELECT_MEMBERS = select(members.c.cohort, members.c.newest_at, members.c.body).where(
+    among(members.c.node),
+    among(members.c.cohort + "", "ids"),  # or SQLite tries every cohort for every node
+)
+
 
 @dataclass(frozen=True)
 class Standing:
+    """The latest analysis of one cohort."""
+
     cohort: Cohort
     comparison: Comparison
     distribution: Distribution
@@ -48,27 +60,37 @@ class Standing:
 
     @cached_property
     def worst_by_node(self) -> dict[str, Straggler]:
+        """Return each straggling node's slowest part, the slowest node first."""
         worst: dict[str, Straggler] = {}
         for straggler in self.stragglers:
             worst.setdefault(straggler.node, straggler)
         return worst
 
 
+class Measured(NamedTuple):
+    """One node's latest run in a cohort, with its time on the uptime clock."""
+
+    cohort: Cohort
+    time: float
+    member: Member
+
+
 def of_fleet(connection: Connection) -> list[Standing]:
-    return [standing for row in connection.execute(_ALL) if (standing := _standing(row))]
+    """Return the result of every cohort of speeds that has been analysed."""
+    return [result for row in connection.execute(_SELECT_ALL) if (result := _parse_result(row))]
 
 
 def of_node(connection: Connection, name: str) -> list[tuple[Standing, History]]:
-    """Each of its cohorts, with only its own stragglers, and its parts there."""
-    found = []
-    for row in connection.execute(_OF_NODE, {"name": name}):
-        if standing := _standing(row):
-            found.append((standing, History.of(from_text(row.body))))
-    return found
+    """Return each of a node's cohorts, with only that node's stragglers, and its history there."""
+    results = []
+    for row in connection.execute(_SELECT_BY_NODE, {"name": name}):
+        if result := _parse_result(row):
+            results.append((result, History.of(from_text(row.body))))
+    return results
 
 
 def members_among(connection: Connection, names: Collection[str]) -> list[tuple[str, Member, bool]]:
-    """Each with its cohort's id, and whether its latest run has been judged."""
+    """Return these nodes' members as (cohort id, member, whether its last run is analysed)."""
     query = (
         select(members.c.cohort, members.c.body, members.c.last_change <= cohorts.c.changes_judged)
         .join_from(members, cohorts, members.c.cohort == cohorts.c.id)
@@ -79,6 +101,7 @@ def members_among(connection: Connection, names: Collection[str]) -> list[tuple[
 
 
 def cohorts_among(connection: Connection, ids: Collection[str]) -> list[Cohort]:
+    """Return the definitions of the cohorts with these ids."""
     query = select(cohorts.c.definition).where(among(cohorts.c.id, "ids"))
     return list(map(COHORT.validate_json, connection.scalars(query, {"ids": list(ids)})))
 
@@ -86,13 +109,36 @@ def cohorts_among(connection: Connection, ids: Collection[str]) -> list[Cohort]:
 def latest_outside(
     connection: Connection, cohort: str, names: Collection[str], limit: int
 ) -> list[Member]:
-    """The cohort's other members, the latest to run first."""
+    """Return the cohort's members other than these nodes, the most recent run first."""
     query = select(members.c.body).where(members.c.cohort == cohort, ~among(members.c.node))
     query = query.order_by(members.c.last_change.desc()).limit(limit)
     return list(map(from_text, connection.scalars(query, {"names": names}).all()))
 
 
-def _standing(row: Row[Any]) -> Standing | None:
+def speeds_of(
+    connection: Connection, names: Collection[str], metrics: Collection[str]
+) -> dict[str, list[Measured]]:
+    """Return, for each metric, the nodes' latest runs of the workload that most of them ran.
+
+    A tie goes to the newest workload. A workload may span cohorts, since a job waits for a slower
+    model of GPU just as it does for a faulty one.
+    """
+    defined = map(COHORT.validate_json, connection.scalars(_SELECT_DEFINITIONS))
+    wanted = {
+        cohort.id: cohort
+        for cohort in defined
+        if cohort.metric in metrics and cohort.better == "higher"
+    }
+    by_workload = defaultdict[str, list[Measured]](list)
+    for cohort, time, body in connection.execute(_SELECT_MEMBERS, {"names": names, "ids": wanted}):
+        by_workload[wanted[cohort].workload].append(Measured(wanted[cohort], time, from_text(body)))
+    best_last = sorted(
+        by_workload.values(), key=lambda runs: (len(runs), max(run.time for run in runs))
+    )
+    return {runs[0].cohort.metric: runs for runs in best_last}
+
+
+def _parse_result(row: Row[Any]) -> Standing | None:
     summary = Summary.model_validate_json(row.judgement)
     if not (summary.comparison and summary.distribution):
         return None
@@ -102,39 +148,7 @@ def _standing(row: Row[Any]) -> Standing | None:
         comparison=summary.comparison,
         distribution=summary.distribution,
         alerts=summary.alerts,
-        stragglers=sorted(slow, key=lambda each: (-each.loss_pct, each.node, each.component)),
+        stragglers=sorted(
+            slow, key=lambda straggler: (-straggler.loss_pct, straggler.node, straggler.component)
+        ),
     )
-
-
-# MERGED: What a forecast reads of the benchmarks: a set's latest speeds.
-
-
-_COHORTS = select(cohorts.c.definition).where(cohorts.c.definition.is_not(None))
-_MEMBERS = select(members.c.cohort, members.c.newest_at, members.c.body).where(
-    among(members.c.node),
-    among(members.c.cohort + "", "ids"),  # or SQLite tries every cohort for every node
-)
-
-
-class Measured(NamedTuple):
-    cohort: Cohort
-    time: float
-    member: Member
-
-
-def speeds_of(
-    connection: Connection, names: Collection[str], metrics: Collection[str]
-) -> dict[str, list[Measured]]:
-    """By metric, the runs of the one workload that most of the nodes have; of equals, the newest.
-
-    A workload may span cohorts: a job waits for a slower model of GPU as for a faulty one.
-    """
-    defined = map(COHORT.validate_json, connection.scalars(_COHORTS))
-    wanted = {it.id: it for it in defined if it.metric in metrics and it.better == "higher"}
-    by_workload = defaultdict[str, list[Measured]](list)
-    for cohort, time, body in connection.execute(_MEMBERS, {"names": names, "ids": wanted}):
-        by_workload[wanted[cohort].workload].append(Measured(wanted[cohort], time, from_text(body)))
-    best_last = sorted(
-        by_workload.values(), key=lambda runs: (len(runs), max(r.time for r in runs))
-    )
-    return {runs[0].cohort.metric: runs for runs in best_last}

@@ -1,5 +1,7 @@
-"""How a cohort's new judgement differs from the stored one. Finding that out only reads, and it
-is saved a few nodes at a time, so that no report waits long for the database.
+"""Stores the results of analysing each cohort, so that no query has to analyse it again.
+
+Working out an update only reads. It is then saved a few nodes at a time, so that no report waits
+long for the database.
 """
 
 from collections import defaultdict
@@ -21,44 +23,83 @@ from preflight_server.store.cohorts.suspects import replace as replace_suspects
 from preflight_server.store.sql import among
 from preflight_server.store.tables import cohorts, members, suspects
 
-# MERGED: What judging the cohorts concluded, kept so that no question has to work it out again.
-
-
-_SUSPECTS = (
+_SELECT_SUSPECTS = (
     select(suspects.c.node, suspects.c.body)
     .where(among(suspects.c.node))
     .order_by(suspects.c.node, suspects.c.cohort, suspects.c.component)
 )
-_JUDGED = (
+_SELECT_ANALYSED = (
     select(cohorts.c.judgement, cohorts.c.is_simulated)
     .where(cohorts.c.definition.is_not(None), cohorts.c.judgement.is_not(None))
     .order_by(cohorts.c.id)
 )
-_SPEEDS = select(members.c.cohort, members.c.body).where(
+_SELECT_SPEEDS = select(members.c.cohort, members.c.body).where(
     among(members.c.node), members.c.workload != CHECKSUM
 )
-_COHORTS = select(cohorts.c.id, cohorts.c.definition, cohorts.c.judgement).where(
+_SELECT_COHORTS = select(cohorts.c.id, cohorts.c.definition, cohorts.c.judgement).where(
     among(cohorts.c.id, "ids")
+)
+
+NODES_PER_STEP = 25
+
+_ID = bindparam("cohort_id", type_=cohorts.c.id.type)
+_SELECT_STALE = select(cohorts.c.id, cohorts.c.changes).where(
+    cohorts.c.changes > cohorts.c.changes_judged
+)
+_SELECT_IF_STALE = select(*(column for column in cohorts.c if column.name != "judgement")).where(
+    cohorts.c.id == _ID, cohorts.c.changes_judged < bindparam("wanted")
+)
+_UPDATE_IF_UNCHANGED = update(cohorts).where(
+    cohorts.c.id == _ID,
+    cohorts.c.birth == bindparam("same_birth"),
+    cohorts.c.saves == bindparam("saves_before"),
+)
+_SELECT_LAST_CHANGES = select(members.c.node, members.c.last_change).where(
+    among(members.c.node),
+    members.c.cohort + "" == _ID,  # as an expression, or SQLite walks the whole cohort
 )
 
 
 class Summary(Record):
-    """What a judgement says of a cohort as a whole."""
+    """The result of analysing a cohort as a whole, apart from its suspects."""
 
     comparison: Comparison | None = None
     alerts: tuple[Alert, ...] = ()
     distribution: Distribution | None = None
 
 
+class NodeUpdate(NamedTuple):
+    """The new suspects of one node in a cohort."""
+
+    node: str
+    suspects: list[Judged]
+    changes_verdict: bool  # False if only the numbers in its messages change
+
+
+@dataclass
+class Revision:
+    """The difference between a cohort's new analysis and its stored one, while it is saved."""
+
+    cohort: Row[Any]
+    saves: int
+    final_columns: dict[str, Any]
+    node_updates: list[NodeUpdate]
+    is_saved: bool = False
+    has_conflict: bool = False  # another process has saved to this cohort in the meantime
+
+
 def rejudge_all(connection: Connection) -> None:
-    """The rule, or its settings, may have changed since the last start."""
+    """Mark every cohort for analysis, since the rules or settings may have changed."""
     connection.execute(update(cohorts).values(changes=cohorts.c.changes + 1))
 
 
 def overall(connection: Connection) -> Judgement:
-    found = map(SUSPECT.validate_json, connection.scalars(select(suspects.c.body).where(IS_LISTED)))
-    stragglers = [suspect for suspect in found if isinstance(suspect, Straggler)]
-    rows = connection.execute(_JUDGED).all()
+    """Return the stragglers, alerts and comparisons of the whole fleet."""
+    all_suspects = map(
+        SUSPECT.validate_json, connection.scalars(select(suspects.c.body).where(IS_LISTED))
+    )
+    stragglers = [suspect for suspect in all_suspects if isinstance(suspect, Straggler)]
+    rows = connection.execute(_SELECT_ANALYSED).all()
     summaries = [Summary.model_validate_json(row.judgement) for row in rows]
     return Judgement(
         stragglers=sorted(stragglers, key=lambda s: (-s.loss_pct, s.node, s.component, s.metric)),
@@ -69,24 +110,25 @@ def overall(connection: Connection) -> Judgement:
 
 
 def suspects_of(connection: Connection, names: Collection[str]) -> dict[str, list[Suspect]]:
-    """Like `results_of`, it gives an empty list for any other name."""
-    found = defaultdict(list)
-    for node, body in connection.execute(_SUSPECTS, {"names": names}):
-        found[node].append(SUSPECT.validate_json(body))
-    return found
+    """Return these nodes' suspects by node. Any other name gives an empty list."""
+    by_node = defaultdict(list)
+    for node, body in connection.execute(_SELECT_SUSPECTS, {"names": names}):
+        by_node[node].append(SUSPECT.validate_json(body))
+    return by_node
 
 
 def results_of(connection: Connection, names: Collection[str]) -> dict[str, list[LatestResult]]:
-    rows, known = connection.execute(_SPEEDS, {"names": names}).all(), {}
-    for row in connection.execute(_COHORTS, {"ids": {row.cohort for row in rows}}):
-        compared = Summary.model_validate_json(row.judgement or "{}").comparison
-        typical = compared.typical if compared and compared.margin_pct is not None else None
-        known[row.id] = COHORT.validate_json(row.definition), typical
-    found = defaultdict[str, list[LatestResult]](list)
+    """Return these nodes' latest measurements by node. Any other name gives an empty list."""
+    rows, definitions = connection.execute(_SELECT_SPEEDS, {"names": names}).all(), {}
+    for row in connection.execute(_SELECT_COHORTS, {"ids": {row.cohort for row in rows}}):
+        comparison = Summary.model_validate_json(row.judgement or "{}").comparison
+        typical = comparison.typical if comparison and comparison.margin_pct is not None else None
+        definitions[row.id] = COHORT.validate_json(row.definition), typical
+    by_node = defaultdict[str, list[LatestResult]](list)
     for row in rows:
-        member, (cohort, typical) = from_text(row.body), known[row.cohort]
+        member, (cohort, typical) = from_text(row.body), definitions[row.cohort]
         speeds = member.numbers[:, Run._fields.index("speed")].tolist()
-        found[member.node] += (
+        by_node[member.node] += (
             LatestResult(
                 metric=cohort.metric,
                 component=component,
@@ -97,103 +139,92 @@ def results_of(connection: Connection, names: Collection[str]) -> dict[str, list
             )
             for component, speed in zip(member.components, speeds, strict=True)
         )
-    for results in found.values():
+    for results in by_node.values():
         results.sort(key=lambda result: (result.metric, result.component))
-    return found
-
-
-NODES_PER_STEP = 25
-
-_ID = bindparam("cohort_id", type_=cohorts.c.id.type)
-_STALE = select(cohorts.c.id, cohorts.c.changes).where(cohorts.c.changes > cohorts.c.changes_judged)
-_COHORT = select(*(column for column in cohorts.c if column.name != "judgement")).where(
-    cohorts.c.id == _ID, cohorts.c.changes_judged < bindparam("wanted")
-)
-_CLAIM = update(cohorts).where(
-    cohorts.c.id == _ID,
-    cohorts.c.birth == bindparam("same_birth"),
-    cohorts.c.saves == bindparam("saves_before"),
-)
-_LAST_CHANGES = select(members.c.node, members.c.last_change).where(
-    among(members.c.node),
-    members.c.cohort + "" == _ID,  # as an expression, or SQLite walks the whole cohort
-)
-
-
-class Amendment(NamedTuple):
-    node: str
-    suspects: list[Judged]
-    is_news: bool  # rather than the same verdict with other figures
-
-
-@dataclass
-class Revision:
-    cohort: Row[Any]
-    saves: int
-    conclusion: dict[str, Any]
-    amendments: list[Amendment]
-    is_saved: bool = False
-    is_overtaken: bool = False  # another process has saved to this cohort meanwhile
+    return by_node
 
 
 def stale(connection: Connection) -> dict[str, int]:
-    """Each cohort that needs judging, and its count of changes."""
-    return dict(connection.execute(_STALE).tuples().all())
+    """Return the cohorts that need analysis, each with its count of changes."""
+    return dict(connection.execute(_SELECT_STALE).tuples().all())
 
 
 def judged_so_far(connection: Connection) -> dict[str, int]:
-    """The same cohorts, each with its count of changes when it was last judged."""
-    query = _STALE.with_only_columns(cohorts.c.id, cohorts.c.changes_judged)
+    """Return the cohorts that need analysis, each with its count of changes when last analysed."""
+    query = _SELECT_STALE.with_only_columns(cohorts.c.id, cohorts.c.changes_judged)
     return dict(connection.execute(query).tuples().all())
 
 
 def unless_judged(connection: Connection, cohort: str, changes: int) -> Row[Any] | None:
-    return connection.execute(_COHORT, {"cohort_id": cohort, "wanted": changes}).first()
+    """Return a cohort's row, or None if it has been analysed up to that count of changes."""
+    return connection.execute(_SELECT_IF_STALE, {"cohort_id": cohort, "wanted": changes}).first()
 
 
 def revise(
     cohort: Row[Any], stored: Iterable[Judged], found: Iterable[Judged], summary: Summary
 ) -> Revision:
-    before, after, amendments = _by_node(stored), _by_node(found), []
+    """Compare a cohort's new suspects with its stored ones, and return what must be saved."""
+    before, after, node_updates = _group_by_node(stored), _group_by_node(found), []
     for node in {*before, *after}:
         old, new = before[node], after[node]
-        was, now = ({(s.component, s.confirmed, s.blocks) for s, _ in each} for each in (old, new))
-        # The typical figure moves with every report, mostly in digits that nobody is shown.
-        shown, to_show = ({(s.reason, s.serial, at) for s, at in each} for each in (old, new))
-        if was != now or shown != to_show:
-            amendments.append(Amendment(node, new, was != now))
-    amendments.sort(key=lambda each: (not each.is_news, each.node))
-    conclusion = {"changes_judged": cohort.changes, "judgement": summary.model_dump_json()}
-    return Revision(cohort, cohort.saves, conclusion, amendments)
+        changes_verdict = _verdicts(old) != _verdicts(new)
+        if changes_verdict or _displayed(old) != _displayed(new):
+            node_updates.append(NodeUpdate(node, new, changes_verdict))
+    node_updates.sort(key=lambda change: (not change.changes_verdict, change.node))
+    final_columns = {"changes_judged": cohort.changes, "judgement": summary.model_dump_json()}
+    return Revision(cohort, cohort.saves, final_columns, node_updates)
 
 
-def save_step(connection: Connection, revision: Revision) -> set[str]:
-    """Gives the nodes whose standing has changed. The cohort is stale until the last step."""
-    cohort, step = revision.cohort, revision.amendments[:NODES_PER_STEP]
-    del revision.amendments[:NODES_PER_STEP]
-    claim = {"cohort_id": cohort.id, "same_birth": cohort.birth, "saves_before": revision.saves}
-    revision.saves += 1
-    values = {"saves": revision.saves} | ({} if revision.amendments else revision.conclusion)
-    if not connection.execute(_CLAIM, claim | values).rowcount:
-        revision.is_overtaken = True
+def save_step(connection: Connection, cohort_update: Revision) -> set[str]:
+    """Save the next few nodes of an update, and return those whose verdict has changed.
+
+    The cohort counts as stale until the last step is saved.
+    """
+    cohort, step = cohort_update.cohort, cohort_update.node_updates[:NODES_PER_STEP]
+    del cohort_update.node_updates[:NODES_PER_STEP]
+    expected = {
+        "cohort_id": cohort.id,
+        "same_birth": cohort.birth,
+        "saves_before": cohort_update.saves,
+    }
+    cohort_update.saves += 1
+    values = {"saves": cohort_update.saves}
+    if not cohort_update.node_updates:
+        values |= cohort_update.final_columns
+    if not connection.execute(_UPDATE_IF_UNCHANGED, expected | values).rowcount:
+        cohort_update.has_conflict = True
         return set()
-    revision.is_saved = not revision.amendments
-    return _amend(connection, cohort, step) if step else set()
+    cohort_update.is_saved = not cohort_update.node_updates
+    return _save_node_updates(connection, cohort, step) if step else set()
 
 
-def _amend(connection: Connection, cohort: Row[Any], step: list[Amendment]) -> set[str]:
-    # A node that has run again or been released meanwhile is left to the next judgement.
-    key = {"cohort_id": cohort.id, "names": [each.node for each in step]}
-    changes = connection.execute(_LAST_CHANGES, key).all()
+def _save_node_updates(
+    connection: Connection, cohort: Row[Any], step: list[NodeUpdate]
+) -> set[str]:
+    # A node that has run again or been released meanwhile is left to the next analysis.
+    key = {"cohort_id": cohort.id, "names": [node_update.node for node_update in step]}
+    changes = connection.execute(_SELECT_LAST_CHANGES, key).all()
     unchanged = {node for node, last_change in changes if last_change <= cohort.changes}
-    step = [each for each in step if each.node in unchanged]
-    found = [judged for each in step for judged in each.suspects]
-    replace_suspects(connection, cohort.id, unchanged, found)
-    return {each.node for each in step if each.is_news}
+    step = [node_update for node_update in step if node_update.node in unchanged]
+    new_suspects = [judged for node_update in step for judged in node_update.suspects]
+    replace_suspects(connection, cohort.id, unchanged, new_suspects)
+    return {node_update.node for node_update in step if node_update.changes_verdict}
 
 
-def _by_node(found: Iterable[Judged]) -> dict[str, list[Judged]]:
+def _verdicts(results: Iterable[Judged]) -> set[object]:
+    return {(suspect.component, suspect.confirmed, suspect.blocks) for suspect, _ in results}
+
+
+def _displayed(results: Iterable[Judged]) -> set[object]:
+    """Return what users see of the suspects.
+
+    The typical speed moves with every report, mostly in digits that are not shown.
+    """
+    return {(suspect.reason, suspect.serial, run_at) for suspect, run_at in results}
+
+
+def _group_by_node(results: Iterable[Judged]) -> dict[str, list[Judged]]:
     nodes = defaultdict(list)
-    for each in found:
-        nodes[each.suspect.node].append(each)
+    for result in results:
+        nodes[result.suspect.node].append(result)
     return nodes

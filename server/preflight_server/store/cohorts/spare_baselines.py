@@ -1,4 +1,4 @@
-"""The baselines of parts that are out of their cohort: replaced, moved, or on a retired node."""
+"""Keeps the baselines of parts that have left their cohort: replaced, moved or retired."""
 
 from collections.abc import Iterable, Mapping
 from math import isnan
@@ -11,39 +11,41 @@ from preflight_server.store.cohorts.member_encoding import from_text, to_text
 from preflight_server.store.sql import among, upsert
 from preflight_server.store.tables import baselines, members, stays
 
-MOST_KEPT = 4096  # for one node; beyond it the oldest are forgotten
+MAX_PER_NODE = 4096  # beyond this, the oldest are forgotten
 
 Part = tuple[str, str]  # cohort and component
 
 _NODE = bindparam("name", type_=baselines.c.node.type)
-_KEPT = select(baselines.c.cohort, baselines.c.body).where(
+_SELECT_SPARE = select(baselines.c.cohort, baselines.c.body).where(
     among(baselines.c.part, "parts"), among(baselines.c.cohort + "", "ids")
 )
-# A part that was moved is still filed under its last node, until that node runs again.
-_HAD_THEM = select(stays.c.node).where(among(stays.c.serial, "serials"), stays.c.node != _NODE)
-_FILED = select(members.c.cohort, members.c.body).where(
-    members.c.node.in_(_HAD_THEM), among(members.c.cohort + "", "ids")
+# A part that was moved is still a member under its former node, until that node runs again.
+_SELECT_FORMER_NODES = select(stays.c.node).where(
+    among(stays.c.serial, "serials"), stays.c.node != _NODE
 )
-_TAKE = delete(baselines).filter_by(node=_NODE, cohort=bindparam("id"), part=bindparam("key"))
-_OLDEST_KEPT = (
+_SELECT_FROM_FORMER_NODES = select(members.c.cohort, members.c.body).where(
+    members.c.node.in_(_SELECT_FORMER_NODES), among(members.c.cohort + "", "ids")
+)
+_DELETE = delete(baselines).filter_by(node=_NODE, cohort=bindparam("id"), part=bindparam("key"))
+_SELECT_CUTOFF = (
     select(baselines.c.run_at)
     .where(baselines.c.node == _NODE)
     .order_by(baselines.c.run_at.desc())
-    .offset(MOST_KEPT)
+    .offset(MAX_PER_NODE)
     .limit(1)
 )
 _PRUNE = delete(baselines).where(
-    baselines.c.node == _NODE, baselines.c.run_at <= _OLDEST_KEPT.scalar_subquery()
+    baselines.c.node == _NODE, baselines.c.run_at <= _SELECT_CUTOFF.scalar_subquery()
 )
 
 
 def keep(connection: Connection, node: str, parts: Iterable[tuple[str, History]]) -> None:
-    """Store histories of one part each, given with their cohorts."""
+    """Store baselines, each given as a cohort id and the history of one part."""
     rows = {}
     for cohort, history in parts:
         ((component, row),) = history.rows.items()
         key = {"node": node, "cohort": cohort}
-        key["part"] = _key(node, component, history.serials.get(component))
+        key["part"] = _part_key(node, component, history.serials.get(component))
         rows[cohort, key["part"]] = key | {
             "run_at": row[0],
             "body": to_text(history.as_member(node)),
@@ -57,36 +59,44 @@ def find(
     connection: Connection,
     node: str,
     wanted: Mapping[Part, str | None],
-    own: Mapping[str, History],
+    current: Mapping[str, History],
 ) -> dict[Part, Removed]:
-    """Look up the past of parts by their serial numbers, or by their place if they have none.
+    """Look up the history of parts by serial number, or by node and slot if they have none.
 
-    What is found is taken out of this table. `own` has the node's present parts by cohort,
-    since one may have changed slots.
+    What is found is deleted from this table. `current` has the node's present parts by cohort,
+    since one of them may have changed slots.
     """
-    keys = {part: _key(node, part[1], serial) for part, serial in wanted.items()}
-    places = {part: _key(node, part[1], None) for part in wanted}
-    asked = {"name": node, "ids": {cohort for cohort, _ in wanted}}
-    rows = [*connection.execute(_KEPT, asked | {"parts": {*keys.values(), *places.values()}})]
+    keys = {part: _part_key(node, part[1], serial) for part, serial in wanted.items()}
+    slot_keys = {part: _part_key(node, part[1], None) for part in wanted}
+    parameters = {"name": node, "ids": {cohort for cohort, _ in wanted}}
+    rows = [
+        *connection.execute(
+            _SELECT_SPARE, parameters | {"parts": {*keys.values(), *slot_keys.values()}}
+        )
+    ]
     if serials := {serial.partition("+")[0] for serial in wanted.values() if serial}:
-        rows += connection.execute(_FILED, asked | {"serials": serials})
-    members_found = ((cohort, from_text(body)) for cohort, body in rows)
-    histories = [(cohort, each.node, History.of(each)) for cohort, each in members_found]
-    histories += [(cohort, node, own[cohort]) for cohort in asked["ids"] if cohort in own]
+        rows += connection.execute(_SELECT_FROM_FORMER_NODES, parameters | {"serials": serials})
+    decoded = ((cohort, from_text(body)) for cohort, body in rows)
+    histories = [(cohort, member.node, History.of(member)) for cohort, member in decoded]
+    histories += [
+        (cohort, node, current[cohort]) for cohort in parameters["ids"] if cohort in current
+    ]
     latest: dict[tuple[str, str], Removed] = {}
-    for cohort, holder, history in histories:
+    for cohort, owner, history in histories:
         for component in history.rows:
-            key = cohort, _key(holder, component, history.serials.get(component))
+            key = cohort, _part_key(owner, component, history.serials.get(component))
             series = history.series(component)
             if key not in latest or series.at >= latest[key].series.at:
                 latest[key] = Removed(series, history.software)
     found = {
-        part: latest.get((part[0], keys[part])) or latest.get((part[0], places[part]))
+        part: latest.get((part[0], keys[part])) or latest.get((part[0], slot_keys[part]))
         for part in wanted
     }
-    taken = [(part[0], key) for part in wanted if found[part] for key in {keys[part], places[part]}]
+    taken = [
+        (part[0], key) for part in wanted if found[part] for key in {keys[part], slot_keys[part]}
+    ]
     if taken:
-        connection.execute(_TAKE, [{"name": node, "id": id_, "key": key} for id_, key in taken])
+        connection.execute(_DELETE, [{"name": node, "id": id_, "key": key} for id_, key in taken])
     return {part: removed for part, removed in found.items() if removed}
 
 
@@ -95,8 +105,9 @@ def discard_dismissed(connection: Connection, node: str) -> None:
     for row in connection.execute(select(baselines).filter_by(node=node)).all():
         history = History.of(from_text(row.body))
         if all(isnan(history.series(component).speed) for component in history.rows):
-            connection.execute(_TAKE, {"name": node, "id": row.cohort, "key": row.part})
+            connection.execute(_DELETE, {"name": node, "id": row.cohort, "key": row.part})
 
 
-def _key(node: str, component: str, serial: str | None) -> str:
+def _part_key(node: str, component: str, serial: str | None) -> str:
+    """Identify a part by its serial number, or else by its node and slot."""
     return digest(serial or [node, component])
