@@ -11,7 +11,7 @@ from preflight_server import features
 from preflight_server.features.monitoring import add_monitoring
 from preflight_server.http.docs_page import add_docs
 from preflight_server.http.errors import install_refusals
-from preflight_server.http.middleware import Door
+from preflight_server.http.middleware import AuthMiddleware
 from preflight_server.http.report_queue import Intake
 from preflight_server.http.routing import FeatureRouter, modules_with_routers
 from preflight_server.ingest.fleet import Fleet
@@ -29,7 +29,7 @@ def create_app(fleet: Fleet, *, anyone_may_read: bool = False) -> FastAPI:
     leadership, intake = Leadership(fleet), Intake(fleet)
     update_missing_statuses(fleet)
     tasks, heartbeat = leader_tasks(fleet, leadership), Heartbeat(fleet, leadership)
-    auth = Door(fleet, leadership, heartbeat, anyone_may_read)
+    auth = AuthMiddleware(fleet, leadership, heartbeat, anyone_may_read)
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:

@@ -12,7 +12,7 @@ from sqlalchemy import inspect
 from preflight import PreflightError
 from preflight_server.store import database
 from preflight_server.store.backup import back_up, restore
-from preflight_server.store.database import connect, open_database, revision_of
+from preflight_server.store.database import connect, open_database, schema_revision
 from preflight_server.store.tables import metadata
 from preflight_server.tasks.leadership import Leadership
 from tests.support.fabric_runs import run_json
@@ -63,7 +63,9 @@ def next_release(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("kind", ["sqlite", pytest.param("postgresql", marks=pytest.mark.slow)])
 @pytest.mark.slow
-def test_a_backup_of_a_running_server_restores_into_sqlite_and_postgresql(server, db, tmp_path, kind, request):
+def test_a_backup_of_a_running_server_restores_into_sqlite_and_postgresql(
+    server, db, tmp_path, kind, request
+):
     before, token, file = fill(server), server.token("reader"), tmp_path / "odd? name#.db"
     assert back_up(db, file)["reports"] == 4
     server.post("later")
@@ -145,6 +147,6 @@ def test_an_upgrade_that_fails_changes_nothing(server, db, next_release):
     with pytest.raises(ZeroDivisionError), open_database(db):
         pass
     with connect(db) as opened, opened.read() as connection:
-        assert revision_of(connection) != "next"
+        assert schema_revision(connection) != "next"
         assert "rack" not in [column["name"] for column in inspect(connection).get_columns("nodes")]
     assert pages(server) == before

@@ -65,7 +65,12 @@ def test_retention_keeps_changes_and_benchmarks_longer(server):
     assert [report["id"] for report in stored_reports(server)] == [*ids[::2], ids[-1], benchmark]
     assert len(server.get("jobs")["jobs"]) == len(server.get("fabric-runs")["runs"]) == 1
     advance_and_prune(server, 360)
-    assert stored_reports(server) == server.get("jobs")["jobs"] == server.get("fabric-runs")["runs"] == []
+    assert (
+        stored_reports(server)
+        == server.get("jobs")["jobs"]
+        == server.get("fabric-runs")["runs"]
+        == []
+    )
     assert server.state("broken") == "blocked"
     assert server.post(findings=[finding("pass")])["state"] == "healthy"
 

@@ -13,7 +13,7 @@ from preflight_server.http import middleware, report_queue
 from preflight_server.ingest import reports as ingest
 from preflight_server.store import jobs, nodes
 from preflight_server.store.database import UnavailableError
-from preflight_server.store.tokens import digest_of, revoke_token
+from preflight_server.store.tokens import revoke_token, token_digest
 from tests.support.messages import numbers
 from tests.support.reports import busbw, finding, report, report_json
 from tests.support.server import Server
@@ -28,7 +28,7 @@ def status_after(server, head):
 
 
 def submit_together(server, *reports):
-    token = digest_of(server.token("operator"))
+    token = token_digest(server.token("operator"))
 
     async def together():
         submissions = (queue.submit(each.to_json().encode(), token, bool) for each in reports)

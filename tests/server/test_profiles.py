@@ -11,7 +11,7 @@ from preflight_server.ingest.fleet import Fleet
 from preflight_server.store import audit, profiles
 from preflight_server.store.database import open_database
 from preflight_server.store.profiles import Directory
-from preflight_server.tasks.site_files import Publisher
+from preflight_server.tasks.site_files import ProfilePublisher
 from tests.support.messages import in_order
 from tests.support.processes import preflight, wait_for
 from tests.support.server import Server
@@ -124,7 +124,7 @@ def audited(database):
 
 
 def test_a_broken_edit_keeps_the_last_good_one_and_every_change_is_audited_once(database, file):
-    leader, follower = (Publisher(database, file, lambda: 0) for _ in range(2))
+    leader, follower = (ProfilePublisher(database, file, lambda: 0) for _ in range(2))
     good = served(database)
     file.write_text(SITE + "gpu.cuont = 8")
     settle(leader)
@@ -138,7 +138,7 @@ def test_a_broken_edit_keeps_the_last_good_one_and_every_change_is_audited_once(
     settle(follower)
     settle(leader)
     assert served(database, "n005").profile["gpu"] == {"count": 4}
-    settle(Publisher(database, None, lambda: 0))
+    settle(ProfilePublisher(database, None, lambda: 0))
     assert served(database).digest is None
     first, misspelt, missing, edited, withdrawn = audited(database)
     assert in_order(first[1], "big", "added", "gpu7,n[001-004]", "common", "added")
@@ -150,7 +150,7 @@ def test_a_broken_edit_keeps_the_last_good_one_and_every_change_is_audited_once(
 
 def test_receipts_cost_no_query_between_refreshes(database, file, monkeypatch):
     monkeypatch.setattr(profiles, "REFRESH_SECONDS", 3600)
-    Publisher(database, file, lambda: 0)
+    ProfilePublisher(database, file, lambda: 0)
     directory, queries = Directory(), []
     with database.read() as connection:
         big = directory.digest_for(connection, "n001")

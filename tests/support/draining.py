@@ -1,7 +1,5 @@
 """The real fleet and reconciler, with a Slurm that lives in memory and a clock that tests move."""
 
-from preflight_server.ingest.node_status import update_due_statuses, update_missing_statuses
-from preflight_server.store import tables
 from contextlib import ExitStack
 
 from preflight.model.api import LeaveRequest
@@ -16,8 +14,9 @@ from preflight_server.draining.permission import decide_for_agent
 from preflight_server.draining.reconciler import Reconciler
 from preflight_server.features.nodes import node_detail
 from preflight_server.ingest.fleet import Fleet
+from preflight_server.ingest.node_status import update_due_statuses, update_missing_statuses
 from preflight_server.ingest.operator_actions import Operator
-from preflight_server.store import audit, uptime
+from preflight_server.store import audit, tables, uptime
 from preflight_server.tasks.analysis import Analyst
 from tests.support.reports import busbw, finding, report
 from tests.support.server import open_test_database
@@ -30,6 +29,7 @@ LOAD_TEST = {"findings": [finding("pass", "bench.gemm", "node")]}
 
 class MemorySlurm:
     """A scheduler that keeps Slurm's node states in memory, and records each update."""
+
     def __init__(self, names):
         self.state = {name: SlurmNode(name, IDLE) for name in names}
         self.reads, self.updates, self.trouble = 0, [], None
@@ -70,6 +70,7 @@ class MemorySlurm:
 
 class Gated(ExitStack):
     """A fleet in enforce mode, whose nodes have each sent one passing report."""
+
     def __init__(self, folder, size=4, simulated=False, **settings):
         super().__init__()
         self.now, self.names, self.slurm = 1.8e9, node_names(size), MemorySlurm(node_names(size))
@@ -96,7 +97,7 @@ class Gated(ExitStack):
         self._analyst.judge()
         return receipt
 
-    def ask_leave(self, name, status="fail", **fields):
+    def ask_permission(self, name, status="fail", **fields):
         """Ask for drain permission, as the prolog of job 7."""
         request = LeaveRequest(report=report(name, findings=[finding(status)], **fields), job="7")
         return decide_for_agent(self.fleet, request)
@@ -135,9 +136,9 @@ def why_not(obstacle):
     return DrainState(obstacle=obstacle).why_not_drained
 
 
-def drained(gated, name="n002", **settings):
+def drained(start_cluster, name="n002", **settings):
     """Start a cluster in which one node is drained for a failed port."""
-    site = gated(**settings)
+    site = start_cluster(**settings)
     site.post(name, "fail")
     assert site.wait() == {name: PORT}
     return site
@@ -148,9 +149,9 @@ def boot(site, name, status, boot_id="second"):
     site.post(name, status, boot_id=boot_id, seq=int(site.now), uptime=60)
 
 
-def with_straggler(gated, **settings):
+def with_straggler(start_cluster, **settings):
     """Start a cluster of eight nodes in which n005 has had one slow run."""
-    site = gated(size=8, **settings)
+    site = start_cluster(size=8, **settings)
     for name in site.names:
         site.post(name, measurements=[busbw(280 if name == "n005" else 318)])
     return site

@@ -29,6 +29,7 @@ def program(name):
 
 class Postgres(ExitStack):
     """A running PostgreSQL server in a temporary folder."""
+
     def __init__(self, settings=FAST_SETTINGS):
         super().__init__()
         initdb = program("initdb")

@@ -48,6 +48,7 @@ def _empty_database():
 
 class Server(ExitStack):
     """A running server with an operator's client. Use it as a context manager."""
+
     def __init__(self, folder, anyone_may_read=False, now=1_800_000_000.0, **settings):
         super().__init__()
         self._now = now

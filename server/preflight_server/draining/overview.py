@@ -75,7 +75,7 @@ def reset_budget(fleet: Fleet, actor: str) -> None:
     """Reset the drain budget. Existing drains stop counting, since the operator has seen them."""
     with fleet.database.write() as connection:
         singletons.save(connection, BUDGET, Usage())
-        counted = node_status.counted_drains(connection)
+        counted = node_status.load_counted_drains(connection)
         for name, record in node_status.load(connection, counted).items():
             state = record.drain_state.with_drain(is_counted=False)
             node_status.save(connection, name, record.but(drain_state=state))

@@ -97,7 +97,7 @@ class Reconciler:
             taken = [node.name for node in snapshot.values() if node.is_someone_elses]
             records = node_status.load_open(connection)
             records |= self._load_ours_or_booting(connection, snapshot, now)
-            records |= node_status.load_taken(connection)
+            records |= node_status.load_drained_by_others(connection)
             records |= node_status.load_known(connection, taken)
             with drain_transaction(connection, settings, now) as drains:
                 for name in sorted(records, key=lambda name: (_faulty_since(records[name]), name)):

@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 def load_budget(connection: Connection, settings: Settings, now: float) -> Budget:
     """Load the drain budget with the drains that count against it."""
     usage = singletons.load(connection, BUDGET, Usage)
-    drains = node_status.counted_drains(connection)
+    drains = node_status.load_counted_drains(connection)
     return Budget(usage, drains, nodes.count_reporting(connection), settings, now)
 
 
@@ -66,7 +66,7 @@ class DrainTransaction:
 
 @contextmanager
 def drain_transaction(
-    connection: Connection, settings: Settings, now: float, actor: str = audit.SERVER
+    connection: Connection, settings: Settings, now: float, actor: str = audit.SERVER_ACTOR
 ) -> Iterator[DrainTransaction]:
     """Yield a `DrainTransaction`, then store the budget and update the nodes that changed."""
     transaction = DrainTransaction(connection, settings, now, actor)

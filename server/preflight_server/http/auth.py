@@ -8,16 +8,16 @@ from typing import Annotated
 from fastapi import Depends, HTTPException, Request
 from fastapi.security import HTTPBearer
 
-from preflight_server.http.errors import unknown_token
-from preflight_server.http.middleware import Door
+from preflight_server.http.errors import unknown_token_error
+from preflight_server.http.middleware import AuthMiddleware
 from preflight_server.http.routing import Name
 from preflight_server.ingest.fleet import Fleet
 from preflight_server.store.tokens import Bearer
 
 
-def door_of(request: Request) -> Door:
+def door_of(request: Request) -> AuthMiddleware:
     """Return the application's auth middleware."""
-    middleware: Door = request.app.state.auth
+    middleware: AuthMiddleware = request.app.state.auth
     return middleware
 
 
@@ -36,7 +36,7 @@ async def _cached_bearer(
 ) -> Bearer:
     bearer: Bearer | None = request.state.visit.bearer
     if bearer is None:
-        raise unknown_token("authorization" in request.headers)
+        raise unknown_token_error("authorization" in request.headers)
     return bearer
 
 

@@ -37,13 +37,13 @@ def install_refusals(app: FastAPI) -> None:
     """Make the application answer each expected error with an error response."""
 
     async def handle(request: Request, error: Exception) -> JSONResponse:
-        return refusal_for(request, error)
+        return error_response(request, error)
 
     for kind in REFUSED:
         app.add_exception_handler(kind, handle)
 
 
-def refusal_for(request: Request, error: Exception) -> JSONResponse:
+def error_response(request: Request, error: Exception) -> JSONResponse:
     """Build the JSON response for an expected error."""
     status, detail, headers = explain(request, error)
     return JSONResponse({"detail": detail}, status, headers)
@@ -70,7 +70,7 @@ def explain(request: Request, error: Exception) -> tuple[int, str, Mapping[str, 
     return 503, detail, RETRY_SOON
 
 
-def unknown_token(was_sent: bool = True) -> HTTPException:
+def unknown_token_error(was_sent: bool = True) -> HTTPException:
     """Build the 401 error for a missing or unknown token."""
     cause = "this server does not know that token" if was_sent else "a token is required"
     return HTTPException(401, cause, headers={"WWW-Authenticate": "Bearer"})

@@ -12,10 +12,10 @@ from fastapi.concurrency import run_in_threadpool
 from fastapi.security.utils import get_authorization_scheme_param
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from preflight_server.http.errors import REFUSED, refusal_for, unknown_token
+from preflight_server.http.errors import REFUSED, error_response, unknown_token_error
 from preflight_server.ingest.fleet import Fleet
 from preflight_server.store.database import UnavailableError
-from preflight_server.store.tokens import Bearer, digest_of, find_bearer, still_valid
+from preflight_server.store.tokens import Bearer, filter_valid, find_bearer, token_digest
 from preflight_server.tasks.heartbeat import Heartbeat
 from preflight_server.tasks.leadership import Leadership
 
@@ -69,7 +69,7 @@ class RateLimit:
 
 
 @dataclass
-class Visit:
+class Caller:
     """Who sent a request, and how large its body is and may be."""
 
     bearer: Bearer | None
@@ -82,7 +82,7 @@ class Visit:
         return self.bearer.digest if self.bearer else None, self.address
 
 
-class Door:
+class AuthMiddleware:
     """Identifies each request's caller, and rejects the requests that must not be served."""
 
     def __init__(
@@ -105,7 +105,7 @@ class Door:
             try:
                 visit = request.state.visit = await self._check(request)
             except REFUSED as error:
-                return await refusal_for(request, error)(scope, receive, send)
+                return await error_response(request, error)(scope, receive, send)
             return await app(scope, _limit_body(receive, visit), send)
 
         return guarded
@@ -121,15 +121,15 @@ class Door:
         """Raise a 401 error if the caller's token has been revoked."""
         if bearer is not ANYONE:
             with self._database.read() as connection:
-                if not still_valid(connection, [bearer.digest]):
+                if not filter_valid(connection, [bearer.digest]):
                     raise self.turn_away(bearer)
 
     def turn_away(self, revoked: Bearer) -> HTTPException:
         """Drop a revoked token from the cache, and return the 401 error to raise."""
         self._bearers.pop(revoked.digest, None)
-        return unknown_token()
+        return unknown_token_error()
 
-    def charge_to(self, node: str, visit: Visit) -> None:
+    def charge_to(self, node: str, visit: Caller) -> None:
         """Move a request's rate charge from its caller to a node.
 
         One token and one proxy can then send the reports of a whole fleet.
@@ -137,14 +137,14 @@ class Door:
         self._rate_limit.spend(node, visit.body_bytes)
         self._rate_limit.refund(visit.rate_key, visit.body_bytes)
 
-    async def _check(self, request: Request) -> Visit:
+    async def _check(self, request: Request) -> Caller:
         if self._leadership.conflict:
             raise UnavailableError(
                 "this server's settings or version differ from the other servers'; see its log"
             )
         scheme, token = get_authorization_scheme_param(request.headers.get("authorization"))
         has_token, path = scheme.lower() == "bearer" and bool(token), request.scope["path"]
-        visit = Visit(
+        visit = Caller(
             bearer=await self._look_up(token) if has_token else self._anonymous,
             address=request.client.host if request.client else "",
             body_bytes=int(request.headers.get("content-length", 0)),
@@ -152,7 +152,7 @@ class Door:
         if path != "/healthz":  # or a flood could have a load balancer drop a healthy server
             self._rate_limit.spend(visit.rate_key, min(visit.body_bytes, MAX_BODY_MIB << 20))
         if visit.bearer is None and path.startswith(TOKEN_PATHS):
-            raise unknown_token(has_token)
+            raise unknown_token_error(has_token)
         if not self._heartbeat.is_writable and path not in SERVED_WHILE_UNWRITABLE:
             raise UnavailableError(
                 "the server cannot write to its database, so node states are out of date; "
@@ -161,7 +161,7 @@ class Door:
         return visit
 
     async def _look_up(self, token: str) -> Bearer | None:
-        digest = digest_of(token)
+        digest = token_digest(token)
         bearer = self._bearers.get(digest)
         if bearer is None:
             async with self._lookups:
@@ -171,7 +171,7 @@ class Door:
         return bearer
 
 
-def _limit_body(receive: Receive, visit: Visit) -> Receive:
+def _limit_body(receive: Receive, visit: Caller) -> Receive:
     """Wrap `receive` so that it rejects a body that is too large or too slow."""
     received, is_complete, deadline = 0, False, time.monotonic() + BODY_SECONDS
 

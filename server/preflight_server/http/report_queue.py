@@ -18,7 +18,7 @@ from preflight_server.ingest.fleet import Fleet
 from preflight_server.ingest.reports import Ingested, ingest_reports
 from preflight_server.store.database import UnavailableError
 from preflight_server.store.reports import Draft
-from preflight_server.store.tokens import still_valid
+from preflight_server.store.tokens import filter_valid
 
 BATCH_BYTES = 1 << 20  # about 30 reports of eight GPUs
 MAX_QUEUED_BYTES = 16 << 20
@@ -123,7 +123,7 @@ class Intake:
         """Store the reports whose tokens are still valid, in one transaction."""
         try:
             with self._fleet.database.write() as connection:
-                valid = still_valid(connection, {queued.token_digest for queued in parsed})
+                valid = filter_valid(connection, {queued.token_digest for queued in parsed})
                 authorized = {
                     queued: prepared
                     for queued, prepared in parsed.items()

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from preflight.model.settings import Settings
 from preflight_server.ingest.admission_priority import AdmissionPriority
-from preflight_server.store.cohorts.cache import Paces
+from preflight_server.store.cohorts.cache import RelativeSpeedCache
 from preflight_server.store.database import Database
 from preflight_server.store.profiles import Directory
 
@@ -19,6 +19,6 @@ class Context:
         self.settings = settings
         self.clock = clock or database.clock  # wall time, in seconds since the epoch
         self.profiles = Directory()
-        self.paces = Paces(database)
+        self.paces = RelativeSpeedCache(database)
         self.priority = AdmissionPriority()
         self.last_status_check = 0.0  # to notice when the clock is set back

@@ -44,19 +44,19 @@ def ingest_run(fleet: Fleet, run: FabricRun) -> tuple[FabricReceipt, bool]:
     now = fleet.clock()
     analysis = _analyse(run, fleet.settings.min_loss_pct, now)
     summary = _summarise(run, analysis, now)
-    row = fabric.row_for(summary, analysis.verdict, run)
+    row = fabric.serialise_run(summary, analysis.verdict, run)
     with fleet.database.write() as connection:
         # A sender that timed out may have posted it again meanwhile.
         if receipt := _earlier_receipt(connection, run):
             return receipt, False
         fabric.append(connection, row, uptime.seconds_up(connection, now))
-        topology.learn_from(connection, run)
+        topology.save_from_run(connection, run)
         review(connection, _update_node_faults(connection, analysis), fleet.settings, now)
         old = fabric.load(connection, now)
         alerts = revise_alerts(
             old, analysis.alerts, analysis.verdict, analysis.coverage, analysis.trial
         )
-        fabric.save(connection, alerts)
+        fabric.save_alerts(connection, alerts)
     return FabricReceipt(id=run.id, blocked=summary.blocked, verdict=analysis.verdict), True
 
 

@@ -71,17 +71,17 @@ class FaultRecorder:
         faults.end_exposure(connection, self.exposure_ends, now)
         faults.begin_exposure(connection, self.exposure_starts)
         if self.part_changes:
-            for name, old, new in part_history.revise(connection, self.part_changes, now):
-                message = f"{new.component} was replaced: serial {old.serial} -> {new.serial}"
+            for name, old, new in part_history.record_changes(connection, self.part_changes, now):
+                message = f"{new.component} was replaced: now {new.serial}, was {old.serial}"
                 audit.append(connection, self.wall_time, "part", name, message)
         if self.ended:
-            faults.end_faults(connection, self.ended, self.wall_time, now)
+            faults.record_ends(connection, self.ended, self.wall_time, now)
         if self.silenced:
-            faults.end_faults(connection, self.silenced, self.wall_time, now, "silenced")
+            faults.record_ends(connection, self.silenced, self.wall_time, now, "silenced")
         if self.begun:
-            serials = part_history.last_serials(connection, self.begun)
+            serials = part_history.load_serials(connection, self.begun)
             begun = {name: self._build_fault(name, serials[name]) for name in self.begun}
-            new_faults = faults.begin_faults(connection, begun, self.wall_time)
+            new_faults = faults.record_starts(connection, begun, self.wall_time)
             self._excuse_widespread(connection, {fault.check for fault in new_faults})
 
     def _build_fault(self, name: str, serials: Mapping[str, str]) -> Fault:
@@ -103,7 +103,7 @@ class FaultRecorder:
         """Stop counting the faults of checks that have just failed on many nodes at once."""
         since = self.wall_time - SAME_FAULT_SECONDS
         for check in checks:
-            count = faults.count_begun(connection, check, since)
+            count = faults.count_started(connection, check, since)
             if not is_widespread(count, 0):  # too few for a fleet of any size, so do not count it
                 continue
             if is_widespread(count, nodes.count_reporting(connection)):

@@ -15,7 +15,7 @@ from preflight_server.ingest.context import Context
 from preflight_server.ingest.fault_history import FaultRecorder
 from preflight_server.store import audit, node_status, nodes, uptime
 from preflight_server.store.cohorts import results
-from preflight_server.store.node_status import NodeRecord, Reviewed
+from preflight_server.store.node_status import DerivedStatus, NodeRecord
 
 SHOWN_REASONS = 3
 UPDATES_PER_STEP = 200
@@ -40,7 +40,7 @@ def update_loaded_status(
     settings: Settings,
     wall_time: float,
     now: float,
-) -> dict[str, Reviewed]:
+) -> dict[str, DerivedStatus]:
     """Do the same for nodes that are already loaded, and return each one's status.
 
     `passed` has the tests that each node has just passed. `now` is on the uptime clock.
@@ -63,10 +63,10 @@ def update_loaded_status(
         record = before.but(state=current.state, assessment=assessment, drain_state=drain_state)
         record = fault_recorder.observe(name, before, record, evidence)
         review_at = _next_update_time(evidence, now, wall_time, settings)
-        statuses[name] = Reviewed(record, verdict, evidence.heard_at, review_at)
+        statuses[name] = DerivedStatus(record, verdict, evidence.heard_at, review_at)
         if record.state != before.state:
             audit.append(connection, wall_time, "state", name, _describe_change(before, current))
-    node_status.save_reviewed(connection, statuses)
+    node_status.save_derived(connection, statuses)
     fault_recorder.write(connection, now)
     return statuses
 
@@ -74,7 +74,9 @@ def update_loaded_status(
 def update_missing_statuses(fleet: Context) -> None:
     """Derive the statuses that a migration has left out. Call it before serving requests."""
     with fleet.database.write() as connection:
-        review(connection, node_status.without_verdict(connection), fleet.settings, fleet.clock())
+        review(
+            connection, node_status.find_without_verdict(connection), fleet.settings, fleet.clock()
+        )
 
 
 def update_due_statuses(fleet: Context) -> bool:
@@ -86,7 +88,7 @@ def update_due_statuses(fleet: Context) -> bool:
     if fleet.last_status_check < previous_check - CLOCK_STEP_SECONDS:
         # The clock was set back, so silences may have ended too soon.
         with fleet.database.write() as connection:
-            node_status.review_all(connection)
+            node_status.mark_all_due(connection)
     with fleet.database.read() as connection:
         now = uptime.seconds_up(connection, fleet.clock())
         due = node_status.due_for_review(connection, now, UPDATES_PER_STEP)

@@ -74,7 +74,7 @@ class Operator:
                 node.set_overrides(node.evidence.overrides.but(wants_retest=True))
             if force:
                 node.drain_state = node.drain_state.but(failures={}).with_drain(required=())
-                members.dismiss(node.connection, self.name)
+                members.clear_suspects(node.connection, self.name)
 
     def rebaseline(self, reason: str, force: bool = False) -> None:
         """Accept the present speeds as normal, and with `force`, the loss of missing parts."""
@@ -119,7 +119,7 @@ class Operator:
             record = node_status.load(connection, [name])[name]
             edit = _NodeEdit(connection, record.assessment, stored.evidence, record.drain_state)
             yield edit
-            evidence = part_history.carry(connection, stored.evidence, edit.evidence)
+            evidence = part_history.sync_latched_faults(connection, stored.evidence, edit.evidence)
             nodes.save(connection, {name: replace(stored, evidence=evidence)})
             node_status.save(connection, name, record.but(drain_state=edit.drain_state))
             message = f"{action}: {reason}" if reason else action

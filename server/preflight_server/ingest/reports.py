@@ -19,7 +19,7 @@ from preflight_server.ingest.context import Context
 from preflight_server.ingest.node_status import update_loaded_status
 from preflight_server.store import jobs, nodes, part_history, reports, uptime
 from preflight_server.store.cohorts import members
-from preflight_server.store.node_status import Reviewed
+from preflight_server.store.node_status import DerivedStatus
 from preflight_server.store.reports import Draft
 
 
@@ -123,16 +123,16 @@ def _apply(
 ) -> tuple[nodes.StoredNode, Collection[str]]:
     """Apply a report to its node. Return the updated node and the tests that it has passed."""
     evidence, updated = absorb(before.evidence, report, now, settings.silent_after)
-    evidence = part_history.carry(connection, before.evidence, evidence)
+    evidence = part_history.sync_latched_faults(connection, before.evidence, evidence)
     attempts = evidence.attempts
     if any(attempt.is_in_doubt and check in updated for check, attempt in attempts.items()):
-        peers = nodes.attempts_of_peers(connection, report.node, evidence)
+        peers = nodes.load_peer_attempts(connection, report.node, evidence)
         evidence = evidence.but(attempts=confirm_by_peers(attempts, peers))
     if evidence.overrides.is_retired:  # a retired node is not compared with its peers
         updated = set()
     # Only a node that is labelled as simulated can have simulated measurements stored.
     if before.evidence.simulated and not evidence.simulated:
-        members.forget_simulated(connection, report.node)
+        members.remove_simulated(connection, report.node)
     members.remove_devices(connection, report.node, removed(before.evidence, evidence))
     lists_all_devices = report.inventory and report.inventory.model_fields_set >= {"gpus", "nics"}
     inventory = report.inventory if lists_all_devices else evidence.inventory
@@ -149,7 +149,7 @@ def _build_receipt(
     connection: Connection,
     report: Report,
     node: nodes.StoredNode,
-    status: Reviewed,
+    status: DerivedStatus,
     now: float,
 ) -> Receipt:
     settings, record = fleet.settings, status.record

@@ -11,8 +11,8 @@ from preflight.model.units import moment
 from preflight_server.store import singletons
 from preflight_server.store.tables import audit
 
-SERVER = "server"
-WEBHOOK_CURSOR = "webhook"
+SERVER_ACTOR = "server"
+WEBHOOK_CURSOR_KEY = "webhook"
 HOUR = 3600
 MAX_PER_HOUR = 20  # for one node and kind; enough to replace all of its GPUs and NICs
 
@@ -42,7 +42,7 @@ def append(
     kind: AuditKind,
     node: str | None,
     message: str,
-    actor: str = SERVER,
+    actor: str = SERVER_ACTOR,
 ) -> None:
     """Add an entry, unless the node has reached its hourly limit for that kind.
 
@@ -75,7 +75,7 @@ def page(connection: Connection, node: str | None, limit: int, before: int | Non
 
 def unsent(connection: Connection, limit: int) -> list[AuditEntry]:
     """Return the entries that the webhook has yet to send: alerts first, each group in order."""
-    cursor = singletons.load(connection, WEBHOOK_CURSOR, WebhookCursor)
+    cursor = singletons.load(connection, WEBHOOK_CURSOR_KEY, WebhookCursor)
     is_routine = audit.c.kind != "alert"
     query = select(audit).where(
         audit.c.position > (cursor.position or 0),
@@ -87,11 +87,11 @@ def unsent(connection: Connection, limit: int) -> list[AuditEntry]:
 
 def mark_sent(connection: Connection, entries: Sequence[AuditEntry]) -> None:
     """Move the webhook's cursor past these entries, which must be the first unsent ones."""
-    cursor = singletons.load(connection, WEBHOOK_CURSOR, WebhookCursor)
+    cursor = singletons.load(connection, WEBHOOK_CURSOR_KEY, WebhookCursor)
     positions = {}
     for entry in entries:
         positions["alert_position" if entry.kind == "alert" else "position"] = entry.id
-    singletons.save(connection, WEBHOOK_CURSOR, cursor.model_copy(update=positions))
+    singletons.save(connection, WEBHOOK_CURSOR_KEY, cursor.model_copy(update=positions))
 
 
 def last_position(connection: Connection) -> int:

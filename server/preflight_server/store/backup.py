@@ -10,7 +10,7 @@ from pathlib import Path
 from sqlalchemy import URL, Connection, MetaData, Table, delete, func, insert, select
 
 from preflight.model.errors import PreflightError
-from preflight_server.store.database import connect, migrate, revision_of
+from preflight_server.store.database import connect, migrate, schema_revision
 
 BATCH_ROWS = 200
 VERSION_TABLE = "alembic_version"
@@ -46,11 +46,11 @@ def _sqlite_url(path: Path) -> URL:
 
 def _copy(source_url: str | URL, target_url: str | URL) -> RowCounts:
     with connect(source_url, must_exist=True) as source, source.read() as source_connection:
-        revision = revision_of(source_connection)
+        revision = schema_revision(source_connection)
         if revision is None:
             raise PreflightError(f"{source.name} is not a Preflight database")
         with connect(target_url) as target, target.write() as target_connection:
-            if revision_of(target_connection):
+            if schema_revision(target_connection):
                 raise PreflightError(f"{target.name} is in use; restore into a new database")
             migrate(target_connection, revision)  # no further, so that an older release can read it
             tables = MetaData()

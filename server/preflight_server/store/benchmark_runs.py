@@ -15,8 +15,8 @@ from sqlalchemy import Connection, Row, Select, bindparam, select, true
 
 from preflight.analysis.stragglers.cohorts import by_cohort, judged_of, sweep_of, versions_of
 from preflight.model.report import Report
-from preflight_server.store.reports import PAGE_BYTES, unpack
-from preflight_server.store.sql import among
+from preflight_server.store.reports import PAGE_BYTES, decompress
+from preflight_server.store.sql import is_in
 from preflight_server.store.tables import members, reports
 
 FIGURES_REMEMBERED = 250_000  # values and versions; about a thousand reports of eight GPUs
@@ -67,7 +67,7 @@ _SELECT_RECENT_MEMBERS = _select_last_runs(
 )
 _SELECT_NAMED_MEMBERS = _select_last_runs(
     select(members.c.node, members.c.newest_at).where(
-        among(members.c.node),
+        is_in(members.c.node),
         members.c.cohort + "" == bindparam("cohort"),  # or SQLite walks the whole cohort
     )
 )
@@ -122,7 +122,7 @@ def _load(connection: Connection, keys: Iterable[Row[Any]]) -> Iterator[Benchmar
         if (benchmark := _remembered.get((report_id, received_at))) is None:
             if unpacked > PAGE_BYTES:
                 return
-            text = unpack(connection.execute(_SELECT_BODY, {"id": report_id}).scalar_one())
+            text = decompress(connection.execute(_SELECT_BODY, {"id": report_id}).scalar_one())
             unpacked += len(text)
             benchmark = _summarise(Report.model_validate_json(text), received_at)
             _remembered.put((report_id, received_at), benchmark)

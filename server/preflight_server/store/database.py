@@ -118,7 +118,7 @@ def open_database(url: str, must_exist: bool = False) -> Iterator[Database]:
     with connect(url, must_exist) as database:
         database.prepare()
         with database.read() as connection:
-            is_behind = revision_of(connection) != _scripts().get_current_head()
+            is_behind = schema_revision(connection) != _scripts().get_current_head()
         if is_behind:
             with database.write() as connection:
                 migrate(connection)
@@ -133,7 +133,7 @@ def connect(url: str | URL, must_exist: bool = False) -> Iterator[Database]:
         try:
             with database.read() as connection:
                 backend.check(connection)
-                revision = revision_of(connection)
+                revision = schema_revision(connection)
             database.sync_clock()
         except (UnavailableError, exc.ProgrammingError) as error:
             cause = _driver_message(error.__cause__ or error)
@@ -146,7 +146,7 @@ def connect(url: str | URL, must_exist: bool = False) -> Iterator[Database]:
         yield database
 
 
-def revision_of(connection: Connection) -> str | None:
+def schema_revision(connection: Connection) -> str | None:
     """Return the schema's revision, or None if the database has no Preflight tables."""
     return MigrationContext.configure(connection).get_current_revision()
 

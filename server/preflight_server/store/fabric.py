@@ -11,7 +11,7 @@ from preflight.policy.fabric_alerts import LIFETIME_SECONDS, FabricAlert
 from preflight_server.store.tables import fabric_alerts, fabric_runs
 
 
-def row_for(summary: FabricRunSummary, verdict: Verdict, run: FabricRun) -> dict[str, str]:
+def serialise_run(summary: FabricRunSummary, verdict: Verdict, run: FabricRun) -> dict[str, str]:
     """Serialise a run for `append`. This takes time, so call it before taking the write lock."""
     return {
         "id": str(run.id),
@@ -84,7 +84,7 @@ def load(connection: Connection, wall_time: float) -> list[FabricAlert]:
     return [FabricAlert.model_validate_json(body) for body in connection.scalars(query)]
 
 
-def save(connection: Connection, alerts: Sequence[FabricAlert]) -> None:
+def save_alerts(connection: Connection, alerts: Sequence[FabricAlert]) -> None:
     """Replace all fabric alerts. There are few, so they are rewritten together."""
     connection.execute(delete(fabric_alerts))
     rows = [

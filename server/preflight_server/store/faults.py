@@ -14,14 +14,15 @@ from preflight.analysis.offenders import DAY, WINDOW, Charges, Whereabouts, rank
 from preflight.analysis.offenders import Fault as Fault
 from preflight.policy.incidents import SAME_FAULT_SECONDS, Excuse
 from preflight_server.store import part_history
-from preflight_server.store.sql import among
+from preflight_server.store.sql import is_in
 from preflight_server.store.tables import faults, nodes, watches
+
+KEPT_SECONDS = 365 * DAY
 
 _END_EXPOSURE = update(watches).where(
     watches.c.node == bindparam("name"), watches.c.ended_at.is_(None)
 )
 
-KEPT_SECONDS = 365 * DAY
 
 _IS_COUNTED = faults.c.excuse.is_(None)
 _SELECT_COUNTED = select(*(faults.c[name] for name in Fault._fields)).where(_IS_COUNTED)
@@ -60,7 +61,7 @@ def span(connection: Connection, names: Collection[str] | None, since: float) ->
     """
     first, last = select(func.min(watches.c.began_at)), select(func.max(nodes.c.last_report_at))
     if names is not None:
-        first, last = first.where(among(watches.c.node)), last.where(among(nodes.c.name))
+        first, last = first.where(is_in(watches.c.node)), last.where(is_in(nodes.c.name))
     times = (connection.scalar(query, {"names": names}) for query in (first, last))
     return [max(time, since) for time in times if time is not None]
 
@@ -70,7 +71,9 @@ def ranked(
 ) -> tuple[list[Charges], dict[str, Whereabouts]]:
     """Rank the nodes by their recent faults. Also return where each moved faulty part is now."""
     recent = of_nodes(connection, None, wall_time - WINDOW)
-    parts = part_history.whereabouts(connection, {fault.serial for fault in recent if fault.serial})
+    parts = part_history.locate_parts(
+        connection, {fault.serial for fault in recent if fault.serial}
+    )
     return rank(recent, parts, wall_time), parts
 
 
@@ -81,7 +84,7 @@ def count_excused(
     kind = faults.c.excuse, faults.c.check
     query = select(*kind, func.count()).where(~_IS_COUNTED, _IS_OPEN_SINCE).group_by(*kind)
     if names is not None:
-        query = query.where(among(faults.c.node))
+        query = query.where(is_in(faults.c.node))
     query = query.order_by(func.count().desc(), *kind)
     return list(connection.execute(query, {"names": names, "since": since}).tuples())
 
@@ -94,7 +97,7 @@ def exposure(connection: Connection, names: Collection[str] | None, wall_time: f
     start = wall_time - KEPT_SECONDS
     query = select(func.count()).where(_IS_COUNTED, faults.c.began_at >= start)
     if names is not None:
-        query = query.where(among(faults.c.node))
+        query = query.where(is_in(faults.c.node))
     count = connection.execute(query, {"names": names}).scalar_one()
     return Exposure(count, *_sum_exposure(connection, names, start))
 
@@ -104,12 +107,12 @@ def of_nodes(connection: Connection, names: Collection[str] | None, since: float
 
     `names=None` means the whole fleet.
     """
-    query = _SELECT_IN_ORDER if names is None else _SELECT_IN_ORDER.where(among(faults.c.node))
+    query = _SELECT_IN_ORDER if names is None else _SELECT_IN_ORDER.where(is_in(faults.c.node))
     rows = connection.execute(query, {"names": names, "since": since}).all()
     return [Fault(*row) for row in rows]
 
 
-def begin_faults(
+def record_starts(
     connection: Connection, begun: Mapping[str, Fault], wall_time: float
 ) -> list[Fault]:
     """Record that faults have begun, and return those that are new.
@@ -118,7 +121,7 @@ def begin_faults(
     """
     is_recent = faults.c.ended_at >= wall_time - SAME_FAULT_SECONDS
     # An excuse covers only the check that it was made for.
-    recent = select(faults).where(among(faults.c.node), is_recent).order_by(faults.c.position)
+    recent = select(faults).where(is_in(faults.c.node), is_recent).order_by(faults.c.position)
     resumed = {
         row.node: row.position
         for row in connection.execute(recent, {"names": list(begun)})
@@ -132,7 +135,7 @@ def begin_faults(
     return new
 
 
-def end_faults(
+def record_ends(
     connection: Connection,
     names: Collection[str],
     wall_time: float,
@@ -140,13 +143,13 @@ def end_faults(
     excuse: Excuse | None = None,
 ) -> None:
     """End the nodes' open faults, and excuse them if `excuse` is given."""
-    open_faults = update(faults).where(among(faults.c.node), faults.c.ended_at.is_(None))
+    open_faults = update(faults).where(is_in(faults.c.node), faults.c.ended_at.is_(None))
     values = {"ended_at": wall_time, "stored_at": now}
     excused = {"excuse": func.coalesce(faults.c.excuse, excuse)} if excuse else {}
     connection.execute(open_faults.values(**values, **excused), {"names": names})
 
 
-def count_begun(connection: Connection, check: str, since: float) -> int:
+def count_started(connection: Connection, check: str, since: float) -> int:
     """Count the faults of a check that began at or after `since`."""
     query = select(func.count()).where(faults.c.check == check, faults.c.began_at >= since)
     return connection.execute(query).scalar_one()
@@ -169,6 +172,6 @@ def _sum_exposure(
     query = select(func.sum(ended - began), func.min(began)).where(ended >= began)
     query = query.join_from(watches, nodes, watches.c.node == nodes.c.name)
     if names is not None:
-        query = query.where(among(watches.c.node))
+        query = query.where(is_in(watches.c.node))
     seconds, first = connection.execute(query, {"names": names}).one()
     return seconds or 0.0, first

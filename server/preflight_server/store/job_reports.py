@@ -11,8 +11,8 @@ from sqlalchemy import Connection, Row, Select, false, func, select
 
 from preflight.analysis.slow_job.evidence import Look
 from preflight.model.report import Finding, Inventory, Record, Telemetry
-from preflight_server.store.reports import unpack, unpacker
-from preflight_server.store.sql import among
+from preflight_server.store.reports import decompress, decompressor_for
+from preflight_server.store.sql import is_in
 from preflight_server.store.tables import nodes, reports
 
 # Of the reports in which something changed, only a node's last few are read.
@@ -70,12 +70,10 @@ def last_up_to(
     connection: Connection, names: Collection[str], position: int, count: int
 ) -> dict[str, list[int]]:
     """Return the positions of each node's last `count` check reports up to `position`."""
-    query = _SELECT_CHECK_REPORTS.where(reports.c.position <= position).order_by(
-        reports.c.position.desc()
-    )
-    return _positions_by_node(
-        connection, names, [query.offset(offset).limit(1) for offset in range(count)]
-    )
+    earlier = _SELECT_CHECK_REPORTS.where(reports.c.position <= position)
+    newest_first = earlier.order_by(reports.c.position.desc())
+    queries = [newest_first.offset(offset).limit(1) for offset in range(count)]
+    return _positions_by_node(connection, names, queries)
 
 
 def first_after(
@@ -106,7 +104,7 @@ def news_between(
         reports.c.is_routine == false(),
         stored_at.between(*times),
         ~reports.c.is_benchmark,
-        among(reports.c.node + ""),
+        is_in(reports.c.node + ""),
         (position + 0).between(after + 1, up_to),
     )
     ranked = changes.subquery().c
@@ -137,7 +135,7 @@ def _positions_by_node(
 ) -> dict[str, list[int]]:
     """Run each one-row query for each node, all in one statement."""
     columns = [query.scalar_subquery() for query in queries]
-    query = select(nodes.c.name, *columns).where(among(nodes.c.name))
+    query = select(nodes.c.name, *columns).where(is_in(nodes.c.name))
     rows = connection.execute(query, {"names": names})
     return {
         name: [position for position in positions if position is not None]
@@ -153,8 +151,8 @@ def _load_rows(connection: Connection, positions: Iterable[int]) -> dict[int, Ro
 
 def _parse_samples(base: Row[Any], rows: list[Row[Any]]) -> list[Look]:
     """Parse reports that share a base. Its boot, inventory and problems are parsed only once."""
-    text = unpack(base.body)
-    header, unpack_routine = _ReportHeader.model_validate_json(text), unpacker(text)
+    text = decompress(base.body)
+    header, unpack_routine = _ReportHeader.model_validate_json(text), decompressor_for(text)
     if header.imported or not _HAS_A_CHECK.search(text):
         return []
     texts = [unpack_routine(row.body) if row.base else text for row in rows]
@@ -166,16 +164,8 @@ def _parse_samples(base: Row[Any], rows: list[Row[Any]]) -> list[Look]:
     samples = []
     for row, row_text in zip(rows, texts, strict=True):
         readings = _parse_readings(row_text) if row.base else header
-        shared = header.boot_id, header.inventory, problems
-        samples.append(
-            Look(
-                _sample_time(readings, row),
-                *shared,
-                readings.telemetry,
-                header.simulated,
-                booted_at,
-            )
-        )
+        time, shared = _sample_time(readings, row), (header.boot_id, header.inventory, problems)
+        samples.append(Look(time, *shared, readings.telemetry, header.simulated, booted_at))
     return samples
 
 

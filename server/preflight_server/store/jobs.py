@@ -9,13 +9,13 @@ from preflight.analysis.slow_job.evidence import Told
 from preflight.model.api import JobEntry, JobPage
 from preflight.model.report import JobEvent
 from preflight.model.units import moment
-from preflight_server.store.sql import among
+from preflight_server.store.sql import is_in
 from preflight_server.store.tables import job_events
 
 LATEST_EVENTS = 20_000  # how many events are searched for one page of recent jobs
 
 _SELECT_STORED = select(job_events.c.job, job_events.c.event, job_events.c.time).where(
-    job_events.c.node == bindparam("node"), among(job_events.c.job, "jobs")
+    job_events.c.node == bindparam("node"), is_in(job_events.c.job, "jobs")
 )
 
 

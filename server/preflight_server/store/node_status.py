@@ -25,18 +25,18 @@ from preflight.model.settings import Settings
 from preflight.policy.drain_state import Drain, DrainState
 from preflight.policy.problems import Assessment
 from preflight.policy.verdict import Verdict, verdict_of
-from preflight_server.store.sql import among, upsert
+from preflight_server.store.sql import is_in, upsert
 from preflight_server.store.tables import nodes, services
 
 _SELECT_RECORDS = select(services.c.node, services.c.body)
-_SELECT_NAMED = _SELECT_RECORDS.where(among(services.c.node))
+_SELECT_NAMED = _SELECT_RECORDS.where(is_in(services.c.node))
 _SELECT_NAMED_AND_OPEN = _SELECT_NAMED.where(services.c.is_open)
 _SINCE = bindparam("since", type_=Double)
 _HEARD_AT = case((services.c.heard_at >= _SINCE, _SINCE), else_=services.c.heard_at).label("heard")
 # Most nodes have the same verdict, and so share a row.
 _SELECT_VERDICTS = (
     select(services.c.assessment, _HEARD_AT, func.aggregate_strings(services.c.node, " "))
-    .where(among(services.c.node), services.c.assessment.is_not(None))
+    .where(is_in(services.c.node), services.c.assessment.is_not(None))
     .group_by(services.c.assessment, column("heard"))
 )
 _SELECT_SIMULATED = select(services.c.node).where(services.c.is_simulated)
@@ -61,7 +61,7 @@ class NodeRecord(Record):
         return verdict.at(now, heard_at, settings.silent_after)
 
 
-class Reviewed(NamedTuple):
+class DerivedStatus(NamedTuple):
     """A node's newly derived status, ready to be stored."""
 
     record: NodeRecord
@@ -93,12 +93,12 @@ def load_open(connection: Connection) -> dict[str, NodeRecord]:
     )
 
 
-def load_taken(connection: Connection) -> dict[str, NodeRecord]:
+def load_drained_by_others(connection: Connection) -> dict[str, NodeRecord]:
     """Load the nodes that someone else had taken out of service when Slurm was last read."""
     return _parse(connection.execute(_SELECT_RECORDS.where(services.c.is_taken)))
 
 
-def counted_drains(connection: Connection) -> dict[str, Drain]:
+def load_counted_drains(connection: Connection) -> dict[str, Drain]:
     """Return the drains that count against the budget, by node."""
     records = _parse(connection.execute(_SELECT_RECORDS.where(services.c.is_counted == true())))
     return {name: drain for name, record in records.items() if (drain := record.drain_state.drain)}
@@ -132,7 +132,7 @@ def save(connection: Connection, name: str, record: NodeRecord) -> None:
     upsert(connection, services, [_to_row(name, record)])
 
 
-def save_reviewed(connection: Connection, reviewed: Mapping[str, Reviewed]) -> None:
+def save_derived(connection: Connection, reviewed: Mapping[str, DerivedStatus]) -> None:
     """Store newly derived statuses, with their verdicts."""
     rows = [
         _to_row(name, record)
@@ -161,7 +161,7 @@ def count_simulated(connection: Connection) -> tuple[int, int]:
 
 def is_any_simulated(connection: Connection, names: Collection[str] | None) -> bool:
     """Return whether any of the nodes has simulated evidence. `names=None` means all nodes."""
-    query = _SELECT_SIMULATED if names is None else _SELECT_SIMULATED.where(among(services.c.node))
+    query = _SELECT_SIMULATED if names is None else _SELECT_SIMULATED.where(is_in(services.c.node))
     return connection.scalar(query.limit(1), {"names": names}) is not None
 
 
@@ -170,7 +170,7 @@ def unknown(connection: Connection, names: Collection[str] | None) -> set[str]:
     query, is_unknown = select(services.c.node), services.c.state == "unknown"
     if names is None:
         return set(connection.scalars(query.where(is_unknown)))
-    known = connection.scalars(query.where(among(services.c.node), ~is_unknown), {"names": names})
+    known = connection.scalars(query.where(is_in(services.c.node), ~is_unknown), {"names": names})
     return set(names).difference(known)
 
 
@@ -180,12 +180,12 @@ def due_for_review(connection: Connection, now: float, limit: int) -> list[str]:
     return list(connection.scalars(query))
 
 
-def without_verdict(connection: Connection) -> list[str]:
+def find_without_verdict(connection: Connection) -> list[str]:
     """Return the nodes whose verdict has not been derived yet."""
     return list(connection.scalars(select(services.c.node).where(services.c.assessment.is_(None))))
 
 
-def review_all(connection: Connection) -> None:
+def mark_all_due(connection: Connection) -> None:
     """Have every node's status updated soon, as after a change of settings or of the clock."""
     connection.execute(update(services).values(review_at=0))
 

@@ -11,7 +11,7 @@ from preflight.model.report import Inventory, Record
 from preflight.policy.benchmark_hangs import Attempts
 from preflight.policy.evidence import Evidence
 from preflight.policy.fabric_faults import FabricFault
-from preflight_server.store.sql import among, upsert
+from preflight_server.store.sql import is_in, upsert
 from preflight_server.store.tables import nodes
 
 Faults = tuple[FabricFault, ...]
@@ -20,8 +20,8 @@ OWN_COLUMNS = {"fabric_faults"}
 
 MAX_PEERS = 64
 
-_SELECT_NAMED = select(nodes).where(among(nodes.c.name))
-_SELECT_NAMES = select(nodes.c.name).where(among(nodes.c.name))
+_SELECT_NAMED = select(nodes).where(is_in(nodes.c.name))
+_SELECT_NAMES = select(nodes.c.name).where(is_in(nodes.c.name))
 _GROUPS = (
     select(
         func.min(nodes.c.name).label("first"),
@@ -36,7 +36,7 @@ _SELECT_CONFIGURATIONS = select(_GROUPS.c.names, nodes.c.evidence).where(
 )
 # A node that has never reported is listed only while Slurm has it or something blocks it.
 _DELETE_EMPTY = delete(nodes).where(
-    among(nodes.c.name),
+    is_in(nodes.c.name),
     nodes.c.last_report_at.is_(None),
     nodes.c.fabric_faults.is_(None),
     nodes.c.evidence == "{}",
@@ -146,7 +146,7 @@ def count_reporting(connection: Connection) -> int:
     return connection.execute(select(func.count()).select_from(nodes).where(is_member)).scalar_one()
 
 
-def attempts_of_peers(
+def load_peer_attempts(
     connection: Connection, name: str, evidence: Evidence
 ) -> list[dict[str, Attempts]]:
     """Load how benchmarks have ended on some nodes with the same hardware and software."""
@@ -172,7 +172,7 @@ def set_in_slurm(connection: Connection, names: Collection[str]) -> list[str]:
         connection.execute(insert(nodes), [_empty_row(name) for name in new])
     for group, in_slurm in ((added, True), (gone, False)):
         if group:
-            statement = update(nodes).where(among(nodes.c.name)).values(in_slurm=in_slurm)
+            statement = update(nodes).where(is_in(nodes.c.name)).values(in_slurm=in_slurm)
             connection.execute(statement, {"names": group})
     if gone:
         connection.execute(_DELETE_EMPTY, {"names": gone})
@@ -190,7 +190,7 @@ def may_be_in_slurm(connection: Connection, name: str) -> bool:
 def span_of_last_reports(connection: Connection, names: Collection[str]) -> list[float]:
     """Return the earliest and latest of the nodes' last report times, or an empty list."""
     query = select(func.min(nodes.c.last_report_at), func.max(nodes.c.last_report_at))
-    span = connection.execute(query.where(among(nodes.c.name)), {"names": names}).one()
+    span = connection.execute(query.where(is_in(nodes.c.name)), {"names": names}).one()
     return [time for time in span if time is not None]
 
 

@@ -14,7 +14,7 @@ from preflight.model.serial_numbers import Part
 from preflight.policy.evidence import Evidence
 from preflight.policy.latched_faults import Latch, with_latches
 from preflight.policy.part_tracking import devices_in, names_of
-from preflight_server.store.sql import among, upsert
+from preflight_server.store.sql import is_in, upsert
 from preflight_server.store.tables import nodes, part_faults, stays
 
 # Ended periods kept for each node. Years of repairs fit, and a node whose serial numbers keep
@@ -22,11 +22,11 @@ from preflight_server.store.tables import nodes, part_faults, stays
 MAX_ENDED = 128
 
 _BY_END = stays.c.ended_at.nulls_last(), stays.c.position
-_SELECT_BY_NODE = select(stays).where(among(stays.c.node)).order_by(*_BY_END)
+_SELECT_BY_NODE = select(stays).where(is_in(stays.c.node)).order_by(*_BY_END)
 _LAST_AT = func.coalesce(stays.c.ended_at, nodes.c.last_report_at)
 _SELECT_MOVED = (
     select(stays.c.serial)
-    .where(among(stays.c.serial, "serials"))
+    .where(is_in(stays.c.serial, "serials"))
     .group_by(stays.c.serial)
     .having((func.count() > 1) | (func.count().filter(stays.c.is_replaced) > 0))
 )
@@ -62,7 +62,7 @@ class Replacement(NamedTuple):
     new: Part
 
 
-def revise(
+def record_changes(
     connection: Connection, part_lists: Mapping[str, PartList], now: float
 ) -> list[Replacement]:
     """Record the parts that have come to or left each node, and return the replacements."""
@@ -97,7 +97,7 @@ def revise(
     return replacements
 
 
-def last_serials(connection: Connection, names: Collection[str]) -> dict[str, dict[str, str]]:
+def load_serials(connection: Connection, names: Collection[str]) -> dict[str, dict[str, str]]:
     """Return each node's serial numbers, by every name that a finding may give the part.
 
     A part that has gone missing is included.
@@ -108,7 +108,7 @@ def last_serials(connection: Connection, names: Collection[str]) -> dict[str, di
     }
 
 
-def whereabouts(connection: Connection, serials: Collection[str]) -> dict[str, Whereabouts]:
+def locate_parts(connection: Connection, serials: Collection[str]) -> dict[str, Whereabouts]:
     """Return where these parts are now, for those that were replaced or have moved."""
     by_serial = defaultdict(list)
     for serial, *fields in connection.execute(_SELECT_BY_SERIAL, {"serials": serials}).all():
@@ -116,7 +116,7 @@ def whereabouts(connection: Connection, serials: Collection[str]) -> dict[str, W
     return {serial: whereabouts_of(periods) for serial, periods in by_serial.items()}
 
 
-def carry(connection: Connection, before: Evidence, after: Evidence) -> Evidence:
+def sync_latched_faults(connection: Connection, before: Evidence, after: Evidence) -> Evidence:
     """Store the faults that were latched or cleared, and latch those that new parts bring.
 
     Return `after` with those faults added.
@@ -131,7 +131,7 @@ def carry(connection: Connection, before: Evidence, after: Evidence) -> Evidence
     if not new:
         return after
     query = select(part_faults.c.body).where(
-        among(part_faults.c.serial), part_faults.c.is_simulated == after.simulated
+        is_in(part_faults.c.serial), part_faults.c.is_simulated == after.simulated
     )
     inherited = [
         latch.but(finding=latch.finding.but(component=new[latch.serial or ""]))
@@ -182,7 +182,7 @@ def _store_latch_changes(connection: Connection, before: Evidence, after: Eviden
     # A test that the replacement passes clears the node, but not the part that was taken out.
     installed = {part.serial for part in devices_in(after.inventory)}
     if cleared := [serial for serial in old.keys() - new.keys() if serial in installed]:
-        is_cleared = among(part_faults.c.serial) & (part_faults.c.is_simulated == after.simulated)
+        is_cleared = is_in(part_faults.c.serial) & (part_faults.c.is_simulated == after.simulated)
         connection.execute(delete(part_faults).where(is_cleared), {"names": cleared})
 
 

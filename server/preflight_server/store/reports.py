@@ -20,20 +20,26 @@ from zstandard import DICT_TYPE_RAWCONTENT, ZstdCompressionDict, ZstdCompressor,
 from preflight.model.api import HistoryEntry, HistoryPage
 from preflight.model.report import Report, Status
 from preflight.model.units import moment
-from preflight_server.store.sql import among, upsert
-from preflight_server.store.tables import bases, reports
+from preflight_server.store.sql import is_in, upsert
+from preflight_server.store.tables import report_bases, reports
 
 COMPRESSION_LEVEL = 3
 
-BASE_SECONDS = 86400  # how long one report serves as a base, and so must outlive the routine ones
+BASE_SECONDS = 86400  # how long one report is used as a base
 PAGE_BYTES = 16 << 20
 ROWS_PER_QUERY = 16
 
-_SELECT_SENDERS = select(reports.c.id, reports.c.node).where(among(reports.c.id, "ids"))
+_SELECT_SENDERS = select(reports.c.id, reports.c.node).where(is_in(reports.c.id, "ids"))
 _SELECT_BASES = (
-    select(bases.c.node, bases.c.outline, reports.c.position, reports.c.stored_at, reports.c.body)
-    .join_from(bases, reports, bases.c.report == reports.c.id)
-    .where(among(bases.c.node))
+    select(
+        report_bases.c.node,
+        report_bases.c.outline,
+        reports.c.position,
+        reports.c.stored_at,
+        reports.c.body,
+    )
+    .join_from(report_bases, reports, report_bases.c.report == reports.c.id)
+    .where(is_in(report_bases.c.node))
 )
 _base = reports.alias("base")
 _SELECT_WITH_BASE = select(reports, _base.c.body.label("base_body")).outerjoin(
@@ -62,17 +68,17 @@ class Draft:
         return cls(report, text, None if is_unique else _digest_outline(report))
 
 
-def pack(text: bytes, base: bytes | None = None) -> bytes:
+def compress(text: bytes, base: bytes | None = None) -> bytes:
     """Compress a report's JSON. `base` is a report that was compressed without one."""
     return ZstdCompressor(COMPRESSION_LEVEL, _dictionary(base), write_checksum=True).compress(text)
 
 
-def unpack(packed: bytes, base: bytes | None = None) -> bytes:
+def decompress(packed: bytes, base: bytes | None = None) -> bytes:
     """Decompress a report's JSON, given the compressed base if it has one."""
     return ZstdDecompressor(_dictionary(base)).decompress(packed)
 
 
-def unpacker(base_text: bytes) -> Callable[[bytes], bytes]:
+def decompressor_for(base_text: bytes) -> Callable[[bytes], bytes]:
     """Return a function that decompresses the reports of one base, given that base's JSON."""
     return ZstdDecompressor(ZstdCompressionDict(base_text, DICT_TYPE_RAWCONTENT)).decompress
 
@@ -96,21 +102,18 @@ def append(connection: Connection, batch: Sequence[Draft], wall_time: float, now
         row |= {"received_at": wall_time, "stored_at": now}
         row["is_benchmark"] = bool(report.measurements) and not report.imported
         if base and base.outline == prepared.outline and now - base.stored_at < BASE_SECONDS:
-            row |= {
-                "is_routine": True,
-                "base": base.position,
-                "body": pack(prepared.text, base.body),
-            }
+            body = compress(prepared.text, base.body)
+            row |= {"is_routine": True, "base": base.position, "body": body}
         else:
-            row |= {"is_routine": False, "base": None, "body": pack(prepared.text)}
+            row |= {"is_routine": False, "base": None, "body": compress(prepared.text)}
             if prepared.outline:
                 new_bases.append({"node": node, "report": report_id, "outline": prepared.outline})
         rows.append(row)
     connection.execute(_INSERT, rows)
-    upsert(connection, bases, new_bases)
+    upsert(connection, report_bases, new_bases)
 
 
-def keep_last_checks(connection: Connection, positions: Collection[int]) -> set[int]:
+def keep_last_check_reports(connection: Connection, positions: Collection[int]) -> set[int]:
     """Make each of these routine reports non-routine if it is its node's last check report.
 
     It is then kept for longer, as the last evidence from a node that stopped reporting. Return the
@@ -120,11 +123,8 @@ def keep_last_checks(connection: Connection, positions: Collection[int]) -> set[
         _SELECT_WITH_BASE.where(reports.c.position.in_(positions), _IS_LAST_CHECK_REPORT)
     ).all()
     for row in rows:
-        standalone = {
-            "is_routine": False,
-            "base": None,
-            "body": pack(unpack(row.body, row.base_body)),
-        }
+        body = compress(decompress(row.body, row.base_body))
+        standalone = {"is_routine": False, "base": None, "body": body}
         connection.execute(update(reports).filter_by(position=row.position), standalone)
     return {row.position for row in rows}
 
@@ -132,7 +132,7 @@ def keep_last_checks(connection: Connection, positions: Collection[int]) -> set[
 def load(connection: Connection, ids: Collection[UUID]) -> dict[UUID, Report]:
     """Return those of these reports that are still stored."""
     rows = connection.execute(_SELECT_WITH_BASE.where(reports.c.id.in_(map(str, ids))))
-    parsed = (Report.model_validate_json(unpack(row.body, row.base_body)) for row in rows)
+    parsed = (Report.model_validate_json(decompress(row.body, row.base_body)) for row in rows)
     return {report.id: report for report in parsed}
 
 
@@ -142,14 +142,14 @@ def page(connection: Connection, node: str, limit: int, before: int | None) -> H
     for row in _iterate_rows(connection, node, before):
         if len(entries) == limit or size > PAGE_BYTES:
             return HistoryPage(history=entries, next=row.position + 1)
-        text = unpack(row.body, row.base_body)
+        text = decompress(row.body, row.base_body)
         report, size = Report.model_validate_json(text), size + len(text)
         entries.append(HistoryEntry(received=moment(row.received_at), report=report))
     return HistoryPage(history=entries, next=None)
 
 
 def _dictionary(base: bytes | None) -> ZstdCompressionDict | None:
-    return ZstdCompressionDict(unpack(base), DICT_TYPE_RAWCONTENT) if base else None
+    return ZstdCompressionDict(decompress(base), DICT_TYPE_RAWCONTENT) if base else None
 
 
 def _iterate_rows(connection: Connection, node: str, before: int | None) -> Iterator[Row[Any]]:

@@ -26,7 +26,7 @@ from sqlalchemy.sql.functions import FunctionElement
 from sqlalchemy.types import NullType
 
 
-def among(column: ColumnElement[str], parameter: str = "names") -> ColumnElement[bool]:
+def is_in(column: ColumnElement[str], parameter: str = "names") -> ColumnElement[bool]:
     """Build `column IN (...)`, for any number of strings that are passed as `parameter`."""
     return _Among(column, bindparam(parameter, type_=_Texts())).as_comparison(1, 2)
 

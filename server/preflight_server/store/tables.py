@@ -71,7 +71,7 @@ reports = Table(
 )
 
 # Each node's base: the report that its next routine reports will be compressed against.
-bases = Table(
+report_bases = Table(
     "bases",
     metadata,
     Column("node", Name, primary_key=True),

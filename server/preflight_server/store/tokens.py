@@ -19,7 +19,7 @@ from preflight.model import hostlist
 from preflight.model.errors import PreflightError
 from preflight.model.report import Record
 from preflight.model.units import moment
-from preflight_server.store.sql import among
+from preflight_server.store.sql import is_in
 from preflight_server.store.tables import sessions, tokens
 
 Role = Literal["agent", "reader", "tester", "operator"]
@@ -28,8 +28,8 @@ PREFIX = "pf_"
 ID_DIGITS = 8
 MAX_NAME = 64
 
-_SELECT_VALID = select(tokens.c.digest).where(among(tokens.c.digest, "digests"))
-_SELECT_TAKEN_IDS = select(tokens.c.id).where(among(tokens.c.id, "ids"))
+_SELECT_VALID = select(tokens.c.digest).where(is_in(tokens.c.digest, "digests"))
+_SELECT_TAKEN_IDS = select(tokens.c.id).where(is_in(tokens.c.id, "ids"))
 
 LIFE_SECONDS = 7 * 86400
 MAX_SESSIONS_PER_TOKEN = 1000  # beyond this, the oldest are ended
@@ -88,7 +88,7 @@ def create_tokens(
     generated = _generate_tokens(connection, len(scopes))
     shared = {"role": role, "name": name, "created_at": time.time()}
     rows = [
-        shared | {"id": id_of(token), "digest": digest_of(token), "nodes": nodes}
+        shared | {"id": id_of(token), "digest": token_digest(token), "nodes": nodes}
         for token, nodes in zip(generated, scopes, strict=True)
     ]
     connection.execute(insert(tokens), rows)
@@ -106,26 +106,26 @@ def list_tokens(connection: Connection) -> list[Issued]:
 
 def revoke_token(connection: Connection, token: str) -> None:
     """Revoke a token, given the token itself."""
-    connection.execute(delete(tokens).where(tokens.c.digest == digest_of(token)))
+    connection.execute(delete(tokens).where(tokens.c.digest == token_digest(token)))
 
 
 def revoke_ids(connection: Connection, ids: Collection[str]) -> None:
     """Revoke the tokens with these ids."""
-    connection.execute(delete(tokens).where(among(tokens.c.id, "ids")), {"ids": ids})
+    connection.execute(delete(tokens).where(is_in(tokens.c.id, "ids")), {"ids": ids})
 
 
 def find_bearer(connection: Connection, token: str) -> Bearer | None:
     """Return the holder of a token, or None if it is unknown or revoked."""
-    row = connection.execute(select(tokens).where(tokens.c.digest == digest_of(token))).first()
+    row = connection.execute(select(tokens).where(tokens.c.digest == token_digest(token))).first()
     return Bearer(row.role, names_in(row.nodes), row.digest) if row else None
 
 
-def still_valid(connection: Connection, digests: Iterable[str]) -> set[str]:
+def filter_valid(connection: Connection, digests: Iterable[str]) -> set[str]:
     """Return those of the digests whose tokens have not been revoked."""
     return set(connection.scalars(_SELECT_VALID, {"digests": list(digests)}))
 
 
-def digest_of(token: str) -> str:
+def token_digest(token: str) -> str:
     """Return the digest under which a token or a session's secret is stored."""
     # 256 random bits cannot be guessed, so a slow password hash would add nothing.
     return hashlib.sha256(token.encode(errors="replace")).hexdigest()
@@ -133,7 +133,7 @@ def digest_of(token: str) -> str:
 
 def id_of(token: str) -> str:
     """Return a token's short public id."""
-    return digest_of(token)[:ID_DIGITS]
+    return token_digest(token)[:ID_DIGITS]
 
 
 @lru_cache(maxsize=64)
@@ -148,7 +148,11 @@ def begin(connection: Connection, bearer: Bearer, wall_time: float) -> str:
     newest_first = select(sessions.c.digest).where(is_of_token).order_by(sessions.c.ends_at.desc())
     is_surplus = sessions.c.digest.in_(newest_first.offset(MAX_SESSIONS_PER_TOKEN - 1))
     connection.execute(delete(sessions).where(is_surplus | (sessions.c.ends_at < wall_time)))
-    row = {"digest": digest_of(secret), "token": bearer.digest, "ends_at": wall_time + LIFE_SECONDS}
+    row = {
+        "digest": token_digest(secret),
+        "token": bearer.digest,
+        "ends_at": wall_time + LIFE_SECONDS,
+    }
     connection.execute(insert(sessions), row)
     return secret
 
@@ -158,7 +162,7 @@ def find(connection: Connection, secret: str, wall_time: float) -> Bearer | None
     query = (
         select(tokens.c.role, tokens.c.digest)
         .join(sessions, sessions.c.token == tokens.c.digest)
-        .where(sessions.c.digest == digest_of(secret), sessions.c.ends_at >= wall_time)
+        .where(sessions.c.digest == token_digest(secret), sessions.c.ends_at >= wall_time)
     )
     row = connection.execute(query).first()
     return Bearer(row.role, digest=row.digest) if row else None
@@ -166,7 +170,7 @@ def find(connection: Connection, secret: str, wall_time: float) -> Bearer | None
 
 def end(connection: Connection, secret: str) -> None:
     """End a dashboard session."""
-    connection.execute(delete(sessions).where(sessions.c.digest == digest_of(secret)))
+    connection.execute(delete(sessions).where(sessions.c.digest == token_digest(secret)))
 
 
 def _generate_tokens(connection: Connection, count: int) -> list[str]:

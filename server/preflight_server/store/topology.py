@@ -43,7 +43,7 @@ def load(connection: Connection) -> Switches:
     return from_runs | from_file | renamed
 
 
-def learn_from(connection: Connection, run: FabricRun) -> None:
+def save_from_run(connection: Connection, run: FabricRun) -> None:
     """Store the switches that a fabric run gives for its nodes. Other nodes keep theirs."""
     if placed := {node: above for node in run.nodes if (above := run.switches.get(node))}:
         known = _load(connection, FROM_RUNS_KEY)

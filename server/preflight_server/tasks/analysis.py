@@ -16,10 +16,10 @@ from preflight_server.ingest.node_status import review
 from preflight_server.store.cohorts import results, suspects
 from preflight_server.store.cohorts.cache import CohortCache
 from preflight_server.store.cohorts.members import COHORT
-from preflight_server.store.cohorts.results import Revision, Summary
+from preflight_server.store.cohorts.results import CohortSummary, CohortUpdate
 
-WRITE_SECONDS = 0.02  # the write lock is released after this long,
-PAUSE_SECONDS = 0.005  # and for this long, so that reports can be stored
+WRITE_SECONDS = 0.02  # how long to hold the write lock at a time
+PAUSE_SECONDS = 0.005  # between two writes, so that reports can be stored
 
 log = logging.getLogger(__name__)
 
@@ -43,29 +43,29 @@ class Analyst:
                 conflicts = [update.cohort.id for update in updates if update.has_conflict]
                 pending = {cohort_id: pending[cohort_id] for cohort_id in conflicts}
 
-    def _analyse_cohorts(self, pending: Mapping[str, int]) -> list[Revision]:
+    def _analyse_cohorts(self, pending: Mapping[str, int]) -> list[CohortUpdate]:
         """Work out each cohort's update without writing. A cohort that fails is skipped."""
         updates = []
         for cohort_id, changes in pending.items():
             self._fleet.priority.give_way()
             with self._fleet.database.read() as connection:
-                if not (cohort := results.unless_judged(connection, cohort_id, changes)):
+                if not (cohort := results.load_if_stale(connection, cohort_id, changes)):
                     continue
                 try:
                     table = self._cache.load_table(connection, cohort)
                     self._fleet.priority.give_way()
-                    stored = suspects.of_cohort(connection, cohort_id)
+                    stored = suspects.load_for_cohort(connection, cohort_id)
                     min_loss_pct = self._fleet.settings.min_loss_pct
                     current, summary = _analyse_cohort(
                         cohort.definition, table, stored, min_loss_pct
                     )
                     self._fleet.priority.give_way()
-                    updates.append(results.revise(cohort, stored, current, summary))
+                    updates.append(results.plan_update(cohort, stored, current, summary))
                 except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError):
                     log.exception("cannot analyse peer group %s; skipping it", cohort_id)
         return updates
 
-    def _save(self, updates: Iterable[Revision]) -> None:
+    def _save(self, updates: Iterable[CohortUpdate]) -> None:
         """Save the updates in short transactions, taking the cohorts in turn."""
         fleet, waiting = self._fleet, deque(updates)
         while waiting:
@@ -86,13 +86,13 @@ class Analyst:
 
 def _analyse_cohort(
     definition: str | None, table: Table, before: list[Judged], min_loss_pct: float
-) -> tuple[list[Judged], Summary]:
+) -> tuple[list[Judged], CohortSummary]:
     """Return a cohort's suspects and summary. A cohort with no definition compares checksums."""
     if definition is None:
-        return judge_checksums(table, before), Summary()
+        return judge_checksums(table, before), CohortSummary()
     cohort = COHORT.validate_json(definition)
     verdict = judge_cohort(cohort, table, before, min_loss_pct)
-    return verdict.judged, Summary(
+    return verdict.judged, CohortSummary(
         comparison=verdict.comparison,
         alerts=tuple(verdict.alerts),
         distribution=distribution_of(cohort, verdict.limits),

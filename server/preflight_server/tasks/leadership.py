@@ -15,7 +15,7 @@ from preflight.model.settings import Settings
 from preflight_server.ingest.fleet import Fleet
 from preflight_server.store import node_status, nodes, singletons, uptime
 from preflight_server.store.cohorts import results
-from preflight_server.store.database import revision_of
+from preflight_server.store.database import schema_revision
 
 SHARED_SETTINGS_KEY = "policy"
 # The settings that affect an answer or an action.
@@ -56,7 +56,7 @@ class Leadership:
         self.is_leader = False
         self.conflict: str | None = None  # why this process must not serve requests
         with fleet.database.write() as connection:  # waits for a new leader to store its settings
-            self._revision = revision_of(connection)
+            self._revision = schema_revision(connection)
             if fleet.database.take_lead():
                 self._become_leader(connection)
                 self.is_leader = True
@@ -86,7 +86,7 @@ class Leadership:
         database = self._fleet.database
         database.sync_clock()
         with database.read() as connection:
-            is_outdated = revision_of(connection) != self._revision
+            is_outdated = schema_revision(connection) != self._revision
             difference = None if is_outdated else self._find_settings_conflict(connection)
         if is_outdated:
             database.give_up_lead()
@@ -102,8 +102,8 @@ class Leadership:
     def _become_leader(self, connection: Connection) -> None:
         singletons.save(connection, SHARED_SETTINGS_KEY, self._shared_settings)
         uptime.resume(connection, self._fleet.clock())
-        results.rejudge_all(connection)
-        node_status.review_all(connection)
+        results.mark_all_stale(connection)
+        node_status.mark_all_due(connection)
         if not self._fleet.settings.slurm:
             nodes.set_in_slurm(connection, ())
 

@@ -9,7 +9,7 @@ from sqlalchemy import ColumnElement, Connection, Row, Table, delete, false, sel
 from preflight.model.settings import Settings
 from preflight_server.ingest.fleet import Fleet
 from preflight_server.store import reports, singletons, tables, uptime
-from preflight_server.store.audit import WEBHOOK_CURSOR, WebhookCursor, last_position
+from preflight_server.store.audit import WEBHOOK_CURSOR_KEY, WebhookCursor, last_position
 from preflight_server.store.faults import KEPT_SECONDS
 
 DAY = 86400
@@ -40,9 +40,9 @@ def prune(fleet: Fleet) -> bool:
             positions = connection.scalars(oldest).all()
         if positions:
             with fleet.database.write() as connection:
-                expired = set(positions) - (
-                    keep_some(connection, positions) if keep_some else set()
-                )
+                expired = set(positions)
+                if keep_some:
+                    expired -= keep_some(connection, positions)
                 connection.execute(delete(table).where(table.c.position.in_(expired)))
         if len(positions) == batch_size:
             return True
@@ -63,7 +63,7 @@ def _prune_audit(fleet: Fleet, now: float) -> bool:
     first_kept = select(report.received_at).where(is_kept).order_by(report.stored_at).limit(1)
     with fleet.database.read() as connection:
         cutoff = min(wall_time - keep, connection.scalar(first_kept) or wall_time)
-        sent = singletons.load(connection, WEBHOOK_CURSOR, WebhookCursor).position
+        sent = singletons.load(connection, WEBHOOK_CURSOR_KEY, WebhookCursor).position
         # The last entry stays, or SQLite would reuse its id.
         oldest = select(audit.c.position, audit.c.time).where(
             audit.c.position < last_position(connection), audit.c.time <= wall_time
@@ -81,17 +81,14 @@ def _prune_audit(fleet: Fleet, now: float) -> bool:
 
 
 def _rules(settings: Settings) -> list[Rule]:
-    routine_seconds, seconds = settings.keep_routine_days * DAY, settings.keep_days * DAY
-    base_seconds = max(seconds, routine_seconds + reports.BASE_SECONDS)
+    routine, seconds = settings.keep_routine_days * DAY, settings.keep_days * DAY
+    base_seconds = max(seconds, routine + reports.BASE_SECONDS)
     is_routine = tables.reports.c.is_routine
     fault_history = tables.faults, tables.watches, tables.stays
     return [
         # In this order, so that no report is deleted before those that are compressed against it.
         Rule(
-            tables.reports,
-            is_routine == true(),
-            routine_seconds,
-            keep_some=reports.keep_last_checks,
+            tables.reports, is_routine == true(), routine, keep_some=reports.keep_last_check_reports
         ),
         Rule(tables.reports, is_routine == false(), base_seconds),
         Rule(tables.job_events, true(), seconds),

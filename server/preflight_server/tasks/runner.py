@@ -15,7 +15,7 @@ from preflight_server.tasks.analysis import Analyst
 from preflight_server.tasks.heartbeat import Heartbeat
 from preflight_server.tasks.leadership import Leadership
 from preflight_server.tasks.retention import prune
-from preflight_server.tasks.site_files import Publisher, TopologyPublisher
+from preflight_server.tasks.site_files import ProfilePublisher, TopologyPublisher
 from preflight_server.tasks.webhook import Webhook
 
 CHORE_SECONDS = 1
@@ -34,7 +34,7 @@ def leader_tasks(fleet: Fleet, leadership: Leadership) -> list[Task]:
     tasks: list[Task] = [
         lambda: update_due_statuses(fleet),
         Analyst(fleet).judge,
-        Publisher(fleet.database, settings.profiles, fleet.clock).publish,
+        ProfilePublisher(fleet.database, settings.profiles, fleet.clock).publish,
         TopologyPublisher(fleet.database, settings.topology).publish,
         Webhook(fleet).deliver,
         lambda: prune(fleet),

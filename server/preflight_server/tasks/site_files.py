@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 REREAD_SECONDS = 60.0
 
 
-class Publisher:
+class ProfilePublisher:
     """Copies the profiles file into the database, and audits each change.
 
     Creating it raises `PreflightError` if the file is invalid, so that the server does not start.
@@ -63,25 +63,20 @@ class Publisher:
         except PreflightError as error:
             groups, problem = self._groups, str(error)
         if _file_stamp(self._path) == stamp:
-            self._groups, self._error, self._read_stamp, self._published = (
-                groups,
-                problem,
-                stamp,
-                None,
-            )
+            self._groups, self._error = groups, problem
+            self._read_stamp, self._published = stamp, None
 
     def _save(self) -> None:
         with self._database.write() as connection:
             before = singletons.load(connection, EDITION_KEY, Edition)
+            old = singletons.load(connection, PROFILES_KEY, PublishedProfiles)
             edition = Edition(id=before.id, trouble=self._error)
             if self._error:
                 if self._error != before.trouble:
                     message = f"invalid profiles file; keeping the last valid one: {self._error}"
                     log.error("%s", message)
                     audit.append(connection, self._clock(), "alert", None, message)
-            elif (
-                old := singletons.load(connection, PROFILES_KEY, PublishedProfiles)
-            ) != self._groups:
+            elif old != self._groups:
                 edition = Edition(id=uuid4().hex)
                 singletons.save(connection, PROFILES_KEY, self._groups)
                 self._audit(connection, _describe_changes(old, self._groups))
@@ -143,9 +138,9 @@ def _file_stamp(path: Path | None) -> object:
 
 
 def _describe_changes(old: PublishedProfiles, new: PublishedProfiles) -> str:
-    before, after = (
-        {group.name or "common": group for group in profiles.groups} for profiles in (old, new)
-    )
+    """Describe for the audit log how two versions of the profiles differ."""
+    before = {group.name or "common": group for group in old.groups}
+    after = {group.name or "common": group for group in new.groups}
     changes = [f"{name} removed" for name in before if name not in after]
     for name, group in after.items():
         if name not in before:

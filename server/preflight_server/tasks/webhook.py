@@ -21,7 +21,7 @@ from preflight.model.api import AuditEntry
 from preflight.model.report import clip
 from preflight_server.ingest.fleet import Fleet
 from preflight_server.store import audit, singletons
-from preflight_server.store.audit import WEBHOOK_CURSOR, WebhookCursor
+from preflight_server.store.audit import WEBHOOK_CURSOR_KEY, WebhookCursor
 from preflight_server.store.database import UnavailableError
 
 MAX_ENTRIES = 100
@@ -51,10 +51,10 @@ class Webhook:
         # Google Chat refuses fields that it does not know. Other such services are found by trial.
         self._sends_audit = not self._url.startswith("https://chat.googleapis.com/")
         with fleet.database.write() as connection:  # a new webhook is not sent old entries
-            cursor = singletons.load(connection, WEBHOOK_CURSOR, WebhookCursor)
+            cursor = singletons.load(connection, WEBHOOK_CURSOR_KEY, WebhookCursor)
             if cursor.position is None:
                 cursor = WebhookCursor(position=audit.last_position(connection))
-            singletons.save(connection, WEBHOOK_CURSOR, cursor if url else WebhookCursor())
+            singletons.save(connection, WEBHOOK_CURSOR_KEY, cursor if url else WebhookCursor())
 
     def deliver(self) -> None:
         """Send one batch, unless an outage has paused sending."""

@@ -4,8 +4,9 @@ from tests.support.draining import Gated
 
 
 @pytest.fixture
-def gated(tmp_path):
+def start_cluster(tmp_path):
     """Yield a function that starts a small cluster with an in-memory Slurm."""
+
     def start(size=4, **settings):
         started.append(Gated(tmp_path, size, **settings))
         return started[-1]

@@ -45,8 +45,8 @@ def scheduler(site):
 
 
 @pytest.fixture
-def site(gated):
-    site = gated()
+def site(start_cluster):
+    site = start_cluster()
     site.slurm = TaintingScheduler(site.names)
     site.restart()
     return site

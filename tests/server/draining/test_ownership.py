@@ -18,8 +18,8 @@ from tests.support.messages import mentions
         {"flags": frozenset({"DOWN", "DRAIN", "REBOOT_ISSUED"}), "reason": "pf:x : reboot issued"},
     ],
 )
-def test_a_node_that_someone_else_drained_is_untouched_through_fault_and_recovery(gated, theirs):
-    site = gated(auto_undrain=True)
+def test_a_node_that_someone_else_drained_is_untouched_through_fault_and_recovery(start_cluster, theirs):
+    site = start_cluster(auto_undrain=True)
     site.slurm.change("n002", **theirs)
     site.post("n002", "fail")
     site.wait()
@@ -40,8 +40,10 @@ def test_a_node_that_someone_else_drained_is_untouched_through_fault_and_recover
         ("IDLE+DRAIN+POWER_DOWN", "", "DRAIN+IDLE+POWER_DOWN"),
     ],
 )
-def test_a_release_waits_and_says_why_if_slurm_has_also_taken_the_node_out(gated, state, added, note):
-    site = drained(gated)
+def test_a_release_waits_and_says_why_if_slurm_has_also_taken_the_node_out(
+    start_cluster, state, added, note
+):
+    site = drained(start_cluster)
     site.slurm.change("n002", flags=frozenset(state.split("+")), reason=PORT + added)
     site.wait()
     site.operator("n002").release("")
@@ -54,9 +56,9 @@ def test_a_release_waits_and_says_why_if_slurm_has_also_taken_the_node_out(gated
     assert site.wait() == {}
 
 
-def test_a_node_is_not_drained_while_it_powers_up_for_a_job(gated):
+def test_a_node_is_not_drained_while_it_powers_up_for_a_job(start_cluster):
     """Slurm would end the job. The prolog still guards it."""
-    site = gated()
+    site = start_cluster()
     site.slurm.change("n002", flags=frozenset({"ALLOCATED", "CLOUD", "POWERING_UP"}))
     boot(site, "n002", "fail")
     assert site.wait() == {}
@@ -64,29 +66,29 @@ def test_a_node_is_not_drained_while_it_powers_up_for_a_job(gated):
     assert list(site.wait()) == ["n002"]
 
 
-def test_a_drain_that_an_administrator_takes_over_is_no_longer_ours(gated):
-    site = drained(gated, auto_undrain=True)
+def test_a_drain_that_an_administrator_takes_over_is_no_longer_ours(start_cluster):
+    site = drained(start_cluster, auto_undrain=True)
     site.slurm.set("n002", "RMA 4411")
     site.post("n002", *["pass"] * 5)
     assert site.wait(1) == {"n002": "RMA 4411"}  # Slurm is read again before anything is sent
     assert site.page.budget.in_all == 0
 
 
-def test_a_faulty_node_undrained_by_hand_is_drained_again_without_using_the_budget(gated):
-    site = drained(gated)
+def test_a_faulty_node_undrained_by_hand_is_drained_again_without_using_the_budget(start_cluster):
+    site = drained(start_cluster)
     site.slurm.set("n002", "")
     assert site.wait() == {"n002": PORT}
     assert (site.page.budget.in_window, site.page.budget.in_all) == (1, 1)
 
 
-def test_a_node_that_is_not_in_slurm_uses_no_budget(gated):
-    site = gated()
+def test_a_node_that_is_not_in_slurm_uses_no_budget(start_cluster):
+    site = start_cluster()
     site.post("ALL", "fail")
     assert (site.wait(), site.note("ALL")) == ({}, f"undrained: {why_not('not-in-slurm')}")
 
 
-def test_our_drains_that_the_server_has_no_record_of_are_adopted(gated):
-    site = gated(auto_undrain=True)
+def test_our_drains_that_the_server_has_no_record_of_are_adopted(start_cluster):
+    site = start_cluster(auto_undrain=True)
     site.slurm.set("n001", "pf:held booting: x")
     site.slurm.set("n002", PORT)
     assert site.wait() == {"n002": PORT}
@@ -95,16 +97,16 @@ def test_our_drains_that_the_server_has_no_record_of_are_adopted(gated):
     assert site.wait() == {}
 
 
-def test_no_drain_permission_for_a_node_that_is_not_in_slurm(gated):
+def test_no_drain_permission_for_a_node_that_is_not_in_slurm(start_cluster):
     """Its hook would drain it under Slurm's name, where we could neither count nor end it."""
-    site = gated()
+    site = start_cluster()
     site.wait()
-    reply = site.ask_leave("host-of-n001")
+    reply = site.ask_permission("host-of-n001")
     assert (reply.granted, reply.why_not) == (False, why_not("not-in-slurm"))
 
 
-def test_after_losing_the_database_no_node_returns_and_the_budget_is_not_renewed(gated):
-    site = gated(auto_undrain=True)
+def test_after_losing_the_database_no_node_returns_and_the_budget_is_not_renewed(start_cluster):
+    site = start_cluster(auto_undrain=True)
     existing = {
         "n001": "pf:blocked by ada: RMA",
         "n002": "pf:gpu.ecc 0000:05:00.0: fail",
@@ -124,8 +126,8 @@ def test_after_losing_the_database_no_node_returns_and_the_budget_is_not_renewed
 
 @pytest.mark.parametrize("seed", range(4))
 @pytest.mark.slow
-def test_random_events_never_change_others_drains_or_strand_a_healthy_node(gated, seed):
-    site, rng, theirs = gated(auto_undrain=True), random.Random(seed), set()
+def test_random_events_never_change_others_drains_or_strand_a_healthy_node(start_cluster, seed):
+    site, rng, theirs = start_cluster(auto_undrain=True), random.Random(seed), set()
 
     def take_out(name):
         theirs.add(name)
@@ -136,7 +138,7 @@ def test_random_events_never_change_others_drains_or_strand_a_healthy_node(gated
         site.slurm.set(name, "")
 
     def prolog(name):
-        reply = site.ask_leave(name)
+        reply = site.ask_permission(name)
         if reply.granted and name not in theirs:
             site.slurm.set(name, reply.reason)
 

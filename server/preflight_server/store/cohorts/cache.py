@@ -19,11 +19,11 @@ from preflight_server.store.tables import cohorts, members, reports
 # The members are joined into one row. SQLite's driver releases the GIL at each row, and in a busy
 # server waits a long time to get it back.
 MEMBERS_PER_QUERY = 250
+SAME_LAG_SECONDS = 5
 
 _IN_COHORT = members.c.cohort == bindparam("id")
 _SELECT_NAMES = select(func.aggregate_strings(members.c.node, " ")).where(_IN_COHORT)
 
-SAME_LAG_SECONDS = 5
 
 _SELECT_SPEED_COHORTS = (
     select(*cohorts.c["id", "birth", "changes", "last_removal", "definition"])
@@ -72,7 +72,7 @@ class CohortCache:
                 del self._cached[deleted]
 
 
-class Paces:
+class RelativeSpeedCache:
     """Each node's speed relative to its peers, recomputed only when a cohort has changed."""
 
     def __init__(self, database: Database) -> None:

@@ -24,8 +24,8 @@ from preflight.model.serial_numbers import ends_of, serial_of
 from preflight.policy.evidence import CHECKSUMS
 from preflight_server.store.cohorts import spare_baselines, suspects
 from preflight_server.store.cohorts.member_encoding import from_text, gist_text, to_text
-from preflight_server.store.cohorts.spare_baselines import Part
-from preflight_server.store.sql import among, upsert
+from preflight_server.store.cohorts.spare_baselines import PartKey
+from preflight_server.store.sql import is_in, upsert
 from preflight_server.store.tables import cohorts, members
 
 COHORT = TypeAdapter(Cohort)
@@ -34,7 +34,7 @@ CHECKSUM = "checksum"
 MAX_COHORTS = 128
 MAX_PARTS = 4096  # a part counts once in each cohort
 
-_NODE, _IDS = bindparam("name", type_=members.c.node.type), among(cohorts.c.id, "ids")
+_NODE, _IDS = bindparam("name", type_=members.c.node.type), is_in(cohorts.c.id, "ids")
 _SELECT_MEMBERSHIPS = select(
     members.c.cohort, members.c.workload, members.c.purpose, members.c.body
 ).where(members.c.node == _NODE)
@@ -73,30 +73,28 @@ def record(
     A part leaves its cohort when its hardware changes. A suspect also leaves when it runs the same
     test in another way, such as with a new engine, and any block moves with it.
     """
-    measurements = [
-        measurement for measurement in report.measurements if measurement.metric in updated_metrics
-    ]
+    measurements = [item for item in report.measurements if item.metric in updated_metrics]
     checksums = report.checksums if CHECKSUMS in updated_metrics else []
     if not measurements and not checksums:
         return
     node, memberships = report.node, _load(connection, report.node)
     stored_cohorts, known_parts = set(memberships), _all_parts(memberships)
     # The uptime clock can stand still, and a run must be later than the last to end a block.
-    histories = [membership.history for membership in memberships.values()]
-    last_run_at = max(
-        (row[0] for history in histories for row in history.rows.values()), default=-1
-    )
+    rows = [row for member in memberships.values() for row in member.history.rows.values()]
+    last_run_at = max((row[0] for row in rows), default=-1)
     now = max(now, math.nextafter(last_run_at, math.inf))
     measured = _add_speeds(connection, memberships, report, measurements, inventory, now)
     measured |= _add_checksums(memberships, checksums, inventory, report.simulated, now)
     successors = _match_successors(memberships, known_parts, measured, inventory)
     if successors:
         successors = _filter_replaced(connection, node, memberships, successors)
-    suspects.carry_over(connection, node, successors)
+    suspects.move_to_successors(connection, node, successors)
     leaving, parts = set(successors), _all_parts(memberships).difference(successors)
     _keep_baselines(connection, node, memberships, leaving)
     if len(parts) > MAX_PARTS or len(memberships) > MAX_COHORTS:
-        leaving |= _parts_over_limit(memberships, parts, suspects.of_node(connection, node).keys())
+        leaving |= _parts_over_limit(
+            memberships, parts, suspects.load_for_node(connection, node).keys()
+        )
     for cohort, component in leaving:
         memberships[cohort].history.remove([component])
     changed = {cohort: memberships[cohort] for cohort, _ in measured | leaving}
@@ -131,7 +129,7 @@ def rebaseline(connection: Connection, node: str) -> None:
         membership.history.rebaseline()
     _save(connection, node, memberships)
     spare_baselines.discard_dismissed(connection, node)
-    node_suspects = suspects.of_node(connection, node).items()
+    node_suspects = suspects.load_for_node(connection, node).items()
     ended = [
         part
         for part, suspect in node_suspects
@@ -140,9 +138,9 @@ def rebaseline(connection: Connection, node: str) -> None:
     suspects.drop(connection, node, ended)
 
 
-def dismiss(connection: Connection, node: str) -> None:
+def clear_suspects(connection: Connection, node: str) -> None:
     """Drop the node's suspects, and its last runs of the tests that found them. Baselines stay."""
-    memberships, node_suspects = _load(connection, node), suspects.of_node(connection, node)
+    memberships, node_suspects = _load(connection, node), suspects.load_for_node(connection, node)
     suspects.drop(connection, node, node_suspects)
     memberships = {
         cohort: memberships[cohort] for cohort, _ in node_suspects if cohort in memberships
@@ -157,7 +155,7 @@ def dismiss(connection: Connection, node: str) -> None:
 
 def retire(connection: Connection, node: str) -> None:
     """Take a node out of its cohorts. Its blocked parts stay, to be tested if it comes back."""
-    memberships, node_suspects = _load(connection, node), suspects.of_node(connection, node)
+    memberships, node_suspects = _load(connection, node), suspects.load_for_node(connection, node)
     blocked = {part for part, suspect in node_suspects.items() if suspect.blocks}
     _remove_parts(connection, node, memberships, _all_parts(memberships) - blocked)
 
@@ -172,16 +170,16 @@ def remove_devices(connection: Connection, node: str, names: set[str]) -> None:
         _remove_parts(connection, node, memberships, parts)
 
 
-def forget_simulated(connection: Connection, node: str) -> None:
+def remove_simulated(connection: Connection, node: str) -> None:
     """Remove a node's simulated runs, and the suspects that they produced."""
     simulated = set(connection.scalars(_SELECT_SIMULATED, {"ids": list(_load(connection, node))}))
-    node_suspects = suspects.of_node(connection, node)
+    node_suspects = suspects.load_for_node(connection, node)
     suspects.drop(connection, node, [part for part in node_suspects if part[0] in simulated])
     _leave_cohorts(connection, node, list(simulated))
 
 
 def _remove_parts(
-    connection: Connection, node: str, memberships: _Memberships, parts: Collection[Part]
+    connection: Connection, node: str, memberships: _Memberships, parts: Collection[PartKey]
 ) -> None:
     """Take parts out of their cohorts, and drop them as suspects. Their baselines are kept."""
     suspects.drop(connection, node, parts)
@@ -198,38 +196,32 @@ def _add_speeds(
     measurements: Iterable[Measurement],
     inventory: Inventory | None,
     now: float,
-) -> set[Part]:
+) -> set[PartKey]:
     """Add measurements to the node's histories, and return the parts that were measured."""
     grouped = by_cohort(judged_of(measurements), inventory, report.simulated)
-    measured = {
-        (cohort.id, measurement.component) for cohort in grouped for measurement in grouped[cohort]
-    }
-    serials = {part: serial_of(part, inventory) for part in {part for _, part in measured}}
-    new_parts: dict[Part, str | None] = {}
+    measured = {(cohort.id, item.component) for cohort in grouped for item in grouped[cohort]}
+    components = {component for _, component in measured}
+    serials = {component: serial_of(component, inventory) for component in components}
+
+    # A part that is new to its cohort may have a baseline from another node or slot.
+    new_parts: dict[PartKey, str | None] = {}
     for cohort, group in grouped.items():
         if cohort.id not in memberships:
-            definition = COHORT.dump_json(cohort).decode()
             memberships[cohort.id] = _Membership(
-                cohort.workload, cohort.purpose, definition=definition
+                cohort.workload, cohort.purpose, definition=COHORT.dump_json(cohort).decode()
             )
-        group_serials = {
-            measurement.component: serials[measurement.component] for measurement in group
-        }
-        new_parts |= {
-            (cohort.id, part): group_serials[part]
-            for part in memberships[cohort.id].history.new_among(group_serials)
-        }
+        group_serials = {item.component: serials[item.component] for item in group}
+        for component in memberships[cohort.id].history.new_among(group_serials):
+            new_parts[cohort.id, component] = serials[component]
     histories = {cohort: membership.history for cohort, membership in memberships.items()}
     replaced = [(cohort, part) for cohort, part in new_parts if part in histories[cohort].rows]
     _keep_baselines(connection, report.node, memberships, replaced)
-    baselines = (
-        spare_baselines.find(connection, report.node, new_parts, histories) if new_parts else {}
-    )
+    baselines = {}
+    if new_parts:
+        baselines = spare_baselines.take(connection, report.node, new_parts, histories)
+
     for cohort, group in grouped.items():
-        runs = {
-            measurement.component: summarise(cohort, measurement.samples, now)
-            for measurement in group
-        }
+        runs = {item.component: summarise(cohort, item.samples, now) for item in group}
         histories[cohort.id].add(
             runs,
             versions_of(group[0], inventory),
@@ -245,7 +237,7 @@ def _add_checksums(
     inventory: Inventory | None,
     simulated: bool,
     now: float,
-) -> set[Part]:
+) -> set[PartKey]:
     """Add checksums to the node's histories, and return the parts that were checked."""
     measured, purpose = set(), digest([CHECKSUM, simulated])
     for component, checksum in {item.component: item for item in checksums}.items():
@@ -261,8 +253,11 @@ def _add_checksums(
 
 
 def _match_successors(
-    memberships: _Memberships, before: set[Part], measured: set[Part], inventory: Inventory | None
-) -> dict[Part, Part]:
+    memberships: _Memberships,
+    before: set[PartKey],
+    measured: set[PartKey],
+    inventory: Inventory | None,
+) -> dict[PartKey, PartKey]:
     """Match each part that did not run this time with the part that ran its test instead.
 
     That is the same component in another cohort, or a new device in place of one that has gone.
@@ -273,12 +268,17 @@ def _match_successors(
     def is_installed(component: str) -> bool:
         return all(end & devices for end in ends_of(component))
 
-    tests_run = {(memberships[part[0]].purpose, part[1]): part for part in sorted(measured)}
+    # A test is a purpose and a component.
+    tests_run = {
+        (memberships[cohort].purpose, component): (cohort, component)
+        for cohort, component in sorted(measured)
+    }
     tests_known = {(memberships[cohort].purpose, component) for cohort, component in before}
     new_tests = [test for test in sorted(tests_run.keys() - tests_known) if is_installed(test[1])]
     successors = {}
     for part in sorted(before - measured):
-        purpose, component = memberships[part[0]].purpose, part[1]
+        cohort, component = part
+        purpose = memberships[cohort].purpose
         if (purpose, component) in tests_run:
             successors[part] = tests_run[purpose, component]
         elif component != WHOLE_NODE and not is_installed(component):
@@ -290,32 +290,37 @@ def _match_successors(
 
 
 def _filter_replaced(
-    connection: Connection, node: str, memberships: _Memberships, successors: Mapping[Part, Part]
-) -> dict[Part, Part]:
+    connection: Connection,
+    node: str,
+    memberships: _Memberships,
+    successors: Mapping[PartKey, PartKey],
+) -> dict[PartKey, PartKey]:
     """Keep the pairs in which the new part replaces the old.
 
     A block never moves to an easier test.
     """
-    suspected = suspects.of_node(connection, node)
+    suspected = suspects.load_for_node(connection, node)
 
-    def load_cohort(part: Part) -> Cohort:
-        stored = select(cohorts.c.definition).filter_by(id=part[0])
-        return COHORT.validate_json(
-            memberships[part[0]].definition or connection.scalars(stored).one()
-        )
+    def load_cohort(cohort: str) -> Cohort:
+        query = select(cohorts.c.definition).filter_by(id=cohort)
+        definition = memberships[cohort].definition or connection.scalars(query).one()
+        return COHORT.validate_json(definition)
 
-    def is_replaced(old: Part, new: Part) -> bool:
+    def is_replaced(old: PartKey, new: PartKey) -> bool:
+        (old_cohort, old_component), (new_cohort, new_component) = old, new
         suspect = suspected.get(old)
-        if memberships[old[0]].workload == memberships[new[0]].workload:
+        if memberships[old_cohort].workload == memberships[new_cohort].workload:
             return True
         if isinstance(suspect, Straggler) and suspect.blocks:
-            return suspect.reference != "floor" and load_cohort(new).is_as_hard_as(load_cohort(old))
-        return suspect is not None or old[1] != new[1]
+            if suspect.reference == "floor":
+                return False
+            return load_cohort(new_cohort).is_as_hard_as(load_cohort(old_cohort))
+        return suspect is not None or old_component != new_component
 
     return {old: new for old, new in successors.items() if is_replaced(old, new)}
 
 
-def _all_parts(memberships: _Memberships) -> set[Part]:
+def _all_parts(memberships: _Memberships) -> set[PartKey]:
     return {
         (cohort, component)
         for cohort, membership in memberships.items()
@@ -324,33 +329,34 @@ def _all_parts(memberships: _Memberships) -> set[Part]:
 
 
 def _keep_baselines(
-    connection: Connection, node: str, memberships: _Memberships, parts: Iterable[Part]
+    connection: Connection, node: str, memberships: _Memberships, parts: Iterable[PartKey]
 ) -> None:
     histories = (
         (cohort, memberships[cohort].history.only(component))
         for cohort, component in parts
         if memberships[cohort].workload != CHECKSUM
     )
-    spare_baselines.keep(connection, node, histories)
+    spare_baselines.save(connection, node, histories)
 
 
 def _parts_over_limit(
-    memberships: _Memberships, parts: Iterable[Part], suspected: Collection[Part]
-) -> set[Part]:
+    memberships: _Memberships, parts: Iterable[PartKey], suspected: Collection[PartKey]
+) -> set[PartKey]:
     """Choose the parts to forget, least recently measured first.
 
     Suspects are kept ahead of all others, so that no node is cleared by measuring other things.
     """
     kept_cohorts, room, excess = set[str](), MAX_PARTS, set()
 
-    def keep_order(part: Part) -> tuple[bool, float, Part]:
+    def keep_order(part: PartKey) -> tuple[bool, float, PartKey]:
         cohort, component = part
         run_at = memberships[cohort].history.rows[component][0]
         return part not in suspected, -run_at, part
 
     for part in sorted(parts, key=keep_order):
-        if room and (part[0] in kept_cohorts or len(kept_cohorts) < MAX_COHORTS):
-            kept_cohorts.add(part[0])
+        cohort, _ = part
+        if room and (cohort in kept_cohorts or len(kept_cohorts) < MAX_COHORTS):
+            kept_cohorts.add(cohort)
             room -= 1
         else:
             excess.add(part)
@@ -358,22 +364,17 @@ def _parts_over_limit(
 
 
 def _load(connection: Connection, node: str) -> _Memberships:
-    memberships = {}
-    for cohort, workload, purpose, body in connection.execute(
-        _SELECT_MEMBERSHIPS, {"name": node}
-    ).all():
-        memberships[cohort] = _Membership(workload, purpose, History.of(from_text(body)))
-    return memberships
+    rows = connection.execute(_SELECT_MEMBERSHIPS, {"name": node}).all()
+    return {
+        cohort: _Membership(workload, purpose, History.of(from_text(body)))
+        for cohort, workload, purpose, body in rows
+    }
 
 
 def _save(connection: Connection, node: str, memberships: Mapping[str, _Membership]) -> None:
     """Store the node's memberships, and leave the cohorts in which it has no part left."""
-    _leave_cohorts(
-        connection,
-        node,
-        [cohort for cohort, membership in memberships.items() if not membership.history.rows],
-    )
     ids = [cohort for cohort, membership in memberships.items() if membership.history.rows]
+    _leave_cohorts(connection, node, [cohort for cohort in memberships if cohort not in ids])
     if not ids:
         return
     connection.execute(_COUNT_CHANGE, {"ids": ids})
@@ -400,7 +401,7 @@ def _leave_cohorts(connection: Connection, node: str, ids: Sequence[str]) -> Non
     """Remove the node from these cohorts, and delete those that are then empty."""
     if not ids:
         return
-    is_member = (members.c.node == node) & among(members.c.cohort, "ids")
+    is_member = (members.c.node == node) & is_in(members.c.cohort, "ids")
     is_empty = ~exists().where(members.c.cohort == cohorts.c.id)
     for statement in (
         delete(members).where(is_member),

@@ -15,9 +15,9 @@ from preflight.analysis.stragglers.thresholds import Distribution
 from preflight.model.comparisons import Alert, Comparison, Straggler
 from preflight_server.store.cohorts.member_encoding import from_text
 from preflight_server.store.cohorts.members import CHECKSUM, COHORT
-from preflight_server.store.cohorts.results import Summary
+from preflight_server.store.cohorts.results import CohortSummary
 from preflight_server.store.cohorts.suspects import IS_LISTED
-from preflight_server.store.sql import among
+from preflight_server.store.sql import is_in
 from preflight_server.store.tables import cohorts, members, suspects
 
 _SELECT_ANALYSED = select(cohorts.c.id, cohorts.c.definition, cohorts.c.judgement).where(
@@ -43,8 +43,8 @@ _SELECT_BY_NODE = (
 
 _SELECT_DEFINITIONS = select(cohorts.c.definition).where(cohorts.c.definition.is_not(None))
 _SELECT_MEMBERS = select(members.c.cohort, members.c.newest_at, members.c.body).where(
-    among(members.c.node),
-    among(members.c.cohort + "", "ids"),  # or SQLite tries every cohort for every node
+    is_in(members.c.node),
+    is_in(members.c.cohort + "", "ids"),  # or SQLite tries every cohort for every node
 )
 
 
@@ -94,7 +94,7 @@ def members_among(connection: Connection, names: Collection[str]) -> list[tuple[
     query = (
         select(members.c.cohort, members.c.body, members.c.last_change <= cohorts.c.changes_judged)
         .join_from(members, cohorts, members.c.cohort == cohorts.c.id)
-        .where(among(members.c.node), members.c.workload != CHECKSUM)
+        .where(is_in(members.c.node), members.c.workload != CHECKSUM)
     )
     rows = connection.execute(query, {"names": names}).all()
     return [(cohort, from_text(body), bool(is_judged)) for cohort, body, is_judged in rows]
@@ -102,7 +102,7 @@ def members_among(connection: Connection, names: Collection[str]) -> list[tuple[
 
 def cohorts_among(connection: Connection, ids: Collection[str]) -> list[Cohort]:
     """Return the definitions of the cohorts with these ids."""
-    query = select(cohorts.c.definition).where(among(cohorts.c.id, "ids"))
+    query = select(cohorts.c.definition).where(is_in(cohorts.c.id, "ids"))
     return list(map(COHORT.validate_json, connection.scalars(query, {"ids": list(ids)})))
 
 
@@ -110,7 +110,7 @@ def latest_outside(
     connection: Connection, cohort: str, names: Collection[str], limit: int
 ) -> list[Member]:
     """Return the cohort's members other than these nodes, the most recent run first."""
-    query = select(members.c.body).where(members.c.cohort == cohort, ~among(members.c.node))
+    query = select(members.c.body).where(members.c.cohort == cohort, ~is_in(members.c.node))
     query = query.order_by(members.c.last_change.desc()).limit(limit)
     return list(map(from_text, connection.scalars(query, {"names": names}).all()))
 
@@ -139,7 +139,7 @@ def speeds_of(
 
 
 def _parse_result(row: Row[Any]) -> Standing | None:
-    summary = Summary.model_validate_json(row.judgement)
+    summary = CohortSummary.model_validate_json(row.judgement)
     if not (summary.comparison and summary.distribution):
         return None
     slow = map(Straggler.model_validate_json, row.suspects.split("\n") if row.suspects else ())

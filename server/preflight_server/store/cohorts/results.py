@@ -20,12 +20,14 @@ from preflight_server.store.cohorts.member_encoding import from_text
 from preflight_server.store.cohorts.members import CHECKSUM, COHORT
 from preflight_server.store.cohorts.suspects import IS_LISTED, SUSPECT
 from preflight_server.store.cohorts.suspects import replace as replace_suspects
-from preflight_server.store.sql import among
+from preflight_server.store.sql import is_in
 from preflight_server.store.tables import cohorts, members, suspects
+
+NODES_PER_STEP = 25  # saved at a time
 
 _SELECT_SUSPECTS = (
     select(suspects.c.node, suspects.c.body)
-    .where(among(suspects.c.node))
+    .where(is_in(suspects.c.node))
     .order_by(suspects.c.node, suspects.c.cohort, suspects.c.component)
 )
 _SELECT_ANALYSED = (
@@ -34,13 +36,12 @@ _SELECT_ANALYSED = (
     .order_by(cohorts.c.id)
 )
 _SELECT_SPEEDS = select(members.c.cohort, members.c.body).where(
-    among(members.c.node), members.c.workload != CHECKSUM
+    is_in(members.c.node), members.c.workload != CHECKSUM
 )
 _SELECT_COHORTS = select(cohorts.c.id, cohorts.c.definition, cohorts.c.judgement).where(
-    among(cohorts.c.id, "ids")
+    is_in(cohorts.c.id, "ids")
 )
 
-NODES_PER_STEP = 25
 
 _ID = bindparam("cohort_id", type_=cohorts.c.id.type)
 _SELECT_STALE = select(cohorts.c.id, cohorts.c.changes).where(
@@ -55,12 +56,12 @@ _UPDATE_IF_UNCHANGED = update(cohorts).where(
     cohorts.c.saves == bindparam("saves_before"),
 )
 _SELECT_LAST_CHANGES = select(members.c.node, members.c.last_change).where(
-    among(members.c.node),
+    is_in(members.c.node),
     members.c.cohort + "" == _ID,  # as an expression, or SQLite walks the whole cohort
 )
 
 
-class Summary(Record):
+class CohortSummary(Record):
     """The result of analysing a cohort as a whole, apart from its suspects."""
 
     comparison: Comparison | None = None
@@ -77,7 +78,7 @@ class NodeUpdate(NamedTuple):
 
 
 @dataclass
-class Revision:
+class CohortUpdate:
     """The difference between a cohort's new analysis and its stored one, while it is saved."""
 
     cohort: Row[Any]
@@ -88,19 +89,18 @@ class Revision:
     has_conflict: bool = False  # another process has saved to this cohort in the meantime
 
 
-def rejudge_all(connection: Connection) -> None:
+def mark_all_stale(connection: Connection) -> None:
     """Mark every cohort for analysis, since the rules or settings may have changed."""
     connection.execute(update(cohorts).values(changes=cohorts.c.changes + 1))
 
 
 def overall(connection: Connection) -> Judgement:
     """Return the stragglers, alerts and comparisons of the whole fleet."""
-    all_suspects = map(
-        SUSPECT.validate_json, connection.scalars(select(suspects.c.body).where(IS_LISTED))
-    )
+    bodies = connection.scalars(select(suspects.c.body).where(IS_LISTED))
+    all_suspects = map(SUSPECT.validate_json, bodies)
     stragglers = [suspect for suspect in all_suspects if isinstance(suspect, Straggler)]
     rows = connection.execute(_SELECT_ANALYSED).all()
-    summaries = [Summary.model_validate_json(row.judgement) for row in rows]
+    summaries = [CohortSummary.model_validate_json(row.judgement) for row in rows]
     return Judgement(
         stragglers=sorted(stragglers, key=lambda s: (-s.loss_pct, s.node, s.component, s.metric)),
         alerts=[alert for summary in summaries for alert in summary.alerts],
@@ -121,7 +121,7 @@ def results_of(connection: Connection, names: Collection[str]) -> dict[str, list
     """Return these nodes' latest measurements by node. Any other name gives an empty list."""
     rows, definitions = connection.execute(_SELECT_SPEEDS, {"names": names}).all(), {}
     for row in connection.execute(_SELECT_COHORTS, {"ids": {row.cohort for row in rows}}):
-        comparison = Summary.model_validate_json(row.judgement or "{}").comparison
+        comparison = CohortSummary.model_validate_json(row.judgement or "{}").comparison
         typical = comparison.typical if comparison and comparison.margin_pct is not None else None
         definitions[row.id] = COHORT.validate_json(row.definition), typical
     by_node = defaultdict[str, list[LatestResult]](list)
@@ -155,16 +155,16 @@ def judged_so_far(connection: Connection) -> dict[str, int]:
     return dict(connection.execute(query).tuples().all())
 
 
-def unless_judged(connection: Connection, cohort: str, changes: int) -> Row[Any] | None:
+def load_if_stale(connection: Connection, cohort: str, changes: int) -> Row[Any] | None:
     """Return a cohort's row, or None if it has been analysed up to that count of changes."""
     return connection.execute(_SELECT_IF_STALE, {"cohort_id": cohort, "wanted": changes}).first()
 
 
-def revise(
-    cohort: Row[Any], stored: Iterable[Judged], found: Iterable[Judged], summary: Summary
-) -> Revision:
+def plan_update(
+    cohort: Row[Any], stored: Iterable[Judged], current: Iterable[Judged], summary: CohortSummary
+) -> CohortUpdate:
     """Compare a cohort's new suspects with its stored ones, and return what must be saved."""
-    before, after, node_updates = _group_by_node(stored), _group_by_node(found), []
+    before, after, node_updates = _group_by_node(stored), _group_by_node(current), []
     for node in {*before, *after}:
         old, new = before[node], after[node]
         changes_verdict = _verdicts(old) != _verdicts(new)
@@ -172,29 +172,25 @@ def revise(
             node_updates.append(NodeUpdate(node, new, changes_verdict))
     node_updates.sort(key=lambda change: (not change.changes_verdict, change.node))
     final_columns = {"changes_judged": cohort.changes, "judgement": summary.model_dump_json()}
-    return Revision(cohort, cohort.saves, final_columns, node_updates)
+    return CohortUpdate(cohort, cohort.saves, final_columns, node_updates)
 
 
-def save_step(connection: Connection, cohort_update: Revision) -> set[str]:
+def save_step(connection: Connection, pending: CohortUpdate) -> set[str]:
     """Save the next few nodes of an update, and return those whose verdict has changed.
 
     The cohort counts as stale until the last step is saved.
     """
-    cohort, step = cohort_update.cohort, cohort_update.node_updates[:NODES_PER_STEP]
-    del cohort_update.node_updates[:NODES_PER_STEP]
-    expected = {
-        "cohort_id": cohort.id,
-        "same_birth": cohort.birth,
-        "saves_before": cohort_update.saves,
-    }
-    cohort_update.saves += 1
-    values = {"saves": cohort_update.saves}
-    if not cohort_update.node_updates:
-        values |= cohort_update.final_columns
+    cohort, step = pending.cohort, pending.node_updates[:NODES_PER_STEP]
+    del pending.node_updates[:NODES_PER_STEP]
+    expected = {"cohort_id": cohort.id, "same_birth": cohort.birth, "saves_before": pending.saves}
+    pending.saves += 1
+    values = {"saves": pending.saves}
+    if not pending.node_updates:
+        values |= pending.final_columns
     if not connection.execute(_UPDATE_IF_UNCHANGED, expected | values).rowcount:
-        cohort_update.has_conflict = True
+        pending.has_conflict = True
         return set()
-    cohort_update.is_saved = not cohort_update.node_updates
+    pending.is_saved = not pending.node_updates
     return _save_node_updates(connection, cohort, step) if step else set()
 
 
@@ -202,13 +198,13 @@ def _save_node_updates(
     connection: Connection, cohort: Row[Any], step: list[NodeUpdate]
 ) -> set[str]:
     # A node that has run again or been released meanwhile is left to the next analysis.
-    key = {"cohort_id": cohort.id, "names": [node_update.node for node_update in step]}
+    key = {"cohort_id": cohort.id, "names": [change.node for change in step]}
     changes = connection.execute(_SELECT_LAST_CHANGES, key).all()
     unchanged = {node for node, last_change in changes if last_change <= cohort.changes}
-    step = [node_update for node_update in step if node_update.node in unchanged]
-    new_suspects = [judged for node_update in step for judged in node_update.suspects]
+    step = [change for change in step if change.node in unchanged]
+    new_suspects = [judged for change in step for judged in change.suspects]
     replace_suspects(connection, cohort.id, unchanged, new_suspects)
-    return {node_update.node for node_update in step if node_update.changes_verdict}
+    return {change.node for change in step if change.changes_verdict}
 
 
 def _verdicts(results: Iterable[Judged]) -> set[object]:

@@ -8,23 +8,23 @@ from sqlalchemy import Connection, bindparam, delete, select
 from preflight.analysis.stragglers.baselines import History, Removed
 from preflight.analysis.stragglers.cohorts import digest
 from preflight_server.store.cohorts.member_encoding import from_text, to_text
-from preflight_server.store.sql import among, upsert
+from preflight_server.store.sql import is_in, upsert
 from preflight_server.store.tables import baselines, members, stays
 
 MAX_PER_NODE = 4096  # beyond this, the oldest are forgotten
 
-Part = tuple[str, str]  # cohort and component
+PartKey = tuple[str, str]  # a cohort's id and a component
 
 _NODE = bindparam("name", type_=baselines.c.node.type)
 _SELECT_SPARE = select(baselines.c.cohort, baselines.c.body).where(
-    among(baselines.c.part, "parts"), among(baselines.c.cohort + "", "ids")
+    is_in(baselines.c.part, "parts"), is_in(baselines.c.cohort + "", "ids")
 )
 # A part that was moved is still a member under its former node, until that node runs again.
 _SELECT_FORMER_NODES = select(stays.c.node).where(
-    among(stays.c.serial, "serials"), stays.c.node != _NODE
+    is_in(stays.c.serial, "serials"), stays.c.node != _NODE
 )
 _SELECT_FROM_FORMER_NODES = select(members.c.cohort, members.c.body).where(
-    members.c.node.in_(_SELECT_FORMER_NODES), among(members.c.cohort + "", "ids")
+    members.c.node.in_(_SELECT_FORMER_NODES), is_in(members.c.cohort + "", "ids")
 )
 _DELETE = delete(baselines).filter_by(node=_NODE, cohort=bindparam("id"), part=bindparam("key"))
 _SELECT_CUTOFF = (
@@ -39,7 +39,7 @@ _PRUNE = delete(baselines).where(
 )
 
 
-def keep(connection: Connection, node: str, parts: Iterable[tuple[str, History]]) -> None:
+def save(connection: Connection, node: str, parts: Iterable[tuple[str, History]]) -> None:
     """Store baselines, each given as a cohort id and the history of one part."""
     rows = {}
     for cohort, history in parts:
@@ -55,12 +55,12 @@ def keep(connection: Connection, node: str, parts: Iterable[tuple[str, History]]
         connection.execute(_PRUNE, {"name": node})
 
 
-def find(
+def take(
     connection: Connection,
     node: str,
-    wanted: Mapping[Part, str | None],
+    wanted: Mapping[PartKey, str | None],
     current: Mapping[str, History],
-) -> dict[Part, Removed]:
+) -> dict[PartKey, Removed]:
     """Look up the history of parts by serial number, or by node and slot if they have none.
 
     What is found is deleted from this table. `current` has the node's present parts by cohort,
@@ -88,16 +88,17 @@ def find(
             series = history.series(component)
             if key not in latest or series.at >= latest[key].series.at:
                 latest[key] = Removed(series, history.software)
-    found = {
-        part: latest.get((part[0], keys[part])) or latest.get((part[0], slot_keys[part]))
-        for part in wanted
-    }
-    taken = [
-        (part[0], key) for part in wanted if found[part] for key in {keys[part], slot_keys[part]}
-    ]
-    if taken:
-        connection.execute(_DELETE, [{"name": node, "id": id_, "key": key} for id_, key in taken])
-    return {part: removed for part, removed in found.items() if removed}
+    found: dict[PartKey, Removed] = {}
+    to_delete = []
+    for part in wanted:
+        cohort, _ = part
+        if baseline := latest.get((cohort, keys[part])) or latest.get((cohort, slot_keys[part])):
+            found[part] = baseline
+            for part_key in {keys[part], slot_keys[part]}:
+                to_delete.append({"name": node, "id": cohort, "key": part_key})
+    if to_delete:
+        connection.execute(_DELETE, to_delete)
+    return found
 
 
 def discard_dismissed(connection: Connection, node: str) -> None:

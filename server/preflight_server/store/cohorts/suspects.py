@@ -6,8 +6,8 @@ from pydantic import TypeAdapter
 from sqlalchemy import Connection, bindparam, delete, insert, select
 
 from preflight.model.comparisons import Judged, Straggler, Suspect
-from preflight_server.store.cohorts.spare_baselines import Part
-from preflight_server.store.sql import among, upsert
+from preflight_server.store.cohorts.spare_baselines import PartKey
+from preflight_server.store.sql import is_in, upsert
 from preflight_server.store.tables import nodes, suspects
 
 SUSPECT: TypeAdapter[Suspect] = TypeAdapter(Suspect)
@@ -17,19 +17,19 @@ _IN_COHORT = suspects.c.cohort == bindparam("id")
 _SELECT_BY_COHORT = select(suspects.c.body, suspects.c.run_at).where(_IN_COHORT)
 _SELECT_BY_NODE = select(suspects).where(suspects.c.node == bindparam("name"))
 _SELECT_BEHIND = select(suspects.c.node).where(suspects.c.is_behind).distinct()
-_DELETE_NODES = delete(suspects).where(_IN_COHORT, among(suspects.c.node))
+_DELETE_NODES = delete(suspects).where(_IN_COHORT, is_in(suspects.c.node))
 _DELETE_PART = delete(suspects).where(
     _IN_COHORT, suspects.c.node == bindparam("name"), suspects.c.component == bindparam("part")
 )
 
 
-def of_cohort(connection: Connection, cohort: str) -> list[Judged]:
+def load_for_cohort(connection: Connection, cohort: str) -> list[Judged]:
     """Return a cohort's suspects, each with the time of the run that it is based on."""
     rows = connection.execute(_SELECT_BY_COHORT, {"id": cohort}).all()
     return [Judged(SUSPECT.validate_json(body), run_at) for body, run_at in rows]
 
 
-def of_node(connection: Connection, node: str) -> dict[Part, Suspect]:
+def load_for_node(connection: Connection, node: str) -> dict[PartKey, Suspect]:
     """Return a node's suspects, by cohort and component."""
     return {part: result.suspect for part, result in _load_with_times(connection, node).items()}
 
@@ -48,13 +48,15 @@ def replace(
         connection.execute(insert(suspects), rows)
 
 
-def drop(connection: Connection, node: str, parts: Iterable[Part]) -> None:
+def drop(connection: Connection, node: str, parts: Iterable[PartKey]) -> None:
     """Delete these parts of a node from the suspects."""
     if rows := [{"id": cohort, "name": node, "part": component} for cohort, component in parts]:
         connection.execute(_DELETE_PART, rows)
 
 
-def carry_over(connection: Connection, node: str, successors: Mapping[Part, Part]) -> None:
+def move_to_successors(
+    connection: Connection, node: str, successors: Mapping[PartKey, PartKey]
+) -> None:
     """Move each block to the part that now runs its test. That part must pass to clear it."""
     if not successors:
         return
@@ -69,7 +71,7 @@ def carry_over(connection: Connection, node: str, successors: Mapping[Part, Part
     upsert(connection, suspects, rows)
 
 
-def _load_with_times(connection: Connection, node: str) -> dict[Part, Judged]:
+def _load_with_times(connection: Connection, node: str) -> dict[PartKey, Judged]:
     return {
         (row.cohort, row.component): Judged(SUSPECT.validate_json(row.body), row.run_at)
         for row in connection.execute(_SELECT_BY_NODE, {"name": node})

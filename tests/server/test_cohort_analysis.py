@@ -38,7 +38,7 @@ class Site(Fleet):
 
     def retire(self, name):
         with self.database.write() as connection:
-            members.dismiss(connection, name)
+            members.clear_suspects(connection, name)
             members.retire(connection, name)
 
     def slow(self):
