@@ -18,7 +18,9 @@ from tests.support.messages import mentions
         {"flags": frozenset({"DOWN", "DRAIN", "REBOOT_ISSUED"}), "reason": "pf:x : reboot issued"},
     ],
 )
-def test_a_node_that_someone_else_drained_is_untouched_through_fault_and_recovery(start_cluster, theirs):
+def test_a_node_that_someone_else_drained_is_untouched_through_fault_and_recovery(
+    start_cluster, theirs
+):
     site = start_cluster(auto_undrain=True)
     site.slurm.change("n002", **theirs)
     site.post("n002", "fail")

@@ -43,7 +43,9 @@ def test_a_boot_seen_by_slurm_holds_the_node_until_it_reports_or_the_grace_ends(
 
 def test_holds_use_half_of_the_budget_never_trip_it_and_are_refunded(start_cluster):
     site = start_cluster()
-    granted = [site.ask_permission(name, "pass", agent={"hold": "VRAM"}).granted for name in site.names]
+    granted = [
+        site.ask_permission(name, "pass", agent={"hold": "VRAM"}).granted for name in site.names
+    ]
     assert granted == [True, False, False, False]
     assert site.wait() == {"n001": "pf:held after a job: VRAM"}
     for name in site.names:
