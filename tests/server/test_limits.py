@@ -10,9 +10,10 @@ from sqlalchemy import event
 
 from preflight.policy import evidence, verdict
 from preflight_server.http import middleware, report_queue
-from preflight_server.ingest import reports as ingest
+from preflight_server.ingest.reports import Ingested, ReusedIdError, ingest_reports
 from preflight_server.store import jobs, nodes
 from preflight_server.store.database import UnavailableError
+from preflight_server.store.reports import Draft
 from preflight_server.store.tokens import revoke_token, token_digest
 from tests.support.messages import numbers
 from tests.support.reports import busbw, finding, report, report_json
@@ -133,12 +134,11 @@ def test_a_failing_report_does_not_fail_the_rest_of_its_batch(server, monkeypatc
     def absorb(before, report, *rest):
         return evidence.absorb(before, report, *rest) if report.node != "bug" else 1 / 0
 
-    monkeypatch.setattr(ingest, "absorb", absorb)
+    monkeypatch.setattr("preflight_server.ingest.reports.absorb", absorb)
     first = report("a")
     outcomes = submit_together(server, first, report("thief", id=first.id), report("b"))
     outcomes += submit_together(server, report("bug"), report("a"), report("a"))
-    success, reused = ingest.Ingested, ingest.ReusedIdError
-    expected = [success, reused, success, ZeroDivisionError, success, success]
+    expected = [Ingested, ReusedIdError, Ingested, ZeroDivisionError, Ingested, Ingested]
     assert [type(outcome) for outcome in outcomes] == expected
     assert [node["name"] for node in server.get("nodes")["nodes"]] == ["a", "b"]
 
@@ -155,13 +155,11 @@ def test_a_busy_server_rejects_backlog_reports_first(server, monkeypatch):
 
 def test_many_reports_take_no_more_statements_than_one(server):
     def statements(count):
-        drafts = [
-            ingest.Draft.of(report(f"n{n}", findings=[finding("pass")])) for n in range(count)
-        ]
+        drafts = [Draft.of(report(f"n{n}", findings=[finding("pass")])) for n in range(count)]
         with server.database.write() as connection:
             run = []
             event.listen(connection, "before_execute", lambda *what: run.append(str(what[1])))
-            ingest.ingest_reports(server.fleet, connection, drafts)
+            ingest_reports(server.fleet, connection, drafts)
         return [each for each in run if "notes" not in each]  # profiles, once a second
 
     statements(30)

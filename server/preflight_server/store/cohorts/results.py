@@ -18,8 +18,7 @@ from preflight.model.comparisons import Alert, Comparison, Judged, Judgement, St
 from preflight.model.report import Record
 from preflight_server.store.cohorts.member_encoding import from_text
 from preflight_server.store.cohorts.members import CHECKSUM, COHORT
-from preflight_server.store.cohorts.suspects import IS_LISTED, SUSPECT
-from preflight_server.store.cohorts.suspects import replace as replace_suspects
+from preflight_server.store.cohorts.suspects import IS_LISTED, SUSPECT, replace_suspects
 from preflight_server.store.sql import is_in
 from preflight_server.store.tables import cohorts, members, suspects
 

@@ -39,7 +39,7 @@ def nodes_behind_peers(connection: Connection) -> set[str]:
     return set(connection.scalars(_SELECT_BEHIND))
 
 
-def replace(
+def replace_suspects(
     connection: Connection, cohort: str, names: Collection[str], found: Iterable[Judged]
 ) -> None:
     """Make `found` the only suspects of these nodes in a cohort."""
