@@ -1,4 +1,8 @@
-"""The one door to a machine: every file, command and clock that a probe uses goes through it."""
+"""Reads a machine: the live node, a folder or a snapshot.
+
+Every file, command and clock that a probe uses goes through `Machine`, so that the same checks run
+on all three.
+"""
 
 import errno
 import os
@@ -13,15 +17,22 @@ from preflight.model.errors import PreflightError
 
 __all__ = ["Machine", "Memory", "Output", "open_machine", "open_root"]
 
+_TOP_FOLDERS = ("/sys", "/proc", "/dev", "/.preflight")
+
 
 def open_machine(root: Path | None, memory: Memory | None = None, quick: bool = False) -> Machine:
-    """Good for one pass. A quick one reads files afresh, and repeats the last other answers."""
+    """Open the machine under `root`, or the live one, for one check run.
+
+    With `quick`, the live machine still reads its files, but reuses the last result of each command
+    and other query.
+    """
     if root is None:
         return LiveMachine(memory or Memory(), quick)
     return open_root(root, memory)
 
 
 def open_root(root: Path, memory: Memory | None = None) -> RootMachine:
+    """Open a snapshot archive, or a folder that holds a copy of a machine's files."""
     machine: RootMachine
     if root.is_file():
         from preflight.machine.archive import ArchiveMachine  # tarfile is slow to import
@@ -31,10 +42,6 @@ def open_root(root: Path, memory: Memory | None = None) -> RootMachine:
         raise PreflightError(f"cannot read {root}: {os.strerror(errno.EACCES)}")
     else:
         machine = FolderMachine(root, memory or Memory())
-    if all(
-        isinstance(machine.resolve(top), Gap) for top in ("/sys", "/proc", "/dev", "/.preflight")
-    ):
-        raise PreflightError(
-            f"{root} is not a root: expected a snapshot, or a folder that holds sys/ or proc/"
-        )
+    if all(isinstance(machine.resolve(folder), Gap) for folder in _TOP_FOLDERS):
+        raise PreflightError(f"{root} is neither a snapshot nor a folder that holds sys/ or proc/")
     return machine

@@ -1,4 +1,8 @@
-"""A root inside a tar archive. It is read into memory, never unpacked: it may be a stranger's."""
+"""Reads a machine from a tar archive, such as a snapshot.
+
+The archive may come from a stranger, so it is loaded into memory, within limits, and is never
+unpacked.
+"""
 
 import lzma
 import posixpath
@@ -16,25 +20,29 @@ from preflight.model.hostlist import natural
 MAX_BYTES = 256 << 20
 MAX_MEMBERS = 200_000
 MAX_PATH_BYTES = 4096  # as in Linux
-_LONG_HEADERS = (b"L", b"K", b"x", b"X", b"g")  # which hold a long name, and are read whole
+_LONG_HEADERS = (b"L", b"K", b"x", b"X", b"g")  # tarfile reads these into memory in full
 
 
-class _Member(tarfile.TarInfo):
+class _BoundedTarInfo(tarfile.TarInfo):
+    """An archive member that rejects an oversized name before tarfile reads it."""
+
     def _proc_member(self, archive: tarfile.TarFile) -> tarfile.TarInfo:
-        """tarfile's hook for subclasses, which it calls before it reads beyond a header."""
+        """Check the header. tarfile calls this hook before it reads the member's data."""
         if self.type in _LONG_HEADERS and self.size > MAX_PATH_BYTES:
-            raise PreflightError(f"a path in it is past the limit of {MAX_PATH_BYTES:,} bytes")
+            raise PreflightError(f"a path in the archive exceeds {MAX_PATH_BYTES:,} bytes")
         return super()._proc_member(archive)  # type: ignore[misc, no-any-return]
 
 
 class ArchiveMachine(RootMachine):
+    """A machine whose files are in a tar archive."""
+
     def __init__(self, archive: Path, memory: Memory) -> None:
         super().__init__(archive.name, memory)
         self._files: dict[str, bytes] = {}
         self._links: dict[str, str] = {}
         self._folders: dict[str, set[str]] = {"/": set()}
         try:
-            with tarfile.open(archive, tarinfo=_Member) as tar:
+            with tarfile.open(archive, tarinfo=_BoundedTarInfo) as tar:
                 self._load(tar)
         except PreflightError as error:
             raise PreflightError(f"{archive}: {error}") from error
@@ -47,16 +55,16 @@ class ArchiveMachine(RootMachine):
             zlib.error,
             lzma.LZMAError,
         ) as error:
-            raise PreflightError(f"{archive} is not a snapshot, or is cut short") from error
+            raise PreflightError(f"{archive} is not a snapshot, or is truncated") from error
         except OSError as error:
             raise PreflightError(f"{archive}: {error.strerror or error}") from error
 
     def _load(self, tar: tarfile.TarFile) -> None:
-        total = 0
+        total_bytes = 0
         for count, member in enumerate(tar):
-            total += member.size + len(member.name) + len(member.linkname)
-            if total > MAX_BYTES or max(count, len(self._folders)) >= MAX_MEMBERS:
-                raise PreflightError("it is past the limit of 256 MiB or 200,000 files")
+            total_bytes += member.size + len(member.name) + len(member.linkname)
+            if total_bytes > MAX_BYTES or max(count, len(self._folders)) >= MAX_MEMBERS:
+                raise PreflightError("the archive exceeds the limit of 256 MiB or 200,000 files")
             path = posixpath.normpath("/" + member.name.lstrip("/"))
             if member.issym():
                 self._links[path] = member.linkname
@@ -67,31 +75,32 @@ class ArchiveMachine(RootMachine):
                 self._files[path] = self._files[linked]
             elif content := tar.extractfile(member):
                 self._files[path] = content.read()
+            # List it in its parent folders, which the archive need not contain.
             while path != "/":
                 path, name = posixpath.split(path)
                 if name in self._folders.setdefault(path, set()):
                     break
                 self._folders[path].add(name)
-                total += len(path)
+                total_bytes += len(path)
 
-    def _read(self, inside: str, path: str) -> Reading[bytes]:
-        if inside in self._folders:
+    def _read(self, real_path: str, path: str) -> Reading[bytes]:
+        if real_path in self._folders:
             return Gap("unreadable", path, "Is a directory")
-        data = self._files.get(inside, Gap("absent", path))
+        data = self._files.get(real_path, Gap("absent", path))
         if isinstance(data, bytes) and len(data) > size_limit(path):
             return Gap("unreadable", path, f"larger than {size_limit(path) >> 20} MiB")
         return data
 
-    def _list(self, inside: str, path: str) -> Reading[list[str]]:
-        if inside in self._folders:
-            return sorted(self._folders[inside], key=natural)
-        if inside in self._files:
+    def _list(self, real_path: str, path: str) -> Reading[list[str]]:
+        if real_path in self._folders:
+            return sorted(self._folders[real_path], key=natural)
+        if real_path in self._files:
             return Gap("unreadable", path, "Not a directory")
         return Gap("absent", path)
 
-    def _link_target(self, inside: str) -> str | None:
-        return self._links.get(inside)
+    def _link_target(self, real_path: str) -> str | None:
+        return self._links.get(real_path)
 
-    def _missing(self, inside: str, path: str) -> Gap | None:
-        there = inside in self._files or inside in self._links or inside in self._folders
-        return None if there else Gap("absent", path)
+    def _missing(self, real_path: str, path: str) -> Gap | None:
+        exists = real_path in self._files or real_path in self._links or real_path in self._folders
+        return None if exists else Gap("absent", path)

@@ -1,4 +1,7 @@
-"""What every kind of machine offers. Nothing here raises: what cannot be had is a `Gap`."""
+"""The `Machine` interface, through which probes read files and run commands.
+
+Its methods do not raise: a value that cannot be read is returned as a `Gap`.
+"""
 
 import os
 from abc import ABC, abstractmethod
@@ -14,18 +17,21 @@ from preflight.machine.readings import Gap, Reading, parsed
 
 T = TypeVar("T")
 
-# Not all of NCCL_*: some hold users' paths.
-VARIABLES = ("NCCL_IB_", "NCCL_DMABUF_", "NCCL_NET_GDR_", "SLURM_JOB_ID")
-ENVIRONMENT = "variables"  # the question whose answer they are
+# The environment variables that we read. Other NCCL variables may hold users' paths.
+VARIABLE_PREFIXES = ("NCCL_IB_", "NCCL_DMABUF_", "NCCL_NET_GDR_", "SLURM_JOB_ID")
+VARIABLES_QUERY = "variables"
 
-# Picks out of a text the part that a probe needs. A snapshot holds only that part, so applying
-# it twice must change nothing.
+# A filter that keeps the part of a file that a probe needs. A snapshot stores the filtered text and
+# filters it again when it is read, so the filter must be idempotent.
 Excerpt = Callable[[str], str]
 
 
 @dataclass
 class Memory:
-    """What is kept from one pass to the next, so that a hang is waited for only once."""
+    """State that is kept between check runs: hung reads, stuck commands and query results.
+
+    Because of it, a hang is waited for only once.
+    """
 
     watch: Watch = field(default_factory=Watch)
     commands: Commands = field(default_factory=Commands)
@@ -33,73 +39,79 @@ class Memory:
 
 
 class Machine(ABC):
-    """Paths are absolute, as the node itself would spell them."""
+    """A source of files, command output and time. Paths are absolute, as seen on the node."""
 
     memory: Memory
     trail: Trail | None = None
 
     @abstractmethod
-    def read_bytes(self, path: str) -> Reading[bytes]: ...
+    def read_bytes(self, path: str) -> Reading[bytes]:
+        """Return a file's content."""
 
     @abstractmethod
     def list_dir(self, path: str) -> Reading[list[str]]:
-        """Names in natural order."""
+        """Return the names in a folder, in natural order."""
 
     @abstractmethod
     def resolve(self, path: str) -> Reading[str]:
-        """Where a path leads once links are followed. The last link may dangle."""
+        """Return the path with all symbolic links followed. The last link may dangle."""
 
     @abstractmethod
-    def ask(self, name: str, question: Callable[[], Reading[T]]) -> Reading[T]:
-        """Anything that is not a file. The answer must be plain JSON data.
+    def ask(self, name: str, query: Callable[[], Reading[T]]) -> Reading[T]:
+        """Return the result of a query that is not a file read. It must be plain JSON data.
 
-        Only a live machine calls `question`; any other gives the answer recorded under `name`.
+        Only a live machine calls `query`. The others return the result recorded under `name`.
         """
 
     @abstractmethod
-    def now(self) -> datetime: ...
+    def now(self) -> datetime:
+        """Return the current time, or the time at which a snapshot was taken."""
 
     @abstractmethod
     def sequence(self) -> int:
-        """Microseconds on a clock that only runs forward within one boot, whoever asks."""
+        """Return microseconds on a clock that all processes share, monotonic within one boot."""
 
     @abstractmethod
     def fallback_name(self) -> str:
-        """What to call a machine that does not give its host name."""
+        """Return the name to use if the host name cannot be read."""
 
     def recorded_name(self) -> str | None:
-        """The node's name when a snapshot was taken, which need not be its host name."""
+        """Return the node name stored in a snapshot, which may differ from the host name."""
         return None
 
     def unrecorded(self) -> "Machine":
-        """This machine, for reading what a snapshot must not hold."""
+        """Return a view of this machine whose reads are left out of snapshots."""
         return self
 
     def leave_trail(self) -> None:
-        """Note in `trail` all that is read from now on, if this is a machine that can change."""
+        """Start tracking every read, if this is a machine whose files can change."""
         return
 
     def read(self, path: str, parse: Callable[[str], T]) -> Reading[T]:
+        """Read a text file and parse it. Content that `parse` rejects becomes a gap."""
         data = self.read_bytes(path)
         if isinstance(data, Gap):
             return data
         return parsed(data.decode(errors="replace").strip(), parse, path)
 
     def text(self, path: str) -> Reading[str]:
-        """One line of printable text."""
-        return self.read(path, _line)
+        """Read a file that holds one line of printable text."""
+        return self.read(path, _parse_line)
 
     def number(self, path: str) -> Reading[int]:
-        """A decimal integer, or a hexadecimal one written with `0x`."""
-        return self.read(path, _integer)
+        """Read a file that holds a decimal integer, or a hexadecimal one that starts with `0x`."""
+        return self.read(path, _parse_integer)
 
     def link_name(self, path: str) -> Reading[str]:
-        """The last part of a link's target, which is how sysfs names a device's driver."""
+        """Return the base name of a link's target, which is how sysfs names a device's driver."""
         target = self.resolve(path)
         return target if isinstance(target, Gap) else target.rpartition("/")[2]
 
     def excerpt(self, path: str, keep: Excerpt) -> Reading[str]:
-        """For a file that may also hold users' data or secrets, the kernel log among them."""
+        """Read a file and return only the part that `keep` selects.
+
+        Use it for files that may also hold users' data or secrets, such as the kernel log.
+        """
         data = self.read_bytes(path)
         if trail := self.trail:
             trail.note_excerpt(path, keep)
@@ -111,6 +123,7 @@ class Machine(ABC):
             return Gap("unreadable", path, "unexpected content")
 
     def pids_named(self, name: str) -> Reading[list[int]]:
+        """Return the ids of the processes with this command name."""
         entries = self.list_dir("/proc")
         if isinstance(entries, Gap):
             return entries
@@ -119,40 +132,45 @@ class Machine(ABC):
         return [pid for pid in pids if self.read_bytes(f"/proc/{pid}/comm") in (comm, comm[:-1])]
 
     def run(self, name: str, command: Sequence[str], timeout: float) -> Reading[Output]:
-        """A command's output, also if it fails or hangs. One that is not installed is absent."""
+        """Run a command and return its output, even if it fails or hangs.
 
-        def question() -> Reading[dict[str, Any]]:
+        A command that is not installed gives an `absent` gap.
+        """
+
+        def query() -> Reading[dict[str, Any]]:
             output = self.memory.commands.run(name, command, timeout)
             return output if isinstance(output, Gap) else asdict(output)
 
-        return self.ask_for(name, question, lambda fields: Output(**fields))
+        return self.ask_for(name, query, lambda fields: Output(**fields))
 
     def ask_for(
-        self, name: str, question: Callable[[], Reading[Any]], parse: Callable[[Any], T]
+        self, name: str, query: Callable[[], Reading[Any]], parse: Callable[[Any], T]
     ) -> Reading[T]:
-        """`ask`, and make a typed value of the answer. A recorded one may be damaged."""
-        return parsed(self.ask(name, question), parse, name)
+        """Run a query as `ask` does, and parse the result, since a recorded one may be damaged."""
+        return parsed(self.ask(name, query), parse, name)
 
     def variables(self) -> Reading[dict[str, str]]:
-        """Ours that steer RCCL's network, or that say we are inside a Slurm job."""
+        """Return this process's NCCL network variables and Slurm job id."""
 
-        def question() -> dict[str, str]:
-            return {key: value for key, value in os.environ.items() if key.startswith(VARIABLES)}
+        def query() -> dict[str, str]:
+            return {
+                key: value for key, value in os.environ.items() if key.startswith(VARIABLE_PREFIXES)
+            }
 
-        return self.ask_for(ENVIRONMENT, question, _strings)
+        return self.ask_for(VARIABLES_QUERY, query, _parse_variables)
 
 
-def _strings(answer: Any) -> dict[str, str]:
+def _parse_variables(answer: Any) -> dict[str, str]:
     return {key: value.strip() for key, value in answer.items()}
 
 
-def _line(text: str) -> str:
+def _parse_line(text: str) -> str:
     if not text or not text.isprintable() or "\ufffd" in text:
         raise ValueError(text)
     return text
 
 
-def _integer(text: str) -> int:
+def _parse_integer(text: str) -> int:
     if len(text) > 20:  # the kernel has no number wider than 64 bits
         raise ValueError(text)
     return int(text, 16 if text.startswith("0x") else 10)

@@ -1,4 +1,4 @@
-"""Runs other programs so that none can hang us, flood us or pile up."""
+"""Runs external commands with a timeout and an output limit, and never lets them pile up."""
 
 import contextlib
 import os
@@ -12,31 +12,31 @@ from dataclasses import dataclass
 from preflight.machine.deadlines import TICK_SECONDS, Stopwatch
 from preflight.machine.readings import Gap, Reading
 
-# MERGED: What the programs that we start may inherit.
-
-
 SECRET_VARIABLES = ("PREFLIGHT_TOKEN", "PREFLIGHT_DB", "PREFLIGHT_WEBHOOK", "PGPASSWORD")
+MAX_OUTPUT_BYTES = 4 << 20
+# Appended to PATH, because a service or a hook has a short PATH or none.
+DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 
 def without_secrets() -> dict[str, str]:
-    """A child may print its environment, and what it prints can end up in a report."""
+    """Return the environment for a child process, without our tokens and passwords.
+
+    A child may print its environment, and its output can end up in a report.
+    """
     return {key: value for key, value in os.environ.items() if key not in SECRET_VARIABLES}
-
-
-MAX_OUTPUT_BYTES = 4 << 20
-# A service or a hook has a short PATH, or none.
-USUAL_FOLDERS = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 
 @dataclass(frozen=True)
 class Output:
+    """A command's exit code and what it printed."""
+
     code: int | None  # None if it had not finished by its deadline
     stdout: str
     stderr: str = ""
 
     def __post_init__(self) -> None:
         if not (isinstance(self.stdout, str) and isinstance(self.stderr, str)):
-            raise TypeError("output is text")
+            raise TypeError("stdout and stderr must be text")
 
     @property
     def hung(self) -> bool:
@@ -44,25 +44,32 @@ class Output:
 
     @property
     def complaint(self) -> str:
-        """Its last line, for a message about why it failed."""
+        """The last line of its output, to quote as the reason for a failure."""
         lines = (self.stderr.strip() or self.stdout.strip()).splitlines()
         return lines[-1] if lines else f"exit code {self.code}"
 
 
 class Commands:
+    """Runs commands, and remembers those that could not be killed."""
+
     def __init__(self) -> None:
         self._locks: dict[str, threading.Lock] = {}
         self._unkillable: dict[str, tuple[subprocess.Popen[bytes], Output]] = {}
 
     def run(self, name: str, command: Sequence[str], timeout: float) -> Reading[Output]:
-        """At most one child exists per `name`. While one is stuck, its hang is the answer."""
+        """Run a command and return its output.
+
+        At most one child exists for each `name`. While one is stuck, its earlier timeout is
+        returned again.
+        """
         lock = self._locks.setdefault(name, threading.Lock())
         if not lock.acquire(blocking=False):
-            return Gap("unreadable", name, "its last run is still going")
+            return Gap("unreadable", name, "its previous run has not finished")
         try:
-            if stuck := self._unkillable.get(name):
-                if stuck[0].poll() is None:
-                    return stuck[1]
+            if name in self._unkillable:
+                process, output = self._unkillable[name]
+                if process.poll() is None:
+                    return output
                 del self._unkillable[name]
             return self._run(name, command, timeout)
         finally:
@@ -75,20 +82,20 @@ class Commands:
             return Gap("absent", command[0], "is not installed")
         except (OSError, ValueError) as error:
             return Gap("unreadable", name, f"{command[0]} did not start ({error})")
-        output = _collect(process, timeout)
+        output = _collect_output(process, timeout)
         if process.poll() is None:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(process.pid, signal.SIGKILL)
             try:
                 process.wait(0.2)
-            except subprocess.TimeoutExpired:  # asleep in a driver or on a dead mount
+            except subprocess.TimeoutExpired:  # blocked in a driver or on a dead mount
                 self._unkillable[name] = process, output or Output(None, "")
         return output or Gap("unreadable", name, "it printed more than 4 MiB")
 
 
 def _start(command: Sequence[str]) -> "subprocess.Popen[bytes]":
     environment = without_secrets()
-    path = ":".join(filter(None, [environment.get("PATH"), USUAL_FOLDERS]))
+    path = ":".join(filter(None, [environment.get("PATH"), DEFAULT_PATH]))
     return subprocess.Popen(
         command,
         stdin=subprocess.DEVNULL,
@@ -100,13 +107,16 @@ def _start(command: Sequence[str]) -> "subprocess.Popen[bytes]":
     )
 
 
-def _collect(process: "subprocess.Popen[bytes]", timeout: float) -> Output | None:
-    """None if it prints too much. Does not wait for a daemon that inherited the pipes."""
+def _collect_output(process: "subprocess.Popen[bytes]", timeout: float) -> Output | None:
+    """Read a child's output until it exits or times out. Return None if it prints too much.
+
+    This does not wait for a daemon that inherited the pipes.
+    """
     assert process.stdout
     assert process.stderr
-    printed = {process.stdout.fileno(): bytearray(), process.stderr.fileno(): bytearray()}
+    buffers = {process.stdout.fileno(): bytearray(), process.stderr.fileno(): bytearray()}
     with process.stdout, process.stderr, selectors.DefaultSelector() as selector:
-        for descriptor in printed:
+        for descriptor in buffers:
             selector.register(descriptor, selectors.EVENT_READ)
         stopwatch = Stopwatch()
         while stopwatch.seconds() < timeout:
@@ -119,10 +129,10 @@ def _collect(process: "subprocess.Popen[bytes]", timeout: float) -> Output | Non
                 break
             for key, _ in ready:
                 if chunk := os.read(key.fd, 1 << 16):
-                    printed[key.fd] += chunk
+                    buffers[key.fd] += chunk
                 else:
                     selector.unregister(key.fd)
-            if sum(map(len, printed.values())) > MAX_OUTPUT_BYTES:
+            if sum(map(len, buffers.values())) > MAX_OUTPUT_BYTES:
                 return None
-    stdout, stderr = (data.decode(errors="replace") for data in printed.values())
+    stdout, stderr = (data.decode(errors="replace") for data in buffers.values())
     return Output(process.poll(), stdout, stderr)

@@ -1,7 +1,8 @@
-"""Deadlines for reads. A read from a wedged driver or a dead mount cannot be interrupted.
+"""Runs probes in threads with deadlines, so that one hung read cannot stall a check run.
 
-So each probe runs in a thread. When one sits in a single read for too long, the thread is left
-there, that path answers "hung" from then on, and the probe starts again without it.
+A read from a wedged driver or a dead mount cannot be interrupted. When a probe stays in one read
+for too long, its thread is abandoned, that path gives a `hung` gap until the read returns, and the
+probe restarts in a new thread.
 """
 
 import logging
@@ -20,14 +21,14 @@ from preflight.machine.readings import Gap, GapError, Reading
 T = TypeVar("T")
 
 TICK_SECONDS = 0.05
-HEAD_START_SECONDS = 0.02
+HEAD_START_SECONDS = 0.02  # how long a thread runs alone before the next one starts
 READ_SECONDS = 5.0
-SECOND_READ_SECONDS = 1.0  # for a device that has already hung one read
+SECOND_READ_SECONDS = 1.0  # on a device where one read already hangs
 DEVICE_SECONDS = 15.0
 PROBE_SECONDS = 20.0
-MOST_READERS = 16
+MAX_VERIFY_THREADS = 16
 
-# A path, and a test that reads it.
+# A path, and a test that reads it again and returns whether it is unchanged.
 Step = tuple[str, Callable[[], bool]]
 
 _DEVICE = re.compile(r"/sys/bus/pci/devices/[^/]+|/sys/class/\w+/[^/]+")
@@ -35,118 +36,130 @@ log = logging.getLogger(__name__)
 
 
 class Stopwatch:
-    """Counts only the time in which we were running, so that being stopped or swapped out
-    ourselves is never taken for somebody else's hang. Read it at least every tick.
+    """Measures elapsed time, leaving out the time for which this process was not running.
+
+    Being stopped or swapped out is thus never mistaken for a hang. Read it at least once a tick.
     """
 
     def __init__(self) -> None:
         self._read_at, self._total = time.monotonic(), 0.0
 
     def seconds(self) -> float:
-        before, self._read_at = self._read_at, time.monotonic()
-        self._total += min(self._read_at - before, 5 * TICK_SECONDS)
+        """Return the time counted so far."""
+        previous, self._read_at = self._read_at, time.monotonic()
+        self._total += min(self._read_at - previous, 5 * TICK_SECONDS)
         return self._total
 
 
 @dataclass(slots=True)
-class _Read:
+class _PendingRead:
     path: str
-    first_seen: float | None = None
+    noticed_at: float | None = None
 
 
 class Probe(Generic[T]):
-    """Something to find out. `Watch.run` fills in `result`."""
+    """A function that reads one subject, and its deadline. `result` is set when it has run."""
 
-    def __init__(self, subject: str, find: Callable[[], T], seconds: float = PROBE_SECONDS) -> None:
+    def __init__(
+        self, subject: str, function: Callable[[], T], seconds: float = PROBE_SECONDS
+    ) -> None:
         self.subject, self.seconds = subject, seconds
-        self._find = find
+        self._function = function
         self.result: Reading[T] = Gap("hung", subject, f"within {seconds:g} s")
         self.thread = threading.Thread()
 
     def start(self) -> None:
-        self.thread = threading.Thread(target=self._attempt, daemon=True)
+        """Run the probe in a new thread. The result of any earlier thread is discarded."""
+        self.thread = threading.Thread(target=self.run_in_this_thread, daemon=True)
         self.thread.start()
 
-    def _attempt(self) -> None:
+    def run_in_this_thread(self) -> None:
+        """Call the function and store its result. An exception becomes a gap."""
         result: Reading[T]
         try:
-            result = self._find()
+            result = self._function()
         except GapError as error:
             result = error.gap
         except Exception as error:
             log.debug("probing %s", self.subject, exc_info=True)
-            why = f"a bug in preflight ({error!r})"
-            result = Gap("unreadable", self.subject, why, "Please report it, with a snapshot.")
+            reason = f"a bug in preflight ({error!r})"
+            result = Gap("unreadable", self.subject, reason, "Please report it with a snapshot.")
         if threading.current_thread() is self.thread:
             self.result = result
 
 
 class Watch:
+    """Runs probes, notices reads that hang, and remembers them between check runs."""
+
     def __init__(self) -> None:
-        self._reading: dict[threading.Thread, _Read] = {}
+        self._pending: dict[threading.Thread, _PendingRead] = {}
         self._stuck: dict[threading.Thread, str] = {}
-        self.hangs = 0  # grows whenever a read or a probe is given up on
+        self.hangs = 0  # the number of reads and probes that have timed out
 
     def read(self, path: str, operation: Callable[[str], Reading[T]]) -> Reading[T]:
+        """Call `operation(path)` while watching for a hang.
+
+        A gap is returned at once if this path, or two others of the same device, already hang.
+        """
         if self._stuck:
-            neighbours = self._stuck_beside(path)
-            if path in neighbours or len(neighbours) > 1:
-                culprit = path if path in neighbours else min(neighbours)
+            stuck_paths = self._stuck_paths_on_device(path)
+            if path in stuck_paths or len(stuck_paths) > 1:
+                hung_path = path if path in stuck_paths else min(stuck_paths)
                 self.hangs += 1
-                return Gap("hung", culprit, f"within {READ_SECONDS:g} s")
+                return Gap("hung", hung_path, f"within {READ_SECONDS:g} s")
         thread = threading.current_thread()
-        self._reading[thread] = _Read(path)
+        self._pending[thread] = _PendingRead(path)
         try:
             return operation(path)
         finally:
-            del self._reading[thread]
+            del self._pending[thread]
             self._stuck.pop(thread, None)
 
     def run(self, *probes: Probe[Any]) -> None:
-        """Run them side by side, until each has finished or is out of time."""
+        """Run probes concurrently until each has finished or timed out."""
         for probe in probes:
             probe.start()
-            # Most finish within this. Threads that all want the interpreter at once take longer.
+            # Most probes finish within this time, and would be slower if they competed for the GIL.
             probe.thread.join(HEAD_START_SECONDS)
         self._wait_for(probes)
 
-    def each(self, names: Iterable[str], find: Callable[[str], T]) -> dict[str, Reading[T]]:
-        """Probe several devices side by side, so that their hangs do not add up."""
-        probes = [Probe(name, partial(find, name), DEVICE_SECONDS) for name in names]
+    def each(self, names: Iterable[str], function: Callable[[str], T]) -> dict[str, Reading[T]]:
+        """Probe several devices concurrently, so that their timeouts do not add up."""
+        probes = [Probe(name, partial(function, name), DEVICE_SECONDS) for name in names]
         self.run(*probes)
         return {probe.subject: probe.result for probe in probes}
 
     def all_hold(self, devices: Sequence[Sequence[Step]]) -> bool:
-        """Whether every test passes. One that hangs does not, and its path is then known to hang.
+        """Return whether every step passes. A step that hangs fails, and its path is remembered.
 
-        One thread is the quickest until reads are slow, so others join it only then.
+        One thread is fastest unless reads are slow, so more are started only then.
         """
         waiting, passed = deque(devices), []
         probes: list[Probe[None]] = []
 
-        def take_turns() -> None:
-            with suppress(IndexError):  # none is left
-                while self._each_holds(waiting.popleft()):
+        def verify_devices() -> None:
+            with suppress(IndexError):  # no device is left
+                while self._steps_pass(waiting.popleft()):
                     passed.append(True)
             waiting.clear()
 
-        while waiting and not self._stuck and len(probes) < MOST_READERS:
-            probes.append(probe := Probe("what was read before", take_turns))
+        while waiting and not self._stuck and len(probes) < MAX_VERIFY_THREADS:
+            probes.append(probe := Probe("the files of the last check run", verify_devices))
             probe.start()
             probe.thread.join(HEAD_START_SECONDS)
         self._wait_for(probes)
         return len(passed) == len(devices)
 
-    def _each_holds(self, steps: Sequence[Step]) -> bool:
-        thread, reading = threading.current_thread(), self._reading
+    def _steps_pass(self, steps: Sequence[Step]) -> bool:
+        thread, pending = threading.current_thread(), self._pending
         try:
-            for path, holds in steps:
-                reading[thread] = _Read(path)
-                if not holds() or self._stuck:
+            for path, test in steps:
+                pending[thread] = _PendingRead(path)
+                if not test() or self._stuck:
                     return False
             return True
         finally:
-            reading.pop(thread, None)
+            pending.pop(thread, None)
             self._stuck.pop(thread, None)
 
     def _wait_for(self, probes: Sequence[Probe[Any]]) -> None:
@@ -159,36 +172,38 @@ class Watch:
                 self.hangs += len(unfinished)
                 return
             for probe in waiting:
-                if self._give_up_on(probe.thread, now):
+                if self._abandon_if_stuck(probe.thread, now):
                     probe.start()
             waiting[0].thread.join(TICK_SECONDS)
 
-    def _give_up_on(self, thread: threading.Thread, now: float) -> bool:
-        read = self._reading.get(thread)
+    def _abandon_if_stuck(self, thread: threading.Thread, now: float) -> bool:
+        """Mark a thread as stuck if its current read is overdue, and return whether it was."""
+        read = self._pending.get(thread)
         if read is None:
             return False
-        if read.first_seen is None:
-            read.first_seen = now
-        patience = SECOND_READ_SECONDS if self._stuck_beside(read.path) else READ_SECONDS
-        if now - read.first_seen < patience:
+        if read.noticed_at is None:
+            read.noticed_at = now
+        timeout = SECOND_READ_SECONDS if self._stuck_paths_on_device(read.path) else READ_SECONDS
+        if now - read.noticed_at < timeout:
             return False
         self._stuck[thread] = read.path
-        if self._reading.get(thread) is not read:  # it came back at this very moment
+        if self._pending.get(thread) is not read:  # the read has just returned
             self._stuck.pop(thread, None)
         return True
 
-    def _stuck_beside(self, path: str) -> set[str]:
-        device = _device_of(path)
-        return {stuck for stuck in self._stuck.copy().values() if _device_of(stuck) == device}
+    def _stuck_paths_on_device(self, path: str) -> set[str]:
+        device = _device_folder(path)
+        return {stuck for stuck in self._stuck.copy().values() if _device_folder(stuck) == device}
 
 
 def by_device(steps: Iterable[Step]) -> list[list[Step]]:
+    """Group steps by the device that their paths belong to."""
     devices = defaultdict(list)
     for step in steps:
-        devices[_device_of(step[0])].append(step)
+        devices[_device_folder(step[0])].append(step)
     return list(devices.values())
 
 
-def _device_of(path: str) -> str:
+def _device_folder(path: str) -> str:
     match = _DEVICE.match(path)
     return match[0] if match else path.rpartition("/")[0]

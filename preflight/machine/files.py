@@ -1,4 +1,8 @@
-"""Reads one real file or folder, with no deadline of its own."""
+"""Reads real files and folders, with size limits, and turns errors into gaps.
+
+Deadlines are the caller's job. In this module, `location` is where a file is on this machine, and
+`path` is its name on the node that is being checked.
+"""
 
 import errno
 import os
@@ -13,7 +17,7 @@ KERNEL_LOG = "/dev/kmsg"
 
 
 def read_file(location: str, path: str, flags: int = 0) -> Reading[bytes]:
-    """Read the file at `location`, which the node knows as `path`."""
+    """Return a file's content. Of PCI config space, only the capability headers are read."""
     try:
         descriptor = os.open(location, os.O_RDONLY | flags)
         try:
@@ -26,6 +30,7 @@ def read_file(location: str, path: str, flags: int = 0) -> Reading[bytes]:
 
 
 def read_to_end(descriptor: int, path: str) -> Reading[bytes]:
+    """Read from a descriptor until it has no more data, up to the size limit for `path`."""
     data, limit = bytearray(), size_limit(path)
     try:
         while len(data) <= limit and (chunk := _next_chunk(descriptor)):
@@ -38,18 +43,19 @@ def read_to_end(descriptor: int, path: str) -> Reading[bytes]:
 
 
 def _next_chunk(descriptor: int) -> bytes:
-    """The kernel log has no end of file, and says so when a record is overwritten under us."""
+    """Read one chunk. /dev/kmsg gives EAGAIN at its end, and EPIPE for an overwritten record."""
     try:
         return os.read(descriptor, 1 << 16)
     except BrokenPipeError:
         return b"\n"
     except BlockingIOError:
-        if os.get_blocking(descriptor):  # a driver's own "try again"
+        if os.get_blocking(descriptor):  # then EAGAIN is a driver's error, not the end
             raise
         return b""
 
 
 def list_folder(location: str, path: str) -> Reading[list[str]]:
+    """Return the names in a folder, in natural order."""
     try:
         return sorted(os.listdir(location), key=natural)
     except OSError as error:
@@ -57,10 +63,12 @@ def list_folder(location: str, path: str) -> Reading[list[str]]:
 
 
 def size_limit(path: str) -> int:
+    """Return the most bytes that are read from this path."""
     return MAX_LOG_BYTES if path == KERNEL_LOG else MAX_FILE_BYTES
 
 
 def gap_from(error: OSError, path: str) -> Gap:
+    """Convert an OS error into a gap."""
     if error.errno == errno.ENOENT:
         return Gap("absent", path)
     fix = "Run it as root." if error.errno in (errno.EACCES, errno.EPERM) else None

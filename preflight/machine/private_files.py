@@ -1,6 +1,6 @@
 """Creates folders and files that only their owner can open, whatever the umask.
 
-Whoever can open a file can also lock it, and so keep its owner waiting.
+Anyone who can open a file can also lock it, and so block its owner.
 """
 
 import os
@@ -15,5 +15,5 @@ def make_private_folder(path: Path) -> None:
 
 
 def open_private(path: str | Path, flags: int = os.O_RDWR | os.O_CREAT) -> int:
-    """Return a descriptor for a file that is private if it is new. Also an `opener` for `open`."""
+    """Open a file, creating it with mode 0600. It can be passed to `open` as `opener`."""
     return os.open(path, flags, 0o600)

@@ -1,6 +1,6 @@
-"""What a pass read and where, so that it can be read again without the probes.
+"""Tracks the files that a check run read, so that a recheck can tell whether any has changed.
 
-Seeing that a node's files are as they were takes a tenth of the time of probing and judging it.
+Comparing the files takes a tenth of the time of running the probes and checks again.
 """
 
 import os
@@ -14,42 +14,52 @@ from preflight.machine.files import KERNEL_LOG, list_folder, read_file, read_to_
 from preflight.machine.pci_config_space import is_config_space
 from preflight.machine.readings import Gap, Reading, is_absent
 
-SPARE_BYTES = 32  # that a number may grow by
+SPARE_BYTES = 32  # room for a number to grow
 
-# Whether a file that held the first, and now holds the second, is as good as unchanged.
+# Given a file's old and new content, returns whether the difference can be ignored.
 Leeway = Callable[[bytes, bytes], bool]
 
 
 class Sight(NamedTuple):
+    """One read of a file, folder or link, and what it returned."""
+
     verb: Literal["read", "list", "link"]
-    path: str  # as the node spells it
+    path: str  # as seen on the node
     location: str  # where it is on this machine
     seen: Reading[bytes | frozenset[str] | str | int]
 
 
 class Trail:
+    """The reads that one check run made."""
+
     def __init__(self) -> None:
         self._sights: list[Sight] = []
         self._excerpts: dict[str, list[Callable[[str], str]]] = defaultdict(list)
         self._log: int | None = None
 
     def note_file(self, path: str, location: str, data: Reading[bytes]) -> None:
+        """Record a file's content."""
         is_followed = path == KERNEL_LOG and self._log is not None and isinstance(data, bytes)
         self._sights.append(Sight("read", path, location, b"" if is_followed else data))
 
     def note_folder(self, path: str, location: str, names: Reading[list[str]]) -> None:
+        """Record a folder's names."""
         seen = names if isinstance(names, Gap) else frozenset(names)
         self._sights.append(Sight("list", path, location, seen))
 
     def note_link(self, path: str, location: str, target: str | None = None) -> None:
-        """With no `target`, call it before the link is followed, or a change may fall between."""
+        """Record a link's target. Without `target`, call this before following the link."""
         self._sights.append(Sight("link", path, location, target or _target_or_errno(location)))
 
     def note_excerpt(self, path: str, keep: Callable[[str], str]) -> None:
+        """Record that only the part of a file that `keep` selects was used."""
         self._excerpts[path].append(keep)
 
     def follow_log(self, location: str) -> None:
-        """Call it before the live log is read. Reading that again would cost a call per record."""
+        """Open the live kernel log at its end. Call this before the log is read.
+
+        A recheck then reads only the new records, since each record costs a system call.
+        """
         if self._log is None:
             try:
                 descriptor = os.open(location, os.O_RDONLY | os.O_NONBLOCK)
@@ -62,13 +72,13 @@ class Trail:
     def tests(
         self, matters: Callable[[Sight], bool], leeway_of: Callable[[str], Leeway | None]
     ) -> Iterator[tuple[Sight, Callable[[], bool]]]:
-        """For each sight that matters, a test of whether it still holds."""
+        """Yield each read that matters, with a test of whether its result is unchanged."""
         sights = self._sights.copy()
         reads = Counter(sight.path for sight in sights if sight.verb == "read")
         for sight in filter(matters, dict.fromkeys(sights)):
             leeway = leeway_of(sight.path) if sight.verb == "read" else None
             keeps = self._excerpts.get(sight.path, [])
-            if not leeway and len(keeps) == reads[sight.path] > 0:  # nobody saw the rest of it
+            if not leeway and len(keeps) == reads[sight.path] > 0:  # only excerpts were used
                 leeway = partial(_has_same_excerpts, keeps)
             yield sight, self._test(sight, leeway)
 
@@ -81,20 +91,20 @@ class Trail:
         if verb == "list":
             return partial(_is_same_folder, path, location, seen)
         if path == KERNEL_LOG and self._log is not None and leeway and seen == b"":
-            return partial(self._has_only_harmless_news, self._log, leeway)
+            return partial(self._new_records_are_harmless, self._log, leeway)
         is_attribute = path.startswith("/sys/") and not is_config_space(path)
         if is_attribute and isinstance(seen, bytes) and len(seen) <= 4096:
             return partial(_is_same_attribute, os.fsencode(location), seen, leeway)
         return partial(_is_same_file, path, location, seen, leeway)
 
-    def _has_only_harmless_news(self, descriptor: int, leeway: Leeway) -> bool:
-        """A method, since the descriptor is open only for as long as the trail is kept."""
-        news = read_to_end(descriptor, KERNEL_LOG)
-        return isinstance(news, bytes) and leeway(b"", news)
+    def _new_records_are_harmless(self, descriptor: int, leeway: Leeway) -> bool:
+        """Test the new log records. As a method, it keeps the descriptor's owner alive."""
+        new_records = read_to_end(descriptor, KERNEL_LOG)
+        return isinstance(new_records, bytes) and leeway(b"", new_records)
 
 
 def _is_same_attribute(location: bytes, seen: bytes, leeway: Leeway | None) -> bool:
-    """Nearly every step is this one. sysfs gives all that a file holds in one read."""
+    """Compare a sysfs attribute, the commonest case. sysfs returns it all in one read."""
     try:
         descriptor = os.open(location, os.O_RDONLY)
         try:

@@ -1,4 +1,7 @@
-"""A reading is a value or a gap. Absent, unreadable and zero are three different things."""
+"""The result of a read: a value, or a `Gap` that says why there is none.
+
+This keeps absent, unreadable and zero apart, so that missing evidence never passes a check.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,7 +13,10 @@ U = TypeVar("U")
 
 @dataclass(frozen=True)
 class Gap:
-    """Why there is no value."""
+    """The reason why a value could not be read, and optionally what to do about it.
+
+    It has no truth value, so that `if reading:` cannot mistake it for data.
+    """
 
     kind: Literal["absent", "unreadable", "hung"]
     source: str
@@ -32,7 +38,7 @@ Reading: TypeAlias = T | Gap
 
 
 class GapError(Exception):
-    """Raised by `need`. Whoever runs a probe or a check turns it into `unknown`."""
+    """Raised by `need`. The code that runs a probe or a check turns it into `unknown`."""
 
     def __init__(self, gap: Gap) -> None:
         super().__init__(str(gap))
@@ -40,28 +46,29 @@ class GapError(Exception):
 
 
 def need(reading: Reading[T]) -> T:
-    """The value, for code that can conclude nothing without it."""
+    """Return the value, or raise GapError. Use it where no conclusion is possible without it."""
     if isinstance(reading, Gap):
         raise GapError(reading)
     return reading
 
 
 def known(reading: Reading[T]) -> T | None:
-    """The value if there is one, for code that only describes."""
+    """Return the value, or None for any gap. Use it for details that decide nothing."""
     return None if isinstance(reading, Gap) else reading
 
 
 def is_absent(reading: object) -> bool:
+    """Return whether a reading is a gap whose source does not exist."""
     return isinstance(reading, Gap) and reading.kind == "absent"
 
 
 def optional(reading: Reading[T]) -> T | None:
-    """None where the source does not exist; like `need` where it exists but gave no value."""
+    """Return the value, or None if its source does not exist. Raise GapError for other gaps."""
     return None if is_absent(reading) else need(reading)
 
 
 def parsed(raw: Reading[T], parse: Callable[[T], U], source: str) -> Reading[U]:
-    """A parser rejects its input by raising any of the errors that plain Python parsing raises."""
+    """Apply `parse` to a reading. If it raises a usual parsing error, return a gap instead."""
     if isinstance(raw, Gap):
         return raw
     try:

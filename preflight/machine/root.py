@@ -1,4 +1,7 @@
-"""A machine's files, kept in a folder or an archive. Nothing outside them is consulted."""
+"""Reads a machine from a copy of its files under another root, as `--root` does.
+
+Nothing outside that root is read. A snapshot is such a root with a manifest.
+"""
 
 import json
 import os
@@ -21,13 +24,15 @@ from preflight.machine.readings import Gap, Reading, is_absent
 from preflight.model.errors import PreflightError
 from preflight.model.report import NodeName
 
-# MERGED: The part of a snapshot that files and links cannot express.
+T = TypeVar("T")
 
-
+MAX_LINKS = 40  # the kernel's own limit
 MANIFEST = "/.preflight/snapshot.json"
 
 
 class Manifest(BaseModel):
+    """A snapshot's metadata: everything that its files and links cannot express."""
+
     model_config = ConfigDict(frozen=True, defer_build=True)
 
     format: Literal[1]
@@ -35,81 +40,82 @@ class Manifest(BaseModel):
     name: NodeName
     time: AwareDatetime
     sequence: int = Field(ge=0, lt=2**63)
-    profile: dict[str, Any]  # the one in force, so that the same findings follow
+    profile: dict[str, Any]  # the one in force, so that a replay gives the same findings
     gaps: dict[str, Gap]  # by operation and path, as in "read /sys/..."
 
 
 def parse_manifest(data: Reading[bytes], snapshot: str) -> Manifest:
+    """Parse a snapshot's manifest, or raise an error that names the snapshot."""
     if isinstance(data, Gap):
         raise PreflightError(f"{snapshot} is a damaged snapshot: {data}")
     try:
         return Manifest.model_validate_json(data)
     except ValidationError as error:
-        if any(e["loc"] == ("format",) and e["type"] == "literal_error" for e in error.errors()):
-            raise PreflightError(f"{snapshot} is from a newer preflight; upgrade") from error
-        raise PreflightError(
-            f"{snapshot} is a damaged snapshot: its manifest is invalid"
-        ) from error
-
-
-T = TypeVar("T")
-
-MAX_LINKS = 40  # the kernel's own limit
+        problems = {(problem["loc"], problem["type"]) for problem in error.errors()}
+        if (("format",), "literal_error") in problems:
+            message = f"{snapshot} was written by a newer preflight; upgrade to read it"
+        else:
+            message = f"{snapshot} is a damaged snapshot: its manifest is invalid"
+        raise PreflightError(message) from error
 
 
 def answer_path(name: str) -> str:
-    """Where a root keeps the answer to `Machine.ask(name)`."""
+    """Return the path at which a root stores the result of `Machine.ask(name)`."""
     return f"/.preflight/answers/{quote(name, safe='')}.json"
 
 
 class RootMachine(Machine):
-    """In the abstract methods, `inside` has no links left in it; `path` is what was asked for."""
+    """A machine that is read from a copy of its files. Subclasses supply the storage.
+
+    In the abstract methods, `path` is what the probe asked for, and `real_path` is that path with
+    its links followed.
+    """
 
     def __init__(self, name: str, memory: Memory) -> None:
         self.memory = memory
         self._name = name
-        self._followed = {"/": "/"}
+        self._real_paths = {"/": "/"}
 
     @abstractmethod
-    def _read(self, inside: str, path: str) -> Reading[bytes]: ...
+    def _read(self, real_path: str, path: str) -> Reading[bytes]: ...
 
     @abstractmethod
-    def _list(self, inside: str, path: str) -> Reading[list[str]]: ...
+    def _list(self, real_path: str, path: str) -> Reading[list[str]]: ...
 
     @abstractmethod
-    def _link_target(self, inside: str) -> str | None: ...
+    def _link_target(self, real_path: str) -> str | None: ...
 
     @abstractmethod
-    def _missing(self, inside: str, path: str) -> Gap | None:
-        """Why there is nothing of that name, not even a dangling link."""
+    def _missing(self, real_path: str, path: str) -> Gap | None:
+        """Return a gap if nothing has this name, not even a dangling link."""
 
     @cached_property
     def manifest(self) -> Manifest | None:
-        """Present if this root is a snapshot, unpacked or not."""
+        """The manifest, if this root is a snapshot, whether unpacked or not."""
         data = self._read(self._follow(MANIFEST, MAX_LINKS), MANIFEST)
         return None if is_absent(data) else parse_manifest(data, self._name)
 
     def read_bytes(self, path: str) -> Reading[bytes]:
-        return self._at(path, "read", self._read)
+        return self._access(path, "read", self._read)
 
     def list_dir(self, path: str) -> Reading[list[str]]:
-        return self._at(path, "list", self._list)
+        return self._access(path, "list", self._list)
 
     def resolve(self, path: str) -> Reading[str]:
-        def target(inside: str, _: str) -> Reading[str]:
+        def target(real_path: str, _: str) -> Reading[str]:
             folder, name = posixpath.split(path)
             gap = self._missing(posixpath.join(self._follow(folder, MAX_LINKS), name), path)
-            return inside if gap is None else gap
+            return real_path if gap is None else gap
 
-        return self._at(path, "resolve", target)
+        return self._access(path, "resolve", target)
 
-    def ask(self, name: str, question: Callable[[], Reading[T]]) -> Reading[T]:
+    def ask(self, name: str, query: Callable[[], Reading[T]]) -> Reading[T]:
         if self.manifest and f"ask {name}" in self.manifest.gaps:
             return self.manifest.gaps[f"ask {name}"]
         answer: Reading[T] = self.read(answer_path(name), json.loads)
         if is_absent(answer):
             fix = "Run this on the node itself, or on a `preflight snapshot` of it."
-            return Gap("absent", f"`{name}`", "is not recorded in this root", fix)
+            return Gap("absent", f"`{name}`", "was not recorded in this snapshot or folder", fix)
         return answer
 
     def now(self) -> datetime:
@@ -124,7 +130,10 @@ class RootMachine(Machine):
     def recorded_name(self) -> str | None:
         return self.manifest.name if self.manifest else None
 
-    def _at(self, path: str, verb: str, operation: Callable[[str, str], Reading[T]]) -> Reading[T]:
+    def _access(
+        self, path: str, verb: str, operation: Callable[[str, str], Reading[T]]
+    ) -> Reading[T]:
+        """Apply `operation` to a path, unless the snapshot recorded a gap for it."""
         if self.manifest and f"{verb} {path}" in self.manifest.gaps:
             return self.manifest.gaps[f"{verb} {path}"]
         try:
@@ -136,56 +145,58 @@ class RootMachine(Machine):
 
     def _follow(self, path: str, links_left: int) -> str:
         """Follow links as a chroot would, so that none can lead out to the live machine."""
-        if path in self._followed:
-            return self._followed[path]
+        if path in self._real_paths:
+            return self._real_paths[path]
         if links_left < 0:
             raise RecursionError
         folder, _, name = path.rpartition("/")
         parent = self._follow(folder or "/", links_left)
-        followed = f"{parent.rstrip('/')}/{name}"
+        real_path = f"{parent.rstrip('/')}/{name}"
         if name in ("", ".", ".."):
-            followed = posixpath.normpath(followed)
-        if target := self._link_target(followed):
-            followed = self._follow(posixpath.join(parent, target), links_left - 1)
-        self._followed[path] = followed
-        return followed
+            real_path = posixpath.normpath(real_path)
+        if target := self._link_target(real_path):
+            real_path = self._follow(posixpath.join(parent, target), links_left - 1)
+        self._real_paths[path] = real_path
+        return real_path
 
 
 class FolderMachine(RootMachine):
+    """A machine whose files are in a folder on disk."""
+
     def __init__(self, root: Path, memory: Memory) -> None:
         self._root = str(root.resolve())
         super().__init__(posixpath.basename(self._root), memory)
 
     def leave_trail(self) -> None:
         if not self.manifest:
-            self.trail, self._followed = Trail(), {"/": "/"}
+            self.trail, self._real_paths = Trail(), {"/": "/"}
 
-    def _read(self, inside: str, path: str) -> Reading[bytes]:
-        data = read_file(self._root + inside, path)
+    def _read(self, real_path: str, path: str) -> Reading[bytes]:
+        data = read_file(self._root + real_path, path)
         if trail := self.trail:
-            trail.note_file(path, self._root + inside, data)
+            trail.note_file(path, self._root + real_path, data)
         return data
 
-    def _list(self, inside: str, path: str) -> Reading[list[str]]:
-        names = list_folder(self._root + inside, path)
+    def _list(self, real_path: str, path: str) -> Reading[list[str]]:
+        names = list_folder(self._root + real_path, path)
         if trail := self.trail:
-            trail.note_folder(path, self._root + inside, names)
+            trail.note_folder(path, self._root + real_path, names)
         return names
 
-    def _link_target(self, inside: str) -> str | None:
+    def _link_target(self, real_path: str) -> str | None:
         try:
-            target = os.readlink(self._root + inside)
+            target = os.readlink(self._root + real_path)
         except OSError:
-            return None  # not a link; whoever opens it reports what else is wrong
+            return None  # not a link; any other error is reported when the file is opened
         if trail := self.trail:
-            trail.note_link(inside, self._root + inside, target)
+            trail.note_link(real_path, self._root + real_path, target)
         return target
 
-    def _missing(self, inside: str, path: str) -> Gap | None:
+    def _missing(self, real_path: str, path: str) -> Gap | None:
         if trail := self.trail:
-            trail.note_link(inside, self._root + inside)
+            trail.note_link(real_path, self._root + real_path)
         try:
-            os.lstat(self._root + inside)
+            os.lstat(self._root + real_path)
         except OSError as error:
             return gap_from(error, path)
         return None

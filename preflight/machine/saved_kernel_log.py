@@ -1,4 +1,4 @@
-"""A machine whose kernel log is a file that somebody saved."""
+"""Replaces a machine's kernel log with a saved file, for `preflight check --kernel-log`."""
 
 from collections.abc import Callable
 from datetime import datetime
@@ -13,20 +13,23 @@ from preflight.model.text import MOST_LINES, decode
 
 T = TypeVar("T")
 
-# The question whose answer is the time now, on the clock that stamps the log's records.
+# The query that gives the current time on the clock that stamps the log's records.
 LOG_CLOCK = "kernel log clock"
 
 
 def with_kernel_log(machine: Machine, path: Path) -> Machine:
+    """Return a view of `machine` whose kernel log is the file at `path`."""
     log = read_file(str(path), KERNEL_LOG)
     if isinstance(log, Gap):
         raise PreflightError(f"cannot read the kernel log {path}: {log.why or 'no such file'}")
     if log.count(b"\n") > MOST_LINES:
-        raise PreflightError(f"{path} is past the limit of {MOST_LINES:,} lines; split it")
-    return _WithLog(machine, decode(log).encode())
+        raise PreflightError(f"{path} exceeds the limit of {MOST_LINES:,} lines; split it")
+    return MachineWithLog(machine, decode(log).encode())
 
 
-class _WithLog(Machine):
+class MachineWithLog(Machine):
+    """Another machine, with the given text as its kernel log."""
+
     def __init__(self, machine: Machine, log: bytes) -> None:
         self.memory = machine.memory
         self._machine, self._log = machine, log
@@ -34,10 +37,10 @@ class _WithLog(Machine):
     def read_bytes(self, path: str) -> Reading[bytes]:
         return self._log if path == KERNEL_LOG else self._machine.read_bytes(path)
 
-    def ask(self, name: str, question: Callable[[], Reading[T]]) -> Reading[T]:
+    def ask(self, name: str, query: Callable[[], Reading[T]]) -> Reading[T]:
         if name == LOG_CLOCK:
-            return Gap("absent", name, "is not this machine's")
-        return self._machine.ask(name, question)
+            return Gap("absent", name, "does not apply to a saved log")
+        return self._machine.ask(name, query)
 
     def list_dir(self, path: str) -> Reading[list[str]]:
         return self._machine.list_dir(path)

@@ -1,1 +1,1 @@
-"""Made-up nodes, for tests, benchmarks and the demo. No production path imports this package."""
+"""Simulated nodes for tests, benchmarks and the demo. No production path imports this."""

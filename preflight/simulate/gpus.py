@@ -1,4 +1,4 @@
-"""Made-up GPUs: MI300X, or H100 in their place."""
+"""Writes a simulated node's GPUs: MI300X, or H100 in their place."""
 
 import json
 import re
@@ -10,11 +10,12 @@ from preflight.checks.gpu.kfd import KFD, NODES, XGMI_LINK
 from preflight.checks.pcie.bus_probe import DEVICES
 from preflight.model.units import MIB
 from preflight.simulate.host import CPUS_PER_SOCKET
+from preflight.simulate.in_memory_root import MadeUpNode
 from preflight.simulate.pci import GPU_BUSES, add_device, gpu_address
-from preflight.simulate.root_folder import MadeUpNode
 
 MI300X = (0x1002, 0x74A1, 0x120000)
-CPU_NODES = 2
+CPU_NODES = 2  # KFD numbers its CPU nodes before its GPU nodes
+PCIE_LINK = 2
 JOB = 4711
 JOB_CGROUP = f"/system.slice/slurmstepd.scope/job_{JOB}/step_0/user/task_0"
 STEPD_PIDS = 1_000_000
@@ -69,6 +70,7 @@ IDLE_ANSWERS: dict[str, dict[str, Any]] = {
 
 
 def add_gpus(node: MadeUpNode, count: int) -> None:
+    """Add idle MI300X GPUs, with their driver, KFD topology and amdsmi output."""
     if not count:
         return
     node.write("", {"/sys/module/amdgpu/version": "6.12.12", "/opt/rocm/.info/version": "6.4.1-83"})
@@ -84,6 +86,7 @@ def add_gpus(node: MadeUpNode, count: int) -> None:
 
 
 def swap_in_h100s(node: MadeUpNode, count: int = 8) -> None:
+    """Replace the node's MI300X GPUs with H100s."""
     shutil.rmtree(node.path("/sys/class/kfd"))
     node.write("/sys/kernel/mm/memory_peers/nv_mem", {"version": "550.54.15"})
     for slot in range(count):
@@ -101,7 +104,7 @@ def answer_as(
     changes: Mapping[str, Mapping[str, Any]] | None = None,
     count: int = 8,
 ) -> None:
-    """What amdsmi or NVML says: that every GPU is well and idle, but for `changes` by address."""
+    """Set the output of amdsmi or NVML: all GPUs healthy and idle, but for `changes` by address."""
     lines = (
         {"gpu": address, "values": {**IDLE_ANSWERS[library], **(changes or {}).get(address, {})}}
         for address in map(gpu_address, range(count))
@@ -112,7 +115,7 @@ def answer_as(
 def add_gpu_process(
     node: MadeUpNode, pid: int, slot: int, size: int, cgroup: str = JOB_CGROUP
 ) -> None:
-    """Adds a process that holds VRAM and, if it is in a Slurm job, that job's slurmstepd."""
+    """Add a process that holds VRAM and, if it is in a Slurm job, that job's slurmstepd."""
     if job := re.match(r".*slurm.*/(?:job_(\d+)|s\w{13})/step_(\w+)", cgroup):
         title = f"slurmstepd: [{job[1] or JOB}.{job[2]}]"
         stepd = {"comm": "slurmstepd", "cmdline": title, "cgroup": f"0::{job[0]}/slurm"}
@@ -126,9 +129,12 @@ def add_gpu_process(
 def _add_kfd_node(node: MadeUpNode, slot: int, count: int) -> None:
     gpu = _properties(simd_count=1216, device_id=0x74A1, location_id=GPU_BUSES[slot] << 8, domain=0)
     files = {"properties": gpu, "gpu_id": _gpu_id(slot)}
-    ends = [(2, slot // 4), *((XGMI_LINK, CPU_NODES + s) for s in range(count) if s != slot)]
-    for number, (kind, end) in enumerate(ends):
-        files[f"io_links/{number}/properties"] = _properties(type=kind, node_to=end, weight=15)
+    links = [(PCIE_LINK, slot // 4)]
+    links += [(XGMI_LINK, CPU_NODES + other) for other in range(count) if other != slot]
+    for number, (kind, other_node) in enumerate(links):
+        files[f"io_links/{number}/properties"] = _properties(
+            type=kind, node_to=other_node, weight=15
+        )
     node.write(f"{NODES}/{CPU_NODES + slot}", files)
 
 

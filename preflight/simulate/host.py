@@ -1,15 +1,16 @@
-"""A made-up two-socket host that runs slurmd."""
+"""Writes a simulated node's host: two CPU sockets, memory, file systems and slurmd."""
 
 import uuid
 
-from preflight.simulate.root_folder import MadeUpNode
+from preflight.simulate.in_memory_root import MadeUpNode
 
 NUMA_NODE_KIB = 1_188_000_000
-CPUS_PER_SOCKET = 4  # a real one has about a hundred, each of which costs a file here
+CPUS_PER_SOCKET = 4  # a real socket has about a hundred, but each needs a file here
 SLURMD_PID = 2417
 
 
 def add_host(node: MadeUpNode, name: str) -> None:
+    """Add a healthy host with the given name."""
     _add_proc(node, name)
     board = {"product_uuid": uuid.uuid5(uuid.NAMESPACE_DNS, name), "bios_version": "2.4.1"}
     node.write("/sys/class/dmi/id", board)

@@ -1,12 +1,12 @@
-"""Made-up Pollara NICs, and what `nicctl` and libibverbs would say about them."""
+"""Writes a simulated node's Pollara NICs, with the output of `nicctl` and libibverbs."""
 
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from preflight.checks.rdma import software_probe
+from preflight.simulate.in_memory_root import MadeUpNode
 from preflight.simulate.pci import add_device, nic_address
-from preflight.simulate.root_folder import MadeUpNode
 
 POLLARA = (0x1DD8, 0x1002, 0x020000)
 FIRMWARE = "1.117.5-a-45"
@@ -15,7 +15,7 @@ PEER_MEMORY = "/sys/kernel/mm/memory_peers/amdkfd/version"
 
 @dataclass(frozen=True)
 class Pollara:
-    """One card's state, as far as only `nicctl` shows it."""
+    """The part of one card's state that only `nicctl` shows. The defaults are healthy."""
 
     slot: int
     status: str = "UP"
@@ -41,22 +41,24 @@ class Pollara:
         return f"00000000-0000-0000-0000-{self.slot:012x}"
 
 
-def interface_of(slot: int) -> str:
+def interface_name(slot: int) -> str:
+    """Return the name of the network interface of the NIC in a slot."""
     return f"benic{slot + 1}p1"
 
 
 def add_nics(node: MadeUpNode, count: int) -> None:
+    """Add healthy Pollara NICs, with RoCE ports that are up."""
     for slot in range(count):
         _add_nic(node, slot)
     if count:
-        node.write("", {PEER_MEMORY: "1.0", software_probe.KERNEL_INTERFACE: 6})
-        node.command(software_probe.SYMBOL_COMMAND, "", code=1)
+        node.write("", {PEER_MEMORY: "1.0", software_probe.VERBS_ABI_FILE: 6})
+        node.command(software_probe.SYMBOL_QUERY, "", code=1)
         set_verbs(node, [f"ionic_{slot}" for slot in range(count)])
         set_nicctl(node, [Pollara(slot) for slot in range(count)])
 
 
 def _add_nic(node: MadeUpNode, slot: int) -> None:
-    name, interface = f"ionic_{slot}", interface_of(slot)
+    name, interface = f"ionic_{slot}", interface_name(slot)
     function = add_device(node, slot, nic_address(slot), POLLARA, "ionic")
     path = f"{function}/infiniband/{name}"
     node.write(path, {"hca_type": f"host {name}", "fw_ver": FIRMWARE})  # as rdma-ndd leaves it
@@ -82,29 +84,33 @@ def _add_nic(node: MadeUpNode, slot: int) -> None:
 
 
 def set_verbs(node: MadeUpNode, devices: Sequence[str] | None, stderr: str = "") -> None:
-    """None is a node without the library."""
-    node.command(software_probe.COMMAND, json.dumps({"devices": devices}), stderr=stderr)
+    """Set the devices that libibverbs lists. None means that the library is not installed."""
+    node.command(software_probe.VERBS_QUERY, json.dumps({"devices": devices}), stderr=stderr)
 
 
 def set_nicctl(node: MadeUpNode, cards: Sequence[Pollara]) -> None:
+    """Set the output of every `nicctl show` command to describe these cards."""
+
     def as_json(describe: Callable[[Pollara], dict[str, object]]) -> str:
         return json.dumps({"nic": [{"id": card.id, **describe(card)} for card in cards]})
 
     def as_text(describe: Callable[[Pollara], str]) -> str:
         # The address in a heading is that of the card's bridge, not of its Ethernet function.
-        return "".join(f"NIC  : {c.id} (0000:0{c.slot}:00.0)\n\n{describe(c)}\n" for c in cards)
+        return "".join(
+            f"NIC  : {card.id} (0000:0{card.slot}:00.0)\n\n{describe(card)}\n" for card in cards
+        )
 
-    node.command("nicctl show card -j", as_json(_card))
-    node.command("nicctl show port -j", as_json(_port))
-    node.command("nicctl show port statistics -j", as_json(_statistics))
-    node.command("nicctl show qos", as_text(_qos))
-    node.command("nicctl show qos dscp-to-purpose", as_text(_purposes))
-    node.command("nicctl show dcqcn", as_text(_dcqcn))
+    node.command("nicctl show card -j", as_json(_card_json))
+    node.command("nicctl show port -j", as_json(_port_json))
+    node.command("nicctl show port statistics -j", as_json(_statistics_json))
+    node.command("nicctl show qos", as_text(_qos_text))
+    node.command("nicctl show qos dscp-to-purpose", as_text(_purposes_text))
+    node.command("nicctl show dcqcn", as_text(_dcqcn_text))
     bundle = cards[0].firmware if cards else FIRMWARE
     node.command("nicctl show version host-software", f"nicctl : {bundle}\n")
 
 
-def _card(card: Pollara) -> dict[str, object]:
+def _card_json(card: Pollara) -> dict[str, object]:
     return {
         "eth_bdf": nic_address(card.slot),
         "serial_number": card.serial,
@@ -112,7 +118,7 @@ def _card(card: Pollara) -> dict[str, object]:
     }
 
 
-def _port(card: Pollara) -> dict[str, object]:
+def _port_json(card: Pollara) -> dict[str, object]:
     spec = {
         "name": "eth1/1",
         "admin_state": card.admin_state,
@@ -130,7 +136,7 @@ def _port(card: Pollara) -> dict[str, object]:
     return {"port": [{"spec": spec, "status": status}]}
 
 
-def _statistics(card: Pollara) -> dict[str, object]:
+def _statistics_json(card: Pollara) -> dict[str, object]:
     statistics = {
         "frames_rx_bad_fcs": "0",
         "rsfec_correctable_word": str(card.corrected_words),
@@ -139,7 +145,7 @@ def _statistics(card: Pollara) -> dict[str, object]:
     return {"port": [{"statistics": statistics}]}
 
 
-def _qos(card: Pollara) -> str:
+def _qos_text(card: Pollara) -> str:
     data = card.data_dscp
     return (
         f"  Classification type       : {card.classification}\n"
@@ -154,14 +160,14 @@ def _qos(card: Pollara) -> str:
     )
 
 
-def _purposes(card: Pollara) -> str:
-    forced = (
-        "" if card.forced_dscp is None else f"  DSCP-to-purpose : {card.forced_dscp} ==> data\n"
-    )
-    return f"  DSCP-to-purpose : 48 ==> rdma-ack\n{forced}"
+def _purposes_text(card: Pollara) -> str:
+    text = "  DSCP-to-purpose : 48 ==> rdma-ack\n"
+    if card.forced_dscp is not None:
+        text += f"  DSCP-to-purpose : {card.forced_dscp} ==> data\n"
+    return text
 
 
-def _dcqcn(card: Pollara) -> str:
+def _dcqcn_text(card: Pollara) -> str:
     return (
         f"ROCE device                 : ionic_{card.slot}\n"
         "  DCQCN profile id          : 1\n"

@@ -39,7 +39,7 @@ def test_one_subject_that_fails_costs_only_its_own_check(node):
 
 
 def test_nothing_more_is_asked_of_a_nicctl_that_hangs(install_nicctl, tmp_path, monkeypatch):
-    monkeypatch.setattr("preflight.checks.ainic.nicctl.SECONDS", 2)
+    monkeypatch.setattr("preflight.checks.ainic.nicctl.TOTAL_SECONDS", 2)
     calls = tmp_path / "calls"
     install_nicctl(f'echo "$2" >> {calls}; [ "$2" = card ] || exec sleep 60; {ONE_CARD}')
     card = probe_nicctl(open_machine(None))["0000:09:00.0"]

@@ -3,7 +3,7 @@ import tarfile
 import pytest
 
 from preflight.checks.profiles.learning import learn_rdma
-from preflight.simulate.root_folder import MadeUpNode
+from preflight.simulate.in_memory_root import MadeUpNode
 from tests.support.checking import only, problems, statuses
 from tests.support.messages import in_order, mentions
 from tests.support.nics import inspect, seen_by_checks

@@ -2,7 +2,7 @@ import pytest
 
 from preflight.machine.root import FolderMachine
 from tests.support.checking import inspector, only, problems, wait
-from tests.support.messages import numbers
+from tests.support.messages import mentions, numbers
 from tests.support.nics import AREAS, RAILS, inspect, set_interface, set_port_files
 
 
@@ -62,7 +62,7 @@ def test_counters_at_their_ceilings_are_blind_not_quiet(node, watcher):
             ("rdma.errors", "ionic_3"): "unknown",
             ("rdma.errors", "ionic_4"): "unknown",
         }
-        assert "blind" in only(report, "rdma.flaps", "ionic_3").message
+        assert mentions(only(report, "rdma.flaps", "ionic_3").message, "link_downed", 255)
 
 
 @pytest.mark.parametrize(

@@ -34,7 +34,7 @@ def test_a_provider_with_the_wrong_abi_blames_the_image_and_does_not_drain(node)
 def test_a_kernel_without_its_verbs_module_fails(node):
     set_verbs(node, [])
     assert problems(inspect(node)) == {("rdma.verbs", "node"): "warn"}
-    node.path(software_probe.KERNEL_INTERFACE).unlink()
+    node.path(software_probe.VERBS_ABI_FILE).unlink()
     assert problems(inspect(node)) == {("rdma.verbs", "node"): "fail"}
 
 
@@ -42,7 +42,7 @@ def test_a_kernel_without_its_verbs_module_fails(node):
     ("stdout", "code"), [('{"devices": null}', 0), ("", None), ("", -11), ("nonsense", 0)]
 )
 def test_a_library_that_is_missing_hangs_or_crashes_is_unknown(node, stdout, code):
-    node.command(software_probe.COMMAND, stdout, code)
+    node.command(software_probe.VERBS_QUERY, stdout, code)
     assert problems(inspect(node)) == {("rdma.verbs", "node"): "unknown"}
 
 
@@ -98,7 +98,7 @@ def test_peer_memory_lost_in_an_update_warns_and_with_a_learnt_profile_fails(nod
 
 def test_peer_memory_that_is_built_into_the_kernel_counts(node):
     node.path(PEER_MEMORY).unlink()
-    node.command(software_probe.SYMBOL_COMMAND, "", code=0)
+    node.command(software_probe.SYMBOL_QUERY, "", code=0)
     assert only(inspect(node), "rdma.gpu_direct").status == "pass"
 
 
@@ -157,10 +157,10 @@ def test_a_rail_that_logged_an_error_is_asked_for_a_completion_queue(
     compile_library(tmp_path / "lib/libibverbs.so.1", STAND_IN)
     monkeypatch.setattr(
         software_probe,
-        "_ASK",
-        ("env", f"LD_LIBRARY_PATH={tmp_path}/lib", f"CQ={answer}", *software_probe._ASK),
+        "_VERBS_COMMAND",
+        ("env", f"LD_LIBRARY_PATH={tmp_path}/lib", f"CQ={answer}", *software_probe._VERBS_COMMAND),
     )
-    monkeypatch.setattr(software_probe, "SECONDS", 2 if answer == "hang" else 12)
+    monkeypatch.setattr(software_probe, "VERBS_SECONDS", 2 if answer == "hang" else 12)
     node.answer(LOG_CLOCK, 200)
     Ring(node).log(
         "infiniband ionic_1: admincq event 2", "infiniband ionic_2: qp 3 msn cqe with error"

@@ -11,7 +11,7 @@ from preflight.checks.facts import gather_facts
 from preflight.checks.kernel.probe import probe_kernel_log
 from preflight.checks.kernel.rules import drivers
 from preflight.machine import open_machine
-from preflight.machine.saved_kernel_log import _WithLog
+from preflight.machine.saved_kernel_log import MachineWithLog
 from preflight.model.profile import Profile
 from preflight.simulate.node import make_node
 
@@ -47,7 +47,7 @@ def _a_node():
 def findings_of(log):
     """{(area, component): status} for the problems. It is quick enough for a property test."""
     machine, facts = _a_node()
-    read = probe_kernel_log(_WithLog(machine, log.encode()), None)
+    read = probe_kernel_log(MachineWithLog(machine, log.encode()), None)
     findings = run_checks(Node(replace(facts, kernel_log=read), Profile()), ["kernel"])
     return {
         (finding.check.removeprefix("kernel."), finding.component): finding.status.value

@@ -1,7 +1,7 @@
 """Changes a made-up node's network, and checks only that."""
 
 from preflight.checks.base import Node
-from preflight.simulate.nics import Pollara, interface_of, set_nicctl
+from preflight.simulate.nics import Pollara, interface_name, set_nicctl
 from tests.support.checking import inspector
 
 AREAS = ("rdma", "ainic")
@@ -24,7 +24,7 @@ def set_port_files(node, nic, files):
 
 
 def set_interface(node, slot, **files):
-    node.write(f"/sys/class/net/{interface_of(slot)}", files)
+    node.write(f"/sys/class/net/{interface_name(slot)}", files)
 
 
 def set_site(node, **variables):

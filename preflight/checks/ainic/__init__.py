@@ -1,1 +1,1 @@
-"""TODO."""
+"""Probes and checks for AMD Pensando AI NICs (Pollara)."""

@@ -1,6 +1,7 @@
-"""What `nicctl` says about one card. In its JSON, numbers are strings.
+"""Runs AMD's `nicctl` tool and parses what it reports about each AI NIC.
 
-QoS and DCQCN are read as text, the only form of them that AMD's documents show.
+It may print an error and still exit 0, and the numbers in its JSON are strings. QoS and DCQCN are
+parsed from text, the only form of them that AMD's documents show.
 """
 
 import json
@@ -10,17 +11,24 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from preflight.checks.rdma.probe import count
+from preflight.checks.rdma.probe import parse_count
 from preflight.machine import Machine
 from preflight.machine.commands import Output
 from preflight.machine.readings import Gap, GapError, Reading, is_absent, need, parsed
 
+T = TypeVar("T")
+
+TOTAL_SECONDS = 17.0  # for all calls together
+_INSTALL = "Install nicctl from the firmware's bundle, or turn this check off in a profile."
+_RUN_BY_HAND = "Run it by hand as root. nicctl must come from the same bundle as the firmware."
 _UP = {"UP": True, "DOWN": False}
 _ENABLED = {"enabled": True, "disabled": False}
 
 
 @dataclass(frozen=True)
 class Uplink:
+    """The settings and state of one of a card's Ethernet ports."""
+
     name: str
     enabled: bool
     up: bool
@@ -35,16 +43,20 @@ class Uplink:
 
 @dataclass(frozen=True)
 class LineErrors:
+    """A card's link error counters, summed over its ports."""
+
     uncorrectable_words: int
     bad_frames: int
 
 
 @dataclass(frozen=True)
 class Qos:
+    """How a card maps traffic to priorities, and which of those are lossless."""
+
     classification: str
     priorities: dict[int, int]  # by DSCP
-    no_drop: frozenset[int]
-    paused: frozenset[int]
+    no_drop: frozenset[int]  # the priorities that are marked no-drop
+    paused: frozenset[int]  # the priorities for which PFC is on
 
     @property
     def lossless(self) -> frozenset[int]:
@@ -52,73 +64,97 @@ class Qos:
 
     @property
     def lossless_dscps(self) -> tuple[int, ...]:
+        """The DSCP values that map to a lossless priority."""
         lossless = self.lossless
-        return tuple(sorted(dscp for dscp, to in self.priorities.items() if to in lossless))
+        return tuple(
+            sorted(dscp for dscp, priority in self.priorities.items() if priority in lossless)
+        )
 
 
 @dataclass(frozen=True)
 class Dcqcn:
+    """A card's congestion control settings."""
+
     enabled: dict[str, bool]  # by RDMA device
     cnp_dscp: int | None
 
 
+@dataclass(frozen=True)
+class NicctlCard:
+    """Everything that `nicctl` reports about one card."""
+
+    firmware: Reading[str]
+    tool_version: Reading[str]
+    uplinks: Reading[list[Uplink]]
+    line_errors: Reading[LineErrors]
+    qos: Reading[Qos]
+    dcqcn: Reading[Dcqcn]
+    data_dscp: Reading[int | None]  # None if not set, or if this nicctl has no dscp-to-purpose
+
+
+def probe_nicctl(machine: Machine) -> dict[str, NicctlCard]:
+    """Query all cards, and return them by the PCI address of their Ethernet function."""
+    nicctl = _Nicctl(machine)
+    cards = need(nicctl.show("card -j", _json_by_card))
+    uplinks = nicctl.per_card("port -j", _json_by_card, parse_uplinks)
+    qos = nicctl.per_card("qos", _text_by_card, parse_qos)
+    dcqcn = nicctl.per_card("dcqcn", _text_by_card, parse_dcqcn)
+    errors = nicctl.per_card("port statistics -j", _json_by_card, parse_line_errors)
+    version = nicctl.show("version host-software", parse_tool_version)
+    purposes = nicctl.per_card("qos dscp-to-purpose", _text_by_card, parse_data_dscp)
+    return {
+        str(card.get("eth_bdf")): NicctlCard(
+            firmware=parsed(card, _parse_firmware, "nicctl show card"),
+            tool_version=version,
+            uplinks=uplinks(card_id),
+            line_errors=errors(card_id),
+            qos=qos(card_id),
+            dcqcn=dcqcn(card_id),
+            data_dscp=_none_if_unsupported(purposes(card_id)),
+        )
+        for card_id, card in cards.items()
+    }
+
+
 def parse_uplinks(card: Any) -> list[Uplink]:
-    first, *others = (_uplink(port["spec"], port["status"]) for port in card["port"])
-    return [first, *others]
-
-
-def _uplink(spec: Any, status: Any) -> Uplink:
-    return Uplink(
-        name=str(spec["name"]),
-        enabled=_UP[spec["admin_state"].upper()],
-        up=_UP[status["operational_status"].upper()],
-        speed=str(status.get("port_speed", "an unknown speed")),
-        down_reason=_unless_none(status.get("port_down_reason")),
-        pause_type=spec["pause_type"].upper(),
-        pauses_both_ways=all(_ENABLED[spec[key].lower()] for key in ("tx_pause", "rx_pause")),
-        loopback=_unless_none(spec.get("loopback_mode")),
-        celsius=_celsius(status.get("transceiver_temperature")),
-        warning_celsius=_celsius(status.get("transceiver_warning_temperature")),
-    )
-
-
-def _unless_none(value: object) -> str | None:
-    return None if str(value).lower() in ("", "none") else str(value)
-
-
-def _celsius(value: object) -> float:
-    return float(str(value)) if re.fullmatch(r"[0-9]{1,3}(\.[0-9]+)?", str(value)) else 0
+    """Parse one card's entry in `nicctl show port -j`."""
+    return [_parse_uplink(port["spec"], port["status"]) for port in _ports(card)]
 
 
 def parse_line_errors(card: Any) -> LineErrors:
-    first, *others = (port["statistics"] for port in card["port"])
+    """Parse one card's entry in `nicctl show port statistics -j`."""
 
     def total(name: str) -> int:
-        return sum(count(str(statistics[name])) for statistics in (first, *others))
+        return sum(parse_count(str(port["statistics"][name])) for port in _ports(card))
 
     return LineErrors(total("rsfec_uncorrectable_word"), total("frames_rx_bad_fcs"))
 
 
 def parse_qos(block: str) -> Qos:
-    classification = _values("Classification type", block)[0].upper()
-    mappings = (value.partition("==>") for value in _values("DSCP", block) if "priority" in value)
-    priorities = {d: int(to.split(":")[1]) for dscps, _, to in mappings for d in _numbers(dscps)}
+    """Parse one card's block of `nicctl show qos`."""
+    classification = _labelled_values("Classification type", block)[0].upper()
+    priorities: dict[int, int] = {}
+    for value in _labelled_values("DSCP", block):
+        if "priority" in value:  # as in `0-25, 27 ==> priority : 0`
+            dscps, _, priority = value.partition("==>")
+            priorities |= {dscp: int(priority.split(":")[1]) for dscp in _parse_ranges(dscps)}
     if classification not in ("DSCP", "PCP") or (classification == "DSCP" and not priorities):
         raise ValueError(block)
-    bitmap = int(_values("PFC priority bitmap", block)[0], 16)
-    no_drop = _values("PFC no-drop priorities", block)
+    bitmap = int(_labelled_values("PFC priority bitmap", block)[0], 16)
+    no_drop = _labelled_values("PFC no-drop priorities", block)
     return Qos(
         classification=classification,
         priorities=priorities,
-        no_drop=frozenset(_numbers(no_drop[0]) if bitmap else ()),
+        no_drop=frozenset(_parse_ranges(no_drop[0]) if bitmap else ()),
         paused=frozenset(priority for priority in range(8) if bitmap >> priority & 1),
     )
 
 
 def parse_data_dscp(block: str) -> int | None:
-    """The DSCP whose purpose is `data`, which the card gives all RDMA data whatever a job asks.
+    """Return the DSCP that the card forces on all RDMA data, whatever a job asks for.
 
-    No sample of this output is public, so any line with that word and one DSCP counts.
+    No sample of `nicctl show qos dscp-to-purpose` is public, so any line with the word `data` and
+    one DSCP counts.
     """
     for line in block.splitlines():
         numbers = re.findall(r"(?<![\w-])[0-9]{1,2}(?![\w-])", line)
@@ -128,117 +164,65 @@ def parse_data_dscp(block: str) -> int | None:
 
 
 def parse_dcqcn(block: str) -> Dcqcn:
-    """A device may list several profiles, of which it uses only some."""
+    """Parse one card's block of `nicctl show dcqcn`. A device may also list unused profiles."""
     _, *parts = re.split(r"^\s*ROCE device\s*:[ \t]*(\S+)", block, flags=re.M)
     enabled: dict[str, bool] = {}
     cnp_dscps = []
     for device, text in zip(parts[::2], parts[1::2], strict=True):
         for profile in re.split(r"(?m)^(?=[ \t]*Status\s*:)", text)[1:]:
-            is_on = _ENABLED[_values("Status", profile)[0].lower()]
-            enabled[device] = enabled.get(device, False) or is_on
-            cnp_dscps += _values("DSCP value used for CNP", profile) if is_on else []
+            is_enabled = _ENABLED[_labelled_values("Status", profile)[0].lower()]
+            enabled[device] = enabled.get(device, False) or is_enabled
+            if is_enabled:
+                cnp_dscps += _labelled_values("DSCP value used for CNP", profile)
     if not enabled:
         raise ValueError(block)
     return Dcqcn(enabled, int(cnp_dscps[0]) if cnp_dscps else None)
 
 
 def parse_tool_version(text: str) -> str:
-    version: str = re.findall(r"^[0-9]+\.[0-9]+\.[0-9]+\S*", _values("nicctl", text)[0])[0]
+    """Return nicctl's own version from `nicctl show version host-software`."""
+    version: str = re.findall(r"^[0-9]+\.[0-9]+\.[0-9]+\S*", _labelled_values("nicctl", text)[0])[0]
     return version
 
 
-def _values(label: str, text: str) -> list[str]:
-    return [value.strip() for value in re.findall(rf"^[ \t]*{label}[ \t]*:(.*)$", text, re.M)]
-
-
-def _numbers(text: str) -> list[int]:
-    """`0-2, 5` gives 0, 1, 2 and 5."""
-    spans = [part.strip().split("-") for part in text.split(",") if part.strip()]
-    return [n for span in spans for n in range(int(span[0]), min(int(span[-1]), 63) + 1)]
-
-
-# MERGED: Asks AMD's `nicctl` about all cards at once. It may print an error and still exit 0.
-
-
-T = TypeVar("T")
-
-SECONDS = 17.0  # for all calls together
-_INSTALL = "Install nicctl from the firmware's bundle, or turn this check off in a profile."
-_TRY = "Run it by hand, as root. It has to come from the same bundle as the firmware."
-
-
-@dataclass(frozen=True)
-class Card:
-    firmware: Reading[str]
-    tool_version: Reading[str]
-    uplinks: Reading[list[Uplink]]
-    line_errors: Reading[LineErrors]
-    qos: Reading[Qos]
-    dcqcn: Reading[Dcqcn]
-    data_dscp: Reading[int | None]  # None also from a nicctl that has no purposes
-
-
-def probe_nicctl(machine: Machine) -> dict[str, Card]:
-    """By the address of each card's Ethernet function, which is the one that sysfs knows."""
-    tool = _Tool(machine)
-    cards = need(tool.show("card -j", _json_by_card))
-    uplinks = tool.per_card("port -j", _json_by_card, parse_uplinks)
-    qos = tool.per_card("qos", _text_by_card, parse_qos)
-    dcqcn = tool.per_card("dcqcn", _text_by_card, parse_dcqcn)
-    errors = tool.per_card("port statistics -j", _json_by_card, parse_line_errors)
-    version = tool.show("version host-software", parse_tool_version)
-    purposes = tool.per_card("qos dscp-to-purpose", _text_by_card, parse_data_dscp)
-    return {
-        str(card.get("eth_bdf")): Card(
-            firmware=parsed(card, lambda c: c["firmware_version"].strip(), "nicctl show card"),
-            tool_version=version,
-            uplinks=uplinks(card_id),
-            line_errors=errors(card_id),
-            qos=qos(card_id),
-            dcqcn=dcqcn(card_id),
-            data_dscp=_unless_refused(purposes(card_id)),
-        )
-        for card_id, card in cards.items()
-    }
-
-
-def _unless_refused(reading: Reading[int | None]) -> Reading[int | None]:
-    """An older nicctl refuses what it does not know. One that hangs has told nothing."""
+def _none_if_unsupported(reading: Reading[int | None]) -> Reading[int | None]:
+    """Treat an error as None, since an older nicctl lacks this command. A hang stays a gap."""
     return None if isinstance(reading, Gap) and reading.kind != "hung" else reading
 
 
-class _Tool:
-    """One call at a time, since they share the cards' firmware, and none after one has hung."""
+class _Nicctl:
+    """Runs nicctl commands one at a time, as they share the firmware, and none after a hang."""
 
     def __init__(self, machine: Machine) -> None:
         self._machine = machine
-        self._deadline = time.monotonic() + SECONDS
+        self._deadline = time.monotonic() + TOTAL_SECONDS
         self._hang: Gap | None = None
 
     def show(self, subject: str, parse: Callable[[str], T]) -> Reading[T]:
+        """Run `nicctl show SUBJECT` and parse its output."""
         name = f"nicctl show {subject}"
         try:
             output = self._run(name)
         except GapError as error:
             return error.gap
-        found = parsed(output.stdout, parse, name)
-        if isinstance(found, Gap):
-            return Gap("unreadable", f"`{name}`", output.complaint[:200], _TRY)
-        return found
+        result = parsed(output.stdout, parse, name)
+        if isinstance(result, Gap):
+            return Gap("unreadable", f"`{name}`", output.complaint[:200], _RUN_BY_HAND)
+        return result
 
     def per_card(
         self, subject: str, split: Callable[[str], dict[str, Any]], parse: Callable[[Any], T]
     ) -> Callable[[str], Reading[T]]:
-        """One card's odd answer costs only that card."""
-        answers, source = self.show(subject, split), f"`nicctl show {subject}`"
+        """Run one command and return a parser by card id, so that bad output affects only its card."""
+        sections, source = self.show(subject, split), f"`nicctl show {subject}`"
 
-        def answer_for(card_id: str) -> Reading[T]:
-            if isinstance(answers, Gap):
-                return answers
-            left_out = Gap("unreadable", source, "it leaves this card out", _TRY)
-            return parsed(answers.get(card_id, left_out), parse, source)
+        def parse_card(card_id: str) -> Reading[T]:
+            if isinstance(sections, Gap):
+                return sections
+            left_out = Gap("unreadable", source, "its output does not list this card", _RUN_BY_HAND)
+            return parsed(sections.get(card_id, left_out), parse, source)
 
-        return answer_for
+        return parse_card
 
     def _run(self, name: str) -> Output:
         if self._hang is None:
@@ -253,12 +237,13 @@ class _Tool:
 
 
 def _json_by_card(text: str) -> dict[str, Any]:
-    """Complaints about one card may stand before or after the JSON for the others."""
+    """Split JSON output by card id. Errors about other cards may surround the JSON."""
     answer, _ = json.JSONDecoder().raw_decode(text, text.index("{"))
     return {card["id"]: card for card in answer["nic"]}
 
 
 def _text_by_card(text: str) -> dict[str, Any]:
+    """Split text output by card id."""
     _, *parts = re.split(r"^\s*NIC\s*:\s*(\S+).*$", text, flags=re.M)
     if not parts:
         raise ValueError(text)
@@ -266,3 +251,48 @@ def _text_by_card(text: str) -> dict[str, Any]:
     for card_id, block in zip(parts[::2], parts[1::2], strict=True):
         blocks[card_id] = blocks.get(card_id, "") + block
     return blocks
+
+
+def _parse_firmware(card: Any) -> str:
+    version: str = card["firmware_version"].strip()
+    return version
+
+
+def _ports(card: Any) -> list[Any]:
+    if not (ports := list(card["port"])):
+        raise ValueError("the card has no port")
+    return ports
+
+
+def _parse_uplink(spec: Any, status: Any) -> Uplink:
+    return Uplink(
+        name=str(spec["name"]),
+        enabled=_UP[spec["admin_state"].upper()],
+        up=_UP[status["operational_status"].upper()],
+        speed=str(status.get("port_speed", "an unknown speed")),
+        down_reason=_optional_text(status.get("port_down_reason")),
+        pause_type=spec["pause_type"].upper(),
+        pauses_both_ways=all(_ENABLED[spec[key].lower()] for key in ("tx_pause", "rx_pause")),
+        loopback=_optional_text(spec.get("loopback_mode")),
+        celsius=_parse_celsius(status.get("transceiver_temperature")),
+        warning_celsius=_parse_celsius(status.get("transceiver_warning_temperature")),
+    )
+
+
+def _optional_text(value: object) -> str | None:
+    return None if str(value).lower() in ("", "none") else str(value)
+
+
+def _parse_celsius(value: object) -> float:
+    return float(str(value)) if re.fullmatch(r"[0-9]{1,3}(\.[0-9]+)?", str(value)) else 0
+
+
+def _labelled_values(label: str, text: str) -> list[str]:
+    """Return the value of every `label : value` line."""
+    return [value.strip() for value in re.findall(rf"^[ \t]*{label}[ \t]*:(.*)$", text, re.M)]
+
+
+def _parse_ranges(text: str) -> list[int]:
+    """Parse `0-2, 5` as 0, 1, 2 and 5."""
+    spans = [part.strip().split("-") for part in text.split(",") if part.strip()]
+    return [n for span in spans for n in range(int(span[0]), min(int(span[-1]), 63) + 1)]

@@ -1,1 +1,1 @@
-"""TODO."""
+"""Probes and checks for RDMA networks: RoCE, InfiniBand and Slingshot."""

@@ -1,4 +1,4 @@
-"""RDMA ports: state, rate and MTU."""
+"""Checks the link state, rate, MTU and addresses of RDMA ports, and Slingshot links."""
 
 from preflight.checks.base import Node, NotApplicableError, Outcome, Tested, check, fail, ok, warn
 from preflight.checks.rdma.probe import Gid, Port, rdma_mtu
@@ -8,18 +8,23 @@ from preflight.checks.rdma.rails import (
     NOT_A_RAIL,
     Rail,
     Role,
+    down_port_role,
     each_port,
-    role_of,
 )
+from preflight.checks.rdma.slingshot_probe import Interface
 from preflight.machine.readings import known, need
 
-# A port that is down shows either its last rate or a driver's stand-in, which is at most this.
-STAND_IN_GBPS = 40
+# A port that is down shows either its last rate or a driver's placeholder, which is at most this.
+MAX_PLACEHOLDER_GBPS = 40
+
+_FLAT_NETWORK = "If the fabric is one flat network, set rdma.routed = false in a profile."
 
 
 def each_port_or_missing_rail(node: Node) -> dict[str, Port | None]:
+    """Return every port by name, and None for each rail in the profile that does not exist."""
     rdma = need(node.facts.rdma)
-    expected = (r for r in node.profile.rdma.rails or [] if r.split(":")[0] not in rdma.ignored)
+    listed = node.profile.rdma.rails or []
+    expected = (name for name in listed if name.split(":")[0] not in rdma.ignored)
     ports: dict[str, Port | None] = dict.fromkeys(expected)
     ports.update((port.name, port) for port in rdma.ports)
     if not ports:
@@ -34,58 +39,56 @@ def each_port_or_missing_rail(node: Node) -> dict[str, Port | None]:
     tested=Tested.LIVE,
 )
 def link(port: Port | None, node: Node) -> Outcome:
-    """With one rail down, a collective hangs or squeezes through another GPU's NIC."""
+    """Check that every rail's port is ACTIVE. With one rail down, a collective hangs or squeezes
+    through another GPU's NIC.
+    """
     if port is None:
         return fail(
-            "not among the RDMA devices, expected as a rail",
+            "the RDMA device is missing, expected it because rdma.rails lists it",
             "Check that the card is on the PCI bus and that its RDMA driver is loaded.",
         )
-    state, physical = need(port.state), known(port.physical_state)
+    state, physical_state = need(port.state), known(port.physical_state)
+    seen = f"port {port.number} is {state}"
     if port.active:
-        return ok(f"port {port.number} is {state}")
-    seen = f"port {port.number} is {state}" + (f" ({physical})" if physical else "")
-    match role_of(port, node):
+        return ok(seen)
+    if physical_state:
+        seen += f" ({physical_state})"
+    remedy = _link_remedy(state, physical_state)
+    match down_port_role(port, node):
         case Role.RAIL:
-            return fail(f"{seen}, expected ACTIVE", _remedy(state, physical))
+            return fail(f"{seen}, expected ACTIVE", remedy)
         case Role.SPARE:
-            return ok(f"{seen}, and is a spare")
+            return ok(f"{seen}, but jobs do not use it")
         case Role.UNCLEAR:
-            return warn(
-                f"{seen}, expected ACTIVE unless it is a spare",
-                f"{LIST_RAILS} {_remedy(state, physical)}",
-            )
-
-
-def _remedy(state: str, physical: str | None) -> str:
-    if physical == "Disabled":
-        return "Bring the interface up; if it is up, check the cable."
-    if state in ("INIT", "ARMED"):
-        return "The link is up but not configured: check the subnet manager."
-    return "Check the cable, the transceiver and the switch port."
+            return warn(f"{seen}, expected ACTIVE unless it is a spare", f"{LIST_RAILS} {remedy}")
 
 
 @check("rdma.rate", each_port, reads="each port's rate", tested=Tested.LIVE)
 def rate(rail: Rail | None, node: Node) -> Outcome:
-    """A link that trained at a lower rate stays ACTIVE, and sets the pace of every collective."""
+    """Check that every rail runs at the expected rate. A link that trained at a lower rate stays
+    ACTIVE, and slows every collective.
+    """
     if rail is None:
         return NOT_A_RAIL
-    gbps = need(running(rail).rate)
-    seen = f"runs at {gbps:g} Gb/s"
+    gbps = need(_active_port(rail).rate)
+    seen = f"the link runs at {gbps:g} Gb/s"
     remedy = "Reseat or replace the cable, and check the speed set on the switch port."
     if expected := node.profile.rdma.rate_gbps:
         return fail(f"{seen}, expected {expected:g}", remedy) if gbps < expected else ok(seen)
     if faster := faster_than(rail):
         message = f"{seen}, expected {need(faster[0].rate):g} like {faster[0].name}"
-        return rail.falls_behind(len(faster), message, remedy)
+        return rail.deviation(len(faster), message, remedy)
     return ok(seen)
 
 
 @check("rdma.mtu", each_port, reads="the MTU of each RoCE port's interface", tested=Tested.LIVE)
 def mtu(rail: Rail | None, node: Node) -> Outcome:
-    """Peers whose RDMA MTUs differ hang or fail, though each looks fine alone."""
+    """Check that every RoCE rail has the expected MTU. Connections between ports with different
+    RDMA MTUs hang or fail, though each port looks fine alone.
+    """
     if rail is None:
         return NOT_A_RAIL
-    port = running_roce(rail)
+    port = _active_roce_port(rail)
     size, interface = need(port.mtu), need(port.interface)
     seen = f"{interface} has MTU {size} ({rdma_mtu(size)} for RDMA)"
 
@@ -95,52 +98,11 @@ def mtu(rail: Rail | None, node: Node) -> Outcome:
     if expected := node.profile.rdma.mtu:
         if rdma_mtu(size) != rdma_mtu(expected):
             return fail(f"{seen}, expected {expected}", remedy(expected))
-    elif others := with_the_usual_mtu(rail):
-        usual = need(others[0].mtu)
-        message = f"{seen}, expected {usual} like {others[0].name}"
-        return rail.falls_behind(len(others), message, remedy(usual))
+    elif majority := with_the_usual_mtu(rail):
+        usual = need(majority[0].mtu)
+        message = f"{seen}, expected {usual} like {majority[0].name}"
+        return rail.deviation(len(majority), message, remedy(usual))
     return ok(seen)
-
-
-def faster_than(rail: Rail) -> list[Port]:
-    """The like rails that are faster, fastest first."""
-
-    def gbps(port: Port) -> float:
-        shown = known(port.rate) or 0
-        return shown if port.active or shown > STAND_IN_GBPS else 0
-
-    faster = (other for other in rail.alike if gbps(other) > gbps(rail.port))
-    return sorted(faster, key=gbps, reverse=True)
-
-
-def with_the_usual_mtu(rail: Rail) -> list[Port]:
-    """The like rails with the commonest RDMA MTU, unless this is one. The larger wins a tie."""
-    by_mtu: dict[int, list[Port]] = {}
-    for port in rail.alike:
-        if size := known(port.mtu):
-            by_mtu.setdefault(rdma_mtu(size), []).append(port)
-    _, usual = max(by_mtu.items(), key=lambda item: (len(item[1]), item[0]), default=(0, []))
-    return [] if rail.port in usual else usual
-
-
-def running(rail: Rail) -> Port:
-    need(rail.port.state)
-    if not rail.port.active:
-        raise NotApplicableError("the port is down")
-    return rail.port
-
-
-def running_roce(rail: Rail) -> Port:
-    need(rail.port.link_layer)
-    if not rail.port.is_roce:
-        raise NotApplicableError("only for RoCE ports")
-    return running(rail)
-
-
-# MERGED: The addresses of RoCE ports.
-
-
-_FLAT = "If the fabric is one flat network, set rdma.routed = false in a profile."
 
 
 @check(
@@ -150,79 +112,172 @@ _FLAT = "If the fabric is one flat network, set rdma.routed = false in a profile
     tested=Tested.LIVE,
 )
 def gid(rail: Rail | None, node: Node) -> Outcome:
-    """Without a routable RoCE v2 GID where the job looks for it, connections time out."""
+    """Check that every RoCE rail has a routable RoCE v2 GID at the index that jobs use. Without
+    one, connections time out.
+    """
     if rail is None:
         return NOT_A_RAIL
-    gids = need(running_roce(rail).gids)
+    gids = need(_active_roce_port(rail).gids)
     best = next((entry for entry in gids if entry.usable), None)
     if best is None:
         for entry in gids:
             if entry.routable:
-                need(entry.kind)
+                need(entry.kind)  # a GID whose type is unreadable may be usable
         if node.profile.rdma.routed is not False or not gids:
-            return _unaddressed(rail, node)
+            return _no_address(rail, node)
         best = gids[0]
 
     pinned = node.profile.rdma.gid_index
-    if pinned is not None and (wrong := _wrong_at(pinned, gids, node)):
-        return fail(f"jobs pin GID index {pinned}, which {wrong}", _repin(best))
-    for pin in need(node.facts.rdma).settings.every("NCCL_IB_GID_INDEX"):
-        if pin.number is not None and (wrong := _wrong_at(pin.number, gids, node)):
-            # A filled slot that is alike on every rail may be the site's working choice.
+    if pinned is not None and (problem := _gid_index_problem(pinned, gids, node)):
+        return fail(f"jobs use GID index {pinned}, which {problem}", _gid_index_remedy(best))
+    for pin in need(node.facts.rdma).settings.need_all("NCCL_IB_GID_INDEX"):
+        if pin.number is not None and (problem := _gid_index_problem(pin.number, gids, node)):
+            # An entry that is equally unusable on every rail may be the site's working choice.
             is_empty = all(entry.index != pin.number for entry in gids)
-            is_odd = any(has_usable_gid(other, pin.number) for other in rail.alike)
-            is_sure = pin.is_site_wide and rail.is_certain and (is_empty or is_odd)
-            return (fail if is_sure else warn)(f"{pin}, but that slot {wrong}", _repin(best))
-    if pinned is None and (missed := _missed_unless_pinned(gids, node)):
-        return missed
+            works_elsewhere = any(has_usable_gid(peer, pin.number) for peer in rail.alike)
+            is_certain = pin.is_site_wide and rail.is_certain and (is_empty or works_elsewhere)
+            verdict = fail if is_certain else warn
+            return verdict(f"{pin}, but that index {problem}", _gid_index_remedy(best))
+    if pinned is None and (mismatch := _address_family_mismatch(gids, node)):
+        return mismatch
     return ok(f"GID {best.index} is {best} ({need(best.kind)})")
 
 
-def _missed_unless_pinned(gids: list[Gid], node: Node) -> Outcome | None:
-    """Left to choose, RCCL looks only at one address family, and else takes the link-local GID 0.
+def each_slingshot_interface(node: Node) -> dict[str, Interface]:
+    """Return the Slingshot interfaces that the profile does not ignore."""
+    interfaces = {
+        interface.name: interface
+        for interface in need(node.facts.slingshot)
+        if interface.name not in node.profile.rdma.ignore
+    }
+    if not interfaces:
+        raise NotApplicableError("no Slingshot interface found")
+    return interfaces
 
-    A job may set either variable itself, so this only warns.
+
+@check(
+    "rdma.slingshot", each_slingshot_interface, reads="operstate and speed of each hsnN interface"
+)
+def slingshot(interface: Interface, node: Node) -> Outcome:
+    """Check that every Slingshot link is up at full speed. libfabric gives each rank its nearest
+    NIC, so a job needs all of them.
     """
-    settings, usable = need(node.facts.rdma).settings, [entry for entry in gids if entry.usable]
-    families = [setting.value for setting in settings.every("NCCL_IB_ADDR_FAMILY")] or ["AF_INET"]
-    is_pinned = any(pin.number is not None for pin in settings.every("NCCL_IB_GID_INDEX"))
-    if is_pinned or node.profile.rdma.routed is False or any(g.family in families for g in usable):
-        return None
-    return warn(
-        f"its only address is {usable[0]}, and RCCL looks for {families[0]}, expected a match",
-        f"Set NCCL_IB_ADDR_FAMILY={usable[0].family} or NCCL_IB_GID_INDEX={usable[0].index} for "
-        "all jobs. If they pin it themselves, set rdma.gid_index in a profile.",
+    remedy = (
+        f"Check its cable and switch port. If it is a spare, add {interface.name} to rdma.ignore."
     )
+    if (state := need(interface.state)) not in ("up", "unknown"):
+        return fail(f"the link is {state}, expected up", remedy)
+    if expected := node.profile.rdma.rate_gbps:
+        gbps = need(interface.megabits) / 1000
+    else:
+        gbps = (known(interface.megabits) or 0) / 1000
+        peers = each_slingshot_interface(node).values()
+        expected = max(known(peer.megabits) or 0 for peer in peers) / 1000
+    if 0 < gbps < expected:
+        return fail(f"the link runs at {gbps:g} Gb/s, expected {expected:g}", remedy)
+    return ok(f"the link is {state}")
+
+
+def faster_than(rail: Rail) -> list[Port]:
+    """Return the rails of the same model that are faster than this one, fastest first."""
+
+    def gbps(port: Port) -> float:
+        shown = known(port.rate) or 0
+        return shown if port.active or shown > MAX_PLACEHOLDER_GBPS else 0
+
+    faster = (peer for peer in rail.alike if gbps(peer) > gbps(rail.port))
+    return sorted(faster, key=gbps, reverse=True)
+
+
+def with_the_usual_mtu(rail: Rail) -> list[Port]:
+    """Return the rails of the same model with the most common RDMA MTU, if this one's differs.
+
+    The larger MTU wins a tie.
+    """
+    by_mtu: dict[int, list[Port]] = {}
+    for port in rail.alike:
+        if size := known(port.mtu):
+            by_mtu.setdefault(rdma_mtu(size), []).append(port)
+    _, majority = max(by_mtu.items(), key=lambda item: (len(item[1]), item[0]), default=(0, []))
+    return [] if rail.port in majority else majority
 
 
 def has_usable_gid(port: Port, index: int | None = None) -> bool:
+    """Return whether a port has a routable RoCE v2 GID, at `index` if one is given."""
     return any(entry.usable and index in (None, entry.index) for entry in known(port.gids) or [])
 
 
-def _unaddressed(rail: Rail, node: Node) -> Outcome:
-    message = "has no routable RoCE v2 GID, expected one"
+def _active_port(rail: Rail) -> Port:
+    """Return the rail's port. Skip the check if it is down, since rdma.link reports that."""
+    need(rail.port.state)
+    if not rail.port.active:
+        raise NotApplicableError("the port is down")
+    return rail.port
+
+
+def _active_roce_port(rail: Rail) -> Port:
+    need(rail.port.link_layer)
+    if not rail.port.is_roce:
+        raise NotApplicableError("applies only to RoCE ports")
+    return _active_port(rail)
+
+
+def _link_remedy(state: str, physical_state: str | None) -> str:
+    if physical_state == "Disabled":
+        return "Bring the interface up. If it is already up, check the cable."
+    if state in ("INIT", "ARMED"):
+        return "The link is up but not configured: check the subnet manager."
+    return "Check the cable, the transceiver and the switch port."
+
+
+def _no_address(rail: Rail, node: Node) -> Outcome:
+    message = "the port has no routable RoCE v2 GID, expected one"
     remedy = f"Give {known(rail.port.interface) or 'its interface'} an IP address."
-    addressed = sum(map(has_usable_gid, rail.alike))
-    if node.profile.rdma.routed and rail.role_beside(addressed) is not Role.SPARE:
+    addressed_peers = sum(map(has_usable_gid, rail.alike))
+    if node.profile.rdma.routed and rail.role_beside(addressed_peers) is not Role.SPARE:
         return fail(message, remedy)
-    if addressed:
-        return rail.falls_behind(addressed, message, remedy)
-    return warn(message, f"{remedy} {_FLAT}")
+    if addressed_peers:
+        return rail.deviation(addressed_peers, message, remedy)
+    return warn(message, f"{remedy} {_FLAT_NETWORK}")
 
 
-def _wrong_at(index: int, gids: list[Gid], node: Node) -> str | None:
+def _address_family_mismatch(gids: list[Gid], node: Node) -> Outcome | None:
+    """Warn if RCCL, left to choose a GID, would find none of the port's usable ones.
+
+    It searches only one address family, and otherwise takes the link-local GID 0. A job may set
+    the family or the index itself, so this does not fail.
+    """
+    settings = need(node.facts.rdma).settings
+    usable = [entry for entry in gids if entry.usable]
+    families = [family.value for family in settings.need_all("NCCL_IB_ADDR_FAMILY")] or ["AF_INET"]
+    is_pinned = any(pin.number is not None for pin in settings.need_all("NCCL_IB_GID_INDEX"))
+    is_found = any(entry.family in families for entry in usable)
+    if is_pinned or is_found or node.profile.rdma.routed is False:
+        return None
+    first = usable[0]
+    return warn(
+        f"the port's address {first} is {first.family}, expected {families[0]}, "
+        "the family that RCCL looks for",
+        f"Set NCCL_IB_ADDR_FAMILY={first.family} or NCCL_IB_GID_INDEX={first.index} for all jobs. "
+        "If jobs set the index themselves, set rdma.gid_index in a profile.",
+    )
+
+
+def _gid_index_problem(index: int, gids: list[Gid], node: Node) -> str | None:
+    """Describe what is wrong with the GID at an index, or return None if jobs can use it."""
     entry = next((entry for entry in gids if entry.index == index), None)
     if entry is None:
         return "is empty, expected a routable RoCE v2 GID"
     if entry.usable or node.profile.rdma.routed is False:
         return None
-    what = need(entry.kind) if entry.routable else "link-local"
-    return f"holds {entry} ({what}), expected a routable RoCE v2 GID"
+    kind = need(entry.kind) if entry.routable else "link-local"
+    return f"holds {entry} ({kind}), expected a routable RoCE v2 GID"
 
 
-def _repin(best: Gid) -> str:
+def _gid_index_remedy(best: Gid) -> str:
     family = "" if best.family == "AF_INET" else f" and set NCCL_IB_ADDR_FAMILY={best.family}"
     return (
-        f"{best} is at index {best.index}. Remove the pin{family}, since NCCL 2.21 and later then "
-        "find it; if a flap moved it, bring the interface down and up while no job runs."
+        f"{best} is at index {best.index}. Unset NCCL_IB_GID_INDEX{family}: NCCL 2.21 and later "
+        "find the GID themselves. If a link flap moved it, bring the interface down and up while "
+        "no job runs."
     )

@@ -1,4 +1,7 @@
-"""Flaps and errors on RDMA ports, as rates. The default thresholds are rules of thumb."""
+"""Checks how fast link flaps and errors accumulate on RDMA ports.
+
+The default thresholds are rules of thumb.
+"""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -29,14 +32,15 @@ BRING_UP_SECONDS = 300
 BRING_UP_FLAPS = 5
 HOUR = 3600
 RECENT_SECONDS = 600
-WATCHED_SECONDS = 300  # an agent that has been running always has a reading this old
-# A dead peer or a crowded fabric troubles all rails alike, and is no fault of this node.
-TIMES_THE_OTHER_RAILS = 10
+MIN_HISTORY_SECONDS = 300  # a running agent always has a reading this old
+# A dead remote node or a congested fabric affects all rails alike, and is not this node's fault. So
+# timeouts and losses count only at this many times the median of the node's other rails.
+OUTLIER_FACTOR = 10
 
 CHECK_CABLE = "Clean or replace the cable and transceiver, and read the switch port's counters."
 _CHECK_PATH = "Test this rail against several other nodes, and check PFC on its switch port."
 _REMEDIES = {
-    Trouble.DEVICE: "Look for the NIC's errors in the kernel log; reseat or replace it.",
+    Trouble.DEVICE: "Look for the NIC's errors in the kernel log, then reseat or replace it.",
     Trouble.CABLE: CHECK_CABLE,
     Trouble.TIMEOUT: _CHECK_PATH,
     Trouble.LOSS: _CHECK_PATH,
@@ -52,85 +56,23 @@ _REMEDIES = {
 def flaps(
     rail: Rail | None, node: Node, *, warn_flaps: float = 1, fail_flaps: float = 3
 ) -> Outcome:
-    """A link that keeps dropping is up when looked at, and kills the job a minute later."""
+    """Check that no rail keeps going down and up. A flapping link is up when it is checked, and
+    kills the job a minute later.
+    """
     if rail is None:
         return NOT_A_RAIL
     port = rail.port
     if is_absent(port.times_downed) and is_absent(port.carrier_losses):
         raise NotApplicableError("the driver does not count link flaps")
-    is_blind = port.times_downed == CEILINGS["link_downed"] and known(port.carrier_losses) is None
-    drops = _drops_while_watched(port, node)
-    if drops and drops.count and drops.count >= min(warn_flaps, fail_flaps):
-        verdict = fail if drops.count >= fail_flaps and rail.is_certain else warn
-        return verdict(f"{_went_down(drops)}, expected to stay up", CHECK_CABLE)
-    if is_blind:
-        return _blind(["link_downed"])
-    if drops and drops.seconds >= WATCHED_SECONDS:
-        return ok(_went_down(drops))
-    # The total is all that there is to go by, so this only warns: it may be long over.
-    total = rise(replace(node, earlier=()), lambda _: _times_down(port), harmless=BRING_UP_FLAPS)
-    if total.count > BRING_UP_FLAPS and total.count * HOUR / total.seconds >= warn_flaps:
-        return warn(f"{_went_down(total)}, expected under {warn_flaps:g} an hour", CHECK_CABLE)
-    undated = _drops_of_unknown_age(rail, node)
-    if undated > BRING_UP_FLAPS and undated >= warn_flaps:
-        return warn(
-            f"{_went_down(total)}, {undated} of them perhaps just now, expected to stay up",
-            f"See when in `journalctl -k` or the switch's log. If it was lately: {CHECK_CABLE}",
-        )
-    return ok(_went_down(total))
-
-
-def _times_down(port: Port) -> Reading[int]:
-    """The higher of a port's two counts. A RoCE driver may show link_downed and never raise it."""
-    downed, losses = port.times_downed, port.carrier_losses
-    counts = [count for count in (downed, losses) if isinstance(count, int)]
-    if downed == CEILINGS["link_downed"] and isinstance(losses, int):
-        return losses
-    return max(counts) if counts else downed if is_absent(losses) else losses
-
-
-def _drops_while_watched(port: Port, node: Node) -> Growth | None:
-    """How often the port went down between the recent passes, by the counter that saw most."""
-    seen = []
-    for facts in (*(facts for facts in node.earlier if not _is_booting(facts)), node.facts):
-        with suppress(GapError, LookupError):
-            seen.append((node.seconds_since(facts), _same_port(facts, port)))
-    found = []
-    for readings in (
-        [(age, then.times_downed) for age, then in seen],
-        [(age, then.carrier_losses) for age, then in seen if then.interface == port.interface],
-    ):
-        counts = [(age, count) for age, count in readings if isinstance(count, int)]
-        if len(counts) > 1 and counts[-1][0] == 0:
-            # A count that fell was cleared, and has risen from zero.
-            rises = (b - a if b >= a else b for (_, a), (_, b) in pairwise(counts))
-            found.append(Growth(sum(rises), counts[0][0], since_boot=False))
-    return max(found, key=lambda grown: (grown.count, grown.seconds), default=None)
-
-
-def _drops_of_unknown_age(rail: Rail, node: Node) -> int:
-    """The drops since boot that may be recent.
-
-    That leaves out those that the kernel logged a while ago, and as many as every other rail has
-    had, as from bring-up and switch reboots.
-    """
-    log, port = known(node.facts.kernel_log), rail.port
-    old = sum(
-        event.count
-        for event in (log.events if log else ())
-        if (event.latest.part, event.latest.meaning) == (port.nic.address, LINK_DOWN)
-        and log
-        and (log.age(event.latest.record) or 0) > RECENT_SECONDS
-    )
-    others = [known(_times_down(other)) for other in rail.alike if other is not port]
-    shared = min((count for count in others if count is not None), default=0)
-    return need(_times_down(port)) - max(old, shared)
-
-
-def _went_down(drops: Growth) -> str:
-    if not drops.count:
-        return f"did not go down {drops.span}"
-    return f"went down {'once' if drops.count == 1 else f'{drops.count} times'} {drops.span}"
+    recent = _recent_flaps(port, node)
+    if recent and recent.count and recent.count >= min(warn_flaps, fail_flaps):
+        verdict = fail if recent.count >= fail_flaps and rail.is_certain else warn
+        return verdict(f"{_format_flaps(recent)}, expected it to stay up", CHECK_CABLE)
+    if port.times_downed == CEILINGS["link_downed"] and known(port.carrier_losses) is None:
+        return _saturated(["link_downed"])
+    if recent and recent.seconds >= MIN_HISTORY_SECONDS:
+        return ok(_format_flaps(recent))
+    return _check_flaps_since_boot(rail, node, warn_flaps)
 
 
 @check("rdma.errors", each_port, reads="each port's counters and hw_counters", tested=Tested.LIVE)
@@ -142,52 +84,137 @@ def errors(
     timeouts_per_minute: float = 10,
     lost_per_minute: float = 1000,
 ) -> Outcome:
-    """A rail that damages or loses packets spends its time sending them again."""
+    """Check that no rail's error counters are rising fast. A rail that damages or loses packets
+    spends its time sending them again.
+    """
     if rail is None:
         return NOT_A_RAIL
     counters = need(rail.port.errors)
     if not counters:
-        raise NotApplicableError("the driver keeps no error counter that we know")
+        raise NotApplicableError("the driver has no error counter that Preflight knows")
     limits = {
         Trouble.DEVICE: 0,
         Trouble.CABLE: damaged_per_minute,
         Trouble.TIMEOUT: timeouts_per_minute,
         Trouble.LOSS: lost_per_minute,
     }
-    full = [name for name, value in counters.items() if value == CEILINGS.get(name)]
+    saturated = [name for name, value in counters.items() if value == CEILINGS.get(name)]
     gaps = []
     for name in counters:
-        trouble = TROUBLES[name]
+        kind = TROUBLES[name]
+        limit = limits[kind]
         try:
-            grown = _rise_of(name, rail.port, node, limits[trouble])
+            increase = _counter_growth(name, rail.port, node, limit)
         except GapError as error:
-            gaps += [] if name in full else [error]
+            if name not in saturated:
+                gaps.append(error)
             continue
-        if grown.per_minute <= limits[trouble] or (name in full and grown.since_boot):
+        if increase.per_minute <= limit or (name in saturated and increase.since_boot):
             continue
-        if trouble in (Trouble.DEVICE, Trouble.CABLE) or _stands_out(name, grown, rail, node):
-            expected = f"at most {limits[trouble]:g} a minute" if limits[trouble] else "none"
-            seen = f"{trouble.value}: {name} rose by {grown.count} {grown.span}"
-            return warn(f"{seen}, expected {expected}", _REMEDIES[trouble])
+        if kind in (Trouble.DEVICE, Trouble.CABLE) or _is_outlier(name, increase, rail, node):
+            expected = f"at most {limit:g} a minute" if limit else "none"
+            seen = f"{kind.value}: {name} rose by {increase.count} {increase.span}"
+            return warn(f"{seen}, expected {expected}", _REMEDIES[kind])
     if gaps:
         raise gaps[0]
-    return _blind(full) if full else ok(f"none of {len(counters)} error counters points to a fault")
+    if saturated:
+        return _saturated(saturated)
+    return ok(f"none of {len(counters)} error counters points to a fault")
 
 
-def rise(node: Node, counter: Callable[[Facts], Reading[int]], harmless: float) -> Growth:
-    """`growth`, with what happened during bring-up spread over at least an hour.
+def growth_after_bring_up(
+    node: Node, counter: Callable[[Facts], Reading[int]], harmless: float
+) -> Growth:
+    """Return a counter's recent growth, ignoring readings taken while the node was booting.
 
-    A total up to `harmless` needs no uptime to be judged.
+    A total since boot is spread over at least an hour, so that errors during bring-up give no high
+    rate. A total of at most `harmless` can thus be evaluated even if the uptime is unreadable.
     """
-    settled = replace(node, earlier=[facts for facts in node.earlier if not _is_booting(facts)])
+    earlier = [facts for facts in node.earlier if not _is_booting(facts)]
     try:
-        grown = growth(settled, counter)
+        increase = growth(replace(node, earlier=earlier), counter)
     except GapError:
         total = need(counter(node.facts))
         if total > harmless:
             raise
-        grown = Growth(total, HOUR, since_boot=True)
-    return replace(grown, seconds=max(grown.seconds, HOUR)) if grown.since_boot else grown
+        increase = Growth(total, HOUR, since_boot=True)
+    if increase.since_boot:
+        return replace(increase, seconds=max(increase.seconds, HOUR))
+    return increase
+
+
+def _check_flaps_since_boot(rail: Rail, node: Node, warn_flaps: float) -> Outcome:
+    """Evaluate the total without history. This only warns, as the flapping may be long over."""
+    total = growth_after_bring_up(
+        replace(node, earlier=()), lambda _: _flap_count(rail.port), harmless=BRING_UP_FLAPS
+    )
+    seen = _format_flaps(total)
+    if total.count > BRING_UP_FLAPS and total.count * HOUR / total.seconds >= warn_flaps:
+        return warn(f"{seen}, expected under {warn_flaps:g} an hour", CHECK_CABLE)
+    undated = _undated_flaps(rail, node)
+    if undated > BRING_UP_FLAPS and undated >= warn_flaps:
+        return warn(
+            f"{seen}, and {undated} of those may be recent, expected it to stay up",
+            f"Find the times in `journalctl -k` or the switch's log. If recent: {CHECK_CABLE}",
+        )
+    return ok(seen)
+
+
+def _flap_count(port: Port) -> Reading[int]:
+    """Return the higher of a port's two flap counters. A RoCE driver may leave link_downed at 0."""
+    downed, losses = port.times_downed, port.carrier_losses
+    if downed == CEILINGS["link_downed"] and isinstance(losses, int):
+        return losses
+    if counts := [count for count in (downed, losses) if isinstance(count, int)]:
+        return max(counts)
+    return downed if is_absent(losses) else losses
+
+
+def _recent_flaps(port: Port, node: Node) -> Growth | None:
+    """Count the flaps across the recent check runs, using the counter that rose most."""
+    history = []
+    for facts in (*(facts for facts in node.earlier if not _is_booting(facts)), node.facts):
+        with suppress(GapError, LookupError):
+            history.append((node.seconds_since(facts), _same_port(facts, port)))
+    increases = []
+    for readings in (
+        [(age, past.times_downed) for age, past in history],
+        [(age, past.carrier_losses) for age, past in history if past.interface == port.interface],
+    ):
+        ages = [age for age, count in readings if isinstance(count, int)]
+        counts = [count for _, count in readings if isinstance(count, int)]
+        if len(counts) > 1 and ages[-1] == 0:
+            # A counter that fell was cleared, and has risen from zero.
+            steps = (new - old if new >= old else new for old, new in pairwise(counts))
+            increases.append(Growth(sum(steps), ages[0], since_boot=False))
+    return max(increases, key=lambda increase: (increase.count, increase.seconds), default=None)
+
+
+def _undated_flaps(rail: Rail, node: Node) -> int:
+    """Count the flaps since boot that may be recent.
+
+    This leaves out those that the kernel logged a while ago, or as many as every other rail has
+    had, such as from bring-up and switch reboots.
+    """
+    log, port = known(node.facts.kernel_log), rail.port
+    old = 0
+    if log:
+        old = sum(
+            event.count
+            for event in log.events
+            if (event.latest.part, event.latest.meaning) == (port.nic.address, LINK_DOWN)
+            and (log.age(event.latest.record) or 0) > RECENT_SECONDS
+        )
+    peer_counts = [known(_flap_count(peer)) for peer in rail.alike if peer is not port]
+    shared = min((count for count in peer_counts if count is not None), default=0)
+    return need(_flap_count(port)) - max(old, shared)
+
+
+def _format_flaps(increase: Growth) -> str:
+    if not increase.count:
+        return f"the link did not go down {increase.span}"
+    times = "once" if increase.count == 1 else f"{increase.count} times"
+    return f"the link went down {times} {increase.span}"
 
 
 def _is_booting(facts: Facts) -> bool:
@@ -195,25 +222,31 @@ def _is_booting(facts: Facts) -> bool:
     return uptime is not None and uptime < BRING_UP_SECONDS
 
 
-def _rise_of(name: str, port: Port, node: Node, per_minute: float) -> Growth:
-    return rise(node, lambda facts: need(_same_port(facts, port).errors)[name], per_minute * 60)
+def _counter_growth(name: str, port: Port, node: Node, limit_per_minute: float) -> Growth:
+    def counter(facts: Facts) -> Reading[int]:
+        return need(_same_port(facts, port).errors)[name]
+
+    return growth_after_bring_up(node, counter, harmless=limit_per_minute * 60)
 
 
-def _stands_out(name: str, grown: Growth, rail: Rail, node: Node) -> bool:
-    others = []
-    for port in rail.alike:
-        if port is not rail.port and isinstance((known(port.errors) or {}).get(name), int):
-            others.append(_rise_of(name, port, node, float("inf")).per_minute)
-    return grown.per_minute > TIMES_THE_OTHER_RAILS * median(others or [0])
+def _is_outlier(name: str, increase: Growth, rail: Rail, node: Node) -> bool:
+    """Return whether a counter rises much faster on this rail than on the node's other rails."""
+    peer_rates = [
+        _counter_growth(name, peer, node, float("inf")).per_minute
+        for peer in rail.alike
+        if peer is not rail.port and isinstance((known(peer.errors) or {}).get(name), int)
+    ]
+    return increase.per_minute > OUTLIER_FACTOR * median(peer_rates or [0])
 
 
 def _same_port(facts: Facts, port: Port) -> Port:
+    """Return the port of this name in another check run. Raise KeyError if there was none."""
     return {other.name: other for other in need(facts.rdma).ports}[port.name]
 
 
-def _blind(names: list[str]) -> Outcome:
-    stuck = ", ".join(f"{name} is stuck at its ceiling of {CEILINGS[name]}" for name in names)
+def _saturated(names: list[str]) -> Outcome:
+    counters = ", ".join(f"{name} is stuck at its maximum of {CEILINGS[name]}" for name in names)
     return unknown(
-        f"{stuck}, and is blind to anything new",
+        f"{counters}, so new errors are not counted",
         "Clear the port's counters with `perfquery -R`, and see whether they rise again.",
     )

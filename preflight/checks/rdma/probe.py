@@ -1,4 +1,7 @@
-"""RDMA devices and their ports, for RoCE and InfiniBand alike."""
+"""Reads RDMA devices from sysfs: their ports, GID tables and error counters.
+
+RoCE and InfiniBand devices are read in the same way.
+"""
 
 import re
 from collections.abc import Callable, Collection
@@ -12,9 +15,9 @@ from preflight.checks.gpu.vendors import VENDORS
 from preflight.checks.pcie.bus_probe import DEVICES, PciBus, addresses_along, numa_node
 from preflight.checks.rdma.software_probe import (
     GpuDirect,
-    Settings,
+    NcclSettings,
     Verbs,
-    probe_settings,
+    probe_nccl_settings,
     probe_verbs,
 )
 from preflight.machine import Machine
@@ -23,25 +26,34 @@ from preflight.machine.readings import Gap, Reading, is_absent, known, optional,
 from preflight.model.hardware import pci_id
 from preflight.model.serial_numbers import real_serial
 
-# MERGED: A port's error counters. Each read may be a firmware command, so only these few are read.
-# Those that count congestion (ECN marks, CNPs, pauses, port_xmit_wait) or a job's own mistakes
-# (access errors, flushes, no receive buffer) are left out: neither is a fault of the node.
-
+SYS_INFINIBAND = "/sys/class/infiniband"
+SYS_NET = "/sys/class/net"
+# Up to Linux 6.1, ib_get_eth_speed reports this for any link over 40 Gb/s. mlx5 does not use it.
+CAPPED_ETHERNET_GBPS = 100
+ROCE_HEADER_BYTES = 96  # as the kernel's iboe_get_mtu counts them
+# A GID table fills from the front, and a link flap moves its entries only a little.
+USUAL_SLOTS = 16
+MAX_GID_SLOTS = 256  # a queue pair's GID index is one byte
+ROCE_V2 = "RoCE v2"
+RETRY_MICROSECONDS = 600e6  # before a counter that the driver refused is read again
 
 Counters = dict[str, Reading[int]]
 
-RETRY_MICROSECONDS = 600e6
-
 
 class Trouble(Enum):
-    DEVICE = "faults inside the NIC"
+    """What an error counter counts. The value is the label used in findings."""
+
+    DEVICE = "internal NIC errors"
     CABLE = "damaged packets"
-    TIMEOUT = "unanswered requests"
+    TIMEOUT = "request timeouts"
     LOSS = "lost packets"
 
 
+# The error counters that are read. There are few, because each read may be a firmware command.
+# Counters of congestion (ECN marks, CNPs, pauses, port_xmit_wait) and of a job's own mistakes
+# (access errors, flushes, no receive buffer) are left out, since neither is a fault of the node.
 TROUBLES = {
-    # InfiniBand's own, which mlx5 also keeps for RoCE
+    # InfiniBand's standard counters, which mlx5 also keeps for RoCE
     "symbol_error": Trouble.CABLE,
     "port_rcv_errors": Trouble.CABLE,
     "link_error_recovery": Trouble.CABLE,
@@ -69,7 +81,7 @@ TROUBLES = {
     "rcvd_seq_err": Trouble.LOSS,
 }
 
-# These stop at their ceiling rather than wrap. The widths are from the kernel's core/sysfs.c.
+# These counters saturate instead of wrapping. The widths are from the kernel's core/sysfs.c.
 CEILINGS = {
     "link_downed": 2**8 - 1,
     "symbol_error": 2**16 - 1,
@@ -80,56 +92,10 @@ CEILINGS = {
 }
 
 
-def read_error_counters(machine: Machine, port_path: str) -> Reading[Counters]:
-    counters = {}
-    for folder in (f"{port_path}/counters", f"{port_path}/hw_counters"):
-        names = machine.list_dir(folder)
-        if isinstance(names, Gap) and not is_absent(names):
-            return names
-        for name in filter(TROUBLES.__contains__, optional(names) or []):
-            counters[name] = _counter(machine, f"{folder}/{name}")
-    return counters
-
-
-def read_times_downed(machine: Machine, port_path: str) -> Reading[int]:
-    downed = _counter(machine, f"{port_path}/counters/link_downed")
-    if is_absent(downed):
-        return _counter(machine, f"{port_path}/hw_counters/link_downed")
-    return downed
-
-
-def _counter(machine: Machine, path: str) -> Reading[int]:
-    """One that the driver refuses is left alone for a while: each try may log a kernel error."""
-    key, now = f"refused {path}", machine.sequence()
-    until, refusal = machine.memory.answers.get(key, (now, None))
-    data: Reading[bytes] = refusal if now < until else machine.read_bytes(path)
-    if isinstance(data, Gap):
-        if data.kind == "unreadable" and now >= until:
-            machine.memory.answers[key] = now + RETRY_MICROSECONDS, data
-        return data
-    if data.startswith(b"N/A"):
-        fix = "List this device in rdma.ignore, or turn the check off in a profile."
-        return Gap("unreadable", path, "the device does not keep it (no PMA)", fix)
-    return parsed(data.decode(errors="replace").strip(), count, path)
-
-
-def count(text: str) -> int:
-    if not (text.isdecimal() and len(text) <= 20):
-        raise ValueError(text)
-    return int(text)
-
-
-# MERGED: A port's GID table: the addresses that a queue pair can send from.
-
-
-# Tables fill from the front, and a port flap moves entries a little.
-USUAL_SLOTS = 16
-MOST_SLOTS = 256  # a queue pair's index is one byte
-ROCE_V2 = "RoCE v2"
-
-
 @dataclass(frozen=True)
 class Gid:
+    """One entry of a port's GID table: an address that a queue pair can send from."""
+
     index: int
     address: IPv6Address
     kind: Reading[str]
@@ -140,59 +106,22 @@ class Gid:
 
     @property
     def usable(self) -> bool:
-        """Whether it crosses a router. RoCE v1 does not, whatever its address."""
+        """Whether its traffic can cross a router. RoCE v1 cannot, whatever its address."""
         return self.routable and self.kind == ROCE_V2
 
     @property
     def family(self) -> str:
-        """As NCCL_IB_ADDR_FAMILY spells it."""
+        """The address family, as written in NCCL_IB_ADDR_FAMILY."""
         return "AF_INET" if self.address.ipv4_mapped else "AF_INET6"
 
     def __str__(self) -> str:
         return str(self.address.ipv4_mapped or self.address)
 
 
-def read_gids(machine: Machine, port_path: str, slots: int, search: bool) -> Reading[list[Gid]]:
-    """The filled ones of the first `slots`. With `search`, go on until one is routable."""
-    gids: list[Gid] = []
-    missing = hole = None
-    for index in range(MOST_SLOTS):
-        if index >= slots and (missing is not None or not search or _has_address(gids)):
-            break
-        address = machine.read(f"{port_path}/gids/{index}", IPv6Address)
-        if isinstance(address, Gap):
-            if not is_absent(address):
-                return address
-            missing = address
-            continue
-        hole = missing
-        # An empty slot's attributes give EINVAL. mlx4 spells an empty slot as the bare prefix.
-        if not address.is_unspecified and address != IPv6Address("fe80::"):
-            kind = machine.read(f"{port_path}/gid_attrs/types/{index}", _kind)
-            gids.append(Gid(index, address, kind))
-    # The table may end early, but a slot that is missing from its middle may be the one.
-    if hole is not None and not _has_address(gids):
-        return hole
-    return missing if missing is not None and not gids else gids
-
-
-def _has_address(gids: list[Gid]) -> bool:
-    return any(gid.routable and gid.kind != "RoCE v1" for gid in gids)
-
-
-def _kind(text: str) -> str:
-    return {ROCE_V2: ROCE_V2, "IB/RoCE v1": "RoCE v1", "RoCE v1": "RoCE v1"}[text]
-
-
-CLASS = "/sys/class/infiniband"
-NET = "/sys/class/net"
-# Up to Linux 6.1, ib_get_eth_speed gives this rate for any link over 40 Gb/s. mlx5 has its own way.
-ANY_FAST_ETHERNET = 100
-ROCE_HEADER_BYTES = 96  # as the kernel's iboe_get_mtu counts them
-
-
 @dataclass(frozen=True)
 class Nic:
+    """An RDMA device, such as mlx5_0."""
+
     name: str
     address: str | None  # on the PCI bus
     driver: Reading[str]
@@ -205,6 +134,8 @@ class Nic:
 
 @dataclass(frozen=True)
 class Port:
+    """One port of an RDMA device."""
+
     nic: Nic
     number: int
     link_layer: Reading[str]
@@ -214,7 +145,7 @@ class Port:
     gids: Reading[list[Gid]]
     times_downed: Reading[int]
     errors: Reading[Counters]
-    # These three are of the network interface under a RoCE port.
+    # These three describe the network interface under a RoCE port.
     interface: Reading[str]
     mtu: Reading[int]
     carrier_losses: Reading[int]
@@ -222,7 +153,7 @@ class Port:
 
     @property
     def name(self) -> str:
-        """As NCCL_IB_HCA spells it."""
+        """The port's name, as written in NCCL_IB_HCA."""
         return self.nic.name if self.number == 1 else f"{self.nic.name}:{self.number}"
 
     @property
@@ -236,16 +167,18 @@ class Port:
 
 @dataclass(frozen=True)
 class Rdma:
+    """A node's RDMA devices, and the software through which jobs use them."""
+
     nics: list[Nic]
     ports: list[Port]
-    ignored: dict[str, str | None]  # devices that are there but were not read, and their addresses
-    settings: Settings
+    ignored: dict[str, str | None]  # the PCI address of each device that was not read
+    settings: NcclSettings
     verbs: Reading[Verbs]
     gpu_direct: Reading[dict[int, GpuDirect]]  # by the PCI id of the GPUs' vendor
 
 
 def rdma_mtu(interface_mtu: int) -> int:
-    """The packet size that RoCE gets, which sysfs does not show: 1024 from 1500, 4096 from 9000."""
+    """Return RoCE's MTU, which sysfs does not show: 1024 for 1500, and 4096 for 9000."""
     fitting = (mtu for mtu in (4096, 2048, 1024, 512) if mtu + ROCE_HEADER_BYTES <= interface_mtu)
     return next(fitting, 256)
 
@@ -253,60 +186,80 @@ def rdma_mtu(interface_mtu: int) -> int:
 def probe_rdma(
     machine: Machine, bus: PciBus, ignored: Collection[str] = (), rails: Collection[str] = ()
 ) -> Rdma:
-    names = optional(machine.list_dir(CLASS)) or []
-    ignored = {*ignored, *(n for n in names if n not in rails and _is_hosts_vf(machine, n))}
-    unread = {name: _address(machine, f"{CLASS}/{name}") for name in names if name in ignored}
-    names = [name for name in names if name not in ignored and _is_there(machine, name)]
-    # No collective library reads another's file. Without GPUs, jobs may use any of them.
+    """Read all RDMA devices concurrently.
+
+    Devices in `ignored` are skipped, and so are the host's virtual functions unless `rails` lists
+    them.
+    """
+    names = optional(machine.list_dir(SYS_INFINIBAND)) or []
+    skipped = {
+        name: _pci_address(machine, f"{SYS_INFINIBAND}/{name}")
+        for name in names
+        if (name not in rails and _is_host_vf(machine, name)) or name in ignored
+    }
+    names = [name for name in names if name not in skipped and _device_exists(machine, name)]
+    # RCCL and NCCL each read only their own file. On a node without GPUs, jobs may use either.
     files = [vendor.collective_config for vendor in vendors_on(bus) or VENDORS.values()]
-    settings = probe_settings(machine, filter(None, files))
+    settings = probe_nccl_settings(machine, filter(None, files))
     if not names:
-        nothing = Gap("absent", "an RDMA device")
-        return Rdma([], [], unread, settings, nothing, nothing)
+        no_device = Gap("absent", "an RDMA device")
+        return Rdma([], [], skipped, settings, no_device, no_device)
 
-    pins = (pin.number or 0 for pin in settings.readable("NCCL_IB_GID_INDEX"))
-    read = partial(_ports, machine, bus, gid_slots=max([USUAL_SLOTS, *(pin + 1 for pin in pins)]))
-    devices = [Probe(name, partial(read, name), DEVICE_SECONDS) for name in names]
+    pinned = [pin.number or 0 for pin in settings.readable("NCCL_IB_GID_INDEX")]
+    gid_slots = max(USUAL_SLOTS, max(pinned, default=0) + 1)
+    read_ports = partial(_read_ports, machine, bus, gid_slots=gid_slots)
+    devices = [Probe(name, partial(read_ports, name), DEVICE_SECONDS) for name in names]
     verbs = Probe("libibverbs", lambda: probe_verbs(machine), DEVICE_SECONDS)
-    direct = Probe("GPU-direct support", lambda: probe_gpu_direct(machine), DEVICE_SECONDS)
-    machine.memory.watch.run(*devices, verbs, direct)
-    found = [
-        [_unread_port(d.subject, d.result)] if isinstance(d.result, Gap) else d.result
-        for d in devices
-    ]
-    nics, ports = [ports[0].nic for ports in found], [port for ports in found for port in ports]
-    return Rdma(nics, ports, unread, settings, verbs.result, direct.result)
+    gpu_direct = Probe("GPU-direct support", lambda: probe_gpu_direct(machine), DEVICE_SECONDS)
+    machine.memory.watch.run(*devices, verbs, gpu_direct)
+    nics, ports = [], []
+    for device in devices:
+        result = device.result
+        own = [_unreadable_port(device.subject, result)] if isinstance(result, Gap) else result
+        nics.append(own[0].nic)
+        ports += own
+    return Rdma(nics, ports, skipped, settings, verbs.result, gpu_direct.result)
 
 
-def _is_hosts_vf(machine: Machine, name: str) -> bool:
-    """A virtual function whose card is listed too. It has no link or faults of its own."""
-    return bool(known(machine.list_dir(f"{CLASS}/{name}/device/physfn/infiniband")))
+def parse_count(text: str) -> int:
+    """Parse an unsigned decimal counter of at most 64 bits."""
+    if not (text.isdecimal() and len(text) <= 20):
+        raise ValueError(text)
+    return int(text)
 
 
-def _is_there(machine: Machine, name: str) -> bool:
-    """A link that leads nowhere is what is left of a device that is going away."""
-    return not is_absent(machine.list_dir(f"{CLASS}/{name}"))
+def _is_host_vf(machine: Machine, name: str) -> bool:
+    """Return whether this is a virtual function whose physical function is listed too.
+
+    Such a device has no link or faults of its own.
+    """
+    return bool(known(machine.list_dir(f"{SYS_INFINIBAND}/{name}/device/physfn/infiniband")))
 
 
-def _ports(machine: Machine, bus: PciBus, name: str, gid_slots: int) -> list[Port]:
-    path = f"{CLASS}/{name}"
+def _device_exists(machine: Machine, name: str) -> bool:
+    """Return False for the dangling link that remains while a device is being removed."""
+    return not is_absent(machine.list_dir(f"{SYS_INFINIBAND}/{name}"))
+
+
+def _read_ports(machine: Machine, bus: PciBus, name: str, gid_slots: int) -> list[Port]:
+    path = f"{SYS_INFINIBAND}/{name}"
     # Soft-RoCE has no device of its own, but names the network interface that it runs on.
     parent = known(machine.text(f"{path}/parent"))
-    address = _address(machine, f"{NET}/{parent}" if parent else f"{path}/device")
-    nic = _nic(machine, bus, name, address)
-    # Every device has a port 1, so if none can be listed its readings become the gaps.
+    address = _pci_address(machine, f"{SYS_NET}/{parent}" if parent else f"{path}/device")
+    nic = _read_nic(machine, bus, name, address)
+    # Every device has a port 1, so if the ports cannot be listed, reading it gives the gaps.
     listed = known(machine.list_dir(f"{path}/ports")) or []
     numbers = [int(entry) for entry in listed if entry.isdecimal()] or [1]
-    return [_port(machine, nic, number, gid_slots) for number in numbers]
+    return [_read_port(machine, nic, number, gid_slots) for number in numbers]
 
 
-def _address(machine: Machine, path: str) -> str | None:
-    along = addresses_along(machine, path)
-    return along[-1] if along else None
+def _pci_address(machine: Machine, path: str) -> str | None:
+    addresses = addresses_along(machine, path)
+    return addresses[-1] if addresses else None
 
 
-def _nic(machine: Machine, bus: PciBus, name: str, address: str | None) -> Nic:
-    path = f"{CLASS}/{name}"
+def _read_nic(machine: Machine, bus: PciBus, name: str, address: str | None) -> Nic:
+    path = f"{SYS_INFINIBAND}/{name}"
     not_on_pci = Gap("absent", f"{path}/device")
     # ionic's hca_type is the node description, which rdma-ndd makes different for every device.
     card = bus.functions.get(address or "")
@@ -317,93 +270,162 @@ def _nic(machine: Machine, bus: PciBus, name: str, address: str | None) -> Nic:
         model=pci_id(card.vendor, card.device) if card else machine.text(f"{path}/hca_type"),
         firmware=machine.text(f"{path}/fw_ver"),
         numa_node=numa_node(machine, address) if address else not_on_pci,
-        is_iwarp=machine.read(f"{path}/node_type", _state_name) == "RNIC",
+        is_iwarp=machine.read(f"{path}/node_type", _parse_state_name) == "RNIC",
         serial=real_serial(known(machine.text(f"{path}/node_guid"))),
     )
 
 
-def _port(machine: Machine, nic: Nic, number: int, gid_slots: int) -> Port:
-    path = f"{CLASS}/{nic.name}/ports/{number}"
-    link_layer = machine.read(f"{path}/link_layer", _link_layer)
-    state = machine.read(f"{path}/state", _logical_state)
+def _read_port(machine: Machine, nic: Nic, number: int, gid_slots: int) -> Port:
+    path = f"{SYS_INFINIBAND}/{nic.name}/ports/{number}"
+    link_layer = machine.read(f"{path}/link_layer", _parse_link_layer)
+    state = machine.read(f"{path}/state", _parse_logical_state)
     is_ethernet = link_layer == "Ethernet"
-    gids = read_gids(
+    gids = _read_gids(
         machine, path, gid_slots if is_ethernet else 1, search=is_ethernet and state == "ACTIVE"
     )
-    interface = _interface(machine, nic, path, gids) if is_ethernet else Gap("absent", NET)
+    interface = _find_interface(machine, nic, path, gids) if is_ethernet else Gap("absent", SYS_NET)
 
-    def of_interface(name: str, parse: Callable[[str], int]) -> Reading[int]:
+    def read_interface_file(name: str, parse: Callable[[str], int]) -> Reading[int]:
         if isinstance(interface, Gap):
             return interface
-        return machine.read(f"{NET}/{interface}/{name}", parse)
+        return machine.read(f"{SYS_NET}/{interface}/{name}", parse)
 
-    rate = machine.read(f"{path}/rate", _rate)
-    if rate == ANY_FAST_ETHERNET and not str(nic.driver).startswith("mlx"):
-        megabits = known(of_interface("speed", int)) or 0  # -1 while the link is down
+    rate = machine.read(f"{path}/rate", _parse_rate)
+    if rate == CAPPED_ETHERNET_GBPS and not str(nic.driver).startswith("mlx"):
+        megabits = known(read_interface_file("speed", int)) or 0  # -1 while the link is down
         rate = megabits / 1000 if megabits > 0 else rate
     return Port(
         nic=nic,
         number=number,
         link_layer=link_layer,
         state=state,
-        physical_state=machine.read(f"{path}/phys_state", _state_name),
+        physical_state=machine.read(f"{path}/phys_state", _parse_state_name),
         rate=rate,
         gids=gids,
-        times_downed=read_times_downed(machine, path),
-        errors=read_error_counters(machine, path),
+        times_downed=_read_link_downed(machine, path),
+        errors=_read_error_counters(machine, path),
         interface=interface,
-        mtu=of_interface("mtu", _mtu),
-        carrier_losses=of_interface("carrier_down_count", count),
+        mtu=read_interface_file("mtu", _parse_mtu),
+        carrier_losses=read_interface_file("carrier_down_count", parse_count),
         manages_nvswitch=(link_layer, rate) == ("InfiniBand", 100)
-        and _is_for_switches(machine, nic),
+        and _manages_nvswitch(machine, nic),
     )
 
 
-def _is_for_switches(machine: Machine, nic: Nic) -> bool:
-    """Fabric Manager finds its ports by this mark too. Product data is slow to read."""
-    mark = "SW_MNG"
-    kept = machine.excerpt(f"{CLASS}/{nic.name}/device/vpd", lambda vpd: mark * (mark in vpd))
-    return kept == mark
+def _manages_nvswitch(machine: Machine, nic: Nic) -> bool:
+    """Look for the mark by which Fabric Manager finds its ports. The VPD is slow to read."""
+    path, mark = f"{SYS_INFINIBAND}/{nic.name}/device/vpd", "SW_MNG"
+    return machine.excerpt(path, lambda vpd: mark if mark in vpd else "") == mark
 
 
-def _unread_port(name: str, gap: Gap) -> Port:
+def _unreadable_port(name: str, gap: Gap) -> Port:
     return Port(Nic(name, None, gap, gap, gap, gap), 1, *(gap,) * 10)
 
 
-def _interface(machine: Machine, nic: Nic, path: str, gids: Reading[list[Gid]]) -> Reading[str]:
-    """The one that carries the port's address, which may be a VLAN or a bond."""
+def _find_interface(
+    machine: Machine, nic: Nic, path: str, gids: Reading[list[Gid]]
+) -> Reading[str]:
+    """Return the network interface that has the port's address, which may be a VLAN or a bond."""
     best_first = sorted(known(gids) or [], key=lambda gid: not gid.routable)
-    named = machine.text(f"{path}/gid_attrs/ndevs/{best_first[0].index if best_first else 0}")
-    if not isinstance(named, Gap):
-        return named
-    of_device = known(machine.list_dir(f"{CLASS}/{nic.name}/device/net")) or []
-    return of_device[0] if len(of_device) == 1 else named
+    gid_interface = machine.text(
+        f"{path}/gid_attrs/ndevs/{best_first[0].index if best_first else 0}"
+    )
+    if not isinstance(gid_interface, Gap):
+        return gid_interface
+    interfaces = known(machine.list_dir(f"{SYS_INFINIBAND}/{nic.name}/device/net")) or []
+    return interfaces[0] if len(interfaces) == 1 else gid_interface
 
 
-def _state_name(text: str) -> str:
-    """`5: LinkUp` gives `LinkUp`."""
+def _read_error_counters(machine: Machine, port_path: str) -> Reading[Counters]:
+    counters = {}
+    for folder in (f"{port_path}/counters", f"{port_path}/hw_counters"):
+        names = machine.list_dir(folder)
+        if isinstance(names, Gap) and not is_absent(names):
+            return names
+        for name in filter(TROUBLES.__contains__, optional(names) or []):
+            counters[name] = _read_counter(machine, f"{folder}/{name}")
+    return counters
+
+
+def _read_link_downed(machine: Machine, port_path: str) -> Reading[int]:
+    downed = _read_counter(machine, f"{port_path}/counters/link_downed")
+    if is_absent(downed):
+        return _read_counter(machine, f"{port_path}/hw_counters/link_downed")
+    return downed
+
+
+def _read_counter(machine: Machine, path: str) -> Reading[int]:
+    """Read a counter. After an error it is not retried for a while, as each try may be logged."""
+    key, now = f"refused {path}", machine.sequence()
+    retry_at, last_error = machine.memory.answers.get(key, (now, None))
+    data: Reading[bytes] = last_error if now < retry_at else machine.read_bytes(path)
+    if isinstance(data, Gap):
+        if data.kind == "unreadable" and now >= retry_at:
+            machine.memory.answers[key] = now + RETRY_MICROSECONDS, data
+        return data
+    if data.startswith(b"N/A"):
+        fix = "List this device in rdma.ignore, or turn the check off in a profile."
+        return Gap("unreadable", path, "the device does not provide this counter (no PMA)", fix)
+    return parsed(data.decode(errors="replace").strip(), parse_count, path)
+
+
+def _read_gids(machine: Machine, port_path: str, slots: int, search: bool) -> Reading[list[Gid]]:
+    """Read the GIDs in the first `slots` slots. With `search`, go on until one is routable."""
+    gids: list[Gid] = []
+    missing = None  # the last slot whose file did not exist
+    hole = None  # the same, if a later slot does exist
+    for index in range(MAX_GID_SLOTS):
+        if index >= slots and (missing is not None or not search or _has_address(gids)):
+            break
+        address = machine.read(f"{port_path}/gids/{index}", IPv6Address)
+        if isinstance(address, Gap):
+            if not is_absent(address):
+                return address
+            missing = address
+            continue
+        hole = missing
+        # An empty slot's attributes give EINVAL. mlx4 shows an empty slot as the bare prefix.
+        if not address.is_unspecified and address != IPv6Address("fe80::"):
+            kind = machine.read(f"{port_path}/gid_attrs/types/{index}", _parse_gid_type)
+            gids.append(Gid(index, address, kind))
+    # The table may end early, but a slot that is missing from its middle may hold the address.
+    if hole is not None and not _has_address(gids):
+        return hole
+    return missing if missing is not None and not gids else gids
+
+
+def _has_address(gids: list[Gid]) -> bool:
+    return any(gid.routable and gid.kind != "RoCE v1" for gid in gids)
+
+
+def _parse_gid_type(text: str) -> str:
+    return {ROCE_V2: ROCE_V2, "IB/RoCE v1": "RoCE v1", "RoCE v1": "RoCE v1"}[text]
+
+
+def _parse_state_name(text: str) -> str:
+    """Parse `5: LinkUp` as `LinkUp`."""
     return text.split(": ")[1]
 
 
-def _logical_state(text: str) -> str:
-    name = _state_name(text)
+def _parse_logical_state(text: str) -> str:
+    name = _parse_state_name(text)
     if name not in ("NOP", "DOWN", "INIT", "ARMED", "ACTIVE", "ACTIVE_DEFER"):
         raise ValueError(text)
     return name
 
 
-def _link_layer(text: str) -> str:
+def _parse_link_layer(text: str) -> str:
     if text not in ("Ethernet", "InfiniBand", "Unknown", "Unspecified"):
         raise ValueError(text)
     return text
 
 
-def _rate(text: str) -> float:
-    """`2.5 Gb/sec (1X SDR)` gives 2.5."""
+def _parse_rate(text: str) -> float:
+    """Parse `2.5 Gb/sec (1X SDR)` as 2.5."""
     return float(re.findall(r"^([1-9][0-9]{0,4}(?:\.5)?) Gb/sec", text)[0])
 
 
-def _mtu(text: str) -> int:
-    if not 1280 <= int(text) <= 65536:  # from the least that IPv6 allows
+def _parse_mtu(text: str) -> int:
+    if not 1280 <= int(text) <= 65536:  # 1280 is the minimum for IPv6
         raise ValueError(text)
     return int(text)

@@ -1,7 +1,11 @@
-"""Which RDMA ports jobs depend on. A dead rail breaks a job; a dead spare does not."""
+"""Works out which RDMA ports are rails, and which rail is nearest to each GPU.
+
+A rail is a port that jobs depend on. A dead rail breaks a job, and a dead spare does not. GPUs and
+rails are paired by their place in the PCIe tree, since device numbers say nothing about it.
+"""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import TypeVar
@@ -14,11 +18,15 @@ from preflight.checks.rdma.software_probe import DeviceList
 from preflight.machine.readings import known, need
 
 NO_DEVICE = "no RDMA device found"
-NOT_A_RAIL = ok("jobs do not use it")
+NOT_A_RAIL = ok("not checked, because jobs do not use it")
 LIST_RAILS = "List the ports that jobs use as rdma.rails in a profile."
+
+Part = TypeVar("Part")
 
 
 class Role(Enum):
+    """Whether jobs depend on a port. A fault fails a rail, and only warns if the role is unclear."""
+
     RAIL = auto()
     SPARE = auto()
     UNCLEAR = auto()
@@ -26,26 +34,30 @@ class Role(Enum):
 
 @dataclass(frozen=True)
 class Rail:
+    """A port that jobs use, with the evidence for that."""
+
     port: Port
-    alike: list[Port]  # the rails of its kind, itself included
-    is_declared: bool  # by the profile or the site's NCCL_IB_HCA, and not merely inferred
-    gpus: int
-    is_a_gpus_own: bool
+    alike: list[Port]  # the node's rails of the same model, including this one
+    is_declared: bool  # by the profile or the site's NCCL_IB_HCA, rather than inferred
+    gpus: int  # how many the node has
+    is_paired_with_gpu: bool  # it is the only port on a GPU's PCIe switch
 
     @property
     def is_certain(self) -> bool:
-        return self.is_declared or self.is_a_gpus_own or len(self.alike) == self.gpus
+        """Whether the evidence that jobs use this port is strong enough to fail a node."""
+        return self.is_declared or self.is_paired_with_gpu or len(self.alike) == self.gpus
 
-    def role_beside(self, better: int) -> Role:
-        """What to take it for, given that so many like rails have something that it lacks."""
+    def role_beside(self, better_peers: int) -> Role:
+        """Return this port's role, given how many of its peers have something that it lacks."""
         if self.is_declared:
             return Role.RAIL
-        if _is_full_set(better, self.gpus) and not self.is_a_gpus_own:
+        if _is_full_set(better_peers, self.gpus) and not self.is_paired_with_gpu:
             return Role.SPARE
-        return Role.RAIL if self.is_certain and better > self.gpus / 2 else Role.UNCLEAR
+        return Role.RAIL if self.is_certain and better_peers > self.gpus / 2 else Role.UNCLEAR
 
-    def falls_behind(self, better: int, message: str, remedy: str) -> Outcome:
-        match self.role_beside(better):
+    def deviation(self, better_peers: int, message: str, remedy: str) -> Outcome:
+        """Return the outcome for a port that is worse than some peers, according to its role."""
+        match self.role_beside(better_peers):
             case Role.RAIL:
                 return fail(message, remedy)
             case Role.SPARE:
@@ -54,69 +66,131 @@ class Rail:
                 return warn(message, f"{remedy} {LIST_RAILS}")
 
 
+@dataclass(frozen=True)
+class Partner:
+    """The rail nearest to a GPU, and the PCIe bridges between the two."""
+
+    port: Port
+    route: Route
+    switch_ports: list[Hop]  # where the GPU's and the NIC's traffic enters their shared switch
+    lower_bridges: list[Hop]  # below those ports, such as the bridges inside an MI300X
+
+    @property
+    def shares(self) -> str:
+        return "switch" if self.switch_ports else "root complex"
+
+
 @once_per_node
 def each_port(node: Node) -> dict[str, Rail | None]:
-    """None for a spare. It is still reported, so that calling a port one clears its failures."""
+    """Return every port by name: a `Rail` if jobs use it, and None if it is a spare.
+
+    Spares are still reported, so that declaring a port a spare clears its failures.
+    """
     ports = need(node.facts.rdma).ports
     if not ports:
         raise NotApplicableError(NO_DEVICE)
-    used, gpus, site = rails(node), _gpu_count(node), _site_list(node)
-    own = _gpus_own_ports(node)
-    found: dict[str, Rail | None] = dict.fromkeys(port.name for port in ports)
+    used, paired = rails(node), _ports_paired_with_gpus(node)
+    by_name: dict[str, Rail | None] = dict.fromkeys(port.name for port in ports)
     for port in used:
-        alike = [other for other in used if _family(other) == _family(port)]
-        is_declared = node.profile.rdma.rails is not None or _is_spelt_out(port, site)
-        found[port.name] = Rail(port, alike, is_declared, gpus, port.name in own)
-    return found
+        peers = [other for other in used if _port_model(other) == _port_model(port)]
+        is_declared = node.profile.rdma.rails is not None or _is_named_by_site(port, node)
+        by_name[port.name] = Rail(port, peers, is_declared, len(_gpus(node)), port.name in paired)
+    return by_name
 
 
 @once_per_node
 def rails(node: Node) -> list[Port]:
-    """The ports that jobs use, up or down."""
+    """Return the ports that jobs use, whether up or down."""
     if (listed := node.profile.rdma.rails) is not None:
         return [port for port in need(node.facts.rdma).ports if port.name in listed]
-    site = _site_list(node)
     ports = [
         port
-        for port in _candidates(node)
-        if port.active or known(port.state) is None or role_of(port, node) is Role.RAIL
+        for port in _candidate_ports(node)
+        if port.active or known(port.state) is None or down_port_role(port, node) is Role.RAIL
     ]
-    fabric = {port.name for port in _fabric(ports, _gpu_count(node))} | _gpus_own_ports(node)
-    return [p for p in ports if p.name in fabric or not p.active or _is_spelt_out(p, site)]
+    fabric = {port.name for port in _compute_fabric(ports, len(_gpus(node)))}
+    fabric |= _ports_paired_with_gpus(node)
+    return [
+        port
+        for port in ports
+        if port.name in fabric or not port.active or _is_named_by_site(port, node)
+    ]
 
 
-def role_of(port: Port, node: Node) -> Role:
-    """Returns whether a port that is down is a rail. The profile and NCCL_IB_HCA decide first."""
+def down_port_role(port: Port, node: Node) -> Role:
+    """Return the role of a port that is down. The profile and NCCL_IB_HCA decide first."""
     if (listed := node.profile.rdma.rails) is not None:
         return Role.RAIL if port.name in listed else Role.SPARE
-    if all(other.name != port.name for other in _selected(node)):
+    if all(other.name != port.name for other in _selected_ports(node)):
         return Role.SPARE
     return _inferred_role(port, node)
 
 
+def route_to(address: str, node: Node) -> Route:
+    """Return the PCIe route from the root complex to a device."""
+    return need(need(node.facts.routes)[address])
+
+
+def nearest_gpu(port: Port, gpus: Iterable[Gpu], node: Node) -> Gpu | None:
+    """Return the GPU nearest to a port, if any is under the same root complex."""
+    if port.nic.address is None:
+        return None
+    found = _nearest(route_to(port.nic.address, node), ((gpu, gpu.address) for gpu in gpus), node)
+    return found[0] if found else None
+
+
+def partner_of(gpu: Gpu, node: Node) -> Partner | None:
+    """Return the rail nearest to a GPU, if any is under the same root complex."""
+    route = route_to(gpu.address, node)
+    found = _nearest(route, ((port, port.nic.address) for port in rails(node)), node)
+    if not found:
+        return None
+    port, nic_route = found
+    shared = route.shared_hops(nic_route)
+    switch_ports: list[Hop] = []
+    lower_bridges: list[Hop] = []
+    if shared >= 2:  # a root port and a switch's upstream port
+        for side in (route, nic_route):
+            bridges = side.hops[shared:-1]
+            switch_ports += bridges[:1]
+            lower_bridges += bridges[1:]
+    return Partner(port, nic_route, switch_ports, lower_bridges)
+
+
+def _nearest(
+    route: Route, parts: Iterable[tuple[Part, str | None]], node: Node
+) -> tuple[Part, Route] | None:
+    """Return the part under the same root complex that shares the most hops. The first wins a tie."""
+    routes = [(part, route_to(address, node)) for part, address in parts if address]
+    near = [(part, other) for part, other in routes if other.root_complex == route.root_complex]
+    if not route.root_complex:
+        return None
+    return max(near, key=lambda pair: route.shared_hops(pair[1]), default=None)
+
+
 def _inferred_role(port: Port, node: Node) -> Role:
-    """Infers a down port's role from the node's layout. The first rule that applies decides."""
-    ports, gpus = _candidates(node), len(need(node.facts.gpus).devices)
-    active = Counter(_family(other) for other in ports if other.active)
-    active_peers, most_active = active[_family(port)], max(active.values(), default=0)
-    same_kind = sum(_family(other) == _family(port) for other in ports)
+    """Infer a down port's role from the node's layout. The first rule that applies decides."""
+    ports, gpus = _candidate_ports(node), len(need(node.facts.gpus).devices)
+    active = Counter(_port_model(other) for other in ports if other.active)
+    active_peers, most_active = active[_port_model(port)], max(active.values(), default=0)
+    same_model = sum(_port_model(other) == _port_model(port) for other in ports)
 
     serves_most_gpus = active_peers > gpus / 2
     is_surplus = most_active >= gpus > 0 or port not in ports
-    is_named = _is_spelt_out(port, _site_list(node))
+    is_named = _is_named_by_site(port, node)
     has_address = any(gid.routable for gid in known(port.gids) or [])
     was_up = bool(known(port.times_downed))
     rules = [
         # It is the only port on its GPU's PCIe switch.
-        (port.name in _gpus_own_ports(node) and serves_most_gpus, Role.RAIL),
-        # Every GPU has a port without this one, which someone may still have used.
+        (port.name in _ports_paired_with_gpus(node) and serves_most_gpus, Role.RAIL),
+        # Every GPU has a port without this one, though there may be signs that it was in use.
         (is_surplus and (is_named or has_address or was_up), Role.UNCLEAR),
         (is_surplus, Role.SPARE),
-        # There is one port of its kind for each GPU.
-        (same_kind >= gpus > 0 and serves_most_gpus, Role.RAIL),
+        # There is one port of its model for each GPU.
+        (same_model >= gpus > 0 and serves_most_gpus, Role.RAIL),
         (is_named, Role.RAIL),
-        # Another kind outnumbers it, as the fabric's ports do a front-end card's.
-        (most_active > same_kind, Role.UNCLEAR),
+        # Another model has more active ports, so this may be a front-end card.
+        (most_active > same_model, Role.UNCLEAR),
         (has_address, Role.RAIL),
         # The unused half of a dual-port card may well have come up once at boot.
         (was_up and active_peers > 1, Role.RAIL),
@@ -125,133 +199,92 @@ def _inferred_role(port: Port, node: Node) -> Role:
 
 
 @once_per_node
-def _gpus_own_ports(node: Node) -> set[str]:
-    """Where most GPUs share a PCIe switch with exactly one port of one kind: those ports."""
-    gpus, switch_above = known(node.facts.gpus), node.facts.switch_above
-    beside = defaultdict(list)
-    for port in _candidates(node):
-        beside[switch_above(port.nic.address)].append(port)
-    switches = filter(None, (switch_above(gpu.address) for gpu in (gpus.devices if gpus else [])))
-    alone = [beside[switch][0] for switch in switches if len(beside[switch]) == 1]
-    families = Counter(map(_family, alone))
-    return {port.name for port in alone if families[_family(port)] > _gpu_count(node) / 2}
+def _ports_paired_with_gpus(node: Node) -> set[str]:
+    """Return the ports that are alone on a GPU's PCIe switch, if most GPUs have one of that model."""
+    gpus, switch_above = _gpus(node), node.facts.switch_above
+    on_switch = defaultdict(list)
+    for port in _candidate_ports(node):
+        on_switch[switch_above(port.nic.address)].append(port)
+    switches = filter(None, (switch_above(gpu.address) for gpu in gpus))
+    sole_ports = [on_switch[switch][0] for switch in switches if len(on_switch[switch]) == 1]
+    models = Counter(map(_port_model, sole_ports))
+    return {port.name for port in sole_ports if models[_port_model(port)] > len(gpus) / 2}
 
 
-def _fabric(ports: list[Port], gpus: int) -> list[Port]:
-    """Leaves out storage and front-end ports, where the others are enough for every GPU."""
+def _compute_fabric(ports: list[Port], gpus: int) -> list[Port]:
+    """Leave out storage and front-end ports, if the remaining ports are enough for every GPU."""
     bandwidth: dict[object, float] = {}
     for port in ports:
-        bandwidth[_family(port)] = bandwidth.get(_family(port), 0) + (known(port.rate) or 0)
-    most = max(bandwidth.values(), default=0)
-    widest = [port for port in ports if bandwidth[_family(port)] == most]
-    if len(widest) < gpus or any(known(port.rate) is None for port in ports):
+        bandwidth[_port_model(port)] = bandwidth.get(_port_model(port), 0) + (known(port.rate) or 0)
+    top_bandwidth = max(bandwidth.values(), default=0)
+    main_ports = [port for port in ports if bandwidth[_port_model(port)] == top_bandwidth]
+    if len(main_ports) < gpus or any(known(port.rate) is None for port in ports):
         return ports
-    top_rate = max((need(port.rate) for port in widest), default=0)
-    fastest = [port for port in widest if port.rate == top_rate]
-    return fastest if _is_full_set(len(fastest), gpus) else widest
+    top_rate = max((need(port.rate) for port in main_ports), default=0)
+    fastest = [port for port in main_ports if port.rate == top_rate]
+    return fastest if _is_full_set(len(fastest), gpus) else main_ports
 
 
 def _is_full_set(ports: int, gpus: int) -> bool:
+    """Return whether every GPU can have the same number of these ports."""
     return ports >= gpus > 0 and ports % gpus == 0
 
 
-def _gpu_count(node: Node) -> int:
+def _gpus(node: Node) -> Sequence[Gpu]:
     gpus = known(node.facts.gpus)
-    return len(gpus.devices) if gpus else 0
+    return gpus.devices if gpus else []
 
 
 @once_per_node
-def _candidates(node: Node) -> list[Port]:
-    """The ports that may be rails, up or down.
+def _candidate_ports(node: Node) -> list[Port]:
+    """Return the ports that may be rails, whether up or down.
 
-    Where each GPU has a port on its PCIe switch, ports on no switch are left out unless they are
-    faster, and so are dual-port cards on one. On a DGX those are for storage. A switch with no GPU
-    may have lost it, so its port stays.
+    Where each GPU has a port on its PCIe switch, dual-port cards and ports on no switch are left
+    out unless they are faster. On a DGX those are for storage. A switch without a GPU may have lost
+    it, so its port stays.
     """
-    ports, gpus, switch_above = _selected(node), known(node.facts.gpus), node.facts.switch_above
-    switches = Counter(switch_above(gpu.address) for gpu in (gpus.devices if gpus else []))
-    on_card = Counter(str(port.nic.address)[:-1] for port in ports)
-    kept = {p.name for p in ports if not switches or _is_spelt_out(p, _site_list(node))}
-    for switch in {*switches, *(switch_above(port.nic.address) for port in ports)}:
-        count = switches[switch]
-        beside = [port for port in ports if switch and switch_above(port.nic.address) == switch]
-        if len(beside) < count:
+    ports, switch_above = _selected_ports(node), node.facts.switch_above
+    gpus_on_switch = Counter(switch_above(gpu.address) for gpu in _gpus(node))
+    ports_on_card = Counter(map(_card_address, ports))
+    kept = {port.name for port in ports if not gpus_on_switch or _is_named_by_site(port, node)}
+    for switch in {*gpus_on_switch, *(switch_above(port.nic.address) for port in ports)}:
+        gpus = gpus_on_switch[switch]
+        on_switch = [port for port in ports if switch and switch_above(port.nic.address) == switch]
+        if len(on_switch) < gpus:
             return ports
-        single = [port for port in beside if on_card[str(port.nic.address)[:-1]] == 1]
-        kept.update(port.name for port in (single if len(single) >= count else beside))
-    fastest = max(ports, key=lambda p: (known(p.rate) or 0, p.name in kept), default=None)
-    return [p for p in ports if p.name in kept] if fastest and fastest.name in kept else ports
+        single = [port for port in on_switch if ports_on_card[_card_address(port)] == 1]
+        kept.update(port.name for port in (single if len(single) >= gpus else on_switch))
+    fastest = max(ports, key=lambda port: (known(port.rate) or 0, port.name in kept), default=None)
+    if fastest and fastest.name in kept:
+        return [port for port in ports if port.name in kept]
+    return ports
+
+
+def _card_address(port: Port) -> str:
+    """Return the port's PCI address without the function, which all ports of a card share."""
+    return str(port.nic.address)[:-1]
 
 
 @once_per_node
-def _selected(node: Node) -> list[Port]:
+def _selected_ports(node: Node) -> list[Port]:
+    """Return the ports that the site's NCCL_IB_HCA selects, or all if it is not set."""
     ports = [port for port in need(node.facts.rdma).ports if not port.manages_nvswitch]
-    site = _site_list(node)
+    site = _site_device_list(node)
     selected = [port for port in ports if site and site.selects(port.nic.name, port.number)]
-    return selected or ports  # a list that selects nothing is a mistake, and no evidence
+    return selected or ports  # a list that selects nothing is a mistake, so it is ignored
 
 
 @once_per_node
-def _site_list(node: Node) -> DeviceList | None:
-    """A user's own NCCL_IB_HCA may neither drain a node nor hide a dead rail."""
+def _site_device_list(node: Node) -> DeviceList | None:
+    """Return the site's NCCL_IB_HCA. A user's own must neither drain a node nor hide a dead rail."""
     settings = need(node.facts.rdma).settings.readable("NCCL_IB_HCA")
-    return next((DeviceList.parse(s.value) for s in settings if s.is_site_wide), None)
+    return next((DeviceList.parse(hca.value) for hca in settings if hca.is_site_wide), None)
 
 
-def _is_spelt_out(port: Port, site: DeviceList | None) -> bool:
-    return site is not None and site.spells_out(port.nic.name, port.number)
+def _is_named_by_site(port: Port, node: Node) -> bool:
+    site = _site_device_list(node)
+    return site is not None and site.names_explicitly(port.nic.name, port.number)
 
 
-def _family(port: Port) -> tuple[str | None, ...]:
+def _port_model(port: Port) -> tuple[str | None, ...]:
     return known(port.nic.driver), known(port.nic.model), known(port.link_layer)
-
-
-# MERGED: Which rail each GPU uses. Device numbers say nothing about it; PCIe ancestry does.
-
-
-Part = TypeVar("Part")
-
-
-@dataclass(frozen=True)
-class Partner:
-    port: Port
-    route: Route
-    switch_ports: list[Hop]  # by which traffic between the two enters the switch that they share
-    lower_bridges: list[Hop]  # between those and the two, such as the ones inside an MI300X
-
-    @property
-    def shares(self) -> str:
-        return "switch" if self.switch_ports else "root complex"
-
-
-def route_to(address: str, node: Node) -> Route:
-    return need(need(node.facts.routes)[address])
-
-
-def nearest(
-    ours: Route, parts: Iterable[tuple[Part, str | None]], node: Node
-) -> tuple[Part, Route] | None:
-    """Of the parts at these addresses, the nearest under the same root complex; first of equals."""
-    routes = [(part, route_to(address, node)) for part, address in parts if address]
-    near = [pair for pair in routes if ours.root_complex == pair[1].root_complex != ""]
-    return max(near, key=lambda pair: ours.shared_hops(pair[1]), default=None)
-
-
-def nearest_gpu(port: Port, gpus: Iterable[Gpu], node: Node) -> Gpu | None:
-    if port.nic.address is None:
-        return None
-    found = nearest(route_to(port.nic.address, node), ((gpu, gpu.address) for gpu in gpus), node)
-    return found[0] if found else None
-
-
-def partner_of(gpu: Gpu, node: Node) -> Partner | None:
-    """The nearest rail."""
-    ours = route_to(gpu.address, node)
-    found = nearest(ours, ((port, port.nic.address) for port in rails(node)), node)
-    if not found:
-        return None
-    port, theirs = found
-    shared = ours.shared_hops(theirs)
-    sides = [route.hops[shared:-1] for route in (ours, theirs) if shared >= 2]
-    ports, lower = [hop for s in sides for hop in s[:1]], [hop for s in sides for hop in s[1:]]
-    return Partner(port, theirs, ports, lower)
