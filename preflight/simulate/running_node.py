@@ -54,9 +54,7 @@ class Resident:
         set_nicctl(self.root, self.cards)
 
     def check(self) -> Report:
-        """Return a check report. While the node passes and no file changes, the findings are
-        reused.
-        """
+        """Return a check report. Findings are reused while the node passes and is unchanged."""
         last = self._last_report
         if not last or last.verdict is not Status.PASS or self.root.files != self._last_files:
             last = self._inspect()

@@ -1,3 +1,5 @@
+"""Tests that hung reads and commands time out without affecting anything else."""
+
 import os
 import signal
 import threading
@@ -12,7 +14,7 @@ from tests.support.checking import inspector, problems
 from tests.support.processes import PREFLIGHT, survivors, wait_for
 
 
-def test_a_hanging_file_costs_only_its_own_findings_and_one_thread(node, hang):
+def test_a_hanging_file_affects_only_its_own_findings_and_leaks_one_thread(node, hang):
     hang("/proc/sys/kernel/numa_balancing")
     agent = inspector(node)
     before = threading.active_count()
@@ -21,7 +23,7 @@ def test_a_hanging_file_costs_only_its_own_findings_and_one_thread(node, hang):
     assert threading.active_count() <= before + 1
 
 
-def test_a_device_whose_every_file_hangs_costs_only_its_own_findings(node, hang):
+def test_a_device_whose_every_file_hangs_affects_only_its_own_findings(node, hang):
     folder = f"/sys/bus/pci/devices/{nic_address(3)}"
     for name in ("aer_dev_fatal", "config", "current_link_speed", "current_link_width"):
         hang(f"{folder}/{name}")
@@ -31,7 +33,7 @@ def test_a_device_whose_every_file_hangs_costs_only_its_own_findings(node, hang)
     assert not any(nic_address(4) in key or "ionic_4" in key for key in found)
 
 
-def test_a_crashing_probe_costs_only_its_own_findings(node, monkeypatch):
+def test_a_crashing_probe_affects_only_its_own_findings(node, monkeypatch):
     monkeypatch.setattr("preflight.checks.facts.probe_numa", lambda _: 1 / 0)
     found = problems(inspector(node).inspect())
     assert set(found.values()) == {"unknown"}
@@ -45,7 +47,7 @@ def test_a_command_that_hangs_is_killed_with_its_children_and_keeps_its_output()
     wait_for(lambda: not psutil.pid_exists(child) or not survivors([psutil.Process(child)]), "it")
 
 
-def test_a_child_that_cannot_be_killed_gets_no_second(monkeypatch, tmp_path):
+def test_a_command_is_not_started_again_while_its_child_is_unkillable(monkeypatch, tmp_path):
     """As `stat` on a dead NFS mount, or an SMI tool on a wedged driver."""
     commands, starts = Commands(), tmp_path / "starts"
     stuck = ["sh", "-c", f"echo $$ >> {starts}; exec sleep 600"]
@@ -58,7 +60,7 @@ def test_a_child_that_cannot_be_killed_gets_no_second(monkeypatch, tmp_path):
 
 
 @pytest.mark.slow
-def test_being_stopped_ourselves_is_not_somebody_elses_hang(tmp_path, processes):
+def test_time_spent_suspended_does_not_count_toward_a_timeout(tmp_path, processes):
     config, started, go = (tmp_path / name for name in ("preflight.toml", "started", "go"))
     script = f"sh -c 'touch {started}; until [ -e {go} ]; do sleep 0.05; done; sleep 0.3'"
     config.touch(0o600)

@@ -1,3 +1,5 @@
+"""Tests reading files and following links under a root folder."""
+
 import pytest
 
 from preflight import PreflightError
@@ -58,6 +60,6 @@ def test_names_come_in_natural_order(root):
     assert open_machine(root).list_dir("/sys") == ["mlx5_2", "mlx5_10"]
 
 
-def test_any_other_folder_is_refused(tmp_path):
+def test_a_folder_without_sys_or_proc_is_refused(tmp_path):
     with pytest.raises(PreflightError, match=r"sys/.*proc/"):
         open_machine(tmp_path)

@@ -1,4 +1,4 @@
-"""Changes a made-up node's network, and checks only that."""
+"""Changes a simulated node's network, and runs only the network checks on it."""
 
 from preflight.checks.base import Node
 from preflight.simulate.nics import Pollara, interface_name, set_nicctl
@@ -10,38 +10,44 @@ ZERO_GID = ":".join(["0000"] * 8)
 
 
 def inspect(node, **profile):
+    """Return a report of the network checks, under a profile with these sections."""
     return inspector(node, **profile).inspect(AREAS)
 
 
 def seen_by_checks(node):
+    """Return the `Node` that the network checks receive."""
     checker = inspector(node)
     checker.inspect(AREAS)
     return Node(checker.facts, checker.profile)
 
 
 def set_port_files(node, nic, files):
+    """Write sysfs files of an RDMA device's first port."""
     node.write(f"/sys/class/infiniband/{nic}/ports/1", files)
 
 
 def set_interface(node, slot, **files):
+    """Write sysfs files of the network interface of the NIC in a slot."""
     node.write(f"/sys/class/net/{interface_name(slot)}", files)
 
 
 def set_site(node, **variables):
+    """Set NCCL variables for the site, in /etc/rccl.conf."""
     node.write("/etc", {"rccl.conf": "\n".join(f"{k}={v}" for k, v in variables.items())})
 
 
 def set_user(node, **variables):
+    """Set NCCL variables for one user, in the environment."""
     node.answer("variables", variables)
 
 
 def set_cards(node, slots, **state):
-    """The cards in `slots` get this state; the others are as they should be."""
+    """Give the cards in `slots` this nicctl state, and make the others healthy."""
     set_nicctl(node, [Pollara(slot, **(state if slot in slots else {})) for slot in range(8)])
 
 
 def add_storage_ports(node):
-    """Two slow ports without an address, one of which is not cabled."""
+    """Add two slow ports without an address, one of which is not cabled."""
     for name in ("mlx5_0", "mlx5_1"):
         node.write(f"/sys/class/infiniband/{name}", {"hca_type": "MT4125"})
         files = {"link_layer": "Ethernet", "rate": "100 Gb/sec (4X EDR)", "gids/0": "fe80::1"}

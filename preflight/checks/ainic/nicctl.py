@@ -213,7 +213,7 @@ class _Nicctl:
     def per_card(
         self, subject: str, split: Callable[[str], dict[str, Any]], parse: Callable[[Any], T]
     ) -> Callable[[str], Reading[T]]:
-        """Run one command and return a parser by card id, so that bad output affects only its card."""
+        """Run a command and return a parser by card id, so bad output affects only its card."""
         sections, source = self.show(subject, split), f"`nicctl show {subject}`"
 
         def parse_card(card_id: str) -> Reading[T]:

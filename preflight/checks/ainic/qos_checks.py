@@ -124,7 +124,8 @@ def lossy_because(traffic_class: int, qos: Qos) -> str | None:
     priority = qos.priorities.get(dscp, 0)
     if priority in qos.lossless:
         return None
-    return f"is DSCP {dscp}, which maps to priority {priority}, expected {_format_numbers(qos.lossless)}"
+    expected = _format_numbers(qos.lossless)
+    return f"is DSCP {dscp}, which maps to priority {priority}, expected {expected}"
 
 
 def _check_forced_dscp(dscp: int, qos: Qos, card: RailCard, node: Node) -> Outcome:

@@ -1,1 +1,5 @@
-"""Reading a kernel log: its records, the rules that grade them, and the events they give."""
+"""Finds hardware faults in the kernel log.
+
+The log is parsed into records, rules match their messages, and matches are merged into events,
+which the checks evaluate.
+"""

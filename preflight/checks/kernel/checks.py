@@ -1,9 +1,10 @@
-"""What the kernel log says about hardware. `preflight.checks.kernel.rules` grades each line."""
+"""Checks the kernel log for hardware faults. The files in `rules/` grade each message."""
 
 import errno
 import os
 from collections import defaultdict
 from collections.abc import Callable
+from itertools import product
 
 from preflight.checks.ainic.checks import each_card
 from preflight.checks.base import (
@@ -19,134 +20,111 @@ from preflight.checks.base import (
 )
 from preflight.checks.kernel.events import BURST_SECONDS, Event
 from preflight.checks.kernel.probe import KernelLog
-from preflight.checks.kernel.rules import CONTAINED, Severity
+from preflight.checks.kernel.rules import DPC_CONTAINED, Severity
 from preflight.checks.pcie.route_probe import Route
 from preflight.machine.readings import Gap, GapError, known, need
 from preflight.model.report import UNLATCHED_KERNEL_CHECKS, WHOLE_NODE, Status
 from preflight.model.units import duration
 
 READS = "/dev/kmsg, or the file given to --kernel-log"
-RECOVERY_SECONDS = 180
-STREAK_HOURS = 24  # for which a warning that kept repeating lasts
+RECOVERY_SECONDS = 180  # how long a driver gets to recover before a fatal event latches
+STREAK_HOURS = 24  # how long a warning lasts if its message kept repeating
+MAX_LISTED_EVENTS = 5
 
 
-def whole_log(node: Node) -> dict[str, KernelLog]:
-    return {WHOLE_NODE: _readable(node)}
+def node_with_log(node: Node) -> dict[str, KernelLog]:
+    """Return the node as the only part to check, if its kernel log could be read."""
+    return {WHOLE_NODE: _need_readable_log(node)}
 
 
-@check("kernel.log", whole_log, reads=READS, tested=Tested.LIVE)
-def log_is_read(log: KernelLog, node: Node) -> Outcome:
-    """Many faults show nowhere but in the kernel log, so one that cannot be read is not clean."""
+@check("kernel.log", node_with_log, reads=READS, tested=Tested.LIVE)
+def log_is_readable(log: KernelLog, node: Node) -> Outcome:
+    """Check that the kernel log can be read. Many faults show nowhere else, so an unreadable log
+    is not a clean one.
+    """
     if log.missed:  # the usual state of a node that has been up for long
         return ok(
-            f"read, but {log.missed} earlier records of this boot were already overwritten "
+            f"log read, but {log.missed} earlier records of this boot were already overwritten "
             "(`journalctl -k` may still have them)"
         )
-    return ok("read from its first record")
+    return ok("log read from its start")
 
 
-def _events_check(area: str, tested: Tested, why: str) -> Check:
-    """One finding for each part that the area's events name, or with none, one for the node."""
+def _area_check(area: str, tested: Tested, description: str) -> Check:
+    """Create the check `kernel.AREA`.
+
+    It gives one finding for each part that has events, or one for the node if there are none.
+    """
     check_id = f"kernel.{area}"
     latches = check_id not in UNLATCHED_KERNEL_CHECKS
 
     def scope(node: Node) -> dict[str, list[Event]]:
-        return _by_part(node, lambda event: event.latest.area == area) or {WHOLE_NODE: []}
+        return _events_by_part(node, lambda event: event.latest.area == area) or {WHOLE_NODE: []}
 
-    def judge(
+    def evaluate(
         events: list[Event], node: Node, *, warn_hours: float = 2, repeats: float = 5
     ) -> Outcome:
         log = need(node.facts.kernel_log)
-
-        def stands(event: Event) -> bool:
-            if event.earlier_boot or (event.severity is Severity.LASTING and not event.recovered):
-                return True
-            limit = max(warn_hours, STREAK_HOURS) if event.streak >= repeats else warn_hours
-            return (log.age(event.latest.record) or 0) <= limit * 3600
-
-        graded = [(event, _status(event, repeats, node, latches)) for event in events]
-        fatal = [event for event, status in graded if status is Status.FAIL]
-        lesser = [event for event, status in graded if status is Status.WARN and stands(event)]
-        if not (problems := fatal + lesser):
-            _readable(node)
-            return ok(
-                f"no fault that matters now: {told(events, log)}" if events else "none logged"
-            )
-        message = f"{told(problems, log)}{company(problems, log)}; expected no such line"
-        remedy = min(problems, key=lambda event: event.gravity).latest.rule.remedy
+        fatal, warnings = [], []
+        for event in events:
+            status = _event_status(event, repeats, node, latches)
+            if status is Status.FAIL:
+                fatal.append(event)
+            elif status is Status.WARN and not _has_expired(event, log, warn_hours, repeats):
+                warnings.append(event)
+        if not (problems := fatal + warnings):
+            _need_readable_log(node)
+            if events:
+                return ok(f"no current fault; for information: {_format_events(events, log)}")
+            return ok("no errors logged")
+        message = _format_events(problems, log)
+        if others := _parts_in_same_burst(problems, log):
+            message += f"; errors at the same time on {', '.join(others)}"
+        message += "; expected no errors in the kernel log"
+        remedy = min(problems, key=lambda event: event.severity_rank).latest.rule.remedy
         if not fatal:
             return warn(message, remedy)
-        began = fatal[-1].burst
-        return fail(message, remedy, f"{began.number or 'line'}@{began.stamp}" if latches else None)
+        start = fatal[-1].burst_start
+        return fail(message, remedy, f"{start.number or 'line'}@{start.stamp}" if latches else None)
 
-    judge.__doc__ = why
-    return check(check_id, scope, reads=READS, tested=tested)(judge)
+    evaluate.__doc__ = description
+    return check(check_id, scope, reads=READS, tested=tested)(evaluate)
 
 
-gpu = _events_check(
+gpu = _area_check(
     "gpu",
     Tested.CAPTURES,
-    "A GPU that was lost, reset or hit by a memory error can look well again to every tool.",
+    "Check the kernel log for GPU faults. A GPU that was lost, reset or hit by a memory error can "
+    "look healthy again to every tool.",
 )
-nic = _events_check(
+nic = _area_check(
     "nic",
     Tested.CAPTURES,
-    "A NIC's firmware fault or link flap ends a job, and may leave no trace in sysfs.",
+    "Check the kernel log for NIC faults. A firmware fault or a link flap ends a job, and may "
+    "leave no trace in sysfs.",
 )
-pcie = _events_check(
+pcie = _area_check(
     "pcie",
     Tested.LIVE,
-    "A fatal PCIe error resets all that is below it, and may take its own counters with it.",
+    "Check the kernel log for PCIe errors. A fatal error resets every device below it, and may "
+    "clear its own counters.",
 )
-host = _events_check(
+host = _area_check(
     "host",
     Tested.CAPTURES,
-    "Machine checks, memory errors and locked-up CPUs kill whichever job meets them next.",
+    "Check the kernel log for machine checks, memory errors and locked-up CPUs. They kill "
+    "whichever job meets them next.",
 )
-storage = _events_check(
+storage = _area_check(
     "storage",
     Tested.FIXTURES,
-    "A drive that was dropped, or a file system that stopped, fails a job at its first write.",
+    "Check the kernel log for failed drives and file systems. They fail a job at its first write.",
 )
-
-
-def _status(event: Event, repeats: float, node: Node, latches: bool) -> Status:
-    """What it amounts to while it is recent."""
-    if event.severity is Severity.FATAL:
-        is_harmless = event.is_over or _is_hot_swap(event, node)
-        return (
-            Status.WARN
-            if is_harmless or (latches and _may_yet_recover(event, node))
-            else Status.FAIL
-        )
-    if event.severity is Severity.JOB or event.earlier_boot:
-        return Status.PASS
-    # An outage fails as ainic.heartbeat instead, since a failure in this area would latch.
-    stands = event.severity is not Severity.NOISE and not event.recovered
-    return Status.WARN if stands or event.streak >= repeats else Status.PASS
-
-
-def _may_yet_recover(event: Event, node: Node) -> bool:
-    """A failure would latch, although the driver is about to say that all is well again."""
-    log = need(node.facts.kernel_log)
-    age = log.age(event.latest.record) if log.clock is not None else None
-    return bool(event.latest.rule.until) and age is not None and age < RECOVERY_SECONDS
-
-
-def _is_hot_swap(event: Event, node: Node) -> bool:
-    """Pulling a drive shuts its port's link down. It matters only above a GPU or a NIC."""
-    port, routes = event.latest.part, known(node.facts.routes)
-    if event.latest.meaning != CONTAINED or port not in node.facts.bus.functions or not routes:
-        return False
-    return all(
-        isinstance(route, Route) and all(hop.address != port for hop in route.hops)
-        for route in routes.values()
-    )
 
 
 def outages_by_card(node: Node) -> dict[str, list[Event]]:
-    """A saved log may name cards that this machine does not have."""
-    outages = _by_part(node, lambda event: event.severity is Severity.OUTAGE)
+    """Return each AI NIC's firmware outages, including cards that only a saved log names."""
+    outages = _events_by_part(node, lambda event: event.severity is Severity.OUTAGE)
     try:
         return {address: [] for address in each_card(node)} | outages
     except (NotApplicableError, GapError):
@@ -157,89 +135,129 @@ def outages_by_card(node: Node) -> dict[str, list[Event]]:
 
 @check("ainic.heartbeat", outages_by_card, reads=READS)
 def heartbeat(outages: list[Event], node: Node) -> Outcome:
-    """A card passes no traffic while its firmware is down, and is fit again once it is back."""
+    """Check that the kernel log shows no AI NIC whose firmware is down. A card passes no traffic
+    during an outage, and is fit again once its firmware is back.
+    """
     if ongoing := [event for event in outages if not event.is_over]:
+        seen = _format_events(ongoing, need(node.facts.kernel_log))
         return fail(
-            f"{told(ongoing, need(node.facts.kernel_log))}; expected it to come back",
-            "Wait if its firmware is being updated; else reset the card or reboot.",
+            f"{seen}; expected the firmware to be running",
+            "If the firmware is being updated, wait. Otherwise reset the card or reboot.",
         )
-    log = _readable(node)
-    return ok(told(outages, log) or "no firmware outage in the kernel log")
+    log = _need_readable_log(node)
+    return ok(_format_events(outages, log) or "no firmware outage in the kernel log")
 
 
-def _by_part(node: Node, is_wanted: Callable[[Event], bool]) -> dict[str, list[Event]]:
+def _event_status(event: Event, repeats: float, node: Node, latches: bool) -> Status:
+    """Return the status that an event gives while it is recent."""
+    if event.severity is Severity.FATAL:
+        if event.is_over or _is_hot_swap(event, node):
+            return Status.WARN
+        return Status.WARN if latches and _may_yet_recover(event, node) else Status.FAIL
+    if event.severity is Severity.JOB or event.earlier_boot:
+        return Status.PASS
+    # An outage only warns here, since a failure would latch. It fails ainic.heartbeat instead.
+    is_open = event.severity is not Severity.NOISE and not event.recovered
+    return Status.WARN if is_open or event.streak >= repeats else Status.PASS
+
+
+def _has_expired(event: Event, log: KernelLog, warn_hours: float, repeats: float) -> bool:
+    """Return whether a warning is too old to report."""
+    if event.earlier_boot or (event.severity is Severity.LASTING and not event.recovered):
+        return False
+    hours = max(warn_hours, STREAK_HOURS) if event.streak >= repeats else warn_hours
+    return (log.age(event.latest.record) or 0) > hours * 3600
+
+
+def _may_yet_recover(event: Event, node: Node) -> bool:
+    """Return whether the driver may still log a recovery, so that it is too early to latch."""
+    log = need(node.facts.kernel_log)
+    age = log.age(event.latest.record) if log.clock is not None else None
+    return bool(event.latest.rule.until) and age is not None and age < RECOVERY_SECONDS
+
+
+def _is_hot_swap(event: Event, node: Node) -> bool:
+    """Return whether DPC shut down a port with no GPU or NIC below, as when a drive is pulled."""
+    port, routes = event.latest.part, known(node.facts.routes)
+    if event.latest.meaning != DPC_CONTAINED or port not in node.facts.bus.functions or not routes:
+        return False
+    return all(
+        isinstance(route, Route) and all(hop.address != port for hop in route.hops)
+        for route in routes.values()
+    )
+
+
+def _events_by_part(node: Node, is_wanted: Callable[[Event], bool]) -> dict[str, list[Event]]:
     parts = defaultdict(list)
     for event in filter(is_wanted, need(node.facts.kernel_log).events):
-        if not event.is_chatter:
+        if not event.is_rare_unknown:
             parts[event.latest.part].append(event)
     return dict(parts)
 
 
-def _readable(node: Node) -> KernelLog:
-    """What was seen earlier stands, but nothing passes while the log cannot be read."""
+def _need_readable_log(node: Node) -> KernelLog:
+    """Return the log, or raise if this check run could not read it.
+
+    Events from earlier reads still count, but nothing may pass while the log is unreadable.
+    """
     log = need(node.facts.kernel_log)
     if not isinstance(log.gap, Gap):
         return log
     is_denied = log.gap.why in map(os.strerror, (errno.EACCES, errno.EPERM))
-    is_closed = is_denied or log.gap.kind == "absent"
-    if is_closed and not (need(node.facts.gpus).devices or need(node.facts.rdma).nics):
+    is_inaccessible = is_denied or log.gap.kind == "absent"
+    if is_inaccessible and not (need(node.facts.gpus).devices or need(node.facts.rdma).nics):
         raise NotApplicableError("no access to the kernel log, and no GPU or RDMA device needs it")
     raise GapError(log.gap)
 
 
-# MERGED: Puts the kernel log's events into words.
+def _format_events(events: list[Event], log: KernelLog) -> str:
+    listed = [_format_event(event, log) for event in events[:MAX_LISTED_EVENTS]]
+    if len(events) > MAX_LISTED_EVENTS:
+        listed.append(f"and {len(events) - MAX_LISTED_EVENTS} more kinds of message")
+    return "; ".join(listed)
 
 
-MAX_TOLD = 5
-
-
-def told(events: list[Event], log: KernelLog) -> str:
-    kinds = [_one_told(event, log) for event in events[:MAX_TOLD]]
-    if len(events) > MAX_TOLD:
-        kinds.append(f"and {len(events) - MAX_TOLD} more kinds")
-    return "; ".join(kinds)
-
-
-def _one_told(event: Event, log: KernelLog) -> str:
-    line = event.latest
-    words = [line.meaning + (f" x{event.count}" if event.count > 1 else "")]
-    if stamp := line.record.stamp:
-        words.append(("last " if event.count > 1 else "") + _when(event, stamp, log))
+def _format_event(event: Event, log: KernelLog) -> str:
+    """Describe an event, with the time stamp that `dmesg` shows, so that its line can be found."""
+    match, is_repeated = event.latest, event.count > 1
+    clauses = [f"{match.meaning} x{event.count}" if is_repeated else match.meaning]
+    if match.record.stamp:
+        when = f"at [{match.record.stamp}]"
+        age = log.age(match.record)
+        if log.clock is not None and age is not None:
+            when = f"{duration(age)} ago {when}"
+        clauses.append(f"last logged {when}" if is_repeated else f"logged {when}")
     if event.earlier_boot:
-        words.append("before the last reboot")
+        clauses.append("before the last reboot")
     elif event.recovered:
-        words.append("since recovered")
+        clauses.append("since recovered")
     elif event.severity is Severity.JOB:
-        words.append("usually the job's own doing")
-    quoted = "" if line.meaning.startswith("Xid") else f' ("{line.text}")'
-    return ", ".join(words) + quoted
+        clauses.append("usually caused by the job")
+    quote = "" if match.meaning.startswith("Xid") else f' ("{match.text}")'
+    return ", ".join(clauses) + quote
 
 
-def _when(event: Event, stamp: str, log: KernelLog) -> str:
-    """With the stamp that `dmesg` shows, so that the line can be found."""
-    age = log.age(event.latest.record)
-    if log.clock is not None and age is not None:
-        return f"{duration(age)} ago at [{stamp}]"
-    return f"at [{stamp}]"
+def _parts_in_same_burst(problems: list[Event], log: KernelLog) -> list[str]:
+    """Return the other parts that logged errors at about the same time.
 
+    The first part to report an error is not always the broken one.
+    """
+    first = problems[0]
+    records = [record for event in problems for record in (event.burst_start, event.latest.record)]
 
-def company(problems: list[Event], log: KernelLog) -> str:
-    """The first part to complain is not always the broken one."""
-    line = problems[0].latest
-    moments = [record for event in problems for record in (event.burst, event.latest.record)]
-    others = {
-        other.latest.part
-        for other in log.events
-        if other.latest.area == line.area
-        and other.latest.part not in (line.part, WHOLE_NODE)
-        and other.latest.record.host == line.record.host
-        and other.severity is not Severity.JOB
-        and not other.is_chatter
-        and other.earlier_boot == problems[0].earlier_boot
-        and any(
-            moment.is_within(BURST_SECONDS, theirs)
-            for moment in moments
-            for theirs in (other.burst, other.latest.record)
+    def is_related(other: Event) -> bool:
+        return (
+            other.latest.area == first.latest.area
+            and other.latest.part not in (first.latest.part, WHOLE_NODE)
+            and other.latest.record.host == first.latest.record.host
+            and other.earlier_boot == first.earlier_boot
+            and other.severity is not Severity.JOB
+            and not other.is_rare_unknown
         )
-    }
-    return f"; the same burst names {', '.join(sorted(others))}" if others else ""
+
+    def is_simultaneous(other: Event) -> bool:
+        pairs = product(records, (other.burst_start, other.latest.record))
+        return any(ours.is_within(BURST_SECONDS, theirs) for ours, theirs in pairs)
+
+    related = filter(is_related, log.events)
+    return sorted({other.latest.part for other in related if is_simultaneous(other)})

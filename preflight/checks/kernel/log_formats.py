@@ -1,4 +1,4 @@
-"""Reads a saved log: finds the kernel's message in each line, whatever was put before it."""
+"""Parses saved kernel logs: dmesg, journalctl and syslog, with any prefix that a tool added."""
 
 import json
 import re
@@ -8,7 +8,7 @@ from datetime import datetime, timedelta, timezone
 from itertools import pairwise
 from typing import Any
 
-from preflight.checks.kernel.events import LONGEST_LINE, find_message
+from preflight.checks.kernel.events import MAX_LINE_LENGTH, find_message
 from preflight.checks.kernel.records import (
     ISO_DATE,
     KERNEL_PRIORITIES,
@@ -16,15 +16,15 @@ from preflight.checks.kernel.records import (
     NAMED_DATE,
     SINCE_BOOT,
     Record,
-    from_kmsg,
+    parse_kmsg_line,
 )
 from preflight.machine.readings import Gap, GapError
 
 _EPOCH = datetime.fromtimestamp(0, timezone.utc)
-_LONGEST_ENTRY = 1 << 16
+_MAX_JSON_ENTRY = 1 << 16
 
-# What only stands before a kernel's message: syslog's tag, and each way that dmesg gives the time.
-_MARK = (
+# Text that precedes only kernel messages: syslog's tag, and each of dmesg's time formats.
+_KERNEL_MARKER = (
     r"(?:\bkernel(?:\[\d+\])?(?::| -(?: -)*)(?!\S)"
     r"|\[ *\+?\d+[.,]\d{6}[ <>\d.]*\]"
     r"|\[[^][]{4,30} \d\d:\d\d:\d\d \d{4}\]"
@@ -33,16 +33,16 @@ _MARK = (
     r"|<[0-7]>(?=[\[A-Za-z])(?!\w{3} +\d)|\bkern +:\w+ *: )"
     r"(?: ?\[ *[TC]\d+\])?"
 )
-_HEADER = re.compile(rf".{{0,200}}?{_MARK}(?: *(?:[\w.:-]+ )?{_MARK})*", re.ASCII)
-# A priority or a facility that is not the kernel's, or a program's tag. But a console server's tag
-# is followed by the kernel's own stamp.
+_HEADER = re.compile(rf".{{0,200}}?{_KERNEL_MARKER}(?: *(?:[\w.:-]+ )?{_KERNEL_MARKER})*", re.ASCII)
+# Signs of a user-space line: a non-kernel priority or facility, or a program's tag. A console
+# server's tag does not count, and is recognised by the kernel time stamp that follows it.
 _USER_SPACE = re.compile(
     r"<(?:[89]|\d{2,4})>(?:\[|$)"
     r"|\b(?:user|daemon|auth|syslog|local\d) *:[a-z]+ *: "
     r"|(?:(?<!kernel)\[\d+\]|:\d\d\S* [\w.-]+ (?!kernel)[\w./@()-]+): (?!.*\[ *\d+\.\d+\])"
 )
 _STAMPS = [
-    re.compile(rf".*(?P<stamp>{stamp})")  # the last, since a collector's comes before the kernel's
+    re.compile(rf".*(?P<stamp>{stamp})")  # the last one, since a log collector's comes first
     for stamp in (ISO_DATE, NAMED_DATE, r"(?<=[\[ ])\d+[.,]\d+(?= *[\]<])|\b\d{10}\.\d+")
 ]
 _HOST = re.compile(
@@ -51,68 +51,79 @@ _HOST = re.compile(
     r"|\[\d+,(\d+)\]<stdout>"  # mpirun
     r"|[\[ ]*(?!kern)([A-Za-z][\w./-]*)[\]:|\s]+\["  # grep -r, and others
 )
-# What dshbak, tail and ansible put above each host's lines.
+# The headings that dshbak, tail and ansible put above each host's lines.
 _HEADING = re.compile(r"^(?:-{5,}\n(\S+).*\n-{5,}|==> (\S+) <==|(\S+) \| [A-Z]+ \| rc=0 >>)$", re.M)
 _BEFORE_A_STAMP = re.compile(r"(?=\[ *\d+\.\d{6}\])")
 
 
-def read_saved(log: str) -> list[Record]:
-    """Return the kernel's records, by host and oldest first. Only those a rule knows have text."""
-    records, by_host = list(_records(_lines(log))), defaultdict(list)
-    named = {record.host for record in records} - {""}
-    hosts = {name: short if (short := name.partition(".")[0]) in named else name for name in named}
+def parse_saved_log(log: str) -> list[Record]:
+    """Return the kernel's records, grouped by host and oldest first.
+
+    Only the records that a rule matches keep their text.
+    """
+    records = list(_parse_lines(_split_lines(log)))
+    names = {record.host for record in records} - {""}
+    # n001.example and n001 are the same host.
+    hosts = {name: short if (short := name.partition(".")[0]) in names else name for name in names}
     if len(set(hosts.values())) < 2:  # early in a boot, even the only host has no name
         hosts = {}
+    by_host = defaultdict(list)
     for record in records:
         host = hosts.get(record.host, "")
         by_host[host].append(Record(record.text, record.stamp, host=host))
-    return [record for theirs in by_host.values() for record in _oldest_first(theirs)]
+    return [record for host_records in by_host.values() for record in _oldest_first(host_records)]
 
 
-def _lines(log: str) -> Iterable[str]:
-    """Flatten the structured forms, and give each line under a host's heading that host."""
+def _split_lines(log: str) -> Iterable[str]:
+    """Split a log into lines of text, whether it is text, JSON or a journal export."""
     if log.startswith("__CURSOR="):
         fields = (re.findall(r"^(\w+)=(.*)", entry, re.M) for entry in log.split("\n\n"))
-        return _flattened(map(dict, fields))
+        return _structured_lines(map(dict, fields))
     if re.match(r'[\s\[]*\{\s*"', log):
-        return _flattened(_json_objects(log))
-    return _labelled(log)
+        return _structured_lines(_json_objects(log))
+    return _text_lines(log)
 
 
-def _labelled(log: str) -> Iterator[str]:
+def _text_lines(log: str) -> Iterator[str]:
+    """Yield one line for each record. Lines under a host's heading get that host as a prefix."""
     label, start = "", 0
     for heading in (*_HEADING.finditer(log), None):
         for line in log[start : heading and heading.start()].split("\n"):
-            prefix, *records = _BEFORE_A_STAMP.split(line)  # line ends get lost, or escaped
-            yield from (
-                label + prefix[: 200 if records[1:] else None] + each for each in records or [""]
-            )
+            # Line ends get lost or escaped, so one line may hold several records.
+            prefix, *records = _BEFORE_A_STAMP.split(line)
+            if len(records) > 1:
+                prefix = prefix[:200]
+            for record in records or [""]:
+                yield label + prefix + record
         if heading:
             host = re.sub(r"[^\w.-]", "_", heading[heading.lastindex or 0])
             label, start = f"{host}: ", heading.end()
 
 
 def _json_objects(log: str) -> Iterator[dict[str, Any]]:
-    """One by one, so that a file that is cut short or is very large still reads."""
-    decoder, opening, place = json.JSONDecoder(), re.compile(r'\{\s*"(?!dmesg")'), 0
-    while found := opening.search(log, place):
+    """Yield JSON objects one by one, so that a truncated or very large file can still be read."""
+    decoder = json.JSONDecoder()
+    opening = re.compile(r'\{\s*"(?!dmesg")')
+    position = 0
+    while found := opening.search(log, position):
         try:
-            entry, length = decoder.raw_decode(log[found.start() : found.start() + _LONGEST_ENTRY])
+            entry, length = decoder.raw_decode(log[found.start() : found.start() + _MAX_JSON_ENTRY])
             yield entry
         except json.JSONDecodeError as error:
             length = max(error.pos, 1)
         except (RecursionError, ValueError):
-            length = _LONGEST_ENTRY
-        place = found.start() + length
+            length = _MAX_JSON_ENTRY
+        position = found.start() + length
 
 
-def _flattened(entries: Iterable[dict[str, Any]]) -> Iterator[str]:
-    """Write entries of journalctl and `dmesg --json` as syslog would, and any other's as text."""
+def _structured_lines(entries: Iterable[dict[str, Any]]) -> Iterator[str]:
+    """Format journalctl and `dmesg --json` entries as syslog lines, and other entries as text."""
     for entry in entries:
         try:
             header, message = _journal_entry(entry) if "MESSAGE" in entry else _dmesg_entry(entry)
         except (ValueError, LookupError, TypeError, OverflowError):
-            header, message = "", "\n".join(v for v in entry.values() if isinstance(v, str))
+            header = ""
+            message = "\n".join(value for value in entry.values() if isinstance(value, str))
         yield from (header + line for line in message.split("\n"))
 
 
@@ -121,7 +132,7 @@ def _journal_entry(entry: dict[str, Any]) -> tuple[str, str]:
     program, message = entry.get("SYSLOG_IDENTIFIER", "program"), entry["MESSAGE"]
     is_kernel = entry.get("_TRANSPORT", program) == "kernel"
     tag = "kernel" if is_kernel and int(entry.get("SYSLOG_FACILITY", 0)) == 0 else f"{program}[0]"
-    if isinstance(message, list):  # how the journal gives what is not printable
+    if isinstance(message, list):  # the journal gives unprintable text as a list of bytes
         message = bytes(message).decode(errors="replace")
     return f"{time.isoformat()} {entry.get('_HOSTNAME', 'localhost')} {tag}: ", str(message)
 
@@ -133,18 +144,20 @@ def _dmesg_entry(entry: dict[str, Any]) -> tuple[str, str]:
     return f"[{stamp}] kernel: ", message if is_kernel else ""
 
 
-def _records(lines: Iterable[str]) -> Iterator[Record]:
-    last, is_a_programs = Record(""), False
+def _parse_lines(lines: Iterable[str]) -> Iterator[Record]:
+    """Yield a record for each line that the kernel wrote."""
+    last, is_from_user_space = Record(""), False
     for number, line in enumerate(lines, 1):
         header = _HEADER.match(line)
-        if len(line) > LONGEST_LINE:
+        if len(line) > MAX_LINE_LENGTH:
             if header and not _USER_SPACE.search(header[0]):
-                why = f"line {number} is longer than any message of the kernel's"
-                raise GapError(Gap("unreadable", "the kernel log", why, "Restore its line ends."))
+                why = f"line {number} is too long to be a kernel message"
+                fix = "Save the log again, with one message on each line."
+                raise GapError(Gap("unreadable", "the kernel log", why, fix))
             continue
         if header or not line[:1].isspace():
-            is_a_programs = bool(re.search(r"(?<!kernel)\[\d+\]: ", line))
-        elif is_a_programs:  # the rest of its message
+            is_from_user_space = bool(re.search(r"(?<!kernel)\[\d+\]: ", line))
+        elif is_from_user_space:  # a continuation line of that program's message
             continue
         end = header.end() if header else 0
         start = find_message(line, end)
@@ -152,40 +165,49 @@ def _records(lines: Iterable[str]) -> Iterator[Record]:
             start = None  # another message quotes it
         if not header and start is None:
             continue
-        before, text = (line[:end], "") if start is None else (line[:start], line[start:].rstrip())
-        if record := _record(before, text):
+        if start is None:
+            record = _parse_record(line[:end], "")
+        else:
+            record = _parse_record(line[:start], line[start:].rstrip())
+        if record:
             # A message's second line has no header of its own.
-            last = record if header else _continued(last, record)
+            last = record if header else _as_continuation(last, record)
             yield last
 
 
-def _continued(first: Record, record: Record) -> Record:
+def _as_continuation(first: Record, record: Record) -> Record:
     return Record(record.text, record.stamp or first.stamp, host=record.host or first.host)
 
 
-def _record(header: str, text: str) -> Record | None:
+def _parse_record(header: str, text: str) -> Record | None:
+    """Take the time and host from a line's header. Return None if it is from user space."""
     kmsg = re.search(rf"\b{KMSG}", header, re.ASCII)
     if _USER_SPACE.search(header) or (kmsg and int(kmsg["priority"]) not in KERNEL_PRIORITIES):
         return None
     stamps = (found["stamp"] for stamp in _STAMPS if (found := stamp.match(header)))
-    numbered = kmsg and from_kmsg(kmsg[0])
-    named = _HOST.match(header)
-    host = named[named.lastindex or 0] if named else ""
-    host = "" if host.startswith("localhost") else host
-    return Record(text, numbered.stamp if numbered else next(stamps, ""), host=host)
+    kmsg_record = kmsg and parse_kmsg_line(kmsg[0])
+    host_match = _HOST.match(header)
+    host = host_match[host_match.lastindex or 0] if host_match else ""
+    if host.startswith("localhost"):
+        host = ""
+    return Record(text, kmsg_record.stamp if kmsg_record else next(stamps, ""), host=host)
 
 
 def _oldest_first(records: list[Record]) -> list[Record]:
-    """The order decides whether a fault came before a recovery or a reboot, or after it."""
-    if sum(_sign(b.since(a) or 0) for a, b in pairwise(records)) < 0:
+    """Sort one host's records. The order tells whether a recovery or a reboot followed a fault."""
+    steps = [later.seconds_since(earlier) or 0 for earlier, later in pairwise(records)]
+    if sum(step < 0 for step in steps) > sum(step > 0 for step in steps):  # saved newest first
         records = records[::-1]
-    times = [record.since(records[0]) for record in records]
-    setbacks = [b.time for a, b in pairwise(records) if (b.since(a) or 0) < -1]
-    is_several_boots = all(time and time[0] == SINCE_BOOT and time[1] < 1 for time in setbacks)
-    if None in times or (setbacks and is_several_boots):
+    times = [record.seconds_since(records[0]) for record in records]
+    backward_steps = [
+        later.time
+        for earlier, later in pairwise(records)
+        if (later.seconds_since(earlier) or 0) < -1
+    ]
+    # A clock that goes back to zero shows a reboot, and then the log's own order is right.
+    is_several_boots = all(
+        time and time[0] == SINCE_BOOT and time[1] < 1 for time in backward_steps
+    )
+    if None in times or (backward_steps and is_several_boots):
         return records
     return [records[i] for i in sorted(range(len(records)), key=lambda i: times[i] or 0)]
-
-
-def _sign(number: float) -> int:
-    return (number > 0) - (number < 0)

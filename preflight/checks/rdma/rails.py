@@ -25,7 +25,7 @@ Part = TypeVar("Part")
 
 
 class Role(Enum):
-    """Whether jobs depend on a port. A fault fails a rail, and only warns if the role is unclear."""
+    """Whether jobs depend on a port. If that is unclear, a fault on it only warns."""
 
     RAIL = auto()
     SPARE = auto()
@@ -160,7 +160,7 @@ def partner_of(gpu: Gpu, node: Node) -> Partner | None:
 def _nearest(
     route: Route, parts: Iterable[tuple[Part, str | None]], node: Node
 ) -> tuple[Part, Route] | None:
-    """Return the part under the same root complex that shares the most hops. The first wins a tie."""
+    """Return the part under the same root complex that shares the most hops with `route`."""
     routes = [(part, route_to(address, node)) for part, address in parts if address]
     near = [(part, other) for part, other in routes if other.root_complex == route.root_complex]
     if not route.root_complex:
@@ -200,7 +200,7 @@ def _inferred_role(port: Port, node: Node) -> Role:
 
 @once_per_node
 def _ports_paired_with_gpus(node: Node) -> set[str]:
-    """Return the ports that are alone on a GPU's PCIe switch, if most GPUs have one of that model."""
+    """Return the ports that are alone on a GPU's PCIe switch, if most GPUs have such a port."""
     gpus, switch_above = _gpus(node), node.facts.switch_above
     on_switch = defaultdict(list)
     for port in _candidate_ports(node):
@@ -276,7 +276,7 @@ def _selected_ports(node: Node) -> list[Port]:
 
 @once_per_node
 def _site_device_list(node: Node) -> DeviceList | None:
-    """Return the site's NCCL_IB_HCA. A user's own must neither drain a node nor hide a dead rail."""
+    """Return the site's NCCL_IB_HCA. A user's must neither drain a node nor hide a dead rail."""
     settings = need(node.facts.rdma).settings.readable("NCCL_IB_HCA")
     return next((DeviceList.parse(hca.value) for hca in settings if hca.is_site_wide), None)
 

@@ -128,7 +128,7 @@ def gpu_direct(_: Rdma, node: Node) -> Outcome:
 
 
 def gpu_direct_ways(node: Node) -> dict[str, Reading[bool]]:
-    """Return each GPU-direct method of this node's GPUs, best first, and whether it is available."""
+    """Return the GPUs' GPU-direct methods, best first, and whether each is available."""
     vendor = vendors_of(each_gpu(node).values())[0]
     rdma = need(node.facts.rdma)
     support = need(rdma.gpu_direct).get(vendor.pci_id)

@@ -3,27 +3,28 @@
 Each file has `[[driver]]` tables, tried in order:
 
     area     the check that reports it: kernel.AREA
-    words    a line that holds none of them is never looked at
+    words    keywords; a line that contains none of them is skipped
     prefix   a pattern for what the driver prints before every message
-    skip     a pattern for what may stand between that and a message
+    skip     a pattern for what may come between the prefix and a message
     example  an example of the prefix
 
 Each driver has `[[driver.rule]]` tables, of which the first to match counts:
 
     severity      a `Severity`
-    meaning       a few words for the finding; {code} is the pattern's group of that name
+    meaning       a short label for the finding; {code} is replaced by the group of that name
     remedy        a key of the file's `[remedies]`, for a rule that can warn or fail
-    source        the file that prints it, in Linux 5.10 to 7.2 or NVIDIA's driver 595
+    source        the source file that prints it, in Linux 5.10 to 7.2 or NVIDIA's driver 595
     messages      pairs of a pattern and an example, which the tests read
-    until         the meanings of the lines that end it
-    unless_after  the meaning of a line that excuses it
+    until         the meanings of the lines that show a recovery
+    unless_after  the meaning of a line after which this one is ignored
 
 In a pattern, {word} stands for that entry of `FRAGMENTS` or of the file's `[fragments]`. The group
 `part` names the device, and `name` gives its other name. A line's priority is no guide: drivers
 log fatal messages as `info`, and any user can provoke an `err`.
 
-A snapshot keeps all that a pattern matches, so a pattern ends before any process's name, or takes
-it with {process}, which is cut out. A fatal one needs more than the 15 characters of such a name.
+A snapshot stores all the text that a pattern matches. So a pattern must end before any process
+name, or match the name with {process}, which is removed. A user can choose any 15 characters as a
+process name, so a fatal pattern must need more than that.
 """
 
 import re
@@ -41,34 +42,40 @@ from preflight.model.toml_files import tomllib
 FILES = ("pcie", "amdgpu", "nvidia", "nic", "storage", "host")
 PROCESS = r"pid=[^,]*, (?:name=.{0,15}, )?|\(pid \d+\): ?|\[pid:\d+\]|(?<=INFO: task ).{0,32}:\d+ "
 _NO_PROCESS = r"(?!\b(?:[Pp]roc(?:ess)?|[Cc]omm|pid|PID|task|thread|client|name)\b)"
-COMPLAINT = r"(?:[Ff]ail|ERROR|[Ee]rror|timeout|timed out|[Uu]nable|\bhang|stuck)"
+ERROR_WORD = r"(?:[Ff]ail|ERROR|[Ee]rror|timeout|timed out|[Uu]nable|\bhang|stuck)"
 FRAGMENTS = {
-    "complaint": COMPLAINT,
+    "complaint": ERROR_WORD,
     "pci": r"(?P<part>[0-9a-fA-F]{4,8}:[0-9a-fA-F]{2}:[0-9a-fA-F]{2}(?:\.[0-7])?)",
     "process": f"(?:{PROCESS})?",
     "text": f"(?:{_NO_PROCESS}.){{1,160}}",  # up to whatever introduces a process's name
     "tags": rf"(?:(?:{_NO_PROCESS}.){{0,80}}?[ \]}}(])??",  # a function's name, a die's number
 }
 
-# Meanings that code looks for.
-CONTAINED, LINK_DOWN, RESETS = "link shut down by DPC", "link down", ("reset", "reset succeeded")
+# The meanings that code looks for. They must equal those in the rule files.
+DPC_CONTAINED = "link shut down by PCIe error containment (DPC)"
+LINK_DOWN = "link down"
+RESETS = ("GPU reset", "GPU reset succeeded")
 
 
 class Severity(Enum):
-    FATAL = "fatal"
+    """How serious a message is, from most to least."""
+
+    FATAL = "fatal"  # fails the part
     OUTAGE = "outage"  # fatal while it lasts, but it often ends by itself
     LASTING = "lasting"  # warns until the next boot
-    WARN = "warn"  # for some hours
-    NOISE = "noise"  # warns only when it keeps coming
-    UNKNOWN = "unknown"  # any other message of that driver; likewise, but it takes more of them
-    JOB = "job"  # an application's doing, which is listed but is no problem
+    WARN = "warn"  # warns for some hours
+    NOISE = "noise"  # warns only if it keeps repeating
+    UNKNOWN = "unknown"  # any other message of a driver; warns after even more repeats
+    JOB = "job"  # caused by an application; listed, but not a problem
     HARMLESS = "harmless"  # not even listed
-    DETAIL = "detail"  # says more about the line before it
-    BOOT = "boot"
+    DETAIL = "detail"  # adds to the line before it
+    BOOT = "boot"  # marks the start of a boot
 
 
 @dataclass(frozen=True)
 class Rule:
+    """One message pattern and its grading. The module's docstring describes the fields."""
+
     area: str
     severity: Severity
     meaning: str
@@ -82,6 +89,8 @@ class Rule:
 
 @dataclass(frozen=True, eq=False)
 class Driver:
+    """The rules for the messages that share one prefix."""
+
     words: tuple[str, ...]
     prefix: str
     skip: str
@@ -89,18 +98,19 @@ class Driver:
 
     @cached_property
     def pattern(self) -> re.Pattern[str]:
-        """All its rules in one, which `rule_of` tells apart by an empty group at each one's end."""
+        """All of the driver's rules as one pattern. An empty group marks the end of each rule."""
         known: list[str] = []
-        others: list[str] = []
+        catch_all: list[str] = []
         for index, rule in enumerate(self.rules):
-            branches = others if rule.severity is Severity.UNKNOWN else known
+            branches = catch_all if rule.severity is Severity.UNKNOWN else known
             branches.append(f"{rule.pattern}(?P<rule{index}>)")
-        messages = "|".join([f"{self.skip}(?:{'|'.join(known)})", *others])
-        whole = rf"(?<!\w){self.prefix}(?:{messages})"
-        serial = count()  # a group's name may be used only once
-        return re.compile(re.sub(r"(\?P<[a-z]+)>", lambda g: f"{g[1]}_{next(serial)}>", whole))
+        messages = "|".join([f"{self.skip}(?:{'|'.join(known)})", *catch_all])
+        combined = rf"(?<!\w){self.prefix}(?:{messages})"
+        suffixes = count()  # a group's name may be used only once, so each gets a number
+        numbered = re.sub(r"(\?P<[a-z]+)>", lambda group: f"{group[1]}_{next(suffixes)}>", combined)
+        return re.compile(numbered)
 
-    def rule_of(self, match: re.Match[str]) -> tuple[Rule, dict[str, str]]:
+    def matched_rule(self, match: re.Match[str]) -> tuple[Rule, dict[str, str]]:
         """Return the rule that matched, and the text of its named groups."""
         groups = {name.partition("_")[0]: text for name, text in match.groupdict().items() if text}
         return self.rules[int(str(match.lastgroup).removeprefix("rule"))], groups
@@ -108,17 +118,18 @@ class Driver:
 
 @cache
 def drivers() -> tuple[Driver, ...]:
+    """Load the drivers of all rule files, in the order in which they are tried."""
     files = (Path(__file__).with_name(f"{name}.toml").read_text("utf-8") for name in FILES)
-    return tuple(driver for text in files for driver in _drivers_in(tomllib.loads(text)))
+    return tuple(driver for text in files for driver in _parse_drivers(tomllib.loads(text)))
 
 
 @cache
-def recoveries() -> frozenset[str]:
-    """Return the meanings of the lines that end an event."""
+def recovery_meanings() -> frozenset[str]:
+    """Return the meanings of the lines that show a recovery."""
     return frozenset(end for driver in drivers() for rule in driver.rules for end in rule.until)
 
 
-def _drivers_in(file: dict[str, Any]) -> Iterator[Driver]:
+def _parse_drivers(file: dict[str, Any]) -> Iterator[Driver]:
     fragments = FRAGMENTS | file.get("fragments", {})
 
     def expand(pattern: str) -> str:

@@ -1,3 +1,5 @@
+"""Tests libibverbs, NCCL_IB_HCA and GPU-direct RDMA."""
+
 import ctypes.util
 import errno
 import tarfile
@@ -14,7 +16,7 @@ from preflight.simulate.nics import PEER_MEMORY, set_verbs
 from preflight.simulate.node import gpu_address, make_node
 from tests.support.checking import inspector, only, problems
 from tests.support.gpu_libraries import WithRealLibraries, compile_library
-from tests.support.kernel_logs import Ring
+from tests.support.kernel_logs import KernelRingBuffer
 from tests.support.messages import in_order
 from tests.support.nics import RAILS, inspect, seen_by_checks, set_site, set_user
 
@@ -55,7 +57,7 @@ def test_the_real_library_lists_no_device_that_sysfs_lacks():
 
 
 @pytest.mark.parametrize("value", ["ionic", "=ionic_0:1,ionic_1", "^mlx5", "^=ionic_7", "ionic_0,"])
-def test_every_spelling_of_a_good_device_list_passes(node, value):
+def test_every_form_of_a_valid_device_list_passes(node, value):
     set_user(node, NCCL_IB_HCA=value)
     assert only(inspect(node), "rdma.selection").status == "pass"
 
@@ -75,25 +77,25 @@ def test_only_the_file_that_the_gpus_own_library_reads_counts(node):
     assert problems(inspect(node)) == {("rdma.selection", "node"): "fail"}
 
 
-def test_a_name_that_matches_nothing_is_pointed_out(node):
+def test_a_name_that_matches_nothing_warns(node):
     set_site(node, NCCL_IB_HCA=",".join([*RAILS, "ionic_8"]))
     finding = only(inspect(node, rdma={"ignore": ["ionic_0"]}), "rdma.selection")
     assert finding.status == "warn"
     assert [finding.message.count(name) for name in ("ionic_7", "ionic_8")] == [1, 2]
 
 
-def test_a_snapshot_holds_only_our_lines_of_the_sites_file(node, tmp_path):
+def test_a_snapshot_holds_only_the_network_variables_of_rccl_conf(node, tmp_path):
     set_site(node, NCCL_IB_HCA="ionic", NCCL_DEBUG_FILE="/home/somebody/log")
     save_snapshot(inspector(node), tmp_path / "snapshot.tar.gz")
     with tarfile.open(tmp_path / "snapshot.tar.gz") as archive:
         assert archive.extractfile("etc/rccl.conf").read() == b"NCCL_IB_HCA=ionic"
 
 
-def test_peer_memory_lost_in_an_update_warns_and_with_a_learnt_profile_fails(node):
-    learnt = learn_rdma(seen_by_checks(node)).model_dump(exclude_none=True)
+def test_missing_peer_memory_warns_and_with_a_learned_profile_fails(node):
+    learned = learn_rdma(seen_by_checks(node)).model_dump(exclude_none=True)
     node.path(PEER_MEMORY).unlink()
     assert problems(inspect(node)) == {("rdma.gpu_direct", "node"): "warn"}
-    assert problems(inspect(node, rdma=learnt)) == {("rdma.gpu_direct", "node"): "fail"}
+    assert problems(inspect(node, rdma=learned)) == {("rdma.gpu_direct", "node"): "fail"}
 
 
 def test_peer_memory_that_is_built_into_the_kernel_counts(node):
@@ -113,7 +115,7 @@ def test_dma_buf_counts_where_it_is_both_built_and_switched_on(node):
     assert only(inspect(node), "rdma.gpu_direct").status == "warn"
 
 
-def test_a_node_without_boot_has_its_kernels_options_beside_the_modules(node):
+def test_the_kernel_config_is_found_beside_the_modules_if_not_in_boot(node):
     node.path(PEER_MEMORY).unlink()
     set_site(node, NCCL_DMABUF_ENABLE="1")
     assert only(inspect(node), "rdma.gpu_direct").status == "unknown"
@@ -133,7 +135,7 @@ def test_an_update_that_swaps_nvidias_peer_memory_module_is_noticed(tmp_path):
     assert in_order(finding.message, "nvidia_peermem", "nv_mem")
 
 
-STAND_IN = """
+FAKE_LIBIBVERBS = """
 #include <errno.h>
 static char *names[] = {"ionic_1", 0};
 void *ibv_get_device_list(int *count) { *count = 1; return names; }
@@ -151,10 +153,10 @@ void *ibv_create_cq(void *context) {
     ("answer", "status"),
     [(0, "pass"), (errno.EIO, "fail"), ("hang", "fail"), (errno.ENOMEM, "unknown")],
 )
-def test_a_rail_that_logged_an_error_is_asked_for_a_completion_queue(
+def test_a_rail_that_logged_an_error_must_create_a_completion_queue(
     node, tmp_path, monkeypatch, answer, status
 ):
-    compile_library(tmp_path / "lib/libibverbs.so.1", STAND_IN)
+    compile_library(tmp_path / "lib/libibverbs.so.1", FAKE_LIBIBVERBS)
     monkeypatch.setattr(
         software_probe,
         "_VERBS_COMMAND",
@@ -162,9 +164,9 @@ def test_a_rail_that_logged_an_error_is_asked_for_a_completion_queue(
     )
     monkeypatch.setattr(software_probe, "VERBS_SECONDS", 2 if answer == "hang" else 12)
     node.answer(LOG_CLOCK, 200)
-    Ring(node).log(
+    KernelRingBuffer(node).log(
         "infiniband ionic_1: admincq event 2", "infiniband ionic_2: qp 3 msn cqe with error"
     )
     report = inspector(node).inspect(["rdma"], WithRealLibraries(node.root, Memory()))
-    asked = only(report, "rdma.responsive")
-    assert (asked.component, asked.status.value) == ("ionic_1", status)
+    finding = only(report, "rdma.responsive")
+    assert (finding.component, finding.status.value) == ("ionic_1", status)

@@ -1,3 +1,5 @@
+"""Tests the AI NIC checks on a simulated node."""
+
 import pytest
 
 from preflight.checks.profiles.learning import learn_ainic
@@ -16,18 +18,18 @@ from tests.support.nics import (
     set_user,
 )
 
-ALL = range(8)
-THIRD = nic_address(3)
+ALL_SLOTS = range(8)
+CARD_3 = nic_address(3)
 AFTER_A_POWER_CYCLE = {"no_drop": "", "pfc_bitmap": 0, "dcqcn": "Disabled"}
 
 
 def on_every_card(check, status):
-    return {(check, nic_address(slot)): status for slot in ALL}
+    return {(check, nic_address(slot)): status for slot in ALL_SLOTS}
 
 
 def test_a_pollara_without_its_rdma_device_fails(node):
     node.path("/sys/class/infiniband/ionic_3").unlink()
-    assert problems(inspect(node)) == {("ainic.driver", THIRD): "fail"}
+    assert problems(inspect(node)) == {("ainic.driver", CARD_3): "fail"}
 
 
 def test_a_pensando_front_end_nic_needs_no_rdma_device(node):
@@ -36,7 +38,7 @@ def test_a_pensando_front_end_nic_needs_no_rdma_device(node):
 
 
 def test_cards_are_found_whatever_their_devices_are_called(node):
-    names = [f"rdma{slot}" for slot in ALL]
+    names = [f"rdma{slot}" for slot in ALL_SLOTS]
     for old, new in zip(RAILS, names, strict=True):
         node.path(f"/sys/class/infiniband/{old}").rename(node.path(f"/sys/class/infiniband/{new}"))
     set_verbs(node, names)
@@ -58,16 +60,16 @@ def test_a_node_without_cards_is_skipped_unless_it_should_have_some(tmp_path):
 
 
 def test_a_card_that_cannot_be_identified_is_not_called_missing(node):
-    node.write(f"/sys/bus/pci/devices/{THIRD}", {"vendor": ""})
+    node.write(f"/sys/bus/pci/devices/{CARD_3}", {"vendor": ""})
     assert only(inspect(node, ainic={"count": 8}), "ainic.count").status == "unknown"
 
 
 def test_a_card_that_missed_a_firmware_update_warns(node):
     node.write("/sys/class/infiniband/ionic_3", {"fw_ver": "1.117.1-a-7"})
-    assert problems(inspect(node)) == {("ainic.firmware", THIRD): "warn"}
+    assert problems(inspect(node)) == {("ainic.firmware", CARD_3): "warn"}
 
 
-def test_host_software_has_to_be_of_the_firmwares_release_but_not_of_its_build(node):
+def test_host_software_must_match_the_firmwares_release_but_not_its_build(node):
     node.command("nicctl show version host-software", "nicctl : 1.117.5-a-56")
     assert problems(inspect(node)) == {}
     node.command("nicctl show version host-software", "nicctl : 1.117.1-a-63")
@@ -91,7 +93,7 @@ def test_host_software_has_to_be_of_the_firmwares_release_but_not_of_its_build(n
 )
 def test_one_card_that_differs_is_named(node, state, check, status):
     set_cards(node, [3], **state)
-    assert problems(inspect(node)) == {(f"ainic.{check}", THIRD): status}
+    assert problems(inspect(node)) == {(f"ainic.{check}", CARD_3): status}
 
 
 def test_only_errors_that_fec_could_not_correct_count(node):
@@ -102,31 +104,31 @@ def test_only_errors_that_fec_could_not_correct_count(node):
     set_cards(node, [3], uncorrectable_words=500, corrected_words=10**9)
     assert problems(checker.inspect(AREAS)) == {}
     set_cards(node, [3], uncorrectable_words=600)
-    assert problems(checker.inspect(AREAS)) == {("ainic.fec", THIRD): "warn"}
+    assert problems(checker.inspect(AREAS)) == {("ainic.fec", CARD_3): "warn"}
 
 
-def test_settings_lost_on_every_card_fail_only_against_a_learnt_profile(node):
-    learnt = learn_ainic(seen_by_checks(node)).model_dump()
-    assert learnt == {"count": 8, "pfc": True, "dcqcn": True, "traffic_class": 104}
-    assert problems(inspect(node, ainic=learnt)) == {}
-    set_cards(node, ALL, **AFTER_A_POWER_CYCLE)
-    for profile, status in (({}, "warn"), (learnt, "fail")):
+def test_settings_lost_on_every_card_fail_only_against_a_learned_profile(node):
+    learned = learn_ainic(seen_by_checks(node)).model_dump()
+    assert learned == {"count": 8, "pfc": True, "dcqcn": True, "traffic_class": 104}
+    assert problems(inspect(node, ainic=learned)) == {}
+    set_cards(node, ALL_SLOTS, **AFTER_A_POWER_CYCLE)
+    for profile, status in (({}, "warn"), (learned, "fail")):
         expected = on_every_card("ainic.pfc", status) | on_every_card("ainic.dcqcn", status)
         assert problems(inspect(node, ainic=profile)) == expected
     assert problems(inspect(node, ainic={"pfc": False, "dcqcn": False})) == {}
 
 
 def test_a_site_may_make_priority_zero_its_lossless_one(node):
-    set_cards(node, ALL, no_drop="0", pfc_bitmap=0x1)
+    set_cards(node, ALL_SLOTS, no_drop="0", pfc_bitmap=0x1)
     set_site(node, NCCL_IB_TC="40")
     report = inspect(node)
     assert statuses(report, "ainic.pfc") == statuses(report, "ainic.traffic_class") == {"pass"}
 
 
-def test_a_traffic_class_from_another_sites_recipe_lands_in_a_lossy_priority(node):
+def test_a_lossy_traffic_class_warns_and_in_the_profile_fails(node):
     set_user(node, NCCL_IB_TC="96")
     assert problems(inspect(node)) == on_every_card("ainic.traffic_class", "warn")
-    finding = only(inspect(node, ainic={"traffic_class": 96}), "ainic.traffic_class", THIRD)
+    finding = only(inspect(node, ainic={"traffic_class": 96}), "ainic.traffic_class", CARD_3)
     assert finding.status == "fail"
     assert numbers(finding.message) == [96, 24, 0, 3]
     assert "NCCL_IB_TC=104" in finding.remedy
@@ -135,17 +137,17 @@ def test_a_traffic_class_from_another_sites_recipe_lands_in_a_lossy_priority(nod
 def test_the_sites_traffic_class_has_to_be_lossless_on_every_card(node):
     set_site(node, NCCL_IB_TC="106")  # with an ECN bit
     set_cards(node, [3], data_dscp=24)
-    assert problems(inspect(node)) == {("ainic.traffic_class", THIRD): "fail"}
+    assert problems(inspect(node)) == {("ainic.traffic_class", CARD_3): "fail"}
 
 
 def test_a_card_that_nicctl_leaves_out_is_unknown(node):
-    set_nicctl(node, [Pollara(slot) for slot in ALL if slot != 3])
+    set_nicctl(node, [Pollara(slot) for slot in ALL_SLOTS if slot != 3])
     checks = ("port", "fec", "pfc", "dcqcn", "traffic_class")
-    assert problems(inspect(node)) == {(f"ainic.{check}", THIRD): "unknown" for check in checks}
+    assert problems(inspect(node)) == {(f"ainic.{check}", CARD_3): "unknown" for check in checks}
 
 
-def test_a_guest_is_not_asked_for_nicctl(node):
-    for slot in ALL:
+def test_nicctl_checks_are_skipped_in_a_virtual_machine(node):
+    for slot in ALL_SLOTS:
         node.write(f"/sys/bus/pci/devices/{nic_address(slot)}", {"device": "0x1003"})
     report = inspect(node)
     assert problems(report) == {}

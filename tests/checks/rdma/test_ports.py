@@ -1,3 +1,5 @@
+"""Tests link state, rate and MTU, and how rails are told from spares."""
+
 import shutil
 
 import pytest
@@ -21,7 +23,7 @@ from tests.support.nics import (
 HALF_RATE = {"rate": "200 Gb/sec (2X NDR)"}
 
 
-def unplug_for_good(node, nic):
+def make_uncabled(node, nic):
     node.set_port(nic, up=False)
     set_port_files(node, nic, {"gids/1": ZERO_GID})
 
@@ -34,20 +36,20 @@ def test_a_rail_that_goes_down_fails(node):
     assert in_order(message, "port 1", "DOWN", "Polling", "ACTIVE")
 
 
-def test_a_rail_that_never_came_up_fails_where_each_gpu_has_one(node):
-    unplug_for_good(node, "ionic_3")
+def test_a_rail_that_never_came_up_fails_if_every_other_gpu_has_a_rail(node):
+    make_uncabled(node, "ionic_3")
     assert problems(inspect(node)) == {("rdma.link", "ionic_3"): "fail"}
 
 
 def test_a_spare_port_is_no_problem(tmp_path):
     node = make_node(tmp_path, gpus=4, nics=5)
-    unplug_for_good(node, "ionic_4")
+    make_uncabled(node, "ionic_4")
     assert problems(inspect(node)) == {}
 
 
 def test_ports_that_may_never_have_been_cabled_only_warn(node):
     for nic in RAILS:
-        unplug_for_good(node, nic)
+        make_uncabled(node, nic)
     assert problems(inspect(node)) == {("rdma.link", nic): "warn" for nic in RAILS}
 
 
@@ -71,14 +73,14 @@ def test_the_sites_device_list_makes_a_port_a_spare_but_a_users_does_not(node):
     assert only(inspect(node), "rdma.link", "ionic_7").status == "pass"
 
 
-def test_a_port_that_the_site_names_is_a_rail_though_it_never_came_up(node):
+def test_a_port_named_in_the_sites_nccl_ib_hca_is_a_rail_even_if_it_never_came_up(node):
     for nic in RAILS:
-        unplug_for_good(node, nic)
+        make_uncabled(node, nic)
     set_site(node, NCCL_IB_HCA="ionic_0,ionic_1")
     assert problems(inspect(node)) == {("rdma.link", nic): "fail" for nic in RAILS[:2]}
 
 
-def test_a_wedged_nic_costs_only_its_own_findings(node, hang):
+def test_a_hung_nic_affects_only_its_own_findings(node, hang):
     hang("/sys/class/infiniband/ionic_3/ports/1/state")
     node.set_port("ionic_5", up=False)
     found = problems(inspect(node))
@@ -87,7 +89,7 @@ def test_a_wedged_nic_costs_only_its_own_findings(node, hang):
     assert {component for _, component in found} == {"ionic_3", "ionic_5"}
 
 
-def test_a_rail_at_half_rate_fails_though_each_card_describes_itself_differently(node):
+def test_a_rail_at_half_rate_fails_even_if_every_hca_type_differs(node):
     types = {node.path(f"/sys/class/infiniband/{nic}/hca_type").read_text() for nic in RAILS}
     assert len(types) == len(RAILS)
     set_port_files(node, "ionic_3", HALF_RATE)
@@ -97,7 +99,7 @@ def test_a_rail_at_half_rate_fails_though_each_card_describes_itself_differently
     assert in_order(message, "200 Gb/s", 400, "ionic_0")
 
 
-def test_half_the_ports_at_half_rate_may_be_by_design(node):
+def test_half_the_ports_at_half_rate_only_warn(node):
     for nic in RAILS[:4]:
         set_port_files(node, nic, HALF_RATE)
     assert problems(inspect(node)) == {("rdma.rate", nic): "warn" for nic in RAILS[:4]}
@@ -114,7 +116,7 @@ def test_storage_ports_of_the_same_model_may_differ_from_the_rails(tmp_path):
     assert learn_rdma(seen_by_checks(node)).rails == RAILS[:4]
 
 
-def test_front_end_ports_of_another_make_are_no_rails(node):
+def test_front_end_ports_of_another_model_are_not_rails(node):
     add_storage_ports(node)
     assert problems(inspect(node)) == {}
     assert learn_rdma(seen_by_checks(node)).rails == RAILS
@@ -133,7 +135,7 @@ def test_interface_mtus_that_give_the_same_rdma_mtu_agree(node):
     assert problems(inspect(node)) == problems(inspect(node, rdma={"mtu": 9000})) == {}
 
 
-def test_a_node_whose_mtu_differs_from_its_peers_looks_fine_alone_but_reports_it(node):
+def test_a_low_mtu_on_every_rail_passes_and_shows_in_the_inventory(node):
     for slot in range(8):
         set_interface(node, slot, mtu=1500)
     report = inspect(node)
@@ -141,15 +143,15 @@ def test_a_node_whose_mtu_differs_from_its_peers_looks_fine_alone_but_reports_it
     assert {(nic.rate_gbps, nic.mtu) for nic in report.inventory.nics} == {(400, 1500)}
 
 
-def test_a_learnt_profile_passes_its_node_and_fails_one_that_is_downgraded_throughout(node):
-    learnt = learn_rdma(seen_by_checks(node)).model_dump(exclude_none=True)
-    assert problems(inspect(node, rdma=learnt)) == {}
+def test_a_learned_profile_passes_its_node_and_fails_one_with_every_rail_degraded(node):
+    learned = learn_rdma(seen_by_checks(node)).model_dump(exclude_none=True)
+    assert problems(inspect(node, rdma=learned)) == {}
     for slot, nic in enumerate(RAILS):
         set_port_files(node, nic, {**HALF_RATE, "gids/1": ZERO_GID})
         set_interface(node, slot, mtu=1500)
     checks = ("rdma.rate", "rdma.mtu", "rdma.gid")
     expected = {(check, nic): "fail" for check in checks for nic in RAILS}
-    assert problems(inspect(node, rdma=learnt)) == expected
+    assert problems(inspect(node, rdma=learned)) == expected
 
 
 @pytest.mark.parametrize(
@@ -162,7 +164,7 @@ def test_a_file_that_is_empty_or_gone_is_unknown(node, file, check):
     assert problems(inspect(node)) == {(check, nic): "unknown" for nic in RAILS[3:5]}
 
 
-def add_like_ionic_0(node, name, device):
+def add_copy_of_ionic_0(node, name, device):
     original = node.path("/sys/class/infiniband/ionic_0").resolve()
     shutil.copytree(
         original, node.path(f"/sys/class/infiniband/{name}"), ignore=lambda *_: ["device"]
@@ -173,16 +175,16 @@ def add_like_ionic_0(node, name, device):
     node.link(f"/sys/class/infiniband/{name}/device", "/sys/bus/pci/devices/0000:f1:00.0")
 
 
-def test_a_storage_port_of_the_same_model_does_not_stand_in_for_a_gpus_own(node):
-    add_like_ionic_0(node, "ionic_8", "0x1002")
+def test_a_storage_port_of_the_same_model_does_not_replace_a_gpus_rail(node):
+    add_copy_of_ionic_0(node, "ionic_8", "0x1002")
     set_port_files(node, "ionic_3", {"rate": "100 Gb/sec (4X EDR)"})
     assert only(inspect(node), "rdma.rate", "ionic_3").status == "fail"
     node.set_port("ionic_3", up=False)
     assert only(inspect(node), "rdma.link", "ionic_3").status == "fail"
 
 
-def test_virtual_functions_beside_their_card_are_no_rails_unless_listed(node):
-    add_like_ionic_0(node, "ionic_8", "0x1003")
+def test_a_hosts_virtual_functions_are_not_rails_unless_listed(node):
+    add_copy_of_ionic_0(node, "ionic_8", "0x1003")
     card = node.path("/sys/class/infiniband/ionic_0/device").resolve().relative_to(node.root)
     node.link("/sys/bus/pci/devices/0000:f1:00.0/physfn", str(card))
     node.set_port("ionic_8", up=False)

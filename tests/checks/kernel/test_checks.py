@@ -1,3 +1,5 @@
+"""Tests the kernel log checks on a simulated node's /dev/kmsg."""
+
 import re
 import tarfile
 
@@ -11,12 +13,13 @@ from preflight.policy.latched_faults import Events, latch, unlatch_all
 from preflight.policy.part_tracking import NO_PARTS, PartChanges
 from preflight.simulate.node import gpu_address, make_node, nic_address
 from tests.support.checking import inspect, inspector, only, problems, statuses
-from tests.support.kernel_logs import Ring
+from tests.support.kernel_logs import KernelRingBuffer
 from tests.support.messages import mentions
 
 GPU, OTHER_GPU, NIC, PORT = gpu_address(2), gpu_address(6), nic_address(1), "0000:e0:01.1"
 NO_CHANGES = PartChanges(None, NO_PARTS)
 HOUR = 3600
+PCI_ADDRESS = r"\w{4}:\w\w:\w\w\.\d"
 AMDGPU = f"amdgpu {GPU}: amdgpu: "
 XID = f"NVRM: Xid (PCI:{GPU[:-2]}): "
 LOST = f"{XID}79, pid='<unknown>', name=<unknown>, GPU has fallen off the bus."
@@ -27,7 +30,7 @@ AER = f"pcieport {PORT}: "
 
 @pytest.fixture
 def ring(node):
-    return Ring(node)
+    return KernelRingBuffer(node)
 
 
 @pytest.fixture(scope="module")
@@ -36,7 +39,7 @@ def shared_node(tmp_path_factory):
 
 
 def kernel_problems(node, *lines, **profile):
-    Ring(node).log(*lines)
+    KernelRingBuffer(node).log(*lines)
     return problems(inspector(node, **profile).inspect(["kernel"]))
 
 
@@ -85,7 +88,7 @@ FATAL = {
         "NMI watchdog: Watchdog detected hard LOCKUP on cpu 12",
     ],
 }
-LESSER = {
+WARNINGS = {
     ("kernel.gpu", GPU): [
         RESET,
         f"{AMDGPU}GPU reset(1) succeeded!",
@@ -154,8 +157,8 @@ def test_a_fatal_line_fails_the_part_that_it_names(shared_node, line, key):
     assert kernel_problems(shared_node, line) == {key: "fail"}
 
 
-@pytest.mark.parametrize(("line", "key"), cases(LESSER))
-def test_a_lesser_line_only_warns(shared_node, line, key):
+@pytest.mark.parametrize(("line", "key"), cases(WARNINGS))
+def test_a_warning_line_only_warns(shared_node, line, key):
     assert kernel_problems(shared_node, line) == {key: "warn"}
 
 
@@ -182,8 +185,8 @@ def test_a_burst_that_starts_on_one_gpu_and_goes_on_with_another_names_both(node
     report = inspect(node)
     first, second = only(report, "kernel.gpu", GPU), only(report, "kernel.gpu", OTHER_GPU)
     assert (first.status.value, second.status.value) == ("fail", "warn")
-    assert f"names {OTHER_GPU};" in first.message
-    assert f"names {GPU};" in second.message
+    assert re.findall(PCI_ADDRESS, first.message) == [GPU, OTHER_GPU]
+    assert re.findall(PCI_ADDRESS, second.message) == [OTHER_GPU, GPU]
 
 
 def test_a_gpu_lost_before_the_agent_started_is_found_and_outlasts_the_ring_buffer(node, ring):
@@ -201,7 +204,7 @@ def test_a_gpu_lost_before_the_agent_started_is_found_and_outlasts_the_ring_buff
     assert statuses(agent.inspect(), "kernel.gpu") == {"pass"}
 
 
-def test_a_failed_read_forgets_nothing_and_passes_nothing(node, ring):
+def test_a_failed_read_keeps_earlier_events_and_makes_the_rest_unknown(node, ring):
     ring.log(LOST)
     agent = inspector(node)
     agent.inspect()
@@ -242,7 +245,7 @@ def test_a_long_flood_is_counted_once_however_often_it_is_read(node, ring):
         assert re.search(rf"Xid 13\D+{total}\b", only(agent.recheck(), "kernel.gpu").message)
 
 
-def test_a_warning_ages_out_and_the_profile_says_when(node, ring):
+def test_a_warning_expires_after_warn_hours(node, ring):
     ring.log(RESET)
     node.answer(LOG_CLOCK, HOUR)
     assert statuses(inspect(node), "kernel.gpu") == {"warn"}
@@ -253,7 +256,7 @@ def test_a_warning_ages_out_and_the_profile_says_when(node, ring):
     }
 
 
-def test_memory_errors_under_load_outlast_an_idle_spell_and_xid_45_blames_no_neighbour(node, ring):
+def test_repeated_memory_errors_warn_for_longer_and_xid_45_blames_no_neighbour(node, ring):
     for minute in range(6):
         neighbour = f"NVRM: Xid (PCI:{OTHER_GPU[:-2]}): 45, pid=9, name=python, Ch 00000001"
         ring.log(f"{XID}92, High single-bit ECC error rate", neighbour, at=60 * minute)
@@ -314,7 +317,7 @@ def test_memory_is_bounded_and_a_fatal_event_is_the_last_to_go(node, ring):
     assert len(agent.facts.kernel_log.events) == MAX_EVENTS
 
 
-def test_a_closed_log_is_unknown_on_a_gpu_node_and_skipped_on_a_laptop(node, tmp_path):
+def test_an_inaccessible_log_is_unknown_on_a_gpu_node_and_skipped_on_a_laptop(node, tmp_path):
     laptop = make_node(tmp_path / "laptop", gpus=0, nics=0)
     for machine, status in ((node, "unknown"), (laptop, "skip")):
         machine.path("/dev/kmsg").unlink()
@@ -331,9 +334,9 @@ def test_a_snapshot_gives_the_same_findings_and_holds_no_process_name(node, ring
     )
     node.answer(LOG_CLOCK, 700)
     archive = tmp_path / "snapshot.tar.gz"
-    taken = inspector(node)
-    report = save_snapshot(taken, archive)
-    assert Inspector(archive, taken.profile).inspect().findings == report.findings
+    checker = inspector(node)
+    report = save_snapshot(checker, archive)
+    assert Inspector(archive, checker.profile).inspect().findings == report.findings
     assert statuses(report, "kernel.gpu") == {"fail"}
     with tarfile.open(archive) as tar:
         saved = tar.extractfile("dev/kmsg").read()

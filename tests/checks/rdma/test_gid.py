@@ -1,3 +1,5 @@
+"""Tests the GID tables of RoCE ports, with and without a pinned index."""
+
 import pytest
 
 from preflight.checks.profiles.learning import learn_rdma
@@ -29,7 +31,7 @@ def test_a_gid_that_moved_is_harmless_without_a_pin(node, slot):
     assert mentions(only(report, "rdma.gid", "ionic_3").message, f"GID {slot}", "192.0.2.99")
 
 
-def test_a_gid_that_moved_from_under_a_pin_fails_unless_the_pin_is_one_users(node):
+def test_a_gid_that_left_a_pinned_index_fails_unless_only_a_user_pinned_it(node):
     move_gid(node, "ionic_3", to=4)
     assert problems(inspect(node, rdma={"gid_index": 1})) == {("rdma.gid", "ionic_3"): "fail"}
     set_user(node, NCCL_IB_GID_INDEX="1")
@@ -40,7 +42,7 @@ def test_a_gid_that_moved_from_under_a_pin_fails_unless_the_pin_is_one_users(nod
     assert mentions(finding.remedy, "index 4")
 
 
-def test_a_pin_is_learnt_only_where_one_is_set(node):
+def test_a_gid_index_is_learned_only_if_one_is_pinned(node):
     assert learn_rdma(seen_by_checks(node)).gid_index is None
     set_site(node, NCCL_IB_GID_INDEX="1")
     assert learn_rdma(seen_by_checks(node)).gid_index == 1
@@ -54,13 +56,13 @@ def test_a_pin_of_minus_one_leaves_the_choice_to_the_library(node):
 @pytest.mark.parametrize(
     ("pin", "status", "said"), [(1, "fail", "link-local"), (2, "fail", "v1"), (3, "pass", "v2")]
 )
-def test_a_filled_slot_has_to_be_both_routable_and_v2(node, pin, status, said):
+def test_a_pinned_gid_must_be_both_routable_and_roce_v2(node, pin, status, label):
     files = {f"gids/{i}": gid for i, gid in enumerate(["fe80::1", "fe80::1", ADDRESS, ADDRESS])}
     kinds = {f"gid_attrs/types/{i}": kind for i, kind in enumerate(["IB/RoCE v1", "RoCE v2"] * 2)}
     set_port_files(node, "ionic_3", files | kinds)
     finding = only(inspect(node, rdma={"gid_index": pin}), "rdma.gid", "ionic_3")
     assert finding.status == status
-    assert f"{said})" in finding.message
+    assert f"{label})" in finding.message
 
 
 def test_a_rail_that_lost_its_address_fails(node):

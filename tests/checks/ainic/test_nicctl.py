@@ -1,3 +1,5 @@
+"""Tests how `nicctl` is run and its output parsed."""
+
 import pytest
 
 from preflight.checks.ainic.nicctl import Dcqcn, LineErrors, parse_dcqcn, probe_nicctl
@@ -23,7 +25,7 @@ def install_nicctl(tmp_path, monkeypatch):
     return install
 
 
-def test_an_error_with_exit_code_zero_is_unknown_and_said_once_per_check(node):
+def test_an_error_with_exit_code_zero_gives_one_unknown_finding_per_check(node):
     node.command("nicctl show card -j", "ERROR: Failed to get NIC list\n", code=0)
     report = inspect(node)
     checks = ("port", "fec", "pfc", "dcqcn", "traffic_class")
@@ -31,14 +33,14 @@ def test_an_error_with_exit_code_zero_is_unknown_and_said_once_per_check(node):
     assert "Failed to get NIC list" in only(report, "ainic.port").message
 
 
-def test_one_subject_that_fails_costs_only_its_own_check(node):
+def test_one_failed_command_affects_only_its_own_check(node):
     node.command("nicctl show dcqcn", "ERROR: Invalid card handle\n", code=0)
     report = inspect(node)
     assert {check for check, _ in problems(report)} == {"ainic.dcqcn"}
     assert statuses(report, "ainic.dcqcn") == {"unknown"}
 
 
-def test_nothing_more_is_asked_of_a_nicctl_that_hangs(install_nicctl, tmp_path, monkeypatch):
+def test_no_more_commands_run_after_nicctl_hangs(install_nicctl, tmp_path, monkeypatch):
     monkeypatch.setattr("preflight.checks.ainic.nicctl.TOTAL_SECONDS", 2)
     calls = tmp_path / "calls"
     install_nicctl(f'echo "$2" >> {calls}; [ "$2" = card ] || exec sleep 60; {ONE_CARD}')
@@ -54,7 +56,7 @@ def test_a_decimal_comma_locale_does_not_reach_the_tool(install_nicctl, monkeypa
     assert probe_nicctl(open_machine(None))["0000:09:00.0"].tool_version == "1.117.5"
 
 
-def test_dcqcn_profiles_that_a_device_does_not_use_are_passed_over():
+def test_unused_dcqcn_profiles_are_ignored():
     def profile(status, dscp):
         return f"  Status : {status}\n  DSCP value used for CNP : {dscp}\n"
 

@@ -1,3 +1,5 @@
+"""Tests link flaps and error counters across several check runs."""
+
 import pytest
 
 from preflight.machine.root import FolderMachine
@@ -7,43 +9,43 @@ from tests.support.nics import AREAS, RAILS, inspect, set_interface, set_port_fi
 
 
 @pytest.fixture
-def watcher(node):
-    """Gives a function that looks at the node again, so many seconds later."""
+def check_again(node):
+    """Return a function that checks the node again, `after` seconds later."""
     checker = inspector(node)
 
-    def look(after=0):
+    def check(after=0):
         wait(checker, after)
         return checker.inspect(AREAS)
 
-    return look
+    return check
 
 
 @pytest.fixture
-def reads(monkeypatch):
-    """Every file that is opened."""
+def paths_read(monkeypatch):
+    """Return a list that collects the path of every file that is read."""
     paths, real = [], FolderMachine.read_bytes
     monkeypatch.setattr(FolderMachine, "read_bytes", lambda m, p: paths.append(p) or real(m, p))
     return paths
 
 
-def test_a_flapping_rail_fails_and_recovers_once_it_has_been_quiet(node, watcher):
-    watcher()
+def test_a_flapping_rail_fails_and_recovers_once_it_has_been_quiet(node, check_again):
+    check_again()
     set_interface(node, 3, carrier_down_count=2)
-    assert problems(watcher(after=60)) == {("rdma.flaps", "ionic_3"): "warn"}
+    assert problems(check_again(after=60)) == {("rdma.flaps", "ionic_3"): "warn"}
     set_interface(node, 3, carrier_down_count=4)
-    assert problems(watcher(after=60)) == {("rdma.flaps", "ionic_3"): "fail"}
-    assert only(watcher(after=700), "rdma.flaps", "ionic_3").status == "pass"
+    assert problems(check_again(after=60)) == {("rdma.flaps", "ionic_3"): "fail"}
+    assert only(check_again(after=700), "rdma.flaps", "ionic_3").status == "pass"
 
 
-def test_flaps_while_the_node_boots_are_not_held_against_it(node, watcher):
+def test_flaps_during_boot_are_ignored(node, check_again):
     node.write("/proc", {"uptime": "40.0 1.0"})
-    watcher()
+    check_again()
     set_interface(node, 3, carrier_down_count=4)
     node.write("/proc", {"uptime": "100.0 1.0"})
-    assert problems(watcher(after=60)) == {}
+    assert problems(check_again(after=60)) == {}
 
 
-def test_a_single_look_judges_flaps_against_the_uptime(node):
+def test_a_single_check_run_compares_flaps_with_the_uptime(node):
     for slot in range(8):
         set_interface(node, slot, carrier_down_count=40)
     assert problems(inspect(node)) == {}
@@ -51,12 +53,12 @@ def test_a_single_look_judges_flaps_against_the_uptime(node):
     assert problems(inspect(node)) == {("rdma.flaps", rail): "warn" for rail in RAILS}
 
 
-def test_counters_at_their_ceilings_are_blind_not_quiet(node, watcher):
+def test_saturated_counters_are_unknown(node, check_again):
     ceilings = {"link_downed": 255, "port_xmit_discards": 65535, "port_xmit_wait": 4294967295}
     for nic in RAILS[3:5]:
         set_port_files(node, nic, {f"counters/{name}": n for name, n in ceilings.items()})
     node.path("/sys/class/net/benic4p1/carrier_down_count").unlink()
-    for report in (watcher(), watcher(after=60)):
+    for report in (check_again(), check_again(after=60)):
         assert problems(report) == {
             ("rdma.flaps", "ionic_3"): "unknown",  # ionic_4's interface still counts
             ("rdma.errors", "ionic_3"): "unknown",
@@ -74,38 +76,36 @@ def test_counters_at_their_ceilings_are_blind_not_quiet(node, watcher):
         ("counters/symbol_error", 900),
     ],
 )
-def test_errors_that_grow_on_one_rail_name_it(node, watcher, counter, count):
+def test_errors_that_grow_on_one_rail_warn_on_that_rail(node, check_again, counter, count):
     set_port_files(node, "ionic_5", {counter: 7000})
-    watcher()
-    assert problems(watcher(after=60)) == {}
+    check_again()
+    assert problems(check_again(after=60)) == {}
     set_port_files(node, "ionic_5", {counter: 7000 + count})
-    report = watcher(after=60)
+    report = check_again(after=60)
     assert problems(report) == {("rdma.errors", "ionic_5"): "warn"}
     assert numbers(only(report, "rdma.errors", "ionic_5").message)[0] == count
 
 
-def test_congestion_and_a_dead_peer_are_no_fault_of_this_node(node, watcher):
-    watcher()
+def test_congestion_and_a_dead_peer_are_no_fault_of_this_node(node, check_again):
+    check_again()
     for nic in RAILS:
         set_port_files(node, nic, {"hw_counters/req_tx_retry_excd_err": 1541})
     busy = ("hw_counters/rx_rdma_ecn_pkts", "hw_counters/tx_rdma_cnp_pkts")
     set_port_files(node, "ionic_5", dict.fromkeys(busy, 10**9))
-    assert problems(watcher(after=60)) == {}
+    assert problems(check_again(after=60)) == {}
 
 
-def test_a_counter_that_the_driver_refuses_costs_only_itself_and_is_not_read_again(
-    node, watcher, reads
-):
+def test_an_unreadable_counter_hides_no_other_and_is_not_read_again(node, check_again, paths_read):
     refused = "/sys/class/infiniband/ionic_3/ports/1/counters/symbol_error"
     node.path(refused).mkdir(parents=True)  # it is listed, and reading it gives an error
-    assert problems(watcher()) == {("rdma.errors", "ionic_3"): "unknown"}
+    assert problems(check_again()) == {("rdma.errors", "ionic_3"): "unknown"}
     set_port_files(node, "ionic_3", {"hw_counters/req_tx_retry_excd_err": 1541})
-    assert problems(watcher(after=60)) == {("rdma.errors", "ionic_3"): "warn"}
-    assert reads.count(refused) == 1
+    assert problems(check_again(after=60)) == {("rdma.errors", "ionic_3"): "warn"}
+    assert paths_read.count(refused) == 1
 
 
-def test_an_ignored_device_is_never_read(node, reads):
+def test_an_ignored_device_is_never_read(node, paths_read):
     report = inspect(node, rdma={"ignore": ["ionic_3"]})
     assert problems(report) == {}
-    assert any("/ionic_2/" in path for path in reads)
-    assert not any("/ionic_3/" in path for path in reads)
+    assert any("/ionic_2/" in path for path in paths_read)
+    assert not any("/ionic_3/" in path for path in paths_read)

@@ -1,6 +1,6 @@
-"""The rules as data, and whole logs of faults that have been reported in public.
+"""Tests the rule files, and complete logs of faults that have been reported in public.
 
-The logs are made up, in the drivers' wording.
+The logs are simulated, in the drivers' wording.
 """
 
 from pathlib import Path
@@ -13,16 +13,16 @@ from preflight.machine.saved_kernel_log import LOG_CLOCK
 from preflight.policy.latched_faults import is_event
 from preflight.simulate.node import gpu_address, nic_address
 from tests.support.checking import inspector, only, problems
-from tests.support.kernel_logs import RULES, Ring, findings_of
+from tests.support.kernel_logs import RULES, KernelRingBuffer, problems_in_log
 
-LOGS = Path(__file__).with_name("kernel_logs")
+LOGS = Path(__file__).with_name("logs")
 GPU, NIC, HOUR = gpu_address(0), nic_address(1), 3600
 AMDGPU, XID = f"amdgpu {GPU}: amdgpu: ", f"NVRM: Xid (PCI:{GPU[:-2]}): "
-STATUS_OF = {
+STATUS_BY_SEVERITY = {
     Severity.FATAL: "fail",
     **dict.fromkeys((Severity.OUTAGE, Severity.LASTING, Severity.WARN), "warn"),
 }
-CASES = {
+EXPECTED_PROBLEMS = {
     "amdgpu-oops": {("host", "node"): "warn"},
     "amdgpu-reset-failed": {("gpu", "0000:05:00.0"): "fail"},
     "amdgpu-smu-dead-mi300x": {("gpu", "0000:e5:00.0"): "fail"},
@@ -35,41 +35,43 @@ CASES = {
     "nvidia-off-bus-dmesg": {("gpu", "0000:47:00.0"): "fail"},
     "nvidia-reset-required-gsp": {("gpu", "node"): "fail"},
     "nvme-disabled": {("storage", "nvme4"): "fail", ("storage", "md0"): "fail"},
-    "spelling-console-server": {("gpu", "0000:27:00.0"): "fail"},
-    "spelling-ctime-host": {("gpu", "0000:05:00.0"): "fail"},
-    "spelling-dmesg-json": {("gpu", "0000:27:00.0"): "fail"},
-    "spelling-newest-first": {("gpu", "0000:27:00.0"): "fail"},
-    "spelling-pdsh": {("gpu", "0000:05:00.0"): "fail"},
-    "spelling-two-hosts": {("gpu", "n007/0000:27:00.0"): "fail"},
+    "format-console-server": {("gpu", "0000:27:00.0"): "fail"},
+    "format-ctime-host": {("gpu", "0000:05:00.0"): "fail"},
+    "format-dmesg-json": {("gpu", "0000:27:00.0"): "fail"},
+    "format-newest-first": {("gpu", "0000:27:00.0"): "fail"},
+    "format-pdsh": {("gpu", "0000:05:00.0"): "fail"},
+    "format-two-hosts": {("gpu", "n007/0000:27:00.0"): "fail"},
     "xid-mig-instance": {("gpu", "0000:65:00.0"): "warn"},
     "xid45-caused-by-nvlink": {("gpu", f"0000:{bus}:00.0"): "warn" for bus in ("a7", "c7", "e5")},
 }
 
 
-def live(*lines, step=0.0):
+def problems_in_kmsg(*lines, step=0.0):
     records = (f"4,{n},{int((100 + n * step) * 1e6)},-;{line}" for n, line in enumerate(lines))
-    return findings_of("\n".join(records))
+    return problems_in_log("\n".join(records))
 
 
 @pytest.mark.parametrize("log", sorted(LOGS.iterdir()), ids=lambda path: path.stem)
-def test_reported_faults(log):
-    assert findings_of(log.read_text()) == CASES[log.stem]
+def test_logs_of_publicly_reported_faults_give_the_expected_problems(log):
+    assert problems_in_log(log.read_text()) == EXPECTED_PROBLEMS[log.stem]
 
 
-def test_every_rule_takes_its_own_example_and_grades_it():
+def test_every_rule_matches_its_own_example_and_grades_it():
     for rule in RULES:
-        sighting = classify(rule.example)
-        assert sighting, rule.example
-        assert sighting.rule is rule, rule.example
-        assert classify(sighting.text) == sighting, "a snapshot keeps only that text"
-        assert "4100" not in sighting.text, "a process's id"
-        assert "python3" not in sighting.text, "a process's name"
-        status = STATUS_OF.get(rule.severity)
-        assert live(rule.example) == ({(rule.area, sighting.part): status} if status else {})
+        match = classify(rule.example)
+        assert match, rule.example
+        assert match.rule is rule, rule.example
+        assert classify(match.text) == match, "a snapshot keeps only that text"
+        assert "4100" not in match.text, "a process's id"
+        assert "python3" not in match.text, "a process's name"
+        status = STATUS_BY_SEVERITY.get(rule.severity)
+        assert problems_in_kmsg(rule.example) == (
+            {(rule.area, match.part): status} if status else {}
+        )
 
 
 def test_every_rule_has_a_source_and_those_that_can_warn_have_a_remedy():
-    can_warn = {*STATUS_OF, Severity.NOISE, Severity.UNKNOWN}
+    can_warn = {*STATUS_BY_SEVERITY, Severity.NOISE, Severity.UNKNOWN}
     for driver in drivers():
         for rule in driver.rules:
             assert rule.source, rule.meaning
@@ -94,8 +96,8 @@ def test_no_process_name_makes_a_fatal_line():
     texts = [rule.example for rule in RULES if rule.severity in (Severity.FATAL, Severity.OUTAGE)]
     names = {text[at : at + 15] for text in texts for at in range(len(text))}
     for line in (place.format(name, name) for place in places for name in names):
-        sighting = classify(line)
-        assert not sighting or sighting.rule.severity not in (Severity.FATAL, Severity.OUTAGE), line
+        match = classify(line)
+        assert not match or match.rule.severity not in (Severity.FATAL, Severity.OUTAGE), line
 
 
 @pytest.mark.parametrize(
@@ -111,14 +113,14 @@ def test_no_process_name_makes_a_fatal_line():
     ],
 )
 def test_xids_follow_nvidias_catalogue(rest, status):
-    assert live(XID + rest).get(("gpu", GPU)) == status
+    assert problems_in_kmsg(XID + rest).get(("gpu", GPU)) == status
 
 
 @pytest.mark.parametrize("line_end", ["\\x0a", "#012", " "])
-def test_a_message_of_several_lines_in_one_record(line_end):
+def test_a_message_of_several_lines_in_one_record_is_matched(line_end):
     lines = (LOGS / "nvidia-off-bus-dmesg.log").read_text().splitlines()[:3]
     message = line_end.join(line[line.index("NVRM") :] for line in lines)
-    assert live(message) == {("gpu", "0000:47:00.0"): "fail"}
+    assert problems_in_kmsg(message) == {("gpu", "0000:47:00.0"): "fail"}
 
 
 @pytest.mark.parametrize(
@@ -135,15 +137,15 @@ def test_a_message_of_several_lines_in_one_record(line_end):
 )
 def test_a_message_that_no_rule_knows_warns_once_it_keeps_repeating(prefix, key):
     lines = [f"{prefix}the sprocket is at 0x{n:x}" for n in range(UNKNOWN_REPEATS)]
-    assert live(*lines, step=5) == {key: "warn"}
-    assert live(*[lines[0]] * UNKNOWN_REPEATS) == {key: "warn"}
-    assert live(*lines[1:], step=5) == {}
-    assert live(*lines, step=2 * HOUR) == {}
-    assert live(*lines, step=0.001) == {}, "a list of rings or registers"
+    assert problems_in_kmsg(*lines, step=5) == {key: "warn"}
+    assert problems_in_kmsg(*[lines[0]] * UNKNOWN_REPEATS) == {key: "warn"}
+    assert problems_in_kmsg(*lines[1:], step=5) == {}
+    assert problems_in_kmsg(*lines, step=2 * HOUR) == {}
+    assert problems_in_kmsg(*lines, step=0.001) == {}, "a list of rings or registers"
 
 
 def test_the_unknown_message_is_quoted_without_a_process_name(node):
-    Ring(node).log(*[f"{AMDGPU}the sprocket slipped, comm secret"] * UNKNOWN_REPEATS)
+    KernelRingBuffer(node).log(*[f"{AMDGPU}the sprocket slipped, comm secret"] * UNKNOWN_REPEATS)
     message = only(inspector(node).inspect(["kernel"]), "kernel.gpu").message
     assert "the sprocket slipped" in message
     assert "secret" not in message
@@ -164,13 +166,13 @@ def test_the_unknown_message_is_quoted_without_a_process_name(node):
         "traps: a[77] general protection fault ip:1 sp:2 error:0 in a[1+2]",
     ],
 )
-def test_what_is_harmless_stays_so_however_often_it_comes(line):
-    assert live(*[line] * 64, step=2) == {}
+def test_a_harmless_line_never_warns_however_often_it_repeats(line):
+    assert problems_in_kmsg(*[line] * 64, step=2) == {}
 
 
 def test_an_oops_and_a_port_that_never_opened_outlast_other_warnings(node):
     lines = "kernel BUG at mm/slub.c:408!", "infiniband ionic_1: Couldn't open port 1"
-    Ring(node).log(*lines, f"{AMDGPU}GPU reset begin!")
+    KernelRingBuffer(node).log(*lines, f"{AMDGPU}GPU reset begin!")
     node.answer(LOG_CLOCK, 100 * HOUR)
     assert problems(inspector(node).inspect(["kernel"])) == {
         ("kernel.host", "node"): "warn",
@@ -179,7 +181,7 @@ def test_an_oops_and_a_port_that_never_opened_outlast_other_warnings(node):
 
 
 def test_a_dead_drive_fails_at_once_and_for_as_long_as_it_is_dead(node):
-    ring, agent = Ring(node), inspector(node)
+    ring, agent = KernelRingBuffer(node), inspector(node)
     node.answer(LOG_CLOCK, 101)
     ring.log("nvme nvme4: Disabling device after reset failure: -19")
     dead = only(agent.inspect(["kernel"]), "kernel.storage")
@@ -195,13 +197,15 @@ def test_a_mirror_that_loses_a_drive_only_warns(order):
         "md/raid1:md0: Disk failure on nvme1n1p2, disabling device.\\x0a"
         "md/raid1:md0: Operation continuing on 1 devices.",
     ]
-    assert live(*lines[::order], step=1) == {("storage", "nvme1"): "warn"}
-    assert live(*lines, "eth0: renamed", step=9 * HOUR) == {("storage", "nvme1"): "warn"}
+    assert problems_in_kmsg(*lines[::order], step=1) == {("storage", "nvme1"): "warn"}
+    assert problems_in_kmsg(*lines, "eth0: renamed", step=9 * HOUR) == {
+        ("storage", "nvme1"): "warn"
+    }
 
 
-def test_an_unknown_complaint_counts_in_a_log_without_times():
+def test_an_unknown_error_message_counts_in_a_log_without_times():
     lines = [f"{AMDGPU}the sprocket failed, try {n}" for n in range(UNKNOWN_REPEATS)]
-    assert findings_of("\n".join(lines)) == {("gpu", GPU): "warn"}
+    assert problems_in_log("\n".join(lines)) == {("gpu", GPU): "warn"}
 
 
 @pytest.mark.parametrize(
@@ -213,5 +217,5 @@ def test_an_unknown_complaint_counts_in_a_log_without_times():
         (f"{AMDGPU}HIQ MQD's queue_doorbell_id0 is not 0, Queue preemption time out", ("gpu", GPU)),
     ],
 )
-def test_older_wordings_and_renamed_devices(line, key):
-    assert list(live(line)) == [key]
+def test_older_wordings_and_renamed_devices_are_matched(line, key):
+    assert list(problems_in_kmsg(line)) == [key]

@@ -1,3 +1,5 @@
+"""Tests the RDMA checks on sysfs trees captured from real machines."""
+
 import tarfile
 
 import pytest
@@ -24,7 +26,7 @@ def unpack(captures, tmp_path):
     return unpacked
 
 
-def ports_of(node):
+def ports_by_name(node):
     return {port.name: port for port in seen_by_checks(node).facts.rdma.ports}
 
 
@@ -49,21 +51,21 @@ def test_faulty_soft_roce_shows_each_fault_and_fails_them_with_the_healthy_profi
     assert problems(report) == down | dict.fromkeys(slow, "warn")
     assert in_order(only(report, "rdma.rate", "rxe0").message, "25 Gb/s", 100)
     assert in_order(only(report, "rdma.mtu", "rxe0").message, "nic0", 1500, 1024)
-    learnt = learn_rdma(seen_by_checks(unpack("soft-roce/root-healthy")))
-    report = inspect(faulty, rdma=learnt.model_dump(exclude_none=True))
+    learned = learn_rdma(seen_by_checks(unpack("soft-roce/root-healthy")))
+    report = inspect(faulty, rdma=learned.model_dump(exclude_none=True))
     assert problems(report) == down | dict.fromkeys(slow, "fail")
 
 
 def test_an_h100_nodes_slower_ethernet_bond_is_no_fault(unpack):
     node = unpack("sysfs/infiniband-mlx5-h100")
-    ports = ports_of(node)
+    ports = ports_by_name(node)
     assert all(port.active for port in ports.values())
     kinds = sorted((port.link_layer, port.rate) for port in ports.values())
     assert kinds == [("Ethernet", 200), *[("InfiniBand", 400)] * 8]
     assert ports["mlx5_1"].times_downed == 255
     assert problems(inspect(node)) == UNRECORDED | {("rdma.flaps", "mlx5_1"): "unknown"}
-    learnt = learn_rdma(seen_by_checks(node))
-    assert (len(learnt.rails), learnt.rate_gbps, learnt.mtu) == (8, 400, None)
+    learned = learn_rdma(seen_by_checks(node))
+    assert (len(learned.rails), learned.rate_gbps, learned.mtu) == (8, 400, None)
 
 
 @pytest.mark.slow
@@ -73,10 +75,10 @@ def test_an_old_mlx4_host_passes(unpack):
     assert mentions(only(report, "rdma.rate").message, "56 Gb/s")
 
 
-def test_a_counter_that_the_device_does_not_keep_is_not_zero(unpack):
+def test_a_counter_that_the_device_lacks_is_unknown(unpack):
     node = unpack("sysfs/edac-infiniband-pci-mixed")
     assert problems(inspect(node)) == UNRECORDED
     report = inspect(node, rdma={"rails": ["i40iw0", "mlx4_0", "mlx4_0:2"]})
-    blind = [("rdma.flaps", "i40iw0"), ("rdma.errors", "i40iw0")]
-    assert problems(report) == UNRECORDED | dict.fromkeys(blind, "unknown")
+    uncounted = [("rdma.flaps", "i40iw0"), ("rdma.errors", "i40iw0")]
+    assert problems(report) == UNRECORDED | dict.fromkeys(uncounted, "unknown")
     assert "PMA" in only(report, "rdma.flaps", "i40iw0").message

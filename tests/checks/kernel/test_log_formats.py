@@ -1,3 +1,5 @@
+"""Tests reading saved kernel logs in every supported format."""
+
 import json
 from contextlib import suppress
 from itertools import pairwise
@@ -15,7 +17,7 @@ from preflight.machine.saved_kernel_log import LOG_CLOCK, with_kernel_log
 from preflight.model.errors import PreflightError
 from preflight.simulate.node import make_node
 from tests.support.checking import inspector, only, problems
-from tests.support.kernel_logs import RULES, findings_of
+from tests.support.kernel_logs import RULES, problems_in_log
 from tests.support.processes import preflight
 
 FAULT = "EDAC MC0: 1 UE on DIMM_A1 (page:0x1)"
@@ -33,11 +35,11 @@ def journal_fields(hour, text, transport="kernel", facility="0"):
     }
 
 
-def exported(fields):
+def journal_export(fields):
     return "".join(f"{name}={value}\n" for name, value in fields.items())
 
 
-SPELLINGS = {
+FORMATS = {
     "kmsg": lambda h, text: f"3,{h},{h * 3600}000000,-,caller=T1;{text}\n SUBSYSTEM=pci",
     "dmesg": lambda h, text: f"[{h * 3600:7}.000001] {text}",
     "dmesg with callers": lambda h, text: f"[{h * 3600}.000001][  T123] {text}",
@@ -54,7 +56,7 @@ SPELLINGS = {
     "journal monotonic": lambda h, text: f"[{h * 3600}.000001] n001 kernel: {text}",
     "journal, no host": lambda h, text: f"Jan 05 {h}:00:00 kernel: {text}",
     "journal json": lambda h, text: json.dumps(journal_fields(h, text)),
-    "journal export": lambda h, text: exported(journal_fields(h, text)),
+    "journal export": lambda h, text: journal_export(journal_fields(h, text)),
     "syslog": lambda h, text: f"Jan  5 {h}:00:00 n001.example kernel: [  12.000001] {text}",
     "rsyslog": lambda h, text: f"2026-01-05T{h}:00:00.000001+01:00 n001 kernel: [12.000001] {text}",
     "journal unix": lambda h, text: f"{1_767_000_000 + h * 3600}.000001 n001 kernel: {text}",
@@ -69,19 +71,19 @@ SPELLINGS = {
     "console server": lambda h, text: f"[2026/01/05 {h}:00:00] [{h * 3600}.000001] {text}",
     "relayed console": lambda h, text: f"Jan  5 {h}:00:00 mgmt conman[7]: [{h}.000001] {text}",
 }
-# What another tool puts before every line. Nobody does so to a journal's structured forms.
-WRAPPERS = ["", "n001: ", "n001.example: ", " 0: ", "kern.log.1:", "> ", "    ", "17:", "n001 | "]
-WRAPPERS += ["[1,0]<stdout>:", "[n001] ", "n001\t"]
+# Prefixes that other tools add to every line. The structured formats never get one.
+PREFIXES = ["", "n001: ", "n001.example: ", " 0: ", "kern.log.1:", "> ", "    ", "17:", "n001 | "]
+PREFIXES += ["[1,0]<stdout>:", "[n001] ", "n001\t"]
 STRUCTURED = {"journal json", "journal export", "journal pretty", "dmesg json"}
 
 
 @pytest.fixture(scope="module")
 def small_node(tmp_path_factory):
-    return make_node(tmp_path_factory.mktemp("spellings") / "n001", gpus=1, nics=1)
+    return make_node(tmp_path_factory.mktemp("formats") / "n001", gpus=1, nics=1)
 
 
 @pytest.fixture
-def read(small_node, tmp_path):
+def check_log(small_node, tmp_path):
     def report_on(log):
         if isinstance(log, str | bytes):
             (tmp_path / "log").write_bytes(log.encode() if isinstance(log, str) else log)
@@ -92,12 +94,12 @@ def read(small_node, tmp_path):
     return report_on
 
 
-@pytest.mark.parametrize("name", SPELLINGS)
-def test_each_spelling_is_read_and_dated(read, name):
+@pytest.mark.parametrize("name", FORMATS)
+def test_each_format_is_read_and_dated(check_log, name):
     """The reset is ten hours older than the end of the log, and no longer matters."""
     lines = (10, RESET), (11, FAULT), (20, "eth0: renamed")
-    log = "".join(f"{SPELLINGS[name](hour, text)}\n" for hour, text in lines)
-    report = read(log)
+    log = "".join(f"{FORMATS[name](hour, text)}\n" for hour, text in lines)
+    report = check_log(log)
     assert problems(report) == FAILED
     assert "reset" in only(report, "kernel.gpu").message
     assert hardware_lines(hardware_lines(log)) == hardware_lines(log)
@@ -112,19 +114,23 @@ def test_every_rules_example_reads_the_same_under_any_prefix_and_in_any_order(ra
     random.shuffle(examples)
     while examples:
         lines = list(enumerate([examples.pop() for _ in examples[:12]], 10))
-        expected = findings_of("".join(f"3,{h},{h * 3600}000000,-;{text}\n" for h, text in lines))
-        name = random.choice(list(SPELLINGS))
-        wrapper = "" if name in STRUCTURED else random.choice(WRAPPERS)
+        expected = problems_in_log(
+            "".join(f"3,{h},{h * 3600}000000,-;{text}\n" for h, text in lines)
+        )
+        name = random.choice(list(FORMATS))
+        prefix = "" if name in STRUCTURED else random.choice(PREFIXES)
         order = random.choice([lines, lines[::-1], random.sample(lines, len(lines))])
-        saved = "".join(f"{wrapper}{SPELLINGS[name](h, text)}\n" for h, text in order)
-        assert findings_of(saved) == expected, saved
+        saved = "".join(f"{prefix}{FORMATS[name](h, text)}\n" for h, text in order)
+        assert problems_in_log(saved) == expected, saved
 
 
-@pytest.mark.parametrize("wrapper", WRAPPERS)
-def test_every_rules_example_is_found_without_a_time(wrapper):
+@pytest.mark.parametrize("wrapper", PREFIXES)
+def test_every_rules_example_is_found_without_a_time(prefix):
     for rule in RULES:
         if rule.severity in (Severity.FATAL, Severity.LASTING, Severity.WARN):
-            assert findings_of(wrapper + rule.example) == findings_of(f"3,0,0,-;{rule.example}")
+            assert problems_in_log(prefix + rule.example) == problems_in_log(
+                f"3,0,0,-;{rule.example}"
+            )
 
 
 DOWN, UP = (f"ionic 0000:09:00.0 enp9s0: Link {state}" for state in ("down", "up - 400 Gbps"))
@@ -194,8 +200,8 @@ BOOT, FATAL, EARLIER = "Linux version 6.8.0", {("host", "node"): "fail"}, {("hos
         (["Mon 2026-01-05 10:00:00.000001 CET [s=1]", f"    MESSAGE={FAULT}"], FATAL),
     ],
 )
-def test_order_boots_and_hosts(lines, expected):
-    assert findings_of("\n".join(lines)) == expected
+def test_lines_are_assigned_to_the_right_order_boot_and_host(lines, expected):
+    assert problems_in_log("\n".join(lines)) == expected
 
 
 @pytest.mark.parametrize(
@@ -213,33 +219,33 @@ def test_order_boots_and_hosts(lines, expected):
 def test_a_reversed_log_in_another_language_is_ordered_across_months(months):
     for earlier, later in pairwise(months.split()):
         log = f"{later} 01 00:10:00 n1 kernel: {FAULT}\n{earlier} 28 23:00:00 n1 kernel: {BOOT}"
-        assert findings_of(log) == FATAL, later
+        assert problems_in_log(log) == FATAL, later
 
 
 @pytest.mark.parametrize(
     "line", [FAULT, f"[Mo Mär  2 10:00:00 2026] {FAULT}", f"[  +0.000012] {FAULT}"]
 )
-def test_a_line_whose_time_cannot_be_told_still_counts(read, line):
-    assert problems(read(line)) == FAILED
+def test_a_line_without_a_usable_time_still_counts(check_log, line):
+    assert problems(check_log(line)) == FAILED
 
 
-def test_noise_on_a_serial_line_hides_nothing(read):
-    assert problems(read(b"\x81\xff\x90\n" + f"[1.000000] {FAULT}".encode())) == FAILED
+def test_noise_on_a_serial_line_hides_nothing(check_log):
+    assert problems(check_log(b"\x81\xff\x90\n" + f"[1.000000] {FAULT}".encode())) == FAILED
 
 
 @pytest.mark.parametrize("name", ["kmsg", "dmesg"])
-def test_a_log_with_other_line_ends_and_spaces_is_read(read, name):
-    log = "\r".join(SPELLINGS[name](10, text) for text in ("eth0: renamed", FAULT))
-    assert problems(read(log.replace("\n", "\r").replace(" ", "\xa0"))) == FAILED
+def test_a_log_with_other_line_ends_and_spaces_is_read(check_log, name):
+    log = "\r".join(FORMATS[name](10, text) for text in ("eth0: renamed", FAULT))
+    assert problems(check_log(log.replace("\n", "\r").replace(" ", "\xa0"))) == FAILED
 
 
-def test_a_log_copied_from_a_web_page_is_read(read):
-    assert problems(read(f"[    1.000000] {FAULT}".replace(" ", "\xa0"))) == FAILED
+def test_a_log_copied_from_a_web_page_is_read(check_log):
+    assert problems(check_log(f"[    1.000000] {FAULT}".replace(" ", "\xa0"))) == FAILED
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
-def test_a_log_saved_on_windows_is_read(read, encoding):
-    assert problems(read(f"[1.000000] {FAULT}\r\n[2.000000] x\r\n".encode(encoding))) == FAILED
+def test_a_log_saved_on_windows_is_read(check_log, encoding):
+    assert problems(check_log(f"[1.000000] {FAULT}\r\n[2.000000] x\r\n".encode(encoding))) == FAILED
 
 
 @pytest.mark.parametrize(
@@ -254,9 +260,9 @@ def test_a_log_saved_on_windows_is_read(read, encoding):
         json.dumps(journal_fields(1, FAULT, facility="1")),
     ],
 )
-def test_only_the_kernel_is_believed(read, line):
-    from_the_kernel = SPELLINGS["journal json" if line[0] == "{" else "dmesg"](1, "eth0: renamed")
-    assert problems(read(f"{from_the_kernel}\n{line}")) == {}
+def test_lines_from_user_space_are_ignored(check_log, line):
+    from_the_kernel = FORMATS["journal json" if line[0] == "{" else "dmesg"](1, "eth0: renamed")
+    assert problems(check_log(f"{from_the_kernel}\n{line}")) == {}
 
 
 @pytest.mark.parametrize(
@@ -273,13 +279,13 @@ def test_only_the_kernel_is_believed(read, line):
     ],
     ids=lambda log: repr(log[:20]),
 )
-def test_a_file_that_is_no_log_is_not_a_clean_log(read, log):
-    assert {finding.status.value for finding in read(log).findings} == {"unknown"}
+def test_a_file_that_is_not_a_kernel_log_is_unknown(check_log, log):
+    assert {finding.status.value for finding in check_log(log).findings} == {"unknown"}
 
 
-def test_a_fault_from_before_the_last_reboot_only_warns(read):
+def test_a_fault_from_before_the_last_reboot_only_warns(check_log):
     lines = (10, FAULT), (10, RESET), (11, "Linux version 6.8.0"), (23, "eth0: renamed")
-    report = read("\n".join(SPELLINGS["syslog"](hour, text) for hour, text in lines))
+    report = check_log("\n".join(FORMATS["syslog"](hour, text) for hour, text in lines))
     assert problems(report) == {("kernel.host", "node"): "warn"}
     assert "reboot" in only(report, "kernel.host").message
 
@@ -293,27 +299,27 @@ def test_a_saved_log_is_not_aged_by_this_machines_clock(node, tmp_path):
     assert found["status"] == "warn"
 
 
-def test_a_missing_or_oversized_file_is_an_error(read, tmp_path):
+def test_a_missing_or_oversized_file_is_an_error(check_log, tmp_path):
     with pytest.raises(PreflightError, match="/missing"):
-        read(tmp_path / "missing")
+        check_log(tmp_path / "missing")
     with (tmp_path / "huge").open("wb") as file:
         file.truncate(MAX_LOG_BYTES + 1)
     with pytest.raises(PreflightError, match="64 MiB"):
-        read(tmp_path / "huge")
+        check_log(tmp_path / "huge")
 
 
 PIECES = [FAULT, RESET, "\n", "\r", " ", "[", "]", "9" * 30, "\0", "é", "<6>", "6,1,2,-;", "{", '"']
-PIECES += [spell(12, "") for spell in SPELLINGS.values()]
+PIECES += [format_line(12, "") for format_line in FORMATS.values()]
 PIECES += ['{"MESSAGE":', '"msg":', '"pri":', "[300]", "}", "null,", "-----\nn1\n-----", "99:99:99"]
 
 
 @settings(max_examples=300)
 @given(st.lists(st.sampled_from(PIECES), max_size=12).map("".join))
 @pytest.mark.slow
-def test_any_text_gives_findings_and_an_excerpt_that_is_its_own(log):
+def test_the_excerpt_of_any_text_is_idempotent_and_gives_the_same_findings(log):
     with suppress(GapError):
         assert hardware_lines(hardware_lines(log)) == hardware_lines(log)
-        assert findings_of(hardware_lines(log)) == findings_of(log)
+        assert problems_in_log(hardware_lines(log)) == problems_in_log(log)
 
 
 AER = {
@@ -335,11 +341,11 @@ CAPTURES = {
     "kernel-logs/amdgpu-ras-aca-apei.log": {
         ("kernel.gpu", "0000:01:00.0"): ("fail", "poison is consumed"),
         ("kernel.gpu", "0000:02:00.0"): ("fail", "bad pages 150", "128"),
-        ("kernel.gpu", "0000:03:00.0"): ("warn", "ACA events"),
+        ("kernel.gpu", "0000:03:00.0"): ("warn", "Accelerator Check Architecture"),
         ("kernel.pcie", "0000:11:01.0"): ("warn", "recoverable", "PCIe error"),
     },
     "kernel-logs/mce-corrected.log": {
-        ("kernel.host", "node"): ("warn", "corrected machine check, at", "CPU:12", "MC60")
+        ("kernel.host", "node"): ("warn", "corrected machine check,", "CPU:12", "MC60")
     },
     "kernel-logs/syslog-ib-link-flap.log": {
         ("kernel.nic", "ib6"): ("warn", "link down x6", "recovered")
@@ -350,8 +356,8 @@ CAPTURES = {
 
 
 @pytest.mark.parametrize("name", CAPTURES)
-def test_real_logs(read, captures, name):
-    report, expected = read(captures / name), CAPTURES[name]
+def test_real_logs_give_the_expected_findings(check_log, captures, name):
+    report, expected = check_log(captures / name), CAPTURES[name]
     assert problems(report) == {key: e[0] for key, e in expected.items() if e[0] != "pass"}
     for key, (_, *words) in expected.items():
         for word in words:
