@@ -9,13 +9,13 @@ from preflight.checks.pcie.bus_probe import DEVICES
 from preflight.checks.reporting import make_report
 from preflight.checks.runner import Inspector
 from preflight.machine import Memory
+from preflight.model.profile import Profile
+from preflight.model.report import AgentStatus, JobEvent, Report, Status
+from preflight.model.units import moment
 from preflight.simulate.benchmarks import SimulatedBench
 from preflight.simulate.in_memory_root import InlineWatchdog, MachineInMemory, NodeInMemory
 from preflight.simulate.nics import Pollara, set_nicctl
 from preflight.simulate.pci import GPU_BUSES, gpu_address
-from preflight.template.profile import Profile
-from preflight.template.report import AgentStatus, JobEvent, Report, Status
-from preflight.template.units import moment
 
 SLOTS = range(len(GPU_BUSES))
 
@@ -102,4 +102,4 @@ class Resident:
         set_nicctl(root, self.cards)
 
     def _random_hex(self, bits: int) -> str:
-        return f"{self._luck.getrandbits(bits):0{bits // 4}x}"
+        return f"{self._rng.getrandbits(bits):0{bits // 4}x}"

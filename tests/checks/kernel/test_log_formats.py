@@ -124,7 +124,7 @@ def test_every_rules_example_reads_the_same_under_any_prefix_and_in_any_order(ra
         assert problems_in_log(saved) == expected, saved
 
 
-@pytest.mark.parametrize("wrapper", PREFIXES)
+@pytest.mark.parametrize("prefix", PREFIXES)
 def test_every_rules_example_is_found_without_a_time(prefix):
     for rule in RULES:
         if rule.severity in (Severity.FATAL, Severity.LASTING, Severity.WARN):

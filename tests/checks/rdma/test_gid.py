@@ -54,7 +54,7 @@ def test_a_pin_of_minus_one_leaves_the_choice_to_the_library(node):
 
 
 @pytest.mark.parametrize(
-    ("pin", "status", "said"), [(1, "fail", "link-local"), (2, "fail", "v1"), (3, "pass", "v2")]
+    ("pin", "status", "label"), [(1, "fail", "link-local"), (2, "fail", "v1"), (3, "pass", "v2")]
 )
 def test_a_pinned_gid_must_be_both_routable_and_roce_v2(node, pin, status, label):
     files = {f"gids/{i}": gid for i, gid in enumerate(["fe80::1", "fe80::1", ADDRESS, ADDRESS])}
