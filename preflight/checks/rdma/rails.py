@@ -162,9 +162,9 @@ def _nearest(
 ) -> tuple[Part, Route] | None:
     """Return the part under the same root complex that shares the most hops with `route`."""
     routes = [(part, route_to(address, node)) for part, address in parts if address]
-    near = [(part, other) for part, other in routes if other.root_complex == route.root_complex]
     if not route.root_complex:
         return None
+    near = [(part, other) for part, other in routes if other.root_complex == route.root_complex]
     return max(near, key=lambda pair: route.shared_hops(pair[1]), default=None)
 
 
@@ -200,7 +200,7 @@ def _inferred_role(port: Port, node: Node) -> Role:
 
 @once_per_node
 def _ports_paired_with_gpus(node: Node) -> set[str]:
-    """Return the ports that are alone on a GPU's PCIe switch, if most GPUs have such a port."""
+    """Return the ports that are alone on a GPU's PCIe switch, if most GPUs have one like it."""
     gpus, switch_above = _gpus(node), node.facts.switch_above
     on_switch = defaultdict(list)
     for port in _candidate_ports(node):
