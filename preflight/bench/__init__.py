@@ -1,1 +1,1 @@
-"""Benchmarks. They run in a disposable worker, so this process never imports torch."""
+"""Benchmarks within one node. They run in worker processes, so this one never imports torch."""

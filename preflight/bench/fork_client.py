@@ -16,18 +16,17 @@ from threading import Event, Thread
 from typing import Any
 
 from preflight.bench import worker
-from preflight.bench.process import POLL_SECONDS, How, run_process
+from preflight.bench.process import POLL_SECONDS, EndReason, run_process
 from preflight.bench.worker.boot import python_arguments
-from preflight.bench.worker.messages import LONGEST_LINE_BYTES, MARK
-from preflight.bench.worker.pipes import InputBuffer
+from preflight.bench.worker.pipes import MAX_LINE_BYTES, MESSAGE_PREFIX, InputBuffer
 from preflight.model.errors import PreflightError
 from preflight.model.report import clip
 
 START_SECONDS = 180  # torch may load from a slow file system
-USE_TORCH = "install PyTorch, or set bench_python to a Python that has it"
+INSTALL_TORCH = "install PyTorch, or set bench_python to a Python that has it"
 
-# A child's own messages come with four more kinds: `printed` for any other line, `error` for an
-# exception, and at the end `exited`, or else `lost` if the fork server failed.
+# Besides what a child sends itself, there are four kinds of message: `printed` for any other line
+# of its output, `error` for an exception, and lastly `exited`, or `lost` if the fork server failed.
 Message = dict[str, Any]
 Listener = Callable[[Message], object]
 
@@ -35,55 +34,58 @@ Listener = Callable[[Message], object]
 class WorkerError(PreflightError):
     """The worker did not start, ended early, timed out or was cancelled."""
 
-    def __init__(self, message: str, how: How, detail: str = "", waited: float = 0) -> None:
+    def __init__(self, message: str, how: EndReason, detail: str = "", waited: float = 0) -> None:
         super().__init__(message)
-        self.how: How = how
+        self.how: EndReason = how
         self.detail = detail  # the cause alone, without advice
-        self.waited = waited  # the silence that it timed out after, if not at its deadline
+        self.waited = waited  # seconds of silence, if that and not the deadline ended it
 
 
 class Child:
     """A child of the fork server that takes commands and answers them."""
 
     def __init__(self, command: Callable[..., None], on_line: Callable[[str], object]) -> None:
-        self._command, self._on_line = command, on_line
+        self._command = command
+        self._on_line = on_line
         self._messages: SimpleQueue[Message | None] = SimpleQueue()
-        self.heard_at = time.monotonic()
-        self.ending: str | None = None  # why it ended, once it has
+        self.last_message_at = time.monotonic()
+        self.exit_reason: str | None = None  # why it ended, once it has
 
-    def tell(self, **what: Any) -> None:
-        """Sends it one command."""
-        self._command(tell=what)
+    def send(self, **fields: Any) -> None:
+        """Send the child one command."""
+        self._command(send=fields)
 
     def kill(self) -> None:
+        """Ask the fork server to kill the child."""
         self._command(kill=True)
 
-    def next(self, seconds: float) -> Message | None:
-        """Returns its next message, or None if none comes in time or it has ended."""
+    def next_message(self, seconds: float) -> Message | None:
+        """Return its next message, or None if none comes within `seconds` or it has ended."""
         try:
-            return self._messages.get(not self.ending, max(seconds, 0))
+            return self._messages.get(not self.exit_reason, max(seconds, 0))
         except Empty:
             return None
 
-    def receive(self, message: Message) -> None:
+    def deliver(self, message: Message) -> None:
+        """Take a message from the fork server about this child."""
         match message:
             case {"kind": "printed", "text": text}:
                 self._on_line(text)
-            case {"kind": "error", "text": why} | {"kind": "lost", "why": why}:
-                self._end(why)
+            case {"kind": "error", "text": reason} | {"kind": "lost", "reason": reason}:
+                self._record_exit(reason)
             case {"kind": "exited", "code": code}:
-                self._end(f"the worker ended with {describe_exit(code)}")
+                self._record_exit(f"the worker ended with {describe_exit(code)}")
             case _:
-                self.heard_at = time.monotonic()
+                self.last_message_at = time.monotonic()
                 self._messages.put(message)
 
-    def _end(self, why: str) -> None:
-        self.ending = self.ending or clip(why, 500)
+    def _record_exit(self, reason: str) -> None:
+        self.exit_reason = self.exit_reason or clip(reason, 500)
         self._messages.put(None)
 
 
 class ForkServer:
-    """A context manager: torch starts to load on entry, and no process is left on exit.
+    """A running fork server. Torch starts to load on entry, and no process is left on exit.
 
     Call `wait_until_started` before starting a child. Once `cancel` is set, every wait here raises.
     """
@@ -96,8 +98,9 @@ class ForkServer:
         self._argv = [*python, *python_arguments(0)]
         self._input = InputBuffer(f"{request}\n".encode())
         self._listeners: dict[int, Listener] = {}
-        self._numbers = itertools.count()
-        self._cancel, self._stop = cancel or Event(), Event()
+        self._child_numbers = itertools.count()
+        self._cancel = cancel or Event()
+        self._stop = Event()
         self._thread = Thread(target=self._run, daemon=True)
         self._started: SimpleQueue[tuple[int, Message]] = SimpleQueue()
         self._failure: WorkerError | None = None
@@ -113,12 +116,16 @@ class ForkServer:
         self._thread.join()
 
     def wait_until_started(self, deadline: float = math.inf) -> Message:
-        """Returns the server's first message, which has "torch", "is_rocm" and "shared_file"."""
-        late = f"torch did not load in {START_SECONDS} s; check its disk"
-        return self._next(self._started, deadline, START_SECONDS, time.monotonic(), late)[1]
+        """Return the server's first message, which has "torch", "is_rocm" and "shared_file"."""
+        timeout_message = (
+            f"torch did not load in {START_SECONDS} s; check the file system that it is on"
+        )
+        return self._wait_for_message(
+            self._started, deadline, START_SECONDS, time.monotonic(), timeout_message
+        )[1]
 
-    def check(self) -> None:
-        """Raises `WorkerError` if the server has ended."""
+    def raise_if_ended(self) -> None:
+        """Raise `WorkerError` if the server has ended."""
         if self._failure:
             raise self._failure
 
@@ -129,10 +136,10 @@ class ForkServer:
         on_line: Callable[[str], object] = lambda _: None,
         **arguments: Any,
     ) -> Child:
-        """Starts a child that calls the worker's `module.function`. The caller keeps the time."""
-        number = next(self._numbers)
-        child = Child(lambda **what: self._command(number, **what), on_line)
-        self._fork(number, child.receive, function, arguments, environment or {})
+        """Start a child that calls the worker's `module.function`. It has no deadline."""
+        number = next(self._child_numbers)
+        child = Child(lambda **fields: self._command(number, **fields), on_line)
+        self._fork(number, child.deliver, function, arguments, environment or {})
         return child
 
     def run_all(
@@ -140,12 +147,12 @@ class ForkServer:
         function: str,
         calls: Sequence[Mapping[str, Any]],
         deadline: float,
-        longest_silence: float = math.inf,
+        max_silence: float = math.inf,
     ) -> Iterator[tuple[int, Message]]:
-        """Starts a child for each set of arguments, and yields their messages until all have ended.
+        """Start a child for each set of arguments, and yield their messages until all have ended.
 
-        Each message comes with its call's index. Raises `WorkerError` at the deadline, or if no
-        child sends a message for `longest_silence` seconds.
+        Each message comes with its call's index. Raise `WorkerError` at the deadline, or if no
+        child sends a message for `max_silence` seconds.
         """
         inbox: SimpleQueue[tuple[int, Message]] = SimpleQueue()
 
@@ -153,41 +160,42 @@ class ForkServer:
             return lambda message: inbox.put((index, message))
 
         for index, arguments in enumerate(calls):
-            self._fork(next(self._numbers), listener(index), function, arguments, {})
-        running, heard_at = len(calls), time.monotonic()
+            self._fork(next(self._child_numbers), listener(index), function, arguments, {})
+        running, last_message_at = len(calls), time.monotonic()
         while running:
-            index, message = self._next(inbox, deadline, longest_silence, heard_at)
+            index, message = self._wait_for_message(inbox, deadline, max_silence, last_message_at)
             if message["kind"] == "lost":
-                self.check()
-                raise WorkerError(message["why"], "exited", message["why"])
+                self.raise_if_ended()
+                raise WorkerError(message["reason"], "exited", message["reason"])
             if message["kind"] != "printed":
-                heard_at = time.monotonic()
-            running -= message["kind"] == "exited"
+                last_message_at = time.monotonic()
+            if message["kind"] == "exited":
+                running -= 1
             yield index, message
 
     def visible_gpus(self, deadline: float) -> list[str | None]:
-        """Returns the PCI address of each of torch's devices. Only a child may touch a GPU."""
-        for _, message in self.run_all("devices.survey", [{}], deadline, START_SECONDS):
-            if message["kind"] == "surveyed":
+        """Return the PCI address of each of torch's devices. Only a child may touch a GPU."""
+        for _, message in self.run_all("devices.list_gpus", [{}], deadline, START_SECONDS):
+            if message["kind"] == "gpus":
                 return list(message["gpus"])
             if message["kind"] in ("error", "exited"):
                 break
         cause = message.get("text") or describe_exit(message["code"])
         raise WorkerError(f"torch cannot list the GPUs ({cause})", "exited", cause)
 
-    def _next(
+    def _wait_for_message(
         self,
         inbox: SimpleQueue[tuple[int, Message]],
         deadline: float,
-        longest_silence: float,
-        heard_at: float,
-        late: str = "the worker timed out",
+        max_silence: float,
+        last_message_at: float,
+        timeout_message: str = "the worker timed out",
     ) -> tuple[int, Message]:
         while not self._cancel.is_set():
             if time.monotonic() >= deadline:
-                raise WorkerError(late, "timed out")
-            if inbox.empty() and time.monotonic() - heard_at > longest_silence:
-                raise WorkerError(late, "timed out", waited=longest_silence)
+                raise WorkerError(timeout_message, "timed out")
+            if inbox.empty() and time.monotonic() - last_message_at > max_silence:
+                raise WorkerError(timeout_message, "timed out", waited=max_silence)
             failure = self._failure  # read first, so that the last messages are not missed
             with contextlib.suppress(Empty):
                 return inbox.get(timeout=POLL_SECONDS)
@@ -204,36 +212,38 @@ class ForkServer:
         environment: Mapping[str, str],
     ) -> None:
         self._listeners[number] = listener
-        self.check()
+        self.raise_if_ended()
         self._command(number, start=function, arguments=arguments, environment=environment)
 
-    def _command(self, number: int, **what: Any) -> None:
-        self._input.write(json.dumps({"child": number, **what}).encode() + b"\n")
+    def _command(self, number: int, **fields: Any) -> None:
+        self._input.write(json.dumps({"child": number, **fields}).encode() + b"\n")
 
     def _run(self) -> None:
+        """Run the server's process. When it ends, tell every child's listener why."""
         ending = run_process(
             self._argv,
-            self._receive,
+            self._dispatch_line,
             math.inf,
             self._stop,
             stdin=self._input,
-            longest_line=2 * LONGEST_LINE_BYTES,
+            max_line_bytes=2 * MAX_LINE_BYTES,
         )
         if ending.error:
-            why = f"the worker did not start ({ending.error}); correct bench_python"
-        elif failed := self.no_torch:
-            why = f"{failed['python']} cannot import torch ({clip(failed['error'])}); {USE_TORCH}"
+            reason = f"the worker did not start ({ending.error}); correct bench_python"
+        elif no_torch := self.no_torch:
+            error = clip(no_torch["error"])
+            reason = f"{no_torch['python']} cannot import torch ({error}); {INSTALL_TORCH}"
         else:
             cause = clip(self._last_line) or f"exit code {ending.exit_code}"
-            why = f"the worker ended early ({cause}); see the kernel log"
-        self._failure = WorkerError(why, ending.how, ending.error or self._last_line)
+            reason = f"the worker ended early ({cause}); see the kernel log"
+        self._failure = WorkerError(reason, ending.how, ending.error or self._last_line)
         for listener in list(self._listeners.values()):
-            listener({"kind": "lost", "why": why})
+            listener({"kind": "lost", "reason": reason})
 
-    def _receive(self, line: str) -> None:
-        match message := _message_in(line.strip()):
+    def _dispatch_line(self, line: str) -> None:
+        match message := _parse_line(line.strip()):
             case {"kind": "line", "child": number, "text": text}:
-                self._listeners[number](_message_in(text))
+                self._listeners[number](_parse_line(text))
             case {"kind": "exited" | "lost", "child": number}:
                 self._listeners.pop(number)(message)
             case {"kind": "started"}:
@@ -246,16 +256,16 @@ class ForkServer:
 
 
 def describe_exit(code: int) -> str:
-    """Returns an exit code in words. A negative one is the signal that ended the process."""
+    """Return an exit code in words. A negative one is the signal that ended the process."""
     with contextlib.suppress(ValueError):
         return signal.Signals(-code).name
     return f"exit code {code}"
 
 
-def _message_in(line: str) -> Message:
-    if line.startswith(MARK):
+def _parse_line(line: str) -> Message:
+    if line.startswith(MESSAGE_PREFIX):
         with contextlib.suppress(ValueError):
-            message: Message = json.loads(line.removeprefix(MARK))
+            message: Message = json.loads(line.removeprefix(MESSAGE_PREFIX))
             return message
     return {"kind": "printed", "text": line}
 

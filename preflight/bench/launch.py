@@ -8,27 +8,32 @@ from threading import Event
 from typing import Any
 
 from preflight.bench.fork_client import ForkServer, Message, WorkerError, describe_exit
-from preflight.bench.plan import Plan, Step, choose_gpus, driver_order, ranks_of
-from preflight.bench.process import How
-from preflight.bench.variables import FOR_TORCH
+from preflight.bench.plan import Plan, Step, driver_order, ranks_of, torch_indices
+from preflight.bench.process import TORCH_ENVIRONMENT, EndReason
 from preflight.checks.facts import Facts
 
-PATIENCE_SECONDS = 90
+MAX_SILENCE_SECONDS = 90  # from all ranks at once, before they count as hung
 
 
 @dataclass
 class WorkerRun:
     """The messages of one start of the worker, and how it ended."""
 
-    ending: How = "exited"
+    ending: EndReason = "exited"
     messages: list[Message] = field(default_factory=list)
-    last_words: str = ""  # the last line of the process that failed
-    waited: float = 0  # the limit that it passed, if it timed out
+    last_line: str = ""  # the last line of the process that failed
+    waited: float = 0  # the time limit that was exceeded, if it timed out
 
     def all(self, kind: str, step: str | None = None) -> list[Message]:
-        return [m for m in self.messages if m["kind"] == kind and step in (None, m.get("step"))]
+        """Return the messages of one kind, limited to one step if it is given."""
+        return [
+            message
+            for message in self.messages
+            if message["kind"] == kind and step in (None, message.get("step"))
+        ]
 
     def first(self, kind: str, step: str | None = None) -> Message | None:
+        """Return the first such message, or None."""
         return next(iter(self.all(kind, step)), None)
 
 
@@ -41,19 +46,21 @@ def run_worker(
     cancel: Event,
     on_step_ended: Callable[[str], object],
 ) -> WorkerRun:
-    """Runs the steps until one fails. With none, it only tests whether torch sees every GPU.
+    """Run the steps until one fails. With no steps, only test whether torch sees every GPU.
 
     Ranks that fall silent are stopped early, which leaves time for the other benchmarks.
     """
-    run, deadline, parts = WorkerRun(), time.monotonic() + timeout, ranks_of(plan.gpus)
-    with ForkServer(python, FOR_TORCH, cancel) as server:
+    run = WorkerRun()
+    deadline = time.monotonic() + timeout
+    parts = ranks_of(plan.gpus)
+    with ForkServer(python, TORCH_ENVIRONMENT, cancel) as server:
         try:
             started = server.wait_until_started(deadline)
             visible = server.visible_gpus(deadline) if plan.gpus else []
-            gpus = choose_gpus(parts, visible, driver_order(facts)) if plan.gpus else []
+            gpus = torch_indices(parts, visible, driver_order(facts)) if plan.gpus else []
             if len(gpus) < len(plan.gpus):
-                is_unnamed = None in visible and len(visible) >= len(parts)
-                kind = "gpus_unnamed" if is_unnamed else "gpus_unseen"
+                lacks_addresses = None in visible and len(visible) >= len(parts)
+                kind = "gpus_unidentified" if lacks_addresses else "gpus_missing"
                 seen = len(visible) if None in visible else len(gpus)
                 run.messages.append({"kind": kind, "seen": seen, "torch": started["torch"]})
                 return run
@@ -68,9 +75,10 @@ def run_worker(
             if steps:
                 _run_ranks(server, job, deadline, run, on_step_ended)
         except WorkerError as error:
-            run.ending, run.last_words = error.how, error.detail
+            run.ending, run.last_line = error.how, error.detail
             run.waited = error.waited or timeout
-            run.messages += [server.no_torch] if server.no_torch else []
+            if server.no_torch:
+                run.messages.append(server.no_torch)
     return run
 
 
@@ -81,17 +89,18 @@ def _run_ranks(
     run: WorkerRun,
     on_step_ended: Callable[[str], object],
 ) -> None:
-    """Adds the ranks' messages to `run`. The first rank to crash ends it."""
+    """Start the ranks, and add their messages to `run`. The first rank to crash ends the run."""
     calls = [{"job": job, "number": number} for number in range(len(job["parts"]))]
-    patience = min(PATIENCE_SECONDS, job["timeout"] / 2)
-    last_lines, ranks_done = dict[int, str](), Counter[str]()
-    for rank, message in server.run_all("steps.run_steps", calls, deadline, patience):
+    max_silence = min(MAX_SILENCE_SECONDS, job["timeout"] / 2)
+    last_lines: dict[int, str] = {}
+    ranks_done: Counter[str] = Counter()
+    for rank, message in server.run_all("rank.run_steps", calls, deadline, max_silence):
         match message:
             case {"kind": "printed", "text": text} if text.strip():
                 last_lines[rank] = text.strip()
             case {"kind": "exited", "code": code} if code:
                 run.messages.append({"kind": "crashed", "rank": rank, "how": describe_exit(code)})
-                run.last_words = last_lines.get(rank, "")
+                run.last_line = last_lines.get(rank, "")
                 return
             case {"kind": "ended", "step": step}:
                 last_lines.pop(rank, None)

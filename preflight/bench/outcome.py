@@ -1,4 +1,4 @@
-"""What one benchmark gives back, whichever engine ran it."""
+"""The result of a benchmark, whichever engine ran it, and constructors for its findings."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -19,30 +19,35 @@ from preflight.model.report import (
 
 @dataclass(frozen=True)
 class Outcome:
+    """The findings, measurements and checksums of one or more benchmarks."""
+
     findings: Sequence[Finding] = ()
     measurements: Sequence[Measurement] = ()
     checksums: Sequence[Checksum] = ()
 
 
 def combine(outcomes: Iterable[Outcome]) -> Outcome:
-    parts = list(outcomes)
+    """Join several outcomes into one, in order."""
+    outcomes = list(outcomes)
     return Outcome(
-        [finding for part in parts for finding in part.findings],
-        [measurement for part in parts for measurement in part.measurements],
-        [checksum for part in parts for checksum in part.checksums],
+        [finding for outcome in outcomes for finding in outcome.findings],
+        [measurement for outcome in outcomes for measurement in outcome.measurements],
+        [checksum for outcome in outcomes for checksum in outcome.checksums],
     )
 
 
 def passed(check: str, message: str, component: str = WHOLE_NODE) -> Finding:
+    """Report a benchmark that ran and gave a valid result."""
     return _finding(check, Status.PASS, message, component)
 
 
 def skipped(check: str, message: str, component: str = WHOLE_NODE) -> Finding:
+    """Report a benchmark that does not apply here."""
     return _finding(check, Status.SKIP, message, component)
 
 
 def unknown(check: str, message: str, remedy: str, component: str = WHOLE_NODE) -> Finding:
-    """Report a run with no result that is no fault of the node, as when it could not start."""
+    """Report a run with no result through no fault of the node, as when it could not start."""
     return _finding(check, Status.UNKNOWN, message, component, remedy).but(code=INCONCLUSIVE)
 
 
@@ -52,7 +57,7 @@ def unfinished(check: str, message: str, remedy: str) -> Finding:
 
 
 def corrupted(check: str, message: str, facts: Facts, component: str = WHOLE_NODE) -> Finding:
-    """Wrong results are an event: they latch, since the next run may well come out right."""
+    """Report wrong results. They latch as an event, since the next run may well come out right."""
     remedy = "This node corrupts data. Keep it out of service and run the vendor's diagnostics."
     event = f"{facts.identity.boot_id}:{facts.sequence}"
     return _finding(check, Status.FAIL, message, component, remedy, event)

@@ -1,4 +1,4 @@
-"""RDMA loopback through each rail, measured by perftest's ib_write_bw.
+"""The perftest engine: measures RDMA loopback through each rail with ib_write_bw.
 
 The traffic crosses PCIe and the NIC, and never a cable.
 """
@@ -18,9 +18,14 @@ from threading import Event
 from preflight.bench.logs import read_log
 from preflight.bench.logs.run import LoggedRun
 from preflight.bench.outcome import Outcome, combine, passed, skipped, unknown
-from preflight.bench.plan import queues_of
-from preflight.bench.process import POLL_SECONDS, Ending
-from preflight.bench.programs import help_of, run_program, why_it_ended
+from preflight.bench.plan import group_by_numa_node
+from preflight.bench.process import (
+    POLL_SECONDS,
+    ProcessEnd,
+    describe_failure,
+    read_usage,
+    run_program,
+)
 from preflight.checks.base import Node
 from preflight.checks.gpu.readings import Gpu
 from preflight.checks.gpu.vendors import vendor_of
@@ -41,20 +46,23 @@ QUEUE_DEPTH = 16  # ample for messages this large, and quick to drain on a slow 
 
 
 @dataclass(frozen=True)
-class Attempt:
+class _Attempt:
+    """The result of one start of perftest."""
+
     run: LoggedRun | None
-    problem: str
+    problem: str  # empty if the run is valid
     output: str
 
 
 def measure_loopback(node: Node, seconds: float, timeout: float, cancel: Event) -> Outcome:
-    """Each active rail for `seconds`, all within `timeout`."""
-    deadline, duration = time.monotonic() + timeout, max(round(seconds), 1)
+    """Measure each active rail for `seconds`, and all of them within `timeout`."""
+    deadline = time.monotonic() + timeout
+    duration = max(round(seconds), 1)
     try:
         # iWARP connects only through rdma_cm, which 127.0.0.1 does not reach.
         ports = [port for port in rails(node) if port.active and not port.nic.is_iwarp]
     except GapError as error:
-        cause = f"cannot tell which rails there are: {error}"
+        cause = f"cannot tell which rails this node has: {error}"
         return Outcome([unknown(CHECK, cause, "Run `preflight check`.")])
     if not ports:
         has_devices = need(node.facts.rdma).ports
@@ -63,26 +71,25 @@ def measure_loopback(node: Node, seconds: float, timeout: float, cancel: Event) 
     if program is None:
         return Outcome([skipped(CHECK, f"perftest is not installed: no {PROGRAM} on the PATH")])
     program = os.path.abspath(program)
-    usage = help_of(program, timeout / 2, cancel)
+    usage = read_usage(program, timeout / 2, cancel)
 
-    def in_turn(queue: list[Port]) -> dict[str, Outcome]:
+    def measure_in_turn(group: list[Port]) -> dict[str, Outcome]:
         outcomes = {}
-        for done, port in enumerate(queue):
+        for done, port in enumerate(group):
             now = time.monotonic()  # a rail that hangs must leave time for the others
-            ends_by = now + (deadline - now) / (len(queue) - done)
-            outcomes[port.name] = _measure(
-                _Pair(program, usage, port, duration, ends_by, cancel), node
-            )
+            rail_deadline = now + (deadline - now) / (len(group) - done)
+            pair = _LoopbackPair(program, usage, port, duration, rail_deadline, cancel)
+            outcomes[port.name] = _measure_port(pair, node)
         return outcomes
 
     with ThreadPoolExecutor(len(ports)) as pool:
-        by_name = ChainMap(*pool.map(in_turn, queues_of(ports)))
+        by_name = ChainMap(*pool.map(measure_in_turn, group_by_numa_node(ports)))
     return combine(by_name[port.name] for port in ports)
 
 
 @dataclass(frozen=True)
-class _Pair:
-    """A server and its client, on one port."""
+class _LoopbackPair:
+    """A perftest server and its client on one port."""
 
     program: str
     usage: str
@@ -96,63 +103,67 @@ class _Pair:
         """Seconds at each end of the duration in which messages are not counted."""
         return self.duration // 4
 
-    def run(self, options: list[str]) -> Attempt:
+    def run(self, options: list[str]) -> _Attempt:
+        """Start the server, then the client, and return the result or what went wrong."""
         if self.cancel.is_set():
-            return self._attempt(Ending("cancelled"), [])
+            return self._attempt(ProcessEnd("cancelled"), [])
         tcp_port, stop = _free_port(), Event()
         argv = [self.program, *options, "-p", str(tcp_port)]
-        binding = re.search(r"--(?:bind_)?source_ip", self.usage)
-        only_here = [binding[0], LOOPBACK] if binding else []
+        bind_flag = re.search(r"--(?:bind_)?source_ip", self.usage)
+        bind_options = [bind_flag[0], LOOPBACK] if bind_flag else []
         with ThreadPoolExecutor(2) as pool:
             try:
-                sides = [pool.submit(self._side, [*argv, *only_here], stop)]
-                # It does say when it listens, but into a buffer.
-                while self._goes_on(sides) and not _is_listening(tcp_port):
+                sides = [pool.submit(self._run_side, [*argv, *bind_options], stop)]
+                # The server prints that it is listening, but that output is buffered.
+                while self._should_wait(sides) and not _is_listening(tcp_port):
                     time.sleep(POLL_SECONDS)
-                if self._goes_on(sides):
-                    sides.append(pool.submit(self._side, [*argv, LOOPBACK], stop))
-                while self._goes_on(sides):
+                if self._should_wait(sides):
+                    sides.append(pool.submit(self._run_side, [*argv, LOOPBACK], stop))
+                while self._should_wait(sides):
                     time.sleep(POLL_SECONDS)
             finally:
                 stop.set()  # a server whose client failed would wait for ever
         endings = [side.result() for side in sides]
         # A side that ended by itself has the cause; the other was only stopped by us.
-        told = [each for each in endings if each[0].how != "cancelled"] or endings
-        attempts = [self._attempt(*each) for each in reversed(told)]
+        relevant = [(end, lines) for end, lines in endings if end.how != "cancelled"] or endings
+        attempts = [self._attempt(end, lines) for end, lines in reversed(relevant)]
         return next((attempt for attempt in attempts if attempt.problem), attempts[0])
 
-    def _goes_on(self, sides: list[Future[tuple[Ending, list[str]]]]) -> bool:
+    def _should_wait(self, sides: list[Future[tuple[ProcessEnd, list[str]]]]) -> bool:
+        """Return whether a side is still running, none has failed, and we were not cancelled."""
         codes = [side.result()[0].exit_code for side in sides if side.done()]
         return len(codes) < len(sides) and set(codes) <= {0} and not self.cancel.is_set()
 
-    def _side(self, argv: list[str], stop: Event) -> tuple[Ending, list[str]]:
-        _move_beside(self.port)
+    def _run_side(self, argv: list[str], stop: Event) -> tuple[ProcessEnd, list[str]]:
+        _bind_to_numa_node(self.port)
         return run_program(argv, self.deadline - time.monotonic(), stop)
 
-    def _attempt(self, ending: Ending, lines: list[str]) -> Attempt:
+    def _attempt(self, ending: ProcessEnd, lines: list[str]) -> _Attempt:
         output = "\n".join(lines)
         run = next(iter(read_log(output, counted_seconds=self.duration - 2 * self.margin)), None)
-        problem = why_it_ended(ending, run, lines)
+        problem = describe_failure(ending, run, lines)
         if run and not problem and not run.peak_gbs:
             problem = "moved no data"
-        return Attempt(run, problem, output)
+        return _Attempt(run, problem, output)
 
 
-def _measure(pair: _Pair, node: Node) -> Outcome:
+def _measure_port(pair: _LoopbackPair, node: Node) -> Outcome:
+    """Measure one port from its nearest GPU's memory if possible, or else from host memory."""
     port = pair.port
     options = [
         *("-d", port.nic.name, "-i", str(port.number), *_gid_options(port, node)),
         *("-s", str(MESSAGE_BYTES), "-q", str(QUEUE_PAIRS), "-t", str(QUEUE_DEPTH)),
         *("-D", str(pair.duration), "-f", str(pair.margin), "-F", "--report_gbits"),
     ]
-    gpu, gpu_options = _gpu_memory(port, node, pair.usage)
+    gpu, gpu_options = _gpu_memory_options(port, node, pair.usage)
     attempt = pair.run([*options, *gpu_options])
-    if gpu and _took_another_gpu(attempt.output, gpu):
-        gpu, gpu_options, attempt = None, [], pair.run(options)
+    if gpu and _used_another_gpu(attempt.output, gpu):
+        gpu, gpu_options = None, []
+        attempt = pair.run(options)
     memory = f"the memory of GPU {gpu.address}" if gpu else "host memory"
     if attempt.problem or attempt.run is None:
         command = " ".join([PROGRAM, *options, *gpu_options])
-        remedy = f"Run `{command}` by hand, and beside it the same with {LOOPBACK} at its end."
+        remedy = f"Run `{command}` by hand, then in a second shell with {LOOPBACK} appended."
         message = f"{PROGRAM} from {memory} {attempt.problem}"
         return Outcome([unknown(CHECK, message, remedy, port.name)])
     params = {**attempt.run.params, "memory": "gpu" if gpu else "host"}
@@ -162,7 +173,7 @@ def _measure(pair: _Pair, node: Node) -> Outcome:
 
 
 def _gid_options(port: Port, node: Node) -> list[str]:
-    """The GID that jobs pin, if it is sound, else the best one. InfiniBand needs none."""
+    """Choose the GID that jobs use if it is usable, or else the best. InfiniBand needs none."""
     gids, pinned = known(port.gids) or [], node.profile.rdma.gid_index
     if not port.is_roce or not gids:
         return []
@@ -173,34 +184,37 @@ def _gid_options(port: Port, node: Node) -> list[str]:
     return ["-x", str(best.index)]
 
 
-def _gpu_memory(port: Port, node: Node, usage: str) -> tuple[Gpu | None, list[str]]:
-    """The GPU nearest to the port and the options that pick it, if node and build can use it."""
+def _gpu_memory_options(port: Port, node: Node, usage: str) -> tuple[Gpu | None, list[str]]:
+    """Return the port's nearest GPU and the options that select it, if perftest can use it here."""
     try:
         gpu = nearest_gpu(port, need(node.facts.gpus).devices, node)
-        ways = [way for way, works in gpu_direct_ways(node).items() if works is True] if gpu else []
+        methods = (
+            [method for method, works in gpu_direct_ways(node).items() if works is True]
+            if gpu
+            else []
+        )
     except GapError:
         return None, []
-    if gpu is None or not ways:
+    if gpu is None or not methods:
         return None, []
-    options = vendor_of(gpu).perftest_options(gpu, need(node.facts.gpus), ways == [DMA_BUF])
-    is_built_in = all(option.partition("=")[0] in usage for option in options)
-    return (gpu, options) if options and is_built_in else (None, [])
+    options = vendor_of(gpu).perftest_options(gpu, need(node.facts.gpus), methods == [DMA_BUF])
+    is_supported = all(option.partition("=")[0] in usage for option in options)
+    return (gpu, options) if options and is_supported else (None, [])
 
 
-def _took_another_gpu(output: str, gpu: Gpu) -> bool:
-    """A *_VISIBLE_DEVICES variable renumbers or hides GPUs. perftest says which it got."""
+def _used_another_gpu(output: str, gpu: Gpu) -> bool:
+    """Return whether perftest missed the GPU, which *_VISIBLE_DEVICES can renumber or hide."""
     if re.search(r"but found only|Failed to get PCI Bus ID", output):
         return True
-    said = re.search(r"PCI Bus ID: 0x([0-9a-f]+)", output)
-    return said is not None and int(said[1], 16) != int(gpu.address.split(":")[1], 16)
+    bus_id = re.search(r"PCI Bus ID: 0x([0-9a-f]+)", output)
+    return bus_id is not None and int(bus_id[1], 16) != int(gpu.address.split(":")[1], 16)
 
 
-def _move_beside(port: Port) -> None:
-    """A child inherits this thread's CPUs, and so takes its memory from the NIC's NUMA node."""
+def _bind_to_numa_node(port: Port) -> None:
+    """Bind this thread to the NIC's NUMA node, so that a child takes its memory from there."""
     with contextlib.suppress(OSError, ValueError):
-        cpus = cpu_numbers(
-            Path(f"{NODES}/node{known(port.nic.numa_node)}/cpulist").read_text().strip()
-        )
+        cpu_list = Path(f"{NODES}/node{known(port.nic.numa_node)}/cpulist").read_text()
+        cpus = cpu_numbers(cpu_list.strip())
         os.sched_setaffinity(0, os.sched_getaffinity(0) & set(cpus))
 
 
@@ -211,7 +225,7 @@ def _free_port() -> int:
 
 
 def _is_listening(tcp_port: int) -> bool:
-    """Asks the kernel, since the server would take a trial connection for its client."""
+    """Look the port up in /proc/net. The server would take a trial connection for its client."""
     listening = re.compile(rf":{tcp_port:04X} 0+:0000 0A ")
     tables = (path for name in ("tcp", "tcp6") if (path := Path("/proc/net", name)).exists())
     return any(listening.search(table.read_text()) for table in tables)

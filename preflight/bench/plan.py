@@ -1,4 +1,4 @@
-"""Which benchmarks run on this node, on which parts, and how long that should take."""
+"""Plans a node's benchmarks: which ones run, on which parts, and how long they should take."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from preflight.bench.outcome import skipped, unknown
-from preflight.bench.worker.sizes import sizes_down_from
+from preflight.bench.worker.timing import sweep_sizes
 from preflight.checks.facts import Facts
 from preflight.checks.gpu.readings import Gpu
 from preflight.checks.gpu.vendors import vendors_of
@@ -22,8 +22,10 @@ START_SECONDS = 10
 
 @dataclass(frozen=True)
 class Request:
+    """Which benchmarks the caller wants, and at which level."""
+
     level: Level = QUICK
-    only: Collection[str] = ()  # if empty, those that run by default
+    only: Collection[str] = ()  # benchmark names; if empty, the default ones run
 
 
 @dataclass(frozen=True)
@@ -36,8 +38,8 @@ class Step:
     warm_ups: int = 0
     samples: int = 0
     sample_seconds: float = 0
-    seconds: float = 0  # planned, in all
-    detail: Mapping[str, Any] = field(default_factory=dict)
+    seconds: float = 0  # the planned duration of the whole step
+    detail: Mapping[str, Any] = field(default_factory=dict)  # what only some benchmarks need
 
     @property
     def spec(self) -> BenchmarkSpec:
@@ -48,13 +50,15 @@ class Step:
         return self.spec.check
 
     @property
-    def results(self) -> str:
-        """What a collective's results are called."""
+    def result_noun(self) -> str:
+        """What messages call the results of a collective."""
         return "sums" if "reduce" in self.name else "values"
 
 
 @dataclass(frozen=True)
 class Plan:
+    """The benchmarks that will run on this node, in order."""
+
     level: Level
     gpus: Sequence[Gpu]
     steps: Sequence[Step]
@@ -62,26 +66,26 @@ class Plan:
 
     @property
     def seconds(self) -> float:
+        """The planned duration of the whole run."""
         return START_SECONDS + sum(step.seconds for step in self.steps)
 
 
 def make_plan(facts: Facts, request: Request) -> Plan:
-    """Returns a step for each benchmark that can run here, and a finding for each that cannot."""
+    """Return a step for each benchmark that can run here, and a finding for each that cannot."""
     level = request.level
-    specs = [
-        spec
-        for spec in BENCHMARKS.values()
-        if (spec.name in request.only if request.only else spec.by_default != "never")
-    ]
-    gap = facts.gpus if isinstance(facts.gpus, Gap) else facts.bus.gap
-    if isinstance(gap, Gap) and (gap is facts.gpus or gap.kind != "absent"):
-        why = f"cannot tell which GPUs there are: {gap}"
-        return Plan(level, [], [], [unknown(s.check, why, "Run `preflight check`.") for s in specs])
+    if request.only:
+        specs = [spec for spec in BENCHMARKS.values() if spec.name in request.only]
+    else:
+        specs = [spec for spec in BENCHMARKS.values() if spec.by_default != "never"]
+    if (gap := _gpu_gap(facts)) is not None:
+        message = f"cannot tell which GPUs this node has: {gap}"
+        findings = [unknown(spec.check, message, "Run `preflight check`.") for spec in specs]
+        return Plan(level, [], [], findings)
     gpus = need(facts.gpus).devices
     steps, left_out = [], []
     for spec in specs:
         runs_on_cpus = spec.by_default == "always" or (spec.cpu_size and spec.name in request.only)
-        step = _step(spec, facts, level) if gpus or runs_on_cpus else "no GPU found"
+        step = _plan_step(spec, facts, level) if gpus or runs_on_cpus else "no GPU found"
         if isinstance(step, str):
             left_out.append(skipped(spec.check, step))
         else:
@@ -90,63 +94,79 @@ def make_plan(facts: Facts, request: Request) -> Plan:
 
 
 def ranks_of(gpus: Sequence[Gpu]) -> list[str]:
+    """Return the part that each rank stands for: a GPU's address, or a CPU rank's name."""
     return [gpu.address for gpu in gpus] or list(CPU_RANKS)
 
 
-def whole_model(gpus: Sequence[Gpu]) -> str | None:
-    """Their model, if they have one and none is partitioned. Floors are for such nodes only."""
+def unpartitioned_model(gpus: Sequence[Gpu]) -> str | None:
+    """Return the GPUs' model, if all have the same one and none is partitioned.
+
+    Published floors apply only to such nodes.
+    """
     models = {gpu.model for gpu in gpus}
-    are_whole = all(known(gpu.compute_partition) in ("SPX", None) for gpu in gpus)
-    return models.pop() if are_whole and len(models) == 1 else None
+    are_unpartitioned = all(known(gpu.compute_partition) in ("SPX", None) for gpu in gpus)
+    return models.pop() if are_unpartitioned and len(models) == 1 else None
 
 
 def driver_order(facts: Facts) -> list[str]:
-    """Returns each device's address in the GPU runtime's order, or nothing if that is unknown."""
+    """Return each device's address in the GPU runtime's order, or nothing if that is unknown."""
     gpus = need(facts.gpus)
     return vendors_of(gpus.devices)[0].runtime_order(gpus) if gpus.devices else []
 
 
-def choose_gpus(wanted: list[str], visible: list[str | None], driver_order: list[str]) -> list[int]:
-    """Returns torch's index for each of the wanted GPUs that it can see."""
+def torch_indices(
+    wanted: list[str], visible: list[str | None], driver_order: list[str]
+) -> list[int]:
+    """Return torch's device index for each of the wanted GPUs that it can see."""
     if None in visible and len(visible) == len(driver_order):
-        visible = [*driver_order]  # with no address to go by, it counts as the driver does
+        visible = [*driver_order]  # without addresses, assume that torch uses the driver's order
     # The partitions of a GPU share its address; the first stands for the GPU.
     return [visible.index(address) for address in wanted if address in visible]
 
 
-def queues_of(ports: Iterable[Port]) -> list[list[Port]]:
-    """Rails of one queue take turns, since they may share a PCIe link or host memory.
+def group_by_numa_node(ports: Iterable[Port]) -> list[list[Port]]:
+    """Group the ports by NUMA node, or put them all in one group if any port's is unknown.
 
-    Those of different NUMA nodes share neither, so the queues run side by side.
+    The ports of a group are measured in turn, since they may share a PCIe link or host memory.
+    Different groups share neither, so they are measured at the same time.
     """
-    queues = defaultdict(list)
-    for port in (ports := list(ports)):
-        queues[known(port.nic.numa_node)].append(port)
-    return [ports] if queues.keys() & {None, -1} else list(queues.values())
+    ports = list(ports)
+    groups = defaultdict(list)
+    for port in ports:
+        groups[known(port.nic.numa_node)].append(port)
+    return [ports] if groups.keys() & {None, -1} else list(groups.values())
 
 
-def _step(spec: BenchmarkSpec, facts: Facts, level: Level) -> Step | str:
-    """Returns the step, or the reason why it has nothing to measure."""
+def _gpu_gap(facts: Facts) -> Gap | None:
+    """Return why the list of GPUs cannot be trusted, if so. A machine may have no PCI bus."""
+    if isinstance(facts.gpus, Gap):
+        return facts.gpus
+    gap = facts.bus.gap
+    return gap if isinstance(gap, Gap) and gap.kind != "absent" else None
+
+
+def _plan_step(spec: BenchmarkSpec, facts: Facts, level: Level) -> Step | str:
+    """Return the step, or the reason why it has nothing to measure."""
     name, sample_seconds = spec.name, level.sample_seconds[spec.name]
     if spec.parts == "rail":
         rdma = known(facts.rdma)
-        queues = queues_of(port for port in (rdma.ports if rdma else []) if port.active)
-        seconds = max(map(len, queues), default=0) * (sample_seconds + spec.setup_seconds)
+        groups = group_by_numa_node(port for port in (rdma.ports if rdma else []) if port.active)
+        seconds = max(map(len, groups), default=0) * (sample_seconds + spec.setup_seconds)
         return Step(name, [], sample_seconds=sample_seconds, seconds=seconds)
     gpus = need(facts.gpus).devices
-    ranks, size = ranks_of(gpus), (level.on_gpus if gpus else level.on_cpus)[name]
+    ranks = ranks_of(gpus)
+    size = (level.gpu_sizes if gpus else level.cpu_sizes)[name]
     warm_ups = level.warm_ups if spec.metrics else 0
     step = Step(name, ranks, size, warm_ups, level.samples, sample_seconds)
-    turns = 1.0  # how many series of samples run one after another
+    series = 1.0  # how many full-length series of samples run one after another
     match spec.parts:
         case "gpu":
-            nodes = [n if (n := known(gpu.numa_node)) is None or n >= 0 else None for gpu in gpus]
-            step = replace(step, detail={"numa_nodes": nodes})
+            step = replace(step, detail={"numa_nodes": [_numa_node(gpu) for gpu in gpus]})
         case "collective":
             if len(ranks) == 1:
                 return "a collective needs two GPUs, and this node has one"
-            sizes = _sweep(step, len(ranks))
-            turns = sum(seconds for _, seconds in sizes) / sample_seconds
+            sizes = _plan_sweep(step, len(ranks))
+            series = sum(seconds for _, seconds in sizes) / sample_seconds
             detail = {"sizes": sizes, "bus_factor": bus_factor(name, len(ranks))}
             step = replace(step, parts=[WHOLE_NODE], detail=detail)
         case "xgmi_link":
@@ -154,21 +174,28 @@ def _step(spec: BenchmarkSpec, facts: Facts, level: Level) -> Step | str:
                 return "no GPU is known to have an XGMI link"
             step = replace(step, parts=links)
         case "numa_node":
-            step = _on_each_numa_node(step, facts)
-    turns *= max(len(spec.metrics), 1) * (len(step.parts) if spec.one_at_a_time else 1)
-    timed = turns * (warm_ups + step.samples) * sample_seconds
-    return replace(step, seconds=spec.setup_seconds + timed)
+            step = _plan_numa_nodes(step, facts)
+    series *= max(len(spec.metrics), 1)
+    if spec.one_at_a_time:
+        series *= len(step.parts)
+    timed_seconds = series * (warm_ups + step.samples) * sample_seconds
+    return replace(step, seconds=spec.setup_seconds + timed_seconds)
 
 
-def _sweep(step: Step, ranks: int) -> list[tuple[int, float]]:
-    """Returns each size with its seconds per sample. Smaller sizes get a tenth of the time.
+def _numa_node(gpu: Gpu) -> int | None:
+    number = known(gpu.numa_node)
+    return number if number is not None and number >= 0 else None
+
+
+def _plan_sweep(step: Step, ranks: int) -> list[tuple[int, float]]:
+    """Return each size with its seconds per sample. Smaller sizes get a tenth of the time.
 
     The largest comes first, so that a sweep that is cut short still has the size that is compared.
     """
-    whole = 4 * (1 if step.name == "allreduce" else ranks)  # float32, in equal chunks
+    multiple = 4 * (1 if step.name == "allreduce" else ranks)  # float32, in equal chunks
     return [
-        (size // whole * whole, step.sample_seconds / (1 if size == step.size else 10))
-        for size in sizes_down_from(step.size)
+        (size // multiple * multiple, step.sample_seconds / (1 if size == step.size else 10))
+        for size in sweep_sizes(step.size)
     ]
 
 
@@ -176,15 +203,18 @@ def _xgmi_links(facts: Facts, addresses: Sequence[str]) -> list[str]:
     health = known(facts.gpu_health)
     peers = health.xgmi_peers if health else {}
     return [
-        f"{start}>{end}"
-        for start in addresses
-        for end in addresses
-        if end in (known(peers.get(start, frozenset())) or ())
+        f"{source}>{target}"
+        for source in addresses
+        for target in addresses
+        if target in (known(peers.get(source, frozenset())) or ())
     ]
 
 
-def _on_each_numa_node(step: Step, facts: Facts) -> Step:
-    """Nodes without CPUs or without memory are left out. A kernel without NUMA has one."""
+def _plan_numa_nodes(step: Step, facts: Facts) -> Step:
+    """Give the step a part for each NUMA node with CPUs and memory, and a size that fits them.
+
+    A kernel without NUMA counts as one node.
+    """
     numa = known(facts.numa)
     memory = {
         node.id: size

@@ -1,4 +1,4 @@
-"""Runs a node's benchmarks, each by its engine, and gives one report."""
+"""Runs a node's benchmarks, each with its engine, and makes one report of them."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -6,13 +6,13 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from threading import Event
 
-from preflight.bench.figures import with_fit
 from preflight.bench.outcome import Outcome, combine, unknown
 from preflight.bench.perftest import measure_loopback
-from preflight.bench.plan import Plan, Request, Step, make_plan, whole_model
+from preflight.bench.plan import Plan, Request, Step, make_plan, unpartitioned_model
 from preflight.bench.rccl_tests import measure_collective
-from preflight.bench.torch_engine import measure_with_torch, why_not_begin
-from preflight.bench.under_load import LoadWatch
+from preflight.bench.results import add_peak_and_fit
+from preflight.bench.torch_engine import measure_with_torch, reason_not_to_start
+from preflight.bench.under_load import LoadMonitor
 from preflight.checks.base import Node
 from preflight.checks.reporting import make_report
 from preflight.checks.runner import Inspector
@@ -20,9 +20,9 @@ from preflight.model.report import Report
 from preflight.model.settings import Settings
 from preflight.policy.latched_faults import LOAD_TESTS, passed_cleanly
 
-LONGEST_TOOL_SECONDS = 300
+MAX_TOOL_SECONDS = 300
 
-# Told the benchmark that begins, and the share of the planned time that is behind.
+# Called with the benchmark that is starting, and the share of the planned time that is done.
 Progress = Callable[[str, float], object]
 
 
@@ -33,26 +33,32 @@ def bench_node(
     cancel: Event | None = None,
     progress: Progress = lambda name, share: None,
 ) -> Report:
-    """`inspector` must be a fresh one: its first reading is what the load is compared with."""
-    deadline, cancel = time.monotonic() + settings.bench_timeout, cancel or Event()
+    """Run the requested benchmarks on this node, and return the report.
+
+    `inspector` must be a fresh one: the checks under load are compared with its first reading.
+    """
+    deadline = time.monotonic() + settings.bench_timeout
+    cancel = cancel or Event()
     before = inspector.inspect()
     facts = inspector.facts
     assert facts
     plan = make_plan(facts, request)
-    run = _Run(Node(facts, inspector.profile), plan, settings, deadline, cancel, progress)
-    watch = LoadWatch(inspector, before)
-    with watch.watching() if plan.gpus else nullcontext():
-        found = combine(run.outcomes())
-    findings = [*found.findings, *plan.left_out]
+    suite = _Suite(Node(facts, inspector.profile), plan, settings, deadline, cancel, progress)
+    monitor = LoadMonitor(inspector, before)
+    with monitor.polling() if plan.gpus else nullcontext():
+        outcome = combine(suite.outcomes())
+    findings = [*outcome.findings, *plan.left_out]
     if plan.gpus and not cancel.is_set():
-        watch.read()
-        findings += watch.findings(was_loaded=bool(passed_cleanly(found.findings) & LOAD_TESTS))
-    # Dated from its start, so that a pass cannot vouch for a fault that arose while it ran.
-    return make_report(facts, inspector.name, findings, found.measurements, found.checksums)
+        monitor.poll()
+        findings += monitor.findings(was_loaded=bool(passed_cleanly(outcome.findings) & LOAD_TESTS))
+    # The report is dated from the start, so that it cannot clear a fault that arose meanwhile.
+    return make_report(facts, inspector.name, findings, outcome.measurements, outcome.checksums)
 
 
 @dataclass
-class _Run:
+class _Suite:
+    """Runs the steps of a plan under one deadline."""
+
     node: Node
     plan: Plan
     settings: Settings
@@ -61,56 +67,65 @@ class _Run:
     progress: Progress
 
     def outcomes(self) -> Iterator[Outcome]:
-        for_torch = []
+        """Yield each step's outcome: first from rccl-tests, then torch, then perftest."""
+        torch_steps = []
         for step in self.plan.steps:
-            if step.spec.rccl_program and (outcome := self._by_rccl_tests(step)):
+            if step.spec.rccl_program and (outcome := self._run_rccl_tests(step)):
                 yield outcome
             elif step.spec.function:
-                for_torch.append(step)
-        python, left = self.settings.bench_python, self.deadline - time.monotonic()
+                torch_steps.append(step)
+        python = self.settings.bench_python
+        remaining = self.deadline - time.monotonic()
         yield from measure_with_torch(
-            self.node.facts, self.plan, for_torch, python, left, self.cancel, self._announce
+            self.node.facts,
+            self.plan,
+            torch_steps,
+            python,
+            remaining,
+            self.cancel,
+            self._report_progress,
         )
-        yield from (self._by_perftest(step) for step in self.plan.steps if not step.spec.function)
+        yield from (self._run_perftest(step) for step in self.plan.steps if not step.spec.function)
 
-    def _by_rccl_tests(self, step: Step) -> Outcome | None:
-        """None leaves the collective to torch."""
+    def _run_rccl_tests(self, step: Step) -> Outcome | None:
+        """Measure a collective with rccl-tests, or return None to leave it to torch."""
         engine, folder = self.settings.bench_engine, self.settings.bench_tools
         if engine == "torch" or (engine is None and not self.plan.gpus):
             return None
-        if reason := why_not_begin(self.deadline, self.cancel):
+        if reason := reason_not_to_start(self.deadline, self.cancel):
             return Outcome([unknown(step.check, *reason)])
-        self._announce(step)
-        timeout = self._tool_seconds(share=0.5)  # a hang must leave time for the others
+        self._report_progress(step)
+        timeout = self._tool_timeout(share=0.5)  # a hang must leave time for the others
         facts, largest = self.node.facts, self._largest_size(step)
         outcome = measure_collective(facts, step.name, largest, timeout, self.cancel, folder)
         if outcome is None and engine:
-            missing = f"there is no {step.spec.rccl_program} in {folder or 'the PATH'}"
+            missing = f"{step.spec.rccl_program} was not found in {folder or 'the PATH'}"
             remedy = "Set bench_tools to the build folder of rccl-tests or nccl-tests."
             return Outcome([unknown(step.check, missing, remedy)])
-        return outcome and with_fit(outcome, self.plan.gpus)
+        return outcome and add_peak_and_fit(outcome, self.plan.gpus)
 
     def _largest_size(self, step: Step) -> int:
-        """Returns the floor's size if a floor applies to this node, and otherwise the usual one.
+        """Return the floor's size if a floor applies to this node, and otherwise the usual one.
 
         Between GPUs on PCIe, the floor's 8 GiB would outlast the deadline.
         """
         floor, gpus = step.spec.floor, self.plan.gpus
-        if floor and len(gpus) == floor.gpus and whole_model(gpus) in floor.by_model:
+        if floor and len(gpus) == floor.gpus and unpartitioned_model(gpus) in floor.by_model:
             return floor.size
         return step.size
 
-    def _by_perftest(self, step: Step) -> Outcome:
-        if step.seconds and (reason := why_not_begin(self.deadline, self.cancel)):
+    def _run_perftest(self, step: Step) -> Outcome:
+        if step.seconds and (reason := reason_not_to_start(self.deadline, self.cancel)):
             return Outcome([unknown(step.check, *reason)])
-        self._announce(step)
-        timeout = self._tool_seconds(share=1)
+        self._report_progress(step)
+        timeout = self._tool_timeout(share=1)
         return measure_loopback(self.node, step.sample_seconds, timeout, self.cancel)
 
-    def _tool_seconds(self, share: float) -> float:
-        return min(LONGEST_TOOL_SECONDS, share * (self.deadline - time.monotonic()))
+    def _tool_timeout(self, share: float) -> float:
+        return min(MAX_TOOL_SECONDS, share * (self.deadline - time.monotonic()))
 
-    def _announce(self, step: Step) -> None:
+    def _report_progress(self, step: Step) -> None:
         steps = self.plan.steps
-        behind = sum(each.seconds for each in steps[: steps.index(step)])
-        self.progress(step.name, behind / (sum(each.seconds for each in steps) or 1))
+        done = sum(earlier.seconds for earlier in steps[: steps.index(step)])
+        total = sum(planned.seconds for planned in steps)
+        self.progress(step.name, done / (total or 1))

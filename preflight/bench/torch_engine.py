@@ -1,22 +1,21 @@
-"""Runs steps in the torch worker. After a hang or a crash, a fresh one takes the rest."""
+"""The torch engine: runs steps in the worker, and restarts it after a hang or a crash."""
 
 import time
 from collections.abc import Callable, Iterator, Sequence
 from threading import Event
 
-from preflight.bench.corruption import judge_checksums, wrong_sums
-from preflight.bench.figures import figures_of
 from preflight.bench.launch import WorkerRun, run_worker
 from preflight.bench.outcome import Outcome, combine, unfinished, unknown
 from preflight.bench.plan import Plan, Step, ranks_of
+from preflight.bench.results import evaluate_checksums, evaluate_speeds, evaluate_wrong_values
 from preflight.checks.facts import Facts
 from preflight.checks.gpu.vendors import vendor_of
 from preflight.model.report import Finding
 
-CANCELLED = "stopped before it finished", "Run it again when the node is idle."
-BY_HAND = "Run `preflight bench` by hand, and look at the kernel log."
+CANCELLED = "the benchmark was stopped before it finished", "Run it again when the node is idle."
+RERUN_REMEDY = "Run `preflight bench` by hand, and check the kernel log."
 
-Trouble = tuple[str, str]  # what was seen, and the remedy
+Failure = tuple[str, str]  # a finding's message and remedy
 
 
 def measure_with_torch(
@@ -28,93 +27,109 @@ def measure_with_torch(
     cancel: Event,
     on_step: Callable[[Step], object],
 ) -> Iterator[Outcome]:
-    """One outcome for each step."""
-    deadline, waiting = time.monotonic() + timeout, list(steps)
+    """Run the steps, and yield one outcome for each. `on_step` is called as each one starts."""
+    deadline = time.monotonic() + timeout
+    pending = list(steps)
 
-    def move_on(ended: str) -> None:
-        if following := waiting[[step.name for step in waiting].index(ended) + 1 :]:
-            on_step(following[0])
+    def on_step_ended(ended: str) -> None:
+        following = [step.name for step in pending].index(ended) + 1
+        if following < len(pending):
+            on_step(pending[following])
 
-    while waiting:
-        if reason := why_not_begin(deadline, cancel):
-            yield from (Outcome([unknown(step.check, *reason)]) for step in waiting)
+    while pending:
+        if reason := reason_not_to_start(deadline, cancel):
+            yield from (Outcome([unknown(step.check, *reason)]) for step in pending)
             return
-        on_step(waiting[0])
-        left = deadline - time.monotonic()
-        run = run_worker(python, facts, plan, waiting, left, cancel, move_on)
+        on_step(pending[0])
+        remaining = deadline - time.monotonic()
+        run = run_worker(python, facts, plan, pending, remaining, cancel, on_step_ended)
         if not run.first("started"):  # a fresh worker would do no better
-            trouble = _cannot_start(run, plan) or _cut_short(run, plan)
-            yield from (Outcome([unknown(step.check, *trouble)]) for step in waiting)
+            failure = _start_failure(run, plan) or _run_failure(run, plan)
+            yield from (Outcome([unknown(step.check, *failure)]) for step in pending)
             return
-        while waiting:
-            step = waiting.pop(0)
+        while pending:
+            step = pending.pop(0)
             if run.first("ended", step.name):
                 yield read_step(step, run, facts, plan)
             else:
-                ended = unknown if run.ending == "cancelled" else unfinished
-                last = ended(step.check, *_cut_short(run, plan))
-                yield _salvage(step, read_step(step, run, facts, plan), last)
+                make_finding = unknown if run.ending == "cancelled" else unfinished
+                ending = make_finding(step.check, *_run_failure(run, plan))
+                yield _keep_partial_results(step, read_step(step, run, facts, plan), ending)
                 break
 
 
-def try_starting(facts: Facts, plan: Plan, python: Sequence[str], timeout: float) -> str | Trouble:
-    """The version of a torch that sees every GPU, or why there is none. It puts no load on them."""
+def try_starting(facts: Facts, plan: Plan, python: Sequence[str], timeout: float) -> str | Failure:
+    """Return the version of torch if it starts and sees every GPU, and otherwise the failure.
+
+    It puts no load on the GPUs.
+    """
     run = run_worker(python, facts, plan, [], timeout, Event(), lambda _: None)
-    if said := run.first("started"):
-        return str(said["torch"])
-    return _cannot_start(run, plan) or _cut_short(run, plan)
+    if message := run.first("started"):
+        return str(message["torch"])
+    return _start_failure(run, plan) or _run_failure(run, plan)
 
 
-def why_not_begin(deadline: float, cancel: Event) -> Trouble | None:
+def reason_not_to_start(deadline: float, cancel: Event) -> Failure | None:
+    """Return why no further benchmark may start, or None if one may."""
     if cancel.is_set():
         return CANCELLED
     if time.monotonic() >= deadline:
-        return "not run, since the time was up", "Raise bench_timeout, unless another one hung."
+        return (
+            "the benchmark did not run, because the time limit was reached",
+            "Raise bench_timeout, unless an earlier benchmark hung.",
+        )
     return None
 
 
 def read_step(step: Step, run: WorkerRun, facts: Facts, plan: Plan) -> Outcome:
-    """Turns the worker's messages about one step into findings, measurements and checksums."""
-    outcomes = [wrong_sums(step, run, facts) or figures_of(step, run, plan)]
+    """Turn the worker's messages about one step into findings, measurements and checksums."""
+    outcomes = [evaluate_wrong_values(step, run, facts) or evaluate_speeds(step, run, plan)]
     if step.spec.computation:
-        outcomes.append(judge_checksums(step, run, facts, plan.gpus))
+        outcomes.append(evaluate_checksums(step, run, facts, plan.gpus))
     return combine(outcomes)
 
 
-def _salvage(step: Step, so_far: Outcome, last: Finding) -> Outcome:
-    """Parts that were finished keep their results. A sweep keeps its sizes, but does not pass."""
-    kept = [f for f in so_far.findings if f.status.is_problem or len(step.parts) > 1]
-    return Outcome([*kept, last], so_far.measurements, so_far.checksums)
+def _keep_partial_results(step: Step, partial: Outcome, ending: Finding) -> Outcome:
+    """Keep the results of the parts that finished. A sweep keeps its sizes, but does not pass."""
+    kept = [
+        finding for finding in partial.findings if finding.status.is_problem or len(step.parts) > 1
+    ]
+    return Outcome([*kept, ending], partial.measurements, partial.checksums)
 
 
-def _cannot_start(run: WorkerRun, plan: Plan) -> Trouble | None:
+def _start_failure(run: WorkerRun, plan: Plan) -> Failure | None:
+    """Return what is wrong with the site's Python or torch, if the worker could not start."""
     gpus = plan.gpus
     vendor = vendor_of(gpus[0]) if gpus else None
     build = f"the {vendor.runtime or vendor.name}" if vendor else "a CPU"
-    use_torch = f"Install {build} build of PyTorch, or set bench_python to a Python that has it."
+    install = f"Install {build} build of PyTorch, or set bench_python to a Python that has it."
     if run.ending == "did not start":
-        return f"the worker did not start: {run.last_words}", "Correct bench_python."
-    if said := run.first("no_torch"):
-        return f"{said['python']} cannot import torch ({said['error']})", use_torch
-    if said := run.first("gpus_unseen"):
+        return f"the worker did not start: {run.last_line}", "Correct bench_python."
+    if message := run.first("no_torch"):
+        return f"{message['python']} cannot import torch ({message['error']})", install
+    if message := run.first("gpus_missing"):
         return (
-            f"torch {said['torch']} sees {said['seen']} of this node's {len(gpus)} GPUs",
-            f"{use_torch} Check that no *_VISIBLE_DEVICES variable or cgroup hides any.",
+            f"torch {message['torch']} sees {message['seen']} of this node's {len(gpus)} GPUs",
+            f"{install} Check that no *_VISIBLE_DEVICES variable or cgroup hides any.",
         )
-    if said := run.first("gpus_unnamed"):
+    if message := run.first("gpus_unidentified"):
         return (
-            f"torch {said['torch']} cannot tell which of its {said['seen']} devices is which GPU",
+            f"torch {message['torch']} cannot match its {message['seen']} devices to PCI addresses",
             "Set bench_python to a Python with a newer PyTorch.",
         )
     return None
 
 
-def _cut_short(run: WorkerRun, plan: Plan) -> Trouble:
+def _run_failure(run: WorkerRun, plan: Plan) -> Failure:
+    """Describe a run that was cancelled, timed out or crashed."""
     if run.ending == "cancelled":
         return CANCELLED
     if run.ending == "timed out":
-        return f"no result within {run.waited:.0f} s, so the worker was stopped", BY_HAND
-    what = "the worker ended early"
-    if said := run.first("crashed"):
-        what = f"rank {said['rank']} ({ranks_of(plan.gpus)[said['rank']]}) ended with {said['how']}"
-    return f"{what}: {run.last_words}" if run.last_words else what, BY_HAND
+        return f"no result within {run.waited:.0f} s, so the worker was stopped", RERUN_REMEDY
+    cause = "the worker ended early"
+    if message := run.first("crashed"):
+        rank = message["rank"]
+        cause = f"rank {rank} ({ranks_of(plan.gpus)[rank]}) ended with {message['how']}"
+    if run.last_line:
+        cause += f": {run.last_line}"
+    return cause, RERUN_REMEDY

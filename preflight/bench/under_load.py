@@ -1,6 +1,6 @@
-"""Runs the ordinary checks while the benchmarks do, since idle health proves little.
+"""Runs the ordinary checks while the benchmarks run, since some faults show only under load.
 
-Their findings go under `bench.` and the check's own id, so that they clear no ordinary check.
+The findings get `bench.` before the check's id, so that they clear no ordinary check.
 """
 
 import threading
@@ -12,77 +12,99 @@ from preflight.checks.runner import Inspector
 from preflight.machine.readings import known
 from preflight.model.report import Finding, Report, Status
 
-# These mean something only while the GPU is busy: just after the load, a sound one is hot.
-CONDITIONS = {"gpu.throttling", "gpu.temperature", "pcie.speed", "pcie.width"}
-COUNTERS = {"gpu.ecc", "gpu.pcie_replays", "xgmi.errors", "pcie.aer", "host.ecc", "rdma.errors"}
-AREAS = {check.partition(".")[0] for check in CONDITIONS | COUNTERS}
+# These checks count only while the GPU is busy: just after the load, a healthy GPU is still hot.
+CONDITION_CHECKS = {"gpu.throttling", "gpu.temperature", "pcie.speed", "pcie.width"}
+COUNTER_CHECKS = {
+    "gpu.ecc",
+    "gpu.pcie_replays",
+    "xgmi.errors",
+    "pcie.aer",
+    "host.ecc",
+    "rdma.errors",
+}
+AREAS = {check.partition(".")[0] for check in CONDITION_CHECKS | COUNTER_CHECKS}
 BUSY_PCT = 50
-PAUSE_SECONDS = 1.5
+POLL_SECONDS = 1.5
 
-Key = tuple[str, str]
+Key = tuple[str, str]  # a check id without `bench.`, and a part
 
 
-class LoadWatch:
+class LoadMonitor:
+    """Polls the checks during a benchmark run, and keeps the worst finding for each part."""
+
     def __init__(self, inspector: Inspector, before: Report) -> None:
         self._inspector = inspector
         gpus = {gpu.pci for gpu in before.inventory.gpus} if before.inventory else set()
         self._before = {
-            _key(f): f
-            for f in before.findings
-            if f.check in COUNTERS or (f.check in CONDITIONS and f.component in gpus)
+            _key(finding): finding
+            for finding in before.findings
+            if finding.check in COUNTER_CHECKS
+            or (finding.check in CONDITION_CHECKS and finding.component in gpus)
         }
         self._worst: dict[Key, Finding] = {}
         self._lock = threading.Lock()
 
     @contextmanager
-    def watching(self) -> Iterator[None]:
-        over = threading.Event()
+    def polling(self) -> Iterator[None]:
+        """Poll in a background thread for as long as the block runs."""
+        stop = threading.Event()
 
-        def keep_reading() -> None:
-            while not over.wait(PAUSE_SECONDS):
-                self.read()
+        def keep_polling() -> None:
+            while not stop.wait(POLL_SECONDS):
+                self.poll()
 
-        threading.Thread(target=keep_reading, daemon=True).start()
+        threading.Thread(target=keep_polling, daemon=True).start()
         try:
             yield
         finally:
-            over.set()  # not joined: a job that is starting must not wait for a reading
+            stop.set()  # the thread is not joined, so that a starting job does not wait for it
 
-    def read(self) -> None:
+    def poll(self) -> None:
+        """Run the checks once, and keep each finding that is the worst so far."""
         with self._lock:
             findings = self._inspector.inspect(AREAS).findings
-            for finding in filter(self._counts, findings):
-                finding = self._as_news(finding)
+            for finding in filter(self._is_relevant, findings):
+                finding = self._without_old_problems(finding)
                 earlier = self._worst.get(_key(finding))
                 if earlier is None or finding.status.rank <= earlier.status.rank:
                     self._worst[_key(finding)] = finding
 
     def findings(self, was_loaded: bool) -> list[Finding]:
-        """The worst that was seen of each part. With no load there is no pass to clear a fault."""
-        unloaded = {
-            key: skipped(f"bench.{key[0]}", "not read while the GPU was busy", key[1])
-            for key in self._before
-        }
-        seen = {key: _renamed(finding) for key, finding in dict(self._worst).items()}
-        return [f for f in (unloaded | seen).values() if was_loaded or f.status.is_problem]
+        """Return the worst finding of each check and part.
 
-    def _counts(self, finding: Finding) -> bool:
-        if finding.check not in CONDITIONS:
-            return finding.check in COUNTERS
-        health = known(self._inspector.facts.gpu_health) if self._inspector.facts else None
-        return bool(health and (known(health.busy_pct(finding.component)) or 0) >= BUSY_PCT)
-
-    def _as_news(self, finding: Finding) -> Finding:
-        """What the load did not bring about is the ordinary check's to tell.
-
-        Told here too, an old error would fail the very test that is to release it.
+        If no load ran, only problems are returned: a pass without load must not clear a fault.
         """
-        before, check = self._before.get(_key(finding)), f"bench.{finding.check}"
+        unread = {
+            (check, part): skipped(f"bench.{check}", "not read while the GPU was busy", part)
+            for check, part in self._before
+        }
+        seen = {key: _as_bench_finding(finding) for key, finding in dict(self._worst).items()}
+        return [
+            finding
+            for finding in (unread | seen).values()
+            if was_loaded or finding.status.is_problem
+        ]
+
+    def _is_relevant(self, finding: Finding) -> bool:
+        if finding.check not in CONDITION_CHECKS:
+            return finding.check in COUNTER_CHECKS
+        facts = self._inspector.facts
+        health = known(facts.gpu_health) if facts else None
+        busy_pct = known(health.busy_pct(finding.component)) if health else None
+        return (busy_pct or 0) >= BUSY_PCT
+
+    def _without_old_problems(self, finding: Finding) -> Finding:
+        """Replace a problem that was there before the load, which the ordinary check reports.
+
+        Otherwise an old error would fail the very benchmark that has to pass to clear it.
+        """
+        before = self._before.get(_key(finding))
+        check = f"bench.{finding.check}"
         if before and finding.event and finding.event == before.event:
             return passed(check, "no new uncorrectable error", finding.component)
         if before and finding.status is before.status is Status.UNKNOWN:
-            why = "unreadable without load too: see `preflight check`"
-            return skipped(check, why, finding.component)
+            reason = "unreadable when idle too; see `preflight check`"
+            return skipped(check, reason, finding.component)
         return finding
 
 
@@ -90,5 +112,5 @@ def _key(finding: Finding) -> Key:
     return finding.check.removeprefix("bench."), finding.component
 
 
-def _renamed(finding: Finding) -> Finding:
+def _as_bench_finding(finding: Finding) -> Finding:
     return finding.model_copy(update={"check": f"bench.{_key(finding)[0]}"})

@@ -1,4 +1,4 @@
-"""Mailboxes in the leader's store. Every message is between the leader and one node."""
+"""The control channel: messages between the leader and each node, through a TCPStore."""
 
 import time
 from collections.abc import Collection, Iterator, Mapping
@@ -8,164 +8,206 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 
 from preflight.bench.fork_client import Child, ForkServer
-from preflight.fabric.failover import Contact, LeaderLostError
-from preflight.fabric.messages import ORDER, Beat, Order, Release
-from preflight.fabric.rank_info import Place
+from preflight.fabric.failover import LeaderContact, LeaderLostError
+from preflight.fabric.messages import LEADER_MESSAGE, Finish, Heartbeat, LeaderMessage
+from preflight.fabric.rank_info import RankInfo
 from preflight.model.report import Record
 
 HELLO, GOODBYE = "hello", "goodbye"
-BEATS_PER_DEADLINE = 5
-TICK_SECONDS = 0.05
+HEARTBEATS_PER_TIMEOUT = 5
+POLL_SECONDS = 0.05
 
-Shape = TypeVar("Shape", bound=Record)
+MessageType = TypeVar("MessageType", bound=Record)
 
 
-def open_store(workers: ForkServer, port: int, timeout: float) -> tuple[Child, int | None]:
-    """The child that serves it, and its port if it does. Port 0 picks a free one."""
-    child = workers.start("stores.serve", port=port)
-    serving = child.next(timeout)
+def open_store(fork_server: ForkServer, port: int, timeout: float) -> tuple[Child, int | None]:
+    """Start a child that serves a store. Return it, and its port or None if it failed.
+
+    Port 0 picks a free one.
+    """
+    child = fork_server.start("stores.serve", port=port)
+    serving = child.next_message(timeout)
     return child, serving["port"] if serving else None
 
 
-def _store(contact: Contact, place: Place) -> dict[str, Any]:
-    prefix = f"{place.prefix}/{contact.candidate.index}"
-    return {"host": contact.address, "port": contact.candidate.port, "prefix": prefix}
+class MemberChannel:
+    """A node's end of the control channel."""
 
-
-class Line:
-    """One node's end."""
-
-    def __init__(self, workers: ForkServer, contact: Contact, place: Place, timeout: float) -> None:
-        self._contact, self._index, self._timeout = contact, place.index, timeout
-        store, box = _store(contact, place), f"to/{place.index}"
-        self._inbox = workers.start("stores.listen", box=box, visitor=box, **store)
-        self._outbox = workers.start("stores.clerk", visitor=f"from/{place.index}", **store)
+    def __init__(
+        self, fork_server: ForkServer, contact: LeaderContact, rank_info: RankInfo, timeout: float
+    ) -> None:
+        self._contact = contact
+        self._node_rank = rank_info.node_rank
+        self._timeout = timeout
+        connection = _store_connection(contact, rank_info)
+        queue = f"to/{rank_info.node_rank}"
+        self._inbox = fork_server.start("stores.listen", queue=queue, client=queue, **connection)
+        self._outbox = fork_server.start(
+            "stores.run_client", client=f"from/{rank_info.node_rank}", **connection
+        )
 
     def close(self) -> None:
+        """Kill the store's client processes."""
         self._inbox.kill()
         self._outbox.kill()
 
-    def send(self, subject: object, message: Record) -> None:
-        self._outbox.tell(leave=[(f"{subject}/{self._index}", message.model_dump_json())])
+    def send(self, topic: object, message: Record) -> None:
+        """Publish a message for the leader to fetch under `topic`."""
+        self._outbox.send(publish=[(f"{topic}/{self._node_rank}", message.model_dump_json())])
 
-    def receive(self) -> Order:
-        while not (message := self._inbox.next(4 * TICK_SECONDS)):
-            self.check()
-        return _order(message["value"])
+    def receive(self) -> LeaderMessage:
+        """Wait for the leader's next message, or raise `LeaderLostError`."""
+        while not (message := self._inbox.next_message(4 * POLL_SECONDS)):
+            self.check_leader()
+        return _parse_leader_message(message["value"])
 
-    def unread(self) -> Iterator[Order]:
-        while message := self._inbox.next(0):
-            yield _order(message["value"])
+    def unread(self) -> Iterator[LeaderMessage]:
+        """Yield the messages that have already arrived, without waiting."""
+        while message := self._inbox.next_message(0):
+            yield _parse_leader_message(message["value"])
 
-    def check(self) -> None:
-        if self._inbox.ending or self._outbox.ending:
+    def check_leader(self) -> None:
+        """Raise `LeaderLostError` if the connection closed or the heartbeats stopped."""
+        if self._inbox.exit_reason or self._outbox.exit_reason:
             raise LeaderLostError("closed the connection")
         if self._is_silent():
-            time.sleep(10 * TICK_SECONDS)  # if it is we who were stopped, its beats are on the way
+            time.sleep(10 * POLL_SECONDS)  # if we were suspended, heartbeats are still queued
             if self._is_silent():
                 raise LeaderLostError(f"was silent for {self._timeout:g} s")
 
-    def sign_off(self) -> None:
-        """Waits for the store to close, or the job's next command could connect to ours."""
-        self.send(GOODBYE, Beat())
+    def say_goodbye(self) -> None:
+        """Tell the leader that we are done, and wait for its store to close.
+
+        Otherwise the job's next command could connect to this run's store. If the store outlasts
+        the run, wait only until it has our goodbye.
+        """
+        self.send(GOODBYE, Heartbeat())
         deadline = time.monotonic() + self._timeout
-        if self._contact.candidate.is_served:
-            self._outbox.tell(fetch=[f"{GOODBYE}/{self._index}"])
-            self._outbox.next(self._timeout)
+        if self._contact.candidate.has_store:
+            self._outbox.send(fetch=[f"{GOODBYE}/{self._node_rank}"])
+            self._outbox.next_message(self._timeout)
         else:
-            while self._inbox.next(deadline - time.monotonic()):
+            while self._inbox.next_message(deadline - time.monotonic()):
                 pass
 
     def _is_silent(self) -> bool:
-        return time.monotonic() - self._inbox.heard_at > self._timeout
+        return time.monotonic() - self._inbox.last_message_at > self._timeout
 
 
-class Hub:
-    """The leader's end. From now until it is closed, every mailbox gets heartbeats."""
+class LeaderChannel:
+    """The leader's end of the control channel. It sends heartbeats until it is closed."""
 
-    def __init__(self, workers: ForkServer, contact: Contact, place: Place, timeout: float) -> None:
-        self._timeout, self._server = timeout, None
-        if not contact.candidate.is_served:
-            self._server, port = open_store(workers, contact.candidate.port, timeout)
+    def __init__(
+        self, fork_server: ForkServer, contact: LeaderContact, rank_info: RankInfo, timeout: float
+    ) -> None:
+        self._timeout = timeout
+        self._server = None
+        if not contact.candidate.has_store:
+            self._server, port = open_store(fork_server, contact.candidate.port, timeout)
             if port is None:
                 self._server.kill()
-                raise LeaderLostError(f"cannot listen there ({self._server.ending or 'it hangs'})")
-        self._clerk = workers.start("stores.clerk", visitor="leader", **_store(contact, place))
-        self._sent, self._lock = [0] * place.count, Lock()
-        self._closed, self._beat_at = Event(), time.monotonic()
-        Thread(target=self._beat, daemon=True).start()
+                cause = self._server.exit_reason or "it hangs"
+                raise LeaderLostError(f"cannot listen on its port ({cause})")
+        self._client = fork_server.start(
+            "stores.run_client", client="leader", **_store_connection(contact, rank_info)
+        )
+        self._sent = [0] * rank_info.node_count  # how many messages each node has been sent
+        self._lock = Lock()
+        self._closed = Event()
+        self._last_heartbeat_at = time.monotonic()
+        Thread(target=self._send_heartbeats, daemon=True).start()
 
     def close(self) -> None:
+        """Stop the heartbeats, and the store if it is ours."""
         self._closed.set()
-        self._clerk.kill()
+        self._client.kill()
         if self._server:
             self._server.kill()
 
-    def send(self, orders: Mapping[int, Order]) -> None:
+    def send(self, messages: Mapping[int, LeaderMessage]) -> None:
+        """Send each node its message, given by node rank."""
         with self._lock:
-            letters = []
-            for index, order in orders.items():
-                letters.append((f"to/{index}/{self._sent[index]}", order.model_dump_json()))
-                self._sent[index] += 1
-            self._clerk.tell(put=letters)
+            entries = []
+            for node_rank, message in messages.items():
+                key = f"to/{node_rank}/{self._sent[node_rank]}"
+                entries.append((key, message.model_dump_json()))
+                self._sent[node_rank] += 1
+            self._client.send(set=entries)
 
-    def tell_all(self, order: Beat | Release) -> None:
-        """Absent nodes too, since one that is only late must not leave before the others."""
-        self.send(dict.fromkeys(range(len(self._sent)), order))
+    def broadcast(self, message: Heartbeat | Finish) -> None:
+        """Send a message to every node, even an absent one: it may only be late."""
+        self.send(dict.fromkeys(range(len(self._sent)), message))
 
     def fetch(
-        self, subject: object, senders: Collection[int], shape: type[Shape]
-    ) -> dict[int, Shape | None]:
-        """What has come so far, after a short wait if nothing has. None if it is unreadable."""
-        keys = {f"{subject}/{index}": index for index in senders}
-        self._clerk.tell(fetch=list(keys))
-        found = {keys[key]: _read(value, shape) for key, value in self._fetched()}
-        self.check()
-        if not found:
-            time.sleep(TICK_SECONDS)
-        return found
+        self, topic: object, senders: Collection[int], message_type: type[MessageType]
+    ) -> dict[int, MessageType | None]:
+        """Return the messages that these nodes have published under `topic`, by node rank.
+
+        An unreadable one is None. If there are none yet, pause briefly, so that callers can poll.
+        """
+        keys = {f"{topic}/{node_rank}": node_rank for node_rank in senders}
+        self._client.send(fetch=list(keys))
+        received = {
+            keys[key]: _parse_reply(value, message_type) for key, value in self._read_fetched()
+        }
+        self.check_still_leader()
+        if not received:
+            time.sleep(POLL_SECONDS)
+        return received
 
     def collect(
-        self, subject: object, senders: Collection[int], shape: type[Shape], seconds: float
-    ) -> dict[int, Shape | None]:
-        found: dict[int, Shape | None] = {}
-        deadline, is_last_look = time.monotonic() + seconds, False
-        while len(found) < len(senders) and not is_last_look:
-            is_last_look = time.monotonic() > deadline
-            found |= self.fetch(subject, [i for i in senders if i not in found], shape)
-        return found
+        self,
+        topic: object,
+        senders: Collection[int],
+        message_type: type[MessageType],
+        seconds: float,
+    ) -> dict[int, MessageType | None]:
+        """Fetch until every sender has published, or `seconds` have passed."""
+        received: dict[int, MessageType | None] = {}
+        deadline = time.monotonic() + seconds
+        is_last_try = False
+        while len(received) < len(senders) and not is_last_try:
+            is_last_try = time.monotonic() > deadline
+            missing = [rank for rank in senders if rank not in received]
+            received |= self.fetch(topic, missing, message_type)
+        return received
 
-    def check(self) -> None:
-        """A leader that was stopped for a whole deadline has been replaced, and must not speak."""
-        if self._has_lapsed():
-            raise LeaderLostError(f"was stopped for over {self._timeout:g} s")
+    def check_still_leader(self) -> None:
+        """Raise `LeaderLostError` if we were suspended for so long that a successor took over."""
+        if self._has_missed_heartbeats():
+            raise LeaderLostError(f"was suspended for over {self._timeout:g} s")
 
-    def _has_lapsed(self) -> bool:
-        return time.monotonic() - self._beat_at > self._timeout
+    def _has_missed_heartbeats(self) -> bool:
+        return time.monotonic() - self._last_heartbeat_at > self._timeout
 
-    def _fetched(self) -> Iterator[tuple[str, str]]:
-        while message := self._clerk.next(self._timeout):
+    def _read_fetched(self) -> Iterator[tuple[str, str]]:
+        while message := self._client.next_message(self._timeout):
             if message["kind"] == "fetched":
                 return
             yield message["key"], message["value"]
-        raise LeaderLostError(f"lost its store ({self._clerk.ending or 'it hangs'})")
+        raise LeaderLostError(f"lost its store ({self._client.exit_reason or 'it hangs'})")
 
-    def _beat(self) -> None:
-        while not self._closed.is_set() and not self._has_lapsed():
-            self._beat_at = time.monotonic()
-            self.tell_all(Beat())
-            self._closed.wait(self._timeout / BEATS_PER_DEADLINE)
+    def _send_heartbeats(self) -> None:
+        while not self._closed.is_set() and not self._has_missed_heartbeats():
+            self._last_heartbeat_at = time.monotonic()
+            self.broadcast(Heartbeat())
+            self._closed.wait(self._timeout / HEARTBEATS_PER_TIMEOUT)
 
 
-def _order(value: str) -> Order:
+def _store_connection(contact: LeaderContact, rank_info: RankInfo) -> dict[str, Any]:
+    prefix = f"{rank_info.prefix}/{contact.candidate.node_rank}"
+    return {"host": contact.address, "port": contact.candidate.port, "prefix": prefix}
+
+
+def _parse_leader_message(value: str) -> LeaderMessage:
     try:
-        return ORDER.validate_json(value)
+        return LEADER_MESSAGE.validate_json(value)
     except ValidationError as error:
-        raise LeaderLostError("cannot be understood (is it another version?)") from error
+        raise LeaderLostError("sent an unreadable message (it may run another version)") from error
 
 
-def _read(value: str, shape: type[Shape]) -> Shape | None:
+def _parse_reply(value: str, message_type: type[MessageType]) -> MessageType | None:
     try:
-        return shape.model_validate_json(value)
+        return message_type.model_validate_json(value)
     except ValidationError:
         return None

@@ -1,4 +1,8 @@
-"""What the leader does: wait for the nodes, run the rounds and the baseline, and say the result."""
+"""The leader of a fabric run: it waits for the nodes, runs the tests, and reports the verdict.
+
+The tests are rounds of all-reduces between pairs of nodes, and then the baseline: one all-reduce
+across all the nodes that passed, as a job would run it.
+"""
 
 import math
 import time
@@ -12,14 +16,14 @@ from uuid import uuid4
 
 from preflight.analysis.fabric.attribution import attribute
 from preflight.analysis.fabric.planner import next_round
-from preflight.fabric.control_channel import GOODBYE, HELLO, Hub
-from preflight.fabric.dispatch import UNREADABLE, Results, Team, grace
+from preflight.fabric.control_channel import GOODBYE, HELLO, LeaderChannel
+from preflight.fabric.dispatch import UNREADABLE_MESSAGE, Dispatcher, Results, grace_seconds
 from preflight.fabric.failover import LeaderLostError
-from preflight.fabric.membership import draw_up, name_nodes
-from preflight.fabric.messages import Beat, Hello, Release
-from preflight.fabric.rank_info import Place
-from preflight.fabric.request import Audience, Request
-from preflight.fabric.run_record import Ledger, judge_group
+from preflight.fabric.membership import build_membership, name_nodes
+from preflight.fabric.messages import Finish, Heartbeat, Hello
+from preflight.fabric.rank_info import RankInfo
+from preflight.fabric.request import Audience, FabricRequest
+from preflight.fabric.run_record import RunRecord, evaluate_group
 from preflight.model.benchmarks import FLOOR_BYTES
 from preflight.model.errors import PreflightError
 from preflight.model.fabric import Baseline, FabricRun, PairTest
@@ -29,68 +33,259 @@ from preflight.model.settings import Settings
 from preflight.model.units import MIB, counted, size
 from preflight.scheduler.factory import scheduler_for
 
-# MERGED: One all-reduce across all the nodes that passed, as a job would run it.
+BASELINE_ATTEMPTS = 2
+DEFAULT_BYTES = {"rccl": 256 * MIB, "nccl": 256 * MIB, "gloo": 4 * MIB}
 
 
-ATTEMPTS = 2
+def new_run(rank_info: RankInfo, **fields: Any) -> FabricRun:
+    """Return a run that starts now, with these fields and no results yet."""
+    now = datetime.now(timezone.utc)
+    return FabricRun(schema=1, id=uuid4(), time=now, job=rank_info.job, rails=[], **fields)
 
 
-def baseline_size(team: Team, nodes: Sequence[str], free_bytes: int | None) -> int:
-    """Over TCP, 8 GiB would take minutes."""
-    rails = team.ledger.roster.rails.values()
+class Leader:
+    """Coordinates one run from the start. A successor starts again with a new `Leader`."""
+
+    def __init__(
+        self,
+        channel: LeaderChannel,
+        rank_info: RankInfo,
+        request: FabricRequest,
+        settings: Settings,
+        output: Audience,
+    ) -> None:
+        self._channel = channel
+        self._rank_info = rank_info
+        self._request = request
+        self._settings = settings
+        self._output = output
+        self._progress = output.progress
+        self._grace = grace_seconds(request.timeout, rank_info.node_count)
+        self._listening: set[int] = set()  # the ranks of nodes that will say goodbye
+
+    def lead(self) -> int:
+        """Run the tests, and return the exit code, which every other node is sent too.
+
+        No node finishes until the result is printed, since one task's exit can end the others.
+        """
+        code: Literal[0, 1, 2]
+        try:
+            code = 0 if self._run_tests(self._wait_for_hellos()) else 1
+        except PreflightError as error:
+            self._progress(str(error))
+            code = 2
+        self._channel.broadcast(Finish(exit_code=code))
+        with suppress(LeaderLostError):
+            self._channel.collect(GOODBYE, self._listening, Heartbeat, self._grace)
+        return code
+
+    def _wait_for_hellos(self) -> dict[int, Hello | None]:
+        """Return each node's hello by node rank, or None if it is unreadable.
+
+        Earlier candidates for leader have had their timeout, and are not waited for again.
+        """
+        rank_info = self._rank_info
+        timeout = self._request.timeout + self._grace
+        arrived: dict[int, Hello | None] = {}
+        awaited = set(range(rank_info.node_rank, rank_info.node_count))
+        last_arrival_at = time.monotonic()
+        while awaited and time.monotonic() - last_arrival_at < timeout:
+            missing = [rank for rank in range(rank_info.node_count) if rank not in arrived]
+            if found := self._channel.fetch(HELLO, missing, Hello):
+                arrived |= found
+                awaited -= found.keys()
+                last_arrival_at = time.monotonic()
+        self._listening = set(arrived)
+        # A successor needs a majority, or a node that is itself cut off would also lead.
+        if rank_info.node_rank and 2 * len(arrived) <= rank_info.node_count - rank_info.node_rank:
+            raise PreflightError(
+                f"the leader is gone, and only {len(arrived)} of {rank_info.node_count} nodes "
+                "reached its successor; check this node's network, and run again"
+            )
+        return arrived
+
+    def _run_tests(self, arrived: Mapping[int, Hello | None]) -> bool:
+        """Run the rounds and the baseline, report the verdict, and return whether it is clean."""
+        request, min_loss_pct = self._request, self._settings.min_loss_pct
+        dispatcher, notes, is_storable = self._make_dispatcher(arrived)
+        record = dispatcher.record
+        ready = dispatcher.prepare(dispatcher.hellos, record.header.bytes, request.timeout)
+        record.add_results(ready)
+        while pairs := next_round(run := record.to_run(), request.rounds, min_loss_pct):
+            self._run_round(dispatcher, run.rounds + 1, pairs)
+        verdict = attribute(run, min_loss_pct)
+        passing = expand(verdict.passing) if verdict.passing else []
+        if len(passing) > 1:
+            results = [result for node in passing for result in ready[node].values()]
+            free = [result.free_bytes for result in results if result.free_bytes]
+            baseline_bytes = _baseline_size(dispatcher, passing, min(free, default=None))
+            self._progress(f"baseline: {size(baseline_bytes)} across {len(passing)} nodes")
+            baseline = _measure_baseline(dispatcher, passing, baseline_bytes, request.timeout)
+            run = record.to_run().model_copy(update={"baseline": baseline})
+            verdict = attribute(run, min_loss_pct)
+        self._listening -= dispatcher.silent
+        self._channel.check_still_leader()
+        self._output.show(verdict.model_copy(update={"notes": [*notes, *verdict.notes]}))
+        if is_storable:
+            self._output.store(run)
+        return verdict.is_clean
+
+    def _make_dispatcher(
+        self, arrived: Mapping[int, Hello | None]
+    ) -> tuple[Dispatcher, list[str], bool]:
+        """Return a dispatcher, notes for the verdict, and whether the run may be stored."""
+        rank_info, request = self._rank_info, self._request
+        readable = {node_rank: hello for node_rank, hello in sorted(arrived.items()) if hello}
+        by_rank = _with_leaders_address(readable, rank_info.node_rank)
+        names, duplicates = name_nodes(by_rank, rank_info)
+        hellos = {names[node_rank]: hello for node_rank, hello in by_rank.items()}
+        membership = build_membership(hellos, request.rails)
+        switches, notes = scheduler_for(self._settings).find_switches(names, request.topology)
+        header = new_run(
+            rank_info,
+            simulated=any(hello.simulated for hello in hellos.values()),
+            backend=membership.backend,
+            bytes=request.size or DEFAULT_BYTES[membership.backend],
+            nodes=names,
+            switches=switches,
+            oversubscription=request.oversubscription,
+        )
+        record = RunRecord(header, membership)
+        for node_rank, name in enumerate(names):
+            if node_rank not in by_rank:
+                reason = self._absence_reason(node_rank, has_arrived=node_rank in arrived)
+                record.mark_absent(name, None, reason)
+        if duplicates:
+            notes.append(
+                f"Several ranks have the name {fold(duplicates)}, so each has its rank added, and "
+                "the run is not stored. Start one task per node, or give each its own --node."
+            )
+        rails = f"{counted(len(membership.rails), 'rail')} ({', '.join(membership.rails)})"
+        self._progress(
+            f"{len(by_rank)} of {rank_info.node_count} nodes, {rails}, "
+            f"{size(header.bytes)} over {membership.backend}"
+        )
+        dispatcher = Dispatcher(self._channel, record, hellos, rank_info.node_rank, self._progress)
+        return dispatcher, [*membership.notes, *notes], not duplicates
+
+    def _absence_reason(self, node_rank: int, has_arrived: bool) -> str:
+        if has_arrived:
+            return UNREADABLE_MESSAGE
+        if node_rank < self._rank_info.node_rank:
+            cause = "it should have led the run, but never arrived or stopped answering"
+        else:
+            cause = f"it did not arrive within {self._request.timeout:g} s of the others"
+        return f"{cause}; check that it is up, and read its task's output"
+
+    def _run_round(
+        self, dispatcher: Dispatcher, round_number: int, pairs: Mapping[str, list[tuple[str, str]]]
+    ) -> None:
+        """Test the pairs of one round, which are given by rail."""
+        start = time.monotonic()
+        record = dispatcher.record
+        # With gloo the CPUs move the data, so rails run one at a time and do not compete for them.
+        batches = [[rail] for rail in pairs] if record.header.backend == "gloo" else [[*pairs]]
+        tests = []
+        for rails in batches:
+            planned = [(rail, pair) for rail in rails for pair in pairs[rail]]
+            planned = [(rail, pair) for rail, pair in planned if all(map(record.is_present, pair))]
+            groups = [[(node, rail) for node in pair] for rail, pair in planned]
+            results = dispatcher.all_reduce(
+                groups, self._request.timeout, f"in round {round_number}"
+            )
+            record.add_results(results)
+            for rail, pair in planned:
+                ends = {node: results.get(node, {}).get(rail) for node in pair}
+                if test := record.add_test(round_number, rail, ends):
+                    tests.append((rail, test))
+        seconds = time.monotonic() - start
+        self._progress(f"round {round_number}: {_summarise_round(tests)} ({seconds:.1f} s)")
+
+
+def _with_leaders_address(hellos: dict[int, Hello], leader: int) -> dict[int, Hello]:
+    """Give the leader the address at which most nodes reached it. It knows only its loopback."""
+    addresses = Counter(
+        hello.leader_address for node_rank, hello in hellos.items() if node_rank != leader
+    )
+    if leader in hellos and addresses:
+        address = addresses.most_common(1)[0][0]
+        return hellos | {leader: hellos[leader].model_copy(update={"address": address})}
+    return hellos
+
+
+def _summarise_round(tests: list[tuple[str, PairTest]]) -> str:
+    parts = [counted(len(tests), "test")]
+    if passed := [(rail, test) for rail, test in tests if test.outcome == "ok"]:
+        rail, slowest = min(passed, key=lambda rail_test: rail_test[1].gbs)
+        parts.append(f"median {median(test.gbs for _, test in passed):.3g} GB/s")
+        parts.append(f"slowest {slowest.gbs:.3g} ({slowest.first} with {slowest.second}, {rail})")
+    if len(passed) < len(tests):
+        parts.append(f"{len(tests) - len(passed)} failed")
+    return ", ".join(parts)
+
+
+def _baseline_size(dispatcher: Dispatcher, nodes: Sequence[str], free_bytes: int | None) -> int:
+    """Return the floor's 8 GiB, halved until it fits in GPU memory.
+
+    Over TCP that would take minutes, so there the size of the pair tests is used.
+    """
+    rails = dispatcher.record.membership.rails.values()
     if free_bytes is None or not any(rail[nodes[0]].is_rdma for rail in rails):
-        return team.ledger.heading.bytes
+        return dispatcher.record.header.bytes
     size = FLOOR_BYTES
     while size > max(free_bytes / 2, MIB):
         size //= 2
     return size
 
 
-def measure_baseline(
-    team: Team, nodes: Sequence[str], size: int, timeout: float
+def _measure_baseline(
+    dispatcher: Dispatcher, nodes: Sequence[str], size: int, timeout: float
 ) -> Baseline | None:
-    """One that a node drops out of says nothing about the fabric, and is done again without it."""
-    for _ in range(ATTEMPTS):
-        nodes = [node for node in nodes if team.ledger.is_present(node)]
-        if len(nodes) > 1 and (baseline := _attempt(team, nodes, size, timeout)):
+    """Time one all-reduce across the nodes. If a node drops out, try again without it."""
+    for _ in range(BASELINE_ATTEMPTS):
+        nodes = [node for node in nodes if dispatcher.record.is_present(node)]
+        if len(nodes) > 1 and (baseline := _try_baseline(dispatcher, nodes, size, timeout)):
             return baseline
     return None
 
 
-def _attempt(team: Team, nodes: Sequence[str], size: int, timeout: float) -> Baseline | None:
-    ready = team.prepare(set(nodes), size, timeout, is_baseline=True)
-    for node, results in ready.items():
-        for result in results.values():
+def _try_baseline(
+    dispatcher: Dispatcher, nodes: Sequence[str], size: int, timeout: float
+) -> Baseline | None:
+    ready = dispatcher.prepare(set(nodes), size, timeout, is_baseline=True)
+    for node, by_worker in ready.items():
+        for result in by_worker.values():
             if result.state != "ok":
-                team.ledger.excuse(node, None, f"for the baseline, {result.error}")
-    nodes = [node for node in nodes if team.ledger.is_present(node)]
+                dispatcher.record.mark_absent(node, None, f"for the baseline, {result.error}")
+    nodes = [node for node in nodes if dispatcher.record.is_present(node)]
     if len(nodes) < 2:
         return None
     group = [(node, worker) for node in nodes for worker in ready[node]]
-    said = team.reduce([group], timeout * (1 + math.log2(len(group)) / 4), "during the baseline")
-    if said.keys() != set(nodes):
+    seconds = timeout * (1 + math.log2(len(group)) / 4)  # a larger group is slower to connect
+    results = dispatcher.all_reduce([group], seconds, "during the baseline")
+    if results.keys() != set(nodes):
         return None
-    ranks = [said[node][worker] for node, worker in group]
-    outcome, gbs = judge_group(ranks, size)
-    error = _what_went_wrong(said)
-    models = {team.hellos[node].gpu_model for node in nodes}
+    ranks = [results[node][worker] for node, worker in group]
+    outcome, gbs = evaluate_group(ranks, size)
+    error = _likeliest_error(results)
+    models = {dispatcher.hellos[node].gpu_model for node in nodes}
     return Baseline(
         nodes=len(nodes),
         ranks=len(group),
         bytes=size,
         gbs=gbs if outcome == "ok" else None,
-        smaller=ranks[0].smaller if outcome == "ok" else [],  # the ranks agree on each time
-        error=error and clip(error, MAX_TEXT),
+        smaller=ranks[0].smaller if outcome == "ok" else [],  # the same on every rank
+        error=clip(error, MAX_TEXT) if error else None,
         is_wrong=outcome == "wrong",
-        gpu_model=models.pop() if len(models) == 1 and team.hellos[nodes[0]].gpus else None,
+        gpu_model=models.pop() if len(models) == 1 and dispatcher.hellos[nodes[0]].gpus else None,
     )
 
 
-def _what_went_wrong(said: Results) -> str | None:
-    """The rarest complaint, since most ranks only suffer from another's fault."""
+def _likeliest_error(results: Results) -> str | None:
+    """Return the rarest error with its nodes, since most ranks only suffer from another's fault."""
     nodes_by_error: dict[str, set[str]] = {}
-    for node, results in said.items():
-        for result in results.values():
+    for node, by_worker in results.items():
+        for result in by_worker.values():
             if result.state != "ok":
                 error = "RCCL used TCP sockets" if result.state == "fallback" else result.error
                 nodes_by_error.setdefault(error, set()).add(node)
@@ -98,156 +293,3 @@ def _what_went_wrong(said: Results) -> str | None:
         return None
     error, nodes = min(nodes_by_error.items(), key=lambda item: len(item[1]))
     return f"{error} (on {fold(nodes)})"
-
-
-USUAL_BYTES = {"rccl": 256 * MIB, "nccl": 256 * MIB, "gloo": 4 * MIB}
-LOOK_THERE = "see whether it is up, and what its own task printed"
-
-
-def new_run(place: Place, **fields: Any) -> FabricRun:
-    now = datetime.now(timezone.utc)
-    return FabricRun(schema=1, id=uuid4(), time=now, job=place.job, rails=[], **fields)
-
-
-class Leader:
-    def __init__(
-        self, hub: Hub, place: Place, request: Request, settings: Settings, audience: Audience
-    ) -> None:
-        self._hub, self._place, self._request = hub, place, request
-        self._settings, self._audience, self._say = settings, audience, audience.say
-        self._grace = grace(request.timeout, place.count)
-        self._listening: set[int] = set()
-
-    def lead(self) -> int:
-        """Nobody is released until all is said: one task's exit may end all the others."""
-        code: Literal[0, 1, 2]
-        try:
-            code = 0 if self._test(self._wait_for_arrivals()) else 1
-        except PreflightError as error:
-            self._say(str(error))
-            code = 2
-        self._hub.tell_all(Release(exit_code=code))
-        with suppress(LeaderLostError):
-            self._hub.collect(GOODBYE, self._listening, Beat, self._grace)
-        return code
-
-    def _wait_for_arrivals(self) -> dict[int, Hello | None]:
-        """Those before us in line have had their deadline, and are not waited for again."""
-        place, patience = self._place, self._request.timeout + self._grace
-        arrived: dict[int, Hello | None] = {}
-        awaited, latest = set(range(place.index, place.count)), time.monotonic()
-        while awaited and time.monotonic() - latest < patience:
-            missing = [index for index in range(place.count) if index not in arrived]
-            if found := self._hub.fetch(HELLO, missing, Hello):
-                arrived |= found
-                awaited, latest = awaited - found.keys(), time.monotonic()
-        self._listening = set(arrived)
-        # Or a node that is itself cut off would print a second result.
-        if place.index and 2 * len(arrived) <= place.count - place.index:
-            raise PreflightError(
-                f"the leader is gone, and only {len(arrived)} of {place.count} nodes found the "
-                "next; check this node's network, and run again"
-            )
-        return arrived
-
-    def _test(self, arrived: Mapping[int, Hello | None]) -> bool:
-        """Whether all is well."""
-        request, min_loss_pct = self._request, self._settings.min_loss_pct
-        team, notes, is_storable = self._form_team(arrived)
-        ledger = team.ledger
-        ready = team.prepare(team.hellos, ledger.heading.bytes, request.timeout)
-        ledger.note(ready)
-        while pairs := next_round(run := ledger.run(), request.rounds, min_loss_pct):
-            self._run_round(team, run.rounds + 1, pairs)
-        verdict = attribute(run, min_loss_pct)
-        if len(passing := expand(verdict.passing) if verdict.passing else []) > 1:
-            free = [r.free_bytes for node in passing for r in ready[node].values() if r.free_bytes]
-            count = baseline_size(team, passing, min(free, default=None))
-            self._say(f"baseline: {size(count)} across {len(passing)} nodes")
-            baseline = measure_baseline(team, passing, count, request.timeout)
-            run = ledger.run().model_copy(update={"baseline": baseline})
-            verdict = attribute(run, min_loss_pct)
-        self._listening -= team.silent
-        self._hub.check()
-        self._audience.show(verdict.model_copy(update={"notes": [*notes, *verdict.notes]}))
-        if is_storable:
-            self._audience.store(run)
-        return verdict.is_clean
-
-    def _form_team(self, arrived: Mapping[int, Hello | None]) -> tuple[Team, list[str], bool]:
-        place, request = self._place, self._request
-        heard = _with_leaders_address({i: h for i, h in sorted(arrived.items()) if h}, place.index)
-        names, shared = name_nodes(heard, place)
-        hellos = {names[index]: hello for index, hello in heard.items()}
-        roster = draw_up(hellos, request.rails)
-        switches, notes = scheduler_for(self._settings).find_switches(names, request.topology)
-        heading = new_run(
-            place,
-            simulated=any(hello.simulated for hello in hellos.values()),
-            backend=roster.backend,
-            bytes=request.size or USUAL_BYTES[roster.backend],
-            nodes=names,
-            switches=switches,
-            oversubscription=request.oversubscription,
-        )
-        ledger = Ledger(heading, roster)
-        for index, name in enumerate(names):
-            if index not in heard:
-                ledger.excuse(name, None, self._why_unheard(index, index in arrived))
-        if shared:
-            notes.append(
-                f"Several ranks call themselves {fold(shared)}, so each has its rank added, and "
-                "the run is not stored. Start one task per node, or give each its own --node."
-            )
-        self._say(
-            f"{len(heard)} of {place.count} nodes, {counted(len(roster.rails), 'rail')} "
-            f"({', '.join(roster.rails)}), {size(heading.bytes)} over {roster.backend}"
-        )
-        team = Team(self._hub, ledger, hellos, place.index, self._say)
-        return team, [*roster.notes, *notes], not shared
-
-    def _why_unheard(self, index: int, has_arrived: bool) -> str:
-        if has_arrived:
-            return UNREADABLE
-        if index < self._place.index:
-            return f"it was to lead the run, but never arrived or stopped answering; {LOOK_THERE}"
-        return f"it did not arrive within {self._request.timeout:g} s of the others; {LOOK_THERE}"
-
-    def _run_round(
-        self, team: Team, number: int, pairs: Mapping[str, list[tuple[str, str]]]
-    ) -> None:
-        start, ledger = time.monotonic(), team.ledger
-        # With gloo the CPUs move the data, and rails that shared them would measure the CPUs.
-        batches = [[rail] for rail in pairs] if ledger.heading.backend == "gloo" else [[*pairs]]
-        tests = []
-        for rails in batches:
-            planned = [(rail, pair) for rail in rails for pair in pairs[rail]]
-            planned = [(rail, pair) for rail, pair in planned if all(map(ledger.is_present, pair))]
-            groups = [[(node, rail) for node in pair] for rail, pair in planned]
-            said = team.reduce(groups, self._request.timeout, f"in round {number}")
-            ledger.note(said)
-            for rail, pair in planned:
-                ends = {node: said.get(node, {}).get(rail) for node in pair}
-                if test := ledger.record(number, rail, ends):
-                    tests.append((rail, test))
-        self._say(f"round {number}: {_summary(tests)} ({time.monotonic() - start:.1f} s)")
-
-
-def _with_leaders_address(hellos: dict[int, Hello], leader: int) -> dict[int, Hello]:
-    """The leader reaches itself by loopback, so only the others know its useful address."""
-    dialled = Counter(hello.dialled for index, hello in hellos.items() if index != leader)
-    if leader in hellos and dialled:
-        address = dialled.most_common(1)[0][0]
-        return hellos | {leader: hellos[leader].model_copy(update={"address": address})}
-    return hellos
-
-
-def _summary(tests: list[tuple[str, PairTest]]) -> str:
-    parts = [counted(len(tests), "test")]
-    if good := [(rail, test) for rail, test in tests if test.outcome == "ok"]:
-        rail, slowest = min(good, key=lambda each: each[1].gbs)
-        parts.append(f"median {median(test.gbs for _, test in good):.3g} GB/s")
-        parts.append(f"slowest {slowest.gbs:.3g} ({slowest.first} with {slowest.second}, {rail})")
-    if len(good) < len(tests):
-        parts.append(f"{len(tests) - len(good)} failed")
-    return ", ".join(parts)

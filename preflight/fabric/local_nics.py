@@ -1,4 +1,4 @@
-"""What this node has to test with, and how a worker is held to one NIC of it."""
+"""Lists this node's NICs, and picks the GPU and environment that bind a worker to each."""
 
 import contextlib
 import ipaddress
@@ -11,7 +11,7 @@ from functools import cached_property
 
 import psutil
 
-from preflight.bench.plan import choose_gpus, driver_order
+from preflight.bench.plan import driver_order, torch_indices
 from preflight.checks.base import Node
 from preflight.checks.gpu.readings import Gpu
 from preflight.checks.rdma.probe import Port
@@ -21,11 +21,11 @@ from preflight.machine.readings import GapError, known
 from preflight.model.report import clip
 
 # RCCL buffers its standard output, but not a file that it opens itself.
-LOGGING = {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "INIT", "NCCL_DEBUG_FILE": "/dev/stdout"}
-# After an error torch leaves a key in the store that all groups share, and the others then sleep.
-OWN_ERRORS_ONLY = {"TORCH_NCCL_DUMP_ON_TIMEOUT": "0"}
+RCCL_LOGGING = {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "INIT", "NCCL_DEBUG_FILE": "/dev/stdout"}
+# After an error torch would set a key in the shared store that stalls every other group.
+ISOLATE_ERRORS = {"TORCH_NCCL_DUMP_ON_TIMEOUT": "0"}
 # Nothing but the NIC may carry a pair's traffic: no NVLink between nodes, no sums in a switch.
-ONLY_THE_NIC = {
+NIC_ONLY = {
     "NCCL_MNNVL_ENABLE": "0",
     "NCCL_NVLS_ENABLE": "0",
     "NCCL_COLLNET_ENABLE": "0",
@@ -35,49 +35,58 @@ ONLY_THE_NIC = {
 
 
 @dataclass(frozen=True)
-class Post:
-    """Where one worker runs."""
+class WorkerConfig:
+    """The GPU and the environment variables of one worker."""
 
-    gpu: int | None
+    gpu: int | None  # torch's index, or None on CPUs
     environment: dict[str, str]
     needs_rdma: bool
 
 
 @dataclass(frozen=True)
-class Local:
+class LocalNics:
+    """This node's NICs and GPUs, as far as a fabric run can use them."""
+
     node: Node
-    visible: list[str | None]  # the address of each GPU that torch sees, if it tells
-    interface: str | None = None  # at which the other nodes reach this one
+    visible: list[str | None]  # the PCI address of each GPU that torch sees, if it is known
+    interface: str | None = None  # on which the other nodes reach this one
 
     @property
     def gpus(self) -> list[Gpu]:
+        """The node's GPUs, whether or not torch sees them."""
         gpus = known(self.node.facts.gpus)
         return gpus.devices if gpus else []
 
     @cached_property
     def ports(self) -> dict[str, list[Port]]:
-        """What a worker can be held to, by name and in PCI order. That is usually one port.
+        """The RDMA ports of each device that a worker can be bound to, by name and in PCI order.
 
-        But EFA's plugin ignores NCCL_IB_HCA, and uses all the NICs on its GPU's PCIe switch.
+        A device is usually one port. But EFA's plugin ignores NCCL_IB_HCA, and uses all the NICs on
+        its GPU's PCIe switch.
         """
-        rdma, together = known(self.node.facts.rdma), defaultdict(list)
+        rdma = known(self.node.facts.rdma)
+        groups = defaultdict(list)
         for port in sorted(rdma.ports if rdma else [], key=lambda port: port.nic.address or ""):
             switch = self.node.facts.switch_above(port.nic.address)
-            together[switch if port.nic.driver == "efa" else port.name].append(port)
-        return {clip("+".join(p.name for p in ports)): ports for ports in together.values()}
+            groups[switch if port.nic.driver == "efa" else port.name].append(port)
+        return {clip("+".join(port.name for port in ports)): ports for ports in groups.values()}
 
     def devices(self) -> list[Device]:
-        interfaces, used = _interfaces(), set()
+        """Return the RDMA devices and then the network interfaces, each with its problem if any."""
+        interfaces = _list_interfaces()
+        rail_ports = set()
         with contextlib.suppress(GapError):
-            used = {port.name for port in rails(self.node)}
+            rail_ports = {port.name for port in rails(self.node)}
         rdma = [
             Device(
                 name=name,
                 slot=ports[0].nic.address and f"{ports[0].nic.address}/{ports[0].number}",
                 is_rdma=True,
-                is_rail=any(port.name in used for port in ports),
+                is_rail=any(port.name in rail_ports for port in ports),
                 gbps=sum(known(port.rate) or 0 for port in ports if port.active) or None,
-                problem=next(filter(None, (self._problem_of(p, interfaces) for p in ports)), None),
+                problem=next(
+                    filter(None, (self._port_problem(port, interfaces) for port in ports)), None
+                ),
             )
             for name, ports in self.ports.items()
         ]
@@ -85,37 +94,42 @@ class Local:
         others = sorted(interfaces.values(), key=lambda device: not device.addresses)
         return [*rdma, *others][:MAX_DEVICES]
 
-    def rail_posts(self, devices: Mapping[str, str]) -> dict[str, Post]:
-        posts: dict[str, Post] = {}
+    def rail_workers(self, devices: Mapping[str, str]) -> dict[str, WorkerConfig]:
+        """Configure one worker for each rail, given its device. Each uses only that device."""
+        configs: dict[str, WorkerConfig] = {}
         for rail, device in devices.items():
-            gpu = self._gpu_for(device, Counter(post.gpu for post in posts.values()))
-            posts[rail] = self._post([device], gpu, ONLY_THE_NIC)
-        return posts
+            gpu = self._gpu_for(device, Counter(config.gpu for config in configs.values()))
+            configs[rail] = self._configure_worker([device], gpu, NIC_ONLY)
+        return configs
 
-    def baseline_posts(self, devices: Mapping[str, str]) -> dict[str, Post]:
-        """As a job would run: on every GPU, with every path open."""
+    def baseline_workers(self, devices: Mapping[str, str]) -> dict[str, WorkerConfig]:
+        """Configure one worker for each GPU, with every rail and path open, as in a job."""
         gpus: Sequence[int | None] = range(len(self.visible)) or [None]
-        return {str(gpu or 0): self._post([*devices.values()], gpu, {}) for gpu in gpus}
+        return {str(gpu or 0): self._configure_worker([*devices.values()], gpu, {}) for gpu in gpus}
 
-    def _post(self, devices: list[str], gpu: int | None, limits: Mapping[str, str]) -> Post:
+    def _configure_worker(
+        self, devices: list[str], gpu: int | None, limits: Mapping[str, str]
+    ) -> WorkerConfig:
         ports = [port for device in devices for port in self.ports.get(device, ())]
         if gpu is None:
-            under = {port.name: known(port.interface) for port in ports}
-            names = ",".join(under.get(device) or device for device in devices)
-            return Post(None, {"GLOO_SOCKET_IFNAME": names, "GLOO_DEVICE_TRANSPORT": "TCP"}, False)
+            interfaces = {port.name: known(port.interface) for port in ports}
+            names = ",".join(interfaces.get(device) or device for device in devices)
+            gloo = {"GLOO_SOCKET_IFNAME": names, "GLOO_DEVICE_TRANSPORT": "TCP"}
+            return WorkerConfig(None, gloo, needs_rdma=False)
         if ports:
-            way = {"NCCL_IB_HCA": "=" + ",".join(f"{p.nic.name}:{p.number}" for p in ports)}
-            way |= self._as_jobs_set()
-            # RCCL's ranks meet over TCP, and by itself it takes the first interface that it finds.
+            hcas = ",".join(f"{port.nic.name}:{port.number}" for port in ports)
+            network = {"NCCL_IB_HCA": f"={hcas}", **self._profile_variables()}
+            # RCCL bootstraps over TCP, by default on the first interface that it finds.
             # That may be a rail that the others have no route to, or the very one that is broken.
-            if self.interface and not self._is_set("NCCL_SOCKET_IFNAME"):
-                way["NCCL_SOCKET_IFNAME"] = f"={self.interface}"
+            if self.interface and not self._is_configured("NCCL_SOCKET_IFNAME"):
+                network["NCCL_SOCKET_IFNAME"] = f"={self.interface}"
         else:
-            way = {"NCCL_NET": "Socket", "NCCL_SOCKET_IFNAME": "=" + ",".join(devices)}
-        return Post(gpu, {**LOGGING, **OWN_ERRORS_ONLY, **limits, **way}, bool(ports))
+            network = {"NCCL_NET": "Socket", "NCCL_SOCKET_IFNAME": "=" + ",".join(devices)}
+        environment = {**RCCL_LOGGING, **ISOLATE_ERRORS, **limits, **network}
+        return WorkerConfig(gpu, environment, needs_rdma=bool(ports))
 
-    def _as_jobs_set(self) -> dict[str, str]:
-        """The profile's GID and traffic class, unless this job has its own."""
+    def _profile_variables(self) -> dict[str, str]:
+        """Return the profile's GID index and traffic class, unless this job sets its own."""
         profile = self.node.profile
         wanted = {
             "NCCL_IB_GID_INDEX": profile.rdma.gid_index,
@@ -127,29 +141,32 @@ class Local:
             if value is not None and not os.environ.get(name)
         }
 
-    def _is_set(self, name: str) -> bool:
-        """By the job, or in the site's file, which a variable of ours would override."""
+    def _is_configured(self, name: str) -> bool:
+        """Return whether the job or the site's RCCL file sets a variable that ours would hide."""
         rdma = known(self.node.facts.rdma)
         return bool(os.environ.get(name) or (rdma and rdma.settings.readable(name)))
 
-    def _gpu_for(self, device: str, taken: Counter[int | None]) -> int | None:
-        """The nearest. Of equals the least used, since rails that share a GPU slow each other."""
-        index_of = self._indices()
-        seen = [gpu for gpu in self.gpus if gpu.address in index_of]
-        seen.sort(key=lambda gpu: taken[index_of[gpu.address]])
+    def _gpu_for(self, device: str, workers_per_gpu: Counter[int | None]) -> int | None:
+        """Return the nearest GPU, or of several the least used: sharing one slows both rails."""
+        indices = self._torch_indices()
+        visible_gpus = [gpu for gpu in self.gpus if gpu.address in indices]
+        visible_gpus.sort(key=lambda gpu: workers_per_gpu[indices[gpu.address]])
         with contextlib.suppress(GapError):
-            if device in self.ports and (
-                gpu := nearest_gpu(self.ports[device][0], seen, self.node)
-            ):
-                return index_of[gpu.address]
-        return min(range(len(self.visible)), key=lambda index: taken[index], default=None)
+            ports = self.ports.get(device)
+            if ports and (gpu := nearest_gpu(ports[0], visible_gpus, self.node)):
+                return indices[gpu.address]
+        return min(range(len(self.visible)), key=lambda index: workers_per_gpu[index], default=None)
 
-    def _indices(self) -> dict[str, int]:
+    def _torch_indices(self) -> dict[str, int]:
         addresses = [gpu.address for gpu in self.gpus]
         order = driver_order(self.node.facts) if addresses else []
-        return {a: index for a in addresses for index in choose_gpus([a], self.visible, order)}
+        return {
+            address: index
+            for address in addresses
+            for index in torch_indices([address], self.visible, order)
+        }
 
-    def _problem_of(self, port: Port, interfaces: Mapping[str, Device]) -> str | None:
+    def _port_problem(self, port: Port, interfaces: Mapping[str, Device]) -> str | None:
         if not port.active:
             if known(port.state) is None:
                 return clip(f"the state of {port.name} is unknown: {port.state}")
@@ -161,19 +178,20 @@ class Local:
         return f"gloo needs a network interface, and {port.name} has none; name one in --rails"
 
 
-def _interfaces() -> dict[str, Device]:
-    """Asked of the kernel, since /sys may show another network namespace than ours."""
-    links, found = psutil.net_if_stats(), {}
+def _list_interfaces() -> dict[str, Device]:
+    """Ask the kernel for the interfaces, since /sys may show another network namespace."""
+    links = psutil.net_if_stats()
+    interfaces = {}
     for name, listed in psutil.net_if_addrs().items():
         addresses = [
-            ipaddress.ip_address(each.address)
-            for each in listed
-            if each.family in (socket.AF_INET, socket.AF_INET6) and "%" not in each.address
+            ipaddress.ip_address(entry.address)
+            for entry in listed
+            if entry.family in (socket.AF_INET, socket.AF_INET6) and "%" not in entry.address
         ]
         problem = None
         if name in links and not links[name].isup:
             problem = f"{name} is down; check its cable and port, and `ip link show {name}`"
         elif not addresses:
-            problem = f"{name} has no IP address; give it one"
-        found[name] = Device(name=name, addresses=addresses[:MAX_ADDRESSES], problem=problem)
-    return found
+            problem = f"{name} has no IP address; assign one"
+        interfaces[name] = Device(name=name, addresses=addresses[:MAX_ADDRESSES], problem=problem)
+    return interfaces

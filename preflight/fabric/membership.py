@@ -1,4 +1,4 @@
-"""From what the nodes say of themselves: their names, and which of their NICs form each rail."""
+"""Works out from the nodes' hellos who takes part in a run, and with which NIC on each rail."""
 
 import re
 from collections import Counter
@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from preflight.fabric.messages import Backend, Device, Hello
-from preflight.fabric.rank_info import Place
+from preflight.fabric.rank_info import RankInfo
 from preflight.model.errors import PreflightError
 from preflight.model.fabric import MAX_RAILS, Absence
 from preflight.model.hostlist import fold
@@ -15,176 +15,252 @@ from preflight.model.toml_files import suggest
 from preflight.model.units import counted
 
 CPUS_PER_GPU = 2  # a rank spins while it waits for its GPU, and so does RCCL's thread for the NIC
-_BY_REGISTRATION = re.compile(r"[a-z0-9]+_\d+|bnxt_re\d+")  # and not by udev
+_UNSTABLE_NAME = re.compile(r"[a-z0-9]+_\d+|bnxt_re\d+")  # numbered in order of registration
 
-Slots = dict[str, str | None]  # by rail, where most nodes have it on the PCI bus
+RailSlots = dict[str, str | None]  # each rail's PCI address and port on most nodes
 
 
 @dataclass
-class Roster:
+class Membership:
+    """The backend and rails of a run, and the nodes that are absent from the start."""
+
     backend: Backend
     rails: dict[str, dict[str, Device]] = field(default_factory=dict)  # by rail, and then by node
     absences: list[Absence] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
 
-def name_nodes(hellos: Mapping[int, Hello], place: Place) -> tuple[list[str], list[str]]:
-    """A name for each node, absent or not, and the names that several of them claimed."""
-    said = {index: hello.name for index, hello in hellos.items()}
-    missing = [index for index in range(place.count) if index not in said]
-    heard = set(said.values())
-    unheard = [name for name in place.step_names if name not in heard]
-    if len(place.names) == place.count:
-        said |= {index: place.names[index] for index in missing}
-    elif len(unheard) == len(missing):
-        said |= dict(zip(missing, unheard, strict=True))
-    names = [said.get(index, f"rank{index}") for index in range(place.count)]
-    shared = {name for name, count in Counter(names).items() if count > 1}
-    unique = [f"{n[:200]}-rank{index}" if n in shared else n for index, n in enumerate(names)]
-    return unique, sorted(shared)
+def name_nodes(hellos: Mapping[int, Hello], rank_info: RankInfo) -> tuple[list[str], list[str]]:
+    """Return a unique name for each node, present or not, and the names that several claimed."""
+    by_rank = {rank: hello.name for rank, hello in hellos.items()}
+    missing = [rank for rank in range(rank_info.node_count) if rank not in by_rank]
+    claimed = set(by_rank.values())
+    unclaimed = [name for name in rank_info.step_names if name not in claimed]
+    if len(rank_info.names) == rank_info.node_count:
+        by_rank |= {rank: rank_info.names[rank] for rank in missing}
+    elif len(unclaimed) == len(missing):
+        by_rank |= dict(zip(missing, unclaimed, strict=True))
+    names = [by_rank.get(rank, f"rank{rank}") for rank in range(rank_info.node_count)]
+    duplicates = {name for name, count in Counter(names).items() if count > 1}
+    unique = [
+        f"{name[:200]}-rank{rank}" if name in duplicates else name
+        for rank, name in enumerate(names)
+    ]
+    return unique, sorted(duplicates)
 
 
-def draw_up(hellos: Mapping[str, Hello], wanted: Sequence[str]) -> Roster:
-    """`wanted` names the rails. Without it, they are those that most nodes have."""
-    on_gpus = [hello.gpus for hello in hellos.values() if hello.gpus]
-    backends = Counter(hello.backend for hello in hellos.values() if not hello.problem)
-    roster = Roster(max(backends, key=lambda b: (backends[b], b != "gloo"), default="gloo"))
-    fit = {n: h for n, h in hellos.items() if not h.problem and h.backend == roster.backend}
-    own = {} if wanted else {node: _own_rails(hello) for node, hello in fit.items()}
-    if wanted and fit:
-        _refuse_unknown(wanted, hellos)
-    rails = _named(wanted, fit) if wanted else _usual(own)
-    roster.rails = {rail: {} for rail in rails}
-    usual_gpus = Counter(sorted(on_gpus, reverse=True)).most_common(1)[0][0] if on_gpus else 0
-    rdma = {device.name for hello in fit.values() for device in hello.devices if device.is_rdma}
-    layout = _layout(rails, fit.values())
+def build_membership(hellos: Mapping[str, Hello], requested: Sequence[str]) -> Membership:
+    """Choose the backend and the rails, and find each node's device on each rail.
+
+    The rails are the `requested` ones, or else those that most nodes have.
+    """
+    backend = _common_backend(hellos.values())
+    usable = {
+        node: hello
+        for node, hello in hellos.items()
+        if not hello.problem and hello.backend == backend
+    }
+    if requested:
+        if usable:
+            _require_known_rails(requested, hellos)
+        own_rails = {}
+        rails = _requested_rails(requested, usable)
+    else:
+        own_rails = {node: _own_rails(hello) for node, hello in usable.items()}
+        rails = _default_rails(own_rails)
+    common_gpus = _common_gpu_count(hellos.values())
+    devices = [device for hello in usable.values() for device in hello.devices]
+    uses_rdma = any(device.is_rdma and device.name in rails for device in devices)
+    common_slots = _common_slots(rails, usable.values())
+
+    membership = Membership(backend, rails={rail: {} for rail in rails})
     for node, hello in hellos.items():
-        if reason := _why_unfit(hello, roster.backend, usual_gpus, len(rails)):
-            roster.absences.append(Absence(node=node, reason=reason))
+        if reason := _exclusion_reason(hello, backend, common_gpus, len(rails)):
+            membership.absences.append(Absence(node=node, reason=reason))
             continue
-        theirs = [each for each in own.get(node, []) if each.is_rdma != rdma.isdisjoint(rails)]
-        for rail, device in _match(rails, theirs, hello, layout).items():
+        # A plain interface never stands in for an RDMA rail, nor the other way round.
+        own = [device for device in own_rails.get(node, []) if device.is_rdma == uses_rdma]
+        for rail, device in _match_devices(rails, own, hello, common_slots).items():
             if device:
-                roster.rails[rail][node] = device
-            if reason := device.problem if device else _why_lacking(rail, rails[rail]):
-                roster.absences.append(Absence(node=node, rail=rail, reason=reason))
-    roster.notes = _notes(roster, fit, own, usual_gpus)
-    return roster
+                membership.rails[rail][node] = device
+            reason = device.problem if device else _missing_rail_reason(rail, rails[rail])
+            if reason:
+                membership.absences.append(Absence(node=node, rail=rail, reason=reason))
+    membership.notes = _notes(membership, usable, own_rails, common_gpus)
+    return membership
+
+
+def _common_backend(hellos: Iterable[Hello]) -> Backend:
+    """Return the backend of most nodes. A GPU backend wins a tie with gloo."""
+    counts = Counter(hello.backend for hello in hellos if not hello.problem)
+    return max(counts, key=lambda backend: (counts[backend], backend != "gloo"), default="gloo")
+
+
+def _common_gpu_count(hellos: Iterable[Hello]) -> int:
+    """Return how many GPUs most nodes with GPUs have. The larger count wins a tie."""
+    counts = Counter(hello.gpus for hello in hellos if hello.gpus)
+    return max(counts, key=lambda gpus: (counts[gpus], gpus), default=0)
 
 
 def _own_rails(hello: Hello) -> list[Device]:
+    """Return a GPU node's RDMA rails, or else the interface that reaches the leader."""
     rdma = [device for device in hello.devices if device.is_rail and hello.gpus]
     return rdma or ([hello.interface] if hello.interface else [])
 
 
-def _usual(own: Mapping[str, list[Device]]) -> Slots:
-    """Where any node has RDMA rails, one without has lost them, however many are like it."""
-    with_rdma = [devices for devices in own.values() if devices and devices[0].is_rdma]
-    return _commonest([devices[:MAX_RAILS] for devices in with_rdma or own.values()])
+def _default_rails(own_rails: Mapping[str, list[Device]]) -> RailSlots:
+    """Return the rails of most nodes. If any node has RDMA rails, only such nodes count."""
+    with_rdma = [devices for devices in own_rails.values() if devices and devices[0].is_rdma]
+    return _most_common_rails([devices[:MAX_RAILS] for devices in with_rdma or own_rails.values()])
 
 
-def _named(wanted: Sequence[str], hellos: Mapping[str, Hello]) -> Slots:
-    named = ([d for d in hello.devices if d.name in wanted] for hello in hellos.values())
-    usual = _commonest(list(named))
-    return {rail: usual.get(rail) for rail in wanted}
+def _requested_rails(requested: Sequence[str], hellos: Mapping[str, Hello]) -> RailSlots:
+    named = [
+        [device for device in hello.devices if device.name in requested]
+        for hello in hellos.values()
+    ]
+    slots = _most_common_rails(named)
+    return {rail: slots.get(rail) for rail in requested}
 
 
-def _commonest(nodes: Sequence[list[Device]]) -> Slots:
-    """Of the sets of devices that the nodes have. The larger wins a tie."""
-    places = Counter(frozenset(d.slot or d.name for d in devices) for devices in nodes)
-    usual = max(places, key=lambda each: (places[each], len(each)), default=frozenset())
-    alike = (devices for devices in nodes if {d.slot or d.name for d in devices} == usual)
-    namings = Counter(tuple((d.name, d.slot) for d in devices) for devices in alike)
+def _most_common_rails(nodes: Sequence[list[Device]]) -> RailSlots:
+    """Return the most common set of devices, by its most common names. A larger set wins a tie."""
+    layouts = [frozenset(device.slot or device.name for device in devices) for devices in nodes]
+    counts = Counter(layouts)
+    common = max(counts, key=lambda layout: (counts[layout], len(layout)), default=frozenset())
+    namings = Counter(
+        tuple((device.name, device.slot) for device in devices)
+        for devices, layout in zip(nodes, layouts, strict=True)
+        if layout == common
+    )
     return dict(max(namings, key=namings.__getitem__, default=()))
 
 
-def _why_lacking(rail: str, slot: str | None) -> str:
-    what = f"NIC at {slot.partition('/')[0]}, where others have {rail}" if slot else rail
-    return f"it has no {what}; run `preflight check`"
+def _missing_rail_reason(rail: str, slot: str | None) -> str:
+    missing = f"NIC at {slot.partition('/')[0]}, where others have {rail}" if slot else rail
+    return f"it has no {missing}; run `preflight check`"
 
 
-def _refuse_unknown(wanted: Sequence[str], hellos: Mapping[str, Hello]) -> None:
+def _require_known_rails(requested: Sequence[str], hellos: Mapping[str, Hello]) -> None:
     names = dict.fromkeys(device.name for hello in hellos.values() for device in hello.devices)
-    for rail in wanted:
+    for rail in requested:
         if rail not in names:
             hint = clip(suggest(rail, names))
             raise PreflightError(f"--rails: no node has a device or interface '{rail}'; {hint}")
 
 
-def _why_unfit(hello: Hello, backend: Backend, usual_gpus: int, rails: int) -> str | None:
+def _exclusion_reason(hello: Hello, backend: Backend, common_gpus: int, rails: int) -> str | None:
+    """Return why a node cannot take part at all, or None if it can."""
     if hello.problem:
         return hello.problem
     if not rails:
         return "no interface that reaches the leader was found; name one with --rails"
     if hello.gpus and hello.backend != backend:
-        return f"it would use {hello.backend}, and most nodes {backend}; test like nodes together"
-    # With fewer GPUs its rails would share them, and look slow.
-    if backend != "gloo" and hello.gpus < min(usual_gpus, rails):
         return (
-            f"torch sees {counted(hello.gpus, 'GPU')} there, and {usual_gpus} on most nodes; "
-            "run `preflight check`, and look at its PyTorch build and *_VISIBLE_DEVICES"
+            f"its PyTorch uses {hello.backend}, and most nodes use {backend}; "
+            "test each kind of node in a run of its own"
+        )
+    # With fewer GPUs its rails would share them, and look slow.
+    if backend != "gloo" and hello.gpus < min(common_gpus, rails):
+        return (
+            f"torch sees {counted(hello.gpus, 'GPU')} there, and {common_gpus} on most nodes; "
+            "run `preflight check`, and check its PyTorch build and *_VISIBLE_DEVICES"
         )
     return None
 
 
-def _layout(rails: Slots, hellos: Iterable[Hello]) -> set[str]:
-    """Where the usual node has its NICs, rails or not."""
-    each = [{device.slot for device in hello.devices if device.slot} for hello in hellos]
-    usual = [slots for slots in each if slots.issuperset(filter(None, rails.values()))]
-    counts = Counter(slot for slots in usual for slot in slots)
-    return {slot for slot, count in counts.items() if 2 * count > len(usual)}
+def _common_slots(rails: RailSlots, hellos: Iterable[Hello]) -> set[str]:
+    """Return the slots in which most nodes with all the rails have a NIC, whether a rail or not."""
+    by_node = [{device.slot for device in hello.devices if device.slot} for hello in hellos]
+    complete = [slots for slots in by_node if slots.issuperset(filter(None, rails.values()))]
+    counts = Counter(slot for slots in complete for slot in slots)
+    return {slot for slot, count in counts.items() if 2 * count > len(complete)}
 
 
-def _match(
-    rails: Slots, own: Sequence[Device], hello: Hello, layout: set[str]
+def _match_devices(
+    rails: RailSlots, own: Sequence[Device], hello: Hello, common_slots: set[str]
 ) -> dict[str, Device | None]:
-    """By PCI address, since a name such as ionic_3 is only the order in which cards registered.
+    """Return one node's device on each rail, or None where it has none.
 
-    What is left goes by PCI order if it is as many, and by name only where names can be trusted.
+    Devices match by PCI address first, since a name such as ionic_3 gives only the order in which
+    the cards registered. The rest match in PCI order if their number is right, and by name only
+    where names can be trusted.
     """
-    by_slot = {d.slot: d for d in hello.devices if d.slot and (d in own or d.problem or not own)}
-    found = {rail: by_slot.get(slot or "") for rail, slot in rails.items()}
-    left = [rail for rail, device in found.items() if not device]
-    by_name = {
+    by_slot = {
+        device.slot: device
+        for device in hello.devices
+        if device.slot and (device in own or device.problem or not own)
+    }
+    matched = {rail: by_slot.get(slot or "") for rail, slot in rails.items()}
+    unmatched = [rail for rail, device in matched.items() if not device]
+    spare_by_name = {
         device.name: device
         for device in reversed(hello.devices)
-        if device.slot not in layout and device not in found.values()
+        if device.slot not in common_slots and device not in matched.values()
     }
-    others = [device for device in own if by_name.get(device.name) == device]
-    trusted = {r for r in left if not (own and rails[r] and _BY_REGISTRATION.fullmatch(r))}
-    if len(others) == len(left) and {device.name for device in others} != trusted:
-        return found | dict(zip(left, others, strict=True))
-    return found | {rail: by_name.get(rail) for rail in trusted}
+    spare = [device for device in own if spare_by_name.get(device.name) == device]
+    trusted = {
+        rail for rail in unmatched if not (own and rails[rail] and _UNSTABLE_NAME.fullmatch(rail))
+    }
+    if len(spare) == len(unmatched) and {device.name for device in spare} != trusted:
+        return matched | dict(zip(unmatched, spare, strict=True))
+    return matched | {rail: spare_by_name.get(rail) for rail in trusted}
 
 
 def _notes(
-    roster: Roster, fit: Mapping[str, Hello], own: Mapping[str, list[Device]], gpus: int
+    membership: Membership,
+    usable: Mapping[str, Hello],
+    own_rails: Mapping[str, list[Device]],
+    gpus: int,
 ) -> list[str]:
+    """Return warnings about what this run does not test, or may measure too low."""
     notes = []
-    tested = {(node, d.name) for rail in roster.rails.values() for node, d in rail.items()}
-    uses_rdma = any(d.is_rdma for rail in roster.rails.values() for d in rail.values())
-    if roster.backend == "gloo" and (blind := [n for n, hello in fit.items() if hello.has_gpus]):
+    on_gpus = membership.backend != "gloo"
+    uses_rdma = any(
+        device.is_rdma for devices in membership.rails.values() for device in devices.values()
+    )
+    with_gpus = [node for node, hello in usable.items() if hello.has_gpus]
+    if not on_gpus and with_gpus:
         notes.append(
-            f"GPUS AND RDMA WERE NOT TESTED: torch sees none of the GPUs of {fold(blind)}, so "
+            f"GPUS AND RDMA WERE NOT TESTED: torch sees none of the GPUs of {fold(with_gpus)}, so "
             "this ran on CPUs over TCP. Ask the scheduler for the GPUs, and set bench_python to "
             "a Python with the ROCm or CUDA build of PyTorch."
         )
-    elif roster.backend == "gloo" and uses_rdma:
+    elif not on_gpus and uses_rdma:
         notes.append("Without GPUs, RDMA devices are tested with TCP over their interfaces.")
-    elif roster.backend != "gloo" and own and not uses_rdma:
+    elif on_gpus and own_rails and not uses_rdma:
         notes.append("RDMA WAS NOT TESTED: no node shows an RDMA rail, so this ran over TCP.")
-    if roster.backend != "gloo" and gpus < len(roster.rails):
+    if on_gpus and gpus < len(membership.rails):
         notes.append(
-            f"{len(roster.rails)} rails share {counted(gpus, 'GPU')}, whose PCIe links may limit "
-            "them. Ask for every GPU of each node, or name fewer --rails."
+            f"{len(membership.rails)} rails share {counted(gpus, 'GPU')}, whose PCIe links may "
+            "limit them. Ask for every GPU of each node, or name fewer --rails."
         )
-    if starved := [node for node, hello in fit.items() if hello.cpus < CPUS_PER_GPU * hello.gpus]:
+    starved = [node for node, hello in usable.items() if hello.cpus < CPUS_PER_GPU * hello.gpus]
+    if starved:
         notes.append(
             f"On {fold(starved)} the task has fewer than {CPUS_PER_GPU} CPUs for each GPU, so "
             "healthy links may look slow. Give srun --cpu-bind=none and more --cpus-per-task."
         )
-    spare = {(n, d.name) for n, devices in own.items() for d in devices if d.is_rdma} - tested
-    if spare := {(n, name) for n, name in spare if any(n in on for on in roster.rails.values())}:
-        names, nodes = ", ".join(sorted({name for _, name in spare})), fold(n for n, _ in spare)
+    if extra := _extra_rails(membership, own_rails):
+        names = ", ".join(sorted({name for _, name in extra}))
+        nodes = fold(node for node, _ in extra)
         notes.append(f"Not tested, since most nodes have no such rail: {names} of {nodes}.")
     return notes
+
+
+def _extra_rails(
+    membership: Membership, own_rails: Mapping[str, list[Device]]
+) -> set[tuple[str, str]]:
+    """Return the node and name of each untested RDMA rail on the nodes that take part."""
+    tested = {
+        (node, device.name)
+        for devices in membership.rails.values()
+        for node, device in devices.items()
+    }
+    members = {node for node, _ in tested}
+    return {
+        (node, device.name)
+        for node in members
+        for device in own_rails.get(node, [])
+        if device.is_rdma and (node, device.name) not in tested
+    }

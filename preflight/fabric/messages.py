@@ -1,4 +1,4 @@
-"""What the leader and the other nodes tell each other. None of it is ever a command to run."""
+"""The messages between the leader and the other nodes. None of them carries a command to run."""
 
 from typing import Annotated, Literal
 
@@ -12,7 +12,7 @@ MAX_ADDRESSES = 16
 MAX_BYTES = 2**34
 
 Backend = Literal["rccl", "nccl", "gloo"]
-Index = Annotated[StrictInt, Field(ge=0, lt=MAX_NODES)]
+NodeRank = Annotated[StrictInt, Field(ge=0, lt=MAX_NODES)]
 Port = Annotated[StrictInt, Field(ge=1, le=65535)]
 Seconds = Annotated[Number, Field(gt=0, le=1e6)]
 
@@ -30,103 +30,126 @@ class Device(Record):
 
 
 class Hello(Record):
+    """A node's first message to the leader, which describes the node."""
+
     name: NodeName
-    address: IPvAnyAddress = Field(description="Its own, on the way to the leader.")
-    dialled: IPvAnyAddress = Field(description="The leader's, as this node knows it.")
-    port: Port = Field(description="Of its store, where its groups meet.")
+    address: IPvAnyAddress = Field(description="This node's address on the route to the leader.")
+    leader_address: IPvAnyAddress = Field(description="The address at which it reached the leader.")
+    port: Port = Field(description="The port of its store, where its groups rendezvous.")
     devices: list[Device] = Field(max_length=MAX_DEVICES, description="RDMA ports in PCI order.")
-    gpus: Annotated[StrictInt, Field(ge=0, le=MAX_DEVICES)] = Field(description="That torch sees.")
-    cpus: Count = Field(description="That its task may run on.")
+    gpus: Annotated[StrictInt, Field(ge=0, le=MAX_DEVICES)] = Field(description="Seen by torch.")
+    cpus: Count = Field(description="How many CPUs its task may run on.")
     is_rocm: bool = Field(False, description="Its torch is the ROCm build.")
-    has_gpus: bool = False
+    has_gpus: bool = Field(False, description="It has GPUs, whether or not torch sees them.")
     gpu_model: Label | None = None
     simulated: bool = False
     problem: Text | None = None
 
     @property
     def backend(self) -> Backend:
-        return "gloo" if not self.gpus else "rccl" if self.is_rocm else "nccl"
+        """The collective library that this node would use."""
+        if not self.gpus:
+            return "gloo"
+        return "rccl" if self.is_rocm else "nccl"
 
     @property
     def interface(self) -> Device | None:
-        """The one that has its address. The loopback interface has all of 127.0.0.0/8."""
+        """The interface that has this node's address. `lo` has all of 127.0.0.0/8."""
         holders = [device for device in self.devices if self.address in device.addresses]
-        loopback = [d for d in self.devices if d.name == "lo" and self.address.is_loopback]
+        loopback = [
+            device for device in self.devices if device.name == "lo" and self.address.is_loopback
+        ]
         return next(iter(holders or loopback), None)
 
 
 class Candidate(Record):
-    """A node that may lead, and where its mailboxes then are."""
+    """A node that may lead, and the address of its store if it does."""
 
-    index: Index
+    node_rank: NodeRank
     name: Name
     host: Name
     port: Port
-    is_served: bool = Field(False, description="The store is there whether it leads or not.")
+    has_store: bool = Field(False, description="The store exists whether or not it leads.")
 
 
-class Seat(Record):
-    """One worker's place in a group."""
+class Rendezvous(Record):
+    """The store at which one worker joins a process group, and its rank there."""
 
     host: IPvAnyAddress
     port: Port
     group: Name
     rank: Annotated[StrictInt, Field(ge=0)]
-    ranks: Count
+    world_size: Count
 
 
-class Beat(Record):
-    kind: Literal["beat"] = "beat"
+class Heartbeat(Record):
+    """Shows that the sender is alive."""
+
+    kind: Literal["heartbeat"] = "heartbeat"
 
 
-class Release(Record):
-    kind: Literal["release"] = "release"
+class Finish(Record):
+    """Ends the run, and gives every node its exit code."""
+
+    kind: Literal["finish"] = "finish"
     exit_code: Literal[0, 1, 2]
 
 
 class Task(Record):
-    """An order that is answered within `seconds`, whatever becomes of the workers."""
+    """Work that a node answers within `seconds`, whatever happens to its workers."""
 
     serial: Count
     seconds: Seconds
 
 
 class Prepare(Task):
-    """Start a worker for each rail, or for the baseline one for each GPU, over all rails."""
+    """Start a worker for each rail, or for the baseline a worker for each GPU on all rails."""
 
     kind: Literal["prepare"] = "prepare"
-    devices: dict[Name, Name]
-    interface: Name | None = Field(description="The leader cannot tell its own by itself.")
+    devices: dict[Name, Name] = Field(description="This node's device on each rail.")
+    interface: Name | None = Field(description="The one on which the other nodes reach it.")
     bytes: Annotated[StrictInt, Field(ge=4, le=MAX_BYTES)]
     is_baseline: bool
-    heirs: list[Candidate]
-    names: list[NodeName] = Field(max_length=MAX_NODES, description="Of every node, for an heir.")
+    successors: list[Candidate]
+    names: list[NodeName] = Field(max_length=MAX_NODES, description="All nodes, for a successor.")
 
 
 class Connect(Task):
+    """Have workers join their process groups."""
+
     kind: Literal["connect"] = "connect"
-    seats: dict[Name, Seat]
+    rendezvous: dict[Name, Rendezvous] = Field(description="By worker.")
 
 
 class Measure(Task):
+    """Have these workers time their groups' all-reduces, and then leave the groups."""
+
     kind: Literal["measure"] = "measure"
     workers: list[Name]
 
 
-Order = Beat | Release | Prepare | Connect | Measure
-ORDER: TypeAdapter[Order] = TypeAdapter(Annotated[Order, Field(discriminator="kind")])
+LeaderMessage = Heartbeat | Finish | Prepare | Connect | Measure
+LEADER_MESSAGE: TypeAdapter[LeaderMessage] = TypeAdapter(
+    Annotated[LeaderMessage, Field(discriminator="kind")]
+)
 
 
-class Result(Record):
-    """`unfit`: the worker did not start. `fallback`: RCCL chose TCP sockets. Neither is a test."""
+class WorkerResult(Record):
+    """How one worker's task went.
+
+    `unfit` means that the worker did not start, and `fallback` that RCCL chose TCP sockets instead
+    of RDMA. Neither counts as a test of the link.
+    """
 
     state: Literal["ok", "failed", "wrong", "unfit", "fallback"]
     error: Text = ""
     seconds: Annotated[Number, Field(ge=1e-9)] | None = Field(None, description="Per all-reduce.")
-    smaller: Timings = Field([], description="Bytes and seconds, of smaller all-reduces.")
+    smaller: Timings = Field([], description="Bytes and seconds of smaller all-reduces.")
     transport: Name | None = None
     free_bytes: Annotated[StrictInt, Field(ge=0)] | None = None
 
 
-class Answer(Record):
-    results: dict[Name, Result] = Field({}, max_length=MAX_DEVICES)
+class TaskReply(Record):
+    """A node's reply to a task, with a result for each worker."""
+
+    results: dict[Name, WorkerResult] = Field({}, max_length=MAX_DEVICES)

@@ -1,4 +1,4 @@
-"""What the user asked for, and how they are told."""
+"""The options of a fabric run, and the callbacks that get its output."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -12,14 +12,14 @@ from preflight.model.report import clip
 from preflight.model.units import bytes_in
 from preflight.scheduler.factory import read_topology
 
-USUAL_TIMEOUT = 60
-LEAST_TIMEOUT = 3  # a test measures for a second, between two that are verified
-LEAST_BYTES = 1024
+DEFAULT_TIMEOUT = 60
+MIN_TIMEOUT = 3  # a test measures for a second, between two verified all-reduces
+MIN_BYTES = 1024
 
 
 @dataclass(frozen=True)
-class Request:
-    """The leader's holds for the whole run."""
+class FabricRequest:
+    """The validated flags of `preflight fabric`. The leader's apply to the whole run."""
 
     rails: Sequence[str]
     size: int | None
@@ -31,9 +31,9 @@ class Request:
 
 @dataclass(frozen=True)
 class Audience:
-    """Only the node that leads calls these."""
+    """Where a run's progress and results go. Only the leader calls these."""
 
-    say: Callable[[str], None]  # progress, and why the run could not be done
+    progress: Callable[[str], None]  # also gets the reason if the run fails
     show: Callable[[Verdict], None]
     store: Callable[[FabricRun], None]
 
@@ -45,30 +45,33 @@ def read_request(
     timeout: float | None,
     topology: Path | None,
     oversubscription: float | None,
-) -> Request:
-    """From the flags, of which None was not given. Mistakes show now, not after torch loads."""
+) -> FabricRequest:
+    """Validate the flags, so that mistakes show before torch loads. None means not given."""
     if topology:
         read_topology(topology)
-    return Request(
-        rails=() if rails is None else _rails(rails),
-        size=None if size is None else _bytes(size),
-        rounds=int(_within("--rounds", rounds, USUAL_ROUNDS, 1, MAX_ROUNDS)),
-        timeout=_within("--timeout", timeout, USUAL_TIMEOUT, LEAST_TIMEOUT, 3600),
+    return FabricRequest(
+        rails=() if rails is None else _parse_rails(rails),
+        size=None if size is None else _parse_size(size),
+        rounds=int(_in_range("--rounds", rounds, USUAL_ROUNDS, 1, MAX_ROUNDS)),
+        timeout=_in_range("--timeout", timeout, DEFAULT_TIMEOUT, MIN_TIMEOUT, 3600),
         topology=topology,
-        oversubscription=_within("--oversubscription", oversubscription, 1, 1, 64),
+        oversubscription=_in_range("--oversubscription", oversubscription, 1, 1, 64),
     )
 
 
-def _within(flag: str, value: float | None, usual: float, least: float, most: float) -> float:
-    if value is not None and not least <= value <= most:
-        raise PreflightError(f"{flag} is {value}; give a number from {least} to {most}")
-    return usual if value is None else value
+def _in_range(
+    flag: str, value: float | None, default: float, minimum: float, maximum: float
+) -> float:
+    if value is not None and not minimum <= value <= maximum:
+        raise PreflightError(f"{flag} is {value}; give a number from {minimum} to {maximum}")
+    return default if value is None else value
 
 
-def _rails(text: str) -> list[str]:
+def _parse_rails(text: str) -> list[str]:
     # As in NCCL_IB_HCA, `mlx5_0:1` is `mlx5_0`.
     names = list(dict.fromkeys(name.removesuffix(":1") for name in text.replace(",", " ").split()))
-    if not 0 < len(names) <= MAX_RAILS or not all(re.fullmatch(r"\w[!-~]{0,79}", n) for n in names):
+    are_valid = all(re.fullmatch(r"\w[!-~]{0,79}", name) for name in names)
+    if not 0 < len(names) <= MAX_RAILS or not are_valid:
         raise PreflightError(
             f"--rails is '{clip(text, 60)}'; give up to {MAX_RAILS} RDMA devices or network "
             "interfaces, like ionic_0,ionic_1"
@@ -76,8 +79,8 @@ def _rails(text: str) -> list[str]:
     return names
 
 
-def _bytes(text: str) -> int:
+def _parse_size(text: str) -> int:
     count = bytes_in(text)
-    if not LEAST_BYTES <= count <= MAX_BYTES:
+    if not MIN_BYTES <= count <= MAX_BYTES:
         raise PreflightError(f"--size is '{clip(text, 40)}'; give 1KiB to 16GiB, like 4MiB")
     return count // 4 * 4  # whole float32 values

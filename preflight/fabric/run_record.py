@@ -1,23 +1,23 @@
-"""The leader's record of a run, as it grows."""
+"""The leader's record of a run in progress: its pair tests, transports and absent nodes."""
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from statistics import mean
 
-from preflight.fabric.membership import Roster
-from preflight.fabric.messages import Result
+from preflight.fabric.membership import Membership
+from preflight.fabric.messages import WorkerResult
 from preflight.model.benchmarks import bus_factor
 from preflight.model.fabric import Absence, FabricRun, Outcome, PairTest, Rail
 from preflight.model.report import MAX_TEXT, clip
 
-FALLBACK = (
+FALLBACK_MESSAGE = (
     "RCCL used TCP sockets instead of RDMA{}; run `preflight check` in the job's environment, and "
-    "look at NCCL_IB_DISABLE, NCCL_NET and the container's /dev/infiniband"
+    "check NCCL_IB_DISABLE, NCCL_NET and the container's /dev/infiniband"
 )
 
 
-def judge_group(results: Sequence[Result], size: int) -> tuple[Outcome, float]:
-    """The outcome and bus bandwidth of an all-reduce, from what each of its ranks said."""
+def evaluate_group(results: Sequence[WorkerResult], size: int) -> tuple[Outcome, float]:
+    """Return the outcome and bus bandwidth in GB/s of an all-reduce, from its ranks' results."""
     if any(result.state == "wrong" for result in results):
         return "wrong", 0
     times = [result.seconds for result in results if result.state == "ok" and result.seconds]
@@ -26,63 +26,76 @@ def judge_group(results: Sequence[Result], size: int) -> tuple[Outcome, float]:
     return "ok", size * bus_factor("allreduce", len(results)) / mean(times) / 1e9
 
 
-class Ledger:
-    def __init__(self, heading: FabricRun, roster: Roster) -> None:
-        """`heading` has everything but rails and absences."""
-        self.heading, self.roster = heading, roster
-        self.absences = {(each.node, each.rail): each for each in roster.absences}
+class RunRecord:
+    """Collects results as they arrive, and turns them into a `FabricRun`."""
+
+    def __init__(self, header: FabricRun, membership: Membership) -> None:
+        self.header = header  # the run without its rails and absences
+        self.membership = membership
+        self.absences = {(absence.node, absence.rail): absence for absence in membership.absences}
         self._tests: dict[str, list[PairTest]] = defaultdict(list)
         self._transports: dict[str, dict[str, str]] = defaultdict(dict)
         self._errors: dict[str, dict[str, str]] = defaultdict(dict)
 
-    def excuse(self, node: str, rail: str | None, reason: str, is_fallback: bool = False) -> None:
+    def mark_absent(
+        self, node: str, rail: str | None, reason: str, is_fallback: bool = False
+    ) -> None:
+        """Take a node off one rail, or off all if `rail` is None. The first reason is kept."""
         reason = clip(reason, MAX_TEXT)
         absence = Absence(node=node, rail=rail, reason=reason, is_fallback=is_fallback)
         self.absences.setdefault((node, rail), absence)
 
     def is_present(self, node: str, rail: str | None = None) -> bool:
+        """Return whether the node still takes part, and does so on `rail` if one is given."""
         return (node, None) not in self.absences and (node, rail) not in self.absences
 
-    def devices_of(self, node: str) -> dict[str, str]:
-        rails = self.roster.rails.items()
-        return {rail: on[node].name for rail, on in rails if self.is_present(node, rail)}
+    def devices_for(self, node: str) -> dict[str, str]:
+        """Return the node's device on each rail on which it takes part."""
+        rails = self.membership.rails.items()
+        return {rail: devices[node].name for rail, devices in rails if self.is_present(node, rail)}
 
-    def note(self, results: Mapping[str, Mapping[str, Result]]) -> None:
-        """What each node's workers, one for each rail, said about themselves."""
+    def add_results(self, results: Mapping[str, Mapping[str, WorkerResult]]) -> None:
+        """Record each worker's transport, and mark those absent that cannot test their rail."""
         for node, by_rail in results.items():
             for rail, result in by_rail.items():
-                if result.transport and (
-                    result.transport != "unknown" or node not in self._transports[rail]
-                ):
+                may_replace = result.transport != "unknown" or node not in self._transports[rail]
+                if result.transport and may_replace:
                     self._transports[rail][node] = result.transport
                 if result.state == "unfit":
-                    self.excuse(node, rail, result.error)
+                    self.mark_absent(node, rail, result.error)
                 elif result.state == "fallback":
-                    why = f" ({result.error})" if result.error else ""
-                    self.excuse(node, rail, FALLBACK.format(why), is_fallback=True)
+                    cause = f" ({result.error})" if result.error else ""
+                    self.mark_absent(node, rail, FALLBACK_MESSAGE.format(cause), is_fallback=True)
 
-    def record(self, number: int, rail: str, ends: Mapping[str, Result | None]) -> PairTest | None:
-        """A test with an end that dropped out says nothing about the other, and is left out."""
-        said = {node: end for node, end in ends.items() if end and self.is_present(node, rail)}
-        if len(said) < 2:
+    def add_test(
+        self, round_number: int, rail: str, ends: Mapping[str, WorkerResult | None]
+    ) -> PairTest | None:
+        """Record and return the test of one pair, given the result at each end.
+
+        If one end dropped out, the test says nothing about the other, and None is returned.
+        """
+        present = {node: end for node, end in ends.items() if end and self.is_present(node, rail)}
+        if len(present) < 2:
             return None
-        first, second = said
-        outcome, gbs = judge_group([*said.values()], self.heading.bytes)
-        self._errors[rail] |= {node: end.error for node, end in said.items() if end.error}
-        self._tests[rail].append(test := PairTest(number, first, second, outcome, gbs))
+        first, second = present
+        outcome, gbs = evaluate_group([*present.values()], self.header.bytes)
+        self._errors[rail] |= {node: end.error for node, end in present.items() if end.error}
+        test = PairTest(round_number, first, second, outcome, gbs)
+        self._tests[rail].append(test)
         return test
 
-    def run(self) -> FabricRun:
-        rails = [self._rail(name) for name in self.roster.rails]
-        return self.heading.model_copy(
+    def to_run(self) -> FabricRun:
+        """Return the run as it stands."""
+        rails = [self._to_rail(name) for name in self.membership.rails]
+        return self.header.model_copy(
             update={"rails": rails, "absences": list(self.absences.values())}
         )
 
-    def _rail(self, name: str) -> Rail:
-        devices = self.roster.rails[name]
+    def _to_rail(self, name: str) -> Rail:
+        devices = self.membership.rails[name]
         rates = Counter(device.gbps for device in devices.values() if device.gbps)
-        # TCP between CPUs does not fill an RDMA port, so its rate would be no fair yardstick.
-        is_comparable = rates and self.roster.backend != "gloo"
+        # TCP between CPUs does not fill an RDMA port, so its rate would be an unfair reference.
+        is_comparable = rates and self.membership.backend != "gloo"
         return Rail(
             name=name,
             link_gbps=max(rates, key=lambda rate: (rates[rate], rate)) if is_comparable else None,

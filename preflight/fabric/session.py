@@ -1,21 +1,26 @@
-"""One node's part in a fabric run, from its start to its exit code."""
+"""One node's part in a fabric run: it finds the leader, runs its tasks, and leads if it must."""
 
+import os
 import signal
 from contextlib import closing, suppress
+from dataclasses import replace
+from ipaddress import ip_address
 from threading import Thread
 
 from preflight.analysis.fabric.attribution import attribute
 from preflight.bench.fork_client import ForkServer
-from preflight.bench.variables import FOR_GPUS
+from preflight.bench.plan import unpartitioned_model
+from preflight.bench.process import GPU_ENVIRONMENT
 from preflight.checks.base import Node
 from preflight.checks.facts import gather_facts
-from preflight.fabric.control_channel import Hub
-from preflight.fabric.failover import Contact, LeaderLostError, find_leader
-from preflight.fabric.leader import USUAL_BYTES, Leader, new_run
-from preflight.fabric.member import Member
-from preflight.fabric.messages import Candidate
-from preflight.fabric.rank_info import MOST_LEADERS, Place
-from preflight.fabric.request import Audience, Request
+from preflight.fabric.control_channel import HELLO, LeaderChannel, MemberChannel, open_store
+from preflight.fabric.failover import LeaderContact, LeaderLostError, find_leader
+from preflight.fabric.leader import DEFAULT_BYTES, Leader, new_run
+from preflight.fabric.local_nics import LocalNics
+from preflight.fabric.messages import Candidate, Connect, Finish, Hello, Measure, Prepare, TaskReply
+from preflight.fabric.rank_info import MAX_LEADERS, RankInfo
+from preflight.fabric.request import Audience, FabricRequest
+from preflight.fabric.worker_pool import WorkerPool
 from preflight.machine import open_machine
 from preflight.model.errors import PreflightError
 from preflight.model.fabric import Absence
@@ -23,66 +28,173 @@ from preflight.model.profile import Profile
 from preflight.model.settings import Settings
 from preflight.scheduler.factory import scheduler_for
 
-ALONE = "it is the only node, and a link has two ends; run on two or more, as with `srun --nodes=2`"
+ONLY_ONE_NODE = "it is the only node in the job; run on two or more, as with `srun --nodes=2`"
 
 
 def take_part(
-    place: Place, request: Request, settings: Settings, profile: Profile, audience: Audience
+    rank_info: RankInfo,
+    request: FabricRequest,
+    settings: Settings,
+    profile: Profile,
+    output: Audience,
 ) -> int:
+    """Take part in the run until it ends, and return this node's exit code."""
     node = Node(gather_facts(open_machine(None, quick=True), profile), profile)
     name = settings.node or node.facts.identity.name
-    if place.count == 1:
-        absence = Absence(node=name, reason=ALONE)
-        size = request.size or USUAL_BYTES["gloo"]
-        run = new_run(place, backend="none", bytes=size, nodes=[name], absences=[absence])
-        audience.show(attribute(run, settings.min_loss_pct))
+    if rank_info.node_count == 1:
+        absence = Absence(node=name, reason=ONLY_ONE_NODE)
+        size = request.size or DEFAULT_BYTES["gloo"]
+        run = new_run(rank_info, backend="none", bytes=size, nodes=[name], absences=[absence])
+        output.show(attribute(run, settings.min_loss_pct))
         return 1
     try:
-        with ForkServer(settings.bench_python, FOR_GPUS) as workers:
-            workers.wait_until_started()
-            member = Member(workers, node, name, place, request.timeout)
-            code = _serve(workers, member, request, settings, audience)
-            # The first task to exit with 1 may get the others terminated, which would hide it.
+        with ForkServer(settings.bench_python, GPU_ENVIRONMENT) as fork_server:
+            fork_server.wait_until_started()
+            member = Member(fork_server, node, name, rank_info, request.timeout)
+            code = _lead_or_follow(fork_server, member, request, settings, output)
+            # Once one task exits with 1, the launcher may end the rest, and hide their exit codes.
             signal.signal(signal.SIGTERM, signal.SIG_IGN)
             return code
-    except PreflightError as error:  # the output of many nodes may come through one pipe
+    except PreflightError as error:  # name the node, since the output of many may be mixed
         raise PreflightError(f"{name}: {error}") from error
 
 
-def _serve(
-    workers: ForkServer, member: Member, request: Request, settings: Settings, audience: Audience
+class Member:
+    """Runs the leader's tasks on this node. The leader's own node has one too."""
+
+    def __init__(
+        self, fork_server: ForkServer, node: Node, name: str, rank_info: RankInfo, timeout: float
+    ) -> None:
+        self._fork_server = fork_server
+        self._name = name
+        self._timeout = timeout
+        self.rank_info = rank_info  # without Slurm, the leader tells us its successors
+        # This node's groups rendezvous here, so the leader's store need not serve every worker.
+        store, port = open_store(fork_server, 0, timeout)
+        if port is None:
+            raise PreflightError(f"torch cannot open a TCP port: {store.exit_reason or 'it hangs'}")
+        self._port = port
+        self._problem = None
+        lister = fork_server.start("devices.list_gpus")
+        if not (listed := lister.next_message(timeout)):
+            cause = lister.exit_reason or f"no answer within {timeout:g} s"
+            self._problem = f"torch cannot list its GPUs ({cause}); run `preflight check` there"
+        lister.kill()
+        self._nics = LocalNics(node, listed["gpus"] if listed else [])
+        self._is_rocm = bool(listed and listed["is_rocm"])
+
+    def follow(self, leader: LeaderContact) -> int:
+        """Say hello to the leader, run its tasks, and return the exit code that it sends."""
+        channel = MemberChannel(self._fork_server, leader, self.rank_info, self._timeout)
+        with closing(channel):
+            channel.send(HELLO, self._hello(leader))
+            try:
+                finish = self._run_tasks(channel)
+            except LeaderLostError:
+                # A node that was marked absent may wake up after the run has ended.
+                for message in channel.unread():
+                    if isinstance(message, Finish):
+                        return message.exit_code
+                raise
+            channel.say_goodbye()
+            return finish.exit_code
+
+    def _run_tasks(self, channel: MemberChannel) -> Finish:
+        """Answer each task until the leader ends the run. No worker is left afterwards."""
+        pool = WorkerPool(self._fork_server, {}, 0, channel.check_leader)
+        try:
+            while not isinstance(message := channel.receive(), Finish):
+                if isinstance(message, Prepare):
+                    self._note_successors(message)
+                    pool.kill()
+                    pool = self._make_pool(message, channel)
+                    results = pool.prepare(message.seconds)
+                elif isinstance(message, Connect):
+                    results = pool.connect(message.rendezvous, message.seconds)
+                elif isinstance(message, Measure):
+                    results = pool.measure(message.workers, message.seconds)
+                else:
+                    continue
+                channel.send(message.serial, TaskReply(results=results))
+        finally:
+            pool.kill()
+        return message
+
+    def _note_successors(self, task: Prepare) -> None:
+        if not self.rank_info.from_slurm:
+            self.rank_info = replace(self.rank_info, candidates=task.successors, names=task.names)
+
+    def _make_pool(self, task: Prepare, channel: MemberChannel) -> WorkerPool:
+        nics = replace(self._nics, interface=task.interface)
+        configure = nics.baseline_workers if task.is_baseline else nics.rail_workers
+        return WorkerPool(
+            self._fork_server,
+            configure(task.devices),
+            task.bytes,
+            channel.check_leader,
+            task.is_baseline,
+        )
+
+    def _hello(self, leader: LeaderContact) -> Hello:
+        nics = self._nics
+        return Hello(
+            name=self._name,
+            address=ip_address(leader.own_address),
+            leader_address=ip_address(leader.address),
+            port=self._port,
+            devices=nics.devices(),
+            gpus=len(nics.visible),
+            cpus=len(os.sched_getaffinity(0)),
+            is_rocm=self._is_rocm,
+            has_gpus=bool(nics.gpus),
+            gpu_model=unpartitioned_model(nics.gpus),
+            simulated=nics.node.facts.identity.simulated,
+            problem=self._problem,
+        )
+
+
+def _lead_or_follow(
+    fork_server: ForkServer,
+    member: Member,
+    request: FabricRequest,
+    settings: Settings,
+    output: Audience,
 ) -> int:
-    """Under one leader after another, until one finishes."""
-    place, timeout = member.place, request.timeout
-    line = place.candidates
-    trouble = f"{_described(line[0])} did not answer within {timeout:g} s"
-    for _ in range(MOST_LEADERS):
-        if not (contact := find_leader(line, place, timeout, scheduler_for(settings))):
+    """Lead or follow under one leader after another, until one finishes the run."""
+    rank_info, timeout = member.rank_info, request.timeout
+    candidates = rank_info.candidates
+    failure = f"{_describe(candidates[0])} did not answer within {timeout:g} s"
+    for _ in range(MAX_LEADERS):
+        if not (contact := find_leader(candidates, rank_info, timeout, scheduler_for(settings))):
             break
         leader = contact.candidate
         try:
-            if leader.index != place.index:
+            if leader.node_rank != rank_info.node_rank:
                 return member.follow(contact)
-            with closing(Hub(workers, contact, place, timeout)) as hub:
-                if leader.index:
-                    audience.say(f"{trouble}, so {leader.name} leads, from the start")
-                Thread(target=_follow_ourselves, args=(member, contact), daemon=True).start()
-                return Leader(hub, place, request, settings, audience).lead()
+            with closing(LeaderChannel(fork_server, contact, rank_info, timeout)) as channel:
+                if leader.node_rank:
+                    output.progress(f"{failure}, so {leader.name} takes over, and starts again")
+                Thread(target=_follow_own_leader, args=(member, contact), daemon=True).start()
+                return Leader(channel, rank_info, request, settings, output).lead()
         except LeaderLostError as error:
-            workers.check()
-            trouble = f"{_described(leader)} {error}"
-        place = member.place
-        line = [candidate for candidate in place.candidates if candidate.index > leader.index]
-    fix = "that node" if place.is_by_slurm else "that node, MASTER_ADDR and MASTER_PORT"
+            fork_server.raise_if_ended()
+            failure = f"{_describe(leader)} {error}"
+        rank_info = member.rank_info
+        candidates = [
+            candidate
+            for candidate in rank_info.candidates
+            if candidate.node_rank > leader.node_rank
+        ]
+    suspects = "that node" if rank_info.from_slurm else "that node, MASTER_ADDR and MASTER_PORT"
     raise PreflightError(
-        f"{trouble}, and no other node could take over; check {fix}, or raise --timeout"
+        f"{failure}, and no other node could take over; check {suspects}, or raise --timeout"
     )
 
 
-def _follow_ourselves(member: Member, contact: Contact) -> None:
-    with suppress(LeaderLostError, PreflightError):  # the leader finds out by itself
+def _follow_own_leader(member: Member, contact: LeaderContact) -> None:
+    with suppress(LeaderLostError, PreflightError):  # the leader notices these itself
         member.follow(contact)
 
 
-def _described(leader: Candidate) -> str:
+def _describe(leader: Candidate) -> str:
     return f"the leader ({leader.name}, at {leader.host}:{leader.port})"

@@ -1,46 +1,52 @@
-"""This node's measuring workers. Each is kept from round to round, and replaced if it fails."""
+"""This node's all-reduce workers. Each is kept from round to round, and replaced if it fails."""
 
 import re
 import time
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from statistics import median
+from typing import Literal
 
 from preflight.bench.fork_client import ForkServer, Message
-from preflight.fabric.control_channel import TICK_SECONDS
-from preflight.fabric.local_nics import Post
-from preflight.fabric.messages import Result, Seat
+from preflight.fabric.control_channel import POLL_SECONDS
+from preflight.fabric.local_nics import WorkerConfig
+from preflight.fabric.messages import Rendezvous, WorkerResult
 from preflight.model.report import clip
 
-# MERGED: What RCCL and NCCL say, with NCCL_DEBUG=INFO, about the way that they send.
-
+MEASURE_SECONDS = 1.0
+LEAVE_SHARE = 0.2  # the share of a timeout that a worker gets to leave its last group
 
 # "IB" and "Socket" are built in. A plugin gives its own name: "RCCL-ANP", "AWS Libfabric".
 _NETWORK = re.compile(r"NCCL INFO Using network (\S.*)")
 _CHANNEL = re.compile(r"NCCL INFO .*\[(?:send|receive)\] via NET/([^/\s][^/]*)/\d+(\S*)")
 _WARNING = re.compile(r"NCCL WARN (\S.*)")
-# It warns of the host's settings as it starts, on good links and bad alike.
+# RCCL warns about the host's settings as it starts, whether the link is good or bad.
 _ADVICE = re.compile(
     r"iommu=pt|NUMA auto balancing|HSA_(?!STATUS)|can lead to|recommend"
     r"|MSCCL|NET/Plugin|DMA_?BUF|kernel conf|LL cutoff|[Uu]nknown (?:GPU|arch)|deprecated"
 )
-_OF_THE_NETWORK = re.compile(r"NET/|ibv_|[Ss]ocket")
+_NETWORK_WARNING = re.compile(r"NET/|ibv_|[Ss]ocket")
+
+WorkerState = Literal["starting", "ready", "joining", "joined", "measuring", "leaving"]
 
 
 @dataclass
 class RcclLog:
+    """The transport and the warning that RCCL or NCCL printed with NCCL_DEBUG=INFO."""
+
     network: str | None = None
     is_gpu_direct: bool = False
-    warning: str = ""  # the network's first, or else the first; the rest follow from it
+    warning: str = ""  # the first network warning, or else the first of any kind
 
     def read(self, line: str) -> None:
-        if found := _NETWORK.search(line) or _CHANNEL.search(line):
-            self.network = clip(found[1], 64)
-            self.is_gpu_direct |= "/GDRDMA" in found[0]
-        elif (found := _WARNING.search(line)) and not _ADVICE.search(found[1]):
-            is_network, was_network = map(_OF_THE_NETWORK.search, (found[1], self.warning))
+        """Take in one line of a worker's output."""
+        if match := _NETWORK.search(line) or _CHANNEL.search(line):
+            self.network = clip(match[1], 64)
+            self.is_gpu_direct |= "/GDRDMA" in match[0]
+        elif (match := _WARNING.search(line)) and not _ADVICE.search(match[1]):
+            is_network, was_network = map(_NETWORK_WARNING.search, (match[1], self.warning))
             if not self.warning or (is_network and not was_network):
-                self.warning = clip(found[1], 500)
+                self.warning = clip(match[1], 500)
 
     @property
     def is_tcp(self) -> bool:
@@ -48,119 +54,140 @@ class RcclLog:
 
     @property
     def transport(self) -> str:
-        return (self.network or "unknown") + "/GDRDMA" * self.is_gpu_direct
+        """The network's name as RCCL prints it, with `/GDRDMA` for GPUDirect."""
+        network = self.network or "unknown"
+        return f"{network}/GDRDMA" if self.is_gpu_direct else network
 
 
-MEASURE_SECONDS = 1.0
-LEAVING_SHARE = 0.2  # of a deadline, for a worker to leave its last group
+class Worker:
+    """One worker process, and how far it has got."""
 
-
-class Hand:
-    """One worker. It is `starting`, `ready`, `joining`, `joined`, `measuring` or `leaving`."""
-
-    def __init__(self, workers: ForkServer, post: Post, size: int, sweeps: bool) -> None:
-        self.post, self.log, self.state = post, RcclLog(), "starting"
-        self.child = workers.start(
-            "between_nodes.reduce",
-            post.environment,
+    def __init__(
+        self, fork_server: ForkServer, config: WorkerConfig, size: int, with_sweep: bool
+    ) -> None:
+        self.config = config
+        self.log = RcclLog()
+        self.state: WorkerState = "starting"
+        self.child = fork_server.start(
+            "between_nodes.run_worker",
+            config.environment,
             self.log.read,
-            gpu=post.gpu,
+            gpu=config.gpu,
             size=size,
-            sweeps=sweeps,
+            with_sweep=with_sweep,
         )
 
-    def result(self, message: Message | None, seconds: float) -> Result:
-        """Of the step that it was at, given what it said then, if anything."""
+    def result(self, message: Message | None, seconds: float) -> WorkerResult:
+        """Return the result of its current step. `message` is None if it did not answer."""
         if self.state == "starting":
             if message:
-                return Result(state="ok", free_bytes=message["free_bytes"])
-            cause = self.child.ending or f"not ready within {seconds:g} s"
-            return Result(state="unfit", error=f"its worker did not start: {cause}")
-        transport = "TCP" if self.post.gpu is None else self.log.transport
-        if self.post.needs_rdma and self.log.is_tcp:
-            return Result(state="fallback", transport=transport, error=self.log.warning)
+                return WorkerResult(state="ok", free_bytes=message["free_bytes"])
+            cause = self.child.exit_reason or f"not ready within {seconds:g} s"
+            return WorkerResult(state="unfit", error=f"its worker did not start: {cause}")
+        transport = "TCP" if self.config.gpu is None else self.log.transport
+        if self.config.needs_rdma and self.log.is_tcp:
+            return WorkerResult(state="fallback", transport=transport, error=self.log.warning)
         if not message:
-            cause = self.child.ending or f"still {self.state} after {seconds:g} s"
+            cause = self.child.exit_reason or f"still {self.state} after {seconds:g} s"
             error = "; ".join(filter(None, [cause, self.log.warning]))
-            return Result(state="failed", transport=transport, error=error)
+            return WorkerResult(state="failed", transport=transport, error=error)
         if message["wrong"]:
             error = f"{message['wrong']} of the sums were wrong"
-            return Result(state="wrong", transport=transport, error=error)
-        each = median(message["samples"]) if "samples" in message else None
+            return WorkerResult(state="wrong", transport=transport, error=error)
+        seconds_each = median(message["samples"]) if "samples" in message else None
         smaller = message.get("smaller", [])
-        return Result(state="ok", transport=transport, seconds=each, smaller=smaller)
+        return WorkerResult(state="ok", transport=transport, seconds=seconds_each, smaller=smaller)
 
 
-class Crew:
-    """Every method returns by its deadline. `check` may raise to cut one short."""
+class WorkerPool:
+    """Runs tasks on this node's workers.
+
+    Each task returns a result for each worker within `seconds`. `check_leader` is called while it
+    waits, and may raise to cut it short.
+    """
 
     def __init__(
         self,
-        workers: ForkServer,
-        posts: Mapping[str, Post],
+        fork_server: ForkServer,
+        configs: Mapping[str, WorkerConfig],
         size: int,
-        check: Callable[[], None],
-        sweeps: bool = False,
+        check_leader: Callable[[], None],
+        with_sweep: bool = False,
     ) -> None:
-        """With `sweeps`, workers also time smaller sizes."""
-        self._workers, self._posts, self._size, self._check = workers, posts, size, check
-        self._sweeps = sweeps
-        self._hands: dict[str, Hand] = {}
+        self._fork_server = fork_server
+        self._configs = configs
+        self._size = size
+        self._check_leader = check_leader
+        self._with_sweep = with_sweep  # whether workers also time smaller sizes
+        self._workers: dict[str, Worker] = {}
 
-    def prepare(self, seconds: float) -> dict[str, Result]:
-        return self._start(self._posts, time.monotonic() + seconds, seconds)
+    def prepare(self, seconds: float) -> dict[str, WorkerResult]:
+        """Start all the workers."""
+        return self._start(self._configs, time.monotonic() + seconds, seconds)
 
-    def connect(self, seats: Mapping[str, Seat], seconds: float) -> dict[str, Result]:
-        start, names = time.monotonic(), [name for name in seats if name in self._posts]
-        for name in self._hands.keys() & names:
-            hand = self._hands[name]
-            if hand.state == "leaving" and self._hear(hand, start + LEAVING_SHARE * seconds):
-                hand.state = "ready"
-            if hand.state != "ready" or hand.child.ending:
-                self.dismiss([name])
-        results = self._start(set(names) - self._hands.keys(), start + seconds, seconds)
-        joining = self._hands.keys() & names
+    def connect(
+        self, rendezvous: Mapping[str, Rendezvous], seconds: float
+    ) -> dict[str, WorkerResult]:
+        """Have workers join their groups. First replace any that died or is still leaving one."""
+        start = time.monotonic()
+        names = [name for name in rendezvous if name in self._configs]
+        for name in self._workers.keys() & names:
+            worker = self._workers[name]
+            if worker.state == "leaving" and self._wait_for(worker, start + LEAVE_SHARE * seconds):
+                worker.state = "ready"
+            if worker.state != "ready" or worker.child.exit_reason:
+                self.kill([name])
+        results = self._start(set(names) - self._workers.keys(), start + seconds, seconds)
+        joining = self._workers.keys() & names
         for name in joining:
-            self._hands[name].state, self._hands[name].log.warning = "joining", ""
-            self._hands[name].child.tell(join=seats[name].model_dump(mode="json"))
-        return results | self._finish(joining, "joined", start + seconds, seconds)
+            worker = self._workers[name]
+            worker.state = "joining"
+            worker.log.warning = ""
+            worker.child.send(join=rendezvous[name].model_dump(mode="json"))
+        return results | self._collect(joining, "joined", start + seconds, seconds)
 
-    def measure(self, names: Iterable[str], seconds: float) -> dict[str, Result]:
-        joined = {name for name, hand in self._hands.items() if hand.state == "joined"}
+    def measure(self, names: Iterable[str], seconds: float) -> dict[str, WorkerResult]:
+        """Have these workers time their all-reduces, and kill any others that are in a group."""
+        joined = {name for name, worker in self._workers.items() if worker.state == "joined"}
         measuring = joined.intersection(names)
-        self.dismiss(joined - measuring)  # their partners failed
+        self.kill(joined - measuring)  # their partners failed
         for name in measuring:
-            self._hands[name].state = "measuring"
-            self._hands[name].child.tell(measure=MEASURE_SECONDS)
-        return self._finish(measuring, "leaving", time.monotonic() + seconds, seconds)
+            self._workers[name].state = "measuring"
+            self._workers[name].child.send(measure=MEASURE_SECONDS)
+        return self._collect(measuring, "leaving", time.monotonic() + seconds, seconds)
 
-    def dismiss(self, names: Iterable[str] | None = None) -> None:
-        for name in list(self._hands if names is None else names):
-            self._hands.pop(name).child.kill()
+    def kill(self, names: Iterable[str] | None = None) -> None:
+        """Kill these workers, or all of them."""
+        for name in list(self._workers if names is None else names):
+            self._workers.pop(name).child.kill()
 
-    def _start(self, names: Iterable[str], deadline: float, seconds: float) -> dict[str, Result]:
-        fresh = {
-            name: Hand(self._workers, self._posts[name], self._size, self._sweeps) for name in names
+    def _start(
+        self, names: Iterable[str], deadline: float, seconds: float
+    ) -> dict[str, WorkerResult]:
+        started = {
+            name: Worker(self._fork_server, self._configs[name], self._size, self._with_sweep)
+            for name in names
         }
-        self._hands |= fresh
-        return self._finish(fresh, "ready", deadline, seconds)
+        self._workers |= started
+        return self._collect(started, "ready", deadline, seconds)
 
-    def _finish(
-        self, names: Iterable[str], next_state: str, deadline: float, seconds: float
-    ) -> dict[str, Result]:
+    def _collect(
+        self, names: Iterable[str], next_state: WorkerState, deadline: float, seconds: float
+    ) -> dict[str, WorkerResult]:
+        """Wait for each worker's result, move it to `next_state`, and kill it if it failed."""
         results = {}
         for name in names:
-            hand = self._hands[name]
-            results[name] = hand.result(self._hear(hand, deadline), seconds)
-            hand.state = next_state
+            worker = self._workers[name]
+            results[name] = worker.result(self._wait_for(worker, deadline), seconds)
+            worker.state = next_state
             if results[name].state != "ok":
-                self.dismiss([name])
+                self.kill([name])
         return results
 
-    def _hear(self, hand: Hand, deadline: float) -> Message | None:
+    def _wait_for(self, worker: Worker, deadline: float) -> Message | None:
         while True:
-            is_over = bool(hand.child.ending) or time.monotonic() > deadline
-            message = hand.child.next(0 if is_over else 4 * TICK_SECONDS)
+            is_over = bool(worker.child.exit_reason) or time.monotonic() > deadline
+            message = worker.child.next_message(0 if is_over else 4 * POLL_SECONDS)
             if message or is_over:
                 return message
-            self._check()
+            self._check_leader()

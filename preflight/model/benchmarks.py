@@ -18,13 +18,13 @@ class GpuSetup(NamedTuple):
     """What a benchmark's theoretical peak depends on."""
 
     model: GpuModel
-    partitions: int  # of each GPU; benchmarks use the first
-    in_node: int  # how many GPUs the node has
+    partitions: int  # per GPU; benchmarks use the first
+    gpu_count: int  # in the node
 
 
 @dataclass(frozen=True)
 class Floor:
-    """The lowest figures that the vendor accepts, for one exact workload on unpartitioned GPUs."""
+    """The lowest speeds that the vendor accepts, for one exact workload on unpartitioned GPUs."""
 
     size: int
     gpus: int
@@ -36,7 +36,7 @@ class BenchmarkSpec:
     """Everything about one benchmark except the code that puts load on the hardware."""
 
     name: str
-    function: str | None  # the worker's `module.function`; None where only perftest measures
+    function: str | None  # the worker's `module.function`; None if perftest measures it
     rccl_program: str | None = None  # the program of rccl-tests that can measure it instead
 
     # What gets a result of its own. "collective" is all GPUs together, over a sweep of sizes.
@@ -44,17 +44,17 @@ class BenchmarkSpec:
     one_at_a_time: bool = False  # parts take turns, so the time grows with their number
     by_default: Literal["always", "with_gpus", "never"] = "with_gpus"  # otherwise only by name
 
-    # Each metric is named `name.something`, and maps to the words that follow its figure.
+    # Each metric is named `name.something`, and maps to the words that follow its value.
     metrics: Mapping[str, str] = field(default_factory=dict)
     unit: str = "GB/s"
     # Names the seeded work whose checksums are compared. Renumber it when the arithmetic changes.
     computation: str | None = None
 
-    # Bytes, or the side of a matrix. A buffer should be far larger than any cache.
+    # In bytes, or the side of a matrix. A buffer should be far larger than any cache.
     size: int = 0
     cpu_size: int | None = None  # on a node without GPUs; None if it cannot run there
-    sample_seconds: Mapping[str, float]  # by level
-    setup_seconds: float = 0  # an estimate of the time that is not measured
+    sample_seconds: Mapping[str, float]  # the length of one sample, by level
+    setup_seconds: float = 0  # an estimate of the time spent outside the samples
 
     peak: Callable[[GpuSetup], float | None] = lambda _: None  # only shown, never a threshold
     floor: Floor | None = None
@@ -64,6 +64,7 @@ class BenchmarkSpec:
 
     @property
     def check(self) -> str:
+        """The check id of its findings."""
         return f"bench.{self.name}"
 
     @property
@@ -72,13 +73,13 @@ class BenchmarkSpec:
 
 
 def bus_factor(collective: str, ranks: int) -> float:
-    """Returns the factor from bytes per second to bus bandwidth, as rccl-tests defines it."""
+    """Return the factor from bytes per second to bus bandwidth, as rccl-tests defines it."""
     return (2 if collective == "allreduce" else 1) * (ranks - 1) / ranks
 
 
 def _bf16_peak(gpus: GpuSetup) -> float | None:
     tflops = gpus.model.peaks.bf16_tflops
-    return tflops and tflops / gpus.model.dies / gpus.partitions
+    return tflops / gpus.model.dies / gpus.partitions if tflops else None
 
 
 # How much of the shared memory and links one partition can use is not known, so it has no peak.
@@ -93,10 +94,10 @@ def _link_peak(gpus: GpuSetup) -> float | None:
 
 def _mesh_peak(gpus: GpuSetup) -> float | None:
     gbs = _link_peak(gpus)
-    return gbs * (gpus.in_node - 1) if gbs and gpus.model.full_mesh else None
+    return gbs * (gpus.gpu_count - 1) if gbs and gpus.model.full_mesh else None
 
 
-def _collective(name: str, function: str, rccl_program: str) -> BenchmarkSpec:
+def _collective_spec(name: str, function: str, rccl_program: str) -> BenchmarkSpec:
     return BenchmarkSpec(
         name=name,
         function=function,
@@ -115,7 +116,7 @@ def _collective(name: str, function: str, rccl_program: str) -> BenchmarkSpec:
 # In the order in which they run.
 _SPECS = (
     replace(
-        _collective("allreduce", "collectives.all_reduce", "all_reduce_perf"),
+        _collective_spec("allreduce", "collectives.all_reduce", "all_reduce_perf"),
         by_default="always",
         # In-place bus bandwidth, from AMD's Instinct system acceptance guide. For the MI350X and
         # MI355X it gives both 304 and 350.
@@ -123,9 +124,9 @@ _SPECS = (
         clears="node",
         needed_for_acceptance=True,
     ),
-    _collective("allgather", "collectives.all_gather", "all_gather_perf"),
-    _collective("reducescatter", "collectives.reduce_scatter", "reduce_scatter_perf"),
-    _collective("alltoall", "collectives.all_to_all", "alltoall_perf"),
+    _collective_spec("allgather", "collectives.all_gather", "all_gather_perf"),
+    _collective_spec("reducescatter", "collectives.reduce_scatter", "reduce_scatter_perf"),
+    _collective_spec("alltoall", "collectives.all_to_all", "alltoall_perf"),
     BenchmarkSpec(
         name="gemm",
         function="matrices.gemm",
@@ -164,7 +165,7 @@ _SPECS = (
         name="hostcopy",
         function="copies.hostcopy",
         one_at_a_time=True,
-        metrics={"hostcopy.h2d": "to the GPU", "hostcopy.d2h": "from it"},
+        metrics={"hostcopy.h2d": "to the GPU", "hostcopy.d2h": "from the GPU"},
         size=256 * MIB,
         sample_seconds={"quick": 0.03, "sustained": 0.1},
         setup_seconds=1,
@@ -215,34 +216,34 @@ BENCHMARKS = {spec.name: spec for spec in _SPECS}
 
 
 def spec_of(metric: str) -> BenchmarkSpec | None:
-    """Returns the benchmark that a metric is named after. An imported metric may have none."""
+    """Return the benchmark that a metric is named after. An imported metric may have none."""
     return BENCHMARKS.get(metric.partition(".")[0])
 
 
 @dataclass(frozen=True)
 class Level:
-    """For how long, and on how much data, the benchmarks run. The mappings are by benchmark."""
+    """How long the benchmarks run, and on how much data. The mappings are by benchmark name."""
 
     name: str
-    warm_ups: int  # samples that are thrown away
+    warm_ups: int  # samples that are discarded
     samples: int
     sample_seconds: Mapping[str, float]
-    on_gpus: Mapping[str, int]
-    on_cpus: Mapping[str, int]
+    gpu_sizes: Mapping[str, int]
+    cpu_sizes: Mapping[str, int]
 
 
-def _level(name: str, warm_ups: int, samples: int) -> Level:
+def _make_level(name: str, warm_ups: int, samples: int) -> Level:
     return Level(
         name,
         warm_ups,
         samples,
         sample_seconds={spec.name: spec.sample_seconds[name] for spec in _SPECS},
-        on_gpus={spec.name: spec.size for spec in _SPECS},
-        on_cpus={spec.name: spec.cpu_size for spec in _SPECS if spec.cpu_size},
+        gpu_sizes={spec.name: spec.size for spec in _SPECS},
+        cpu_sizes={spec.name: spec.cpu_size for spec in _SPECS if spec.cpu_size},
     )
 
 
-QUICK = _level("quick", warm_ups=2, samples=5)
+QUICK = _make_level("quick", warm_ups=2, samples=5)
 # The GEMM's five warm-ups take a minute, in which the GPUs heat up.
-SUSTAINED = _level("sustained", warm_ups=5, samples=20)
+SUSTAINED = _make_level("sustained", warm_ups=5, samples=20)
 LEVELS = {level.name: level for level in (QUICK, SUSTAINED)}

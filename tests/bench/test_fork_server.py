@@ -9,7 +9,7 @@ from preflight.bench.fork_client import ForkServer, WorkerError
 from tests.support.benching import python_with
 from tests.support.processes import survivors
 
-# A stand-in for torch, which the server only imports, and a module of children beside the worker's.
+# A fake torch, which the server only imports, and an extra worker module with these functions.
 CHILDREN = """
 import os, pathlib, signal, time, types
 cuda = types.SimpleNamespace(is_initialized=lambda: False)
@@ -20,7 +20,7 @@ def linger(mark):
         time.sleep(0.3)
         pathlib.Path(mark).touch()
     signal.signal(signal.SIGTERM, tidy_up)
-    sys.modules["preflight_worker.messages"].send("ready", pid=os.getpid())
+    sys.modules["preflight_worker.pipes"].send("ready", pid=os.getpid())
     time.sleep(600)
 def chatter():
     while True:
@@ -61,7 +61,6 @@ def test_a_librarys_output_does_not_hide_a_hang(server):
 def test_a_child_gets_time_to_free_its_memory_and_is_then_killed(server, tmp_path):
     with server:
         server.wait_until_started()
-        child = psutil.Process(
-            server.start("children.linger", mark=f"{tmp_path}/x").next(60)["pid"]
-        )
+        ready = server.start("children.linger", mark=f"{tmp_path}/x").next_message(60)
+        child = psutil.Process(ready["pid"])
     assert ((tmp_path / "x").exists(), survivors([child])) == (True, [])

@@ -1,3 +1,5 @@
+"""The parsers of rccl-tests, nccl-tests and perftest logs, on generated logs."""
+
 import re
 
 import pytest
@@ -83,14 +85,14 @@ def test_wrong_values_fail_a_run(kept):
     assert (run.status, run.has_wrong_values) == ("failed", True)
 
 
-def test_missing_the_sites_own_minimum_is_a_valid_slow_run():
+def test_a_run_below_the_sites_own_minimum_is_valid_and_slow():
     log = collective_log().rstrip() + " FAILED\n .. n001 pid 77: Test failure common.cu:9"
     assert summary(log) == [("allreduce.busbw", "ok", 320)]
 
 
 @pytest.mark.parametrize("name", ["all_reduce", "all_gather", "reduce_scatter"])
 @pytest.mark.parametrize("ranks", [4, 8])
-def test_the_table_alone_tells_the_collective_and_its_ranks(name, ranks):
+def test_the_collective_and_its_ranks_are_inferred_from_the_table(name, ranks):
     (run,) = read_log(without(collective_log(program=f"{name}_perf", ranks=ranks), "^# [Cn]|Rank"))
     assert (run.metric, run.params) == (name.replace("_", "") + ".busbw", {"ranks": ranks})
 
@@ -137,7 +139,7 @@ def test_a_server_and_its_client_on_one_terminal_are_one_run():
         assert summary(log) == [("rdma.write_bw", "ok", 49)]
 
 
-def test_a_loop_over_devices_keeps_the_one_that_is_missing():
+def test_a_missing_device_between_two_runs_is_a_failed_run():
     log = perftest_log() + "IB device ionic_1 not found\n" + perftest_log(device="ionic_2", psn=5)
     assert [run.status for run in read_log(log)] == ["ok", "failed", "ok"]
 
@@ -147,7 +149,7 @@ def test_a_sweep_that_stops_is_incomplete():
     assert summary(log) == [("rdma.write_bw", "incomplete", 49)]
 
 
-def test_messages_that_perftest_could_not_time_are_no_speed_of_zero():
+def test_a_run_that_perftest_could_not_time_is_incomplete():
     log = "Correlation coefficient r^2: 0.803996 < 0.9\n" + perftest_log(0) + perftest_log(psn=5)
     untimed, timed = read_log(log)
     assert (untimed.status, untimed.measurements(), timed.status) == ("incomplete", [], "ok")
@@ -163,7 +165,7 @@ def test_no_message_at_all_is_a_speed_of_zero():
     assert summary(perftest_log(0, messages=0)) == [("rdma.write_bw", "ok", 0)]
 
 
-def test_each_direction_printed_after_their_sum_is_no_new_result():
+def test_per_direction_rows_after_the_total_are_ignored():
     *_, header, row, _ = perftest_log(100).splitlines()
     halves = "".join(f"\n {side} results:\n{header}\n{row}\n" for side in ("Local", "Remote"))
     (run,) = read_log(perftest_log(200).removesuffix(RULE + "\n") + halves + RULE)
@@ -172,6 +174,6 @@ def test_each_direction_printed_after_their_sum_is_no_new_result():
 
 @given(st.data(), st.sampled_from([collective_log(), perftest_log()]))
 def test_a_log_cut_anywhere_never_gives_a_slower_result(data, log):
-    (whole,) = read_log(log)
+    (complete,) = read_log(log)
     for run in read_log(log[: data.draw(st.integers(0, len(log)))]):
-        assert run.measurements() in ([], whole.measurements())
+        assert run.measurements() in ([], complete.measurements())

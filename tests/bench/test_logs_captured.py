@@ -1,4 +1,4 @@
-"""Real logs, against the values that their README gives."""
+"""The log parsers on real logs, against the values that the logs' README gives."""
 
 import re
 
@@ -28,13 +28,13 @@ PERFTEST = {
 }
 
 
-def runs_in(path):
+def parse_file(path):
     return read_log(path.read_text())
 
 
 @pytest.mark.parametrize("name", COLLECTIVES)
 def test_collectives(captures, name):
-    run = runs_in(captures / f"collectives/{name}.log")[0]
+    run = parse_file(captures / f"collectives/{name}.log")[0]
     peak = max(run.rows, key=lambda row: row.out_of_place)
     seen = run.params["ranks"], len(run.rows), peak.out_of_place, peak.size, run.printed_average
     assert seen == COLLECTIVES[name]
@@ -43,20 +43,20 @@ def test_collectives(captures, name):
 
 
 def test_five_tests_in_one_file(captures):
-    runs = runs_in(captures / "collectives/nccl-5tests-10node-80gpu.log")
+    runs = parse_file(captures / "collectives/nccl-5tests-10node-80gpu.log")
     names = ["allreduce", "allgather", "reducescatter", "alltoall", "sendrecv"]
     assert [(run.metric, len(run.hosts)) for run in runs] == [(f"{n}.busbw", 10) for n in names]
 
 
 def test_a_network_failure_and_a_status_report(captures):
-    runs = runs_in(captures / "collectives/nccl-network-failure-2node.log")
+    runs = parse_file(captures / "collectives/nccl-network-failure-2node.log")
     assert [(run.status, run.rows) for run in runs] == [("failed", [])] * 2
-    assert runs_in(captures / "collectives/rccl-ras-status-degraded-2node.txt") == []
+    assert parse_file(captures / "collectives/rccl-ras-status-degraded-2node.txt") == []
 
 
 @pytest.mark.parametrize("name", PERFTEST)
 def test_perftest_bandwidth(captures, name):
-    (run,) = runs_in(captures / f"perftest/ib_write_bw-{name}.log")
+    (run,) = parse_file(captures / f"perftest/ib_write_bw-{name}.log")
     peak = max(run.rows, key=lambda row: row.value)
     assert (run.status, len(run.rows), run.peak_gbs, peak.size) == pytest.approx(PERFTEST[name])
     assert run.params["bidirectional"] == ("bidirectional" in name)
@@ -64,28 +64,30 @@ def test_perftest_bandwidth(captures, name):
 
 
 def test_perftest_latency_and_a_crash(captures):
-    (run,) = runs_in(captures / "perftest/ib_read_lat-infiniband.log")
+    (run,) = parse_file(captures / "perftest/ib_read_lat-infiniband.log")
     (latency,) = run.measurements()
     assert (latency.params["bytes"], latency.samples, latency.better) == (2, [5.49], "lower")
     assert run.peak_gbs is None
-    (run,) = runs_in(captures / "perftest/ib_write_bw-no-queue-pair.log")
+    (run,) = parse_file(captures / "perftest/ib_write_bw-no-queue-pair.log")
     assert (run.status, run.rows) == ("failed", [])
 
 
 def test_soft_roce_logs_agree_with_their_exit_codes_and_their_json(captures):
     folder = captures / "soft-roce/perftest"
-    ends = [
+    sides = [
         (folder / f"{line.partition(':')[0]}.{side}.txt", code, line)
         for line in (folder / "runs.txt").read_text().splitlines()
         for side, code in re.findall(r"(client|server) rc=(\d+)", line)
     ]
-    assert len(ends) == 43
-    for path, code, line in ends:
-        runs = runs_in(path)
+    assert len(sides) == 43
+    for path, code, line in sides:
+        runs = parse_file(path)
         assert [run.status for run in runs] == {"0": ["ok"], "1": ["failed"], "124": []}[code], path
         if code == "0":
-            said = re.search(
+            reported = re.search(
                 r"(BW_average|t_typical): (.*),", path.with_suffix(".json").read_text()
             )
             scale = 1 if "_lat" in line else 1 / 8 if "gbits" in line else MIB / 1e9
-            assert runs[0].rows[0].value == pytest.approx(float(said[2]) * scale, rel=1e-5), path
+            assert runs[0].rows[0].value == pytest.approx(float(reported[2]) * scale, rel=1e-5), (
+                path
+            )

@@ -1,4 +1,4 @@
-"""What the suite plans, and what it makes of results."""
+"""Benchmark planning, the evaluation of results, and the checks under load."""
 
 from dataclasses import replace
 from importlib import resources
@@ -9,11 +9,10 @@ from preflight.analysis.allreduce_model import fit_alpha_beta
 from preflight.analysis.floors import published_floor
 from preflight.analysis.stragglers.offline import NodeRun, judge_runs
 from preflight.bench import worker
-from preflight.bench.corruption import judge_checksums
-from preflight.bench.figures import figures_of, peak_of
 from preflight.bench.launch import WorkerRun
-from preflight.bench.plan import Request, Step, make_plan, queues_of
-from preflight.bench.under_load import LoadWatch
+from preflight.bench.plan import Request, Step, group_by_numa_node, make_plan
+from preflight.bench.results import evaluate_checksums, evaluate_speeds, theoretical_peak
+from preflight.bench.under_load import LoadMonitor
 from preflight.checks.facts import gather_facts
 from preflight.machine import open_machine
 from preflight.machine.readings import Gap
@@ -59,7 +58,7 @@ def test_each_spec_names_its_metrics_after_itself_and_a_function_that_the_worker
         assert f"def {function}(" in (resources.files(worker) / f"{module}.py").read_text()
 
 
-def test_rccl_tests_takes_the_collective_where_installed_and_meets_the_floor(node, tmp_path):
+def test_rccl_tests_is_used_where_installed_at_the_floors_size(node, tmp_path):
     log = tmp_path / "log"
     log.write_text(collective_log(sizes=(2**20, 8 * GIB)))
     write_script(tmp_path / "all_reduce_perf", f'case "$*" in *"-e {8 * GIB} "*) cat {log}; esac')
@@ -80,26 +79,28 @@ def test_rccl_tests_stops_at_a_gibibyte_where_no_floor_asks_for_more(tmp_path, g
 
 def test_all_rails_take_turns_if_the_numa_node_of_one_is_not_known(facts):
     *ports, last = facts.rdma.ports
-    assert [len(queue) for queue in queues_of([*ports, last])] == [4, 4]
+    assert [len(queue) for queue in group_by_numa_node([*ports, last])] == [4, 4]
     ports.append(replace(last, nic=replace(last.nic, numa_node=-1)))
-    assert queues_of(ports) == [ports]
+    assert group_by_numa_node(ports) == [ports]
 
 
-def test_the_narrow_links_of_an_mi250x_are_no_stragglers_and_hide_none(facts):
+def test_mi250x_links_are_compared_only_with_the_same_link_on_other_nodes(facts):
     plan = make_plan(facts, Request(only=["xgmi"]))
     plan = replace(plan, gpus=[replace(gpu, device_id=0x740C) for gpu in plan.gpus])
     (step,) = plan.steps
     healthy = {link: 50e9 if n % 4 else 37e9 for n, link in enumerate(step.parts[:8])}
 
-    def run_of(node, rates):
-        said = {"kind": "sample", "step": "xgmi", "metric": "xgmi.copy", "params": {}}
-        samples = [said | {"part": link, "rate": rate} for link, rate in rates.items()] * 5
+    def node_run(node, rates):
+        message = {"kind": "sample", "step": "xgmi", "metric": "xgmi.copy", "params": {}}
+        samples = [message | {"part": link, "rate": rate} for link, rate in rates.items()] * 5
         run = WorkerRun(messages=[{"kind": "started", "torch": "2.9", "is_rocm": True}, *samples])
-        return NodeRun(node, figures_of(step, run, plan).measurements)
+        return NodeRun(node, evaluate_speeds(step, run, plan).measurements)
 
-    runs = [run_of(f"n{number}", healthy) for number in range(7)]
-    found = judge_runs([*runs, run_of("odd", healthy | {step.parts[1]: 37e9})]).stragglers
-    assert [(each.node, each.component) for each in found] == [("odd", step.parts[1])]
+    runs = [node_run(f"n{number}", healthy) for number in range(7)]
+    found = judge_runs([*runs, node_run("odd", healthy | {step.parts[1]: 37e9})]).stragglers
+    assert [(straggler.node, straggler.component) for straggler in found] == [
+        ("odd", step.parts[1])
+    ]
 
 
 def test_the_fit_finds_the_latency_despite_noise_at_the_largest_size():
@@ -110,7 +111,7 @@ def test_the_fit_finds_the_latency_despite_noise_at_the_largest_size():
 
 
 @pytest.mark.parametrize("points", [[], [(8, 1), (8, 2)], [(8, 2), (16, 1)], [(8, 0), (16, 1)]])
-def test_points_that_fix_no_line_give_no_fit(points):
+def test_degenerate_points_give_no_fit(points):
     assert fit_alpha_beta(points) is None
 
 
@@ -128,10 +129,10 @@ def test_points_that_fix_no_line_give_no_fit(points):
         (0x2331, None, "hbm.copy", 2000),  # an H100 PCIe
     ],
 )
-def test_peaks_mind_dies_and_partitions(facts, device_id, mode, metric, peak):
+def test_peaks_account_for_dies_and_partitions(facts, device_id, mode, metric, peak):
     changes = {"device_id": device_id, "compute_partition": mode or Gap("absent", "a mode")}
     gpus = [replace(g, vendor=AMD if mode else NVIDIA, **changes) for g in facts.gpus.devices]
-    assert peak_of(Measurement(metric=metric, component=GPU, samples=[1]), gpus) == peak
+    assert theoretical_peak(Measurement(metric=metric, component=GPU, samples=[1]), gpus) == peak
 
 
 @pytest.mark.parametrize(
@@ -146,55 +147,55 @@ def test_peaks_mind_dies_and_partitions(facts, device_id, mode, metric, peak):
         ("~~~", "unknown unknown unknown"),
     ],
 )
-def test_only_a_clear_majority_convicts(facts, digests, verdicts):
+def test_a_checksum_fails_only_against_a_clear_majority(facts, digests, verdicts):
     """A ~ is a GPU whose repeats differ."""
-    said = [
+    results = [
         {"kind": "computed", "part": gpu_address(slot), "digest": digest, "repeats": 9}
         | {"step": "checksum", "differing": int(digest == "~")}
         for slot, digest in enumerate(digests)
     ]
-    run = WorkerRun(messages=[{"kind": "started", "torch": "2.9"}, *said])
-    outcome = judge_checksums(Step("checksum", []), run, facts, facts.gpus.devices)
+    run = WorkerRun(messages=[{"kind": "started", "torch": "2.9"}, *results])
+    outcome = evaluate_checksums(Step("checksum", []), run, facts, facts.gpus.devices)
     assert " ".join(finding.status.value for finding in outcome.findings) == verdicts
     assert "".join(checksum.value for checksum in outcome.checksums) == digests.replace("~", "")
 
 
-def watch(node):
-    watcher = inspector(node)
-    return LoadWatch(watcher, watcher.inspect())
+def make_monitor(node):
+    node_inspector = inspector(node)
+    return LoadMonitor(node_inspector, node_inspector.inspect())
 
 
-def of_the_gpu(load, was_loaded=True):
-    return {f.check: f.status.value for f in load.findings(was_loaded) if f.component == GPU}
+def gpu_statuses(monitor, was_loaded=True):
+    return {f.check: f.status.value for f in monitor.findings(was_loaded) if f.component == GPU}
 
 
 def test_throttling_that_ends_with_the_load_is_reported_and_heat_after_it_is_not(node):
-    load = watch(node)
+    monitor = make_monitor(node)
     answer_as(node, "amdsmi", {GPU: {"slowdowns": {"PROCHOT": 100}}})
     node.write(DEVICE, {"gpu_busy_percent": 100})
-    load.read()
+    monitor.poll()
     answer_as(node, "amdsmi")
     node.write(DEVICE, {"gpu_busy_percent": 0, "hwmon/hwmon0/temp2_input": 92_000})
-    load.read()
-    found = of_the_gpu(load)
+    monitor.poll()
+    found = gpu_statuses(monitor)
     assert (found["bench.gpu.throttling"], found["bench.gpu.temperature"]) == ("fail", "pass")
-    assert {finding.area for finding in load.findings(True)} == {"bench"}
+    assert {finding.area for finding in monitor.findings(True)} == {"bench"}
 
 
 def test_a_link_that_is_slow_only_under_load_is_reported(node):
-    load = watch(node)
+    monitor = make_monitor(node)
     node.write(DEVICE, {"gpu_busy_percent": 100, "current_link_speed": "5.0 GT/s PCIe"})
-    load.read()
-    assert of_the_gpu(load)["bench.pcie.speed"] == "warn"
+    monitor.poll()
+    assert gpu_statuses(monitor)["bench.pcie.speed"] == "warn"
 
 
-def test_an_old_error_does_not_fail_the_test_that_would_release_it_and_a_new_one_does(node):
+def test_only_a_new_ecc_error_fails_under_load(node):
     node.write(DEVICE, {"ras/umc_err_count": "ue: 1\nce: 0"})
-    load = watch(node)
-    load.read()
-    found = of_the_gpu(load)
+    monitor = make_monitor(node)
+    monitor.poll()
+    found = gpu_statuses(monitor)
     assert (found["bench.gpu.ecc"], found["bench.gpu.throttling"]) == ("pass", "skip")
-    assert of_the_gpu(load, was_loaded=False) == {}
+    assert gpu_statuses(monitor, was_loaded=False) == {}
     node.write(DEVICE, {"ras/umc_err_count": "ue: 2\nce: 0"})
-    load.read()
-    assert of_the_gpu(load, was_loaded=False) == {"bench.gpu.ecc": "fail"}
+    monitor.poll()
+    assert gpu_statuses(monitor, was_loaded=False) == {"bench.gpu.ecc": "fail"}

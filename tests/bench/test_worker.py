@@ -77,7 +77,7 @@ def test_without_gpus_only_gloo_and_host_memory_are_measured(cpu_node):
 
 
 @pytest.mark.slow
-def test_each_figure_counts_the_bytes_or_operations_that_its_definition_says(with_gpus):
+def test_each_metric_counts_the_bytes_or_operations_of_its_definition(with_gpus):
     ticking = [after_each(function, "ticks[0] += 1") for function in TIMED]
     python = python_with(pretending_gpus(2, 0, 1), CLOCK, *ticking)
     names = [*COLLECTIVES, "gemm", "checksum", "hbm", "hostcopy", "xgmi"]
@@ -123,17 +123,19 @@ def test_a_single_gpu_runs_everything_but_the_collectives(with_gpus):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("age", ["", OLDER_TORCH], ids=["new", "old"])
-def test_the_gpu_that_rounds_differently_is_named_whatever_torchs_order(with_gpus, age):
+@pytest.mark.parametrize("torch_patch", ["", OLDER_TORCH], ids=["new", "old"])
+def test_the_gpu_that_rounds_differently_is_named_whatever_torchs_order(with_gpus, torch_patch):
     fault = after_each("torch.mm", "if current[0] == 0 and args[0].max() > 1: result[3, 5] += 4096")
-    python = python_with(pretending_gpus(2, 2, 0, 0, 1, 1), age, fault)  # two partitions each
+    python = python_with(
+        pretending_gpus(2, 2, 0, 0, 1, 1), torch_patch, fault
+    )  # two partitions each
     report = bench(with_gpus(3), python, only=["checksum"])
     assert problems(report) == {("bench.checksum", gpu_address(2)): "fail"}
     assert only(report, "bench.checksum", gpu_address(2)).event
 
 
 @pytest.mark.slow
-def test_exact_arithmetic_convicts_a_lone_gpu(with_gpus):
+def test_exact_arithmetic_finds_corruption_on_a_single_gpu(with_gpus):
     fault = after_each("torch.mm", "if result.dtype == torch.bfloat16: result[3, 5] += 1")
     report = bench(with_gpus(1), python_with(pretending_gpus(0), fault), only=["checksum"])
     assert (only(report, "bench.checksum").status, report.checksums) == ("fail", [])
@@ -166,7 +168,7 @@ def test_a_crash_keeps_earlier_sizes_and_costs_no_other_benchmark(cpu_node):
 
 @pytest.mark.slow
 def test_a_gpu_that_hangs_costs_neither_the_other_gpu_nor_later_benchmarks(with_gpus, monkeypatch):
-    monkeypatch.setattr("preflight.bench.launch.PATIENCE_SECONDS", 8)
+    monkeypatch.setattr("preflight.bench.launch.MAX_SILENCE_SECONDS", 8)
     hang = after_each("torch.mm", "if current[0] == 1: time.sleep(600)")
     report = bench(with_gpus(2), python_with(pretending_gpus(0, 1), hang), only=["gemm", "hbm"])
     assert mentions(only(report, "bench.gemm", "node").message, "8 s")
@@ -175,8 +177,12 @@ def test_a_gpu_that_hangs_costs_neither_the_other_gpu_nor_later_benchmarks(with_
 
 @pytest.mark.slow
 def test_a_worker_that_ignores_every_request_to_stop_is_killed(cpu_node):
-    deaf = "import os, signal, time\nsignal.signal(15, signal.SIG_IGN)\nos.fork()\ntime.sleep(600)"
-    finding = only(bench(cpu_node, python_with(deaf), bench_timeout=3), "bench.allreduce")
+    ignores_sigterm = (
+        "import os, signal, time\nsignal.signal(15, signal.SIG_IGN)\nos.fork()\ntime.sleep(600)"
+    )
+    finding = only(
+        bench(cpu_node, python_with(ignores_sigterm), bench_timeout=3), "bench.allreduce"
+    )
     assert (finding.status, mentions(finding.message, "3 s")) == ("unknown", True)
 
 
@@ -191,7 +197,7 @@ def test_a_run_can_be_cancelled(cpu_node):
 
 
 @pytest.mark.slow
-def test_gpus_that_torch_cannot_see_give_no_cpu_figure_and_no_pass(node):
+def test_gpus_that_torch_cannot_see_give_no_cpu_measurement_and_no_pass(node):
     report = bench(node, only=["allreduce", "gemm", "hostmem"])
     assert ({f.status.value for f in report.findings}, report.measurements) == ({"unknown"}, [])
     finding = only(report, "bench.hostmem")
@@ -200,12 +206,12 @@ def test_gpus_that_torch_cannot_see_give_no_cpu_figure_and_no_pass(node):
 
 
 @pytest.mark.slow
-def test_a_torch_that_tells_no_addresses_counts_as_the_driver_does(with_gpus):
-    nameless = "torch.cuda.get_device_properties = lambda index: None"
+def test_without_pci_addresses_the_drivers_order_is_assumed(with_gpus):
+    no_addresses = "torch.cuda.get_device_properties = lambda index: None"
     node = with_gpus(2)
-    report = bench(node, python_with(pretending_gpus(0, 1), nameless), only=["hbm"])
+    report = bench(node, python_with(pretending_gpus(0, 1), no_addresses), only=["hbm"])
     assert {m.component for m in report.measurements} == {gpu_address(0), gpu_address(1)}
-    report = bench(node, python_with(pretending_gpus(0, 1, 2), nameless), only=["hbm"])
+    report = bench(node, python_with(pretending_gpus(0, 1, 2), no_addresses), only=["hbm"])
     finding = only(report, "bench.hbm")
     assert (finding.status, report.measurements) == ("unknown", [])
     assert mentions(finding.message, "3 devices")
@@ -227,7 +233,7 @@ def test_an_engine_that_was_asked_for_and_is_missing_is_unknown(node, tmp_path):
 
 
 @pytest.mark.slow
-def test_ranks_start_afresh_where_the_gpu_runtime_could_not_survive_a_fork(tmp_path):
+def test_ranks_get_a_new_interpreter_if_the_gpu_runtime_has_started(tmp_path):
     node = make_node(tmp_path / "cpus", gpus=0, nics=0)
     report = bench(node, python_with(*RUNTIME_STARTED), only=["allreduce"])
     assert {finding.status.value for finding in report.findings} == {"pass"}

@@ -1,4 +1,4 @@
-"""Small real runs on loopback. Faults are planted in the worker's own Python."""
+"""Small real fabric runs on loopback. Faults are injected into the worker's Python."""
 
 import json
 import shlex
@@ -10,7 +10,7 @@ import pytest
 
 from preflight.simulate.node import make_node
 from tests.support.benching import RUNTIME_STARTED, after_each, pretending_gpus, python_with
-from tests.support.fabric import Job, culprits, on_made_up_node
+from tests.support.fabric import Job, culprits, on_simulated_node
 from tests.support.messages import in_order, mentions
 from tests.support.processes import BIN, PREFLIGHT, free_port, wait_for
 
@@ -20,8 +20,8 @@ pytestmark = pytest.mark.slow
 ANY_SPEED = {"PREFLIGHT_MIN_LOSS_PCT": 99.9}
 SMALL = ("--size", "64KiB", "--json")
 
-# Says what RCCL would, where it is told to, and notes what each worker was given.
-LIKE_RCCL = """
+# Logs as RCCL would, to NCCL_DEBUG_FILE, and records each worker's environment.
+FAKE_RCCL = """
 import json, os, resource, torch, torch.distributed as dist
 resource.setrlimit(resource.RLIMIT_MEMLOCK, (0, resource.getrlimit(resource.RLIMIT_MEMLOCK)[1]))
 del dist.Store.check  # as in torch 2.1
@@ -40,15 +40,15 @@ dist.init_process_group = join_and_log
 """
 
 
-def tampered(*tampering):
-    return {"PREFLIGHT_BENCH_PYTHON": shlex.join(python_with(*tampering))}
+def patched_worker(*patches):
+    return {"PREFLIGHT_BENCH_PYTHON": shlex.join(python_with(*patches))}
 
 
-def start(processes, count, *flags, each=None, absent=()):
-    """Nodes n0 and up. `each` has more variables for some ranks."""
+def start(processes, count, *flags, env_by_rank=None, absent=()):
+    """Start nodes n0 and up. `env_by_rank` has more variables for some ranks."""
     job = Job(processes, count)
     for rank in set(range(count)) - set(absent):
-        env = ANY_SPEED | (each or {}).get(rank, {})
+        env = ANY_SPEED | (env_by_rank or {}).get(rank, {})
         job.start(rank, "--node", f"n{rank}", *SMALL, *flags, env=env)
     return job
 
@@ -67,14 +67,14 @@ def test_a_killed_leader_and_then_a_hung_one_are_replaced_and_named(processes):
     assert "two nodes" in verdict["notes"][0]
 
 
-def test_without_slurm_nobody_can_stand_in_for_a_rank_0_that_never_came(processes):
+def test_without_slurm_there_is_no_failover_if_rank_0_never_starts(processes):
     job = start(processes, 2, "--timeout", 3, absent=[0])
     assert job.wait() == 2
     (line,) = job.ranks[1].output.splitlines()
     assert mentions(line, "3 s", "MASTER_ADDR", "--timeout")
 
 
-def test_a_port_that_is_taken_is_one_line(processes):
+def test_a_port_in_use_is_a_one_line_error(processes):
     job = Job(processes, 2)
     with socket.create_server(("", job.variables["MASTER_PORT"])):
         job.start(0)
@@ -91,21 +91,21 @@ def test_a_rail_that_no_node_has_ends_every_rank_with_2(processes):
 
 
 @pytest.mark.parametrize(
-    ("python", "said"),
+    ("python", "expected"),
     [(f"{sys.executable} -S", "No module named 'torch'"), ("/no/such/python", "/no/such/python")],
 )
-def test_a_python_that_cannot_work_is_one_line(processes, python, said):
-    job = start(processes, 2, each={1: {"PREFLIGHT_BENCH_PYTHON": python}}, absent=[0])
+def test_an_unusable_python_is_a_one_line_error(processes, python, expected):
+    job = start(processes, 2, env_by_rank={1: {"PREFLIGHT_BENCH_PYTHON": python}}, absent=[0])
     assert job.wait() == 2
     (line,) = job.ranks[1].output.splitlines()
-    assert (line.startswith("preflight: n1: "), said in line) == (True, True)
+    assert (line.startswith("preflight: n1: "), expected in line) == (True, True)
 
 
 def test_a_launcher_that_is_killed_while_torch_loads_leaves_nothing(processes, tmp_path):
     (tmp_path / "torch.py").write_text(
         f"open('{tmp_path}/loading', 'w'); __import__('time').sleep(99)"
     )
-    job = start(processes, 2, each={1: {"PYTHONPATH": tmp_path}}, absent=[0])
+    job = start(processes, 2, env_by_rank={1: {"PYTHONPATH": tmp_path}}, absent=[0])
     wait_for((tmp_path / "loading").exists, "the import to begin")
     job.ranks[1].process.kill()
     wait_for(lambda: not job.processes(), "the worker to end", timeout=10)
@@ -132,18 +132,16 @@ def test_under_torchrun_its_store_is_shared_and_ranks_of_one_name_are_not_stored
     assert server.get("fabric-runs")["runs"] == []
 
 
-def test_wrong_sums_convict_a_hung_worker_is_replaced_and_a_death_in_the_baseline_is_named(
-    processes, tmp_path
-):
+def test_wrong_sums_a_hung_worker_and_a_crash_in_the_baseline_are_each_handled(processes, tmp_path):
     is_large = "args[0].numel() > 1"
     once = f"not os.path.exists('{tmp_path}/hung'): open('{tmp_path}/hung', 'w'); time.sleep(600)"
     die = "if dist.get_world_size() > 2: os.kill(os.getppid(), 9)"
-    each = {
-        1: tampered(after_each("dist.all_reduce", f"if {is_large}: args[0][-1] += 1")),
-        2: tampered(after_each("dist.destroy_process_group", f"if {once}")),
-        3: tampered(after_each("dist.all_reduce", die)),
+    env_by_rank = {
+        1: patched_worker(after_each("dist.all_reduce", f"if {is_large}: args[0][-1] += 1")),
+        2: patched_worker(after_each("dist.destroy_process_group", f"if {once}")),
+        3: patched_worker(after_each("dist.all_reduce", die)),
     }
-    job = start(processes, 4, "--timeout", 4, "--rounds", 4, each=each)
+    job = start(processes, 4, "--timeout", 4, "--rounds", 4, env_by_rank=env_by_rank)
     assert (job.wait(but=[3]), job.ranks[3].process.wait(10)) == (1, 2)
     verdict = job.verdict()
     assert ([node for _, node, _ in culprits(verdict)], verdict["passing"]) == (["n1"], "n[0,2]")
@@ -152,17 +150,17 @@ def test_wrong_sums_convict_a_hung_worker_is_replaced_and_a_death_in_the_baselin
     assert verdict["baseline"]["nodes"] == 2
 
 
-def test_on_gpus_each_rail_has_its_own_worker_and_a_fall_back_is_no_slow_node(processes, tmp_path):
-    job, nobody = Job(processes, 4), f"http://127.0.0.1:{free_port()}"
+def test_on_gpus_each_rail_has_a_worker_and_tcp_fallback_is_not_a_slow_node(processes, tmp_path):
+    job, dead_server = Job(processes, 4), f"http://127.0.0.1:{free_port()}"
     no_memory = "if current[0] == 1: raise RuntimeError('HIP out of memory')"
     for rank in range(4):
         node = make_node(tmp_path / f"n{rank}", f"n{rank}", gpus=2, nics=2)
         notes, broken = str(tmp_path / f"notes{rank}"), "=ionic_1:1" if rank == 2 else None
         fault = after_each("torch.zeros", no_memory) if rank == 3 else ""
-        env = tampered(pretending_gpus(1, 0), f"{notes = }; {broken = }", LIKE_RCCL, fault)
+        env = patched_worker(pretending_gpus(1, 0), f"{notes = }; {broken = }", FAKE_RCCL, fault)
         env |= {"PREFLIGHT_TOKEN": "pf_secret", "GLOO_SOCKET_IFNAME": "lo", **ANY_SPEED}
-        flags = *SMALL, "--server", nobody, "--timeout", 20
-        job.start(rank, *flags, command=on_made_up_node(node), env=env)
+        flags = *SMALL, "--server", dead_server, "--timeout", 20
+        job.start(rank, *flags, command=on_simulated_node(node), env=env)
     assert job.wait() == 1
     verdict = job.verdict()
     assert (verdict["culprits"], verdict["untested"]) == ([], ["n2", "n3"])
@@ -174,10 +172,10 @@ def test_on_gpus_each_rail_has_its_own_worker_and_a_fall_back_is_no_slow_node(pr
     ]
     baseline = verdict["baseline"]
     assert (baseline["ranks"], baseline["bytes"], baseline["gpu_model"]) == (4, 2 << 20, "MI300X")
-    assert in_order(job.ranks[0].output, "not stored", nobody)
+    assert in_order(job.ranks[0].output, "not stored", dead_server)
 
     joins = [json.loads(line) for line in (tmp_path / "notes0").read_text().splitlines()]
-    workers = {each["pid"]: each for each in joins}.values()
+    workers = {join["pid"]: join for join in joins}.values()
     # A worker is replaced if the draw pairs it with the one that falls back, so there may be five.
     assert {(w["NCCL_IB_HCA"], w["gpu"], w.get("NCCL_MNNVL_ENABLE")) for w in workers} == {
         ("=ionic_0:1", 1, "0"),
@@ -193,6 +191,6 @@ def test_on_gpus_each_rail_has_its_own_worker_and_a_fall_back_is_no_slow_node(pr
     assert "pf_secret" not in str(joins)
 
 
-def test_workers_start_afresh_where_the_gpu_runtime_could_not_survive_a_fork(processes):
-    job = start(processes, 2, "--rounds", 1, each={1: tampered(*RUNTIME_STARTED)})
+def test_workers_get_a_new_interpreter_if_the_gpu_runtime_has_started(processes):
+    job = start(processes, 2, "--rounds", 1, env_by_rank={1: patched_worker(*RUNTIME_STARTED)})
     assert (job.wait(), job.verdict()["passing"]) == (0, "n[0-1]")

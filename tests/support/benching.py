@@ -1,4 +1,4 @@
-"""Runs the real worker on a made-up node. Faults are planted in the worker's own Python."""
+"""Runs the real worker on a simulated node. Faults are injected into the worker's Python."""
 
 import sys
 from dataclasses import replace
@@ -13,17 +13,17 @@ from preflight.simulate.node import gpu_address
 from tests.support.checking import inspector
 from tests.support.processes import survivors
 
-_SMALL = {**dict.fromkeys(QUICK.on_gpus, 2**16), "gemm": 32, "checksum": 32}
+_SMALL = {**dict.fromkeys(QUICK.gpu_sizes, 2**16), "gemm": 32, "checksum": 32}
 TINY = replace(
     QUICK,
     warm_ups=1,
     sample_seconds=dict.fromkeys(QUICK.sample_seconds, 0.002),
-    on_gpus=_SMALL,
-    on_cpus={name: _SMALL[name] for name in QUICK.on_cpus},
+    gpu_sizes=_SMALL,
+    cpu_sizes={name: _SMALL[name] for name in QUICK.cpu_sizes},
 )
 
 # The GPU code runs on the CPU. `current[0]` is the device that this rank has chosen.
-_PRETEND = """
+_FAKE_GPUS = """
 import types, torch, torch.distributed as dist
 current, real_device = [None], torch.device
 class Device(str):
@@ -50,30 +50,30 @@ dist.init_process_group = lambda backend, **options: join("gloo", **options)
 """
 
 
-def python_with(*tampering):
-    """A Python that runs `tampering` and then whatever it is given with -c."""
-    return [sys.executable, "-c", "\n".join(["import sys", *tampering, "exec(sys.argv[2])"])]
+def python_with(*patches):
+    """Return a Python command that runs the `patches`, and then whatever it is given with -c."""
+    return [sys.executable, "-c", "\n".join(["import sys", *patches, "exec(sys.argv[2])"])]
 
 
 def pretending_gpus(*slots):
-    """Tampering after which torch has these GPUs of the made-up node, in this order."""
-    return f"buses = {[int(gpu_address(slot)[5:7], 16) for slot in slots]}\n{_PRETEND}"
+    """Return a patch after which torch sees these GPUs of the simulated node, in this order."""
+    return f"buses = {[int(gpu_address(slot)[5:7], 16) for slot in slots]}\n{_FAKE_GPUS}"
 
 
 def after_each(function, statement):
-    """Tampering that runs `statement`, which may use `args` and `result`."""
+    """Return a patch that runs `statement` after each call. It may use `args` and `result`."""
     return (
         "import os, signal, time, torch, torch.distributed as dist\n"
-        f"def tampered(*args, real={function}, **options):\n"
+        f"def patched(*args, real={function}, **options):\n"
         "    result = real(*args, **options)\n"
         f"    {statement}\n"
         "    return result\n"
-        f"{function} = tampered"
+        f"{function} = patched"
     )
 
 
 def bench(node, python=(sys.executable,), only=(), level=TINY, cancel=None, **settings):
-    """The report, once it is certain that no process is left."""
+    """Run the benchmarks, assert that no process is left, and return the report."""
     marked = ["env", f"STARTED_BY={node.root}", *python]
     settings = Settings(bench_python=marked, **{"bench_engine": "torch", **settings})
     report = bench_node(inspector(node), settings, Request(level, only), cancel)

@@ -14,8 +14,8 @@ MEGABITS = 60
 RAILS = ("rail0", "rail1")
 ON_RAILS = ("--rails", ",".join(RAILS), "--size", "512KiB")
 
-# The command, as if it ran on the made-up node in its first argument.
-_ON_MADE_UP_NODE = """
+# The command, as if it ran on the simulated node in its first argument.
+_ON_SIMULATED_NODE = """
 import pathlib, sys
 from preflight.fabric import session
 from preflight.machine import open_root
@@ -26,19 +26,20 @@ main()
 """
 
 
-def on_made_up_node(node):
-    return sys.executable, "-c", _ON_MADE_UP_NODE, node.root
+def on_simulated_node(node):
+    """Return a `preflight` command that reads this simulated node instead of the machine."""
+    return sys.executable, "-c", _ON_SIMULATED_NODE, node.root
 
 
 @contextlib.contextmanager
 def fabric_of(count, leaves=1):
-    """A head, and nodes n001 and up with two rate-limited rails beside their eth0."""
+    """Yield a head node, and nodes n001 and up with two rate-limited rails besides eth0."""
     require("tc", root=True)
     names = [f"n{number:03}" for number in range(1, count + 1)]
     with private_network(["head", *names]) as (head, *hosts):
-        each = count // leaves
+        per_leaf = count // leaves
         for number, rail in enumerate(RAILS):
-            add_rail(head, [hosts[at : at + each] for at in range(0, count, each)], number)
+            add_rail(head, [hosts[at : at + per_leaf] for at in range(0, count, per_leaf)], number)
             for host in hosts:
                 host.limit(rail, MEGABITS)
         yield head, hosts
@@ -54,6 +55,7 @@ class Job:
 
     @classmethod
     def on_hosts(cls, processes, hosts, *flags, absent=(), command=(PREFLIGHT,), env=None):
+        """Start one rank on each host, except on those named in `absent`."""
         job = cls(processes, len(hosts), hosts[0].address)
         for rank, host in enumerate(hosts):
             if host.name not in absent:
@@ -61,7 +63,7 @@ class Job:
         return job
 
     def start(self, rank, *flags, command=(PREFLIGHT,), env=None):
-        """Its standard output goes to a file of its own, and the rest to its log."""
+        """Start one rank. Its standard output goes to its own file, and the rest to its log."""
         env = {**self.variables, "RANK": rank, "STARTED_BY": self._mark, **(env or {})}
         redirected = ("sh", "-c", 'exec "$@" >"$0"', self._output(rank), *command)
         started = self._processes.start(f"rank{rank}", *redirected, "fabric", *flags, env=env)
@@ -69,13 +71,14 @@ class Job:
         return started
 
     def wait(self, but=(), timeout=150):
-        """The one exit code of all ranks, once none of their processes is left."""
+        """Return the exit code, which all ranks must share, once all their processes have ended."""
         try:
-            codes = {r.process.wait(timeout) for n, r in self.ranks.items() if n not in but}
+            codes = {
+                task.process.wait(timeout) for rank, task in self.ranks.items() if rank not in but
+            }
         except (psutil.TimeoutExpired, subprocess.TimeoutExpired):
             codes = set()
-        told = "".join(f"{r.output}{self.printed(n)}" for n, r in self.ranks.items())
-        print(told)
+        print("".join(f"{task.output}{self.printed(rank)}" for rank, task in self.ranks.items()))
         assert len(codes) == 1, f"exit codes {codes}"
         for rank in but:
             with contextlib.suppress(psutil.NoSuchProcess):
@@ -84,15 +87,18 @@ class Job:
         return codes.pop()
 
     def processes(self):
+        """Return the job's processes that are still alive."""
         everyone = psutil.process_iter(["environ"])
         return survivors(
             p for p in everyone if (p.info["environ"] or {}).get("STARTED_BY") == self._mark
         )
 
     def printed(self, rank=0):
+        """Return a rank's standard output."""
         return self._output(rank).read_text()
 
     def verdict(self, rank=0):
+        """Return the JSON verdict, and assert that only this rank printed anything."""
         assert [other for other in self.ranks if self.printed(other)] == [rank]
         return json.loads(self.printed(rank))
 
@@ -101,4 +107,5 @@ class Job:
 
 
 def culprits(verdict):
-    return [(each["kind"], each["node"], each["component"]) for each in verdict["culprits"]]
+    """Return the kind, node and component of each of a verdict's culprits."""
+    return [(found["kind"], found["node"], found["component"]) for found in verdict["culprits"]]

@@ -1,4 +1,4 @@
-"""Logs as rccl-tests and perftest lay them out, with made-up figures."""
+"""Generates logs in the layouts of rccl-tests and perftest."""
 
 RULE = "-" * 87
 
@@ -13,7 +13,7 @@ def collective_log(
     wrong=0,
     hosts=None,
 ):
-    """The largest size reaches `busbw` in place, and 1 GB/s less out of place."""
+    """Return a log whose largest size reaches `busbw` in place, and 1 GB/s less out of place."""
     factor = (2 if program == "all_reduce_perf" else 1) * (ranks - 1) / ranks
     op = "sum" if "reduce" in program else "none"
     hosts = hosts or [host]
@@ -53,9 +53,8 @@ def perftest_log(
     sizes=(65536,),
     messages=750_000,
 ):
-    figures = (
-        f"{messages}     {average and average + 1:.2f}     {average:.2f}\t\t  {average and 0.7}"
-    )
+    """Return a log of ib_write_bw. With `far_end=1`, it is a loopback run."""
+    cells = f"{messages}     {average and average + 1:.2f}     {average:.2f}\t\t  {average and 0.7}"
     gid = "GID: " + "00:" * 10 + "255:255:192:00:02:{:02}"
     lines = [
         RULE,
@@ -69,7 +68,7 @@ def perftest_log(
         " " + gid.format(far_end),
         RULE,
         f" #bytes     #iterations    BW peak[{unit}]    BW average[{unit}]   MsgRate[Mpps]",
-        *(f" {size:<7}    {figures}" for size in sizes),
+        *(f" {size:<7}    {cells}" for size in sizes),
         RULE,
     ]
     return "\n".join(lines) + "\n"

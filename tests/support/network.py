@@ -14,14 +14,14 @@ MTU = 9000  # of rails. With smaller packets, sixteen rate limits at once use up
 
 
 def must(*command, **options):
-    """Its standard output."""
+    """Run a command, assert that it succeeded, and return its standard output."""
     done = run(*command, **options)
     assert done.returncode == 0, f"{' '.join(done.args)}: {done.stdout}{done.stderr}"
     return done.stdout
 
 
 def require_namespaces(*flags):
-    """Root in a container may still be denied them."""
+    """Skip the test unless it can create these namespaces. Root in a container may not."""
     require("unshare", root=True)
     if (done := run("unshare", *flags, "true")).returncode:
         pytest.skip(f"needs namespaces: {done.stderr.strip()}")
@@ -29,6 +29,8 @@ def require_namespaces(*flags):
 
 @dataclass(frozen=True)
 class Host:
+    """One host of a private network, with its own network namespace."""
+
     name: str
     address: str
     namespace: str
@@ -43,7 +45,7 @@ class Host:
         return (*enter, "sh", "-c", 'hostname "$0" && exec "$@"', self.name)
 
     def thread(self):
-        """An executor whose sockets are this host's."""
+        """Return an executor whose thread opens its sockets on this host."""
 
         def enter():
             with open(f"/run/netns/{self.namespace}") as namespace:
@@ -52,10 +54,11 @@ class Host:
         return ThreadPoolExecutor(1, initializer=enter)
 
     def ip(self, words):
+        """Run an `ip` command on this host."""
         must("ip", "-netns", self.namespace, *words.split())
 
     def limit(self, interface, megabits, burst_kb=256):
-        """Caps what it sends there.
+        """Cap the rate at which the host sends on an interface.
 
         The burst lets a sender make up for a wait for the CPU, so that the cap alone sets its
         speed. It must stay well below a message's size, or whole messages pass uncapped.
@@ -68,7 +71,7 @@ class Host:
 
 @contextlib.contextmanager
 def private_network(names):
-    """Gives a Host for each name. Nothing joins them to this machine's own network."""
+    """Yield a `Host` for each name. Nothing joins them to this machine's own network."""
     require("ip", "nsenter", "hostname", root=True)
     require_namespaces("--net", "--uts")
     tag = uuid.uuid4().hex[:8]
@@ -93,7 +96,7 @@ def private_network(names):
 
 
 def add_rail(hub, leaves, number):
-    """Gives each host an interface `rail<number>`, on a network of its own.
+    """Give each host an interface `rail<number>`, on a network of its own.
 
     `leaves` lists the hosts of each bridge. Two bridges are joined by the hub's interfaces
     `up<number>-0` and `up<number>-1`.

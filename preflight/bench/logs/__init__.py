@@ -1,21 +1,23 @@
-"""Reads what rccl-tests, nccl-tests and perftest print."""
+"""Parsers for the output of rccl-tests, nccl-tests and perftest."""
 
 from dataclasses import replace
 
-from preflight.bench.logs.collectives import read_collectives
-from preflight.bench.logs.lines import host_of, streams
-from preflight.bench.logs.perftest import read_perftest
+from preflight.bench.logs.collectives import parse_collective_log
+from preflight.bench.logs.lines import host_from_label, split_by_source
+from preflight.bench.logs.perftest import parse_perftest_log
 from preflight.bench.logs.run import LoggedRun
 
 
 def read_log(text: str, file_name: str = "", counted_seconds: int | None = None) -> list[LoggedRun]:
-    """Every run in the text. The file's name may tell the collective, where an old log does not.
+    """Return every benchmark run in the text.
 
-    `counted_seconds` is for whoever ran perftest, and so knows for how long it counted messages.
+    `file_name` may name the collective where an old log does not. A caller that ran perftest itself
+    gives `counted_seconds`, the time for which perftest counted messages.
     """
     runs = []
-    for label, lines in streams(text).items():
-        for run in (*read_collectives(lines, file_name), *read_perftest(lines, counted_seconds)):
-            host = host_of(label)
+    for label, lines in split_by_source(text).items():
+        host = host_from_label(label)
+        collectives = parse_collective_log(lines, file_name)
+        for run in (*collectives, *parse_perftest_log(lines, counted_seconds)):
             runs.append(replace(run, hosts=(host,)) if host and not run.hosts else run)
     return runs

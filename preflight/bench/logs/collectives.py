@@ -1,20 +1,20 @@
-"""Logs of rccl-tests and nccl-tests."""
+"""Parses the logs of rccl-tests and nccl-tests, whose layout has changed over the years."""
 
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from preflight.bench.logs.collective_table import Table, TableRow
-from preflight.bench.logs.lines import NUMBER, bare
+from preflight.bench.logs.lines import NUMBER, strip_prefixes
 from preflight.bench.logs.run import LoggedRun, Row, RunStatus
 from preflight.model.errors import PreflightError
 from preflight.model.report import clip
 
-USUAL_RANKS_PER_NODE = 8
-ONE_RANK = "one rank has no bus bandwidth; run it on all GPUs, as with -g 8"
+TYPICAL_RANKS_PER_NODE = 8
+ONE_RANK = "a run with one rank has no bus bandwidth; run it on all GPUs, as with -g 8"
 
-# A run prints these in this order, so one that comes out of turn begins the next run.
-_PARTS = {
+# A run prints its sections in this order, so a section out of order starts the next run.
+_SECTIONS = {
     "version": r"#\s*[nr]ccl-tests version (?P<number>\S+)",
     "start": r"Collective test starting: (?P<program>\S+)",
     "settings": r"#\s*nThreads?:? \d+",
@@ -22,26 +22,37 @@ _PARTS = {
     "banner": r"#\s+(?:out-of-place|in-place)",
     "header": r"\b(?:size|bytes)\s.*\balgbw\s+busbw\b",
 }
-_ORDER = [*_PARTS, "rows", "end"]
-_PART = re.compile("|".join(f"(?P<{name}>{pattern})" for name, pattern in _PARTS.items()))
+_SECTION_ORDER = [*_SECTIONS, "rows", "end"]
+_SECTION = re.compile("|".join(f"(?P<{name}>{pattern})" for name, pattern in _SECTIONS.items()))
 _RANK = re.compile(r"#\s*Rank +(\d+) .*?\bon +(\S+) +device +\d+ +\[[^\]]*\](.*)")
 _BOUNDS = re.compile(r"Out of bounds values\s*:\s*(\d{1,18})")
 _AVERAGE = re.compile(rf"Avg bus bandwidth\s*:\s*({NUMBER})?")
 _FAILURE = re.compile(r"Test (?:NCCL|RCCL|CUDA|HIP) failure|Test timeout|number of requested GPUs")
-_DEATH = re.compile(
+_CRASH = re.compile(
     r"Test failure|Segmentation fault|Memory access fault|core dumped|exited on signal"
     r"|exited with non-zero status|Exited with exit code|Invalid number of GPUs"
 )
 _AMD = re.compile(r"rccl-tests|RCCL version|Errors with asterisks|HIP failure|\] AMD |Instinct")
-_NAMES = (
+_COLLECTIVE_NAMES = (
     "all.?reduce(?:.?bias)?|all.?gather|reduce.?scatter|all.?to.?allv?|send.?recv"
     "|broadcast|hypercube|reduce|gather|scatter"
 )
-_PROGRAM = re.compile(rf"(?<![a-z])({_NAMES})_perf")
-_IN_FILE_NAME = re.compile(rf"(?<![a-z])({_NAMES})")
+_PROGRAM = re.compile(rf"(?<![a-z])({_COLLECTIVE_NAMES})_perf")
+_IN_FILE_NAME = re.compile(rf"(?<![a-z])({_COLLECTIVE_NAMES})")
+
+_LOST_CELL = "?"  # stands for a cell that a debug line was printed onto
+_NUMBER = re.compile(NUMBER)
+_ROW = re.compile(r"(\d{1,18})\s+\d+\s+([a-z]\w{1,15})(?:\s+(.*))?$", re.A)
+_MORE_CELLS = re.compile(rf"{NUMBER}\s+{NUMBER}\s+{NUMBER}\s")
+_DEBUG = re.compile(r"(?<!\S)(\S*):\d+:\d+ \[-?\d+\] .*")
+_CELL = re.compile(r"-1|N/A|\d|sum|none")
+# Assumed if the header was cut off. The number of cells then shows whether there is a root column.
+_DEFAULT_COLUMNS = "time algbw busbw #wrong time algbw busbw #wrong"
 
 
 class InterleavedError(PreflightError):
+    """Several runs printed into one log at once, so their rows cannot be told apart."""
+
     def __init__(self, line: int) -> None:
         super().__init__(
             f"line {line}: several runs printed into this log at once, as when a build without MPI "
@@ -49,11 +60,82 @@ class InterleavedError(PreflightError):
         )
 
 
+class _Result(NamedTuple):
+    """The in-place or the out-of-place cells of a row."""
+
+    algbw: float
+    busbw: float
+    check: str  # the cell of the "#wrong" or "error" column
+
+
+class _TableRow(NamedTuple):
+    size: int
+    type: str
+    op: str
+    root: int
+    results: list[_Result]  # out of place, then in place; some builds can leave one out
+
+
+class _Table:
+    """The result table of one run. Its columns are found by their names in the header."""
+
+    def __init__(self) -> None:
+        self.columns: list[str] = []
+        self._cells: list[list[str]] = []
+
+    def add_line(self, line: str) -> bool:
+        """Add a row, or the rest of one that debug output split. Return False for other lines."""
+        if "NCCL" in line:
+            line = _DEBUG.sub(lambda debug: _LOST_CELL if _CELL.match(debug[1]) else "", line)
+        text = strip_prefixes(line)
+        if row := _ROW.match(text):
+            cells = [row[1], row[2], *(row[3] or "").split()]
+            if self.columns or self._parse(cells):
+                self._cells.append(cells)
+                return True
+        elif self._cells and _MORE_CELLS.match(text) and not self._parse(self._cells[-1]):
+            self._cells[-1] += text.split()
+            return True
+        return False
+
+    def rows(self) -> list[_TableRow]:
+        """Return the rows that are complete."""
+        return [row for cells in self._cells if (row := self._parse(cells))]
+
+    def is_wrong(self, result: _Result) -> bool:
+        """Return whether the result reports wrong values.
+
+        Newer builds count them. Old ones print the largest rounding error, and mark a bad one with
+        an asterisk.
+        """
+        has_count_column = "#wrong" in self.columns or not self.columns
+        is_count = has_count_column and re.fullmatch(r"[\d.]+(e\+\d+)?", result.check, re.A)
+        return result.check.endswith("*") or bool(is_count and result.check[0] != "0")
+
+    def _parse(self, cells: list[str]) -> _TableRow | None:
+        size, data_type, *rest = cells
+        op = rest.pop(0) if rest and rest[0].isalpha() else "none"
+        columns = self.columns or _DEFAULT_COLUMNS.split()
+        has_root = "root" in columns if self.columns else len(rest) == len(columns) + 1
+        root = rest.pop(0) if rest and (has_root or rest[0] == _LOST_CELL) else "-1"
+        positions = [position for position, name in enumerate(columns) if name == "algbw"]
+        results = []
+        for position in positions:
+            start = position - positions[0]
+            group = rest[start : start + 4]
+            if len(group) < 4 or not all(map(_NUMBER.fullmatch, group[:3])):
+                return None
+            results.append(_Result(float(group[1]), float(group[2]), group[3]))
+        return _TableRow(int(size), data_type, op, int(root) if root.isdecimal() else -1, results)
+
+
 @dataclass
-class _Draft:
+class _PartialRun:
+    """What has been read of one run so far."""
+
     collective: str | None = None
-    part: int = -1
-    table: Table = field(default_factory=Table)
+    section: int = -1  # the index of the last section that was seen
+    table: _Table = field(default_factory=_Table)
     ranks: dict[int, tuple[str, str]] = field(default_factory=dict)  # host and GPU
     version: str | None = None
     in_place: bool = True
@@ -64,162 +146,176 @@ class _Draft:
 
     @property
     def has_ended(self) -> bool:
-        return self.part == _ORDER.index("end")
+        return self.section == _SECTION_ORDER.index("end")
 
 
-def read_collectives(lines: list[str], file_name: str = "") -> list[LoggedRun]:
-    drafts = [draft for draft in _drafts(lines) if draft.part >= 0 or draft.failure]
-    tool = "rccl-tests" if drafts and any(map(_AMD.search, lines)) else "nccl-tests"
-    named = _IN_FILE_NAME.search(file_name.lower()) if len(drafts) == 1 else None
-    return [_finish(draft, tool, spelt(named[1]) if named else None) for draft in drafts]
+def parse_collective_log(lines: list[str], file_name: str = "") -> list[LoggedRun]:
+    """Return the runs in these lines. If there is only one, `file_name` may name its collective."""
+    runs = [run for run in _split_runs(lines) if run.section >= 0 or run.failure]
+    tool = "rccl-tests" if runs and any(map(_AMD.search, lines)) else "nccl-tests"
+    named = _IN_FILE_NAME.search(file_name.lower()) if len(runs) == 1 else None
+    return [_to_logged_run(run, tool, spelt(named[1]) if named else None) for run in runs]
 
 
-def _drafts(lines: Iterable[str]) -> list[_Draft]:
-    drafts, mentioned = [_Draft()], None
+def unusual_work(data_type: str, op: str, in_place: bool) -> tuple[tuple[str, str], ...]:
+    """Return the data type, operation and placement as parameters, where they are not the default.
 
-    def enter(part: str, may_repeat: bool = False) -> _Draft:
-        nonlocal mentioned
-        if _ORDER.index(part) < drafts[-1].part + (not may_repeat):
-            drafts.append(_Draft())
-        draft = drafts[-1]
-        if draft.part < 0:
-            draft.collective, mentioned = mentioned, None
-        draft.part = _ORDER.index(part)
-        return draft
+    Defaults are left out because old logs do not print all of them.
+    """
+    work = {
+        "type": "" if data_type == "float" else clip(data_type),
+        "op": "" if op in ("sum", "none") else clip(op),
+        "placement": "" if in_place else "out-of-place",
+    }
+    return tuple((name, value) for name, value in work.items() if value)
+
+
+def spelt(name: str) -> str:
+    """Return a collective's name as metrics spell it: `All_Reduce` becomes `allreduce`."""
+    return re.sub(r"[^a-z0-9]", "", name.lower())[:40]
+
+
+def _split_runs(lines: Iterable[str]) -> list[_PartialRun]:
+    """Read the lines, and start a new run wherever a section comes out of order."""
+    runs = [_PartialRun()]
+    announced = None  # the collective that a script said it would run next
+
+    def enter(section: str, may_repeat: bool = False) -> _PartialRun:
+        nonlocal announced
+        index, current = _SECTION_ORDER.index(section), runs[-1].section
+        if index < current or (index == current and not may_repeat):
+            runs.append(_PartialRun())
+        run = runs[-1]
+        if run.section < 0:
+            run.collective, announced = announced, None
+        run.section = index
+        return run
 
     for number, line in enumerate(lines, 1):
-        draft = drafts[-1]
-        if "NCCL INFO" in line and not draft.table.columns:
+        run = runs[-1]
+        if "NCCL INFO" in line and not run.table.columns:
             continue
-        if _FAILURE.search(line) or (_DEATH.search(line) and draft.part >= 0):
-            if draft.has_ended and _FAILURE.search(line):  # the next one, before its first word
-                drafts.append(draft := _Draft(mentioned))
-            if not draft.has_ended:
-                draft.failure = draft.failure or clip(line)
-        elif part := _PART.search(line):
-            _note(enter(str(part.lastgroup)), part, line)
+        if _FAILURE.search(line) or (_CRASH.search(line) and run.section >= 0):
+            if run.has_ended and _FAILURE.search(line):  # the next run failed at once
+                runs.append(run := _PartialRun(announced))
+            if not run.has_ended:
+                run.failure = run.failure or clip(line)
+        elif section := _SECTION.search(line):
+            _read_section(enter(str(section.lastgroup)), section, line)
         elif rank := _RANK.search(line):
             ranks = enter("devices", may_repeat=True).ranks
             if ranks.setdefault(int(rank[1]), (rank[2], rank[3].strip()))[0] != rank[2]:
                 raise InterleavedError(number)
-        elif not draft.has_ended and draft.table.take(line):
+        elif not run.has_ended and run.table.add_line(line):
             enter("rows", may_repeat=True)
         elif bounds := _BOUNDS.search(line):
-            draft = enter("end", may_repeat=True)
-            draft.wrong, draft.summaries = draft.wrong + int(bounds[1]), draft.summaries + 1
-            if draft.summaries > 1 and drafts[:-1] and not drafts[-2].has_ended:
+            run = enter("end", may_repeat=True)
+            run.wrong += int(bounds[1])
+            run.summaries += 1
+            if run.summaries > 1 and runs[:-1] and not runs[-2].has_ended:
                 raise InterleavedError(number)
         elif average := _AVERAGE.search(line):
             enter("end", may_repeat=True).average = float(average[1]) if average[1] else None
         elif (program := _PROGRAM.search(line)) and "concluded" not in line:
-            mentioned = spelt(program[1])  # a script's echo of the next command
+            announced = spelt(program[1])  # a script's echo of the next command
         elif program:
-            draft.collective = draft.collective or spelt(program[1])
-    return drafts
+            run.collective = run.collective or spelt(program[1])
+    return runs
 
 
-def _note(draft: _Draft, part: re.Match[str], line: str) -> None:
-    match part.lastgroup:
+def _read_section(run: _PartialRun, section: re.Match[str], line: str) -> None:
+    match section.lastgroup:
         case "version":
-            draft.version = clip(part["number"])
+            run.version = clip(section["number"])
         case "start":
-            known = _PROGRAM.search(part["program"])
-            draft.collective = spelt(known[1] if known else part["program"].removesuffix("_perf"))
+            program = _PROGRAM.search(section["program"])
+            name = program[1] if program else section["program"].removesuffix("_perf")
+            run.collective = spelt(name)
         case "banner":
-            draft.in_place = "in-place" in line
+            run.in_place = "in-place" in line
         case "header":
-            draft.table.columns = bare(line).split()
+            run.table.columns = strip_prefixes(line).split()
 
 
-def _finish(draft: _Draft, tool: str, named_by_file: str | None) -> LoggedRun:
-    rows = draft.table.rows()
+def _to_logged_run(run: _PartialRun, tool: str, named_by_file: str | None) -> LoggedRun:
+    rows = run.table.rows()
     largest = max(rows, key=lambda row: row.results[-1].algbw, default=None)
-    collective = draft.collective or _by_shape(largest, len(draft.ranks)) or named_by_file
-    hosts = tuple(dict.fromkeys(host for host, _ in draft.ranks.values()))
-    ranks = len(draft.ranks) or _ranks_by_shape(largest, collective)
+    collective = run.collective or _infer_collective(largest, len(run.ranks)) or named_by_file
+    hosts = tuple(dict.fromkeys(host for host, _ in run.ranks.values()))
+    ranks = len(run.ranks) or _infer_ranks(largest, collective)
     params = {"ranks": ranks, "nodes": len(hosts)}
-    is_wrong = draft.wrong > 0 or any(
-        draft.table.is_wrong(result) for row in rows for result in row.results
+    is_wrong = run.wrong > 0 or any(
+        run.table.is_wrong(result) for row in rows for result in row.results
     )
-    status, cause = _status(draft, bool(rows), is_wrong)
-    if status == "ok" and (ranks == 1 or _factor(largest) == 0):
+    status, cause = _status(run, bool(rows), is_wrong)
+    if status == "ok" and (ranks == 1 or _bus_factor(largest) == 0):
         status, cause, rows = "incomplete", ONE_RANK, []
     return LoggedRun(
         tool=tool,
         metric=f"{collective}.busbw" if collective else None,
         status=status,
         cause=cause,
-        rows=[_row(row, draft.in_place) for row in rows],
+        rows=[_to_row(row, run.in_place) for row in rows],
         params={name: count for name, count in params.items() if count},
         hosts=tuple(clip(host) for host in hosts if host != "localhost"),
-        spans_nodes=len(hosts) > 1 if hosts else ranks > USUAL_RANKS_PER_NODE,
-        gpu_model=clip(" + ".join(sorted({gpu for _, gpu in draft.ranks.values()}))) or None,
-        version=draft.version,
-        printed_average=draft.average,
+        spans_nodes=len(hosts) > 1 if hosts else ranks > TYPICAL_RANKS_PER_NODE,
+        gpu_model=clip(" + ".join(sorted({gpu for _, gpu in run.ranks.values()}))) or None,
+        version=run.version,
+        printed_average=run.average,
         has_wrong_values=is_wrong,
     )
 
 
-def _status(draft: _Draft, has_rows: bool, is_wrong: bool) -> tuple[RunStatus, str]:
+def _status(run: _PartialRun, has_rows: bool, is_wrong: bool) -> tuple[RunStatus, str]:
     if is_wrong:
         return "failed", "it computed wrong values"
-    if draft.failure:
-        return "failed", draft.failure
+    if run.failure:
+        return "failed", run.failure
     if not has_rows:
         return "incomplete", "the log has no result row"
-    return ("ok", "") if draft.has_ended else ("incomplete", "the log ends before its summary")
+    return ("ok", "") if run.has_ended else ("incomplete", "the log ends before its summary")
 
 
-def _row(row: TableRow, in_place: bool) -> Row:
+def _to_row(row: _TableRow, in_place: bool) -> Row:
     out_of_place = row.results[0].busbw if len(row.results) > 1 or not in_place else None
     return Row(
         row.size, row.results[-1].busbw, out_of_place, unusual_work(row.type, row.op, in_place)
     )
 
 
-def unusual_work(kind: str, op: str, in_place: bool) -> tuple[tuple[str, str], ...]:
-    """Only what is unusual becomes a parameter, since old logs do not print all of it."""
-    work = {
-        "type": kind != "float" and clip(kind),
-        "op": op not in ("sum", "none") and clip(op),
-        "placement": not in_place and "out-of-place",
-    }
-    return tuple((name, value) for name, value in work.items() if value)
-
-
-def _factor(row: TableRow | None) -> float | None:
-    """Bus over algorithm bandwidth, where two decimals are enough to tell it."""
+def _bus_factor(row: _TableRow | None) -> float | None:
+    """Return bus over algorithm bandwidth, if the two printed decimals are enough to tell it."""
     result = row.results[-1] if row else None
     return result.busbw / result.algbw if result and result.algbw > 1 else None
 
 
-def _by_shape(row: TableRow | None, ranks: int) -> str | None:
-    """Older builds do not name their collective, but its columns mostly do."""
-    factor = _factor(row)
+def _infer_collective(row: _TableRow | None, ranks: int) -> str | None:
+    """Infer the collective from a row, since older builds do not print its name."""
+    factor = _bus_factor(row)
     if row is None or not factor:
         return None
-    is_whole, reduces = abs(factor - 1) < 0.005, row.op != "none"
-    first, last = (row.results[place].check != "N/A" for place in (0, -1))
+    is_factor_one = abs(factor - 1) < 0.005
+    reduces = row.op != "none"
+    checks_out_of_place = row.results[0].check != "N/A"
+    checks_in_place = row.results[-1].check != "N/A"
     if factor > 1.1:
         return "allreduce"
     if row.root >= 0:
-        return ("reduce" if reduces else "broadcast") if is_whole else None
-    if first and not last:  # these two cannot check their in-place results
-        return "sendrecv" if is_whole else "alltoall"
-    if is_whole:
-        return "allreduce" if reduces and last and ranks in (0, 2) else None
-    return "reducescatter" if reduces else "allgather" if last else None
+        return ("reduce" if reduces else "broadcast") if is_factor_one else None
+    if checks_out_of_place and not checks_in_place:  # only these two cannot check in place
+        return "sendrecv" if is_factor_one else "alltoall"
+    if is_factor_one:
+        return "allreduce" if reduces and checks_in_place and ranks in (0, 2) else None
+    if reduces:
+        return "reducescatter"
+    return "allgather" if checks_in_place else None
 
 
-def _ranks_by_shape(row: TableRow | None, collective: str | None) -> int:
-    """From the factor (n-1)/n, for a log whose list of ranks was cut off. 0 if unknown."""
-    halves = {"allreduce": 2, "allgather": 1, "reducescatter": 1, "alltoall": 1}
-    factor = _factor(row)
-    if collective is None or collective not in halves or not factor:
+def _infer_ranks(row: _TableRow | None, collective: str | None) -> int:
+    """Infer the number of ranks from the bus factor (n-1)/n, or return 0 if it is unknown."""
+    multipliers = {"allreduce": 2, "allgather": 1, "reducescatter": 1, "alltoall": 1}
+    factor = _bus_factor(row)
+    if collective is None or collective not in multipliers or not factor:
         return 0
-    rest = 1 - factor / halves[collective]
-    return round(1 / rest) if rest > 0 else 0
-
-
-def spelt(name: str) -> str:
-    return re.sub(r"[^a-z0-9]", "", name.lower())[:40]
+    one_over_n = 1 - factor / multipliers[collective]
+    return round(1 / one_over_n) if one_over_n > 0 else 0

@@ -1,4 +1,4 @@
-"""One run of a benchmark, as its log tells it."""
+"""The result of parsing a log: a benchmark run and its rows."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -14,24 +14,28 @@ MOST_SAMPLES = 10_000
 
 
 class Row(NamedTuple):
+    """One row of a log's result table."""
+
     size: int
     value: float  # in-place bus bandwidth, or perftest's average bandwidth or typical latency
     out_of_place: float | None = None
-    work: tuple[tuple[str, str], ...] = ()  # what may differ from row to row, as parameters
+    work: tuple[tuple[str, str], ...] = ()  # parameters that may differ from row to row
 
 
 @dataclass(frozen=True)
 class LoggedRun:
+    """One run of rccl-tests, nccl-tests or perftest, as its log shows it."""
+
     tool: str
-    metric: str | None  # None if the log does not tell which test it was
+    metric: str | None  # None if the log does not show which test it was
     status: RunStatus
-    cause: str = ""  # of any status but ok
+    cause: str = ""  # why the status is not ok
     rows: Sequence[Row] = ()
     unit: str = BANDWIDTH
     params: Params = field(default_factory=dict)
     component: str = WHOLE_NODE
     hosts: tuple[str, ...] = ()
-    spans_nodes: bool = False  # or may: perftest shows only that its two ends differ
+    spans_nodes: bool = False  # for perftest, only that its two ends have different addresses
     gpu_model: str | None = None
     version: str | None = None
     printed_average: float | None = None
@@ -40,11 +44,12 @@ class LoggedRun:
 
     @property
     def peak_gbs(self) -> float | None:
+        """The highest bandwidth of any row, or None if the run measured none."""
         rates = (row.value for row in self.rows if self.unit == BANDWIDTH)
         return max(rates, default=None)
 
     def measurements(self) -> list[Measurement]:
-        """One for each size. A run that did not end well says nothing about speed."""
+        """Return a measurement for each size, or none if the run failed or is incomplete."""
         if self.status != "ok" or self.metric is None:
             return []
         samples = defaultdict(list)

@@ -1,4 +1,4 @@
-"""Runs first, and makes the other files importable from the text that came with it."""
+"""Starts the worker from the source text that the launcher sent."""
 
 from __future__ import annotations
 
@@ -11,7 +11,9 @@ from typing import Any
 PACKAGE = "preflight_worker"
 
 
-class SentFiles(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+class SourceImporter(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    """Imports the worker's modules from their text, given by module name."""
+
     def __init__(self, files: dict[str, str]) -> None:
         self.files = files
         self.sources = {PACKAGE: "", **{f"{PACKAGE}.{name}": files[name] for name in files}}
@@ -26,19 +28,19 @@ class SentFiles(importlib.abc.MetaPathFinder, importlib.abc.Loader):
 
 
 def find_function(name: str) -> Any:
-    """Returns the worker's function that is named as `module.function`."""
+    """Return the worker's function that is named as `module.function`."""
     module, function = name.split(".")
     return getattr(importlib.import_module(f"{PACKAGE}.{module}"), function)
 
 
 def boot(files: dict[str, str], function: str, arguments: dict[str, Any]) -> None:
-    """Makes the worker's files importable, and calls one of their functions."""
-    sys.meta_path.insert(0, SentFiles(files))
+    """Make the worker's files importable, and call one of their functions."""
+    sys.meta_path.insert(0, SourceImporter(files))
     find_function(function)(**arguments)
 
 
 def python_arguments(descriptor: int) -> list[str]:
-    """Returns the arguments with which Python reads one JSON line from a file and boots from it.
+    """Return the arguments that make Python read one JSON line from a file and boot from it.
 
     The closing comment tells the `gpu.processes` check that the process is ours.
     """

@@ -23,8 +23,7 @@ from collections.abc import Iterator
 from typing import Any, NoReturn
 
 from .boot import find_function, python_arguments
-from .messages import LONGEST_LINE_BYTES, send
-from .pipes import GRACE_SECONDS, PIPE_BYTES, InputBuffer, LineSplitter
+from .pipes import GRACE_SECONDS, MAX_LINE_BYTES, PIPE_BYTES, InputBuffer, LineSplitter, send
 
 PR_SET_PDEATHSIG = 1
 POLL_SECONDS = 0.02
@@ -35,19 +34,22 @@ class Child:
     """A forked process, and our ends of its pipes."""
 
     def __init__(self, number: int, pid: int, stdin: int, stdout: int) -> None:
-        self.number, self.pid, self.stdin, self.stdout = number, pid, stdin, stdout
-        self.input, self._lines = InputBuffer(), LineSplitter(LONGEST_LINE_BYTES)
+        self.number, self.pid = number, pid
+        self.stdin, self.stdout = stdin, stdout
+        self._lines = LineSplitter(MAX_LINE_BYTES)
+        self.input = InputBuffer()
         self.input.connect(stdin)
         self.closed_at = 0.0  # when its output ended
 
     def relay_output(self) -> None:
+        """Read what the child has printed, and pass each line on to the launcher."""
         if not (chunk := os.read(self.stdout, PIPE_BYTES)):
             self.closed_at = time.monotonic()
         for line in filter(None, self._lines.add(chunk)):
             send("line", child=self.number, text=line)
 
     def reap(self) -> int | None:
-        """Returns its exit code if it has ended. One that is stuck in a driver may never end."""
+        """Return its exit code if it has ended. A child stuck in a driver may never end."""
         pid, status = os.waitpid(self.pid, os.WNOHANG)
         if not pid:
             return None
@@ -57,7 +59,7 @@ class Child:
 
 
 def main(environment: dict[str, str]) -> None:
-    """Imports torch, reports that it has started, and obeys commands until its input closes."""
+    """Import torch, send `started`, and handle commands until standard input closes."""
     os.environ.update(environment)
     try:
         with _exiting_if_input_closes():
@@ -65,14 +67,15 @@ def main(environment: dict[str, str]) -> None:
     except Exception as error:  # a broken ROCm install raises OSError and worse
         send("no_torch", python=sys.executable, error=f"{type(error).__name__}: {error}")
         return
-    # A store has a file for each client. RDMA locks memory, and Slurm hands on cron's low limit.
+    # A TCPStore needs an open file for each client, and RDMA needs locked memory. Slurm passes on
+    # the submitter's limits, which are low under cron.
     for limit in (resource.RLIMIT_NOFILE, resource.RLIMIT_MEMLOCK):
-        _, most = resource.getrlimit(limit)
+        _, hard_limit = resource.getrlimit(limit)
         with contextlib.suppress(ValueError, OSError):
-            resource.setrlimit(limit, (most, most))
+            resource.setrlimit(limit, (hard_limit, hard_limit))
     # SIGTERM acts as the end of input, so that the children get their time to stop.
     signal.signal(signal.SIGTERM, lambda *_: os.dup2(os.open(os.devnull, os.O_RDONLY), 0))
-    # Children can meet in a file in memory: no port is opened, and a full disk is harmless.
+    # The ranks' FileStore lives in memory, so that no port is opened and a full disk is harmless.
     shared_file = f"/proc/self/fd/{os.memfd_create('preflight')}"
     version, is_rocm = str(torch.__version__), bool(torch.version.hip)
     send("started", torch=version, is_rocm=is_rocm, shared_file=shared_file)
@@ -80,12 +83,12 @@ def main(environment: dict[str, str]) -> None:
     try:
         _serve(children)
     finally:
-        _stop(list(children.values()))
+        _stop_children(list(children.values()))
     os._exit(0)  # torch takes a second to unload
 
 
 def run_child(function: str, arguments: dict[str, Any]) -> NoReturn:
-    """Calls a child's function, reports any exception, and exits."""
+    """Call a child's function, report any exception, and exit."""
     try:
         find_function(function)(**arguments)
     except Exception as error:
@@ -99,7 +102,7 @@ def run_child(function: str, arguments: dict[str, Any]) -> NoReturn:
 
 @contextlib.contextmanager
 def _exiting_if_input_closes() -> Iterator[None]:
-    """Watches standard input. No command comes before the start, so any input is its end."""
+    """Exit if standard input closes. No command comes this early, so any input is its end."""
     done, signal_done = os.pipe()
 
     def watch() -> None:
@@ -117,18 +120,19 @@ def _exiting_if_input_closes() -> Iterator[None]:
 
 
 def _serve(children: dict[int, Child]) -> None:
+    """Relay the children's input and output, and handle commands, until standard input closes."""
     commands = LineSplitter(sys.maxsize)
     while True:
         outputs = [child.stdout for child in children.values() if not child.closed_at]
         inputs = [child.stdin for child in children.values() if child.input.unsent]
-        pause = POLL_SECONDS if len(outputs) < len(children) else None
-        readable, writable, _ = select.select([0, *outputs], inputs, [], pause)
+        timeout = POLL_SECONDS if len(outputs) < len(children) else None
+        readable, writable, _ = select.select([0, *outputs], inputs, [], timeout)
         for child in children.values():
             if child.stdin in writable:
                 child.input.write()
             if child.stdout in readable:
                 child.relay_output()
-        # In the order in which they ended, since the first to crash takes its partners with it.
+        # Report exits in the order in which they happened: the first crash causes the others.
         for child in sorted(children.values(), key=lambda child: child.closed_at):
             if child.closed_at and (code := child.reap()) is not None:
                 del children[child.number]
@@ -137,23 +141,24 @@ def _serve(children: dict[int, Child]) -> None:
             if not (chunk := os.read(0, PIPE_BYTES)):
                 return
             for line in commands.add(chunk):
-                _obey(json.loads(line), children)
+                _handle_command(json.loads(line), children)
 
 
-def _obey(command: dict[str, Any], children: dict[int, Child]) -> None:
+def _handle_command(command: dict[str, Any], children: dict[int, Child]) -> None:
+    """Start a child, send it a command, or kill it."""
     number = command["child"]
     if "start" in command:
         try:
             children[number] = _fork(command, children)
         except OSError as error:
-            send("lost", child=number, why=f"the worker cannot fork: {error.strerror}")
-    elif number in children and "tell" in command:
-        children[number].input.write(json.dumps(command["tell"]).encode() + b"\n")
+            send("lost", child=number, reason=f"the worker cannot fork: {error.strerror}")
+    elif number in children and "send" in command:
+        children[number].input.write(json.dumps(command["send"]).encode() + b"\n")
     elif number in children:
         os.kill(children[number].pid, signal.SIGKILL)
 
 
-def _stop(children: list[Child]) -> None:
+def _stop_children(children: list[Child]) -> None:
     for child in children:
         os.kill(child.pid, signal.SIGTERM)
     deadline = time.monotonic() + GRACE_SECONDS
@@ -165,23 +170,26 @@ def _stop(children: list[Child]) -> None:
 
 
 def _fork(command: dict[str, Any], children: dict[int, Child]) -> Child:
-    (its_input, our_input), (our_output, its_output) = os.pipe(), os.pipe()
-    server = os.getpid()
+    child_input, our_input = os.pipe()
+    our_output, child_output = os.pipe()
+    server_pid = os.getpid()
     may_use_gpu = not command["start"].startswith("stores.")
     needs_new_interpreter = may_use_gpu and _has_gpu_runtime_started()
     if pid := os.fork():
-        os.close(its_input)
-        os.close(its_output)
+        os.close(child_input)
+        os.close(child_output)
         return Child(command["child"], pid, our_input, our_output)
     try:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        for source, target in ((its_input, 0), (its_output, 1), (its_output, 2)):
+        for source, target in ((child_input, 0), (child_output, 1), (child_output, 2)):
             os.dup2(source, target)
-        siblings = [end for child in children.values() for end in (child.stdin, child.stdout)]
-        for end in (its_input, its_output, our_input, our_output, *siblings):
-            os.close(end)
+        siblings = [
+            descriptor for child in children.values() for descriptor in (child.stdin, child.stdout)
+        ]
+        for descriptor in (child_input, child_output, our_input, our_output, *siblings):
+            os.close(descriptor)
         ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
-        if os.getppid() == server:
+        if os.getppid() == server_pid:  # it may have died before that call
             os.environ.update(command["environment"])
             run = _run_in_new_interpreter if needs_new_interpreter else run_child
             run(command["start"], command["arguments"])
@@ -190,9 +198,9 @@ def _fork(command: dict[str, Any], children: dict[int, Child]) -> Child:
 
 
 def _has_gpu_runtime_started() -> bool:
-    """Returns whether HIP or CUDA has started here, as some packages make it do on import.
+    """Return whether HIP or CUDA has started here, as some packages make it do on import.
 
-    Neither survives a fork. Ask before the fork, because afterwards torch denies it.
+    Neither survives a fork. Ask before the fork, because torch answers no afterwards.
     """
     import torch
 
@@ -200,7 +208,7 @@ def _has_gpu_runtime_started() -> bool:
 
 
 def _run_in_new_interpreter(function: str, arguments: dict[str, Any]) -> NoReturn:
-    """Does what `run_child` does in a new Python, which takes seconds to import torch again."""
+    """Call `run_child` in a new Python, which takes seconds to import torch again."""
     request = os.memfd_create("preflight")
     sources = __loader__.files  # type: ignore[name-defined]
     call = {"function": function, "arguments": arguments}
@@ -208,14 +216,15 @@ def _run_in_new_interpreter(function: str, arguments: dict[str, Any]) -> NoRetur
         json.dump([sources, "fork_server.run_child", call], file)
         file.seek(0)
     for descriptor, target in _open_files().items():
-        if target.startswith("/memfd:"):  # the request, and the file in which children meet
+        if target.startswith("/memfd:"):  # the request, and the ranks' FileStore
             os.set_inheritable(descriptor, True)
     os.execv(sys.executable, [sys.executable, *python_arguments(request)])
 
 
 def _open_files() -> dict[int, str]:
+    """Return the path behind each of this process's file descriptors."""
     targets = {}
     for name in os.listdir("/proc/self/fd"):
-        with contextlib.suppress(OSError):  # the listing's own is closed by now
+        with contextlib.suppress(OSError):  # the listing's own descriptor is closed by now
             targets[int(name)] = os.readlink(f"/proc/self/fd/{name}")
     return targets

@@ -1,4 +1,4 @@
-"""Where a process finds itself, and what it makes of its flags."""
+"""The start of a fabric run: launcher variables, flags and the leader's address."""
 
 import pytest
 
@@ -12,8 +12,8 @@ from tests.support.messages import mentions
 from tests.support.processes import preflight
 from tests.support.site import write_script
 
-BY_HAND = {"RANK": "9", "WORLD_SIZE": "12", "MASTER_ADDR": "head", "MASTER_PORT": "29500"}
-SRUN = {
+TORCH_ENV = {"RANK": "9", "WORLD_SIZE": "12", "MASTER_ADDR": "head", "MASTER_PORT": "29500"}
+SRUN_ENV = {
     "SLURM_STEP_NODELIST": "n[7-9],gpu1",
     "SLURM_NODEID": "3",
     "SLURM_LOCALID": "0",
@@ -23,11 +23,11 @@ SRUN = {
 NO_FLAGS = dict.fromkeys(["rails", "size", "rounds", "timeout", "topology", "oversubscription"])
 
 
-def test_under_srun_the_first_nodes_lead_in_turn_on_ports_of_the_steps_own():
-    place, next_step = find_place(SRUN), find_place(SRUN | {"SLURM_STEP_ID": "1"})
-    assert (place.index, place.count) == (3, 4)
-    assert [candidate.host for candidate in place.candidates] == ["n7", "n8", "n9"]
-    ports = {each.port for each in (*place.candidates, *next_step.candidates)}
+def test_under_srun_the_first_nodes_are_candidates_on_ports_unique_to_the_step():
+    rank_info, next_step = find_place(SRUN_ENV), find_place(SRUN_ENV | {"SLURM_STEP_ID": "1"})
+    assert (rank_info.node_rank, rank_info.node_count) == (3, 4)
+    assert [candidate.host for candidate in rank_info.candidates] == ["n7", "n8", "n9"]
+    ports = {candidate.port for candidate in (*rank_info.candidates, *next_step.candidates)}
     assert len(ports) == 6
     assert all(1024 < port < 32768 for port in ports)
 
@@ -36,33 +36,35 @@ def test_under_srun_the_first_nodes_lead_in_turn_on_ports_of_the_steps_own():
     ("more", "expected"),
     [
         ({}, (9, 12)),
-        (SRUN, (9, 12)),
+        (SRUN_ENV, (9, 12)),
         ({"LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "3"}, (3, 4)),
         ({"LOCAL_RANK": "0", "GROUP_RANK": "1", "GROUP_WORLD_SIZE": "2"}, (1, 2)),
-        (SRUN | {"SLURM_STEP_NUM_TASKS": "12"}, (3, 4)),
+        (SRUN_ENV | {"SLURM_STEP_NUM_TASKS": "12"}, (3, 4)),
     ],
 )
-def test_ranks_come_before_slurm_and_only_nodes_are_counted(more, expected):
-    place = find_place(BY_HAND | more)
-    assert (place.index, place.count) == expected
-    assert [(each.host, each.port) for each in place.candidates] == [("head", 29500)]
+def test_torch_variables_override_slurms_and_only_nodes_are_counted(more, expected):
+    rank_info = find_place(TORCH_ENV | more)
+    assert (rank_info.node_rank, rank_info.node_count) == expected
+    assert [(candidate.host, candidate.port) for candidate in rank_info.candidates] == [
+        ("head", 29500)
+    ]
 
 
 @pytest.mark.parametrize(
     "variables",
     [
-        SRUN | {"SLURM_LOCALID": "1"},
-        BY_HAND | {"LOCAL_RANK": "1", "LOCAL_WORLD_SIZE": "4"},
-        BY_HAND | SRUN | {"SLURM_LOCALID": "1", "SLURM_STEP_NUM_TASKS": "12"},
+        SRUN_ENV | {"SLURM_LOCALID": "1"},
+        TORCH_ENV | {"LOCAL_RANK": "1", "LOCAL_WORLD_SIZE": "4"},
+        TORCH_ENV | SRUN_ENV | {"SLURM_LOCALID": "1", "SLURM_STEP_NUM_TASKS": "12"},
     ],
 )
-def test_a_second_task_on_a_node_leaves_quietly(variables):
+def test_a_second_task_on_a_node_exits_quietly(variables):
     done = preflight("fabric", "--json", env=variables)
     assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
 
 
 @pytest.mark.parametrize(
-    ("changes", "said"),
+    ("changes", "pattern"),
     [
         ({"RANK": "12"}, r"RANK.*'12'.*\b0\b.*\b11\b"),
         ({"WORLD_SIZE": "two"}, "WORLD_SIZE is 'two'"),
@@ -72,20 +74,20 @@ def test_a_second_task_on_a_node_leaves_quietly(variables):
         ({"WORLD_SIZE": "99999"}, "99,?999"),
     ],
 )
-def test_a_bad_variable_is_named(changes, said):
-    with pytest.raises(PreflightError, match=said):
-        find_place(BY_HAND | changes)
+def test_a_bad_variable_is_named(changes, pattern):
+    with pytest.raises(PreflightError, match=pattern):
+        find_place(TORCH_ENV | changes)
 
 
-def test_outside_any_launcher_one_line_shows_both_ways():
-    done = preflight("fabric", env=dict.fromkeys(BY_HAND, ""))
+def test_without_a_launcher_one_line_explains_how_to_launch():
+    done = preflight("fabric", env=dict.fromkeys(TORCH_ENV, ""))
     (line,) = done.stderr.splitlines()
     assert (done.returncode, "srun" in line, "MASTER_ADDR" in line) == (2, True, True)
 
 
 @pytest.mark.slow
 def test_one_node_alone_is_untested_and_no_empty_list_is_offered():
-    done = preflight("fabric", "--node", "n1", env=BY_HAND | {"RANK": 0, "WORLD_SIZE": 1})
+    done = preflight("fabric", "--node", "n1", env=TORCH_ENV | {"RANK": 0, "WORLD_SIZE": 1})
     assert (done.returncode, "--nodelist" in done.stdout) == (1, False)
     assert mentions(done.stdout, "untested", "n1", "--nodes=2")
     assert done.stdout.endswith("--exclude=n1\n")
@@ -129,5 +131,5 @@ def test_slurm_is_asked_only_for_a_name_with_no_useful_address(
     monkeypatch.setattr(failover, "_resolve", lambda host: by_name if host == "n1" else host)
     scontrol = write_script(tmp_path / "scontrol", 'touch "$0.asked"; echo " NodeAddr=192.0.2.7 "')
     scheduler = scheduler_for(Settings(scontrol=str(scontrol)))
-    assert failover.address_of("n1", scheduler) == expected
+    assert failover.resolve_node("n1", scheduler) == expected
     assert (tmp_path / "scontrol.asked").exists() == (by_name != expected)

@@ -1,0 +1,223 @@
+"""Turns the torch worker's messages into measurements, checksums and findings.
+
+A part is reported for corruption only if exact arithmetic or a clear majority of its peers shows
+that its result is wrong.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from statistics import median
+from typing import Any
+
+from preflight.analysis.allreduce_model import fit_alpha_beta
+from preflight.bench.fork_client import Message
+from preflight.bench.launch import WorkerRun
+from preflight.bench.outcome import Outcome, corrupted, passed, skipped, unknown
+from preflight.bench.plan import Plan, Step
+from preflight.checks.facts import Facts
+from preflight.checks.gpu.readings import Gpu
+from preflight.machine.readings import known
+from preflight.model.benchmarks import GpuSetup, bus_factor, spec_of
+from preflight.model.metric_units import scale_of
+from preflight.model.report import Checksum, Finding, Measurement, Status, clip
+from preflight.model.units import size
+
+PARTITIONS_BY_MODE = {"SPX": 1, "DPX": 2, "TPX": 3, "QPX": 4}  # CPX depends on the model
+NO_MAJORITY_REMEDY = (
+    "Run the benchmark again, also with another PyTorch. If one part still differs, have it tested."
+)
+
+
+def evaluate_speeds(step: Step, run: WorkerRun, plan: Plan) -> Outcome:
+    """Return the measurements of one step, and a pass or a skip for each of its parts."""
+    measurements = _measurements(step, run, plan)
+    if step.spec.is_collective:
+        findings = [_collective_finding(step, measurements[-1])] if measurements else []
+        return add_peak_and_fit(Outcome(findings, measurements), plan.gpus)
+    skips = [
+        skipped(step.check, message["reason"], message["part"])
+        for message in run.all("skipped", step.name)
+    ]
+    return Outcome([*_part_findings(step, measurements, plan.gpus), *skips], measurements)
+
+
+def evaluate_wrong_values(step: Step, run: WorkerRun, facts: Facts) -> Outcome | None:
+    """Return a failure if any rank got wrong values from a collective, and otherwise None."""
+    for message in run.all("verified", step.name):
+        if message["wrong"]:
+            wrong = f"{message['wrong']} of {message['total']} {step.result_noun}"
+            text = f"{wrong} were wrong on rank {message['rank']}, expected none"
+            return Outcome([corrupted(step.check, text, facts)])
+    return None
+
+
+def evaluate_checksums(step: Step, run: WorkerRun, facts: Facts, gpus: Sequence[Gpu]) -> Outcome:
+    """Return a finding for each part, and the checksums that were the same in every repeat."""
+    # A wrong answer counts even if its rank crashed before it finished.
+    progress = run.all("checksum_progress", step.name)
+    inexact = {result["part"]: result for result in progress if result["wrong"]}
+    findings = [
+        corrupted(
+            step.check,
+            f"{result['wrong']} of {result['repeats']} matrix products of small integers were "
+            "wrong, expected none",
+            facts,
+            part,
+        )
+        for part, result in inexact.items()
+    ]
+    results = [result for result in run.all("computed", step.name) if result["part"] not in inexact]
+    models = {gpu.address: (gpu.device_id, known(gpu.compute_partition)) for gpu in gpus}
+    by_model = defaultdict(list)
+    for result in results:
+        by_model[models.get(result["part"])].append(result)
+    for group in by_model.values():
+        findings += [_checksum_finding(step.check, result, group, facts) for result in group]
+    version = run.all("started")[0]["torch"]
+    computation = clip(f"{step.spec.computation}, side {step.size}, torch {version}")
+    checksums = [
+        Checksum(component=result["part"], computation=computation, value=result["digest"])
+        for result in sorted(results, key=lambda result: result["part"])
+        if not result["differing"]
+    ]
+    return Outcome(sorted(findings, key=lambda finding: finding.component), (), checksums)
+
+
+def add_peak_and_fit(outcome: Outcome, gpus: Sequence[Gpu]) -> Outcome:
+    """Add the share of the peak and the fitted latency and bandwidth to a collective's pass."""
+    if not outcome.measurements:
+        return outcome
+    largest = max(outcome.measurements, key=lambda measurement: int(measurement.params["bytes"]))
+    factor = bus_factor(largest.metric.partition(".")[0], int(largest.params["ranks"]))
+    points = []
+    for measurement in outcome.measurements:
+        if gbs := median(measurement.samples):
+            bus_bytes = int(measurement.params["bytes"]) * factor
+            points.append((bus_bytes, bus_bytes / (gbs * 1e9)))
+    suffix = _format_share_of_peak(largest, gpus)
+    if fit := fit_alpha_beta(points):
+        suffix += f"; fit: {fit.latency * 1e6:.0f} us latency, {fit.bandwidth / 1e9:.4g} GB/s"
+    findings = [
+        finding.model_copy(update={"message": finding.message + suffix})
+        if finding.status is Status.PASS
+        else finding
+        for finding in outcome.findings
+    ]
+    return replace(outcome, findings=findings)
+
+
+def theoretical_peak(measurement: Measurement, gpus: Sequence[Gpu]) -> float | None:
+    """Return the most that the hardware could do, in the measurement's unit, if that is known."""
+    spec = spec_of(measurement.metric)
+    if spec is None or not gpus:
+        return None
+    address = measurement.component.partition(">")[0]  # a link is named "source>target"
+    gpu = next((gpu for gpu in gpus if gpu.address == address), gpus[0])
+    mode = known(gpu.compute_partition) or "SPX"
+    partitions = PARTITIONS_BY_MODE.get(mode, gpu.spec.cpx_partitions)
+    return spec.peak(GpuSetup(gpu.spec, partitions, len(gpus)))
+
+
+def _measurements(step: Step, run: WorkerRun, plan: Plan) -> list[Measurement]:
+    """Group a step's samples by part, metric and parameters.
+
+    A series that was cut short is dropped: its last samples may show the fault that ended it.
+    """
+    series: dict[tuple[str, str, Any], list[float]] = defaultdict(list)
+    for sample in run.all("sample", step.name):
+        params = tuple(sample["params"].items())
+        series[sample["part"], sample["metric"], params].append(sample["rate"])
+    started = run.all("started")[0]
+    scale = scale_of(step.spec.unit).factor
+    return [
+        Measurement(
+            metric=metric,
+            component=part,
+            unit=step.spec.unit,
+            samples=[rate / scale for rate in rates],
+            params={**dict(params), "level": plan.level.name, **_link_params(step, part, plan)},
+            backend=_backend(step, bool(plan.gpus), started["is_rocm"]),
+            engine="torch",
+            engine_version=clip(started["torch"]),
+        )
+        for (part, metric, params), rates in sorted(series.items())
+        if len(rates) == step.samples
+    ]
+
+
+def _link_params(step: Step, part: str, plan: Plan) -> dict[str, str]:
+    """Return a parameter that gives each XGMI link between dies a peer group of its own.
+
+    Dies are joined by one, two or four links, so a pair's only peers are that pair on other nodes.
+    """
+    is_uneven = step.spec.parts == "xgmi_link" and any(gpu.spec.dies > 1 for gpu in plan.gpus)
+    return {"link": part} if is_uneven else {}
+
+
+def _backend(step: Step, on_gpus: bool, is_rocm: bool) -> str:
+    if not on_gpus or step.spec.parts == "numa_node":
+        return "gloo" if step.spec.is_collective else "cpu"
+    if step.spec.is_collective:
+        return "rccl" if is_rocm else "nccl"
+    return "rocm" if is_rocm else "cuda"
+
+
+def _collective_finding(step: Step, largest: Measurement) -> Finding:
+    ranks = f"{largest.params['ranks']} {'CPU ranks' if largest.backend == 'gloo' else 'GPUs'}"
+    return passed(
+        step.check,
+        f"{median(largest.samples):.2f} GB/s bus bandwidth: {largest.backend}, {ranks}, "
+        f"{size(int(largest.params['bytes']))}, {step.result_noun} correct",
+    )
+
+
+def _part_findings(
+    step: Step, measurements: Sequence[Measurement], gpus: Sequence[Gpu]
+) -> list[Finding]:
+    """Return a pass with the speeds of each part, the slowest part first."""
+    by_part = defaultdict(list)
+    for measurement in sorted(measurements, key=lambda measurement: median(measurement.samples)):
+        by_part[measurement.component].append(measurement)
+    findings = []
+    for part, own in by_part.items():
+        own.sort(key=lambda measurement: measurement.metric, reverse=True)  # h2d before d2h
+        speeds = "; ".join(_format_speed(step, measurement, gpus) for measurement in own)
+        findings.append(passed(step.check, speeds, part))
+    return findings
+
+
+def _format_speed(step: Step, measurement: Measurement, gpus: Sequence[Gpu]) -> str:
+    label = step.spec.metrics[measurement.metric]
+    speed = f"{median(measurement.samples):.4g} {measurement.unit} {label}".rstrip()
+    return speed + _format_share_of_peak(measurement, gpus)
+
+
+def _format_share_of_peak(measurement: Measurement, gpus: Sequence[Gpu]) -> str:
+    peak = theoretical_peak(measurement, gpus)
+    return f", {median(measurement.samples) / peak:.0%} of the peak of {peak:.4g}" if peak else ""
+
+
+def _checksum_finding(
+    check: str, result: Message, group: Sequence[Message], facts: Facts
+) -> Finding:
+    """Compare one part's checksum with those of the node's parts of the same model."""
+    stable = Counter(peer["digest"] for peer in group if not peer["differing"])
+    common, count = next(iter(stable.most_common(1)), (None, 0))
+    has_majority = count >= 2 and 3 * count >= 2 * len(group)
+    part = result["part"]
+    if result["differing"]:
+        seen = (
+            f"{result['differing']} of {result['repeats']} repeats of one matrix product gave a "
+            "different result"
+        )
+    elif result["digest"] == common and (has_majority or len(stable) == 1):
+        peers = f", and on {count} parts of this model" if count > 1 else ""
+        return passed(check, f"the checksum is the same in every repeat{peers}", part)
+    else:
+        seen = f"the checksum of a matrix product ({result['digest'][:8]}) differs from its peers'"
+    if has_majority:
+        expected = f"expected the checksum {str(common)[:8]} every time, as on {count} peers"
+        return corrupted(check, f"{seen}, {expected}", facts, part)
+    message = f"{seen}, but too few peers agree to show that the product is deterministic here"
+    return unknown(check, message, NO_MAJORITY_REMEDY, part)
