@@ -20,7 +20,7 @@ from analysis_speed import fill, report_of, speeds_of
 from preflight.model.report import Measurement
 from preflight.model.settings import Settings
 from preflight_dashboard.app import add_dashboard
-from preflight_dashboard.pages.node_measurements import REPORTS, measurements_of
+from preflight_dashboard.pages.node.measurements import MAX_REPORTS, load_measurements
 from preflight_server.app import create_app
 from preflight_server.features.comparisons import judgement_of
 from preflight_server.http.serving import listen, serving
@@ -64,7 +64,7 @@ def timed(name: str, work: Callable[[], object]) -> float:
 
 def measure(fleet: Fleet) -> None:
     (analyst := Analyst(fleet)).judge()
-    for number in [*range(SWEPT_NODES), *[0] * REPORTS]:
+    for number in [*range(SWEPT_NODES), *[0] * MAX_REPORTS]:
         run(fleet, number)
     print(f"working out the bins: {share_of_binning(analyst):.0%} of a round of judging")
     print(f"slow parts: {len(judgement_of(fleet).stragglers):,}")
@@ -77,7 +77,7 @@ def measure(fleet: Fleet) -> None:
         page = timed("the page", lambda: client.get("/stragglers").raise_for_status())
         kilobytes = len(client.get("/stragglers").content) / 1000
     print(f"the page is {kilobytes:.0f} kB, and takes {page / listed:.1f} times the list's time")
-    timed(f"a node's {REPORTS} runs", lambda: measurements_of(fleet, "n0"))
+    timed(f"a node's {MAX_REPORTS} runs", lambda: load_measurements(fleet, "n0"))
 
 
 def main() -> None:

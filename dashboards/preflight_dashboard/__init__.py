@@ -1,1 +1,1 @@
-"""The web pages. They show what the server knows, and pass operators' forms on to it."""
+"""The web dashboard. Its pages show the server's answers, and pass operators' forms to it."""

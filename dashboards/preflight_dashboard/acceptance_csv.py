@@ -1,8 +1,9 @@
-"""An acceptance report as one table, with a row for each thing that is known of a node."""
+"""Writes an acceptance report as CSV, with a row for each fact about each node."""
 
 import csv
 import io
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
 from datetime import datetime
 
 from preflight.model import hostlist
@@ -13,67 +14,82 @@ COLUMNS = (
     *("node", "verdict", "simulated", "kind", "subject", "part", "result", "value", "unit"),
     *("floor", "peers", "rest_of_fleet", "serial", "time", "detail", "remedy"),
 )
-# A spreadsheet would run a cell that begins with one. The last four are their full-width forms.
-FORMULA_STARTS = tuple("=+-@\uff1d\uff0b\uff0d\uff20")
+# A spreadsheet runs a cell that starts with one of these. The last four are full-width forms.
+FORMULA_PREFIXES = tuple("=+-@\uff1d\uff0b\uff0d\uff20")
 
 Row = dict[str, object]
 
 
 def as_csv(answer: Acceptance, give_way: Callable[[], None] = lambda: None) -> bytes:
-    """With a byte-order mark, without which Excel does not read UTF-8."""
+    """Return the report as CSV, with the byte-order mark that Excel needs to read UTF-8.
+
+    `give_way` is called often, so that a server can let admission requests go first.
+    """
     text = io.StringIO()
     # Text is always quoted, so that a semicolon in it cannot begin a cell in any locale.
     writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
     writer.writerow(COLUMNS)
-    drifted = [(set(hostlist.expand(each.nodes)), each) for each in answer.drift]
+    drift_rows = defaultdict[str, list[Row]](list)
+    for drift in answer.drift:
+        detail = f"{drift.found}; most have {drift.expected}"
+        for name in set(hostlist.expand(drift.nodes)):
+            drift_rows[name].append({"kind": "drift", "subject": drift.subject, "detail": detail})
     for node in answer.nodes:
         give_way()
-        whose = {"node": node.name, "verdict": node.verdict, "simulated": node.simulated}
-        drift: list[Row] = [
-            {"kind": "drift", "subject": it.subject, "detail": f"{it.found}; most: {it.expected}"}
-            for names, it in drifted
-            if node.name in names
-        ]
-        blank = dict.fromkeys(COLUMNS, "") | {key: _cell(value) for key, value in whose.items()}
-        for row in (*_rows(answer, node), *drift):
-            writer.writerow((blank | {key: _cell(value) for key, value in row.items()}).values())
+        node_cells = {"node": node.name, "verdict": node.verdict, "simulated": node.simulated}
+        defaults = dict.fromkeys(COLUMNS, "") | _format_row(node_cells)
+        for row in (*_node_rows(answer, node), *drift_rows[node.name]):
+            writer.writerow((defaults | _format_row(row)).values())
     return text.getvalue().encode("utf-8-sig", errors="replace")
 
 
-def _rows(answer: Acceptance, node: AcceptanceNode) -> Iterator[Row]:
+def _node_rows(answer: Acceptance, node: AcceptanceNode) -> Iterator[Row]:
     summary = f"{node.checks_passed} checks and {len(node.rails_passed)} rails passed"
     yield {"kind": "node", "result": node.verdict, "time": node.last_report, "detail": summary}
     for remark in node.remarks:
-        about: Row = {"kind": "remark", "subject": remark.check, "part": remark.component}
+        row: Row = {"kind": "remark", "subject": remark.check, "part": remark.component}
         remedy = aimed(remark, node.name).remedy
-        yield about | {"result": remark.kind, "detail": remark.message, "remedy": remedy}
+        yield row | {"result": remark.kind, "detail": remark.message, "remedy": remedy}
     for run in node.runs:
-        it = answer.benchmarks[run.benchmark]
-        about = {"kind": "benchmark", "subject": it.metric, "unit": it.unit, "detail": it.workload}
-        about |= {"floor": it.floor, "peers": it.typical, "rest_of_fleet": it.rest_median}
-        about |= {"time": _cell(run.time), "simulated": it.simulated}
+        benchmark = answer.benchmarks[run.benchmark]
+        row = {
+            "kind": "benchmark",
+            "subject": benchmark.metric,
+            "unit": benchmark.unit,
+            "detail": benchmark.workload,
+            "floor": benchmark.floor,
+            "peers": benchmark.typical,
+            "rest_of_fleet": benchmark.rest_median,
+            "time": _format_cell(run.time),
+            "simulated": benchmark.simulated,
+        }
         for part, value in run.values.items():
-            yield about | {"part": part, "value": value, "result": run.unpassed.get(part, "passed")}
+            yield row | {"part": part, "value": value, "result": run.unpassed.get(part, "passed")}
     for rail in node.rails_passed:
         yield {"kind": "rail", "part": rail, "result": "passed"}
     for fault in node.faults:
-        about = {"kind": "fault", "subject": fault.check, "part": fault.component}
-        end = f"ended {_cell(fault.ended)}" if fault.ended else "has not ended"
-        yield about | {"time": fault.began, "detail": end}
-    if has := node.inventory:
-        for gpu in has.gpus:
+        row = {"kind": "fault", "subject": fault.check, "part": fault.component}
+        end = f"ended {_format_cell(fault.ended)}" if fault.ended else "has not ended"
+        yield row | {"time": fault.began, "detail": end}
+    if inventory := node.inventory:
+        for gpu in inventory.gpus:
             yield {"kind": "gpu", "subject": gpu.model, "part": gpu.pci, "serial": gpu.serial}
-        for nic in has.nics:
-            about = {"kind": "nic", "subject": nic.driver, "part": nic.name}
-            yield about | {"serial": nic.serial, "detail": nic.firmware}
-        for name, version in has.software.items():
+        for nic in inventory.nics:
+            row = {"kind": "nic", "subject": nic.driver, "part": nic.name}
+            yield row | {"serial": nic.serial, "detail": nic.firmware}
+        for name, version in inventory.software.items():
             yield {"kind": "software", "subject": name, "detail": version}
 
 
-def _cell(value: object) -> object:
+def _format_row(row: Mapping[str, object]) -> Row:
+    return {column: _format_cell(value) for column, value in row.items()}
+
+
+def _format_cell(value: object) -> object:
+    """Format a value for a cell. Text that a spreadsheet would run gets a leading apostrophe."""
     if isinstance(value, str):
         text = visible(value)
-        return f"'{text}" if text.lstrip().startswith(FORMULA_STARTS) else text
+        return f"'{text}" if text.lstrip().startswith(FORMULA_PREFIXES) else text
     if isinstance(value, datetime):
         return f"{value:%Y-%m-%dT%H:%M:%SZ}"
     if isinstance(value, bool):

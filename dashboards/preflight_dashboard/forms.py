@@ -1,4 +1,4 @@
-"""Pages that ask a question: the form fills the request model, and is kept in the address."""
+"""Pages that ask a question: a form fills in a request model, and is kept in the page's URL."""
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping
@@ -13,18 +13,18 @@ from preflight.model import hostlist
 from preflight.model.errors import PreflightError
 from preflight.model.questions.question import QuestionError
 from preflight.model.report import Record
-from preflight_dashboard.rendering import go_to, page_router, render
+from preflight_dashboard.rendering import page_router, redirect, render
 from preflight_dashboard.session import AnyForm, TheViewer, Viewer
-from preflight_server.ingest.fleet import Fleet
+from preflight_server.http.auth import TheFleet
 
-LONGEST_ADDRESS = 4000  # that any proxy will carry
-HOST_LISTS = "nodes", "spares"
+MAX_QUERY_LENGTH = 4000  # short enough for any proxy
+HOST_LIST_FIELDS = "nodes", "spares"
 
 Question = TypeVar("Question", bound=Record)
 
 
-class Input(NamedTuple):
-    """A form's input that gives one of the model's fields in another unit."""
+class ConvertedInput(NamedTuple):
+    """A form input that gives one of the model's fields in another unit."""
 
     field: str
     parse: Callable[[str], object]
@@ -32,82 +32,89 @@ class Input(NamedTuple):
     default: str = ""
 
 
-MAX_HOURS = Input("max_age", lambda hours: 3600 * float(hours), "write a number above 0, like 24")
+MAX_AGE_IN_HOURS = ConvertedInput(
+    "max_age", lambda hours: 3600 * float(hours), "enter a number above 0, such as 24"
+)
 
 
 @dataclass(frozen=True)
 class QuestionPage(Generic[Question]):
     """A page whose form has an input for each field of a request model.
 
-    The template gets `form` (the texts as they were typed), `mistake`, and `answer`, which is None
-    until the required inputs are filled in.
+    The template gets `form` (the text as it was typed), `error`, and `answer`, which is None until
+    the required inputs are filled in.
     """
 
     path: str
     template: str
     model: type[Question]
-    answer: Callable[[Fleet, Question], object]
-    inputs: Mapping[str, Input] = field(default_factory=dict)
+    answer: Callable[[TheFleet, Question], object]
+    inputs: Mapping[str, ConvertedInput] = field(default_factory=dict)
 
     def router(self) -> APIRouter:
-        """Returns the page's routes. A posted form is sent on to its address, if it fits in one."""
+        """Return the page's routes. A posted form is redirected to a URL, if it fits in one."""
         router = page_router()
 
         @router.get(f"/{self.path}")
-        def from_address(viewer: TheViewer) -> Response:
-            return self._show(viewer, self._filled(viewer.request.query_params))
+        def show_page(viewer: TheViewer) -> Response:
+            return self._render_answer(viewer, self._known_fields(viewer.request.query_params))
 
         @router.post(f"/{self.path}")
-        def from_form(viewer: TheViewer, form: AnyForm) -> Response:
-            typed = self._filled(form)
-            if (query := query_for(typed)) is None:
-                return self._show(viewer, typed)
-            return go_to(viewer, f"{self.path}?{query}")
+        def submit_form(viewer: TheViewer, form: AnyForm) -> Response:
+            typed = self._known_fields(form)
+            if (query := encode_query(typed)) is None:
+                return self._render_answer(viewer, typed)
+            return redirect(viewer, f"{self.path}?{query}")
 
         return router
 
-    def _filled(self, sent: Mapping[str, str]) -> dict[str, str]:
-        converted = {each.field for each in self.inputs.values()}
+    def _known_fields(self, submitted: Mapping[str, str]) -> dict[str, str]:
+        """Return the submitted fields that belong to this form and are not blank."""
+        converted = {spec.field for spec in self.inputs.values()}
         names = {*self.model.model_fields, *self.inputs} - converted
-        return {name: text for name, text in sent.items() if name in names and text.strip()}
+        return {name: text for name, text in submitted.items() if name in names and text.strip()}
 
-    def _show(self, viewer: Viewer, typed: dict[str, str]) -> Response:
-        typed = {name: each.default for name, each in self.inputs.items() if each.default} | typed
-        answer, mistake = None, ""
+    def _render_answer(self, viewer: Viewer, typed: dict[str, str]) -> Response:
+        typed = {name: spec.default for name, spec in self.inputs.items() if spec.default} | typed
+        answer, message = None, ""
         try:
-            if question := self._question(typed):
+            if question := self._parse_question(typed):
                 answer = self.answer(viewer.fleet, question)
         except QuestionError as error:
-            mistake = str(error)
-        status, form = 422 if mistake else 200, defaultdict(str, typed)
-        return render(viewer, self.template, status, form=form, mistake=mistake, answer=answer)
+            message = str(error)
+        status, form = 422 if message else 200, defaultdict(str, typed)
+        return render(viewer, self.template, status, form=form, error=message, answer=answer)
 
-    def _question(self, typed: Mapping[str, str]) -> Question | None:
-        """Builds the request. Returns None if all that is wrong is an empty required input."""
+    def _parse_question(self, typed: Mapping[str, str]) -> Question | None:
+        """Build the request. Return None if the only error is that a required input is empty."""
         values: dict[str, object] = {name: typed[name] for name in typed.keys() - self.inputs}
-        hints = {each.field: f"{name}: {each.hint}" for name, each in self.inputs.items()}
-        for name, each in self.inputs.items():
+        hints = {spec.field: f"{name}: {spec.hint}" for name, spec in self.inputs.items()}
+        for name, spec in self.inputs.items():
             try:
                 if name in typed:
-                    values[each.field] = each.parse(typed[name])
+                    values[spec.field] = spec.parse(typed[name])
             except (ValueError, OverflowError, PreflightError) as error:
-                raise QuestionError(hints[each.field]) from error
+                raise QuestionError(hints[spec.field]) from error
         try:
             return self.model.model_validate(values, strict=False)
         except ValidationError as invalid:
-            for problem in invalid.errors():
-                if problem["type"] != "missing":
-                    name = str(next(iter(problem["loc"]), "form"))
-                    raise QuestionError(hints.get(name, f"{name}: {problem['msg']}")) from None
+            for detail in invalid.errors():
+                if detail["type"] != "missing":
+                    name = str(next(iter(detail["loc"]), "form"))
+                    raise QuestionError(hints.get(name, f"{name}: {detail['msg']}")) from None
             return None
 
 
-def query_for(fields: Mapping[str, str]) -> str | None:
-    """Returns the fields as a query, with host lists folded. None if they are bad or too long."""
+def encode_query(fields: Mapping[str, str]) -> str | None:
+    """Return the fields as a query with folded host lists, or None if it is invalid or too long."""
     given = {name: text for name, text in fields.items() if text.strip()}
     try:
-        lists = {k: hostlist.fold(hostlist.expand(given[k])) for k in HOST_LISTS if k in given}
+        folded = {
+            name: hostlist.fold(hostlist.expand(given[name]))
+            for name in HOST_LIST_FIELDS
+            if name in given
+        }
     except PreflightError:
         return None
-    query = urlencode(given | lists)
-    return query if len(query) <= LONGEST_ADDRESS else None
+    query = urlencode(given | folded)
+    return query if len(query) <= MAX_QUERY_LENGTH else None

@@ -1,7 +1,6 @@
-"""Turns a view, or an error, into a page."""
+"""Renders templates and errors as pages, with the headers that every page needs."""
 
 import hashlib
-import html
 from collections.abc import Callable, Coroutine
 from typing import Any
 
@@ -13,13 +12,13 @@ from fastapi.routing import APIRoute
 from preflight.model.report import visible
 from preflight_dashboard.session import Viewer
 from preflight_dashboard.templating import templates
-from preflight_server.features.drains import notices_of
+from preflight_server.features.drains import load_notices
 from preflight_server.http.errors import REFUSED, explain
 
 # plotly.js adds an empty <style>, and fills it by script.
-EMPTY_STYLE = "'sha256-47DEQpj8HBSa+/TImW+5JCeuQeRkm5NMpJWZG3hSuFU='"
-HEADERS = {
-    "Content-Security-Policy": f"default-src 'none'; style-src 'self' {EMPTY_STYLE}; "
+EMPTY_STYLE_HASH = "'sha256-47DEQpj8HBSa+/TImW+5JCeuQeRkm5NMpJWZG3hSuFU='"
+PAGE_HEADERS = {
+    "Content-Security-Policy": f"default-src 'none'; style-src 'self' {EMPTY_STYLE_HASH}; "
     "script-src 'self'; connect-src 'self'; img-src 'self' data:; form-action 'self'; "
     "base-uri 'none'; frame-ancestors 'none'",
     "Cache-Control": "no-store",
@@ -29,57 +28,57 @@ HEADERS = {
 
 
 def render(viewer: Viewer, template: str, status: int = 200, **values: Any) -> Response:
-    # An error page reads nothing, as the database may be what failed.
-    is_bare = viewer.bearer is None or status >= 500
-    frame = {
+    """Render a template as a page, or answer 304 if the browser already has the same page."""
+    # After a server error the notices are not read, since the database may be what failed.
+    skip_notices = viewer.identity is None or status >= 500
+    common = {
         "viewer": viewer,
         "root": viewer.root,
         "sections": viewer.request.app.state.sections,
         "is_live": status == 200 and viewer.request.method == "GET",
-        "notices": None if is_bare else notices_of(viewer.fleet),
+        "notices": None if skip_notices else load_notices(viewer.fleet),
     }
-    page = visible(templates.get_template(template).render(values | frame)).encode()
-    tag = f'"{hashlib.blake2b(page, digest_size=12).hexdigest()}"'
-    # The browser's clock may be wrong, and the page says how long ago things were.
-    headers = HEADERS | {"ETag": tag, "X-Server-Time": f"{viewer.fleet.clock():.0f}"}
-    if frame["is_live"] and viewer.request.headers.get("if-none-match", "").endswith(tag):
+    page = visible(templates.get_template(template).render(values | common)).encode()
+    etag = f'"{hashlib.blake2b(page, digest_size=12).hexdigest()}"'
+    # The browser's clock may be wrong, and the page shows times relative to now.
+    headers = PAGE_HEADERS | {"ETag": etag, "X-Server-Time": f"{viewer.fleet.clock():.0f}"}
+    if common["is_live"] and viewer.request.headers.get("if-none-match", "").endswith(etag):
         return Response(status_code=304, headers=headers)
     return HTMLResponse(page, status, headers)
 
 
-def go_to(viewer: Viewer, path: str) -> Response:
-    return RedirectResponse(viewer.root + path, 303, HEADERS)
-
-
-def chart_text(text: str) -> str:
-    """plotly.js reads tags in a label, and `%{...}` in a template."""
-    return html.escape(text, quote=False).replace("%{", "%&#123;")
+def redirect(viewer: Viewer, path: str) -> Response:
+    """Redirect the browser to a path relative to the dashboard's root."""
+    return RedirectResponse(viewer.root + path, 303, PAGE_HEADERS)
 
 
 class PageRoute(APIRoute):
-    """Refuses with a page, where the API would with JSON."""
+    """A route that shows its errors as a page, where the API would answer with JSON."""
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        """Wrap the route's handler, so that an expected error becomes a page."""
         handle = super().get_route_handler()
 
         async def handler(request: Request) -> Response:
             try:
                 return await handle(request)
             except REFUSED as error:
-                return await run_in_threadpool(_refusal_page, request, error)
+                return await run_in_threadpool(_error_page, request, error)
 
         return handler
 
 
 def page_router() -> APIRouter:
+    """Return a router for one page's routes."""
     return APIRouter(route_class=PageRoute)
 
 
-def _refusal_page(request: Request, error: Exception) -> Response:
+def _error_page(request: Request, error: Exception) -> Response:
+    """Show the sign-in form for a 401, and the error's message otherwise."""
     status, cause, _ = explain(request, error)
     if status == 401:
-        asked = f"{request.url.path[1:]}?{request.url.query}".removesuffix("?")
-        wanted = asked if request.method == "GET" else ""
-        return render(Viewer(request), "signin.html", status, refused=False, wanted=wanted)
+        path = f"{request.url.path[1:]}?{request.url.query}".removesuffix("?")
+        next_page = path if request.method == "GET" else ""
+        return render(Viewer(request), "signin.html", status, refused=False, next_page=next_page)
     viewer = getattr(request.state, "viewer", Viewer(request))
-    return render(viewer, "error.html", status, cause=cause)
+    return render(viewer, "error.html", status, error=cause)

@@ -1,4 +1,4 @@
-"""Who is looking at a page, and whether a form is really theirs."""
+"""Identifies who is viewing a page, and protects forms against cross-site requests."""
 
 import hmac
 from dataclasses import dataclass
@@ -7,61 +7,64 @@ from urllib.parse import parse_qsl
 
 from fastapi import Depends, HTTPException, Request
 
-from preflight_server.features.sessions import Bearer, find_session
-from preflight_server.http.auth import TheFleet, identify
-from preflight_server.ingest.fleet import Fleet
+from preflight_server.features.sessions import Identity, anonymous_identity, find_session
+from preflight_server.http.auth import TheFleet
 
 MAX_FIELDS = 32
 
 
 @dataclass(frozen=True)
 class Viewer:
+    """The person who requested a page, and their rights."""
+
     request: Request
-    bearer: Bearer | None = None  # None for one who may see nothing
-    secret: str = ""  # empty for one who has not signed in
+    identity: Identity | None = None  # None if the viewer may see nothing
+    secret: str = ""  # of the session; empty if the viewer has not signed in
 
     @property
-    def fleet(self) -> Fleet:
-        fleet: Fleet = self.request.app.state.fleet
+    def fleet(self) -> TheFleet:
+        """Return the server's fleet, which every feature takes as its first argument."""
+        fleet: TheFleet = self.request.app.state.fleet
         return fleet
 
     @property
     def may_operate(self) -> bool:
-        return self.bearer is not None and self.bearer.role == "operator"
+        return self.identity is not None and self.identity.role == "operator"
 
     @property
-    def actor(self) -> str:
-        return self.bearer.label if self.bearer else ""
+    def token_label(self) -> str:
+        return self.identity.label if self.identity else ""
 
     @property
     def form_token(self) -> str:
-        """Another site can make the browser send the cookie, but cannot read this."""
+        """Return the session's CSRF token. Another site can send the cookie, but not read this."""
         return hmac.new(self.secret.encode(), b"form", "sha256").hexdigest()
 
     @property
     def root(self) -> str:
-        """Relative, so that a proxy may serve the dashboard under any path."""
+        """Return the relative URL of the dashboard's root, so a proxy can serve it anywhere."""
         return "../" * (self.request.scope["path"].count("/") - 1) or "./"
 
 
 def cookie_name(request: Request) -> str:
-    """A demo and a real server on one host must not sign each other's viewers out."""
+    """Return the session cookie's name. It has the port, so two servers can share a host."""
     port = request.headers.get("host", "").rpartition(":")[2]
     return f"preflight_{port}" if port.isascii() and port.isdigit() else "preflight"
 
 
-def _viewer(request: Request, fleet: TheFleet) -> Viewer:
-    viewer = Viewer(request, identify(request, None))
+def _current_viewer(request: Request, fleet: TheFleet) -> Viewer:
+    viewer = Viewer(request, anonymous_identity(request))
     secret = request.cookies.get(cookie_name(request))
-    if secret and (bearer := find_session(fleet, secret)):
-        viewer = Viewer(request, bearer, secret)
-    if viewer.bearer is None:
+    if secret and (identity := find_session(fleet, secret)):
+        viewer = Viewer(request, identity, secret)
+    if viewer.identity is None:
         raise HTTPException(401)
     request.state.viewer = viewer  # for an error page
     return viewer
 
 
-async def _form(request: Request) -> dict[str, str]:
+async def _read_form(request: Request) -> dict[str, str]:
+    """Parse a posted form, and refuse one that another site sent."""
     if request.headers.get("sec-fetch-site", "none") not in ("same-origin", "none"):
         raise HTTPException(403, "That form came from another site, so nothing was done.")
     text = (await request.body()).decode(errors="replace")
@@ -72,24 +75,25 @@ async def _form(request: Request) -> dict[str, str]:
     return {name: value.strip() for name, value in fields}
 
 
-TheViewer = Annotated[Viewer, Depends(_viewer)]
-AnyForm = Annotated[dict[str, str], Depends(_form)]  # for one that changes nothing
+TheViewer = Annotated[Viewer, Depends(_current_viewer)]
+AnyForm = Annotated[dict[str, str], Depends(_read_form)]  # for a form that changes nothing
 
 
-async def _own_form(viewer: TheViewer, form: AnyForm) -> dict[str, str]:
+async def _verified_form(viewer: TheViewer, form: AnyForm) -> dict[str, str]:
+    """Return a form only if it carries the session's CSRF token."""
     sent = form.pop("form_token", "").encode()
     if not (viewer.secret and hmac.compare_digest(sent, viewer.form_token.encode())):
-        raise HTTPException(403, "That form is out of date. Sign in, load it again, and resend it.")
+        raise HTTPException(403, "That form has expired. Sign in, reload the page and try again.")
     return form
 
 
-OwnForm = Annotated[dict[str, str], Depends(_own_form)]
+VerifiedForm = Annotated[dict[str, str], Depends(_verified_form)]
 
 
-async def _operators_form(viewer: TheViewer, form: OwnForm) -> dict[str, str]:
+async def _operator_form(viewer: TheViewer, form: VerifiedForm) -> dict[str, str]:
     if not viewer.may_operate:
-        raise HTTPException(403, "This needs an operator's token. Sign in with one.")
+        raise HTTPException(403, "Only an operator can do this. Sign in with an operator token.")
     return form
 
 
-OperatorsForm = Annotated[dict[str, str], Depends(_operators_form)]
+OperatorForm = Annotated[dict[str, str], Depends(_operator_form)]

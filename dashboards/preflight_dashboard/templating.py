@@ -1,4 +1,4 @@
-"""The templates, apart from the server: the command fills in a report too."""
+"""The Jinja environment. It imports no server code, since `preflight report` also uses it."""
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
@@ -7,23 +7,33 @@ from preflight.model.questions import forecast
 from preflight.model.questions.selection import merits_of
 
 
-def figure(value: float) -> str:
+def format_number(value: float) -> str:
+    """Format a result with four significant digits, or as a whole number from 1,000 up."""
     return f"{value:,.0f}" if 1e3 <= value < 1e9 else f"{value:.4g}"
 
 
 templates = Environment(
     loader=PackageLoader(__package__),
     autoescape=True,
-    undefined=StrictUndefined,
+    undefined=StrictUndefined,  # a misspelt name raises, rather than rendering as nothing
     trim_blocks=True,
     lstrip_blocks=True,
 )
 templates.filters |= {
     "counted": units.counted,
     "duration": units.duration,
-    "figure": figure,
+    "number": format_number,
     "merits": merits_of,
     "size": units.size,
     "thousands": "{:,}".format,
 }
-templates.globals["forecast_words"] = forecast
+# A forecast is worded as the command words it.
+templates.filters |= {
+    "precise_duration": forecast.span,
+    "allreduce_text": forecast.allreduce_detail,
+    "failures_title": forecast.failures_heading,
+    "failures_text": forecast.failures_detail,
+    "checkpoint_title": forecast.checkpoint_heading,
+    "checkpoint_text": forecast.checkpoint_detail,
+    "slowest_text": forecast.shortfall,
+}

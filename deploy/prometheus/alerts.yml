@@ -18,7 +18,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Drained nodes take up {{ $value | humanizePercentage }} of the drain budget
-          description: Repair and release those that `preflight drains` lists.
+          description: Repair and release the nodes that `preflight drains` lists.
 
       - alert: PreflightFaultsNotDrained
         expr: >-
@@ -29,14 +29,14 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "Faulty nodes that are not drained: {{ $value }}"
-          description: "`preflight drains` says why."
+          description: "`preflight drains` shows why each one is not drained."
 
       - alert: PreflightSlurmUnreachable
         expr: max without (instance) (preflight_slurm_up) == 0
         for: 5m
         labels: {severity: critical}
         annotations:
-          summary: The server cannot use scontrol, so it drains and returns nothing
+          summary: The server cannot use scontrol, so it cannot drain or undrain nodes
           description: "`preflight drains` shows the error."
 
       - alert: PreflightCheckFailingWidely
@@ -58,7 +58,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $value | humanizePercentage }} of nodes have stopped reporting"
-          description: Run `preflight doctor` on one that `preflight status` shows as unknown.
+          description: Run `preflight doctor` on a node that `preflight status` shows as unknown.
 
       - alert: PreflightSharedLoss
         expr: max without (instance) (preflight_alerts) > 0
@@ -73,8 +73,8 @@ groups:
         for: 15m
         labels: {severity: info}
         annotations:
-          summary: "Nodes that were slow twice: {{ $value }}"
-          description: See `preflight stragglers`.
+          summary: "Nodes that were slow in two runs: {{ $value }}"
+          description: Run `preflight stragglers` to see which parts are slow.
 
   - name: preflight-server
     rules:
@@ -99,7 +99,7 @@ groups:
         for: 2m
         labels: {severity: critical}
         annotations:
-          summary: No server process leads, so nothing is judged, drained or returned
+          summary: No server process is the leader, so nothing is analysed, drained or undrained
           description: See the servers' logs, and check that Prometheus scrapes every one.
 
       - alert: PreflightAnalysisStale
@@ -107,7 +107,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Benchmarks have waited {{ $value | humanizeDuration }} to be compared
-          description: See the log of the server process that leads.
+          description: See the log of the server process that is the leader.
 
       - alert: PreflightServerErrors
         expr: >-
@@ -126,12 +126,12 @@ groups:
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: One admission in a hundred takes over {{ $value | humanizeDuration }}
-          description: At 2 s, the controller's hook lets the job start unchecked.
+          summary: 1% of admission requests take over {{ $value | humanizeDuration }}
+          description: After 2 s, the hook on the Slurm controller lets the job start unchecked.
 
       - alert: PreflightCertificateExpiring
         expr: preflight_tls_expiry_timestamp_seconds - time() < 14 * 86400
         labels: {severity: warning}
         annotations:
-          summary: The certificate of {{ $labels.instance }} ends in {{ $value | humanizeDuration }}
-          description: Renew it and restart the server, or no agent can report.
+          summary: The certificate of {{ $labels.instance }} expires in {{ $value | humanizeDuration }}
+          description: Renew it and restart the server, or agents will be unable to report.

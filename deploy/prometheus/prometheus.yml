@@ -1,4 +1,4 @@
-# As docker-compose.yml uses it. For another Prometheus, copy the job and alerts.yml.
+# The configuration that docker-compose.yml uses. For your own Prometheus, copy the job and alerts.yml.
 global:
   scrape_interval: 30s
   evaluation_interval: 30s
@@ -6,7 +6,7 @@ global:
 rule_files: [alerts.yml]
 
 scrape_configs:
-  - job_name: preflight # the alerts and the dashboard go by this name
+  - job_name: preflight # the alerts and the dashboard rely on this name
     authorization:
       credentials_file: /tokens/prometheus/token # from `preflight token create --role reader`
     #scheme: https

@@ -5,6 +5,6 @@ from preflight_cli.demo.running import start_demo
 
 @pytest.fixture(scope="module")
 def demo():
-    """Shared, so a test that changes a node takes one that no other test and no fault uses."""
+    """A shared demo. A test that changes a node must pick one that nothing else uses."""
     with start_demo() as running:
         yield running

@@ -31,14 +31,14 @@ def page(browser, demo):
         yield opened
 
 
-def cell(page, node):
+def map_link(page, node):
     return page.locator("#map").get_by_role("link", name=node)
 
 
 def test_each_planted_fault_is_one_click_from_the_fleet(page):
-    for fault in (each for each in PLANTED if each.state != "healthy"):
+    for fault in (fault for fault in PLANTED if fault.state != "healthy"):
         page.goto("/")
-        expect(cell(page, fault.node)).to_have_accessible_name(f"{fault.node}, {fault.state}")
+        expect(map_link(page, fault.node)).to_have_accessible_name(f"{fault.node}, {fault.state}")
         page.locator("#problems").get_by_role("link", name=fault.node).first.click()
         expect(page.locator("h1")).to_have_text(f"{fault.node} {fault.state}")
         problems = page.locator(f"#problems [data-component='{fault.component or 'node'}']")
@@ -53,12 +53,12 @@ def test_faults_that_block_nothing_are_found_too(page):
         page.get_by_role("link", name=link).click()
     expect(page.get_by_role("row", name="nic_firmware")).to_contain_text("n[057-058]")
     page.goto("/")
-    cell(page, "n033").click()
+    map_link(page, "n033").click()
     expect(page.locator("#timeline")).to_contain_text("ionic_1")
 
 
 def test_an_operator_blocks_and_releases_a_node(page):
-    cell(page, "n002").click()
+    map_link(page, "n002").click()
     for action, state in (("block", "blocked"), ("release", "healthy")):
         form = page.locator(f"#act-{action}")
         form.locator("summary").click()
@@ -73,7 +73,7 @@ def test_a_new_fault_appears_while_the_operator_types(page, demo):
     page.evaluate("window.isSameLoad = true")
     page.get_by_label("Nodes").fill("n[0")
     demo.plant("n003", partial(fault_injection.narrow_pcie_link, slot=1))
-    expect(cell(page, "n003")).to_have_accessible_name("n003, blocked")
+    expect(map_link(page, "n003")).to_have_accessible_name("n003, blocked")
     expect(page.get_by_role("row", name="pcie.width")).to_contain_text("n003")
     expect(page.get_by_label("Nodes")).to_have_value("n[0")
     expect(page.get_by_label("Nodes")).to_be_focused()
@@ -86,7 +86,7 @@ def test_a_lost_connection_is_shown_until_it_is_back(page):
     expect(page.locator("main")).to_have_css("filter", "grayscale(1)")
     page.context.set_offline(False)
     expect(page.get_by_role("alert")).to_be_hidden()
-    page.errors[:] = [each for each in page.errors if "ERR_INTERNET_DISCONNECTED" not in each]
+    page.errors[:] = [error for error in page.errors if "ERR_INTERNET_DISCONNECTED" not in error]
 
 
 def test_the_exclude_list_is_reached_and_copied_by_keyboard(page):
@@ -102,7 +102,7 @@ def test_the_exclude_list_is_reached_and_copied_by_keyboard(page):
     assert page.evaluate("navigator.clipboard.readText()") == "--exclude=n[007,012]"
 
 
-def test_every_page_draws_on_a_phone_and_says_that_it_is_simulated(browser, demo):
+def test_every_page_fits_a_phone_and_is_labelled_simulated(browser, demo):
     phone = {"viewport": {"width": 360, "height": 700}, "color_scheme": "dark"}
     with watched_page(browser, demo.address, **phone) as page:
         paths = [f"/{path}" for section in SECTIONS for path in section.pages]

@@ -1,4 +1,4 @@
-"""Each answer about jobs, on the demo's fleet."""
+"""The commands and pages about jobs, on the demo's fleet."""
 
 import httpx
 import pytest
@@ -59,5 +59,5 @@ def test_pick_prints_only_a_host_list_and_a_refusal_offers_replacements(demo):
     refused = ask("pick", "7", "--from", "n[006-013]")
     assert (refused.returncode, refused.stdout) == (1, "")
     assert in_order(refused.stderr, 7, 6, 8)
-    mended = ask("admit", "n[006-007]", "--from", "n[012-013,020]", "--min-busbw", "300")
-    assert (mended.returncode, "--nodelist=n[006,013]" in mended.stdout) == (1, True)
+    replaced = ask("admit", "n[006-007]", "--from", "n[012-013,020]", "--min-busbw", "300")
+    assert (replaced.returncode, "--nodelist=n[006,013]" in replaced.stdout) == (1, True)

@@ -1,4 +1,4 @@
-"""The Fabric page, over runs that the real planner made on made-up fabrics."""
+"""The Fabric page, with runs that the real planner made on simulated fabrics."""
 
 import html
 import re
@@ -8,7 +8,8 @@ import pytest
 from sqlalchemy import delete
 
 from preflight.simulate.fabric import MadeUpFabric, leaves_of, node_names
-from preflight_dashboard.pages import fabric_map, fabric_view
+from preflight_dashboard.pages import fabric as fabric_view
+from preflight_dashboard.pages.fabric import heat_map
 from preflight_server.features.fabric import graded_runs
 from preflight_server.store import tables
 from tests.support.fabric_runs import run_json
@@ -36,19 +37,19 @@ def post(server, run):
     return f"/fabric/{run['id']}"
 
 
-def made_up(count, losses, leaf=8):
+def simulated_run(count, losses, leaf=8):
     nodes = node_names(count)
     fabric = MadeUpFabric(nodes[::-1], ("ib0", "ib1", "ib2"), leaves_of(nodes, leaf), losses)
     return fabric.run().model_dump(mode="json")
 
 
-def part(server, name, address="/fabric"):
+def section(server, name, address="/fabric"):
     answer = server.operator.get(address)
     assert answer.status_code == 200, answer.text
     return re.search(rf'<(\w+) id="{name}" data-live>(.*?)\n</\1>\n', answer.text, re.S)[2]
 
 
-def words(markup):
+def page_text(markup):
     return " ".join(html.unescape(re.sub("<[^>]*>", "", markup.replace("</td>", " "))).split())
 
 
@@ -65,13 +66,13 @@ def rows(markup):
     return re.findall(r"<a href=[^>]*><title>(.*?)</title>", markup)
 
 
-def test_without_a_run_it_says_how_to_make_one(server):
-    assert "preflight fabric" in part(server, "verdict")
+def test_the_empty_page_shows_the_command_for_a_run(server):
+    assert "preflight fabric" in section(server, "verdict")
 
 
-def test_a_slow_rail_is_named_with_its_remedy_and_its_partners_are_shown_to_be_fine(server):
-    post(server, made_up(16, {("n003", "ib1"): 0.5}))
-    verdict, case = words(part(server, "verdict")), words(part(server, "cases"))
+def test_a_slow_nic_is_shown_with_its_remedy_and_healthy_pairs_to_compare(server):
+    post(server, simulated_run(16, {("n003", "ib1"): 0.5}))
+    verdict, case = page_text(section(server, "verdict")), page_text(section(server, "cases"))
     assert in_order(verdict, "fail", "n003", "ib1", "simulated")
     assert mentions(case, "NIC's", "cable")
     pair = r"(\w+) with (\w+) ([\d.]+) GB/s"
@@ -82,19 +83,19 @@ def test_a_slow_rail_is_named_with_its_remedy_and_its_partners_are_shown_to_be_f
         assert partner in {one, other}
         assert "n003" not in {one, other}
         assert (float(slow_gbs), float(good_gbs)) == pytest.approx((24, 48), rel=0.05)
-    lists = words(part(server, "host-lists"))
+    lists = page_text(section(server, "host-lists"))
     assert "--nodelist=n[001-002,004-016]" in lists
     assert "--exclude=n003" in lists
-    assert mentions(part(server, "map"), "on ib1")
+    assert mentions(section(server, "map"), "on ib1")
 
 
-def test_the_map_has_a_shape_for_each_outcome_and_no_cell_for_a_pair_that_never_met(server):
+def test_the_map_has_a_shape_for_each_outcome_and_no_cell_for_an_untested_pair(server):
     run = run_json("n[1-6]", rails="ib0", speed=lambda *pair: 0.5 if {*pair} == {"n2", "n5"} else 1)
     tests = run["rails"][0]["tests"]
     tests[0][3:], tests[2][3:] = ("failed", 0), ("wrong", 0)
-    never_met = tests.pop()[1:3]
+    untested_pair = tests.pop()[1:3]
     post(server, run)
-    found = cells(part(server, "map"))
+    found = cells(section(server, "map"))
     bad = {
         (grade, *re.findall(r"\bn\d", title), *numbers(title))
         for grade, title in found
@@ -106,51 +107,51 @@ def test_the_map_has_a_shape_for_each_outcome_and_no_cell_for_a_pair_that_never_
         ("wrong", "n3", "n4", 1, 1),
     }
     assert len(found) == 2 * 14
-    assert not any(mentions(title, *never_met) for _, title in found)
+    assert not any(mentions(title, *untested_pair) for _, title in found)
 
 
 def test_nodes_are_in_the_order_of_their_switches(server):
     switches = {"n1": ["leaf10", "a"], "n2": ["leaf1", "b"], "n3": ["leaf9", "a"]}
     post(server, run_json("n[1-4],n10", switches=switches | {"n10": switches["n3"]}))
-    assert rows(part(server, "map")) == ["n3", "n10", "n1", "n2", "n4"]
+    assert rows(section(server, "map")) == ["n3", "n10", "n1", "n2", "n4"]
 
 
 def test_a_large_run_is_shown_by_switch_and_leads_down_to_the_faulty_node(server, monkeypatch):
-    monkeypatch.setattr(fabric_map, "MAX_GROUPS", 6)
-    run = post(server, made_up(96, {("n050", "ib2"): 1}))
-    whole = part(server, "map")
-    assert rows(whole) == [f"leaf{number} to leaf{number + 1}" for number in range(0, 12, 2)]
-    assert all("leaf6" in title for grade, title in cells(whole) if grade == "failed")
-    inside = part(server, "map", link(whole, "leaf6 to leaf7"))
+    monkeypatch.setattr(heat_map, "MAX_GROUPS", 6)
+    run = post(server, simulated_run(96, {("n050", "ib2"): 1}))
+    overview = section(server, "map")
+    assert rows(overview) == [f"leaf{number} to leaf{number + 1}" for number in range(0, 12, 2)]
+    assert all("leaf6" in title for grade, title in cells(overview) if grade == "failed")
+    inside = section(server, "map", link(overview, "leaf6 to leaf7"))
     assert rows(inside) == node_names(96)[48:64]
     assert any(g == "failed" and t.startswith("n050 ") for g, t in cells(inside))
-    own = part(server, "map", link(inside, "n050"))
-    listed = re.findall(r"(\w+ with \w+) round \d (\w+)", words(own))
+    own = section(server, "map", link(inside, "n050"))
+    listed = re.findall(r"(\w+ with \w+) round \d (\w+)", page_text(own))
     assert listed
     assert all("n050" in pair and result == "failed" for pair, result in listed)
-    assert rows(part(server, "map", f"{run}?at=leaf1")) == node_names(96)[8:16]
-    assert mentions(words(part(server, "map", f"{run}?at=n999")), "no", "n999")
+    assert rows(section(server, "map", f"{run}?at=leaf1")) == node_names(96)[8:16]
+    assert mentions(page_text(section(server, "map", f"{run}?at=n999")), "no", "n999")
 
 
 def test_by_switch_a_slow_uplink_stands_out_from_a_slow_node(server):
-    post(server, made_up(96, {"leaf2": 0.2, "n003": 0.5}, leaf=16))
-    solid = re.findall(r'slow deep"[^>]*><title>(\w+ with \w+):', part(server, "map"))
+    post(server, simulated_run(96, {"leaf2": 0.2, "n003": 0.5}, leaf=16))
+    solid = re.findall(r'slow severe"[^>]*><title>(\w+ with \w+):', section(server, "map"))
     assert len(solid) == 2 * 5
     assert all("leaf2" in pair for pair in solid)
 
 
 def test_a_large_run_without_a_topology_is_shown_by_ranges_of_nodes(server):
     post(server, MadeUpFabric(node_names(70)).run().model_dump(mode="json"))
-    assert rows(part(server, "map")) == ["n001 to n032", "n033 to n064", "n065 to n070"]
+    assert rows(section(server, "map")) == ["n001 to n032", "n033 to n064", "n065 to n070"]
 
 
 def test_a_switchs_alert_stays_in_view_after_a_clean_run_elsewhere(server):
-    earlier = post(server, made_up(32, {"leaf1": 0.5}))
+    earlier = post(server, simulated_run(32, {"leaf1": 0.5}))
     post(server, run_json("m[1-4]"))
-    assert re.match(r"pass .*\b4 nodes", words(part(server, "verdict")))
-    assert re.search(r"\b1 .*alert .* leaf1: .* n\[009-016]", words(part(server, "alerts")))
-    assert in_order(words(part(server, "verdict", earlier)), "leaf1", "earlier")
-    behind, case = set(node_names(32)[8:16]), words(part(server, "cases", earlier))
+    assert re.match(r"pass .*\b4 nodes", page_text(section(server, "verdict")))
+    assert re.search(r"\b1 .*alert .* leaf1: .* n\[009-016]", page_text(section(server, "alerts")))
+    assert in_order(page_text(section(server, "verdict", earlier)), "leaf1", "earlier")
+    behind, case = set(node_names(32)[8:16]), page_text(section(server, "cases", earlier))
     slow = re.findall(r"(\w+) with (\w+) [\d.]+ GB/s, slow", case)
     assert [len(behind & set(pair)) for pair in slow] == [1] * 4
 
@@ -158,25 +159,25 @@ def test_a_switchs_alert_stays_in_view_after_a_clean_run_elsewhere(server):
 def test_a_rail_that_is_slow_for_every_pair_does_not_pass_for_healthy(server):
     run = run_json(slow=[f"{node}:ib2" for node in node_names(8)])
     post(server, run | {"rails": [rail | {"link_gbps": 400} for rail in run["rails"]]})
-    assert re.findall(r"(ib\d) slow\b", words(part(server, "rails"))) == ["ib2"]
-    assert re.search("on ib2 .* rail .*slower", words(part(server, "map")))
+    assert re.findall(r"(ib\d) slow\b", page_text(section(server, "rails"))) == ["ib2"]
+    assert re.search("on ib2 .* rail .*slower", page_text(section(server, "map")))
 
 
 def test_a_run_that_could_test_nothing_is_not_shown_as_clean(server):
     post(server, run_json("n[1-3]", rails=""))
-    assert re.match("warn .*3 nodes", words(part(server, "verdict")))
-    assert re.search(r"n\[1-3].* rail", words(part(server, "untested")))
+    assert re.match("warn .*3 nodes", page_text(section(server, "verdict")))
+    assert re.search(r"n\[1-3].* rail", page_text(section(server, "untested")))
 
 
-def test_it_says_so_if_pairs_are_marked_by_another_margin_than_the_verdict(server, monkeypatch):
+def test_a_changed_threshold_is_pointed_out(server, monkeypatch):
     same, other = (post(server, run_json(rails="ib0")) for _ in range(2))
-    assert "min_loss_pct" not in part(server, "rails", same)
+    assert "min_loss_pct" not in section(server, "rails", same)
     settings = server.fleet.settings.model_copy(update={"min_loss_pct": 40})
     monkeypatch.setattr(server.fleet, "settings", settings)
-    assert "min_loss_pct" in part(server, "rails", other)
+    assert "min_loss_pct" in section(server, "rails", other)
 
 
-def test_a_runs_text_stays_text(server):
+def test_markup_in_a_run_is_escaped(server):
     run = run_json(slow=["n003"], rails="ib0", job=MARKUP, backend=MARKUP)
     run["rails"][0]["name"] = MARKUP
     run["switches"] = {node: [MARKUP] for node in run["nodes"]}
@@ -184,18 +185,20 @@ def test_a_runs_text_stays_text(server):
     page = server.operator.get(post(server, run), params={"rail": MARKUP, "at": MARKUP}).text
     assert MARKUP not in page
     assert "<b " not in page
-    assert MARKUP in words(page)
+    assert MARKUP in page_text(page)
 
 
 def test_lists_come_in_pages(server):
-    runs = [post(server, run_json("n[1-2]", rails="ib0")) for _ in range(fabric_view.PAGE)]
+    runs = [post(server, run_json("n[1-2]", rails="ib0")) for _ in range(fabric_view.PAGE_SIZE)]
     post(server, run_json("n[1-6]"))
-    older = part(server, "runs", link(part(server, "runs"), "Earlier runs"))
+    older = section(server, "runs", link(section(server, "runs"), "Earlier runs"))
     assert [run for run in runs if run in older] == runs[:1]
-    assert in_order(words(part(server, "map", link(part(server, "map"), "Next"))), 11, 15, 15)
+    assert in_order(
+        page_text(section(server, "map", link(section(server, "map"), "Next"))), 11, 15, 15
+    )
 
 
-def test_a_run_is_read_once_however_it_is_polled_and_is_gone_once_pruned(server, monkeypatch):
+def test_a_run_is_graded_once_and_is_gone_once_pruned(server, monkeypatch):
     grade, calls = graded_runs._grade, []
     monkeypatch.setattr(graded_runs, "_grade", lambda *args: calls.append(1) or grade(*args))
     run = post(server, run_json())
@@ -219,7 +222,7 @@ def test_a_wrong_address_is_explained(server, address, status, cause):
     post(server, run_json())
     answer = server.operator.get(address)
     assert answer.status_code == status
-    assert mentions(words(answer.text), *cause)
+    assert mentions(page_text(answer.text), *cause)
 
 
 def test_a_run_whose_closing_all_reduce_swept_sizes_has_a_page(server):

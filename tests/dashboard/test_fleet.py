@@ -1,19 +1,21 @@
+"""The Fleet, Admission and Pick pages."""
+
 import html
 import re
 
 import pytest
 
-from preflight_dashboard.node_map import by_name, by_switch
+from preflight_dashboard.pages.fleet import group_by_name, group_by_switch
 from tests.support.messages import in_order, mentions
 from tests.support.reports import finding
 from tests.support.server import Server
 
 
-def words(page):
+def page_text(page):
     return " ".join(html.unescape(re.sub(r"<[^>]*>", " ", page.text)).split())
 
 
-def on_map(page):
+def states_on_map(page):
     return dict(re.findall(r'aria-label="([\w-]+), (\w+)"', page.text))
 
 
@@ -30,17 +32,17 @@ def browser(tmp_path_factory):
         yield server.client()
 
 
-def test_the_fleet_says_what_can_take_a_job_and_folds_problems_by_cause(browser):
+def test_the_fleet_page_counts_fit_nodes_and_groups_problems_by_check(browser):
     page = browser.get("/")
-    said = words(page)
-    assert in_order(words(page), 2, "7 nodes")
-    assert "blocked rdma.link n[001-004] (4)" in said
+    text = page_text(page)
+    assert in_order(page_text(page), 2, "7 nodes")
+    assert "blocked rdma.link n[001-004] (4)" in text
     assert (
-        said.index("rdma.link n[") < said.index("agent.silent n009") < said.index("host.clock n005")
+        text.index("rdma.link n[") < text.index("agent.silent n009") < text.index("host.clock n005")
     )
-    assert "Check the cable." in said
-    assert "--exclude=n[001-004,009]" in said
-    assert mentions(said, "simulated", "observe")
+    assert "Check the cable." in text
+    assert "--exclude=n[001-004,009]" in text
+    assert mentions(text, "simulated", "observe")
     assert "<b>" not in page.text
 
 
@@ -55,14 +57,14 @@ def test_the_fleet_says_what_can_take_a_job_and_folds_problems_by_cause(browser)
     ],
 )
 def test_filters_narrow_the_map(browser, query, expected):
-    assert on_map(browser.get("/", params=query)) == expected
+    assert states_on_map(browser.get("/", params=query)) == expected
 
 
-def test_a_mistake_is_a_page_that_names_it(browser):
-    assert mentions(words(browser.get("/?nodes=n[1-999999999]")), "100,000")
-    assert in_order(words(browser.get("/?state=sad")), "state:", "'healthy'")
-    assert mentions(words(browser.post("/admission", data={"nodes": "n[1"})), "'n[1'")
-    assert "NUL" in words(browser.get("/audit?node=%00"))
+def test_bad_input_is_named_on_the_page(browser):
+    assert mentions(page_text(browser.get("/?nodes=n[1-999999999]")), "100,000")
+    assert in_order(page_text(browser.get("/?state=sad")), "state:", "'healthy'")
+    assert mentions(page_text(browser.post("/admission", data={"nodes": "n[1"})), "'n[1'")
+    assert "NUL" in page_text(browser.get("/audit?node=%00"))
 
 
 def test_a_page_that_has_not_changed_is_not_sent_again(browser):
@@ -76,32 +78,37 @@ def test_a_pasted_list_gets_an_answer_with_an_address(browser):
     page = browser.post("/admission", data=pasted, follow_redirects=True)
     assert page.url.params["nodes"] == "n[004-006,777]"
     for expected in ("Refused: 2 of 4", "--exclude=n[004,777]", "--nodelist=n[005-006]"):
-        assert expected in words(page)
-    endless = {"nodes": " ".join(f"{number}x" for number in range(2000))}
-    assert "Refused: 2,000 of" in words(browser.post("/admission", data=endless))
+        assert expected in page_text(page)
+    too_long = {"nodes": " ".join(f"{number}x" for number in range(2000))}
+    assert "Refused: 2,000 of" in page_text(browser.post("/admission", data=too_long))
 
 
-def test_empty_pages_say_what_comes_next(tmp_path):
+def test_empty_pages_give_the_next_step(tmp_path):
     with Server(tmp_path, anyone_may_read=True) as server:
-        said = {path: words(server.client().get(path)) for path in ("/", "/audit", "/drift")}
-    assert "preflight agent --server URL" in said["/"]
-    assert mentions(said["/audit"], "first", "report")
-    assert mentions(said["/drift"], "nothing")
+        text = {path: page_text(server.client().get(path)) for path in ("/", "/audit", "/drift")}
+    assert "preflight agent --server URL" in text["/"]
+    assert mentions(text["/audit"], "first", "report")
+    assert mentions(text["/drift"], "nothing")
 
 
-def test_groups_are_in_the_order_that_people_expect():
+def test_groups_are_in_natural_order():
     names = ["n10", "n9", "login", *(f"g{number}" for number in range(1, 18))]
-    assert [group.title for group in by_name(names)] == ["g[1-16]", "g17", "n[9-10]", "Others"]
-    above = {"n10": ["leaf10", "spine"], "n9": ["leaf2", "spine"]}
-    *known, (_, unplaced) = by_switch(names[:3], above)
+    assert [group.title for group in group_by_name(names)] == [
+        "g[1-16]",
+        "g17",
+        "n[9-10]",
+        "Others",
+    ]
+    switches = {"n10": ["leaf10", "spine"], "n9": ["leaf2", "spine"]}
+    *known, (_, unplaced) = group_by_switch(names[:3], switches)
     assert (known, unplaced) == ([("leaf2", ["n9"]), ("leaf10", ["n10"])], ["login"])
 
 
 def test_the_pick_page_answers_refuses_and_names_mistakes(browser):
     page = browser.post("/pick", data={"count": "1", "nodes": "n004 n005 n006"})
     assert page.headers["location"].endswith("pick?count=1&nodes=n%5B004-006%5D")
-    assert "--nodelist=n006" in words(browser.get("/pick?count=1"))
-    refusal = words(browser.get("/pick?count=3"))
+    assert "--nodelist=n006" in page_text(browser.get("/pick?count=1"))
+    refusal = page_text(browser.get("/pick?count=3"))
     assert in_order(refusal, "3 nodes", 2, 7)
     assert in_order(refusal, 4, "blocked", "rdma.link", "n[001-004]")
     assert re.search(r'role="alert">[^<]*\bcount\b', browser.get("/pick?count=-1").text)
@@ -109,7 +116,7 @@ def test_the_pick_page_answers_refuses_and_names_mistakes(browser):
 
 
 def test_the_admission_page_takes_requirements_and_offers_replacements(browser):
-    assert "--nodelist=n[005-006]" in words(browser.get("/admission?nodes=n[004-005]"))
-    page = words(browser.get("/admission?nodes=n006&min_busbw=300"))
+    assert "--nodelist=n[005-006]" in page_text(browser.get("/admission?nodes=n[004-005]"))
+    page = page_text(browser.get("/admission?nodes=n006&min_busbw=300"))
     assert in_order(page, "n006", "min_busbw:", "all-reduce")
     assert (mentions(page, "replacements"), "--nodelist" in page) == (True, False)

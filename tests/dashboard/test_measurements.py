@@ -1,14 +1,24 @@
+"""The benchmark section of a node's page."""
+
 import re
 
 import pytest
 from sqlalchemy import Engine, event
 
-from preflight_dashboard.pages.node_measurements import measurements_of
+from preflight_dashboard.pages.node.measurements import load_measurements
 from preflight_server.store import benchmark_runs
 from tests.support.messages import in_order, mentions
 from tests.support.reports import finding, report
 from tests.support.server import Server
-from tests.support.speed_pages import GPUS, charts, measured, rules, run, said, sweep
+from tests.support.speed_pages import (
+    GPUS,
+    charts,
+    measured,
+    page_text,
+    post_results,
+    reference_lines,
+    sweep,
+)
 
 LOSS = "\N{MINUS SIGN}20.0%"
 
@@ -26,13 +36,13 @@ def site(tmp_path_factory):
     with Server(tmp_path_factory.mktemp("measurements"), anyone_may_read=True) as server:
         for _ in range(3):
             for node in ("n1", "n2", "n3", "n4"):
-                run(server, node, *sweep(320), *gemm())
+                post_results(server, node, *sweep(320), *gemm())
             server.set_date_ahead(3600)
-        run(server, "n1", *gemm(1), imported=True)
+        post_results(server, "n1", *gemm(1), imported=True)
         for _ in range(2):
             server.fleet.ingest(report("n1", findings=[finding("pass")]))
-            run(server, "n1", *gemm(520), rocm="<i>6.4")
-        run(server, "odd", measured("lonely", 7))
+            post_results(server, "n1", *gemm(520), rocm="<i>6.4")
+        post_results(server, "odd", measured("lonely", 7))
         server.fleet.ingest(report("new", findings=[finding("pass")]))
         server.judge()
         yield server
@@ -44,10 +54,10 @@ def page(site):
 
 
 def test_the_slow_part_comes_first_and_each_figure_has_its_references(page):
-    words = said(page)
-    slow = in_order(words, "gemm", "twice", GPUS[2], 4, f"520 TFLOP/s {LOSS} {LOSS}")
-    assert slow.start() < in_order(words, "allreduce.busbw", "320 GB/s 0.0% 0.0% +5.3%").start()
-    assert in_order(words, GPUS[2], "20%", "15 peers", 520, "650 TFLOP/s")
+    text = page_text(page)
+    slow = in_order(text, "gemm", "twice", GPUS[2], 4, f"520 TFLOP/s {LOSS} {LOSS}")
+    assert slow.start() < in_order(text, "allreduce.busbw", "320 GB/s 0.0% 0.0% +5.3%").start()
+    assert in_order(text, GPUS[2], "20%", "15 peers", 520, "650 TFLOP/s")
 
 
 def test_its_history_has_every_run_but_no_imported_log_and_marks_a_new_version(page):
@@ -56,51 +66,51 @@ def test_its_history_has_every_run_but_no_imported_log_and_marks_a_new_version(p
     assert (slow["name"], slow["y"]) == (GPUS[2], [650, 650, 650, 520, 520])
     (mark,) = figure["layout"]["annotations"]
     assert (mark["text"], mark["x"]) == ("rocm &lt;i&gt;6.4", slow["x"][3])
-    assert in_order(said(page), "rocm", "6.3", "<i>6.4")
+    assert in_order(page_text(page), "rocm", "6.3", "<i>6.4")
 
 
 def test_the_address_chooses_the_chart(site, page):
     (link,) = re.findall(r'href="(\?metric=\w+)#measurement"[^>]*>allreduce', page.text)
     chosen = charts(site.client().get(f"/nodes/n1{link}"))
     assert chosen["speed-history"]["data"][0]["y"] == [320] * 3
-    assert "floor 304" in rules(chosen["speed-history"])
+    assert "floor 304" in reference_lines(chosen["speed-history"])
     assert chosen["speed-peers"]["data"][1]["x"] == [320]
-    assert measurements_of(site.fleet, "n1", "gone").detail.row.standing.cohort.metric == "gemm"
+    assert load_measurements(site.fleet, "n1", "gone").detail.row.result.cohort.metric == "gemm"
 
 
-def test_a_node_without_peers_or_without_runs_says_so(site):
+def test_missing_peers_or_runs_are_pointed_out(site):
     browser = site.client()
-    assert in_order(said(browser.get("/nodes/odd")), "lonely", "few peers")
-    assert mentions(said(browser.get("/nodes/new")), "no benchmark")
+    assert in_order(page_text(browser.get("/nodes/odd")), "lonely", "few peers")
+    assert mentions(page_text(browser.get("/nodes/new")), "no benchmark")
 
 
 def test_a_late_report_is_placed_when_it_ran_and_changes_no_version_it_omits(site):
-    run(site, "n2", *gemm(640), backlog=True, inventory=None)
+    post_results(site, "n2", *gemm(640), backlog=True, inventory=None)
     with site.database.read() as connection:
         oldest = benchmark_runs.of_node(connection, "n2", 10)[0]
     assert [work.figures[GPUS[2]] for work in oldest.works.values()] == [640]
-    assert measurements_of(site.fleet, "n2").detail.changes == []
+    assert load_measurements(site.fleet, "n2").detail.changes == []
 
 
 def test_runs_are_found_by_their_own_index_and_unpacked_once(site, page):
-    asked = []
+    statements = []
 
-    def note(connection, cursor, statement, parameters, *_):
-        is_pruning = "reports.stored_at < " in statement  # which a server does when it likes
+    def record(connection, cursor, statement, parameters, *_):
+        is_pruning = "reports.stored_at < " in statement  # a background task
         if re.search(r"(FROM|JOIN) reports", statement) and not is_pruning:
-            asked.append((statement, parameters))
+            statements.append((statement, parameters))
 
     browser = site.client()
     browser.get("/stragglers")
-    event.listen(Engine, "before_cursor_execute", note)
+    event.listen(Engine, "before_cursor_execute", record)
     try:
-        measurements_of(site.fleet, "n1")
+        load_measurements(site.fleet, "n1")
         browser.get("/stragglers")
     finally:
-        event.remove(Engine, "before_cursor_execute", note)
-    assert asked
+        event.remove(Engine, "before_cursor_execute", record)
+    assert statements
     with site.database.read() as connection:
-        for statement, parameters in asked:
+        for statement, parameters in statements:
             plan = connection.exec_driver_sql(f"EXPLAIN QUERY PLAN {statement}", parameters).all()
             assert "SEARCH reports USING INDEX benchmarks_by_node" in str(plan), statement
 

@@ -1,3 +1,5 @@
+"""A node's page: its drawing, problems, timeline and forms."""
+
 import html
 import re
 from datetime import datetime, timezone
@@ -7,9 +9,8 @@ import pytest
 from preflight.model.report import Inventory
 from preflight.simulate.gpus import swap_in_h100s
 from preflight.simulate.node import gpu_address, make_node, nic_address
-from preflight_dashboard.pages.node_drawing import draw
-from preflight_dashboard.pages.node_parts import parts_of
-from preflight_dashboard.pages.node_problems import ShownProblem
+from preflight_dashboard.pages.node.drawing import lay_out
+from preflight_dashboard.pages.node.parts import NumberedProblem, find_parts
 from tests.support.checking import inspect
 from tests.support.fabric_runs import run_json
 from tests.support.messages import in_order, mentions
@@ -53,43 +54,43 @@ def inventory(tmp_path_factory):
     return inspect(make_node(tmp_path_factory.mktemp("node"))).inventory
 
 
-def words(markup):
+def page_text(markup):
     return " ".join(html.unescape(re.sub(r"<[^>]*>", " ", markup)).split())
 
 
 def problems(page):
-    """The component and the words of each, in order."""
+    """Return the component and the text of each problem, in order."""
     found = re.findall(
         r'<article id="problem[^>]*data-component="(.*?)".*?>(.*?)</article>', page, re.S
     )
     assert all('class="remedy"' in body for _, body in found)
-    return [(html.unescape(component), words(body)) for component, body in found]
+    return [(html.unescape(component), page_text(body)) for component, body in found]
 
 
-def marked(page):
-    """For each marked part of the drawing, where it links to, and its words."""
+def marked_parts(page):
+    """Return the link and the text of each marked part of the drawing."""
     found = re.findall(r'href="([^"]*)" data-part="(.*?)">.*?</title>(.*?)</a>', page, re.S)
-    return {html.unescape(part): (link, words(body)) for link, part, body in found}
+    return {html.unescape(part): (link, page_text(body)) for link, part, body in found}
 
 
-def older(page):
+def older_link(page):
     return html.unescape(re.search(r'rel="next" href="(.*?)#', page)[1])
 
 
 def fault(check, part):
-    return ShownProblem(
+    return NumberedProblem(
         code="condition", check=check, component=part, severity="blocked", message=""
     )
 
 
-def drawn(inventory, *components):
-    faults = [fault("bench.straggler", each) for each in components]
-    return draw(parts_of(inventory, Inventory(), faults))
+def drawing_with_faults(inventory, *components):
+    faults = [fault("bench.straggler", component) for component in components]
+    return lay_out(find_parts(inventory, Inventory(), faults))
 
 
-def test_the_inventory_says_which_gpus_are_linked_and_which_nic_is_beside_each(inventory):
+def test_linked_gpus_are_joined_and_each_is_beside_its_nic(inventory):
     assert inventory.gpus[2].xgmi_peers == [0, 1, 3, 4, 5, 6, 7]
-    drawing = drawn(inventory)
+    drawing = drawing_with_faults(inventory)
     row_of = {box.part.address: box.y for box in drawing.boxes}
     assert len(set(row_of.values())) == 8
     assert all(row_of[gpu_address(slot)] == row_of[nic_address(slot)] for slot in range(8))
@@ -98,7 +99,7 @@ def test_the_inventory_says_which_gpus_are_linked_and_which_nic_is_beside_each(i
 
 def test_nvidia_gpus_are_drawn_without_xgmi_links(node):
     swap_in_h100s(node)
-    drawing = drawn(inspect(node).inventory)
+    drawing = drawing_with_faults(inspect(node).inventory)
     assert (len(drawing.boxes), drawing.links) == (16, "")
 
 
@@ -112,7 +113,7 @@ def test_any_count_of_parts_is_drawn_apart_and_the_faulty_one_is_kept(gpus, nics
         nics=[{"name": f"nic{n}", "numa_node": 7} for n in range(nics)],
     )
     last = f"nic{nics - 1}" if nics else f"g{gpus - 1}"
-    drawing = drawn(inventory, last)
+    drawing = drawing_with_faults(inventory, last)
     boxes = drawing.boxes
     assert len({(box.x, box.y) for box in boxes}) == len(boxes) == gpus + nics - drawing.left_out
     assert all(b.x + b.width < drawing.width and b.y + b.height < drawing.height for b in boxes)
@@ -141,11 +142,11 @@ def test_a_faulty_part_is_marked_in_words_and_linked_to_its_remedy(
     ]
     server.post(name, inventory=inventory.model_dump(), findings=found)
     page = browser.page(name)
-    assert [each for each, _ in problems(page)] == [component, "node"]
+    assert [component for component, _ in problems(page)] == [component, "node"]
     assert "Mend." in problems(page)[0][1]
-    ((shown, (link, said)),) = marked(page).items()
+    ((shown, (link, text)),) = marked_parts(page).items()
     assert (shown, link) == (part, "#problem-1")
-    assert ("Not listed" if part == "ionic_9" else "Failed") in said
+    assert ("Not listed" if part == "ionic_9" else "Failed") in text
 
 
 @pytest.mark.parametrize(
@@ -159,8 +160,8 @@ def test_a_part_that_has_vanished_is_drawn_until_its_loss_is_accepted(
     server.post(kind, inventory=inventory.model_dump(), findings=[finding("pass", check, "node")])
     for status in ("fail", "pass"):
         server.post(kind, inventory=fewer, findings=[finding(status, check, "node")])
-        ((link, words),) = marked(browser.page(kind)).values()
-        assert (link, words.startswith(f"{part} Missing")) == ("#problem-1", True)
+        ((link, label),) = marked_parts(browser.page(kind)).values()
+        assert (link, label.startswith(f"{part} Missing")) == ("#problem-1", True)
     server.operator.post(f"/api/v1/nodes/{kind}/rebaseline", json={"force": True})
     assert f'data-part="{part}"' not in browser.page(kind)
 
@@ -168,7 +169,7 @@ def test_a_part_that_has_vanished_is_drawn_until_its_loss_is_accepted(
 @pytest.mark.parametrize(("slots", "links"), [((2,), 0), ((2, 5), 1), ((1, 2, 5), 0)])
 def test_a_dead_link_is_marked_only_if_its_two_ends_are_clear(inventory, slots, links):
     faults = [fault("xgmi.links", gpu_address(slot)) for slot in slots]
-    drawing = draw(parts_of(inventory, Inventory(), faults))
+    drawing = lay_out(find_parts(inventory, Inventory(), faults))
     assert [link.ends for link in drawing.faulty_links] == [[GPU, OTHER_GPU]] * links
     assert drawing.links.count("A") == 28 - links
 
@@ -176,9 +177,9 @@ def test_a_dead_link_is_marked_only_if_its_two_ends_are_clear(inventory, slots, 
 def test_a_link_from_the_drawing_finds_a_problem_on_a_later_page(server, browser, inventory):
     mounts = [finding("fail", "host.mount", f"/data{n}") for n in range(25)]
     server.post("many", inventory=inventory.model_dump(), findings=[*mounts, finding("warn")])
-    assert marked(browser.page("many"))["ionic_3"][0] == "?page=2#problem-26"
+    assert marked_parts(browser.page("many"))["ionic_3"][0] == "?page=2#problem-26"
     for query in ("?page=2", "?page=9"):
-        assert [each for each, _ in problems(browser.page("many", query))] == ["ionic_3"]
+        assert [component for component, _ in problems(browser.page("many", query))] == ["ionic_3"]
 
 
 @pytest.mark.parametrize(
@@ -197,8 +198,8 @@ def test_a_link_from_the_drawing_finds_a_problem_on_a_later_page(server, browser
 def test_each_kind_of_reason_is_explained(server, browser, name, fields, expected):
     if fields is not None:
         server.post(name, **fields)
-    ((_, said),) = problems(browser.page(name))
-    assert expected in said
+    ((_, text),) = problems(browser.page(name))
+    assert expected in text
 
 
 def test_a_straggler_and_a_mismatch_have_remedies(server, browser):
@@ -212,9 +213,9 @@ def test_a_straggler_and_a_mismatch_have_remedies(server, browser):
     run("slow", 0.7, "odd")
     assert mentions(dict(problems(browser.page("slow")))[GPU], "retest")
     run("slow", 0.7, "odder")
-    said = dict(problems(browser.page("slow")))
-    assert (mentions(said[GPU], "cooling"), mentions(said[GPU], "chance")) == (True, False)
-    assert "diagnostics" in said[OTHER_GPU]
+    text = dict(problems(browser.page("slow")))
+    assert (mentions(text[GPU], "cooling"), mentions(text[GPU], "chance")) == (True, False)
+    assert "diagnostics" in text[OTHER_GPU]
 
 
 def test_a_fabric_fault_is_shown_for_a_node_that_only_the_run_named(server, browser):
@@ -223,16 +224,16 @@ def test_a_fabric_fault_is_shown_for_a_node_that_only_the_run_named(server, brow
     assert (rail, "preflight fabric" in fault, "preflight doctor" in unseen) == ("ib1", True, True)
 
 
-def test_a_silent_node_is_not_shown_as_fit(tmp_path):
+def test_a_node_that_stopped_reporting_is_not_shown_as_fit(tmp_path):
     with Server(tmp_path) as server:
         server.post(findings=[finding("pass")])
         server.run_for(int(server.fleet.settings.silent_after) + 60)
         page = Browser(server).page("n001")
     assert "agent.silent" in problems(page)[0][1]
-    assert in_order(words(page), "findings", "last")
+    assert in_order(page_text(page), "findings", "last")
 
 
-def test_a_nodes_text_stays_text_and_an_unchanged_page_is_the_same(server, browser):
+def test_markup_from_a_node_is_escaped_and_an_unchanged_page_is_identical(server, browser):
     job = {"job": "1", "event": "start", "time": "2026-01-05T10:00:00Z", "name": MARKUP}
     server.post(
         "markup",
@@ -257,19 +258,19 @@ def test_the_timeline_merges_jobs_with_the_audit_log_and_pages_lose_nothing(serv
         expected += [f"{number} ended", f"try {number}"]
     first = browser.page("busy")
     server.operator.post("/api/v1/nodes/busy/release", json={"reason": "try 99"})
-    second = browser.page("busy", older(first))
+    second = browser.page("busy", older_link(first))
     assert re.findall(r"\d+ ended|try \d+", first + second) == expected[::-1]
     assert 'rel="next"' not in second
 
 
-def test_a_job_that_is_told_of_late_takes_its_own_place_in_the_timeline(server, browser):
+def test_a_job_that_is_reported_late_is_placed_by_its_own_time(server, browser):
     server.post("late", findings=[finding("pass")])
     jobs = [{"job": str(n), "event": "end", "time": "2026-01-05T10:00:00Z"} for n in range(25)]
     server.post("late", jobs=jobs)
     first = browser.page("late")
     assert first.index("unknown →") < first.index("24 ended")
-    told = re.findall(r"(\d+) ended", first + browser.page("late", older(first)))
-    assert told == [job["job"] for job in reversed(jobs)]
+    listed = re.findall(r"(\d+) ended", first + browser.page("late", older_link(first)))
+    assert listed == [job["job"] for job in reversed(jobs)]
 
 
 def test_an_operator_blocks_releases_and_retests(server, browser):
@@ -313,7 +314,7 @@ def test_a_refused_form_says_why_and_changes_nothing(server, browser, name, acti
     answer = browser.submit(name, action, **form)
     assert (answer.status_code, server.get("audit")) == (422, before)
     (alert,) = re.findall(r'role="alert">([^<]+)', answer.text)
-    assert mentions(words(alert), cause)
+    assert mentions(page_text(alert), cause)
     assert (f'value="{form["reason"]}"' in answer.text) == (action not in ("lift", "reboot"))
 
 

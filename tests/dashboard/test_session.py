@@ -1,3 +1,5 @@
+"""Signing in, and the protection of pages and forms."""
+
 import re
 
 import pytest
@@ -14,7 +16,7 @@ ROUTES = [
     for method in route.methods
     if route.path != "/signin"
 ]
-CHANGES = [
+MUTATING_PATHS = [
     path
     for method, path in ROUTES
     if method == "POST" and path not in ("/acceptance", "/admission", "/forecast", "/pick")
@@ -71,7 +73,7 @@ def test_a_change_needs_an_operators_own_form(server):
         signed_in(server, server.token(role)) for role in ("operator", "reader")
     )
     before = server.get("audit")
-    for path in CHANGES:
+    for path in MUTATING_PATHS:
         attempts = [
             operator.post(path),
             operator.post(path, data={"form_token": form_token(readers)}),
@@ -87,11 +89,11 @@ def test_a_change_needs_an_operators_own_form(server):
     assert server.get("audit") != before
 
 
-def test_a_shared_address_opens_after_signing_in_but_only_one_of_ours(server):
-    asked = server.client().get("/audit?node=n007").text
-    wanted = re.search(r'name="next" value="(.*?)"', asked)[1]
+def test_signing_in_redirects_to_the_requested_page_but_never_to_another_site(server):
+    signin_page = server.client().get("/audit?node=n007").text
+    next_page = re.search(r'name="next" value="(.*?)"', signin_page)[1]
     token = server.token("reader")
-    assert signed_in(server, token, next=wanted)[1].url == f"{server.url}/audit?node=n007"
+    assert signed_in(server, token, next=next_page)[1].url == f"{server.url}/audit?node=n007"
     for elsewhere in ("//example.invalid", "https://example.invalid", "\\x", "../x", "a\r\nb: c"):
         answer = server.client().post("/signin", data={"token": token, "next": elsewhere})
         assert answer.headers["location"] == "./"

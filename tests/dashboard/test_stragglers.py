@@ -1,3 +1,5 @@
+"""The Stragglers page."""
+
 import re
 
 import pytest
@@ -6,7 +8,14 @@ from preflight_dashboard.pages import stragglers
 from preflight_server.store.cohorts import queries
 from tests.support.messages import in_order, mentions
 from tests.support.server import Server
-from tests.support.speed_pages import charts, measured, rules, run, said, sweep
+from tests.support.speed_pages import (
+    charts,
+    measured,
+    page_text,
+    post_results,
+    reference_lines,
+    sweep,
+)
 
 MARKUP = "<b>%{x}</b>"
 
@@ -16,7 +25,7 @@ def site(tmp_path_factory):
     with Server(tmp_path_factory.mktemp("stragglers"), anyone_may_read=True) as server:
         for number in range(12):
             is_upgraded = number >= 8
-            run(
+            post_results(
                 server,
                 f"n{number:02}",
                 *sweep(250 if number == 3 else 330 + number / 10),
@@ -25,8 +34,8 @@ def site(tmp_path_factory):
                 measured(MARKUP, 0, unit=MARKUP),
                 rocm="6.4" if is_upgraded else "6.3",
             )
-        run(server, "n03", *sweep(250))
-        run(server, "n00", measured("lonely", 7))
+        post_results(server, "n03", *sweep(250))
+        post_results(server, "n00", measured("lonely", 7))
         server.judge()
         yield server
 
@@ -36,52 +45,52 @@ def page(site):
     return site.client().get("/stragglers")
 
 
-def standing_of(site, metric):
+def cohort_result(site, metric):
     with site.database.read() as connection:
         return next(s for s in queries.of_fleet(connection) if s.cohort.metric == metric)
 
 
-def chart_of(site, page, metric):
-    return charts(page)[f"spread-{standing_of(site, metric).cohort.id}"]
+def cohort_chart(site, page, metric):
+    return charts(page)[f"spread-{cohort_result(site, metric).cohort.id}"]
 
 
-def test_it_opens_with_who_is_slow_and_against_what(site, page):
-    words = said(page)
+def test_slow_nodes_come_first_with_their_references(site, page):
+    text = page_text(page)
     assert re.search("<h1>6 nodes", page.text)
-    twice = in_order(words, "n03", "twice", "allreduce.busbw", "24%", "11 peers", 250, 330.6)
-    assert twice.start() < in_order(words, "n05", "once", "step", "33%", 11, 15, "10 ms").start()
-    assert in_order(words, "hbm.copy", 4, "12 nodes", "12%", "rocm 6.3")
-    assert f"nodes/n03?metric={standing_of(site, 'allreduce.busbw').cohort.id}" in page.text
+    twice = in_order(text, "n03", "twice", "allreduce.busbw", "24%", "11 peers", 250, 330.6)
+    assert twice.start() < in_order(text, "n05", "once", "step", "33%", 11, 15, "10 ms").start()
+    assert in_order(text, "hbm.copy", 4, "12 nodes", "12%", "rocm 6.3")
+    assert f"nodes/n03?metric={cohort_result(site, 'allreduce.busbw').cohort.id}" in page.text
 
 
 def test_a_distribution_has_every_part_its_threshold_its_floor_and_its_outlier(site, page):
-    compared = standing_of(site, "allreduce.busbw").comparison
-    figure = chart_of(site, page, "allreduce.busbw")
+    compared = cohort_result(site, "allreduce.busbw").comparison
+    figure = cohort_chart(site, page, "allreduce.busbw")
     bars, marks = figure["data"]
     assert (sum(bars["y"]), bars["y"][0], marks["text"]) == (12, 1, ["n03: 250 GB/s"])
     threshold, floor = (shape["x0"] for shape in figure["layout"]["shapes"])
     assert threshold == pytest.approx(compared.typical * (1 - compared.margin_pct / 100), rel=1e-3)
     assert floor == 304
-    assert in_order(said(page), f"below {threshold:.4g} GB/s", "floor", "304 GB/s")
+    assert in_order(page_text(page), f"below {threshold:.4g} GB/s", "floor", "304 GB/s")
 
 
 def test_nodes_that_share_a_loss_are_shown_their_own_threshold(site, page):
-    usual, excused = standing_of(site, "hbm.copy").distribution.by_peers
+    usual, excused = cohort_result(site, "hbm.copy").distribution.by_peers
     assert (usual.parts, excused.parts) == (8, 4)
     assert excused.value < 3500 < usual.value < 4000
-    assert len(rules(chart_of(site, page, "hbm.copy"))) == 2
-    assert in_order(said(page), f"{usual.value:,.0f} GB/s", 8, f"{excused.value:,.0f} GB/s", 4)
+    assert len(reference_lines(cohort_chart(site, page, "hbm.copy"))) == 2
+    assert in_order(page_text(page), f"{usual.value:,.0f} GB/s", 8, f"{excused.value:,.0f} GB/s", 4)
 
 
-def test_a_time_is_slow_above_its_threshold_and_an_absurd_one_squeezes_nothing(site, page):
-    spread = standing_of(site, "step").distribution
+def test_a_time_is_slow_above_its_threshold_and_an_outlier_does_not_stretch_the_axis(site, page):
+    spread = cohort_result(site, "step").distribution
     assert (spread.lowest, spread.highest) == pytest.approx((10 / 3, 15))
     assert (spread.counts[0], spread.counts[-1], sum(spread.counts)) == (1, 1, 12)
     assert 10 < spread.by_peers[0].value < 15
-    assert mentions(said(page), f"above {spread.by_peers[0].value:.4g} ms")
+    assert mentions(page_text(page), f"above {spread.by_peers[0].value:.4g} ms")
 
 
-def test_the_usual_curve_leaves_out_the_slow_node_which_has_its_own(page):
+def test_the_typical_curve_leaves_out_the_slow_node_which_has_its_own(page):
     band, typical, slow = charts(page)["curve"]["data"]
     assert typical["x"] == slow["x"] == [2**20, 2**30, 2**33]
     assert typical["y"] == pytest.approx([33.06, 297.54, 330.6])
@@ -89,15 +98,15 @@ def test_the_usual_curve_leaves_out_the_slow_node_which_has_its_own(page):
     assert (slow["name"], slow["y"]) == ("n03", [25, 225, 250])
 
 
-def test_a_benchmark_without_peers_is_not_passed_off_as_judged(site, page):
-    assert in_order(said(page), "lonely MI300X 1 node 7 GB/s", "few peers")
-    assert f"spread-{standing_of(site, 'lonely').cohort.id}" not in charts(page)
+def test_a_benchmark_without_peers_is_listed_as_not_compared(site, page):
+    assert in_order(page_text(page), "lonely MI300X 1 node 7 GB/s", "few peers")
+    assert f"spread-{cohort_result(site, 'lonely').cohort.id}" not in charts(page)
 
 
-def test_what_nodes_say_stays_text(site, page):
+def test_markup_from_nodes_is_escaped(site, page):
     assert "<b>" not in page.text
-    assert MARKUP in said(page)
-    title = chart_of(site, page, MARKUP)["layout"]["xaxis"]["title"]["text"]
+    assert MARKUP in page_text(page)
+    title = cohort_chart(site, page, MARKUP)["layout"]["xaxis"]["title"]["text"]
     assert title == "&lt;b&gt;%&#123;x}&lt;/b&gt;"
 
 
@@ -107,18 +116,18 @@ def test_lists_are_paged_and_an_unchanged_page_is_identical(site, page, monkeypa
     monkeypatch.setattr(stragglers, "NODES_PER_PAGE", 1)
     monkeypatch.setattr(stragglers, "COHORTS_PER_PAGE", 3)
     last = browser.get("/stragglers", params={"page": 99, "metrics": 2, "curve": "gone"})
-    assert mentions(said(last), "6 of 6")
-    assert ["nodes/n03?" in each.text for each in (page, last)] == [True, False]
+    assert mentions(page_text(last), "6 of 6")
+    assert ["nodes/n03?" in response.text for response in (page, last)] == [True, False]
     assert sum(name.startswith("spread") for name in charts(last)) == 1
     assert browser.get("/stragglers", params={"page": 0}).status_code == 422
 
 
-def test_it_says_when_nothing_can_be_judged_and_when_all_is_well(tmp_path):
+def test_the_headline_tells_too_few_peers_from_no_slow_node(tmp_path):
     with Server(tmp_path, anyone_may_read=True) as server:
         browser = server.client()
-        assert mentions(said(browser.get("/stragglers")), "no benchmark")
+        assert mentions(page_text(browser.get("/stragglers")), "no benchmark")
         for node, has_peers in (("n1", False), ("n2", False), ("n3", True)):
-            run(server, node, *sweep(330))
+            post_results(server, node, *sweep(330))
             server.judge()
             (headline,) = re.findall("<h1>(.*?)</h1>", browser.get("/stragglers").text)
             assert mentions(headline, "no node" if has_peers else "few peers")

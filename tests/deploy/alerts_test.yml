@@ -2,7 +2,7 @@
 rule_files: [../../deploy/prometheus/alerts.yml]
 
 tests:
-  - name: two servers that repeat a sound fleet's gauges raise nothing
+  - name: two servers that repeat a healthy fleet's gauges raise nothing
     interval: 1m
     input_series:
       - {series: 'up{job="preflight",instance="a"}', values: 1x30}

@@ -1,4 +1,4 @@
-"""No container runs here: the commands that Compose would run in them are run without."""
+"""The Compose file and the image. No container runs: their commands run directly on this host."""
 
 import re
 from pathlib import Path
@@ -29,7 +29,7 @@ def compose_config(folder, variables, *files):
 
 @pytest.fixture(scope="module")
 def services(tmp_path_factory):
-    """With the manual's override, which only adds one."""
+    """The resolved services, checked with the manual's override file, which only adds one."""
     folder = tmp_path_factory.mktemp("compose")
     (folder / "override.yml").write_text(re.search(r"```yaml\n(.*?)```", PAGE, re.S)[1])
     done = compose_config(folder, PASSWORDS | EVERY_ADDRESS, folder / "override.yml")
@@ -61,14 +61,14 @@ def test_only_the_server_that_is_published_on_loopback_allows_plain_http(service
     assert not re.search("^ENV .*INSECURE", DOCKERFILE, re.M)
 
 
-def test_the_image_is_not_roots_and_is_given_all_that_the_package_is_built_from():
+def test_the_image_is_not_run_as_root_and_its_context_has_every_source():
     assert re.findall(r"^USER (.*)", DOCKERFILE, re.M) == ["10001:10001"]
     project = read_toml(REPO / "pyproject.toml")
     wheel = project["tool"]["hatch"]["build"]["targets"]["wheel"]
     needed = ["pyproject.toml", project["project"]["readme"], *wheel["packages"]]
     needed += [*wheel["shared-scripts"], *re.findall(r"/src/(\S+)", DOCKERFILE)]
-    let_in = re.findall(r"^!(.*)", (REPO / ".dockerignore").read_text(), re.M)
-    assert [p for p in needed if not any(f"{p}/".startswith(f"{ok}/") for ok in let_in)] == []
+    included = re.findall(r"^!(.*)", (REPO / ".dockerignore").read_text(), re.M)
+    assert [p for p in needed if not any(f"{p}/".startswith(f"{ok}/") for ok in included)] == []
     assert [path for path in needed if not (REPO / path).exists()] == []
 
 
@@ -79,7 +79,7 @@ def test_a_first_start_gives_the_agent_and_prometheus_tokens_that_work(
     require("promtool")
     port, name = free_port(), postgres.empty_database().rpartition("/")[2]
     programs = Path(database.program("pg_isready")).parent
-    outside = {
+    host_values = {
         "db:5432/preflight": f"127.0.0.1:{postgres.port}/{name}",
         "server:8420": f"127.0.0.1:{port}",
         "0.0.0.0": "127.0.0.1",
@@ -88,23 +88,25 @@ def test_a_first_start_gives_the_agent_and_prometheus_tokens_that_work(
         "/tokens": str(tmp_path),
     }
 
-    def moved(text):
-        return re.sub("|".join(map(re.escape, outside)), lambda found: outside[found[0]], text)
+    def on_host(text):
+        return re.sub(
+            "|".join(map(re.escape, host_values)), lambda found: host_values[found[0]], text
+        )
 
-    def as_in(service):
+    def service_command(service):
         entry = services[service]
         words = [*entry.get("entrypoint", ["preflight"]), *entry["command"]]
-        env = {key: moved(value) for key, value in entry["environment"].items()}
+        env = {key: on_host(value) for key, value in entry["environment"].items()}
         path = f"{BIN}:{REPO}/deploy/containers:{programs}:/usr/bin:/bin"
-        return list(map(moved, words)), env | {"PATH": path}
+        return list(map(on_host, words)), env | {"PATH": path}
 
     def is_healthy(service):
-        words = map(moved, services[service]["healthcheck"]["test"][1:])
+        words = map(on_host, services[service]["healthcheck"]["test"][1:])
         return run(*words, env={"PATH": env["PATH"]}).returncode == 0
 
     for volume in ("agent", "prometheus"):
         (tmp_path / volume).mkdir()
-    first_run, env = as_in("first-run")
+    first_run, env = service_command("first-run")
     assert is_healthy("db")
     assert not is_healthy("server")
     done = run(*first_run, env=env)
@@ -117,14 +119,14 @@ def test_a_first_start_gives_the_agent_and_prometheus_tokens_that_work(
     (line,) = run(*first_run, env=env).stdout.splitlines()
     assert mentions(line, token_file)
 
-    command, env = as_in("server")
+    command, env = service_command("server")
     processes.start("server", *command, env=env).wait_for_output(LISTENING)
     assert is_healthy("server")
-    command, env = as_in("agent")
+    command, env = service_command("agent")
     processes.start("agent", *command, env=env)
 
     for file in ("prometheus.yml", "alerts.yml"):
-        (tmp_path / file).write_text(moved((REPO / "deploy/prometheus" / file).read_text()))
+        (tmp_path / file).write_text(on_host((REPO / "deploy/prometheus" / file).read_text()))
     checked = run("promtool", "check", "config", tmp_path / "prometheus.yml")
     assert checked.returncode == 0, checked.stderr
     (job,) = yaml.safe_load((tmp_path / "prometheus.yml").read_text())["scrape_configs"]

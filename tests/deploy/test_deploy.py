@@ -19,12 +19,12 @@ def directives(unit):
     return dict(re.findall(r"^(\w+)=(.*)", unit.read_text(), re.M))
 
 
-def command_of(unit):
+def unit_command(unit):
     return shlex.split(directives(unit)["ExecStart"].replace(INSTALLED, shlex.quote(PREFLIGHT)))
 
 
 @pytest.mark.parametrize("unit", [AGENT, SERVER], ids=["agent", "server"])
-def test_systemd_has_nothing_to_say_against_a_unit(unit, tmp_path):
+def test_systemd_verifies_each_unit_without_warnings(unit, tmp_path):
     require("systemd-analyze")
     copy = tmp_path / unit.name
     copy.write_text(unit.read_text().replace(f"={INSTALLED}", f'="{PREFLIGHT}"'))
@@ -37,7 +37,7 @@ def test_slurmd_comes_after_the_agent_and_never_depends_on_it():
     assert [key for key, value in directives(AGENT).items() if "slurmd" in value] == ["Before"]
 
 
-def test_the_agent_is_not_kept_from_anything_that_it_checks():
+def test_the_agents_unit_is_not_sandboxed():
     confining = "Private|Protect|Restrict|Device|Proc|Capability|SystemCall|ReadOnly|Inaccessible"
     assert [key for key in directives(AGENT) if re.match(f"{confining}|User$", key)] == []
 
@@ -47,15 +47,18 @@ def test_the_agents_command_tells_systemd_that_it_is_ready_with_no_server(
     node, processes, tmp_path
 ):
     address = f"preflight-test-{os.getpid()}"
-    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as systemd, socket.socket() as deaf:
+    with (
+        socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as systemd,
+        socket.socket() as closed_port,
+    ):
         systemd.bind(f"\0{address}")
-        deaf.bind(("127.0.0.1", 0))
+        closed_port.bind(("127.0.0.1", 0))
         settings = {
             "NOTIFY_SOCKET": f"@{address}",
-            "PREFLIGHT_SERVER": f"http://127.0.0.1:{deaf.getsockname()[1]}",
+            "PREFLIGHT_SERVER": f"http://127.0.0.1:{closed_port.getsockname()[1]}",
             "PREFLIGHT_TOKEN": "pf_any",
         }
-        agent = processes.start("agent", *command_of(AGENT), "--root", node.root, env=settings)
+        agent = processes.start("agent", *unit_command(AGENT), "--root", node.root, env=settings)
         assert select.select([systemd], [], [], 60)[0], agent.output
         assert systemd.recv(100) == b"READY=1"
 

@@ -27,12 +27,12 @@ PROMQL |= {"time", "without"}
 
 
 def selectors(expression):
-    """Every word that is not PromQL's own is taken for a metric, with its matchers."""
+    """Return an expression's metrics with their matchers: every word that is not PromQL's own."""
     bare = re.sub(r"\b(by|without|ignoring) \(.*?\)|\[.*?\]", " ", expression)
     return {word for word in re.findall(r"\b[a-z_]\w*(?:\{.*?\})?", bare) if word not in PROMQL}
 
 
-def test_the_rules_fire_for_each_fault_and_not_for_a_sound_fleet():
+def test_the_rules_fire_for_each_fault_and_not_for_a_healthy_fleet():
     require("promtool")
     checked = run("promtool", "check", "rules", "--lint-fatal", FOLDER / "alerts.yml")
     assert checked.returncode == 0, checked.stderr
@@ -64,14 +64,14 @@ def test_every_expression_selects_series_that_a_real_scrape_over_tls_gives(proce
 
     (tmp_path / "token").write_text(token)
     config = re.sub(r"#(?=scheme|tls_config)", "", (FOLDER / "prometheus.yml").read_text())
-    for theirs, ours in {
+    for shipped, local in {
         "scrape_interval: 30s": "scrape_interval: 1s",
         "alerts.yml]": f"{FOLDER}/alerts.yml]",
         "/tokens/prometheus": str(tmp_path),
         "/etc/preflight": str(site),
         "server:8420": address.removeprefix("https://"),
     }.items():
-        config = config.replace(theirs, ours)
+        config = config.replace(shipped, local)
     (tmp_path / "prometheus.yml").write_text(config)
     listening = f"127.0.0.1:{free_port()}"
     flags = "--config.file=prometheus.yml", "--storage.tsdb.path=data"

@@ -1,4 +1,4 @@
-"""A delivery that passes, and each single thing that keeps one from passing."""
+"""Acceptance: a delivery that passes, and each single reason why one does not."""
 
 import csv
 import io
@@ -20,7 +20,7 @@ from tests.support.fabric_runs import run_json
 from tests.support.messages import in_order, mentions, numbers
 from tests.support.reports import finding, report
 from tests.support.server import Server
-from tests.support.speed_pages import GPUS, measured, said
+from tests.support.speed_pages import GPUS, measured, page_text
 
 DAY = 86400
 ON_ONE_DATABASE = pytest.mark.parametrize("db", ["sqlite"], indirect=True)
@@ -36,8 +36,8 @@ def bench(server, nodes, busbw=320, speed=600, level="sustained", size=8 * GIB, 
         for metric in metrics
         for gpu in gpus
     ]
-    has = {"gpus": [{"pci": gpu, "model": "MI300X", "serial": f"S{gpu}"} for gpu in GPUS]}
-    fields = {"inventory": has, "findings": [finding("pass")]} | changes
+    inventory = {"gpus": [{"pci": gpu, "model": "MI300X", "serial": f"S{gpu}"} for gpu in GPUS]}
+    fields = {"inventory": inventory, "findings": [finding("pass")]} | changes
     for name in hostlist.expand(nodes):
         server.fleet.ingest(report(name, measurements=runs, **fields))
 
@@ -47,26 +47,29 @@ def fabric(server, nodes, **fields):
     server.operator.post("/api/v1/fabric-runs", json=run).raise_for_status()
 
 
-def judged(server, nodes, **params):
+def evaluate(server, nodes, **params):
     server.judge()
     return Acceptance.model_validate(server.get("acceptance", nodes=nodes, **params))
 
 
-def stories(answer):
+def outcomes(answer):
     return {
-        node.name: (node.verdict, *(f"{it.kind} {it.check}: {it.message}" for it in node.remarks))
+        node.name: (
+            node.verdict,
+            *(f"{remark.kind} {remark.check}: {remark.message}" for remark in node.remarks),
+        )
         for node in answer.nodes
     }
 
 
-def tells(story, verdict, *remarks):
-    """Each remark is its kind and check, and then values that its message must carry."""
-    assert story[0] == verdict, story
-    assert len(story[1:]) == len(remarks), story
-    for told, remark in zip(story[1:], remarks, strict=True):
+def assert_outcome(outcome, verdict, *remarks):
+    """Check a verdict and its remarks, each given as `kind check: values in its message`."""
+    assert outcome[0] == verdict, outcome
+    assert len(outcome[1:]) == len(remarks), outcome
+    for actual, remark in zip(outcome[1:], remarks, strict=True):
         subject, _, values = remark.partition(": ")
-        assert told.startswith(f"{subject}: "), story
-        assert mentions(told.partition(": ")[2], *values.split()), story
+        assert actual.startswith(f"{subject}: "), outcome
+        assert mentions(actual.partition(": ")[2], *values.split()), outcome
 
 
 @pytest.fixture
@@ -99,49 +102,51 @@ def test_each_single_fault_or_gap_keeps_a_node_from_passing(site):
     fabric(site, "gloo,n5", backend="gloo")
     fabric(site, "madeup,n5", simulated=True)
 
-    answer = judged(site, f"n1,{tested},nofabric,gloo,madeup,absent")
-    of = stories(answer)
+    answer = evaluate(site, f"n1,{tested},nofabric,gloo,madeup,absent")
+    by_node = outcomes(answer)
     assert answer.verdict == "failed"
-    tells(of["n1"], "passed")
-    tells(of["warned"], "passed", "warning gpu.ecc")
-    tells(of["blocked"], "passed", "operator block: blocked")
-    tells(of["low"], "failed", "failed allreduce.busbw: 303.9 304 floor")
-    tells(of["muted"], "failed", "failed gpu.ecc: silenced me", "operator *: silenced")
-    tells(of["twice"], "failed", "failed bench.straggler: gemm.bf16 0000:05:00.0 33%")
-    tells(of["once"], "incomplete", "untested bench.straggler")
-    tells(of["blind"], "incomplete", "untested gpu.ecc")
-    tells(of["absent"], "incomplete", "untested agent: never")
-    tells(of["unchecked"], "incomplete", "untested checks")
-    tells(of["nofabric"], "incomplete", "untested bench.fabric: recent")
-    tells(of["madeup"], "incomplete", "untested bench.fabric: recent")
-    tells(of["gloo"], "incomplete", "untested bench.fabric: gloo")
-    tells(of["quick"], "incomplete", "untested benchmarks: sustained")
-    tells(
-        of["small"],
+    assert_outcome(by_node["n1"], "passed")
+    assert_outcome(by_node["warned"], "passed", "warning gpu.ecc")
+    assert_outcome(by_node["blocked"], "passed", "operator block: blocked")
+    assert_outcome(by_node["low"], "failed", "failed allreduce.busbw: 303.9 304 floor")
+    assert_outcome(
+        by_node["muted"], "failed", "failed gpu.ecc: silenced me", "operator *: silenced"
+    )
+    assert_outcome(by_node["twice"], "failed", "failed bench.straggler: gemm.bf16 0000:05:00.0 33%")
+    assert_outcome(by_node["once"], "incomplete", "untested bench.straggler")
+    assert_outcome(by_node["blind"], "incomplete", "untested gpu.ecc")
+    assert_outcome(by_node["absent"], "incomplete", "untested agent: never")
+    assert_outcome(by_node["unchecked"], "incomplete", "untested checks")
+    assert_outcome(by_node["nofabric"], "incomplete", "untested bench.fabric: recent")
+    assert_outcome(by_node["madeup"], "incomplete", "untested bench.fabric: recent")
+    assert_outcome(by_node["gloo"], "incomplete", "untested bench.fabric: gloo")
+    assert_outcome(by_node["quick"], "incomplete", "untested benchmarks: sustained")
+    assert_outcome(
+        by_node["small"],
         "incomplete",
         "untested allreduce.busbw: peers",
         "untested allreduce.busbw: floor all_reduce_perf",
     )
     missed = (f"untested {metric}: recent" for metric in sorted(ON_GPUS[1:]))
-    tells(of["part"], "incomplete", "untested gemm.bf16: 7 8", *missed)
+    assert_outcome(by_node["part"], "incomplete", "untested gemm.bf16: 7 8", *missed)
     assert "`preflight burn-in 'quick'`" in dict(answer.folded("untested"))["quick"].remedy
 
 
 def test_no_real_node_passes_against_simulated_peers(site):
     bench(site, "madeup[1-4]", size=GIB, simulated=True)
     bench(site, "n1", size=GIB)
-    answer = judged(site, "n1")
-    tells(stories(answer)["n1"], "incomplete", "untested allreduce.busbw: peers")
-    assert mentions(as_html(judged(site, "n1,madeup1")).decode(), "1 node", "not sign")
-    answer = judged(site, "n2")
+    answer = evaluate(site, "n1")
+    assert_outcome(outcomes(answer)["n1"], "incomplete", "untested allreduce.busbw: peers")
+    assert mentions(as_html(evaluate(site, "n1,madeup1")).decode(), "1 node", "not sign")
+    answer = evaluate(site, "n2")
     assert (answer.verdict, answer.basis.simulated) == ("passed", False)
 
 
 @ON_ONE_DATABASE
-def test_the_newest_word_on_each_rail_stands(site):
+def test_the_latest_result_on_each_rail_counts(site):
     fabric(site, "n[1-4]", slow=["n1:ib1"])
     fabric(site, "n[1-4]", rails="ib0 ib3")
-    assert [node.rails_passed for node in judged(site, "n[1-2]").nodes] == [
+    assert [node.rails_passed for node in evaluate(site, "n[1-2]").nodes] == [
         ["ib0", "ib3"],
         ["ib0", "ib1", "ib2", "ib3"],
     ]
@@ -152,61 +157,66 @@ def test_the_newest_word_on_each_rail_stands(site):
 def test_a_batch_that_is_slow_together_fails(site):
     bench(site, "new[1-9]", speed=540, busbw=303)
     fabric(site, "new[1-9]")
-    answer = judged(site, "new[1-9]")
-    failed = {(names, *numbers(it.message)) for names, it in answer.folded("failed")}
+    answer = evaluate(site, "new[1-9]")
+    failed = {(names, *numbers(remark.message)) for names, remark in answer.folded("failed")}
     assert failed == {("new[1-9]", 10, 4, 540, 600), ("new[1-9]", 303, 304)}
-    assert judged(site, "n[1-4]").verdict == "passed"
+    assert evaluate(site, "n[1-4]").verdict == "passed"
 
 
 @ON_ONE_DATABASE
-def test_a_loss_that_admission_excuses_is_not_passed_but_a_hiccup_is(site):
-    has = {"gpus": [{"pci": gpu, "model": "MI300X"} for gpu in GPUS], "software": {"bios": "2"}}
-    bench(site, "new[1-3]", speed=500, inventory=has)
+def test_a_loss_that_admission_excuses_does_not_pass_but_a_few_slow_samples_do(site):
+    inventory = {
+        "gpus": [{"pci": gpu, "model": "MI300X"} for gpu in GPUS],
+        "software": {"bios": "2"},
+    }
+    bench(site, "new[1-3]", speed=500, inventory=inventory)
     bench(site, "n[5-8]")
     hiccup = {"samples": [600, 600, 500, 500, 500], "params": {"level": "sustained"}}
     site.post("n1", measurements=[measured("hbm.copy", 0, component=GPUS[0]) | hiccup])
     fabric(site, "new[1-3]")
-    of = stories(judged(site, "n1,new1"))
-    tells(of["n1"], "passed", "warning hbm.copy: 500 600 samples")
-    assert of["new1"][0] == "incomplete"
-    assert any(mentions(each, "untested", 500, 600, "admission") for each in of["new1"])
+    by_node = outcomes(evaluate(site, "n1,new1"))
+    assert_outcome(by_node["n1"], "passed", "warning hbm.copy: 500 600 samples")
+    assert by_node["new1"][0] == "incomplete"
+    assert any(mentions(line, "untested", 500, 600, "admission") for line in by_node["new1"])
 
 
 @ON_ONE_DATABASE
 def test_evidence_ages_while_the_server_is_down_and_nodes_fall_silent(site):
-    assert judged(site, "n[1-4]").verdict == "passed"
+    assert evaluate(site, "n[1-4]").verdict == "passed"
     site.set_date_ahead(31 * DAY)
-    story = stories(judged(site, "n1"))["n1"]
-    assert story[0] == "incomplete"
-    assert any(mentions(each, "untested gemm.bf16:", "30 d") for each in story)
-    assert any(each.startswith("untested bench.fabric:") for each in story)
-    assert judged(site, "n1", max_age=40 * DAY).verdict == "passed"
+    outcome = outcomes(evaluate(site, "n1"))["n1"]
+    assert outcome[0] == "incomplete"
+    assert any(mentions(line, "untested gemm.bf16:", "30 d") for line in outcome)
+    assert any(line.startswith("untested bench.fabric:") for line in outcome)
+    assert evaluate(site, "n1", max_age=40 * DAY).verdict == "passed"
     site.run_for(int(site.fleet.settings.silent_after) + 60)
-    story = stories(judged(site, "n1", max_age=40 * DAY))["n1"]
-    tells(story, "incomplete", "untested agent: silent")
+    outcome = outcomes(evaluate(site, "n1", max_age=40 * DAY))["n1"]
+    assert_outcome(outcome, "incomplete", "untested agent: silent")
 
 
 @ON_ONE_DATABASE
-def test_the_page_reuses_its_answer_and_files_keep_text_as_text(site, monkeypatch):
+def test_the_page_caches_its_answer_and_the_files_escape_text(site, monkeypatch):
     text = '=1+1;"é"<script>'
     bench(site, "n5", findings=[finding("fail", message=text, component=" @a")], simulated=True)
-    readings, read = [], acceptance._read
-    monkeypatch.setattr(acceptance, "_read", lambda *given: readings.append(1) or read(*given))
+    loads, read = [], acceptance._load_delivery
+    monkeypatch.setattr(
+        acceptance, "_load_delivery", lambda *given: loads.append(1) or read(*given)
+    )
     client = site.client()
 
     def get(**params):
         return client.get("/acceptance", params={"nodes": "n[2-5]"} | params)
 
     for _ in range(2):
-        assert in_order(said(get()), "failed", "simulated", "4 nodes", "1 failed")
-    assert len(readings) == 1
-    site.set_date_ahead(acceptance.KEPT_SECONDS)
-    assert (get().status_code, len(readings)) == (200, 2)
+        assert in_order(page_text(get()), "failed", "simulated", "4 nodes", "1 failed")
+    assert len(loads) == 1
+    site.set_date_ahead(acceptance.CACHE_SECONDS)
+    assert (get().status_code, len(loads)) == (200, 2)
 
     page, table = get(download="html"), get(download="csv").content
     assert "acceptance-simulated-" in page.headers["content-disposition"]
     assert "<script" not in page.text
-    assert text in said(page)
+    assert text in page_text(page)
     assert "not sign" in page.text
     assert table.startswith("\ufeff".encode())
     rows = list(csv.DictReader(io.StringIO(table.decode("utf-8-sig"))))
@@ -243,7 +253,7 @@ def test_the_command_exits_by_the_verdict_and_replaces_nothing_unasked(site, tmp
 
 @pytest.mark.slow
 @ON_ONE_DATABASE
-def test_the_report_opens_offline_and_asks_for_nothing(site, tmp_path):
+def test_the_report_opens_offline_and_loads_nothing(site, tmp_path):
     site.judge()
     path, asked = tmp_path / "report.html", []
     path.write_bytes(site.client().get("/acceptance?nodes=n[1-4]&download=html").content)
@@ -266,5 +276,5 @@ def test_a_rack_that_was_accepted_and_released_is_the_standard_for_the_next(site
     for _ in range(2):
         bench(site, "n[5-8]", speed=480)
     fabric(site, "n[5-8]")
-    verdicts = [node.verdict for node in judged(site, "n[1-8]").nodes]
+    verdicts = [node.verdict for node in evaluate(site, "n[1-8]").nodes]
     assert verdicts == ["passed"] * 4 + ["failed"] * 4

@@ -1,3 +1,5 @@
+"""Admission, and how benchmark results change it."""
+
 import random
 
 import pytest
@@ -77,7 +79,7 @@ def test_a_late_run_neither_confirms_nor_clears(server):
         {"inventory": {"gpus": [{"pci": "0000:05:00.0", "device_id": "740f"}]}},
     ],
 )
-def test_only_like_is_compared_with_like(server, difference):
+def test_only_the_same_hardware_and_workload_are_compared(server, difference):
     measure(server, PEERS)
     assert measure(server, {"n005": 30}, **difference)["state"] == "healthy"
 

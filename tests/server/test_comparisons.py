@@ -1,3 +1,5 @@
+"""Checksums, drift and stragglers, through the server's routes."""
+
 import json
 
 import pytest
@@ -28,7 +30,7 @@ def compute(server, name, odd=None, **software):
 
 
 @pytest.mark.slow
-def test_a_gpu_that_computes_other_bits_than_like_nodes_is_retested_and_blocked(server):
+def test_a_gpu_whose_checksum_differs_from_its_peers_is_retested_and_blocked(server):
     for name in ("n1", "n2", "n3"):
         compute(server, name)
     once = compute(server, "n4", odd="bad")
@@ -36,7 +38,7 @@ def test_a_gpu_that_computes_other_bits_than_like_nodes_is_retested_and_blocked(
     twice = compute(server, "n4", odd="worse")
     assert twice["state"] == "blocked"
     problems = server.get("nodes/n4")["problems"]
-    assert [(each["code"], each["component"]) for each in problems] == [("checksum", GPUS[7])]
+    assert [(entry["code"], entry["component"]) for entry in problems] == [("checksum", GPUS[7])]
     assert compute(server, "n4")["state"] == "healthy"
 
 
@@ -58,7 +60,7 @@ def test_an_imported_log_is_history_and_changes_no_state(server):
     assert server.get("stragglers")["comparisons"] == []
 
 
-def test_the_server_judges_unasked_moments_after_a_report(server):
+def test_the_server_analyses_a_report_in_the_background(server):
     for name, value in {"n1": 300, "n2": 301, "n3": 299, "n4": 200}.items():
         server.fleet.ingest(report(name, measurements=[busbw(value)]))
     wait_for(lambda: server.state("n4") == "degraded", "the judgement")
@@ -82,18 +84,18 @@ def test_drift_is_folded_into_host_ranges_within_each_kind_of_node(server):
 
 def test_drift_reads_one_inventory_of_each_configuration_and_follows_every_change(server):
     def drifted():
-        return [(each["found"], each["nodes"]) for each in server.get("drift")["drift"]]
+        return [(entry["found"], entry["nodes"]) for entry in server.get("drift")["drift"]]
 
     for index in range(1, 6):
-        its_own = {"nics": [{"name": "ionic_0", "mtu": 9000, "pci": GPUS[index]}]}
-        server.post(f"n{index}", inventory=inventory() | its_own)
+        own_nics = {"nics": [{"name": "ionic_0", "mtu": 9000, "pci": GPUS[index]}]}
+        server.post(f"n{index}", inventory=inventory() | own_nics)
     server.post("bare")
     with server.database.read() as connection:
-        ((alike, _),) = nodes.by_configuration(connection)
-    assert (sorted(alike), drifted()) == (["n1", "n2", "n3", "n4", "n5"], [])
+        ((members, _),) = nodes.by_configuration(connection)
+    assert (sorted(members), drifted()) == (["n1", "n2", "n3", "n4", "n5"], [])
     for name in ("n1", "n2"):
         server.post(name, inventory=inventory(amdgpu="6.14"))
-    server.post("n2")  # a report without an inventory leaves the last one standing
+    server.post("n2")  # a report without an inventory keeps the last one
     assert drifted() == [("6.14", "n[1-2]")]
     server.operator.post("/api/v1/nodes/n1/retire").raise_for_status()
     assert drifted() == [("6.14", "n2")]
@@ -128,7 +130,7 @@ def test_a_straggler_does_not_escape_by_losing_its_peers(server):
     assert server.state("n4") == "healthy"
 
 
-def test_made_up_figures_neither_condemn_nor_clear_a_real_node(server):
+def test_simulated_results_neither_block_nor_clear_a_real_node(server):
     def run(name, gbs, simulated=False):
         checksum = {"computation": "gemm", "value": "made up" if simulated else "real"}
         fields = {"measurements": [busbw(gbs)], "checksums": [checksum], "simulated": simulated}
@@ -141,14 +143,14 @@ def test_made_up_figures_neither_condemn_nor_clear_a_real_node(server):
     assert run("n4", 900, simulated=True) == "blocked"
     assert run("sim1", 450, simulated=True) == "degraded"
     answer = server.get("stragglers")
-    slow = {each["node"]: each["simulated"] for each in answer["stragglers"]}
+    slow = {entry["node"]: entry["simulated"] for entry in answer["stragglers"]}
     assert (slow, answer["simulated"]) == ({"n4": False, "sim1": True}, True)
-    assert {each["workload"] for each in answer["comparisons"]} == {
+    assert {entry["workload"] for entry in answer["comparisons"]} == {
         "1 GiB, ranks=8",
         "simulated, 1 GiB, ranks=8",
     }
 
-    # A name that turns out to be real keeps nothing that was made up, and takes none in late.
+    # A node that turns out to be real drops its simulated results, and ignores late ones.
     assert server.post("sim1", findings=[finding("pass")], boot_id="a", seq=2)["reasons"] == []
     server.post("sim1", measurements=[busbw(1)], simulated=True, boot_id="a", seq=1)
     assert server.get("nodes/sim1")["results"] == []

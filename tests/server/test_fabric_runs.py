@@ -1,3 +1,5 @@
+"""The routes that store and return fabric runs."""
+
 import json
 import re
 import uuid
@@ -17,19 +19,21 @@ def with_test(*test):
     return {"rails": [{"name": "ib0", "tests": [test]}]}
 
 
-def test_the_server_attributes_a_run_and_gives_it_back_whole(server):
+def test_the_server_attributes_a_run_and_returns_it_unchanged(server):
     run = run_json(slow=["n003:ib1"], job="77", verdict={"culprits": []})
     receipt = server.client(server.token("tester")).post(RUNS, json=run).json()
     assert (receipt["id"], receipt["blocked"]) == (run["id"], "n003")
     detail = FabricRunDetail.model_validate(server.get(f"fabric-runs/{run['id']}"))
     assert detail.run == FabricRun.model_validate(run)
-    assert [(each.node, each.component) for each in detail.verdict.culprits] == [("n003", "ib1")]
+    assert [(culprit.node, culprit.component) for culprit in detail.verdict.culprits] == [
+        ("n003", "ib1")
+    ]
     summary = detail.summary
     assert (summary.job, summary.nodes, summary.culprit_count) == ("77", "n[001-008]", 1)
     assert server.operator.get(f"{RUNS}/{uuid.uuid4()}").status_code == 404
 
 
-def test_a_repeat_is_answered_alike_and_does_not_undo_a_release(server):
+def test_a_repeat_gets_the_same_answer_and_does_not_undo_a_release(server):
     run = run_json(slow=["n003"])
     first = server.operator.post(RUNS, json=run)
     server.operator.post("/api/v1/nodes/n003/release", json={"force": True})
@@ -85,7 +89,7 @@ def test_a_malformed_run_is_refused_by_field_and_not_stored(server, change, fiel
     assert (server.get("fabric-runs")["runs"], server.get("nodes")["nodes"]) == ([], [])
 
 
-def test_a_body_that_is_no_json_is_refused(server):
+def test_a_body_that_is_not_json_is_refused(server):
     for body in (b"", b"{", b"\xff", b"[" * 100_000):
         answer = server.operator.post(RUNS, content=body)
         assert answer.status_code == 422

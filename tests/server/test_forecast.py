@@ -1,3 +1,5 @@
+"""The forecast's route and page."""
+
 import pytest
 
 from tests.support.fabric_runs import run_json
@@ -12,7 +14,7 @@ def store_run(server, **fields):
     assert server.operator.post("/api/v1/fabric-runs", json=run_json(**fields)).status_code == 201
 
 
-def test_the_slowest_rail_node_and_gpu_each_set_the_pace(server):
+def test_the_slowest_rail_node_and_gpu_each_limit_the_job(server):
     for node, within, gemm in (("n001", 300, 600), ("n002", 300, 500), ("n003", 100, 600)):
         gpu = busbw(gemm, metric="gemm.bf16", unit="TFLOP/s", component="gpu0", params={})
         server.post(node, measurements=[busbw(within), gpu])
@@ -21,7 +23,10 @@ def test_the_slowest_rail_node_and_gpu_each_set_the_pace(server):
 
     def ask(nodes):
         answer = server.get("forecast", nodes=nodes)
-        costs = {it["work"]: (it["node"], round(it["cost_pct"])) for it in answer["slowest"]}
+        costs = {
+            member["work"]: (member["node"], round(member["cost_pct"]))
+            for member in answer["slowest"]
+        }
         return answer, round(answer["allreduce"]["busbw_gbs"]), costs
 
     assert ask("n[004-007]")[1:] == (110, {})
@@ -30,7 +35,7 @@ def test_the_slowest_rail_node_and_gpu_each_set_the_pace(server):
     assert (answer["allreduce"]["ranks"], rest) == (12, [55, {"communication": ("n008", 100)}])
     answer = ask("n[001-064]")[0]
     assert numbers(answer["allreduce"]["cautions"][0]) == [7, 64]
-    assert any(mentions(each, "links", "n[009-064]") for each in answer["basis"]["unseen"])
+    assert any(mentions(gap, "links", "n[009-064]") for gap in answer["basis"]["unseen"])
 
     store_run(server, nodes="n[005-008]")  # repaired
     assert ask("n[005-008]")[1:] == (110, {})
@@ -54,7 +59,7 @@ def test_what_was_not_measured_is_not_forecast(server):
     assert (speed["seconds"], speed["ranks"]) == (pytest.approx(GIB / 1e11), 8)
 
 
-def test_mistakes_are_refused_by_the_route_and_the_page(tmp_path):
+def test_bad_input_is_refused_by_the_route_and_the_page(tmp_path):
     with Server(tmp_path, anyone_may_read=True) as server:
         ask = server.client().get
         assert ask("/forecast").status_code == ask("/forecast?nodes=n[1-2]").status_code == 200

@@ -1,8 +1,10 @@
+"""The Prometheus metrics."""
+
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from preflight.model.settings import Settings
-from preflight_server.features.monitoring.gauges import FleetGauges
+from preflight_server.features.monitoring import FleetGauges
 from preflight_server.ingest.fleet import Fleet
 from preflight_server.store.database import open_database
 from preflight_server.tasks.analysis import Analyst
@@ -11,7 +13,7 @@ from tests.support.reports import busbw, finding, report
 
 
 def values(families, name):
-    """By the values of their labels."""
+    """Return one metric's values, keyed by their label values."""
     samples = (sample for family in families for sample in family.samples)
     return {" ".join(s.labels.values()): s.value for s in samples if s.name == f"preflight_{name}"}
 
@@ -20,7 +22,7 @@ def scrape(server):
     return list(text_string_to_metric_families(server.operator.get("/metrics").text))
 
 
-def test_faults_are_counted_by_known_check_and_no_label_holds_a_nodes_words(server):
+def test_faults_are_counted_by_known_check_and_no_label_holds_text_from_a_node(server):
     links = [finding("fail", component=f"secret{n}", message="secret") for n in (1, 2)]
     server.post("secret1", findings=[*links, finding("fail", "site.secret_a")])
     server.post("secret2", findings=[finding("fail", f"site.secret_{end}") for end in "ab"])
@@ -39,7 +41,7 @@ def test_faults_are_counted_by_known_check_and_no_label_holds_a_nodes_words(serv
 
 
 @pytest.mark.slow
-def test_requests_are_counted_by_template_whatever_the_sender_makes_up(server, monkeypatch):
+def test_requests_are_counted_by_route_template_whatever_the_path(server, monkeypatch):
     for path in ("n1", "n2", "n3/history", "-bad-"):
         server.operator.get(f"/api/v1/nodes/{path}")
     server.operator.get("/made/up")
@@ -70,8 +72,8 @@ def test_analysis_lags_only_while_the_same_benchmarks_wait(db):
         now = 1_800_000_000
         fleet = Fleet(database, Settings(), clock=lambda: now)
         gauges, lags = FleetGauges(fleet), []
-        for is_judged in (False, False, False, True):
-            if is_judged:
+        for is_analysed in (False, False, False, True):
+            if is_analysed:
                 Analyst(fleet).judge()
             fleet.ingest(report(measurements=[busbw(300)]))
             lags += values(gauges.collect(), "analysis_lag_seconds").values()

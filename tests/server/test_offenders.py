@@ -7,7 +7,7 @@ from preflight.model.overrides import Block, Silence
 from preflight.model.questions.offenders import OffenderQuestion
 from preflight.model.settings import Settings
 from preflight.model.units import moment
-from preflight_server.features.offenders import offenders_of
+from preflight_server.features.offenders import rank_offenders
 from preflight_server.ingest.fleet import Fleet
 from preflight_server.ingest.operator_actions import Operator
 from preflight_server.store import audit, faults, tables
@@ -36,7 +36,7 @@ class Site:
             clock = {"beat_at": self.now, "seconds_up": self.now - START}
             connection.execute(update(tables.uptime).values(clock))
 
-    def tell(self, node, *findings, after=MINUTE, gpus=None, **fields):
+    def send(self, node, *findings, after=MINUTE, gpus=None, **fields):
         self.wait(after)
         if gpus is not None:
             listed = [{"pci": address, "serial": serial} for address, serial in gpus.items()]
@@ -45,7 +45,7 @@ class Site:
 
     def fail_once(self, node, *parts, **fields):
         for status in ("fail", "pass"):
-            self.tell(node, *(finding(status, "gpu.ecc", p) for p in parts), after=HOUR, **fields)
+            self.send(node, *(finding(status, "gpu.ecc", p) for p in parts), after=HOUR, **fields)
 
     def operator(self, node):
         return Operator(self.fleet, node, "ada")
@@ -59,10 +59,10 @@ class Site:
         return [(f.began_at - START, f.ended_at and f.ended_at - START) for f in found]
 
     def counts(self):
-        return {each.node: each.faults for each in self.answer().offenders}
+        return {entry.node: entry.faults for entry in self.answer().offenders}
 
     def answer(self, names=None):
-        return offenders_of(self.fleet, OffenderQuestion(nodes=names))
+        return rank_offenders(self.fleet, OffenderQuestion(nodes=names))
 
 
 @pytest.fixture
@@ -73,30 +73,30 @@ def site(db):
 
 def risks(site):
     ranking, _ = site.read(faults.ranked, site.now)
-    return {each.node: each.risk for each in ranking if each.faults}
+    return {entry.node: entry.risk for entry in ranking if entry.faults}
 
 
 def test_many_checks_flaps_and_a_release_are_one_fault(site):
     down, up = ([finding(s), finding(s, "ainic.port", "0000:08:00.0")] for s in ("fail", "pass"))
     for findings in (down[:1], down, up, down):
-        site.tell("n1", *findings)
+        site.send("n1", *findings)
     site.operator("n1").release("tried again")
-    site.tell("n1", *down)
-    site.tell("n1", *up)
-    site.tell("n1", *down, after=11 * MINUTE)
+    site.send("n1", *down)
+    site.send("n1", *up)
+    site.send("n1", *down, after=11 * MINUTE)
     assert site.spans("n1") == [(60, 360), (1020, None)]
     (offender,) = site.answer().offenders
     assert (offender.state, offender.faults, offender.relapses) == ("blocked", 2, 1)
     assert risks(site) == {"n1": pytest.approx(2.5, abs=0.01)}
 
 
-def test_blocks_holds_silence_and_boots_are_no_faults(site):
+def test_blocks_pending_tests_missing_reports_and_boots_are_not_faults(site):
     site.operator("blocked").block(Block(by="ada", reason="recabling"))
-    site.tell("blocked", finding("fail"))
-    site.tell("held", finding("warn"), agent={"hold": "its job failed"})
-    site.tell("booted", finding("fail"), boot_id="a", seq=1, uptime=20)
-    site.tell("booted", boot_id="a", seq=2, uptime=80)
-    site.tell("imported", finding("fail"), imported=True)
+    site.send("blocked", finding("fail"))
+    site.send("held", finding("warn"), agent={"hold": "its job failed"})
+    site.send("booted", finding("fail"), boot_id="a", seq=1, uptime=20)
+    site.send("booted", boot_id="a", seq=2, uptime=80)
+    site.send("imported", finding("fail"), imported=True)
     site.wait(DAY)
     site.fleet.review_due()
     assert site.counts() == {}
@@ -104,47 +104,47 @@ def test_blocks_holds_silence_and_boots_are_no_faults(site):
 
 
 def test_a_failure_that_outlasts_boots_is_one_fault(site):
-    site.tell("n1", finding("fail"), boot_id="a", seq=1, uptime=20)
-    site.tell("n1", finding("fail"), after=HOUR, boot_id="a", seq=2)
-    site.tell("n1", finding("fail"), boot_id="b", seq=1, uptime=20)
-    site.tell("n1", finding("fail"), after=HOUR, boot_id="b", seq=2)
+    site.send("n1", finding("fail"), boot_id="a", seq=1, uptime=20)
+    site.send("n1", finding("fail"), after=HOUR, boot_id="a", seq=2)
+    site.send("n1", finding("fail"), boot_id="b", seq=1, uptime=20)
+    site.send("n1", finding("fail"), after=HOUR, boot_id="b", seq=2)
     assert site.spans("n1") == [(3660, None)]
 
 
 def test_silencing_withdraws_a_fault_until_the_silence_ends(site):
-    site.tell("n1", finding("fail"))
+    site.send("n1", finding("fail"))
     site.operator("n1").silence(Silence(check="rdma.*", owner="ada", until=moment(START + HOUR)))
-    site.tell("n1", finding("fail"))
+    site.send("n1", finding("fail"))
     assert site.counts() == {}
     (unseen,) = site.answer().basis.unseen
     assert mentions(unseen, 1, "rdma.link", "silenced")
-    site.tell("n1", finding("fail"), after=HOUR)
+    site.send("n1", finding("fail"), after=HOUR)
     assert site.spans("n1") == [(3720, None)]
 
 
 def test_a_check_that_fails_on_many_nodes_at_once_counts_against_none(site):
-    site.tell("own", finding("fail", "host.memory", "node"))
+    site.send("own", finding("fail", "host.memory", "node"))
     for name in "abcd":
-        site.tell(name, finding("fail"))
+        site.send(name, finding("fail"))
     assert len(site.counts()) == 5
-    site.tell("e", finding("fail"))
+    site.send("e", finding("fail"))
     assert site.counts() == {"own": 1}
     assert mentions(site.answer().basis.unseen[-1], 5, "rdma.link", "many")
-    site.tell("a")
-    site.tell("a", finding("fail", "host.memory", "node"))
+    site.send("a")
+    site.send("a", finding("fail", "host.memory", "node"))
     assert site.counts() == {"own": 1, "a": 1}
 
 
 def test_exposure_is_the_time_in_which_a_fault_could_have_begun(site):
     assert site.read(faults.exposure, None, site.now) == (0, 0, None)
     for status, after in (("pass", 0), ("fail", 100), ("pass", 1000), ("pass", 20)):
-        site.tell("n1", finding(status), after=after)
+        site.send("n1", finding(status), after=after)
     site.wait(DAY)
     site.fleet.review_due()
-    site.tell("n1")
-    site.tell("n1", after=3)
-    site.tell("n2")
-    site.tell("n2", after=7)
+    site.send("n1")
+    site.send("n1", after=3)
+    site.send("n2")
+    site.send("n2", after=7)
     assert site.read(faults.exposure, ["n1"], site.now) == (1, 123, START)
     assert site.read(faults.exposure, None, site.now) == (1, 130, START)
 
@@ -152,7 +152,7 @@ def test_exposure_is_the_time_in_which_a_fault_could_have_begun(site):
 def test_a_report_that_changes_nothing_touches_no_record(site):
     statements = []
     for node, status in (("well", "pass"), ("ill", "fail")):
-        site.tell(node, finding(status), gpus={GPU: f"{node}-0001"})
+        site.send(node, finding(status), gpus={GPU: f"{node}-0001"})
     with site.database.write() as connection:
         event.listen(connection, "before_cursor_execute", lambda *call: statements.append(call[2]))
         for node, status in (("well", "pass"), ("ill", "fail")):
@@ -166,13 +166,13 @@ def test_a_report_that_changes_nothing_touches_no_record(site):
 
 
 def test_faults_leave_with_a_part_and_arrive_with_it(site):
-    site.tell("b", gpus={GPU: THIRD})
+    site.send("b", gpus={GPU: THIRD})
     site.fail_once("a", GPU, gpus={GPU: BAD, OTHER_GPU: "other-0004"})
-    site.fail_once("a", GPU, OTHER_GPU)  # which is no one part's
-    site.tell("a", gpus={GPU: "other-0004"})  # it fell off the bus, and its neighbour moved up
+    site.fail_once("a", GPU, OTHER_GPU)  # a fault of two parts follows neither
+    site.send("a", gpus={GPU: "other-0004"})  # it fell off the bus, and its neighbour moved up
     assert site.counts() == {"a": 2}
 
-    site.tell("a", gpus={GPU: SPARE, OTHER_GPU: "other-0004"})
+    site.send("a", gpus={GPU: SPARE, OTHER_GPU: "other-0004"})
     answer = site.answer()
     assert mentions(answer.offenders[0].reasons[-1], 1, BAD, "replaced")
     assert mentions(answer.basis.unseen[-1], "a,", "serial")
@@ -180,18 +180,18 @@ def test_faults_leave_with_a_part_and_arrive_with_it(site):
     assert entry.kind == "part"
     assert in_order(entry.message, GPU, SPARE, BAD)
 
-    site.tell("b", gpus={GPU: BAD})
+    site.send("b", gpus={GPU: BAD})
     assert site.counts() == {"a": 1, "b": 1}
-    (taker,) = site.answer(["b"]).offenders
-    (reason,) = taker.reasons
-    assert (taker.rank, mentions(reason, 1, "from a", BAD)) == (2, True)
+    (new_host,) = site.answer(["b"]).offenders
+    (reason,) = new_host.reasons
+    assert (new_host.rank, mentions(reason, 1, "from a", BAD)) == (2, True)
     assert risks(site).keys() == {"a", "b"}
 
 
 def test_a_part_that_vanishes_as_it_fails_is_still_known(site):
-    site.tell("a", inventory={"nics": [{"name": "mlx5_0", "pci": GPU, "serial": BAD}]})
-    site.tell("a", finding("fail", component="mlx5_0:2"), inventory={})
-    site.tell("b", inventory={"nics": [{"name": "mlx5_7", "serial": BAD}]})
+    site.send("a", inventory={"nics": [{"name": "mlx5_0", "pci": GPU, "serial": BAD}]})
+    site.send("a", finding("fail", component="mlx5_0:2"), inventory={})
+    site.send("b", inventory={"nics": [{"name": "mlx5_7", "serial": BAD}]})
     assert site.counts() == {"b": 1, "a": 0}
 
 
@@ -199,23 +199,23 @@ def test_a_node_cannot_plant_or_lift_faults_with_anothers_serial(site):
     site.fail_once("owner", GPU, gpus={GPU: BAD})
     site.fail_once("liar", GPU, gpus={GPU: BAD})
     site.fail_once("liar", GPU)
-    site.tell("liar", gpus={})
-    site.tell("owner", gpus={GPU: None})  # as during a reset
-    site.tell("owner", gpus={GPU: BAD})
+    site.send("liar", gpus={})
+    site.send("owner", gpus={GPU: None})  # as during a reset
+    site.send("owner", gpus={GPU: BAD})
     assert site.counts() == {"liar": 2, "owner": 1}
     assert mentions(site.answer().basis.unseen[-1], "liar,owner", "serial")
 
 
-def test_placeholders_and_two_machines_of_one_name_shed_nothing(site):
+def test_placeholder_serials_and_duplicate_node_names_move_no_faults(site):
     site.fail_once("a", GPU, gpus={GPU: "00000000"})
-    site.tell("a", gpus={GPU: SPARE})
+    site.send("a", gpus={GPU: SPARE})
     site.fail_once("twin", GPU, gpus={GPU: BAD}, machine_id="1", boot_id="1", seq=1)
     for seq in (2, 3):
-        site.tell("twin", gpus={GPU: THIRD}, machine_id="2", boot_id="2", seq=seq, after=1)
-        site.tell("twin", gpus={GPU: BAD}, machine_id="1", boot_id="1", seq=seq, after=1)
+        site.send("twin", gpus={GPU: THIRD}, machine_id="2", boot_id="2", seq=seq, after=1)
+        site.send("twin", gpus={GPU: BAD}, machine_id="1", boot_id="1", seq=seq, after=1)
     kinds = [entry.kind for entry in site.read(audit.page, None, 99, None).audit]
-    assert kinds.count("part") == 1  # before the first machine was heard again
-    site.tell("twin", gpus={GPU: BAD}, machine_id="1", boot_id="1", seq=4, after=HOUR)
+    assert kinds.count("part") == 1  # before the first machine reported again
+    site.send("twin", gpus={GPU: BAD}, machine_id="1", boot_id="1", seq=4, after=HOUR)
     assert site.counts() == {"a": 1, "twin": 1}
 
 
@@ -225,7 +225,7 @@ def test_what_has_ended_is_kept_for_a_year(site):
         return [connection.scalar(select(func.count()).select_from(table)) for table in kept]
 
     site.fail_once("a", GPU, gpus={GPU: BAD})
-    site.tell("a", finding("fail"), gpus={GPU: SPARE}, after=HOUR)
+    site.send("a", finding("fail"), gpus={GPU: SPARE}, after=HOUR)
     for days, left in ((364, [2, 1, 2]), (2, [1, 0, 1])):
         site.wait(days * DAY)
         prune(site.fleet)
@@ -238,18 +238,18 @@ def server(tmp_path):
         yield running
 
 
-def test_the_route_and_the_page(server):
+def test_the_route_and_the_page_rank_filter_and_paginate(server):
     assert mentions(server.operator.get("/offenders").text, "no fault")
     for name in ("n1", "n2", "n3"):
         server.post(name, findings=[finding("fail", component="<b>")])
     server.operator.post("/api/v1/nodes/n2/retire")
     first = server.get("offenders", limit=1)
     rest = server.get("offenders", cursor=first["next"])
-    assert [each["node"] for each in first["offenders"] + rest["offenders"]] == ["n3", "n1"]
+    assert [entry["node"] for entry in first["offenders"] + rest["offenders"]] == ["n3", "n1"]
     assert (first["total"], rest["next"]) == (2, None)
 
     named = server.operator.post("/api/v1/offenders", json={"nodes": "n[2,9]"}).json()
-    assert [each["node"] for each in named["offenders"]] == ["n2"]
+    assert [entry["node"] for entry in named["offenders"]] == ["n2"]
     (unseen,) = named["basis"]["unseen"]
     assert mentions(unseen, "n9")
     for path in ("/api/v1/offenders", "/offenders"):

@@ -1,3 +1,5 @@
+"""The OpenAPI document and the `/docs` page."""
+
 import re
 
 import jsonschema_rs
@@ -21,12 +23,12 @@ def operations(document):
     return [(method, path, paths[path][method]) for path in paths for method in paths[path]]
 
 
-def schema_of(body):
+def body_schema(body):
     return body.get("content", {}).get("application/json", {}).get("schema", {})
 
 
-def example_of(document, body):
-    name = schema_of(body)["$ref"].rpartition("/")[2]
+def body_example(document, body):
+    name = body_schema(body)["$ref"].rpartition("/")[2]
     return document["components"]["schemas"][name]["examples"][0]
 
 
@@ -40,22 +42,22 @@ def test_every_body_has_an_example_that_fits_its_schema(document):
         successes = [body for status, body in operation["responses"].items() if status < "300"]
         for body in filter(None, [operation.get("requestBody"), *successes]):
             if path.startswith("/api/"):
-                shown.append(example_of(document, body))
-                validate(document, schema_of(body), shown[-1])
+                shown.append(body_example(document, body))
+                validate(document, body_schema(body), shown[-1])
     assert [name for name, example in EXAMPLES.items() if example not in shown] == []
 
 
 def test_each_routes_examples_make_a_request_that_is_answered_as_described(server, document):
     for method, path, operation in operations(document):
         given = {p["name"]: p["example"] for p in operation.get("parameters", ()) if "example" in p}
-        body = operation.get("requestBody") and example_of(document, operation["requestBody"])
+        body = operation.get("requestBody") and body_example(document, operation["requestBody"])
         answer = server.operator.request(method, path.format(**given), params=given, json=body)
         assert answer.is_success, (method, path, answer.text)
-        if schema := schema_of(operation["responses"][str(answer.status_code)]):
+        if schema := body_schema(operation["responses"][str(answer.status_code)]):
             validate(document, schema, answer.json())
 
 
-def test_real_refusals_are_described(server, document):
+def test_real_error_responses_are_described(server, document):
     agent = server.client(server.token("agent", "other"))
     server.post("n001", id=EXAMPLES["Report"]["id"])
     reports = "post", "/api/v1/reports"
@@ -70,13 +72,13 @@ def test_real_refusals_are_described(server, document):
         answer = client.request(method, path.format(name="n999"), **options)
         assert answer.status_code == status
         described = document["paths"][path][method]["responses"][str(status)]
-        assert schema_of(described)["$ref"].endswith("/Refusal")
-        validate(document, schema_of(described), answer.json())
+        assert body_schema(described)["$ref"].endswith("/Refusal")
+        validate(document, body_schema(described), answer.json())
     assert "ValidationError" not in str(document)
 
 
 def test_operation_ids_are_unique_and_follow_from_the_route(document):
-    ids = {each["operationId"]: each for _, _, each in operations(document)}
+    ids = {operation["operationId"]: operation for _, _, operation in operations(document)}
     assert len(ids) == len(operations(document))
     assert ids["put_nodes_name_bench_slot"]["tags"] == ["Agents"]
     assert {"413", "429", "503"} < ids["post_reports"]["responses"].keys()

@@ -23,7 +23,7 @@ def act(server, action, name="n001", **body):
     return server.operator.post(f"/api/v1/nodes/{name}/{action}", json=body or None)
 
 
-def log(server, **params):
+def audit_log(server, **params):
     return [(e["kind"], e["message"]) for e in reversed(server.get("audit", **params)["audit"])]
 
 
@@ -32,7 +32,7 @@ def test_a_block_outlasts_passing_reports_and_names_who_set_it(server):
     act(server, "block", by="ada", reason="fans")
     assert server.post(findings=[finding("pass")])["reasons"] == ["blocked by ada: fans"]
     assert act(server, "release").json()["state"] == "healthy"
-    assert log(server) == [
+    assert audit_log(server) == [
         ("state", "unknown -> healthy"),
         ("operator", "blocked by ada: fans"),
         ("state", "healthy -> blocked: blocked by ada: fans"),
@@ -105,11 +105,11 @@ def test_a_misspelt_check_in_the_settings_is_an_error(monkeypatch):
         load_settings()
 
 
-def test_falling_silent_is_a_change_of_state_too(server):
+def test_ceasing_to_report_is_logged_as_a_change_of_state(server):
     server.post(findings=[finding("pass")])
     server.run_for(302)
     server.fleet.review_due()
-    assert mentions(log(server, node="n001")[-1][1], "healthy -> unknown", "5 min")
+    assert mentions(audit_log(server, node="n001")[-1][1], "healthy -> unknown", "5 min")
 
 
 def test_the_audit_log_is_paged(server):
@@ -121,7 +121,7 @@ def test_the_audit_log_is_paged(server):
     assert rest["next"] is None
 
 
-def test_a_jobs_events_are_stored_once_however_often_they_are_told(server):
+def test_a_jobs_events_are_stored_once_however_often_they_are_sent(server):
     start = {"job": "41", "event": "start", "time": SOON, "name": "'; DROP TABLE nodes; $(id)"}
     server.post(jobs=[start])
     server.post(jobs=[start, start | {"event": "end"}])
@@ -133,7 +133,7 @@ def test_a_jobs_events_are_stored_once_however_often_they_are_told(server):
 
 
 @pytest.mark.slow
-def test_one_nodes_token_gets_no_leave_for_another(tmp_path):
+def test_one_nodes_token_gets_no_drain_permission_for_another(tmp_path):
     with Server(tmp_path, mode="enforce") as server:
         agent = server.client(server.token("agent", "n001"))
         body = {"report": report_json("n002", findings=[finding("fail")])}
@@ -148,7 +148,8 @@ def receiver():
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-            listener.taken += [body] * (listener.status == 200)
+            if listener.status == 200:
+                listener.received.append(body)
             self.send_response(listener.status)
             self.end_headers()
 
@@ -156,7 +157,7 @@ def receiver():
             pass
 
     with HTTPServer(("127.0.0.1", 0), Handler) as listener:
-        listener.taken, listener.status = [], 200
+        listener.received, listener.status = [], 200
         threading.Thread(target=listener.serve_forever, args=(0.02,), daemon=True).start()
         yield listener
         listener.shutdown()
@@ -176,13 +177,13 @@ def test_the_webhook_gets_each_new_entry_once_even_after_an_outage(
         receiver.status, restarted = 200, Webhook(site.fleet)
         restarted.deliver()
         restarted.deliver()
-    (body,) = receiver.taken
+    (body,) = receiver.received
     assert body["text"] == "n002 [state] healthy -&gt; blocked: rdma.link ionic_3: &lt;!channel&gt;"
     assert [entry["node"] for entry in body["audit"]] == ["n002"]
 
 
 @pytest.mark.slow
-def test_the_commands_act_on_lists_and_say_what_they_could_not(tmp_path):
+def test_the_commands_act_on_host_lists_and_name_the_nodes_that_failed(tmp_path):
     with Server(tmp_path, now=time.time(), mode="enforce") as server:
         env = {"PREFLIGHT_SERVER": server.url, "PREFLIGHT_TOKEN": server.token("operator")}
         for name in ("n1", "n2", "n3"):

@@ -50,7 +50,7 @@ def client():
 
 
 @pytest.mark.parametrize(
-    ("asked", "status"),
+    ("fields", "status"),
     [
         ({"nodes": "n[1-2]"}, 200),
         ({"nodes": "n1", "least": 3}, 200),
@@ -59,9 +59,9 @@ def client():
         ({}, 422),
     ],
 )
-def test_the_query_and_the_body_get_the_same_answer(client, asked, status):
-    by_query = client.get("/api/v1/echo", params=asked)
-    by_body = client.post("/api/v1/echo", json=asked)
+def test_the_query_and_the_body_get_the_same_answer(client, fields, status):
+    by_query = client.get("/api/v1/echo", params=fields)
+    by_body = client.post("/api/v1/echo", json=fields)
     assert (by_query.status_code, by_body.status_code) == (status, status)
     assert by_query.json() == by_body.json()
 

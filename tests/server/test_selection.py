@@ -1,3 +1,5 @@
+"""Picking nodes for a job, and replacing refused ones."""
+
 import random
 
 import pytest
@@ -7,7 +9,7 @@ from preflight.model.overrides import Block
 from preflight.model.questions.selection import Requirements, SelectionQuestion
 from preflight.scheduler.slurm.node import SlurmNode
 from preflight_server.features.admission import admission_of
-from preflight_server.features.selection import replacements_for, selection_of
+from preflight_server.features.selection import select_nodes, select_replacements
 from preflight_server.store import topology
 from tests.support.draining import IDLE, Gated
 from tests.support.messages import in_order, mentions, numbers
@@ -35,8 +37,8 @@ def measure(site, nodes, gbs, inventory=None, **fields):
         site.fleet.ingest(report(name, measurements=[busbw(gbs, **fields)], inventory=inventory))
 
 
-def pick(site, count, nodes=None, **asked):
-    return selection_of(site.fleet, SelectionQuestion(count=count, nodes=nodes, **asked))
+def pick(site, count, nodes=None, **requirements):
+    return select_nodes(site.fleet, SelectionQuestion(count=count, nodes=nodes, **requirements))
 
 
 def by_nodes(groups):
@@ -58,7 +60,7 @@ def test_noise_does_not_scatter_a_job_but_a_real_loss_does(site):
     assert (slowest.metric, slowest.loss_pct) == ("allreduce.busbw", 4.1)
 
 
-def test_nodes_in_doubt_are_taken_only_as_needed_and_named(site):
+def test_doubtful_nodes_are_picked_last_and_listed(site):
     measure(site, "n[01-11]", 318)
     site.post("n01", "warn")
     for _ in range(2):
@@ -69,11 +71,11 @@ def test_nodes_in_doubt_are_taken_only_as_needed_and_named(site):
     assert pick(site, 9).hostlist == "n[03-11]"
     assert pick(site, 10).hostlist == "n[01,03-11]"
     answer = pick(site, 12)
-    why = by_nodes(answer.doubts)
-    assert why.keys() == {"n01", "n02", "n12"}
-    assert mentions(why["n01"], "degraded", "rdma.link")
-    assert numbers(why["n02"]) == [2, 30]
-    assert mentions(why["n12"], "benchmark")
+    reasons = by_nodes(answer.doubts)
+    assert reasons.keys() == {"n01", "n02", "n12"}
+    assert mentions(reasons["n01"], "degraded", "rdma.link")
+    assert numbers(reasons["n02"]) == [2, 30]
+    assert mentions(reasons["n12"], "benchmark")
     assert any(mentions(each, "speed", "1 node") for each in answer.basis.unseen)
 
 
@@ -89,22 +91,22 @@ def test_a_refusal_accounts_for_every_node(site):
     assert (answer.nodes, answer.hostlist, answer.available) == ([], "", 7)
     assert answer.basis.oldest < answer.basis.newest
     assert numbers(answer.refusal) == [8, 7, 13]
-    why = by_nodes(answer.left_out)
-    assert why.keys() == {"n01", "n02", "n[03,13]", "n11", "n12"}
-    assert mentions(why["n01"], "drained")
-    assert mentions(why["n02"], "blocked", "rdma.link")
-    assert mentions(why["n[03,13]"], "retired")
-    assert mentions(why["n11"], "all-reduce", "310 GB/s")
-    assert mentions(why["n12"], "no all-reduce")
+    reasons = by_nodes(answer.left_out)
+    assert reasons.keys() == {"n01", "n02", "n[03,13]", "n11", "n12"}
+    assert mentions(reasons["n01"], "drained")
+    assert mentions(reasons["n02"], "blocked", "rdma.link")
+    assert mentions(reasons["n[03,13]"], "retired")
+    assert mentions(reasons["n11"], "all-reduce", "310 GB/s")
+    assert mentions(reasons["n12"], "no all-reduce")
 
 
 def test_a_set_has_one_kind_of_hardware_and_the_fastest_that_suffices(site):
-    def having(model, rocm="6.4"):
+    def inventory(model, rocm="6.4"):
         return {"gpus": [{"pci": "0000:05:00.0", "model": model}], "software": {"rocm": rocm}}
 
-    measure(site, "n[01-03]", 370, having("MI355X"))
-    measure(site, "n[04-06]", 318, having("MI300X"))
-    measure(site, "n07", 319, having("MI300X", rocm="6.3"))
+    measure(site, "n[01-03]", 370, inventory("MI355X"))
+    measure(site, "n[04-06]", 318, inventory("MI300X"))
+    measure(site, "n07", 319, inventory("MI300X", rocm="6.3"))
     measure(site, "n[08-12]", 900, {"cpu_model": "EPYC"})
     assert pick(site, 3).hostlist == "n[01-03]"
     assert pick(site, 2, "n[05-07]").hostlist == "n[05-06]"
@@ -113,7 +115,8 @@ def test_a_set_has_one_kind_of_hardware_and_the_fastest_that_suffices(site):
     assert mentions(by_nodes(four.left_out)["n[01-03]"], "hardware", "MI355X")
     assert numbers(pick(site, 6).refusal) == [6, 5, 12]
     assert (
-        replacements_for(site.fleet, ["n04", "n01"], ["n01"], None, ANY).hardware == four.hardware
+        select_replacements(site.fleet, ["n04", "n01"], ["n01"], None, ANY).hardware
+        == four.hardware
     )
 
 
@@ -147,10 +150,12 @@ def test_evidence_ages_while_the_server_is_down(site):
 def test_a_replacement_comes_from_under_the_jobs_own_switch(site):
     measure(site, "n[01-12]", 318)
     measure(site, "n[01,12]", 321)
-    assert replacements_for(site.fleet, ["n05", "n06", "n07"], ["n07"], None, ANY).nodes == ["n08"]
+    assert select_replacements(site.fleet, ["n05", "n06", "n07"], ["n07"], None, ANY).nodes == [
+        "n08"
+    ]
 
 
-def test_the_routes(server):
+def test_the_selection_and_admission_routes_apply_requirements(server):
     assert numbers(server.get("selection", count=1)["refusal"]) == [1]
     for name, gbs in {"n1": 318, "n2": 310, "n3": 319, "n4": 317}.items():
         server.post(name, measurements=[busbw(gbs)], simulated=True)
@@ -160,14 +165,16 @@ def test_the_routes(server):
     question = {"count": 2, "nodes": ["n2", "n3", "n4"]}
     assert server.operator.post("/api/v1/selection", json=question).json()["hostlist"] == "n[3-4]"
 
-    asked = {"nodes": "n[1-2]", "min_busbw": 315}
-    refused = server.get("admission", **asked)
+    requirements = {"nodes": "n[1-2]", "min_busbw": 315}
+    refused = server.get("admission", **requirements)
     assert (refused["exclude"], refused["replacements"]) == ("n2", None)
     assert refused["nodes"]["n2"]["state"] == "healthy"
     (reason,) = refused["nodes"]["n2"]["reasons"]
     assert in_order(reason, "min_busbw:", "310 GB/s", "315 GB/s")
-    assert server.get("admission", **asked, replace=True)["replacements"]["nodes"] == ["n3"]
-    assert server.get("admission", **asked, spares="n[1-2,4]")["replacements"]["nodes"] == ["n4"]
+    assert server.get("admission", **requirements, replace=True)["replacements"]["nodes"] == ["n3"]
+    assert server.get("admission", **requirements, spares="n[1-2,4]")["replacements"]["nodes"] == [
+        "n4"
+    ]
     assert server.get("admission", nodes="n[1-2]", replace=True)["replacements"] is None
 
     for query in ("count=0", "nodes=", "min_busbw=nan", "max_age=-1"):

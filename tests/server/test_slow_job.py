@@ -15,24 +15,26 @@ from tests.support.reports import finding, report, report_json
 from tests.support.site import write_script
 
 NODES = ["n001", "n002", "n003"]
-WELL = finding("pass", "gpu.temperature")
+PASSING = finding("pass", "gpu.temperature")
 
 
 def now(server):
     return moment(server.fleet.clock()).isoformat()
 
 
-def tell(server, event, job="7", nodes=NODES, **fields):
+def send_job_event(server, event, job="7", nodes=NODES, **fields):
     for name in nodes:
-        told = {"job": job, "event": event, "time": now(server)} | fields
-        server.post(name, findings=[WELL], jobs=[told])
+        job_event = {"job": job, "event": event, "time": now(server)} | fields
+        server.post(name, findings=[PASSING], jobs=[job_event])
 
 
-def a_minute(server, **odd):
+def report_a_minute_later(server, **overrides):
     server.set_date_ahead(60)
     for name in NODES:
         gpus = {"names": ["a", "b"], "busy_pct": [99, 99], "mhz": [1900, 1910]}
-        server.post(name, **{"findings": [WELL], "telemetry": {"gpus": gpus}} | odd.get(name, {}))
+        server.post(
+            name, **{"findings": [PASSING], "telemetry": {"gpus": gpus}} | overrides.get(name, {})
+        )
 
 
 def page(server, address):
@@ -47,29 +49,29 @@ def signs(server, **params):
 
 
 @pytest.mark.slow
-def test_a_job_is_judged_by_its_own_span_of_routine_and_other_reports(server, monkeypatch):
+def test_a_diagnosis_uses_only_the_reports_from_the_jobs_own_run(server, monkeypatch):
     monkeypatch.setattr(slow_job, "MOST_SAMPLES", 5)
-    down = {"findings": [WELL, finding("fail", "rdma.link")]}
+    down = {"findings": [PASSING, finding("fail", "rdma.link")]}
     hot = {"findings": [finding("fail", "gpu.temperature")]}
     slow = {"telemetry": {"gpus": {"names": ["a"], "busy_pct": [99], "mhz": [1200]}}}
-    a_minute(server, n003=hot)
-    a_minute(server)
+    report_a_minute_later(server, n003=hot)
+    report_a_minute_later(server)
     server.post("n001", findings=[finding("pass", "bench.liveness")])
-    tell(server, "start")
-    a_minute(server, n001=down)
+    send_job_event(server, "start")
+    report_a_minute_later(server, n001=down)
     for _ in range(5):
-        a_minute(server, n002=slow)
+        report_a_minute_later(server, n002=slow)
     server.post("n003", imported=True, **hot)
     during = [("n001", "changed", "rdma.link"), ("n002", "peers", "gpu.clock")]
     assert signs(server) == during
 
-    tell(server, "end")
-    a_minute(server, n003=hot)
+    send_job_event(server, "end")
+    report_a_minute_later(server, n003=hot)
     assert signs(server) == [*during, ("n003", "later", "gpu.temperature")]
     assert server.get("jobs/7/diagnosis")["exclude"] == "n[001-002]"
 
-    tell(server, "start", nodes=["n002"], name="<b>again")
-    a_minute(server)
+    send_job_event(server, "start", nodes=["n002"], name="<b>again")
+    report_a_minute_later(server)
     diagnosis = server.get("jobs/7/diagnosis")
     assert (diagnosis["suspects"], numbers(diagnosis["summary"])) == ([], [1])
     assert signs(server, run=1)[:2] == during
@@ -78,9 +80,9 @@ def test_a_job_is_judged_by_its_own_span_of_routine_and_other_reports(server, mo
 
 
 @pytest.mark.slow
-def test_mistakes_are_named_and_recent_jobs_are_paged(server, monkeypatch):
+def test_bad_input_is_named_and_recent_jobs_are_paged(server, monkeypatch):
     assert mentions(page(server, "/slow-job"), "no job")
-    tell(server, "start")
+    send_job_event(server, "start")
     for address, status, cause in (
         ("8/diagnosis", 404, "nodes"),
         ("8_1/diagnosis", 404, "SLURM_JOB_ID"),
@@ -99,7 +101,7 @@ def test_mistakes_are_named_and_recent_jobs_are_paged(server, monkeypatch):
 
     monkeypatch.setattr(slow_job, "JOBS_PER_PAGE", 2)
     for number, event in (("8", "start"), ("9", "start"), ("7", "end")):
-        tell(server, event, number, nodes=["n001"])
+        send_job_event(server, event, number, nodes=["n001"])
     first, cursor = slow_job.recent_jobs(server.fleet, None)
     second, cursor = slow_job.recent_jobs(server.fleet, cursor)
     assert [job.id for job in (*first, *second)] == ["7", "9", "8"]
@@ -107,7 +109,7 @@ def test_mistakes_are_named_and_recent_jobs_are_paged(server, monkeypatch):
 
 
 @pytest.mark.parametrize("simulated", [True, False])
-def test_slurm_is_not_asked_of_a_simulated_fleets_job(server, tmp_path, monkeypatch, simulated):
+def test_slurm_is_not_asked_about_a_simulated_fleets_job(server, tmp_path, monkeypatch, simulated):
     server.fleet.ingest(report("n001", simulated=simulated))
     write_script(tmp_path / "scontrol", "echo was asked >&2; exit 1")
     monkeypatch.setenv("PATH", str(tmp_path))
@@ -118,10 +120,10 @@ def test_slurm_is_not_asked_of_a_simulated_fleets_job(server, tmp_path, monkeypa
 
 
 @pytest.mark.slow
-def test_the_command_asks_slurm_of_a_job_that_no_hook_told_of(server, tmp_path, monkeypatch):
-    a_minute(server)
+def test_the_command_asks_slurm_about_a_job_that_no_hook_reported(server, tmp_path, monkeypatch):
+    report_a_minute_later(server)
     start = int(server.fleet.clock()) + 1
-    a_minute(server, n002={"findings": [WELL, finding("warn", "gpu.throttling")]})
+    report_a_minute_later(server, n002={"findings": [PASSING, finding("warn", "gpu.throttling")]})
     scontrol = f"""case $3 in
         5_2) echo JobId=12 ArrayJobId=5; state=RUNNING;;
         6) echo JobId=6 JobName=x; state=PENDING;;

@@ -1,4 +1,4 @@
-"""Debian's Chromium, watched for errors and for requests to anywhere else."""
+"""Runs Debian's Chromium, and fails a test on page errors or requests to other hosts."""
 
 import shutil
 from contextlib import contextmanager
@@ -6,14 +6,14 @@ from contextlib import contextmanager
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-PATIENCE_MS = 60_000
+TIMEOUT_MS = 60_000
 
 
 @contextmanager
 def chromium():
-    """Playwright runs an event loop on this thread meanwhile, so it must not outlast a module."""
+    """Yield a browser. Playwright's event loop takes this thread, so keep it to one module."""
     program = shutil.which("chromium") or pytest.skip("needs chromium; .ci/run lists the packages")
-    expect.set_options(timeout=PATIENCE_MS)
+    expect.set_options(timeout=TIMEOUT_MS)
     # So that not even the browser's own services can find another host.
     flags = ["--no-sandbox", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
     with sync_playwright() as playwright:
@@ -22,15 +22,17 @@ def chromium():
 
 @contextmanager
 def watched_page(browser, address, **options):
-    """A test that provokes an error takes it out of `page.errors`."""
+    """Yield a page. A test that provokes an error must remove it from `page.errors`."""
     with browser.new_context(base_url=address, **options) as context:
-        context.set_default_timeout(PATIENCE_MS)
-        page, asked = context.new_page(), []
+        context.set_default_timeout(TIMEOUT_MS)
+        page, requested = context.new_page(), []
         page.errors = []
-        page.on("console", lambda said: said.type == "error" and page.errors.append(said.text))
+        page.on(
+            "console", lambda message: message.type == "error" and page.errors.append(message.text)
+        )
         page.on("pageerror", lambda error: page.errors.append(str(error)))
-        page.on("request", lambda request: asked.append(request.url))
+        page.on("request", lambda request: requested.append(request.url))
         yield page
         assert page.errors == []
-        assert asked
-        assert [url for url in asked if not url.startswith((f"{address}/", "data:"))] == []
+        assert requested
+        assert [url for url in requested if not url.startswith((f"{address}/", "data:"))] == []

@@ -1,4 +1,4 @@
-"""Benchmarks for the pages that chart them, and what those pages then say."""
+"""Posts benchmark results, and reads the pages that chart them."""
 
 import html
 import json
@@ -15,20 +15,20 @@ def measured(metric, value, **fields):
 
 
 def sweep(value):
-    """It ends with the workload that has a published floor."""
+    """Return all-reduce results at three sizes. The largest has a published floor."""
     return [
         measured("allreduce.busbw", value * share, params={"bytes": size, "ranks": 8})
         for size, share in ((MIB, 0.1), (GIB, 0.9), (8 * GIB, 1))
     ]
 
 
-def run(server, node, *measurements, rocm="6.3", **fields):
+def post_results(server, node, *measurements, rocm="6.3", **fields):
     gpus = [{"pci": address, "model": "MI300X"} for address in GPUS]
     fields = {"inventory": {"gpus": gpus, "software": {"rocm": rocm}}} | fields
     server.fleet.ingest(report(node, measurements=measurements, **fields))
 
 
-def said(page):
+def page_text(page):
     assert page.status_code == 200, page.text
     return " ".join(html.unescape(re.sub(r"<[^>]*>", "", page.text.replace("</td>", " "))).split())
 
@@ -38,5 +38,5 @@ def charts(page):
     return {name: json.loads(figure) for name, figure in found}
 
 
-def rules(figure):
+def reference_lines(figure):
     return [shape["name"] for shape in figure["layout"]["shapes"] if "name" in shape]

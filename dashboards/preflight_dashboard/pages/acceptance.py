@@ -1,4 +1,4 @@
-"""Can I sign for this delivery?"""
+"""The Acceptance page: whether a delivery can be signed for, with its report to download."""
 
 from typing import Literal
 
@@ -8,15 +8,15 @@ from preflight.model.questions.acceptance import AcceptanceQuestion
 from preflight.model.questions.question import QuestionError
 from preflight_dashboard.acceptance_csv import as_csv
 from preflight_dashboard.acceptance_html import as_html
-from preflight_dashboard.forms import query_for
-from preflight_dashboard.navigation import Entry
-from preflight_dashboard.rendering import HEADERS, go_to, page_router, render
+from preflight_dashboard.forms import encode_query
+from preflight_dashboard.pages import NavigationEntry
+from preflight_dashboard.rendering import PAGE_HEADERS, page_router, redirect, render
 from preflight_dashboard.session import AnyForm, TheViewer
-from preflight_server.features.acceptance import acceptance_of, recent_acceptance_of
+from preflight_server.features.acceptance import acceptance_of, evaluate_delivery_cached
 
-FILES = {"html": (as_html, "text/html"), "csv": (as_csv, "text/csv")}
+DOWNLOAD_FORMATS = {"html": (as_html, "text/html"), "csv": (as_csv, "text/csv")}
 
-NAVIGATION = Entry(120, "Records", "Acceptance", path="acceptance")
+NAVIGATION = NavigationEntry(120, "Records", "Acceptance", path="acceptance")
 router = page_router()
 
 
@@ -24,32 +24,33 @@ router = page_router()
 def acceptance_page(
     viewer: TheViewer, nodes: str = "", download: Literal["", "html", "csv"] = ""
 ) -> Response:
-    return _answer(viewer, nodes, download)
+    """Show a delivery's verdict, or send its report as a file."""
+    return _respond(viewer, nodes, download)
 
 
 @router.post("/acceptance")
-def ask(viewer: TheViewer, form: AnyForm) -> Response:
+def submit_form(viewer: TheViewer, form: AnyForm) -> Response:
+    """Redirect a posted form to its URL, or answer it here if it is a download or too long."""
     nodes, download = form.get("nodes", ""), form.get("download", "")
-    if download or not (query := query_for({"nodes": nodes})):
-        return _answer(viewer, nodes, download)
-    return go_to(viewer, f"acceptance?{query}")
+    if download or not (query := encode_query({"nodes": nodes})):
+        return _respond(viewer, nodes, download)
+    return redirect(viewer, f"acceptance?{query}")
 
 
-def _answer(viewer: TheViewer, nodes: str, download: str) -> Response:
-    answer, mistake = None, ""
+def _respond(viewer: TheViewer, nodes: str, download: str) -> Response:
+    answer, message = None, ""
     try:
-        # A file may be signed, so it is never a minute old.
-        read = acceptance_of if download else recent_acceptance_of
-        answer = read(viewer.fleet, AcceptanceQuestion(nodes=nodes)) if nodes else None
+        # A downloaded report may be signed, so it never comes from the cache.
+        evaluate = acceptance_of if download else evaluate_delivery_cached
+        answer = evaluate(viewer.fleet, AcceptanceQuestion(nodes=nodes)) if nodes else None
     except QuestionError as error:
-        mistake = str(error)
-    if answer is None or download not in FILES:
-        status = 422 if mistake else 200
-        return render(
-            viewer, "acceptance.html", status, nodes=nodes, mistake=mistake, answer=answer
-        )
-    write, media_type = FILES[download]
-    name = f"acceptance-{'simulated-' * answer.basis.simulated}{answer.time:%Y%m%d-%H%M%S}"
-    attached = {"Content-Disposition": f'attachment; filename="{name}.{download}"'}
+        message = str(error)
+    if answer is None or download not in DOWNLOAD_FORMATS:
+        status = 422 if message else 200
+        return render(viewer, "acceptance.html", status, nodes=nodes, error=message, answer=answer)
+    write, media_type = DOWNLOAD_FORMATS[download]
+    prefix = "acceptance-simulated" if answer.basis.simulated else "acceptance"
+    name = f"{prefix}-{answer.time:%Y%m%d-%H%M%S}"
+    attachment = {"Content-Disposition": f'attachment; filename="{name}.{download}"'}
     content = write(answer, viewer.fleet.priority.give_way)
-    return Response(content, headers=HEADERS | attached, media_type=media_type)
+    return Response(content, headers=PAGE_HEADERS | attachment, media_type=media_type)

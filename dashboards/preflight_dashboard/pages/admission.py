@@ -1,41 +1,45 @@
-"""May a job run on these nodes?"""
+"""The Admission page: whether a job may run on a set of nodes, and why not."""
 
 from collections import defaultdict
 
 from preflight.model import hostlist
 from preflight.model.questions.admission import AdmissionQuestion
-from preflight_dashboard.causes import fold_by_cause
-from preflight_dashboard.forms import MAX_HOURS, QuestionPage
-from preflight_dashboard.navigation import Entry
+from preflight_dashboard.forms import MAX_AGE_IN_HOURS, QuestionPage
+from preflight_dashboard.pages import NavigationEntry
+from preflight_dashboard.pages.fleet import group_problems
 from preflight_server.features.admission import admit
-from preflight_server.features.nodes import verdicts_of
-from preflight_server.features.selection import unmet_by
-from preflight_server.ingest.fleet import Fleet
+from preflight_server.features.nodes import load_verdicts
+from preflight_server.features.selection import unmet_requirements
+from preflight_server.http.auth import TheFleet
 
-SHOWN_PROBLEMS = 100
+MAX_PROBLEMS_SHOWN = 100
 
 
-def _explained(fleet: Fleet, question: AdmissionQuestion) -> dict[str, object]:
-    """Returns the admission decision, with the nodes' problems grouped by cause."""
+def _explain_admission(fleet: TheFleet, question: AdmissionQuestion) -> dict[str, object]:
+    """Return the admission decision, with the nodes' problems grouped by check."""
     admission = admit(fleet, question.but(unknown="refuse", replace=True))
-    names, offer = list(admission.nodes), admission.replacements
+    names, replacements = list(admission.nodes), admission.replacements
     fit = [name for name, decision in admission.nodes.items() if decision.admit]
-    short_of = defaultdict[str, dict[str, str]](dict)
-    for name, unmet in unmet_by(fleet, names, question).items():
-        short_of[unmet.why][name] = unmet.text
+    unmet_by_reason = defaultdict[str, dict[str, str]](dict)
+    for name, unmet in unmet_requirements(fleet, names, question).items():
+        unmet_by_reason[unmet.reason][name] = unmet.message
     return {
-        "asked": len(names),
+        "node_count": len(names),
         "refused": len(names) - len(fit),
         "exclude": admission.exclude,
         "fit": hostlist.fold(fit),
-        "problems": fold_by_cause(verdicts_of(fleet, names))[:SHOWN_PROBLEMS],
-        "unmet": [(texts, hostlist.fold(texts)) for texts in short_of.values()],
-        "offer": offer,
-        "mended": offer and hostlist.fold([*fit, *offer.nodes]),
+        "problems": group_problems(load_verdicts(fleet, names))[:MAX_PROBLEMS_SHOWN],
+        "unmet": [(messages, hostlist.fold(messages)) for messages in unmet_by_reason.values()],
+        "replacements": replacements,
+        "with_replacements": replacements and hostlist.fold([*fit, *replacements.nodes]),
     }
 
 
-NAVIGATION = Entry(40, "Jobs", "Admission", path="admission")
+NAVIGATION = NavigationEntry(40, "Jobs", "Admission", path="admission")
 router = QuestionPage(
-    "admission", "admission.html", AdmissionQuestion, _explained, {"max_hours": MAX_HOURS}
+    "admission",
+    "admission.html",
+    AdmissionQuestion,
+    _explain_admission,
+    {"max_hours": MAX_AGE_IN_HOURS},
 ).router()

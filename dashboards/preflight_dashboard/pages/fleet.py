@@ -1,85 +1,163 @@
-"""Can the cluster take a job, which nodes cannot, and why?"""
+"""The Fleet page: how many nodes can take a job, which cannot, and why."""
 
-from collections import Counter
-from collections.abc import Mapping
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from typing import Annotated, Literal
+from functools import cached_property
+from typing import Annotated, Literal, NamedTuple
 from urllib.parse import urlencode
 
 from fastapi import Query, Response
 
 from preflight.model import hostlist
 from preflight.model.errors import PreflightError
-from preflight.model.problems import STATES, State
+from preflight.model.hostlist import natural
+from preflight.model.problems import STATES, Problem, State
 from preflight.model.report import Label, Record
 from preflight.policy.verdict import Verdict
-from preflight_dashboard import node_map
-from preflight_dashboard.causes import fold_by_cause
-from preflight_dashboard.navigation import Entry
+from preflight_dashboard.pages import NavigationEntry
 from preflight_dashboard.rendering import page_router, render
 from preflight_dashboard.session import TheViewer
 from preflight_server.features.comparisons import judgement_of
-from preflight_server.features.nodes import node_names, switches_above, verdicts_of
+from preflight_server.features.nodes import load_switches, load_verdicts, node_names
 
-SHOWN_PROBLEMS = 30
+MAX_PROBLEMS_SHOWN = 30
+MAX_LABELLED_NODES = 256  # a larger map has room only for a mark for each node
+SMALL_GROUP, LARGE_GROUP = 16, 128  # nodes in one group of a labelled map, and of a larger one
+NO_SWITCH = "No switch known"
 
-NAVIGATION = Entry(10, "Fleet", "Fleet", path="")
+NAVIGATION = NavigationEntry(10, "Fleet", "Fleet", path="")
 router = page_router()
 
 
-class Filter(Record):
+class FleetFilter(Record):
+    """The page's query: which nodes to show, and how to group them."""
+
     nodes: str = ""
     state: Literal["", State] = ""
     check: Label = ""
-    group: Literal["", "name"] = ""  # by switch, where any is known
+    group: Literal["", "name"] = ""  # the default is by switch, if any switch is known
 
     def link(self, **changes: str) -> str:
-        return "?" + urlencode(
-            {key: value for key, value in (dict(self) | changes).items() if value}
-        )
+        """Return the query string of this filter with some fields changed."""
+        fields = dict(self) | changes
+        return "?" + urlencode({name: value for name, value in fields.items() if value})
 
     def apply(self, verdicts: Mapping[str, Verdict]) -> dict[str, Verdict]:
-        named = set(hostlist.expand(self.nodes)) if self.nodes.strip() else verdicts
+        """Return the verdicts of the nodes that pass the filter."""
+        names = set(hostlist.expand(self.nodes)) if self.nodes.strip() else verdicts
         return {
             name: verdict
             for name, verdict in verdicts.items()
-            if name in named
-            and self.state in ("", verdict.state)
-            and (not self.check or any(self.wants(each.check) for each in verdict.problems))
+            if name in names and self._matches(verdict)
         }
 
-    def wants(self, cause: str) -> bool:
-        """`rdma` and `rdma.*` both mean the whole area."""
+    def matches_check(self, check: str) -> bool:
+        """Return whether a check passes the filter. `rdma` and `rdma.*` both match that area."""
         pattern = self.check.strip() or "*"
-        return fnmatchcase(cause, pattern) or cause.startswith(f"{pattern}.")
+        return fnmatchcase(check, pattern) or check.startswith(f"{pattern}.")
+
+    def _matches(self, verdict: Verdict) -> bool:
+        if self.state and self.state != verdict.state:
+            return False
+        checks = (problem.check for problem in verdict.problems)
+        return not self.check or any(map(self.matches_check, checks))
+
+
+@dataclass(frozen=True)
+class ProblemGroup:
+    """The nodes that one check leaves in one state. It is one row, however many they are."""
+
+    check: str
+    state: State
+    problems: dict[str, Problem]  # each node's first problem with this check
+
+    @cached_property
+    def reasons(self) -> dict[str, str]:
+        return {name: problem.reason for name, problem in self.problems.items()}
+
+    @property
+    def remedy(self) -> str:
+        return next(iter(self.problems.values())).remedy
+
+    @property
+    def hostlist(self) -> str:
+        return hostlist.fold(self.problems)
+
+
+class NodeGroup(NamedTuple):
+    """One titled block of the map of nodes."""
+
+    title: str
+    nodes: list[str]
 
 
 @router.get("/")
-def fleet_page(viewer: TheViewer, wanted: Annotated[Filter, Query()]) -> Response:
+def fleet_page(viewer: TheViewer, query: Annotated[FleetFilter, Query()]) -> Response:
+    """Show the count of each state, the open problems, and a map of the nodes."""
     fleet = viewer.fleet
-    everyone = verdicts_of(fleet, node_names(fleet))
+    verdicts = load_verdicts(fleet, node_names(fleet))
     try:
-        shown, mistake = wanted.apply(everyone), ""
-    except PreflightError as error:
-        shown, mistake = everyone, str(error)
-    above = switches_above(fleet)
-    is_by_switch = bool(above) and not wanted.group
-    problems = [each for each in fold_by_cause(shown) if wanted.wants(each.cause)]
-    counts = Counter(verdict.state for verdict in everyone.values())
+        shown, error = query.apply(verdicts), ""
+    except PreflightError as bad_hostlist:
+        shown, error = verdicts, str(bad_hostlist)
+    switches = load_switches(fleet)
+    is_by_switch = bool(switches) and not query.group
+    problems = [group for group in group_problems(shown) if query.matches_check(group.check)]
+    counts = Counter(verdict.state for verdict in verdicts.values())
     return render(
         viewer,
         "fleet.html",
-        wanted=wanted,
-        mistake=mistake,
-        total=len(everyone),
-        unfit=sum(not verdict.admits() for verdict in everyone.values()),
+        query=query,
+        error=error,
+        total=len(verdicts),
+        unfit=sum(not verdict.admits() for verdict in verdicts.values()),
         counts={state: counts[state] for state in STATES},
-        exclude=hostlist.fold(name for name, each in shown.items() if not each.admits()),
+        exclude=hostlist.fold(name for name, verdict in shown.items() if not verdict.admits()),
         alerts=judgement_of(fleet).alerts,
-        problems=problems[:SHOWN_PROBLEMS],
-        more_problems=len(problems[SHOWN_PROBLEMS:]),
+        problems=problems[:MAX_PROBLEMS_SHOWN],
+        more_problems=len(problems[MAX_PROBLEMS_SHOWN:]),
         shown=shown,
-        groups=node_map.by_switch(shown, above) if is_by_switch else node_map.by_name(list(shown)),
-        knows_switches=bool(above),
-        has_names=len(shown) <= node_map.NAMED_UP_TO,
+        groups=group_by_switch(shown, switches) if is_by_switch else group_by_name(list(shown)),
+        has_switches=bool(switches),
+        has_labels=len(shown) <= MAX_LABELLED_NODES,
     )
+
+
+def group_problems(verdicts: Mapping[str, Verdict]) -> list[ProblemGroup]:
+    """Group the nodes' problems by check: the most severe first, then the most widespread."""
+    by_check = defaultdict[tuple[str, State], dict[str, Problem]](dict)
+    for name, verdict in verdicts.items():
+        for problem in verdict.problems:
+            by_check[problem.check, problem.severity].setdefault(name, problem)
+    groups = [ProblemGroup(check, state, problems) for (check, state), problems in by_check.items()]
+    groups.sort(key=lambda group: (STATES.index(group.state), -len(group.problems), group.check))
+    return groups
+
+
+def group_by_switch(names: Iterable[str], switches: Mapping[str, Sequence[str]]) -> list[NodeGroup]:
+    """Group nodes by their leaf switch. Those with no known switch come last."""
+    by_leaf = defaultdict(list)
+    for name in sorted(names, key=natural):
+        by_leaf[next(iter(switches.get(name, ())), NO_SWITCH)].append(name)
+    leaves = sorted(by_leaf, key=lambda leaf: (leaf == NO_SWITCH, natural(leaf)))
+    return [NodeGroup(leaf, by_leaf[leaf]) for leaf in leaves]
+
+
+def group_by_name(names: Sequence[str]) -> list[NodeGroup]:
+    """Group the nodes whose names differ only in their final number, in blocks of fixed size."""
+    size = SMALL_GROUP if len(names) <= MAX_LABELLED_NODES else LARGE_GROUP
+    by_prefix = defaultdict(list)
+    for name in sorted(names, key=natural):
+        by_prefix[name.rstrip("0123456789")].append(name)
+    groups, others = [], []
+    for members in by_prefix.values():
+        if len(members) == 1:
+            others += members
+        else:
+            blocks = (members[start : start + size] for start in range(0, len(members), size))
+            groups += [NodeGroup(hostlist.fold(block), block) for block in blocks]
+    if others:
+        groups.append(NodeGroup("Others" if groups else "Nodes", others))
+    return groups

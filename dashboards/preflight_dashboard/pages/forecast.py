@@ -1,19 +1,21 @@
-"""What will this set of nodes give a job?"""
+"""The Forecast page: the speed and reliability to expect from a set of nodes."""
 
 from preflight.model.questions.forecast import ForecastQuestion, payload_in
-from preflight_dashboard.forms import Input, QuestionPage
-from preflight_dashboard.navigation import Entry
-from preflight_server.features.forecast import forecast_of
+from preflight_dashboard.forms import ConvertedInput, QuestionPage
+from preflight_dashboard.pages import NavigationEntry
+from preflight_server.features.forecast import forecast_job
 
 INPUTS = {
-    "size": Input("bytes", payload_in, "give up to 1TiB, like 256MiB", default="1GiB"),
-    "minutes": Input(
+    "size": ConvertedInput(
+        "bytes", payload_in, "enter at most 1TiB, such as 256MiB", default="1GiB"
+    ),
+    "minutes": ConvertedInput(
         "checkpoint_seconds",
         lambda minutes: round(60 * float(minutes)),
-        "write how long a checkpoint takes, like 5, and at most a day",
+        "enter the minutes that a checkpoint takes, such as 5, up to one day",
         default="5",
     ),
 }
 
-NAVIGATION = Entry(70, "Jobs", "Forecast", path="forecast")
-router = QuestionPage("forecast", "forecast.html", ForecastQuestion, forecast_of, INPUTS).router()
+NAVIGATION = NavigationEntry(70, "Jobs", "Forecast", path="forecast")
+router = QuestionPage("forecast", "forecast.html", ForecastQuestion, forecast_job, INPUTS).router()

@@ -1,11 +1,11 @@
-"""Which nodes should a job have?"""
+"""The Pick page: the best nodes for a job."""
 
 from preflight.model.questions.selection import SelectionQuestion
-from preflight_dashboard.forms import MAX_HOURS, QuestionPage
-from preflight_dashboard.navigation import Entry
-from preflight_server.features.selection import selection_of
+from preflight_dashboard.forms import MAX_AGE_IN_HOURS, QuestionPage
+from preflight_dashboard.pages import NavigationEntry
+from preflight_server.features.selection import select_nodes
 
-NAVIGATION = Entry(50, "Jobs", "Pick", path="pick")
+NAVIGATION = NavigationEntry(50, "Jobs", "Pick", path="pick")
 router = QuestionPage(
-    "pick", "pick.html", SelectionQuestion, selection_of, {"max_hours": MAX_HOURS}
+    "pick", "pick.html", SelectionQuestion, select_nodes, {"max_hours": MAX_AGE_IN_HOURS}
 ).router()

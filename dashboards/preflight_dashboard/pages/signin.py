@@ -1,32 +1,33 @@
-"""Trades a token for a session."""
+"""Signing in with a token, and signing out."""
 
 import re
 
 from fastapi import Request, Response
 
-from preflight_dashboard.rendering import go_to, page_router, render
-from preflight_dashboard.session import AnyForm, OwnForm, TheViewer, Viewer, cookie_name
-from preflight_server.features.sessions import LIFE_SECONDS, begin_session, end_session
-from preflight_server.http.auth import TheFleet, identify
+from preflight_dashboard.rendering import page_router, redirect, render
+from preflight_dashboard.session import AnyForm, TheViewer, VerifiedForm, Viewer, cookie_name
+from preflight_server.features.sessions import begin_session, end_session
+from preflight_server.http.auth import TheFleet
 
-OWN_PAGE = re.compile(r"([a-z]+(/[\w.-]+)*)?(\?[!-~]*)?", re.A)
+# The only targets of a redirect after signing in, so that it cannot lead to another site.
+LOCAL_PATH = re.compile(r"([a-z]+(/[\w.-]+)*)?(\?[!-~]*)?", re.A)
 
 router = page_router()
 
 
 @router.get("/signin")
 def sign_in(request: Request, fleet: TheFleet, token: str = "", next: str = "") -> Response:
-    stranger, wanted = Viewer(request), next if OWN_PAGE.fullmatch(next) else ""
-    bearer = identify(request, token) if token else None
-    if not (bearer and bearer.may_read):
+    """Start a session and go to the page `next`. Without a valid token, show the form."""
+    viewer, next_page = Viewer(request), next if LOCAL_PATH.fullmatch(next) else ""
+    session = begin_session(fleet, request, token) if token else None
+    if session is None:
         status = 401 if token else 200
-        return render(stranger, "signin.html", status, refused=bool(token), wanted=wanted)
-    secret = begin_session(fleet, bearer)
-    response = go_to(stranger, wanted)
+        return render(viewer, "signin.html", status, refused=bool(token), next_page=next_page)
+    response = redirect(viewer, next_page)
     response.set_cookie(
         cookie_name(request),
-        secret,
-        max_age=LIFE_SECONDS,
+        session.secret,
+        max_age=session.lifetime_seconds,
         httponly=True,
         samesite="lax",  # so that a link in a chat message opens its page
         secure=request.url.scheme == "https",
@@ -36,12 +37,14 @@ def sign_in(request: Request, fleet: TheFleet, token: str = "", next: str = "") 
 
 @router.post("/signin")
 def sign_in_by_form(request: Request, fleet: TheFleet, form: AnyForm) -> Response:
+    """Sign in with the token from the posted form."""
     return sign_in(request, fleet, form.get("token", ""), form.get("next", ""))
 
 
 @router.post("/signout")
-def sign_out(viewer: TheViewer, _: OwnForm) -> Response:
+def sign_out(viewer: TheViewer, _: VerifiedForm) -> Response:
+    """End the session and delete its cookie."""
     end_session(viewer.fleet, viewer.secret)
-    response = go_to(viewer, "signin")
+    response = redirect(viewer, "signin")
     response.delete_cookie(cookie_name(viewer.request))
     return response

@@ -1,4 +1,4 @@
-"""Why is my job slow? With no job chosen, the recent ones."""
+"""The Slow job page: why a job is slow or, with no job chosen, the recent jobs."""
 
 import re
 from datetime import datetime, timezone
@@ -8,14 +8,14 @@ from fastapi import Query, Response
 
 from preflight.model.questions.question import QuestionError
 from preflight.model.questions.slow_job import JOB_ID, JobQuestion
-from preflight_dashboard.navigation import Entry
+from preflight_dashboard.pages import NavigationEntry
 from preflight_dashboard.rendering import page_router, render
 from preflight_dashboard.session import TheViewer
 from preflight_server.features.slow_job import diagnosis_of, recent_jobs
 from preflight_server.http.errors import explain
 from preflight_server.http.routing import Position
 
-NAVIGATION = Entry(60, "Jobs", "Slow job", path="slow-job")
+NAVIGATION = NavigationEntry(60, "Jobs", "Slow job", path="slow-job")
 router = page_router()
 
 
@@ -28,16 +28,17 @@ def slow_job_page(
     run: Annotated[int | None, Query(ge=1)] = None,
     cursor: Position = None,
 ) -> Response:
-    job, diagnosis, mistake, status = job.strip(), None, "", 200
+    """Show one job's diagnosis, or one page of recent jobs."""
+    job, diagnosis, message, status = job.strip(), None, "", 200
     try:
         if job:
             if not re.fullmatch(JOB_ID, job):
-                raise QuestionError("job: write its number, like 4711")
-            question = JobQuestion(nodes=nodes.strip() or None, start=_in_utc(start), run=run)
+                raise QuestionError("job: enter the job's id, such as 4711")
+            question = JobQuestion(nodes=nodes.strip() or None, start=_parse_start(start), run=run)
             diagnosis = diagnosis_of(viewer.fleet, job, question)
     except QuestionError as error:
-        status, mistake, _ = explain(viewer.request, error)
-    recent, following = ([], None) if job else recent_jobs(viewer.fleet, cursor)
+        status, message, _ = explain(viewer.request, error)
+    recent, next_cursor = ([], None) if job else recent_jobs(viewer.fleet, cursor)
     return render(
         viewer,
         "slow_job.html",
@@ -45,19 +46,20 @@ def slow_job_page(
         job=job,
         nodes=nodes,
         start=start,
-        mistake=mistake,
+        error=message,
         diagnosis=diagnosis,
         recent=recent,
-        following=following,
+        next_cursor=next_cursor,
         is_first_page=cursor is None,
     )
 
 
-def _in_utc(text: str) -> datetime | None:
+def _parse_start(text: str) -> datetime | None:
+    """Parse an ISO 8601 time, which is in UTC unless it gives a zone."""
     if not text:
         return None
     try:
         time = datetime.fromisoformat(text.replace("Z", "+00:00"))
     except ValueError as error:
-        raise QuestionError("start: write it like 2026-01-05T10:00") from error
+        raise QuestionError("start: enter a time such as 2026-01-05T10:00") from error
     return time if time.tzinfo else time.replace(tzinfo=timezone.utc)

@@ -1,4 +1,4 @@
-"""Who is slow, and what each benchmark looks like across the fleet."""
+"""The Stragglers page: the slow nodes, and each benchmark's distribution across the fleet."""
 
 import math
 from collections import defaultdict
@@ -10,64 +10,70 @@ from urllib.parse import urlencode
 from fastapi import Query, Response
 
 from preflight.model.comparisons import Straggler
-from preflight_dashboard import speed_figures
-from preflight_dashboard.navigation import Entry
+from preflight_dashboard import charts
+from preflight_dashboard.charts import Figure, Mark
+from preflight_dashboard.pages import NavigationEntry
 from preflight_dashboard.rendering import page_router, render
 from preflight_dashboard.session import TheViewer
-from preflight_dashboard.speed_figures import Figure, Mark
 from preflight_server.features.comparisons import (
     Standing,
     Sweep,
-    cohort_results,
-    sweep_of,
-    with_sweeps,
+    cohorts_with_sweeps,
+    load_cohort_results,
+    load_sweep,
 )
 
 NODES_PER_PAGE = 15
 COHORTS_PER_PAGE = 18
-NAMED_IN_A_COHORT = 8
-MOST_ALERTS = 20
+MAX_NODES_PER_CARD = 8
+MAX_ALERTS = 20
 
 T = TypeVar("T")
 PageNumber = Annotated[int, Query(ge=1)]
 
-NAVIGATION = Entry(20, "Stragglers", "Stragglers", path="stragglers")
+NAVIGATION = NavigationEntry(20, "Stragglers", "Stragglers", path="stragglers")
 router = page_router()
 
 
 @dataclass(frozen=True)
 class Page(Generic[T]):
+    """One page of a list."""
+
     items: Sequence[T]
     number: int
     last: int
     total: int
 
 
-def _page(items: Sequence[T], number: int, size: int) -> Page[T]:
-    """A list can shrink while it is watched, so a page past its end is its last."""
+def _paginate(items: Sequence[T], number: int, size: int) -> Page[T]:
+    """Return one page. A list can shrink meanwhile, so a page past its end gives the last."""
     last = max(math.ceil(len(items) / size), 1)
     number = min(number, last)
     return Page(items[(number - 1) * size : number * size], number, last, len(items))
 
 
-class Slow(NamedTuple):
-    """A node's worst result, and where it is."""
+class SlowNode(NamedTuple):
+    """A node's worst result, and the cohort that it is in."""
 
     worst: Straggler
     cohort: str
-    more_parts: int  # that are slow in the same cohort
+    more_parts: int  # how many other parts are slow in the same cohort
     other_metrics: list[str]
 
 
-class Card(NamedTuple):
-    standing: Standing
-    named: list[Straggler]  # the worst part of each of the slowest nodes
-    unnamed: int
+class CohortCard(NamedTuple):
+    """One cohort's histogram, with its slowest nodes."""
+
+    result: Standing
+    slowest: list[Straggler]  # the worst part of each of the slowest nodes
+    more_slow: int
     figure: Figure
 
 
-class Curves(NamedTuple):
-    standing: Standing
+class SweepChart(NamedTuple):
+    """The chart of one cohort's speed by message size."""
+
+    result: Standing
     sweep: Sweep
     figure: Figure
 
@@ -76,63 +82,67 @@ class Curves(NamedTuple):
 def stragglers_page(
     viewer: TheViewer, page: PageNumber = 1, metrics: PageNumber = 1, curve: str = ""
 ) -> Response:
-    cohorts = sorted(cohort_results(viewer.fleet), key=_urgency)
-    judged = _page([each for each in cohorts if _can_tell(each)], metrics, COHORTS_PER_PAGE)
-    unjudged = [each for each in cohorts if not _can_tell(each)]
-    swept = with_sweeps(viewer.fleet, [*judged.items, *unjudged[:COHORTS_PER_PAGE]])
-    chosen = min(swept, key=lambda each: each.cohort.id != curve, default=None)
-    sweep = sweep_of(viewer.fleet, chosen) if chosen else None
-    slow, alerts = _slow_nodes(cohorts), [alert for each in cohorts for alert in each.alerts]
-    asked = {"page": page, "metrics": metrics, "curve": curve}
+    """Show the stragglers. `page` pages the nodes, `metrics` the charts; `curve` is a cohort."""
+    results = sorted(load_cohort_results(viewer.fleet), key=_cohort_order)
+    compared = _paginate(list(filter(_has_enough_peers, results)), metrics, COHORTS_PER_PAGE)
+    uncompared = [result for result in results if not _has_enough_peers(result)]
+    shown = [*compared.items, *uncompared[:COHORTS_PER_PAGE]]
+    sweep_cohorts = cohorts_with_sweeps(viewer.fleet, shown)
+    # The cohort that `curve` names, or else the first.
+    chosen = min(sweep_cohorts, key=lambda result: result.cohort.id != curve, default=None)
+    sweep = load_sweep(viewer.fleet, chosen) if chosen else None
+    slow, alerts = _slow_nodes(results), [alert for result in results for alert in result.alerts]
+    query = {"page": page, "metrics": metrics, "curve": curve}
     return render(
         viewer,
         "stragglers.html",
-        slow=_page(slow, page, NODES_PER_PAGE),
-        alerts=alerts[:MOST_ALERTS],
-        more_alerts=len(alerts[MOST_ALERTS:]),
-        judged=judged,
-        cards=[_card(each) for each in judged.items],
-        unjudged=unjudged[:COHORTS_PER_PAGE],
-        more_unjudged=len(unjudged[COHORTS_PER_PAGE:]),
-        swept=swept,
-        curves=chosen and sweep and Curves(chosen, sweep, speed_figures.curves(chosen, sweep)),
-        address=lambda **changes: _address(asked | changes),
+        slow=_paginate(slow, page, NODES_PER_PAGE),
+        alerts=alerts[:MAX_ALERTS],
+        more_alerts=len(alerts[MAX_ALERTS:]),
+        compared=compared,
+        cards=[_cohort_card(result) for result in compared.items],
+        uncompared=uncompared[:COHORTS_PER_PAGE],
+        more_uncompared=len(uncompared[COHORTS_PER_PAGE:]),
+        sweep_cohorts=sweep_cohorts,
+        curves=chosen and sweep and SweepChart(chosen, sweep, charts.curves(chosen, sweep)),
+        link=lambda **changes: _link(query | changes),
     )
 
 
-def _address(choices: dict[str, int | str]) -> str:
-    return "?" + urlencode({name: each for name, each in choices.items() if each not in (1, "")})
+def _link(query: dict[str, int | str]) -> str:
+    return "?" + urlencode({name: value for name, value in query.items() if value not in (1, "")})
 
 
-def _can_tell(standing: Standing) -> bool:
-    return standing.comparison.margin_pct is not None
+def _has_enough_peers(result: Standing) -> bool:
+    return result.comparison.margin_pct is not None
 
 
-def _urgency(standing: Standing) -> tuple[bool, bool, str, int, str]:
-    """Nothing in it moves with every report, so that the charts keep their places."""
-    cohort, nodes = standing.cohort, standing.comparison.nodes
-    return not standing.stragglers, not standing.alerts, cohort.metric, -nodes, cohort.id
+def _cohort_order(result: Standing) -> tuple[bool, bool, str, int, str]:
+    """Return a sort key that does not change with every report, so charts keep their places."""
+    cohort, nodes = result.cohort, result.comparison.nodes
+    return not result.stragglers, not result.alerts, cohort.metric, -nodes, cohort.id
 
 
-def _severity(straggler: Straggler) -> tuple[bool, float, str]:
+def _straggler_order(straggler: Straggler) -> tuple[bool, float, str]:
     return not straggler.blocks, -straggler.loss_pct, straggler.node
 
 
-def _slow_nodes(cohorts: Sequence[Standing]) -> list[Slow]:
+def _slow_nodes(results: Sequence[Standing]) -> list[SlowNode]:
     by_node = defaultdict(list)
-    for standing in cohorts:
-        for straggler in standing.stragglers:
-            by_node[straggler.node].append((straggler, standing.cohort.id))
-    slow = []
-    for theirs in by_node.values():
-        worst, cohort = min(theirs, key=lambda each: _severity(each[0]))
-        others = sorted({each.metric for each, _ in theirs} - {worst.metric})
-        slow.append(Slow(worst, cohort, sum(each == cohort for _, each in theirs) - 1, others))
-    return sorted(slow, key=lambda each: _severity(each.worst))
+    for result in results:
+        for straggler in result.stragglers:
+            by_node[straggler.node].append((straggler, result.cohort.id))
+    nodes = []
+    for entries in by_node.values():
+        worst, worst_cohort = min(entries, key=lambda entry: _straggler_order(entry[0]))
+        more_parts = sum(cohort == worst_cohort for _, cohort in entries) - 1
+        other_metrics = sorted({straggler.metric for straggler, _ in entries} - {worst.metric})
+        nodes.append(SlowNode(worst, worst_cohort, more_parts, other_metrics))
+    return sorted(nodes, key=lambda node: _straggler_order(node.worst))
 
 
-def _card(standing: Standing) -> Card:
-    worst = standing.worst_by_node
-    named = list(worst.values())[:NAMED_IN_A_COHORT]
-    marks = [Mark(each.node, each.value, each) for each in named]
-    return Card(standing, named, len(worst) - len(named), speed_figures.histogram(standing, marks))
+def _cohort_card(result: Standing) -> CohortCard:
+    worst = result.worst_by_node
+    slowest = list(worst.values())[:MAX_NODES_PER_CARD]
+    marks = [Mark(straggler.node, straggler.value, straggler) for straggler in slowest]
+    return CohortCard(result, slowest, len(worst) - len(slowest), charts.histogram(result, marks))

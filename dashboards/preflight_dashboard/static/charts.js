@@ -1,7 +1,7 @@
 // Draws each `data-figure` with plotly.js, which is fetched only for a page that has one.
 
-const dark = matchMedia("(prefers-color-scheme: dark)");
-const drawn = new Map(); // by id: the element, and what it shows
+const darkMode = matchMedia("(prefers-color-scheme: dark)");
+const drawn = new Map(); // by id: the element, and a signature of what it shows
 let library = null;
 
 // As it loads, plotly.js adds a style sheet for maps, which the security policy would refuse with
@@ -19,8 +19,8 @@ function loadLibrary() {
   }).finally(() => delete head.appendChild);
 }
 
-// Any "var(--name)" becomes that colour of the current theme.
-function themed(json) {
+// Parses a figure, replacing each "var(--name)" with that colour of the current theme.
+function applyTheme(json) {
   const style = getComputedStyle(document.documentElement);
   return JSON.parse(json, (_, value) => {
     const name = typeof value === "string" && /^var\((--[\w-]+)\)$/.exec(value)?.[1];
@@ -37,7 +37,7 @@ const AXIS = {
 };
 const TEMPLATE = JSON.stringify({
   layout: {
-    font: { family: "system-ui, sans-serif", size: 12, color: "var(--quiet)" },
+    font: { family: "system-ui, sans-serif", size: 12, color: "var(--muted)" },
     paper_bgcolor: "rgba(0,0,0,0)",
     plot_bgcolor: "rgba(0,0,0,0)",
     colorway: ["var(--accent)"],
@@ -49,9 +49,9 @@ const TEMPLATE = JSON.stringify({
   },
 });
 
-// A page that was updated has new, blank elements. The drawn ones take their places, so that
+// Puts the drawn charts in place of the blank elements that a page update brings, so that
 // nothing flickers and only a figure that has changed is drawn again.
-function keepDrawn() {
+function reuseDrawnCharts() {
   for (const [id, { chart }] of drawn) {
     if (chart.isConnected) continue;
     const blank = document.getElementById(id);
@@ -77,20 +77,20 @@ async function draw() {
     return;
   }
   for (const chart of charts) {
-    const shows = `${dark.matches} ${chart.dataset.figure}`;
-    if (!chart.isConnected || drawn.get(chart.id)?.shows === shows) continue;
+    const signature = `${darkMode.matches} ${chart.dataset.figure}`;
+    if (!chart.isConnected || drawn.get(chart.id)?.signature === signature) continue;
     if (!drawn.has(chart.id)) chart.textContent = "";
-    drawn.set(chart.id, { chart, shows });
-    const { data, layout } = themed(chart.dataset.figure);
+    drawn.set(chart.id, { chart, signature });
+    const { data, layout } = applyTheme(chart.dataset.figure);
     const config = { displayModeBar: false, responsive: true };
-    await Plotly.react(chart, data, { template: themed(TEMPLATE), ...layout }, config);
-    await new Promise((resolve) => setTimeout(resolve)); // so that the page answers meanwhile
+    await Plotly.react(chart, data, { template: applyTheme(TEMPLATE), ...layout }, config);
+    await new Promise((resolve) => setTimeout(resolve)); // so that the page stays responsive
   }
 }
 
 document.addEventListener("preflight:updated", () => {
-  keepDrawn();
+  reuseDrawnCharts();
   draw();
 });
-dark.addEventListener("change", draw);
+darkMode.addEventListener("change", draw);
 draw();

@@ -1,21 +1,23 @@
-// Keeps a page current. It asks for its own address again, and replaces each element that is
+// Keeps a page current. It polls the page's own URL, and replaces each element that is
 // marked `data-live` and that the server now renders differently.
 
-const USUAL_PAUSE = 3000;
-const LONGEST_PAUSE = 60000;
-const PATIENCE = 10000;
+const MIN_INTERVAL_MS = 3000;
+const MAX_INTERVAL_MS = 60000;
+const TIMEOUT_MS = 10000;
 const LIVE = "[id][data-live]";
 
 const page = document.documentElement;
 const notice = document.getElementById("connection");
-// As the server sent them. In the page itself, charts and times have since been filled in.
-const sent = new Map([...document.querySelectorAll(LIVE)].map((each) => [each.id, each.outerHTML]));
-let tag = null;
-let heardAt = Date.now();
+// Each live element as the server sent it. In the page, charts and times have since been filled in.
+[node.id, node.outerHTML])); => const serverMarkup = new Map(
+  [...document.querySelectorAll(LIVE)].map((node) => [node.id, node.outerHTML]),
+); => [node.id, node.outerHTML]));
+let etag = null;
+let lastResponseAt = Date.now();
 let clockOffset = 0;
 let timer = null;
 
-function ago(milliseconds) {
+function formatAge(milliseconds) {
   const seconds = Math.abs(milliseconds) / 1000;
   const [unit, size] = [["d", 86400], ["h", 3600], ["min", 60]].find(
     ([, size]) => seconds >= 2 * size,
@@ -24,13 +26,13 @@ function ago(milliseconds) {
   return milliseconds < -5000 ? `in ${span}` : `${span} ago`;
 }
 
-function tellTimes() {
+function updateTimes() {
   for (const time of document.querySelectorAll("time[datetime]")) {
-    time.textContent = ago(Date.now() + clockOffset - Date.parse(time.dateTime));
+    time.textContent = formatAge(Date.now() + clockOffset - Date.parse(time.dateTime));
   }
 }
 
-// Typing and selecting are never interrupted. The element is replaced once they end.
+// Returns whether the viewer is typing or selecting in an element. It is replaced once they stop.
 function isInUse(element) {
   const selection = getSelection();
   const focused = document.activeElement;
@@ -40,81 +42,85 @@ function isInUse(element) {
   );
 }
 
-// Gives the new element what the viewer had done to the old: folds, typed text and focus.
+// Replaces an element, keeping the viewer's open <details>, typed text and focus.
 function replace(old, fresh) {
-  const alike = (element, selector, keyOf) => {
-    const equals = (within) =>
-      [...within.querySelectorAll(selector)].filter((each) => keyOf(each) === keyOf(element));
-    return equals(fresh)[equals(old).indexOf(element)];
+  const findTwin = (element, selector, keyOf) => {
+    const matchesIn = (within) =>
+      [...within.querySelectorAll(selector)].filter((node) => keyOf(node) === keyOf(element));
+    return matchesIn(fresh)[matchesIn(old).indexOf(element)];
   };
-  for (const fold of old.querySelectorAll("details")) {
-    alike(fold, "details", (each) => each.id)?.toggleAttribute("open", fold.open);
+  for (const details of old.querySelectorAll("details")) {
+    findTwin(details, "details", (node) => node.id)?.toggleAttribute("open", details.open);
   }
-  const typed = "input:not([type=hidden]), textarea, select";
-  for (const field of old.querySelectorAll(typed)) {
-    const twin = alike(field, typed, (each) => `${each.form?.getAttribute("action")} ${each.name}`);
+  const inputs = "input:not([type=hidden]), textarea, select";
+  for (const field of old.querySelectorAll(inputs)) {
+    const twin = findTwin(field, inputs, (node) => `${node.form?.getAttribute("action")} ${node.name}`);
     if (twin) twin.value = field.value;
   }
   const focused = document.activeElement;
-  const keyOf = (each) => each.getAttribute("href") ?? each.textContent;
-  const successor = old.contains(focused) && alike(focused, focused.localName, keyOf);
+  const keyOf = (node) => node.getAttribute("href") ?? node.textContent;
+  const successor = old.contains(focused) && findTwin(focused, focused.localName, keyOf);
   old.replaceWith(fresh);
   if (successor) successor.focus({ preventScroll: true });
 }
 
-// Says whether the whole page is now current.
+// Replaces the live elements that have changed. Returns whether none had to be skipped.
 function update(text) {
   const latest = new DOMParser().parseFromString(text, "text/html");
-  let isWhole = true;
+  let isComplete = true;
   document.title = latest.title;
   for (const fresh of latest.querySelectorAll(LIVE)) {
     const old = document.getElementById(fresh.id);
     const markup = fresh.outerHTML;
-    if (!old || fresh.parentElement.closest(LIVE) || sent.get(fresh.id) === markup) continue;
+    if (!old || fresh.parentElement.closest(LIVE) || serverMarkup.get(fresh.id) === markup) continue;
     if (isInUse(old)) {
-      isWhole = false;
+      isComplete = false;
     } else {
-      sent.set(fresh.id, markup);
+      serverMarkup.set(fresh.id, markup);
       replace(old, fresh);
     }
   }
   document.dispatchEvent(new Event("preflight:updated"));
-  return isWhole;
+  return isComplete;
 }
 
-function showTrouble(trouble) {
-  page.classList.toggle("stale", Boolean(trouble));
-  notice.hidden = !trouble;
-  const since = new Date(heardAt).toLocaleTimeString();
-  const text = trouble ? `${trouble} What you see is from ${since}, and may no longer be true.` : "";
+function showConnectionError(error) {
+  page.classList.toggle("stale", Boolean(error));
+  notice.hidden = !error;
+  const since = new Date(lastResponseAt).toLocaleTimeString();
+  const text = error ? `${error} What you see is from ${since}, and may be out of date.` : "";
   if (notice.textContent !== text) notice.textContent = text;
 }
 
-async function fetchAgain() {
-  const answer = await fetch(location.href, {
-    headers: tag ? { "If-None-Match": tag } : {},
-    signal: AbortSignal.timeout(PATIENCE),
+// Fetches and applies the latest page. Returns an error message, or null.
+async function fetchPage() {
+  const response = await fetch(location.href, {
+    headers: etag ? { "If-None-Match": etag } : {},
+    signal: AbortSignal.timeout(TIMEOUT_MS),
   });
-  if (answer.status === 401) return "You are signed out; load the page again to sign in.";
-  if (answer.status !== 200 && answer.status !== 304) {
-    return `The server cannot answer (${answer.status}).`;
+  if (response.status === 401) return "You are signed out; reload the page to sign in.";
+  if (response.status !== 200 && response.status !== 304) {
+    return `The server answered with an error (${response.status}).`;
   }
-  if (answer.status === 200) tag = update(await answer.text()) ? answer.headers.get("ETag") : null;
-  heardAt = Date.now();
-  clockOffset = 1000 * Number(answer.headers.get("X-Server-Time")) - heardAt;
+  if (response.status === 200) {
+    const isComplete = update(await response.text());
+    etag = isComplete ? response.headers.get("ETag") : null;
+  }
+  lastResponseAt = Date.now();
+  clockOffset = 1000 * Number(response.headers.get("X-Server-Time")) - lastResponseAt;
   return null;
 }
 
 async function refresh() {
   timer = null;
-  const began = performance.now();
+  const startedAt = performance.now();
   if (!document.hidden) {
-    showTrouble(await fetchAgain().catch(() => "The connection to the server is lost."));
-    tellTimes();
+    showConnectionError(await fetchPage().catch(() => "The connection to the server is lost."));
+    updateTimes();
   }
-  // A page that is costly to make is asked for less often.
-  const pause = Math.min(Math.max(USUAL_PAUSE, 20 * (performance.now() - began)), LONGEST_PAUSE);
-  timer = setTimeout(refresh, pause);
+  // A page that is slow to render is polled less often.
+  const interval = Math.max(MIN_INTERVAL_MS, 20 * (performance.now() - startedAt));
+  timer = setTimeout(refresh, Math.min(interval, MAX_INTERVAL_MS));
 }
 
 async function copy(button) {
@@ -131,15 +137,15 @@ async function copy(button) {
 }
 
 document.addEventListener("click", ({ target }) => target.matches("[data-copy]") && copy(target));
-tellTimes();
+updateTimes();
 if (page.hasAttribute("data-is-live")) {
-  timer = setTimeout(refresh, USUAL_PAUSE);
+  timer = setTimeout(refresh, MIN_INTERVAL_MS);
   document.addEventListener("visibilitychange", () => {
     if (document.hidden || timer === null) return;
-    if (Date.now() - heardAt > LONGEST_PAUSE) showTrouble("Catching up.");
+    if (Date.now() - lastResponseAt > MAX_INTERVAL_MS) showConnectionError("Refreshing.");
     clearTimeout(timer);
     refresh();
   });
 } else {
-  setInterval(tellTimes, USUAL_PAUSE); // or a posted form's answer would stay "2 s ago"
+  setInterval(updateTimes, MIN_INTERVAL_MS); // or a posted form's answer would stay "2 s ago"
 }

@@ -1,4 +1,7 @@
-"""Can I sign for this delivery? Reads its evidence in short steps, so that admission goes first."""
+"""Acceptance: whether a delivery of nodes has passed every test that signing for it needs.
+
+The evidence is read in small batches that yield to admission requests.
+"""
 
 import re
 import threading
@@ -7,6 +10,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from statistics import median
 from weakref import WeakKeyDictionary
+
+from sqlalchemy import Connection
 
 from preflight.analysis.acceptance.coverage import FabricCoverage
 from preflight.analysis.acceptance.speeds import RERUN, Measured, Trial
@@ -27,117 +32,142 @@ from preflight_server.http.auth import TheFleet, readers_only
 from preflight_server.http.examples import BASIS, SEEN, TIME
 from preflight_server.http.routing import FeatureRouter, Tag
 from preflight_server.ingest.fleet import Fleet
-from preflight_server.store import fabric as fabric_alerts
-from preflight_server.store import fabric as fabric_runs
-from preflight_server.store import faults, node_status, nodes, uptime
+from preflight_server.store import fabric, faults, node_status, nodes, uptime
 from preflight_server.store.cohorts import queries
 from preflight_server.store.cohorts.cache import dates_of
 from preflight_server.store.database import holding
 
-NODES_AT_ONCE = 50
-REST_NODES = 256  # the latest to run; more would not move their median
-FABRIC_RUNS = 2000
-LONGEST_WAIT_SECONDS = 30
-KEPT_SECONDS, KEPT_ANSWERS = 60, 4
+NODES_PER_BATCH = 50
+MAX_OUTSIDE_NODES = 256  # nodes outside the delivery; more would not move their median
+MAX_FABRIC_RUNS = 2000
+LOCK_TIMEOUT_SECONDS = 30
+CACHE_SECONDS, CACHE_SIZE = 60, 4
 
-_turn = threading.Lock()  # several at once would only take more of the interpreter from admission
-_kept: WeakKeyDictionary[Fleet, dict[object, Acceptance]] = WeakKeyDictionary()
+# One evaluation at a time: several would only take more CPU time from admission.
+_lock = threading.Lock()
+_cache: WeakKeyDictionary[Fleet, dict[object, Acceptance]] = WeakKeyDictionary()
 
 router = FeatureRouter(Tag(70, "Acceptance", "Whether to sign for a delivery."), readers_only)
 
 
 @router.question("/acceptance")
 def acceptance_of(fleet: TheFleet, question: AcceptanceQuestion) -> Acceptance:
-    """Can I sign for this delivery? What was not tested is never passed."""
-    return _answer(fleet, question, may_reuse=False)
+    """Decide whether a delivery of nodes can be signed for. An untested node never passes."""
+    return _evaluate(fleet, question, use_cache=False)
 
 
-def recent_acceptance_of(fleet: Fleet, question: AcceptanceQuestion) -> Acceptance:
-    """Returns an answer that may be a minute old, for a page that asks every few seconds."""
-    return _answer(fleet, question, may_reuse=True)
+def evaluate_delivery_cached(fleet: Fleet, question: AcceptanceQuestion) -> Acceptance:
+    """Evaluate a delivery, or reuse an answer up to a minute old, for a page that polls."""
+    return _evaluate(fleet, question, use_cache=True)
 
 
-def _answer(fleet: Fleet, question: AcceptanceQuestion, may_reuse: bool) -> Acceptance:
+def _evaluate(fleet: Fleet, question: AcceptanceQuestion, use_cache: bool) -> Acceptance:
     names, max_age = question.names(), question.max_age
     key = tuple(names), max_age
 
-    def reusable() -> Acceptance | None:
-        last = _kept.get(fleet, {}).get(key) if may_reuse else None
-        return last if last and 0 <= fleet.clock() - last.time.timestamp() < KEPT_SECONDS else None
+    def cached_answer() -> Acceptance | None:
+        answer = _cache.get(fleet, {}).get(key) if use_cache else None
+        is_fresh = answer and 0 <= fleet.clock() - answer.time.timestamp() < CACHE_SECONDS
+        return answer if is_fresh else None
 
-    if answer := reusable():
+    if answer := cached_answer():
         return answer
-    with holding(_turn, "the server is busy with other acceptance reports", LONGEST_WAIT_SECONDS):
-        answer = reusable() or judge_delivery(
-            _read(fleet, names, max_age), fleet.settings.min_loss_pct, fleet.priority.give_way
+    with holding(_lock, "the server is busy with other acceptance reports", LOCK_TIMEOUT_SECONDS):
+        answer = cached_answer() or judge_delivery(
+            _load_delivery(fleet, names, max_age),
+            fleet.settings.min_loss_pct,
+            fleet.priority.give_way,
         )
-        if may_reuse:
-            others = [each for each in _kept.get(fleet, {}).items() if each[0] != key]
-            _kept[fleet] = dict([*others, (key, answer)][-KEPT_ANSWERS:])
+        if use_cache:
+            others = [entry for entry in _cache.get(fleet, {}).items() if entry[0] != key]
+            _cache[fleet] = dict([*others, (key, answer)][-CACHE_SIZE:])
         return answer
 
 
-def _read(fleet: Fleet, names: Sequence[str], max_age: float) -> Delivery:
+def _load_delivery(fleet: Fleet, names: Sequence[str], max_age: float) -> Delivery:
+    """Read a delivery's evidence in one transaction, so that results match their analysis."""
     time, delivered = fleet.clock(), dict[str, Delivered]()
-    ours, recorded = defaultdict[str, dict[str, Measured]](dict), defaultdict(list)
-    # One transaction, so that a figure and the judgement of it are of the same moment.
+    measured_by_cohort = defaultdict[str, dict[str, Measured]](dict)
+    faults_by_node = defaultdict(list)
     with fleet.database.read() as connection:
         now = uptime.seconds_up(connection, time)
         for fault in reversed(faults.of_nodes(connection, names, time - faults.KEPT_SECONDS)):
-            recorded[fault.node].append(_fault(fault))
-        for start in range(0, len(names), NODES_AT_ONCE):
+            faults_by_node[fault.node].append(_acceptance_fault(fault))
+        for start in range(0, len(names), NODES_PER_BATCH):
             fleet.priority.give_way()
-            some = names[start : start + NODES_AT_ONCE]
-            records = node_status.load(connection, some)
-            for name, stored in nodes.load(connection, some).items():
+            batch = names[start : start + NODES_PER_BATCH]
+            records = node_status.load(connection, batch)
+            for name, stored in nodes.load(connection, batch).items():
                 verdict = records[name].verdict(stored.evidence.heard_at, now, time, fleet.settings)
-                delivered[name] = _delivered(stored, verdict.problems, recorded[name])
+                delivered[name] = _delivered_node(stored, verdict.problems, faults_by_node[name])
             fleet.priority.give_way()
-            filed = queries.members_among(connection, some)
-            dates = dates_of(connection, {_ran_at(member) for _, member, _ in filed}, time)
-            for cohort_id, member, is_judged in filed:
-                speeds, at_best = _by_part(member, "speed"), _by_part(member, "at_best")
-                at = dates[_ran_at(member)]
-                ours[cohort_id][member.node] = Measured(at, speeds, at_best, is_judged)
-        judged, trials = {each.cohort.id: each for each in queries.of_fleet(connection)}, []
-        for cohort in queries.cohorts_among(connection, ours):
+            for cohort_id, name, measured in _load_measurements(connection, batch, time):
+                measured_by_cohort[cohort_id][name] = measured
+        trials = _load_trials(fleet, connection, names, measured_by_cohort)
+        coverage = FabricCoverage(names)
+        for outcome in fabric.outcomes_since(connection, time - max_age, MAX_FABRIC_RUNS):
             fleet.priority.give_way()
-            others = queries.latest_outside(connection, cohort.id, names, REST_NODES)
-            rest = [median(_by_part(member, "speed").values()) for member in others]
-            trial = Trial(cohort, None, ours[cohort.id], rest)
-            if it := judged.get(cohort.id):
-                trial = replace(
-                    trial, comparison=it.comparison, stragglers=it.stragglers, alerts=it.alerts
-                )
-            trials.append(trial)
-        fabric = FabricCoverage(names)
-        for outcome in fabric_runs.outcomes_since(connection, time - max_age, FABRIC_RUNS):
-            fleet.priority.give_way()
-            fabric.add(*outcome)
-        alerts = [each.alert for each in fabric_alerts.load(connection, time)]
-    trials.sort(key=lambda trial: (trial.cohort.metric, trial.cohort.description))
-    return Delivery(delivered, trials, fabric, alerts, time, max_age)
+            coverage.add(*outcome)
+        alerts = [record.alert for record in fabric.load(connection, time)]
+    return Delivery(delivered, trials, coverage, alerts, time, max_age)
+
+
+def _load_measurements(
+    connection: Connection, names: Sequence[str], time: float
+) -> Iterator[tuple[str, str, Measured]]:
+    """Yield the nodes' latest benchmark results, each after its cohort's id and its node."""
+    members = queries.members_among(connection, names)
+    dates = dates_of(connection, {_ran_at(member) for _, member, _ in members}, time)
+    for cohort_id, member, is_analysed in members:
+        speeds, best_speeds = _column_by_part(member, "speed"), _column_by_part(member, "at_best")
+        measured = Measured(dates[_ran_at(member)], speeds, best_speeds, is_analysed)
+        yield cohort_id, member.node, measured
+
+
+def _load_trials(
+    fleet: Fleet,
+    connection: Connection,
+    names: Sequence[str],
+    measured_by_cohort: dict[str, dict[str, Measured]],
+) -> list[Trial]:
+    """Return the delivery's results in each cohort, with the rest of the fleet's to compare."""
+    results = {result.cohort.id: result for result in queries.of_fleet(connection)}
+    trials = []
+    for cohort in queries.cohorts_among(connection, measured_by_cohort):
+        fleet.priority.give_way()
+        outsiders = queries.latest_outside(connection, cohort.id, names, MAX_OUTSIDE_NODES)
+        outside_speeds = [median(_column_by_part(member, "speed").values()) for member in outsiders]
+        trial = Trial(cohort, None, measured_by_cohort[cohort.id], outside_speeds)
+        if result := results.get(cohort.id):
+            trial = replace(
+                trial,
+                comparison=result.comparison,
+                stragglers=result.stragglers,
+                alerts=result.alerts,
+            )
+        trials.append(trial)
+    return sorted(trials, key=lambda trial: (trial.cohort.metric, trial.cohort.description))
 
 
 def _ran_at(member: Member) -> float:
-    return min(_by_part(member, "at").values())
+    return min(_column_by_part(member, "at").values())
 
 
-def _by_part(member: Member, field: str) -> dict[str, float]:
+def _column_by_part(member: Member, field: str) -> dict[str, float]:
     column = member.numbers[:, Run._fields.index(field)].tolist()
     return dict(zip(member.components, column, strict=True))
 
 
-def _fault(fault: faults.Fault) -> AcceptanceFault:
+def _acceptance_fault(fault: faults.Fault) -> AcceptanceFault:
     began, ended = moment(fault.began_at), moment(fault.ended_at) if fault.ended_at else None
     return AcceptanceFault(check=fault.check, component=fault.component, began=began, ended=ended)
 
 
-def _delivered(
-    stored: nodes.StoredNode, problems: Sequence[Problem], recorded: Sequence[AcceptanceFault]
+def _delivered_node(
+    stored: nodes.StoredNode, problems: Sequence[Problem], past_faults: Sequence[AcceptanceFault]
 ) -> Delivered:
     evidence = stored.evidence
-    passed = {check for each in evidence.sightings for check in each.passed}
+    passed = {check for last_pass in evidence.sightings for check in last_pass.passed}
     passed -= {finding.check for finding in evidence.findings}
     return Delivered(
         inventory=evidence.inventory,
@@ -145,33 +175,38 @@ def _delivered(
         simulated=evidence.has_simulated_part,
         checks_passed=sum(not check.startswith("bench.") for check in passed),
         remarks=list(_remarks(evidence, problems)),
-        faults=recorded,
+        faults=past_faults,
     )
 
 
 def _remarks(evidence: Evidence, problems: Sequence[Problem]) -> Iterator[AcceptanceRemark]:
+    """Yield a remark for each of a node's problems and silences, and for its retirement."""
     for problem in problems:
-        # A floor is judged more strictly elsewhere, and a drain says nothing of the hardware.
-        if problem.code in ("under-floor", "drained", "out-of-service"):
-            continue
-        kind = _kind(problem)
-        is_once = problem.code in ("slow", "checksum") and kind == "untested"
-        yield AcceptanceRemark(
-            kind=kind,
-            check="block" if kind == "operator" else re.sub(r"^agent\..*", "agent", problem.check),
-            component=problem.component,
-            message=problem.message + (f" ({problem.silence})" if problem.silence else ""),
-            remedy=RERUN if is_once else "" if kind == "operator" else problem.remedy,
-        )
-    for each in evidence.overrides.silences:
-        said = f"{each}: {each.reason}" if each.reason else str(each)
-        yield AcceptanceRemark(kind="operator", check=each.check, message=said)
+        # Acceptance applies floors more strictly itself, and a drain says nothing of the hardware.
+        if problem.code not in ("under-floor", "drained", "out-of-service"):
+            yield _problem_remark(problem)
+    for silence in evidence.overrides.silences:
+        message = f"{silence}: {silence.reason}" if silence.reason else str(silence)
+        yield AcceptanceRemark(kind="operator", check=silence.check, message=message)
     if evidence.overrides.is_retired:
-        said, remedy = "it is retired, and so not watched", "`preflight release LIST`"
-        yield AcceptanceRemark(kind="untested", check="agent", message=said, remedy=remedy)
+        message, remedy = "the node is retired, so it is not monitored", "`preflight release LIST`"
+        yield AcceptanceRemark(kind="untested", check="agent", message=message, remedy=remedy)
 
 
-def _kind(problem: Problem) -> RemarkKind:
+def _problem_remark(problem: Problem) -> AcceptanceRemark:
+    kind = _remark_kind(problem)
+    check, remedy = re.sub(r"^agent\..*", "agent", problem.check), problem.remedy
+    if kind == "operator":
+        check, remedy = "block", ""
+    elif kind == "untested" and problem.code in ("slow", "checksum"):  # seen in only one run
+        remedy = RERUN
+    message = f"{problem.message} ({problem.silence})" if problem.silence else problem.message
+    return AcceptanceRemark(
+        kind=kind, check=check, component=problem.component, message=message, remedy=remedy
+    )
+
+
+def _remark_kind(problem: Problem) -> RemarkKind:
     if problem.drain == "operator":
         return "operator"
     if problem.severity == "blocked" or problem.silence:

@@ -1,4 +1,7 @@
-"""May a job run on these nodes? Answered from one short row for each, whatever their history."""
+"""Admission: whether a job may run on a set of nodes.
+
+The answer is read from one short row for each node, so a long history does not slow it down.
+"""
 
 from collections.abc import Sequence
 
@@ -8,14 +11,14 @@ from preflight.model.questions.admission import Admission, AdmissionQuestion, Un
 from preflight.model.questions.selection import Requirements
 from preflight.policy.verdict import Verdict
 from preflight_server.draining.overview import being_drained
-from preflight_server.features.nodes import for_each_verdict
-from preflight_server.features.selection import ADMISSION, replacements_for, unmet_by
+from preflight_server.features.nodes import map_verdicts
+from preflight_server.features.selection import ADMISSION, select_replacements, unmet_requirements
 from preflight_server.http.auth import TheFleet, readers_only
 from preflight_server.http.examples import BLOCKED
 from preflight_server.http.routing import FeatureRouter
 from preflight_server.ingest.fleet import Fleet
 
-NOTHING_MORE = Requirements()
+NO_REQUIREMENTS = Requirements()
 
 router = FeatureRouter(ADMISSION, readers_only)
 
@@ -24,19 +27,22 @@ router = FeatureRouter(ADMISSION, readers_only)
 def admit(
     fleet: TheFleet, question: AdmissionQuestion, unknown: UnknownPolicy = "refuse"
 ) -> Admission:
-    """May a job run on all of these nodes?"""
+    """Decide whether a job may run on all of these nodes, and offer replacements if asked."""
     names, spares = question.names(), question.spare_names()
     answer = admission_of(fleet, names, (question.unknown or unknown) == "admit", question)
     if answer.admit or not (question.replace or spares):
         return answer
     refused = [name for name, decision in answer.nodes.items() if not decision.admit]
-    return answer.but(replacements=replacements_for(fleet, names, refused, spares, question))
+    return answer.but(replacements=select_replacements(fleet, names, refused, spares, question))
 
 
 def admission_of(
-    fleet: Fleet, names: Sequence[str], admit_unknown: bool, asked: Requirements = NOTHING_MORE
+    fleet: Fleet,
+    names: Sequence[str],
+    admit_unknown: bool,
+    requirements: Requirements = NO_REQUIREMENTS,
 ) -> Admission:
-    """Decides for each node whether it is fit, and meets the job's requirements."""
+    """Decide for each node whether it is fit and meets the job's requirements."""
 
     def decide(verdict: Verdict) -> Decision:
         return Decision(
@@ -46,17 +52,21 @@ def admission_of(
             simulated=verdict.simulated,
         )
 
-    decisions = for_each_verdict(fleet, names, decide)
-    in_doubt = [name for name, decision in decisions.items() if decision.reasons]
-    for name, unmet in unmet_by(fleet, names, asked).items():
-        fit = decisions[name]
-        reasons = [unmet.text, *fit.reasons] if fit.admit else [*fit.reasons, unmet.text]
-        decisions[name] = fit.model_copy(update={"admit": False, "reasons": reasons})
+    decisions = map_verdicts(fleet, names, decide)
+    with_problems = [name for name, decision in decisions.items() if decision.reasons]
+    for name, unmet in unmet_requirements(fleet, names, requirements).items():
+        decision = decisions[name]
+        # The first reason is the one that refuses the node.
+        if decision.admit:
+            reasons = [unmet.message, *decision.reasons]
+        else:
+            reasons = [*decision.reasons, unmet.message]
+        decisions[name] = decision.model_copy(update={"admit": False, "reasons": reasons})
     refused = [name for name, decision in decisions.items() if not decision.admit]
     return Admission(
         admit=not refused,
         exclude=hostlist.fold(refused),
-        draining=being_drained(fleet, in_doubt),
+        draining=being_drained(fleet, with_problems),
         nodes=decisions,
     )
 

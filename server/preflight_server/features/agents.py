@@ -1,4 +1,4 @@
-"""What agents and hooks call: reports, drain permission, benchmark slots and profiles."""
+"""The routes that agents and hooks call: reports, drain permission, benchmark slots, profiles."""
 
 from typing import Annotated
 
@@ -31,7 +31,7 @@ from preflight_server.http.report_queue import Intake, RevokedError
 from preflight_server.http.routing import FeatureRouter, Name, Tag
 from preflight_server.store import benchmark_slots, uptime
 
-router = FeatureRouter(Tag(30, "Agents", "What agents and hooks call."))
+router = FeatureRouter(Tag(30, "Agents", "The routes that agents and hooks call."))
 
 
 @router.post(
@@ -41,9 +41,9 @@ router = FeatureRouter(Tag(30, "Agents", "What agents and hooks call."))
     openapi_extra=declared("Report-Input"),
 )
 async def post_report(bearer: Unconfirmed, request: Request, response: Response) -> Receipt:
-    """Store a report, once per id. A 2xx answer means that it is on disk."""
+    """Store a report. A repeated id is stored only once, and a 2xx answer means it is on disk."""
 
-    def vet(report: Report) -> None:
+    def authorize(report: Report) -> None:
         if not bearer.may_report_for(report.node):
             cause = f"node: this {bearer.role} token may not report for {report.node}"
             raise HTTPException(403, cause)
@@ -51,7 +51,7 @@ async def post_report(bearer: Unconfirmed, request: Request, response: Response)
 
     intake: Intake = request.app.state.intake
     try:
-        receipt, is_new = await intake.submit(await read_body(request), bearer.digest, vet)
+        receipt, is_new = await intake.submit(await read_body(request), bearer.digest, authorize)
     except RevokedError:
         raise door_of(request).turn_away(bearer) from None
     response.status_code = 201 if is_new else 200
@@ -59,16 +59,19 @@ async def post_report(bearer: Unconfirmed, request: Request, response: Response)
 
 
 @router.post("/nodes/{name}/leave", dependencies=[Depends(own_node_only)])
-def ask_leave(fleet: TheFleet, name: Name, request: LeaveRequest) -> Leave:
-    """Store a hook's report, and say whether it may drain its node. Leave counts as a drain."""
+def request_drain_permission(fleet: TheFleet, name: Name, request: LeaveRequest) -> Leave:
+    """Store a hook's report, and answer whether the hook may drain its node.
+
+    Permission counts against the drain budget.
+    """
     if request.report.node != name:
-        raise HTTPException(422, f"report.node: expected {name}")
+        raise HTTPException(422, f"report.node: expected {name}, the node in the URL")
     return decide_for_agent(fleet, request)
 
 
 @router.get("/nodes/{name}/standing", dependencies=[Depends(own_node_or_readers)])
-def get_standing(fleet: TheFleet, name: Name, bearer: TheBearer) -> NodeStanding:
-    """What an agent may know of its own node and of the server. It changes nothing."""
+def get_node_status(fleet: TheFleet, name: Name, bearer: TheBearer) -> NodeStanding:
+    """Return a node's state, the token's rights, and the server's mode and time."""
     return NodeStanding(
         **dict(node_detail(fleet, name)),
         time=moment(fleet.clock()),
@@ -80,10 +83,10 @@ def get_standing(fleet: TheFleet, name: Name, bearer: TheBearer) -> NodeStanding
 
 
 @router.put("/nodes/{name}/bench-slot", dependencies=[Depends(own_node_only)])
-def take_slot(
+def request_benchmark_slot(
     fleet: TheFleet, name: Name, seconds: Annotated[float, Query(gt=0, le=MAX_SLOT_SECONDS)] = 600
 ) -> Slot:
-    """Ask for leave to benchmark. Only `max_benchmarks` nodes have it at a time."""
+    """Request a benchmark slot. At most `max_benchmarks` nodes have one at a time."""
     with fleet.database.write() as connection:
         now = uptime.seconds_up(connection, fleet.clock())
         granted = benchmark_slots.take(
@@ -93,8 +96,8 @@ def take_slot(
 
 
 @router.delete("/nodes/{name}/bench-slot", dependencies=[Depends(own_node_only)])
-def give_back_slot(fleet: TheFleet, name: Name) -> Slot:
-    """Let another node benchmark."""
+def release_benchmark_slot(fleet: TheFleet, name: Name) -> Slot:
+    """Release the node's benchmark slot, so that another node can use it."""
     with fleet.database.write() as connection:
         benchmark_slots.give_back(connection, name)
     return Slot(granted=False)
@@ -102,7 +105,7 @@ def give_back_slot(fleet: TheFleet, name: Name) -> Slot:
 
 @router.get("/nodes/{name}/profile", dependencies=[Depends(own_node_or_readers)])
 def get_profile(fleet: TheFleet, name: Name) -> NodeProfile:
-    """The profile that the server has for a node, whether or not the node has ever reported."""
+    """Return the profile that the server assigns to a node, even if it has never reported."""
     with fleet.database.read() as connection:
         return fleet.profiles.profile_for(connection, name)
 

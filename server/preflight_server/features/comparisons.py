@@ -1,7 +1,7 @@
-"""Nodes beside their peers: stragglers, speed against message size, and drift."""
+"""Comparisons of nodes with their peers: stragglers, speed by message size, and drift."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import median
 from typing import NamedTuple
@@ -19,22 +19,23 @@ from preflight_server.ingest.fleet import Fleet
 from preflight_server.store import benchmark_runs, nodes
 from preflight_server.store import fabric as fabric_alerts
 from preflight_server.store.benchmark_runs import Curve
-from preflight_server.store.benchmark_runs import Work as Work
 from preflight_server.store.cohorts import queries
-from preflight_server.store.cohorts import results as judgements
+from preflight_server.store.cohorts import results as stored_results
 from preflight_server.store.cohorts.queries import Standing as Standing
 
 SAMPLED_NODES = 40  # enough for a median and a band, whatever the size of the fleet
-NODES_ASKED = 3  # whether a cohort's runs are sweeps
-SLOW_CURVES = 5
-MOST_SIZES = 64
-BAND = 0.1, 0.9
+SWEEP_PROBE_NODES = 3  # whose runs are read to learn whether a cohort measures several sizes
+MAX_SLOW_CURVES = 5
+MAX_SIZES = 64
+QUANTILES = 0.1, 0.5, 0.9  # the low, typical and high speeds of a `SpeedRange`
 
-COMPARISONS = Tag(60, "Comparisons", "Nodes beside their peers.")
+COMPARISONS = Tag(60, "Comparisons", "Nodes compared with their peers.")
 router = FeatureRouter(COMPARISONS, readers_only)
 
 
-class Usual(NamedTuple):
+class SpeedRange(NamedTuple):
+    """The speeds of the nodes that are not slow, at one message size."""
+
     size: float
     low: float
     typical: float
@@ -43,95 +44,117 @@ class Usual(NamedTuple):
 
 @dataclass(frozen=True)
 class Sweep:
-    nodes: int  # behind `usual`
-    usual: list[Usual]
-    slow: dict[Straggler, Curve]  # the worst part of each of the slowest nodes
+    """A cohort's speed at each message size."""
+
+    node_count: int  # how many nodes `ranges` is taken from
+    ranges: list[SpeedRange]
+    slow: dict[Straggler, Curve]  # the slowest part of each of the slowest nodes
+
+
+class PastRun(NamedTuple):
+    """One benchmark run of one node."""
+
+    time: float
+    values: Mapping[str, float]  # by part
+    versions: Mapping[str, str]
 
 
 @router.get("/stragglers")
 def list_stragglers(fleet: TheFleet, limit: Limit = 500, cursor: Position = None) -> StragglerPage:
-    """Slow parts, the slowest first; losses that many nodes share; and how each was judged."""
-    judgement = judgement_of(fleet)
-    stragglers, following = page_of(judgement.stragglers, limit, cursor)
-    return StragglerPage(**dict(judgement) | {"stragglers": stragglers, "next": following})
+    """List the slow parts, slowest first, with shared slowdowns and each peer group's summary."""
+    analysis = judgement_of(fleet)
+    stragglers, next_cursor = page_of(analysis.stragglers, limit, cursor)
+    return StragglerPage(**dict(analysis) | {"stragglers": stragglers, "next": next_cursor})
 
 
 @router.get("/drift")
 def list_drift(fleet: TheFleet, limit: Limit = 500, cursor: Position = None) -> DriftPage:
-    """Nodes whose versions, MTU or device counts differ from most of their group."""
-    drift, following = page_of(drift_of(fleet), limit, cursor)
-    return DriftPage(drift=drift, next=following)
+    """List the nodes whose versions, MTU or device counts differ from most of their group."""
+    drift, next_cursor = page_of(drift_of(fleet), limit, cursor)
+    return DriftPage(drift=drift, next=next_cursor)
 
 
 def judgement_of(fleet: Fleet) -> Judgement:
-    """Returns the fleet's stragglers, with the alerts from benchmarks and from fabric runs."""
+    """Return the fleet's stragglers, with the alerts from benchmarks and from fabric runs."""
     with fleet.database.read() as connection:
-        judgement = judgements.overall(connection)
-        fabric = fabric_alerts.load(connection, fleet.clock())
-    alerts = [*(each.alert for each in fabric), *judgement.alerts]
-    simulated = judgement.simulated or any(each.trial.simulated for each in fabric)
-    return judgement.model_copy(update={"alerts": alerts, "simulated": simulated})
+        analysis = stored_results.overall(connection)
+        records = fabric_alerts.load(connection, fleet.clock())
+    alerts = [*(record.alert for record in records), *analysis.alerts]
+    simulated = analysis.simulated or any(record.trial.simulated for record in records)
+    return analysis.model_copy(update={"alerts": alerts, "simulated": simulated})
 
 
 def drift_of(fleet: Fleet) -> list[Drift]:
-    """Returns the nodes whose configuration differs from most of their group."""
+    """Return the nodes whose configuration differs from most of their group."""
     with fleet.database.read() as connection:
         return find_drift(nodes.by_configuration(connection))
 
 
-def cohort_results(fleet: Fleet) -> list[Standing]:
-    """Returns the latest analysis of every cohort."""
+def load_cohort_results(fleet: Fleet) -> list[Standing]:
+    """Return the latest analysis of every cohort."""
     with fleet.database.read() as connection:
         return queries.of_fleet(connection)
 
 
-def node_results(
-    fleet: Fleet, name: str, reports: int
-) -> tuple[list[tuple[Standing, History]], list[benchmark_runs.Benchmark]]:
-    """Returns a node's place in each of its cohorts, and its last so many benchmark reports."""
+def load_node_results(fleet: Fleet, name: str) -> list[tuple[Standing, History]]:
+    """Return the analysis of each cohort that a node is in, with its parts' speeds there."""
     with fleet.database.read() as connection:
-        results = queries.of_node(connection, name)
-        return results, benchmark_runs.of_node(connection, name, reports) if results else []
+        return queries.of_node(connection, name)
 
 
-def with_sweeps(fleet: Fleet, cohorts: Sequence[Standing]) -> list[Standing]:
-    """Returns the cohorts whose runs measured several message sizes."""
+def load_past_runs(fleet: Fleet, name: str, result: Standing, max_reports: int) -> list[PastRun]:
+    """Return a node's runs of one cohort's workload among its latest reports, oldest first."""
     with fleet.database.read() as connection:
-        return [each for each in cohorts if _is_sweep(connection, each)]
+        reports = benchmark_runs.of_node(connection, name, max_reports)
+    return [
+        PastRun(report.time, run.figures, run.versions)
+        for report in reports
+        if (run := report.works.get(result.cohort.workload)) is not None
+    ]
 
 
-def sweep_of(fleet: Fleet, standing: Standing) -> Sweep:
-    """Returns a cohort's usual speed at each message size, and the curves of its slowest nodes."""
-    cohort, slowest = standing.cohort, standing.worst_by_node
-    named = list(slowest)[:SLOW_CURVES]
+def cohorts_with_sweeps(fleet: Fleet, results: Sequence[Standing]) -> list[Standing]:
+    """Return the cohorts whose runs measured several message sizes."""
+    with fleet.database.read() as connection:
+        return [result for result in results if _has_sweeps(connection, result)]
+
+
+def load_sweep(fleet: Fleet, result: Standing) -> Sweep:
+    """Return a cohort's normal speed at each message size, and the curves of its slowest nodes."""
+    cohort, slowest = result.cohort, result.worst_by_node
+    slow_nodes = list(slowest)[:MAX_SLOW_CURVES]
     with fleet.database.read() as connection:
         sample = benchmark_runs.latest_in(connection, cohort.id, cohort.workload, SAMPLED_NODES)
-        theirs = benchmark_runs.last_of(connection, cohort.id, cohort.workload, named)
-    normal = [run for node, run in sample.items() if run.curves and node not in slowest]
-    at_size = defaultdict(list)
-    for run in normal:  # a node has one say, however many parts it has
+        slow_runs = benchmark_runs.last_of(connection, cohort.id, cohort.workload, slow_nodes)
+    normal_runs = [run for node, run in sample.items() if run.curves and node not in slowest]
+    speeds_by_size = defaultdict(list)
+    for run in normal_runs:  # each node counts once, however many parts it has
         for size in {size for curve in run.curves.values() for size in curve}:
-            at_size[size].append(median(c[size] for c in run.curves.values() if size in c))
-    sizes = sorted(size for size, figures in at_size.items() if 2 * len(figures) > len(normal))
+            part_speeds = [curve[size] for curve in run.curves.values() if size in curve]
+            speeds_by_size[size].append(median(part_speeds))
+    # Keep the sizes that more than half of the nodes ran.
+    sizes = sorted(
+        size for size, speeds in speeds_by_size.items() if 2 * len(speeds) > len(normal_runs)
+    )
     return Sweep(
-        nodes=len(normal),
-        usual=[_usual(size, at_size[size]) for size in sizes[-MOST_SIZES:]],
+        node_count=len(normal_runs),
+        ranges=[_speed_range(size, speeds_by_size[size]) for size in sizes[-MAX_SIZES:]],
         slow={
-            slowest[node]: dict(sorted(curve.items())[-MOST_SIZES:])
-            for node in named
-            if node in theirs and (curve := theirs[node].curves.get(slowest[node].component))
+            slowest[node]: dict(sorted(curve.items())[-MAX_SIZES:])
+            for node in slow_nodes
+            if node in slow_runs and (curve := slow_runs[node].curves.get(slowest[node].component))
         },
     )
 
 
-def _is_sweep(connection: Connection, standing: Standing) -> bool:
-    cohort = standing.cohort
-    runs = benchmark_runs.latest_in(connection, cohort.id, cohort.workload, NODES_ASKED)
+def _has_sweeps(connection: Connection, result: Standing) -> bool:
+    cohort = result.cohort
+    runs = benchmark_runs.latest_in(connection, cohort.id, cohort.workload, SWEEP_PROBE_NODES)
     return any(run.curves for run in runs.values())
 
 
-def _usual(size: float, figures: list[float]) -> Usual:
-    return Usual(size, *np.quantile(figures, [BAND[0], 0.5, BAND[1]]).tolist())
+def _speed_range(size: float, speeds: list[float]) -> SpeedRange:
+    return SpeedRange(size, *np.quantile(speeds, QUANTILES).tolist())
 
 
 _STRAGGLER = {

@@ -1,4 +1,4 @@
-"""The drain budget, the drained nodes, and the audit log of what was done."""
+"""The drain budget, the list of drained nodes, and the audit log."""
 
 from dataclasses import dataclass
 
@@ -14,15 +14,15 @@ from preflight_server.http.routing import AnyName, FeatureRouter, Limit, Positio
 from preflight_server.ingest.fleet import Fleet
 from preflight_server.store import audit, node_status
 
-router = FeatureRouter(Tag(90, "Drains", "The budget, and what was done."))
+router = FeatureRouter(Tag(90, "Drains", "The drain budget, drained nodes and the audit log."))
 
 
 @dataclass(frozen=True)
 class Notices:
-    """What every page shows at its top: the mode, a tripped budget, and simulated nodes."""
+    """The notices at the top of every page: the mode, a tripped budget and simulated nodes."""
 
     mode: Mode
-    enforced: list[str]  # checks, even in observe mode
+    enforced: list[str]  # the checks that are enforced even in observe mode
     is_budget_tripped: bool
     nodes: int
     simulated_nodes: int
@@ -30,14 +30,14 @@ class Notices:
 
 @router.get("/drains", dependencies=[Depends(readers_only)])
 def list_drains(fleet: TheFleet, limit: Limit = 500, cursor: AnyName = None) -> DrainPage:
-    """The budget, the nodes that we have drained, and the faults that we have not."""
+    """Return the drain budget, the nodes that Preflight drained, and the faulty ones it has not."""
     return drain_page(fleet, cursor or "", limit)
 
 
 @router.post("/drains/reset", dependencies=[Depends(operators_only)])
 def reset_drains(fleet: TheFleet, bearer: TheBearer, remark: Remark = NO_REMARK) -> DrainPage:
-    """Let draining go on with a whole budget. Nodes that are drained already no longer count."""
-    reset_budget(fleet, audit.actor_of(remark.by, bearer.label))
+    """Reset the drain budget, so that draining resumes. Nodes already drained no longer count."""
+    reset_drain_budget(fleet, bearer.label, remark.by)
     return list_drains(fleet)
 
 
@@ -45,13 +45,18 @@ def reset_drains(fleet: TheFleet, bearer: TheBearer, remark: Remark = NO_REMARK)
 def list_audit(
     fleet: TheFleet, node: AnyName = None, limit: Limit = 100, cursor: Position = None
 ) -> AuditPage:
-    """Changes of state, drains, alerts and operators' actions, the newest first."""
+    """List changes of state, drains, alerts and operators' actions, newest first."""
     with fleet.database.read() as connection:
         return audit.page(connection, node, limit, before=cursor)
 
 
-def notices_of(fleet: Fleet) -> Notices:
-    """Returns the notices for the top of a page."""
+def reset_drain_budget(fleet: Fleet, token_label: str, person: str | None = None) -> None:
+    """Reset the drain budget, and record in the audit log who did it."""
+    reset_budget(fleet, audit.actor_of(person, token_label))
+
+
+def load_notices(fleet: Fleet) -> Notices:
+    """Return the notices for the top of a page."""
     with fleet.database.read() as connection:
         nodes, simulated = node_status.count_simulated(connection)
     settings = fleet.settings

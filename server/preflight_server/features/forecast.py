@@ -1,4 +1,4 @@
-"""What will this set of nodes give a job? Gathers the evidence, and notes what is missing."""
+"""Forecast: the all-reduce time, slowest parts and failure rate to expect from a set of nodes."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -24,107 +24,122 @@ from preflight_server.store import benchmark_runs, fabric, faults, node_status
 from preflight_server.store.cohorts.cache import dates_of
 from preflight_server.store.cohorts.queries import Measured, speeds_of
 
-RUNS_SEARCHED = 200
-NODES_SEARCHED = 100_000  # in all those runs together
-MOST_RANKS = 1_000_000
-SPEED = cohorts.Run._fields.index("speed")
+MAX_SEARCHED_RUNS = 200
+MAX_SEARCHED_NODES = 100_000  # in all those runs together
+MAX_RANKS = 1_000_000
+SPEED_COLUMN = cohorts.Run._fields.index("speed")
 
-router = FeatureRouter(Tag(20, "Forecast", "What a set of nodes will give a job."), readers_only)
+router = FeatureRouter(
+    Tag(20, "Forecast", "The speed and reliability to expect from nodes."), readers_only
+)
 
 
 @dataclass
-class Notes:
+class _BasisNotes:
+    """What the forecast rests on, collected as it is made: evidence times and gaps."""
+
     times: list[float] = field(default_factory=list)
     unseen: list[str] = field(default_factory=list)
     simulated: bool = False
 
 
 @router.question("/forecast")
-def forecast_of(fleet: TheFleet, question: ForecastQuestion) -> Forecast:
-    """What these nodes will give a job: all-reduce time, the slowest member, and reliability."""
+def forecast_job(fleet: TheFleet, question: ForecastQuestion) -> Forecast:
+    """Forecast a job's all-reduce time, slowest parts and failure rate on these nodes."""
     names, size = question.names(), question.bytes
     admission = admission_of(fleet, names, admit_unknown=False)
-    notes = Notes(simulated=any(each.simulated for each in admission.nodes.values()))
+    notes = _BasisNotes(simulated=any(decision.simulated for decision in admission.nodes.values()))
     with fleet.database.read() as connection:
         measured = speeds_of(connection, names, [WITHIN, *COMPUTING])
-        now, filed_at = fleet.clock(), {run.time for runs in measured.values() for run in runs}
-        notes.times += dates_of(connection, filed_at, now).values()
-        speeds = _speeds(names, measured, notes)
+        now, run_times = fleet.clock(), {run.time for runs in measured.values() for run in runs}
+        notes.times += dates_of(connection, run_times, now).values()
+        speeds = _speeds_by_metric(names, measured, notes)
         if len(names) == 1:
-            outlook = _alone(connection, measured.get(WITHIN, []), size)
+            outlook = _single_node_outlook(connection, measured.get(WITHIN, []), size)
         else:
-            outlook = _together(connection, names, size, measured, speeds, notes)
-        reliability = _reliability(connection, names, question.checkpoint_seconds, now, notes)
+            outlook = _multi_node_outlook(connection, names, size, measured, speeds, notes)
+        reliability = _estimate_reliability(
+            connection, names, question.checkpoint_seconds, now, notes
+        )
     slowest = [*forecast.slowest_at_computing(speeds), *outlook.slowest]
     return Forecast(
         node_count=len(names),
         exclude=admission.exclude,
         bytes=size,
         allreduce=outlook.allreduce,
-        slowest=sorted(slowest, key=lambda each: -each.cost_pct),
+        slowest=sorted(slowest, key=lambda member: -member.cost_pct),
         reliability=reliability,
         basis=basis_of(notes.times, [*outlook.unseen, *notes.unseen], notes.simulated),
     )
 
 
-def _speeds(
-    names: Sequence[str], measured: Mapping[str, list[Measured]], notes: Notes
+def _speeds_by_metric(
+    names: Sequence[str], measured: Mapping[str, list[Measured]], notes: _BasisNotes
 ) -> dict[str, Speeds]:
-    speeds, lacking = {}, dict[str, list[str]]()
+    """Summarize the nodes' speeds in each metric, and note the nodes that have not run it."""
+    speeds, metrics_by_missing_nodes = {}, dict[str, list[str]]()
     for metric in (*COMPUTING, WITHIN):
         runs = measured.get(metric, [])
         if runs:
-            speeds[metric] = _summed_up(runs)
+            speeds[metric] = _summarize_speeds(runs)
         if missing := set(names) - {run.member.node for run in runs}:
-            lacking.setdefault(listed(missing), []).append(metric)
+            metrics_by_missing_nodes.setdefault(listed(missing), []).append(metric)
     notes.unseen += (
         f"A comparable run of {', '.join(metrics)} on {nodes}."
-        for nodes, metrics in lacking.items()
+        for nodes, metrics in metrics_by_missing_nodes.items()
     )
     return speeds
 
 
-def _summed_up(runs: Sequence[Measured]) -> Speeds:
+def _summarize_speeds(runs: Sequence[Measured]) -> Speeds:
     cohort, members = runs[0].cohort, [run.member for run in runs]
-    speeds = np.concatenate([member.numbers for member in members])[:, SPEED]
+    speeds = np.concatenate([member.numbers for member in members])[:, SPEED_COLUMN]
     parts = [(member.node, component) for member in members for component in member.components]
-    least = Part(cohort.value(float(speeds.min())), *parts[int(speeds.argmin())])
+    slowest = Part(cohort.value(float(speeds.min())), *parts[int(speeds.argmin())])
     typical = cohort.value(float(np.quantile(speeds, 0.5, method="higher")))
-    return Speeds(cohort.metric, cohort.unit, len(parts), typical, least)
+    return Speeds(cohort.metric, cohort.unit, len(parts), typical, slowest)
 
 
-def _alone(connection: Connection, measured: Sequence[Measured], size: int) -> Outlook:
+def _single_node_outlook(
+    connection: Connection, measured: Sequence[Measured], size: int
+) -> Outlook:
+    """Forecast an all-reduce within one node, from its latest run at several sizes."""
     for cohort, _, member in measured:
         ranks = cohort.params.get("ranks")
-        if not (isinstance(ranks, int) and 1 < ranks < MOST_RANKS and cohort.unit == "GB/s"):
+        if not (isinstance(ranks, int) and 1 < ranks < MAX_RANKS and cohort.unit == "GB/s"):
             continue
-        works = benchmark_runs.last_of(connection, cohort.id, cohort.workload, [member.node])
-        curves = [curve for work in works.values() for curve in work.curves.values()]
+        runs = benchmark_runs.last_of(connection, cohort.id, cohort.workload, [member.node])
+        curves = [curve for run in runs.values() for curve in run.curves.values()]
         if curves:
             factor = bus_factor("allreduce", ranks)
-            moving = {count: gbs for count, gbs in curves[0].items() if gbs > forecast.LEAST_GBS}
-            if points := [(count, count * factor / (gbs * GB)) for count, gbs in moving.items()]:
+            points = [
+                (message_size, message_size * factor / (gbs * GB))
+                for message_size, gbs in curves[0].items()
+                if gbs > forecast.LEAST_GBS
+            ]
+            if points:
                 return forecast.within_a_node(Group(Curve(points), 1, ranks, cohort.backend), size)
     return Outlook(
-        unseen=["An all-reduce within this node at several sizes; `preflight retest` it."]
+        unseen=["An all-reduce within this node at several sizes. Run `preflight retest`."]
     )
 
 
-def _together(
+def _multi_node_outlook(
     connection: Connection,
     names: Sequence[str],
     size: int,
     measured: Mapping[str, list[Measured]],
     speeds: Mapping[str, Speeds],
-    notes: Notes,
+    notes: _BasisNotes,
 ) -> Outlook:
+    """Forecast an all-reduce between nodes, from the latest fabric run that tested each."""
     runs, untested = list[Run](), set(names)
-    for summary, theirs in _like_runs(connection, names):
+    for summary, participants in _matching_fabric_runs(connection, names):
         if not (outcome := fabric.outcome_of(connection, summary.id)):
             continue
         _, verdict = outcome
-        blamed = {each.node for each in verdict.culprits}
-        tested = theirs - (set(verdict.untested) - blamed)
+        blamed = {culprit.node for culprit in verdict.culprits}
+        tested = participants - (set(verdict.untested) - blamed)
         run = Run(summary.backend, summary.bytes, verdict, tested & untested)
         if run.latest_for or forecast.nearest([*runs, run], len(names)) is run:
             runs.append(run)
@@ -132,50 +147,60 @@ def _together(
             notes.simulated |= summary.simulated
         untested -= tested
     if not runs:
-        return Outlook(unseen=["The links between these nodes; store a `preflight fabric` run."])
+        return Outlook(unseen=["The links between these nodes. Run `preflight fabric` on them."])
     if untested:
-        notes.unseen.append(f"The links of {listed(untested)}, which are taken to be typical.")
-    own = next((run.cohort for run in measured.get(WITHIN, [])), None)
-    is_on_gpus = own is not None and own.backend != "gloo" and own.unit == "GB/s"
+        notes.unseen.append(f"The links of {listed(untested)}, which are assumed to be typical.")
+    cohort = next((run.cohort for run in measured.get(WITHIN, [])), None)
+    is_on_gpus = cohort is not None and cohort.backend != "gloo" and cohort.unit == "GB/s"
     if is_on_gpus and runs[0].backend == "gloo":
         notes.unseen.append("The links between their GPUs: only gloo has tested these nodes.")
     return forecast.between_nodes(len(names), size, runs, speeds[WITHIN] if is_on_gpus else None)
 
 
-def _like_runs(
+def _matching_fabric_runs(
     connection: Connection, names: Sequence[str]
 ) -> list[tuple[FabricRunSummary, set[str]]]:
-    """Those that tested any of the nodes, newest first, with which. Real ones on GPUs, if any."""
-    asked, found, searched = set(names), [], 0
-    for summary in fabric.page(connection, RUNS_SEARCHED, None).runs:
-        took_part = hostlist.expand(summary.nodes)
-        if theirs := asked.intersection(took_part):
-            found.append((summary, theirs))
-        if (searched := searched + len(took_part)) >= NODES_SEARCHED:
+    """Return the runs that tested any of these nodes, newest first, each with the nodes it tested.
+
+    Only runs of the best kind are returned: real before simulated, and on GPUs before gloo.
+    """
+    wanted, matches, searched_nodes = set(names), [], 0
+    for summary in fabric.page(connection, MAX_SEARCHED_RUNS, None).runs:
+        participants = hostlist.expand(summary.nodes)
+        if shared := wanted.intersection(participants):
+            matches.append((summary, shared))
+        searched_nodes += len(participants)
+        if searched_nodes >= MAX_SEARCHED_NODES:
             break
-    kinds = [(summary.simulated, summary.backend) for summary, _ in found]
+    kinds = [(summary.simulated, summary.backend) for summary, _ in matches]
     best = min(kinds, key=lambda kind: (kind[0], kind[1] == "gloo"), default=None)
-    return [each for each, kind in zip(found, kinds, strict=True) if kind == best]
+    return [match for match, kind in zip(matches, kinds, strict=True) if kind == best]
 
 
-def _reliability(
-    connection: Connection, names: Sequence[str], checkpoint: float, now: float, notes: Notes
+def _estimate_reliability(
+    connection: Connection,
+    names: Sequence[str],
+    checkpoint_seconds: float,
+    now: float,
+    notes: _BasisNotes,
 ) -> Reliability | None:
-    own, fleet = (faults.exposure(connection, whose, now) for whose in (names, None))
-    theirs, everyones = (History(each.faults, each.node_seconds) for each in (own, fleet))
-    found = reliability_of(len(names), theirs, everyones, checkpoint)
-    if not found:
+    """Estimate how often the nodes fail, or return None if they have too little history."""
+    own, fleet = faults.exposure(connection, names, now), faults.exposure(connection, None, now)
+    own_history = History(own.faults, own.node_seconds)
+    fleet_history = History(fleet.faults, fleet.node_seconds)
+    reliability = reliability_of(len(names), own_history, fleet_history, checkpoint_seconds)
+    if not reliability:
         notes.unseen.append("How often these nodes fail: they have too little history for a rate.")
         return None
     notes.unseen.append(
         "Failures that are not on record, so expect more: crashes that left no failed check, "
-        "faults that struck much of the fleet at once, and those of the job's software or storage."
+        "faults that hit much of the fleet at once, and failures of the job's software or storage."
     )
-    whose = None if found.source == "fleet" else names
-    notes.simulated |= node_status.is_any_simulated(connection, whose)
-    # Beside benchmarks, a year of watching would only hide how old they are.
-    notes.times = notes.times or faults.span(connection, whose, now - faults.KEPT_SECONDS)
-    return found
+    source_nodes = None if reliability.source == "fleet" else names
+    notes.simulated |= node_status.is_any_simulated(connection, source_nodes)
+    # Benchmark times come first: a year of fault history would hide how old the benchmarks are.
+    notes.times = notes.times or faults.span(connection, source_nodes, now - faults.KEPT_SECONDS)
+    return reliability
 
 
 router.examples = {

@@ -1,4 +1,4 @@
-"""Each node's state, the evidence for it, and its history."""
+"""Nodes: each one's state, the evidence for it, and its history."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -29,47 +29,50 @@ from preflight_server.http.routing import AnyName, FeatureRouter, Limit, Name, P
 from preflight_server.ingest.fleet import NODES_AT_ONCE, Fleet
 from preflight_server.store import jobs, node_status, nodes, timeline, topology, uptime
 from preflight_server.store import reports as history
-from preflight_server.store.cohorts import results as judgements
+from preflight_server.store.cohorts import results as stored_results
 
 T = TypeVar("T")
 
-NODES = Tag(50, "Nodes", "State, evidence and history.")
+NODES = Tag(50, "Nodes", "Each node's state, evidence and history.")
 router = FeatureRouter(NODES, readers_only)
 
 
 class TypedNames(Record):
+    """A host list as a person typed it."""
+
     nodes: HostList
 
 
 @dataclass(frozen=True)
 class NodeView:
-    """All that is known of one node, for the page that explains its state."""
+    """Everything that is known about one node, for the page that explains its state."""
 
     node: NodeDetail
     evidence: Evidence
-    problems: tuple[Problem, ...]  # all of them, where `node` has only the first
+    problems: tuple[Problem, ...]  # all of them; `node` has only the first few
 
     @property
     def is_silent(self) -> bool:
+        """Return whether the node has stopped reporting."""
         return any(problem.code == "silent" for problem in self.problems)
 
 
 @router.post("/hostlist")
-def match_names(fleet: TheFleet, typed: TypedNames) -> MatchedNames:
-    """The nodes that a host list means, as people type one: `n001-n003`, `N002`, `n002.example`."""
-    return match(fleet, names_in(typed.nodes), "nodes")
+def match_names(fleet: TheFleet, request: TypedNames) -> MatchedNames:
+    """Match a typed host list, such as `n001-n003`, `N002` or `n002.example`, to known nodes."""
+    return match_known_nodes(fleet, names_in(request.nodes), "nodes")
 
 
 @router.get("/nodes")
 def list_nodes(fleet: TheFleet, limit: Limit = 500, cursor: AnyName = None) -> NodePage:
-    """Every node that has reported, is blocked or is in Slurm, by name. Not retired ones."""
+    """List the nodes that have reported, are blocked or are in Slurm. Retired ones are left out."""
     names = node_names(fleet, after=cursor or "", limit=limit + 1)
-    following = names[limit - 1] if names[limit:] else None
+    next_cursor = names[limit - 1] if names[limit:] else None
     return NodePage(
         mode=fleet.settings.mode,
         budget_tripped=is_tripped(fleet),
         nodes=list(node_details(fleet, names[:limit])),
-        next=following,
+        next=next_cursor,
     )
 
 
@@ -77,10 +80,10 @@ def list_nodes(fleet: TheFleet, limit: Limit = 500, cursor: AnyName = None) -> N
 def get_history(
     fleet: TheFleet, name: Name, limit: Limit = 50, cursor: Position = None
 ) -> Response:
-    """The node's reports, the last to arrive first."""
+    """List a node's reports, most recently received first."""
     with fleet.database.read() as connection:
         page = history.page(connection, name, limit, before=cursor)
-    # Reports as `check --json` prints them, whichever defaults their senders left out.
+    # Give each report as `check --json` prints it, whichever defaults its sender left out.
     return JSONResponse(page.model_dump(mode="json", exclude_none=True) | {"next": page.next})
 
 
@@ -92,45 +95,46 @@ def list_jobs(
     limit: Limit = 100,
     cursor: Position = None,
 ) -> JobPage:
-    """Jobs' starts, ends and refusals on each node, the last to arrive first."""
+    """List job starts, ends and refusals on each node, most recently received first."""
     with fleet.database.read() as connection:
         return jobs.page(connection, node, job, limit, before=cursor)
 
 
 @router.get("/nodes/{name}", name="get_node")
 def node_detail(fleet: TheFleet, name: Name) -> NodeDetail:
-    """One node's state and the evidence for it. A node never seen is `unknown`."""
+    """Return one node's state and the evidence for it. A node that never reported is `unknown`."""
     with fleet.database.read() as connection:
-        (node,) = _details(fleet, connection, [name])
-        sightings = nodes.load(connection, [name])[name].evidence.sightings
-        reports = history.load(connection, [each.report for each in sightings])
-        results = judgements.results_of(connection, [name])[name]
-    # A benchmark's `pass` says only that it ran, which misleads beside a slow figure.
-    slow = {(benchmark_of(each.metric), each.component) for each in node.stragglers}
+        (node,) = _load_details(fleet, connection, [name])
+        last_passes = nodes.load(connection, [name])[name].evidence.sightings
+        reports = history.load(connection, [last_pass.report for last_pass in last_passes])
+        results = stored_results.results_of(connection, [name])[name]
+    # A benchmark's `pass` says only that it ran, which would mislead next to a slow result.
+    slow = {(benchmark_of(straggler.metric), straggler.component) for straggler in node.stragglers}
     findings = [
         finding
-        for finding in with_passes(node.findings, sightings, reports)
+        for finding in with_passes(node.findings, last_passes, reports)
         if finding.status.is_problem or (finding.check, finding.component) not in slow
     ]
     return node.model_copy(update={"findings": findings, "results": results})
 
 
 def node_details(fleet: Fleet, names: Sequence[str]) -> Iterator[NodeDetail]:
-    """Yields each node's state and problems, without its results and passed checks."""
-    for batch in _batches(names):
+    """Yield each node's state and problems, without its results and passed checks."""
+    for start in range(0, len(names), NODES_AT_ONCE):
+        batch = names[start : start + NODES_AT_ONCE]
         with fleet.database.read() as connection:
-            found = list(_details(fleet, connection, batch))
-        yield from found
+            details = list(_load_details(fleet, connection, batch))
+        yield from details
 
 
 def node_names(fleet: Fleet, after: str = "", limit: int | None = None) -> list[str]:
-    """Returns the names of the nodes that are not retired, in order."""
+    """Return the names of the nodes that are not retired, in order."""
     with fleet.database.read() as connection:
         return nodes.names(connection, after, limit)
 
 
-def match(fleet: Fleet, typed: list[str], field: str) -> MatchedNames:
-    """Matches the names that were typed in a request's `field` with the nodes on record."""
+def match_known_nodes(fleet: Fleet, typed: list[str], field: str) -> MatchedNames:
+    """Match typed names to the nodes on record. An error names the request's `field`."""
     with fleet.database.read() as connection:
         known = nodes.all_names(connection) | nodes.retired(connection)
     try:
@@ -141,33 +145,35 @@ def match(fleet: Fleet, typed: list[str], field: str) -> MatchedNames:
 
 
 def is_known(fleet: Fleet, name: str) -> bool:
-    """Returns whether the node is on record."""
+    """Return whether the node is on record."""
     with fleet.database.read() as connection:
         return nodes.exists(connection, name)
 
 
-def verdicts_of(fleet: Fleet, names: Sequence[str]) -> dict[str, Verdict]:
-    """Returns each node's verdict, read from one short row."""
-    return for_each_verdict(fleet, names, lambda verdict: verdict)
+def load_verdicts(fleet: Fleet, names: Sequence[str]) -> dict[str, Verdict]:
+    """Return each node's verdict, read from one short row."""
+    return map_verdicts(fleet, names, lambda verdict: verdict)
 
 
-def for_each_verdict(
-    fleet: Fleet, names: Sequence[str], conclude: Callable[[Verdict], T]
+def map_verdicts(
+    fleet: Fleet, names: Sequence[str], convert: Callable[[Verdict], T]
 ) -> dict[str, T]:
-    """Applies `conclude` to the nodes' verdicts, once for each group that shares one."""
+    """Return `convert(verdict)` for each node, calling it once for nodes that share a verdict."""
     silent_after = fleet.settings.silent_after
     with fleet.database.read() as connection:
         now = uptime.seconds_up(connection, fleet.clock())
-        groups = node_status.verdicts(connection, names, since := now - silent_after)
-    found = dict.fromkeys(names, conclude(Verdict().at(now, None, silent_after)))
-    for verdict, heard_at, theirs in groups:
+        since = now - silent_after
+        groups = node_status.verdicts(connection, names, since)
+    converted = dict.fromkeys(names, convert(Verdict().at(now, None, silent_after)))
+    for verdict, heard_at, members in groups:
+        # All nodes that are still reporting come with the time `since`.
         current = verdict.at(now, now if heard_at == since else heard_at, silent_after)
-        found |= dict.fromkeys(theirs, conclude(current))
-    return found
+        converted |= dict.fromkeys(members, convert(current))
+    return converted
 
 
-def node_view_of(fleet: Fleet, name: str) -> NodeView:
-    """Returns a node's state with all of its evidence and problems."""
+def load_node_view(fleet: Fleet, name: str) -> NodeView:
+    """Return a node's state with all of its evidence and problems."""
     node, wall_time = node_detail(fleet, name), fleet.clock()
     with fleet.database.read() as connection:
         evidence = nodes.load(connection, [name])[name].evidence
@@ -177,28 +183,30 @@ def node_view_of(fleet: Fleet, name: str) -> NodeView:
     return NodeView(node, evidence, verdict.problems)
 
 
-def timeline_of(
-    fleet: Fleet, name: str, limit: int, audit: int | None, jobs: int | None
+def load_timeline(
+    fleet: Fleet, name: str, limit: int, audit_cursor: int | None, job_cursor: int | None
 ) -> timeline.Timeline:
-    """Returns a node's audit entries and job events before those positions, the newest first."""
+    """Return a node's audit entries and job events before the two cursors, newest first."""
     with fleet.database.read() as connection:
-        return timeline.page(connection, name, limit, timeline.Cursor(audit, jobs))
+        return timeline.page(connection, name, limit, timeline.Cursor(audit_cursor, job_cursor))
 
 
-def switches_above(fleet: Fleet) -> Switches:
-    """Returns the switches above each node, its leaf first."""
+def load_switches(fleet: Fleet) -> Switches:
+    """Return the switches above each node, leaf first."""
     with fleet.database.read() as connection:
         return topology.load(connection)
 
 
-def _details(fleet: Fleet, connection: Connection, names: Sequence[str]) -> Iterator[NodeDetail]:
+def _load_details(
+    fleet: Fleet, connection: Connection, names: Sequence[str]
+) -> Iterator[NodeDetail]:
     wall_time, settings = fleet.clock(), fleet.settings
     now, records = uptime.seconds_up(connection, wall_time), node_status.load(connection, names)
-    suspects_of = judgements.suspects_of(connection, names)
+    suspects_by_node = stored_results.suspects_of(connection, names)
     for name, stored in nodes.load(connection, names).items():
-        evidence, suspects, record = stored.evidence, suspects_of[name], records[name]
+        evidence, suspects, record = stored.evidence, suspects_by_node[name], records[name]
         verdict = record.verdict(evidence.heard_at, now, wall_time, settings).brief()
-        is_asked = evidence.overrides.wants_retest
+        needs_retest = wants_retest(record.drain_state, record.assessment, settings)
         yield NodeDetail(
             name=name,
             state=verdict.state,
@@ -207,23 +215,19 @@ def _details(fleet: Fleet, connection: Connection, names: Sequence[str]) -> Iter
             problems=list(verdict.problems),
             simulated=verdict.simulated,
             last_report=None if stored.last_report_at is None else moment(stored.last_report_at),
-            hardware=_hardware(evidence.inventory),
+            hardware=_describe_gpus(evidence.inventory),
             results=[],
             inventory=evidence.inventory,
             findings=evidence.findings,
-            stragglers=[each for each in suspects if isinstance(each, Straggler)],
-            retest=is_asked or wants_retest(record.drain_state, record.assessment, settings),
+            stragglers=[suspect for suspect in suspects if isinstance(suspect, Straggler)],
+            retest=evidence.overrides.wants_retest or needs_retest,
             drain=status_of(name, record, wall_time, settings),
             silences=list(evidence.overrides.silences),
             retired=evidence.overrides.is_retired,
         )
 
 
-def _batches(names: Sequence[str]) -> Iterator[Sequence[str]]:
-    return (names[start : start + NODES_AT_ONCE] for start in range(0, len(names), NODES_AT_ONCE))
-
-
-def _hardware(inventory: Inventory | None) -> str:
+def _describe_gpus(inventory: Inventory | None) -> str:
     if inventory is None:
         return ""
     models = Counter(gpu.model or "GPU" for gpu in inventory.gpus)

@@ -1,4 +1,4 @@
-"""Which nodes keep failing? Answered from the record of faults, and never from reports."""
+"""Offenders: the nodes that keep failing, ranked from the record of faults."""
 
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -9,54 +9,54 @@ from preflight.model.questions.basis import Basis, basis_of, listed
 from preflight.model.questions.offenders import Offender, OffenderPage, OffenderQuestion, PastFault
 from preflight.model.units import counted, moment
 from preflight_server.features.comparisons import COMPARISONS
-from preflight_server.features.nodes import verdicts_of
+from preflight_server.features.nodes import load_verdicts
 from preflight_server.http.auth import TheFleet, readers_only
 from preflight_server.http.examples import BASIS, TIME, WHY
 from preflight_server.http.routing import FeatureRouter, Limit, Position
 from preflight_server.store import faults, node_status, nodes
 
-SHOWN_FAULTS, SHOWN_EXCUSES = 10, 5
-EXCUSES = {
+MAX_FAULTS_SHOWN, MAX_EXCLUSIONS_SHOWN = 10, 5
+EXCLUSION_REASONS = {
     "silenced": "an operator silenced the check",
-    "widespread": "it failed on many nodes at once",
+    "widespread": "the check failed on many nodes at once",
 }
 
 router = FeatureRouter(COMPARISONS, readers_only)
 
 
 @router.question("/offenders")
-def offenders_of(
+def rank_offenders(
     fleet: TheFleet, question: OffenderQuestion, limit: Limit = 100, cursor: Position = None
 ) -> OffenderPage:
-    """Nodes ranked by their recent faults and relapses. Retired ones are listed only if named."""
+    """Rank nodes by their recent faults and relapses. Retired nodes are listed only if named."""
     names, start = question.names(), cursor or 0
     now, wanted = fleet.clock(), None if names is None else set(names)
     with fleet.database.read() as connection:
         ranking, parts = faults.ranked(connection, now)
         retired = nodes.retired(connection).difference(wanted or ())
-        places = enumerate((each for each in ranking if each.node not in retired), 1)
-        rows = [(rank, each) for rank, each in places if wanted is None or each.node in wanted]
-        basis = _basis(connection, wanted, [each for _, each in rows], parts, now)
-    shown = rows[start : start + limit]
-    verdicts = verdicts_of(fleet, [each.node for _, each in shown])
+        numbered = enumerate((entry for entry in ranking if entry.node not in retired), 1)
+        rows = [(rank, entry) for rank, entry in numbered if wanted is None or entry.node in wanted]
+        basis = _basis(connection, wanted, [entry for _, entry in rows], parts, now)
+    page = rows[start : start + limit]
+    verdicts = load_verdicts(fleet, [entry.node for _, entry in page])
     offenders = [
         Offender(
-            node=each.node,
+            node=entry.node,
             rank=rank,
-            state=verdicts[each.node].state,
-            risk=round(each.risk, 3),
-            faults=len(each.faults),
-            relapses=each.relapses,
-            reasons=reasons_for(each, parts),
-            latest=[_past(fault) for fault in reversed(each.faults[-SHOWN_FAULTS:])],
+            state=verdicts[entry.node].state,
+            risk=round(entry.risk, 3),
+            faults=len(entry.faults),
+            relapses=entry.relapses,
+            reasons=reasons_for(entry, parts),
+            latest=[_past_fault(fault) for fault in reversed(entry.faults[-MAX_FAULTS_SHOWN:])],
         )
-        for rank, each in shown
+        for rank, entry in page
     ]
-    following = start + limit if start + limit < len(rows) else None
-    return OffenderPage(offenders=offenders, total=len(rows), basis=basis, next=following)
+    next_cursor = start + limit if start + limit < len(rows) else None
+    return OffenderPage(offenders=offenders, total=len(rows), basis=basis, next=next_cursor)
 
 
-def _past(fault: Fault) -> PastFault:
+def _past_fault(fault: Fault) -> PastFault:
     return PastFault(
         node=fault.node,
         check=fault.check,
@@ -75,33 +75,39 @@ def _basis(
     parts: Mapping[str, Whereabouts],
     now: float,
 ) -> Basis:
-    held = [fault for each in ranked for fault in each.faults]
-    times = [*faults.span(connection, names, now - WINDOW), *(fault.began_at for fault in held)]
-    unseen = [*_unheard(connection, names), *_doubts(ranked, parts)]
-    excused = faults.count_excused(connection, names, now - WINDOW)
-    for excuse, check, count in excused[:SHOWN_EXCUSES]:
-        unseen.append(f"{counted(count, 'fault')} of {check}, left out as {EXCUSES[excuse]}.")
-    if rest := sum(count for _, _, count in excused[SHOWN_EXCUSES:]):
-        unseen.append(f"{counted(rest, 'more fault')} that were silenced or widespread.")
-    simulated = node_status.is_any_simulated(connection, names) or any(f.simulated for f in held)
-    return basis_of(times, unseen, simulated)
-
-
-def _unheard(connection: Connection, names: set[str] | None) -> Iterator[str]:
+    """Describe the evidence behind a ranking: its age, and what it leaves out."""
+    included = [fault for entry in ranked for fault in entry.faults]
+    times = [*faults.span(connection, names, now - WINDOW), *(fault.began_at for fault in included)]
+    gaps = []
     if unknown := node_status.unknown(connection, names):
-        yield f"Whether {listed(unknown)} failed while silent or never heard from."
+        gaps.append(f"Faults on {listed(unknown)} during the time without reports.")
+    gaps += _serial_number_caveats(ranked, parts)
+    excluded = faults.count_excused(connection, names, now - WINDOW)
+    for reason, check, count in excluded[:MAX_EXCLUSIONS_SHOWN]:
+        because = EXCLUSION_REASONS[reason]
+        gaps.append(f"{counted(count, 'fault')} of {check}, left out because {because}.")
+    if rest := sum(count for _, _, count in excluded[MAX_EXCLUSIONS_SHOWN:]):
+        gaps.append(f"{counted(rest, 'more fault')} that were silenced or widespread.")
+    simulated = node_status.is_any_simulated(connection, names)
+    simulated |= any(fault.simulated for fault in included)
+    return basis_of(times, gaps, simulated)
 
 
-def _doubts(ranked: Sequence[Charges], parts: Mapping[str, Whereabouts]) -> Iterator[str]:
-    """Said here too, since a node that sheds its faults sinks to the last page."""
-    if shedders := [each.node for each in ranked if each.shed]:
+def _serial_number_caveats(
+    ranked: Sequence[Charges], parts: Mapping[str, Whereabouts]
+) -> Iterator[str]:
+    """Yield the doubts about faults that were tracked by serial number.
+
+    They cover the whole ranking, since a node that loses its faults sinks to the last page.
+    """
+    if former_hosts := [entry.node for entry in ranked if entry.shed]:
         yield (
-            f"Whether parts really left {listed(shedders)}, taking faults with them: "
-            "a serial number is a node's own word."
+            f"Whether parts really left {listed(former_hosts)}, taking their faults with them: "
+            "serial numbers are as the nodes report them."
         )
-    serials = {fault.serial for each in ranked for fault in each.faults if fault.serial in parts}
+    serials = {fault.serial for entry in ranked for fault in entry.faults if fault.serial in parts}
     if claimants := {node for serial in serials if serial for node in parts[serial].claimants}:
-        yield f"Which of {listed(claimants)} has a part whose serial number they listed at once."
+        yield f"Which of {listed(claimants)} really has a part: they report the same serial number."
 
 
 _OFFENDER = {

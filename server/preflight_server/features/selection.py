@@ -1,4 +1,4 @@
-"""Which nodes should a job have? Applies the job's requirements, picks, and explains the choice."""
+"""Selection: picks the best nodes for a job, applies its requirements, and explains the choice."""
 
 import math
 from collections import Counter, defaultdict
@@ -22,7 +22,7 @@ from preflight.model.questions.selection import (
 from preflight.model.report import Inventory
 from preflight.model.units import counted, duration
 from preflight.policy.verdict import Verdict
-from preflight_server.features.nodes import verdicts_of
+from preflight_server.features.nodes import load_verdicts
 from preflight_server.http.auth import TheFleet, readers_only
 from preflight_server.http.examples import BASIS
 from preflight_server.http.routing import FeatureRouter, Tag
@@ -31,232 +31,265 @@ from preflight_server.store import faults, node_status, nodes, topology
 from preflight_server.store.cohorts.cache import dates_of
 
 REPEAT_FAULTS, REPEAT_DAYS = 2, 30
-OFFENDER = f"{REPEAT_FAULTS} or more faults in {REPEAT_DAYS} days"
-UNCOMPARED = "no benchmark to compare with peers"
+REPEAT_OFFENDER = f"{REPEAT_FAULTS} or more faults in {REPEAT_DAYS} days"
+NOT_COMPARED = "no benchmark to compare with peers"
 UNKNOWN_HARDWARE = "unknown hardware"
-SLURM_UNSEEN = "Which nodes Slurm has free. Pick from those that `sinfo -t idle` lists."
-NO_GPU = -1.0  # its strength, below that of GPUs which have run no all-reduce
+SLURM_CAVEAT = "Which nodes Slurm has free. Pick from those that `sinfo -t idle` lists."
+NO_GPU_BUSBW = -1.0  # ranks below GPUs that have run no all-reduce, which count as 0
 
-ADMISSION = Tag(10, "Admission", "Whether a job may run, and where best.")
+ADMISSION = Tag(10, "Admission", "Whether a job may run, and on which nodes.")
 router = FeatureRouter(ADMISSION, readers_only)
 
 
-class Unmet(NamedTuple):
-    """A requirement that a node fails. That refuses the job, and changes no node's state."""
+class UnmetRequirement(NamedTuple):
+    """A job's requirement that a node fails. It refuses the job, but changes no node's state."""
 
-    why: str  # the same for all the nodes that fail in this way
-    text: str  # with the node's own figure
+    reason: str  # the same for all the nodes that fail in this way
+    message: str  # with this node's own value
 
 
-NO_ALLREDUCE = Unmet("no all-reduce on record", "min_busbw: no all-reduce on record")
-NO_BENCHMARK = Unmet("never benchmarked", "max_age: never benchmarked")
+NO_ALLREDUCE = UnmetRequirement("no all-reduce on record", "min_busbw: no all-reduce on record")
+NO_BENCHMARK = UnmetRequirement("never benchmarked", "max_age: never benchmarked")
 
 
 @router.question("/selection")
-def selection_of(fleet: TheFleet, question: SelectionQuestion) -> Selection:
-    """The best `count` of these nodes for one job. If too few are good, none, and a `refusal`."""
-    return _Survey(fleet, question.names(), question).select(question.count)
+def select_nodes(fleet: TheFleet, question: SelectionQuestion) -> Selection:
+    """Pick the best `count` of these nodes for one job.
+
+    If too few are fit, none is picked and `refusal` says why.
+    """
+    return _Selector(fleet, question.names(), question).select(question.count)
 
 
-def replacements_for(
+def select_replacements(
     fleet: Fleet,
     names: Sequence[str],
     refused: Collection[str],
     spares: Sequence[str] | None,
-    asked: Requirements,
+    requirements: Requirements,
 ) -> Selection:
-    """The best nodes to join those of `names` that were not refused."""
-    survey, out = _Survey(fleet, spares, asked, taken=set(names)), set(refused)
-    kept = [name for name in names if name not in out]
-    known = (Counter(filter(None, map(survey.hardware.get, each))) for each in (kept, names))
-    if kinds := next(filter(None, known), None):
-        survey.keep_only(kinds.most_common(1)[0][0])
-    return survey.select(len(out), kept)
+    """Pick the best spare nodes to replace the refused ones among `names`."""
+    selector, refused = _Selector(fleet, spares, requirements, in_use=set(names)), set(refused)
+    kept = [name for name in names if name not in refused]
+    if hardware := selector.commonest_hardware(kept) or selector.commonest_hardware(names):
+        selector.keep_only(hardware)
+    return selector.select(len(refused), kept)
 
 
-def unmet_by(
+def unmet_requirements(
     fleet: Fleet,
     names: Collection[str],
-    asked: Requirements,
-    paces: Mapping[str, Pace] | None = None,
-) -> dict[str, Unmet]:
-    """Returns the first requirement that each node fails, for those that fail one."""
-    if not asked.are_any:
+    requirements: Requirements,
+    speeds: Mapping[str, Pace] | None = None,
+) -> dict[str, UnmetRequirement]:
+    """Return the first requirement that each node fails, for the nodes that fail one."""
+    if not requirements.are_any:
         return {}
-    paces, now = fleet.paces.by_node() if paces is None else paces, fleet.clock()
-    unmet, ran_at = dict[str, Unmet](), dict[str, float]()
+    speeds, now = fleet.paces.by_node() if speeds is None else speeds, fleet.clock()
+    unmet, ran_at = dict[str, UnmetRequirement](), dict[str, float]()
     for name in names:
-        pace = paces.get(name, NEVER_RAN)
-        time = pace.busbw_at if asked.min_busbw else pace.ran_at
+        speed = speeds.get(name, NEVER_RAN)
+        time = speed.busbw_at if requirements.min_busbw else speed.ran_at
         if math.isnan(time):
-            unmet[name] = NO_ALLREDUCE if asked.min_busbw else NO_BENCHMARK
-        elif asked.min_busbw and pace.busbw < asked.min_busbw:
-            least = f"{asked.min_busbw:g} GB/s"
-            text = f"min_busbw: all-reduce at {pace.busbw:.5g} GB/s, expected at least {least}"
-            unmet[name] = Unmet(f"all-reduce under {least}", text)
+            unmet[name] = NO_ALLREDUCE if requirements.min_busbw else NO_BENCHMARK
+        elif requirements.min_busbw and speed.busbw < requirements.min_busbw:
+            minimum = f"{requirements.min_busbw:g} GB/s"
+            measured = f"{speed.busbw:.5g} GB/s"
+            message = f"min_busbw: all-reduce at {measured}, expected at least {minimum}"
+            unmet[name] = UnmetRequirement(f"all-reduce under {minimum}", message)
         else:
             ran_at[name] = time
-    if asked.max_age:
+    if requirements.max_age:
         with fleet.database.read() as connection:
             dates = dates_of(connection, set(ran_at.values()), now)
-        run, most = "all-reduce" if asked.min_busbw else "benchmark", duration(asked.max_age)
+        run = "all-reduce" if requirements.min_busbw else "benchmark"
+        limit = duration(requirements.max_age)
         for name, time in ran_at.items():
-            if (age := now - dates[time]) > asked.max_age:
-                text = f"max_age: last {run} {duration(age)} ago, expected within {most}"
-                unmet[name] = Unmet(f"no {run} within {most}", text)
+            if (age := now - dates[time]) > requirements.max_age:
+                message = f"max_age: last {run} {duration(age)} ago, expected within {limit}"
+                unmet[name] = UnmetRequirement(f"no {run} within {limit}", message)
     return unmet
 
 
-class _Survey:
-    """The fleet at one moment: the nodes that could be picked, and why the others could not."""
+class _Selector:
+    """The fleet at one moment: the nodes that can be picked, and why the others cannot."""
 
     def __init__(
         self,
         fleet: Fleet,
         names: Sequence[str] | None,
-        asked: Requirements,
-        taken: Collection[str] = (),
+        requirements: Requirements,
+        in_use: Collection[str] = (),
     ) -> None:
-        self._fleet, self._paces, now = fleet, fleet.paces.by_node(), fleet.clock()
+        self._fleet, self._speeds, now = fleet, fleet.paces.by_node(), fleet.clock()
         with fleet.database.read() as connection:
-            listed = nodes.all_names(connection)
+            known = nodes.all_names(connection)
             self._configurations = list(nodes.by_configuration(connection))
             self._switches = topology.load(connection)
             ranking, _ = faults.ranked(connection, now)
-        self._risks = {each.node: each.risk for each in ranking}
+        self._risks = {entry.node: entry.risk for entry in ranking}
         since = now - REPEAT_DAYS * 86400
-        counts = Counter(
-            each.node for each in ranking for f in each.faults if (f.ended_at or now) >= since
+        fault_counts = Counter(
+            entry.node
+            for entry in ranking
+            for fault in entry.faults
+            if (fault.ended_at or now) >= since
         )
-        self._offenders = {name for name, count in counts.items() if count >= REPEAT_FAULTS}
-        self.hardware, self._has_no_gpu = dict[str, str](), set[str]()
-        self._rarity = dict[str, int]()
-        largest = max((len(alike) for alike, _ in self._configurations), default=0)
-        for alike, inventory in self._configurations:
-            self._rarity |= dict.fromkeys(alike, largest - len(alike))
-            self.hardware |= dict.fromkeys(alike, _hardware_of(inventory))
-            self._has_no_gpu |= set() if inventory.gpus else {_hardware_of(inventory)}
+        self._offenders = {name for name, count in fault_counts.items() if count >= REPEAT_FAULTS}
+        self._hardware, self._hardware_without_gpus = dict[str, str](), set[str]()
+        self._rarity = dict[str, int]()  # 0 for the commonest configuration
+        largest = max((len(members) for members, _ in self._configurations), default=0)
+        for members, inventory in self._configurations:
+            self._rarity |= dict.fromkeys(members, largest - len(members))
+            hardware = _describe_hardware(inventory)
+            self._hardware |= dict.fromkeys(members, hardware)
+            if not inventory.gpus:
+                self._hardware_without_gpus.add(hardware)
 
-        offered = [name for name in names or sorted(listed) if name not in taken]
-        self._verdicts = verdicts_of(fleet, offered)
-        unmet, self._left_out = unmet_by(fleet, offered, asked, self._paces), defaultdict(list)
-        good = []
+        offered = [name for name in names or sorted(known) if name not in in_use]
+        self._verdicts = load_verdicts(fleet, offered)
+        unmet = unmet_requirements(fleet, offered, requirements, self._speeds)
+        self._left_out = defaultdict[str, list[str]](list)  # by reason
+        eligible = []
         for name, verdict in self._verdicts.items():
-            if name not in listed:
+            if name not in known:
                 self._left_out["never reported, or retired"].append(name)
             elif not verdict.admits():
-                self._left_out[_why_refused(verdict)].append(name)
+                self._left_out[_refusal_reason(verdict)].append(name)
             elif name in unmet:
-                self._left_out[unmet[name].why].append(name)
+                self._left_out[unmet[name].reason].append(name)
             else:
-                good.append(name)
-        self._good = self._candidates(good)
+                eligible.append(name)
+        self._eligible = self._candidates(eligible)
+
+    def commonest_hardware(self, names: Iterable[str]) -> str | None:
+        """Return the hardware that most of these nodes have, or None if none has reported any."""
+        counts = Counter(self._hardware[name] for name in names if name in self._hardware)
+        return counts.most_common(1)[0][0] if counts else None
 
     def keep_only(self, hardware: str) -> None:
-        for each in self._good:
-            if each.hardware != hardware:
-                self._left_out[f"other hardware: {each.hardware}"].append(each.name)
-        self._good = [each for each in self._good if each.hardware == hardware]
+        """Leave out the nodes that have other hardware."""
+        for candidate in self._eligible:
+            if candidate.hardware != hardware:
+                self._left_out[f"other hardware: {candidate.hardware}"].append(candidate.name)
+        self._eligible = [
+            candidate for candidate in self._eligible if candidate.hardware == hardware
+        ]
 
     def select(self, count: int, kept: Sequence[str] = ()) -> Selection:
-        kinds = Counter(each.hardware for each in self._good)
-        strength = self._strength(kinds)
-        chosen = best_set(self._good, count, strength, self._candidates(kept))
-        most = max(sorted(kinds), key=kinds.__getitem__, default=None)
-        if hardware := chosen[0].hardware if chosen else most:
+        """Pick `count` nodes with the same hardware, to join the nodes in `kept`."""
+        hardware_counts = Counter(candidate.hardware for candidate in self._eligible)
+        busbw = self._busbw_by_hardware(hardware_counts)
+        chosen = best_set(self._eligible, count, busbw, self._candidates(kept))
+        commonest = max(sorted(hardware_counts), key=hardware_counts.__getitem__, default=None)
+        hardware = chosen[0].hardware if chosen else commonest
+        if hardware:
             self.keep_only(hardware)
-        names = sorted(each.name for each in chosen)
+        names = sorted(candidate.name for candidate in chosen)
         return Selection(
             nodes=names,
             hostlist=hostlist.fold(names),
-            refusal=None if chosen else self._too_few(count),
-            available=len(self._good),
+            refusal=None if chosen else self._shortage_message(count),
+            available=len(self._eligible),
             hardware=hardware,
             slowest=self._slowest(names),
-            switches=sorted({each.switches[0] for each in chosen if each.switches}),
+            switches=sorted({candidate.switches[0] for candidate in chosen if candidate.switches}),
             differ_in=self._differences({*names, *kept}) if chosen else [],
-            doubts=_groups(self._doubts_about(names)),
-            left_out=_groups(self._left_out),
+            doubts=_node_groups(self._doubts(names)),
+            left_out=_node_groups(self._left_out),
             basis=self._basis(names),
         )
 
     def _candidates(self, names: Sequence[str]) -> list[Candidate]:
-        """A column at a time, since there may be ten thousand."""
-        paces = list(map(self._paces.get, names, repeat(NEVER_RAN)))
-        # Unknown is not pass, but neither is it known to be a straggler.
-        assumed = self._fleet.settings.min_loss_pct / 100
-        degraded = {name for name, each in self._verdicts.items() if each.state == "degraded"}
+        """Build the nodes' candidates a column at a time, which is faster for ten thousand."""
+        speeds = list(map(self._speeds.get, names, repeat(NEVER_RAN)))
+        # Rank a node that was never compared as if it were on the threshold of slow.
+        assumed_loss = self._fleet.settings.min_loss_pct / 100
+        degraded = {name for name, verdict in self._verdicts.items() if verdict.state == "degraded"}
         doubts = Counter([*degraded, *self._offenders])
-        doubts.update(name for name, pace in zip(names, paces, strict=True) if not pace.is_compared)
-        columns = (
+        doubts.update(
+            name for name, speed in zip(names, speeds, strict=True) if not speed.is_compared
+        )
+        columns = (  # in the order of `Candidate`'s fields
             map(self._risks.get, names, repeat(0)),
             map(self._rarity.get, names, repeat(0)),
-            [pace.shortfall if pace.is_compared else assumed for pace in paces],
+            [speed.shortfall if speed.is_compared else assumed_loss for speed in speeds],
             names,
-            [pace.loss if pace.is_compared else assumed for pace in paces],
+            [speed.loss if speed.is_compared else assumed_loss for speed in speeds],
             map(doubts.get, names, repeat(0)),
-            map(self.hardware.get, names, repeat(UNKNOWN_HARDWARE)),
+            map(self._hardware.get, names, repeat(UNKNOWN_HARDWARE)),
             map(tuple, map(self._switches.get, names, repeat(()))),
         )
         return list(map(Candidate._make, zip(*columns, strict=True)))
 
-    def _strength(self, kinds: Collection[str]) -> dict[str, float]:
-        """By their peers' figure, so that kinds which run alike tie exactly."""
-        figures: dict[str, list[float]] = {kind: [] for kind in kinds}
-        for each in self._good if len(kinds) > 1 else ():
-            if (typical := self._paces.get(each.name, NEVER_RAN).typical_busbw) > 0:
-                figures[each.hardware].append(typical)
-        return {
-            kind: NO_GPU if kind in self._has_no_gpu else median(theirs or [0])
-            for kind, theirs in figures.items()
-        }
+    def _busbw_by_hardware(self, hardware_kinds: Collection[str]) -> dict[str, float]:
+        """Return the typical bus bandwidth of each kind of hardware.
 
-    def _too_few(self, count: int) -> str:
-        good = len(self._good)
-        offered = good + sum(map(len, self._left_out.values()))
-        found = f"{good:,} of the {offered:,} on offer {'is' if good == 1 else 'are'} good"
-        is_mixed = any(why.startswith("other hardware") for why in self._left_out)
-        found = found + " and alike" * is_mixed if offered else "none is on offer"
-        return f"{counted(count, 'node')} wanted, but {found}"
+        It is the peers' typical value, so that kinds which run alike tie exactly.
+        """
+        speeds: dict[str, list[float]] = {hardware: [] for hardware in hardware_kinds}
+        if len(hardware_kinds) > 1:  # otherwise there is nothing to rank
+            for candidate in self._eligible:
+                if (typical := self._speeds.get(candidate.name, NEVER_RAN).typical_busbw) > 0:
+                    speeds[candidate.hardware].append(typical)
+        busbw = {hardware: median(values or [0]) for hardware, values in speeds.items()}
+        return busbw | dict.fromkeys(busbw.keys() & self._hardware_without_gpus, NO_GPU_BUSBW)
+
+    def _shortage_message(self, count: int) -> str:
+        wanted, eligible = f"{counted(count, 'node')} wanted", len(self._eligible)
+        offered = eligible + sum(map(len, self._left_out.values()))
+        if not offered:
+            return f"{wanted}, but there is none to pick from"
+        verb = "is" if eligible == 1 else "are"
+        message = f"{wanted}, but {eligible:,} of the {offered:,} candidates {verb} fit"
+        is_mixed = any(reason.startswith("other hardware") for reason in self._left_out)
+        return f"{message} and of the same hardware" if is_mixed else message
 
     def _slowest(self, names: Iterable[str]) -> SlowestNode | None:
-        paces = ((self._paces.get(name, NEVER_RAN), name) for name in names)
-        compared = [(p.shortfall, name, p.metric) for p, name in paces if p.is_compared]
+        speeds = ((self._speeds.get(name, NEVER_RAN), name) for name in names)
+        compared = [
+            (speed.shortfall, name, speed.metric) for speed, name in speeds if speed.is_compared
+        ]
         if not compared:
             return None
         shortfall, name, metric = max(compared)
         return SlowestNode(node=name, metric=metric, loss_pct=round(100 * shortfall, 1) or 0)
 
     def _differences(self, names: set[str]) -> list[str]:
-        theirs = ((list(names.intersection(alike)), each) for alike, each in self._configurations)
-        drift = find_drift((alike, inventory) for alike, inventory in theirs if alike)
-        return sorted({each.subject for each in drift})
+        """Return the versions and settings in which these nodes differ from each other."""
+        drift = find_drift(
+            (list(chosen), inventory)
+            for members, inventory in self._configurations
+            if (chosen := names.intersection(members))
+        )
+        return sorted({difference.subject for difference in drift})
 
-    def _doubts_about(self, names: Iterable[str]) -> dict[str, list[str]]:
+    def _doubts(self, names: Iterable[str]) -> dict[str, list[str]]:
+        """Return the picked nodes that are less than ideal, by reason."""
         doubts = defaultdict(list)
         for name in names:
             if problems := self._verdicts[name].problems:
                 doubts[f"degraded: {problems[0].check}"].append(name)
-            if not self._paces.get(name, NEVER_RAN).is_compared:
-                doubts[UNCOMPARED].append(name)
+            if not self._speeds.get(name, NEVER_RAN).is_compared:
+                doubts[NOT_COMPARED].append(name)
             if name in self._offenders:
-                doubts[OFFENDER].append(name)
+                doubts[REPEAT_OFFENDER].append(name)
         return doubts
 
     def _basis(self, chosen: Sequence[str]) -> Basis:
-        """Of their latest benchmarks and reports. A refusal rests on all that were on offer."""
+        """Describe the evidence for the chosen nodes or, if none was chosen, for all candidates."""
         names = chosen or list(self._verdicts)
-        ran_at = {self._paces[name].ran_at for name in names if name in self._paces}
+        ran_at = {self._speeds[name].ran_at for name in names if name in self._speeds}
         with self._fleet.database.read() as connection:
             dates = dates_of(connection, ran_at, self._fleet.clock())
-            heard = nodes.span_of_last_reports(connection, names)
+            report_times = nodes.span_of_last_reports(connection, names)
             simulated = node_status.is_any_simulated(connection, names)
-        return basis_of([*dates.values(), *heard], self._unseen(chosen), simulated)
+        return basis_of([*dates.values(), *report_times], self._evidence_gaps(chosen), simulated)
 
-    def _unseen(self, names: Sequence[str]) -> Iterator[str]:
-        yield SLURM_UNSEEN
-        if unmeasured := sum(name not in self._paces for name in names):
-            yield f"The speed of {counted(unmeasured, 'node')}, never benchmarked."
+    def _evidence_gaps(self, names: Sequence[str]) -> Iterator[str]:
+        yield SLURM_CAVEAT
+        if unmeasured := sum(name not in self._speeds for name in names):
+            yield f"The speed of {counted(unmeasured, 'node')}, which never ran a benchmark."
         if unplaced := sum(name not in self._switches for name in names):
             yield (
                 f"The switches of {counted(unplaced, 'node')}. "
@@ -264,27 +297,31 @@ class _Survey:
             )
 
 
-def _why_refused(verdict: Verdict) -> str:
+def _refusal_reason(verdict: Verdict) -> str:
     if verdict.state in ("healthy", "degraded"):
         return "out of service in Slurm"
-    first = verdict.problems[0]
-    return (
-        "drained, and not yet returned"
-        if first.code == "drained"
-        else f"{verdict.state}: {first.check}"
-    )
+    problem = verdict.problems[0]
+    if problem.code == "drained":
+        return "drained, and not yet returned to service"
+    return f"{verdict.state}: {problem.check}"
 
 
-def _hardware_of(inventory: Inventory) -> str:
-    """No more than `configuration_id` tells apart, since one inventory stands for many."""
+def _describe_hardware(inventory: Inventory) -> str:
+    """Describe a node's GPUs and NICs.
+
+    One inventory stands for all nodes with its `configuration_id`, so use only what that id covers.
+    """
     models = sorted({gpu.model or "GPU" for gpu in inventory.gpus})
     modes = sorted({gpu.partition for gpu in inventory.gpus if gpu.partition})
     gpus = " ".join([f"{len(inventory.gpus)} x", "/".join(models), *modes]) if models else "no GPU"
     return f"{gpus}, {counted(len(inventory.nics), 'NIC')}"
 
 
-def _groups(by_why: Mapping[str, Collection[str]]) -> list[NodeGroup]:
-    groups = (NodeGroup(reason=w, count=len(n), nodes=hostlist.fold(n)) for w, n in by_why.items())
+def _node_groups(nodes_by_reason: Mapping[str, Collection[str]]) -> list[NodeGroup]:
+    groups = (
+        NodeGroup(reason=reason, count=len(names), nodes=hostlist.fold(names))
+        for reason, names in nodes_by_reason.items()
+    )
     return sorted(groups, key=lambda group: (-group.count, group.reason))
 
 

@@ -1,7 +1,8 @@
-"""Why is a job slow? Answered from stored reports, so the job is not disturbed."""
+"""Diagnoses a slow job from its nodes' stored reports, so that the job is not disturbed."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import Annotated
 
 from fastapi import Path
@@ -14,17 +15,17 @@ from preflight.model import hostlist
 from preflight.model.questions.question import NotOnRecordError, QuestionError, names_in
 from preflight.model.questions.slow_job import JOB_ID, Diagnosis, JobQuestion, JobRun
 from preflight.model.units import counted, moment
-from preflight_server.features.nodes import NODES, verdicts_of
+from preflight_server.features.nodes import NODES, load_verdicts
 from preflight_server.http.auth import TheFleet, readers_only
 from preflight_server.http.examples import BASIS, TIME, WHY
 from preflight_server.http.routing import FeatureRouter
 from preflight_server.ingest.fleet import Fleet
 from preflight_server.store import job_reports, jobs, topology
 
-MOST_NODES = 16_384
-NODES_AT_ONCE = 200
-# A large job has more GPUs to compare, and fewer samples of each are read.
-SAMPLES_IN_ALL, FEWEST_SAMPLES = 2048, 5
+MAX_NODES = 16_384
+NODES_PER_BATCH = 200
+# A large job has more GPUs to compare, so fewer samples are read from each node.
+TOTAL_SAMPLES, MIN_SAMPLES = 2048, 5
 AFTERMATH_SECONDS = 30  # what ended a job is reported just after it
 SAME_START_SECONDS = 60
 JOBS_PER_PAGE = 25
@@ -36,94 +37,100 @@ router = FeatureRouter(NODES, readers_only)
 
 @router.question("/jobs/{job}/diagnosis")
 def diagnosis_of(fleet: TheFleet, job: JobId, question: JobQuestion) -> Diagnosis:
-    """Why is this job slow? Its nodes, ranked by the signs against them."""
+    """Diagnose a slow job: rank its nodes by the evidence that they are slowing it."""
     with fleet.database.read() as connection:
-        run, unseen = _job_asked_about(connection, job, question, fleet.clock())
+        run, gaps = _resolve_job(connection, job, question, fleet.clock())
         start, end = run.start.timestamp(), run.end.timestamp() if run.end else None
-        span, above = Span(start, end, fleet.settings.silent_after), topology.load(connection)
+        span, switches = Span(start, end, fleet.settings.silent_after), topology.load(connection)
         until = float("inf") if end is None else end + AFTERMATH_SECONDS
-        marks = (
+        positions = (
             job_reports.position_at(connection, start),
             job_reports.position_at(connection, until),
         )
         names = names_in(run.nodes)
-        news = job_reports.news_between(connection, names, *marks)
+        changes = job_reports.news_between(connection, names, *positions)
         samples = samples_for(len(names))
         nodes: list[Watched] = []
-        for first in range(0, len(names), NODES_AT_ONCE):
+        for first in range(0, len(names), NODES_PER_BATCH):
             fleet.priority.give_way()
-            batch = names[first : first + NODES_AT_ONCE]
-            nodes += _watched(connection, batch, span, marks, samples, news)
-    if restless := [name for name, theirs in news.items() if len(theirs) > job_reports.MOST_NEWS]:
-        unseen.append(f"The earlier changes of {counted(len(restless), 'node')} that had many.")
-    verdicts = verdicts_of(fleet, names)
+            batch = names[first : first + NODES_PER_BATCH]
+            nodes += _load_node_reports(connection, batch, span, positions, samples, changes)
+    if truncated := sum(len(found) > job_reports.MOST_NEWS for found in changes.values()):
+        gaps.append(f"The earliest changes on {counted(truncated, 'node')} with too many to read.")
+    verdicts = load_verdicts(fleet, names)
     nodes = [replace(node, problems=verdicts[node.name].problems) for node in nodes]
-    return diagnose(run, nodes, span, above, unseen)
+    return diagnose(run, nodes, span, switches, gaps)
 
 
 def samples_for(node_count: int) -> int:
-    return min(max(SAMPLES_IN_ALL // node_count, FEWEST_SAMPLES), MOST_SAMPLES)
+    """Return how many telemetry samples to read from each node of a job."""
+    return min(max(TOTAL_SAMPLES // node_count, MIN_SAMPLES), MOST_SAMPLES)
 
 
 def recent_jobs(fleet: Fleet, before: int | None) -> tuple[list[JobRun], int | None]:
-    """Each job's last run, and where the next page starts."""
-    found = []
+    """Return one page of jobs, each as its last run, and the cursor of the next page."""
+    last_runs = []
     with fleet.database.read() as connection:
         latest = jobs.last_heard_of(connection, JOBS_PER_PAGE, before)
         for job_id, position in latest.items():
             events = jobs.told_of(connection, job_id)
             is_on_earlier_page = max(event.position for event in events) > position
             if not is_on_earlier_page and (runs := runs_of(events)):
-                found.append(_described(connection, job_id, runs, len(runs)))
+                last_runs.append(_describe_run(connection, job_id, runs, len(runs)))
         last = min(latest.values(), default=0)
-        if latest and len(latest) < JOBS_PER_PAGE:  # no other job is among the events looked at
+        if latest and len(latest) < JOBS_PER_PAGE:  # the events read hold no other job
             last = min(last, max(latest.values()) - jobs.LATEST_EVENTS + 1)
-        return found, last if jobs.last_heard_of(connection, 1, last) else None
+        return last_runs, last if jobs.last_heard_of(connection, 1, last) else None
 
 
-def _job_asked_about(
+def _resolve_job(
     connection: Connection, job_id: str, question: JobQuestion, now: float
 ) -> tuple[JobRun, list[str]]:
-    runs, unseen = runs_of(jobs.told_of(connection, job_id)), []
+    """Return the run that the question means, and what is unknown about it.
+
+    Nodes and times that the question gives override those that the hooks recorded.
+    """
+    runs, gaps = runs_of(jobs.told_of(connection, job_id)), []
     number = question.run or len(runs)
     if runs and number > len(runs):
         raise QuestionError(f"run: job {job_id} has {counted(len(runs), 'run')} on record")
     if question.nodes and question.start and not question.run:
-        number = _run_begun_at(question.start.timestamp(), runs)
+        number = _find_run_number(question.start.timestamp(), runs)
     if runs and number:
-        known = dict(_described(connection, job_id, runs, number))
-        unseen += [] if question.nodes else ["Any node of the job whose prolog was not heard."]
+        fields = dict(_describe_run(connection, job_id, runs, number))
+        if not question.nodes:
+            gaps.append("Nodes whose prolog did not report this job.")
     elif question.nodes and question.start:
-        known = {"id": job_id, "user": None, "name": None, "end": None, "run": 1, "runs": 1}
+        fields = {"id": job_id, "user": None, "name": None, "end": None, "run": 1, "runs": 1}
     else:
-        why = "" if job_id.isdecimal() else ", since hooks know a task by its own SLURM_JOB_ID"
+        hint = "" if job_id.isdecimal() else " (an array task goes by its own SLURM_JOB_ID)"
         raise NotOnRecordError(
-            f"job: no start of {job_id} is on record{why}; give its nodes and its start"
+            f"job: no start of {job_id} is on record{hint}; give its nodes and start time"
         )
-    names = names_in(question.nodes or str(known["nodes"]))
-    if len(names) > MOST_NODES:
-        raise QuestionError(f"nodes: more than the limit of {MOST_NODES:,}")
+    names = names_in(question.nodes or str(fields["nodes"]))
+    if len(names) > MAX_NODES:
+        raise QuestionError(f"nodes: more than the limit of {MAX_NODES:,}")
     times = question.model_dump(include={"start", "end"}, exclude_none=True)
-    where = {"nodes": hostlist.fold(names), "node_count": len(names)}
-    job = JobRun.model_validate(known | times | where)
+    placement = {"nodes": hostlist.fold(names), "node_count": len(names)}
+    job = JobRun.model_validate(fields | times | placement)
     if not 0 <= job.start.timestamp() <= now + AFTERMATH_SECONDS:
         raise QuestionError("start: must be in the past, by the server's clock, and after 1970")
     if job.end and job.end < job.start:
         raise QuestionError("end: must not be before the start")
-    return job, unseen
+    return job, gaps
 
 
-def _run_begun_at(start: float, runs: list[Run]) -> int:
-    """Its number, or 0 if this is a run that no hook told of."""
-    near = (
+def _find_run_number(start: float, runs: list[Run]) -> int:
+    """Return the number of the run that began at `start`, or 0 if no hook reported one."""
+    matches = (
         number
         for number, run in enumerate(runs, 1)
         if abs(run.start - start) <= SAME_START_SECONDS and (run.end is None or run.end >= start)
     )
-    return max(near, default=0)
+    return max(matches, default=0)
 
 
-def _described(connection: Connection, job_id: str, runs: list[Run], number: int) -> JobRun:
+def _describe_run(connection: Connection, job_id: str, runs: list[Run], number: int) -> JobRun:
     run = runs[number - 1]
     event, end = jobs.event_at(connection, run.first.position), run.end
     return JobRun(
@@ -139,38 +146,39 @@ def _described(connection: Connection, job_id: str, runs: list[Run], number: int
     )
 
 
-def _watched(
+def _load_node_reports(
     connection: Connection,
     names: Sequence[str],
     span: Span,
-    marks: tuple[int, int],
+    positions: tuple[int, int],
     samples: int,
-    news: dict[str, list[int]],
+    changes: dict[str, list[int]],
 ) -> Iterator[Watched]:
-    at_start, at_end = marks
-    chosen = (
+    """Yield each node's last report before the job, and its reports during the job."""
+    at_start, at_end = positions
+    selections = (
         job_reports.last_up_to(connection, names, at_start, 1),
         job_reports.last_up_to(connection, names, at_end, samples),
-        news,
+        changes,
     )
-    found = job_reports.read(
-        connection, (p for each in chosen for n in names for p in each.get(n, ()))
-    )
+    wanted = (selection.get(name, ()) for selection in selections for name in names)
+    reports = job_reports.read(connection, chain.from_iterable(wanted))
 
     def split(name: str) -> Watched:
-        theirs = {look.time: look for look in found.get(name, ())}.values()
+        node_reports = {report.time: report for report in reports.get(name, ())}.values()
         until = float("inf") if span.end is None else span.end + AFTERMATH_SECONDS
-        before = [look for look in theirs if look.time <= span.start]
-        during = [look for look in theirs if span.start < look.time <= until]
+        before = [report for report in node_reports if report.time <= span.start]
+        during = [report for report in node_reports if span.start < report.time <= until]
         return Watched(name, before[-1] if before else None, during)
 
-    # The last report may have been of a liveness test, or be too old to count errors from.
-    if lacking := [name for name in names if not span.is_fresh(split(name).before)]:
-        earlier = job_reports.last_up_to(connection, lacking, at_start, 3).values()
-        later = job_reports.first_after(connection, lacking, at_start).values()
-        more = job_reports.read(connection, (p for each in (*earlier, *later) for p in each))
-        for name, theirs in more.items():
-            found[name] = sorted([*theirs, *found.get(name, ())], key=lambda look: look.time)
+    # The last report may be of a GPU test only, or too old to count errors from: read more.
+    if without_fresh_report := [name for name in names if not span.is_fresh(split(name).before)]:
+        earlier = job_reports.last_up_to(connection, without_fresh_report, at_start, 3).values()
+        later = job_reports.first_after(connection, without_fresh_report, at_start).values()
+        more = job_reports.read(connection, chain(*earlier, *later))
+        for name, node_reports in more.items():
+            merged = [*node_reports, *reports.get(name, ())]
+            reports[name] = sorted(merged, key=lambda report: report.time)
     return map(split, names)
 
 

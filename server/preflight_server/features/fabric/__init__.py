@@ -1,4 +1,4 @@
-"""Fabric runs: storing one, and reading them back."""
+"""The routes that store fabric runs and read them back."""
 
 from datetime import datetime
 from typing import Annotated
@@ -20,11 +20,14 @@ from preflight_server.store import fabric
 
 MAX_RUN_MIB = 32
 
-router = FeatureRouter(Tag(80, "Fabric", "Tests between nodes."))
+router = FeatureRouter(Tag(80, "Fabric", "Tests of the network between nodes."))
 
 
-# FastAPI would read a declared body before it looked at the token, and parse it on the event loop.
-async def _testers_body(request: Request, _: Annotated[None, Depends(testers_only)]) -> bytes:
+async def _read_tester_body(request: Request, _: Annotated[None, Depends(testers_only)]) -> bytes:
+    """Read the body, once the token is known to be a tester's.
+
+    FastAPI would read a declared body before checking the token, and parse it on the event loop.
+    """
     return await read_body(request, MAX_RUN_MIB)
 
 
@@ -35,9 +38,12 @@ async def _testers_body(request: Request, _: Annotated[None, Depends(testers_onl
     openapi_extra=declared("FabricRun"),
 )
 def post_fabric_run(
-    body: Annotated[bytes, Depends(_testers_body)], fleet: TheFleet, response: Response
+    body: Annotated[bytes, Depends(_read_tester_body)], fleet: TheFleet, response: Response
 ) -> FabricReceipt:
-    """Store a run, once per id, and block the nodes at fault. 2xx means that it is on disk."""
+    """Store a fabric run, and block the nodes that it shows to be faulty.
+
+    A repeated id is stored only once, and a 2xx answer means that the run is on disk.
+    """
     receipt, is_new = ingest_run(fleet, parse_body(FabricRun, body))
     response.status_code = 201 if is_new else 200
     return receipt
@@ -45,7 +51,7 @@ def post_fabric_run(
 
 @router.get("/fabric-runs", dependencies=[Depends(readers_only)])
 def list_fabric_runs(fleet: TheFleet, limit: Limit = 50, cursor: Position = None) -> FabricRunPage:
-    """A summary of each run, the last to arrive first."""
+    """List a summary of each fabric run, most recently received first."""
     with fleet.database.read() as connection:
         return fabric.page(connection, limit, before=cursor)
 
@@ -54,25 +60,25 @@ def list_fabric_runs(fleet: TheFleet, limit: Limit = 50, cursor: Position = None
     "/fabric-runs/{id}", dependencies=[Depends(readers_only)], response_model=FabricRunDetail
 )
 def get_fabric_run(fleet: TheFleet, id: UUID) -> Response:
-    """Every pair test of one run, and the verdict that was drawn when it arrived."""
+    """Return every pair test of one run, and the verdict that was reached when it arrived."""
     with fleet.database.read() as connection:
         detail = fabric.detail_json(connection, id)
     if detail is None:
-        raise HTTPException(404, "id: no fabric run has it; GET /api/v1/fabric-runs lists them")
+        raise HTTPException(404, "id: no such fabric run; GET /api/v1/fabric-runs lists them")
     return Response(detail, media_type="application/json")
 
 
-def run_summary(fleet: Fleet, id: UUID) -> FabricRunSummary | None:
-    """Returns a run's summary, or None if no run has that id."""
+def load_run_summary(fleet: Fleet, id: UUID) -> FabricRunSummary | None:
+    """Return a run's summary, or None if no run has that id."""
     with fleet.database.read() as connection:
         return fabric.summary_of(connection, id)
 
 
-def open_alerts(fleet: Fleet) -> list[tuple[Alert, datetime]]:
-    """Returns the open alerts from fabric runs, each with the time that it was raised."""
+def load_open_alerts(fleet: Fleet) -> list[tuple[Alert, datetime]]:
+    """Return the open alerts from fabric runs, each with the time at which it was raised."""
     with fleet.database.read() as connection:
-        alerts = fabric.load(connection, fleet.clock())
-    return [(each.alert, moment(each.raised_at)) for each in alerts]
+        records = fabric.load(connection, fleet.clock())
+    return [(record.alert, moment(record.raised_at)) for record in records]
 
 
 _RUN = {"id": RUN_ID, "time": TIME, "backend": "rccl", "bytes": 268435456}

@@ -1,4 +1,4 @@
-"""A stored fabric run, made small enough to keep: each test graded, and the nodes by switch."""
+"""Grades each test of a stored fabric run, in a form that is compact enough to cache."""
 
 import threading
 from dataclasses import dataclass
@@ -18,11 +18,11 @@ from preflight_server.ingest.fleet import Fleet
 from preflight_server.store import fabric
 from preflight_server.store.database import holding
 
-KEPT_RUNS = 4
-WAIT_SECONDS = 30
+CACHED_RUNS = 4
+LOCK_TIMEOUT_SECONDS = 30
 
-# `first` and `second` are places in `GradedRun.nodes`; `share` is of the speed that was expected.
-TEST = np.dtype(
+# `first` and `second` index `GradedRun.nodes`. `share` is the speed divided by the expected speed.
+TEST_DTYPE = np.dtype(
     [
         ("rail", "u1"),
         ("round", "u1"),
@@ -35,36 +35,45 @@ TEST = np.dtype(
 )
 Tests = np.ndarray[tuple[int, ...], np.dtype[np.void]]
 
-_grading = threading.Lock()
+_lock = threading.Lock()
 
 
 class Grade(IntEnum):
+    """The outcome of one pair test, from best to worst."""
+
     GOOD, SLOW, FAILED, WRONG = range(4)
 
 
 class Leaf(NamedTuple):
+    """A leaf switch, and the indexes of the nodes under it."""
+
     name: str  # empty for the nodes that the run's topology lacks
-    places: range
+    indexes: range
 
 
 @dataclass(frozen=True)
 class GradedRun:
+    """A fabric run with a grade for each of its tests."""
+
     verdict: Verdict
-    nodes: list[str]  # those under one switch are together
-    places: dict[str, int]
+    nodes: list[str]  # ordered by switch
+    indexes: dict[str, int]  # each node's index in `nodes`
     leaves: list[Leaf]
     tests: list[Tests]  # for each of the verdict's rails
-    is_regraded: bool  # by another `min_loss_pct` than the verdict was drawn with, and it shows
+    is_regraded: bool  # the threshold for slow has changed since the verdict was reached
 
 
-def graded(fleet: Fleet, summary: FabricRunSummary) -> GradedRun | None:
-    """None if it has been pruned. A large run takes seconds, so all who ask share one reading."""
-    with holding(_grading, "the server is busy reading another fabric run", WAIT_SECONDS):
-        return _graded(fleet, summary)
+def load_graded_run(fleet: Fleet, summary: FabricRunSummary) -> GradedRun | None:
+    """Return a stored run with its tests graded, or None if it has been deleted.
+
+    Grading a large run takes seconds, so concurrent callers wait for one result and share it.
+    """
+    with holding(_lock, "the server is busy reading another fabric run", LOCK_TIMEOUT_SECONDS):
+        return _load_cached(fleet, summary)
 
 
-@lru_cache(KEPT_RUNS)
-def _graded(fleet: Fleet, summary: FabricRunSummary) -> GradedRun | None:
+@lru_cache(CACHED_RUNS)
+def _load_cached(fleet: Fleet, summary: FabricRunSummary) -> GradedRun | None:
     with fleet.database.read() as connection:
         outcome = fabric.outcome_of(connection, summary.id)
         body = fabric.body_of(connection, summary.id)
@@ -74,39 +83,42 @@ def _graded(fleet: Fleet, summary: FabricRunSummary) -> GradedRun | None:
 
 
 def _grade(run: FabricRun, verdict: Verdict, min_loss_pct: float) -> GradedRun:
-    nodes, leaves = _by_switch(run)
-    places, layout = {node: i for i, node in enumerate(nodes)}, Layout(run.nodes, run.switches)
+    nodes, leaves = _order_by_switch(run)
+    indexes, layout = {node: i for i, node in enumerate(nodes)}, Layout(run.nodes, run.switches)
     tests, is_regraded = [], False
-    for number, (rail, then) in enumerate(zip(run.rails, verdict.rails, strict=True)):
-        # The verdict's own reasoning, so that what is shown as slow is what it counted.
+    for number, (rail, rail_summary) in enumerate(zip(run.rails, verdict.rails, strict=True)):
+        # Use the verdict's own analysis, so that the pairs shown as slow are those it counted.
         evidence = RailEvidence(run, rail, layout, min_loss_pct)
-        tests.append(_tests_of(evidence, number, places))
+        tests.append(_grade_tests(evidence, number, indexes))
         slow_below = evidence.reference and evidence.reference.slow_below_gbs
-        is_regraded |= not np.isclose(slow_below or 0, then.slow_below_gbs or 0)
-    return GradedRun(verdict, nodes, places, leaves, tests, is_regraded)
+        is_regraded |= not np.isclose(slow_below or 0, rail_summary.slow_below_gbs or 0)
+    return GradedRun(verdict, nodes, indexes, leaves, tests, is_regraded)
 
 
-def _tests_of(evidence: RailEvidence, rail: int, places: dict[str, int]) -> Tests:
+def _grade_tests(evidence: RailEvidence, rail: int, indexes: dict[str, int]) -> Tests:
     grades = {"ok": Grade.GOOD, "failed": Grade.FAILED, "wrong": Grade.WRONG}
     rows = [
-        (rail, test.round, places[test.first], places[test.second], grades[test.outcome], 0, 0)
+        (rail, test.round, indexes[test.first], indexes[test.second], grades[test.outcome], 0, 0)
         for test in evidence.tests
     ]
-    tests = np.array(rows, TEST)
+    tests = np.array(rows, TEST_DTYPE)
     tests["grade"][evidence.is_bad & (tests["grade"] == Grade.GOOD)] = Grade.SLOW
     tests["gbs"] = evidence.gbs
     np.divide(evidence.gbs, evidence.expected_gbs, tests["share"], where=evidence.expected_gbs > 0)
     return tests
 
 
-def _by_switch(run: FabricRun) -> tuple[list[str], list[Leaf]]:
-    below: dict[tuple[str, ...], list[str]] = {}
+def _order_by_switch(run: FabricRun) -> tuple[list[str], list[Leaf]]:
+    """Return the run's nodes ordered by switch, and each leaf's range in that order."""
+    nodes_by_path: dict[tuple[str, ...], list[str]] = {}
     for node in sorted(run.nodes, key=natural):
-        below.setdefault(tuple(run.switches.get(node, ())), []).append(node)
-    paths = sorted(below, key=lambda path: (not path, [natural(name) for name in path[::-1]]))
+        nodes_by_path.setdefault(tuple(run.switches.get(node, ())), []).append(node)
+    paths = sorted(
+        nodes_by_path, key=lambda path: (not path, [natural(name) for name in path[::-1]])
+    )
     nodes, leaves = list[str](), []
-    for name, alike in groupby(paths, lambda path: path[0] if path else ""):
+    for name, leaf_paths in groupby(paths, lambda path: path[0] if path else ""):
         start = len(nodes)
-        nodes += (node for path in alike for node in below[path])
+        nodes += (node for path in leaf_paths for node in nodes_by_path[path])
         leaves.append(Leaf(name, range(start, len(nodes))))
     return nodes, leaves

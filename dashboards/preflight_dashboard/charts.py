@@ -1,0 +1,301 @@
+"""Builds plotly.js charts of benchmark results."""
+
+import html
+from collections.abc import Mapping, Sequence
+from itertools import cycle
+from typing import Any, NamedTuple
+
+from preflight.model.comparisons import Straggler
+from preflight.model.units import moment, size
+from preflight_dashboard.templating import format_number
+from preflight_server.features.comparisons import Standing, Sweep
+
+Figure = dict[str, Any]
+
+MAX_LABELLED_MARKS = 3
+MAX_TICKS = 6
+MAX_LABELLED_CHANGES = 3
+# These tell apart lines of the same colour.
+SYMBOLS = "circle", "square", "diamond", "triangle-up", "x", "cross", "star", "triangle-down"
+
+
+class Mark(NamedTuple):
+    """One node or part, marked on a histogram's axis."""
+
+    name: str
+    value: float
+    straggler: Straggler | None
+
+
+class _ReferenceLine(NamedTuple):
+    """A value that results are compared with: the typical one, a threshold or the floor."""
+
+    name: str
+    value: float
+    colour: str
+    dash: str
+
+
+class PartSeries(NamedTuple):
+    """One part's results over time."""
+
+    component: str
+    points: list[tuple[float, float]]  # time and value
+    straggler: Straggler | None
+
+
+def histogram(result: Standing, marks: Sequence[Mark]) -> Figure:
+    """Chart a cohort's distribution, with its thresholds and floor and some parts marked."""
+    distribution, unit = result.distribution, _escape(result.cohort.unit)
+    lowest, highest = distribution.lowest, distribution.highest
+    width = (highest - lowest) / len(distribution.counts)
+    bins = {
+        lowest + (index + 0.5) * width: count
+        for index, count in enumerate(distribution.counts)
+        if count
+    }
+    bars = {
+        "type": "bar",
+        "x": [float(f"{centre:.7g}") for centre in bins],
+        "y": list(bins.values()),
+        "width": width,
+        "marker": {"color": "var(--accent)", "opacity": 0.55},
+        "hovertemplate": f"%{{y}} near %{{x:.4g}} {unit}<extra></extra>",
+    }
+    positions = [min(max(mark.value, lowest), highest) for mark in marks]
+    dots = {
+        "mode": "markers",
+        "x": positions,
+        "y": [0] * len(marks),
+        "text": [f"{_escape(mark.name)}: {format_number(mark.value)} {unit}" for mark in marks],
+        "hoverinfo": "text",
+        "cliponaxis": False,
+        "marker": {
+            "color": [_colour(mark.straggler, "var(--text)") for mark in marks],
+            "size": 9,
+            "symbol": "diamond",
+        },
+    }
+    references = [line for line in _reference_lines(result) if line.name != "typical"]
+    x_range = _padded_range([lowest, highest, *(reference.value for reference in references)], 0.04)
+    labels = [
+        _mark_label(mark, positions[rank], rank, positions[rank] < sum(x_range) / 2)
+        for rank, mark in enumerate(marks[:MAX_LABELLED_MARKS])
+        if mark.straggler
+    ]
+    tallest = max(distribution.counts)
+    y_axis = {"range": [0, 1.08 * tallest], "nticks": 4, "tickformat": ",d"}
+    if tallest < 5:
+        y_axis["dtick"] = 1
+    layout = {
+        "showlegend": bool(references),
+        "hovermode": "closest",
+        "xaxis": {
+            "title": {"text": unit, "standoff": 4},
+            "range": x_range,
+            "showgrid": False,
+            "showline": True,
+            "ticklabelstandoff": 4,
+        },
+        "yaxis": y_axis,
+        "shapes": [_reference_shape(reference, "x") for reference in references],
+        "annotations": labels,
+    }
+    return {"data": [trace | {"showlegend": False} for trace in (bars, dots)], "layout": layout}
+
+
+def history(
+    result: Standing, all_series: Sequence[PartSeries], changes: Mapping[float, str]
+) -> Figure:
+    """Chart parts' results over time. `changes` has a label for each change of version."""
+    unit, symbols = _escape(result.cohort.unit), cycle(SYMBOLS)
+    lines = [
+        {
+            "mode": "lines+markers",
+            "name": _escape(series.component),
+            "x": [_format_time(time) for time, _ in series.points],
+            "y": [float(f"{value:.5g}") for _, value in series.points],
+            "line": {"color": _colour(series.straggler), "width": 2 if series.straggler else 1},
+            "marker": {"size": 5, "symbol": next(symbols)} if series.straggler else {"size": 3},
+            "opacity": 1 if series.straggler or len(all_series) == 1 else 0.5,
+            "showlegend": bool(series.straggler) and len(all_series) > 1,
+            "hovertemplate": f"{_escape(series.component)}<br>%{{y:.4g}} {unit}"
+            "<br>%{x|%b %d, %H:%M} UTC<extra></extra>",
+        }
+        for series in reversed(all_series)  # so that the slowest is on top
+    ]
+    references = _reference_lines(result)
+    values = [value for series in all_series for _, value in series.points]
+    values += [reference.value for reference in references]
+    times = [*changes, *(time for series in all_series for time, _ in series.points)]
+    first, last = _padded_range(times, 0.03, default=3600)
+    layout = {
+        "showlegend": True,
+        "hovermode": "closest",
+        "xaxis": {
+            "type": "date",
+            "range": [_format_time(first), _format_time(last)],
+            "showgrid": False,
+            "nticks": MAX_TICKS,
+        },
+        "yaxis": {
+            "title": {"text": unit},
+            "range": _padded_range(values, 0.15, default=0.05 * values[0] or 1),
+        },
+        "shapes": [
+            *(_reference_shape(line, "y") for line in references),
+            *map(_change_shape, changes),
+        ],
+        "annotations": [
+            _change_label(time, changes[time], rank, time < (first + last) / 2)
+            for rank, time in enumerate(sorted(changes)[-MAX_LABELLED_CHANGES:])
+        ],
+    }
+    return {"data": lines, "layout": layout}
+
+
+def curves(result: Standing, sweep: Sweep) -> Figure:
+    """Chart a cohort's normal speed by message size, with the curves of its slowest nodes."""
+    unit, sizes = _escape(result.cohort.unit), [point.size for point in sweep.ranges]
+    lows, highs = [point.low for point in sweep.ranges], [point.high for point in sweep.ranges]
+    band = {
+        "mode": "lines",
+        "name": "middle 80%",
+        "x": sizes + sizes[::-1],
+        "y": highs + lows[::-1],
+        "fill": "toself",
+        "fillcolor": "var(--accent)",
+        "opacity": 0.25,
+        "line": {"width": 0},
+        "hoverinfo": "skip",
+    }
+    typical = {point.size: point.typical for point in sweep.ranges}
+    data: list[Figure] = []
+    if sizes:
+        data += [band, _curve_trace("typical", typical, unit, "var(--accent)", "circle")]
+    for (straggler, curve), symbol in zip(sweep.slow.items(), cycle(SYMBOLS[1:])):
+        data.append(_curve_trace(straggler.node, curve, unit, _colour(straggler), symbol))
+    ticks = sorted({*sizes}.union(*sweep.slow.values()), reverse=True)
+    step = len(ticks) // (MAX_TICKS + 1) + 1
+    ticks = ticks[::step]
+    layout = {
+        "showlegend": True,
+        "hovermode": "closest",
+        "xaxis": {
+            "type": "log",
+            "title": {"text": "message size"},
+            "tickvals": ticks,
+            "ticktext": [size(tick) for tick in ticks],
+        },
+        "yaxis": {"title": {"text": unit}, "rangemode": "tozero"},
+    }
+    return {"data": data, "layout": layout}
+
+
+def _colour(straggler: Straggler | None, default: str = "var(--accent)") -> str:
+    if straggler is None:
+        return default
+    return "var(--blocked)" if straggler.blocks else "var(--degraded)"
+
+
+def _escape(text: str) -> str:
+    """Escape a label, in which plotly.js would interpret HTML tags and `%{...}`."""
+    return html.escape(text, quote=False).replace("%{", "%&#123;")
+
+
+def _curve_trace(
+    name: str, curve: Mapping[float, float], unit: str, colour: str, symbol: str
+) -> Figure:
+    return {
+        "mode": "lines+markers",
+        "name": _escape(name),
+        "x": list(curve),
+        "y": list(curve.values()),
+        "text": [
+            f"{_escape(name)}: {format_number(value)} {unit} at {size(size_bytes)}"
+            for size_bytes, value in curve.items()
+        ],
+        "hoverinfo": "text",
+        "line": {"color": colour, "width": 2},
+        "marker": {"symbol": symbol, "size": 7},
+    }
+
+
+def _reference_lines(result: Standing) -> list[_ReferenceLine]:
+    references, by_peers = [], result.distribution.by_peers
+    if by_peers:
+        typical = result.comparison.typical
+        references.append(_ReferenceLine("typical", typical, "var(--muted)", "solid"))
+    for threshold in by_peers:
+        references.append(_ReferenceLine("threshold", threshold.value, "var(--text)", "dash"))
+    if result.cohort.floor is not None:
+        references.append(_ReferenceLine("floor", result.cohort.floor, "var(--text)", "dot"))
+    return references
+
+
+def _reference_shape(reference: _ReferenceLine, axis: str) -> Figure:
+    """Draw a reference line. Its name goes in the legend, where names cannot overlap."""
+    other = "y" if axis == "x" else "x"
+    return {
+        "type": "line",
+        "name": f"{reference.name} {format_number(reference.value)}",
+        "showlegend": True,
+        "line": {"color": reference.colour, "width": 1.25, "dash": reference.dash},
+        f"{axis}0": reference.value,
+        f"{axis}1": reference.value,
+        f"{other}ref": "paper",
+        f"{other}0": 0,
+        f"{other}1": 1,
+    }
+
+
+def _mark_label(mark: Mark, position: float, rank: int, is_on_the_left: bool) -> Figure:
+    """Label a mark. The further out it is, the higher its label, so no line crosses a label."""
+    return {
+        "text": _escape(_truncate(mark.name)),
+        "x": position,
+        "y": 0,
+        "ax": 0,
+        "ay": -22 - 17 * (MAX_LABELLED_MARKS - 1 - rank),
+        "xanchor": "left" if is_on_the_left else "right",
+        "arrowhead": 0,
+        "arrowwidth": 1,
+        "arrowcolor": _colour(mark.straggler),
+        "font": {"color": _colour(mark.straggler)},
+        "bgcolor": "var(--card)",
+        "borderpad": 1,
+    }
+
+
+def _change_shape(time: float) -> Figure:
+    line = {"color": "var(--muted)", "width": 1, "dash": "dashdot"}
+    ends = {"x0": _format_time(time), "x1": _format_time(time), "yref": "paper", "y0": 0, "y1": 1}
+    return {"type": "line", "line": line, **ends}
+
+
+def _change_label(time: float, text: str, rank: int, is_on_the_left: bool) -> Figure:
+    return {
+        "text": _escape(_truncate(text)),
+        "x": _format_time(time),
+        "xanchor": "left" if is_on_the_left else "right",
+        "yref": "paper",
+        "y": 0,
+        "yanchor": "bottom",
+        "yshift": 16 * rank,
+        "showarrow": False,
+        "bgcolor": "var(--card)",
+    }
+
+
+def _padded_range(values: Sequence[float], share: float, default: float = 1) -> tuple[float, float]:
+    """Return an axis range around the values. plotly.js's own would fit labels but not lines."""
+    padding = share * (max(values) - min(values))
+    return min(values) - (padding or default), max(values) + (padding or default)
+
+
+def _format_time(time: float) -> str:
+    return f"{moment(time):%Y-%m-%d %H:%M:%S}"
+
+
+def _truncate(text: str, max_length: int = 28) -> str:
+    return text if len(text) <= max_length else f"{text[: max_length - 1]}…"

@@ -1,0 +1,193 @@
+"""A node's page: its state, problems, parts, benchmarks and timeline, and operators' actions."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Annotated
+
+from fastapi import HTTPException, Query, Response
+from pydantic import ValidationError
+
+from preflight.model.questions.question import QuestionError
+from preflight.model.report import AREAS, Finding, Inventory, Status, clip
+from preflight.model.units import moment
+from preflight_dashboard.pages.node.drawing import lay_out
+from preflight_dashboard.pages.node.measurements import load_measurements
+from preflight_dashboard.pages.node.parts import find_parts, number_problems
+from preflight_dashboard.rendering import page_router, redirect, render
+from preflight_dashboard.session import OperatorForm, TheViewer, Viewer
+from preflight_server.features import operations
+from preflight_server.features.nodes import is_known, load_node_view, load_timeline, node_detail
+from preflight_server.features.operations import ForceableRemark, OnAnyNode, SilenceRequest
+from preflight_server.http.routing import Name, Position
+
+TIMELINE_ENTRIES = 20
+MAX_FINDINGS_PER_AREA = 200
+NEWEST = None, None  # the timeline's cursors: in the audit log, and among the job events
+SILENCE_HOURS = {
+    "1 hour": 1,
+    "4 hours": 4,
+    "1 day": 24,
+    "3 days": 72,
+    "1 week": 168,
+    "30 days": 720,
+}
+# The actions whose forms hold only a name, a reason and `force`.
+SIMPLE_ACTIONS: dict[str, Callable[[OnAnyNode, ForceableRemark], object]] = {
+    "block": operations.block_node,
+    "release": operations.release_node,
+    "rebaseline": operations.rebaseline_node,
+    "retest": operations.retest_node,
+}
+ACTIONS = (*SIMPLE_ACTIONS, "silence", "lift")
+FIELD_LABELS = {
+    "by": "Your name",
+    "owner": "Your name",
+    "reason": "Reason",
+    "check": "Checks",
+    "force": "Force",
+    "name": "Node",
+}
+
+router = page_router()
+
+
+class FormError(Exception):
+    """An action was refused. The message is for the operator who sent the form."""
+
+
+@dataclass(frozen=True)
+class RejectedForm:
+    """A refused form, which is shown again so that nothing has to be retyped."""
+
+    error: str
+    fields: Mapping[str, str]
+
+
+@dataclass(frozen=True)
+class AreaFindings:
+    """The passed and skipped findings of one area of checks."""
+
+    name: str
+    passed: int
+    skipped: int
+    shown: list[Finding]
+
+
+@router.get("/nodes/{name}")
+def node_page(
+    viewer: TheViewer,
+    name: Name,
+    page: Annotated[int, Query(ge=1)] = 1,
+    audit: Position = None,
+    jobs: Position = None,
+    metric: str = "",
+) -> Response:
+    """Show a node. `page` pages its problems, and `audit` and `jobs` its timeline."""
+    return _render_node(viewer, name, page, (audit, jobs), metric)
+
+
+@router.post("/nodes/{name}")
+def submit_action(viewer: TheViewer, name: Name, form: OperatorForm) -> Response:
+    """Carry out an operator's action, or show the form again with the reason for refusing it."""
+    try:
+        _apply_action(viewer, name, form)
+    except FormError as error:
+        return _render_node(viewer, name, rejected=RejectedForm(str(error), form))
+    return redirect(viewer, f"nodes/{name}")
+
+
+def _render_node(
+    viewer: Viewer,
+    name: str,
+    page: int = 1,
+    cursors: tuple[int | None, int | None] = NEWEST,
+    metric: str = "",
+    rejected: RejectedForm | None = None,
+) -> Response:
+    view = load_node_view(viewer.fleet, name)
+    node, problems = view.node, number_problems(view.problems)
+    parts = find_parts(node.inventory or Inventory(), view.evidence.missing, problems)
+    last_page = problems[-1].page if problems else 1
+    page = min(page, last_page)  # problems may have ended since the link was made
+    failing_checks = {
+        problem.check
+        for problem in problems
+        if problem.drain in ("fault", "boot") or problem.silence
+    }
+    return render(
+        viewer,
+        "node/page.html",
+        422 if rejected else 200,
+        node=node,
+        view=view,
+        problems=[problem for problem in problems if problem.page == page],
+        page=page,
+        last_page=last_page,
+        failing_checks=sorted(failing_checks),
+        drawing=lay_out(parts),
+        part_by_problem={
+            problem.number: part for part in parts.devices for problem in part.problems
+        },
+        areas=_findings_by_area(node.findings),
+        measurements=load_measurements(viewer.fleet, name, metric),
+        timeline=load_timeline(viewer.fleet, name, TIMELINE_ENTRIES, *cursors),
+        is_newest=cursors == NEWEST,
+        silence_spans=SILENCE_HOURS,
+        rejected=rejected,
+    )
+
+
+def _findings_by_area(findings: Sequence[Finding]) -> list[AreaFindings]:
+    by_area: dict[str, list[Finding]] = {area: [] for area in AREAS}
+    for finding in findings:
+        if not finding.status.is_problem:
+            by_area[finding.area].append(finding)
+    areas = []
+    for name, members in by_area.items():
+        if members:
+            passed = sum(finding.status is Status.PASS for finding in members)
+            shown = members[:MAX_FINDINGS_PER_AREA]
+            areas.append(AreaFindings(name, passed, len(members) - passed, shown))
+    return areas
+
+
+def _apply_action(viewer: Viewer, name: str, form: Mapping[str, str]) -> None:
+    """Pass a form to the function behind the action's REST route, so the same rules apply."""
+    action = form.get("action")
+    if action not in ACTIONS:
+        raise FormError(f"The action must be one of {', '.join(ACTIONS)}.")
+    if action != "block" and not is_known(viewer.fleet, name):
+        raise FormError(f"{name} has never reported, so it can only be blocked.")
+    operator = operations.operator_for(viewer.fleet, name, viewer.token_label)
+    fields = {field: text for field, text in form.items() if text}
+    try:
+        if action in SIMPLE_ACTIONS:
+            SIMPLE_ACTIONS[action](operator, ForceableRemark.model_validate(fields))
+        elif action == "silence":
+            operations.silence_node(operator, _parse_silence(fields, viewer.fleet.clock()))
+        else:
+            # The page may be out of date, and the audit log must not record lifting nothing.
+            check, silences = fields.get("check"), node_detail(viewer.fleet, name).silences
+            if all(silence.check != check for silence in silences):
+                raise FormError("That silence has already ended.")
+            operations.lift_silence(operator, check)
+    except ValidationError as error:
+        raise FormError(_describe_invalid_fields(error)) from error
+    except (HTTPException, QuestionError) as error:
+        detail = error.detail if isinstance(error, HTTPException) else str(error)
+        field, _, cause = detail.partition(": ")
+        raise FormError(f"{FIELD_LABELS.get(field, field)}: {cause}") from error
+
+
+def _parse_silence(fields: Mapping[str, str], now: float) -> SilenceRequest:
+    if (hours := SILENCE_HOURS.get(fields.get("span", ""))) is None:
+        raise FormError(f"A silence must end: choose one of {', '.join(SILENCE_HOURS)}.")
+    return SilenceRequest.model_validate({**fields, "until": moment(now + hours * 3600)})
+
+
+def _describe_invalid_fields(error: ValidationError) -> str:
+    causes = (
+        f"{FIELD_LABELS[str(detail['loc'][0])]}: {detail['msg'].removeprefix('Value error, ')}"
+        for detail in error.errors()
+    )
+    return clip("; ".join(causes))
