@@ -20,7 +20,7 @@ from gated_node import GatedNode, Lab
 from preflight.checks.runner import SPACING_MICROSECONDS, WINDOW_MICROSECONDS
 
 WINDOW_SECONDS = (WINDOW_MICROSECONDS + SPACING_MICROSECONDS) / 1e6
-IMPORTS = "import preflight_cli.main, preflight_agent.service, preflight_agent.hook_socket"
+IMPORTS = "import preflight_cli.main, preflight_agent.service, preflight_agent.hooks.listener"
 
 
 def megabytes(process: psutil.Process) -> float:

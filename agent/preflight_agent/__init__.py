@@ -1,1 +1,5 @@
-"""The resident agent: it checks its node, reports, and answers the Slurm prolog."""
+"""The agent that runs on every node.
+
+`loop` checks and tests the node, `reporting` sends the results to the server, and `hooks` answers
+Slurm's prolog and epilog. `service` builds an agent from the settings.
+"""

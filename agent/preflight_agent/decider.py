@@ -1,4 +1,4 @@
-"""Who decides whether this node is kept from jobs: the server, or in local.py the node itself."""
+"""The agent's backend, which takes its reports and decides on drains. Usually it is the server."""
 
 import time
 from typing import Protocol
@@ -12,114 +12,122 @@ from preflight.policy.drains import may_end_hold_without_server
 from preflight_agent.own_drain import OwnDrain
 from preflight_agent.server_client import Client
 
-BACKGROUND_SECONDS = 5.0
+DRAIN_REQUEST_SECONDS = 5.0  # for the loop's requests, which no job waits for
 
 
-class Decider(Protocol):
-    """A method that cannot get an answer raises PreflightError."""
+class Backend(Protocol):
+    """Takes reports and decides on drains. A method that gets no answer raises PreflightError."""
 
-    name: str
-    gives_slots: bool
+    name: str  # for log lines
+    grants_slots: bool
 
-    def send(self, report: Report, timeout: float) -> Receipt: ...
+    def send(self, report: Report, timeout: float) -> Receipt:
+        """Deliver a report, and return the node's resulting state."""
 
-    def ask_leave(self, report: Report, job: str, timeout: float) -> Leave:
-        """For a hook, which drains the node itself if leave is granted."""
+    def request_drain(self, report: Report, job_id: str, timeout: float) -> Leave:
+        """Ask for drain permission on behalf of a hook, which then drains the node itself."""
 
-    def tend(self, report: Report, word: Receipt | None) -> None:
-        """After a full pass, and the answer to it if one came: sees to the node's drain."""
+    def tend(self, report: Report, receipt: Receipt | None) -> None:
+        """Drain or undrain the node as needed, after a full check run has been sent."""
 
-    def take_slot(self, node: str) -> bool: ...
-    def give_back_slot(self, node: str) -> None: ...
+    def acquire_slot(self, node: str) -> bool:
+        """Request a benchmark slot, and return whether it was granted."""
+
+    def release_slot(self, node: str) -> None:
+        """Give the benchmark slot back."""
 
 
 class ServerDecider:
-    """With no `drain`, it leaves Slurm alone. With `has_no_hooks`, it drains as a hook would."""
+    """Lets the server decide.
 
-    name, gives_slots = "the server", True
+    With no `drain`, it never calls Slurm. Without `has_hooks`, it drains the node as a hook would.
+    """
+
+    name = "the server"
+    grants_slots = True
 
     def __init__(
         self,
         settings: Settings,
         client: Client,
         drain: OwnDrain | None = None,
-        has_no_hooks: bool = False,
+        has_hooks: bool = True,
     ) -> None:
         self._settings, self._client = settings, client
-        self._drain, self._has_no_hooks = drain, has_no_hooks
-        # Until it says otherwise, the server may be one that releases holds itself.
-        self._reconciles, self._heard_at = True, time.monotonic()
+        self._drain, self._has_hooks = drain, has_hooks
+        self._server_reconciles = True  # until it says otherwise, it may undrain nodes itself
+        self._last_reply_at = time.monotonic()
 
     def send(self, report: Report, timeout: float) -> Receipt:
-        word = self._client.send(report, timeout)
+        receipt = self._client.send(report, timeout)
         if not report.backlog:
-            self._reconciles, self._heard_at = word.reconciles, time.monotonic()
-        return word
+            self._server_reconciles, self._last_reply_at = receipt.reconciles, time.monotonic()
+        return receipt
 
-    def ask_leave(self, report: Report, job: str, timeout: float) -> Leave:
-        leave = self._ask(LeaveRequest(report=report, job=job or None), timeout)
-        if leave.granted and self._drain:
+    def request_drain(self, report: Report, job_id: str, timeout: float) -> Leave:
+        permission = self._post_request(LeaveRequest(report=report, job=job_id or None), timeout)
+        if permission.granted and self._drain:
             self._drain.expect_hook()
-        return leave
+        return permission
 
-    def tend(self, report: Report, word: Receipt | None) -> None:
-        """Show the server what Slurm says of this node, and apply its decision."""
+    def tend(self, report: Report, receipt: Receipt | None) -> None:
+        """Send the server this node's status in Slurm, and apply its decision."""
         drain = self._drain
         if drain is None or drain.awaits_hook:
             return
-        if word is None:
-            self._end_hold_without_server(drain, report)
+        if receipt is None:
+            self._undrain_without_server(drain, report)
             return
-        may_drain = self._has_no_hooks and bool(word.concerns)
-        if not may_drain and (word.reconciles or (drain.is_settled and not word.drained)):
+        may_drain = not self._has_hooks and bool(receipt.concerns)
+        has_nothing_to_undo = drain.is_known_clear and not receipt.drained
+        if not may_drain and (receipt.reconciles or has_nothing_to_undo):
             return
-        for _ in range(2):  # the second time, the server sees what the first has done
+        for _ in range(2):  # the second round shows the server what the first has done
             node = drain.read(report.node)
-            if not (may_drain or word.drained or node.is_ours):
+            if not (may_drain or receipt.drained or node.is_ours):
                 return
-            seen = SeenInSlurm(state=node.state, reason=node.reason)
-            request = LeaveRequest(report=report, slurm=seen, is_confirmed=self._has_no_hooks)
-            answer = self._ask(request, BACKGROUND_SECONDS)
-            # Slurm is read again, since an administrator may have taken it over meanwhile.
-            if answer.may_undrain:
+            status = SeenInSlurm(state=node.state, reason=node.reason)
+            request = LeaveRequest(report=report, slurm=status, is_confirmed=not self._has_hooks)
+            permission = self._post_request(request, DRAIN_REQUEST_SECONDS)
+            # Slurm is read again, since an administrator may have drained the node meanwhile.
+            if permission.may_undrain:
                 drain.undrain(drain.read(report.node))
-            elif answer.granted and drain.may_drain(node, answer.reason):
-                drain.drain(drain.read(report.node), answer.reason)
+            elif permission.granted and drain.may_drain(node, permission.reason):
+                drain.drain(drain.read(report.node), permission.reason)
             else:
                 return
 
-    def take_slot(self, node: str) -> bool:
+    def acquire_slot(self, node: str) -> bool:
         seconds = min(2 * self._settings.bench_timeout, MAX_SLOT_SECONDS)
-        return self._about_slot("PUT", node, params={"seconds": seconds})
+        return self._call_slot_route("PUT", node, params={"seconds": seconds})
 
-    def give_back_slot(self, node: str) -> None:
-        self._about_slot("DELETE", node)
+    def release_slot(self, node: str) -> None:
+        self._call_slot_route("DELETE", node)
 
-    def _end_hold_without_server(self, drain: OwnDrain, report: Report) -> None:
-        """Ends a hold that is over, so that a dead server does not keep the node out."""
-        silent_seconds = time.monotonic() - self._heard_at
-        if drain.is_settled or not may_end_hold_without_server(
-            report, self._reconciles, silent_seconds, self._settings
+    def _undrain_without_server(self, drain: OwnDrain, report: Report) -> None:
+        """End a `pf:held` drain whose cause is gone, so that a dead server strands no node."""
+        seconds_without_reply = time.monotonic() - self._last_reply_at
+        if drain.is_known_clear or not may_end_hold_without_server(
+            report, self._server_reconciles, seconds_without_reply, self._settings
         ):
             return
         if (node := drain.read(report.node)).is_held:
             drain.undrain(node)
 
-    def _ask(self, request: LeaveRequest, timeout: float) -> Leave:
-        path, content = (
-            f"nodes/{request.report.node}/leave",
-            request.model_dump_json(exclude_none=True),
-        )
-        leave = self._client.ask(Leave, "POST", path, content=content, timeout=timeout)
+    def _post_request(self, request: LeaveRequest, timeout: float) -> Leave:
+        path = f"nodes/{request.report.node}/leave"
+        content = request.model_dump_json(exclude_none=True)
+        permission = self._client.ask(Leave, "POST", path, content=content, timeout=timeout)
         if request.report.agent and request.report.agent.is_switched_off:
-            return leave.but(granted=False, why_not="it is switched off")
-        if leave.granted and not leave.reason.startswith(OURS):  # we could never undo that drain
-            raise PreflightError(f"the server's reason does not start with {OURS}")
-        return leave
+            return permission.but(granted=False, why_not="Preflight is switched off on this node")
+        if permission.granted and not permission.reason.startswith(OURS):
+            # We could never undo such a drain.
+            raise PreflightError(f"the server's drain reason does not start with {OURS}")
+        return permission
 
-    def _about_slot(self, method: str, node: str, **options: object) -> bool:
-        """With no server, nothing caps how many nodes draw full power, so there is no leave."""
+    def _call_slot_route(self, method: str, node: str, **options: object) -> bool:
+        """Return whether the node has a slot. Without the server, which limits power use, no."""
         try:
             return self._client.ask(Slot, method, f"nodes/{node}/bench-slot", **options).granted
         except PreflightError:
-            return False  # reporting has already said why
+            return False  # the reporter has already logged why

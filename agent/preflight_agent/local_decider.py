@@ -1,7 +1,7 @@
-"""Decides on the node itself, where there is no server.
+"""The backend for local mode, in which the node decides by itself, with no server.
 
-It calls the same policy as the server, with no drain budget. Since there is no `preflight release`
-either, resuming the node in Slurm stands for a forced one.
+It applies the server's policy, but with no drain budget. There is no `preflight release` either, so
+resuming the node in Slurm counts as a forced release.
 """
 
 import logging
@@ -28,7 +28,7 @@ from preflight.scheduler.protocol import SchedulerError
 from preflight_agent.own_drain import OwnDrain
 from preflight_agent.state_file import Memo
 
-NO_BUDGET = (
+NO_BUDGET_WARNING = (
     "NO DRAIN BUDGET: with no server, each node decides alone, so a fault or a wrong profile "
     "that all nodes share drains all of them"
 )
@@ -45,7 +45,8 @@ class _FirstReleaseDrain(Record):
     returned_at: float | None = None
     relapses: int = 0
 
-    def migrated(self, now: float, settings: Settings) -> DrainState:
+    def migrate(self, now: float, settings: Settings) -> DrainState:
+        """Convert it to the present drain state."""
         probation_until = self.returned_at + settings.probation if self.returned_at else 0
         state = DrainState(probation_until=probation_until, relapses=self.relapses)
         if (fault := self.fault) is None:
@@ -64,26 +65,31 @@ class _FirstReleaseDrain(Record):
 
 
 class LocalState(Record):
+    """The contents of `local.json`. Only release 0.1.0 wrote `case`."""
+
     evidence: Evidence = Evidence()
     drain_state: DrainState = DrainState()
     case: _FirstReleaseDrain | None = Field(None, exclude=True)
 
 
 class LocalDecider:
-    # Nothing would cap how many nodes draw full power, and there are no peers to compare with.
-    name, gives_slots = "the local gate", False
+    """Decides on this node's drain from its own reports, and keeps its state in `local.json`."""
+
+    name = "the local policy"
+    # Nothing would limit how many nodes draw full power, and there are no peers to compare with.
+    grants_slots = False
 
     def __init__(
         self, settings: Settings, drain: OwnDrain, clock: Callable[[], float] = time.time
     ) -> None:
         self._settings = settings.model_copy(update={"local": True})
         self._drain, self._clock = drain, clock
-        self._memo = Memo(settings.state_dir, "local.json", LocalState())
+        self._file = Memo(settings.state_dir, "local.json", LocalState())
         self._lock = threading.RLock()
-        saved = self._memo.load()
+        saved = self._file.load()
         self._evidence = saved.evidence
-        self._state = saved.case.migrated(clock(), settings) if saved.case else saved.drain_state
-        self._saved_essentials = self._essentials()
+        self._state = saved.case.migrate(clock(), settings) if saved.case else saved.drain_state
+        self._last_saved = self._durable_state()
 
     def send(self, report: Report, timeout: float = 0) -> Receipt:
         settings = self._settings
@@ -104,36 +110,36 @@ class LocalDecider:
             concerns=list(map(Concern.of, assessment.causes)),
         )
 
-    def ask_leave(self, report: Report, job: str, timeout: float) -> Leave:
-        if self._is_out_for_fault:  # a job has come, so an operator may have just resumed it
+    def request_drain(self, report: Report, job_id: str, timeout: float) -> Leave:
+        if self._is_drained_for_fault:  # a job has come, so it may have just been resumed
             with suppress(SchedulerError):
-                self._notice_resume(self._drain.read(report.node, 0.7 * timeout))
+                self._release_if_resumed(self._drain.read(report.node, 0.7 * timeout))
         receipt = self.send(report)
         decision = self._decide(report.node, "unread", is_confirmed=True)
         if decision.is_granted:
             self._drain.expect_hook()
         return decision.reply(receipt)
 
-    def tend(self, report: Report, word: Receipt | None) -> None:
+    def tend(self, report: Report, receipt: Receipt | None) -> None:
         try:
-            self._align_scheduler(report.node)
+            self._update_scheduler(report.node)
         finally:
             self._save()
 
-    def take_slot(self, node: str) -> bool:
+    def acquire_slot(self, node: str) -> bool:
         return False
 
-    def give_back_slot(self, node: str) -> None:
+    def release_slot(self, node: str) -> None:
         pass
 
-    def _align_scheduler(self, name: str) -> None:
+    def _update_scheduler(self, name: str) -> None:
         if self._drain.awaits_hook:
             return
-        is_clear = self._drain.is_settled and not self._state.drain
+        is_clear = self._drain.is_known_clear and not self._state.drain
         if is_clear and not self._decide(name, "unread", keep_drain=False).is_granted:
             return  # a healthy node never calls Slurm
         node = self._drain.read(name)
-        self._notice_resume(node)
+        self._release_if_resumed(node)
         decision = self._decide(name, node)
         if decision.order == "drain":
             self._drain.drain(node, decision.reason)
@@ -145,7 +151,7 @@ class LocalDecider:
     def _decide(
         self, name: str, node: NodeInScheduler, is_confirmed: bool = False, keep_drain: bool = True
     ) -> Decision:
-        """Decide, and keep the outcome. Without `keep_drain`, a new drain is only a preview."""
+        """Apply the drain policy. Without `keep_drain`, a new drain is only previewed."""
         with self._lock:
             # Only a check run shows that a failure has lasted, so time counts up to the last.
             now = self._evidence.heard_at or self._clock()
@@ -162,7 +168,7 @@ class LocalDecider:
             if keep_drain or not decision.is_granted:
                 self._state = decision.state
                 for kind, message in decision.log:
-                    if kind not in ("drained", "returned"):  # those are logged when they are done
+                    if kind not in ("drained", "returned"):  # `NodeDrain` logs those
                         log.warning("%s for %s", kind, message)
             return decision
 
@@ -170,26 +176,27 @@ class LocalDecider:
         return assess(self._evidence, [], self._evidence.heard_at, self._clock(), self._settings)
 
     @property
-    def _is_out_for_fault(self) -> bool:
+    def _is_drained_for_fault(self) -> bool:
         drain = self._state.drain
         return drain is not None and drain.is_in_slurm and not drain.is_hold
 
-    def _notice_resume(self, node: SchedulerNode) -> None:
+    def _release_if_resumed(self, node: SchedulerNode) -> None:
+        """Clear the node's faults if an operator has resumed it in Slurm."""
         with self._lock:
-            if self._is_out_for_fault and not node.is_out_of_service:
-                log.warning("an operator has resumed the node, which releases its faults")
+            if self._is_drained_for_fault and not node.is_out_of_service:
+                log.warning("an operator has resumed the node in Slurm, which clears its faults")
                 self._evidence = force_release(accept_missing_parts(self._evidence))
                 self._state = DrainState()
 
-    def _essentials(self) -> object:
-        """Return what is worth a write to the disk. Times and figures change at every pass."""
+    def _durable_state(self) -> object:
+        """Return what is worth a disk write. Times and readings change at every check run."""
         evidence = self._evidence
-        parts = len(devices_in(evidence.inventory))
-        return evidence.events, evidence.order.boot_id, evidence.booted_at, parts, self._state
+        part_count = len(devices_in(evidence.inventory))
+        return evidence.events, evidence.order.boot_id, evidence.booted_at, part_count, self._state
 
     def _save(self) -> None:
         with self._lock:
-            essentials = self._essentials()
+            durable_state = self._durable_state()
             state = LocalState(evidence=self._evidence, drain_state=self._state)
-        if essentials != self._saved_essentials and self._memo.save(state):
-            self._saved_essentials = essentials
+        if durable_state != self._last_saved and self._file.save(state):
+            self._last_saved = durable_state

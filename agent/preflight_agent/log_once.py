@@ -1,21 +1,25 @@
-"""Trouble that comes back at every pass is logged when it begins and when it ends."""
+"""Logs an error that repeats at every check run only when it starts, changes or ends."""
 
 import logging
 
 log = logging.getLogger(__name__)
 
 
-class Trouble:
-    def __init__(self, subject: str) -> None:
-        self._subject = subject
-        self.cause: str | None = None
+class RecurringError:
+    """The error state of one repeated action, such as "send the backlog"."""
 
-    def began(self, cause: object) -> None:
-        if str(cause) != self.cause:
-            log.error("cannot %s: %s", self._subject, cause)
-        self.cause = str(cause)
+    def __init__(self, action: str) -> None:
+        self._action = action
+        self._message: str | None = None
 
-    def ended(self) -> None:
-        if self.cause:
-            log.info("can %s again", self._subject)
-        self.cause = None
+    def log(self, error: object) -> None:
+        """Log that the action failed, unless it failed in the same way last time."""
+        if str(error) != self._message:
+            log.error("cannot %s: %s", self._action, error)
+        self._message = str(error)
+
+    def clear(self) -> None:
+        """Log that the action works again, if it had been failing."""
+        if self._message:
+            log.info("can %s again", self._action)
+        self._message = None

@@ -1,12 +1,10 @@
-"""Puts an agent together from the settings. This is the one place that picks who decides."""
+"""Builds an agent from the settings, and tells systemd when it is ready."""
 
-import ctypes
 import logging
 import os
 import socket
-import sys
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 from preflight.checks.profiles.loading import load_profile, own_profile
@@ -23,65 +21,58 @@ from preflight_agent.own_drain import OwnDrain
 from preflight_agent.server_client import Client
 from preflight_agent.spool import Spool
 
-# MERGED: Tells systemd that the agent is ready, for a unit of `Type=notify`.
-
-
 log = logging.getLogger(__name__)
 
 
-def readiness_signal() -> Callable[[], None]:
-    """Takes the address out of the environment, where the site's scripts would inherit it."""
-    address = os.environ.pop("NOTIFY_SOCKET", "")
-
-    def signal() -> None:
-        if not address:
-            return
-        try:
-            with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as systemd:
-                systemd.settimeout(1)
-                systemd.sendto(b"READY=1", "\0" + address[1:] if address[0] == "@" else address)
-        except OSError as error:
-            log.error("cannot tell systemd that the agent is ready: %s", error)
-
-    return signal
-
-
-# MERGED: Keeps a resident agent small. It sits on every node for months, in memory that jobs could
-# use.
-
-
-M_ARENA_MAX = -8
-
-
-def stay_small() -> None:
-    """Call it before httpx is imported, and before any thread starts."""
-    # httpx loads its own command line, and with it rich and pygments, unless that fails: 4 MB.
-    sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
-    # glibc gives threads up to eight heaps per core, and a pass starts some fifty threads.
-    with suppress(AttributeError):  # another C library
-        ctypes.CDLL(None).mallopt(M_ARENA_MAX, 1)
-
-
 @contextmanager
-def assembled(settings: Settings, root: Path | None, is_resident: bool = True) -> Iterator[Agent]:
+def open_agent(settings: Settings, root: Path | None, is_daemon: bool = True) -> Iterator[Agent]:
+    """Build an agent that reports to the server or, in local mode, decides by itself.
+
+    Without `is_daemon` it is for one health check: no hook will ask it, so it does its own drains.
+    """
     if settings.token is None and not settings.local:
         raise PreflightError(
             "the agent has no token; set PREFLIGHT_TOKEN to one from "
             "`preflight token create --role agent --nodes LIST`, or use --local for no server"
         )
-    open_machine(root)  # a wrong --root is refused now, not at every pass
-    is_this_node = settings.local and not root  # with a server, the copy is looked after below
-    profile = own_profile(settings) if is_this_node else load_profile(settings.profile, root)
-    folder = settings.state_dir
+    open_machine(root)  # rejects a wrong --root now, and not at every check run
+    if settings.local and not root:
+        profile = own_profile(settings)
+    else:  # with a server, `CentralProfile` loads the cached copy
+        profile = load_profile(settings.profile, root)
+    state_dir = settings.state_dir
     inspector = Inspector(root, profile, settings.node, settings.scripts)
-    marker = None if is_resident else folder / "not-drained"
+    marker = None if is_daemon else state_dir / "not-drained"
     drain = OwnDrain(agent_scheduler_for(settings, is_live=not root), marker)
     if settings.local:
-        yield Agent(settings, inspector, LocalDecider(settings, drain), folder)
+        yield Agent(settings, inspector, LocalDecider(settings, drain), state_dir)
         return
     with closing(Client.of(settings)) as client:
-        decider = ServerDecider(settings, client, drain, has_no_hooks=not is_resident)
-        spool = Spool(folder / "spool", settings.spool_mib)
-        central = None if settings.profile else CentralProfile(client, folder, profile)
-        inspector.profile = central.profile if central else profile
-        yield Agent(settings, inspector, decider, folder, spool, central)
+        backend = ServerDecider(settings, client, drain, has_hooks=is_daemon)
+        spool = Spool(state_dir / "spool", settings.spool_mib)
+        central_profile = None if settings.profile else CentralProfile(client, state_dir, profile)
+        if central_profile:
+            inspector.profile = central_profile.profile
+        yield Agent(settings, inspector, backend, state_dir, spool, central_profile)
+
+
+def systemd_notifier() -> Callable[[], None]:
+    """Return a function that tells systemd that the agent is ready, for a `Type=notify` unit.
+
+    NOTIFY_SOCKET is removed from the environment, so that the site's scripts do not inherit it.
+    """
+    address = os.environ.pop("NOTIFY_SOCKET", "")
+    if address.startswith("@"):  # an abstract socket
+        address = "\0" + address[1:]
+
+    def notify() -> None:
+        if not address:
+            return
+        try:
+            with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as systemd:
+                systemd.settimeout(1)
+                systemd.sendto(b"READY=1", address)
+        except OSError as error:
+            log.error("cannot tell systemd that the agent is ready: %s", error)
+
+    return notify

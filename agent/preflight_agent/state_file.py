@@ -1,7 +1,8 @@
-"""A little state that outlasts the process where it can. The disk may be full, or the file torn."""
+"""Keeps state on disk across restarts, and tolerates a full disk or a damaged file."""
 
 import logging
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Generic, TypeVar
 
@@ -9,21 +10,25 @@ from pydantic import ValidationError
 
 from preflight.machine.private_files import make_private_folder, open_private
 from preflight.model.report import Record
-from preflight_agent.log_once import Trouble
+from preflight_agent.log_once import RecurringError
 
-Kept = TypeVar("Kept", bound=Record)
+TEMP_SUFFIX = ".new"
+
+RecordT = TypeVar("RecordT", bound=Record)
 
 log = logging.getLogger(__name__)
 
 
-class Memo(Generic[Kept]):
-    """With no folder, nothing is kept."""
+class Memo(Generic[RecordT]):
+    """One record in a JSON file. With no folder, nothing is read or written."""
 
-    def __init__(self, folder: Path | None, name: str, empty: Kept) -> None:
-        self._path, self._saved = folder / name if folder else None, empty
-        self._trouble = Trouble(f"keep {self._path}")
+    def __init__(self, folder: Path | None, name: str, default: RecordT) -> None:
+        self._path = folder / name if folder else None
+        self._saved = default
+        self._write_error = RecurringError(f"save {self._path}")
 
-    def load(self) -> Kept:
+    def load(self) -> RecordT:
+        """Return the stored record, or the default if the file is missing or unreadable."""
         try:
             if self._path:
                 self._saved = self._saved.model_validate_json(self._path.read_bytes())
@@ -31,24 +36,39 @@ class Memo(Generic[Kept]):
             pass
         except (OSError, ValidationError) as error:
             cause = error.strerror if isinstance(error, OSError) else "it is damaged"
-            log.warning("starting without %s: %s", self._path, cause)
+            log.warning("ignoring %s: %s", self._path, cause)
         return self._saved
 
-    def save(self, state: Kept) -> bool:
-        """Whether it is kept. Only a change is written."""
+    def save(self, state: RecordT) -> bool:
+        """Write the record if it has changed. Return False if the write failed."""
         if self._path is None or state == self._saved:
             return True
-        draft = self._path.with_suffix(".new")
         try:
-            make_private_folder(draft.parent)
-            with open(draft, "wb", opener=open_private) as file:
-                file.write(state.model_dump_json().encode())
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(self._path)
+            make_private_folder(self._path.parent)
+            write_atomically(self._path, state.model_dump_json().encode())
         except OSError as error:
-            self._trouble.began(error.strerror)
+            self._write_error.log(error.strerror)
             return False
         self._saved = state
-        self._trouble.ended()
+        self._write_error.clear()
         return True
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    """Write a private file that appears complete or not at all, even after a power cut."""
+    temporary = path.with_name(path.name + TEMP_SUFFIX)
+    try:
+        with open(temporary, "wb", opener=open_private) as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        temporary.replace(path)
+    finally:
+        with suppress(OSError):
+            temporary.unlink()
+    with suppress(OSError):  # not every file system can sync a folder
+        folder = os.open(path.parent, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)

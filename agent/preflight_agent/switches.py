@@ -1,4 +1,7 @@
-"""The kill switch. It is a file, so it needs no server and no agent, and outlasts a reboot."""
+"""The kill switch (`preflight off`) and the benchmark pause (`preflight pause`).
+
+Each is a file, so it needs no server and no agent, and lasts through a reboot.
+"""
 
 import math
 import os
@@ -12,11 +15,18 @@ from preflight.model.report import clip
 from preflight.model.settings import DEFAULT_CONFIG
 from preflight.model.units import duration
 
-FILE_NAME = "off"
+OFF_FILE = "off"
+PAUSE_FILE = "pause"
+
+
+def why_off_or_paused(state_dir: Path) -> str | None:
+    """Return how an administrator has stopped this node's benchmarks, or None."""
+    return why_off(state_dir) or why_paused(state_dir)
 
 
 def why_off(state_dir: Path) -> str | None:
-    for path in _places(state_dir):
+    """Describe the kill switch with its reason, or return None if it is not set."""
+    for path in _off_paths(state_dir):
         if os.path.lexists(path):
             reason = ""
             with suppress(OSError):
@@ -26,25 +36,30 @@ def why_off(state_dir: Path) -> str | None:
 
 
 def switch_off(state_dir: Path | None, reason: str) -> Path:
-    """Where the switch is. The state folder may be unknown, full or read-only."""
-    causes = []
-    for path in _places(state_dir):
+    """Set the kill switch, and return its path.
+
+    If the state folder is unknown, full or read-only, the file goes beside the settings.
+    """
+    failures = []
+    for path in _off_paths(state_dir):
         try:
             make_private_folder(path.parent)
             path.touch()
         except OSError as error:
-            causes.append(f"{path} ({error.strerror})")
+            failures.append(f"{path} ({error.strerror})")
             continue
-        with suppress(OSError):  # a full disk takes an empty file, and that is enough
+        with suppress(OSError):  # a full disk takes only an empty file, which is enough
             path.write_text(f"{clip(reason)}\n", errors="replace")
         return path
-    raise PreflightError(f"cannot make {' or '.join(causes) or 'the switch'}; run it as root")
+    paths = " or ".join(failures) or "the kill switch's file"
+    raise PreflightError(f"cannot create {paths}; run this as root")
 
 
 def switch_on(state_dir: Path) -> None:
-    for path in _places(state_dir):
+    """Remove the kill switch, wherever it is."""
+    for path in _off_paths(state_dir):
         try:
-            path.lstat()  # a read-only folder refuses to remove even what it does not hold
+            path.lstat()  # on a read-only disk, unlink fails even for a file that does not exist
             path.unlink()
         except (FileNotFoundError, NotADirectoryError):
             continue
@@ -52,42 +67,37 @@ def switch_on(state_dir: Path) -> None:
             raise PreflightError(f"cannot remove {path}: {error.strerror}") from error
 
 
-def _places(state_dir: Path | None) -> list[Path]:
-    config = Path(os.environ.get("PREFLIGHT_CONFIG") or DEFAULT_CONFIG)
-    folders = (state_dir, None if str(config) == os.devnull else config.parent)
-    return [folder / FILE_NAME for folder in folders if folder]
-
-
-# MERGED: An administrator's pause of the agent's benchmarks. It is a file, so it outlasts the
-# agent.
-
-
-PAUSE_FILE_NAME = "pause"
+def why_paused(state_dir: Path) -> str | None:
+    """Describe the pause, or return None if there is none. One with no end time never ends."""
+    try:
+        remaining = float((state_dir / PAUSE_FILE).read_bytes()) - time.time()
+    except FileNotFoundError:
+        return None
+    except (OSError, ValueError):
+        remaining = math.inf
+    if not math.isfinite(remaining):
+        return "paused until `preflight resume`"
+    return f"paused for another {duration(remaining)}" if remaining > 0 else None
 
 
 def pause(state_dir: Path, seconds: float | None) -> None:
+    """Pause benchmarks for some seconds or, with None, until `resume`."""
     try:
         make_private_folder(state_dir)
-        (state_dir / PAUSE_FILE_NAME).write_text(f"{time.time() + seconds}\n" if seconds else "")
+        (state_dir / PAUSE_FILE).write_text(f"{time.time() + seconds}\n" if seconds else "")
     except OSError as error:
         raise PreflightError(f"cannot write in {state_dir}: {error.strerror}") from error
 
 
 def resume(state_dir: Path) -> None:
+    """End the pause."""
     try:
-        (state_dir / PAUSE_FILE_NAME).unlink(missing_ok=True)
+        (state_dir / PAUSE_FILE).unlink(missing_ok=True)
     except OSError as error:
         raise PreflightError(f"cannot write in {state_dir}: {error.strerror}") from error
 
 
-def why_paused(state_dir: Path) -> str | None:
-    """A file that holds anything but an end time pauses until it is removed."""
-    try:
-        left = float((state_dir / PAUSE_FILE_NAME).read_bytes()) - time.time()
-    except FileNotFoundError:
-        return None
-    except (OSError, ValueError):
-        left = math.inf
-    if not math.isfinite(left):
-        return "paused until `preflight resume`"
-    return f"paused for another {duration(left)}" if left > 0 else None
+def _off_paths(state_dir: Path | None) -> list[Path]:
+    config = Path(os.environ.get("PREFLIGHT_CONFIG") or DEFAULT_CONFIG)
+    folders = (state_dir, None if str(config) == os.devnull else config.parent)
+    return [folder / OFF_FILE for folder in folders if folder]

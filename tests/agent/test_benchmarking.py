@@ -4,8 +4,7 @@ import pytest
 
 from preflight.checks.facts import gather_facts
 from preflight.machine import open_machine
-from preflight_agent.benchmarking import Benchmarker
-from preflight_agent.idle import why_busy
+from preflight_agent.idle import Benchmarker, why_busy
 from preflight_cli.settings import load_settings
 from tests.support.messages import mentions
 from tests.support.processes import preflight, wait_for
@@ -17,7 +16,7 @@ HOUR = 3600
 
 
 @pytest.fixture
-def excuse(node, monkeypatch):
+def busy_reason(node, monkeypatch):
     monkeypatch.setattr("psutil.process_iter", lambda _: [])  # this machine may run a slurmd
 
     def ask():
@@ -27,61 +26,61 @@ def excuse(node, monkeypatch):
     return ask
 
 
-def test_a_process_with_vram_makes_a_node_busy_but_a_monitor_does_not(node, excuse):
+def test_a_process_with_vram_makes_a_node_busy_but_a_monitor_does_not(node, busy_reason):
     node.write(KFD_PROCESSES, {"71/vram_1": 0})
-    assert excuse() is None
+    assert busy_reason() is None
     node.write(KFD_PROCESSES, {"72/vram_1": 2**30})
-    assert mentions(excuse(), 72)
+    assert mentions(busy_reason(), 72)
 
 
-def test_a_node_that_cannot_be_seen_to_be_idle_is_not(node, excuse):
+def test_a_node_counts_as_busy_if_its_gpu_use_is_unreadable(node, busy_reason):
     node.path(KFD_PROCESSES).rmdir()
-    assert KFD_PROCESSES in excuse()
+    assert KFD_PROCESSES in busy_reason()
 
 
 @pytest.mark.slow
-def test_pause_holds_until_resume_or_its_end(excuse):
+def test_a_pause_lasts_until_resume_or_its_end_time(busy_reason):
     assert preflight("pause").returncode == 0
-    assert mentions(excuse(), "paused", "`preflight resume`")
+    assert mentions(busy_reason(), "paused", "`preflight resume`")
     preflight("resume")
-    assert excuse() is None
+    assert busy_reason() is None
     preflight("pause", "--for", "4h")
-    assert mentions(excuse(), "paused", "4 h")
+    assert mentions(busy_reason(), "paused", "4 h")
     (load_settings().state_dir / "pause").write_text("1000")
-    assert excuse() is None
+    assert busy_reason() is None
 
 
-class Rig:
-    """Stands in for the agent, with a clock that the test moves."""
+class FakeAgent:
+    """A fake agent for the benchmarker, with a clock that the test moves."""
 
-    def __init__(self, busy=None, leave=True, seconds=0, findings=()):
-        self.busy, self.leave, self.seconds, self.findings = busy, leave, seconds, findings
+    def __init__(self, busy=None, has_slot=True, seconds=0, findings=()):
+        self.busy, self.has_slot, self.seconds, self.findings = busy, has_slot, seconds, findings
         self.now, self.slots, self.delivered, self.runs = 0, 0, [], []
         self.benchmarker = Benchmarker(load_settings(), self, clock=lambda: self.now)
 
     def why_busy(self):
         return self.busy
 
-    def why_claimed(self):
+    def why_unavailable(self):
         return self.busy
 
-    def take_slot(self):
-        self.slots += self.leave
-        return self.leave
+    def acquire_slot(self):
+        self.slots += self.has_slot
+        return self.has_slot
 
-    def give_back_slot(self):
+    def release_slot(self):
         self.slots -= 1
 
-    def bench(self, cancel):
+    def run_benchmarks(self, cancel):
         self.runs.append(self.now)
         cancel.wait(self.seconds)
         return report(measurements=[busbw(300)], findings=self.findings)
 
-    def deliver(self, result):
+    def send_test_report(self, result):
         self.delivered.append(result)
 
-    def live(self, seconds, retest=False, step=60, passes_count=False):
-        """The times at which benchmarks began."""
+    def run_for(self, seconds, retest=False, step=60, passes_count=False):
+        """Advance the clock, and return the times at which benchmarks started."""
         for self.now in range(self.now + step, self.now + seconds + 1, step):  # noqa: B020
             before = set(threading.enumerate())
             self.benchmarker.start_if_due(retest, len(self.runs) * passes_count)
@@ -91,61 +90,61 @@ class Rig:
 
 
 def test_benchmarks_recur_with_jitter_and_give_their_slots_back():
-    rigs = [Rig() for _ in range(20)]
-    assert len({tuple(rig.live(60, step=1)) for rig in rigs}) > 5
-    gaps = {second - first for first, second in (rig.live(7 * HOUR) for rig in rigs)}
+    agents = [FakeAgent() for _ in range(20)]
+    assert len({tuple(agent.run_for(60, step=1)) for agent in agents}) > 5
+    gaps = {second - first for first, second in (agent.run_for(7 * HOUR) for agent in agents)}
     assert len(gaps) > 5
     assert 5.3 * HOUR < min(gaps) <= max(gaps) < 6.7 * HOUR
-    assert {rig.slots for rig in rigs} == {0}
+    assert {agent.slots for agent in agents} == {0}
 
 
-def test_a_retest_is_spaced_apart_and_ones_that_settle_nothing_grow_rarer():
-    rig = Rig()
-    rig.live(60)
-    assert rig.live(2 * HOUR, retest=True) == [60, 360, 1560, 6360]
+def test_retests_are_spaced_and_back_off_without_progress():
+    agent = FakeAgent()
+    agent.run_for(60)
+    assert agent.run_for(2 * HOUR, retest=True) == [60, 360, 1560, 6360]
 
 
-def test_retests_that_count_toward_a_return_do_not_grow_rarer():
-    rig = Rig()
-    rig.live(60)
-    assert rig.live(1000, retest=True, passes_count=True) == [60, 360, 660, 960]
+def test_retests_that_count_toward_undraining_do_not_back_off():
+    agent = FakeAgent()
+    agent.run_for(60)
+    assert agent.run_for(1000, retest=True, passes_count=True) == [60, 360, 660, 960]
 
 
 def test_an_invalid_run_is_tried_again_soon():
-    rig = Rig(findings=[finding("unknown", "bench.allreduce")])
-    assert rig.live(600) == [60, 360]
+    agent = FakeAgent(findings=[finding("unknown", "bench.allreduce")])
+    assert agent.run_for(600) == [60, 360]
 
 
-@pytest.mark.parametrize("obstacle", [{"busy": "a job"}, {"leave": False}])
-def test_nothing_runs_on_a_busy_node_or_without_the_servers_leave(obstacle):
-    assert Rig(**obstacle).live(HOUR) == []
+@pytest.mark.parametrize("obstacle", [{"busy": "a job"}, {"has_slot": False}])
+def test_nothing_runs_on_a_busy_node_or_without_a_benchmark_slot(obstacle):
+    assert FakeAgent(**obstacle).run_for(HOUR) == []
 
 
 def test_a_job_stops_the_benchmark_whose_result_is_then_dropped():
-    rig = Rig(seconds=60)
-    rig.now = 60
-    rig.benchmarker.start_if_due(retest=False)
-    wait_for(lambda: rig.runs, "the benchmark to start")
-    rig.benchmarker.make_way(timeout=10)
-    assert (rig.slots, rig.delivered, rig.live(30, step=1)) == (0, [], [60])
+    agent = FakeAgent(seconds=60)
+    agent.now = 60
+    agent.benchmarker.start_if_due(retest=False)
+    wait_for(lambda: agent.runs, "the benchmark to start")
+    agent.benchmarker.stop(timeout=10)
+    assert (agent.slots, agent.delivered, agent.run_for(30, step=1)) == (0, [], [60])
 
 
-def test_a_job_that_came_without_a_prolog_stops_the_benchmark_at_the_next_pass():
-    rig = Rig(seconds=60, findings=[finding("fail", "bench.allreduce", event="wrong")])
-    rig.now = 60
-    rig.benchmarker.start_if_due(retest=False)
-    wait_for(lambda: rig.runs, "the benchmark to start")
-    rig.busy = "Slurm has it as ALLOCATED"
-    rig.benchmarker.start_if_due(retest=False)
-    (delivered,) = wait_for(lambda: rig.delivered, "its wrong result", timeout=10)
+def test_a_job_without_a_prolog_stops_the_benchmark_at_the_next_check_run():
+    agent = FakeAgent(seconds=60, findings=[finding("fail", "bench.allreduce", event="wrong")])
+    agent.now = 60
+    agent.benchmarker.start_if_due(retest=False)
+    wait_for(lambda: agent.runs, "the benchmark to start")
+    agent.busy = "the node is ALLOCATED in Slurm"
+    agent.benchmarker.start_if_due(retest=False)
+    (delivered,) = wait_for(lambda: agent.delivered, "its wrong result", timeout=10)
     assert (delivered.verdict, delivered.measurements) == ("fail", [])
 
 
 def test_figures_are_dropped_if_somebody_is_on_the_gpus_afterwards(monkeypatch):
-    monkeypatch.setattr("preflight_agent.benchmarking.SETTLING_SECONDS", 0)
-    rig = Rig(busy="process 72 is using a GPU")
-    rig.benchmarker.run_now()
-    assert (len(rig.runs), rig.delivered) == (1, [])
+    monkeypatch.setattr("preflight_agent.idle.IDLE_CHECK_SECONDS", 0)
+    agent = FakeAgent(busy="process 72 is using a GPU")
+    agent.benchmarker.run_now()
+    assert (len(agent.runs), agent.delivered) == (1, [])
 
 
 def test_the_server_caps_benchmarks_and_a_dead_nodes_slot_expires(tmp_path):

@@ -8,7 +8,8 @@ from preflight.checks.profiles.loading import CENTRAL_COPY, own_profile
 from preflight.model.api import NodeProfile
 from preflight.model.errors import PreflightError
 from preflight_agent.server_client import Client
-from preflight_cli.doctor.config import Config, check_config
+from preflight_cli.doctor.context import Config
+from preflight_cli.doctor.node import check_config
 from preflight_cli.settings import load_settings
 from preflight_server.store.profiles import Directory
 from tests.support.messages import in_order
@@ -35,21 +36,24 @@ def server_away():
         yield
 
 
-def failures_heard(server):
+def failures_received(server):
     history = server.get("nodes/n001/history")["history"]
     return [f for entry in history for f in entry["report"]["findings"] if f["status"] == "fail"]
 
 
 @pytest.mark.slow
-def test_a_new_agent_says_nothing_that_its_profile_would_not(rig, node, file, tmp_path):
+def test_a_new_agent_reports_no_failure_that_its_profile_allows(rig, node, file, tmp_path):
     file.write_text(SPARE_PORT)
     node.set_port("ionic_3", up=False)
     rig.server = rig.enter_context(Server(tmp_path, mode="enforce", profiles=file))
     with server_away():
         rig.start(server=rig.server.url, token=rig.server.token("agent", "n001"))
     assert rig.prolog().action == "admit"
-    rig.look().agent.backlog.send(lambda: True)
-    assert (rig.server.state(), failures_heard(rig.server)) == ("degraded", [])  # a GPU has no rail
+    rig.check().agent.backlog.send(lambda: True)
+    assert (rig.server.state(), failures_received(rig.server)) == (
+        "degraded",
+        [],
+    )  # a GPU has no rail
     assert rig.agent.backlog._spool.waiting() == []
 
 
@@ -60,9 +64,9 @@ def test_an_edit_reaches_the_prolog_the_next_start_and_a_check_by_hand(rig, file
     assert [rig.prolog().action for _ in range(2)] == ["admit"] * 2  # the second by the first
     file.write_text(NINE_GPUS)
     wait_for(lambda: "gpu" in rig.server.get("nodes/n001/profile")["profile"], "the edit")
-    assert in_order(rig.look().prolog().reason, "gpu.presence", 8, 9)
+    assert in_order(rig.check().prolog().reason, "gpu.presence", 8, 9)
     with server_away():
-        assert rig.start().agent.lookout.last_pass.failures
+        assert rig.start().agent.checks.last_full_run.failures
     assert own_profile(load_settings()).gpu.count == 9
 
 
@@ -73,12 +77,12 @@ def test_a_profile_that_it_cannot_read_leaves_the_last_in_force(rig, file, monke
     newer = NodeProfile(digest="new", profile={"scripts": {"fans": "true"}})
     monkeypatch.setattr(Directory, "digest_for", lambda *_: newer.digest)
     monkeypatch.setattr(Directory, "profile_for", lambda *_: newer)
-    assert rig.look(2).agent.lookout.inspector.profile.gpu.count == 9
+    assert rig.check(2).agent.checks.inspector.profile.gpu.count == 9
     assert caplog.text.count("scripts: ") == 1
     _, note = check_config(Config(file, load_settings()))
     assert (note.status, "scripts: " in note.message) == ("warn", True)
     newer = NodeProfile()  # withdrawn
-    assert not rig.look(2).agent.lookout.last_pass.failures
+    assert not rig.check(2).agent.checks.last_full_run.failures
     assert own_profile(load_settings()).gpu.count is None
 
 
@@ -90,7 +94,7 @@ def test_the_nodes_own_profile_wins(rig, file, tmp_path):
     )
 
 
-def test_a_damaged_copy_is_gone_without_and_fetched_again(rig, file, capsys):
+def test_a_damaged_cached_profile_is_ignored_and_fetched_again(rig, file, capsys):
     file.write_text(NINE_GPUS)
     (load_settings().state_dir / CENTRAL_COPY).write_text('{"digest": "a", "pro')
     assert own_profile(load_settings()).gpu.count is None

@@ -1,4 +1,4 @@
-"""What the agent answers a prolog."""
+"""The agent's replies to the prolog."""
 
 import shutil
 import threading
@@ -14,15 +14,14 @@ from preflight.model.units import GIB, MIB
 from preflight.simulate.gpus import add_gpu_process, answer_as, swap_in_h100s
 from preflight.simulate.node import gpu_address
 from preflight_agent.agent import Agent
-from preflight_agent.gate import Gate
-from preflight_agent.job_gpus import numbers_of
-from preflight_agent.jobs import Job, Ruling
+from preflight_agent.hooks.gate import Gate, HookReply
+from preflight_agent.loop.jobs import Job
 from tests.support.checking import only, wait
 from tests.support.gating import ALL_GPUS, PORT_DOWN, add_stray, leak
 from tests.support.messages import in_order, mentions
 from tests.support.processes import preflight
 
-ADMIT = Ruling("admit")
+ADMIT = HookReply("admit")
 
 
 def count_calls(monkeypatch, owner, name, before=lambda count: None):
@@ -37,14 +36,14 @@ def count_calls(monkeypatch, owner, name, before=lambda count: None):
     return calls
 
 
-def test_a_healthy_node_admits_with_one_look_and_asks_nobody(rig, node, monkeypatch):
+def test_a_healthy_node_admits_after_one_recheck_and_calls_nothing(rig, node, monkeypatch):
     add_gpu_process(node, 71, 0, 150 * GIB)
     rig.with_server()
     folder, slurm_calls = rig.agent.settings.state_dir, rig.slurm.calls
-    looks = count_calls(monkeypatch, rig.agent.lookout, "recheck")
-    requests = count_calls(monkeypatch, rig.agent._decider._client, "ask")
+    rechecks = count_calls(monkeypatch, rig.agent.checks, "recheck")
+    requests = count_calls(monkeypatch, rig.agent._backend._client, "ask")
     assert rig.prolog("0,1") == rig.epilog("0,1") == ADMIT
-    assert (len(looks), requests, rig.slurm.calls) == (2, [], slurm_calls)
+    assert (len(rechecks), requests, rig.slurm.calls) == (2, [], slurm_calls)
     assert [path.name for path in folder.iterdir()] == ["profile.json"]
 
 
@@ -53,27 +52,27 @@ def test_a_burst_of_prologs_shares_its_work_and_all_are_refused(rig, node, monke
     node.set_port("ionic_3", up=False)
     rig.with_server()
     together, pause = threading.Barrier(64), lambda _: threading.Event().wait(0.2)
-    looks = count_calls(monkeypatch, rig.agent.lookout, "recheck", pause)
-    questions = count_calls(monkeypatch, rig.agent, "ask_leave", pause)
+    rechecks = count_calls(monkeypatch, rig.agent.checks, "recheck", pause)
+    drain_requests = count_calls(monkeypatch, rig.agent, "request_drain", pause)
 
     def prolog(number):
         together.wait(30)
         return rig.gate.before_job(Job(str(number)))
 
     with ThreadPoolExecutor(64) as pool:
-        assert set(pool.map(prolog, range(64))) == {Ruling("refuse", PORT_DOWN)}
-    assert max(len(looks), len(questions)) < 8
-    assert len({job["job"] for job in rig.look().server.get("jobs", limit=100)["jobs"]}) == 64
+        assert set(pool.map(prolog, range(64))) == {HookReply("refuse", PORT_DOWN)}
+    assert max(len(rechecks), len(drain_requests)) < 8
+    assert len({job["job"] for job in rig.check().server.get("jobs", limit=100)["jobs"]}) == 64
 
 
 @pytest.mark.slow
 def test_a_port_that_is_back_a_moment_later_costs_nothing(rig, node, monkeypatch):
     rig.with_server()
     count_calls(
-        monkeypatch, rig.agent.lookout, "recheck", lambda n: node.set_port("ionic_3", up=n == 2)
+        monkeypatch, rig.agent.checks, "recheck", lambda n: node.set_port("ionic_3", up=n == 2)
     )
     assert (rig.prolog(), rig.server.state()) == (ADMIT, "healthy")
-    assert rig.prolog() == Ruling("refuse", PORT_DOWN)
+    assert rig.prolog() == HookReply("refuse", PORT_DOWN)
 
 
 @pytest.mark.parametrize(
@@ -84,18 +83,18 @@ def test_a_port_that_is_back_a_moment_later_costs_nothing(rig, node, monkeypatch
     ],
 )
 @pytest.mark.slow
-def test_without_leave_a_faulty_node_admits_and_says_why(rig, node, settings, words):
+def test_without_drain_permission_a_faulty_node_admits_and_says_why(rig, node, settings, words):
     rig.with_server(**settings)
     node.set_port("ionic_3", up=False)
-    ruling = rig.prolog()
-    assert (ruling.action, mentions(ruling.reason, words, "rdma.link")) == ("admit", True), ruling
+    reply = rig.prolog()
+    assert (reply.action, mentions(reply.reason, words, "rdma.link")) == ("admit", True), reply
 
 
 @pytest.mark.slow
-def test_the_servers_word_counts_until_it_expires(rig):
+def test_the_last_receipt_counts_until_it_expires(rig):
     rig.with_server()
     rig.server.operator.post("/api/v1/nodes/n001/block", json={"reason": "smoke"})
-    assert rig.look().prolog().reason.endswith("smoke")
+    assert rig.check().prolog().reason.endswith("smoke")
     rig.server.close()
     reply = rig.prolog()
     assert (reply.action, mentions(reply.reason, "smoke")) == ("admit", True)
@@ -104,23 +103,23 @@ def test_the_servers_word_counts_until_it_expires(rig):
 
 
 @pytest.mark.parametrize(("up", "action"), [(True, "admit"), (False, "refuse")])
-def test_when_the_recheck_hangs_the_last_pass_decides(rig, node, monkeypatch, up, action):
+def test_when_the_recheck_hangs_the_last_full_run_decides(rig, node, monkeypatch, up, action):
     node.set_port("ionic_3", up=up)
     rig.with_server()
     never = threading.Event()
-    monkeypatch.setattr(rig.agent.lookout, "recheck", lambda _: never.wait(60))
-    monkeypatch.setattr("preflight_agent.gate.RECHECK_SECONDS", 0.1)
+    monkeypatch.setattr(rig.agent.checks, "recheck", lambda _: never.wait(60))
+    monkeypatch.setattr("preflight_agent.hooks.gate.RECHECK_SECONDS", 0.1)
     assert rig.prolog().action == action
     never.set()
 
 
 @pytest.mark.slow
-def test_an_old_answer_blocks_until_the_check_has_passed(rig, tmp_path):
+def test_a_failure_that_rechecks_skip_blocks_until_a_full_run_passes(rig, tmp_path):
     fixed = tmp_path / "fixed"
     script = Script(command=["test", "-e", str(fixed)], severity="fail")
     rig.with_server()
     live = Inspector(None, Profile(), "n001", {"fans": script})
-    agent = Agent(rig.agent.settings, live, rig.agent._decider)
+    agent = Agent(rig.agent.settings, live, rig.agent._backend)
     agent.check_and_report()
     assert Gate(agent).before_job(Job()).reason.startswith("pf:site.fans")
     fixed.touch()
@@ -129,11 +128,11 @@ def test_an_old_answer_blocks_until_the_check_has_passed(rig, tmp_path):
     assert Gate(agent).before_job(Job()) == ADMIT
 
 
-@pytest.mark.parametrize("clutter", [leak, add_stray])
+@pytest.mark.parametrize("occupy", [leak, add_stray])
 @pytest.mark.slow
-def test_only_the_jobs_own_gpus_must_be_free(rig, node, clutter):
+def test_only_the_jobs_own_gpus_must_be_free(rig, node, occupy):
     rig.with_server()
-    clutter(node, 3)
+    occupy(node, 3)
     assert rig.prolog("0,1") == rig.prolog("") == ADMIT
     assert in_order(rig.prolog("2,3").reason, "pf:held after a job:", gpu_address(3), "100.3 GiB")
     assert rig.prolog("0,1", job="42") == ADMIT
@@ -143,8 +142,8 @@ def test_only_the_jobs_own_gpus_must_be_free(rig, node, clutter):
 def test_a_leak_that_has_become_a_fault_refuses_only_jobs_on_that_gpu(rig, node):
     leak(node, 3)
     rig.with_server()
-    wait(rig.agent.lookout.inspector, 400)
-    assert rig.look().server.state() == "blocked"
+    wait(rig.agent.checks.inspector, 400)
+    assert rig.check().server.state() == "blocked"
     assert rig.prolog("0") == ADMIT
     assert rig.prolog("3").reason.startswith("pf:gpu.vram_leak")
 
@@ -159,11 +158,11 @@ def test_other_jobs_and_small_strays_are_in_nobodys_way(rig, node):
 @pytest.mark.slow
 def test_memory_that_is_still_being_given_back_refuses_no_job(rig, node, monkeypatch):
     rig.with_server()
-    count_calls(monkeypatch, rig.agent.lookout, "recheck", lambda n: leak(node, 3, 4 + 180 // n))
-    assert (rig.prolog("3"), rig.agent.hold.reason) == (ADMIT, None)
+    count_calls(monkeypatch, rig.agent.checks, "recheck", lambda n: leak(node, 3, 4 + 180 // n))
+    assert (rig.prolog("3"), rig.agent.pending_tests.reason) == (ADMIT, None)
 
 
-def test_a_site_that_has_turned_the_checks_down_holds_no_node_for_them(rig, node, tmp_path):
+def test_leaks_refuse_no_job_if_the_profile_turns_their_checks_down(rig, node, tmp_path):
     profile = tmp_path / "profile.toml"
     profile.write_text(
         '[checks."gpu.processes"]\nseverity = "off"\n[checks."gpu.vram_leak"]\nseverity = "warn"\n'
@@ -199,35 +198,37 @@ def partitioned(rig):
         (lambda rig: None, f"{ALL_GPUS},8", False),
     ],
 )
-def test_slurms_numbers_name_a_gpu_only_where_that_is_certain(rig, change, gpus, is_sure):
+def test_gpu_indexes_identify_a_gpu_only_where_that_is_certain(rig, change, gpus, is_sure):
     change(rig)
-    agent = rig.alone().agent
-    found = agent.gpu_numbers.surely(Job("1", gpus), {gpu_address(0)}, agent.lookout.last_pass)
+    agent = rig.in_local_mode().agent
+    found = agent.job_gpus.certain_overlap(
+        Job("1", gpus), {gpu_address(0)}, agent.checks.last_full_run
+    )
     assert found == ({gpu_address(0)} if is_sure else set())
 
 
 @pytest.mark.parametrize("text", ["", "NoDevFiles", "0,,1", "0-7", "٣", "1" * 5000])
-def test_numbers_that_make_no_sense_are_none(text):
-    assert numbers_of(Job("1", text)) == set()
+def test_malformed_gpu_indexes_are_ignored(text):
+    assert Job("1", text).gpu_indexes == set()
 
 
 def test_what_nvml_said_of_a_job_that_has_since_ended_is_no_leak(rig, node):
     swap_in_h100s(node)
     answer_as(node, "nvml", {gpu_address(3): {"memory": [70 * GIB, 80 * GIB]}})
-    assert rig.with_server().agent.lookout.last_pass.clutter
+    assert rig.with_server().agent.checks.last_full_run.leaks
     answer_as(node, "nvml")
     assert rig.prolog(ALL_GPUS) == ADMIT
 
 
 @pytest.mark.slow
-def test_our_benchmarks_leftovers_are_never_a_fault_but_a_later_leak_is(rig, node, monkeypatch):
-    monkeypatch.setattr("preflight_agent.leaked_vram.RECENT_SECONDS", 0)
-    lookout = rig.with_server().agent.lookout
-    with lookout.leftovers.working_on([gpu_address(3)]):
+def test_our_workers_vram_is_never_a_fault_but_a_later_leak_is(rig, node, monkeypatch):
+    monkeypatch.setattr("preflight_agent.loop.leaked_vram.RECENT_SECONDS", 0)
+    checks = rig.with_server().agent.checks
+    with checks.worker_vram.using([gpu_address(3)]):
         leak(node, 3, 16)
-    lookout.inspector.earlier.clear()
-    rig.look()
-    wait(lookout.inspector, 400)
+    checks.inspector.earlier.clear()
+    rig.check()
+    wait(checks.inspector, 400)
     finding = only(rig.agent.check_and_report(), "gpu.vram_leak", gpu_address(3))
     assert (finding.status, "benchmark" in finding.message) == ("warn", True)
     assert rig.prolog(ALL_GPUS) == rig.epilog(ALL_GPUS) == ADMIT
@@ -237,11 +238,11 @@ def test_our_benchmarks_leftovers_are_never_a_fault_but_a_later_leak_is(rig, nod
 
 @pytest.mark.slow
 def test_the_prolog_waits_for_our_benchmarks_memory(rig, node, monkeypatch):
-    lookout = rig.with_server().agent.lookout
-    with lookout.leftovers.working_on([gpu_address(3)]):
+    checks = rig.with_server().agent.checks
+    with checks.worker_vram.using([gpu_address(3)]):
         pass
-    looks = count_calls(monkeypatch, lookout, "recheck", lambda n: leak(node, 3, 16 * (n < 3)))
-    assert (rig.prolog(ALL_GPUS), len(looks)) == (ADMIT, 3)
+    rechecks = count_calls(monkeypatch, checks, "recheck", lambda n: leak(node, 3, 16 * (n < 3)))
+    assert (rig.prolog(ALL_GPUS), len(rechecks)) == (ADMIT, 3)
 
 
 @pytest.mark.slow
@@ -249,7 +250,7 @@ def test_the_kill_switch_is_reported_and_nothing_is_refused_until_it_is_undone(r
     node.set_port("ionic_3", up=False)
     rig.with_server()
     assert preflight("off", "--reason", "ticket 12").returncode == 0
-    assert rig.agent.why_claimed().endswith("ticket 12")
+    assert rig.agent.why_unavailable().endswith("ticket 12")
     assert (rig.prolog().action, rig.server.get("drains")["budget"]["in_all"]) == ("admit", 0)
     assert preflight("on").returncode == 0
     assert rig.prolog().action == "refuse"
@@ -257,7 +258,7 @@ def test_the_kill_switch_is_reported_and_nothing_is_refused_until_it_is_undone(r
 
 @pytest.mark.parametrize("settings", ["mode = ", 'state_dir = "/dev/null/state"'])
 @pytest.mark.slow
-def test_the_kill_switch_needs_no_sound_settings_and_no_state_folder(tmp_path, settings):
+def test_the_kill_switch_needs_no_valid_settings_and_no_state_folder(tmp_path, settings):
     config = tmp_path / "preflight.toml"
     config.write_text(settings)
     env = {"PREFLIGHT_CONFIG": config, "PREFLIGHT_STATE_DIR": ""}
@@ -270,10 +271,10 @@ def test_the_kill_switch_needs_no_sound_settings_and_no_state_folder(tmp_path, s
 def test_a_fault_that_cannot_be_confirmed_in_time_is_let_through_but_logged(
     rig, node, monkeypatch, caplog
 ):
-    rig.alone()
+    rig.in_local_mode()
     node.set_port("ionic_3", up=False)
-    looks = [rig.agent.lookout.recheck(), None]  # the second is late
-    monkeypatch.setattr(rig.gate, "_look", lambda *_, **__: looks.pop(0))
+    rechecks = [rig.agent.checks.recheck(), None]  # the second is late
+    monkeypatch.setattr(rig.gate, "_recheck", lambda *_, **__: rechecks.pop(0))
 
     assert rig.prolog().action == "admit"
-    assert any(mentions(each, "rdma.link ionic_3", "confirm") for each in caplog.messages)
+    assert any(mentions(message, "rdma.link ionic_3", "confirm") for message in caplog.messages)

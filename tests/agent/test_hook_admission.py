@@ -20,7 +20,7 @@ def hook(tmp_path):
 
 
 @pytest.fixture
-def stand_in(hook):
+def fake_server(hook):
     """A server that notes each question, and says that n002 is being drained."""
 
     class Handler(BaseHTTPRequestHandler):
@@ -46,13 +46,13 @@ def stand_in(hook):
         server.shutdown()
 
 
-def test_one_call_asks_about_the_whole_allocation_and_a_drain_refuses_it(hook, stand_in):
-    done = hook.run(hook.slurmctld, SLURM_NODELIST="n009", http_proxy=stand_in.url)
+def test_one_call_asks_about_the_whole_allocation_and_a_drain_refuses_it(hook, fake_server):
+    done = hook.run(hook.slurmctld, SLURM_NODELIST="n009", http_proxy=fake_server.url)
     assert done.returncode == 1
     assert mentions(hook.syslog.read_text(), "job 41", "refused", "n002")
     hook.run(hook.slurmctld, SLURM_JOB_NODELIST="", SLURM_NODELIST="n009")
     path = "/api/v1/admission"  # a proxy would be given the whole URL
-    assert stand_in.asked == [(path, "Bearer secret", nodes) for nodes in ("n[001-004]", "n009")]
+    assert fake_server.asked == [(path, "Bearer secret", nodes) for nodes in ("n[001-004]", "n009")]
     assert hook.scontrol_calls.read_text() == ""
 
 
@@ -69,39 +69,39 @@ def test_a_node_that_is_blocked_but_not_being_drained_is_admitted(hook, server, 
     assert_admitted(hook.run(hook.slurmctld, PREFLIGHT_TOKEN="wrong"), "reader")
 
 
-def test_a_job_is_not_requeued_for_ever(hook, stand_in):
+def test_a_job_is_not_requeued_for_ever(hook, fake_server):
     assert hook.run(hook.slurmctld, SLURM_JOB_RESTART_COUNT="2").returncode == 1
     assert_admitted(hook.run(hook.slurmctld, SLURM_JOB_RESTART_COUNT="3"), "after 3 requeues")
 
 
 @pytest.mark.parametrize("status", [307, 422, 500])
-def test_an_error_or_a_redirect_admits(hook, stand_in, status):
-    stand_in.status = status
+def test_an_error_or_a_redirect_admits(hook, fake_server, status):
+    fake_server.status = status
     assert_admitted(hook.run(hook.slurmctld), str(status))
-    assert len(stand_in.asked) == 1
+    assert len(fake_server.asked) == 1
 
 
 @pytest.mark.parametrize("body", [b"<html>", b"[]", b'{"draining": true}', b'{"admit": false}'])
-def test_a_strangers_answer_admits(hook, stand_in, body):
-    stand_in.body = body
+def test_a_response_from_another_program_admits(hook, fake_server, body):
+    fake_server.body = body
     assert_admitted(hook.run(hook.slurmctld), "Preflight server")
 
 
-def test_an_answer_that_trickles_in_is_not_waited_for(hook, stand_in):
-    stand_in.half_seconds = 8
+def test_an_answer_that_trickles_in_is_not_waited_for(hook, fake_server):
+    fake_server.half_seconds = 8
     assert_admitted(hook.run(hook.slurmctld), "2 s")
 
 
-def test_our_own_failures_admit_and_never_show_the_token(hook, stand_in):
-    for changes, saying in [
+def test_our_own_failures_admit_and_never_show_the_token(hook, fake_server):
+    for changes, expected_text in [
         ({"SLURM_JOB_NODELIST": ""}, "no node"),
         ({"PREFLIGHT_CONFIG": str(hook.folder / "gone.toml")}, "gone.toml"),
         ({"PREFLIGHT_TOKEN": "secret\nsecret"}, "characters"),
         ({"PREFLIGHT_SERVER": "head:8420"}, "http://head:8420"),
-        ({"PREFLIGHT_SERVER": stand_in.url.replace("http", "https")}, "tls_cert"),
+        ({"PREFLIGHT_SERVER": fake_server.url.replace("http", "https")}, "tls_cert"),
     ]:
-        assert_admitted(hook.run(hook.slurmctld, **changes), saying)
+        assert_admitted(hook.run(hook.slurmctld, **changes), expected_text)
     (hook.config.parent / "off").touch()
     assert_admitted(hook.run(hook.slurmctld), f"{hook.config.parent}/off")
     assert "secret" not in hook.syslog.read_text()
-    assert stand_in.asked == []
+    assert fake_server.asked == []

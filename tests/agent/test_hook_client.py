@@ -1,4 +1,4 @@
-"""What the prolog and the epilog make of the agent's answer, whatever else is broken."""
+"""How the prolog and the epilog act on the agent's reply, whatever else is broken."""
 
 import os
 import subprocess
@@ -12,10 +12,11 @@ import pytest
 from preflight.policy import drain_state
 from preflight.scheduler.slurm import node as slurm_node
 from preflight.scheduler.slurm.node import parse_nodes
-from preflight_agent.hook_socket import answering_hooks
 from preflight_agent.hooks import drain
 from preflight_agent.hooks.client import ask_agent
-from preflight_agent.jobs import Job, Ruling
+from preflight_agent.hooks.gate import HookReply
+from preflight_agent.hooks.listener import serve_hooks
+from preflight_agent.loop.jobs import Job
 from tests.support.hooks import Hook, assert_admitted
 from tests.support.messages import mentions
 from tests.support.network import require_namespaces
@@ -34,7 +35,7 @@ def hook(tmp_path):
 
 @pytest.fixture
 def gate(hook, monkeypatch):
-    """The agent's real socket, before a gate that notes each job and refuses it."""
+    """Serve the agent's real socket, with a fake gate that records each job and refuses it."""
 
     class Gate:
         def __init__(self):
@@ -42,17 +43,17 @@ def gate(hook, monkeypatch):
 
         def before_job(self, job):
             self.asked.append(("before", job))
-            return Ruling("refuse", FAULT)
+            return HookReply("refuse", FAULT)
 
-        def after_job(self, job, still_here):
-            still_here()
+        def after_job(self, job, heartbeat):
+            heartbeat()
             self.asked.append(("after", job))
-            return Ruling("refuse", HOLD)
+            return HookReply("refuse", HOLD)
 
-    stand_in = Gate()
-    monkeypatch.setattr("preflight_agent.hook_socket.Gate", lambda agent: stand_in)
-    with answering_hooks(hook.state_dir, None):
-        yield stand_in
+    fake_gate = Gate()
+    monkeypatch.setattr("preflight_agent.hooks.listener.Gate", lambda agent: fake_gate)
+    with serve_hooks(hook.state_dir, None):
+        yield fake_gate
 
 
 def drain_for(reason):
@@ -131,14 +132,14 @@ def test_only_our_own_reason_is_replaced(hook, state, before, records, refuses):
     assert not (records and parse_nodes(shown)["n001"].is_someone_elses)  # as the server sees it
 
 
-@pytest.mark.parametrize("trouble", ["missing", "fails", "says nothing", "cannot update", "ALL"])
-def test_with_no_reason_recorded_a_fault_is_refused_but_a_hold_is_not(hook, trouble):
+@pytest.mark.parametrize("failure", ["missing", "fails", "says nothing", "cannot update", "ALL"])
+def test_with_no_reason_recorded_a_fault_is_refused_but_a_hold_is_not(hook, failure):
     changes = {
         "missing": {"PREFLIGHT_SCONTROL": hook.folder / "removed"},
         "ALL": {"SLURMD_NODENAME": "ALL"},
-    }.get(trouble, {})
+    }.get(failure, {})
     hook.show_node("MIXED", on_update="exit 1")
-    if script := {"fails": "exit 1", "says nothing": ":"}.get(trouble):
+    if script := {"fails": "exit 1", "says nothing": ":"}.get(failure):
         write_script(hook.scontrol, script)
     with hook.agent_saying(f"refuse {FAULT}\n"):
         done = hook.run(**changes)
@@ -150,7 +151,7 @@ def test_with_no_reason_recorded_a_fault_is_refused_but_a_hold_is_not(hook, trou
 
 
 @pytest.mark.parametrize("name", ["all", "n[001-064]", "n001,n002", "-a", "n001\n", ""])
-def test_slurm_is_told_nothing_unless_one_node_is_named(hook, name):
+def test_scontrol_is_not_called_unless_one_node_is_named(hook, name):
     with hook.agent_saying(f"refuse {FAULT}\n"):
         assert hook.run(SLURMD_NODENAME=name).returncode == 1
     assert hook.scontrol_calls.read_text() == ""
@@ -217,7 +218,7 @@ def as_nobody(state_dir, source):
     return subprocess.Popen(command, cwd=state_dir, stdout=subprocess.PIPE, text=True)
 
 
-def test_another_users_socket_is_told_nothing_and_not_believed(hook):
+def test_another_users_socket_gets_no_request_and_is_not_trusted(hook):
     require(root=True)
     hook.state_dir.mkdir()
     hook.state_dir.chmod(0o777)
@@ -243,7 +244,7 @@ def test_the_agent_answers_no_other_user_whatever_the_sockets_mode(hook, gate, c
     assert ask_agent(str(hook.state_dir), "ping\n", 10) == "pong"
 
 
-def still_here_for(seconds, then=b""):
+def heartbeats_for(seconds, then=b""):
     def answer(file):
         for _ in range(int(seconds * 2)):
             file.write(b"\n")
@@ -268,11 +269,11 @@ def scontrol_hangs(hook):
 def the_answer_is_late_and_everything_else_hangs(hook):
     for program in (hook.scontrol, hook.folder / "bin/logger"):
         write_script(program, "exec sleep 30")
-    return timed(hook, answer=still_here_for(2.5, f"refuse {FAULT}\n".encode())), 1, "refused", 5
+    return timed(hook, answer=heartbeats_for(2.5, f"refuse {FAULT}\n".encode())), 1, "refused", 5
 
 
 def the_agent_never_finishes(hook):
-    return timed(hook, answer=still_here_for(6)), 0, "timed out", 5
+    return timed(hook, answer=heartbeats_for(6)), 0, "timed out", 5
 
 
 def a_file_never_opens(hook):
@@ -301,16 +302,16 @@ def nobody_reads_its_output(hook):
 
 
 def the_epilog_waits_while_the_agent_works(hook):
-    answer = still_here_for(6, f"refuse {HOLD}\n".encode())
+    answer = heartbeats_for(6, f"refuse {HOLD}\n".encode())
     return timed(hook, hook.epilog, answer=answer), 0, HOLD[3:], 20
 
 
 def the_epilog_hears_nothing_more(hook):
-    return timed(hook, hook.epilog, answer=still_here_for(1)), 0, "timed out", 5
+    return timed(hook, hook.epilog, answer=heartbeats_for(1)), 0, "timed out", 5
 
 
 def the_epilog_hears_no_end(hook):
-    return timed(hook, hook.epilog, answer=still_here_for(30)), 0, "timed out", 20
+    return timed(hook, hook.epilog, answer=heartbeats_for(30)), 0, "timed out", 20
 
 
 def the_epilogs_client_hangs(hook):
@@ -321,7 +322,7 @@ def the_epilogs_client_hangs(hook):
 @pytest.mark.slow
 @pytest.mark.alone
 def test_every_wait_has_its_deadline(tmp_path):
-    """Side by side, since they only wait."""
+    """The cases run in parallel, since they only wait."""
     cases = [
         the_epilogs_client_hangs,
         the_epilog_hears_no_end,
@@ -340,5 +341,8 @@ def test_every_wait_has_its_deadline(tmp_path):
             running[case.__name__] = pool.submit(case, Hook(tmp_path / case.__name__))
             time.sleep(0.2)  # a script cannot be run while a forked child has it open for writing
     for name, future in running.items():
-        (code, said, seconds), expected, saying, limit = future.result()
-        assert (code, saying in said, seconds < limit) == (expected, True, True), (name, said)
+        (code, said, seconds), expected, expected_text, limit = future.result()
+        assert (code, expected_text in said, seconds < limit) == (expected, True, True), (
+            name,
+            said,
+        )

@@ -13,9 +13,9 @@ from preflight.scheduler.factory import reservations_for
 from preflight.scheduler.protocol import Reservation
 from preflight.scheduler.slurm.node import SlurmNode
 from preflight.scheduler.slurm.scheduler import to_scheduler_node
-from preflight_cli.burn_in import choice
-from preflight_cli.burn_in.jobs import Jobs
-from preflight_cli.burn_in.outcome import Outcome, judge_node
+from preflight_cli.burn_in import node_selection
+from preflight_cli.burn_in.jobs import JobLauncher
+from preflight_cli.burn_in.outcome import Outcome, evaluate_node
 from preflight_cli.burn_in.reservations import Owner
 from tests.support.processes import preflight
 from tests.support.reports import finding, report
@@ -41,7 +41,9 @@ def partners(names, wanted=None, in_slurm=(), known=(), reserved=(), size=12):
     everyone = [f"n{number:02}" for number in range(1, size + 1)]
     in_slurm = {node.name: node for node in (*map(idle, everyone), *in_slurm)}
     known = {node.name: node for node in (*map(detail, everyone), *known)}
-    chosen = choice.choose_partners(names, wanted, in_slurm, frozenset(reserved), known, known.get)
+    chosen = node_selection.choose_partners(
+        names, wanted, in_slurm, frozenset(reserved), known, known.get
+    )
     return sorted(chosen)
 
 
@@ -50,7 +52,7 @@ def test_partners_are_neighbours_and_make_an_even_number():
     assert partners(["n01", "n02"]) == ["n03", "n04", "n05", "n06"]
 
 
-def test_a_node_that_is_in_use_in_doubt_or_unlike_is_no_partner():
+def test_a_busy_suspect_or_different_node_is_no_partner():
     in_slurm = [
         idle("n02", flags=frozenset({"MIXED"})),
         idle("n03", flags=DRAINED),
@@ -66,7 +68,7 @@ def test_a_node_that_is_in_use_in_doubt_or_unlike_is_no_partner():
     assert partners(["n01"], 4, in_slurm, known, ["n08"]) == ["n09", "n10", "n11", "n12"]
 
 
-def test_too_few_partners_to_name_an_end_are_taken_only_if_asked_for():
+def test_a_single_partner_is_accepted_only_if_asked_for():
     assert partners(["n01"], size=3) == ["n02", "n03"]
     with pytest.raises(PreflightError, match=r"\b1\b.*\b2\b.*--partners 1"):
         partners(["n01"], size=2)
@@ -74,7 +76,7 @@ def test_too_few_partners_to_name_an_end_are_taken_only_if_asked_for():
 
 
 @pytest.mark.parametrize(
-    ("node", "saying"),
+    ("node", "expected_text"),
     [
         (idle("n1"), "n01.*'n1'"),
         (idle("n01", flags=DRAINED, reason="Prolog error"), "Prolog error.*preflight block"),
@@ -83,16 +85,18 @@ def test_too_few_partners_to_name_an_end_are_taken_only_if_asked_for():
         (idle("n01", flags=frozenset({"MIXED", "DRAIN"}), reason="pf:x"), "n01.* job"),
     ],
 )
-def test_a_node_that_is_not_ready_is_refused(node, saying):
-    with pytest.raises(PreflightError, match=saying):
-        choice.refuse_unless_ready(["n01"], {node.name: node})
+def test_a_node_that_is_not_ready_is_refused(node, expected_text):
+    with pytest.raises(PreflightError, match=expected_text):
+        node_selection.require_ready(["n01"], {node.name: node})
 
 
 def test_another_machines_burn_in_counts_as_alive_until_its_reservation_ends():
     theirs = Owner("login-2.example", os.getpid())
-    assert Owner.of(Reservation(theirs.guard, 0, 1, frozenset())) == theirs
-    assert not theirs.is_gone([theirs.reservation, theirs.guard])
-    assert theirs.is_gone([theirs.guard])
+    assert (
+        Owner.from_reservation(Reservation(theirs.guard_reservation, 0, 1, frozenset())) == theirs
+    )
+    assert not theirs.is_dead([theirs.timed_reservation, theirs.guard_reservation])
+    assert theirs.is_dead([theirs.guard_reservation])
 
 
 @pytest.mark.parametrize(("gpus", "asked"), [(8, ["--gres=gpu:8"]), (0, [])])
@@ -102,8 +106,8 @@ def test_the_tests_are_given_every_cpu_and_gpu(tmp_path, gpus, asked):
     write_script(tmp_path / "salloc", f'echo "$*" | sed "s|{srun}|srun|" >&2')
     reservations = reservations_for(Settings(scontrol=str(tmp_path / "scontrol")))
     nodes = {"n01": idle("n01", gpus=gpus)}
-    jobs = Jobs(reservations, "ours", nodes, time.monotonic() + 60, Settings())
-    ((_, said),) = jobs.bench(["n01"])
+    jobs = JobLauncher(reservations, "ours", nodes, time.monotonic() + 60, Settings())
+    ((_, said),) = jobs.run_benchmarks(["n01"])
     job, step = (part.split() for part in said.split(" srun "))
     assert [word for word in job if word.startswith("--gres")] == asked
     assert ("--exclusive" in job, "--exclusive" in step) == (True, False)
@@ -140,7 +144,7 @@ def test_only_a_node_that_passed_every_test_is_to_be_released(bench, fabric, res
     benched = report("n01", findings=[finding(bench, "bench.gemm")])
     in_slurm = idle("n01", flags=DRAINED, reason="pf:blocked")
     drain = {"node": "n01", "status": "drained", "reason": "pf:blocked", "note": "", "relapses": 0}
-    node = judge_node(detail("n01", "blocked", drain=drain), in_slurm, benched, fabric)
+    node = evaluate_node(detail("n01", "blocked", drain=drain), in_slurm, benched, fabric)
     ran = fabric if isinstance(fabric, Verdict) else None
     outcome = Outcome(nodes=[node], partners="n02", fabric=ran, troubles=[])
     assert (node.result, outcome.exit_code, step in node.next) == (result, code, True)

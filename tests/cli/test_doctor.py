@@ -17,22 +17,22 @@ from preflight.scheduler.protocol import SchedulerError
 from preflight.scheduler.slurm.config import parse_config
 from preflight.scheduler.slurm.node import parse_nodes
 from preflight.simulate.node import make_node
-from preflight_cli.doctor import examination
-from preflight_cli.doctor.node import judge_torch
+from preflight_cli.doctor import run as doctor
+from preflight_cli.doctor.node import try_torch
 from tests.support.benching import pretending_gpus, python_with
 from tests.support.cluster import write_settings
 from tests.support.messages import mentions
 from tests.support.processes import PREFLIGHT, REPO, preflight, require
 from tests.support.reports import finding, report_json
 from tests.support.server import Server
-from tests.support.site import HEARD_OR_FAILED, install_hook, quoted, write_script
+from tests.support.site import FIRST_RECEIPT_OR_ERROR, install_hook, quoted, write_script
 
 SERVERS_TIME = 1_800_000_000.0
 HOST = socket.gethostname().partition(".")[0]
 
 
 class Installation:
-    """Sound, but for its agent, until a test changes it."""
+    """A correct installation, except that its agent is not running yet."""
 
     def __init__(self, folder, server, processes):
         self.folder, self.server, self._processes = folder, server, processes
@@ -70,17 +70,20 @@ class Installation:
         self.write()
         root = make_node(self.folder / "root", gpus=0, nics=0).root
         agent = self._processes.start("agent", PREFLIGHT, "agent", "--root", root, *flags)
-        agent.wait_for_output(HEARD_OR_FAILED)
+        agent.wait_for_output(FIRST_RECEIPT_OR_ERROR)
         return agent
 
-    def examine(self, write=True):
+    def diagnose(self, write=True):
         if write:
             self.write()
-        return examination.examine().findings
+        return doctor.diagnose().findings
 
-    def problems(self, but=("agent",), write=True):
-        found = (n for n in self.examine(write) if n.status.is_problem and n.part not in but)
-        return [f"{note.status.value} {note.part}: {note.message} {note.remedy}" for note in found]
+    def problems(self, ignoring=("agent",), write=True):
+        found = (n for n in self.diagnose(write) if n.status.is_problem and n.part not in ignoring)
+        return [
+            f"{result.status.value} {result.part}: {result.message} {result.remedy}"
+            for result in found
+        ]
 
 
 @pytest.fixture(scope="module")
@@ -97,7 +100,7 @@ def site(tmp_path, shared_server, processes, monkeypatch):
     monkeypatch.setenv("PREFLIGHT_CONFIG", str(tmp_path / "preflight.toml"))
     monkeypatch.delenv("PREFLIGHT_STATE_DIR")
     # The tests' server has a clock that moves only when it is read.
-    monkeypatch.setattr("preflight_cli.doctor.server.CLOSE_SECONDS", 50)
+    monkeypatch.setattr("preflight_cli.doctor.server.CLOCK_WARN_SECONDS", 50)
     set_clock(monkeypatch, SERVERS_TIME)
     return Installation(tmp_path, shared_server, processes)
 
@@ -135,18 +138,18 @@ def test_output_that_is_no_config_is_not_taken_for_one_with_nothing_set():
         parse_config("Slurmctld(primary) at head is DOWN\n")
 
 
-def test_a_sound_node_has_no_problem_and_is_left_as_it_was(site):
+def test_a_correct_installation_has_no_problem_and_is_not_changed(site):
     site.start_agent()
     before = {path: path.stat().st_mtime_ns for path in site.state.iterdir()}
-    assert site.problems(but=()) == []
+    assert site.problems(ignoring=()) == []
     assert {path: path.stat().st_mtime_ns for path in site.state.iterdir()} == before
 
 
 @pytest.mark.slow
-def test_a_node_that_decides_alone_needs_no_server_or_token(site):
+def test_a_node_in_local_mode_needs_no_server_or_token(site):
     site.settings["token"] = None
     site.start_agent("--local")
-    assert site.problems(but=()) == []
+    assert site.problems(ignoring=()) == []
 
 
 def test_the_head_names_slurms_nodes_that_have_never_reported(site):
@@ -161,7 +164,7 @@ def test_a_head_node_needs_no_agent_hook_files_or_torch(site):
     del site.nodes["n001"]
     site.slurm |= {"Prolog": "/only/on/nodes/preflight-prolog", "Epilog": "/only/on/nodes/*"}
     site.settings |= {"node": None, "bench": True, "token": site.server.token("reader")}
-    assert site.problems(but=()) == []
+    assert site.problems(ignoring=()) == []
     assert not site.state.exists()
 
 
@@ -173,23 +176,23 @@ def test_a_health_check_stands_in_for_the_agent_and_the_hooks_if_it_ever_runs(si
     site.settings["token"] = None
     site.slurm |= {"Prolog": "(null)", "Epilog": "(null)", "HealthCheckProgram": check}
     site.slurm["HealthCheckInterval"] = "300 sec"
-    assert site.problems(but=()) == []
+    assert site.problems(ignoring=()) == []
     site.slurm["HealthCheckInterval"] = "0 sec"
     assert_problems(site.problems(), ("fail HealthCheckProgram", "HealthCheckInterval=300"))
 
 
 @pytest.mark.slow
 def test_a_stopped_or_dead_agent_a_pause_and_the_kill_switch_are_each_named(site, monkeypatch):
-    monkeypatch.setattr("preflight_cli.doctor.situation.AGENT_SECONDS", 0.3)
+    monkeypatch.setattr("preflight_cli.doctor.context.AGENT_SECONDS", 0.3)
     agent = site.start_agent()
     agent.process.suspend()
-    assert_problems(site.problems(but=()), ("fail agent", "systemctl restart"))
+    assert_problems(site.problems(ignoring=()), ("fail agent", "systemctl restart"))
     agent.process.kill()
     agent.process.wait(10)
     for name in ("pause", "off"):
         (site.state / name).touch()
     assert_problems(
-        site.problems(but=()),
+        site.problems(ignoring=()),
         ("fail agent", "systemctl enable"),
         ("fail kill switch", "preflight on"),
         ("warn pause", "preflight resume"),
@@ -200,7 +203,7 @@ def test_a_stopped_or_dead_agent_a_pause_and_the_kill_switch_are_each_named(site
 def test_an_agent_under_another_name_than_slurms_is_found_out(site):
     site.start_agent("--node", "n002")
     assert_problems(
-        site.problems(but=("clock", "mode")),
+        site.problems(ignoring=("clock", "mode")),
         ("fail name", "n002", "n001", "--node"),
         ("fail token", "n002", "token create"),
     )
@@ -215,9 +218,9 @@ def test_an_agent_under_another_name_than_slurms_is_found_out(site):
         ({"n001": "n001"}, "n01", "n001"),
     ],
 )
-def test_a_name_that_slurm_does_not_know_gets_the_near_one(site, nodes, name, right):
+def test_a_name_that_slurm_does_not_know_gets_a_suggestion(site, nodes, name, right):
     site.nodes, site.settings["node"] = nodes, name
-    found = site.problems(but=("agent", "token", "clock", "mode"))
+    found = site.problems(ignoring=("agent", "token", "clock", "mode"))
     assert_problems(found, ("fail name", f'node = "{right}"'))
 
 
@@ -227,13 +230,13 @@ def test_a_name_that_slurm_does_not_know_gets_the_near_one(site, nodes, name, ri
 )
 def test_a_node_needs_an_agents_token(site, role, problem):
     site.settings["token"] = role and site.server.token(role)
-    assert_problems(site.problems(but=("agent", "clock", "mode")), (problem, "--nodes n001"))
+    assert_problems(site.problems(ignoring=("agent", "clock", "mode")), (problem, "--nodes n001"))
 
 
 def test_what_a_dead_server_hides_is_unknown_and_the_rest_is_still_checked(site):
-    with socket.socket() as deaf:
-        deaf.bind(("127.0.0.1", 0))
-        site.settings["server"] = f"http://127.0.0.1:{deaf.getsockname()[1]}"
+    with socket.socket() as closed_port:
+        closed_port.bind(("127.0.0.1", 0))
+        site.settings["server"] = f"http://127.0.0.1:{closed_port.getsockname()[1]}"
         site.slurm["Epilog"] = "(null)"
         assert_problems(
             site.problems(),
@@ -285,9 +288,9 @@ def test_a_command_from_settings_that_others_may_change_is_not_run(site, tmp_pat
 
 @pytest.mark.slow
 def test_a_part_that_hangs_or_breaks_is_unknown_and_hides_no_other(site, monkeypatch):
-    monkeypatch.setattr(examination, "SECONDS", 3)
-    monkeypatch.setattr(examination.server, "check_server", lambda *_: time.sleep(30))
-    monkeypatch.setattr(examination.node, "check_name", lambda *_: 1 / 0)
+    monkeypatch.setattr(doctor, "TIMEOUT_SECONDS", 3)
+    monkeypatch.setattr(doctor.server, "check_server", lambda *_: time.sleep(30))
+    monkeypatch.setattr(doctor.node, "check_name", lambda *_: 1 / 0)
     site.slurm["Prolog"] = "(null)"
     assert_problems(
         site.problems(),
@@ -369,7 +372,7 @@ def test_a_call_that_is_commented_out_is_no_call(site, tmp_path):
 )
 def test_a_damaged_copy_of_the_hooks_is_named(site, harm, seen, fix):
     harm(site.hooks)
-    (problem,) = site.problems(but=("agent", "Epilog"))
+    (problem,) = site.problems(ignoring=("agent", "Epilog"))
     assert (problem.startswith("fail Prolog"), seen in problem, fix in problem) == (True,) * 3
 
 
@@ -407,5 +410,5 @@ def test_the_controllers_prolog_needs_a_token_that_reads(site, tmp_path, monkeyp
 )
 def test_torch_must_see_every_gpu(node, python, status, seen):
     facts = gather_facts(open_root(node.root))
-    note = judge_torch(facts, Settings(bench_python=python), is_needed=True)
-    assert (note.status, mentions(note.message, *seen)) == (status, True), note
+    result = try_torch(facts, Settings(bench_python=python), is_required=True)
+    assert (result.status, mentions(result.message, *seen)) == (status, True), result

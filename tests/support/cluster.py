@@ -20,13 +20,19 @@ from preflight_server.store.tokens import create_token
 from tests.support.messages import mentions
 from tests.support.network import private_network
 from tests.support.processes import LISTENING, PREFLIGHT, REPO, Processes, run, wait_for
-from tests.support.site import HEARD_OR_FAILED, divert_syslog, install_hook, quoted, write_script
+from tests.support.site import (
+    FIRST_RECEIPT_OR_ERROR,
+    divert_syslog,
+    install_hook,
+    quoted,
+    write_script,
+)
 from tests.support.slurm import Slurm, require_slurm
 
 ALL = ["n001", "n002", "n003", "n004"]
 SHIPPED_FOLDER = "/usr/local/libexec/preflight"
 SERVER_SETTINGS = {"mode": "enforce", "slurm": True, "debounce": 0}
-WITH_SLURM = {"scontrol": "scontrol"}  # or it would not be told of made-up nodes
+WITH_SLURM = {"scontrol": "scontrol"}  # or it would not be told of simulated nodes
 
 # The machines share one filesystem, so each must be told which files are its own. PATH holds
 # nothing but the `logger` that keeps the test out of this machine's syslog.
@@ -48,6 +54,8 @@ def write_settings(path, **settings):
 
 
 class Machine:
+    """One host of the cluster, with its own settings, state folder and syslog."""
+
     def __init__(self, folder, host):
         self.folder, self.host, self.name = folder / host.name, host, host.name
         self.config, self.state = self.folder / "preflight.toml", self.folder / "state"
@@ -63,19 +71,19 @@ class Machine:
     def preflight(self, *arguments, env=None):
         return run(*self.host.launcher, PREFLIGHT, *arguments, env=self.environment | (env or {}))
 
-    def set_port(self, *, up, is_noticed=True):
+    def set_port(self, *, up, check_now=True):
         self.hardware.set_port("ionic_3", up=up)
-        if is_noticed:
-            self.look_now()
+        if check_now:
+            self.check_now()
 
-    def look_now(self):
-        """Passes over a made-up node are costly, so its agent makes one only when it is asked."""
+    def check_now(self):
+        """Trigger a check run. On simulated nodes these are costly, so they run only on demand."""
         if self.hardware and _is_running(self.agent):
             ask_agent(str(self.state), "yield\n", 30)
 
     @contextlib.contextmanager
-    def prolog_held(self):
-        """Stops a prolog at its first line. Gives a function that waits for one to get there."""
+    def prolog_paused(self):
+        """Pause prologs at their first line. Yield a function that waits for one to get there."""
         hold, held = self.folder / "hold", self.folder / "held"
         hold.touch()
         try:
@@ -86,6 +94,8 @@ class Machine:
 
 
 class Cluster:
+    """Slurm, a server on the head node, and an agent on each compute node."""
+
     def __init__(self, folder, processes, hosts, is_made_up):
         self.folder, self.processes = folder, processes
         self.head, *nodes = (Machine(folder, host) for host in hosts)
@@ -107,7 +117,7 @@ class Cluster:
         self._http = processes.enter_context(client)
 
     def reset(self, **server_settings):
-        """No job, drain, reservation or fault, and a server that knows only of healthy nodes."""
+        """Remove all jobs, drains, reservations and faults, from Slurm and from the server."""
         self.slurm.cancel_jobs()
         for reservation in self.slurm.reservations():
             self.slurm.must("scontrol", "delete", f"reservation={reservation['ReservationName']}")
@@ -115,21 +125,21 @@ class Cluster:
         for node in self.nodes.values():
             self.configure(node)
             if node.hardware:
-                node.set_port(up=True, is_noticed=False)
+                node.set_port(up=True, check_now=False)
             if _is_running(node.agent):
                 node.agent.process.resume()
         self.start_agents(*(n for n in self.nodes.values() if not _is_running(n.agent)))
         if not _is_running(self.server) or self._serving != SERVER_SETTINGS | server_settings:
             self.serve(**server_settings)
-        wait_for(self._starts_afresh, "a clean start", timeout=60)
+        wait_for(self._clear_state, "a clean start", timeout=60)
         for file in (
             self._calls,
             *(machine.syslog for machine in (self.head, *self.nodes.values())),
         ):
             file.write_text("")
 
-    def _starts_afresh(self):
-        """A report that was under way may still tell of the last test's fault."""
+    def _clear_state(self):
+        """Clear the state, and return whether it stayed clear. A late report may undo it."""
         with contextlib.closing(sqlite3.connect(self.database, timeout=30)) as database, database:
             for table in reversed(metadata.sorted_tables):
                 if table.name not in ("tokens", "uptime", "notes"):
@@ -138,7 +148,7 @@ class Cluster:
         if drained := self.slurm.drained():
             self.slurm.update_node(",".join(drained), "State=RESUME")
         for node in self.nodes.values():
-            node.look_now()
+            node.check_now()
         wait_for(lambda: list(self.states()) == ALL, "every node to report")
         is_clean = not any(entry["kind"] != "state" for entry in self.get("audit")["audit"])
         return is_clean and not self.get("drains")["drains"] and not self.slurm.drained()
@@ -149,7 +159,7 @@ class Cluster:
         write_settings(node.config, **usual | settings)
 
     def serve(self, **settings):
-        """Starts the server again. Its `scontrol` notes each call."""
+        """Restart the server, with an `scontrol` that records each call."""
         if self.server:
             self.server.stop()
         self._serving = SERVER_SETTINGS | settings
@@ -175,11 +185,11 @@ class Cluster:
             words = (*node.host.launcher, *command, "agent", *root)
             node.agent = self.processes.start(f"agent-{node.name}", *words, env=node.environment)
         for node in nodes:
-            node.agent.wait_for_output(HEARD_OR_FAILED)
+            node.agent.wait_for_output(FIRST_RECEIPT_OR_ERROR)
 
     @contextlib.contextmanager
     def slurm_with(self, key, more=""):
-        """Meanwhile, one of the optional lines of the shipped slurm.conf is in force."""
+        """Enable one of the optional lines of the shipped slurm.conf while the block runs."""
         conf = self.folder / "preflight.conf"
         usual = conf.read_text()
         try:
@@ -193,7 +203,7 @@ class Cluster:
             self.slurm.must("scontrol", "reconfigure")
 
     def preflight(self, *arguments):
-        """What a command prints that the operator runs on the head node."""
+        """Run a command as the operator on the head node, and return its output."""
         done = self.head.preflight(*arguments)
         assert done.returncode in (0, 1), done.stderr
         return done.stdout
@@ -213,21 +223,21 @@ class Cluster:
         return {drain["node"]: drain for drain in self.get("drains")["drains"]}
 
     def wait_for_note(self, name, *values):
-        """Waits until the node's note in `preflight drains` has these values."""
+        """Wait until the node's note in `preflight drains` has these values."""
         what = f"a note with {values} on {name}"
         wait_for(lambda: mentions(self.drains().get(name, {}).get("note", ""), *values), what)
 
     def audit(self, kind):
-        """Each such entry's node and message, the oldest first."""
+        """Return the node and message of each audit entry of this kind, oldest first."""
         entries = reversed(self.get("audit", limit=500)["audit"])
         return [(each["node"], each["message"]) for each in entries if each["kind"] == kind]
 
     def updates(self):
-        """What the server has told Slurm since the reset."""
+        """Return the server's `scontrol update` calls since the reset."""
         return [call for call in self._calls.read_text().splitlines() if call.startswith("update")]
 
     def break_port(self, *names):
-        """Returns once the server knows."""
+        """Take a port down on each node, and wait until the server knows."""
         for name in names:
             self.nodes[name].set_port(up=False)
         wait_for(lambda: {self.states()[name] for name in names} == {"blocked"}, "the reports")
@@ -238,7 +248,7 @@ class Cluster:
 
         for _ in range(count):
             before = latest()
-            self.nodes[name].look_now()
+            self.nodes[name].check_now()
             wait_for(lambda before=before: latest() != before, f"a report from {name}")
 
 
@@ -248,7 +258,7 @@ def _is_running(started):
 
 @contextlib.contextmanager
 def gated_cluster(folder, is_made_up=True):
-    """Four nodes, each with a slurmd, and an agent over a made-up MI300X root or this machine."""
+    """Start four nodes, each with a slurmd and an agent on a simulated MI300X or this host."""
     require_slurm()
     with contextlib.ExitStack() as stack:
         hosts = stack.enter_context(private_network(["head", *ALL]))
@@ -260,7 +270,7 @@ def gated_cluster(folder, is_made_up=True):
 
 
 def _install_hooks(folder):
-    """The shipped slurm.conf lines, with a shim in front of each hook."""
+    """Install the shipped slurm.conf lines, with a shim in front of each hook."""
     libexec = install_hook(folder / "libexec").parent
     shutil.copy(REPO / "deploy/bin/preflight-healthcheck", libexec)
     (libexec / "preflight").symlink_to(PREFLIGHT)

@@ -1,4 +1,4 @@
-"""An agent on a made-up node, driven one pass at a time, with a stand-in for scontrol."""
+"""An agent on a simulated node, driven one check run at a time, with a fake `scontrol`."""
 
 import shutil
 from contextlib import ExitStack
@@ -10,9 +10,9 @@ from preflight.checks.pcie.bus_probe import DEVICES
 from preflight.model.units import GIB, MIB
 from preflight.simulate.gpus import add_gpu_process
 from preflight.simulate.node import gpu_address
-from preflight_agent.gate import Gate
-from preflight_agent.jobs import Job
-from preflight_agent.service import assembled
+from preflight_agent.hooks.gate import Gate
+from preflight_agent.loop.jobs import Job
+from preflight_agent.service import open_agent
 from preflight_cli.settings import load_settings
 from tests.support.server import Server
 from tests.support.site import quoted, write_script
@@ -34,7 +34,9 @@ case "$*" in
 esac"""
 
 
-class OneNodeSlurm:
+class FakeSlurm:
+    """An `scontrol` for one node, which keeps its state in files and records each call."""
+
     def __init__(self, folder):
         self.folder = folder
         self.scontrol = write_script(folder / "scontrol", f"cd {quoted(folder)}{_SCONTROL}")
@@ -58,62 +60,70 @@ class OneNodeSlurm:
 
 
 class Rig(ExitStack):
+    """An agent with its gate, and optionally a server. Methods return the rig, for chaining."""
+
     def __init__(self, node, folder):
         super().__init__()
-        self.node, self._folder, self.slurm = node, folder, OneNodeSlurm(folder / "slurm")
+        self.node, self._folder, self.slurm = node, folder, FakeSlurm(folder / "slurm")
         self._settings = {"scontrol": str(self.slurm.scontrol), "settle": 0}
         self.server = self.agent = self.gate = None
 
     def with_server(self, mode="enforce", node_settings=None, **settings):
+        """Start a server, and an agent that reports to it."""
         self.server = self.enter_context(Server(self._folder, mode=mode, **settings))
         token = self.server.token("agent", "n001")
         return self.start(server=self.server.url, token=token, **node_settings or {})
 
-    def alone(self, **settings):
+    def in_local_mode(self, **settings):
+        """Start an agent with no server."""
         return self.start(**{"local": True, "mode": "enforce", **settings})
 
     def start(self, **settings):
-        """Also a restart: the settings and the state folder stay."""
+        """Start or restart the agent, and check once. The settings and the state folder stay."""
         self._settings |= settings
-        self.agent = self.enter_context(assembled(load_settings(**self._settings), self.node.root))
+        self.agent = self.enter_context(open_agent(load_settings(**self._settings), self.node.root))
         self.gate = Gate(self.agent)
-        return self.look()
+        return self.check()
 
-    def look(self, times=1):
+    def check(self, times=1):
+        """Run the checks and report."""
         for _ in range(times):
             self.agent.check_and_report()
         return self
 
     def prolog(self, gpus="", job="41", **fields):
-        return self._as_a_hook(self.gate.before_job(Job(job, gpus, **fields)))
+        return self._drain_like_a_hook(self.gate.before_job(Job(job, gpus, **fields)))
 
-    def epilog(self, gpus="", job="41", still_here=lambda: None):
-        return self._as_a_hook(self.gate.after_job(Job(job, gpus), still_here))
+    def epilog(self, gpus="", job="41", heartbeat=lambda: None):
+        return self._drain_like_a_hook(self.gate.after_job(Job(job, gpus), heartbeat))
 
-    def _as_a_hook(self, ruling):
-        if ruling.action == "refuse" and not self.slurm.reason:
-            self.slurm.set(reason=ruling.reason)
-        return ruling
+    def _drain_like_a_hook(self, reply):
+        if reply.action == "refuse" and not self.slurm.reason:
+            self.slurm.set(reason=reply.reason)
+        return reply
 
 
 @pytest.fixture
 def rig(node, tmp_path, monkeypatch):
     monkeypatch.setattr("preflight_agent.own_drain.HOOK_SECONDS", 0)
-    monkeypatch.setattr("preflight_agent.gate.MOMENT_SECONDS", 0.01)
-    monkeypatch.setattr("preflight_agent.gate.LEAVE_SECONDS", 20)  # a busy test machine is slow
-    monkeypatch.setattr("preflight_agent.gate.RECHECK_SECONDS", 20)
-    monkeypatch.setattr("preflight_agent.job_gpus.SLURM_SECONDS", 20)
+    monkeypatch.setattr("preflight_agent.hooks.gate.RECHECK_PAUSE_SECONDS", 0.01)
+    monkeypatch.setattr(
+        "preflight_agent.hooks.gate.PERMISSION_SECONDS", 20
+    )  # a busy test machine is slow
+    monkeypatch.setattr("preflight_agent.hooks.gate.RECHECK_SECONDS", 20)
+    monkeypatch.setattr("preflight_agent.loop.jobs.SCHEDULER_SECONDS", 20)
     monkeypatch.setattr("psutil.process_iter", lambda _: [])  # this machine may run a slurmd
     with Rig(node, tmp_path) as made:
         yield made
 
 
 def leak(node, slot, gib=100):
-    """With 0, the memory is given back."""
+    """Leave VRAM in use with no owner, or with 0 free it again."""
     node.write(f"{DEVICES}/{gpu_address(slot)}", {"mem_info_vram_used": gib * GIB + 283 * MIB})
 
 
 def add_stray(node, slot, size=100 * GIB):
+    """Add a process that holds VRAM outside any job."""
     add_gpu_process(node, 900 + slot, slot, size, cgroup="/user.slice/session-4.scope")
 
 

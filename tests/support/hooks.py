@@ -1,4 +1,4 @@
-"""The hooks as Slurm runs them, without Slurm, and an agent's socket that says what it is told."""
+"""Runs the hooks as Slurm would, without Slurm, and fakes the agent's socket."""
 
 import contextlib
 import os
@@ -11,7 +11,7 @@ from tests.support.site import divert_syslog, install_hook, quoted, write_script
 
 
 class Hook:
-    """A copy of the hooks' files, with a `logger` and an `scontrol` that only take notes."""
+    """A copy of the hooks' files, with a `logger` and an `scontrol` that only record calls."""
 
     def __init__(self, folder):
         self.folder = folder
@@ -39,7 +39,7 @@ class Hook:
         }
 
     def show_node(self, state, reason="", on_update=":"):
-        """Sets what `scontrol` shows, and returns it."""
+        """Set what `scontrol` shows, and return it."""
         shown = f"NodeName=n001 Arch=x86_64\n   State={state} ThreadsPerCore=1\n"
         shown += f"   Reason={reason} [root@2026-01-05T10:00:00]\n" if reason else ""
         write_script(
@@ -68,7 +68,7 @@ class Hook:
 
     @contextlib.contextmanager
     def agent_saying(self, answer):
-        """`answer` is a line, or a function that writes to the file it is given."""
+        """Serve the agent's socket. `answer` is a line, or a function that writes to a file."""
         asked = []
 
         class Handler(socketserver.StreamRequestHandler):

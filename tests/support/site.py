@@ -8,8 +8,8 @@ from pathlib import Path
 from tests.support.processes import PREFLIGHT, REPO, run
 
 # What an agent logs once its first report is answered, or has failed.
-HEARD = r"INFO .*? (healthy|degraded|blocked|unknown)[;\n]"
-HEARD_OR_FAILED = rf"{HEARD}|ERROR .*\breport\b"
+FIRST_RECEIPT = r"INFO .*? (healthy|degraded|blocked|unknown)[;\n]"
+FIRST_RECEIPT_OR_ERROR = rf"{FIRST_RECEIPT}|ERROR .*\breport\b"
 
 
 def quoted(*words):
@@ -24,7 +24,7 @@ def write_script(path: Path, body):
 
 
 def install_hook(folder: Path):
-    """Copies the hooks' files, as docs/guides/install-on-slurm.md says, and gives the prolog.
+    """Copy the hooks' files as docs/guides/install-on-slurm.md says, and return the prolog.
 
     They come from the checkout, since even an editable install's copies can be out of date.
     """
@@ -39,7 +39,7 @@ def install_hook(folder: Path):
 
 
 def divert_syslog(folder: Path):
-    """Puts a `logger` in `folder`, for PATH, that writes to the file that this returns."""
+    """Put a fake `logger` in `folder`, for PATH, and return the file that it writes to."""
     syslog = folder / "syslog"
     write_script(folder / "logger", f'printf "%s\\n" "$*" >>{quoted(syslog)}')
     syslog.touch()
@@ -47,7 +47,7 @@ def divert_syslog(folder: Path):
 
 
 def idle_slurm(folder: Path):
-    """Settings under which an agent benchmarks even if this machine runs a slurmd."""
+    """Return settings under which an agent benchmarks even if this machine runs a slurmd."""
     return {
         "PREFLIGHT_SCONTROL": write_script(
             folder / "scontrol", 'echo "NodeName=$4"; echo "  State=IDLE"'
@@ -56,7 +56,7 @@ def idle_slurm(folder: Path):
 
 
 class Site:
-    """`launcher` prefixes the server and the commands that ask it, to enter a namespace."""
+    """A server with tokens. `launcher` prefixes its commands, to enter a namespace."""
 
     def __init__(self, processes, mode, host="127.0.0.1", launcher=()):
         self._processes, self._launcher = processes, launcher
@@ -70,7 +70,7 @@ class Site:
         self._agent_token = self._token("--role", "agent", "--nodes", "n[001-064]")
 
     def preflight(self, *arguments):
-        """Runs a command as the operator."""
+        """Run a command as the operator."""
         return run(*self._launcher, PREFLIGHT, *arguments, env=self._settings)
 
     def ask(self, *arguments):
@@ -99,5 +99,5 @@ class Site:
 
 
 def wait_until_heard(agent):
-    """The state in which the server has the node after its first report."""
-    return agent.wait_for_output(HEARD)[1]
+    """Wait for an agent's first receipt, and return the node's state in it."""
+    return agent.wait_for_output(FIRST_RECEIPT)[1]

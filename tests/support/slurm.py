@@ -61,7 +61,7 @@ class Slurm:
         processes.callback(self.cancel_jobs)  # a job's slurmstepd would outlive its slurmd
 
     def start_controller(self):
-        """In place of the one that is running, if any."""
+        """Start slurmctld, in place of any that is running."""
         self._controllers.close()
         daemon = (*self._head.launcher, "slurmctld", "-D")
         started = self._controllers.start("slurmctld", *daemon, env=self.environment)
@@ -86,12 +86,12 @@ class Slurm:
         return Job(self, self.must("sbatch", "--parsable", *flags, f"--wrap={script}"))
 
     def drained(self):
-        """The reason of each node that is drained or draining."""
+        """Return the reason of each node that is drained or draining."""
         lines = self.must("sinfo", "--list-reasons", "--noheader", "--Node", "--format=%N %E")
         return dict(line.split(" ", 1) for line in lines.splitlines())
 
     def wait_until_drained(self, *names):
-        """Until just these are. Gives their reasons."""
+        """Wait until exactly these nodes are drained, and return their reasons."""
 
         def reasons():
             return [found] if (found := self.drained()).keys() == set(names) else None
@@ -117,6 +117,8 @@ class Slurm:
 
 
 class Job:
+    """A job that was submitted with sbatch."""
+
     def __init__(self, slurm, number):
         self._slurm, self.id = slurm, number
 
@@ -139,12 +141,12 @@ class Job:
         self.wait_for(JobState="PENDING", Restarts="1")
 
     def skip_requeue_delay(self):
-        """Slurm makes a requeued job wait two minutes."""
+        """Skip the two minutes that Slurm makes a requeued job wait."""
         time.sleep(2)  # slurmd kills a job that starts again in the second in which it was revoked
         self._slurm.must("scontrol", "update", f"JobId={self.id}", "StartTime=now")
 
     def hosts_at_completion(self):
-        """Where the default script ran."""
+        """Wait for the job, and return the hosts on which the default script ran."""
         self.wait_for(JobState="COMPLETED", timeout=90)
         return sorted(self.output.split())
 

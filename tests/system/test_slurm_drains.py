@@ -97,7 +97,7 @@ def test_the_controllers_prolog_requeues_a_job_only_for_a_node_that_is_being_dra
     cluster.reset()
     slurm, head = cluster.slurm, cluster.head
     with cluster.slurm_with("PrologSlurmctld"):
-        with head.prolog_held() as wait_for_prolog:
+        with head.prolog_paused() as wait_for_prolog:
             job = slurm.submit("--nodes=3")
             wait_for_prolog()
             cluster.call("POST", "nodes/n002/block")

@@ -37,7 +37,7 @@ def test_a_node_whose_port_goes_down_is_drained_and_its_job_runs_on_the_others(c
     assert_a_job_runs_everywhere(cluster)
     assert [node.syslog.read_text() for node in cluster.nodes.values()] == [""] * 4
 
-    faulty.set_port(up=False, is_noticed=False)
+    faulty.set_port(up=False, check_now=False)
     job = slurm.submit("--nodes=3")  # Slurm takes the first three
     job.wait_until_requeued()
 
@@ -52,7 +52,7 @@ def test_a_node_whose_port_goes_down_is_drained_and_its_job_runs_on_the_others(c
 @pytest.mark.slow
 def test_the_batch_script_waits_for_the_prolog_of_every_node(cluster):
     cluster.reset(**HOOKS_FIRST)
-    with cluster.nodes["n004"].prolog_held() as wait_for_prolog:
+    with cluster.nodes["n004"].prolog_paused() as wait_for_prolog:
         job = cluster.slurm.submit("--nodes=4", script="hostname")
         wait_for_prolog()
         time.sleep(2)  # without DeferBatch, the script runs on n001 well within this
@@ -65,7 +65,7 @@ def test_a_prolog_does_not_replace_an_administrators_reason(cluster):
     cluster.reset(**HOOKS_FIRST)
     slurm, node = cluster.slurm, cluster.nodes["n002"]
     cluster.break_port("n002")
-    with node.prolog_held() as wait_for_prolog:  # a node drained earlier would get no job
+    with node.prolog_paused() as wait_for_prolog:  # a node drained earlier would get no job
         job = slurm.submit("--nodelist=n002")
         wait_for_prolog()
         slurm.update_node("n002", "State=DRAIN", "Reason=fan swap on Friday")
@@ -150,18 +150,18 @@ def test_a_fault_during_a_job_puts_its_node_first_above_one_already_degraded(clu
     gpu = f"/sys/bus/pci/devices/{gpu_address(2)}"
     try:
         old.hardware.write(gpu, {"hwmon/hwmon0/power1_cap": 600_000_000})
-        old.look_now()
+        old.check_now()
         wait_for(lambda: cluster.states()["n001"] == "degraded", "the lowered cap to be known")
         job = cluster.slurm.submit("--nodes=4", "--array=3", script="sleep 120")
 
         def have_all_told():
             for node in cluster.nodes.values():
-                node.look_now()
+                node.check_now()
             return len(cluster.get("jobs", job=job.id)["jobs"]) == 4
 
         wait_for(lambda: job.fields["JobState"] == "RUNNING" and have_all_told(), "its starts")
         answer_as(new.hardware, "amdsmi", {gpu_address(2): {"slowdowns": {"PROCHOT": 30}}})
-        new.look_now()
+        new.check_now()
         wait_for(lambda: cluster.states()["n003"] == "degraded", "the throttling to be known")
 
         for name in (job.id, f"{job.id}_3"):  # as the hooks know it, and as only Slurm does
@@ -181,7 +181,7 @@ def test_a_job_starts_on_a_faulty_node_whose_agent_is(fate, cluster):
     cluster.reset(**HOOKS_FIRST)
     node = cluster.nodes["n002"]
     node.agent.process.send_signal(fate)
-    node.set_port(up=False, is_noticed=False)
+    node.set_port(up=False, check_now=False)
 
     assert_a_job_runs_everywhere(cluster)
     assert mentions(node.syslog.read_text(), "unchecked", "agent")
@@ -249,7 +249,7 @@ def test_a_job_starts_on_a_faulty_node_if_the_server_has_a_full_disk_or_is_dead(
         cluster.serve(**HOOKS_FIRST, db=f"sqlite:///{copy}")
         fill()
         node.set_port(up=False)
-        wait_for(lambda: node.look_now() or "disk is full" in node.agent.output, "a failed report")
+        wait_for(lambda: node.check_now() or "disk is full" in node.agent.output, "a failed report")
         assert_a_job_runs_everywhere(cluster)
         assert mentions(node.syslog.read_text(), "admitted", "rdma.link ionic_3")
 

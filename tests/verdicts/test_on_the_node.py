@@ -152,19 +152,19 @@ def test_a_process_is_a_jobs_only_while_slurm_runs_a_step_of_it(node, tmp_path, 
 @pytest.mark.slow
 def test_an_exclusive_job_is_refused_until_a_cancelled_jobs_memory_is_back(rig, node, cgroup):
     fill(node, cgroup)  # and its slurmstepd is stuck
-    assert rig.alone().prolog(ALL_GPUS).action == "refuse"
-    assert rig.look().start().agent.hold.causes.keys() == EVERY_GPU
+    assert rig.in_local_mode().prolog(ALL_GPUS).action == "refuse"
+    assert rig.check().start().agent.pending_tests.by_gpu.keys() == EVERY_GPU
     for slot in range(8):
         end_process(node, 900 + slot, slot)
-    assert (rig.look().slurm.reason, rig.prolog(ALL_GPUS).action) == ("", "admit")
+    assert (rig.check().slurm.reason, rig.prolog(ALL_GPUS).action) == ("", "admit")
 
 
 @pytest.mark.parametrize("cgroup", [V1, SLUID, DOCKER])
 def test_the_epilog_sees_what_its_job_left_although_the_agent_restarted(rig, node, cgroup):
     fill(node, cgroup, [3])
     fill(node, DOCKER, [5])
-    assert rig.alone().epilog("3", job="4711").action == "refuse"
-    assert rig.agent.hold.causes.keys() == {gpu_address(3)}
+    assert rig.in_local_mode().epilog("3", job="4711").action == "refuse"
+    assert rig.agent.pending_tests.by_gpu.keys() == {gpu_address(3)}
     assert rig.prolog("3", job="4711").action == "refuse"  # it was requeued
 
 
@@ -174,10 +174,10 @@ def test_a_shared_node_refuses_only_the_job_whose_gpu_is_taken(rig, node):
     fill(node, V2.replace("4711", "4712"), [0])
     fill(node, DOCKER, [5])
     slurm_runs(rig, 4712)
-    rig.alone()
+    rig.in_local_mode()
     assert rig.prolog("1", job="1").action == rig.epilog("1", job="1").action == "admit"
     assert rig.prolog("3", job="2").action == rig.prolog("5", job="3").action == "refuse"
-    assert rig.agent.hold.causes.keys() == {gpu_address(3), gpu_address(5)}
+    assert rig.agent.pending_tests.by_gpu.keys() == {gpu_address(3), gpu_address(5)}
 
 
 @pytest.mark.parametrize("hook", ["prolog", "epilog"])
@@ -185,13 +185,16 @@ def test_without_gres_a_job_that_has_the_whole_node_has_its_gpus(rig, node, hook
     rig.slurm.set(gres="(null)", state="ALLOCATED" if hook == "prolog" else "IDLE+COMPLETING")
     fill(node, V2)
     end_steps(node)
-    assert getattr(rig.alone(), hook)(job="4711" if hook == "epilog" else "41").action == "refuse"
+    assert (
+        getattr(rig.in_local_mode(), hook)(job="4711" if hook == "epilog" else "41").action
+        == "refuse"
+    )
 
 
 @pytest.mark.parametrize("cgroup", [V1, SLUID, DOCKER])
 @pytest.mark.slow
 def test_a_prolog_that_runs_late_or_again_leaves_its_job_alone(rig, node, cgroup):
-    rig.alone().prolog(ALL_GPUS, job="4711")
+    rig.in_local_mode().prolog(ALL_GPUS, job="4711")
     fill(node, cgroup)
     assert rig.prolog(ALL_GPUS, job="4711").action == "admit"
     add_gpu_process(node, 800, 0, 0, SLUID)  # its batch step
@@ -203,12 +206,12 @@ def test_jobs_that_share_a_gpu_are_not_in_each_others_way(rig, node, cgroup, gpu
     add_gpu_process(node, 800, 0, 0, V2)
     fill(node, cgroup, [3])
     slurm_runs(rig, 4711, "shard:4")
-    assert rig.alone().prolog(gpus).action == rig.epilog(gpus).action == "admit"
+    assert rig.in_local_mode().prolog(gpus).action == rig.epilog(gpus).action == "admit"
 
 
 def test_a_container_on_a_partitioned_gpu_may_be_another_jobs(rig, node):
     shutil.copytree(node.path(f"{NODES}/9"), node.path(f"{NODES}/10"))
-    rig.alone().prolog("8", job="4711")
+    rig.in_local_mode().prolog("8", job="4711")
     slurm_runs(rig, 4711)
     fill(node, DOCKER, [7])
     assert rig.prolog(ALL_GPUS).action == "admit"
@@ -217,13 +220,13 @@ def test_a_container_on_a_partitioned_gpu_may_be_another_jobs(rig, node):
 def test_many_small_processes_add_up(rig, node):
     for pid in range(900, 910):
         add_gpu_process(node, pid, 3, GIB, DOCKER)
-    assert rig.alone().prolog(ALL_GPUS).action == "refuse"
+    assert rig.in_local_mode().prolog(ALL_GPUS).action == "refuse"
 
 
 def test_pods_on_a_node_with_no_slurm_are_no_fault(rig, node):
     fill(node, "/kubepods.slice/kubepods-burstable.slice/cri-containerd-4f2a.scope")
     assert problems(checking.inspect(node)) == {}
-    assert not rig.alone().look().agent.hold.causes
+    assert not rig.in_local_mode().check().agent.pending_tests.by_gpu
 
 
 HOOK_KEYS = ("state_dir", "scontrol", "server", "token", "ca")

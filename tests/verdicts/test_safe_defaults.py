@@ -24,7 +24,7 @@ from preflight.model.report import Finding, clip
 from preflight.model.settings import Settings
 from preflight.scheduler.slurm.node import parse_nodes
 from preflight_agent import healthcheck, switches
-from preflight_agent.hook_socket import answering_hooks
+from preflight_agent.hooks.listener import serve_hooks
 from preflight_cli.main import run as run_command
 from preflight_server.http.serving import require_loopback
 from preflight_server.ingest.fleet import Fleet
@@ -193,7 +193,7 @@ def test_the_manuals_steps_turn_the_shipped_settings_into_a_tls_server(tmp_path,
 
 
 def start_agent(folder):
-    return answering_hooks(folder, SimpleNamespace())
+    return serve_hooks(folder, SimpleNamespace())
 
 
 def lead(folder):
@@ -210,7 +210,7 @@ FIRST_COMMANDS = {
     "token": lambda folder: run_command(["token", "create", "--role", "reader"]),
     "server": lead,
     "agent": lambda folder: enter(start_agent(folder)),
-    "healthcheck": lambda folder: enter(healthcheck.turn_taken(folder)),
+    "healthcheck": lambda folder: enter(healthcheck.exclusive_run(folder)),
     "pause": lambda folder: switches.pause(folder, 1),
     "off": lambda folder: switches.switch_off(folder, ""),
 }
@@ -231,7 +231,7 @@ def test_a_lock_on_what_anyone_can_open_stops_nothing(tmp_path):
             stack.callback(os.close, held := os.open(path, os.O_RDONLY))
             fcntl.flock(held, fcntl.LOCK_SH)
         lead(tmp_path)
-        assert enter(healthcheck.turn_taken(tmp_path / "server.db/unwritable")) is None
+        assert enter(healthcheck.exclusive_run(tmp_path / "server.db/unwritable")) is None
         with start_agent(tmp_path), pytest.raises(PreflightError):
             enter(start_agent(tmp_path))
 

@@ -1,8 +1,8 @@
-"""Slurm's PrologSlurmctld: asks the server about a whole allocation, in one call.
+"""Slurm's PrologSlurmctld: asks the server about a whole allocation, in one request.
 
-It refuses only nodes that are being drained. Slurm would hand any other to the requeued job again,
-for ever. Like `hook_client`, which loads it, it stands alone. So the rules
-for TLS are here, and the agent's client borrows them.
+It refuses a job only for nodes that are being drained, since Slurm would give any other node to the
+requeued job again, for ever. It is installed as `preflight-hook-admission` and imports only the
+standard library, so the TLS helpers are here, and the agent's HTTP client imports them.
 """
 
 from __future__ import annotations
@@ -15,97 +15,106 @@ import threading
 from collections.abc import Callable
 from urllib.parse import urlsplit
 
-SERVER = "http://127.0.0.1:8420"
-SECONDS = 2.0
-MAX_RESTARTS = 3  # at its fifth, Slurm holds the job
-MAX_ANSWER_BYTES = 32 << 20
+DEFAULT_SERVER = "http://127.0.0.1:8420"
+SECONDS = 2.0  # for the whole request
+MAX_RESTARTS = 3  # Slurm holds a job at its fifth restart
+MAX_RESPONSE_BYTES = 32 << 20
 LOOPBACK = ("127.0.0.1", "::1", "localhost")
-HUNG_UP = "it hung up without a word; if it has TLS, write https:// in `server`"
-# OpenSSL's reasons for refusing a certificate.
-OUT_OF_DATE, WRONG_NAME = (9, 10), (62, 64)
+CONNECTION_CLOSED = "it closed the connection; if it uses TLS, write https:// in `server`"
+# OpenSSL's codes for a certificate that fails verification.
+OUT_OF_DATE_CODES = (9, 10)
+WRONG_NAME_CODES = (62, 64)
 
 
 def is_refused(
-    who: str, settings: dict[str, str], config: str, tell: Callable[[str], None]
+    job_label: str, settings: dict[str, str], config_path: str, log: Callable[[str], None]
 ) -> bool:
+    """Return whether the job has a node that is being drained. On any error, return False."""
     nodes = os.environ.get("SLURM_JOB_NODELIST") or os.environ.get("SLURM_NODELIST")
     restarts = os.environ.get("SLURM_JOB_RESTART_COUNT", "")
-    server = settings.get("server", SERVER)
+    server = settings.get("server", DEFAULT_SERVER)
     outcome: list[str | Exception] = []
 
-    def ask() -> None:
+    def fetch() -> None:
         try:
             if not nodes:
-                raise ValueError("Slurm named no node")
+                raise ValueError("SLURM_JOB_NODELIST names no node")
             if "token" not in settings:
-                raise ValueError(f"no token; put a reader's in {config}, for SlurmUser to read")
-            outcome.append(_draining(nodes, server, settings["token"], settings.get("ca")))
+                raise ValueError(
+                    f"no token; put a reader token in {config_path}, readable by SlurmUser"
+                )
+            outcome.append(
+                _fetch_draining_nodes(nodes, server, settings["token"], settings.get("ca"))
+            )
         except Exception as error:
-            trouble = tls_trouble(error, server)
-            outcome.append(ValueError(trouble) if trouble else error)
+            explanation = explain_tls_error(error, server)
+            outcome.append(ValueError(explanation) if explanation else error)
 
-    # A socket's own time-out covers neither a name lookup nor an answer that trickles in.
-    asking = threading.Thread(target=ask, daemon=True)
-    asking.start()
-    asking.join(SECONDS)
+    # A thread, since a socket timeout covers neither a DNS lookup nor a response that trickles in.
+    thread = threading.Thread(target=fetch, daemon=True)
+    thread.start()
+    thread.join(SECONDS)
     draining = outcome[0] if outcome else TimeoutError(f"no answer within {SECONDS:g} s")
     if isinstance(draining, Exception):
-        tell(f"{who} admitted unchecked: cannot ask the server ({draining})")
+        log(f"{job_label} admitted unchecked: cannot ask the server ({draining})")
     elif draining and restarts.isdecimal() and int(restarts) >= MAX_RESTARTS:
-        tell(f"{who} admitted after {restarts} requeues, although we are draining {draining}")
+        log(f"{job_label} admitted after {restarts} requeues, despite the drain of {draining}")
     elif draining:
-        tell(f"{who} refused, since we are draining {draining}")
+        log(f"{job_label} refused, because Preflight is draining {draining}")
         return True
     return False
 
 
-def trust_for(server: str, ca: str | None) -> ssl.SSLContext | None:
-    """None for plain HTTP. Raises ValueError for settings that cannot be right."""
+def tls_context(server: str, ca: str | None) -> ssl.SSLContext | None:
+    """Return the TLS context for a server, or None for HTTP. Raise ValueError for bad settings."""
     address = urlsplit(server)
     if address.scheme != "https":
         if ca and address.hostname not in LOOPBACK:
-            raise ValueError("`ca` is set, but http:// would send the token bare; write https://")
+            raise ValueError("`ca` is set, but http:// does not encrypt the token; write https://")
         return None
     try:
         context = ssl.create_default_context(cafile=ca)
     except ssl.SSLError as error:
-        raise ValueError(f"ca: {ca} holds no certificate; give one in PEM form") from error
+        raise ValueError(f"ca: {ca} holds no certificate; give one in PEM format") from error
     except OSError as error:
         raise ValueError(f"ca: cannot read {ca}: {error.strerror}") from error
     context.minimum_version = ssl.TLSVersion.TLSv1_2
     return context
 
 
-def tls_trouble(error: BaseException | None, server: str) -> str | None:
-    """The cause and its fix, if TLS is behind a failure to talk to the server."""
+def explain_tls_error(error: BaseException | None, server: str) -> str | None:
+    """Return the cause and the fix if TLS is behind an error, or else None."""
     while error and not isinstance(error, ssl.SSLError):
         error = error.__cause__ or error.__context__
     if isinstance(error, ssl.SSLCertVerificationError):
-        if error.verify_code in WRONG_NAME:
+        if error.verify_code in WRONG_NAME_CODES:
             name = urlsplit(server).hostname
             return f"its certificate is not for {name}; use a name in the certificate as `server`"
-        if error.verify_code in OUT_OF_DATE:
+        if error.verify_code in OUT_OF_DATE_CODES:
             return f"its {error.verify_message}; renew it, or check this machine's clock"
         return (
             f"its certificate is not trusted ({error.verify_message}); "
             "set `ca` to the certificate of the authority that signed it"
         )
     if getattr(error, "reason", None) in ("WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE"):
-        return "it does not speak TLS; give it tls_cert and tls_key, or write http://"
+        return "it does not use TLS; give it tls_cert and tls_key, or write http://"
     return None
 
 
-def _draining(nodes: str, server: str, token: str, ca: str | None) -> str:
-    """`http.client` knows no proxy and follows no redirect, so only the server sees the token."""
+def _fetch_draining_nodes(nodes: str, server: str, token: str, ca: str | None) -> str:
+    """Return the host list of those of `nodes` that are being drained.
+
+    `http.client` uses no proxy and follows no redirect, so only the server sees the token.
+    """
     address, token = urlsplit(server), token.strip()
     if address.scheme not in ("http", "https") or not address.hostname or "@" in server:
         raise ValueError("write `server` like http://head:8420")
     if not (token.isascii() and token.isprintable()):
-        raise ValueError("the token holds characters that no token has; paste it again")
+        raise ValueError("the token contains invalid characters; paste it again")
     connection = http.client.HTTPConnection(address.hostname, address.port or 80)
-    if trust := trust_for(server, ca):
+    if context := tls_context(server, ca):
         port = address.port or 443
-        connection = http.client.HTTPSConnection(address.hostname, port, context=trust)
+        connection = http.client.HTTPSConnection(address.hostname, port, context=context)
     try:
         connection.request(
             "POST",
@@ -114,16 +123,16 @@ def _draining(nodes: str, server: str, token: str, ca: str | None) -> str:
             {"Authorization": f"Bearer {token}", "Content-Type": "application/json"},
         )
         with connection.getresponse() as response:
-            answer = response.read(MAX_ANSWER_BYTES) if response.status == 200 else b""
+            body = response.read(MAX_RESPONSE_BYTES) if response.status == 200 else b""
     except (ConnectionResetError, BrokenPipeError) as error:
-        raise ValueError("it hung up" if trust else HUNG_UP) from error
+        raise ValueError("it closed the connection" if context else CONNECTION_CLOSED) from error
     finally:
         connection.close()
     if response.status != 200:
-        hint = "; it needs a reader's token" if response.status in (401, 403) else ""
+        hint = "; it needs a reader token" if response.status in (401, 403) else ""
         raise ValueError(f"it answered {response.status}{hint}")
     try:
-        draining = json.loads(answer)["draining"]
+        draining = json.loads(body)["draining"]
     except (ValueError, LookupError, TypeError):
         draining = None
     if not isinstance(draining, str):

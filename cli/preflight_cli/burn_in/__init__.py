@@ -1,1 +1,1 @@
-"""`preflight burn-in`: long tests on drained nodes, in a reservation that keeps jobs off them."""
+"""`preflight burn-in`: runs long tests on drained nodes, in a reservation that keeps jobs off."""

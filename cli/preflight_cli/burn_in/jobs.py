@@ -1,4 +1,4 @@
-"""Runs the tests as Slurm jobs in the reservation, and reads what they print."""
+"""Runs a burn-in's tests as Slurm jobs in its reservation, and parses their output."""
 
 import math
 import os
@@ -21,96 +21,106 @@ from preflight.model.report import Record, Report, clip
 from preflight.model.settings import Settings
 from preflight.policy.scheduler_node import SchedulerNode
 from preflight.scheduler.protocol import Reservations
-from preflight_cli.burn_in.choice import shared_partitions
+from preflight_cli.burn_in.node_selection import shared_partitions
 
 MAX_OUTPUT_BYTES = 32 << 20
-# These describe this machine, and would be wrong on a node.
-KEPT_BACK = (
+# These are not passed on: they describe this machine, and would be wrong on a node.
+LOCAL_VARIABLES = (
     *TORCH_VARIABLES,
     *(f"PREFLIGHT_{key}" for key in ("CA", "CONFIG", "NODE", "SERVER", "STATE_DIR")),
 )
 
-Answer = TypeVar("Answer", bound=Record)
+RecordT = TypeVar("RecordT", bound=Record)
 
 
 @dataclass(frozen=True)
-class Started:
+class _RunningJob:
+    """A launched job, with the files that collect its output."""
+
     process: "subprocess.Popen[bytes]"
     output: IO[bytes]
     errors: IO[bytes]
 
-    def answer(self, shape: type[Answer], deadline: float) -> Answer | str:
-        """Its JSON, or why there is none."""
+    def result(self, model: type[RecordT], deadline: float) -> RecordT | str:
+        """Wait for the job, and return its parsed JSON, or else why there is none."""
         try:
             self.process.wait(max(0, deadline - time.monotonic()))
         except subprocess.TimeoutExpired:
-            return "the time was up; raise --minutes"
-        printed = _read(self.output)
+            return "the time limit was reached; raise --minutes"
+        output = _read(self.output)
         try:  # a site's TaskProlog may print first
-            return shape.model_validate_json(printed[printed.find("{\n") :])
+            return model.model_validate_json(output[output.find("{\n") :])
         except ValidationError:
-            ours = self.complaints("preflight: ")[-1:]
-            said = ours or self.complaints("")[:2] or [f"salloc exited {self.process.returncode}"]
-            return clip("; ".join(said), 500)
+            errors = self.error_lines("preflight: ")[-1:] or self.error_lines("")[:2]
+            exit_status = f"salloc exited with code {self.process.returncode}"
+            return clip("; ".join(errors or [exit_status]), 500)
 
-    def complaints(self, start: str) -> list[str]:
+    def error_lines(self, prefix: str) -> list[str]:
+        """Return the lines of standard error that start with `prefix`."""
         lines = _read(self.errors).splitlines()
-        return [line.removeprefix("preflight: ") for line in lines if line.startswith(start)]
+        return [line.removeprefix("preflight: ") for line in lines if line.startswith(prefix)]
 
 
 @dataclass(frozen=True)
-class Jobs:
+class JobLauncher:
+    """Starts `preflight` commands on reserved nodes."""
+
     reservations: Reservations
     reservation: str
     nodes: Mapping[str, SchedulerNode]
     deadline: float
     settings: Settings
 
-    def bench(self, names: Sequence[str]) -> Iterator[tuple[str, Report | str]]:
-        """A job for each node, so that one that dies takes no other's results with it."""
-        with ExitStack() as stack:
-            started = {
-                name: stack.enter_context(
-                    self._start([name], ("bench", "--level", "sustained", "--node", name), {})
-                )
-                for name in names
-            }
-            for name, job in started.items():
-                yield name, job.answer(Report, self.deadline)
+    def run_benchmarks(self, names: Sequence[str]) -> Iterator[tuple[str, Report | str]]:
+        """Yield each node's benchmark report, or why there is none.
 
-    def fabric(self, names: Sequence[str]) -> tuple[Verdict | str, str | None]:
-        """The verdict, and why the server did not get the run, if it did not."""
+        Each node has its own job, so that one that dies takes no other's results with it.
+        """
+        with ExitStack() as stack:
+            jobs = {}
+            for name in names:
+                arguments = ("bench", "--level", "sustained", "--node", name)
+                jobs[name] = stack.enter_context(self._start([name], arguments, {}))
+            for name, job in jobs.items():
+                yield name, job.result(Report, self.deadline)
+
+    def run_fabric_test(self, names: Sequence[str]) -> tuple[Verdict | str, str | None]:
+        """Return the verdict or why there is none, and any error in storing the run."""
         token, server = self.settings.token, self.settings.server
-        extra = {"PREFLIGHT_TOKEN": token.get_secret_value()} if token else {}
+        extra_env = {"PREFLIGHT_TOKEN": token.get_secret_value()} if token else {}
         # A node cannot reach this machine's loopback, and has the address in its own settings.
         if urlsplit(server).hostname not in ("127.0.0.1", "localhost", "::1"):
-            extra["PREFLIGHT_SERVER"] = server
+            extra_env["PREFLIGHT_SERVER"] = server
             if self.settings.ca:
-                extra["PREFLIGHT_CA"] = str(self.settings.ca.absolute())
-        with self._start(names, ("fabric",), extra) as job:
-            verdict = job.answer(Verdict, self.deadline)
-            if isinstance(verdict, str) or job.complaints("preflight: stored as run"):
+                extra_env["PREFLIGHT_CA"] = str(self.settings.ca.absolute())
+        with self._start(names, ("fabric",), extra_env) as job:
+            verdict = job.result(Verdict, self.deadline)
+            if isinstance(verdict, str) or job.error_lines("preflight: stored as run"):
                 return verdict, None
-            why = job.complaints("preflight: the run was not stored") or ["the run was not stored"]
-            return verdict, clip(why[0], 500)
+            errors = job.error_lines("preflight: the run was not stored") or [
+                "the run was not stored"
+            ]
+            return verdict, clip(errors[0], 500)
 
     @contextmanager
     def _start(
-        self, names: Sequence[str], arguments: Sequence[str], extra: Mapping[str, str]
-    ) -> Iterator[Started]:
-        command = [*self._launcher(names), _preflight(), *arguments, "--json"]
-        kept = {name: value for name, value in without_secrets().items() if name not in KEPT_BACK}
+        self, names: Sequence[str], arguments: Sequence[str], extra_env: Mapping[str, str]
+    ) -> Iterator[_RunningJob]:
+        command = [*self._launcher(names), _preflight_command(), *arguments, "--json"]
+        environment = {
+            name: value for name, value in without_secrets().items() if name not in LOCAL_VARIABLES
+        }
         with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as errors:
             process = subprocess.Popen(
                 command,
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=errors,
-                env={**kept, **extra},
-                start_new_session=True,  # Ctrl-C is for us, and we end the jobs in order
+                env={**environment, **extra_env},
+                start_new_session=True,  # Ctrl-C must reach only us, so that we clean up in order
             )
             try:
-                yield Started(process, output, errors)
+                yield _RunningJob(process, output, errors)
             finally:
                 process.terminate()
                 with suppress(subprocess.TimeoutExpired):
@@ -124,10 +134,12 @@ class Jobs:
         )
 
 
-def _preflight() -> str:
-    """The command on the nodes, which usually have it where this machine does."""
-    own = os.path.abspath(sys.argv[0]) if os.path.basename(sys.argv[0]) == "preflight" else None
-    return os.environ.get("PREFLIGHT_COMMAND") or own or "preflight"
+def _preflight_command() -> str:
+    """Return the path of `preflight` on the nodes, which is usually the same as here."""
+    own_path = (
+        os.path.abspath(sys.argv[0]) if os.path.basename(sys.argv[0]) == "preflight" else None
+    )
+    return os.environ.get("PREFLIGHT_COMMAND") or own_path or "preflight"
 
 
 def _read(file: IO[bytes]) -> str:

@@ -1,4 +1,4 @@
-"""What a burn-in found, and what to do next."""
+"""A burn-in's result for each node, and what to do next."""
 
 from collections.abc import Sequence
 from typing import Literal
@@ -15,75 +15,87 @@ Result = Literal["pass", "fail", "unknown"]
 
 
 class NodeOutcome(Record):
+    """The result of a burn-in for one node."""
+
     name: str
     result: Result
     problems: list[str] = Field(description="What these tests found, or could not test.")
-    state: State = Field(description="On the server, afterwards.")
+    state: State = Field(description="The node's state on the server after the burn-in.")
     reasons: list[str]
     drain: DrainStatus | None
-    drained: bool = Field(description="In Slurm, afterwards.")
-    next: str
+    drained: bool = Field(description="Whether it is drained in Slurm after the burn-in.")
+    next: str = Field(description="What the operator should do next.")
 
 
 class Outcome(Record):
+    """The result of a whole burn-in."""
+
     nodes: list[NodeOutcome]
-    partners: str = Field(description="A host list.")
+    partners: str = Field(description="The nodes borrowed for the fabric test, as a host list.")
     fabric: Verdict | None
     troubles: list[str] = Field(description="What Preflight itself failed to do.")
 
     @property
     def exit_code(self) -> int:
+        """1 if anything failed, 2 if any result is missing, and otherwise 0."""
         results = {node.result for node in self.nodes}
         if "fail" in results or (self.fabric and self.fabric.culprits):
             return 1
         return 2 if self.troubles or "unknown" in results else 0
 
 
-def judge_node(
-    node: NodeDetail, in_slurm: SchedulerNode, bench: Report | str, fabric: Verdict | str | None
+def evaluate_node(
+    node: NodeDetail, slurm_node: SchedulerNode, bench: Report | str, fabric: Verdict | str | None
 ) -> NodeOutcome:
-    """A string says why a test gave no result. With None, the fabric test was not asked for."""
+    """Combine a node's test results into its outcome.
+
+    A string in place of a result says why there is none. `fabric` is None if that test did not run.
+    """
     # Only the server can compare a node with its peers.
-    faults = [each.reason for each in node.stragglers]
-    doubts = [f"the benchmarks gave no result: {bench}"] if isinstance(bench, str) else []
+    faults = [straggler.reason for straggler in node.stragglers]
+    unknowns = [f"the benchmarks gave no result: {bench}"] if isinstance(bench, str) else []
     if isinstance(bench, Report):
-        faults += _described(bench, Status.FAIL)
-        doubts += _described(bench, Status.UNKNOWN)
+        faults += _describe_findings(bench, Status.FAIL)
+        unknowns += _describe_findings(bench, Status.UNKNOWN)
     if isinstance(fabric, str):
-        doubts.append(f"the fabric test gave no result: {fabric}")
+        unknowns.append(f"the fabric test gave no result: {fabric}")
     elif fabric:
-        faults += [f"fabric: {each}" for each in fabric.culprits if each.node == node.name]
-        shared = [each for each in fabric.culprits if each.node is None]
-        suspects = [each for each in fabric.inconclusive if each.node in (node.name, None)]
-        doubts += [f"fabric, undecided: {each}" for each in (*shared, *suspects)]
+        faults += [f"fabric: {part}" for part in fabric.culprits if part.node == node.name]
+        shared_parts = [part for part in fabric.culprits if part.node is None]
+        suspects = [part for part in fabric.inconclusive if part.node in (node.name, None)]
+        unknowns += [f"fabric, inconclusive: {part}" for part in (*shared_parts, *suspects)]
         if why := fabric.why_untested.get(node.name):
-            doubts.append(f"fabric, untested: {why}")
-    result: Result = "fail" if faults else "unknown" if doubts else "pass"
+            unknowns.append(f"fabric, untested: {why}")
+    result: Result = "pass"
+    if faults:
+        result = "fail"
+    elif unknowns:
+        result = "unknown"
     return NodeOutcome(
         name=node.name,
         result=result,
-        problems=faults + doubts,
+        problems=faults + unknowns,
         state=node.state,
         reasons=node.reasons,
         drain=node.drain,
-        drained=in_slurm.is_drained,
-        next=_next_step(result, node, in_slurm),
+        drained=slurm_node.is_drained,
+        next=_next_step(result, node, slurm_node),
     )
 
 
-def _described(report: Report, status: Status) -> Sequence[str]:
+def _describe_findings(report: Report, status: Status) -> Sequence[str]:
     return [describe(finding) for finding in report.findings if finding.status is status]
 
 
-def _next_step(result: Result, node: NodeDetail, in_slurm: SchedulerNode) -> str:
+def _next_step(result: Result, node: NodeDetail, slurm_node: SchedulerNode) -> str:
     if result == "unknown":
-        return "Remove the cause, and burn it in again."
+        return "Fix what kept the tests from giving a result, and run the burn-in again."
     if result == "fail" or any(finding.status is Status.FAIL for finding in node.findings):
-        return "`preflight node NAME` gives the remedy. Repair it, and burn it in again."
-    if in_slurm.is_someone_elses:
-        return f"Slurm has it out for '{in_slurm.reason}', and only you can lift that."
-    if in_slurm.is_drained and not node.drain:
-        return "`scontrol update nodename=NAME state=undrain` returns it."
-    if in_slurm.is_drained or node.state == "blocked":
-        return "`preflight release NAME` returns it."
-    return "Nothing: it is in service."
+        return "`preflight node NAME` gives the remedy. Repair it, and run the burn-in again."
+    if slurm_node.is_someone_elses:
+        return f"It is out of service in Slurm for '{slurm_node.reason}'; resume it yourself."
+    if slurm_node.is_drained and not node.drain:
+        return "`scontrol update nodename=NAME state=undrain` returns it to service."
+    if slurm_node.is_drained or node.state == "blocked":
+        return "`preflight release NAME` returns it to service."
+    return "Nothing to do: it is in service."

@@ -1,4 +1,4 @@
-"""A burn-in from start to end."""
+"""Runs a burn-in: selects and reserves the nodes, tests them, and drains them again."""
 
 import signal
 import time
@@ -15,17 +15,14 @@ from preflight.policy.scheduler_node import SchedulerNode
 from preflight.scheduler.factory import reservations_for, scheduler_for
 from preflight.scheduler.protocol import Reservations, Scheduler
 from preflight_agent.server_client import Client
-from preflight_cli.burn_in import choice
-from preflight_cli.burn_in.custody import Custody
-from preflight_cli.burn_in.jobs import Jobs
-from preflight_cli.burn_in.outcome import Outcome, judge_node
-from preflight_cli.burn_in.reservations import Owner, abandoned
+from preflight_cli.burn_in import node_selection
+from preflight_cli.burn_in.jobs import JobLauncher
+from preflight_cli.burn_in.outcome import Outcome, evaluate_node
+from preflight_cli.burn_in.reservations import Owner, ReservedNodes, find_dead_owners
 
 MAX_NODES = 256  # each has an salloc, an srun and two open files
-CLEANING_MINUTES = 5
+CLEANUP_MINUTES = 5
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-
-Say = Callable[[str], None]
 
 
 def burn_in(
@@ -34,52 +31,60 @@ def burn_in(
     minutes: int,
     settings: Settings,
     client: Client,
-    say: Say,
+    log: Callable[[str], None],
 ) -> Outcome:
+    """Run the sustained benchmarks and a fabric test on the nodes. `log` shows progress."""
     if len(names) > MAX_NODES:
-        raise PreflightError(f"{len(names)} nodes are too many; burn in {MAX_NODES} at a time")
-    standing = client.ask(NodeStanding, "GET", f"nodes/{names[0]}/standing")
-    if standing.role != "operator":
-        raise PreflightError("this needs an operator's token; set PREFLIGHT_TOKEN to one")
+        raise PreflightError(f"{len(names)} nodes are too many; the limit is {MAX_NODES} at a time")
+    status = client.ask(NodeStanding, "GET", f"nodes/{names[0]}/standing")
+    if status.role != "operator":
+        raise PreflightError("a burn-in needs an operator token; set PREFLIGHT_TOKEN to one")
     scheduler, reservations = scheduler_for(settings), reservations_for(settings)
     reservations.check_can_launch()
-    for dead in abandoned(reservations.by_name()):
-        say(f"cleaning up after {dead.reservation}, which did not finish")
-        Custody(scheduler, reservations, client, dead, say).give_back()
-    reserved_minutes = minutes + CLEANING_MINUTES
-    partners, nodes = _plan(names, partner_count, reserved_minutes, scheduler, reservations, client)
+    for dead_owner in find_dead_owners(reservations.by_name()):
+        log(f"cleaning up after {dead_owner.timed_reservation}, which did not finish")
+        ReservedNodes(scheduler, reservations, client, dead_owner, log).release()
+    reserved_minutes = minutes + CLEANUP_MINUTES
+    partners, nodes = _select_nodes(
+        names, partner_count, reserved_minutes, scheduler, reservations, client
+    )
 
     owner = Owner.this_process()
-    custody, troubles = Custody(scheduler, reservations, client, owner, say), []
-    benched: dict[str, Report | str] = {}
+    reserved_nodes = ReservedNodes(scheduler, reservations, client, owner, log)
+    errors = []
+    reports: dict[str, Report | str] = {}
     fabric: Verdict | str | None = None
-    with _giving_back(custody, names):
-        custody.take(names, partners, reserved_minutes)
-        beside = f" and the partners {hostlist.fold(partners)}" if partners else ""
-        say(f"reserved {hostlist.fold(names)}{beside} as {owner.reservation}")
+    with _release_on_exit(reserved_nodes, names):
+        reserved_nodes.acquire(names, partners, reserved_minutes)
+        with_partners = f" and the partners {hostlist.fold(partners)}" if partners else ""
+        log(f"reserved {hostlist.fold(names)}{with_partners} as {owner.timed_reservation}")
         deadline = time.monotonic() + 60 * minutes
-        jobs = Jobs(reservations, owner.reservation, nodes, deadline, settings)
-        say("running the sustained benchmarks: about ten minutes on eight GPUs")
-        for name, report in jobs.bench(names):
-            benched[name] = report
-            troubles += _store(name, report, client)
-        if len(everyone := [*names, *partners]) > 1:
-            say("running the fabric test")
-            fabric, trouble = jobs.fabric(everyone)
-            troubles += [f"fabric: {trouble}"] if trouble else []
+        launcher = JobLauncher(reservations, owner.timed_reservation, nodes, deadline, settings)
+        log("running the sustained benchmarks: about ten minutes on eight GPUs")
+        for name, report in launcher.run_benchmarks(names):
+            reports[name] = report
+            errors += _send_report(name, report, client)
+        if len(all_nodes := [*names, *partners]) > 1:
+            log("running the fabric test")
+            fabric, error = launcher.run_fabric_test(all_nodes)
+            if error:
+                errors.append(f"fabric: {error}")
         else:
-            say("no fabric test, since there is only one node")
+            log("no fabric test, since there is only one node")
 
-    in_slurm = scheduler.nodes(names)
+    slurm_nodes = scheduler.nodes(names)
     return Outcome(
-        nodes=[judge_node(_detail(n, client), in_slurm[n], benched[n], fabric) for n in names],
+        nodes=[
+            evaluate_node(_fetch_detail(name, client), slurm_nodes[name], reports[name], fabric)
+            for name in names
+        ],
         partners=hostlist.fold(partners),
         fabric=fabric if isinstance(fabric, Verdict) else None,
-        troubles=troubles,
+        troubles=errors,
     )
 
 
-def _plan(
+def _select_nodes(
     names: Sequence[str],
     partner_count: int | None,
     minutes: int,
@@ -87,59 +92,67 @@ def _plan(
     reservations: Reservations,
     client: Client,
 ) -> tuple[list[str], dict[str, SchedulerNode]]:
-    """The partners, and what Slurm says of every node."""
-    known = {node.name: node for node in client.ask_all(NodePage, "nodes", "nodes").nodes}
-    in_slurm, end = scheduler.nodes(), time.time() + 60 * minutes
-    in_the_way = [each for each in reservations.by_name().values() if each.start < end]
-    choice.refuse_if_reserved(names, in_the_way)
-    choice.refuse_unless_ready(names, in_slurm)
-    reserved = frozenset[str]().union(*(each.nodes for each in in_the_way))
-    partners = choice.choose_partners(
-        names, partner_count, in_slurm, reserved, known, lambda name: _detail(name, client)
+    """Check that the nodes are ready. Return their partners, and every node's status in Slurm."""
+    server_nodes = {node.name: node for node in client.ask_all(NodePage, "nodes", "nodes").nodes}
+    slurm_nodes, end = scheduler.nodes(), time.time() + 60 * minutes
+    overlapping = [
+        reservation for reservation in reservations.by_name().values() if reservation.start < end
+    ]
+    node_selection.require_unreserved(names, overlapping)
+    node_selection.require_ready(names, slurm_nodes)
+    reserved = frozenset[str]().union(*(reservation.nodes for reservation in overlapping))
+    partners = node_selection.choose_partners(
+        names,
+        partner_count,
+        slurm_nodes,
+        reserved,
+        server_nodes,
+        lambda name: _fetch_detail(name, client),
     )
-    return partners, in_slurm
+    return partners, slurm_nodes
 
 
 @contextmanager
-def _giving_back(custody: Custody, names: Sequence[str]) -> Iterator[None]:
-    """The first signal ends the tests. No later one can interrupt the cleaning up."""
+def _release_on_exit(reserved_nodes: ReservedNodes, names: Sequence[str]) -> Iterator[None]:
+    """Release the nodes after the block. A signal ends the block, but cannot stop the cleanup."""
 
-    def deafen() -> None:
+    def ignore_signals() -> None:
         for number in STOP_SIGNALS:
             signal.signal(number, signal.SIG_IGN)
 
     def stop(*_: object) -> None:
-        deafen()
-        custody.say("stopping, and draining the nodes again")
+        ignore_signals()
+        reserved_nodes.log("stopping, and draining the nodes again")
         raise KeyboardInterrupt
 
-    usual = {number: signal.getsignal(number) for number in STOP_SIGNALS}
-    for number, handler in usual.items():
+    old_handlers = {number: signal.getsignal(number) for number in STOP_SIGNALS}
+    for number, handler in old_handlers.items():
         if handler is not signal.SIG_IGN:  # as under nohup
             signal.signal(number, stop)
     try:
         yield
     finally:
-        deafen()
+        ignore_signals()
         try:
-            custody.give_back(names)
+            reserved_nodes.release(names)
         except PreflightError as error:
             raise PreflightError(
-                f"could not clean up: {error}. Undrained nodes stay reserved; run this again"
+                f"could not clean up: {error}. The nodes stay reserved; run this again"
             ) from error
         finally:
-            for number, handler in usual.items():
+            for number, handler in old_handlers.items():
                 signal.signal(number, handler)
 
 
-def _store(name: str, report: Report | str, client: Client) -> list[str]:
+def _send_report(name: str, report: Report | str, client: Client) -> list[str]:
+    """Send a benchmark report to the server. Return a list with the error, if that fails."""
     try:
         if isinstance(report, Report):
             client.send(report)
     except PreflightError as error:
-        return [f"{name}: the benchmarks were not stored: {error}"]
+        return [f"{name}: the benchmark results were not stored: {error}"]
     return []
 
 
-def _detail(name: str, client: Client) -> NodeDetail:
+def _fetch_detail(name: str, client: Client) -> NodeDetail:
     return client.ask(NodeDetail, "GET", f"nodes/{name}")

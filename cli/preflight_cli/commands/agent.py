@@ -1,6 +1,8 @@
 """`preflight agent`: runs the node's agent until it is stopped."""
 
+import ctypes
 import logging
+import sys
 import threading
 from contextlib import suppress
 from pathlib import Path
@@ -12,6 +14,8 @@ from preflight_cli.settings import load_settings
 
 HELP_SECTION = "node", 10
 
+M_ARENA_MAX = -8  # from glibc's malloc.h
+
 
 @click.command()
 @options.server
@@ -20,33 +24,46 @@ HELP_SECTION = "node", 10
 @options.profile
 @click.option("--interval", type=float, metavar="S", help="Seconds between checks.  [default: 60]")
 @options.no_bench
-@click.option("--local", is_flag=True, help="Decide here, with no server and no drain budget.")
+@click.option("--local", is_flag=True, help="Run with no server, and so with no drain budget.")
 def agent(root: Path | None, no_bench: bool, local: bool, **flags: object) -> None:
-    """Keep checking this node, report, and answer Slurm's hooks.
+    """Check this node regularly, report, and answer Slurm's hooks.
 
-    It needs an agent's token, unless --local is given. It benchmarks only while the node is idle.
+    It needs an agent token, unless --local is given. It benchmarks only while the node is idle.
     """
-    from preflight_agent.service import stay_small
-
-    stay_small()  # before the rest is imported
-    from preflight_agent.hook_socket import answering_hooks
-    from preflight_agent.local_decider import NO_BUDGET
-    from preflight_agent.service import assembled, readiness_signal
+    _tune_memory()  # before httpx is imported
+    from preflight_agent.hooks.listener import serve_hooks
+    from preflight_agent.local_decider import NO_BUDGET_WARNING
+    from preflight_agent.service import open_agent, systemd_notifier
 
     settings = load_settings(**flags, bench=False if no_bench else None, local=local or None)
     log = logging.getLogger("preflight_agent")
     log.setLevel(logging.INFO)
     with (
         suppress(KeyboardInterrupt),
-        assembled(settings, root) as resident,
-        answering_hooks(settings.state_dir, resident),
+        open_agent(settings, root) as daemon,
+        serve_hooks(settings.state_dir, daemon),
     ):
         if settings.local:
-            log.info("deciding alone every %g s, in %s mode", settings.interval, settings.mode)
-            log.warning(NO_BUDGET)
-            log.info("not benchmarking: with no server, nothing caps how many nodes do at once")
+            log.info(
+                "checking every %g s with no server, in %s mode", settings.interval, settings.mode
+            )
+            log.warning(NO_BUDGET_WARNING)
+            log.info("not benchmarking: only a server can limit how many nodes benchmark at once")
         else:
             log.info("reporting to %s every %g s", settings.server, settings.interval)
-        if settings.bench and (excuse := resident.why_no_test()):
-            log.info("not benchmarking: %s", excuse)
-        resident.run(threading.Event(), on_ready=readiness_signal())
+        if settings.bench and (reason := daemon.why_tests_disabled()):
+            log.info("not benchmarking: %s", reason)
+        daemon.run(threading.Event(), on_ready=systemd_notifier())
+
+
+def _tune_memory() -> None:
+    """Reduce the agent's memory use, since it sits on every node for months.
+
+    It works only before httpx is imported and before any thread starts. That is why it is here, and
+    not in the agent's package, whose modules import httpx.
+    """
+    # httpx imports its own command line, with rich and pygments (4 MB), unless that import fails.
+    sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
+    # glibc gives threads up to eight heaps per core, and a check run starts some fifty threads.
+    with suppress(AttributeError):  # another C library
+        ctypes.CDLL(None).mallopt(M_ARENA_MAX, 1)

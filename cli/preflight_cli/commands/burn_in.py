@@ -17,7 +17,7 @@ from preflight_cli.views.fabric import show_verdict
 
 HELP_SECTION = "manage", 40
 
-SHOWN_LINES = 5
+MAX_REASON_LINES = 5
 
 
 @click.command("burn-in")
@@ -26,14 +26,14 @@ SHOWN_LINES = 5
     "--partners",
     type=click.IntRange(0, 256),
     metavar="N",
-    help="Good, idle nodes to borrow for the fabric test.  [default: 3 or 4; at least 2]",
+    help="How many idle nodes to borrow for the fabric test.  [default: 3 or 4; at least 2]",
 )
 @click.option(
     "--minutes",
     type=click.IntRange(1, 23 * 60),
     default=60,
     metavar="M",
-    help="The longest that the tests may take.  [default: 60]",
+    help="Time limit for the tests, in minutes.  [default: 60]",
 )
 @options.server
 @options.as_json
@@ -42,40 +42,43 @@ def burn_in(
 ) -> int:
     """Run sustained and fabric tests on drained nodes, while jobs stay off them.
 
-    The nodes are reserved, undrained, tested and drained again. It needs an operator's token and
+    The nodes are reserved, undrained, tested and drained again. It needs an operator token and
     the rights of a Slurm administrator. If it is killed, run it again.
     """
 
-    def tell(line: str) -> None:
-        with suppress(OSError):  # a terminal that has gone must not stop the cleaning up
+    def log(line: str) -> None:
+        with suppress(OSError):  # a closed terminal must not stop the cleanup
             click.echo(f"preflight: {line}", err=True)
 
     names, settings = hostlist.expand(nodes), load_settings(server=server)
     with closing(Client.of(settings)) as client:
-        outcome = run.burn_in(names, partners, minutes, settings, client, tell)
+        outcome = run.burn_in(names, partners, minutes, settings, client, log)
     print_answer(outcome, as_json, _show_burn_in)
     return outcome.exit_code
 
 
 def _show_burn_in(outcome: Outcome) -> None:
     if outcome.fabric:
-        say("The fabric test" + f", with {outcome.partners}" * bool(outcome.partners) + ":")
-        # Its host lists are for a job, and these nodes are drained.
+        say(f"Fabric test, with {outcome.partners}:" if outcome.partners else "Fabric test:")
+        # Its host lists are meant for starting a job, which these drained nodes cannot take.
         show_verdict(outcome.fabric.model_copy(update={"passing": "", "failing": ""}))
-    stories = defaultdict(list)
+    groups = defaultdict(list)
     for node in outcome.nodes:
         lines = list(dict.fromkeys([*node.problems, *node.reasons]))
-        more = [f"and {len(lines) - SHOWN_LINES} more"] if lines[SHOWN_LINES:] else []
-        why = "".join(f"{line}\n" for line in lines[:SHOWN_LINES] + more)
-        stories[node.result, node.state, node.drained, why, node.next].append(node.name)
-    rows = table("RESULT", "NODES", "SERVER", "SLURM", "WHY, AND WHAT NEXT")
-    for (result, state, drained, why, step), names in sorted(stories.items()):
+        if len(lines) > MAX_REASON_LINES:
+            lines[MAX_REASON_LINES:] = [f"and {len(lines) - MAX_REASON_LINES} more"]
+        why = "".join(f"{line}\n" for line in lines)
+        groups[node.result, node.state, node.drained, why, node.next].append(node.name)
+    rows = table("RESULT", "NODES", "SERVER", "SLURM", "REASONS AND NEXT STEP")
+    for (result, state, drained, why, step), names in sorted(groups.items()):
         listed = hostlist.fold(names)
         # `preflight node` takes one name.
         step = step.replace("node NAME", f"node {names[0]}")
         step = step.replace("NAME", f"'{listed}'" if "[" in listed else listed)
-        where = "drained" if drained else "not drained"
-        rows.add_row(badge(result), listed, badge(state), where, Text.assemble(why, (step, "cyan")))
+        slurm_state = "drained" if drained else "not drained"
+        rows.add_row(
+            badge(result), listed, badge(state), slurm_state, Text.assemble(why, (step, "cyan"))
+        )
     say(rows)
-    for trouble in outcome.troubles:
-        say(f"\n{trouble}")
+    for error in outcome.troubles:
+        say(f"\n{error}")

@@ -7,8 +7,8 @@ from rich.text import Text
 
 from preflight.model.report import Status
 from preflight_cli import options
-from preflight_cli.doctor.examination import examine
 from preflight_cli.doctor.notes import Diagnosis
+from preflight_cli.doctor.run import diagnose
 from preflight_cli.views.console import badge, print_answer, say, table, working
 
 HELP_SECTION = "node", 30
@@ -22,21 +22,23 @@ HELP_SECTION = "node", 30
 def doctor(node: str | None, server: str | None, strict: bool, as_json: bool) -> int:
     """Check this machine's installation, and print the fix for each problem.
 
-    It changes nothing. Run it as root, on a node and on the head node.
+    It changes nothing. Run it as root, on a compute node and on the head node.
     """
     with working("Checking the installation"):
-        diagnosis = examine(node=node, server=server)
+        diagnosis = diagnose(node=node, server=server)
     print_answer(diagnosis, as_json, _show_diagnosis)
     return int(diagnosis.verdict == "fail" or (strict and diagnosis.verdict.is_problem))
 
 
 def _show_diagnosis(diagnosis: Diagnosis) -> None:
-    counts = Counter(note.status for note in diagnosis.findings)
-    tally = ", ".join(f"{counts[status]} {status.value}" for status in Status if counts[status])
+    counts = Counter(finding.status for finding in diagnosis.findings)
+    summary = ", ".join(f"{counts[status]} {status.value}" for status in Status if counts[status])
     verdict = badge(diagnosis.verdict.value)
-    say(Text.assemble((diagnosis.node, "bold"), ": ", verdict, f" ({tally})\n"))
+    say(Text.assemble((diagnosis.node, "bold"), ": ", verdict, f" ({summary})\n"))
     rows = table("STATUS", "PART", "FINDING")
-    for note in sorted(diagnosis.findings, key=lambda note: note.status.rank):
-        remedy = (f"\n{note.remedy}" if note.remedy else "", "cyan")
-        rows.add_row(badge(note.status.value), note.part, Text.assemble(note.message, remedy))
+    for finding in sorted(diagnosis.findings, key=lambda finding: finding.status.rank):
+        remedy = (f"\n{finding.remedy}" if finding.remedy else "", "cyan")
+        rows.add_row(
+            badge(finding.status.value), finding.part, Text.assemble(finding.message, remedy)
+        )
     say(rows)

@@ -1,4 +1,4 @@
-"""`preflight healthcheck`: the gate for a node with no resident agent."""
+"""`preflight healthcheck`: checks and drains a node on which no agent runs."""
 
 import json
 from pathlib import Path
@@ -6,9 +6,9 @@ from pathlib import Path
 import click
 
 from preflight.model.errors import PreflightError
-from preflight_agent.healthcheck import check_once, turn_taken
-from preflight_agent.local_decider import NO_BUDGET
-from preflight_agent.service import assembled
+from preflight_agent.healthcheck import check_once, exclusive_run
+from preflight_agent.local_decider import NO_BUDGET_WARNING
+from preflight_agent.service import open_agent
 from preflight_cli import options
 from preflight_cli.settings import load_settings
 
@@ -22,25 +22,33 @@ HELP_SECTION = "node", 20
 @options.profile
 @options.as_json
 def healthcheck(root: Path | None, as_json: bool, **flags: object) -> int:
-    """Check once, and drain or return this node: for Slurm's HealthCheckProgram.
+    """Check once, and drain or undrain this node (Slurm's HealthCheckProgram).
 
-    With a token it asks the server for leave. With none it decides alone, with no drain budget.
+    With a token, it asks the server before it drains. With none, there is no drain budget.
     """
-    settings = load_settings(**flags, bench=False)  # a test may outlast Slurm's patience
+    settings = load_settings(**flags, bench=False)  # a test may exceed Slurm's time limit
     settings = settings.model_copy(update={"local": settings.local or settings.token is None})
-    with turn_taken(settings.state_dir) as excuse:
-        if excuse:
-            click.echo(json.dumps({"skipped": excuse}) if as_json else f"Nothing to do: {excuse}.")
+    with exclusive_run(settings.state_dir) as skip_reason:
+        if skip_reason:
+            click.echo(
+                json.dumps({"skipped": skip_reason})
+                if as_json
+                else f"Nothing to do: {skip_reason}."
+            )
             return 0
-        with assembled(settings, root, is_resident=False) as agent:
-            word = check_once(agent)
-    if word is None:
-        raise PreflightError("the node was checked, but with no answer there is no leave to drain")
-    is_blocked = word.state == "blocked"
+        with open_agent(settings, root, is_daemon=False) as agent:
+            receipt = check_once(agent)
+    if receipt is None:
+        raise PreflightError(
+            "the node was checked, but cannot be drained with no answer from the server"
+        )
+    is_blocked = receipt.state == "blocked"
     if as_json:
-        click.echo(word.model_dump_json(include={"state", "admit", "reasons", "simulated", "mode"}))
+        click.echo(
+            receipt.model_dump_json(include={"state", "admit", "reasons", "simulated", "mode"})
+        )
     else:  # the wrapper passes only standard error on to syslog
-        click.echo("; ".join([word.state, *word.reasons[:3]]), err=is_blocked)
+        click.echo("; ".join([receipt.state, *receipt.reasons[:3]]), err=is_blocked)
     if is_blocked and settings.local:
-        click.echo(NO_BUDGET, err=True)
+        click.echo(NO_BUDGET_WARNING, err=True)
     return int(is_blocked)

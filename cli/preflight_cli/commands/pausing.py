@@ -1,4 +1,4 @@
-"""`preflight pause`, `resume`, `off` and `on`: stop this node's benchmarks, or its whole gate."""
+"""`preflight pause`, `resume`, `off` and `on`: stop this node's benchmarks, or all its drains."""
 
 import os
 from contextlib import suppress
@@ -8,7 +8,6 @@ import click
 
 from preflight.model.errors import PreflightError
 from preflight_agent import switches
-from preflight_agent import switches as pause_file
 from preflight_agent.hooks.client import ask_agent
 from preflight_cli import options
 from preflight_cli.settings import load_settings
@@ -20,35 +19,40 @@ STOP_SECONDS = 15
 
 @click.command()
 @click.option(
-    "--for", "span", type=options.SPAN, help="Such as 90m, 4h or 2d.  [default: until resumed]"
+    "--for",
+    "seconds",
+    type=options.SPAN,
+    help="How long to pause, such as 90m, 4h or 2d.  [default: until resumed]",
 )
-def pause(span: int | None) -> None:
-    """Stop the agent's benchmarks here, for maintenance or another scheduler.
+def pause(seconds: int | None) -> None:
+    """Pause this node's benchmarks, for maintenance or another scheduler.
 
-    A running one has ended when this returns. Checks go on.
+    It waits for a running benchmark to stop. Checks continue.
     """
     state_dir = load_settings().state_dir
-    pause_file.pause(state_dir, span)
+    switches.pause(state_dir, seconds)
     try:
         _stop_benchmark(state_dir)
     except OSError as error:
         raise PreflightError(f"paused, but the agent did not answer ({error})") from error
-    click.echo(f"Benchmarks are {pause_file.why_paused(state_dir)}.")
+    click.echo(f"Benchmarks are {switches.why_paused(state_dir)}.")
 
 
 @click.command()
 def resume() -> None:
-    """Let the agent benchmark here again."""
-    pause_file.resume(load_settings().state_dir)
+    """Let this node's benchmarks run again."""
+    switches.resume(load_settings().state_dir)
     click.echo("Benchmarks may run again.")
 
 
 @click.command()
-@click.option("--reason", default="", metavar="TEXT", help="A note for whoever finds it off.")
+@click.option(
+    "--reason", default="", metavar="TEXT", help="Why it is off, for other administrators."
+)
 def off(reason: str) -> None:
-    """Switch the gate off on this node: admit every job, drain nothing, run no benchmark.
+    """Switch Preflight off on this node: all jobs start, nothing is drained.
 
-    It needs no server and no agent, and lasts through a reboot. Checks go on.
+    Benchmarks stop, and checks continue. It needs no server or agent, and lasts through a reboot.
     """
     try:
         state_dir: Path | None = load_settings().state_dir
@@ -56,19 +60,22 @@ def off(reason: str) -> None:
         click.echo(f"preflight: {error}", err=True)
         state_dir = None
     path = switches.switch_off(state_dir, reason)
-    click.echo(f"The gate is off on this node until `preflight on` ({path}).")
+    click.echo(
+        "Preflight is switched off on this node: all jobs start and nothing is drained. "
+        f"Run `preflight on` to undo this ({path})."
+    )
     if os.geteuid():
-        click.echo("You are not root, so root's hooks and agent may not see this.", err=True)
+        click.echo("You are not root, so root's hooks and agent may not see the switch.", err=True)
     if state_dir:
-        with suppress(OSError):  # a stuck agent may be the very reason
+        with suppress(OSError):  # a stuck agent may be why it is switched off
             _stop_benchmark(state_dir)
 
 
 @click.command()
 def on() -> None:
-    """Switch the gate on again on this node."""
+    """Switch Preflight on again on this node."""
     switches.switch_on(load_settings().state_dir)
-    click.echo("The gate is on.")
+    click.echo("Preflight is switched on.")
 
 
 def _stop_benchmark(state_dir: Path) -> None:

@@ -1,1 +1,1 @@
-"""`preflight doctor`: looks at an installation, changes nothing, and names each fix."""
+"""`preflight doctor`: checks an installation without changing it, and names each fix."""

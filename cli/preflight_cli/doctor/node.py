@@ -1,107 +1,170 @@
-"""The agent, the node's name, and PyTorch."""
+"""Checks this machine's settings, profile, agent, node name and PyTorch."""
 
 import difflib
 import os
+import stat
 from collections.abc import Iterator
+from pathlib import Path
 
 from preflight.bench.plan import Request, make_plan
 from preflight.bench.torch_engine import try_starting
 from preflight.checks.facts import Facts, gather_facts
+from preflight.checks.profiles.loading import central_copy, load_profile
 from preflight.machine import open_machine
 from preflight.machine.readings import Gap
+from preflight.model.errors import PreflightError
 from preflight.model.settings import Settings
 from preflight.model.units import counted
 from preflight.version import __version__
 from preflight_agent.hooks.client import STATE_DIR
 from preflight_agent.switches import why_off, why_paused
-from preflight_cli.doctor.notes import Note, fail, ok, skip, unknown, warn
-from preflight_cli.doctor.situation import RUN_AS_ROOT, Situation, SlurmView
+from preflight_cli.doctor.context import Config, Context, SlurmInfo
+from preflight_cli.doctor.notes import RUN_AS_ROOT, DoctorFinding, fail, ok, skip, unknown, warn
 
 TORCH_SECONDS = 120
-RESTART = "systemctl restart preflight-agent"
-START = (
-    "Run `systemctl enable --now preflight-agent`; `journalctl -u preflight-agent` says why not."
+RESTART_AGENT = "systemctl restart preflight-agent"
+START_AGENT = (
+    "Run `systemctl enable --now preflight-agent`. "
+    "If it does not start, see `journalctl -u preflight-agent`."
 )
-NO_NODE = "Slurm runs no jobs on this machine"
+NOT_A_COMPUTE_NODE = "Slurm runs no jobs on this machine"
 
 
-def check_agent(here: Situation, has_health_check: bool) -> Iterator[Note]:
-    agent, folder = here.agent, here.settings.state_dir
-    is_absent = isinstance(agent, FileNotFoundError | ConnectionRefusedError)
-    is_roots = os.geteuid() != 0 and str(folder) != STATE_DIR and os.path.exists(STATE_DIR)
-    if not isinstance(agent, OSError):
-        yield ok("agent", f"it answers in {folder}")
-        if agent.version != __version__:
-            seen = f"it runs release {agent.version}, but {__version__} is installed"
-            yield warn("agent", seen, RESTART)
-        if agent.node is None:
-            look = "Try again in a minute; `preflight check` shows what is slow."
-            yield unknown("agent", "its first pass has not ended", look)
-    elif here.is_node is False:
-        yield skip("agent", NO_NODE)
-        return
-    elif isinstance(agent, PermissionError) or (is_absent and is_roots):
-        yield unknown("agent", "only the user that it runs as may ask it", RUN_AS_ROOT)
-        return
-    elif is_absent and has_health_check:
-        yield skip("agent", "none is running, and the HealthCheckProgram stands in for it")
-    elif is_absent:
-        note = fail if here.is_node else unknown
-        yield note("agent", f"none is running in {folder}, so jobs start unchecked", START)
+def check_config(config: Config) -> Iterator[DoctorFinding]:
+    """Check that the settings and the profile load, and that the token is private."""
+    path, settings = config.path, config.settings
+    if config.needs_root:
+        yield unknown("config", f"only root may read {path}", RUN_AS_ROOT)
+    elif config.error:
+        yield fail("config", config.error, "Correct it: until then no agent or server can start.")
+    elif not path.is_file():
+        yield ok("config", f"there is no {path}, so environment variables and defaults apply")
+    elif _exposes_token(path, settings):
+        yield warn("config", f"{path} holds a token that any user can read", f"chmod o-r {path}")
     else:
-        yield fail("agent", f"no answer in {folder} ({agent}), so jobs start unchecked", RESTART)
-    if off := why_off(folder):
+        yield ok("config", str(path))
+    if settings.profile:
+        try:
+            load_profile(settings.profile)
+        except PreflightError as error:
+            yield fail("profile", str(error), "Correct it: until then the agent cannot start.")
+        else:
+            yield ok("profile", str(settings.profile))
+    else:
+        yield from _check_central_profile(settings)
+
+
+def check_agent(context: Context) -> Iterator[DoctorFinding]:
+    """Check that the agent answers, and is neither switched off nor paused."""
+    agent, state_dir = context.agent, context.settings.state_dir
+    is_absent = isinstance(agent, FileNotFoundError | ConnectionRefusedError)
+    may_run_as_root = (
+        os.geteuid() != 0 and str(state_dir) != STATE_DIR and os.path.exists(STATE_DIR)
+    )
+    if not isinstance(agent, OSError):
+        yield ok("agent", f"it answers on its socket in {state_dir}")
+        if agent.version != __version__:
+            message = f"it runs release {agent.version}, but {__version__} is installed"
+            yield warn("agent", message, RESTART_AGENT)
+        if agent.node is None:
+            remedy = "Try again in a minute; `preflight check` shows what is slow."
+            yield unknown("agent", "its first check run has not ended", remedy)
+    elif context.is_compute_node is False:
+        yield skip("agent", NOT_A_COMPUTE_NODE)
+        return
+    elif isinstance(agent, PermissionError) or (is_absent and may_run_as_root):
+        yield unknown("agent", "only the agent's own user may connect to it", RUN_AS_ROOT)
+        return
+    elif is_absent and context.has_health_check:
+        yield skip("agent", "no agent is running; the HealthCheckProgram checks this node instead")
+    elif is_absent:
+        report = fail if context.is_compute_node else unknown
+        message = f"no agent is listening in {state_dir}, so jobs start unchecked"
+        yield report("agent", message, START_AGENT)
+    else:
+        message = f"it does not answer in {state_dir} ({agent}), so jobs start unchecked"
+        yield fail("agent", message, RESTART_AGENT)
+    if off := why_off(state_dir):
         yield fail("kill switch", off, "Run `preflight on`; until then every job is admitted.")
     else:
         yield ok("kill switch", "not set")
-    if paused := why_paused(folder):
+    if paused := why_paused(state_dir):
         yield warn("pause", f"benchmarks are {paused}", "Run `preflight resume`.")
 
 
-def check_name(here: Situation) -> Iterator[Note]:
-    name, slurms = here.node, here.in_slurm
-    if not isinstance(here.slurm, SlurmView):
-        yield unknown("name", f"cannot tell whether Slurm knows {name}", "Mend `slurm` first.")
-    elif not here.is_node:
-        yield skip("name", f'{NO_NODE}; if it does, set node = "NAME" in {here.config.path}')
-    elif name == slurms and name == here.name:
-        yield ok("name", f"Slurm knows {name}" + ", and the agent goes by it" * bool(here.running))
-    elif name == slurms:
-        seen = f"the agent goes by Slurm's name, {name}, but commands here go by {here.name}"
-        yield warn("name", seen, f'Set node = "{name}" in {here.config.path}.')
+def check_name(context: Context) -> Iterator[DoctorFinding]:
+    """Check that this machine reports under the name that Slurm has for it."""
+    name, slurm_name, path = context.reported_name, context.slurm_name, context.config.path
+    configured_name = context.configured_name
+    if not isinstance(context.slurm, SlurmInfo):
+        yield unknown("name", f"cannot tell whether Slurm knows {name}", "Fix `slurm` first.")
+    elif not context.is_compute_node:
+        yield skip("name", f'{NOT_A_COMPUTE_NODE}; if it does, set node = "NAME" in {path}')
+    elif name == slurm_name == configured_name:
+        agent_note = ", and the agent reports under that name" if context.running_agent else ""
+        yield ok("name", f"Slurm knows {name}{agent_note}")
+    elif name == slurm_name:
+        message = f"the agent uses Slurm's name, {name}, but commands here use {configured_name}"
+        yield warn("name", message, f'Set node = "{name}" in {path}.')
     else:
-        near = slurms or next(iter(difflib.get_close_matches(name, here.slurm.nodes, 1)), None)
-        seen = f"Slurm calls this machine {slurms}" if slurms else "Slurm has no such node"
-        who = "the agent reports as" if here.running else "this node would report as"
-        fix = f'Set node = "{near or "NAME"}" in {here.config.path}, and run `{RESTART}`.'
-        if near == here.name:
-            fix = f"Run `{RESTART}`, with no --node."
-        yield fail("name", f"{who} {name}, but {seen}, so it cannot be drained", fix)
+        similar = difflib.get_close_matches(name, context.slurm.nodes, 1)
+        best_name = slurm_name or next(iter(similar), None)
+        ours = "the agent reports as" if context.running_agent else "this node would report as"
+        slurms = f"calls this machine {slurm_name}" if slurm_name else "has no such node"
+        if best_name == configured_name:
+            remedy = f"Run `{RESTART_AGENT}`, with no --node."
+        else:
+            remedy = f'Set node = "{best_name or "NAME"}" in {path}, and run `{RESTART_AGENT}`.'
+        yield fail("name", f"{ours} {name}, but Slurm {slurms}, so it cannot be drained", remedy)
 
 
-def check_torch(here: Situation) -> Iterator[Note]:
-    is_wanted = here.running.bench if here.running else here.settings.bench
-    if here.is_node is False:
-        yield skip("torch", NO_NODE)
-    elif here.config.error or here.config.is_hidden:
-        yield unknown("torch", "bench_python is not known", "Mend `config` first.")
-    elif not is_wanted:
+def check_torch(context: Context) -> Iterator[DoctorFinding]:
+    """Check PyTorch, if this machine would run benchmarks."""
+    agent, settings = context.running_agent, context.settings
+    if context.is_compute_node is False:
+        yield skip("torch", NOT_A_COMPUTE_NODE)
+    elif context.config.error or context.config.needs_root:
+        yield unknown("torch", "the `bench_python` setting is not known", "Fix `config` first.")
+    elif not (agent.bench if agent else settings.bench):
         yield skip("torch", "benchmarks are turned off")
     else:
-        is_alone = here.running.server is None if here.running else here.settings.local
+        is_local = agent.server is None if agent else settings.local
         facts = gather_facts(open_machine(None, quick=True))
-        yield judge_torch(facts, here.settings, is_needed=bool(here.is_node) and not is_alone)
+        yield try_torch(facts, settings, is_required=bool(context.is_compute_node) and not is_local)
 
 
-def judge_torch(facts: Facts, settings: Settings, is_needed: bool) -> Note:
-    """With no server, only the liveness test uses it."""
+def try_torch(facts: Facts, settings: Settings, is_required: bool) -> DoctorFinding:
+    """Start PyTorch, and check that it sees every GPU.
+
+    In local mode it is not required, because only the liveness test uses it.
+    """
     plan = make_plan(facts, Request())
     if isinstance(facts.gpus, Gap) or not plan.steps:
         return unknown("torch", plan.left_out[0].message, "Run `preflight check`.")
-    if not (is_needed or plan.gpus):
-        return skip("torch", "nothing here would use it")
-    found = try_starting(facts, plan, settings.bench_python, TORCH_SECONDS)
-    if not isinstance(found, str):
-        return (fail if is_needed else warn)("torch", *found)
-    sees = f"sees this node's {counted(len(plan.gpus), 'GPU')}"
-    return ok("torch", f"{found} {sees if plan.gpus else 'starts; this node has no GPU'}")
+    if not (is_required or plan.gpus):
+        return skip("torch", "nothing on this machine would use it")
+    result = try_starting(facts, plan, settings.bench_python, TORCH_SECONDS)
+    if not isinstance(result, str):
+        report = fail if is_required else warn
+        return report("torch", *result)
+    if plan.gpus:
+        return ok("torch", f"{result} sees this node's {counted(len(plan.gpus), 'GPU')}")
+    return ok("torch", f"{result} starts; this node has no GPU")
+
+
+def _check_central_profile(settings: Settings) -> Iterator[DoctorFinding]:
+    try:
+        cached = central_copy(settings)
+    except PreflightError as error:
+        yield warn("profile", str(error).partition(";")[0], "Restart the agent, to fetch it again.")
+        return
+    if unreadable := cached.get("unreadable"):
+        yield warn("profile", f"the agent cannot read {unreadable}", "Upgrade this node's agent.")
+    elif cached.get("digest"):
+        yield ok("profile", f"the server's profile for {cached.get('group') or 'all nodes'}")
+
+
+def _exposes_token(path: Path, settings: Settings) -> bool:
+    if not (settings.token and path.stat().st_mode & stat.S_IROTH):
+        return False
+    return settings.token.get_secret_value().encode() in path.read_bytes()

@@ -1,12 +1,17 @@
-"""What the doctor says."""
+"""The doctor's findings, and a function to make one of each status."""
 
 from pydantic import computed_field
 
 from preflight.model.report import MAX_TEXT, Record, Status, clip, worst
 
+RUN_AS_ROOT = "Run this as root."
 
-class Note(Record):
-    """`fail`: the gate does not work, or does harm. `warn`: it works less well than it could."""
+
+class DoctorFinding(Record):
+    """The result for one part of the installation.
+
+    `fail` means that Preflight does not work or does harm, and `warn` that it could work better.
+    """
 
     part: str
     status: Status
@@ -15,35 +20,47 @@ class Note(Record):
 
 
 class Diagnosis(Record):
+    """All of the doctor's findings on one machine."""
+
     node: str
-    findings: list[Note]
+    findings: list[DoctorFinding]
 
     @computed_field  # type: ignore[prop-decorator]
     @property
     def verdict(self) -> Status:
-        return worst((note.status for note in self.findings), Status.UNKNOWN)
+        return worst((finding.status for finding in self.findings), Status.UNKNOWN)
 
 
-def ok(part: str, message: str) -> Note:
-    return _note(part, Status.PASS, message)
+def ok(part: str, message: str) -> DoctorFinding:
+    """Report a part that works."""
+    return _finding(part, Status.PASS, message)
 
 
-def skip(part: str, message: str) -> Note:
-    return _note(part, Status.SKIP, message)
+def skip(part: str, message: str) -> DoctorFinding:
+    """Report a part that does not apply to this machine."""
+    return _finding(part, Status.SKIP, message)
 
 
-def unknown(part: str, message: str, remedy: str) -> Note:
-    return _note(part, Status.UNKNOWN, message, remedy)
+def unknown(part: str, message: str, remedy: str) -> DoctorFinding:
+    """Report a part that could not be checked."""
+    return _finding(part, Status.UNKNOWN, message, remedy)
 
 
-def warn(part: str, message: str, remedy: str) -> Note:
-    return _note(part, Status.WARN, message, remedy)
+def not_checked(*parts: str, because_of: str) -> list[DoctorFinding]:
+    """Report parts that cannot be checked until another part is fixed."""
+    return [unknown(part, "not checked", f"Fix `{because_of}` first.") for part in parts]
 
 
-def fail(part: str, message: str, remedy: str) -> Note:
-    return _note(part, Status.FAIL, message, remedy)
+def warn(part: str, message: str, remedy: str) -> DoctorFinding:
+    """Report a part that could work better."""
+    return _finding(part, Status.WARN, message, remedy)
 
 
-def _note(part: str, status: Status, message: str, remedy: str = "") -> Note:
-    remedy = clip(remedy, MAX_TEXT)
-    return Note(part=part, status=status, message=clip(message, MAX_TEXT), remedy=remedy or None)
+def fail(part: str, message: str, remedy: str) -> DoctorFinding:
+    """Report a part that does not work, or does harm."""
+    return _finding(part, Status.FAIL, message, remedy)
+
+
+def _finding(part: str, status: Status, message: str, remedy: str = "") -> DoctorFinding:
+    message, remedy = clip(message, MAX_TEXT), clip(remedy, MAX_TEXT)
+    return DoctorFinding(part=part, status=status, message=message, remedy=remedy or None)

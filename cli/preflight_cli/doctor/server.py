@@ -1,4 +1,4 @@
-"""The server, as far as this machine's token may see it."""
+"""Checks the server, the token, the clock and the drain budget, as far as the token allows."""
 
 import time
 from collections.abc import Iterator
@@ -9,157 +9,194 @@ from preflight.model.api import DrainPage, NodePage, NodeStanding
 from preflight.model.errors import PreflightError
 from preflight.model.settings import Mode
 from preflight.model.units import ago, duration
-from preflight_agent.server_client import AnswerError, Client, TlsError
-from preflight_cli.doctor.notes import Note, fail, ok, skip, unknown, warn
-from preflight_cli.doctor.situation import RUN_AS_ROOT, Situation, SlurmView
+from preflight_agent.server_client import Client, ResponseError, TlsError
+from preflight_cli.doctor.context import Context, SlurmInfo
+from preflight_cli.doctor.notes import (
+    RUN_AS_ROOT,
+    DoctorFinding,
+    fail,
+    not_checked,
+    ok,
+    skip,
+    unknown,
+    warn,
+)
 
-SECONDS = 5
-CLOSE_SECONDS, FAR_SECONDS = 2, 60
+REQUEST_SECONDS = 5
+CLOCK_WARN_SECONDS = 2
+CLOCK_FAIL_SECONDS = 60
 
 
-def check_server(here: Situation, has_health_check: bool) -> Iterator[Note]:
-    settings, agent = here.settings, here.running
-    is_alone = settings.local or (has_health_check and not settings.token and bool(here.is_node))
-    if (agent.server is None if agent else is_alone) and not here.config.is_hidden:
-        yield skip("server", "this node decides alone, with no drain budget")
-        yield _mode(agent.mode if agent else settings.mode, "")
+def check_server(context: Context) -> Iterator[DoctorFinding]:
+    """Check the server, unless this node runs in local mode."""
+    settings, agent, config = context.settings, context.running_agent, context.config
+    if _is_local(context) and not config.needs_root:
+        yield skip("server", "this node runs in local mode, with no server and no drain budget")
+        yield _describe_mode(agent.mode if agent else settings.mode, "")
         return
-    if here.config.is_hidden and not settings.token:
+    if config.needs_root and not settings.token:
         yield unknown("server", "its address and the token are not known", RUN_AS_ROOT)
         return
     if agent and agent.server and agent.server.rstrip("/") != settings.server.rstrip("/"):
-        seen = f"the agent reports to {agent.server}, but the settings name {settings.server}"
-        yield warn("server", seen, f"Set `server` in {here.config.path}, and restart the agent.")
+        message = f"the agent reports to {agent.server}, but the settings name {settings.server}"
+        yield warn("server", message, f"Set `server` in {config.path}, and restart the agent.")
     try:
         client = Client.of(settings)
     except PreflightError as error:
-        yield fail("server", str(error), f"Correct it in {here.config.path}.")
-        yield from _unseen("server", "token", "clock", "mode")
+        yield fail("server", str(error), f"Correct it in {config.path}.")
+        yield from not_checked("token", "clock", "mode", because_of="server")
         return
     with closing(client):
-        yield from _ask(here, client)
+        yield from _query_server(context, client)
 
 
-def tls_note(part: str, error: PreflightError, where: str = "") -> Note | None:
-    if not isinstance(error, TlsError):
-        return None
-    seen, _, fix = str(error).rpartition("; ")
-    return fail(part, where + seen, f"{fix[0].upper()}{fix[1:]}.")
+def tls_finding(part: str, error: TlsError, prefix: str = "") -> DoctorFinding:
+    """Split a TLS error into a finding's message and remedy."""
+    cause, _, fix = str(error).rpartition("; ")
+    return fail(part, prefix + cause, f"{fix[0].upper()}{fix[1:]}.")
 
 
-def _ask(here: Situation, client: Client) -> Iterator[Note]:
-    asked_at = time.time()
+def fetch_drains(client: Client) -> DrainPage:
+    """Return the server's drain budget and its Slurm status, with at most one drain."""
+    return client.ask(DrainPage, "GET", "drains", params={"limit": 1}, timeout=REQUEST_SECONDS)
+
+
+def _is_local(context: Context) -> bool:
+    if agent := context.running_agent:
+        return agent.server is None
+    is_health_check_without_token = (
+        context.has_health_check and not context.settings.token and bool(context.is_compute_node)
+    )
+    return context.settings.local or is_health_check_without_token
+
+
+def _query_server(context: Context, client: Client) -> Iterator[DoctorFinding]:
+    path, agent = f"nodes/{context.reported_name}/standing", context.running_agent
+    sent_at = time.time()
     try:
-        standing = client.ask(NodeStanding, "GET", f"nodes/{here.node}/standing", timeout=SECONDS)
+        status = client.ask(NodeStanding, "GET", path, timeout=REQUEST_SECONDS)
     except PreflightError as error:
-        if isinstance(error, AnswerError) and error.status in (401, 403):
-            yield ok("server", f"{here.settings.server} answers")
-            yield _refused_token(here, error.status)
-            yield from _unseen("token", "clock", "mode")
-        else:
-            fix = f"Check `server` in {here.config.path}, and `systemctl status preflight-server`."
-            yield tls_note("server", error) or fail(
-                "server", str(error).partition("; start ")[0], fix
-            )
-            yield from _unseen("server", "token", "clock", "mode")
+        yield from _explain_error(context, error)
         return
-    answered_at = time.time()
-    yield ok("server", f"{here.settings.server} answers")
-    yield _token(here, standing)
-    if here.running and here.running.node and standing.state == "unknown":
-        seen = (
-            f"the agent is running, but the server last heard from it {ago(standing.last_report)}"
-        )
-        yield fail("server", seen, "`journalctl -u preflight-agent` says why.")
-    theirs = standing.time.timestamp()
-    yield _clock(max(asked_at - theirs, 0) or min(answered_at - theirs, 0))
-    how = ", by the server ahead of jobs" if standing.reconciles else ", once a job reaches them"
-    yield _mode(standing.mode, how)
-    if standing.role == "agent":
-        yield skip("drains", "an agent's token may not see the budget; run this on the head node")
+    received_at = time.time()
+    yield ok("server", f"{context.settings.server} answers")
+    yield _check_role(context, status)
+    if agent and agent.node and status.state == "unknown":
+        message = f"the agent is running, but its last report arrived {ago(status.last_report)}"
+        yield fail("server", message, "See `journalctl -u preflight-agent` for the reason.")
+    # The clocks agree if the server's time lies between the request and the response.
+    server_time = status.time.timestamp()
+    yield _check_clock(max(sent_at - server_time, 0) or min(received_at - server_time, 0))
+    when = " by the server, ahead of jobs" if status.reconciles else " when a job reaches them"
+    yield _describe_mode(status.mode, when)
+    if status.role == "agent":
+        yield skip("drains", "an agent token cannot see the budget; run this on the head node")
     else:
-        yield from _drains(client)
-        if isinstance(here.slurm, SlurmView):
-            yield _reporting(here.slurm, client)
+        yield from _check_drains(client)
+        if isinstance(context.slurm, SlurmInfo):
+            yield _check_all_nodes_report(context.slurm, client)
 
 
-def _refused_token(here: Situation, status: int) -> Note:
-    settings = here.settings
-    if not here.is_node:
-        fix = "Set PREFLIGHT_TOKEN to one from `preflight token create --role reader`."
-        if status == 403 or not settings.token:
-            return unknown("token", "there is none here that may read", fix)
-        return fail("token", "the server does not know it", fix)
-    seen = "the server does not know it" if settings.token else "there is none"
-    seen = f"it may not report for {here.node}" if status == 403 else seen
-    return fail("token", seen, _new_token(here))
+def _explain_error(context: Context, error: PreflightError) -> Iterator[DoctorFinding]:
+    if isinstance(error, ResponseError) and error.status in (401, 403):
+        yield ok("server", f"{context.settings.server} answers")
+        yield _explain_rejected_token(context, error.status)
+        yield from not_checked("clock", "mode", because_of="token")
+        return
+    if isinstance(error, TlsError):
+        yield tls_finding("server", error)
+    else:
+        remedy = (
+            f"Check `server` in {context.config.path}, and `systemctl status preflight-server`."
+        )
+        yield fail("server", str(error).partition("; start ")[0], remedy)
+    yield from not_checked("token", "clock", "mode", because_of="server")
 
 
-def _token(here: Situation, standing: NodeStanding) -> Note:
-    if not here.is_node:
-        return ok("token", f"it has the role {standing.role}")
-    if standing.role == "agent":
-        return ok("token", f"it may report for {here.node}")
-    if here.running and standing.state != "unknown":  # as when an operator's variable is set
-        return ok("token", f"it has the role {standing.role}, and the agent's reports arrive")
-    if standing.may_report:
-        seen = "it is an operator's, with which whoever takes this node could release any other"
-        return warn("token", seen, _new_token(here))
-    return fail("token", f"a {standing.role}'s may not report for {here.node}", _new_token(here))
+def _explain_rejected_token(context: Context, http_status: int) -> DoctorFinding:
+    has_token = bool(context.settings.token)
+    if not context.is_compute_node:
+        remedy = "Set PREFLIGHT_TOKEN to one from `preflight token create --role reader`."
+        if http_status == 403 or not has_token:
+            return unknown("token", "this machine has no token with read access", remedy)
+        return fail("token", "the server does not know this token", remedy)
+    if http_status == 403:
+        message = f"this token may not report for {context.reported_name}"
+    else:
+        message = "the server does not know this token" if has_token else "no token is set"
+    return fail("token", message, _new_token_remedy(context))
 
 
-def _new_token(here: Situation) -> str:
+def _check_role(context: Context, status: NodeStanding) -> DoctorFinding:
+    name = context.reported_name
+    if not context.is_compute_node:
+        return ok("token", f"it has the role {status.role}")
+    if status.role == "agent":
+        return ok("token", f"it may report for {name}")
+    if context.running_agent and status.state != "unknown":  # PREFLIGHT_TOKEN may be set only here
+        return ok("token", f"it has the role {status.role}, and the agent's reports arrive")
+    if status.may_report:
+        message = "it is an operator token, so whoever controls this node could release any other"
+        return warn("token", message, _new_token_remedy(context))
+    message = f"a {status.role} token may not report for {name}"
+    return fail("token", message, _new_token_remedy(context))
+
+
+def _new_token_remedy(context: Context) -> str:
     return (
-        f"On the server, run `preflight token create --role agent --nodes {here.node}`, and set "
-        f"`token` in {here.config.path}."
+        f"On the server, run `preflight token create --role agent --nodes {context.reported_name}`"
+        f", and set `token` in {context.config.path}."
     )
 
 
-def _clock(ahead: float) -> Note:
-    if abs(ahead) <= CLOSE_SECONDS:
-        return ok("clock", f"within {CLOSE_SECONDS} s of the server's")
-    seen = f"{duration(abs(ahead))} {'ahead of' if ahead > 0 else 'behind'} the server's"
-    note = fail if abs(ahead) > FAR_SECONDS else warn
-    fix = "Check NTP on both machines, as with `chronyc tracking`."
-    return note("clock", f"{seen}, so jobs and tests are recorded at the wrong times", fix)
+def _check_clock(seconds_ahead: float) -> DoctorFinding:
+    skew = abs(seconds_ahead)
+    if skew <= CLOCK_WARN_SECONDS:
+        return ok("clock", f"within {CLOCK_WARN_SECONDS} s of the server's")
+    report = fail if skew > CLOCK_FAIL_SECONDS else warn
+    direction = "ahead of" if seconds_ahead > 0 else "behind"
+    return report(
+        "clock",
+        f"{duration(skew)} {direction} the server's, so jobs and tests get the wrong timestamps",
+        "Check NTP on both machines, for example with `chronyc tracking`.",
+    )
 
 
-def _mode(mode: Mode, how: str) -> Note:
+def _describe_mode(mode: Mode, when: str) -> DoctorFinding:
     if mode == "enforce":
-        return ok("mode", f"enforce: faulty nodes are drained{how}")
-    return ok("mode", "observe: unless `enforce` names a check, drains are only recorded")
+        return ok("mode", f"enforce: faulty nodes are drained{when}")
+    return ok("mode", "observe: nothing is drained, except for checks that `enforce` lists")
 
 
-def _drains(client: Client) -> Iterator[Note]:
-    page = client.ask(DrainPage, "GET", "drains", params={"limit": 1}, timeout=SECONDS)
+def _check_drains(client: Client) -> Iterator[DoctorFinding]:
+    page = fetch_drains(client)
     budget = page.budget
     if budget.tripped_at:
-        seen = f"it tripped {ago(budget.tripped_at)}, and nothing is drained: {budget.cause}"
-        yield fail("budget", seen, "See `preflight drains`, then run `preflight drains --reset`.")
+        yield fail(
+            "budget",
+            f"it tripped {ago(budget.tripped_at)}, so no more nodes are drained: {budget.cause}",
+            "See `preflight drains`, then run `preflight drains --reset`.",
+        )
     else:
         yield ok("budget", f"{budget.in_all} of {budget.total_limit} drains are in use")
     if page.slurm_trouble:
-        fix = (
+        remedy = (
             "The server's user must be able to run `scontrol`, and be SlurmUser or have "
             "AdminLevel=Administrator."
         )
-        yield fail("reconciler", page.slurm_trouble, fix)
+        yield fail("reconciler", page.slurm_trouble, remedy)
     elif page.reconciles:
-        yield ok("reconciler", "it reads Slurm")
+        yield ok("reconciler", "the server can read Slurm")
     else:
         yield skip("reconciler", "the server runs without --slurm")
 
 
-def _reporting(slurm: SlurmView, client: Client) -> Note:
-    """Name the nodes that Slurm may give a job, and of which nothing is known."""
-    listed = client.ask_all(NodePage, "nodes", "nodes").nodes
-    heard = {node.name for node in listed if node.last_report}
+def _check_all_nodes_report(slurm: SlurmInfo, client: Client) -> DoctorFinding:
+    """Name the nodes to which Slurm may give a job, and that have never reported."""
+    known_nodes = client.ask_all(NodePage, "nodes", "nodes").nodes
+    reported = {node.name for node in known_nodes if node.last_report}
     in_service = {name for name, node in slurm.nodes.items() if not node.is_out_of_service}
-    if silent := hostlist.fold(in_service - heard):
-        fix = "Start the agent there, and run `preflight doctor` if it does not report."
-        return warn("nodes", f"Slurm has {silent} in service, and no agent has reported", fix)
-    return ok("nodes", "every node that Slurm has in service has reported")
-
-
-def _unseen(cause: str, *parts: str) -> Iterator[Note]:
-    return (unknown(part, "not looked at", f"Mend `{cause}` first.") for part in parts)
+    if missing := hostlist.fold(in_service - reported):
+        remedy = "Start the agent there, and run `preflight doctor` there if it does not report."
+        return warn("nodes", f"in service in Slurm, but never reported: {missing}", remedy)
+    return ok("nodes", "every node that is in service in Slurm has reported")

@@ -189,5 +189,5 @@ def test_which_hook_it_is_comes_from_slurm_or_else_its_name(
 
 
 def test_a_shell_that_gives_up_half_way_admits(hook):
-    hook.prolog.write_text(hook.prolog.read_text().replace("ask | pass_on", "ask | | pass_on"))
+    hook.prolog.write_text(hook.prolog.read_text().replace("run_client |", "run_client | |"))
     assert hook.run().returncode == 0

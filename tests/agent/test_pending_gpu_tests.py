@@ -1,4 +1,4 @@
-"""The epilog, and how a hold begins and ends."""
+"""The epilog, and how a pending GPU test drains a node and ends."""
 
 import threading
 
@@ -11,18 +11,19 @@ from preflight.model.report import Finding
 from preflight.model.units import GIB
 from preflight.simulate.gpus import add_gpu_process
 from preflight.simulate.node import gpu_address
-from preflight_agent.jobs import Job, Ruling
+from preflight_agent.hooks.gate import HookReply
+from preflight_agent.loop.jobs import Job
 from tests.support.benching import after_each, pretending_gpus, python_with
 from tests.support.gating import ALL_GPUS, PORT_DOWN, end_process, leak, log_of_gpu, reset_gpu
 from tests.support.messages import mentions
 from tests.support.processes import wait_for
 
-ADMIT = Ruling("admit")
+ADMIT = HookReply("admit")
 HELD = f"pf:held after a job: GPU {gpu_address(3)} "
 NO_TORCH = "sys.modules['torch'] = None"
 
 
-def held_for_a_leak(rig):
+def drained_for_a_leak(rig):
     rig.prolog(ALL_GPUS)
     leak(rig.node, 3)
     reason = rig.epilog(ALL_GPUS).reason
@@ -34,14 +35,14 @@ def held_for_a_leak(rig):
 def test_the_epilog_waits_for_memory_only_as_long_as_it_must(rig, node):
     rig.with_server(node_settings={"settle": 15})
     leak(node, 3)
-    signs = []
+    heartbeats = []
 
-    def still_here():
-        signs.append(1)
-        leak(node, 3, 100 * (len(signs) < 2))
+    def heartbeat():
+        heartbeats.append(1)
+        leak(node, 3, 100 * (len(heartbeats) < 2))
 
-    assert rig.epilog(ALL_GPUS, still_here=still_here) == ADMIT
-    assert 2 <= len(signs) < 10
+    assert rig.epilog(ALL_GPUS, heartbeat=heartbeat) == ADMIT
+    assert 2 <= len(heartbeats) < 10
 
 
 @pytest.mark.parametrize(
@@ -54,7 +55,7 @@ def test_the_epilog_waits_for_memory_only_as_long_as_it_must(rig, node):
     ],
 )
 @pytest.mark.slow
-def test_the_epilog_looks_at_the_gpus_that_the_job_may_have_used(rig, node, gres, gpus, action):
+def test_the_epilog_checks_the_gpus_that_the_job_may_have_used(rig, node, gres, gpus, action):
     rig.slurm.set(gres=gres)
     rig.with_server().prolog(gpus)
     leak(node, 3)
@@ -74,91 +75,91 @@ def test_the_epilog_asks_about_a_new_fault_but_not_one_that_the_job_began_with(r
 
 
 @pytest.mark.slow
-def test_a_hold_outlasts_a_restart_and_ends_when_the_memory_is_back(rig, node, caplog):
-    held_for_a_leak(rig.with_server()).look(3)
+def test_a_pending_test_outlasts_a_restart_and_ends_when_vram_is_freed(rig, node, caplog):
+    drained_for_a_leak(rig.with_server()).check(3)
     assert rig.start().slurm.reason.startswith(HELD)
     leak(node, 3, 0)
-    assert (rig.look().slurm.reason, rig.server.state()) == ("", "healthy")
+    assert (rig.check().slurm.reason, rig.server.state()) == ("", "healthy")
     assert any(mentions(each, gpu_address(3), "liveness", "--root") for each in caplog.messages)
     assert rig.slurm.updates == ["update NodeName=n001 State=UNDRAIN"]
 
 
 @pytest.mark.parametrize("damage", [b"", b"{", b'{"causes": 3}'])
 @pytest.mark.slow
-def test_an_agent_that_has_lost_its_hold_releases_the_node(rig, damage):
-    held_for_a_leak(rig.with_server()).look()
+def test_an_agent_that_has_lost_its_state_file_undrains_the_node(rig, damage):
+    drained_for_a_leak(rig.with_server()).check()
     (rig.agent.settings.state_dir / "hold.json").write_bytes(damage)
     assert rig.start().slurm.reason == ""
 
 
 @pytest.mark.slow
-def test_a_release_does_not_overtake_the_hook_that_drains(rig, node, monkeypatch):
+def test_an_undrain_does_not_overtake_the_hook_that_drains(rig, node, monkeypatch):
     rig.with_server()
     monkeypatch.setattr("preflight_agent.own_drain.HOOK_SECONDS", 600)
-    held_for_a_leak(rig)
+    drained_for_a_leak(rig)
     leak(node, 3, 0)
-    assert (rig.look().slurm.updates, bool(rig.agent.hold.reason)) == ([], True)
+    assert (rig.check().slurm.updates, bool(rig.agent.pending_tests.reason)) == ([], True)
 
 
 @pytest.mark.parametrize(("observe", "reason"), [([], PORT_DOWN), (["rdma.*"], "")])
 @pytest.mark.slow
-def test_a_hold_that_ends_on_a_fault_becomes_that_fault_only_with_leave(rig, observe, reason):
-    held_for_a_leak(rig.with_server(observe=observe, debounce=0))
+def test_a_leaks_drain_becomes_a_faults_only_with_permission(rig, observe, reason):
+    drained_for_a_leak(rig.with_server(observe=observe, debounce=0))
     rig.node.set_port("ionic_3", up=False)
     leak(rig.node, 3, 0)
-    assert rig.look().slurm.reason == reason
+    assert rig.check().slurm.reason == reason
     rig.node.set_port("ionic_3", up=True)
-    assert rig.look(2).slurm.reason == reason
+    assert rig.check(2).slurm.reason == reason
 
 
 @pytest.mark.slow
 def test_an_administrators_reason_is_never_touched(rig, node):
-    held_for_a_leak(rig.with_server())
+    drained_for_a_leak(rig.with_server())
     rig.slurm.set(reason="new fans")
     leak(node, 3, 0)
-    assert (rig.look(2).slurm.updates, rig.slurm.reason) == ([], "new fans")
+    assert (rig.check(2).slurm.updates, rig.slurm.reason) == ([], "new fans")
 
 
 @pytest.mark.slow
-def test_a_hold_is_released_once_slurm_can_be_read_again(rig, node):
-    held_for_a_leak(rig.with_server())
+def test_the_node_is_undrained_once_slurm_can_be_read_again(rig, node):
+    drained_for_a_leak(rig.with_server())
     rig.slurm.set(down="")
     leak(node, 3, 0)
-    assert rig.look(2).slurm.updates == []
+    assert rig.check(2).slurm.updates == []
     (rig.slurm.folder / "down").unlink()
-    assert rig.look().slurm.reason == ""
+    assert rig.check().slurm.reason == ""
 
 
 @pytest.mark.slow
 def test_a_dead_server_strands_no_node(rig, node):
-    held_for_a_leak(rig.with_server()).server.close()
-    assert rig.look().slurm.reason.startswith(HELD)
+    drained_for_a_leak(rig.with_server()).server.close()
+    assert rig.check().slurm.reason.startswith(HELD)
     leak(node, 3, 0)
-    assert rig.look().slurm.reason == ""
+    assert rig.check().slurm.reason == ""
 
 
 @pytest.mark.slow
-def test_a_server_that_reconciles_is_left_to_it(rig, node):
-    held_for_a_leak(rig.with_server(slurm=True, scontrol="/bin/false"))
+def test_undraining_is_left_to_a_server_that_reconciles(rig, node):
+    drained_for_a_leak(rig.with_server(slurm=True, scontrol="/bin/false"))
     leak(node, 3, 0)
-    assert (rig.look().agent.hold.reason, rig.slurm.updates) == (None, [])
+    assert (rig.check().agent.pending_tests.reason, rig.slurm.updates) == (None, [])
 
 
 @pytest.mark.slow
-def test_each_reset_holds_the_node_once_even_across_a_restart(rig, node):
+def test_each_reset_requires_one_test_even_across_a_restart(rig, node):
     rig.with_server().prolog("0")
     reset_gpu(node, 3)
     reason = rig.epilog("0").reason
     assert (reason.startswith(HELD), mentions(reason, "reset", "liveness")) == (True, True)
     assert rig.prolog("0").action == "refuse"
-    assert rig.look().slurm.reason == ""
+    assert rig.check().slurm.reason == ""
     assert rig.start().prolog("0") == ADMIT
     reset_gpu(node, 3, at=200)
     assert rig.prolog("0").action == "refuse"
 
 
 @pytest.mark.parametrize(("hours", "is_held"), [(1, True), (3, False)])
-def test_a_pass_holds_for_a_reset_as_long_as_the_check_warns(rig, monkeypatch, hours, is_held):
+def test_a_reset_requires_a_test_while_the_check_warns(rig, monkeypatch, hours, is_held):
     monkeypatch.setattr("preflight_agent.own_drain.HOOK_SECONDS", 600)
     reset_gpu(rig.node, 3, at=0)
     log_of_gpu(rig.node, 0, "all is well", at=hours * 3600)
@@ -169,22 +170,22 @@ def test_a_pass_holds_for_a_reset_as_long_as_the_check_warns(rig, monkeypatch, h
 
 def with_worker(rig, monkeypatch, *tampering):
     rig.with_server(node_settings={"bench_python": python_with(*tampering), "return_passes": 2})
-    monkeypatch.setattr(rig.agent, "why_no_test", lambda: None)
-    monkeypatch.setattr("preflight_agent.liveness.LONGEST_RETRY_SECONDS", 0)
+    monkeypatch.setattr(rig.agent, "why_tests_disabled", lambda: None)
+    monkeypatch.setattr("preflight_agent.pending_gpu_test.MAX_RETRY_SECONDS", 0)
     rig.agent.liveness._retry_seconds = 0
     return rig
 
 
 def after_a_test(rig):
-    rig.look()
+    rig.check()
     wait_for(lambda: not rig.agent.liveness.is_running, "the test to end", timeout=120)
-    with pytest.MonkeyPatch.context() as patch:  # a pass that starts no further test
-        patch.setattr(rig.agent.liveness, "advance", lambda look: None)
-        return rig.look()
+    with pytest.MonkeyPatch.context() as patch:  # a check run that starts no further test
+        patch.setattr(rig.agent.liveness, "start_if_due", lambda run: None)
+        return rig.check()
 
 
 @pytest.mark.slow
-def test_without_torch_the_hold_ends_and_says_so(rig, node, monkeypatch, caplog):
+def test_without_torch_the_pending_test_is_skipped_and_logged(rig, node, monkeypatch, caplog):
     reset_gpu(with_worker(rig, monkeypatch, NO_TORCH).node, 3)
     assert rig.epilog().action == "refuse"
     assert after_a_test(rig).slurm.reason == ""
@@ -195,13 +196,13 @@ def test_without_torch_the_hold_ends_and_says_so(rig, node, monkeypatch, caplog)
 def test_no_test_runs_on_a_gpu_that_a_job_has_or_is_using(rig, node, monkeypatch):
     with_worker(rig, monkeypatch, NO_TORCH).prolog("3")
     reset_gpu(node, 3)
-    assert after_a_test(rig).agent.hold.reason
+    assert after_a_test(rig).agent.pending_tests.reason
     rig.epilog("3")
     add_gpu_process(node, 71, 3, GIB)
-    assert after_a_test(rig).agent.hold.reason
+    assert after_a_test(rig).agent.pending_tests.reason
     end_process(node, 71, 3)
-    rig.agent.jobs.arrive(Job("42", "4"))
-    assert after_a_test(rig).agent.hold.reason is None
+    rig.agent.jobs.start(Job("42", "4"))
+    assert after_a_test(rig).agent.pending_tests.reason is None
 
 
 @pytest.mark.parametrize("status", ["pass", "fail"])
@@ -216,46 +217,48 @@ def test_a_suspicious_line_gets_one_test_and_only_a_failed_one_keeps_jobs_away(
         found = {"check": "bench.liveness", "status": status, "message": "as the test says"}
         return [Finding(component=gpu, **found) for gpu in gpus]
 
-    monkeypatch.setattr("preflight_agent.liveness.try_gpus", try_gpus)
-    monkeypatch.setattr("preflight_agent.liveness.SUSPECT_SECONDS", 0)
+    monkeypatch.setattr("preflight_agent.pending_gpu_test.try_gpus", try_gpus)
+    monkeypatch.setattr("preflight_agent.pending_gpu_test.SUSPECT_INTERVAL_SECONDS", 0)
     log_of_gpu(with_worker(rig, monkeypatch).node, 2, "no-retry page fault (src_id:0)")
     log_of_gpu(node, 3, "SMU: No response msg_reg: 21 resp_reg: 0")
-    rig.agent.jobs.arrive(Job("42", "3"))
-    assert (after_a_test(rig).agent.hold.reason, tested) == (None, [])
-    rig.agent.jobs.leave(Job("42", "3"))
-    assert bool(after_a_test(rig).agent.hold.reason) == (status == "fail")
+    rig.agent.jobs.start(Job("42", "3"))
+    assert (after_a_test(rig).agent.pending_tests.reason, tested) == (None, [])
+    rig.agent.jobs.end(Job("42", "3"))
+    assert bool(after_a_test(rig).agent.pending_tests.reason) == (status == "fail")
     assert tested == [[gpu_address(3)]]
     if status == "pass":
         assert (after_a_test(rig).slurm.updates, len(tested)) == ([], 1)
 
 
 @pytest.mark.slow
-def test_a_job_stops_the_test_and_the_hold_stands(rig, node, monkeypatch):
+def test_a_job_stops_the_test_which_stays_pending(rig, node, monkeypatch):
     reset_gpu(with_worker(rig, monkeypatch, "import time; time.sleep(60)").node, 3)
-    assert rig.look().agent.liveness.is_running
+    assert rig.check().agent.liveness.is_running
     rig.prolog()
     wait_for(lambda: not rig.agent.liveness.is_running, "the worker to stop")
-    assert rig.agent.hold.reason
+    assert rig.agent.pending_tests.reason
 
 
 @pytest.mark.slow
 def test_a_failed_test_is_a_fault_and_must_then_pass_several_times(
     rig, node, monkeypatch, tmp_path
 ):
-    mended = tmp_path / "mended"
-    fault = after_each("torch.mm", f"os.path.exists({str(mended)!r}) or result.fill_(float('nan'))")
+    repaired = tmp_path / "mended"
+    fault = after_each(
+        "torch.mm", f"os.path.exists({str(repaired)!r}) or result.fill_(float('nan'))"
+    )
     reset_gpu(with_worker(rig, monkeypatch, pretending_gpus(3), fault).node, 3)
     assert rig.epilog().action == "refuse"
     assert after_a_test(rig).slurm.reason.startswith(f"pf:bench.liveness {gpu_address(3)}: ")
-    mended.touch()
-    assert after_a_test(rig).agent.hold.reason
-    assert after_a_test(rig).agent.hold.reason is None
+    repaired.touch()
+    assert after_a_test(rig).agent.pending_tests.reason
+    assert after_a_test(rig).agent.pending_tests.reason is None
     problems = rig.server.get("nodes/n001")["problems"]
     assert [each["code"] for each in problems] == ["drained", "warning"]  # the reset in its log
 
 
 @pytest.mark.slow
-def test_each_gpu_gets_its_own_finding_and_only_its_own_trouble_fails_it(node, monkeypatch):
+def test_each_gpu_gets_its_own_finding_and_fails_only_for_its_own_error(node, monkeypatch):
     monkeypatch.setattr("preflight.bench.liveness.ANSWER_SECONDS", 8)
     trouble = """
 def fail(words):

@@ -1,0 +1,154 @@
+"""Reads what several of the doctor's checks need: the settings, the running agent and Slurm."""
+
+import os
+import socket
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from preflight.checks.facts import probe_identity
+from preflight.machine import open_machine
+from preflight.model.errors import PreflightError
+from preflight.model.settings import DEFAULT_CONFIG, Settings
+from preflight.policy.scheduler_node import SchedulerNode
+from preflight.scheduler.factory import read_scheduler_config, scheduler_for
+from preflight.scheduler.protocol import SchedulerConfig, SchedulerError
+from preflight_agent.hooks.client import ask_agent, read_settings
+from preflight_agent.hooks.listener import AgentInfo
+from preflight_cli.settings import load_settings
+
+AGENT_SECONDS = 3
+SLURM_SECONDS = 12  # scontrol gives up after 10, with a better message than our timeout's
+# What is still taken from a settings file that does not load.
+SALVAGED_SETTINGS = ("state_dir", "server", "token", "ca", "node", "scontrol")
+
+
+@dataclass(frozen=True)
+class Config:
+    """The settings file, and why it does not load, if it does not."""
+
+    path: Path
+    settings: Settings
+    error: str | None = None
+
+    @property
+    def needs_root(self) -> bool:
+        """Whether this user lacks permission to read the file."""
+        try:
+            self.path.open("rb").close()
+        except OSError as error:
+            return isinstance(error, PermissionError)
+        return False
+
+
+@dataclass(frozen=True)
+class SlurmInfo:
+    """Slurm's configuration and nodes, as `scontrol` shows them."""
+
+    config: SchedulerConfig
+    nodes: dict[str, SchedulerNode]
+
+
+@dataclass(frozen=True)
+class Context:
+    """What is known of this machine. The agent and Slurm are errors if they did not answer."""
+
+    config: Config
+    configured_name: str  # from the settings, or else the host name
+    agent: AgentInfo | OSError
+    slurm: SlurmInfo | SchedulerError
+    has_health_check: bool  # Slurm runs our HealthCheckProgram
+
+    @property
+    def settings(self) -> Settings:
+        return self.config.settings
+
+    @property
+    def running_agent(self) -> AgentInfo | None:
+        return self.agent if isinstance(self.agent, AgentInfo) else None
+
+    @property
+    def reported_name(self) -> str:
+        """The name under which this machine reports."""
+        return (self.running_agent and self.running_agent.node) or self.configured_name
+
+    @property
+    def slurm_name(self) -> str | None:
+        """The name under which Slurm runs jobs on this machine, if that can be told."""
+        nodes = self.slurm.nodes if isinstance(self.slurm, SlurmInfo) else {}
+        host = _short_name(socket.gethostname())
+        on_this_host = [
+            node.name for node in nodes.values() if _short_name(node.host_name or node.name) == host
+        ]
+        our_names = (self.reported_name, self.configured_name)
+        exact = [name for name in our_names if name in (on_this_host or nodes)]
+        similar = [name for name in nodes if _short_name(name) == _short_name(self.reported_name)]
+        return next(iter([*exact, *on_this_host, *similar]), None)
+
+    @property
+    def is_compute_node(self) -> bool | None:
+        """Whether jobs run here, unlike on a head or login node. None if we cannot tell."""
+        has_had_agent = not isinstance(self.agent, FileNotFoundError | PermissionError)
+        if self.slurm_name or has_had_agent or self.settings.node or self.settings.local:
+            return True
+        return False if isinstance(self.slurm, SlurmInfo) else None
+
+    @property
+    def is_controller(self) -> bool:
+        """Whether slurmctld runs on this machine."""
+        if not isinstance(self.slurm, SlurmInfo):
+            return False
+        controllers = self.slurm.config.names("SlurmctldHost")
+        return _short_name(socket.gethostname()) in map(_short_name, controllers)
+
+
+def config_path() -> Path:
+    """Return the path of the settings file."""
+    return Path(os.environ.get("PREFLIGHT_CONFIG") or DEFAULT_CONFIG)
+
+
+def read_config(**flags: str | None) -> Config:
+    """Load the settings or, if that fails, those of them that can still be read."""
+    path = config_path()
+    try:
+        return Config(path, load_settings(**flags))
+    except PreflightError as error:
+        # The hooks' own parser reads what it can from any file.
+        values = read_settings(str(path)) | {key: value for key, value in flags.items() if value}
+        valid = {}
+        for key in values.keys() & SALVAGED_SETTINGS:
+            with suppress(ValidationError):
+                Settings.model_validate({key: values[key]})
+                valid[key] = values[key]
+        return Config(path, Settings.model_validate(valid), str(error))
+
+
+def read_node_name(settings: Settings) -> str:
+    """Return the name that commands use for this machine."""
+    return settings.node or probe_identity(open_machine(None, quick=True)).name
+
+
+def query_agent(settings: Settings) -> AgentInfo | OSError:
+    """Ask the running agent how it is set up. Return the error if it does not answer."""
+    try:
+        reply = ask_agent(str(settings.state_dir), "who\n", AGENT_SECONDS)
+        return AgentInfo.model_validate_json(reply)
+    except ValidationError:
+        return OSError("it does not answer like an agent of this release")
+    except OSError as error:
+        return error
+
+
+def query_slurm(settings: Settings) -> SlurmInfo | SchedulerError:
+    """Read Slurm's configuration and nodes. Return the error if it does not answer."""
+    try:
+        config = read_scheduler_config(settings, SLURM_SECONDS)
+        return SlurmInfo(config, scheduler_for(settings, SLURM_SECONDS).nodes())
+    except SchedulerError as error:
+        return error
+
+
+def _short_name(host: str) -> str:
+    return host.partition(".")[0].lower()

@@ -1,0 +1,104 @@
+"""Runs the doctor's checks in parallel, so that one that hangs or crashes hides no other."""
+
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterable
+from concurrent import futures
+from concurrent.futures import Future
+from functools import partial
+from itertools import chain
+from typing import TypeVar
+
+from preflight.model.settings import Settings
+from preflight.scheduler.protocol import SchedulerError
+from preflight_cli.doctor import node, server, slurm
+from preflight_cli.doctor.context import (
+    Config,
+    Context,
+    SlurmInfo,
+    config_path,
+    query_agent,
+    query_slurm,
+    read_config,
+    read_node_name,
+)
+from preflight_cli.doctor.notes import Diagnosis, DoctorFinding, unknown
+
+TIMEOUT_SECONDS = 30
+
+T = TypeVar("T")
+
+
+def diagnose(**flags: str | None) -> Diagnosis:
+    """Check this machine's installation. `flags` override the settings."""
+    context = _read_context(flags)
+    checks: dict[str, Callable[[Context], Iterable[DoctorFinding]]] = {
+        "config": lambda context: node.check_config(context.config),
+        "agent": node.check_agent,
+        "server": server.check_server,
+        "name": node.check_name,
+        "hooks": slurm.check_hooks,
+        "burn-in": slurm.check_burn_ins,
+        "torch": node.check_torch,
+    }
+    findings: dict[str, list[DoctorFinding]] = {part: [] for part in checks}
+
+    def run_check(part: str) -> None:
+        findings[part].extend(checks[part](context))  # keeps what was found before an error
+
+    deadline = _deadline()
+    running = {part: _start(partial(run_check, part)) for part in checks}
+    for part, future in running.items():
+        extra_seconds = node.TORCH_SECONDS if part == "torch" else 0
+        try:
+            future.result(max(0, deadline + extra_seconds - time.monotonic()))
+        except futures.TimeoutError:
+            remedy = "Look for a hung mount or driver, and run this again."
+            findings[part].append(unknown(part, "the check timed out", remedy))
+        except Exception as error:
+            message = f"could not be checked: {str(error) or repr(error)}"
+            findings[part].append(unknown(part, message, "Fix that error, and run this again."))
+    return Diagnosis(node=context.reported_name, findings=list(chain(*findings.values())))
+
+
+def _read_context(flags: dict[str, str | None]) -> Context:
+    unread = Config(config_path(), Settings(), f"{config_path()}: reading it timed out")
+    config = _result(_start(lambda: read_config(**flags)), _deadline(), unread)
+    deadline = _deadline()
+    name_query = _start(lambda: read_node_name(config.settings))
+    agent_query = _start(lambda: query_agent(config.settings))
+    slurm_query = _start(lambda: query_slurm(config.settings))
+    name = _result(name_query, deadline, socket.gethostname().partition(".")[0])
+    agent = _result(agent_query, deadline, TimeoutError("timed out"))
+    slurm_info = _result(slurm_query, deadline, SchedulerError("scontrol did not answer"))
+    health_check = None
+    if isinstance(slurm_info, SlurmInfo):
+        search = _start(partial(slurm.find_hook, slurm.HEALTH_CHECK, slurm_info.config))
+        health_check = _result(search, _deadline(), None)
+    return Context(config, name, agent, slurm_info, has_health_check=health_check is not None)
+
+
+def _start(function: Callable[[], T]) -> "Future[T]":
+    """Call a function in a daemon thread. A pool's thread, if it hung, would block our exit."""
+    future: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(function())
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future
+
+
+def _result(future: "Future[T]", deadline: float, default: T) -> T:
+    try:
+        return future.result(max(0, deadline - time.monotonic()))
+    except (futures.TimeoutError, OSError):
+        return default
+
+
+def _deadline() -> float:
+    return time.monotonic() + TIMEOUT_SECONDS

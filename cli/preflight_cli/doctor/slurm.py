@@ -1,0 +1,241 @@
+"""Checks that Slurm runs our hooks with suitable settings, and that no burn-in is left over."""
+
+import glob
+import os
+import pwd
+import shutil
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+
+from preflight.model import hostlist
+from preflight.model.errors import PreflightError
+from preflight.model.settings import Settings
+from preflight.model.toml_files import read_toml, validate
+from preflight.scheduler.factory import reservations_for
+from preflight.scheduler.protocol import SchedulerConfig
+from preflight_agent.hooks import client as hook_client
+from preflight_agent.server_client import Client, TlsError
+from preflight_cli.burn_in.reservations import find_dead_owners
+from preflight_cli.doctor import hook_files
+from preflight_cli.doctor.context import SLURM_SECONDS, Context, SlurmInfo
+from preflight_cli.doctor.hook_files import HEALTH_CHECK_FILE, HOOK_SEARCH_PATH, INSTALL_FOLDER
+from preflight_cli.doctor.notes import (
+    RUN_AS_ROOT,
+    DoctorFinding,
+    fail,
+    not_checked,
+    ok,
+    skip,
+    unknown,
+    warn,
+)
+from preflight_cli.doctor.server import fetch_drains, tls_finding
+
+RECONFIGURE = "in slurm.conf, and run `scontrol reconfigure`."
+CONNECTION_SETTINGS = ("server", "token", "ca")
+CONFIGLESS_FOLDER = Path("/run/slurm/conf")
+
+
+@dataclass(frozen=True)
+class Hook:
+    """One of the programs that slurm.conf can name, and ours for it."""
+
+    key: str  # in slurm.conf
+    file_name: str
+    harm: str  # what happens if Slurm cannot run it
+    max_seconds: int = 0
+
+
+PROLOG = Hook("Prolog", "preflight-prolog", "Slurm drains this node at its next job", 5)
+EPILOG = Hook("Epilog", "preflight-epilog", "Slurm drains this node after its next job", 20)
+CONTROLLER = Hook("PrologSlurmctld", "preflight-prolog-slurmctld", "Slurm requeues every job", 4)
+HEALTH_CHECK = Hook("HealthCheckProgram", HEALTH_CHECK_FILE, "no health check runs")
+
+
+def find_hook(hook: Hook, config: SchedulerConfig) -> Path | None:
+    """Return our program for this hook, if Slurm runs it directly or through a site's script."""
+    return hook_files.find_program(_configured_programs(hook, config), hook.file_name)
+
+
+def check_hooks(context: Context) -> Iterator[DoctorFinding]:
+    """Check that Slurm answers, and then each hook's files and settings."""
+    if not isinstance(context.slurm, SlurmInfo):
+        is_configured = "scontrol" in context.settings.model_fields_set
+        report = unknown if context.slurm.is_not_installed and not is_configured else fail
+        remedy = (
+            f"If this site has Slurm, check slurmctld, and `scontrol` in {context.config.path}."
+        )
+        yield report("slurm", str(context.slurm), remedy)
+        yield from not_checked("hooks", because_of="slurm")
+        return
+    config = context.slurm.config
+    yield ok("slurm", f"Slurm {config.name('SLURM_VERSION')} answers")
+    needs_job_hooks = bool(context.running_agent) or not context.has_health_check
+    for hook in (PROLOG, EPILOG, CONTROLLER, HEALTH_CHECK):
+        ours = find_hook(hook, config)
+        if ours or (hook in (PROLOG, EPILOG) and needs_job_hooks):
+            yield from _check_hook(hook, ours, context, config)
+
+
+def check_burn_ins(context: Context) -> Iterator[DoctorFinding]:
+    """Report each burn-in that was killed and still keeps nodes reserved."""
+    if not isinstance(context.slurm, SlurmInfo):
+        return  # `check_hooks` reports that
+    reservations = reservations_for(context.settings, SLURM_SECONDS).by_name()
+    for owner in find_dead_owners(reservations):
+        if guard := reservations.get(owner.guard_reservation):
+            nodes = hostlist.fold(guard.nodes)
+            remedy = (
+                f"Run `preflight burn-in '{nodes}'` again. Or make sure that each node is drained, "
+                f"and run `scontrol delete reservation={guard.name}`."
+            )
+            yield fail("burn-in", f"a burn-in did not finish, and keeps {nodes} reserved", remedy)
+
+
+def _check_hook(
+    hook: Hook, ours: Path | None, context: Context, config: SchedulerConfig
+) -> Iterator[DoctorFinding]:
+    runs_here = context.is_controller if hook is CONTROLLER else bool(context.is_compute_node)
+    problems = list(_check_files(hook, config, ours)) if runs_here else []
+    if ours is None:
+        problems.append(_explain_missing_hook(hook, config, runs_here))
+    else:
+        problems += _check_hook_settings(hook, config)
+        if hook is CONTROLLER and runs_here:
+            problems += _check_controller_token(config)
+    yield from dict.fromkeys(problems)
+    if not problems:
+        note = "" if runs_here else "; to check its files, run this on a machine where it runs"
+        yield ok(hook.key, f"{ours}{note}")
+    if ours and hook is PROLOG:
+        yield from _check_prolog_flags(config)
+        if runs_here:
+            yield from _check_scontrol_path(context)
+
+
+def _configured_programs(hook: Hook, config: SchedulerConfig) -> list[Path]:
+    """Expand a hook's paths. A pattern that matches nothing is kept, to be reported as missing."""
+    slurm_conf = os.environ.get("SLURM_CONF") or config.name("SLURM_CONF")
+    folder = Path(slurm_conf).parent if os.path.exists(slurm_conf) else CONFIGLESS_FOLDER
+    patterns = [str(folder / value) for value in config.values(hook.key)]
+    return [Path(path) for pattern in patterns for path in sorted(glob.glob(pattern)) or [pattern]]
+
+
+def _check_files(hook: Hook, config: SchedulerConfig, ours: Path | None) -> Iterator[DoctorFinding]:
+    programs = _configured_programs(hook, config)
+    for program in dict.fromkeys([*programs, ours] if ours else programs):
+        yield from hook_files.check_executable(hook.key, program, hook.harm)
+    if ours and os.path.isfile(ours):
+        yield from hook_files.check_installed_files(hook.key, ours, hook.file_name)
+
+
+def _explain_missing_hook(hook: Hook, config: SchedulerConfig, runs_here: bool) -> DoctorFinding:
+    programs, ours = _configured_programs(hook, config), INSTALL_FOLDER / hook.file_name
+    harm = "no job is checked" if hook is PROLOG else "faults that a job leaves are found late"
+    report = fail if hook is PROLOG else warn
+    if not programs:
+        return report(hook.key, f"not set, so {harm}", f"Set {hook.key}={ours} {RECONFIGURE}")
+    listed = ", ".join(config.values(hook.key))
+    if not runs_here and not all(map(os.path.exists, programs)):
+        return skip(hook.key, f"{listed} is not on this machine; run this on a compute node")
+    remedy = f"Call {ours} from it, and pass on the exit code."
+    if any(map(hook_files.is_binary_or_unreadable, programs)):
+        return unknown(hook.key, f"cannot tell whether {listed} calls {hook.file_name}", remedy)
+    return report(hook.key, f"found no call of {hook.file_name} in {listed}, so {harm}", remedy)
+
+
+def _check_hook_settings(hook: Hook, config: SchedulerConfig) -> Iterator[DoctorFinding]:
+    if hook is HEALTH_CHECK:
+        if not config.seconds("HealthCheckInterval"):
+            remedy = f"Set HealthCheckInterval=300 {RECONFIGURE}"
+            yield fail(hook.key, "HealthCheckInterval is 0, so it never runs", remedy)
+        return
+    needed = f"our hook may take {hook.max_seconds} s"
+    key = "EpilogTimeout" if hook is EPILOG else "PrologTimeout"
+    if not config.values(key):  # before Slurm 25.05
+        key = "PrologEpilogTimeout"
+    if (limit := config.seconds(key)) is not None and 0 < limit <= hook.max_seconds:
+        message = f"{key} is {limit} s, but {needed}, and then {hook.harm}"
+        yield fail(hook.key, message, f"Set {key}=60 {RECONFIGURE}")
+    if hook is PROLOG:
+        # Slurm considers a prolog hung two seconds before MessageTimeout.
+        for key, minimum in (("BatchStartTimeout", 6), ("MessageTimeout", 8)):
+            if (limit := config.seconds(key)) is not None and limit < minimum:
+                message = f"{key} is only {limit} s, and {needed}"
+                yield warn(hook.key, message, f"Set {key}=10 {RECONFIGURE}")
+        if (user := config.name("SlurmdUser")) not in ("", "root"):
+            message = f"it runs as {user}, but only root may connect to the agent"
+            yield fail(hook.key, message, f"Set SlurmdUser=root {RECONFIGURE}")
+
+
+def _check_prolog_flags(config: SchedulerConfig) -> Iterator[DoctorFinding]:
+    prolog_flags = ["Alloc", "DeferBatch"] if config.release >= (22, 5) else ["Alloc"]
+    recommended = (
+        ("PrologFlags", prolog_flags, "a job can start before all of its nodes are checked"),
+        ("SchedulerParameters", ["nohold_on_prolog_fail"], "a refused job is held, not requeued"),
+    )
+    for key, flags, harm in recommended:
+        if missing := ",".join(flag for flag in flags if not config.has(key, flag)):
+            yield warn(key, f"lacks {missing}, so {harm}", f"Add {missing} to {key} {RECONFIGURE}")
+        else:
+            yield ok(key, f"has {','.join(flags)}")
+
+
+def _check_scontrol_path(context: Context) -> Iterator[DoctorFinding]:
+    """Check that the hooks find `scontrol`. Slurm does not give them our PATH."""
+    scontrol = context.settings.scontrol
+    if not context.config.needs_root and not shutil.which(scontrol, path=HOOK_SEARCH_PATH):
+        yield fail(
+            "Prolog",
+            f"{scontrol} is not in {HOOK_SEARCH_PATH}, so the hooks cannot record a drain reason",
+            f'Set scontrol = "{shutil.which(scontrol)}" in {context.config.path}.',
+        )
+
+
+def _check_controller_token(config: SchedulerConfig) -> Iterator[DoctorFinding]:
+    """Check that PrologSlurmctld can read its settings, and reach the server with them."""
+    path, user, key = hook_client.SLURMCTLD_CONFIG, config.name("SlurmUser"), CONTROLLER.key
+    remedy = f"Put `server` and a reader `token` in {path}, owned by {user} with mode 600."
+    if os.path.exists(path) and not os.access(path, os.R_OK):
+        yield unknown(key, f"cannot read {path}", RUN_AS_ROOT)
+        return
+    if not os.path.exists(path) or not _can_read(user, Path(path)):
+        yield fail(key, f"{user} cannot read {path}, so jobs start unchecked", remedy)
+        return
+    try:
+        toml = read_toml(Path(path))
+        values = {name: value for name, value in toml.items() if name in CONNECTION_SETTINGS}
+        settings = validate(Settings, values, lambda _: "a bad setting")
+        if settings.ca and settings.ca.exists() and not _can_read(user, settings.ca):
+            message = f"{user} cannot read {settings.ca}, so jobs start unchecked"
+            yield fail(key, message, "Let every user read it: a CA certificate is not secret.")
+        with closing(Client.of(settings)) as client:
+            page = fetch_drains(client)
+    except TlsError as error:
+        yield tls_finding(key, error, f"with {path}: ")
+    except PreflightError as error:
+        yield fail(key, f"with {path}: {str(error).partition('; ')[0]}", remedy)
+    else:
+        if not page.reconciles:
+            message = "it refuses only nodes that the server drains, and the server drains none"
+            yield warn(key, message, "Start the server with --slurm.")
+
+
+def _can_read(user: str, path: Path) -> bool:
+    """Return whether the modes of a file and its folders let another user read it."""
+    account = pwd.getpwnam(user)
+    groups = os.getgrouplist(user, account.pw_gid)
+
+    def allows(target: Path, access: int) -> bool:
+        status = target.stat()
+        if account.pw_uid == 0:
+            return True
+        if status.st_uid == account.pw_uid:
+            return bool(status.st_mode >> 6 & access)
+        if status.st_gid in groups:
+            return bool(status.st_mode >> 3 & access)
+        return bool(status.st_mode & access)
+
+    return allows(path, os.R_OK) and all(allows(folder, os.X_OK) for folder in path.parents)
