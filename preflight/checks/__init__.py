@@ -1,1 +1,1 @@
-"""The checks of a node. Any function in this package that is marked `@check` is one."""
+"""Reads a node and checks it. Each subject has a folder with its probe and its checks."""

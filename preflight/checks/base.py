@@ -1,8 +1,8 @@
-"""What a check is, and how one is run.
+"""Defines a check, its possible outcomes, and how it is run.
 
 A check is a pure function of one part and the node around it. It calls `need` on each reading that
-it relies on, so that a gap becomes `unknown` and can never become `pass`. Its keyword-only
-arguments are its thresholds, which a profile may change.
+it relies on, so that a missing reading becomes `unknown` and can never become `pass`. Its
+keyword-only arguments are its thresholds, which a profile may change.
 """
 
 import logging
@@ -21,41 +21,46 @@ Part = TypeVar("Part")
 log = logging.getLogger(__name__)
 
 _GAP_REMEDIES = {
-    "absent": "If this node has no such thing, turn the check off in a profile.",
-    "unreadable": "Look at the kernel log; if the node is fine, send us a `preflight snapshot`.",
-    "hung": "Look in the kernel log for a stuck driver or mount.",
+    "absent": "If this node is not meant to have it, turn the check off in a profile.",
+    "unreadable": (
+        "Read the kernel log. If the node is healthy, file a bug and attach a `preflight snapshot`."
+    ),
+    "hung": "Look in the kernel log for a hung driver or mount.",
 }
 
 
 @dataclass(frozen=True)
 class Node:
-    """All that a check may look at."""
+    """A check's view of a node: its facts now, its profile, and its facts from earlier runs."""
 
     facts: Facts
     profile: Profile
     earlier: Sequence[Facts] = ()  # from about the last ten minutes of this boot, oldest first
-    _worked_out: dict[object, object] = field(
+    _cache: dict[object, object] = field(
         default_factory=dict, init=False, repr=False, compare=False
     )
 
     def seconds_since(self, facts: Facts) -> float:
+        """Return the age of earlier facts, in seconds."""
         return (self.facts.sequence - facts.sequence) / 1e6
 
 
-def once_per_node(work_out: Callable[[Node], Part]) -> Callable[[Node], Part]:
-    """For what many checks ask of the same node. They share the result, and must not change it."""
+def once_per_node(compute: Callable[[Node], Part]) -> Callable[[Node], Part]:
+    """Cache a function's result for each `Node`. Checks share it, and must not change it."""
 
-    @wraps(work_out)
-    def remembered(node: Node) -> Part:
-        if work_out not in node._worked_out:
-            node._worked_out[work_out] = work_out(node)
-        return cast(Part, node._worked_out[work_out])
+    @wraps(compute)
+    def cached(node: Node) -> Part:
+        if compute not in node._cache:
+            node._cache[compute] = compute(node)
+        return cast(Part, node._cache[compute])
 
-    return remembered
+    return cached
 
 
 @dataclass(frozen=True)
 class Outcome:
+    """A check's result for one part. Build it with `ok`, `warn`, `fail` or `unknown`."""
+
     status: Status
     message: str
     remedy: str | None = None
@@ -63,28 +68,31 @@ class Outcome:
 
 
 def ok(message: str) -> Outcome:
+    """Return a pass."""
     return Outcome(Status.PASS, message)
 
 
 def warn(message: str, remedy: str) -> Outcome:
+    """Return a warning: something is wrong, but jobs can run."""
     return Outcome(Status.WARN, message, remedy)
 
 
 def fail(message: str, remedy: str, event: object = None) -> Outcome:
-    """Only for what would make a job crash or crawl.
+    """Return a failure: a job would crash or crawl here.
 
-    `event` marks something that happened, and latches. It must tell this occurrence from the next
-    within one boot: an error count, or a log line's number.
+    Passing `event` makes it a latched fault. The value must tell this occurrence from the next one
+    in the same boot, as an error count or a log line's number does.
     """
     return Outcome(Status.FAIL, message, remedy, None if event is None else str(event))
 
 
 def unknown(message: str, remedy: str) -> Outcome:
+    """Return the outcome of a check that cannot tell whether the part is healthy."""
     return Outcome(Status.UNKNOWN, message, remedy)
 
 
 class NotApplicableError(Exception):
-    """The node neither has nor should have what the check is about. Becomes `skip`."""
+    """Raised to skip a check, because the node neither has nor should have what it checks."""
 
 
 class Tested(Enum):
@@ -95,17 +103,19 @@ class Tested(Enum):
     FIXTURES = "our fixtures only"
 
 
-# The parts that a check applies to, by component name.
+# A scope returns the parts of a node that a check applies to, by component name.
 Scope: TypeAlias = Callable[[Node], Mapping[str, Part]]
 
 
 @dataclass(frozen=True)
 class Check:
+    """One check: the parts that it applies to, and the function that evaluates each of them."""
+
     id: str
     reads: str
     tested: Tested
     scope: Scope[Any]
-    judge: Callable[..., Outcome]
+    evaluate: Callable[..., Outcome]
 
     @property
     def area(self) -> str:
@@ -113,60 +123,69 @@ class Check:
 
     @property
     def why(self) -> str:
-        """The first paragraph of the function's docstring."""
-        return " ".join((self.judge.__doc__ or "").partition("\n\n")[0].split())
+        """What is checked and why it matters: the function's docstring, on one line."""
+        return " ".join((self.evaluate.__doc__ or "").split())
 
     @property
     def thresholds(self) -> dict[str, float]:
-        return dict(self.judge.__kwdefaults__ or {})
+        """The default thresholds, which are the function's keyword-only arguments."""
+        return dict(self.evaluate.__kwdefaults__ or {})
 
     def thresholds_under(self, profile: Profile) -> dict[str, float]:
-        adjustment = profile.checks.get(self.id)
-        return self.thresholds | ((adjustment and adjustment.model_extra) or {})
+        """Return the thresholds with the profile's overrides applied."""
+        override = profile.checks.get(self.id)
+        overridden = override.model_extra if override else None
+        return self.thresholds | (overridden or {})
 
 
 def check(
     check_id: str, scope: Scope[Part], *, reads: str, tested: Tested = Tested.FIXTURES
 ) -> Callable[[Callable[[Part, Node], Outcome]], Check]:
-    """Make a function a check. Its docstring says why the check matters."""
-    return lambda judge: Check(check_id, reads, tested, scope, judge)
+    """Register a function as a check, to be called once for each part that `scope` returns.
+
+    Its docstring is its catalogue entry. It says what is checked, and then why that matters.
+    """
+    return lambda evaluate: Check(check_id, reads, tested, scope, evaluate)
 
 
 def run_check(check: Check, node: Node) -> list[Finding]:
-    severity, thresholds = node.profile.severity_of(check.id), check.thresholds_under(node.profile)
+    """Run one check on each of its parts. An exception becomes a finding, and is never raised."""
+    severity = node.profile.severity_of(check.id)
+    thresholds = check.thresholds_under(node.profile)
     try:
         if severity == "off":
             raise NotApplicableError("turned off in the profile")
         parts = check.scope(node)
     except Exception as error:
-        return [_finding(check, WHOLE_NODE, _outcome_of(error), node)]
+        return [_make_finding(check, WHOLE_NODE, _error_outcome(error), node)]
     findings = []
     for component, part in parts.items():
         try:
-            outcome = with_severity(check.judge(part, node, **thresholds), severity)
+            outcome = with_severity(check.evaluate(part, node, **thresholds), severity)
         except Exception as error:
-            outcome = _outcome_of(error)
-        findings.append(_finding(check, component, outcome, node))
+            outcome = _error_outcome(error)
+        findings.append(_make_finding(check, component, outcome, node))
     return findings
 
 
 def with_severity(outcome: Outcome, severity: str | None) -> Outcome:
-    """Not being able to look stays `unknown`, whatever the severity."""
+    """Apply a configured severity to a warning or failure. `unknown` always stays `unknown`."""
     if severity and outcome.status in (Status.FAIL, Status.WARN):
         return replace(outcome, status=Status(severity))
     return outcome
 
 
-def _outcome_of(error: Exception) -> Outcome:
+def _error_outcome(error: Exception) -> Outcome:
+    """Turn an exception from a check into `skip` or `unknown`."""
     if isinstance(error, NotApplicableError):
         return Outcome(Status.SKIP, str(error))
     if isinstance(error, GapError):
         return unknown(str(error), error.gap.fix or _GAP_REMEDIES[error.gap.kind])
     log.debug("a check crashed", exc_info=error)
-    return unknown(f"a bug in preflight: {error!r}", "Please report it; the node is not at fault.")
+    return unknown(f"a bug in preflight: {error!r}", "Please file a bug. The node is not at fault.")
 
 
-def _finding(check: Check, component: str, outcome: Outcome, node: Node) -> Finding:
+def _make_finding(check: Check, component: str, outcome: Outcome, node: Node) -> Finding:
     return Finding(
         check=check.id,
         status=outcome.status,

@@ -1,4 +1,4 @@
-"""Finds every check in this package, and runs them."""
+"""Finds every function in this package that is marked `@check`, and runs them."""
 
 import importlib
 import pkgutil
@@ -9,24 +9,25 @@ from preflight.checks.site.checks import script_checks
 from preflight.model.report import AREAS, Finding
 
 
-def _submodules(package: str) -> list[str]:
+def _list_modules(package: str) -> list[str]:
     folders = importlib.import_module(package).__path__
     return [module.name for module in pkgutil.iter_modules(folders, f"{package}.")]
 
 
-def _discover() -> list[Check]:
-    subjects = [each for each in _submodules("preflight.checks") if each.split(".")[-1] in AREAS]
-    modules = [importlib.import_module(name) for each in subjects for name in _submodules(each)]
+def _discover_checks() -> list[Check]:
+    """Import every module of each area's folder, and return its checks in the order of `AREAS`."""
+    areas = [name for name in _list_modules("preflight.checks") if name.split(".")[-1] in AREAS]
+    modules = [importlib.import_module(name) for area in areas for name in _list_modules(area)]
     members = (member for module in modules for member in vars(module).values())
     checks = {member.id: member for member in members if isinstance(member, Check)}
     return sorted(checks.values(), key=lambda check: AREAS.index(check.area))
 
 
-CATALOGUE = _discover()
+CATALOGUE = _discover_checks()
 
 
 def run_checks(node: Node, areas: Collection[str] = ()) -> list[Finding]:
-    """Runs the checks of the named areas, or of all areas if none is named."""
+    """Run the checks of the named areas, or of all areas if none is named."""
     checks = (*CATALOGUE, *script_checks(node))
-    chosen = (check for check in checks if not areas or check.area in areas)
-    return [finding for check in chosen for finding in run_check(check, node)]
+    selected = (check for check in checks if not areas or check.area in areas)
+    return [finding for check in selected for finding in run_check(check, node)]

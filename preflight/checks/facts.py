@@ -1,4 +1,4 @@
-"""Everything that one pass over a machine learnt."""
+"""Runs every probe on a machine, and gathers their readings as `Facts`."""
 
 import hashlib
 import re
@@ -18,7 +18,7 @@ from preflight.checks.pcie.route_probe import Route, probe_routes
 from preflight.checks.rdma.probe import Rdma, probe_rdma
 from preflight.checks.rdma.slingshot_probe import Interface, probe_slingshot
 from preflight.checks.rdma.software_probe import try_devices
-from preflight.checks.site.probe import ScriptResult, longest_wait, probe_scripts
+from preflight.checks.site.probe import ScriptResult, probe_scripts, scripts_timeout
 from preflight.checks.software.probe import Versions, probe_software
 from preflight.machine import Machine
 from preflight.machine.deadlines import Probe
@@ -27,44 +27,25 @@ from preflight.model.profile import Profile
 from preflight.model.report import clip
 from preflight.model.settings import Script
 
-# MERGED: Which machine this is, and which boot of it.
-
-
 SIMULATED_MARKER = "/.preflight/simulated"
 
 
 @dataclass(frozen=True)
 class Identity:
+    """Identifies a machine and its current boot."""
+
     name: str
     machine_id: str | None
     boot_id: str | None
     simulated: bool
 
 
-def probe_identity(machine: Machine) -> Identity:
-    host_name = known(machine.text("/proc/sys/kernel/hostname")) or machine.fallback_name()
-    boot_id = known(machine.text("/proc/sys/kernel/random/boot_id"))
-    # The board's id, since diskless nodes share one /etc/machine-id. Only root may read it,
-    # so only its hash leaves the node.
-    board = known(machine.text("/sys/class/dmi/id/product_uuid"))
-    return Identity(
-        name=machine.recorded_name() or _short_name(host_name),
-        machine_id=hashlib.sha256(board.encode()).hexdigest()[:16] if board else None,
-        boot_id=clip(boot_id) if boot_id else None,
-        simulated=not isinstance(machine.read_bytes(SIMULATED_MARKER), Gap),
-    )
-
-
-def _short_name(host_name: str) -> str:
-    """Slurm's default node name is the host name without its domain."""
-    name = re.sub(r"[^A-Za-z0-9_-]", "-", host_name.partition(".")[0])
-    return name.strip("-")[:64] or "unnamed"
-
-
 @dataclass(frozen=True)
 class Facts:
+    """Everything that the probes read in one check run."""
+
     time: datetime
-    sequence: int
+    sequence: int  # in microseconds; it orders the check runs of one boot
     identity: Identity
     bus: PciBus
     host: Reading[Host]
@@ -75,7 +56,7 @@ class Facts:
     gpu_health: Reading[GpuHealth]
     rdma: Reading[Rdma]
     slingshot: Reading[list[Interface]]
-    nic_tests: Reading[dict[str, Reading[str | None]]]  # by device: why it did not answer
+    nic_tests: Reading[dict[str, Reading[str | None]]]  # by device: the error, if any
     ainics: Reading[list[Ainic]]
     kernel_log: Reading[KernelLog]
     software: Reading[Versions]
@@ -87,10 +68,11 @@ class Facts:
 
     @property
     def is_virtual(self) -> bool:
-        """Whether it is known to be a virtual machine."""
+        """Whether the node is known to be a virtual machine."""
         return not isinstance(self.host, Gap) and self.host.is_virtual
 
     def switch_above(self, address: str | None) -> str | None:
+        """Return the address of the PCIe switch above a GPU or NIC, or None if none is known."""
         routes = known(self.routes) or {}
         route = known(routes[address]) if address in routes else None
         return route.switch if route else None
@@ -102,24 +84,30 @@ def gather_facts(
     scripts: Mapping[str, Script] | None = None,
     last: Facts | None = None,
 ) -> Facts:
-    """Probes run side by side, in three waves, since some start from what others found."""
+    """Run every probe, each under a deadline, and return what they read.
+
+    Probes run in parallel, in three stages, because some need the results of others. Given the
+    `last` facts of this boot, the kernel log is read on from where it ended.
+    """
     time, sequence = machine.now(), machine.sequence()
-    wanted, watch = profile or Profile(), machine.memory.watch
+    profile = profile or Profile()
+    watch = machine.memory.watch
 
-    identity = Probe("the node's name", lambda: probe_identity(machine))
+    identity_probe = Probe("the node's name", lambda: probe_identity(machine))
     pci = Probe("the PCI bus", lambda: probe_pci(machine))
-    watch.run(identity, pci)
-    who = known(identity.result) or Identity("unnamed", None, None, simulated=False)
+    watch.run(identity_probe, pci)
+    identity = known(identity_probe.result) or Identity("unnamed", None, None, simulated=False)
     bus = PciBus({}, pci.result) if isinstance(pci.result, Gap) else pci.result
-    same_boot = last if last and last.identity.boot_id == who.boot_id else None
-    log_so_far = known(same_boot.kernel_log) if same_boot else None
+    last_log = None
+    if last and last.identity.boot_id == identity.boot_id:
+        last_log = known(last.kernel_log)
 
-    rails = wanted.rdma.rails or ()
+    rails = profile.rdma.rails or ()
     gpus = Probe("the GPUs", lambda: probe_gpus(machine, bus))
-    rdma = Probe("the RDMA devices", lambda: probe_rdma(machine, bus, wanted.rdma.ignore, rails))
-    host = Probe("the host", lambda: probe_host(machine, wanted.host.boot_flags or ()))
+    rdma = Probe("the RDMA devices", lambda: probe_rdma(machine, bus, profile.rdma.ignore, rails))
+    host = Probe("the host", lambda: probe_host(machine, profile.host.boot_flags or ()))
     numa = Probe("the NUMA layout", lambda: probe_numa(machine))
-    kernel_log = Probe("the kernel log", lambda: probe_kernel_log(machine, log_so_far), LOG_SECONDS)
+    kernel_log = Probe("the kernel log", lambda: probe_kernel_log(machine, last_log), LOG_SECONDS)
     watch.run(gpus, rdma, host, numa, kernel_log)
 
     devices = known(gpus.result), known(rdma.result)
@@ -127,21 +115,21 @@ def gather_facts(
     ainics = Probe("the AI NICs", lambda: probe_ainics(machine, bus))
     routes = Probe("the PCIe links", lambda: probe_routes(machine, *devices))
     software = Probe("software versions", lambda: probe_software(machine, *devices))
-    filesystems = Probe("file systems", lambda: probe_filesystems(machine, wanted.host.mounts))
+    filesystems = Probe("file systems", lambda: probe_filesystems(machine, profile.host.mounts))
     site = Probe(
         "the site's scripts",
         lambda: probe_scripts(machine, scripts or {}),
-        seconds=longest_wait(scripts or {}),
+        seconds=scripts_timeout(scripts or {}),
     )
-    suspects = _suspect_nics(known(rdma.result), known(kernel_log.result))
-    nic_tests = Probe("the NICs that logged an error", lambda: try_devices(machine, suspects))
+    suspect_nics = _nics_with_logged_errors(known(rdma.result), known(kernel_log.result))
+    nic_tests = Probe("the NICs that logged an error", lambda: try_devices(machine, suspect_nics))
     slingshot = Probe("Slingshot", lambda: probe_slingshot(machine, bus, known(rdma.result)))
     watch.run(health, ainics, routes, software, filesystems, site, nic_tests, slingshot)
 
     return Facts(
         time=time,
         sequence=sequence,
-        identity=who,
+        identity=identity,
         bus=bus,
         host=host.result,
         filesystems=filesystems.result,
@@ -159,8 +147,29 @@ def gather_facts(
     )
 
 
-def _suspect_nics(rdma: Rdma | None, log: KernelLog | None) -> list[str]:
-    """Return the RDMA devices that this machine's own log has cast doubt on since it booted."""
+def probe_identity(machine: Machine) -> Identity:
+    """Read the node's name, its machine id and its boot id."""
+    host_name = known(machine.text("/proc/sys/kernel/hostname")) or machine.fallback_name()
+    boot_id = known(machine.text("/proc/sys/kernel/random/boot_id"))
+    # Diskless nodes share one /etc/machine-id, so use the board's UUID. Only root may read
+    # that, so only its hash leaves the node.
+    board_uuid = known(machine.text("/sys/class/dmi/id/product_uuid"))
+    return Identity(
+        name=machine.recorded_name() or _node_name(host_name),
+        machine_id=hashlib.sha256(board_uuid.encode()).hexdigest()[:16] if board_uuid else None,
+        boot_id=clip(boot_id) if boot_id else None,
+        simulated=not isinstance(machine.read_bytes(SIMULATED_MARKER), Gap),
+    )
+
+
+def _node_name(host_name: str) -> str:
+    """Return the host name without its domain, which is Slurm's default node name."""
+    name = re.sub(r"[^A-Za-z0-9_-]", "-", host_name.partition(".")[0])
+    return name.strip("-")[:64] or "unnamed"
+
+
+def _nics_with_logged_errors(rdma: Rdma | None, log: KernelLog | None) -> list[str]:
+    """Return the RDMA devices that this machine's own kernel log suspects since boot."""
     events = log.events if log and log.clock is not None else ()
     parts = {event.latest.part for event in events if event.is_suspicious}
     return [nic.name for nic in (rdma.nics if rdma else ()) if parts & {nic.name, nic.address}]

@@ -1,8 +1,8 @@
-"""Which changes to a node's files cannot turn a pass without a fault into one with.
+"""Caches a check run without failures, so that a prolog only has to see that no file has changed.
 
-Whatever no rule here names must stay exactly as it was, so a new check is covered from the start.
-Each rule names the checks that read its files, and lapses if the profile makes one of them fail
-where it would warn.
+Any file that no rule here names must stay exactly as it was, so a new check is covered from the
+start. Each rule names the checks that read its files, and does not apply if the profile makes one
+of them fail where it would warn.
 """
 
 import ctypes
@@ -21,14 +21,14 @@ from preflight.checks.base import Node, run_check
 from preflight.checks.catalogue import run_checks
 from preflight.checks.facts import Facts
 from preflight.checks.gpu.memory import vram_leak
-from preflight.checks.gpu.power import USUAL_LIMIT_CELSIUS
-from preflight.checks.host.probe import Limit, total_memory
+from preflight.checks.gpu.power_checks import DEFAULT_LIMIT_CELSIUS
+from preflight.checks.host.probe import Limit, parse_total_memory
 from preflight.checks.kernel.events import classify
 from preflight.checks.kernel.excerpt import hardware_lines, records_in
 from preflight.checks.kernel.rules import Severity
 from preflight.checks.pcie.bus_probe import DEVICES
 from preflight.checks.pcie.checks import acs, speed
-from preflight.checks.pcie.route_probe import controls_in
+from preflight.checks.pcie.route_probe import parse_controls
 from preflight.checks.rdma.rails import partner_of
 from preflight.machine import Machine
 from preflight.machine.deadlines import Step, by_device
@@ -38,51 +38,53 @@ from preflight.machine.readings import Gap, GapError, known, need
 from preflight.model.report import Finding, Report, Status
 from preflight.model.units import GIB, MIB
 
-# MERGED: Files that the kernel writes once, when it makes them: a PCI id, or a link in KFD's
-# topology.  They are a third of what a recheck would read. In sysfs they change only by being made
-# anew, all of a device's together, which gives each a new inode. In a folder anybody may write
-# them, which inotify tells. On either sign they are read like any other file.
-
-
-_ITSELF_GOES = 0x400 | 0x800  # IN_DELETE_SELF, IN_MOVE_SELF
+_SELF_REMOVED = 0x400 | 0x800  # IN_DELETE_SELF, IN_MOVE_SELF
 _CHANGES = {
-    "read": _ITSELF_GOES | 0x2 | 0x4,  # IN_MODIFY, IN_ATTRIB
-    "list": _ITSELF_GOES | 0x40 | 0x80 | 0x100 | 0x200,  # IN_MOVED_*, IN_CREATE, IN_DELETE
+    "read": _SELF_REMOVED | 0x2 | 0x4,  # IN_MODIFY, IN_ATTRIB
+    "list": _SELF_REMOVED | 0x40 | 0x80 | 0x100 | 0x200,  # IN_MOVED_*, IN_CREATE, IN_DELETE
 }
 _libc = ctypes.CDLL(None)
 
 
-class Tripwire:
-    """Stays tripped. One that could not be laid counts as tripped."""
+class ChangeWatcher:
+    """Watches files with inotify. A change is never forgotten, and a failed watch counts as one."""
 
     def __init__(self) -> None:
         self._descriptor = _libc.inotify_init1(os.O_CLOEXEC)
-        self._is_laid, self._events = self._descriptor >= 0, select.poll()
-        if self._is_laid:
+        self._is_watching, self._events = self._descriptor >= 0, select.poll()
+        if self._is_watching:
             weakref.finalize(self, os.close, self._descriptor)
             self._events.register(self._descriptor, select.POLLIN)
 
-    def lay(self, verb: str, location: bytes) -> None:
+    def watch(self, verb: str, location: bytes) -> None:
+        """Start to watch a file that was read, or a folder that was listed."""
         if _libc.inotify_add_watch(self._descriptor, location, _CHANGES[verb]) < 0:
-            self._is_laid = False
+            self._is_watching = False
 
-    def is_tripped(self) -> bool:
+    def saw_change(self) -> bool:
+        """Return whether any watched file may have changed."""
         try:
-            return not self._is_laid or bool(self._events.poll(0))
+            return not self._is_watching or bool(self._events.poll(0))
         except RuntimeError:  # another thread is looking
             return True
 
 
-class Constants:
-    """Those of one device. Called, it says whether they hold; the first call reads them all."""
+class ConstantFiles:
+    """The files of one device that the kernel writes only once, such as its PCI ids.
 
-    def __init__(self, tripwire: Tripwire) -> None:
-        self._tripwire, self._tests = tripwire, list[Callable[[], bool]]()
+    Calling it returns whether they are unchanged. They are a third of what a recheck would read, so
+    they are read again only on a sign of change: a new inode, which in sysfs means that the device
+    was created again, or an inotify event, for a folder that anybody may write.
+    """
+
+    def __init__(self, watcher: ChangeWatcher) -> None:
+        self._watcher, self._tests = watcher, list[Callable[[], bool]]()
         self._sample, self._inode = b"", -1
 
     def add(self, verb: str, location: str, holds: Callable[[], bool]) -> None:
+        """Add a file, with the test of whether it is unchanged."""
         self._sample = os.fsencode(location)
-        self._tripwire.lay(verb, self._sample)
+        self._watcher.watch(verb, self._sample)
         self._tests.append(holds)
 
     def __call__(self) -> bool:
@@ -90,7 +92,7 @@ class Constants:
             inode = os.stat(self._sample).st_ino
         except OSError:
             return False
-        if inode == self._inode and not self._tripwire.is_tripped():
+        if inode == self._inode and not self._watcher.saw_change():
             return True
         if not all(holds() for holds in self._tests):
             return False
@@ -100,8 +102,8 @@ class Constants:
 
 VRAM_STEP = 64 * MIB  # how current a recheck's figure is; a partition's allowance is a multiple
 
-# Files that can only lead to advice, which may as well be one interval old. They are not read.
-ADVICE = {
+# Files that can only cause a warning, which may be one interval old. A recheck does not read them.
+ADVISORY_FILES = {
     r"/scaling_governor": ("host.governor",),
     r"/edac/mc/mc\d+/ce_count": ("host.ecc",),
     r"/transparent_hugepage/enabled": ("host.huge_pages",),
@@ -119,10 +121,10 @@ ADVICE = {
     r"/fw_ver": ("software.version", "ainic.firmware"),
 }
 
-MILD = (Severity.NOISE, Severity.UNKNOWN, Severity.JOB, Severity.HARMLESS)
+MILD_SEVERITIES = (Severity.NOISE, Severity.UNKNOWN, Severity.JOB, Severity.HARMLESS)
 
 # What the kernel writes once. Each pattern's group names files that are made and removed together.
-CONSTANT = re.compile(
+CONSTANT_FILES = re.compile(
     r"(/sys/class/kfd/kfd/topology)/nodes/\d+/(?:io_links|(?:io_links/\d+/)?properties)"
     r"|(/sys/bus/pci/devices/[^/]+)/(?:vendor|device|class|max_link_width|max_link_speed)"
     r"|(/sys/bus/pci/devices/[^/]+/)(?:mem_info_vram_total|hwmon|hwmon/\w+/temp\d+_crit)"
@@ -139,21 +141,21 @@ def _has_only_risen(node: Node, before: bytes, now: bytes) -> bool:
 
 
 def _has_same_total(node: Node, before: bytes, now: bytes) -> bool:
-    return total_memory(before.decode()) == total_memory(now.decode())
+    return parse_total_memory(before.decode()) == parse_total_memory(now.decode())
 
 
 def _has_same_controls(node: Node, before: bytes, now: bytes) -> bool:
-    return controls_in(before, "") == controls_in(now, "")
+    return parse_controls(before, "") == parse_controls(now, "")
 
 
 def _is_about_as_full(node: Node, before: bytes, now: bytes) -> bool:
-    """Steps are counted from the idle limit, so that none straddles it."""
+    """Compare VRAM use in steps, counted from the idle limit so that no step straddles it."""
     limit = vram_leak.thresholds_under(node.profile)["idle_gib"] * GIB
     return (limit - int(before)) // VRAM_STEP == (limit - int(now)) // VRAM_STEP
 
 
 def _is_under_every_limit(node: Node, before: bytes, now: bytes) -> bool:
-    lowest, health = USUAL_LIMIT_CELSIUS, node.facts.gpu_health
+    lowest, health = DEFAULT_LIMIT_CELSIUS, node.facts.gpu_health
     for found in () if isinstance(health, Gap) else health.vitals.values():
         sensors = None if isinstance(found, Gap) else known(found.sensors)
         for sensor in (sensors or {}).values():
@@ -162,9 +164,9 @@ def _is_under_every_limit(node: Node, before: bytes, now: bytes) -> bool:
     return int(now) / 1000 < lowest
 
 
-# Files that move all the time. They are read, if only to meet a hang, and may change this much.
+# Files that change all the time. They are read, if only to meet a hang, and may change this much.
 # That lapses also while one of the checks warns: load or heat may be all that a failure waits for.
-MOVING: dict[str, tuple[Callable[[Node, bytes, bytes], bool], tuple[str, ...]]] = {
+CHANGING_FILES: dict[str, tuple[Callable[[Node, bytes, bytes], bool], tuple[str, ...]]] = {
     r"/proc/uptime": (_has_only_risen, ()),
     r"/proc/meminfo": (_has_same_total, ("host.memory",)),
     r"/config": (_has_same_controls, ()),
@@ -175,8 +177,8 @@ MOVING: dict[str, tuple[Callable[[Node, bytes, bytes], bool], tuple[str, ...]]] 
 }
 
 
-class Rules:
-    """Those that hold for one pass."""
+class RecheckRules:
+    """Decides which files a recheck reads, and how much each of them may change."""
 
     def __init__(self, node: Node, findings: Sequence[Finding]) -> None:
         severities = {check: each.severity for check, each in node.profile.checks.items()}
@@ -184,12 +186,12 @@ class Rules:
         warning = {
             f.check for f in findings if f.status is Status.WARN and not severities.get(f.check)
         }
-        unread = [files for files, checks in ADVICE.items() if strict.isdisjoint(checks)]
+        unread = [files for files, checks in ADVISORY_FILES.items() if strict.isdisjoint(checks)]
         unread += [*_fixed(node), *_idle_pcie(node, strict, warning)]
         self._unread = re.compile(f"(?:{'|'.join(unread)})$")
         self._moving = [
             (re.compile(f"{files}$"), partial(leeway, node))
-            for files, (leeway, checks) in MOVING.items()
+            for files, (leeway, checks) in CHANGING_FILES.items()
             if (strict | warning).isdisjoint(checks)
         ]
         self._log_leeway = partial(
@@ -197,16 +199,18 @@ class Rules:
         )
 
     def matters(self, sight: Sight) -> bool:
+        """Return whether a change to this file could make a check fail."""
         return not self._unread.search(sight.path)
 
-    def leeway_of(self, path: str) -> Leeway | None:
+    def tolerance_for(self, path: str) -> Leeway | None:
+        """Return the test of a harmless change to this file, or None if it may not change."""
         if path == KERNEL_LOG:
             return self._log_leeway
         return next((leeway for files, leeway in self._moving if files.search(path)), None)
 
 
 def _fixed(node: Node) -> list[str]:
-    """What is costly to read on a real node, and cannot change unless something else does."""
+    """Return patterns for files that are costly to read, and change only if something else does."""
     facts = node.facts
     fixed = ["/proc/cpuinfo"]  # reading it wakes every CPU
     if (host := known(facts.host)) and isinstance(host.slurmd_memlock, Limit):
@@ -219,7 +223,7 @@ def _fixed(node: Node) -> list[str]:
 
 
 def _idle_pcie(node: Node, strict: set[str], warning: set[str]) -> Iterator[str]:
-    """Most of a node's files are of its PCIe links, and not all of them can fail this node."""
+    """Yield patterns for the PCIe files that cannot make this node fail."""
     wanted = node.profile.pcie
     if wanted.gpu_width and wanted.nic_width:
         yield "/max_link_width"
@@ -242,40 +246,41 @@ def _devices_but(addresses: set[str]) -> str:
 
 
 def _adds_no_fault(before: bytes, now: bytes, is_strict: bool) -> bool:
-    """Lines that no rule matches are harmless, and so are those that could at most warn."""
+    """Return whether each new line of the kernel log matches no rule, or could at most warn."""
     if not now.startswith(before) or before[-1:] not in (b"", b"\n"):
         return False
     records = records_in(hardware_lines(now[len(before) :].decode(errors="replace")))
     sightings = filter(None, (classify(record.text) for record in records))
-    return all(sighting.rule.severity in MILD and not is_strict for sighting in sightings)
-
-
-# MERGED: A pass that found no fault, kept so that a prolog need only see that nothing has changed.
+    return all(
+        sighting.rule.severity in MILD_SEVERITIES and not is_strict for sighting in sightings
+    )
 
 
 LONG_AFTER_SECONDS = 1e7
 
 
-class LastPass:
+class CachedRun:
+    """A check run without failures, with the tests of whether its files have changed."""
+
     def __init__(
         self,
         machine: Machine,
         facts: Facts,
         report: Report,
-        full_pass: Facts | None,
+        full_run: Facts | None,
         steps: list[list[Step]],
     ) -> None:
-        self.full_pass = full_pass  # whose commands' answers it rests on
+        self.full_run = full_run  # the run whose command output it reuses
         self._machine, self._facts, self._report, self._steps = machine, facts, report, steps
         # A record of the kernel log is news only once, so no change may be forgotten or overtaken.
-        self._lock, self._stands = threading.Lock(), True
+        self._lock, self._is_valid = threading.Lock(), True
 
-    def renewed(self) -> tuple[Facts, Report] | None:
-        """The same facts and findings as of now, or None if the node must be looked at afresh."""
+    def renew(self) -> tuple[Facts, Report] | None:
+        """Return the same facts and findings with the current time, or None if a file changed."""
         with self._lock:
             time, sequence = self._machine.now(), self._machine.sequence()
-            self._stands = self._stands and self._machine.memory.watch.all_hold(self._steps)
-            if not self._stands:
+            self._is_valid = self._is_valid and self._machine.memory.watch.all_hold(self._steps)
+            if not self._is_valid:
                 return None
         uptime, passed = self._report.uptime, max(sequence - self._facts.sequence, 0) / 1e6
         news = {"id": uuid4(), "time": time, "seq": sequence, "uptime": uptime and uptime + passed}
@@ -284,32 +289,35 @@ class LastPass:
         )
 
 
-def remember(
-    machine: Machine, node: Node, report: Report, full_pass: Facts | None
-) -> LastPass | None:
-    """None if a check fails, or would in time: a leak, a reset or a link may only be settling."""
+def cache_run(
+    machine: Machine, node: Node, report: Report, full_run: Facts | None
+) -> CachedRun | None:
+    """Cache a check run, or return None if a check fails now or would fail as time passes.
+
+    A leak, a reset or a link that is down only warns at first, while it may be settling.
+    """
     trail, machine.trail = machine.trail, None
     if trail is None or report.verdict is Status.FAIL:
         return None
     if any(finding.status is Status.FAIL for finding in run_checks(_long_after(node))):
         return None
-    steps, constants = _steps(trail, Rules(node, report.findings))
+    steps, constants = _steps(trail, RecheckRules(node, report.findings))
     if not machine.memory.watch.all_hold(by_device(constants)):
         return None
-    return LastPass(machine, node.facts, report, full_pass, by_device([*steps, *constants]))
+    return CachedRun(machine, node.facts, report, full_run, by_device([*steps, *constants]))
 
 
-def _steps(trail: Trail, rules: Rules) -> tuple[list[Step], list[Step]]:
-    """One for each thing that may change, and one for each device's constants."""
+def _steps(trail: Trail, rules: RecheckRules) -> tuple[list[Step], list[Step]]:
+    """Return a test for each file that may change, and one for each device's constant files."""
     steps: list[Step] = []
-    constants: dict[str, tuple[str, Constants]] = {}
-    tripwire = Tripwire()
-    for sight, holds in trail.tests(rules.matters, rules.leeway_of):
-        found = CONSTANT.fullmatch(sight.path)
+    constants: dict[str, tuple[str, ConstantFiles]] = {}
+    watcher = ChangeWatcher()
+    for sight, holds in trail.tests(rules.matters, rules.tolerance_for):
+        found = CONSTANT_FILES.fullmatch(sight.path)
         if found and sight.verb != "link" and not isinstance(sight.seen, Gap):
             owner = found[found.lastindex or 0]
             if owner not in constants:
-                constants[owner] = sight.path, Constants(tripwire)
+                constants[owner] = sight.path, ConstantFiles(watcher)
             constants[owner][1].add(sight.verb, sight.location, holds)
         else:
             steps.append((sight.path, holds))
@@ -317,7 +325,7 @@ def _steps(trail: Trail, rules: Rules) -> tuple[list[Step], list[Step]]:
 
 
 def _long_after(node: Node) -> Node:
-    """The node, if only its clocks were to move."""
+    """Return the node as it would be much later, if only its clocks were to move."""
     facts = replace(node.facts, sequence=node.facts.sequence + int(LONG_AFTER_SECONDS * 1e6))
     if (host := known(facts.host)) and (uptime := known(host.uptime)) is not None:
         facts = replace(facts, host=replace(host, uptime=uptime + LONG_AFTER_SECONDS))

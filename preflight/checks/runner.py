@@ -1,4 +1,4 @@
-"""One pass over a node: probe, check, report."""
+"""Performs a check run: probes a node, runs its checks and returns the report."""
 
 import os
 from collections.abc import Collection, Mapping
@@ -10,7 +10,7 @@ from preflight.checks.base import Node
 from preflight.checks.catalogue import run_checks
 from preflight.checks.facts import Facts, gather_facts
 from preflight.checks.profiles.loading import load_profile
-from preflight.checks.reporting import expected_by, make_report, telemetry_of
+from preflight.checks.reporting import build_telemetry, expected_parts, make_report
 from preflight.machine import Machine, Memory, open_machine
 from preflight.model.errors import PreflightError
 from preflight.model.profile import Profile
@@ -19,17 +19,17 @@ from preflight.model.settings import Script
 from preflight.model.toml_files import suggest
 
 if TYPE_CHECKING:
-    from preflight.checks.recheck_cache import LastPass
+    from preflight.checks.recheck_cache import CachedRun
 
-# Rates are taken over this window, which is therefore also how long a burst stays a finding.
+# Error rates are measured over this window, so a burst also stays a finding for this long.
 WINDOW_MICROSECONDS = 600e6
-SPACING_MICROSECONDS = 30e6
+SPACING_MICROSECONDS = 30e6  # the least time between two runs that are kept in the window
 
 
 class Inspector:
-    """Checks one node again and again, remembering what it saw.
+    """Checks one node repeatedly, and keeps recent facts so that checks can measure rates.
 
-    Its `profile` may be replaced at any time. A pass goes by the one that it began with.
+    Its `profile` may be replaced at any time. A check run uses the one that it began with.
     """
 
     def __init__(
@@ -39,99 +39,120 @@ class Inspector:
         name: str | None = None,
         scripts: Mapping[str, Script] | None = None,
     ) -> None:
-        self.root, self.profile, self.name, self.scripts = root, profile, name, scripts
+        self.root = root
+        self.profile = profile
+        self.name = name
+        self.scripts = scripts
         self.memory = Memory()
-        self.facts: Facts | None = None  # of the last full pass
-        self.latest_facts: Facts | None = None  # those that the last report rests on
+        self.facts: Facts | None = None  # from the last full run
+        self.latest_facts: Facts | None = None  # behind the last report, which may be a recheck's
         self.earlier: list[Facts] = []
-        self._is_rechecked = False  # until it is, no pass need prepare for that
-        self._last_pass: tuple[LastPass | None, Profile] = None, profile
+        self._has_rechecked = False  # until it has, full runs need not fill the cache
+        self._cache: tuple[CachedRun | None, Profile] = None, profile
 
     def inspect(self, areas: Collection[str] = (), machine: Machine | None = None) -> Report:
+        """Probe the node, and run the checks of the named areas, or of all if none is named."""
         for area in areas:
             if area not in AREAS:
-                raise PreflightError(f"there is no area '{area}'; {suggest(area, AREAS)}")
+                raise PreflightError(f"no area of checks is named '{area}'; {suggest(area, AREAS)}")
         scripts = self.scripts if not areas or "site" in areas else None
-        is_whole = not areas and machine is None
+        should_cache = self._has_rechecked and not areas and machine is None
         machine = machine or open_machine(self.root, self.memory)
-        if self._is_rechecked and is_whole:
+        if should_cache:
             machine.leave_trail()
-        hangs, profile = self.memory.watch.hangs, self.profile
+        hangs_before, profile = self.memory.watch.hangs, self.profile
         facts = self.facts = gather_facts(machine, profile, scripts, self.facts)
-        report = self._judge(facts, profile, areas)
-        recent = self._recent(facts)
+        report = self._build_report(facts, profile, areas)
+        recent = self._recent_facts(facts)
         is_spaced = not recent or facts.sequence - recent[-1].sequence >= SPACING_MICROSECONDS
         self.earlier = [*recent, facts] if is_spaced else recent
-        self._keep(machine, facts, profile, report, facts, hangs)
-        # Not in what is kept: a recheck would tell old figures as news.
-        return report if areas else report.model_copy(update={"telemetry": telemetry_of(facts)})
+        self._cache_run(machine, facts, profile, report, facts, hangs_before)
+        if areas:
+            return report
+        # Telemetry is added after caching, or a recheck would report old readings as current.
+        return report.model_copy(update={"telemetry": build_telemetry(facts)})
 
     def recheck(self) -> Report:
-        """Files are read afresh and no command is run. It may overlap `inspect`.
+        """Check the node quickly, by reading its files again and running no command.
 
-        If none that could fail the node has changed, the last findings are given again as news.
-
-        A failure that rests on a command's earlier answer is left out. It was reported then, and
-        telling it as news would undo an operator's release of a node that has since been repaired.
+        If no file that could fail the node has changed, the last findings are returned with the
+        current time. This may run while `inspect` does.
         """
-        self._is_rechecked = True
-        full_pass, profile, (last, judged_by) = self.facts, self.profile, self._last_pass
-        stands = last and last.full_pass is full_pass and judged_by is profile
-        renewed = last.renewed() if last and stands else None
-        if renewed and self.facts is full_pass:
-            self.latest_facts, report = renewed
-            return report
+        self._has_rechecked = True
+        full_run, profile = self.facts, self.profile
+        cached, cached_profile = self._cache
+        if cached and cached.full_run is full_run and cached_profile is profile:
+            renewed = cached.renew()
+            if renewed and self.facts is full_run:
+                self.latest_facts, report = renewed
+                return report
 
-        machine, hangs = open_machine(self.root, self.memory, quick=True), self.memory.watch.hangs
+        machine = open_machine(self.root, self.memory, quick=True)
+        hangs_before = self.memory.watch.hangs
         machine.leave_trail()
-        facts = gather_facts(machine, profile, self.scripts, full_pass)
-        report = self._judge(facts, profile)
-        self._keep(machine, facts, profile, report, full_pass, hangs)
-        if report.verdict is not Status.FAIL or self.root:  # whose answers are files too
+        facts = gather_facts(machine, profile, self.scripts, full_run)
+        report = self._build_report(facts, profile)
+        self._cache_run(machine, facts, profile, report, full_run, hangs_before)
+        # Under a root, the output of commands is in files too, and so is never stale.
+        if report.verdict is not Status.FAIL or self.root:
             return report
-        machine = open_machine(None, replace(self.memory, answers={}), quick=True)
-        by_files = self._findings(gather_facts(machine, profile, self.scripts, full_pass), profile)
-        fresh = {(f.check, f.component) for f in by_files if f.status is Status.FAIL}
-        kept = [
-            f
-            for f in report.findings
-            if f.status is not Status.FAIL or (f.check, f.component) in fresh
-        ]
-        return report.model_copy(update={"findings": kept})
+        return self._drop_stale_failures(report, profile, full_run)
 
-    def _keep(
+    def _drop_stale_failures(
+        self, report: Report, profile: Profile, full_run: Facts | None
+    ) -> Report:
+        """Remove the failures that depend on a command's output from an earlier run.
+
+        They were reported then. To report them as new would undo an operator's release of a node
+        that has since been repaired.
+        """
+        files_only = open_machine(None, replace(self.memory, answers={}), quick=True)
+        facts = gather_facts(files_only, profile, self.scripts, full_run)
+        confirmed = {
+            (finding.check, finding.component)
+            for finding in self._run_checks(facts, profile)
+            if finding.status is Status.FAIL
+        }
+        findings = [
+            finding
+            for finding in report.findings
+            if finding.status is not Status.FAIL or (finding.check, finding.component) in confirmed
+        ]
+        return report.model_copy(update={"findings": findings})
+
+    def _cache_run(
         self,
         machine: Machine,
         facts: Facts,
         profile: Profile,
         report: Report,
-        full_pass: Facts | None,
-        hangs: int,
+        full_run: Facts | None,
+        hangs_before: int,
     ) -> None:
-        """Let the next recheck start from this pass, unless a hang cut its trail short."""
-        if machine.trail and full_pass is self.facts:
-            from preflight.checks.recheck_cache import remember  # `preflight check` never needs it
+        """Let the next recheck start from this run, unless a hang left some files unread."""
+        if machine.trail and full_run is self.facts:
+            from preflight.checks.recheck_cache import cache_run  # `preflight check` never needs it
 
-            node = Node(facts, profile, self._recent(facts))
-            is_whole = hangs == self.memory.watch.hangs
-            last = remember(machine, node, report, full_pass) if is_whole else None
-            self._last_pass = last, profile
+            node = Node(facts, profile, self._recent_facts(facts))
+            is_complete = hangs_before == self.memory.watch.hangs
+            cached = cache_run(machine, node, report, full_run) if is_complete else None
+            self._cache = cached, profile
 
-    def _judge(self, facts: Facts, profile: Profile, areas: Collection[str] = ()) -> Report:
+    def _build_report(self, facts: Facts, profile: Profile, areas: Collection[str] = ()) -> Report:
         self.latest_facts = facts
-        report = make_report(facts, self.name, self._findings(facts, profile, areas))
-        return report.but(expected=expected_by(profile))
+        report = make_report(facts, self.name, self._run_checks(facts, profile, areas))
+        return report.but(expected=expected_parts(profile))
 
-    def _findings(
+    def _run_checks(
         self, facts: Facts, profile: Profile, areas: Collection[str] = ()
     ) -> list[Finding]:
-        return run_checks(Node(facts, profile, self._recent(facts)), areas)
+        return run_checks(Node(facts, profile, self._recent_facts(facts)), areas)
 
-    def _recent(self, now: Facts) -> list[Facts]:
-        """The window's passes; the last one if the interval is longer than the window."""
-        this_boot = [f for f in self.earlier if f.identity.boot_id == now.identity.boot_id]
-        within = [f for f in this_boot if now.sequence - f.sequence <= WINDOW_MICROSECONDS]
-        return within or this_boot[-1:]
+    def _recent_facts(self, now: Facts) -> list[Facts]:
+        """Return this boot's facts within the window, or its last ones if all are older."""
+        same_boot = [old for old in self.earlier if old.identity.boot_id == now.identity.boot_id]
+        recent = [old for old in same_boot if now.sequence - old.sequence <= WINDOW_MICROSECONDS]
+        return recent or same_boot[-1:]
 
 
 def check_node(
@@ -141,5 +162,6 @@ def check_node(
     only: Collection[str] = (),
 ) -> Report:
     """Check this machine, or the folder or snapshot at `root`. The site's scripts are not run."""
-    where = Path(root) if root else None
-    return Inspector(where, load_profile(Path(profile) if profile else None, where)).inspect(only)
+    root_path = Path(root) if root else None
+    profile_path = Path(profile) if profile else None
+    return Inspector(root_path, load_profile(profile_path, root_path)).inspect(only)

@@ -1,4 +1,7 @@
-"""Stands between the probes and a machine, and notes what they read, for a snapshot."""
+"""Saves everything that the probes read as one archive, which can be checked like a live node.
+
+docs/reference/checks.md describes the format.
+"""
 
 import io
 import json
@@ -22,50 +25,83 @@ from preflight.version import __version__
 T = TypeVar("T")
 
 
+def save_snapshot(inspector: Inspector, destination: Path) -> Report:
+    """Check the node, save what was read to a new file, and return the report."""
+    recorder = Recorder(open_machine(inspector.root))
+    report = inspector.inspect(machine=recorder)
+    manifest = Manifest(
+        format=1,
+        version=__version__,
+        name=report.node,
+        time=recorder.now(),
+        sequence=recorder.sequence(),
+        profile=inspector.profile.model_dump(mode="json", exclude_defaults=True),
+        gaps=recorder.gaps.copy(),
+    )
+    files = recorder.files | {MANIFEST: manifest.model_dump_json(indent=1).encode()}
+    archive = _pack_archive(
+        files, recorder.links.copy(), recorder.names.copy(), report.time.timestamp()
+    )
+    try:
+        # Never overwrite earlier evidence. The file is private, as it holds serial numbers.
+        descriptor = os.open(destination, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+    except OSError as error:
+        raise PreflightError(f"cannot create {destination}: {error.strerror}") from error
+    try:
+        with open(descriptor, "wb") as file:
+            file.write(archive)
+    except OSError as error:
+        destination.unlink()
+        raise PreflightError(f"cannot write {destination}: {error.strerror}") from error
+    return report
+
+
 class Recorder(Machine):
+    """A machine that passes each read on to another, and records the result for a snapshot."""
+
     def __init__(self, machine: Machine) -> None:
         self.memory = machine.memory
         self._machine = machine
         self._time, self._sequence = machine.now(), machine.sequence()
-        self._places = {"/": "/"}
-        self._seen: dict[str, Reading[bytes]] = {}
+        self._real_paths = {"/": "/"}
+        self._read_cache: dict[str, Reading[bytes]] = {}
         self.files: dict[str, bytes] = {}
         self.links: dict[str, str] = {}
         self.names: set[str] = set()  # seen in a listing or on the way, and perhaps never opened
         self.gaps: dict[str, Gap] = {}
 
     def read_bytes(self, path: str) -> Reading[bytes]:
-        # A file that two probes read must say the same to both, as it will when replayed.
-        if path not in self._seen:
-            self._seen.setdefault(path, self._machine.read_bytes(path))
-        return self._note_file(path, self._seen[path])
+        # Two probes that read one file must get the same content, as they will on replay.
+        if path not in self._read_cache:
+            self._read_cache.setdefault(path, self._machine.read_bytes(path))
+        return self._record_file(path, self._read_cache[path])
 
     def excerpt(self, path: str, keep: Excerpt) -> Reading[str]:
         text = self._machine.excerpt(path, keep)
-        self._note_file(path, text if isinstance(text, Gap) else text.encode())
+        self._record_file(path, text if isinstance(text, Gap) else text.encode())
         return text
 
     def list_dir(self, path: str) -> Reading[list[str]]:
         names = self._machine.list_dir(path)
         if isinstance(names, Gap):
-            return self._note_gap("list", path, names)
-        folder = self._place(path)
+            return self._record_gap("list", path, names)
+        folder = self._real_path(path)
         self.names.update([folder, *(posixpath.join(folder, name) for name in names)])
         return names
 
     def resolve(self, path: str) -> Reading[str]:
         target = self._machine.resolve(path)
         if isinstance(target, Gap):
-            return self._note_gap("resolve", path, target)
-        if (place := self._place(path)) == self._unfollowed(path):
-            self.names.add(place)
+            return self._record_gap("resolve", path, target)
+        if (real_path := self._real_path(path)) == self._resolve_parent(path):
+            self.names.add(real_path)
         return target
 
     def pids_named(self, name: str) -> Reading[list[int]]:
-        """Other processes' names are users' data, and are not noted."""
+        """Record only the processes with this name. The names of others are users' data."""
         pids = self._machine.pids_named(name)
         if isinstance(pids, Gap):
-            return self._note_gap("list", "/proc", pids)
+            return self._record_gap("list", "/proc", pids)
         self.names.add("/proc")
         self.files.update({f"/proc/{pid}/comm": f"{name}\n".encode() for pid in pids})
         return pids
@@ -90,67 +126,37 @@ class Recorder(Machine):
     def fallback_name(self) -> str:
         return self._machine.fallback_name()
 
-    def _note_file(self, path: str, data: Reading[bytes]) -> Reading[bytes]:
+    def _record_file(self, path: str, data: Reading[bytes]) -> Reading[bytes]:
         if isinstance(data, Gap):
-            return self._note_gap("read", path, data)
-        self.files[self._place(path)] = data
+            return self._record_gap("read", path, data)
+        self.files[self._real_path(path)] = data
         return data
 
-    def _note_gap(self, verb: str, path: str, gap: Gap) -> Gap:
+    def _record_gap(self, verb: str, path: str, gap: Gap) -> Gap:
         self.gaps[f"{verb} {path}"] = gap
         return gap
 
-    def _place(self, path: str) -> str:
-        """Where `path` really is. Notes each link on the way."""
-        if path not in self._places:
-            here = self._unfollowed(path)
-            target = self._machine.resolve(here)
-            if isinstance(target, Gap) or target == here:
-                target = here
+    def _real_path(self, path: str) -> str:
+        """Return `path` with its symbolic links resolved, and record each link on the way."""
+        if path not in self._real_paths:
+            location = self._resolve_parent(path)
+            target = self._machine.resolve(location)
+            if isinstance(target, Gap) or target == location:
+                target = location
             else:
-                self.links[here] = posixpath.relpath(target, posixpath.dirname(here))
-            self._places[path] = target
-        return self._places[path]
+                self.links[location] = posixpath.relpath(target, posixpath.dirname(location))
+            self._real_paths[path] = target
+        return self._real_paths[path]
 
-    def _unfollowed(self, path: str) -> str:
+    def _resolve_parent(self, path: str) -> str:
+        """Return `path` with every link resolved except its last component."""
         folder, name = posixpath.split(path)
-        return posixpath.normpath(posixpath.join(self._place(folder), name))
+        return posixpath.normpath(posixpath.join(self._real_path(folder), name))
 
 
-# MERGED: Saves what the probes read as one archive, in the format that docs/reference/checks.md
-# gives.
-
-
-def save_snapshot(inspector: Inspector, destination: Path) -> Report:
-    """Gives the report that the snapshot will give."""
-    recorder = Recorder(open_machine(inspector.root))
-    report = inspector.inspect(machine=recorder)
-    manifest = Manifest(
-        format=1,
-        version=__version__,
-        name=report.node,
-        time=recorder.now(),
-        sequence=recorder.sequence(),
-        profile=inspector.profile.model_dump(mode="json", exclude_defaults=True),
-        gaps=recorder.gaps.copy(),
-    )
-    files = recorder.files | {MANIFEST: manifest.model_dump_json(indent=1).encode()}
-    archive = _pack(files, recorder.links.copy(), recorder.names.copy(), report.time.timestamp())
-    try:
-        # Exclusive, so that earlier evidence is never overwritten; it holds serial numbers.
-        descriptor = os.open(destination, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
-    except OSError as error:
-        raise PreflightError(f"cannot create {destination}: {error.strerror}") from error
-    try:
-        with open(descriptor, "wb") as file:
-            file.write(archive)
-    except OSError as error:
-        destination.unlink()
-        raise PreflightError(f"cannot write {destination}: {error.strerror}") from error
-    return report
-
-
-def _pack(files: dict[str, bytes], links: dict[str, str], names: set[str], time: float) -> bytes:
+def _pack_archive(
+    files: dict[str, bytes], links: dict[str, str], names: set[str], time: float
+) -> bytes:
     packed = io.BytesIO()
     with tarfile.open(fileobj=packed, mode="w:gz") as tar:
         for path in sorted(files.keys() | links.keys() | names):

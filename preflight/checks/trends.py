@@ -1,4 +1,7 @@
-"""What changed lately. Counters only ever grow, so their totals say little about now."""
+"""Compares check runs, to tell how fast a counter grows or how long a state has lasted.
+
+Error counters only ever grow, so their totals say little about the present.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,45 +14,48 @@ from preflight.model.units import duration
 
 @dataclass(frozen=True)
 class Growth:
+    """How much a counter grew, and over what time."""
+
     count: int
     seconds: float
     since_boot: bool
 
     @property
     def per_minute(self) -> float:
-        """A span of under a minute counts as one, so that one error is never called a flood."""
+        """The rate. Less than a minute counts as a minute, so that one error is never a flood."""
         return self.count * 60 / max(self.seconds, 60)
 
     @property
     def span(self) -> str:
+        """The time span in words, for a message."""
         return "since boot" if self.since_boot else f"in the last {duration(self.seconds)}"
 
 
 def growth(node: Node, counter: Callable[[Facts], Reading[int]]) -> Growth:
-    """How far a counter has risen since its oldest recent reading, or with none, since boot."""
+    """Return how much a counter grew since its oldest recent reading, or else since boot."""
     total = need(counter(node.facts))
     for facts in node.earlier:
-        before = _attempt(counter, facts)
-        if before is not None and before <= total:  # else it was reset meanwhile
+        before = _read_earlier(counter, facts)
+        if before is not None and before <= total:  # otherwise the counter was reset
             return Growth(total - before, node.seconds_since(facts), since_boot=False)
     uptime = need(node.facts.uptime) if total else 0
     return Growth(total, uptime, since_boot=True)
 
 
-def seconds_true(node: Node, condition: Callable[[Facts], Reading[bool]]) -> float:
-    """For how long something that is true now has been seen to be, without a break."""
+def seconds_lasted(node: Node, condition: Callable[[Facts], Reading[bool]]) -> float:
+    """Return for how long a condition that is true now has been true at every check run."""
     seconds = 0.0
     for facts in reversed(node.earlier):
-        if not _attempt(condition, facts):
+        if not _read_earlier(condition, facts):
             break
         seconds = node.seconds_since(facts)
     return seconds
 
 
-def _attempt(look: Callable[[Facts], Reading[int]], facts: Facts) -> int | None:
-    """The part may not have been there, or not readable, at that time."""
+def _read_earlier(read: Callable[[Facts], Reading[int]], facts: Facts) -> int | None:
+    """Return a value from earlier facts, or None if the part was missing or unreadable then."""
     try:
-        value = look(facts)
+        value = read(facts)
     except (GapError, LookupError):
         return None
     return None if isinstance(value, Gap) else value

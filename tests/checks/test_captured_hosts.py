@@ -1,4 +1,4 @@
-"""Other people's machines, read straight from their archives."""
+"""Runs the checks on captures of real machines, read straight from their archives."""
 
 import pytest
 
@@ -38,13 +38,13 @@ def report(captures):
 
 
 @pytest.mark.parametrize("name", HEALTHY)
-def test_no_healthy_machine_fails_or_meets_a_bug(report, name):
+def test_a_healthy_machine_has_no_failure_and_triggers_no_bug(report, name):
     findings = report(name).findings
     assert [f for f in findings if f.status == "fail" or is_bug(f)] == []
 
 
 @pytest.mark.parametrize("name", [*HEALTHY, MIXED, FAULTY])
-def test_a_snapshot_of_each_gives_the_same_findings(captures, tmp_path, name):
+def test_a_snapshot_of_a_capture_gives_the_same_findings(captures, tmp_path, name):
     inspector = Inspector(captures / f"{name}.tar.gz", Profile())
     taken = save_snapshot(inspector, tmp_path / "snapshot")
     assert check_node(root=tmp_path / "snapshot").findings == taken.findings
@@ -59,7 +59,9 @@ def test_a_snapshot_of_each_gives_the_same_findings(captures, tmp_path, name):
         ("sysfs/host-offline-cpu0-node0", [1], 17, None),
     ],
 )
-def test_layout(machine, report, name, numa_nodes, cpus, functions):
+def test_numa_nodes_cpus_and_pci_functions_are_counted(
+    machine, report, name, numa_nodes, cpus, functions
+):
     facts = gather_facts(machine(name))
     assert [node.id for node in facts.numa.nodes] == numa_nodes
     assert len(facts.host.cpus_online) == cpus
@@ -67,19 +69,19 @@ def test_layout(machine, report, name, numa_nodes, cpus, functions):
     assert statuses(report(name), "numa.memory") == {"pass"}
 
 
-def test_gpus_that_appear_as_numa_nodes(report):
+def test_gpus_that_appear_as_numa_nodes_keep_their_memory_size(report):
     nodes = report("sysfs/host-power9-gpu-numa-nodes").inventory.numa_nodes
     assert {node.memory_bytes for node in nodes[2:]} == {15728640 * 1024}
 
 
-def test_links_in_an_older_kernels_spelling(machine):
+def test_links_are_read_in_an_older_kernels_format(machine):
     host = machine("sysfs/host-2socket-8accel-pcie-links")
     hops = [probe_route(host, address).device for address in host.list_dir("/sys/bus/pci/devices")]
     assert sum(hop.width == 16 for hop in hops) == 24
     assert 8 in {hop.speed for hop in hops}
 
 
-def test_memory_errors_and_a_link_below_its_limit(machine, report):
+def test_memory_errors_and_a_link_below_its_limit_are_read(machine, report):
     assert gather_facts(machine(MIXED)).host.memory_controllers["mc0"].corrected == 1
     assert mentions(only(report(MIXED), "host.ecc", "mc0").message, 5, "uncorrected")
     hop = probe_route(machine(MIXED), "0000:01:00.0").device
@@ -92,7 +94,7 @@ def test_root_ports_below_their_own_limit_are_no_fault(report):
         assert statuses(healthy, check) == {"pass"}
 
 
-def test_injected_errors_and_cleared_acs(machine, report):
+def test_injected_pcie_errors_and_cleared_acs_are_read(machine, report):
     faulty = report(FAULTY)
     assert problems(faulty)["pcie.aer", "0000:81:00.0"] == "warn"
     assert mentions(only(faulty, "pcie.aer", "0000:43:00.0").message, "correctable")

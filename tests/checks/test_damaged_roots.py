@@ -1,4 +1,4 @@
-"""Empties, garbles and removes a healthy node's files. Not looking must never pass, nor fail."""
+"""Empties, garbles and removes a healthy node's files. Unreadable must never pass, nor fail."""
 
 import random
 from contextlib import ExitStack
@@ -19,7 +19,7 @@ from tests.support.checking import inspector, is_bug, problems
 
 GPU, NIC = f"*/{gpu_address(0)}/", f"*/{nic_address(0)}/"
 PORT, ANSWER = f"{NIC}infiniband/*/ports/1/", ".preflight/answers/"
-THE_GPU, THE_NIC, THE_PORT, NODE = gpu_address(0), nic_address(0), "ionic_0", "node"
+GPU_PART, NIC_PART, PORT_PART, NODE = gpu_address(0), nic_address(0), "ionic_0", "node"
 
 # What each check cannot pass without: its component, and its files.
 ESSENTIAL = {
@@ -38,54 +38,54 @@ ESSENTIAL = {
     "numa.memory": (NODE, "*/node?/meminfo", "*/node?/cpulist"),
     "numa.balancing": (NODE, "*/numa_balancing"),
     "numa.affinity": (NODE, f"{GPU}numa_node", f"{NIC}numa_node"),
-    "numa.pairing": (THE_GPU,),  # reads only links
-    "pcie.width": (THE_GPU, f"{GPU}current_link_width", "*/0000:01:00.0/current_link_width"),
-    "pcie.speed": (THE_NIC, f"{NIC}current_link_speed", "*/0000:01:00.0/current_link_speed"),
-    "pcie.acs": (THE_GPU, "*/0000:02:0?.0/config"),
-    "pcie.aer": (THE_GPU, f"{GPU}aer_dev_*", "*/0000:00:01.1/aer_dev_*"),
+    "numa.pairing": (GPU_PART,),  # reads only links
+    "pcie.width": (GPU_PART, f"{GPU}current_link_width", "*/0000:01:00.0/current_link_width"),
+    "pcie.speed": (NIC_PART, f"{NIC}current_link_speed", "*/0000:01:00.0/current_link_speed"),
+    "pcie.acs": (GPU_PART, "*/0000:02:0?.0/config"),
+    "pcie.aer": (GPU_PART, f"{GPU}aer_dev_*", "*/0000:00:01.1/aer_dev_*"),
     "gpu.presence": (NODE, f"{GPU}vendor", f"{GPU}device", f"{GPU}class"),
-    "gpu.driver": (THE_GPU, "*/topology/nodes/2/properties"),
+    "gpu.driver": (GPU_PART, "*/topology/nodes/2/properties"),
     "gpu.responsive": (NODE, f"{GPU}gpu_busy_percent"),
-    "gpu.partition": (THE_GPU, f"{GPU}current_compute_partition"),
-    "gpu.pcie_replays": (THE_GPU, f"{GPU}pcie_replay_count", f"{ANSWER}amdsmi.json", all),
-    "gpu.ecc": (THE_GPU, f"{GPU}ras/umc_err_count"),
-    "gpu.retired_pages": (THE_GPU, f"{GPU}ras/gpu_vram_bad_pages"),
-    "gpu.vram_leak": (THE_GPU, f"{GPU}mem_info_vram_used"),
+    "gpu.partition": (GPU_PART, f"{GPU}current_compute_partition"),
+    "gpu.pcie_replays": (GPU_PART, f"{GPU}pcie_replay_count", f"{ANSWER}amdsmi.json", all),
+    "gpu.ecc": (GPU_PART, f"{GPU}ras/umc_err_count"),
+    "gpu.retired_pages": (GPU_PART, f"{GPU}ras/gpu_vram_bad_pages"),
+    "gpu.vram_leak": (GPU_PART, f"{GPU}mem_info_vram_used"),
     "gpu.processes": (NODE,),  # reads only a folder, which is empty
-    "gpu.temperature": (THE_GPU, f"{GPU}hwmon/*/temp?_input"),
-    "gpu.throttling": (THE_GPU, f"{ANSWER}amdsmi.json"),
-    "gpu.power_cap": (THE_GPU, f"{GPU}hwmon/*/power1_cap"),
-    **dict.fromkeys(("gpu.nvlink", "gpu.nvlink_errors", "gpu.fabric"), (THE_GPU,)),  # NVIDIA's
-    "xgmi.mesh": (THE_GPU, "*/nodes/2/io_links/1/properties"),
-    "xgmi.links": (THE_GPU, f"{ANSWER}amdsmi.json"),
-    "xgmi.errors": (THE_GPU, f"{GPU}ras/xgmi_wafl_err_count"),
-    "rdma.link": (THE_PORT, f"{PORT}state"),
-    "rdma.rate": (THE_PORT, f"{PORT}rate"),
-    "rdma.mtu": (THE_PORT, f"{NIC}net/*/mtu"),
-    "rdma.flaps": (THE_PORT, f"{NIC}net/*/carrier_down_count"),
-    "rdma.errors": (THE_PORT, f"{PORT}hw_counters/*", all),
-    "rdma.gid": (THE_PORT, f"{PORT}gids/1", f"{PORT}gid_attrs/types/1"),
+    "gpu.temperature": (GPU_PART, f"{GPU}hwmon/*/temp?_input"),
+    "gpu.throttling": (GPU_PART, f"{ANSWER}amdsmi.json"),
+    "gpu.power_cap": (GPU_PART, f"{GPU}hwmon/*/power1_cap"),
+    **dict.fromkeys(("gpu.nvlink", "gpu.nvlink_errors", "gpu.fabric"), (GPU_PART,)),  # NVIDIA's
+    "xgmi.mesh": (GPU_PART, "*/nodes/2/io_links/1/properties"),
+    "xgmi.links": (GPU_PART, f"{ANSWER}amdsmi.json"),
+    "xgmi.errors": (GPU_PART, f"{GPU}ras/xgmi_wafl_err_count"),
+    "rdma.link": (PORT_PART, f"{PORT}state"),
+    "rdma.rate": (PORT_PART, f"{PORT}rate"),
+    "rdma.mtu": (PORT_PART, f"{NIC}net/*/mtu"),
+    "rdma.flaps": (PORT_PART, f"{NIC}net/*/carrier_down_count"),
+    "rdma.errors": (PORT_PART, f"{PORT}hw_counters/*", all),
+    "rdma.gid": (PORT_PART, f"{PORT}gids/1", f"{PORT}gid_attrs/types/1"),
     "rdma.verbs": (NODE, f"{ANSWER}verbs*"),
     "rdma.slingshot": (NODE,),  # not on this node
     "rdma.responsive": (NODE,),  # only after a line in the log
     "rdma.selection": (NODE,),  # a setting that is absent is not set
     "rdma.gpu_direct": (NODE, "*/memory_peers/amdkfd/version"),
     "ainic.count": (NODE, f"{NIC}vendor", f"{NIC}device"),
-    "ainic.driver": (THE_NIC, f"{NIC}vendor"),
-    "ainic.firmware": (THE_NIC, f"{NIC}infiniband/*/fw_ver", f"{ANSWER}nicctl*card*", all),
-    "ainic.port": (THE_NIC, f"{ANSWER}nicctl*port%20-j.json"),
-    "ainic.fec": (THE_NIC, f"{ANSWER}nicctl*statistics*"),
-    "ainic.pfc": (THE_NIC, f"{ANSWER}nicctl*qos.json"),
-    "ainic.dcqcn": (THE_NIC, f"{ANSWER}nicctl*dcqcn.json"),
-    "ainic.traffic_class": (THE_NIC, f"{ANSWER}nicctl*qos.json"),
-    "ainic.heartbeat": (THE_NIC, "dev/kmsg"),
+    "ainic.driver": (NIC_PART, f"{NIC}vendor"),
+    "ainic.firmware": (NIC_PART, f"{NIC}infiniband/*/fw_ver", f"{ANSWER}nicctl*card*", all),
+    "ainic.port": (NIC_PART, f"{ANSWER}nicctl*port%20-j.json"),
+    "ainic.fec": (NIC_PART, f"{ANSWER}nicctl*statistics*"),
+    "ainic.pfc": (NIC_PART, f"{ANSWER}nicctl*qos.json"),
+    "ainic.dcqcn": (NIC_PART, f"{ANSWER}nicctl*dcqcn.json"),
+    "ainic.traffic_class": (NIC_PART, f"{ANSWER}nicctl*qos.json"),
+    "ainic.heartbeat": (NIC_PART, "dev/kmsg"),
     "software.version": ("kernel", "*/osrelease"),
     **{
         f"kernel.{part}": (NODE, "dev/kmsg")
         for part in ("log", "gpu", "nic", "pcie", "host", "storage")
     },
 }
-# For these, the damage is itself an answer.
+# For these, the damage is itself a valid reading.
 MAY_BE_EMPTY = ("*/gpu_vram_bad_pages", "*/cpulist")
 MAY_HOLD_ANY_TEXT = ("*/memory_peers/amdkfd/version", "*/fw_ver")
 MISSING_IS_A_FAULT = ("*/memory_peers/amdkfd/version",)
@@ -102,7 +102,7 @@ DAMAGES = {
 
 @pytest.fixture(scope="module")
 def healthy(tmp_path_factory):
-    """The node, its learnt profile and none, and the files that the probes read."""
+    """Return a node, its learnt profile and a plain one, and the files that the probes read."""
     folder = tmp_path_factory.mktemp("damage")
     node = make_node(folder / "n001", gpus=2, nics=2)
     plain = inspector(node, host={"mounts": ["/dev/shm"]})
@@ -114,6 +114,7 @@ def healthy(tmp_path_factory):
 
 
 def check_damaged(node, profile, damages, generator):
+    """Check the node with these files damaged, and return each (check, component) that passes."""
     with ExitStack() as undo:
         for file, damage in damages.items():
             path, content = node.path(file), DAMAGES[damage](generator)
@@ -133,12 +134,15 @@ def matches(file, patterns):
 
 
 def must_not_pass(damages, files):
-    """`all` among a check's files means that any one of them is enough to judge by."""
-    still_an_answer = {"emptied": MAY_BE_EMPTY, "removed": (), "noise": ()}
+    """Yield each (check, component) that has lost an essential file.
+
+    `all` among a check's files means that it is only lost when all of them are.
+    """
+    still_valid = {"emptied": MAY_BE_EMPTY, "removed": (), "noise": ()}
     lost = {
         file
-        for file, how in damages.items()
-        if not matches(file, still_an_answer.get(how, MAY_HOLD_ANY_TEXT))
+        for file, damage in damages.items()
+        if not matches(file, still_valid.get(damage, MAY_HOLD_ANY_TEXT))
     }
     for check, (component, *patterns) in ESSENTIAL.items():
         quantifier = all if all in patterns else any
@@ -157,20 +161,20 @@ def test_every_check_is_covered(healthy):
 
 @pytest.mark.parametrize("damage", DAMAGES)
 @pytest.mark.slow
-def test_each_essential_file_alone(healthy, damage):
+def test_no_check_passes_without_its_essential_file(healthy, damage):
     node, (learnt, _), files = healthy
     generator = random.Random(damage)
     for _, *patterns in ESSENTIAL.values():
         chosen = [file for file in files if matches(file, patterns)]
-        for some in [chosen] if all in patterns else [[file] for file in chosen[:3]]:
-            damages = dict.fromkeys(some, damage)
+        for damaged_files in [chosen] if all in patterns else [[file] for file in chosen[:3]]:
+            damages = dict.fromkeys(damaged_files, damage)
             passing = check_damaged(node, learnt, damages, generator)
             assert passing.intersection(must_not_pass(damages, files)) == set(), damages
 
 
 @pytest.mark.parametrize("seed", range(8))
 @pytest.mark.slow
-def test_many_files_at_random(healthy, seed):
+def test_random_damage_to_many_files_neither_passes_nor_fails(healthy, seed):
     node, profiles, files = healthy
     generator = random.Random(seed)
     for _ in range(15):
@@ -179,9 +183,9 @@ def test_many_files_at_random(healthy, seed):
         # With all three of its counters gone, a hop looks like one that has none.
         counters = [f for f in damages if f.endswith("aer_dev_fatal")]
         damages |= dict.fromkeys(counters, "emptied")
-        for file, how in list(damages.items()):
+        for file, damage in list(damages.items()):
             folder, _, name = file.rpartition("/")
-            if name == "cpulist" and how == "emptied":  # a node with no CPUs needs no memory
+            if name == "cpulist" and damage == "emptied":  # a node with no CPUs needs no memory
                 damages.pop(f"{folder}/meminfo", None)
             if name == "temp2_input" and f"{folder}/temp3_input" in damages:
                 damages.pop(f"{folder}/power1_input", None)  # a GPU with no sensor left does fail

@@ -1,3 +1,5 @@
+"""NUMA memory, balancing, device affinity and the pairing of GPUs with NICs."""
+
 import pytest
 
 from preflight.simulate.node import gpu_address, make_node, nic_address
@@ -24,17 +26,17 @@ def test_a_node_without_cpus_may_be_any_size(node):
     assert problems(inspect(node, host={"numa_nodes": 2})) == {}
 
 
-def test_another_nps_setting_than_the_profiles_warns(node):
+def test_a_number_of_numa_nodes_other_than_the_profiles_warns(node):
     assert problems(inspect(node, host={"numa_nodes": 8})) == {("numa.memory", "node"): "warn"}
 
 
-@pytest.mark.parametrize(("address", "place"), [(gpu_address(1), -1), (nic_address(1), 1)])
-def test_a_device_with_no_affinity_or_on_the_wrong_socket_warns(node, address, place):
-    node.write(f"{DEVICES}/{address}", {"numa_node": place})
+@pytest.mark.parametrize(("address", "numa_node"), [(gpu_address(1), -1), (nic_address(1), 1)])
+def test_a_device_with_no_affinity_or_on_the_wrong_socket_warns(node, address, numa_node):
+    node.write(f"{DEVICES}/{address}", {"numa_node": numa_node})
     assert problems(inspect(node)) == {("numa.affinity", "node"): "warn"}
 
 
-def test_gpus_pair_with_nics_by_ancestry_and_not_by_number(node):
+def test_gpus_pair_with_nics_by_pcie_topology_and_not_by_name(node):
     first, last = (node.path(f"/sys/class/infiniband/ionic_{n}") for n in (0, 7))
     first.rename(first.with_name("swap"))
     last.rename(first)

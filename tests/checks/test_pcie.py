@@ -1,3 +1,5 @@
+"""PCIe link width and speed, ACS, and error counters."""
+
 import os
 import struct
 
@@ -15,7 +17,7 @@ ROOT_PORT, UPSTREAM, GPU_PORT = bridges_above(2, GPU)
 NIC_PORT = bridges_above(2, NIC)[-1]
 
 
-def change(node, *addresses, **files):
+def write_files(node, *addresses, **files):
     for address in addresses:
         node.write(f"/sys/bus/pci/devices/{address}", files)
 
@@ -25,72 +27,72 @@ def make_virtual(node):
 
 
 def test_a_gpu_at_half_width_fails(node):
-    change(node, GPU_PORT, GPU, current_link_width=8)
+    write_files(node, GPU_PORT, GPU, current_link_width=8)
     report = inspect(node)
     assert problems(report) == {("pcie.width", GPU): "fail"}
     assert in_order(only(report, "pcie.width", GPU).message, "x8", "x16")
 
 
 def test_a_narrow_link_upstream_is_found_behind_a_perfect_endpoint(node):
-    change(node, ROOT_PORT, UPSTREAM, current_link_width=8)
+    write_files(node, ROOT_PORT, UPSTREAM, current_link_width=8)
     report = inspect(node)
     assert problems(report) == {("pcie.width", GPU): "fail", ("pcie.width", NIC): "fail"}
     assert f"{ROOT_PORT} to {UPSTREAM}" in only(report, "pcie.width", GPU).message
 
 
 def test_a_slot_that_is_narrow_by_design_warns_until_a_profile_accepts_it(node):
-    change(node, GPU_PORT, max_link_width=8, current_link_width=8)
-    change(node, GPU, current_link_width=8)
+    write_files(node, GPU_PORT, max_link_width=8, current_link_width=8)
+    write_files(node, GPU, current_link_width=8)
     assert problems(inspect(node)) == {("pcie.width", GPU): "warn"}
     assert problems(inspect(node, pcie={"gpu_width": 8})) == {}
     assert problems(inspect(node, pcie={"gpu_width": 16})) == {("pcie.width", GPU): "fail"}
 
 
 def test_a_port_that_runs_at_its_slower_cards_limit_is_not_downgraded(node):
-    change(node, NIC_PORT, current_link_speed="16.0 GT/s PCIe", current_link_width=8)
-    change(node, NIC, current_link_speed="16 GT/s", max_link_speed="16 GT/s")
-    change(node, NIC, current_link_width=8, max_link_width=8)
+    write_files(node, NIC_PORT, current_link_speed="16.0 GT/s PCIe", current_link_width=8)
+    write_files(node, NIC, current_link_speed="16 GT/s", max_link_speed="16 GT/s")
+    write_files(node, NIC, current_link_width=8, max_link_width=8)
     assert problems(inspect(node)) == {}
 
 
-def test_a_link_below_one_ends_limit_is_unknown_if_the_others_is(node):
-    change(node, GPU_PORT, max_link_width=0)
+def test_a_link_below_one_ends_limit_is_unknown_if_the_other_limit_is_unreadable(node):
+    write_files(node, GPU_PORT, max_link_width=0)
     assert problems(inspect(node)) == {}
-    change(node, GPU_PORT, GPU, current_link_width=8)
+    write_files(node, GPU_PORT, GPU, current_link_width=8)
     assert problems(inspect(node)) == {("pcie.width", GPU): "unknown"}
 
 
 def test_a_slow_link_at_idle_never_fails(node):
-    change(node, GPU_PORT, GPU, current_link_speed="2.5 GT/s PCIe")
-    agent = inspector(node, pcie={"gpu_speed_gts": 32})
-    agent.inspect()
-    wait(agent, 300)
-    assert problems(agent.inspect()) == {("pcie.speed", GPU): "warn"}
+    write_files(node, GPU_PORT, GPU, current_link_speed="2.5 GT/s PCIe")
+    checker = inspector(node, pcie={"gpu_speed_gts": 32})
+    checker.inspect()
+    wait(checker, 300)
+    assert problems(checker.inspect()) == {("pcie.speed", GPU): "warn"}
 
 
 def test_a_link_that_stays_slow_under_load_fails(node):
-    change(node, GPU, current_link_speed="5.0 GT/s PCIe", gpu_busy_percent=100)
-    agent = inspector(node)
-    assert only(agent.inspect(), "pcie.speed", GPU).status == "warn"
-    wait(agent, 60)
-    finding = only(agent.inspect(), "pcie.speed", GPU)
+    write_files(node, GPU, current_link_speed="5.0 GT/s PCIe", gpu_busy_percent=100)
+    checker = inspector(node)
+    assert only(checker.inspect(), "pcie.speed", GPU).status == "warn"
+    wait(checker, 60)
+    finding = only(checker.inspect(), "pcie.speed", GPU)
     assert (finding.status, bool(finding.event)) == ("fail", True)
     assert in_order(finding.message, "5 GT/s", "32 GT/s")
 
 
 def test_a_slow_nic_link_fails_with_a_profile(node):
-    change(node, NIC, current_link_speed="16.0 GT/s PCIe")
+    write_files(node, NIC, current_link_speed="16.0 GT/s PCIe")
     assert problems(inspect(node)) == {("pcie.speed", NIC): "warn"}
     assert problems(inspect(node, pcie={"nic_speed_gts": 32})) == {("pcie.speed", NIC): "fail"}
 
 
 @pytest.mark.parametrize("port", [GPU_PORT, NIC_PORT])
 def test_acs_between_a_gpu_and_its_nic_fails(node, port):
-    change(node, port, config=config_space(control=KERNEL_DEFAULT_ACS))
+    write_files(node, port, config=config_space(control=KERNEL_DEFAULT_ACS))
     report = inspect(node)
     assert problems(report) == {("pcie.acs", GPU): "fail"}
     assert port in only(report, "pcie.acs", GPU).message
-    change(node, NIC, config=config_space(capability=ATS, control=0x8000))
+    write_files(node, NIC, config=config_space(capability=ATS, control=0x8000))
     assert problems(inspect(node)) == {("pcie.acs", GPU): "warn"}
 
 
@@ -100,10 +102,10 @@ def test_acs_on_a_bridge_inside_the_gpu_only_warns(node):
     inner.mkdir(parents=True)
     for bridge in (inner.parent, inner):
         node.link(f"/sys/bus/pci/devices/{bridge.name}", str(bridge.relative_to(node.root)))
-        change(node, bridge.name, config=config_space())
+        write_files(node, bridge.name, config=config_space())
     node.link(f"/sys/bus/pci/devices/{GPU}", str(gpu.rename(inner / GPU).relative_to(node.root)))
     assert only(inspect(node), "pcie.acs", GPU).status == "pass"
-    change(node, inner.name, config=config_space(control=KERNEL_DEFAULT_ACS))
+    write_files(node, inner.name, config=config_space(control=KERNEL_DEFAULT_ACS))
     assert only(inspect(node), "pcie.acs", GPU).status == "warn"
 
 
@@ -111,7 +113,7 @@ def test_only_the_heads_of_capabilities_are_read_from_config_space(node, monkeyp
     config = bytearray(b"\xaa" * 4096)
     struct.pack_into("<I", config, 0x100, 0x2A0 << 20 | 0x0001)
     struct.pack_into("<IHH", config, 0x2A0, ACS, 0x1F, KERNEL_DEFAULT_ACS)
-    change(node, GPU_PORT, config=bytes(config))
+    write_files(node, GPU_PORT, config=bytes(config))
     machine = open_machine(node.root)
     assert probe_route(machine, GPU_PORT).device.controls == {ACS: KERNEL_DEFAULT_ACS}
     path = f"/sys/bus/pci/devices/{GPU_PORT}/config"
@@ -123,47 +125,52 @@ def test_only_the_heads_of_capabilities_are_read_from_config_space(node, monkeyp
 
 
 def test_acs_on_the_root_port_or_without_redirection_is_harmless(node):
-    change(node, ROOT_PORT, config=config_space(control=KERNEL_DEFAULT_ACS))
-    change(node, GPU_PORT, config=config_space(control=0x0001))
+    write_files(node, ROOT_PORT, config=config_space(control=KERNEL_DEFAULT_ACS))
+    write_files(node, GPU_PORT, config=config_space(control=0x0001))
     assert problems(inspect(node)) == {}
 
 
 def test_config_space_as_an_ordinary_user_sees_it_is_unknown(node):
-    change(node, GPU_PORT, config=config_space()[:64])
+    write_files(node, GPU_PORT, config=config_space()[:64])
     finding = only(inspect(node), "pcie.acs", GPU)
     assert (finding.status, mentions(finding.remedy, "root")) == ("unknown", True)
 
 
 def test_a_virtual_machine_is_not_failed_for_its_hypervisors_bridges(node):
     make_virtual(node)
-    change(node, GPU_PORT, config=config_space(control=KERNEL_DEFAULT_ACS), current_link_width=1)
+    write_files(
+        node, GPU_PORT, config=config_space(control=KERNEL_DEFAULT_ACS), current_link_width=1
+    )
     report = inspect(node)
     assert (report.verdict, statuses(report, "pcie.acs")) == ("warn", {"skip"})
 
 
 def test_a_fatal_error_on_any_hop_latches(node):
-    change(node, GPU_PORT, aer_dev_fatal="MalfTLP 1\nTOTAL_ERR_FATAL 1")
+    write_files(node, GPU_PORT, aer_dev_fatal="MalfTLP 1\nTOTAL_ERR_FATAL 1")
     finding = only(inspect(node), "pcie.aer", GPU)
-    assert (finding.status, bool(finding.event), GPU_PORT in finding.message) == (
-        "fail",
-        True,
-        True,
-    )
+    assert (finding.status, bool(finding.event)) == ("fail", True)
+    assert GPU_PORT in finding.message
 
 
 def test_a_nonfatal_error_warns_while_it_is_recent(node):
-    change(node, NIC, aer_dev_nonfatal="TOTAL_ERR_NONFATAL 1")
-    agent = inspector(node)
-    assert problems(agent.inspect()) == {("pcie.aer", NIC): "warn"}
-    wait(agent, 600)
-    assert problems(agent.inspect()) == {}
+    write_files(node, NIC, aer_dev_nonfatal="TOTAL_ERR_NONFATAL 1")
+    checker = inspector(node)
+    assert problems(checker.inspect()) == {("pcie.aer", NIC): "warn"}
+    wait(checker, 600)
+    assert problems(checker.inspect()) == {}
 
 
 def test_correctable_errors_are_a_rate_that_a_profile_can_change(node):
-    change(node, NIC, aer_dev_correctable="TOTAL_ERR_COR 9000")
-    agents = inspector(node), inspector(node, checks={"pcie.aer": {"correctable_per_minute": 500}})
-    for agent in agents:
-        assert problems(agent.inspect()) == {}
-        wait(agent, 60)
-    change(node, NIC, aer_dev_correctable="TOTAL_ERR_COR 9400")
-    assert [problems(agent.inspect()) for agent in agents] == [{("pcie.aer", NIC): "warn"}, {}]
+    write_files(node, NIC, aer_dev_correctable="TOTAL_ERR_COR 9000")
+    checkers = (
+        inspector(node),
+        inspector(node, checks={"pcie.aer": {"correctable_per_minute": 500}}),
+    )
+    for checker in checkers:
+        assert problems(checker.inspect()) == {}
+        wait(checker, 60)
+    write_files(node, NIC, aer_dev_correctable="TOTAL_ERR_COR 9400")
+    assert [problems(checker.inspect()) for checker in checkers] == [
+        {("pcie.aer", NIC): "warn"},
+        {},
+    ]

@@ -1,3 +1,5 @@
+"""Learning a profile, applying it, and reporting mistakes in it."""
+
 import re
 
 import pytest
@@ -22,7 +24,7 @@ def learnt(node, profile):
 
 
 @pytest.mark.slow
-def test_a_like_node_passes_a_learnt_profile(learnt, tmp_path):
+def test_an_identical_node_passes_a_learnt_profile(learnt, tmp_path):
     twin = make_node(tmp_path / "n002", "n002")
     assert problems(check_node(root=twin.root, profile=learnt)) == {}
     assert "# None" not in learnt.read_text()
@@ -78,14 +80,14 @@ def test_a_profile_can_change_a_checks_severity(node, profile, text, status):
     assert only(check_node(root=node.root, profile=profile), "numa.balancing").status == status
 
 
-def test_no_severity_turns_not_knowing_into_a_failure(node, profile):
+def test_no_severity_turns_unknown_into_a_failure(node, profile):
     node.write("/proc/sys/kernel", {"numa_balancing": ""})
     profile.write_text('checks."numa.balancing".severity = "fail"')
     assert only(check_node(root=node.root, profile=profile), "numa.balancing").status == "unknown"
 
 
 @pytest.mark.parametrize(
-    ("text", "complaint"),
+    ("text", "error"),
     [
         ("[gpus]\ncount = 8", "gpus: .*'gpu'"),
         ("[gpu]\ncuont = 8", "gpu.cuont: .*'count'"),
@@ -103,8 +105,8 @@ def test_no_severity_turns_not_knowing_into_a_failure(node, profile):
         ("scripts.x = 'reboot'", "scripts: "),
     ],
 )
-def test_a_mistake_gets_file_key_and_nearest_name(node, profile, text, complaint):
+def test_an_error_names_the_file_the_key_and_the_nearest_valid_name(node, profile, text, error):
     profile.write_text(text)
     with pytest.raises(PreflightError) as raised:
         check_node(root=node.root, profile=profile)
-    assert re.match(f"{re.escape(str(profile))}: {complaint}", str(raised.value))
+    assert re.match(f"{re.escape(str(profile))}: {error}", str(raised.value))

@@ -1,4 +1,4 @@
-"""A recheck that only looks for changes must miss no fault that a whole pass finds."""
+"""A recheck that only looks for changes must miss no fault that a full check run finds."""
 
 import copy
 import os
@@ -14,7 +14,7 @@ from preflight.checks.facts import gather_facts
 from preflight.checks.pcie.bus_probe import DEVICES
 from preflight.checks.profiles.learning import learn_profile
 from preflight.checks.profiles.loading import load_profile
-from preflight.checks.recheck_cache import ADVICE, MOVING
+from preflight.checks.recheck_cache import ADVISORY_FILES, CHANGING_FILES
 from preflight.checks.runner import Inspector
 from preflight.checks.snapshot import Recorder
 from preflight.machine import open_machine
@@ -40,24 +40,24 @@ def node(tmp_path):
     return make_node(tmp_path / "n001", gpus=2, nics=2)
 
 
-def resident(checker):
-    """As an agent's is, from its first job on."""
+def with_warm_cache(checker):
+    """Put an inspector in the state of an agent's after its first job."""
     checker.inspect()
     checker.recheck()
     return checker
 
 
-def takes_the_short_way(checker):
-    """Leaves the inspector as it was."""
-    last = copy.copy(checker._last_pass[0])
-    return bool(last and last.renewed())
+def is_cache_valid(checker):
+    """Return whether a recheck would use the cache, without changing the inspector."""
+    cached = copy.copy(checker._cache[0])
+    return bool(cached and cached.renew())
 
 
 def failures(report):
     return {part for part, status in problems(report).items() if status == "fail"}
 
 
-def log(node, *lines):
+def append_to_log(node, *lines):
     with node.path(KERNEL_LOG).open("r+") as file:
         first = len(file.readlines())
         file.writelines(f"3,{n},{n}000000,-;{line}\n" for n, line in enumerate(lines, first))
@@ -67,9 +67,9 @@ def meminfo(total=2 * NUMA_NODE_KIB, available=2_000_000_000):
     return {"meminfo": f"MemTotal: {total} kB\nMemAvailable: {available} kB"}
 
 
-def test_what_moves_on_every_node_costs_no_pass_and_the_report_is_news(node):
+def test_routine_changes_keep_the_cache_and_the_report_gets_a_new_time(node):
     add_gpu_process(node, 77, 1, 50 * GIB)
-    checker = resident(inspector(node))
+    checker = with_warm_cache(inspector(node))
     before = checker.inspect()
     node.write(HWMON, {"temp2_input": 71_000, "power1_input": 600_000_000})
     node.write(GPU, {"gpu_busy_percent": 97, "mem_info_vram_used": 284 * MIB})
@@ -80,7 +80,7 @@ def test_what_moves_on_every_node_costs_no_pass_and_the_report_is_news(node):
     node.write("/proc/77", {"status": "Name:\tx\nState:\tR (running)\nThreads:\t12"})
     with node.path("/proc/mounts").open("a") as mounts:
         mounts.write("tmpfs /run/user/1000 tmpfs rw 0 0\n")
-    log(node, "eth0: renamed from veth1", f"{AMDGPU}Runlist is getting oversubscribed")
+    append_to_log(node, "eth0: renamed from veth1", f"{AMDGPU}Runlist is getting oversubscribed")
 
     now = checker.recheck()
     assert now.findings is before.findings
@@ -92,14 +92,14 @@ def test_what_moves_on_every_node_costs_no_pass_and_the_report_is_news(node):
 
 
 def test_the_facts_of_a_recheck_show_who_holds_memory_now(node):
-    checker = resident(inspector(node))
+    checker = with_warm_cache(inspector(node))
     for size in (50 * GIB, 60 * GIB):
         add_gpu_process(node, 77, 0, size)
         checker.recheck()
         health = checker.latest_facts.gpu_health
         assert [holder.size for holder in health.holders[gpu_address(0)]] == [size]
         assert health.vitals[gpu_address(0)].vram_used > size
-        assert takes_the_short_way(checker)
+        assert is_cache_valid(checker)
 
 
 FAULTS = {
@@ -115,7 +115,9 @@ FAULTS = {
         SWITCH_PORT, {"config": config_space(control=KERNEL_DEFAULT_ACS)}
     ),
     "rdma.selection": lambda node: node.write("/etc", {"rccl.conf": "NCCL_IB_HCA=mlx5"}),
-    "kernel.gpu": lambda node: log(node, "NVRM: Xid (PCI:0000:05:00): 79, GPU has fallen off"),
+    "kernel.gpu": lambda node: append_to_log(
+        node, "NVRM: Xid (PCI:0000:05:00): 79, GPU has fallen off"
+    ),
     "host.memlock": lambda node: (
         node.path(f"/proc/{SLURMD_PID}").rename(node.path("/proc/3000")),
         node.write("/proc/3000", {"limits": "Max locked memory   65536   65536   bytes"}),
@@ -124,10 +126,10 @@ FAULTS = {
 
 
 @pytest.mark.parametrize("check", FAULTS)
-def test_a_fault_among_what_moves_or_comes_and_goes_is_caught(node, check):
+def test_a_fault_in_a_file_that_may_change_is_caught(node, check):
     node.write(PORT, {"counters/link_downed": 0})
-    checker = resident(inspector(node, host={"mounts": ["/dev/shm"], "memory_gib": 2260}))
-    assert takes_the_short_way(checker)
+    checker = with_warm_cache(inspector(node, host={"mounts": ["/dev/shm"], "memory_gib": 2260}))
+    assert is_cache_valid(checker)
     FAULTS[check](node)
     for _ in range(2):
         assert check in {failed for failed, _ in failures(checker.recheck())}
@@ -136,8 +138,8 @@ def test_a_fault_among_what_moves_or_comes_and_goes_is_caught(node, check):
 @pytest.mark.parametrize("how", ["written", "replaced", "removed"])
 def test_a_file_that_the_kernel_never_changes_is_noticed_if_it_does(node, how):
     link = "/sys/class/kfd/kfd/topology/nodes/2/io_links/1"
-    checker, file = resident(inspector(node)), node.path(f"{link}/properties")
-    assert takes_the_short_way(checker)
+    checker, file = with_warm_cache(inspector(node)), node.path(f"{link}/properties")
+    assert is_cache_valid(checker)
     if how == "written":
         file.write_text("type 2\nnode_to 3\n")
     elif how == "replaced":
@@ -147,52 +149,52 @@ def test_a_file_that_the_kernel_never_changes_is_noticed_if_it_does(node, how):
     assert ("xgmi.mesh", gpu_address(0)) in failures(checker.recheck())
 
 
-def test_so_is_a_device_that_sysfs_makes_anew_without_a_word(node, monkeypatch):
-    monkeypatch.setattr("preflight.checks.recheck_cache.Tripwire.is_tripped", lambda _: False)
-    checker, topology = resident(inspector(node)), node.path("/sys/class/kfd/kfd/topology")
+def test_a_device_that_sysfs_recreates_without_an_event_is_noticed(node, monkeypatch):
+    monkeypatch.setattr("preflight.checks.recheck_cache.ChangeWatcher.saw_change", lambda _: False)
+    checker, topology = with_warm_cache(inspector(node)), node.path("/sys/class/kfd/kfd/topology")
     shutil.copytree(topology.rename(node.path("/old")), topology)
-    assert takes_the_short_way(checker)
+    assert is_cache_valid(checker)
     shutil.copytree(topology.rename(node.path("/older")), topology)
     (topology / "nodes/2/io_links/1/properties").write_text("type 2\nnode_to 3\n")
     assert ("xgmi.mesh", gpu_address(0)) in failures(checker.recheck())
 
 
-def test_a_slurmd_that_starts_after_the_agent_is_looked_at(node):
+def test_a_slurmd_that_starts_after_the_agent_is_checked(node):
     node.path(f"/proc/{SLURMD_PID}").rename(node.path("/slurmd"))
     node.write("/slurmd", {"limits": "Max locked memory   65536   65536   bytes"})
-    checker = resident(inspector(node))
+    checker = with_warm_cache(inspector(node))
     node.path("/slurmd").rename(node.path(f"/proc/{SLURMD_PID}"))
     assert failures(checker.recheck()) == {("host.memlock", "slurmd")}
 
 
-def test_a_warning_that_time_alone_makes_a_failure_is_judged_afresh(node):
+def test_a_warning_that_fails_with_time_is_evaluated_again(node):
     node.write(GPU, {"mem_info_vram_used": 50 * GIB})
-    checker = resident(inspector(node))
+    checker = with_warm_cache(inspector(node))
     assert only(checker.recheck(), "gpu.vram_leak", gpu_address(0)).status == "warn"
     wait(checker, 400)
     assert failures(checker.recheck()) == {("gpu.vram_leak", gpu_address(0))}
 
 
-def test_so_is_one_that_waits_for_the_boot_to_end(tmp_path):
+def test_a_warning_that_fails_once_the_boot_has_ended_is_evaluated_again(tmp_path):
     node = make_node(tmp_path)
     answer_as(node, "amdsmi", {gpu_address(0): {"links": "XUUUUUUD"}})
     node.write("/proc", {"uptime": "30.00 1.00"})
-    checker = resident(inspector(node))
+    checker = with_warm_cache(inspector(node))
     assert not failures(checker.recheck())
     node.write("/proc", {"uptime": "900.00 1.00"})
     assert failures(checker.recheck()) == {("xgmi.links", gpu_address(0))}
 
 
-def test_and_one_that_waits_for_load(node):
+def test_a_warning_that_fails_under_load_is_evaluated_again(node):
     node.write(HWMON, {"power1_input": 600_000_000})
     answer_as(node, "amdsmi", {gpu_address(0): {"slowdowns": {"PROCHOT": 90}}}, count=2)
-    checker = resident(inspector(node))
-    assert takes_the_short_way(checker)
+    checker = with_warm_cache(inspector(node))
+    assert is_cache_valid(checker)
     node.write(GPU, {"gpu_busy_percent": 99, "hwmon/hwmon0/power1_input": 200_000_000})
     assert failures(checker.recheck()) == {("gpu.throttling", gpu_address(0))}
 
 
-def test_a_link_that_was_slow_under_load_at_the_last_pass_is_looked_at(node):
+def test_a_link_that_was_slow_under_load_in_the_last_run_is_read_again(node):
     fast, slow = ({"current_link_speed": f"{speed}.0 GT/s PCIe"} for speed in (32, 16))
     node.write(GPU, slow | {"gpu_busy_percent": 99})
     checker = inspector(node)
@@ -204,38 +206,38 @@ def test_a_link_that_was_slow_under_load_at_the_last_pass_is_looked_at(node):
 
 
 def test_a_read_that_hangs_is_the_drivers_fault_and_is_waited_for_once(node, hang):
-    checker = resident(inspector(node))
+    checker = with_warm_cache(inspector(node))
     hang(f"{HWMON}/power1_input")
     for _ in range(2):
         assert failures(checker.recheck()) == {("gpu.responsive", "node")}
     assert len(checker.memory.watch._stuck) == 1
 
 
-def test_a_pass_of_some_areas_is_not_taken_for_a_whole_one(node):
-    checker = resident(inspector(node))
+def test_a_run_of_some_areas_is_not_cached_as_a_full_one(node):
+    checker = with_warm_cache(inspector(node))
     node.set_port("ionic_0", up=False)
     checker.inspect(["host"])
     assert failures(checker.recheck()) == {("rdma.link", "ionic_0")}
 
 
 def test_only_new_records_of_a_live_log_are_read_and_no_descriptor_is_kept(tmp_path):
-    ring, trail, heard = tmp_path / "kmsg", Trail(), []
+    ring, trail, received = tmp_path / "kmsg", Trail(), []
     ring.write_text("old\n")
     open_before = set(os.listdir("/proc/self/fd"))
     trail.follow_log(str(ring))
     trail.note_file(KERNEL_LOG, str(ring), b"old\n")
-    ((_, holds),) = trail.tests(lambda _: True, lambda _: lambda _, new: heard.append(new))
+    ((_, holds),) = trail.tests(lambda _: True, lambda _: lambda _, new: received.append(new))
     with ring.open("a") as file:
         file.write("new\n")
     holds()
     holds()
-    assert heard == [b"new\n", b""]
+    assert received == [b"new\n", b""]
     del trail, holds
     assert set(os.listdir("/proc/self/fd")) <= open_before
 
 
 def test_the_rules_name_real_checks():
-    named = [*ADVICE.values(), *(checks for _, checks in MOVING.values())]
+    named = [*ADVISORY_FILES.values(), *(checks for _, checks in CHANGING_FILES.values())]
     assert {check for checks in named for check in checks} <= {check.id for check in CATALOGUE}
 
 
@@ -252,7 +254,7 @@ def damages_to(content):
 
 
 def one_of_each_kind(files):
-    """For a GPU, a NIC, the switch port above the GPU, any other bridge, and the host."""
+    """Pick each kind of file for a GPU, a NIC, the GPU's switch port, a bridge and the host."""
     endpoints = f"{gpu_address(0)}|{nic_address(0)}|{SWITCH_PORT[-12:]}(?=/\\w+$)"
 
     def kind(file):
@@ -264,7 +266,7 @@ def one_of_each_kind(files):
 
 
 @contextmanager
-def holding(path, content):
+def with_content(path, content):
     before = path.read_bytes()
     path.unlink() if content is None else path.write_bytes(content)
     yield
@@ -273,9 +275,9 @@ def holding(path, content):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("has_profile", [True, False])
-def test_whatever_damage_the_short_way_overlooks_fails_no_check(node, tmp_path, has_profile):
-    """Each kind of file that any probe reads, damaged in each way. If a check then warns, a
-    profile that makes it fail must send the recheck the long way.
+def test_damage_that_the_cache_overlooks_fails_no_check(node, tmp_path, has_profile):
+    """Damage each kind of file that any probe reads, in each way. If a check then warns, a
+    profile that makes it fail must invalidate the cache.
     """
     node.answer(LOG_CLOCK, 1000)
     plain, recorder = inspector(node), Recorder(open_machine(node.root))
@@ -283,31 +285,33 @@ def test_whatever_damage_the_short_way_overlooks_fails_no_check(node, tmp_path, 
     (tmp_path / "learnt.toml").write_text(learn_profile(Node(plain.facts, plain.profile)))
     base = load_profile(tmp_path / "learnt.toml") if has_profile else Profile()
 
-    def under(**severities):
+    def checker_with(**severities):
         checks = {check: {"severity": severity} for check, severity in severities.items()}
         profile = base.model_copy(update={"checks": Profile(checks=checks).checks})
-        return resident(Inspector(node.root, profile))
+        return with_warm_cache(Inspector(node.root, profile))
 
-    checker, overlooked = under(), []
+    checker, overlooked = checker_with(), []
     for file, content in one_of_each_kind(recorder.files):
         for damage in sorted({*damages_to(content)} - {content}, key=repr):
-            with holding(node.path(file), damage):
-                if not takes_the_short_way(checker):
+            with with_content(node.path(file), damage):
+                if not is_cache_valid(checker):
                     continue
                 facts = gather_facts(open_machine(node.root), base, last=checker.facts)
-                found = problems(checker._judge(facts, checker.profile))
+                found = problems(checker._build_report(facts, checker.profile))
             assert "fail" not in found.values(), (file, damage)
             overlooked += [(check, file, damage) for (check, _), s in found.items() if s == "warn"]
 
-    strict = {check: under(**{check: "fail"}) for check in {check for check, *_ in overlooked}}
+    strict = {
+        check: checker_with(**{check: "fail"}) for check in {check for check, *_ in overlooked}
+    }
     assert {"gpu.temperature", "host.governor", "pcie.aer", "rdma.errors"} <= strict.keys()
     for check, file, damage in overlooked:
-        assert takes_the_short_way(strict[check])
-        with holding(node.path(file), damage):
-            assert not takes_the_short_way(strict[check]), (check, file, damage)
+        assert is_cache_valid(strict[check])
+        with with_content(node.path(file), damage):
+            assert not is_cache_valid(strict[check]), (check, file, damage)
 
 
-def test_a_failure_is_not_taken_for_an_old_answer_because_it_consults_the_environment(monkeypatch):
+def test_a_recheck_reads_the_environment_and_not_an_earlier_copy(monkeypatch):
     """A recheck drops the failures that go away once every earlier answer is forgotten."""
     monkeypatch.setenv("NCCL_IB_GID_INDEX", "3")
     assert open_machine(None, quick=True).variables() == {"NCCL_IB_GID_INDEX": "3"}

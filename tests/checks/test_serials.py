@@ -23,7 +23,7 @@ def test_a_placeholder_is_no_serial(text):
     assert real_serial(text) is None
 
 
-def test_serials_are_listed_and_set_no_node_apart(tmp_path):
+def test_serials_are_listed_and_do_not_change_a_nodes_peer_group(tmp_path):
     node = make_node(tmp_path, gpus=4, nics=2)
     without = inspect(node).inventory
     gpus = [f"{DEVICES}/{gpu_address(slot)}" for slot in range(4)]

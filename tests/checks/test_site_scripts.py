@@ -1,3 +1,5 @@
+"""The site's own check scripts."""
+
 import json
 
 import pytest
@@ -20,7 +22,7 @@ def site_report(*flags, **options):
     return Report.model_validate_json(result.stdout)
 
 
-def test_scripts_are_judged_by_nagios_exit_codes(config):
+def test_scripts_are_evaluated_by_their_nagios_exit_codes(config):
     config.write_text(
         """[scripts]
         fine = "sh -c 'echo OK: 3 fans \\\\| rpm=9000; echo more'"

@@ -1,3 +1,5 @@
+"""A snapshot replays to the same report, and holds no users' data."""
+
 import gzip
 import io
 import json
@@ -21,7 +23,7 @@ def archive(tmp_path):
     return tmp_path / "snapshot.tar.gz"
 
 
-def substance(report):
+def without_id(report):
     return report.model_dump(exclude={"id"})
 
 
@@ -31,21 +33,21 @@ def test_a_faulty_node_replays_exactly_packed_or_not(node, archive, hang, tmp_pa
     node.write(f"/sys/bus/pci/devices/{gpu_address(1)}", {"current_link_width": "?"})
     node.path(f"/sys/bus/pci/devices/{gpu_address(2)}/driver").unlink()
     hang("/proc/sys/kernel/numa_balancing")
-    taken = save_snapshot(inspector(node, gpu={"count": 9}, host={"mounts": ["/x"]}), archive)
-    assert {"fail", "unknown", "pass"} <= {finding.status for finding in taken.findings}
-    assert substance(check_node(root=archive)) == substance(taken)
+    original = save_snapshot(inspector(node, gpu={"count": 9}, host={"mounts": ["/x"]}), archive)
+    assert {"fail", "unknown", "pass"} <= {finding.status for finding in original.findings}
+    assert without_id(check_node(root=archive)) == without_id(original)
 
     (tmp_path / "unpacked").mkdir()
     assert run("tar", "xf", archive, "-C", tmp_path / "unpacked").returncode == 0
-    assert substance(check_node(root=tmp_path / "unpacked")) == substance(taken)
+    assert without_id(check_node(root=tmp_path / "unpacked")) == without_id(original)
 
 
 def test_this_machine_replays_exactly_with_its_scripts(archive):
     scripts = {"fans": Script.model_validate("echo 3 fans")}
-    taken = save_snapshot(Inspector(None, Profile(), "renamed", scripts), archive)
+    original = save_snapshot(Inspector(None, Profile(), "renamed", scripts), archive)
     replayed = check_node(root=archive)
     assert only(replayed, "site.fans").message == "3 fans"
-    assert substance(replayed) == substance(taken)
+    assert without_id(replayed) == without_id(original)
 
 
 def test_a_snapshot_holds_no_users_data(node, archive):
@@ -72,7 +74,7 @@ def test_a_live_snapshot_holds_no_secret_from_the_environment(archive):
     assert b"alice" not in gzip.decompress(archive.read_bytes())
 
 
-def test_a_mount_that_was_never_asked_about_is_not_called_missing(node, archive, tmp_path):
+def test_a_mount_that_the_snapshot_did_not_record_is_unknown(node, archive, tmp_path):
     save_snapshot(inspector(node), archive)
     profile = tmp_path / "later.toml"
     profile.write_text('host.mounts = ["/data"]')
@@ -89,8 +91,8 @@ def test_earlier_evidence_is_not_overwritten(node, archive):
 @pytest.mark.parametrize("keep", [0, 0.001, 0.5])
 def test_a_snapshot_that_is_cut_short_is_refused(node, archive, keep):
     save_snapshot(inspector(node), archive)
-    whole = archive.read_bytes()
-    archive.write_bytes(whole[: int(len(whole) * keep)])
+    content = archive.read_bytes()
+    archive.write_bytes(content[: int(len(content) * keep)])
     with pytest.raises(PreflightError, match=re.escape(str(archive))):
         check_node(root=archive)
 
@@ -107,7 +109,7 @@ def write_archive(path, files, links=()):
             tar.addfile(member)
 
 
-def test_a_strangers_archive_cannot_reach_this_machine(archive, tmp_path):
+def test_an_untrusted_archive_cannot_read_or_write_this_machines_files(archive, tmp_path):
     write_archive(archive, {"../escaped": b"x"}, [("proc/meminfo", "/../../proc/self/../meminfo")])
     assert only(check_node(root=archive), "host.memory").status == "unknown"
     assert not (tmp_path.parent / "escaped").exists()

@@ -1,9 +1,11 @@
+"""The sensor readings and counters that a report carries."""
+
 from preflight.checks.pcie.bus_probe import DEVICES
 from preflight.simulate.node import gpu_address
 from tests.support.checking import inspector
 
 
-def test_a_full_pass_carries_its_figures_compactly_and_a_recheck_none(node):
+def test_a_full_run_carries_compact_telemetry_and_a_recheck_none(node):
     files = {
         "hwmon/hwmon0/freq1_input": 1_650_000_000,
         "hwmon/hwmon0/power1_input": 612_000_000,

@@ -1,3 +1,5 @@
+"""The XGMI mesh, link states and link errors."""
+
 import shutil
 
 import pytest
@@ -13,34 +15,34 @@ GPU = gpu_address(2)
 DEVICE = f"/sys/bus/pci/devices/{GPU}"
 
 
-def cut(node, slot, *others):
-    for one, other in [*((slot, o) for o in others), *((o, slot) for o in others)]:
+def cut_links(node, slot, *others):
+    for one, other in [*((slot, peer) for peer in others), *((peer, slot) for peer in others)]:
         for link in node.path(f"{NODES}/{one + 2}/io_links").iterdir():
             if f"node_to {other + 2}\n" in (link / "properties").read_text():
                 shutil.rmtree(link)
 
 
-def become(node, device):
+def set_device_id(node, device):
     for gpu in map(gpu_address, range(8)):
         node.write(f"/sys/bus/pci/devices/{gpu}", {"device": device})
 
 
 def test_a_missing_link_fails_both_its_ends(node):
-    cut(node, 2, 5)
+    cut_links(node, 2, 5)
     report = inspect(node)
     assert problems(report) == {("xgmi.mesh", GPU): "fail", ("xgmi.mesh", gpu_address(5)): "fail"}
     assert gpu_address(5) in only(report, "xgmi.mesh", GPU).message
 
 
-def test_a_gpu_outside_the_hive_takes_the_blame_alone(node):
-    cut(node, 2, *range(8))
+def test_only_the_gpu_without_any_link_fails(node):
+    cut_links(node, 2, *range(8))
     assert problems(inspect(node)) == {("xgmi.mesh", GPU): "fail"}
 
 
 @pytest.mark.parametrize("device", ["0x740f", "0x74a2", "0x74b5"], ids=["MI210", "MI308X", "guest"])
 def test_a_mesh_that_need_not_be_full_fails_only_by_profile(node, device):
-    become(node, device)
-    cut(node, 2, 5)
+    set_device_id(node, device)
+    cut_links(node, 2, 5)
     assert only(inspect(node), "xgmi.mesh", GPU).status == "warn"
     assert only(inspect(node, gpu={"xgmi_peers": 7}), "xgmi.mesh", GPU).status == "fail"
 
@@ -68,14 +70,14 @@ def test_an_unreadable_link_is_not_a_missing_one(node):
         (None, "skip"),
     ],
 )
-def test_link_states(node, links, status):
+def test_link_states_are_evaluated_against_the_mesh(node, links, status):
     answer_as(node, "amdsmi", {GPU: {"links": links}})
     assert only(inspect(node), "xgmi.links", GPU).status == status
 
 
 @pytest.mark.parametrize("links", ["DDDDDDDD", "XDUU"])
-def test_a_guest_is_shown_every_link_as_down_or_only_some_ports(node, links):
-    become(node, "0x74b5")
+def test_unreliable_link_states_are_skipped_in_a_vm(node, links):
+    set_device_id(node, "0x74b5")
     answer_as(node, "amdsmi", {GPU: {"links": links}})
     assert only(inspect(node), "xgmi.links", GPU).status == "skip"
 
@@ -89,6 +91,6 @@ def test_errors_come_from_ras_and_the_file_that_clears_itself_is_left_alone(node
     assert only(report, "xgmi.errors", GPU).event
 
 
-def test_errors_that_cannot_be_counted_are_shown_as_unchecked(node):
+def test_a_missing_error_counter_is_unknown(node):
     node.path(f"{DEVICE}/ras/xgmi_wafl_err_count").unlink()
     assert problems(inspect(node)) == {("xgmi.errors", GPU): "unknown"}

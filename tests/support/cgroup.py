@@ -1,4 +1,4 @@
-"""CPU quotas, under cgroup v1 or v2."""
+"""Limits a process's CPU time, under cgroup v1 or v2."""
 
 import contextlib
 import uuid
@@ -14,12 +14,12 @@ PERIOD_MICROSECONDS = 20_000
 
 @contextlib.contextmanager
 def cpu_quota(cores):
-    """Gives the file to which a process writes its id, to be held to that many cores.
+    """Create a cgroup limited to that many cores, and yield the file to which to write a pid.
 
     The group also outweighs other processes, so that it gets its quota on a busy machine.
     """
     require(root=True)
-    version, parent = _parent_group()
+    version, parent = _find_parent_group()
     group = parent / f"preflight-{uuid.uuid4().hex[:8]}"
     quota = round(cores * PERIOD_MICROSECONDS)
     settings = {
@@ -40,21 +40,23 @@ def cpu_quota(cores):
         group.rmdir()
 
 
-def _parent_group():
-    """The nearest group to our own in which the CPU controller can be used."""
+def _find_parent_group():
+    """Return the cgroup version, and the nearest group to ours that has the CPU controller."""
     lines = Path("/proc/self/cgroup").read_text().splitlines()
-    ours = {
+    own_groups = {
         controller: path.lstrip("/")
         for _, controllers, path in (line.split(":", 2) for line in lines)
         for controller in controllers.split(",")
     }
     for mount in psutil.disk_partitions(all=True):
-        top = Path(mount.mountpoint)
+        mount_point = Path(mount.mountpoint)
         if mount.fstype == "cgroup" and "cpu" in mount.opts.split(","):
             # A container's mount starts at its own group.
-            return 1, top / ours["cpu"] if (top / ours["cpu"]).is_dir() else top
+            return 1, mount_point / own_groups["cpu"] if (
+                mount_point / own_groups["cpu"]
+            ).is_dir() else mount_point
         if mount.fstype == "cgroup2":
-            for group in (top / ours[""], *(top / ours[""]).parents):
+            for group in (mount_point / own_groups[""], *(mount_point / own_groups[""]).parents):
                 delegated = group / "cgroup.subtree_control"
                 if delegated.exists() and "cpu" in delegated.read_text().split():
                     return 2, group

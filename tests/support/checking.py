@@ -1,4 +1,4 @@
-"""Checks a made-up node and picks findings out of the report."""
+"""Checks a simulated node, and picks findings out of the report."""
 
 import re
 from dataclasses import replace
@@ -8,35 +8,46 @@ from preflight.checks.runner import Inspector
 
 
 def is_bug(finding):
-    """Returns whether the finding reports an exception in our own code."""
+    """Return whether the finding reports an exception in our own code."""
     return bool(re.search(r"\bbug\b|\w+(Error|Exception)\(", finding.message))
 
 
 def inspector(node, **profile):
+    """Return an inspector of the node. Each keyword argument is a table of its profile."""
     return Inspector(node.root, parse_profile(profile, "the test's profile"))
 
 
 def inspect(node, **profile):
+    """Check the node once. Each keyword argument is a table of its profile."""
     return inspector(node, **profile).inspect()
 
 
 def wait(inspector, seconds):
-    """Makes the inspector's earlier passes that much older."""
-    older = (replace(f, sequence=f.sequence - int(seconds * 1e6)) for f in inspector.earlier)
-    inspector.earlier = list(older)
+    """Pretend that time has passed, by making the inspector's earlier check runs older."""
+    inspector.earlier = [
+        replace(facts, sequence=facts.sequence - int(seconds * 1e6)) for facts in inspector.earlier
+    ]
 
 
 def problems(report):
-    """{(check, component): status} for everything that is neither a pass nor a skip."""
-    return {(f.check, f.component): f.status.value for f in report.findings if f.status.is_problem}
+    """Return {(check, component): status} for each finding that is neither a pass nor a skip."""
+    return {
+        (finding.check, finding.component): finding.status.value
+        for finding in report.findings
+        if finding.status.is_problem
+    }
 
 
 def statuses(report, check):
+    """Return the set of statuses that a check gave."""
     return {finding.status.value for finding in report.findings if finding.check == check}
 
 
 def only(report, check, component=None):
+    """Return the finding of a check, or of one component of it. There must be exactly one."""
     (finding,) = (
-        f for f in report.findings if f.check == check and component in (None, f.component)
+        finding
+        for finding in report.findings
+        if finding.check == check and component in (None, finding.component)
     )
     return finding

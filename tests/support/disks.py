@@ -1,3 +1,5 @@
+"""Mounts a small disk that a test can fill."""
+
 import contextlib
 import errno
 
@@ -9,7 +11,7 @@ from tests.support.processes import require
 
 @contextlib.contextmanager
 def small_disk(folder, mib=4):
-    """Gives a function that fills it, and says with which file."""
+    """Mount a small tmpfs, and yield a function that fills it and returns the filler file."""
 
     def fill():
         with pytest.raises(OSError, match=f"Errno {errno.ENOSPC}"):

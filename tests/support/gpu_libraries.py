@@ -1,4 +1,4 @@
-"""Stand-ins for the vendors' C libraries, so that their real Python bindings can run here."""
+"""Builds fakes of the vendors' C libraries, so that their real Python bindings can run here."""
 
 import shutil
 import subprocess
@@ -11,16 +11,17 @@ from tests.support.checking import inspector
 
 
 def compile_library(path, source):
+    """Compile C source into a shared library, or skip the test if there is no compiler."""
     if not shutil.which("gcc"):
         pytest.skip("needs gcc")
     path.parent.mkdir(parents=True, exist_ok=True)
-    headers = "".join(f"#include <{h}.h>\n" for h in ("stdio", "stdlib", "string", "unistd"))
+    headers = "".join(f"#include <{name}.h>\n" for name in ("stdio", "stdlib", "string", "unistd"))
     command = ["gcc", "-shared", "-fPIC", "-x", "c", "-o", path, "-"]
     subprocess.run(command, input=headers + source, text=True, check=True)
 
 
 class WithRealLibraries(FolderMachine):
-    """A made-up node's files, and this machine's amdsmi, NVML and libibverbs."""
+    """A simulated node's files, with this machine's amdsmi, NVML and libibverbs."""
 
     def ask(self, name, question):
         is_real = name in ("amdsmi", "nvml") or name.startswith("verbs ionic")
@@ -28,4 +29,5 @@ class WithRealLibraries(FolderMachine):
 
 
 def inspect_with_libraries(node):
+    """Run the GPU and XGMI checks on a simulated node, through the real bindings."""
     return inspector(node).inspect(["gpu", "xgmi"], WithRealLibraries(node.root, Memory()))

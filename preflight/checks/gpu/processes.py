@@ -1,4 +1,7 @@
-"""Who holds each GPU's memory. Of a process, a snapshot keeps only its pid and its kind."""
+"""Finds out whether each process that holds GPU memory belongs to a running job.
+
+A snapshot keeps only a process's pid and its kind of owner. The rest is users' data.
+"""
 
 import re
 from collections.abc import Callable, Mapping
@@ -9,12 +12,13 @@ from functools import cache, partial
 from preflight.machine import Machine
 from preflight.machine.readings import Gap, Reading, is_absent, known
 
-WORKER_MARK = "# preflight worker"  # ends the benchmark worker's command line
-_MANAGED = r"slurm|pbs_jobs|/lsf/|htcondor|kubepods|docker|libpod|containerd|crio|lxc"
+WORKER_MARKER = "# preflight worker"  # ends the benchmark worker's command line
+_CGROUP_MANAGERS = r"slurm|pbs_jobs|/lsf/|htcondor|kubepods|docker|libpod|containerd|crio|lxc"
 # Slurm names a job's cgroup by its id or, in newer releases under cgroup v2, by its SLUID.
 _SLURM_JOB = r"slurm.*?/(?:job_(\d+)|(s[0-9A-Z]{13}))(?:/|$)"
-_ENDED = "State: Z\nThreads: 1"
-HIDDEN = Gap(
+_UNMANAGED = "0::/"  # what is kept of a cgroup that no scheduler or container runtime manages
+_ZOMBIE_STATUS = "State: Z\nThreads: 1"
+PROCESSES_HIDDEN = Gap(
     "unreadable",
     "the processes that use the GPUs",
     "they are outside this PID namespace",
@@ -23,6 +27,8 @@ HIDDEN = Gap(
 
 
 class Owner(Enum):
+    """What a process that holds GPU memory belongs to."""
+
     JOB = "a job or container"
     OURS = "our benchmark"
     STRAY = "no running job or container"
@@ -31,14 +37,16 @@ class Owner(Enum):
 
 @dataclass(frozen=True)
 class Holder:
+    """A process that holds memory on one GPU."""
+
     pid: int
-    size: int
+    size: int  # in bytes
     owner: Reading[Owner]
     job: str = field(default="", compare=False)  # the Slurm job in whose cgroup it is, if any
 
 
 @dataclass(frozen=True)
-class Step:
+class SlurmStep:
     """A step of a Slurm job, which runs here for as long as its slurmstepd does."""
 
     job: str
@@ -47,81 +55,92 @@ class Step:
 
 
 def probe_holders(
-    machine: Machine, held: Mapping[str, Reading[dict[int, int]]]
+    machine: Machine, vram: Mapping[str, Reading[dict[int, int]]]
 ) -> dict[str, Reading[list[Holder]]]:
-    """Finds the owner of each process, given the bytes that each pid holds on each GPU."""
-    steps = cache(partial(slurm_steps, machine))
-    owner = cache(partial(_owner_and_job, machine, steps))
-    return {
-        address: sizes
-        if isinstance(sizes, Gap)
-        else [Holder(pid, size, *owner(pid)) for pid, size in sizes.items()]
-        for address, sizes in held.items()
-    }
+    """Find the owner of each process, given the bytes that each pid holds on each GPU."""
+    list_steps = cache(partial(slurm_steps, machine))
+    find_owner_and_job = cache(partial(_find_owner_and_job, machine, list_steps))
+
+    def list_holders(sizes: Reading[dict[int, int]]) -> Reading[list[Holder]]:
+        if isinstance(sizes, Gap):
+            return sizes
+        return [Holder(pid, size, *find_owner_and_job(pid)) for pid, size in sizes.items()]
+
+    return {address: list_holders(sizes) for address, sizes in vram.items()}
 
 
 def sees_every_process(machine: Machine) -> bool:
-    """Kernel threads show only in the host's PID namespace, where the first is always pid 2."""
-    return machine.excerpt("/proc/2/comm", lambda name: _first("^kthreadd$", name)) == "kthreadd"
+    """Return whether we are in the host's PID namespace. Only there is pid 2 `kthreadd`."""
+    return machine.excerpt("/proc/2/comm", partial(_first_match, "^kthreadd$")) == "kthreadd"
 
 
-def slurm_steps(machine: Machine) -> list[Step] | None:
-    """The job steps that are running here, or None if we cannot see every process."""
-    private = machine.unrecorded()
-    pids = known(private.pids_named("slurmstepd")) if sees_every_process(private) else None
+def slurm_steps(machine: Machine) -> list[SlurmStep] | None:
+    """Return the Slurm job steps that are running here, or None if some processes are hidden."""
+    unrecorded = machine.unrecorded()
+    pids = known(unrecorded.pids_named("slurmstepd")) if sees_every_process(unrecorded) else None
     if pids is None:
         return None
     steps = []
     for pid in pids:
-        command = known(private.read(f"/proc/{pid}/cmdline", str)) or ""
-        title, cgroup = re.match(r"slurmstepd: \[(\w+)\.?(\w*)", command), _job_cgroup(private, pid)
-        if title or cgroup:
-            steps.append(Step(title[1], title[2], cgroup) if title else Step(cgroup, "", cgroup))
+        command = known(unrecorded.read(f"/proc/{pid}/cmdline", str)) or ""
+        cgroup = _read_job_cgroup(unrecorded, pid)
+        if title := re.match(r"slurmstepd: \[(\w+)\.?(\w*)", command):
+            steps.append(SlurmStep(job=title[1], name=title[2], cgroup=cgroup))
+        elif cgroup:
+            steps.append(SlurmStep(job=cgroup, name="", cgroup=cgroup))
     return steps
 
 
-def _owner_and_job(
-    machine: Machine, steps: Callable[[], list[Step] | None], pid: int
+def _find_owner_and_job(
+    machine: Machine, list_steps: Callable[[], list[SlurmStep] | None], pid: int
 ) -> tuple[Reading[Owner], str]:
-    """A process that has outlived its job stays in the job's cgroup, but is a stray."""
-    cgroup = _job_cgroup(machine.unrecorded(), pid)
-    if not cgroup or (running := steps()) is None:
-        return _owner(machine, pid, has_job_ended=False), cgroup
-    job = next((step.job for step in running if cgroup in (step.job, step.cgroup)), None)
-    return _owner(machine, pid, has_job_ended=job is None), job or cgroup
+    """Return a process's owner, and its Slurm job if it is in a job's cgroup.
+
+    A process that has outlived its job stays in the job's cgroup, but is a stray.
+    """
+    cgroup = _read_job_cgroup(machine.unrecorded(), pid)
+    if not cgroup or (steps := list_steps()) is None:
+        return _find_owner(machine, pid, has_job_ended=False), cgroup
+    job = next((step.job for step in steps if cgroup in (step.job, step.cgroup)), None)
+    return _find_owner(machine, pid, has_job_ended=job is None), job or cgroup
 
 
-def _job_cgroup(machine: Machine, pid: int) -> str:
+def _read_job_cgroup(machine: Machine, pid: int) -> str:
+    """Return the Slurm job's id or SLUID in a process's cgroup path, or "" if there is none."""
     match = re.search(_SLURM_JOB, known(machine.read(f"/proc/{pid}/cgroup", str)) or "", re.M)
     return (match[1] or match[2]) if match else ""
 
 
-def _owner(machine: Machine, pid: int, has_job_ended: bool) -> Reading[Owner]:
+def _find_owner(machine: Machine, pid: int, has_job_ended: bool) -> Reading[Owner]:
     if is_absent(machine.resolve(f"/proc/{pid}")):
-        return Owner.DEAD if sees_every_process(machine) else HIDDEN
-    if machine.excerpt(f"/proc/{pid}/status", _only_if_ended) == _ENDED:
+        return Owner.DEAD if sees_every_process(machine) else PROCESSES_HIDDEN
+    if machine.excerpt(f"/proc/{pid}/status", _keep_zombie_status) == _ZOMBIE_STATUS:
         return Owner.DEAD
-    cgroup = machine.excerpt(f"/proc/{pid}/cgroup", partial(_manager, has_job_ended))
+    cgroup = machine.excerpt(f"/proc/{pid}/cgroup", partial(_keep_cgroup_manager, has_job_ended))
     if isinstance(cgroup, Gap):
         return Owner.DEAD if is_absent(machine.resolve(f"/proc/{pid}")) else cgroup
-    if cgroup != "0::/":
+    if cgroup != _UNMANAGED:
         return Owner.JOB
-    command = machine.excerpt(f"/proc/{pid}/cmdline", lambda text: _first(WORKER_MARK, text))
-    return Owner.OURS if command == WORKER_MARK else Owner.STRAY
+    command = machine.excerpt(f"/proc/{pid}/cmdline", partial(_first_match, WORKER_MARKER))
+    return Owner.OURS if command == WORKER_MARKER else Owner.STRAY
 
 
-def _only_if_ended(status: str) -> str:
-    """With more threads, only the first has ended. A live one's state changes all the time."""
+def _keep_zombie_status(status: str) -> str:
+    """Reduce a process's status to whether it has exited.
+
+    A zombie with more threads is still running: only its first thread has ended. A running
+    process's state is not kept, as it changes all the time.
+    """
     fields = " ".join(re.findall(r"^(?:State:\s+\w|Threads:\s+\d+)", status, re.M))
-    return _ENDED if fields.split() == _ENDED.split() else ""
+    return _ZOMBIE_STATUS if fields.split() == _ZOMBIE_STATUS.split() else ""
 
 
-def _manager(has_job_ended: bool, cgroups: str) -> str:
-    """A cgroup's path holds user and job ids, so only the word that names its manager is kept."""
+def _keep_cgroup_manager(has_job_ended: bool, cgroups: str) -> str:
+    """Reduce a cgroup's path to the name of its manager. The rest holds user and job ids."""
     if not re.match(r"\d+:[^:]*:/", cgroups):
         raise ValueError(cgroups)
-    return "0::/" if has_job_ended else f"0::/{_first(_MANAGED, cgroups)}"
+    return _UNMANAGED if has_job_ended else _UNMANAGED + _first_match(_CGROUP_MANAGERS, cgroups)
 
 
-def _first(pattern: str, text: str) -> str:
+def _first_match(pattern: str, text: str) -> str:
     return match[0] if (match := re.search(pattern, text)) else ""

@@ -1,4 +1,4 @@
-"""One GPU's condition, in terms that fit either vendor."""
+"""The types that describe a GPU and its readings, whichever vendor made it."""
 
 from dataclasses import dataclass
 from typing import TypeAlias, TypeVar
@@ -7,7 +7,16 @@ from preflight.checks.gpu.kfd import Kfd
 from preflight.machine.readings import Reading
 from preflight.model.hardware import GpuModel, gpu_model
 
-# MERGED: The GPUs that a node has. A GPU that only drives a display is not counted.
+T = TypeVar("T")
+
+# A reading that a GPU may not support. It is None if this model, or a GPU in this state, has none.
+Offered: TypeAlias = Reading[T | None]
+
+# The names of two of amdgpu's hardware blocks that count errors.
+MEMORY_BLOCK = "umc"
+XGMI_BLOCK = "xgmi_wafl"
+
+POWER_CAP = "power cap"  # the only throttle reason that is normal
 
 
 @dataclass(frozen=True)
@@ -15,7 +24,7 @@ class Gpu:
     """One physical GPU, however it is partitioned."""
 
     address: str
-    vendor: int  # its PCI id, which `vendor_of` looks up
+    vendor: int  # the vendor's PCI id
     device_id: int
     driver: Reading[str]
     numa_node: Reading[int]
@@ -31,29 +40,21 @@ class Gpu:
 
     @property
     def is_virtual(self) -> bool:
-        """An SR-IOV function, whose host keeps most sensors and counters to itself."""
+        """Whether it is an SR-IOV virtual function, whose host hides most sensors and counters."""
         return self.device_id in self.spec.virtual_ids
 
 
 @dataclass(frozen=True)
 class Gpus:
+    """The node's GPUs. One that only drives a display is not counted."""
+
     devices: list[Gpu]
     kfd: Kfd
 
 
-T = TypeVar("T")
-
-# None means that a GPU of this kind, or in this state, has no such figure to give.
-Offered: TypeAlias = Reading[T | None]
-
-MEMORY_BLOCK = "umc"
-XGMI_BLOCK = "xgmi_wafl"
-POWER_CAP = "power cap"  # the one reason for a lower clock that is normal
-
-
 @dataclass(frozen=True)
 class ErrorCounts:
-    """Since the driver was loaded."""
+    """The errors in one hardware block since the driver was loaded."""
 
     correctable: int
     uncorrectable: int
@@ -62,7 +63,7 @@ class ErrorCounts:
 
 @dataclass(frozen=True)
 class BadPages:
-    """Pages on AMD GPUs; rows on NVIDIA's since the A100."""
+    """Counts of bad memory: pages on AMD GPUs, and rows on NVIDIA's since the A100."""
 
     retired: int
     pending: int
@@ -71,20 +72,24 @@ class BadPages:
 
 @dataclass(frozen=True)
 class Sensor:
+    """One temperature sensor, and the temperature at which the GPU starts to throttle."""
+
     celsius: Reading[float]
     slowdown_celsius: Offered[float]
 
 
 @dataclass(frozen=True)
-class Fabric:
+class FabricState:
     """A GPU's registration with NVIDIA's Fabric Manager."""
 
     is_complete: bool
-    error: int  # NVML's code, once it is complete
+    error: int  # NVML's error code, once registration is complete
 
 
 @dataclass(frozen=True)
 class Vitals:
+    """One GPU's sensors, counters and modes."""
+
     busy_pct: Offered[int]
     vram_used: Offered[int]
     vram_total: Offered[int]
@@ -98,11 +103,11 @@ class Vitals:
     memory_partition: Offered[str]
     pcie_replays: Offered[int]
     mhz: Offered[float] = None  # the compute clock
-    slowdowns: Offered[dict[str, float]] = None  # per cent of the time, by reason
-    links: Offered[str] = None  # a letter for each: Up, Down, X for disabled, or ?
+    slowdowns: Offered[dict[str, float]] = None  # per cent of the time throttled, by reason
+    links: Offered[str] = None  # a letter for each link: U up, D down, X disabled, ? unknown
     link_errors: Offered[int] = None  # NVLink's replays, CRC errors and recoveries
-    fabric: Offered[Fabric] = None
-    recovery: Offered[str] = None  # what NVIDIA's driver says that it needs, if anything
+    fabric: Offered[FabricState] = None
+    recovery: Offered[str] = None  # the recovery action that NVIDIA's driver asks for, if any
     in_reset: bool = False
-    lost: str | None = None  # the driver's words for having given up on it
+    lost: str | None = None  # the driver's error, if it has lost the GPU
     serial: str | None = None

@@ -1,7 +1,7 @@
-"""`GpuVendor`: everything that differs between the makers of GPUs.
+"""Defines `GpuVendor`, which holds everything that differs between the makers of GPUs.
 
 No other code asks who made a GPU. It asks the GPU's vendor what to do. The defaults here assume
-nothing, so whatever a vendor leaves out is skipped or unknown, and is never another's behaviour.
+nothing: whatever a vendor leaves out is skipped or unknown, and never falls back on another vendor.
 """
 
 from abc import ABC, abstractmethod
@@ -21,18 +21,18 @@ Interconnect = Literal["XGMI", "NVLink"]
 VramByProcess = dict[str, Reading[dict[int, int]]]
 
 REBOOT_AND_REPORT = (
-    "Save the kernel log and reboot; if it happens again, send the log to the vendor."
+    "Save the kernel log and reboot. If it happens again, send the log to the vendor."
 )
 
 
 @dataclass(frozen=True)
 class VendorHealth:
-    """What a vendor has read from its GPUs. Each table but the last is by PCI address."""
+    """What a vendor has read from its GPUs. Each table of GPUs is by PCI address."""
 
     vitals: dict[str, Reading[Vitals]]
     list_processes: Callable[[], VramByProcess]  # called later, under a deadline of its own
     xgmi_peers: dict[str, Reading[frozenset[str]]] = field(default_factory=dict)
-    stuck_libraries: dict[str, float] = field(default_factory=dict)  # seconds, by name
+    hung_libraries: dict[str, float] = field(default_factory=dict)  # seconds, by library
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class DriverStatus:
     """Whether jobs can use a GPU that is bound to the right driver."""
 
     message: str
-    remedy: str | None = None  # None if they can
+    remedy: str | None = None  # None if jobs can use it
 
 
 class GpuVendor(ABC):
@@ -54,7 +54,7 @@ class GpuVendor(ABC):
     interconnect: Interconnect | None = None  # selects the checks of the links between GPUs
     partition_tool = "the vendor's tool"
     memory_block = "memory"  # the key of the memory's own counts in `Vitals.errors`
-    lists_every_process = False  # even those of other PID namespaces
+    lists_every_process = False  # whether it lists those of other PID namespaces too
     slows_idle_pcie_link = False
     boot_flags: tuple[str, ...] = ()  # expected on the kernel's command line, on bare metal
     needs_iommu_passthrough = False
@@ -63,7 +63,7 @@ class GpuVendor(ABC):
 
     # Software, by the component's name in a profile
     version_files: Mapping[str, str] = MappingProxyType({})
-    library_links: Mapping[str, str] = MappingProxyType({})  # to a file named for its version
+    library_links: Mapping[str, str] = MappingProxyType({})  # to a file with a version in its name
 
     # Jobs and benchmarks
     runtime: str | None = None  # the name of PyTorch's build for these GPUs
@@ -76,47 +76,49 @@ class GpuVendor(ABC):
 
     @abstractmethod
     def is_gpu(self, function: PciFunction) -> bool:
-        """Returns whether a PCI function of this vendor is a GPU for computing."""
+        """Return whether a PCI function of this vendor is a GPU for computing."""
 
-    def own(self, gpus: Gpus) -> list[Gpu]:
-        """Returns the node's GPUs that this vendor made."""
+    def select_gpus(self, gpus: Gpus) -> list[Gpu]:
+        """Return the node's GPUs that this vendor made."""
         return [gpu for gpu in gpus.devices if gpu.vendor == self.pci_id]
 
-    def only_in_driver(self, gpus: Gpus) -> list[PciFunction]:
-        """Returns the GPUs that the driver brought up, but that were not found on the PCI bus."""
+    def missing_from_bus(self, gpus: Gpus) -> list[PciFunction]:
+        """Return the GPUs that the driver brought up, but that were not found on the PCI bus."""
         return []
 
     def read_health(self, machine: Machine, gpus: Gpus) -> VendorHealth:
-        """Reads the sensors, counters and processes of this vendor's GPUs."""
+        """Read the sensors, counters and processes of this vendor's GPUs."""
         gap = self.unsupported("the health")
-        addresses = [gpu.address for gpu in self.own(gpus)]
+        addresses = [gpu.address for gpu in self.select_gpus(gpus)]
         return VendorHealth(dict.fromkeys(addresses, gap), lambda: dict.fromkeys(addresses, gap))
 
-    def driver_status(self, gpu: Gpu, gpus: Gpus, vitals: Callable[[], Vitals]) -> DriverStatus:
-        """Returns whether the driver has brought the GPU up. Raises GapError if that is unknown."""
+    def driver_status(
+        self, gpu: Gpu, gpus: Gpus, read_vitals: Callable[[], Vitals]
+    ) -> DriverStatus:
+        """Return whether the driver has brought the GPU up. Raise GapError if that is unknown."""
         raise GapError(self.unsupported("the driver's status"))
 
     def why_in_use(self, machine: Machine, gpus: Gpus) -> str | None:
-        """Returns what is using one of the GPUs now, or None. Raises GapError if unknown."""
+        """Return what is using one of the GPUs now, or None. Raise GapError if unknown."""
         raise GapError(self.unsupported("the processes"))
 
     def read_gpu_direct(self, machine: Machine) -> GpuDirect | None:
-        """Reads the ways in which a NIC can reach GPU memory. None makes that check unknown."""
+        """Read the ways in which a NIC can reach GPU memory. None makes that check unknown."""
         return None
 
     def runtime_order(self, gpus: Gpus) -> list[str]:
-        """Returns each device's PCI address in the runtime's order, or nothing if unknown."""
+        """Return each device's PCI address in the runtime's order, or nothing if unknown."""
         return []
 
     def device_file_number(self, machine: Machine, gpu: Gpu, gpus: Gpus) -> int | None:
-        """Returns a number that sorts GPUs as their device files do, if one is known."""
+        """Return a number that sorts GPUs as their device files do, if one is known."""
         return None
 
     def perftest_options(self, gpu: Gpu, gpus: Gpus, use_dma_buf: bool) -> list[str]:
-        """Returns the options that make perftest use this GPU's memory, if there are any."""
+        """Return the options that make perftest use this GPU's memory, if there are any."""
         return []
 
     def unsupported(self, what: str) -> Gap:
-        """Returns the gap for something that Preflight cannot read from this vendor's GPUs."""
-        why = "Preflight does not support that"
+        """Return the gap for something that Preflight cannot read from this vendor's GPUs."""
+        why = "Preflight does not support it"
         return Gap("unreadable", f"{what} of {self.name} GPUs", why, "Use the vendor's tools.")

@@ -1,4 +1,4 @@
-"""The host: memory, processors, kernel settings, limits and the clock."""
+"""Reads the host's memory, CPUs, kernel settings, limits and clock."""
 
 import ctypes
 import math
@@ -11,20 +11,22 @@ from preflight.machine.readings import Gap, Reading, is_absent, known
 
 CPUS = "/sys/devices/system/cpu"
 EDAC = "/sys/devices/system/edac/mc"
-HOSTS_ROOT = "Uid: 0\n"
-# The rest of the command line may hold a provisioning secret.
+HOST_ROOT_STATUS = "Uid: 0\n"
+# The boot flags that are always read. The rest of the command line may hold a provisioning secret.
 HARDWARE_FLAGS = ("pci=", "iommu", "intel_iommu=", "amd_iommu=")
 
 
 @dataclass(frozen=True)
 class MemoryController:
+    """The ECC error counts of one memory controller, since boot."""
+
     corrected: Reading[int]
     uncorrected: Reading[int]
 
 
 @dataclass(frozen=True)
 class Limit:
-    """In bytes. Unlimited is infinity."""
+    """A process's limit on locked memory, in bytes. Unlimited is infinity."""
 
     soft: float
     hard: float
@@ -32,6 +34,8 @@ class Limit:
 
 @dataclass(frozen=True)
 class Host:
+    """The readings of the host, apart from its file systems."""
+
     uptime: Reading[float]
     memory_bytes: Reading[int]
     available_bytes: Reading[int]
@@ -45,81 +49,92 @@ class Host:
     iommus: Reading[list[str]]
     slurmd_memlock: Reading[Limit | None]  # None if no slurmd runs
     job_memlock: Reading[Limit | None]  # None unless we are inside a Slurm job
-    clock_error: Reading[float]  # the kernel's bound on it, in seconds
+    clock_error: Reading[float]  # the kernel's upper bound, in seconds
 
 
 def probe_host(machine: Machine, expected_flags: Collection[str] = ()) -> Host:
-    online = machine.read(f"{CPUS}/online", _some_cpus)
-    # Every CPU's entry repeats the first, and reading the file wakes them all; so, once.
-    first_cpu = machine.excerpt("/proc/cpuinfo", _first_cpu)
+    """Read the host. Of its boot flags, keep only the hardware's and the `expected_flags`."""
+    online = machine.read(f"{CPUS}/online", _parse_online_cpus)
+    # Read this file only once, because reading it wakes every CPU. All its entries are alike.
+    first_cpu = machine.excerpt("/proc/cpuinfo", _keep_first_cpu)
     return Host(
-        uptime=machine.read("/proc/uptime", lambda text: _finite(text.split()[0])),
-        memory_bytes=machine.read("/proc/meminfo", total_memory),
-        available_bytes=machine.read("/proc/meminfo", lambda t: _bytes_of("MemAvailable", t)),
-        memory_controllers=_memory_controllers(machine),
-        huge_pages=machine.read("/sys/kernel/mm/transparent_hugepage/enabled", _selected),
-        cpu_model=first_cpu if isinstance(first_cpu, Gap) else _field(first_cpu),
+        uptime=machine.read("/proc/uptime", lambda text: _parse_non_negative(text.split()[0])),
+        memory_bytes=machine.read("/proc/meminfo", parse_total_memory),
+        available_bytes=machine.read(
+            "/proc/meminfo", lambda text: _parse_meminfo("MemAvailable", text)
+        ),
+        memory_controllers=_read_memory_controllers(machine),
+        huge_pages=machine.read("/sys/kernel/mm/transparent_hugepage/enabled", _parse_selected),
+        cpu_model=first_cpu if isinstance(first_cpu, Gap) else _parse_cpu_model(first_cpu),
         is_virtual=" hypervisor" in (known(first_cpu) or ""),
         cpus_online=online,
         governors={
             cpu: machine.text(f"{CPUS}/cpu{cpu}/cpufreq/scaling_governor")
             for cpu in known(online) or []
         },
-        boot_flags=_boot_flags(machine, expected_flags),
+        boot_flags=_read_boot_flags(machine, expected_flags),
         iommus=machine.list_dir("/sys/class/iommu"),
-        slurmd_memlock=_slurmd_memlock(machine),
-        job_memlock=machine.read("/proc/self/limits", _memlock)
-        if "SLURM_JOB_ID" in (known(machine.variables()) or {})
-        else None,
-        clock_error=machine.ask_for("clock error", _clock_error, _finite),
+        slurmd_memlock=_read_slurmd_memlock(machine),
+        job_memlock=_read_job_memlock(machine),
+        clock_error=machine.ask_for("clock error", _read_clock_error, _parse_non_negative),
     )
 
 
-def total_memory(meminfo: str) -> int:
-    return _bytes_of("MemTotal", meminfo)
+def parse_total_memory(meminfo: str) -> int:
+    """Return MemTotal from a meminfo file, in bytes."""
+    return _parse_meminfo("MemTotal", meminfo)
 
 
 def cpu_numbers(cpu_list: str) -> list[int]:
-    """Expands a kernel CPU list such as `0-15,88-103`."""
+    """Expand a kernel CPU list such as `0-15,88-103`."""
     if not re.fullmatch(r"(\d{1,4}(-\d{1,4})?(,|$))*", cpu_list):
         raise ValueError(cpu_list)
     spans = [span.split("-") for span in cpu_list.split(",") if span]
     return [cpu for span in spans for cpu in range(int(span[0]), int(span[-1]) + 1)]
 
 
-def _some_cpus(cpu_list: str) -> list[int]:
+def split_boot_flag(word: str) -> list[str]:
+    """Split a word such as `pci=realloc=off,bfsort` into one flag for each option."""
+    if word.startswith("pci="):
+        return [f"pci={option}" for option in word.removeprefix("pci=").split(",")]
+    return [word]
+
+
+def _parse_online_cpus(cpu_list: str) -> list[int]:
     if not (cpus := cpu_numbers(cpu_list)):
         raise ValueError("a running machine has a CPU")
     return cpus
 
 
-def _bytes_of(field: str, meminfo: str) -> int:
+def _parse_meminfo(field: str, meminfo: str) -> int:
     return int(re.findall(rf"{field}:\s+(\d{{1,15}}) kB", meminfo)[0]) * 1024
 
 
-def _finite(text: str) -> float:
+def _parse_non_negative(text: str) -> float:
     if not math.isfinite(number := float(text)) or number < 0:
         raise ValueError(text)
     return number
 
 
-def _selected(choices: str) -> str:
-    """`always [madvise] never` gives `madvise`."""
+def _parse_selected(choices: str) -> str:
+    """Return the choice in brackets, as in `always [madvise] never`."""
     selected: str = re.findall(r"\[(\w+)\]", choices)[0]
     return selected
 
 
-def _first_cpu(cpuinfo: str) -> str:
+def _keep_first_cpu(cpuinfo: str) -> str:
+    """Reduce /proc/cpuinfo to the first CPU's model and flags."""
     model = re.findall(r"^(?:model name|cpu|CPU part)\s*: .+", cpuinfo[:20_000], re.M)[0]
     flags = re.search(r"^flags\s*:.*", cpuinfo, re.M)
     return f"{model}\n{flags[0] if flags else ''}\n"
 
 
-def _field(line: str) -> str:
-    return line.partition("\n")[0].partition(": ")[2]
+def _parse_cpu_model(cpuinfo: str) -> str:
+    model_line = cpuinfo.partition("\n")[0]
+    return model_line.partition(": ")[2]
 
 
-def _memory_controllers(machine: Machine) -> Reading[dict[str, MemoryController]]:
+def _read_memory_controllers(machine: Machine) -> Reading[dict[str, MemoryController]]:
     names = machine.list_dir(EDAC)
     if isinstance(names, Gap):
         return names
@@ -132,54 +147,58 @@ def _memory_controllers(machine: Machine) -> Reading[dict[str, MemoryController]
     }
 
 
-def _boot_flags(machine: Machine, expected: Collection[str]) -> Reading[list[str]]:
+def _read_boot_flags(machine: Machine, expected: Collection[str]) -> Reading[list[str]]:
     def keep(cmdline: str) -> str:
         if not cmdline.strip() or not cmdline.strip().isprintable():
             raise ValueError(cmdline)
-        words = (w for w in cmdline.split() if w.startswith(HARDWARE_FLAGS) or w in expected)
+        words = (
+            word for word in cmdline.split() if word.startswith(HARDWARE_FLAGS) or word in expected
+        )
         return " ".join([*words, "..."])
 
     kept = machine.excerpt("/proc/cmdline", keep)
     if isinstance(kept, Gap):
         return kept
-    return [flag for word in kept.split()[:-1] for flag in single_flags(word)]
+    return [flag for word in kept.split()[:-1] for flag in split_boot_flag(word)]
 
 
-def single_flags(word: str) -> list[str]:
-    """`pci=realloc=off,bfsort` is two flags."""
-    if word.startswith("pci="):
-        return [f"pci={option}" for option in word.removeprefix("pci=").split(",")]
-    return [word]
-
-
-def _slurmd_memlock(machine: Machine) -> Reading[Limit | None]:
+def _read_slurmd_memlock(machine: Machine) -> Reading[Limit | None]:
     pids = machine.pids_named("slurmd")
     if isinstance(pids, Gap):
         return pids
     for pid in pids:
         # Anybody can give a process that name, or run a Slurm of their own in a container.
-        owner = machine.excerpt(f"/proc/{pid}/status", _only_if_the_hosts_root)
-        if is_absent(owner) or owner == HOSTS_ROOT:
-            return machine.read(f"/proc/{pid}/limits", _memlock)
+        owner = machine.excerpt(f"/proc/{pid}/status", _keep_whether_host_root)
+        if is_absent(owner) or owner == HOST_ROOT_STATUS:
+            return machine.read(f"/proc/{pid}/limits", _parse_memlock)
         if isinstance(owner, Gap):
             return owner
     return None
 
 
-def _only_if_the_hosts_root(status: str) -> str:
+def _read_job_memlock(machine: Machine) -> Reading[Limit | None]:
+    """Read our own limit if we are inside a Slurm job. Anywhere else it proves nothing."""
+    if "SLURM_JOB_ID" not in (known(machine.variables()) or {}):
+        return None
+    return machine.read("/proc/self/limits", _parse_memlock)
+
+
+def _keep_whether_host_root(status: str) -> str:
+    """Reduce a process's status to whether it runs as root, and outside any container."""
     is_nested = re.search(r"^NSpid:\s+\d+[ \t]+\d", status, re.M)
     is_root = re.findall(r"^Uid:\s+(\w+)", status, re.M)[0] == "0"
-    return HOSTS_ROOT if is_root and not is_nested else "Uid: other\n"
+    return HOST_ROOT_STATUS if is_root and not is_nested else "Uid: other\n"
 
 
-def _memlock(limits: str) -> Limit:
+def _parse_memlock(limits: str) -> Limit:
     words = re.findall(r"^Max locked memory +(\S+) +(\S+) +bytes", limits, re.M)[0]
     return Limit(*(math.inf if word == "unlimited" else int(word) for word in words))
 
 
-def _clock_error() -> Reading[float]:
-    """Asks the kernel, which knows whichever daemon keeps the time. Zeroed modes only read."""
+def _read_clock_error() -> Reading[float]:
+    """Ask the kernel for the clock's maximum error, which works with any time daemon."""
     timex = (ctypes.c_long * 64)()  # struct timex begins: modes, offset, freq, maxerror
+    # With `modes` at zero, adjtimex only reads.
     if ctypes.CDLL(None).adjtimex(timex) < 0:
         return Gap("unreadable", "the clock's state", "adjtimex was refused")
     return float(timex[3]) / 1e6

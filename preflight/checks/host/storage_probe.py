@@ -1,4 +1,7 @@
-"""File systems. Each is asked in a child process, since a dead network mount never answers."""
+"""Reads the free space and the mount of each file system that jobs need.
+
+Each is read in a child process, because a dead network mount never answers.
+"""
 
 import json
 import re
@@ -10,13 +13,17 @@ from preflight.machine import Machine
 from preflight.machine.readings import Gap, Reading, parsed
 
 LOCAL_PATHS = ("/", "/tmp", "/dev/shm")
-ANSWER_SECONDS = 10
-EXCERPT_MARK = "# type and read-only flag of the mounts that were asked about\n"
-NOT_ASKED = Gap("absent", "this mount", "is not in the snapshot", "Take one with this profile.")
+STAT_TIMEOUT_SECONDS = 10
+EXCERPT_HEADER = "# type and read-only flag of the mounts that were asked about\n"
+NOT_IN_SNAPSHOT = Gap(
+    "absent", "this mount", "is not in the snapshot", "Take a new snapshot with this profile."
+)
 
 
 @dataclass(frozen=True)
 class Space:
+    """The size of a file system, and how much of it is free."""
+
     total_bytes: int
     free_bytes: int
     free_files: int | None  # None where the file system has no fixed number
@@ -24,67 +31,78 @@ class Space:
 
 @dataclass(frozen=True)
 class Mount:
+    """A mount's file system type, and whether it is read-only."""
+
     kind: str
     read_only: bool
 
 
 @dataclass(frozen=True)
 class Filesystem:
+    """The file system at one path."""
+
     mount: Reading[Mount | None]  # None if the path is not itself a mount point
     space: Reading[Space]
-    refusal: str | None = None  # the kernel's error, such as "Stale file handle"
+    error: str | None = None  # the kernel's error, such as "Stale file handle"
 
 
 def probe_filesystems(
     machine: Machine, required: Collection[str]
 ) -> dict[str, Reading[Filesystem]]:
+    """Read the local file systems and the `required` mounts, by path."""
     paths = list(dict.fromkeys([*LOCAL_PATHS, *required]))
-    answers = machine.memory.watch.each(paths, lambda path: _ask(machine, path))
-    # Afterwards, since asking is what makes an automounter mount.
-    mounts = _mounts(machine, paths)
+    results = machine.memory.watch.each(paths, lambda path: _stat_filesystem(machine, path))
+    # Read the mounts afterwards, because stat is what makes an automounter mount.
+    mounts = _read_mounts(machine, paths)
     return {
-        path: answer if isinstance(answer, Gap) else Filesystem(mounts[path], *answer)
-        for path, answer in answers.items()
+        path: result if isinstance(result, Gap) else Filesystem(mounts[path], *result)
+        for path, result in results.items()
     }
 
 
-def _ask(machine: Machine, path: str) -> tuple[Reading[Space], str | None]:
+def _stat_filesystem(machine: Machine, path: str) -> tuple[Reading[Space], str | None]:
+    """Return the space at a path, and the kernel's error if it refused to tell."""
     command = ["stat", "-f", "-c", "%S %b %a %c %d", path.rstrip("/") + "/."]
-    output = machine.run(f"stat {path}", command, ANSWER_SECONDS)
+    output = machine.run(f"stat {path}", command, STAT_TIMEOUT_SECONDS)
     if isinstance(output, Gap):
         return output, None
     if output.hung:
-        return Gap("hung", path, f"within {ANSWER_SECONDS} s"), None
+        return Gap("hung", path, f"within {STAT_TIMEOUT_SECONDS} s"), None
     if output.code:
         error = output.complaint.rpartition(": ")[2]
         return Gap("unreadable", path, error), error
-    return parsed(output.stdout, _space, path), None
+    return parsed(output.stdout, _parse_space, path), None
 
 
-def _space(numbers: str) -> Space:
-    block, blocks, free_blocks, files, free_files = map(int, numbers.split())
-    return Space(block * blocks, block * free_blocks, free_files if files else None)
+def _parse_space(numbers: str) -> Space:
+    block_size, blocks, free_blocks, files, free_files = map(int, numbers.split())
+    return Space(block_size * blocks, block_size * free_blocks, free_files if files else None)
 
 
-def _mounts(machine: Machine, paths: Collection[str]) -> dict[str, Reading[Mount | None]]:
+def _read_mounts(machine: Machine, paths: Collection[str]) -> dict[str, Reading[Mount | None]]:
     def keep(table: str) -> str:
-        """One row for each of our paths. Others may be users' homes; options may be secret."""
-        if table.startswith(EXCERPT_MARK):
+        """Keep only our paths. Others may be users' homes, and options may hold secrets."""
+        if table.startswith(EXCERPT_HEADER):
             return table
         rows = [line.split() for line in table.strip().split("\n")]
         if any(len(row) != 6 for row in rows):
             raise ValueError(table)
-        # The last mount on a path hides the others. An autofs entry is only a promise of one.
-        mounted = {_unescape(r[1]): [r[2], r[3][:2] == "ro"] for r in rows if r[2] != "autofs"}
-        return EXCERPT_MARK + json.dumps({path: mounted.get(path) for path in paths})
+        # The last mount on a path hides the others. An autofs entry is not yet a mount.
+        mounted = {
+            _unescape(mount_point): [kind, options.startswith("ro")]
+            for _, mount_point, kind, options, _, _ in rows
+            if kind != "autofs"
+        }
+        return EXCERPT_HEADER + json.dumps({path: mounted.get(path) for path in paths})
 
-    def mount_at(path: str, excerpt: str) -> Reading[Mount | None]:
-        row = json.loads(excerpt.removeprefix(EXCERPT_MARK)).get(path, NOT_ASKED)
-        return row if row is None or row is NOT_ASKED else Mount(*row)
+    def parse_mount(path: str, excerpt: str) -> Reading[Mount | None]:
+        row = json.loads(excerpt.removeprefix(EXCERPT_HEADER)).get(path, NOT_IN_SNAPSHOT)
+        return row if row is None or row is NOT_IN_SNAPSHOT else Mount(*row)
 
     table = machine.excerpt("/proc/mounts", keep)
-    return {path: parsed(table, partial(mount_at, path), "/proc/mounts") for path in paths}
+    return {path: parsed(table, partial(parse_mount, path), "/proc/mounts") for path in paths}
 
 
 def _unescape(field: str) -> str:
+    """Decode the octal escapes in a path from /proc/mounts."""
     return re.sub(r"\\([0-7]{3})", lambda octal: chr(int(octal[1], 8)), field)

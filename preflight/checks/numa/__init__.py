@@ -1,1 +1,1 @@
-"""TODO."""
+"""Reads and checks the NUMA layout."""

@@ -1,35 +1,41 @@
-"""NUMA layout and policy, and how GPUs and NICs sit in it."""
+"""Checks the NUMA layout and policy, and where the GPUs and NICs are in it."""
 
 from collections import Counter
 
 from preflight.checks.base import Node, NotApplicableError, Outcome, Tested, check, ok, warn
-from preflight.checks.gpu.common import in_guest
+from preflight.checks.gpu.common import is_in_vm
 from preflight.checks.gpu.readings import Gpu
 from preflight.checks.numa.probe import Numa, NumaNode
 from preflight.checks.rdma.rails import partner_of, rails
-from preflight.checks.scopes import each_gpu, need_whole_bus, tuning, whole
-from preflight.machine.readings import is_absent, need
+from preflight.checks.scopes import each_gpu, need_full_bus_scan, whole, whole_gpu_node
+from preflight.machine.readings import need, optional
 from preflight.model.units import GIB
 
-any_layout = whole(lambda facts: facts.numa)
-gpu_layout = tuning(lambda facts: facts.numa)
+any_node = whole(lambda facts: facts.numa)
+gpu_node = whole_gpu_node(lambda facts: facts.numa)
 
 
-@check("numa.memory", any_layout, reads="/sys/devices/system/node", tested=Tested.LIVE)
+@check("numa.memory", any_node, reads="/sys/devices/system/node", tested=Tested.LIVE)
 def memory(numa: Numa, node: Node, *, tolerance_pct: float = 5) -> Outcome:
-    """A socket that has lost a DIMM has less memory bandwidth, and its GPUs are fed slower."""
-    sizes = {each.id: need(each.memory_bytes) / GIB for each in nodes_with_cpus(numa)}
+    """Check that the NUMA nodes have equal memory, and are as many as the profile expects.
+
+    A socket that has lost a DIMM has less memory bandwidth, and feeds its GPUs more slowly.
+    """
+    sizes = {
+        numa_node.id: need(numa_node.memory_bytes) / GIB for numa_node in nodes_with_cpus(numa)
+    }
     expected = node.profile.host.numa_nodes
     if expected and len(sizes) != expected:
         return warn(
             f"{len(sizes)} NUMA nodes, expected {expected}",
-            "Check the BIOS's nodes-per-socket (NPS or SNC) setting.",
+            "Check the nodes-per-socket setting (NPS or SNC) in the BIOS.",
         )
-    smallest, largest = min(sizes, key=sizes.__getitem__), max(sizes.values())
-    # The kernel's own reservations, some 2 GiB, come out of one node.
-    if largest - sizes[smallest] > max(largest * tolerance_pct / 100, 2):
+    smallest_id = min(sizes, key=lambda numa_id: sizes[numa_id])
+    smallest, largest = sizes[smallest_id], max(sizes.values())
+    # The kernel's own reservations, about 2 GiB, come out of one node.
+    if largest - smallest > max(largest * tolerance_pct / 100, 2):
         return warn(
-            f"NUMA node {smallest} has {sizes[smallest]:.0f} GiB, expected about {largest:.0f} GiB "
+            f"NUMA node {smallest_id} has {smallest:.0f} GiB, expected about {largest:.0f} GiB "
             "like the largest",
             "Look for a missing or disabled DIMM on that socket.",
         )
@@ -38,9 +44,12 @@ def memory(numa: Numa, node: Node, *, tolerance_pct: float = 5) -> Outcome:
     return ok(f"{len(sizes)} NUMA nodes with about {largest:.4g} GiB each")
 
 
-@check("numa.balancing", gpu_layout, reads="kernel.numa_balancing")
+@check("numa.balancing", gpu_node, reads="kernel.numa_balancing")
 def balancing(numa: Numa, node: Node) -> Outcome:
-    """Automatic balancing unmaps pages to sample them, which stalls GPUs for milliseconds."""
+    """Check that automatic NUMA balancing is off.
+
+    It unmaps pages to sample them, which stalls GPUs for milliseconds.
+    """
     if mode := need(numa.balancing):
         return warn(
             f"automatic NUMA balancing is on ({mode}), expected 0",
@@ -49,39 +58,43 @@ def balancing(numa: Numa, node: Node) -> Outcome:
     return ok("automatic NUMA balancing is off")
 
 
-@check("numa.affinity", gpu_layout, reads="each GPU's and rail's numa_node")
+@check("numa.affinity", gpu_node, reads="each GPU's and rail's numa_node")
 def affinity(numa: Numa, node: Node) -> Outcome:
-    """Slurm and RCCL place each rank near its GPU and NIC, if the firmware says where they are."""
+    """Check that every GPU and NIC has a NUMA node, and that each node has as many NICs as GPUs.
+
+    Slurm and RCCL can place a rank near its GPU and NIC only if the firmware says where they are.
+    """
     if len(nodes_with_cpus(numa)) == 1:
         raise NotApplicableError("there is only one NUMA node")
     gpus = {gpu.address: need(gpu.numa_node) for gpu in need(node.facts.gpus).devices}
     nics = {port.nic.name: need(port.nic.numa_node) for port in rails(node) if port.nic.address}
-    if unplaced := [name for name, place in (gpus | nics).items() if place < 0]:
-        if any(in_guest(gpu, node) for gpu in need(node.facts.gpus).devices):
-            raise NotApplicableError(
-                "the hypervisor does not tell this guest where its devices are"
-            )
+    if without_affinity := [name for name, numa_id in (gpus | nics).items() if numa_id < 0]:
+        if any(is_in_vm(gpu, node) for gpu in need(node.facts.gpus).devices):
+            raise NotApplicableError("the hypervisor hides the NUMA nodes of this VM's devices")
         return warn(
-            f"no NUMA node is given for {', '.join(unplaced)}, expected one each",
+            f"the firmware gives no NUMA node for {', '.join(without_affinity)}, expected one each",
             "Update the BIOS.",
         )
-    gpus_on, nics_on = Counter(gpus.values()), Counter(nics.values())
+    gpu_counts, nic_counts = Counter(gpus.values()), Counter(nics.values())
     layout = ", ".join(
-        f"node {place} has {gpus_on[place]} GPUs and {nics_on[place]} rails"
-        for place in sorted(gpus_on | nics_on)
+        f"NUMA node {numa_id} has {gpu_counts[numa_id]} GPUs and {nic_counts[numa_id]} rails"
+        for numa_id in sorted(gpu_counts | nic_counts)
     )
-    if len(nics) == len(gpus) and gpus_on != nics_on:
+    if len(nics) == len(gpus) and gpu_counts != nic_counts:
         return warn(
             f"{layout}, expected as many rails as GPUs on each",
-            "Compare the cards' slots with the vendor's layout.",
+            "Check that each card is in the slot that the vendor's layout shows.",
         )
-    need_whole_bus(node)
+    need_full_bus_scan(node)
     return ok(layout)
 
 
 @check("numa.pairing", each_gpu, reads="the PCIe bridges above each GPU and rail")
 def pairing(gpu: Gpu, node: Node) -> Outcome:
-    """A GPU whose NIC is under another root complex sends all of its traffic through the CPUs."""
+    """Check that the GPU has a NIC under the same PCIe root complex.
+
+    Otherwise all of its network traffic passes through the CPUs.
+    """
     gpus = need(node.facts.gpus).devices
     if not rails(node):
         raise NotApplicableError("no RDMA port is in use")
@@ -89,16 +102,16 @@ def pairing(gpu: Gpu, node: Node) -> Outcome:
         return ok(f"shares its PCIe {partner.shares} with {partner.port.name}")
     paired = sum(partner_of(other, node) is not None for other in gpus)
     if paired <= len(gpus) / 2:
-        raise NotApplicableError("this machine is not built with a NIC beside each GPU")
+        raise NotApplicableError("this node is not built with a NIC beside each GPU")
     return warn(
-        f"no rail is under its PCIe root complex, expected one as for {paired} other GPUs",
+        f"no NIC shares its PCIe root complex, expected one, as {paired} other GPUs have",
         "Look for a NIC that is missing, or in the wrong slot.",
     )
 
 
 def nodes_with_cpus(numa: Numa) -> list[NumaNode]:
-    """The others are GPU, CXL or persistent memory, and may be any size."""
-    found = [] if is_absent(numa.nodes) else [each for each in need(numa.nodes) if need(each.cpus)]
-    if not found:
+    """Return the NUMA nodes that have CPUs. The others are GPU, CXL or persistent memory."""
+    numa_nodes = [numa_node for numa_node in optional(numa.nodes) or [] if need(numa_node.cpus)]
+    if not numa_nodes:
         raise NotApplicableError("the kernel shows no NUMA nodes")
-    return found
+    return numa_nodes

@@ -1,9 +1,9 @@
-"""NUMA nodes, and whether the kernel moves pages between them."""
+"""Reads the NUMA nodes, and whether the kernel moves pages between them."""
 
 import re
 from dataclasses import dataclass
 
-from preflight.checks.host.probe import cpu_numbers, total_memory
+from preflight.checks.host.probe import cpu_numbers, parse_total_memory
 from preflight.machine import Machine
 from preflight.machine.readings import Gap, Reading
 
@@ -12,6 +12,8 @@ NODES = "/sys/devices/system/node"
 
 @dataclass(frozen=True)
 class NumaNode:
+    """One NUMA node, with its number of CPUs and its memory."""
+
     id: int
     cpus: Reading[int]
     memory_bytes: Reading[int]
@@ -19,26 +21,29 @@ class NumaNode:
 
 @dataclass(frozen=True)
 class Numa:
+    """The NUMA nodes, and the value of kernel.numa_balancing."""
+
     nodes: Reading[list[NumaNode]]
     balancing: Reading[int]
 
 
 def probe_numa(machine: Machine) -> Numa:
-    return Numa(_nodes(machine), machine.number("/proc/sys/kernel/numa_balancing"))
+    """Read the NUMA nodes and the balancing setting."""
+    return Numa(_read_nodes(machine), machine.number("/proc/sys/kernel/numa_balancing"))
 
 
-def _nodes(machine: Machine) -> Reading[list[NumaNode]]:
+def _read_nodes(machine: Machine) -> Reading[list[NumaNode]]:
     names = machine.list_dir(NODES)
     if isinstance(names, Gap):
         return names
-    return [_node(machine, name) for name in names if re.fullmatch(r"node[0-9]+", name)]
+    return [_read_node(machine, name) for name in names if re.fullmatch(r"node[0-9]+", name)]
 
 
-def _node(machine: Machine, name: str) -> NumaNode:
+def _read_node(machine: Machine, name: str) -> NumaNode:
     cpus = machine.read(f"{NODES}/{name}/cpulist", lambda text: len(cpu_numbers(text)))
     if isinstance(cpus, Gap):
         cpus = machine.read(f"{NODES}/{name}/cpumap", _count_bits)
-    memory = machine.read(f"{NODES}/{name}/meminfo", total_memory)
+    memory = machine.read(f"{NODES}/{name}/meminfo", parse_total_memory)
     return NumaNode(int(name.removeprefix("node")), cpus, memory)
 
 

@@ -1,7 +1,8 @@
-"""Width and speed of every PCIe link above each GPU and rail."""
+"""Checks the PCIe links to each GPU and rail NIC: their width, speed, errors and ACS settings."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from operator import attrgetter
 
 from preflight.checks.base import Node, NotApplicableError, Outcome, Tested, check, fail, ok, warn
 from preflight.checks.facts import Facts
@@ -10,19 +11,26 @@ from preflight.checks.gpu.vendors import vendor_of
 from preflight.checks.pcie.route_probe import ACS, ATS, Hop, Route
 from preflight.checks.rdma.rails import partner_of, rails, route_to
 from preflight.checks.scopes import each_gpu, nothing_on_bus
-from preflight.checks.trends import Growth, growth, seconds_true
+from preflight.checks.trends import Growth, growth, seconds_lasted
 from preflight.machine.readings import Gap, Reading, is_absent, known, need
 from preflight.model.units import counted
 
-RESEAT = "Power-cycle the node; if it stays so, reseat the card, its riser and its cables."
-LOADED_PCT = 50
+_RESEAT = (
+    "Power-cycle the node. If that does not fix it, reseat the card, its riser and its cables."
+)
+LOADED_PCT = 50  # a GPU with this much utilisation should have its link at full speed
+_IN_VM = "a virtual machine's PCIe links belong to the hypervisor"
+ACS_REDIRECTS = 0x0004 | 0x0008  # peer-to-peer requests, and their completions
+ATS_ENABLED = 0x8000
 
-# One end of a link: what it runs at, and the most that it can do.
+# Returns the current and the maximum value, of width or speed, at one end of a link.
 Measure = Callable[[Hop], tuple[Reading[float], Reading[float]]]
 
 
 @dataclass(frozen=True)
 class Device:
+    """A GPU or a NIC whose PCIe links are checked."""
+
     address: str
     name: str
     gpu: Gpu | None = None
@@ -30,182 +38,216 @@ class Device:
 
 @dataclass(frozen=True)
 class Link:
-    where: str
-    now: float
-    best: Reading[float]  # the most that both ends can do
+    """The width or the speed of one PCIe link."""
+
+    where: str  # the start of a message, to be followed by the device's name
+    current: float
+    maximum: Reading[float]  # the most that both ends can do
 
 
 def each_device(node: Node) -> dict[str, Device]:
+    """Select each GPU, and each NIC that serves a rail, by its PCI address."""
     gpus = [Device(gpu.address, "the GPU", gpu) for gpu in need(node.facts.gpus).devices]
-    nics = [Device(p.nic.address, p.nic.name) for p in rails(node) if p.nic.address]
+    nics = [Device(port.nic.address, port.nic.name) for port in rails(node) if port.nic.address]
     if not gpus and not nics:
         raise nothing_on_bus(node, "no GPU, and no RDMA card in use")
     return {device.address: device for device in gpus + nics}
 
 
 def widths(hop: Hop) -> tuple[Reading[float], Reading[float]]:
+    """Return a hop's current and maximum width."""
     return hop.width, hop.max_width
 
 
 def speeds(hop: Hop) -> tuple[Reading[float], Reading[float]]:
+    """Return a hop's current and maximum speed."""
     return hop.speed, hop.max_speed
 
 
 @check("pcie.width", each_device, reads="every hop's link width", tested=Tested.LIVE)
 def width(device: Device, node: Node) -> Outcome:
-    """A link that trained with half its lanes gives half the bandwidth, and no error."""
+    """Check that every PCIe link to the device has its full width.
+
+    A link that came up with half its lanes gives half the bandwidth, and reports no error.
+    """
     profile = node.profile.pcie
     expected = profile.gpu_width if device.gpu else profile.nic_width
     route = route_to(device.address, node)
-    links = links_of(route, widths, node)
-    if short := _shortfall(links, expected):
-        link, wanted = short
-        # A hypervisor's bridges report whatever it likes.
+    links = measure_links(route, widths, node)
+    if shortfall := _find_shortfall(links, expected):
+        link, target = shortfall
+        # A hypervisor's virtual bridges may report any width.
         verdict = fail if expected or not node.facts.is_virtual else warn
-        return verdict(f"{link.where} {device.name} is x{link.now:g}, expected x{wanted:g}", RESEAT)
-    narrowest, own = min(links, key=lambda link: link.now), known(route.device.max_width)
-    if device.gpu and own and narrowest.now < own and not (expected or node.facts.is_virtual):
+        message = f"{link.where} {device.name} is x{link.current:g}, expected x{target:g}"
+        return verdict(message, _RESEAT)
+    narrowest = min(links, key=lambda link: link.current)
+    gpu_lanes = known(route.device.max_width)
+    is_narrow_slot = device.gpu and gpu_lanes and narrowest.current < gpu_lanes
+    if is_narrow_slot and not expected and not node.facts.is_virtual:
         return warn(
-            f"{narrowest.where} the GPU has only {narrowest.now:g} lanes, expected {own}",
-            "If the machine is built that way, set pcie.gpu_width in a profile.",
+            f"{narrowest.where} the GPU has only {narrowest.current:g} lanes, expected {gpu_lanes}",
+            "If the node is built this way, set pcie.gpu_width in a profile.",
         )
-    return ok(f"x{narrowest.now:g} all the way")
+    return ok(f"x{narrowest.current:g} on every link")
 
 
 @check("pcie.speed", each_device, reads="every hop's link speed", tested=Tested.LIVE)
 def speed(device: Device, node: Node) -> Outcome:
-    """A link a generation down gives half the bandwidth. An idle GPU's may only be saving power."""
+    """Check that every PCIe link to the device runs at its full speed.
+
+    A link that is one generation slower gives half the bandwidth. A GPU's link fails only under
+    load, because at idle it may be saving power.
+    """
     profile = node.profile.pcie
     expected = profile.gpu_speed_gts if device.gpu else profile.nic_speed_gts
-    links = links_of(route_to(device.address, node), speeds, node)
-    if not (short := _shortfall(links, expected)):
-        return ok(f"{min(link.now for link in links):g} GT/s all the way")
-    link, wanted = short
-    seen = f"{link.where} {device.name} runs at {link.now:g} GT/s, expected {wanted:g} GT/s"
+    links = measure_links(route_to(device.address, node), speeds, node)
+    if not (shortfall := _find_shortfall(links, expected)):
+        return ok(f"{min(link.current for link in links):g} GT/s on every link")
+    link, target = shortfall
+    seen = f"{link.where} {device.name} runs at {link.current:g} GT/s, expected {target:g} GT/s"
     if device.gpu is None:
-        return (fail if expected else warn)(seen, RESEAT)
+        return fail(seen, _RESEAT) if expected else warn(seen, _RESEAT)
 
     def is_slow_under_load(facts: Facts) -> bool:
         health = known(facts.gpu_health)
         if not health or (known(health.busy_pct(device.address)) or 0) < LOADED_PCT:
             return False
-        route = need(need(facts.routes)[device.address])
-        return _shortfall(links_of(route, speeds, node), expected) is not None
+        route = _need_route(device, facts)
+        return _find_shortfall(measure_links(route, speeds, node), expected) is not None
 
     if is_slow_under_load(node.facts):
-        # Load and speed are not read at one instant, so once could be a job that had just ended.
-        if not seconds_true(node, is_slow_under_load):
-            return warn(f"under load, {seen}", RESEAT)
-        # It latches, since at idle the link can no longer be told from one that saves power.
-        return fail(f"under load, {seen}", RESEAT, event="slow under load")
+        # Load and speed are not read at the same instant, so a job may just have ended. Only
+        # a second slow reading fails.
+        if not seconds_lasted(node, is_slow_under_load):
+            return warn(f"under load, {seen}", _RESEAT)
+        # This latches, because at idle the link looks like one that is saving power.
+        return fail(f"under load, {seen}", _RESEAT, event="slow under load")
     vendor = vendor_of(device.gpu)
     if vendor.slows_idle_pcie_link and link is links[-1]:
         raise NotApplicableError(
-            f"an idle {vendor.name} GPU slows its link, which is judged under load"
+            f"an idle {vendor.name} GPU slows its link, so it is checked only under load"
         )
-    return warn(f"at idle, {seen}", f"See whether it speeds up under load. If not: {RESEAT}")
-
-
-def links_of(route: Route, measure: Measure, node: Node) -> list[Link]:
-    """From the root port down."""
-    if node.facts.is_virtual and isinstance(measure(route.device)[0], Gap):
-        raise NotApplicableError("a virtual machine's PCIe links are the hypervisor's")
-    # A device with no bridge above it is both ends of the only link that we can see.
-    pairs = route.links or [(route.device, route.device)]
-    return [_link(above, below, measure, below is route.device) for above, below in pairs]
-
-
-def _link(above: Hop, below: Hop, measure: Measure, is_last: bool) -> Link:
-    (now_above, max_above), (now_below, max_below) = measure(above), measure(below)
-    now = min(need(now_below), known(now_above) or float("inf"))
-    limits = [limit for limit in (max_above, max_below) if not isinstance(limit, Gap)]
-    best: Reading[float]
-    if len(limits) == 2 or (limits and now >= limits[0]):  # at one end's limit, nothing is lost
-        best = min(limits)
-    else:
-        best = max_above if isinstance(max_above, Gap) else max_below
-    where = "the link to" if is_last else f"the link {above.address} to {below.address} above"
-    return Link(where, now, best)
-
-
-def _shortfall(links: list[Link], expected: float | None) -> tuple[Link, float] | None:
-    """The first link that is below the profile's figure, or without one, below its own best."""
-    for link in links:
-        wanted = expected or known(link.best)
-        if wanted and link.now < wanted:
-            return link, wanted
-    if not expected:
-        for link in links:
-            need(link.best)
-    return None
-
-
-# MERGED: What happens to traffic on the PCIe routes: errors, and redirection by ACS.
-
-
-ACS_REDIRECTS = 0x0004 | 0x0008  # peer-to-peer requests, and their completions
-ATS_ENABLED = 0x8000
+    return warn(f"at idle, {seen}", f"Check whether it speeds up under load. If not: {_RESEAT}")
 
 
 @check("pcie.acs", each_gpu, reads="config space of the switch ports between a GPU and its rail")
 def acs(gpu: Gpu, node: Node) -> Outcome:
-    """ACS sends GPU-direct traffic round by the CPU, which slows it or breaks it. Firmware and
-    the kernel turn it back on at every boot.
+    """Check that ACS does not redirect the traffic between the GPU and its NIC.
+
+    ACS sends GPU-direct traffic through the CPU, which slows or breaks it. Firmware and the kernel
+    turn it back on at every boot.
     """
     if need(node.facts.host).is_virtual:
-        raise NotApplicableError("a virtual machine's PCIe links are the hypervisor's")
+        raise NotApplicableError(_IN_VM)
     partner = partner_of(gpu, node)
     if partner is None or not partner.switch_ports:
         raise NotApplicableError("no rail shares a PCIe switch with the GPU")
 
-    def redirecting_among(hops: list[Hop]) -> list[str]:
+    def find_redirecting(hops: list[Hop]) -> list[str]:
         return [hop.address for hop in hops if need(hop.controls).get(ACS, 0) & ACS_REDIRECTS]
 
     # A lower bridge only sends traffic up to the shared switch, where it was going anyway.
-    at_switch = redirecting_among(partner.switch_ports)
-    if not (redirecting := at_switch or redirecting_among(partner.lower_bridges)):
-        return ok(f"ACS leaves its traffic with {partner.port.name} alone")
-    # With ATS the NIC translates addresses itself, and a switch may then be set to let it by.
-    is_sure = at_switch and not need(partner.route.device.controls).get(ATS, 0) & ATS_ENABLED
-    return (fail if is_sure else warn)(
+    at_switch = find_redirecting(partner.switch_ports)
+    if not (redirecting := at_switch or find_redirecting(partner.lower_bridges)):
+        return ok(f"ACS does not redirect its traffic with {partner.port.name}")
+    # With ATS the NIC translates addresses itself, and a switch may be set to let that pass.
+    is_certain = at_switch and not need(partner.route.device.controls).get(ATS, 0) & ATS_ENABLED
+    verdict = fail if is_certain else warn
+    return verdict(
         f"ACS on {', '.join(redirecting)} redirects its traffic with {partner.port.name}, "
-        "expected off",
+        "expected ACS off",
         "Turn ACS off in the BIOS, or at every boot with `setpci -s ADDRESS ECAP_ACS+6.w=0`.",
     )
 
 
 @check("pcie.aer", each_device, reads="every hop's aer_dev_* counters", tested=Tested.LIVE)
 def aer(device: Device, node: Node, *, correctable_per_minute: float = 60) -> Outcome:
-    """A marginal link retries, which slows it, until an error that it cannot correct ends a job."""
-    hops = route_to(device.address, node).hops
-    counting = [h for h in hops if not all(map(is_absent, (h.correctable, h.nonfatal, h.fatal)))]
-    if not counting:
-        raise NotApplicableError("the kernel does not count PCIe errors here")
+    """Check the error counters (AER) of every PCIe link to the device.
 
-    def at(hop: Hop) -> str:
+    A marginal link is slowed by retries, until an uncorrectable error ends a job.
+    """
+    hops = route_to(device.address, node).hops
+    counted_hops = [hop for hop in hops if _has_aer_counters(hop)]
+    if not counted_hops:
+        raise NotApplicableError("the kernel does not count PCIe errors for this device")
+
+    def describe_hop(hop: Hop) -> str:
         return f"at {device.name}" if hop is hops[-1] else f"at {hop.address} above {device.name}"
 
-    def rise(hop: Hop, counter: Callable[[Hop], Reading[int]]) -> Growth:
-        place = hops.index(hop)
-        return growth(node, lambda f: counter(need(need(f.routes)[device.address]).hops[place]))
+    def errors_at(hop: Hop, counter: Callable[[Hop], Reading[int]]) -> Growth:
+        index = hops.index(hop)
+        return growth(node, lambda facts: counter(_need_route(device, facts).hops[index]))
 
-    fatal = {at(hop): hop.fatal for hop in counting if isinstance(hop.fatal, int) and hop.fatal}
+    fatal = {
+        describe_hop(hop): hop.fatal
+        for hop in counted_hops
+        if isinstance(hop.fatal, int) and hop.fatal
+    }
     if fatal:
         seen = ", ".join(f"{count} {where}" for where, count in fatal.items())
-        return fail(f"fatal errors since boot: {seen}; expected none", RESEAT, sum(fatal.values()))
-    for hop in counting:
+        return fail(
+            f"fatal errors since boot: {seen}; expected none", _RESEAT, event=sum(fatal.values())
+        )
+    for hop in counted_hops:
         need(hop.fatal)
-        if (nonfatal := rise(hop, lambda h: h.nonfatal)).count:
+        if (nonfatal := errors_at(hop, attrgetter("nonfatal"))).count:
             errors = counted(nonfatal.count, "non-fatal error")
             return warn(
-                f"{errors} {at(hop)} {nonfatal.span}, expected none",
-                f"Look for AER lines in the kernel log. If they go on: {RESEAT}",
+                f"{errors} {describe_hop(hop)} {nonfatal.span}, expected none",
+                f"Look for AER lines in the kernel log. If they continue: {_RESEAT}",
             )
-    rises = [(rise(hop, lambda h: h.correctable), hop) for hop in counting]
-    most, hop = max(rises, key=lambda pair: pair[0].per_minute)
-    if not most.count:
-        return ok(f"no errors {most.span}")
-    seen = f"{counted(most.count, 'correctable error')} {at(hop)} {most.span}"
-    if most.per_minute > correctable_per_minute:
-        return warn(f"{seen}, expected at most {correctable_per_minute:g} a minute", RESEAT)
+    correctable = [(errors_at(hop, attrgetter("correctable")), hop) for hop in counted_hops]
+    worst, hop = max(correctable, key=lambda pair: pair[0].per_minute)
+    if not worst.count:
+        return ok(f"no errors {worst.span}")
+    seen = f"{counted(worst.count, 'correctable error')} {describe_hop(hop)} {worst.span}"
+    if worst.per_minute > correctable_per_minute:
+        return warn(f"{seen}, expected at most {correctable_per_minute:g} a minute", _RESEAT)
     return ok(seen)
+
+
+def measure_links(route: Route, measure: Measure, node: Node) -> list[Link]:
+    """Return the width or the speed of each link on a route, from the root port down."""
+    if node.facts.is_virtual and isinstance(measure(route.device)[0], Gap):
+        raise NotApplicableError(_IN_VM)
+    # A device with no bridge above it is both ends of the only link that we can see.
+    pairs = route.links or [(route.device, route.device)]
+    return [_measure_link(above, below, measure, below is route.device) for above, below in pairs]
+
+
+def _measure_link(above: Hop, below: Hop, measure: Measure, is_last: bool) -> Link:
+    current_above, max_above = measure(above)
+    current_below, max_below = measure(below)
+    current = min(need(current_below), known(current_above) or float("inf"))
+    limits = [limit for limit in (max_above, max_below) if not isinstance(limit, Gap)]
+    maximum: Reading[float]
+    # One end's limit is enough to know, if the link already runs at it.
+    if len(limits) == 2 or (limits and current >= limits[0]):
+        maximum = min(limits)
+    else:
+        maximum = max_above if isinstance(max_above, Gap) else max_below
+    where = "the link to" if is_last else f"the link {above.address} to {below.address} above"
+    return Link(where, current, maximum)
+
+
+def _find_shortfall(links: list[Link], expected: float | None) -> tuple[Link, float] | None:
+    """Return the first link that is below its target, and that target.
+
+    The target is the profile's value or, without one, the link's own maximum.
+    """
+    for link in links:
+        target = expected or known(link.maximum)
+        if target and link.current < target:
+            return link, target
+    if not expected:
+        for link in links:
+            need(link.maximum)
+    return None
+
+
+def _need_route(device: Device, facts: Facts) -> Route:
+    return need(need(facts.routes)[device.address])
+
+
+def _has_aer_counters(hop: Hop) -> bool:
+    return not all(map(is_absent, (hop.correctable, hop.nonfatal, hop.fatal)))

@@ -1,4 +1,4 @@
-"""The PCIe route from the root port down to each GPU and NIC."""
+"""Reads the PCIe route to each GPU and NIC: every bridge and link from the root port down."""
 
 import re
 import struct
@@ -12,8 +12,11 @@ from preflight.machine import Machine
 from preflight.machine.pci_config_space import HEAD_BYTES, SIZE, capabilities
 from preflight.machine.readings import Gap, Reading, need
 
-ACS, ATS = 0x000D, 0x000F
-NOT_READ = Gap("absent", "its config space", "was not read")
+# The ids of two extended capabilities.
+ACS = 0x000D  # Access Control Services
+ATS = 0x000F  # Address Translation Services
+UNPRIVILEGED_CONFIG_BYTES = 64  # all of config space that a user other than root may read
+NOT_READ = Gap("absent", "the PCI config space", "was not read")
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,8 @@ class Hop:
 
 @dataclass(frozen=True)
 class Route:
+    """The PCI functions from a root port down to one device."""
+
     root_complex: str
     hops: list[Hop]  # the device itself comes last
     iommu_mode: Reading[str]
@@ -43,93 +48,100 @@ class Route:
 
     @property
     def links(self) -> list[tuple[Hop, Hop]]:
-        """Both ends of each link. The step inside a switch, between its two ports, is not one."""
-        return list(zip(self.hops[-2::-2], self.hops[::-2], strict=False))[::-1]
+        """Both ends of each link, from the root port down. The inside of a switch is no link."""
+        upper_ends, lower_ends = self.hops[-2::-2], self.hops[::-2]  # both from the device up
+        return list(zip(upper_ends, lower_ends, strict=False))[::-1]
 
     @property
     def switch(self) -> str | None:
-        """The one next to the root port. Those below it may be inside the card."""
+        """The address of the switch next to the root port. Lower ones may be inside the card."""
         return self.hops[1].address if len(self.hops) > 3 else None
 
     def shared_hops(self, other: "Route") -> int:
-        """Two or more means a common switch, whose upstream port follows the root port."""
-        return sum(a.address == b.address for a, b in zip(self.hops, other.hops, strict=False))
+        """Return how many hops two routes share. Two or more means that they share a switch."""
+        pairs = zip(self.hops, other.hops, strict=False)
+        return sum(ours.address == theirs.address for ours, theirs in pairs)
 
 
 def probe_routes(
     machine: Machine, gpus: Gpus | None, rdma: Rdma | None
 ) -> dict[str, Reading[Route]]:
-    addresses = [gpu.address for gpu in gpus.devices] if gpus else []
-    addresses += [nic.address for nic in rdma.nics if nic.address] if rdma else []
-    # Reading config space wakes a sleeping device, so only where ACS can matter.
-    has_both = bool(gpus and gpus.devices and rdma and rdma.nics)
-    untouched = {gpu.address for gpu in gpus.devices} if gpus else set()
+    """Read the route to every GPU and RDMA NIC, by the device's address."""
+    gpu_addresses = [gpu.address for gpu in gpus.devices] if gpus else []
+    nics = rdma.nics if rdma else []
+    nic_addresses = [nic.address for nic in nics if nic.address]
 
-    def route(address: str) -> Route:
-        return probe_route(machine, address, lambda hop: has_both and hop not in untouched)
+    def reads_config(hop: str) -> bool:
+        # Reading config space wakes a sleeping device, so do it only where ACS can matter.
+        return bool(gpu_addresses and nics) and hop not in gpu_addresses
 
-    return machine.memory.watch.each(dict.fromkeys(addresses), route)
+    return machine.memory.watch.each(
+        dict.fromkeys(gpu_addresses + nic_addresses),
+        lambda address: probe_route(machine, address, reads_config),
+    )
 
 
 def probe_route(
-    machine: Machine, address: str, wants_config: Callable[[str], bool] = lambda _: True
+    machine: Machine, address: str, reads_config: Callable[[str], bool] = lambda _: True
 ) -> Route:
+    """Read the route to one device. Config space is read for the hops that `reads_config` picks."""
     *above, _ = need(machine.resolve(f"{DEVICES}/{address}")).split("/")
     return Route(
         root_complex=next((part for part in above if re.match(r"pci\w+:", part)), ""),
         hops=[
-            _hop(machine, each, wants_config(each))
-            for each in (*filter(ADDRESS.fullmatch, above), address)
+            _read_hop(machine, hop, reads_config(hop))
+            for hop in (*filter(ADDRESS.fullmatch, above), address)
         ],
         iommu_mode=machine.text(f"{DEVICES}/{address}/iommu_group/type"),
     )
 
 
-def _hop(machine: Machine, address: str, with_config: bool) -> Hop:
-    path = f"{DEVICES}/{address}"
-    return Hop(
-        address=address,
-        speed=machine.read(f"{path}/current_link_speed", _speed),
-        max_speed=machine.read(f"{path}/max_link_speed", _speed),
-        width=machine.read(f"{path}/current_link_width", _width),
-        max_width=machine.read(f"{path}/max_link_width", _width),
-        correctable=machine.read(f"{path}/aer_dev_correctable", _total),
-        nonfatal=machine.read(f"{path}/aer_dev_nonfatal", _total),
-        fatal=machine.read(f"{path}/aer_dev_fatal", _total),
-        controls=_controls(machine, f"{path}/config") if with_config else NOT_READ,
-    )
-
-
-def _speed(text: str) -> float:
-    """`32.0 GT/s PCIe`, or `8 GT/s` from an older kernel."""
-    return float(re.findall(r"^(\d{1,3}(?:\.\d)?) GT/s", text)[0])
-
-
-def _width(text: str) -> int:
-    """0, 63 and 255 are what a register reads as when there is nothing to say."""
-    if int(text) not in (1, 2, 4, 8, 12, 16, 32):
-        raise ValueError(text)
-    return int(text)
-
-
-def _total(counters: str) -> int:
-    return int(re.findall(r"^TOTAL_ERR_\w+ (\d{1,20})$", counters, re.M)[0])
-
-
-def _controls(machine: Machine, path: str) -> Reading[dict[int, int]]:
-    config = machine.read_bytes(path)
-    if isinstance(config, Gap):
-        return config
-    return controls_in(config, path)
-
-
-def controls_in(config: bytes, path: str) -> Reading[dict[int, int]]:
+def parse_controls(config: bytes, path: str) -> Reading[dict[int, int]]:
+    """Return the control words of ACS and ATS in a config space, by capability id."""
     if len(config) != SIZE:
-        fix = "Run it as root." if len(config) == 64 else None
+        fix = "Run preflight as root." if len(config) == UNPRIVILEGED_CONFIG_BYTES else None
         return Gap("unreadable", path, f"it gave {len(config)} of {SIZE} bytes", fix)
     try:
         heads = list(capabilities(lambda offset: config[offset : offset + HEAD_BYTES]))
     except ValueError:
         return Gap("unreadable", path, "its list of capabilities is damaged")
-    found = (struct.unpack("<H4xH", head) for head in heads)
-    return {kind: control for kind, control in found if kind in (ACS, ATS)}
+    ids_and_controls = (struct.unpack("<H4xH", head) for head in heads)
+    return {kind: control for kind, control in ids_and_controls if kind in (ACS, ATS)}
+
+
+def _read_hop(machine: Machine, address: str, with_config: bool) -> Hop:
+    path = f"{DEVICES}/{address}"
+    return Hop(
+        address=address,
+        speed=machine.read(f"{path}/current_link_speed", _parse_speed),
+        max_speed=machine.read(f"{path}/max_link_speed", _parse_speed),
+        width=machine.read(f"{path}/current_link_width", _parse_width),
+        max_width=machine.read(f"{path}/max_link_width", _parse_width),
+        correctable=machine.read(f"{path}/aer_dev_correctable", _parse_aer_total),
+        nonfatal=machine.read(f"{path}/aer_dev_nonfatal", _parse_aer_total),
+        fatal=machine.read(f"{path}/aer_dev_fatal", _parse_aer_total),
+        controls=_read_controls(machine, f"{path}/config") if with_config else NOT_READ,
+    )
+
+
+def _parse_speed(text: str) -> float:
+    """Parse `32.0 GT/s PCIe`, or `8 GT/s` from an older kernel."""
+    return float(re.findall(r"^(\d{1,3}(?:\.\d)?) GT/s", text)[0])
+
+
+def _parse_width(text: str) -> int:
+    """Parse a number of lanes. Reject 0, 63 and 255, which a register without a link reads as."""
+    if int(text) not in (1, 2, 4, 8, 12, 16, 32):
+        raise ValueError(text)
+    return int(text)
+
+
+def _parse_aer_total(counters: str) -> int:
+    return int(re.findall(r"^TOTAL_ERR_\w+ (\d{1,20})$", counters, re.M)[0])
+
+
+def _read_controls(machine: Machine, path: str) -> Reading[dict[int, int]]:
+    config = machine.read_bytes(path)
+    if isinstance(config, Gap):
+        return config
+    return parse_controls(config, path)

@@ -1,7 +1,10 @@
-"""What a good node's network has."""
+"""Writes a profile from what a known-good node has, for `preflight profile learn`.
+
+A value that cannot be read, or that differs between parts of one kind, is left out, not guessed.
+"""
 
 import json
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar, cast
 
 from preflight.checks.ainic.checks import RailCard, each_rail_card
@@ -10,8 +13,8 @@ from preflight.checks.base import Node, NotApplicableError
 from preflight.checks.gpu.probe import GpuHealth
 from preflight.checks.gpu.vendors import vendor_of
 from preflight.checks.numa.checks import nodes_with_cpus
-from preflight.checks.pcie.checks import Device, Measure, each_device, links_of, speeds, widths
-from preflight.checks.profiles.loading import GROUP_NAME
+from preflight.checks.pcie.checks import Device, Measure, each_device, measure_links, speeds, widths
+from preflight.checks.profiles.loading import GROUP_NAME, GROUP_NAME_RULE
 from preflight.checks.rdma.checks import faster_than, has_usable_gid, with_the_usual_mtu
 from preflight.checks.rdma.probe import USUAL_SLOTS, Port
 from preflight.checks.rdma.rails import Rail, Role, each_port, route_to
@@ -29,169 +32,10 @@ from preflight.model.profile import (
 from preflight.model.toml_files import Table
 from preflight.model.units import GIB
 
-# MERGED: What cannot be read, or differs between like parts, is left out of a profile, not
-# guessed.
-
-
 T = TypeVar("T")
 
-
-def if_seen(look: Callable[[], T]) -> T | None:
-    try:
-        return look()
-    except (GapError, NotApplicableError):
-        return None
-
-
-def shared(readings: Iterable[Reading[T]]) -> T | None:
-    values = {known(reading) for reading in readings}
-    return values.pop() if len(values) == 1 else None
-
-
-# MERGED: What a good node's host, PCIe links and software are like.
-
-
-# They follow from the others, or change for reasons that do not matter to a job.
-NOT_PINNED = ("os",)
-
-
-def learn_host(node: Node) -> HostProfile:
-    host, numa = node.facts.host, node.facts.numa
-    return HostProfile(
-        memory_gib=if_seen(lambda: round(need(need(host).memory_bytes) / GIB, 1)) or None,
-        cpus=if_seen(lambda: len(need(need(host).cpus_online))),
-        numa_nodes=if_seen(lambda: len(nodes_with_cpus(need(numa)))),
-        boot_flags=if_seen(lambda: need(need(host).boot_flags)) or None,
-        mounts=node.profile.host.mounts,
-    )
-
-
-def learn_pcie(node: Node) -> PcieProfile:
-    devices = (if_seen(lambda: each_device(node)) or {}).values()
-    gpus, nics = [d for d in devices if d.gpu], [d for d in devices if not d.gpu]
-
-    def least(chosen: Iterable[Device], measure: Measure, idles: bool = False) -> float | None:
-        """An idle GPU's link may be saving power, so for its speed take what it can do."""
-
-        def look() -> float | None:
-            links = [x for d in chosen for x in links_of(route_to(d.address, node), measure, node)]
-            return min((need(link.best) if idles else link.now for link in links), default=None)
-
-        return if_seen(look)
-
-    return PcieProfile(
-        gpu_width=least(gpus, widths),
-        gpu_speed_gts=least(gpus, speeds, idles=True),
-        nic_width=least(nics, widths),
-        nic_speed_gts=least(nics, speeds),
-    )
-
-
-def learn_software(node: Node) -> dict[str, list[str]]:
-    found = known(node.facts.software) or {}
-    return {k: v for k, v in found.items() if isinstance(v, list) and k not in NOT_PINNED}
-
-
-# MERGED: What a good node's GPUs have.
-
-
-def learn_gpu(node: Node) -> GpuProfile:
-    gpus, health = known(node.facts.gpus), known(node.facts.gpu_health) or GpuHealth()
-    if not gpus or not gpus.devices:
-        return GpuProfile()
-    vitals = [known(health.vitals[gpu.address]) for gpu in gpus.devices if health.vitals]
-    has_nvlink = all(vendor_of(gpu).interconnect == "NVLink" for gpu in gpus.devices)
-
-    def of_each(name: str) -> list[Any]:
-        return [getattr(each, name, None) for each in vitals]
-
-    peers = (known(peers) for peers in health.xgmi_peers.values())
-    links = map(known, of_each("links")) if has_nvlink else ()
-    return GpuProfile(
-        count=len(gpus.devices),
-        model=shared(gpu.model for gpu in gpus.devices),
-        compute_partition=shared(of_each("compute_partition")),
-        memory_partition=shared(of_each("memory_partition")),
-        # A package's second die has no cap of its own.
-        power_cap_watts=shared(cap for cap in of_each("cap_watts") if cap is not None) or None,
-        xgmi_peers=shared(None if found is None else len(found) for found in peers),
-        nvlinks=shared(states.count("U") if states else None for states in links),
-    )
-
-
-def learn_rdma(node: Node) -> RdmaProfile:
-    found = (if_seen(lambda: each_port(node)) or {}).values()
-    ports = [rail.port for rail in found if rail and not _is_for_something_else(rail)]
-    if not ports:
-        return RdmaProfile(ignore=node.profile.rdma.ignore)
-    active = [port for port in ports if port.active]
-    roce = [port for port in active if port.is_roce]
-    ways = if_seen(lambda: gpu_direct_ways(node)) or {}
-    return RdmaProfile(
-        rails=[port.name for port in ports],
-        ignore=node.profile.rdma.ignore,
-        rate_gbps=shared(port.rate for port in active),
-        mtu=shared(port.mtu for port in roce),
-        # Rails without addresses are more often unfinished than meant, so false is never learnt.
-        routed=shared(map(has_usable_gid, roce)) or None,
-        gid_index=_gid_index(node, roce),
-        gpu_direct=next((cast(GpuDirectKind, way) for way in ways if ways[way] is True), None),
-    )
-
-
-def learn_ainic(node: Node) -> AinicProfile:
-    cards = [card for card in (if_seen(lambda: each_rail_card(node)) or {}).values() if card]
-    return AinicProfile(
-        count=len(known(node.facts.ainics) or []) or None,
-        pfc=if_seen(lambda: shared(not pfc_problem(card.told) for card in cards)) or None,
-        dcqcn=if_seen(lambda: shared(not without_dcqcn(card) for card in cards)) or None,
-        traffic_class=if_seen(lambda: _traffic_class(node, cards)),
-    )
-
-
-def _is_for_something_else(rail: Rail) -> bool:
-    """On a good node, a port that is set up unlike the others is for storage or the like."""
-    if not rail.port.active:
-        return False
-    addressed = [] if has_usable_gid(rail.port) else list(filter(has_usable_gid, rail.alike))
-    betters = (faster_than(rail), with_the_usual_mtu(rail), addressed if rail.port.is_roce else [])
-    return any(better and rail.role_beside(len(better)) is not Role.RAIL for better in betters)
-
-
-def _gid_index(node: Node, roce: list[Port]) -> int | None:
-    """Only a pin that is in use. Otherwise a GID may move and no job is the worse for it."""
-    pin = _setting(node, "NCCL_IB_GID_INDEX")
-    if pin is None or pin >= USUAL_SLOTS:
-        return None
-    return pin if shared(has_usable_gid(port, pin) for port in roce) else None
-
-
-def _traffic_class(node: Node, cards: list[RailCard]) -> int | None:
-    """The one that is set, or else the only one that is lossless."""
-    everyone = [need(card.told.qos) for card in cards]
-    chosen = _setting(node, "NCCL_IB_TC")
-    dscps = shared(qos.lossless_dscps for qos in everyone) or ()
-    if chosen is None and len(dscps) == 1:
-        chosen = dscps[0] << 2
-    if chosen is None or not everyone or any(lossy_because(chosen, qos) for qos in everyone):
-        return None
-    return chosen if chosen <= 255 else None
-
-
-def _setting(node: Node, name: str) -> int | None:
-    return next((setting.number for setting in need(node.facts.rdma).settings.readable(name)), None)
-
-
-# MERGED: Writes a learnt profile as commented TOML.
-
-
-LEARNERS: dict[str, Callable[[Node], Table]] = {
-    "host": learn_host,
-    "pcie": learn_pcie,
-    "gpu": learn_gpu,
-    "rdma": learn_rdma,
-    "ainic": learn_ainic,
-}
+# Software whose version follows from the others', or changes in ways that do not matter to a job.
+UNPINNED_SOFTWARE = ("os",)
 FOOTER = """\
 # To change a check (`preflight checks` lists them, with their thresholds):
 # [{prefix}checks."host.memory"]
@@ -200,39 +44,212 @@ FOOTER = """\
 
 
 def learn_profile(node: Node, group: str | None = None) -> str:
-    """As a `group`, it is ready to be added to the server's file of profiles."""
+    """Return the node's profile as commented TOML.
+
+    With a `group`, the text is ready to be added to the server's profiles file.
+    """
     if group is not None and not GROUP_NAME.fullmatch(group):
-        raise PreflightError("a group's name is up to 64 letters, digits, _ and -")
+        raise PreflightError(GROUP_NAME_RULE)
     prefix = f"groups.{group}." if group else ""
-    identity = node.facts.identity
-    source = identity.name + (", a simulated node," if identity.simulated else "")
-    heading = (
-        f"# Learnt from {source} on {node.facts.time:%Y-%m-%d}. Review it, and keep it in git."
+    learners: dict[str, Callable[[Node], Table]] = {
+        "host": learn_host,
+        "pcie": learn_pcie,
+        "gpu": learn_gpu,
+        "rdma": learn_rdma,
+        "ainic": learn_ainic,
+    }
+    sections = [
+        _format_heading(node, group),
+        *(_format_table(prefix + name, learn, node) for name, learn in learners.items()),
+        _format_software(f"{prefix}software", node),
+        FOOTER.format(prefix=prefix),
+    ]
+    return "\n\n".join(section for section in sections if section)
+
+
+def learn_host(node: Node) -> HostProfile:
+    """Learn the host's memory, CPUs, NUMA nodes and boot flags. Keep the profile's mounts."""
+    host, numa = node.facts.host, node.facts.numa
+    return HostProfile(
+        memory_gib=_if_readable(lambda: round(need(need(host).memory_bytes) / GIB, 1)) or None,
+        cpus=_if_readable(lambda: len(need(need(host).cpus_online))),
+        numa_nodes=_if_readable(lambda: len(nodes_with_cpus(need(numa)))),
+        boot_flags=_if_readable(lambda: need(need(host).boot_flags)) or None,
+        mounts=node.profile.host.mounts,
     )
-    tables = ["\n".join(_table(prefix + name, learn, node)) for name, learn in LEARNERS.items()]
-    versions = [f"{name} = {_toml(found)}" for name, found in learn_software(node).items()]
-    software = [f"[{prefix}software]", "# Each list holds the accepted versions, and may use *."]
+
+
+def learn_pcie(node: Node) -> PcieProfile:
+    """Learn the width and speed of the weakest PCIe link to any GPU, and to any NIC."""
+    devices = (_if_readable(lambda: each_device(node)) or {}).values()
+    gpus = [device for device in devices if device.gpu]
+    nics = [device for device in devices if not device.gpu]
+
+    def lowest(devices: list[Device], measure: Measure, use_max: bool = False) -> float | None:
+        routes = (route_to(device.address, node) for device in devices)
+        links = [link for route in routes for link in measure_links(route, measure, node)]
+        values = [need(link.maximum) if use_max else link.current for link in links]
+        return min(values, default=None)
+
+    return PcieProfile(
+        gpu_width=_if_readable(lambda: lowest(gpus, widths)),
+        # An idle GPU may slow its link to save power, so take the link's maximum speed.
+        gpu_speed_gts=_if_readable(lambda: lowest(gpus, speeds, use_max=True)),
+        nic_width=_if_readable(lambda: lowest(nics, widths)),
+        nic_speed_gts=_if_readable(lambda: lowest(nics, speeds)),
+    )
+
+
+def learn_gpu(node: Node) -> GpuProfile:
+    """Learn the number of GPUs, and their model, partition modes, power cap and links."""
+    gpus = known(node.facts.gpus)
+    if not gpus or not gpus.devices:
+        return GpuProfile()
+    health = known(node.facts.gpu_health) or GpuHealth()
+    all_vitals = [known(health.vitals[gpu.address]) for gpu in gpus.devices if health.vitals]
+
+    def readings(field: str) -> list[Any]:
+        return [getattr(vitals, field, None) for vitals in all_vitals]
+
+    peer_sets = map(known, health.xgmi_peers.values())
+    has_nvlink = all(vendor_of(gpu).interconnect == "NVLink" for gpu in gpus.devices)
+    nvlink_states = map(known, readings("links")) if has_nvlink else ()
+    # The second die of a package has no power cap of its own.
+    power_caps = [cap for cap in readings("cap_watts") if cap is not None]
+    return GpuProfile(
+        count=len(gpus.devices),
+        model=_common_value(gpu.model for gpu in gpus.devices),
+        compute_partition=_common_value(readings("compute_partition")),
+        memory_partition=_common_value(readings("memory_partition")),
+        power_cap_watts=_common_value(power_caps) or None,
+        xgmi_peers=_common_value(None if peers is None else len(peers) for peers in peer_sets),
+        nvlinks=_common_value(states.count("U") if states else None for states in nvlink_states),
+    )
+
+
+def learn_rdma(node: Node) -> RdmaProfile:
+    """Learn which RDMA ports are rails, and their rate, MTU and addressing."""
+    rails = (_if_readable(lambda: each_port(node)) or {}).values()
+    ports = [rail.port for rail in rails if rail and not _is_not_for_jobs(rail)]
+    if not ports:
+        return RdmaProfile(ignore=node.profile.rdma.ignore)
+    active = [port for port in ports if port.active]
+    roce_ports = [port for port in active if port.is_roce]
+    methods = _if_readable(lambda: gpu_direct_ways(node)) or {}
+    working = [cast(GpuDirectKind, name) for name, works in methods.items() if works is True]
+    return RdmaProfile(
+        rails=[port.name for port in ports],
+        ignore=node.profile.rdma.ignore,
+        rate_gbps=_common_value(port.rate for port in active),
+        mtu=_common_value(port.mtu for port in roce_ports),
+        # Rails without addresses are more often a mistake than a choice, so never learn false.
+        routed=_common_value(map(has_usable_gid, roce_ports)) or None,
+        gid_index=_learn_gid_index(node, roce_ports),
+        gpu_direct=working[0] if working else None,
+    )
+
+
+def learn_ainic(node: Node) -> AinicProfile:
+    """Learn the number of AI NICs, and their flow control and congestion control."""
+    cards = [card for card in (_if_readable(lambda: each_rail_card(node)) or {}).values() if card]
+    return AinicProfile(
+        count=len(known(node.facts.ainics) or []) or None,
+        pfc=_if_readable(lambda: _common_value(not pfc_problem(card.told) for card in cards))
+        or None,
+        dcqcn=_if_readable(lambda: _common_value(not without_dcqcn(card) for card in cards))
+        or None,
+        traffic_class=_if_readable(lambda: _learn_traffic_class(node, cards)),
+    )
+
+
+def _is_not_for_jobs(rail: Rail) -> bool:
+    """Return whether a port is set up unlike the others. On a good node, it is then for storage."""
+    if not rail.port.active:
+        return False
+    addressed = [] if has_usable_gid(rail.port) else list(filter(has_usable_gid, rail.alike))
+    better_ports = [faster_than(rail), with_the_usual_mtu(rail)]
+    if rail.port.is_roce:
+        better_ports.append(addressed)
+    return any(ports and rail.role_beside(len(ports)) is not Role.RAIL for ports in better_ports)
+
+
+def _learn_gid_index(node: Node, roce_ports: list[Port]) -> int | None:
+    """Return the GID index that the site pins, if it works. Unpinned, a GID may move harmlessly."""
+    index = _nccl_setting(node, "NCCL_IB_GID_INDEX")
+    if index is None or index >= USUAL_SLOTS:
+        return None
+    return index if _common_value(has_usable_gid(port, index) for port in roce_ports) else None
+
+
+def _learn_traffic_class(node: Node, cards: list[RailCard]) -> int | None:
+    """Return the traffic class that the site sets, or else the only one that is lossless."""
+    all_qos = [need(card.told.qos) for card in cards]
+    traffic_class = _nccl_setting(node, "NCCL_IB_TC")
+    dscps = _common_value(qos.lossless_dscps for qos in all_qos) or ()
+    if traffic_class is None and len(dscps) == 1:
+        traffic_class = dscps[0] << 2  # the DSCP is the upper six bits
+    if (
+        traffic_class is None
+        or not all_qos
+        or any(lossy_because(traffic_class, qos) for qos in all_qos)
+    ):
+        return None
+    return traffic_class if traffic_class <= 255 else None
+
+
+def _nccl_setting(node: Node, name: str) -> int | None:
+    settings = need(node.facts.rdma).settings.readable(name)
+    return next((setting.number for setting in settings), None)
+
+
+def _if_readable(read: Callable[[], T]) -> T | None:
+    """Return what `read` returns, or None if it is unreadable or does not apply to this node."""
+    try:
+        return read()
+    except (GapError, NotApplicableError):
+        return None
+
+
+def _common_value(readings: Iterable[Reading[T]]) -> T | None:
+    """Return the value that all the readings have, or None if they differ or one is missing."""
+    values = {known(reading) for reading in readings}
+    return values.pop() if len(values) == 1 else None
+
+
+def _format_heading(node: Node, group: str | None) -> str:
+    identity, time = node.facts.identity, node.facts.time
+    source = f"{identity.name}, a simulated node," if identity.simulated else identity.name
+    lines = [f"# Learnt from {source} on {time:%Y-%m-%d}. Review it, and keep it in git."]
     if group:
-        heading += f"\n[groups.{group}]\nnodes = {_toml(identity.name)}  # a host list: n[001-064]"
-    footer = FOOTER.format(prefix=prefix)
-    return "\n\n".join([heading, *filter(None, tables), "\n".join(software + versions), footer])
+        lines.append(f"[groups.{group}]")
+        lines.append(f"nodes = {_format_value(identity.name)}  # a host list: n[001-064]")
+    return "\n".join(lines)
 
 
-def _table(name: str, learn: Callable[[Node], Table], node: Node) -> Iterator[str]:
+def _format_table(name: str, learn: Callable[[Node], Table], node: Node) -> str:
+    """Return one table, with each key's description above it. An empty table gives no text."""
     try:
         table = learn(node)
     except GapError as error:
-        yield f"# [{name}] is left out: {_toml(str(error))}"
-        return
-    if values := table.model_dump(mode="json", exclude_defaults=True):
-        yield f"[{name}]"
+        return f"# [{name}] is left out: {_format_value(str(error))}"
+    values = table.model_dump(mode="json", exclude_defaults=True)
+    lines = [f"[{name}]"] if values else []
     for key, value in values.items():
-        yield f"# {type(table).model_fields[key].description}"
-        yield f"{key} = {_toml(value)}"
+        lines.append(f"# {type(table).model_fields[key].description}")
+        lines.append(f"{key} = {_format_value(value)}")
+    return "\n".join(lines)
 
 
-def _toml(value: object) -> str:
-    """JSON's strings, numbers and lists of them are also TOML's."""
+def _format_software(name: str, node: Node) -> str:
+    lines = [f"[{name}]", "# Each list holds the accepted versions, and may use *."]
+    for component, versions in (known(node.facts.software) or {}).items():
+        if isinstance(versions, list) and component not in UNPINNED_SOFTWARE:
+            lines.append(f"{component} = {_format_value(versions)}")
+    return "\n".join(lines)
+
+
+def _format_value(value: object) -> str:
+    """Format a string, a number or a list of them, which TOML writes as JSON does."""
     if isinstance(value, float) and value.is_integer():
         value = int(value)
     return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")

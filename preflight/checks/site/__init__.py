@@ -1,1 +1,1 @@
-"""TODO."""
+"""Runs the site's own check scripts, such as NHC."""

@@ -1,4 +1,4 @@
-"""The site's own scripts, judged by their Nagios exit codes."""
+"""Turns each of the site's own scripts into a check, which goes by its Nagios exit code."""
 
 from preflight.checks.base import (
     Check,
@@ -15,21 +15,27 @@ from preflight.checks.scopes import whole
 from preflight.checks.site.probe import ScriptResult
 from preflight.machine.readings import Gap, need
 
+NAGIOS_OK, NAGIOS_WARNING, NAGIOS_CRITICAL = 0, 1, 2
+
 
 def script_checks(node: Node) -> list[Check]:
+    """Return one check, named `site.NAME`, for each script that was run."""
     scripts = node.facts.scripts
-    return [_check(name) for name in (["scripts"] if isinstance(scripts, Gap) else scripts)]
+    if isinstance(scripts, Gap):  # their names are unknown, so one `site.scripts` reports the gap
+        return [_make_check("scripts")]
+    return [_make_check(name) for name in scripts]
 
 
-def _check(name: str) -> Check:
-    def judge(result: ScriptResult, _: Node) -> Outcome:
-        said = result.said or f"exit code {result.code}"
-        remedy = f"Run the `{name}` script of this node's settings by hand for the details."
-        if result.code == 0:
-            return ok(said)
-        if result.code not in (1, 2):
-            return unknown(said, remedy)
-        return with_severity((warn if result.code == 1 else fail)(said, remedy), result.severity)
+def _make_check(name: str) -> Check:
+    def evaluate(result: ScriptResult, _: Node) -> Outcome:
+        message = result.said or f"exit code {result.code}"
+        remedy = f"For details, run the script that this node's settings call `{name}` by hand."
+        if result.code == NAGIOS_OK:
+            return ok(message)
+        if result.code not in (NAGIOS_WARNING, NAGIOS_CRITICAL):
+            return unknown(message, remedy)
+        verdict = warn if result.code == NAGIOS_WARNING else fail
+        return with_severity(verdict(message, remedy), result.severity)
 
     scope = whole(lambda facts: need(facts.scripts)[name])
-    return Check(f"site.{name}", "the site's script", Tested.LIVE, scope, judge)
+    return Check(f"site.{name}", "the site's script", Tested.LIVE, scope, evaluate)

@@ -1,4 +1,4 @@
-"""The site's own check scripts, from the node's settings and never from a profile."""
+"""Runs the site's own check scripts. They come from the node's settings, never from a profile."""
 
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -13,32 +13,41 @@ from preflight.model.settings import Script
 
 @dataclass(frozen=True)
 class ScriptResult:
-    code: int | None  # None if it did not run to its end
-    said: str
+    """The result of one script."""
+
+    code: int | None  # the exit code, or None if it did not start or finish
+    said: str  # its message. Snapshots store this field by name.
     severity: str | None
 
 
 def probe_scripts(machine: Machine, scripts: Mapping[str, Script]) -> dict[str, ScriptResult]:
-    """One answer for them all, so that a snapshot replays them without the node's settings."""
+    """Run all the scripts in parallel, and return their results by name.
 
-    def question() -> dict[str, Any]:
+    They are recorded together, so that a snapshot can replay them without the node's settings.
+    """
+
+    def run_all() -> dict[str, Any]:
         if not scripts:
             return {}
         with ThreadPoolExecutor(len(scripts)) as pool:
-            results = pool.map(lambda name: asdict(_run(machine, name, scripts[name])), scripts)
+            results = pool.map(
+                lambda name: asdict(_run_script(machine, name, scripts[name])), scripts
+            )
             return dict(zip(scripts, results, strict=True))
 
-    answer = machine.ask_for(
-        "site scripts", question, lambda raw: {k: ScriptResult(**v) for k, v in raw.items()}
-    )
-    return {} if is_absent(answer) else need(answer)
+    def parse(recorded: dict[str, Any]) -> dict[str, ScriptResult]:
+        return {name: ScriptResult(**fields) for name, fields in recorded.items()}
+
+    results = machine.ask_for("site scripts", run_all, parse)
+    return {} if is_absent(results) else need(results)
 
 
-def longest_wait(scripts: Mapping[str, Script]) -> float:
+def scripts_timeout(scripts: Mapping[str, Script]) -> float:
+    """Return how many seconds to wait for all the scripts: the longest timeout, and a margin."""
     return max((script.timeout for script in scripts.values()), default=0) + 10
 
 
-def _run(machine: Machine, name: str, script: Script) -> ScriptResult:
+def _run_script(machine: Machine, name: str, script: Script) -> ScriptResult:
     output = machine.memory.commands.run(f"site.{name}", script.command, script.timeout)
     if isinstance(output, Gap):
         return ScriptResult(None, str(output), script.severity)

@@ -1,1 +1,1 @@
-"""TODO."""
+"""Reads and checks the versions of software and firmware."""

@@ -1,4 +1,4 @@
-"""Versions, against those that the profile accepts."""
+"""Checks the versions of software and firmware against those that the profile accepts."""
 
 from fnmatch import fnmatchcase
 
@@ -6,21 +6,28 @@ from preflight.checks.base import Node, NotApplicableError, Outcome, Tested, che
 from preflight.machine.readings import need, optional
 
 
-def each_pinned(node: Node) -> dict[str, str]:
+def each_pinned_component(node: Node) -> dict[str, str]:
+    """Select each component whose versions the profile lists."""
     if not node.profile.software:
-        raise NotApplicableError("no profile names any versions")
+        raise NotApplicableError("no profile lists any versions")
     return {name: name for name in node.profile.software}
 
 
-@check("software.version", each_pinned, reads="version files", tested=Tested.LIVE)
+@check("software.version", each_pinned_component, reads="version files", tested=Tested.LIVE)
 def version(name: str, node: Node) -> Outcome:
-    """One node on another driver or firmware is the usual cause of a job that fails only there."""
+    """Check that each driver, library and firmware has a version that the profile accepts.
+
+    A different version on one node is the usual cause of a job that fails only there.
+    """
     accepted = node.profile.software[name]
-    found = optional(need(node.facts.software)[name]) or ["not installed"]
-    odd = [v for v in found if v not in accepted and not any(fnmatchcase(v, p) for p in accepted)]
-    if odd:
+    installed = optional(need(node.facts.software)[name]) or ["not installed"]
+    if rejected := [found for found in installed if not _is_accepted(found, accepted)]:
         return warn(
-            f"{name} is {', '.join(odd)}, expected {' or '.join(accepted)}",
-            f"Bring it into line, or add this version to software.{name} in the profile.",
+            f"{name} is {', '.join(rejected)}, expected {' or '.join(accepted)}",
+            f"Install an accepted version, or add this one to software.{name} in the profile.",
         )
-    return ok(f"{name} is {', '.join(found)}")
+    return ok(f"{name} is {', '.join(installed)}")
+
+
+def _is_accepted(installed: str, patterns: list[str]) -> bool:
+    return installed in patterns or any(fnmatchcase(installed, pattern) for pattern in patterns)

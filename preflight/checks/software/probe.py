@@ -1,4 +1,4 @@
-"""Versions of the kernel, drivers, libraries and firmware."""
+"""Reads the versions of the kernel, drivers, libraries and firmware."""
 
 import re
 
@@ -9,7 +9,7 @@ from preflight.checks.rdma.probe import Rdma
 from preflight.machine import Machine
 from preflight.machine.readings import Gap, Reading, is_absent
 
-_FILES = {
+_VERSION_FILES = {
     "kernel": "/proc/sys/kernel/osrelease",
     "bios": "/sys/class/dmi/id/bios_version",
     **{name: path for vendor in VENDORS.values() for name, path in vendor.version_files.items()},
@@ -17,42 +17,45 @@ _FILES = {
     "bnxt_re": "/sys/module/bnxt_re/version",
     "mlx5": "/sys/module/mlx5_core/version",
 }
-_LIBRARIES = {
+_LIBRARY_LINKS = {
     name: path for vendor in VENDORS.values() for name, path in vendor.library_links.items()
 }
-COMPONENTS = ("os", *_FILES, *_LIBRARIES, "gpu_vbios", "nic_firmware")
+COMPONENTS = ("os", *_VERSION_FILES, *_LIBRARY_LINKS, "gpu_vbios", "nic_firmware")
 
-# Every version of each component that the node has: its NICs, for one, may differ.
+# The versions of each component. There may be several, as when NICs differ in firmware.
 Versions = dict[str, Reading[list[str]]]
 
 
 def probe_software(machine: Machine, gpus: Gpus | None, rdma: Rdma | None) -> Versions:
-    vbios = (f"{DEVICES}/{gpu.address}/vbios_version" for gpu in (gpus.devices if gpus else []))
-    found = {
-        "os": [machine.read("/etc/os-release", _pretty_name)],
-        **{name: [machine.text(path)] for name, path in _FILES.items()},
-        **{name: [_library_version(machine, link)] for name, link in _LIBRARIES.items()},
-        "gpu_vbios": [machine.text(path) for path in vbios],
+    """Read the versions of every component in `COMPONENTS`."""
+    vbios_files = (
+        f"{DEVICES}/{gpu.address}/vbios_version" for gpu in (gpus.devices if gpus else [])
+    )
+    by_component = {
+        "os": [machine.read("/etc/os-release", _parse_os_name)],
+        **{name: [machine.text(path)] for name, path in _VERSION_FILES.items()},
+        **{name: [_read_library_version(machine, link)] for name, link in _LIBRARY_LINKS.items()},
+        "gpu_vbios": [machine.text(path) for path in vbios_files],
         "nic_firmware": [nic.firmware for nic in (rdma.nics if rdma else [])],
     }
-    return {name: _distinct(name, readings) for name, readings in found.items()}
+    return {name: _distinct_versions(name, readings) for name, readings in by_component.items()}
 
 
-def _distinct(name: str, readings: list[Reading[str]]) -> Reading[list[str]]:
+def _distinct_versions(name: str, readings: list[Reading[str]]) -> Reading[list[str]]:
     gaps = [reading for reading in readings if isinstance(reading, Gap)]
     if not readings:
         return Gap("absent", name, "is not on this node")
     if gaps:
-        return min(gaps, key=is_absent)
+        return min(gaps, key=is_absent)  # an unreadable file matters more than an absent one
     return sorted({reading for reading in readings if isinstance(reading, str)})
 
 
-def _pretty_name(os_release: str) -> str:
+def _parse_os_name(os_release: str) -> str:
     name: str = re.findall(r'^PRETTY_NAME="?([^"\n]+)', os_release, re.M)[0]
     return name
 
 
-def _library_version(machine: Machine, link: str) -> Reading[str]:
-    """Returns the version in the name of the link's target, as in librccl.so.1.0.60400."""
+def _read_library_version(machine: Machine, link: str) -> Reading[str]:
+    """Return the version in the name of the link's target, as in librccl.so.1.0.60400."""
     name = machine.link_name(link)
     return name if isinstance(name, Gap) else name.rpartition(".so.")[2]

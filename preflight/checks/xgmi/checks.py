@@ -1,4 +1,4 @@
-"""The links between AMD GPUs."""
+"""Checks the XGMI links between AMD GPUs: their topology, their state and their errors."""
 
 from preflight.checks.base import (
     Node,
@@ -12,82 +12,83 @@ from preflight.checks.base import (
     warn,
 )
 from preflight.checks.facts import Facts
-from preflight.checks.gpu.common import (
-    among_like,
-    gpus_with,
-    in_guest,
-    judge_errors,
-    link_fault,
-    offered,
-    vitals,
-)
+from preflight.checks.gpu.common import is_in_vm, need_supported, need_vitals
+from preflight.checks.gpu.kfd import is_same_device
+from preflight.checks.gpu.link_checks import link_down_outcome, most_links_up
+from preflight.checks.gpu.memory import evaluate_error_counts
 from preflight.checks.gpu.readings import MEMORY_BLOCK, XGMI_BLOCK, ErrorCounts, Gpu
+from preflight.checks.scopes import each_gpu_with
 from preflight.machine.readings import Gap, GapError, Reading, known, need
 
-each_xgmi_gpu = gpus_with("XGMI", "no AMD GPU found")
+PORTS_PER_GPU = 8  # amdsmi lists only as many of them as it sees GPUs
 
-PORTS = 8  # amdsmi lists only the first so many as it sees GPUs
+_REMEDY = "Power-cycle the node. If that does not fix it, have the GPU or its board serviced."
+_IF_INTENDED = "If this is intended, set gpu.xgmi_peers in a profile."
 
-_RETRAIN = "Power-cycle the node; if that does not mend it, have the GPU or its board serviced."
+each_xgmi_gpu = each_gpu_with("XGMI", "no AMD GPU found")
 
 
 @check("xgmi.mesh", each_xgmi_gpu, reads="io_links in the KFD topology", tested=Tested.CAPTURES)
 def mesh(gpu: Gpu, node: Node) -> Outcome:
-    """Two GPUs without an XGMI link talk over PCIe, which slows every collective on the node."""
+    """Check that the GPU has an XGMI link to each GPU that it should reach.
+
+    Two GPUs without a link communicate over PCIe, which slows every collective on the node.
+    """
     gpus, expected = need(node.facts.gpus), node.profile.gpu.xgmi_peers
-    peers = need(_peers(gpu, node))
-    like = {g.address: known(_peers(g, node)) for g in gpus.devices if g.model == gpu.model}
-    others = {a: found for a, found in like.items() if a != gpu.address and found is not None}
+    peers = need(_read_peers(gpu, node))
+    others = _peers_of_other_gpus(gpu, node)
     seen = f"reaches {len(peers)} other GPUs over XGMI"
     if expected is not None:
         if len(peers) < expected:
             if isinstance(gpus.kfd.gap, Gap):
                 raise GapError(gpus.kfd.gap)
-            return fail(f"{seen}, expected {expected}", _RETRAIN)
+            return fail(f"{seen}, expected {expected}", _REMEDY)
     elif gpu.is_virtual and not peers and not any(others.values()):
-        raise NotApplicableError("the host gives these virtual functions no XGMI")
+        raise NotApplicableError("the host gives these virtual functions no XGMI links")
     elif gpu.spec.full_mesh:
-        # A GPU with no link at all takes the blame alone.
-        owed = [address for address, theirs in others.items() if theirs or not peers]
-        if missing := [a for a in owed if a[:-1] not in {peer[:-1] for peer in peers}]:
-            return (warn if in_guest(gpu, node) else fail)(
-                f"{seen}, expected also {', '.join(missing)}",
-                f"{_RETRAIN} If this is meant, set gpu.xgmi_peers in a profile.",
-            )
+        if missing := _unreached_gpus(peers, others):
+            verdict = warn if is_in_vm(gpu, node) else fail
+            message = f"{seen}, expected also {', '.join(missing)}"
+            return verdict(message, f"{_REMEDY} {_IF_INTENDED}")
     elif len(peers) < (most := max(map(len, others.values()), default=0)):
-        return warn(
-            f"{seen}, expected {most} like the other GPUs",
-            "Reseat the bridge. If this is meant, set gpu.xgmi_peers in a profile.",
-        )
-    _linked_peers(gpu, node)
+        message = f"{seen}, expected {most} like the other GPUs"
+        return warn(message, f"Reseat the XGMI bridge. {_IF_INTENDED}")
+    _skip_if_unlinked(gpu, node)
     return ok(seen)
 
 
 @check("xgmi.links", each_xgmi_gpu, reads="amdsmi's link status, from ROCm 6.4")
 def links(gpu: Gpu, node: Node, *, boot_seconds: float = 600) -> Outcome:
-    """The topology is fixed when the driver loads, so it still shows a link that has gone down."""
-    peers = _linked_peers(gpu, node)
-    states = offered(vitals(gpu, node.facts).links, "the state of its XGMI links")
+    """Check that the GPU's XGMI links are up now.
+
+    The topology is fixed when the driver loads, so it still shows a link that has since gone down.
+    """
+    _skip_if_unlinked(gpu, node)
+    peers = known(_read_peers(gpu, node))
+    states = need_supported(need_vitals(gpu, node.facts).links, "the state of its XGMI links")
     up, down = states.count("U"), states.count("D")
-    seen = f"{up} links up and {down} down ({states})"
-    # A GPU has a port more than its mesh needs, so enough links up is what counts.
+    seen = f"{up} links up and {down} down ({states}: U up, D down, X disabled)"
+    # A GPU has one port more than its mesh needs, so count the links that are up, not those down.
     needed = len(peers) if gpu.spec.full_mesh and peers else None
     if needed and up >= needed:
         return ok(f"{up} links up")
-    # Some firmware shows a working mesh as all down, and a short list may leave out what is up.
-    says_little = not up or (gpu.spec.full_mesh and len(states) < PORTS)
-    if says_little and (in_guest(gpu, node) or not states.strip("X")):
+    # Some firmware shows a working mesh as all down, and a short list may omit links that are up.
+    is_unreliable = not up or (gpu.spec.full_mesh and len(states) < PORTS_PER_GPU)
+    if is_unreliable and (is_in_vm(gpu, node) or not states.strip("X")):
         raise NotApplicableError("this GPU or its driver does not report its XGMI links' state")
-    if says_little or ("?" in states and not down):
-        why = "some firmware shows a working mesh so" if down and not up else "it cannot tell more"
+    if is_unreliable or ("?" in states and not down):
+        if down and not up:
+            why = "some firmware reports a working mesh as all down"
+        else:
+            why = "the state of the other links is unknown"
         return unknown(f"amdsmi shows {seen}; {why}", "Test the links with `preflight bench`.")
     if down and gpu.spec.full_mesh:
         expected = f"{needed} up" if needed else "none down"
-        return link_fault(gpu, node, f"{seen}, expected {expected}", _RETRAIN, boot_seconds)
-    # Where the mesh is not known, neither is how many ports are down by design.
-    most = max(each.count("U") for each in among_like(gpu, node, lambda each: each.links))
-    if needed or up < most:
-        return warn(f"{seen}, expected {needed or most} up", _RETRAIN)
+        return link_down_outcome(gpu, node, f"{seen}, expected {expected}", _REMEDY, boot_seconds)
+    # Without a known mesh, some ports may be down by design, so compare with the other GPUs.
+    most_up = most_links_up(gpu, node)
+    if needed or up < most_up:
+        return warn(f"{seen}, expected {needed or most_up} up", _REMEDY)
     return ok(f"{up} links up")
 
 
@@ -95,28 +96,52 @@ def links(gpu: Gpu, node: Node, *, boot_seconds: float = 600) -> Outcome:
 def errors(
     gpu: Gpu, node: Node, *, warn_per_minute: float = 100, fail_per_minute: float = 10_000
 ) -> Outcome:
-    """An uncorrectable error on a link resets every GPU of the hive, and ends their jobs."""
-    if XGMI_BLOCK not in (counted := offered(vitals(gpu, node.facts).errors, "ECC errors")):
-        if gpu.is_virtual or gpu.spec.is_apu or MEMORY_BLOCK not in counted:
-            raise NotApplicableError("the host counts this GPU's XGMI errors")
-        _linked_peers(gpu, node)
+    """Check that the GPU's XGMI links have no uncorrectable error, and few corrected ones.
 
-    def blocks(facts: Facts) -> dict[str, Reading[ErrorCounts]]:
-        lacking = Gap("absent", f"ras/{XGMI_BLOCK}_err_count")
-        return {XGMI_BLOCK: (need(vitals(gpu, facts).errors) or {}).get(XGMI_BLOCK, lacking)}
+    An uncorrectable error resets every GPU that is linked to this one, and ends their jobs.
+    """
+    reported_blocks = need_supported(need_vitals(gpu, node.facts).errors, "ECC errors")
+    if XGMI_BLOCK not in reported_blocks:
+        if gpu.is_virtual or gpu.spec.is_apu or MEMORY_BLOCK not in reported_blocks:
+            raise NotApplicableError("this GPU's XGMI errors are counted by its host")
+        _skip_if_unlinked(gpu, node)
 
-    return judge_errors(node, blocks, _RETRAIN, warn_per_minute, fail_per_minute)
+    def read_blocks(facts: Facts) -> dict[str, Reading[ErrorCounts]]:
+        blocks = need(need_vitals(gpu, facts).errors) or {}
+        return {XGMI_BLOCK: blocks.get(XGMI_BLOCK, Gap("absent", f"ras/{XGMI_BLOCK}_err_count"))}
+
+    return evaluate_error_counts(node, read_blocks, _REMEDY, warn_per_minute, fail_per_minute)
 
 
-def _peers(gpu: Gpu, node: Node) -> Reading[frozenset[str]]:
+def _read_peers(gpu: Gpu, node: Node) -> Reading[frozenset[str]]:
     return need(node.facts.gpu_health).xgmi_peers[gpu.address]
 
 
-def _linked_peers(gpu: Gpu, node: Node) -> frozenset[str] | None:
-    """None if the topology does not say."""
-    peers = known(_peers(gpu, node))
-    if peers is not None and not peers:
-        if isinstance(gap := need(node.facts.gpus).kfd.gap, Gap):  # it may hide them
+def _peers_of_other_gpus(gpu: Gpu, node: Node) -> dict[str, frozenset[str]]:
+    """Return the XGMI peers of each other GPU of this model whose links could be read."""
+    others = {}
+    for other in need(node.facts.gpus).devices:
+        is_comparable = other.model == gpu.model and other.address != gpu.address
+        if is_comparable and (peers := known(_read_peers(other, node))) is not None:
+            others[other.address] = peers
+    return others
+
+
+def _unreached_gpus(peers: frozenset[str], others: dict[str, frozenset[str]]) -> list[str]:
+    """Return the GPUs of a full mesh that are not among `peers`.
+
+    A GPU with no link at all is the only one at fault, so the others are not expected to reach it.
+    """
+    expected = [address for address, their_peers in others.items() if their_peers or not peers]
+    return [
+        address for address in expected if not any(is_same_device(address, peer) for peer in peers)
+    ]
+
+
+def _skip_if_unlinked(gpu: Gpu, node: Node) -> None:
+    """Skip the check if the topology shows that the GPU has no XGMI peer."""
+    if known(_read_peers(gpu, node)) == frozenset():
+        gap = need(node.facts.gpus).kfd.gap
+        if isinstance(gap, Gap):  # its peers may be among the nodes that could not be read
             raise GapError(gap)
         raise NotApplicableError("this GPU is not connected by XGMI")
-    return peers

@@ -1,4 +1,4 @@
-"""The GPU vendors. Any `GpuVendor` that a module in this folder creates is one."""
+"""Finds the GPU vendors: every `GpuVendor` that a module in this folder creates."""
 
 import importlib
 import pkgutil
@@ -8,21 +8,21 @@ from preflight.checks.gpu.readings import Gpu
 from preflight.checks.gpu.vendor import GpuVendor
 
 
-def _discover() -> dict[int, GpuVendor]:
-    found = pkgutil.iter_modules(__path__, f"{__name__}.")
-    modules = (importlib.import_module(module.name) for module in found)
+def _discover_vendors() -> dict[int, GpuVendor]:
+    submodules = pkgutil.iter_modules(__path__, f"{__name__}.")
+    modules = (importlib.import_module(module.name) for module in submodules)
     members = (member for module in modules for member in vars(module).values())
     return {member.pci_id: member for member in members if isinstance(member, GpuVendor)}
 
 
-VENDORS = _discover()  # by PCI vendor id
+VENDORS = _discover_vendors()  # by PCI vendor id
 
 
 def vendor_of(gpu: Gpu) -> GpuVendor:
-    """Returns the GPU's vendor. There is always one, since only a vendor can recognise a GPU."""
+    """Return the GPU's vendor. There is always one, since only a vendor can recognise a GPU."""
     return VENDORS[gpu.vendor]
 
 
 def vendors_of(gpus: Iterable[Gpu]) -> list[GpuVendor]:
-    """Returns the vendors of these GPUs, each once, in the order of their PCI ids."""
+    """Return the vendors of these GPUs, each once, in the order of their PCI ids."""
     return [VENDORS[pci_id] for pci_id in sorted({gpu.vendor for gpu in gpus})]

@@ -1,14 +1,26 @@
-"""AMD Instinct GPUs. Most readings come from sysfs and KFD, and the rest from amdsmi."""
+"""Supports AMD Instinct GPUs. Most readings come from sysfs and KFD, and the rest from amdsmi."""
 
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from types import MappingProxyType
 
-from preflight.checks.gpu.kfd import addresses_by_gpu_id, vram_by_process, xgmi_peers
-from preflight.checks.gpu.library import Answers, Library, ask_library, count, link_states, shares
+from preflight.checks.gpu.kfd import (
+    is_same_device,
+    read_addresses_by_gpu_id,
+    read_vram_by_process,
+    read_xgmi_peers,
+)
 from preflight.checks.gpu.readings import MEMORY_BLOCK, Gpu, Gpus, Vitals
 from preflight.checks.gpu.vendor import DriverStatus, GpuVendor, VendorHealth, VramByProcess
+from preflight.checks.gpu.vendor_library import (
+    Library,
+    LibraryOutput,
+    parse_count,
+    parse_link_states,
+    parse_percentages,
+    query_library,
+)
 from preflight.checks.gpu.vendors import amd_child
 from preflight.checks.gpu.vendors.amd_sysfs import read_amdgpu
 from preflight.checks.pcie.bus_probe import DEVICES, PciFunction
@@ -21,14 +33,14 @@ from preflight.checks.rdma.software_probe import (
 )
 from preflight.machine import Machine
 from preflight.machine.deadlines import Probe
-from preflight.machine.readings import Gap, GapError, is_absent, known, need
+from preflight.machine.readings import Gap, GapError, Reading, is_absent, known, need
 from preflight.model import hardware
 
 PROCESSING_ACCELERATOR = 0x1200  # a PCI class
 AMDSMI = Library(
     "amdsmi",
     amd_child.__file__,
-    "See that `amd-smi list` works, and set ROCM_PATH if ROCm is not in /opt/rocm.",
+    "Check that `amd-smi list` works, and set ROCM_PATH if ROCm is not in /opt/rocm.",
 )
 
 
@@ -48,7 +60,8 @@ class Amd(GpuVendor):
     needs_iommu_passthrough = True
     # Until 2024 amdgpu looked a page up by its number, not its address, and never found it.
     unretired_pages_remedy = (
-        "An older amdgpu marks every page so. Update it; if they stay so, call the vendor."
+        "An older amdgpu driver wrongly marks every bad page like this. Update it. If the pages "
+        "are still not retired, contact the vendor."
     )
 
     version_files = MappingProxyType(
@@ -67,57 +80,58 @@ class Amd(GpuVendor):
     def is_gpu(self, function: PciFunction) -> bool:
         return hardware.is_instinct(function.device) or function.kind == PROCESSING_ACCELERATOR
 
-    def only_in_driver(self, gpus: Gpus) -> list[PciFunction]:
+    def missing_from_bus(self, gpus: Gpus) -> list[PciFunction]:
         on_bus = {node for gpu in gpus.devices for node in gpus.kfd.nodes_of(gpu.address)}
-        others = {
+        missing = {
             node.address: node.device_id
             for node in gpus.kfd.nodes
             if node not in on_bus and hardware.is_instinct(node.device_id)
         }
         return [
             PciFunction(address, self.pci_id, device_id, PROCESSING_ACCELERATOR)
-            for address, device_id in others.items()
+            for address, device_id in missing.items()
         ]
 
     def read_health(self, machine: Machine, gpus: Gpus) -> VendorHealth:
-        watch, own = machine.memory.watch, {gpu.address: gpu for gpu in self.own(gpus)}
+        watch = machine.memory.watch
+        amd_gpus = {gpu.address: gpu for gpu in self.select_gpus(gpus)}
+        addresses = list(amd_gpus)
 
-        def from_sysfs(address: str) -> Vitals:
-            return read_amdgpu(machine, own[address], f"{DEVICES}/{address}")
+        def read_sysfs(address: str) -> Vitals:
+            return read_amdgpu(machine, amd_gpus[address], f"{DEVICES}/{address}")
 
-        # Side by side, so that a wedged driver costs one wait and not one for each source.
-        library = Probe(AMDSMI.name, partial(ask_library, machine, AMDSMI, list(own)))
-        sysfs = Probe("amdgpu", lambda: watch.each(own, from_sysfs))
-        mesh = Probe(
-            "the XGMI mesh", lambda: watch.each(own, partial(xgmi_peers, machine, gpus.kfd))
-        )
+        read_peers = partial(read_xgmi_peers, machine, gpus.kfd)
+        # In parallel, so that a hung driver costs one timeout, and not one for each source.
+        library = Probe(AMDSMI.name, lambda: query_library(machine, AMDSMI, addresses))
+        sysfs = Probe("amdgpu", lambda: watch.each(addresses, read_sysfs))
+        mesh = Probe("the XGMI mesh", lambda: watch.each(addresses, read_peers))
         watch.run(library, sysfs, mesh)
         amdsmi = need(library.result)
         return VendorHealth(
             vitals={
-                address: found
-                if isinstance(found, Gap)
-                else _with_amdsmi(found, amdsmi, own[address])
-                for address, found in need(sysfs.result).items()
+                address: _add_amdsmi_readings(vitals, amdsmi, amd_gpus[address])
+                for address, vitals in need(sysfs.result).items()
             },
-            list_processes=partial(_list_processes, machine, gpus, list(own)),
+            list_processes=partial(_list_processes, machine, gpus, addresses),
             xgmi_peers=need(mesh.result),
-            stuck_libraries=amdsmi.stuck_libraries,
+            hung_libraries=amdsmi.hung_libraries,
         )
 
-    def driver_status(self, gpu: Gpu, gpus: Gpus, vitals: Callable[[], Vitals]) -> DriverStatus:
-        if in_kfd := gpus.kfd.nodes_of(gpu.address):
-            partitions = f" as {len(in_kfd)} devices" if len(in_kfd) > 1 else ""
+    def driver_status(
+        self, gpu: Gpu, gpus: Gpus, read_vitals: Callable[[], Vitals]
+    ) -> DriverStatus:
+        if kfd_nodes := gpus.kfd.nodes_of(gpu.address):
+            partitions = f" as {len(kfd_nodes)} devices" if len(kfd_nodes) > 1 else ""
             return DriverStatus(f"bound to amdgpu and known to KFD{partitions}")
         if isinstance(gpus.kfd.gap, Gap):
             raise GapError(gpus.kfd.gap)
         return DriverStatus(
-            "missing from the KFD topology, expected there so that ROCm can use it",
-            "Look for this address in the kernel log, then reboot.",
+            "not in the KFD topology, expected there: ROCm cannot use this GPU",
+            "Search the kernel log for this GPU's address, then reboot.",
         )
 
     def why_in_use(self, machine: Machine, gpus: Gpus) -> str | None:
-        pids = need(vram_by_process(machine))
+        pids = need(read_vram_by_process(machine))
         return f"process {min(pids)} is using a GPU" if pids else None
 
     def read_gpu_direct(self, machine: Machine) -> GpuDirect:
@@ -128,11 +142,11 @@ class Amd(GpuVendor):
         return GpuDirect({"amdkfd": client}, has_driver and kernel_has_dma_buf(machine))
 
     def runtime_order(self, gpus: Gpus) -> list[str]:
-        """Returns KFD's order, in which each partition is a device."""
+        """Return KFD's order, in which each partition is a device."""
         return [node.address for node in gpus.kfd.nodes]
 
     def device_file_number(self, machine: Machine, gpu: Gpu, gpus: Gpus) -> int | None:
-        """Returns the KFD node's number. Render nodes too are numbered as the driver finds GPUs."""
+        """Return the KFD node's number. Render nodes are numbered in the same order."""
         nodes = gpus.kfd.nodes_of(gpu.address)
         return nodes[0].id if nodes else None
 
@@ -146,37 +160,44 @@ class Amd(GpuVendor):
 AMD = Amd()
 
 
-def _with_amdsmi(vitals: Vitals, amdsmi: Answers, gpu: Gpu) -> Vitals:
-    value, replays = partial(amdsmi.value, gpu.address), vitals.pcie_replays
-    refusal = known(amdsmi.if_given(gpu.address, "refusal", str))
-    if refusal and gpu.is_virtual:  # whose host keeps the metrics to itself
+def _add_amdsmi_readings(
+    vitals: Reading[Vitals], amdsmi: LibraryOutput, gpu: Gpu
+) -> Reading[Vitals]:
+    """Complete the readings from sysfs with those that only amdsmi has."""
+    if isinstance(vitals, Gap):
         return vitals
-    if refusal and (gpu.spec.partitions or refusal != "NOT_SUPPORTED"):  # every MI300 has them
-        why = f"it is older than the amdgpu driver, and answers {refusal} for the GPU's metrics"
+    refusal = known(amdsmi.optional_value(gpu.address, "refusal", str))
+    if refusal and gpu.is_virtual:  # its host hides the metrics
+        return vitals
+    # Every GPU that can be partitioned has metrics, so there even NOT_SUPPORTED means too old.
+    if refusal and (gpu.spec.partitions or refusal != "NOT_SUPPORTED"):
+        why = f"it is older than the amdgpu driver, and returns {refusal} for the GPU's metrics"
         gap = Gap("unreadable", "amdsmi", why, "Update amdsmi to the driver's ROCm release.")
         return replace(vitals, slowdowns=gap, links=gap)
+    value = partial(amdsmi.value, gpu.address)
+    replays = vitals.pcie_replays
     return replace(
         vitals,
-        slowdowns=value("slowdowns", shares),
-        links=value("links", link_states),
-        pcie_replays=value("pcie_replays", count) if replays is None else replays,
+        slowdowns=value("slowdowns", parse_percentages),
+        links=value("links", parse_link_states),
+        pcie_replays=value("pcie_replays", parse_count) if replays is None else replays,
     )
 
 
 def _list_processes(machine: Machine, gpus: Gpus, addresses: list[str]) -> VramByProcess:
-    held = vram_by_process(machine)
-    if isinstance(held, Gap):
-        return dict.fromkeys(addresses, held)
-    places = addresses_by_gpu_id(machine, gpus.kfd) if held else {}
+    """Return the bytes that each process holds on each GPU, summed over its partitions."""
+    vram = read_vram_by_process(machine)
+    if isinstance(vram, Gap):
+        return dict.fromkeys(addresses, vram)
+    address_by_id = read_addresses_by_gpu_id(machine, gpus.kfd) if vram else {}
 
-    def on(address: str) -> dict[int, int]:
-        # Memory that cannot be placed may be on any GPU, and must not pass for a leak.
-        sizes = {
-            pid: sum(
-                n for gpu, n in by_gpu.items() if places.get(gpu, address)[:-1] == address[:-1]
-            )
-            for pid, by_gpu in held.items()
-        }
-        return {pid: size for pid, size in sizes.items() if size}
+    def sizes_on(address: str) -> dict[int, int]:
+        sizes: dict[int, int] = {}
+        for pid, by_gpu_id in vram.items():
+            for gpu_id, size in by_gpu_id.items():
+                # Memory with an unknown id may be on any GPU, and must not be taken for a leak.
+                if is_same_device(address_by_id.get(gpu_id, address), address):
+                    sizes[pid] = sizes.get(pid, 0) + size
+        return sizes
 
-    return {address: on(address) for address in addresses}
+    return {address: sizes_on(address) for address in addresses}

@@ -1,4 +1,4 @@
-"""NVIDIA GPUs. Their driver keeps nothing in sysfs, so every reading comes from NVML."""
+"""Supports NVIDIA GPUs. Their driver keeps nothing in sysfs, so every reading comes from NVML."""
 
 import re
 from collections.abc import Callable
@@ -6,17 +6,25 @@ from functools import partial
 from types import MappingProxyType
 from typing import Any
 
-from preflight.checks.gpu.library import (
-    Answers,
-    Library,
-    amount,
-    ask_library,
-    count,
-    link_states,
-    shares,
+from preflight.checks.gpu.readings import (
+    BadPages,
+    ErrorCounts,
+    FabricState,
+    Gpu,
+    Gpus,
+    Sensor,
+    Vitals,
 )
-from preflight.checks.gpu.readings import BadPages, ErrorCounts, Fabric, Gpu, Gpus, Sensor, Vitals
 from preflight.checks.gpu.vendor import REBOOT_AND_REPORT, DriverStatus, GpuVendor, VendorHealth
+from preflight.checks.gpu.vendor_library import (
+    Library,
+    LibraryOutput,
+    parse_count,
+    parse_link_states,
+    parse_number,
+    parse_percentages,
+    query_library,
+)
 from preflight.checks.gpu.vendors import nvidia_child
 from preflight.checks.pcie.bus_probe import PciFunction
 from preflight.checks.rdma.software_probe import PEER_FOLDERS, GpuDirect, any_exists
@@ -29,15 +37,16 @@ from preflight.model.units import MIB
 
 CONTROLLER_3D = 0x0302  # a PCI class
 NVML = Library(
-    "nvml", nvidia_child.__file__, "See that `nvidia-smi` works, and that persistence mode is on."
+    "nvml", nvidia_child.__file__, "Check that `nvidia-smi` works, and that persistence mode is on."
 )
 PEER_MEMORY_CLIENTS = {
     "nv_mem": [f"{PEER_FOLDERS[0]}/nv_mem/version", f"{PEER_FOLDERS[0]}/nv_mem_nc/version"],
     "nvidia_peermem": ["/sys/module/nvidia_peermem/version"],
 }
 FIRST_DMA_BUF_KERNEL = (5, 12)
-IDLE_BYTES = 128 * MIB  # less than a CUDA context takes
-FABRIC_COMPLETED = 3
+IDLE_VRAM_BYTES = 128 * MIB  # less than a CUDA context takes
+FABRIC_COMPLETED = 3  # NVML_GPU_FABRIC_STATE_COMPLETED
+# What the driver may ask for, indexed by NVML's code.
 RECOVERY_ACTIONS = (
     "",
     "a reset",
@@ -74,42 +83,44 @@ class Nvidia(GpuVendor):
         return function.kind == CONTROLLER_3D
 
     def read_health(self, machine: Machine, gpus: Gpus) -> VendorHealth:
-        addresses = [gpu.address for gpu in self.own(gpus)]
-        nvml = ask_library(machine, NVML, addresses)
+        addresses = [gpu.address for gpu in self.select_gpus(gpus)]
+        nvml = query_library(machine, NVML, addresses)
         return VendorHealth(
-            vitals={address: _vitals(nvml, address) for address in addresses},
+            vitals={address: _parse_vitals(nvml, address) for address in addresses},
             list_processes=lambda: {
-                address: _vram_by_process(nvml, address) for address in addresses
+                address: _parse_processes(nvml, address) for address in addresses
             },
-            stuck_libraries=nvml.stuck_libraries,
+            hung_libraries=nvml.hung_libraries,
         )
 
-    def driver_status(self, gpu: Gpu, gpus: Gpus, vitals: Callable[[], Vitals]) -> DriverStatus:
-        found = vitals()
-        if found.lost:
-            seen = f"NVML says '{found.lost}', expected a working GPU"
-            return DriverStatus(seen, REBOOT_AND_REPORT)
-        if action := need(found.recovery):
-            seen = f"the driver asks for {action}, expected nothing"
-            return DriverStatus(seen, REBOOT_AND_REPORT)
-        need(found.vram_total)
+    def driver_status(
+        self, gpu: Gpu, gpus: Gpus, read_vitals: Callable[[], Vitals]
+    ) -> DriverStatus:
+        vitals = read_vitals()
+        if vitals.lost:
+            message = f"NVML reports '{vitals.lost}', expected a working GPU"
+            return DriverStatus(message, REBOOT_AND_REPORT)
+        if action := need(vitals.recovery):
+            message = f"the driver asks for {action}, expected a working GPU"
+            return DriverStatus(message, REBOOT_AND_REPORT)
+        need(vitals.vram_total)
         return DriverStatus("bound to nvidia and known to NVML")
 
     def why_in_use(self, machine: Machine, gpus: Gpus) -> str | None:
-        if isinstance(machine, LiveMachine):  # a quick one would repeat NVML's last answer
+        if isinstance(machine, LiveMachine):  # a quick machine would reuse NVML's last output
             machine = open_machine(None, machine.memory)
-        addresses = [gpu.address for gpu in self.own(gpus)]
-        nvml = ask_library(machine, NVML, addresses)
+        addresses = [gpu.address for gpu in self.select_gpus(gpus)]
+        nvml = query_library(machine, NVML, addresses)
         for address in addresses:
-            if pids := need(_vram_by_process(nvml, address)):
+            if pids := need(_parse_processes(nvml, address)):
                 return f"process {min(pids)} is using a GPU"
-            # NVML may not list the processes of another container, but what they use shows.
-            vitals = _vitals(nvml, address)
+            # NVML may not list another container's processes, but their memory and load show.
+            vitals = _parse_vitals(nvml, address)
             used = need(vitals.vram_used)
             if used is None:
-                return f"cannot tell whether {address} is in use: NVML gives no memory figure"
-            if used > IDLE_BYTES or need(vitals.busy_pct):
-                return f"something is using {address}"
+                return f"cannot tell whether {address} is in use: NVML reports no memory use"
+            if used > IDLE_VRAM_BYTES or need(vitals.busy_pct):
+                return f"an unidentified process is using {address}"
         return None
 
     def read_gpu_direct(self, machine: Machine) -> GpuDirect:
@@ -117,11 +128,13 @@ class Nvidia(GpuVendor):
         return GpuDirect(clients, _has_dma_buf(machine))
 
     def runtime_order(self, gpus: Gpus) -> list[str]:
-        """Returns the order on the PCI bus, which `environment` makes CUDA follow."""
-        return [gpu.address for gpu in self.own(gpus)]
+        """Return the order on the PCI bus, which `environment` makes CUDA follow."""
+        return [gpu.address for gpu in self.select_gpus(gpus)]
 
     def device_file_number(self, machine: Machine, gpu: Gpu, gpus: Gpus) -> int | None:
-        return known(machine.read(f"/proc/driver/nvidia/gpus/{gpu.address}/information", _minor))
+        return known(
+            machine.read(f"/proc/driver/nvidia/gpus/{gpu.address}/information", _parse_device_minor)
+        )
 
     def perftest_options(self, gpu: Gpu, gpus: Gpus, use_dma_buf: bool) -> list[str]:
         device = f"--use_cuda_bus_id={gpu.address}"
@@ -131,61 +144,77 @@ class Nvidia(GpuVendor):
 NVIDIA = Nvidia()
 
 
-def _vitals(nvml: Answers, address: str) -> Vitals:
-    value, if_given = partial(nvml.value, address), partial(nvml.if_given, address)
-    limit = value("slowdown_celsius", lambda celsius: amount(celsius) if celsius >= 50 else None)
+def _parse_vitals(nvml: LibraryOutput, address: str) -> Vitals:
+    value = partial(nvml.value, address)
+    optional_value = partial(nvml.optional_value, address)
+    limit = value("slowdown_celsius", _parse_temperature_limit)
     return Vitals(
-        busy_pct=value("busy_pct", count),
-        vram_used=value("memory", lambda memory: count(memory[0])),
-        vram_total=value("memory", lambda memory: count(memory[1])),
-        errors=value("errors", _errors),
-        bad_pages=value("bad_pages", lambda pages: BadPages(*map(count, pages))),
-        sensors=value("celsius", lambda celsius: {"GPU": Sensor(amount(celsius), limit)}),
-        watts=value("watts", amount),
-        cap_watts=value("cap_watts", amount),
-        default_cap_watts=value("default_cap_watts", amount),
-        compute_partition=value("mig", lambda enabled: "MIG" if count(enabled) else "whole"),
+        busy_pct=value("busy_pct", parse_count),
+        vram_used=value("memory", lambda memory: parse_count(memory[0])),
+        vram_total=value("memory", lambda memory: parse_count(memory[1])),
+        errors=value("errors", _parse_errors),
+        bad_pages=value("bad_pages", lambda pages: BadPages(*map(parse_count, pages))),
+        sensors=value("celsius", lambda celsius: {"GPU": Sensor(parse_number(celsius), limit)}),
+        watts=value("watts", parse_number),
+        cap_watts=value("cap_watts", parse_number),
+        default_cap_watts=value("default_cap_watts", parse_number),
+        compute_partition=value("mig", lambda enabled: "MIG" if parse_count(enabled) else "whole"),
         memory_partition=None,
-        pcie_replays=value("pcie_replays", count),
-        mhz=value("mhz", amount),
-        slowdowns=value("slowdowns", shares),
-        links=value("links", link_states),
-        link_errors=if_given("link_errors", count),
-        fabric=if_given("fabric", lambda f: Fabric(f[0] == FABRIC_COMPLETED, count(f[1]))),
-        recovery=if_given("recovery", lambda action: RECOVERY_ACTIONS[count(action)]),
+        pcie_replays=value("pcie_replays", parse_count),
+        mhz=value("mhz", parse_number),
+        slowdowns=value("slowdowns", parse_percentages),
+        links=value("links", parse_link_states),
+        link_errors=optional_value("link_errors", parse_count),
+        fabric=optional_value("fabric", _parse_fabric),
+        recovery=optional_value("recovery", lambda action: RECOVERY_ACTIONS[parse_count(action)]),
         lost=known(value("lost", str)),
         serial=real_serial(known(value("serial", str))),
     )
 
 
-def _vram_by_process(nvml: Answers, address: str) -> Reading[dict[int, int]]:
-    """Where NVML withholds a process's share, it is taken to hold all that is in use."""
-    used = known(nvml.value(address, "memory", lambda memory: count(memory[0]))) or 1
+def _parse_processes(nvml: LibraryOutput, address: str) -> Reading[dict[int, int]]:
+    """Return the bytes that each pid holds on a GPU.
 
-    def sizes(processes: Any) -> dict[int, int]:
-        held = ((count(pid), used if size is None else count(size)) for pid, size in processes)
-        return {pid: size for pid, size in held if size}
+    Where NVML hides a process's share, the process is taken to hold all that is in use.
+    """
+    used = known(nvml.value(address, "memory", lambda memory: parse_count(memory[0]))) or 1
 
-    held = nvml.value(address, "processes", sizes)
-    return Gap("unreadable", "nvml", "it lists no processes here") if held is None else held
+    def parse_sizes(processes: Any) -> dict[int, int]:
+        pairs = [
+            (parse_count(pid), used if size is None else parse_count(size))
+            for pid, size in processes
+        ]
+        return {pid: size for pid, size in pairs if size}
+
+    sizes = nvml.value(address, "processes", parse_sizes)
+    return Gap("unreadable", "nvml", "it cannot list processes here") if sizes is None else sizes
 
 
-def _errors(counts: Any) -> dict[str, Reading[ErrorCounts]]:
-    return {"memory": ErrorCounts(*map(count, counts))}
+def _parse_temperature_limit(celsius: Any) -> float | None:
+    """Return the limit, or None if it is too low to be a real one."""
+    return parse_number(celsius) if celsius >= 50 else None
+
+
+def _parse_fabric(fabric: Any) -> FabricState:
+    return FabricState(is_complete=fabric[0] == FABRIC_COMPLETED, error=parse_count(fabric[1]))
+
+
+def _parse_errors(counts: Any) -> dict[str, Reading[ErrorCounts]]:
+    return {"memory": ErrorCounts(*map(parse_count, counts))}
 
 
 def _has_dma_buf(machine: Machine) -> Reading[bool]:
-    """Only NVIDIA's open kernel module exports it."""
+    """Return whether the GPUs can export DMA-BUF. Only NVIDIA's open kernel module can."""
     is_open = machine.read("/proc/driver/nvidia/version", lambda text: "Open Kernel" in text)
     if is_open is not True:
         return False if is_absent(is_open) else is_open
-    return machine.read("/proc/sys/kernel/osrelease", _is_recent)
+    return machine.read("/proc/sys/kernel/osrelease", _kernel_supports_dma_buf)
 
 
-def _is_recent(release: str) -> bool:
+def _kernel_supports_dma_buf(release: str) -> bool:
     major, minor = re.findall(r"^([0-9]+)\.([0-9]+)", release)[0]
     return (int(major), int(minor)) >= FIRST_DMA_BUF_KERNEL
 
 
-def _minor(information: str) -> int:
+def _parse_device_minor(information: str) -> int:
     return int(re.findall(r"^Device Minor:\s*(\d+)", information, re.M)[0])

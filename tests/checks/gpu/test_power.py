@@ -1,3 +1,5 @@
+"""GPU temperature, throttling and power caps."""
+
 import pytest
 
 from preflight.simulate.gpus import answer_as
@@ -9,11 +11,11 @@ DEVICE = f"/sys/bus/pci/devices/{GPU}"
 HWMON = f"{DEVICE}/hwmon/hwmon0"
 
 
-def now_and_later(node, check):
-    watcher = inspector(node)
-    first = only(watcher.inspect(), check, GPU).status
-    wait(watcher, 130)
-    return f"{first.value} {only(watcher.inspect(), check, GPU).status.value}"
+def statuses_now_and_later(node, check):
+    checker = inspector(node)
+    first = only(checker.inspect(), check, GPU).status
+    wait(checker, 130)
+    return f"{first.value} {only(checker.inspect(), check, GPU).status.value}"
 
 
 @pytest.mark.parametrize(
@@ -27,12 +29,12 @@ def now_and_later(node, check):
         (2, 511, 0, "unknown unknown"),
     ],
 )
-def test_temperature_is_judged_by_load_and_each_sensors_limit(
+def test_temperature_is_evaluated_by_load_and_each_sensors_limit(
     node, sensor, celsius, busy, verdicts
 ):
     node.write(HWMON, {f"temp{sensor}_input": celsius * 1000})
     node.write(DEVICE, {"gpu_busy_percent": busy})
-    assert now_and_later(node, "gpu.temperature") == verdicts
+    assert statuses_now_and_later(node, "gpu.temperature") == verdicts
 
 
 @pytest.mark.parametrize(
@@ -52,7 +54,7 @@ def test_power_capping_is_normal_and_a_hardware_slowdown_at_low_draw_is_not(
 ):
     answer_as(node, "amdsmi", {GPU: {"slowdowns": slowdowns}})
     node.write(DEVICE, {"gpu_busy_percent": busy, "hwmon/hwmon0/power1_input": watts * 10**6})
-    assert now_and_later(node, "gpu.throttling") == verdicts
+    assert statuses_now_and_later(node, "gpu.throttling") == verdicts
 
 
 @pytest.mark.parametrize(
@@ -63,7 +65,7 @@ def test_power_capping_is_normal_and_a_hardware_slowdown_at_low_draw_is_not(
         (600, {"power_cap_watts": 750}, "fail"),
     ],
 )
-def test_one_lowered_power_cap(node, watts, profile, status):
+def test_one_lowered_power_cap_warns_or_fails_by_the_profile(node, watts, profile, status):
     node.write(HWMON, {"power1_cap": watts * 10**6})
     assert problems(inspect(node, gpu=profile)) == {("gpu.power_cap", GPU): status}
 
@@ -72,13 +74,13 @@ def test_one_lowered_power_cap(node, watts, profile, status):
     ("watts", "profile", "status"),
     [(650, {}, "pass"), (300, {}, "warn"), (300, {"power_cap_watts": 300}, "pass")],
 )
-def test_a_cap_that_the_site_lowered_everywhere(node, watts, profile, status):
+def test_a_cap_lowered_on_every_gpu_warns_only_if_very_low(node, watts, profile, status):
     for gpu in map(gpu_address, range(8)):
         node.write(f"/sys/bus/pci/devices/{gpu}/hwmon/hwmon0", {"power1_cap": watts * 10**6})
     assert statuses(inspect(node, gpu=profile), "gpu.power_cap") == {status}
 
 
-def test_a_cap_of_under_a_watt_is_a_garbled_one(node):
+def test_a_cap_of_under_a_watt_is_unknown(node):
     node.write(HWMON, {"power1_cap": 75000})
     assert (
         only(inspect(node, gpu={"power_cap_watts": 750}), "gpu.power_cap", GPU).status == "unknown"

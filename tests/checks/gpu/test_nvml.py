@@ -1,11 +1,11 @@
-"""NVIDIA GPUs: from recorded answers, and through the real pynvml over a stand-in library."""
+"""NVIDIA GPUs: from recorded output, and through the real pynvml over a fake library."""
 
 import shutil
 
 import pytest
 
 from preflight.checks.facts import gather_facts
-from preflight.checks.gpu.library import ask_library
+from preflight.checks.gpu.vendor_library import query_library
 from preflight.checks.gpu.vendors.nvidia import NVML
 from preflight.machine import open_machine
 from preflight.model.units import GIB
@@ -21,8 +21,9 @@ GPU = gpu_address(2)
 UNSUPPORTED = "() { return 3; }"
 
 
-def gives(*numbers, after=""):
-    stores = "".join(f"out[{place}] = {number};" for place, number in enumerate(numbers))
+def returning(*numbers, after=""):
+    """Return the C code of an NVML function that stores these numbers and succeeds."""
+    stores = "".join(f"out[{index}] = {number};" for index, number in enumerate(numbers))
     return f"(long gpu, {after} int *out) {{ {stores} return 0; }}"
 
 
@@ -32,24 +33,24 @@ H100 = {
     "HandleByPciBusId_v2": "(char *address, long *out) { *out = 1; return 0; }",
     "Name": "() { return 0; }",
     "Serial": '(long gpu, char *out) { strcpy(out, "1650123456781"); return 0; }',
-    "UtilizationRates": gives(0, 9),
+    "UtilizationRates": returning(0, 9),
     "MemoryInfo_v2": "(long gpu, long *out) { out[1] = 81559L << 20; out[2] = 1; return 0; }",
     "ComputeRunningProcesses_v3": "() { return 0; }",
     "GraphicsRunningProcesses_v3": "() { return 0; }",
-    "TotalEccErrors": gives("lifetime", after="int kind, int lifetime,"),
+    "TotalEccErrors": returning("lifetime", after="int kind, int lifetime,"),
     "RemappedRows": "() { return 0; }",
-    "Temperature": gives("36 + sensor", after="int sensor,"),
-    "TemperatureThreshold": gives("which == 1 ? 89 : 0", after="int which,"),
-    "PowerUsage": gives(72_000),
-    "ClockInfo": gives("which == 1 ? 345 : 0", after="int which,"),
-    "EnforcedPowerLimit": gives(700_000),
-    "PowerManagementDefaultLimit": gives(700_000),
-    "MigMode": gives(0),
-    "PcieReplayCounter": gives(0),
-    "CurrentClocksEventReasons": gives(1),
+    "Temperature": returning("36 + sensor", after="int sensor,"),
+    "TemperatureThreshold": returning("which == 1 ? 89 : 0", after="int which,"),
+    "PowerUsage": returning(72_000),
+    "ClockInfo": returning("which == 1 ? 345 : 0", after="int which,"),
+    "EnforcedPowerLimit": returning(700_000),
+    "PowerManagementDefaultLimit": returning(700_000),
+    "MigMode": returning(0),
+    "PcieReplayCounter": returning(0),
+    "CurrentClocksEventReasons": returning(1),
     "NvLinkState": "(long gpu, int link, int *out) { *out = 1; return link < 18 ? 0 : 2; }",
     "NvLinkErrorCounter": "() { return 0; }",
-    "GpuFabricInfo": gives(0, 0, 0, 0, 0, 0, 3),
+    "GpuFabricInfo": returning(0, 0, 0, 0, 0, 0, 3),
     "FieldValues": "() { return 0; }",
 }
 # A field has its id, scope, two times, type, status and value.
@@ -80,15 +81,18 @@ def install(tmp_path, monkeypatch):
     return build
 
 
-def values():
-    return ask_library(open_machine(None), NVML, [GPU]).gpus[GPU]
+def query_values():
+    return query_library(open_machine(None), NVML, [GPU]).gpus[GPU]
 
 
 def test_the_real_binding_gives_what_the_simulator_does(node, install):
     install(H100)
-    calm = dict.fromkeys(["temperature", "critical temperature", "power brake"], 0)
+    not_throttled = dict.fromkeys(["temperature", "critical temperature", "power brake"], 0)
     idle = IDLE_ANSWERS["nvml"]
-    assert values() == idle | {"slowdowns": idle["slowdowns"] | calm, "serial": "1650123456781"}
+    assert query_values() == idle | {
+        "slowdowns": idle["slowdowns"] | not_throttled,
+        "serial": "1650123456781",
+    }
     report = inspect_with_libraries(node)
     assert (problems(report), report.inventory.gpus[0].serial) == ({}, "1650123456781")
 
@@ -96,16 +100,16 @@ def test_the_real_binding_gives_what_the_simulator_does(node, install):
 def test_faults_pass_through_the_real_binding(install):
     faults = {
         "ComputeRunningProcesses_v3": ONE_PROCESS,
-        "TotalEccErrors": gives("kind ? 2 : 30", after="int kind, int lifetime,"),
+        "TotalEccErrors": returning("kind ? 2 : 30", after="int kind, int lifetime,"),
         "RemappedRows": """(long gpu, int *corrected, int *uncorrected, int *pending, int *failed) {
             *corrected = 3; *uncorrected = 4; *failed = 1; return 0; }""",
-        "CurrentClocksEventReasons": gives(0x88),
-        "GpuFabricInfo": gives(0, 0, 0, 0, 10, 0, 3),
+        "CurrentClocksEventReasons": returning(0x88),
+        "GpuFabricInfo": returning(0, 0, 0, 0, 10, 0, 3),
         "FieldValues": FIELDS,
-        "NvLinkErrorCounter": gives(5, after="int link, int kind,"),
+        "NvLinkErrorCounter": returning(5, after="int link, int kind,"),
     }
     install(H100 | faults)
-    found = values()
+    found = query_values()
     assert (found["errors"], found["bad_pages"]) == ([30, 2], [7, 0, 1])
     assert found["processes"] == [[900, GIB]]
     assert (found["fabric"], found["recovery"], found["link_errors"]) == ([3, 10], 2, 18 * 3 * 5)
@@ -113,21 +117,21 @@ def test_faults_pass_through_the_real_binding(install):
     assert active == {"hardware slowdown", "power brake"}
 
 
-def test_an_older_gpu_and_driver_are_asked_in_the_older_ways(install):
+def test_an_older_gpu_and_driver_are_read_with_the_older_calls(install):
     older = {
         "MemoryInfo_v2": None,
         "MemoryInfo": "(long gpu, long *out) { out[0] = 16; out[2] = 5; return 0; }",
         "CurrentClocksEventReasons": None,
-        "CurrentClocksThrottleReasons": gives(4),
+        "CurrentClocksThrottleReasons": returning(4),
         "RemappedRows": UNSUPPORTED,
         "RetiredPages": "(long gpu, int cause, int *n) { *n = 0; return 0; }",
-        "RetiredPagesPendingStatus": gives(1),
+        "RetiredPagesPendingStatus": returning(1),
         "MigMode": UNSUPPORTED,
         "GpuFabricInfo": None,
         "FieldValues": "(long gpu, int count, int *out) { out[7] = 3; return 0; }",
     }
     install(H100 | older)
-    found = values()
+    found = query_values()
     assert (found["memory"], found["bad_pages"], found["mig"]) == ([5, 16], [0, 1, 0], None)
     assert found["slowdowns"]["power cap"] == 100
     assert (found["fabric"], found["recovery"]) == (None, None)
@@ -135,14 +139,14 @@ def test_an_older_gpu_and_driver_are_asked_in_the_older_ways(install):
 
 def test_blackwells_link_errors_are_fields(install):
     install(H100 | {"NvLinkErrorCounter": UNSUPPORTED, "FieldValues": FIELDS})
-    assert values()["link_errors"] == 18 * 2 * 2
+    assert query_values()["link_errors"] == 18 * 2 * 2
 
 
-def test_an_error_is_not_hidden_by_another_generations_way_being_unsupported(install):
+def test_an_error_is_not_hidden_by_another_generations_unsupported_call(install):
     unanswered = {"RemappedRows": "() { return 999; }", "RetiredPages": UNSUPPORTED}
     lacking = {"CurrentClocksEventReasons": None, "CurrentClocksThrottleReasons": UNSUPPORTED}
     install(H100 | unanswered | lacking)
-    found = values()
+    found = query_values()
     assert (found["bad_pages"], found["slowdowns"]) == ({"error": "Unknown Error"}, None)
 
 
@@ -173,12 +177,12 @@ def test_a_lost_gpu_fails(node, install):
         ("for (;;) pause();", "fail"),
         ("for (int gpu = 0; gpu < 8; gpu++) { dup(0); usleep(250000); }", "pass"),
     ],
-    ids=["wedged", "waking each GPU"],
+    ids=["hung", "waking each GPU"],
 )
 def test_a_hang_fails_but_a_start_without_persistence_does_not(
     node, install, monkeypatch, start, status
 ):
-    monkeypatch.setattr("preflight.checks.gpu.library.PATIENCE_SECONDS", 1.2)
+    monkeypatch.setattr("preflight.checks.gpu.vendor_library.CALL_TIMEOUT_SECONDS", 1.2)
     install(H100 | {"nvmlInitWithFlags": f"() {{ {start} return 0; }}"})
     assert only(inspect_with_libraries(node), "gpu.responsive").status == status
 
@@ -203,7 +207,7 @@ def test_nvidia_gpus_get_the_same_checks(node, change, check, status):
     assert problems(inspect(node)) == {(check, GPU): status}
 
 
-def test_a_stray_whose_share_nvml_withholds(node):
+def test_a_stray_process_warns_even_if_nvml_hides_its_size(node):
     answer_as(node, "nvml", {GPU: {"memory": [9 * GIB, 80 * GIB], "processes": [[900, None]]}})
     node.write("/proc/900", {"cgroup": "0::/user.slice"})
     assert problems(inspect(node)) == {("gpu.processes", "node"): "warn"}
@@ -212,10 +216,10 @@ def test_a_stray_whose_share_nvml_withholds(node):
 def test_memory_of_processes_that_a_container_cannot_see_is_no_leak(node):
     shutil.rmtree(node.path("/proc/2"))
     answer_as(node, "nvml", {GPU: {"memory": [40 * GIB, 80 * GIB]}})
-    watcher = inspector(node)
-    watcher.inspect()
-    wait(watcher, 400)
-    assert problems(watcher.inspect()) == {("gpu.vram_leak", GPU): "unknown"}
+    checker = inspector(node)
+    checker.inspect()
+    wait(checker, 400)
+    assert problems(checker.inspect()) == {("gpu.vram_leak", GPU): "unknown"}
 
 
 def test_nvlinks_that_are_still_training_after_a_reboot_do_not_fail(node):
@@ -239,7 +243,7 @@ def test_links_that_a_card_lacks_by_design_are_not_applicable(node, links, odd_o
 
 
 @pytest.fixture
-def excuse(node, monkeypatch):
+def busy_reason(node, monkeypatch):
     monkeypatch.setattr("psutil.process_iter", lambda _: [])
     facts = gather_facts(open_machine(node.root))
     return lambda machine: why_busy(machine, facts, "n001", load_settings())
@@ -253,15 +257,15 @@ def excuse(node, monkeypatch):
         ({"processes": {"error": "Insufficient Permissions"}}, "Insufficient Permissions"),
     ],
 )
-def test_an_unlisted_user_or_a_doubt_keeps_the_benchmark_away(node, excuse, change, words):
+def test_a_gpu_that_may_be_in_use_is_not_idle(node, busy_reason, change, words):
     answer_as(node, "nvml", {GPU: change})
-    assert words in excuse(open_machine(node.root))
+    assert words in busy_reason(open_machine(node.root))
 
 
 @pytest.mark.slow
-def test_idleness_is_asked_afresh_also_of_a_quick_machine(install, excuse):
+def test_idleness_is_never_taken_from_cached_nvml_output(install, busy_reason):
     machine = open_machine(None, quick=True)
     install(H100)
-    assert excuse(machine) is None
+    assert busy_reason(machine) is None
     install(H100 | {"ComputeRunningProcesses_v3": ONE_PROCESS})
-    assert mentions(excuse(machine), 900)
+    assert mentions(busy_reason(machine), 900)

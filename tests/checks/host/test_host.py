@@ -1,3 +1,5 @@
+"""The host's memory, CPUs, clock, kernel settings, limits and software versions."""
+
 import shutil
 
 import pytest
@@ -12,7 +14,7 @@ EDAC = "/sys/devices/system/edac/mc"
 CPUS = "/sys/devices/system/cpu"
 
 
-def memlock(soft, hard):
+def memlock_line(soft, hard):
     return f"Max locked memory   {soft}   {hard}   bytes"
 
 
@@ -44,21 +46,21 @@ def test_an_uncorrected_memory_error_latches_and_the_next_is_another_event(node)
 
 def test_corrected_memory_errors_count_as_a_rate_and_age_out(node):
     node.write(f"{EDAC}/mc0", {"ce_count": 5000})  # over ten days
-    agent = inspector(node)
-    assert problems(agent.inspect()) == {}
-    wait(agent, 60)
+    checker = inspector(node)
+    assert problems(checker.inspect()) == {}
+    wait(checker, 60)
     node.write(f"{EDAC}/mc0", {"ce_count": 5500})
-    assert problems(agent.inspect()) == {("host.ecc", "mc0"): "warn"}
-    wait(agent, 590)
-    assert problems(agent.inspect()) == {}
+    assert problems(checker.inspect()) == {("host.ecc", "mc0"): "warn"}
+    wait(checker, 590)
+    assert problems(checker.inspect()) == {}
 
 
 def test_a_counter_that_was_reset_is_not_a_negative_rate(node):
     node.write(f"{EDAC}/mc0", {"ce_count": 5000})
-    agent = inspector(node)
-    agent.inspect()
+    checker = inspector(node)
+    checker.inspect()
     node.write(f"{EDAC}/mc0", {"ce_count": 3})
-    assert numbers(only(agent.inspect(), "host.ecc", "mc0").message)[0] == 3
+    assert numbers(only(checker.inspect(), "host.ecc", "mc0").message)[0] == 3
 
 
 def test_fewer_cpus_than_the_profile_fails(node):
@@ -73,7 +75,7 @@ def test_one_cpu_that_saves_power_is_found(node):
     assert "powersave" in finding.message
 
 
-def test_a_clock_that_nothing_disciplines_warns(node):
+def test_an_unsynchronised_clock_warns(node):
     node.answer("clock error", 16.0)
     assert problems(inspect(node)) == {("host.clock", "node"): "warn"}
 
@@ -108,15 +110,15 @@ def test_huge_pages_may_be_on_request_but_not_off(node, modes, status):
     [(65536, 65536, "fail"), (8 << 20, 8 << 20, "fail"), (65536, "unlimited", "warn")],
 )
 def test_slurmds_memlock_limit_counts_and_our_own_does_not(node, soft, hard, status):
-    node.write("/proc", {"self/limits": memlock(65536, 65536)})
+    node.write("/proc", {"self/limits": memlock_line(65536, 65536)})
     assert problems(inspect(node)) == {}
-    node.write(f"/proc/{SLURMD_PID}", {"limits": memlock(soft, hard)})
+    node.write(f"/proc/{SLURMD_PID}", {"limits": memlock_line(soft, hard)})
     assert problems(inspect(node)) == {("host.memlock", "slurmd"): status}
 
 
 def test_inside_a_job_its_own_memlock_limit_warns(node):
     node.answer("variables", {"SLURM_JOB_ID": "7"})
-    node.write("/proc", {"self/limits": memlock(65536, 65536)})
+    node.write("/proc", {"self/limits": memlock_line(65536, 65536)})
     assert problems(inspect(node)) == {("host.memlock", "job"): "warn"}
 
 
@@ -124,7 +126,7 @@ def test_a_laptop_gets_no_tuning_advice(tmp_path):
     laptop = make_node(tmp_path, gpus=0, nics=0)
     laptop.write("/proc", {"sys/kernel/numa_balancing": 1, "cmdline": "quiet splash"})
     laptop.write(f"{CPUS}/cpu0/cpufreq", {"scaling_governor": "powersave"})
-    laptop.write(f"/proc/{SLURMD_PID}", {"limits": memlock(65536, 65536)})
+    laptop.write(f"/proc/{SLURMD_PID}", {"limits": memlock_line(65536, 65536)})
     laptop.answer("clock error", 16.0)
     report = inspect(laptop)
     assert (report.verdict, statuses(report, "numa.balancing")) == ("pass", {"skip"})
@@ -155,7 +157,9 @@ def test_this_machines_own_kernel_is_read(tmp_path):
 
 
 @pytest.mark.parametrize("status", ["Uid:\t1000\t1000\nNSpid:\t900", "Uid:\t0\t0\nNSpid:\t900\t1"])
-def test_somebodys_own_slurmd_is_not_the_nodes(node, status):
-    node.write("/proc/900", {"comm": "slurmd", "status": status, "limits": memlock(65536, 65536)})
+def test_a_slurmd_of_a_user_or_a_container_is_ignored(node, status):
+    node.write(
+        "/proc/900", {"comm": "slurmd", "status": status, "limits": memlock_line(65536, 65536)}
+    )
     node.write(f"/proc/{SLURMD_PID}", {"status": f"Uid:\t0\t0\nNSpid:\t{SLURMD_PID}\nNSpgid:\t1"})
     assert only(inspect(node), "host.memlock").status == "pass"

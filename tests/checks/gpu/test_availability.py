@@ -1,3 +1,5 @@
+"""GPU presence, drivers, resets, partitions and virtual functions, on a simulated MI300X node."""
+
 import errno
 import json
 import os
@@ -19,6 +21,29 @@ DEVICE = f"/sys/bus/pci/devices/{GPU}"
 KFD_NODE = "/sys/class/kfd/kfd/topology/nodes/4"
 
 
+def write_to_each_gpu(node, files):
+    for slot in range(8):
+        node.write(f"/sys/bus/pci/devices/{gpu_address(slot)}", files)
+
+
+def refuse_reads(monkeypatch, *endings, code=errno.EPERM):
+    """Make every read of a path with one of these endings fail with this error code."""
+    read, refusal = root.read_file, OSError(code, os.strerror(code))
+    monkeypatch.setattr(
+        root,
+        "read_file",
+        lambda location, path: (
+            gap_from(refusal, path) if path.endswith(endings) else read(location, path)
+        ),
+    )
+
+
+def learn(node):
+    checker = inspector(node)
+    checker.inspect()
+    return learn_gpu(Node(checker.facts, checker.profile)).model_dump(exclude_none=True)
+
+
 def test_a_healthy_node_has_no_problem(node):
     report = inspect(node)
     assert problems(report) == {}
@@ -37,17 +62,29 @@ def test_an_unreadable_device_is_not_a_missing_gpu(node):
     assert only(inspect(node, gpu={"count": 8}), "gpu.presence").status == "unknown"
 
 
+def test_a_partly_unreadable_bus_does_not_list_a_gpu_at_another_pci_function_twice(node):
+    moved = GPU.removesuffix(".0") + ".1"  # KFD still lists it at function 0
+    node.path(DEVICE).rename(node.path(f"/sys/bus/pci/devices/{moved}"))
+    node.write(f"/sys/bus/pci/devices/{gpu_address(5)}", {"vendor": ""})
+
+    report = inspect(node)
+    assert only(report, "gpu.presence").status == "unknown"
+    # The unreadable GPU is added from KFD, and the moved one is not.
+    expected = [moved if slot == 2 else gpu_address(slot) for slot in range(8)]
+    assert [gpu.pci for gpu in report.inventory.gpus] == expected
+
+
 def test_a_gpu_without_a_driver_fails(node):
     node.path(f"{DEVICE}/driver").unlink()
     assert only(inspect(node), "gpu.driver", GPU).status == "fail"
 
 
-def test_a_gpu_that_kfd_lacks_fails(node):
+def test_a_gpu_missing_from_kfd_fails(node):
     shutil.rmtree(node.path(KFD_NODE))
     assert only(inspect(node), "gpu.driver", GPU).status == "fail"
 
 
-def test_a_gpu_that_kfd_will_not_describe_is_unknown(node):
+def test_a_gpu_whose_kfd_node_is_unreadable_is_unknown(node):
     node.write(KFD_NODE, {"properties": ""})
     assert only(inspect(node), "gpu.driver", GPU).status == "unknown"
 
@@ -71,12 +108,7 @@ def test_display_gpus_are_not_accelerators(tmp_path, vendor, device, kind, chass
     assert len(inspect(node).inventory.gpus) == is_accelerator
 
 
-def each_device(node, files):
-    for slot in range(8):
-        node.write(f"/sys/bus/pci/devices/{gpu_address(slot)}", files)
-
-
-def test_a_gpu_that_the_driver_brought_up_and_the_bus_has_lost_fails_without_a_profile(node):
+def test_a_gpu_that_only_the_driver_lists_fails_without_a_profile(node):
     node.path(DEVICE).unlink()
     finding = only(inspect(node), "gpu.presence")
     assert (finding.status, GPU in finding.message) == ("fail", True)
@@ -86,12 +118,12 @@ def test_a_gpu_that_the_driver_brought_up_and_the_bus_has_lost_fails_without_a_p
     ("count", "profile", "status"),
     [(7, {}, "fail"), (7, {"count": 7}, "pass"), (4, {}, "pass"), (1, {}, "pass")],
 )
-def test_an_odd_count_on_a_board_fails_unless_it_is_meant(tmp_path, count, profile, status):
+def test_an_incomplete_board_fails_unless_the_profile_expects_it(tmp_path, count, profile, status):
     node = make_node(tmp_path, gpus=count, nics=0)
     assert only(inspect(node, gpu=profile), "gpu.presence").status == status
 
 
-def test_an_odd_count_in_a_guest_only_warns_and_of_cards_is_fine(tmp_path):
+def test_an_odd_count_warns_in_a_vm_and_passes_for_pcie_cards(tmp_path):
     node = make_node(tmp_path, gpus=7, nics=0)
     for device, status in (("0x74b5", "warn"), ("0x740f", "pass")):
         for slot in range(7):
@@ -108,7 +140,7 @@ def test_the_model_is_compared_by_name_or_id(node, model, status):
 
 def test_gpus_hidden_by_a_cgroup_are_present_and_keep_their_addresses(node, monkeypatch):
     monkeypatch.setenv("ROCR_VISIBLE_DEVICES", "4,5,6,7")
-    refuse(monkeypatch, *(f"nodes/{number}/properties" for number in range(2, 6)))
+    refuse_reads(monkeypatch, *(f"nodes/{number}/properties" for number in range(2, 6)))
     report = inspect(node, gpu={"count": 8, "xgmi_peers": 7})
     assert only(report, "gpu.presence").message == "8 x MI300X"
     assert only(report, "gpu.driver", gpu_address(0)).status == "unknown"
@@ -116,13 +148,13 @@ def test_gpus_hidden_by_a_cgroup_are_present_and_keep_their_addresses(node, monk
     assert set(problems(report).values()) == {"unknown"}
 
 
-def test_a_root_without_driver_links_is_not_a_node_without_drivers(node):
+def test_a_copy_of_sysfs_without_driver_links_is_unknown(node):
     for slot in range(8):
         node.path(f"/sys/bus/pci/devices/{gpu_address(slot)}/driver").unlink()
     assert statuses(inspect(node), "gpu.driver") == {"unknown"}
 
 
-def test_a_read_that_hangs_is_the_nodes_failure(node, hang):
+def test_a_hung_read_fails_the_node(node, hang):
     hang(f"{DEVICE}/gpu_busy_percent")
     report = inspect(node)
     finding = only(report, "gpu.responsive")
@@ -131,53 +163,44 @@ def test_a_read_that_hangs_is_the_nodes_failure(node, hang):
 
 
 @pytest.mark.parametrize(
-    ("said", "status"), [(json.dumps({"stuck": 10}), "fail"), ("", "pass")], ids=["stuck", "slow"]
+    ("output", "status"), [(json.dumps({"stuck": 10}), "fail"), ("", "pass")], ids=["stuck", "slow"]
 )
-def test_a_stuck_library_fails_but_a_slow_python_does_not(node, said, status):
-    node.command("amdsmi", said, code=None)
+def test_a_hung_library_fails_but_a_slow_python_does_not(node, output, status):
+    node.command("amdsmi", output, code=None)
     report = inspect(node)
     assert only(report, "gpu.responsive").status == status
     assert statuses(report, "gpu.throttling") == {"unknown"}
 
 
-def refuse(monkeypatch, *endings, code=errno.EPERM):
-    read, refusal = root.read_file, OSError(code, os.strerror(code))
-    monkeypatch.setattr(
-        root,
-        "read_file",
-        lambda place, path: (
-            gap_from(refusal, path) if path.endswith(endings) else read(place, path)
-        ),
-    )
-
-
 @pytest.mark.parametrize("code", [errno.EPERM, errno.EBUSY], ids=["older", "newer"])
 def test_a_reset_warns_and_fails_only_if_it_does_not_end(node, monkeypatch, code):
-    refuse(monkeypatch, f"{GPU}/gpu_busy_percent", f"{GPU}/hwmon/hwmon0/power1_cap", code=code)
-    watcher = inspector(node)
-    report = watcher.inspect()
+    refuse_reads(
+        monkeypatch, f"{GPU}/gpu_busy_percent", f"{GPU}/hwmon/hwmon0/power1_cap", code=code
+    )
+    checker = inspector(node)
+    report = checker.inspect()
     assert only(report, "gpu.responsive").status == "warn"
     assert "reset" in only(report, "gpu.power_cap", GPU).remedy
-    wait(watcher, 130)
-    assert only(watcher.inspect(), "gpu.responsive").status == "fail"
+    wait(checker, 130)
+    assert only(checker.inspect(), "gpu.responsive").status == "fail"
 
 
 @pytest.mark.parametrize("state", ["suspended", "resuming"])
 def test_a_gpu_that_sleeps_to_save_power_is_not_in_reset(node, monkeypatch, state):
-    refuse(monkeypatch, f"{GPU}/gpu_busy_percent", f"{GPU}/hwmon/hwmon0/temp2_input")
+    refuse_reads(monkeypatch, f"{GPU}/gpu_busy_percent", f"{GPU}/hwmon/hwmon0/temp2_input")
     node.write(DEVICE, {"power/runtime_status": state})
     assert problems(inspect(node)) == {}
 
 
 @pytest.mark.parametrize(("hidden", "status"), [("umc", "skip"), ("gfx", "pass")])
-def test_a_guests_ecc_passes_only_if_its_memory_is_counted(node, hidden, status):
-    each_device(node, {"device": "0x74b5", "current_compute_partition": "UNKNOWN"})
+def test_ecc_passes_in_a_vm_only_if_memory_errors_are_reported(node, hidden, status):
+    write_to_each_gpu(node, {"device": "0x74b5", "current_compute_partition": "UNKNOWN"})
     node.path(f"{DEVICE}/ras/{hidden}_err_count").unlink()
     assert only(inspect(node), "gpu.ecc", GPU).status == status
 
 
-def test_what_a_guest_is_not_shown_is_not_applicable(node):
-    each_device(node, {"device": "0x74b5", "current_compute_partition": "UNKNOWN"})
+def test_readings_hidden_from_a_vm_are_skipped(node):
+    write_to_each_gpu(node, {"device": "0x74b5", "current_compute_partition": "UNKNOWN"})
     for slot in range(8):
         for folder in ("ras", "hwmon"):
             shutil.rmtree(node.path(f"/sys/bus/pci/devices/{gpu_address(slot)}/{folder}"))
@@ -186,8 +209,8 @@ def test_what_a_guest_is_not_shown_is_not_applicable(node):
     assert statuses(report, "gpu.ecc") == statuses(report, "gpu.temperature") == {"skip"}
 
 
-def test_a_guest_is_judged_by_the_error_counts_that_its_host_shows(node):
-    each_device(node, {"device": "0x74b5"})
+def test_a_vm_is_checked_on_the_error_counts_that_its_host_shows(node):
+    write_to_each_gpu(node, {"device": "0x74b5"})
     for block in ("umc", "xgmi_wafl"):
         node.path(f"{DEVICE}/ras/{block}_err_count").unlink()
     assert problems(inspect(node)) == {}
@@ -206,23 +229,25 @@ def test_a_guest_is_judged_by_the_error_counts_that_its_host_shows(node):
         ("compute", "4294967295", {"compute_partition": "SPX"}, "unknown"),
     ],
 )
-def test_one_gpu_in_another_partition_mode_and_sentinels(node, file, mode, profile, status):
+def test_a_different_or_invalid_partition_mode_is_a_problem(node, file, mode, profile, status):
     node.write(DEVICE, {f"current_{file}_partition": mode})
     assert problems(inspect(node, gpu=profile)) == {("gpu.partition", GPU): status}
 
 
-def test_a_node_that_is_partitioned_throughout_is_fine(node):
-    each_device(node, {"current_compute_partition": "CPX", "current_memory_partition": "NPS4"})
+def test_a_node_with_every_gpu_partitioned_alike_passes(node):
+    write_to_each_gpu(
+        node, {"current_compute_partition": "CPX", "current_memory_partition": "NPS4"}
+    )
     assert problems(inspect(node)) == {}
 
 
 def test_replays_are_a_rate_that_a_profile_can_change(node):
     node.write(DEVICE, {"pcie_replay_count": 50_000})  # over ten days
-    watcher = inspector(node)
-    assert problems(watcher.inspect()) == {}
-    wait(watcher, 60)
+    checker = inspector(node)
+    assert problems(checker.inspect()) == {}
+    wait(checker, 60)
     node.write(DEVICE, {"pcie_replay_count": 51_000})
-    assert problems(watcher.inspect()) == {("gpu.pcie_replays", GPU): "warn"}
+    assert problems(checker.inspect()) == {("gpu.pcie_replays", GPU): "warn"}
     strict = inspect(node, checks={"gpu.pcie_replays": {"warn_per_minute": 1}})
     assert problems(strict) == {("gpu.pcie_replays", GPU): "warn"}
 
@@ -231,12 +256,6 @@ def test_replays_come_from_amdsmi_where_sysfs_has_none(node):
     node.path(f"{DEVICE}/pcie_replay_count").unlink()
     answer_as(node, "amdsmi", {GPU: {"pcie_replays": 10**8}})
     assert problems(inspect(node)) == {("gpu.pcie_replays", GPU): "warn"}
-
-
-def learn(node):
-    watcher = inspector(node)
-    watcher.inspect()
-    return learn_gpu(Node(watcher.facts, watcher.profile)).model_dump(exclude_none=True)
 
 
 @pytest.mark.slow
@@ -260,17 +279,18 @@ def test_what_differs_or_is_unreadable_is_not_learnt(node):
     assert learn(node).keys() == {"count", "model", "compute_partition", "xgmi_peers"}
 
 
-@pytest.mark.parametrize("left", [0, 4])
-def test_losing_half_a_board_or_all_of_it_shows_by_the_nics_left_over(tmp_path, left):
-    assert only(inspect(make_node(tmp_path, gpus=left)), "gpu.presence").status == "warn"
+@pytest.mark.parametrize("gpus_left", [0, 4])
+def test_half_a_board_or_none_beside_eight_nics_warns(tmp_path, gpus_left):
+    assert only(inspect(make_node(tmp_path, gpus=gpus_left)), "gpu.presence").status == "warn"
 
 
 @pytest.mark.parametrize(
-    ("silent", "status"), [(("temp2", "temp3", "power1"), "fail"), (("temp2", "power1"), "pass")]
+    ("dead_sensors", "status"),
+    [(("temp2", "temp3", "power1"), "fail"), (("temp2", "power1"), "pass")],
 )
-def test_a_gpu_whose_sensors_have_all_gone_silent_is_not_responsive(node, silent, status):
+def test_a_gpu_whose_sensors_are_all_dead_is_not_responsive(node, dead_sensors, status):
     hwmon = f"/sys/bus/pci/devices/{gpu_address(3)}/hwmon/hwmon0"
-    node.write(hwmon, {f"{sensor}_input": b"" for sensor in silent})
+    node.write(hwmon, {f"{sensor}_input": b"" for sensor in dead_sensors})
     assert only(inspect(node), "gpu.responsive").status.value == status
     node.write(f"/sys/bus/pci/devices/{gpu_address(3)}", {"device": "0x74b5"})  # now a VF
     assert only(inspect(node), "gpu.responsive").status.value == "pass"

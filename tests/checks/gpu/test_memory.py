@@ -1,3 +1,5 @@
+"""GPU memory: ECC errors, retired pages, leaked VRAM and stray processes."""
+
 import shutil
 import tarfile
 
@@ -14,7 +16,7 @@ from tests.support.messages import mentions
 
 GPU = gpu_address(2)
 DEVICE = f"/sys/bus/pci/devices/{GPU}"
-LOGIN = "/user.slice/user-1234.slice/session-9.scope"
+LOGIN_CGROUP = "/user.slice/user-1234.slice/session-9.scope"
 
 
 @pytest.mark.parametrize("file", ["umc_err_count", "gfx_err_count", "aca_sdma"])
@@ -25,23 +27,21 @@ def test_an_uncorrectable_error_latches(node, file):
     assert only(report, "gpu.ecc", GPU).event.endswith(":2")
 
 
-def test_a_block_that_cannot_be_asked_is_unknown_and_hides_no_other(node):
+def test_an_unreadable_block_is_unknown_and_hides_no_other_blocks_error(node):
     node.write(f"{DEVICE}/ras", {"umc_err_count": "Query currently inaccessible"})
     assert problems(inspect(node)) == {("gpu.ecc", GPU): "unknown"}
     node.write(f"{DEVICE}/ras", {"gfx_err_count": "ue: 1\nce: 0"})
     assert problems(inspect(node)) == {("gpu.ecc", GPU): "fail"}
 
 
-@pytest.mark.parametrize(("in_a_minute", "status"), [(5, "pass"), (500, "warn"), (278_820, "fail")])
-def test_failing_hbm_floods_with_corrected_errors_and_latches_past_the_idle_pass(
-    node, in_a_minute, status
-):
+@pytest.mark.parametrize(("per_minute", "status"), [(5, "pass"), (500, "warn"), (278_820, "fail")])
+def test_corrected_errors_are_a_rate_and_a_flood_latches(node, per_minute, status):
     node.write(f"{DEVICE}/ras", {"umc_err_count": "ue: 0\nce: 20000"})  # over ten days
-    watcher = inspector(node)
-    assert problems(watcher.inspect()) == {}
-    wait(watcher, 60)
-    node.write(f"{DEVICE}/ras", {"umc_err_count": f"ue: 0\nce: {20000 + in_a_minute}"})
-    finding = only(watcher.inspect(), "gpu.ecc", GPU)
+    checker = inspector(node)
+    assert problems(checker.inspect()) == {}
+    wait(checker, 60)
+    node.write(f"{DEVICE}/ras", {"umc_err_count": f"ue: 0\nce: {20000 + per_minute}"})
+    finding = only(checker.inspect(), "gpu.ecc", GPU)
     assert (finding.status, bool(finding.event)) == (status, status == "fail")
 
 
@@ -61,14 +61,14 @@ def test_a_deferred_error_warns(node):
         ("?", "unknown"),
     ],
 )
-def test_retired_pages(node, states, status):
+def test_bad_pages_are_evaluated_by_their_state_and_number(node, states, status):
     lines = (f"0x{page:08x} : 0x00001000 : {state}" for page, state in enumerate(states))
     node.write(f"{DEVICE}/ras", {"gpu_vram_bad_pages": "\n".join(lines)})
     assert only(inspect(node), "gpu.retired_pages", GPU).status == status
 
 
 @pytest.mark.parametrize("owner", ["none", "gone", "zombie", "on another GPU"])
-def test_vram_that_killed_ranks_left_behind_fails_after_settling(node, owner):
+def test_leaked_vram_warns_and_then_fails_after_settling(node, owner):
     if owner != "none":
         add_gpu_process(node, 900, 3 if owner == "on another GPU" else 2, 90 * GIB)
     if owner == "gone":
@@ -76,23 +76,23 @@ def test_vram_that_killed_ranks_left_behind_fails_after_settling(node, owner):
     if owner == "zombie":
         node.write("/proc/900", {"status": "State:\tZ (zombie)\nThreads:\t1"})
     node.write(DEVICE, {"mem_info_vram_used": 90 * GIB})
-    watcher = inspector(node)
-    assert problems(watcher.inspect()) == {("gpu.vram_leak", GPU): "warn"}
-    wait(watcher, 310)
-    assert problems(watcher.inspect()) == {("gpu.vram_leak", GPU): "fail"}
+    checker = inspector(node)
+    assert problems(checker.inspect()) == {("gpu.vram_leak", GPU): "warn"}
+    wait(checker, 310)
+    assert problems(checker.inspect()) == {("gpu.vram_leak", GPU): "fail"}
     node.write(DEVICE, {"mem_info_vram_used": 283 << 20})
-    assert only(watcher.inspect(), "gpu.vram_leak", GPU).status == "pass"
+    assert only(checker.inspect(), "gpu.vram_leak", GPU).status == "pass"
 
 
 def test_the_settling_time_starts_when_the_job_ends(node):
     add_gpu_process(node, 900, 2, 90 * GIB)
-    watcher = inspector(node)
-    watcher.inspect()
-    wait(watcher, 400)
+    checker = inspector(node)
+    checker.inspect()
+    wait(checker, 400)
     shutil.rmtree(node.path("/proc/900"))
-    assert problems(watcher.inspect()) == {}
-    wait(watcher, 60)
-    assert problems(watcher.inspect()) == {("gpu.vram_leak", GPU): "warn"}
+    assert problems(checker.inspect()) == {}
+    wait(checker, 60)
+    assert problems(checker.inspect()) == {("gpu.vram_leak", GPU): "warn"}
 
 
 def test_a_process_outside_our_pid_namespace_is_not_dead(node):
@@ -111,13 +111,13 @@ def test_a_process_outside_our_pid_namespace_is_not_dead(node):
         "/kubepods.slice/kubepods-burstable.slice/cri-containerd-4f2a.scope",
     ],
 )
-def test_a_jobs_or_containers_memory_is_its_own(node, cgroup):
+def test_memory_held_by_a_job_or_container_is_no_problem(node, cgroup):
     add_gpu_process(node, 900, 2, 190 * GIB, cgroup)
     assert problems(inspect(node)) == {}
 
 
 def test_a_monitor_without_vram_and_our_own_benchmark_are_no_strays(node):
-    add_gpu_process(node, 900, 2, 0, LOGIN)
+    add_gpu_process(node, 900, 2, 0, LOGIN_CGROUP)
     add_gpu_process(node, 901, 3, 9 * GIB, "/system.slice/preflight-agent.service")
     node.write("/proc/901", {"cmdline": "\0".join(["python", *python_arguments(0), ""])})
     assert problems(inspect(node, checks={"gpu.processes": {"ignore_mib": 0}})) == {}
@@ -125,7 +125,7 @@ def test_a_monitor_without_vram_and_our_own_benchmark_are_no_strays(node):
 
 @pytest.mark.slow
 def test_a_stray_is_named_by_pid_alone_also_in_a_snapshot(node, tmp_path):
-    add_gpu_process(node, 900, 2, 9 * GIB, LOGIN)
+    add_gpu_process(node, 900, 2, 9 * GIB, LOGIN_CGROUP)
     report = save_snapshot(inspector(node), tmp_path / "snapshot")
     assert problems(report) == {("gpu.processes", "node"): "warn"}
     assert mentions(only(report, "gpu.processes").message, 900, "9.0 GiB", GPU)

@@ -1,13 +1,15 @@
+"""Free space, shared memory and required mounts."""
+
 import pytest
 
 from tests.support.checking import inspect, only, problems
 from tests.support.messages import mentions
 
 MOUNTS = "/dev/sda1 / ext4 rw 0 0\nfiler:/x /data\\040set nfs4 rw,hard 0 0"
-WANTED = {"mounts": ["/data set/"]}
+HOST_PROFILE = {"mounts": ["/data set/"]}
 
 
-def test_a_full_tmp_warns_and_invents_no_hardware_fault(node):
+def test_a_full_tmp_warns_and_causes_no_other_problem(node):
     node.command("stat /tmp", "4096 131072 0 1000 900")
     assert problems(inspect(node)) == {("host.disk", "/tmp"): "warn"}
 
@@ -18,7 +20,7 @@ def test_inodes_can_run_out_only_where_there_is_a_fixed_number(node, inodes, sta
     assert only(inspect(node), "host.disk", "/").status == status
 
 
-def test_a_read_only_image_is_full_by_nature(node):
+def test_a_full_read_only_image_is_no_problem(node):
     node.write("/proc", {"mounts": "/dev/loop0 / squashfs ro 0 0"})
     node.command("stat /", "131072 9000 0 5000 0")
     assert problems(inspect(node)) == {}
@@ -43,11 +45,11 @@ def test_a_containers_small_shm_warns(node):
 def test_a_required_mount_must_answer(node, stdout, code, error, status):
     node.write("/proc", {"mounts": MOUNTS})
     node.command("stat /data set", stdout, code, error)
-    assert only(inspect(node, host=WANTED), "host.mount").status == status
+    assert only(inspect(node, host=HOST_PROFILE), "host.mount").status == status
 
 
 def test_an_automount_that_did_not_mount_fails(node):
     node.write("/proc", {"mounts": MOUNTS.replace("nfs4", "autofs")})
     node.command("stat /data set", "4096 9 9 9 9")
-    finding = only(inspect(node, host=WANTED), "host.mount")
+    finding = only(inspect(node, host=HOST_PROFILE), "host.mount")
     assert (finding.status, mentions(finding.message, "mounted")) == ("fail", True)

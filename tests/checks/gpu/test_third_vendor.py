@@ -19,7 +19,7 @@ from tests.support.checking import inspect, is_bug
 
 
 class Acme(GpuVendor):
-    """Gives only what a vendor must."""
+    """A vendor that defines only what it must."""
 
     name, pci_id, driver = "Acme", 0xAC3E, "acme"
 
@@ -29,7 +29,7 @@ class Acme(GpuVendor):
 
 @pytest.fixture
 def acme_node(node):
-    """It keeps an H100's PCI class and NVML's healthy answers, so a fallback would pass."""
+    """Return a node whose GPUs keep an H100's class and NVML output, so a fallback would pass."""
     swap_in_h100s(node)
     for slot in range(8):
         device = f"{DEVICES}/{gpu_address(slot)}"
@@ -44,37 +44,44 @@ def with_acme(monkeypatch):
 
 
 def gpu_statuses(report):
-    found = {}
+    checks_by_status = {}
     for finding in report.findings:
         if finding.area in ("gpu", "xgmi") or finding.check in ("rdma.gpu_direct", "host.iommu"):
-            found.setdefault(finding.status.value, set()).add(finding.check)
-    return found
+            checks_by_status.setdefault(finding.status.value, set()).add(finding.check)
+    return checks_by_status
 
 
 def test_gpus_of_an_unknown_vendor_are_skipped(acme_node):
     report = inspect(acme_node)
     assert report.inventory.gpus == []
-    found = gpu_statuses(report)
+    checks_by_status = gpu_statuses(report)
     # Eight AI NICs with no GPU beside them are worth a warning.
-    assert found.pop("warn") == {"gpu.presence"}
-    assert found.keys() == {"skip"}
+    assert checks_by_status.pop("warn") == {"gpu.presence"}
+    assert checks_by_status.keys() == {"skip"}
 
 
 def test_what_a_vendor_leaves_out_is_unknown_or_skipped(acme_node, with_acme):
     report = inspect(acme_node)
     assert [gpu.model for gpu in report.inventory.gpus] == ["ac3e:2330"] * 8
-    found = gpu_statuses(report)
-    assert found.pop("pass") == {"gpu.presence"}
-    assert found.keys() == {"skip", "unknown"}
-    assert found["skip"] >= {"gpu.nvlink", "gpu.fabric", "xgmi.mesh", "host.iommu"}
-    assert found["unknown"] >= {"gpu.driver", "gpu.ecc", "gpu.processes", "rdma.gpu_direct"}
+    checks_by_status = gpu_statuses(report)
+    assert checks_by_status.pop("pass") == {"gpu.presence"}
+    assert checks_by_status.keys() == {"skip", "unknown"}
+    assert checks_by_status["skip"] >= {"gpu.nvlink", "gpu.fabric", "xgmi.mesh", "host.iommu"}
+    assert checks_by_status["unknown"] >= {
+        "gpu.driver",
+        "gpu.ecc",
+        "gpu.processes",
+        "rdma.gpu_direct",
+    }
     assert not any(map(is_bug, report.findings))
 
 
 def test_a_vendors_own_driver_is_expected(acme_node, with_acme):
     acme_node.link(f"{DEVICES}/{gpu_address(3)}/driver", "/sys/bus/pci/drivers/nvidia")
     findings = inspect(acme_node).findings
-    failed = {(each.check, each.component) for each in findings if each.status.value == "fail"}
+    failed = {
+        (finding.check, finding.component) for finding in findings if finding.status.value == "fail"
+    }
     assert failed == {("gpu.driver", gpu_address(3))}
 
 

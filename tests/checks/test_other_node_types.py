@@ -1,4 +1,4 @@
-"""Nodes other than the usual MI300X with Pollaras: healthy as they are, and their own faults."""
+"""Nodes other than the usual MI300X with Pollara NICs: the MI300A, the HGX H100 and VMs."""
 
 import shutil
 
@@ -110,7 +110,7 @@ def test_a_dgxs_storage_ports_and_a_b200s_switch_management_ports_are_no_rails(t
     assert rails(nics.seen_by_checks(alone)) == []
 
 
-def test_a_rail_stays_one_when_its_gpu_leaves_the_bus(node):
+def test_a_port_is_still_a_rail_after_its_gpu_leaves_the_bus(node):
     node.path(f"/sys/bus/pci/devices/{gpu_address(2)}").unlink()
     assert "ionic_2" in [port.name for port in rails(nics.seen_by_checks(node))]
 
@@ -138,7 +138,7 @@ def test_a_slingshot_card_without_its_interface_fails(tmp_path):
     assert problems(inspect(node)) == {("rdma.slingshot", nic_address(3)): "fail"}
 
 
-def test_a_pollaras_rate_on_an_older_kernel_is_its_interfaces(node):
+def test_a_pollaras_rate_comes_from_its_interface_on_an_older_kernel(node):
     for slot, name in enumerate(nics.RAILS):
         nics.set_port_files(node, name, {"rate": "100 Gb/sec (4X EDR)"})
         nics.set_interface(node, slot, speed=400_000)
@@ -163,7 +163,7 @@ def test_rails_with_only_ipv6_need_a_pin_or_the_address_family(node):
     ("forced", "slots", "jobs_class", "statuses_seen"),
     [(26, range(8), 0, []), (10, [3], 104, ["fail"]), (10, range(8), 104, ["warn"] * 8)],
 )
-def test_a_class_that_the_card_forces_replaces_the_jobs(
+def test_a_traffic_class_that_the_nic_forces_overrides_the_jobs_setting(
     node, forced, slots, jobs_class, statuses_seen
 ):
     nics.set_site(node, NCCL_IB_TC=jobs_class)
@@ -174,7 +174,7 @@ def test_a_class_that_the_card_forces_replaces_the_jobs(
 
 
 @pytest.mark.parametrize(("code", "expected"), [(1, []), (None, ["unknown"] * 8)])
-def test_a_nicctl_may_refuse_to_tell_a_forced_class_but_not_hang(node, code, expected):
+def test_nicctl_may_refuse_to_report_a_forced_class_but_not_hang(node, code, expected):
     node.command("nicctl show qos dscp-to-purpose", "", code)
     found = problems(nics.inspect(node))
     assert list(found.values()) == expected

@@ -1,4 +1,4 @@
-"""The installed amdsmi binding, unchanged, over a stand-in for libamd_smi.so.
+"""Runs the installed amdsmi binding, unchanged, over a fake libamd_smi.so.
 
 Every function, enum and key that we use is thereby looked up in the real package. To try another
 release, put it first on PYTHONPATH.
@@ -71,11 +71,11 @@ def layout(install):
     return json.loads(subprocess.check_output([sys.executable, "-c", LAYOUT]))
 
 
-def metrics(layout, **rises):
-    """Each field rises by so much a call, and the rest are all ones, as for a GPU without them."""
+def metrics_function(layout, **increases):
+    """Return C code in which the named fields grow at each call, and the rest are all ones."""
     fields = "".join(
-        f"*(long *)(out + {layout[key]}) = {rise} * calls;"
-        for key, rise in rises.items()
+        f"*(long *)(out + {layout[key]}) = {increase} * calls;"
+        for key, increase in increases.items()
         if key in layout
     )
     return f"""(long gpu, char *out) {{
@@ -83,9 +83,9 @@ def metrics(layout, **rises):
         if (gpu == 0x500) {{ {fields} }} return 0; }}"""
 
 
-def test_figures_pass_through_the_real_binding(node, install, layout, symbols):
+def test_readings_pass_through_the_real_binding(node, install, layout, symbols):
     install(
-        amdsmi_get_gpu_metrics_info=metrics(
+        amdsmi_get_gpu_metrics_info=metrics_function(
             layout,
             accumulation_counter=100,
             ppt_residency_acc=90,
@@ -116,21 +116,21 @@ def test_figures_pass_through_the_real_binding(node, install, layout, symbols):
 def test_time_at_the_power_cap_is_no_fault(node, install, layout):
     if "accumulation_counter" not in layout:
         pytest.skip("this binding has no throttle residencies")
-    capped = metrics(layout, accumulation_counter=100, ppt_residency_acc=100)
+    capped = metrics_function(layout, accumulation_counter=100, ppt_residency_acc=100)
     install(amdsmi_get_gpu_metrics_info=capped)
     finding = only(inspect_with_libraries(node), "gpu.throttling", GPU)
     assert (finding.status, mentions(finding.message, "power cap")) == ("pass", True)
 
 
-def test_all_ones_and_unsupported_calls_are_not_figures(node, install, layout):
-    install(amdsmi_get_gpu_metrics_info=metrics(layout))
+def test_all_ones_and_unsupported_calls_are_skipped(node, install, layout):
+    install(amdsmi_get_gpu_metrics_info=metrics_function(layout))
     report = inspect_with_libraries(node)
     for check in ("gpu.throttling", "gpu.pcie_replays", "xgmi.links"):
         assert only(report, check, GPU).status == "skip"
 
 
 @pytest.mark.parametrize(
-    ("trouble", "cause"),
+    ("failure", "cause"),
     [
         ("no library", "libamd_smi.so"),
         ("wrong library", "undefined symbol"),
@@ -138,11 +138,11 @@ def test_all_ones_and_unsupported_calls_are_not_figures(node, install, layout):
         ("crash", "crashed"),
     ],
 )
-def test_a_broken_library_is_unknown_with_clean_output(node, rocm, install, capfd, trouble, cause):
-    if trouble == "wrong library":
+def test_a_broken_library_is_unknown_with_clean_output(node, rocm, install, capfd, failure, cause):
+    if failure == "wrong library":
         compile_library(rocm / "lib/libamd_smi.so", "int amdsmi_init() { return 0; }")
-    elif trouble != "no library":
-        install(amdsmi_init="() { return 34; }" if trouble == "no driver" else "() { _exit(139); }")
+    elif failure != "no library":
+        install(amdsmi_init="() { return 34; }" if failure == "no driver" else "() { _exit(139); }")
     report = inspect_with_libraries(node)
     assert set(problems(report).values()) == {"unknown"}
     assert cause in only(report, "gpu.throttling", GPU).message
@@ -151,14 +151,14 @@ def test_a_broken_library_is_unknown_with_clean_output(node, rocm, install, capf
 
 
 def test_a_call_that_never_returns_is_abandoned_and_reported(node, install, monkeypatch):
-    monkeypatch.setattr("preflight.checks.gpu.library.PATIENCE_SECONDS", 0.5)
+    monkeypatch.setattr("preflight.checks.gpu.vendor_library.CALL_TIMEOUT_SECONDS", 0.5)
     install(amdsmi_init="() { for (;;) pause(); }")
     assert only(inspect_with_libraries(node), "gpu.responsive").status == "fail"
 
 
 def test_rocms_own_binding_comes_first_and_its_slow_import_is_no_hang(node, rocm, monkeypatch):
-    monkeypatch.setattr("preflight.checks.gpu.library.PATIENCE_SECONDS", 0.2)
-    monkeypatch.setattr("preflight.checks.gpu.library.DEADLINE_SECONDS", 1.5)
+    monkeypatch.setattr("preflight.checks.gpu.vendor_library.CALL_TIMEOUT_SECONDS", 0.2)
+    monkeypatch.setattr("preflight.checks.gpu.vendor_library.TOTAL_TIMEOUT_SECONDS", 1.5)
     (rocm / "share/amd_smi").mkdir(parents=True)
     (rocm / "share/amd_smi/amdsmi.py").write_text("import time; time.sleep(60)")
     report = inspect_with_libraries(node)
@@ -175,7 +175,7 @@ def test_an_amdsmi_older_than_the_driver_is_named_as_the_cause(node, install, st
         assert (finding.status, "older" in finding.message) == ("unknown", True)
 
 
-def test_links_that_are_all_down_are_not_taken_for_unsupported(node, install, layout):
-    install(amdsmi_get_gpu_metrics_info=metrics(layout, xgmi_link_status=0))
+def test_links_that_are_all_down_are_not_reported_as_unsupported(node, install, layout):
+    install(amdsmi_get_gpu_metrics_info=metrics_function(layout, xgmi_link_status=0))
     finding = only(inspect_with_libraries(node), "xgmi.links", GPU)
     assert (finding.status, numbers(finding.message)[0]) == ("unknown", 0)

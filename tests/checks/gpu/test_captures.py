@@ -1,4 +1,4 @@
-"""GPU checks over trees from real machines."""
+"""Runs the GPU checks on captures of real machines."""
 
 import pytest
 
@@ -12,7 +12,7 @@ from preflight.model.profile import Profile
 from tests.support.checking import problems, statuses
 
 
-def look(captures, name):
+def inspect_capture(captures, name):
     inspector = Inspector(captures / "sysfs" / f"{name}.tar.gz", Profile())
     return inspector.inspect(["gpu", "xgmi"]), inspector.facts
 
@@ -28,7 +28,7 @@ def look(captures, name):
 def test_a_real_topology_is_counted_by_package_and_by_partition(
     captures, name, model, gpus, kfd_nodes, peers, mesh
 ):
-    report, facts = look(captures, name)
+    report, facts = inspect_capture(captures, name)
     assert [gpu.model for gpu in report.inventory.gpus] == [model] * gpus
     assert len(facts.gpus.kfd.nodes) == kfd_nodes
     assert [len(found) for found in facts.gpu_health.xgmi_peers.values()] == [peers] * gpus
@@ -37,11 +37,11 @@ def test_a_real_topology_is_counted_by_package_and_by_partition(
 
 
 def test_eight_mi210s_form_two_hives(captures):
-    _, facts = look(captures, "kfd-mi210-8gpu-2hives")
+    _, facts = inspect_capture(captures, "kfd-mi210-8gpu-2hives")
     assert len({peers | {gpu} for gpu, peers in facts.gpu_health.xgmi_peers.items()}) == 2
 
 
-def test_a_real_amdgpu_device_directory(captures):
+def test_a_real_amdgpu_device_folder_is_read(captures):
     machine = open_machine(captures / "sysfs" / "amdgpu-device-vega56.tar.gz")
     gpu = Gpu("0000:0b:00.0", AMD, 0x687F, "amdgpu", -1, Gap("absent", "a partition mode"))
     vitals = read_amdgpu(machine, gpu, "/sys/class/drm/card0/device")
@@ -52,5 +52,5 @@ def test_a_real_amdgpu_device_directory(captures):
 
 
 def test_a_desktop_radeon_is_no_problem(captures):
-    report, _ = look(captures, "amdgpu-device-vega56")
+    report, _ = inspect_capture(captures, "amdgpu-device-vega56")
     assert problems(report) == {}
