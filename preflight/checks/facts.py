@@ -169,7 +169,7 @@ def _node_name(host_name: str) -> str:
 
 
 def _nics_with_logged_errors(rdma: Rdma | None, log: KernelLog | None) -> list[str]:
-    """Return the RDMA devices that this machine's own kernel log suspects since boot."""
+    """Return the RDMA devices with a suspicious event in this machine's own log since boot."""
     events = log.events if log and log.clock is not None else ()
     parts = {event.latest.part for event in events if event.is_suspicious}
     return [nic.name for nic in (rdma.nics if rdma else ()) if parts & {nic.name, nic.address}]

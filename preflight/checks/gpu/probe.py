@@ -111,13 +111,11 @@ def _read_gpu(machine: Machine, function: PciFunction, driver: Reading[str]) -> 
         device_id=function.device,
         driver=driver,
         numa_node=numa_node(machine, function.address),
-        compute_partition=machine.read(
-            f"{function.path}/current_compute_partition", _parse_partition_mode
-        ),
+        compute_partition=machine.read(f"{function.path}/current_compute_partition", _parse_mode),
     )
 
 
-def _parse_partition_mode(text: str) -> str:
-    """Return a mode such as SPX. Reject UNKNOWN, which the driver gives when it cannot tell."""
+def _parse_mode(text: str) -> str:
+    """Parse a partition mode such as SPX. The driver's UNKNOWN is rejected."""
     mode: str = re.findall(r"\A[SDTQC]PX\Z", text)[0]
     return mode

@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, TypeVar
 
 from preflight.checks.gpu.readings import Offered
@@ -67,9 +68,7 @@ def query_library(machine: Machine, library: Library, addresses: Sequence[str]) 
     child = [sys.executable, "-B", "-c", _BOOTSTRAP, _CHILD_SCRIPT]
     command = [*child, library.script, str(CALL_TIMEOUT_SECONDS), *addresses]
     output = machine.run(library.name, command, TOTAL_TIMEOUT_SECONDS)
-    result: Reading[LibraryOutput] = parsed(
-        output, lambda raw: _parse_output(library, raw), library.name
-    )
+    result: Reading[LibraryOutput] = parsed(output, partial(_parse_output, library), library.name)
     return LibraryOutput(library, gap=result) if isinstance(result, Gap) else result
 
 
@@ -104,16 +103,14 @@ def _parse_output(library: Library, output: Output) -> LibraryOutput:
         gap = Gap("hung", library.name, f"within {hangs[0]:g} s", "See the gpu.responsive check.")
         return LibraryOutput(library, gpus, gap, hangs[0])
     if errors := [str(line["error"]) for line in lines if "error" in line]:
-        return LibraryOutput(library, gpus, _unreadable(library, errors[0]))
-    if output.hung:
-        return LibraryOutput(
-            library, gpus, _unreadable(library, "it was too slow to start or to finish")
-        )
-    if output.code:
-        return LibraryOutput(
-            library, gpus, _unreadable(library, f"it crashed with exit code {output.code}")
-        )
-    return LibraryOutput(library, gpus)
+        why = errors[0]
+    elif output.hung:
+        why = "it was too slow to start or to finish"
+    elif output.code:
+        why = f"it crashed with exit code {output.code}"
+    else:
+        return LibraryOutput(library, gpus)
+    return LibraryOutput(library, gpus, _unreadable(library, why))
 
 
 def _unreadable(library: Library, why: str) -> Gap:

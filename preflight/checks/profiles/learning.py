@@ -152,18 +152,18 @@ def learn_rdma(node: Node) -> RdmaProfile:
 def learn_ainic(node: Node) -> AinicProfile:
     """Learn the number of AI NICs, and their flow control and congestion control."""
     cards = [card for card in (_if_readable(lambda: each_rail_card(node)) or {}).values() if card]
+    has_pfc = _if_readable(lambda: _common_value(not pfc_problem(card.told) for card in cards))
+    has_dcqcn = _if_readable(lambda: _common_value(not without_dcqcn(card) for card in cards))
     return AinicProfile(
         count=len(known(node.facts.ainics) or []) or None,
-        pfc=_if_readable(lambda: _common_value(not pfc_problem(card.told) for card in cards))
-        or None,
-        dcqcn=_if_readable(lambda: _common_value(not without_dcqcn(card) for card in cards))
-        or None,
+        pfc=has_pfc or None,
+        dcqcn=has_dcqcn or None,
         traffic_class=_if_readable(lambda: _learn_traffic_class(node, cards)),
     )
 
 
 def _is_not_for_jobs(rail: Rail) -> bool:
-    """Return whether a port is set up unlike the others. On a good node, it is then for storage."""
+    """Return whether a port is set up unlike the rails, as a good node's storage port is."""
     if not rail.port.active:
         return False
     addressed = [] if has_usable_gid(rail.port) else list(filter(has_usable_gid, rail.alike))
@@ -188,11 +188,9 @@ def _learn_traffic_class(node: Node, cards: list[RailCard]) -> int | None:
     dscps = _common_value(qos.lossless_dscps for qos in all_qos) or ()
     if traffic_class is None and len(dscps) == 1:
         traffic_class = dscps[0] << 2  # the DSCP is the upper six bits
-    if (
-        traffic_class is None
-        or not all_qos
-        or any(lossy_because(traffic_class, qos) for qos in all_qos)
-    ):
+    if traffic_class is None or not all_qos:
+        return None
+    if any(lossy_because(traffic_class, qos) for qos in all_qos):
         return None
     return traffic_class if traffic_class <= 255 else None
 

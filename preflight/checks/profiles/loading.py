@@ -91,9 +91,8 @@ def read_groups(path: Path) -> list[Group]:
     document = read_toml(path)
     if unknown_keys := sorted(document.keys() - {"common", "groups"}):
         raise _key_error(path, unknown_keys[0], _explain_top_level_key(unknown_keys[0]))
-    common = _normalise_profile(
-        path, "common", _require_table(path, "common", document.get("common", {}))
-    )
+    common_table = _require_table(path, "common", document.get("common", {}))
+    common = _normalise_profile(path, "common", common_table)
     tables = _require_table(path, "groups", document.get("groups", {}))
     if not (common or tables):  # an editor may empty the file for a moment as it saves
         raise PreflightError(
@@ -108,9 +107,8 @@ def read_groups(path: Path) -> list[Group]:
         groups.append(group)
         _assign_nodes(path, name, group.nodes or [OTHER_NODES], group_by_node)
     if common and OTHER_NODES not in group_by_node:
-        groups.append(
-            Group(name=None, nodes=None, profile=common, digest=_hash_profile(None, common))
-        )
+        digest = _hash_profile(None, common)
+        groups.append(Group(name=None, nodes=None, profile=common, digest=digest))
     return groups
 
 
@@ -168,17 +166,13 @@ def _assign_nodes(path: Path, name: str, nodes: list[str], group_by_node: dict[s
     """Add a group's nodes to `group_by_node`, and reject any that are in another group."""
     key = f"groups.{name}.nodes"
     if other := next((group_by_node[node] for node in nodes if node in group_by_node), None):
-        overlap = clip(
-            hostlist.fold(node for node in nodes if group_by_node.get(node) == other), 100
-        )
-        raise _key_error(
-            path, key, f"{overlap} is also in groups.{other}; remove it from one group"
-        )
+        overlap = hostlist.fold(node for node in nodes if group_by_node.get(node) == other)
+        problem = f"{clip(overlap, 100)} is also in groups.{other}; remove it from one group"
+        raise _key_error(path, key, problem)
     group_by_node.update(dict.fromkeys(nodes, name))
-    if len(group_by_node) - (OTHER_NODES in group_by_node) > hostlist.MAX_HOSTS:
-        raise _key_error(
-            path, key, f"the groups name more than {hostlist.MAX_HOSTS:,} nodes in total"
-        )
+    named_nodes = len(group_by_node) - 1 if OTHER_NODES in group_by_node else len(group_by_node)
+    if named_nodes > hostlist.MAX_HOSTS:
+        raise _key_error(path, key, f"the groups name over {hostlist.MAX_HOSTS:,} nodes in total")
 
 
 def _normalise_profile(path: Path, key: str, values: Values) -> Values:

@@ -118,7 +118,7 @@ class Nvidia(GpuVendor):
             vitals = _parse_vitals(nvml, address)
             used = need(vitals.vram_used)
             if used is None:
-                return f"cannot tell whether {address} is in use: NVML reports no memory use"
+                return f"cannot tell whether {address} is in use: NVML does not report its memory"
             if used > IDLE_VRAM_BYTES or need(vitals.busy_pct):
                 return f"an unidentified process is using {address}"
         return None
@@ -132,9 +132,8 @@ class Nvidia(GpuVendor):
         return [gpu.address for gpu in self.select_gpus(gpus)]
 
     def device_file_number(self, machine: Machine, gpu: Gpu, gpus: Gpus) -> int | None:
-        return known(
-            machine.read(f"/proc/driver/nvidia/gpus/{gpu.address}/information", _parse_device_minor)
-        )
+        path = f"/proc/driver/nvidia/gpus/{gpu.address}/information"
+        return known(machine.read(path, _parse_device_minor))
 
     def perftest_options(self, gpu: Gpu, gpus: Gpus, use_dma_buf: bool) -> list[str]:
         device = f"--use_cuda_bus_id={gpu.address}"
