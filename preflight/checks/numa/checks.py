@@ -60,7 +60,7 @@ def balancing(numa: Numa, node: Node) -> Outcome:
 
 @check("numa.affinity", gpu_node, reads="each GPU's and rail's numa_node")
 def affinity(numa: Numa, node: Node) -> Outcome:
-    """Check that every GPU and NIC has a NUMA node, and that each node has as many NICs as GPUs.
+    """Check that every GPU and rail NIC has a NUMA node, and that they are spread alike.
 
     Slurm and RCCL can place a rank near its GPU and NIC only if the firmware says where they are.
     """
@@ -104,7 +104,7 @@ def pairing(gpu: Gpu, node: Node) -> Outcome:
     if paired <= len(gpus) / 2:
         raise NotApplicableError("this node is not built with a NIC beside each GPU")
     return warn(
-        f"no NIC shares its PCIe root complex, expected one, as {paired} other GPUs have",
+        f"no rail NIC shares its PCIe root complex, expected one like {paired} other GPUs",
         "Look for a NIC that is missing, or in the wrong slot.",
     )
 

@@ -167,40 +167,35 @@ def aer(device: Device, node: Node, *, correctable_per_minute: float = 60) -> Ou
     A marginal link is slowed by retries, until an uncorrectable error ends a job.
     """
     hops = route_to(device.address, node).hops
-    counted_hops = [hop for hop in hops if _has_aer_counters(hop)]
-    if not counted_hops:
+    aer_hops = [hop for hop in hops if _has_aer_counters(hop)]
+    if not aer_hops:
         raise NotApplicableError("the kernel does not count PCIe errors for this device")
 
-    def describe_hop(hop: Hop) -> str:
+    def locate(hop: Hop) -> str:
         return f"at {device.name}" if hop is hops[-1] else f"at {hop.address} above {device.name}"
 
     def errors_at(hop: Hop, counter: Callable[[Hop], Reading[int]]) -> Growth:
         index = hops.index(hop)
         return growth(node, lambda facts: counter(_need_route(device, facts).hops[index]))
 
-    fatal = {
-        describe_hop(hop): hop.fatal
-        for hop in counted_hops
-        if isinstance(hop.fatal, int) and hop.fatal
-    }
+    fatal = {locate(hop): hop.fatal for hop in aer_hops if isinstance(hop.fatal, int) and hop.fatal}
     if fatal:
         seen = ", ".join(f"{count} {where}" for where, count in fatal.items())
-        return fail(
-            f"fatal errors since boot: {seen}; expected none", _RESEAT, event=sum(fatal.values())
-        )
-    for hop in counted_hops:
+        message = f"fatal errors since boot: {seen}; expected none"
+        return fail(message, _RESEAT, event=sum(fatal.values()))
+    for hop in aer_hops:
         need(hop.fatal)
         if (nonfatal := errors_at(hop, attrgetter("nonfatal"))).count:
             errors = counted(nonfatal.count, "non-fatal error")
             return warn(
-                f"{errors} {describe_hop(hop)} {nonfatal.span}, expected none",
+                f"{errors} {locate(hop)} {nonfatal.span}, expected none",
                 f"Look for AER lines in the kernel log. If they continue: {_RESEAT}",
             )
-    correctable = [(errors_at(hop, attrgetter("correctable")), hop) for hop in counted_hops]
+    correctable = [(errors_at(hop, attrgetter("correctable")), hop) for hop in aer_hops]
     worst, hop = max(correctable, key=lambda pair: pair[0].per_minute)
     if not worst.count:
         return ok(f"no errors {worst.span}")
-    seen = f"{counted(worst.count, 'correctable error')} {describe_hop(hop)} {worst.span}"
+    seen = f"{counted(worst.count, 'correctable error')} {locate(hop)} {worst.span}"
     if worst.per_minute > correctable_per_minute:
         return warn(f"{seen}, expected at most {correctable_per_minute:g} a minute", _RESEAT)
     return ok(seen)

@@ -29,7 +29,7 @@ def script_checks(node: Node) -> list[Check]:
 def _make_check(name: str) -> Check:
     def evaluate(result: ScriptResult, _: Node) -> Outcome:
         message = result.said or f"exit code {result.code}"
-        remedy = f"For details, run the script that this node's settings call `{name}` by hand."
+        remedy = f"For details, run the `{name}` script by hand. Its command is in the settings."
         if result.code == NAGIOS_OK:
             return ok(message)
         if result.code not in (NAGIOS_WARNING, NAGIOS_CRITICAL):

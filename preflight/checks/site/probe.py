@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
+from functools import partial
 from typing import Any
 
 from preflight.machine import Machine
@@ -30,10 +31,8 @@ def probe_scripts(machine: Machine, scripts: Mapping[str, Script]) -> dict[str, 
         if not scripts:
             return {}
         with ThreadPoolExecutor(len(scripts)) as pool:
-            results = pool.map(
-                lambda name: asdict(_run_script(machine, name, scripts[name])), scripts
-            )
-            return dict(zip(scripts, results, strict=True))
+            results = pool.map(partial(_run_script, machine), scripts.keys(), scripts.values())
+            return {name: asdict(result) for name, result in zip(scripts, results, strict=True)}
 
     def parse(recorded: dict[str, Any]) -> dict[str, ScriptResult]:
         return {name: ScriptResult(**fields) for name, fields in recorded.items()}

@@ -106,7 +106,7 @@ def query_gpu(nvml: "Binding", handle: Any) -> Values:
         ]
         return sum(values) if values else None
 
-    def link_errors() -> int:
+    def counted_link_errors() -> int:
         kinds = (
             getattr(binding, f"NVML_NVLINK_ERROR_DL_{name}")
             for name in ("REPLAY", "RECOVERY", "CRC_FLIT")
@@ -120,10 +120,12 @@ def query_gpu(nvml: "Binding", handle: Any) -> Values:
     links = value(lambda: "".join(map(link_state, range(binding.NVML_NVLINK_MAX_LINKS))))
     links_up = [number for number, state in enumerate(links or "") if state == "U"]
 
-    def total_link_errors() -> Any:
+    def link_errors() -> Any:
         if not links_up:
             return None
-        return optional_value(link_errors, lambda: sum_fields(BLACKWELL_LINK_ERRORS, len(links)))
+        return optional_value(
+            counted_link_errors, lambda: sum_fields(BLACKWELL_LINK_ERRORS, len(links))
+        )
 
     return {
         "serial": value(lambda: os.fsdecode(get("Serial"))),  # bytes, from an older binding
@@ -148,7 +150,7 @@ def query_gpu(nvml: "Binding", handle: Any) -> Values:
             lambda: slowdowns("CurrentClocksThrottleReasons"),
         ),
         "links": links,
-        "link_errors": total_link_errors(),
+        "link_errors": link_errors(),
         "fabric": optional_value(
             lambda: fabric("GpuFabricInfo", binding.c_nvmlGpuFabricInfo_t()),
             lambda: fabric("GpuFabricInfoV", binding.c_nvmlGpuFabricInfoV_t()),
