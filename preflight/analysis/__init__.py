@@ -1,1 +1,1 @@
-"""Pure analysis: measurements in, conclusions out."""
+"""Draws conclusions from measurements. Nothing here reads a machine, a network or a database."""

@@ -1,4 +1,4 @@
-"""How long an all-reduce takes, at a size and on a group that were not measured."""
+"""Predicts how long an all-reduce takes, at a size and on a node count that were not measured."""
 
 import math
 from bisect import bisect_left
@@ -9,19 +9,20 @@ from typing import NamedTuple
 
 from preflight.model.benchmarks import bus_factor
 
-# MERGED: The alpha-beta model of a transfer: time = latency + bytes / bandwidth.
-
 
 class AlphaBeta(NamedTuple):
+    """The alpha-beta model of a transfer: time = latency + bytes / bandwidth."""
+
     latency: float  # seconds
     bandwidth: float  # bytes per second
 
 
 def fit_alpha_beta(points: Sequence[tuple[float, float]]) -> AlphaBeta | None:
-    """From (bytes, seconds). None unless there are two sizes, and time grows with size.
+    """Fit the model to points of (bytes, seconds), by weighted least squares.
 
-    It minimises relative errors. With absolute ones the largest size would decide alone, and the
-    latency would be that size's noise.
+    Return None unless there are two sizes and time grows with size. The fit minimises relative
+    errors: with absolute ones the largest size would decide alone, and the latency would be its
+    noise.
     """
     weighted = [(size, time, time**-2) for size, time in points if time > 0]
     if len({size for size, _, _ in weighted}) < 2:
@@ -37,21 +38,21 @@ def fit_alpha_beta(points: Sequence[tuple[float, float]]) -> AlphaBeta | None:
 
 
 class Curve:
-    """Time against size: an alpha-beta line between each two measured sizes.
+    """Time as a function of message size, interpolated linearly between the measured sizes.
 
-    One line for all sizes misses the middle ones, where the library changes protocol.
+    One line for all sizes would miss the middle ones, where the library changes protocol.
     """
 
     def __init__(self, points: Iterable[tuple[float, float]]) -> None:
-        """From at least one (bytes, seconds)."""
+        """Build the curve from at least one point of (bytes, seconds)."""
         measured = dict(sorted(points))
         self.sizes = list(measured)
-        # Noise only ever slows, so no size is taken to be slower than a larger one was.
+        # Noise only ever adds time, so no size is taken to need longer than a larger one did.
         self._times = list(accumulate(reversed(measured.values()), min))[::-1]
 
     @property
     def latency(self) -> float:
-        """0 if only one size was measured."""
+        """The time for an empty message, or 0 if only one size was measured."""
         return self.seconds(0)
 
     @property
@@ -60,9 +61,10 @@ class Curve:
         return self.sizes[-1] / self._times[-1]
 
     def seconds(self, size: float) -> float:
-        above = min(max(bisect_left(self.sizes, size), 1), len(self.sizes) - 1)
-        near = slice(max(above - 1, 0), above + 1)
-        sizes, times = self.sizes[near], self._times[near]
+        """Return the time for a message of this many bytes, extrapolating where necessary."""
+        upper = min(max(bisect_left(self.sizes, size), 1), len(self.sizes) - 1)
+        segment = slice(max(upper - 1, 0), upper + 1)
+        sizes, times = self.sizes[segment], self._times[segment]
         if len(sizes) == 1:
             return size / self.peak
         slope = (times[1] - times[0]) / (sizes[1] - sizes[0])
@@ -76,7 +78,7 @@ class Curve:
 
 @dataclass(frozen=True)
 class Group:
-    """An all-reduce that was measured."""
+    """A measured all-reduce, from which others are predicted."""
 
     curve: Curve
     nodes: int
@@ -88,28 +90,32 @@ class Group:
         return self.curve.peak * bus_factor("allreduce", self.ranks)
 
     def ranks_on(self, nodes: int) -> int:
+        """Return how many ranks would run on this many nodes."""
         return max(nodes, round(self.ranks * nodes / self.nodes))
 
-    def like_size(self, size: float, nodes: int) -> float:
-        """The size at which this group did what `nodes` would do with `size`."""
+    def equivalent_size(self, size: float, nodes: int) -> float:
+        """Return the size at which this group sent the same chunks as `nodes` would with `size`."""
         return size * self.ranks / self.ranks_on(nodes) if self.backend == "gloo" else size
 
     def seconds(self, size: float, nodes: int, slowdown: float = 1) -> float:
-        """On so many like nodes, whose narrowest link takes `slowdown` times as long for a byte."""
+        """Predict the time for `size` bytes on this many nodes of the same kind.
+
+        Their slowest link takes `slowdown` times as long for a byte as the measured group's did.
+        """
         ranks, curve = self.ranks_on(nodes), self.curve
         factor = bus_factor("allreduce", ranks)
         if self.backend == "gloo":
             # One ring: 2(n - 1) steps, each of which passes on an nth of the payload.
-            time = curve.seconds(self.like_size(size, nodes)) * (ranks - 1) / (self.ranks - 1)
+            time = curve.seconds(self.equivalent_size(size, nodes)) * (ranks - 1) / (self.ranks - 1)
         else:
             # Pipelined rings for bandwidth, and trees wherever a ring's latency would show.
             transfer = curve.seconds(size) - curve.latency
-            time = curve.latency * _depth(nodes) / _depth(self.nodes)
+            time = curve.latency * _tree_depth(nodes) / _tree_depth(self.nodes)
             time += transfer * factor / bus_factor("allreduce", self.ranks)
-        on_the_wire = min(time, size * factor / self.bus_bandwidth)
-        return time + on_the_wire * (slowdown - 1)
+        wire_time = min(time, size * factor / self.bus_bandwidth)
+        return time + wire_time * (slowdown - 1)
 
 
-def _depth(nodes: int) -> float:
-    """The chain within a node counts as one level of the tree."""
+def _tree_depth(nodes: int) -> float:
+    """Return the depth of the reduction tree. The chain within a node counts as one level."""
     return 1 + math.log2(nodes)

@@ -12,29 +12,42 @@ TWO_NODE_FLOORS = {"MI300X": 304, "MI350X": 350, "MI355X": 350}
 
 
 def is_acceptance_workload(measurement: Measurement) -> bool:
-    """Returns whether a floor is published for this workload, on any GPU model."""
-    return _floor_of(measurement) is not None
+    """Return whether a floor is published for this workload, on any GPU model."""
+    return _workload_floor(measurement) is not None
 
 
 def published_floor(measurement: Measurement, gpus: Sequence[GpuInfo]) -> float | None:
-    """Returns the floor for this measurement on these GPUs, if there is one."""
-    floor = _floor_of(measurement)
+    """Return the floor for this measurement on these GPUs, if there is one."""
+    floor = _workload_floor(measurement)
     return floor_for_gpus(floor, gpus) if floor else None
 
 
 def floor_for_gpus(floor: Floor, gpus: Sequence[GpuInfo]) -> float | None:
-    """Returns the figure for these GPUs, if they are of one model and none is partitioned."""
+    """Return the figure for these GPUs, if they are of one model and none is partitioned."""
     models = {gpu.model or "" for gpu in gpus}
-    is_whole = all(gpu.partition in ("SPX", None) for gpu in gpus)
-    return floor.by_model.get(models.pop()) if is_whole and len(models) == 1 else None
+    is_unpartitioned = all(gpu.partition in ("SPX", None) for gpu in gpus)
+    return floor.by_model.get(models.pop()) if is_unpartitioned and len(models) == 1 else None
 
 
-def _floor_of(measurement: Measurement) -> Floor | None:
+def two_node_floor(run: FabricRun) -> float | None:
+    """Return the floor in GB/s for a fabric run's final all-reduce, if one is published for it."""
+    if (baseline := run.baseline) is None:
+        return None
+    has_published_fabric = sum((rail.link_gbps or 400) >= 400 for rail in run.rails) >= 8
+    is_published_workload = (baseline.nodes, baseline.ranks, baseline.bytes) == (2, 16, FLOOR_BYTES)
+    return (
+        TWO_NODE_FLOORS.get(baseline.gpu_model or "")
+        if has_published_fabric and is_published_workload
+        else None
+    )
+
+
+def _workload_floor(measurement: Measurement) -> Floor | None:
     spec, params = spec_of(measurement.metric), measurement.params
     if spec is None or spec.floor is None:
         return None
     work = params.get("bytes"), params.get("ranks"), params.get("nodes", 1)
-    is_that_workload = (
+    is_published_workload = (
         measurement.metric in spec.metrics
         and measurement.unit == spec.unit
         and measurement.engine in ("rccl-tests", None)
@@ -42,14 +55,4 @@ def _floor_of(measurement: Measurement) -> Floor | None:
         and not params.keys() & {"type", "op", "placement"}  # given only where they are unusual
         and work == (spec.floor.size, spec.floor.gpus, 1)
     )
-    return spec.floor if is_that_workload else None
-
-
-def two_node_floor(run: FabricRun) -> float | None:
-    if (baseline := run.baseline) is None:
-        return None
-    has_that_fabric = sum((rail.link_gbps or 400) >= 400 for rail in run.rails) >= 8
-    is_that_work = (baseline.nodes, baseline.ranks, baseline.bytes) == (2, 16, FLOOR_BYTES)
-    return (
-        TWO_NODE_FLOORS.get(baseline.gpu_model or "") if has_that_fabric and is_that_work else None
-    )
+    return spec.floor if is_published_workload else None

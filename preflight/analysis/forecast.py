@@ -1,4 +1,4 @@
-"""The speed of a set of nodes, from their benchmarks and from the fabric runs that they were in."""
+"""Forecasts the speed of a set of nodes, from their benchmarks and their fabric runs."""
 
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -14,13 +14,15 @@ from preflight.model.questions.forecast import AllReduceForecast, SlowestMember
 
 WITHIN = "allreduce.busbw"
 COMPUTING: dict[str, Literal["compute", "memory"]] = {"gemm.bf16": "compute", "hbm.copy": "memory"}
-FAR = 4  # times the measured size or number of nodes
-ALL_LATENCY_BYTES = 2**16  # smaller sizes take about as long
+MAX_EXTRAPOLATION = 4  # times the measured size or number of nodes, without a caution
+LATENCY_BOUND_BYTES = 2**16  # smaller sizes take about as long
 GB = 1e9
-LEAST_GBS = 1e-9  # below it, nothing moved
+LEAST_GBS = 1e-9  # a lower speed means that no data moved
 
 
 class Part(NamedTuple):
+    """One part's measured value."""
+
     value: float
     node: str
     component: str
@@ -28,18 +30,19 @@ class Part(NamedTuple):
 
 @dataclass(frozen=True)
 class Speeds:
-    """The set's latest runs of one workload. Higher is better."""
+    """A summary of the set's latest runs of one workload. Higher is better."""
 
     metric: str
     unit: str
     parts: int
     typical: float
-    least: Part
+    slowest_part: Part
 
     def slowest(
         self, work: Literal["compute", "memory", "communication"], cost: float | None = None
     ) -> SlowestMember:
-        part, typical = self.least, self.typical
+        """Describe the slowest part. `cost` is the share of time it adds, if that is known."""
+        part, typical = self.slowest_part, self.typical
         return SlowestMember(
             work=work,
             **part._asdict(),
@@ -52,38 +55,51 @@ class Speeds:
 
 @dataclass(frozen=True)
 class Run:
-    """A fabric run that some of the set were in."""
+    """A fabric run in which some nodes of the set took part."""
 
     backend: str
     bytes: int  # of its pair tests
     verdict: Verdict
-    latest_for: Collection[str]  # those of the set that no later run has tested
+    latest_for: Collection[str]  # the nodes of the set that no later run has tested
 
     @property
     def rails(self) -> dict[str, float]:
-        usual = {rail.name: rail.typical_gbs or 0 for rail in self.verdict.rails}
-        return {name: gbs for name, gbs in usual.items() if gbs > LEAST_GBS}
+        """The typical speed in GB/s of each rail that worked."""
+        typical = {rail.name: rail.typical_gbs or 0 for rail in self.verdict.rails}
+        return {name: gbs for name, gbs in typical.items() if gbs > LEAST_GBS}
 
     @property
-    def closing(self) -> Group | None:
-        it = self.verdict.baseline
-        if not it or it.error or it.is_wrong or not it.ranks >= it.nodes > 1:
+    def final_allreduce(self) -> Group | None:
+        """The all-reduce across all nodes that ended the run, if it succeeded."""
+        allreduce = self.verdict.baseline
+        if (
+            not allreduce
+            or allreduce.error
+            or allreduce.is_wrong
+            or not allreduce.ranks >= allreduce.nodes > 1
+        ):
             return None
-        if not it.gbs or it.gbs < LEAST_GBS:
+        if not allreduce.gbs or allreduce.gbs < LEAST_GBS:
             return None
-        largest = it.bytes, it.bytes * bus_factor("allreduce", it.ranks) / (it.gbs * GB)
-        smaller = [point for point in it.smaller if point[0] < it.bytes]
-        return Group(Curve([*smaller, largest]), it.nodes, it.ranks, self.backend)
+        largest = (
+            allreduce.bytes,
+            allreduce.bytes * bus_factor("allreduce", allreduce.ranks) / (allreduce.gbs * GB),
+        )
+        smaller = [point for point in allreduce.smaller if point[0] < allreduce.bytes]
+        return Group(Curve([*smaller, largest]), allreduce.nodes, allreduce.ranks, self.backend)
 
 
 @dataclass
 class Outlook:
+    """The communication forecast, its slowest members, and what it does not cover."""
+
     allreduce: AllReduceForecast | None = None
     slowest: list[SlowestMember] = field(default_factory=list)
     unseen: list[str] = field(default_factory=list)
 
 
 def slowest_at_computing(speeds: Mapping[str, Speeds]) -> list[SlowestMember]:
+    """Return the slowest part at compute and at memory bandwidth, where there are several parts."""
     return [
         speeds[metric].slowest(work)
         for metric, work in COMPUTING.items()
@@ -92,96 +108,112 @@ def slowest_at_computing(speeds: Mapping[str, Speeds]) -> list[SlowestMember]:
 
 
 def within_a_node(group: Group, size: int) -> Outlook:
-    source = f"its own benchmark, {_sizes(group)}"
+    """Forecast an all-reduce of `size` bytes within one node."""
+    source = f"its own benchmark, {_format_sizes(group)}"
     return Outlook(_forecast(group, size, 1, 1, source, []))
 
 
 def between_nodes(nodes: int, size: int, runs: Sequence[Run], within: Speeds | None) -> Outlook:
-    """`runs` are of one backend, the newest first."""
+    """Forecast an all-reduce of `size` bytes across this many nodes.
+
+    `runs` are of one backend, the newest first. `within` is the nodes' own all-reduce speed. The
+    measured all-reduce is slowed by the set's worst rail or worst node, whichever costs more.
+    """
     if not (run := nearest(runs, nodes)):
-        return Outlook(unseen=["Any test between these nodes that succeeded; see the fabric runs."])
+        return Outlook(unseen=["The links between these nodes, as all their fabric tests failed."])
     # With gloo a node is one rank, so nothing crosses the links within it.
     within = None if run.backend == "gloo" else within
-    usual_within = within.typical if within else math.inf
+    typical_within = within.typical if within else math.inf
     slow = [
-        each
-        for its in runs
-        for each in (*its.verdict.culprits, *its.verdict.inconclusive)
-        if each.node in its.latest_for
+        fault
+        for fabric_run in runs
+        for fault in (*fabric_run.verdict.culprits, *fabric_run.verdict.inconclusive)
+        if fault.node in fabric_run.latest_for
     ]
-    worst = min(slow, key=_share, default=None)
-    if worst and _share(worst) < LEAST_GBS:
-        return Outlook(unseen=[f"An all-reduce that would finish: {worst}."])
+    worst = min(slow, key=_remaining_share, default=None)
+    if worst and _remaining_share(worst) < LEAST_GBS:
+        return Outlook(unseen=[f"The all-reduce time, as it would not finish: {worst}."])
 
-    usual = min(_across(run, []), usual_within)
-    by_rails = usual / min(_across(run, slow), usual_within)
-    by_node = max(usual / within.least.value, 1) if within else 1
-    cautions = list(_shared_faults(runs))
-    if group := run.closing:
-        source = f"an all-reduce on {group.nodes:,} nodes, {_sizes(group)}"
+    typical = min(_rail_bandwidth(run, []), typical_within)
+    rail_slowdown = typical / min(_rail_bandwidth(run, slow), typical_within)
+    node_slowdown = max(typical / within.slowest_part.value, 1) if within else 1
+    cautions = list(_shared_fault_cautions(runs))
+    if group := run.final_allreduce:
+        source = f"an all-reduce on {group.nodes:,} nodes, {_format_sizes(group)}"
         # Between two nodes a tree sends each byte once, which no larger group can match.
-        is_flattered = group.nodes == 2 < nodes and run.backend != "gloo"
-        scale = max(group.bus_bandwidth / (usual * GB), 1) if is_flattered else 1
+        is_optimistic = group.nodes == 2 < nodes and run.backend != "gloo"
+        scale = max(group.bus_bandwidth / (typical * GB), 1) if is_optimistic else 1
     else:
-        group, scale = _from_pairs(run, usual), 1
-        source = f"pairs of nodes on {units.counted(len(run.rails), 'rail')}, {_sizes(group)}"
-        cautions.append("Only pairs were measured. A whole ring is seldom as fast.")
+        group, scale = _group_from_pairs(run, typical), 1
+        source = (
+            f"pairs of nodes on {units.counted(len(run.rails), 'rail')}, {_format_sizes(group)}"
+        )
+        cautions.append(
+            "Only pairs of nodes were measured. An all-reduce across all of them is usually slower."
+        )
 
-    forecast = _forecast(group, size, nodes, scale * max(by_rails, by_node), source, cautions)
+    forecast = _forecast(
+        group, size, nodes, scale * max(rail_slowdown, node_slowdown), source, cautions
+    )
     cost = forecast.seconds / group.seconds(size, nodes, scale) - 1
-    if worst and by_rails >= by_node:
-        return Outlook(forecast, [_slow_rail(worst, cost)])
+    if worst and rail_slowdown >= node_slowdown:
+        return Outlook(forecast, [_slowest_rail(worst, cost)])
     return Outlook(forecast, [within.slowest("communication", cost)] if within else [])
 
 
 def nearest(runs: Sequence[Run], nodes: int) -> Run | None:
-    """The newest that closed with an all-reduce, unless an older one is far nearer in size."""
+    """Choose the run to extrapolate from.
+
+    That is the newest with a final all-reduce, unless an older one is far nearer in node count.
+    """
 
     def distance(run: Run) -> float:
-        group = run.closing
+        group = run.final_allreduce
         if not group:
             return math.inf
-        return max(math.ceil(abs(math.log(group.nodes / nodes, FAR))), 1)
+        return max(math.ceil(abs(math.log(group.nodes / nodes, MAX_EXTRAPOLATION))), 1)
 
     return min((run for run in runs if run.rails), key=distance, default=None)
 
 
-def _share(culprit: Culprit) -> float:
+def _remaining_share(culprit: Culprit) -> float:
     return 1 - culprit.loss_pct / 100
 
 
-def _across(run: Run, slow: Sequence[Culprit]) -> float:
-    """The bus bandwidth that the rails allow. A ring is as fast as its slowest link."""
+def _rail_bandwidth(run: Run, slow: Sequence[Culprit]) -> float:
+    """Return the bus bandwidth that the rails allow. A ring is as fast as its slowest link."""
     speeds = []
     for rail, gbs in run.rails.items():
         # A rail that this run knows by another name may be any of them.
-        on_it = [each for each in slow if rail in each.rails or not run.rails.keys() & each.rails]
-        speeds.append(gbs * min([1, *map(_share, on_it)]))
+        on_this_rail = [
+            fault for fault in slow if rail in fault.rails or not run.rails.keys() & fault.rails
+        ]
+        speeds.append(gbs * min([1, *map(_remaining_share, on_this_rail)]))
     if run.backend == "gloo":  # each all-reduce takes one rail, in turn
         return 1 / fmean(1 / gbs for gbs in speeds)
     return len(speeds) * min(speeds)  # each rail's rings carry an equal share, all at once
 
 
-def _from_pairs(run: Run, gbs: float) -> Group:
-    """As two nodes, with a GPU for each rail."""
+def _group_from_pairs(run: Run, gbs: float) -> Group:
+    """Model the pair tests as an all-reduce on two nodes, with a GPU for each rail."""
     rails = 1 if run.backend == "gloo" else len(run.rails)
     size, ranks = run.bytes * rails, 2 * rails
     seconds = size * bus_factor("allreduce", ranks) / (gbs * GB)
     return Group(Curve([(size, seconds)]), 2, ranks, run.backend)
 
 
-def _shared_faults(runs: Sequence[Run]) -> Iterator[str]:
+def _shared_fault_cautions(runs: Sequence[Run]) -> Iterator[str]:
     for run in runs:
-        for each in run.verdict.culprits:
-            if not each.node and not set(run.latest_for).isdisjoint(_names(each.nodes)):
-                yield f"A fabric run blamed {each.subject}, which this set may feel more or less."
+        for fault in run.verdict.culprits:
+            nodes = hostlist.expand(fault.nodes) if fault.nodes and not fault.node else []
+            if not set(run.latest_for).isdisjoint(nodes):
+                yield (
+                    f"A fabric run found a fault in {fault.subject}. It may affect these nodes "
+                    "more or less than it affected that run."
+                )
 
 
-def _names(listed: str) -> list[str]:
-    return hostlist.expand(listed) if listed else []
-
-
-def _slow_rail(culprit: Culprit, cost: float) -> SlowestMember:
+def _slowest_rail(culprit: Culprit, cost: float) -> SlowestMember:
     return SlowestMember(
         work="communication",
         node=culprit.node or "",
@@ -205,25 +237,28 @@ def _forecast(
         ranks=ranks,
         backend=group.backend,
         source=source,
-        cautions=list(dict.fromkeys([*_extrapolations(group, size, nodes), *cautions])),
+        cautions=list(dict.fromkeys([*_extrapolation_cautions(group, size, nodes), *cautions])),
     )
 
 
-def _extrapolations(group: Group, size: int, nodes: int) -> Iterator[str]:
-    like, sizes = group.like_size(size, nodes), group.curve.sizes
-    if nodes > FAR * group.nodes:
+def _extrapolation_cautions(group: Group, size: int, nodes: int) -> Iterator[str]:
+    equivalent, sizes = group.equivalent_size(size, nodes), group.curve.sizes
+    if nodes > MAX_EXTRAPOLATION * group.nodes:
         yield (
-            f"It extrapolates from {group.nodes:,} nodes to {nodes:,}, and so misses congestion "
-            "between switches: expect longer."
+            f"This is extrapolated from {group.nodes:,} nodes to {nodes:,}, so it misses "
+            "congestion between switches. Expect a longer time."
         )
-    elif FAR * nodes < group.nodes:
-        yield f"It extrapolates from {group.nodes:,} nodes to {nodes:,}, which may do better."
-    if like > FAR * sizes[-1]:
-        yield f"It extrapolates to {like / sizes[-1]:,.0f} times the largest size measured."
-    elif FAR * like < sizes[0] and (sizes[0] > ALL_LATENCY_BYTES or len(sizes) == 1):
-        yield "No size nearly as small was measured, so the latency is in doubt: expect longer."
+    elif MAX_EXTRAPOLATION * nodes < group.nodes:
+        yield f"This is extrapolated from {group.nodes:,} nodes to {nodes:,}, which may be faster."
+    if equivalent > MAX_EXTRAPOLATION * sizes[-1]:
+        factor = equivalent / sizes[-1]
+        yield f"This is extrapolated to {factor:,.0f} times the largest size measured."
+    elif MAX_EXTRAPOLATION * equivalent < sizes[0] and (
+        sizes[0] > LATENCY_BOUND_BYTES or len(sizes) == 1
+    ):
+        yield "Only much larger sizes were measured, so the latency is uncertain and may be higher."
 
 
-def _sizes(group: Group) -> str:
+def _format_sizes(group: Group) -> str:
     ends = group.curve.sizes[0], group.curve.sizes[-1]
     return "at " + " to ".join(dict.fromkeys(map(units.size, ends)))

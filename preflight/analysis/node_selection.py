@@ -1,7 +1,7 @@
-"""The best set of nodes for a job, exactly, by the objective in docs/reference/jobs.md.
+"""Picks the best set of nodes for a job, exactly, by the objective in docs/reference/jobs.md.
 
-The hardware and the slowest member each rule nodes out. What is left of the objective adds up over
-nodes and switches, so it is one integer cost, and a knapsack over the tree of switches.
+The hardware and the slowest member each rule some nodes out. The rest of the objective is a sum
+over nodes and switches, so it becomes one integer cost and a knapsack over the tree of switches.
 """
 
 from collections import defaultdict
@@ -14,22 +14,24 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-TOLERANCE = 0.02  # of speed, that a set may give up for fewer doubts or fewer switches
-LAST = 1.0  # added to the loss of a straggler, which is then more than any other node's
+LOSS_TOLERANCE = 0.02  # the share of speed that may be given up for fewer doubts or switches
+STRAGGLER_PENALTY = 1.0  # added to a straggler's loss, so that it exceeds any other node's
 ROWS_AT_ONCE = 64  # of a merge, so that they stay in the processor's cache
 
 Costs = NDArray[np.int64]
 Path = tuple[str, ...]  # switches, from the top down
-Priced = tuple[int, str]  # a cost, and the node that has it
+PricedNode = tuple[int, str]  # a cost, and the node that has it
 
 
 class Candidate(NamedTuple):
-    risk: float  # these four rank it
+    """A node that could be picked."""
+
+    risk: float  # of failing; this and the next three fields rank it, in that order
     rarity: int  # of its versions and settings; 0 for the commonest
     shortfall: float
     name: str
     loss: float  # the part of its shortfall that noise does not explain
-    doubts: int
+    doubts: int  # how many reasons there are to prefer another node
     hardware: str
     switches: tuple[str, ...]  # its leaf first; none if they are not known
 
@@ -40,35 +42,47 @@ def best_set(
     strength: Mapping[str, float],
     kept: Sequence[Candidate] = (),
 ) -> list[Candidate]:
-    """Empty if no one kind of hardware has `count` nodes. `strength` orders the kinds.
+    """Return the best `count` nodes of one kind of hardware, or none if no kind has that many.
 
-    The job has the `kept` nodes anyway, so it has their switches and their slowest member too.
+    `strength` orders the kinds. The job has the `kept` nodes anyway, so their switches cost nothing
+    and their slowest member already sets its speed.
     """
     ranked = list(candidates)
     # If the job needs some stragglers, it still gets as few as it can.
-    if any(each.loss >= LAST for each in ranked):
-        extra = max(each.doubts for each in ranked) + 1
-        ranked = [c._replace(doubts=c.doubts + extra) if c.loss >= LAST else c for c in ranked]
+    if any(node.loss >= STRAGGLER_PENALTY for node in ranked):
+        extra_doubts = max(node.doubts for node in ranked) + 1
+        ranked = [
+            node._replace(doubts=node.doubts + extra_doubts)
+            if node.loss >= STRAGGLER_PENALTY
+            else node
+            for node in ranked
+        ]
     for key in ("name", "shortfall", "rarity", "risk"):  # several times quicker than by tuples
         ranked.sort(key=attrgetter(key))
-    kinds = defaultdict(list)
-    for each in ranked:
-        kinds[each.hardware].append(each)
-    enough = [hardware for hardware, theirs in kinds.items() if len(theirs) >= count]
-    if not enough:
+    by_hardware = defaultdict(list)
+    for node in ranked:
+        by_hardware[node.hardware].append(node)
+    sufficient = [hardware for hardware, nodes in by_hardware.items() if len(nodes) >= count]
+    if not sufficient:
         return []
-    strongest = max(strength[hardware] for hardware in enough)
-    rivals = [kinds[hardware] for hardware in enough if strength[hardware] == strongest]
-    least = min(sorted(map(attrgetter("loss"), theirs))[count - 1] for theirs in rivals)
-    limit = max([least, *(each.loss % LAST for each in kept)]) + TOLERANCE
-    pools = [[each for each in theirs if each.loss <= limit] for theirs in rivals]
-    tariff = _Tariff(ranked, count, kept)
+    strongest = max(strength[hardware] for hardware in sufficient)
+    strongest_kinds = [
+        by_hardware[hardware] for hardware in sufficient if strength[hardware] == strongest
+    ]
+    lowest_loss = min(
+        sorted(map(attrgetter("loss"), nodes))[count - 1] for nodes in strongest_kinds
+    )
+    max_loss = (
+        max([lowest_loss, *(node.loss % STRAGGLER_PENALTY for node in kept)]) + LOSS_TOLERANCE
+    )
+    pools = [[node for node in nodes if node.loss <= max_loss] for nodes in strongest_kinds]
+    knapsack = _Knapsack(ranked, count, kept)
     best = min(
-        (tariff.choice_among(pool) for pool in pools if len(pool) >= count),
+        (knapsack.solve(pool) for pool in pools if len(pool) >= count),
         key=lambda choice: choice.costs[count],
     )
     chosen = set(best.take(count))
-    return [each for each in ranked if each.name in chosen]
+    return [node for node in ranked if node.name in chosen]
 
 
 class _Choice(NamedTuple):
@@ -79,76 +93,93 @@ class _Choice(NamedTuple):
     halves: "tuple[_Choice, _Choice] | None" = None
 
     def take(self, count: int) -> Iterator[str]:
+        """Yield the names in the cheapest choice of `count` nodes."""
         if not (count and self.halves):
             yield from self.names[:count]
             return
         left, right = self.halves
-        shares = np.arange(max(count - len(right.costs) + 1, 0), min(count + 1, len(left.costs)))
-        share = int(shares[np.argmin(left.costs[shares] + right.costs[count - shares])])
-        yield from left.take(share)
-        yield from right.take(count - share)
+        left_counts = np.arange(
+            max(count - len(right.costs) + 1, 0), min(count + 1, len(left.costs))
+        )
+        left_count = int(
+            left_counts[np.argmin(left.costs[left_counts] + right.costs[count - left_counts])]
+        )
+        yield from left.take(left_count)
+        yield from right.take(count - left_count)
 
 
-class _Tariff:
-    """Prices by which one unit of each criterion outweighs all of the later ones together."""
+class _Knapsack:
+    """Finds the cheapest set of nodes.
+
+    The criteria are doubts, then the switches used at each level from the top down, then the nodes'
+    ranks. They are priced so that one unit of each outweighs all the later ones together.
+    """
 
     def __init__(self, ranked: Sequence[Candidate], count: int, kept: Sequence[Candidate]) -> None:
-        self._count, self._ranks = count, {each.name: rank for rank, each in enumerate(ranked)}
-        known = {each.switches for each in (*ranked, *kept)} - {()}
+        self._count, self._ranks = count, {node.name: rank for rank, node in enumerate(ranked)}
+        known = {node.switches for node in (*ranked, *kept)} - {()}
         depth = max(map(len, known), default=0)
         # In a branch with fewer levels than the others, the leaf stands for those that it lacks.
-        self._paths = {above: above[::-1] + above[:1] * (depth - len(above)) for above in known}
-        theirs = {self._paths[each.switches] for each in kept if each.switches}
-        self._free = {path[: level + 1] for path in theirs for level in range(depth)}
-        unplaced = sum(not each.switches for each in ranked)
+        self._paths = {
+            switches: switches[::-1] + switches[:1] * (depth - len(switches)) for switches in known
+        }
+        kept_paths = {self._paths[node.switches] for node in kept if node.switches}
+        self._paid_switches = {path[: level + 1] for path in kept_paths for level in range(depth)}
+        unplaced = sum(not node.switches for node in ranked)
         price, self._switch_prices = count * len(ranked), list[int]()
         for level in reversed(range(depth)):
             self._switch_prices.insert(0, price)
-            switches = len({path[: level + 1] for path in self._paths.values()}) + unplaced
-            price *= min(switches, count) + 1
+            at_level = {path[: level + 1] for path in self._paths.values()}
+            price *= min(len(at_level) + unplaced, count) + 1
         self._doubt_price = price
-        self._never = price * (count * max(each.doubts for each in ranked) + 1)
+        self._infinity = price * (count * max(node.doubts for node in ranked) + 1)
         # Python's own integers are slower, and only a deep and huge fabric needs them.
-        self._type = np.int64 if 2 * self._never < 2**63 else object
+        self._dtype = np.int64 if 2 * self._infinity < 2**63 else object
 
-    def choice_among(self, pool: Iterable[Candidate]) -> _Choice:
-        leaves = defaultdict[tuple[str, ...], list[Priced]](list)
-        for each in pool:
-            cost = each.doubts * self._doubt_price + self._ranks[each.name]
-            leaves[each.switches].append((cost, each.name))
-        alone = sum(self._switch_prices)
-        unplaced = [(cost + alone, name) for cost, name in leaves.pop((), ())]
-        below = defaultdict[Path, list[_Choice]](list, {(): [self._listed(unplaced)]})
-        for above, priced in leaves.items():
-            below[self._paths[above]].append(self._listed(priced))
+    def solve(self, pool: Iterable[Candidate]) -> _Choice:
+        """Merge the choices up the tree, adding a switch's price if a node below it is used."""
+        leaves = defaultdict[tuple[str, ...], list[PricedNode]](list)
+        for node in pool:
+            cost = node.doubts * self._doubt_price + self._ranks[node.name]
+            leaves[node.switches].append((cost, node.name))
+        own_switches_price = sum(self._switch_prices)
+        # A node whose switches are not known is taken to have switches of its own.
+        unplaced = [(cost + own_switches_price, name) for cost, name in leaves.pop((), ())]
+        choices_below = defaultdict[Path, list[_Choice]](list, {(): [self._from_nodes(unplaced)]})
+        for switches, priced in leaves.items():
+            choices_below[self._paths[switches]].append(self._from_nodes(priced))
         for level, price in reversed(list(enumerate(self._switch_prices, 1))):
-            for path in sorted(path for path in below if len(path) == level):
-                choice = self._merged(below.pop(path))
-                choice.costs[1:] += 0 if path in self._free else price
-                below[path[:-1]].append(choice)
-        return self._merged(below[()])
+            for path in sorted(path for path in choices_below if len(path) == level):
+                choice = self._merge_all(choices_below.pop(path))
+                choice.costs[1:] += 0 if path in self._paid_switches else price
+                choices_below[path[:-1]].append(choice)
+        return self._merge_all(choices_below[()])
 
-    def _listed(self, priced: Iterable[Priced]) -> _Choice:
+    def _from_nodes(self, priced: Iterable[PricedNode]) -> _Choice:
         cheapest = sorted(priced)[: self._count]
-        costs = np.array([0, *(cost for cost, _ in cheapest)], self._type).cumsum()
+        costs = np.array([0, *(cost for cost, _ in cheapest)], self._dtype).cumsum()
         return _Choice(costs, [name for _, name in cheapest])
 
-    def _merged(self, choices: Sequence[_Choice]) -> _Choice:
-        """By halves, which keeps less in memory than adding one at a time."""
+    def _merge_all(self, choices: Sequence[_Choice]) -> _Choice:
+        """Merge choices by halves, which keeps less in memory than adding one at a time."""
         if len(choices) <= 2:
-            return reduce(self._either, choices)
+            return reduce(self._merge, choices)
         middle = len(choices) // 2
-        return self._either(self._merged(choices[:middle]), self._merged(choices[middle:]))
+        return self._merge(self._merge_all(choices[:middle]), self._merge_all(choices[middle:]))
 
-    def _either(self, left: _Choice, right: _Choice) -> _Choice:
-        few, many = sorted((left.costs, right.costs), key=len)
-        size, margin = min(len(few) + len(many) - 1, self._count + 1), min(len(few), ROWS_AT_ONCE)
-        costs = np.full(size, self._never, self._type)
-        padded = np.full(len(many) + 2 * (margin - 1), self._never, self._type)
-        padded[margin - 1 : margin - 1 + len(many)] = many
-        shifted = sliding_window_view(padded, len(many) + margin - 1)[::-1]  # row k, by k places
-        for start in range(0, len(few), margin):
-            taken, reached = few[start : start + margin], costs[start : start + shifted.shape[1]]
-            totals = shifted[: len(taken), : len(reached)] + taken[:, None]
-            np.minimum(reached, totals.min(axis=0), out=reached)
+    def _merge(self, left: _Choice, right: _Choice) -> _Choice:
+        """Find the cheapest split between two choices for each count: a min-plus convolution."""
+        shorter, longer = sorted((left.costs, right.costs), key=len)
+        size, rows = (
+            min(len(shorter) + len(longer) - 1, self._count + 1),
+            min(len(shorter), ROWS_AT_ONCE),
+        )
+        costs = np.full(size, self._infinity, self._dtype)
+        padded = np.full(len(longer) + 2 * (rows - 1), self._infinity, self._dtype)
+        padded[rows - 1 : rows - 1 + len(longer)] = longer
+        shifted = sliding_window_view(padded, len(longer) + rows - 1)[::-1]  # row k, by k places
+        for start in range(0, len(shorter), rows):
+            block, best = shorter[start : start + rows], costs[start : start + shifted.shape[1]]
+            totals = shifted[: len(block), : len(best)] + block[:, None]
+            np.minimum(best, totals.min(axis=0), out=best)
         return _Choice(costs, halves=(left, right))

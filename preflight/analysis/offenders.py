@@ -1,4 +1,9 @@
-"""Ranks nodes by how likely they are to fail again, from when they have failed."""
+"""Ranks nodes by how likely they are to fail again, from their past faults.
+
+A fault follows its part to another node. Serial numbers are only what the nodes report, so a fault
+moves to a node only when that node itself reports the part. A serial number that two nodes have
+reported at the same time moves no fault.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -9,65 +14,69 @@ from preflight.model import hostlist
 from preflight.model.report import WHOLE_NODE
 from preflight.model.units import counted, duration
 
-# MERGED: Which node answers for a fault, once the part that had it has been moved or replaced.  A
-# serial number is only a node's own word. So a fault arrives at a node only by that node's own
-# report, and a number that two nodes have listed at once carries nothing between them.
-
-
-class Stay(NamedTuple):
-    """A stretch of time in which one node listed one serial number."""
-
-    node: str
-    began_at: float
-    last_at: float
-    is_replaced: bool = False  # by a part that was new to the node; one that is missing is not
-
-
-class Whereabouts(NamedTuple):
-    stays: Sequence[Stay]  # the latest last
-    claimants: frozenset[str]  # the nodes that have listed it while another did
-
-
-def whereabouts_of(stays: Sequence[Stay]) -> Whereabouts:
-    in_order, claimants = sorted(stays, key=lambda stay: stay.began_at), set[str]()
-    longest: Stay | None = None
-    for stay in in_order:
-        if longest and longest.node != stay.node and stay.began_at <= longest.last_at:
-            claimants |= {longest.node, stay.node}
-        if not longest or stay.last_at > longest.last_at:
-            longest = stay
-    return Whereabouts(sorted(in_order, key=lambda stay: stay.last_at), frozenset(claimants))
-
-
-def holder_of(node: str, part: Whereabouts | None) -> str | None:
-    """Of a fault that the part had on `node`. None if it is in no node now."""
-    if part is None:
-        return node
-    for stay in reversed(part.stays):
-        if stay.node == node or not part.claimants:
-            return None if stay.is_replaced else stay.node
-    return node
-
-
 DAY = 86400
 WINDOW = 90 * DAY
 RELAPSE_SECONDS = DAY
 SHOWN_CAUSES = 3
 
 
+class Stay(NamedTuple):
+    """A period in which one node reported one serial number."""
+
+    node: str
+    began_at: float
+    last_at: float
+    is_replaced: bool = False  # by a part that was new to the node, not merely missing
+
+
+class Whereabouts(NamedTuple):
+    """The nodes that one part has been in."""
+
+    stays: Sequence[Stay]  # the latest last
+    claimants: frozenset[str]  # the nodes that have reported it while another node did
+
+
+def whereabouts_of(stays: Sequence[Stay]) -> Whereabouts:
+    """Put a part's periods in order, and find the nodes whose periods overlap."""
+    by_start, claimants = sorted(stays, key=lambda period: period.began_at), set[str]()
+    last_to_end: Stay | None = None
+    for period in by_start:
+        if (
+            last_to_end
+            and last_to_end.node != period.node
+            and period.began_at <= last_to_end.last_at
+        ):
+            claimants |= {last_to_end.node, period.node}
+        if not last_to_end or period.last_at > last_to_end.last_at:
+            last_to_end = period
+    return Whereabouts(sorted(by_start, key=lambda period: period.last_at), frozenset(claimants))
+
+
+def responsible_node(node: str, part: Whereabouts | None) -> str | None:
+    """Return the node that a part's fault on `node` counts against; None if it was replaced."""
+    if part is None:
+        return node
+    for period in reversed(part.stays):
+        if period.node == node or not part.claimants:
+            return None if period.is_replaced else period.node
+    return node
+
+
 class Weights(NamedTuple):
-    """Chosen on the first half of a real trace; see benchmarks/offenders.py."""
+    """How faults are weighted. benchmarks/offenders.py chose them on half of a real trace."""
 
     half_life: float = 10 * DAY
-    relapse: float = 1.5
+    relapse: float = 1.5  # the weight of a fault that follows soon after another ended
 
 
 WEIGHTS = Weights()
 
 
 class Fault(NamedTuple):
+    """One period in which a node was failing."""
+
     node: str  # where it happened
-    check: str  # the first to see it
+    check: str  # the first check that saw it
     component: str
     began_at: float
     ended_at: float | None
@@ -78,13 +87,13 @@ class Fault(NamedTuple):
 
 @dataclass
 class Charges:
-    """What is held against one node. Faults are in order, the latest last."""
+    """One node's risk, and the faults that count against it, the latest last."""
 
     node: str
     risk: float = 0
     faults: list[Fault] = field(default_factory=list)
     relapses: int = 0
-    # Those that left with their part, and the node that has it now.
+    # The faults that left with their part, each with the node that has the part now.
     shed: list[tuple[Fault, str | None]] = field(default_factory=list)
 
 
@@ -94,67 +103,83 @@ def rank(
     now: float,
     weights: Weights = WEIGHTS,
 ) -> list[Charges]:
-    """The likeliest to fail first. A node that has shed all its faults is still listed, last."""
-    found: dict[str, Charges] = {}
+    """Rank the nodes that had faults, the likeliest to fail first.
 
-    def charges_of(node: str) -> Charges:
-        return found.get(node) or found.setdefault(node, Charges(node))
+    Risk is the sum of a node's faults, each decaying with its age. A node whose faults have all
+    left with their parts is still listed, last.
+    """
+    by_node: dict[str, Charges] = {}
+
+    def risk_for(node: str) -> Charges:
+        return by_node.get(node) or by_node.setdefault(node, Charges(node))
 
     recent = (fault for fault in faults if fault.ended_at is None or fault.ended_at >= now - WINDOW)
     for fault in sorted(recent, key=lambda fault: fault.began_at):
-        holder = holder_of(fault.node, parts.get(fault.serial or ""))
-        if holder != fault.node:
-            charges_of(fault.node).shed.append((fault, holder))
-        if holder:
-            charges = charges_of(holder)
-            is_relapse = bool(charges.faults) and _follows(fault, charges.faults[-1])
+        responsible = responsible_node(fault.node, parts.get(fault.serial or ""))
+        if responsible != fault.node:
+            risk_for(fault.node).shed.append((fault, responsible))
+        if responsible:
+            node_risk = risk_for(responsible)
+            is_relapse = bool(node_risk.faults) and _is_relapse(fault, node_risk.faults[-1])
             weight = weights.relapse if is_relapse else 1
-            charges.risk += weight * 0.5 ** (max(now - fault.began_at, 0) / weights.half_life)
-            charges.relapses += is_relapse
-            charges.faults.append(fault)
-    return sorted(found.values(), key=lambda charges: (-charges.risk, charges.node))
+            node_risk.risk += weight * 0.5 ** (max(now - fault.began_at, 0) / weights.half_life)
+            node_risk.relapses += is_relapse
+            node_risk.faults.append(fault)
+    return sorted(by_node.values(), key=lambda node_risk: (-node_risk.risk, node_risk.node))
 
 
-def reasons_for(charges: Charges, parts: Mapping[str, Whereabouts]) -> list[str]:
-    reasons = [*_causes(charges), *_travels(charges, parts)]
-    if charges.relapses:
-        reasons.append(f"failed again within a day of recovering, {_times(charges.relapses)}")
+def reasons_for(node_risk: Charges, parts: Mapping[str, Whereabouts]) -> list[str]:
+    """Explain a node's risk: its commonest faults, parts that moved, and relapses."""
+    reasons = [*_cause_reasons(node_risk), *_moved_part_reasons(node_risk, parts)]
+    if node_risk.relapses:
+        reasons.append(
+            f"failed again within a day of recovering, {_format_times(node_risk.relapses)}"
+        )
     return reasons
 
 
-def _follows(fault: Fault, last: Fault) -> bool:
+def _is_relapse(fault: Fault, last: Fault) -> bool:
     return last.ended_at is not None and 0 <= fault.began_at - last.ended_at <= RELAPSE_SECONDS
 
 
-def _causes(charges: Charges) -> Iterator[str]:
+def _cause_reasons(node_risk: Charges) -> Iterator[str]:
     by_cause = defaultdict(list)
-    for fault in reversed(charges.faults):
-        if fault.node == charges.node:
+    for fault in reversed(node_risk.faults):
+        if fault.node == node_risk.node:
             part = "" if fault.component == WHOLE_NODE else f" {fault.component}"
             by_cause[fault.check + part].append(fault)
     causes = sorted(by_cause, key=lambda cause: -len(by_cause[cause]))
     for cause in causes[:SHOWN_CAUSES]:
         faults = by_cause[cause]
-        lasted = sum(each.ended_at - each.began_at for each in faults if each.ended_at is not None)
-        is_over = all(each.ended_at is not None for each in faults)
-        length = f"for {duration(lasted)}{' in all' * (len(faults) > 1)}"
-        ending = length if is_over else "and has not cleared"
-        yield f"{cause} failed {_times(len(faults))}, {ending}"
-    if rest := sum(len(by_cause[cause]) for cause in causes[SHOWN_CAUSES:]):
-        yield counted(rest, "other fault")
+        total_seconds = sum(f.ended_at - f.began_at for f in faults if f.ended_at is not None)
+        is_over = all(f.ended_at is not None for f in faults)
+        if not is_over:
+            ending = "and has not cleared"
+        elif len(faults) > 1:
+            ending = f"for {duration(total_seconds)} in total"
+        else:
+            ending = f"for {duration(total_seconds)}"
+        yield f"{cause} failed {_format_times(len(faults))}, {ending}"
+    if others := sum(len(by_cause[cause]) for cause in causes[SHOWN_CAUSES:]):
+        yield counted(others, "other fault")
 
 
-def _travels(charges: Charges, parts: Mapping[str, Whereabouts]) -> Iterator[str]:
-    arrived = Counter((f.serial, f.node) for f in charges.faults if f.node != charges.node)
+def _moved_part_reasons(node_risk: Charges, parts: Mapping[str, Whereabouts]) -> Iterator[str]:
+    arrived = Counter((f.serial, f.node) for f in node_risk.faults if f.node != node_risk.node)
     for (serial, node), count in arrived.items():
-        yield f"{counted(count, 'fault')} came from {node} with the part {serial}"
-    for (serial, holder), count in Counter((f.serial, to) for f, to in charges.shed).items():
-        where = f"which {holder} now lists" if holder else "which was replaced"
-        yield f"{counted(count, 'fault')} left with the part {serial}, {where}"
-    for serial in sorted({fault.serial for fault in charges.faults if fault.serial}):
+        yield f"{counted(count, 'fault')} moved here from {node} with part {serial}"
+    for (serial, responsible), count in Counter(
+        (f.serial, responsible) for f, responsible in node_risk.shed
+    ).items():
+        if responsible:
+            yield f"{counted(count, 'fault')} moved to {responsible} with part {serial}"
+        else:
+            yield f"{counted(count, 'fault')} left with part {serial}, which was replaced"
+    for serial in sorted({fault.serial for fault in node_risk.faults if fault.serial}):
         if serial in parts and (claimants := parts[serial].claimants):
-            yield f"{hostlist.fold(claimants)} listed {serial} at once, so no fault follows it"
+            nodes = hostlist.fold(claimants)
+            yield f"{nodes} reported part {serial} at the same time, so no fault moves with it"
 
 
-def _times(count: int) -> str:
+def _format_times(count: int) -> str:
     return {1: "once", 2: "twice"}.get(count, f"{count} times")

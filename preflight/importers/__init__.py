@@ -1,1 +1,1 @@
-"""Results that people bring: folders of logs, reports and CSV."""
+"""Reads benchmark results that other tools wrote: logs, reports, JSON and CSV."""

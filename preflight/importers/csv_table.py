@@ -1,4 +1,4 @@
-"""Finds the header and the rows of a CSV file, however a spreadsheet saved it."""
+"""Parses the header, the rows and the numbers of a CSV file, however a spreadsheet saved it."""
 
 import csv
 import re
@@ -11,58 +11,23 @@ from preflight.importers.result import NotResultsError
 from preflight.model.errors import PreflightError
 from preflight.model.report import clip
 
-# MERGED: Numbers, as people and spreadsheets write them.
-
-
-_GROUPING = re.compile(r"(?<=\d)[\s'\N{RIGHT SINGLE QUOTATION MARK}_](?=\d{3}(?!\d))")
+# Numbers as people and spreadsheets write them.
+_DIGIT_GROUPING = re.compile(r"(?<=\d)[\s'\N{RIGHT SINGLE QUOTATION MARK}_](?=\d{3}(?!\d))")
 _VALUE = re.compile(r"\+?([0-9.,]*[0-9][.,]?)(e[+-]?[0-9]{1,3})?\s*((?:[^\W\d]|%)\S*)?", re.I)
 _WITH_POINT = re.compile(r"(?:[1-9]\d{0,2}(?:,\d{2,3})*,\d{3}|\d*)(?:\.\d*)?")
 _SWAP_MARKS = str.maketrans(".,", ",.")
-
-
-class Written(NamedTuple):
-    """A cell's value if the decimal mark is a point, and if it is a comma."""
-
-    by_point: float | None
-    by_comma: float | None
-    unit: str
-
-    @property
-    def is_ambiguous(self) -> bool:
-        return None not in (self.by_point, self.by_comma) and self.by_point != self.by_comma
-
-
-def written(cell: str) -> Written | None:
-    """None if it is no number of zero or more."""
-    match = _VALUE.fullmatch(_GROUPING.sub("", cell).removeprefix("'"))
-    if match is None:
-        return None
-    by_point, by_comma = (
-        float(digits.replace(",", "") + (match[2] or "")) if _WITH_POINT.fullmatch(digits) else None
-        for digits in (match[1], match[1].translate(_SWAP_MARKS))
-    )
-    if by_point is None and by_comma is None:
-        return None
-    return Written(by_point, by_comma, match[3] or "")
-
-
-def marks_shown(values: Iterable[Written]) -> set[str]:
-    """The decimal marks of those values that can be read in only one way."""
-    sure = (value for value in values if value.by_point is None or value.by_comma is None)
-    return {"," if value.by_point is None else "." for value in sure}
-
 
 COLUMNS = ("node", "component", "metric", "value")
 OPTIONAL_COLUMNS = ("unit", "peer")
 DELIMITERS = ",;\t|"
 HEADER_WITHIN_LINES = 50
-MOST_ROWS = 500_000
-LONGEST_LINE = 100_000
+MAX_ROWS = 500_000
+MAX_LINE_LENGTH = 100_000
 
 _HEADING = re.compile(r"[\W_]*(.*?)[\s:*]*(?:[(\[](.*)[)\]])?")
-_A_TOTAL = re.compile(r"(?:(?:grand )?total|sum|average|avg|mean|median):?$", re.I)
+_TOTAL_ROW = re.compile(r"(?:(?:grand )?total|sum|average|avg|mean|median):?$", re.I)
 _LINE = re.compile(r"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+")
-# Columns that tell one test from another, by what their names may be.
+# The columns that distinguish one test from another, each with a pattern for its heading.
 _SETTINGS = {
     "size": r"(?:message|msg|block|buffer|n)?(?:size|bytes|sizebytes)(?P<unit>[kmg]i?b)?",
     "dtype": r"(?:d|data)?type|precision",
@@ -77,7 +42,7 @@ _FAILURE = re.compile(
     r"(?!no |0 ).*?(?:fail|error|time.?d?.?out|crash|\bh[au]ng|oom|out.of.mem|kill|abort|cancel)",
     re.I,
 )
-# Columns that can say that a run failed, and how each says so.
+# The headings of columns that can mark a run as failed, each with the values that do.
 _OUTCOMES = {
     r"value|\w*status|state|result|outcome|verdict": _FAILURE,
     r"pass(?:ed)?|ok|success": re.compile(r"(?:false|no?|0)$|fail", re.I),
@@ -85,7 +50,43 @@ _OUTCOMES = {
 }
 
 
-class Cells(NamedTuple):
+class ParsedNumber(NamedTuple):
+    """A cell's value if the decimal mark is a point, and if it is a comma. None if impossible."""
+
+    with_point: float | None
+    with_comma: float | None
+    unit: str
+
+    @property
+    def is_ambiguous(self) -> bool:
+        return None not in (self.with_point, self.with_comma) and self.with_point != self.with_comma
+
+
+def parse_number(cell: str) -> ParsedNumber | None:
+    """Parse a number of zero or more, with an optional unit. Return None for anything else."""
+    match = _VALUE.fullmatch(_DIGIT_GROUPING.sub("", cell).removeprefix("'"))
+    if match is None:
+        return None
+    with_point, with_comma = (
+        float(digits.replace(",", "") + (match[2] or "")) if _WITH_POINT.fullmatch(digits) else None
+        for digits in (match[1], match[1].translate(_SWAP_MARKS))
+    )
+    if with_point is None and with_comma is None:
+        return None
+    return ParsedNumber(with_point, with_comma, match[3] or "")
+
+
+def evident_decimal_marks(values: Iterable[ParsedNumber]) -> set[str]:
+    """Return the decimal marks of those values that can be read in only one way."""
+    unambiguous = (
+        value for value in values if value.with_point is None or value.with_comma is None
+    )
+    return {"," if value.with_point is None else "." for value in unambiguous}
+
+
+class TableRow(NamedTuple):
+    """The cells of one row, as text."""
+
     line: int
     node: str
     component: str
@@ -99,28 +100,35 @@ class Cells(NamedTuple):
 
 @dataclass(frozen=True)
 class Table:
+    """A parsed CSV file."""
+
     delimiter: str
-    rows: list[Cells]
-    notes: list[int]  # lines with one cell, such as a footnote
-    ignored: tuple[str, ...] = ()  # its other columns
+    rows: list[TableRow]
+    other_lines: list[int]  # the numbers of the lines that are not rows, such as footnotes
+    ignored_columns: tuple[str, ...] = ()
 
 
 def read_table(text: str, is_named_csv: bool) -> Table | None:
-    """None if it has no header, and its name does not promise one."""
+    """Find the header near the top of the text, and parse the table.
+
+    With no header, return None, or raise `NotResultsError` if the file is named as a CSV file.
+    """
     top = list(islice(_LINE.findall(text[:100_000]), HEADER_WITHIN_LINES))
-    tries = [
-        (place, delimiter, next(csv.reader([line[:10_000]], delimiter=delimiter), []))
-        for place, line in enumerate(line.replace("\0", "") for line in top)
+    candidates = [
+        (index, delimiter, next(csv.reader([line[:10_000]], delimiter=delimiter), []))
+        for index, line in enumerate(line.replace("\0", "") for line in top)
         if is_named_csv or "metric" in line.casefold()
         for delimiter in DELIMITERS
     ]
-    if not tries:
+    if not candidates:
         return None
-    place, delimiter, header = min(tries, key=lambda each: len(_missing(each[2])))
-    if not (missing := _missing(header)):
-        if max(text.count("\n"), text.count("\r")) > MOST_ROWS + HEADER_WITHIN_LINES:
-            raise PreflightError(f"more than {MOST_ROWS:,} rows; split it by metric")
-        return _table(text, place + 1, delimiter, header)
+    index, delimiter, header = min(
+        candidates, key=lambda candidate: len(_missing_columns(candidate[2]))
+    )
+    if not (missing := _missing_columns(header)):
+        if max(text.count("\n"), text.count("\r")) > MAX_ROWS + HEADER_WITHIN_LINES:
+            raise PreflightError(f"more than {MAX_ROWS:,} rows; split it by metric")
+        return _parse_table(text, index + 1, delimiter, header)
     if is_named_csv:
         raise NotResultsError(
             f"no column named {' or '.join(missing)}; a table needs a header row with "
@@ -129,75 +137,88 @@ def read_table(text: str, is_named_csv: bool) -> Table | None:
     return None
 
 
-def _names(header: list[str]) -> list[tuple[str, str]]:
-    """Each column's name, and the unit in its brackets."""
-    headings = (_HEADING.fullmatch(clip(cell, 60)) for cell in header)
-    names = ((each[1].casefold(), each[2] or "") if each else ("", "") for each in headings)
-    return [("unit" if name == "units" else name, unit) for name, unit in names]
-
-
-def _missing(header: list[str]) -> list[str]:
-    names = dict(_names(header))
-    excused = "component" if "peer" in names else None
-    return [column for column in COLUMNS if column not in names and column != excused]
-
-
 class _Columns:
-    """What a header says of the rows below it."""
+    """The columns that a header names, and where they are in the rows below it."""
 
     def __init__(self, header: list[str], line: int) -> None:
-        headings = _names(header)
+        headings = _parse_headings(header)
         self.names, self._unit = [name for name, _ in headings], dict(headings)["value"]
         known = (*COLUMNS, *OPTIONAL_COLUMNS)
         for name in known:
             if self.names.count(name) > 1:
                 raise PreflightError(f"line {line}: two columns are named {name}; rename one")
-        self._places = [self.names.index(name) if name in self.names else -1 for name in known]
-        bare = list(enumerate(re.sub(r"[ _-]", "", name) for name in self.names))
+        self._indices = [self.names.index(name) if name in self.names else -1 for name in known]
+        bare_names = list(enumerate(re.sub(r"[ _-]", "", name) for name in self.names))
         self._outcomes = [
-            (place, says)
-            for names, says in _OUTCOMES.items()
-            for place, name in bare
+            (index, failure_pattern)
+            for names, failure_pattern in _OUTCOMES.items()
+            for index, name in bare_names
             if re.fullmatch(names, name)
         ]
         self._settings = [
-            (setting, place, found.groupdict().get("unit") or headings[place][1])
+            (setting, index, match.groupdict().get("unit") or headings[index][1])
             for setting, names in _SETTINGS.items()
-            for place, name in bare
-            if (found := re.fullmatch(names, name))
+            for index, name in bare_names
+            if (match := re.fullmatch(names, name))
         ]
-        used = {*self._places, *(p for p, _ in self._outcomes), *(p for _, p, _ in self._settings)}
-        self.ignored = tuple(n for place, n in enumerate(self.names) if n and place not in used)
+        used = {*self._indices, *(i for i, _ in self._outcomes), *(i for _, i, _ in self._settings)}
+        self.ignored_columns = tuple(
+            n for index, n in enumerate(self.names) if n and index not in used
+        )
 
-    def row(self, line: int, cells: list[str]) -> Cells:
+    def parse_row(self, line: int, cells: list[str]) -> TableRow:
+        """Pick a row's fields out of its cells. Missing cells and columns are empty."""
         cells = [*cells, *[""] * max(len(self.names) + 1 - len(cells), 1)]
-        node, part, metric, value, unit, peer = (cells[place] for place in self._places)
-        has_failed = any(says.match(cells[place]) for place, says in self._outcomes)
-        settings = {name: clip(cells[p] + more) for name, p, more in self._settings if cells[p]}
+        node, part, metric, value, unit, peer = (cells[index] for index in self._indices)
+        has_failed = any(
+            failure_pattern.match(cells[index]) for index, failure_pattern in self._outcomes
+        )
+        settings = {name: clip(cells[i] + suffix) for name, i, suffix in self._settings if cells[i]}
         unit = unit or self._unit
-        return Cells(line, node, part, metric, value, unit, peer, has_failed, (*settings.items(),))
+        return TableRow(
+            line, node, part, metric, value, unit, peer, has_failed, (*settings.items(),)
+        )
 
     def is_row(self, cells: list[str]) -> bool:
-        row = self.row(0, cells)
-        return bool(row.node and row.metric and (row.has_failed or written(row.value)))
+        """Return whether the cells hold a node, a metric, and a value or a failure."""
+        row = self.parse_row(0, cells)
+        return bool(row.node and row.metric and (row.has_failed or parse_number(row.value)))
 
 
-def _table(text: str, header_line: int, delimiter: str, header: list[str]) -> Table:
+def _parse_headings(header: list[str]) -> list[tuple[str, str]]:
+    """Return each column's name, and the unit in its brackets."""
+    headings = (_HEADING.fullmatch(clip(cell, 60)) for cell in header)
+    names = ((match[1].casefold(), match[2] or "") if match else ("", "") for match in headings)
+    return [("unit" if name == "units" else name, unit) for name, unit in names]
+
+
+def _missing_columns(header: list[str]) -> list[str]:
+    names = dict(_parse_headings(header))
+    optional = "component" if "peer" in names else None
+    return [column for column in COLUMNS if column not in names and column != optional]
+
+
+def _parse_table(text: str, header_line: int, delimiter: str, header: list[str]) -> Table:
     columns, lines = _Columns(header, header_line), _lines(text)
-    table = Table(delimiter, [], [], columns.ignored)
-    for line, title in enumerate(islice(lines, header_line), 1):  # `sort` moves the header down
-        if columns.is_row(cells := _stripped(next(csv.reader([title], delimiter=delimiter), []))):
-            table.rows.append(columns.row(line, cells))
+    table = Table(delimiter, [], [], columns.ignored_columns)
+    # There can be rows above the header, since `sort` moves it down.
+    for line, preamble in enumerate(islice(lines, header_line), 1):
+        if columns.is_row(
+            cells := _strip_cells(next(csv.reader([preamble], delimiter=delimiter), []))
+        ):
+            table.rows.append(columns.parse_row(line, cells))
     for line, cells in _records(lines, header_line, delimiter):
         # A cell may have several lines, but not ones that are rows.
-        inner = (more.split(delimiter) for cell in cells for more in cell.splitlines()[1:])
-        if any(columns.is_row(_stripped(more)) for more in inner):
-            raise PreflightError(f"line {line}: a quote is left open, and takes in the next rows")
-        filled, row = [cell for cell in cells if cell], columns.row(line, cells)
-        if "metric" in map(str.casefold, filled) and not _missing(cells):  # as `cat` leaves it
-            columns = _Columns(cells, line)
-        elif len(filled) == 1 or (filled and filled[0][0] == "#") or _A_TOTAL.match(row.node):
-            table.notes.append(line)
+        inner_rows = (
+            inner_line.split(delimiter) for cell in cells for inner_line in cell.splitlines()[1:]
+        )
+        if any(columns.is_row(_strip_cells(inner_line)) for inner_line in inner_rows):
+            raise PreflightError(f"line {line}: a quote is not closed, and swallows the next rows")
+        filled, row = [cell for cell in cells if cell], columns.parse_row(line, cells)
+        if "metric" in map(str.casefold, filled) and not _missing_columns(cells):
+            columns = _Columns(cells, line)  # another header, as in files joined by `cat`
+        elif len(filled) == 1 or (filled and filled[0][0] == "#") or _TOTAL_ROW.match(row.node):
+            table.other_lines.append(line)
         elif any(cells[len(columns.names) :]):
             raise PreflightError(
                 f"line {line}: '{clip(delimiter.join(cells), 80)}' has more cells than the header; "
@@ -210,20 +231,25 @@ def _table(text: str, header_line: int, delimiter: str, header: list[str]) -> Ta
 
 def _lines(text: str) -> Iterator[str]:
     for number, line in enumerate(_LINE.finditer(text), 1):
-        if line.end() - line.start() > LONGEST_LINE:
-            raise PreflightError(f"line {number}: past the limit of {LONGEST_LINE:,} characters")
+        if line.end() - line.start() > MAX_LINE_LENGTH:
+            raise PreflightError(
+                f"line {number}: exceeds the limit of {MAX_LINE_LENGTH:,} characters"
+            )
         yield line[0].replace("\0", "")
 
 
 def _records(lines: Iterator[str], after: int, delimiter: str) -> Iterator[tuple[int, list[str]]]:
+    """Yield each CSV record with the number of its first line. `after` lines precede them."""
     reader, line = csv.reader(lines, delimiter=delimiter, skipinitialspace=True), after + 1
     try:
         for cells in reader:
-            yield line, _stripped(cells)
+            yield line, _strip_cells(cells)
             line = after + reader.line_num + 1
     except csv.Error as error:
-        raise PreflightError(f"line {line}: {error}; look for a quote left open") from error
+        raise PreflightError(
+            f"line {line}: {error}; look for a quote that is not closed"
+        ) from error
 
 
-def _stripped(cells: list[str]) -> list[str]:
+def _strip_cells(cells: list[str]) -> list[str]:
     return [cell.strip().strip("\ufeff\u200b") for cell in cells]

@@ -1,4 +1,4 @@
-"""JSON: our own reports or rccl-tests' records. One, a list of them, or several in a row."""
+"""Reads Preflight's reports and rccl-tests' records from JSON: one, a list, or several in a row."""
 
 import json
 import re
@@ -9,42 +9,45 @@ from typing import Any
 from pydantic import ValidationError
 
 from preflight.bench.logs.run import RunStatus
-from preflight.importers.log_results import results_of
+from preflight.importers.log_results import results_from_runs
 from preflight.importers.rccl_records import is_record, read_records
 from preflight.importers.result import NotResultsError, Result, Source
 from preflight.model.errors import PreflightError
 from preflight.model.metric_units import directed
 from preflight.model.report import Report, Status, clip
 
-MOST_OBJECTS = 1_000_000
+MAX_OBJECTS = 1_000_000
 
 _START = re.compile(r"[\s\[]*\{\s*\"")
-_BETWEEN = re.compile(r"[\s\[\],]*")
+_SEPARATORS = re.compile(r"[\s\[\],]*")
 _PERFTEST = re.compile(r'\s*\{\s*"?test_info')
 
 
 def read_json(source: Source, node: str | None, lower_is_better: bool) -> list[Result] | None:
-    """None if the text is not JSON."""
+    """Return the results in a JSON file, or None if the text is not JSON."""
     text = source.text
     if _PERFTEST.match(text):
         raise NotResultsError("perftest's JSON gives no unit; use the text that it printed")
     if not _START.match(text):
         return None
-    if text.count("{") + text.count("[") > MOST_OBJECTS:
-        raise NotResultsError(f"past the limit of {MOST_OBJECTS:,} objects and lists; split it")
-    first = next(objects := _objects(text))
+    if text.count("{") + text.count("[") > MAX_OBJECTS:
+        raise NotResultsError(f"exceeds the limit of {MAX_OBJECTS:,} objects and lists; split it")
+    first = next(objects := _parse_objects(text))
     if is_record(first[1]):
-        return results_of(source, read_records(chain([first], objects)), node)
+        return results_from_runs(source, read_records(chain([first], objects)), node)
     if '"schema"' not in text:
-        raise NotResultsError('JSON, but not from rccl-tests, and no report: it has no "schema"')
-    return [_result(source, _report(*each), lower_is_better) for each in chain([first], objects)]
+        raise NotResultsError('JSON, but neither from rccl-tests nor a report with a "schema"')
+    return [
+        _result_from_report(source, _parse_report(*numbered), lower_is_better)
+        for numbered in chain([first], objects)
+    ]
 
 
-def _objects(text: str) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Each with its line. One at a time, so that a long list is never held whole."""
+def _parse_objects(text: str) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Yield each object with its line number, so that a long list is never all in memory."""
     decoder, line, start, end = json.JSONDecoder(), 1, 0, 0
-    while (between := _BETWEEN.match(text, end)) and between.end() < len(text):
-        line, start = line + text.count("\n", start, between.end()), between.end()
+    while (separators := _SEPARATORS.match(text, end)) and separators.end() < len(text):
+        line, start = line + text.count("\n", start, separators.end()), separators.end()
         try:
             value, end = decoder.raw_decode(text, start)
         except json.JSONDecodeError as error:
@@ -52,14 +55,14 @@ def _objects(text: str) -> Iterator[tuple[int, dict[str, Any]]]:
             raise NotResultsError(f"line {error.lineno}: broken JSON ({error.msg})") from error
         except (RecursionError, ValueError) as error:
             raise NotResultsError(
-                f"line {line}: too deep a nesting or too long a number"
+                f"line {line}: the JSON is nested too deeply, or a number is too long"
             ) from error
         if not isinstance(value, dict):
             raise NotResultsError(f"line {line}: broken JSON (expected an object)")
         yield line, value
 
 
-def _report(line: int, value: dict[str, Any]) -> Report:
+def _parse_report(line: int, value: dict[str, Any]) -> Report:
     try:
         return Report.model_validate(value)
     except ValidationError as error:
@@ -68,23 +71,23 @@ def _report(line: int, value: dict[str, Any]) -> Report:
         raise PreflightError(f"line {line}: not a valid report: {where}: {first['msg']}") from error
 
 
-def _result(source: Source, report: Report, lower_is_better: bool) -> Result:
-    invalid = [
+def _result_from_report(source: Source, report: Report, lower_is_better: bool) -> Result:
+    bad_findings = [
         finding
         for finding in report.findings
         if finding.area == "bench" and finding.status in (Status.FAIL, Status.UNKNOWN)
     ]
-    status: RunStatus = "incomplete" if invalid else "ok"
-    if any(finding.status is Status.FAIL for finding in invalid):
+    status: RunStatus = "incomplete" if bad_findings else "ok"
+    if any(finding.status is Status.FAIL for finding in bad_findings):
         status = "failed"
-    cause = "; ".join(f"{each.check} on {each.component}: {each.message}" for each in invalid)
+    cause = "; ".join(f"{f.check} on {f.component}: {f.message}" for f in bad_findings)
     return Result(
         file=source.path,
         tool="report",
         id=report.id,
         time=report.time,
         node=report.node,
-        measurements=[directed(each, lower_is_better, each.metric) for each in report.measurements],
+        measurements=[directed(m, lower_is_better, m.metric) for m in report.measurements],
         inventory=report.inventory,
         status=status,
         cause=clip(cause) or ("" if report.measurements else "the report has no measurement"),

@@ -1,4 +1,4 @@
-"""Says which node a logged run speaks for, and on what hardware."""
+"""Turns the runs in a benchmark log into results, and works out which node each belongs to."""
 
 import glob
 import re
@@ -10,7 +10,8 @@ from preflight.bench.logs.run import LoggedRun
 from preflight.importers.result import NotResultsError, Result, Source
 from preflight.model.report import Finding, GpuInfo, Inventory, Status, clip
 
-NOT_THE_NODE = re.compile(
+# The parts of a file's name that describe the test, and so are not a node's name.
+TEST_WORDS = re.compile(
     r"""(?<![a-z0-9])(?:
       [nr]ccl(?:.?tests?)? | perftest | (?:ib.)?(?:write|read|send|atomic).(?:bw|lat)
     | all.?reduce | all.?gather | reduce.?scatter | all.?to.?all | send.?recv | broadcast | perf
@@ -23,8 +24,8 @@ NOT_THE_NODE = re.compile(
 )
 
 
-def read_logged(source: Source, node: str | None) -> list[Result]:
-    """`node` is for runs that name none."""
+def read_log_results(source: Source, node: str | None) -> list[Result]:
+    """Return a result for each run in a text log. `node` is for runs that name none."""
     if source.text.strip():
         try:
             runs = read_log(source.text, source.path.name)
@@ -32,27 +33,28 @@ def read_logged(source: Source, node: str | None) -> list[Result]:
             raise NotResultsError(str(error)) from error
     else:  # these tools buffer their output, and lose it when they are killed
         runs = [LoggedRun("unknown", None, "incomplete", "the file is empty")]
-    return results_of(source, runs, node)
+    return results_from_runs(source, runs, node)
 
 
-def results_of(source: Source, runs: list[LoggedRun], node: str | None) -> list[Result]:
+def results_from_runs(source: Source, runs: list[LoggedRun], node: str | None) -> list[Result]:
+    """Return a result for each parsed run, or raise `NotResultsError` if there are none."""
     if not runs:
         raise NotResultsError(
             "not a log of rccl-tests, nccl-tests or perftest, a report, or a table with the "
             "columns node, component, metric and value"
         )
-    return [_result(source, place, run, node) for place, run in enumerate(runs)]
+    return [_result_from_run(source, index, run, node) for index, run in enumerate(runs)]
 
 
-def _result(source: Source, place: int, run: LoggedRun, given: str | None) -> Result:
-    # perftest never names its nodes, so the user's word settles whose run it was.
-    is_shared = run.spans_nodes and not (run.tool == "perftest" and given)
-    named = run.hosts[0] if run.hosts else given
-    node = None if is_shared else named or node_in_name(source.path)
+def _result_from_run(source: Source, index: int, run: LoggedRun, given_node: str | None) -> Result:
+    # perftest never names its nodes, so --node decides whose run it was.
+    is_multi_node = run.spans_nodes and not (run.tool == "perftest" and given_node)
+    named_node = run.hosts[0] if run.hosts else given_node
+    node = None if is_multi_node else named_node or guess_node_from_path(source.path)
     return Result(
         file=source.path,
         tool=run.tool,
-        id=source.id_of(place, node),
+        id=source.make_id(index, node),
         time=source.modified,
         node=node,
         measurements=run.measurements(),
@@ -60,50 +62,57 @@ def _result(source: Source, place: int, run: LoggedRun, given: str | None) -> Re
         findings=_findings(run),
         status=run.status,
         cause=run.cause or _why_unattributed(run, node),
-        is_named_by_file=not named,
+        is_named_by_file=not named_node,
         log=run,
     )
 
 
-def node_in_name(path: Path) -> str | None:
-    """What is left of the file's name, else of its folder's, without the words for the test."""
+def guess_node_from_path(path: Path) -> str | None:
+    """Guess the node from what is left of the file's name without the words for the test.
+
+    The folder's name is used if nothing is left, or only a word that other folders' files share.
+    """
     folder = path.absolute().parent
-    by_file, by_folder = _leftover(path.name), _leftover(folder.name)
-    if by_file is None or (re.fullmatch(r"\D+|gpu\d", by_file) and _has_namesake(path)):
-        return by_folder or by_file
-    return by_file
+    from_file, from_folder = _without_test_words(path.name), _without_test_words(folder.name)
+    if from_file is None or (re.fullmatch(r"\D+|gpu\d", from_file) and _is_in_sibling_folder(path)):
+        return from_folder or from_file
+    return from_file
 
 
-def _leftover(name: str) -> str | None:
-    words = re.findall(r"[A-Za-z0-9]+(?:[._-][A-Za-z0-9]+)*", NOT_THE_NODE.sub(" ", name))
+def _without_test_words(name: str) -> str | None:
+    words = re.findall(r"[A-Za-z0-9]+(?:[._-][A-Za-z0-9]+)*", TEST_WORDS.sub(" ", name))
     return clip("_".join(words)) or None
 
 
-def _has_namesake(path: Path) -> bool:
-    """As where every node has a folder, each with its own run.log."""
+def _is_in_sibling_folder(path: Path) -> bool:
+    """Return whether a folder beside this one has a file of the same name, such as run.log."""
     folder = path.absolute().parent
-    namesakes = folder.parent.glob(f"*/{glob.escape(path.name)}")
-    return any(namesake.parent != folder for namesake in namesakes)
+    matches = folder.parent.glob(f"*/{glob.escape(path.name)}")
+    return any(match.parent != folder for match in matches)
 
 
 def _why_unattributed(run: LoggedRun, node: str | None) -> str:
     if node is None and run.spans_nodes:
-        where = f"on {len(run.hosts)} nodes" if run.hosts else "on more ranks than a usual node has"
-        where = "between two ports" if run.tool == "perftest" else where
-        return f"not attributed: it ran {where}, so its speed is not one node's"
+        if run.tool == "perftest":
+            where = "between two ports"
+        elif run.hosts:
+            where = f"on {len(run.hosts)} nodes"
+        else:
+            where = "on more ranks than one node usually has"
+        return f"not attributed to one node: it ran {where}"
     if node is None:
-        return "not attributed: neither the log nor its name tells the node"
+        return "not attributed to a node: neither the log nor its file name names one"
     if run.metric is None:
-        return "the log does not tell its collective; put it in the file's name, as in all_gather"
+        return "the log does not name its collective; add it to the file name, as in all_gather"
     return ""
 
 
 def _inventory(run: LoggedRun) -> Inventory | None:
-    """One entry stands for them all, since old logs give no usable address."""
+    """Return an inventory with one GPU for all, since old logs give no usable PCI address."""
     if run.gpu_model is None:
         return None
-    instinct = set(re.findall(r"\bMI\d{2,3}[XA]?\b", run.gpu_model))
-    model = instinct.pop() if len(instinct) == 1 else run.gpu_model
+    instinct_models = set(re.findall(r"\bMI\d{2,3}[XA]?\b", run.gpu_model))
+    model = instinct_models.pop() if len(instinct_models) == 1 else run.gpu_model
     return Inventory(gpus=[GpuInfo(pci="unknown", model=model)])
 
 

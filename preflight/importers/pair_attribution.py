@@ -1,4 +1,8 @@
-"""Puts other people's pair tests to the attribution of `preflight fabric`."""
+"""Finds the nodes and switches at fault in imported pair tests, as `preflight fabric` would.
+
+The tests are presented to the fabric analysis as a run with one rail for each workload. Hosts and
+workloads get numbered aliases, since a log's names may not be valid in a run.
+"""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -10,10 +14,11 @@ from uuid import UUID
 
 from preflight.analysis.fabric.attribution import verdict_of
 from preflight.analysis.fabric.evidence import RailEvidence, Reference, evidence_of
+from preflight.analysis.fabric.suspects import format_partner_count, percent_below
 from preflight.bench.logs.run import BANDWIDTH
 from preflight.importers.csv_results import LARGEST_VALUE
-from preflight.importers.files import shown
-from preflight.importers.pair_workloads import Test, Workload
+from preflight.importers.files import format_path
+from preflight.importers.pair_workloads import PairOutcome, Workload
 from preflight.model import hostlist
 from preflight.model.comparisons import Alert, Comparison, Straggler, StrayPair
 from preflight.model.errors import PreflightError
@@ -30,17 +35,21 @@ from preflight.model.report import WHOLE_NODE, clip
 from preflight.model.units import counted, size
 from preflight.scheduler.topology import Switches
 
-LEAST_PAIRS = 3  # to say what is typical
+MIN_PAIRS = 3  # to measure the spread
 
-# A log's host may be called anything, so the attribution gets numbers for hosts and workloads.
-_HOSTS = re.compile(r"host_(?:\d+|\[[\d,-]+\])")
-_RAILS = re.compile(r"(?:on )?rails? (workload_\d+(?:, workload_\d+)*)")
+_SYMPTOMS = {"ok": "slow", "failed": "failed", "wrong": "wrong values"}
+
+# The parts of the fabric analysis's messages that must be translated back or removed.
+_HOST_ALIASES = re.compile(r"host_(?:\d+|\[[\d,-]+\])")
+_RAIL_ALIASES = re.compile(r"(?:on )?rails? (workload_\d+(?:, workload_\d+)*)")
 _SPEEDS = re.compile(r" \([^()]* GB/s\)")
-_OTHER_COMMANDS_ADVICE = re.compile(r" [^.]*--oversubscription[^.]*\.")
+_OVERSUBSCRIPTION_ADVICE = re.compile(r" [^.]*--oversubscription[^.]*\.")
 
 
 @dataclass
 class PairFindings:
+    """What the analysis of the pair tests found."""
+
     stragglers: list[Straggler] = field(default_factory=list)
     suspects: list[Straggler] = field(default_factory=list)
     alerts: list[Alert] = field(default_factory=list)
@@ -49,45 +58,47 @@ class PairFindings:
     notes: list[str] = field(default_factory=list)
 
 
-def hosts_of(workloads: Sequence[Workload]) -> list[str]:
-    return sorted({host for each in workloads for pair in each.pairs for host in pair})
+def list_hosts(workloads: Sequence[Workload]) -> list[str]:
+    """List the hosts that these workloads ran on."""
+    return sorted({host for workload in workloads for pair in workload.pairs for host in pair})
 
 
-def judge_pairs(
+def evaluate_pairs(
     workloads: Sequence[Workload], switches: Switches, min_loss_pct: float
 ) -> PairFindings:
-    hosts, found = hosts_of(workloads), PairFindings()
+    """Run the fabric analysis on the workloads, and report its findings with their real names."""
+    hosts, findings = list_hosts(workloads), PairFindings()
     if len(hosts) > MAX_NODES:
-        raise PreflightError(f"pairs of more than {MAX_NODES:,} nodes; judge a part at a time")
+        raise PreflightError(f"pairs of more than {MAX_NODES:,} nodes; pass fewer logs at a time")
     aliases = {host: f"host_{number:05}" for number, host in enumerate(hosts)}
     for start in range(0, len(workloads), MAX_RAILS):
         batch = workloads[start : start + MAX_RAILS]
-        run = _as_run(batch, aliases, switches)
-        weighed = evidence_of(run, min_loss_pct)
-        verdict = verdict_of(run, weighed)
-        rails = {e.rail.name: _Judged(each, e) for each, e in zip(batch, weighed, strict=True)}
+        run = _as_fabric_run(batch, aliases, switches)
+        evidence = evidence_of(run, min_loss_pct)
+        verdict = verdict_of(run, evidence)
+        rails = {e.rail.name: _WorkloadResults(w, e) for w, e in zip(batch, evidence, strict=True)}
         for culprit in (*verdict.culprits, *verdict.inconclusive):
             is_proven = culprit in verdict.culprits
             if culprit.node:
-                named = found.stragglers if is_proven else found.suspects
+                target = findings.stragglers if is_proven else findings.suspects
                 (node,) = _real_names(culprit.node, hosts)
-                named += [rails[name].against(node, is_proven) for name in culprit.rails]
+                target += [rails[name].straggler(node, is_proven) for name in culprit.rails]
             elif is_proven:
-                found.alerts.append(_alert(culprit, rails, hosts))
+                findings.alerts.append(_alert(culprit, rails, hosts))
             else:
-                found.notes.append(f"Inconclusive: {_alert(culprit, rails, hosts).message}")
-        found.comparisons += [rail.comparison() for rail in rails.values()]
-        found.stray_pairs += [stray for rail in rails.values() for stray in rail.strays()]
-    return found
+                findings.notes.append(f"Inconclusive: {_alert(culprit, rails, hosts).message}")
+        findings.comparisons += [rail.comparison() for rail in rails.values()]
+        findings.stray_pairs += [stray for rail in rails.values() for stray in rail.strays()]
+    return findings
 
 
-def _as_run(
+def _as_fabric_run(
     workloads: Sequence[Workload], aliases: dict[str, str], switches: Switches
 ) -> FabricRun:
-    def tests_of(workload: Workload) -> Iterator[PairTest]:
+    def convert_tests(workload: Workload) -> Iterator[PairTest]:
         for test in workload.tests:
             first, second = (aliases[host] for host in test.pair)
-            yield PairTest(1, first, second, test.outcome, _speed(workload, test.value))
+            yield PairTest(1, first, second, test.outcome, _invert_if_time(workload, test.value))
 
     return FabricRun(
         schema=1,
@@ -98,130 +109,135 @@ def _as_run(
         nodes=list(aliases.values()),
         switches={aliases[host]: above for host, above in switches.items()},
         rails=[
-            Rail(name=f"workload_{number}", tests=list(tests_of(workload)))
+            Rail(name=f"workload_{number}", tests=list(convert_tests(workload)))
             for number, workload in enumerate(workloads)
         ],
     )
 
 
-def _speed(workload: Workload, value: float) -> float:
-    """A time's inverse, which also turns a speed back into a time."""
-    return min(1 / value, LARGEST_VALUE) if value and workload.work.better == "lower" else value
+def _invert_if_time(workload: Workload, value: float) -> float:
+    """Convert a time to a speed, or back. A value of which more is better stays as it is."""
+    return min(1 / value, LARGEST_VALUE) if value and workload.key.better == "lower" else value
 
 
 def _real_names(aliases: str, hosts: Sequence[str]) -> list[str]:
     return [hosts[int(alias.removeprefix("host_"))] for alias in hostlist.expand(aliases)]
 
 
-def _alert(culprit: Culprit, rails: dict[str, "_Judged"], hosts: Sequence[str]) -> Alert:
-    works = [rails[name].workload.work for name in culprit.rails]
-    text = f"{culprit}. {_OTHER_COMMANDS_ADVICE.sub('', culprit.remedy)}"
-    if [work.unit for work in works] != [BANDWIDTH]:
+def _alert(culprit: Culprit, rails: dict[str, "_WorkloadResults"], hosts: Sequence[str]) -> Alert:
+    """Turn a finding about a switch or the fabric into an alert, with real names in its text."""
+    keys = [rails[name].workload.key for name in culprit.rails]
+    text = f"{culprit}. {_OVERSUBSCRIPTION_ADVICE.sub('', culprit.remedy)}"
+    if [key.unit for key in keys] != [BANDWIDTH]:
         text = _SPEEDS.sub("", text)
-    text = _HOSTS.sub(lambda found: hostlist.fold(_real_names(found[0], hosts)), text)
-    text = _RAILS.sub(
-        lambda found: "in " + " and ".join(rails[name].title for name in found[1].split(", ")), text
+    text = _HOST_ALIASES.sub(lambda match: hostlist.fold(_real_names(match[0], hosts)), text)
+    text = _RAIL_ALIASES.sub(
+        lambda match: "in " + " and ".join(rails[name].title for name in match[1].split(", ")), text
     )
     return Alert(
-        metric=", ".join(dict.fromkeys(work.metric for work in works)),
+        metric=", ".join(dict.fromkeys(key.metric for key in keys)),
         nodes=hostlist.fold(_real_names(culprit.nodes, hosts)),
         loss_pct=culprit.loss_pct,
         message=text,
     )
 
 
-class _Weighed(NamedTuple):
-    test: Test
+class _GradedTest(NamedTuple):
+    test: PairOutcome
     speed: float
     expected: float  # may be less across leaves than within one
     is_bad: bool
     is_stray: bool
 
 
-def _loss_pct(speed: float, expected: float) -> float:
-    return round(100 * (1 - speed / expected), 1) if expected else 100
-
-
-class _Judged:
-    """One workload, in its own unit, beside what the attribution made of it."""
+class _WorkloadResults:
+    """One workload's tests, graded by the fabric analysis and reported in their own unit."""
 
     def __init__(self, workload: Workload, evidence: RailEvidence) -> None:
         self.workload, self._reference = workload, evidence.reference
         columns = (evidence.gbs, evidence.expected_gbs, evidence.is_bad, evidence.is_stray)
         rows = zip(workload.tests, *(column.tolist() for column in columns), strict=True)
-        self._tests = [_Weighed(*row) for row in rows]
+        self._tests = [_GradedTest(*row) for row in rows]
 
     @property
     def title(self) -> str:
-        work = self.workload.work
-        device = f" on {work.component}" * (work.component != WHOLE_NODE)
-        ranks = dict(work.params).get("ranks")
-        return f"{work.metric}{device}{f' with {ranks} ranks' if ranks else ''}"
+        """The workload's name in messages, as in "allreduce.busbw with 16 ranks"."""
+        key = self.workload.key
+        title = key.metric
+        if key.component != WHOLE_NODE:
+            title += f" on {key.component}"
+        if ranks := dict(key.params).get("ranks"):
+            title += f" with {ranks} ranks"
+        return title
 
-    def against(self, node: str, is_proven: bool) -> Straggler:
-        theirs = [each for each in self._tests if each.is_bad and node in each.test.pair]
-        work, bad = self.workload.work, [each.test for each in theirs]
-        met = {host for pair in self.workload.pairs if node in pair for host in pair} - {node}
-        timed = [each for each in theirs if each.speed] or theirs
+    def straggler(self, node: str, is_proven: bool) -> Straggler:
+        """Describe a node by its bad tests in this workload."""
+        key = self.workload.key
+        graded = [t for t in self._tests if t.is_bad and node in t.test.pair]
+        timed = [t for t in graded if t.speed] or graded
         speed, expected = median(t.speed for t in timed), median(t.expected for t in timed)
-        how = {"ok": "slow", "failed": "failed", "wrong": "wrong values"}
-        seen = " or ".join(how[each] for each in how if any(t.outcome == each for t in bad))
-        partners = {host for test in bad for host in test.pair} - {node}
-        share = "each" if partners == met else len(partners)
-        whom = f"{share} of {len(met)} partners" if len(met) > 1 else "its only partner"
-        failures = [f"{t.result.cause} ({shown(t.result.file)})" for t in bad if t.outcome != "ok"]
+
+        bad_tests = [t.test for t in graded]
+        partners = {host for pair in self.workload.pairs if node in pair for host in pair} - {node}
+        bad_partners = {host for test in bad_tests for host in test.pair} - {node}
+        outcomes = {test.outcome for test in bad_tests}
+        symptoms = " or ".join(text for outcome, text in _SYMPTOMS.items() if outcome in outcomes)
+        evidence = (
+            f"{symptoms} with {format_partner_count(bad_partners, partners)} "
+            f"({clip(hostlist.fold(bad_partners))}) in {self.title}"
+        )
+        if failed := [test.result for test in bad_tests if test.outcome != "ok"]:
+            evidence += f"; for example: {failed[0].cause} ({format_path(failed[0].file)})"
         return Straggler(
             node=node,
-            component=work.component,
-            metric=work.metric,
-            loss_pct=_loss_pct(speed, expected),
-            value=_speed(self.workload, speed),
-            expected=_speed(self.workload, expected),
-            unit=work.unit,
+            component=key.component,
+            metric=key.metric,
+            loss_pct=percent_below(speed, expected),
+            value=_invert_if_time(self.workload, speed),
+            expected=_invert_if_time(self.workload, expected),
+            unit=key.unit,
             reference="partners",
-            peers=len(met),
+            peers=len(partners),
             confirmed=is_proven,
             blocks=is_proven,
-            evidence=f"{seen} with {whom} ({clip(hostlist.fold(partners))}) in {self.title}"
-            + "".join(f"; for one: {failure}" for failure in failures[:1]),
+            evidence=evidence,
         )
 
     def comparison(self) -> Comparison:
-        workload, work = self.workload, self.workload.work
-        good = [each.speed / each.expected for each in self._tests if not each.is_bad]
+        """Summarise the workload's typical value, spread and margin."""
+        workload, key = self.workload, self.workload.key
+        good = [test.speed / test.expected for test in self._tests if not test.is_bad]
         reference = self._reference or Reference(0, 0)
-        typical, margin = (
-            reference.typical_gbs,
-            _loss_pct(reference.slow_below_gbs, reference.typical_gbs),
-        )
-        can_tell = bool(good) and len(workload.pairs) >= LEAST_PAIRS
+        typical = reference.typical_gbs
+        margin = percent_below(reference.slow_below_gbs, typical)
+        has_spread = bool(good) and len(workload.pairs) >= MIN_PAIRS
         details = [
             counted(len(workload.pairs), "pair"),
-            work.component != WHOLE_NODE and work.component,
-            work.gpu_model,
+            key.component != WHOLE_NODE and key.component,
+            key.gpu_model,
             workload.size and size(workload.size),
-            *(f"{name}={value}" for name, value in work.params),
+            *(f"{name}={value}" for name, value in key.params),
         ]
         return Comparison(
-            metric=work.metric,
+            metric=key.metric,
             workload=", ".join(str(detail) for detail in details if detail),
-            unit=work.unit,
-            nodes=len(hosts_of([workload])),
+            unit=key.unit,
+            nodes=len(list_hosts([workload])),
             parts=len(workload.pairs),
-            typical=_speed(workload, typical),
-            spread_pct=round(100 * pstdev(good), 2) if can_tell else None,
-            margin_pct=margin if can_tell else None,
+            typical=_invert_if_time(workload, typical),
+            spread_pct=round(100 * pstdev(good), 2) if has_spread else None,
+            margin_pct=margin if has_spread else None,
         )
 
     def strays(self) -> list[StrayPair]:
-        """The worst first."""
+        """List the bad tests that no suspect explains, the worst first."""
         return [
             StrayPair(
                 nodes=test.pair,
                 test=self.title,
                 outcome="slow" if test.outcome == "ok" else test.outcome,
-                loss_pct=_loss_pct(speed, expected),
-                file=shown(test.result.file),
+                loss_pct=percent_below(speed, expected),
+                file=format_path(test.result.file),
                 cause=None if test.outcome == "ok" else test.result.cause,
             )
             for test, speed, expected, _, is_stray in sorted(self._tests, key=lambda t: t.speed)

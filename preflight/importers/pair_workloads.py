@@ -1,4 +1,4 @@
-"""Sorts pairs' runs into workloads, whose tests can be compared with each other."""
+"""Groups runs between two nodes into workloads, whose tests can be compared with each other."""
 
 import re
 from collections import Counter, defaultdict
@@ -14,11 +14,15 @@ from preflight.model.fabric import Outcome
 from preflight.model.report import WHOLE_NODE, Better
 from preflight.model.units import size
 
-Curve = dict[int, float]  # by message size. A table without sizes uses 0
+Curve = dict[int, float]  # values by message size, which is 0 for a table without sizes
+
+Unused = list[tuple[Result, str]]  # each with the reason
 
 
 @dataclass(frozen=True)
-class Work:
+class WorkloadKey:
+    """What two runs must have in common to be compared, apart from their message size."""
+
     source: str  # collective, perftest or csv
     metric: str
     component: str
@@ -28,7 +32,9 @@ class Work:
     params: tuple[tuple[str, bool | int | str], ...] = ()
 
 
-class Test(NamedTuple):
+class PairOutcome(NamedTuple):
+    """One pair's result in one workload."""
+
     pair: Pair
     outcome: Outcome
     value: float  # 0 unless the outcome is ok
@@ -37,49 +43,53 @@ class Test(NamedTuple):
 
 @dataclass
 class Workload:
-    work: Work
+    """The comparable tests of several pairs, at one message size."""
+
+    key: WorkloadKey
     size: int
-    tests: list[Test] = field(default_factory=list)
-    series: dict[str, set[Pair]] = field(default_factory=dict)
+    tests: list[PairOutcome] = field(default_factory=list)
+    pairs_by_file_pattern: dict[str, set[Pair]] = field(default_factory=dict)
     pairs: set[Pair] = field(default_factory=set)
 
     def add(self, run: PairRun, outcome: Outcome, value: float = 0) -> None:
-        self.tests.append(Test(run.pair, outcome, value, run.result))
+        """Add a run's result as one test."""
+        self.tests.append(PairOutcome(run.pair, outcome, value, run.result))
         self.pairs.add(run.pair)
         if outcome == "ok":
-            self.series.setdefault(run.series, set()).add(run.pair)
+            self.pairs_by_file_pattern.setdefault(run.file_pattern, set()).add(run.pair)
 
-    def has_files_like(self, run: PairRun) -> bool:
-        """Whether other pairs ran it in files that are named like the run's."""
-        return any(pair != run.pair for pair in self.series.get(run.series, ()))
+    def has_similar_files(self, run: PairRun) -> bool:
+        """Return whether other pairs ran this workload in files that are named like the run's."""
+        return any(
+            pair != run.pair for pair in self.pairs_by_file_pattern.get(run.file_pattern, ())
+        )
 
 
-Unused = list[tuple[Result, str]]
-
-
-def sort_into_workloads(runs: Sequence[PairRun]) -> tuple[list[Workload], Unused]:
-    """Also gives each run that is in none of them, with the reason."""
+def group_into_workloads(runs: Sequence[PairRun]) -> tuple[list[Workload], Unused]:
+    """Return the workloads that at least two pairs ran, and the runs that are in none."""
     unused: Unused = []
-    runs = list(_each_once(runs, unused))
-    names = _collectives_by_place(runs)
-    curves: dict[Work, list[tuple[PairRun, Curve]]] = defaultdict(list)
+    runs = list(_deduplicate(runs, unused))
+    collectives = _collectives_by_position(runs)
+    curves: dict[WorkloadKey, list[tuple[PairRun, Curve]]] = defaultdict(list)
     for run in runs:
-        for work, curve in _curves(run, names).items():
-            curves[work].append((run, curve))
-    workloads = [_at_one_size(work, each, unused) for work, each in curves.items()]
+        for key, curve in _curves(run, collectives).items():
+            curves[key].append((run, curve))
+    workloads = [
+        _workload_at_best_size(key, its_curves, unused) for key, its_curves in curves.items()
+    ]
     _add_failures(runs, workloads, unused)
     for workload in workloads:
         if len(workload.pairs) < 2:
-            lonely = "not attributed: no other pair ran the same test, and either end may be slow"
+            reason = "not attributed to a node: no other pair ran the same test to compare with"
             unused += [
-                (test.result, lonely if test.outcome == "ok" else test.result.cause)
+                (test.result, reason if test.outcome == "ok" else test.result.cause)
                 for test in workload.tests
             ]
     return [workload for workload in workloads if len(workload.pairs) > 1], unused
 
 
-def _each_once(runs: Iterable[PairRun], unused: Unused) -> Iterator[PairRun]:
-    """A copy, or the other end's log, must not pass for a second opinion."""
+def _deduplicate(runs: Iterable[PairRun], unused: Unused) -> Iterator[PairRun]:
+    """Yield each run once. A copy, or the other end's log, must not count as a second test."""
     seen = set()
     for run in sorted(runs, key=lambda run: run.result.status != "ok"):
         log, is_ok = run.result.log, run.result.status == "ok"
@@ -87,7 +97,7 @@ def _each_once(runs: Iterable[PairRun], unused: Unused) -> Iterator[PairRun]:
             identity: object = log.connection
         elif log and is_ok:
             identity = log.metric, log.component, tuple(log.params.items()), tuple(log.rows)
-        elif log:  # two that died at once may read alike, so they are told apart by workload
+        elif log:  # two runs that died at the start may have identical logs
             yield run
             continue
         else:
@@ -99,41 +109,50 @@ def _each_once(runs: Iterable[PairRun], unused: Unused) -> Iterator[PairRun]:
             unused.append((run.result, "a copy of another run"))
 
 
-def _collectives_by_place(runs: Iterable[PairRun]) -> dict[tuple[str, int], str]:
-    """An old log tells its collective only by its figures, and a very slow run's are too small."""
-    names: dict[tuple[str, int], set[str]] = defaultdict(set)
+def _collectives_by_position(runs: Iterable[PairRun]) -> dict[tuple[str, int], str]:
+    """Return the collective that similarly named files ran at each position, where all agree.
+
+    An old log shows its collective only by its figures, and a very slow run's are too small for
+    that.
+    """
+    collectives: dict[tuple[str, int], set[str]] = defaultdict(set)
     for run in runs:
         if run.result.log and run.result.log.metric:
-            names[run.series, run.place].add(run.result.log.metric)
-    return {place: metrics.pop() for place, metrics in names.items() if len(metrics) == 1}
+            collectives[run.file_pattern, run.position].add(run.result.log.metric)
+    return {
+        position: metrics.pop() for position, metrics in collectives.items() if len(metrics) == 1
+    }
 
 
-def _curves(run: PairRun, names: dict[tuple[str, int], str]) -> dict[Work, Curve]:
+def _curves(run: PairRun, collectives: dict[tuple[str, int], str]) -> dict[WorkloadKey, Curve]:
+    """Return the run's median value at each message size, for each workload in it."""
     if (log := run.result.log) is None:
-        curves: dict[Work, Curve] = defaultdict(dict)
-        for each in run.result.measurements:
-            params = {name: str(value) for name, value in each.params.items()}
-            at = int(params.pop("bytes", 0))
-            work = Work(
-                "csv", each.metric, each.component, each.unit, each.better, None, (*params.items(),)
+        curves: dict[WorkloadKey, Curve] = defaultdict(dict)
+        for m in run.result.measurements:
+            params = {name: str(value) for name, value in m.params.items()}
+            message_size = int(params.pop("bytes", 0))
+            key = WorkloadKey(
+                "csv", m.metric, m.component, m.unit, m.better, None, (*params.items(),)
             )
-            curves[work][at] = median(each.samples)
+            curves[key][message_size] = median(m.samples)
         return curves
-    work = _work_of(log)
+    key = _key_from_log(log)
     if log.metric is None:
-        unnamed = f"collective{run.place + 1}.busbw"
-        work = replace(work, metric=names.get((run.series, run.place), unnamed))
+        unnamed = f"collective{run.position + 1}.busbw"
+        key = replace(key, metric=collectives.get((run.file_pattern, run.position), unnamed))
     samples: dict[tuple[tuple[str, str], ...], dict[int, list[float]]] = defaultdict(dict)
     for row in log.rows if log.status == "ok" else ():
         samples[row.work].setdefault(row.size, []).append(row.value)
     return {
-        replace(work, params=work.params + more): {at: median(each) for at, each in curve.items()}
-        for more, curve in samples.items()
+        replace(key, params=key.params + extra_params): {
+            message_size: median(values) for message_size, values in curve.items()
+        }
+        for extra_params, curve in samples.items()
     }
 
 
-def _work_of(log: LoggedRun) -> Work:
-    return Work(
+def _key_from_log(log: LoggedRun) -> WorkloadKey:
+    return WorkloadKey(
         source={"perftest": "perftest", "unknown": ""}.get(log.tool, "collective"),
         metric=log.metric or "",
         component=log.component,
@@ -144,76 +163,101 @@ def _work_of(log: LoggedRun) -> Work:
     )
 
 
-def _at_one_size(work: Work, curves: list[tuple[PairRun, Curve]], unused: Unused) -> Workload:
-    """Of the sizes that most runs have, where the typical run is best.
+def _workload_at_best_size(
+    key: WorkloadKey, curves: list[tuple[PairRun, Curve]], unused: Unused
+) -> Workload:
+    """Build the workload at the size where the median run is best, of those that most runs have.
 
     Beyond that peak, congestion makes a loss look several times as large.
     """
-    counts = Counter(at for _, curve in curves for at in curve)
-    enough = min(max(counts.values()), len(curves) // 2 + 1)
-    sign = 1 if work.better == "higher" else -1
+    counts = Counter(message_size for _, curve in curves for message_size in curve)
+    min_runs = min(max(counts.values()), len(curves) // 2 + 1)
+    sign = 1 if key.better == "higher" else -1
 
-    def merit(at: int) -> tuple[float, int]:
-        return sign * median(curve[at] for _, curve in curves if at in curve), counts[at]
+    def preference(message_size: int) -> tuple[float, int]:
+        return sign * median(
+            curve[message_size] for _, curve in curves if message_size in curve
+        ), counts[message_size]
 
-    workload = Workload(work, max((at for at in counts if counts[at] >= enough), key=merit))
+    workload = Workload(
+        key,
+        max(
+            (message_size for message_size in counts if counts[message_size] >= min_runs),
+            key=preference,
+        ),
+    )
     for run, curve in curves:
         if workload.size in curve:
             workload.add(run, "ok", curve[workload.size])
         else:
-            lacking = f"{work.metric} is compared at {size(workload.size)}, which it did not run"
-            unused.append((run.result, lacking))
+            reason = (
+                f"{key.metric} is compared at {size(workload.size)}, a size that this run lacks"
+            )
+            unused.append((run.result, reason))
     return workload
 
 
 def _add_failures(runs: Sequence[PairRun], workloads: list[Workload], unused: Unused) -> None:
-    """Those that say most about themselves go first, and leave the others fewer choices."""
+    """Add each failed run to the workloads that it was meant to measure.
+
+    Runs that name their metric go first, which leaves the others fewer choices.
+    """
     counted = set()
     failed = (run for run in runs if run.result.status != "ok")
     for run in sorted(failed, key=lambda run: not (run.result.log and run.result.log.metric)):
         log = run.result.log
         outcome: Outcome = "wrong" if log and log.has_wrong_values else "failed"
-        meant = _meant_by(run, log, workloads) if log else _failed_in_table(run.result, workloads)
-        if not meant:
+        intended = (
+            _intended_workloads(run, log, workloads)
+            if log
+            else _failed_in_table(run.result, workloads)
+        )
+        if not intended:
             unused.append((run.result, run.result.cause))
-        for workload in meant:
-            # Two ends that never connected complain in different words.
+        for workload in intended:
+            # Two ends that never connected log different errors, but are one test.
             origin = log.connection if log and log.tool == "perftest" else run.result.id
-            if (workload.work, run.pair, origin) not in counted:
-                counted.add((workload.work, run.pair, origin))
+            if (workload.key, run.pair, origin) not in counted:
+                counted.add((workload.key, run.pair, origin))
                 workload.add(run, outcome)
 
 
 def _failed_in_table(result: Result, workloads: list[Workload]) -> list[Workload]:
-    tables = (each for each in workloads if each.work.source == "csv")
-    return [each for each in tables if (each.work.component, each.work.metric) in result.failures]
-
-
-def _meant_by(run: PairRun, log: LoggedRun, workloads: list[Workload]) -> list[Workload]:
-    """What a run that died was to measure: by what it printed, and else by its file's name."""
-    said = _work_of(log)
-    possible = [
-        each
-        for each in workloads
-        if each.work.source != "csv"
-        and said.source in ("", each.work.source)
-        and said.metric in ("", each.work.metric)
-        and said.component in (WHOLE_NODE, each.work.component)
+    tables = (workload for workload in workloads if workload.key.source == "csv")
+    return [
+        workload
+        for workload in tables
+        if (workload.key.component, workload.key.metric) in result.failures
     ]
-    if log.connection or len(log.hosts) == 2:  # it came far enough to show its settings
-        same = [each for each in possible if _has_settings_of(said, each.work)]
-        if same or log.rows or log.status == "failed":
-            return same
-        possible = [each for each in possible if each.has_files_like(run)]
-    possible = [each for each in possible if _is_in(run.series, each.work.component)] or possible
-    alike = [each for each in possible if each.has_files_like(run)]
-    lacking = [each for each in alike or possible if run.pair not in each.pairs]
-    return lacking or alike[:1] or (possible if len(possible) == 1 else [])
 
 
-def _is_in(name: str, device: str) -> bool:
+def _intended_workloads(run: PairRun, log: LoggedRun, workloads: list[Workload]) -> list[Workload]:
+    """Infer what a run that died was to measure, from its log or else from its file's name."""
+    logged = _key_from_log(log)
+    candidates = [
+        w
+        for w in workloads
+        if w.key.source != "csv"
+        and logged.source in ("", w.key.source)
+        and logged.metric in ("", w.key.metric)
+        and logged.component in (WHOLE_NODE, w.key.component)
+    ]
+    if log.connection or len(log.hosts) == 2:  # it ran long enough to log its settings
+        matching = [w for w in candidates if _has_same_settings(logged, w.key)]
+        if matching or log.rows or log.status == "failed":
+            return matching
+        candidates = [w for w in candidates if w.has_similar_files(run)]
+    candidates = [
+        w for w in candidates if _mentions_device(run.file_pattern, w.key.component)
+    ] or candidates
+    named_alike = [w for w in candidates if w.has_similar_files(run)]
+    lacking_this_pair = [w for w in named_alike or candidates if run.pair not in w.pairs]
+    return lacking_this_pair or named_alike[:1] or (candidates if len(candidates) == 1 else [])
+
+
+def _mentions_device(name: str, device: str) -> bool:
     return bool(re.search(rf"{re.escape(device)}(?![^\W_])", name))
 
 
-def _has_settings_of(said: Work, work: Work) -> bool:
-    return said.gpu_model == work.gpu_model and set(said.params) <= set(work.params)
+def _has_same_settings(logged: WorkloadKey, key: WorkloadKey) -> bool:
+    return logged.gpu_model == key.gpu_model and set(logged.params) <= set(key.params)

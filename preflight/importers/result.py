@@ -1,4 +1,4 @@
-"""What any file comes to, whatever its format."""
+"""The records that every file format is read into."""
 
 import re
 from collections.abc import Sequence
@@ -11,23 +11,25 @@ from preflight.bench.logs.run import LoggedRun, RunStatus
 from preflight.model.errors import PreflightError
 from preflight.model.report import NODE_NAME, Finding, Inventory, Measurement, Report
 
-_IMPORTS = UUID("6f0d4a52-8a53-4d0e-9c59-3b1f0c7e2a41")
+_ID_NAMESPACE = UUID("6f0d4a52-8a53-4d0e-9c59-3b1f0c7e2a41")
 
 
 class NotResultsError(PreflightError):
-    """The file holds something else. Beside files that do hold results, it is only listed."""
+    """A file holds no results. It is skipped and listed, unless no other file has any."""
 
 
 @dataclass(frozen=True)
 class Source:
+    """A file that has been read and decoded."""
+
     path: Path
     text: str
     digest: str
     modified: datetime
 
-    def id_of(self, *part: object) -> UUID:
-        """The same for the same content, wherever it lies, so that a server stores it once."""
-        return uuid5(_IMPORTS, repr((self.digest, *part)))
+    def make_id(self, *keys: object) -> UUID:
+        """Return an id that depends only on the content and `keys`, so a server stores it once."""
+        return uuid5(_ID_NAMESPACE, repr((self.digest, *keys)))
 
 
 @dataclass(frozen=True)
@@ -43,16 +45,16 @@ class Result:
     inventory: Inventory | None = None
     findings: Sequence[Finding] = ()
     status: RunStatus = "ok"
-    cause: str = ""  # why it, or a part of it, cannot be judged
-    is_named_by_file: bool = False
+    cause: str = ""  # why it, or a part of it, cannot be compared
+    is_named_by_file: bool = False  # the node was guessed from the file's name
     log: LoggedRun | None = None
     report: Report | None = None
-    pair: tuple[str, ...] = ()  # of a table's rows that name a peer
-    failures: Sequence[tuple[str, str]] = ()  # the component and metric of those that failed
+    pair: tuple[str, ...] = ()  # the two hosts, for table rows that name a peer
+    failures: Sequence[tuple[str, str]] = ()  # the component and metric of each failed row
 
     @property
     def hosts(self) -> tuple[str, ...]:
-        """Those that the file itself says it ran on."""
+        """The hosts that the file itself names."""
         return self.log.hosts if self.log else self.pair
 
     @property
@@ -61,15 +63,17 @@ class Result:
 
     @property
     def why_not_sendable(self) -> str:
+        """Why this result cannot be sent to a server, or an empty string if it can."""
         if self.node is None:
             return self.cause
         if self.is_named_by_file:
-            return "the log names no node; give --node NAME"
+            return "the log does not name its node; pass --node NAME"
         if not re.match(NODE_NAME, self.node):
-            return f"'{self.node}' is not a node's name; use letters, digits, '.', '_' and '-'"
+            return f"'{self.node}' is not a valid node name; use letters, digits, '.', '_' and '-'"
         return "" if self.report or self.measurements or self.findings else self.cause
 
-    def as_history(self) -> Report:
+    def as_imported_report(self) -> Report:
+        """Convert the result to a report that is stored as history and changes no node's state."""
         if self.report:
             return self.report.model_copy(update={"imported": True})
         names = ("id", "time", "node", "measurements", "inventory", "findings")
@@ -79,5 +83,7 @@ class Result:
 
 @dataclass(frozen=True)
 class Skipped:
+    """A file or a line that was not read, and the reason."""
+
     file: Path
     reason: str

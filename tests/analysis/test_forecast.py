@@ -1,9 +1,16 @@
+"""Tests the all-reduce model and the reliability estimates."""
+
 import math
 
 import pytest
 
 from preflight.analysis.allreduce_model import Curve, Group
-from preflight.analysis.reliability import History, overhead, poisson_interval, reliability_of
+from preflight.analysis.reliability import (
+    History,
+    checkpoint_overhead,
+    poisson_interval,
+    reliability_of,
+)
 from preflight.model import units
 from preflight.model.questions.forecast import failures_detail
 from tests.support.messages import mentions
@@ -12,24 +19,24 @@ DAY = 86400
 SIZES = [4**power for power in range(5, 14)]
 
 
-def ring(size, ranks):
+def ring_seconds(size, ranks):
     return 2 * (ranks - 1) * (5e-5 + size / ranks / 1e9)
 
 
 @pytest.mark.parametrize("nodes", [2, 3, 64])
 @pytest.mark.parametrize("size", [8, 300_000, 2**33])
 def test_an_ideal_ring_is_forecast_exactly_at_any_size_and_group(size, nodes):
-    measured = Group(Curve((each, ring(each, 8)) for each in SIZES), 8, 8, "gloo")
-    assert measured.seconds(size, nodes) == pytest.approx(ring(size, nodes))
+    measured = Group(Curve((point, ring_seconds(point, 8)) for point in SIZES), 8, 8, "gloo")
+    assert measured.seconds(size, nodes) == pytest.approx(ring_seconds(size, nodes))
 
 
 def test_rccls_latency_grows_with_the_depth_of_a_tree_and_its_bandwidth_stays():
-    measured = Group(Curve((each, 1e-4 + each / 1e11) for each in SIZES), 2, 16, "rccl")
+    measured = Group(Curve((point, 1e-4 + point / 1e11) for point in SIZES), 2, 16, "rccl")
     assert measured.seconds(0, 128) == pytest.approx(4e-4)
     assert measured.seconds(1e12, 128) == pytest.approx(10 * 1023 / 1024 * 16 / 15, rel=1e-3)
 
 
-def test_a_curve_follows_a_bend_and_ignores_a_hiccup():
+def test_a_curve_interpolates_and_ignores_a_slow_outlier():
     curve = Curve([(10, 9.0), (20, 2.0), (40, 6.0), (80, 8.0)])
     assert [curve.seconds(size) for size in (1, 10, 30, 60, 120)] == [2, 2, 4, 7, 10]
 
@@ -38,27 +45,31 @@ def test_a_curve_follows_a_bend_and_ignores_a_hiccup():
     ("count", "interval"),
     [(0, (0, 3.6889)), (1, (0.025318, 5.5716)), (10, (4.7954, 18.390)), (100, (81.364, 121.63))],
 )
-def test_poisson_intervals_are_those_of_the_tables(count, interval):
+def test_poisson_intervals_match_published_tables(count, interval):
     assert poisson_interval(count) == pytest.approx(interval, rel=1e-4)
 
 
 def test_rates_add_up_over_nodes_and_give_the_young_daly_interval():
-    found = reliability_of(100, History(10, 1000 * DAY), History(500, 9000 * DAY), 300)
-    assert (found.source, found.mtbf.seconds, found.checkpoint_every.seconds) == ("set", DAY, 7200)
-    assert found.mtbf.low == pytest.approx(10 * DAY / 18.39, rel=1e-3)
-    assert found.overhead_pct == pytest.approx(100 * (1 - 1 / 12 / math.expm1(7500 / DAY)))
-    assert 0.99 < overhead(DAY, 1) <= 1
+    result = reliability_of(100, History(10, 1000 * DAY), History(500, 9000 * DAY), 300)
+    assert (result.source, result.mtbf.seconds, result.checkpoint_every.seconds) == (
+        "set",
+        DAY,
+        7200,
+    )
+    assert result.mtbf.low == pytest.approx(10 * DAY / 18.39, rel=1e-3)
+    assert result.overhead_pct == pytest.approx(100 * (1 - 1 / 12 / math.expm1(7500 / DAY)))
+    assert 0.99 < checkpoint_overhead(DAY, 1) <= 1
 
 
 @pytest.mark.parametrize(
     ("faults", "days", "source"), [(0, 100, "fleet"), (3, 10, "set"), (0, 5000, "set")]
 )
-def test_the_fleets_rate_is_borrowed_only_if_the_sets_own_record_allows_it(faults, days, source):
-    found = reliability_of(4, History(faults, days * DAY), History(100, 10_000 * DAY), 300)
-    assert found.source == source
+def test_the_fleets_rate_is_used_only_if_it_fits_the_sets_own_history(faults, days, source):
+    result = reliability_of(4, History(faults, days * DAY), History(100, 10_000 * DAY), 300)
+    assert result.source == source
 
 
-def test_no_fault_gives_only_a_bound_and_no_history_nothing():
+def test_no_faults_give_a_lower_bound_and_no_history_gives_no_estimate():
     clean = History(0, 40 * DAY)
     mtbf = reliability_of(4, clean, clean, 300).mtbf
     assert (mtbf.seconds, mtbf.high) == (None, None)
@@ -67,7 +78,7 @@ def test_no_fault_gives_only_a_bound_and_no_history_nothing():
     assert reliability_of(4, History(0, 60), History(0, 60), 300) is None
 
 
-def test_figures_read_well_at_the_edges_of_their_units():
-    record = History(5, 99.7 * DAY)
-    assert mentions(failures_detail(reliability_of(4, record, record, 300)), "100 node-days")
-    assert [units.size(each) for each in (8, 1024)] == ["8 B", "1 KiB"]
+def test_node_days_and_sizes_are_rounded_at_unit_boundaries():
+    history = History(5, 99.7 * DAY)
+    assert mentions(failures_detail(reliability_of(4, history, history, 300)), "100 node-days")
+    assert [units.size(point) for point in (8, 1024)] == ["8 B", "1 KiB"]

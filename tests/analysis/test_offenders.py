@@ -1,4 +1,4 @@
-"""The ranking, whose faults a moved part's are, and the replay of a real trace."""
+"""Tests the risk ranking, how faults follow parts, and the replay of a real trace."""
 
 import importlib.util
 from pathlib import Path
@@ -11,9 +11,9 @@ from preflight.analysis.offenders import (
     DAY,
     Fault,
     Stay,
-    holder_of,
     rank,
     reasons_for,
+    responsible_node,
     whereabouts_of,
 )
 from tests.support.messages import mentions, numbers
@@ -30,7 +30,7 @@ def fault(node, days_ago, hours=1, **fields):
 
 
 def risks(*faults):
-    return {each.node: each.risk for each in rank(faults, {}, NOW)}
+    return {item.node: item.risk for item in rank(faults, {}, NOW)}
 
 
 def test_one_recent_fault_outranks_several_old_ones():
@@ -47,7 +47,7 @@ def test_a_relapse_is_counted_from_the_end_of_the_last_fault():
     assert mentions(relapses, "day", "once")
 
 
-def test_a_fault_that_lasts_is_never_forgotten_and_a_clock_set_back_inflates_none():
+def test_an_open_fault_never_expires_and_one_in_the_future_counts_only_once():
     found = risks(fault("lasting", 99, hours=None), fault("ahead", -5000))
     assert list(found) == ["ahead", "lasting"]
     assert found["ahead"] == 1
@@ -77,8 +77,8 @@ def test_reasons_name_the_commonest_causes_and_count_the_rest():
         ([("b", 0, 6), ("a", 3, 5), ("b", 7, 9)], "a"),
     ],
 )
-def test_a_fault_goes_where_its_part_went(stays, holder):
-    assert holder_of("a", whereabouts_of([Stay(*each) for each in stays])) == holder
+def test_a_fault_follows_its_part(stays, holder):
+    assert responsible_node("a", whereabouts_of([Stay(*item) for item in stays])) == holder
 
 
 @settings(max_examples=60)
@@ -86,8 +86,8 @@ def test_a_fault_goes_where_its_part_went(stays, holder):
 def test_no_claim_puts_a_fault_on_the_node_that_had_the_part_all_along(claims):
     stays = [Stay("liar", start, start + span, replaced) for start, span, replaced in claims]
     part = whereabouts_of([Stay("owner", 0, 30), *stays])
-    assert holder_of("liar", part) != "owner"
-    assert holder_of("owner", part) == "owner"
+    assert responsible_node("liar", part) != "owner"
+    assert responsible_node("owner", part) == "owner"
 
 
 @pytest.fixture(scope="module")
@@ -98,7 +98,7 @@ def replay():
     return module
 
 
-def test_the_replay_knows_nothing_of_the_day_that_it_judges(replay):
+def test_the_replay_does_not_see_the_day_that_it_predicts(replay):
     times = (0.5, 1.5, 1.501, 1.6, 1.7)  # the second start is the first fault's flap
     events = [replay.Event(t * DAY, "a", n % 2 == 0) for n, t in enumerate((*times, 2.5))]
     days = list(replay.days_of(events))

@@ -1,4 +1,4 @@
-"""Ranking a job's nodes, on made-up figures."""
+"""Tests the ranking of a slow job's nodes, on simulated reports."""
 
 import math
 import random
@@ -16,62 +16,68 @@ from preflight.simulate.fabric import leaves_of, node_names
 from preflight.simulate.jobs import SPAN, Noise, made_up_job
 from tests.support.messages import mentions
 from tests.support.reports import finding
-from tests.support.slow_jobs import diagnosis
+from tests.support.slow_jobs import diagnose_nodes
 
 SLOW_ONCE = Problem(code="slow", check=STRAGGLER, severity="degraded", message="slow once")
 
 
 def node(name, before=None, *during, problems=()):
-    """Each look is given as the fields in which it differs from a quiet one."""
-    looks = [
-        Look(600 * place, "boot")._replace(**fields)
-        for place, fields in enumerate([before or {}, *(during or [{}])])
+    """Return a node. Each report is given as the fields in which it differs from a quiet one."""
+    reports = [
+        Look(600 * index, "boot")._replace(**fields)
+        for index, fields in enumerate([before or {}, *(during or [{}])])
     ]
-    return Watched(name, looks[0], looks[1:], problems)
+    return Watched(name, reports[0], reports[1:], problems)
 
 
-def seen(status, check):
+def with_finding(status, check):
     return {"problems": [Finding(**finding(status, check))]}
 
 
-def counts(parts, **columns):
+def with_counters(parts, **columns):
     figures = {"names": ["part"]} | {name: [count] for name, count in columns.items()}
     return {"telemetry": Telemetry(**{parts: figures})}
 
 
-def quiet(count, *looks):
-    return [node(f"q{number}", *looks) for number in range(count)]
+def similar_nodes(count, *reports):
+    return [node(f"q{number}", *reports) for number in range(count)]
 
 
-def test_what_changed_ranks_above_what_was_already_so():
+def test_new_problems_rank_above_old_ones():
     rocm = [{"inventory": Inventory(software={"rocm": version})} for version in "67"]
     nodes = [
         node("rebooted", {}, {"boot_id": "another", "booted_at": 300}),
-        node("failed", {}, seen("fail", "rdma.link")),
-        node("throttles", {}, seen("warn", "gpu.throttling")),
-        node("flapped", counts("ports", flaps=4), counts("ports", flaps=5)),
+        node("failed", {}, with_finding("fail", "rdma.link")),
+        node("throttles", {}, with_finding("warn", "gpu.throttling")),
+        node("flapped", with_counters("ports", flaps=4), with_counters("ports", flaps=5)),
         node("upgraded", *rocm),
-        node("blocked", seen("fail", "pcie.width"), seen("fail", "pcie.width")),
+        node("blocked", with_finding("fail", "pcie.width"), with_finding("fail", "pcie.width")),
         node("straggler", problems=[SLOW_ONCE]),
-        node("was_hot", {}, seen("warn", "gpu.temperature"), {}),
-        node("untuned", seen("warn", "host.governor"), seen("warn", "host.governor")),
+        node("was_hot", {}, with_finding("warn", "gpu.temperature"), {}),
+        node(
+            "untuned", with_finding("warn", "host.governor"), with_finding("warn", "host.governor")
+        ),
     ]
     harmless = [
         node("booted_for_it", {}, {"boot_id": "another", "booted_at": -5}),
-        node("mended", seen("fail", "rdma.link"), {}),
-        node("blind", {}, seen("unknown", "gpu.ecc")),
+        node("repaired", with_finding("fail", "rdma.link"), {}),
+        node("blind", {}, with_finding("unknown", "gpu.ecc")),
     ]
-    found = diagnosis([*harmless, *reversed(nodes)])
-    assert [each.node for each in found.suspects] == [each.name for each in nodes]
-    assert [each.excluded for each in found.suspects] == [True] * 7 + [False] * 2
-    assert any(mentions(each, "blind", "gpu.ecc") for each in found.basis.unseen)
+    result = diagnose_nodes([*harmless, *reversed(nodes)])
+    assert [item.node for item in result.suspects] == [item.name for item in nodes]
+    assert [item.excluded for item in result.suspects] == [True] * 7 + [False] * 2
+    assert any(mentions(item, "blind", "gpu.ecc") for item in result.basis.unseen)
 
 
-@pytest.mark.parametrize(("before", "stands_out"), [({}, True), (seen("warn", "gpu.ecc"), False)])
-def test_what_most_nodes_share_singles_none_out(before, stands_out):
-    found = diagnosis([*quiet(3, before, seen("warn", "gpu.ecc")), node("well")])
-    assert (found.suspects, found.exclude, found.stands_out) == ([], "", stands_out)
-    assert [(each.check, each.nodes) for each in found.shared] == [("gpu.ecc", "q[0-2]")]
+@pytest.mark.parametrize(
+    ("before", "stands_out"), [({}, True), (with_finding("warn", "gpu.ecc"), False)]
+)
+def test_a_problem_that_most_nodes_share_excludes_none(before, stands_out):
+    result = diagnose_nodes(
+        [*similar_nodes(3, before, with_finding("warn", "gpu.ecc")), node("well")]
+    )
+    assert (result.suspects, result.exclude, result.stands_out) == ([], "", stands_out)
+    assert [(item.check, item.nodes) for item in result.shared] == [("gpu.ecc", "q[0-2]")]
 
 
 @pytest.mark.parametrize(
@@ -84,58 +90,64 @@ def test_what_most_nodes_share_singles_none_out(before, stands_out):
         (0, 0, 50, ""),  # under the floor
     ],
 )
-def test_retransmits_count_by_their_rate_beside_the_others(others, before, after, exclude):
-    odd = node("odd", counts("ports", timeouts=before), counts("ports", timeouts=after))
-    rest = quiet(3, counts("ports", timeouts=0), counts("ports", timeouts=others))
-    assert diagnosis([odd, *rest]).exclude == exclude
+def test_retransmit_rates_are_compared_with_the_other_nodes(others, before, after, exclude):
+    odd = node(
+        "odd", with_counters("ports", timeouts=before), with_counters("ports", timeouts=after)
+    )
+    rest = similar_nodes(
+        3, with_counters("ports", timeouts=0), with_counters("ports", timeouts=others)
+    )
+    assert diagnose_nodes([odd, *rest]).exclude == exclude
 
 
 def test_a_long_job_does_not_dilute_a_new_flood_of_errors():
-    recent = [counts("gpus", ecc_errors=90 * n) | {"time": 10**6 + 60 * n} for n in range(5)]
-    (suspect,) = diagnosis([node("odd", counts("gpus", ecc_errors=0), *recent)]).suspects
+    recent = [with_counters("gpus", ecc_errors=90 * n) | {"time": 10**6 + 60 * n} for n in range(5)]
+    (suspect,) = diagnose_nodes(
+        [node("odd", with_counters("gpus", ecc_errors=0), *recent)]
+    ).suspects
     assert mentions(suspect.signs[0].message, "part", "ECC", 360, "4 min")
 
 
 def test_errors_are_not_counted_from_a_report_long_before_the_job():
-    old = counts("ports", flaps=0) | {"time": -9000}
-    assert not diagnosis([node("n1", old, *[counts("ports", flaps=3)] * 2)]).stands_out
+    old = with_counters("ports", flaps=0) | {"time": -9000}
+    assert not diagnose_nodes([node("n1", old, *[with_counters("ports", flaps=3)] * 2)]).stands_out
 
 
-def test_silence_is_by_state_while_the_job_runs_and_by_the_others_reports_after_it():
+def test_a_node_that_stopped_reporting_is_found_during_and_after_the_job():
     silent = node("gone", problems=[silence_problem(900, 0, 300)])
-    nodes = [silent, *quiet(2, {}, {}, {}, {})]
-    assert diagnosis(nodes).exclude == "gone"
-    assert diagnosis(nodes, SPAN._replace(end=1800)).exclude == "gone"
-    assert diagnosis(nodes, SPAN._replace(end=9000)).exclude == ""  # the rest were pruned
+    nodes = [silent, *similar_nodes(2, {}, {}, {}, {})]
+    assert diagnose_nodes(nodes).exclude == "gone"
+    assert diagnose_nodes(nodes, SPAN._replace(end=1800)).exclude == "gone"
+    assert diagnose_nodes(nodes, SPAN._replace(end=9000)).exclude == ""  # the rest were pruned
     never = replace(silent, before=None, during=[])
-    assert mentions(diagnosis([never]).summary, "no report")
+    assert mentions(diagnose_nodes([never]).summary, "no report")
 
 
 def test_a_low_clock_is_blamed_and_the_peers_that_wait_at_low_power_are_not():
-    found = diagnosis(made_up_job(random.Random(1), 8, 15, Noise(), clock_loss=0.3))
-    (suspect,) = found.suspects
-    assert (suspect.node, found.exclude) == ("n001", "n001")
+    result = diagnose_nodes(made_up_job(random.Random(1), 8, 15, Noise(), clock_loss=0.3))
+    (suspect,) = result.suspects
+    assert (suspect.node, result.exclude) == ("n001", "n001")
     assert [sign.check for sign in suspect.signs] == ["gpu.clock", "gpu.power"]
 
 
 @pytest.mark.slow
 def test_noisy_healthy_jobs_seldom_blame_a_node():
-    luck = random.Random(2)
-    jobs = (made_up_job(luck, size, 5, Noise()) for size in (1, 2, 4, 8, 32) * 20)
-    assert sum(diagnosis(nodes).stands_out for nodes in jobs) <= 3
+    rng = random.Random(2)
+    jobs = (made_up_job(rng, size, 5, Noise()) for size in (1, 2, 4, 8, 32) * 20)
+    assert sum(diagnose_nodes(nodes).stands_out for nodes in jobs) <= 3
 
 
 def test_the_long_tail_of_low_error_rates_is_not_blamed_in_a_large_job():
-    def watched(number):
+    def job_node(number):
         rate = math.exp(NormalDist(-0.5, 1.2).inv_cdf((number + 0.5) / 1000))
         ports = (PortFigures(names=["ionic_0"], timeouts=[round(rate * t)]) for t in (0, 60))
-        looks = [
+        reports = [
             Look(t, "boot", telemetry=Telemetry(ports=p))
             for t, p in zip((0, 3600), ports, strict=True)
         ]
-        return Watched(f"n{number}", looks[0], looks[1:])
+        return Watched(f"n{number}", reports[0], reports[1:])
 
-    assert diagnosis([watched(number) for number in range(1000)]).exclude == ""
+    assert diagnose_nodes([job_node(number) for number in range(1000)]).exclude == ""
 
 
 @pytest.mark.parametrize(
@@ -150,12 +162,12 @@ def test_the_long_tail_of_low_error_rates_is_not_blamed_in_a_large_job():
 def test_a_switch_is_named_only_beyond_chance(suspects, per_leaf, is_shared):
     names = node_names(64)
     switches = leaves_of(names, per_leaf)
-    found = shared_switch([names[place] for place in suspects], names, switches)
-    assert (found and found.name) == (switches["n001"][0] if is_shared else None)
+    result = shared_switch([names[index] for index in suspects], names, switches)
+    assert (result and result.name) == (switches["n001"][0] if is_shared else None)
 
 
 @pytest.mark.parametrize(
-    ("story", "expected"),
+    ("events", "expected"),
     [
         ("a+0 b+1", [("ab", None)]),
         ("a+0 b!1 c+2 a-3 b-3 c-3 d+9 a+10 c+10", [("abc", 3), ("acd", None)]),  # refused
@@ -165,7 +177,7 @@ def test_a_switch_is_named_only_beyond_chance(suspects, per_leaf, is_shared):
         ("a-5", []),
     ],
 )
-def test_runs_under_one_id_are_told_apart(story, expected):
+def test_runs_under_one_id_are_told_apart(events, expected):
     kinds = {"+": "start", "-": "end", "!": "refused"}
-    runs = runs_of(Told(int(word[2:]), word[0], kinds[word[1]], 0) for word in story.split())
+    runs = runs_of(Told(int(word[2:]), word[0], kinds[word[1]], 0) for word in events.split())
     assert [("".join(sorted(run.starts)), run.end) for run in runs] == expected

@@ -1,4 +1,4 @@
-"""The rule, on seeded fleets. benchmarks/detection.py measures its error rates."""
+"""Tests the straggler rule on seeded fleets. benchmarks/detection.py measures its error rates."""
 
 import itertools
 
@@ -17,6 +17,8 @@ GEMM = cohort_of(Measurement(metric="gemm.bf16", unit="TFLOP/s", samples=[1]), N
 
 
 class Fleet:
+    """Simulated nodes with eight GPUs each, whose true speeds and versions a test can change."""
+
     def __init__(self, nodes=64, spread=0.01, seed=0):
         self.random = np.random.default_rng(seed)
         self.speeds = true_speeds(self.random, nodes, 650, spread).reshape(nodes, 8)
@@ -29,7 +31,7 @@ class Fleet:
                 at, samples = next(self.clock), samples_of(self.random, self.speeds[node]).tolist()
                 runs = {f"gpu{gpu}": summarise(GEMM, row, at) for gpu, row in enumerate(samples)}
                 self.comparer.add(f"n{node}", runs, dict(self.versions[node]))
-            self.verdict = self.comparer.judge()
+            self.verdict = self.comparer.evaluate()
             self.ever_blocked |= self.blocked
         return self
 
@@ -38,7 +40,7 @@ class Fleet:
         return {(s.node, s.component) for s in self.verdict.stragglers if s.blocks}
 
     @property
-    def named(self):
+    def confirmed(self):
         return {(s.node, s.component) for s in self.verdict.stragglers if s.confirmed}
 
     @property
@@ -70,12 +72,12 @@ def test_a_third_of_the_fleet_being_slow_does_not_hide_it():
 def test_most_of_a_runs_samples_must_be_slow():
     fleet = [NodeRun(f"n{index}", [Measurement(**busbw(300))]) for index in range(20)]
     for samples, found in [([300, 299, 200, 210, 220], 0), ([300, 200, 200, 210, 220], 1)]:
-        odd = NodeRun("odd", [Measurement(**busbw(1, samples=samples))])
-        assert len(judge_runs([*fleet, odd]).stragglers) == found
+        outlier = NodeRun("odd", [Measurement(**busbw(1, samples=samples))])
+        assert len(judge_runs([*fleet, outlier]).stragglers) == found
 
 
 @pytest.mark.parametrize("nodes", [1, 64])
-def test_its_own_past_shows_a_loss_that_its_peers_hide(nodes):
+def test_the_baseline_shows_a_loss_that_is_within_the_peers_margin(nodes):
     fleet = Fleet(nodes, spread=0.02).run(times=4)
     fastest = int(fleet.speeds[0].argmax())
     fleet.speeds[0, fastest] *= 0.95
@@ -88,7 +90,7 @@ def test_slow_decay_does_not_become_the_new_normal():
     fleet = Fleet(16, spread=0.02)
     for _ in range(60):
         fleet.run().speeds[2, 5] *= 0.999
-    assert fleet.named == {("n2", "gpu5")}
+    assert fleet.confirmed == {("n2", "gpu5")}
 
 
 def test_a_rolling_upgrade_is_one_alert_and_blocks_nobody():
@@ -100,7 +102,7 @@ def test_a_rolling_upgrade_is_one_alert_and_blocks_nobody():
             fleet.speeds[node] *= 0.88
         (alert,) = fleet.run(batch, times=2).verdict.alerts
         assert (len(hostlist.expand(alert.nodes)), round(alert.loss_pct)) == (first + 4, 12)
-        assert {each.version for each in fleet.verdict.stragglers} == {"amdgpu 6.14"}
+        assert {item.version for item in fleet.verdict.stragglers} == {"amdgpu 6.14"}
     assert fleet.ever_blocked == set()
 
 
@@ -141,7 +143,7 @@ def test_a_loss_of_the_whole_fleet_ends_as_one_alert_and_no_block():
 
 
 @pytest.mark.parametrize("upgrade", [{}, {"amdgpu": "6.14"}])
-def test_a_busy_node_is_not_slow_for_having_missed_a_gain_and_a_slow_one_stays_slow(upgrade):
+def test_missing_a_fleet_wide_gain_neither_blocks_nor_clears_a_busy_node(upgrade):
     fleet = Fleet()
     fleet.speeds[62, 0] *= 0.85
     fleet.run(times=3)
@@ -149,12 +151,12 @@ def test_a_busy_node_is_not_slow_for_having_missed_a_gain_and_a_slow_one_stays_s
     for node in range(62):
         fleet.versions[node] |= upgrade
         assert fleet.run([node]).blocked == {("n62", "gpu0")}
-    others = [each for each in fleet.run(range(62), times=3).verdict.stragglers if not each.blocks]
+    others = [item for item in fleet.run(range(62), times=3).verdict.stragglers if not item.blocks]
     assert fleet.blocked == {("n62", "gpu0")}
-    assert {each.faster_version for each in others} == ({"amdgpu 6.14"} if upgrade else set())
+    assert {item.faster_version for item in others} == ({"amdgpu 6.14"} if upgrade else set())
 
 
-def test_new_nodes_do_not_make_the_old_ones_guilty_of_an_old_loss():
+def test_new_nodes_do_not_get_old_ones_blocked_for_an_earlier_shared_loss():
     fleet = Fleet().run(range(16), times=3)
     fleet.speeds *= 0.94
     fleet.run(range(16), times=2)
@@ -196,12 +198,12 @@ def test_a_version_that_nodes_ran_well_with_does_not_excuse_them():
 
 def test_a_part_that_keeps_being_slow_for_most_of_a_run_is_shown_but_not_blocked():
     fleet = [NodeRun(f"n{index}", [Measurement(**busbw(300))]) for index in range(20)]
-    odd = NodeRun("odd", [Measurement(**busbw(1, samples=[300, 299, 150, 150, 150]))])
-    assert [s.blocks for s in judge_runs([*fleet, odd, odd]).stragglers] == [False]
+    outlier = NodeRun("odd", [Measurement(**busbw(1, samples=[300, 299, 150, 150, 150]))])
+    assert [s.blocks for s in judge_runs([*fleet, outlier, outlier]).stragglers] == [False]
 
 
 @pytest.mark.parametrize("unit", ["ms", "ms per step", "time (ms)"])
-def test_a_time_unit_says_that_lower_is_better(unit):
+def test_a_time_unit_means_that_lower_is_better(unit):
     times = {"quick": 80, "slow": 200} | {f"n{index}": 100 for index in range(8)}
     runs = (NodeRun(n, [Measurement(metric="m", unit=unit, samples=[t])]) for n, t in times.items())
     assert [straggler.node for straggler in judge_runs(runs).stragglers] == ["slow"]
@@ -219,16 +221,16 @@ MI300X = Inventory(gpus=[{"pci": f"0000:0{bus}:00.0", "model": "MI300X"} for bus
 ACCEPTANCE = {"engine": "rccl-tests", "params": {"bytes": 8 * 2**30, "ranks": 8}}
 
 
-def judge(*values, inventory=MI300X, **fields):
+def evaluate(*values, inventory=MI300X, **fields):
     measurements = (Measurement(**busbw(value, **ACCEPTANCE | fields)) for value in values)
     return judge_runs(NodeRun(f"n{n}", [m], inventory) for n, m in enumerate(measurements))
 
 
 def test_a_lone_node_is_held_to_the_published_floor():
-    judgement = judge(290)
-    assert judgement.comparisons[0].margin_pct is None
-    assert judgement.comparisons[0].workload == "MI300X, rccl-tests, 8 GiB, ranks=8"
-    (straggler,) = judgement.stragglers
+    result = evaluate(290)
+    assert result.comparisons[0].margin_pct is None
+    assert result.comparisons[0].workload == "MI300X, rccl-tests, 8 GiB, ranks=8"
+    (straggler,) = result.stragglers
     assert (straggler.reference, straggler.expected) == ("floor", 304)
 
 
@@ -244,11 +246,11 @@ def test_a_lone_node_is_held_to_the_published_floor():
     ],
 )
 def test_a_floor_holds_for_its_exact_workload_only(other):
-    assert judge(100, **other).stragglers == []
+    assert evaluate(100, **other).stragglers == []
 
 
 def test_a_floor_catches_a_loss_that_is_within_the_peers_margin():
-    assert [s.reference for s in judge(*[316] * 20, 302).stragglers] == ["floor"]
+    assert [s.reference for s in evaluate(*[316] * 20, 302).stragglers] == ["floor"]
 
 
 def test_a_sweep_that_goes_past_the_floors_size_is_still_held_to_it():
@@ -258,19 +260,19 @@ def test_a_sweep_that_goes_past_the_floors_size_is_still_held_to_it():
 
 
 def test_a_fleet_under_the_floor_is_slow_and_raises_one_alert():
-    judgement = judge(*[280] * 20)
-    assert [each.reference for each in judgement.stragglers] == ["floor"] * 20
-    assert [alert.nodes for alert in judgement.alerts] == ["n[0-19]"]
+    result = evaluate(*[280] * 20)
+    assert [item.reference for item in result.stragglers] == ["floor"] * 20
+    assert [alert.nodes for alert in result.alerts] == ["n[0-19]"]
 
 
-def test_of_a_sweep_only_the_largest_size_is_judged():
+def test_only_the_largest_size_of_a_sweep_is_compared():
     def sweep(small, large):
         sizes = {1024: small, 2**30: large}
         return [Measurement(**busbw(v, params={"bytes": size})) for size, v in sizes.items()]
 
     fleet = [NodeRun(f"n{index}", sweep(1, 300)) for index in range(8)]
-    odd = [NodeRun("small", sweep(0.1, 300)), NodeRun("large", sweep(1, 200))]
-    assert [straggler.node for straggler in judge_runs(fleet + odd).stragglers] == ["large"]
+    outlier = [NodeRun("small", sweep(0.1, 300)), NodeRun("large", sweep(1, 200))]
+    assert [straggler.node for straggler in judge_runs(fleet + outlier).stragglers] == ["large"]
 
 
 @pytest.mark.parametrize("better", ["higher", "lower"])
@@ -281,5 +283,5 @@ def test_extreme_values_give_finite_figures(values, better):
         for shift in range(6)
         for n, value in enumerate(values[shift // 4 :] + values[: shift // 4])
     ]
-    judgement = judge_runs(runs)
-    assert type(judgement).model_validate_json(judgement.model_dump_json()) == judgement
+    result = judge_runs(runs)
+    assert type(result).model_validate_json(result.model_dump_json()) == result

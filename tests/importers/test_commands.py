@@ -1,3 +1,5 @@
+"""Tests `preflight import` and `preflight stragglers` on files."""
+
 import json
 import os
 import shutil
@@ -6,7 +8,6 @@ from pathlib import Path
 import pytest
 
 from preflight.importers.files import LARGEST_FILE_BYTES
-from preflight.importers.log_results import node_in_name
 from preflight.model.units import GIB
 from tests.support.logs import collective_log, perftest_log
 from tests.support.messages import in_order, mentions
@@ -24,34 +25,34 @@ def logs(tmp_path):
     return folder
 
 
-def answer(*arguments, **options):
+def run_json(*arguments, **options):
     done = preflight(*arguments, "--json", **options)
     assert done.stdout, done.stderr
     return done.returncode, json.loads(done.stdout)
 
 
-def slow(found):
+def slow_nodes(found):
     return [straggler["node"] for straggler in found["stragglers"]]
 
 
-def access(server):
+def server_env(server):
     return {"PREFLIGHT_SERVER": server.url, "PREFLIGHT_TOKEN": server.token("operator")}
 
 
 @pytest.mark.slow
 def test_the_slow_node_is_named_from_its_rank_lines(logs):
     (logs / "job-7.out").write_text(collective_log("n007", 280))
-    code, found = answer("stragglers", logs)
-    assert (code, slow(found)) == (1, ["n007"])
+    code, found = run_json("stragglers", logs)
+    assert (code, slow_nodes(found)) == (1, ["n007"])
     assert found["stragglers"][0]["loss_pct"] == pytest.approx(12.7, abs=0.2)
     assert in_order(preflight("stragglers", logs).stdout, "1 straggler", "n007")
-    code, found = answer("stragglers", logs, env={"PREFLIGHT_MIN_LOSS_PCT": 20})
-    assert (code, slow(found)) == (0, [])
+    code, found = run_json("stragglers", logs, env={"PREFLIGHT_MIN_LOSS_PCT": 20})
+    assert (code, slow_nodes(found)) == (0, [])
 
 
 @pytest.mark.slow
-def test_only_like_runs_are_compared_and_every_other_file_is_accounted_for(logs):
-    unlike = {
+def test_only_matching_runs_are_compared_and_every_other_file_is_listed(logs):
+    different = {
         "ranks": collective_log("a1", 100, ranks=4),
         "size": collective_log("a2", 100, sizes=[2**20]),
         "gpu": collective_log("a3", 100, gpu="AMD Instinct MI210"),
@@ -66,14 +67,14 @@ def test_only_like_runs_are_compared_and_every_other_file_is_accounted_for(logs)
         "notes": "Ran on Monday.",
         "huge": "",
     }
-    for name, text in (unlike | invalid).items():
+    for name, text in (different | invalid).items():
         (logs / name).write_text(text)
     os.truncate(logs / "huge", LARGEST_FILE_BYTES + 1)
     os.mkfifo(logs / "pipe")
-    code, found = answer("stragglers", logs)
-    assert (code, slow(found)) == (1, [])  # for the wrong values
-    assert sorted(each["nodes"] for each in found["comparisons"]) == [1, 1, 1, 1, 12]
-    assert {Path(each["file"]).name for each in found["not_judged"]} == {*invalid, "pipe"}
+    code, found = run_json("stragglers", logs)
+    assert (code, slow_nodes(found)) == (1, [])  # for the wrong values
+    assert sorted(item["nodes"] for item in found["comparisons"]) == [1, 1, 1, 1, 12]
+    assert {Path(item["file"]).name for item in found["not_judged"]} == {*invalid, "pipe"}
     text = preflight("stragglers", logs).stdout
     assert mentions(text, "few peers", "attributed", "wrong values", "64 MiB")
     assert in_order(text, "1 run", "failed", "b1")
@@ -83,30 +84,16 @@ def test_only_like_runs_are_compared_and_every_other_file_is_accounted_for(logs)
 def test_a_copy_of_a_log_confirms_nothing_but_a_second_run_does(logs):
     (logs / "job-7.out").write_text(collective_log("n007", 280))
     shutil.copy(logs / "job-7.out", logs / "copy")
-    assert not answer("stragglers", logs)[1]["stragglers"][0]["confirmed"]
+    assert not run_json("stragglers", logs)[1]["stragglers"][0]["confirmed"]
     (logs / "again").write_text(collective_log("n007", 281))
-    assert answer("stragglers", logs)[1]["stragglers"][0]["confirmed"]
+    assert run_json("stragglers", logs)[1]["stragglers"][0]["confirmed"]
 
 
 @pytest.mark.slow
 def test_one_log_is_enough_to_miss_the_published_floor(tmp_path):
     (tmp_path / "log").write_text(collective_log(busbw=250, sizes=[8 * GIB]))
-    (straggler,) = answer("stragglers", tmp_path / "log")[1]["stragglers"]
+    (straggler,) = run_json("stragglers", tmp_path / "log")[1]["stragglers"]
     assert (straggler["reference"], straggler["expected"]) == ("floor", 304)
-
-
-@pytest.mark.parametrize(
-    ("path", "node"),
-    [
-        ("logs/n007.log", "n007"),
-        ("logs/rccl-tests_all_reduce_perf_gpu-r2-07_20260105-1000.out", "gpu-r2-07"),
-        ("logs/n007.ib_write_bw.mlx5_3.client.txt", "n007"),
-        ("n007/allreduce.log", "n007"),
-        ("logs/allreduce.log", None),
-    ],
-)
-def test_a_files_name_tells_the_node(path, node):
-    assert node_in_name(Path("/", path)) == node
 
 
 @pytest.mark.slow
@@ -117,8 +104,8 @@ def test_reports_are_read_alone_or_one_to_a_line(tmp_path):
 
     (tmp_path / "a.json").write_text(json.dumps(report(3), indent=2))
     (tmp_path / "b.jsonl").write_text("\n".join(json.dumps(report(n)) for n in range(4, 15)))
-    found = answer("stragglers", tmp_path)[1]
-    assert (slow(found), found["simulated"]) == (["n003"], True)
+    found = run_json("stragglers", tmp_path)[1]
+    assert (slow_nodes(found), found["simulated"]) == (["n003"], True)
     assert found["stragglers"][0]["simulated"]  # so it was compared with no real node
 
 
@@ -133,7 +120,7 @@ def test_reports_are_read_alone_or_one_to_a_line(tmp_path):
     ids=["missing", "other text", "bad report", "two nodes"],
 )
 @pytest.mark.slow
-def test_having_nothing_to_judge_is_no_pass(tmp_path, text, said):
+def test_having_nothing_to_compare_is_an_error(tmp_path, text, said):
     if text:
         (tmp_path / "file").write_text(text)
     done = preflight("stragglers", tmp_path / "file")
@@ -143,7 +130,7 @@ def test_having_nothing_to_judge_is_no_pass(tmp_path, text, said):
 
 def test_import_gives_each_runs_status_and_peak(tmp_path):
     (tmp_path / "log").write_text(collective_log() + collective_log(wrong=1) + perftest_log())
-    code, imported = answer("import", tmp_path / "log")
+    code, imported = run_json("import", tmp_path / "log")
     peaks = [(run["status"], run["peak_gbs"]) for run in imported["runs"]]
     assert (code, peaks) == (1, [("ok", 320), ("failed", 320), ("ok", 49)])
 
@@ -151,7 +138,7 @@ def test_import_gives_each_runs_status_and_peak(tmp_path):
 @pytest.mark.slow
 def test_a_log_pasted_from_a_web_page_reads_the_same(tmp_path):
     (tmp_path / "log").write_text(perftest_log().replace(" ", "\N{NO-BREAK SPACE}"), "utf-8")
-    (run,) = answer("import", tmp_path / "log")[1]["runs"]
+    (run,) = run_json("import", tmp_path / "log")[1]["runs"]
     assert (run["metrics"], run["peak_gbs"]) == (["rdma.write_bw"], 49)
 
 
@@ -161,7 +148,7 @@ def test_sent_logs_are_stored_once_and_change_no_state(server, tmp_path):
     (tmp_path / "a").write_text(collective_log(busbw=9) + collective_log(wrong=1))
     shutil.copyfile(tmp_path / "a", tmp_path / "b")
     for name in "ab":
-        runs = answer("import", "--send", tmp_path / name, env=access(server))[1]["runs"]
+        runs = run_json("import", "--send", tmp_path / name, env=server_env(server))[1]["runs"]
         assert [run["sent"] for run in runs] == [True, True]
     history = server.get("nodes/n001/history")["history"]
     assert [entry["report"]["imported"] for entry in history] == [True, True, False]
@@ -171,10 +158,10 @@ def test_sent_logs_are_stored_once_and_change_no_state(server, tmp_path):
 @pytest.mark.slow
 def test_a_name_guessed_from_a_file_is_never_sent(server, tmp_path):
     (tmp_path / "n5.log").write_text(perftest_log())
-    done = preflight("import", "--send", tmp_path / "n5.log", env=access(server))
+    done = preflight("import", "--send", tmp_path / "n5.log", env=server_env(server))
     assert done.returncode == 2
     assert "--node" in done.stderr
-    answer("import", "--send", "--node", "n005", tmp_path / "n5.log", env=access(server))
+    run_json("import", "--send", "--node", "n005", tmp_path / "n5.log", env=server_env(server))
     assert len(server.get("nodes/n005/history")["history"]) == 1
 
 
@@ -183,6 +170,6 @@ def test_without_files_the_server_is_asked(server, logs):
     for number in range(12):
         copy = {"metric": "copy", "unit": "GB/s", "samples": [70.0 if number == 7 else 100.0]}
         server.post(f"n{number:03}", measurements=[copy])
-    code, found = answer("stragglers", env=access(server))
-    assert (code, slow(found)) == (1, ["n007"])
-    assert found.keys() == answer("stragglers", logs)[1].keys()
+    code, found = run_json("stragglers", env=server_env(server))
+    assert (code, slow_nodes(found)) == (1, ["n007"])
+    assert found.keys() == run_json("stragglers", logs)[1].keys()

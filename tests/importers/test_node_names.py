@@ -1,6 +1,10 @@
+"""Tests how a node's name is guessed from the path of its log."""
+
+from pathlib import Path
+
 import pytest
 
-from preflight.importers.log_results import node_in_name
+from preflight.importers.log_results import guess_node_from_path
 
 
 @pytest.mark.parametrize(
@@ -16,4 +20,18 @@ def test_the_node_is_the_file_or_the_folder_whichever_tells_nodes_apart(tmp_path
     for file in files:
         (tmp_path / file).parent.mkdir(exist_ok=True)
         (tmp_path / file).touch()
-    assert [node_in_name(tmp_path / file) for file in files] == nodes
+    assert [guess_node_from_path(tmp_path / file) for file in files] == nodes
+
+
+@pytest.mark.parametrize(
+    ("path", "node"),
+    [
+        ("logs/n007.log", "n007"),
+        ("logs/rccl-tests_all_reduce_perf_gpu-r2-07_20260105-1000.out", "gpu-r2-07"),
+        ("logs/n007.ib_write_bw.mlx5_3.client.txt", "n007"),
+        ("n007/allreduce.log", "n007"),
+        ("logs/allreduce.log", None),
+    ],
+)
+def test_the_node_is_guessed_from_the_file_name(path, node):
+    assert guess_node_from_path(Path("/", path)) == node

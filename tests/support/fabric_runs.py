@@ -1,4 +1,4 @@
-"""Small fabric runs without noise, written the way an outside program would write them."""
+"""Builds small fabric runs without noise, as an outside program would write them."""
 
 import uuid
 
@@ -6,8 +6,10 @@ from preflight.model import hostlist
 
 
 def run_json(nodes="n[001-008]", *, slow=(), rails="ib0 ib1 ib2", gbs=40.0, speed=None, **fields):
-    """Everyone meets everyone. `slow` holds nodes, or `node:rail`, at half speed. `speed` gives
-    a further factor for each pair.
+    """Return a run in which every pair of nodes is tested on every rail.
+
+    `slow` lists the nodes, or `node:rail`, that run at half speed. `speed` gives a further factor
+    for each pair.
     """
     names = hostlist.expand(nodes)
 
@@ -16,7 +18,7 @@ def run_json(nodes="n[001-008]", *, slow=(), rails="ib0 ib1 ib2", gbs=40.0, spee
         return gbs * (0.5 if is_slow else 1) * (speed(first, second) if speed else 1)
 
     def tests(rail):
-        return [[number, *pair, "ok", measure(rail, *pair)] for number, pair in _pairs(names)]
+        return [[number, *pair, "ok", measure(rail, *pair)] for number, pair in _round_robin(names)]
 
     return {
         "schema": 1,
@@ -29,8 +31,8 @@ def run_json(nodes="n[001-008]", *, slow=(), rails="ib0 ib1 ib2", gbs=40.0, spee
     } | fields
 
 
-def _pairs(names):
-    """A round-robin tournament. Two nodes meet several times."""
+def _round_robin(names):
+    """Yield each round's number and pairs. There are at least three rounds, so pairs may repeat."""
     circle = [*names, None][: len(names) + len(names) % 2]
     for number in range(1, max(len(circle), 4)):
         pairs = zip(circle[: len(circle) // 2], reversed(circle), strict=False)

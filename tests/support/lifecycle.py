@@ -1,4 +1,4 @@
-"""Made-up nodes whose parts can break, slow down and be replaced, reporting to the real server."""
+"""Simulates nodes whose parts break, slow down and are replaced, reporting to the real server."""
 
 import itertools
 import random
@@ -14,26 +14,32 @@ _serials = itertools.count(1)
 
 @dataclass
 class Gpu:
+    """A GPU, which keeps its serial number and speed when it is moved."""
+
     serial: str
     speed: float = 1
     error: str | None = None  # the id of an uncorrectable error, until the next boot
 
 
 def new_gpu(speed=1.0):
+    """Return a GPU with an unused serial number."""
     return Gpu(f"GPU{next(_serials):09}", speed)
 
 
 def address(slot):
+    """Return the PCI address of a GPU slot."""
     return f"0000:{slot + 1:02x}:00.0"
 
 
 class Node:
+    """A node that a test can change, and that builds the fields of its reports."""
+
     def __init__(self, name, speeds, nics=2):
         self.name = name
         self.gpus = {address(slot): new_gpu(speed) for slot, speed in enumerate(speeds)}
         self.ports = {f"ionic_{number}": True for number in range(nics)}  # whether each is up
         self.software = {"amdgpu": "6.12", "bios": "1.0"}
-        self.factor = 1  # by which its software and its air change every GPU's speed
+        self.factor = 1  # by which software and cooling change every GPU's speed
         self._boots, self._seq = 1, 0
 
     def reboot(self):
@@ -42,6 +48,7 @@ class Node:
             gpu.error = None
 
     def upgrade(self, factor=1, **versions):
+        """Change versions, multiply every GPU's speed by `factor`, and reboot."""
         self.software, self.factor = self.software | versions, self.factor * factor
         self.reboot()
 
@@ -50,6 +57,7 @@ class Node:
             self.gpus[pci].speed *= factor
 
     def checks(self):
+        """Return the fields of a report of checks."""
         links = [finding("pass" if up else "fail", component=n) for n, up in self.ports.items()]
         ecc = [
             finding("fail" if gpu.error else "pass", "gpu.ecc", pci, event=gpu.error)
@@ -58,6 +66,7 @@ class Node:
         return self.report(findings=[finding("pass", "host.memory", "node"), *links, *ecc])
 
     def benchmark(self, noise):
+        """Return the fields of a benchmark report. `noise` gives a factor for each sample."""
         measurements = [
             {
                 "metric": "gemm.bf16",
@@ -86,7 +95,7 @@ class Node:
 
 
 class Site(Gated):
-    """A cluster of like nodes, each of which has passed its checks and has `runs` benchmarks."""
+    """A cluster of matching nodes, which have passed their checks and `runs` benchmarks."""
 
     def __init__(self, folder, size=12, spread=0.006, runs=3, gpus=8, seed=0, **settings):
         super().__init__(folder, size, **settings)
@@ -102,11 +111,13 @@ class Site(Gated):
         return self.nodes[name]
 
     def check(self, *names):
+        """Send a report of checks from these nodes, or from all."""
         for name in names or self.names:
             self.now += 1
             self.post(name, **self[name].checks())
 
     def bench(self, *names, times=1):
+        """Send benchmark reports from these nodes, or from all."""
         for name in (names or self.names) * times:
             self.now += 1
             self.post(name, **self[name].benchmark(lambda: self.random.gauss(1, 0.003)))

@@ -1,1 +1,1 @@
-"""Evaluates a delivery, by the rules in docs/reference/jobs.md."""
+"""Evaluates a delivery of nodes for acceptance, by the rules in docs/reference/jobs.md."""

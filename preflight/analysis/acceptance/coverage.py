@@ -1,7 +1,8 @@
-"""What a node was not tested for, and the command that would test it."""
+"""Finds what a delivered node was not tested for, and gives the command that would test it."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from preflight.analysis.acceptance.speeds import Trial
 from preflight.analysis.floors import floor_for_gpus
@@ -15,45 +16,108 @@ from preflight.model.report import Inventory
 from preflight.model.units import size
 
 BURN_IN = "`preflight burn-in LIST`"
-HEATS_THE_GPUS = "gemm.bf16"
+HEATING_METRIC = "gemm.bf16"
 
-Counts = Mapping[str, int]  # of parts, by metric
+PartCounts = Mapping[str, int]  # by metric
 
 
 def untested(check: str, message: str, remedy: str = BURN_IN) -> AcceptanceRemark:
+    """Return a remark that leaves a node's acceptance incomplete."""
     return AcceptanceRemark(kind="untested", check=check, message=message, remedy=remedy)
 
 
-def parts_measured(name: str, trials: Iterable[Trial]) -> Counts:
+def count_measured_parts(name: str, results: Iterable[Trial]) -> PartCounts:
+    """Return on how many of a node's parts each metric was measured."""
     parts = defaultdict[str, set[str]](set)
-    for trial in trials:
-        parts[trial.cohort.metric].update(trial.ours[name].speeds)
-    return {metric: len(each) for metric, each in parts.items()}
+    for result in results:
+        parts[result.cohort.metric].update(result.delivered[name].speeds)
+    return {metric: len(names) for metric, names in parts.items()}
 
 
 def benchmark_gaps(
-    name: str, has: Inventory, trials: Sequence[Trial], others_ran: Counts
+    name: str, inventory: Inventory, results: Sequence[Trial], peer_counts: PartCounts
 ) -> Iterator[AcceptanceRemark]:
-    """`trials` are those in which the node has a recent run."""
-    if not trials:
-        yield untested("benchmarks", "no recent benchmark")
+    """Yield a remark for each benchmark that a node lacks, or ran on too few parts.
+
+    `results` are those in which the node has a recent run. `peer_counts` is the most that any
+    delivered node with the same GPU model ran.
+    """
+    if not results:
+        yield untested("benchmarks", "no benchmark has run recently")
         return
-    ran, wanted = parts_measured(name, trials), dict(others_ran)
-    for metric, count in _needed_parts(len(has.gpus)).items():
-        wanted[metric] = max(wanted.get(metric, 0), count)
-    for metric, count in sorted(wanted.items()):
-        if metric not in ran:
-            yield untested(metric, "no recent run of this benchmark")
-        elif ran[metric] < count:
-            yield untested(metric, f"run on {ran[metric]} parts, expected {count}")
-    sustained = {trial.cohort.metric for trial in trials if trial.is_sustained}
-    if not (HEATS_THE_GPUS in sustained if has.gpus else sustained):
-        yield untested("benchmarks", "no sustained run, so it was not measured hot")
-    yield from _floors_not_run(has, {t.cohort.metric for t in trials if t.cohort.floor})
+    counts, expected = count_measured_parts(name, results), dict(peer_counts)
+    for metric, count in _required_counts(len(inventory.gpus)).items():
+        expected[metric] = max(expected.get(metric, 0), count)
+    for metric, count in sorted(expected.items()):
+        if metric not in counts:
+            yield untested(metric, "this benchmark has not run recently")
+        elif counts[metric] < count:
+            yield untested(metric, f"ran on {counts[metric]} parts, expected {count}")
+    sustained = {result.cohort.metric for result in results if result.cohort.is_sustained}
+    if not (HEATING_METRIC in sustained if inventory.gpus else sustained):
+        yield untested("benchmarks", "no sustained benchmark has run")
+    yield from _floors_not_run(inventory, {t.cohort.metric for t in results if t.cohort.floor})
 
 
-def _needed_parts(gpus: int) -> Counts:
-    """Returns on how many parts acceptance needs each metric. A collective needs two GPUs."""
+class _NodeFabricRun(NamedTuple):
+    summary: FabricRunSummary
+    rails: set[str]
+    why_not_passed: str  # empty if the node passed
+
+
+class FabricCoverage:
+    """The recent fabric runs of a delivery's nodes."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self._runs: dict[str, list[_NodeFabricRun]] = {name: [] for name in names}
+
+    def add(self, summary: FabricRunSummary, verdict: Verdict) -> None:
+        """Add a run, which must be older than all that were added before.
+
+        Runs are many and large, so a node keeps none that a newer run of the same kind covers.
+        """
+        if not (names := self._runs.keys() & _expand(summary.nodes)):
+            return
+        rails, passing = {rail.name for rail in verdict.rails}, _expand(verdict.passing)
+        for name in names:
+            newer = (run for run in self._runs[name] if _is_same_kind(run.summary, summary))
+            if not any(rails <= run.rails for run in newer):
+                why_not_passed = _why_not_passed(name, verdict, passing)
+                self._runs[name].append(_NodeFabricRun(summary, rails, why_not_passed))
+
+    def evaluate(
+        self, name: str, inventory: Inventory, is_simulated: bool
+    ) -> tuple[list[FabricRunSummary], list[str], list[AcceptanceRemark]]:
+        """Return the runs that count for a node, the rails that passed, and what is untested.
+
+        The newest run that tested a rail decides whether it passed.
+        """
+        used_runs: list[FabricRunSummary] = []
+        rail_passed: dict[str, bool] = {}
+        gap, why_no_run = "", "no recent fabric run"
+        for summary, rails, why_not_passed in self._runs[name]:
+            if summary.simulated and not is_simulated:
+                continue
+            if summary.backend == "gloo" and inventory.gpus:
+                why_no_run = "its fabric runs used gloo, which tests neither RDMA nor the GPUs"
+                continue
+            if new_rails := rails - rail_passed.keys():
+                used_runs.append(summary)
+                rail_passed |= dict.fromkeys(new_rails, not why_not_passed)
+                gap = gap or why_not_passed
+        passed = sorted(rail for rail, has_passed in rail_passed.items() if has_passed)
+        # A node may have more NICs than rails, for storage, but seldom more rails than GPUs.
+        expected = min(len(inventory.nics), len(inventory.gpus))
+        if not rail_passed:
+            gap = why_no_run
+        elif not gap and len(passed) < expected:
+            gap = f"tested on {len(passed)} rails, expected {expected}"
+        remedy = f"{BURN_IN}, or `srun preflight fabric` on it together with healthy nodes"
+        return used_runs, passed, [untested(FABRIC, gap, remedy)] if gap else []
+
+
+def _required_counts(gpus: int) -> PartCounts:
+    """Return on how many parts acceptance needs each metric. A collective needs two GPUs."""
     return {
         metric: 1 if spec.is_collective else gpus
         for spec in BENCHMARKS.values()
@@ -62,67 +126,31 @@ def _needed_parts(gpus: int) -> Counts:
     }
 
 
-def _floors_not_run(has: Inventory, compared: set[str]) -> Iterator[AcceptanceRemark]:
-    """Yields a remark for each of the node's floors whose metric is not in `compared`."""
+def _floors_not_run(inventory: Inventory, compared: set[str]) -> Iterator[AcceptanceRemark]:
+    """Yield a remark for each of the node's floors whose metric is not in `compared`."""
     for spec in BENCHMARKS.values():
         floor = spec.floor
-        if floor and len(has.gpus) == floor.gpus and floor_for_gpus(floor, has.gpus):
+        if floor and len(inventory.gpus) == floor.gpus and floor_for_gpus(floor, inventory.gpus):
             workload = f"{spec.rccl_program} at {size(floor.size)}"
             message = f"the workload of the published floor was not run ({workload})"
             for metric in sorted(spec.metrics.keys() - compared):
-                yield untested(metric, message, f"Install rccl-tests there, then {BURN_IN}")
+                yield untested(
+                    metric, message, f"Install rccl-tests on the node, then run {BURN_IN}"
+                )
 
 
-class FabricCoverage:
-    def __init__(self, names: Iterable[str]) -> None:
-        self._runs: dict[str, list[tuple[FabricRunSummary, set[str], str]]] = {n: [] for n in names}
-
-    def add(self, summary: FabricRunSummary, verdict: Verdict) -> None:
-        """The newest first. Runs are many and large, so only what may count is kept."""
-        if not (theirs := self._runs.keys() & _names(summary.nodes)):
-            return
-        rails, passing = {rail.name for rail in verdict.rails}, _names(verdict.passing)
-        for name in theirs:
-            later = (tested for it, tested, _ in self._runs[name] if _are_alike(it, summary))
-            if not any(rails <= tested for tested in later):
-                self._runs[name].append((summary, rails, _doubt(name, verdict, passing)))
-
-    def of(
-        self, name: str, has: Inventory, is_simulated: bool
-    ) -> tuple[list[FabricRunSummary], list[str], list[AcceptanceRemark]]:
-        """The runs that count, and the rails that passed. The newest word on a rail stands."""
-        counted, passed, why, why_none = [], dict[str, bool](), "", "no recent fabric run"
-        for summary, tested, doubt in self._runs[name]:
-            if summary.simulated and not is_simulated:
-                continue
-            if summary.backend == "gloo" and has.gpus:
-                why_none = "its fabric runs used gloo, which tests neither RDMA nor the GPUs"
-                continue
-            if rails := tested - passed.keys():
-                counted.append(summary)
-                passed, why = passed | dict.fromkeys(rails, not doubt), why or doubt
-        good = sorted(rail for rail, is_good in passed.items() if is_good)
-        # A node may have more NICs than rails, for storage, but seldom more rails than GPUs.
-        wanted = min(len(has.nics), len(has.gpus))
-        if not passed:
-            why = why_none
-        elif not why and len(good) < wanted:
-            why = f"tested on {len(good)} rails, expected {wanted}"
-        remedy = f"{BURN_IN}, or `srun preflight fabric` on it together with good nodes"
-        return counted, good, [untested(FABRIC, why, remedy)] if why else []
-
-
-def _are_alike(one: FabricRunSummary, other: FabricRunSummary) -> bool:
+def _is_same_kind(one: FabricRunSummary, other: FabricRunSummary) -> bool:
     return (one.backend, one.simulated) == (other.backend, other.simulated)
 
 
-def _doubt(name: str, verdict: Verdict, passing: set[str]) -> str:
-    if any(each.node == name for each in verdict.fallbacks):
+def _why_not_passed(name: str, verdict: Verdict, passing: set[str]) -> str:
+    if any(fallback.node == name for fallback in verdict.fallbacks):
         return "its fabric run fell back to TCP"
     if name in passing:
         return ""
-    return f"its fabric run did not clear it: {verdict.why_untested.get(name, 'slow or in doubt')}"
+    reason = verdict.why_untested.get(name, "it was slow, or the result was inconclusive")
+    return f"it did not pass its fabric run: {reason}"
 
 
-def _names(nodes: str) -> set[str]:
+def _expand(nodes: str) -> set[str]:
     return set(hostlist.expand(nodes)) if nodes else set()

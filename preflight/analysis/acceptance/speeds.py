@@ -1,4 +1,4 @@
-"""One benchmark of a delivery, against its floor, its peers and the rest of the fleet."""
+"""Compares one benchmark of a delivery with its floor, its peers and the rest of the fleet."""
 
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -6,133 +6,145 @@ from dataclasses import dataclass
 from statistics import median
 from typing import NamedTuple
 
-from preflight.analysis.stragglers.cohorts import MAD_TO_SIGMA, MEDIAN_ERROR, Cohort
+from preflight.analysis.stragglers.cohorts import Cohort, median_error
 from preflight.analysis.stragglers.peers import MIN_NODES
-from preflight.analysis.stragglers.robust_statistics import SIGMAS, loss_pct
+from preflight.analysis.stragglers.robust_statistics import OUTLIER_Z_SCORE, to_loss_pct
 from preflight.model.comparisons import Alert, Comparison, Straggler
 from preflight.model.questions.acceptance import AcceptanceBenchmark, AcceptanceRemark, Outcome
 
 RERUN = "Run it again: `preflight burn-in LIST`."
-SHARED_CAUSE = "Look for what the nodes share: firmware, BIOS settings, power caps and cooling."
+SHARED_CAUSE = "Check what the nodes share: firmware, BIOS settings, power caps and cooling."
 
 
 class Measured(NamedTuple):
+    """One delivered node's latest run of one benchmark."""
+
     at: float  # of its oldest part, by the wall clock
-    speeds: Mapping[str, float]  # by part; logarithms, as in `Run`
-    at_best: Mapping[str, float]
-    is_judged: bool
+    speeds: Mapping[str, float]  # by part; logarithms, as in the straggler analysis
+    at_best: Mapping[str, float]  # the same, for a fast sample of each part
+    is_analysed: bool  # the straggler analysis has seen this run
 
 
 @dataclass(frozen=True)
 class Trial:
+    """The results of one benchmark, on the delivery and on the rest of the fleet."""
+
     cohort: Cohort
-    comparison: Comparison | None  # None until it has been judged
-    ours: Mapping[str, Measured]
-    rest: Sequence[float]  # each other node's median speed
+    comparison: Comparison | None  # None until the cohort has been analysed
+    delivered: Mapping[str, Measured]
+    fleet_speeds: Sequence[float]  # the median speed of each node outside the delivery
     stragglers: Collection[Straggler] = ()
     alerts: Collection[Alert] = ()
 
-    @property
-    def is_sustained(self) -> bool:
-        return self.cohort.is_sustained
 
+class BenchmarkEvaluator:
+    """Summarises one benchmark of a delivery, and evaluates each node's run of it."""
 
-class Judge:
-    def __init__(self, trial: Trial, min_loss_pct: float) -> None:
-        self._trial, cohort, compared = trial, trial.cohort, trial.comparison
-        ours = [median(each.speeds.values()) for each in trial.ours.values()]
-        has_rest = len(trial.rest) >= MIN_NODES
-        self._batch_loss = _batch_loss(ours, trial.rest, min_loss_pct)
-        self._slow: dict[str, dict[str, Outcome]] = {}
-        for each in trial.stragglers:
-            # One that is only degraded is held to the stricter comparisons below.
-            if each.blocks or not each.confirmed:
-                outcome: Outcome = "failed" if each.blocks else "incomplete"
-                self._slow.setdefault(each.node, {})[each.component] = outcome
-        self.benchmark = AcceptanceBenchmark(
+    def __init__(self, results: Trial, min_loss_pct: float) -> None:
+        self._results = results
+        cohort, comparison, fleet_speeds = results.cohort, results.comparison, results.fleet_speeds
+        runs = results.delivered.values()
+        node_speeds = [median(run.speeds.values()) for run in runs]
+        self._delivery_loss_pct = _delivery_loss_pct(node_speeds, fleet_speeds, min_loss_pct)
+        self._stragglers: dict[str, dict[str, Outcome]] = {}
+        for straggler in results.stragglers:
+            # One that is only degraded is held to the stricter comparisons in `_remarks`.
+            if straggler.blocks or not straggler.confirmed:
+                outcome: Outcome = "failed" if straggler.blocks else "incomplete"
+                self._stragglers.setdefault(straggler.node, {})[straggler.component] = outcome
+        margin_pct = comparison.margin_pct if comparison else None
+        has_fleet = len(fleet_speeds) >= MIN_NODES
+        self.summary = AcceptanceBenchmark(
             metric=cohort.metric,
             workload=cohort.description,
             unit=cohort.unit,
             better=cohort.better,
-            node_count=len(ours),
-            median=cohort.value(median(ours)),
-            slowest=cohort.value(min(min(each.speeds.values()) for each in trial.ours.values())),
+            node_count=len(node_speeds),
+            median=cohort.value(median(node_speeds)),
+            slowest=cohort.value(min(min(run.speeds.values()) for run in runs)),
             floor=cohort.floor,
-            typical=compared.typical if compared and compared.margin_pct is not None else None,
-            margin_pct=compared.margin_pct if compared else None,
-            rest_node_count=len(trial.rest),
-            rest_median=cohort.value(median(trial.rest)) if has_rest else None,
+            typical=comparison.typical if comparison and margin_pct is not None else None,
+            margin_pct=margin_pct,
+            rest_node_count=len(fleet_speeds),
+            rest_median=cohort.value(median(fleet_speeds)) if has_fleet else None,
             simulated=cohort.simulated,
         )
 
-    def of(self, node: str) -> tuple[dict[str, Outcome], list[AcceptanceRemark]]:
-        """The parts that did not pass, and why. A straggler's reason is among its node's own."""
-        unpassed, remarks = dict(self._slow.get(node, {})), []
-        for parts, remark in self._objections(node):
+    def evaluate(self, node: str) -> tuple[dict[str, Outcome], list[AcceptanceRemark]]:
+        """Return the node's parts that did not pass, and the remarks on its run.
+
+        A straggler gets no remark here, since it is already one of its node's problems.
+        """
+        unpassed, remarks = dict(self._stragglers.get(node, {})), []
+        for parts, remark in self._remarks(node):
             remarks.append(remark)
             for part in parts:
                 if unpassed.get(part) != "failed":
                     unpassed[part] = "failed" if remark.kind == "failed" else "incomplete"
         return unpassed, remarks
 
-    def _objections(self, node: str) -> Iterator[tuple[Collection[str], AcceptanceRemark]]:
-        it, cohort, run = self.benchmark, self._trial.cohort, self._trial.ours[node]
+    def _remarks(self, node: str) -> Iterator[tuple[Collection[str], AcceptanceRemark]]:
+        """Yield each remark on a node's run, with the parts that it keeps from passing."""
+        summary, cohort, run = self.summary, self._results.cohort, self._results.delivered[node]
+        unit = summary.unit
 
-        def remark(kind: str, message: str, remedy: str, **part: str) -> AcceptanceRemark:
-            said = {"kind": kind, "check": it.metric, "message": message, "remedy": remedy}
-            return AcceptanceRemark.model_validate(said | part)
+        def remark(kind: str, message: str, remedy: str, **component: str) -> AcceptanceRemark:
+            fields = {"kind": kind, "check": summary.metric, "message": message, "remedy": remedy}
+            return AcceptanceRemark.model_validate(fields | component)
 
-        def limit_of(reference: float, margin_pct: float) -> float:
+        def threshold(reference: float, margin_pct: float) -> float:
             return cohort.speed(reference) + math.log1p(-margin_pct / 100)
 
-        def below(reference: float, margin_pct: float = 0) -> dict[str, float]:
-            limit = limit_of(reference, margin_pct)
-            return {part: cohort.value(s) for part, s in run.speeds.items() if s < limit}
+        def values_below(reference: float, margin_pct: float = 0) -> dict[str, float]:
+            lowest = threshold(reference, margin_pct)
+            return {part: cohort.value(s) for part, s in run.speeds.items() if s < lowest}
 
-        # For a buyer, one run under the floor is enough.
-        for part, value in below(it.floor).items() if it.floor else ():
-            said = f"{value:.5g} {it.unit} is below the published floor of {it.floor:g}"
-            yield [part], remark("failed", said, f"{SHARED_CAUSE} {RERUN}", component=part)
-        if (
-            self._batch_loss
-            and it.rest_median
-            and (slow := below(it.rest_median, self._batch_loss / 2))
-        ):
-            said = (
-                f"the delivery is {self._batch_loss:.0f}% slower than {it.rest_node_count} other "
-                f"nodes ({it.median:.4g} against {it.rest_median:.4g} {it.unit})"
+        if summary.floor:  # for a buyer, one run under the floor is enough
+            for part, value in values_below(summary.floor).items():
+                message = f"{value:.5g} {unit} is below the published floor of {summary.floor:g}"
+                yield [part], remark("failed", message, f"{SHARED_CAUSE} {RERUN}", component=part)
+
+        loss_pct, fleet_median = self._delivery_loss_pct, summary.rest_median
+        if loss_pct and fleet_median and (slow := values_below(fleet_median, loss_pct / 2)):
+            message = (
+                f"the delivery is {loss_pct:.0f}% slower than {summary.rest_node_count} other "
+                f"nodes ({summary.median:.4g} against {fleet_median:.4g} {unit})"
             )
-            yield slow, remark("failed", said, SHARED_CAUSE)
-        elif it.typical and it.margin_pct and run.is_judged:
-            slow = below(it.typical, it.margin_pct)
-            for part in sorted(slow.keys() - self._slow.get(node, {}).keys()):
-                said = f"{slow[part]:.4g} against its peers' {it.typical:.4g} {it.unit}"
-                # Among 100,000 figures some always hiccup, and no large delivery would pass.
-                if run.at_best[part] >= limit_of(it.typical, it.margin_pct):
-                    said += ", in a run whose faster samples were normal"
-                    yield [], remark("warning", said, RERUN, component=part)
+            yield slow, remark("failed", message, SHARED_CAUSE)
+        elif summary.typical and summary.margin_pct and run.is_analysed:
+            slow = values_below(summary.typical, summary.margin_pct)
+            for part in sorted(slow.keys() - self._stragglers.get(node, {}).keys()):
+                message = f"{slow[part]:.4g} against its peers' {summary.typical:.4g} {unit}"
+                # Among 100,000 values some always dip briefly, and no large delivery would pass.
+                if run.at_best[part] >= threshold(summary.typical, summary.margin_pct):
+                    message += ", in a run whose faster samples were normal"
+                    yield [], remark("warning", message, RERUN, component=part)
                 else:
-                    said += ", which admission excuses"
+                    message += ", which does not block jobs but is too slow to accept"
                     remedy = f"{SHARED_CAUSE} {RERUN}"
-                    yield [part], remark("untested", said, remedy, component=part)
-        if not (run.is_judged and self._trial.comparison):
-            said = "its latest run has not been judged yet"
-            yield run.speeds, remark("untested", said, "Ask again in a few seconds.")
-        elif it.typical is None and it.floor is None:
-            remedy = f"Run the same on {MIN_NODES} like nodes or more: `preflight burn-in LIST`."
-            yield run.speeds, remark("untested", "too few peers, and no published floor", remedy)
+                    yield [part], remark("untested", message, remedy, component=part)
+
+        if not (run.is_analysed and self._results.comparison):
+            message = "its latest run has not been compared with its peers yet"
+            yield run.speeds, remark("untested", message, "Try again in a few seconds.")
+        elif summary.typical is None and summary.floor is None:
+            message = "too few peers to compare with, and no published floor"
+            remedy = f"Run it on {MIN_NODES} or more nodes of this kind: `preflight burn-in LIST`."
+            yield run.speeds, remark("untested", message, remedy)
 
 
-def _batch_loss(ours: Sequence[float], rest: Sequence[float], min_loss_pct: float) -> float | None:
-    """A delivery that outnumbers the fleet sets what is typical, so none of it is a straggler."""
-    if min(len(ours), len(rest)) < MIN_NODES:
+def _delivery_loss_pct(
+    delivered: Sequence[float], fleet: Sequence[float], min_loss_pct: float
+) -> float | None:
+    """Return how much slower the delivery is than the fleet, if the difference is significant.
+
+    A delivery that outnumbers the fleet sets the typical speed, so none of it would be a straggler.
+    """
+    if min(len(delivered), len(fleet)) < MIN_NODES:
         return None
-    shortfall = median(rest) - median(ours)
-    is_real = shortfall > SIGMAS * math.hypot(_error(ours), _error(rest))
-    return loss_pct(shortfall) if is_real and loss_pct(shortfall) >= min_loss_pct else None
-
-
-def _error(speeds: Sequence[float]) -> float:
-    middle = median(speeds)
-    sigma = MAD_TO_SIGMA * median(abs(speed - middle) for speed in speeds)
-    return MEDIAN_ERROR * sigma / math.sqrt(len(speeds))
+    delivered_median, fleet_median = median(delivered), median(fleet)
+    shortfall = fleet_median - delivered_median
+    error = math.hypot(median_error(delivered, delivered_median), median_error(fleet, fleet_median))
+    if shortfall > OUTLIER_Z_SCORE * error and to_loss_pct(shortfall) >= min_loss_pct:
+        return to_loss_pct(shortfall)
+    return None

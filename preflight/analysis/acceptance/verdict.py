@@ -1,11 +1,11 @@
-"""Puts all that is known of a delivery together, node by node."""
+"""Combines the checks, benchmarks and fabric runs of a delivery into a verdict on each node."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from preflight.analysis.acceptance import coverage
-from preflight.analysis.acceptance.speeds import Judge, Trial
+from preflight.analysis.acceptance.speeds import BenchmarkEvaluator, Trial
 from preflight.analysis.drift import find_drift
 from preflight.model import hostlist
 from preflight.model.comparisons import Alert
@@ -27,7 +27,7 @@ from preflight.version import __version__
 
 @dataclass(frozen=True)
 class Delivered:
-    """A node, apart from its speeds and its fabric runs."""
+    """What is known about a delivered node, apart from its benchmarks and fabric runs."""
 
     inventory: Inventory | None
     last_report_at: float | None
@@ -39,9 +39,11 @@ class Delivered:
 
 @dataclass(frozen=True)
 class Delivery:
+    """Everything that the acceptance of a set of nodes is decided from."""
+
     nodes: Mapping[str, Delivered]
-    trials: Sequence[Trial]
-    fabric: coverage.FabricCoverage  # by the recent runs
+    results: Sequence[Trial]
+    fabric: coverage.FabricCoverage
     fabric_alerts: Sequence[Alert]
     time: float
     max_age: float
@@ -50,12 +52,16 @@ class Delivery:
 def judge_delivery(
     delivery: Delivery, min_loss_pct: float, give_way: Callable[[], None] = lambda: None
 ) -> Acceptance:
-    assessor, nodes = _Assessor(delivery, min_loss_pct), []
+    """Evaluate every node, and return the acceptance report.
+
+    `give_way` is called before each node, so that a server can pause for more urgent work.
+    """
+    node_evaluator, nodes = _NodeEvaluator(delivery, min_loss_pct), []
     for name in delivery.nodes:
         give_way()
-        nodes.append(assessor.node(name))
+        nodes.append(node_evaluator.evaluate(name))
     verdicts = {node.verdict for node in nodes}
-    benchmarks = [judge.benchmark for judge in assessor.judges]
+    benchmarks = [evaluator.summary for evaluator in node_evaluator.evaluators]
     simulated = any(node.simulated for node in nodes)
     return Acceptance(
         verdict=_outcome("failed" in verdicts, "incomplete" in verdicts),
@@ -66,37 +72,48 @@ def judge_delivery(
         benchmarks=benchmarks,
         nodes=nodes,
         drift=find_drift(([node.name], node.inventory) for node in nodes if node.inventory),
-        basis=basis_of(assessor.times, _unseen(nodes, benchmarks), simulated),
+        basis=basis_of(node_evaluator.evidence_times, _not_covered(nodes, benchmarks), simulated),
     )
 
 
-class _Assessor:
+class _NodeEvaluator:
+    """Evaluates a delivery's nodes one by one, and collects the times of the evidence used."""
+
     def __init__(self, delivery: Delivery, min_loss_pct: float) -> None:
-        self._delivery, self.times = delivery, list[float]()
-        self.judges = [Judge(trial, min_loss_pct) for trial in delivery.trials]
+        self._delivery, self.evidence_times = delivery, list[float]()
+        self.evaluators = [BenchmarkEvaluator(result, min_loss_pct) for result in delivery.results]
         self._alerts = defaultdict[str, list[AcceptanceRemark]](list)
         self._add_alerts("untested", delivery.fabric_alerts)
-        self._add_alerts("warning", (alert for trial in delivery.trials for alert in trial.alerts))
-        self._most_ran = defaultdict[object, dict[str, int]](dict)
+        self._add_alerts(
+            "warning", (alert for result in delivery.results for alert in result.alerts)
+        )
+        self._peer_counts = defaultdict[object, dict[str, int]](dict)
         for name, node in delivery.nodes.items():
-            most = self._most_ran[_kind(node)]
-            for metric, count in coverage.parts_measured(name, self._recent(name)).items():
-                most[metric] = max(count, most.get(metric, 0))
+            counts = self._peer_counts[_gpu_models(node)]
+            for metric, count in coverage.count_measured_parts(
+                name, self._recent_results(name)
+            ).items():
+                counts[metric] = max(count, counts.get(metric, 0))
 
-    def node(self, name: str) -> AcceptanceNode:
+    def evaluate(self, name: str) -> AcceptanceNode:
+        """Return one node's entry in the report."""
         node = self._delivery.nodes[name]
-        has, remarks = node.inventory or Inventory(), [*node.remarks, *self._alerts[name]]
-        fabric_runs, rails, fabric_gaps = self._delivery.fabric.of(name, has, node.simulated)
+        inventory, remarks = node.inventory or Inventory(), [*node.remarks, *self._alerts[name]]
+        fabric_runs, rails, fabric_gaps = self._delivery.fabric.evaluate(
+            name, inventory, node.simulated
+        )
         runs = self._runs(name, remarks)
-        if node.last_report_at is not None:  # or else that says it all
+        if node.last_report_at is not None:  # otherwise one remark already says so
             if not (node.checks_passed and node.inventory):
-                remedy = "Run `preflight agent` there."
+                remedy = "Run `preflight agent` on the node."
                 remarks.append(coverage.untested("checks", "its hardware was not checked", remedy))
-            others_ran = self._most_ran[_kind(node)]
-            remarks += coverage.benchmark_gaps(name, has, self._recent(name), others_ran)
+            peer_counts = self._peer_counts[_gpu_models(node)]
+            remarks += coverage.benchmark_gaps(
+                name, inventory, self._recent_results(name), peer_counts
+            )
             remarks += fabric_gaps
-            self.times.append(node.last_report_at)
-        self.times += (each.received.timestamp() for each in fabric_runs)
+            self.evidence_times.append(node.last_report_at)
+        self.evidence_times += (run.received.timestamp() for run in fabric_runs)
         kinds = {remark.kind for remark in remarks}
         return AcceptanceNode(
             name=name,
@@ -112,68 +129,78 @@ class _Assessor:
         )
 
     def _runs(self, name: str, remarks: list[AcceptanceRemark]) -> list[AcceptanceRun]:
+        """Return a node's benchmark runs, and append the remarks on them to `remarks`."""
         runs = []
-        for place, trial in enumerate(self._delivery.trials):
-            if not (run := trial.ours.get(name)):
+        for index, result in enumerate(self._delivery.results):
+            if not (run := result.delivered.get(name)):
                 continue
-            unpassed, objections = self.judges[place].of(name)
-            remarks += objections
+            unpassed, run_remarks = self.evaluators[index].evaluate(name)
+            remarks += run_remarks
             if self._is_old(run.at):
                 unpassed = {part: unpassed.get(part, "incomplete") for part in run.speeds}
-                said = f"its last run is more than {duration(self._delivery.max_age)} old"
-                remarks.append(coverage.untested(trial.cohort.metric, said))
-            self.times.append(run.at)
-            values = {part: float(f"{trial.cohort.value(s):.6g}") for part, s in run.speeds.items()}
+                message = f"its last run is more than {duration(self._delivery.max_age)} old"
+                remarks.append(coverage.untested(result.cohort.metric, message))
+            self.evidence_times.append(run.at)
+            values = {
+                part: float(f"{result.cohort.value(s):.6g}") for part, s in run.speeds.items()
+            }
             runs.append(
                 AcceptanceRun(
-                    benchmark=place, time=moment(run.at), values=values, unpassed=unpassed
+                    benchmark=index, time=moment(run.at), values=values, unpassed=unpassed
                 )
             )
         return runs
 
-    def _recent(self, name: str) -> list[Trial]:
-        theirs = (trial for trial in self._delivery.trials if name in trial.ours)
-        return [trial for trial in theirs if not self._is_old(trial.ours[name].at)]
+    def _recent_results(self, name: str) -> list[Trial]:
+        theirs = (result for result in self._delivery.results if name in result.delivered)
+        return [result for result in theirs if not self._is_old(result.delivered[name].at)]
 
     def _is_old(self, time: float) -> bool:
         return self._delivery.time - time > self._delivery.max_age
 
     def _add_alerts(self, kind: RemarkKind, alerts: Iterable[Alert]) -> None:
         for alert in alerts:
-            remedy = f"Mend the cause, then {coverage.BURN_IN}"
-            it = AcceptanceRemark(
+            remedy = f"Fix the cause, then run {coverage.BURN_IN}"
+            remark = AcceptanceRemark(
                 kind=kind, check=alert.metric, message=alert.message, remedy=remedy
             )
             for name in hostlist.expand(alert.nodes) if alert.nodes else ():
-                self._alerts[name].append(it)
+                self._alerts[name].append(remark)
 
 
-def _kind(node: Delivered) -> frozenset[str | None]:
+def _gpu_models(node: Delivered) -> frozenset[str | None]:
     return frozenset(gpu.model for gpu in node.inventory.gpus) if node.inventory else frozenset()
 
 
 def _outcome(has_failed: bool, has_gaps: bool) -> Outcome:
-    return "failed" if has_failed else "incomplete" if has_gaps else "passed"
+    if has_failed:
+        return "failed"
+    return "incomplete" if has_gaps else "passed"
 
 
-def _unseen(
+def _not_covered(
     nodes: Sequence[AcceptanceNode], benchmarks: Sequence[AcceptanceBenchmark]
 ) -> Iterator[str]:
-    """What no test of these nodes would show, and so does not hold up the verdict."""
-    floored = {each.metric for each in benchmarks if each.floor is not None}
-    if unfloored := sorted({each.metric for each in benchmarks} - floored):
-        yield f"A published floor for {', '.join(unfloored)} as run, so only peers judge them."
-    if alone := sorted({each.metric for each in benchmarks if each.rest_median is None}):
+    """Yield what no test of these nodes would show, and so does not hold up the verdict."""
+    with_floor = {b.metric for b in benchmarks if b.floor is not None}
+    if without_floor := sorted({b.metric for b in benchmarks} - with_floor):
         yield (
-            f"Enough other nodes that ran {', '.join(alone)} alike, so a loss that the whole "
-            "delivery shares there would show only against a floor."
+            f"A published floor for {', '.join(without_floor)}. None applies to these workloads, "
+            "so they are compared only with peers."
         )
-    unnumbered = [
+    if without_fleet := sorted({b.metric for b in benchmarks if b.rest_median is None}):
+        yield (
+            f"A comparison with other nodes in {', '.join(without_fleet)}. Too few ran the same "
+            "workloads, so only a floor could show that the whole delivery is slow."
+        )
+    without_serials = [
         node.name
         for node in nodes
-        if (has := node.inventory)
-        and not (all(gpu.serial for gpu in has.gpus) and all(nic.serial for nic in has.nics))
+        if (inventory := node.inventory)
+        and not (
+            all(gpu.serial for gpu in inventory.gpus) and all(nic.serial for nic in inventory.nics)
+        )
     ]
-    if unnumbered:
-        yield f"The serial numbers of some GPUs or NICs, on {listed(unnumbered)}."
+    if without_serials:
+        yield f"The serial numbers of some GPUs or NICs, on {listed(without_serials)}."
     yield "Storage speed, power supplies, and whether this is the hardware that was ordered."

@@ -1,4 +1,4 @@
-"""From a run to its verdict. The command, the server and `stragglers` all call this."""
+"""Turns a fabric run into its verdict, for `preflight fabric`, the server and imported logs."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -6,37 +6,39 @@ from itertools import compress, groupby
 from statistics import median
 
 from preflight.analysis.fabric.evidence import RailEvidence, evidence_of
-from preflight.analysis.fabric.fabric_wide_faults import TOLERATED_LOSS, fabric_culprits
+from preflight.analysis.fabric.fabric_wide_faults import TOLERATED_LOSS, fabric_wide_findings
 from preflight.analysis.fabric.fault_model import Cause
 from preflight.analysis.fabric.suspects import (
-    Charge,
-    charge_against,
-    island_culprit,
-    node_culprits,
-    switch_culprit,
-    switches_to_name,
+    FaultTests,
+    choose_switches,
+    collect_tests,
+    island_finding,
+    node_findings,
+    switch_finding,
 )
 from preflight.analysis.floors import two_node_floor
 from preflight.model import hostlist
 from preflight.model.fabric import Culprit, FabricRun, Fallback, RailSummary, Verdict
 from preflight.model.units import counted
 
-USUAL_SHARE_OF_LINK = 0.6  # a rule of thumb, so it only earns a note
+MIN_SHARE_OF_LINK_RATE = 0.6  # a rule of thumb, so missing it only adds a note
 
 
 def attribute(run: FabricRun, min_loss_pct: float) -> Verdict:
+    """Evaluate a run, and return which parts are at fault and which nodes pass."""
     return verdict_of(run, evidence_of(run, min_loss_pct))
 
 
 def verdict_of(run: FabricRun, rails: list[RailEvidence]) -> Verdict:
-    named = sorted(_named_parts(rails), key=lambda each: (each[0].nodes, each[0].component))
-    culprits = [culprit for culprit, is_proven in named if is_proven]
-    culprits += fabric_culprits(run, rails)
-    suspects = [culprit for culprit, is_proven in named if not is_proven]
-    blamed = {culprit.node for culprit in culprits if culprit.node}
-    doubted = {suspect.node for suspect in suspects if suspect.node}
-    why_untested = _why_untested(run, rails, blamed)
-    failing = blamed | why_untested.keys()
+    """Return the verdict on a run whose rails have already been evaluated."""
+    findings = sorted(_part_findings(rails), key=lambda pair: (pair[0].nodes, pair[0].component))
+    culprits = [finding for finding, is_proven in findings if is_proven]
+    culprits += fabric_wide_findings(run, rails)
+    suspects = [finding for finding, is_proven in findings if not is_proven]
+    faulty_nodes = {finding.node for finding in culprits if finding.node}
+    suspect_nodes = {suspect.node for suspect in suspects if suspect.node}
+    why_untested = _why_untested(run, rails, faulty_nodes)
+    failing = faulty_nodes | why_untested.keys()
     devices = {rail.name: rail.device_of for rail in run.rails}
     return Verdict(
         rounds=run.rounds,
@@ -45,111 +47,125 @@ def verdict_of(run: FabricRun, rails: list[RailEvidence]) -> Verdict:
         untested=list(why_untested),
         why_untested=why_untested,
         fallbacks=[
-            Fallback(node=each.node, component=devices[each.rail](each.node))
-            for each in run.absences
-            if each.is_fallback and each.rail in devices
+            Fallback(node=absence.node, component=devices[absence.rail](absence.node))
+            for absence in run.absences
+            if absence.is_fallback and absence.rail in devices
         ],
-        passing=hostlist.fold(set(run.nodes) - failing - doubted),
+        passing=hostlist.fold(set(run.nodes) - failing - suspect_nodes),
         failing=hostlist.fold(failing),
-        rails=[_summary(each) for each in rails],
+        rails=[_rail_summary(evidence) for evidence in rails],
         baseline=run.baseline,
         floor_gbs=two_node_floor(run),
-        notes=list(_notes(rails, has_fabric_culprit=any(c.kind == "fabric" for c in culprits))),
+        notes=list(_notes(rails, has_fabric_finding=any(c.kind == "fabric" for c in culprits))),
         simulated=run.simulated,
     )
 
 
 def cleared_rails(rails: list[RailEvidence]) -> dict[tuple[str, str], float]:
-    """Each node and rail that was shown to be fine, with its median speed in GB/s."""
+    """Return the median speed in GB/s of each node and rail that was shown to be healthy."""
     cleared = {}
     for evidence in rails:
         for node in evidence.run.present_on(evidence.rail):
-            if evidence.of_node(node).is_cleared:
-                places = evidence.tests_through(Cause("node", node))
-                good = (float(evidence.gbs[each]) for each in places if not evidence.is_bad[each])
+            if evidence.node_posterior(node).is_cleared:
+                indices = evidence.tests_through(Cause("node", node))
+                good = (float(evidence.gbs[i]) for i in indices if not evidence.is_bad[i])
                 cleared[node, evidence.rail.name] = median(good)
     return cleared
 
 
-def _named_parts(rails: list[RailEvidence]) -> Iterator[tuple[Culprit, bool]]:
-    """Every accused node and switch, and whether the case is proven."""
-    nodes: dict[str, list[Charge]] = defaultdict(list)
-    switches = defaultdict(list)
-    islanders, islands, may_share = set[str](), [], set[str]()
+def _part_findings(rails: list[RailEvidence]) -> Iterator[tuple[Culprit, bool]]:
+    """Yield a finding for every suspected node and switch, with whether its fault is proven."""
+    faults_by_node: dict[str, list[FaultTests]] = defaultdict(list)
+    faults_by_switches: dict[tuple[Cause, ...], list[FaultTests]] = defaultdict(list)
+    island_faults: list[FaultTests] = []
+    island_nodes, maybe_behind_switch = set[str](), set[str]()
     for evidence in rails:
-        if island := _island(evidence):
-            islanders |= island
-            islands.append(_charge_against_all(island, evidence))
-        may_share |= _may_share_a_fault(evidence)
-        for cause in (*evidence.accused, *evidence.never_good()):
-            charge, twins = charge_against(cause, evidence), evidence.twins_of(cause)
-            if any(twin.kind != "node" for twin in twins):  # in doubt, block no node
-                switches[switches_to_name(twins, evidence.layout)].append(charge)
-            elif len(twins) == 1:  # else they met nobody else
-                nodes[cause.name] += [] if cause.name in island else [charge]
-    for node, charges in nodes.items():
-        tested_on = sum(Cause("node", node) in evidence.standings for evidence in rails)
-        for culprit, is_proven in node_culprits(node, charges, tested_on):
-            yield culprit, is_proven and node not in may_share | islanders
-    for alike, charges in switches.items():
-        yield switch_culprit(alike, charges), any(charge.is_proven for charge in charges)
-    if islands and (shared := island_culprit(islanders, islands)).loss_pct > 100 * TOLERATED_LOSS:
-        yield shared, any(charge.is_proven for charge in islands)
+        if island := _find_island(evidence):
+            island_nodes |= island
+            island_faults.append(_collect_island_tests(island, evidence))
+        maybe_behind_switch |= _nodes_maybe_behind_switch(evidence)
+        for cause in (*evidence.suspects, *evidence.nodes_without_good_tests()):
+            fault = collect_tests(cause, evidence)
+            candidates = evidence.indistinguishable_from(cause)
+            if any(candidate.kind != "node" for candidate in candidates):  # in doubt, block no node
+                faults_by_switches[choose_switches(candidates, evidence.layout)].append(fault)
+            # Two nodes that were only tested with each other cannot be told apart.
+            elif len(candidates) == 1 and cause.name not in island:
+                faults_by_node[cause.name].append(fault)
+
+    for node, faults in faults_by_node.items():
+        rail_count = sum(Cause("node", node) in evidence.posteriors for evidence in rails)
+        may_be_healthy = node in maybe_behind_switch or node in island_nodes
+        for finding, is_proven in node_findings(node, faults, rail_count):
+            yield finding, is_proven and not may_be_healthy
+    for switches, faults in faults_by_switches.items():
+        yield switch_finding(switches, faults), any(fault.is_proven for fault in faults)
+    if island_faults:
+        finding = island_finding(island_nodes, island_faults)
+        if finding.loss_pct > 100 * TOLERATED_LOSS:
+            yield finding, any(fault.is_proven for fault in island_faults)
 
 
-def _may_share_a_fault(evidence: RailEvidence) -> set[str]:
-    """Accused nodes that may only be behind a slow switch, so that none of them is blocked."""
-    accused = evidence.accused_nodes
-    doubted = evidence.strangers_among(accused) if evidence.is_crowd(accused) else set()
-    if any(cause.kind != "node" for cause in evidence.accused):
-        doubted |= {node for node in accused if not evidence.layout.path_of(node)}
-    return doubted
+def _nodes_maybe_behind_switch(evidence: RailEvidence) -> set[str]:
+    """Return the suspected nodes that may only be behind a slow switch, and must not be blocked."""
+    suspects = evidence.suspect_nodes
+    uncertain = evidence.unpaired_among(suspects) if evidence.is_large_group(suspects) else set()
+    if any(cause.kind != "node" for cause in evidence.suspects):
+        uncertain |= {node for node in suspects if not evidence.layout.switches_above(node)}
+    return uncertain
 
 
-def _island(evidence: RailEvidence) -> set[str]:
-    """Accused nodes that are fast with each other: what is slow is their way out.
+def _find_island(evidence: RailEvidence) -> set[str]:
+    """Return the suspected nodes that are fast with each other, so that their uplink must be slow.
 
-    Accused nodes next to them in the list are likely to share that way.
+    Suspects next to them in the node list are included, as they probably share that uplink.
     """
-    among = evidence.tests_among(evidence.accused_nodes)
-    fast = (evidence.tests[place] for place in among if not evidence.is_bad[place])
-    core = {node for test in fast for node in (test.first, test.second)}
-    stretches = groupby(evidence.run.nodes if core else (), evidence.accused_nodes.__contains__)
-    neighbours = (set(stretch) for _, stretch in stretches)
-    return {node for stretch in neighbours if stretch & core for node in stretch}
+    suspects = evidence.suspect_nodes
+    good_tests = (
+        evidence.tests[i] for i in evidence.tests_among(suspects) if not evidence.is_bad[i]
+    )
+    fast_together = {node for test in good_tests for node in (test.first, test.second)}
+    if not fast_together:
+        return set()
+    neighbours = (set(nodes) for _, nodes in groupby(evidence.run.nodes, suspects.__contains__))
+    return {node for nodes in neighbours if nodes & fast_together for node in nodes}
 
 
-def _charge_against_all(nodes: set[str], evidence: RailEvidence) -> Charge:
-    charges = [charge_against(Cause("node", node), evidence) for node in nodes]
-    places = sorted({place for charge in charges for place in charge.places})
-    odds = max(charge.odds or 0 for charge in charges)
-    return Charge(evidence, places, odds, any(charge.is_proven for charge in charges))
+def _collect_island_tests(nodes: set[str], evidence: RailEvidence) -> FaultTests:
+    faults = [collect_tests(Cause("node", node), evidence) for node in nodes]
+    indices = sorted({index for fault in faults for index in fault.indices})
+    odds = max(fault.odds or 0 for fault in faults)
+    return FaultTests(evidence, indices, odds, any(fault.is_proven for fault in faults))
 
 
-def _why_untested(run: FabricRun, rails: list[RailEvidence], blamed: set[str]) -> dict[str, str]:
+def _why_untested(
+    run: FabricRun, rails: list[RailEvidence], faulty_nodes: set[str]
+) -> dict[str, str]:
+    """Return, for each node that lacks a result on some rail, the reason."""
     reasons: dict[str, list[str]] = defaultdict(list)
     for absence in run.absences:
-        where = f"rail {absence.rail}: " if absence.rail else ""
-        reasons[absence.node].append(where + absence.reason)
-    explained = blamed | reasons.keys()
+        prefix = f"rail {absence.rail}: " if absence.rail else ""
+        reasons[absence.node].append(prefix + absence.reason)
+    explained = faulty_nodes | reasons.keys()
     for evidence in rails:
-        where = f"rail {evidence.rail.name}: " * (len(rails) > 1)
-        worked = {n for t in compress(evidence.tests, evidence.gbs) for n in (t.first, t.second)}
-        for node in set(run.nodes) - worked - explained:
-            reasons[node].append(where + _why_no_figure(node, evidence))
-    for node in run.nodes if not rails else ():
-        reasons.setdefault(node, ["no rail could be tested"])
+        prefix = f"rail {evidence.rail.name}: " if len(rails) > 1 else ""
+        measured = {n for t in compress(evidence.tests, evidence.gbs) for n in (t.first, t.second)}
+        for node in set(run.nodes) - measured - explained:
+            reasons[node].append(prefix + _why_no_result(node, evidence))
+    if not rails:
+        for node in run.nodes:
+            reasons.setdefault(node, ["no rail could be tested"])
     return {node: "; ".join(reasons[node]) for node in run.nodes if node in reasons}
 
 
-def _why_no_figure(node: str, evidence: RailEvidence) -> str:
-    if Cause("node", node) not in evidence.standings:
-        return "had no partner"
+def _why_no_result(node: str, evidence: RailEvidence) -> str:
+    if Cause("node", node) not in evidence.posteriors:
+        return "no partner was available to test it with"
     error = evidence.rail.errors.get(node)
     return "all its tests failed" + (f" ({error})" if error else "")
 
 
-def _summary(evidence: RailEvidence) -> RailSummary:
+def _rail_summary(evidence: RailEvidence) -> RailSummary:
     rail, reference = evidence.rail, evidence.reference
     return RailSummary(
         name=rail.name,
@@ -162,21 +178,21 @@ def _summary(evidence: RailEvidence) -> RailSummary:
     )
 
 
-def _notes(rails: list[RailEvidence], has_fabric_culprit: bool) -> Iterator[str]:
-    if max((len(evidence.meetings) for evidence in rails), default=0) == 1:
+def _notes(rails: list[RailEvidence], has_fabric_finding: bool) -> Iterator[str]:
+    if max((len(evidence.tests_per_pair) for evidence in rails), default=0) == 1:
         yield (
-            "With only two nodes the ends cannot be told apart, and there is no other pair to "
-            "compare with. Add a third node to have one named."
+            "With only two nodes there is no other pair to compare with, and a fault cannot be "
+            "traced to either node. Add a third node."
         )
     for evidence in rails:
         rail, reference = evidence.rail, evidence.reference
         share = 8 * reference.typical_gbs / rail.link_gbps if reference and rail.link_gbps else 1
-        if share < USUAL_SHARE_OF_LINK:
+        if share < MIN_SHARE_OF_LINK_RATE:
             yield (
                 f"Even the fast pairs on {rail.name} reach only {share:.0%} of its link's rate. "
                 "Unless --size is small, all of them may be slow."
             )
     strays = sum(int(evidence.is_stray.sum()) for evidence in rails)
-    if strays and not has_fabric_culprit:
+    if strays and not has_fabric_finding:
         tests = counted(sum(len(evidence.tests) for evidence in rails), "test")
-        yield f"Slow or failed, with no part in common: {strays} of {tests}."
+        yield f"{strays} of {tests} were slow or failed, with no node or switch in common."

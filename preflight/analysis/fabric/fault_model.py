@@ -1,9 +1,9 @@
-"""Which causes explain the bad tests, and how surely.
+"""Computes the posterior odds that each node, uplink and switch is faulty.
 
 A faulty part spoils all or most of the tests that pass through it. Any other test is bad by chance,
-at a rate that is learnt from the tests that the part had no share in. A part's odds are those of
-its own tests under the first story against the second. A bad test that another suspect already
-explains counts for nothing, so a faulty node's partners are not blamed with it.
+at a rate that is estimated from the tests which did not involve the part. The likelihood ratio of
+the part's own tests under these two hypotheses updates its prior odds. A bad test that another
+suspect already explains does not count, so a faulty node's partners are not blamed with it.
 """
 
 import math
@@ -16,135 +16,155 @@ from typing import Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-# MERGED: The parts that a pair's traffic passes through, each of which could slow it.
+from preflight.analysis.stragglers.robust_statistics import Flags, Indices
 
+Numbers = NDArray[np.float64]
 
-# Stands above trees that have no switch in common, as Slurm's blocks have none.
+# A switch that is assumed above all others, since Slurm's blocks have none in common.
 UNNAMED_TOP = ""
+
+# For each kind of fault: the chance that it spoils a test, and its share of all faults.
+FAULT_KINDS = ((0.999, 0.75), (0.8, 0.25))
+# The beta prior on the rate of tests that are bad by chance: one in ten, with the weight of five.
+PRIOR_BAD, PRIOR_GOOD = 0.5, 4.5
+MAX_ITERATIONS = 100
 
 
 class Cause(NamedTuple):
-    """An `uplink` slows the traffic that leaves a switch; a `switch`, all that enters it."""
+    """A part that could spoil a test.
+
+    A faulty `uplink` slows the traffic that leaves the named switch, and a faulty `switch` slows
+    all traffic that enters it.
+    """
 
     kind: Literal["node", "uplink", "switch"]
     name: str
 
 
 class Layout:
-    """Where the nodes of one run sit."""
+    """The switches above the nodes of one run."""
 
     def __init__(self, nodes: Sequence[str], switches: Mapping[str, Sequence[str]]) -> None:
         self._paths = {node: (*switches[node], UNNAMED_TOP) for node in nodes if switches.get(node)}
-        self.below: dict[str, list[str]] = defaultdict(list)
+        self.nodes_below: dict[str, list[str]] = defaultdict(list)
         for node, path in self._paths.items():
             for switch in dict.fromkeys(path):
-                self.below[switch].append(node)
-        self._shared = cache(self._shared_between)
-        self._distance = cache(lambda a, b: len(set(a) ^ set(b)) if a and b else 0)
+                self.nodes_below[switch].append(node)
+        # Cached by path, which all the nodes of a leaf share.
+        self._cached_causes = cache(self._causes_on_route)
+        self._cached_distance = cache(lambda a, b: len(set(a) ^ set(b)) if a and b else 0)
 
-    def path_of(self, node: str) -> tuple[str, ...]:
-        """Its leaf first. Empty if the topology does not have it."""
+    def switches_above(self, node: str) -> tuple[str, ...]:
+        """Return the node's switches, its leaf first, or none if the topology lacks the node."""
         return self._paths.get(node, ())
 
     def distance(self, first: str, second: str) -> int:
-        """How many uplinks lie between them."""
-        return self._distance(self.path_of(first), self.path_of(second))
+        """Return the number of uplinks between two nodes."""
+        return self._cached_distance(self.switches_above(first), self.switches_above(second))
 
-    def shared_causes(self, first: str, second: str) -> tuple[Cause, ...]:
-        return self._shared(self.path_of(first), self.path_of(second))
+    def causes_between(self, first: str, second: str) -> tuple[Cause, ...]:
+        """Return the uplinks and switches that traffic between two nodes passes through."""
+        return self._cached_causes(self.switches_above(first), self.switches_above(second))
 
-    def _shared_between(self, ours: tuple[str, ...], theirs: tuple[str, ...]) -> tuple[Cause, ...]:
+    def _causes_on_route(self, ours: tuple[str, ...], theirs: tuple[str, ...]) -> tuple[Cause, ...]:
         if not ours or not theirs:
             return ()
-        left = sorted(set(ours) ^ set(theirs))
-        turning_point = next(switch for switch in ours if switch in theirs)
-        causes = [Cause("uplink", switch) for switch in left]
-        causes += [Cause("switch", switch) for switch in (*left, turning_point)]
+        unshared = sorted(set(ours) ^ set(theirs))
+        lowest_shared = next(switch for switch in ours if switch in theirs)
+        causes = [Cause("uplink", switch) for switch in unshared]
+        causes += [Cause("switch", switch) for switch in (*unshared, lowest_shared)]
         # A switch above a single node cannot be told from that node, whose fault is likelier.
-        return tuple(cause for cause in causes if len(self.below[cause.name]) > 1)
-
-
-Flags = NDArray[np.bool_]
-Numbers = NDArray[np.float64]
-Indices = NDArray[np.intp]
-
-# The share of its tests that a faulty part spoils, and how many faulty parts are like that.
-FAULTS = ((0.999, 0.75), (0.8, 0.25))
-# Before any test: one in ten is bad by chance, a belief that weighs as much as five tests.
-CHANCE_BAD, CHANCE_GOOD = 0.5, 4.5
-MOST_PASSES = 100
+        return tuple(cause for cause in causes if len(self.nodes_below[cause.name]) > 1)
 
 
 @dataclass(frozen=True)
-class Trials:
-    """Tests and causes are numbered. Test `test[i]` passed through cause `cause[i]`."""
+class Observations:
+    """The outcome of each test, and the causes that it passed through.
+
+    Tests and causes are numbered. Test `test[i]` passed through cause `cause[i]`.
+    """
 
     test: Indices
     cause: Indices
-    is_bad: Flags  # for each test
-    weight: Numbers  # for each test
-    prior_odds: Numbers  # for each cause
+    is_bad: Flags  # by test
+    weight: Numbers  # by test
+    prior_odds: Numbers  # by cause
 
-    def per_cause(self, values: Numbers) -> Numbers:
+    def sum_by_cause(self, values: Numbers) -> Numbers:
+        """Add up values that are aligned with `cause`."""
         return np.asarray(np.bincount(self.cause, values, len(self.prior_odds)), np.float64)
 
-    def accused_in_each_test(self, accused: Flags) -> Numbers:
-        return np.asarray(np.bincount(self.test, accused[self.cause], len(self.is_bad)), np.float64)
+    def count_suspects(self, is_suspect: Flags) -> Numbers:
+        """Return how many suspects each test passed through."""
+        counts = np.bincount(self.test, is_suspect[self.cause], len(self.is_bad))
+        return np.asarray(counts, np.float64)
 
 
 @dataclass(frozen=True)
-class Weighed:
-    """For each cause, supposing that the others accused are indeed faulty."""
+class Posteriors:
+    """The evidence on each cause, supposing that the other suspects are indeed faulty."""
 
-    accused: Flags  # likelier faulty than not
+    is_suspect: Flags  # more likely faulty than not
     log_odds: Numbers
-    bad: Numbers  # the weight of the bad tests that nothing else explains
-    good: Numbers
+    bad: Numbers  # the weight of its bad tests that no other suspect explains
+    good: Numbers  # the weight of its good tests
 
 
-def weigh(trials: Trials) -> Weighed:
-    """Accuses the likeliest causes, and acquits those that later ones make needless."""
-    weighed = _given(trials, np.zeros(len(trials.prior_odds), bool))
-    for _ in range(MOST_PASSES):
-        is_likely = (weighed.log_odds > 0) & (weighed.bad > weighed.good)
-        needless, missing = weighed.accused & ~is_likely, is_likely & ~weighed.accused
+def infer_faults(observations: Observations) -> Posteriors:
+    """Find a set of suspects that explains the bad tests, by greedy search.
+
+    Each step drops the suspects that others have made needless, or else adds the likeliest causes.
+    """
+    posteriors = _posteriors_given(observations, np.zeros(len(observations.prior_odds), bool))
+    for _ in range(MAX_ITERATIONS):
+        is_likely = (posteriors.log_odds > 0) & (posteriors.bad > posteriors.good)
+        needless = posteriors.is_suspect & ~is_likely
+        missing = is_likely & ~posteriors.is_suspect
         if needless.any():
-            changing = _best_in_all_its_bad_tests(trials, needless, -weighed.log_odds)
+            to_flip = _best_independent(observations, needless, -posteriors.log_odds)
         elif missing.any():
-            changing = _best_in_all_its_bad_tests(trials, missing, weighed.log_odds)
+            to_flip = _best_independent(observations, missing, posteriors.log_odds)
         else:
             break
-        weighed = _given(trials, weighed.accused ^ changing)
-    return weighed
+        posteriors = _posteriors_given(observations, posteriors.is_suspect ^ to_flip)
+    return posteriors
 
 
-def _given(trials: Trials, accused: Flags) -> Weighed:
-    accusers = trials.accused_in_each_test(accused)
-    is_own = accusers[trials.test] == accused[trials.cause]  # no other accused had a share in it
-    bad_weight, good_weight = trials.weight * trials.is_bad, trials.weight * ~trials.is_bad
-    bad = trials.per_cause(bad_weight[trials.test] * is_own)
-    good = trials.per_cause(good_weight[trials.test])
-    own_good = trials.per_cause(good_weight[trials.test] * is_own)
+def _posteriors_given(observations: Observations, is_suspect: Flags) -> Posteriors:
+    """Compute each cause's odds of being faulty, given the other suspects."""
+    test, cause = observations.test, observations.cause
+    suspect_counts = observations.count_suspects(is_suspect)
+    has_no_other_suspect = suspect_counts[test] == is_suspect[cause]
+    bad_weight = observations.weight * observations.is_bad
+    good_weight = observations.weight * ~observations.is_bad
+    bad = observations.sum_by_cause(bad_weight[test] * has_no_other_suspect)
+    good = observations.sum_by_cause(good_weight[test])
+    own_good = observations.sum_by_cause(good_weight[test] * has_no_other_suspect)
 
-    others_bad = CHANCE_BAD + bad_weight[accusers == 0].sum() - bad * ~accused
-    others_good = CHANCE_GOOD + good_weight[accusers == 0].sum() - own_good * ~accused
-    by_chance = _log_beta(others_bad + bad, others_good + good) - _log_beta(others_bad, others_good)
-    by_fault = np.logaddexp.reduce(
-        [math.log(share) + bad * math.log(p) + good * math.log1p(-p) for p, share in FAULTS]
+    # The chance rate has a beta distribution, from the tests with neither a suspect nor this cause.
+    alpha = PRIOR_BAD + bad_weight[suspect_counts == 0].sum() - bad * ~is_suspect
+    beta = PRIOR_GOOD + good_weight[suspect_counts == 0].sum() - own_good * ~is_suspect
+    log_likelihood_healthy = _log_beta(alpha + bad, beta + good) - _log_beta(alpha, beta)
+    log_likelihood_faulty = np.logaddexp.reduce(
+        [math.log(share) + bad * math.log(p) + good * math.log1p(-p) for p, share in FAULT_KINDS]
     )
-    return Weighed(accused, np.log(trials.prior_odds) + by_fault - by_chance, bad, good)
+    log_odds = np.log(observations.prior_odds) + log_likelihood_faulty - log_likelihood_healthy
+    return Posteriors(is_suspect, log_odds, bad, good)
 
 
-def _best_in_all_its_bad_tests(trials: Trials, among: Flags, score: Numbers) -> Flags:
-    """Causes that share no bad test can change in one pass. Of equals, the first wins."""
-    place = np.empty(len(score), np.intp)
-    place[np.argsort(-score.round(6), kind="stable")] = np.arange(len(score))
-    competes = among[trials.cause] & trials.is_bad[trials.test]
-    tests, causes = trials.test[competes], trials.cause[competes]
-    best = np.full(len(trials.is_bad), len(score))
-    np.minimum.at(best, tests, place[causes])
-    winners = among.copy()
-    winners[causes[place[causes] > best[tests]]] = False
+def _best_independent(observations: Observations, candidates: Flags, score: Numbers) -> Flags:
+    """Flag the candidates that have the top score in every one of their bad tests.
+
+    They share no bad test, so all of them can change in one step. Of equals, the first wins.
+    """
+    rank = np.empty(len(score), np.intp)
+    rank[np.argsort(-score.round(6), kind="stable")] = np.arange(len(score))
+    competes = candidates[observations.cause] & observations.is_bad[observations.test]
+    tests, causes = observations.test[competes], observations.cause[competes]
+    best_rank = np.full(len(observations.is_bad), len(score))
+    np.minimum.at(best_rank, tests, rank[causes])
+    winners = candidates.copy()
+    winners[causes[rank[causes] > best_rank[tests]]] = False
     return winners
 
 
@@ -153,5 +173,6 @@ def _log_beta(first: Numbers, second: Numbers) -> Numbers:
 
 
 def _log_gamma(values: Numbers) -> Numbers:
-    distinct, places = np.unique(values, return_inverse=True)
-    return np.array([math.lgamma(value) for value in distinct], np.float64)[places]
+    """Apply `math.lgamma`, which numpy lacks, once to each distinct value."""
+    distinct, indices = np.unique(values, return_inverse=True)
+    return np.array([math.lgamma(value) for value in distinct], np.float64)[indices]

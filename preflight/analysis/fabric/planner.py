@@ -6,16 +6,16 @@ load on the uplinks the same, and shows how often a healthy pair is slow.
 
 import random
 from collections import Counter
-from collections.abc import Callable, Iterable
+from functools import partial
 from itertools import islice, pairwise
 
 from preflight.analysis.fabric.evidence import (
-    BLAMED,
-    LEAST_BAD_TESTS,
-    SETTLED,
+    MIN_BAD_TESTS,
+    PROVEN_ODDS,
+    SETTLED_ODDS,
     RailEvidence,
     evidence_of,
-    pair_of,
+    pair_key,
 )
 from preflight.analysis.fabric.fault_model import Cause
 from preflight.model.fabric import FabricRun
@@ -23,104 +23,134 @@ from preflight.model.fabric import FabricRun
 Pair = tuple[str, str]
 Pool = dict[str, None]  # nodes still to be paired, in order
 
-LEAST_ROUNDS = 2
-CANDIDATES = 8  # how many nodes are looked at for each partner
+MIN_ROUNDS = 2
+MAX_CANDIDATES = 8  # how many nodes are considered for each partner
 
 
 def next_round(run: FabricRun, max_rounds: int, min_loss_pct: float) -> dict[str, list[Pair]]:
-    """The pairs for each rail. Empty once the evidence has decided, or the rounds are used up."""
-    number = run.rounds + 1
-    if number > max_rounds:
+    """Return the pairs to test on each rail, or none once the result is clear or rounds run out."""
+    round_number = run.rounds + 1
+    if round_number > max_rounds:
         return {}
-    rails = [each for each in evidence_of(run, min_loss_pct) if len(run.present_on(each.rail)) > 1]
-    if number > LEAST_ROUNDS and all(map(_is_decided, rails)):
+    rails = [
+        evidence
+        for evidence in evidence_of(run, min_loss_pct)
+        if len(run.present_on(evidence.rail)) > 1
+    ]
+    if round_number > MIN_ROUNDS and all(map(_is_decided, rails)):
         return {}
-    return {each.rail.name: _pairs(each, number, is_last=number == max_rounds) for each in rails}
+    return {
+        evidence.rail.name: _plan_rail(evidence, round_number, is_last=round_number == max_rounds)
+        for evidence in rails
+    }
 
 
 def _is_decided(evidence: RailEvidence) -> bool:
+    """Return whether more tests on this rail could not change the verdict."""
     nodes = evidence.run.present_on(evidence.rail)
     if len(nodes) == 2:  # no further test could tell the ends apart
-        return evidence.meetings[pair_of(*nodes)] >= LEAST_ROUNDS
-    if set(nodes).intersection(*evidence.meetings):  # were it slow, every test would be
+        return evidence.tests_per_pair[pair_key(*nodes)] >= MIN_ROUNDS
+    # If one node was in every test and is slow, the tests look normal.
+    if set(nodes).intersection(*evidence.tests_per_pair):
         return False
-    convicts = _convicts(evidence, nodes, SETTLED)
-    acquitted = (evidence.of_node(node).is_cleared for node in set(nodes) - set(convicts))
-    return all(acquitted) and not _fellow_pairs(evidence, convicts) and not _open_switches(evidence)
+    faulty = _proven_nodes(evidence, nodes, SETTLED_ODDS)
+    are_cleared = (evidence.node_posterior(node).is_cleared for node in set(nodes) - set(faulty))
+    return (
+        all(are_cleared)
+        and not _pair_faulty_nodes(evidence, faulty)
+        and not _undecided_switches(evidence)
+    )
 
 
-def _convicts(evidence: RailEvidence, nodes: list[str], odds: float) -> list[str]:
-    accused = (node for node in nodes if node in evidence.accused_nodes)
-    return [node for node in accused if evidence.holds(Cause("node", node), odds)]
+def _proven_nodes(evidence: RailEvidence, nodes: list[str], odds: float) -> list[str]:
+    suspects = (node for node in nodes if node in evidence.suspect_nodes)
+    return [node for node in suspects if evidence.is_proven(Cause("node", node), odds)]
 
 
-def _fellow_pairs(evidence: RailEvidence, convicts: list[str]) -> list[Pair]:
-    """Two faulty nodes are slow together too. Two behind one bad uplink, which the topology may
-    not show, are not; and neighbours in the list are the likeliest to share one.
+def _pair_faulty_nodes(evidence: RailEvidence, faulty: list[str]) -> list[Pair]:
+    """Pair faulty nodes with each other, to tell their own faults from a shared one.
+
+    Two faulty nodes are slow together too. Two nodes behind one bad uplink, which the topology may
+    not show, are not. Neighbours in the node list are the likeliest to share an uplink.
     """
-    strangers, pairs = evidence.strangers_among(set(convicts)), list[Pair]()
-    for pair in pairwise(convicts):
-        if strangers.intersection(pair) and not (pairs and pair[0] in pairs[-1]):
+    unpaired, pairs = evidence.unpaired_among(set(faulty)), list[Pair]()
+    for pair in pairwise(faulty):
+        if unpaired.intersection(pair) and not (pairs and pair[0] in pairs[-1]):
             pairs.append(pair)
     return pairs
 
 
-def _open_switches(evidence: RailEvidence) -> list[Cause]:
+def _undecided_switches(evidence: RailEvidence) -> list[Cause]:
     return [
         cause
-        for cause, standing in evidence.standings.items()
+        for cause, posterior in evidence.posteriors.items()
         if cause.kind != "node"
-        and standing.bad
-        and not (standing.is_cleared or evidence.holds(cause, SETTLED))
+        and posterior.bad
+        and not (posterior.is_cleared or evidence.is_proven(cause, SETTLED_ODDS))
     ]
 
 
-def _pairs(evidence: RailEvidence, number: int, is_last: bool) -> list[Pair]:
+def _plan_rail(evidence: RailEvidence, round_number: int, is_last: bool) -> list[Pair]:
+    """Choose one rail's pairs: the faulty nodes first, then the suspects, then the rest."""
     nodes = evidence.run.present_on(evidence.rail)
-    chance = random.Random(f"{evidence.run.id} {evidence.rail.name} {number}")
-    standings = {node: evidence.of_node(node) for node in nodes}
-    always_bad = [n for n, s in standings.items() if s.bad >= LEAST_BAD_TESTS and not s.good]
-    convicts = _convicts(evidence, nodes, BLAMED if is_last else SETTLED)
-    pairs = _fellow_pairs(evidence, always_bad if evidence.is_crowd(always_bad) else convicts)
+    rng = random.Random(f"{evidence.run.id} {evidence.rail.name} {round_number}")
+    posteriors = {node: evidence.node_posterior(node) for node in nodes}
+    always_bad = [n for n, p in posteriors.items() if p.bad >= MIN_BAD_TESTS and not p.good]
+    faulty = _proven_nodes(evidence, nodes, PROVEN_ODDS if is_last else SETTLED_ODDS)
+    pairs = _pair_faulty_nodes(
+        evidence, always_bad if evidence.is_large_group(always_bad) else faulty
+    )
     paired = {node for pair in pairs for node in pair}
-    pool: Pool = {node: None for node in chance.sample(nodes, len(nodes)) if node not in paired}
+    pool: Pool = {node: None for node in rng.sample(nodes, len(nodes)) if node not in paired}
     if len(pool) % 2:
-        del pool[max(pool, key=lambda node: _can_sit_out(evidence, node))]
+        del pool[max(pool, key=lambda node: _sit_out_priority(evidence, node))]
     if evidence.tests:
         pairs += _pair_suspects(evidence, pool)
-    is_across = number % 2 == 0 or bool(_open_switches(evidence))
-    return pairs + _pair_the_rest(evidence, pool, is_across, chance)
+    is_across = round_number % 2 == 0 or bool(_undecided_switches(evidence))
+    return pairs + _pair_the_rest(evidence, pool, is_across, rng)
 
 
-def _can_sit_out(evidence: RailEvidence, node: str) -> tuple[int, bool, float, float]:
-    """They take turns. The one that is surest to be good may be a suspect's only new partner."""
-    standing = evidence.of_node(node)
-    return evidence.tests_per_node[node], standing.is_cleared, standing.good, standing.bad
+def _sit_out_priority(evidence: RailEvidence, node: str) -> tuple[int, bool, float, float]:
+    """Rank a node for sitting out a round with an odd number of nodes.
+
+    The number of its tests comes first, so that nodes take turns: the one that is surest to be good
+    may be a suspect's only new partner.
+    """
+    posterior = evidence.node_posterior(node)
+    return evidence.tests_per_node[node], posterior.is_cleared, posterior.good, posterior.bad
 
 
 def _pair_suspects(evidence: RailEvidence, pool: Pool) -> list[Pair]:
-    """Each meets a new partner that is known to be good, by a path that is not in doubt."""
-    layout, accused = evidence.layout, set(evidence.accused)
-    doubt = {node: evidence.of_node(node) for node in pool}
-    suspects = [node for node in pool if not doubt[node].is_cleared]
-    suspects.sort(key=lambda node: (-doubt[node].odds, doubt[node].good))
-    trusted: Pool = {node: None for node in pool if doubt[node].is_cleared}
+    """Give each uncleared node a new, known-good partner, over a path that is not suspected.
+
+    Both are removed from the pool.
+    """
+    layout, suspect_causes = evidence.layout, set(evidence.suspects)
+    posteriors = {node: evidence.node_posterior(node) for node in pool}
+    suspects = [node for node in pool if not posteriors[node].is_cleared]
+    suspects.sort(key=lambda node: (-posteriors[node].odds, posteriors[node].good))
+    trusted: Pool = {node: None for node in pool if posteriors[node].is_cleared}
 
     def cost(suspect: str, partner: str) -> tuple[bool, bool, int, float]:
         return (
-            doubt[partner].is_accused
-            or not accused.isdisjoint(layout.shared_causes(suspect, partner)),
-            not doubt[partner].is_cleared,
-            evidence.meetings[pair_of(suspect, partner)],
-            doubt[partner].bad,
+            posteriors[partner].is_suspect
+            or not suspect_causes.isdisjoint(layout.causes_between(suspect, partner)),
+            not posteriors[partner].is_cleared,
+            evidence.tests_per_pair[pair_key(suspect, partner)],
+            posteriors[partner].bad,
         )
 
     pairs = []
     for suspect in (node for node in suspects if node in pool):
         del pool[suspect]
-        beside = (node for leaf in layout.path_of(suspect)[:1] for node in layout.below[leaf])
-        candidates = [*_some(trusted or pool), *_some(node for node in beside if node in pool)]
-        partner = _cheapest(suspect, candidates, cost)
+        same_leaf = (
+            node for leaf in layout.switches_above(suspect)[:1] for node in layout.nodes_below[leaf]
+        )
+        candidates = [
+            *islice(trusted or pool, MAX_CANDIDATES),
+            *islice(filter(pool.__contains__, same_leaf), MAX_CANDIDATES),
+        ]
+        partner = min(candidates, key=partial(cost, suspect))
         del pool[partner]
         trusted.pop(partner, None)
         pairs.append((suspect, partner))
@@ -128,35 +158,28 @@ def _pair_suspects(evidence: RailEvidence, pool: Pool) -> list[Pair]:
 
 
 def _pair_the_rest(
-    evidence: RailEvidence, nodes: Pool, is_across: bool, chance: random.Random
+    evidence: RailEvidence, nodes: Pool, is_across: bool, rng: random.Random
 ) -> list[Pair]:
-    layout, seen = evidence.layout, Counter[tuple[str, ...]]()
+    """Pair the remaining nodes across as many uplinks as possible, or else across as few."""
+    layout, leaf_counts = evidence.layout, Counter[tuple[str, ...]]()
 
-    def turn_of(node: str) -> float:
-        """The leaves take turns, so that each uplink is tested, and against several others."""
-        seen[layout.path_of(node)] += 1
-        return seen[layout.path_of(node)] + chance.random()
+    def interleaved_position(node: str) -> float:
+        """Interleave the leaves, so that each uplink is tested, and against several others."""
+        leaf_counts[layout.switches_above(node)] += 1
+        return leaf_counts[layout.switches_above(node)] + rng.random()
 
     def cost(node: str, partner: str) -> tuple[int, int]:
         distance = layout.distance(node, partner)
-        return -distance if is_across else distance, evidence.meetings[pair_of(node, partner)]
+        return -distance if is_across else distance, evidence.tests_per_pair[
+            pair_key(node, partner)
+        ]
 
-    by_leaf = sorted(nodes, key=lambda node: layout.path_of(node)[::-1])
-    waiting = sorted(by_leaf, key=turn_of) if is_across else by_leaf
+    by_leaf = sorted(nodes, key=lambda node: layout.switches_above(node)[::-1])
+    waiting = sorted(by_leaf, key=interleaved_position) if is_across else by_leaf
     pairs = []
     while waiting:
         node = waiting.pop(0)
-        partner = _cheapest(node, waiting[:CANDIDATES], cost)
+        partner = min(waiting[:MAX_CANDIDATES], key=partial(cost, node))
         waiting.remove(partner)
         pairs.append((node, partner))
     return pairs
-
-
-def _some(nodes: Iterable[str]) -> Iterable[str]:
-    return islice(nodes, CANDIDATES)
-
-
-def _cheapest(
-    node: str, candidates: list[str], cost: Callable[[str, str], tuple[float, ...]]
-) -> str:
-    return min(candidates, key=lambda partner: cost(node, partner))

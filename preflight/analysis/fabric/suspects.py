@@ -1,12 +1,12 @@
-"""Puts the evidence against a node or a switch into words."""
+"""Builds the findings about faulty nodes, NICs and switches, with their messages and remedies."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from statistics import median
 from typing import Any
 
-from preflight.analysis.fabric.evidence import BLAMED, RailEvidence
+from preflight.analysis.fabric.evidence import PROVEN_ODDS, RailEvidence
 from preflight.analysis.fabric.fault_model import UNNAMED_TOP, Cause, Layout
 from preflight.model import hostlist
 from preflight.model.fabric import Culprit, PairTest
@@ -14,183 +14,218 @@ from preflight.model.report import MAX_TEXT, WHOLE_NODE, clip
 from preflight.model.units import counted
 
 RAIL_REMEDY = "Check that NIC's cable, optics, PCIe link and switch port, then test again."
-NODE_REMEDY = "Run `preflight check` there, look at its cables and switch ports, then test again."
+NODE_REMEDY = (
+    "Run `preflight check` on the node, check its cables and switch ports, then test again."
+)
 
 
 @dataclass(frozen=True)
-class Charge:
-    """Some tests on one rail, which speak against one part."""
+class FaultTests:
+    """The tests on one rail, good and bad, that bear on one suspected fault."""
 
     evidence: RailEvidence
-    places: Sequence[int]
+    indices: Sequence[int]
     odds: float | None = None
     is_proven: bool = True
 
     @property
-    def bad_places(self) -> list[int]:
-        return [place for place in self.places if self.evidence.is_bad[place]]
+    def bad_indices(self) -> list[int]:
+        return [index for index in self.indices if self.evidence.is_bad[index]]
 
     @property
-    def bad(self) -> list[PairTest]:
-        return [self.evidence.tests[place] for place in self.bad_places]
+    def bad_tests(self) -> list[PairTest]:
+        return [self.evidence.tests[index] for index in self.bad_indices]
 
 
-def charge_against(cause: Cause, evidence: RailEvidence, boost: float = 1) -> Charge:
-    odds, is_proven = evidence.standings[cause].odds * boost, evidence.holds(cause, BLAMED / boost)
-    return Charge(evidence, evidence.tests_through(cause), odds, is_proven)
+def collect_tests(cause: Cause, evidence: RailEvidence, odds_factor: float = 1) -> FaultTests:
+    """Collect the tests that passed through a part, with the odds that it is faulty."""
+    odds = evidence.posteriors[cause].odds * odds_factor
+    is_proven = evidence.is_proven(cause, PROVEN_ODDS / odds_factor)
+    return FaultTests(evidence, evidence.tests_through(cause), odds, is_proven)
 
 
-def node_culprits(node: str, charges: list[Charge], rails: int) -> list[tuple[Culprit, bool]]:
-    """Each with whether it is proven. `rails` is how many the node was tested on."""
-    if len(charges) > rails / 2:
-        # A rail's odds allow for there being several to choose from, which no longer applies.
-        charges = [charge_against(Cause("node", node), c.evidence, len(charges)) for c in charges]
-        whole = _of_node(node, charges, rails, kind="node", component=WHOLE_NODE)
-        return [(whole, any(charge.is_proven for charge in charges))]
-    return [
-        (_of_node(node, [c], 1, "rail", c.evidence.rail.device_of(node)), c.is_proven)
-        for c in charges
-    ]
+def node_findings(
+    node: str, faults: list[FaultTests], rail_count: int
+) -> list[tuple[Culprit, bool]]:
+    """Return the findings about a node, each with whether it is proven.
+
+    A node that is suspected on most of the `rail_count` rails that it was tested on gets one
+    finding. Otherwise each suspected NIC gets its own.
+    """
+    if len(faults) > rail_count / 2:
+        # A rail's prior allows for there being several to choose from, which no longer applies.
+        faults = [collect_tests(Cause("node", node), f.evidence, len(faults)) for f in faults]
+        finding = _node_finding(node, faults, rail_count, "node", WHOLE_NODE)
+        return [(finding, any(fault.is_proven for fault in faults))]
+    findings = []
+    for fault in faults:
+        nic = fault.evidence.rail.device_of(node)
+        findings.append((_node_finding(node, [fault], 1, "rail", nic), fault.is_proven))
+    return findings
 
 
-def _of_node(node: str, charges: list[Charge], rails: int, kind: str, component: str) -> Culprit:
-    met = {_other(c.evidence.tests[place], node) for c in charges for place in c.places}
-    bad = {_other(test, node) for charge in charges for test in charge.bad}
-    share = "each" if bad == met else str(len(bad))
-    whom = f"{share} of {len(met)} partners" if len(met) > 1 else "its only partner"
-    where = "every rail" if len(charges) == rails else f"{len(charges)} of {rails} rails"
-    message = f"{how_bad(charges)} with {whom}{f', on {where}' * (rails > 1)}"
-    errors = [error for c in charges if (error := c.evidence.rail.errors.get(node))]
-    remedy, layout = NODE_REMEDY if kind == "node" else RAIL_REMEDY, charges[0].evidence.layout
-    for leaf in layout.path_of(node)[:1]:
-        if len(layout.below[leaf]) == 1:
-            remedy += f" It was the only node on {leaf}, so check that switch's uplinks too."
-    return culprit_of(
-        charges,
-        message + speeds_of(charges) + "".join(f"; last error: {error}" for error in errors[:1]),
-        kind=kind,
-        node=node,
-        component=component,
-        nodes=node,
-        partners=hostlist.fold(bad),
-        remedy=remedy,
-    )
+def choose_switches(causes: Sequence[Cause], layout: Layout) -> tuple[Cause, ...]:
+    """Choose which to report of several causes that no test tells apart.
 
-
-def switches_to_name(twins: Sequence[Cause], layout: Layout) -> tuple[Cause, ...]:
-    """Of causes that no test tells apart: uplinks first, and the lowest above the same nodes."""
-    uplinks = [cause for cause in twins if cause.kind == "uplink"]
-    alike = defaultdict(list)
-    for cause in uplinks or [cause for cause in twins if cause.kind == "switch"]:
-        alike[tuple(layout.below[cause.name])].append(cause)
+    Uplinks are preferred to switches. Of those above the same nodes, the lowest is chosen.
+    """
+    uplinks = [cause for cause in causes if cause.kind == "uplink"]
+    causes_by_nodes = defaultdict(list)
+    for cause in uplinks or [cause for cause in causes if cause.kind == "switch"]:
+        causes_by_nodes[tuple(layout.nodes_below[cause.name])].append(cause)
     lowest = (
-        min(causes, key=lambda cause: layout.path_of(below[0]).index(cause.name))
-        for below, causes in alike.items()
+        min(stacked, key=lambda cause: layout.switches_above(nodes[0]).index(cause.name))
+        for nodes, stacked in causes_by_nodes.items()
     )
     return tuple(sorted(lowest))
 
 
-def switch_culprit(causes: Sequence[Cause], charges: list[Charge]) -> Culprit:
-    names, uplinks = [cause.name for cause in causes], causes[0].kind == "uplink"
-    below = charges[0].evidence.layout.below
-    nodes = hostlist.fold(node for name in names for node in below[name])
+def switch_finding(causes: Sequence[Cause], faults: list[FaultTests]) -> Culprit:
+    """Return the finding about a switch, its uplinks, or the links between several switches."""
+    names, is_uplink = [cause.name for cause in causes], causes[0].kind == "uplink"
+    nodes_below = faults[0].evidence.layout.nodes_below
+    nodes = hostlist.fold(node for name in names for node in nodes_below[name])
     if len(names) > 1:
-        path, remedy = "between them", "Check the links between them; either end may be at fault."
-    elif uplinks:
-        path, remedy = (
-            "that leave it",
-            f"Check its uplinks. Until then, keep jobs within {nodes} or off them.",
-        )
+        route, remedy = "between them", "Check the links between them; either end may be at fault."
+    elif names == [UNNAMED_TOP]:
+        route, remedy = "between blocks", "Check the spine."
+    elif is_uplink:
+        route = "that cross its uplinks"
+        remedy = f"Check its uplinks. Until then, keep each job within {nodes} or off those nodes."
     else:
-        path, remedy = "that pass through it", "Check the switch."
-    if len(names) > 1 or not uplinks:
-        remedy += " If the fabric is built so, pass --oversubscription."
-    if in_all := set.intersection(*({t.first, t.second} for c in charges for t in c.bad)):
-        remedy += (
-            f" Each of those tests had {min(in_all)} at one end, so it may be at fault itself."
-        )
-    if names == [UNNAMED_TOP]:
-        path, remedy = "between blocks", remedy.replace("the switch", "the spine")
-    return culprit_of(
-        charges,
-        f"{how_bad(charges)} in {share_of(charges)} {path}{rails_of(charges)}{speeds_of(charges)}",
-        kind="switch",
-        component=",".join(names) or "spine",
-        nodes=nodes,
-        remedy=remedy,
+        route, remedy = "that pass through it", "Check the switch."
+    if len(names) > 1 or not is_uplink:
+        remedy += " If the fabric is oversubscribed by design, pass --oversubscription."
+    pairs = ({test.first, test.second} for fault in faults for test in fault.bad_tests)
+    if in_every_test := set.intersection(*pairs):
+        remedy += f" All those tests involved {min(in_every_test)}, which may itself be at fault."
+    message = (
+        f"{format_symptoms(faults)} in {format_test_count(faults)} {route}"
+        f"{format_rails(faults)}{format_speeds(faults)}"
     )
+    component = ",".join(names) or "spine"
+    return build_finding(faults, message, remedy, kind="switch", component=component, nodes=nodes)
 
 
-def island_culprit(nodes: Iterable[str], charges: list[Charge]) -> Culprit:
-    """Nodes that are slow with others, but not with each other."""
+def island_finding(nodes: Iterable[str], faults: list[FaultTests]) -> Culprit:
+    """Return the finding about nodes that are slow with others, but not with each other."""
     folded = hostlist.fold(nodes)
-    return culprit_of(
-        charges,
-        f"{folded} are {how_bad(charges)} with other nodes, but not among themselves"
-        f"{rails_of(charges)}{speeds_of(charges)}",
-        kind="switch",
-        component="unknown",
-        nodes=folded,
-        remedy="Check the uplink or the setting that they share. --topology would name the switch.",
+    message = (
+        f"{folded} are {format_symptoms(faults)} with other nodes, but not among themselves"
+        f"{format_rails(faults)}{format_speeds(faults)}"
     )
+    remedy = "Check the uplink or the setting that they share. Pass --topology to name the switch."
+    return build_finding(faults, message, remedy, kind="switch", component="unknown", nodes=folded)
 
 
-def culprit_of(charges: list[Charge], message: str, remedy: str, **fields: Any) -> Culprit:
-    gbs, expected = _speeds(charges)
-    odds = max((charge.odds for charge in charges if charge.odds is not None), default=None)
-    measured = {
-        "rails": [charge.evidence.rail.name for charge in charges],
-        "loss_pct": round(100 * (1 - gbs / expected), 1) if expected else 100,
-        "gbs": gbs,
-        "expected_gbs": expected,
-        "bad_tests": sum(len(charge.bad) for charge in charges),
-        "tests": sum(len(charge.places) for charge in charges),
+def build_finding(faults: list[FaultTests], message: str, remedy: str, **fields: Any) -> Culprit:
+    """Build a finding with the figures of these tests. `fields` add to them, or replace them."""
+    odds = max((fault.odds for fault in faults if fault.odds is not None), default=None)
+    figures = speed_fields(*_median_speeds(faults)) | {
+        "rails": [fault.evidence.rail.name for fault in faults],
+        "bad_tests": sum(len(fault.bad_indices) for fault in faults),
+        "tests": sum(len(fault.indices) for fault in faults),
         "odds": odds and float(f"{odds:.2g}"),
     }
     return Culprit(
-        **measured | fields, message=clip(message, MAX_TEXT), remedy=clip(remedy, MAX_TEXT)
+        **figures | fields, message=clip(message, MAX_TEXT), remedy=clip(remedy, MAX_TEXT)
     )
 
 
-def how_bad(charges: list[Charge]) -> str:
-    outcomes = {test.outcome for charge in charges for test in charge.bad}
-    gbs, expected = _speeds(charges)
-    words = {
+def speed_fields(gbs: float, expected_gbs: float) -> dict[str, Any]:
+    """Return the fields of a finding that compare a speed with the expected one."""
+    return {"gbs": gbs, "expected_gbs": expected_gbs, "loss_pct": percent_below(gbs, expected_gbs)}
+
+
+def percent_below(speed: float, expected: float) -> float:
+    """Return the loss in percent, to one decimal. It is total if no test set an expected speed."""
+    return round(100 * (1 - speed / expected), 1) if expected else 100
+
+
+def format_symptoms(faults: list[FaultTests]) -> str:
+    """Format what was wrong with the bad tests, as in "48% slow or failing"."""
+    outcomes = {test.outcome for fault in faults for test in fault.bad_tests}
+    gbs, expected = _median_speeds(faults)
+    symptoms = {
         "ok": f"{100 * (1 - gbs / (expected or 1)):.0f}% slow",
         "failed": "failing",
         "wrong": "giving wrong sums",
     }
-    return " or ".join(word for outcome, word in words.items() if outcome in outcomes)
+    return " or ".join(symptom for outcome, symptom in symptoms.items() if outcome in outcomes)
 
 
-def share_of(charges: list[Charge]) -> str:
-    bad, tests = sum(len(c.bad) for c in charges), sum(len(c.places) for c in charges)
-    return f"{'each' if bad == tests > 1 else bad} of {counted(tests, 'test')}"
+def format_test_count(faults: list[FaultTests]) -> str:
+    """Format how many tests were bad, as in "3 of 8 tests"."""
+    bad = sum(len(fault.bad_indices) for fault in faults)
+    total = sum(len(fault.indices) for fault in faults)
+    return f"{'each' if bad == total > 1 else bad} of {counted(total, 'test')}"
 
 
-def speeds_of(charges: list[Charge]) -> str:
-    gbs, expected = _speeds(charges)
-    return f" ({gbs:.3g} against {expected:.3g} GB/s)" if gbs else ""
+def format_partner_count(bad_partners: Collection[str], partners: Collection[str]) -> str:
+    """Format how many of a node's partners had a bad test with it, as in "3 of 8 partners"."""
+    if len(partners) <= 1:
+        return "its only partner"
+    count = "each" if len(bad_partners) == len(partners) else len(bad_partners)
+    return f"{count} of {len(partners)} partners"
 
 
-def rails_of(charges: list[Charge]) -> str:
-    names = [charge.evidence.rail.name for charge in charges]
-    if len(charges[0].evidence.run.rails) == 1:
+def format_speeds(faults: list[FaultTests]) -> str:
+    """Format the measured and the expected speed as a suffix; empty if all tests failed."""
+    gbs, expected = _median_speeds(faults)
+    return f" ({gbs:.3g} GB/s, expected {expected:.3g} GB/s)" if gbs else ""
+
+
+def format_rails(faults: list[FaultTests]) -> str:
+    """Format the affected rails as a suffix, which is empty if the run has only one rail."""
+    if len(faults[0].evidence.run.rails) == 1:
         return ""
-    return f", on rail{'s' * (len(names) > 1)} {', '.join(names)}"
+    names = [fault.evidence.rail.name for fault in faults]
+    return f", on {'rails' if len(names) > 1 else 'rail'} {', '.join(names)}"
 
 
-def _speeds(charges: list[Charge]) -> tuple[float, float]:
-    """The bad tests' median speed, and the speed expected of them. 0 if all of them failed."""
-    found = defaultdict(list)
-    for charge in charges:
-        evidence = charge.evidence
-        for place in charge.bad_places:
-            gbs = float(evidence.gbs[place])
-            found[gbs > 0].append((gbs, float(evidence.expected_gbs[place])))
-    speeds, expected = zip(*(found[True] or found[False] or [(0, 0)]), strict=True)
-    return median(speeds), median(expected)
+def _node_finding(
+    node: str, faults: list[FaultTests], rail_count: int, kind: str, component: str
+) -> Culprit:
+    partners = {_partner(f.evidence.tests[index], node) for f in faults for index in f.indices}
+    bad_partners = {_partner(test, node) for fault in faults for test in fault.bad_tests}
+    message = f"{format_symptoms(faults)} with {format_partner_count(bad_partners, partners)}"
+    if rail_count > 1:
+        is_every_rail = len(faults) == rail_count
+        message += (
+            ", on every rail" if is_every_rail else f", on {len(faults)} of {rail_count} rails"
+        )
+    message += format_speeds(faults)
+    if errors := [error for fault in faults if (error := fault.evidence.rail.errors.get(node))]:
+        message += f"; last error: {errors[0]}"
+
+    remedy = NODE_REMEDY if kind == "node" else RAIL_REMEDY
+    layout = faults[0].evidence.layout
+    switches = layout.switches_above(node)
+    if switches and len(layout.nodes_below[switches[0]]) == 1:
+        remedy += f" It was the only node on {switches[0]}, so check that switch's uplinks too."
+    return build_finding(
+        faults,
+        message,
+        remedy,
+        kind=kind,
+        node=node,
+        component=component,
+        nodes=node,
+        partners=hostlist.fold(bad_partners),
+    )
 
 
-def _other(test: PairTest, node: str) -> str:
+def _median_speeds(faults: list[FaultTests]) -> tuple[float, float]:
+    """Return the slow tests' median speed and the speed expected. The first is 0 if all failed."""
+    bad = [
+        (float(fault.evidence.gbs[index]), float(fault.evidence.expected_gbs[index]))
+        for fault in faults
+        for index in fault.bad_indices
+    ]
+    slow = [(gbs, expected) for gbs, expected in bad if gbs > 0]
+    speeds, expected_speeds = zip(*(slow or bad or [(0, 0)]), strict=True)
+    return median(speeds), median(expected_speeds)
+
+
+def _partner(test: PairTest, node: str) -> str:
     return test.second if test.first == node else test.first

@@ -1,1 +1,1 @@
-"""Which of a job's nodes is slowing it, from what they reported while it ran."""
+"""Finds which of a job's nodes is slowing it, from what they reported while it ran."""

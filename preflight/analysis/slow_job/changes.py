@@ -1,120 +1,140 @@
-"""What happened to each node since the job began, and what was wrong with it before."""
+"""Finds what has changed on each node since the job began, and what was wrong with it before."""
 
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from statistics import median_high
 
-from preflight.analysis.drift import configuration_of, find_drift
-from preflight.analysis.slow_job.evidence import Clue, Look, Span, Watched, Weight
+from preflight.analysis.drift import extract_configuration, find_drift
+from preflight.analysis.slow_job.evidence import Look, Severity, Span, Symptom, Watched
 from preflight.model import hostlist
 from preflight.model.problems import SILENT, STRAGGLER, describe
 from preflight.model.questions.slow_job import SignKind
 from preflight.model.report import Finding, Inventory, Status
 from preflight.model.units import duration
 
-# Elsewhere a warning is tuning advice, or the job's own doing, such as a full /dev/shm.
-DATA_PATH = ("gpu", "xgmi", "pcie", "rdma", "ainic", "kernel")
-MEASURED = (STRAGGLER, "bench.fabric", "bench.checksum")
+# In other areas a warning is tuning advice, or the job's own doing, such as a full /dev/shm.
+DATA_PATH_AREAS = ("gpu", "xgmi", "pcie", "rdma", "ainic", "kernel")
+BENCHMARK_CHECKS = (STRAGGLER, "bench.fabric", "bench.checksum")
 
-Key = tuple[str, str, Status, str | None]
+FindingKey = tuple[str, str, Status, str | None]  # check, component, status and event
 
 
-def of_findings(node: Watched, span: Span) -> Iterator[Clue]:
-    if not (looks := node.looks):
+def finding_symptoms(node: Watched, span: Span) -> Iterator[Symptom]:
+    """Yield the node's failures and warnings: those that are new, and old ones that remain."""
+    if not (reports := node.reports):
         return
-    old, standing = _faults(looks[0]), _faults(looks[-1])
-    failed_before = {key[:2] for key in old if key[2] is Status.FAIL}
-    first_seen: dict[Key, tuple[Look, Finding]] = {}
-    for look in looks:
-        for key, finding in _faults(look).items():
-            first_seen.setdefault(key, (look, finding))
-    for key, (look, first) in first_seen.items():
-        finding = standing.get(key, first)
-        has_eased = finding.status is Status.WARN and key[:2] in failed_before
-        if key in old or has_eased:
-            if key in standing:
-                yield Clue(node.name, _if_old(finding), "already", finding.check, describe(finding))
+    at_start, at_end = _findings_by_key(reports[0]), _findings_by_key(reports[-1])
+    failed_before = {key[:2] for key in at_start if key[2] is Status.FAIL}
+    first_seen: dict[FindingKey, tuple[Look, Finding]] = {}
+    for report in reports:
+        for key, finding in _findings_by_key(report).items():
+            first_seen.setdefault(key, (report, finding))
+    for key, (report, first) in first_seen.items():
+        finding = at_end.get(key, first)
+        has_improved = finding.status is Status.WARN and key[:2] in failed_before
+        if key in at_start or has_improved:
+            if key in at_end:
+                severity = _old_finding_severity(finding)
+                yield Symptom(node.name, severity, "already", finding.check, describe(finding))
             continue
-        when = f"seen {duration(look.time - span.start)} into the job"
-        message = f"{describe(finding)} ({when}{'' if key in standing else ', and over since'})"
-        yield Clue(node.name, _if_new(finding, key in standing), "changed", finding.check, message)
+        when = f"seen {duration(report.time - span.start)} into the job"
+        if key not in at_end:
+            when += ", since cleared"
+        severity = _new_finding_severity(finding, key in at_end)
+        yield Symptom(
+            node.name, severity, "changed", finding.check, f"{describe(finding)} ({when})"
+        )
 
 
-def of_state(node: Watched, span: Span) -> Iterator[Clue]:
-    """What no report of checks holds: benchmarks, fabric runs, latched events, operators."""
-    told = {finding.check for look in node.during or node.looks for finding in look.problems}
+def problem_symptoms(node: Watched, span: Span) -> Iterator[Symptom]:
+    """Yield the problems that no check reported, such as slow benchmarks and latched faults."""
+    reported_checks = {
+        finding.check for report in node.during or node.reports for finding in report.problems
+    }
     kind: SignKind = "already" if span.end is None else "later"
     for problem in node.problems:
         blocks = problem.severity == "blocked" and problem.code != "drained"
-        if problem.check not in told and (blocks or problem.check in MEASURED):
-            weight = Weight.OLD_FAILURE if blocks else Weight.OLD_WARNING
-            weight = weight if span.end is None else Weight.HINT
-            yield Clue(node.name, weight, kind, problem.check, problem.reason)
+        if problem.check not in reported_checks and (blocks or problem.check in BENCHMARK_CHECKS):
+            if span.end is not None:  # it may have begun after the job ended
+                severity = Severity.HINT
+            else:
+                severity = Severity.OLD_FAILURE if blocks else Severity.OLD_WARNING
+            yield Symptom(node.name, severity, kind, problem.check, problem.reason)
 
 
-def of_boots(node: Watched, span: Span) -> Iterator[Clue]:
-    for earlier, later in pairwise(look for look in node.looks if look.boot_id):
+def reboot_symptoms(node: Watched, span: Span) -> Iterator[Symptom]:
+    """Yield a symptom for each reboot during the job."""
+    for earlier, later in pairwise(report for report in node.reports if report.boot_id):
         booted_at = later.booted_at or later.time
         if earlier.boot_id != later.boot_id and booted_at > span.start:
             message = f"rebooted {duration(booted_at - span.start)} into the job"
-            yield Clue(node.name, Weight.GONE, "changed", "host.reboot", message)
+            yield Symptom(node.name, Severity.GONE, "changed", "host.reboot", message)
 
 
-def of_upgrades(node: Watched, span: Span) -> Iterator[Clue]:
-    looks = node.looks if span.is_fresh(node.before) else node.during
-    steady = [look for look in looks if look.inventory and look.boot_id == looks[-1].boot_id]
-    if steady and (first := steady[0].inventory) and (last := steady[-1].inventory):
-        for message in _differences(first, last):
-            yield Clue(node.name, Weight.ERRORS, "changed", "software.drift", message)
+def upgrade_symptoms(node: Watched, span: Span) -> Iterator[Symptom]:
+    """Yield a symptom for each version or setting that changed during the job without a reboot."""
+    reports = node.recent_reports(span)
+    same_boot = [
+        report for report in reports if report.inventory and report.boot_id == reports[-1].boot_id
+    ]
+    if same_boot and (first := same_boot[0].inventory) and (last := same_boot[-1].inventory):
+        for message in _configuration_changes(first, last):
+            yield Symptom(node.name, Severity.ERRORS, "changed", "software.drift", message)
 
 
-def of_silence(nodes: Sequence[Watched], span: Span) -> Iterator[Clue]:
-    heard = {node.name: node.during[-1].time for node in nodes if node.during}
-    # Old routine reports are deleted, so a past silence shows only beside others' reports.
-    usual = median_high(heard.values()) if heard else span.start
+def not_reporting_symptoms(nodes: Sequence[Watched], span: Span) -> Iterator[Symptom]:
+    """Yield a symptom for each node that stopped reporting during the job."""
+    last_report_times = {node.name: node.during[-1].time for node in nodes if node.during}
+    # Old routine reports are deleted, so a past gap shows only against other nodes' reports.
+    typical_last_report = (
+        median_high(last_report_times.values()) if last_report_times else span.start
+    )
     for node in nodes:
         if not (node.during or span.is_fresh(node.before)):
             continue  # it was not reporting to begin with
-        last = node.looks[-1].time
+        last = node.reports[-1].time
         if span.end is None:
             is_silent = any(problem.code == "silent" for problem in node.problems)
         else:
-            is_silent = span.end - usual <= span.silent_after < usual - last
+            is_silent = (
+                span.end - typical_last_report <= span.silent_after < typical_last_report - last
+            )
         if is_silent:
-            message = f"went silent {duration(last - span.start)} into the job"
-            yield Clue(node.name, Weight.GONE, "changed", SILENT, message)
+            message = f"stopped reporting {duration(last - span.start)} into the job"
+            yield Symptom(node.name, Severity.GONE, "changed", SILENT, message)
 
 
-def of_drift(nodes: Sequence[Watched]) -> Iterator[Clue]:
-    first = ((node.name, node.looks[0].inventory) for node in nodes if node.looks)
+def drift_symptoms(nodes: Sequence[Watched]) -> Iterator[Symptom]:
+    """Yield a symptom for each version or setting in which a node differs from the job's others."""
+    first = ((node.name, node.reports[0].inventory) for node in nodes if node.reports)
     for drift in find_drift(([name], inventory) for name, inventory in first if inventory):
-        message = f"{drift.subject} is {drift.found}, and {drift.expected} on others of the job"
+        message = f"{drift.subject} is {drift.found}, but {drift.expected} on the job's other nodes"
         for name in hostlist.expand(drift.nodes):
-            yield Clue(name, Weight.ADVICE, "already", "software.drift", message)
+            yield Symptom(name, Severity.ADVICE, "already", "software.drift", message)
 
 
-def _faults(look: Look) -> dict[Key, Finding]:
-    found = (each for each in look.problems if each.status is not Status.UNKNOWN)
-    return {(each.check, each.component, each.status, each.event): each for each in found}
+def _findings_by_key(report: Look) -> dict[FindingKey, Finding]:
+    found = (f for f in report.problems if f.status is not Status.UNKNOWN)
+    return {(f.check, f.component, f.status, f.event): f for f in found}
 
 
-def _if_old(finding: Finding) -> Weight:
+def _old_finding_severity(finding: Finding) -> Severity:
     if finding.status is Status.FAIL:
-        return Weight.OLD_FAILURE
-    return Weight.OLD_WARNING if finding.area in DATA_PATH else Weight.ADVICE
+        return Severity.OLD_FAILURE
+    return Severity.OLD_WARNING if finding.area in DATA_PATH_AREAS else Severity.ADVICE
 
 
-def _if_new(finding: Finding, stands: bool) -> Weight:
+def _new_finding_severity(finding: Finding, is_open: bool) -> Severity:
     if finding.status is Status.FAIL:
-        return Weight.NEW_FAILURE if stands else Weight.ERRORS
-    if not stands or finding.area not in DATA_PATH:
-        return Weight.HINT
-    return Weight.THROTTLING if finding.check == "gpu.throttling" else Weight.NEW_WARNING
+        return Severity.NEW_FAILURE if is_open else Severity.ERRORS
+    if not is_open or finding.area not in DATA_PATH_AREAS:
+        return Severity.HINT
+    return Severity.THROTTLING if finding.check == "gpu.throttling" else Severity.NEW_WARNING
 
 
-def _differences(first: Inventory, last: Inventory) -> Iterator[str]:
+def _configuration_changes(first: Inventory, last: Inventory) -> Iterator[str]:
     if first is not last:
-        before, after = configuration_of(first), configuration_of(last)
+        before, after = extract_configuration(first), extract_configuration(last)
         for subject in sorted(before.keys() & after.keys()):
             if before[subject] != after[subject]:
                 yield f"{subject} changed from {before[subject]} to {after[subject]}"

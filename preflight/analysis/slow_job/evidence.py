@@ -1,4 +1,4 @@
-"""What is known of a job's nodes, and the clues that are drawn from it."""
+"""The records that a slow job is diagnosed from: its runs, its nodes' reports, and symptoms."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -9,6 +9,9 @@ from typing import NamedTuple
 from preflight.model.problems import Problem
 from preflight.model.questions.slow_job import SignKind
 from preflight.model.report import Finding, Inventory, Telemetry
+
+# One run's prologs are never this far apart, even by wrong clocks.
+MAX_START_SPREAD_SECONDS = 86400
 
 
 class Look(NamedTuple):
@@ -25,27 +28,36 @@ class Look(NamedTuple):
 
 @dataclass(frozen=True)
 class Watched:
+    """A node of the job, and what it reported."""
+
     name: str
-    before: Look | None  # the last before the job
-    during: Sequence[Look]  # the oldest first: those that brought news, and the last few
-    problems: Sequence[Problem] = ()  # that it has now
+    before: Look | None  # its last report before the job
+    during: Sequence[Look]  # oldest first: the reports that changed something, and the last few
+    problems: Sequence[Problem] = ()  # the problems that it has now
 
     @property
-    def looks(self) -> list[Look]:
+    def reports(self) -> list[Look]:
         return [self.before, *self.during] if self.before else [*self.during]
+
+    def recent_reports(self, span: "Span") -> Sequence[Look]:
+        """Return its reports during the job, and the one before the job if that is fresh."""
+        return self.reports if span.is_fresh(self.before) else self.during
 
 
 class Span(NamedTuple):
+    """The period in which the job ran. It has no end while the job is running."""
+
     start: float
     end: float | None
-    silent_after: float  # a report is not fresh for longer
+    silent_after: float  # a report is fresh for this many seconds
 
     def is_fresh(self, before: Look | None) -> bool:
+        """Return whether a report from before the job shows the node's state at its start."""
         return before is not None and self.start - before.time <= self.silent_after
 
 
-class Weight(IntEnum):
-    """Nodes are ranked by their weightiest clue, and then by the next."""
+class Severity(IntEnum):
+    """How strongly a symptom points at a node. Nodes rank by their worst, and then by the next."""
 
     ADVICE = 1
     HINT = 2
@@ -60,36 +72,34 @@ class Weight(IntEnum):
 
     @property
     def excludes(self) -> bool:
-        return self >= Weight.OLD_WARNING
+        return self >= Severity.OLD_WARNING
 
 
-class Clue(NamedTuple):
+class Symptom(NamedTuple):
+    """One sign that a node may be slowing the job."""
+
     node: str
-    weight: Weight
+    severity: Severity
     kind: SignKind
     check: str
     message: str
-    size: float = 0  # orders clues of one weight
-
-
-# MERGED: Tells apart the runs that share a job's id: it was requeued, or Slurm's numbers began
-# again.
-
-
-# One run's prologs are never this far apart, even by wrong clocks.
-LONGEST_START_SECONDS = 86400
+    magnitude: float = 0  # orders clues of one weight
 
 
 class Told(NamedTuple):
+    """A prolog's or an epilog's report of the job."""
+
     time: float
     node: str
-    event: str
-    position: int
+    kind: str  # "start", "refused" or "end"
+    position: int  # of the event in the server's table
 
 
 @dataclass
 class Run:
-    starts: dict[str, Told] = field(default_factory=dict)  # refusals too
+    """One run under a job id. There are several if it was requeued, or Slurm reused the id."""
+
+    starts: dict[str, Told] = field(default_factory=dict)  # by node; includes refusals
     ends: dict[str, float] = field(default_factory=dict)
 
     @property
@@ -98,32 +108,38 @@ class Run:
 
     @property
     def start(self) -> float:
-        """The median, which one wrong clock cannot move."""
-        return median_low(told.time for told in self.starts.values())
+        """The median of the nodes' start times, which one wrong clock cannot move."""
+        return median_low(event.time for event in self.starts.values())
 
     @property
     def end(self) -> float | None:
-        """A node that crashed tells of no end, and one that a job gave up ends early."""
-        refusals = [told.time for told in self.starts.values() if told.event == "refused"]
+        """The median end time once half of the nodes have one, else the time of a refusal, if any.
+
+        A node that crashed reports no end, and one that the job gave up ends early.
+        """
+        refusals = [event.time for event in self.starts.values() if event.kind == "refused"]
         if 2 * len(self.ends) >= len(self.starts):
             return max(median_low(self.ends.values()), self.start)
         return max(*refusals, self.start) if refusals else None
 
-    def is_over_by(self, start: Told) -> bool:
-        """Slurm starts a job again only once its epilogs have run."""
-        is_late = start.time - self.first.time > LONGEST_START_SECONDS
+    def is_ended_by(self, start: Told) -> bool:
+        """Return whether this start belongs to a later run.
+
+        Slurm starts a job again only once its epilogs have run.
+        """
+        is_late = start.time - self.first.time > MAX_START_SPREAD_SECONDS
         return start.node in self.starts or bool(self.ends) or is_late
 
 
 def runs_of(events: Iterable[Told]) -> list[Run]:
-    """The oldest first. A run of which only the end was heard is left out."""
+    """Split a job id's events into runs, the oldest first. A run with no start is left out."""
     runs: list[Run] = []
     latest: dict[str, Run] = {}
-    for told in sorted(events):
-        if told.event != "end":
-            if not runs or runs[-1].is_over_by(told):
+    for event in sorted(events):
+        if event.kind != "end":
+            if not runs or runs[-1].is_ended_by(event):
                 runs.append(Run())
-            runs[-1].starts[told.node], latest[told.node] = told, runs[-1]
-        elif run := latest.pop(told.node, None):
-            run.ends[told.node] = told.time
+            runs[-1].starts[event.node], latest[event.node] = event, runs[-1]
+        elif run := latest.pop(event.node, None):
+            run.ends[event.node] = event.time
     return runs

@@ -1,4 +1,8 @@
-"""Error counters that rose during the job. The floors are rules of thumb, as in the checks."""
+"""Finds nodes whose error counters, GPU clocks or power stand out from the rest of the job.
+
+A straggler's peers wait for it, spinning in a collective at a high clock and a low power. So a low
+clock is a symptom, high power is a hint, and low power alone counts against no node.
+"""
 
 import math
 from collections import defaultdict
@@ -7,52 +11,47 @@ from itertools import zip_longest
 from statistics import NormalDist, median
 from typing import Literal, NamedTuple
 
-from preflight.analysis.slow_job.evidence import Clue, Look, Span, Watched, Weight
-from preflight.analysis.stragglers.cohorts import MAD_TO_SIGMA
+from preflight.analysis.slow_job.evidence import Look, Severity, Span, Symptom, Watched
+from preflight.analysis.stragglers.cohorts import robust_sigma
 from preflight.model.units import duration
 
-# MERGED: How far from its peers a figure must be to mean anything.
+FALSE_ALARM_RATE = 0.0005  # in one comparison, if the values were normal and their spread known
+
+MIN_RATE_RATIO = 10
+MIN_ERROR_COUNT = 10
+RECENT_REPORTS = 5
+
+BUSY_PCT = 50
+MIN_SAMPLES, MOST_SAMPLES = 3, 15
+MIN_GPUS = 4
+MIN_CLOCK_LOSS = 0.10
+MIN_EXTRA_POWER = 0.20
 
 
-FALSE_ALARMS = 0.0005  # in one comparison, if the scatter were normal and known
+class ErrorCounter(NamedTuple):
+    """A counter in the telemetry. Its floor is a rule of thumb, as in the checks."""
 
-
-def usual_and_margin(values: Sequence[float]) -> tuple[float, float]:
-    """The median, and the distance from it that the values' own scatter cannot explain.
-
-    Many values give chance more tries, and few say little about their scatter. Both widen it.
-    """
-    usual = median(values)
-    sigma = MAD_TO_SIGMA * median(abs(value - usual) for value in values)
-    sigmas = -NormalDist().inv_cdf(FALSE_ALARMS / len(values))
-    return usual, sigmas * (1 + 8 / len(values)) * sigma
-
-
-TIMES_THE_OTHERS = 10
-LEAST_COUNT = 10
-RECENT_LOOKS = 5
-
-
-class Counter(NamedTuple):
     parts: Literal["gpus", "ports"]
     column: str
     check: str
-    what: str
+    label: str
     floor_per_minute: float
 
 
-FLAPS = Counter("ports", "flaps", "rdma.flaps", "link flaps", 0)
-RATES = (
-    Counter("gpus", "ecc_errors", "gpu.ecc", "corrected ECC errors", 50),
-    Counter("gpus", "xgmi_errors", "xgmi.errors", "corrected XGMI errors", 50),
-    Counter("gpus", "pcie_replays", "gpu.pcie_replays", "PCIe replays", 50),
-    Counter("ports", "damaged", "rdma.errors", "damaged packets", 10),
-    Counter("ports", "timeouts", "rdma.errors", "retransmits after a timeout", 10),
-    Counter("ports", "lost", "rdma.errors", "lost packets", 1000),
+FLAP_COUNTER = ErrorCounter("ports", "flaps", "rdma.flaps", "link flaps", 0)
+RATE_COUNTERS = (
+    ErrorCounter("gpus", "ecc_errors", "gpu.ecc", "corrected ECC errors", 50),
+    ErrorCounter("gpus", "xgmi_errors", "xgmi.errors", "corrected XGMI errors", 50),
+    ErrorCounter("gpus", "pcie_replays", "gpu.pcie_replays", "PCIe replays", 50),
+    ErrorCounter("ports", "damaged", "rdma.errors", "damaged packets", 10),
+    ErrorCounter("ports", "timeouts", "rdma.errors", "retransmits after a timeout", 10),
+    ErrorCounter("ports", "lost", "rdma.errors", "lost packets", 1000),
 )
 
 
-class Rise(NamedTuple):
+class Increase(NamedTuple):
+    """How far one part's counter rose, and in what time."""
+
     node: str
     part: str
     amount: int
@@ -64,87 +63,50 @@ class Rise(NamedTuple):
 
     @property
     def log_rate(self) -> float:
-        """Half a count stands for none. Any more would hide how much low rates scatter."""
+        """The logarithm of the rate. Half a count is added; more would hide how low rates vary."""
         return math.log((self.amount + 0.5) * 60 / max(self.seconds, 60))
 
-    def told(self, counter: Counter) -> str:
-        return f"{self.part}: {counter.what} rose by {self.amount:,} in {duration(self.seconds)}"
+    def describe(self, counter: ErrorCounter) -> str:
+        """Format the increase for a symptom's message."""
+        return f"{self.part}: {counter.label} rose by {self.amount:,} in {duration(self.seconds)}"
 
 
-def of_counters(nodes: Sequence[Watched], span: Span) -> Iterator[Clue]:
-    whole = {node.name: looks for node in nodes if len(looks := comparable(node, span)) > 1}
-    for rise in _rises(whole, FLAPS):
-        if rise.amount:
-            message = rise.told(FLAPS)
-            yield Clue(rise.node, Weight.NEW_WARNING, "changed", FLAPS.check, message, rise.amount)
+def counter_symptoms(nodes: Sequence[Watched], span: Span) -> Iterator[Symptom]:
+    """Yield a symptom for each link flap, and for error rates that are high or are outliers."""
+    whole_job = {
+        node.name: reports
+        for node in nodes
+        if len(reports := reports_with_counters(node, span)) > 1
+    }
+    for increase in _increases(whole_job, FLAP_COUNTER):
+        if increase.amount:
+            message = increase.describe(FLAP_COUNTER)
+            yield Symptom(
+                increase.node,
+                Severity.NEW_WARNING,
+                "changed",
+                FLAP_COUNTER.check,
+                message,
+                increase.amount,
+            )
     # A long job would dilute what began a few minutes ago.
-    recent = {name: looks[-RECENT_LOOKS:] for name, looks in whole.items()}
-    windows = [whole] if recent == whole else [whole, recent]
-    for counter in RATES:
-        clues = (clue for looks in windows for clue in _of_rates(looks, counter))
-        yield from {clue.node: clue for clue in clues}.values()
+    recent = {name: reports[-RECENT_REPORTS:] for name, reports in whole_job.items()}
+    windows = [whole_job] if recent == whole_job else [whole_job, recent]
+    for counter in RATE_COUNTERS:
+        symptoms = (symptom for reports in windows for symptom in _rate_symptoms(reports, counter))
+        yield from {symptom.node: symptom for symptom in symptoms}.values()
 
 
-def comparable(node: Watched, span: Span) -> list[Look]:
-    """Those that have figures, within the job and the node's last boot."""
-    looks = node.looks if span.is_fresh(node.before) else node.during
-    return [look for look in looks if look.telemetry and look.boot_id == looks[-1].boot_id]
+def reports_with_counters(node: Watched, span: Span) -> list[Look]:
+    """Return the node's reports that have telemetry, within the job and the node's last boot."""
+    reports = node.recent_reports(span)
+    return [
+        report for report in reports if report.telemetry and report.boot_id == reports[-1].boot_id
+    ]
 
 
-def _of_rates(looks: dict[str, list[Look]], counter: Counter) -> Iterator[Clue]:
-    rises = list(_rises(looks, counter))
-    high = [r for r in rises if r.amount >= LEAST_COUNT and r.per_minute > counter.floor_per_minute]
-    if not high:
-        return
-    # Error rates have long tails, so they are compared by their logarithms.
-    logs = sorted(rise.log_rate for rise in rises)
-    usual, margin = usual_and_margin(logs[:-1] or [0])
-    others = median(sorted(rise.per_minute for rise in rises)[:-1] or [0])
-    # One or two others show no scatter, so it takes more to stand out from them.
-    least = math.log(TIMES_THE_OTHERS) * (1 + 1 / (len(rises) - 1)) if rises[1:] else math.inf
-    for rise in high:
-        message = rise.told(counter)
-        if rise.log_rate - usual > max(margin, least):
-            message += f", against {others:,.1f} a minute on the job's other nodes"
-            size = rise.per_minute / counter.floor_per_minute
-            yield Clue(rise.node, Weight.ERRORS, "changed", counter.check, message, size)
-        elif 2 * len(high) > len(rises):
-            yield Clue(rise.node, Weight.HINT, "changed", counter.check, message)
-
-
-def _rises(looks: dict[str, list[Look]], counter: Counter) -> Iterator[Rise]:
-    """Of each node's worst part. A counter that fell was reset, and has counted from zero."""
-    for name, (first, *_, last) in looks.items():
-        before, after = _counts(first, counter), _counts(last, counter)
-        risen = [
-            (count - then if count >= then else count, part)
-            for part, count in after.items()
-            if count is not None and (then := before.get(part)) is not None
-        ]
-        if risen:
-            amount, part = max(risen)
-            yield Rise(name, part, amount, last.time - first.time)
-
-
-def _counts(look: Look, counter: Counter) -> dict[str, int | None]:
-    figures = getattr(look.telemetry, counter.parts)
-    return dict(zip(figures.names, getattr(figures, counter.column), strict=False))
-
-
-# MERGED: Each GPU's clock and power, beside those of the job's other GPUs of its model.  A
-# straggler's peers wait for it, spinning in a collective at a high clock and a low power. So a low
-# clock is a sign, high power is a hint, and low power alone counts against nobody.
-
-
-BUSY_PCT = 50
-LEAST_SAMPLES, MOST_SAMPLES = 3, 15
-LEAST_GPUS = 4
-LEAST_CLOCK_LOSS = 0.10
-LEAST_EXTRA_POWER = 0.20
-
-
-class Gpu(NamedTuple):
-    """Medians, over the samples in which it was busy."""
+class BusyGpu(NamedTuple):
+    """One GPU's median readings, over the samples in which it was busy."""
 
     node: str
     address: str
@@ -153,71 +115,137 @@ class Gpu(NamedTuple):
     celsius: float | None
 
     def __str__(self) -> str:
-        figures = (self.mhz, "MHz"), (self.watts, "W"), (self.celsius, "C")
-        return ", ".join(f"{value:.0f} {unit}" for value, unit in figures if value is not None)
+        readings = (self.mhz, "MHz"), (self.watts, "W"), (self.celsius, "C")
+        return ", ".join(f"{value:.0f} {unit}" for value, unit in readings if value is not None)
 
 
-class Load(NamedTuple):
-    groups: list[list[Gpu]]  # busy, of one model, and enough to compare
-    idle: list[str]  # nodes none of whose GPUs was ever seen busy
+class GpuLoad(NamedTuple):
+    """The job's busy GPUs, and its idle nodes."""
+
+    groups: list[list[BusyGpu]]  # each of one model, and large enough to compare
+    idle: list[str]  # the nodes on which no GPU was ever seen busy
 
 
-def load_of(nodes: Sequence[Watched], span: Span) -> Load:
+def summarise_load(nodes: Sequence[Watched], span: Span) -> GpuLoad:
+    """Summarise the recent GPU readings of the job's nodes."""
     groups, idle = defaultdict(list), []
     for node in nodes:
-        looks = [look for look in node.during if span.end is None or look.time <= span.end]
-        tables = [look.telemetry.gpus for look in looks[-MOST_SAMPLES:] if look.telemetry]
+        reports = [report for report in node.during if span.end is None or report.time <= span.end]
+        tables = [report.telemetry.gpus for report in reports[-MOST_SAMPLES:] if report.telemetry]
         samples = defaultdict(list)
-        for each in tables:
-            rows = zip_longest(each.names, each.busy_pct, each.mhz, each.watts, each.celsius)
-            for address, busy, *figures in rows:
+        for table in tables:
+            rows = zip_longest(table.names, table.busy_pct, table.mhz, table.watts, table.celsius)
+            for address, busy, *readings in rows:
                 if busy is not None and busy >= BUSY_PCT:
-                    samples[address].append(figures)
-        if not samples and sum(bool(each.busy_pct) for each in tables) >= LEAST_SAMPLES:
+                    samples[address].append(readings)
+        if not samples and sum(bool(table.busy_pct) for table in tables) >= MIN_SAMPLES:
             idle.append(node.name)
-        inventory = looks[-1].inventory if looks else None
+        inventory = reports[-1].inventory if reports else None
         models = {gpu.pci: gpu.model for gpu in inventory.gpus} if inventory else {}
         for address, busy_rows in samples.items():
-            if len(busy_rows) >= LEAST_SAMPLES:
-                medians = map(_median, zip(*busy_rows, strict=True))
-                groups[models.get(address)].append(Gpu(node.name, address, *medians))
-    return Load([gpus for gpus in groups.values() if len(gpus) >= LEAST_GPUS], idle)
+            if len(busy_rows) >= MIN_SAMPLES:
+                medians = map(_median_if_enough, zip(*busy_rows, strict=True))
+                groups[models.get(address)].append(BusyGpu(node.name, address, *medians))
+    return GpuLoad([gpus for gpus in groups.values() if len(gpus) >= MIN_GPUS], idle)
 
 
-def of_load(load: Load) -> Iterator[Clue]:
+def load_symptoms(load: GpuLoad) -> Iterator[Symptom]:
+    """Yield symptoms for low clocks and high power, and for idle nodes while most are busy."""
     for gpus in load.groups:
-        yield from _of_clocks(gpus)
-        yield from _of_power(gpus)
+        yield from _clock_symptoms(gpus)
+        yield from _power_symptoms(gpus)
     if len({gpu.node for gpus in load.groups for gpu in gpus}) > len(load.idle):
         for name in load.idle:
-            message = "its GPUs are idle while the others' are busy, so they may be waiting for it"
-            yield Clue(name, Weight.HINT, "peers", "gpu.idle", message)
-
-
-def _of_clocks(gpus: list[Gpu]) -> Iterator[Clue]:
-    if len(clocks := {gpu: gpu.mhz for gpu in gpus if gpu.mhz}) < LEAST_GPUS:
-        return
-    usual, margin = usual_and_margin(list(clocks.values()))
-    for gpu, mhz in clocks.items():
-        if usual - mhz > max(margin, usual * LEAST_CLOCK_LOSS):
-            loss = 1 - mhz / usual
-            message = f"{gpu.address} runs at {gpu}: {loss:.0%} under the job's {usual:.0f} MHz"
-            yield Clue(gpu.node, Weight.LOW_CLOCK, "peers", "gpu.clock", message, loss)
-
-
-def _of_power(gpus: list[Gpu]) -> Iterator[Clue]:
-    if len(draws := {gpu: gpu.watts for gpu in gpus if gpu.watts}) < LEAST_GPUS:
-        return
-    usual, margin = usual_and_margin(list(draws.values()))
-    for gpu, watts in draws.items():
-        if watts - usual > max(margin, usual * LEAST_EXTRA_POWER):
             message = (
-                f"{gpu.address} draws {watts:.0f} W against the job's {usual:.0f} W, so the others "
-                "may be waiting for it, or it has more of the work"
+                "its GPUs are idle while other nodes' are busy, so those may be waiting for it"
             )
-            yield Clue(gpu.node, Weight.HINT, "peers", "gpu.power", message, watts / usual)
+            yield Symptom(name, Severity.HINT, "peers", "gpu.idle", message)
 
 
-def _median(values: Sequence[int | None]) -> float | None:
+def _median_and_margin(values: Sequence[float]) -> tuple[float, float]:
+    """Return the median, and the distance from it beyond which a value is an outlier.
+
+    The z-score rises with the number of values, since each is a chance of a false alarm. It is also
+    raised for a small sample, whose spread is uncertain.
+    """
+    typical = median(values)
+    sigma = robust_sigma(values, typical)
+    z_score = -NormalDist().inv_cdf(FALSE_ALARM_RATE / len(values))
+    return typical, z_score * (1 + 8 / len(values)) * sigma
+
+
+def _rate_symptoms(reports: dict[str, list[Look]], counter: ErrorCounter) -> Iterator[Symptom]:
+    """Yield a symptom for each high rate that is an outlier, or a hint if most rates are high."""
+    increases = list(_increases(reports, counter))
+    high = [
+        increase
+        for increase in increases
+        if increase.amount >= MIN_ERROR_COUNT and increase.per_minute > counter.floor_per_minute
+    ]
+    if not high:
+        return
+    # Error rates have long tails, so their logarithms are compared. The highest is left out.
+    log_rates = sorted(increase.log_rate for increase in increases)
+    typical, margin = _median_and_margin(log_rates[:-1] or [0])
+    others_rate = median(sorted(increase.per_minute for increase in increases)[:-1] or [0])
+    # One or two other nodes show no spread, so it takes a larger ratio to stand out from them.
+    other_count = len(increases) - 1
+    min_log_ratio = math.log(MIN_RATE_RATIO) * (1 + 1 / other_count) if other_count else math.inf
+    for increase in high:
+        message = increase.describe(counter)
+        if increase.log_rate - typical > max(margin, min_log_ratio):
+            message += f", against {others_rate:,.1f} a minute on the job's other nodes"
+            magnitude = increase.per_minute / counter.floor_per_minute
+            yield Symptom(
+                increase.node, Severity.ERRORS, "changed", counter.check, message, magnitude
+            )
+        elif 2 * len(high) > len(increases):
+            yield Symptom(increase.node, Severity.HINT, "changed", counter.check, message)
+
+
+def _increases(reports: dict[str, list[Look]], counter: ErrorCounter) -> Iterator[Increase]:
+    """Yield the increase on each node's worst part. A counter that fell was reset to zero."""
+    for name, (first, *_, last) in reports.items():
+        before, after = _counts(first, counter), _counts(last, counter)
+        by_part = [
+            (count - old_count if count >= old_count else count, part)
+            for part, count in after.items()
+            if count is not None and (old_count := before.get(part)) is not None
+        ]
+        if by_part:
+            amount, part = max(by_part)
+            yield Increase(name, part, amount, last.time - first.time)
+
+
+def _counts(report: Look, counter: ErrorCounter) -> dict[str, int | None]:
+    readings = getattr(report.telemetry, counter.parts)
+    return dict(zip(readings.names, getattr(readings, counter.column), strict=False))
+
+
+def _clock_symptoms(gpus: list[BusyGpu]) -> Iterator[Symptom]:
+    if len(clocks := {gpu: gpu.mhz for gpu in gpus if gpu.mhz}) < MIN_GPUS:
+        return
+    typical, margin = _median_and_margin(list(clocks.values()))
+    for gpu, mhz in clocks.items():
+        if typical - mhz > max(margin, typical * MIN_CLOCK_LOSS):
+            loss = 1 - mhz / typical
+            message = f"{gpu.address} runs at {gpu}: {loss:.0%} below the job's {typical:.0f} MHz"
+            yield Symptom(gpu.node, Severity.LOW_CLOCK, "peers", "gpu.clock", message, loss)
+
+
+def _power_symptoms(gpus: list[BusyGpu]) -> Iterator[Symptom]:
+    if len(draws := {gpu: gpu.watts for gpu in gpus if gpu.watts}) < MIN_GPUS:
+        return
+    typical, margin = _median_and_margin(list(draws.values()))
+    for gpu, watts in draws.items():
+        if watts - typical > max(margin, typical * MIN_EXTRA_POWER):
+            message = (
+                f"{gpu.address} draws {watts:.0f} W against the job's {typical:.0f} W, so the "
+                "others may be waiting for it, or it has more of the work"
+            )
+            yield Symptom(gpu.node, Severity.HINT, "peers", "gpu.power", message, watts / typical)
+
+
+def _median_if_enough(values: Sequence[int | None]) -> float | None:
     known = [value for value in values if value is not None]
-    return median(known) if len(known) >= LEAST_SAMPLES else None
+    return median(known) if len(known) >= MIN_SAMPLES else None

@@ -1,4 +1,4 @@
-"""Silent corruption across nodes: like parts with like software must compute the same bits."""
+"""Finds silent corruption: GPUs of one model with the same software must agree on a checksum."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -10,79 +10,88 @@ from preflight.analysis.stragglers.columns import Column, Parts, Table
 from preflight.model.comparisons import Judged, Mismatch
 from preflight.model.report import Checksum, Inventory
 
-MIN_NODES = 3
-CAN_SPARE_A_NODE = 5
+MIN_NODES = 3  # two that agree, and one that differs
+MIN_NODES_TO_IGNORE_ONE = 5
 HEX_DIGITS = 13  # as many as a float holds exactly
 
 
-class Computed(Parts):
+class ChecksumColumns(Parts):
+    """Each part's last two checksums, and the time of the latest."""
+
     at, latest, previous = Column(0), Column(1), Column(2)
 
 
-def checksum_row(checksum: Checksum, before: Sequence[float] | None, at: float) -> list[float]:
-    """Results are only ever compared, so a digest stands for each."""
-    return [at, int(digest(checksum.value)[:HEX_DIGITS], 16), before[1] if before else math.nan]
+def checksum_row(checksum: Checksum, old_row: Sequence[float] | None, at: float) -> list[float]:
+    """Return a part's row in the table. Checksums are only compared, so a hash stands for each."""
+    latest = int(digest(checksum.value)[:HEX_DIGITS], 16)
+    return [at, latest, old_row[1] if old_row else math.nan]
 
 
 def checksum_cohort(checksum: Checksum, inventory: Inventory | None, simulated: bool) -> str:
-    """Any other library, driver or firmware may round differently, so all must be equal."""
+    """Return the id of the cohort in which this checksum is compared.
+
+    Any other library, driver or firmware may round differently, so all versions must be equal.
+    """
     software = inventory.software if inventory else {}
     hardware = hardware_of(checksum.component, inventory)
     return digest([checksum.computation, hardware, software, simulated])
 
 
-def judge_checksums(table: Table, before: Iterable[Judged] = ()) -> list[Judged]:
-    """Find the parts whose results differ from their peers'. `before` is the last judgement.
+def judge_checksums(table: Table, previous: Iterable[Judged] = ()) -> list[Judged]:
+    """Find the parts whose checksums differ from their peers'.
 
-    A part that was blocked stays so until a later result of its agrees with its peers', or with
-    what they computed when it was blocked.
+    `previous` is what the last evaluation found. A part that it blocked stays blocked until a later
+    checksum agrees with its peers', or with what they computed when it was blocked.
     """
-    parts = Computed(table)
-    odd = _odd_ones(parts)
-    found = {place: Judged(each, float(parts.at[place])) for place, each in (odd or {}).items()}
-    for block in before:
-        was, place = block.suspect, table.place_of(block.suspect.node, block.suspect.component)
-        if not (isinstance(was, Mismatch) and was.blocks) or place is None:
+    parts = ChecksumColumns(table)
+    mismatches = _find_mismatches(parts)
+    has_majority = mismatches is not None
+    mismatches = mismatches or {}
+    results = {part: Judged(found, float(parts.at[part])) for part, found in mismatches.items()}
+    for earlier in previous:
+        suspect = earlier.suspect
+        part = table.find_part(suspect.node, suspect.component)
+        if not (isinstance(suspect, Mismatch) and suspect.blocks) or part is None:
             continue
-        if odd and place in odd:
-            found[place] = found[place]._replace(
-                suspect=odd[place].model_copy(update={"confirmed": True})
-            )
-        elif parts.at[place] <= block.run_at or (
-            odd is None and parts.latest[place] != was.peers_result
-        ):
-            found[place] = block
-    return list(found.values())
+        has_no_new_run = parts.at[part] <= earlier.run_at
+        if part in mismatches:
+            confirmed = mismatches[part].model_copy(update={"confirmed": True})
+            results[part] = results[part]._replace(suspect=confirmed)
+        elif has_no_new_run or (not has_majority and parts.latest[part] != suspect.peers_result):
+            results[part] = earlier
+    return list(results.values())
 
 
-def _odd_ones(parts: Computed) -> dict[int, Mismatch] | None:
-    """Return the mismatches by position, or None if there is no clear majority to go by.
-
-    Corruption is random, so a result that two nodes share is a difference that we do not record.
-    """
-    results, votes = np.unique(parts.latest[parts.voters], return_counts=True)
-    usual = float(results[votes.argmax()])
-    differs = parts.latest != usual
+def _find_mismatches(parts: ChecksumColumns) -> dict[int, Mismatch] | None:
+    """Return the mismatches by part, or None if no checksum has a two-thirds majority."""
+    checksums, votes = np.unique(parts.latest[parts.is_voter], return_counts=True)
+    majority = float(checksums[votes.argmax()])
+    differs = parts.latest != majority
     if np.count_nonzero(parts.any_by_node(~differs)) < MIN_NODES - 1:
         return None
-    against = np.bincount(parts.node[parts.voters & differs], minlength=1)
-    # Or one node could deny the majority that shows another to be wrong.
-    spared = against.max() if parts.nodes >= CAN_SPARE_A_NODE else 0
-    if votes.max() < 2 / 3 * (votes.sum() - spared):
+    # The node that dissents most is ignored, or it could deny the majority against another node.
+    dissent_by_node = np.bincount(parts.node[parts.is_voter & differs], minlength=1)
+    ignored_votes = dissent_by_node.max() if parts.node_count >= MIN_NODES_TO_IGNORE_ONE else 0
+    if votes.max() < 2 / 3 * (votes.sum() - ignored_votes):
         return None
 
-    odd, peers = np.flatnonzero(differs), int(np.count_nonzero(~differs))
-    _, first, result = np.unique(parts.latest[odd], return_index=True, return_inverse=True)
-    shared = result[parts.node[odd] != parts.node[odd[first[result]]]]
-    found = {}
-    for place in odd[~np.isin(result, shared)].tolist():
-        (node, component, serial), previous = parts.identify(place), float(parts.previous[place])
-        found[place] = Mismatch(
+    # Corruption is random. A checksum that two nodes share comes from some difference in their
+    # software that the inventory does not record.
+    outliers = np.flatnonzero(differs)
+    _, first, value = np.unique(parts.latest[outliers], return_index=True, return_inverse=True)
+    first_node_with_value = parts.node[outliers[first[value]]]
+    shared_values = value[parts.node[outliers] != first_node_with_value]
+    peer_count = int(np.count_nonzero(~differs))
+    mismatches = {}
+    for part in outliers[~np.isin(value, shared_values)].tolist():
+        node, component, serial = parts.identify(part)
+        previous = float(parts.previous[part])
+        mismatches[part] = Mismatch(
             node=node,
             component=component,
-            peers=peers,
-            confirmed=not math.isnan(previous) and previous != usual,
+            peers=peer_count,
+            confirmed=not math.isnan(previous) and previous != majority,
             serial=serial,
-            peers_result=usual,
+            peers_result=majority,
         )
-    return found
+    return mismatches

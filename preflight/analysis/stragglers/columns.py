@@ -1,4 +1,7 @@
-"""A cohort as arrays: 80,000 parts are judged in milliseconds, and cost the collector nothing."""
+"""Holds a cohort as numpy arrays, so that 80,000 parts are evaluated in milliseconds.
+
+Arrays also cost the garbage collector nothing, where as many Python objects would.
+"""
 
 import math
 from collections.abc import Collection, Iterable, Mapping
@@ -7,20 +10,17 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from preflight.analysis.stragglers.robust_statistics import Places, Speeds, middle_of
-
-Flags = NDArray[np.bool_]
+from preflight.analysis.stragglers.robust_statistics import Flags, Indices, Speeds, median_of_sorted
 
 
 @dataclass(frozen=True, eq=False)
 class Software:
-    """A node's versions. Matching nodes share one object, so that each is examined once."""
+    """A node's versions, by name. Nodes with equal ones share an object, which is examined once."""
 
     now: Mapping[str, str] = field(default_factory=dict)
-    before: Mapping[str, str] = field(default_factory=dict)  # its last change, if it has had one
-    # The versions with which its speed changed either way, and those that left it slower.
+    before: Mapping[str, str] = field(default_factory=dict)  # until its last change, if any
+    # The versions that came with a change of speed either way, and those that left it slower.
     changed_speed: Mapping[str, str] = field(default_factory=dict)
     slowed: Mapping[str, str] = field(default_factory=dict)
 
@@ -31,54 +31,56 @@ class Member(NamedTuple):
     node: str
     components: tuple[str, ...]
     software: Software
-    numbers: Speeds  # a row per part: when it last ran, then its figures, with NaN for none
+    numbers: Speeds  # a row per part: the time of its run, then its values or NaN
     serials: tuple[str | None, ...] = ()  # by part; empty if none is known
 
 
 class Table:
-    """The members of one cohort. Each node's parts are next to each other."""
+    """The members of one cohort, with each node's parts next to each other."""
 
     def __init__(self, members: Collection[Member] = ()) -> None:
         self.nodes: list[str] = []
         self.components: list[tuple[str, ...]] = []
         self.software: list[Software] = []
         self.serials: list[tuple[str | None, ...]] = []
-        self.columns: Speeds = np.empty((0, 0))
-        self._index()
+        self.columns: Speeds = np.empty((0, 0))  # indexed by field, then by part
+        self._reindex()
         self._append(members)
 
     def update(self, members: Iterable[Member]) -> None:
+        """Add these members, or replace their nodes' present values."""
         resized = []
         for member in members:
-            place = self._places.get(member.node)
-            if place is None or len(member.components) != self.counts[place]:
+            index = self._node_indices.get(member.node)
+            if index is None or len(member.components) != self.counts[index]:
                 resized.append(member)
             else:
-                start = self.starts[place]
+                start = self.starts[index]
                 self.columns[:, start : start + len(member.components)] = member.numbers.T
-                self.components[place], self.software[place] = member.components, member.software
-                self.serials[place] = member.serials
-        self.remove({member.node for member in resized if member.node in self._places})
+                self.components[index], self.software[index] = member.components, member.software
+                self.serials[index] = member.serials
+        self.remove({member.node for member in resized if member.node in self._node_indices})
         self._append(resized)
 
     def remove(self, nodes: Collection[str]) -> None:
+        """Remove these nodes and their parts."""
         if not nodes:
             return
-        stays = [node not in nodes for node in self.nodes]
-        kept = np.flatnonzero(stays).tolist()
-        self.columns = self.columns.compress(np.repeat(stays, self.counts), axis=1)
-        self.nodes = [self.nodes[place] for place in kept]
-        self.components = [self.components[place] for place in kept]
-        self.software = [self.software[place] for place in kept]
-        self.serials = [self.serials[place] for place in kept]
-        self._index()
+        is_kept = [node not in nodes for node in self.nodes]
+        kept = np.flatnonzero(is_kept).tolist()
+        self.columns = self.columns.compress(np.repeat(is_kept, self.counts), axis=1)
+        self.nodes = [self.nodes[index] for index in kept]
+        self.components = [self.components[index] for index in kept]
+        self.software = [self.software[index] for index in kept]
+        self.serials = [self.serials[index] for index in kept]
+        self._reindex()
 
-    def place_of(self, node: str, component: str) -> int | None:
-        """Return the position of a part among all the parts, if it is here."""
-        place = self._places.get(node)
-        if place is None or component not in self.components[place]:
+    def find_part(self, node: str, component: str) -> int | None:
+        """Return the index of a part among all the parts, or None if it is not here."""
+        index = self._node_indices.get(node)
+        if index is None or component not in self.components[index]:
             return None
-        return int(self.starts[place]) + self.components[place].index(component)
+        return int(self.starts[index]) + self.components[index].index(component)
 
     def _append(self, members: Collection[Member]) -> None:
         if not members:
@@ -91,71 +93,80 @@ class Table:
         self.components += [member.components for member in members]
         self.software += [member.software for member in members]
         self.serials += [member.serials for member in members]
-        self._index()
+        self._reindex()
 
-    def _index(self) -> None:
-        self._places = {node: place for place, node in enumerate(self.nodes)}
-        self.counts: Places = np.fromiter(map(len, self.components), np.intp, len(self.nodes))
-        self.starts: Places = np.cumsum(self.counts) - self.counts
+    def _reindex(self) -> None:
+        self._node_indices = {node: index for index, node in enumerate(self.nodes)}
+        # By node: how many parts it has, and the index of its first.
+        self.counts: Indices = np.fromiter(map(len, self.components), np.intp, len(self.nodes))
+        self.starts: Indices = np.cumsum(self.counts) - self.counts
 
 
 class Parts:
-    """A table's parts and their nodes, each known by its position."""
+    """Statistics over a table. Parts and nodes are each identified by their index."""
 
     def __init__(self, table: Table) -> None:
-        self.table, self.counts, self.starts = table, table.counts, table.starts
-        self.nodes = len(self.counts)
-        self.node: Places = np.repeat(np.arange(self.nodes), self.counts)
+        self.table = table
+        self.counts, self.starts = table.counts, table.starts
+        self.node_count = len(self.counts)
+        self.node: Indices = np.repeat(np.arange(self.node_count), self.counts)  # by part
 
     def __len__(self) -> int:
         return len(self.node)
 
     @cached_property
-    def voters(self) -> Flags:
-        """The parts that make a reference. All are judged by it, but a node with more parts than
-        three quarters of the nodes have, real or not, has no more say than they.
+    def is_voter(self) -> Flags:
+        """Whether each part counts toward the cohort's statistics. All are evaluated either way.
+
+        A node gets no more votes than the node at the upper quartile has parts, so that it cannot
+        outvote the others by inventing parts.
         """
-        most = np.sort(self.counts)[3 * (self.nodes - 1) // 4]
-        is_voter: Flags = np.arange(len(self)) - self.starts[self.node] < most
+        max_votes = np.sort(self.counts)[3 * (self.node_count - 1) // 4]
+        is_voter: Flags = np.arange(len(self)) - self.starts[self.node] < max_votes
         return is_voter
 
-    def typical(self, values: Speeds, among: Flags | None = None) -> float:
+    def median(self, values: Speeds, among: Flags | None = None) -> float:
         """Return the median over the voters, or over some of them; NaN if there are none."""
-        chosen = values[self.voters if among is None else self.voters & among]
-        return middle_of(np.sort(chosen)) if len(chosen) else math.nan
+        sample = values[self.is_voter if among is None else self.is_voter & among]
+        return median_of_sorted(np.sort(sample)) if len(sample) else math.nan
 
     def any_by_node(self, flags: Flags) -> Flags:
-        found: Flags = np.logical_or.reduceat(flags, self.starts)
-        return found
+        """Return, for each node, whether any of its parts is flagged."""
+        result: Flags = np.logical_or.reduceat(flags, self.starts)
+        return result
 
-    def by_node(self, values: Speeds, quantile: float = 0.5) -> Speeds:
-        """Return each node's median value, or another quantile. It is always one of the values."""
-        found = np.empty(self.nodes)
+    def median_by_node(self, values: Speeds) -> Speeds:
+        """Return each node's median value. It is always one of the values."""
+        return self.quantile_by_node(values, 0.5)
+
+    def quantile_by_node(self, values: Speeds, quantile: float) -> Speeds:
+        """Return that quantile of each node's values. It is always one of the values."""
+        result = np.empty(self.node_count)
         for count in np.flatnonzero(np.bincount(self.counts)).tolist():
             nodes = np.flatnonzero(self.counts == count)
             rows = np.sort(values[self.starts[nodes, None] + np.arange(count)])
-            found[nodes] = rows[:, round(quantile * (count - 1))]
-        return found
+            result[nodes] = rows[:, round(quantile * (count - 1))]
+        return result
 
-    def identify(self, place: int) -> tuple[str, str, str | None]:
+    def identify(self, part: int) -> tuple[str, str, str | None]:
         """Return a part's node, component and serial number."""
-        table, node = self.table, self.node[place]
-        index, serials = place - self.starts[node], table.serials[node]
+        table, node = self.table, self.node[part]
+        index, serials = part - self.starts[node], table.serials[node]
         return table.nodes[node], table.components[node][index], serials[index] if serials else None
 
     @cached_property
-    def software(self) -> tuple[list[Software], Places]:
-        """Its kinds, and which of them each node has."""
-        kinds = {kind: place for place, kind in enumerate(dict.fromkeys(self.table.software))}
-        return list(kinds), np.fromiter(map(kinds.__getitem__, self.table.software), np.intp)
+    def software_setups(self) -> tuple[list[Software], Indices]:
+        """The distinct software setups, and for each node the index of its own among them."""
+        indices = {setup: index for index, setup in enumerate(dict.fromkeys(self.table.software))}
+        return list(indices), np.fromiter(map(indices.__getitem__, self.table.software), np.intp)
 
 
 class Column:
-    """An attribute of `Parts` that is one of its table's columns."""
+    """A descriptor that exposes one column of the table as an attribute of `Parts`."""
 
-    def __init__(self, position: int) -> None:
-        self._position = position
+    def __init__(self, field_index: int) -> None:
+        self._field_index = field_index
 
     def __get__(self, parts: Parts, owner: type) -> Speeds:
-        column: Speeds = parts.table.columns[self._position]
+        column: Speeds = parts.table.columns[self._field_index]
         return column

@@ -1,4 +1,7 @@
-"""Judges one cohort: names the parts that are under a limit, and keeps the blocks that stand."""
+"""Evaluates one cohort: names its stragglers, keeps or ends their blocks, and raises alerts.
+
+A loss that several nodes share probably has one cause, so it also gets one alert.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -8,251 +11,287 @@ from statistics import median
 
 import numpy as np
 
+from preflight.analysis.stragglers.baselines import SeriesColumns
 from preflight.analysis.stragglers.cohorts import Cohort
-from preflight.analysis.stragglers.columns import Flags, Table
-from preflight.analysis.stragglers.peers import MIN_NODES, Runs
-from preflight.analysis.stragglers.robust_statistics import Places, loss_pct
-from preflight.analysis.stragglers.thresholds import HUGE_LOSS, Limit, Limits
-from preflight.analysis.stragglers.version_effects import describe, differences
+from preflight.analysis.stragglers.columns import Table
+from preflight.analysis.stragglers.peers import MIN_NODES
+from preflight.analysis.stragglers.robust_statistics import Flags, Indices, to_loss_pct
+from preflight.analysis.stragglers.rule import HUGE_LOSS, Rule, Thresholds
+from preflight.analysis.stragglers.version_effects import format_differences, format_versions
 from preflight.model import hostlist
 from preflight.model.comparisons import Alert, Comparison, Judged, Straggler
 from preflight.model.settings import MIN_LOSS_PCT
 
-# MERGED: Tells of a loss that several nodes share once, since it probably has one cause.
-
-
-def alerts_of(
-    cohort: Cohort, limits: Limits, stragglers: Mapping[int, Straggler], is_grave: Flags
-) -> list[Alert]:
-    """Group the stragglers, which are given by position, by what they are slower than."""
-    alerts = [
-        *_shared_losses(cohort, limits, stragglers, is_grave),
-        *_lone_fast_node(cohort, limits),
-    ]
-    return list({alert.nodes: alert for alert in reversed(alerts)}.values())
-
-
-def _shared_losses(
-    cohort: Cohort, limits: Limits, stragglers: Mapping[int, Straggler], is_grave: Flags
-) -> Iterator[Alert]:
-    parts, groups = limits.parts, defaultdict[str, list[int]](list)
-    # A node counts if most of its parts are slow: single GPUs that are have nothing in common.
-    typical_speed = parts.by_node(parts.speed)
-    has_lost = parts.by_node(parts.baseline - parts.speed) > parts.own_margin / 2
-    is_behind = parts.by_node(limits.expected - parts.speed) > limits.peers.warning_margin
-    for place, each in stragglers.items():
-        node = parts.node[place]
-        if each.reference == "floor" or each.version:
-            groups[each.against].append(place)
-        elif each.reference == "history" and has_lost[node] and not is_grave[place]:
-            groups["their baselines, and no version explains it"].append(place)
-        elif each.reference == "peers" and is_behind[node]:
-            groups["the other nodes"].append(place)
-    for than, places in groups.items():
-        nodes, first = np.unique(parts.node[places]), stragglers[places[0]]
-        is_shared = len(nodes) > 1
-        if first.reference == "floor":
-            is_shared = len(nodes) >= max(MIN_NODES, parts.nodes / 2)
-            than = f"the published floor of {first.expected:g} {cohort.unit}"
-        elif first.faster_version:
-            than = f"peers with {first.faster_version}, as they have {first.version}"
-        elif first.reference == "peers":
-            is_shared = parts.nodes > 1 and len(nodes) >= parts.nodes / 2
-        if is_shared:
-            expected = median(cohort.speed(stragglers[place].expected) for place in places)
-            shortfall = expected - float(np.median(typical_speed[nodes]))
-            if first.reference == "history":
-                shortfall = float(np.median(parts.by_node(parts.baseline - parts.speed)[nodes]))
-            yield _alert(cohort, limits, nodes.tolist(), shortfall, than)
-
-
-def _lone_fast_node(cohort: Cohort, limits: Limits) -> Iterator[Alert]:
-    """Tell of a node far ahead of all others. It may be the only sound one, or may be lying."""
-    parts, node = limits.parts, limits.peers.lone_fast_node
-    if node is not None:
-        ahead = parts.by_node(parts.speed - limits.expected, 0.75)
-        others = np.flatnonzero(ahead < ahead[node] / 2).tolist()
-        than = f"{parts.table.nodes[node]}, which is too little evidence to block them"
-        yield _alert(cohort, limits, others, float(ahead[node]), than)
-
-
-def _alert(
-    cohort: Cohort, limits: Limits, nodes: Sequence[int], shortfall: float, than: str
-) -> Alert:
-    names, loss = limits.parts.table.nodes, loss_pct(shortfall)
-    who = "the whole fleet" if len(nodes) == len(names) else f"{len(nodes)} of {len(names)} nodes"
-    verb = "are" if 1 < len(nodes) < len(names) else "is"
-    message = f"{cohort.metric}: {who} {verb} {loss:.0f}% slower than {than}"
-    message += " (simulated)" * cohort.simulated
-    folded = _fold(*sorted(names[node] for node in nodes))
-    return Alert(metric=cohort.metric, nodes=folded, loss_pct=loss, message=message)
-
-
-@lru_cache(maxsize=32)
-def _fold(*nodes: str) -> str:
-    """Folding 10,000 names takes longer than judging them, and an alert's nodes seldom change."""
-    return hostlist.fold(nodes)
-
-
-NOT_SLOW = -1
+NO_RULE = -1
 
 
 @dataclass(frozen=True)
 class Verdict:
-    judged: list[Judged]  # to be handed to the next judgement
+    """The result of evaluating one cohort."""
+
+    judged: list[Judged]  # the slow parts, which the next evaluation must be given
     alerts: list[Alert]
     comparison: Comparison
-    limits: Limits = field(compare=False)
+    limits: Thresholds = field(compare=False)
 
     @property
     def stragglers(self) -> list[Straggler]:
-        """The slowest first."""
-        found = (each.suspect for each in self.judged if isinstance(each.suspect, Straggler))
-        return sorted(found, key=lambda straggler: -straggler.loss_pct)
+        """The stragglers, the slowest first."""
+        stragglers = (suspect for suspect, _ in self.judged if isinstance(suspect, Straggler))
+        return sorted(stragglers, key=lambda straggler: -straggler.loss_pct)
 
 
 def judge_cohort(
-    cohort: Cohort, table: Table, before: Iterable[Judged] = (), min_loss_pct: float = MIN_LOSS_PCT
+    cohort: Cohort,
+    table: Table,
+    previous: Iterable[Judged] = (),
+    min_loss_pct: float = MIN_LOSS_PCT,
 ) -> Verdict:
-    """Judge every part by its last two runs. `before` is what the last judgement found."""
-    parts, blocks = Runs(table), dict[int, tuple[Straggler, float]]()
-    for suspect, run_at in before:
+    """Evaluate every part by its last two runs.
+
+    `previous` is what the last evaluation found. A part that it blocked stays blocked until a later
+    run shows that it has recovered.
+    """
+    parts = SeriesColumns(table)
+    blocks: dict[int, tuple[Straggler, float]] = {}
+    for suspect, run_at in previous:
         if suspect.blocks and isinstance(suspect, Straggler):
-            place = table.place_of(suspect.node, suspect.component)
-            blocks |= {} if place is None else {place: (suspect, run_at)}
+            part = table.find_part(suspect.node, suspect.component)
+            if part is not None:
+                blocks[part] = suspect, run_at
     is_blocked = np.zeros(len(parts), bool)
     is_blocked[list(blocks)] = True
-    limits = Limits(cohort, parts, is_blocked, min_loss_pct / 100)
-    slow = _Slow(cohort, limits)
-    found = {place: slow.judged(place) for place in slow.worth_naming().tolist()}
 
-    for place, (was, run_at) in blocks.items():
-        if slow.is_grave[place]:
-            found[place] = slow.judged(place, was)
+    thresholds = Thresholds(cohort, parts, is_blocked, min_loss_pct / 100)
+    slow = _SlowParts(cohort, thresholds)
+    results = {part: slow.describe(part) for part in slow.to_report().tolist()}
+    for part, (block, run_at) in blocks.items():
+        if slow.is_severe[part]:
+            results[part] = slow.describe(part, block)
             continue
-        can_compare = _has_peers(limits, is_blocked, place)
-        if parts.at[place] <= run_at or not _has_recovered(cohort, limits, place, was, can_compare):
-            # A run that had no peers to be judged by can still clear it, once it has some.
-            found[place] = Judged(was, float(parts.at[place]) if can_compare else run_at)
+        has_peers = _has_peers(thresholds, is_blocked, part)
+        has_no_new_run = parts.at[part] <= run_at
+        if has_no_new_run or not _has_recovered(cohort, thresholds, part, block, has_peers):
+            # A run without peers stays new, so that it can clear the part once there are some.
+            results[part] = Judged(block, float(parts.at[part]) if has_peers else run_at)
+
     stragglers = {
-        p: each.suspect for p, each in found.items() if isinstance(each.suspect, Straggler)
+        part: suspect for part, (suspect, _) in results.items() if isinstance(suspect, Straggler)
     }
-    alerts = alerts_of(cohort, limits, stragglers, slow.is_grave)
-    return Verdict(list(found.values()), alerts, _comparison(cohort, limits), limits)
+    alerts = [
+        *_shared_loss_alerts(cohort, thresholds, stragglers, slow.is_severe),
+        *_fast_node_alerts(cohort, thresholds),
+    ]
+    # Of several alerts about the same nodes, the first is kept.
+    alerts = list({alert.nodes: alert for alert in reversed(alerts)}.values())
+    return Verdict(list(results.values()), alerts, _comparison(cohort, thresholds), thresholds)
 
 
-class _Slow:
-    """Which row of the rule each part falls under, and whether it did so twice."""
+class _SlowParts:
+    """Which rule each part falls under, and whether a second run has confirmed it."""
 
-    def __init__(self, cohort: Cohort, limits: Limits) -> None:
-        self._cohort, self._limits, parts = cohort, limits, limits.parts
-        # Nearly all of a run's samples must be slow, or else the median ones of two runs.
-        medians = np.maximum(parts.speed, parts.previous_speed)
-        latest = np.fmin(parts.at_best, medians)
-        twice = np.maximum(parts.at_best, parts.previous_at_best)
-        self._row = np.full(len(parts), NOT_SLOW)
-        self._is_confirmed, self._blocks = np.zeros((2, len(parts)), bool)
-        self.is_grave = np.zeros(len(parts), bool)  # under a limit that blocks, if only once
-        for number, row in enumerate(limits.rows):
-            blocks = (twice < row.speed) & row.blocks
-            applies = (latest < row.speed) & (self._row == NOT_SLOW) | (blocks & ~self._blocks)
+    def __init__(self, cohort: Cohort, thresholds: Thresholds) -> None:
+        self._cohort, self._thresholds = cohort, thresholds
+        parts = thresholds.parts
+        self._rule_index = np.full(len(parts), NO_RULE)
+        self._is_confirmed = np.zeros(len(parts), bool)
+        self._blocks = np.zeros(len(parts), bool)
+        self.is_severe = np.zeros(len(parts), bool)  # under a rule that blocks, if only in one run
+
+        # A part is slow if nearly all samples of its last run are, or the medians of its last two
+        # runs. It is blocked only if nearly all samples of both runs are.
+        better_median = np.maximum(parts.speed, parts.previous_speed)
+        speed_for_reporting = np.fmin(parts.at_best, better_median)
+        speed_for_blocking = np.maximum(parts.at_best, parts.previous_at_best)
+        for index, rule in enumerate(thresholds.rules):
+            blocks = (speed_for_blocking < rule.threshold) & rule.blocks
+            is_first_match = (speed_for_reporting < rule.threshold) & (self._rule_index == NO_RULE)
+            applies = is_first_match | (blocks & ~self._blocks)
             if not applies.any():
                 continue
-            # A retest is wanted only where it could decide something.
-            is_settled = medians < row.speed
-            if row.blocks:
-                is_settled &= blocks | (parts.at_best >= row.speed)
-            self._row[applies], self._is_confirmed[applies] = number, is_settled[applies]
+            is_confirmed = better_median < rule.threshold
+            if rule.blocks:
+                # An unconfirmed part is retested, which is of use only if that could block it.
+                is_confirmed &= blocks | (parts.at_best >= rule.threshold)
+            self._rule_index[applies] = index
+            self._is_confirmed[applies] = is_confirmed[applies]
             self._blocks |= blocks
-            self.is_grave |= applies & row.blocks
+            self.is_severe |= applies & rule.blocks
 
-    def worth_naming(self) -> Places:
-        """List the slow parts. Where a whole node has only changed, its slowest speaks for all."""
-        parts, rows = self._limits.parts, self._limits.rows
-        changes = [n for n, row in enumerate(rows) if row.by_version or row.reference == "history"]
-        is_mild = np.isin(self._row, changes) & ~self.is_grave
-        mild = np.add.reduceat(is_mild, parts.starts, dtype=np.intp)
-        is_merged = is_mild & (mild > parts.counts / 2)[parts.node]
+    def to_report(self) -> Indices:
+        """List the slow parts. Where most of a node has mildly changed, one part stands for all.
+
+        That is its slowest part, or its slowest confirmed one.
+        """
+        parts = self._thresholds.parts
+        change_rules = [
+            index
+            for index, rule in enumerate(self._thresholds.rules)
+            if rule.blames_version or rule.reference == "history"
+        ]
+        is_mild = np.isin(self._rule_index, change_rules) & ~self.is_severe
+        mild_counts = np.add.reduceat(is_mild, parts.starts, dtype=np.intp)
+        is_merged = is_mild & (mild_counts > parts.counts / 2)[parts.node]
         merged = np.flatnonzero(is_merged)
         merged = merged[np.lexsort((parts.speed[merged], ~self._is_confirmed[merged]))]
-        _, first = np.unique(parts.node[merged], return_index=True)
-        return np.union1d(np.flatnonzero((self._row != NOT_SLOW) & ~is_merged), merged[first])
+        _, first_of_each_node = np.unique(parts.node[merged], return_index=True)
+        separate = np.flatnonzero((self._rule_index != NO_RULE) & ~is_merged)
+        return np.union1d(separate, merged[first_of_each_node])
 
-    def judged(self, place: int, block: Straggler | None = None) -> Judged:
-        """Describe a slow part. One that has a `block` needs no second run to keep it."""
-        cohort, parts = self._cohort, self._limits.parts
-        row: Limit = self._limits.rows[self._row[place]]
-        node, component, serial = parts.identify(place)
-        speed, expected = float(parts.speed[place]), float(row.expected[place])
-        version, faster_version = self._versions(place, row) if row.by_version else (None, None)
+    def describe(self, part: int, block: Straggler | None = None) -> Judged:
+        """Build the record of a slow part. An existing `block` needs no second run to continue."""
+        cohort, parts = self._cohort, self._thresholds.parts
+        rule: Rule = self._thresholds.rules[self._rule_index[part]]
+        # `rebaseline` ends a block against the baseline, so no other block may turn into one.
+        if block and block.reference != "history" and rule.reference == "history":
+            return Judged(block, float(parts.at[part]))
+        node, component, serial = parts.identify(part)
+        speed, expected = float(parts.speed[part]), float(rule.expected[part])
+        version, faster_version = self._blamed_versions(part, rule)
         straggler = Straggler(
             node=node,
             component=component,
             metric=cohort.metric,
-            loss_pct=loss_pct(expected - speed),
+            loss_pct=to_loss_pct(expected - speed),
             value=cohort.value(speed),
             expected=cohort.value(expected),
             unit=cohort.unit,
-            reference=row.reference,
+            reference=rule.reference,
             peers=len(parts) - 1,
-            confirmed=bool(block or self._is_confirmed[place]),
-            blocks=bool(block or self._blocks[place]),
+            confirmed=bool(block or self._is_confirmed[part]),
+            blocks=bool(block or self._blocks[part]),
             simulated=cohort.simulated,
             serial=serial,
             sustained=cohort.is_sustained,
             version=version or None,
             faster_version=faster_version or None,
         )
-        # `rebaseline` ends a block against a part's own past, so no other may turn into one.
-        if block and block.reference != "history" and row.reference == "history":
-            straggler = block
-        return Judged(straggler, float(parts.at[place]))
+        return Judged(straggler, float(parts.at[part]))
 
-    def _versions(self, place: int, row: Limit) -> tuple[str, str | None]:
-        limits, parts = self._limits, self._limits.parts
-        ours, theirs = (parts.table.software[n] for n in (parts.node[place], limits.typical_node))
-        if row.reference == "history":
-            return describe(ours.slowed), None
-        return differences(ours, theirs, limits.versions.subjects)
+    def _blamed_versions(self, part: int, rule: Rule) -> tuple[str, str]:
+        """Return the versions that explain the loss, and the faster ones. Either may be empty."""
+        if not rule.blames_version:
+            return "", ""
+        thresholds, parts = self._thresholds, self._thresholds.parts
+        software = parts.table.software[parts.node[part]]
+        if rule.reference == "history":
+            return format_versions(software.slowed), ""
+        typical_software = parts.table.software[thresholds.typical_node]
+        return format_differences(software, typical_software, thresholds.versions.relevant_names)
 
 
-def _has_peers(limits: Limits, is_blocked: Flags, place: int) -> bool:
-    """Say whether there is enough in the cohort to show that a blocked part is good."""
-    parts = limits.parts
-    is_enough = limits.peers.is_measured or (parts.nodes > 1 and parts.has_baseline[place])
+def _has_peers(thresholds: Thresholds, is_blocked: Flags, part: int) -> bool:
+    """Return whether the cohort has enough other parts to show that a blocked part is good."""
+    parts = thresholds.parts
+    is_enough = thresholds.peers.is_measured or (parts.node_count > 1 and parts.has_baseline[part])
     return bool(is_enough and not is_blocked.all())
 
 
 def _has_recovered(
-    cohort: Cohort, limits: Limits, place: int, block: Straggler, has_peers: bool
+    cohort: Cohort, thresholds: Thresholds, part: int, block: Straggler, has_peers: bool
 ) -> bool:
-    """Say whether the latest run of a blocked part is good, given that it is under no limit.
+    """Return whether the latest run of a blocked part, which no rule would block, is good.
 
-    Margins widen as peers leave, so the part must also have made up half of what it lacked. With
-    no peers it is held to the speed that was expected of it, in two runs if the workload is new.
+    Margins widen as peers leave, so the part must also have made up half of its shortfall. With no
+    peers it is held to the speed that was expected of it, and needs two runs of a new workload.
     """
-    parts = limits.parts
-    is_replaced = parts.identify(place)[2] not in (block.serial, None) and block.serial is not None
+    parts = thresholds.parts
+    _, _, serial = parts.identify(part)
+    is_replaced = None not in (serial, block.serial) and serial != block.serial
     if has_peers and is_replaced:
         return True
-    was_expected = cohort.speed(block.expected)
-    allowed = max(limits.min_loss, min(was_expected - cohort.speed(block.value), HUGE_LOSS) / 2)
+    old_expected = cohort.speed(block.expected)
+    old_shortfall = old_expected - cohort.speed(block.value)
+    margin = max(thresholds.min_shortfall, min(old_shortfall, HUGE_LOSS) / 2)
     if has_peers:
-        return bool(limits.expected[place] - parts.speed[place] < allowed)
-    is_first_run = np.isnan(parts.previous_speed[place]) and not is_replaced
+        return bool(thresholds.peer_speed[part] - parts.speed[part] < margin)
+    is_first_run = np.isnan(parts.previous_speed[part]) and not is_replaced
     is_comparable = block.unit == cohort.unit and not is_first_run
-    return bool(is_comparable and was_expected - parts.speed[place] < allowed)
+    return bool(is_comparable and old_expected - parts.speed[part] < margin)
 
 
-def _comparison(cohort: Cohort, limits: Limits) -> Comparison:
-    parts, peers = limits.parts, limits.peers
+def _comparison(cohort: Cohort, thresholds: Thresholds) -> Comparison:
+    parts, peers = thresholds.parts, thresholds.peers
     return Comparison(
         metric=cohort.metric,
         workload=cohort.description,
         unit=cohort.unit,
-        nodes=parts.nodes,
+        nodes=parts.node_count,
         parts=len(parts),
-        typical=cohort.value(limits.typical),
+        typical=cohort.value(thresholds.typical_speed),
         spread_pct=round(100 * peers.sigma, 2) if peers.is_measured else None,
-        margin_pct=loss_pct(peers.margin) if peers.is_measured else None,
+        margin_pct=to_loss_pct(peers.margin) if peers.is_measured else None,
     )
+
+
+def _shared_loss_alerts(
+    cohort: Cohort, thresholds: Thresholds, stragglers: Mapping[int, Straggler], is_severe: Flags
+) -> Iterator[Alert]:
+    """Yield an alert for each reference that enough nodes are slower than."""
+    parts = thresholds.parts
+    # A node counts if most of its parts are slow. Single slow GPUs have nothing in common.
+    node_speeds = parts.median_by_node(parts.speed)
+    node_losses = parts.median_by_node(parts.baseline - parts.speed)
+    node_shortfalls = parts.median_by_node(thresholds.peer_speed - parts.speed)
+    has_slowed = node_losses > parts.baseline_margin / 2
+    is_behind = node_shortfalls > thresholds.peers.warning_margin
+
+    parts_by_reference = defaultdict[str, list[int]](list)
+    for part, straggler in stragglers.items():
+        node = parts.node[part]
+        if straggler.reference == "floor" or straggler.version:
+            parts_by_reference[straggler.against].append(part)
+        elif straggler.reference == "history" and has_slowed[node] and not is_severe[part]:
+            parts_by_reference["their baselines, and no version change explains it"].append(part)
+        elif straggler.reference == "peers" and is_behind[node]:
+            parts_by_reference["the other nodes"].append(part)
+
+    for reference, slow_parts in parts_by_reference.items():
+        nodes, example = np.unique(parts.node[slow_parts]), stragglers[slow_parts[0]]
+        is_shared = len(nodes) > 1
+        if example.reference == "floor":
+            is_shared = len(nodes) >= max(MIN_NODES, parts.node_count / 2)
+            reference = f"the published floor of {example.expected:g} {cohort.unit}"
+        elif example.faster_version:
+            reference = f"peers with {example.faster_version}; they have {example.version}"
+        elif example.reference == "peers":
+            is_shared = parts.node_count > 1 and len(nodes) >= parts.node_count / 2
+        if not is_shared:
+            continue
+        if example.reference == "history":
+            shortfall = float(np.median(node_losses[nodes]))
+        else:
+            expected = median(cohort.speed(stragglers[part].expected) for part in slow_parts)
+            shortfall = expected - float(np.median(node_speeds[nodes]))
+        yield _alert(cohort, parts.table, nodes.tolist(), shortfall, reference)
+
+
+def _fast_node_alerts(cohort: Cohort, thresholds: Thresholds) -> Iterator[Alert]:
+    """Yield an alert if one node is far ahead. It may be the only healthy one, or may be lying."""
+    parts, fast_node = thresholds.parts, thresholds.peers.lone_fast_node
+    if fast_node is not None:
+        leads = parts.quantile_by_node(parts.speed - thresholds.peer_speed, 0.75)
+        others = np.flatnonzero(leads < leads[fast_node] / 2).tolist()
+        reference = f"{parts.table.nodes[fast_node]}; one fast node is not enough to block them"
+        yield _alert(cohort, parts.table, others, float(leads[fast_node]), reference)
+
+
+def _alert(
+    cohort: Cohort, table: Table, nodes: Sequence[int], shortfall: float, reference: str
+) -> Alert:
+    if len(nodes) == len(table.nodes):
+        subject = "the whole fleet is"
+    else:
+        subject = f"{len(nodes)} of {len(table.nodes)} nodes {'are' if len(nodes) > 1 else 'is'}"
+    loss_pct = to_loss_pct(shortfall)
+    message = f"{cohort.metric}: {subject} {loss_pct:.0f}% slower than {reference}"
+    if cohort.simulated:
+        message += " (simulated)"
+    folded = _fold_cached(*sorted(table.nodes[node] for node in nodes))
+    return Alert(metric=cohort.metric, nodes=folded, loss_pct=loss_pct, message=message)
+
+
+@lru_cache(maxsize=32)
+def _fold_cached(*nodes: str) -> str:
+    """Fold names into a host list, which for 10,000 nodes takes longer than evaluating them."""
+    return hostlist.fold(nodes)

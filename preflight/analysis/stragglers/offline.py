@@ -1,4 +1,4 @@
-"""Judges results that were never sent to a server, by the server's own rule."""
+"""Finds stragglers in results that were never sent to a server, by the server's own rule."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -32,11 +32,12 @@ class NodeRun:
 
 
 class Comparer:
-    """One cohort, kept in memory as a server keeps it in its database."""
+    """One cohort's histories and last verdict, kept in memory in place of a server's database."""
 
     def __init__(self, cohort: Cohort, min_loss_pct: float = MIN_LOSS_PCT) -> None:
         self._cohort, self._min_loss_pct = cohort, min_loss_pct
-        self._histories, self._changed = defaultdict[str, History](History), dict[str, History]()
+        self._histories: dict[str, History] = defaultdict(History)
+        self._changed: dict[str, History] = {}
         self._table = Table()
         self._verdict: Verdict | None = None
 
@@ -47,36 +48,38 @@ class Comparer:
         versions: Mapping[str, str],
         serials: Mapping[str, str | None] | None = None,
     ) -> None:
+        """Record one benchmark of a node, given as a run for each component."""
         history = self._changed[node] = self._histories[node]
         history.add(runs, versions, serials)
 
     def judge(self) -> Verdict:
+        """Evaluate the cohort, with all the runs that were added so far."""
         self._table.update([history.as_member(node) for node, history in self._changed.items()])
         self._changed.clear()
-        before = self._verdict.judged if self._verdict else ()
-        self._verdict = judge_cohort(self._cohort, self._table, before, self._min_loss_pct)
+        previous = self._verdict.judged if self._verdict else ()
+        self._verdict = judge_cohort(self._cohort, self._table, previous, self._min_loss_pct)
         return self._verdict
 
 
 def judge_runs(runs: Iterable[NodeRun], min_loss_pct: float = MIN_LOSS_PCT) -> Judgement:
-    """Judge each node's latest runs. They must come oldest first; the nodes may be in any order."""
-    cohorts = dict[Cohort, Comparer]()
+    """Find the stragglers among these runs. Each node's runs must come oldest first."""
+    comparers = dict[Cohort, Comparer]()
     for run in runs:
-        measured = by_cohort(judged_of(run.measurements), run.inventory, run.simulated)
-        for cohort, theirs in measured.items():
-            if cohort not in cohorts:
-                cohorts[cohort] = Comparer(cohort, min_loss_pct)
-            cohorts[cohort].add(
+        groups = by_cohort(judged_of(run.measurements), run.inventory, run.simulated)
+        for cohort, measurements in groups.items():
+            if cohort not in comparers:
+                comparers[cohort] = Comparer(cohort, min_loss_pct)
+            comparers[cohort].add(
                 run.node,
-                {each.component: summarise(cohort, each.samples, at=0) for each in theirs},
-                versions_of(theirs[0], run.inventory),
-                {each.component: serial_of(each.component, run.inventory) for each in theirs},
+                {m.component: summarise(cohort, m.samples, at=0) for m in measurements},
+                versions_of(measurements[0], run.inventory),
+                {m.component: serial_of(m.component, run.inventory) for m in measurements},
             )
-    verdicts = [comparer.judge() for comparer in cohorts.values()]
+    verdicts = [comparer.judge() for comparer in comparers.values()]
     stragglers = (straggler for verdict in verdicts for straggler in verdict.stragglers)
     return Judgement(
         stragglers=sorted(stragglers, key=lambda straggler: -straggler.loss_pct),
         alerts=[alert for verdict in verdicts for alert in verdict.alerts],
         comparisons=[verdict.comparison for verdict in verdicts],
-        simulated=any(cohort.simulated for cohort in cohorts),
+        simulated=any(cohort.simulated for cohort in comparers),
     )

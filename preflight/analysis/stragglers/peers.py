@@ -1,155 +1,137 @@
-"""Chooses the parts that the others are compared with, and finds their speed and spread."""
+"""Chooses the parts of a cohort that serve as peers, and estimates their speed and spread."""
 
 import math
 from dataclasses import dataclass
-from functools import cached_property
 from statistics import NormalDist
 
 import numpy as np
 
-from preflight.analysis.stragglers.baselines import BASELINE_RUNS, MIN_CHANGE, Series
-from preflight.analysis.stragglers.columns import Column, Flags, Parts
+from preflight.analysis.stragglers.baselines import MIN_CHANGE, SeriesColumns
 from preflight.analysis.stragglers.robust_statistics import (
     MAX_LOSS,
+    Flags,
     Speeds,
-    cautious_sigma,
-    margin_of,
-    normal_among_nodes,
-    shortfall_of,
+    fit_healthy_parts,
+    outlier_margin,
+    to_shortfall,
 )
 
-# MERGED: A cohort's runs as columns, and how they compare with each part's own past.
-
-
-RUN_SIGMA = 0.004  # assumed, until enough nodes say otherwise
-OWN_SIGMAS = 4  # fewer than against peers, since a part is only degraded for it
-MEDIAN_RANGE_OF_THREE = 1.588  # in standard deviations
-
-
-def _column(name: str) -> Column:
-    return Column(Series._fields.index(name))
-
-
-class Runs(Parts):
-    """The fields of `Series`, for every part of a cohort."""
-
-    at, speed, at_best, noise = map(_column, ("at", "speed", "at_best", "noise"))
-    previous_speed, previous_at_best = _column("previous_speed"), _column("previous_at_best")
-    first, second, third, usual = map(_column, ("first", "second", "third", "usual"))
-    version_loss, accepted_loss = _column("version_loss"), _column("accepted_loss")
-    raised_at, all_steps, last_step = map(_column, ("raised_at", "all_steps", "last_step"))
-
-    @cached_property
-    def has_baseline(self) -> Flags:
-        known: Flags = ~(np.isnan(self.third) & np.isnan(self.raised_at))
-        return known
-
-    @cached_property
-    def baseline(self) -> Speeds:
-        """Each part's baseline, or as much of one as its runs so far give."""
-        return self.usual + self.version_loss
-
-    @cached_property
-    def typical_noise(self) -> float:
-        return self.typical(self.noise)
-
-    @cached_property
-    def own_margin(self) -> float:
-        """How far below its baseline a part may be, by the scatter of the cohort's first runs."""
-        first = self.first, self.second, self.third
-        is_known, ranges = ~np.isnan(self.third), np.max(first, axis=0) - np.min(first, axis=0)
-        sigma = np.fmax(self.typical(ranges, is_known) / MEDIAN_RANGE_OF_THREE, self.typical_noise)
-        sigma = cautious_sigma(sigma, 2 * int(np.count_nonzero(is_known)), RUN_SIGMA)
-        margin = OWN_SIGMAS * sigma * math.sqrt(1 + 1.35 / BASELINE_RUNS)
-        return min(max(margin, MIN_CHANGE), shortfall_of(MAX_LOSS))
-
-
-MIN_NODES = 3  # with two, the spread cannot be measured
-MIN_PARTS = 4  # unless they have enough parts between them
-CAN_SPARE_A_NODE = 5  # from this many nodes, no single one sets the speed for the rest
-FAST_SHARE = 0.05  # of the nodes, that must be fast for the others to be held to their speed
-PEER_SIGMA = 0.02  # assumed until enough nodes say otherwise; the widest of five public fleets
-NAMED_IN_ERROR = 0.0015  # the share of healthy nodes that may be degraded as clearly slower
+# Measuring the spread takes this many nodes, or else this many parts.
+MIN_NODES = 3
+MIN_PARTS = 4
+# From this many nodes on, the fast nodes that set the standard must be at least two, and at least
+# this share of the cohort.
+MIN_NODES_TO_DOUBT_ONE = 5
+MIN_FAST_SHARE = 0.05
+PRIOR_PEER_SIGMA = 0.02  # the widest spread of five public fleets
+FALSE_WARNING_RATE = 0.0015  # the share of healthy nodes that may be degraded as clearly slower
 
 
 @dataclass(frozen=True)
 class Peers:
-    typical: float  # with the commonest software
+    """The speed and spread of a cohort's healthy parts, and the margins that follow from them."""
+
+    typical: float  # their median speed, with the commonest software
     sigma: float
     is_measured: bool  # there are enough of them to know the spread
-    margin: float  # further behind than this, a part is slow
-    warning_margin: float  # further behind than this, it is clearly slower than most
-    is_slower_half: Flags  # by node: one of a group too large to block, behind all the rest
-    lone_fast_node: int | None  # far ahead of the rest, but alone
+    margin: float  # a part that is further behind than this is slow
+    warning_margin: float  # a part that is further behind than this is clearly slower than most
+    is_slower_half: Flags  # by node: it is in a slow group that is too large to block
+    lone_fast_node: int | None  # the node that alone is far ahead of the rest
 
 
-def peers_of(parts: Runs, offset: Speeds, is_blocked: Flags, min_loss: float) -> Peers:
-    """Measure the cohort by its sound parts. `offset` is what software adds to each one's speed."""
-    # One fast run is not yet what the others are held to.
-    has_gained = parts.has_baseline & (parts.speed > parts.usual + parts.own_margin)
-    speeds = np.where(has_gained, parts.usual, parts.speed) - offset
-    is_peer, is_fleet_slower = _without_losses(parts, speeds, is_blocked)
-    is_peer, lone_fast_node = _near_the_fastest(parts, speeds, is_peer)
-    is_slower_half: Flags = np.zeros(parts.nodes, bool)
+def measure_peers(
+    parts: SeriesColumns, version_offset: Speeds, is_blocked: Flags, min_loss: float
+) -> Peers:
+    """Estimate the speed and spread of the cohort's healthy parts.
+
+    `version_offset` is what its software adds to each part's speed. It is taken off first, so that
+    parts with different software can be pooled.
+    """
+    # One fast run does not raise the standard: the part counts with its usual speed.
+    has_gained = parts.has_baseline & (parts.speed > parts.usual + parts.baseline_margin)
+    speeds = np.where(has_gained, parts.usual, parts.speed) - version_offset
+    is_peer, is_fleet_slower = _exclude_slowed_parts(parts, speeds, is_blocked)
+    is_peer, lone_fast_node = _exclude_far_behind(parts, speeds, is_peer)
+    is_slower_half: Flags = np.zeros(parts.node_count, bool)
     if not is_fleet_slower:
-        is_slower_half = _slower_half(parts, speeds, is_peer, min_loss)
+        is_slower_half = _find_slower_half(parts, speeds, is_peer, min_loss)
         is_peer &= ~is_slower_half[parts.node]
 
-    normal = normal_among_nodes(speeds[is_peer], parts.node[is_peer], PEER_SIGMA)
-    # Parts cannot truly be closer to each other than one run is to itself.
-    sigma = max(normal.sigma, parts.typical_noise)
-    votes = int(np.count_nonzero(parts.voters))
-    is_measured, per_node = parts.nodes >= MIN_NODES or votes >= MIN_PARTS, votes / parts.nodes
-    # A node's GPUs share its air and its power, so eight of them tell as much as three apart.
-    independent = int(np.count_nonzero(is_peer)) * normal.share / (1 + (per_node - 1) / 4)
-    margin = margin_of(sigma if is_measured else 1, max(independent, 1), PEER_SIGMA, min_loss)
-    rare = -NormalDist().inv_cdf(NAMED_IN_ERROR / per_node) * sigma
-    warning_margin = min(max(rare, shortfall_of(min_loss)), margin)
+    fit = fit_healthy_parts(speeds[is_peer], parts.node[is_peer], PRIOR_PEER_SIGMA)
+    # Parts cannot truly be closer to each other than a run's own noise.
+    sigma = max(fit.sigma, parts.typical_noise)
+    voter_count = int(np.count_nonzero(parts.is_voter))
+    is_measured = parts.node_count >= MIN_NODES or voter_count >= MIN_PARTS
+
+    # A node's GPUs share its air and its power, so eight of them count as three independent values.
+    parts_per_node = voter_count / parts.node_count
+    design_effect = 1 + (parts_per_node - 1) / 4
+    sample_size = max(int(np.count_nonzero(is_peer)) * fit.healthy_share / design_effect, 1)
+    # An unknown spread is taken to be huge, which gives the widest margin.
+    margin = outlier_margin(sigma if is_measured else 1, sample_size, PRIOR_PEER_SIGMA, min_loss)
+    warning_z_score = -NormalDist().inv_cdf(FALSE_WARNING_RATE / parts_per_node)
+    warning_margin = min(max(warning_z_score * sigma, to_shortfall(min_loss)), margin)
     return Peers(
-        normal.centre, sigma, is_measured, margin, warning_margin, is_slower_half, lone_fast_node
+        fit.centre, sigma, is_measured, margin, warning_margin, is_slower_half, lone_fast_node
     )
 
 
-def _without_losses(parts: Runs, speeds: Speeds, is_blocked: Flags) -> tuple[Flags, bool]:
-    """Leave out blocked parts and those that have lost speed, so that they lower no standard.
+def _exclude_slowed_parts(
+    parts: SeriesColumns, speeds: Speeds, is_blocked: Flags
+) -> tuple[Flags, bool]:
+    """Return which parts are peers, and whether the fleet as a whole has become slower.
 
-    Once two thirds of the cohort is slower than the parts that remain, the loss is the fleet's
-    and counts. The second result says so.
+    Blocked parts and parts that have lost speed are left out, so that they do not lower the
+    standard. But once two thirds of the cohort is slower than the parts that remain, the loss is
+    the fleet's, and the slowed parts are peers again.
     """
-    has_lost = parts.has_baseline & (parts.speed < parts.usual - parts.own_margin)
-    is_sound = parts.voters & ~is_blocked & ~has_lost
-    with_losses = is_sound | (parts.voters & has_lost)
-    if not with_losses.any():
-        return parts.voters.copy(), False
-    if not has_lost.any():
-        return is_sound, False
-    upper_third = np.quantile(speeds[with_losses], 2 / 3, method="higher")
-    if parts.typical(speeds, is_sound) < upper_third + MIN_CHANGE / 2:
-        return is_sound, False
-    return with_losses, True
+    has_slowed = parts.has_baseline & (parts.speed < parts.usual - parts.baseline_margin)
+    is_healthy = parts.is_voter & ~is_blocked & ~has_slowed
+    is_healthy_or_slowed = is_healthy | (parts.is_voter & has_slowed)
+    if not is_healthy_or_slowed.any():
+        return parts.is_voter.copy(), False
+    if not has_slowed.any():
+        return is_healthy, False
+    upper_tercile = np.quantile(speeds[is_healthy_or_slowed], 2 / 3, method="higher")
+    if parts.median(speeds, is_healthy) < upper_tercile + MIN_CHANGE / 2:
+        return is_healthy, False
+    return is_healthy_or_slowed, True
 
 
-def _near_the_fastest(parts: Runs, speeds: Speeds, is_peer: Flags) -> tuple[Flags, int | None]:
-    """Leave out parts that are over 20% behind the fastest nodes, even if they are the majority."""
+def _exclude_far_behind(
+    parts: SeriesColumns, speeds: Speeds, is_peer: Flags
+) -> tuple[Flags, int | None]:
+    """Leave out the parts that are over 20% behind the fast nodes, even if they are the majority.
+
+    Return the remaining peers, and the node that is over 20% ahead of the fast ones, if any.
+    """
     nodes = np.flatnonzero(parts.any_by_node(is_peer))
-    by_node = parts.by_node(speeds, 0.75)[nodes]
-    needed = max(2, math.ceil(FAST_SHARE * parts.nodes)) if parts.nodes >= CAN_SPARE_A_NODE else 1
-    fast, reach = np.sort(by_node)[-needed:][0], shortfall_of(MAX_LOSS)
-    is_near = is_peer & (speeds >= fast - reach)
-    lone = int(nodes[by_node.argmax()]) if by_node.max() > fast + reach else None
-    return is_near if is_near.any() else is_peer, lone
+    node_speeds = parts.quantile_by_node(speeds, 0.75)[nodes]
+    fast_count = 1
+    if parts.node_count >= MIN_NODES_TO_DOUBT_ONE:
+        fast_count = max(2, math.ceil(MIN_FAST_SHARE * parts.node_count))
+    fast_speed = np.sort(node_speeds)[-fast_count:][0]
+    max_gap = to_shortfall(MAX_LOSS)
+    is_near = is_peer & (speeds >= fast_speed - max_gap)
+    has_lone_fast_node = node_speeds.max() > fast_speed + max_gap
+    lone_fast_node = int(nodes[node_speeds.argmax()]) if has_lone_fast_node else None
+    return is_near if is_near.any() else is_peer, lone_fast_node
 
 
-def _slower_half(parts: Runs, speeds: Speeds, is_peer: Flags, min_loss: float) -> Flags:
-    """Flag the slower nodes, if they are at least half and a clear gap parts them from the rest.
+def _find_slower_half(
+    parts: SeriesColumns, speeds: Speeds, is_peer: Flags, min_loss: float
+) -> Flags:
+    """Flag the slower nodes, if they are at least half and a clear gap divides them from the rest.
 
-    They would otherwise pass for typical.
+    The median would otherwise lie among them.
     """
-    by_node, has_peers = parts.by_node(speeds), parts.any_by_node(is_peer)
-    rising = np.sort(by_node[has_peers])
-    count = len(rising)
-    fewest_fast = 1 if parts.nodes == 2 else max(2, math.ceil(count / 4))
-    splits = np.arange(math.ceil(count / 2), count - fewest_fast + 1)
-    splits = splits[rising[splits] - rising[splits - 1] > shortfall_of(min_loss)]
-    is_slower: Flags = by_node < (rising[splits[0]] if len(splits) else -math.inf)
-    return is_slower & has_peers
+    node_speeds, has_peer_part = parts.median_by_node(speeds), parts.any_by_node(is_peer)
+    ascending = np.sort(node_speeds[has_peer_part])
+    count = len(ascending)
+    min_fast_count = 1 if parts.node_count == 2 else max(2, math.ceil(count / 4))
+    # A split is the index of the slowest node on the fast side of a gap.
+    splits = np.arange(math.ceil(count / 2), count - min_fast_count + 1)
+    splits = splits[ascending[splits] - ascending[splits - 1] > to_shortfall(min_loss)]
+    is_slower: Flags = node_speeds < (ascending[splits[0]] if len(splits) else -math.inf)
+    return is_slower & has_peer_part

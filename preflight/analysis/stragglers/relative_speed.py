@@ -1,4 +1,4 @@
-"""One figure for each node's speed: how far its worst benchmark falls short of its peers'."""
+"""Gives each node one relative speed: how far its worst benchmark falls short of its peers'."""
 
 import math
 from collections.abc import Collection, Iterable, Sequence
@@ -7,24 +7,28 @@ from typing import NamedTuple
 
 import numpy as np
 
-from preflight.analysis.node_selection import LAST
+from preflight.analysis.node_selection import STRAGGLER_PENALTY
+from preflight.analysis.stragglers.baselines import Series
 from preflight.analysis.stragglers.cohorts import Cohort
 from preflight.analysis.stragglers.columns import Table
-from preflight.analysis.stragglers.robust_statistics import Places
+from preflight.analysis.stragglers.robust_statistics import Indices
 
+AT, SPEED, NOISE, PREVIOUS_SPEED = map(
+    Series._fields.index, ("at", "speed", "noise", "previous_speed")
+)
 BUSBW = "allreduce.busbw", "GB/s"
-NOISE_SIGMAS = 3
-MEAN_STEP_TO_SIGMA = math.sqrt(math.pi) / 2
+NOISE_Z_SCORE = 3
+MEAN_DIFFERENCE_TO_SIGMA = math.sqrt(math.pi) / 2  # for the difference of two normal values
 
 
 class Pace(NamedTuple):
-    """Times are those of the runs. What is not known is NaN."""
+    """A node's speed relative to its peers, and when it was measured. NaN stands for unknown."""
 
     ran_at: float
-    is_compared: bool  # with peers, in any benchmark
+    is_compared: bool  # it has peers in some benchmark
     shortfall: float  # as a share of the typical speed, and negative if it is ahead everywhere
-    loss: float  # what noise does not explain of any shortfall; see also `with_stragglers`
-    metric: str  # of its shortfall
+    loss: float  # its largest shortfall beyond noise, plus a penalty if it is a straggler
+    metric: str  # the one with the largest shortfall
     busbw: float  # GB/s
     busbw_at: float
     typical_busbw: float
@@ -34,34 +38,41 @@ NEVER_RAN = Pace(math.nan, False, math.nan, math.nan, "", math.nan, math.nan, ma
 
 
 def gist_of(rows: Collection[Sequence[float]]) -> tuple[float, float, float]:
-    """Of one node's `Series` in one cohort: when, its slowest part's speed, and a run's noise."""
-    steps = [abs(row[1] - row[4]) for row in rows if not math.isnan(row[4])]
-    within, between = fmean([row[3] for row in rows]), MEAN_STEP_TO_SIGMA * fmean(steps or [0])
-    return max(row[0] for row in rows), min(row[1] for row in rows), max(within, between)
+    """Summarise one node's `Series` in a cohort: its latest time, slowest speed and noise."""
+    differences = [
+        abs(row[SPEED] - row[PREVIOUS_SPEED]) for row in rows if not math.isnan(row[PREVIOUS_SPEED])
+    ]
+    noise_within_runs = fmean([row[NOISE] for row in rows])
+    noise_between_runs = MEAN_DIFFERENCE_TO_SIGMA * fmean(differences or [0])
+    noise = max(noise_within_runs, noise_between_runs)
+    return max(row[AT] for row in rows), min(row[SPEED] for row in rows), noise
 
 
-def paces_of(gists: Iterable[tuple[Cohort, Table]]) -> dict[str, Pace]:
-    """Each table has a `gist_of` for each node. Of a metric, only a node's latest cohort counts."""
-    tables = [(cohort, table) for cohort, table in gists if table.nodes]
-    names, places_in = _places_of([table for _, table in tables])
+def paces_of(summaries: Iterable[tuple[Cohort, Table]]) -> dict[str, Pace]:
+    """Return each node's relative speed, from tables that hold one summary for each node.
+
+    Of several cohorts with the same metric, only the one in which a node ran last counts for it.
+    """
+    tables = [(cohort, table) for cohort, table in summaries if table.nodes]
+    names, table_indices = _index_nodes([table for _, table in tables])
     ran_at, shortfall, loss, busbw, busbw_at, typical_busbw = np.full((6, len(names)), np.nan)
     worst_metric = np.full(len(names), "", object)
     for metric in sorted({cohort.metric for cohort, _ in tables}):
-        latest, behind, lost = np.full((3, len(names)), np.nan)
-        for cohort, table in (each for each in tables if each[0].metric == metric):
-            places, (at, speed, noise) = places_in[table], table.columns
+        metric_ran_at, metric_shortfall, metric_loss = np.full((3, len(names)), np.nan)
+        for cohort, table in (pair for pair in tables if pair[0].metric == metric):
+            indices, (at, speed, noise) = table_indices[table], table.columns
             typical = np.quantile(speed, 0.5, method="higher")
-            is_latest = ~(latest[places] > at)
-            places, at, speed = places[is_latest], at[is_latest], speed[is_latest]
+            is_latest = ~(metric_ran_at[indices] > at)  # also true where it is still NaN
+            indices, at, speed = indices[is_latest], at[is_latest], speed[is_latest]
             gap = speed - typical if len(table.nodes) > 1 else np.full(len(speed), np.nan)
-            latest[places], behind[places] = at, -np.expm1(gap)
-            lost[places] = np.maximum(-np.expm1(gap + NOISE_SIGMAS * np.median(noise)), 0)
+            metric_ran_at[indices], metric_shortfall[indices] = at, -np.expm1(gap)
+            metric_loss[indices] = np.maximum(-np.expm1(gap + NOISE_Z_SCORE * np.median(noise)), 0)
             if (metric, cohort.unit) == BUSBW and cohort.better == "higher":
-                busbw[places], busbw_at[places] = np.exp(speed), at
-                typical_busbw[places] = math.exp(typical)
-        worst_metric[~np.isnan(behind) & ~(behind <= shortfall)] = metric
-        ran_at, shortfall = np.fmax(ran_at, latest), np.fmax(shortfall, behind)
-        loss = np.fmax(loss, lost)
+                busbw[indices], busbw_at[indices] = np.exp(speed), at
+                typical_busbw[indices] = math.exp(typical)
+        worst_metric[~np.isnan(metric_shortfall) & ~(metric_shortfall <= shortfall)] = metric
+        ran_at, shortfall = np.fmax(ran_at, metric_ran_at), np.fmax(shortfall, metric_shortfall)
+        loss = np.fmax(loss, metric_loss)
     busbw = busbw.round(9)  # a logarithm and back can leave 300 a hair under 300
     is_compared = ~np.isnan(loss)
     columns = ran_at, is_compared, shortfall, loss, worst_metric, busbw, busbw_at, typical_busbw
@@ -69,19 +80,24 @@ def paces_of(gists: Iterable[tuple[Cohort, Table]]) -> dict[str, Pace]:
     return dict(zip(names, map(Pace._make, rows), strict=True))
 
 
-def with_stragglers(paces: dict[str, Pace], stragglers: Collection[str]) -> dict[str, Pace]:
-    """Mark the nodes that are clearly slower than most, so that `best_set` takes them last."""
-    marked = {name: paces[name] for name in stragglers if name in paces}
-    return paces | {name: pace._replace(loss=LAST + pace.loss) for name, pace in marked.items()}
+def with_stragglers(speeds: dict[str, Pace], stragglers: Collection[str]) -> dict[str, Pace]:
+    """Add a penalty to the loss of each straggler, so that node selection takes it last."""
+    marked = {name: speeds[name] for name in stragglers if name in speeds}
+    return speeds | {
+        name: speed._replace(loss=STRAGGLER_PENALTY + speed.loss) for name, speed in marked.items()
+    }
 
 
-def _places_of(tables: Iterable[Table]) -> tuple[list[str], dict[Table, Places]]:
-    """All their nodes, and where each table's are among those. Most tables list the same."""
-    place_of, places_in, last = dict[str, int](), dict[Table, Places](), Table()
+def _index_nodes(tables: Iterable[Table]) -> tuple[list[str], dict[Table, Indices]]:
+    """Return the nodes of all tables, and the indices of each table's nodes among them.
+
+    Most tables list the same nodes, and then share one array.
+    """
+    name_indices, table_indices, previous = dict[str, int](), dict[Table, Indices](), Table()
     for table in tables:
-        if table.nodes == last.nodes:
-            places_in[table] = places_in[last]
+        if table.nodes == previous.nodes:
+            table_indices[table] = table_indices[previous]
         else:
-            places = [place_of.setdefault(name, len(place_of)) for name in table.nodes]
-            places_in[table], last = np.array(places, np.intp), table
-    return list(place_of), places_in
+            indices = [name_indices.setdefault(name, len(name_indices)) for name in table.nodes]
+            table_indices[table], previous = np.array(indices, np.intp), table
+    return list(name_indices), table_indices

@@ -1,4 +1,4 @@
-"""What is normal in a sample of which up to a third may be slow, and how far is too far."""
+"""Estimates the median and spread of a sample of which up to a third may be slow outliers."""
 
 import math
 from dataclasses import dataclass, replace
@@ -9,83 +9,102 @@ from numpy.typing import NDArray
 from preflight.analysis.stragglers.cohorts import MAD_TO_SIGMA
 
 Speeds = NDArray[np.float64]
-Places = NDArray[np.intp]
+Indices = NDArray[np.intp]
+Flags = NDArray[np.bool_]
 
-SIGMAS = 4.75  # one healthy part in a million lies beyond, and a node has about a hundred
-MAX_LOSS = 0.20  # however small or uneven the cohort, no margin is wider
-PRIOR_COUNT = 2  # how much an assumed spread weighs against the one that is measured
-MOST_SWAY = 1.5  # the factor by which one node may widen the spread
-SWAYED_NODES = range(5, 25)  # fewer cannot spare a node, and among more no node has that weight
+# One healthy part in a million has a larger z-score, and a node has about a hundred parts.
+OUTLIER_Z_SCORE = 4.75
+MAX_LOSS = 0.20  # no margin is wider, however small or uneven the cohort
+PRIOR_WEIGHT = 2  # an assumed spread counts for as much as this many measured values
+
+# Each step of the fit keeps the values within so many sigmas below and above the centre.
+CLIPPING_STEPS = (2, 3), (2.5, 4), (3, 4), (3, 4)
+MIN_CLIPPING_SIGMA = 0.005  # rounded readings can agree exactly, and would exclude all others
+
+MAX_NODE_INFLUENCE = 1.5  # the factor by which one node may widen the spread
+# With fewer nodes none can be left out, and with more no single node has that much influence.
+LEAVE_ONE_OUT_SIZES = range(5, 25)
 
 
 @dataclass(frozen=True)
-class Normal:
+class NormalFit:
+    """The normal distribution that describes the healthy parts of a sample."""
+
     centre: float
     sigma: float
-    share: float  # of the sample that was taken for healthy
+    healthy_share: float  # of the sample; the rest are outliers
 
 
-def middle_of(rising: Speeds) -> float:
-    return float(rising[(len(rising) - 1) // 2] + rising[len(rising) // 2]) / 2
+def fit_healthy_parts(speeds: Speeds, part_nodes: Indices, prior_sigma: float) -> NormalFit:
+    """Fit a normal distribution to the speeds, ignoring outliers and limiting each node's effect.
 
-
-def normal_of_sorted(speeds: Speeds) -> Normal:
-    """Find the centre and spread of the healthy parts.
-
-    Faults only ever slow a part. So the first guess at the spread is from the fast half, and the
-    slow side is let in step by step, lest a large group of slow parts pass for a wide spread.
+    In a small cohort, one node with speeds at the edge of normal could widen the spread until
+    nothing is an outlier. So a spread above `prior_sigma` must survive leaving out any one node.
     """
-    centre = middle_of(speeds)
-    sigma = MAD_TO_SIGMA * (middle_of(speeds[speeds.searchsorted(centre) :]) - centre)
-    healthy = speeds[:0]
-    for below, above in (2, 3), (2.5, 4), (3, 4), (3, 4):
-        # Readings that are rounded can agree exactly, and must not shut out all the others.
-        unit = max(sigma, 0.005)
-        start = speeds.searchsorted(centre - below * unit)
-        end = speeds.searchsorted(centre + above * unit, "right")
-        healthy = speeds[start:end] if start < end else healthy
-        centre, deviations = middle_of(healthy), healthy - healthy.sum() / len(healthy)
-        sigma = math.sqrt(np.square(deviations, out=deviations).sum() / max(len(healthy) - 1, 1))
-    return Normal(centre, sigma, len(healthy) / len(speeds))
+    fit = _fit_sorted(np.sort(speeds))
+    if fit.sigma <= prior_sigma:
+        return fit
+    nodes = np.flatnonzero(np.bincount(part_nodes))
+    if len(nodes) not in LEAVE_ONE_OUT_SIZES:
+        return fit
+    narrowest = min(_fit_sorted(np.sort(speeds[part_nodes != node])).sigma for node in nodes)
+    max_sigma = max(MAX_NODE_INFLUENCE * narrowest, prior_sigma)
+    return replace(fit, sigma=min(fit.sigma, max_sigma))
 
 
-def normal_among_nodes(speeds: Speeds, node_of: Places, assumed_sigma: float) -> Normal:
-    """One node of a few, with figures at the edge of what passes for healthy, could widen the
-    spread until nothing is slow. So a spread above the assumed one needs more than one node.
+def pooled_sigma(sigma: float, count: float, prior_sigma: float) -> float:
+    """Raise a spread that was measured on `count` values toward the prior. It is never lowered.
+
+    A few values can agree by chance, and would give too narrow a margin.
     """
-    normal = normal_of_sorted(np.sort(speeds))
-    if normal.sigma <= assumed_sigma:
-        return normal
-    nodes = np.flatnonzero(np.bincount(node_of))
-    if len(nodes) not in SWAYED_NODES:
-        return normal
-    least = min(normal_of_sorted(np.sort(speeds[node_of != node])).sigma for node in nodes)
-    return replace(normal, sigma=min(normal.sigma, max(MOST_SWAY * least, assumed_sigma)))
+    degrees_of_freedom = max(count - 1, 0)
+    sum_of_squares = PRIOR_WEIGHT * prior_sigma**2 + degrees_of_freedom * sigma**2
+    return max(math.sqrt(sum_of_squares / (PRIOR_WEIGHT + degrees_of_freedom)), sigma)
 
 
-def cautious_sigma(sigma: float, count: float, assumed: float) -> float:
-    """A few figures can agree by luck, so their spread is raised toward the assumed one."""
-    measured = max(count - 1, 0)
-    pooled = (PRIOR_COUNT * assumed**2 + measured * sigma**2) / (PRIOR_COUNT + measured)
-    return max(math.sqrt(pooled), sigma)
+def outlier_margin(sigma: float, count: float, prior_sigma: float, min_loss: float) -> float:
+    """Return the shortfall beyond which a part is an outlier: between `min_loss` and `MAX_LOSS`.
 
-
-def margin_of(sigma: float, count: float, assumed_sigma: float, min_loss: float) -> float:
-    """How far below the centre a part may be, as a logarithm.
-
-    `count` is the number of independent values behind `sigma`. A few can agree by luck, so their
-    spread is raised toward an assumed one, and the margin is widened.
+    `count` is the number of independent values behind `sigma`. The fewer they are, the less
+    certain the centre and the spread, and the wider the margin.
     """
-    widening = math.sqrt(1 + 1 / count) * (1 + 6 / (count + 12))
-    margin = SIGMAS * widening * cautious_sigma(sigma, count, assumed_sigma)
-    return max(min(margin, shortfall_of(MAX_LOSS)), shortfall_of(min_loss))
+    small_sample_factor = math.sqrt(1 + 1 / count) * (1 + 6 / (count + 12))
+    margin = OUTLIER_Z_SCORE * small_sample_factor * pooled_sigma(sigma, count, prior_sigma)
+    return max(min(margin, to_shortfall(MAX_LOSS)), to_shortfall(min_loss))
 
 
-def shortfall_of(loss: float) -> float:
-    """Convert a share of speed that is lost to a difference of logarithms."""
+def median_of_sorted(values: Speeds) -> float:
+    """Return the median of values that are in ascending order."""
+    return float(values[(len(values) - 1) // 2] + values[len(values) // 2]) / 2
+
+
+def to_shortfall(loss: float) -> float:
+    """Convert a share of speed that is lost, such as 0.1, to a difference of logarithms."""
     return -math.log1p(-loss)
 
 
-def loss_pct(shortfall: float) -> float:
-    """From a difference of logarithms."""
+def to_loss_pct(shortfall: float) -> float:
+    """Convert a difference of logarithms to the percentage lost, rounded to one decimal."""
     return round(-100 * math.expm1(-shortfall), 1)
+
+
+def _fit_sorted(speeds: Speeds) -> NormalFit:
+    """Fit a normal distribution to ascending speeds by sigma clipping.
+
+    Faults only ever slow a part, so the first estimate of the spread uses the fast half alone.
+    The slow side is let in step by step, or a large group of slow parts would widen the spread.
+    """
+    centre = median_of_sorted(speeds)
+    fast_half = speeds[speeds.searchsorted(centre) :]
+    sigma = MAD_TO_SIGMA * (median_of_sorted(fast_half) - centre)
+    healthy = speeds[:0]
+    for sigmas_below, sigmas_above in CLIPPING_STEPS:
+        clipping_sigma = max(sigma, MIN_CLIPPING_SIGMA)
+        start = speeds.searchsorted(centre - sigmas_below * clipping_sigma)
+        end = speeds.searchsorted(centre + sigmas_above * clipping_sigma, "right")
+        if start < end:
+            healthy = speeds[start:end]
+        centre = median_of_sorted(healthy)
+        deviations = healthy - healthy.sum() / len(healthy)
+        sigma = math.sqrt(np.square(deviations, out=deviations).sum() / max(len(healthy) - 1, 1))
+    return NormalFit(centre, sigma, len(healthy) / len(speeds))

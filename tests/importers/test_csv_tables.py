@@ -1,3 +1,5 @@
+"""Tests the reading of CSV tables: delimiters, number formats, units and errors."""
+
 import pytest
 
 from preflight.importers.files import read_results
@@ -39,17 +41,17 @@ def read(tmp_path):
     return read
 
 
-def values(brought):
+def values(loaded):
     return [
-        (result.node, each.component, each.metric, each.samples, each.unit)
-        for result in brought.results
-        for each in result.measurements
+        (result.node, m.component, m.metric, m.samples, m.unit)
+        for result in loaded.results
+        for m in result.measurements
     ]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
 @pytest.mark.parametrize("way", SAVED)
-def test_however_it_was_saved_it_reads_the_same(read, way, encoding):
+def test_every_format_and_encoding_gives_the_same_values(read, way, encoding):
     assert values(read(SAVED[way], encoding=encoding)) == [
         ("n1", "gpu0", "copy", [1302.5, 987], "GB/s"),
         ("n2", "gpu0", "copy", [1250], "GB/s"),
@@ -57,8 +59,8 @@ def test_however_it_was_saved_it_reads_the_same(read, way, encoding):
 
 
 def test_several_files_agree_on_names_and_units(read):
-    brought = read(HEADER + "n1,,step,1.5,s", HEADER + "n2,,Step,1500,ms")
-    assert [row[1:] for row in values(brought)] == [("node", "step", [1.5], "s")] * 2
+    loaded = read(HEADER + "n1,,step,1.5,s", HEADER + "n2,,Step,1500,ms")
+    assert [row[1:] for row in values(loaded)] == [("node", "step", [1.5], "s")] * 2
 
 
 @pytest.mark.parametrize(
@@ -69,14 +71,14 @@ def test_several_files_agree_on_names_and_units(read):
         ("", "higher", "lower"),
     ],
 )
-def test_a_time_or_a_rate_tells_which_way_is_better(read, unit, plain, flagged):
+def test_the_unit_decides_whether_higher_is_better(read, unit, plain, flagged):
     for flag, better in (False, plain), (True, flagged):
         (result,) = read(f"{HEADER}n1,,m,2,{unit}", lower_is_better=flag).results
         assert result.measurements[0].better == better
 
 
 @pytest.mark.parametrize(
-    ("text", "said"),
+    ("text", "pattern"),
     [
         (PLAIN.replace("987", "fast"), "line 3: .*'fast'"),
         (PLAIN.replace("987", "-987"), "line 3: .*'-987'"),
@@ -96,19 +98,19 @@ def test_a_time_or_a_rate_tells_which_way_is_better(read, unit, plain, flagged):
     ],
     ids=lambda text: text[-24:],
 )
-def test_what_cannot_be_read_is_refused_with_its_cause(read, text, said):
-    with pytest.raises(PreflightError, match=f"0.csv: .*{said}"):
+def test_an_invalid_table_is_rejected_with_the_cause(read, text, pattern):
+    with pytest.raises(PreflightError, match=f"0.csv: .*{pattern}"):
         read(text)
 
 
-def test_a_row_without_a_value_is_listed_and_is_no_zero(read):
-    brought = read(PLAIN.replace("1250", "#N/A") + "Measured on Monday\n")
-    assert [result.node for result in brought.results] == ["n1"]
-    no_value, no_row = sorted(each.reason for each in brought.skipped)
+def test_a_row_without_a_value_is_skipped_and_not_read_as_zero(read):
+    loaded = read(PLAIN.replace("1250", "#N/A") + "Measured on Monday\n")
+    assert [result.node for result in loaded.results] == ["n1"]
+    no_value, no_row = sorted(m.reason for m in loaded.skipped)
     assert mentions(no_value, "line 4", "n2", "gpu0", "copy")
     assert mentions(no_row, "line 5")
 
 
-def test_a_row_of_totals_is_listed_and_is_no_node(read):
-    brought = read(PLAIN + "Total,,,3539.5,\nAverage,gpu0,copy,1180,GB/s\n")
-    assert ([result.node for result in brought.results], len(brought.skipped)) == (["n1", "n2"], 2)
+def test_a_row_of_totals_is_skipped(read):
+    loaded = read(PLAIN + "Total,,,3539.5,\nAverage,gpu0,copy,1180,GB/s\n")
+    assert ([result.node for result in loaded.results], len(loaded.skipped)) == (["n1", "n2"], 2)

@@ -1,4 +1,4 @@
-"""`best_set` against every subset, each scored by the rules in docs/reference/jobs.md."""
+"""Tests node selection against every subset, scored by the rules in docs/reference/jobs.md."""
 
 import random
 from itertools import combinations
@@ -11,11 +11,11 @@ from preflight.analysis.node_selection import Candidate, best_set
 LOSSES = 0, 0, 0, 0, 0.005, 0.015, 0.02, 0.03, 0.06, 0.3
 
 
-def made_up_fleet(rng):
-    """Trees of up to three levels, some ragged or in two parts, with nodes that they lack."""
+def random_fleet(rng):
+    """Return nodes under trees of up to three levels: some uneven, split, or lacking nodes."""
     spines = [rng.choice([(), (f"s{i}",), (f"s{i}", "core"), (f"s{i}", "core")]) for i in range(3)]
-    places = [(f"leaf{i}", *rng.choice(spines)) for i in range(rng.randint(0, 6))]
-    places += [()] * (not places or rng.random() < 0.3)
+    paths = [(f"leaf{i}", *rng.choice(spines)) for i in range(rng.randint(0, 6))]
+    paths += [()] * (not paths or rng.random() < 0.3)
     kinds = rng.choice(["a", "a", "aab", "abc"])
     return [
         Candidate(
@@ -26,14 +26,14 @@ def made_up_fleet(rng):
             doubts=rng.choice([0, 0, 0, 0, 0, 1, 2, 3]),
             risk=rng.choice([0, 0, 0, 0.5, 2]),
             rarity=rng.choice([0, 0, 0, 1]),
-            switches=rng.choice(places),
+            switches=rng.choice(paths),
         )
         for number in range(rng.randint(1, 12))
     ]
 
 
 def brute_force(offered, count, strength, kept):
-    """Every set that no other beats."""
+    """Return every set that no other beats."""
     sets = [s for s in combinations(offered, count) if len({n.hardware for n in s}) == 1]
     strongest = max((strength[s[0].hardware] for s in sets), default=None)
     sets = [s for s in sets if strength[s[0].hardware] == strongest]
@@ -57,11 +57,11 @@ def brute_force(offered, count, strength, kept):
 
 
 @pytest.mark.parametrize("rows_at_once", [2, node_selection.ROWS_AT_ONCE])
-def test_it_matches_brute_force(rows_at_once, monkeypatch):
+def test_the_selection_matches_brute_force(rows_at_once, monkeypatch):
     monkeypatch.setattr(node_selection, "ROWS_AT_ONCE", rows_at_once)
     rng, answered = random.Random(rows_at_once), 0
     for _ in range(600):
-        fleet = made_up_fleet(rng)
+        fleet = random_fleet(rng)
         split = min(rng.choice([0, 0, 1, 3]), len(fleet) - 1)
         kept, offered = fleet[:split], fleet[split:]
         count, strength = rng.randint(1, len(offered)), {k: rng.choice([1, 2]) for k in "abc"}
@@ -78,4 +78,4 @@ def test_costs_too_large_for_64_bits_are_still_exact():
 
     fleet = [node(tree, 0) for tree in range(300)] + [node(300, n) for n in range(150)]
     chosen = best_set(fleet, 200, {"a": 1})
-    assert (len(chosen), len({each.switches for each in chosen})) == (200, 51)
+    assert (len(chosen), len({candidate.switches for candidate in chosen})) == (200, 51)

@@ -1,4 +1,4 @@
-"""Result files as people and tools really save them. The samples are made up."""
+"""Tests result files in the forms that people and tools save them in. The samples are simulated."""
 
 import io
 import json
@@ -34,21 +34,21 @@ def saved(tmp_path):
     return save
 
 
-def judged(*paths):
+def compare(*paths):
     return find_stragglers(read_results(paths), 6)
 
 
-def table(header, row, others=(1.0,) * 7, odd=0.5):
-    """`row` gives one node's lines from its name and its speed."""
+def table(header, row, others=(1.0,) * 7, slow=0.5):
+    """Return a table whose last node is slow. `row` turns a name and a speed into lines."""
     return header + "".join(
-        row(f"n00{n}", f * (1 + n / 999)) for n, f in enumerate([*others, odd], 1)
+        row(f"n00{n}", f * (1 + n / 999)) for n, f in enumerate([*others, slow], 1)
     )
 
 
 @pytest.mark.parametrize("name", ["windows-micro-sign", "unit-in-metric-name", "size-column"])
 def test_the_slow_node_is_found(name):
-    found = judged(FILES / f"{name}.csv")
-    assert [each.node for each in found.stragglers] == ["n008"]
+    found = compare(FILES / f"{name}.csv")
+    assert [item.node for item in found.stragglers] == ["n008"]
 
 
 @pytest.mark.parametrize(
@@ -64,7 +64,7 @@ def test_the_slow_node_is_found(name):
         ("lower", "bw_test_time_s|ib_write_bw_elapsed"),
     ],
 )
-def test_a_metrics_name_tells_which_way_is_better(better, metrics):
+def test_a_metrics_name_shows_whether_higher_is_better(better, metrics):
     for metric in metrics.split("|"):
         assert better_of("", False, metric) == better_of("", True, metric) == better, metric
 
@@ -72,16 +72,16 @@ def test_a_metrics_name_tells_which_way_is_better(better, metrics):
 @pytest.mark.parametrize(
     ("metric", "unit", "notes"), [("score", "", 1), ("steps_sec", "", 1), ("time", "tok/s/GPU", 0)]
 )
-def test_a_direction_that_no_unit_tells_is_said_to_be_assumed(saved, metric, unit, notes):
+def test_a_guessed_direction_adds_a_note(saved, metric, unit, notes):
     rows = table("node,component,metric,value,unit\n", f"{{}},,{metric},{{}},{unit}\n".format)
-    found = judged(saved(rows))
-    assert ([each.node for each in found.stragglers], len(found.notes)) == (["n008"], notes)
+    found = compare(saved(rows))
+    assert ([item.node for item in found.stragglers], len(found.notes)) == (["n008"], notes)
 
 
 @pytest.mark.parametrize("column", ["type", "gpus", "size"])
-def test_a_column_that_describes_the_node_does_not_part_it_from_its_peers(saved, column):
+def test_a_column_that_describes_the_node_does_not_split_its_peer_group(saved, column):
     rows = table(f"node,component,metric,value,{column}\n", lambda n, f: f"{n},,bw,{f},{n[-1]}\n")
-    assert [each.node for each in judged(saved(rows)).stragglers] == ["n008"]
+    assert [item.node for item in compare(saved(rows)).stragglers] == ["n008"]
 
 
 def test_each_of_two_joined_files_keeps_its_own_header(saved):
@@ -98,26 +98,26 @@ def test_rows_of_other_sizes_or_types_are_not_samples_of_one_test(saved, column,
     def rows(node, speed):
         return f"{node},,bw,{300 * speed} GB/s,{cells[0]}\n" + f"{node},,bw,20,{cells[1]}\n" * 2
 
-    found = judged(saved(table(f"node,component,metric,value,{column}\n", rows)))
-    assert [(each.node, round(each.loss_pct)) for each in found.stragglers] == [("n008", 50)]
-    pooled = judged(saved(table("node,component,metric,value,flavour\n", rows)))
+    found = compare(saved(table(f"node,component,metric,value,{column}\n", rows)))
+    assert [(item.node, round(item.loss_pct)) for item in found.stragglers] == [("n008", 50)]
+    pooled = compare(saved(table("node,component,metric,value,flavour\n", rows)))
     assert ["flavour" in note for note in pooled.notes] == [True]
 
 
-def test_a_quote_left_open_is_named_and_a_note_of_two_lines_is_read(saved):
+def test_an_unclosed_quote_is_rejected_and_a_two_line_cell_is_read(saved):
     text = (FILES / "unclosed-quote.csv").read_text()
     for broken in (text, text.replace("300,TFLOPS,", '300,TFLOPS,19" rack')):
         with pytest.raises(PreflightError, match="line 7: "):
-            judged(saved(broken))
-    found = judged(saved(text.replace("new fan", 'swapped:\nfan, PSU, DIMM, riser"')))
-    assert [each.node for each in found.stragglers] == ["n008"]
+            compare(saved(broken))
+    found = compare(saved(text.replace("new fan", 'swapped:\nfan, PSU, DIMM, riser"')))
+    assert [item.node for item in found.stragglers] == ["n008"]
 
 
 def test_rows_that_sort_put_above_the_header_are_read(saved):
     lines = sorted((FILES / "unit-in-metric-name.csv").read_text().splitlines())
-    assert [each.node for each in judged(saved("\n".join(lines))).stragglers] == ["n008"]
+    assert [item.node for item in compare(saved("\n".join(lines))).stragglers] == ["n008"]
     lines = sorted((FILES / "failed-row.csv").read_text().splitlines())
-    assert [each.node for each in judged(saved("\n".join(lines))).failed] == ["n008"]
+    assert [item.node for item in compare(saved("\n".join(lines))).failed] == ["n008"]
 
 
 @pytest.mark.slow
@@ -143,13 +143,13 @@ def test_a_failed_run_exits_1_and_names_its_node(saved, tmp_path):
         ("#wrong", "0", "12"),
     ],
 )
-def test_another_column_can_say_that_a_run_failed(saved, column, good, bad):
+def test_a_status_column_can_mark_a_run_as_failed(saved, column, good, bad):
     header = f"node,component,metric,value,{column}\n"
     rows = table(header, lambda node, speed: f"{node},,bw,9,{good if speed > 1 else bad}\n")
-    assert [each.node for each in judged(saved(rows)).failed] == ["n008"]
+    assert [item.node for item in compare(saved(rows)).failed] == ["n008"]
 
 
-def test_two_runs_that_printed_at_once_are_not_one_run(saved):
+def test_interleaved_runs_are_rejected(saved):
     one, other = (collective_log(node).splitlines(keepends=True) for node in ("n1", "n2"))
     table_starts = next(n for n, line in enumerate(one) if "float" in line)
     later = [*one[:table_starts], *other[:table_starts], *one[table_starts:], *other[table_starts:]]
@@ -230,7 +230,7 @@ SAMPLES = [
     "SwitchName=a Nodes=n[1-2]\nSwitchName=top Switches=a\n",
     "- topology: t\n  tree:\n    switches:\n      - {switch: a, nodes: 'n[1-2]'}\n",
 ]
-ODD = [
+UNUSUAL_TEXT = [
     *'",;\t\n\r\0[]{}:-. 0',
     "9" * 400,
     "1e999",
@@ -250,7 +250,7 @@ def damaged(draw):
     text = draw(st.sampled_from(SAMPLES))
     for _ in range(draw(st.integers(1, 4))):
         start = draw(st.integers(0, len(text)))
-        new = draw(st.sampled_from([*ODD, "", text[start // 2 : start]]))
+        new = draw(st.sampled_from([*UNUSUAL_TEXT, "", text[start // 2 : start]]))
         text = text[:start] + new + text[start + draw(st.integers(0, 12)) :]
     return text
 
@@ -262,6 +262,6 @@ def test_a_damaged_file_gives_results_or_our_own_error(saved, text):
     path = saved(text)
     with suppress(PreflightError):
         import_results(read_results([path]), lambda report: report.to_json()).model_dump_json()
-        judged(path).model_dump_json()
+        compare(path).model_dump_json()
     with suppress(PreflightError):
         read_topology(path)
