@@ -28,7 +28,7 @@ class Candidate(NamedTuple):
 
     risk: float  # of failing; this and the next three fields rank it, in that order
     rarity: int  # of its versions and settings; 0 for the commonest
-    shortfall: float
+    shortfall: float  # the share by which it is slower than its peers
     name: str
     loss: float  # the part of its shortfall that noise does not explain
     doubts: int  # how many reasons there are to prefer another node
@@ -66,16 +66,12 @@ def best_set(
     if not sufficient:
         return []
     strongest = max(strength[hardware] for hardware in sufficient)
-    strongest_kinds = [
-        by_hardware[hardware] for hardware in sufficient if strength[hardware] == strongest
-    ]
-    lowest_loss = min(
-        sorted(map(attrgetter("loss"), nodes))[count - 1] for nodes in strongest_kinds
-    )
-    max_loss = (
-        max([lowest_loss, *(node.loss % STRAGGLER_PENALTY for node in kept)]) + LOSS_TOLERANCE
-    )
-    pools = [[node for node in nodes if node.loss <= max_loss] for nodes in strongest_kinds]
+    kinds = [by_hardware[hardware] for hardware in sufficient if strength[hardware] == strongest]
+    # The slowest member sets the job's speed. Find how fast it can be, and rule out slower nodes.
+    lowest_loss = min(sorted(map(attrgetter("loss"), nodes))[count - 1] for nodes in kinds)
+    kept_losses = (node.loss % STRAGGLER_PENALTY for node in kept)
+    max_loss = max([lowest_loss, *kept_losses]) + LOSS_TOLERANCE
+    pools = [[node for node in nodes if node.loss <= max_loss] for nodes in kinds]
     knapsack = _Knapsack(ranked, count, kept)
     best = min(
         (knapsack.solve(pool) for pool in pools if len(pool) >= count),
@@ -98,12 +94,9 @@ class _Choice(NamedTuple):
             yield from self.names[:count]
             return
         left, right = self.halves
-        left_counts = np.arange(
-            max(count - len(right.costs) + 1, 0), min(count + 1, len(left.costs))
-        )
-        left_count = int(
-            left_counts[np.argmin(left.costs[left_counts] + right.costs[count - left_counts])]
-        )
+        fewest, most = max(count - len(right.costs) + 1, 0), min(count, len(left.costs) - 1)
+        splits = np.arange(fewest, most + 1)
+        left_count = int(splits[np.argmin(left.costs[splits] + right.costs[count - splits])])
         yield from left.take(left_count)
         yield from right.take(count - left_count)
 
@@ -170,14 +163,13 @@ class _Knapsack:
     def _merge(self, left: _Choice, right: _Choice) -> _Choice:
         """Find the cheapest split between two choices for each count: a min-plus convolution."""
         shorter, longer = sorted((left.costs, right.costs), key=len)
-        size, rows = (
-            min(len(shorter) + len(longer) - 1, self._count + 1),
-            min(len(shorter), ROWS_AT_ONCE),
-        )
+        size = min(len(shorter) + len(longer) - 1, self._count + 1)
+        rows = min(len(shorter), ROWS_AT_ONCE)
         costs = np.full(size, self._infinity, self._dtype)
         padded = np.full(len(longer) + 2 * (rows - 1), self._infinity, self._dtype)
         padded[rows - 1 : rows - 1 + len(longer)] = longer
-        shifted = sliding_window_view(padded, len(longer) + rows - 1)[::-1]  # row k, by k places
+        # Row k is `longer`, shifted right by k places.
+        shifted = sliding_window_view(padded, len(longer) + rows - 1)[::-1]
         for start in range(0, len(shorter), rows):
             block, best = shorter[start : start + rows], costs[start : start + shifted.shape[1]]
             totals = shifted[: len(block), : len(best)] + block[:, None]

@@ -39,16 +39,12 @@ class Whereabouts(NamedTuple):
 def whereabouts_of(stays: Sequence[Stay]) -> Whereabouts:
     """Put a part's periods in order, and find the nodes whose periods overlap."""
     by_start, claimants = sorted(stays, key=lambda period: period.began_at), set[str]()
-    last_to_end: Stay | None = None
+    latest: Stay | None = None
     for period in by_start:
-        if (
-            last_to_end
-            and last_to_end.node != period.node
-            and period.began_at <= last_to_end.last_at
-        ):
-            claimants |= {last_to_end.node, period.node}
-        if not last_to_end or period.last_at > last_to_end.last_at:
-            last_to_end = period
+        if latest and latest.node != period.node and period.began_at <= latest.last_at:
+            claimants |= {latest.node, period.node}
+        if not latest or period.last_at > latest.last_at:
+            latest = period
     return Whereabouts(sorted(by_start, key=lambda period: period.last_at), frozenset(claimants))
 
 
@@ -168,9 +164,8 @@ def _moved_part_reasons(node_risk: Charges, parts: Mapping[str, Whereabouts]) ->
     arrived = Counter((f.serial, f.node) for f in node_risk.faults if f.node != node_risk.node)
     for (serial, node), count in arrived.items():
         yield f"{counted(count, 'fault')} moved here from {node} with part {serial}"
-    for (serial, responsible), count in Counter(
-        (f.serial, responsible) for f, responsible in node_risk.shed
-    ).items():
+    departed = Counter((fault.serial, responsible) for fault, responsible in node_risk.shed)
+    for (serial, responsible), count in departed.items():
         if responsible:
             yield f"{counted(count, 'fault')} moved to {responsible} with part {serial}"
         else:

@@ -39,10 +39,8 @@ class TableReader:
         self._units: dict[str, str] = {}
         self._notes: dict[str, None] = {}  # an ordered set
         self._direction_cached = cache(self._direction)
-        self._canonical_name, self._factor_cached = (
-            cache(self._find_canonical_name),
-            cache(self._conversion_factor),
-        )
+        self._canonical_name = cache(self._find_canonical_name)
+        self._factor_cached = cache(self._conversion_factor)
 
     def notes(self) -> list[str]:
         """List what had to be assumed about the tables so far."""
@@ -66,16 +64,16 @@ class TableReader:
         if not rows and not failed:
             raise NotResultsError("the table has no row with a value")
         measured = self._measurements(rows, table)
-        all_hosts = measured | failed
-        return [
-            _result(source, hosts, measured.get(hosts, []), failed[hosts]) for hosts in all_hosts
-        ], skipped
+        results = [
+            _result(source, hosts, measured.get(hosts, []), failed[hosts])
+            for hosts in measured | failed
+        ]
+        return results, skipped
 
     def _measurements(self, rows: list[TableRow], table: Table) -> dict[Hosts, list[Measurement]]:
         by_hosts: dict[Hosts, dict[Test, Measurement]] = defaultdict(dict)
-        for (hosts, test), samples in self._samples(
-            _keep_swept_settings(rows), table.delimiter
-        ).items():
+        samples_by_test = self._samples(_keep_swept_settings(rows), table.delimiter)
+        for (hosts, test), samples in samples_by_test.items():
             component, metric, params = test
             unit = self._units.get(metric, "")
             measurement = Measurement(
@@ -99,21 +97,18 @@ class TableReader:
             other_direction = tests.setdefault(test, measurement)
             if other_direction is not measurement:
                 tests[test] = min(other_direction, measurement, key=_signed_median)
-        if too_many := [
-            hosts for hosts, tests in by_hosts.items() if len(tests) > MAX_MEASUREMENTS
-        ]:
-            raise PreflightError(
-                f"{too_many[0][0]} has more than {MAX_MEASUREMENTS:,} measurements; split the file"
-            )
+        for hosts, tests in by_hosts.items():
+            if len(tests) > MAX_MEASUREMENTS:
+                raise PreflightError(
+                    f"{hosts[0]} has more than {MAX_MEASUREMENTS:,} measurements; split the file"
+                )
         return {hosts: list(tests.values()) for hosts, tests in by_hosts.items()}
 
     def _direction(self, metric: str, unit: str) -> Better:
         """Return whether higher or lower is better, and add a note if that is a guess."""
         better = better_of(unit, self._lower_is_better, metric)
         if not by_unit(unit) and (by_name(metric) or not self._lower_is_better):
-            fix = (
-                "give it a unit of time or a rate" if by_name(metric) else "pass --lower-is-better"
-            )
+            fix = "give it a time or rate unit" if by_name(metric) else "pass --lower-is-better"
             note = f"For {metric}, {better} is assumed to be better. If it is not, {fix}."
             self._notes[note] = None
         return better
@@ -122,10 +117,8 @@ class TableReader:
         """Return a row's hosts, component and metric."""
         if not (row.node and row.metric):
             _reject(row, "has no node or no metric", "fill in both on every row")
-        node, part = (
-            self._canonical_name("node", row.node),
-            self._canonical_name("part", row.component),
-        )
+        node = self._canonical_name("node", row.node)
+        part = self._canonical_name("part", row.component)
         peer = node if row.peer.casefold() in NO_VALUE else self._canonical_name("node", row.peer)
         hosts = (node, peer) if node and peer != node else (node,)
         return hosts, part or WHOLE_NODE, self._canonical_name("metric", row.metric)
@@ -150,9 +143,8 @@ class TableReader:
             hosts, part, metric = self._identify(row)
             series = samples[hosts, (part, metric, _params(row))]
             number = _choose_reading(row, value, mark)
-            series.append(
-                number * self._unit_factor(row, value, metric, unit, units_by_metric[metric])
-            )
+            factor = self._unit_factor(row, value, metric, unit, units_by_metric[metric])
+            series.append(number * factor)
             if series[-1] > LARGEST_VALUE:
                 _reject(row, "is too large")
             if len(series) > MOST_SAMPLES:
@@ -180,15 +172,14 @@ class TableReader:
         return factor
 
     def _conversion_factor(self, metric: str, unit: str) -> float | None:
+        """Return the factor from `unit` to the metric's first unit, or None if there is none."""
         first = self._units.get(metric, "")
         from_scale, to_scale = scale_of(unit or first), scale_of(first)
-        # gb/s beside GB/s may be bits, or carelessness.
-        is_case_unreliable = from_scale != to_scale and any(
-            name.islower() or name.isupper() for name in (unit, first)
-        )
-        if from_scale.kind != to_scale.kind or (
-            is_case_unreliable and unit.lower() == first.lower()
-        ):
+        if from_scale.kind != to_scale.kind:
+            return None
+        # gb/s beside GB/s may mean bits, or may be careless typing.
+        is_single_case = any(name.islower() or name.isupper() for name in (unit, first))
+        if from_scale != to_scale and unit.lower() == first.lower() and is_single_case:
             return None
         return from_scale.factor / to_scale.factor
 

@@ -150,8 +150,8 @@ class _Columns:
         self._indices = [self.names.index(name) if name in self.names else -1 for name in known]
         bare_names = list(enumerate(re.sub(r"[ _-]", "", name) for name in self.names))
         self._outcomes = [
-            (index, failure_pattern)
-            for names, failure_pattern in _OUTCOMES.items()
+            (index, pattern)
+            for names, pattern in _OUTCOMES.items()
             for index, name in bare_names
             if re.fullmatch(names, name)
         ]
@@ -170,9 +170,7 @@ class _Columns:
         """Pick a row's fields out of its cells. Missing cells and columns are empty."""
         cells = [*cells, *[""] * max(len(self.names) + 1 - len(cells), 1)]
         node, part, metric, value, unit, peer = (cells[index] for index in self._indices)
-        has_failed = any(
-            failure_pattern.match(cells[index]) for index, failure_pattern in self._outcomes
-        )
+        has_failed = any(pattern.match(cells[index]) for index, pattern in self._outcomes)
         settings = {name: clip(cells[i] + suffix) for name, i, suffix in self._settings if cells[i]}
         unit = unit or self._unit
         return TableRow(
@@ -203,9 +201,8 @@ def _parse_table(text: str, header_line: int, delimiter: str, header: list[str])
     table = Table(delimiter, [], [], columns.ignored_columns)
     # There can be rows above the header, since `sort` moves it down.
     for line, preamble in enumerate(islice(lines, header_line), 1):
-        if columns.is_row(
-            cells := _strip_cells(next(csv.reader([preamble], delimiter=delimiter), []))
-        ):
+        cells = _strip_cells(next(csv.reader([preamble], delimiter=delimiter), []))
+        if columns.is_row(cells):
             table.rows.append(columns.parse_row(line, cells))
     for line, cells in _records(lines, header_line, delimiter):
         # A cell may have several lines, but not ones that are rows.

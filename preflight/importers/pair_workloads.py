@@ -175,17 +175,11 @@ def _workload_at_best_size(
     sign = 1 if key.better == "higher" else -1
 
     def preference(message_size: int) -> tuple[float, int]:
-        return sign * median(
-            curve[message_size] for _, curve in curves if message_size in curve
-        ), counts[message_size]
+        values = (curve[message_size] for _, curve in curves if message_size in curve)
+        return sign * median(values), counts[message_size]
 
-    workload = Workload(
-        key,
-        max(
-            (message_size for message_size in counts if counts[message_size] >= min_runs),
-            key=preference,
-        ),
-    )
+    common_sizes = (message_size for message_size, runs in counts.items() if runs >= min_runs)
+    workload = Workload(key, max(common_sizes, key=preference))
     for run, curve in curves:
         if workload.size in curve:
             workload.add(run, "ok", curve[workload.size])
@@ -207,11 +201,10 @@ def _add_failures(runs: Sequence[PairRun], workloads: list[Workload], unused: Un
     for run in sorted(failed, key=lambda run: not (run.result.log and run.result.log.metric)):
         log = run.result.log
         outcome: Outcome = "wrong" if log and log.has_wrong_values else "failed"
-        intended = (
-            _intended_workloads(run, log, workloads)
-            if log
-            else _failed_in_table(run.result, workloads)
-        )
+        if log:
+            intended = _intended_workloads(run, log, workloads)
+        else:
+            intended = _failed_in_table(run.result, workloads)
         if not intended:
             unused.append((run.result, run.result.cause))
         for workload in intended:
@@ -223,12 +216,8 @@ def _add_failures(runs: Sequence[PairRun], workloads: list[Workload], unused: Un
 
 
 def _failed_in_table(result: Result, workloads: list[Workload]) -> list[Workload]:
-    tables = (workload for workload in workloads if workload.key.source == "csv")
-    return [
-        workload
-        for workload in tables
-        if (workload.key.component, workload.key.metric) in result.failures
-    ]
+    tables = (w for w in workloads if w.key.source == "csv")
+    return [w for w in tables if (w.key.component, w.key.metric) in result.failures]
 
 
 def _intended_workloads(run: PairRun, log: LoggedRun, workloads: list[Workload]) -> list[Workload]:
@@ -247,9 +236,8 @@ def _intended_workloads(run: PairRun, log: LoggedRun, workloads: list[Workload])
         if matching or log.rows or log.status == "failed":
             return matching
         candidates = [w for w in candidates if w.has_similar_files(run)]
-    candidates = [
-        w for w in candidates if _mentions_device(run.file_pattern, w.key.component)
-    ] or candidates
+    on_named_device = [w for w in candidates if _mentions_device(run.file_pattern, w.key.component)]
+    candidates = on_named_device or candidates
     named_alike = [w for w in candidates if w.has_similar_files(run)]
     lacking_this_pair = [w for w in named_alike or candidates if run.pair not in w.pairs]
     return lacking_this_pair or named_alike[:1] or (candidates if len(candidates) == 1 else [])

@@ -31,7 +31,7 @@ class Fleet:
                 at, samples = next(self.clock), samples_of(self.random, self.speeds[node]).tolist()
                 runs = {f"gpu{gpu}": summarise(GEMM, row, at) for gpu, row in enumerate(samples)}
                 self.comparer.add(f"n{node}", runs, dict(self.versions[node]))
-            self.verdict = self.comparer.evaluate()
+            self.verdict = self.comparer.judge()
             self.ever_blocked |= self.blocked
         return self
 

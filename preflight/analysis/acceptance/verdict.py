@@ -87,12 +87,12 @@ class _NodeEvaluator:
         self._add_alerts(
             "warning", (alert for result in delivery.results for alert in result.alerts)
         )
+        # For each set of GPU models: the most parts on which any node measured each metric.
         self._peer_counts = defaultdict[object, dict[str, int]](dict)
         for name, node in delivery.nodes.items():
             counts = self._peer_counts[_gpu_models(node)]
-            for metric, count in coverage.count_measured_parts(
-                name, self._recent_results(name)
-            ).items():
+            measured = coverage.count_measured_parts(name, self._recent_results(name))
+            for metric, count in measured.items():
                 counts[metric] = max(count, counts.get(metric, 0))
 
     def evaluate(self, name: str) -> AcceptanceNode:
@@ -108,9 +108,8 @@ class _NodeEvaluator:
                 remedy = "Run `preflight agent` on the node."
                 remarks.append(coverage.untested("checks", "its hardware was not checked", remedy))
             peer_counts = self._peer_counts[_gpu_models(node)]
-            remarks += coverage.benchmark_gaps(
-                name, inventory, self._recent_results(name), peer_counts
-            )
+            recent = self._recent_results(name)
+            remarks += coverage.benchmark_gaps(name, inventory, recent, peer_counts)
             remarks += fabric_gaps
             self.evidence_times.append(node.last_report_at)
         self.evidence_times += (run.received.timestamp() for run in fabric_runs)
@@ -193,14 +192,11 @@ def _not_covered(
             f"A comparison with other nodes in {', '.join(without_fleet)}. Too few ran the same "
             "workloads, so only a floor could show that the whole delivery is slow."
         )
-    without_serials = [
-        node.name
-        for node in nodes
-        if (inventory := node.inventory)
-        and not (
-            all(gpu.serial for gpu in inventory.gpus) and all(nic.serial for nic in inventory.nics)
-        )
-    ]
-    if without_serials:
+    if without_serials := [n.name for n in nodes if n.inventory and _lacks_serials(n.inventory)]:
         yield f"The serial numbers of some GPUs or NICs, on {listed(without_serials)}."
     yield "Storage speed, power supplies, and whether this is the hardware that was ordered."
+
+
+def _lacks_serials(inventory: Inventory) -> bool:
+    serials = [gpu.serial for gpu in inventory.gpus] + [nic.serial for nic in inventory.nics]
+    return not all(serials)

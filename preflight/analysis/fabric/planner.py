@@ -75,7 +75,8 @@ def _pair_faulty_nodes(evidence: RailEvidence, faulty: list[str]) -> list[Pair]:
     """
     unpaired, pairs = evidence.unpaired_among(set(faulty)), list[Pair]()
     for pair in pairwise(faulty):
-        if unpaired.intersection(pair) and not (pairs and pair[0] in pairs[-1]):
+        is_taken = bool(pairs) and pair[0] in pairs[-1]
+        if unpaired.intersection(pair) and not is_taken:
             pairs.append(pair)
     return pairs
 
@@ -97,9 +98,9 @@ def _plan_rail(evidence: RailEvidence, round_number: int, is_last: bool) -> list
     posteriors = {node: evidence.node_posterior(node) for node in nodes}
     always_bad = [n for n, p in posteriors.items() if p.bad >= MIN_BAD_TESTS and not p.good]
     faulty = _proven_nodes(evidence, nodes, PROVEN_ODDS if is_last else SETTLED_ODDS)
-    pairs = _pair_faulty_nodes(
-        evidence, always_bad if evidence.is_large_group(always_bad) else faulty
-    )
+    if evidence.is_large_group(always_bad):  # so many that the odds may single out none of them
+        faulty = always_bad
+    pairs = _pair_faulty_nodes(evidence, faulty)
     paired = {node for pair in pairs for node in pair}
     pool: Pool = {node: None for node in rng.sample(nodes, len(nodes)) if node not in paired}
     if len(pool) % 2:
@@ -143,13 +144,10 @@ def _pair_suspects(evidence: RailEvidence, pool: Pool) -> list[Pair]:
     pairs = []
     for suspect in (node for node in suspects if node in pool):
         del pool[suspect]
-        same_leaf = (
-            node for leaf in layout.switches_above(suspect)[:1] for node in layout.nodes_below[leaf]
-        )
-        candidates = [
-            *islice(trusted or pool, MAX_CANDIDATES),
-            *islice(filter(pool.__contains__, same_leaf), MAX_CANDIDATES),
-        ]
+        switches = layout.switches_above(suspect)
+        same_leaf = layout.nodes_below[switches[0]] if switches else []
+        candidates = list(islice(trusted or pool, MAX_CANDIDATES))
+        candidates += islice((node for node in same_leaf if node in pool), MAX_CANDIDATES)
         partner = min(candidates, key=partial(cost, suspect))
         del pool[partner]
         trusted.pop(partner, None)
@@ -170,9 +168,8 @@ def _pair_the_rest(
 
     def cost(node: str, partner: str) -> tuple[int, int]:
         distance = layout.distance(node, partner)
-        return -distance if is_across else distance, evidence.tests_per_pair[
-            pair_key(node, partner)
-        ]
+        repeats = evidence.tests_per_pair[pair_key(node, partner)]
+        return -distance if is_across else distance, repeats
 
     by_leaf = sorted(nodes, key=lambda node: layout.switches_above(node)[::-1])
     waiting = sorted(by_leaf, key=interleaved_position) if is_across else by_leaf

@@ -84,11 +84,9 @@ def upgrade_symptoms(node: Watched, span: Span) -> Iterator[Symptom]:
 
 def not_reporting_symptoms(nodes: Sequence[Watched], span: Span) -> Iterator[Symptom]:
     """Yield a symptom for each node that stopped reporting during the job."""
-    last_report_times = {node.name: node.during[-1].time for node in nodes if node.during}
+    last_times = {node.name: node.during[-1].time for node in nodes if node.during}
     # Old routine reports are deleted, so a past gap shows only against other nodes' reports.
-    typical_last_report = (
-        median_high(last_report_times.values()) if last_report_times else span.start
-    )
+    typical_last = median_high(last_times.values()) if last_times else span.start
     for node in nodes:
         if not (node.during or span.is_fresh(node.before)):
             continue  # it was not reporting to begin with
@@ -96,9 +94,7 @@ def not_reporting_symptoms(nodes: Sequence[Watched], span: Span) -> Iterator[Sym
         if span.end is None:
             is_silent = any(problem.code == "silent" for problem in node.problems)
         else:
-            is_silent = (
-                span.end - typical_last_report <= span.silent_after < typical_last_report - last
-            )
+            is_silent = span.end - typical_last <= span.silent_after < typical_last - last
         if is_silent:
             message = f"stopped reporting {duration(last - span.start)} into the job"
             yield Symptom(node.name, Severity.GONE, "changed", SILENT, message)

@@ -38,19 +38,17 @@ def shared_switch(
         for switch in switches[node]:
             nodes_below[switch].add(node)
     placed_suspects = placed.intersection(suspects)
-    comparisons = len(
-        {frozenset(members) for members in nodes_below.values() if 1 < len(members) < len(placed)}
-    )
+    total, drawn = len(placed), len(placed_suspects)
+    groups = {frozenset(members) for members in nodes_below.values() if 1 < len(members) < total}
     candidates = [
         SharedSwitch(
             name=switch,
             suspects=hostlist.fold(hits),
             node_count=len(members),
-            chance=comparisons
-            * _hypergeometric_tail(len(hits), len(placed_suspects), len(members), len(placed)),
+            chance=len(groups) * _hypergeometric_tail(len(hits), drawn, len(members), total),
         )
         for switch, members in nodes_below.items()
-        if len(hits := members & placed_suspects) > 1 and len(members) < len(placed)
+        if len(hits := members & placed_suspects) > 1 and len(members) < total
     ]
 
     def height(switch: SharedSwitch) -> int:
@@ -71,7 +69,8 @@ def diagnose(
 
     `unseen` lists what the caller already knows that the evidence does not cover.
     """
-    load, reporting = telemetry.summarise_load(nodes, span), [node for node in nodes if node.during]
+    load = telemetry.summarise_load(nodes, span)
+    reporting_count = sum(bool(node.during) for node in nodes)
     symptoms = sorted(
         _find_symptoms(nodes, span, load), key=lambda s: (-s.severity, -s.magnitude, s)
     )
@@ -81,41 +80,33 @@ def diagnose(
     have_worsened = any(
         symptom.kind == "changed" and symptom.severity.excludes for symptom, *_ in shared
     )
-    names, reports = (
-        [node.name for node in nodes],
-        [report for node in nodes for report in node.reports],
-    )
+    names = [node.name for node in nodes]
+    reports = [report for node in nodes for report in node.reports]
+    is_simulated = any(report.simulated for report in reports)
     gaps = [*unseen, *_not_covered(nodes, span, load)]
     if len(excluded) > 1 and (unplaced := [name for name in excluded if not switches.get(name)]):
         gaps.append(f"The switches above {listed(unplaced)}, as the topology does not list them.")
     return Diagnosis(
         job=job,
-        summary=_summary(excluded, have_worsened, len(reporting), len(nodes)),
+        summary=_summary(excluded, have_worsened, reporting_count, len(nodes)),
         stands_out=bool(excluded) or have_worsened,
         exclude=hostlist.fold(excluded),
         suspects=[_suspect(own[name]) for name in ranked[:SHOWN_SUSPECTS]],
         suspect_count=len(ranked),
         shared=[
-            SharedSign(
-                **dict(_sign(group[0])), nodes=hostlist.fold(symptom.node for symptom in group)
-            )
+            SharedSign(**dict(_sign(group[0])), nodes=hostlist.fold(s.node for s in group))
             for group in shared
         ],
         switch=shared_switch(excluded, names, switches),
-        basis=basis_of(
-            (report.time for report in reports), gaps, any(report.simulated for report in reports)
-        ),
+        basis=basis_of((report.time for report in reports), gaps, is_simulated),
     )
 
 
 def _hypergeometric_tail(hits: int, drawn: int, under: int, total: int) -> float:
     """Return the chance that at least `hits` of `drawn` random nodes are under the switch."""
+    log_total = _log_binomial(total, drawn)
     return sum(
-        exp(
-            _log_binomial(under, k)
-            + _log_binomial(total - under, drawn - k)
-            - _log_binomial(total, drawn)
-        )
+        exp(_log_binomial(under, k) + _log_binomial(total - under, drawn - k) - log_total)
         for k in range(hits, min(drawn, under) + 1)
     )
 
@@ -179,38 +170,31 @@ def _summary(excluded: list[str], have_worsened: bool, reporting: int, total: in
         return "No single node stands out, but most have become worse during the job."
     if not reporting:
         return "The job cannot be diagnosed: no report from while it ran is stored."
-    among = (
-        counted(total, "node")
-        if reporting == total
-        else f"the {reporting} of {total} that reported"
-    )
-    return f"Nothing stands out among {among}."
+    if reporting < total:
+        return f"Nothing stands out among the {reporting} of {total} nodes that reported."
+    return f"Nothing stands out among {counted(total, 'node')}."
 
 
 def _not_covered(nodes: Sequence[Watched], span: Span, load: telemetry.GpuLoad) -> Iterator[str]:
+    """Yield what the reports could not show."""
     reporting = [node for node in nodes if node.during]
+    if names := [node.name for node in nodes if not node.during]:
+        yield f"{listed(names)}, which sent no report during the job."
+    if names := [node.name for node in reporting if not span.is_fresh(node.before)]:
+        yield f"The state of {listed(names)} just before the job, so old findings may look new."
+    if names := [n.name for n in reporting if len(telemetry.reports_with_counters(n, span)) < 2]:
+        yield f"Error counters of {listed(names)}, which need two reports with telemetry."
     with_clocks = {gpu.node for gpus in load.groups for gpu in gpus if gpu.mhz}
+    if names := [node.name for node in reporting if node.name not in with_clocks]:
+        yield (
+            f"Clocks of {listed(names)}, which need {telemetry.MIN_GPUS} GPUs of one model, each "
+            f"busy in {telemetry.MIN_SAMPLES} recent reports."
+        )
     unknown_checks = {
         node.name: checks
         for node in reporting
         if (checks := {f.check for f in node.during[-1].problems if f.status is Status.UNKNOWN})
     }
-    gaps = {
-        "{}, which sent no report during the job.": [
-            node.name for node in nodes if not node.during
-        ],
-        "The state of {} just before the job, so old findings there may appear as new.": [
-            node.name for node in reporting if not span.is_fresh(node.before)
-        ],
-        "Error counters of {}, which need two reports with telemetry.": [
-            node.name for node in reporting if len(telemetry.reports_with_counters(node, span)) < 2
-        ],
-        f"Clocks of {{}}, which need {telemetry.MIN_GPUS} GPUs of one model, each busy in "
-        f"{telemetry.MIN_SAMPLES} recent reports.": [
-            n.name for n in reporting if n.name not in with_clocks
-        ],
-    }
-    yield from (text.format(listed(names)) for text, names in gaps.items() if names)
     if unknown_checks:
         check_names = clip(", ".join(sorted(set[str]().union(*unknown_checks.values()))))
         yield f"Checks that had no result on {listed(unknown_checks)}: {check_names}."

@@ -70,7 +70,8 @@ def paces_of(summaries: Iterable[tuple[Cohort, Table]]) -> dict[str, Pace]:
             if (metric, cohort.unit) == BUSBW and cohort.better == "higher":
                 busbw[indices], busbw_at[indices] = np.exp(speed), at
                 typical_busbw[indices] = math.exp(typical)
-        worst_metric[~np.isnan(metric_shortfall) & ~(metric_shortfall <= shortfall)] = metric
+        is_worst_so_far = ~np.isnan(metric_shortfall) & ~(metric_shortfall <= shortfall)
+        worst_metric[is_worst_so_far] = metric
         ran_at, shortfall = np.fmax(ran_at, metric_ran_at), np.fmax(shortfall, metric_shortfall)
         loss = np.fmax(loss, metric_loss)
     busbw = busbw.round(9)  # a logarithm and back can leave 300 a hair under 300
@@ -82,10 +83,10 @@ def paces_of(summaries: Iterable[tuple[Cohort, Table]]) -> dict[str, Pace]:
 
 def with_stragglers(speeds: dict[str, Pace], stragglers: Collection[str]) -> dict[str, Pace]:
     """Add a penalty to the loss of each straggler, so that node selection takes it last."""
-    marked = {name: speeds[name] for name in stragglers if name in speeds}
-    return speeds | {
-        name: speed._replace(loss=STRAGGLER_PENALTY + speed.loss) for name, speed in marked.items()
-    }
+    result = dict(speeds)
+    for name in speeds.keys() & stragglers:
+        result[name] = speeds[name]._replace(loss=STRAGGLER_PENALTY + speeds[name].loss)
+    return result
 
 
 def _index_nodes(tables: Iterable[Table]) -> tuple[list[str], dict[Table, Indices]]:
