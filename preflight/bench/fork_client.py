@@ -117,12 +117,10 @@ class ForkServer:
 
     def wait_until_started(self, deadline: float = math.inf) -> Message:
         """Return the server's first message, which has "torch", "is_rocm" and "shared_file"."""
-        timeout_message = (
-            f"torch did not load in {START_SECONDS} s; check the file system that it is on"
-        )
-        return self._wait_for_message(
-            self._started, deadline, START_SECONDS, time.monotonic(), timeout_message
-        )[1]
+        too_slow = f"torch did not load in {START_SECONDS} s; check the file system that it is on"
+        now = time.monotonic()
+        _, message = self._wait_for_message(self._started, deadline, START_SECONDS, now, too_slow)
+        return message
 
     def raise_if_ended(self) -> None:
         """Raise `WorkerError` if the server has ended."""
@@ -235,7 +233,7 @@ class ForkServer:
             reason = f"{no_torch['python']} cannot import torch ({error}); {INSTALL_TORCH}"
         else:
             cause = clip(self._last_line) or f"exit code {ending.exit_code}"
-            reason = f"the worker ended early ({cause}); see the kernel log"
+            reason = f"the worker ended early ({cause}); check the kernel log"
         self._failure = WorkerError(reason, ending.how, ending.error or self._last_line)
         for listener in list(self._listeners.values()):
             listener({"kind": "lost", "reason": reason})

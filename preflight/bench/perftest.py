@@ -188,14 +188,12 @@ def _gpu_memory_options(port: Port, node: Node, usage: str) -> tuple[Gpu | None,
     """Return the port's nearest GPU and the options that select it, if perftest can use it here."""
     try:
         gpu = nearest_gpu(port, need(node.facts.gpus).devices, node)
-        methods = (
-            [method for method, works in gpu_direct_ways(node).items() if works is True]
-            if gpu
-            else []
-        )
+        if gpu is None:
+            return None, []
+        methods = [method for method, works in gpu_direct_ways(node).items() if works is True]
     except GapError:
         return None, []
-    if gpu is None or not methods:
+    if not methods:
         return None, []
     options = vendor_of(gpu).perftest_options(gpu, need(node.facts.gpus), methods == [DMA_BUF])
     is_supported = all(option.partition("=")[0] in usage for option in options)

@@ -221,6 +221,7 @@ def _plan_numa_nodes(step: Step, facts: Facts) -> Step:
         for node in (numa and known(numa.nodes)) or []
         if known(node.cpus) and (size := known(node.memory_bytes))
     }
+    # The two buffers may take an eighth of the smallest node. If that is unknown, keep them small.
     size = step.size if memory else step.size // 4
     while memory and size > min(memory.values()) / 16:
         size //= 2

@@ -58,9 +58,8 @@ class AllReduceBuffer:
         if self.on_gpu:
             torch.cuda.set_device(self.device)
         self.values = torch.zeros(size // 4, dtype=torch.float32, device=self.device)
-        positions = torch.arange(
-            min(BLOCK_ELEMENTS, size // 4), dtype=torch.int32, device=self.device
-        )
+        length = min(BLOCK_ELEMENTS, size // 4)
+        positions = torch.arange(length, dtype=torch.int32, device=self.device)
         self.pattern = positions.remainder_(PATTERN_PERIOD).add_(1).float()
 
     def count_wrong_sums(self) -> int:

@@ -58,9 +58,9 @@ def xgmi(rank: Rank, step: Step) -> None:
     size = step["size"]
     buffers = {part: _filled_buffer(size, rank.device_for(part)) for part in rank.parts}
     for link in step["parts"]:
-        start, end = link.split(">")
-        devices = rank.device_for(start), rank.device_for(end)
-        copy = partial(buffers[end].copy_, buffers[start], non_blocking=True)
+        source, target = link.split(">")
+        devices = rank.device_for(source), rank.device_for(target)
+        copy = partial(buffers[target].copy_, buffers[source], non_blocking=True)
         samples = time_samples(step, copy, partial(rank.synchronise, *devices))
         send_samples(step, "xgmi.copy", link, size, samples, bytes=size)
 
@@ -127,6 +127,5 @@ def _bind_memory(numa_node: int | None) -> None:
     if syscall_number := SET_MEMPOLICY.get(platform.machine()):
         mask = (0 if numa_node is None else 1 << numa_node).to_bytes(MASK_BITS // 8, "little")
         mode = MPOL_DEFAULT if numa_node is None else MPOL_BIND
-        ctypes.CDLL(None).syscall(
-            *map(ctypes.c_long, (syscall_number, mode)), mask, ctypes.c_long(MASK_BITS)
-        )
+        long = ctypes.c_long
+        ctypes.CDLL(None).syscall(long(syscall_number), long(mode), mask, long(MASK_BITS))
