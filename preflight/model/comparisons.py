@@ -1,10 +1,14 @@
-"""What analysis concludes. Apart from the statistics, so that the agent never imports numpy."""
+"""The results of comparing nodes: stragglers, checksum mismatches, alerts and drift.
+
+They are kept apart from the statistics in `analysis`, so that the agent never imports numpy.
+"""
 
 from typing import Any, Literal, NamedTuple
 
 from pydantic import Field, model_validator
 
 from preflight.model.report import WHOLE_NODE, Record
+from preflight.model.units import counted
 
 
 class Straggler(Record):
@@ -19,42 +23,48 @@ class Straggler(Record):
     unit: str
     reference: Literal["peers", "history", "floor", "partners"]
     peers: int
-    confirmed: bool = Field(description="Seen in two runs. Until then a retest is wanted.")
-    blocks: bool = Field(default=False, description="Its node is blocked for it.")
-    evidence: str | None = None  # against partners: with which of them, and how
+    confirmed: bool = Field(
+        description="Whether it was slow in two runs. Until then a retest is wanted."
+    )
+    blocks: bool = Field(default=False, description="Whether its node is blocked for it.")
+    evidence: str | None = None  # if `reference` is partners: which ones, and what was seen
     simulated: bool = False
-    serial: str | None = None  # of the part that was measured; see `serial_of`
+    serial: str | None = None  # of the part that was measured, or of several joined by +
     sustained: bool = False  # only another sustained run can clear it
-    version: str | None = Field(default=None, description="The node's version that explains it.")
-    faster_version: str | None = Field(default=None, description="What its peers run instead.")
+    version: str | None = Field(
+        default=None, description="The node's software version that explains the loss."
+    )
+    faster_version: str | None = Field(
+        default=None, description="The version that its faster peers run."
+    )
 
     @model_validator(mode="before")
     @classmethod
     def _block_if_confirmed(cls, fields: Any) -> Any:
-        """Fill in `blocks` where it is not given: the first release blocked all it confirmed."""
+        """Fill in `blocks` if it is absent. The first release blocked every confirmed straggler."""
         if isinstance(fields, dict) and "blocks" not in fields:
             return fields | {"blocks": fields.get("confirmed", False)}
         return fields
 
     @property
     def against(self) -> str:
-        """Say what it is slower than."""
+        """What it is slower than, in words."""
         if self.version and self.reference == "peers":
             return f"peers with {self.faster_version}, as it has {self.version}"
         return {
-            "peers": f"{self.peers} peer{'s' * (self.peers != 1)}",
-            "history": f"before {self.version}" if self.version else "its baseline",
+            "peers": counted(self.peers, "peer"),
+            "history": f"before the change to {self.version}" if self.version else "its baseline",
             "floor": "the published floor",
             "partners": "other pairs",
         }[self.reference]
 
     @property
     def reason(self) -> str:
-        part = "" if self.component == WHOLE_NODE else f" {self.component}"
+        """The metric, the part, the loss and the figures, in one line."""
         expected = f"{self.expected:.4g} {self.unit}".strip()
         return (
-            f"{self.metric}{part}: {self.loss_pct:.0f}% slower than {self.against} "
-            f"({self.value:.4g} against {expected}), {'twice' if self.confirmed else 'once'}"
+            f"{_subject(self.metric, self.component)}: {self.loss_pct:.0f}% slower than "
+            f"{self.against} ({self.value:.4g}, expected {expected}), {_in_runs(self.confirmed)}"
         )
 
 
@@ -64,33 +74,36 @@ class Mismatch(Record):
     node: str
     component: str
     peers: int
-    confirmed: bool
+    confirmed: bool  # seen in two runs
     serial: str | None = None
-    peers_result: float | None = None  # as `checksum_row` has it
+    peers_result: float | None = None  # the checksum that its peers agree on, as a number
 
     @property
     def blocks(self) -> bool:
+        """Whether its node is blocked for it."""
         return self.confirmed
 
     @property
     def reason(self) -> str:
-        part = "" if self.component == WHOLE_NODE else f" {self.component}"
-        seen = "twice" if self.confirmed else "once"
-        return f"checksum{part}: differs from {self.peers} peers on the same input, {seen}"
+        """The part and what was seen, in one line."""
+        return (
+            f"{_subject('checksum', self.component)}: differs from {self.peers} peers on the same "
+            f"input, {_in_runs(self.confirmed)}"
+        )
 
 
 Suspect = Straggler | Mismatch
 
 
 class Judged(NamedTuple):
-    """A suspect, and the time of the last run that it rests on. Only a later run ends a block."""
+    """A suspect, and the time of its latest run. Only a later run can end its block."""
 
     suspect: Suspect
     run_at: float
 
 
 class Alert(Record):
-    """A loss that many nodes share. It probably has one cause."""
+    """A loss of speed that many nodes share, and that probably has one cause."""
 
     metric: str
     nodes: str
@@ -99,7 +112,7 @@ class Alert(Record):
 
 
 class StrayPair(Record):
-    """A test between two nodes that went badly, though neither is shown to be at fault."""
+    """A test between two nodes that was slow or failed, though neither is shown to be at fault."""
 
     nodes: tuple[str, str]
     test: str
@@ -110,7 +123,7 @@ class StrayPair(Record):
 
 
 class Comparison(Record):
-    """How one cohort was judged."""
+    """The typical value and the spread of one metric in one peer group."""
 
     metric: str
     workload: str
@@ -118,22 +131,32 @@ class Comparison(Record):
     nodes: int
     parts: int
     typical: float
-    spread_pct: float | None  # None, like the margin, where there are too few peers to tell
+    spread_pct: float | None  # None, like the margin, if there are too few peers
     margin_pct: float | None
 
 
 class Judgement(Record):
+    """The stragglers and alerts that comparing the nodes has found."""
+
     stragglers: list[Straggler]
     alerts: list[Alert]
     comparisons: list[Comparison]
-    simulated: bool = False  # if any of it rests on made-up figures
+    simulated: bool = False  # whether any of it rests on simulated results
 
 
 class Drift(Record):
-    """Nodes that differ in one respect from most of their group."""
+    """Nodes that differ from most of their group in one version or setting."""
 
     group: str
     subject: str
     expected: str
     found: str
     nodes: str
+
+
+def _subject(metric: str, component: str) -> str:
+    return metric if component == WHOLE_NODE else f"{metric} {component}"
+
+
+def _in_runs(is_confirmed: bool) -> str:
+    return "in two runs" if is_confirmed else "in one run"

@@ -1,4 +1,4 @@
-"""A node's states, and the record of one problem that puts it in such a state."""
+"""The states that a node can be in, and the coded record of a problem that causes one."""
 
 from typing import Literal, get_args
 
@@ -8,22 +8,31 @@ from preflight.model.report import WHOLE_NODE, Finding, Record
 
 State = Literal["blocked", "unknown", "degraded", "healthy"]
 STATES: tuple[State, ...] = get_args(State)  # worst first
-# Gravest first. The last three are holds, which end by themselves.
+
+# What a node can be drained for, the most severe first.
 DrainKind = Literal["operator", "fault", "boot", "liveness", "retest"]
 DRAIN_KINDS: tuple[DrainKind, ...] = get_args(DrainKind)
-HOLDS = DRAIN_KINDS[2:]
+HOLDS: tuple[DrainKind, ...] = ("boot", "liveness", "retest")  # these drains end by themselves
+
+# docs/reference/states.md explains each code.
+_FindingCode = Literal[
+    "condition", "event", "fabric", "missing", "unfinished", "warning", "unreadable", "flapping"
+]
 Code = Literal[
-    # From a finding.
-    "condition", "event", "fabric", "missing", "unfinished", "warning", "unreadable", "flapping",
+    _FindingCode,
     # From a comparison of benchmarks.
     "slow", "under-floor", "checksum",
     # About the agent.
     "silent", "unchecked", "name-conflict", "liveness",
-    # About operators and Slurm.
+    # About operators and the scheduler.
     "blocked", "retired", "booting", "drained", "out-of-service",
 ]  # fmt: skip
-_FINDINGS = get_args(Code)[:8]
-STRAGGLER, CHECKSUM, SILENT = "bench.straggler", "bench.checksum", "agent.silent"
+_FINDING_CODES = get_args(_FindingCode)
+
+# The check ids of problems that no check reports.
+STRAGGLER = "bench.straggler"
+CHECKSUM = "bench.checksum"
+SILENT = "agent.silent"
 
 
 class Problem(Record):
@@ -32,11 +41,15 @@ class Problem(Record):
     code: Code
     check: str = Field(description="The id by which it is silenced, observed or enforced.")
     component: str = WHOLE_NODE
-    severity: State = Field(description="The state in which it alone leaves the node.")
+    severity: State = Field(
+        description="The state that the node would have with only this problem."
+    )
     message: str
-    remedy: str = Field("", description="What to do. Commands stand between backticks.")
-    cleared_by: str = Field("", description="What ends it.")
-    drain: DrainKind | None = Field(None, description="How the node is drained for it, if at all.")
+    remedy: str = Field("", description="What to do. Commands are between backticks.")
+    cleared_by: str = Field("", description="What clears the problem.")
+    drain: DrainKind | None = Field(
+        None, description="The kind of drain that it calls for, if any."
+    )
     tests: tuple[str, ...] = Field((), description="Checks or metrics, of which one must pass.")
     wants_retest: bool = Field(False, description="Whether another benchmark could settle it.")
     metric: str | None = None
@@ -44,23 +57,25 @@ class Problem(Record):
 
     @property
     def summary(self) -> str:
-        """The message, after the check and the part unless it names them itself."""
-        return (
-            _summary(self.check, self.component, self.message) if self.is_finding else self.message
-        )
+        """The message, preceded by the check and the part unless it names them itself."""
+        if self.is_finding:
+            return _summary(self.check, self.component, self.message)
+        return self.message
 
     @property
     def reason(self) -> str:
-        """The summary, with what keeps it from blocking the node."""
-        held = "held: " * (self.code == "liveness")
-        return held + self.summary + (f" ({self.silence})" if self.silence else "")
+        """The summary, marked if the problem is silenced or only waits for a liveness test."""
+        summary = f"held: {self.summary}" if self.code == "liveness" else self.summary
+        return f"{summary} ({self.silence})" if self.silence else summary
 
     @property
     def is_finding(self) -> bool:
-        return self.code in _FINDINGS
+        """Whether it comes from a check's finding."""
+        return self.code in _FINDING_CODES
 
     @property
     def is_hold(self) -> bool:
+        """Whether a drain for it would end by itself."""
         return self.drain in HOLDS
 
     @property
@@ -70,6 +85,7 @@ class Problem(Record):
 
 
 def describe(finding: Finding) -> str:
+    """Return a finding as one line: `check part: message`."""
     return _summary(finding.check, finding.component, finding.message or finding.status.value)
 
 

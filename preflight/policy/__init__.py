@@ -1,5 +1,7 @@
-"""From reports to a node's problems, its verdict and its drain. Nothing here does any I/O.
+"""The rules that turn a node's reports into its state, and into a decision to drain it.
 
-reports -> evidence -> problems -> verdict
-                               -> decide() -> drain or undrain
+    reports -> evidence -> problems -> verdict: state and admission
+                                    -> decide(): drain or undrain
+
+Nothing here does any I/O, so the server and an agent without a server apply the same rules.
 """

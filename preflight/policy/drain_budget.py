@@ -13,70 +13,83 @@ from preflight.policy.drain_state import Drain, Obstacle
 
 
 class Usage(Record):
-    """The part of the budget that is stored."""
+    """The part of the drain budget that is stored."""
 
-    # When each node was drained for a fault. It stays after the node's return, since it is the
-    # rate of faults that gives a bug away.
+    # When each node was drained for a fault. An entry stays after its node returns, because it is
+    # the rate of faults that reveals a wrong profile or check.
     recent: dict[str, float] = Field(default_factory=dict)
     tripped_at: float | None = None
-    cause: str = ""
+    cause: str = ""  # what tripped the budget
 
 
 @dataclass(frozen=True)
 class Budget:
-    """The budget at one moment. Holds have one of their own, half as large, and never trip it."""
+    """The drain budget at one moment.
+
+    Temporary drains have a separate budget, half as large, and never trip this one.
+    """
 
     usage: Usage
-    drains: Mapping[str, Drain]  # those that count, by node
-    nodes: int
+    drains: Mapping[str, Drain]  # by node; only those that count against the budget
+    nodes: int  # in the whole fleet
     settings: Settings
     now: float
 
     @property
     def window_limit(self) -> int:
+        """How many nodes may be drained for faults within `drain_window`."""
         return self._limit(self.settings.drain_window_pct)
 
     @property
     def total_limit(self) -> int:
+        """How many nodes may be out of service for faults at once."""
         return self._limit(self.settings.drain_total_pct)
 
     @property
     def recent(self) -> dict[str, float]:
+        """When each node was drained for a fault, within `drain_window`."""
         return {node: time for node, time in self.usage.recent.items() if self._is_recent(time)}
 
     @property
     def drained(self) -> int:
-        """How many nodes are out for a fault."""
+        """How many nodes are out of service for a fault."""
         return sum(not drain.is_hold for drain in self.drains.values())
 
     def claim(self, node: str, cause: Problem) -> tuple["Budget", Obstacle | None]:
-        """Make room for one more drain, or say why there is none. A fault then trips the budget."""
+        """Count one more drain. Return the new budget, and the obstacle if the drain does not fit.
+
+        A fault that does not fit trips the budget.
+        """
         if self.usage.tripped_at is not None:
             return self, "tripped"
         if cause.is_hold:
-            held = [drain.since for drain in self.drains.values() if drain.is_hold]
-            lately = sum(map(self._is_recent, held))
-            fits = lately < self.window_limit // 2 and len(held) < self.total_limit // 2
-            return self, None if fits else "no-room"
+            return self, None if self._has_room_for_temporary_drain() else "no-room"
         recent = self.recent | {node: self.now}
         if len(recent) > self.window_limit:
-            span = duration(self.settings.drain_window)
-            limit = f"{counted(self.window_limit, 'node')} in {span}"
+            window = duration(self.settings.drain_window)
+            limit = f"{counted(self.window_limit, 'node')} in {window}"
         elif self.drained >= self.total_limit:
-            limit = f"{counted(self.total_limit, 'node')} in all"
+            limit = f"{counted(self.total_limit, 'node')} in total"
         else:
             return replace(self, usage=Usage(recent=recent)), None
-        why = f"draining {node} would pass the limit of {limit}; it has {cause.summary}"
-        tripped = Usage(recent=self.recent, tripped_at=self.now, cause=why)
+        message = f"draining {node} would exceed the limit of {limit}; its fault is {cause.summary}"
+        tripped = Usage(recent=self.recent, tripped_at=self.now, cause=message)
         return replace(self, usage=tripped), "tripped"
 
     def with_drain(self, node: str, drain: Drain | None) -> "Budget":
-        """Return the budget in which this is the node's drain."""
+        """Return the budget with one node's drain set, or removed if it is None or not counted."""
         drain = drain if drain and drain.is_counted else None
         if drain == self.drains.get(node):
             return self
-        others = {name: each for name, each in self.drains.items() if name != node}
-        return replace(self, drains=others | {node: drain} if drain else others)
+        drains = {name: other for name, other in self.drains.items() if name != node}
+        if drain:
+            drains[node] = drain
+        return replace(self, drains=drains)
+
+    def _has_room_for_temporary_drain(self) -> bool:
+        start_times = [drain.since for drain in self.drains.values() if drain.is_hold]
+        in_window = sum(map(self._is_recent, start_times))
+        return in_window < self.window_limit // 2 and len(start_times) < self.total_limit // 2
 
     def _is_recent(self, time: float) -> bool:
         return time > self.now - self.settings.drain_window

@@ -1,4 +1,4 @@
-"""What is remembered of one node's drain. Times are by the wall clock."""
+"""The stored state of one node's drain, and the drain's reason. Times are by the wall clock."""
 
 from typing import Literal
 
@@ -7,81 +7,92 @@ from pydantic import Field
 from preflight.model.problems import HOLDS, DrainKind, Problem
 from preflight.model.report import WHOLE_NODE, Record, clip
 
+# A drain reason that starts with the first prefix is Preflight's. With the second, it is temporary.
 OURS = "pf:"
 HELD = f"{OURS}held "
 MAX_REASON = 200
-_HOLD_NAMES = {"boot": "booting", "liveness": "after a job", "retest": "for a retest"}
+_TEMPORARY_LABELS = {"boot": "booting", "liveness": "after a job", "retest": "for a retest"}
 
-# Why a node that has a cause for a drain is not drained.
+# Why a node that has a drain cause is not drained.
 Obstacle = Literal[
     "observing", "tripped", "no-room", "switched-off", "maintenance", "not-in-slurm", "not-ours"
 ]
-_OBSTACLES: dict[Obstacle, str] = {
+# For `not-ours`, the scheduler supplies the message.
+_OBSTACLE_MESSAGES: dict[Obstacle, str] = {
     "observing": "observe mode",
     "tripped": "the drain budget has tripped",
-    "no-room": "the drain budget has no room for a hold",
-    "switched-off": "its kill switch is set",
-    "maintenance": "it is being tested in a reservation",
-    "not-in-slurm": "Slurm has no such node",
+    "no-room": "the drain budget has no room for another temporary drain",
+    "switched-off": "Preflight is switched off on this node",
+    "maintenance": "a burn-in is testing the node",
+    "not-in-slurm": "the scheduler has no node of this name",
 }
 
 
 class RequiredPasses(Record):
     """A test that failed, and how often it has passed since."""
 
-    tests: tuple[str, ...]  # any one of them will do
+    tests: tuple[str, ...]  # a pass of any one of them counts
     passes: int = 0
 
 
 class Drain(Record):
+    """A drain that Preflight has decided on, and what the node must pass to end it."""
+
     kind: DrainKind
     check: str
     component: str = WHOLE_NODE
-    reason: str  # as Slurm has it
+    reason: str  # as given to the scheduler
     since: float
-    is_counted: bool = False  # against the budget
-    is_in_slurm: bool = False  # seen there, rather than only decided
-    is_adopted: bool = False  # found there, so the test that failed is not known
+    is_counted: bool = False  # against the drain budget
+    is_in_slurm: bool = False  # the scheduler has shown it, so it is more than a decision
+    is_adopted: bool = False  # it was found in the scheduler, so the test that failed is not known
     required: tuple[RequiredPasses, ...] = ()
     benchmarked_at: float = 0  # when a benchmark last counted as a pass
-    idle_since: float | None = None
+    idle_since: float | None = None  # since when the node has been idle, waiting for a retest
 
     @property
     def is_hold(self) -> bool:
+        """Whether the drain ends by itself."""
         return self.kind in HOLDS
 
 
 class Failures(Record):
-    """When one check has lately begun to fail."""
+    """The recent times at which one check went from passing to failing."""
 
-    times: tuple[float, ...]  # the latest last
-    component: str = WHOLE_NODE  # that failed last
+    times: tuple[float, ...]  # the oldest first
+    component: str = WHOLE_NODE  # the part that failed last
     is_failing: bool = True
 
 
 class DrainState(Record):
+    """All that the drain rules remember about a node from one decision to the next."""
+
     drain: Drain | None = None
     obstacle: Obstacle | None = None
-    # Set while somebody else controls the node in Slurm: what Slurm says of it.
-    taken: str = ""
-    is_out_of_service: bool = False  # by their doing
-    is_released: bool = False  # an operator has said that it may return
+    taken: str = ""  # while someone else controls the node: the scheduler's description of that
+    is_out_of_service: bool = False  # someone else has it drained or down
+    is_released: bool = False  # an operator has run `preflight release`
     failures: dict[str, Failures] = Field(default_factory=dict)  # by check
     probation_until: float = 0
-    relapses: int = 0
-    no_retest_until: float = 0
-    maintenance_until: float = 0
+    relapses: int = 0  # faults in a row that began on probation
+    no_retest_until: float = 0  # until then, it is not drained for a retest
+    maintenance_until: float = 0  # until then, a burn-in controls its drain
 
     @property
     def why_not_drained(self) -> str:
-        """The obstacle in words, or nothing."""
-        return _OBSTACLES.get(self.obstacle, self.taken) if self.obstacle else ""
+        """The obstacle in words, or an empty string if there is none."""
+        return _OBSTACLE_MESSAGES.get(self.obstacle, self.taken) if self.obstacle else ""
 
     def with_drain(self, **changes: object) -> "DrainState":
+        """Return the state with these fields of its drain changed, if it has a drain."""
         return self.but(drain=self.drain and self.drain.but(**changes))
 
 
 def drain_reason(cause: Problem) -> str:
-    """Word a problem for Slurm. `sinfo -R` shows 20 characters, and scontrol drops quotes."""
-    start = f"{HELD}{_HOLD_NAMES[cause.drain]}: " if cause.drain in _HOLD_NAMES else OURS
-    return clip(start + cause.summary.replace('"', "'"), MAX_REASON)
+    """Return the reason to give the scheduler when a node is drained for a problem.
+
+    The prefix is short because `sinfo -R` shows 20 characters. `scontrol` drops double quotes.
+    """
+    label = _TEMPORARY_LABELS.get(cause.drain or "")
+    prefix = f"{HELD}{label}: " if label else OURS
+    return clip(prefix + cause.summary.replace('"', "'"), MAX_REASON)

@@ -1,8 +1,8 @@
 """Decides whether to drain or undrain one node.
 
 The server's reconciler, a hook's request and an agent with no server all call `decide`, and apply
-what it returns. Two cases cannot, and their rules are here too: a server that does not read the
-scheduler (`has_lapsed`), and an agent that cannot reach its server (`may_end_hold_without_server`).
+what it returns. Two callers lack its inputs, and have simpler rules here: a server that does not
+read the scheduler, and an agent that cannot reach its server.
 """
 
 import re
@@ -26,15 +26,23 @@ from preflight.policy.drain_state import (
 )
 from preflight.policy.modes import gravest, is_enforced
 from preflight.policy.problems import ANY_CHECKS, Assessment
-from preflight.policy.recovery import FLAPS, flaps_of, required_for, standing_faults, waiting_for
+from preflight.policy.recovery import (
+    FLAP_COUNT,
+    count_flaps,
+    open_faults,
+    required_passes,
+    why_still_drained,
+)
 from preflight.policy.scheduler_node import SchedulerNode
 
-RETEST_PATIENCE_SECONDS = 3600
-RETEST_PAUSE_SECONDS = 86400
-OUTSIDE_BUDGET = ("operator", "boot")
+RETEST_WAIT_SECONDS = 3600  # how long an idle node stays drained for a retest
+RETEST_PAUSE_SECONDS = 86400  # after that, how long it is not drained for another
+KINDS_OUTSIDE_BUDGET = ("operator", "boot")
 
 LogKind = Literal["drained", "returned", "would have drained", "not drained", "alert"]
 LogEntry = tuple[LogKind, str]
+# "unread": a hook asks before it reads the scheduler. "absent": the scheduler has no such node.
+NodeInScheduler = SchedulerNode | Literal["unread", "absent"]
 
 _BOOTING = Problem(
     code="booting",
@@ -45,40 +53,36 @@ _BOOTING = Problem(
 )
 
 
-# A hook asks before it reads the scheduler. "absent" is a name that the scheduler does not have.
-NodeInScheduler = SchedulerNode | Literal["unread", "absent"]
-
-
 @dataclass
 class Decision:
-    """What `decide` returns: the new state and budget to store, and any order to carry out."""
+    """The result of `decide`: a new state and budget to store, and any order to carry out."""
 
     state: DrainState
     budget: Budget | None
-    cause: Problem | None = None  # the gravest that is due, whether or not it is acted on
-    order: Literal["drain", "undrain"] | None = None  # for Slurm, if the node was read
-    log: list[LogEntry] = field(default_factory=list)
+    cause: Problem | None = None  # the most severe one that is due, whether or not it is acted on
+    order: Literal["drain", "undrain"] | None = None  # only if the scheduler was read
+    log: list[LogEntry] = field(default_factory=list)  # for the audit log
 
     @property
     def is_granted(self) -> bool:
-        """Whether the node is to be kept from jobs for `cause`."""
+        """Whether the node is to be drained, or stay drained, for `cause`."""
         return bool(self.cause and self.state.drain and not self.state.obstacle)
 
     @property
     def why_not(self) -> str:
+        """Why the node is not to be drained, or an empty string if it is."""
         return self.state.why_not_drained if self.cause else "nothing is wrong"
 
     @property
     def reason(self) -> str:
-        """The reason for Slurm. The drain on record may be for a fault that is over."""
+        """The drain reason to give the scheduler, or an empty string if nothing is wrong."""
         cause, drain = self.cause, self.state.drain
-        if (
-            drain
-            and self.is_granted
-            and (self.order or not cause or cause.is_hold == drain.is_hold)
-        ):
+        if cause is None:
+            return ""
+        # The drain on record may be for a fault that is over, while the cause is a temporary one.
+        if drain and self.is_granted and (self.order or cause.is_hold == drain.is_hold):
             return drain.reason
-        return drain_reason(cause) if cause else ""
+        return drain_reason(cause)
 
     def reply(self, receipt: Receipt) -> Leave:
         """Return the reply that passes this decision on to an agent or its hook."""
@@ -102,13 +106,15 @@ def decide(
     *,
     is_confirmed: bool = False,
 ) -> Decision:
-    """Decides on one node's drain, and changes nothing. With no budget, nothing limits drains.
+    """Decide whether to drain or undrain a node. The caller stores and applies the result.
 
-    `is_confirmed` is for a caller that has seen the failures twice, so they are not debounced.
+    With no budget, nothing limits drains. `is_confirmed` skips debouncing, for a caller that has
+    already seen the failures twice.
     """
     decision = Decision(state, budget)
-    _Rules(name, assessment, settings, now, decision).apply(node, is_confirmed)
-    decision.budget = decision.budget and decision.budget.with_drain(name, decision.state.drain)
+    _DrainRules(name, assessment, settings, now, decision).apply(node, is_confirmed)
+    if decision.budget:
+        decision.budget = decision.budget.with_drain(name, decision.state.drain)
     return decision
 
 
@@ -120,9 +126,10 @@ def end_drain(state: DrainState, settings: Settings, now: float) -> DrainState:
 
 
 def has_lapsed(state: DrainState, assessment: Assessment, has_job_started: bool) -> bool:
-    """Whether a hook's drain is over, on a server that does not read Slurm.
+    """Infer whether a hook's drain is over, on a server that does not read the scheduler.
 
-    Unless the agent has seen the drain there, and so will report its end, that must be inferred.
+    A job's start proves it. If the agent has seen the drain in the scheduler, the server otherwise
+    waits for the agent to report its end.
     """
     drain = state.drain
     if drain is None or any(cause.is_hold == drain.is_hold for cause in assessment.causes):
@@ -133,9 +140,9 @@ def has_lapsed(state: DrainState, assessment: Assessment, has_job_started: bool)
 def may_end_hold_without_server(
     report: Report, server_reconciles: bool, silent_seconds: float, settings: Settings
 ) -> bool:
-    """Returns whether an agent whose report got no reply may end its node's hold.
+    """Return whether an agent whose report got no reply may end its node's temporary drain.
 
-    A dead server must not keep a healthy node from jobs. A server that reconciles ends holds
+    A dead server must not keep a healthy node from jobs. A server that reconciles ends such drains
     itself, so it is given `silent_after` seconds to come back. A fault's drain never ends this way.
     """
     is_healthy = report.verdict is not Status.FAIL and not (report.agent and report.agent.hold)
@@ -143,8 +150,8 @@ def may_end_hold_without_server(
 
 
 @dataclass
-class _Rules:
-    """The steps of one decision, each of which amends it."""
+class _DrainRules:
+    """The steps of `decide`. Each of them updates `decision`."""
 
     name: str
     assessment: Assessment
@@ -156,54 +163,71 @@ class _Rules:
     def state(self) -> DrainState:
         return self.decision.state
 
-    def apply(self, node: NodeInScheduler, is_confirmed: bool) -> None:
-        seen = None if isinstance(node, str) else node
-        causes = self.assessment.causes + [_BOOTING] * self._is_booting(seen)
+    def apply(self, in_scheduler: NodeInScheduler, is_confirmed: bool) -> None:
+        """Decide on the node, unless it is not Preflight's to drain."""
+        node = None if isinstance(in_scheduler, str) else in_scheduler
+        causes = self.assessment.causes
+        if node and self._is_booting(node):
+            causes = [*causes, _BOOTING]
         worst = self.decision.cause = gravest(causes, self.settings)
-        if node != "unread":
-            self._note_owner(seen)
-        if node == "absent":
-            self._end("no longer ours: Slurm has no such node")
-            self._withhold(worst, "not-in-slurm")
-        elif seen and seen.is_someone_elses:
-            self._stand_aside(seen, worst)
+        if in_scheduler != "unread":
+            self._record_owner(node)
+
+        if in_scheduler == "absent":
+            self._end_drain("Preflight's drain has ended: the scheduler has no node of this name")
+            self._skip_drain(worst, "not-in-slurm")
+        elif node and node.is_someone_elses:
+            self._leave_to_owner(node, worst)
         elif self.state.maintenance_until > self.now:
-            self._withhold(worst, "maintenance")
+            self._skip_drain(worst, "maintenance")
         else:
-            has_reported = self.assessment.reported_at is not None
-            if seen and seen.is_drained and has_reported and not self.state.drain:
-                self._adopt(seen.reason)
-            due = [cause for cause in causes if self._is_due(cause, seen, is_confirmed)]
-            self.decision.cause = gravest(due, self.settings)
-            if self.decision.cause:
-                self._seek_drain(self.decision.cause)
-            elif not (worst and worst.drain == "fault" and self.state.obstacle == "observing"):
-                self._amend(obstacle=None)  # else a hook has logged the fault that is debounced
-            if seen and self.state.drain:
-                self._align_scheduler(seen, self.state.drain)
+            self._manage_drain(node, causes, is_confirmed)
 
-    def _is_booting(self, node: SchedulerNode | None) -> bool:
-        """Whether Slurm knows of a boot that the node's agent has had no time to report."""
-        booted, reported = node and node.boot_time, self.assessment.reported_at
-        if not booted or reported is None or reported >= booted:
+    def _manage_drain(
+        self, node: SchedulerNode | None, causes: list[Problem], is_confirmed: bool
+    ) -> None:
+        """Start, keep or end the drain of a node that nobody else controls."""
+        has_reported = self.assessment.reported_at is not None
+        if node and node.is_drained and has_reported and not self.state.drain:
+            self._adopt_drain(node.reason)
+        worst = self.decision.cause
+        due = [cause for cause in causes if self._is_due(cause, node, is_confirmed)]
+        self.decision.cause = gravest(due, self.settings)
+        # A hook may have logged a fault that is still debounced here. Keeping the obstacle keeps
+        # that fault from being logged twice.
+        is_logged = worst and worst.drain == "fault" and self.state.obstacle == "observing"
+        if self.decision.cause:
+            self._try_drain(self.decision.cause)
+        elif not is_logged:
+            self._update_state(obstacle=None)
+        if node and self.state.drain:
+            self._sync_scheduler(node, self.state.drain)
+
+    def _is_booting(self, node: SchedulerNode) -> bool:
+        """Return whether the node has booted so recently that its agent has not yet reported."""
+        booted_at, reported_at = node.boot_time, self.assessment.reported_at
+        if not booted_at or reported_at is None or reported_at >= booted_at:
             return False
-        return 0 <= self.now - booted < self.settings.boot_grace  # our clock may be behind Slurm's
+        # Our clock may be behind the scheduler's.
+        return 0 <= self.now - booted_at < self.settings.boot_grace
 
-    def _note_owner(self, node: SchedulerNode | None) -> None:
+    def _record_owner(self, node: SchedulerNode | None) -> None:
+        """Record whether someone else controls the node."""
         if node and node.is_someone_elses:
-            self._amend(taken=node.description, is_out_of_service=node.is_out_of_service)
+            self._update_state(taken=node.description, is_out_of_service=node.is_out_of_service)
         else:
-            self._amend(taken="", is_out_of_service=False)
+            self._update_state(taken="", is_out_of_service=False)
 
-    def _stand_aside(self, node: SchedulerNode, cause: Problem | None) -> None:
+    def _leave_to_owner(self, node: SchedulerNode, cause: Problem | None) -> None:
+        """Leave a node alone that someone else controls."""
         if self.state.drain and node.reason.startswith(OURS):
-            self._amend(obstacle="not-ours")  # our drain outlasts a crash or a reboot
+            self._update_state(obstacle="not-ours")  # our drain outlasts a crash or a reboot
         else:
-            self._end(f"no longer ours: {node.description}")
-            self._withhold(cause, "not-ours")
+            self._end_drain(f"Preflight's drain has ended: {node.description}")
+            self._skip_drain(cause, "not-ours")
 
-    def _adopt(self, reason: str) -> None:
-        """Take on a drain with our prefix that is not on record, as after a restore."""
+    def _adopt_drain(self, reason: str) -> None:
+        """Take over a drain that has our prefix but is not on record, as after a restore."""
         is_hold = reason.startswith(HELD)
         drain = Drain(
             kind="liveness" if is_hold else "fault",
@@ -215,58 +239,71 @@ class _Rules:
             is_adopted=not is_hold,
             required=() if is_hold else (RequiredPasses(tests=(ANY_CHECKS,)),),
         )
-        self._amend(drain=drain)
-        self.decision.log.append(("drained", f"found in Slurm: {reason}"))
+        self._update_state(drain=drain)
+        self._log("drained", f"adopted a drain in Slurm that was not on record: {reason}")
 
     def _is_due(self, cause: Problem, node: SchedulerNode | None, is_confirmed: bool) -> bool:
+        """Return whether to act on a cause now, rather than wait to see if it lasts."""
         state, drain = self.state, self.state.drain
-        if cause.drain == "retest":  # an idle node is retested without a hold
+        if cause.drain == "retest":  # an idle node can be retested without a drain
             is_needed = node is not None and (node.is_busy or drain is not None)
             return self.settings.slurm and is_needed and self.now >= state.no_retest_until
         failures = state.failures.get(cause.check)
         if is_confirmed or cause.drain != "fault" or not cause.may_be_brief or not failures:
             return True
-        # What outlasts a boot's grace has lasted. A blip during another hold is still a blip.
+        # A failure that outlasts `boot_grace` has lasted. During the other temporary drains, a
+        # brief failure is debounced as usual.
         return (
             (drain is not None and drain.kind not in ("liveness", "retest"))
             or abs(self.now - failures.times[-1]) >= self.settings.debounce
-            or flaps_of(failures, self.now) >= FLAPS
+            or count_flaps(failures, self.now) >= FLAP_COUNT
             or self.now < state.probation_until
         )
 
-    def _seek_drain(self, cause: Problem) -> None:
-        drain, budget = self.state.drain, self.decision.budget
+    def _try_drain(self, cause: Problem) -> None:
+        """Drain the node for a cause, if the kill switch, the mode and the budget allow it."""
+        drain = self.state.drain
         if self.assessment.is_switched_off:
-            return self._withhold(cause, "switched-off")
-        if not is_enforced(cause.check, self.settings):
-            return self._withhold(cause, "observing")
-        if drain and self._still_serves(drain, cause):
-            return self._amend(obstacle=None)
-        if cause.drain in OUTSIDE_BUDGET:
-            return self._begin(cause, is_counted=False)
-        # A node that is out for a fault costs nothing more for another, nor a held one for a hold.
-        if drain and (drain.kind == "fault" or (drain.is_counted and cause.is_hold)):
-            return self._begin(cause, drain.is_counted)
-        self.decision.budget, obstacle = budget.claim(self.name, cause) if budget else (None, None)
-        return self._withhold(cause, obstacle) if obstacle else self._begin(cause, is_counted=True)
+            self._skip_drain(cause, "switched-off")
+        elif not is_enforced(cause.check, self.settings):
+            self._skip_drain(cause, "observing")
+        elif drain and self._covers(drain, cause):
+            self._update_state(obstacle=None)
+        elif cause.drain in KINDS_OUTSIDE_BUDGET:
+            self._start_drain(cause, is_counted=False)
+        elif drain and (drain.kind == "fault" or (drain.is_counted and cause.is_hold)):
+            # A second fault, or a second temporary drain, takes no more from the budget.
+            self._start_drain(cause, drain.is_counted)
+        elif obstacle := self._claim_budget(cause):
+            self._skip_drain(cause, obstacle)
+        else:
+            self._start_drain(cause, is_counted=True)
 
-    def _still_serves(self, drain: Drain, cause: Problem) -> bool:
-        """Whether the reason that Slurm has can stay. Its figures may move without a new call."""
+    def _claim_budget(self, cause: Problem) -> Obstacle | None:
+        if self.decision.budget is None:
+            return None
+        self.decision.budget, obstacle = self.decision.budget.claim(self.name, cause)
+        return obstacle
+
+    def _covers(self, drain: Drain, cause: Problem) -> bool:
+        """Return whether the present drain can keep its reason, whose figures may be outdated."""
         if cause.is_hold and not drain.is_hold:
             return True
         if drain.kind == "operator":
             return drain.reason == drain_reason(cause)
+        drained_for = drain.kind, drain.check, drain.component
         return drain.kind == cause.drain and any(
-            (each.drain, each.check, each.component) == (drain.kind, drain.check, drain.component)
-            for each in (cause, *self.assessment.problems)
+            (problem.drain, problem.check, problem.component) == drained_for
+            for problem in (cause, *self.assessment.problems)
         )
 
-    def _begin(self, cause: Problem, is_counted: bool) -> None:
-        state, old, relapse = self.state, self.state.drain, ""
+    def _start_drain(self, cause: Problem, is_counted: bool) -> None:
+        """Record a new drain in place of any old one, and count a relapse."""
+        old, relapses = self.state.drain, 0
         if cause.drain == "fault" and not (old and old.kind == "fault"):
-            self._amend(relapses=state.relapses + 1 if self.now < state.probation_until else 0)
-            relapse = f" (relapse {self.state.relapses})" * bool(self.state.relapses)
-        faults = [] if cause.is_hold else standing_faults(self.assessment, "", self.settings)
+            relapses = self.state.relapses + 1 if self.now < self.state.probation_until else 0
+            self._update_state(relapses=relapses)
+        faults = [] if cause.is_hold else open_faults(self.assessment, self.settings)
         drain = Drain(
             kind=cause.drain or "fault",
             check=cause.check,
@@ -275,62 +312,70 @@ class _Rules:
             since=old.since if old else self.now,
             is_counted=is_counted,
             is_adopted=bool(old and old.is_adopted),
-            required=required_for(faults, old),
+            required=required_passes(faults, old),
         )
-        self._amend(drain=drain, obstacle=None)
-        self.decision.log.append(("drained", drain.reason + relapse))
+        self._update_state(drain=drain, obstacle=None)
+        self._log("drained", f"{drain.reason} (relapse {relapses})" if relapses else drain.reason)
 
-    def _withhold(self, cause: Problem | None, obstacle: Obstacle) -> None:
+    def _skip_drain(self, cause: Problem | None, obstacle: Obstacle) -> None:
         """Leave the node as it is, and log that once for each obstacle."""
         is_new = obstacle != self.state.obstacle
-        self._amend(obstacle=obstacle if cause else None)
+        self._update_state(obstacle=obstacle if cause else None)
         if not (cause and is_new):
             return
         if obstacle == "observing":
-            self.decision.log.append(("would have drained", drain_reason(cause)))
-        elif not cause.is_hold and obstacle != "tripped":  # which has had its one alert
-            message = f"{self.state.why_not_drained}: {drain_reason(cause)}"
-            self.decision.log.append(("not drained", message))
+            self._log("would have drained", drain_reason(cause))
+        elif not cause.is_hold and obstacle != "tripped":  # a tripped budget has its own alert
+            self._log("not drained", f"{self.state.why_not_drained}: {drain_reason(cause)}")
 
-    def _align_scheduler(self, node: SchedulerNode, drain: Drain) -> None:
-        """Order the drain that has been decided, or end it."""
+    def _sync_scheduler(self, node: SchedulerNode, drain: Drain) -> None:
+        """Give the order, if any, that makes the scheduler agree with the decision."""
         cause, is_wanted = self.decision.cause, self.decision.is_granted
         if not drain.is_hold and cause and cause.is_hold and not node.is_drained:
-            is_wanted = False  # an administrator has returned it, and a hold must be sought afresh
+            # An administrator has undrained it, so a temporary drain must be decided afresh.
+            is_wanted = False
         elif is_wanted and cause and cause.drain == "retest":
-            is_wanted = self._keeps_waiting_for_retest(drain, node)
+            is_wanted = self._wait_for_retest(drain, node)
         elif drain.idle_since:
-            self.decision.state = self.state.with_drain(idle_since=None)
+            self._update_drain(idle_since=None)
+
         if is_wanted:
-            is_done = node.is_drained and (drain.is_in_slurm or node.reason == drain.reason)
-            self.decision.order = None if is_done else "drain"
-            self.decision.state = self.state.with_drain(is_in_slurm=is_done)
+            is_applied = node.is_drained and (drain.is_in_slurm or node.reason == drain.reason)
+            self.decision.order = None if is_applied else "drain"
+            self._update_drain(is_in_slurm=is_applied)
         elif not node.is_drained:
-            self._end("in service again" if drain.is_in_slurm else "no drain was needed")
+            self._end_drain("back in service" if drain.is_in_slurm else "no drain was needed")
         else:
-            self.decision.state = self.state.with_drain(is_in_slurm=True)
-            self.decision.order = "undrain" if self._may_return(drain) else None
+            self._update_drain(is_in_slurm=True)
+            self.decision.order = "undrain" if self._may_undrain(drain) else None
 
-    def _may_return(self, drain: Drain) -> bool:
+    def _may_undrain(self, drain: Drain) -> bool:
         if drain.is_hold:  # it outlasts a failure that is being debounced, so that no job lands
-            faults = standing_faults(self.assessment, "", self.settings)
+            faults = open_faults(self.assessment, self.settings)
             return not faults or self.decision.cause is not None
-        return not waiting_for(self.state, drain, self.assessment, self.now, self.settings)
+        return not why_still_drained(self.state, drain, self.assessment, self.now, self.settings)
 
-    def _keeps_waiting_for_retest(self, drain: Drain, node: SchedulerNode) -> bool:
-        """Give up on a retest that never comes, so that the node is not kept from jobs for it."""
+    def _wait_for_retest(self, drain: Drain, node: SchedulerNode) -> bool:
+        """Return whether to go on waiting. A retest that never comes must not keep jobs away."""
         idle_since = None if node.is_busy else drain.idle_since or self.now
-        self.decision.state = self.state.with_drain(idle_since=idle_since)
-        if idle_since is None or self.now - idle_since < RETEST_PATIENCE_SECONDS:
+        self._update_drain(idle_since=idle_since)
+        if idle_since is None or self.now - idle_since < RETEST_WAIT_SECONDS:
             return True
-        self._amend(no_retest_until=self.now + RETEST_PAUSE_SECONDS)
-        self.decision.log.append(("alert", f"no retest within {duration(RETEST_PATIENCE_SECONDS)}"))
+        self._update_state(no_retest_until=self.now + RETEST_PAUSE_SECONDS)
+        waited = duration(RETEST_WAIT_SECONDS)
+        self._log("alert", f"no retest ran within {waited}, so the node returns without one")
         return False
 
-    def _end(self, why: str) -> None:
+    def _end_drain(self, message: str) -> None:
         if self.state.drain:
             self.decision.state = end_drain(self.state, self.settings, self.now)
-            self.decision.log.append(("returned", why))
+            self._log("returned", message)
 
-    def _amend(self, **changes: object) -> None:
+    def _update_state(self, **changes: object) -> None:
         self.decision.state = self.state.but(**changes)
+
+    def _update_drain(self, **changes: object) -> None:
+        self.decision.state = self.state.with_drain(**changes)
+
+    def _log(self, kind: LogKind, message: str) -> None:
+        self.decision.log.append((kind, message))

@@ -1,4 +1,7 @@
-"""What fabric runs hold against a node. No report can reach it: only a like run, or an operator."""
+"""Raises and clears the faults that fabric runs find on a node.
+
+No report from the node clears one. Only a comparable fabric run or an operator does.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -11,7 +14,7 @@ TOLERANCE = 0.1  # how far short of the expected speed a repaired part may fall
 
 
 class Trial(Record):
-    """How and when a run tested."""
+    """The backend and time of a fabric run, which decide what the run can clear."""
 
     backend: str
     simulated: bool
@@ -19,27 +22,35 @@ class Trial(Record):
 
     @classmethod
     def of(cls, run: FabricRun, received_at: float) -> "Trial":
+        """Describe a run that arrived at `received_at`."""
         # A clock that is years ahead must not raise a fault that no run is late enough to clear.
         time = min(run.time.timestamp(), received_at)
         return cls(backend=run.backend, simulated=run.simulated, time=time)
 
-    def is_like(self, other: "Trial") -> bool:
-        """TCP works where RDMA does not, and a made-up run says nothing of a real one."""
+    def is_comparable(self, other: "Trial") -> bool:
+        """Return whether two runs used the same backend, and both are real or both simulated.
+
+        TCP can work where RDMA does not, and a simulated run proves nothing about a real one.
+        """
         return (self.backend, self.simulated) == (other.backend, other.simulated)
 
     def may_clear(self, other: "Trial") -> bool:
-        """A run that is posted late is no news of a repair."""
-        return self.is_like(other) and self.time >= other.time
+        """Return whether this run can clear what `other` found: it is comparable, and no older."""
+        return self.is_comparable(other) and self.time >= other.time
 
     def label(self, message: str) -> str:
-        label = f" ({'simulated ' * self.simulated}{self.backend} run)"
+        """Return the message with the kind of run added, as in `(rccl run)`."""
+        label = f" (simulated {self.backend} run)" if self.simulated else f" ({self.backend} run)"
         return clip(message, MAX_TEXT - len(label)) + label
 
 
 class FabricFault(Record):
+    """A rail or a whole node that a fabric run found at fault."""
+
     finding: Finding
-    trial: Trial
-    # By the node's own device, since a rail's name depends on which other nodes took part.
+    trial: Trial  # the run that found it
+    # The speed that each device must reach to clear the fault. The keys are the node's own device
+    # names, since a rail's name depends on which other nodes took part.
     needs_gbs: dict[str, float]
 
     def renamed(self, new_name: Callable[[str], str | None]) -> "FabricFault | None":
@@ -50,33 +61,37 @@ class FabricFault(Record):
 
 
 def speed_to_clear(culprit: Culprit, expected_gbs: float, slow_below_gbs: float = inf) -> float:
-    """About what was expected, or as far below as the noise in that run allowed healthy parts
-    to be. But always nearer to what was expected than to what was seen.
+    """Return the speed that a faulty part must reach to count as repaired.
+
+    That is close to the expected speed, or as far below it as healthy parts were allowed to be in
+    that run. The part must always recover at least half of its loss.
     """
-    about = min(expected_gbs * (1 - TOLERANCE), slow_below_gbs)
-    return max(about, expected_gbs * (1 - culprit.loss_pct / 100 / 2))
+    near_expected = min(expected_gbs * (1 - TOLERANCE), slow_below_gbs)
+    half_recovered = expected_gbs * (1 - culprit.loss_pct / 100 / 2)
+    return max(near_expected, half_recovered)
 
 
 def speeds_by_node(
-    run: FabricRun, verdict: Verdict, cleared: Mapping[tuple[str, str], float]
+    run: FabricRun, verdict: Verdict, cleared_gbs: Mapping[tuple[str, str], float]
 ) -> dict[str, dict[str, float]]:
-    """For each node's cleared devices, the speed to hold against `needs_gbs`."""
+    """Return the speed of each device that a run cleared, by node, to compare with `needs_gbs`."""
     rails = {rail.name: rail for rail in run.rails}
     typical = {rail.name: rail.typical_gbs or 0 for rail in verdict.rails}
     speeds: dict[str, dict[str, float]] = defaultdict(dict)
-    for (node, rail), gbs in cleared.items():
-        # The bar is a speed within a leaf, and this node's partners may have been on others.
+    for (node, rail), gbs in cleared_gbs.items():
+        # The speed needed is one within a leaf, but the node's partners may have been on others.
         speeds[node][rails[rail].device_of(node)] = min(gbs * run.oversubscription, typical[rail])
     return dict(speeds)
 
 
 def faults_by_node(run: FabricRun, verdict: Verdict, trial: Trial) -> dict[str, list[FabricFault]]:
+    """Return the faults that a run found on rails and nodes, by node."""
     devices = {rail.name: rail.device_of for rail in run.rails}
     faults = defaultdict(list)
     for culprit in verdict.culprits:
         if culprit.node is None:
             continue
-        # A culprit has one expected speed, but a node's rails need not be alike.
+        # The verdict gives one expected speed for the node, but its rails may differ in speed.
         needs_gbs = {
             devices[rail.name](culprit.node): speed_to_clear(
                 culprit, rail.typical_gbs or 0, rail.slow_below_gbs or 0
@@ -101,27 +116,31 @@ def revise_faults(
     cleared_gbs: Mapping[str, float],
     trial: Trial,
 ) -> tuple[FabricFault, ...]:
-    """One node's faults after a run. A fault ends when the run cleared, or itself blamed, each
-    of its devices.
+    """Return one node's fabric faults after a run.
+
+    An old fault ends when the run has either cleared each of its devices or blamed it anew.
     """
     blamed = {device for fault in found for device in fault.needs_gbs}
 
-    def is_answered(fault: FabricFault, device: str) -> bool:
+    def is_settled(fault: FabricFault, device: str) -> bool:
         if device in blamed:
-            return trial.is_like(fault.trial)
+            return trial.is_comparable(fault.trial)
         is_fast = device in cleared_gbs and cleared_gbs[device] >= fault.needs_gbs[device]
         return is_fast and trial.may_clear(fault.trial)
 
-    standing = [f for f in old if not all(is_answered(f, device) for device in f.needs_gbs)]
-    return (*(_no_easier_to_clear(fault, old) for fault in found), *standing)
+    still_open = [f for f in old if not all(is_settled(f, device) for device in f.needs_gbs)]
+    return (*(_keep_strictest(fault, old) for fault in found), *still_open)
 
 
-def _no_easier_to_clear(fault: FabricFault, old: Sequence[FabricFault]) -> FabricFault:
-    """Being blamed again, among slower partners or by an older run, must not lower the bar."""
+def _keep_strictest(fault: FabricFault, old: Sequence[FabricFault]) -> FabricFault:
+    """Give a new fault the highest speeds and the latest time of the faults that it replaces.
+
+    Being blamed again, among slower partners or by an older run, must not make it easier to clear.
+    """
     needs_gbs, trial = dict(fault.needs_gbs), fault.trial
     for earlier in old:
-        if trial.is_like(earlier.trial):
+        if trial.is_comparable(earlier.trial):
             for device in needs_gbs.keys() & earlier.needs_gbs.keys():
                 needs_gbs[device] = max(needs_gbs[device], earlier.needs_gbs[device])
-                trial = max(trial, earlier.trial, key=lambda each: each.time)
+                trial = max(trial, earlier.trial, key=lambda run: run.time)
     return FabricFault(finding=fault.finding, trial=trial, needs_gbs=needs_gbs)

@@ -1,6 +1,6 @@
-"""Latches events, such as an uncorrectable error. No later check and no reboot clears one.
+"""Latches events, such as an uncorrectable error, so that no later check or reboot clears them.
 
-Only a load test that passes on the same part, or on its replacement, does.
+Only a load test that passes on the same part, or on its replacement, clears one.
 """
 
 from collections.abc import Callable, Iterable
@@ -24,38 +24,48 @@ from preflight.policy.part_tracking import PartChanges, devices_in, names_of
 LOAD_TESTS = {spec.check for spec in BENCHMARKS.values() if spec.clears == "node"}
 NIC_TESTS = {spec.check for spec in BENCHMARKS.values() if spec.clears == "nic"}
 KEPT_LATCHED = 200
-KEPT_RELEASED = 1000
+KEPT_CLEARED = 1000
 
-Part = tuple[str, str]  # check and component
-Occurrence = tuple[str, str, str | None]  # and event
+Part = tuple[str, str]  # a finding's check and component
+EventKey = tuple[str, str, str | None]  # its check, component and event id
 
 
 class Latch(Record):
+    """An event that blocks its node until a test clears it."""
+
     finding: Finding
-    boot_id: str | None = None
-    seq: int | None = None  # of the first report that had it
+    boot_id: str | None = None  # of the first report that had it, like `seq`
+    seq: int | None = None
     serial: str | None = None  # of the GPU or NIC that had it
 
 
 class Events(Record):
+    """A node's latched faults, and those that have been cleared."""
+
     latched: tuple[Latch, ...] = ()
-    # Those that have been cleared. A node goes on reporting an event until it reboots.
-    released: tuple[Occurrence, ...] = ()
-    # A fault that recurs after a passing test is one that the test cannot see, so a test clears
-    # it again only after an operator's release.
+    # Events that were cleared. They are remembered because a node reports one until it reboots.
+    released: tuple[EventKey, ...] = ()
+    # If a fault recurs after a passing test, that test cannot detect it. So a test clears it again
+    # only after an operator's release.
     cleared_by_test: tuple[Part, ...] = ()
 
     def has_recurred(self, finding: Finding) -> bool:
-        return _part(finding) in self.cleared_by_test
+        """Return whether a test has cleared this check on this part before."""
+        return finding_key(finding) in self.cleared_by_test
+
+
+def finding_key(finding: Finding) -> Part:
+    """Return the check and the component, which together say what a finding is about."""
+    return finding.check, finding.component
 
 
 def is_event(finding: Finding) -> bool:
-    """Returns whether a finding latches. A kernel log line does even with no event id."""
+    """Return whether a finding latches. A fault in the kernel log does even with no event id."""
     is_logged = finding.area == "kernel" and finding.check not in UNLATCHED_KERNEL_CHECKS
     return finding.status is Status.FAIL and (bool(finding.event) or is_logged)
 
 
-def tests_for(finding: Finding) -> set[str]:
+def clearing_tests(finding: Finding) -> set[str]:
     """Return the tests of which any one can clear this event."""
     if finding.area == "bench":
         return {finding.check}
@@ -63,54 +73,56 @@ def tests_for(finding: Finding) -> set[str]:
 
 
 def passed_cleanly(findings: Iterable[Finding]) -> set[str]:
-    """Return the checks that some part passed, and with which none had a problem."""
+    """Return the checks that passed on some part, and had a problem on none."""
     checks = checks_by_status(findings)
     return checks[Status.PASS].difference(*(checks[status] for status in PROBLEMS))
 
 
 def latch(events: Events, report: Report, parts: PartChanges) -> Events:
-    """Add the report's events, unless they have been latched or cleared before."""
+    """Latch the report's events, unless they have been latched or cleared before."""
     devices = [*devices_in(parts.missing), *devices_in(parts.inventory)]
-    serials = {name: real_serial(part.serial) for part in devices for name in names_of(part)}
+    serials = {name: real_serial(device.serial) for device in devices for name in names_of(device)}
     new = (
         Latch(finding=f, boot_id=report.boot_id, seq=report.seq, serial=serials.get(f.component))
         for f in report.findings
-        if is_event(f) and _occurrence(f) not in events.released
+        if is_event(f) and _event_key(f) not in events.released
     )
     return with_latches(events, new)
 
 
 def with_latches(events: Events, new: Iterable[Latch]) -> Events:
-    latched = {_occurrence(entry.finding): entry for entry in events.latched}
+    """Add latched faults. One that is latched already keeps its first record."""
+    latched = {_event_key(entry.finding): entry for entry in events.latched}
     for entry in new:
-        latched.setdefault(_occurrence(entry.finding), entry)
+        latched.setdefault(_event_key(entry.finding), entry)
     return events.but(latched=tuple(latched.values())[-KEPT_LATCHED:])
 
 
-def follow_parts(events: Events, parts: PartChanges) -> Events:
-    """Move each event to its part's new name. A replacement has had no fault before."""
+def move_events(events: Events, parts: PartChanges) -> Events:
+    """Move each event to its part's new name. On a replacement, no fault counts as recurring."""
     moved = ((entry, parts.follow(entry.finding, entry.serial)) for entry in events.latched)
     cleared = ((check, parts.new_name(component)) for check, component in events.cleared_by_test)
     return events.but(
         latched=tuple(entry.but(finding=finding) for entry, finding in moved if finding),
         cleared_by_test=tuple(
-            (c, part) for c, part in cleared if part and part not in parts.replaced
+            (check, name) for check, name in cleared if name and name not in parts.replaced
         ),
     )
 
 
-def forget_ended(events: Events, fresh: Iterable[Finding]) -> Events:
+def forget_ended_events(events: Events, findings: Iterable[Finding]) -> Events:
     """Forget cleared events that the node no longer reports.
 
     A driver reload resets a counter, so a new first error would have the id of the cleared one.
     """
     if not events.released:
         return events
-    ended = {_part(f) for f in fresh if f.status in (Status.PASS, Status.WARN)}
-    return events.but(released=tuple(each for each in events.released if each[:2] not in ended))
+    ended = {finding_key(f) for f in findings if f.status in (Status.PASS, Status.WARN)}
+    return events.but(released=tuple(key for key in events.released if key[:2] not in ended))
 
 
 def unlatch_all(events: Events) -> Events:
+    """Clear every latched fault without a test."""
     return _unlatch(events, lambda _: True).but(cleared_by_test=())
 
 
@@ -121,66 +133,73 @@ def unlatch_tested(events: Events, report: Report, parts: PartChanges) -> Events
     passed = passed_cleanly(report.findings)
 
     def is_cleared(entry: Latch) -> bool:
-        is_ordered = entry.boot_id == report.boot_id and entry.seq is not None
-        if is_ordered and report.seq is not None and report.seq <= (entry.seq or 0):
+        if _began_before(report, entry) or events.has_recurred(entry.finding):
             return False
-        tests = () if events.has_recurred(entry.finding) else passed & tests_for(entry.finding)
-        return any(_exercised(test, entry.finding, report, parts) for test in tests)
+        tests = passed & clearing_tests(entry.finding)
+        return any(_loaded_part(test, entry.finding, report, parts) for test in tests)
 
-    # What a replacement has passed says nothing of whether the test can see the fault.
-    present = {None, *(part.serial for part in devices_in(parts.inventory))}
-    own = {_part(e.finding) for e in events.latched if e.serial in present and is_cleared(e)}
-    cleared_by_test = (*events.cleared_by_test, *sorted(own))[-KEPT_RELEASED:]
+    # A pass on a replacement says nothing about whether the test can detect the fault.
+    fitted = {None, *(device.serial for device in devices_in(parts.inventory))}
+    cleared = {
+        finding_key(e.finding) for e in events.latched if e.serial in fitted and is_cleared(e)
+    }
+    cleared_by_test = (*events.cleared_by_test, *sorted(cleared))[-KEPT_CLEARED:]
     return _unlatch(events, is_cleared).but(cleared_by_test=cleared_by_test)
 
 
 def load_tests_on_cpus(report: Report, parts: PartChanges) -> set[str]:
-    """Return the load tests that a node with GPUs ran on its CPUs."""
+    """Return the load tests that a node with GPUs ran on its CPUs instead."""
     has_gpus = parts.missing.gpus or (parts.inventory and parts.inventory.gpus)
     return {test for test in LOAD_TESTS if has_gpus and _ran_on_cpus(test, report)}
 
 
-def _exercised(test: str, fault: Finding, report: Report, parts: PartChanges) -> bool:
-    """Whether this run of the test put load on the part that had the fault."""
-    has = parts.inventory or Inventory()
+def _began_before(report: Report, entry: Latch) -> bool:
+    """Return whether the report's run is known to be no later than the event."""
+    if entry.boot_id != report.boot_id or entry.seq is None or report.seq is None:
+        return False
+    return report.seq <= entry.seq
+
+
+def _loaded_part(test: str, fault: Finding, report: Report, parts: PartChanges) -> bool:
+    """Return whether this run of the test put load on the part that had the fault."""
+    inventory = parts.inventory or Inventory()
     if test in NIC_TESTS:
-        devices, is_incomplete = devices_in(Inventory(nics=has.nics)), bool(parts.missing.nics)
+        devices, is_incomplete = (
+            devices_in(Inventory(nics=inventory.nics)),
+            bool(parts.missing.nics),
+        )
     else:
-        needs_gpu = has.gpus or not {"gpu", "xgmi"}.isdisjoint(fault.check.split("."))
+        devices = devices_in(Inventory(gpus=inventory.gpus))
+        needs_gpu = inventory.gpus or not {"gpu", "xgmi"}.isdisjoint(fault.check.split("."))
         is_incomplete = bool(parts.missing.gpus or (needs_gpu and _ran_on_cpus(test, report)))
-        devices = devices_in(Inventory(gpus=has.gpus))
+    if is_incomplete:
+        return False
     tested = {f.component for f in report.findings if (f.check, f.status) == (test, Status.PASS)}
-    tested |= {name.rpartition(":")[0] for name in tested}  # a NIC's port stands for the NIC
-    if is_incomplete or WHOLE_NODE in tested:
-        return not is_incomplete
-    if fault.component == WHOLE_NODE:
+    tested |= {name.rpartition(":")[0] for name in tested}  # testing a NIC's port tests the NIC
+    if WHOLE_NODE in tested or fault.component == WHOLE_NODE:
         return True
-    if not devices:  # with no inventory, only names of one form can be compared
+    if not devices:  # with no inventory, only names of the same form can be compared
         comparable = {name for name in tested if name.count(":") == fault.component.count(":")}
         return fault.component in comparable or not comparable
-    # A switch or a DIMM is not tested by name.
-    theirs = [names_of(part) for part in devices if fault.component in names_of(part)]
-    return all(not tested.isdisjoint(names) for names in theirs)
+    # A PCIe switch or a DIMM matches no device. No test names those, so any pass counts for them.
+    matches = [names_of(device) for device in devices if fault.component in names_of(device)]
+    return all(not tested.isdisjoint(names) for names in matches)
 
 
 def _ran_on_cpus(test: str, report: Report) -> bool:
-    has = report.inventory
-    if has and "gpus" in has.model_fields_set and not has.gpus:
+    inventory = report.inventory
+    if inventory and "gpus" in inventory.model_fields_set and not inventory.gpus:
         return True
-    return any(each.check == test and each.backend in CPU_BACKENDS for each in report.measurements)
+    return any(m.check == test and m.backend in CPU_BACKENDS for m in report.measurements)
 
 
-def _unlatch(events: Events, is_over: Callable[[Latch], bool]) -> Events:
-    over = [_occurrence(e.finding) for e in events.latched if is_over(e) and e.finding.event]
+def _unlatch(events: Events, is_cleared: Callable[[Latch], bool]) -> Events:
+    cleared = [_event_key(e.finding) for e in events.latched if is_cleared(e) and e.finding.event]
     return events.but(
-        latched=tuple(entry for entry in events.latched if not is_over(entry)),
-        released=(*events.released, *over)[-KEPT_RELEASED:],
+        latched=tuple(entry for entry in events.latched if not is_cleared(entry)),
+        released=(*events.released, *cleared)[-KEPT_CLEARED:],
     )
 
 
-def _part(finding: Finding) -> Part:
-    return finding.check, finding.component
-
-
-def _occurrence(finding: Finding) -> Occurrence:
-    return *_part(finding), finding.event
+def _event_key(finding: Finding) -> EventKey:
+    return finding.check, finding.component, finding.event

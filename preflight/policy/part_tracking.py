@@ -18,27 +18,28 @@ from preflight.model.report import (
     clip,
 )
 from preflight.model.serial_numbers import real_serial
+from preflight.model.units import counted
 
 GPU_MISSING, NIC_MISSING = "gpu.missing", "rdma.missing"
 NO_PARTS = Inventory()
-LISTED_PARTS = 8
+MAX_LISTED_PARTS = 8
 
 Device = TypeVar("Device", GpuInfo, NicInfo)
 
 
 @dataclass
 class PartChanges:
-    """What one report changes in a node's parts."""
+    """What one report changes about a node's parts."""
 
     inventory: Inventory | None
     missing: Inventory
-    # A part's old name or address, and its new one or its replacement's. None if it has left the
-    # node for good.
+    # Maps a part's old name or address to its new one, or to its replacement's. None means that
+    # the part has left the node for good.
     moves: dict[str, str | None] = field(default_factory=dict)
-    # The same for each part by itself, since a neighbour may have had its name meanwhile.
+    # The same for each serial number, since a neighbour may have had the part's name meanwhile.
     moves_by_serial: dict[str | None, dict[str, str | None]] = field(default_factory=dict)
     replaced: set[str] = field(default_factory=set)  # the new parts' names and addresses
-    findings: list[Finding] = field(default_factory=list)  # whether any part is missing
+    findings: list[Finding] = field(default_factory=list)  # on whether any part is missing
 
     def follow(self, finding: Finding, serial: str | None = None) -> Finding | None:
         """Return the finding under its part's new name, or None if that part has left."""
@@ -46,6 +47,7 @@ class PartChanges:
         return None if component is None else finding.but(component=component)
 
     def new_name(self, component: str, serial: str | None = None) -> str | None:
+        """Return a component's new name, or None if its part has left the node."""
         moves = self.moves_by_serial.get(serial, self.moves) if serial else self.moves
         if component in moves:
             return moves[component]
@@ -55,43 +57,49 @@ class PartChanges:
         return component
 
 
-def compare_parts(had: Inventory | None, missing: Inventory, report: Report) -> PartChanges:
-    """Compare a report's inventory with the last one and with the parts that were missing then.
+def compare_parts(previous: Inventory | None, missing: Inventory, report: Report) -> PartChanges:
+    """Compare a report's inventory with the previous one, and with the parts that were missing.
 
-    A list that the node could not read, or did not send, says nothing, and the last one stands.
+    Where the node could not read a list of parts, or did not send it, the previous list is kept.
     """
-    has, expected = report.inventory, report.expected or ExpectedParts()
-    if has is None or had is None:
-        return PartChanges(has or had, missing)
-    changes = PartChanges(has, missing)
-    if (had.gpus, had.nics, missing) == (has.gpus, has.nics, NO_PARTS):
+    inventory, expected = report.inventory, report.expected or ExpectedParts()
+    if inventory is None or previous is None:
+        return PartChanges(inventory or previous, missing)
+    changes = PartChanges(inventory, missing)
+    if (previous.gpus, previous.nics, missing) == (inventory.gpus, inventory.nics, NO_PARTS):
         return changes
-    for kind, check, read_by, count in (
+    for kind, check, reading_check, count in (
         ("gpus", GPU_MISSING, "gpu.presence", expected.gpus),
         ("nics", NIC_MISSING, "rdma.link", expected.nics),
     ):
-        before, now = getattr(had, kind), getattr(has, kind)
-        if kind not in has.model_fields_set or _is_unreadable(report, read_by):
-            changes.inventory = has = has.but(**{kind: before})
+        before, present = getattr(previous, kind), getattr(inventory, kind)
+        if kind not in inventory.model_fields_set or _is_unreadable(report, reading_check):
+            changes.inventory = inventory = inventory.but(**{kind: before})
             continue
-        lost = _pair_up([*before, *getattr(missing, kind)], now, changes)
-        is_enough = count is not None and len(now) >= count
-        accepted = [part for part in lost if is_enough or names_of(part)[0] in expected.ignored]
-        changes.moves = removal_of(accepted, has) | changes.moves
+        lost = _match_parts([*before, *getattr(missing, kind)], present, changes)
+        has_expected_count = count is not None and len(present) >= count
+        # Parts that the profile does not expect, or ignores, may go without being missed.
+        accepted = [
+            part for part in lost if has_expected_count or names_of(part)[0] in expected.ignored
+        ]
+        changes.moves = removal_moves(accepted, inventory) | changes.moves
         lost = [part for part in lost if part not in accepted]
         changes.moves_by_serial |= {part.serial: {} for part in lost}
         changes.missing = changes.missing.but(**{kind: lost})
-        changes.findings.append(_finding(check, len(now), lost))
+        changes.findings.append(_missing_finding(check, len(present), lost))
     return changes
 
 
-def removal_of(parts: Iterable[GpuInfo | NicInfo], has: Inventory) -> dict[str, str | None]:
-    """Return the moves by which these parts leave. A name that another has taken is left out."""
-    in_use = {name for part in devices_in(has) for name in names_of(part)}
+def removal_moves(
+    parts: Iterable[GpuInfo | NicInfo], inventory: Inventory
+) -> dict[str, str | None]:
+    """Return the moves that remove these parts, except for names that other parts now have."""
+    in_use = {name for part in devices_in(inventory) for name in names_of(part)}
     return {name: None for part in parts for name in names_of(part) if name not in in_use}
 
 
 def devices_in(inventory: Inventory | None) -> list[GpuInfo | NicInfo]:
+    """Return an inventory's GPUs and NICs."""
     return [*inventory.gpus, *inventory.nics] if inventory else []
 
 
@@ -101,6 +109,7 @@ def names_of(part: GpuInfo | NicInfo) -> tuple[str, str]:
 
 
 def _is_unreadable(report: Report, check: str) -> bool:
+    """Return whether this check, or a benchmark, could not read the node at all."""
     return any(
         (finding.status, finding.component) == (Status.UNKNOWN, WHOLE_NODE)
         and (finding.check == check or finding.area == "bench")
@@ -108,31 +117,34 @@ def _is_unreadable(report: Report, check: str) -> bool:
     )
 
 
-def _pair_up(old: Sequence[Device], new: Sequence[Device], changes: PartChanges) -> list[Device]:
-    """Match old parts with new ones, note how each has changed, and return those left over.
+def _match_parts(
+    old: Sequence[Device], new: Sequence[Device], changes: PartChanges
+) -> list[Device]:
+    """Match old parts with new ones, record how each has changed, and return those left over.
 
     Serial numbers come first, since a neighbour can take the address of a part that has gone.
     """
     keys: list[Callable[[Device], object]] = [
         lambda part: real_serial(part.serial) or id(part),
         lambda part: names_of(part)[1],
-        lambda part: None,
+        lambda part: None,  # whatever is left is matched in order
     ]
     for key in keys:
-        free = defaultdict[object, deque[Device]](deque)
+        candidates = defaultdict[object, deque[Device]](deque)
         for part in new:
-            free[key(part)].append(part)
+            candidates[key(part)].append(part)
         unmatched = []
         for part in old:
-            if free[key(part)]:
-                _note_change(part, free[key(part)].popleft(), changes)
+            if candidates[key(part)]:
+                _record_change(part, candidates[key(part)].popleft(), changes)
             else:
                 unmatched.append(part)
-        old, new = unmatched, [part for parts in free.values() for part in parts]
+        old, new = unmatched, [part for parts in candidates.values() for part in parts]
     return list(old)
 
 
-def _note_change(old: Device, new: Device, changes: PartChanges) -> None:
+def _record_change(old: Device, new: Device, changes: PartChanges) -> None:
+    """Record that a part has a new name or address, or has been replaced."""
     names = zip(names_of(old), names_of(new), strict=True)
     moves: dict[str, str | None] = {before: after for before, after in names if before != after}
     changes.moves |= moves
@@ -142,12 +154,16 @@ def _note_change(old: Device, new: Device, changes: PartChanges) -> None:
         changes.replaced.update(names_of(new))
 
 
-def _finding(check: str, present: int, lost: Sequence[Device]) -> Finding:
+def _missing_finding(check: str, present: int, lost: Sequence[Device]) -> Finding:
     if not lost:
         return Finding(check=check, status=Status.PASS)
-    named = [names_of(p)[0] + (f" (serial {p.serial})" if p.serial else "") for p in lost]
-    listed = ", ".join(named[:LISTED_PARTS]) + ", ..." * (len(named) > LISTED_PARTS)
-    kind = "GPUs" if check == GPU_MISSING else "NICs"
-    seen = f"{present} {kind}, expected the {present + len(lost)} that it had; missing {listed}"
+    names = [
+        f"{names_of(part)[0]} (serial {part.serial})" if part.serial else names_of(part)[0]
+        for part in lost[:MAX_LISTED_PARTS]
+    ]
+    if len(lost) > MAX_LISTED_PARTS:
+        names.append("...")
+    found = counted(present, "GPU" if check == GPU_MISSING else "NIC")
+    message = f"{found}, expected {present + len(lost)} as before; missing {', '.join(names)}"
     remedy = "Check that the driver is loaded, then power-cycle the node and reseat the part."
-    return Finding(check=check, status=Status.FAIL, message=clip(seen, MAX_TEXT), remedy=remedy)
+    return Finding(check=check, status=Status.FAIL, message=clip(message, MAX_TEXT), remedy=remedy)

@@ -21,42 +21,43 @@ from preflight.model.serial_numbers import parts_in, serial_of
 from preflight.model.settings import Settings
 from preflight.model.units import duration
 from preflight.policy.evidence import CHECKSUMS, Evidence
-from preflight.policy.latched_faults import Latch, tests_for
+from preflight.policy.latched_faults import Latch, clearing_tests
 from preflight.policy.part_tracking import GPU_MISSING, NIC_MISSING
-from preflight.policy.report_order import is_contested
+from preflight.policy.report_order import has_name_conflict
 
-ANY_CHECKS = "(checks)"  # stands among the tests for a passing report of a node's checks
+ANY_CHECKS = "(checks)"  # listed as a test where any passing report of the node's checks will do
 
-_RUN_DOCTOR = "run `preflight doctor` there: it tests the agent, its token and this server."
-_OR_FORCE = "`preflight release --force` clears it untested."
-_SLOW_COLLECTIVE = (
-    "Look for one slow GPU or link among this node's measurements, since a collective runs at the "
-    "pace of its slowest part. If there is none, compare its software with its peers' under Drift."
+_RUN_DOCTOR = "run `preflight doctor` there to test the agent, its token and this server."
+_AFTER_REPAIR = "After the repair, run `preflight release NODE`; `--force` skips the test."
+_SLOW_COLLECTIVE_REMEDY = (
+    "Look for one slow GPU or link in this node's measurements, since a collective is only as fast "
+    "as its slowest part. If there is none, compare its software with its peers: `preflight drift`."
 )
-_WRONG_CHECKSUM = (
-    "Keep it out of service, run the vendor's diagnostics on this part, and distrust the results "
-    "of its recent jobs."
+_CHECKSUM_REMEDY = (
+    "Keep the node out of service, run the vendor's diagnostics on this part, and distrust the "
+    "results of its recent jobs."
 )
-_REPLACED = "Nothing: the part has been replaced, and the new one has yet to pass the test."
+_REPLACED_REMEDY = "The part has been replaced. Wait for the new one to pass the test."
 
 
 class Assessment(Record):
-    """What a node's evidence amounts to, apart from its drain."""
+    """A node's problems, before its drain and the age of its last report are considered."""
 
-    problems: tuple[Problem, ...] = ()  # without its silence, which only the clock changes
-    is_silent: bool = True
-    is_switched_off: bool = False
+    problems: tuple[Problem, ...] = ()  # worst first
+    is_silent: bool = True  # the node is not reporting
+    is_switched_off: bool = False  # its kill switch is set
     simulated: bool = False
     reported_at: float | None = None  # by the wall clock
 
     @property
     def causes(self) -> list[Problem]:
-        """The problems for which it could be drained, the gravest first."""
+        """The problems for which the node could be drained, the most severe first."""
         causes = (problem for problem in self.problems if problem.drain)
         return sorted(causes, key=lambda problem: DRAIN_KINDS.index(problem.drain or "fault"))
 
     @property
     def faults(self) -> list[Problem]:
+        """The drain causes that are faults, as opposed to blocks and temporary drains."""
         return [problem for problem in self.problems if problem.drain == "fault"]
 
 
@@ -70,22 +71,23 @@ def assess(
     """List a node's problems, worst first. `now` is on the same clock as the evidence."""
     is_silent = evidence.heard_at is None or now - evidence.heard_at > settings.silent_after
     is_booting = evidence.booted_at is not None and now - evidence.booted_at < settings.boot_grace
+    failures = (finding for finding in evidence.conditions if finding.status is Status.FAIL)
     found = [
-        *(_of_event(entry, evidence) for entry in evidence.events.latched),
-        *(_of_failure(f, is_booting) for f in evidence.conditions if f.status is Status.FAIL),
-        *(_of_fabric(fault.finding) for fault in evidence.fabric_faults),
-        *_of_hangs(evidence),
-        *_of_agent(evidence, now, settings),
-        *(_of_suspect(suspect, evidence) for suspect in suspects),
-        *_of_doubts(evidence),
+        *(_event_problem(entry, evidence) for entry in evidence.events.latched),
+        *(_failure_problem(finding, is_booting) for finding in failures),
+        *(_fabric_problem(fault.finding) for fault in evidence.fabric_faults),
+        *_hang_problems(evidence),
+        *_agent_problems(evidence, now, settings),
+        *(_suspect_problem(suspect, evidence) for suspect in suspects),
+        *_warning_problems(evidence),
     ]
-    problems = [*map(_of_block, evidence.overrides.blocks)]
+    problems = [_block_problem(block) for block in evidence.overrides.blocks]
     for problem in found:
-        # Only its agent can end these holds, and a dead agent is our failure, not the node's.
-        is_orphaned = is_silent and problem.drain in ("liveness", "retest")
-        problems.append(
-            _silenced(problem.but(drain=None) if is_orphaned else problem, evidence.overrides)
-        )
+        # Only the agent can end these drains, and a dead agent is our failure, not the node's.
+        if is_silent and problem.drain in ("liveness", "retest"):
+            problems.append(problem.but(drain=None))
+        else:
+            problems.append(_apply_silence(problem, evidence.overrides))
     return Assessment(
         problems=tuple(worst_first(problems)),
         is_silent=is_silent,
@@ -96,29 +98,30 @@ def assess(
 
 
 def worst_first(problems: Sequence[Problem]) -> list[Problem]:
+    """Sort problems by severity, and otherwise keep their order."""
     return sorted(problems, key=lambda problem: STATES.index(problem.severity))
 
 
 def silence_problem(now: float, heard_at: float | None, silent_after: float) -> Problem | None:
-    """Return the problem of a node that has not reported lately, or None if it has."""
+    """Return the problem of a node that is not reporting, or None if it has reported lately."""
     if heard_at is None:
         message = "has never reported"
         remedy = f"Check the name's spelling. If it is right, start its agent and {_RUN_DOCTOR}"
     elif now - heard_at > silent_after:
-        silence, limit = duration(now - heard_at), duration(silent_after)
-        message = f"silent for {silence}, expected a report within {limit}"
-        remedy = f"See that the node is up, then {_RUN_DOCTOR}"
+        age, limit = duration(now - heard_at), duration(silent_after)
+        message = f"not reporting for {age}, expected a report within {limit}"
+        remedy = f"Check that the node is up, then {_RUN_DOCTOR}"
     else:
         return None
     return Problem(code="silent", check=SILENT, severity="unknown", message=message, remedy=remedy)
 
 
-def measuring(metric: str) -> str:
-    """Return a metric's name among the tests, which no check can have."""
+def metric_test_id(metric: str) -> str:
+    """Return the id under which a metric is listed as a test. No check can have that id."""
     return f"bench.({metric})"
 
 
-def _of_finding(finding: Finding, code: Code, severity: State) -> Problem:
+def _finding_problem(finding: Finding, code: Code, severity: State) -> Problem:
     return Problem(
         code=code,
         check=finding.check,
@@ -130,85 +133,88 @@ def _of_finding(finding: Finding, code: Code, severity: State) -> Problem:
     )
 
 
-def _of_failure(finding: Finding, is_booting: bool) -> Problem:
+def _failure_problem(finding: Finding, is_booting: bool) -> Problem:
     if finding.check in (GPU_MISSING, NIC_MISSING):
-        problem = _of_finding(finding, "missing", "blocked").but(
+        problem = _finding_problem(finding, "missing", "blocked").but(
             tests=(ANY_CHECKS,),
-            cleared_by="It clears when the parts are back. If they were removed on purpose, say so "
-            "in a profile, or run `preflight rebaseline --force`.",
+            cleared_by="It clears when the parts are back. If they were removed on purpose, lower "
+            "the count in the node's profile, or run `preflight rebaseline --force NODE`.",
         )
     else:
-        problem = _of_finding(finding, "condition", "blocked").but(
+        problem = _finding_problem(finding, "condition", "blocked").but(
             tests=(finding.check,),
             wants_retest=finding.area == "bench",
-            cleared_by=f"It clears when {finding.check} passes on this part. {_OR_FORCE}",
+            cleared_by=f"It clears when {finding.check} passes on this part. {_AFTER_REPAIR}",
         )
     # Links take minutes to train after a boot, and that is no fault yet.
     return problem.but(drain="boot") if is_booting and problem.may_be_brief else problem
 
 
-def _of_event(entry: Latch, evidence: Evidence) -> Problem:
-    finding = entry.finding
-    tests, has_recurred = sorted(tests_for(finding)), evidence.events.has_recurred(finding)
-    passing = f"{' or '.join(tests)} passes on this part"
-    cleared_by = f"It stands, through reboots, until {passing}."
+def _event_problem(entry: Latch, evidence: Evidence) -> Problem:
+    tests = tuple(sorted(clearing_tests(entry.finding)))
+    has_recurred = evidence.events.has_recurred(entry.finding)
     if has_recurred:
-        cleared_by = f"It has recurred, so it needs `preflight release`, and then that {passing}."
-    problem = _of_finding(finding, "event", "blocked").but(
-        tests=tuple(tests), wants_retest=not has_recurred, cleared_by=f"{cleared_by} {_OR_FORCE}"
+        cleared_by = (
+            "It came back after a passing test. After the repair, run `preflight release NODE`, "
+            f"and then {' or '.join(tests)} must pass on this part; `--force` skips the test."
+        )
+    else:
+        cleared_by = (
+            f"It lasts, even after a reboot, until {' or '.join(tests)} passes on this part. "
+            f"{_AFTER_REPAIR}"
+        )
+    problem = _finding_problem(entry.finding, "event", "blocked").but(
+        tests=tests, wants_retest=not has_recurred, cleared_by=cleared_by
     )
-    return _unless_replaced(problem, entry.serial, evidence)
+    return _apply_replacement(problem, entry.serial, evidence)
 
 
-def _of_fabric(finding: Finding) -> Problem:
-    return _of_finding(finding, "fabric", "blocked").but(
+def _fabric_problem(finding: Finding) -> Problem:
+    return _finding_problem(finding, "fabric", "blocked").but(
         tests=(ANY_CHECKS,),  # the run that clears it has tested it with several partners already
-        cleared_by="It stands until `preflight fabric` or `preflight burn-in`, with the same "
-        f"backend, shows the part at speed. {_OR_FORCE}",
+        cleared_by="It clears when `preflight fabric` or `preflight burn-in` measures the part at "
+        f"normal speed, with the same backend. {_AFTER_REPAIR}",
     )
 
 
-def _of_hangs(evidence: Evidence) -> Iterator[Problem]:
-    for check, each in evidence.attempts.items():
-        if each.is_fault and each.finding:
-            seen = f"did not finish {each.unfinished} times in a row, though its peers do"
-            yield _of_finding(each.finding, "unfinished", "blocked").but(
-                message=f"{seen}: {each.finding.message}".removesuffix(": "),
+def _hang_problems(evidence: Evidence) -> Iterator[Problem]:
+    for check, attempts in evidence.attempts.items():
+        if attempts.is_fault and (finding := attempts.finding):
+            count = f"hung or crashed {attempts.unfinished} times in a row, but finishes on peers"
+            yield _finding_problem(finding, "unfinished", "blocked").but(
+                message=f"{count}: {finding.message}".removesuffix(": "),
                 tests=(check,),
                 wants_retest=True,
-                cleared_by=f"It clears when {check} finishes. {_OR_FORCE}",
+                cleared_by=f"It clears when {check} finishes. {_AFTER_REPAIR}",
             )
 
 
-def _of_doubts(evidence: Evidence) -> Iterator[Problem]:
-    hung = {check for check, each in evidence.attempts.items() if each.is_fault}
+def _warning_problems(evidence: Evidence) -> Iterator[Problem]:
+    """Yield the checks that warn, or that could not read their part."""
+    hung = {check for check, attempts in evidence.attempts.items() if attempts.is_fault}
     for finding in evidence.conditions:
         if finding.status is Status.WARN:
-            yield _of_finding(finding, "warning", "degraded")
+            yield _finding_problem(finding, "warning", "degraded")
         elif finding.status is Status.UNKNOWN and finding.check not in hung:
-            yield _of_finding(finding, "unreadable", "degraded")
+            yield _finding_problem(finding, "unreadable", "degraded")
 
 
-def _of_suspect(suspect: Suspect, evidence: Evidence) -> Problem:
+def _suspect_problem(suspect: Suspect, evidence: Evidence) -> Problem:
+    """Describe a part that is slow, or whose checksum differs from its peers'."""
     if isinstance(suspect, Straggler):
         code: Code = "under-floor" if suspect.reference == "floor" else "slow"
         check, metric = STRAGGLER, suspect.metric
-        remedy = _remedy_for_slowness(suspect)
-        run = "A sustained run (`preflight burn-in`)" if suspect.sustained else "A run"
-        cleared_by = f"{run} at normal speed clears it."
-        if suspect.reference == "floor":
-            cleared_by = "A run of the floor's own workload that reaches the floor clears it."
-        elif suspect.reference == "history":
-            cleared_by += " `preflight rebaseline` accepts this speed as normal."
+        remedy, cleared_by = _straggler_remedy(suspect), _straggler_cleared_by(suspect)
     else:
         code, check, metric = "checksum", CHECKSUM, CHECKSUMS
-        remedy, cleared_by = _WRONG_CHECKSUM, "A run that agrees with its peers clears it."
+        remedy, cleared_by = _CHECKSUM_REMEDY, "It clears when its checksum matches its peers'."
     drain: DrainKind | None = None
     if suspect.blocks:
-        drain, cleared_by = "fault", f"{cleared_by} `preflight release` asks for one. {_OR_FORCE}"
+        drain = "fault"
+        cleared_by += " `preflight release NODE` requests a benchmark; `--force` skips the test."
     elif not suspect.confirmed:
         drain = "retest" if evidence.agent.can_benchmark else None
-        remedy = f"Nothing yet: one run may be chance. If the retest agrees: {remedy}"
+        remedy = f"Wait for the retest, since one run may be chance. If it agrees: {remedy}"
     problem = Problem(
         code=code,
         check=check,
@@ -218,77 +224,90 @@ def _of_suspect(suspect: Suspect, evidence: Evidence) -> Problem:
         remedy=remedy,
         cleared_by=cleared_by,
         drain=drain,
-        tests=(measuring(metric),),
+        tests=(metric_test_id(metric),),
         wants_retest=not (suspect.confirmed or suspect.blocks),
         metric=None if code == "checksum" else metric,
     )
-    return _unless_replaced(problem, suspect.serial, evidence)
+    return _apply_replacement(problem, suspect.serial, evidence)
 
 
-def _remedy_for_slowness(straggler: Straggler) -> str:
+def _straggler_remedy(straggler: Straggler) -> str:
     if straggler.faster_version:
-        return f"Give it {straggler.faster_version}, as its peers have."
+        return f"Install {straggler.faster_version}, which its faster peers have."
     if straggler.version:
-        return f"Look into {straggler.version} before more nodes get it, or roll it back."
+        return f"Investigate {straggler.version} before more nodes get it, or roll it back."
     spec = spec_of(straggler.metric)
-    return spec.remedy if spec and spec.remedy else _SLOW_COLLECTIVE
+    return spec.remedy if spec and spec.remedy else _SLOW_COLLECTIVE_REMEDY
 
 
-def _unless_replaced(problem: Problem, serial: str | None, evidence: Evidence) -> Problem:
-    """Change the remedy if the part that had the problem is no longer the one that is fitted."""
-    if serial is None or serial_of(problem.component, evidence.inventory) is None:
-        return problem
-    held = (*parts_in(evidence.inventory), *parts_in(evidence.missing))
-    if {part.serial for part in held}.issuperset(serial.split("+")):
-        return problem
-    return problem.but(remedy=_REPLACED, wants_retest=True)
+def _straggler_cleared_by(straggler: Straggler) -> str:
+    if straggler.reference == "floor":
+        return "It clears when a benchmark of the floor's own workload reaches the floor."
+    run = "a sustained benchmark (`preflight burn-in`)" if straggler.sustained else "a benchmark"
+    cleared_by = f"It clears after {run} at normal speed."
+    if straggler.reference == "history":
+        return f"{cleared_by} `preflight rebaseline NODE` accepts the present speed as normal."
+    return cleared_by
 
 
-def _of_agent(evidence: Evidence, now: float, settings: Settings) -> Iterator[Problem]:
-    has_passes = any(sighting.passed for sighting in evidence.sightings)
+def _agent_problems(evidence: Evidence, now: float, settings: Settings) -> Iterator[Problem]:
+    has_passes = any(entry.passed for entry in evidence.sightings)
     if evidence.heard_at is not None and not (has_passes or evidence.measured or evidence.findings):
         yield Problem(
             code="unchecked",
             check="agent.unchecked",
             severity="unknown",
             message="has reported, but nothing was checked",
-            remedy=f"Wait for its agent's next report. If none comes, {_RUN_DOCTOR}",
+            remedy=f"Wait for the node's next report. If none comes, {_RUN_DOCTOR}",
         )
-    if is_contested(evidence.order.contested_at, now, settings.silent_after):
+    if has_name_conflict(evidence.order.contested_at, now, settings.silent_after):
         yield Problem(
             code="name-conflict",
             check="agent.name",
             severity="degraded",
-            message="two machines report under this name, so neither can clear anything",
-            remedy="Find the second, often a cloned image, and give it its own `--node` name.",
+            message="two machines report under this name, so neither can clear a fault",
+            remedy="Find the second machine, often a cloned image, and rename it with `--node`.",
         )
-    if hold := evidence.agent.hold:
+    if evidence.agent.hold:
         yield Problem(
             code="liveness",
             check="gate.liveness",
             severity="degraded",
-            message=hold,
-            remedy="Nothing yet. If it lasts, look for a process left on the GPUs.",
-            cleared_by="Its agent ends the hold once the GPUs pass a liveness test.",
+            message=evidence.agent.hold,
+            remedy="Wait for the GPU test. If this lasts, look for a process left on the GPUs.",
+            cleared_by="It clears when the GPUs pass the agent's liveness test.",
             drain="liveness",
         )
 
 
-def _of_block(block: Block) -> Problem:
+def _block_problem(block: Block) -> Problem:
+    if block.is_retirement:
+        remedy = "Nothing to do, if the node is gone for good."
+    else:
+        remedy = f"Ask {block.by} whether the work on the node is done."
     return Problem(
         code="retired" if block.is_retirement else "blocked",
         check="gate.operator",
         severity="blocked",
         message=str(block),
-        remedy="Nothing, if it is gone for good."
-        if block.is_retirement
-        else f"Ask {block.by} whether the work is done.",
-        cleared_by="`preflight release` lifts it. No test does.",
+        remedy=remedy,
+        cleared_by="Only `preflight release NODE` lifts this block.",
         drain="operator",
     )
 
 
-def _silenced(problem: Problem, overrides: Overrides) -> Problem:
+def _apply_replacement(problem: Problem, serial: str | None, evidence: Evidence) -> Problem:
+    """Change the remedy, and ask for a retest, if the part that had the problem was replaced."""
+    if serial is None or serial_of(problem.component, evidence.inventory) is None:
+        return problem
+    node_parts = (*parts_in(evidence.inventory), *parts_in(evidence.missing))
+    if {part.serial for part in node_parts}.issuperset(serial.split("+")):
+        return problem
+    return problem.but(remedy=_REPLACED_REMEDY, wants_retest=True)
+
+
+def _apply_silence(problem: Problem, overrides: Overrides) -> Problem:
+    """Keep a problem from blocking or draining the node, if an operator has silenced its check."""
     if not (problem.drain and (silence := overrides.silence_of(problem.check))):
         return problem
     if problem.severity != "blocked":

@@ -5,27 +5,33 @@ from collections.abc import Collection, Iterable, Set
 from preflight.model.problems import Problem
 from preflight.model.report import Report, Status, checks_by_status
 from preflight.model.settings import Settings
+from preflight.model.units import counted
 from preflight.policy.drain_state import Drain, DrainState, Failures, RequiredPasses
 from preflight.policy.modes import is_enforced
-from preflight.policy.problems import ANY_CHECKS, Assessment, measuring
+from preflight.policy.problems import ANY_CHECKS, Assessment, metric_test_id
 
-FLAPS, FLAP_SECONDS = 3, 600  # a check that begins to fail this often is flapping
+# A check that starts to fail this many times within this window is flapping.
+FLAP_COUNT = 3
+FLAP_SECONDS = 600
 KEPT_FAILURES = 100
-JUDGING_SECONDS = 5  # a benchmark is compared with its peers within this time of its arrival
-JOB_STARTED = "(job)"  # stands among the tests for the sign that Slurm has the node in service
+COMPARISON_SECONDS = 5  # a benchmark is compared with its peers within this time of its arrival
+JOB_STARTED = "(job)"  # listed with the passed tests when a job's start shows the node in service
 
 
-def tests_passed_in(report: Report, news: Set[str]) -> set[str]:
-    """Return the tests in `news` that passed. A check that could not read one part has not."""
+def tests_passed_in(report: Report, current: Set[str]) -> set[str]:
+    """Return the tests that a report passes, of the checks and metrics in `current`.
+
+    A check that could not read one of its parts has not passed.
+    """
     checks = checks_by_status(report.findings)
-    seen = (checks[Status.PASS] | checks[Status.WARN]) & news
-    passed = seen - checks[Status.FAIL] - checks[Status.UNKNOWN]
-    metrics = set(news).difference(*checks.values())
+    passed = (checks[Status.PASS] | checks[Status.WARN]) & current
+    passed -= checks[Status.FAIL] | checks[Status.UNKNOWN]
+    metrics = set(current).difference(*checks.values())
     if not all(map(is_benchmark, passed)):
         passed.add(ANY_CHECKS)
-    if not report.backlog and any(each.event == "start" for each in report.jobs or ()):
+    if not report.backlog and any(job.event == "start" for job in report.jobs or ()):
         passed.add(JOB_STARTED)
-    return passed | set(map(measuring, metrics))
+    return passed | set(map(metric_test_id, metrics))
 
 
 def track(
@@ -35,7 +41,7 @@ def track(
     now: float,
     settings: Settings,
 ) -> DrainState:
-    """Bring a node's counts up to date with its problems, and the tests that it has just passed."""
+    """Update a node's counts of failures and passes, from its problems and the tests it passed."""
     causes, drain = assessment.causes, state.drain
     if not (causes or drain or state.failures or state.is_released or state.obstacle):
         return state
@@ -44,118 +50,130 @@ def track(
     return state.but(
         drain=drain,
         failures=_count_failures(state, assessment.faults, now),
-        # A release is spent once nothing is left to wait for.
+        # A release expires once the node has neither a drain nor a fault.
         is_released=state.is_released and bool(drain or assessment.faults),
         obstacle=state.obstacle if causes or drain else None,
     )
 
 
-def flaps_of(failures: Failures, now: float) -> int:
-    """Count how often the check has begun to fail lately. The clock may have stepped back."""
-    return sum(abs(now - time) < FLAP_SECONDS for time in failures.times)
+def count_flaps(failures: Failures, now: float) -> int:
+    """Count how often a check has started to fail within `FLAP_SECONDS`."""
+    return sum(abs(now - time) < FLAP_SECONDS for time in failures.times)  # clocks can step back
 
 
-def required_for(faults: Iterable[Problem], old: Drain | None) -> tuple[RequiredPasses, ...]:
-    """Return all that was required and all that fails now, each to be passed afresh."""
-    tests = {fault.tests for fault in faults}
-    tests |= {each.tests for each in old.required} if old else set()
-    return tuple(RequiredPasses(tests=each) for each in sorted(tests))
+def required_passes(faults: Iterable[Problem], old: Drain | None) -> tuple[RequiredPasses, ...]:
+    """Return the tests of these faults and of an earlier drain, each with no passes yet."""
+    test_groups = {fault.tests for fault in faults}
+    if old:
+        test_groups |= {required.tests for required in old.required}
+    return tuple(RequiredPasses(tests=tests) for tests in sorted(test_groups))
 
 
-def standing_faults(assessment: Assessment, check: str, settings: Settings) -> list[Problem]:
-    """Return the faults that keep a node drained for `check`: that one, and the enforced ones."""
-    return [f for f in assessment.faults if f.check == check or is_enforced(f.check, settings)]
+def open_faults(assessment: Assessment, settings: Settings, drained_for: str = "") -> list[Problem]:
+    """Return the faults that keep a node drained: those enforced, or of the check `drained_for`."""
+    return [
+        fault
+        for fault in assessment.faults
+        if fault.check == drained_for or is_enforced(fault.check, settings)
+    ]
 
 
-def waiting_for(
+def why_still_drained(
     state: DrainState, drain: Drain, assessment: Assessment, now: float, settings: Settings
 ) -> str | None:
-    """Say what keeps a drained node from returning, or None if nothing does. Not for a hold."""
+    """Say what keeps a node drained, or return None if it may return. Not for a temporary drain."""
     if any(problem.drain == "operator" for problem in assessment.problems):
-        return "`preflight release` returns it"
-    if faults := standing_faults(assessment, drain.check, settings):
-        tests = ", ".join(dict.fromkeys(map(_test_of, faults)))
+        return "an operator has blocked it: run `preflight release` to return it"
+    if faults := open_faults(assessment, settings, drain.check):
+        tests = ", ".join(dict.fromkeys(map(_test_name, faults)))
         if any(fault.code == "event" and not fault.wants_retest for fault in faults):
             return f"its fault has recurred: run `preflight release`, and then {tests} must pass"
         if state.is_released:
-            return f"released, but it stays drained until {tests} passes"
-        return f"it has yet to pass {tests}"
+            return f"released; waiting for {tests} to pass"
+        return f"waiting for {tests} to pass"
     if drain.required and assessment.is_silent:
-        return "waiting for it to report"
-    # A fault ends only when its test passes, and that is all that a release waits for.
+        return "waiting for the node to report"
+    # A fault ends only when its test passes, and a release waits for nothing more.
     if state.is_released:
         return None
-    passes = min((each.passes for each in drain.required), default=settings.return_passes)
-    owed = {test for each in drain.required for test in each.tests}
-    if any(problem.silence and owed.intersection(problem.tests) for problem in assessment.problems):
-        return "its fault is only silenced: `preflight release` returns it"
+
+    tests_required = {test for required in drain.required for test in required.tests}
+    if any(p.silence and not tests_required.isdisjoint(p.tests) for p in assessment.problems):
+        return "its fault is silenced but not cleared: run `preflight release` to return it"
     if drain.is_adopted:
-        return "its cause is not on record: `preflight release` returns it"
+        return "the cause of its drain is not on record: run `preflight release` to return it"
     if not settings.auto_undrain or not is_enforced(drain.check, settings):
-        return "repaired: `preflight release` returns it"
+        return "repaired: run `preflight release` to return it"
     if state.relapses >= settings.max_relapses:
-        return f"relapsed {state.relapses} times: only `preflight release` returns it"
-    if passes < settings.return_passes or abs(now - drain.benchmarked_at) < JUDGING_SECONDS:
-        return f"recovering: {passes} of {settings.return_passes} passes"
+        return f"relapsed {counted(state.relapses, 'time')}: only `preflight release` returns it"
+    passes = min((required.passes for required in drain.required), default=settings.return_passes)
+    if passes < settings.return_passes or abs(now - drain.benchmarked_at) < COMPARISON_SECONDS:
+        return f"recovering: {passes} of {settings.return_passes} required passes"
     return None
 
 
 def wants_retest(state: DrainState, assessment: Assessment, settings: Settings) -> bool:
-    """Whether another benchmark could settle a problem, or bring the node nearer to returning."""
+    """Return whether another benchmark could settle a problem, or count towards undraining."""
     if any(problem.wants_retest for problem in assessment.problems):
         return True
-    owed = (each for each in _benchmarks_required(state) if each.passes < settings.return_passes)
-    return not assessment.faults and any(owed)
+    return not assessment.faults and any(
+        required.passes < settings.return_passes for required in _required_benchmarks(state)
+    )
 
 
 def benchmarks_passed(state: DrainState) -> int:
-    return sum(each.passes for each in _benchmarks_required(state))
+    """Return how many benchmark passes have counted towards undraining the node."""
+    return sum(required.passes for required in _required_benchmarks(state))
 
 
 def is_benchmark(test: str) -> bool:
+    """Return whether a test is a benchmark, or one of a benchmark's metrics."""
     return test.startswith("bench.")
 
 
-def _test_of(fault: Problem) -> str:
+def _test_name(fault: Problem) -> str:
+    """Name the test that clears a fault, for a message."""
     return " or ".join(fault.tests) if fault.code == "event" else fault.metric or fault.check
 
 
-def _benchmarks_required(state: DrainState) -> list[RequiredPasses]:
-    required = state.drain.required if state.drain else ()
-    return [each for each in required if any(map(is_benchmark, each.tests))]
+def _required_benchmarks(state: DrainState) -> list[RequiredPasses]:
+    if state.drain is None:
+        return []
+    return [required for required in state.drain.required if any(map(is_benchmark, required.tests))]
 
 
 def _count_passes(
     drain: Drain, assessment: Assessment, passed: Collection[str], now: float, settings: Settings
 ) -> Drain:
-    if faults := standing_faults(assessment, drain.check, settings):
-        return drain.but(required=required_for(faults, drain))
-    # A test that is silenced, or was slow once more, has not passed.
-    in_doubt = {t for p in assessment.problems if p.is_hold or p.silence for t in p.tests}
+    """Add the passed tests to the drain's counts. Any open fault resets all of them."""
+    if faults := open_faults(assessment, settings, drain.check):
+        return drain.but(required=required_passes(faults, drain))
+    # A test whose failure is silenced, or that was slow once more, has not passed.
+    in_doubt = {test for p in assessment.problems if p.is_hold or p.silence for test in p.tests}
 
-    def counted(each: RequiredPasses) -> RequiredPasses:
-        passes = each.passes + any(test in passed for test in each.tests)
-        return each.but(
-            passes=min(passes, settings.return_passes) * in_doubt.isdisjoint(each.tests)
-        )
+    def recount(required: RequiredPasses) -> RequiredPasses:
+        if not in_doubt.isdisjoint(required.tests):
+            return required.but(passes=0)
+        passes = required.passes + any(test in passed for test in required.tests)
+        return required.but(passes=min(passes, settings.return_passes))
 
-    required = tuple(map(counted, drain.required))
-    is_benchmarked = any(map(is_benchmark, passed)) and required != drain.required
-    return drain.but(
-        required=required, benchmarked_at=now if is_benchmarked else drain.benchmarked_at
-    )
+    counts = tuple(map(recount, drain.required))
+    if counts != drain.required and any(map(is_benchmark, passed)):
+        return drain.but(required=counts, benchmarked_at=now)
+    return drain.but(required=counts)
 
 
 def _count_failures(
     state: DrainState, faults: Iterable[Problem], now: float
 ) -> dict[str, Failures]:
-    counts = {
-        check: each.but(is_failing=False)
-        for check, each in state.failures.items()
-        if flaps_of(each, now)
+    """Note each check that has just started to fail, and forget those with no recent failure."""
+    by_check = {
+        check: failures.but(is_failing=False)
+        for check, failures in state.failures.items()
+        if count_flaps(failures, now)
     }
     for fault in faults:
         before = state.failures.get(fault.check, Failures(times=(), is_failing=False))
         times = before.times if before.is_failing else (*before.times, now)[-KEPT_FAILURES:]
-        counts[fault.check] = Failures(times=times, component=fault.component)
-    return counts
+        by_check[fault.check] = Failures(times=times, component=fault.component)
+    return by_check

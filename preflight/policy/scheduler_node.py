@@ -7,19 +7,19 @@ from preflight.policy.drain_state import HELD
 
 @dataclass(frozen=True)
 class SchedulerNode:
-    """What the scheduler has just reported of one node.
+    """What the scheduler has just reported about one node.
 
     `state` and `description` are in the scheduler's own words, for people. No rule reads them.
     """
 
     name: str
     state: str
-    reason: str = ""  # for its drain, by whoever drained it
+    reason: str = ""  # the drain reason, whoever set it
     boot_time: float | None = None
     is_drained: bool = False  # by anybody
     is_out_of_service: bool = False  # drained or down, so that no job will start on it
-    is_someone_elses: bool = False  # another has drained it, or is rebooting or powering it down
-    description: str = ""  # why it is somebody else's
+    is_someone_elses: bool = False  # someone else has it drained, down, rebooting or powering off
+    description: str = ""  # what someone else has done with it
     is_busy: bool = False  # it has a job
 
     # Only the agent, burn-in and doctor read the rest.
@@ -27,7 +27,7 @@ class SchedulerNode:
     is_available: bool = False  # a job could start on it now
     is_fully_allocated: bool = False
     is_responding: bool = True
-    gpus: int = 0  # that the scheduler hands out
+    gpus: int = 0  # how many the scheduler can allocate
     host_name: str = ""
     partitions: frozenset[str] = frozenset()
 
@@ -38,5 +38,5 @@ class SchedulerNode:
 
     @property
     def is_held(self) -> bool:
-        """Whether it is under a drain of ours that ends by itself, such as one for a retest."""
+        """Whether it is under one of Preflight's temporary drains, as for a retest."""
         return self.is_ours and self.reason.startswith(HELD)

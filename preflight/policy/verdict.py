@@ -1,4 +1,4 @@
-"""A node's verdict: its problems and its drain as one list, from which all answers follow."""
+"""Combines a node's problems and its drain into the verdict that gives its state and admission."""
 
 from collections.abc import Iterator
 
@@ -6,110 +6,128 @@ from preflight.model.problems import STATES, Problem, State
 from preflight.model.report import Record
 from preflight.model.settings import Settings
 from preflight.model.units import duration
-from preflight.policy.drain_state import OURS, Drain, DrainState
+from preflight.policy.drain_state import HELD, Drain, DrainState
 from preflight.policy.problems import Assessment, silence_problem, worst_first
-from preflight.policy.recovery import FLAP_SECONDS, FLAPS, flaps_of, waiting_for
+from preflight.policy.recovery import FLAP_COUNT, FLAP_SECONDS, count_flaps, why_still_drained
 
 MAX_REASONS = 32  # of each severity
 
 
 class Verdict(Record):
+    """All of a node's problems, including those that come from its drain."""
+
     problems: tuple[Problem, ...] = ()  # worst first
-    omitted: int = 0  # problems that a brief verdict leaves out
+    omitted: int = 0  # how many problems `brief` has left out
     simulated: bool = False
 
     @property
     def state(self) -> State:
+        """The severity of the worst problem."""
         return self.problems[0].severity if self.problems else "healthy"
 
     @property
     def reasons(self) -> list[str]:
+        """One line for each problem."""
         more = [f"and {self.omitted} more"] if self.omitted else []
         return [problem.reason for problem in self.problems] + more
 
     def admits(self, unknown: bool = False) -> bool:
-        """Whether a job may run on the node. `unknown` admits one of which nothing is known."""
+        """Return whether a job may run on the node. `unknown` also admits the state `unknown`."""
         refused = ("blocked",) if unknown else ("blocked", "unknown")
         return self.state not in refused and all(p.code != "out-of-service" for p in self.problems)
 
     def at(self, now: float, heard_at: float | None, silent_after: float) -> "Verdict":
-        """Add the node's silence, the one problem that time alone brings about."""
-        if (silence := silence_problem(now, heard_at, silent_after)) is None:
+        """Return the verdict at a given time, by which the node may have stopped reporting."""
+        if (not_reporting := silence_problem(now, heard_at, silent_after)) is None:
             return self
-        rest = [problem for problem in self.problems if problem.code != "unchecked"]
-        return self.but(problems=tuple(worst_first([*rest, silence])))
+        others = [problem for problem in self.problems if problem.code != "unchecked"]
+        return self.but(problems=tuple(worst_first([*others, not_reporting])))
 
     def brief(self) -> "Verdict":
-        """Keep the first problems of each severity, so that no node can make an answer long."""
+        """Keep only the first problems of each severity, so that no node makes an answer long."""
         if len(self.problems) <= MAX_REASONS:
             return self
-        alike = ([p for p in self.problems if p.severity == state] for state in STATES)
-        kept = tuple(problem for problems in alike for problem in problems[:MAX_REASONS])
+        by_severity = ([p for p in self.problems if p.severity == state] for state in STATES)
+        kept = tuple(problem for problems in by_severity for problem in problems[:MAX_REASONS])
         return self.but(problems=kept, omitted=self.omitted + len(self.problems) - len(kept))
 
 
 def verdict_of(
     assessment: Assessment, state: DrainState, wall_time: float, settings: Settings
 ) -> Verdict:
-    problems = [*assessment.problems, *_flapping(state, wall_time)]
-    # Where something else blocks the node, its drain is no further problem.
+    """Return a node's assessed problems, with any flapping check, drain or outage added."""
+    problems = [*assessment.problems, *_flapping_problems(state, wall_time)]
+    # If something else blocks the node, its drain is no further problem.
     if state.drain and not any(problem.severity == "blocked" for problem in problems):
-        way = way_back(state, state.drain, assessment, wall_time, settings)
-        problems.append(_drained(state.drain, way))
+        steps = way_back(state, state.drain, assessment, wall_time, settings)
+        problems.append(_drain_problem(state.drain, steps))
     if state.is_out_of_service and settings.slurm:
-        problems.append(_out_of_service(state.taken))
+        problems.append(_out_of_service_problem(state.taken))
     return Verdict(problems=tuple(worst_first(problems)), simulated=assessment.simulated)
 
 
 def way_back(
     state: DrainState, drain: Drain, assessment: Assessment, wall_time: float, settings: Settings
 ) -> str:
-    """Say what returns a node that we have drained."""
+    """Say what it takes to return a node that Preflight has drained."""
     if state.obstacle in ("not-ours", "maintenance"):
         return state.why_not_drained
-    if settings.slurm and not drain.is_in_slurm and assessment.causes:
-        return "not yet seen in Slurm"
+    causes = assessment.causes
+    if settings.slurm and not drain.is_in_slurm and causes:
+        return "drain pending: Slurm does not show it yet"
     if drain.is_hold:
-        return "it returns by itself"
+        return "the drain is temporary, and ends by itself"
     if settings.local and not settings.auto_undrain:
-        return "once it is repaired, resume it with `scontrol`"
-    if not (settings.slurm or drain.is_in_slurm or assessment.causes):
+        return "once the node is repaired, resume it with `scontrol`"
+    if not (settings.slurm or drain.is_in_slurm or causes):
         return "repaired: undrain it with `scontrol`, and run `preflight release`"
-    holds = (f"it returns once {cause.check} passes" for cause in assessment.causes)
-    return waiting_for(state, drain, assessment, wall_time, settings) or next(holds, "returning")
+    if obstacle := why_still_drained(state, drain, assessment, wall_time, settings):
+        return obstacle
+    return f"waiting for {causes[0].check} to pass" if causes else "about to return to service"
 
 
-def _drained(drain: Drain, way: str) -> Problem:
+def _drain_problem(drain: Drain, steps: str) -> Problem:
+    """Describe the drain of a node that nothing else blocks."""
+    if drain.is_hold:
+        message = f"temporarily drained: {drain.reason.removeprefix(HELD)}"
+        remedy, cleared_by = "Nothing to do: the drain ends by itself.", ""
+    else:
+        message = f"still drained; {steps}"
+        remedy = f"{steps[0].upper()}{steps[1:]}."
+        cleared_by = (
+            "`preflight release NODE` returns the node once its failed tests have passed; "
+            "`--force` returns it at once."
+        )
     return Problem(
         code="drained",
         check="gate.drain",
         severity="blocked",
-        message=f"drained in Slurm: {drain.reason.removeprefix(OURS) if drain.is_hold else way}",
-        remedy="Nothing: it returns by itself." if drain.is_hold else f"{way[0].upper()}{way[1:]}.",
-        cleared_by="" if drain.is_hold else "`preflight release --force` returns it at once.",
+        message=message,
+        remedy=remedy,
+        cleared_by=cleared_by,
     )
 
 
-def _out_of_service(description: str) -> Problem:
+def _out_of_service_problem(description: str) -> Problem:
     return Problem(
         code="out-of-service",
         check="slurm.state",
-        severity="healthy",
+        severity="healthy",  # it leaves the state as it is, but the node is not admitted
         message=description,
-        remedy="That is not Preflight's doing. Resume it with `scontrol` when it is ready.",
+        remedy="Preflight did not take this node out. Resume it with `scontrol` when it is ready.",
     )
 
 
-def _flapping(state: DrainState, now: float) -> Iterator[Problem]:
+def _flapping_problems(state: DrainState, now: float) -> Iterator[Problem]:
     for check, failures in state.failures.items():
-        if not failures.is_failing and (count := flaps_of(failures, now)) >= FLAPS:
-            span = duration(FLAP_SECONDS)
+        if not failures.is_failing and (count := count_flaps(failures, now)) >= FLAP_COUNT:
+            window = duration(FLAP_SECONDS)
             yield Problem(
                 code="flapping",
                 check=check,
                 component=failures.component,
                 severity="degraded",
-                message=f"passes now, but failed {count} times in the last {span}",
-                remedy="`preflight audit NODE` shows each failure. Look for a loose cable or part.",
-                cleared_by=f"It clears after {span} without a failure.",
+                message=f"passes now, but failed {count} times in the last {window}",
+                remedy="Look for a loose cable or part. `preflight audit NODE` shows each failure.",
+                cleared_by=f"It clears after {window} without a failure.",
             )

@@ -21,6 +21,7 @@ from preflight_agent.switches import why_off, why_paused
 from preflight_cli.settings import load_settings
 from preflight_server.store.backup import restore
 from tests.released.stored import STORED
+from tests.support.messages import numbers
 from tests.support.postgres import program
 from tests.support.processes import run, wait_for
 from tests.support.reports import busbw, finding, report
@@ -46,7 +47,14 @@ def cut_to(then, now):
         return {k: then[k] if k in NOT_STORED else cut_to(then[k], now[k]) for k in shared}
     if isinstance(then, list) and isinstance(now, list) and len(then) == len(now):
         return list(map(cut_to, then, now))
+    if isinstance(then, str) and isinstance(now, str) and "% slower than" in then:
+        return then if straggler_values(then) == straggler_values(now) else now
     return now
+
+
+def straggler_values(reason):
+    """Return the metric, part and figures in a straggler's reason, which is worded afresh."""
+    return reason.partition(": ")[0], numbers(reason)
 
 
 def holds(then, model):
