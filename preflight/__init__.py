@@ -1,4 +1,4 @@
-"""Are these nodes fit to run a job, and if not, which part is at fault?
+"""Preflight tells whether GPU nodes are fit to run a job, and if not, which part is at fault.
 
 The names exported here are the library's public interface. Every submodule is internal.
 """

@@ -1,4 +1,7 @@
-"""What the server answers. The agent and the command line read the same shapes."""
+"""The requests and replies of the server's API, which the agent and the commands use too.
+
+Those of the larger questions, such as admission and forecasts, are in `questions`.
+"""
 
 from datetime import datetime
 from typing import Any, Literal
@@ -26,6 +29,8 @@ MAX_SLOT_SECONDS = 4 * 3600
 
 
 class Decision(Record):
+    """A node's state, whether it may take a job, and why."""
+
     state: State
     admit: bool
     reasons: list[str]
@@ -33,7 +38,7 @@ class Decision(Record):
 
 
 class LatestResult(Record):
-    """The latest run of one benchmark, beside what is typical of like nodes."""
+    """A part's latest result for one metric, beside that of its typical peer."""
 
     metric: str
     component: str
@@ -44,17 +49,22 @@ class LatestResult(Record):
 
 
 class DrainStatus(Record):
-    """`undrained` is a fault that is not acted on; `held` is a drain that ends by itself."""
+    """A node that is drained, should be drained, or is on probation."""
 
     node: str
-    status: Literal["drained", "held", "undrained", "probation"]
+    status: Literal["drained", "held", "undrained", "probation"] = Field(
+        description="`held` is a temporary drain, which ends by itself. `undrained` means that "
+        "the node has a fault but is not drained."
+    )
     reason: str
-    note: str = Field(description="What it is waiting for, or why it is not drained.")
+    note: str = Field(description="What the node is waiting for, or why it is not drained.")
     since: datetime | None = None
     relapses: int
 
 
 class NodeSummary(Decision):
+    """One node in the list of nodes."""
+
     name: str
     last_report: datetime | None
     hardware: str
@@ -63,20 +73,26 @@ class NodeSummary(Decision):
 
 
 class NodeDetail(NodeSummary):
+    """One node, with its findings, benchmark results, inventory and silences."""
+
     results: list[LatestResult]
     inventory: Inventory | None
     findings: list[Finding]
     stragglers: list[Straggler]
-    retest: bool
+    retest: bool = Field(description="Whether the node is waiting for a benchmark.")
     silences: list[Silence]
     retired: bool
 
 
 class ActedOn(Record):
+    """The nodes that an operator's action applied to, as they are afterwards."""
+
     nodes: list[NodeDetail]
 
 
 class MatchedNames(Record):
+    """The nodes that a typed host list refers to."""
+
     nodes: list[str]
     unknown: dict[str, str | None] = Field(
         description="The names that match no node, each with a node that may have been meant."
@@ -84,6 +100,8 @@ class MatchedNames(Record):
 
 
 class NodePage(Record):
+    """One page of the list of nodes."""
+
     mode: Mode
     budget_tripped: bool
     nodes: list[NodeSummary]
@@ -91,40 +109,51 @@ class NodePage(Record):
 
 
 class HistoryEntry(Record):
+    """A stored report, and when the server received it."""
+
     received: datetime
     report: Report
 
 
 class HistoryPage(Record):
+    """One page of a node's stored reports."""
+
     history: list[HistoryEntry]
     next: int | None
 
 
 class StragglerPage(Judgement):
+    """One page of stragglers, with the alerts and the peer groups that were compared."""
+
     next: int | None
 
 
 class DriftPage(Record):
+    """One page of the differences in versions and settings between peers."""
+
     drift: list[Drift]
     next: int | None
 
 
 class Slot(Record):
+    """The reply to an agent's request for a benchmark slot."""
+
     granted: bool
 
 
 class Concern(Record):
-    """A problem for which the node could be drained, as its agent needs it."""
+    """A problem for which the node could be drained, as it is sent to the node's agent."""
 
     kind: DrainKind
     check: str
     component: str = WHOLE_NODE
-    why: str
-    is_lasting: bool = Field(True, description="If not, the next check run may find it gone.")
+    why: str = Field(description="The check, the part and what was seen.")
+    is_lasting: bool = Field(True, description="False if the next check run could find it gone.")
     tests: tuple[str, ...] = Field((), description="Checks or metrics, of which one must pass.")
 
     @classmethod
     def of(cls, cause: Problem) -> "Concern":
+        """Return the parts of a problem that an agent needs."""
         return cls(
             kind=cause.drain or "fault",
             check=cause.check,
@@ -136,20 +165,24 @@ class Concern(Record):
 
 
 class Receipt(Decision):
-    """The answer to a report. Nothing that the server tells an agent is ever a command."""
+    """The server's reply to a report. It never contains a command for the agent to run."""
 
     id: UUID
     mode: Mode
-    retest: bool
+    retest: bool = Field(description="Whether the server wants the node to be benchmarked.")
     retests_passed: int = Field(0, description="Benchmark passes counted toward undraining.")
-    concerns: list[Concern] = Field([], description="What the node could be drained for.")
+    concerns: list[Concern] = Field(
+        [], description="The problems that the node could be drained for."
+    )
     drained: bool = Field(False, description="Whether a drain of the node is on record.")
     reconciles: bool = Field(False, description="Whether the server drains and undrains nodes.")
-    profile: Label | None = Field(None, description="The digest of the node's central profile.")
+    profile: Label | None = Field(
+        None, description="The digest of the profile that the server has for the node."
+    )
 
 
 class NodeProfile(Record):
-    """With no `digest`, the server has no profile for the node."""
+    """The profile that the server has for a node. If it has none, `digest` is null."""
 
     group: Label | None = Field(None, description="Null where only the common values apply.")
     digest: Label | None = Field(None, description="Changes when the profile or the group does.")
@@ -157,50 +190,68 @@ class NodeProfile(Record):
 
 
 class SeenInSlurm(Record):
+    """A node's state and drain reason, as its agent has read them from Slurm."""
+
     state: Label = Field(description="Such as `IDLE+DRAIN`.")
     reason: Text = ""
 
 
 class LeaveRequest(Record):
-    """An agent asks whether its node may be drained, or undrained."""
+    """An agent's request for permission to drain or undrain its node."""
 
     report: Report
     job: Label | None = None
-    slurm: SeenInSlurm | None = Field(None, description="For a server that does not read Slurm.")
-    is_confirmed: bool = Field(True, description="Whether its failures need no debouncing.")
+    slurm: SeenInSlurm | None = Field(
+        None, description="The node's state, for a server that does not read Slurm."
+    )
+    is_confirmed: bool = Field(
+        True, description="Whether the failures were seen twice, and so need no debouncing."
+    )
 
 
 class Leave(Receipt):
-    granted: bool
-    reason: str = Field(description="For Slurm, starting with `pf:`. Empty if nothing is wrong.")
-    why_not: str = ""
-    may_undrain: bool = Field(False, description="Only in answer to a request with `slurm`.")
+    """The server's reply to a request for permission to drain or undrain a node."""
+
+    granted: bool = Field(description="Whether the node may be drained.")
+    reason: str = Field(
+        description="The drain reason, which starts with `pf:`. Empty if nothing is wrong."
+    )
+    why_not: str = Field(default="", description="Why permission was not granted.")
+    may_undrain: bool = Field(False, description="Can be true only if the request had `slurm`.")
 
 
 class NodeStanding(Decision):
+    """What the server knows of one node and of the caller's token, for `preflight doctor`."""
+
     last_report: datetime | None
-    time: datetime = Field(description="By the server's clock.")
-    role: str = Field(description="Of the token that asked.")
+    time: datetime = Field(description="The present time, by the server's clock.")
+    role: str = Field(description="The role of the caller's token.")
     may_report: bool
     mode: Mode
     reconciles: bool
 
 
 class BudgetStatus(Record):
+    """How much of the drain budget is used, and whether it has tripped."""
+
     tripped_at: datetime | None
     cause: str | None
     window_seconds: float
-    in_window: int
+    in_window: int = Field(description="Nodes drained for faults within `window_seconds`.")
     window_limit: int
-    in_all: int
+    in_all: int = Field(description="Nodes that are drained for faults now.")
     total_limit: int
 
 
 class DrainPage(Record):
+    """One page of the list of drains, with the mode and the drain budget."""
+
     time: datetime
     mode: Mode
     reconciles: bool
-    slurm_trouble: str | None
+    slurm_trouble: str | None = Field(
+        description="The server's last error from Slurm, if it is still failing."
+    )
     budget: BudgetStatus
     drains: list[DrainStatus]
     next: str | None
@@ -212,6 +263,8 @@ AuditKind = Literal[
 
 
 class AuditEntry(Record):
+    """One entry of the audit log."""
+
     id: int
     time: datetime
     kind: AuditKind
@@ -221,22 +274,28 @@ class AuditEntry(Record):
 
 
 class AuditPage(Record):
+    """One page of the audit log."""
+
     audit: list[AuditEntry]
     next: int | None
 
 
 class JobEntry(JobEvent):
+    """A job's start, end or refusal on one node."""
+
     node: str
     received: datetime
 
 
 class JobPage(Record):
+    """One page of the job events that the hooks have reported."""
+
     jobs: list[JobEntry]
     next: int | None
 
 
 class FabricReceipt(Record):
-    """The answer to a fabric run. The verdict is the server's own, by its `min_loss_pct`."""
+    """The server's reply to a fabric run, with the verdict by the server's own `min_loss_pct`."""
 
     id: UUID
     blocked: str = Field(description="A host list: the nodes that this run blocked.")
@@ -244,6 +303,8 @@ class FabricReceipt(Record):
 
 
 class FabricRunSummary(Record):
+    """One fabric run in the list of runs."""
+
     id: UUID
     received: datetime
     time: datetime
@@ -256,19 +317,23 @@ class FabricRunSummary(Record):
     culprit_count: int
     untested_count: int
     blocked: str = Field(description="A host list: the nodes that this run blocked.")
-    baseline: Baseline | None
+    baseline: Baseline | None = Field(description="The all-reduce across all passing nodes.")
 
     def __hash__(self) -> int:
-        """It is the key under which a run's views are cached, and it holds a list."""
+        """Hash by id, so that a summary can be a cache key although it contains a list."""
         return hash(self.id)
 
 
 class FabricRunPage(Record):
+    """One page of the list of fabric runs."""
+
     runs: list[FabricRunSummary]
     next: int | None
 
 
 class FabricRunDetail(Record):
+    """A stored fabric run, with its verdict and all of its measurements."""
+
     summary: FabricRunSummary
     verdict: Verdict
     run: FabricRun

@@ -1,4 +1,8 @@
-"""What a fabric run measured. It holds no conclusions: whoever reads it draws their own."""
+"""The measurements of a fabric run, and the verdict that is drawn from them.
+
+A run holds no conclusions, so that the server can draw its own. The statistics are in `analysis`,
+so that reading a verdict needs no numpy.
+"""
 
 from typing import Annotated, Literal, NamedTuple
 from uuid import UUID
@@ -15,16 +19,18 @@ from preflight.model.report import (
     Text,
 )
 
+FABRIC_CHECK = "bench.fabric"
 MAX_NODES = 16_384
 MAX_RAILS = 64
 MAX_ROUNDS = 64
 USUAL_ROUNDS = 6
 MAX_SIZES = 64
-IMPORTED = "logs"  # the backend of a run whose rails stand for unlike workloads
+IMPORTED = "logs"  # the backend of a run read from logs, whose rails are different workloads
 
 Name = Annotated[Label, Field(min_length=1)]
 Count = Annotated[StrictInt, Field(ge=1, lt=2**63)]
 Outcome = Literal["ok", "failed", "wrong"]  # failed: an error or a hang; wrong: a wrong sum
+Kind = Literal["node", "rail", "switch", "fabric"]  # what can be at fault
 Timings = Annotated[
     Bulk[list[tuple[Count, Annotated[Number, Field(ge=1e-9, le=1e6)]]]], Field(max_length=MAX_SIZES)
 ]
@@ -46,18 +52,23 @@ class Rail(Record):
     name: Name
     link_gbps: Number | None = Field(None, description="The rate that most of its ports have.")
     devices: Bulk[dict[NodeName, Name]] = Field(
-        {}, description="Where a node has another name for it."
+        {}, description="The NIC's name on each node where it differs from `name`."
     )
-    transports: Bulk[dict[Name, Count]] = Field({}, description="How many nodes chose each.")
-    errors: Bulk[dict[NodeName, Text]] = Field({}, description="From each node's last failed test.")
+    transports: Bulk[dict[Name, Count]] = Field(
+        {}, description="How many nodes used each transport."
+    )
+    errors: Bulk[dict[NodeName, Text]] = Field(
+        {}, description="The error from each node's last failed test."
+    )
     tests: Bulk[list[PairTest]] = Field([], max_length=MAX_NODES * MAX_ROUNDS)
 
     def device_of(self, node: str) -> str:
+        """Return the name that a node has for its NIC on this rail."""
         return self.devices.get(node, self.name)
 
 
 class Absence(Record):
-    """A node, or one rail of it, that could not take part, or stopped doing so."""
+    """A node, or one of its rails, that could not take part in the run or dropped out."""
 
     node: NodeName
     rail: Name | None = None
@@ -66,19 +77,23 @@ class Absence(Record):
 
 
 class Baseline(Record):
-    """One all-reduce across all the nodes that passed."""
+    """The final all-reduce across all the nodes that passed."""
 
     nodes: Count
     ranks: Count
     bytes: Count
     gbs: Sample | None = Field(description="Bus bandwidth; null if it failed.")
-    smaller: Timings = Field([], description="Bytes and seconds, of smaller all-reduces.")
+    smaller: Timings = Field([], description="The bytes and seconds of each smaller all-reduce.")
     error: Text | None = None
-    is_wrong: bool = False
-    gpu_model: Label | None = Field(None, description="If all GPUs are whole, and of one model.")
+    is_wrong: bool = Field(default=False, description="Whether the sum was wrong.")
+    gpu_model: Label | None = Field(
+        None, description="Set if all GPUs are of one model, and none is partitioned."
+    )
 
 
 class FabricRun(Record):
+    """Everything that one run of `preflight fabric` measured."""
+
     model_config = ConfigDict(serialize_by_alias=True)
 
     schema_version: Literal[1] = Field(alias="schema")
@@ -88,7 +103,9 @@ class FabricRun(Record):
     simulated: bool = False
     backend: Name
     bytes: Count
-    nodes: list[NodeName] = Field(min_length=1, max_length=MAX_NODES, description="Absent or not.")
+    nodes: list[NodeName] = Field(
+        min_length=1, max_length=MAX_NODES, description="All nodes, including absent ones."
+    )
     switches: Bulk[dict[NodeName, Annotated[list[Name], Field(max_length=8)]]] = Field(
         {}, description="The switches above each node, its leaf first."
     )
@@ -100,56 +117,63 @@ class FabricRun(Record):
     baseline: Baseline | None = None
 
     @model_validator(mode="after")
-    def _names_agree(self) -> "FabricRun":
+    def _validate_names(self) -> "FabricRun":
         nodes, rails = set(self.nodes), {rail.name for rail in self.rails}
         if len(nodes) < len(self.nodes) or len(rails) < len(self.rails):
-            raise ValueError("nodes and rails must each be named once")
+            raise ValueError("a node or a rail is listed twice")
         tests = [test for rail in self.rails for test in rail.tests]
         if any(test.first == test.second for test in tests):
             raise ValueError("rails: a test pairs a node with itself")
         named = {name for test in tests for name in (test.first, test.second)}
-        if strangers := (named | {absence.node for absence in self.absences}) - nodes:
-            raise ValueError(f"nodes: {min(strangers)} is named elsewhere, but not listed")
+        if unlisted := (named | {absence.node for absence in self.absences}) - nodes:
+            raise ValueError(
+                f"nodes: {min(unlisted)} is in a test or an absence, but is not listed"
+            )
         return self
 
     @property
     def rounds(self) -> int:
+        """How many rounds of tests were run."""
         return max((test.round for rail in self.rails for test in rail.tests), default=0)
 
     def present_on(self, rail: Rail) -> list[str]:
-        absent = {each.node for each in self.absences if each.rail in (None, rail.name)}
+        """Return the nodes that took part on a rail to the end."""
+        absent = {absence.node for absence in self.absences if absence.rail in (None, rail.name)}
         return [node for node in self.nodes if node not in absent]
 
     def to_json(self) -> str:
+        """Return the run as JSON, with its null fields."""
         return self.model_dump_json(exclude_none=False)
 
 
-# MERGED: What a fabric run shows. Apart from the statistics, so that reading one needs no numpy.
-
-
-Kind = Literal["node", "rail", "switch", "fabric"]
-
-
 class Culprit(Record):
-    """A `node` is at fault on most of the rails that it was tested on; a `rail` on that one."""
+    """A node, rail, switch or fabric that a run found at fault.
+
+    A `node` is at fault on most of the rails that it was tested on, and a `rail` on that one alone.
+    """
 
     kind: Kind
-    node: str | None = Field(None, description="For a node or a rail.")
+    node: str | None = Field(None, description="Set if `kind` is `node` or `rail`.")
     component: str = Field(description="The node's device, `node`, the switch, or `fabric`.")
     rails: list[str]
     nodes: str = Field(description="A host list: the node, or those that the fault affects.")
-    loss_pct: float = Field(description="In the median bad test; 100 is a failure.")
+    loss_pct: float = Field(description="The loss in the median bad test; 100 is a failure.")
     gbs: float
     expected_gbs: float
     bad_tests: int
     tests: int
-    partners: str = Field("", description="A host list: those with which it was slow or failed.")
-    odds: float | None = Field(None, description="That it is at fault, rather than unlucky.")
-    message: str = Field(description="What was seen, without the subject.")
+    partners: str = Field(
+        "", description="A host list: the nodes with which it was slow or failed."
+    )
+    odds: float | None = Field(
+        None, description="The odds that it is at fault, rather than unlucky."
+    )
+    message: str = Field(description="What was seen, without the part's name.")
     remedy: str
 
     @property
     def subject(self) -> str:
+        """The faulty part, in words."""
         return {
             "node": f"{self.node}",
             "rail": f"{self.node}, rail {self.component}",
@@ -162,38 +186,44 @@ class Culprit(Record):
 
 
 class RailSummary(Record):
+    """The typical speed of one rail, and the speed below which a test on it counts as slow."""
+
     name: str
     tests: int
     typical_gbs: float | None = Field(description="Null if no test succeeded.")
     slow_below_gbs: float | None
     link_gbps: float | None
     transports: dict[str, int]
-    stray_tests: int = Field(description="Slow or failed through no named part's fault.")
+    stray_tests: int = Field(description="Slow or failed tests that no faulty part explains.")
 
 
 class Fallback(Record):
+    """A NIC for which RCCL used TCP sockets instead of RDMA."""
+
     node: str
     component: str
 
 
 class Verdict(Record):
+    """What a fabric run shows: which parts are at fault, and which nodes passed."""
+
     rounds: int
-    culprits: list[Culprit]
-    inconclusive: list[Culprit] = Field(description="Suspects. The evidence did not decide.")
+    culprits: list[Culprit] = Field(description="The parts that are at fault.")
+    inconclusive: list[Culprit] = Field(description="Suspects for which the evidence is too weak.")
     untested: list[str] = Field(description="Nodes that were not tested on every rail to the end.")
     why_untested: dict[str, str]
     fallbacks: list[Fallback] = Field(description="Where RCCL used TCP sockets instead of RDMA.")
     passing: str = Field(description="A host list, for `--nodelist`.")
-    failing: str = Field(description="Culprits and untested nodes, for `--exclude`.")
+    failing: str = Field(description="A host list of faulty and untested nodes, for `--exclude`.")
     rails: list[RailSummary]
     baseline: Baseline | None
-    floor_gbs: float | None = Field(description="Published for the baseline's workload.")
+    floor_gbs: float | None = Field(
+        description="The published floor for the all-reduce across all passing nodes."
+    )
     notes: list[str]
     simulated: bool
 
     @property
     def is_clean(self) -> bool:
+        """Whether every node was tested, and nothing is at fault."""
         return not self.culprits and not self.untested
-
-
-FABRIC_CHECK = "bench.fabric"

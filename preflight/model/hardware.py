@@ -1,10 +1,11 @@
-"""What we know about each part, by PCI id.
+"""The table of GPU models, by PCI id.
 
 Device ids are from the PCI ID database and AMD's device-metrics-exporter. Boards and meshes are
-from AMD's system acceptance guide, partitioning from amdsmi's documentation, and NVLink counts are
-the published ones, and peaks are as third parties quote the vendors' data sheets. What no source
-confirms, such as the MI308X's mesh, is left out, so that it cannot fail a node. Limits of
-temperature and power are read from the GPU itself.
+from AMD's system acceptance guide, and partitioning from amdsmi's documentation. NVLink counts are
+the published ones, and peaks are as third parties quote the vendors' data sheets.
+
+What no source confirms, such as the MI308X's mesh, is left out, so that it cannot fail a node.
+Temperature and power limits are read from the GPU itself.
 """
 
 from dataclasses import dataclass
@@ -13,13 +14,12 @@ AMD = 0x1002
 NVIDIA = 0x10DE
 PENSANDO = 0x1DD8
 
-
 PCIE_4, PCIE_5 = 31.5, 63.0  # GB/s each way over 16 lanes, after 128b/130b coding
 
 
 @dataclass(frozen=True)
 class Peaks:
-    """Of a whole package, with all its dies. Links are in GB/s each way."""
+    """The peak speeds of a whole GPU package, with all its dies. Links are in GB/s each way."""
 
     bf16_tflops: float | None = None  # dense
     hbm_gbs: float | None = None
@@ -29,17 +29,19 @@ class Peaks:
 
 @dataclass(frozen=True)
 class GpuModel:
+    """What is known about one model of GPU."""
+
     name: str
     physical_ids: tuple[int, ...] = ()
     virtual_ids: tuple[int, ...] = ()  # as an SR-IOV guest sees it
     on_board: bool = False  # sold only on boards of eight or four, never as a card
     full_mesh: bool = False  # one XGMI link to every other GPU of the board
-    partitions: bool = False
+    partitions: bool = False  # it supports compute and memory partitions
     is_apu: bool = False  # its memory is the host's
     may_link_to_cpu: bool = False  # by XGMI, and then the host counts its memory's errors
     dies: int = 1  # each is a PCI device, and only the first reports power
     nvlinks: int = 0
-    cpx_partitions: int = 8
+    cpx_partitions: int = 8  # how many partitions it has in CPX mode
     peaks: Peaks = Peaks()
 
 
@@ -131,13 +133,15 @@ _BY_ID = {
 
 
 def gpu_model(vendor: int, device_id: int) -> GpuModel:
-    """A GPU that the table lacks is named by its id, and nothing is assumed of it."""
+    """Return the model for a PCI id. An unknown GPU is named by its id, and nothing is assumed."""
     return _BY_ID.get((vendor, device_id)) or GpuModel(pci_id(vendor, device_id))
 
 
 def is_instinct(device_id: int) -> bool:
+    """Return whether an AMD device id is that of an Instinct GPU in the table."""
     return (AMD, device_id) in _BY_ID
 
 
 def pci_id(vendor: int, device_id: int) -> str:
+    """Format a vendor and device id as `lspci -n` does: `1002:74a1`."""
     return f"{vendor:04x}:{device_id:04x}"

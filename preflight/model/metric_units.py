@@ -1,4 +1,4 @@
-"""What a unit measures, and so whether more of it is better."""
+"""Works out what a metric's unit measures, and so whether higher or lower is better."""
 
 import re
 from typing import NamedTuple
@@ -16,28 +16,31 @@ _SECONDS = {
 _PER_SECOND = r"(?:/s(?:ec(?:ond)?)?|ps)"
 _DATA_RATE = re.compile(rf"([kmgt]?)(i?)(b|bits?|bytes?){_PER_SECOND}", re.I)
 _FLOPS = re.compile(rf"([kmgtp]?)flop(?:s|s?{_PER_SECOND})", re.I)
-_A_TIME = re.compile(
+_TIME_WORD = re.compile(
     r"[num\N{GREEK SMALL LETTER MU}]s(?:ecs?)?|(?:nano|micro|milli)seconds?|(?:run|wall|step)?time"
     r"|lat|latency|duration|elapsed|delay|rtt|ttft"
 )
-_A_RATE = re.compile(
+_RATE_WORD = re.compile(
     r"\w*(?:bw|flops?|bps)|[kmgt]i?bs|bandwidth|throughput|iops|speedup|efficiency"
 )
 
 
 class Scale(NamedTuple):
+    """What a unit measures, and how large it is."""
+
     kind: str  # units of one kind convert into each other
-    factor: float
+    factor: float  # to the base unit of its kind
 
 
 def scale_of(unit: str) -> Scale:
-    # "time (ms)" and "ms per step" are ms and ms/step.
+    """Parse a unit, such as `GB/s`, `TFLOPS` or `ms per step`."""
+    # Read "time (ms)" as ms, and "ms per step" as ms/step.
     unit = re.sub(r"(?i)\s+per\s+", "/", re.sub(r".*[(\[](.+)[)\]]\s*$", r"\1", unit))
     unit = unit.replace(" ", "")
     if rate := _DATA_RATE.fullmatch(unit):
-        prefix, binary, what = rate.groups()
+        prefix, binary, base_unit = rate.groups()
         factor = (1024 if binary else 1000) ** "_kmgt".index(prefix.lower() or "_")
-        is_bits = what == "b" or what.lower().startswith("bit")
+        is_bits = base_unit == "b" or base_unit.lower().startswith("bit")
         return Scale("bytes/s", factor / 8 if is_bits else factor)
     if flops := _FLOPS.fullmatch(unit):
         return Scale("flop/s", 1000 ** "_kmgtp".index(flops[1].lower() or "_"))
@@ -48,25 +51,33 @@ def scale_of(unit: str) -> Scale:
 
 
 def better_of(unit: str, lower_is_better: bool = False, metric: str = "") -> Better:
-    """A time or a rate tells its own direction, so that one table can hold both."""
+    """Return which direction is better: by the unit, else by the metric's name, else by the flag.
+
+    The flag comes last so that one table can hold both times and rates.
+    """
     return by_unit(unit) or by_name(metric) or ("lower" if lower_is_better else "higher")
 
 
 def by_unit(unit: str) -> Better | None:
+    """Return `lower` for a unit of time, `higher` for a rate, and None for any other unit."""
     kind = scale_of(unit).kind
-    is_rate = re.search(r"/s(ec(ond)?)?(/|$)", kind)
-    return "lower" if kind.startswith("time") else "higher" if is_rate else None
+    if kind.startswith("time"):
+        return "lower"
+    return "higher" if re.search(r"/s(ec(ond)?)?(/|$)", kind) else None
 
 
 def by_name(metric: str) -> Better | None:
-    """The last word that tells counts, as in step_time_ms. `sec` alone does not: steps_sec."""
+    """Infer the better direction from a metric's name, such as `step_time_ms`, or return None.
+
+    The last word that implies a direction decides. `sec` alone implies none, as `steps_sec` shows.
+    """
     spaced = re.sub(r"(?<=[a-z]{2})(?=[A-Z][a-z])", " ", metric.replace("/", " per "))
     words = ["", *re.findall(r"[^\W\d_]+", spaced.casefold()), ""]
     for before, word, after in reversed(list(zip(words, words[1:], words[2:], strict=False))):
-        is_a_span = word in (*_SECONDS, "day") or word.removesuffix("s") in _SECONDS
-        if _A_RATE.fullmatch(word) or (is_a_span and before == "per"):
+        is_time_unit = word in (*_SECONDS, "day") or word.removesuffix("s") in _SECONDS
+        if _RATE_WORD.fullmatch(word) or (is_time_unit and before == "per"):
             return "higher"
-        if _A_TIME.fullmatch(word) or (is_a_span and after == "per"):
+        if _TIME_WORD.fullmatch(word) or (is_time_unit and after == "per"):
             return "lower"
     return None
 
@@ -74,7 +85,7 @@ def by_name(metric: str) -> Better | None:
 def directed(
     measurement: Measurement, lower_is_better: bool = False, metric: str = ""
 ) -> Measurement:
-    """Where a measurement does not say which way is better, its unit does, or else `metric`."""
+    """Return the measurement with `better` inferred, unless its sender has set that."""
     if "better" in measurement.model_fields_set:
         return measurement
     better = better_of(measurement.unit, lower_is_better, metric)

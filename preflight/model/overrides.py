@@ -1,4 +1,4 @@
-"""Operators' blocks, silences and requests for a retest."""
+"""What operators have set on a node: blocks, silences and a request for a retest."""
 
 from fnmatch import fnmatchcase
 
@@ -11,17 +11,19 @@ MAX_SILENCES = 64
 
 
 class Block(Record):
+    """An operator's order to keep jobs off a node until it is released."""
+
     by: str
     reason: str
     is_retirement: bool = False
 
     def __str__(self) -> str:
-        said = f"{'retired' if self.is_retirement else 'blocked'} by {self.by}"
-        return f"{said}: {self.reason}" if self.reason else said
+        action = f"{'retired' if self.is_retirement else 'blocked'} by {self.by}"
+        return f"{action}: {self.reason}" if self.reason else action
 
 
 class Silence(Record):
-    """Until it ends, failures of these checks are shown but block nothing."""
+    """An operator's order that failures of some checks are shown but block nothing, for a time."""
 
     check: str  # an id, or a pattern such as `gpu.*`
     owner: str
@@ -33,7 +35,9 @@ class Silence(Record):
 
 
 class Overrides(Record):
-    blocks: tuple[Block, ...] = ()  # retirements first, then the oldest
+    """All that operators have set on one node."""
+
+    blocks: tuple[Block, ...] = ()  # retirements first, and otherwise the oldest first
     silences: tuple[Silence, ...] = ()
     expired: tuple[Silence, ...] = ()  # kept, since the clock that ended them may be wrong
     wants_retest: bool = False
@@ -43,25 +47,27 @@ class Overrides(Record):
         return any(block.is_retirement for block in self.blocks)
 
     def silence_of(self, check: str) -> Silence | None:
-        return next((each for each in self.silences if fnmatchcase(check, each.check)), None)
+        """Return the silence that covers a check, or None."""
+        return next((s for s in self.silences if fnmatchcase(check, s.check)), None)
 
     def with_block(self, block: Block) -> "Overrides":
-        """Add a block beside those that the node has."""
+        """Add a block to those that the node already has."""
         blocks = sorted(dict.fromkeys((*self.blocks, block)), key=lambda b: not b.is_retirement)
         return self.but(blocks=tuple(blocks))
 
     def without_silence(self, check: str | None) -> "Overrides":
-        """Remove the silence of one check or pattern, or with None, all of them."""
-        silences, expired = (
-            tuple(each for each in some if check not in (None, each.check))
-            for some in (self.silences, self.expired)
+        """Remove the silence of one check or pattern. With None, remove all silences."""
+        if check is None:
+            return self.but(silences=(), expired=())
+        return self.but(
+            silences=tuple(silence for silence in self.silences if silence.check != check),
+            expired=tuple(silence for silence in self.expired if silence.check != check),
         )
-        return self.but(silences=silences, expired=expired)
 
     def at(self, wall_time: float) -> "Overrides":
-        """Sort the silences into those in force and those that have expired."""
-        if not (every := (*self.expired, *self.silences)):
+        """Return the overrides at a given time, with each silence filed as active or expired."""
+        if not (silences := (*self.expired, *self.silences)):
             return self
-        silences = tuple(each for each in every if each.until.timestamp() > wall_time)
-        expired = tuple(each for each in every if each not in silences)
-        return self.but(silences=silences, expired=expired[-MAX_SILENCES:])
+        active = tuple(silence for silence in silences if silence.until.timestamp() > wall_time)
+        expired = tuple(silence for silence in silences if silence not in active)
+        return self.but(silences=active, expired=expired[-MAX_SILENCES:])

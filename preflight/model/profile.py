@@ -1,4 +1,7 @@
-"""The profile's [rdma] and [ainic] tables."""
+"""The profile, which says what a node should have. It never holds anything to run.
+
+Each class is one table of the TOML file. `profile learn` prints the descriptions as comments.
+"""
 
 from typing import Annotated, Literal
 
@@ -6,36 +9,48 @@ from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field
 
 from preflight.model.toml_files import Table
 
-# MERGED: The profile's [host] and [pcie] tables.
 
-
-def _mount_point(path: str) -> str:
+def _validate_mount_point(path: str) -> str:
     if not path.startswith("/") or not path.isprintable():
         raise ValueError("must be an absolute path")
     return path.rstrip("/") or "/"
 
 
+def _as_version_list(value: object) -> object:
+    versions = value if isinstance(value, list) else [value]
+    if not all(isinstance(version, str) for version in versions):
+        raise ValueError("write each version in quotes")
+    return versions
+
+
+Versions = Annotated[list[str], BeforeValidator(_as_version_list), Field(min_length=1)]
+GpuDirectKind = Literal["amdkfd", "nv_mem", "nvidia_peermem", "dma-buf"]
+
+
 class HostProfile(Table):
+    """The `[host]` table: memory, CPUs, boot flags and mounts."""
+
     memory_gib: float | None = Field(None, gt=0, description="Memory that the kernel can use.")
     cpus: int | None = Field(None, gt=0, description="Hardware threads online.")
     numa_nodes: int | None = Field(None, gt=0, description="NUMA nodes that have CPUs.")
     boot_flags: list[str] | None = Field(None, description="Flags that the kernel must boot with.")
-    mounts: list[Annotated[str, AfterValidator(_mount_point)]] = Field(
+    mounts: list[Annotated[str, AfterValidator(_validate_mount_point)]] = Field(
         [], max_length=64, description="Mount points that must be mounted, and answer."
     )
 
 
 class PcieProfile(Table):
+    """The `[pcie]` table: the width and speed of the links to GPUs and NICs."""
+
     gpu_width: int | None = Field(None, gt=0, description="Lanes of every link above a GPU.")
     gpu_speed_gts: float | None = Field(None, gt=0, description="GT/s of every link above a GPU.")
     nic_width: int | None = Field(None, gt=0, description="Lanes of every link above a rail.")
     nic_speed_gts: float | None = Field(None, gt=0, description="GT/s of every link above a rail.")
 
 
-# MERGED: The profile's [gpu] table.
-
-
 class GpuProfile(Table):
+    """The `[gpu]` table: the GPUs' number, model, partitions, power cap and links."""
+
     count: int | None = Field(None, ge=0, description="Physical GPUs, not partitions; fewer fails.")
     model: str | None = Field(
         None, min_length=1, description="Every GPU's model or PCI id; any other fails."
@@ -57,19 +72,20 @@ class GpuProfile(Table):
     )
 
 
-GpuDirectKind = Literal["amdkfd", "nv_mem", "nvidia_peermem", "dma-buf"]
-
-
 class RdmaProfile(Table):
+    """The `[rdma]` table: which ports are rails, and how they are configured."""
+
     rails: list[str] | None = Field(
         None, description="The ports that jobs use, as NAME or NAME:PORT. Any other is a spare."
     )
     ignore: list[str] = Field([], description="Devices that are never read.")
-    rate_gbps: float | None = Field(None, gt=0, description="A slower rail fails.")
+    rate_gbps: float | None = Field(
+        None, gt=0, description="Each rail's link rate; a slower rail fails."
+    )
     mtu: int | None = Field(
         None,
         ge=1280,
-        description="Of each RoCE rail's interface. One that gives another RDMA MTU fails.",
+        description="Each RoCE rail's interface MTU. One that gives another RDMA MTU fails.",
     )
     routed: bool | None = Field(
         None, description="Whether each RoCE rail needs an IP address; false for one flat network."
@@ -83,6 +99,8 @@ class RdmaProfile(Table):
 
 
 class AinicProfile(Table):
+    """The `[ainic]` table: AMD Pensando cards and their congestion control."""
+
     count: int | None = Field(None, ge=0, description="AMD Pensando cards on the PCI bus.")
     pfc: bool | None = Field(
         None, description="Whether each card needs a lossless priority; false for a lossy fabric."
@@ -95,21 +113,8 @@ class AinicProfile(Table):
     )
 
 
-# MERGED: What a node should have. A profile holds expectations only, never anything to run.
-
-
-def _one_or_more(value: object) -> object:
-    versions = value if isinstance(value, list) else [value]
-    if not all(isinstance(version, str) for version in versions):
-        raise ValueError("write each version in quotes")
-    return versions
-
-
-Versions = Annotated[list[str], BeforeValidator(_one_or_more), Field(min_length=1)]
-
-
-class Adjustment(Table):
-    """Changes one check. Its other keys are that check's thresholds."""
+class CheckOverride(Table):
+    """One entry of `[checks]`, which changes a check's severity. Its other keys are thresholds."""
 
     model_config = ConfigDict(extra="allow")
     __pydantic_extra__: dict[str, Annotated[float, Field(ge=0, strict=True)]] = Field(init=False)
@@ -118,13 +123,16 @@ class Adjustment(Table):
 
 
 class Profile(Table):
+    """What a node should have, and the site's changes to the checks."""
+
     host: HostProfile = Field(default_factory=HostProfile)
     pcie: PcieProfile = Field(default_factory=PcieProfile)
     gpu: GpuProfile = Field(default_factory=GpuProfile)
     rdma: RdmaProfile = Field(default_factory=RdmaProfile)
     ainic: AinicProfile = Field(default_factory=AinicProfile)
     software: dict[str, Versions] = Field(default_factory=dict)
-    checks: dict[str, Adjustment] = Field(default_factory=dict)
+    checks: dict[str, CheckOverride] = Field(default_factory=dict)
 
     def severity_of(self, check_id: str) -> str | None:
+        """Return the severity that the profile gives a check, or None to keep the check's own."""
         return self.checks[check_id].severity if check_id in self.checks else None

@@ -1,4 +1,4 @@
-"""The report: what `check` and `bench` print, what agents post and what the server stores."""
+"""The report: what `check` and `bench` print, what agents send and what the server stores."""
 
 import re
 import unicodedata
@@ -25,15 +25,15 @@ Area = Literal[
     "host", "numa", "pcie", "gpu", "xgmi", "rdma", "ainic", "kernel", "software", "site", "bench"
 ]
 AREAS: tuple[str, ...] = get_args(Area)
-WHOLE_NODE = "node"
+WHOLE_NODE = "node"  # the component of a finding that is about no single part
 NODE_NAME = r"^[A-Za-z0-9_][A-Za-z0-9._-]{0,252}$"
 MAX_LABEL = 256
 MAX_TEXT = 2000
 CPU_BACKENDS = ("cpu", "gloo")
 # A fault in the kernel log latches until a load test passes. No such test touches a disk, so these
-# checks fail for as long as the log shows the fault, and no longer.
+# checks instead fail for as long as the log shows the fault.
 UNLATCHED_KERNEL_CHECKS = ("kernel.storage",)
-UNFINISHED, INCONCLUSIVE = "unfinished", "inconclusive"
+UNFINISHED, INCONCLUSIVE = "unfinished", "inconclusive"  # the values of `Finding.code`
 
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 _NOT_ASCII = re.compile(r"[^\x00-\x7f]")
@@ -57,7 +57,7 @@ def visible(text: str) -> str:
     return text if text.isascii() else _NOT_ASCII.sub(replace, text)
 
 
-def _plain(text: str) -> str:
+def _strip_control_characters(text: str) -> str:
     if text.isprintable():
         return text
     if "\0" in text:
@@ -66,29 +66,32 @@ def _plain(text: str) -> str:
 
 
 def clip(text: str, limit: int = MAX_LABEL) -> str:
-    """Fit whatever a machine said into a report: one line, no control characters, bounded."""
+    """Return text as one line of at most `limit` characters, with no control characters."""
     line = " ".join(visible(_CONTROL.sub(" ", text)).split())
     return line if len(line) <= limit else line[: limit - 3] + "..."
 
 
-# Control characters go at the door, so that no terminal, log or Slurm reason ever meets one.
-Label = Annotated[str, Field(max_length=MAX_LABEL), AfterValidator(_plain)]
-Text = Annotated[str, Field(max_length=MAX_TEXT), AfterValidator(_plain)]
+# Validation removes control characters, so that none reaches a terminal, a log or a drain reason.
+Label = Annotated[str, Field(max_length=MAX_LABEL), AfterValidator(_strip_control_characters)]
+Text = Annotated[str, Field(max_length=MAX_TEXT), AfterValidator(_strip_control_characters)]
 NodeName = Annotated[str, Field(pattern=NODE_NAME)]
 CheckId = Annotated[str, Field(pattern=rf"^({'|'.join(AREAS)})\.[A-Za-z0-9_.-]{{1,64}}$")]
 Number = Annotated[float, Field(strict=True, allow_inf_nan=False)]
-Whole = Annotated[StrictInt, Field(gt=-(2**63), lt=2**63)]
+Int64 = Annotated[StrictInt, Field(gt=-(2**63), lt=2**63)]
 Sample = Annotated[Number, Field(ge=0, le=1e30)]
 Better = Literal["higher", "lower"]
 
-# Checking stops at the first bad item, as a million errors take gigabytes. Field's own
-# `fail_fast` is refused on a dict by older pydantic.
 _T = TypeVar("_T")
+# A list or dict whose validation stops at the first bad item, since a million errors take
+# gigabytes. Older pydantic refuses `Field(fail_fast=True)` on a dict.
 Bulk = Annotated[_T, GetPydanticSchema(lambda shape, build: {**build(shape), "fail_fast": True})]
 
 
 class Status(str, Enum):
-    """Worst first. `unknown` could not look; `skip` had nothing to look at."""
+    """The outcome of a check, worst first.
+
+    `unknown` means that the check could not read the part, and `skip` that it does not apply.
+    """
 
     FAIL = "fail"
     WARN = "warn"
@@ -98,6 +101,7 @@ class Status(str, Enum):
 
     @property
     def rank(self) -> int:
+        """A sort key that puts the worst status first."""
         return _RANKS[self]
 
     @property
@@ -110,6 +114,7 @@ _RANKS = {status: rank for rank, status in enumerate(Status)}
 
 
 def worst(statuses: Iterable[Status], default: Status) -> Status:
+    """Return the worst of the statuses, or `default` if there are none."""
     return min(statuses, key=lambda status: status.rank, default=default)
 
 
@@ -117,7 +122,11 @@ _Record = TypeVar("_Record", bound="Record")
 
 
 class Record(BaseModel):
-    # Unknown fields are ignored, so that a newer agent can report to an older server.
+    """The base of every immutable record that is stored or sent as JSON.
+
+    Unknown fields are ignored, so that a newer agent can report to an older server.
+    """
+
     model_config = ConfigDict(frozen=True)
 
     def but(self: _Record, **changes: Any) -> _Record:
@@ -135,8 +144,8 @@ class Finding(Record):
     remedy: Text | None = None
     event: Label | None = Field(
         default=None,
-        description="Identifies the occurrence when this is something that happened, not a "
-        "condition. A failed event latches; once released, the same one never latches again.",
+        description="An id for the occurrence, if this is an event rather than a lasting "
+        "condition. A failed event latches; once cleared, the same one never latches again.",
     )
     code: Label | None = Field(
         default=None,
@@ -146,11 +155,12 @@ class Finding(Record):
 
     @property
     def area(self) -> str:
+        """The first part of the check's id, such as `gpu`."""
         return self.check.partition(".")[0]
 
 
 def checks_by_status(findings: Iterable[Finding]) -> dict[Status, set[str]]:
-    """A check is under each status that one of its parts has."""
+    """Group check ids by status. A check is listed under each status that one of its parts has."""
     checks: dict[Status, set[str]] = {status: set() for status in Status}
     for finding in findings:
         checks[finding.status].add(finding.check)
@@ -164,7 +174,7 @@ class Measurement(Record):
     component: Label = WHOLE_NODE
     unit: Label = ""
     samples: Bulk[list[Sample]] = Field(min_length=1, max_length=10_000)
-    params: Bulk[dict[Label, StrictBool | Whole | Number | Label]] = Field({}, max_length=32)
+    params: Bulk[dict[Label, StrictBool | Int64 | Number | Label]] = Field({}, max_length=32)
     backend: Label | None = None
     engine: Label | None = None
     engine_version: Label | None = None
@@ -172,6 +182,7 @@ class Measurement(Record):
 
     @property
     def check(self) -> str:
+        """The check id of the benchmark that gives this metric."""
         return benchmark_of(self.metric)
 
 
@@ -181,44 +192,60 @@ def benchmark_of(metric: str) -> str:
 
 
 class Checksum(Record):
-    """The result of a seeded computation that came out the same each time on this part."""
+    """The result of a seeded computation, which was the same in every repeat on this part."""
 
     component: Label = WHOLE_NODE
-    computation: Label = Field(description="Names the work, and the library that did it.")
+    computation: Label = Field(
+        description="The name of the computation, and the library that ran it."
+    )
     value: Label
 
 
 class GpuInfo(Record):
+    """One physical GPU in a node's inventory."""
+
     pci: Label
     model: Label | None = None
     device_id: Label | None = None
     partition: Label | None = None
     numa_node: int | None = None
-    pcie_switch: Label | None = Field(default=None, description="Its upstream port's address.")
-    xgmi_peers: Bulk[list[int]] = Field(default=[], max_length=256, description="Places in `gpus`.")
+    pcie_switch: Label | None = Field(
+        default=None, description="The address of its PCIe switch's upstream port."
+    )
+    xgmi_peers: Bulk[list[int]] = Field(
+        default=[],
+        max_length=256,
+        description="The GPUs that it is linked to, as indexes into `gpus`.",
+    )
     serial: Label | None = Field(default=None, description="AMD's unique id, or NVIDIA's serial.")
 
 
 class NicInfo(Record):
+    """One RDMA NIC in a node's inventory."""
+
     name: Label
     pci: Label | None = None
     driver: Label | None = None
     firmware: Label | None = None
     numa_node: int | None = None
-    pcie_switch: Label | None = Field(default=None, description="Its upstream port's address.")
-    rate_gbps: Sample | None = Field(default=None, description="Of its first active port.")
-    mtu: int | None = Field(default=None, description="Of that port's interface, for RoCE.")
+    pcie_switch: Label | None = Field(
+        default=None, description="The address of its PCIe switch's upstream port."
+    )
+    rate_gbps: Sample | None = Field(default=None, description="The rate of its first active port.")
+    mtu: int | None = Field(default=None, description="The MTU of that port's interface, for RoCE.")
     serial: Label | None = Field(default=None, description="Its node GUID.")
 
 
 class NumaNodeInfo(Record):
+    """One NUMA node in a node's inventory."""
+
     id: int
     cpus: int | None = None
     memory_bytes: int | None = None
 
 
 class Inventory(Record):
-    """What the node has. `gpus` lists physical GPUs, not partitions."""
+    """A node's hardware and software versions. `gpus` lists physical GPUs, not partitions."""
 
     cpu_model: Label | None = None
     gpus: list[GpuInfo] = Field([], max_length=256)
@@ -228,55 +255,65 @@ class Inventory(Record):
 
 
 class ExpectedParts(Record):
-    """What the node's profile says that it should have. No other part is then missed."""
+    """How many parts the node's profile expects. A node that has that many is missing none."""
 
-    gpus: Whole | None = None
-    nics: Whole | None = None
+    gpus: Int64 | None = None
+    nics: Int64 | None = None
     ignored: Bulk[list[Label]] = Field([], max_length=1024, description="NICs that are not read.")
 
 
-_Figure = Annotated[StrictInt, Field(ge=0, lt=2**63)]
-Column = Annotated[Bulk[list[_Figure | None]], Field(max_length=256)]
+_Count = Annotated[StrictInt, Field(ge=0, lt=2**63)]
+_Column = Annotated[Bulk[list[_Count | None]], Field(max_length=256)]
 
 
-class Figures(Record):
-    """A column has a figure or null for each of `names`, or is empty. Counts are totals so far."""
+class TelemetryTable(Record):
+    """Readings in columns, each of which is empty or has a value or null for each of `names`.
+
+    Counters are totals so far.
+    """
 
     names: Bulk[list[Label]] = Field([], max_length=256)
 
     @model_validator(mode="after")
-    def _refuse_ragged(self) -> "Figures":
+    def _validate_lengths(self) -> "TelemetryTable":
         if not set(map(len, vars(self).values())) <= {0, len(self.names)}:
             raise ValueError("each column must be empty, or as long as `names`")
         return self
 
 
-class GpuFigures(Figures):
-    mhz: Column = []
-    watts: Column = []
-    celsius: Column = Field([], description="Of the hottest sensor.")
-    busy_pct: Column = []
-    ecc_errors: Column = Field([], description="Those that were corrected.")
-    xgmi_errors: Column = Field([], description="Those that were corrected.")
-    pcie_replays: Column = []
+class GpuFigures(TelemetryTable):
+    """Readings of each GPU in `names`, in columns. Counters are totals so far."""
+
+    mhz: _Column = []
+    watts: _Column = []
+    celsius: _Column = Field([], description="The temperature of the hottest sensor.")
+    busy_pct: _Column = []
+    ecc_errors: _Column = Field([], description="Corrected memory errors.")
+    xgmi_errors: _Column = Field([], description="Corrected XGMI errors.")
+    pcie_replays: _Column = []
 
 
-class PortFigures(Figures):
-    flaps: Column = []
-    damaged: Column = Field([], description="Packets that arrived damaged.")
-    timeouts: Column = Field([], description="Requests that went unanswered.")
-    lost: Column = Field([], description="Packets dropped or out of sequence.")
+class PortFigures(TelemetryTable):
+    """Counters of each RDMA port in `names`, in columns. They are totals so far."""
+
+    flaps: _Column = []
+    damaged: _Column = Field([], description="Packets that arrived damaged.")
+    timeouts: _Column = Field([], description="Requests that went unanswered.")
+    lost: _Column = Field([], description="Packets dropped or out of sequence.")
 
 
 class Telemetry(Record):
-    """Figures by which a job's nodes are compared. They change no state."""
+    """Readings by which the nodes of a slow job are compared. They change no node's state."""
 
     gpus: GpuFigures = GpuFigures()
     ports: PortFigures = PortFigures()
 
 
 class JobEvent(Record):
-    """What a Slurm hook saw. All but the time is whatever Slurm passed it, and only ever data."""
+    """A job's start, end or refusal, as a Slurm hook saw it.
+
+    Every field but the time is as Slurm passed it to the hook, and is treated only as data.
+    """
 
     job: Annotated[str, Field(pattern=r"^[0-9]{1,20}$")]
     event: Literal["start", "end", "refused"]
@@ -288,15 +325,19 @@ class JobEvent(Record):
 
 
 class AgentStatus(Record):
-    """What a resident agent says of itself."""
+    """What a resident agent reports about itself."""
 
-    hold: Text | None = Field(None, description="Why the node must pass a liveness test first.")
+    hold: Text | None = Field(
+        None, description="Why the GPUs must pass a liveness test before the next job."
+    )
     can_benchmark: bool = True
-    is_switched_off: bool = Field(False, description="The node's kill switch: drain nothing here.")
+    is_switched_off: bool = Field(
+        False, description="Whether the node's kill switch is set, so that it is not drained."
+    )
 
 
 class Report(Record):
-    """What one node saw or measured at one time."""
+    """What one node checked or measured at one time."""
 
     model_config = ConfigDict(serialize_by_alias=True)
 
@@ -306,15 +347,19 @@ class Report(Record):
     time: AwareDatetime
     machine_id: Label | None = Field(None, description="Tells two machines with one name apart.")
     boot_id: Label | None = None
-    seq: StrictInt | None = Field(None, ge=0, lt=2**63, description="Grows within one boot.")
+    seq: StrictInt | None = Field(
+        None, ge=0, lt=2**63, description="A sequence number that grows within one boot."
+    )
     uptime: Sample | None = Field(None, description="Seconds since the node booted.")
     simulated: bool = False
     imported: bool = Field(
-        False, description="Read from a log: it is history, and changes no state."
+        False,
+        description="Whether it was read from a log. It is then stored, and changes no state.",
     )
     backlog: bool = Field(
         False,
-        description="Sent after the fact: it is no sign of life, and replaces nothing newer.",
+        description="Whether it is sent late, from a spool. It then does not show that the node "
+        "is alive, and replaces nothing newer.",
     )
     inventory: Inventory | None = None
     expected: ExpectedParts | None = None
@@ -323,11 +368,13 @@ class Report(Record):
     checksums: list[Checksum] = Field([], max_length=256)
     telemetry: Telemetry | None = None
     agent: AgentStatus | None = None
-    jobs: list[JobEvent] | None = Field(None, max_length=1000, description="Since the last report.")
+    jobs: list[JobEvent] | None = Field(
+        None, max_length=1000, description="Job events since the last report."
+    )
 
     @field_validator("schema_version", mode="before")
     @classmethod
-    def _refuse_true(cls, value: Any) -> Any:
+    def _refuse_boolean(cls, value: Any) -> Any:
         if isinstance(value, bool):
             raise ValueError("must be the number 1")
         return value
@@ -335,9 +382,10 @@ class Report(Record):
     @computed_field  # type: ignore[prop-decorator]
     @property
     def verdict(self) -> Status:
-        """The worst finding. Always derived: a verdict in the input is ignored."""
+        """The worst status among the findings. A verdict in the input is ignored."""
         without_findings = Status.PASS if self.measurements else Status.UNKNOWN
         return worst({finding.status for finding in self.findings}, without_findings)
 
     def to_json(self, indent: int | None = None) -> str:
+        """Return the report as JSON, without its null fields."""
         return self.model_dump_json(exclude_none=True, indent=indent)

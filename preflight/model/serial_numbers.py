@@ -1,4 +1,4 @@
-"""Which GPU or NIC is which, wherever it is fitted."""
+"""Identifies GPUs and NICs by serial number, whichever node or slot they are fitted to."""
 
 import re
 from typing import NamedTuple
@@ -6,42 +6,49 @@ from typing import NamedTuple
 from preflight.model.report import WHOLE_NODE, Inventory
 
 _SERIAL = re.compile(r"[0-9A-Za-z][0-9A-Za-z:._-]{5,63}")
-# What unprogrammed parts say: one digit over and over, a count, or the GUID of a blank MAC.
-_BLANK = re.compile(r"(.)\1*|0?1234567890?(abcdef)?|0[02]0000fffe000000")
+# What unprogrammed parts report: one digit repeated, 1234567890, or the GUID of a blank MAC.
+_PLACEHOLDER = re.compile(r"(.)\1*|0?1234567890?(abcdef)?|0[02]0000fffe000000")
 
 
 class Part(NamedTuple):
+    """A GPU or NIC that has a serial number."""
+
     component: str  # as findings name it
-    address: str  # which, unlike a NIC's name, does not change when another part goes missing
+    address: str  # on the PCI bus; unlike a NIC's name, it stays when another NIC goes missing
     serial: str
 
 
 def real_serial(text: object) -> str | None:
-    """None for a placeholder, such as zeros or `N/A`."""
+    """Return a serial number, or None if it is a placeholder such as zeros or `N/A`."""
     if not isinstance(text, str) or not _SERIAL.fullmatch(text):
         return None
-    bare = re.sub(r"^0x|[:._-]", "", text.lower())
-    return text if re.search(r"\d", bare) and not _BLANK.fullmatch(bare) else None
+    digits = re.sub(r"^0x|[:._-]", "", text.lower())
+    return text if re.search(r"\d", digits) and not _PLACEHOLDER.fullmatch(digits) else None
 
 
 def claims_in(inventory: Inventory | None) -> list[tuple[str, str, str]]:
-    """As the node gave them. Quick enough for every report."""
+    """Return each part's name, address and serial number as the node reported them.
+
+    It validates nothing, so it is quick enough to run on every report.
+    """
     if inventory is None:
         return []
     gpus = [(gpu.pci, gpu.pci, gpu.serial) for gpu in inventory.gpus if gpu.serial]
-    return gpus + [(n.name, n.pci or n.name, n.serial) for n in inventory.nics if n.serial]
+    nics = [(nic.name, nic.pci or nic.name, nic.serial) for nic in inventory.nics if nic.serial]
+    return gpus + nics
 
 
 def parts_in(inventory: Inventory | None) -> set[Part]:
-    claims = map(Part._make, claims_in(inventory))
-    return {part for part in claims if real_serial(part.serial)}
+    """Return the GPUs and NICs whose serial numbers are not placeholders."""
+    parts = map(Part._make, claims_in(inventory))
+    return {part for part in parts if real_serial(part.serial)}
 
 
 def serial_of(component: str, inventory: Inventory | None) -> str | None:
     """Return the serial number of the hardware behind a finding or a measurement, if known.
 
-    An XGMI link is the GPUs at its ends, and the node as a whole is all of its GPUs, so their
-    numbers are joined. It changes when any of them is replaced.
+    For an XGMI link it joins those of the GPUs at its ends with `+`, and for the whole node those
+    of all its GPUs. The result therefore changes when any of them is replaced.
     """
     if inventory is None:
         return None
@@ -49,10 +56,12 @@ def serial_of(component: str, inventory: Inventory | None) -> str | None:
     names = list(serials) if component == WHOLE_NODE else component.split(">")
     serials |= {name: nic.serial for nic in inventory.nics for name in (nic.name, nic.pci) if name}
     # A NIC's second port is `mlx5_0:2`.
-    found = [real_serial(serials.get(n) or serials.get(n.rpartition(":")[0])) for n in names]
+    found = [
+        real_serial(serials.get(name) or serials.get(name.rpartition(":")[0])) for name in names
+    ]
     return "+".join(sorted(filter(None, found))) if found and all(found) else None
 
 
 def ends_of(component: str) -> list[set[str]]:
-    """For each end of a link, or for a lone part, return the names that its device may have."""
+    """Return the names that a device may have, for each end of a link or for a single part."""
     return [{end, end.rpartition(":")[0]} for end in component.split(">")]

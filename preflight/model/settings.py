@@ -21,22 +21,22 @@ from preflight.model.toml_files import Table, suggest
 
 DEFAULT_CONFIG = Path("/etc/preflight/preflight.toml")
 DEFAULT_PORT = 8420
-MIN_LOSS_PCT = 6.0  # an even fleet has differences that are significant and harmless
+MIN_LOSS_PCT = 6.0  # in a very even fleet, smaller differences are significant but harmless
 
-_P = TypeVar("_P", str, Path)
+_PathOrText = TypeVar("_PathOrText", str, Path)
 
 
-def _without_tilde(path: _P) -> _P:
-    """Taken as it stands, it would make a folder named `~`, in which the hooks find no agent."""
+def _refuse_tilde(path: _PathOrText) -> _PathOrText:
+    """Refuse a path that starts with `~`, which would be taken for a folder of that name."""
     if str(path).startswith("~"):
-        raise ValueError("write the whole path, since services and Slurm's hooks do not know ~")
+        raise ValueError("write an absolute path, since services and Slurm's hooks do not expand ~")
     return path
 
 
-_Path = Annotated[Path, AfterValidator(_without_tilde)]
+_Path = Annotated[Path, AfterValidator(_refuse_tilde)]
 Mode = Literal["observe", "enforce"]
 Seconds = Annotated[float, Field(gt=0, le=366 * 86400)]
-Wait = Annotated[float, Field(ge=0, le=366 * 86400)]
+SecondsOrZero = Annotated[float, Field(ge=0, le=366 * 86400)]
 Percent = Annotated[float, Field(ge=0, le=100)]
 ScriptName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]{1,64}$")]
 # One string is split into words as a shell would, but no shell ever runs it.
@@ -44,27 +44,27 @@ Command = Annotated[
     list[str],
     BeforeValidator(lambda value: shlex.split(value) if isinstance(value, str) else value),
     Field(min_length=1),
-    AfterValidator(lambda words: [_without_tilde(words[0]), *words[1:]]),
+    AfterValidator(lambda words: [_refuse_tilde(words[0]), *words[1:]]),
 ]
 
 
-def _web_address(text: str) -> str:
+def _validate_server_url(text: str) -> str:
     if not text.startswith(("http://", "https://")):
         raise ValueError(f"write it like http://head:{DEFAULT_PORT}")
     if set(text) & set("@?#"):  # the address is shown in logs and messages
-        raise ValueError("it may hold no user, password or query; give the token as `token`")
+        raise ValueError("the URL must have no user, password or query; set the token with `token`")
     return text
 
 
-def _words(value: Any) -> Any:
+def _split_words(value: Any) -> Any:
     return value.replace(",", " ").split() if isinstance(value, str) else value
 
 
-Patterns = Annotated[list[str], BeforeValidator(_words)]
+Patterns = Annotated[list[str], BeforeValidator(_split_words)]
 
 
-def _benchmark_names(value: Any) -> Any:
-    names = _words(value)
+def _validate_benchmark_names(value: Any) -> Any:
+    names = _split_words(value)
     for name in names if isinstance(names, list) else ():
         if name not in BENCHMARKS:
             raise ValueError(f"there is no benchmark '{name}'; {suggest(str(name), BENCHMARKS)}")
@@ -78,7 +78,7 @@ def _default_state_dir() -> Path:
 
 
 class Script(Table):
-    """One of the site's own checks. A string or a list stands for the command alone."""
+    """One of the site's own checks. A string or a list is taken as the command alone."""
 
     command: Command
     timeout: float = Field(30, gt=0, le=600)
@@ -86,30 +86,35 @@ class Script(Table):
 
     @model_validator(mode="before")
     @classmethod
-    def _command_alone(cls, value: Any) -> Any:
+    def _accept_bare_command(cls, value: Any) -> Any:
         return {"command": value} if isinstance(value, str | list) else value
 
 
 class Settings(Table):
-    """docs/reference/configuration.md describes every key."""
+    """Every setting. docs/reference/configuration.md describes each one."""
 
+    # For every program
     state_dir: _Path = Field(default_factory=_default_state_dir)
-    server: Annotated[str, AfterValidator(_web_address)] = f"http://127.0.0.1:{DEFAULT_PORT}"
+    server: Annotated[str, AfterValidator(_validate_server_url)] = (
+        f"http://127.0.0.1:{DEFAULT_PORT}"
+    )
     token: SecretStr | None = None
     ca: _Path | None = None
 
+    # The agent
     node: NodeName | None = None
     profile: _Path | None = None
     interval: Seconds = 60
-    scontrol: Annotated[str, AfterValidator(_without_tilde)] = "scontrol"
+    scontrol: Annotated[str, AfterValidator(_refuse_tilde)] = "scontrol"
     local: bool = False
     spool_mib: float = Field(16, ge=0, le=256)
     settle: float = Field(10, ge=0, le=15)
     scripts: dict[ScriptName, Script] = Field(default_factory=dict, max_length=32)
 
+    # Benchmarks
     bench: bool = True
     bench_python: Command = Field(default_factory=lambda: [sys.executable])
-    bench_only: Annotated[list[str], BeforeValidator(_benchmark_names)] = Field(
+    bench_only: Annotated[list[str], BeforeValidator(_validate_benchmark_names)] = Field(
         default_factory=list
     )
     bench_engine: Literal["torch", "rccl-tests"] | None = None
@@ -118,6 +123,7 @@ class Settings(Table):
     bench_interval: Seconds = 6 * 3600
     retest_after: Seconds | None = None
 
+    # The server
     host: str = Field("127.0.0.1", min_length=1)  # an empty one would mean every interface
     port: int = Field(DEFAULT_PORT, ge=0, le=65535)
     tls_cert: _Path | None = None
@@ -134,10 +140,11 @@ class Settings(Table):
     keep_routine_days: float = Field(7, ge=1, le=36600)
     keep_days: float = Field(365, ge=1, le=36600)
 
+    # Draining
     observe: Patterns = Field(default_factory=list)
     enforce: Patterns = Field(default_factory=list)
-    boot_grace: Wait = 600
-    debounce: Wait = 10
+    boot_grace: SecondsOrZero = 600
+    debounce: SecondsOrZero = 10
     slurm: bool = False
     drain_window: Seconds = 600
     drain_window_pct: Percent = 2
@@ -145,22 +152,24 @@ class Settings(Table):
     drain_at_least: int = Field(2, ge=0)
     auto_undrain: bool = False
     return_passes: int = Field(3, ge=1, le=1000)
-    probation: Wait = 86400
+    probation: SecondsOrZero = 86400
     max_relapses: int = Field(2, ge=1)
     webhook: SecretStr | None = None
 
     @field_validator("webhook")
     @classmethod
-    def _is_web_address(cls, url: SecretStr | None) -> SecretStr | None:
+    def _validate_webhook(cls, url: SecretStr | None) -> SecretStr | None:
         if url and not url.get_secret_value().startswith(("http://", "https://")):
             raise ValueError("write it like https://chat.example.org/hooks/abc")
         return url
 
     @property
     def retest_spacing(self) -> float:
+        """The wait before a first retest, in seconds."""
         return self.retest_after or 5 * self.interval
 
     @property
     def database_url(self) -> str:
+        """The `db` setting, or else an SQLite file in `state_dir`."""
         default = f"sqlite:///{self.state_dir / 'server.db'}"
         return self.db.get_secret_value() if self.db else default

@@ -1,4 +1,4 @@
-"""Reads the TOML that people write, and names the file, the key and the fix when it is wrong."""
+"""Reads and validates TOML settings and profiles. Errors name the file, the key and the fix."""
 
 import difflib
 import re
@@ -22,7 +22,7 @@ MAX_BYTES = 1 << 20
 
 
 class Table(BaseModel):
-    """A TOML table in which an unknown key is a mistake."""
+    """A TOML table in which an unknown key is an error."""
 
     model_config = ConfigDict(
         extra="forbid",
@@ -37,6 +37,7 @@ T = TypeVar("T", bound=Table)
 
 
 def read_toml(path: Path) -> dict[str, Any]:
+    """Read a TOML file, or raise a `PreflightError` that says what is wrong with it."""
     try:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
@@ -48,59 +49,69 @@ def read_toml(path: Path) -> dict[str, Any]:
     except UnicodeDecodeError as error:
         raise PreflightError(f"{path}: not UTF-8 text; save it as UTF-8") from error
     except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise PreflightError(f"{path}: not valid TOML: {error}{_hint(text, error)}") from error
+        raise PreflightError(
+            f"{path}: not valid TOML: {error}{_syntax_hint(text, error)}"
+        ) from error
     _refuse_relative_paths(path, values)
     return values
 
 
 def _refuse_relative_paths(path: Path, values: dict[str, Any]) -> None:
-    """Refuses a relative path that Slurm's hooks read too, since they run in another folder."""
+    """Refuse a relative path that Slurm's hooks read too, since they run in another folder."""
     for key in ("state_dir", "ca", "scontrol"):
         if not isinstance(value := values.get(key), str) or value.startswith("/"):
             continue
         if key != "scontrol" or not value or "/" in value:  # a command's bare name is no path
             raise PreflightError(
-                f"{path}: {key}: write the whole path, starting with /, "
+                f"{path}: {key}: write an absolute path, starting with /, "
                 "since the agent and Slurm's hooks run in different folders"
             )
 
 
-def _hint(text: str, error: Exception) -> str:
-    """The line is not shown, since it may hold a token."""
-    if not (place := re.search(r"at line (\d+), column (\d+)", str(error))):
+def _syntax_hint(text: str, error: Exception) -> str:
+    """Suggest a fix for a syntax error, without quoting the line, which may hold a token."""
+    if not (location := re.search(r"at line (\d+), column (\d+)", str(error))):
         return ""
-    letter = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :][:1]
-    if not letter.isascii():  # as a web page or a word processor leaves it
-        return f"; that is a {unicodedata.name(letter, 'strange character').lower()}, so retype it"
+    character = text.split("\n")[int(location[1]) - 1][int(location[2]) - 1 :][:1]
+    if not character.isascii():  # such as a curly quote, pasted from a web page
+        name = unicodedata.name(character, "special character").lower()
+        return f"; that is a {name}, so retype it"
     return '; write each line as key = value, with text in "quotes"'
 
 
 def validate(table: type[T], values: dict[str, Any], source: Callable[[str], str]) -> T:
-    """`source` says where a top-level key came from, for the error message."""
+    """Build a table from its values, or raise a `PreflightError` for the first mistake.
+
+    `source` returns the file or variable that a top-level key came from, for the message.
+    """
     try:
         return table.model_validate(values)
     except ValidationError as invalid:
         # A misspelt key also makes the right one missing; the misspelling is the cause.
         error = min(invalid.errors(), key=lambda error: error["type"] != "extra_forbidden")
-        place = [str(part) for part in error["loc"]]
+        location = [str(part) for part in error["loc"]]
         if error["type"] == "extra_forbidden":
-            problem = f"unknown key; {suggest(place[-1], _keys_beside(table, place))}"
+            problem = f"unknown key; {suggest(location[-1], _valid_keys(table, location))}"
         elif error.get("ctx", {}).get("pattern") == NODE_NAME:
             problem = "write one node's name, like n001"
         else:
             problem = error["msg"].removeprefix("Value error, ")
-        raise PreflightError(f"{source(place[0])}: {clip('.'.join(place))}: {problem}") from invalid
+        raise PreflightError(
+            f"{source(location[0])}: {clip('.'.join(location))}: {problem}"
+        ) from invalid
 
 
 def suggest(name: str, valid: Iterable[str]) -> str:
+    """Return a hint for a misspelt name: the nearest valid name, or else all of them."""
     names = list(valid)
     nearest = difflib.get_close_matches(name.lower(), names, n=1, cutoff=0.5)
-    return f"did you mean '{nearest[0]}'?" if nearest else f"valid here: {', '.join(names)}"
+    return f"did you mean '{nearest[0]}'?" if nearest else f"valid names are: {', '.join(names)}"
 
 
-def _keys_beside(table: type[BaseModel], place: Sequence[str]) -> list[str]:
-    for part in place[:-1]:
+def _valid_keys(table: type[BaseModel], location: Sequence[str]) -> list[str]:
+    """Return the keys of the table in which an unknown key was found."""
+    for part in location[:-1]:
         if field := table.model_fields.get(part):
-            kinds: tuple[Any, ...] = (field.annotation, *get_args(field.annotation))
-            table = next((k for k in kinds if hasattr(k, "model_fields")), table)
+            types: tuple[Any, ...] = (field.annotation, *get_args(field.annotation))
+            table = next((type_ for type_ in types if hasattr(type_, "model_fields")), table)
     return list(table.model_fields)

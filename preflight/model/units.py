@@ -1,4 +1,4 @@
-"""Quantities as people read them."""
+"""Formats and parses durations, times, sizes and counts."""
 
 import re
 from datetime import datetime, timezone
@@ -6,7 +6,7 @@ from datetime import datetime, timezone
 MIB = 2**20
 GIB = 2**30
 # K, M and G alone are binary, as in rccl-tests.
-_BYTES = {"": 1, "b": 1} | {
+_BYTES_PER_UNIT = {"": 1, "b": 1} | {
     prefix + suffix: base**power
     for power, prefix in enumerate("kmgt", start=1)
     for suffix, base in (("", 1024), ("ib", 1024), ("b", 1000))
@@ -14,23 +14,27 @@ _BYTES = {"": 1, "b": 1} | {
 
 
 def duration(seconds: float) -> str:
-    for unit, size in (("d", 86400), ("h", 3600), ("min", 60)):
-        if seconds >= 2 * size:
-            return f"{seconds / size:.0f} {unit}"
+    """Format a duration in whole units, such as `90 s` or `3 h`."""
+    for unit, unit_seconds in (("d", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * unit_seconds:
+            return f"{seconds / unit_seconds:.0f} {unit}"
     return f"{max(seconds, 0):.0f} s"
 
 
 def moment(timestamp: float) -> datetime:
+    """Convert seconds since the epoch to a time in UTC."""
     return datetime.fromtimestamp(timestamp, timezone.utc)
 
 
 def ago(time: datetime | None) -> str:
+    """Format a past time by its age, such as `5 min ago`, or None as `never`."""
     if time is None:
         return "never"
     return f"{duration((datetime.now(timezone.utc) - time).total_seconds())} ago"
 
 
 def size(count: float) -> str:
+    """Format a number of bytes in binary units, such as `1.5 GiB`."""
     if count == float("inf"):
         return "any amount"
     for unit, unit_bytes in (("TiB", 2**40), ("GiB", GIB), ("MiB", MIB)):
@@ -40,10 +44,11 @@ def size(count: float) -> str:
 
 
 def bytes_in(text: str) -> int:
-    """Of a size such as `4MiB`, and 0 if it is none."""
+    """Parse a size such as `4MiB` into bytes. Return 0 if the text is not a size."""
     found = re.fullmatch(r"\s*([0-9]{1,15}(?:\.[0-9]+)?)\s*([a-z]*)\s*", text.lower())
-    return int(float(found[1]) * _BYTES.get(found[2], 0)) if found else 0
+    return int(float(found[1]) * _BYTES_PER_UNIT.get(found[2], 0)) if found else 0
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"
+    """Format a count with its noun, such as `1 node` or `3 nodes`."""
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"

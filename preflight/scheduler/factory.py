@@ -1,4 +1,4 @@
-"""Returns the scheduler for the settings. It is the only module that knows which ones exist."""
+"""Creates the scheduler that the settings call for. No other module knows which ones exist."""
 
 from pathlib import Path
 
@@ -11,33 +11,35 @@ from preflight.scheduler.slurm.scontrol import Scontrol
 from preflight.scheduler.slurm.topology import read_file
 from preflight.scheduler.topology import Switches
 
-SECONDS = 20  # for one call
+DEFAULT_TIMEOUT = 20  # seconds, for one call
 
 
-def scheduler_for(settings: Settings, timeout: float = SECONDS, is_live: bool = True) -> Scheduler:
-    """Returns the cluster's scheduler. `is_live` is false for simulated nodes and snapshots."""
+def scheduler_for(
+    settings: Settings, timeout: float = DEFAULT_TIMEOUT, is_live: bool = True
+) -> Scheduler:
+    """Return the cluster's scheduler. `is_live` is false for simulated nodes and snapshots."""
     return Slurm(_scontrol(settings, timeout, is_live))
 
 
 def agent_scheduler_for(
-    settings: Settings, timeout: float = SECONDS, is_live: bool = True
+    settings: Settings, timeout: float = DEFAULT_TIMEOUT, is_live: bool = True
 ) -> AgentScheduler:
-    """Returns the scheduler as an agent calls it from its node."""
+    """Return the scheduler as an agent calls it from its node."""
     return Slurm(_scontrol(settings, timeout, is_live))
 
 
-def reservations_for(settings: Settings, timeout: float = SECONDS) -> Reservations:
-    """Returns the scheduler's reservations."""
+def reservations_for(settings: Settings, timeout: float = DEFAULT_TIMEOUT) -> Reservations:
+    """Return the scheduler's reservations."""
     return SlurmReservations(_scontrol(settings, timeout))
 
 
 def read_scheduler_config(settings: Settings, timeout: float) -> SchedulerConfig:
-    """Asks the scheduler for the configuration that it is running with."""
+    """Ask the scheduler for the configuration that it is running with."""
     return parse_config(_scontrol(settings, timeout).run("show", "config"))
 
 
 def read_topology(path: Path) -> Switches:
-    """Reads a topology file that a user has named. Its format is Slurm's, on any cluster."""
+    """Read a topology file that a user has named. Its format is Slurm's, on any cluster."""
     return read_file(path)
 
 

@@ -60,24 +60,24 @@ class Scheduler(Protocol):
     """
 
     def nodes(self, names: Collection[str] = ()) -> dict[str, SchedulerNode]:
-        """Returns the named nodes, or all. Never none, which could be taken for good news."""
+        """Return the named nodes, or all. Finding none is an error, never an empty result."""
 
     def drain(self, names: Collection[str], reason: str) -> None:
-        """Keeps new jobs off the nodes. It may replace any reason, so read the nodes first."""
+        """Keep new jobs off the nodes. It may replace any reason, so read the nodes first."""
 
     def undrain(self, names: Collection[str]) -> None:
-        """Ends the nodes' drains, and nothing else that keeps them out of service."""
+        """End the nodes' drains, and nothing else that keeps them out of service."""
 
     def find_job(self, job_id: str) -> JobPlacement:
-        """Returns where and when a job ran."""
+        """Return where and when a job ran."""
 
     def node_address(self, name: str) -> str | None:
-        """Returns the host name or address at which the scheduler reaches a node, if it tells."""
+        """Return the host name or address at which the scheduler reaches a node, if it has one."""
 
     def find_switches(self, nodes: Iterable[str], file: Path | None) -> tuple[Switches, list[str]]:
-        """Returns the switches above those of `nodes` that have any, and notes for the user.
+        """Return the switches above each of `nodes` that has any, and notes for the user.
 
-        Without a `file` it uses the scheduler's own topology, whose faults become notes.
+        Without a `file` it uses the scheduler's own topology, and errors in that become notes.
         """
 
 
@@ -85,46 +85,46 @@ class AgentScheduler(Scheduler, Protocol):
     """A scheduler that an agent can call from its node, to read jobs and to drain that node."""
 
     def with_timeout(self, seconds: float) -> "AgentScheduler":
-        """Returns the same scheduler with another time limit for each call."""
+        """Return the same scheduler with another time limit for each call."""
 
     def runs_jobs_here(self) -> bool:
-        """Returns whether the scheduler's node daemon is running on this machine."""
+        """Return whether the scheduler's node daemon is running on this machine."""
 
     def job_state(self, job_id: str) -> JobState:
-        """Returns a job's state. One that the scheduler has forgotten is not running."""
+        """Return a job's state. One that the scheduler has forgotten is not running."""
 
     def may_drain(self, node: SchedulerNode, reason: str) -> bool:
-        """Returns whether `reason` may replace the node's own, by the rule that the hooks use."""
+        """Return whether `reason` may replace the node's drain reason, by the hooks' rule."""
 
     def parse_node(self, name: str, state: str, reason: str) -> SchedulerNode:
-        """Rebuilds a node from the `state` and `reason` that its agent sent to the server."""
+        """Rebuild a node from the `state` and `reason` that its agent sent to the server."""
 
 
 class Reservations(Protocol):
     """Sets nodes aside and starts jobs on them, for a burn-in."""
 
     def check_can_launch(self) -> None:
-        """Raises an error unless this process can start and cancel jobs."""
+        """Raise an error unless this process can start and cancel jobs."""
 
     def by_name(self) -> dict[str, Reservation]:
-        """Returns every reservation, whoever made it."""
+        """Return every reservation, whoever made it."""
 
     def create(self, name: str, nodes: Collection[str], minutes: int | None) -> None:
-        """Reserves idle nodes for this user, from now. With no `minutes` it never ends."""
+        """Reserve idle nodes for this user, from now. With no `minutes` it never ends."""
 
     def set_nodes(self, name: str, nodes: Collection[str]) -> None:
-        """Replaces a reservation's nodes."""
+        """Replace a reservation's nodes."""
 
     def delete(self, name: str) -> None:
-        """Deletes a reservation, if it exists."""
+        """Delete a reservation, if it exists."""
 
     def cancel_jobs(self, name: str) -> None:
-        """Cancels the jobs in a reservation, and waits for them to end."""
+        """Cancel the jobs in a reservation, and wait for them to end."""
 
     def launcher(
         self, name: str, nodes: Sequence[SchedulerNode], partitions: Collection[str], minutes: int
     ) -> list[str]:
-        """Returns a command prefix that runs a program once on each node, with all its hardware."""
+        """Return a command prefix that runs a program once on each node, with all its hardware."""
 
 
 class SchedulerConfig(Protocol):
@@ -135,16 +135,16 @@ class SchedulerConfig(Protocol):
         """The scheduler's version, such as (23, 2)."""
 
     def values(self, key: str) -> list[str]:
-        """Returns a key's values. A key may be repeated, or not be set."""
+        """Return a key's values. A key may be repeated, or not be set."""
 
     def has(self, key: str, word: str) -> bool:
-        """Returns whether a key's list of options includes `word`."""
+        """Return whether a key's list of options includes `word`."""
 
     def names(self, key: str) -> list[str]:
-        """Returns the users or hosts that a key names, without their ids and addresses."""
+        """Return the users or hosts that a key names, without their ids and addresses."""
 
     def name(self, key: str) -> str:
-        """Returns the first of `names`, or an empty string."""
+        """Return the first of `names`, or an empty string."""
 
     def seconds(self, key: str) -> int | None:
-        """Returns a time limit, or None if it is not set or is unlimited."""
+        """Return a time limit, or None if it is not set or is unlimited."""

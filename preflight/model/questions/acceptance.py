@@ -1,9 +1,9 @@
-"""Can I sign for this delivery?"""
+"""The request and the answer of `preflight report`: can this delivery of nodes be accepted?"""
 
 import re
 from collections import defaultdict
 from datetime import datetime
-from typing import Literal
+from typing import Literal, get_args
 
 from pydantic import Field
 
@@ -21,16 +21,19 @@ RemarkKind = Literal["failed", "untested", "operator", "warning"]
 
 
 class AcceptanceQuestion(Record):
+    """A request for the acceptance report on a delivery of nodes."""
+
     nodes: HostList
     max_age: float = Field(
         30 * 86400,
         strict=True,
         gt=0,
         le=10**11,
-        description="Seconds. Older evidence passes nothing.",
+        description="In seconds. Older results do not count as passes.",
     )
 
     def names(self) -> list[str]:
+        """Return the nodes' names, or raise an error if there are too many."""
         names = names_in(self.nodes)
         if len(names) > MAX_NODES:
             raise QuestionError(
@@ -41,36 +44,47 @@ class AcceptanceQuestion(Record):
 
 
 class AcceptanceRemark(Record):
-    """`failed` fails a node and `untested` leaves it incomplete. The others decide nothing."""
+    """One observation about a node.
+
+    `failed` fails the node, and `untested` leaves it incomplete. The other kinds decide nothing.
+    """
 
     kind: RemarkKind
     check: str = Field(description="A check's id, a metric, or another topic.")
     component: str = WHOLE_NODE
     message: str
-    remedy: str = Field("", description="Commands stand between backticks. LIST is the nodes.")
+    remedy: str = Field(
+        "", description="What to do. Commands are between backticks, and LIST stands for the nodes."
+    )
 
 
 class AcceptanceBenchmark(Record):
-    """One workload on one kind of hardware, and what the delivery's parts were held to."""
+    """One workload on one kind of hardware, and what the delivered parts were compared with."""
 
     metric: str
     workload: str
     unit: str
     better: Better
     node_count: int
-    median: float = Field(description="Of the delivery's nodes, each by its median part.")
+    median: float = Field(
+        description="The median of the delivered nodes, each taken by its median part."
+    )
     slowest: float
     floor: float | None = Field(description="Null if none is published.")
-    typical: float | None = Field(description="Of all like parts. Null if they are too few.")
+    typical: float | None = Field(
+        description="The typical value of all peers. Null if there are too few."
+    )
     margin_pct: float | None
-    rest_node_count: int = Field(description="Those outside the delivery that it is compared with.")
+    rest_node_count: int = Field(
+        description="How many nodes outside the delivery it is compared with."
+    )
     rest_median: float | None
     simulated: bool = Field(
-        description="Whether any node that ran it, delivered or not, is made up."
+        description="Whether any node that ran it, delivered or not, is simulated."
     )
 
     def gain_pct(self, value: float, reference: float) -> float:
-        """Negative if slower, whichever way is better."""
+        """Return how much faster a value is than a reference, in percent. Negative is slower."""
         ahead, behind = (value, reference) if self.better == "higher" else (reference, value)
         return 100 * (ahead / behind - 1)
 
@@ -78,13 +92,15 @@ class AcceptanceBenchmark(Record):
 class AcceptanceRun(Record):
     """A node's latest run of one benchmark."""
 
-    benchmark: int = Field(description="Its place in `benchmarks`.")
+    benchmark: int = Field(description="An index into `benchmarks`.")
     time: datetime
-    values: dict[str, float] = Field(description="By part.")
+    values: dict[str, float] = Field(description="Each part's result.")
     unpassed: dict[str, Outcome] = Field(description="The parts that did not pass.")
 
 
 class AcceptanceFault(Record):
+    """A fault in a node's history."""
+
     check: str
     component: str
     began: datetime
@@ -92,47 +108,56 @@ class AcceptanceFault(Record):
 
 
 class AcceptanceNode(Record):
+    """One node's verdict, and the evidence for it."""
+
     name: str
     verdict: Outcome
     simulated: bool
     last_report: datetime | None
     inventory: Inventory | None
     checks_passed: int
-    rails_passed: list[str] = Field(description="In fabric runs that count.")
+    rails_passed: list[str] = Field(description="The rails that passed a fabric run that counts.")
     runs: list[AcceptanceRun]
     remarks: list[AcceptanceRemark]
-    faults: list[AcceptanceFault] = Field(description="On record, the latest first.")
+    faults: list[AcceptanceFault] = Field(description="Its faults on record, the latest first.")
 
 
 class Acceptance(Record):
+    """The acceptance report on a delivery of nodes."""
+
     verdict: Outcome
     time: datetime
-    version: str = Field(description="Of the server that judged.")
+    version: str = Field(description="The version of the server that made the report.")
     hostlist: str
-    max_age: float = Field(description="Seconds. Older evidence passes nothing.")
+    max_age: float = Field(description="In seconds. Older results do not count as passes.")
     benchmarks: list[AcceptanceBenchmark]
     nodes: list[AcceptanceNode]
-    drift: list[Drift] = Field(description="Within the delivery.")
+    drift: list[Drift] = Field(description="Differences between the delivered nodes.")
     basis: Basis
 
     def named(self, verdict: Outcome) -> list[str]:
+        """Return the names of the nodes that have this verdict."""
         return [node.name for node in self.nodes if node.verdict == verdict]
 
     def tally(self) -> str:
-        outcomes: tuple[Outcome, ...] = ("failed", "incomplete", "passed")
-        counts = ", ".join(f"{len(self.named(each)):,} {each}" for each in outcomes)
+        """Say how many nodes failed, are incomplete and passed."""
+        counts = ", ".join(f"{len(self.named(name)):,} {name}" for name in get_args(Outcome))
         return f"{counted(len(self.nodes), 'node')}: {counts}"
 
     def folded(self, kind: RemarkKind) -> list[tuple[str, AcceptanceRemark]]:
-        """Each remark once, with the host list that it is about, which its commands name too."""
-        about = defaultdict(list)
+        """Return each remark of a kind, with the host list of its nodes, commonest first."""
+        nodes_by_remark = defaultdict(list)
         for node in self.nodes:
             for remark in node.remarks:
                 if remark.kind == kind:
-                    about[remark].append(node.name)
-        widest_first = sorted(about.items(), key=lambda each: -len(each[1]))
-        return [(names := hostlist.fold(some), aimed(it, names)) for it, some in widest_first]
+                    nodes_by_remark[remark].append(node.name)
+        folded = []
+        for remark, names in sorted(nodes_by_remark.items(), key=lambda item: -len(item[1])):
+            nodes = hostlist.fold(names)
+            folded.append((nodes, aimed(remark, nodes)))
+        return folded
 
 
 def aimed(remark: AcceptanceRemark, names: str) -> AcceptanceRemark:
-    return remark.model_copy(update={"remedy": re.sub(r"\bLIST\b", f"'{names}'", remark.remedy)})
+    """Return the remark with `LIST` in its remedy replaced by a host list."""
+    return remark.but(remedy=re.sub(r"\bLIST\b", f"'{names}'", remark.remedy))

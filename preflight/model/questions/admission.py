@@ -1,4 +1,4 @@
-"""May a job run on these nodes?"""
+"""The request and the answer of `preflight admit`: may a job run on these nodes?"""
 
 from typing import Literal
 
@@ -13,24 +13,33 @@ UnknownPolicy = Literal["refuse", "admit"]
 
 
 class AdmissionQuestion(Requirements):
+    """A request to admit a job to a set of nodes."""
+
     nodes: HostList
-    unknown: UnknownPolicy | None = None
-    replace: bool = Field(False, description="Whether a refusal is to offer `replacements`.")
-    spares: HostList | None = Field(None, description="To take them from. Implies `replace`.")
+    unknown: UnknownPolicy | None = Field(
+        default=None, description="What to do with a node whose state is unknown."
+    )
+    replace: bool = Field(False, description="Whether a refusal should offer `replacements`.")
+    spares: HostList | None = Field(
+        None, description="The nodes to take replacements from. Implies `replace`."
+    )
 
     def names(self) -> list[str]:
+        """Return the nodes' names."""
         return names_in(self.nodes)
 
     def spare_names(self) -> list[str] | None:
-        """Returns the nodes that replacements may come from, or None for the whole fleet."""
+        """Return the nodes that replacements may come from, or None for the whole fleet."""
         return None if self.spares is None else names_in(self.spares, "spares")
 
 
 class Admission(Record):
+    """Whether a job may run on all of the nodes, and the decision for each."""
+
     admit: bool
-    exclude: str
-    draining: str = Field("", description="A host list: those that we are draining in Slurm.")
+    exclude: str = Field(description="A host list of the refused nodes.")
+    draining: str = Field("", description="A host list of the nodes that Preflight is draining.")
     nodes: dict[str, Decision]
     replacements: Selection | None = Field(
-        None, description="In a refusal, if they were asked for."
+        None, description="Set in a refusal, if replacements were asked for."
     )

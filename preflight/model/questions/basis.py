@@ -1,4 +1,4 @@
-"""What an answer rests on."""
+"""Describes the evidence behind an answer: its age, and what it does not cover."""
 
 from collections.abc import Collection, Iterable
 from datetime import datetime
@@ -9,26 +9,30 @@ from preflight.model import hostlist
 from preflight.model.report import Record, clip
 from preflight.model.units import moment
 
-LONGEST_LIST = 200  # characters
+MAX_LIST_CHARACTERS = 200
 
 
 class Basis(Record):
-    """How old the evidence is, and what the answer could not see."""
+    """How old an answer's evidence is, and what it does not cover."""
 
     oldest: datetime | None = Field(description="Null, like `newest`, if there is no evidence.")
     newest: datetime | None
-    unseen: list[str] = Field(description="Each thing that it could not see, for people.")
-    simulated: bool = Field(description="Whether any of the evidence is made up.")
+    unseen: list[str] = Field(
+        description="One sentence for each thing that the answer does not cover."
+    )
+    simulated: bool = Field(description="Whether any of the evidence is simulated.")
 
 
 def basis_of(times: Iterable[float], unseen: Iterable[str], simulated: bool) -> Basis:
+    """Build the basis of an answer from the times of its evidence."""
     known = list(times)
     oldest, newest = (moment(min(known)), moment(max(known))) if known else (None, None)
     return Basis(oldest=oldest, newest=newest, unseen=list(unseen), simulated=simulated)
 
 
 def listed(names: Collection[str]) -> str:
-    """For a sentence, which thousands of scattered names would drown."""
+    """Format node names as a host list for a sentence. A long list is counted and cut short."""
     folded = hostlist.fold(names)
-    is_short = len(folded) <= LONGEST_LIST
-    return folded if is_short else f"{len(names):,} nodes ({clip(folded, LONGEST_LIST)})"
+    if len(folded) <= MAX_LIST_CHARACTERS:
+        return folded
+    return f"{len(names):,} nodes ({clip(folded, MAX_LIST_CHARACTERS)})"

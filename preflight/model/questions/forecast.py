@@ -1,4 +1,4 @@
-"""What will this set of nodes give a job?"""
+"""The request and the answer of `preflight forecast`: what can a job expect of these nodes?"""
 
 from typing import Literal
 
@@ -10,44 +10,72 @@ from preflight.model.questions.question import HostList, names_in
 from preflight.model.report import Record, clip
 from preflight.model.units import GIB, bytes_in, counted
 
-MOST_BYTES = 2**40
-MOST_CHECKPOINT_SECONDS = 86400
+MAX_BYTES = 2**40
+MAX_CHECKPOINT_SECONDS = 86400
+# The least duration for which each unit is used, its name, and its length, in seconds.
+_TIME_UNITS = (
+    (2 * 86400, "d", 86400),
+    (7200, "h", 3600),
+    (120, "min", 60),
+    (1, "s", 1),
+    (1e-3, "ms", 1e-3),
+    (0, "us", 1e-6),
+)
 
 
 class ForecastQuestion(Record):
+    """A request for the speed and the reliability to expect of a set of nodes."""
+
     nodes: HostList
-    bytes: int = Field(GIB, strict=True, ge=1, le=MOST_BYTES)
-    checkpoint_seconds: int = Field(300, strict=True, ge=1, le=MOST_CHECKPOINT_SECONDS)
+    bytes: int = Field(
+        GIB, strict=True, ge=1, le=MAX_BYTES, description="The size of the all-reduce."
+    )
+    checkpoint_seconds: int = Field(
+        300,
+        strict=True,
+        ge=1,
+        le=MAX_CHECKPOINT_SECONDS,
+        description="How long saving one checkpoint takes.",
+    )
 
     def names(self) -> list[str]:
+        """Return the nodes' names."""
         return names_in(self.nodes)
 
 
 class AllReduceForecast(Record):
+    """The expected speed of an all-reduce across the set."""
+
     seconds: float
     busbw_gbs: float = Field(description="Bus bandwidth, as rccl-tests defines it.")
-    latency_seconds: float | None = Field(description="Of the smallest; null if not measured.")
+    latency_seconds: float | None = Field(
+        description="The time of the smallest all-reduce. Null if it was not measured."
+    )
     ranks: int
     backend: str | None
-    source: str = Field(description="What was measured.")
-    cautions: list[str] = Field(description="Where it strays far from that. Empty is best.")
+    source: str = Field(description="The measurement that the forecast is based on.")
+    cautions: list[str] = Field(
+        description="The ways in which the question differs greatly from that measurement."
+    )
 
 
 class SlowestMember(Record):
-    """Every other rank waits for this part."""
+    """The slowest part for one kind of work. Every other rank waits for it."""
 
     work: Literal["compute", "memory", "communication"]
     node: str
     component: str
     metric: str
     value: float
-    typical: float = Field(description="Of the set's parts; for a rail, of its fabric run.")
+    typical: float = Field(
+        description="The typical value in the set; for a rail, in its fabric run."
+    )
     unit: str
     cost_pct: float = Field(description="How much longer that work takes than with typical parts.")
 
 
 class Estimate(Record):
-    """With its 95% interval. Until there is a fault, only `low` is known."""
+    """A time with its 95% interval. Until there has been a fault, only `low` is known."""
 
     seconds: float | None
     low: float
@@ -55,21 +83,27 @@ class Estimate(Record):
 
 
 class Reliability(Record):
+    """How often the set is expected to have a fault, and so how often to checkpoint."""
+
     mtbf: Estimate = Field(description="Mean time between faults, anywhere in the set.")
-    source: Literal["set", "fleet"] = Field(description="Whose record gave the rate.")
-    faults: int = Field(description="In that record.")
+    source: Literal["set", "fleet"] = Field(description="Whose history of faults gave the rate.")
+    faults: int = Field(description="The number of faults in that history.")
     node_days: float
-    own_faults: int = Field(description="In the set's own.")
+    own_faults: int = Field(description="The number of faults in the set's own history.")
     checkpoint_seconds: float
-    checkpoint_every: Estimate = Field(description="Young-Daly: the work between checkpoints.")
+    checkpoint_every: Estimate = Field(
+        description="The best time between checkpoints, by the Young-Daly formula."
+    )
     overhead_pct: float = Field(
         description="Time lost to checkpoints and redone work. With no fault yet, an upper bound."
     )
 
 
 class Forecast(Record):
+    """The speed and the reliability to expect of a set of nodes."""
+
     node_count: int
-    exclude: str = Field(description="A host list of those that admission would refuse now.")
+    exclude: str = Field(description="A host list of the nodes that admission would refuse now.")
     bytes: int
     allreduce: AllReduceForecast | None = Field(description="Null if nothing measured it.")
     slowest: list[SlowestMember] = Field(description="For each kind of work, the costliest first.")
@@ -78,70 +112,78 @@ class Forecast(Record):
 
 
 def payload_in(text: str) -> int:
-    """Parses the size of an all-reduce, such as `256MiB`, into bytes."""
-    if not 1 <= (count := bytes_in(text)) <= MOST_BYTES:
-        raise PreflightError(f"the size is '{clip(text, 40)}'; give up to 1TiB, like 256MiB")
+    """Parse the size of an all-reduce, such as `256MiB`, into bytes."""
+    if not 1 <= (count := bytes_in(text)) <= MAX_BYTES:
+        raise PreflightError(
+            f"'{clip(text, 40)}' is not a size of up to 1TiB; write it like 256MiB"
+        )
     return count
 
 
-# MERGED: A forecast in sentences, which the command and the page share.
-
-
-_UNITS = (("d", 2 * 86400, 86400), ("h", 7200, 3600), ("min", 120, 60), ("s", 1, 1))
-_FRACTIONS = (("ms", 1e-3, 1e-3), ("us", 0, 1e-6))
+# The sentences below are shared by the command and the page.
 
 
 def span(seconds: float) -> str:
-    """Three digits at any scale, where `duration` has whole units."""
-    unit, _, length = next(each for each in (*_UNITS, *_FRACTIONS) if seconds >= each[1])
+    """Format a duration with three digits at any scale, such as `2.83 h` or `41.5 ms`."""
+    unit, length = next((unit, length) for least, unit, length in _TIME_UNITS if seconds >= least)
     count = seconds / length
     return f"{count:,.0f} {unit}" if count >= 100 else f"{count:.3g} {unit}"
 
 
-def allreduce_detail(it: AllReduceForecast) -> str:
-    over = f" over {it.backend}" if it.backend else ""
-    latency = "" if it.latency_seconds is None else f", {span(it.latency_seconds)} latency"
-    speed = f"{it.busbw_gbs:.3g} GB/s bus bandwidth"
-    return f"{it.ranks:,} ranks{over}, {speed}{latency}. From {it.source}."
+def allreduce_detail(allreduce: AllReduceForecast) -> str:
+    """Describe the forecast all-reduce, and the measurement that it is based on."""
+    backend = f" over {allreduce.backend}" if allreduce.backend else ""
+    speed = f"{allreduce.busbw_gbs:.3g} GB/s bus bandwidth"
+    if allreduce.latency_seconds is not None:
+        speed += f", {span(allreduce.latency_seconds)} latency"
+    return f"{allreduce.ranks:,} ranks{backend}, {speed}. Based on {allreduce.source}."
 
 
-def shortfall(it: SlowestMember) -> str:
-    return f"{it.metric} {it.value:.4g} against {it.typical:.4g} {it.unit}"
+def shortfall(part: SlowestMember) -> str:
+    """Compare the slowest part's result with the typical one."""
+    return f"{part.metric} {part.value:.4g}, typically {part.typical:.4g} {part.unit}"
 
 
-def failures_heading(it: Reliability) -> str:
-    if it.mtbf.seconds is None:
-        return f"No fault yet: at least {span(it.mtbf.low)} between faults"
-    return f"A fault every {span(it.mtbf.seconds)}"
+def failures_heading(reliability: Reliability) -> str:
+    """Say how often a fault is to be expected."""
+    mtbf = reliability.mtbf
+    if mtbf.seconds is None:
+        return f"No fault yet: at least {span(mtbf.low)} between faults"
+    return f"A fault every {span(mtbf.seconds)}"
 
 
-def failures_detail(it: Reliability) -> str:
-    watched = f"{it.node_days:,.0f}" if it.node_days >= 10 else f"{it.node_days:.2g}"
-    record = f"{counted(it.faults, 'fault')} in {watched} node-days"
-    if it.source == "fleet":
-        record = f"the whole fleet's {record}, as the set's own {it.own_faults} is too few"
-    if it.mtbf.high is None:
-        return f"That is only a bound, from {record}; it rises with each day without one."
+def failures_detail(reliability: Reliability) -> str:
+    """Say how certain the rate of faults is, and what history it comes from."""
+    mtbf, days = reliability.mtbf, reliability.node_days
+    node_days = f"{days:,.0f}" if days >= 10 else f"{days:.2g}"
+    history = f"{counted(reliability.faults, 'fault')} in {node_days} node-days"
+    if reliability.source == "fleet":
+        own = reliability.own_faults
+        history = f"the whole fleet's {history}, since these nodes have had too few ({own})"
+    if mtbf.high is None:
+        return f"That is a lower bound, from {history}. It rises with each day without a fault."
     return (
-        f"95% interval {span(it.mtbf.low)} to {span(it.mtbf.high)}, from {record}. "
+        f"95% interval {span(mtbf.low)} to {span(mtbf.high)}, from {history}. "
         "Real faults come in clusters, so the true range is wider."
     )
 
 
-def checkpoint_heading(it: Reliability) -> str:
-    every = it.checkpoint_every
-    if every.seconds is None:
-        return f"No need to checkpoint more often than every {span(every.low)}"
-    return f"Checkpoint every {span(every.seconds)}"
+def checkpoint_heading(reliability: Reliability) -> str:
+    """Say how often to save a checkpoint."""
+    interval = reliability.checkpoint_every
+    if interval.seconds is None:
+        return f"No need to checkpoint more often than every {span(interval.low)}"
+    return f"Checkpoint every {span(interval.seconds)}"
 
 
-def checkpoint_detail(it: Reliability) -> str:
-    every = it.checkpoint_every
-    lost = f"{'at most ' * (every.high is None)}{it.overhead_pct:.1f}%"
+def checkpoint_detail(reliability: Reliability) -> str:
+    """Say how certain the checkpoint interval is, and what checkpoints and faults cost."""
+    interval = reliability.checkpoint_every
+    bound = "at most " if interval.high is None else ""
     cost = (
-        f"With {span(it.checkpoint_seconds)} for each, checkpoints and redone work take {lost} of "
-        "the job's time, before restarts."
+        f"At {span(reliability.checkpoint_seconds)} each, checkpoints and redone work take "
+        f"{bound}{reliability.overhead_pct:.1f}% of the job's time, not counting restarts."
     )
-    if every.high is None:
+    if interval.high is None:
         return cost
-    return f"95% interval {span(every.low)} to {span(every.high)}. {cost}"
+    return f"95% interval {span(interval.low)} to {span(interval.high)}. {cost}"

@@ -8,7 +8,7 @@ from preflight.model import hostlist
 from preflight.model.errors import PreflightError
 from preflight.model.report import Bulk
 
-# A model expands it on demand, since validation runs on the server's event loop.
+# It is expanded on demand and not during validation, which runs on the server's event loop.
 HostList = str | Annotated[Bulk[list[str]], Field(max_length=hostlist.MAX_HOSTS)]
 
 
@@ -21,7 +21,7 @@ class NotOnRecordError(QuestionError):
 
 
 def names_in(nodes: str | list[str], field: str = "nodes") -> list[str]:
-    """Expands the host list that a request has in `field`."""
+    """Expand the host list that a request has in `field`."""
     try:
         return hostlist.expand(nodes if isinstance(nodes, str) else ",".join(nodes))
     except PreflightError as error:

@@ -1,4 +1,4 @@
-"""Which nodes should a job have?"""
+"""The request and the answer of `preflight pick`: which nodes should a job have?"""
 
 from typing import Annotated
 
@@ -9,67 +9,97 @@ from preflight.model.questions.basis import Basis
 from preflight.model.questions.question import HostList, names_in
 from preflight.model.report import Record
 
+MAX_NAMED_SWITCHES = 4
+
 Positive = Annotated[float, Field(gt=0, le=1e12, allow_inf_nan=False)]
 
 
 class Requirements(Record):
-    """What a job asks of each node, beyond being fit. A node with no benchmark meets neither."""
+    """What a job needs of each node, beyond admission. A node with no benchmark meets neither."""
 
-    min_busbw: Positive | None = Field(None, description="GB/s, in its latest all-reduce.")
+    min_busbw: Positive | None = Field(
+        None, description="The least bus bandwidth in its latest all-reduce, in GB/s."
+    )
     max_age: Positive | None = Field(
-        None, description="Seconds since its latest benchmark; with `min_busbw`, its all-reduce."
+        None,
+        description="The greatest age of its latest benchmark, in seconds. With `min_busbw`, that "
+        "of its latest all-reduce.",
     )
 
     @property
     def are_any(self) -> bool:
+        """Whether any requirement is set."""
         return bool(self.min_busbw or self.max_age)
 
 
 class SelectionQuestion(Requirements):
+    """A request for the best nodes for a job."""
+
     count: int = Field(ge=1, le=MAX_HOSTS, examples=[16])
     nodes: HostList | None = Field(None, description="By default, the whole fleet.")
 
     def names(self) -> list[str] | None:
-        """Returns the nodes' names, or None for the whole fleet."""
+        """Return the nodes' names, or None for the whole fleet."""
         return None if self.nodes is None else names_in(self.nodes)
 
 
 class NodeGroup(Record):
+    """Nodes that share one reason for being in doubt or left out."""
+
     reason: str
     count: int
     nodes: str = Field(description="A host list.")
 
 
 class SlowestNode(Record):
+    """The picked node that is furthest behind its peers."""
+
     node: str
     metric: str
-    loss_pct: float = Field(description="Against its typical peer. Negative if it is faster.")
+    loss_pct: float = Field(
+        description="Its loss against its typical peer. Negative if it is faster."
+    )
 
 
 class Selection(Record):
+    """The nodes that were picked for a job, and those that were not."""
+
     nodes: list[str] = Field(description="As many as were asked for, or none.")
     hostlist: str
-    refusal: str | None = Field(description="Null unless there are too few good nodes.")
-    available: int = Field(description="The good nodes that have this `hardware`.")
+    refusal: str | None = Field(
+        description="Why no nodes were picked. Null unless there are too few good ones."
+    )
+    available: int = Field(description="How many good nodes have this `hardware`.")
     hardware: str | None = Field(description="Null if there is no good node.")
-    slowest: SlowestNode | None = Field(description="Of those that could be compared with peers.")
+    slowest: SlowestNode | None = Field(
+        description="The slowest of those that could be compared with peers."
+    )
     switches: list[str] = Field(description="The leaf switches of the set, where they are known.")
-    differ_in: list[str] = Field(description="Versions and settings that are not alike in the set.")
-    doubts: list[NodeGroup] = Field(description="Nodes that were picked for want of better ones.")
+    differ_in: list[str] = Field(
+        description="The versions and settings that differ within the set."
+    )
+    doubts: list[NodeGroup] = Field(
+        description="Nodes that were picked only because there were no better ones."
+    )
     left_out: list[NodeGroup] = Field(description="Nodes that could not be picked.")
     basis: Basis
 
 
 def merits_of(selection: Selection) -> list[str]:
-    """In sentences, for the command and the page."""
-    said = []
+    """Describe the picked nodes in sentences, for the command and the page."""
+    sentences = []
     if slowest := selection.slowest:
         side = "behind" if slowest.loss_pct > 0 else "ahead of"
         gap = f"{abs(slowest.loss_pct):.1f}% {side}" if slowest.loss_pct else "level with"
-        said.append(f"The slowest is {slowest.node}, {gap} its typical peer in {slowest.metric}.")
+        sentences.append(
+            f"The slowest is {slowest.node}, {gap} its typical peer in {slowest.metric}."
+        )
     if switches := selection.switches:
-        some = ", ".join(switches[:4]) + (f" and {len(switches) - 4} more" if switches[4:] else "")
-        said.append(f"Under {len(switches)} leaf switch{'es' * (len(switches) > 1)}: {some}.")
+        names = ", ".join(switches[:MAX_NAMED_SWITCHES])
+        if len(switches) > MAX_NAMED_SWITCHES:
+            names += f" and {len(switches) - MAX_NAMED_SWITCHES} more"
+        noun = "leaf switch" if len(switches) == 1 else "leaf switches"
+        sentences.append(f"They are under {len(switches)} {noun}: {names}.")
     if selection.differ_in:
-        said.append(f"They differ in {', '.join(selection.differ_in)}; see `preflight drift`.")
-    return said
+        sentences.append(f"They differ in {', '.join(selection.differ_in)}; see `preflight drift`.")
+    return sentences

@@ -1,4 +1,4 @@
-"""Why is my job slow?"""
+"""The request and the answer of `preflight job`: why is this job slow?"""
 
 from datetime import datetime
 from typing import Annotated, Literal
@@ -14,7 +14,7 @@ SignKind = Literal["changed", "already", "peers", "later"]
 
 
 class JobQuestion(Record):
-    """Whatever is given here overrides what the hooks told."""
+    """A request to diagnose a job. Whatever is given here overrides what the hooks reported."""
 
     nodes: str | None = Field(None, description="A host list.")
     start: AwareDatetime | None = Field(None, examples=["2026-01-05T10:00:00Z"])
@@ -25,51 +25,68 @@ class JobQuestion(Record):
 
 
 class JobRun(Record):
+    """Where and when a job ran. A requeued job has several runs."""
+
     id: str
     user: str | None
     name: str | None
     nodes: str = Field(description="A host list.")
     node_count: int
     start: datetime
-    end: datetime | None = Field(description="Null if no end has been heard of.")
-    run: int = Field(description="From 1, among the `runs` that are known under this id.")
+    end: datetime | None = Field(description="Null if no end has been reported.")
+    run: int = Field(description="Which of the `runs` with this job id it is, from 1.")
     runs: int
 
 
 class Sign(Record):
+    """One piece of evidence that a node is slowing the job."""
+
     kind: SignKind = Field(
         description="`changed` since the start, was `already` so, differs from its `peers` in "
         "the job, or is on record now that the job has ended (`later`)."
     )
-    check: str = Field(description="A check's id, or one like it.")
+    check: str = Field(description="The id of a check, or a topic in the same form.")
     message: str
 
 
 class SharedSign(Sign):
-    """Most of the job's nodes show it, so it singles none out. The message is one node's."""
+    """Evidence that most of the job's nodes share.
+
+    It singles out none of them. The message is one node's.
+    """
 
     nodes: str = Field(description="A host list.")
 
 
 class JobSuspect(Record):
+    """A node that may be slowing the job, and the evidence against it."""
+
     node: str
-    excluded: bool = Field(description="False if its signs are too weak to give up a node for.")
-    signs: list[Sign] = Field(description="The weightiest first, and at most 8.")
+    excluded: bool = Field(description="False if the evidence is too weak to exclude the node.")
+    signs: list[Sign] = Field(description="Up to 8 pieces of evidence, the strongest first.")
 
 
 class SharedSwitch(Record):
+    """A switch under which the suspects are concentrated."""
+
     name: str
     suspects: str = Field(description="A host list: the excluded nodes under it.")
     node_count: int = Field(description="How many of the job's nodes are under it.")
-    chance: float = Field(description="At most this often would luck gather them so closely.")
+    chance: float = Field(
+        description="An upper bound on the chance that they are so concentrated by luck."
+    )
 
 
 class Diagnosis(Record):
+    """The nodes that may be slowing a job, and which of them to exclude."""
+
     job: JobRun
     summary: str
-    stands_out: bool = Field(description="A node is to be excluded, or most changed for the worse.")
+    stands_out: bool = Field(
+        description="Whether a node is to be excluded, or most nodes changed for the worse."
+    )
     exclude: str = Field(description="A host list, for `sbatch --exclude`.")
-    suspects: list[JobSuspect] = Field(description="The likeliest first, and at most 100.")
+    suspects: list[JobSuspect] = Field(description="Up to 100 suspects, the likeliest first.")
     suspect_count: int
     shared: list[SharedSign]
     switch: SharedSwitch | None

@@ -9,13 +9,15 @@ from __future__ import annotations
 import re
 from typing import NamedTuple
 
+# A drain reason that starts with the first prefix is Preflight's. With the second, it is temporary.
 OURS = "pf:"
 HELD = "pf:held "
 
-# Slurm keeps our reason when it downs a node that we have drained, so these count whatever the
-# reason says. UNDRAIN does not end DOWN, and is refused with INVALID_REG.
+# Slurm keeps our reason when it sets a drained node DOWN, so these count whatever the reason
+# says. UNDRAIN does not end DOWN, and is refused with INVALID_REG.
 _OUT_OF_SERVICE = frozenset({"DOWN", "FUTURE", "INVALID_REG", "FAIL", "FAILING"})
-# `Reason=...` ends with who set it and when. Later lines are more of a reason with a line break.
+# `Reason=...` ends with who set it and when. Of a reason with line breaks, only the first line
+# is read.
 _REASON = re.compile(r"^ +Reason=(.*?)(?: \[[^\[\]@]*@[^\[\]]*\])? *$", re.M)
 _STATE = re.compile(r"^ +State=(\S+)", re.M)
 _BOOT_TIME = re.compile(r"^ +BootTime=(\d+)\b(?!-)", re.M)
@@ -31,12 +33,13 @@ class SlurmNode(NamedTuple):
     flags: frozenset[str]  # such as IDLE and DRAIN
     reason: str = ""
     boot_time: float | None = None
-    gpus: int = 0  # that Slurm hands out
+    gpus: int = 0  # how many Slurm can allocate
     host_name: str = ""
     partitions: frozenset[str] = frozenset()
 
     @property
     def state(self) -> str:
+        """The flags as Slurm writes them, such as `DRAIN+IDLE`."""
         return "+".join(sorted(self.flags))
 
     @property
@@ -54,8 +57,8 @@ class SlurmNode(NamedTuple):
 
     @property
     def is_someone_elses(self) -> bool:
-        """Whether somebody has taken it out of service, or is rebooting it or powering it down."""
-        if any(f in _OUT_OF_SERVICE or f.startswith("REBOOT") for f in self.flags):
+        """Whether someone else has taken it out of service, or is rebooting or powering it off."""
+        if any(flag in _OUT_OF_SERVICE or flag.startswith("REBOOT") for flag in self.flags):
             return True
         if "POWER_DOWN" in self.flags:  # which UNDRAIN would undo
             return True
@@ -65,55 +68,56 @@ class SlurmNode(NamedTuple):
 
     @property
     def description(self) -> str:
-        """Why it is somebody else's, in words."""
+        """What someone else has done with it, in words."""
         if self.reason and not self.reason.startswith(OURS):
-            return f"Slurm has it out for '{self.reason}'"
+            return f"someone else took it out of service in Slurm, for '{self.reason}'"
         if "DOWN" in self.flags and "REBOOT" not in self.state:
-            return "Slurm has it DOWN: once it is up, resume it with `scontrol`"
-        return f"Slurm has it as {self.state}"
+            return "it is DOWN in Slurm: once it is up, resume it with `scontrol`"
+        return f"its state in Slurm is {self.state}"
 
     def accepts(self, reason: str) -> bool:
-        """Whether to drain it with this reason, which would replace the one that it has.
+        """Return whether to drain it with this reason, which would replace the one that it has.
 
-        A hold ends by itself, so it must not replace a fault's reason.
+        A temporary drain ends by itself, so its reason must not replace a fault's.
         """
         if self.is_someone_elses or (self.is_drained and reason == self.reason):
             return False
         return not self.is_drained or self.reason.startswith(HELD) or not reason.startswith(HELD)
 
 
-def parse_nodes(shown: str) -> dict[str, SlurmNode]:
-    """Parses `scontrol show node`. A node with no readable state is left out, and so left alone."""
-    found = {}
-    for block in _NEXT_NODE.split(shown)[1:]:
+def parse_nodes(output: str) -> dict[str, SlurmNode]:
+    """Parse `scontrol show node`. A node with no readable state is left out, and so left alone."""
+    nodes = {}
+    for block in _NEXT_NODE.split(output)[1:]:
         name, state = block.split(maxsplit=1)[0], _STATE.search(block)
-        if state and name not in found:
+        if state and name not in nodes:
             reason, boot = _REASON.search(block), _BOOT_TIME.search(block)
             host, partitions = _HOST_NAME.search(block), _PARTITIONS.search(block)
-            found[name] = SlurmNode(
+            nodes[name] = SlurmNode(
                 name,
                 parse_flags(state[1]),
                 one_line(reason[1][:1000]) if reason else "",
                 boot_time=float(boot[1]) if boot else None,
-                gpus=_gpus(block),
+                gpus=_count_gpus(block),
                 host_name=host[1] if host else "",
                 partitions=frozenset(partitions[1].split(",") if partitions else ()),
             )
-    return found
+    return nodes
 
 
 def parse_flags(state: str) -> frozenset[str]:
-    """Parses a state such as `IDLE+DRAIN`. Older releases mark a pending reboot with a sign."""
-    return frozenset(re.findall(r"[A-Z_]+", state) + ["REBOOT"] * bool(re.search("[@^]", state)))
+    """Parse a state such as `IDLE+DRAIN`. Older releases mark a pending reboot with @ or ^."""
+    flags = frozenset(re.findall(r"[A-Z_]+", state))
+    return flags | {"REBOOT"} if "@" in state or "^" in state else flags
 
 
 def one_line(text: str) -> str:
-    """Replaces whatever cannot be printed with a space."""
-    return "".join(letter if letter.isprintable() else " " for letter in text)
+    """Replace each character that cannot be printed with a space."""
+    return "".join(character if character.isprintable() else " " for character in text)
 
 
-def _gpus(block: str) -> int:
-    """Counts the GPUs in a line such as `Gres=gpu:mi300x:8(S:0-1),shard:64`."""
+def _count_gpus(block: str) -> int:
+    """Count the GPUs in a line such as `Gres=gpu:mi300x:8(S:0-1),shard:64`."""
     line = re.search(r"^ +Gres=(\S+)", block, re.M)
     counts = re.findall(r"(?:^|,)gpu:(?:[^:,(]+:)*(\d+)(?=[(,]|$)", line[1]) if line else []
     return sum(map(int, counts))

@@ -15,7 +15,7 @@ from preflight.scheduler.slurm.scontrol import Scontrol
 
 START_SECONDS = 120
 CANCEL_SECONDS = 120
-_FIELDS = re.compile(
+_RESERVATION = re.compile(
     r"^ReservationName=(.+?) StartTime=(\d+) EndTime=(\d+) .*?\sNodes=(\S*)", re.M | re.S
 )
 
@@ -28,19 +28,21 @@ class SlurmReservations:
 
     def check_can_launch(self) -> None:
         if os.environ.get("SLURM_JOB_ID"):
-            raise SchedulerError("this starts jobs of its own, so run it outside any Slurm job")
+            raise SchedulerError(
+                "this command starts its own jobs, so run it outside any Slurm job"
+            )
         for command in ("salloc", "srun", "squeue", "scancel"):
             self.scontrol.find_command(command)
 
     def by_name(self) -> dict[str, Reservation]:
-        shown = self.scontrol.run("show", "reservation")
+        output = self.scontrol.run("show", "reservation")
         found = {
-            name: Reservation(name, float(start), float(end), _expand(nodes))
-            for name, start, end, nodes in _FIELDS.findall(shown)
+            name: Reservation(name, float(start), float(end), _parse_node_list(nodes))
+            for name, start, end, nodes in _RESERVATION.findall(output)
         }
-        # One that was overlooked could let a job in.
-        if len(found) != len(re.findall("^ReservationName=", shown, re.M)):
-            raise SchedulerError("cannot read what `scontrol show reservation` printed")
+        # Overlooking a reservation could let a job onto a node that is being tested.
+        if len(found) != len(re.findall("^ReservationName=", output, re.M)):
+            raise SchedulerError("cannot parse the output of `scontrol show reservation`")
         return found
 
     def create(self, name: str, nodes: Collection[str], minutes: int | None) -> None:
@@ -94,5 +96,5 @@ class SlurmReservations:
         ]
 
 
-def _expand(nodes: str) -> frozenset[str]:
+def _parse_node_list(nodes: str) -> frozenset[str]:
     return frozenset(() if nodes in ("", "(null)") else hostlist.expand(nodes))

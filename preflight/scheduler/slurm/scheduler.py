@@ -30,18 +30,19 @@ class Slurm:
     scontrol: Scontrol
 
     def nodes(self, names: Collection[str] = ()) -> dict[str, SchedulerNode]:
-        shown = self.scontrol.run("--all", "show", "node", *([_host_list(names)] if names else []))
-        if not (found := parse_nodes(shown)):
-            raise SchedulerError(f"`scontrol show node` listed no node: {clip(shown, 100)}")
+        which = [_safe_host_list(names)] if names else []
+        output = self.scontrol.run("--all", "show", "node", *which)
+        if not (found := parse_nodes(output)):
+            raise SchedulerError(f"`scontrol show node` listed no node: {clip(output, 100)}")
         return {name: to_scheduler_node(node) for name, node in found.items()}
 
     def drain(self, names: Collection[str], reason: str) -> None:
-        nodes = _host_list(names)
+        nodes = _safe_host_list(names)
         self.scontrol.run("update", f"NodeName={nodes}", "State=DRAIN", f"Reason={reason}")
 
     def undrain(self, names: Collection[str]) -> None:
         # Not RESUME, which would also clear DOWN and a pending reboot.
-        self.scontrol.run("update", f"NodeName={_host_list(names)}", "State=UNDRAIN")
+        self.scontrol.run("update", f"NodeName={_safe_host_list(names)}", "State=UNDRAIN")
 
     def find_job(self, job_id: str) -> JobPlacement:
         return jobs.find_job(self.scontrol, job_id)
@@ -69,7 +70,7 @@ class Slurm:
 
 
 def to_scheduler_node(node: SlurmNode) -> SchedulerNode:
-    """Translates Slurm's state flags into the terms that all schedulers share."""
+    """Translate Slurm's state flags into the terms that all schedulers share."""
     flags = node.flags
     return SchedulerNode(
         name=node.name,
@@ -93,17 +94,18 @@ def to_scheduler_node(node: SlurmNode) -> SchedulerNode:
 
 @cache
 def _node_addr(name: str, scontrol: Scontrol) -> str | None:
-    """Returns a node's NodeAddr. A fabric run asks again and again while it waits for a node."""
+    """Return a node's NodeAddr. It is cached, since a fabric run asks often while it waits."""
     if scontrol.path is None:
         return None
     command = [scontrol.path, "show", "node", name]
-    shown = known(Commands().run("scontrol", command, scontrol.timeout))
-    found = re.search(r"\bNodeAddr=(\S+)", shown.stdout) if shown else None
+    output = known(Commands().run("scontrol", command, scontrol.timeout))
+    found = re.search(r"\bNodeAddr=(\S+)", output.stdout) if output else None
     return found[1] if found else None
 
 
-def _host_list(names: Collection[str]) -> str:
+def _safe_host_list(names: Collection[str]) -> str:
+    """Fold names into a host list, after refusing any that Slurm would read as several nodes."""
     for name in names:
-        if not re.match(NODE_NAME, name) or name.upper() == "ALL":  # which means every node
+        if not re.match(NODE_NAME, name) or name.upper() == "ALL":  # ALL means every node
             raise SchedulerError(f"'{clip(name, 60)}' is not the name of one node")
     return hostlist.fold(names)

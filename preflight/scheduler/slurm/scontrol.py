@@ -11,7 +11,7 @@ from preflight.machine.commands import without_secrets
 from preflight.model.report import clip
 from preflight.scheduler.protocol import SchedulerError
 
-# Users' own would change what the commands print, and which jobs they act on.
+# A user's own variables would change what the commands print, and which jobs they act on.
 _DROPPED_VARIABLES = ("SCONTROL_", "SQUEUE_", "SCANCEL_", "PREFLIGHT_")
 _DENIED = re.compile("Invalid user id|Access/permission denied")
 
@@ -24,38 +24,43 @@ class Scontrol:
     timeout: float
 
     def run(self, *arguments: str) -> str:
-        """Returns what the command prints, with times in seconds since the epoch."""
+        """Return what the command prints, with times in seconds since the epoch."""
         if self.path is None:
             raise SchedulerError(
-                "for simulated or saved nodes, Slurm is asked only if `scontrol` is set"
+                "for a simulated node or a snapshot, Slurm is asked only if `scontrol` is set"
             )
-        kept = {k: v for k, v in without_secrets().items() if not k.startswith(_DROPPED_VARIABLES)}
+        environment = {
+            name: value
+            for name, value in without_secrets().items()
+            if not name.startswith(_DROPPED_VARIABLES)
+        }
         try:
-            done = subprocess.run(
+            process = subprocess.run(
                 [self.path, *arguments],
                 stdin=subprocess.DEVNULL,
                 capture_output=True,
                 text=True,
                 errors="replace",
                 timeout=self.timeout,
-                env=kept | {"LC_ALL": "C", "SLURM_TIME_FORMAT": "%s"},
+                env=environment | {"LC_ALL": "C", "SLURM_TIME_FORMAT": "%s"},
             )
         except OSError as error:
-            cause = f"cannot run {self.path}: {error.strerror}; give its path as `scontrol`"
+            cause = f"cannot run {self.path}: {error.strerror}; set `scontrol` to its path"
             is_missing = isinstance(error, FileNotFoundError)
             raise SchedulerError(cause, is_not_installed=is_missing) from error
         except subprocess.TimeoutExpired as error:
             cause = f"scontrol did not answer within {self.timeout:g} s"
             raise SchedulerError(cause, is_timeout=True) from error
-        if done.returncode:
-            said = clip(done.stderr or done.stdout[-200:])
-            fix = "; run as root, SlurmUser or a Slurm administrator" * bool(_DENIED.search(said))
-            raise SchedulerError(f"{Path(self.path).name} failed: {said}{fix}")
-        return done.stdout
+        if process.returncode:
+            cause = clip(process.stderr or process.stdout[-200:])
+            if _DENIED.search(cause):
+                cause += "; run as root, SlurmUser or a Slurm administrator"
+            raise SchedulerError(f"{Path(self.path).name} failed: {cause}")
+        return process.stdout
 
     def find_command(self, name: str) -> str:
-        """Returns the path of another Slurm command: beside `scontrol`, or else on the PATH."""
+        """Return the path of another Slurm command: beside `scontrol`, or else on the PATH."""
         folder = os.path.dirname(self.path or "")
         if found := (folder and shutil.which(name, path=folder)) or shutil.which(name):
             return found
-        raise SchedulerError(f"there is no `{name}` here; run this where Slurm's commands are")
+        raise SchedulerError(f"cannot find `{name}`; run this where Slurm's commands are installed")

@@ -10,7 +10,7 @@ from preflight.machine.commands import Commands
 from preflight.machine.readings import Gap
 from preflight.model.errors import PreflightError
 from preflight.model.report import clip
-from preflight.scheduler.slurm.topology_conf import read_conf, read_shown, read_text
+from preflight.scheduler.slurm.topology_conf import parse_conf, parse_scontrol_output, read_text
 from preflight.scheduler.topology import Switches, switches_above, switches_of
 
 SCONTROL_SECONDS = 5
@@ -29,7 +29,7 @@ _FIRST_CHARACTER = re.compile(r"^[^\S\r\n]*([^#\s])", re.M)
 
 
 def read_file(path: Path, preferred: Callable[[], str | None] = lambda: None) -> Switches:
-    """Returns the switches above each node in a topology.conf or topology.yaml, its leaf first.
+    """Return the switches above each node in a topology.conf or topology.yaml, its leaf first.
 
     `preferred` names one of a YAML file's topologies, and is asked only if there are several.
     """
@@ -37,69 +37,74 @@ def read_file(path: Path, preferred: Callable[[], str | None] = lambda: None) ->
     start = _FIRST_CHARACTER.search(text)
     if path.suffix.lower() in (".yaml", ".yml") or (start and start[1] in "-[%"):
         # PyYAML is slow to import.
-        from preflight.scheduler.slurm.topology_yaml import read_yaml
+        from preflight.scheduler.slurm.topology_yaml import parse_yaml
 
-        return switches_above(read_yaml(text, clip(str(path)), preferred))
-    return switches_above(read_conf(text, path))
+        return switches_above(parse_yaml(text, clip(str(path)), preferred))
+    return switches_above(parse_conf(text, path))
 
 
 def find_switches(
-    named: Path | None, nodes: Iterable[str], scontrol: str | None
+    file: Path | None, nodes: Iterable[str], scontrol: str | None
 ) -> tuple[Switches, list[str]]:
-    """Returns the switches above those of `nodes` that the topology has, and notes for the user.
+    """Return the switches above those of `nodes` that the topology has, and notes for the user.
 
-    Only a `named` file's faults are errors. Without one, a Slurm job uses Slurm's own topology.
+    A mistake in `file` is an error. With no `file`, a Slurm job uses Slurm's own topology, and a
+    mistake in that is only a note.
     """
-    preferred = cache(lambda: _topology_of_partition(scontrol))
-    if named:
-        return switches_of(nodes, read_file(named, preferred), str(named))
+    preferred = cache(lambda: _partition_topology_name(scontrol))
+    if file:
+        return switches_of(nodes, read_file(file, preferred), str(file))
     if not (os.environ.get("SLURM_JOB_ID") or os.environ.get("SLURM_JOBID")):
         return {}, []
     sources: dict[str, Callable[[], Switches]] = {}
-    if path := _slurms_file():
+    if path := _find_topology_file():
         sources[str(path)] = lambda: read_file(path, preferred)
-    sources["Slurm's topology"] = lambda: _ask_slurm(scontrol, preferred())
+    sources["Slurm's topology"] = lambda: _query_topology(scontrol, preferred())
     notes = []
     for source, read in sources.items():
         try:
             topology = read()
         except PreflightError as error:
-            notes.append(f"A topology was not used: {error}")
+            notes.append(f"A topology could not be read, and was ignored: {error}")
         else:
-            switches, lacking = switches_of(nodes, topology, source) if topology else ({}, [])
-            return switches, notes + lacking
+            switches, missing_notes = switches_of(nodes, topology, source) if topology else ({}, [])
+            return switches, notes + missing_notes
     return {}, notes
 
 
-def _slurms_file() -> Path | None:
-    """Beside the slurm.conf in use, and nowhere else: another folder may be another cluster's."""
-    named = [Path(conf)] if (conf := os.environ.get("SLURM_CONF")) else []
-    for main in (*named, *(Path(folder, "slurm.conf") for folder in USUAL_FOLDERS)):
-        files = [main.parent / name for name in FILE_NAMES]
-        if (file := next(filter(os.path.isfile, files), None)) or os.path.isfile(main):
-            return file
+def _find_topology_file() -> Path | None:
+    """Return the topology file beside the slurm.conf in use. Any other may be another cluster's."""
+    conf_files = [Path(folder, "slurm.conf") for folder in USUAL_FOLDERS]
+    if slurm_conf := os.environ.get("SLURM_CONF"):
+        conf_files.insert(0, Path(slurm_conf))
+    for conf_file in conf_files:
+        candidates = [conf_file.parent / name for name in FILE_NAMES]
+        found = next(filter(os.path.isfile, candidates), None)
+        if found or os.path.isfile(conf_file):
+            return found
     return None
 
 
-def _topology_of_partition(scontrol: str | None) -> str | None:
+def _partition_topology_name(scontrol: str | None) -> str | None:
+    """Return the name of the topology that this job's partition uses, if Slurm gives one."""
     partition = os.environ.get("SLURM_JOB_PARTITION")
     try:
-        shown = _show(scontrol, "partition", partition) if partition else ""
+        output = _scontrol_show(scontrol, "partition", partition) if partition else ""
     except PreflightError:
         return None
-    name = re.search(r"(?<!\S)Topology=([^\s(]\S*)", shown)
+    name = re.search(r"(?<!\S)Topology=([^\s(]\S*)", output)
     return name[1] if name else None
 
 
-def _ask_slurm(scontrol: str | None, name: str | None) -> Switches:
+def _query_topology(scontrol: str | None, name: str | None) -> Switches:
     if "SLURM_TOPO_LEN" in os.environ:
         raise PreflightError("SLURM_TOPO_LEN cuts scontrol's lines short; unset it")
-    shown = _show(scontrol, "topology", *[name] if name else [])
-    return switches_above(read_shown(shown, "`scontrol show topology`"))
+    output = _scontrol_show(scontrol, "topology", *([name] if name else []))
+    return switches_above(parse_scontrol_output(output, "`scontrol show topology`"))
 
 
-def _show(scontrol: str | None, *what: str) -> str:
-    """Runs `scontrol show`. Returns nothing where there is no scontrol, as in most containers."""
+def _scontrol_show(scontrol: str | None, *what: str) -> str:
+    """Run `scontrol show`. Return nothing where there is no scontrol, as in most containers."""
     if scontrol is None:
         return ""
     output = Commands().run("scontrol", [scontrol, "show", *what], SCONTROL_SECONDS)

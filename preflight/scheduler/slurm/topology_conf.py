@@ -26,7 +26,7 @@ _ESCAPE_OR_COMMENT = re.compile(r"\\(.)|#.*")
 
 
 def read_text(path: Path) -> str:
-    """Returns a file's text, unless it is too large."""
+    """Return a file's text, unless it is too large."""
     from preflight.model.text import decode  # its library is large, and an agent never needs it
 
     try:
@@ -39,48 +39,50 @@ def read_text(path: Path) -> str:
     return decode(data)
 
 
-def read_conf(text: str, path: Path) -> Iterator[Switch]:
-    """Yields the switches in a topology.conf and the files that it includes."""
-    files, seen = [_lines(text, clip(str(path)))], {os.path.realpath(path)}
+def parse_conf(text: str, path: Path) -> Iterator[Switch]:
+    """Yield the switches in a topology.conf and the files that it includes."""
+    files, seen = [_logical_lines(text, clip(str(path)))], {os.path.realpath(path)}
     while files:
-        place, line = next(files[-1], ("", ""))
+        location, line = next(files[-1], ("", ""))
         if not line:
             files.pop()
         elif include := _INCLUDE.fullmatch(line):
-            # As in Slurm, beside the first file, whichever file includes it.
+            # As in Slurm, the path is relative to the first file, whichever file includes it.
             included = path.parent / include[1]
-            files.append(_lines(_included_text(included, place, seen), clip(str(included))))
-        elif switch := _switch(place, line):
+            files.append(
+                _logical_lines(_read_include(included, location, seen), clip(str(included)))
+            )
+        elif switch := _parse_switch(location, line):
             yield switch
 
 
-def read_shown(text: str, command: str) -> Iterator[Switch]:
-    """Yields the switches that `scontrol show topology` printed.
+def parse_scontrol_output(text: str, command: str) -> Iterator[Switch]:
+    """Yield the switches that `scontrol show topology` printed.
 
-    Rings, toruses and remarks are passed over, and so are the keys of a later Slurm.
+    It skips rings, toruses and other lines, and any keys that a later Slurm has added.
     """
-    for place, line in _lines(text, command):
-        is_ours = line.startswith(("SwitchName=", "BlockName="))
-        if is_ours and (switch := _switch(place, line, is_strict=False)):
+    for location, line in _logical_lines(text, command):
+        is_switch = line.startswith(("SwitchName=", "BlockName="))
+        if is_switch and (switch := _parse_switch(location, line, is_strict=False)):
             yield switch
 
 
-def _included_text(path: Path, place: str, seen: set[str]) -> str:
+def _read_include(path: Path, location: str, seen: set[str]) -> str:
     if not os.path.isfile(path):
-        raise PreflightError(f"{place}: there is no file {clip(str(path))} to include")
+        raise PreflightError(f"{location}: there is no file {clip(str(path))} to include")
     if os.path.realpath(path) in seen:
-        raise PreflightError(f"{place}: {clip(str(path))} is included twice; take one out")
+        raise PreflightError(f"{location}: {clip(str(path))} is included twice; remove one Include")
     if len(seen) > MAX_INCLUDES:
-        raise PreflightError(f"{place}: more than {MAX_INCLUDES} included files; join them")
+        raise PreflightError(f"{location}: more than {MAX_INCLUDES} included files; join them")
     seen.add(os.path.realpath(path))
     return read_text(path)
 
 
-def _lines(text: str, source: str) -> Iterator[tuple[str, str]]:
-    """Each line that says something, joined to its continuations, and where it starts."""
+def _logical_lines(text: str, source: str) -> Iterator[tuple[str, str]]:
+    """Yield each line's location and text, without comments and joined to its continuations."""
     parts: list[str] = []
-    for number, written in enumerate([*text.splitlines(), ""], start=1):
-        part = _ESCAPE_OR_COMMENT.sub(lambda each: each[0] if each[1] else "", written).rstrip()
+    for number, raw_line in enumerate([*text.splitlines(), ""], start=1):
+        part = _ESCAPE_OR_COMMENT.sub(lambda match: match[0] if match[1] else "", raw_line).rstrip()
         continues = (len(part) - len(part.rstrip("\\"))) % 2 == 1
         parts.append(part[:-1] if continues else part)
         if not continues:
@@ -89,28 +91,29 @@ def _lines(text: str, source: str) -> Iterator[tuple[str, str]]:
             parts = []
 
 
-def _switch(place: str, line: str, is_strict: bool = True) -> Switch | None:
+def _parse_switch(location: str, line: str, is_strict: bool = True) -> Switch | None:
+    """Parse one line. Return None for a valid line that defines no switch or block."""
     settings, end = {}, 0
     while setting := _SETTING.match(line, end):
         settings[setting[1].lower()], end = setting[2] or setting[3] or "", setting.end()
     first = next(iter(settings), "")
     if first not in _KEYS:
         raise PreflightError(
-            f"{place}: '{clip(line, 40)}' is not Slurm's topology; a line starts with "
+            f"{location}: '{clip(line, 40)}' is not a topology line; each starts with "
             "SwitchName=, BlockName=, BlockSizes= or Include"
         )
     if is_strict and end < len(line):
         raise PreflightError(
-            f"{place}: '{clip(line[end:], 40)}' is not Key=value; a list may hold no spaces"
+            f"{location}: '{clip(line[end:], 40)}' is not Key=value; a list must have no spaces"
         )
     if is_strict and (unknown := settings.keys() - _KEYS[first] - {first}):
         raise PreflightError(
-            f"{place}: unknown key '{clip(min(unknown), 40)}'; a switch has Nodes= or Switches=, "
-            "and a block has Nodes="
+            f"{location}: unknown key '{clip(min(unknown), 40)}'; "
+            "a switch has Nodes= or Switches=, and a block has Nodes="
         )
     nodes, children = settings.get("nodes", ""), settings.get("switches", "")
     if nodes and children and "level" not in settings:  # scontrol adds all the nodes below
-        raise PreflightError(f"{place}: a switch has both Nodes= and Switches=; keep one")
+        raise PreflightError(f"{location}: a switch has both Nodes= and Switches=; keep one")
     if first in ("switchname", "blockname"):
-        return Switch(place, settings[first], "" if children else nodes, children)
+        return Switch(location, settings[first], "" if children else nodes, children)
     return None
