@@ -1,3 +1,5 @@
+"""Expanding and folding Slurm host lists."""
+
 import pytest
 from ClusterShell.NodeSet import RESOLVER_NOGROUP, NodeSet
 from hypothesis import given
@@ -17,14 +19,14 @@ from preflight.model import hostlist
         ("n[9-10].example.org", ["n9.example.org", "n10.example.org"]),
     ],
 )
-def test_expand(written, names):
+def test_a_host_list_expands_in_the_order_written(written, names):
     assert hostlist.expand(written) == names
 
 
 @pytest.mark.parametrize(
     "written", ["", "n[1-", "n]", "n[3-1]", "@gpu", "n*", "a!b", "-x", "n[a]", "n[1-03]"]
 )
-def test_what_slurm_would_not_take_is_refused(written):
+def test_a_list_that_slurm_would_refuse_is_refused(written):
     with pytest.raises(PreflightError, match="host list"):
         hostlist.expand(written)
 
@@ -52,7 +54,7 @@ NAMES = st.builds(
 
 
 @given(st.lists(NAMES, min_size=1, max_size=5).map(lambda sets: set().union(*sets)))
-def test_clustershell_and_we_read_each_others_lists(names):
+def test_fold_and_expand_agree_with_clustershell(names):
     folded = hostlist.fold(names)
     assert set(hostlist.expand(folded)) == set(NodeSet(folded, resolver=RESOLVER_NOGROUP)) == names
     assert set(hostlist.expand(str(NodeSet.fromlist(names, resolver=RESOLVER_NOGROUP)))) == names

@@ -1,3 +1,5 @@
+"""Loading settings from a file, the environment and flags."""
+
 import re
 
 import pytest
@@ -15,7 +17,7 @@ def config(tmp_path, monkeypatch):
     return path
 
 
-def test_flags_beat_variables_which_beat_the_file(config, monkeypatch):
+def test_flags_override_variables_which_override_the_file(config, monkeypatch):
     config.write_text('node = "file"\ninterval = 1\nport = 1\n')
     monkeypatch.setenv("PREFLIGHT_NODE", "variable")
     monkeypatch.setenv("PREFLIGHT_INTERVAL", "2")
@@ -29,7 +31,7 @@ def test_a_file_saved_on_windows_reads_like_any_other(config):
 
 
 @pytest.mark.parametrize(
-    ("content", "complaint"),
+    ("content", "expected"),
     [
         (b"intervall = 5", "intervall: .*'interval'"),
         (b"interval = -5", "interval: .* 0"),
@@ -42,14 +44,14 @@ def test_a_file_saved_on_windows_reads_like_any_other(config):
         ("mode = 'enforce'".encode("utf-16"), ".*UTF-8"),
     ],
 )
-def test_a_mistake_is_named_with_its_file(config, content, complaint):
+def test_an_error_names_the_file_and_the_key(config, content, expected):
     config.write_bytes(content)
     with pytest.raises(preflight.PreflightError) as raised:
         load_settings()
-    assert re.match(f"{re.escape(str(config))}: {complaint}", str(raised.value))
+    assert re.match(f"{re.escape(str(config))}: {expected}", str(raised.value))
 
 
-def test_a_wrong_variable_is_named(monkeypatch):
+def test_an_error_names_the_environment_variable(monkeypatch):
     monkeypatch.setenv("PREFLIGHT_SERVER", "head:8420")
     with pytest.raises(preflight.PreflightError, match=r"PREFLIGHT_SERVER: .*http://"):
         load_settings()

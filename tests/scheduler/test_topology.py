@@ -1,3 +1,5 @@
+"""Finding and parsing Slurm's topology.conf, topology.yaml and `scontrol show topology`."""
+
 import os
 from collections import Counter
 
@@ -10,13 +12,13 @@ from preflight.scheduler.slurm import topology
 from tests.support.site import write_script
 
 TREE = "SwitchName=a Nodes=n[1-2]\nSwitchName=b Nodes=n3\nSwitchName=top Switches=a,b\n"
-ABOVE = {"n1": ["a", "top"], "n2": ["a", "top"], "n3": ["b", "top"]}
-SHOWN = """\
+SWITCHES = {"n1": ["a", "top"], "n2": ["a", "top"], "n3": ["b", "top"]}
+SCONTROL_OUTPUT = """\
 SwitchName=a Level=0 LinkSpeed=1 Nodes=n[1-2]
 SwitchName=b Level=0 LinkSpeed=1 Nodes=n3
 SwitchName=top Level=1 LinkSpeed=1 Nodes=n[1-3] Switches=a,b
 """
-SEVERAL = """\
+YAML_TOPOLOGIES = """\
 ---
 - topology: racks
   block:
@@ -69,7 +71,7 @@ def test_slurms_whole_grammar_is_read(tmp_path):
 
 
 def test_saved_output_of_scontrol_is_a_topology_too(tmp_path):
-    assert read(tmp_path, SHOWN) == ABOVE
+    assert read(tmp_path, SCONTROL_OUTPUT) == SWITCHES
     blocks = "BlockName=b1 BlockIndex=0 Nodes=n1 BlockSize=1\nAggregatedBlock=b[1-2] Nodes=n[1-2]"
     assert read(tmp_path, blocks) == {"n1": ["b1"]}
 
@@ -91,8 +93,14 @@ def test_a_very_deep_tree_keeps_its_lowest_levels(tmp_path):
 
 
 def test_yaml_gives_the_clusters_default_or_else_the_first(tmp_path):
-    assert read(tmp_path, SEVERAL, "topology.yaml") == read(tmp_path, SEVERAL, "saved") == ABOVE
-    assert read(tmp_path, SEVERAL.replace("true", "false"), "topology.yaml")["n3"] == ["010"]
+    assert (
+        read(tmp_path, YAML_TOPOLOGIES, "topology.yaml")
+        == read(tmp_path, YAML_TOPOLOGIES, "saved")
+        == SWITCHES
+    )
+    assert read(tmp_path, YAML_TOPOLOGIES.replace("true", "false"), "topology.yaml")["n3"] == [
+        "010"
+    ]
 
 
 @pytest.mark.parametrize(
@@ -133,83 +141,85 @@ BROKEN = {
 }
 
 
-@pytest.mark.parametrize(("text", "said"), BROKEN.values(), ids=BROKEN)
-def test_a_broken_file_gets_one_line_with_its_place(tmp_path, text, said):
-    with pytest.raises(PreflightError, match=rf"^{tmp_path}/file: {said}[^\n]*\Z"):
+@pytest.mark.parametrize(("text", "expected"), BROKEN.values(), ids=BROKEN)
+def test_an_error_in_a_file_is_one_line_with_its_location(tmp_path, text, expected):
+    with pytest.raises(PreflightError, match=rf"^{tmp_path}/file: {expected}[^\n]*\Z"):
         read(tmp_path, text, "file")
 
 
-def test_many_long_lists_are_refused_where_they_pass_the_limit(tmp_path, monkeypatch):
+def test_too_many_links_are_refused_at_the_line_that_exceeds_the_limit(tmp_path, monkeypatch):
     monkeypatch.setattr("preflight.scheduler.topology.MAX_LINKS", 250)
     with pytest.raises(PreflightError, match=r"line 3: .*\b250\b"):
         read(tmp_path, "".join(f"SwitchName=s{n} Nodes=n[1-100]\n" for n in range(9)))
 
 
 @pytest.fixture
-def job(tmp_path, monkeypatch):
-    """Inside a Slurm job. Gives a function that finds switches, with a script for scontrol."""
+def find_in_job(tmp_path, monkeypatch):
+    """Return a function that finds switches as inside a Slurm job, with a script for scontrol."""
     monkeypatch.setenv("SLURM_JOB_ID", "7")
     monkeypatch.setenv("SLURM_CONF", str(tmp_path / "slurm.conf"))
     monkeypatch.setattr(topology, "USUAL_FOLDERS", [tmp_path / "cache"])
     (tmp_path / "cache").mkdir()
 
-    def find(script=None, nodes=ABOVE, named=None):
+    def find(script=None, nodes=SWITCHES, file=None):
         if script:
             write_script(tmp_path / "scontrol", script)
         scheduler = scheduler_for(Settings(scontrol=str(tmp_path / "scontrol")))
-        return scheduler.find_switches(nodes, named)
+        return scheduler.find_switches(nodes, file)
 
     return find
 
 
-def test_slurms_own_topology_is_used_only_inside_a_job(tmp_path, job, monkeypatch):
-    assert job() == ({}, [])
+def test_slurms_own_topology_is_used_only_inside_a_job(tmp_path, find_in_job, monkeypatch):
+    assert find_in_job() == ({}, [])
     (tmp_path / "topology.conf").write_text(TREE)
-    assert job() == (ABOVE, [])
+    assert find_in_job() == (SWITCHES, [])
     monkeypatch.delenv("SLURM_JOB_ID")
-    assert job() == ({}, [])
-    assert job(named=tmp_path / "topology.conf") == (ABOVE, [])
+    assert find_in_job() == ({}, [])
+    assert find_in_job(file=tmp_path / "topology.conf") == (SWITCHES, [])
 
 
 def test_yaml_overrides_conf_and_the_partition_chooses_among_its_topologies(
-    tmp_path, job, monkeypatch
+    tmp_path, find_in_job, monkeypatch
 ):
     (tmp_path / "topology.conf").write_text("SwitchName=old Nodes=n[1-3]")
-    (tmp_path / "topology.yaml").write_text(SEVERAL)
+    (tmp_path / "topology.yaml").write_text(YAML_TOPOLOGIES)
     monkeypatch.setenv("SLURM_JOB_PARTITION", "gpu")
-    assert job("exit 1") == (ABOVE, [])
-    assert job('[ "$*" = "show partition gpu" ] && echo " Topology=racks"')[0]["n1"] == ["010"]
+    assert find_in_job("exit 1") == (SWITCHES, [])
+    assert find_in_job('[ "$*" = "show partition gpu" ] && echo " Topology=racks"')[0]["n1"] == [
+        "010"
+    ]
 
 
-def test_the_configless_cache_is_read_unless_the_job_has_another_slurm_conf(tmp_path, job):
+def test_the_configless_cache_is_read_unless_the_job_has_another_slurm_conf(tmp_path, find_in_job):
     (tmp_path / "cache/topology.conf").write_text(TREE)
-    assert job() == (ABOVE, [])
+    assert find_in_job() == (SWITCHES, [])
     (tmp_path / "slurm.conf").touch()
-    assert job() == ({}, [])
+    assert find_in_job() == ({}, [])
 
 
-def test_a_broken_file_is_an_error_only_if_it_was_named(tmp_path, job):
+def test_a_broken_file_is_an_error_only_if_it_was_named(tmp_path, find_in_job):
     (tmp_path / "topology.conf").write_text("SwitchName=a Switches=b")
-    switches, (note,) = job(f"printf '{SHOWN}RingName=r Nodes=n1\\n'")
-    assert switches == ABOVE
+    switches, (note,) = find_in_job(f"printf '{SCONTROL_OUTPUT}RingName=r Nodes=n1\\n'")
+    assert switches == SWITCHES
     assert "topology.conf: line 1" in note
     for name in ("topology.conf", "missing", "cache"):
         with pytest.raises(PreflightError, match=name):
-            job(named=tmp_path / name)
+            find_in_job(file=tmp_path / name)
 
 
 @pytest.mark.parametrize(
-    ("script", "said"), [("exec sleep 60", " 1 s"), ("echo down >&2; exit 1", "down")]
+    ("script", "expected"), [("exec sleep 60", " 1 s"), ("echo down >&2; exit 1", "down")]
 )
-def test_trouble_with_scontrol_is_a_note(tmp_path, job, monkeypatch, script, said):
+def test_a_failure_of_scontrol_becomes_a_note(tmp_path, find_in_job, monkeypatch, script, expected):
     monkeypatch.setattr(topology, "SCONTROL_SECONDS", 1)
     os.mkfifo(tmp_path / "topology.conf")  # reading it would never end
-    switches, (note,) = job(script)
-    assert (switches, said in note) == ({}, True)
+    switches, (note,) = find_in_job(script)
+    assert (switches, expected in note) == ({}, True)
 
 
-def test_only_the_given_nodes_are_returned_and_those_it_lacks_are_named(tmp_path, job):
+def test_only_the_given_nodes_are_returned_and_those_it_lacks_are_named(tmp_path, find_in_job):
     (tmp_path / "topology.conf").write_text(TREE + "SwitchName=c Nodes=n4.lab,n5.lab,n5.other")
-    switches, (note,) = job(nodes=["n1.lab", "n4", "n5", "n6"])
+    switches, (note,) = find_in_job(nodes=["n1.lab", "n4", "n5", "n6"])
     assert switches == {"n1.lab": ["a", "top"], "n4": ["c"]}
     assert note.endswith(": n[5-6]")

@@ -1,3 +1,5 @@
+"""Fixtures for the tests that go all the way from a node's reports to its verdict and its drain."""
+
 from contextlib import ExitStack
 
 import pytest
@@ -7,5 +9,6 @@ from tests.support.lifecycle import Site
 
 @pytest.fixture
 def cluster(tmp_path):
+    """Return a function that starts a server with simulated nodes and a fake Slurm."""
     with ExitStack() as stack:
         yield lambda *args, **options: stack.enter_context(Site(tmp_path, *args, **options))

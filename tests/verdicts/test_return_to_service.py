@@ -1,4 +1,4 @@
-"""What blocks a node, and that only the failed test, passed by the real part, brings it back."""
+"""What blocks a node, and how only the failed test, passed on the real part, returns it."""
 
 import pytest
 
@@ -176,7 +176,7 @@ def test_a_simulated_report_changes_nothing_about_a_real_node(cluster, fault):
     assert (after.state, after.problems, after.simulated) == ("blocked", before.problems, False)
 
 
-def test_a_hold_uses_none_of_the_budget_for_faults(cluster):
+def test_a_temporary_drain_uses_none_of_the_budget_for_faults(cluster):
     site = cluster(64, runs=0, gpus=2)
     site.post("n001", **site["n001"].checks(), agent={"hold": "171 GiB of VRAM is in use"})
     site["n002"].ports["ionic_0"] = False
@@ -209,10 +209,8 @@ def test_a_second_block_replaces_neither_the_first_nor_a_retirement(cluster):
     for name in ("n001", "n002"):
         site.operator(name).block(Block(by="grace", reason="firmware"))
     assert [p.code for p in node_detail(site.fleet, "n001").problems] == ["blocked", "blocked"]
-    assert (node_detail(site.fleet, "n002").retired, site.codes("n002") >= {"retired"}) == (
-        True,
-        True,
-    )
+    assert node_detail(site.fleet, "n002").retired
+    assert "retired" in site.codes("n002")
 
 
 def test_a_silence_outlives_a_clock_that_jumps_forward_and_back(cluster):
@@ -229,9 +227,9 @@ def test_a_silence_outlives_a_clock_that_jumps_forward_and_back(cluster):
 
 def test_a_real_node_inherits_nothing_from_a_simulation_under_its_name(cluster):
     site = cluster(4, runs=0)
-    made_up, real = Node("new", [1] * 8), Node("new", [1] * 4)
-    made_up.gpus[address(0)].error, made_up.ports["ionic_7"] = "1", False
-    assert site.post("new", **made_up.checks(), simulated=True).state == "blocked"
+    simulated, real = Node("new", [1] * 8), Node("new", [1] * 4)
+    simulated.gpus[address(0)].error, simulated.ports["ionic_7"] = "1", False
+    assert site.post("new", **simulated.checks(), simulated=True).state == "blocked"
     assert site.post("new", **real.checks()).state == "healthy"
 
 
@@ -332,7 +330,7 @@ def test_an_event_stays_with_its_gpu_while_the_neighbours_take_its_address(clust
         node.reboot()
         faulty.error = None
     problems = node_detail(site.fleet, "n001").problems
-    assert [(each.code, each.component) for each in problems] == [("event", address(0))]
+    assert [(problem.code, problem.component) for problem in problems] == [("event", address(0))]
 
 
 @pytest.mark.parametrize("name", ["n002", "new"])
@@ -346,7 +344,7 @@ def test_an_event_follows_its_gpu_to_another_node(cluster, name):
     assert (site.state(name), site.codes(name)) == ("blocked", {"event"})
 
 
-def test_a_report_that_lists_no_gpus_is_judged_by_those_that_the_node_has(cluster):
+def test_a_report_that_lists_no_gpus_is_compared_by_those_on_record(cluster):
     site = cluster()
     site["n001"].slow_down(0.1)
     for _ in range(2):
@@ -355,7 +353,7 @@ def test_a_report_that_lists_no_gpus_is_judged_by_those_that_the_node_has(cluste
     assert site.unwell == {"n001": "blocked"}
 
 
-def test_the_way_back_from_an_event_names_its_tests(cluster):
+def test_the_recovery_steps_for_an_event_name_its_tests(cluster):
     site = cluster(4, runs=0)
     site["n001"].gpus[address(0)].error = "1"
     site.check("n001")
@@ -363,13 +361,13 @@ def test_the_way_back_from_an_event_names_its_tests(cluster):
     assert "bench.gemm" in site.note("n001")
 
 
-def test_a_hold_lasts_while_a_new_failure_is_debounced(cluster):
+def test_a_temporary_drain_lasts_while_a_new_failure_is_debounced(cluster):
     site = cluster(64, runs=0, gpus=1)
     site.post("n001", **site["n001"].checks(), agent={"hold": "VRAM is in use"})
-    held = site.wait()
+    drains = site.wait()
     site["n001"].ports["ionic_0"] = False
     site.post("n001", **site["n001"].checks(), agent={})
-    assert site.wait(1) == held != {}
+    assert site.wait(1) == drains != {}
     assert site.wait(60)["n001"].startswith("pf:rdma.link")
 
 

@@ -1,7 +1,7 @@
-"""The rules hold whatever happens to a cluster, in whatever order.
+"""The rules hold through random sequences of faults, repairs, reports and operator actions.
 
-The machine keeps its own list of the faults that the server has been shown, and that no passing
-test has answered. A node must have a fault on the server if, and only if, that list allows it.
+The state machine keeps its own model of the faults that were reported and that no passing test has
+cleared. The server must list the same faults.
 """
 
 import shutil
@@ -24,7 +24,7 @@ from tests.support.lifecycle import Site, address, new_gpu
 SETTINGS = {"drain_total_pct": 100, "drain_window_pct": 100}
 SOFTWARE = {"6.12": 1, "6.14": 0.94, "6.16": 1.06}  # and the speed that each gives
 WORN, CRAWLING = 0.955, 0.6
-NAMES, SLOTS = ("n001", "n002", "n003"), (address(0), address(1))  # the other nodes stay well
+NAMES, SLOTS = ("n001", "n002", "n003"), (address(0), address(1))  # the other nodes stay healthy
 names, slots = st.sampled_from(NAMES), st.sampled_from(SLOTS)
 
 
@@ -43,7 +43,7 @@ class Cluster(RuleBasedStateMachine):
     # What happens to the hardware. The server sees none of it until a report.
 
     @rule(name=names, is_up=st.booleans())
-    def port(self, name, is_up):
+    def set_port(self, name, is_up):
         self.site[name].ports["ionic_0"] = is_up
 
     @rule(name=names, slot=slots, speed=st.sampled_from([1, WORN, CRAWLING]))
@@ -93,8 +93,8 @@ class Cluster(RuleBasedStateMachine):
 
     @rule(name=names)
     def simulated_report(self, name):
-        well = self.site["n007"].benchmark(lambda: 1)
-        self.site.post(name, **well, simulated=True)
+        passing = self.site["n007"].benchmark(lambda: 1)
+        self.site.post(name, **passing, simulated=True)
 
     # Operators, and the server
 
@@ -125,19 +125,19 @@ class Cluster(RuleBasedStateMachine):
         for name in self.site.wait():
             assert not node_detail(self.site.fleet, name).admit
 
-    # The rules
+    # The invariants
 
     @invariant()
-    def only_harm_blocks_and_only_its_test_clears_it(self):
+    def faults_match_the_model(self):
         for name in NAMES:
             problems = node_detail(self.site.fleet, name).problems
             faults = {(p.code, p.component) for p in problems if p.drain == "fault"}
             slow = {("slow", slot) for slot in SLOTS if self.slow[name, slot] > 1}
             errors = {("event", slot) for node, slot in self.errors if node == name}
-            port = {("condition", "ionic_0")} if name in self.down else set()
-            assert faults >= slow | errors | port
+            ports = {("condition", "ionic_0")} if name in self.down else set()
+            assert faults >= slow | errors | ports
             # An error that has recurred also waits for a release.
-            assert {fault for fault in faults if fault[0] != "event"} == slow | port
+            assert {fault for fault in faults if fault[0] != "event"} == slow | ports
 
     @invariant()
     def a_blocked_node_says_how_it_returns(self):
@@ -146,7 +146,7 @@ class Cluster(RuleBasedStateMachine):
                 assert problem.severity != "blocked" or problem.cleared_by or problem.remedy
 
     @invariant()
-    def a_baseline_is_its_own_parts_and_never_falls(self):
+    def a_baseline_follows_its_part_and_never_falls(self):
         for serial, baseline in self.stored_baselines(*NAMES).items():
             if serial in self.baselines:
                 assert baseline > self.baselines[serial] - 1e-6
@@ -167,12 +167,12 @@ class Cluster(RuleBasedStateMachine):
         }
 
     def teardown(self):
-        """Every node has a way back that needs no force: repair, release, and pass."""
+        """Check that repair, release and a passing test return every node, without `--force`."""
         with self.site as site:
             for name in NAMES:
                 for gpu in self.gpus(name):
                     gpu.speed = 1
-                self.port(name, is_up=True)
+                self.set_port(name, is_up=True)
                 self.reboot(name)
                 self.release(name)
                 site.bench(name, times=2)

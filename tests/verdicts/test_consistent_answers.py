@@ -16,7 +16,7 @@ from tests.support.lifecycle import address
 
 
 class Operator:
-    """Someone at a terminal and a browser."""
+    """Runs commands and opens pages against a site's server, with an operator's token."""
 
     def __init__(self, site, monkeypatch, capsys):
         app = add_dashboard(create_app(site.fleet, anyone_may_read=True))
@@ -27,9 +27,9 @@ class Operator:
 
     def run(self, *arguments):
         code = run([*arguments, "--json"])
-        shown = self._capsys.readouterr()
-        self.complaint = shown.err
-        return code, json.loads(shown.out or "null")
+        output = self._capsys.readouterr()
+        self.stderr = output.err
+        return code, json.loads(output.out or "null")
 
     def states(self):
         return {node["name"]: node["state"] for node in self.run("status")[1]["nodes"]}
@@ -74,7 +74,7 @@ def test_a_node_that_someone_else_has_drained_can_take_no_job(cluster, operator)
     assert site.codes("n003") == {"out-of-service"}
 
 
-def test_a_node_of_slurms_that_has_never_reported_is_unknown(cluster, operator):
+def test_a_slurm_node_that_has_never_reported_is_unknown(cluster, operator):
     site = cluster(4, runs=0)
     site.slurm.state["n005"] = site.slurm.state["n001"]._replace(name="n005")
     site.wait()
@@ -103,7 +103,7 @@ def test_a_clearly_slower_node_of_an_uneven_fleet_is_picked_last(cluster, operat
         (["n001, n004"], "n[001,004]"),
     ],
 )
-def test_host_lists_are_taken_as_people_type_them(cluster, operator, typed, meant):
+def test_host_lists_are_accepted_as_people_type_them(cluster, operator, typed, meant):
     site = cluster(4, runs=0)
     ada = operator(site)
     assert ada.run("block", *typed)[0] == 0
@@ -121,5 +121,5 @@ def test_a_name_that_matches_no_node_is_an_error(cluster, operator, command, typ
     site.wait()
     ada = operator(site)
     assert ada.run(command, typed)[0] == 2
-    assert typed in ada.complaint
+    assert typed in ada.stderr
     assert ada.states() == dict.fromkeys(site.names, "healthy")

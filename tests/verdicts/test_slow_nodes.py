@@ -7,7 +7,7 @@ from preflight_server.features.comparisons import judgement_of
 from tests.support.lifecycle import address, new_gpu
 
 
-def alerted(site):
+def alerted_nodes(site):
     return [set(hostlist.expand(alert.nodes)) for alert in judgement_of(site.fleet).alerts]
 
 
@@ -32,7 +32,7 @@ def test_a_new_version_does_not_excuse_a_loss_that_came_before_it(cluster, facto
     upgrade(site, slow, 1, bios="2.0")
     site.bench()
     assert site.unwell == dict.fromkeys(slow, "blocked")
-    assert {each.version for name in slow for each in site.stragglers(name)} == {None}
+    assert {s.version for name in slow for s in site.stragglers(name)} == {None}
 
 
 def test_a_third_slow_node_does_not_clear_two_that_are_blocked(cluster):
@@ -41,7 +41,7 @@ def test_a_third_slow_node_does_not_clear_two_that_are_blocked(cluster):
     site["n003"].slow_down(0.93)
     site.bench("n003")
     assert site.unwell == {"n001": "blocked", "n002": "blocked", "n003": "degraded"}
-    assert all(5 < each.loss_pct < 10 for each in site.stragglers("n003"))
+    assert all(5 < s.loss_pct < 10 for s in site.stragglers("n003"))
 
 
 @pytest.mark.parametrize(("count", "factor"), [(3, 0.1), (5, 0.75), (3, 0.85)])
@@ -58,7 +58,7 @@ def test_a_majority_that_was_slow_from_its_first_day_is_not_healthy(cluster, siz
         site[name].slow_down(factor)
     site.bench(times=2)
     assert site.unwell.keys() == set(site.names[:count])
-    assert alerted(site) == [set(site.names[:count])]
+    assert alerted_nodes(site) == [set(site.names[:count])]
     if factor < 0.8:
         assert set(site.unwell.values()) == {"blocked"}
 
@@ -70,7 +70,7 @@ def test_a_clearly_slower_gpu_in_an_uneven_fleet_is_named(cluster):
         site[name].gpus[address(2)].speed = 0.9
     site.bench(times=2)
     assert site.unwell.keys() == set(slow)
-    assert {each.component for name in slow for each in site.stragglers(name)} == {address(2)}
+    assert {s.component for name in slow for s in site.stragglers(name)} == {address(2)}
 
 
 @pytest.mark.parametrize("count", [1, 2])
@@ -80,14 +80,14 @@ def test_the_first_nodes_of_a_slower_upgrade_are_degraded_for_it(cluster, count,
     site = cluster()
     upgrade(site, first := site.names[:count], factor, amdgpu="6.14")
     assert site.unwell == dict.fromkeys(first, "degraded")
-    assert {each.version for name in first for each in site.stragglers(name)} == {"amdgpu 6.14"}
+    assert {s.version for name in first for s in site.stragglers(name)} == {"amdgpu 6.14"}
 
 
 def test_a_loss_of_four_percent_with_an_upgrade_names_the_version(cluster):
     site = cluster()
     upgrade(site, ["n001"], 0.96, amdgpu="6.14")
     assert site.unwell == {"n001": "degraded"}
-    assert [each.version for each in site.stragglers("n001")] == ["amdgpu 6.14"]
+    assert [s.version for s in site.stragglers("n001")] == ["amdgpu 6.14"]
 
 
 @pytest.mark.parametrize("count", [1, 3])
@@ -110,7 +110,7 @@ def test_the_last_nodes_to_await_a_faster_version_are_degraded_for_it(cluster, f
     assert site.unwell == {}
 
 
-def test_a_new_gpu_is_not_held_to_the_past_of_the_one_it_replaced(cluster):
+def test_a_new_gpu_does_not_inherit_the_baseline_of_the_one_it_replaced(cluster):
     site = cluster(runs=0)
     site["n001"].gpus[address(0)].speed = 1.025
     site.bench(times=3)
@@ -145,9 +145,9 @@ def test_a_warm_rack_is_degraded_and_raises_one_alert(cluster):
     slow_down(site, rack := site.names[:8], 0.955)
     site.bench()
     assert site.unwell == dict.fromkeys(rack, "degraded")
-    assert alerted(site) == [set(rack)]
+    assert alerted_nodes(site) == [set(rack)]
     slow_down(site, rack, 1 / 0.955)
-    assert (site.unwell, alerted(site)) == ({}, [])
+    assert (site.unwell, alerted_nodes(site)) == ({}, [])
 
 
 def test_a_part_that_lost_a_tenth_and_is_behind_is_blocked_even_in_an_uneven_fleet(cluster):
