@@ -120,7 +120,7 @@ class BenchmarkEvaluator:
                     message += ", in a run whose faster samples were normal"
                     yield [], remark("warning", message, RERUN, component=part)
                 else:
-                    message += ", which does not block jobs but is too slow to accept"
+                    message += ", which admission allows but acceptance does not"
                     remedy = f"{SHARED_CAUSE} {RERUN}"
                     yield [part], remark("untested", message, remedy, component=part)
 
