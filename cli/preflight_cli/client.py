@@ -14,7 +14,7 @@ from preflight_agent.server_client import Client
 from preflight_cli import options
 from preflight_cli.settings import load_settings
 
-Model = TypeVar("Shape", bound=Record)
+Model = TypeVar("Model", bound=Record)
 
 
 def connect(server: str | None) -> AbstractContextManager[Client]:

@@ -30,9 +30,7 @@ def show_verdict(verdict: Verdict) -> None:
         say("")
         say(rows)
     if verdict.baseline:
-        say(
-            f"\nAll passing nodes together: {_describe_baseline(verdict.baseline, verdict.floor_gbs)}"
-        )
+        say(f"\nAll passing nodes: {_describe_baseline(verdict.baseline, verdict.floor_gbs)}")
     for note in verdict.notes:
         say(Text.assemble("\n", ("Note", STYLES["warn"]), f": {note}"))
     # Slurm takes an empty list for no limit at all, so none is printed.
