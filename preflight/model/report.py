@@ -284,19 +284,19 @@ class TelemetryTable(Record):
 class GpuFigures(TelemetryTable):
     """Readings of each GPU in `names`, in columns. Counters are totals so far."""
 
-    mhz: _Column = []
-    watts: _Column = []
+    mhz: _Column = Field([])
+    watts: _Column = Field([])
     celsius: _Column = Field([], description="The temperature of the hottest sensor.")
-    busy_pct: _Column = []
+    busy_pct: _Column = Field([])
     ecc_errors: _Column = Field([], description="Corrected memory errors.")
     xgmi_errors: _Column = Field([], description="Corrected XGMI errors.")
-    pcie_replays: _Column = []
+    pcie_replays: _Column = Field([])
 
 
 class PortFigures(TelemetryTable):
     """Counters of each RDMA port in `names`, in columns. They are totals so far."""
 
-    flaps: _Column = []
+    flaps: _Column = Field([])
     damaged: _Column = Field([], description="Packets that arrived damaged.")
     timeouts: _Column = Field([], description="Requests that went unanswered.")
     lost: _Column = Field([], description="Packets dropped or out of sequence.")

@@ -163,7 +163,7 @@ def failures_detail(reliability: Reliability) -> str:
     if mtbf.high is None:
         return f"That is a lower bound, from {history}. It rises with each day without a fault."
     return (
-        f"95% interval {span(mtbf.low)} to {span(mtbf.high)}, from {history}. "
+        f"{_format_interval(mtbf.low, mtbf.high)}, from {history}. "
         "Real faults come in clusters, so the true range is wider."
     )
 
@@ -179,11 +179,16 @@ def checkpoint_heading(reliability: Reliability) -> str:
 def checkpoint_detail(reliability: Reliability) -> str:
     """Say how certain the checkpoint interval is, and what checkpoints and faults cost."""
     interval = reliability.checkpoint_every
+    save_time = span(reliability.checkpoint_seconds)
     bound = "at most " if interval.high is None else ""
     cost = (
-        f"At {span(reliability.checkpoint_seconds)} each, checkpoints and redone work take "
+        f"At {save_time} each, checkpoints and redone work take "
         f"{bound}{reliability.overhead_pct:.1f}% of the job's time, not counting restarts."
     )
     if interval.high is None:
         return cost
-    return f"95% interval {span(interval.low)} to {span(interval.high)}. {cost}"
+    return f"{_format_interval(interval.low, interval.high)}. {cost}"
+
+
+def _format_interval(low: float, high: float) -> str:
+    return f"95% interval {span(low)} to {span(high)}"
