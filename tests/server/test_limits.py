@@ -10,7 +10,7 @@ from sqlalchemy import event
 
 from preflight.policy import evidence, verdict
 from preflight_server.http import middleware, report_queue
-from preflight_server.ingest.reports import Ingested, ReusedIdError, ingest_reports
+from preflight_server.ingest.reports import Ingested, ReusedIdError, _apply, ingest_reports
 from preflight_server.store import jobs, nodes
 from preflight_server.store.database import UnavailableError
 from preflight_server.store.reports import Draft
@@ -131,10 +131,10 @@ def test_concurrent_reports_are_each_stored_once(server):
 
 
 def test_a_failing_report_does_not_fail_the_rest_of_its_batch(server, monkeypatch):
-    def absorb(before, report, *rest):
-        return evidence.absorb(before, report, *rest) if report.node != "bug" else 1 / 0
+    def fail_for_one_node(connection, before, report, *rest):
+        return _apply(connection, before, report, *rest) if report.node != "bug" else 1 / 0
 
-    monkeypatch.setattr("preflight_server.ingest.reports.absorb", absorb)
+    monkeypatch.setattr("preflight_server.ingest.reports._apply", fail_for_one_node)
     first = report("a")
     outcomes = submit_together(server, first, report("thief", id=first.id), report("b"))
     outcomes += submit_together(server, report("bug"), report("a"), report("a"))

@@ -17,15 +17,15 @@ from preflight_server.store import audit, node_status, singletons
 
 def drain_page(fleet: Fleet, after: str, limit: int) -> DrainPage:
     """Return the budget, and a page of the nodes that are drained, faulty or on probation."""
-    now, settings = fleet.clock(), fleet.settings
+    wall_time, settings = fleet.clock(), fleet.settings
     with fleet.database.read() as connection:
-        budget = load_budget(connection, settings, now)
-        records = node_status.load_open_or_on_probation(connection, now, after, limit + 1)
+        budget = load_budget(connection, settings, wall_time)
+        records = node_status.load_open_or_on_probation(connection, wall_time, after, limit + 1)
         listed = list(records.items())
-        error = _scheduler_error(connection, now) if settings.slurm else None
-    statuses = (status_of(name, record, now, settings) for name, record in listed[:limit])
+        error = _scheduler_error(connection, wall_time) if settings.slurm else None
+    statuses = (status_of(name, record, wall_time, settings) for name, record in listed[:limit])
     return DrainPage(
-        time=moment(now),
+        time=moment(wall_time),
         mode=settings.mode,
         reconciles=settings.slurm,
         slurm_trouble=error,
@@ -56,9 +56,9 @@ def being_drained(fleet: Fleet, names: Collection[str]) -> str:
     """
     if not (names and fleet.settings.slurm):
         return ""
-    now = fleet.clock()
+    wall_time = fleet.clock()
     with fleet.database.read() as connection:
-        if _scheduler_error(connection, now):
+        if _scheduler_error(connection, wall_time):
             return ""
         records = node_status.load_open_among(connection, names)
     return hostlist.fold(
@@ -67,7 +67,7 @@ def being_drained(fleet: Fleet, names: Collection[str]) -> str:
         if (state := record.drain_state).drain
         and record.assessment.causes
         and not state.obstacle
-        and state.maintenance_until <= now
+        and state.maintenance_until <= wall_time
     )
 
 
@@ -82,8 +82,8 @@ def reset_budget(fleet: Fleet, actor: str) -> None:
         audit.append(connection, fleet.clock(), "operator", None, "reset the drain budget", actor)
 
 
-def _scheduler_error(connection: Connection, now: float) -> str | None:
+def _scheduler_error(connection: Connection, wall_time: float) -> str | None:
     contact = singletons.load(connection, CONTACT, Contact)
-    if contact.is_working(now):
+    if contact.is_working(wall_time):
         return None
     return contact.trouble or "the server has not read Slurm's node states recently"

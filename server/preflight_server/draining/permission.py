@@ -11,7 +11,7 @@ from preflight_server.store import node_status, nodes
 
 def decide_for_agent(fleet: Fleet, request: LeaveRequest) -> Leave:
     """Store the report that an agent or a hook sent, and decide whether it may drain its node."""
-    name, now = request.report.node, fleet.clock()
+    name, wall_time = request.report.node, fleet.clock()
     actor = f"the hook of job {request.job}" if request.job else "the node's agent"
     with fleet.database.write() as connection:
         receipt, _ = ingest_report_in(fleet, connection, request.report)
@@ -22,7 +22,7 @@ def decide_for_agent(fleet: Fleet, request: LeaveRequest) -> Leave:
         elif request.slurm and not fleet.settings.slurm:
             scheduler = agent_scheduler_for(fleet.settings)
             node = scheduler.parse_node(name, request.slurm.state, request.slurm.reason)
-        with drain_transaction(connection, fleet.settings, now, actor) as drains:
+        with drain_transaction(connection, fleet.settings, wall_time, actor) as drains:
             record = node_status.load(connection, [name])[name]
             decision = drains.decide(name, record, node, request.is_confirmed)
     return decision.reply(receipt)

@@ -32,9 +32,9 @@ class Contact(Record):
     time: float = 0
     trouble: str | None = None
 
-    def is_working(self, now: float) -> bool:
+    def is_working(self, wall_time: float) -> bool:
         """Return whether the last attempt was recent and succeeded."""
-        return self.trouble is None and now - self.time < 3 * READ_SECONDS
+        return self.trouble is None and wall_time - self.time < 3 * READ_SECONDS
 
 
 class Reconciler:
@@ -55,31 +55,36 @@ class Reconciler:
 
         Nothing is read while the last reading is fresh and no decision based on it would change.
         """
-        now = self._fleet.clock()
-        is_due = not 0 < self._next_read_at - now <= READ_SECONDS
-        if not is_due and (self._snapshot is None or not self._would_change(self._snapshot, now)):
+        wall_time = self._fleet.clock()
+        is_due = not 0 < self._next_read_at - wall_time <= READ_SECONDS
+        if not is_due and (
+            self._snapshot is None or not self._would_change(self._snapshot, wall_time)
+        ):
             return
         try:
-            self._snapshot, self._next_read_at = None, now + RETRY_SECONDS
+            self._snapshot, self._next_read_at = None, wall_time + RETRY_SECONDS
             snapshot = self._scheduler.nodes()
             has_acted = not self._may_act() or self._send_orders(self._decide(snapshot))
         except SchedulerError as error:
             self._record_contact(str(error))
         else:
-            self._snapshot, self._next_read_at = snapshot, now + (0 if has_acted else READ_SECONDS)
+            self._snapshot, self._next_read_at = (
+                snapshot,
+                wall_time + (0 if has_acted else READ_SECONDS),
+            )
             self._record_contact(None)
 
-    def _would_change(self, snapshot: Mapping[str, SchedulerNode], now: float) -> bool:
+    def _would_change(self, snapshot: Mapping[str, SchedulerNode], wall_time: float) -> bool:
         """Return whether any decision based on this reading would change anything."""
         settings = self._fleet.settings
         with self._fleet.database.read() as connection:
-            budget = load_budget(connection, settings, now)
+            budget = load_budget(connection, settings, wall_time)
             records = node_status.load_open(connection)
-            records |= self._load_ours_or_booting(connection, snapshot, now)
+            records |= self._load_ours_or_booting(connection, snapshot, wall_time)
         for name, record in records.items():
             state, node = record.drain_state, snapshot.get(name)
             decision = decide(
-                name, record.assessment, state, node or "absent", budget, settings, now
+                name, record.assessment, state, node or "absent", budget, settings, wall_time
             )
             if decision.order or decision.state != state:
                 return True
@@ -90,16 +95,16 @@ class Reconciler:
 
         A drain is stored before the scheduler is told, so that a crash cannot bypass the budget.
         """
-        orders, settings, now = defaultdict(list), self._fleet.settings, self._fleet.clock()
+        orders, settings, wall_time = defaultdict(list), self._fleet.settings, self._fleet.clock()
         with self._fleet.database.write() as connection:
             names = [name for name in snapshot if re.fullmatch(NODE_NAME, name)]
-            review(connection, nodes.set_in_slurm(connection, names), settings, now)
+            review(connection, nodes.set_in_slurm(connection, names), settings, wall_time)
             taken = [node.name for node in snapshot.values() if node.is_someone_elses]
             records = node_status.load_open(connection)
-            records |= self._load_ours_or_booting(connection, snapshot, now)
+            records |= self._load_ours_or_booting(connection, snapshot, wall_time)
             records |= node_status.load_drained_by_others(connection)
             records |= node_status.load_known(connection, taken)
-            with drain_transaction(connection, settings, now) as drains:
+            with drain_transaction(connection, settings, wall_time) as drains:
                 for name in sorted(records, key=lambda name: (_faulty_since(records[name]), name)):
                     decision = drains.decide(name, records[name], snapshot.get(name) or "absent")
                     if decision.order:
@@ -130,37 +135,37 @@ class Reconciler:
         return bool(orders)
 
     def _record_undrained(self, names: list[str]) -> None:
-        settings, now = self._fleet.settings, self._fleet.clock()
+        settings, wall_time = self._fleet.settings, self._fleet.clock()
         with (
             self._fleet.database.write() as connection,
-            drain_transaction(connection, settings, now) as drains,
+            drain_transaction(connection, settings, wall_time) as drains,
         ):
             for name, record in node_status.load(connection, names).items():
                 if drain := record.drain_state.drain:
-                    state = end_drain(record.drain_state, settings, now)
+                    state = end_drain(record.drain_state, settings, wall_time)
                     message = f"undrained; the drain reason was {drain.reason}"
                     drains.save(name, record, state, [("returned", message)])
 
     def _load_ours_or_booting(
-        self, connection: Connection, snapshot: Mapping[str, SchedulerNode], now: float
+        self, connection: Connection, snapshot: Mapping[str, SchedulerNode], wall_time: float
     ) -> dict[str, NodeRecord]:
         """Load the nodes that we have drained, or that booted within `boot_grace`."""
-        since = now - self._fleet.settings.boot_grace
+        since = wall_time - self._fleet.settings.boot_grace
         names = [n.name for n in snapshot.values() if n.is_ours or (n.boot_time or since) > since]
         return node_status.load_known(connection, names)
 
     def _record_contact(self, error: str | None) -> None:
         """Store the outcome of an attempt, and raise an alert when it starts or stops failing."""
-        now = self._fleet.clock()
+        wall_time = self._fleet.clock()
         with self._fleet.database.write() as connection:
             previous_error = singletons.load(connection, CONTACT, Contact).trouble
-            singletons.save(connection, CONTACT, Contact(time=now, trouble=error))
+            singletons.save(connection, CONTACT, Contact(time=wall_time, trouble=error))
             if bool(error) != bool(previous_error):
                 message = "Slurm can be reached again"
                 if error:
                     message = f"Nodes cannot be drained or returned to service: {error}"
                 log.warning("%s", message)
-                audit.append(connection, now, "alert", None, message)
+                audit.append(connection, wall_time, "alert", None, message)
 
 
 def _faulty_since(record: NodeRecord) -> float:

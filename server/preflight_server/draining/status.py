@@ -10,7 +10,9 @@ from preflight.policy.verdict import way_back
 from preflight_server.store.node_status import NodeRecord
 
 
-def status_of(name: str, record: NodeRecord, now: float, settings: Settings) -> DrainStatus | None:
+def status_of(
+    name: str, record: NodeRecord, wall_time: float, settings: Settings
+) -> DrainStatus | None:
     """Describe a node's drain, pending drain or probation.
 
     Return None for a node that is simply in service, or is retired and gone from the scheduler.
@@ -22,11 +24,11 @@ def status_of(name: str, record: NodeRecord, now: float, settings: Settings) -> 
     if drain := state.drain:
         fields |= {"status": "held" if drain.is_hold else "drained", "since": moment(drain.since)}
         fields |= {"reason": drain.reason}
-        fields |= {"note": way_back(state, drain, record.assessment, now, settings)}
+        fields |= {"note": way_back(state, drain, record.assessment, wall_time, settings)}
     elif cause and (cause.drain != "retest" or state.obstacle):
         note = state.why_not_drained or _explain_pending(cause, settings)
         fields |= {"status": "undrained", "reason": drain_reason(cause), "note": note}
-    elif state.probation_until > now:
+    elif state.probation_until > wall_time:
         note = f"until {moment(state.probation_until):%Y-%m-%d %H:%M} UTC"
         fields |= {"status": "probation", "reason": "", "note": note}
     else:

@@ -22,19 +22,26 @@ BUDGET = "budget"
 log = logging.getLogger(__name__)
 
 
-def load_budget(connection: Connection, settings: Settings, now: float) -> Budget:
+def load_budget(connection: Connection, settings: Settings, wall_time: float) -> Budget:
     """Load the drain budget with the drains that count against it."""
     usage = singletons.load(connection, BUDGET, Usage)
     drains = node_status.load_counted_drains(connection)
-    return Budget(usage, drains, nodes.count_reporting(connection), settings, now)
+    return Budget(usage, drains, nodes.count_reporting(connection), settings, wall_time)
 
 
 class DrainTransaction:
     """A series of drain decisions that share one budget. Open it with `drain_transaction`."""
 
-    def __init__(self, connection: Connection, settings: Settings, now: float, actor: str) -> None:
-        self._connection, self._settings, self._now, self._actor = connection, settings, now, actor
-        self.budget = load_budget(connection, settings, now)
+    def __init__(
+        self, connection: Connection, settings: Settings, wall_time: float, actor: str
+    ) -> None:
+        self._connection, self._settings, self._now, self._actor = (
+            connection,
+            settings,
+            wall_time,
+            actor,
+        )
+        self.budget = load_budget(connection, settings, wall_time)
         self.changed: list[str] = []
 
     def decide(
@@ -66,13 +73,13 @@ class DrainTransaction:
 
 @contextmanager
 def drain_transaction(
-    connection: Connection, settings: Settings, now: float, actor: str = audit.SERVER_ACTOR
+    connection: Connection, settings: Settings, wall_time: float, actor: str = audit.SERVER_ACTOR
 ) -> Iterator[DrainTransaction]:
     """Yield a `DrainTransaction`, then store the budget and update the nodes that changed."""
-    transaction = DrainTransaction(connection, settings, now, actor)
+    transaction = DrainTransaction(connection, settings, wall_time, actor)
     before = transaction.budget.usage
     yield transaction
-    review(connection, transaction.changed, settings, now)
+    review(connection, transaction.changed, settings, wall_time)
     if (usage := transaction.budget.usage) != before:
         singletons.save(connection, BUDGET, usage)
     if before.tripped_at is None and usage.tripped_at is not None:
@@ -81,4 +88,4 @@ def drain_transaction(
             "Review the drains with `preflight drains`, then run `preflight drains --reset`."
         )
         log.error("%s", alert)
-        audit.append(connection, now, "alert", None, alert)
+        audit.append(connection, wall_time, "alert", None, alert)
