@@ -43,14 +43,14 @@ def benchmark_gaps(
     delivered node with the same GPU model ran.
     """
     if not results:
-        yield untested("benchmarks", "no benchmark has run recently")
+        yield untested("benchmarks", "no recent benchmark run")
         return
     counts, expected = count_measured_parts(name, results), dict(peer_counts)
     for metric, count in _required_counts(len(inventory.gpus)).items():
         expected[metric] = max(expected.get(metric, 0), count)
     for metric, count in sorted(expected.items()):
         if metric not in counts:
-            yield untested(metric, "this benchmark has not run recently")
+            yield untested(metric, "no recent run of this benchmark")
         elif counts[metric] < count:
             yield untested(metric, f"ran on {counts[metric]} parts, expected {count}")
     sustained = {result.cohort.metric for result in results if result.cohort.is_sustained}
