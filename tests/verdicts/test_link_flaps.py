@@ -1,6 +1,5 @@
 """A node notices a link that flaps, from its counters or from the kernel log."""
 
-
 import pytest
 
 from preflight.simulate.pci import nic_address

@@ -118,7 +118,7 @@ def list_(
 
 
 @token.command()
-@click.argument("words", metavar="ID...", nargs=-1, required=True)
+@click.argument("arguments", metavar="ID...", nargs=-1, required=True)
 @options.db
 @options.as_json
 def revoke(arguments: Sequence[str], db: str | None, as_json: bool) -> None:
