@@ -9,9 +9,9 @@ const LIVE = "[id][data-live]";
 const page = document.documentElement;
 const notice = document.getElementById("connection");
 // Each live element as the server sent it. In the page, charts and times have since been filled in.
-[node.id, node.outerHTML])); => const serverMarkup = new Map(
+const serverMarkup = new Map(
   [...document.querySelectorAll(LIVE)].map((node) => [node.id, node.outerHTML]),
-); => [node.id, node.outerHTML]));
+);
 let etag = null;
 let lastResponseAt = Date.now();
 let clockOffset = 0;
@@ -53,8 +53,9 @@ function replace(old, fresh) {
     findTwin(details, "details", (node) => node.id)?.toggleAttribute("open", details.open);
   }
   const inputs = "input:not([type=hidden]), textarea, select";
+  const fieldKey = (field) => `${field.form?.getAttribute("action")} ${field.name}`;
   for (const field of old.querySelectorAll(inputs)) {
-    const twin = findTwin(field, inputs, (node) => `${node.form?.getAttribute("action")} ${node.name}`);
+    const twin = findTwin(field, inputs, fieldKey);
     if (twin) twin.value = field.value;
   }
   const focused = document.activeElement;
