@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from preflight.model.comparisons import Straggler
 from preflight.model.units import moment, size
 from preflight_dashboard.templating import format_number
-from preflight_server.features.comparisons import Standing, Sweep
+from preflight_server.features.comparisons import CohortResult, Sweep
 
 Figure = dict[str, Any]
 
@@ -44,7 +44,7 @@ class PartSeries(NamedTuple):
     straggler: Straggler | None
 
 
-def histogram(result: Standing, marks: Sequence[Mark]) -> Figure:
+def histogram(result: CohortResult, marks: Sequence[Mark]) -> Figure:
     """Chart a cohort's distribution, with its thresholds and floor and some parts marked."""
     distribution, unit = result.distribution, _escape(result.cohort.unit)
     lowest, highest = distribution.lowest, distribution.highest
@@ -105,7 +105,7 @@ def histogram(result: Standing, marks: Sequence[Mark]) -> Figure:
 
 
 def history(
-    result: Standing, all_series: Sequence[PartSeries], changes: Mapping[float, str]
+    result: CohortResult, all_series: Sequence[PartSeries], changes: Mapping[float, str]
 ) -> Figure:
     """Chart parts' results over time. `changes` has a label for each change of version."""
     unit, symbols = _escape(result.cohort.unit), cycle(SYMBOLS)
@@ -154,7 +154,7 @@ def history(
     return {"data": lines, "layout": layout}
 
 
-def curves(result: Standing, sweep: Sweep) -> Figure:
+def curves(result: CohortResult, sweep: Sweep) -> Figure:
     """Chart a cohort's normal speed by message size, with the curves of its slowest nodes."""
     unit, sizes = _escape(result.cohort.unit), [point.size for point in sweep.ranges]
     lows, highs = [point.low for point in sweep.ranges], [point.high for point in sweep.ranges]
@@ -221,7 +221,7 @@ def _curve_trace(
     }
 
 
-def _reference_lines(result: Standing) -> list[_ReferenceLine]:
+def _reference_lines(result: CohortResult) -> list[_ReferenceLine]:
     references, by_peers = [], result.distribution.by_peers
     if by_peers:
         typical = result.comparison.typical

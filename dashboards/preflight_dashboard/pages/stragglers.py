@@ -16,7 +16,7 @@ from preflight_dashboard.pages import NavigationEntry
 from preflight_dashboard.rendering import page_router, render
 from preflight_dashboard.session import TheViewer
 from preflight_server.features.comparisons import (
-    Standing,
+    CohortResult,
     Sweep,
     cohorts_with_sweeps,
     load_cohort_results,
@@ -64,7 +64,7 @@ class SlowNode(NamedTuple):
 class CohortCard(NamedTuple):
     """One cohort's histogram, with its slowest nodes."""
 
-    result: Standing
+    result: CohortResult
     slowest: list[Straggler]  # the worst part of each of the slowest nodes
     more_slow: int
     figure: Figure
@@ -73,7 +73,7 @@ class CohortCard(NamedTuple):
 class SweepChart(NamedTuple):
     """The chart of one cohort's speed by message size."""
 
-    result: Standing
+    result: CohortResult
     sweep: Sweep
     figure: Figure
 
@@ -113,11 +113,11 @@ def _link(query: dict[str, int | str]) -> str:
     return "?" + urlencode({name: value for name, value in query.items() if value not in (1, "")})
 
 
-def _has_enough_peers(result: Standing) -> bool:
+def _has_enough_peers(result: CohortResult) -> bool:
     return result.comparison.margin_pct is not None
 
 
-def _cohort_order(result: Standing) -> tuple[bool, bool, str, int, str]:
+def _cohort_order(result: CohortResult) -> tuple[bool, bool, str, int, str]:
     """Return a sort key that does not change with every report, so charts keep their places."""
     cohort, nodes = result.cohort, result.comparison.nodes
     return not result.stragglers, not result.alerts, cohort.metric, -nodes, cohort.id
@@ -127,7 +127,7 @@ def _straggler_order(straggler: Straggler) -> tuple[bool, float, str]:
     return not straggler.blocks, -straggler.loss_pct, straggler.node
 
 
-def _slow_nodes(results: Sequence[Standing]) -> list[SlowNode]:
+def _slow_nodes(results: Sequence[CohortResult]) -> list[SlowNode]:
     by_node = defaultdict(list)
     for result in results:
         for straggler in result.stragglers:
@@ -141,7 +141,7 @@ def _slow_nodes(results: Sequence[Standing]) -> list[SlowNode]:
     return sorted(nodes, key=lambda node: _straggler_order(node.worst))
 
 
-def _cohort_card(result: Standing) -> CohortCard:
+def _cohort_card(result: CohortResult) -> CohortCard:
     worst = result.worst_by_node
     slowest = list(worst.values())[:MAX_NODES_PER_CARD]
     marks = [Mark(straggler.node, straggler.value, straggler) for straggler in slowest]

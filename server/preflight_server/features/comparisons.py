@@ -21,7 +21,6 @@ from preflight_server.store import fabric as fabric_alerts
 from preflight_server.store.benchmark_runs import Curve
 from preflight_server.store.cohorts import queries
 from preflight_server.store.cohorts import results as stored_results
-from preflight_server.store.cohorts.queries import Standing as Standing
 
 SAMPLED_NODES = 40  # enough for a median and a band, whatever the size of the fleet
 SWEEP_PROBE_NODES = 3  # whose runs are read to learn whether a cohort measures several sizes
@@ -31,6 +30,9 @@ QUANTILES = 0.1, 0.5, 0.9  # the low, typical and high speeds of a `SpeedRange`
 
 COMPARISONS = Tag(60, "Comparisons", "Nodes compared with their peers.")
 router = FeatureRouter(COMPARISONS, readers_only)
+
+# One cohort's latest analysis. Pages take the type from here, since they may not import the store.
+CohortResult = queries.Standing
 
 
 class SpeedRange(NamedTuple):
@@ -90,19 +92,21 @@ def drift_of(fleet: Fleet) -> list[Drift]:
         return find_drift(nodes.by_configuration(connection))
 
 
-def load_cohort_results(fleet: Fleet) -> list[Standing]:
+def load_cohort_results(fleet: Fleet) -> list[CohortResult]:
     """Return the latest analysis of every cohort."""
     with fleet.database.read() as connection:
         return queries.of_fleet(connection)
 
 
-def load_node_results(fleet: Fleet, name: str) -> list[tuple[Standing, History]]:
+def load_node_results(fleet: Fleet, name: str) -> list[tuple[CohortResult, History]]:
     """Return the analysis of each cohort that a node is in, with its parts' speeds there."""
     with fleet.database.read() as connection:
         return queries.of_node(connection, name)
 
 
-def load_past_runs(fleet: Fleet, name: str, result: Standing, max_reports: int) -> list[PastRun]:
+def load_past_runs(
+    fleet: Fleet, name: str, result: CohortResult, max_reports: int
+) -> list[PastRun]:
     """Return a node's runs of one cohort's workload among its latest reports, oldest first."""
     with fleet.database.read() as connection:
         reports = benchmark_runs.of_node(connection, name, max_reports)
@@ -113,13 +117,13 @@ def load_past_runs(fleet: Fleet, name: str, result: Standing, max_reports: int) 
     ]
 
 
-def cohorts_with_sweeps(fleet: Fleet, results: Sequence[Standing]) -> list[Standing]:
+def cohorts_with_sweeps(fleet: Fleet, results: Sequence[CohortResult]) -> list[CohortResult]:
     """Return the cohorts whose runs measured several message sizes."""
     with fleet.database.read() as connection:
         return [result for result in results if _has_sweeps(connection, result)]
 
 
-def load_sweep(fleet: Fleet, result: Standing) -> Sweep:
+def load_sweep(fleet: Fleet, result: CohortResult) -> Sweep:
     """Return a cohort's normal speed at each message size, and the curves of its slowest nodes."""
     cohort, slowest = result.cohort, result.worst_by_node
     slow_nodes = list(slowest)[:MAX_SLOW_CURVES]
@@ -147,7 +151,7 @@ def load_sweep(fleet: Fleet, result: Standing) -> Sweep:
     )
 
 
-def _has_sweeps(connection: Connection, result: Standing) -> bool:
+def _has_sweeps(connection: Connection, result: CohortResult) -> bool:
     cohort = result.cohort
     runs = benchmark_runs.latest_in(connection, cohort.id, cohort.workload, SWEEP_PROBE_NODES)
     return any(run.curves for run in runs.values())

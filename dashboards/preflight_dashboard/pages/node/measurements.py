@@ -13,8 +13,8 @@ from preflight.model.units import moment
 from preflight_dashboard import charts
 from preflight_dashboard.charts import Figure, Mark, PartSeries
 from preflight_server.features.comparisons import (
+    CohortResult,
     PastRun,
-    Standing,
     load_node_results,
     load_past_runs,
 )
@@ -42,7 +42,7 @@ class PartResult(NamedTuple):
 class BenchmarkRow(NamedTuple):
     """The node's results in one cohort."""
 
-    result: Standing
+    result: CohortResult
     parts: list[PartResult]  # stragglers first, then the slowest
 
     @property
@@ -95,7 +95,7 @@ def load_measurements(fleet: TheFleet, name: str, metric: str = "") -> Measureme
     return Measurements(rows, _benchmark_detail(chosen, runs))
 
 
-def _benchmark_row(result: Standing, history: History) -> BenchmarkRow:
+def _benchmark_row(result: CohortResult, history: History) -> BenchmarkRow:
     cohort, by_peers = result.cohort, result.distribution.by_peers
     slow = {straggler.component: straggler for straggler in result.stragglers}
     typical = cohort.speed(result.comparison.typical) if by_peers else None
