@@ -67,7 +67,7 @@ class OwnDrain:
         """Undrain the node, if the drain is ours and no hook is about to drain it."""
         if node.is_ours and not self.awaits_hook:
             self._scheduler.undrain([node.name])
-            log.warning("undrained the node, which was drained for %s", node.reason)
+            log.warning("undrained the node; the drain reason was %s", node.reason)
             self._mark_clear()
 
     def _mark_clear(self) -> None:

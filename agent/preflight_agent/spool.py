@@ -74,7 +74,8 @@ class Spool:
         self._folder = folder if limit_mib else None
         self._limit = int(limit_mib * MIB)
         self._in_memory: dict[Entry, bytes] = {}
-        self._lock, self._has_logged_drop = threading.Lock(), False
+        self._lock = threading.Lock()
+        self._has_logged_drop = False
         self._write_error = RecurringError(f"write to {folder}")
 
     def put(self, report: Report, priority: Worth, is_provisional: bool = False) -> None:
@@ -86,12 +87,11 @@ class Spool:
             on_disk = self._list_files()
             number = max((entry.number for entry in [*on_disk, *self._in_memory]), default=0) + 1
             blocks = math.ceil(len(compressed) / BLOCK_BYTES)
-            self._in_memory[Entry(number, report.id.hex, priority, blocks, is_provisional)] = (
-                compressed
-            )
+            entry = Entry(number, report.id.hex, priority, blocks, is_provisional)
+            self._in_memory[entry] = compressed
             self._flush(on_disk)
-            for entry in self._entries_to_drop(self._in_memory, MAX_MEMORY_BYTES):
-                del self._in_memory[entry]
+            for dropped in self._entries_to_drop(self._in_memory, MAX_MEMORY_BYTES):
+                del self._in_memory[dropped]
 
     def waiting(self) -> list[Entry]:
         """Return the reports that are still to be sent, oldest first."""

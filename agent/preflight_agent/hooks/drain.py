@@ -42,11 +42,8 @@ def refuse(
     except DrainError as error:
         failure = f"no drain reason was recorded ({error})"
     if not failure:
-        log(
-            f"{job_label} ended; drained for {cause}"
-            if hook == "epilog"
-            else f"{job_label} refused for {cause}"
-        )
+        outcome = "ended; drained" if hook == "epilog" else "refused"
+        log(f"{job_label} {outcome} for {cause}")
     elif hook == "epilog":
         log(f"{job_label} ended; not drained despite [{cause}], because {failure}")
     elif reason.startswith(slurm.HELD):
