@@ -17,10 +17,10 @@ from tests.support.site import quoted, write_script
 pytestmark = pytest.mark.slow
 
 # The real command, with tests that take seconds.
-QUICK = """
+FAST_CLI = """
 import sys
 from dataclasses import replace
-from preflight.benchmarks import LEVELS
+from preflight.model.benchmarks import LEVELS
 from preflight_cli.main import main
 if sys.argv[1] == "bench":
     short = dict.fromkeys(LEVELS["quick"].sample_seconds, 0.005)
@@ -113,7 +113,9 @@ def test_a_burn_in_tests_a_drained_node_with_partners_while_a_job_waits(cluster,
     before = cluster.slurm.drained()
     for node in cluster.nodes.values():
         node.host.limit("eth0", 30)  # so that the link sets the speed, and not the CPUs
-    command = f'export PREFLIGHT_CONFIG=/dev/null\nexec {quoted(sys.executable, "-c", QUICK)} "$@"'
+    command = (
+        f'export PREFLIGHT_CONFIG=/dev/null\nexec {quoted(sys.executable, "-c", FAST_CLI)} "$@"'
+    )
     settings = {"PREFLIGHT_COMMAND": write_script(tmp_path / "preflight", command)}
     done = cluster.head.preflight("burn-in", "n001", "--json", env=settings)
 
