@@ -156,3 +156,15 @@ def test_a_part_that_lost_a_tenth_and_is_behind_is_blocked_even_in_an_uneven_fle
     slot = min(range(8), key=lambda slot: abs(gpus[address(slot)].speed - 1.03))
     slow_down(site, ["n001"], 0.89, [slot])
     assert site.unwell == {"n001": "blocked"}
+
+
+def test_a_new_gpu_is_not_blamed_for_a_neighbour_that_failed_during_an_upgrade(cluster):
+    site = cluster(7, spread=0, gpus=2)
+    node = site["n001"]
+    node.gpus[address(1)] = new_gpu()
+    node.gpus[address(0)].speed = 0.6
+    upgrade(site, ["n001"], 1, amdgpu="6.14")
+    assert [s.component for s in site.stragglers("n001")] == [address(0)]
+    node.gpus[address(0)].speed = 1
+    site.bench("n001", times=3)
+    assert site.unwell == {}

@@ -95,6 +95,8 @@ class Series(NamedTuple):
 
     def shifted(self, step: float) -> "Series":
         """Return the series with its usual speed moved by `step`. The baseline does not fall."""
+        if isnan(self.usual):  # a part that has not yet run has lost nothing to a version
+            return self
         return self._replace(
             first=self.first + step,
             second=self.second + step,
@@ -230,7 +232,7 @@ class History:
         elif last_step < 0 and (regained := self._measure_step(runs)) > 0:
             # Speed that comes back by itself was not lost to the version.
             regained = min(regained, -last_step)
-            self._apply_step(regained, last_step + regained, {})
+            self._apply_step(regained, last_step + regained, {}, self._not_regaining(runs))
 
     def _measure_step(self, runs: Mapping[str, Run]) -> float:
         """Return the median change of speed over the node's parts, or NaN if none has run before.
@@ -249,14 +251,26 @@ class History:
         step = median(changes) if changes else nan
         return 0 if abs(step) < MIN_STEP else step
 
-    def _apply_step(self, step: float, last_step: float, changed: Mapping[str, str]) -> None:
+    def _not_regaining(self, runs: Mapping[str, Run]) -> set[str]:
+        """Return the parts that neither lost speed to a version nor have now become faster."""
+        return {
+            component
+            for component, run in runs.items()
+            if not (series := self.series(component)).version_loss
+            and run.speed < series.usual + MIN_STEP
+        }
+
+    def _apply_step(
+        self, step: float, last_step: float, changed: Mapping[str, str], skip: Collection[str] = ()
+    ) -> None:
         """Shift every part's usual speed by `step`, and record which versions it came with."""
         for component in self.rows:
-            series = self.series(component).shifted(step)
+            shift = 0 if component in skip else step
+            series = self.series(component).shifted(shift)
             self.rows[component] = series._replace(
                 all_steps=series.all_steps + step,
                 last_step=last_step,
-                at_best=series.at_best + max(step, 0),  # a gain must not make the last run slow
+                at_best=series.at_best + max(shift, 0),  # a gain must not make the last run slow
             )
         if not step:
             return
