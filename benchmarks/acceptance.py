@@ -20,16 +20,17 @@ from analysis_speed import GPUS, METRICS, SLOW, SPREAD, TYPICAL, random, report_
 
 from preflight.model.questions.acceptance import AcceptanceQuestion
 from preflight.model.settings import Settings
-from preflight_dashboard.acceptance_csv import as_csv
-from preflight_dashboard.acceptance_html import as_html
+from preflight_dashboard.acceptance_csv import render_csv
+from preflight_dashboard.acceptance_html import render_html
 from preflight_dashboard.app import add_dashboard
 from preflight_server.app import create_app
-from preflight_server.features.acceptance import acceptance_of
+from preflight_server.features.acceptance import evaluate_acceptance
 from preflight_server.features.nodes import node_names
 from preflight_server.http.serving import listen, serving, tune_interpreter
 from preflight_server.ingest.fleet import Fleet
+from preflight_server.ingest.reports import ingest_report
 from preflight_server.store.database import open_database
-from preflight_server.tasks.analysis import Analyst
+from preflight_server.tasks.cohort_analysis import CohortAnalyser
 
 T = TypeVar("T")
 PAUSE_SECONDS = 0.02
@@ -46,8 +47,8 @@ def fill(fleet: Fleet, nodes: int) -> None:
     for number in range(nodes):
         speeds = random.normal(TYPICAL, TYPICAL * SPREAD, (len(METRICS), len(GPUS)))
         speeds[0, 0] *= 1 if number % 100 else SLOW
-        fleet.ingest(report_of(number, speeds).model_copy(update={"simulated": True}))
-    Analyst(fleet).judge()
+        ingest_report(fleet, report_of(number, speeds).model_copy(update={"simulated": True}))
+    CohortAnalyser(fleet).analyse()
 
 
 def admissions(client: httpx.Client, goes_on: Callable[[int], bool]) -> str:
@@ -62,11 +63,11 @@ def admissions(client: httpx.Client, goes_on: Callable[[int], bool]) -> str:
 
 def measure(fleet: Fleet, nodes: int, folder: Path) -> None:
     answer = timed(
-        "judging", lambda: acceptance_of(fleet, AcceptanceQuestion(nodes=node_names(fleet)))
+        "judging", lambda: evaluate_acceptance(fleet, AcceptanceQuestion(nodes=node_names(fleet)))
     )
     sizes = [
-        (folder / "report.html").write_bytes(timed("HTML", lambda: as_html(answer))),
-        (folder / "report.csv").write_bytes(timed("CSV", lambda: as_csv(answer))),
+        (folder / "report.html").write_bytes(timed("HTML", lambda: render_html(answer))),
+        (folder / "report.csv").write_bytes(timed("CSV", lambda: render_csv(answer))),
     ]
     print("their sizes:", " and ".join(f"{size / 1e6:.1f} MB" for size in sizes))
     app, asked = add_dashboard(create_app(fleet, anyone_may_read=True)), f"nodes=n[0-{nodes - 1}]"

@@ -24,21 +24,21 @@ import psutil
 from sqlalchemy import insert, select, update
 
 from preflight.analysis.stragglers.baselines import Series
-from preflight.analysis.stragglers.cohorts import cohort_of, summarise
+from preflight.analysis.stragglers.cohorts import build_cohort, summarise_samples
 from preflight.analysis.stragglers.columns import Member, Software
 from preflight.model.report import Inventory, Measurement, Report
 from preflight.model.settings import Settings
-from preflight.simulate.benchmarks import GPUS_PER_NODE, Values, samples_of, true_speeds
+from preflight.simulate.benchmarks import GPUS_PER_NODE, Values, draw_samples, draw_true_speeds
 from preflight_server.features.nodes import node_names
 from preflight_server.ingest.fleet import Fleet
-from preflight_server.store.cohorts import members
-from preflight_server.store.cohorts import results as judgements
-from preflight_server.store.cohorts.member_encoding import to_text
+from preflight_server.ingest.reports import ingest_report
+from preflight_server.store.cohorts import members, results
+from preflight_server.store.cohorts.member_encoding import encode_member
 from preflight_server.store.database import open_database
 from preflight_server.store.tables import cohorts
 from preflight_server.store.tables import members as members_table
-from preflight_server.tasks.analysis import Analyst
-from preflight_server.tasks.runner import CHORE_SECONDS
+from preflight_server.tasks.cohort_analysis import CohortAnalyser
+from preflight_server.tasks.runner import TASK_INTERVAL_SECONDS
 
 METRICS = [f"benchmark.{number}" for number in range(11)]
 GPUS = tuple(f"0000:{bus}5:00.0" for bus in range(GPUS_PER_NODE))
@@ -61,7 +61,7 @@ def report_of(number: int, speeds: Values) -> Report:
     measurements = [
         Measurement(metric=metric, component=gpu, unit="TFLOP/s", samples=samples)
         for metric, row in zip(METRICS, speeds, strict=True)
-        for gpu, samples in zip(GPUS, samples_of(random, row).tolist(), strict=True)
+        for gpu, samples in zip(GPUS, draw_samples(random, row).tolist(), strict=True)
     ]
     return Report.model_validate(
         {"schema": 1, "id": uuid.uuid4(), "node": f"n{number}", "time": datetime.now(timezone.utc)}
@@ -71,13 +71,13 @@ def report_of(number: int, speeds: Values) -> Report:
 
 
 def histories() -> Values:
-    cohort = cohort_of(Measurement(metric="any", samples=[TYPICAL]), None)
-    speeds, rows = true_speeds(random, POOL_NODES, TYPICAL, SPREAD), []
+    cohort = build_cohort(Measurement(metric="any", samples=[TYPICAL]), None)
+    speeds, rows = draw_true_speeds(random, POOL_NODES, TYPICAL, SPREAD), []
     speeds[::1000] *= SLOW
-    for runs in np.stack([samples_of(random, speeds) for _ in range(3)], axis=1).tolist():
+    for runs in np.stack([draw_samples(random, speeds) for _ in range(3)], axis=1).tolist():
         series = Series()
         for samples in runs:
-            series = series.after(summarise(cohort, samples, 0))
+            series = series.with_run(summarise_samples(cohort, samples, 0))
         rows.append(series)
     return np.array(rows)
 
@@ -86,7 +86,7 @@ def fill(fleet: Fleet, nodes: int) -> None:
     """One node reports, and the others are written after its pattern."""
     if node_names(fleet):
         sys.exit("the database is not empty")
-    fleet.ingest(report_of(0, np.full((len(METRICS), len(GPUS)), TYPICAL)))
+    ingest_report(fleet, report_of(0, np.full((len(METRICS), len(GPUS)), TYPICAL)))
     pool = histories()
     with fleet.database.write() as connection:
         for pattern in connection.execute(select(members_table)).mappings().all():
@@ -94,7 +94,11 @@ def fill(fleet: Fleet, nodes: int) -> None:
             for number in range(1, nodes):
                 software = Software(software_of(number))
                 member = Member(f"n{number}", GPUS, software, random.choice(pool, len(GPUS)))
-                own = {"node": member.node, "last_change": number + 1, "body": to_text(member)}
+                own = {
+                    "node": member.node,
+                    "last_change": number + 1,
+                    "body": encode_member(member),
+                }
                 rows.append({**pattern, **own})
             connection.execute(insert(members_table), rows)
         connection.execute(update(cohorts).values(changes=nodes))
@@ -102,8 +106,8 @@ def fill(fleet: Fleet, nodes: int) -> None:
 
 def speeds_of(fleet: Fleet, number: int) -> Values:
     with fleet.database.read() as connection:
-        results = judgements.results_of(connection, [f"n{number}"])[f"n{number}"]
-    by_part = {(result.metric, result.component): result.value for result in results}
+        latest_results = results.load_latest_results(connection, [f"n{number}"])[f"n{number}"]
+    by_part = {(result.metric, result.component): result.value for result in latest_results}
     return np.array([[by_part[metric, gpu] for gpu in GPUS] for metric in METRICS])
 
 
@@ -141,10 +145,10 @@ def seconds_to_verdict(fleet: Fleet, number: int) -> float:
     speeds, name = speeds_of(fleet, number), f"n{number}"
     speeds[-1, 3] *= SLOW
     report, start = report_of(number, speeds), time.perf_counter()
-    fleet.ingest(report)
+    ingest_report(fleet, report)
     while time.perf_counter() < start + 60:
         with fleet.database.read() as connection:
-            suspects = judgements.suspects_of(connection, [name])[name]
+            suspects = results.load_suspects(connection, [name])[name]
         if any(each.reason.startswith(f"{METRICS[-1]} {GPUS[3]}") for each in suspects):
             return time.perf_counter() - start
         time.sleep(0.02)
@@ -154,25 +158,27 @@ def seconds_to_verdict(fleet: Fleet, number: int) -> float:
 def recording_seconds(fleet: Fleet, number: int) -> float:
     report = report_of(number, speeds_of(fleet, number))
     with fleet.database.write() as connection:
-        return timed(lambda: members.record(connection, report, {*METRICS}, report.inventory, 1))[0]
+        return timed(
+            lambda: members.add_report(connection, report, {*METRICS}, report.inventory, 1)
+        )[0]
 
 
 def measure(fleet: Fleet, reports: int) -> None:
-    Analyst(fleet).judge()  # so that the slow GPUs are known, as they are at a restart
+    CohortAnalyser(fleet).analyse()  # so that the slow GPUs are known, as they are at a restart
     recording = [recording_seconds(fleet, number) for number in range(1, 21)]
     print(f"recording a report: median {statistics.median(recording) * 1000:.1f} ms")
 
-    analyst, process = Analyst(fleet), psutil.Process()
+    analyser, process = CohortAnalyser(fleet), psutil.Process()
     with repeating(burst, BURST_SECONDS):
         objects = len(gc.get_objects())
-        seconds, cpu = timed(analyst.judge)
+        seconds, cpu = timed(analyser.analyse)
     print(f"first round: {seconds:.1f} s, {cpu:.1f} s of CPU")
     print(f"objects added for the collector: {len(gc.get_objects()) - objects:,}")
 
     verdicts, start = [], time.perf_counter()
     with (
         repeating(burst, BURST_SECONDS) as bursts,
-        repeating(analyst.judge, CHORE_SECONDS) as rounds,
+        repeating(analyser.analyse, TASK_INTERVAL_SECONDS) as rounds,
     ):
         for index in range(reports):
             time.sleep(max(start + index * REPORT_SECONDS - time.perf_counter(), 0))

@@ -26,7 +26,7 @@ def one_start() -> tuple[float, float, float, float]:
 
 def importing_the_server() -> float:
     began = time.monotonic()
-    subprocess.run([sys.executable, "-c", "import preflight_cli.loopback"], check=True)
+    subprocess.run([sys.executable, "-c", "import preflight_cli.local_server"], check=True)
     return time.monotonic() - began
 
 

@@ -19,14 +19,14 @@ from dataclasses import dataclass
 import numpy as np
 from peer_rules import RULES, Flags
 
-from preflight.analysis.stragglers.cohorts import cohort_of, summarise
-from preflight.analysis.stragglers.offline import Comparer
+from preflight.analysis.stragglers.cohorts import build_cohort, summarise_samples
+from preflight.analysis.stragglers.offline import InMemoryCohort
 from preflight.model.report import Measurement
-from preflight.simulate.benchmarks import GPUS_PER_NODE, Values, samples_of, true_speeds
+from preflight.simulate.benchmarks import GPUS_PER_NODE, Values, draw_samples, draw_true_speeds
 
 NAMED, BLOCKED = "Preflight names", "Preflight blocks"
 TFLOPS = 680  # so that node_smoke's fixed floor of 600 is 12% below a typical GPU
-GEMM = cohort_of(Measurement(metric="gemm.bf16", unit="TFLOP/s", samples=[TFLOPS]), None)
+GEMM = build_cohort(Measurement(metric="gemm.bf16", unit="TFLOP/s", samples=[TFLOPS]), None)
 SIZES = (8, 16, 64, 512, 4096)
 SPREADS = (0.001, 0.006, 0.012, 0.02)
 BAD_SHARES = (0.02, 0.1, 0.3)
@@ -56,19 +56,19 @@ class Fleet:
         self.random = random
         # In turn: a bad node has one slow GPU or eight; a node's GPUs are independent or alike.
         slow_gpus, shared = (1, GPUS_PER_NODE)[variant % 2], (0, 0.5)[variant // 2 % 2]
-        self.healthy = true_speeds(random, case.nodes, TFLOPS, case.spread, shared)
+        self.healthy = draw_true_speeds(random, case.nodes, TFLOPS, case.spread, shared)
         slow = np.zeros((case.nodes, GPUS_PER_NODE), bool)
         bad_nodes = max(int(case.bad_share * case.nodes), case.bad_share > 0)
         slow[random.permutation(case.nodes)[:bad_nodes], :slow_gpus] = True
         self.slow: Flags = slow.ravel()
-        self.comparer = Comparer(GEMM)
+        self.comparer = InMemoryCohort(GEMM)
         self.ticks = itertools.count(1)
         self.ever = {rule: np.zeros(slow.size, bool) for rule in (NAMED, BLOCKED, *RULES)}
 
     def run(self, loss: float) -> None:
         """Every node is measured, and those that a rule suspects are measured again."""
         speeds = self.healthy * (1 - loss * self.slow)
-        first, second = samples_of(self.random, speeds), samples_of(self.random, speeds)
+        first, second = draw_samples(self.random, speeds), draw_samples(self.random, speeds)
         everyone = self.random.permutation(len(speeds) // GPUS_PER_NODE).tolist()
         suspects = self._measure(first, everyone)
         if suspects:
@@ -83,8 +83,10 @@ class Fleet:
         rows = samples.tolist()
         for node in nodes:
             gpus, at = range(node * GPUS_PER_NODE, (node + 1) * GPUS_PER_NODE), next(self.ticks)
-            self.comparer.add(f"n{node}", {str(g): summarise(GEMM, rows[g], at) for g in gpus}, {})
-        found = self.comparer.judge().stragglers
+            self.comparer.add(
+                f"n{node}", {str(g): summarise_samples(GEMM, rows[g], at) for g in gpus}, {}
+            )
+        found = self.comparer.evaluate().stragglers
         self.ever[NAMED][[int(each.component) for each in found if each.confirmed]] = True
         self.ever[BLOCKED][[int(each.component) for each in found if each.blocks]] = True
         return [int(each.component) for each in found if not each.confirmed]

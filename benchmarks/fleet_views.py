@@ -23,17 +23,18 @@ from preflight.analysis.drift import find_drift
 from preflight.model.comparisons import Drift
 from preflight.model.report import Inventory
 from preflight.model.settings import Settings
-from preflight.simulate.fabric import MadeUpFabric, leaves_of
+from preflight.simulate.fabric import SimulatedFabric, leaf_switches
 from preflight_dashboard.app import add_dashboard
 from preflight_server.app import create_app
-from preflight_server.features.comparisons import drift_of
+from preflight_server.features.comparisons import load_drift
 from preflight_server.features.nodes import node_names
 from preflight_server.http.serving import listen, serving
 from preflight_server.ingest.fabric_runs import ingest_run
 from preflight_server.ingest.fleet import NODES_AT_ONCE, Fleet
+from preflight_server.ingest.reports import ingest_reports
 from preflight_server.store import nodes, topology
 from preflight_server.store.database import open_database
-from preflight_server.store.reports import Draft
+from preflight_server.store.reports import PreparedReport
 
 ODD_SHARE = 0.02  # of the nodes, for each piece of software
 RUN_NODES, RAILS, LEAF = 4096, 8, 32
@@ -52,19 +53,19 @@ def populate(fleet: Fleet, count: int) -> None:
     """No two whole inventories are the same."""
     reports, chance = Reports(), random.Random(0)
 
-    def draft(number: int) -> Draft:
+    def draft(number: int) -> PreparedReport:
         report = json.loads(reports.checks(number))
         inventory = report["inventory"]
         inventory["numa_nodes"][0]["memory_bytes"] = 2**40 + number
         inventory["software"] |= {
             name: "other" for name in inventory["software"] if chance.random() < ODD_SHARE
         }
-        return Draft.of(Report.model_validate(report))
+        return PreparedReport.from_report(Report.model_validate(report))
 
     for start in range(0, count, 50):
         drafts = [draft(number) for number in range(start, min(start + 50, count))]
         with fleet.database.write() as connection:
-            fleet.take_in(connection, drafts)
+            ingest_reports(fleet, connection, drafts)
 
 
 def drift_from_every_node(fleet: Fleet) -> list[Drift]:
@@ -78,12 +79,12 @@ def drift_from_every_node(fleet: Fleet) -> list[Drift]:
 
 
 def measure_drift(fleet: Fleet) -> None:
-    if drift_of(fleet) != drift_from_every_node(fleet):
+    if load_drift(fleet) != drift_from_every_node(fleet):
         sys.exit("the two ways of finding drift disagree")
     with fleet.database.read() as connection:
-        kinds = len(list(nodes.by_configuration(connection)))
+        kinds = len(list(nodes.group_by_configuration(connection)))
     ours, baseline = (
-        milliseconds(lambda: drift_of(fleet)),
+        milliseconds(lambda: load_drift(fleet)),
         milliseconds(lambda: drift_from_every_node(fleet), 3),
     )
     print(
@@ -94,7 +95,7 @@ def measure_drift(fleet: Fleet) -> None:
 
 def measure_switches(fleet: Fleet) -> None:
     with fleet.database.write() as connection:
-        topology.save_file(connection, leaves_of(nodes.names(connection), LEAF))
+        topology.save_file(connection, leaf_switches(nodes.list_names(connection), LEAF))
     with fleet.database.read() as connection:
         print(f"every node's switches: {milliseconds(lambda: topology.load(connection)):.0f} ms")
 
@@ -102,7 +103,7 @@ def measure_switches(fleet: Fleet) -> None:
 def measure_fabric_page(fleet: Fleet) -> None:
     names, rails = node_names(fleet, limit=RUN_NODES), [f"ionic_{rail}" for rail in range(RAILS)]
     losses: dict[str | tuple[str, str], float] = {(name_of(40), rails[3]): 0.5, name_of(70): 1}
-    run = MadeUpFabric(names, rails, leaves_of(names, LEAF), losses, stray_share=0.02).run()
+    run = SimulatedFabric(names, rails, leaf_switches(names, LEAF), losses, stray_share=0.02).run()
     ingest_run(fleet, run)
     print(f"a run of {len(names):,} nodes, with {sum(len(r.tests) for r in run.rails):,} tests:")
     app = add_dashboard(create_app(fleet, anyone_may_read=True))

@@ -16,13 +16,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from statistics import median
 
-from preflight.analysis.allreduce_model import Curve, fit_alpha_beta
-from preflight.bench.logs import read_log
+from preflight.analysis.allreduce_model import TimeCurve, fit_alpha_beta
+from preflight.bench.logs import parse_log
 from preflight.model.benchmarks import bus_factor
-from preflight.model.units import MIB, size
+from preflight.model.units import MIB, format_size
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
-from tests.support.fabric import ON_RAILS, RAILS, Job, fabric_of
+from tests.support.fabric import ON_RAILS, RAILS, FabricJob, rail_network
 from tests.support.processes import PREFLIGHT, Processes, free_port, preflight, run
 
 MEGABITS, MEASURED_NODES = 30, 4
@@ -51,7 +51,7 @@ for nodes, size in json.loads(sys.argv[1]):
 def lab() -> None:
     with (
         tempfile.TemporaryDirectory() as folder,
-        fabric_of(max(nodes for nodes, _ in CASES)) as (head, hosts),
+        rail_network(max(nodes for nodes, _ in CASES)) as (head, hosts),
         Processes(Path(folder)) as processes,
     ):
         for host in hosts:
@@ -61,7 +61,7 @@ def lab() -> None:
         _, server = processes.start_server("--host", head.address, launcher=head.launcher, env=env)
         token = preflight("token", "create", "--role", "tester", env=env).stdout.strip()
         env = {"PREFLIGHT_SERVER": server, "PREFLIGHT_TOKEN": token}
-        Job.on_hosts(processes, hosts[:MEASURED_NODES], *ON_RAILS, env=env).wait()
+        FabricJob.on_hosts(processes, hosts[:MEASURED_NODES], *ON_RAILS, env=env).wait()
 
         group = {"WORLD_SIZE": len(hosts), "MASTER_ADDR": hosts[0].address}
         group |= {"MASTER_PORT": free_port(), "GLOO_SOCKET_IFNAME": ",".join(RAILS)}
@@ -79,7 +79,7 @@ def lab() -> None:
             answer = json.loads(run(*head.launcher, PREFLIGHT, *ask, env=env).stdout)
             said = answer["allreduce"]["seconds"]
             cells = f"{said * 1e3:.0f} ms | {real * 1e3:.0f} ms | {said / real - 1:+.1%}"
-            print(f"| {nodes} | {size(count)} | {cells} |")
+            print(f"| {nodes} | {format_size(count)} | {cells} |")
 
 
 def sweeps(captures: Path) -> Iterator[tuple[bool, list[tuple[int, float]]]]:
@@ -89,7 +89,7 @@ def sweeps(captures: Path) -> Iterator[tuple[bool, list[tuple[int, float]]]]:
         chosen = (each for each in archive if each.name.endswith("-002.log"))
         texts |= {each.name: file.read() for each in chosen if (file := archive.extractfile(each))}
     for name, text in texts.items():
-        for logged in read_log(text.decode(errors="replace"), name):
+        for logged in parse_log(text.decode(errors="replace"), name):
             rows = [row for row in logged.rows if row.value >= LEAST_GBS]
             if logged.metric == "allreduce.busbw" and len(rows) > 1:
                 factor = bus_factor("allreduce", int(logged.params["ranks"]))
@@ -104,7 +104,7 @@ def logs(captures: Path) -> None:
     for spans_nodes, points in sweeps(captures):
         for first in (0, 1):
             fitted, judged = points[first::2], points[1 - first :: 2]
-            curve, line = Curve(fitted), fit_alpha_beta(fitted)
+            curve, line = TimeCurve(fitted), fit_alpha_beta(fitted)
             if not line:
                 continue
             for count, real in judged:

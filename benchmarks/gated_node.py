@@ -14,7 +14,7 @@ from pathlib import Path
 
 import psutil
 
-from preflight.simulate.node import MadeUpNode, make_node
+from preflight.simulate.node import SimulatedNode, make_node
 
 REPO = Path(__file__).parents[1]
 PREFLIGHT = str(Path(sys.executable).with_name("preflight"))
@@ -28,7 +28,7 @@ ENVIRONMENT = {
 
 @dataclass(frozen=True)
 class GatedNode:
-    hardware: MadeUpNode
+    hardware: SimulatedNode
     agent: psutil.Process
     hooks_environment: dict[str, str]
 

@@ -17,10 +17,10 @@ import time
 import psutil
 from gated_node import GatedNode, Lab
 
-from preflight.checks.runner import SPACING_MICROSECONDS, WINDOW_MICROSECONDS
+from preflight.checks.runner import HISTORY_MICROSECONDS, HISTORY_STEP_MICROSECONDS
 
-WINDOW_SECONDS = (WINDOW_MICROSECONDS + SPACING_MICROSECONDS) / 1e6
-IMPORTS = "import preflight_cli.main, preflight_agent.service, preflight_agent.hooks.listener"
+WINDOW_SECONDS = (HISTORY_MICROSECONDS + HISTORY_STEP_MICROSECONDS) / 1e6
+IMPORTS = "import preflight_cli.main, preflight_agent.service, preflight_agent.hook_listener"
 
 
 def megabytes(process: psutil.Process) -> float:

@@ -16,13 +16,13 @@ from dataclasses import dataclass
 import numpy as np
 from peer_rules import Flags, superbench
 
-from preflight.analysis.stragglers.cohorts import cohort_of, summarise
-from preflight.analysis.stragglers.offline import Comparer
+from preflight.analysis.stragglers.cohorts import build_cohort, summarise_samples
+from preflight.analysis.stragglers.offline import InMemoryCohort
 from preflight.model.report import Measurement
-from preflight.simulate.benchmarks import GPUS_PER_NODE, Values, samples_of, true_speeds
+from preflight.simulate.benchmarks import GPUS_PER_NODE, Values, draw_samples, draw_true_speeds
 
 TFLOPS = 680
-GEMM = cohort_of(Measurement(metric="gemm.bf16", unit="TFLOP/s", samples=[TFLOPS]), None)
+GEMM = build_cohort(Measurement(metric="gemm.bf16", unit="TFLOP/s", samples=[TFLOPS]), None)
 RULES = "Preflight", "SuperBench"
 SPREADS = 0.003, 0.023  # of healthy GPUs, in the first cluster and the last
 
@@ -49,7 +49,7 @@ class Cluster:
     def __init__(self, seed: int, nodes: int, spread: float) -> None:
         self.random, self.nodes, self._spread = np.random.default_rng(seed), nodes, spread
         self._shared = (0, 0.5)[seed % 2]  # of the variance, that a node's GPUs have in common
-        self._healthy = true_speeds(self.random, nodes, TFLOPS, spread, self._shared)
+        self._healthy = draw_true_speeds(self.random, nodes, TFLOPS, spread, self._shared)
         self._healthy = self._healthy.reshape(nodes, GPUS_PER_NODE)
         self.serials = np.arange(self._healthy.size).reshape(self._healthy.shape)
         self.version, self._software = np.zeros(nodes, int), np.ones(nodes)
@@ -83,7 +83,7 @@ class Cluster:
         speeds = self._healthy[node] * self._software[node] * (1 - WARM_LOSS * self._is_warm[node])
         if node in self.faults:
             speeds[self.faults[node].gpus] *= 1 - LOSS
-        return samples_of(self.random, speeds)
+        return draw_samples(self.random, speeds)
 
     def _upgrade(self, day: int) -> None:
         number, day = divmod(day, UPGRADE_EVERY)
@@ -98,7 +98,7 @@ class Cluster:
         self._software[due] *= 1 + self._effect * self.random.normal(1, 0.1, len(due))
 
     def _swap(self, node: int, gpus: list[int]) -> None:
-        fresh = true_speeds(self.random, 1, TFLOPS, self._spread, self._shared)
+        fresh = draw_true_speeds(self.random, 1, TFLOPS, self._spread, self._shared)
         self._healthy[node, gpus] = fresh[gpus]
         self.serials[node, gpus] += self.serials.size
 
@@ -111,7 +111,11 @@ class Trial:
     """Both rules at work on one cluster, and their scores."""
 
     def __init__(self, cluster: Cluster) -> None:
-        self._cluster, self._comparer, self._clock = cluster, Comparer(GEMM), itertools.count(1)
+        self._cluster, self._comparer, self._clock = (
+            cluster,
+            InMemoryCohort(GEMM),
+            itertools.count(1),
+        )
         self._medians = np.full((2, cluster.nodes, GPUS_PER_NODE), np.nan)  # the last two runs'
         self._last_version = np.zeros(cluster.nodes, int)
         self._blocked = {rule: set[int]() for rule in RULES}
@@ -132,7 +136,10 @@ class Trial:
         cluster, seen_twice = self._cluster, []
         for node in sorted(nodes):
             samples, at = cluster.measure(node), next(self._clock)
-            runs = {str(gpu): summarise(GEMM, row, at) for gpu, row in enumerate(samples.tolist())}
+            runs = {
+                str(gpu): summarise_samples(GEMM, row, at)
+                for gpu, row in enumerate(samples.tolist())
+            }
             serials = {str(gpu): str(serial) for gpu, serial in enumerate(cluster.serials[node])}
             self._comparer.add(str(node), runs, {"amdgpu": str(cluster.version[node])}, serials)
             self._medians[:, node] = np.median(samples, axis=1), self._medians[0, node]
@@ -152,7 +159,7 @@ class Trial:
         return suspects
 
     def _judge(self) -> set[int]:
-        found = self._comparer.judge().stragglers
+        found = self._comparer.evaluate().stragglers
         self._blocked["Preflight"] = {int(each.node) for each in found if each.blocks}
         latest, previous = (_superbench(medians) for medians in self._medians)
         self._blocked["SuperBench"] = _nodes(latest & previous)

@@ -17,10 +17,10 @@ from dataclasses import dataclass
 
 from pairing_rules import RULES, Blame
 
-from preflight.analysis.fabric.attribution import attribute
-from preflight.model.fabric import USUAL_ROUNDS, PairTest
+from preflight.analysis.fabric.attribution import attribute_faults
+from preflight.model.fabric import DEFAULT_ROUNDS, PairTest
 from preflight.model.settings import MIN_LOSS_PCT
-from preflight.simulate.fabric import MadeUpFabric, leaves_of, node_names
+from preflight.simulate.fabric import SimulatedFabric, leaf_switches, node_names
 
 OURS = "Preflight"
 SIZES = (16, 64, 256, 1024, 4096)
@@ -37,7 +37,7 @@ class Scenario:
     bad_share: float = 0.02
     stray_share: float = 0.1
     partner_share: float = 1
-    rounds: int = USUAL_ROUNDS
+    rounds: int = DEFAULT_ROUNDS
     rails: int = 1
     uplink: str = ""  # "known" or "hidden": one leaf's is slow
 
@@ -59,17 +59,17 @@ SCENARIOS = (
 )
 
 
-def made_up(scenario: Scenario, size: int, seed: int) -> tuple[MadeUpFabric, set[str]]:
+def made_up(scenario: Scenario, size: int, seed: int) -> tuple[SimulatedFabric, set[str]]:
     chance, nodes = random.Random(f"{size} {seed}"), node_names(size)
     rails = [f"ionic_{number}" for number in range(scenario.rails)]
     bad = [node for node in nodes if chance.random() < scenario.bad_share]
     losses: dict[str | tuple[str, str], float] = {
         (node, chance.choice(rails)): chance.uniform(*LOSSES) for node in bad
     }
-    fabric = MadeUpFabric(
+    fabric = SimulatedFabric(
         nodes,
         rails,
-        switches=leaves_of(nodes, LEAF) if scenario.uplink else {},
+        switches=leaf_switches(nodes, LEAF) if scenario.uplink else {},
         losses=losses | ({"leaf1": chance.uniform(*LOSSES)} if scenario.uplink else {}),
         partner_share=scenario.partner_share,
         stray_share=scenario.stray_share,
@@ -82,7 +82,7 @@ def made_up(scenario: Scenario, size: int, seed: int) -> tuple[MadeUpFabric, set
 def trial(scenario: Scenario, size: int, seed: int) -> dict[str, Counter[str]]:
     fabric, bad = made_up(scenario, size, seed)
     run = fabric.run(scenario.rounds, knows_switches=scenario.uplink != "hidden")
-    verdict = attribute(run, MIN_LOSS_PCT)
+    verdict = attribute_faults(run, MIN_LOSS_PCT)
     blames: dict[str, Blame] = {OURS: ({c.node for c in verdict.culprits if c.node}, run.rounds)}
     if scenario.rails == 1 and size % 2 == 0:
         blames |= {name: rule(fabric) for name, rule in RULES.items()}
@@ -135,11 +135,11 @@ def figures(total: Counter[str]) -> str:
 def print_time(size: int, rails: int) -> None:
     """Ours, beside the time that it takes merely to make up the measurements."""
     fabric, _ = made_up(Scenario("", rails=rails), size, seed=0)
-    fabric.switches = leaves_of(fabric.nodes, 32)
+    fabric.switches = leaf_switches(fabric.nodes, 32)
     start = time.process_time()
     run = fabric.run()
     planned = time.process_time()
-    attribute(run, MIN_LOSS_PCT)
+    attribute_faults(run, MIN_LOSS_PCT)
     attributed = time.process_time()
     tests: list[PairTest] = [
         fabric.measure(rail.name, test.first, test.second, test.round)

@@ -20,8 +20,8 @@ from itertools import groupby, product
 from pathlib import Path
 from typing import NamedTuple
 
-from preflight.analysis.offenders import DAY, WEIGHTS, Fault, Weights, rank
-from preflight.policy.incidents import SAME_FAULT_SECONDS
+from preflight.analysis.offenders import DAY, WEIGHTS, Fault, Weights, rank_by_risk
+from preflight.policy.fault_counting import SAME_FAULT_SECONDS
 
 NODES, TOP, TARGET = 400, 20, 0.28
 
@@ -68,7 +68,7 @@ def days_of(events: Sequence[Event]) -> Iterator[Day]:
 
 
 def shipped(day: Day, weights: Weights = WEIGHTS) -> dict[str, float]:
-    return {each.node: each.risk for each in rank(day.faults, {}, day.start, weights)}
+    return {each.node: each.risk for each in rank_by_risk(day.faults, {}, day.start, weights)}
 
 
 def plain_count(day: Day) -> Counter[str]:

@@ -7,26 +7,26 @@ import random
 from collections.abc import Callable
 from statistics import median
 
-from preflight.simulate.fabric import MadeUpFabric
+from preflight.simulate.fabric import SimulatedFabric
 
 PASS_MARK = 0.9  # of the true speed: between every healthy test and every slow one
 
 Blame = tuple[set[str], int]  # the nodes, and how many rounds it took
 
 
-def dlrover(fabric: MadeUpFabric) -> Blame:
+def dlrover(fabric: SimulatedFabric) -> Blame:
     """As shipped: a node's better time of the two rounds is over twice the median."""
     best, rounds = _dlrover_speeds(fabric)
     least = median(best.values()) / 2
     return {node for node in best if best[node] < least}, rounds
 
 
-def dlrover_tuned(fabric: MadeUpFabric) -> Blame:
+def dlrover_tuned(fabric: SimulatedFabric) -> Blame:
     best, rounds = _dlrover_speeds(fabric)
     return {node for node in best if best[node] < PASS_MARK * fabric.gbs}, rounds
 
 
-def health_scanner(fabric: MadeUpFabric) -> Blame:
+def health_scanner(fabric: SimulatedFabric) -> Blame:
     """Random pairs; each node of a failed pair is tested once more, with one that passed."""
     chance, least = random.Random(fabric.seed), PASS_MARK * fabric.gbs
     nodes = chance.sample(fabric.nodes, len(fabric.nodes))
@@ -40,7 +40,7 @@ def health_scanner(fabric: MadeUpFabric) -> Blame:
     return {node for node in suspects if second[node] < least}, 2
 
 
-def _dlrover_speeds(fabric: MadeUpFabric) -> tuple[dict[str, float], int]:
+def _dlrover_speeds(fabric: SimulatedFabric) -> tuple[dict[str, float], int]:
     """Neighbours first, then the fastest with the slowest."""
     first = _measure(fabric, fabric.nodes[::2], fabric.nodes[1::2], 1)
     ranked, half = sorted(first, key=first.__getitem__), len(first) // 2
@@ -49,14 +49,14 @@ def _dlrover_speeds(fabric: MadeUpFabric) -> tuple[dict[str, float], int]:
 
 
 def _measure(
-    fabric: MadeUpFabric, these: list[str], those: list[str], number: int
+    fabric: SimulatedFabric, these: list[str], those: list[str], number: int
 ) -> dict[str, float]:
     pairs = zip(these, those, strict=True)
     tests = [fabric.measure(fabric.rails[0], *pair, number) for pair in pairs]
     return {node: test.gbs for test in tests for node in (test.first, test.second)}
 
 
-RULES: dict[str, Callable[[MadeUpFabric], Blame]] = {
+RULES: dict[str, Callable[[SimulatedFabric], Blame]] = {
     "DLRover": dlrover,
     "DLRover, tuned": dlrover_tuned,
     "cluster-health-scanner": health_scanner,

@@ -15,9 +15,9 @@ from collections.abc import Callable
 
 from gated_node import Lab
 
-from preflight.checks.pcie.bus_probe import DEVICES
+from preflight.checks.pcie.bus_probe import PCI_DEVICES
 from preflight.simulate.host import NUMA_NODE_KIB
-from preflight.simulate.node import MadeUpNode, gpu_address
+from preflight.simulate.node import SimulatedNode, gpu_address
 
 
 def measure(command: list[str], environment: dict[str, str]) -> float:
@@ -30,10 +30,10 @@ def measure(command: list[str], environment: dict[str, str]) -> float:
     return seconds
 
 
-def stir(node: MadeUpNode, turn: int) -> None:
+def stir(node: SimulatedNode, turn: int) -> None:
     for slot in range(8):
         moving = {"temp2_input": 42_000 + turn % 9 * 1000, "power1_input": 140_000_000 + turn}
-        node.write(f"{DEVICES}/{gpu_address(slot)}/hwmon/hwmon0", moving)
+        node.write(f"{PCI_DEVICES}/{gpu_address(slot)}/hwmon/hwmon0", moving)
     memory = f"MemTotal: {2 * NUMA_NODE_KIB} kB\nMemAvailable: {2_300_000_000 - turn} kB"
     node.write("/proc", {"meminfo": memory, "uptime": f"{864_000 + turn}.00 6000000.00"})
     with node.path("/dev/kmsg").open("a") as log:

@@ -41,12 +41,12 @@ from preflight_server.app import create_app
 from preflight_server.features.nodes import node_names
 from preflight_server.http.serving import listen, serving, tune_interpreter
 from preflight_server.ingest.fleet import NODES_AT_ONCE, Fleet
-from preflight_server.store import node_status
-from preflight_server.store import topology as switches
+from preflight_server.ingest.reports import ingest_report, ingest_reports
+from preflight_server.store import node_status, topology
 from preflight_server.store.cohorts import results
-from preflight_server.store.cohorts.member_encoding import gist_text, to_text
+from preflight_server.store.cohorts.member_encoding import encode_member, encode_summary
 from preflight_server.store.database import open_database
-from preflight_server.store.reports import Draft
+from preflight_server.store.reports import PreparedReport
 from preflight_server.store.tables import cohorts, members
 
 LEAF, SPINE = 32, 16
@@ -69,7 +69,7 @@ def wait_until_judged(fleet: Fleet) -> None:
     for _ in range(600):
         time.sleep(1)
         with fleet.database.read() as connection:
-            if not (results.stale(connection) or node_status.due_for_review(connection, 0, 1)):
+            if not (results.find_stale(connection) or node_status.find_due(connection, 0, 1)):
                 return
     sys.exit("the fleet was not judged within ten minutes")
 
@@ -79,11 +79,15 @@ def fill(fleet: Fleet, nodes: int) -> None:
     if node_names(fleet):
         sys.exit("the database is not empty")
     first = report_of(0, np.full((len(METRICS), len(GPUS)), TYPICAL))
-    fleet.ingest(first)
+    ingest_report(fleet, first)
     for start in range(0, nodes, NODES_AT_ONCE):
         batch = range(start, min(start + NODES_AT_ONCE, nodes))
         with fleet.database.write() as connection:
-            fleet.take_in(connection, [Draft.of(check_of(number, first)) for number in batch])
+            ingest_reports(
+                fleet,
+                connection,
+                [PreparedReport.from_report(check_of(number, first)) for number in batch],
+            )
     pool = histories()
     with fleet.database.write() as connection:
         for pattern in connection.execute(select(members)).mappings().all():
@@ -91,7 +95,10 @@ def fill(fleet: Fleet, nodes: int) -> None:
             for number in range(1, nodes):
                 name, runs = f"n{number}", random.choice(pool, len(GPUS))
                 software = Software(software_of(number), software_of(number))
-                texts = to_text(Member(name, GPUS, software, runs)), gist_text(name, runs.tolist())
+                texts = (
+                    encode_member(Member(name, GPUS, software, runs)),
+                    encode_summary(name, runs.tolist()),
+                )
                 own = {"node": name, "last_change": number + 1, "body": texts[0], "gist": texts[1]}
                 rows.append({**pattern, **own})
             connection.execute(insert(members), rows)
@@ -153,7 +160,7 @@ def measure(fleet: Fleet, client: httpx.Client, nodes: int, count: int) -> None:
 
     def run_benchmarks() -> None:
         number = int(random.integers(nodes))
-        fleet.ingest(report_of(number, speeds_of(fleet, number)))
+        ingest_report(fleet, report_of(number, speeds_of(fleet, number)))
 
     print(f"with a benchmark report every {REPORT_SECONDS} s, which the server judges:")
     with repeating(run_benchmarks, REPORT_SECONDS):
@@ -172,11 +179,11 @@ def main() -> None:
         tempfile.TemporaryDirectory() as folder,
         open_database(arguments.db or f"sqlite:///{folder}/server.db") as database,
     ):
-        write_topology(topology := Path(folder, "topology.conf"), arguments.nodes)
-        fleet = Fleet(database, Settings(topology=topology, silent_after=86400))
+        write_topology(found_topology := Path(folder, "topology.conf"), arguments.nodes)
+        fleet = Fleet(database, Settings(topology=found_topology, silent_after=86400))
         fill(fleet, arguments.nodes)
         with database.write() as connection:
-            switches.save_file(connection, read_topology(topology))
+            topology.save_file(connection, read_topology(found_topology))
         tune_interpreter()
         with (
             serving(create_app(fleet, anyone_may_read=True), listen("127.0.0.1", 0)) as address,

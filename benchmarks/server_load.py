@@ -25,9 +25,10 @@ from preflight import Report
 from preflight.model.settings import Settings
 from preflight_server.features.nodes import node_names
 from preflight_server.ingest.fleet import Fleet
+from preflight_server.ingest.reports import ingest_reports
 from preflight_server.store import tables
 from preflight_server.store.database import Database, open_database
-from preflight_server.store.reports import Draft
+from preflight_server.store.reports import PreparedReport
 from preflight_server.store.tokens import create_token, create_tokens
 
 INTERVAL, BENCH_INTERVAL = 60, 6 * 3600
@@ -123,9 +124,11 @@ class Site:
     def _take_in(self, make: Callable[[int], bytes], nodes: range) -> None:
         for start in range(0, len(nodes), 50):
             texts = map(make, nodes[start : start + 50])
-            drafts = [Draft.of(Report.model_validate_json(text)) for text in texts]
+            drafts = [
+                PreparedReport.from_report(Report.model_validate_json(text)) for text in texts
+            ]
             with self.database.write() as connection:
-                self._fleet.take_in(connection, drafts)
+                ingest_reports(self._fleet, connection, drafts)
 
 
 def unit_costs(site: Site, port: int, bare: int) -> tuple[float, float]:

@@ -19,13 +19,13 @@ from preflight.analysis.slow_job.diagnosis import diagnose
 from preflight.model.questions.slow_job import JobQuestion, JobRun
 from preflight.model.report import JobEvent, Report
 from preflight.model.settings import Settings
-from preflight.model.units import moment
-from preflight.simulate.jobs import SPAN, Noise, made_up_job
-from preflight_server.features.slow_job import diagnosis_of, samples_for
+from preflight.model.units import to_datetime
+from preflight.simulate.job_telemetry import SPAN, Noise, simulate_job
+from preflight_server.features.slow_job import diagnose_job, samples_per_node
 from preflight_server.http.serving import tune_interpreter
 from preflight_server.ingest.fleet import Fleet
-from preflight_server.store import jobs
-from preflight_server.store import reports as history
+from preflight_server.ingest.reports import ingest_reports
+from preflight_server.store import jobs, reports
 from preflight_server.store.database import open_database
 
 JOB = JobRun(id="7", user=None, name=None, nodes="", node_count=0, start=0, end=None, run=1, runs=1)
@@ -35,10 +35,10 @@ ROUNDS, REPEATS = 8, 3
 def accuracy(nodes_in_all: int) -> None:
     luck = random.Random(9)
     for size in (2, 8, 64, 1024):
-        count, samples = min(max(nodes_in_all // size, 20), 500), samples_for(size)
+        count, samples = min(max(nodes_in_all // size, 20), 500), samples_per_node(size)
 
         def excluded(loss: float, times: int, size: int = size, n: int = samples) -> list[str]:
-            made = (made_up_job(luck, size, n, Noise(), loss) for _ in range(times))
+            made = (simulate_job(luck, size, n, Noise(), loss) for _ in range(times))
             return [diagnose(JOB, nodes, SPAN, {}).exclude for nodes in made]
 
         line = (
@@ -52,27 +52,30 @@ def accuracy(nodes_in_all: int) -> None:
 
 
 def speed(count: int, url: str) -> None:
-    reports, names = Reports(), [name_of(number) for number in range(count)]
+    stored_reports, names = Reports(), [name_of(number) for number in range(count)]
     tune_interpreter()
     with open_database(url) as database:
         fleet = Fleet(database, Settings())
         for minute in range(ROUNDS):
             with database.write() as connection:
-                texts = [reports.checks(number) for number in range(count)]
-                drafts = (history.Draft.of(Report.model_validate_json(t), t) for t in texts)
+                texts = [stored_reports.checks(number) for number in range(count)]
+                drafts = (
+                    reports.PreparedReport.from_report(Report.model_validate_json(t), t)
+                    for t in texts
+                )
                 for draft in drafts:
-                    fleet.take_in(connection, [draft])
+                    ingest_reports(fleet, connection, [draft])
                 now = fleet.clock()
                 for name in () if minute else names:
-                    start = JobEvent(job="7", event="start", time=moment(now))
+                    start = JobEvent(job="7", event="start", time=to_datetime(now))
                     jobs.append(connection, name, [start], now, 0)
 
         def last_reports() -> None:
             with database.read() as connection:
                 for name in names:
-                    history.page(connection, name, 1, None)
+                    reports.load_page(connection, name, 1, None)
 
-        ours = _time("diagnosis", lambda: diagnosis_of(fleet, "7", JobQuestion()))
+        ours = _time("diagnosis", lambda: diagnose_job(fleet, "7", JobQuestion()))
         print(f"ratio {ours / _time('reading one whole report of each node', last_reports):.2f}")
 
 

@@ -22,12 +22,13 @@ from preflight.model.settings import Settings
 from preflight_dashboard.app import add_dashboard
 from preflight_dashboard.pages.node.measurements import MAX_REPORTS, load_measurements
 from preflight_server.app import create_app
-from preflight_server.features.comparisons import judgement_of
+from preflight_server.features.comparisons import load_straggler_analysis
 from preflight_server.http.serving import listen, serving
 from preflight_server.ingest.fleet import Fleet
+from preflight_server.ingest.reports import ingest_report
 from preflight_server.store import uptime
 from preflight_server.store.database import open_database
-from preflight_server.tasks.analysis import Analyst
+from preflight_server.tasks.cohort_analysis import CohortAnalyser
 
 SWEPT_NODES = 60
 REPEATS = 21
@@ -42,12 +43,12 @@ def run(fleet: Fleet, number: int) -> None:
     with fleet.database.write() as connection:
         uptime.beat(connection, fleet.clock())
     report = report_of(number, speeds_of(fleet, number))
-    fleet.ingest(report.model_copy(update={"measurements": report.measurements + SWEEPS}))
+    ingest_report(fleet, report.model_copy(update={"measurements": report.measurements + SWEEPS}))
 
 
-def share_of_binning(analyst: Analyst) -> float:
+def share_of_binning(analyser: CohortAnalyser) -> float:
     with cProfile.Profile() as profile:
-        analyst.judge()
+        analyser.analyse()
     spent = pstats.Stats(profile).get_stats_profile().func_profiles
     return spent["distribution_of"].cumtime / spent["judge"].cumtime
 
@@ -63,11 +64,11 @@ def timed(name: str, work: Callable[[], object]) -> float:
 
 
 def measure(fleet: Fleet) -> None:
-    (analyst := Analyst(fleet)).judge()
+    (analyser := CohortAnalyser(fleet)).analyse()
     for number in [*range(SWEPT_NODES), *[0] * MAX_REPORTS]:
         run(fleet, number)
-    print(f"working out the bins: {share_of_binning(analyst):.0%} of a round of judging")
-    print(f"slow parts: {len(judgement_of(fleet).stragglers):,}")
+    print(f"working out the bins: {share_of_binning(analyser):.0%} of a round of judging")
+    print(f"slow parts: {len(load_straggler_analysis(fleet).stragglers):,}")
     app = add_dashboard(create_app(fleet, anyone_may_read=True))
     with (
         serving(app, listen("127.0.0.1", 0)) as address,

@@ -11,11 +11,11 @@ from pathlib import Path
 from preflight.machine.private_files import make_private_folder, open_private
 from preflight.model.api import Receipt
 from preflight.model.errors import PreflightError
-from preflight.policy.latched_faults import Part
-from preflight_agent import own_drain
-from preflight_agent.agent import Agent
-from preflight_agent.hooks.gate import SingleFlight
-from preflight_agent.hooks.listener import is_agent_listening
+from preflight.policy.latched_faults import FindingKey
+from preflight_agent.hook_handler import SingleFlight
+from preflight_agent.hook_listener import is_agent_listening
+from preflight_agent.loop.agent import Agent
+from preflight_agent.reporting import node_drain
 
 DEADLINE_SECONDS = 45.0  # Slurm kills the program at 60
 MAX_DEBOUNCE_SECONDS = 15.0
@@ -72,17 +72,17 @@ def _run_cycle(agent: Agent, deadline: float) -> Receipt | None:
     first_conditions, elapsed = _failed_conditions(receipt), time.monotonic() - start
     pause = min(agent.settings.debounce, MAX_DEBOUNCE_SECONDS) if first_conditions else 0
     if not agent.pending_tests.may_clear:
-        pause = max(pause, own_drain.HOOK_SECONDS)
+        pause = max(pause, node_drain.HOOK_SECONDS)
     if pause and time.monotonic() + pause + elapsed + SYNC_DRAIN_SECONDS < deadline:
         time.sleep(pause)
         report, receipt = agent.report(agent.checks.run_all())
     seen_once = _failed_conditions(receipt) - first_conditions
     is_unconfirmed = receipt and seen_once and len(seen_once) == len(receipt.concerns)
-    agent.tend(report, None if is_unconfirmed else receipt)
+    agent.sync_drain(report, None if is_unconfirmed else receipt)
     return receipt
 
 
-def _failed_conditions(receipt: Receipt | None) -> set[Part]:
+def _failed_conditions(receipt: Receipt | None) -> set[FindingKey]:
     """Return the drain causes that could be gone at the next check run."""
     causes = receipt.concerns if receipt else []
     return {(cause.check, cause.component) for cause in causes if not cause.is_lasting}

@@ -9,7 +9,7 @@ from typing import Generic, TypeVar
 from pydantic import ValidationError
 
 from preflight.machine.private_files import make_private_folder, open_private
-from preflight.model.report import Record
+from preflight.model.record import Record
 from preflight_agent.log_once import RecurringError
 
 TEMP_SUFFIX = ".new"
@@ -19,7 +19,7 @@ RecordT = TypeVar("RecordT", bound=Record)
 log = logging.getLogger(__name__)
 
 
-class Memo(Generic[RecordT]):
+class StateFile(Generic[RecordT]):
     """One record in a JSON file. With no folder, nothing is read or written."""
 
     def __init__(self, folder: Path | None, name: str, default: RecordT) -> None:

@@ -11,9 +11,9 @@ from pathlib import Path
 
 from preflight.machine.private_files import make_private_folder
 from preflight.model.errors import PreflightError
-from preflight.model.report import clip
+from preflight.model.record import clip
 from preflight.model.settings import DEFAULT_CONFIG
-from preflight.model.units import duration
+from preflight.model.units import format_duration
 
 OFF_FILE = "off"
 PAUSE_FILE = "pause"
@@ -77,7 +77,7 @@ def why_paused(state_dir: Path) -> str | None:
         remaining = math.inf
     if not math.isfinite(remaining):
         return "paused until `preflight resume`"
-    return f"paused for another {duration(remaining)}" if remaining > 0 else None
+    return f"paused for another {format_duration(remaining)}" if remaining > 0 else None
 
 
 def pause(state_dir: Path, seconds: float | None) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 from preflight.model.errors import PreflightError
 
 
-def refuse_unless_free(paths: Iterable[Path], may_replace: bool) -> None:
+def check_writable(paths: Iterable[Path], may_replace: bool) -> None:
     """Raise an error unless each path can be written as a plain file."""
     for path in paths:
         if not os.path.isdir(path.parent):
@@ -19,7 +19,7 @@ def refuse_unless_free(paths: Iterable[Path], may_replace: bool) -> None:
             raise PreflightError(f"{path} exists; name a new file, or pass --force to replace it")
 
 
-def write_whole(path: Path, content: bytes, may_replace: bool) -> None:
+def write_atomically(path: Path, content: bytes, may_replace: bool) -> None:
     """Write a file so that it appears complete or not at all."""
     try:
         with tempfile.TemporaryDirectory(prefix=".preflight-", dir=path.parent) as folder:
@@ -34,7 +34,7 @@ def write_whole(path: Path, content: bytes, may_replace: bool) -> None:
             try:
                 os.link(draft, path)  # which, unlike a rename, fails if the name has been taken
             except OSError:  # or if the file system has no links
-                refuse_unless_free([path], may_replace)
+                check_writable([path], may_replace)
                 draft.replace(path)
     except OSError as error:
         raise PreflightError(f"cannot write {path}: {error.strerror}") from error

@@ -9,8 +9,8 @@ from pydantic import ValidationError
 from preflight.model import hostlist
 from preflight.model.api import MatchedNames
 from preflight.model.errors import PreflightError
-from preflight.model.report import Record, clip
-from preflight_agent.server_client import Client
+from preflight.model.record import Record, clip
+from preflight_agent.reporting.client import Client
 from preflight_cli import options
 from preflight_cli.settings import load_settings
 

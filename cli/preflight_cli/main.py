@@ -17,10 +17,10 @@ from typing import Any, NoReturn, TextIO
 import click
 
 from preflight.model.errors import PreflightError
-from preflight.model.report import visible
+from preflight.model.record import strip_invisible
 from preflight.version import __version__
-from preflight_cli import errors
-from preflight_cli.registry import LazyCommands, listings
+from preflight_cli import error_advice
+from preflight_cli.command_registry import LazyCommands, listings
 
 # The headings of `--help`. A command's module names one in its HELP_SECTION.
 SECTIONS = {
@@ -69,7 +69,7 @@ def _handling_os_errors() -> Iterator[None]:
     except BrokenPipeError:
         raise click.exceptions.Exit(PIPE_CLOSED) from None  # quietly, as `| head` expects
     except OSError as error:
-        raise errors.from_os_error(error) or error from error
+        raise error_advice.from_os_error(error) or error from error
 
 
 @click.group(
@@ -90,7 +90,7 @@ def preflight() -> None:
     if not gc.isenabled():  # `__main__` turned it off until the command had been imported
         gc.freeze()
         gc.enable()
-    for warning in errors.misspelt_variables():
+    for warning in error_advice.misspelt_variables():
         click.echo(f"preflight: {warning}", err=True)
 
 
@@ -117,7 +117,7 @@ def run(arguments: Sequence[str]) -> int:
         command = error.ctx.command_path if error.ctx else "preflight"
         return _print_error(f"{' '.join(error.format_message().split())} (see `{command} --help`)")
     except PreflightError as error:
-        return _print_error(errors.with_fix(error))
+        return _print_error(error_advice.with_fix(error))
     except (click.Abort, KeyboardInterrupt):
         return _print_error("interrupted", INTERRUPTED)
     except Exception as error:
@@ -149,7 +149,9 @@ def _filter_invisible_characters(stream: TextIO) -> None:
     write = stream.write
 
     def filtered(text: str) -> int:
-        return write(visible(text) if isinstance(text, str) else text)  # click tries bytes first
+        return write(
+            strip_invisible(text) if isinstance(text, str) else text
+        )  # click tries bytes first
 
     stream.write = filtered  # type: ignore[method-assign]
 

@@ -9,7 +9,7 @@ from pydantic import field_validator
 from preflight.model.errors import PreflightError
 from preflight.model.settings import DEFAULT_CONFIG, Settings
 from preflight.model.toml_files import read_toml, validate
-from preflight.policy.modes import check_pattern
+from preflight.policy.enforcement import validate_check_pattern
 
 
 class _CheckedSettings(Settings):
@@ -21,7 +21,7 @@ class _CheckedSettings(Settings):
     @field_validator("observe", "enforce")
     @classmethod
     def _match_known_checks(cls, patterns: list[str]) -> list[str]:
-        return [check_pattern(pattern) for pattern in patterns]
+        return [validate_check_pattern(pattern) for pattern in patterns]
 
 
 def load_settings(**flags: Any) -> Settings:

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator, Mapping
 from datetime import datetime
 
 from preflight.model import hostlist
-from preflight.model.questions.acceptance import Acceptance, AcceptanceNode, aimed
-from preflight.model.report import visible
+from preflight.model.questions.acceptance import Acceptance, AcceptanceNode, fill_in_nodes
+from preflight.model.record import strip_invisible
 
 COLUMNS = (
     *("node", "verdict", "simulated", "kind", "subject", "part", "result", "value", "unit"),
@@ -20,7 +20,7 @@ FORMULA_PREFIXES = tuple("=+-@\uff1d\uff0b\uff0d\uff20")
 Row = dict[str, object]
 
 
-def as_csv(answer: Acceptance, give_way: Callable[[], None] = lambda: None) -> bytes:
+def render_csv(answer: Acceptance, give_way: Callable[[], None] = lambda: None) -> bytes:
     """Return the report as CSV, with the byte-order mark that Excel needs to read UTF-8.
 
     `give_way` is called often, so that a server can let admission requests go first.
@@ -48,7 +48,7 @@ def _node_rows(answer: Acceptance, node: AcceptanceNode) -> Iterator[Row]:
     yield {"kind": "node", "result": node.verdict, "time": node.last_report, "detail": summary}
     for remark in node.remarks:
         row: Row = {"kind": "remark", "subject": remark.check, "part": remark.component}
-        remedy = aimed(remark, node.name).remedy
+        remedy = fill_in_nodes(remark, node.name).remedy
         yield row | {"result": remark.kind, "detail": remark.message, "remedy": remedy}
     for run in node.runs:
         benchmark = answer.benchmarks[run.benchmark]
@@ -88,7 +88,7 @@ def _format_row(row: Mapping[str, object]) -> Row:
 def _format_cell(value: object) -> object:
     """Format a value for a cell. Text that a spreadsheet would run gets a leading apostrophe."""
     if isinstance(value, str):
-        text = visible(value)
+        text = strip_invisible(value)
         return f"'{text}" if text.lstrip().startswith(FORMULA_PREFIXES) else text
     if isinstance(value, datetime):
         return f"{value:%Y-%m-%dT%H:%M:%SZ}"

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from preflight.model import hostlist
 from preflight.model.questions.acceptance import Acceptance, AcceptanceNode
-from preflight.model.report import Inventory, visible
+from preflight.model.record import strip_invisible
+from preflight.model.report import Inventory
 from preflight_dashboard.templating import templates
 
 COLUMNS_PER_TABLE = 9
@@ -20,7 +21,7 @@ class Cell(NamedTuple):
     outcome: str
 
 
-def as_html(answer: Acceptance, give_way: Callable[[], None] = lambda: None) -> bytes:
+def render_html(answer: Acceptance, give_way: Callable[[], None] = lambda: None) -> bytes:
     """Return the report as HTML.
 
     `give_way` is called often, so that a server can let admission requests go first.
@@ -43,7 +44,7 @@ def as_html(answer: Acceptance, give_way: Callable[[], None] = lambda: None) -> 
     for piece in pieces:
         give_way()
         page.append(piece)
-    return visible("".join(page)).encode(errors="replace")
+    return strip_invisible("".join(page)).encode(errors="replace")
 
 
 def _node_cells(answer: Acceptance, node: AcceptanceNode) -> dict[int, Cell]:

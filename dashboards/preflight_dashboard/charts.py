@@ -6,7 +6,7 @@ from itertools import cycle
 from typing import Any, NamedTuple
 
 from preflight.model.comparisons import Straggler
-from preflight.model.units import moment, size
+from preflight.model.units import format_size, to_datetime
 from preflight_dashboard.templating import format_number
 from preflight_server.features.comparisons import CohortResult, Sweep
 
@@ -185,7 +185,7 @@ def curves(result: CohortResult, sweep: Sweep) -> Figure:
             "type": "log",
             "title": {"text": "message size"},
             "tickvals": ticks,
-            "ticktext": [size(tick) for tick in ticks],
+            "ticktext": [format_size(tick) for tick in ticks],
         },
         "yaxis": {"title": {"text": unit}, "rangemode": "tozero"},
     }
@@ -212,7 +212,7 @@ def _curve_trace(
         "x": list(curve),
         "y": list(curve.values()),
         "text": [
-            f"{_escape(name)}: {format_number(value)} {unit} at {size(size_bytes)}"
+            f"{_escape(name)}: {format_number(value)} {unit} at {format_size(size_bytes)}"
             for size_bytes, value in curve.items()
         ],
         "hoverinfo": "text",
@@ -294,7 +294,7 @@ def _padded_range(values: Sequence[float], share: float, default: float = 1) -> 
 
 
 def _format_time(time: float) -> str:
-    return f"{moment(time):%Y-%m-%d %H:%M:%S}"
+    return f"{to_datetime(time):%Y-%m-%d %H:%M:%S}"
 
 
 def _truncate(text: str, max_length: int = 28) -> str:

@@ -11,11 +11,11 @@ from pydantic import ValidationError
 
 from preflight.model import hostlist
 from preflight.model.errors import PreflightError
-from preflight.model.questions.question import QuestionError
-from preflight.model.report import Record
+from preflight.model.questions.common import QuestionError
+from preflight.model.record import Record
 from preflight_dashboard.rendering import page_router, redirect, render
 from preflight_dashboard.session import AnyForm, TheViewer, Viewer
-from preflight_server.http.auth import TheFleet
+from preflight_server.http.auth import FleetDep
 
 MAX_QUERY_LENGTH = 4000  # short enough for any proxy
 HOST_LIST_FIELDS = "nodes", "spares"
@@ -48,7 +48,7 @@ class QuestionPage(Generic[Question]):
     path: str
     template: str
     model: type[Question]
-    answer: Callable[[TheFleet, Question], object]
+    answer: Callable[[FleetDep, Question], object]
     inputs: Mapping[str, ConvertedInput] = field(default_factory=dict)
 
     def router(self) -> APIRouter:

@@ -9,11 +9,11 @@ from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import HTMLResponse, RedirectResponse
 from fastapi.routing import APIRoute
 
-from preflight.model.report import visible
+from preflight.model.record import strip_invisible
 from preflight_dashboard.session import Viewer
 from preflight_dashboard.templating import templates
 from preflight_server.features.drains import load_notices
-from preflight_server.http.errors import REFUSED, explain
+from preflight_server.http.errors import EXPECTED_ERRORS, describe_error
 
 # plotly.js adds an empty <style>, and fills it by script.
 EMPTY_STYLE_HASH = "'sha256-47DEQpj8HBSa+/TImW+5JCeuQeRkm5NMpJWZG3hSuFU='"
@@ -38,7 +38,7 @@ def render(viewer: Viewer, template: str, status: int = 200, **values: Any) -> R
         "is_live": status == 200 and viewer.request.method == "GET",
         "notices": None if skip_notices else load_notices(viewer.fleet),
     }
-    page = visible(templates.get_template(template).render(values | common)).encode()
+    page = strip_invisible(templates.get_template(template).render(values | common)).encode()
     etag = f'"{hashlib.blake2b(page, digest_size=12).hexdigest()}"'
     # The browser's clock may be wrong, and the page shows times relative to now.
     headers = PAGE_HEADERS | {"ETag": etag, "X-Server-Time": f"{viewer.fleet.clock():.0f}"}
@@ -62,7 +62,7 @@ class PageRoute(APIRoute):
         async def handler(request: Request) -> Response:
             try:
                 return await handle(request)
-            except REFUSED as error:
+            except EXPECTED_ERRORS as error:
                 return await run_in_threadpool(_error_page, request, error)
 
         return handler
@@ -75,7 +75,7 @@ def page_router() -> APIRouter:
 
 def _error_page(request: Request, error: Exception) -> Response:
     """Show the sign-in form for a 401, and the error's message otherwise."""
-    status, cause, _ = explain(request, error)
+    status, cause, _ = describe_error(request, error)
     if status == 401:
         path = f"{request.url.path[1:]}?{request.url.query}".removesuffix("?")
         next_page = path if request.method == "GET" else ""

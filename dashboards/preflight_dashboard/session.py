@@ -8,7 +8,7 @@ from urllib.parse import parse_qsl
 from fastapi import Depends, HTTPException, Request
 
 from preflight_server.features.sessions import Identity, anonymous_identity, find_session
-from preflight_server.http.auth import TheFleet
+from preflight_server.http.auth import FleetDep
 
 MAX_FIELDS = 32
 
@@ -22,9 +22,9 @@ class Viewer:
     secret: str = ""  # of the session; empty if the viewer has not signed in
 
     @property
-    def fleet(self) -> TheFleet:
+    def fleet(self) -> FleetDep:
         """Return the server's fleet, which every feature takes as its first argument."""
-        fleet: TheFleet = self.request.app.state.fleet
+        fleet: FleetDep = self.request.app.state.fleet
         return fleet
 
     @property
@@ -52,7 +52,7 @@ def cookie_name(request: Request) -> str:
     return f"preflight_{port}" if port.isascii() and port.isdigit() else "preflight"
 
 
-def _current_viewer(request: Request, fleet: TheFleet) -> Viewer:
+def _current_viewer(request: Request, fleet: FleetDep) -> Viewer:
     viewer = Viewer(request, anonymous_identity(request))
     secret = request.cookies.get(cookie_name(request))
     if secret and (identity := find_session(fleet, secret)):

@@ -4,7 +4,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from preflight.model import units
 from preflight.model.questions import forecast
-from preflight.model.questions.selection import merits_of
+from preflight.model.questions.selection import describe_selection
 
 
 def format_number(value: float) -> str:
@@ -20,20 +20,20 @@ templates = Environment(
     lstrip_blocks=True,
 )
 templates.filters |= {
-    "counted": units.counted,
-    "duration": units.duration,
+    "counted": units.format_count,
+    "duration": units.format_duration,
     "number": format_number,
-    "merits": merits_of,
-    "size": units.size,
+    "merits": describe_selection,
+    "size": units.format_size,
     "thousands": "{:,}".format,
 }
 # A forecast is worded as the command words it.
 templates.filters |= {
-    "precise_duration": forecast.span,
+    "precise_duration": forecast.format_precise_duration,
     "allreduce_text": forecast.allreduce_detail,
     "failures_title": forecast.failures_heading,
     "failures_text": forecast.failures_detail,
     "checkpoint_title": forecast.checkpoint_heading,
     "checkpoint_text": forecast.checkpoint_detail,
-    "slowest_text": forecast.shortfall,
+    "slowest_text": forecast.slowest_part_detail,
 }

@@ -37,7 +37,7 @@ def fit_alpha_beta(points: Sequence[tuple[float, float]]) -> AlphaBeta | None:
     return AlphaBeta(max(mean_time - slope * mean_size, 0), 1 / slope)
 
 
-class Curve:
+class TimeCurve:
     """Time as a function of message size, interpolated linearly between the measured sizes.
 
     One line for all sizes would miss the middle ones, where the library changes protocol.
@@ -77,10 +77,10 @@ class Curve:
 
 
 @dataclass(frozen=True)
-class Group:
+class MeasuredAllReduce:
     """A measured all-reduce, from which others are predicted."""
 
-    curve: Curve
+    curve: TimeCurve
     nodes: int
     ranks: int
     backend: str | None

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from preflight.model.benchmarks import FLOOR_BYTES, Floor, spec_of
+from preflight.model.benchmarks import FLOOR_BYTES, Floor, spec_for_metric
 from preflight.model.fabric import FabricRun
 from preflight.model.report import GpuInfo, Measurement
 
@@ -43,7 +43,7 @@ def two_node_floor(run: FabricRun) -> float | None:
 
 
 def _workload_floor(measurement: Measurement) -> Floor | None:
-    spec, params = spec_of(measurement.metric), measurement.params
+    spec, params = spec_for_metric(measurement.metric), measurement.params
     if spec is None or spec.floor is None:
         return None
     work = params.get("bytes"), params.get("ranks"), params.get("nodes", 1)

@@ -6,21 +6,24 @@ from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Literal, NamedTuple
 
-from preflight.analysis.allreduce_model import Curve, Group
+from preflight.analysis.allreduce_model import MeasuredAllReduce, TimeCurve
 from preflight.model import hostlist, units
 from preflight.model.benchmarks import bus_factor
-from preflight.model.fabric import Culprit, Verdict
+from preflight.model.fabric import FabricVerdict, FaultyPart
 from preflight.model.questions.forecast import AllReduceForecast, SlowestMember
 
-WITHIN = "allreduce.busbw"
-COMPUTING: dict[str, Literal["compute", "memory"]] = {"gemm.bf16": "compute", "hbm.copy": "memory"}
+IN_NODE_METRIC = "allreduce.busbw"
+COMPUTE_METRICS: dict[str, Literal["compute", "memory"]] = {
+    "gemm.bf16": "compute",
+    "hbm.copy": "memory",
+}
 MAX_EXTRAPOLATION = 4  # times the measured size or number of nodes, without a caution
 LATENCY_BOUND_BYTES = 2**16  # smaller sizes take about as long
 GB = 1e9
-LEAST_GBS = 1e-9  # a lower speed means that no data moved
+MIN_GBS = 1e-9  # a lower speed means that no data moved
 
 
-class Part(NamedTuple):
+class PartValue(NamedTuple):
     """One part's measured value."""
 
     value: float
@@ -29,14 +32,14 @@ class Part(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Speeds:
+class SpeedSummary:
     """A summary of the set's latest runs of one workload. Higher is better."""
 
     metric: str
     unit: str
     parts: int
     typical: float
-    slowest_part: Part
+    slowest_part: PartValue
 
     def slowest(
         self, work: Literal["compute", "memory", "communication"], cost: float | None = None
@@ -54,22 +57,22 @@ class Speeds:
 
 
 @dataclass(frozen=True)
-class Run:
+class PastFabricRun:
     """A fabric run in which some nodes of the set took part."""
 
     backend: str
     bytes: int  # of its pair tests
-    verdict: Verdict
+    verdict: FabricVerdict
     latest_for: Collection[str]  # the nodes of the set that no later run has tested
 
     @property
     def rails(self) -> dict[str, float]:
         """The typical speed in GB/s of each rail that worked."""
         typical = {rail.name: rail.typical_gbs or 0 for rail in self.verdict.rails}
-        return {name: gbs for name, gbs in typical.items() if gbs > LEAST_GBS}
+        return {name: gbs for name, gbs in typical.items() if gbs > MIN_GBS}
 
     @property
-    def final_allreduce(self) -> Group | None:
+    def final_allreduce(self) -> MeasuredAllReduce | None:
         """The all-reduce across all nodes that ended the run, if it succeeded."""
         allreduce = self.verdict.baseline
         if (
@@ -79,18 +82,20 @@ class Run:
             or not allreduce.ranks >= allreduce.nodes > 1
         ):
             return None
-        if not allreduce.gbs or allreduce.gbs < LEAST_GBS:
+        if not allreduce.gbs or allreduce.gbs < MIN_GBS:
             return None
         largest = (
             allreduce.bytes,
             allreduce.bytes * bus_factor("allreduce", allreduce.ranks) / (allreduce.gbs * GB),
         )
         smaller = [point for point in allreduce.smaller if point[0] < allreduce.bytes]
-        return Group(Curve([*smaller, largest]), allreduce.nodes, allreduce.ranks, self.backend)
+        return MeasuredAllReduce(
+            TimeCurve([*smaller, largest]), allreduce.nodes, allreduce.ranks, self.backend
+        )
 
 
 @dataclass
-class Outlook:
+class CommunicationForecast:
     """The communication forecast, its slowest members, and what it does not cover."""
 
     allreduce: AllReduceForecast | None = None
@@ -98,29 +103,33 @@ class Outlook:
     unseen: list[str] = field(default_factory=list)
 
 
-def slowest_at_computing(speeds: Mapping[str, Speeds]) -> list[SlowestMember]:
+def slowest_compute_parts(speeds: Mapping[str, SpeedSummary]) -> list[SlowestMember]:
     """Return the slowest part at compute and at memory bandwidth, where there are several parts."""
     return [
         speeds[metric].slowest(work)
-        for metric, work in COMPUTING.items()
+        for metric, work in COMPUTE_METRICS.items()
         if metric in speeds and speeds[metric].parts > 1
     ]
 
 
-def within_a_node(group: Group, size: int) -> Outlook:
+def forecast_within_node(group: MeasuredAllReduce, size: int) -> CommunicationForecast:
     """Forecast an all-reduce of `size` bytes within one node."""
     source = f"its own benchmark, {_format_sizes(group)}"
-    return Outlook(_forecast(group, size, 1, 1, source, []))
+    return CommunicationForecast(_forecast(group, size, 1, 1, source, []))
 
 
-def between_nodes(nodes: int, size: int, runs: Sequence[Run], within: Speeds | None) -> Outlook:
+def forecast_between_nodes(
+    nodes: int, size: int, runs: Sequence[PastFabricRun], within: SpeedSummary | None
+) -> CommunicationForecast:
     """Forecast an all-reduce of `size` bytes across this many nodes.
 
     `runs` are of one backend, the newest first. `within` is the nodes' own all-reduce speed. The
     measured all-reduce is slowed by the set's worst rail or worst node, whichever costs more.
     """
-    if not (run := nearest(runs, nodes)):
-        return Outlook(unseen=["The links between these nodes, as all their fabric tests failed."])
+    if not (run := choose_run(runs, nodes)):
+        return CommunicationForecast(
+            unseen=["The links between these nodes, as all their fabric tests failed."]
+        )
     # With gloo a node is one rank, so nothing crosses the links within it.
     within = None if run.backend == "gloo" else within
     typical_within = within.typical if within else math.inf
@@ -131,8 +140,10 @@ def between_nodes(nodes: int, size: int, runs: Sequence[Run], within: Speeds | N
         if fault.node in fabric_run.latest_for
     ]
     worst = min(slow, key=_remaining_share, default=None)
-    if worst and _remaining_share(worst) < LEAST_GBS:
-        return Outlook(unseen=[f"The all-reduce time, as it would not finish: {worst}."])
+    if worst and _remaining_share(worst) < MIN_GBS:
+        return CommunicationForecast(
+            unseen=[f"The all-reduce time, as it would not finish: {worst}."]
+        )
 
     typical = min(_rail_bandwidth(run, []), typical_within)
     rail_slowdown = typical / min(_rail_bandwidth(run, slow), typical_within)
@@ -146,7 +157,8 @@ def between_nodes(nodes: int, size: int, runs: Sequence[Run], within: Speeds | N
     else:
         group, scale = _group_from_pairs(run, typical), 1
         source = (
-            f"pairs of nodes on {units.counted(len(run.rails), 'rail')}, {_format_sizes(group)}"
+            f"pairs of nodes on {units.format_count(len(run.rails), 'rail')}, "
+            f"{_format_sizes(group)}"
         )
         cautions.append(
             "Only pairs of nodes were measured. An all-reduce across all of them is usually slower."
@@ -157,17 +169,19 @@ def between_nodes(nodes: int, size: int, runs: Sequence[Run], within: Speeds | N
     )
     cost = forecast.seconds / group.seconds(size, nodes, scale) - 1
     if worst and rail_slowdown >= node_slowdown:
-        return Outlook(forecast, [_slowest_rail(worst, cost)])
-    return Outlook(forecast, [within.slowest("communication", cost)] if within else [])
+        return CommunicationForecast(forecast, [_slowest_rail(worst, cost)])
+    return CommunicationForecast(
+        forecast, [within.slowest("communication", cost)] if within else []
+    )
 
 
-def nearest(runs: Sequence[Run], nodes: int) -> Run | None:
+def choose_run(runs: Sequence[PastFabricRun], nodes: int) -> PastFabricRun | None:
     """Choose the run to extrapolate from.
 
     That is the newest with a final all-reduce, unless an older one is far nearer in node count.
     """
 
-    def distance(run: Run) -> float:
+    def distance(run: PastFabricRun) -> float:
         group = run.final_allreduce
         if not group:
             return math.inf
@@ -176,11 +190,11 @@ def nearest(runs: Sequence[Run], nodes: int) -> Run | None:
     return min((run for run in runs if run.rails), key=distance, default=None)
 
 
-def _remaining_share(culprit: Culprit) -> float:
+def _remaining_share(culprit: FaultyPart) -> float:
     return 1 - culprit.loss_pct / 100
 
 
-def _rail_bandwidth(run: Run, slow: Sequence[Culprit]) -> float:
+def _rail_bandwidth(run: PastFabricRun, slow: Sequence[FaultyPart]) -> float:
     """Return the bus bandwidth that the rails allow. A ring is as fast as its slowest link."""
     speeds = []
     for rail, gbs in run.rails.items():
@@ -194,15 +208,15 @@ def _rail_bandwidth(run: Run, slow: Sequence[Culprit]) -> float:
     return len(speeds) * min(speeds)  # each rail's rings carry an equal share, all at once
 
 
-def _group_from_pairs(run: Run, gbs: float) -> Group:
+def _group_from_pairs(run: PastFabricRun, gbs: float) -> MeasuredAllReduce:
     """Model the pair tests as an all-reduce on two nodes, with a GPU for each rail."""
     rails = 1 if run.backend == "gloo" else len(run.rails)
     size, ranks = run.bytes * rails, 2 * rails
     seconds = size * bus_factor("allreduce", ranks) / (gbs * GB)
-    return Group(Curve([(size, seconds)]), 2, ranks, run.backend)
+    return MeasuredAllReduce(TimeCurve([(size, seconds)]), 2, ranks, run.backend)
 
 
-def _shared_fault_cautions(runs: Sequence[Run]) -> Iterator[str]:
+def _shared_fault_cautions(runs: Sequence[PastFabricRun]) -> Iterator[str]:
     for run in runs:
         for fault in run.verdict.culprits:
             nodes = hostlist.expand(fault.nodes) if fault.nodes and not fault.node else []
@@ -213,7 +227,7 @@ def _shared_fault_cautions(runs: Sequence[Run]) -> Iterator[str]:
                 )
 
 
-def _slowest_rail(culprit: Culprit, cost: float) -> SlowestMember:
+def _slowest_rail(culprit: FaultyPart, cost: float) -> SlowestMember:
     return SlowestMember(
         work="communication",
         node=culprit.node or "",
@@ -227,7 +241,12 @@ def _slowest_rail(culprit: Culprit, cost: float) -> SlowestMember:
 
 
 def _forecast(
-    group: Group, size: int, nodes: int, slowdown: float, source: str, cautions: list[str]
+    group: MeasuredAllReduce,
+    size: int,
+    nodes: int,
+    slowdown: float,
+    source: str,
+    cautions: list[str],
 ) -> AllReduceForecast:
     seconds, ranks = group.seconds(size, nodes, slowdown), group.ranks_on(nodes)
     return AllReduceForecast(
@@ -241,7 +260,7 @@ def _forecast(
     )
 
 
-def _extrapolation_cautions(group: Group, size: int, nodes: int) -> Iterator[str]:
+def _extrapolation_cautions(group: MeasuredAllReduce, size: int, nodes: int) -> Iterator[str]:
     equivalent, sizes = group.equivalent_size(size, nodes), group.curve.sizes
     if nodes > MAX_EXTRAPOLATION * group.nodes:
         yield (
@@ -259,6 +278,6 @@ def _extrapolation_cautions(group: Group, size: int, nodes: int) -> Iterator[str
         yield "Only much larger sizes were measured, so the latency is uncertain and may be higher."
 
 
-def _format_sizes(group: Group) -> str:
+def _format_sizes(group: MeasuredAllReduce) -> str:
     ends = group.curve.sizes[0], group.curve.sizes[-1]
-    return "at " + " to ".join(dict.fromkeys(map(units.size, ends)))
+    return "at " + " to ".join(dict.fromkeys(map(units.format_size, ends)))

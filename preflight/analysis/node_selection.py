@@ -36,7 +36,7 @@ class Candidate(NamedTuple):
     switches: tuple[str, ...]  # its leaf first; none if they are not known
 
 
-def best_set(
+def choose_best_nodes(
     candidates: Iterable[Candidate],
     count: int,
     strength: Mapping[str, float],

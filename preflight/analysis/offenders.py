@@ -12,15 +12,15 @@ from typing import NamedTuple
 
 from preflight.model import hostlist
 from preflight.model.report import WHOLE_NODE
-from preflight.model.units import counted, duration
+from preflight.model.units import format_count, format_duration
 
 DAY = 86400
-WINDOW = 90 * DAY
+WINDOW_SECONDS = 90 * DAY
 RELAPSE_SECONDS = DAY
 SHOWN_CAUSES = 3
 
 
-class Stay(NamedTuple):
+class PartPeriod(NamedTuple):
     """A period in which one node reported one serial number."""
 
     node: str
@@ -29,31 +29,31 @@ class Stay(NamedTuple):
     is_replaced: bool = False  # by a part that was new to the node, not merely missing
 
 
-class Whereabouts(NamedTuple):
+class PartHistory(NamedTuple):
     """The nodes that one part has been in."""
 
-    stays: Sequence[Stay]  # the latest last
-    claimants: frozenset[str]  # the nodes that have reported it while another node did
+    periods: Sequence[PartPeriod]  # the latest last
+    conflicts: frozenset[str]  # the nodes that have reported it while another node did
 
 
-def whereabouts_of(stays: Sequence[Stay]) -> Whereabouts:
+def build_part_history(periods: Sequence[PartPeriod]) -> PartHistory:
     """Put a part's periods in order, and find the nodes whose periods overlap."""
-    by_start, claimants = sorted(stays, key=lambda period: period.began_at), set[str]()
-    latest: Stay | None = None
+    by_start, conflicts = sorted(periods, key=lambda period: period.began_at), set[str]()
+    latest: PartPeriod | None = None
     for period in by_start:
         if latest and latest.node != period.node and period.began_at <= latest.last_at:
-            claimants |= {latest.node, period.node}
+            conflicts |= {latest.node, period.node}
         if not latest or period.last_at > latest.last_at:
             latest = period
-    return Whereabouts(sorted(by_start, key=lambda period: period.last_at), frozenset(claimants))
+    return PartHistory(sorted(by_start, key=lambda period: period.last_at), frozenset(conflicts))
 
 
-def responsible_node(node: str, part: Whereabouts | None) -> str | None:
+def responsible_node(node: str, part: PartHistory | None) -> str | None:
     """Return the node that a part's fault on `node` counts against; None if it was replaced."""
     if part is None:
         return node
-    for period in reversed(part.stays):
-        if period.node == node or not part.claimants:
+    for period in reversed(part.periods):
+        if period.node == node or not part.conflicts:
             return None if period.is_replaced else period.node
     return node
 
@@ -82,7 +82,7 @@ class Fault(NamedTuple):
 
 
 @dataclass
-class Charges:
+class NodeRisk:
     """One node's risk, and the faults that count against it, the latest last."""
 
     node: str
@@ -90,30 +90,34 @@ class Charges:
     faults: list[Fault] = field(default_factory=list)
     relapses: int = 0
     # The faults that left with their part, each with the node that has the part now.
-    shed: list[tuple[Fault, str | None]] = field(default_factory=list)
+    departed_faults: list[tuple[Fault, str | None]] = field(default_factory=list)
 
 
-def rank(
+def rank_by_risk(
     faults: Iterable[Fault],
-    parts: Mapping[str, Whereabouts],
+    parts: Mapping[str, PartHistory],
     now: float,
     weights: Weights = WEIGHTS,
-) -> list[Charges]:
+) -> list[NodeRisk]:
     """Rank the nodes that had faults, the likeliest to fail first.
 
     Risk is the sum of a node's faults, each decaying with its age. A node whose faults have all
     left with their parts is still listed, last.
     """
-    by_node: dict[str, Charges] = {}
+    by_node: dict[str, NodeRisk] = {}
 
-    def risk_for(node: str) -> Charges:
-        return by_node.get(node) or by_node.setdefault(node, Charges(node))
+    def risk_for(node: str) -> NodeRisk:
+        return by_node.get(node) or by_node.setdefault(node, NodeRisk(node))
 
-    recent = (fault for fault in faults if fault.ended_at is None or fault.ended_at >= now - WINDOW)
+    recent = (
+        fault
+        for fault in faults
+        if fault.ended_at is None or fault.ended_at >= now - WINDOW_SECONDS
+    )
     for fault in sorted(recent, key=lambda fault: fault.began_at):
         responsible = responsible_node(fault.node, parts.get(fault.serial or ""))
         if responsible != fault.node:
-            risk_for(fault.node).shed.append((fault, responsible))
+            risk_for(fault.node).departed_faults.append((fault, responsible))
         if responsible:
             node_risk = risk_for(responsible)
             is_relapse = bool(node_risk.faults) and _is_relapse(fault, node_risk.faults[-1])
@@ -124,7 +128,7 @@ def rank(
     return sorted(by_node.values(), key=lambda node_risk: (-node_risk.risk, node_risk.node))
 
 
-def reasons_for(node_risk: Charges, parts: Mapping[str, Whereabouts]) -> list[str]:
+def explain_risk(node_risk: NodeRisk, parts: Mapping[str, PartHistory]) -> list[str]:
     """Explain a node's risk: its commonest faults, parts that moved, and relapses."""
     reasons = [*_cause_reasons(node_risk), *_moved_part_reasons(node_risk, parts)]
     if node_risk.relapses:
@@ -138,7 +142,7 @@ def _is_relapse(fault: Fault, last: Fault) -> bool:
     return last.ended_at is not None and 0 <= fault.began_at - last.ended_at <= RELAPSE_SECONDS
 
 
-def _cause_reasons(node_risk: Charges) -> Iterator[str]:
+def _cause_reasons(node_risk: NodeRisk) -> Iterator[str]:
     by_cause = defaultdict(list)
     for fault in reversed(node_risk.faults):
         if fault.node == node_risk.node:
@@ -152,27 +156,29 @@ def _cause_reasons(node_risk: Charges) -> Iterator[str]:
         if not is_over:
             ending = "and has not cleared"
         elif len(faults) > 1:
-            ending = f"for {duration(total_seconds)} in total"
+            ending = f"for {format_duration(total_seconds)} in total"
         else:
-            ending = f"for {duration(total_seconds)}"
+            ending = f"for {format_duration(total_seconds)}"
         yield f"{cause} failed {_format_times(len(faults))}, {ending}"
     if others := sum(len(by_cause[cause]) for cause in causes[SHOWN_CAUSES:]):
-        yield counted(others, "other fault")
+        yield format_count(others, "other fault")
 
 
-def _moved_part_reasons(node_risk: Charges, parts: Mapping[str, Whereabouts]) -> Iterator[str]:
+def _moved_part_reasons(node_risk: NodeRisk, parts: Mapping[str, PartHistory]) -> Iterator[str]:
     arrived = Counter((f.serial, f.node) for f in node_risk.faults if f.node != node_risk.node)
     for (serial, node), count in arrived.items():
-        yield f"{counted(count, 'fault')} moved here from {node} with part {serial}"
-    departed = Counter((fault.serial, responsible) for fault, responsible in node_risk.shed)
+        yield f"{format_count(count, 'fault')} moved here from {node} with part {serial}"
+    departed = Counter(
+        (fault.serial, responsible) for fault, responsible in node_risk.departed_faults
+    )
     for (serial, responsible), count in departed.items():
         if responsible:
-            yield f"{counted(count, 'fault')} moved to {responsible} with part {serial}"
+            yield f"{format_count(count, 'fault')} moved to {responsible} with part {serial}"
         else:
-            yield f"{counted(count, 'fault')} left with part {serial}, which was replaced"
+            yield f"{format_count(count, 'fault')} left with part {serial}, which was replaced"
     for serial in sorted({fault.serial for fault in node_risk.faults if fault.serial}):
-        if serial in parts and (claimants := parts[serial].claimants):
-            nodes = hostlist.fold(claimants)
+        if serial in parts and (conflicts := parts[serial].conflicts):
+            nodes = hostlist.fold(conflicts)
             yield f"{nodes} reported part {serial} at the same time, so no fault moves with it"
 
 

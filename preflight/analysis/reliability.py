@@ -11,15 +11,15 @@ ENOUGH_FAULTS = 5  # with fewer, an interval spans a factor of nine or more
 MIN_NODE_SECONDS = 86400
 
 
-class History(NamedTuple):
+class FaultCount(NamedTuple):
     """How many faults were seen, in how much observed time."""
 
     faults: int
     node_seconds: float
 
 
-def reliability_of(
-    nodes: int, own: History, fleet: History, checkpoint_seconds: float
+def estimate_reliability(
+    nodes: int, own: FaultCount, fleet: FaultCount, checkpoint_seconds: float
 ) -> Reliability | None:
     """Estimate the set's mean time between failures (MTBF) and its best checkpoint interval.
 
@@ -79,7 +79,7 @@ def poisson_interval(count: int) -> tuple[float, float]:
     ) if count else 0, _solve_poisson_mean(count, TAIL_PROBABILITY)
 
 
-def _can_use_fleet_rate(own: History, fleet: History) -> bool:
+def _can_use_fleet_rate(own: FaultCount, fleet: FaultCount) -> bool:
     """Return whether the set has too few faults of its own, and they fit the fleet's rate."""
     if own.faults >= ENOUGH_FAULTS or fleet.faults <= own.faults or not fleet.node_seconds:
         return False

@@ -20,7 +20,7 @@ from preflight.bench.process import POLL_SECONDS, EndReason, run_process
 from preflight.bench.worker.boot import python_arguments
 from preflight.bench.worker.pipes import MAX_LINE_BYTES, MESSAGE_PREFIX, InputBuffer
 from preflight.model.errors import PreflightError
-from preflight.model.report import clip
+from preflight.model.record import clip
 
 START_SECONDS = 180  # torch may load from a slow file system
 INSTALL_TORCH = "install PyTorch, or set bench_python to a Python that has it"

@@ -7,13 +7,14 @@ from threading import Event
 
 from preflight.bench.fork_client import ForkServer, Message, WorkerError, describe_exit
 from preflight.bench.outcome import passed, skipped
-from preflight.bench.plan import driver_order, torch_indices
+from preflight.bench.plan import gpu_runtime_order, torch_indices
 from preflight.bench.process import TORCH_ENVIRONMENT
 from preflight.checks.facts import Facts
-from preflight.model.report import MAX_TEXT, Finding, Status, clip
+from preflight.model.record import MAX_TEXT, clip
+from preflight.model.report import Finding, Status
 
 CHECK = "bench.liveness"
-ANSWER_SECONDS = 90  # from when torch has loaded; the GPUs' own libraries load after that
+TIMEOUT_SECONDS = 90  # from when torch has loaded; the GPUs' own libraries load after that
 REMEDY = "Check the kernel log, then reset the GPU or reboot. If it recurs, replace the GPU."
 # Errors that mean a torch build that does not fit this GPU, or memory that another process took.
 _NOT_A_GPU_FAULT = re.compile(
@@ -24,7 +25,7 @@ _NOT_A_GPU_FAULT = re.compile(
 )
 
 
-def try_gpus(
+def check_gpu_liveness(
     facts: Facts, addresses: Sequence[str], python: Sequence[str], cancel: Event
 ) -> list[Finding]:
     """Test the GPUs at these addresses, and return a finding for each, or none if cancelled.
@@ -51,11 +52,11 @@ def _test_gpus(
     server: ForkServer, facts: Facts, addresses: Sequence[str], version: str
 ) -> Iterator[tuple[str, Message]]:
     """Test all the GPUs at once, each in its own child, and yield each address with its result."""
-    deadline = time.monotonic() + ANSWER_SECONDS
+    deadline = time.monotonic() + TIMEOUT_SECONDS
     visible = server.visible_gpus(deadline)
     tested, calls = [], []
     for address in addresses:
-        if indices := torch_indices([address], visible, driver_order(facts)):
+        if indices := torch_indices([address], visible, gpu_runtime_order(facts)):
             tested.append(address)
             calls.append({"index": indices[0]})
         else:
@@ -74,7 +75,7 @@ def _finding(address: str, result: Message) -> Finding:
         case {"kind": "wrong"}:
             return _failed(address, "a small matrix product gave a wrong result")
         case {"kind": "hung"}:
-            return _failed(address, f"a small matrix product hung for {ANSWER_SECONDS:g} s")
+            return _failed(address, f"a small matrix product hung for {TIMEOUT_SECONDS:g} s")
         case {"error": error} if _NOT_A_GPU_FAULT.search(error):
             return skipped(CHECK, f"torch cannot use this GPU ({error})", address)
         case {"error": error}:

@@ -4,16 +4,15 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from preflight.checks.facts import Facts
+from preflight.model.record import MAX_TEXT, clip
 from preflight.model.report import (
     INCONCLUSIVE,
-    MAX_TEXT,
     UNFINISHED,
     WHOLE_NODE,
     Checksum,
     Finding,
     Measurement,
     Status,
-    clip,
 )
 
 
@@ -48,12 +47,14 @@ def skipped(check: str, message: str, component: str = WHOLE_NODE) -> Finding:
 
 def unknown(check: str, message: str, remedy: str, component: str = WHOLE_NODE) -> Finding:
     """Report a run with no result through no fault of the node, as when it could not start."""
-    return _finding(check, Status.UNKNOWN, message, component, remedy).but(code=INCONCLUSIVE)
+    return _finding(check, Status.UNKNOWN, message, component, remedy).with_changes(
+        code=INCONCLUSIVE
+    )
 
 
 def unfinished(check: str, message: str, remedy: str) -> Finding:
     """Report a run that hung or crashed. It says nothing about speed, so it is never `slow`."""
-    return unknown(check, message, remedy).but(code=UNFINISHED)
+    return unknown(check, message, remedy).with_changes(code=UNFINISHED)
 
 
 def corrupted(check: str, message: str, facts: Facts, component: str = WHOLE_NODE) -> Finding:

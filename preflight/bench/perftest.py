@@ -15,7 +15,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from threading import Event
 
-from preflight.bench.logs import read_log
+from preflight.bench.logs import parse_log
 from preflight.bench.logs.run import LoggedRun
 from preflight.bench.outcome import Outcome, combine, passed, skipped, unknown
 from preflight.bench.plan import group_by_numa_node
@@ -28,12 +28,12 @@ from preflight.bench.process import (
 )
 from preflight.checks.base import Node
 from preflight.checks.gpu.readings import Gpu
-from preflight.checks.gpu.vendors import vendor_of
-from preflight.checks.host.probe import cpu_numbers
-from preflight.checks.numa.probe import NODES
+from preflight.checks.gpu.vendors import get_vendor
+from preflight.checks.host.probe import parse_cpu_list
+from preflight.checks.numa.probe import NUMA_NODES
 from preflight.checks.rdma.probe import Port
 from preflight.checks.rdma.rails import NO_DEVICE, nearest_gpu, rails
-from preflight.checks.rdma.software_checks import DMA_BUF, gpu_direct_ways
+from preflight.checks.rdma.software_checks import DMA_BUF, gpu_direct_methods
 from preflight.machine.readings import GapError, known, need
 from preflight.model.units import MIB
 
@@ -140,7 +140,7 @@ class _LoopbackPair:
 
     def _attempt(self, ending: ProcessEnd, lines: list[str]) -> _Attempt:
         output = "\n".join(lines)
-        run = next(iter(read_log(output, counted_seconds=self.duration - 2 * self.margin)), None)
+        run = next(iter(parse_log(output, counted_seconds=self.duration - 2 * self.margin)), None)
         problem = describe_failure(ending, run, lines)
         if run and not problem and not run.peak_gbs:
             problem = "moved no data"
@@ -190,12 +190,12 @@ def _gpu_memory_options(port: Port, node: Node, usage: str) -> tuple[Gpu | None,
         gpu = nearest_gpu(port, need(node.facts.gpus).devices, node)
         if gpu is None:
             return None, []
-        methods = [method for method, works in gpu_direct_ways(node).items() if works is True]
+        methods = [method for method, works in gpu_direct_methods(node).items() if works is True]
     except GapError:
         return None, []
     if not methods:
         return None, []
-    options = vendor_of(gpu).perftest_options(gpu, need(node.facts.gpus), methods == [DMA_BUF])
+    options = get_vendor(gpu).perftest_options(gpu, need(node.facts.gpus), methods == [DMA_BUF])
     is_supported = all(option.partition("=")[0] in usage for option in options)
     return (gpu, options) if options and is_supported else (None, [])
 
@@ -211,8 +211,8 @@ def _used_another_gpu(output: str, gpu: Gpu) -> bool:
 def _bind_to_numa_node(port: Port) -> None:
     """Bind this thread to the NIC's NUMA node, so that a child takes its memory from there."""
     with contextlib.suppress(OSError, ValueError):
-        cpu_list = Path(f"{NODES}/node{known(port.nic.numa_node)}/cpulist").read_text()
-        cpus = cpu_numbers(cpu_list.strip())
+        cpu_list = Path(f"{NUMA_NODES}/node{known(port.nic.numa_node)}/cpulist").read_text()
+        cpus = parse_cpu_list(cpu_list.strip())
         os.sched_setaffinity(0, os.sched_getaffinity(0) & set(cpus))
 
 

@@ -9,7 +9,7 @@ from preflight.bench.outcome import skipped, unknown
 from preflight.bench.worker.timing import sweep_sizes
 from preflight.checks.facts import Facts
 from preflight.checks.gpu.readings import Gpu
-from preflight.checks.gpu.vendors import vendors_of
+from preflight.checks.gpu.vendors import get_vendors
 from preflight.checks.rdma.probe import Port
 from preflight.machine.readings import Gap, known, need
 from preflight.model.benchmarks import BENCHMARKS, QUICK, BenchmarkSpec, Level, bus_factor
@@ -21,7 +21,7 @@ START_SECONDS = 10
 
 
 @dataclass(frozen=True)
-class Request:
+class BenchRequest:
     """Which benchmarks the caller wants, and at which level."""
 
     level: Level = QUICK
@@ -70,7 +70,7 @@ class Plan:
         return START_SECONDS + sum(step.seconds for step in self.steps)
 
 
-def make_plan(facts: Facts, request: Request) -> Plan:
+def make_plan(facts: Facts, request: BenchRequest) -> Plan:
     """Return a step for each benchmark that can run here, and a finding for each that cannot."""
     level = request.level
     if request.only:
@@ -93,7 +93,7 @@ def make_plan(facts: Facts, request: Request) -> Plan:
     return Plan(level, gpus, steps, left_out)
 
 
-def ranks_of(gpus: Sequence[Gpu]) -> list[str]:
+def rank_parts(gpus: Sequence[Gpu]) -> list[str]:
     """Return the part that each rank stands for: a GPU's address, or a CPU rank's name."""
     return [gpu.address for gpu in gpus] or list(CPU_RANKS)
 
@@ -108,10 +108,10 @@ def unpartitioned_model(gpus: Sequence[Gpu]) -> str | None:
     return models.pop() if are_unpartitioned and len(models) == 1 else None
 
 
-def driver_order(facts: Facts) -> list[str]:
+def gpu_runtime_order(facts: Facts) -> list[str]:
     """Return each device's address in the GPU runtime's order, or nothing if that is unknown."""
     gpus = need(facts.gpus)
-    return vendors_of(gpus.devices)[0].runtime_order(gpus) if gpus.devices else []
+    return get_vendors(gpus.devices)[0].runtime_order(gpus) if gpus.devices else []
 
 
 def torch_indices(
@@ -154,7 +154,7 @@ def _plan_step(spec: BenchmarkSpec, facts: Facts, level: Level) -> Step | str:
         seconds = max(map(len, groups), default=0) * (sample_seconds + spec.setup_seconds)
         return Step(name, [], sample_seconds=sample_seconds, seconds=seconds)
     gpus = need(facts.gpus).devices
-    ranks = ranks_of(gpus)
+    ranks = rank_parts(gpus)
     size = (level.gpu_sizes if gpus else level.cpu_sizes)[name]
     warm_ups = level.warm_ups if spec.metrics else 0
     step = Step(name, ranks, size, warm_ups, level.samples, sample_seconds)

@@ -18,7 +18,7 @@ from typing import Literal
 from preflight.bench.logs.run import LoggedRun
 from preflight.bench.worker.pipes import GRACE_SECONDS, PIPE_BYTES, InputBuffer, LineSplitter
 from preflight.checks.gpu.vendors import VENDORS
-from preflight.machine.commands import without_secrets
+from preflight.machine.commands import environment_without_secrets
 
 MAX_LINE_BYTES = 4096
 KEPT_LINES = 100_000  # room for a site's NCCL_DEBUG=INFO
@@ -72,7 +72,7 @@ def run_process(
     a value of None removes a variable. `stdin` goes to its standard input, which stays open until
     the process is to stop.
     """
-    variables = {**without_secrets(), **(environment or {})}
+    variables = {**environment_without_secrets(), **(environment or {})}
     try:
         process = subprocess.Popen(
             argv,

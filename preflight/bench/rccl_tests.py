@@ -7,7 +7,7 @@ from pathlib import Path
 from statistics import median
 from threading import Event
 
-from preflight.bench.logs import read_log
+from preflight.bench.logs import parse_log
 from preflight.bench.logs.run import LoggedRun, Row
 from preflight.bench.outcome import Outcome, corrupted, passed, skipped, unfinished, unknown
 from preflight.bench.process import (
@@ -18,10 +18,10 @@ from preflight.bench.process import (
 )
 from preflight.bench.worker.timing import SWEEP_FACTOR, sweep_sizes
 from preflight.checks.facts import Facts
-from preflight.checks.gpu.vendors import vendor_of
+from preflight.checks.gpu.vendors import get_vendor
 from preflight.machine.readings import Gap
 from preflight.model.benchmarks import BENCHMARKS
-from preflight.model.units import size
+from preflight.model.units import format_size
 
 SAMPLES = 5
 WARM_UPS, ITERATIONS = 5, 10  # at 8 GiB, one takes 50 ms in place and 50 ms out of place
@@ -56,7 +56,7 @@ def measure_collective(
     gpus = facts.gpus.devices
     if len(gpus) < 2:
         return Outcome([skipped(check, f"a collective needs two GPUs; this node has {len(gpus)}")])
-    if not (tool := vendor_of(gpus[0]).collective_tests):
+    if not (tool := get_vendor(gpus[0]).collective_tests):
         return None
     # The program uses the first `ranks` devices, and each partition of a GPU is a device.
     ranks = sum(len(facts.gpus.kfd.nodes_of(gpu.address)) or 1 for gpu in gpus)
@@ -84,7 +84,7 @@ def measure_collective(
     version = run.version if run else None
     merged = LoggedRun(tool, f"{collective}.busbw", "ok", rows=rows, params=params, version=version)
     message = (
-        f"{median(samples):.2f} GB/s bus bandwidth: {tool}, {ranks} GPUs, {size(largest)}, "
+        f"{median(samples):.2f} GB/s bus bandwidth: {tool}, {ranks} GPUs, {format_size(largest)}, "
         "values correct"
     )
     return Outcome([passed(check, message)], merged.measurements())
@@ -104,5 +104,5 @@ def _run_once(argv: list[str], timeout: float, cancel: Event) -> tuple[LoggedRun
     """Run the program, and return its parsed log and what went wrong, if anything did."""
     removed = {name: None for name in os.environ if name.startswith(REMOVED_PREFIXES)}
     ending, lines = run_program(argv, timeout, cancel, {**removed, **SINGLE_NODE_ENVIRONMENT})
-    run = next(iter(read_log("\n".join(lines))), None)
+    run = next(iter(parse_log("\n".join(lines))), None)
     return run, describe_failure(ending, run, lines)

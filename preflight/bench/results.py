@@ -12,16 +12,17 @@ from typing import Any
 
 from preflight.analysis.allreduce_model import fit_alpha_beta
 from preflight.bench.fork_client import Message
-from preflight.bench.launch import WorkerRun
 from preflight.bench.outcome import Outcome, corrupted, passed, skipped, unknown
 from preflight.bench.plan import Plan, Step
+from preflight.bench.worker_run import WorkerRun
 from preflight.checks.facts import Facts
 from preflight.checks.gpu.readings import Gpu
 from preflight.machine.readings import known
-from preflight.model.benchmarks import GpuSetup, bus_factor, spec_of
-from preflight.model.metric_units import scale_of
-from preflight.model.report import Checksum, Finding, Measurement, Status, clip
-from preflight.model.units import size
+from preflight.model.benchmarks import GpuSetup, bus_factor, spec_for_metric
+from preflight.model.metric_units import parse_unit
+from preflight.model.record import clip
+from preflight.model.report import Checksum, Finding, Measurement, Status
+from preflight.model.units import format_size
 
 PARTITIONS_BY_MODE = {"SPX": 1, "DPX": 2, "TPX": 3, "QPX": 4}  # CPX depends on the model
 NO_MAJORITY_REMEDY = (
@@ -109,7 +110,7 @@ def add_peak_and_fit(outcome: Outcome, gpus: Sequence[Gpu]) -> Outcome:
 
 def theoretical_peak(measurement: Measurement, gpus: Sequence[Gpu]) -> float | None:
     """Return the most that the hardware could do, in the measurement's unit, if that is known."""
-    spec = spec_of(measurement.metric)
+    spec = spec_for_metric(measurement.metric)
     if spec is None or not gpus:
         return None
     address = measurement.component.partition(">")[0]  # a link is named "source>target"
@@ -129,7 +130,7 @@ def _measurements(step: Step, run: WorkerRun, plan: Plan) -> list[Measurement]:
         params = tuple(sample["params"].items())
         series[sample["part"], sample["metric"], params].append(sample["rate"])
     started = run.all("started")[0]
-    scale = scale_of(step.spec.unit).factor
+    scale = parse_unit(step.spec.unit).factor
     return [
         Measurement(
             metric=metric,
@@ -168,7 +169,7 @@ def _collective_finding(step: Step, largest: Measurement) -> Finding:
     return passed(
         step.check,
         f"{median(largest.samples):.2f} GB/s bus bandwidth: {largest.backend}, {ranks}, "
-        f"{size(int(largest.params['bytes']))}, {step.result_noun} correct",
+        f"{format_size(int(largest.params['bytes']))}, {step.result_noun} correct",
     )
 
 

@@ -6,13 +6,13 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from threading import Event
 
+from preflight.bench.checks_under_load import LoadMonitor
 from preflight.bench.outcome import Outcome, combine, unknown
 from preflight.bench.perftest import measure_loopback
-from preflight.bench.plan import Plan, Request, Step, make_plan, unpartitioned_model
+from preflight.bench.plan import BenchRequest, Plan, Step, make_plan, unpartitioned_model
 from preflight.bench.rccl_tests import measure_collective
 from preflight.bench.results import add_peak_and_fit
 from preflight.bench.torch_engine import measure_with_torch, reason_not_to_start
-from preflight.bench.under_load import LoadMonitor
 from preflight.checks.base import Node
 from preflight.checks.reporting import make_report
 from preflight.checks.runner import Inspector
@@ -26,10 +26,10 @@ MAX_TOOL_SECONDS = 300
 Progress = Callable[[str, float], object]
 
 
-def bench_node(
+def benchmark_node(
     inspector: Inspector,
     settings: Settings,
-    request: Request,
+    request: BenchRequest,
     cancel: Event | None = None,
     progress: Progress = lambda name, share: None,
 ) -> Report:

@@ -4,12 +4,12 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from threading import Event
 
-from preflight.bench.launch import WorkerRun, run_worker
 from preflight.bench.outcome import Outcome, combine, unfinished, unknown
-from preflight.bench.plan import Plan, Step, ranks_of
+from preflight.bench.plan import Plan, Step, rank_parts
 from preflight.bench.results import evaluate_checksums, evaluate_speeds, evaluate_wrong_values
+from preflight.bench.worker_run import WorkerRun, run_worker
 from preflight.checks.facts import Facts
-from preflight.checks.gpu.vendors import vendor_of
+from preflight.checks.gpu.vendors import get_vendor
 from preflight.model.report import Finding
 
 CANCELLED = "the benchmark was stopped before it finished", "Run it again when the node is idle."
@@ -50,15 +50,15 @@ def measure_with_torch(
         while pending:
             step = pending.pop(0)
             if run.first("ended", step.name):
-                yield read_step(step, run, facts, plan)
+                yield evaluate_step(step, run, facts, plan)
             else:
                 make_finding = unknown if run.ending == "cancelled" else unfinished
                 ending = make_finding(step.check, *_run_failure(run, plan))
-                yield _keep_partial_results(step, read_step(step, run, facts, plan), ending)
+                yield _keep_partial_results(step, evaluate_step(step, run, facts, plan), ending)
                 break
 
 
-def try_starting(facts: Facts, plan: Plan, python: Sequence[str], timeout: float) -> str | Failure:
+def probe_torch(facts: Facts, plan: Plan, python: Sequence[str], timeout: float) -> str | Failure:
     """Return the version of torch if it starts and sees every GPU, and otherwise the failure.
 
     It puts no load on the GPUs.
@@ -81,7 +81,7 @@ def reason_not_to_start(deadline: float, cancel: Event) -> Failure | None:
     return None
 
 
-def read_step(step: Step, run: WorkerRun, facts: Facts, plan: Plan) -> Outcome:
+def evaluate_step(step: Step, run: WorkerRun, facts: Facts, plan: Plan) -> Outcome:
     """Turn the worker's messages about one step into findings, measurements and checksums."""
     outcomes = [evaluate_wrong_values(step, run, facts) or evaluate_speeds(step, run, plan)]
     if step.spec.computation:
@@ -100,7 +100,7 @@ def _keep_partial_results(step: Step, partial: Outcome, ending: Finding) -> Outc
 def _start_failure(run: WorkerRun, plan: Plan) -> Failure | None:
     """Return what is wrong with the site's Python or torch, if the worker could not start."""
     gpus = plan.gpus
-    vendor = vendor_of(gpus[0]) if gpus else None
+    vendor = get_vendor(gpus[0]) if gpus else None
     build = f"the {vendor.runtime or vendor.name}" if vendor else "a CPU"
     install = f"Install {build} build of PyTorch, or set bench_python to a Python that has it."
     if run.ending == "did not start":
@@ -129,7 +129,7 @@ def _run_failure(run: WorkerRun, plan: Plan) -> Failure:
     cause = "the worker ended early"
     if message := run.first("crashed"):
         rank = message["rank"]
-        cause = f"rank {rank} ({ranks_of(plan.gpus)[rank]}) ended with {message['how']}"
+        cause = f"rank {rank} ({rank_parts(plan.gpus)[rank]}) ended with {message['how']}"
     if run.last_line:
         cause += f": {run.last_line}"
     return cause, RERUN_REMEDY

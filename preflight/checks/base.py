@@ -15,7 +15,8 @@ from typing import Any, TypeAlias, TypeVar, cast
 from preflight.checks.facts import Facts
 from preflight.machine.readings import GapError
 from preflight.model.profile import Profile
-from preflight.model.report import MAX_TEXT, WHOLE_NODE, Finding, Status, clip
+from preflight.model.record import MAX_TEXT, clip
+from preflight.model.report import WHOLE_NODE, Finding, Status
 
 Part = TypeVar("Part")
 log = logging.getLogger(__name__)
@@ -131,7 +132,7 @@ class Check:
         """The default thresholds, which are the function's keyword-only arguments."""
         return dict(self.evaluate.__kwdefaults__ or {})
 
-    def thresholds_under(self, profile: Profile) -> dict[str, float]:
+    def thresholds_for(self, profile: Profile) -> dict[str, float]:
         """Return the thresholds with the profile's overrides applied."""
         override = profile.checks.get(self.id)
         overridden = override.model_extra if override else None
@@ -150,8 +151,8 @@ def check(
 
 def run_check(check: Check, node: Node) -> list[Finding]:
     """Run one check on each of its parts. An exception becomes a finding, and is never raised."""
-    severity = node.profile.severity_of(check.id)
-    thresholds = check.thresholds_under(node.profile)
+    severity = node.profile.severity_for(check.id)
+    thresholds = check.thresholds_for(node.profile)
     try:
         if severity == "off":
             raise NotApplicableError("turned off in the profile")

@@ -16,15 +16,15 @@ from preflight.checks.numa.probe import Numa, probe_numa
 from preflight.checks.pcie.bus_probe import PciBus, probe_pci
 from preflight.checks.pcie.route_probe import Route, probe_routes
 from preflight.checks.rdma.probe import Rdma, probe_rdma
-from preflight.checks.rdma.slingshot_probe import Interface, probe_slingshot
-from preflight.checks.rdma.software_probe import try_devices
+from preflight.checks.rdma.slingshot_probe import SlingshotInterface, probe_slingshot
+from preflight.checks.rdma.software_probe import probe_nic_firmware
 from preflight.checks.site.probe import ScriptResult, probe_scripts, scripts_timeout
 from preflight.checks.software.probe import Versions, probe_software
 from preflight.machine import Machine
 from preflight.machine.deadlines import Probe
 from preflight.machine.readings import Gap, Reading, known, need
 from preflight.model.profile import Profile
-from preflight.model.report import clip
+from preflight.model.record import clip
 from preflight.model.settings import Script
 
 SIMULATED_MARKER = "/.preflight/simulated"
@@ -55,7 +55,7 @@ class Facts:
     gpus: Reading[Gpus]
     gpu_health: Reading[GpuHealth]
     rdma: Reading[Rdma]
-    slingshot: Reading[list[Interface]]
+    slingshot: Reading[list[SlingshotInterface]]
     nic_tests: Reading[dict[str, Reading[str | None]]]  # by device: the error, if any
     ainics: Reading[list[Ainic]]
     kernel_log: Reading[KernelLog]
@@ -91,7 +91,7 @@ def gather_facts(
     """
     time, sequence = machine.now(), machine.sequence()
     profile = profile or Profile()
-    watch = machine.memory.watch
+    watch = machine.probe_state.watchdog
 
     identity_probe = Probe("the node's name", lambda: probe_identity(machine))
     pci = Probe("the PCI bus", lambda: probe_pci(machine))
@@ -122,7 +122,9 @@ def gather_facts(
         seconds=scripts_timeout(scripts or {}),
     )
     suspect_nics = _nics_with_logged_errors(known(rdma.result), known(kernel_log.result))
-    nic_tests = Probe("the NICs that logged an error", lambda: try_devices(machine, suspect_nics))
+    nic_tests = Probe(
+        "the NICs that logged an error", lambda: probe_nic_firmware(machine, suspect_nics)
+    )
     slingshot = Probe("Slingshot", lambda: probe_slingshot(machine, bus, known(rdma.result)))
     watch.run(health, ainics, routes, software, filesystems, site, nic_tests, slingshot)
 

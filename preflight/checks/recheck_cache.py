@@ -20,20 +20,20 @@ from uuid import uuid4
 from preflight.checks.base import Node, run_check
 from preflight.checks.catalogue import run_checks
 from preflight.checks.facts import Facts
-from preflight.checks.gpu.memory import vram_leak
+from preflight.checks.gpu.memory_checks import vram_leak
 from preflight.checks.gpu.power_checks import DEFAULT_LIMIT_CELSIUS
 from preflight.checks.host.probe import Limit, parse_total_memory
 from preflight.checks.kernel.events import classify
-from preflight.checks.kernel.excerpt import hardware_lines, records_in
+from preflight.checks.kernel.excerpt import log_excerpt, parse_excerpt
 from preflight.checks.kernel.rules import Severity
-from preflight.checks.pcie.bus_probe import DEVICES
+from preflight.checks.pcie.bus_probe import PCI_DEVICES
 from preflight.checks.pcie.checks import acs, speed
 from preflight.checks.pcie.route_probe import parse_controls
-from preflight.checks.rdma.rails import partner_of
+from preflight.checks.rdma.rails import nearest_rail
 from preflight.machine import Machine
-from preflight.machine.deadlines import Step, by_device
+from preflight.machine.deadlines import ReadTest, group_by_device
 from preflight.machine.files import KERNEL_LOG
-from preflight.machine.read_log import Leeway, Sight, Trail
+from preflight.machine.read_tracker import ReadTracker, Tolerance, TrackedRead
 from preflight.machine.readings import Gap, GapError, known, need
 from preflight.model.report import Finding, Report, Status
 from preflight.model.units import GIB, MIB
@@ -150,7 +150,7 @@ def _has_same_controls(node: Node, before: bytes, now: bytes) -> bool:
 
 def _is_about_as_full(node: Node, before: bytes, now: bytes) -> bool:
     """Compare VRAM use in steps, counted from the idle limit so that no step straddles it."""
-    limit = vram_leak.thresholds_under(node.profile)["idle_gib"] * GIB
+    limit = vram_leak.thresholds_for(node.profile)["idle_gib"] * GIB
     return (limit - int(before)) // VRAM_STEP == (limit - int(now)) // VRAM_STEP
 
 
@@ -198,11 +198,11 @@ class RecheckRules:
             _adds_no_fault, is_strict=any(check.startswith("kernel.") for check in strict)
         )
 
-    def matters(self, sight: Sight) -> bool:
+    def matters(self, sight: TrackedRead) -> bool:
         """Return whether a change to this file could make a check fail."""
         return not self._unread.search(sight.path)
 
-    def tolerance_for(self, path: str) -> Leeway | None:
+    def tolerance_for(self, path: str) -> Tolerance | None:
         """Return the test of a harmless change to this file, or None if it may not change."""
         if path == KERNEL_LOG:
             return self._log_leeway
@@ -236,20 +236,20 @@ def _idle_pcie(node: Node, strict: set[str], warning: set[str]) -> Iterator[str]
             yield "/(?:current|max)_link_speed"
     if acs.id not in strict | warning:
         with suppress(GapError, LookupError):
-            partners = (partner_of(gpu, node) for gpu in need(node.facts.gpus).devices)
+            partners = (nearest_rail(gpu, node) for gpu in need(node.facts.gpus).devices)
             ports = {hop.address for found in partners if found for hop in found.switch_ports}
             yield f"{_devices_but(ports)}/config"
 
 
 def _devices_but(addresses: set[str]) -> str:
-    return f"{DEVICES}/(?!(?:{'|'.join(map(re.escape, sorted(addresses)))})/)[^/]+"
+    return f"{PCI_DEVICES}/(?!(?:{'|'.join(map(re.escape, sorted(addresses)))})/)[^/]+"
 
 
 def _adds_no_fault(before: bytes, now: bytes, is_strict: bool) -> bool:
     """Return whether each new line of the kernel log matches no rule, or could at most warn."""
     if not now.startswith(before) or before[-1:] not in (b"", b"\n"):
         return False
-    records = records_in(hardware_lines(now[len(before) :].decode(errors="replace")))
+    records = parse_excerpt(log_excerpt(now[len(before) :].decode(errors="replace")))
     sightings = filter(None, (classify(record.text) for record in records))
     return all(
         sighting.rule.severity in MILD_SEVERITIES and not is_strict for sighting in sightings
@@ -268,7 +268,7 @@ class CachedRun:
         facts: Facts,
         report: Report,
         full_run: Facts | None,
-        steps: list[list[Step]],
+        steps: list[list[ReadTest]],
     ) -> None:
         self.full_run = full_run  # the run whose command output it reuses
         self._machine, self._facts, self._report, self._steps = machine, facts, report, steps
@@ -279,7 +279,9 @@ class CachedRun:
         """Return the same facts and findings with the current time, or None if a file changed."""
         with self._lock:
             time, sequence = self._machine.now(), self._machine.sequence()
-            self._is_valid = self._is_valid and self._machine.memory.watch.all_hold(self._steps)
+            self._is_valid = self._is_valid and self._machine.probe_state.watchdog.all_pass(
+                self._steps
+            )
             if not self._is_valid:
                 return None
         uptime, passed = self._report.uptime, max(sequence - self._facts.sequence, 0) / 1e6
@@ -296,20 +298,20 @@ def cache_run(
 
     A leak, a reset or a link that is down only warns at first, while it may be settling.
     """
-    trail, machine.trail = machine.trail, None
+    trail, machine.read_tracker = machine.read_tracker, None
     if trail is None or report.verdict is Status.FAIL:
         return None
     if any(finding.status is Status.FAIL for finding in run_checks(_long_after(node))):
         return None
     steps, constants = _steps(trail, RecheckRules(node, report.findings))
-    if not machine.memory.watch.all_hold(by_device(constants)):
+    if not machine.probe_state.watchdog.all_pass(group_by_device(constants)):
         return None
-    return CachedRun(machine, node.facts, report, full_run, by_device([*steps, *constants]))
+    return CachedRun(machine, node.facts, report, full_run, group_by_device([*steps, *constants]))
 
 
-def _steps(trail: Trail, rules: RecheckRules) -> tuple[list[Step], list[Step]]:
+def _steps(trail: ReadTracker, rules: RecheckRules) -> tuple[list[ReadTest], list[ReadTest]]:
     """Return a test for each file that may change, and one for each device's constant files."""
-    steps: list[Step] = []
+    steps: list[ReadTest] = []
     constants: dict[str, tuple[str, ConstantFiles]] = {}
     watcher = ChangeWatcher()
     for sight, holds in trail.tests(rules.matters, rules.tolerance_for):

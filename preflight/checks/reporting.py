@@ -5,24 +5,24 @@ from uuid import uuid4
 
 from preflight.checks.facts import Facts
 from preflight.checks.gpu.probe import GpuHealth
-from preflight.checks.gpu.readings import XGMI_BLOCK, Gpu, Offered, Vitals
-from preflight.checks.rdma.probe import CEILINGS, TROUBLES, Nic, Port, Trouble
+from preflight.checks.gpu.readings import XGMI_BLOCK, Gpu, OptionalReading, Vitals
+from preflight.checks.rdma.probe import COUNTER_MAXIMUMS, ERROR_COUNTERS, ErrorKind, Nic, Port
 from preflight.machine.readings import Reading, known, need
 from preflight.model.profile import Profile
+from preflight.model.record import clip
 from preflight.model.report import (
     Checksum,
     ExpectedParts,
     Finding,
-    GpuFigures,
     GpuInfo,
+    GpuTelemetry,
     Inventory,
     Measurement,
     NicInfo,
     NumaNodeInfo,
-    PortFigures,
+    PortTelemetry,
     Report,
     Telemetry,
-    clip,
 )
 
 MAX_UPTIME_SECONDS = 1e10
@@ -134,9 +134,9 @@ def _clipped(reading: Reading[str]) -> str | None:
     return clip(text) if text else None
 
 
-def _gpu_telemetry(by_address: dict[str, Vitals]) -> GpuFigures:
+def _gpu_telemetry(by_address: dict[str, Vitals]) -> GpuTelemetry:
     gpus = by_address.values()
-    return GpuFigures(
+    return GpuTelemetry(
         names=list(by_address),
         mhz=_column(gpu.mhz for gpu in gpus),
         watts=_column(gpu.watts for gpu in gpus),
@@ -148,17 +148,17 @@ def _gpu_telemetry(by_address: dict[str, Vitals]) -> GpuFigures:
     )
 
 
-def _port_telemetry(ports: list[Port]) -> PortFigures:
-    return PortFigures(
+def _port_telemetry(ports: list[Port]) -> PortTelemetry:
+    return PortTelemetry(
         names=[clip(port.name) for port in ports],
         flaps=_column(_count_flaps(port) for port in ports),
-        damaged=_column(_count_errors(port, Trouble.CABLE) for port in ports),
-        timeouts=_column(_count_errors(port, Trouble.TIMEOUT) for port in ports),
-        lost=_column(_count_errors(port, Trouble.LOSS) for port in ports),
+        damaged=_column(_count_errors(port, ErrorKind.CABLE) for port in ports),
+        timeouts=_column(_count_errors(port, ErrorKind.TIMEOUT) for port in ports),
+        lost=_column(_count_errors(port, ErrorKind.LOSS) for port in ports),
     )
 
 
-def _column(readings: Iterable[Offered[float]]) -> list[int | None]:
+def _column(readings: Iterable[OptionalReading[float]]) -> list[int | None]:
     """Round one reading of each part. Return an empty list if no part has a usable one."""
     values = (known(reading) for reading in readings)
     column = [
@@ -182,12 +182,16 @@ def _corrected_errors(gpu: Vitals, xgmi: bool) -> int | None:
 def _count_flaps(port: Port) -> int | None:
     """Return the port's `link_downed`, or its carrier losses if that is missing or saturated."""
     downed = known(port.times_downed)
-    return known(port.carrier_losses) if downed in (None, CEILINGS["link_downed"]) else downed
+    return (
+        known(port.carrier_losses) if downed in (None, COUNTER_MAXIMUMS["link_downed"]) else downed
+    )
 
 
-def _count_errors(port: Port, kind: Trouble) -> int | None:
+def _count_errors(port: Port, kind: ErrorKind) -> int | None:
     counters = (known(port.errors) or {}).items()
-    return _sum_if_complete([known(count) for name, count in counters if TROUBLES[name] is kind])
+    return _sum_if_complete(
+        [known(count) for name, count in counters if ERROR_COUNTERS[name] is kind]
+    )
 
 
 def _sum_if_complete(counts: list[int | None]) -> int | None:

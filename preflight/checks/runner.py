@@ -11,7 +11,7 @@ from preflight.checks.catalogue import run_checks
 from preflight.checks.facts import Facts, gather_facts
 from preflight.checks.profiles.loading import load_profile
 from preflight.checks.reporting import build_telemetry, expected_parts, make_report
-from preflight.machine import Machine, Memory, open_machine
+from preflight.machine import Machine, ProbeState, open_machine
 from preflight.model.errors import PreflightError
 from preflight.model.profile import Profile
 from preflight.model.report import AREAS, Finding, Report, Status
@@ -22,8 +22,8 @@ if TYPE_CHECKING:
     from preflight.checks.recheck_cache import CachedRun
 
 # Error rates are measured over this window, so a burst also stays a finding for this long.
-WINDOW_MICROSECONDS = 600e6
-SPACING_MICROSECONDS = 30e6  # the least time between two runs that are kept in the window
+HISTORY_MICROSECONDS = 600e6
+HISTORY_STEP_MICROSECONDS = 30e6  # the least time between two runs that are kept in the window
 
 
 class Inspector:
@@ -43,7 +43,7 @@ class Inspector:
         self.profile = profile
         self.name = name
         self.scripts = scripts
-        self.memory = Memory()
+        self.probe_state = ProbeState()
         self.facts: Facts | None = None  # from the last full run
         self.latest_facts: Facts | None = None  # behind the last report, which may be a recheck's
         self.earlier: list[Facts] = []
@@ -57,14 +57,14 @@ class Inspector:
                 raise PreflightError(f"no area of checks is named '{area}'; {suggest(area, AREAS)}")
         scripts = self.scripts if not areas or "site" in areas else None
         should_cache = self._has_rechecked and not areas and machine is None
-        machine = machine or open_machine(self.root, self.memory)
+        machine = machine or open_machine(self.root, self.probe_state)
         if should_cache:
-            machine.leave_trail()
-        hangs_before, profile = self.memory.watch.hangs, self.profile
+            machine.track_reads()
+        hangs_before, profile = self.probe_state.watchdog.hangs, self.profile
         facts = self.facts = gather_facts(machine, profile, scripts, self.facts)
         report = self._build_report(facts, profile, areas)
         recent = self._recent_facts(facts)
-        is_spaced = not recent or facts.sequence - recent[-1].sequence >= SPACING_MICROSECONDS
+        is_spaced = not recent or facts.sequence - recent[-1].sequence >= HISTORY_STEP_MICROSECONDS
         self.earlier = [*recent, facts] if is_spaced else recent
         self._cache_run(machine, facts, profile, report, facts, hangs_before)
         if areas:
@@ -87,9 +87,9 @@ class Inspector:
                 self.latest_facts, report = renewed
                 return report
 
-        machine = open_machine(self.root, self.memory, quick=True)
-        hangs_before = self.memory.watch.hangs
-        machine.leave_trail()
+        machine = open_machine(self.root, self.probe_state, quick=True)
+        hangs_before = self.probe_state.watchdog.hangs
+        machine.track_reads()
         facts = gather_facts(machine, profile, self.scripts, full_run)
         report = self._build_report(facts, profile)
         self._cache_run(machine, facts, profile, report, full_run, hangs_before)
@@ -106,7 +106,7 @@ class Inspector:
         They were reported then. To report them as new would undo an operator's release of a node
         that has since been repaired.
         """
-        files_only = open_machine(None, replace(self.memory, answers={}), quick=True)
+        files_only = open_machine(None, replace(self.probe_state, answers={}), quick=True)
         facts = gather_facts(files_only, profile, self.scripts, full_run)
         confirmed = {
             (finding.check, finding.component)
@@ -130,18 +130,18 @@ class Inspector:
         hangs_before: int,
     ) -> None:
         """Let the next recheck start from this run, unless a hang left some files unread."""
-        if machine.trail and full_run is self.facts:
+        if machine.read_tracker and full_run is self.facts:
             from preflight.checks.recheck_cache import cache_run  # `preflight check` never needs it
 
             node = Node(facts, profile, self._recent_facts(facts))
-            is_complete = hangs_before == self.memory.watch.hangs
+            is_complete = hangs_before == self.probe_state.watchdog.hangs
             cached = cache_run(machine, node, report, full_run) if is_complete else None
             self._cache = cached, profile
 
     def _build_report(self, facts: Facts, profile: Profile, areas: Collection[str] = ()) -> Report:
         self.latest_facts = facts
         report = make_report(facts, self.name, self._run_checks(facts, profile, areas))
-        return report.but(expected=expected_parts(profile))
+        return report.with_changes(expected=expected_parts(profile))
 
     def _run_checks(
         self, facts: Facts, profile: Profile, areas: Collection[str] = ()
@@ -151,7 +151,7 @@ class Inspector:
     def _recent_facts(self, now: Facts) -> list[Facts]:
         """Return this boot's facts within the window, or its last ones if all are older."""
         same_boot = [old for old in self.earlier if old.identity.boot_id == now.identity.boot_id]
-        recent = [old for old in same_boot if now.sequence - old.sequence <= WINDOW_MICROSECONDS]
+        recent = [old for old in same_boot if now.sequence - old.sequence <= HISTORY_MICROSECONDS]
         return recent or same_boot[-1:]
 
 

@@ -15,9 +15,9 @@ from typing import TypeVar
 
 from preflight.checks.runner import Inspector
 from preflight.machine import open_machine
-from preflight.machine.base import Excerpt, Machine
+from preflight.machine.base import ExcerptFilter, Machine
 from preflight.machine.readings import Gap, Reading
-from preflight.machine.root import MANIFEST, Manifest, answer_path
+from preflight.machine.root_folder import MANIFEST, Manifest, query_result_path
 from preflight.model.errors import PreflightError
 from preflight.model.report import Report
 from preflight.version import __version__
@@ -60,7 +60,7 @@ class Recorder(Machine):
     """A machine that passes each read on to another, and records the result for a snapshot."""
 
     def __init__(self, machine: Machine) -> None:
-        self.memory = machine.memory
+        self.probe_state = machine.probe_state
         self._machine = machine
         self._time, self._sequence = machine.now(), machine.sequence()
         self._real_paths = {"/": "/"}
@@ -76,7 +76,7 @@ class Recorder(Machine):
             self._read_cache.setdefault(path, self._machine.read_bytes(path))
         return self._record_file(path, self._read_cache[path])
 
-    def excerpt(self, path: str, keep: Excerpt) -> Reading[str]:
+    def excerpt(self, path: str, keep: ExcerptFilter) -> Reading[str]:
         text = self._machine.excerpt(path, keep)
         self._record_file(path, text if isinstance(text, Gap) else text.encode())
         return text
@@ -111,7 +111,7 @@ class Recorder(Machine):
         if isinstance(answer, Gap):
             self.gaps[f"ask {name}"] = answer
         else:
-            self.files[answer_path(name)] = json.dumps(answer, indent=1).encode()
+            self.files[query_result_path(name)] = json.dumps(answer, indent=1).encode()
         return answer
 
     def unrecorded(self) -> Machine:

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from preflight.checks.base import Node
 from preflight.checks.facts import Facts
 from preflight.machine.readings import Gap, GapError, Reading, need
-from preflight.model.units import duration
+from preflight.model.units import format_duration
 
 
 @dataclass(frozen=True)
-class Growth:
+class CounterGrowth:
     """How much a counter grew, and over what time."""
 
     count: int
@@ -28,18 +28,18 @@ class Growth:
     @property
     def span(self) -> str:
         """The time span in words, for a message."""
-        return "since boot" if self.since_boot else f"in the last {duration(self.seconds)}"
+        return "since boot" if self.since_boot else f"in the last {format_duration(self.seconds)}"
 
 
-def growth(node: Node, counter: Callable[[Facts], Reading[int]]) -> Growth:
+def counter_growth(node: Node, counter: Callable[[Facts], Reading[int]]) -> CounterGrowth:
     """Return how much a counter grew since its oldest recent reading, or else since boot."""
     total = need(counter(node.facts))
     for facts in node.earlier:
         before = _read_earlier(counter, facts)
         if before is not None and before <= total:  # otherwise the counter was reset
-            return Growth(total - before, node.seconds_since(facts), since_boot=False)
+            return CounterGrowth(total - before, node.seconds_since(facts), since_boot=False)
     uptime = need(node.facts.uptime) if total else 0
-    return Growth(total, uptime, since_boot=True)
+    return CounterGrowth(total, uptime, since_boot=True)
 
 
 def seconds_lasted(node: Node, condition: Callable[[Facts], Reading[bool]]) -> float:

@@ -11,7 +11,7 @@ from preflight.bench.fork_client import Child, ForkServer
 from preflight.fabric.failover import LeaderContact, LeaderLostError
 from preflight.fabric.messages import LEADER_MESSAGE, Finish, Heartbeat, LeaderMessage
 from preflight.fabric.rank_info import RankInfo
-from preflight.model.report import Record
+from preflight.model.record import Record
 
 HELLO, GOODBYE = "hello", "goodbye"
 HEARTBEATS_PER_TIMEOUT = 5

@@ -14,23 +14,23 @@ from statistics import median
 from typing import Any, Literal
 from uuid import uuid4
 
-from preflight.analysis.fabric.attribution import attribute
-from preflight.analysis.fabric.planner import next_round
+from preflight.analysis.fabric.attribution import attribute_faults
+from preflight.analysis.fabric.planner import plan_next_round
 from preflight.fabric.control_channel import GOODBYE, HELLO, LeaderChannel
 from preflight.fabric.dispatch import UNREADABLE_MESSAGE, Dispatcher, Results, grace_seconds
 from preflight.fabric.failover import LeaderLostError
 from preflight.fabric.membership import build_membership, name_nodes
 from preflight.fabric.messages import Finish, Heartbeat, Hello
 from preflight.fabric.rank_info import RankInfo
-from preflight.fabric.request import Audience, FabricRequest
+from preflight.fabric.request import FabricRequest, RunOutput
 from preflight.fabric.run_record import RunRecord, evaluate_group
 from preflight.model.benchmarks import FLOOR_BYTES
 from preflight.model.errors import PreflightError
-from preflight.model.fabric import Baseline, FabricRun, PairTest
+from preflight.model.fabric import FabricRun, FinalAllReduce, PairTest
 from preflight.model.hostlist import expand, fold
-from preflight.model.report import MAX_TEXT, clip
+from preflight.model.record import MAX_TEXT, clip
 from preflight.model.settings import Settings
-from preflight.model.units import MIB, counted, size
+from preflight.model.units import MIB, format_count, format_size
 from preflight.scheduler.factory import scheduler_for
 
 BASELINE_ATTEMPTS = 2
@@ -52,7 +52,7 @@ class Leader:
         rank_info: RankInfo,
         request: FabricRequest,
         settings: Settings,
-        output: Audience,
+        output: RunOutput,
     ) -> None:
         self._channel = channel
         self._rank_info = rank_info
@@ -111,18 +111,18 @@ class Leader:
         record = dispatcher.record
         ready = dispatcher.prepare(dispatcher.hellos, record.header.bytes, request.timeout)
         record.add_results(ready)
-        while pairs := next_round(run := record.to_run(), request.rounds, min_loss_pct):
+        while pairs := plan_next_round(run := record.to_run(), request.rounds, min_loss_pct):
             self._run_round(dispatcher, run.rounds + 1, pairs)
-        verdict = attribute(run, min_loss_pct)
+        verdict = attribute_faults(run, min_loss_pct)
         passing = expand(verdict.passing) if verdict.passing else []
         if len(passing) > 1:
             results = [result for node in passing for result in ready[node].values()]
             free = [result.free_bytes for result in results if result.free_bytes]
             baseline_bytes = _baseline_size(dispatcher, passing, min(free, default=None))
-            self._progress(f"baseline: {size(baseline_bytes)} across {len(passing)} nodes")
+            self._progress(f"baseline: {format_size(baseline_bytes)} across {len(passing)} nodes")
             baseline = _measure_baseline(dispatcher, passing, baseline_bytes, request.timeout)
             run = record.to_run().model_copy(update={"baseline": baseline})
-            verdict = attribute(run, min_loss_pct)
+            verdict = attribute_faults(run, min_loss_pct)
         self._listening -= dispatcher.silent
         self._channel.check_still_leader()
         self._output.show(verdict.model_copy(update={"notes": [*notes, *verdict.notes]}))
@@ -160,10 +160,10 @@ class Leader:
                 f"Several ranks have the name {fold(duplicates)}, so each has its rank added, and "
                 "the run is not stored. Start one task per node, or give each its own --node."
             )
-        rails = f"{counted(len(membership.rails), 'rail')} ({', '.join(membership.rails)})"
+        rails = f"{format_count(len(membership.rails), 'rail')} ({', '.join(membership.rails)})"
         self._progress(
             f"{len(by_rank)} of {rank_info.node_count} nodes, {rails}, "
-            f"{size(header.bytes)} over {membership.backend}"
+            f"{format_size(header.bytes)} over {membership.backend}"
         )
         dispatcher = Dispatcher(self._channel, record, hellos, rank_info.node_rank, self._progress)
         return dispatcher, [*membership.notes, *notes], not duplicates
@@ -214,7 +214,7 @@ def _with_leaders_address(hellos: dict[int, Hello], leader: int) -> dict[int, He
 
 
 def _summarise_round(tests: list[tuple[str, PairTest]]) -> str:
-    parts = [counted(len(tests), "test")]
+    parts = [format_count(len(tests), "test")]
     if passed := [(rail, test) for rail, test in tests if test.outcome == "ok"]:
         rail, slowest = min(passed, key=lambda rail_test: rail_test[1].gbs)
         parts.append(f"median {median(test.gbs for _, test in passed):.3g} GB/s")
@@ -240,7 +240,7 @@ def _baseline_size(dispatcher: Dispatcher, nodes: Sequence[str], free_bytes: int
 
 def _measure_baseline(
     dispatcher: Dispatcher, nodes: Sequence[str], size: int, timeout: float
-) -> Baseline | None:
+) -> FinalAllReduce | None:
     """Time one all-reduce across the nodes. If a node drops out, try again without it."""
     for _ in range(BASELINE_ATTEMPTS):
         nodes = [node for node in nodes if dispatcher.record.is_present(node)]
@@ -251,7 +251,7 @@ def _measure_baseline(
 
 def _try_baseline(
     dispatcher: Dispatcher, nodes: Sequence[str], size: int, timeout: float
-) -> Baseline | None:
+) -> FinalAllReduce | None:
     ready = dispatcher.prepare(set(nodes), size, timeout, is_baseline=True)
     for node, by_worker in ready.items():
         for result in by_worker.values():
@@ -269,7 +269,7 @@ def _try_baseline(
     outcome, gbs = evaluate_group(ranks, size)
     error = _likeliest_error(results)
     models = {dispatcher.hellos[node].gpu_model for node in nodes}
-    return Baseline(
+    return FinalAllReduce(
         nodes=len(nodes),
         ranks=len(group),
         bytes=size,

@@ -11,14 +11,14 @@ from functools import cached_property
 
 import psutil
 
-from preflight.bench.plan import driver_order, torch_indices
+from preflight.bench.plan import gpu_runtime_order, torch_indices
 from preflight.checks.base import Node
 from preflight.checks.gpu.readings import Gpu
 from preflight.checks.rdma.probe import Port
 from preflight.checks.rdma.rails import nearest_gpu, rails
 from preflight.fabric.messages import MAX_ADDRESSES, MAX_DEVICES, Device
 from preflight.machine.readings import GapError, known
-from preflight.model.report import clip
+from preflight.model.record import clip
 
 # RCCL buffers its standard output, but not a file that it opens itself.
 RCCL_LOGGING = {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "INIT", "NCCL_DEBUG_FILE": "/dev/stdout"}
@@ -159,7 +159,7 @@ class LocalNics:
 
     def _torch_indices(self) -> dict[str, int]:
         addresses = [gpu.address for gpu in self.gpus]
-        order = driver_order(self.node.facts) if addresses else []
+        order = gpu_runtime_order(self.node.facts) if addresses else []
         return {
             address: index
             for address in addresses

@@ -10,9 +10,9 @@ from preflight.fabric.rank_info import RankInfo
 from preflight.model.errors import PreflightError
 from preflight.model.fabric import MAX_RAILS, Absence
 from preflight.model.hostlist import fold
-from preflight.model.report import clip
+from preflight.model.record import clip
 from preflight.model.toml_files import suggest
-from preflight.model.units import counted
+from preflight.model.units import format_count
 
 CPUS_PER_GPU = 2  # a rank spins while it waits for its GPU, and so does RCCL's thread for the NIC
 _UNSTABLE_NAME = re.compile(r"[a-z0-9]+_\d+|bnxt_re\d+")  # numbered in order of registration
@@ -163,7 +163,7 @@ def _exclusion_reason(hello: Hello, backend: Backend, common_gpus: int, rails: i
     # With fewer GPUs its rails would share them, and look slow.
     if backend != "gloo" and hello.gpus < min(common_gpus, rails):
         return (
-            f"torch sees {counted(hello.gpus, 'GPU')} there, and {common_gpus} on most nodes; "
+            f"torch sees {format_count(hello.gpus, 'GPU')} there, and {common_gpus} on most nodes; "
             "run `preflight check`, and check its PyTorch build and *_VISIBLE_DEVICES"
         )
     return None
@@ -232,7 +232,8 @@ def _notes(
         notes.append("RDMA WAS NOT TESTED: no node shows an RDMA rail, so this ran over TCP.")
     if on_gpus and gpus < len(membership.rails):
         notes.append(
-            f"{len(membership.rails)} rails share {counted(gpus, 'GPU')}, whose PCIe links may "
+            f"{len(membership.rails)} rails share "
+            f"{format_count(gpus, 'GPU')}, whose PCIe links may "
             "limit them. Ask for every GPU of each node, or name fewer --rails."
         )
     starved = [node for node, hello in usable.items() if hello.cpus < CPUS_PER_GPU * hello.gpus]

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field, IPvAnyAddress, StrictInt, TypeAdapter
 
 from preflight.model.fabric import MAX_NODES, Count, Name, Timings
-from preflight.model.report import Label, NodeName, Number, Record, Text
+from preflight.model.record import Label, NodeName, Number, Record, Text
 
 MAX_DEVICES = 256
 MAX_ADDRESSES = 16

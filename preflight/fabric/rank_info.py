@@ -8,7 +8,7 @@ from preflight.fabric.messages import Candidate
 from preflight.model.errors import PreflightError
 from preflight.model.fabric import MAX_NODES
 from preflight.model.hostlist import expand
-from preflight.model.report import clip
+from preflight.model.record import clip
 
 MAX_LEADERS = 3  # the first leader, and those that may take over
 TORCH_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
@@ -34,7 +34,7 @@ class RankInfo:
     step_names: Sequence[str] = ()  # the Slurm step's nodes, perhaps in another order
 
 
-def find_place(environment: Mapping[str, str]) -> RankInfo | None:
+def read_rank_info(environment: Mapping[str, str]) -> RankInfo | None:
     """Return this node's rank info, or None if this is not the first task on its node.
 
     torch.distributed's variables take precedence over Slurm's.

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from preflight.fabric.messages import MAX_BYTES
 from preflight.model.errors import PreflightError
-from preflight.model.fabric import MAX_RAILS, MAX_ROUNDS, USUAL_ROUNDS, FabricRun, Verdict
-from preflight.model.report import clip
-from preflight.model.units import bytes_in
+from preflight.model.fabric import DEFAULT_ROUNDS, MAX_RAILS, MAX_ROUNDS, FabricRun, FabricVerdict
+from preflight.model.record import clip
+from preflight.model.units import parse_size
 from preflight.scheduler.factory import read_topology
 
 DEFAULT_TIMEOUT = 60
@@ -30,15 +30,15 @@ class FabricRequest:
 
 
 @dataclass(frozen=True)
-class Audience:
+class RunOutput:
     """Where a run's progress and results go. Only the leader calls these."""
 
     progress: Callable[[str], None]  # also gets the reason if the run fails
-    show: Callable[[Verdict], None]
+    show: Callable[[FabricVerdict], None]
     store: Callable[[FabricRun], None]
 
 
-def read_request(
+def parse_request(
     rails: str | None,
     size: str | None,
     rounds: int | None,
@@ -52,7 +52,7 @@ def read_request(
     return FabricRequest(
         rails=() if rails is None else _parse_rails(rails),
         size=None if size is None else _parse_size(size),
-        rounds=int(_in_range("--rounds", rounds, USUAL_ROUNDS, 1, MAX_ROUNDS)),
+        rounds=int(_in_range("--rounds", rounds, DEFAULT_ROUNDS, 1, MAX_ROUNDS)),
         timeout=_in_range("--timeout", timeout, DEFAULT_TIMEOUT, MIN_TIMEOUT, 3600),
         topology=topology,
         oversubscription=_in_range("--oversubscription", oversubscription, 1, 1, 64),
@@ -80,7 +80,7 @@ def _parse_rails(text: str) -> list[str]:
 
 
 def _parse_size(text: str) -> int:
-    count = bytes_in(text)
+    count = parse_size(text)
     if not MIN_BYTES <= count <= MAX_BYTES:
         raise PreflightError(f"--size is '{clip(text, 40)}'; give 1KiB to 16GiB, like 4MiB")
     return count // 4 * 4  # whole float32 values

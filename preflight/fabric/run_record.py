@@ -8,7 +8,7 @@ from preflight.fabric.membership import Membership
 from preflight.fabric.messages import WorkerResult
 from preflight.model.benchmarks import bus_factor
 from preflight.model.fabric import Absence, FabricRun, Outcome, PairTest, Rail
-from preflight.model.report import MAX_TEXT, clip
+from preflight.model.record import MAX_TEXT, clip
 
 FALLBACK_MESSAGE = (
     "RCCL used TCP sockets instead of RDMA{}; run `preflight check` in the job's environment, and "

@@ -7,7 +7,7 @@ from dataclasses import replace
 from ipaddress import ip_address
 from threading import Thread
 
-from preflight.analysis.fabric.attribution import attribute
+from preflight.analysis.fabric.attribution import attribute_faults
 from preflight.bench.fork_client import ForkServer
 from preflight.bench.plan import unpartitioned_model
 from preflight.bench.process import GPU_ENVIRONMENT
@@ -19,7 +19,7 @@ from preflight.fabric.leader import DEFAULT_BYTES, Leader, new_run
 from preflight.fabric.local_nics import LocalNics
 from preflight.fabric.messages import Candidate, Connect, Finish, Hello, Measure, Prepare, TaskReply
 from preflight.fabric.rank_info import MAX_LEADERS, RankInfo
-from preflight.fabric.request import Audience, FabricRequest
+from preflight.fabric.request import FabricRequest, RunOutput
 from preflight.fabric.worker_pool import WorkerPool
 from preflight.machine import open_machine
 from preflight.model.errors import PreflightError
@@ -31,12 +31,12 @@ from preflight.scheduler.factory import scheduler_for
 ONLY_ONE_NODE = "it is the only node in the job; run on two or more, as with `srun --nodes=2`"
 
 
-def take_part(
+def run_fabric_test(
     rank_info: RankInfo,
     request: FabricRequest,
     settings: Settings,
     profile: Profile,
-    output: Audience,
+    output: RunOutput,
 ) -> int:
     """Take part in the run until it ends, and return this node's exit code."""
     node = Node(gather_facts(open_machine(None, quick=True), profile), profile)
@@ -45,7 +45,7 @@ def take_part(
         absence = Absence(node=name, reason=ONLY_ONE_NODE)
         size = request.size or DEFAULT_BYTES["gloo"]
         run = new_run(rank_info, backend="none", bytes=size, nodes=[name], absences=[absence])
-        output.show(attribute(run, settings.min_loss_pct))
+        output.show(attribute_faults(run, settings.min_loss_pct))
         return 1
     try:
         with ForkServer(settings.bench_python, GPU_ENVIRONMENT) as fork_server:
@@ -158,7 +158,7 @@ def _lead_or_follow(
     member: Member,
     request: FabricRequest,
     settings: Settings,
-    output: Audience,
+    output: RunOutput,
 ) -> int:
     """Lead or follow under one leader after another, until one finishes the run."""
     rank_info, timeout = member.rank_info, request.timeout

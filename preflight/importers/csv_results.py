@@ -7,7 +7,7 @@ from functools import cache
 from statistics import median
 from typing import NoReturn
 
-from preflight.bench.logs.run import MOST_SAMPLES
+from preflight.bench.logs.run import MAX_SAMPLES
 from preflight.importers.csv_table import (
     ParsedNumber,
     Table,
@@ -17,9 +17,15 @@ from preflight.importers.csv_table import (
 )
 from preflight.importers.result import NotResultsError, Result, Skipped, Source
 from preflight.model.errors import PreflightError
-from preflight.model.metric_units import better_of, by_name, by_unit, scale_of
-from preflight.model.report import WHOLE_NODE, Better, Measurement, clip
-from preflight.model.units import bytes_in
+from preflight.model.metric_units import (
+    direction_from_name,
+    direction_from_unit,
+    infer_direction,
+    parse_unit,
+)
+from preflight.model.record import clip
+from preflight.model.report import WHOLE_NODE, Better, Measurement
+from preflight.model.units import parse_size
 
 LARGEST_VALUE = 1e30
 MAX_MEASUREMENTS = 2000  # in one report
@@ -106,9 +112,15 @@ class TableReader:
 
     def _direction(self, metric: str, unit: str) -> Better:
         """Return whether higher or lower is better, and add a note if that is a guess."""
-        better = better_of(unit, self._lower_is_better, metric)
-        if not by_unit(unit) and (by_name(metric) or not self._lower_is_better):
-            fix = "give it a time or rate unit" if by_name(metric) else "pass --lower-is-better"
+        better = infer_direction(unit, self._lower_is_better, metric)
+        if not direction_from_unit(unit) and (
+            direction_from_name(metric) or not self._lower_is_better
+        ):
+            fix = (
+                "give it a time or rate unit"
+                if direction_from_name(metric)
+                else "pass --lower-is-better"
+            )
             note = f"For {metric}, {better} is assumed to be better. If it is not, {fix}."
             self._notes[note] = None
         return better
@@ -147,15 +159,15 @@ class TableReader:
             series.append(number * factor)
             if series[-1] > LARGEST_VALUE:
                 _reject(row, "is too large")
-            if len(series) > MOST_SAMPLES:
-                _reject(row, f"exceeds a part's {MOST_SAMPLES:,} samples", "remove older rows")
+            if len(series) > MAX_SAMPLES:
+                _reject(row, f"exceeds a part's {MAX_SAMPLES:,} samples", "remove older rows")
         return samples
 
     def _unit_factor(
         self, row: TableRow, value: ParsedNumber, metric: str, unit: str, metric_units: set[str]
     ) -> float:
         """Validate a row's unit, and return the factor that converts it to the metric's first."""
-        if value.unit and scale_of(value.unit) != scale_of(unit):
+        if value.unit and parse_unit(value.unit) != parse_unit(unit):
             _reject(row, f"does not match the unit '{clip(unit, 40)}'")
         if unit[:1].isdigit():
             _reject(row, f"is followed by '{clip(unit, 40)}' as its unit", "use a decimal point")
@@ -174,7 +186,7 @@ class TableReader:
     def _conversion_factor(self, metric: str, unit: str) -> float | None:
         """Return the factor from `unit` to the metric's first unit, or None if there is none."""
         first = self._units.get(metric, "")
-        from_scale, to_scale = scale_of(unit or first), scale_of(first)
+        from_scale, to_scale = parse_unit(unit or first), parse_unit(first)
         if from_scale.kind != to_scale.kind:
             return None
         # gb/s beside GB/s may mean bits, or may be careless typing.
@@ -208,7 +220,7 @@ def _params(row: TableRow) -> Params:
     """Convert a row's settings to a measurement's parameters, with its size as `bytes`."""
 
     def param(name: str, cell: str) -> tuple[str, int | str]:
-        count = bytes_in(re.sub(r"(?<=\d)[,.' ](?=\d{3}\b)", "", cell)) if name == "size" else 0
+        count = parse_size(re.sub(r"(?<=\d)[,.' ](?=\d{3}\b)", "", cell)) if name == "size" else 0
         return ("bytes", count) if 0 < count < 2**63 else (name, cell)
 
     return tuple(param(*setting) for setting in row.settings)

@@ -17,10 +17,10 @@ from preflight.importers.json_results import read_json
 from preflight.importers.log_results import read_log_results, results_from_runs
 from preflight.importers.rccl_records import csv_records, is_summary, read_records, read_summary
 from preflight.importers.result import NotResultsError, Result, Skipped, Source
+from preflight.model.decoding import MAX_FILE_LINES, decode, strip_colours
 from preflight.model.errors import PreflightError
-from preflight.model.report import clip
-from preflight.model.text import MOST_LINES, decode, strip_colours
-from preflight.model.units import MIB, counted, size
+from preflight.model.record import clip
+from preflight.model.units import MIB, format_count, format_size
 
 MAX_FILES = 50_000
 LARGEST_FILE_BYTES = 64 * MIB
@@ -135,11 +135,11 @@ def _read_source(path: Path) -> Source:
         raise NotResultsError(str(error.strerror)) from error
     if is_too_large or len(data) > LARGEST_FILE_BYTES:
         fix = "split it, or take out its debug lines"
-        raise NotResultsError(f"larger than {size(LARGEST_FILE_BYTES)}; {fix}")
+        raise NotResultsError(f"larger than {format_size(LARGEST_FILE_BYTES)}; {fix}")
     if sum(map(data.count, b",;\t|")) > MAX_VALUES:
         raise NotResultsError(f"exceeds the limit of {MAX_VALUES:,} values; split it")
-    if max(map(data.count, b"\n\r")) > MOST_LINES:
-        raise NotResultsError(f"exceeds the limit of {MOST_LINES:,} lines; split it")
+    if max(map(data.count, b"\n\r")) > MAX_FILE_LINES:
+        raise NotResultsError(f"exceeds the limit of {MAX_FILE_LINES:,} lines; split it")
     # A pasted log is full of no-break spaces.
     text = unicodedata.normalize("NFKC", strip_colours(decode(data)))
     modified = datetime.fromtimestamp(status.st_mtime, timezone.utc)
@@ -151,5 +151,5 @@ def _why_no_results(paths: Sequence[Path], skipped: list[Skipped]) -> str:
         return f"{format_path(paths[0])} contains no files"
     message = f"{format_path(skipped[0].file)}: {skipped[0].reason}"
     if len(skipped) > 1:
-        message += f" (and no results in {counted(len(skipped) - 1, 'other file')})"
+        message += f" (and no results in {format_count(len(skipped) - 1, 'other file')})"
     return message

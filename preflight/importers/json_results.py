@@ -13,8 +13,9 @@ from preflight.importers.log_results import results_from_runs
 from preflight.importers.rccl_records import is_record, read_records
 from preflight.importers.result import NotResultsError, Result, Source
 from preflight.model.errors import PreflightError
-from preflight.model.metric_units import directed
-from preflight.model.report import Report, Status, clip
+from preflight.model.metric_units import with_direction
+from preflight.model.record import clip
+from preflight.model.report import Report, Status
 
 MAX_OBJECTS = 1_000_000
 
@@ -87,7 +88,7 @@ def _result_from_report(source: Source, report: Report, lower_is_better: bool) -
         id=report.id,
         time=report.time,
         node=report.node,
-        measurements=[directed(m, lower_is_better, m.metric) for m in report.measurements],
+        measurements=[with_direction(m, lower_is_better, m.metric) for m in report.measurements],
         inventory=report.inventory,
         status=status,
         cause=clip(cause) or ("" if report.measurements else "the report has no measurement"),

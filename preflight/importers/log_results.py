@@ -4,11 +4,12 @@ import glob
 import re
 from pathlib import Path
 
-from preflight.bench.logs import read_log
+from preflight.bench.logs import parse_log
 from preflight.bench.logs.collectives import InterleavedError
 from preflight.bench.logs.run import LoggedRun
 from preflight.importers.result import NotResultsError, Result, Source
-from preflight.model.report import Finding, GpuInfo, Inventory, Status, clip
+from preflight.model.record import clip
+from preflight.model.report import Finding, GpuInfo, Inventory, Status
 
 # The parts of a file's name that describe the test, and so are not a node's name.
 TEST_WORDS = re.compile(
@@ -28,7 +29,7 @@ def read_log_results(source: Source, node: str | None) -> list[Result]:
     """Return a result for each run in a text log. `node` is for runs that name none."""
     if source.text.strip():
         try:
-            runs = read_log(source.text, source.path.name)
+            runs = parse_log(source.text, source.path.name)
         except InterleavedError as error:
             raise NotResultsError(str(error)) from error
     else:  # these tools buffer their output, and lose it when they are killed

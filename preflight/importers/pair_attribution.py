@@ -12,27 +12,28 @@ from statistics import median, pstdev
 from typing import NamedTuple
 from uuid import UUID
 
-from preflight.analysis.fabric.attribution import verdict_of
-from preflight.analysis.fabric.evidence import RailEvidence, Reference, evidence_of
+from preflight.analysis.fabric.attribution import build_verdict
+from preflight.analysis.fabric.evidence import RailEvidence, Reference, evaluate_rails
 from preflight.analysis.fabric.suspects import format_partner_count, percent_below
-from preflight.bench.logs.run import BANDWIDTH
+from preflight.bench.logs.run import BANDWIDTH_UNIT
 from preflight.importers.csv_results import LARGEST_VALUE
 from preflight.importers.files import format_path
 from preflight.importers.pair_workloads import PairOutcome, Workload
 from preflight.model import hostlist
-from preflight.model.comparisons import Alert, Comparison, Straggler, StrayPair
+from preflight.model.comparisons import Alert, Comparison, Straggler, UnexplainedPair
 from preflight.model.errors import PreflightError
 from preflight.model.fabric import (
-    IMPORTED,
+    IMPORTED_BACKEND,
     MAX_NODES,
     MAX_RAILS,
-    Culprit,
     FabricRun,
+    FaultyPart,
     PairTest,
     Rail,
 )
-from preflight.model.report import WHOLE_NODE, clip
-from preflight.model.units import counted, size
+from preflight.model.record import clip
+from preflight.model.report import WHOLE_NODE
+from preflight.model.units import format_count, format_size
 from preflight.scheduler.topology import Switches
 
 MIN_PAIRS = 3  # to measure the spread
@@ -54,7 +55,7 @@ class PairFindings:
     suspects: list[Straggler] = field(default_factory=list)
     alerts: list[Alert] = field(default_factory=list)
     comparisons: list[Comparison] = field(default_factory=list)
-    stray_pairs: list[StrayPair] = field(default_factory=list)
+    stray_pairs: list[UnexplainedPair] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
 
@@ -74,8 +75,8 @@ def evaluate_pairs(
     for start in range(0, len(workloads), MAX_RAILS):
         batch = workloads[start : start + MAX_RAILS]
         run = _as_fabric_run(batch, aliases, switches)
-        evidence = evidence_of(run, min_loss_pct)
-        verdict = verdict_of(run, evidence)
+        evidence = evaluate_rails(run, min_loss_pct)
+        verdict = build_verdict(run, evidence)
         rails = {e.rail.name: _WorkloadResults(w, e) for w, e in zip(batch, evidence, strict=True)}
         for culprit in (*verdict.culprits, *verdict.inconclusive):
             is_proven = culprit in verdict.culprits
@@ -104,7 +105,7 @@ def _as_fabric_run(
         schema=1,
         id=UUID(int=0),
         time=datetime.now(timezone.utc),
-        backend=IMPORTED,
+        backend=IMPORTED_BACKEND,
         bytes=1,  # each workload has its own
         nodes=list(aliases.values()),
         switches={aliases[host]: above for host, above in switches.items()},
@@ -124,11 +125,13 @@ def _real_names(aliases: str, hosts: Sequence[str]) -> list[str]:
     return [hosts[int(alias.removeprefix("host_"))] for alias in hostlist.expand(aliases)]
 
 
-def _alert(culprit: Culprit, rails: dict[str, "_WorkloadResults"], hosts: Sequence[str]) -> Alert:
+def _alert(
+    culprit: FaultyPart, rails: dict[str, "_WorkloadResults"], hosts: Sequence[str]
+) -> Alert:
     """Turn a finding about a switch or the fabric into an alert, with real names in its text."""
     keys = [rails[name].workload.key for name in culprit.rails]
     text = f"{culprit}. {_OVERSUBSCRIPTION_ADVICE.sub('', culprit.remedy)}"
-    if [key.unit for key in keys] != [BANDWIDTH]:
+    if [key.unit for key in keys] != [BANDWIDTH_UNIT]:
         text = _SPEEDS.sub("", text)
     text = _HOST_ALIASES.sub(lambda match: hostlist.fold(_real_names(match[0], hosts)), text)
     text = _RAIL_ALIASES.sub(
@@ -212,10 +215,10 @@ class _WorkloadResults:
         margin = percent_below(reference.slow_below_gbs, typical)
         has_spread = bool(good) and len(workload.pairs) >= MIN_PAIRS
         details = [
-            counted(len(workload.pairs), "pair"),
+            format_count(len(workload.pairs), "pair"),
             key.component != WHOLE_NODE and key.component,
             key.gpu_model,
-            workload.size and size(workload.size),
+            workload.size and format_size(workload.size),
             *(f"{name}={value}" for name, value in key.params),
         ]
         return Comparison(
@@ -229,10 +232,10 @@ class _WorkloadResults:
             margin_pct=margin if has_spread else None,
         )
 
-    def strays(self) -> list[StrayPair]:
+    def strays(self) -> list[UnexplainedPair]:
         """List the bad tests that no suspect explains, the worst first."""
         return [
-            StrayPair(
+            UnexplainedPair(
                 nodes=test.pair,
                 test=self.title,
                 outcome="slow" if test.outcome == "ok" else test.outcome,

@@ -7,12 +7,12 @@ from dataclasses import dataclass, field, replace
 from statistics import median
 from typing import NamedTuple
 
-from preflight.bench.logs.run import LATENCY, LoggedRun
+from preflight.bench.logs.run import LATENCY_UNIT, LoggedRun
 from preflight.importers.node_pairs import Pair, PairRun
 from preflight.importers.result import Result
 from preflight.model.fabric import Outcome
 from preflight.model.report import WHOLE_NODE, Better
-from preflight.model.units import size
+from preflight.model.units import format_size
 
 Curve = dict[int, float]  # values by message size, which is 0 for a table without sizes
 
@@ -157,7 +157,7 @@ def _key_from_log(log: LoggedRun) -> WorkloadKey:
         metric=log.metric or "",
         component=log.component,
         unit=log.unit,
-        better="lower" if log.unit == LATENCY else "higher",
+        better="lower" if log.unit == LATENCY_UNIT else "higher",
         gpu_model=log.gpu_model,
         params=tuple((name, value) for name, value in log.params.items() if name != "nodes"),
     )
@@ -185,7 +185,8 @@ def _workload_at_best_size(
             workload.add(run, "ok", curve[workload.size])
         else:
             reason = (
-                f"{key.metric} is compared at {size(workload.size)}, a size that this run lacks"
+                f"{key.metric} is compared at {format_size(workload.size)}, a "
+                "size that this run lacks"
             )
             unused.append((run.result, reason))
     return workload

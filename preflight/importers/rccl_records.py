@@ -11,11 +11,15 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from preflight.bench.logs.collectives import ONE_RANK, spelt, unusual_work
-from preflight.bench.logs.run import BANDWIDTH, LoggedRun, Row, RunStatus
+from preflight.bench.logs.collectives import (
+    ONE_RANK_MESSAGE,
+    non_default_params,
+    normalise_collective,
+)
+from preflight.bench.logs.run import BANDWIDTH_UNIT, LoggedRun, Row, RunStatus
 from preflight.importers.csv_table import MAX_ROWS, Table, TableRow, parse_number
 from preflight.model.errors import PreflightError
-from preflight.model.report import clip
+from preflight.model.record import clip
 
 Records = Iterable[tuple[int, Mapping[str, Any]]]  # each with its line number
 
@@ -89,7 +93,7 @@ def read_summary(text: str) -> Table:
             collective = row["test"].strip().removesuffix("_perf").replace("_", "")
             metric = f"{collective}.busbw G={row['g'].strip()}"
             peak = row[PEAK_COLUMN].strip() or "failed"
-            table.rows.append(TableRow(line, hosts[0], "", metric, peak, BANDWIDTH, hosts[-1]))
+            table.rows.append(TableRow(line, hosts[0], "", metric, peak, BANDWIDTH_UNIT, hosts[-1]))
     except (csv.Error, KeyError) as error:
         raise PreflightError(f"line {reader.line_num}: not a row of a summary ({error})") from error
     return table
@@ -117,9 +121,13 @@ def _parse_record(line: int, fields: dict[str, str]) -> tuple[tuple[str, int, in
     try:
         per_rank = _parse_field(fields.get("gpusperrank") or fields["gpus"])
         ranks = min(int(per_rank * _parse_field(fields.get("ranks", "1"))), 2**50)
-        run_key = spelt(fields["name"]), ranks, int(_parse_field(fields.get("nodes", "1")))
+        run_key = (
+            normalise_collective(fields["name"]),
+            ranks,
+            int(_parse_field(fields.get("nodes", "1"))),
+        )
         is_in_place = _parse_field(fields["inplace"]) > 0
-        work = unusual_work(fields["type"], fields["redop"] or "none", is_in_place)
+        work = non_default_params(fields["type"], fields["redop"] or "none", is_in_place)
         row = Row(int(_parse_field(fields["size"])), _parse_field(fields["busbw"], min), None, work)
         is_wrong = fields["wrong"].upper() != "N/A" and _parse_field(fields["wrong"]) > 0
         return run_key, _Entry(row, is_in_place, is_wrong)
@@ -152,7 +160,7 @@ def _build_run(
     if is_wrong:
         status, cause = "failed", "it computed wrong values"
     elif error_text or ranks < 2:
-        status, cause = "incomplete", error_text or ONE_RANK
+        status, cause = "incomplete", error_text or ONE_RANK_MESSAGE
     return LoggedRun(
         tool="rccl-tests",
         metric=f"{collective}.busbw",

@@ -9,7 +9,8 @@ from uuid import UUID, uuid5
 
 from preflight.bench.logs.run import LoggedRun, RunStatus
 from preflight.model.errors import PreflightError
-from preflight.model.report import NODE_NAME, Finding, Inventory, Measurement, Report
+from preflight.model.record import NODE_NAME
+from preflight.model.report import Finding, Inventory, Measurement, Report
 
 _ID_NAMESPACE = UUID("6f0d4a52-8a53-4d0e-9c59-3b1f0c7e2a41")
 

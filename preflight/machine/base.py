@@ -10,9 +10,9 @@ from dataclasses import asdict, dataclass, field
 from datetime import datetime
 from typing import Any, TypeVar
 
-from preflight.machine.commands import Commands, Output
-from preflight.machine.deadlines import Watch
-from preflight.machine.read_log import Trail
+from preflight.machine.commands import CommandOutput, CommandRunner
+from preflight.machine.deadlines import Watchdog
+from preflight.machine.read_tracker import ReadTracker
 from preflight.machine.readings import Gap, Reading, parsed
 
 T = TypeVar("T")
@@ -23,26 +23,26 @@ VARIABLES_QUERY = "variables"
 
 # A filter that keeps the part of a file that a probe needs. A snapshot stores the filtered text and
 # filters it again when it is read, so the filter must be idempotent.
-Excerpt = Callable[[str], str]
+ExcerptFilter = Callable[[str], str]
 
 
 @dataclass
-class Memory:
+class ProbeState:
     """State that is kept between check runs: hung reads, stuck commands and query results.
 
     Because of it, a hang is waited for only once.
     """
 
-    watch: Watch = field(default_factory=Watch)
-    commands: Commands = field(default_factory=Commands)
+    watchdog: Watchdog = field(default_factory=Watchdog)
+    commands: CommandRunner = field(default_factory=CommandRunner)
     answers: dict[str, Any] = field(default_factory=dict)
 
 
 class Machine(ABC):
     """A source of files, command output and time. Paths are absolute, as seen on the node."""
 
-    memory: Memory
-    trail: Trail | None = None
+    probe_state: ProbeState
+    read_tracker: ReadTracker | None = None
 
     @abstractmethod
     def read_bytes(self, path: str) -> Reading[bytes]:
@@ -83,7 +83,7 @@ class Machine(ABC):
         """Return a view of this machine whose reads are left out of snapshots."""
         return self
 
-    def leave_trail(self) -> None:
+    def track_reads(self) -> None:
         """Start tracking every read, if this is a machine whose files can change."""
         return
 
@@ -107,14 +107,14 @@ class Machine(ABC):
         target = self.resolve(path)
         return target if isinstance(target, Gap) else target.rpartition("/")[2]
 
-    def excerpt(self, path: str, keep: Excerpt) -> Reading[str]:
+    def excerpt(self, path: str, keep: ExcerptFilter) -> Reading[str]:
         """Read a file and return only the part that `keep` selects.
 
         Use it for files that may also hold users' data or secrets, such as the kernel log.
         """
         data = self.read_bytes(path)
-        if trail := self.trail:
-            trail.note_excerpt(path, keep)
+        if read_tracker := self.read_tracker:
+            read_tracker.note_excerpt(path, keep)
         if isinstance(data, Gap):
             return data
         try:
@@ -131,19 +131,19 @@ class Machine(ABC):
         pids = (int(entry) for entry in entries if entry.isdecimal())
         return [pid for pid in pids if self.read_bytes(f"/proc/{pid}/comm") in (comm, comm[:-1])]
 
-    def run(self, name: str, command: Sequence[str], timeout: float) -> Reading[Output]:
+    def run(self, name: str, command: Sequence[str], timeout: float) -> Reading[CommandOutput]:
         """Run a command and return its output, even if it fails or hangs.
 
         A command that is not installed gives an `absent` gap.
         """
 
         def query() -> Reading[dict[str, Any]]:
-            output = self.memory.commands.run(name, command, timeout)
+            output = self.probe_state.commands.run(name, command, timeout)
             return output if isinstance(output, Gap) else asdict(output)
 
-        return self.ask_for(name, query, lambda fields: Output(**fields))
+        return self.ask_and_parse(name, query, lambda fields: CommandOutput(**fields))
 
-    def ask_for(
+    def ask_and_parse(
         self, name: str, query: Callable[[], Reading[Any]], parse: Callable[[Any], T]
     ) -> Reading[T]:
         """Run a query as `ask` does, and parse the result, since a recorded one may be damaged."""
@@ -157,7 +157,7 @@ class Machine(ABC):
                 key: value for key, value in os.environ.items() if key.startswith(VARIABLE_PREFIXES)
             }
 
-        return self.ask_for(VARIABLES_QUERY, query, _parse_variables)
+        return self.ask_and_parse(VARIABLES_QUERY, query, _parse_variables)
 
 
 def _parse_variables(answer: Any) -> dict[str, str]:

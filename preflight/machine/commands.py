@@ -18,7 +18,7 @@ MAX_OUTPUT_BYTES = 4 << 20
 DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 
-def without_secrets() -> dict[str, str]:
+def environment_without_secrets() -> dict[str, str]:
     """Return the environment for a child process, without our tokens and passwords.
 
     A child may print its environment, and its output can end up in a report.
@@ -27,7 +27,7 @@ def without_secrets() -> dict[str, str]:
 
 
 @dataclass(frozen=True)
-class Output:
+class CommandOutput:
     """A command's exit code and what it printed."""
 
     code: int | None  # None if it had not finished by its deadline
@@ -49,14 +49,14 @@ class Output:
         return lines[-1] if lines else f"exit code {self.code}"
 
 
-class Commands:
+class CommandRunner:
     """Runs commands, and remembers those that could not be killed."""
 
     def __init__(self) -> None:
         self._locks: dict[str, threading.Lock] = {}
-        self._unkillable: dict[str, tuple[subprocess.Popen[bytes], Output]] = {}
+        self._unkillable: dict[str, tuple[subprocess.Popen[bytes], CommandOutput]] = {}
 
-    def run(self, name: str, command: Sequence[str], timeout: float) -> Reading[Output]:
+    def run(self, name: str, command: Sequence[str], timeout: float) -> Reading[CommandOutput]:
         """Run a command and return its output.
 
         At most one child exists for each `name`. While one is stuck, its earlier timeout is
@@ -75,7 +75,7 @@ class Commands:
         finally:
             lock.release()
 
-    def _run(self, name: str, command: Sequence[str], timeout: float) -> Reading[Output]:
+    def _run(self, name: str, command: Sequence[str], timeout: float) -> Reading[CommandOutput]:
         try:
             process = _start(command)
         except FileNotFoundError:
@@ -89,12 +89,12 @@ class Commands:
             try:
                 process.wait(0.2)
             except subprocess.TimeoutExpired:  # blocked in a driver or on a dead mount
-                self._unkillable[name] = process, output or Output(None, "")
+                self._unkillable[name] = process, output or CommandOutput(None, "")
         return output or Gap("unreadable", name, "it printed more than 4 MiB")
 
 
 def _start(command: Sequence[str]) -> "subprocess.Popen[bytes]":
-    environment = without_secrets()
+    environment = environment_without_secrets()
     path = ":".join(filter(None, [environment.get("PATH"), DEFAULT_PATH]))
     return subprocess.Popen(
         command,
@@ -107,7 +107,7 @@ def _start(command: Sequence[str]) -> "subprocess.Popen[bytes]":
     )
 
 
-def _collect_output(process: "subprocess.Popen[bytes]", timeout: float) -> Output | None:
+def _collect_output(process: "subprocess.Popen[bytes]", timeout: float) -> CommandOutput | None:
     """Read a child's output until it exits or times out. Return None if it prints too much.
 
     This does not wait for a daemon that inherited the pipes.
@@ -135,4 +135,4 @@ def _collect_output(process: "subprocess.Popen[bytes]", timeout: float) -> Outpu
             if sum(map(len, buffers.values())) > MAX_OUTPUT_BYTES:
                 return None
     stdout, stderr = (data.decode(errors="replace") for data in buffers.values())
-    return Output(process.poll(), stdout, stderr)
+    return CommandOutput(process.poll(), stdout, stderr)

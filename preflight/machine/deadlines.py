@@ -29,7 +29,7 @@ PROBE_SECONDS = 20.0
 MAX_VERIFY_THREADS = 16
 
 # A path, and a test that reads it again and returns whether it is unchanged.
-Step = tuple[str, Callable[[], bool]]
+ReadTest = tuple[str, Callable[[], bool]]
 
 _DEVICE = re.compile(r"/sys/bus/pci/devices/[^/]+|/sys/class/\w+/[^/]+")
 log = logging.getLogger(__name__)
@@ -88,7 +88,7 @@ class Probe(Generic[T]):
             self.result = result
 
 
-class Watch:
+class Watchdog:
     """Runs probes, notices reads that hang, and remembers them between check runs."""
 
     def __init__(self) -> None:
@@ -123,13 +123,15 @@ class Watch:
             probe.thread.join(HEAD_START_SECONDS)
         self._wait_for(probes)
 
-    def each(self, names: Iterable[str], function: Callable[[str], T]) -> dict[str, Reading[T]]:
+    def probe_each(
+        self, names: Iterable[str], function: Callable[[str], T]
+    ) -> dict[str, Reading[T]]:
         """Probe several devices concurrently, so that their timeouts do not add up."""
         probes = [Probe(name, partial(function, name), DEVICE_SECONDS) for name in names]
         self.run(*probes)
         return {probe.subject: probe.result for probe in probes}
 
-    def all_hold(self, devices: Sequence[Sequence[Step]]) -> bool:
+    def all_pass(self, devices: Sequence[Sequence[ReadTest]]) -> bool:
         """Return whether every step passes. A step that hangs fails, and its path is remembered.
 
         One thread is fastest unless reads are slow, so more are started only then.
@@ -150,7 +152,7 @@ class Watch:
         self._wait_for(probes)
         return len(passed) == len(devices)
 
-    def _steps_pass(self, steps: Sequence[Step]) -> bool:
+    def _steps_pass(self, steps: Sequence[ReadTest]) -> bool:
         thread, pending = threading.current_thread(), self._pending
         try:
             for path, test in steps:
@@ -196,7 +198,7 @@ class Watch:
         return {stuck for stuck in self._stuck.copy().values() if _device_folder(stuck) == device}
 
 
-def by_device(steps: Iterable[Step]) -> list[list[Step]]:
+def group_by_device(steps: Iterable[ReadTest]) -> list[list[ReadTest]]:
     """Group steps by the device that their paths belong to."""
     devices = defaultdict(list)
     for step in steps:

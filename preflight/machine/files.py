@@ -9,7 +9,7 @@ import os
 
 from preflight.machine.pci_config_space import is_config_space, read_capabilities
 from preflight.machine.readings import Gap, Reading
-from preflight.model.hostlist import natural
+from preflight.model.hostlist import natural_sort_key
 
 MAX_FILE_BYTES = 4 << 20
 MAX_LOG_BYTES = 64 << 20
@@ -26,7 +26,7 @@ def read_file(location: str, path: str, flags: int = 0) -> Reading[bytes]:
         finally:
             os.close(descriptor)
     except OSError as error:
-        return gap_from(error, path)
+        return gap_from_error(error, path)
 
 
 def read_to_end(descriptor: int, path: str) -> Reading[bytes]:
@@ -36,7 +36,7 @@ def read_to_end(descriptor: int, path: str) -> Reading[bytes]:
         while len(data) <= limit and (chunk := _next_chunk(descriptor)):
             data += chunk
     except OSError as error:
-        return gap_from(error, path)
+        return gap_from_error(error, path)
     if len(data) > limit:
         return Gap("unreadable", path, f"larger than {limit >> 20} MiB")
     return bytes(data)
@@ -57,9 +57,9 @@ def _next_chunk(descriptor: int) -> bytes:
 def list_folder(location: str, path: str) -> Reading[list[str]]:
     """Return the names in a folder, in natural order."""
     try:
-        return sorted(os.listdir(location), key=natural)
+        return sorted(os.listdir(location), key=natural_sort_key)
     except OSError as error:
-        return gap_from(error, path)
+        return gap_from_error(error, path)
 
 
 def size_limit(path: str) -> int:
@@ -67,7 +67,7 @@ def size_limit(path: str) -> int:
     return MAX_LOG_BYTES if path == KERNEL_LOG else MAX_FILE_BYTES
 
 
-def gap_from(error: OSError, path: str) -> Gap:
+def gap_from_error(error: OSError, path: str) -> Gap:
     """Convert an OS error into a gap."""
     if error.errno == errno.ENOENT:
         return Gap("absent", path)

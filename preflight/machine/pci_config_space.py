@@ -9,9 +9,9 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 
-SIZE = 4096
+CONFIG_SPACE_BYTES = 4096
 FIRST_CAPABILITY = 0x100
-HEAD_BYTES = 8  # a capability's id, next pointer, capability register and control register
+HEADER_BYTES = 8  # a capability's id, next pointer, capability register and control register
 
 _PATH = re.compile(r"/sys/bus/pci/devices/[^/]+/config")
 
@@ -21,11 +21,11 @@ def is_config_space(path: str) -> bool:
     return _PATH.fullmatch(path) is not None
 
 
-def capabilities(read_header: Callable[[int], bytes]) -> Iterator[bytes]:
+def capability_headers(read_header: Callable[[int], bytes]) -> Iterator[bytes]:
     """Yield the header of each extended capability. Raise ValueError if the list is damaged."""
     offset, visited = FIRST_CAPABILITY, set()
     while offset:
-        if offset in visited or not FIRST_CAPABILITY <= offset <= SIZE - HEAD_BYTES:
+        if offset in visited or not FIRST_CAPABILITY <= offset <= CONFIG_SPACE_BYTES - HEADER_BYTES:
             raise ValueError(offset)
         visited.add(offset)
         header = read_header(offset)
@@ -38,19 +38,19 @@ def read_capabilities(descriptor: int) -> bytes | None:
 
     Return None if the function has no extended config space, or if we are not root.
     """
-    if os.fstat(descriptor).st_size != SIZE:
+    if os.fstat(descriptor).st_size != CONFIG_SPACE_BYTES:
         return None
-    config = bytearray(SIZE)
+    config = bytearray(CONFIG_SPACE_BYTES)
 
     def copy_header(offset: int) -> bytes:
-        if len(header := os.pread(descriptor, HEAD_BYTES, offset)) < HEAD_BYTES:
+        if len(header := os.pread(descriptor, HEADER_BYTES, offset)) < HEADER_BYTES:
             raise EOFError
-        config[offset : offset + HEAD_BYTES] = header
+        config[offset : offset + HEADER_BYTES] = header
         return header
 
     try:
         with suppress(ValueError):  # the probe finds the same damage in the copy
-            list(capabilities(copy_header))
+            list(capability_headers(copy_header))
     except EOFError:
         return None
     return bytes(config)

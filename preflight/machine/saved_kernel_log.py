@@ -8,8 +8,8 @@ from typing import TypeVar
 from preflight.machine.base import Machine
 from preflight.machine.files import KERNEL_LOG, read_file
 from preflight.machine.readings import Gap, Reading
+from preflight.model.decoding import MAX_FILE_LINES, decode
 from preflight.model.errors import PreflightError
-from preflight.model.text import MOST_LINES, decode
 
 T = TypeVar("T")
 
@@ -22,8 +22,8 @@ def with_kernel_log(machine: Machine, path: Path) -> Machine:
     log = read_file(str(path), KERNEL_LOG)
     if isinstance(log, Gap):
         raise PreflightError(f"cannot read the kernel log {path}: {log.why or 'no such file'}")
-    if log.count(b"\n") > MOST_LINES:
-        raise PreflightError(f"{path} exceeds the limit of {MOST_LINES:,} lines; split it")
+    if log.count(b"\n") > MAX_FILE_LINES:
+        raise PreflightError(f"{path} exceeds the limit of {MAX_FILE_LINES:,} lines; split it")
     return MachineWithLog(machine, decode(log).encode())
 
 
@@ -31,7 +31,7 @@ class MachineWithLog(Machine):
     """Another machine, with the given text as its kernel log."""
 
     def __init__(self, machine: Machine, log: bytes) -> None:
-        self.memory = machine.memory
+        self.probe_state = machine.probe_state
         self._machine, self._log = machine, log
 
     def read_bytes(self, path: str) -> Reading[bytes]:

@@ -9,26 +9,18 @@ from uuid import UUID
 
 from pydantic import Field
 
-from preflight.model.comparisons import Drift, Judgement, Straggler
-from preflight.model.fabric import Baseline, FabricRun, Verdict
+from preflight.model.comparisons import Drift, Straggler, StragglerAnalysis
+from preflight.model.fabric import FabricRun, FabricVerdict, FinalAllReduce
 from preflight.model.overrides import Silence
 from preflight.model.problems import DrainKind, Problem, State
-from preflight.model.report import (
-    WHOLE_NODE,
-    Finding,
-    Inventory,
-    JobEvent,
-    Label,
-    Record,
-    Report,
-    Text,
-)
+from preflight.model.record import Label, Record, Text
+from preflight.model.report import WHOLE_NODE, Finding, Inventory, JobEvent, Report
 from preflight.model.settings import Mode
 
 MAX_SLOT_SECONDS = 4 * 3600
 
 
-class Decision(Record):
+class AdmissionDecision(Record):
     """A node's state, whether it may take a job, and why."""
 
     state: State
@@ -62,7 +54,7 @@ class DrainStatus(Record):
     relapses: int
 
 
-class NodeSummary(Decision):
+class NodeSummary(AdmissionDecision):
     """One node in the list of nodes."""
 
     name: str
@@ -84,7 +76,7 @@ class NodeDetail(NodeSummary):
     retired: bool
 
 
-class ActedOn(Record):
+class OperationResult(Record):
     """The nodes that an operator's action applied to, as they are afterwards."""
 
     nodes: list[NodeDetail]
@@ -122,7 +114,7 @@ class HistoryPage(Record):
     next: int | None
 
 
-class StragglerPage(Judgement):
+class StragglerPage(StragglerAnalysis):
     """One page of stragglers, with the alerts and the peer groups that were compared."""
 
     next: int | None
@@ -135,13 +127,13 @@ class DriftPage(Record):
     next: int | None
 
 
-class Slot(Record):
+class BenchmarkSlot(Record):
     """The reply to an agent's request for a benchmark slot."""
 
     granted: bool
 
 
-class Concern(Record):
+class DrainCause(Record):
     """A problem for which the node could be drained, as it is sent to the node's agent."""
 
     kind: DrainKind
@@ -152,7 +144,7 @@ class Concern(Record):
     tests: tuple[str, ...] = Field((), description="Checks or metrics, of which one must pass.")
 
     @classmethod
-    def of(cls, cause: Problem) -> "Concern":
+    def from_problem(cls, cause: Problem) -> "DrainCause":
         """Return the parts of a problem that an agent needs."""
         return cls(
             kind=cause.drain or "fault",
@@ -164,14 +156,14 @@ class Concern(Record):
         )
 
 
-class Receipt(Decision):
+class Receipt(AdmissionDecision):
     """The server's reply to a report. It never contains a command for the agent to run."""
 
     id: UUID
     mode: Mode
     retest: bool = Field(description="Whether the server wants the node to be benchmarked.")
     retests_passed: int = Field(0, description="Benchmark passes counted toward undraining.")
-    concerns: list[Concern] = Field(
+    concerns: list[DrainCause] = Field(
         [], description="The problems that the node could be drained for."
     )
     drained: bool = Field(False, description="Whether a drain of the node is on record.")
@@ -189,19 +181,19 @@ class NodeProfile(Record):
     profile: dict[str, Any] = Field({}, description="The tables of a profile's TOML file.")
 
 
-class SeenInSlurm(Record):
+class SlurmNodeState(Record):
     """A node's state and drain reason, as its agent has read them from Slurm."""
 
     state: Label = Field(description="Such as `IDLE+DRAIN`.")
     reason: Text = ""
 
 
-class LeaveRequest(Record):
+class DrainPermissionRequest(Record):
     """An agent's request for permission to drain or undrain its node."""
 
     report: Report
     job: Label | None = None
-    slurm: SeenInSlurm | None = Field(
+    slurm: SlurmNodeState | None = Field(
         None, description="The node's state, for a server that does not read Slurm."
     )
     is_confirmed: bool = Field(
@@ -209,7 +201,7 @@ class LeaveRequest(Record):
     )
 
 
-class Leave(Receipt):
+class DrainPermission(Receipt):
     """The server's reply to a request for permission to drain or undrain a node."""
 
     granted: bool = Field(description="Whether the node may be drained.")
@@ -220,7 +212,7 @@ class Leave(Receipt):
     may_undrain: bool = Field(False, description="Can be true only if the request had `slurm`.")
 
 
-class NodeStanding(Decision):
+class NodeCheckup(AdmissionDecision):
     """What the server knows of one node and of the caller's token, for `preflight doctor`."""
 
     last_report: datetime | None
@@ -299,7 +291,7 @@ class FabricReceipt(Record):
 
     id: UUID
     blocked: str = Field(description="A host list: the nodes that this run blocked.")
-    verdict: Verdict
+    verdict: FabricVerdict
 
 
 class FabricRunSummary(Record):
@@ -317,7 +309,7 @@ class FabricRunSummary(Record):
     culprit_count: int
     untested_count: int
     blocked: str = Field(description="A host list: the nodes that this run blocked.")
-    baseline: Baseline | None = Field(description="The all-reduce across all passing nodes.")
+    baseline: FinalAllReduce | None = Field(description="The all-reduce across all passing nodes.")
 
     def __hash__(self) -> int:
         """Hash by id, so that a summary can be a cache key although it contains a list."""
@@ -335,5 +327,5 @@ class FabricRunDetail(Record):
     """A stored fabric run, with its verdict and all of its measurements."""
 
     summary: FabricRunSummary
-    verdict: Verdict
+    verdict: FabricVerdict
     run: FabricRun

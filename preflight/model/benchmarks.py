@@ -215,7 +215,7 @@ _SPECS = (
 BENCHMARKS = {spec.name: spec for spec in _SPECS}
 
 
-def spec_of(metric: str) -> BenchmarkSpec | None:
+def spec_for_metric(metric: str) -> BenchmarkSpec | None:
     """Return the benchmark that a metric is named after. An imported metric may have none."""
     return BENCHMARKS.get(metric.partition(".")[0])
 

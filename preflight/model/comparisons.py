@@ -7,8 +7,9 @@ from typing import Any, Literal, NamedTuple
 
 from pydantic import Field, model_validator
 
-from preflight.model.report import WHOLE_NODE, Record
-from preflight.model.units import counted
+from preflight.model.record import Record
+from preflight.model.report import WHOLE_NODE
+from preflight.model.units import format_count
 
 
 class Straggler(Record):
@@ -52,7 +53,7 @@ class Straggler(Record):
         if self.version and self.reference == "peers":
             return f"peers with {self.faster_version}, as it has {self.version}"
         return {
-            "peers": counted(self.peers, "peer"),
+            "peers": format_count(self.peers, "peer"),
             "history": f"before the change to {self.version}" if self.version else "its baseline",
             "floor": "the published floor",
             "partners": "other pairs",
@@ -95,7 +96,7 @@ class Mismatch(Record):
 Suspect = Straggler | Mismatch
 
 
-class Judged(NamedTuple):
+class DatedSuspect(NamedTuple):
     """A suspect, and the time of its latest run. Only a later run can end its block."""
 
     suspect: Suspect
@@ -111,7 +112,7 @@ class Alert(Record):
     message: str
 
 
-class StrayPair(Record):
+class UnexplainedPair(Record):
     """A test between two nodes that was slow or failed, though neither is shown to be at fault."""
 
     nodes: tuple[str, str]
@@ -135,7 +136,7 @@ class Comparison(Record):
     margin_pct: float | None
 
 
-class Judgement(Record):
+class StragglerAnalysis(Record):
     """The stragglers and alerts that comparing the nodes has found."""
 
     stragglers: list[Straggler]

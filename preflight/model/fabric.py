@@ -9,30 +9,26 @@ from uuid import UUID
 
 from pydantic import AwareDatetime, ConfigDict, Field, StrictInt, model_validator
 
-from preflight.model.report import (
-    Bulk,
-    Label,
-    NodeName,
-    Number,
-    Record,
-    Sample,
-    Text,
-)
+from preflight.model.record import FailFast, Label, NodeName, Number, Record, Text
+from preflight.model.report import Sample
 
 FABRIC_CHECK = "bench.fabric"
 MAX_NODES = 16_384
 MAX_RAILS = 64
 MAX_ROUNDS = 64
-USUAL_ROUNDS = 6
+DEFAULT_ROUNDS = 6
 MAX_SIZES = 64
-IMPORTED = "logs"  # the backend of a run read from logs, whose rails are different workloads
+IMPORTED_BACKEND = (
+    "logs"  # the backend of a run read from logs, whose rails are different workloads
+)
 
 Name = Annotated[Label, Field(min_length=1)]
 Count = Annotated[StrictInt, Field(ge=1, lt=2**63)]
 Outcome = Literal["ok", "failed", "wrong"]  # failed: an error or a hang; wrong: a wrong sum
-Kind = Literal["node", "rail", "switch", "fabric"]  # what can be at fault
+FaultKind = Literal["node", "rail", "switch", "fabric"]  # what can be at fault
 Timings = Annotated[
-    Bulk[list[tuple[Count, Annotated[Number, Field(ge=1e-9, le=1e6)]]]], Field(max_length=MAX_SIZES)
+    FailFast[list[tuple[Count, Annotated[Number, Field(ge=1e-9, le=1e6)]]]],
+    Field(max_length=MAX_SIZES),
 ]
 
 
@@ -51,18 +47,18 @@ class Rail(Record):
 
     name: Name
     link_gbps: Number | None = Field(None, description="The rate that most of its ports have.")
-    devices: Bulk[dict[NodeName, Name]] = Field(
+    devices: FailFast[dict[NodeName, Name]] = Field(
         {}, description="The NIC's name on each node where it differs from `name`."
     )
-    transports: Bulk[dict[Name, Count]] = Field(
+    transports: FailFast[dict[Name, Count]] = Field(
         {}, description="How many nodes used each transport."
     )
-    errors: Bulk[dict[NodeName, Text]] = Field(
+    errors: FailFast[dict[NodeName, Text]] = Field(
         {}, description="The error from each node's last failed test."
     )
-    tests: Bulk[list[PairTest]] = Field([], max_length=MAX_NODES * MAX_ROUNDS)
+    tests: FailFast[list[PairTest]] = Field([], max_length=MAX_NODES * MAX_ROUNDS)
 
-    def device_of(self, node: str) -> str:
+    def device_name(self, node: str) -> str:
         """Return the name that a node has for its NIC on this rail."""
         return self.devices.get(node, self.name)
 
@@ -76,7 +72,7 @@ class Absence(Record):
     is_fallback: bool = Field(False, description="RCCL used TCP sockets instead of this rail.")
 
 
-class Baseline(Record):
+class FinalAllReduce(Record):
     """The final all-reduce across all the nodes that passed."""
 
     nodes: Count
@@ -106,15 +102,15 @@ class FabricRun(Record):
     nodes: list[NodeName] = Field(
         min_length=1, max_length=MAX_NODES, description="All nodes, including absent ones."
     )
-    switches: Bulk[dict[NodeName, Annotated[list[Name], Field(max_length=8)]]] = Field(
+    switches: FailFast[dict[NodeName, Annotated[list[Name], Field(max_length=8)]]] = Field(
         {}, description="The switches above each node, its leaf first."
     )
     oversubscription: Number = Field(
         1, ge=1, le=64, description="How many times slower traffic between leaves is by design."
     )
-    rails: Bulk[list[Rail]] = Field(max_length=MAX_RAILS)
-    absences: Bulk[list[Absence]] = Field([], max_length=MAX_NODES * MAX_RAILS)
-    baseline: Baseline | None = None
+    rails: FailFast[list[Rail]] = Field(max_length=MAX_RAILS)
+    absences: FailFast[list[Absence]] = Field([], max_length=MAX_NODES * MAX_RAILS)
+    baseline: FinalAllReduce | None = None
 
     @model_validator(mode="after")
     def _validate_names(self) -> "FabricRun":
@@ -136,7 +132,7 @@ class FabricRun(Record):
         """How many rounds of tests were run."""
         return max((test.round for rail in self.rails for test in rail.tests), default=0)
 
-    def present_on(self, rail: Rail) -> list[str]:
+    def participants(self, rail: Rail) -> list[str]:
         """Return the nodes that took part on a rail to the end."""
         absent = {absence.node for absence in self.absences if absence.rail in (None, rail.name)}
         return [node for node in self.nodes if node not in absent]
@@ -146,13 +142,13 @@ class FabricRun(Record):
         return self.model_dump_json(exclude_none=False)
 
 
-class Culprit(Record):
+class FaultyPart(Record):
     """A node, rail, switch or fabric that a run found at fault.
 
     A `node` is at fault on most of the rails that it was tested on, and a `rail` on that one alone.
     """
 
-    kind: Kind
+    kind: FaultKind
     node: str | None = Field(None, description="Set if `kind` is `node` or `rail`.")
     component: str = Field(description="The node's device, `node`, the switch, or `fabric`.")
     rails: list[str]
@@ -204,19 +200,21 @@ class Fallback(Record):
     component: str
 
 
-class Verdict(Record):
+class FabricVerdict(Record):
     """What a fabric run shows: which parts are at fault, and which nodes passed."""
 
     rounds: int
-    culprits: list[Culprit] = Field(description="The parts that are at fault.")
-    inconclusive: list[Culprit] = Field(description="Suspects for which the evidence is too weak.")
+    culprits: list[FaultyPart] = Field(description="The parts that are at fault.")
+    inconclusive: list[FaultyPart] = Field(
+        description="Suspects for which the evidence is too weak."
+    )
     untested: list[str] = Field(description="Nodes that were not tested on every rail to the end.")
     why_untested: dict[str, str]
     fallbacks: list[Fallback] = Field(description="Where RCCL used TCP sockets instead of RDMA.")
     passing: str = Field(description="A host list, for `--nodelist`.")
     failing: str = Field(description="A host list of faulty and untested nodes, for `--exclude`.")
     rails: list[RailSummary]
-    baseline: Baseline | None
+    baseline: FinalAllReduce | None
     floor_gbs: float | None = Field(
         description="The published floor for the all-reduce across all passing nodes."
     )

@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
 from preflight.model.errors import PreflightError
-from preflight.model.report import clip
+from preflight.model.record import clip
 
 MAX_HOSTS = 100_000
 MAX_NAME = 253
@@ -118,7 +118,7 @@ def match(names: Iterable[str], known: Collection[str]) -> NameMatches:
     return matched._replace(nodes=list(dict.fromkeys(matched.nodes)))
 
 
-def natural(name: str) -> list[tuple[int, str]]:
+def natural_sort_key(name: str) -> list[tuple[int, str]]:
     """Return a sort key that puts mlx5_2 before mlx5_10, and leaves PCI addresses in bus order."""
     if ":" in name and "." in name:
         return [(0, name)]

@@ -25,14 +25,14 @@ _RATE_WORD = re.compile(
 )
 
 
-class Scale(NamedTuple):
+class UnitScale(NamedTuple):
     """What a unit measures, and how large it is."""
 
     kind: str  # units of one kind convert into each other
     factor: float  # to the base unit of its kind
 
 
-def scale_of(unit: str) -> Scale:
+def parse_unit(unit: str) -> UnitScale:
     """Parse a unit, such as `GB/s`, `TFLOPS` or `ms per step`."""
     # Read "time (ms)" as ms, and "ms per step" as ms/step.
     unit = re.sub(r"(?i)\s+per\s+", "/", re.sub(r".*[(\[](.+)[)\]]\s*$", r"\1", unit))
@@ -41,32 +41,36 @@ def scale_of(unit: str) -> Scale:
         prefix, binary, base_unit = rate.groups()
         factor = (1024 if binary else 1000) ** "_kmgt".index(prefix.lower() or "_")
         is_bits = base_unit == "b" or base_unit.lower().startswith("bit")
-        return Scale("bytes/s", factor / 8 if is_bits else factor)
+        return UnitScale("bytes/s", factor / 8 if is_bits else factor)
     if flops := _FLOPS.fullmatch(unit):
-        return Scale("flop/s", 1000 ** "_kmgtp".index(flops[1].lower() or "_"))
+        return UnitScale("flop/s", 1000 ** "_kmgtp".index(flops[1].lower() or "_"))
     time, slash, per = unit.casefold().partition("/")
     if seconds := _SECONDS.get(time) or _SECONDS.get(time.removesuffix("s")):
-        return Scale(f"time{slash}{per}", seconds)
-    return Scale(f"other {unit.casefold()}", 1)
+        return UnitScale(f"time{slash}{per}", seconds)
+    return UnitScale(f"other {unit.casefold()}", 1)
 
 
-def better_of(unit: str, lower_is_better: bool = False, metric: str = "") -> Better:
+def infer_direction(unit: str, lower_is_better: bool = False, metric: str = "") -> Better:
     """Return which direction is better: by the unit, else by the metric's name, else by the flag.
 
     The flag comes last so that one table can hold both times and rates.
     """
-    return by_unit(unit) or by_name(metric) or ("lower" if lower_is_better else "higher")
+    return (
+        direction_from_unit(unit)
+        or direction_from_name(metric)
+        or ("lower" if lower_is_better else "higher")
+    )
 
 
-def by_unit(unit: str) -> Better | None:
+def direction_from_unit(unit: str) -> Better | None:
     """Return `lower` for a unit of time, `higher` for a rate, and None for any other unit."""
-    kind = scale_of(unit).kind
+    kind = parse_unit(unit).kind
     if kind.startswith("time"):
         return "lower"
     return "higher" if re.search(r"/s(ec(ond)?)?(/|$)", kind) else None
 
 
-def by_name(metric: str) -> Better | None:
+def direction_from_name(metric: str) -> Better | None:
     """Infer the better direction from a metric's name, such as `step_time_ms`, or return None.
 
     The last word that implies a direction decides. `sec` alone implies none, as `steps_sec` shows.
@@ -82,11 +86,11 @@ def by_name(metric: str) -> Better | None:
     return None
 
 
-def directed(
+def with_direction(
     measurement: Measurement, lower_is_better: bool = False, metric: str = ""
 ) -> Measurement:
     """Return the measurement with `better` inferred, unless its sender has set that."""
     if "better" in measurement.model_fields_set:
         return measurement
-    better = better_of(measurement.unit, lower_is_better, metric)
+    better = infer_direction(measurement.unit, lower_is_better, metric)
     return measurement.model_copy(update={"better": better})

@@ -4,7 +4,7 @@ from fnmatch import fnmatchcase
 
 from pydantic import AwareDatetime
 
-from preflight.model.report import Record
+from preflight.model.record import Record
 
 MAX_BLOCKS = 16
 MAX_SILENCES = 64
@@ -46,20 +46,20 @@ class Overrides(Record):
     def is_retired(self) -> bool:
         return any(block.is_retirement for block in self.blocks)
 
-    def silence_of(self, check: str) -> Silence | None:
+    def find_silence(self, check: str) -> Silence | None:
         """Return the silence that covers a check, or None."""
         return next((s for s in self.silences if fnmatchcase(check, s.check)), None)
 
     def with_block(self, block: Block) -> "Overrides":
         """Add a block to those that the node already has."""
         blocks = sorted(dict.fromkeys((*self.blocks, block)), key=lambda b: not b.is_retirement)
-        return self.but(blocks=tuple(blocks))
+        return self.with_changes(blocks=tuple(blocks))
 
     def without_silence(self, check: str | None) -> "Overrides":
         """Remove the silence of one check or pattern. With None, remove all silences."""
         if check is None:
-            return self.but(silences=(), expired=())
-        return self.but(
+            return self.with_changes(silences=(), expired=())
+        return self.with_changes(
             silences=tuple(silence for silence in self.silences if silence.check != check),
             expired=tuple(silence for silence in self.expired if silence.check != check),
         )
@@ -70,4 +70,4 @@ class Overrides(Record):
             return self
         active = tuple(silence for silence in silences if silence.until.timestamp() > wall_time)
         expired = tuple(silence for silence in silences if silence not in active)
-        return self.but(silences=active, expired=expired[-MAX_SILENCES:])
+        return self.with_changes(silences=active, expired=expired[-MAX_SILENCES:])

@@ -4,7 +4,8 @@ from typing import Literal, get_args
 
 from pydantic import Field
 
-from preflight.model.report import WHOLE_NODE, Finding, Record
+from preflight.model.record import Record
+from preflight.model.report import WHOLE_NODE, Finding
 
 State = Literal["blocked", "unknown", "degraded", "healthy"]
 STATES: tuple[State, ...] = get_args(State)  # worst first
@@ -12,13 +13,17 @@ STATES: tuple[State, ...] = get_args(State)  # worst first
 # What a node can be drained for, the most severe first.
 DrainKind = Literal["operator", "fault", "boot", "liveness", "retest"]
 DRAIN_KINDS: tuple[DrainKind, ...] = get_args(DrainKind)
-HOLDS: tuple[DrainKind, ...] = ("boot", "liveness", "retest")  # these drains end by themselves
+TEMPORARY_DRAIN_KINDS: tuple[DrainKind, ...] = (
+    "boot",
+    "liveness",
+    "retest",
+)  # these drains end by themselves
 
 # docs/reference/states.md explains each code.
 _FindingCode = Literal[
     "condition", "event", "fabric", "missing", "unfinished", "warning", "unreadable", "flapping"
 ]
-Code = Literal[
+ProblemCode = Literal[
     _FindingCode,
     # From a comparison of benchmarks.
     "slow", "under-floor", "checksum",
@@ -30,15 +35,15 @@ Code = Literal[
 _FINDING_CODES = get_args(_FindingCode)
 
 # The check ids of problems that no check reports.
-STRAGGLER = "bench.straggler"
-CHECKSUM = "bench.checksum"
-SILENT = "agent.silent"
+STRAGGLER_CHECK = "bench.straggler"
+CHECKSUM_CHECK = "bench.checksum"
+NOT_REPORTING_CHECK = "agent.silent"
 
 
 class Problem(Record):
     """One reason why a node is not healthy, or cannot take a job."""
 
-    code: Code
+    code: ProblemCode
     check: str = Field(description="The id by which it is silenced, observed or enforced.")
     component: str = WHOLE_NODE
     severity: State = Field(
@@ -74,9 +79,9 @@ class Problem(Record):
         return self.code in _FINDING_CODES
 
     @property
-    def is_hold(self) -> bool:
+    def is_temporary(self) -> bool:
         """Whether a drain for it would end by itself."""
-        return self.drain in HOLDS
+        return self.drain in TEMPORARY_DRAIN_KINDS
 
     @property
     def may_be_brief(self) -> bool:
@@ -84,7 +89,7 @@ class Problem(Record):
         return self.code in ("condition", "missing") and not self.check.startswith("bench.")
 
 
-def describe(finding: Finding) -> str:
+def describe_finding(finding: Finding) -> str:
     """Return a finding as one line: `check part: message`."""
     return _summary(finding.check, finding.component, finding.message or finding.status.value)
 

@@ -133,6 +133,6 @@ class Profile(Table):
     software: dict[str, Versions] = Field(default_factory=dict)
     checks: dict[str, CheckOverride] = Field(default_factory=dict)
 
-    def severity_of(self, check_id: str) -> str | None:
+    def severity_for(self, check_id: str) -> str | None:
         """Return the severity that the profile gives a check, or None to keep the check's own."""
         return self.checks[check_id].severity if check_id in self.checks else None

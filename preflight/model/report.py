@@ -1,19 +1,14 @@
 """The report: what `check` and `bench` print, what agents send and what the server stores."""
 
-import re
-import unicodedata
 from collections.abc import Iterable
 from enum import Enum
-from typing import Annotated, Any, Literal, TypeVar, get_args
+from typing import Annotated, Any, Literal, get_args
 from uuid import UUID
 
 from pydantic import (
-    AfterValidator,
     AwareDatetime,
-    BaseModel,
     ConfigDict,
     Field,
-    GetPydanticSchema,
     StrictBool,
     StrictInt,
     computed_field,
@@ -21,70 +16,23 @@ from pydantic import (
     model_validator,
 )
 
+from preflight.model.record import FailFast, Int64, Label, NodeName, Number, Record, Text
+
 Area = Literal[
     "host", "numa", "pcie", "gpu", "xgmi", "rdma", "ainic", "kernel", "software", "site", "bench"
 ]
 AREAS: tuple[str, ...] = get_args(Area)
 WHOLE_NODE = "node"  # the component of a finding that is about no single part
-NODE_NAME = r"^[A-Za-z0-9_][A-Za-z0-9._-]{0,252}$"
-MAX_LABEL = 256
-MAX_TEXT = 2000
 CPU_BACKENDS = ("cpu", "gloo")
 # A fault in the kernel log latches until a load test passes. No such test touches a disk, so these
 # checks instead fail for as long as the log shows the fault.
 UNLATCHED_KERNEL_CHECKS = ("kernel.storage",)
 UNFINISHED, INCONCLUSIVE = "unfinished", "inconclusive"  # the values of `Finding.code`
 
-_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
-_NOT_ASCII = re.compile(r"[^\x00-\x7f]")
-_JOINERS = "\N{ZERO WIDTH JOINER}\N{ZERO WIDTH NON-JOINER}"
 
-
-def visible(text: str) -> str:
-    """Replace bidi overrides, line separators and other invisible format characters with spaces.
-
-    They can make a line read as something else. A joiner between two visible characters beyond
-    ASCII stays, since Persian, Indic scripts and emoji are written with them.
-    """
-
-    def replace(found: re.Match[str]) -> str:
-        if unicodedata.category(found[0]) not in ("Cc", "Cf", "Cs", "Zl", "Zp"):
-            return found[0]
-        around = text[found.start() - 1 : found.end() + 1 : 2]
-        is_joining = found[0] in _JOINERS and len(_NOT_ASCII.findall(around)) == 2
-        return found[0] if is_joining and around.isprintable() else " "
-
-    return text if text.isascii() else _NOT_ASCII.sub(replace, text)
-
-
-def _strip_control_characters(text: str) -> str:
-    if text.isprintable():
-        return text
-    if "\0" in text:
-        raise ValueError("must not contain a NUL byte")
-    return visible(_CONTROL.sub(" ", text))
-
-
-def clip(text: str, limit: int = MAX_LABEL) -> str:
-    """Return text as one line of at most `limit` characters, with no control characters."""
-    line = " ".join(visible(_CONTROL.sub(" ", text)).split())
-    return line if len(line) <= limit else line[: limit - 3] + "..."
-
-
-# Validation removes control characters, so that none reaches a terminal, a log or a drain reason.
-Label = Annotated[str, Field(max_length=MAX_LABEL), AfterValidator(_strip_control_characters)]
-Text = Annotated[str, Field(max_length=MAX_TEXT), AfterValidator(_strip_control_characters)]
-NodeName = Annotated[str, Field(pattern=NODE_NAME)]
 CheckId = Annotated[str, Field(pattern=rf"^({'|'.join(AREAS)})\.[A-Za-z0-9_.-]{{1,64}}$")]
-Number = Annotated[float, Field(strict=True, allow_inf_nan=False)]
-Int64 = Annotated[StrictInt, Field(gt=-(2**63), lt=2**63)]
 Sample = Annotated[Number, Field(ge=0, le=1e30)]
 Better = Literal["higher", "lower"]
-
-_T = TypeVar("_T")
-# A list or dict whose validation stops at the first bad item, since a million errors take
-# gigabytes. Older pydantic refuses `Field(fail_fast=True)` on a dict.
-Bulk = Annotated[_T, GetPydanticSchema(lambda shape, build: {**build(shape), "fail_fast": True})]
 
 
 class Status(str, Enum):
@@ -106,32 +54,16 @@ class Status(str, Enum):
 
     @property
     def is_problem(self) -> bool:
-        return self in PROBLEMS
+        return self in PROBLEM_STATUSES
 
 
-PROBLEMS = (Status.FAIL, Status.WARN, Status.UNKNOWN)
+PROBLEM_STATUSES = (Status.FAIL, Status.WARN, Status.UNKNOWN)
 _RANKS = {status: rank for rank, status in enumerate(Status)}
 
 
-def worst(statuses: Iterable[Status], default: Status) -> Status:
+def worst_status(statuses: Iterable[Status], default: Status) -> Status:
     """Return the worst of the statuses, or `default` if there are none."""
     return min(statuses, key=lambda status: status.rank, default=default)
-
-
-_Record = TypeVar("_Record", bound="Record")
-
-
-class Record(BaseModel):
-    """The base of every immutable record that is stored or sent as JSON.
-
-    Unknown fields are ignored, so that a newer agent can report to an older server.
-    """
-
-    model_config = ConfigDict(frozen=True)
-
-    def but(self: _Record, **changes: Any) -> _Record:
-        """Return a copy with these fields changed."""
-        return self.model_copy(update=changes)
 
 
 class Finding(Record):
@@ -173,8 +105,8 @@ class Measurement(Record):
     metric: Annotated[Label, Field(min_length=1)]
     component: Label = WHOLE_NODE
     unit: Label = ""
-    samples: Bulk[list[Sample]] = Field(min_length=1, max_length=10_000)
-    params: Bulk[dict[Label, StrictBool | Int64 | Number | Label]] = Field({}, max_length=32)
+    samples: FailFast[list[Sample]] = Field(min_length=1, max_length=10_000)
+    params: FailFast[dict[Label, StrictBool | Int64 | Number | Label]] = Field({}, max_length=32)
     backend: Label | None = None
     engine: Label | None = None
     engine_version: Label | None = None
@@ -183,10 +115,10 @@ class Measurement(Record):
     @property
     def check(self) -> str:
         """The check id of the benchmark that gives this metric."""
-        return benchmark_of(self.metric)
+        return benchmark_check_id(self.metric)
 
 
-def benchmark_of(metric: str) -> str:
+def benchmark_check_id(metric: str) -> str:
     """Return the id of the benchmark that gives a metric: `bench.gemm` for `gemm.bf16`."""
     return f"bench.{metric.partition('.')[0]}"
 
@@ -212,7 +144,7 @@ class GpuInfo(Record):
     pcie_switch: Label | None = Field(
         default=None, description="The address of its PCIe switch's upstream port."
     )
-    xgmi_peers: Bulk[list[int]] = Field(
+    xgmi_peers: FailFast[list[int]] = Field(
         default=[],
         max_length=256,
         description="The GPUs that it is linked to, as indexes into `gpus`.",
@@ -251,7 +183,7 @@ class Inventory(Record):
     gpus: list[GpuInfo] = Field([], max_length=256)
     nics: list[NicInfo] = Field([], max_length=1024)
     numa_nodes: list[NumaNodeInfo] = Field([], max_length=1024)
-    software: Bulk[dict[Label, Label]] = Field({}, max_length=64)
+    software: FailFast[dict[Label, Label]] = Field({}, max_length=64)
 
 
 class ExpectedParts(Record):
@@ -259,11 +191,13 @@ class ExpectedParts(Record):
 
     gpus: Int64 | None = None
     nics: Int64 | None = None
-    ignored: Bulk[list[Label]] = Field([], max_length=1024, description="NICs that are not read.")
+    ignored: FailFast[list[Label]] = Field(
+        [], max_length=1024, description="NICs that are not read."
+    )
 
 
 _Count = Annotated[StrictInt, Field(ge=0, lt=2**63)]
-_Column = Annotated[Bulk[list[_Count | None]], Field(max_length=256)]
+_Column = Annotated[FailFast[list[_Count | None]], Field(max_length=256)]
 
 
 class TelemetryTable(Record):
@@ -272,7 +206,7 @@ class TelemetryTable(Record):
     Counters are totals so far.
     """
 
-    names: Bulk[list[Label]] = Field([], max_length=256)
+    names: FailFast[list[Label]] = Field([], max_length=256)
 
     @model_validator(mode="after")
     def _validate_lengths(self) -> "TelemetryTable":
@@ -281,7 +215,7 @@ class TelemetryTable(Record):
         return self
 
 
-class GpuFigures(TelemetryTable):
+class GpuTelemetry(TelemetryTable):
     """Readings of each GPU in `names`, in columns. Counters are totals so far."""
 
     mhz: _Column = Field([])
@@ -293,7 +227,7 @@ class GpuFigures(TelemetryTable):
     pcie_replays: _Column = Field([])
 
 
-class PortFigures(TelemetryTable):
+class PortTelemetry(TelemetryTable):
     """Counters of each RDMA port in `names`, in columns. They are totals so far."""
 
     flaps: _Column = Field([])
@@ -305,8 +239,8 @@ class PortFigures(TelemetryTable):
 class Telemetry(Record):
     """Readings by which the nodes of a slow job are compared. They change no node's state."""
 
-    gpus: GpuFigures = GpuFigures()
-    ports: PortFigures = PortFigures()
+    gpus: GpuTelemetry = GpuTelemetry()
+    ports: PortTelemetry = PortTelemetry()
 
 
 class JobEvent(Record):
@@ -363,8 +297,8 @@ class Report(Record):
     )
     inventory: Inventory | None = None
     expected: ExpectedParts | None = None
-    findings: Bulk[list[Finding]] = Field([], max_length=10_000)
-    measurements: Bulk[list[Measurement]] = Field([], max_length=2_000)
+    findings: FailFast[list[Finding]] = Field([], max_length=10_000)
+    measurements: FailFast[list[Measurement]] = Field([], max_length=2_000)
     checksums: list[Checksum] = Field([], max_length=256)
     telemetry: Telemetry | None = None
     agent: AgentStatus | None = None
@@ -384,7 +318,7 @@ class Report(Record):
     def verdict(self) -> Status:
         """The worst status among the findings. A verdict in the input is ignored."""
         without_findings = Status.PASS if self.measurements else Status.UNKNOWN
-        return worst({finding.status for finding in self.findings}, without_findings)
+        return worst_status({finding.status for finding in self.findings}, without_findings)
 
     def to_json(self, indent: int | None = None) -> str:
         """Return the report as JSON, without its null fields."""

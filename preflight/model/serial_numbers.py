@@ -10,7 +10,7 @@ _SERIAL = re.compile(r"[0-9A-Za-z][0-9A-Za-z:._-]{5,63}")
 _PLACEHOLDER = re.compile(r"(.)\1*|0?1234567890?(abcdef)?|0[02]0000fffe000000")
 
 
-class Part(NamedTuple):
+class IdentifiedPart(NamedTuple):
     """A GPU or NIC that has a serial number."""
 
     component: str  # as findings name it
@@ -18,7 +18,7 @@ class Part(NamedTuple):
     serial: str
 
 
-def real_serial(text: object) -> str | None:
+def valid_serial(text: object) -> str | None:
     """Return a serial number, or None if it is a placeholder such as zeros or `N/A`."""
     if not isinstance(text, str) or not _SERIAL.fullmatch(text):
         return None
@@ -26,7 +26,7 @@ def real_serial(text: object) -> str | None:
     return text if re.search(r"\d", digits) and not _PLACEHOLDER.fullmatch(digits) else None
 
 
-def claims_in(inventory: Inventory | None) -> list[tuple[str, str, str]]:
+def reported_serials(inventory: Inventory | None) -> list[tuple[str, str, str]]:
     """Return each part's name, address and serial number as the node reported them.
 
     It validates nothing, so it is quick enough to run on every report.
@@ -38,13 +38,13 @@ def claims_in(inventory: Inventory | None) -> list[tuple[str, str, str]]:
     return gpus + nics
 
 
-def parts_in(inventory: Inventory | None) -> set[Part]:
+def identified_parts(inventory: Inventory | None) -> set[IdentifiedPart]:
     """Return the GPUs and NICs whose serial numbers are not placeholders."""
-    parts = map(Part._make, claims_in(inventory))
-    return {part for part in parts if real_serial(part.serial)}
+    parts = map(IdentifiedPart._make, reported_serials(inventory))
+    return {part for part in parts if valid_serial(part.serial)}
 
 
-def serial_of(component: str, inventory: Inventory | None) -> str | None:
+def component_serial(component: str, inventory: Inventory | None) -> str | None:
     """Return the serial number of the hardware behind a finding or a measurement, if known.
 
     For an XGMI link it joins those of the GPUs at its ends with `+`, and for the whole node those
@@ -57,11 +57,11 @@ def serial_of(component: str, inventory: Inventory | None) -> str | None:
     serials |= {name: nic.serial for nic in inventory.nics for name in (nic.name, nic.pci) if name}
     # A NIC's second port is `mlx5_0:2`.
     found = [
-        real_serial(serials.get(name) or serials.get(name.rpartition(":")[0])) for name in names
+        valid_serial(serials.get(name) or serials.get(name.rpartition(":")[0])) for name in names
     ]
     return "+".join(sorted(filter(None, found))) if found and all(found) else None
 
 
-def ends_of(component: str) -> list[set[str]]:
+def endpoint_names(component: str) -> list[set[str]]:
     """Return the names that a device may have, for each end of a link or for a single part."""
     return [{end, end.rpartition(":")[0]} for end in component.split(">")]

@@ -16,7 +16,7 @@ from pydantic import (
 )
 
 from preflight.model.benchmarks import BENCHMARKS
-from preflight.model.report import NodeName
+from preflight.model.record import NodeName
 from preflight.model.toml_files import Table, suggest
 
 DEFAULT_CONFIG = Path("/etc/preflight/preflight.toml")

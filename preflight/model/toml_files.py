@@ -11,7 +11,7 @@ from typing import Any, TypeVar, get_args
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from preflight.model.errors import PreflightError
-from preflight.model.report import NODE_NAME, clip
+from preflight.model.record import NODE_NAME, clip
 
 if sys.version_info >= (3, 11):
     import tomllib as tomllib

@@ -7,16 +7,9 @@ would hang there too.
 from collections.abc import Iterable, Mapping
 
 from preflight.model.benchmarks import BENCHMARKS
-from preflight.model.report import (
-    UNFINISHED,
-    WHOLE_NODE,
-    Finding,
-    Inventory,
-    Record,
-    Report,
-    Status,
-)
-from preflight.policy.part_tracking import devices_in, names_of
+from preflight.model.record import Record
+from preflight.model.report import UNFINISHED, WHOLE_NODE, Finding, Inventory, Report, Status
+from preflight.policy.part_tracking import device_names, list_devices
 
 RUNS_TO_BLOCK = 3
 MIN_PEERS = 2
@@ -24,7 +17,7 @@ MIN_PEERS = 2
 _BENCHMARK_CHECKS = frozenset(spec.check for spec in BENCHMARKS.values())
 
 
-class Attempts(Record):
+class BenchmarkAttempts(Record):
     """How the latest runs of one benchmark on one node have ended."""
 
     finished_at: float | None = None  # when a run last finished
@@ -39,12 +32,12 @@ class Attempts(Record):
         return self.unfinished >= RUNS_TO_BLOCK and not self.is_fault
 
 
-AttemptsByCheck = Mapping[str, Attempts]
+AttemptsByCheck = Mapping[str, BenchmarkAttempts]
 
 
 def count_unfinished(
     attempts: AttemptsByCheck, report: Report, current: set[str], now: float, has_measured: bool
-) -> dict[str, Attempts]:
+) -> dict[str, BenchmarkAttempts]:
     """Count the benchmarks in a report that hung or crashed.
 
     `current` names the checks and metrics for which this is the node's newest report.
@@ -54,8 +47,8 @@ def count_unfinished(
     checks, updated = _BENCHMARK_CHECKS & current, dict(attempts)
     for finding in report.findings:
         if finding.status is Status.UNKNOWN and finding.check in checks and finding.code in codes:
-            before = attempts.get(finding.check, Attempts())
-            updated[finding.check] = before.but(
+            before = attempts.get(finding.check, BenchmarkAttempts())
+            updated[finding.check] = before.with_changes(
                 unfinished=before.unfinished + 1,
                 since=before.since if before.unfinished else now,
                 finding=finding,
@@ -70,7 +63,7 @@ def reset_finished(
     now: float,
     ran_on_cpus: set[str],
     inventory: Inventory | None,
-) -> dict[str, Attempts]:
+) -> dict[str, BenchmarkAttempts]:
     """Reset the count of each benchmark that has now finished on the part where it hung."""
     findings = [f for f in report.findings if f.check in _BENCHMARK_CHECKS and f.check in current]
     ran = {(f.check, f.component) for f in findings if f.status is Status.PASS}
@@ -79,16 +72,22 @@ def reset_finished(
     finished -= {finding.check for finding in findings if finding.status is Status.UNKNOWN}
 
     def skipped_hung_part(check: str) -> bool:
-        hang = attempts.get(check, Attempts()).finding
+        hang = attempts.get(check, BenchmarkAttempts()).finding
         part = hang.component if hang else WHOLE_NODE
-        is_fitted = any(part in names_of(device) for device in devices_in(inventory))
+        is_fitted = any(part in device_names(device) for device in list_devices(inventory))
         return is_fitted and ran.isdisjoint({(check, part), (check, WHOLE_NODE)})
 
-    reset = {check: Attempts(finished_at=now) for check in finished if not skipped_hung_part(check)}
+    reset = {
+        check: BenchmarkAttempts(finished_at=now)
+        for check in finished
+        if not skipped_hung_part(check)
+    }
     return {**attempts, **reset}
 
 
-def confirm_by_peers(own: AttemptsByCheck, peers: Iterable[AttemptsByCheck]) -> dict[str, Attempts]:
+def confirm_by_peers(
+    own: AttemptsByCheck, peers: Iterable[AttemptsByCheck]
+) -> dict[str, BenchmarkAttempts]:
     """Mark a repeated hang as a fault if peers with the same hardware and software finish."""
     peers = list(peers)
 
@@ -101,7 +100,7 @@ def confirm_by_peers(own: AttemptsByCheck, peers: Iterable[AttemptsByCheck]) -> 
         return len(finish_times) >= MIN_PEERS and hanging < max(finished_since, MIN_PEERS)
 
     confirmed = {
-        check: attempts.but(is_fault=True)
+        check: attempts.with_changes(is_fault=True)
         for check, attempts in own.items()
         if attempts.is_in_doubt and peers_finish(check, attempts.since)
     }

@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 from pydantic import Field
 
 from preflight.model.problems import Problem
-from preflight.model.report import Record
+from preflight.model.record import Record
 from preflight.model.settings import Settings
-from preflight.model.units import counted, duration
+from preflight.model.units import format_count, format_duration
 from preflight.policy.drain_state import Drain, Obstacle
 
 
-class Usage(Record):
+class BudgetUsage(Record):
     """The part of the drain budget that is stored."""
 
     # When each node was drained for a fault. An entry stays after its node returns, because it is
@@ -23,13 +23,13 @@ class Usage(Record):
 
 
 @dataclass(frozen=True)
-class Budget:
+class DrainBudget:
     """The drain budget at one moment.
 
     Temporary drains have a separate budget, half as large, and never trip this one.
     """
 
-    usage: Usage
+    usage: BudgetUsage
     drains: Mapping[str, Drain]  # by node; only those that count against the budget
     nodes: int  # in the whole fleet
     settings: Settings
@@ -53,30 +53,30 @@ class Budget:
     @property
     def drained(self) -> int:
         """How many nodes are out of service for a fault."""
-        return sum(not drain.is_hold for drain in self.drains.values())
+        return sum(not drain.is_temporary for drain in self.drains.values())
 
-    def claim(self, node: str, cause: Problem) -> tuple["Budget", Obstacle | None]:
+    def claim(self, node: str, cause: Problem) -> tuple["DrainBudget", Obstacle | None]:
         """Count one more drain. Return the new budget, and the obstacle if the drain does not fit.
 
         A fault that does not fit trips the budget.
         """
         if self.usage.tripped_at is not None:
             return self, "tripped"
-        if cause.is_hold:
+        if cause.is_temporary:
             return self, None if self._has_room_for_temporary_drain() else "no-room"
         recent = self.recent | {node: self.now}
         if len(recent) > self.window_limit:
-            window = duration(self.settings.drain_window)
-            limit = f"{counted(self.window_limit, 'node')} in {window}"
+            window = format_duration(self.settings.drain_window)
+            limit = f"{format_count(self.window_limit, 'node')} in {window}"
         elif self.drained >= self.total_limit:
-            limit = f"{counted(self.total_limit, 'node')} in total"
+            limit = f"{format_count(self.total_limit, 'node')} in total"
         else:
-            return replace(self, usage=Usage(recent=recent)), None
+            return replace(self, usage=BudgetUsage(recent=recent)), None
         message = f"draining {node} would exceed the limit of {limit}; its fault is {cause.summary}"
-        tripped = Usage(recent=self.recent, tripped_at=self.now, cause=message)
+        tripped = BudgetUsage(recent=self.recent, tripped_at=self.now, cause=message)
         return replace(self, usage=tripped), "tripped"
 
-    def with_drain(self, node: str, drain: Drain | None) -> "Budget":
+    def with_drain(self, node: str, drain: Drain | None) -> "DrainBudget":
         """Return the budget with one node's drain set, or removed if it is None or not counted."""
         drain = drain if drain and drain.is_counted else None
         if drain == self.drains.get(node):
@@ -87,7 +87,7 @@ class Budget:
         return replace(self, drains=drains)
 
     def _has_room_for_temporary_drain(self) -> bool:
-        start_times = [drain.since for drain in self.drains.values() if drain.is_hold]
+        start_times = [drain.since for drain in self.drains.values() if drain.is_temporary]
         in_window = sum(map(self._is_recent, start_times))
         return in_window < self.window_limit // 2 and len(start_times) < self.total_limit // 2
 

@@ -4,12 +4,13 @@ from typing import Literal
 
 from pydantic import Field
 
-from preflight.model.problems import HOLDS, DrainKind, Problem
-from preflight.model.report import WHOLE_NODE, Record, clip
+from preflight.model.problems import TEMPORARY_DRAIN_KINDS, DrainKind, Problem
+from preflight.model.record import Record, clip
+from preflight.model.report import WHOLE_NODE
 
 # A drain reason that starts with the first prefix is Preflight's. With the second, it is temporary.
-OURS = "pf:"
-HELD = f"{OURS}held "
+REASON_PREFIX = "pf:"
+TEMPORARY_PREFIX = f"{REASON_PREFIX}held "
 MAX_REASON = 200
 _TEMPORARY_LABELS = {"boot": "booting", "liveness": "after a job", "retest": "for a retest"}
 
@@ -51,9 +52,9 @@ class Drain(Record):
     idle_since: float | None = None  # since when the node has been idle, waiting for a retest
 
     @property
-    def is_hold(self) -> bool:
+    def is_temporary(self) -> bool:
         """Whether the drain ends by itself."""
-        return self.kind in HOLDS
+        return self.kind in TEMPORARY_DRAIN_KINDS
 
 
 class Failures(Record):
@@ -85,7 +86,7 @@ class DrainState(Record):
 
     def with_drain(self, **changes: object) -> "DrainState":
         """Return the state with these fields of its drain changed, if it has a drain."""
-        return self.but(drain=self.drain and self.drain.but(**changes))
+        return self.with_changes(drain=self.drain and self.drain.with_changes(**changes))
 
 
 def drain_reason(cause: Problem) -> str:
@@ -94,5 +95,5 @@ def drain_reason(cause: Problem) -> str:
     The prefix is short because `sinfo -R` shows 20 characters. `scontrol` drops double quotes.
     """
     label = _TEMPORARY_LABELS.get(cause.drain or "")
-    prefix = f"{HELD}{label}: " if label else OURS
+    prefix = f"{TEMPORARY_PREFIX}{label}: " if label else REASON_PREFIX
     return clip(prefix + cause.summary.replace('"', "'"), MAX_REASON)

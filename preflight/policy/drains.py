@@ -9,22 +9,22 @@ import re
 from dataclasses import dataclass, field
 from typing import Literal
 
-from preflight.model.api import Leave, Receipt
+from preflight.model.api import DrainPermission, Receipt
 from preflight.model.problems import Problem
 from preflight.model.report import Report, Status
 from preflight.model.settings import Settings
-from preflight.model.units import duration
-from preflight.policy.drain_budget import Budget
+from preflight.model.units import format_duration
+from preflight.policy.drain_budget import DrainBudget
 from preflight.policy.drain_state import (
-    HELD,
-    OURS,
+    REASON_PREFIX,
+    TEMPORARY_PREFIX,
     Drain,
     DrainState,
     Obstacle,
     RequiredPasses,
     drain_reason,
 )
-from preflight.policy.modes import gravest, is_enforced
+from preflight.policy.enforcement import is_enforced, most_severe_cause
 from preflight.policy.problems import ANY_CHECKS, Assessment
 from preflight.policy.recovery import (
     FLAP_COUNT,
@@ -54,11 +54,11 @@ _BOOTING = Problem(
 
 
 @dataclass
-class Decision:
+class DrainDecision:
     """The result of `decide`: a new state and budget to store, and any order to carry out."""
 
     state: DrainState
-    budget: Budget | None
+    budget: DrainBudget | None
     cause: Problem | None = None  # the most severe one that is due, whether or not it is acted on
     order: Literal["drain", "undrain"] | None = None  # only if the scheduler was read
     log: list[LogEntry] = field(default_factory=list)  # for the audit log
@@ -80,13 +80,13 @@ class Decision:
         if cause is None:
             return ""
         # The drain on record may be for a fault that is over, while the cause is a temporary one.
-        if drain and self.is_granted and (self.order or cause.is_hold == drain.is_hold):
+        if drain and self.is_granted and (self.order or cause.is_temporary == drain.is_temporary):
             return drain.reason
         return drain_reason(cause)
 
-    def reply(self, receipt: Receipt) -> Leave:
+    def reply(self, receipt: Receipt) -> DrainPermission:
         """Return the reply that passes this decision on to an agent or its hook."""
-        return Leave(
+        return DrainPermission(
             **dict(receipt),
             granted=self.is_granted,
             reason=self.reason,
@@ -100,18 +100,18 @@ def decide(
     assessment: Assessment,
     state: DrainState,
     node: NodeInScheduler,
-    budget: Budget | None,
+    budget: DrainBudget | None,
     settings: Settings,
     now: float,
     *,
     is_confirmed: bool = False,
-) -> Decision:
+) -> DrainDecision:
     """Decide whether to drain or undrain a node. The caller stores and applies the result.
 
     With no budget, nothing limits drains. `is_confirmed` skips debouncing, for a caller that has
     already seen the failures twice.
     """
-    decision = Decision(state, budget)
+    decision = DrainDecision(state, budget)
     _DrainRules(name, assessment, settings, now, decision).apply(node, is_confirmed)
     if decision.budget:
         decision.budget = decision.budget.with_drain(name, decision.state.drain)
@@ -121,23 +121,25 @@ def decide(
 def end_drain(state: DrainState, settings: Settings, now: float) -> DrainState:
     """Return the state of a node that is no longer drained. After a fault it is on probation."""
     if state.drain and state.drain.kind == "fault" and settings.probation:
-        state = state.but(probation_until=now + settings.probation)
-    return state.but(drain=None, is_released=False)
+        state = state.with_changes(probation_until=now + settings.probation)
+    return state.with_changes(drain=None, is_released=False)
 
 
-def has_lapsed(state: DrainState, assessment: Assessment, has_job_started: bool) -> bool:
+def is_hook_drain_over(state: DrainState, assessment: Assessment, has_job_started: bool) -> bool:
     """Infer whether a hook's drain is over, on a server that does not read the scheduler.
 
     A job's start proves it. If the agent has seen the drain in the scheduler, the server otherwise
     waits for the agent to report its end.
     """
     drain = state.drain
-    if drain is None or any(cause.is_hold == drain.is_hold for cause in assessment.causes):
+    if drain is None or any(
+        cause.is_temporary == drain.is_temporary for cause in assessment.causes
+    ):
         return False
-    return has_job_started or (not drain.is_in_slurm and (drain.is_hold or state.is_released))
+    return has_job_started or (not drain.is_in_slurm and (drain.is_temporary or state.is_released))
 
 
-def may_end_hold_without_server(
+def may_undrain_without_server(
     report: Report, server_reconciles: bool, silent_seconds: float, settings: Settings
 ) -> bool:
     """Return whether an agent whose report got no reply may end its node's temporary drain.
@@ -157,7 +159,7 @@ class _DrainRules:
     assessment: Assessment
     settings: Settings
     now: float
-    decision: Decision
+    decision: DrainDecision
 
     @property
     def state(self) -> DrainState:
@@ -169,7 +171,7 @@ class _DrainRules:
         causes = self.assessment.causes
         if node and self._is_booting(node):
             causes = [*causes, _BOOTING]
-        worst = self.decision.cause = gravest(causes, self.settings)
+        worst = self.decision.cause = most_severe_cause(causes, self.settings)
         if in_scheduler != "unread":
             self._record_owner(node)
 
@@ -192,7 +194,7 @@ class _DrainRules:
             self._adopt_drain(node.reason)
         worst = self.decision.cause
         due = [cause for cause in causes if self._is_due(cause, node, is_confirmed)]
-        self.decision.cause = gravest(due, self.settings)
+        self.decision.cause = most_severe_cause(due, self.settings)
         # A hook may have logged a fault that is still debounced here. Keeping the obstacle keeps
         # that fault from being logged twice.
         is_logged = worst and worst.drain == "fault" and self.state.obstacle == "observing"
@@ -220,7 +222,7 @@ class _DrainRules:
 
     def _leave_to_owner(self, node: SchedulerNode, cause: Problem | None) -> None:
         """Leave a node alone that someone else controls."""
-        if self.state.drain and node.reason.startswith(OURS):
+        if self.state.drain and node.reason.startswith(REASON_PREFIX):
             self._update_state(obstacle="not-ours")  # our drain outlasts a crash or a reboot
         else:
             self._end_drain(f"Preflight's drain has ended: {node.description}")
@@ -228,19 +230,21 @@ class _DrainRules:
 
     def _adopt_drain(self, reason: str) -> None:
         """Take over a drain that has our prefix but is not on record, as after a restore."""
-        is_hold = reason.startswith(HELD)
+        is_temporary = reason.startswith(TEMPORARY_PREFIX)
         drain = Drain(
-            kind="liveness" if is_hold else "fault",
+            kind="liveness" if is_temporary else "fault",
             check="gate.operator",
             reason=reason,
             since=self.now,
-            is_counted=bool(re.match(rf"{OURS}\w+\.\w", reason)),  # it starts with a check's id
+            is_counted=bool(
+                re.match(rf"{REASON_PREFIX}\w+\.\w", reason)
+            ),  # it starts with a check's id
             is_in_slurm=True,
-            is_adopted=not is_hold,
-            required=() if is_hold else (RequiredPasses(tests=(ANY_CHECKS,)),),
+            is_adopted=not is_temporary,
+            required=() if is_temporary else (RequiredPasses(tests=(ANY_CHECKS,)),),
         )
         self._update_state(drain=drain)
-        self._log("drained", f"adopted a drain in Slurm that was not on record: {reason}")
+        self._log("drained", f"adopted a drain that was not on record: {reason}")
 
     def _is_due(self, cause: Problem, node: SchedulerNode | None, is_confirmed: bool) -> bool:
         """Return whether to act on a cause now, rather than wait to see if it lasts."""
@@ -271,7 +275,7 @@ class _DrainRules:
             self._update_state(obstacle=None)
         elif cause.drain in KINDS_OUTSIDE_BUDGET:
             self._start_drain(cause, is_counted=False)
-        elif drain and (drain.kind == "fault" or (drain.is_counted and cause.is_hold)):
+        elif drain and (drain.kind == "fault" or (drain.is_counted and cause.is_temporary)):
             # A second fault, or a second temporary drain, takes no more from the budget.
             self._start_drain(cause, drain.is_counted)
         elif obstacle := self._claim_budget(cause):
@@ -287,7 +291,7 @@ class _DrainRules:
 
     def _covers(self, drain: Drain, cause: Problem) -> bool:
         """Return whether the present drain can keep its reason, whose figures may be outdated."""
-        if cause.is_hold and not drain.is_hold:
+        if cause.is_temporary and not drain.is_temporary:
             return True
         if drain.kind == "operator":
             return drain.reason == drain_reason(cause)
@@ -303,7 +307,7 @@ class _DrainRules:
         if cause.drain == "fault" and not (old and old.kind == "fault"):
             relapses = self.state.relapses + 1 if self.now < self.state.probation_until else 0
             self._update_state(relapses=relapses)
-        faults = [] if cause.is_hold else open_faults(self.assessment, self.settings)
+        faults = [] if cause.is_temporary else open_faults(self.assessment, self.settings)
         drain = Drain(
             kind=cause.drain or "fault",
             check=cause.check,
@@ -325,13 +329,13 @@ class _DrainRules:
             return
         if obstacle == "observing":
             self._log("would have drained", drain_reason(cause))
-        elif not cause.is_hold and obstacle != "tripped":  # a tripped budget has its own alert
+        elif not cause.is_temporary and obstacle != "tripped":  # a tripped budget has its own alert
             self._log("not drained", f"{self.state.why_not_drained}: {drain_reason(cause)}")
 
     def _sync_scheduler(self, node: SchedulerNode, drain: Drain) -> None:
         """Give the order, if any, that makes the scheduler agree with the decision."""
         cause, is_wanted = self.decision.cause, self.decision.is_granted
-        if not drain.is_hold and cause and cause.is_hold and not node.is_drained:
+        if not drain.is_temporary and cause and cause.is_temporary and not node.is_drained:
             # An administrator has undrained it, so a temporary drain must be decided afresh.
             is_wanted = False
         elif is_wanted and cause and cause.drain == "retest":
@@ -350,7 +354,9 @@ class _DrainRules:
             self.decision.order = "undrain" if self._may_undrain(drain) else None
 
     def _may_undrain(self, drain: Drain) -> bool:
-        if drain.is_hold:  # it outlasts a failure that is being debounced, so that no job lands
+        if (
+            drain.is_temporary
+        ):  # it outlasts a failure that is being debounced, so that no job lands
             faults = open_faults(self.assessment, self.settings)
             return not faults or self.decision.cause is not None
         return not why_still_drained(self.state, drain, self.assessment, self.now, self.settings)
@@ -362,7 +368,7 @@ class _DrainRules:
         if idle_since is None or self.now - idle_since < RETEST_WAIT_SECONDS:
             return True
         self._update_state(no_retest_until=self.now + RETEST_PAUSE_SECONDS)
-        waited = duration(RETEST_WAIT_SECONDS)
+        waited = format_duration(RETEST_WAIT_SECONDS)
         self._log("alert", f"no retest ran within {waited}, so the node returns without one")
         return False
 
@@ -372,7 +378,7 @@ class _DrainRules:
             self._log("returned", message)
 
     def _update_state(self, **changes: object) -> None:
-        self.decision.state = self.state.but(**changes)
+        self.decision.state = self.state.with_changes(**changes)
 
     def _update_drain(self, **changes: object) -> None:
         self.decision.state = self.state.with_drain(**changes)

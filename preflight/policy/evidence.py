@@ -12,24 +12,24 @@ from uuid import UUID
 from pydantic import Field
 
 from preflight.model.overrides import Overrides
+from preflight.model.record import Record
 from preflight.model.report import (
-    PROBLEMS,
+    PROBLEM_STATUSES,
     AgentStatus,
     Finding,
     Inventory,
-    Record,
     Report,
     Status,
     checks_by_status,
 )
-from preflight.policy.benchmark_hangs import Attempts, count_unfinished, reset_finished
+from preflight.policy.benchmark_hangs import BenchmarkAttempts, count_unfinished, reset_finished
 from preflight.policy.fabric_faults import FabricFault
 from preflight.policy.latched_faults import (
-    Events,
+    LatchedFaults,
     finding_key,
     forget_ended_events,
     is_event,
-    latch,
+    latch_events,
     load_tests_on_cpus,
     move_events,
     unlatch_all,
@@ -41,7 +41,7 @@ from preflight.policy.part_tracking import (
     NO_PARTS,
     PartChanges,
     compare_parts,
-    devices_in,
+    list_devices,
     removal_moves,
 )
 from preflight.policy.report_order import BootHistory, Recency, has_name_conflict, order_report
@@ -69,9 +69,9 @@ class Evidence(Record):
     # The latest finding of each check and part, if it was a problem. Events are kept apart.
     conditions: tuple[Finding, ...] = ()
     sightings: tuple[LastPasses, ...] = ()  # which reports hold the other findings
-    events: Events = Events()  # latched faults
+    events: LatchedFaults = LatchedFaults()  # latched faults
     fabric_faults: tuple[FabricFault, ...] = ()
-    attempts: dict[str, Attempts] = Field(default_factory=dict)  # by benchmark's check id
+    attempts: dict[str, BenchmarkAttempts] = Field(default_factory=dict)  # by benchmark's check id
     order: BootHistory = BootHistory()
     overrides: Overrides = Overrides()
     agent: AgentStatus = AgentStatus()
@@ -93,7 +93,7 @@ class Evidence(Record):
         return sorted((*latched, *self.conditions, *fabric), key=lambda f: f.status.rank)
 
     @property
-    def has_simulated_part(self) -> bool:
+    def has_simulated_results(self) -> bool:
         """Whether the node's reports, or a fabric run that blamed it, were simulated."""
         return self.simulated or any(fault.trial.simulated for fault in self.fabric_faults)
 
@@ -103,7 +103,7 @@ class Evidence(Record):
         return report.imported or (report.simulated and is_real)
 
 
-def absorb(
+def apply_report(
     evidence: Evidence, report: Report, now: float, silent_after: float
 ) -> tuple[Evidence, set[str]]:
     """Apply a report to a node's evidence.
@@ -141,7 +141,9 @@ def absorb(
     if current and may_clear:
         events = unlatch_tested(forget_ended_events(events, findings), report, parts)
     if checks[Status.FAIL]:
-        events = latch(events, report, parts)  # an event happened, however late it is reported
+        events = latch_events(
+            events, report, parts
+        )  # an event happened, however late it is reported
 
     ran_on_cpus = load_tests_on_cpus(report, parts)
     attempts = count_unfinished(evidence.attempts, report, current, now, evidence.measured)
@@ -167,22 +169,24 @@ def absorb(
             changes |= {"agent": report.agent, "agent_heard_at": now}
         elif now - evidence.agent_heard_at > silent_after:
             # The agent is gone, and nothing else would ever run its pending GPU test.
-            changes["agent"] = evidence.agent.but(hold=None)
+            changes["agent"] = evidence.agent.with_changes(hold=None)
     wants_retest = not has_benchmark and (evidence.overrides.wants_retest or bool(parts.replaced))
     if wants_retest != evidence.overrides.wants_retest:
-        changes["overrides"] = evidence.overrides.but(wants_retest=wants_retest)
-    return evidence.but(**changes), current if may_clear else set()
+        changes["overrides"] = evidence.overrides.with_changes(wants_retest=wants_retest)
+    return evidence.with_changes(**changes), current if may_clear else set()
 
 
 def release(evidence: Evidence) -> Evidence:
     """Lift operators' blocks, and let a passing test clear even a fault that has recurred."""
-    events = evidence.events.but(cleared_by_test=())
-    return evidence.but(events=events, overrides=evidence.overrides.but(blocks=()))
+    events = evidence.events.with_changes(cleared_by_test=())
+    return evidence.with_changes(
+        events=events, overrides=evidence.overrides.with_changes(blocks=())
+    )
 
 
 def force_release(evidence: Evidence) -> Evidence:
     """Lift blocks and clear every fault, untested. A condition that persists is reported again."""
-    return release(evidence).but(
+    return release(evidence).with_changes(
         conditions=tuple(f for f in evidence.conditions if f.status is not Status.FAIL),
         events=unlatch_all(evidence.events),
         fabric_faults=(),
@@ -192,22 +196,22 @@ def force_release(evidence: Evidence) -> Evidence:
 
 def accept_missing_parts(evidence: Evidence) -> Evidence:
     """Accept that the node's missing parts are gone for good, and drop their faults."""
-    moves = removal_moves(devices_in(evidence.missing), evidence.inventory or NO_PARTS)
+    moves = removal_moves(list_devices(evidence.missing), evidence.inventory or NO_PARTS)
     evidence = _follow_parts(evidence, PartChanges(evidence.inventory, NO_PARTS, moves))
     kept = tuple(f for f in evidence.conditions if f.check not in (GPU_MISSING, NIC_MISSING))
-    return evidence.but(conditions=kept, missing=NO_PARTS)
+    return evidence.with_changes(conditions=kept, missing=NO_PARTS)
 
 
-def removed(before: Evidence, after: Evidence) -> set[str]:
+def removed_parts(before: Evidence, after: Evidence) -> set[str]:
     """Return the names of the parts that were accepted as gone between two states of evidence."""
-    old_parts = [*devices_in(before.inventory), *devices_in(before.missing)]
-    new_parts = [*devices_in(after.inventory), *devices_in(after.missing)]
+    old_parts = [*list_devices(before.inventory), *list_devices(before.missing)]
+    new_parts = [*list_devices(after.inventory), *list_devices(after.missing)]
     if len(new_parts) >= len(old_parts):
         return set()
     return set(removal_moves(old_parts, after.inventory or NO_PARTS))
 
 
-def with_passes(
+def all_findings(
     problems: Sequence[Finding], last_passes: Iterable[LastPasses], reports: Mapping[UUID, Report]
 ) -> list[Finding]:
     """Return a node's problems, followed by its passing and skipped findings.
@@ -233,7 +237,7 @@ def _update_last_passes(
     """Record that a report is now the newest for `checks`, and drop reports that hold no more."""
     covered = set().union(*checks.values())
     entries = [
-        entry.but(passed=entry.passed - covered, skipped=entry.skipped - covered)
+        entry.with_changes(passed=entry.passed - covered, skipped=entry.skipped - covered)
         for entry in old
         if not (entry.passed <= covered and entry.skipped <= covered)
     ]
@@ -248,8 +252,8 @@ def _follow_parts(evidence: Evidence, parts: PartChanges) -> Evidence:
     """Keep each fault with its part, or with the replacement that must pass the test for it."""
     if not (parts.moves or parts.replaced):
         return evidence
-    fabric_faults = (fault.renamed(parts.new_name) for fault in evidence.fabric_faults)
-    return evidence.but(
+    fabric_faults = (fault.with_new_names(parts.new_name) for fault in evidence.fabric_faults)
+    return evidence.with_changes(
         conditions=tuple(filter(None, map(parts.follow, evidence.conditions))),
         events=move_events(evidence.events, parts),
         fabric_faults=tuple(filter(None, fabric_faults)),
@@ -286,7 +290,7 @@ def _merge_conditions(
     old: Sequence[Finding], findings: list[Finding], may_clear: bool, ran_on_cpus: set[str]
 ) -> tuple[Finding, ...]:
     """Return the problems among new findings, and the old conditions that those leave open."""
-    problems = [f for f in findings if f.status in PROBLEMS and not is_event(f)]
+    problems = [f for f in findings if f.status in PROBLEM_STATUSES and not is_event(f)]
     # Worst last, so that it wins where a report has two findings for one part.
     merged = {finding_key(f): f for f in sorted(problems, key=lambda f: -f.status.rank)}
     old_checks = {finding.check for finding in old}

@@ -6,11 +6,11 @@ from statistics import median
 
 from preflight.model import hostlist
 from preflight.model.comparisons import Alert
-from preflight.model.fabric import FABRIC_CHECK, Culprit, FabricRun, Kind, Verdict
-from preflight.model.report import Record
-from preflight.policy.fabric_faults import Trial, speed_to_clear
+from preflight.model.fabric import FABRIC_CHECK, FabricRun, FabricVerdict, FaultKind, FaultyPart
+from preflight.model.record import Record
+from preflight.policy.fabric_faults import FabricRunInfo, speed_to_clear
 
-LIFETIME_SECONDS = 7 * 24 * 3600
+ALERT_LIFETIME_SECONDS = 7 * 24 * 3600
 UNNAMED_SWITCH = "unknown"
 
 
@@ -18,9 +18,9 @@ class FabricAlert(Record):
     """An open alert, and what a later run must test to end it."""
 
     alert: Alert
-    kind: Kind
+    kind: FaultKind
     topic: str  # the switch, or the kind of fault, by which a later run's alert is matched
-    trial: Trial  # the run that last found it
+    trial: FabricRunInfo  # the run that last found it
     raised_at: float  # by the server's clock
     rails: frozenset[str]  # empty for the all-reduce across all nodes
     # Each affected node, and which side of the switch it is on. A test crosses the switch if it
@@ -30,7 +30,7 @@ class FabricAlert(Record):
     needs_gbs: float  # the speed that those tests must reach to end the alert
 
 
-class Coverage:
+class RunCoverage:
     """Which pairs of nodes a fabric run tested on each rail, and how fast they were."""
 
     def __init__(self, run: FabricRun) -> None:
@@ -68,20 +68,20 @@ class Coverage:
         return min((len(dict(self.crossings(sides, rail))) for rail in rails), default=0)
 
 
-def alerts_in(
-    run: FabricRun, verdict: Verdict, coverage: Coverage, trial: Trial, now: float
+def find_alerts(
+    run: FabricRun, verdict: FabricVerdict, coverage: RunCoverage, trial: FabricRunInfo, now: float
 ) -> list[FabricAlert]:
     """Return an alert for each fault in a run that belongs to no single node."""
     shared = [culprit for culprit in verdict.culprits if culprit.node is None]
     return [_build_alert(culprit, run, coverage, trial, now) for culprit in shared]
 
 
-def revise_alerts(
+def update_alerts(
     old: Sequence[FabricAlert],
     found: Sequence[FabricAlert],
-    verdict: Verdict,
-    coverage: Coverage,
-    trial: Trial,
+    verdict: FabricVerdict,
+    coverage: RunCoverage,
+    trial: FabricRunInfo,
 ) -> list[FabricAlert]:
     """Return the alerts after a run: those that it found, and the old ones that it did not end."""
     suspects = (*verdict.culprits, *verdict.inconclusive)
@@ -101,7 +101,7 @@ def revise_alerts(
 
 
 def _build_alert(
-    culprit: Culprit, run: FabricRun, coverage: Coverage, trial: Trial, now: float
+    culprit: FaultyPart, run: FabricRun, coverage: RunCoverage, trial: FabricRunInfo, now: float
 ) -> FabricAlert:
     sides = dict.fromkeys(hostlist.expand(culprit.nodes) if culprit.nodes else (), "")
     is_switch = culprit.kind == "switch"
@@ -124,7 +124,7 @@ def _build_alert(
     )
 
 
-def _topic(culprit: Culprit) -> str:
+def _topic(culprit: FaultyPart) -> str:
     """Return the name by which alerts for one fault are matched.
 
     The whole fabric can be at fault in several ways at once, and each has its own remedy.
@@ -148,15 +148,15 @@ def _is_repeat(new: FabricAlert, old: FabricAlert, is_covered: bool) -> bool:
 def _merge_alerts(new: FabricAlert, old: FabricAlert) -> FabricAlert:
     """Extend a new alert to the old one's nodes and rails, which a small run may have missed."""
     sides = new.sides | old.sides
-    return new.but(
-        alert=new.alert.but(nodes=hostlist.fold(sides)),
+    return new.with_changes(
+        alert=new.alert.with_changes(nodes=hostlist.fold(sides)),
         rails=new.rails | old.rails,
         sides=sides,
         crossers=max(new.crossers, old.crossers),
     )
 
 
-def _was_crossed_at_speed(alert: FabricAlert, coverage: Coverage) -> bool:
+def _was_crossed_at_speed(alert: FabricAlert, coverage: RunCoverage) -> bool:
     """Return whether enough tests crossed the alert's switch at normal speed.
 
     That the switch was not blamed again is no proof. A job on one leaf never uses its uplink, and a

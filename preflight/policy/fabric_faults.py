@@ -7,13 +7,14 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from math import inf
 
-from preflight.model.fabric import FABRIC_CHECK, Culprit, FabricRun, Verdict
-from preflight.model.report import MAX_TEXT, WHOLE_NODE, Finding, Record, Status, clip
+from preflight.model.fabric import FABRIC_CHECK, FabricRun, FabricVerdict, FaultyPart
+from preflight.model.record import MAX_TEXT, Record, clip
+from preflight.model.report import WHOLE_NODE, Finding, Status
 
 TOLERANCE = 0.1  # how far short of the expected speed a repaired part may fall
 
 
-class Trial(Record):
+class FabricRunInfo(Record):
     """The backend and time of a fabric run, which decide what the run can clear."""
 
     backend: str
@@ -21,20 +22,20 @@ class Trial(Record):
     time: float
 
     @classmethod
-    def of(cls, run: FabricRun, received_at: float) -> "Trial":
+    def from_run(cls, run: FabricRun, received_at: float) -> "FabricRunInfo":
         """Describe a run that arrived at `received_at`."""
         # A clock that is years ahead must not raise a fault that no run is late enough to clear.
         time = min(run.time.timestamp(), received_at)
         return cls(backend=run.backend, simulated=run.simulated, time=time)
 
-    def is_comparable(self, other: "Trial") -> bool:
+    def is_comparable(self, other: "FabricRunInfo") -> bool:
         """Return whether two runs used the same backend, and both are real or both simulated.
 
         TCP can work where RDMA does not, and a simulated run proves nothing about a real one.
         """
         return (self.backend, self.simulated) == (other.backend, other.simulated)
 
-    def may_clear(self, other: "Trial") -> bool:
+    def may_clear(self, other: "FabricRunInfo") -> bool:
         """Return whether this run can clear what `other` found: it is comparable, and no older."""
         return self.is_comparable(other) and self.time >= other.time
 
@@ -48,19 +49,21 @@ class FabricFault(Record):
     """A rail or a whole node that a fabric run found at fault."""
 
     finding: Finding
-    trial: Trial  # the run that found it
+    trial: FabricRunInfo  # the run that found it
     # The speed that each device must reach to clear the fault. The keys are the node's own device
     # names, since a rail's name depends on which other nodes took part.
     needs_gbs: dict[str, float]
 
-    def renamed(self, new_name: Callable[[str], str | None]) -> "FabricFault | None":
+    def with_new_names(self, new_name: Callable[[str], str | None]) -> "FabricFault | None":
         """Return the fault under its devices' new names, or None if they have all left."""
         needs_gbs = {name: gbs for old, gbs in self.needs_gbs.items() if (name := new_name(old))}
-        finding = self.finding.but(component=new_name(self.finding.component) or WHOLE_NODE)
-        return self.but(finding=finding, needs_gbs=needs_gbs) if needs_gbs else None
+        finding = self.finding.with_changes(
+            component=new_name(self.finding.component) or WHOLE_NODE
+        )
+        return self.with_changes(finding=finding, needs_gbs=needs_gbs) if needs_gbs else None
 
 
-def speed_to_clear(culprit: Culprit, expected_gbs: float, slow_below_gbs: float = inf) -> float:
+def speed_to_clear(culprit: FaultyPart, expected_gbs: float, slow_below_gbs: float = inf) -> float:
     """Return the speed that a faulty part must reach to count as repaired.
 
     That is close to the expected speed, or as far below it as healthy parts were allowed to be in
@@ -72,7 +75,7 @@ def speed_to_clear(culprit: Culprit, expected_gbs: float, slow_below_gbs: float 
 
 
 def speeds_by_node(
-    run: FabricRun, verdict: Verdict, cleared_gbs: Mapping[tuple[str, str], float]
+    run: FabricRun, verdict: FabricVerdict, cleared_gbs: Mapping[tuple[str, str], float]
 ) -> dict[str, dict[str, float]]:
     """Return the speed of each device that a run cleared, by node, to compare with `needs_gbs`."""
     rails = {rail.name: rail for rail in run.rails}
@@ -80,13 +83,15 @@ def speeds_by_node(
     speeds: dict[str, dict[str, float]] = defaultdict(dict)
     for (node, rail), gbs in cleared_gbs.items():
         # The speed needed is one within a leaf, but the node's partners may have been on others.
-        speeds[node][rails[rail].device_of(node)] = min(gbs * run.oversubscription, typical[rail])
+        speeds[node][rails[rail].device_name(node)] = min(gbs * run.oversubscription, typical[rail])
     return dict(speeds)
 
 
-def faults_by_node(run: FabricRun, verdict: Verdict, trial: Trial) -> dict[str, list[FabricFault]]:
+def faults_by_node(
+    run: FabricRun, verdict: FabricVerdict, trial: FabricRunInfo
+) -> dict[str, list[FabricFault]]:
     """Return the faults that a run found on rails and nodes, by node."""
-    devices = {rail.name: rail.device_of for rail in run.rails}
+    devices = {rail.name: rail.device_name for rail in run.rails}
     faults = defaultdict(list)
     for culprit in verdict.culprits:
         if culprit.node is None:
@@ -110,11 +115,11 @@ def faults_by_node(run: FabricRun, verdict: Verdict, trial: Trial) -> dict[str, 
     return dict(faults)
 
 
-def revise_faults(
+def update_faults(
     old: Sequence[FabricFault],
     found: Sequence[FabricFault],
     cleared_gbs: Mapping[str, float],
-    trial: Trial,
+    trial: FabricRunInfo,
 ) -> tuple[FabricFault, ...]:
     """Return one node's fabric faults after a run.
 

@@ -6,31 +6,31 @@ Only a load test that passes on the same part, or on its replacement, clears one
 from collections.abc import Callable, Iterable
 
 from preflight.model.benchmarks import BENCHMARKS
+from preflight.model.record import Record
 from preflight.model.report import (
     CPU_BACKENDS,
-    PROBLEMS,
+    PROBLEM_STATUSES,
     UNLATCHED_KERNEL_CHECKS,
     WHOLE_NODE,
     Finding,
     Inventory,
-    Record,
     Report,
     Status,
     checks_by_status,
 )
-from preflight.model.serial_numbers import real_serial
-from preflight.policy.part_tracking import PartChanges, devices_in, names_of
+from preflight.model.serial_numbers import valid_serial
+from preflight.policy.part_tracking import PartChanges, device_names, list_devices
 
 LOAD_TESTS = {spec.check for spec in BENCHMARKS.values() if spec.clears == "node"}
 NIC_TESTS = {spec.check for spec in BENCHMARKS.values() if spec.clears == "nic"}
 KEPT_LATCHED = 200
 KEPT_CLEARED = 1000
 
-Part = tuple[str, str]  # a finding's check and component
+FindingKey = tuple[str, str]  # a finding's check and component
 EventKey = tuple[str, str, str | None]  # its check, component and event id
 
 
-class Latch(Record):
+class LatchedFault(Record):
     """An event that blocks its node until a test clears it."""
 
     finding: Finding
@@ -39,22 +39,22 @@ class Latch(Record):
     serial: str | None = None  # of the GPU or NIC that had it
 
 
-class Events(Record):
+class LatchedFaults(Record):
     """A node's latched faults, and those that have been cleared."""
 
-    latched: tuple[Latch, ...] = ()
+    latched: tuple[LatchedFault, ...] = ()
     # Events that were cleared. They are remembered because a node reports one until it reboots.
     released: tuple[EventKey, ...] = ()
     # If a fault recurs after a passing test, that test cannot detect it. So a test clears it again
     # only after an operator's release.
-    cleared_by_test: tuple[Part, ...] = ()
+    cleared_by_test: tuple[FindingKey, ...] = ()
 
     def has_recurred(self, finding: Finding) -> bool:
         """Return whether a test has cleared this check on this part before."""
         return finding_key(finding) in self.cleared_by_test
 
 
-def finding_key(finding: Finding) -> Part:
+def finding_key(finding: Finding) -> FindingKey:
     """Return the check and the component, which together say what a finding is about."""
     return finding.check, finding.component
 
@@ -75,42 +75,46 @@ def clearing_tests(finding: Finding) -> set[str]:
 def passed_cleanly(findings: Iterable[Finding]) -> set[str]:
     """Return the checks that passed on some part, and had a problem on none."""
     checks = checks_by_status(findings)
-    return checks[Status.PASS].difference(*(checks[status] for status in PROBLEMS))
+    return checks[Status.PASS].difference(*(checks[status] for status in PROBLEM_STATUSES))
 
 
-def latch(events: Events, report: Report, parts: PartChanges) -> Events:
+def latch_events(events: LatchedFaults, report: Report, parts: PartChanges) -> LatchedFaults:
     """Latch the report's events, unless they have been latched or cleared before."""
-    devices = [*devices_in(parts.missing), *devices_in(parts.inventory)]
-    serials = {name: real_serial(device.serial) for device in devices for name in names_of(device)}
+    devices = [*list_devices(parts.missing), *list_devices(parts.inventory)]
+    serials = {
+        name: valid_serial(device.serial) for device in devices for name in device_names(device)
+    }
     new = (
-        Latch(finding=f, boot_id=report.boot_id, seq=report.seq, serial=serials.get(f.component))
+        LatchedFault(
+            finding=f, boot_id=report.boot_id, seq=report.seq, serial=serials.get(f.component)
+        )
         for f in report.findings
         if is_event(f) and _event_key(f) not in events.released
     )
     return with_latches(events, new)
 
 
-def with_latches(events: Events, new: Iterable[Latch]) -> Events:
+def with_latches(events: LatchedFaults, new: Iterable[LatchedFault]) -> LatchedFaults:
     """Add latched faults. One that is latched already keeps its first record."""
     latched = {_event_key(entry.finding): entry for entry in events.latched}
     for entry in new:
         latched.setdefault(_event_key(entry.finding), entry)
-    return events.but(latched=tuple(latched.values())[-KEPT_LATCHED:])
+    return events.with_changes(latched=tuple(latched.values())[-KEPT_LATCHED:])
 
 
-def move_events(events: Events, parts: PartChanges) -> Events:
+def move_events(events: LatchedFaults, parts: PartChanges) -> LatchedFaults:
     """Move each event to its part's new name. On a replacement, no fault counts as recurring."""
     moved = ((entry, parts.follow(entry.finding, entry.serial)) for entry in events.latched)
     cleared = ((check, parts.new_name(component)) for check, component in events.cleared_by_test)
-    return events.but(
-        latched=tuple(entry.but(finding=finding) for entry, finding in moved if finding),
+    return events.with_changes(
+        latched=tuple(entry.with_changes(finding=finding) for entry, finding in moved if finding),
         cleared_by_test=tuple(
             (check, name) for check, name in cleared if name and name not in parts.replaced
         ),
     )
 
 
-def forget_ended_events(events: Events, findings: Iterable[Finding]) -> Events:
+def forget_ended_events(events: LatchedFaults, findings: Iterable[Finding]) -> LatchedFaults:
     """Forget cleared events that the node no longer reports.
 
     A driver reload resets a counter, so a new first error would have the id of the cleared one.
@@ -118,33 +122,35 @@ def forget_ended_events(events: Events, findings: Iterable[Finding]) -> Events:
     if not events.released:
         return events
     ended = {finding_key(f) for f in findings if f.status in (Status.PASS, Status.WARN)}
-    return events.but(released=tuple(key for key in events.released if key[:2] not in ended))
+    return events.with_changes(
+        released=tuple(key for key in events.released if key[:2] not in ended)
+    )
 
 
-def unlatch_all(events: Events) -> Events:
+def unlatch_all(events: LatchedFaults) -> LatchedFaults:
     """Clear every latched fault without a test."""
-    return _unlatch(events, lambda _: True).but(cleared_by_test=())
+    return _unlatch(events, lambda _: True).with_changes(cleared_by_test=())
 
 
-def unlatch_tested(events: Events, report: Report, parts: PartChanges) -> Events:
+def unlatch_tested(events: LatchedFaults, report: Report, parts: PartChanges) -> LatchedFaults:
     """Clear the events whose part has passed a load test that began after them."""
     if not events.latched or report.verdict is Status.FAIL:
         return events
     passed = passed_cleanly(report.findings)
 
-    def is_cleared(entry: Latch) -> bool:
+    def is_cleared(entry: LatchedFault) -> bool:
         if _began_before(report, entry) or events.has_recurred(entry.finding):
             return False
         tests = passed & clearing_tests(entry.finding)
         return any(_loaded_part(test, entry.finding, report, parts) for test in tests)
 
     # A pass on a replacement says nothing about whether the test can detect the fault.
-    fitted = {None, *(device.serial for device in devices_in(parts.inventory))}
+    fitted = {None, *(device.serial for device in list_devices(parts.inventory))}
     cleared = {
         finding_key(e.finding) for e in events.latched if e.serial in fitted and is_cleared(e)
     }
     cleared_by_test = (*events.cleared_by_test, *sorted(cleared))[-KEPT_CLEARED:]
-    return _unlatch(events, is_cleared).but(cleared_by_test=cleared_by_test)
+    return _unlatch(events, is_cleared).with_changes(cleared_by_test=cleared_by_test)
 
 
 def load_tests_on_cpus(report: Report, parts: PartChanges) -> set[str]:
@@ -153,7 +159,7 @@ def load_tests_on_cpus(report: Report, parts: PartChanges) -> set[str]:
     return {test for test in LOAD_TESTS if has_gpus and _ran_on_cpus(test, report)}
 
 
-def _began_before(report: Report, entry: Latch) -> bool:
+def _began_before(report: Report, entry: LatchedFault) -> bool:
     """Return whether the report's run is known to be no later than the event."""
     if entry.boot_id != report.boot_id or entry.seq is None or report.seq is None:
         return False
@@ -165,11 +171,11 @@ def _loaded_part(test: str, fault: Finding, report: Report, parts: PartChanges) 
     inventory = parts.inventory or Inventory()
     if test in NIC_TESTS:
         devices, is_incomplete = (
-            devices_in(Inventory(nics=inventory.nics)),
+            list_devices(Inventory(nics=inventory.nics)),
             bool(parts.missing.nics),
         )
     else:
-        devices = devices_in(Inventory(gpus=inventory.gpus))
+        devices = list_devices(Inventory(gpus=inventory.gpus))
         needs_gpu = inventory.gpus or not {"gpu", "xgmi"}.isdisjoint(fault.check.split("."))
         is_incomplete = bool(parts.missing.gpus or (needs_gpu and _ran_on_cpus(test, report)))
     if is_incomplete:
@@ -182,7 +188,9 @@ def _loaded_part(test: str, fault: Finding, report: Report, parts: PartChanges) 
         comparable = {name for name in tested if name.count(":") == fault.component.count(":")}
         return fault.component in comparable or not comparable
     # A PCIe switch or a DIMM matches no device. No test names those, so any pass counts for them.
-    matches = [names_of(device) for device in devices if fault.component in names_of(device)]
+    matches = [
+        device_names(device) for device in devices if fault.component in device_names(device)
+    ]
     return all(not tested.isdisjoint(names) for names in matches)
 
 
@@ -193,9 +201,9 @@ def _ran_on_cpus(test: str, report: Report) -> bool:
     return any(m.check == test and m.backend in CPU_BACKENDS for m in report.measurements)
 
 
-def _unlatch(events: Events, is_cleared: Callable[[Latch], bool]) -> Events:
+def _unlatch(events: LatchedFaults, is_cleared: Callable[[LatchedFault], bool]) -> LatchedFaults:
     cleared = [_event_key(e.finding) for e in events.latched if is_cleared(e) and e.finding.event]
-    return events.but(
+    return events.with_changes(
         latched=tuple(entry for entry in events.latched if not is_cleared(entry)),
         released=(*events.released, *cleared)[-KEPT_CLEARED:],
     )

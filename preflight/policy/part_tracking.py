@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
+from preflight.model.record import MAX_TEXT, clip
 from preflight.model.report import (
-    MAX_TEXT,
     WHOLE_NODE,
     ExpectedParts,
     Finding,
@@ -15,10 +15,9 @@ from preflight.model.report import (
     NicInfo,
     Report,
     Status,
-    clip,
 )
-from preflight.model.serial_numbers import real_serial
-from preflight.model.units import counted
+from preflight.model.serial_numbers import valid_serial
+from preflight.model.units import format_count
 
 GPU_MISSING, NIC_MISSING = "gpu.missing", "rdma.missing"
 NO_PARTS = Inventory()
@@ -44,7 +43,7 @@ class PartChanges:
     def follow(self, finding: Finding, serial: str | None = None) -> Finding | None:
         """Return the finding under its part's new name, or None if that part has left."""
         component = self.new_name(finding.component, serial)
-        return None if component is None else finding.but(component=component)
+        return None if component is None else finding.with_changes(component=component)
 
     def new_name(self, component: str, serial: str | None = None) -> str | None:
         """Return a component's new name, or None if its part has left the node."""
@@ -74,18 +73,18 @@ def compare_parts(previous: Inventory | None, missing: Inventory, report: Report
     ):
         before, present = getattr(previous, kind), getattr(inventory, kind)
         if kind not in inventory.model_fields_set or _is_unreadable(report, reading_check):
-            changes.inventory = inventory = inventory.but(**{kind: before})
+            changes.inventory = inventory = inventory.with_changes(**{kind: before})
             continue
         lost = _match_parts([*before, *getattr(missing, kind)], present, changes)
         has_expected_count = count is not None and len(present) >= count
         # Parts that the profile does not expect, or ignores, may go without being missed.
         accepted = [
-            part for part in lost if has_expected_count or names_of(part)[0] in expected.ignored
+            part for part in lost if has_expected_count or device_names(part)[0] in expected.ignored
         ]
         changes.moves = removal_moves(accepted, inventory) | changes.moves
         lost = [part for part in lost if part not in accepted]
         changes.moves_by_serial |= {part.serial: {} for part in lost}
-        changes.missing = changes.missing.but(**{kind: lost})
+        changes.missing = changes.missing.with_changes(**{kind: lost})
         changes.findings.append(_missing_finding(check, len(present), lost))
     return changes
 
@@ -94,16 +93,16 @@ def removal_moves(
     parts: Iterable[GpuInfo | NicInfo], inventory: Inventory
 ) -> dict[str, str | None]:
     """Return the moves that remove these parts, except for names that other parts now have."""
-    in_use = {name for part in devices_in(inventory) for name in names_of(part)}
-    return {name: None for part in parts for name in names_of(part) if name not in in_use}
+    in_use = {name for part in list_devices(inventory) for name in device_names(part)}
+    return {name: None for part in parts for name in device_names(part) if name not in in_use}
 
 
-def devices_in(inventory: Inventory | None) -> list[GpuInfo | NicInfo]:
+def list_devices(inventory: Inventory | None) -> list[GpuInfo | NicInfo]:
     """Return an inventory's GPUs and NICs."""
     return [*inventory.gpus, *inventory.nics] if inventory else []
 
 
-def names_of(part: GpuInfo | NicInfo) -> tuple[str, str]:
+def device_names(part: GpuInfo | NicInfo) -> tuple[str, str]:
     """Return a part's name and its address. A finding may use either."""
     return (part.pci, part.pci) if isinstance(part, GpuInfo) else (part.name, part.pci or part.name)
 
@@ -125,8 +124,8 @@ def _match_parts(
     Serial numbers come first, since a neighbour can take the address of a part that has gone.
     """
     keys: list[Callable[[Device], object]] = [
-        lambda part: real_serial(part.serial) or id(part),
-        lambda part: names_of(part)[1],
+        lambda part: valid_serial(part.serial) or id(part),
+        lambda part: device_names(part)[1],
         lambda part: None,  # whatever is left is matched in order
     ]
     for key in keys:
@@ -145,25 +144,25 @@ def _match_parts(
 
 def _record_change(old: Device, new: Device, changes: PartChanges) -> None:
     """Record that a part has a new name or address, or has been replaced."""
-    names = zip(names_of(old), names_of(new), strict=True)
+    names = zip(device_names(old), device_names(new), strict=True)
     moves: dict[str, str | None] = {before: after for before, after in names if before != after}
     changes.moves |= moves
     changes.moves_by_serial[old.serial] = moves
-    serials = real_serial(old.serial), real_serial(new.serial)
+    serials = valid_serial(old.serial), valid_serial(new.serial)
     if all(serials) and serials[0] != serials[1]:
-        changes.replaced.update(names_of(new))
+        changes.replaced.update(device_names(new))
 
 
 def _missing_finding(check: str, present: int, lost: Sequence[Device]) -> Finding:
     if not lost:
         return Finding(check=check, status=Status.PASS)
     names = [
-        f"{names_of(part)[0]} (serial {part.serial})" if part.serial else names_of(part)[0]
+        f"{device_names(part)[0]} (serial {part.serial})" if part.serial else device_names(part)[0]
         for part in lost[:MAX_LISTED_PARTS]
     ]
     if len(lost) > MAX_LISTED_PARTS:
         names.append("...")
-    found = counted(present, "GPU" if check == GPU_MISSING else "NIC")
+    found = format_count(present, "GPU" if check == GPU_MISSING else "NIC")
     message = f"{found}, expected {present + len(lost)} as before; missing {', '.join(names)}"
     remedy = "Check that the driver is loaded, then power-cycle the node and reseat the part."
     return Finding(check=check, status=Status.FAIL, message=clip(message, MAX_TEXT), remedy=remedy)

@@ -2,26 +2,27 @@
 
 from collections.abc import Iterator, Sequence
 
-from preflight.model.benchmarks import spec_of
+from preflight.model.benchmarks import spec_for_metric
 from preflight.model.comparisons import Straggler, Suspect
 from preflight.model.overrides import Block, Overrides
 from preflight.model.problems import (
-    CHECKSUM,
+    CHECKSUM_CHECK,
     DRAIN_KINDS,
-    SILENT,
+    NOT_REPORTING_CHECK,
     STATES,
-    STRAGGLER,
-    Code,
+    STRAGGLER_CHECK,
     DrainKind,
     Problem,
+    ProblemCode,
     State,
 )
-from preflight.model.report import Finding, Record, Status
-from preflight.model.serial_numbers import parts_in, serial_of
+from preflight.model.record import Record
+from preflight.model.report import Finding, Status
+from preflight.model.serial_numbers import component_serial, identified_parts
 from preflight.model.settings import Settings
-from preflight.model.units import duration
+from preflight.model.units import format_duration
 from preflight.policy.evidence import CHECKSUMS, Evidence
-from preflight.policy.latched_faults import Latch, clearing_tests
+from preflight.policy.latched_faults import LatchedFault, clearing_tests
 from preflight.policy.part_tracking import GPU_MISSING, NIC_MISSING
 from preflight.policy.report_order import has_name_conflict
 
@@ -85,14 +86,14 @@ def assess(
     for problem in found:
         # Only the agent can end these drains, and a dead agent is our failure, not the node's.
         if is_silent and problem.drain in ("liveness", "retest"):
-            problems.append(problem.but(drain=None))
+            problems.append(problem.with_changes(drain=None))
         else:
             problems.append(_apply_silence(problem, evidence.overrides))
     return Assessment(
         problems=tuple(worst_first(problems)),
         is_silent=is_silent,
         is_switched_off=evidence.agent.is_switched_off,
-        simulated=evidence.has_simulated_part,
+        simulated=evidence.has_simulated_results,
         reported_at=reported_at,
     )
 
@@ -102,18 +103,22 @@ def worst_first(problems: Sequence[Problem]) -> list[Problem]:
     return sorted(problems, key=lambda problem: STATES.index(problem.severity))
 
 
-def silence_problem(now: float, heard_at: float | None, silent_after: float) -> Problem | None:
+def not_reporting_problem(
+    now: float, heard_at: float | None, silent_after: float
+) -> Problem | None:
     """Return the problem of a node that is not reporting, or None if it has reported lately."""
     if heard_at is None:
         message = "has never reported"
         remedy = f"Check the name's spelling. If it is right, start its agent and {_RUN_DOCTOR}"
     elif now - heard_at > silent_after:
-        age, limit = duration(now - heard_at), duration(silent_after)
+        age, limit = format_duration(now - heard_at), format_duration(silent_after)
         message = f"not reporting for {age}, expected a report within {limit}"
         remedy = f"Check that the node is up, then {_RUN_DOCTOR}"
     else:
         return None
-    return Problem(code="silent", check=SILENT, severity="unknown", message=message, remedy=remedy)
+    return Problem(
+        code="silent", check=NOT_REPORTING_CHECK, severity="unknown", message=message, remedy=remedy
+    )
 
 
 def metric_test_id(metric: str) -> str:
@@ -121,7 +126,7 @@ def metric_test_id(metric: str) -> str:
     return f"bench.({metric})"
 
 
-def _finding_problem(finding: Finding, code: Code, severity: State) -> Problem:
+def _finding_problem(finding: Finding, code: ProblemCode, severity: State) -> Problem:
     return Problem(
         code=code,
         check=finding.check,
@@ -135,22 +140,22 @@ def _finding_problem(finding: Finding, code: Code, severity: State) -> Problem:
 
 def _failure_problem(finding: Finding, is_booting: bool) -> Problem:
     if finding.check in (GPU_MISSING, NIC_MISSING):
-        problem = _finding_problem(finding, "missing", "blocked").but(
+        problem = _finding_problem(finding, "missing", "blocked").with_changes(
             tests=(ANY_CHECKS,),
             cleared_by="It clears when the parts are back. If they were removed on purpose, lower "
             "the count in the node's profile, or run `preflight rebaseline --force NODE`.",
         )
     else:
-        problem = _finding_problem(finding, "condition", "blocked").but(
+        problem = _finding_problem(finding, "condition", "blocked").with_changes(
             tests=(finding.check,),
             wants_retest=finding.area == "bench",
             cleared_by=f"It clears when {finding.check} passes on this part. {_AFTER_REPAIR}",
         )
     # Links take minutes to train after a boot, and that is no fault yet.
-    return problem.but(drain="boot") if is_booting and problem.may_be_brief else problem
+    return problem.with_changes(drain="boot") if is_booting and problem.may_be_brief else problem
 
 
-def _event_problem(entry: Latch, evidence: Evidence) -> Problem:
+def _event_problem(entry: LatchedFault, evidence: Evidence) -> Problem:
     tests = tuple(sorted(clearing_tests(entry.finding)))
     has_recurred = evidence.events.has_recurred(entry.finding)
     if has_recurred:
@@ -163,14 +168,14 @@ def _event_problem(entry: Latch, evidence: Evidence) -> Problem:
             f"It lasts, even after a reboot, until {' or '.join(tests)} passes on this part. "
             f"{_AFTER_REPAIR}"
         )
-    problem = _finding_problem(entry.finding, "event", "blocked").but(
+    problem = _finding_problem(entry.finding, "event", "blocked").with_changes(
         tests=tests, wants_retest=not has_recurred, cleared_by=cleared_by
     )
     return _apply_replacement(problem, entry.serial, evidence)
 
 
 def _fabric_problem(finding: Finding) -> Problem:
-    return _finding_problem(finding, "fabric", "blocked").but(
+    return _finding_problem(finding, "fabric", "blocked").with_changes(
         tests=(ANY_CHECKS,),  # the run that clears it has tested it with several partners already
         cleared_by="It clears when `preflight fabric` or `preflight burn-in` measures the part at "
         f"normal speed, with the same backend. {_AFTER_REPAIR}",
@@ -181,7 +186,7 @@ def _hang_problems(evidence: Evidence) -> Iterator[Problem]:
     for check, attempts in evidence.attempts.items():
         if attempts.is_fault and (finding := attempts.finding):
             count = f"hung or crashed {attempts.unfinished} times in a row, but finishes on peers"
-            yield _finding_problem(finding, "unfinished", "blocked").but(
+            yield _finding_problem(finding, "unfinished", "blocked").with_changes(
                 message=f"{count}: {finding.message}".removesuffix(": "),
                 tests=(check,),
                 wants_retest=True,
@@ -202,11 +207,11 @@ def _warning_problems(evidence: Evidence) -> Iterator[Problem]:
 def _suspect_problem(suspect: Suspect, evidence: Evidence) -> Problem:
     """Describe a part that is slow, or whose checksum differs from its peers'."""
     if isinstance(suspect, Straggler):
-        code: Code = "under-floor" if suspect.reference == "floor" else "slow"
-        check, metric = STRAGGLER, suspect.metric
+        code: ProblemCode = "under-floor" if suspect.reference == "floor" else "slow"
+        check, metric = STRAGGLER_CHECK, suspect.metric
         remedy, cleared_by = _straggler_remedy(suspect), _straggler_cleared_by(suspect)
     else:
-        code, check, metric = "checksum", CHECKSUM, CHECKSUMS
+        code, check, metric = "checksum", CHECKSUM_CHECK, CHECKSUMS
         remedy, cleared_by = _CHECKSUM_REMEDY, "It clears when its checksum matches its peers'."
     drain: DrainKind | None = None
     if suspect.blocks:
@@ -236,7 +241,7 @@ def _straggler_remedy(straggler: Straggler) -> str:
         return f"Install {straggler.faster_version}, which its faster peers have."
     if straggler.version:
         return f"Investigate {straggler.version} before more nodes get it, or roll it back."
-    spec = spec_of(straggler.metric)
+    spec = spec_for_metric(straggler.metric)
     return spec.remedy if spec and spec.remedy else _SLOW_COLLECTIVE_REMEDY
 
 
@@ -298,18 +303,20 @@ def _block_problem(block: Block) -> Problem:
 
 def _apply_replacement(problem: Problem, serial: str | None, evidence: Evidence) -> Problem:
     """Change the remedy, and ask for a retest, if the part that had the problem was replaced."""
-    if serial is None or serial_of(problem.component, evidence.inventory) is None:
+    if serial is None or component_serial(problem.component, evidence.inventory) is None:
         return problem
-    node_parts = (*parts_in(evidence.inventory), *parts_in(evidence.missing))
+    node_parts = (*identified_parts(evidence.inventory), *identified_parts(evidence.missing))
     if {part.serial for part in node_parts}.issuperset(serial.split("+")):
         return problem
-    return problem.but(remedy=_REPLACED_REMEDY, wants_retest=True)
+    return problem.with_changes(remedy=_REPLACED_REMEDY, wants_retest=True)
 
 
 def _apply_silence(problem: Problem, overrides: Overrides) -> Problem:
     """Keep a problem from blocking or draining the node, if an operator has silenced its check."""
-    if not (problem.drain and (silence := overrides.silence_of(problem.check))):
+    if not (problem.drain and (silence := overrides.find_silence(problem.check))):
         return problem
     if problem.severity != "blocked":
-        return problem.but(drain=None)
-    return problem.but(drain=None, severity="degraded", silence=str(silence), wants_retest=False)
+        return problem.with_changes(drain=None)
+    return problem.with_changes(
+        drain=None, severity="degraded", silence=str(silence), wants_retest=False
+    )

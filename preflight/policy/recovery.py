@@ -5,9 +5,9 @@ from collections.abc import Collection, Iterable, Set
 from preflight.model.problems import Problem
 from preflight.model.report import Report, Status, checks_by_status
 from preflight.model.settings import Settings
-from preflight.model.units import counted
+from preflight.model.units import format_count
 from preflight.policy.drain_state import Drain, DrainState, Failures, RequiredPasses
-from preflight.policy.modes import is_enforced
+from preflight.policy.enforcement import is_enforced
 from preflight.policy.problems import ANY_CHECKS, Assessment, metric_test_id
 
 # A check that starts to fail this many times within this window is flapping.
@@ -18,7 +18,7 @@ COMPARISON_SECONDS = 5  # a benchmark is compared with its peers within this tim
 JOB_STARTED = "(job)"  # listed with the passed tests when a job's start shows the node in service
 
 
-def tests_passed_in(report: Report, current: Set[str]) -> set[str]:
+def passed_tests(report: Report, current: Set[str]) -> set[str]:
     """Return the tests that a report passes, of the checks and metrics in `current`.
 
     A check that could not read one of its parts has not passed.
@@ -34,7 +34,7 @@ def tests_passed_in(report: Report, current: Set[str]) -> set[str]:
     return passed | set(map(metric_test_id, metrics))
 
 
-def track(
+def update_counts(
     state: DrainState,
     assessment: Assessment,
     passed: Collection[str],
@@ -45,9 +45,9 @@ def track(
     causes, drain = assessment.causes, state.drain
     if not (causes or drain or state.failures or state.is_released or state.obstacle):
         return state
-    if drain and not drain.is_hold:
+    if drain and not drain.is_temporary:
         drain = _count_passes(drain, assessment, passed, now, settings)
-    return state.but(
+    return state.with_changes(
         drain=drain,
         failures=_count_failures(state, assessment.faults, now),
         # A release expires once the node has neither a drain nor a fault.
@@ -105,7 +105,9 @@ def why_still_drained(
     if not settings.auto_undrain or not is_enforced(drain.check, settings):
         return "repaired: run `preflight release` to return it"
     if state.relapses >= settings.max_relapses:
-        return f"relapsed {counted(state.relapses, 'time')}: only `preflight release` returns it"
+        return (
+            f"relapsed {format_count(state.relapses, 'time')}: only `preflight release` returns it"
+        )
     passes = min((required.passes for required in drain.required), default=settings.return_passes)
     if passes < settings.return_passes or abs(now - drain.benchmarked_at) < COMPARISON_SECONDS:
         return f"recovering: {passes} of {settings.return_passes} required passes"
@@ -147,20 +149,22 @@ def _count_passes(
 ) -> Drain:
     """Add the passed tests to the drain's counts. Any open fault resets all of them."""
     if faults := open_faults(assessment, settings, drain.check):
-        return drain.but(required=required_passes(faults, drain))
+        return drain.with_changes(required=required_passes(faults, drain))
     # A test whose failure is silenced, or that was slow once more, has not passed.
-    in_doubt = {test for p in assessment.problems if p.is_hold or p.silence for test in p.tests}
+    in_doubt = {
+        test for p in assessment.problems if p.is_temporary or p.silence for test in p.tests
+    }
 
     def recount(required: RequiredPasses) -> RequiredPasses:
         if not in_doubt.isdisjoint(required.tests):
-            return required.but(passes=0)
+            return required.with_changes(passes=0)
         passes = required.passes + any(test in passed for test in required.tests)
-        return required.but(passes=min(passes, settings.return_passes))
+        return required.with_changes(passes=min(passes, settings.return_passes))
 
     counts = tuple(map(recount, drain.required))
     if counts != drain.required and any(map(is_benchmark, passed)):
-        return drain.but(required=counts, benchmarked_at=now)
-    return drain.but(required=counts)
+        return drain.with_changes(required=counts, benchmarked_at=now)
+    return drain.with_changes(required=counts)
 
 
 def _count_failures(
@@ -168,7 +172,7 @@ def _count_failures(
 ) -> dict[str, Failures]:
     """Note each check that has just started to fail, and forget those with no recent failure."""
     by_check = {
-        check: failures.but(is_failing=False)
+        check: failures.with_changes(is_failing=False)
         for check, failures in state.failures.items()
         if count_flaps(failures, now)
     }

@@ -5,7 +5,8 @@ The order comes from the boot id and the sequence number, never from the node's 
 
 from enum import Enum, auto
 
-from preflight.model.report import Record, Report
+from preflight.model.record import Record
+from preflight.model.report import Report
 
 KEPT_BOOTS = 16
 # A late report from before a reboot arrives at once or not at all. An old boot that still reports
@@ -63,11 +64,13 @@ def order_report(
         machine_ids = {current.machine_id, report.machine_id} - {None}
         is_other_machine = len(machine_ids) == 2 or (known and _is_running(known, current, now))
         if known and not is_other_machine:
-            updated = updated.but(stirred_at=now if known.stirred_at is None else known.stirred_at)
-            return history.but(boots=(updated, *others)), Recency.OBSOLETE
+            updated = updated.with_changes(
+                stirred_at=now if known.stirred_at is None else known.stirred_at
+            )
+            return history.with_changes(boots=(updated, *others)), Recency.OBSOLETE
         if is_other_machine and now - current.heard_at < silent_after:
-            history = history.but(contested_at=now)
-    return history.but(boots=(*others, updated)), Recency.NEWEST
+            history = history.with_changes(contested_at=now)
+    return history.with_changes(boots=(*others, updated)), Recency.NEWEST
 
 
 def has_name_conflict(contested_at: float | None, now: float, silent_after: float) -> bool:

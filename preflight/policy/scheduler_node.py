@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from preflight.policy.drain_state import HELD
+from preflight.policy.drain_state import TEMPORARY_PREFIX
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,6 @@ class SchedulerNode:
         return self.is_drained and not self.is_someone_elses
 
     @property
-    def is_held(self) -> bool:
+    def is_temporarily_drained(self) -> bool:
         """Whether it is under one of Preflight's temporary drains, as for a retest."""
-        return self.is_ours and self.reason.startswith(HELD)
+        return self.is_ours and self.reason.startswith(TEMPORARY_PREFIX)

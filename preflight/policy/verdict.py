@@ -3,17 +3,17 @@
 from collections.abc import Iterator
 
 from preflight.model.problems import STATES, Problem, State
-from preflight.model.report import Record
+from preflight.model.record import Record
 from preflight.model.settings import Settings
-from preflight.model.units import duration
-from preflight.policy.drain_state import HELD, Drain, DrainState
-from preflight.policy.problems import Assessment, silence_problem, worst_first
+from preflight.model.units import format_duration
+from preflight.policy.drain_state import TEMPORARY_PREFIX, Drain, DrainState
+from preflight.policy.problems import Assessment, not_reporting_problem, worst_first
 from preflight.policy.recovery import FLAP_COUNT, FLAP_SECONDS, count_flaps, why_still_drained
 
 MAX_REASONS = 32  # of each severity
 
 
-class Verdict(Record):
+class NodeVerdict(Record):
     """All of a node's problems, including those that come from its drain."""
 
     problems: tuple[Problem, ...] = ()  # worst first
@@ -36,37 +36,39 @@ class Verdict(Record):
         refused = ("blocked",) if unknown else ("blocked", "unknown")
         return self.state not in refused and all(p.code != "out-of-service" for p in self.problems)
 
-    def at(self, now: float, heard_at: float | None, silent_after: float) -> "Verdict":
+    def at(self, now: float, heard_at: float | None, silent_after: float) -> "NodeVerdict":
         """Return the verdict at a given time, by which the node may have stopped reporting."""
-        if (not_reporting := silence_problem(now, heard_at, silent_after)) is None:
+        if (not_reporting := not_reporting_problem(now, heard_at, silent_after)) is None:
             return self
         others = [problem for problem in self.problems if problem.code != "unchecked"]
-        return self.but(problems=tuple(worst_first([*others, not_reporting])))
+        return self.with_changes(problems=tuple(worst_first([*others, not_reporting])))
 
-    def brief(self) -> "Verdict":
+    def brief(self) -> "NodeVerdict":
         """Keep only the first problems of each severity, so that no node makes an answer long."""
         if len(self.problems) <= MAX_REASONS:
             return self
         by_severity = ([p for p in self.problems if p.severity == state] for state in STATES)
         kept = tuple(problem for problems in by_severity for problem in problems[:MAX_REASONS])
-        return self.but(problems=kept, omitted=self.omitted + len(self.problems) - len(kept))
+        return self.with_changes(
+            problems=kept, omitted=self.omitted + len(self.problems) - len(kept)
+        )
 
 
-def verdict_of(
+def build_verdict(
     assessment: Assessment, state: DrainState, wall_time: float, settings: Settings
-) -> Verdict:
+) -> NodeVerdict:
     """Return a node's assessed problems, with any flapping check, drain or outage added."""
     problems = [*assessment.problems, *_flapping_problems(state, wall_time)]
     # If something else blocks the node, its drain is no further problem.
     if state.drain and not any(problem.severity == "blocked" for problem in problems):
-        steps = way_back(state, state.drain, assessment, wall_time, settings)
+        steps = recovery_steps(state, state.drain, assessment, wall_time, settings)
         problems.append(_drain_problem(state.drain, steps))
     if state.is_out_of_service and settings.slurm:
         problems.append(_out_of_service_problem(state.taken))
-    return Verdict(problems=tuple(worst_first(problems)), simulated=assessment.simulated)
+    return NodeVerdict(problems=tuple(worst_first(problems)), simulated=assessment.simulated)
 
 
-def way_back(
+def recovery_steps(
     state: DrainState, drain: Drain, assessment: Assessment, wall_time: float, settings: Settings
 ) -> str:
     """Say what it takes to return a node that Preflight has drained."""
@@ -75,7 +77,7 @@ def way_back(
     causes = assessment.causes
     if settings.slurm and not drain.is_in_slurm and causes:
         return "drain pending: Slurm does not show it yet"
-    if drain.is_hold:
+    if drain.is_temporary:
         return "the drain is temporary, and ends by itself"
     if settings.local and not settings.auto_undrain:
         return "once the node is repaired, resume it with `scontrol`"
@@ -88,8 +90,8 @@ def way_back(
 
 def _drain_problem(drain: Drain, steps: str) -> Problem:
     """Describe the drain of a node that nothing else blocks."""
-    if drain.is_hold:
-        message = f"temporarily drained: {drain.reason.removeprefix(HELD)}"
+    if drain.is_temporary:
+        message = f"temporarily drained: {drain.reason.removeprefix(TEMPORARY_PREFIX)}"
         remedy, cleared_by = "Nothing to do: the drain ends by itself.", ""
     else:
         message = f"still drained; {steps}"
@@ -121,7 +123,7 @@ def _out_of_service_problem(description: str) -> Problem:
 def _flapping_problems(state: DrainState, now: float) -> Iterator[Problem]:
     for check, failures in state.failures.items():
         if not failures.is_failing and (count := count_flaps(failures, now)) >= FLAP_COUNT:
-            window = duration(FLAP_SECONDS)
+            window = format_duration(FLAP_SECONDS)
             yield Problem(
                 code="flapping",
                 check=check,

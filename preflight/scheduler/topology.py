@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from preflight.model import hostlist
 from preflight.model.errors import PreflightError
-from preflight.model.report import clip
-from preflight.model.units import counted
+from preflight.model.record import clip
+from preflight.model.units import format_count
 
 MAX_LEVELS = 8
 MAX_LINKS = 300_000  # 16,384 nodes on a leaf for each of 16 rails, and the switches above
@@ -53,7 +53,7 @@ def switches_above(listed: Iterable[Switch]) -> Switches:
     return {node: _path_to_root(leaf, parents) for node, leaf in _choose_parents(nodes).items()}
 
 
-def switches_of(
+def look_up_switches(
     nodes: Iterable[str], topology: Switches, source: str
 ) -> tuple[Switches, list[str]]:
     """Return the switches above each of `nodes`, and a note if some have none.
@@ -74,7 +74,7 @@ def switches_of(
     if not unlisted:
         return found, []
     return found, [
-        f"{clip(source)} gives no switch for {counted(len(unlisted), 'node')}, so a fault in "
+        f"{clip(source)} gives no switch for {format_count(len(unlisted), 'node')}, so a fault in "
         f"their uplinks cannot be found: {clip(hostlist.fold(unlisted), 1000)}"
     ]
 

@@ -10,11 +10,11 @@ from numpy.typing import NDArray
 
 from preflight.bench import perftest
 from preflight.bench.fork_client import Message
-from preflight.bench.launch import WorkerRun
 from preflight.bench.logs.run import LoggedRun, Row
 from preflight.bench.outcome import Outcome, combine, passed
-from preflight.bench.plan import Plan, Request, Step, make_plan, ranks_of
-from preflight.bench.torch_engine import read_step
+from preflight.bench.plan import BenchRequest, Plan, Step, make_plan, rank_parts
+from preflight.bench.torch_engine import evaluate_step
+from preflight.bench.worker_run import WorkerRun
 from preflight.checks.facts import Facts
 from preflight.machine.readings import need
 
@@ -53,7 +53,7 @@ HOST_THREADS = 32
 PART_SPREAD, RUN_SPREAD, SAMPLE_SPREAD = 0.007, 0.002, 0.003
 
 
-def true_speeds(
+def draw_true_speeds(
     rng: np.random.Generator, nodes: int, typical: float, spread: float, shared: float = 0
 ) -> Values:
     """Draw the true speed of every GPU, node by node.
@@ -67,7 +67,7 @@ def true_speeds(
     return speeds
 
 
-def samples_of(rng: np.random.Generator, speeds: Values) -> Values:
+def draw_samples(rng: np.random.Generator, speeds: Values) -> Values:
     """Draw one run's samples, a row for each GPU. A few samples dip well below the true speed."""
     shape = len(speeds), SAMPLES
     dips = np.where(rng.random(shape) < DIP_CHANCE, rng.uniform(*DIP_RANGE, shape), 0)
@@ -88,7 +88,7 @@ class SimulatedBench:
 
     def run(self, facts: Facts, only: Collection[str] = ()) -> Outcome:
         """Simulate the named benchmarks, or the default ones, on the parts in `facts`."""
-        plan = make_plan(facts, Request(only=only))
+        plan = make_plan(facts, BenchRequest(only=only))
         return combine(self._run_step(step, plan, facts) for step in plan.steps)
 
     def _run_step(self, step: Step, plan: Plan, facts: Facts) -> Outcome:
@@ -101,10 +101,10 @@ class SimulatedBench:
             samples = self._part_samples(step)
         checksums = _checksums(step) if step.spec.computation else ()
         run = WorkerRun(messages=[STARTED_MESSAGE, *samples, *checksums])
-        return read_step(step, run, facts, plan)
+        return evaluate_step(step, run, facts, plan)
 
     def _collective_samples(self, step: Step, plan: Plan) -> Iterator[Message]:
-        metric, (part,), ranks = f"{step.name}.busbw", step.parts, len(ranks_of(plan.gpus))
+        metric, (part,), ranks = f"{step.name}.busbw", step.parts, len(rank_parts(plan.gpus))
         bandwidth = BUS_BANDWIDTH * self._relative_speed(metric, part)
         latency = COLLECTIVE_LATENCY * self.rng.gauss(1, 0.03)
         for size, _ in step.detail["sizes"]:

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from datetime import datetime, timezone
 from uuid import UUID
 
-from preflight.analysis.fabric.planner import next_round
+from preflight.analysis.fabric.planner import plan_next_round
 from preflight.model.benchmarks import bus_factor
-from preflight.model.fabric import USUAL_ROUNDS, Baseline, FabricRun, PairTest, Rail
+from preflight.model.fabric import DEFAULT_ROUNDS, FabricRun, FinalAllReduce, PairTest, Rail
 from preflight.model.settings import MIN_LOSS_PCT
 from preflight.model.units import MIB
 
@@ -22,13 +22,13 @@ def node_names(count: int) -> list[str]:
     return [f"n{number:0{digits}}" for number in range(1, count + 1)]
 
 
-def leaves_of(nodes: Sequence[str], size: int) -> dict[str, list[str]]:
+def leaf_switches(nodes: Sequence[str], size: int) -> dict[str, list[str]]:
     """Return the switches above each node: `size` nodes to a leaf, and all under one spine."""
     return {node: [f"leaf{index // size}", "spine"] for index, node in enumerate(nodes)}
 
 
 @dataclass
-class MadeUpFabric:
+class SimulatedFabric:
     """A simulated fabric. A loss is a fraction of the speed, and a loss of 1 fails the test."""
 
     nodes: list[str]
@@ -57,7 +57,7 @@ class MadeUpFabric:
         gbs = self.gbs * (1 - loss) * max(noise, 0.01)
         return PairTest(round_number, first, second, "ok" if gbs else "failed", gbs)
 
-    def run(self, max_rounds: int = USUAL_ROUNDS, *, knows_switches: bool = True) -> FabricRun:
+    def run(self, max_rounds: int = DEFAULT_ROUNDS, *, knows_switches: bool = True) -> FabricRun:
         """Simulate a fabric run, with the rounds that the real planner asks for."""
         run = FabricRun(
             schema=1,
@@ -70,7 +70,7 @@ class MadeUpFabric:
             switches=self.switches if knows_switches else {},
             rails=[Rail(name=name, link_gbps=400) for name in self.rails],
         )
-        while plan := next_round(run, max_rounds, MIN_LOSS_PCT):
+        while plan := plan_next_round(run, max_rounds, MIN_LOSS_PCT):
             round_number = run.rounds + 1
             for rail in run.rails:
                 rail.tests.extend(
@@ -78,7 +78,7 @@ class MadeUpFabric:
                 )
         return run
 
-    def closing(self, nodes: int, ceiling_gbs: float) -> Baseline:
+    def final_allreduce(self, nodes: int, ceiling_gbs: float) -> FinalAllReduce:
         """Simulate the final all-reduce across healthy nodes.
 
         `ceiling_gbs` is the most that the links inside a node allow.
@@ -93,4 +93,4 @@ class MadeUpFabric:
             for size in (2**power for power in range(11, 34, 2))
         )
         gbs = size * factor / seconds / 1e9
-        return Baseline(nodes=nodes, ranks=ranks, bytes=size, gbs=gbs, smaller=smaller)
+        return FinalAllReduce(nodes=nodes, ranks=ranks, bytes=size, gbs=gbs, smaller=smaller)

@@ -6,11 +6,11 @@ import shutil
 from collections.abc import Mapping
 from typing import Any
 
-from preflight.checks.gpu.kfd import KFD, NODES, XGMI_LINK
-from preflight.checks.pcie.bus_probe import DEVICES
+from preflight.checks.gpu.kfd_probe import KFD, KFD_NODES, XGMI_LINK
+from preflight.checks.pcie.bus_probe import PCI_DEVICES
 from preflight.model.units import MIB
 from preflight.simulate.host import CPUS_PER_SOCKET
-from preflight.simulate.in_memory_root import MadeUpNode
+from preflight.simulate.node_files import SimulatedNode
 from preflight.simulate.pci import GPU_BUSES, add_device, gpu_address
 
 MI300X = (0x1002, 0x74A1, 0x120000)
@@ -43,7 +43,7 @@ _IDLE_MI300X_FILES = {
     "ras/gfx_err_count": "ue: 0\nce: 0",
     "ras/xgmi_wafl_err_count": "ue: 0\nce: 0",
 }
-IDLE_ANSWERS: dict[str, dict[str, Any]] = {
+IDLE_LIBRARY_OUTPUT: dict[str, dict[str, Any]] = {
     "amdsmi": {"slowdowns": {"power cap": 0, "PROCHOT": 0}, "pcie_replays": 0, "links": "XUUUUUUU"},
     "nvml": {
         "serial": None,
@@ -69,7 +69,7 @@ IDLE_ANSWERS: dict[str, dict[str, Any]] = {
 }
 
 
-def add_gpus(node: MadeUpNode, count: int) -> None:
+def add_gpus(node: SimulatedNode, count: int) -> None:
     """Add idle MI300X GPUs, with their driver, KFD topology and amdsmi output."""
     if not count:
         return
@@ -77,43 +77,46 @@ def add_gpus(node: MadeUpNode, count: int) -> None:
     node.write("/proc/2", {"comm": "kthreadd"})
     for socket in range(CPU_NODES):
         cpu = _properties(cpu_cores_count=CPUS_PER_SOCKET, simd_count=0)
-        node.write(f"{NODES}/{socket}", {"properties": cpu})
+        node.write(f"{KFD_NODES}/{socket}", {"properties": cpu})
     node.path(f"{KFD}/proc").mkdir(exist_ok=True)
     for slot in range(count):
         node.write(add_device(node, slot, gpu_address(slot), MI300X, "amdgpu"), _IDLE_MI300X_FILES)
         _add_kfd_node(node, slot, count)
-    answer_as(node, "amdsmi", count=count)
+    set_library_output(node, "amdsmi", count=count)
 
 
-def swap_in_h100s(node: MadeUpNode, count: int = 8) -> None:
+def swap_in_h100s(node: SimulatedNode, count: int = 8) -> None:
     """Replace the node's MI300X GPUs with H100s."""
     shutil.rmtree(node.path("/sys/class/kfd"))
     node.write("/sys/kernel/mm/memory_peers/nv_mem", {"version": "550.54.15"})
     for slot in range(count):
-        device = f"{DEVICES}/{gpu_address(slot)}"
+        device = f"{PCI_DEVICES}/{gpu_address(slot)}"
         node.write(device, {"vendor": "0x10de", "device": "0x2330", "class": "0x030200"})
         node.link(f"{device}/driver", "/sys/bus/pci/drivers/nvidia")
         for name in _IDLE_MI300X_FILES:
             node.path(f"{device}/{name}").unlink()
-    answer_as(node, "nvml", count=count)
+    set_library_output(node, "nvml", count=count)
 
 
-def answer_as(
-    node: MadeUpNode,
+def set_library_output(
+    node: SimulatedNode,
     library: str,
     changes: Mapping[str, Mapping[str, Any]] | None = None,
     count: int = 8,
 ) -> None:
     """Set the output of amdsmi or NVML: all GPUs healthy and idle, but for `changes` by address."""
     lines = (
-        {"gpu": address, "values": {**IDLE_ANSWERS[library], **(changes or {}).get(address, {})}}
+        {
+            "gpu": address,
+            "values": {**IDLE_LIBRARY_OUTPUT[library], **(changes or {}).get(address, {})},
+        }
         for address in map(gpu_address, range(count))
     )
     node.command(library, "".join(f"{json.dumps(line)}\n" for line in lines))
 
 
 def add_gpu_process(
-    node: MadeUpNode, pid: int, slot: int, size: int, cgroup: str = JOB_CGROUP
+    node: SimulatedNode, pid: int, slot: int, size: int, cgroup: str = JOB_CGROUP
 ) -> None:
     """Add a process that holds VRAM and, if it is in a Slurm job, that job's slurmstepd."""
     if job := re.match(r".*slurm.*/(?:job_(\d+)|s\w{13})/step_(\w+)", cgroup):
@@ -123,10 +126,10 @@ def add_gpu_process(
     status = "Name:\ttrain\nState:\tS (sleeping)\nThreads:\t9"
     node.write(f"/proc/{pid}", {"status": status, "cgroup": f"0::{cgroup}", "cmdline": "train"})
     node.write(f"{KFD}/proc/{pid}", {f"vram_{_gpu_id(slot)}": size})
-    node.write(f"{DEVICES}/{gpu_address(slot)}", {"mem_info_vram_used": size + 283 * MIB})
+    node.write(f"{PCI_DEVICES}/{gpu_address(slot)}", {"mem_info_vram_used": size + 283 * MIB})
 
 
-def _add_kfd_node(node: MadeUpNode, slot: int, count: int) -> None:
+def _add_kfd_node(node: SimulatedNode, slot: int, count: int) -> None:
     gpu = _properties(simd_count=1216, device_id=0x74A1, location_id=GPU_BUSES[slot] << 8, domain=0)
     files = {"properties": gpu, "gpu_id": _gpu_id(slot)}
     links = [(PCIE_LINK, slot // 4)]
@@ -135,7 +138,7 @@ def _add_kfd_node(node: MadeUpNode, slot: int, count: int) -> None:
         files[f"io_links/{number}/properties"] = _properties(
             type=kind, node_to=other_node, weight=15
         )
-    node.write(f"{NODES}/{CPU_NODES + slot}", files)
+    node.write(f"{KFD_NODES}/{CPU_NODES + slot}", files)
 
 
 def _gpu_id(slot: int) -> int:

@@ -2,14 +2,14 @@
 
 import uuid
 
-from preflight.simulate.in_memory_root import MadeUpNode
+from preflight.simulate.node_files import SimulatedNode
 
 NUMA_NODE_KIB = 1_188_000_000
 CPUS_PER_SOCKET = 4  # a real socket has about a hundred, but each needs a file here
 SLURMD_PID = 2417
 
 
-def add_host(node: MadeUpNode, name: str) -> None:
+def add_host(node: SimulatedNode, name: str) -> None:
     """Add a healthy host with the given name."""
     _add_proc(node, name)
     board = {"product_uuid": uuid.uuid5(uuid.NAMESPACE_DNS, name), "bios_version": "2.4.1"}
@@ -34,7 +34,7 @@ def add_host(node: MadeUpNode, name: str) -> None:
     node.answer("variables", {})
 
 
-def _add_proc(node: MadeUpNode, name: str) -> None:
+def _add_proc(node: SimulatedNode, name: str) -> None:
     node.write(
         "/proc",
         {

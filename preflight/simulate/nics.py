@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from preflight.checks.rdma import software_probe
-from preflight.simulate.in_memory_root import MadeUpNode
+from preflight.simulate.node_files import SimulatedNode
 from preflight.simulate.pci import add_device, nic_address
 
 POLLARA = (0x1DD8, 0x1002, 0x020000)
@@ -46,7 +46,7 @@ def interface_name(slot: int) -> str:
     return f"benic{slot + 1}p1"
 
 
-def add_nics(node: MadeUpNode, count: int) -> None:
+def add_nics(node: SimulatedNode, count: int) -> None:
     """Add healthy Pollara NICs, with RoCE ports that are up."""
     for slot in range(count):
         _add_nic(node, slot)
@@ -57,7 +57,7 @@ def add_nics(node: MadeUpNode, count: int) -> None:
         set_nicctl(node, [Pollara(slot) for slot in range(count)])
 
 
-def _add_nic(node: MadeUpNode, slot: int) -> None:
+def _add_nic(node: SimulatedNode, slot: int) -> None:
     name, interface = f"ionic_{slot}", interface_name(slot)
     function = add_device(node, slot, nic_address(slot), POLLARA, "ionic")
     path = f"{function}/infiniband/{name}"
@@ -83,12 +83,12 @@ def _add_nic(node: MadeUpNode, slot: int) -> None:
     node.set_port(name, up=True)
 
 
-def set_verbs(node: MadeUpNode, devices: Sequence[str] | None, stderr: str = "") -> None:
+def set_verbs(node: SimulatedNode, devices: Sequence[str] | None, stderr: str = "") -> None:
     """Set the devices that libibverbs lists. None means that the library is not installed."""
     node.command(software_probe.VERBS_QUERY, json.dumps({"devices": devices}), stderr=stderr)
 
 
-def set_nicctl(node: MadeUpNode, cards: Sequence[Pollara]) -> None:
+def set_nicctl(node: SimulatedNode, cards: Sequence[Pollara]) -> None:
     """Set the output of every `nicctl show` command to describe these cards."""
 
     def as_json(describe: Callable[[Pollara], dict[str, object]]) -> str:

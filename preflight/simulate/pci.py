@@ -3,8 +3,8 @@
 import struct
 
 from preflight.checks.pcie.route_probe import ACS
-from preflight.machine.pci_config_space import FIRST_CAPABILITY, SIZE
-from preflight.simulate.in_memory_root import MadeUpNode
+from preflight.machine.pci_config_space import CONFIG_SPACE_BYTES, FIRST_CAPABILITY
+from preflight.simulate.node_files import SimulatedNode
 
 GPU_BUSES = (0x05, 0x27, 0x47, 0x65, 0x85, 0xA7, 0xC7, 0xE5)
 BRIDGE = (0x1000, 0xC030, 0x060400)
@@ -31,13 +31,13 @@ def bridges_above(slot: int, address: str) -> list[str]:
 
 def config_space(ids: PciIds = BRIDGE, capability: int = ACS, control: int = 0) -> bytes:
     """Return PCI config space that has one extended capability."""
-    config = bytearray(SIZE)
+    config = bytearray(CONFIG_SPACE_BYTES)
     struct.pack_into("<HH", config, 0, *ids[:2])
     struct.pack_into("<IHH", config, FIRST_CAPABILITY, 1 << 16 | capability, 0x1F, control)
     return bytes(config)
 
 
-def add_device(node: MadeUpNode, slot: int, address: str, ids: PciIds, driver: str) -> str:
+def add_device(node: SimulatedNode, slot: int, address: str, ids: PciIds, driver: str) -> str:
     """Add a PCI device and the bridges above it, and return the device's folder."""
     path = f"/sys/devices/pci0000:{GPU_BUSES[slot] - 5:02x}"
     for depth, bridge in enumerate(bridges_above(slot, address)):
@@ -52,7 +52,7 @@ def add_device(node: MadeUpNode, slot: int, address: str, ids: PciIds, driver: s
     return path
 
 
-def _add_function(node: MadeUpNode, path: str, ids: PciIds, slot: int, acs: int) -> None:
+def _add_function(node: SimulatedNode, path: str, ids: PciIds, slot: int, acs: int) -> None:
     vendor, device, device_class = ids
     node.write(
         path,

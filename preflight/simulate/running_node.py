@@ -5,22 +5,22 @@ import uuid
 from collections.abc import Callable, Collection
 from dataclasses import replace
 
-from preflight.checks.pcie.bus_probe import DEVICES
+from preflight.checks.pcie.bus_probe import PCI_DEVICES
 from preflight.checks.reporting import make_report
 from preflight.checks.runner import Inspector
-from preflight.machine import Memory
+from preflight.machine import ProbeState
 from preflight.model.profile import Profile
 from preflight.model.report import AgentStatus, JobEvent, Report, Status
-from preflight.model.units import moment
+from preflight.model.units import to_datetime
 from preflight.simulate.benchmarks import SimulatedBench
-from preflight.simulate.in_memory_root import InlineWatchdog, MachineInMemory, NodeInMemory
 from preflight.simulate.nics import Pollara, set_nicctl
+from preflight.simulate.node_files import InlineWatchdog, MachineInMemory, NodeInMemory
 from preflight.simulate.pci import GPU_BUSES, gpu_address
 
 SLOTS = range(len(GPU_BUSES))
 
 
-class Resident:
+class RunningNode:
     """A running simulated node. Its reports come from the real checks, and are dated by `clock`."""
 
     def __init__(self, name: str, template: NodeInMemory, clock: Callable[[], float], seed: int):
@@ -30,7 +30,7 @@ class Resident:
         self._rng = random.Random(f"{seed} {name}")
         self.bench = SimulatedBench(self._rng)
         self.cards = [Pollara(slot, serial=f"SIM{self._random_hex(32).upper()}") for slot in SLOTS]
-        self.untold: list[JobEvent] = []  # job events to send with the next report
+        self.unsent_job_events: list[JobEvent] = []  # job events to send with the next report
         self.is_busy = self.is_silent = False
         self._inspector = Inspector(None, Profile())
         self._last_report: Report | None = None
@@ -58,7 +58,7 @@ class Resident:
         last = self._last_report
         if not last or last.verdict is not Status.PASS or self.root.files != self._last_files:
             last = self._inspect()
-        jobs, self.untold = self.untold or None, []
+        jobs, self.unsent_job_events = self.unsent_job_events or None, []
         return self._stamp(last).model_copy(update={"agent": AgentStatus(), "jobs": jobs})
 
     def benchmark(self, only: Collection[str] = ()) -> Report:
@@ -72,15 +72,19 @@ class Resident:
 
     def _inspect(self) -> Report:
         self.root.write("/proc", {"uptime": f"{self.uptime:.2f} 0.00"})
-        time, sequence = moment(self._clock()), self._next_sequence()
-        machine = MachineInMemory(self.root, Memory(InlineWatchdog()), time, sequence)
+        time, sequence = to_datetime(self._clock()), self._next_sequence()
+        machine = MachineInMemory(self.root, ProbeState(InlineWatchdog()), time, sequence)
         self._last_report = self._inspector.inspect(machine=machine)
         self._last_files = dict(self.root.files)
         return self._last_report
 
     def _stamp(self, report: Report) -> Report:
         """Return a copy of a report with a new id and the current time."""
-        now = {"time": moment(self._clock()), "seq": self._next_sequence(), "uptime": self.uptime}
+        now = {
+            "time": to_datetime(self._clock()),
+            "seq": self._next_sequence(),
+            "uptime": self.uptime,
+        }
         return report.model_copy(update={"id": uuid.uuid4(), **now})
 
     def _next_sequence(self) -> int:
@@ -95,7 +99,7 @@ class Resident:
         for slot in SLOTS:
             serial = f"SIM{self._random_hex(32).upper()}"
             gpu = {"unique_id": self._random_hex(64), "serial_number": serial}
-            root.write(f"{DEVICES}/{gpu_address(slot)}", gpu)
+            root.write(f"{PCI_DEVICES}/{gpu_address(slot)}", gpu)
             guid = ":".join(self._random_hex(16) for _ in range(4))
             nic = {"node_guid": guid, "sys_image_guid": guid}
             root.write(f"/sys/class/infiniband/ionic_{slot}", nic)

@@ -4,7 +4,7 @@ import pytest
 
 from preflight.checks.facts import gather_facts
 from preflight.machine import open_machine
-from preflight_agent.idle import Benchmarker, why_busy
+from preflight_agent.loop.benchmarking import Benchmarker, why_busy
 from preflight_cli.settings import load_settings
 from tests.support.messages import mentions
 from tests.support.processes import preflight, wait_for
@@ -141,7 +141,7 @@ def test_a_job_without_a_prolog_stops_the_benchmark_at_the_next_check_run():
 
 
 def test_figures_are_dropped_if_somebody_is_on_the_gpus_afterwards(monkeypatch):
-    monkeypatch.setattr("preflight_agent.idle.IDLE_CHECK_SECONDS", 0)
+    monkeypatch.setattr("preflight_agent.loop.benchmarking.IDLE_CHECK_SECONDS", 0)
     agent = FakeAgent(busy="process 72 is using a GPU")
     agent.benchmarker.run_now()
     assert (len(agent.runs), agent.delivered) == (1, [])

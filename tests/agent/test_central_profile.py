@@ -4,14 +4,14 @@ from contextlib import contextmanager
 
 import pytest
 
-from preflight.checks.profiles.loading import CENTRAL_COPY, own_profile
+from preflight.checks.profiles.loading import CENTRAL_COPY, load_node_profile
 from preflight.model.api import NodeProfile
 from preflight.model.errors import PreflightError
-from preflight_agent.server_client import Client
+from preflight_agent.reporting.client import Client
 from preflight_cli.doctor.context import Config
 from preflight_cli.doctor.node import check_config
 from preflight_cli.settings import load_settings
-from preflight_server.store.profiles import Directory
+from preflight_server.store.profiles import ProfileCache
 from tests.support.messages import in_order
 from tests.support.processes import wait_for
 from tests.support.server import Server
@@ -67,7 +67,7 @@ def test_an_edit_reaches_the_prolog_the_next_start_and_a_check_by_hand(rig, file
     assert in_order(rig.check().prolog().reason, "gpu.presence", 8, 9)
     with server_away():
         assert rig.start().agent.checks.last_full_run.failures
-    assert own_profile(load_settings()).gpu.count == 9
+    assert load_node_profile(load_settings()).gpu.count == 9
 
 
 @pytest.mark.slow
@@ -75,15 +75,15 @@ def test_a_profile_that_it_cannot_read_leaves_the_last_in_force(rig, file, monke
     file.write_text(NINE_GPUS)
     rig.with_server(profiles=file)
     newer = NodeProfile(digest="new", profile={"scripts": {"fans": "true"}})
-    monkeypatch.setattr(Directory, "digest_for", lambda *_: newer.digest)
-    monkeypatch.setattr(Directory, "profile_for", lambda *_: newer)
+    monkeypatch.setattr(ProfileCache, "digest_for", lambda *_: newer.digest)
+    monkeypatch.setattr(ProfileCache, "profile_for", lambda *_: newer)
     assert rig.check(2).agent.checks.inspector.profile.gpu.count == 9
     assert caplog.text.count("scripts: ") == 1
     _, note = check_config(Config(file, load_settings()))
     assert (note.status, "scripts: " in note.message) == ("warn", True)
     newer = NodeProfile()  # withdrawn
     assert not rig.check(2).agent.checks.last_full_run.failures
-    assert own_profile(load_settings()).gpu.count is None
+    assert load_node_profile(load_settings()).gpu.count is None
 
 
 def test_the_nodes_own_profile_wins(rig, file, tmp_path):
@@ -97,7 +97,7 @@ def test_the_nodes_own_profile_wins(rig, file, tmp_path):
 def test_a_damaged_cached_profile_is_ignored_and_fetched_again(rig, file, capsys):
     file.write_text(NINE_GPUS)
     (load_settings().state_dir / CENTRAL_COPY).write_text('{"digest": "a", "pro')
-    assert own_profile(load_settings()).gpu.count is None
+    assert load_node_profile(load_settings()).gpu.count is None
     assert "damaged" in capsys.readouterr().err
     assert rig.with_server(profiles=file).server.state() == "blocked"
-    assert own_profile(load_settings()).gpu.count == 9
+    assert load_node_profile(load_settings()).gpu.count == 9

@@ -6,17 +6,17 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from preflight.checks.gpu.kfd import NODES
+from preflight.checks.gpu.kfd_probe import KFD_NODES
 from preflight.checks.runner import Inspector
 from preflight.model.profile import Profile
 from preflight.model.settings import Script
 from preflight.model.units import GIB, MIB
-from preflight.simulate.gpus import add_gpu_process, answer_as, swap_in_h100s
+from preflight.simulate.gpus import add_gpu_process, set_library_output, swap_in_h100s
 from preflight.simulate.node import gpu_address
-from preflight_agent.agent import Agent
-from preflight_agent.hooks.gate import Gate, HookReply
+from preflight_agent.hook_handler import Gate, HookReply
+from preflight_agent.loop.agent import Agent
 from preflight_agent.loop.jobs import Job
-from tests.support.checking import only, wait
+from tests.support.checking import advance_time, only_finding
 from tests.support.gating import ALL_GPUS, PORT_DOWN, add_stray, leak
 from tests.support.messages import in_order, mentions
 from tests.support.processes import preflight
@@ -108,7 +108,7 @@ def test_when_the_recheck_hangs_the_last_full_run_decides(rig, node, monkeypatch
     rig.with_server()
     never = threading.Event()
     monkeypatch.setattr(rig.agent.checks, "recheck", lambda _: never.wait(60))
-    monkeypatch.setattr("preflight_agent.hooks.gate.RECHECK_SECONDS", 0.1)
+    monkeypatch.setattr("preflight_agent.hook_handler.RECHECK_SECONDS", 0.1)
     assert rig.prolog().action == action
     never.set()
 
@@ -142,7 +142,7 @@ def test_only_the_jobs_own_gpus_must_be_free(rig, node, occupy):
 def test_a_leak_that_has_become_a_fault_refuses_only_jobs_on_that_gpu(rig, node):
     leak(node, 3)
     rig.with_server()
-    wait(rig.agent.checks.inspector, 400)
+    advance_time(rig.agent.checks.inspector, 400)
     assert rig.check().server.state() == "blocked"
     assert rig.prolog("0") == ADMIT
     assert rig.prolog("3").reason.startswith("pf:gpu.vram_leak")
@@ -174,14 +174,14 @@ def test_leaks_refuse_no_job_if_the_profile_turns_their_checks_down(rig, node, t
 
 
 def found_in_another_order(rig):
-    first, second = (rig.node.path(f"{NODES}/{number}") for number in (2, 3))
+    first, second = (rig.node.path(f"{KFD_NODES}/{number}") for number in (2, 3))
     first.rename(spare := first.with_name("spare"))
     second.rename(first)
     spare.rename(second)
 
 
 def partitioned(rig):
-    shutil.copytree(rig.node.path(f"{NODES}/9"), rig.node.path(f"{NODES}/10"))
+    shutil.copytree(rig.node.path(f"{KFD_NODES}/9"), rig.node.path(f"{KFD_NODES}/10"))
 
 
 @pytest.mark.parametrize(
@@ -214,9 +214,9 @@ def test_malformed_gpu_indexes_are_ignored(text):
 
 def test_what_nvml_said_of_a_job_that_has_since_ended_is_no_leak(rig, node):
     swap_in_h100s(node)
-    answer_as(node, "nvml", {gpu_address(3): {"memory": [70 * GIB, 80 * GIB]}})
+    set_library_output(node, "nvml", {gpu_address(3): {"memory": [70 * GIB, 80 * GIB]}})
     assert rig.with_server().agent.checks.last_full_run.leaks
-    answer_as(node, "nvml")
+    set_library_output(node, "nvml")
     assert rig.prolog(ALL_GPUS) == ADMIT
 
 
@@ -228,8 +228,8 @@ def test_our_workers_vram_is_never_a_fault_but_a_later_leak_is(rig, node, monkey
         leak(node, 3, 16)
     checks.inspector.earlier.clear()
     rig.check()
-    wait(checks.inspector, 400)
-    finding = only(rig.agent.check_and_report(), "gpu.vram_leak", gpu_address(3))
+    advance_time(checks.inspector, 400)
+    finding = only_finding(rig.agent.check_and_report(), "gpu.vram_leak", gpu_address(3))
     assert (finding.status, "benchmark" in finding.message) == ("warn", True)
     assert rig.prolog(ALL_GPUS) == rig.epilog(ALL_GPUS) == ADMIT
     leak(node, 3, 120)

@@ -12,10 +12,10 @@ import pytest
 from preflight.policy import drain_state
 from preflight.scheduler.slurm import node as slurm_node
 from preflight.scheduler.slurm.node import parse_nodes
+from preflight_agent.hook_handler import HookReply
+from preflight_agent.hook_listener import serve_hooks
 from preflight_agent.hooks import drain
 from preflight_agent.hooks.client import ask_agent
-from preflight_agent.hooks.gate import HookReply
-from preflight_agent.hooks.listener import serve_hooks
 from preflight_agent.loop.jobs import Job
 from tests.support.hooks import Hook, assert_admitted
 from tests.support.messages import mentions
@@ -51,7 +51,7 @@ def gate(hook, monkeypatch):
             return HookReply("refuse", HOLD)
 
     fake_gate = Gate()
-    monkeypatch.setattr("preflight_agent.hooks.listener.Gate", lambda agent: fake_gate)
+    monkeypatch.setattr("preflight_agent.hook_listener.Gate", lambda agent: fake_gate)
     with serve_hooks(hook.state_dir, None):
         yield fake_gate
 
@@ -89,16 +89,19 @@ def test_a_bug_in_the_gate_admits(hook, gate):
 
 @pytest.mark.parametrize("answer", ["", "refuse", "refuse for no reason\n", "refuse pf:cu", "?\n"])
 def test_an_answer_that_is_cut_short_or_makes_no_sense_admits(hook, answer):
-    with hook.agent_saying(answer):
+    with hook.agent_replying(answer):
         assert_admitted(hook.run(), "unchecked")
 
 
 def test_a_reason_reaches_slurm_as_one_short_line(hook):
-    with hook.agent_saying(f'refuse pf:"é"\r\t{"x" * 500}\n'):
+    with hook.agent_replying(f'refuse pf:"é"\r\t{"x" * 500}\n'):
         assert hook.run().returncode == 1
     assert hook.updates() == [drain_for(f"pf:'é'  {'x' * 192}")]
     assert drain.MAX_REASON == drain_state.MAX_REASON
-    assert (slurm_node.OURS, slurm_node.HELD) == (drain_state.OURS, drain_state.HELD)
+    assert (slurm_node.REASON_PREFIX, slurm_node.TEMPORARY_PREFIX) == (
+        drain_state.REASON_PREFIX,
+        drain_state.TEMPORARY_PREFIX,
+    )
 
 
 @pytest.mark.parametrize(
@@ -126,7 +129,7 @@ def test_a_reason_reaches_slurm_as_one_short_line(hook):
 def test_only_our_own_reason_is_replaced(hook, state, before, records, refuses):
     shown = hook.show_node(state, before)
     for reason in (FAULT, HOLD):
-        with hook.agent_saying(f"refuse {reason}\n"):
+        with hook.agent_replying(f"refuse {reason}\n"):
             assert hook.run().returncode == (reason in refuses)
     assert set(hook.updates()) == set(map(drain_for, records))
     assert not (records and parse_nodes(shown)["n001"].is_someone_elses)  # as the server sees it
@@ -141,18 +144,18 @@ def test_with_no_reason_recorded_a_fault_is_refused_but_a_hold_is_not(hook, fail
     hook.show_node("MIXED", on_update="exit 1")
     if script := {"fails": "exit 1", "says nothing": ":"}.get(failure):
         write_script(hook.scontrol, script)
-    with hook.agent_saying(f"refuse {FAULT}\n"):
+    with hook.agent_replying(f"refuse {FAULT}\n"):
         done = hook.run(**changes)
         assert_admitted(hook.run(hook.epilog, **changes), FAULT[3:], "not drained")
     assert done.returncode == 1
     assert mentions(done.stderr, FAULT[3:], "undrain")
-    with hook.agent_saying(f"refuse {HOLD}\n"):
+    with hook.agent_replying(f"refuse {HOLD}\n"):
         assert_admitted(hook.run(**changes), HOLD[3:], "admitted")
 
 
 @pytest.mark.parametrize("name", ["all", "n[001-064]", "n001,n002", "-a", "n001\n", ""])
 def test_scontrol_is_not_called_unless_one_node_is_named(hook, name):
-    with hook.agent_saying(f"refuse {FAULT}\n"):
+    with hook.agent_replying(f"refuse {FAULT}\n"):
         assert hook.run(SLURMD_NODENAME=name).returncode == 1
     assert hook.scontrol_calls.read_text() == ""
 
@@ -166,20 +169,20 @@ def test_scontrol_is_named_only_by_a_file_that_others_cannot_change(hook, tmp_pa
     ]:
         hook.config.write_text(text)
         hook.config.chmod(mode)
-        with hook.agent_saying(f"refuse {FAULT}\n"):
+        with hook.agent_replying(f"refuse {FAULT}\n"):
             assert ("the other one ran" in hook.run().stderr) == runs
 
 
 def test_a_broken_config_does_not_stop_the_hook(hook):
     hook.config.write_bytes(b'\xff\0 = = "\nstate_dir = \n[[[' * 100_000)
-    with hook.agent_saying(f"refuse {FAULT}\n"):
+    with hook.agent_replying(f"refuse {FAULT}\n"):
         assert hook.run().returncode == 1
         assert hook.run(PREFLIGHT_CONFIG=hook.folder).returncode == 1
 
 
 @pytest.mark.parametrize("folder", ["state", "etc"])
 def test_the_kill_switch_admits_without_asking(hook, folder):
-    with hook.agent_saying(f"refuse {FAULT}\n") as asked:
+    with hook.agent_replying(f"refuse {FAULT}\n") as asked:
         (hook.folder / folder / "off").touch()
         for each in (hook.prolog, hook.epilog):
             assert_admitted(hook.run(each), f"{hook.folder / folder}/off")
@@ -189,7 +192,7 @@ def test_the_kill_switch_admits_without_asking(hook, folder):
 @pytest.mark.parametrize("streams", [">&- 2>&- <&-", "2>&-", ">&-", ">/dev/full 2>&1"])
 def test_closed_or_full_output_changes_nothing(hook, streams):
     for answer, code in ((f"refuse {FAULT}\n", 1), ("admit with a remark\n", 0)):
-        with hook.agent_saying(answer):
+        with hook.agent_replying(answer):
             assert hook.run("/bin/sh", "-c", f'exec "$0" {streams}', hook.prolog).returncode == code
     assert len(hook.syslog.read_text().splitlines()) == 2
 
@@ -204,7 +207,7 @@ def test_it_writes_to_no_disk(hook):
         done
         PATH=$1/bin exec "$0"
     """
-    with hook.agent_saying(f"refuse {FAULT}\n"):
+    with hook.agent_replying(f"refuse {FAULT}\n"):
         command = ("unshare", "--mount", "sh", "-c", script, hook.prolog, hook.folder)
         done = hook.run(*command, PATH=os.defpath)
     (line,) = done.stderr.splitlines()
@@ -255,7 +258,7 @@ def heartbeats_for(seconds, then=b""):
 
 
 def timed(hook, *command, answer=f"refuse {FAULT}\n"):
-    with hook.agent_saying(answer):
+    with hook.agent_replying(answer):
         began = time.monotonic()
         done = hook.run(*command)
         return done.returncode, done.stderr, time.monotonic() - began

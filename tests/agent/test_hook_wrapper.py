@@ -12,7 +12,7 @@ from tests.support.gating import PORT_DOWN
 from tests.support.hooks import Hook, assert_admitted
 from tests.support.messages import mentions
 from tests.support.network import require_namespaces
-from tests.support.site import Site, wait_until_heard, write_script
+from tests.support.site import Site, wait_for_first_receipt, write_script
 
 FAULT = PORT_DOWN.removeprefix("pf:")
 
@@ -30,7 +30,7 @@ def start_gate(processes, node, hook):
     def start(mode="enforce"):
         site = Site(processes, mode)
         agent = site.start_agent("n001", hook.state_dir, "--root", node.root, "--interval", 3600)
-        assert wait_until_heard(agent) == "healthy"
+        assert wait_for_first_receipt(agent) == "healthy"
         node.set_port("ionic_3", up=False)
         return site, agent
 

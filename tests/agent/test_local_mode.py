@@ -9,7 +9,7 @@ import pytest
 
 from preflight.model.errors import PreflightError
 from preflight_agent import healthcheck, switches
-from preflight_agent.local_decider import NO_BUDGET_WARNING
+from preflight_agent.reporting.local_backend import NO_BUDGET_WARNING
 from preflight_agent.service import open_agent
 from preflight_cli.settings import load_settings
 from tests.support.gating import ALL_GPUS, PORT_DOWN, leak, log_of_gpu, reset_gpu
@@ -92,7 +92,7 @@ def test_a_check_that_now_only_warns_has_passed_as_it_would_on_the_server(rig):
     backend = rig.in_local_mode(debounce=0, auto_undrain=True, return_passes=1).agent._backend
     for status, reason in (("fail", "pf:rdma.link ionic_3: fail"), ("warn", "")):
         seen = report("n001", findings=[finding(status)])
-        backend.tend(seen, backend.send(seen))
+        backend.sync_drain(seen, backend.send(seen))
         assert rig.slurm.reason == reason
 
 

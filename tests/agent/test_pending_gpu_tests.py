@@ -4,16 +4,16 @@ import threading
 
 import pytest
 
-from preflight.bench.liveness import try_gpus
+from preflight.bench.liveness import check_gpu_liveness
 from preflight.checks.facts import gather_facts
 from preflight.machine import open_machine
 from preflight.model.report import Finding
 from preflight.model.units import GIB
 from preflight.simulate.gpus import add_gpu_process
 from preflight.simulate.node import gpu_address
-from preflight_agent.hooks.gate import HookReply
+from preflight_agent.hook_handler import HookReply
 from preflight_agent.loop.jobs import Job
-from tests.support.benching import after_each, pretending_gpus, python_with
+from tests.support.benchmarks import after_each_call, fake_gpus, python_with
 from tests.support.gating import ALL_GPUS, PORT_DOWN, end_process, leak, log_of_gpu, reset_gpu
 from tests.support.messages import mentions
 from tests.support.processes import wait_for
@@ -95,7 +95,7 @@ def test_an_agent_that_has_lost_its_state_file_undrains_the_node(rig, damage):
 @pytest.mark.slow
 def test_an_undrain_does_not_overtake_the_hook_that_drains(rig, node, monkeypatch):
     rig.with_server()
-    monkeypatch.setattr("preflight_agent.own_drain.HOOK_SECONDS", 600)
+    monkeypatch.setattr("preflight_agent.reporting.node_drain.HOOK_SECONDS", 600)
     drained_for_a_leak(rig)
     leak(node, 3, 0)
     assert (rig.check().slurm.updates, bool(rig.agent.pending_tests.reason)) == ([], True)
@@ -160,7 +160,7 @@ def test_each_reset_requires_one_test_even_across_a_restart(rig, node):
 
 @pytest.mark.parametrize(("hours", "is_held"), [(1, True), (3, False)])
 def test_a_reset_requires_a_test_while_the_check_warns(rig, monkeypatch, hours, is_held):
-    monkeypatch.setattr("preflight_agent.own_drain.HOOK_SECONDS", 600)
+    monkeypatch.setattr("preflight_agent.reporting.node_drain.HOOK_SECONDS", 600)
     reset_gpu(rig.node, 3, at=0)
     log_of_gpu(rig.node, 0, "all is well", at=hours * 3600)
     reasons = rig.with_server().server.get("nodes/n001")["reasons"]
@@ -171,7 +171,7 @@ def test_a_reset_requires_a_test_while_the_check_warns(rig, monkeypatch, hours, 
 def with_worker(rig, monkeypatch, *tampering):
     rig.with_server(node_settings={"bench_python": python_with(*tampering), "return_passes": 2})
     monkeypatch.setattr(rig.agent, "why_tests_disabled", lambda: None)
-    monkeypatch.setattr("preflight_agent.pending_gpu_test.MAX_RETRY_SECONDS", 0)
+    monkeypatch.setattr("preflight_agent.loop.liveness.MAX_RETRY_SECONDS", 0)
     rig.agent.liveness._retry_seconds = 0
     return rig
 
@@ -212,13 +212,13 @@ def test_a_suspicious_line_gets_one_test_and_only_a_failed_one_keeps_jobs_away(
 ):
     tested = []
 
-    def try_gpus(facts, gpus, python, cancel):
+    def check_gpu_liveness(facts, gpus, python, cancel):
         tested.append(gpus)
         found = {"check": "bench.liveness", "status": status, "message": "as the test says"}
         return [Finding(component=gpu, **found) for gpu in gpus]
 
-    monkeypatch.setattr("preflight_agent.pending_gpu_test.try_gpus", try_gpus)
-    monkeypatch.setattr("preflight_agent.pending_gpu_test.SUSPECT_INTERVAL_SECONDS", 0)
+    monkeypatch.setattr("preflight_agent.loop.liveness.check_gpu_liveness", check_gpu_liveness)
+    monkeypatch.setattr("preflight_agent.loop.liveness.SUSPECT_INTERVAL_SECONDS", 0)
     log_of_gpu(with_worker(rig, monkeypatch).node, 2, "no-retry page fault (src_id:0)")
     log_of_gpu(node, 3, "SMU: No response msg_reg: 21 resp_reg: 0")
     rig.agent.jobs.start(Job("42", "3"))
@@ -244,10 +244,10 @@ def test_a_failed_test_is_a_fault_and_must_then_pass_several_times(
     rig, node, monkeypatch, tmp_path
 ):
     repaired = tmp_path / "mended"
-    fault = after_each(
+    fault = after_each_call(
         "torch.mm", f"os.path.exists({str(repaired)!r}) or result.fill_(float('nan'))"
     )
-    reset_gpu(with_worker(rig, monkeypatch, pretending_gpus(3), fault).node, 3)
+    reset_gpu(with_worker(rig, monkeypatch, fake_gpus(3), fault).node, 3)
     assert rig.epilog().action == "refuse"
     assert after_a_test(rig).slurm.reason.startswith(f"pf:bench.liveness {gpu_address(3)}: ")
     repaired.touch()
@@ -259,7 +259,7 @@ def test_a_failed_test_is_a_fault_and_must_then_pass_several_times(
 
 @pytest.mark.slow
 def test_each_gpu_gets_its_own_finding_and_fails_only_for_its_own_error(node, monkeypatch):
-    monkeypatch.setattr("preflight.bench.liveness.ANSWER_SECONDS", 8)
+    monkeypatch.setattr("preflight.bench.liveness.TIMEOUT_SECONDS", 8)
     trouble = """
 def fail(words):
     raise RuntimeError(words)
@@ -271,10 +271,10 @@ trouble = [
     lambda: time.sleep(60),
 ]"""
     python = python_with(
-        pretending_gpus(0, 1, 2, 3, 4), trouble, after_each("torch.mm", "trouble[current[0]]()")
+        fake_gpus(0, 1, 2, 3, 4), trouble, after_each_call("torch.mm", "trouble[current[0]]()")
     )
     facts, gpus = gather_facts(open_machine(node.root)), [gpu_address(slot) for slot in range(6)]
-    found = try_gpus(facts, gpus, python, threading.Event())
+    found = check_gpu_liveness(facts, gpus, python, threading.Event())
     assert [f.status.value for f in found] == ["pass", "fail", "skip", "fail", "fail", "skip"]
     assert mentions(found[3].message, "code 3")
     assert mentions(found[4].message, "8 s")

@@ -6,13 +6,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from preflight.analysis.fabric.attribution import attribute, cleared_rails
-from preflight.analysis.fabric.evidence import evidence_of
-from preflight.analysis.fabric.planner import next_round
+from preflight.analysis.fabric.attribution import attribute_faults, cleared_rails
+from preflight.analysis.fabric.evidence import evaluate_rails
+from preflight.analysis.fabric.planner import plan_next_round
 from preflight.model import hostlist
-from preflight.model.fabric import Absence, Baseline, FabricRun, PairTest, Rail
+from preflight.model.fabric import Absence, FabricRun, FinalAllReduce, PairTest, Rail
 from preflight.model.units import GIB
-from preflight.simulate.fabric import MadeUpFabric, leaves_of, node_names
+from preflight.simulate.fabric import SimulatedFabric, leaf_switches, node_names
 from tests.support.fabric_runs import run_json
 from tests.support.messages import in_order, mentions, numbers
 
@@ -24,11 +24,11 @@ EIGHT_RAILS = [f"ionic_{number}" for number in range(8)]
 
 def fabric(count, rails=TWO_RAILS, leaf=None, **faults):
     nodes = node_names(count)
-    return MadeUpFabric(nodes, rails, leaves_of(nodes, leaf) if leaf else {}, **faults)
+    return SimulatedFabric(nodes, rails, leaf_switches(nodes, leaf) if leaf else {}, **faults)
 
 
 def run_and_evaluate(simulated, **options):
-    return attribute(simulated.run(**options), 6)
+    return attribute_faults(simulated.run(**options), 6)
 
 
 def faulty_parts(culprits):
@@ -79,7 +79,7 @@ def test_one_bad_rail_or_node_is_found_at_any_size(count, loss):
 def test_a_rail_is_reported_under_the_nodes_own_device_name():
     run = fabric(8, losses={("n003", "ionic_5"): 0.5}).run()
     run.rails[1].devices["n003"] = "rocep68s0"
-    assert faulty_parts(attribute(run, 6).culprits) == [("rail", "n003", "rocep68s0")]
+    assert faulty_parts(attribute_faults(run, 6).culprits) == [("rail", "n003", "rocep68s0")]
 
 
 def test_bad_nodes_are_found_among_randomly_slow_pairs():
@@ -112,13 +112,13 @@ def test_the_remedy_for_a_node_alone_on_its_leaf_mentions_the_uplink():
 
 def test_a_node_that_is_slow_with_most_partners_is_named():
     run = all_pairs(17, lambda first, second: 20 if first == 0 and second > 4 else 48)
-    (culprit,) = attribute(run, 6).culprits
+    (culprit,) = attribute_faults(run, 6).culprits
     assert (culprit.node, numbers(culprit.message)[:3]) == ("n001", [58, 12, 16])
 
 
 def test_a_node_with_a_few_slow_partners_is_not_named():
     run = all_pairs(17, lambda first, second: 20 if first == 0 and second > 12 else 48)
-    verdict = attribute(run, 6)
+    verdict = attribute_faults(run, 6)
     assert (verdict.culprits, verdict.inconclusive, verdict.failing) == ([], [], "")
 
 
@@ -134,7 +134,7 @@ def test_too_few_rounds_leave_a_suspect_that_neither_passes_nor_fails():
 def test_one_pair_that_is_slow_again_and_again_blames_neither_end():
     run = all_pairs(8, lambda first, second: 20 if (first, second) == (0, 1) else 48)
     run.rails[0].tests.extend([run.rails[0].tests[0]] * 50)
-    assert attribute(run, 6).culprits == []
+    assert attribute_faults(run, 6).culprits == []
 
 
 def test_many_slow_pairs_are_the_fabrics_fault():
@@ -146,7 +146,7 @@ def test_many_slow_pairs_are_the_fabrics_fault():
 
 def test_a_longer_path_that_costs_a_tenth_is_not_a_fault():
     run = all_pairs(12, lambda first, second: 48 if (first < 9) == (second < 9) else 43.5)
-    assert attribute(run, 6).culprits == []
+    assert attribute_faults(run, 6).culprits == []
     assert run_and_evaluate(fabric(16, leaf=4, losses={f"leaf{n}": 0.1 for n in range(4)})).is_clean
 
 
@@ -165,14 +165,14 @@ def test_two_nodes_that_cannot_talk_do_not_pass():
 
 def test_a_whole_rail_is_not_blamed_for_less_than_min_loss_pct():
     run = fabric(8, losses={(node, "ionic_5"): 0.4 for node in node_names(8)}).run()
-    assert (attribute(run, 30).is_clean, attribute(run, 50).is_clean) == (False, True)
+    assert (attribute_faults(run, 30).is_clean, attribute_faults(run, 50).is_clean) == (False, True)
 
 
 def test_rails_with_different_link_rates_are_not_compared():
     run = fabric(8, losses={(node, "ionic_5"): 0.5 for node in node_names(8)}).run()
-    assert faulty_parts(attribute(run, 6).culprits) == [("fabric", None, "ionic_5")]
+    assert faulty_parts(attribute_faults(run, 6).culprits) == [("fabric", None, "ionic_5")]
     run.rails[1] = run.rails[1].model_copy(update={"link_gbps": 200})
-    assert attribute(run, 6).culprits == []
+    assert attribute_faults(run, 6).culprits == []
 
 
 @pytest.mark.parametrize(
@@ -209,18 +209,18 @@ def test_the_uplink_of_a_middle_switch_is_blamed_rather_than_its_leaves():
 
 def test_one_bad_round_does_not_prove_a_switch_faulty():
     run = fabric(32, leaf=8, losses={"leaf1": 0.5}).run(max_rounds=2)
-    verdict = attribute(run, 6)
+    verdict = attribute_faults(run, 6)
     assert (verdict.culprits, faulty_parts(verdict.inconclusive)) == (
         [],
         [("switch", None, "leaf1")],
     )
-    assert next_round(run, 6, 6)
+    assert plan_next_round(run, 6, 6)
 
 
 def test_oversubscription_is_the_spines_fault_unless_it_is_declared():
     run = fabric(32, leaf=8, losses={f"leaf{number}": 0.5 for number in range(4)}).run()
-    assert faulty_parts(attribute(run, 6).culprits) == [("switch", None, "spine")]
-    assert attribute(run.model_copy(update={"oversubscription": 2}), 6).is_clean
+    assert faulty_parts(attribute_faults(run, 6).culprits) == [("switch", None, "spine")]
+    assert attribute_faults(run.model_copy(update={"oversubscription": 2}), 6).is_clean
 
 
 @pytest.mark.parametrize(("count", "leaf"), [(8, 4), (12, 4), (64, 8), (64, 3)])
@@ -235,7 +235,7 @@ def test_without_a_topology_a_slow_uplink_still_blames_no_node(count, leaf, seed
 def test_one_wrong_sum_is_never_put_down_to_chance():
     run = fabric(8).run()
     test = run.rails[0].tests[0] = run.rails[0].tests[0]._replace(outcome="wrong", gbs=0)
-    (culprit,) = attribute(run, 6).culprits
+    (culprit,) = attribute_faults(run, 6).culprits
     assert mentions(culprit.message, "wrong", hostlist.fold(test[1:3]))
 
 
@@ -243,11 +243,11 @@ def test_absent_nodes_are_listed_and_paired_no_more():
     run = fabric(8).run(max_rounds=1)
     run.absences.append(Absence(node="n004", reason="stopped answering"))
     run.absences.append(Absence(node="n006", rail="ionic_5", reason="TCP", is_fallback=True))
-    paired = {rail: {*sum(pairs, ())} for rail, pairs in next_round(run, 6, 6).items()}
+    paired = {rail: {*sum(pairs, ())} for rail, pairs in plan_next_round(run, 6, 6).items()}
     assert "n004" not in paired["ionic_0"]
     assert paired["ionic_5"] == set(run.nodes) - {"n004", "n006"}
 
-    verdict = attribute(run, 6)
+    verdict = attribute_faults(run, 6)
     why = verdict.why_untested
     assert (why.keys(), why["n004"]) == ({"n004", "n006"}, "stopped answering")
     assert mentions(why["n006"], "ionic_5", "TCP")
@@ -275,29 +275,33 @@ def test_a_node_alone_is_untested():
 def test_the_final_allreduce_has_a_floor_only_for_the_published_workload(changes, floor, message):
     baseline = {"nodes": 2, "ranks": 16, "bytes": 8 * GIB, "gbs": 330, "gpu_model": "MI300X"}
     run = (
-        fabric(2, EIGHT_RAILS).run().model_copy(update={"baseline": Baseline(**baseline | changes)})
+        fabric(2, EIGHT_RAILS)
+        .run()
+        .model_copy(update={"baseline": FinalAllReduce(**baseline | changes)})
     )
-    verdict = attribute(run, 6)
+    verdict = attribute_faults(run, 6)
     assert verdict.floor_gbs == floor
     assert [mentions(c.message, *message or ()) for c in verdict.culprits] == [True] * bool(message)
 
 
 @pytest.mark.parametrize(("rails", "gbps"), [(2, 400), (8, 200)])
 def test_the_two_node_floor_is_only_for_eight_400g_rails(rails, gbps):
-    baseline = Baseline(nodes=2, ranks=16, bytes=8 * GIB, gbs=90, gpu_model="MI300X")
+    baseline = FinalAllReduce(nodes=2, ranks=16, bytes=8 * GIB, gbs=90, gpu_model="MI300X")
     run = fabric(2, EIGHT_RAILS[:rails]).run()
-    run = run.but(baseline=baseline, rails=[rail.but(link_gbps=gbps) for rail in run.rails])
-    assert (attribute(run, 6).floor_gbs, attribute(run, 6).culprits) == (None, [])
+    run = run.with_changes(
+        baseline=baseline, rails=[rail.with_changes(link_gbps=gbps) for rail in run.rails]
+    )
+    assert (attribute_faults(run, 6).floor_gbs, attribute_faults(run, 6).culprits) == (None, [])
 
 
 def test_a_whole_rail_at_half_speed_is_named_in_a_run_that_gives_no_link_rate():
     run = FabricRun.model_validate(run_json(slow=[f"n00{n}:ib1" for n in range(1, 9)]))
-    assert faulty_parts(attribute(run, 6).culprits) == [("fabric", None, "ib1")]
+    assert faulty_parts(attribute_faults(run, 6).culprits) == [("fabric", None, "ib1")]
 
 
 def test_only_rails_that_were_seen_to_be_fine_are_cleared():
     run = fabric(8, losses={("n003", "ionic_5"): 0.5}, spread=0).run()
-    cleared = cleared_rails(evidence_of(run, 6))
+    cleared = cleared_rails(evaluate_rails(run, 6))
     assert len(cleared) == 15
     assert ("n003", "ionic_5") not in cleared
     assert cleared["n003", "ionic_0"] == 48
@@ -329,7 +333,7 @@ def test_any_run_accounts_for_every_node_and_gets_a_valid_plan(rails, switches, 
         "absences": [Absence(node=node, reason="gone") for node in absent],
     }
     run = FabricRun.model_validate(dict(fabric(6).run(max_rounds=0)) | changes, by_name=True)
-    verdict = attribute(run, 6)
+    verdict = attribute_faults(run, 6)
     passing, failing = (
         set(hostlist.expand(text) if text else ()) for text in (verdict.passing, verdict.failing)
     )
@@ -337,7 +341,7 @@ def test_any_run_accounts_for_every_node_and_gets_a_valid_plan(rails, switches, 
     assert not passing & (failing | absent)
     for rail in run.rails:
         assert passing <= {node for test in rail.tests if test.gbs for node in test[1:3]}
-    for pairs in next_round(run, 6, 6).values():
+    for pairs in plan_next_round(run, 6, 6).values():
         paired = sum(pairs, ())
         assert len(set(paired) - absent) == len(paired) >= len(NODES) - len(absent) - 1
 
@@ -347,9 +351,9 @@ def test_a_slow_node_is_found_after_one_of_four_drops_out(seed):
     simulated = fabric(4, ["r"], losses={"n003": 0.5}, seed=seed)
     run = simulated.run(max_rounds=1)
     run.absences.append(Absence(node="n001", reason="stopped answering"))
-    while plan := next_round(run, 6, 6):
+    while plan := plan_next_round(run, 6, 6):
         run.rails[0].tests.append(simulated.measure("r", *plan["r"][0], run.rounds + 1))
-    assert faulty_parts(attribute(run, 6).culprits) == [("node", "n003", "node")]
+    assert faulty_parts(attribute_faults(run, 6).culprits) == [("node", "n003", "node")]
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -4,12 +4,12 @@ import math
 
 import pytest
 
-from preflight.analysis.allreduce_model import Curve, Group
+from preflight.analysis.allreduce_model import MeasuredAllReduce, TimeCurve
 from preflight.analysis.reliability import (
-    History,
+    FaultCount,
     checkpoint_overhead,
+    estimate_reliability,
     poisson_interval,
-    reliability_of,
 )
 from preflight.model import units
 from preflight.model.questions.forecast import failures_detail
@@ -26,18 +26,22 @@ def ring_seconds(size, ranks):
 @pytest.mark.parametrize("nodes", [2, 3, 64])
 @pytest.mark.parametrize("size", [8, 300_000, 2**33])
 def test_an_ideal_ring_is_forecast_exactly_at_any_size_and_group(size, nodes):
-    measured = Group(Curve((point, ring_seconds(point, 8)) for point in SIZES), 8, 8, "gloo")
+    measured = MeasuredAllReduce(
+        TimeCurve((point, ring_seconds(point, 8)) for point in SIZES), 8, 8, "gloo"
+    )
     assert measured.seconds(size, nodes) == pytest.approx(ring_seconds(size, nodes))
 
 
 def test_rccls_latency_grows_with_the_depth_of_a_tree_and_its_bandwidth_stays():
-    measured = Group(Curve((point, 1e-4 + point / 1e11) for point in SIZES), 2, 16, "rccl")
+    measured = MeasuredAllReduce(
+        TimeCurve((point, 1e-4 + point / 1e11) for point in SIZES), 2, 16, "rccl"
+    )
     assert measured.seconds(0, 128) == pytest.approx(4e-4)
     assert measured.seconds(1e12, 128) == pytest.approx(10 * 1023 / 1024 * 16 / 15, rel=1e-3)
 
 
 def test_a_curve_interpolates_and_ignores_a_slow_outlier():
-    curve = Curve([(10, 9.0), (20, 2.0), (40, 6.0), (80, 8.0)])
+    curve = TimeCurve([(10, 9.0), (20, 2.0), (40, 6.0), (80, 8.0)])
     assert [curve.seconds(size) for size in (1, 10, 30, 60, 120)] == [2, 2, 4, 7, 10]
 
 
@@ -50,7 +54,7 @@ def test_poisson_intervals_match_published_tables(count, interval):
 
 
 def test_rates_add_up_over_nodes_and_give_the_young_daly_interval():
-    result = reliability_of(100, History(10, 1000 * DAY), History(500, 9000 * DAY), 300)
+    result = estimate_reliability(100, FaultCount(10, 1000 * DAY), FaultCount(500, 9000 * DAY), 300)
     assert (result.source, result.mtbf.seconds, result.checkpoint_every.seconds) == (
         "set",
         DAY,
@@ -65,20 +69,24 @@ def test_rates_add_up_over_nodes_and_give_the_young_daly_interval():
     ("faults", "days", "source"), [(0, 100, "fleet"), (3, 10, "set"), (0, 5000, "set")]
 )
 def test_the_fleets_rate_is_used_only_if_it_fits_the_sets_own_history(faults, days, source):
-    result = reliability_of(4, History(faults, days * DAY), History(100, 10_000 * DAY), 300)
+    result = estimate_reliability(
+        4, FaultCount(faults, days * DAY), FaultCount(100, 10_000 * DAY), 300
+    )
     assert result.source == source
 
 
 def test_no_faults_give_a_lower_bound_and_no_history_gives_no_estimate():
-    clean = History(0, 40 * DAY)
-    mtbf = reliability_of(4, clean, clean, 300).mtbf
+    clean = FaultCount(0, 40 * DAY)
+    mtbf = estimate_reliability(4, clean, clean, 300).mtbf
     assert (mtbf.seconds, mtbf.high) == (None, None)
     assert mtbf.low == pytest.approx(10 * DAY / -math.log(0.025))
-    assert reliability_of(4, History(0, 0), History(100, 10_000 * DAY), 300) is None
-    assert reliability_of(4, History(0, 60), History(0, 60), 300) is None
+    assert estimate_reliability(4, FaultCount(0, 0), FaultCount(100, 10_000 * DAY), 300) is None
+    assert estimate_reliability(4, FaultCount(0, 60), FaultCount(0, 60), 300) is None
 
 
 def test_node_days_and_sizes_are_rounded_at_unit_boundaries():
-    history = History(5, 99.7 * DAY)
-    assert mentions(failures_detail(reliability_of(4, history, history, 300)), "100 node-days")
-    assert [units.size(point) for point in (8, 1024)] == ["8 B", "1 KiB"]
+    history = FaultCount(5, 99.7 * DAY)
+    assert mentions(
+        failures_detail(estimate_reliability(4, history, history, 300)), "100 node-days"
+    )
+    assert [units.format_size(point) for point in (8, 1024)] == ["8 B", "1 KiB"]

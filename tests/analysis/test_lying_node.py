@@ -6,28 +6,31 @@ import numpy as np
 import pytest
 
 from preflight import Inventory, Measurement
-from preflight.analysis.stragglers.checksums import checksum_row, judge_checksums
-from preflight.analysis.stragglers.cohorts import cohort_of, summarise
-from preflight.analysis.stragglers.columns import Member, Software, Table
-from preflight.analysis.stragglers.offline import Comparer
+from preflight.analysis.stragglers.checksums import checksum_row, evaluate_checksums
+from preflight.analysis.stragglers.cohorts import build_cohort, summarise_samples
+from preflight.analysis.stragglers.columns import CohortTable, Member, Software
+from preflight.analysis.stragglers.offline import InMemoryCohort
 from preflight.model.report import Checksum
-from preflight.simulate.benchmarks import true_speeds
+from preflight.simulate.benchmarks import draw_true_speeds
 from tests.support.reports import busbw
 
-GEMM = cohort_of(Measurement(metric="gemm.bf16", unit="TFLOP/s", samples=[1]), None)
+GEMM = build_cohort(Measurement(metric="gemm.bf16", unit="TFLOP/s", samples=[1]), None)
 
 
 class Fleet:
     """Honest nodes n0, n1..., at speeds around 1, and whatever the node `liar` says."""
 
     def __init__(self, honest, gpus=8):
-        speeds = true_speeds(np.random.default_rng(0), honest, 1, 0.01).reshape(honest, 8)
+        speeds = draw_true_speeds(np.random.default_rng(0), honest, 1, 0.01).reshape(honest, 8)
         self.speeds = speeds[:, :gpus]
-        self.comparer, self.clock = Comparer(GEMM), itertools.count(1)
+        self.comparer, self.clock = InMemoryCohort(GEMM), itertools.count(1)
 
     def report(self, node, speeds, times=1, bios="usual"):
         for at in itertools.islice(self.clock, times):
-            runs = {f"gpu{gpu}": summarise(GEMM, [speed], at) for gpu, speed in enumerate(speeds)}
+            runs = {
+                f"gpu{gpu}": summarise_samples(GEMM, [speed], at)
+                for gpu, speed in enumerate(speeds)
+            }
             self.comparer.add(node, runs, {"bios": bios})
 
     def run(self, nodes=None, factor=1, **options):
@@ -36,7 +39,7 @@ class Fleet:
 
     def suspects(self):
         """Return each honest straggler, and whether it is blocked."""
-        stragglers = self.comparer.judge().stragglers
+        stragglers = self.comparer.evaluate().stragglers
         return {s.node: s.blocks for s in stragglers if s.node != "liar"}
 
 
@@ -108,7 +111,7 @@ def test_claiming_an_early_gain_does_not_make_a_busy_node_slow_for_missing_the_r
 def test_the_first_node_to_report_does_not_choose_the_floor_of_the_others():
     def cohort(model):
         inventory = Inventory(gpus=[{"pci": "a", "device_id": "74a1", "model": model}])
-        return cohort_of(Measurement(**busbw(1, params={"bytes": 2**33, "ranks": 8})), inventory)
+        return build_cohort(Measurement(**busbw(1, params={"bytes": 2**33, "ranks": 8})), inventory)
 
     claims = [cohort(model) for model in ("MI300X", "MI355X", "unheard of")]
     assert [claim.floor for claim in claims] == [304, 304, None]
@@ -121,7 +124,9 @@ def mismatched_nodes(**results):
         rows = np.array([checksum_row(checksum, None, 0) for checksum in checksums])
         return Member(node, tuple(map(str, range(len(values)))), Software(), rows)
 
-    suspects = judge_checksums(Table([member(node, values) for node, values in results.items()]))
+    suspects = evaluate_checksums(
+        CohortTable([member(node, values) for node, values in results.items()])
+    )
     return {result.suspect.node for result in suspects}
 
 

@@ -6,7 +6,7 @@ from itertools import combinations
 import pytest
 
 from preflight.analysis import node_selection
-from preflight.analysis.node_selection import Candidate, best_set
+from preflight.analysis.node_selection import Candidate, choose_best_nodes
 
 LOSSES = 0, 0, 0, 0, 0.005, 0.015, 0.02, 0.03, 0.06, 0.3
 
@@ -65,7 +65,7 @@ def test_the_selection_matches_brute_force(rows_at_once, monkeypatch):
         split = min(rng.choice([0, 0, 1, 3]), len(fleet) - 1)
         kept, offered = fleet[:split], fleet[split:]
         count, strength = rng.randint(1, len(offered)), {k: rng.choice([1, 2]) for k in "abc"}
-        chosen = frozenset(best_set(offered, count, strength, kept))
+        chosen = frozenset(choose_best_nodes(offered, count, strength, kept))
         assert chosen in brute_force(offered, count, strength, kept), (fleet, count, split)
         answered += bool(chosen)
     assert 400 < answered < 600
@@ -77,5 +77,5 @@ def test_costs_too_large_for_64_bits_are_still_exact():
         return Candidate(0, 0, 0, f"n{tree}.{number}", 0, 0, "a", switches)
 
     fleet = [node(tree, 0) for tree in range(300)] + [node(300, n) for n in range(150)]
-    chosen = best_set(fleet, 200, {"a": 1})
+    chosen = choose_best_nodes(fleet, 200, {"a": 1})
     assert (len(chosen), len({candidate.switches for candidate in chosen})) == (200, 51)

@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 from preflight.analysis.offenders import (
     DAY,
     Fault,
-    Stay,
-    rank,
-    reasons_for,
+    PartPeriod,
+    build_part_history,
+    explain_risk,
+    rank_by_risk,
     responsible_node,
-    whereabouts_of,
 )
 from tests.support.messages import mentions, numbers
 
@@ -30,7 +30,7 @@ def fault(node, days_ago, hours=1, **fields):
 
 
 def risks(*faults):
-    return {item.node: item.risk for item in rank(faults, {}, NOW)}
+    return {item.node: item.risk for item in rank_by_risk(faults, {}, NOW)}
 
 
 def test_one_recent_fault_outranks_several_old_ones():
@@ -40,9 +40,9 @@ def test_one_recent_fault_outranks_several_old_ones():
 
 def test_a_relapse_is_counted_from_the_end_of_the_last_fault():
     faults = [fault("a", 20, hours=230), fault("a", 10), fault("b", 20), fault("b", 10)]
-    relapsed, other = rank(faults, {}, NOW)
+    relapsed, other = rank_by_risk(faults, {}, NOW)
     assert (relapsed.risk, relapsed.relapses, other.risk, other.relapses) == (1, 1, 0.75, 0)
-    cause, relapses = reasons_for(relapsed, {})
+    cause, relapses = explain_risk(relapsed, {})
     assert mentions(cause, "rdma.link ionic_3", "twice", "10 d")
     assert mentions(relapses, "day", "once")
 
@@ -57,7 +57,7 @@ def test_reasons_name_the_commonest_causes_and_count_the_rest():
     faults = [
         fault("a", 3 * n + 1, check=f"gpu.{c}", component="node") for n, c in enumerate("abcdd")
     ]
-    commonest, second, third, rest = reasons_for(rank(faults, {}, NOW)[0], {})
+    commonest, second, third, rest = explain_risk(rank_by_risk(faults, {}, NOW)[0], {})
     assert mentions(commonest, "gpu.d", "twice", "2 h")
     assert mentions(second, "gpu.a", "once", "60 min")
     assert mentions(third, "gpu.b", "once", "60 min")
@@ -78,14 +78,16 @@ def test_reasons_name_the_commonest_causes_and_count_the_rest():
     ],
 )
 def test_a_fault_follows_its_part(stays, holder):
-    assert responsible_node("a", whereabouts_of([Stay(*item) for item in stays])) == holder
+    assert (
+        responsible_node("a", build_part_history([PartPeriod(*item) for item in stays])) == holder
+    )
 
 
 @settings(max_examples=60)
 @given(st.lists(CLAIMS, min_size=1, max_size=4))
 def test_no_claim_puts_a_fault_on_the_node_that_had_the_part_all_along(claims):
-    stays = [Stay("liar", start, start + span, replaced) for start, span, replaced in claims]
-    part = whereabouts_of([Stay("owner", 0, 30), *stays])
+    stays = [PartPeriod("liar", start, start + span, replaced) for start, span, replaced in claims]
+    part = build_part_history([PartPeriod("owner", 0, 30), *stays])
     assert responsible_node("liar", part) != "owner"
     assert responsible_node("owner", part) == "owner"
 

@@ -8,26 +8,26 @@ from statistics import NormalDist
 import pytest
 
 from preflight.analysis.slow_job.diagnosis import shared_switch
-from preflight.analysis.slow_job.evidence import Look, Told, Watched, runs_of
-from preflight.model.problems import STRAGGLER, Problem
-from preflight.model.report import Finding, Inventory, PortFigures, Telemetry
-from preflight.policy.problems import silence_problem
-from preflight.simulate.fabric import leaves_of, node_names
-from preflight.simulate.jobs import SPAN, Noise, made_up_job
+from preflight.analysis.slow_job.evidence import CheckReport, HookEvent, JobNode, split_into_runs
+from preflight.model.problems import STRAGGLER_CHECK, Problem
+from preflight.model.report import Finding, Inventory, PortTelemetry, Telemetry
+from preflight.policy.problems import not_reporting_problem
+from preflight.simulate.fabric import leaf_switches, node_names
+from preflight.simulate.job_telemetry import SPAN, Noise, simulate_job
 from tests.support.messages import mentions
 from tests.support.reports import finding
 from tests.support.slow_jobs import diagnose_nodes
 
-SLOW_ONCE = Problem(code="slow", check=STRAGGLER, severity="degraded", message="slow once")
+SLOW_ONCE = Problem(code="slow", check=STRAGGLER_CHECK, severity="degraded", message="slow once")
 
 
 def node(name, before=None, *during, problems=()):
     """Return a node. Each report is given as the fields in which it differs from a quiet one."""
     reports = [
-        Look(600 * index, "boot")._replace(**fields)
+        CheckReport(600 * index, "boot")._replace(**fields)
         for index, fields in enumerate([before or {}, *(during or [{}])])
     ]
-    return Watched(name, reports[0], reports[1:], problems)
+    return JobNode(name, reports[0], reports[1:], problems)
 
 
 def with_finding(status, check):
@@ -114,7 +114,7 @@ def test_errors_are_not_counted_from_a_report_long_before_the_job():
 
 
 def test_a_node_that_stopped_reporting_is_found_during_and_after_the_job():
-    silent = node("gone", problems=[silence_problem(900, 0, 300)])
+    silent = node("gone", problems=[not_reporting_problem(900, 0, 300)])
     nodes = [silent, *similar_nodes(2, {}, {}, {}, {})]
     assert diagnose_nodes(nodes).exclude == "gone"
     assert diagnose_nodes(nodes, SPAN._replace(end=1800)).exclude == "gone"
@@ -124,7 +124,7 @@ def test_a_node_that_stopped_reporting_is_found_during_and_after_the_job():
 
 
 def test_a_low_clock_is_blamed_and_the_peers_that_wait_at_low_power_are_not():
-    result = diagnose_nodes(made_up_job(random.Random(1), 8, 15, Noise(), clock_loss=0.3))
+    result = diagnose_nodes(simulate_job(random.Random(1), 8, 15, Noise(), clock_loss=0.3))
     (suspect,) = result.suspects
     assert (suspect.node, result.exclude) == ("n001", "n001")
     assert [sign.check for sign in suspect.signs] == ["gpu.clock", "gpu.power"]
@@ -133,19 +133,19 @@ def test_a_low_clock_is_blamed_and_the_peers_that_wait_at_low_power_are_not():
 @pytest.mark.slow
 def test_noisy_healthy_jobs_seldom_blame_a_node():
     rng = random.Random(2)
-    jobs = (made_up_job(rng, size, 5, Noise()) for size in (1, 2, 4, 8, 32) * 20)
+    jobs = (simulate_job(rng, size, 5, Noise()) for size in (1, 2, 4, 8, 32) * 20)
     assert sum(diagnose_nodes(nodes).stands_out for nodes in jobs) <= 3
 
 
 def test_the_long_tail_of_low_error_rates_is_not_blamed_in_a_large_job():
     def job_node(number):
         rate = math.exp(NormalDist(-0.5, 1.2).inv_cdf((number + 0.5) / 1000))
-        ports = (PortFigures(names=["ionic_0"], timeouts=[round(rate * t)]) for t in (0, 60))
+        ports = (PortTelemetry(names=["ionic_0"], timeouts=[round(rate * t)]) for t in (0, 60))
         reports = [
-            Look(t, "boot", telemetry=Telemetry(ports=p))
+            CheckReport(t, "boot", telemetry=Telemetry(ports=p))
             for t, p in zip((0, 3600), ports, strict=True)
         ]
-        return Watched(f"n{number}", reports[0], reports[1:])
+        return JobNode(f"n{number}", reports[0], reports[1:])
 
     assert diagnose_nodes([job_node(number) for number in range(1000)]).exclude == ""
 
@@ -161,7 +161,7 @@ def test_the_long_tail_of_low_error_rates_is_not_blamed_in_a_large_job():
 )
 def test_a_switch_is_named_only_beyond_chance(suspects, per_leaf, is_shared):
     names = node_names(64)
-    switches = leaves_of(names, per_leaf)
+    switches = leaf_switches(names, per_leaf)
     result = shared_switch([names[index] for index in suspects], names, switches)
     assert (result and result.name) == (switches["n001"][0] if is_shared else None)
 
@@ -179,5 +179,7 @@ def test_a_switch_is_named_only_beyond_chance(suspects, per_leaf, is_shared):
 )
 def test_runs_under_one_id_are_told_apart(events, expected):
     kinds = {"+": "start", "-": "end", "!": "refused"}
-    runs = runs_of(Told(int(word[2:]), word[0], kinds[word[1]], 0) for word in events.split())
+    runs = split_into_runs(
+        HookEvent(int(word[2:]), word[0], kinds[word[1]], 0) for word in events.split()
+    )
     assert [("".join(sorted(run.starts)), run.end) for run in runs] == expected

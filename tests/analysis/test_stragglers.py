@@ -6,14 +6,14 @@ import numpy as np
 import pytest
 
 from preflight import Inventory, Measurement
-from preflight.analysis.stragglers.cohorts import cohort_of, summarise
-from preflight.analysis.stragglers.offline import Comparer, NodeRun, judge_runs
+from preflight.analysis.stragglers.cohorts import build_cohort, summarise_samples
+from preflight.analysis.stragglers.offline import InMemoryCohort, NodeRun, evaluate_runs
 from preflight.model import hostlist
-from preflight.simulate.benchmarks import samples_of, true_speeds
+from preflight.simulate.benchmarks import draw_samples, draw_true_speeds
 from tests.support.messages import in_order
 from tests.support.reports import busbw
 
-GEMM = cohort_of(Measurement(metric="gemm.bf16", unit="TFLOP/s", samples=[1]), None)
+GEMM = build_cohort(Measurement(metric="gemm.bf16", unit="TFLOP/s", samples=[1]), None)
 
 
 class Fleet:
@@ -21,17 +21,26 @@ class Fleet:
 
     def __init__(self, nodes=64, spread=0.01, seed=0):
         self.random = np.random.default_rng(seed)
-        self.speeds = true_speeds(self.random, nodes, 650, spread).reshape(nodes, 8)
+        self.speeds = draw_true_speeds(self.random, nodes, 650, spread).reshape(nodes, 8)
         self.versions = [{"amdgpu": "6.12", "bios": f"2.{node % 3}"} for node in range(nodes)]
-        self.comparer, self.clock, self.ever_blocked = Comparer(GEMM), itertools.count(1), set()
+        self.comparer, self.clock, self.ever_blocked = (
+            InMemoryCohort(GEMM),
+            itertools.count(1),
+            set(),
+        )
 
     def run(self, nodes=None, times=1):
         for _ in range(times):
             for node in range(len(self.speeds)) if nodes is None else nodes:
-                at, samples = next(self.clock), samples_of(self.random, self.speeds[node]).tolist()
-                runs = {f"gpu{gpu}": summarise(GEMM, row, at) for gpu, row in enumerate(samples)}
+                at, samples = (
+                    next(self.clock),
+                    draw_samples(self.random, self.speeds[node]).tolist(),
+                )
+                runs = {
+                    f"gpu{gpu}": summarise_samples(GEMM, row, at) for gpu, row in enumerate(samples)
+                }
                 self.comparer.add(f"n{node}", runs, dict(self.versions[node]))
-            self.verdict = self.comparer.judge()
+            self.verdict = self.comparer.evaluate()
             self.ever_blocked |= self.blocked
         return self
 
@@ -73,7 +82,7 @@ def test_most_of_a_runs_samples_must_be_slow():
     fleet = [NodeRun(f"n{index}", [Measurement(**busbw(300))]) for index in range(20)]
     for samples, found in [([300, 299, 200, 210, 220], 0), ([300, 200, 200, 210, 220], 1)]:
         outlier = NodeRun("odd", [Measurement(**busbw(1, samples=samples))])
-        assert len(judge_runs([*fleet, outlier]).stragglers) == found
+        assert len(evaluate_runs([*fleet, outlier]).stragglers) == found
 
 
 @pytest.mark.parametrize("nodes", [1, 64])
@@ -199,14 +208,14 @@ def test_a_version_that_nodes_ran_well_with_does_not_excuse_them():
 def test_a_part_that_keeps_being_slow_for_most_of_a_run_is_shown_but_not_blocked():
     fleet = [NodeRun(f"n{index}", [Measurement(**busbw(300))]) for index in range(20)]
     outlier = NodeRun("odd", [Measurement(**busbw(1, samples=[300, 299, 150, 150, 150]))])
-    assert [s.blocks for s in judge_runs([*fleet, outlier, outlier]).stragglers] == [False]
+    assert [s.blocks for s in evaluate_runs([*fleet, outlier, outlier]).stragglers] == [False]
 
 
 @pytest.mark.parametrize("unit", ["ms", "ms per step", "time (ms)"])
 def test_a_time_unit_means_that_lower_is_better(unit):
     times = {"quick": 80, "slow": 200} | {f"n{index}": 100 for index in range(8)}
     runs = (NodeRun(n, [Measurement(metric="m", unit=unit, samples=[t])]) for n, t in times.items())
-    assert [straggler.node for straggler in judge_runs(runs).stragglers] == ["slow"]
+    assert [straggler.node for straggler in evaluate_runs(runs).stragglers] == ["slow"]
 
 
 def test_nics_are_compared_only_at_one_line_rate():
@@ -214,7 +223,7 @@ def test_nics_are_compared_only_at_one_line_rate():
         measurement = Measurement(metric="rdma.write_bw", component="nic", samples=[gbps / 8.4])
         return NodeRun(name, [measurement], Inventory(nics=[{"name": "nic", "rate_gbps": gbps}]))
 
-    assert judge_runs(run(f"n{n}", 400 if n < 9 else 200) for n in range(12)).stragglers == []
+    assert evaluate_runs(run(f"n{n}", 400 if n < 9 else 200) for n in range(12)).stragglers == []
 
 
 MI300X = Inventory(gpus=[{"pci": f"0000:0{bus}:00.0", "model": "MI300X"} for bus in range(8)])
@@ -223,7 +232,7 @@ ACCEPTANCE = {"engine": "rccl-tests", "params": {"bytes": 8 * 2**30, "ranks": 8}
 
 def evaluate(*values, inventory=MI300X, **fields):
     measurements = (Measurement(**busbw(value, **ACCEPTANCE | fields)) for value in values)
-    return judge_runs(NodeRun(f"n{n}", [m], inventory) for n, m in enumerate(measurements))
+    return evaluate_runs(NodeRun(f"n{n}", [m], inventory) for n, m in enumerate(measurements))
 
 
 def test_a_lone_node_is_held_to_the_published_floor():
@@ -256,7 +265,7 @@ def test_a_floor_catches_a_loss_that_is_within_the_peers_margin():
 def test_a_sweep_that_goes_past_the_floors_size_is_still_held_to_it():
     sizes = [{"bytes": gib * 2**30, "ranks": 8} for gib in (8, 16)]
     sweep = [Measurement(**busbw(200, engine="rccl-tests", params=params)) for params in sizes]
-    assert judge_runs([NodeRun("n1", sweep, MI300X)]).stragglers[0].reference == "floor"
+    assert evaluate_runs([NodeRun("n1", sweep, MI300X)]).stragglers[0].reference == "floor"
 
 
 def test_a_fleet_under_the_floor_is_slow_and_raises_one_alert():
@@ -272,7 +281,7 @@ def test_only_the_largest_size_of_a_sweep_is_compared():
 
     fleet = [NodeRun(f"n{index}", sweep(1, 300)) for index in range(8)]
     outlier = [NodeRun("small", sweep(0.1, 300)), NodeRun("large", sweep(1, 200))]
-    assert [straggler.node for straggler in judge_runs(fleet + outlier).stragglers] == ["large"]
+    assert [straggler.node for straggler in evaluate_runs(fleet + outlier).stragglers] == ["large"]
 
 
 @pytest.mark.parametrize("better", ["higher", "lower"])
@@ -283,5 +292,5 @@ def test_extreme_values_give_finite_figures(values, better):
         for shift in range(6)
         for n, value in enumerate(values[shift // 4 :] + values[: shift // 4])
     ]
-    result = judge_runs(runs)
+    result = evaluate_runs(runs)
     assert type(result).model_validate_json(result.model_dump_json()) == result

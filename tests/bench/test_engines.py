@@ -13,7 +13,7 @@ from preflight.bench.perftest import measure_loopback
 from preflight.bench.rccl_tests import measure_collective
 from preflight.checks.base import Node
 from preflight.checks.facts import gather_facts
-from preflight.checks.gpu.kfd import NODES
+from preflight.checks.gpu.kfd_probe import KFD_NODES
 from preflight.machine import open_machine
 from preflight.model.profile import Profile
 from preflight.model.units import GIB
@@ -178,7 +178,7 @@ def test_each_active_rail_uses_its_routable_gid(small_node, install):
 
 
 def test_rocm_numbers_gpus_in_the_drivers_order_and_not_by_address(small_node, install):
-    small_node.path(f"{NODES}/2").rename(small_node.path(f"{NODES}/10"))
+    small_node.path(f"{KFD_NODES}/2").rename(small_node.path(f"{KFD_NODES}/10"))
     calls = install_perftest(install, usage="--use_rocm=<id>")
     outcome = loopback(small_node)
     assert [re.findall(r"rocm=(\d)", call) for call in calls()] == [["1"], ["1"], ["0"], ["0"]]

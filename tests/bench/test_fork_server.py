@@ -6,7 +6,7 @@ import psutil
 import pytest
 
 from preflight.bench.fork_client import ForkServer, WorkerError
-from tests.support.benching import python_with
+from tests.support.benchmarks import python_with
 from tests.support.processes import survivors
 
 # A fake torch, which the server only imports, and an extra worker module with these functions.

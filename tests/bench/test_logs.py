@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from preflight.bench.logs import read_log
+from preflight.bench.logs import parse_log
 from tests.support.logs import RULE, collective_log, perftest_log
 
 PREFIXES = [
@@ -31,7 +31,7 @@ def prefixed(log, prefix):
 
 
 def summary(log, name=""):
-    return [(run.metric, run.status, run.peak_gbs) for run in read_log(log, name)]
+    return [(run.metric, run.status, run.peak_gbs) for run in parse_log(log, name)]
 
 
 def without(log, pattern):
@@ -41,7 +41,7 @@ def without(log, pattern):
 @pytest.mark.parametrize("prefix", PREFIXES)
 @pytest.mark.parametrize("log", [collective_log(), perftest_log()], ids=["rccl", "perftest"])
 def test_a_launchers_prefix_changes_nothing(log, prefix):
-    (plain,), (run,) = read_log(log), read_log("\r\n".join(prefixed(log, prefix)))
+    (plain,), (run,) = parse_log(log), parse_log("\r\n".join(prefixed(log, prefix)))
     assert run.measurements() == plain.measurements() != []
 
 
@@ -51,13 +51,13 @@ def test_runs_of_several_nodes_that_pdsh_interleaved_are_told_apart():
         lambda rate: perftest_log(8 * rate),
     ):
         pairs = zip(prefixed(make(40), "n1: "), prefixed(make(30), "n2: "), strict=True)
-        runs = read_log("\n".join(line for pair in pairs for line in pair))
+        runs = parse_log("\n".join(line for pair in pairs for line in pair))
         assert [(run.hosts, run.peak_gbs) for run in runs] == [(("n1",), 40), (("n2",), 30)]
 
 
 def test_another_ranks_error_fails_the_run():
     table = prefixed(without(collective_log(), "Out of|Avg"), "0: ")
-    (run,) = read_log("\n".join([*table, "5: n001: Test NCCL failure common.cu:1 'internal'"]))
+    (run,) = parse_log("\n".join([*table, "5: n001: Test NCCL failure common.cu:1 'internal'"]))
     assert (run.status, run.peak_gbs, run.measurements()) == ("failed", 320, [])
 
 
@@ -81,7 +81,7 @@ def test_an_aborted_run_does_not_spoil_the_next():
 def test_wrong_values_fail_a_run(kept):
     log = collective_log(wrong=2)
     log = without(log, "Out of") if kept == "only the rows" else re.sub(" 2\\b", " 0", log)
-    (run,) = read_log(log)
+    (run,) = parse_log(log)
     assert (run.status, run.has_wrong_values) == ("failed", True)
 
 
@@ -93,7 +93,7 @@ def test_a_run_below_the_sites_own_minimum_is_valid_and_slow():
 @pytest.mark.parametrize("name", ["all_reduce", "all_gather", "reduce_scatter"])
 @pytest.mark.parametrize("ranks", [4, 8])
 def test_the_collective_and_its_ranks_are_inferred_from_the_table(name, ranks):
-    (run,) = read_log(without(collective_log(program=f"{name}_perf", ranks=ranks), "^# [Cn]|Rank"))
+    (run,) = parse_log(without(collective_log(program=f"{name}_perf", ranks=ranks), "^# [Cn]|Rank"))
     assert (run.metric, run.params) == (name.replace("_", "") + ".busbw", {"ranks": ranks})
 
 
@@ -123,7 +123,7 @@ def test_an_unchecked_table_is_named_by_its_command_or_its_file_and_never_guesse
     ids=["no operation", "root alone", "in place only", "per iteration", "algorithm"],
 )
 def test_columns_are_found_by_their_names(header, cells):
-    (run,) = read_log(f"# size count type {header}\n 64 16 float {cells}\n# Avg bus bandwidth : 1")
+    (run,) = parse_log(f"# size count type {header}\n 64 16 float {cells}\n# Avg bus bandwidth : 1")
     assert (run.status, run.peak_gbs) == ("ok", 4)
 
 
@@ -141,7 +141,7 @@ def test_a_server_and_its_client_on_one_terminal_are_one_run():
 
 def test_a_missing_device_between_two_runs_is_a_failed_run():
     log = perftest_log() + "IB device ionic_1 not found\n" + perftest_log(device="ionic_2", psn=5)
-    assert [run.status for run in read_log(log)] == ["ok", "failed", "ok"]
+    assert [run.status for run in parse_log(log)] == ["ok", "failed", "ok"]
 
 
 def test_a_sweep_that_stops_is_incomplete():
@@ -151,14 +151,14 @@ def test_a_sweep_that_stops_is_incomplete():
 
 def test_a_run_that_perftest_could_not_time_is_incomplete():
     log = "Correlation coefficient r^2: 0.803996 < 0.9\n" + perftest_log(0) + perftest_log(psn=5)
-    untimed, timed = read_log(log)
+    untimed, timed = parse_log(log)
     assert (untimed.status, untimed.measurements(), timed.status) == ("incomplete", [], "ok")
     assert "clock" in untimed.cause
 
 
 def test_the_run_after_an_untimed_one_keeps_its_gpu():
     log = perftest_log(0) + "Using ROCm Device with ID: 1\n" + perftest_log(psn=5)
-    assert [run.params["memory"] for run in read_log(log)] == ["host", "gpu"]
+    assert [run.params["memory"] for run in parse_log(log)] == ["host", "gpu"]
 
 
 def test_no_message_at_all_is_a_speed_of_zero():
@@ -168,12 +168,12 @@ def test_no_message_at_all_is_a_speed_of_zero():
 def test_per_direction_rows_after_the_total_are_ignored():
     *_, header, row, _ = perftest_log(100).splitlines()
     halves = "".join(f"\n {side} results:\n{header}\n{row}\n" for side in ("Local", "Remote"))
-    (run,) = read_log(perftest_log(200).removesuffix(RULE + "\n") + halves + RULE)
+    (run,) = parse_log(perftest_log(200).removesuffix(RULE + "\n") + halves + RULE)
     assert (run.status, [row.value for row in run.rows]) == ("ok", [25])
 
 
 @given(st.data(), st.sampled_from([collective_log(), perftest_log()]))
 def test_a_log_cut_anywhere_never_gives_a_slower_result(data, log):
-    (complete,) = read_log(log)
-    for run in read_log(log[: data.draw(st.integers(0, len(log)))]):
+    (complete,) = parse_log(log)
+    for run in parse_log(log[: data.draw(st.integers(0, len(log)))]):
         assert run.measurements() in ([], complete.measurements())

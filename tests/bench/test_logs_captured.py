@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from preflight.bench.logs import read_log
+from preflight.bench.logs import parse_log
 from preflight.model.units import GIB, MIB
 
 # Ranks, rows, the peak out of place and its size, and the printed average.
@@ -29,7 +29,7 @@ PERFTEST = {
 
 
 def parse_file(path):
-    return read_log(path.read_text())
+    return parse_log(path.read_text())
 
 
 @pytest.mark.parametrize("name", COLLECTIVES)

@@ -7,24 +7,24 @@ import pytest
 
 from preflight.analysis.allreduce_model import fit_alpha_beta
 from preflight.analysis.floors import published_floor
-from preflight.analysis.stragglers.offline import NodeRun, judge_runs
+from preflight.analysis.stragglers.offline import NodeRun, evaluate_runs
 from preflight.bench import worker
-from preflight.bench.launch import WorkerRun
-from preflight.bench.plan import Request, Step, group_by_numa_node, make_plan
+from preflight.bench.checks_under_load import LoadMonitor
+from preflight.bench.plan import BenchRequest, Step, group_by_numa_node, make_plan
 from preflight.bench.results import evaluate_checksums, evaluate_speeds, theoretical_peak
-from preflight.bench.under_load import LoadMonitor
+from preflight.bench.worker_run import WorkerRun
 from preflight.checks.facts import gather_facts
 from preflight.machine import open_machine
 from preflight.machine.readings import Gap
-from preflight.model.benchmarks import BENCHMARKS, QUICK, SUSTAINED, spec_of
+from preflight.model.benchmarks import BENCHMARKS, QUICK, SUSTAINED, spec_for_metric
 from preflight.model.hardware import AMD, NVIDIA
 from preflight.model.report import Measurement
 from preflight.model.settings import Settings
 from preflight.model.units import GIB
-from preflight.simulate.gpus import answer_as
+from preflight.simulate.gpus import set_library_output
 from preflight.simulate.node import gpu_address, make_node
-from tests.support.benching import bench
-from tests.support.checking import inspector, only
+from tests.support.benchmarks import bench
+from tests.support.checking import make_inspector, only_finding
 from tests.support.logs import collective_log
 from tests.support.messages import in_order
 from tests.support.site import write_script
@@ -39,7 +39,7 @@ def facts(node):
 
 
 def test_on_eight_gpus_quick_is_planned_for_a_minute_and_sustained_fits_the_deadline(facts):
-    quick, sustained = (make_plan(facts, Request(level)) for level in (QUICK, SUSTAINED))
+    quick, sustained = (make_plan(facts, BenchRequest(level)) for level in (QUICK, SUSTAINED))
     steps = {step.name: step for step in quick.steps}
     assert (len(steps), quick.left_out) == (8, [])
     assert steps["xgmi"].seconds == pytest.approx(2 + 56 * 7 * 0.015)
@@ -52,7 +52,7 @@ def test_on_eight_gpus_quick_is_planned_for_a_minute_and_sustained_fits_the_dead
 
 @pytest.mark.parametrize("spec", BENCHMARKS.values(), ids=BENCHMARKS)
 def test_each_spec_names_its_metrics_after_itself_and_a_function_that_the_worker_has(spec):
-    assert all(spec_of(metric) is spec for metric in spec.metrics)
+    assert all(spec_for_metric(metric) is spec for metric in spec.metrics)
     if spec.function:
         module, function = spec.function.split(".")
         assert f"def {function}(" in (resources.files(worker) / f"{module}.py").read_text()
@@ -63,7 +63,7 @@ def test_rccl_tests_is_used_where_installed_at_the_floors_size(node, tmp_path):
     log.write_text(collective_log(sizes=(2**20, 8 * GIB)))
     write_script(tmp_path / "all_reduce_perf", f'case "$*" in *"-e {8 * GIB} "*) cat {log}; esac')
     report = bench(node, only=["allreduce"], bench_engine=None, bench_tools=tmp_path)
-    assert in_order(only(report, "bench.allreduce").message, "71%", 448, "latency")
+    assert in_order(only_finding(report, "bench.allreduce").message, "71%", 448, "latency")
     assert published_floor(report.measurements[-1], report.inventory.gpus) == 304
 
 
@@ -74,7 +74,7 @@ def test_rccl_tests_stops_at_a_gibibyte_where_no_floor_asks_for_more(tmp_path, g
     log.write_text(collective_log(sizes=(GIB,) * 5, ranks=gpus, program=program))
     write_script(tmp_path / program, f'case "$*" in *"-e {GIB} "*) cat {log}; esac')
     report = bench(node, only=[name], level=QUICK, bench_engine=None, bench_tools=tmp_path)
-    assert only(report, f"bench.{name}").status == "pass"
+    assert only_finding(report, f"bench.{name}").status == "pass"
 
 
 def test_all_rails_take_turns_if_the_numa_node_of_one_is_not_known(facts):
@@ -85,7 +85,7 @@ def test_all_rails_take_turns_if_the_numa_node_of_one_is_not_known(facts):
 
 
 def test_mi250x_links_are_compared_only_with_the_same_link_on_other_nodes(facts):
-    plan = make_plan(facts, Request(only=["xgmi"]))
+    plan = make_plan(facts, BenchRequest(only=["xgmi"]))
     plan = replace(plan, gpus=[replace(gpu, device_id=0x740C) for gpu in plan.gpus])
     (step,) = plan.steps
     healthy = {link: 50e9 if n % 4 else 37e9 for n, link in enumerate(step.parts[:8])}
@@ -97,7 +97,7 @@ def test_mi250x_links_are_compared_only_with_the_same_link_on_other_nodes(facts)
         return NodeRun(node, evaluate_speeds(step, run, plan).measurements)
 
     runs = [node_run(f"n{number}", healthy) for number in range(7)]
-    found = judge_runs([*runs, node_run("odd", healthy | {step.parts[1]: 37e9})]).stragglers
+    found = evaluate_runs([*runs, node_run("odd", healthy | {step.parts[1]: 37e9})]).stragglers
     assert [(straggler.node, straggler.component) for straggler in found] == [
         ("odd", step.parts[1])
     ]
@@ -161,7 +161,7 @@ def test_a_checksum_fails_only_against_a_clear_majority(facts, digests, verdicts
 
 
 def make_monitor(node):
-    node_inspector = inspector(node)
+    node_inspector = make_inspector(node)
     return LoadMonitor(node_inspector, node_inspector.inspect())
 
 
@@ -171,10 +171,10 @@ def gpu_statuses(monitor, was_loaded=True):
 
 def test_throttling_that_ends_with_the_load_is_reported_and_heat_after_it_is_not(node):
     monitor = make_monitor(node)
-    answer_as(node, "amdsmi", {GPU: {"slowdowns": {"PROCHOT": 100}}})
+    set_library_output(node, "amdsmi", {GPU: {"slowdowns": {"PROCHOT": 100}}})
     node.write(DEVICE, {"gpu_busy_percent": 100})
     monitor.poll()
-    answer_as(node, "amdsmi")
+    set_library_output(node, "amdsmi")
     node.write(DEVICE, {"gpu_busy_percent": 0, "hwmon/hwmon0/temp2_input": 92_000})
     monitor.poll()
     found = gpu_statuses(monitor)

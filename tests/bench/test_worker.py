@@ -8,18 +8,18 @@ from dataclasses import replace
 
 import pytest
 
-from preflight.analysis.stragglers.cohorts import judged_of
+from preflight.analysis.stragglers.cohorts import select_measurements
 from preflight.model.benchmarks import BENCHMARKS
 from preflight.simulate.node import gpu_address, make_node
-from tests.support.benching import (
+from tests.support.benchmarks import (
     RUNTIME_STARTED,
     TINY,
-    after_each,
+    after_each_call,
     bench,
-    pretending_gpus,
+    fake_gpus,
     python_with,
 )
-from tests.support.checking import only, problems, statuses
+from tests.support.checking import only_finding, problems, statuses
 from tests.support.messages import in_order, mentions, numbers
 
 COLLECTIVES = [spec.name for spec in BENCHMARKS.values() if spec.is_collective]
@@ -72,20 +72,20 @@ def test_without_gpus_only_gloo_and_host_memory_are_measured(cpu_node):
     assert {(len(m.samples), m.engine, bool(m.engine_version)) for m in sweep} == {
         (5, "torch", True)
     }
-    assert judged_of(sweep) == sweep[-1:]
+    assert select_measurements(sweep) == sweep[-1:]
     assert statuses(report, "bench.gemm") == {"skip"}
 
 
 @pytest.mark.slow
 def test_each_metric_counts_the_bytes_or_operations_of_its_definition(with_gpus):
-    ticking = [after_each(function, "ticks[0] += 1") for function in TIMED]
-    python = python_with(pretending_gpus(2, 0, 1), CLOCK, *ticking)
+    ticking = [after_each_call(function, "ticks[0] += 1") for function in TIMED]
+    python = python_with(fake_gpus(2, 0, 1), CLOCK, *ticking)
     names = [*COLLECTIVES, "gemm", "checksum", "hbm", "hostcopy", "xgmi"]
     report = bench(with_gpus(3), python, only=names)
 
     assert problems(report) == {}
     size, in_thirds = 65536, 65532
-    judged = judged_of(report.measurements)
+    judged = select_measurements(report.measurements)
     per_second = {m.metric: m.samples[0] * (1e12 if m.unit == "TFLOP/s" else 1e9) for m in judged}
     assert per_second == pytest.approx(
         {
@@ -97,7 +97,7 @@ def test_each_metric_counts_the_bytes_or_operations_of_its_definition(with_gpus)
         }
     )
     assert Counter(m.metric for m in judged)["xgmi.copy"] == 6
-    link = only(report, "bench.xgmi", "0000:05:00.0>" + gpu_address(2))
+    link = only_finding(report, "bench.xgmi", "0000:05:00.0>" + gpu_address(2))
     assert in_order(link.message, "peak", 64)
     assert [checksum.component for checksum in report.checksums] == [*map(gpu_address, range(3))]
 
@@ -106,18 +106,18 @@ def test_each_metric_counts_the_bytes_or_operations_of_its_definition(with_gpus)
 def test_work_that_is_only_queued_is_waited_for(with_gpus):
     queueing = [
         "queued = [0]",
-        after_each("torch.mm", "queued[0] += 1"),
-        after_each("torch.cuda.synchronize", "ticks[0] += queued.pop(); queued.append(0)"),
+        after_each_call("torch.mm", "queued[0] += 1"),
+        after_each_call("torch.cuda.synchronize", "ticks[0] += queued.pop(); queued.append(0)"),
     ]
-    report = bench(with_gpus(1), python_with(pretending_gpus(0), CLOCK, *queueing), only=["gemm"])
+    report = bench(with_gpus(1), python_with(fake_gpus(0), CLOCK, *queueing), only=["gemm"])
     assert report.measurements[0].samples == pytest.approx([2 * 32**3 / 1e12] * 5)
 
 
 @pytest.mark.slow
 def test_a_single_gpu_runs_everything_but_the_collectives(with_gpus):
-    report = bench(with_gpus(1), python_with(pretending_gpus(0)))
+    report = bench(with_gpus(1), python_with(fake_gpus(0)))
     assert problems(report) == {}
-    assert only(report, "bench.allreduce").status == "skip"
+    assert only_finding(report, "bench.allreduce").status == "skip"
     measured = {m.metric.partition(".")[0] for m in report.measurements}
     assert (measured, len(report.checksums)) == ({"gemm", "hbm", "hostcopy", "hostmem"}, 1)
 
@@ -125,20 +125,20 @@ def test_a_single_gpu_runs_everything_but_the_collectives(with_gpus):
 @pytest.mark.slow
 @pytest.mark.parametrize("torch_patch", ["", OLDER_TORCH], ids=["new", "old"])
 def test_the_gpu_that_rounds_differently_is_named_whatever_torchs_order(with_gpus, torch_patch):
-    fault = after_each("torch.mm", "if current[0] == 0 and args[0].max() > 1: result[3, 5] += 4096")
-    python = python_with(
-        pretending_gpus(2, 2, 0, 0, 1, 1), torch_patch, fault
-    )  # two partitions each
+    fault = after_each_call(
+        "torch.mm", "if current[0] == 0 and args[0].max() > 1: result[3, 5] += 4096"
+    )
+    python = python_with(fake_gpus(2, 2, 0, 0, 1, 1), torch_patch, fault)  # two partitions each
     report = bench(with_gpus(3), python, only=["checksum"])
     assert problems(report) == {("bench.checksum", gpu_address(2)): "fail"}
-    assert only(report, "bench.checksum", gpu_address(2)).event
+    assert only_finding(report, "bench.checksum", gpu_address(2)).event
 
 
 @pytest.mark.slow
 def test_exact_arithmetic_finds_corruption_on_a_single_gpu(with_gpus):
-    fault = after_each("torch.mm", "if result.dtype == torch.bfloat16: result[3, 5] += 1")
-    report = bench(with_gpus(1), python_with(pretending_gpus(0), fault), only=["checksum"])
-    assert (only(report, "bench.checksum").status, report.checksums) == ("fail", [])
+    fault = after_each_call("torch.mm", "if result.dtype == torch.bfloat16: result[3, 5] += 1")
+    report = bench(with_gpus(1), python_with(fake_gpus(0), fault), only=["checksum"])
+    assert (only_finding(report, "bench.checksum").status, report.checksums) == ("fail", [])
 
 
 @pytest.mark.slow
@@ -149,9 +149,9 @@ def test_two_runs_give_the_same_checksum(cpu_node):
 
 @pytest.mark.slow
 def test_one_wrong_sum_fails_and_latches(cpu_node):
-    fault = after_each("dist.all_reduce", ON_RANK_1 + "args[0][123] += 1")
+    fault = after_each_call("dist.all_reduce", ON_RANK_1 + "args[0][123] += 1")
     report = bench(cpu_node, python_with(fault), only=["allreduce"])
-    finding = only(report, "bench.allreduce")
+    finding = only_finding(report, "bench.allreduce")
     assert (finding.status, bool(finding.event), report.measurements) == ("fail", True, [])
     assert numbers(finding.message)[:3] == [1, 16384, 1]
 
@@ -159,19 +159,19 @@ def test_one_wrong_sum_fails_and_latches(cpu_node):
 @pytest.mark.slow
 def test_a_crash_keeps_earlier_sizes_and_costs_no_other_benchmark(cpu_node):
     crash = "if dist.get_rank() == 1 and args[0].numel() == 1024: os.kill(os.getpid(), 9)"
-    report = bench(cpu_node, python_with(after_each("dist.all_reduce", crash)))
+    report = bench(cpu_node, python_with(after_each_call("dist.all_reduce", crash)))
     assert problems(report) == {("bench.allreduce", "node"): "unknown"}
-    assert re.search(r"rank \d", only(report, "bench.allreduce").message)
+    assert re.search(r"rank \d", only_finding(report, "bench.allreduce").message)
     assert [m.params["bytes"] for m in report.measurements if m.backend == "gloo"] == [16384, 65536]
-    assert only(report, "bench.hostmem", "numa0").status == "pass"
+    assert only_finding(report, "bench.hostmem", "numa0").status == "pass"
 
 
 @pytest.mark.slow
 def test_a_gpu_that_hangs_costs_neither_the_other_gpu_nor_later_benchmarks(with_gpus, monkeypatch):
-    monkeypatch.setattr("preflight.bench.launch.MAX_SILENCE_SECONDS", 8)
-    hang = after_each("torch.mm", "if current[0] == 1: time.sleep(600)")
-    report = bench(with_gpus(2), python_with(pretending_gpus(0, 1), hang), only=["gemm", "hbm"])
-    assert mentions(only(report, "bench.gemm", "node").message, "8 s")
+    monkeypatch.setattr("preflight.bench.worker_run.MAX_SILENCE_SECONDS", 8)
+    hang = after_each_call("torch.mm", "if current[0] == 1: time.sleep(600)")
+    report = bench(with_gpus(2), python_with(fake_gpus(0, 1), hang), only=["gemm", "hbm"])
+    assert mentions(only_finding(report, "bench.gemm", "node").message, "8 s")
     assert Counter(m.metric for m in report.measurements) == {"gemm.bf16": 1, "hbm.copy": 2}
 
 
@@ -180,7 +180,7 @@ def test_a_worker_that_ignores_every_request_to_stop_is_killed(cpu_node):
     ignores_sigterm = (
         "import os, signal, time\nsignal.signal(15, signal.SIG_IGN)\nos.fork()\ntime.sleep(600)"
     )
-    finding = only(
+    finding = only_finding(
         bench(cpu_node, python_with(ignores_sigterm), bench_timeout=3), "bench.allreduce"
     )
     assert (finding.status, mentions(finding.message, "3 s")) == ("unknown", True)
@@ -200,7 +200,7 @@ def test_a_run_can_be_cancelled(cpu_node):
 def test_gpus_that_torch_cannot_see_give_no_cpu_measurement_and_no_pass(node):
     report = bench(node, only=["allreduce", "gemm", "hostmem"])
     assert ({f.status.value for f in report.findings}, report.measurements) == ({"unknown"}, [])
-    finding = only(report, "bench.hostmem")
+    finding = only_finding(report, "bench.hostmem")
     assert in_order(finding.message, 0, "8 GPUs")
     assert "ROCm" in finding.remedy
 
@@ -209,27 +209,27 @@ def test_gpus_that_torch_cannot_see_give_no_cpu_measurement_and_no_pass(node):
 def test_without_pci_addresses_the_drivers_order_is_assumed(with_gpus):
     no_addresses = "torch.cuda.get_device_properties = lambda index: None"
     node = with_gpus(2)
-    report = bench(node, python_with(pretending_gpus(0, 1), no_addresses), only=["hbm"])
+    report = bench(node, python_with(fake_gpus(0, 1), no_addresses), only=["hbm"])
     assert {m.component for m in report.measurements} == {gpu_address(0), gpu_address(1)}
-    report = bench(node, python_with(pretending_gpus(0, 1, 2), no_addresses), only=["hbm"])
-    finding = only(report, "bench.hbm")
+    report = bench(node, python_with(fake_gpus(0, 1, 2), no_addresses), only=["hbm"])
+    finding = only_finding(report, "bench.hbm")
     assert (finding.status, report.measurements) == ("unknown", [])
     assert mentions(finding.message, "3 devices")
 
 
 def test_a_python_without_torch_is_unknown_with_the_fix(cpu_node):
-    finding = only(bench(cpu_node, [sys.executable, "-S"]), "bench.allreduce")
+    finding = only_finding(bench(cpu_node, [sys.executable, "-S"]), "bench.allreduce")
     assert (finding.status, "bench_python" in finding.remedy) == ("unknown", True)
 
 
 def test_a_missing_python_is_unknown(cpu_node):
-    finding = only(bench(cpu_node, ["/no/such/python"]), "bench.allreduce")
+    finding = only_finding(bench(cpu_node, ["/no/such/python"]), "bench.allreduce")
     assert (finding.status, "/no/such/python" in finding.message) == ("unknown", True)
 
 
 def test_an_engine_that_was_asked_for_and_is_missing_is_unknown(node, tmp_path):
     report = bench(node, only=["allreduce"], bench_engine="rccl-tests", bench_tools=tmp_path)
-    assert mentions(only(report, "bench.allreduce").message, "all_reduce_perf", tmp_path)
+    assert mentions(only_finding(report, "bench.allreduce").message, "all_reduce_perf", tmp_path)
 
 
 @pytest.mark.slow

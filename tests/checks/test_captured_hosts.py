@@ -9,7 +9,7 @@ from preflight.checks.runner import Inspector
 from preflight.checks.snapshot import save_snapshot
 from preflight.machine import open_machine
 from preflight.model.profile import Profile
-from tests.support.checking import is_bug, only, problems, statuses
+from tests.support.checking import is_bug, only_finding, problems, statuses
 from tests.support.messages import mentions
 
 HEALTHY = [
@@ -83,7 +83,7 @@ def test_links_are_read_in_an_older_kernels_format(machine):
 
 def test_memory_errors_and_a_link_below_its_limit_are_read(machine, report):
     assert gather_facts(machine(MIXED)).host.memory_controllers["mc0"].corrected == 1
-    assert mentions(only(report(MIXED), "host.ecc", "mc0").message, 5, "uncorrected")
+    assert mentions(only_finding(report(MIXED), "host.ecc", "mc0").message, 5, "uncorrected")
     hop = probe_route(machine(MIXED), "0000:01:00.0").device
     assert (hop.speed, hop.max_speed) == (8, 16)
 
@@ -97,7 +97,7 @@ def test_root_ports_below_their_own_limit_are_no_fault(report):
 def test_injected_pcie_errors_and_cleared_acs_are_read(machine, report):
     faulty = report(FAULTY)
     assert problems(faulty)["pcie.aer", "0000:81:00.0"] == "warn"
-    assert mentions(only(faulty, "pcie.aer", "0000:43:00.0").message, "correctable")
+    assert mentions(only_finding(faulty, "pcie.aer", "0000:43:00.0").message, "correctable")
     assert probe_route(machine(FAULTY), "0000:80:02.0").device.fatal > 0
     controls = [
         probe_route(machine(FAULTY), f"0000:{bus}:00.0").device.controls for bus in (40, 80)

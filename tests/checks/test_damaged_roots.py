@@ -15,7 +15,7 @@ from preflight.checks.runner import Inspector
 from preflight.checks.snapshot import Recorder
 from preflight.machine import open_machine
 from preflight.simulate.node import gpu_address, make_node, nic_address
-from tests.support.checking import inspector, is_bug, problems
+from tests.support.checking import is_bug, make_inspector, problems
 
 GPU, NIC = f"*/{gpu_address(0)}/", f"*/{nic_address(0)}/"
 PORT, ANSWER = f"{NIC}infiniband/*/ports/1/", ".preflight/answers/"
@@ -105,7 +105,7 @@ def healthy(tmp_path_factory):
     """Return a node, its learnt profile and a plain one, and the files that the probes read."""
     folder = tmp_path_factory.mktemp("damage")
     node = make_node(folder / "n001", gpus=2, nics=2)
-    plain = inspector(node, host={"mounts": ["/dev/shm"]})
+    plain = make_inspector(node, host={"mounts": ["/dev/shm"]})
     recorder = Recorder(open_machine(node.root))
     assert problems(plain.inspect(machine=recorder)) == {}
     (folder / "profile.toml").write_text(learn_profile(Node(plain.facts, plain.profile)))

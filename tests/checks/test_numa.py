@@ -3,7 +3,7 @@
 import pytest
 
 from preflight.simulate.node import gpu_address, make_node, nic_address
-from tests.support.checking import inspect, only, problems, statuses
+from tests.support.checking import inspect, only_finding, problems, statuses
 from tests.support.messages import mentions
 
 NODES = "/sys/devices/system/node"
@@ -41,7 +41,7 @@ def test_gpus_pair_with_nics_by_pcie_topology_and_not_by_name(node):
     first.rename(first.with_name("swap"))
     last.rename(first)
     first.with_name("swap").rename(last)
-    assert mentions(only(inspect(node), "numa.pairing", gpu_address(0)).message, "ionic_7")
+    assert mentions(only_finding(inspect(node), "numa.pairing", gpu_address(0)).message, "ionic_7")
 
 
 def test_the_one_gpu_without_a_nic_beside_it_warns(tmp_path):

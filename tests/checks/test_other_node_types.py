@@ -7,7 +7,7 @@ import pytest
 from preflight.checks.rdma.rails import rails
 from preflight.checks.snapshot import Recorder
 from preflight.machine import open_machine
-from preflight.simulate.gpus import answer_as
+from preflight.simulate.gpus import set_library_output
 from preflight.simulate.node import (
     CONNECTX_7,
     add_infiniband_port,
@@ -20,7 +20,7 @@ from preflight.simulate.node import (
 )
 from preflight.simulate.pci import add_device
 from tests.support import nics
-from tests.support.checking import inspect, inspector, only, problems, statuses
+from tests.support.checking import inspect, make_inspector, only_finding, problems, statuses
 
 GPU = gpu_address(2)
 DEVICE = f"/sys/bus/pci/devices/{GPU}"
@@ -37,7 +37,7 @@ def test_an_mi300a_is_never_asked_for_its_vram_and_its_own_errors_still_count(tm
     node = make_mi300a_node(tmp_path)
     node.write(DEVICE, {"mem_info_vram_used": 1, "ras/gfx_err_count": "ue: 1\nce: 0"})
     recorder = Recorder(open_machine(node.root))
-    assert problems(inspector(node).inspect(machine=recorder)) == {("gpu.ecc", GPU): "fail"}
+    assert problems(make_inspector(node).inspect(machine=recorder)) == {("gpu.ecc", GPU): "fail"}
     assert [path for path in (*recorder.files, *recorder.gaps) if "mem_info" in path] == []
 
 
@@ -50,13 +50,15 @@ def test_only_a_gpu_that_can_link_to_its_cpu_may_lack_memory_and_xgmi_counts(
     for block in ("umc", "xgmi_wafl"):
         node.path(f"{DEVICE}/ras/{block}_err_count").unlink()
     report = inspect(node)
-    assert [only(report, check, GPU).status for check in ("gpu.ecc", "xgmi.errors")] == [status] * 2
+    assert [only_finding(report, check, GPU).status for check in ("gpu.ecc", "xgmi.errors")] == [
+        status
+    ] * 2
 
 
 def test_an_mi300a_with_fewer_links_up_than_the_others_warns(tmp_path):
     node = make_mi300a_node(tmp_path)
     links = {gpu_address(slot): {"links": "UUUUUUDX"} for slot in range(4)}
-    answer_as(node, "amdsmi", links | {GPU: {"links": "UUUUUDDX"}}, 4)
+    set_library_output(node, "amdsmi", links | {GPU: {"links": "UUUUUDDX"}}, 4)
     assert problems(inspect(node)) == {("xgmi.links", GPU): "warn"}
 
 
@@ -81,7 +83,7 @@ def test_a_slingshot_link_that_is_down_or_slow_fails(tmp_path, files):
 )
 def test_an_h100_whose_links_are_up_can_still_be_unfit(tmp_path, change, check, status):
     node = make_hgx_h100_node(tmp_path)
-    answer_as(node, "nvml", {GPU: change})
+    set_library_output(node, "nvml", {GPU: change})
     assert problems(inspect(node)) == {(check, GPU): status}
 
 
@@ -94,7 +96,7 @@ def test_a_dgxs_storage_ports_and_a_b200s_switch_management_ports_are_no_rails(t
             node, f"mlx5_2{function}", f"/sys/devices/pci0000:f0/0000:f1:00.{function}"
         )
         node.write(f"/sys/devices/pci0000:f0/0000:f1:00.{function}", {"vendor": "0x15b3"})
-    assert [port.name for port in rails(nics.seen_by_checks(node))] == [
+    assert [port.name for port in rails(nics.node_for_checks(node))] == [
         f"mlx5_{n}" for n in range(8)
     ]
 
@@ -105,14 +107,14 @@ def test_a_dgxs_storage_ports_and_a_b200s_switch_management_ports_are_no_rails(t
     alone = make_node(tmp_path / "b200", nics=0)
     bridge = add_device(alone, 0, "0000:0a:00.0", CONNECTX_7, "mlx5_core")
     add_infiniband_port(alone, "mlx5_0", bridge, gbps=100)
-    assert len(rails(nics.seen_by_checks(alone))) == 1
+    assert len(rails(nics.node_for_checks(alone))) == 1
     alone.write(bridge, {"vpd": b"\x82\x10\x00Bridge\x90VA\x0cMLX:SMDL=SW_MNG\x78"})
-    assert rails(nics.seen_by_checks(alone)) == []
+    assert rails(nics.node_for_checks(alone)) == []
 
 
 def test_a_port_is_still_a_rail_after_its_gpu_leaves_the_bus(node):
     node.path(f"/sys/bus/pci/devices/{gpu_address(2)}").unlink()
-    assert "ionic_2" in [port.name for port in rails(nics.seen_by_checks(node))]
+    assert "ionic_2" in [port.name for port in rails(nics.node_for_checks(node))]
 
 
 def test_ports_beside_the_gpus_do_not_displace_faster_ones_elsewhere(tmp_path):
@@ -120,7 +122,7 @@ def test_ports_beside_the_gpus_do_not_displace_faster_ones_elsewhere(tmp_path):
     for slot in range(8):
         nics.set_port_files(node, f"mlx5_{slot}", {"rate": "100 Gb/sec (4X EDR)"})
         add_infiniband_port(node, f"far_{slot}", f"/sys/devices/pci0000:f0/0000:f{slot + 1}:00.0")
-    assert {f"far_{n}" for n in range(8)} <= {p.name for p in rails(nics.seen_by_checks(node))}
+    assert {f"far_{n}" for n in range(8)} <= {p.name for p in rails(nics.node_for_checks(node))}
 
 
 def test_a_slingshot_speed_that_the_profile_states_must_be_read(tmp_path):
@@ -153,9 +155,9 @@ def test_rails_with_only_ipv6_need_a_pin_or_the_address_family(node):
     assert problems(nics.inspect(node)) == {("rdma.gid", name): "warn" for name in nics.RAILS}
     assert problems(nics.inspect(node, rdma={"gid_index": 1})) == {}
     for setting in ({"NCCL_IB_GID_INDEX": 1}, {"NCCL_IB_ADDR_FAMILY": "AF_INET6"}):
-        nics.set_site(node, **setting)
+        nics.set_site_nccl(node, **setting)
         assert problems(nics.inspect(node)) == {}
-    moved = only(nics.inspect(node, rdma={"gid_index": 2}), "rdma.gid", "ionic_0")
+    moved = only_finding(nics.inspect(node, rdma={"gid_index": 2}), "rdma.gid", "ionic_0")
     assert "NCCL_IB_ADDR_FAMILY=AF_INET6" in moved.remedy
 
 
@@ -166,7 +168,7 @@ def test_rails_with_only_ipv6_need_a_pin_or_the_address_family(node):
 def test_a_traffic_class_that_the_nic_forces_overrides_the_jobs_setting(
     node, forced, slots, jobs_class, statuses_seen
 ):
-    nics.set_site(node, NCCL_IB_TC=jobs_class)
+    nics.set_site_nccl(node, NCCL_IB_TC=jobs_class)
     nics.set_cards(node, slots, forced_dscp=forced)
     found = problems(nics.inspect(node))
     assert list(found.values()) == statuses_seen

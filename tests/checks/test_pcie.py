@@ -9,7 +9,14 @@ from preflight.checks.pcie.route_probe import ACS, ATS, probe_route
 from preflight.machine import open_machine
 from preflight.simulate.node import gpu_address, nic_address
 from preflight.simulate.pci import KERNEL_DEFAULT_ACS, bridges_above, config_space
-from tests.support.checking import inspect, inspector, only, problems, statuses, wait
+from tests.support.checking import (
+    advance_time,
+    inspect,
+    make_inspector,
+    only_finding,
+    problems,
+    statuses,
+)
 from tests.support.messages import in_order, mentions
 
 GPU, NIC = gpu_address(2), nic_address(2)
@@ -30,14 +37,14 @@ def test_a_gpu_at_half_width_fails(node):
     write_files(node, GPU_PORT, GPU, current_link_width=8)
     report = inspect(node)
     assert problems(report) == {("pcie.width", GPU): "fail"}
-    assert in_order(only(report, "pcie.width", GPU).message, "x8", "x16")
+    assert in_order(only_finding(report, "pcie.width", GPU).message, "x8", "x16")
 
 
 def test_a_narrow_link_upstream_is_found_behind_a_perfect_endpoint(node):
     write_files(node, ROOT_PORT, UPSTREAM, current_link_width=8)
     report = inspect(node)
     assert problems(report) == {("pcie.width", GPU): "fail", ("pcie.width", NIC): "fail"}
-    assert f"{ROOT_PORT} to {UPSTREAM}" in only(report, "pcie.width", GPU).message
+    assert f"{ROOT_PORT} to {UPSTREAM}" in only_finding(report, "pcie.width", GPU).message
 
 
 def test_a_slot_that_is_narrow_by_design_warns_until_a_profile_accepts_it(node):
@@ -64,18 +71,18 @@ def test_a_link_below_one_ends_limit_is_unknown_if_the_other_limit_is_unreadable
 
 def test_a_slow_link_at_idle_never_fails(node):
     write_files(node, GPU_PORT, GPU, current_link_speed="2.5 GT/s PCIe")
-    checker = inspector(node, pcie={"gpu_speed_gts": 32})
+    checker = make_inspector(node, pcie={"gpu_speed_gts": 32})
     checker.inspect()
-    wait(checker, 300)
+    advance_time(checker, 300)
     assert problems(checker.inspect()) == {("pcie.speed", GPU): "warn"}
 
 
 def test_a_link_that_stays_slow_under_load_fails(node):
     write_files(node, GPU, current_link_speed="5.0 GT/s PCIe", gpu_busy_percent=100)
-    checker = inspector(node)
-    assert only(checker.inspect(), "pcie.speed", GPU).status == "warn"
-    wait(checker, 60)
-    finding = only(checker.inspect(), "pcie.speed", GPU)
+    checker = make_inspector(node)
+    assert only_finding(checker.inspect(), "pcie.speed", GPU).status == "warn"
+    advance_time(checker, 60)
+    finding = only_finding(checker.inspect(), "pcie.speed", GPU)
     assert (finding.status, bool(finding.event)) == ("fail", True)
     assert in_order(finding.message, "5 GT/s", "32 GT/s")
 
@@ -91,7 +98,7 @@ def test_acs_between_a_gpu_and_its_nic_fails(node, port):
     write_files(node, port, config=config_space(control=KERNEL_DEFAULT_ACS))
     report = inspect(node)
     assert problems(report) == {("pcie.acs", GPU): "fail"}
-    assert port in only(report, "pcie.acs", GPU).message
+    assert port in only_finding(report, "pcie.acs", GPU).message
     write_files(node, NIC, config=config_space(capability=ATS, control=0x8000))
     assert problems(inspect(node)) == {("pcie.acs", GPU): "warn"}
 
@@ -104,9 +111,9 @@ def test_acs_on_a_bridge_inside_the_gpu_only_warns(node):
         node.link(f"/sys/bus/pci/devices/{bridge.name}", str(bridge.relative_to(node.root)))
         write_files(node, bridge.name, config=config_space())
     node.link(f"/sys/bus/pci/devices/{GPU}", str(gpu.rename(inner / GPU).relative_to(node.root)))
-    assert only(inspect(node), "pcie.acs", GPU).status == "pass"
+    assert only_finding(inspect(node), "pcie.acs", GPU).status == "pass"
     write_files(node, inner.name, config=config_space(control=KERNEL_DEFAULT_ACS))
-    assert only(inspect(node), "pcie.acs", GPU).status == "warn"
+    assert only_finding(inspect(node), "pcie.acs", GPU).status == "warn"
 
 
 def test_only_the_heads_of_capabilities_are_read_from_config_space(node, monkeypatch):
@@ -132,7 +139,7 @@ def test_acs_on_the_root_port_or_without_redirection_is_harmless(node):
 
 def test_config_space_as_an_ordinary_user_sees_it_is_unknown(node):
     write_files(node, GPU_PORT, config=config_space()[:64])
-    finding = only(inspect(node), "pcie.acs", GPU)
+    finding = only_finding(inspect(node), "pcie.acs", GPU)
     assert (finding.status, mentions(finding.remedy, "root")) == ("unknown", True)
 
 
@@ -147,28 +154,28 @@ def test_a_virtual_machine_is_not_failed_for_its_hypervisors_bridges(node):
 
 def test_a_fatal_error_on_any_hop_latches(node):
     write_files(node, GPU_PORT, aer_dev_fatal="MalfTLP 1\nTOTAL_ERR_FATAL 1")
-    finding = only(inspect(node), "pcie.aer", GPU)
+    finding = only_finding(inspect(node), "pcie.aer", GPU)
     assert (finding.status, bool(finding.event)) == ("fail", True)
     assert GPU_PORT in finding.message
 
 
 def test_a_nonfatal_error_warns_while_it_is_recent(node):
     write_files(node, NIC, aer_dev_nonfatal="TOTAL_ERR_NONFATAL 1")
-    checker = inspector(node)
+    checker = make_inspector(node)
     assert problems(checker.inspect()) == {("pcie.aer", NIC): "warn"}
-    wait(checker, 600)
+    advance_time(checker, 600)
     assert problems(checker.inspect()) == {}
 
 
 def test_correctable_errors_are_a_rate_that_a_profile_can_change(node):
     write_files(node, NIC, aer_dev_correctable="TOTAL_ERR_COR 9000")
     checkers = (
-        inspector(node),
-        inspector(node, checks={"pcie.aer": {"correctable_per_minute": 500}}),
+        make_inspector(node),
+        make_inspector(node, checks={"pcie.aer": {"correctable_per_minute": 500}}),
     )
     for checker in checkers:
         assert problems(checker.inspect()) == {}
-        wait(checker, 60)
+        advance_time(checker, 60)
     write_files(node, NIC, aer_dev_correctable="TOTAL_ERR_COR 9400")
     assert [problems(checker.inspect()) for checker in checkers] == [
         {("pcie.aer", NIC): "warn"},

@@ -6,7 +6,7 @@ import pytest
 
 from preflight import PreflightError, check_node
 from preflight.simulate.node import gpu_address, make_node, nic_address
-from tests.support.checking import only, problems
+from tests.support.checking import only_finding, problems
 from tests.support.processes import preflight
 
 
@@ -63,7 +63,7 @@ def test_learning_from_a_faulty_node_says_so(node):
 
 def test_this_machine_passes_its_own_profile(profile):
     profile.write_text(preflight("profile", "learn").stdout)
-    assert only(check_node(profile=profile), "host.cpus").status == "pass"
+    assert only_finding(check_node(profile=profile), "host.cpus").status == "pass"
 
 
 @pytest.mark.parametrize(
@@ -77,13 +77,18 @@ def test_this_machine_passes_its_own_profile(profile):
 def test_a_profile_can_change_a_checks_severity(node, profile, text, status):
     node.write("/proc/sys/kernel", {"numa_balancing": 1})
     profile.write_text(text)
-    assert only(check_node(root=node.root, profile=profile), "numa.balancing").status == status
+    assert (
+        only_finding(check_node(root=node.root, profile=profile), "numa.balancing").status == status
+    )
 
 
 def test_no_severity_turns_unknown_into_a_failure(node, profile):
     node.write("/proc/sys/kernel", {"numa_balancing": ""})
     profile.write_text('checks."numa.balancing".severity = "fail"')
-    assert only(check_node(root=node.root, profile=profile), "numa.balancing").status == "unknown"
+    assert (
+        only_finding(check_node(root=node.root, profile=profile), "numa.balancing").status
+        == "unknown"
+    )
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ import pytest
 from preflight.checks.base import Node
 from preflight.checks.catalogue import CATALOGUE
 from preflight.checks.facts import gather_facts
-from preflight.checks.pcie.bus_probe import DEVICES
+from preflight.checks.pcie.bus_probe import PCI_DEVICES
 from preflight.checks.profiles.learning import learn_profile
 from preflight.checks.profiles.loading import load_profile
 from preflight.checks.recheck_cache import ADVISORY_FILES, CHANGING_FILES
@@ -19,19 +19,19 @@ from preflight.checks.runner import Inspector
 from preflight.checks.snapshot import Recorder
 from preflight.machine import open_machine
 from preflight.machine.files import KERNEL_LOG
-from preflight.machine.read_log import Trail
+from preflight.machine.read_tracker import ReadTracker
 from preflight.machine.saved_kernel_log import LOG_CLOCK
 from preflight.model.profile import Profile
 from preflight.model.units import GIB, MIB
-from preflight.simulate.gpus import add_gpu_process, answer_as
+from preflight.simulate.gpus import add_gpu_process, set_library_output
 from preflight.simulate.host import NUMA_NODE_KIB, SLURMD_PID
 from preflight.simulate.node import gpu_address, make_node, nic_address
 from preflight.simulate.pci import KERNEL_DEFAULT_ACS, bridges_above, config_space
-from tests.support.checking import inspector, only, problems, wait
+from tests.support.checking import advance_time, make_inspector, only_finding, problems
 
-GPU = f"{DEVICES}/{gpu_address(0)}"
+GPU = f"{PCI_DEVICES}/{gpu_address(0)}"
 HWMON, PORT = f"{GPU}/hwmon/hwmon0", "/sys/class/infiniband/ionic_0/ports/1"
-SWITCH_PORT = f"{DEVICES}/{bridges_above(0, gpu_address(0))[-1]}"
+SWITCH_PORT = f"{PCI_DEVICES}/{bridges_above(0, gpu_address(0))[-1]}"
 AMDGPU = f"amdgpu {gpu_address(0)}: amdgpu: "
 
 
@@ -69,7 +69,7 @@ def meminfo(total=2 * NUMA_NODE_KIB, available=2_000_000_000):
 
 def test_routine_changes_keep_the_cache_and_the_report_gets_a_new_time(node):
     add_gpu_process(node, 77, 1, 50 * GIB)
-    checker = with_warm_cache(inspector(node))
+    checker = with_warm_cache(make_inspector(node))
     before = checker.inspect()
     node.write(HWMON, {"temp2_input": 71_000, "power1_input": 600_000_000})
     node.write(GPU, {"gpu_busy_percent": 97, "mem_info_vram_used": 284 * MIB})
@@ -92,7 +92,7 @@ def test_routine_changes_keep_the_cache_and_the_report_gets_a_new_time(node):
 
 
 def test_the_facts_of_a_recheck_show_who_holds_memory_now(node):
-    checker = with_warm_cache(inspector(node))
+    checker = with_warm_cache(make_inspector(node))
     for size in (50 * GIB, 60 * GIB):
         add_gpu_process(node, 77, 0, size)
         checker.recheck()
@@ -107,7 +107,7 @@ FAULTS = {
     "rdma.flaps": lambda node: node.write(PORT, {"counters/link_downed": 9}),
     "gpu.presence": lambda node: node.path(GPU).unlink(),
     "gpu.driver": lambda node: node.link(f"{GPU}/driver", "/sys/bus/pci/drivers/vfio-pci"),
-    "ainic.driver": lambda node: node.path(f"{DEVICES}/{nic_address(0)}/driver").unlink(),
+    "ainic.driver": lambda node: node.path(f"{PCI_DEVICES}/{nic_address(0)}/driver").unlink(),
     "gpu.temperature": lambda node: node.write(HWMON, {"temp2_input": 100_000}),
     "host.memory": lambda node: node.write("/proc", meminfo(total=2_100_000_000)),
     "host.mount": lambda node: node.write("/proc", {"mounts": "/dev/sda / ext4 rw 0 0"}),
@@ -128,7 +128,9 @@ FAULTS = {
 @pytest.mark.parametrize("check", FAULTS)
 def test_a_fault_in_a_file_that_may_change_is_caught(node, check):
     node.write(PORT, {"counters/link_downed": 0})
-    checker = with_warm_cache(inspector(node, host={"mounts": ["/dev/shm"], "memory_gib": 2260}))
+    checker = with_warm_cache(
+        make_inspector(node, host={"mounts": ["/dev/shm"], "memory_gib": 2260})
+    )
     assert is_cache_valid(checker)
     FAULTS[check](node)
     for _ in range(2):
@@ -138,7 +140,7 @@ def test_a_fault_in_a_file_that_may_change_is_caught(node, check):
 @pytest.mark.parametrize("how", ["written", "replaced", "removed"])
 def test_a_file_that_the_kernel_never_changes_is_noticed_if_it_does(node, how):
     link = "/sys/class/kfd/kfd/topology/nodes/2/io_links/1"
-    checker, file = with_warm_cache(inspector(node)), node.path(f"{link}/properties")
+    checker, file = with_warm_cache(make_inspector(node)), node.path(f"{link}/properties")
     assert is_cache_valid(checker)
     if how == "written":
         file.write_text("type 2\nnode_to 3\n")
@@ -151,7 +153,10 @@ def test_a_file_that_the_kernel_never_changes_is_noticed_if_it_does(node, how):
 
 def test_a_device_that_sysfs_recreates_without_an_event_is_noticed(node, monkeypatch):
     monkeypatch.setattr("preflight.checks.recheck_cache.ChangeWatcher.saw_change", lambda _: False)
-    checker, topology = with_warm_cache(inspector(node)), node.path("/sys/class/kfd/kfd/topology")
+    checker, topology = (
+        with_warm_cache(make_inspector(node)),
+        node.path("/sys/class/kfd/kfd/topology"),
+    )
     shutil.copytree(topology.rename(node.path("/old")), topology)
     assert is_cache_valid(checker)
     shutil.copytree(topology.rename(node.path("/older")), topology)
@@ -162,24 +167,24 @@ def test_a_device_that_sysfs_recreates_without_an_event_is_noticed(node, monkeyp
 def test_a_slurmd_that_starts_after_the_agent_is_checked(node):
     node.path(f"/proc/{SLURMD_PID}").rename(node.path("/slurmd"))
     node.write("/slurmd", {"limits": "Max locked memory   65536   65536   bytes"})
-    checker = with_warm_cache(inspector(node))
+    checker = with_warm_cache(make_inspector(node))
     node.path("/slurmd").rename(node.path(f"/proc/{SLURMD_PID}"))
     assert failures(checker.recheck()) == {("host.memlock", "slurmd")}
 
 
 def test_a_warning_that_fails_with_time_is_evaluated_again(node):
     node.write(GPU, {"mem_info_vram_used": 50 * GIB})
-    checker = with_warm_cache(inspector(node))
-    assert only(checker.recheck(), "gpu.vram_leak", gpu_address(0)).status == "warn"
-    wait(checker, 400)
+    checker = with_warm_cache(make_inspector(node))
+    assert only_finding(checker.recheck(), "gpu.vram_leak", gpu_address(0)).status == "warn"
+    advance_time(checker, 400)
     assert failures(checker.recheck()) == {("gpu.vram_leak", gpu_address(0))}
 
 
 def test_a_warning_that_fails_once_the_boot_has_ended_is_evaluated_again(tmp_path):
     node = make_node(tmp_path)
-    answer_as(node, "amdsmi", {gpu_address(0): {"links": "XUUUUUUD"}})
+    set_library_output(node, "amdsmi", {gpu_address(0): {"links": "XUUUUUUD"}})
     node.write("/proc", {"uptime": "30.00 1.00"})
-    checker = with_warm_cache(inspector(node))
+    checker = with_warm_cache(make_inspector(node))
     assert not failures(checker.recheck())
     node.write("/proc", {"uptime": "900.00 1.00"})
     assert failures(checker.recheck()) == {("xgmi.links", gpu_address(0))}
@@ -187,8 +192,8 @@ def test_a_warning_that_fails_once_the_boot_has_ended_is_evaluated_again(tmp_pat
 
 def test_a_warning_that_fails_under_load_is_evaluated_again(node):
     node.write(HWMON, {"power1_input": 600_000_000})
-    answer_as(node, "amdsmi", {gpu_address(0): {"slowdowns": {"PROCHOT": 90}}}, count=2)
-    checker = with_warm_cache(inspector(node))
+    set_library_output(node, "amdsmi", {gpu_address(0): {"slowdowns": {"PROCHOT": 90}}}, count=2)
+    checker = with_warm_cache(make_inspector(node))
     assert is_cache_valid(checker)
     node.write(GPU, {"gpu_busy_percent": 99, "hwmon/hwmon0/power1_input": 200_000_000})
     assert failures(checker.recheck()) == {("gpu.throttling", gpu_address(0))}
@@ -197,7 +202,7 @@ def test_a_warning_that_fails_under_load_is_evaluated_again(node):
 def test_a_link_that_was_slow_under_load_in_the_last_run_is_read_again(node):
     fast, slow = ({"current_link_speed": f"{speed}.0 GT/s PCIe"} for speed in (32, 16))
     node.write(GPU, slow | {"gpu_busy_percent": 99})
-    checker = inspector(node)
+    checker = make_inspector(node)
     checker.inspect()
     node.write(GPU, fast)
     assert not failures(checker.recheck())
@@ -206,22 +211,22 @@ def test_a_link_that_was_slow_under_load_in_the_last_run_is_read_again(node):
 
 
 def test_a_read_that_hangs_is_the_drivers_fault_and_is_waited_for_once(node, hang):
-    checker = with_warm_cache(inspector(node))
+    checker = with_warm_cache(make_inspector(node))
     hang(f"{HWMON}/power1_input")
     for _ in range(2):
         assert failures(checker.recheck()) == {("gpu.responsive", "node")}
-    assert len(checker.memory.watch._stuck) == 1
+    assert len(checker.probe_state.watchdog._stuck) == 1
 
 
 def test_a_run_of_some_areas_is_not_cached_as_a_full_one(node):
-    checker = with_warm_cache(inspector(node))
+    checker = with_warm_cache(make_inspector(node))
     node.set_port("ionic_0", up=False)
     checker.inspect(["host"])
     assert failures(checker.recheck()) == {("rdma.link", "ionic_0")}
 
 
 def test_only_new_records_of_a_live_log_are_read_and_no_descriptor_is_kept(tmp_path):
-    ring, trail, received = tmp_path / "kmsg", Trail(), []
+    ring, trail, received = tmp_path / "kmsg", ReadTracker(), []
     ring.write_text("old\n")
     open_before = set(os.listdir("/proc/self/fd"))
     trail.follow_log(str(ring))
@@ -280,7 +285,7 @@ def test_damage_that_the_cache_overlooks_fails_no_check(node, tmp_path, has_prof
     profile that makes it fail must invalidate the cache.
     """
     node.answer(LOG_CLOCK, 1000)
-    plain, recorder = inspector(node), Recorder(open_machine(node.root))
+    plain, recorder = make_inspector(node), Recorder(open_machine(node.root))
     plain.inspect(machine=recorder)
     (tmp_path / "learnt.toml").write_text(learn_profile(Node(plain.facts, plain.profile)))
     base = load_profile(tmp_path / "learnt.toml") if has_profile else Profile()

@@ -3,9 +3,9 @@
 import pytest
 
 from preflight.analysis.drift import configuration_id
-from preflight.analysis.stragglers.cohorts import hardware_of
-from preflight.checks.pcie.bus_probe import DEVICES
-from preflight.model.serial_numbers import real_serial
+from preflight.analysis.stragglers.cohorts import hardware_key
+from preflight.checks.pcie.bus_probe import PCI_DEVICES
+from preflight.model.serial_numbers import valid_serial
 from preflight.simulate.node import gpu_address, make_node
 from tests.support.checking import inspect
 
@@ -20,13 +20,13 @@ CHIP, GUID = "9a3f0c51d2e47b86", "0690:81ff:fe36:a1b0"
     ],
 )
 def test_a_placeholder_is_no_serial(text):
-    assert real_serial(text) is None
+    assert valid_serial(text) is None
 
 
 def test_serials_are_listed_and_do_not_change_a_nodes_peer_group(tmp_path):
     node = make_node(tmp_path, gpus=4, nics=2)
     without = inspect(node).inventory
-    gpus = [f"{DEVICES}/{gpu_address(slot)}" for slot in range(4)]
+    gpus = [f"{PCI_DEVICES}/{gpu_address(slot)}" for slot in range(4)]
     node.write(gpus[0], {"unique_id": CHIP, "serial_number": "692251001124"})
     node.write(gpus[1], {"serial_number": "692251001125"})
     node.write(gpus[2], {"serial_number": "0"})
@@ -40,4 +40,4 @@ def test_serials_are_listed_and_do_not_change_a_nodes_peer_group(tmp_path):
     assert [nic.serial for nic in found.nics] == [GUID, None]
     assert configuration_id(found) == configuration_id(without)
     for part in ("node", gpu_address(0), "ionic_0"):
-        assert hardware_of(part, found) == hardware_of(part, without)
+        assert hardware_key(part, found) == hardware_key(part, without)

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from preflight import Report
-from tests.support.checking import only
+from tests.support.checking import only_finding
 from tests.support.processes import preflight, require
 
 
@@ -48,14 +48,14 @@ def test_scripts_are_evaluated_by_their_nagios_exit_codes(config):
         "chatty": "unknown",
         "daemonising": "pass",
     }
-    assert only(report, "site.fine").message == "OK: 3 fans"
-    assert only(report, "site.critical").message == "fan 2 stopped"
+    assert only_finding(report, "site.fine").message == "OK: 3 fans"
+    assert only_finding(report, "site.critical").message == "fan 2 stopped"
 
 
 def test_a_script_gets_the_c_locale_and_not_our_token(config):
     config.write_text("""scripts.env = "sh -c 'echo $LC_ALL/$PREFLIGHT_TOKEN/'" """)
     report = site_report(env={"LC_ALL": "de_DE.UTF-8", "PREFLIGHT_TOKEN": "pf_secret"})
-    assert only(report, "site.env").message == "C//"
+    assert only_finding(report, "site.env").message == "C//"
 
 
 @pytest.mark.slow

@@ -14,7 +14,7 @@ from preflight.checks.snapshot import save_snapshot
 from preflight.model.profile import Profile
 from preflight.model.settings import Script
 from preflight.simulate.node import gpu_address
-from tests.support.checking import inspector, only
+from tests.support.checking import make_inspector, only_finding
 from tests.support.processes import preflight, run
 
 
@@ -33,7 +33,9 @@ def test_a_faulty_node_replays_exactly_packed_or_not(node, archive, hang, tmp_pa
     node.write(f"/sys/bus/pci/devices/{gpu_address(1)}", {"current_link_width": "?"})
     node.path(f"/sys/bus/pci/devices/{gpu_address(2)}/driver").unlink()
     hang("/proc/sys/kernel/numa_balancing")
-    original = save_snapshot(inspector(node, gpu={"count": 9}, host={"mounts": ["/x"]}), archive)
+    original = save_snapshot(
+        make_inspector(node, gpu={"count": 9}, host={"mounts": ["/x"]}), archive
+    )
     assert {"fail", "unknown", "pass"} <= {finding.status for finding in original.findings}
     assert without_id(check_node(root=archive)) == without_id(original)
 
@@ -46,7 +48,7 @@ def test_this_machine_replays_exactly_with_its_scripts(archive):
     scripts = {"fans": Script.model_validate("echo 3 fans")}
     original = save_snapshot(Inspector(None, Profile(), "renamed", scripts), archive)
     replayed = check_node(root=archive)
-    assert only(replayed, "site.fans").message == "3 fans"
+    assert only_finding(replayed, "site.fans").message == "3 fans"
     assert without_id(replayed) == without_id(original)
 
 
@@ -64,7 +66,7 @@ def test_a_snapshot_holds_no_users_data(node, archive):
     node.write("/sys/class/kfd/kfd/proc", {"900/vram_1": 2**34})
     node.write("/etc", {"rccl.conf": "# alice\nNCCL_DEBUG_FILE=/home/alice/log"})
     node.write("/dev", {"kmsg": "3,1,5,-;Out of memory: Killed process 900 (alice_train)"})
-    save_snapshot(inspector(node), archive)
+    save_snapshot(make_inspector(node), archive)
     assert b"alice" not in gzip.decompress(archive.read_bytes())
 
 
@@ -75,22 +77,22 @@ def test_a_live_snapshot_holds_no_secret_from_the_environment(archive):
 
 
 def test_a_mount_that_the_snapshot_did_not_record_is_unknown(node, archive, tmp_path):
-    save_snapshot(inspector(node), archive)
+    save_snapshot(make_inspector(node), archive)
     profile = tmp_path / "later.toml"
     profile.write_text('host.mounts = ["/data"]')
-    assert only(check_node(root=archive, profile=profile), "host.mount").status == "unknown"
+    assert only_finding(check_node(root=archive, profile=profile), "host.mount").status == "unknown"
 
 
 def test_earlier_evidence_is_not_overwritten(node, archive):
     archive.write_text("evidence")
     with pytest.raises(PreflightError, match="File exists"):
-        save_snapshot(inspector(node), archive)
+        save_snapshot(make_inspector(node), archive)
     assert archive.read_text() == "evidence"
 
 
 @pytest.mark.parametrize("keep", [0, 0.001, 0.5])
 def test_a_snapshot_that_is_cut_short_is_refused(node, archive, keep):
-    save_snapshot(inspector(node), archive)
+    save_snapshot(make_inspector(node), archive)
     content = archive.read_bytes()
     archive.write_bytes(content[: int(len(content) * keep)])
     with pytest.raises(PreflightError, match=re.escape(str(archive))):
@@ -111,7 +113,7 @@ def write_archive(path, files, links=()):
 
 def test_an_untrusted_archive_cannot_read_or_write_this_machines_files(archive, tmp_path):
     write_archive(archive, {"../escaped": b"x"}, [("proc/meminfo", "/../../proc/self/../meminfo")])
-    assert only(check_node(root=archive), "host.memory").status == "unknown"
+    assert only_finding(check_node(root=archive), "host.memory").status == "unknown"
     assert not (tmp_path.parent / "escaped").exists()
 
 

@@ -1,8 +1,8 @@
 """The sensor readings and counters that a report carries."""
 
-from preflight.checks.pcie.bus_probe import DEVICES
+from preflight.checks.pcie.bus_probe import PCI_DEVICES
 from preflight.simulate.node import gpu_address
-from tests.support.checking import inspector
+from tests.support.checking import make_inspector
 
 
 def test_a_full_run_carries_compact_telemetry_and_a_recheck_none(node):
@@ -14,9 +14,9 @@ def test_a_full_run_carries_compact_telemetry_and_a_recheck_none(node):
         "ras/gfx_err_count": "ue: 0\nce: 4",
         "ras/xgmi_wafl_err_count": "ue: 0\nce: 5",
     }
-    node.write(f"{DEVICES}/{gpu_address(0)}", files)
-    node.write(f"{DEVICES}/{gpu_address(1)}", {"hwmon/hwmon0/freq1_input": "garbage"})
-    checker = inspector(node)
+    node.write(f"{PCI_DEVICES}/{gpu_address(0)}", files)
+    node.write(f"{PCI_DEVICES}/{gpu_address(1)}", {"hwmon/hwmon0/freq1_input": "garbage"})
+    checker = make_inspector(node)
     report = checker.inspect()
 
     gpus = report.telemetry.gpus

@@ -4,12 +4,12 @@ import shutil
 
 import pytest
 
-from preflight.checks.gpu.kfd import NODES
+from preflight.checks.gpu.kfd_probe import KFD_NODES
 from preflight.checks.snapshot import Recorder
 from preflight.machine import open_machine
-from preflight.simulate.gpus import answer_as
+from preflight.simulate.gpus import set_library_output
 from preflight.simulate.node import gpu_address, make_node
-from tests.support.checking import inspect, inspector, only, problems, statuses
+from tests.support.checking import inspect, make_inspector, only_finding, problems, statuses
 
 GPU = gpu_address(2)
 DEVICE = f"/sys/bus/pci/devices/{GPU}"
@@ -17,7 +17,7 @@ DEVICE = f"/sys/bus/pci/devices/{GPU}"
 
 def cut_links(node, slot, *others):
     for one, other in [*((slot, peer) for peer in others), *((peer, slot) for peer in others)]:
-        for link in node.path(f"{NODES}/{one + 2}/io_links").iterdir():
+        for link in node.path(f"{KFD_NODES}/{one + 2}/io_links").iterdir():
             if f"node_to {other + 2}\n" in (link / "properties").read_text():
                 shutil.rmtree(link)
 
@@ -31,7 +31,7 @@ def test_a_missing_link_fails_both_its_ends(node):
     cut_links(node, 2, 5)
     report = inspect(node)
     assert problems(report) == {("xgmi.mesh", GPU): "fail", ("xgmi.mesh", gpu_address(5)): "fail"}
-    assert gpu_address(5) in only(report, "xgmi.mesh", GPU).message
+    assert gpu_address(5) in only_finding(report, "xgmi.mesh", GPU).message
 
 
 def test_only_the_gpu_without_any_link_fails(node):
@@ -43,8 +43,8 @@ def test_only_the_gpu_without_any_link_fails(node):
 def test_a_mesh_that_need_not_be_full_fails_only_by_profile(node, device):
     set_device_id(node, device)
     cut_links(node, 2, 5)
-    assert only(inspect(node), "xgmi.mesh", GPU).status == "warn"
-    assert only(inspect(node, gpu={"xgmi_peers": 7}), "xgmi.mesh", GPU).status == "fail"
+    assert only_finding(inspect(node), "xgmi.mesh", GPU).status == "warn"
+    assert only_finding(inspect(node, gpu={"xgmi_peers": 7}), "xgmi.mesh", GPU).status == "fail"
 
 
 def test_a_lone_gpu_has_no_mesh(tmp_path):
@@ -53,7 +53,7 @@ def test_a_lone_gpu_has_no_mesh(tmp_path):
 
 
 def test_an_unreadable_link_is_not_a_missing_one(node):
-    node.write(f"{NODES}/4/io_links/3", {"properties": ""})
+    node.write(f"{KFD_NODES}/4/io_links/3", {"properties": ""})
     assert problems(inspect(node)) == {("xgmi.mesh", GPU): "unknown"}
 
 
@@ -71,24 +71,24 @@ def test_an_unreadable_link_is_not_a_missing_one(node):
     ],
 )
 def test_link_states_are_evaluated_against_the_mesh(node, links, status):
-    answer_as(node, "amdsmi", {GPU: {"links": links}})
-    assert only(inspect(node), "xgmi.links", GPU).status == status
+    set_library_output(node, "amdsmi", {GPU: {"links": links}})
+    assert only_finding(inspect(node), "xgmi.links", GPU).status == status
 
 
 @pytest.mark.parametrize("links", ["DDDDDDDD", "XDUU"])
 def test_unreliable_link_states_are_skipped_in_a_vm(node, links):
     set_device_id(node, "0x74b5")
-    answer_as(node, "amdsmi", {GPU: {"links": links}})
-    assert only(inspect(node), "xgmi.links", GPU).status == "skip"
+    set_library_output(node, "amdsmi", {GPU: {"links": links}})
+    assert only_finding(inspect(node), "xgmi.links", GPU).status == "skip"
 
 
 def test_errors_come_from_ras_and_the_file_that_clears_itself_is_left_alone(node):
     node.write(DEVICE, {"xgmi_error": 0, "ras/xgmi_wafl_err_count": "ue: 1\nce: 0"})
     recorder = Recorder(open_machine(node.root))
-    report = inspector(node).inspect(machine=recorder)
+    report = make_inspector(node).inspect(machine=recorder)
     assert not [path for path in recorder.files if path.endswith("xgmi_error")]
     assert problems(report) == {("xgmi.errors", GPU): "fail"}
-    assert only(report, "xgmi.errors", GPU).event
+    assert only_finding(report, "xgmi.errors", GPU).event
 
 
 def test_a_missing_error_counter_is_unknown(node):

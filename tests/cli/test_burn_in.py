@@ -7,7 +7,7 @@ import pytest
 
 from preflight.model.api import NodeDetail
 from preflight.model.errors import PreflightError
-from preflight.model.fabric import Culprit, Verdict
+from preflight.model.fabric import FabricVerdict, FaultyPart
 from preflight.model.settings import Settings
 from preflight.scheduler.factory import reservations_for
 from preflight.scheduler.protocol import Reservation
@@ -118,13 +118,13 @@ def verdict(**fields):
     usual |= {
         k: [] for k in ("culprits", "inconclusive", "untested", "fallbacks", "rails", "notes")
     }
-    return Verdict(**usual | {"baseline": None, "floor_gbs": None} | fields)
+    return FabricVerdict(**usual | {"baseline": None, "floor_gbs": None} | fields)
 
 
 def culprit(node):
     figures = dict.fromkeys(["loss_pct", "gbs", "expected_gbs", "bad_tests", "tests"], 2)
     words = {"component": "rail0", "rails": [], "nodes": node, "message": "slow", "remedy": ""}
-    return Culprit(kind="rail", node=node, **figures, **words)
+    return FaultyPart(kind="rail", node=node, **figures, **words)
 
 
 @pytest.mark.parametrize(
@@ -145,7 +145,7 @@ def test_only_a_node_that_passed_every_test_is_to_be_released(bench, fabric, res
     in_slurm = idle("n01", flags=DRAINED, reason="pf:blocked")
     drain = {"node": "n01", "status": "drained", "reason": "pf:blocked", "note": "", "relapses": 0}
     node = evaluate_node(detail("n01", "blocked", drain=drain), in_slurm, benched, fabric)
-    ran = fabric if isinstance(fabric, Verdict) else None
+    ran = fabric if isinstance(fabric, FabricVerdict) else None
     outcome = Outcome(nodes=[node], partners="n02", fabric=ran, troubles=[])
     assert (node.result, outcome.exit_code, step in node.next) == (result, code, True)
 

@@ -18,7 +18,7 @@ from preflight.model import hostlist
 from preflight.simulate import fault_injection
 from preflight.simulate.pci import gpu_address
 from preflight_cli.commands.demo import demo as demo_command
-from preflight_cli.demo.running import start_demo
+from preflight_cli.demo.launch import start_demo
 from preflight_cli.demo.scenario import (
     OFFENDER,
     OLD_HOST,
@@ -27,7 +27,7 @@ from preflight_cli.demo.scenario import (
     RUNNING_ON,
     UPGRADED,
 )
-from preflight_server.features.comparisons import drift_of, judgement_of
+from preflight_server.features.comparisons import load_drift, load_straggler_analysis
 from preflight_server.features.nodes import node_detail, node_details, node_names
 from preflight_server.store import jobs, reports
 from tests.support.messages import mentions
@@ -50,9 +50,9 @@ def at_first(demo):
     with fleet.database.read() as connection:
         return SimpleNamespace(
             nodes={node.name: node for node in node_details(fleet, node_names(fleet))},
-            alerts=judgement_of(fleet).alerts,
+            alerts=load_straggler_analysis(fleet).alerts,
             audit=ask(demo, "GET", "audit", params={"limit": 1000})["audit"][::-1],
-            jobs=jobs.page(connection, None, None, 10_000, None).jobs,
+            jobs=jobs.load_page(connection, None, None, 10_000, None).jobs,
         )
 
 
@@ -72,7 +72,9 @@ def blamed(node):
 
 def reports_of(demo, name):
     with demo.fleet.database.read() as connection:
-        return [entry.report for entry in reports.page(connection, name, 1000, None).history][::-1]
+        return [entry.report for entry in reports.load_page(connection, name, 1000, None).history][
+            ::-1
+        ]
 
 
 def test_each_planted_fault_is_found_on_its_part_and_nothing_else_is_blamed(at_first):
@@ -87,7 +89,7 @@ def test_each_planted_fault_is_found_on_its_part_and_nothing_else_is_blamed(at_f
 
 def test_only_the_planted_firmware_has_drifted(demo):
     drifted = hostlist.fold(each.node for each in PLANTED if each.check == "nic_firmware")
-    assert [(each.subject, each.nodes) for each in drift_of(demo.fleet)] == [
+    assert [(each.subject, each.nodes) for each in load_drift(demo.fleet)] == [
         ("nic_firmware", drifted)
     ]
 

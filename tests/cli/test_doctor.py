@@ -19,7 +19,7 @@ from preflight.scheduler.slurm.node import parse_nodes
 from preflight.simulate.node import make_node
 from preflight_cli.doctor import run as doctor
 from preflight_cli.doctor.node import try_torch
-from tests.support.benching import pretending_gpus, python_with
+from tests.support.benchmarks import fake_gpus, python_with
 from tests.support.cluster import write_settings
 from tests.support.messages import mentions
 from tests.support.processes import PREFLIGHT, REPO, preflight, require
@@ -395,12 +395,12 @@ def test_the_controllers_prolog_needs_a_token_that_reads(site, tmp_path, monkeyp
     ("python", "status", "seen"),
     [
         pytest.param(
-            python_with(pretending_gpus(*range(8))),
+            python_with(fake_gpus(*range(8))),
             *("pass", [8, "GPUs"]),
             marks=pytest.mark.slow,
         ),
         pytest.param(
-            python_with(pretending_gpus(0, 1)),
+            python_with(fake_gpus(0, 1)),
             *("fail", [2, 8, "GPUs"]),
             marks=pytest.mark.slow,
         ),

@@ -11,7 +11,7 @@ import threading
 import pytest
 
 from preflight_cli import main
-from preflight_cli.errors import FIXES
+from preflight_cli.error_advice import FIXES
 from tests.support.messages import mentions
 from tests.support.server import Server
 from tests.support.site import idle_slurm, quoted
@@ -132,7 +132,7 @@ def test_https_to_a_plain_server(complaint, site):
 
 
 def test_a_server_that_says_nothing(complaint, monkeypatch):
-    monkeypatch.setattr("preflight_agent.server_client.TIMEOUT_SECONDS", 0.2)
+    monkeypatch.setattr("preflight_agent.reporting.client.TIMEOUT_SECONDS", 0.2)
     with socket.create_server(("127.0.0.1", 0)) as mute:
         said = complaint(f"status --server http://127.0.0.1:{mute.getsockname()[1]}")
     assert mentions(said, "127.0.0.1", "log")
@@ -234,7 +234,7 @@ def test_a_user_with_no_home_and_no_account(complaint, monkeypatch):
 def test_the_demo_with_no_temporary_folder(capsys, monkeypatch):
     monkeypatch.setattr("tempfile.tempdir", None)
     monkeypatch.setattr("tempfile._candidate_tempdir_list", lambda: [os.devnull])
-    monkeypatch.setattr("preflight_cli.demo.running.tune_interpreter", lambda: None)
+    monkeypatch.setattr("preflight_cli.demo.launch.tune_interpreter", lambda: None)
     assert main.run(["demo", "--port", "0"]) == 2
     assert "TMPDIR" in capsys.readouterr().err
 

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from preflight_cli.registry import LazyCommands, listings
+from preflight_cli.command_registry import LazyCommands, listings
 from tests.support.processes import run
 
 

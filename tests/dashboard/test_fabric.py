@@ -7,7 +7,7 @@ import uuid
 import pytest
 from sqlalchemy import delete
 
-from preflight.simulate.fabric import MadeUpFabric, leaves_of, node_names
+from preflight.simulate.fabric import SimulatedFabric, leaf_switches, node_names
 from preflight_dashboard.pages import fabric as fabric_view
 from preflight_dashboard.pages.fabric import heat_map
 from preflight_server.features.fabric import graded_runs
@@ -39,7 +39,7 @@ def post(server, run):
 
 def simulated_run(count, losses, leaf=8):
     nodes = node_names(count)
-    fabric = MadeUpFabric(nodes[::-1], ("ib0", "ib1", "ib2"), leaves_of(nodes, leaf), losses)
+    fabric = SimulatedFabric(nodes[::-1], ("ib0", "ib1", "ib2"), leaf_switches(nodes, leaf), losses)
     return fabric.run().model_dump(mode="json")
 
 
@@ -141,7 +141,7 @@ def test_by_switch_a_slow_uplink_stands_out_from_a_slow_node(server):
 
 
 def test_a_large_run_without_a_topology_is_shown_by_ranges_of_nodes(server):
-    post(server, MadeUpFabric(node_names(70)).run().model_dump(mode="json"))
+    post(server, SimulatedFabric(node_names(70)).run().model_dump(mode="json"))
     assert rows(section(server, "map")) == ["n001 to n032", "n033 to n064", "n065 to n070"]
 
 

@@ -6,6 +6,7 @@ import pytest
 from sqlalchemy import Engine, event
 
 from preflight_dashboard.pages.node.measurements import load_measurements
+from preflight_server.ingest.reports import ingest_report
 from preflight_server.store import benchmark_runs
 from tests.support.messages import in_order, mentions
 from tests.support.reports import finding, report
@@ -40,11 +41,11 @@ def site(tmp_path_factory):
             server.set_date_ahead(3600)
         post_results(server, "n1", *gemm(1), imported=True)
         for _ in range(2):
-            server.fleet.ingest(report("n1", findings=[finding("pass")]))
+            ingest_report(server.fleet, report("n1", findings=[finding("pass")]))
             post_results(server, "n1", *gemm(520), rocm="<i>6.4")
         post_results(server, "odd", measured("lonely", 7))
-        server.fleet.ingest(report("new", findings=[finding("pass")]))
-        server.judge()
+        ingest_report(server.fleet, report("new", findings=[finding("pass")]))
+        server.analyse()
         yield server
 
 
@@ -87,7 +88,7 @@ def test_missing_peers_or_runs_are_pointed_out(site):
 def test_a_late_report_is_placed_when_it_ran_and_changes_no_version_it_omits(site):
     post_results(site, "n2", *gemm(640), backlog=True, inventory=None)
     with site.database.read() as connection:
-        oldest = benchmark_runs.of_node(connection, "n2", 10)[0]
+        oldest = benchmark_runs.load_for_node(connection, "n2", 10)[0]
     assert [work.figures[GPUS[2]] for work in oldest.works.values()] == [640]
     assert load_measurements(site.fleet, "n2").detail.changes == []
 
@@ -118,11 +119,11 @@ def test_runs_are_found_by_their_own_index_and_unpacked_once(site, page):
 def test_memory_and_the_work_of_one_request_are_bounded(site, monkeypatch):
     def runs_found():
         with site.database.read() as connection:
-            return len(benchmark_runs.of_node(connection, "n3", 10))
+            return len(benchmark_runs.load_for_node(connection, "n3", 10))
 
-    monkeypatch.setattr(benchmark_runs, "_remembered", benchmark_runs._Remembered())
+    monkeypatch.setattr(benchmark_runs, "_cache", benchmark_runs._BenchmarkCache())
     monkeypatch.setattr(benchmark_runs, "PAGE_BYTES", 1)
     assert [runs_found() for _ in range(4)] == [1, 2, 3, 3]
-    monkeypatch.setattr(benchmark_runs, "_remembered", benchmark_runs._Remembered())
-    monkeypatch.setattr(benchmark_runs, "FIGURES_REMEMBERED", 1)
+    monkeypatch.setattr(benchmark_runs, "_cache", benchmark_runs._BenchmarkCache())
+    monkeypatch.setattr(benchmark_runs, "MAX_CACHED_VALUES", 1)
     assert [runs_found() for _ in range(2)] == [1, 1]

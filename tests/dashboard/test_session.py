@@ -61,7 +61,7 @@ def test_a_session_ends(server, end):
         with server.database.write() as connection:
             revoke_token(connection, token)
     elif end == "expired":
-        server.set_date_ahead(tokens.LIFE_SECONDS)
+        server.set_date_ahead(tokens.SESSION_SECONDS)
     else:
         browser.post("/signout", data={"form_token": form_token(page)})
     assert server.client().get("/", headers={"Cookie": stolen}).status_code == 401

@@ -36,7 +36,7 @@ def site(tmp_path_factory):
             )
         post_results(server, "n03", *sweep(250))
         post_results(server, "n00", measured("lonely", 7))
-        server.judge()
+        server.analyse()
         yield server
 
 
@@ -47,7 +47,7 @@ def page(site):
 
 def cohort_result(site, metric):
     with site.database.read() as connection:
-        return next(s for s in queries.of_fleet(connection) if s.cohort.metric == metric)
+        return next(s for s in queries.load_all_results(connection) if s.cohort.metric == metric)
 
 
 def cohort_chart(site, page, metric):
@@ -128,6 +128,6 @@ def test_the_headline_tells_too_few_peers_from_no_slow_node(tmp_path):
         assert mentions(page_text(browser.get("/stragglers")), "no benchmark")
         for node, has_peers in (("n1", False), ("n2", False), ("n3", True)):
             post_results(server, node, *sweep(330))
-            server.judge()
+            server.analyse()
             (headline,) = re.findall("<h1>(.*?)</h1>", browser.get("/stragglers").text)
             assert mentions(headline, "no node" if has_peers else "few peers")

@@ -9,7 +9,7 @@ import pytest
 from preflight import Report, Status
 from preflight.checks.catalogue import CATALOGUE
 from preflight.checks.host import checks as host
-from preflight.checks.profiles.loading import load_profile, read_groups
+from preflight.checks.profiles.loading import load_profile, read_profile_groups
 from preflight.model.api import AuditEntry
 from preflight.model.questions.admission import Admission
 from preflight_cli.settings import load_settings
@@ -38,7 +38,7 @@ def test_toml_examples_load(example, tmp_path, monkeypatch):
     path.write_text(example)
     monkeypatch.setenv("PREFLIGHT_CONFIG", str(path))
     if "[groups." in example:
-        assert read_groups(path)
+        assert read_profile_groups(path)
         return
     loaded = load_profile(path) if "[gpu]" in example else load_settings()
     assert loaded.model_fields_set - {"state_dir"}

@@ -8,7 +8,7 @@ from preflight.checks.profiles.loading import parse_profile
 from preflight.fabric.local_nics import LocalNics
 from preflight.fabric.membership import build_membership, name_nodes
 from preflight.fabric.messages import Device, Hello
-from preflight.fabric.rank_info import find_place
+from preflight.fabric.rank_info import read_rank_info
 from preflight.fabric.worker_pool import RcclLog
 from preflight.model.errors import PreflightError
 from preflight.simulate.node import add_infiniband_port, gpu_address, make_node
@@ -16,7 +16,7 @@ from preflight.simulate.pci import add_device
 from preflight_cli.commands.fabric import _load_profile
 from preflight_cli.settings import load_settings
 from tests.support.messages import in_order, mentions
-from tests.support.nics import RAILS, add_storage_ports, seen_by_checks
+from tests.support.nics import RAILS, add_storage_ports, node_for_checks
 from tests.support.server import Server
 
 ADDRESS = "192.0.2.1"
@@ -71,7 +71,7 @@ def with_cards(numbers_by_bus, name="ionic_{}"):
         Device(name=name.format(n), slot=f"0000:{bus:02x}:00.0/1", is_rdma=True, is_rail=n >= 0)
         for bus, n in numbers_by_bus.items()
     ]
-    return hello(gpus=8).but(devices=cards)
+    return hello(gpus=8).with_changes(devices=cards)
 
 
 def matched(own, wanted=(), name="ionic_{}"):
@@ -159,20 +159,20 @@ def test_a_named_rail_that_no_node_has_is_an_error_with_the_nearest_name():
 def test_absent_nodes_are_named_from_slurms_list_whatever_the_order_of_ranks():
     variables = {"RANK": "0", "WORLD_SIZE": "3", "MASTER_ADDR": "n3", "MASTER_PORT": "1"}
     arrived = {0: hello(name="n3"), 1: hello(name="n2")}
-    in_a_step = find_place(variables | {"SLURM_STEP_NODELIST": "n[1-3]"})
+    in_a_step = read_rank_info(variables | {"SLURM_STEP_NODELIST": "n[1-3]"})
     assert name_nodes(arrived, in_a_step) == (["n3", "n2", "n1"], [])
-    assert name_nodes(arrived, find_place(variables)) == (["n3", "n2", "rank2"], [])
+    assert name_nodes(arrived, read_rank_info(variables)) == (["n3", "n2", "rank2"], [])
 
 
 def test_each_rail_gets_its_nearest_gpu_whatever_torchs_order(node):
-    nics = LocalNics(seen_by_checks(node), [gpu_address(slot) for slot in reversed(range(8))])
+    nics = LocalNics(node_for_checks(node), [gpu_address(slot) for slot in reversed(range(8))])
     configs = nics.rail_workers({rail: rail for rail in RAILS})
     assert [config.gpu for config in configs.values()] == [7, 6, 5, 4, 3, 2, 1, 0]
     assert configs["ionic_3"].environment["NCCL_IB_HCA"] == "=ionic_3:1"
 
 
 def test_rccl_bootstraps_on_the_leaders_interface_unless_the_job_names_one(node, monkeypatch):
-    nics = LocalNics(seen_by_checks(node), [gpu_address(0)], hello().interface.name)
+    nics = LocalNics(node_for_checks(node), [gpu_address(0)], hello().interface.name)
     for named, added in ("", "=eth0"), ("bond0", None):
         monkeypatch.setenv("NCCL_SOCKET_IFNAME", named)
         for configs in nics.rail_workers, nics.baseline_workers:
@@ -182,13 +182,13 @@ def test_rccl_bootstraps_on_the_leaders_interface_unless_the_job_names_one(node,
 
 def test_the_interface_in_the_sites_file_is_not_overridden(node):
     node.write("/etc", {"rccl.conf": "NCCL_SOCKET_IFNAME=bond0"})
-    nics = LocalNics(seen_by_checks(node), [gpu_address(0)], hello().interface.name)
+    nics = LocalNics(node_for_checks(node), [gpu_address(0)], hello().interface.name)
     assert "NCCL_SOCKET_IFNAME" not in nics.rail_workers({"r": "ionic_0"})["r"].environment
 
 
 def test_workers_use_the_profiles_gid_and_class_unless_the_job_has_its_own(node, monkeypatch):
     profile = parse_profile({"rdma": {"gid_index": 1}, "ainic": {"traffic_class": 104}}, "profile")
-    nics = LocalNics(replace(seen_by_checks(node), profile=profile), [gpu_address(0)])
+    nics = LocalNics(replace(node_for_checks(node), profile=profile), [gpu_address(0)])
     names = ("NCCL_IB_GID_INDEX", "NCCL_IB_TC", "TORCH_NCCL_DUMP_ON_TIMEOUT")
     for own, expected in ("", ["1", "104", "0"]), ("96", ["1", None, "0"]):
         monkeypatch.setenv("NCCL_IB_TC", own)
@@ -210,7 +210,7 @@ def test_efas_that_one_gpu_uses_together_are_one_rail_with_all_their_names(tmp_p
         address = f"0000:{0x30 + 16 * slot + number:02x}:00.0"
         function = add_device(node, slot, address, (0x1D0F, 0xEFA1, 0x020000), "efa")
         add_infiniband_port(node, f"efa{slot}{number}", function, gbps=100)
-    nics = LocalNics(seen_by_checks(node), [gpu_address(0), gpu_address(1)])
+    nics = LocalNics(node_for_checks(node), [gpu_address(0), gpu_address(1)])
     rails = {device.name: device.gbps for device in nics.devices() if device.is_rail}
     assert rails == {"efa00+efa01": 200, "efa10+efa11": 200}
     assert [config.gpu for config in nics.rail_workers({r: r for r in rails}).values()] == [0, 1]
@@ -226,7 +226,7 @@ def test_rccls_advice_is_not_given_as_the_cause_of_a_dead_rail():
 
 
 def test_rails_without_a_near_gpu_spread_over_the_visible_ones(node):
-    nics = LocalNics(seen_by_checks(node), [gpu_address(0), gpu_address(1)])
+    nics = LocalNics(node_for_checks(node), [gpu_address(0), gpu_address(1)])
     configs = nics.rail_workers({rail: rail for rail in RAILS})
     assert sorted(config.gpu for config in configs.values()) == [0] * 4 + [1] * 4
 
@@ -234,7 +234,7 @@ def test_rails_without_a_near_gpu_spread_over_the_visible_ones(node):
 def test_a_down_rail_is_listed_with_its_problem_and_storage_ports_are_not_rails(node):
     add_storage_ports(node)
     node.set_port("ionic_5", up=False)
-    devices = LocalNics(seen_by_checks(node), [gpu_address(0)]).devices()
+    devices = LocalNics(node_for_checks(node), [gpu_address(0)]).devices()
     rails = {device.name: device.problem for device in devices if device.is_rail}
     assert list(rails) == RAILS
     assert in_order(rails.pop("ionic_5"), "ionic_5", "DOWN", "ACTIVE")

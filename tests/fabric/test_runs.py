@@ -9,8 +9,8 @@ import sys
 import pytest
 
 from preflight.simulate.node import make_node
-from tests.support.benching import RUNTIME_STARTED, after_each, pretending_gpus, python_with
-from tests.support.fabric import Job, culprits, on_simulated_node
+from tests.support.benchmarks import RUNTIME_STARTED, after_each_call, fake_gpus, python_with
+from tests.support.fabric import FabricJob, culprits, on_simulated_node
 from tests.support.messages import in_order, mentions
 from tests.support.processes import BIN, PREFLIGHT, free_port, wait_for
 
@@ -46,7 +46,7 @@ def patched_worker(*patches):
 
 def start(processes, count, *flags, env_by_rank=None, absent=()):
     """Start nodes n0 and up. `env_by_rank` has more variables for some ranks."""
-    job = Job(processes, count)
+    job = FabricJob(processes, count)
     for rank in set(range(count)) - set(absent):
         env = ANY_SPEED | (env_by_rank or {}).get(rank, {})
         job.start(rank, "--node", f"n{rank}", *SMALL, *flags, env=env)
@@ -61,7 +61,7 @@ def test_a_killed_leader_and_then_a_hung_one_are_replaced_and_named(processes):
     job.ranks[1].process.send_signal(signal.SIGSTOP)
     job.ranks[2].wait_for_output("2 of 4 nodes")
     job.ranks[1].process.send_signal(signal.SIGCONT)  # it must not print a second result
-    assert job.wait(but=[0]) == 1
+    assert job.wait(except_ranks=[0]) == 1
     verdict = job.verdict(2)
     assert (verdict["untested"], verdict["passing"]) == (["n0", "n1"], "n[2-3]")
     assert "two nodes" in verdict["notes"][0]
@@ -75,7 +75,7 @@ def test_without_slurm_there_is_no_failover_if_rank_0_never_starts(processes):
 
 
 def test_a_port_in_use_is_a_one_line_error(processes):
-    job = Job(processes, 2)
+    job = FabricJob(processes, 2)
     with socket.create_server(("", job.variables["MASTER_PORT"])):
         job.start(0)
         assert job.wait() == 2
@@ -115,7 +115,7 @@ def test_under_torchrun_its_store_is_shared_and_ranks_of_one_name_are_not_stored
     """Twice in one job, since the store outlasts the first run."""
     settings = {"PREFLIGHT_SERVER": server.url, "PREFLIGHT_TOKEN": server.token("tester")}
     settings["PREFLIGHT_NODE"] = "twin"
-    job, twice = Job(processes, 2), ("sh", "-c", '"$@" >/dev/null && "$@"', "-", PREFLIGHT)
+    job, twice = FabricJob(processes, 2), ("sh", "-c", '"$@" >/dev/null && "$@"', "-", PREFLIGHT)
     for rank in range(2):
         torchrun = (
             *(BIN / "torchrun", "--nnodes=2", f"--node-rank={rank}", "--nproc-per-node=2"),
@@ -137,12 +137,12 @@ def test_wrong_sums_a_hung_worker_and_a_crash_in_the_baseline_are_each_handled(p
     once = f"not os.path.exists('{tmp_path}/hung'): open('{tmp_path}/hung', 'w'); time.sleep(600)"
     die = "if dist.get_world_size() > 2: os.kill(os.getppid(), 9)"
     env_by_rank = {
-        1: patched_worker(after_each("dist.all_reduce", f"if {is_large}: args[0][-1] += 1")),
-        2: patched_worker(after_each("dist.destroy_process_group", f"if {once}")),
-        3: patched_worker(after_each("dist.all_reduce", die)),
+        1: patched_worker(after_each_call("dist.all_reduce", f"if {is_large}: args[0][-1] += 1")),
+        2: patched_worker(after_each_call("dist.destroy_process_group", f"if {once}")),
+        3: patched_worker(after_each_call("dist.all_reduce", die)),
     }
     job = start(processes, 4, "--timeout", 4, "--rounds", 4, env_by_rank=env_by_rank)
-    assert (job.wait(but=[3]), job.ranks[3].process.wait(10)) == (1, 2)
+    assert (job.wait(except_ranks=[3]), job.ranks[3].process.wait(10)) == (1, 2)
     verdict = job.verdict()
     assert ([node for _, node, _ in culprits(verdict)], verdict["passing"]) == (["n1"], "n[0,2]")
     assert (tmp_path / "hung").exists()
@@ -151,13 +151,13 @@ def test_wrong_sums_a_hung_worker_and_a_crash_in_the_baseline_are_each_handled(p
 
 
 def test_on_gpus_each_rail_has_a_worker_and_tcp_fallback_is_not_a_slow_node(processes, tmp_path):
-    job, dead_server = Job(processes, 4), f"http://127.0.0.1:{free_port()}"
+    job, dead_server = FabricJob(processes, 4), f"http://127.0.0.1:{free_port()}"
     no_memory = "if current[0] == 1: raise RuntimeError('HIP out of memory')"
     for rank in range(4):
         node = make_node(tmp_path / f"n{rank}", f"n{rank}", gpus=2, nics=2)
         notes, broken = str(tmp_path / f"notes{rank}"), "=ionic_1:1" if rank == 2 else None
-        fault = after_each("torch.zeros", no_memory) if rank == 3 else ""
-        env = patched_worker(pretending_gpus(1, 0), f"{notes = }; {broken = }", FAKE_RCCL, fault)
+        fault = after_each_call("torch.zeros", no_memory) if rank == 3 else ""
+        env = patched_worker(fake_gpus(1, 0), f"{notes = }; {broken = }", FAKE_RCCL, fault)
         env |= {"PREFLIGHT_TOKEN": "pf_secret", "GLOO_SOCKET_IFNAME": "lo", **ANY_SPEED}
         flags = *SMALL, "--server", dead_server, "--timeout", 20
         job.start(rank, *flags, command=on_simulated_node(node), env=env)

@@ -3,8 +3,8 @@
 import pytest
 
 from preflight.fabric import failover
-from preflight.fabric.rank_info import find_place
-from preflight.fabric.request import read_request
+from preflight.fabric.rank_info import read_rank_info
+from preflight.fabric.request import parse_request
 from preflight.model.errors import PreflightError
 from preflight.model.settings import Settings
 from preflight.scheduler.factory import scheduler_for
@@ -24,7 +24,10 @@ NO_FLAGS = dict.fromkeys(["rails", "size", "rounds", "timeout", "topology", "ove
 
 
 def test_under_srun_the_first_nodes_are_candidates_on_ports_unique_to_the_step():
-    rank_info, next_step = find_place(SRUN_ENV), find_place(SRUN_ENV | {"SLURM_STEP_ID": "1"})
+    rank_info, next_step = (
+        read_rank_info(SRUN_ENV),
+        read_rank_info(SRUN_ENV | {"SLURM_STEP_ID": "1"}),
+    )
     assert (rank_info.node_rank, rank_info.node_count) == (3, 4)
     assert [candidate.host for candidate in rank_info.candidates] == ["n7", "n8", "n9"]
     ports = {candidate.port for candidate in (*rank_info.candidates, *next_step.candidates)}
@@ -43,7 +46,7 @@ def test_under_srun_the_first_nodes_are_candidates_on_ports_unique_to_the_step()
     ],
 )
 def test_torch_variables_override_slurms_and_only_nodes_are_counted(more, expected):
-    rank_info = find_place(TORCH_ENV | more)
+    rank_info = read_rank_info(TORCH_ENV | more)
     assert (rank_info.node_rank, rank_info.node_count) == expected
     assert [(candidate.host, candidate.port) for candidate in rank_info.candidates] == [
         ("head", 29500)
@@ -76,7 +79,7 @@ def test_a_second_task_on_a_node_exits_quietly(variables):
 )
 def test_a_bad_variable_is_named(changes, pattern):
     with pytest.raises(PreflightError, match=pattern):
-        find_place(TORCH_ENV | changes)
+        read_rank_info(TORCH_ENV | changes)
 
 
 def test_without_a_launcher_one_line_explains_how_to_launch():
@@ -97,7 +100,7 @@ def test_one_node_alone_is_untested_and_no_empty_list_is_offered():
     ("text", "count"), [("4MiB", 2**22), ("1.5g", 3 * 2**29), ("2 MB", 2_000_000), ("4099", 4096)]
 )
 def test_sizes_are_read_as_people_write_them(text, count):
-    assert read_request(**NO_FLAGS | {"size": text}).size == count
+    assert parse_request(**NO_FLAGS | {"size": text}).size == count
 
 
 @pytest.mark.parametrize(
@@ -113,12 +116,12 @@ def test_sizes_are_read_as_people_write_them(text, count):
 )
 def test_a_bad_flag_is_named(flag, value):
     with pytest.raises(PreflightError, match=f"^--{flag} is .*; give "):
-        read_request(**NO_FLAGS | {flag: value})
+        parse_request(**NO_FLAGS | {flag: value})
 
 
 def test_a_bad_topology_is_refused_before_the_run(tmp_path):
     with pytest.raises(PreflightError, match=r"none\.conf"):
-        read_request(**NO_FLAGS | {"topology": tmp_path / "none.conf"})
+        parse_request(**NO_FLAGS | {"topology": tmp_path / "none.conf"})
 
 
 @pytest.mark.parametrize(

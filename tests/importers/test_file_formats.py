@@ -10,11 +10,11 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from preflight.importers.commands import find_stragglers, import_results
 from preflight.importers.files import read_results
+from preflight.importers.import_and_compare import find_stragglers, import_results
 from preflight.machine import open_machine
 from preflight.model.errors import PreflightError
-from preflight.model.metric_units import better_of
+from preflight.model.metric_units import infer_direction
 from preflight.scheduler.factory import read_topology
 from tests.support.logs import collective_log, perftest_log
 from tests.support.processes import preflight
@@ -66,7 +66,9 @@ def test_the_slow_node_is_found(name):
 )
 def test_a_metrics_name_shows_whether_higher_is_better(better, metrics):
     for metric in metrics.split("|"):
-        assert better_of("", False, metric) == better_of("", True, metric) == better, metric
+        assert infer_direction("", False, metric) == infer_direction("", True, metric) == better, (
+            metric
+        )
 
 
 @pytest.mark.parametrize(

@@ -3,8 +3,8 @@
 import csv
 import subprocess
 
-from preflight.importers.commands import find_stragglers
 from preflight.importers.files import read_results
+from preflight.importers.import_and_compare import find_stragglers
 from preflight.model.settings import MIN_LOSS_PCT
 
 

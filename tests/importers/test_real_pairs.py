@@ -6,8 +6,8 @@ import subprocess
 
 import pytest
 
-from preflight.importers.commands import find_stragglers
 from preflight.importers.files import read_results
+from preflight.importers.import_and_compare import find_stragglers
 from preflight.model.settings import MIN_LOSS_PCT
 from tests.support.messages import in_order, mentions
 

@@ -8,15 +8,15 @@ import time
 import psutil
 import pytest
 
-from preflight.machine.commands import Commands
+from preflight.machine.commands import CommandRunner
 from preflight.simulate.node import nic_address
-from tests.support.checking import inspector, problems
+from tests.support.checking import make_inspector, problems
 from tests.support.processes import PREFLIGHT, survivors, wait_for
 
 
 def test_a_hanging_file_affects_only_its_own_findings_and_leaks_one_thread(node, hang):
     hang("/proc/sys/kernel/numa_balancing")
-    agent = inspector(node)
+    agent = make_inspector(node)
     before = threading.active_count()
     for _ in range(3):
         assert problems(agent.inspect()) == {("numa.balancing", "node"): "unknown"}
@@ -27,7 +27,7 @@ def test_a_device_whose_every_file_hangs_affects_only_its_own_findings(node, han
     folder = f"/sys/bus/pci/devices/{nic_address(3)}"
     for name in ("aer_dev_fatal", "config", "current_link_speed", "current_link_width"):
         hang(f"{folder}/{name}")
-    found = problems(inspector(node).inspect())
+    found = problems(make_inspector(node).inspect())
     assert found["pcie.width", nic_address(3)] == "unknown"
     assert set(found.values()) == {"unknown"}
     assert not any(nic_address(4) in key or "ionic_4" in key for key in found)
@@ -35,13 +35,13 @@ def test_a_device_whose_every_file_hangs_affects_only_its_own_findings(node, han
 
 def test_a_crashing_probe_affects_only_its_own_findings(node, monkeypatch):
     monkeypatch.setattr("preflight.checks.facts.probe_numa", lambda _: 1 / 0)
-    found = problems(inspector(node).inspect())
+    found = problems(make_inspector(node).inspect())
     assert set(found.values()) == {"unknown"}
     assert {check.partition(".")[0] for check, _ in found} == {"numa"}
 
 
 def test_a_command_that_hangs_is_killed_with_its_children_and_keeps_its_output():
-    output = Commands().run("test", ["sh", "-c", "sleep 600 & echo $!; wait"], timeout=0.5)
+    output = CommandRunner().run("test", ["sh", "-c", "sleep 600 & echo $!; wait"], timeout=0.5)
     assert output.hung
     child = int(output.stdout)
     wait_for(lambda: not psutil.pid_exists(child) or not survivors([psutil.Process(child)]), "it")
@@ -49,7 +49,7 @@ def test_a_command_that_hangs_is_killed_with_its_children_and_keeps_its_output()
 
 def test_a_command_is_not_started_again_while_its_child_is_unkillable(monkeypatch, tmp_path):
     """As `stat` on a dead NFS mount, or an SMI tool on a wedged driver."""
-    commands, starts = Commands(), tmp_path / "starts"
+    commands, starts = CommandRunner(), tmp_path / "starts"
     stuck = ["sh", "-c", f"echo $$ >> {starts}; exec sleep 600"]
     with monkeypatch.context() as unkillable:
         unkillable.setattr("os.killpg", lambda *_: None)

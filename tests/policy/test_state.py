@@ -4,9 +4,9 @@ import pytest
 
 from preflight.model.settings import Settings
 from preflight.policy.drain_state import DrainState
-from preflight.policy.evidence import Evidence, absorb, force_release
+from preflight.policy.evidence import Evidence, apply_report, force_release
 from preflight.policy.problems import assess
-from preflight.policy.verdict import verdict_of
+from preflight.policy.verdict import build_verdict
 from tests.support.reports import busbw, finding, report
 
 SILENT_AFTER = 300
@@ -24,14 +24,14 @@ class Node:
         """Apply a report with these findings, and return the node's state."""
         self.now += 1
         sent = report(findings=findings, boot_id=boot, seq=seq, **fields)
-        self.evidence, _ = absorb(self.evidence, sent, self.now, SILENT_AFTER)
+        self.evidence, _ = apply_report(self.evidence, sent, self.now, SILENT_AFTER)
         return self.verdict.state
 
     @property
     def verdict(self):
         settings = Settings(silent_after=SILENT_AFTER)
         assessment = assess(self.evidence, [], None, self.now, settings)
-        verdict = verdict_of(assessment, DrainState(), self.now, settings)
+        verdict = build_verdict(assessment, DrainState(), self.now, settings)
         return verdict.at(self.now, self.evidence.heard_at, SILENT_AFTER)
 
 

@@ -16,14 +16,14 @@ from click.testing import CliRunner
 
 import preflight
 from preflight.checks.catalogue import CATALOGUE
-from preflight.importers.commands import Imported, Stragglers
+from preflight.importers.import_and_compare import Imported, Stragglers
 from preflight.model.benchmarks import BENCHMARKS
 from preflight.model.profile import Profile
 from preflight.model.settings import Settings
-from preflight.policy.modes import known_checks
+from preflight.policy.enforcement import known_checks
 from preflight_cli import main
 from preflight_cli.burn_in.outcome import Outcome
-from preflight_cli.doctor.notes import Diagnosis
+from preflight_cli.doctor.findings import Diagnosis
 from tests.support.processes import REPO
 from tests.support.reports import finding
 from tests.support.server import Server, database_url

@@ -12,20 +12,20 @@ from sqlalchemy import func, select
 from preflight import Report, check_node
 from preflight.model.profile import Profile
 from preflight.model.settings import Settings
-from preflight.model.units import moment
+from preflight.model.units import to_datetime
 from preflight.scheduler.factory import agent_scheduler_for
 from preflight.simulate.fabric import node_names
 from preflight.simulate.node import make_node
-from preflight_agent.central_profile import CentralProfile
-from preflight_agent.local_decider import LocalDecider
-from preflight_agent.own_drain import OwnDrain
-from preflight_agent.pending_gpu_test import Cause, Held
-from preflight_agent.server_client import Client
-from preflight_agent.spool import Spool, Worth
-from preflight_agent.state_file import Memo
+from preflight_agent.loop.liveness import PendingTest, PendingTestsState
+from preflight_agent.reporting.central_profile import CentralProfile
+from preflight_agent.reporting.client import Client
+from preflight_agent.reporting.local_backend import LocalBackend
+from preflight_agent.reporting.node_drain import NodeDrain
+from preflight_agent.reporting.spool import Priority, Spool
+from preflight_agent.state_file import StateFile
 from preflight_server.store.backup import back_up, restore
 from preflight_server.store.tables import metadata
-from tests.support.draining import Gated
+from tests.support.draining import DrainingCluster
 from tests.support.fabric_runs import run_json
 from tests.support.postgres import Postgres, program
 from tests.support.processes import REPO, preflight, run, wait_for
@@ -49,7 +49,7 @@ def record(target, scratch):
     node = make_node(scratch / "node", gpus=2, nics=2)
     healthy = check_node(root=node.root)
     record_files(target, node)
-    with Gated(scratch, len(NODES), simulated=True, silent_after=3600) as gated:
+    with DrainingCluster(scratch, len(NODES), simulated=True, silent_after=3600) as gated:
         live_a_little(gated, healthy)
     with Server(scratch, now=gated.now, profiles=target / "profiles.toml") as server:
         operate(server)
@@ -91,7 +91,7 @@ def live_a_little(gated, healthy):
             gpu["serial"] = f"5a17{name}{slot}"
         own["inventory"]["software"]["rocm"] = "6.3.3" if name == "n008" else "6.4.1"
         for event in ("start", "end"):  # the second is stored as a difference
-            job = {"job": "7", "event": event, "time": moment(gated.now), "user": "zoë"}
+            job = {"job": "7", "event": event, "time": to_datetime(gated.now), "user": "zoë"}
             gated.post(name, **own, jobs=[job], boot_id="first")
     for _ in range(2):
         for number, name in enumerate(NODES):
@@ -122,7 +122,7 @@ def operate(server):
     def across_leaves(first, second):
         return 0.4 if (first < "n105") != (second < "n105") else 1
 
-    until = moment(server.fleet.clock() + 86400).isoformat()
+    until = to_datetime(server.fleet.clock() + 86400).isoformat()
     send("POST", "nodes/n005/block", by="an operator", reason="a new cable")
     send("POST", "nodes/n006/silence", owner="an operator", until=until, check="gpu.*")
     send("POST", "fabric-runs", **run_json(slow=["n007:ib1"], id=RUN_ID, simulated=True))
@@ -144,17 +144,19 @@ def record_agent(folder, server, token):
     settings = Settings(state_dir=folder, server=server.url, token=token, mode="enforce")
     report = Report.model_validate_json((folder.parent / "report.json").read_bytes())
     folder.mkdir()
-    Spool(folder / "spool", 1).put(report, Worth.NEWS)
-    held = Held(boot_id=report.boot_id, causes={"0000:05:00.0": Cause(why="was reset")})
-    Memo(folder, "hold.json", Held()).save(held)
+    Spool(folder / "spool", 1).put(report, Priority.NEWS)
+    held = PendingTestsState(
+        boot_id=report.boot_id, causes={"0000:05:00.0": PendingTest(why="was reset")}
+    )
+    StateFile(folder, "hold.json", PendingTestsState()).save(held)
     with closing(Client.of(settings)) as client:
         CentralProfile(client, folder, Profile()).confirm("n001", use=lambda profile: None)
     scontrol = idle_slurm(Path(server.database.name).parent)["PREFLIGHT_SCONTROL"]
-    decider = LocalDecider(
+    decider = LocalBackend(
         settings.model_copy(update={"debounce": 0}),
-        OwnDrain(agent_scheduler_for(Settings(scontrol=str(scontrol)))),
+        NodeDrain(agent_scheduler_for(Settings(scontrol=str(scontrol)))),
     )
-    decider.tend(report, decider.send(report))
+    decider.sync_drain(report, decider.send(report))
 
 
 def record_database(target, scratch, now, token):

@@ -7,16 +7,16 @@ import shutil
 import pytest
 
 from preflight import Report, __version__, check_node
-from preflight.checks.profiles.loading import load_profile, parse_profile, read_groups
+from preflight.checks.profiles.loading import load_profile, parse_profile, read_profile_groups
 from preflight.model.profile import Profile
 from preflight.model.settings import Settings
 from preflight.model.toml_files import read_toml
 from preflight.scheduler.factory import agent_scheduler_for
-from preflight_agent.central_profile import CentralProfile
-from preflight_agent.local_decider import LocalDecider
-from preflight_agent.own_drain import OwnDrain
-from preflight_agent.pending_gpu_test import Hold
-from preflight_agent.spool import Spool
+from preflight_agent.loop.liveness import PendingTests
+from preflight_agent.reporting.central_profile import CentralProfile
+from preflight_agent.reporting.local_backend import LocalBackend
+from preflight_agent.reporting.node_drain import NodeDrain
+from preflight_agent.reporting.spool import Spool
 from preflight_agent.switches import why_off, why_paused
 from preflight_cli.settings import load_settings
 from preflight_server.store.backup import restore
@@ -176,7 +176,7 @@ def test_profiles(release):
     then, profile = read_toml(release / "profile.toml"), load_profile(release / "profile.toml")
     assert then["gpu"]["count"] == 2
     assert holds(then, profile)
-    group, *_ = read_groups(release / "profiles.toml")
+    group, *_ = read_profile_groups(release / "profiles.toml")
     assert parse_profile(group.profile, "the group") == profile
 
 
@@ -205,10 +205,10 @@ def test_an_agents_state_folder(release, caplog):
     spool = Spool(folder / "spool", 1)
     (spooled,) = map(spool.read, spool.waiting())
     assert holds(json.loads((release / "report.json").read_text()), spooled)
-    assert Hold(folder).reason == "GPU 0000:05:00.0 was reset"
+    assert PendingTests(folder).reason == "GPU 0000:05:00.0 was reset"
     assert CentralProfile(None, folder, Profile()).profile.gpu.count == 2
-    alone = LocalDecider(
-        Settings(state_dir=folder), OwnDrain(agent_scheduler_for(Settings(scontrol="false")))
+    alone = LocalBackend(
+        Settings(state_dir=folder), NodeDrain(agent_scheduler_for(Settings(scontrol="false")))
     )
     assert alone.send(report(spooled.node, machine_id=spooled.machine_id)).state == "blocked"
     assert caplog.records == []

@@ -10,11 +10,12 @@ from preflight.model import hostlist
 from preflight.model.errors import PreflightError
 from preflight.model.questions.acceptance import Acceptance
 from preflight.model.units import GIB
-from preflight_cli.atomic_files import write_whole
+from preflight_cli.atomic_files import write_atomically
 from preflight_cli.commands.report import report as command
 from preflight_dashboard.acceptance_csv import COLUMNS
-from preflight_dashboard.acceptance_html import as_html
+from preflight_dashboard.acceptance_html import render_html
 from preflight_server.features import acceptance
+from preflight_server.ingest.reports import ingest_report
 from tests.support.browser import chromium
 from tests.support.fabric_runs import run_json
 from tests.support.messages import in_order, mentions, numbers
@@ -39,7 +40,7 @@ def bench(server, nodes, busbw=320, speed=600, level="sustained", size=8 * GIB, 
     inventory = {"gpus": [{"pci": gpu, "model": "MI300X", "serial": f"S{gpu}"} for gpu in GPUS]}
     fields = {"inventory": inventory, "findings": [finding("pass")]} | changes
     for name in hostlist.expand(nodes):
-        server.fleet.ingest(report(name, measurements=runs, **fields))
+        ingest_report(server.fleet, report(name, measurements=runs, **fields))
 
 
 def fabric(server, nodes, **fields):
@@ -48,7 +49,7 @@ def fabric(server, nodes, **fields):
 
 
 def evaluate(server, nodes, **params):
-    server.judge()
+    server.analyse()
     return Acceptance.model_validate(server.get("acceptance", nodes=nodes, **params))
 
 
@@ -137,7 +138,7 @@ def test_no_real_node_passes_against_simulated_peers(site):
     bench(site, "n1", size=GIB)
     answer = evaluate(site, "n1")
     assert_outcome(outcomes(answer)["n1"], "incomplete", "untested allreduce.busbw: peers")
-    assert mentions(as_html(evaluate(site, "n1,madeup1")).decode(), "1 node", "not sign")
+    assert mentions(render_html(evaluate(site, "n1,madeup1")).decode(), "1 node", "not sign")
     answer = evaluate(site, "n2")
     assert (answer.verdict, answer.basis.simulated) == ("passed", False)
 
@@ -191,7 +192,7 @@ def test_evidence_ages_while_the_server_is_down_and_nodes_fall_silent(site):
     assert evaluate(site, "n1", max_age=40 * DAY).verdict == "passed"
     site.run_for(int(site.fleet.settings.silent_after) + 60)
     outcome = outcomes(evaluate(site, "n1", max_age=40 * DAY))["n1"]
-    assert_outcome(outcome, "incomplete", "untested agent: silent")
+    assert_outcome(outcome, "incomplete", "untested agent: not reporting")
 
 
 @ON_ONE_DATABASE
@@ -236,12 +237,12 @@ def test_the_command_exits_by_the_verdict_and_replaces_nothing_unasked(site, tmp
         given = [*arguments, "--server", site.url, "-o", str(tmp_path / "lot.html")]
         return CliRunner().invoke(command, given, standalone_mode=False)
 
-    site.judge()
+    site.analyse()
     assert run("n[1-4]").return_value == 0
     passed = (tmp_path / "lot.html").read_bytes()
     assert mentions(str(run("n[1-5]").exception), "lot.html", "--force")
     with pytest.raises(PreflightError, match="--force"):  # as if it had appeared meanwhile
-        write_whole(tmp_path / "lot.html", b"", may_replace=False)
+        write_atomically(tmp_path / "lot.html", b"", may_replace=False)
     assert (tmp_path / "lot.html").read_bytes() == passed
     forced = run("n[1-5]", "--force", "--json")
     assert forced.return_value == 1
@@ -254,7 +255,7 @@ def test_the_command_exits_by_the_verdict_and_replaces_nothing_unasked(site, tmp
 @pytest.mark.slow
 @ON_ONE_DATABASE
 def test_the_report_opens_offline_and_loads_nothing(site, tmp_path):
-    site.judge()
+    site.analyse()
     path, asked = tmp_path / "report.html", []
     path.write_bytes(site.client().get("/acceptance?nodes=n[1-4]&download=html").content)
     with chromium() as browser, browser.new_context(offline=True) as context:

@@ -8,17 +8,18 @@ import pytest
 from sqlalchemy import Engine, event, func, select, update
 
 from preflight import Measurement
-from preflight.analysis.stragglers.offline import NodeRun, judge_runs
+from preflight.analysis.stragglers.offline import NodeRun, evaluate_runs
 from preflight.model.settings import Settings
-from preflight_server.features.admission import admission_of
-from preflight_server.features.comparisons import judgement_of
+from preflight_server.features.admission import decide_admission
+from preflight_server.features.comparisons import load_straggler_analysis
 from preflight_server.features.nodes import node_names
 from preflight_server.ingest.fleet import Fleet
+from preflight_server.ingest.reports import ingest_report
 from preflight_server.store import tables, uptime
 from preflight_server.store.cohorts import cache, members, results
 from preflight_server.store.database import open_database
-from preflight_server.tasks import analysis
-from preflight_server.tasks.analysis import Analyst
+from preflight_server.tasks import cohort_analysis
+from preflight_server.tasks.cohort_analysis import CohortAnalyser
 from tests.support.reports import busbw, finding, report
 
 
@@ -28,13 +29,13 @@ class Site(Fleet):
     def __init__(self, database):
         ticks = itertools.count()
         super().__init__(database, Settings(), lambda: 1_800_000_000 + next(ticks) / 1000)
-        self.judge = Analyst(self).judge
+        self.analyse = CohortAnalyser(self).analyse
         with database.write() as connection:
             uptime.resume(connection, self.clock())
 
     def run(self, **values):
         for name, value in values.items():
-            self.ingest(report(name, measurements=[busbw(value)]))
+            ingest_report(self, report(name, measurements=[busbw(value)]))
 
     def retire(self, name):
         with self.database.write() as connection:
@@ -42,7 +43,7 @@ class Site(Fleet):
             members.retire(connection, name)
 
     def slow(self):
-        return {each.node: each.confirmed for each in judgement_of(self).stragglers}
+        return {each.node: each.confirmed for each in load_straggler_analysis(self).stragglers}
 
     def count(self, table):
         with self.database.read() as connection:
@@ -75,22 +76,22 @@ def statements():
 
 def before_saving(monkeypatch, interruption):
     """Call `interruption` once, between the next analysis and the saving of its results."""
-    save = Analyst._save
+    save = CohortAnalyser._save
 
     def interrupted(self, updates):
-        monkeypatch.setattr(Analyst, "_save", save)
+        monkeypatch.setattr(CohortAnalyser, "_save", save)
         interruption()
         save(self, updates)
 
-    monkeypatch.setattr(Analyst, "_save", interrupted)
+    monkeypatch.setattr(CohortAnalyser, "_save", interrupted)
 
 
 def test_a_slow_node_is_blocked_by_the_analysis_and_not_by_ingest(site):
     site.run(slow=150)
     site.run(slow=150)
-    assert admission_of(site, ["slow"], admit_unknown=False).admit
-    site.judge()
-    assert not admission_of(site, ["slow"], admit_unknown=False).admit
+    assert decide_admission(site, ["slow"], admit_unknown=False).admit
+    site.analyse()
+    assert not decide_admission(site, ["slow"], admit_unknown=False).admit
 
 
 def test_recording_takes_as_many_statements_for_88_measurements_as_for_one(site):
@@ -98,7 +99,7 @@ def test_recording_takes_as_many_statements_for_88_measurements_as_for_one(site)
         sent = report("n9", **fields)
         news = {each.metric for each in sent.measurements}
         with site.database.write() as connection, statements() as seen:
-            members.record(connection, sent, news, None, 1)
+            members.add_report(connection, sent, news, None, 1)
         return len(seen)
 
     many = [busbw(1, metric=f"m{m}", component=f"gpu{g}") for m in range(11) for g in range(8)]
@@ -108,12 +109,12 @@ def test_recording_takes_as_many_statements_for_88_measurements_as_for_one(site)
 
 def test_an_analysis_reads_only_changed_members_and_does_not_rewrite_suspects(site, monkeypatch):
     site.run(slow=150)
-    site.judge()
-    read, from_text = [], cache.from_text
-    monkeypatch.setattr(cache, "from_text", lambda t: read.append(t[:2]) or from_text(t))
+    site.analyse()
+    read, from_text = [], cache.decode_member
+    monkeypatch.setattr(cache, "decode_member", lambda t: read.append(t[:2]) or from_text(t))
     site.run(n2=301.001)
     with statements() as seen:
-        site.judge()
+        site.analyse()
     assert read == ["n2"]
     assert [each.split()[:2] for each in seen if "SELECT" not in each] == [["UPDATE", "cohorts"]]
 
@@ -137,12 +138,12 @@ def test_cached_fresh_and_offline_analyses_agree_as_nodes_join_change_and_leave(
             sent = [busbw(v, component=f"gpu{n}") for n, v in enumerate(values)][
                 : rng.randint(3, 4)
             ]
-            site.ingest(report(name, measurements=sent))
+            ingest_report(site, report(name, measurements=sent))
             runs.append(NodeRun(name, [Measurement(**each) for each in sent]))
-        rng.choice([site.judge, site.judge, Analyst(site).judge])()
+        rng.choice([site.analyse, site.analyse, CohortAnalyser(site).analyse])()
         stored, offline = (
             {(each.node, each.reason) for each in judgement.stragglers}
-            for judgement in (judgement_of(site), judge_runs(runs))
+            for judgement in (load_straggler_analysis(site), evaluate_runs(runs))
         )
         assert stored == offline
         found |= stored
@@ -150,13 +151,13 @@ def test_cached_fresh_and_offline_analyses_agree_as_nodes_join_change_and_leave(
 
 
 def test_an_emptied_cohort_is_deleted_and_not_confused_with_its_recreation(site):
-    site.judge()
+    site.analyse()
     for name in node_names(site):
         site.retire(name)
     assert site.count(tables.cohorts) == 0
     site.run(a=100, b=100, c=100, d=100, e=100, f=100)
-    site.judge()
-    (comparison,) = judgement_of(site).comparisons
+    site.analyse()
+    (comparison,) = load_straggler_analysis(site).comparisons
     assert (comparison.nodes, comparison.typical, site.slow()) == (6, 100, {})
 
 
@@ -171,29 +172,29 @@ def test_a_node_released_during_the_analysis_does_not_become_a_suspect(
 
     site.run(slow=150)
     before_saving(monkeypatch, release)
-    site.judge()
+    site.analyse()
     assert site.slow() == {}
 
 
 def test_an_older_analysis_does_not_overwrite_a_newer_one(site, monkeypatch):
     def overtake():
         site.run(a=150, b=150, c=150, d=150, e=150, f=150, g=150)
-        Analyst(site).judge()
+        CohortAnalyser(site).analyse()
 
     site.run(slow=150)
     before_saving(monkeypatch, overtake)
-    site.judge()
-    assert (len(site.slow()), judgement_of(site).comparisons[0].nodes) == (8, 13)
+    site.analyse()
+    assert (len(site.slow()), load_straggler_analysis(site).comparisons[0].nodes) == (8, 13)
 
 
 def test_a_cohort_is_analysed_again_if_an_older_result_was_saved_first(site, monkeypatch):
-    other = Analyst(site)
+    other = CohortAnalyser(site)
     with site.database.read() as connection:
-        wanted = results.stale(connection)
+        wanted = results.find_stale(connection)
     older = other._analyse_cohorts(wanted)
     site.run(slow=150)
     before_saving(monkeypatch, lambda: other._save(older))
-    site.judge()
+    site.analyse()
     assert site.slow() == {"slow": False}
 
 
@@ -203,22 +204,22 @@ def test_a_half_saved_result_is_finished_by_the_next_analysis(site, monkeypatch)
 
     site.run(a=150, b=150)
     monkeypatch.setattr(results, "NODES_PER_STEP", 1)
-    monkeypatch.setattr(analysis, "WRITE_SECONDS", -1)
-    monkeypatch.setattr(analysis, "sleep", crash)
+    monkeypatch.setattr(cohort_analysis, "WRITE_SECONDS", -1)
+    monkeypatch.setattr(cohort_analysis, "sleep", crash)
     with pytest.raises(SystemExit):
-        site.judge()
+        site.analyse()
     monkeypatch.undo()
     assert site.slow() == {"a": False}
-    Analyst(site).judge()
+    CohortAnalyser(site).analyse()
     assert site.slow() == {"a": False, "b": False}
 
 
 def test_a_cohort_that_cannot_be_read_does_not_stop_the_others(site, caplog):
-    site.ingest(report("odd", measurements=[busbw(1, metric="other")]))
+    ingest_report(site, report("odd", measurements=[busbw(1, metric="other")]))
     with site.database.write() as connection:
         connection.execute(update(tables.members).filter_by(node="odd").values(body="damaged"))
     site.run(slow=150)
-    site.judge()
+    site.analyse()
     assert site.slow() == {"slow": False}
     assert any(each.exc_info for each in caplog.records if each.name.startswith("preflight"))
 
@@ -227,19 +228,19 @@ def test_a_cohort_that_cannot_be_read_does_not_stop_the_others(site, caplog):
 def test_a_node_cannot_exceed_its_storage_limits_or_evict_its_own_suspect(site):
     def parts():
         with site.database.read() as connection:
-            return results.results_of(connection, ["slow"])["slow"]
+            return results.load_latest_results(connection, ["slow"])["slow"]
 
     site.run(slow=150)
-    site.judge()
+    site.analyse()
     for batch in range(2):
         sent = [busbw(1, metric=f"m{batch}.{n}") for n in range(members.MAX_COHORTS)]
-        site.ingest(report("slow", measurements=sent))
+        ingest_report(site, report("slow", measurements=sent))
     assert site.count(tables.cohorts) == members.MAX_COHORTS
     assert {each.metric[:2] for each in parts()} == {"m1", "al"}
     for batch in range(3):
         sent = [busbw(1, metric="m", component=f"{batch}.{n}") for n in range(2000)]
-        site.ingest(report("slow", measurements=sent))
-    site.judge()
+        ingest_report(site, report("slow", measurements=sent))
+    site.analyse()
     assert (len(parts()), site.count(tables.cohorts)) == (members.MAX_PARTS, 2)
     assert site.slow() == {"slow": False}
 
@@ -247,9 +248,9 @@ def test_a_node_cannot_exceed_its_storage_limits_or_evict_its_own_suspect(site):
 def test_one_node_with_invented_parts_is_not_enough_peers_to_clear_a_straggler(site):
     site.run(slow=150)
     site.run(slow=150)
-    site.judge()
-    site.ingest(report("slow", measurements=[busbw(150, engine="other")]))
+    site.analyse()
+    ingest_report(site, report("slow", measurements=[busbw(150, engine="other")]))
     invented = [busbw(150, engine="other", component=str(n)) for n in range(8)]
-    site.ingest(report("liar", measurements=invented))
-    site.judge()
+    ingest_report(site, report("liar", measurements=invented))
+    site.analyse()
     assert site.slow() == {"slow": True}

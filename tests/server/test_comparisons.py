@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from preflight_server.ingest.reports import ingest_report
 from preflight_server.store import nodes
 from tests.support.processes import preflight, wait_for
 from tests.support.reports import busbw, finding, report
@@ -62,7 +63,7 @@ def test_an_imported_log_is_history_and_changes_no_state(server):
 
 def test_the_server_analyses_a_report_in_the_background(server):
     for name, value in {"n1": 300, "n2": 301, "n3": 299, "n4": 200}.items():
-        server.fleet.ingest(report(name, measurements=[busbw(value)]))
+        ingest_report(server.fleet, report(name, measurements=[busbw(value)]))
     wait_for(lambda: server.state("n4") == "degraded", "the judgement")
 
 
@@ -91,7 +92,7 @@ def test_drift_reads_one_inventory_of_each_configuration_and_follows_every_chang
         server.post(f"n{index}", inventory=inventory() | own_nics)
     server.post("bare")
     with server.database.read() as connection:
-        ((members, _),) = nodes.by_configuration(connection)
+        ((members, _),) = nodes.group_by_configuration(connection)
     assert (sorted(members), drifted()) == (["n1", "n2", "n3", "n4", "n5"], [])
     for name in ("n1", "n2"):
         server.post(name, inventory=inventory(amdgpu="6.14"))

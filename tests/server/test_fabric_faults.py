@@ -3,7 +3,7 @@
 import pytest
 
 from preflight.model import hostlist
-from preflight.simulate.fabric import MadeUpFabric, node_names
+from preflight.simulate.fabric import SimulatedFabric, node_names
 from tests.support.fabric_runs import run_json
 from tests.support.messages import mentions
 from tests.support.processes import preflight
@@ -53,7 +53,7 @@ def test_a_slow_rail_blocks_its_node_with_the_message_of_the_verdict(server):
 
 def test_a_short_clean_run_clears_a_repair_on_a_noisy_fabric(server):
     def sweep(**faults):
-        fabric = MadeUpFabric(node_names(32), ("ib0", "ib1"), spread=0.03, **faults)
+        fabric = SimulatedFabric(node_names(32), ("ib0", "ib1"), spread=0.03, **faults)
         return post(server, fabric.run().model_dump(mode="json"))
 
     assert sweep(losses={("n003", "ib1"): 0.5, "n020": 1})["blocked"] == "n[003,020]"

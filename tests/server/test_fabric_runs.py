@@ -44,15 +44,15 @@ def test_a_repeat_gets_the_same_answer_and_does_not_undo_a_release(server):
 
 
 def test_others_may_write_while_a_run_is_attributed_even_the_same_run(server, monkeypatch):
-    run, attribute, codes = run_json(), fabric_runs.verdict_of, []
+    run, attribute, codes = run_json(), fabric_runs.build_verdict, []
 
     def post_again_meanwhile(*arguments):
-        monkeypatch.setattr(fabric_runs, "verdict_of", attribute)
+        monkeypatch.setattr(fabric_runs, "build_verdict", attribute)
         codes.append(server.client(token).post(RUNS, json=run).status_code)
         return attribute(*arguments)
 
     token = server.token("tester")
-    monkeypatch.setattr(fabric_runs, "verdict_of", post_again_meanwhile)
+    monkeypatch.setattr(fabric_runs, "build_verdict", post_again_meanwhile)
     codes.append(server.operator.post(RUNS, json=run).status_code)
     assert codes == [201, 200]
 

@@ -10,7 +10,7 @@ from preflight_server.draining.reconciler import Reconciler
 from preflight_server.ingest.fleet import Fleet
 from preflight_server.store.database import open_database
 from preflight_server.tasks.leadership import Leadership
-from tests.support.draining import Gated
+from tests.support.draining import DrainingCluster
 from tests.support.processes import wait_for
 from tests.support.reports import finding
 from tests.support.server import Server
@@ -65,7 +65,7 @@ def test_a_process_stops_answering_while_another_leads_with_other_settings(start
 
 
 def test_a_leader_that_was_replaced_sends_slurm_no_order(tmp_path):
-    with Gated(tmp_path, debounce=0) as site:
+    with DrainingCluster(tmp_path, debounce=0) as site:
         site.post("n002", "fail")
         answers = iter([True, False])  # it is replaced between deciding and acting
         Reconciler(site.fleet, site.slurm, lambda: next(answers)).reconcile()

@@ -13,7 +13,7 @@ from preflight_server.http import middleware, report_queue
 from preflight_server.ingest.reports import Ingested, ReusedIdError, _apply, ingest_reports
 from preflight_server.store import jobs, nodes
 from preflight_server.store.database import UnavailableError
-from preflight_server.store.reports import Draft
+from preflight_server.store.reports import PreparedReport
 from preflight_server.store.tokens import revoke_token, token_digest
 from tests.support.messages import numbers
 from tests.support.reports import busbw, finding, report, report_json
@@ -35,7 +35,7 @@ def submit_together(server, *reports):
         submissions = (queue.submit(each.to_json().encode(), token, bool) for each in reports)
         return await asyncio.gather(*submissions, return_exceptions=True)
 
-    queue = report_queue.Intake(server.fleet)
+    queue = report_queue.ReportQueue(server.fleet)
     try:
         return asyncio.run(together())
     finally:
@@ -155,7 +155,10 @@ def test_a_busy_server_rejects_backlog_reports_first(server, monkeypatch):
 
 def test_many_reports_take_no_more_statements_than_one(server):
     def statements(count):
-        drafts = [Draft.of(report(f"n{n}", findings=[finding("pass")])) for n in range(count)]
+        drafts = [
+            PreparedReport.from_report(report(f"n{n}", findings=[finding("pass")]))
+            for n in range(count)
+        ]
         with server.database.write() as connection:
             run = []
             event.listen(connection, "before_execute", lambda *what: run.append(str(what[1])))
@@ -171,7 +174,7 @@ def test_a_database_outage_gives_503_and_not_a_client_error(tmp_path, monkeypatc
     def fail(*_):
         raise UnavailableError("the database is busy")
 
-    monkeypatch.setattr(jobs, "told_of", fail)
+    monkeypatch.setattr(jobs, "load_events", fail)
     monkeypatch.setattr(nodes, "all_names", fail)
     with Server(tmp_path, anyone_may_read=True) as server:
         assert server.client().get(path).status_code == 503

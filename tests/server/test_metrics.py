@@ -6,8 +6,9 @@ from prometheus_client.parser import text_string_to_metric_families
 from preflight.model.settings import Settings
 from preflight_server.features.monitoring import FleetGauges
 from preflight_server.ingest.fleet import Fleet
+from preflight_server.ingest.reports import ingest_report
 from preflight_server.store.database import open_database
-from preflight_server.tasks.analysis import Analyst
+from preflight_server.tasks.cohort_analysis import CohortAnalyser
 from tests.support.processes import wait_for
 from tests.support.reports import busbw, finding, report
 
@@ -48,7 +49,7 @@ def test_requests_are_counted_by_route_template_whatever_the_path(server, monkey
     server.operator.get("/static/made/up")
     server.operator.request("PURGE", "/api/v1/nodes/n1")
     server.client().get("/api/v1/nodes")
-    monkeypatch.setattr("preflight_server.features.comparisons.drift_of", lambda _: 1 / 0)
+    monkeypatch.setattr("preflight_server.features.comparisons.load_drift", lambda _: 1 / 0)
     assert server.client(server.token("reader")).get("/api/v1/drift").status_code == 500
 
     def counted():
@@ -74,8 +75,8 @@ def test_analysis_lags_only_while_the_same_benchmarks_wait(db):
         gauges, lags = FleetGauges(fleet), []
         for is_analysed in (False, False, False, True):
             if is_analysed:
-                Analyst(fleet).judge()
-            fleet.ingest(report(measurements=[busbw(300)]))
+                CohortAnalyser(fleet).analyse()
+            ingest_report(fleet, report(measurements=[busbw(300)]))
             lags += values(gauges.collect(), "analysis_lag_seconds").values()
             now += 60
     assert lags == [0, 60, 120, 0]

@@ -6,10 +6,12 @@ from sqlalchemy import event, func, select, update
 from preflight.model.overrides import Block, Silence
 from preflight.model.questions.offenders import OffenderQuestion
 from preflight.model.settings import Settings
-from preflight.model.units import moment
+from preflight.model.units import to_datetime
 from preflight_server.features.offenders import rank_offenders
 from preflight_server.ingest.fleet import Fleet
-from preflight_server.ingest.operator_actions import Operator
+from preflight_server.ingest.operator_actions import OperatorActions
+from preflight_server.ingest.reports import ingest_report, ingest_report_in
+from preflight_server.ingest.status_updates import update_due_statuses
 from preflight_server.store import audit, faults, tables
 from preflight_server.store.database import open_database
 from preflight_server.tasks.retention import prune
@@ -41,21 +43,21 @@ class Site:
         if gpus is not None:
             listed = [{"pci": address, "serial": serial} for address, serial in gpus.items()]
             fields["inventory"] = {"gpus": listed}
-        self.fleet.ingest(report(node, findings=findings or [finding("pass")], **fields))
+        ingest_report(self.fleet, report(node, findings=findings or [finding("pass")], **fields))
 
     def fail_once(self, node, *parts, **fields):
         for status in ("fail", "pass"):
             self.send(node, *(finding(status, "gpu.ecc", p) for p in parts), after=HOUR, **fields)
 
     def operator(self, node):
-        return Operator(self.fleet, node, "ada")
+        return OperatorActions(self.fleet, node, "ada")
 
     def read(self, query, *arguments):
         with self.database.read() as connection:
             return query(connection, *arguments)
 
     def spans(self, node):
-        found = self.read(faults.of_nodes, [node], 0)
+        found = self.read(faults.load_counted, [node], 0)
         return [(f.began_at - START, f.ended_at and f.ended_at - START) for f in found]
 
     def counts(self):
@@ -72,7 +74,7 @@ def site(db):
 
 
 def risks(site):
-    ranking, _ = site.read(faults.ranked, site.now)
+    ranking, _ = site.read(faults.rank_offenders, site.now)
     return {entry.node: entry.risk for entry in ranking if entry.faults}
 
 
@@ -98,7 +100,7 @@ def test_blocks_pending_tests_missing_reports_and_boots_are_not_faults(site):
     site.send("booted", boot_id="a", seq=2, uptime=80)
     site.send("imported", finding("fail"), imported=True)
     site.wait(DAY)
-    site.fleet.review_due()
+    update_due_statuses(site.fleet)
     assert site.counts() == {}
     assert "booted,held" in site.answer().basis.unseen[0]
 
@@ -113,7 +115,9 @@ def test_a_failure_that_outlasts_boots_is_one_fault(site):
 
 def test_silencing_withdraws_a_fault_until_the_silence_ends(site):
     site.send("n1", finding("fail"))
-    site.operator("n1").silence(Silence(check="rdma.*", owner="ada", until=moment(START + HOUR)))
+    site.operator("n1").silence(
+        Silence(check="rdma.*", owner="ada", until=to_datetime(START + HOUR))
+    )
     site.send("n1", finding("fail"))
     assert site.counts() == {}
     (unseen,) = site.answer().basis.unseen
@@ -136,17 +140,17 @@ def test_a_check_that_fails_on_many_nodes_at_once_counts_against_none(site):
 
 
 def test_exposure_is_the_time_in_which_a_fault_could_have_begun(site):
-    assert site.read(faults.exposure, None, site.now) == (0, 0, None)
+    assert site.read(faults.load_exposure, None, site.now) == (0, 0, None)
     for status, after in (("pass", 0), ("fail", 100), ("pass", 1000), ("pass", 20)):
         site.send("n1", finding(status), after=after)
     site.wait(DAY)
-    site.fleet.review_due()
+    update_due_statuses(site.fleet)
     site.send("n1")
     site.send("n1", after=3)
     site.send("n2")
     site.send("n2", after=7)
-    assert site.read(faults.exposure, ["n1"], site.now) == (1, 123, START)
-    assert site.read(faults.exposure, None, site.now) == (1, 130, START)
+    assert site.read(faults.load_exposure, ["n1"], site.now) == (1, 123, START)
+    assert site.read(faults.load_exposure, None, site.now) == (1, 130, START)
 
 
 def test_a_report_that_changes_nothing_touches_no_record(site):
@@ -158,7 +162,7 @@ def test_a_report_that_changes_nothing_touches_no_record(site):
         for node, status in (("well", "pass"), ("ill", "fail")):
             inventory = {"gpus": [{"pci": GPU, "serial": f"{node}-0001"}]}
             again = report(node, findings=[finding(status)], inventory=inventory)
-            site.fleet.take_in_one(connection, again)
+            ingest_report_in(site.fleet, connection, again)
     assert statements
     assert [
         s for s in statements if any(f" {t}" in s for t in ("faults", "watches", "stays"))
@@ -176,7 +180,7 @@ def test_faults_leave_with_a_part_and_arrive_with_it(site):
     answer = site.answer()
     assert mentions(answer.offenders[0].reasons[-1], 1, BAD, "replaced")
     assert mentions(answer.basis.unseen[-1], "a,", "serial")
-    entry = site.read(audit.page, "a", 1, None).audit[0]
+    entry = site.read(audit.load_page, "a", 1, None).audit[0]
     assert entry.kind == "part"
     assert in_order(entry.message, GPU, SPARE, BAD)
 
@@ -213,7 +217,7 @@ def test_placeholder_serials_and_duplicate_node_names_move_no_faults(site):
     for seq in (2, 3):
         site.send("twin", gpus={GPU: THIRD}, machine_id="2", boot_id="2", seq=seq, after=1)
         site.send("twin", gpus={GPU: BAD}, machine_id="1", boot_id="1", seq=seq, after=1)
-    kinds = [entry.kind for entry in site.read(audit.page, None, 99, None).audit]
+    kinds = [entry.kind for entry in site.read(audit.load_page, None, 99, None).audit]
     assert kinds.count("part") == 1  # before the first machine reported again
     site.send("twin", gpus={GPU: BAD}, machine_id="1", boot_id="1", seq=4, after=HOUR)
     assert site.counts() == {"a": 1, "twin": 1}
@@ -221,7 +225,7 @@ def test_placeholder_serials_and_duplicate_node_names_move_no_faults(site):
 
 def test_what_has_ended_is_kept_for_a_year(site):
     def rows(connection):
-        kept = tables.faults, tables.watches, tables.stays
+        kept = tables.faults, tables.exposure_periods, tables.part_periods
         return [connection.scalar(select(func.count()).select_from(table)) for table in kept]
 
     site.fail_once("a", GPU, gpus={GPU: BAD})

@@ -6,10 +6,10 @@ import jsonschema_rs
 import pytest
 
 from preflight_server.app import feature_routers
-from preflight_server.http.openapi import examples_in
+from preflight_server.http.openapi import collect_examples
 from tests.support.server import Server
 
-EXAMPLES = examples_in(feature_routers())
+EXAMPLES = collect_examples(feature_routers())
 
 
 @pytest.fixture(scope="module")

@@ -9,8 +9,9 @@ import pytest
 
 from preflight import PreflightError
 from preflight_cli.settings import load_settings
+from preflight_server.ingest.status_updates import update_due_statuses
 from preflight_server.tasks.webhook import Webhook
-from tests.support.draining import Gated, why_not
+from tests.support.draining import DrainingCluster, why_not
 from tests.support.messages import in_order, mentions
 from tests.support.processes import preflight
 from tests.support.reports import busbw, finding, report_json
@@ -108,7 +109,7 @@ def test_a_misspelt_check_in_the_settings_is_an_error(monkeypatch):
 def test_ceasing_to_report_is_logged_as_a_change_of_state(server):
     server.post(findings=[finding("pass")])
     server.run_for(302)
-    server.fleet.review_due()
+    update_due_statuses(server.fleet)
     assert mentions(audit_log(server, node="n001")[-1][1], "healthy -> unknown", "5 min")
 
 
@@ -167,7 +168,9 @@ def test_the_webhook_gets_each_new_entry_once_even_after_an_outage(
     tmp_path, receiver, caplog, monkeypatch
 ):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    with Gated(tmp_path, webhook=f"http://127.0.0.1:{receiver.server_port}/s3cret") as site:
+    with DrainingCluster(
+        tmp_path, webhook=f"http://127.0.0.1:{receiver.server_port}/s3cret"
+    ) as site:
         webhook, receiver.status = Webhook(site.fleet), 500
         site.post("n002", findings=[finding("fail", message="<!channel>")])
         webhook.deliver()

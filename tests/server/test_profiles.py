@@ -3,14 +3,14 @@
 import pytest
 from sqlalchemy import event
 
-from preflight.checks.profiles.loading import parse_profile, read_groups
+from preflight.checks.profiles.loading import parse_profile, read_profile_groups
 from preflight.model.errors import PreflightError
 from preflight.model.settings import Settings
 from preflight_server.app import create_app
 from preflight_server.ingest.fleet import Fleet
 from preflight_server.store import audit, profiles
 from preflight_server.store.database import open_database
-from preflight_server.store.profiles import Directory
+from preflight_server.store.profiles import ProfileCache
 from preflight_server.tasks.site_files import ProfilePublisher
 from tests.support.messages import in_order
 from tests.support.processes import preflight, wait_for
@@ -36,7 +36,7 @@ def file(tmp_path):
 
 
 def test_a_group_overrides_the_common_values_and_other_nodes_get_only_those(file):
-    big, rest = read_groups(file)
+    big, rest = read_profile_groups(file)
     assert big.nodes == ["n001", "n002", "n003", "n004", "gpu7"]
     assert big.profile == {
         "host": {"mounts": ["/data"], "cpus": 64},
@@ -45,7 +45,7 @@ def test_a_group_overrides_the_common_values_and_other_nodes_get_only_those(file
     }
     assert (rest.name, rest.nodes, rest.profile["host"]["mounts"]) == (None, None, ["/home"])
     file.write_text(f'# a comment\n[groups.cpu]\nnodes = "*"\n{SITE.replace("gpu7", "gpu8")}')
-    cpu, same = read_groups(file)
+    cpu, same = read_profile_groups(file)
     assert (cpu.nodes, cpu.profile, same.digest) == (None, rest.profile, big.digest)
 
 
@@ -71,7 +71,7 @@ def test_a_group_overrides_the_common_values_and_other_nodes_get_only_those(file
 def test_a_mistake_is_named_with_its_file_its_key_and_the_fix(file, text, complaint):
     file.write_text(text)
     with pytest.raises(PreflightError, match=f"^{file}: .*{complaint}"):
-        read_groups(file)
+        read_profile_groups(file)
 
 
 @pytest.mark.slow
@@ -79,7 +79,7 @@ def test_a_learnt_group_can_be_added_to_the_file_as_it_is(node, file):
     file.write_text("[groups.cpu]\nnodes = 'c1'\n")
     learnt = preflight("profile", "learn", "--root", node.root, "--group", "mi300x").stdout
     file.write_text(file.read_text() + learnt)
-    group = read_groups(file)[1]
+    group = read_profile_groups(file)[1]
     profile = parse_profile(group.profile, "")
     assert (group.name, group.nodes, profile.gpu.count) == ("mi300x", ["n001"], 8)
     assert profile.software
@@ -115,12 +115,14 @@ def settle(publisher):
 
 def served(database, node="n001"):
     with database.read() as connection:
-        return Directory().profile_for(connection, node)
+        return ProfileCache().profile_for(connection, node)
 
 
 def audited(database):
     with database.read() as connection:
-        return [(e.kind, e.message) for e in audit.page(connection, None, 100, None).audit[::-1]]
+        return [
+            (e.kind, e.message) for e in audit.load_page(connection, None, 100, None).audit[::-1]
+        ]
 
 
 def test_a_broken_edit_keeps_the_last_good_one_and_every_change_is_audited_once(database, file):
@@ -151,7 +153,7 @@ def test_a_broken_edit_keeps_the_last_good_one_and_every_change_is_audited_once(
 def test_receipts_cost_no_query_between_refreshes(database, file, monkeypatch):
     monkeypatch.setattr(profiles, "REFRESH_SECONDS", 3600)
     ProfilePublisher(database, file, lambda: 0)
-    directory, queries = Directory(), []
+    directory, queries = ProfileCache(), []
     with database.read() as connection:
         big = directory.digest_for(connection, "n001")
         event.listen(connection, "before_cursor_execute", lambda *_: queries.append(1))

@@ -8,9 +8,9 @@ from fastapi import FastAPI
 from pydantic import Field, model_validator
 
 import preflight_dashboard
-from preflight.model.questions.question import HostList, names_in
-from preflight.model.report import Record
-from preflight_server.http.errors import install_refusals
+from preflight.model.questions.common import HostList, expand_host_list
+from preflight.model.record import Record
+from preflight_server.http.errors import install_error_handlers
 from preflight_server.http.routing import FeatureRouter, Tag
 from preflight_server.http.serving import listen, serving
 
@@ -38,9 +38,9 @@ def client():
 
     @router.question("/echo")
     def echo(question: Question) -> Answer:
-        return Answer(names=names_in(question.nodes), least=question.least)
+        return Answer(names=expand_host_list(question.nodes), least=question.least)
 
-    install_refusals(app)
+    install_error_handlers(app)
     app.include_router(router)
     with (
         serving(app, listen("127.0.0.1", 0)) as address,

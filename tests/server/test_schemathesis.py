@@ -89,7 +89,7 @@ def test_generated_requests_get_responses_that_match_the_schema(server, session)
         fuzz(operation, GenerationMode.POSITIVE)
         if operation.body or operation.query or operation.path_parameters:
             fuzz(operation, GenerationMode.NEGATIVE)
-    server.judge()  # what was stored must not break the work that follows a request
+    server.analyse()  # what was stored must not break the work that follows a request
 
     print(f"{statuses.total()} requests: {dict(sorted(statuses.items()))}")
     assert {200, 201, 422} <= statuses.keys()

@@ -8,10 +8,11 @@ from preflight.model import hostlist
 from preflight.model.overrides import Block
 from preflight.model.questions.selection import Requirements, SelectionQuestion
 from preflight.scheduler.slurm.node import SlurmNode
-from preflight_server.features.admission import admission_of
+from preflight_server.features.admission import decide_admission
 from preflight_server.features.selection import select_nodes, select_replacements
+from preflight_server.ingest.reports import ingest_report
 from preflight_server.store import topology
-from tests.support.draining import IDLE, Gated
+from tests.support.draining import IDLE, DrainingCluster
 from tests.support.messages import in_order, mentions, numbers
 from tests.support.reports import busbw, finding, report
 
@@ -21,11 +22,11 @@ ANY = Requirements()
 @pytest.fixture
 def site(tmp_path):
     """Twelve healthy nodes, four to a leaf."""
-    with Gated(tmp_path, size=0) as site:
+    with DrainingCluster(tmp_path, size=0) as site:
         site.names = hostlist.expand("n[01-12]")
         for name in site.names:
             site.slurm.state[name] = SlurmNode(name, IDLE)
-            site.fleet.ingest(report(name, findings=[finding("pass")]))
+            ingest_report(site.fleet, report(name, findings=[finding("pass")]))
         leaves = {name: [f"leaf{i // 4}", "spine"] for i, name in enumerate(site.names)}
         with site.database.write() as connection:
             topology.save_file(connection, leaves)
@@ -34,7 +35,9 @@ def site(tmp_path):
 
 def measure(site, nodes, gbs, inventory=None, **fields):
     for name in hostlist.expand(nodes):
-        site.fleet.ingest(report(name, measurements=[busbw(gbs, **fields)], inventory=inventory))
+        ingest_report(
+            site.fleet, report(name, measurements=[busbw(gbs, **fields)], inventory=inventory)
+        )
 
 
 def pick(site, count, nodes=None, **requirements):
@@ -141,7 +144,7 @@ def test_evidence_ages_while_the_server_is_down(site):
     assert pick(site, 1, max_age=3600, min_busbw=1).available == 2
     basis = pick(site, 6).basis
     assert (basis.newest - basis.oldest).days == 7
-    answer = admission_of(site.fleet, ["n02", "n12"], False, Requirements(max_age=86400))
+    answer = decide_admission(site.fleet, ["n02", "n12"], False, Requirements(max_age=86400))
     (old,), (never,) = (each.reasons for each in answer.nodes.values())
     assert in_order(old, "max_age:", "7 d", "24 h")
     assert mentions(never, "max_age:", "never")
@@ -183,5 +186,5 @@ def test_the_selection_and_admission_routes_apply_requirements(server):
 
 
 def test_a_plain_admission_reads_no_benchmarks(server, monkeypatch):
-    monkeypatch.delattr(server.fleet, "paces")
+    monkeypatch.delattr(server.fleet, "relative_speeds")
     assert server.get("admission", nodes="ghost")["exclude"] == "ghost"

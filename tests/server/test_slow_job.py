@@ -7,9 +7,10 @@ import pytest
 from click.testing import CliRunner
 
 from preflight.model.errors import PreflightError
-from preflight.model.units import moment
+from preflight.model.units import to_datetime
 from preflight_cli.commands.job import job as command
 from preflight_server.features import slow_job
+from preflight_server.ingest.reports import ingest_report
 from tests.support.messages import mentions, numbers
 from tests.support.reports import finding, report, report_json
 from tests.support.site import write_script
@@ -19,7 +20,7 @@ PASSING = finding("pass", "gpu.temperature")
 
 
 def now(server):
-    return moment(server.fleet.clock()).isoformat()
+    return to_datetime(server.fleet.clock()).isoformat()
 
 
 def send_job_event(server, event, job="7", nodes=NODES, **fields):
@@ -110,7 +111,7 @@ def test_bad_input_is_named_and_recent_jobs_are_paged(server, monkeypatch):
 
 @pytest.mark.parametrize("simulated", [True, False])
 def test_slurm_is_not_asked_about_a_simulated_fleets_job(server, tmp_path, monkeypatch, simulated):
-    server.fleet.ingest(report("n001", simulated=simulated))
+    ingest_report(server.fleet, report("n001", simulated=simulated))
     write_script(tmp_path / "scontrol", "echo was asked >&2; exit 1")
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setenv("PREFLIGHT_TOKEN", server.token("reader"))
@@ -140,7 +141,7 @@ def test_the_command_asks_slurm_about_a_job_that_no_hook_reported(server, tmp_pa
     done = ask("5_2", "--json")
     found = json.loads(done.stdout)
     assert (done.return_value, found["job"]["id"], found["exclude"]) == (1, "12", "n002")
-    given = "--start", moment(start).isoformat(), "--nodes"
+    given = "--start", to_datetime(start).isoformat(), "--nodes"
     assert "--exclude=n002\n" in ask("4", *given, "n[001-003]").stdout
     assert ask("4", *given, "n001").return_value == 0
     for words, cause in (

@@ -12,17 +12,17 @@ def is_bug(finding):
     return bool(re.search(r"\bbug\b|\w+(Error|Exception)\(", finding.message))
 
 
-def inspector(node, **profile):
+def make_inspector(node, **profile):
     """Return an inspector of the node. Each keyword argument is a table of its profile."""
     return Inspector(node.root, parse_profile(profile, "the test's profile"))
 
 
 def inspect(node, **profile):
     """Check the node once. Each keyword argument is a table of its profile."""
-    return inspector(node, **profile).inspect()
+    return make_inspector(node, **profile).inspect()
 
 
-def wait(inspector, seconds):
+def advance_time(inspector, seconds):
     """Pretend that time has passed, by making the inspector's earlier check runs older."""
     inspector.earlier = [
         replace(facts, sequence=facts.sequence - int(seconds * 1e6)) for facts in inspector.earlier
@@ -43,7 +43,7 @@ def statuses(report, check):
     return {finding.status.value for finding in report.findings if finding.check == check}
 
 
-def only(report, check, component=None):
+def only_finding(report, check, component=None):
     """Return the finding of a check, or of one component of it. There must be exactly one."""
     (finding,) = (
         finding

@@ -13,7 +13,7 @@ import httpx
 
 from preflight.simulate.node import make_node
 from preflight_agent.hooks.client import ask_agent
-from preflight_server.draining.transaction import BUDGET
+from preflight_server.draining.decisions import BUDGET_KEY
 from preflight_server.store.database import open_database
 from preflight_server.store.tables import metadata
 from preflight_server.store.tokens import create_token
@@ -96,11 +96,11 @@ class Machine:
 class Cluster:
     """Slurm, a server on the head node, and an agent on each compute node."""
 
-    def __init__(self, folder, processes, hosts, is_made_up):
+    def __init__(self, folder, processes, hosts, is_simulated):
         self.folder, self.processes = folder, processes
         self.head, *nodes = (Machine(folder, host) for host in hosts)
         self.nodes = {node.name: node for node in nodes}
-        for node in nodes if is_made_up else ():
+        for node in nodes if is_simulated else ():
             node.hardware = make_node(node.folder / "root", node.name)
         self.slurm = Slurm(folder, self.head.host)
         self.url, self.database = f"http://{self.head.host.address}:8420", folder / "server.db"
@@ -144,7 +144,7 @@ class Cluster:
             for table in reversed(metadata.sorted_tables):
                 if table.name not in ("tokens", "uptime", "notes"):
                     database.execute(f"DELETE FROM {table.name}")
-            database.execute("DELETE FROM notes WHERE name = ?", [BUDGET])
+            database.execute("DELETE FROM notes WHERE name = ?", [BUDGET_KEY])
         if drained := self.slurm.drained():
             self.slurm.update_node(",".join(drained), "State=RESUME")
         for node in self.nodes.values():
@@ -257,13 +257,13 @@ def _is_running(started):
 
 
 @contextlib.contextmanager
-def gated_cluster(folder, is_made_up=True):
+def gated_cluster(folder, is_simulated=True):
     """Start four nodes, each with a slurmd and an agent on a simulated MI300X or this host."""
     require_slurm()
     with contextlib.ExitStack() as stack:
         hosts = stack.enter_context(private_network(["head", *ALL]))
-        processes = stack.enter_context(Processes(folder / "logs", are_urgent=is_made_up))
-        cluster = Cluster(folder, processes, hosts, is_made_up)
+        processes = stack.enter_context(Processes(folder / "logs", are_urgent=is_simulated))
+        cluster = Cluster(folder, processes, hosts, is_simulated)
         _install_hooks(folder)
         cluster.slurm.start(processes, hosts[1:], f"Include {folder}/preflight.conf\n")
         yield cluster

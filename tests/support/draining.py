@@ -2,22 +2,23 @@
 
 from contextlib import ExitStack
 
-from preflight.model.api import LeaveRequest
+from preflight.model.api import DrainPermissionRequest
 from preflight.model.settings import Settings
 from preflight.policy.drain_state import DrainState
 from preflight.scheduler.protocol import SchedulerError
 from preflight.scheduler.slurm.node import SlurmNode
 from preflight.scheduler.slurm.scheduler import to_scheduler_node
 from preflight.simulate.fabric import node_names
-from preflight_server.draining.overview import drain_page
-from preflight_server.draining.permission import decide_for_agent
+from preflight_server.draining.decisions import decide_drain_request
+from preflight_server.draining.overview import load_drain_page
 from preflight_server.draining.reconciler import Reconciler
 from preflight_server.features.nodes import node_detail
 from preflight_server.ingest.fleet import Fleet
-from preflight_server.ingest.node_status import update_due_statuses, update_missing_statuses
-from preflight_server.ingest.operator_actions import Operator
+from preflight_server.ingest.operator_actions import OperatorActions
+from preflight_server.ingest.reports import ingest_report
+from preflight_server.ingest.status_updates import update_due_statuses, update_missing_statuses
 from preflight_server.store import audit, tables, uptime
-from preflight_server.tasks.analysis import Analyst
+from preflight_server.tasks.cohort_analysis import CohortAnalyser
 from tests.support.reports import busbw, finding, report
 from tests.support.server import open_test_database
 
@@ -68,7 +69,7 @@ class MemorySlurm:
         return {name: node.reason for name, node in self.state.items() if node.reason}
 
 
-class Gated(ExitStack):
+class DrainingCluster(ExitStack):
     """A fleet in enforce mode, whose nodes have each sent one passing report."""
 
     def __init__(self, folder, size=4, simulated=False, **settings):
@@ -84,23 +85,25 @@ class Gated(ExitStack):
         usual = {"mode": "enforce", "slurm": True, "silent_after": 1e7, "scontrol": "/bin/false"}
         self.fleet = Fleet(self.database, Settings(**usual | settings), lambda: self.now)
         update_missing_statuses(self.fleet)
-        self._analyst = Analyst(self.fleet)
+        self._analyser = CohortAnalyser(self.fleet)
         self._reconciler = Reconciler(self.fleet, self.slurm)
 
     def post(self, name, *statuses, **fields):
         """Send one report for each status of one port, and return the last receipt."""
         for status in statuses:
             findings = [finding(status), finding("pass", "host.memory", "node")]
-            receipt, _ = self.fleet.ingest(report(name, findings=findings, **fields))
+            receipt, _ = ingest_report(self.fleet, report(name, findings=findings, **fields))
         if not statuses:
-            receipt, _ = self.fleet.ingest(report(name, **fields))
-        self._analyst.judge()
+            receipt, _ = ingest_report(self.fleet, report(name, **fields))
+        self._analyser.analyse()
         return receipt
 
     def ask_permission(self, name, status="fail", **fields):
         """Ask for drain permission, as the prolog of job 7."""
-        request = LeaveRequest(report=report(name, findings=[finding(status)], **fields), job="7")
-        return decide_for_agent(self.fleet, request)
+        request = DrainPermissionRequest(
+            report=report(name, findings=[finding(status)], **fields), job="7"
+        )
+        return decide_drain_request(self.fleet, request)
 
     def wait(self, seconds=31):
         """Let time pass, run the background tasks twice, and return Slurm's drain reasons."""
@@ -115,11 +118,11 @@ class Gated(ExitStack):
         return self.slurm.reasons
 
     def operator(self, name):
-        return Operator(self.fleet, name, "ada")
+        return OperatorActions(self.fleet, name, "ada")
 
     @property
     def page(self):
-        return drain_page(self.fleet, "", 1000)
+        return load_drain_page(self.fleet, "", 1000)
 
     def note(self, name):
         drain = node_detail(self.fleet, name).drain
@@ -127,7 +130,7 @@ class Gated(ExitStack):
 
     def audit(self, kind):
         with self.database.read() as connection:
-            entries = audit.page(connection, None, 10_000, None).audit[::-1]
+            entries = audit.load_page(connection, None, 10_000, None).audit[::-1]
         return [(entry.node, entry.message) for entry in entries if entry.kind == kind]
 
 

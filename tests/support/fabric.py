@@ -32,7 +32,7 @@ def on_simulated_node(node):
 
 
 @contextlib.contextmanager
-def fabric_of(count, leaves=1):
+def rail_network(count, leaves=1):
     """Yield a head node, and nodes n001 and up with two rate-limited rails besides eth0."""
     require("tc", root=True)
     names = [f"n{number:03}" for number in range(1, count + 1)]
@@ -45,7 +45,7 @@ def fabric_of(count, leaves=1):
         yield head, hosts
 
 
-class Job:
+class FabricJob:
     """Ranks that are started by hand, with the variables that torchrun would set."""
 
     def __init__(self, processes, count, leader="127.0.0.1"):
@@ -70,17 +70,19 @@ class Job:
         self.ranks[rank] = started
         return started
 
-    def wait(self, but=(), timeout=150):
+    def wait(self, except_ranks=(), timeout=150):
         """Return the exit code, which all ranks must share, once all their processes have ended."""
         try:
             codes = {
-                task.process.wait(timeout) for rank, task in self.ranks.items() if rank not in but
+                task.process.wait(timeout)
+                for rank, task in self.ranks.items()
+                if rank not in except_ranks
             }
         except (psutil.TimeoutExpired, subprocess.TimeoutExpired):
             codes = set()
         print("".join(f"{task.output}{self.printed(rank)}" for rank, task in self.ranks.items()))
         assert len(codes) == 1, f"exit codes {codes}"
-        for rank in but:
+        for rank in except_ranks:
             with contextlib.suppress(psutil.NoSuchProcess):
                 self.ranks[rank].process.kill()
         wait_for(lambda: not self.processes(), "every worker to end", timeout=10)

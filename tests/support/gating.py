@@ -5,12 +5,12 @@ from contextlib import ExitStack
 
 import pytest
 
-from preflight.checks.gpu.kfd import KFD
-from preflight.checks.pcie.bus_probe import DEVICES
+from preflight.checks.gpu.kfd_probe import KFD
+from preflight.checks.pcie.bus_probe import PCI_DEVICES
 from preflight.model.units import GIB, MIB
 from preflight.simulate.gpus import add_gpu_process
 from preflight.simulate.node import gpu_address
-from preflight_agent.hooks.gate import Gate
+from preflight_agent.hook_handler import Gate
 from preflight_agent.loop.jobs import Job
 from preflight_agent.service import open_agent
 from preflight_cli.settings import load_settings
@@ -105,12 +105,12 @@ class Rig(ExitStack):
 
 @pytest.fixture
 def rig(node, tmp_path, monkeypatch):
-    monkeypatch.setattr("preflight_agent.own_drain.HOOK_SECONDS", 0)
-    monkeypatch.setattr("preflight_agent.hooks.gate.RECHECK_PAUSE_SECONDS", 0.01)
+    monkeypatch.setattr("preflight_agent.reporting.node_drain.HOOK_SECONDS", 0)
+    monkeypatch.setattr("preflight_agent.hook_handler.RECHECK_PAUSE_SECONDS", 0.01)
     monkeypatch.setattr(
-        "preflight_agent.hooks.gate.PERMISSION_SECONDS", 20
+        "preflight_agent.hook_handler.PERMISSION_SECONDS", 20
     )  # a busy test machine is slow
-    monkeypatch.setattr("preflight_agent.hooks.gate.RECHECK_SECONDS", 20)
+    monkeypatch.setattr("preflight_agent.hook_handler.RECHECK_SECONDS", 20)
     monkeypatch.setattr("preflight_agent.loop.jobs.SCHEDULER_SECONDS", 20)
     monkeypatch.setattr("psutil.process_iter", lambda _: [])  # this machine may run a slurmd
     with Rig(node, tmp_path) as made:
@@ -119,7 +119,7 @@ def rig(node, tmp_path, monkeypatch):
 
 def leak(node, slot, gib=100):
     """Leave VRAM in use with no owner, or with 0 free it again."""
-    node.write(f"{DEVICES}/{gpu_address(slot)}", {"mem_info_vram_used": gib * GIB + 283 * MIB})
+    node.write(f"{PCI_DEVICES}/{gpu_address(slot)}", {"mem_info_vram_used": gib * GIB + 283 * MIB})
 
 
 def add_stray(node, slot, size=100 * GIB):

@@ -5,9 +5,9 @@ import subprocess
 
 import pytest
 
-from preflight.machine import Memory
-from preflight.machine.root import FolderMachine
-from tests.support.checking import inspector
+from preflight.machine import ProbeState
+from preflight.machine.root_folder import FolderMachine
+from tests.support.checking import make_inspector
 
 
 def compile_library(path, source):
@@ -30,4 +30,4 @@ class WithRealLibraries(FolderMachine):
 
 def inspect_with_libraries(node):
     """Run the GPU and XGMI checks on a simulated node, through the real bindings."""
-    return inspector(node).inspect(["gpu", "xgmi"], WithRealLibraries(node.root, Memory()))
+    return make_inspector(node).inspect(["gpu", "xgmi"], WithRealLibraries(node.root, ProbeState()))

@@ -67,7 +67,7 @@ class Hook:
         )
 
     @contextlib.contextmanager
-    def agent_saying(self, answer):
+    def agent_replying(self, answer):
         """Serve the agent's socket. `answer` is a line, or a function that writes to a file."""
         asked = []
 

@@ -5,7 +5,7 @@ import random
 from dataclasses import dataclass
 
 from preflight_server.features.nodes import node_detail
-from tests.support.draining import Gated
+from tests.support.draining import DrainingCluster
 from tests.support.reports import finding
 
 TFLOPS = 650
@@ -94,7 +94,7 @@ class Node:
         return {"inventory": inventory} | order | fields
 
 
-class Site(Gated):
+class Site(DrainingCluster):
     """A cluster of matching nodes, which have passed their checks and `runs` benchmarks."""
 
     def __init__(self, folder, size=12, spread=0.006, runs=3, gpus=8, seed=0, **settings):

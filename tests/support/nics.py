@@ -2,7 +2,7 @@
 
 from preflight.checks.base import Node
 from preflight.simulate.nics import Pollara, interface_name, set_nicctl
-from tests.support.checking import inspector
+from tests.support.checking import make_inspector
 
 AREAS = ("rdma", "ainic")
 RAILS = [f"ionic_{index}" for index in range(8)]
@@ -11,12 +11,12 @@ ZERO_GID = ":".join(["0000"] * 8)
 
 def inspect(node, **profile):
     """Return a report of the network checks, under a profile with these sections."""
-    return inspector(node, **profile).inspect(AREAS)
+    return make_inspector(node, **profile).inspect(AREAS)
 
 
-def seen_by_checks(node):
+def node_for_checks(node):
     """Return the `Node` that the network checks receive."""
-    checker = inspector(node)
+    checker = make_inspector(node)
     checker.inspect(AREAS)
     return Node(checker.facts, checker.profile)
 
@@ -31,12 +31,12 @@ def set_interface(node, slot, **files):
     node.write(f"/sys/class/net/{interface_name(slot)}", files)
 
 
-def set_site(node, **variables):
+def set_site_nccl(node, **variables):
     """Set NCCL variables for the site, in /etc/rccl.conf."""
     node.write("/etc", {"rccl.conf": "\n".join(f"{k}={v}" for k, v in variables.items())})
 
 
-def set_user(node, **variables):
+def set_user_nccl(node, **variables):
     """Set NCCL variables for one user, in the environment."""
     node.answer("variables", variables)
 

@@ -16,7 +16,7 @@ from preflight_server.ingest.fleet import Fleet
 from preflight_server.store import uptime
 from preflight_server.store.database import open_database
 from preflight_server.store.tokens import create_token
-from preflight_server.tasks.analysis import Analyst
+from preflight_server.tasks.cohort_analysis import CohortAnalyser
 from tests.support.reports import report_json
 
 # Plain HTTP needs no certificates, and httpx would load all of the system's for each client.
@@ -54,7 +54,7 @@ class Server(ExitStack):
         self._now = now
         self.database = self.enter_context(open_test_database(folder))
         self.fleet = Fleet(self.database, Settings(**settings), clock=self._tick)
-        self._analyst = Analyst(self.fleet)
+        self._analyser = CohortAnalyser(self.fleet)
         app = add_dashboard(create_app(self.fleet, anyone_may_read=anyone_may_read))
         self.url = self.enter_context(serving(app, listen("127.0.0.1", 0)))
         self.operator = self.client(self.token("operator"))
@@ -91,13 +91,13 @@ class Server(ExitStack):
         response = self.operator.post("/api/v1/reports", json=report)
         assert response.status_code == 201, response.text
         if fields.get("measurements") or fields.get("checksums"):
-            self.judge()
+            self.analyse()
             response = self.operator.post("/api/v1/reports", json=report)
         return response.json()
 
-    def judge(self):
+    def analyse(self):
         """Analyse the cohorts now, rather than within the next second."""
-        self._analyst.judge()
+        self._analyser.analyse()
 
     def get(self, path, **params):
         response = self.operator.get(f"/api/v1/{path}", params=params)

@@ -98,6 +98,6 @@ class Site:
         return done.stdout.strip()
 
 
-def wait_until_heard(agent):
+def wait_for_first_receipt(agent):
     """Wait for an agent's first receipt, and return the node's state in it."""
     return agent.wait_for_output(FIRST_RECEIPT)[1]

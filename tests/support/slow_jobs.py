@@ -2,7 +2,7 @@
 
 from preflight.analysis.slow_job.diagnosis import diagnose
 from preflight.model.questions.slow_job import JobRun
-from preflight.simulate.jobs import SPAN
+from preflight.simulate.job_telemetry import SPAN
 
 JOB = JobRun(id="7", user=None, name=None, nodes="", node_count=0, start=0, end=None, run=1, runs=1)
 

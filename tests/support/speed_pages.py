@@ -5,6 +5,7 @@ import json
 import re
 
 from preflight.model.units import GIB, MIB
+from preflight_server.ingest.reports import ingest_report
 from tests.support.reports import report
 
 GPUS = [f"0000:{bus}5:00.0" for bus in range(8)]
@@ -25,7 +26,7 @@ def sweep(value):
 def post_results(server, node, *measurements, rocm="6.3", **fields):
     gpus = [{"pci": address, "model": "MI300X"} for address in GPUS]
     fields = {"inventory": {"gpus": gpus, "software": {"rocm": rocm}}} | fields
-    server.fleet.ingest(report(node, measurements=measurements, **fields))
+    ingest_report(server.fleet, report(node, measurements=measurements, **fields))
 
 
 def page_text(page):

@@ -13,5 +13,5 @@ def cluster(tmp_path_factory):
 @pytest.fixture(scope="module")
 def live_cluster(tmp_path_factory):
     """Four nodes that are all this machine, and so can run real benchmarks."""
-    with gated_cluster(tmp_path_factory.mktemp("cluster"), is_made_up=False) as started:
+    with gated_cluster(tmp_path_factory.mktemp("cluster"), is_simulated=False) as started:
         yield started

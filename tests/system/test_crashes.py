@@ -40,7 +40,7 @@ main()
 
 def ids_stored(db, node):
     with open_database(db) as database, database.read() as connection:
-        entries = reports.page(connection, node, 10**6, None).history
+        entries = reports.load_page(connection, node, 10**6, None).history
     return [entry.report.id.hex for entry in entries]
 
 

@@ -6,7 +6,7 @@ import signal
 
 import pytest
 
-from tests.support.fabric import MEGABITS, ON_RAILS, RAILS, Job, culprits, fabric_of
+from tests.support.fabric import MEGABITS, ON_RAILS, RAILS, FabricJob, culprits, rail_network
 from tests.support.messages import in_order, mentions
 from tests.support.processes import BIN, PREFLIGHT, REPO, Processes, preflight, require, run
 from tests.support.slurm import Job as SlurmJob
@@ -25,9 +25,11 @@ AS_NOBODY = (
 def test_a_clean_fabric_takes_two_rounds_and_needs_no_root_or_disk(processes):
     require("setpriv")
     nowhere = dict.fromkeys(["HOME", "TMPDIR", "PREFLIGHT_STATE_DIR"], "/proc/nowhere")
-    with fabric_of(8) as (_, hosts):
+    with rail_network(8) as (_, hosts):
         command = (*AS_NOBODY, PREFLIGHT)
-        job = Job.on_hosts(processes, hosts, *ON_RAILS, "--json", command=command, env=nowhere)
+        job = FabricJob.on_hosts(
+            processes, hosts, *ON_RAILS, "--json", command=command, env=nowhere
+        )
         assert job.wait() == 0
     verdict = job.verdict()
     assert (verdict["culprits"], verdict["inconclusive"]) == ([], [])
@@ -47,9 +49,9 @@ def test_a_clean_fabric_takes_two_rounds_and_needs_no_root_or_disk(processes):
 
 
 def test_a_link_at_half_speed_is_named_with_the_lists_to_paste(processes):
-    with fabric_of(8) as (_, hosts):
+    with rail_network(8) as (_, hosts):
         hosts[2].limit("rail1", MEGABITS // 2)
-        job = Job.on_hosts(processes, hosts, *ON_RAILS)
+        job = FabricJob.on_hosts(processes, hosts, *ON_RAILS)
         assert job.wait() == 1
     printed = job.printed()
     named = re.findall(r"^(Culprit|Suspect|Untested) (\w+)\b.*?\b(rail\d):", printed, re.M)
@@ -65,10 +67,10 @@ def test_a_throttled_uplink_is_blamed_on_the_switch_and_on_no_node(processes, tm
         "SwitchName=left Nodes=n[001-004]\nSwitchName=right Nodes=n[005-008]\n"
         "SwitchName=spine Switches=left,right\n"
     )
-    with fabric_of(8, leaves=2) as (head, hosts):
+    with rail_network(8, leaves=2) as (head, hosts):
         for end in ("up0-0", "up0-1"):
             head.limit(end, MEGABITS // 2)
-        job = Job.on_hosts(processes, hosts, *ON_RAILS, "--topology", topology, "--json")
+        job = FabricJob.on_hosts(processes, hosts, *ON_RAILS, "--topology", topology, "--json")
         assert job.wait() == 1
     verdict = job.verdict()
     (culprit,) = verdict["culprits"]
@@ -77,15 +79,17 @@ def test_a_throttled_uplink_is_blamed_on_the_switch_and_on_no_node(processes, tm
 
 
 def test_nodes_that_never_come_die_or_stop_are_named_and_the_odd_rest_are_tested(processes):
-    with fabric_of(6) as (_, hosts):
+    with rail_network(6) as (_, hosts):
         hosts[1].ip("link set rail0 down")
-        job = Job.on_hosts(processes, hosts, *ON_RAILS, "--timeout", 4, "--json", absent=["n005"])
+        job = FabricJob.on_hosts(
+            processes, hosts, *ON_RAILS, "--timeout", 4, "--json", absent=["n005"]
+        )
         job.ranks[0].wait_for_output("round 1")
         job.ranks[3].process.kill()
         job.ranks[5].process.send_signal(signal.SIGSTOP)
         job.ranks[0].process.wait(150)
         job.ranks[5].process.send_signal(signal.SIGCONT)
-        assert job.wait(but=[3]) == 1  # even from the one that wakes when all is over
+        assert job.wait(except_ranks=[3]) == 1  # even from the one that wakes when all is over
     verdict = job.verdict()
     assert (verdict["culprits"], verdict["inconclusive"]) == ([], [])
     why = verdict["why_untested"]
@@ -98,9 +102,11 @@ def test_nodes_that_never_come_die_or_stop_are_named_and_the_odd_rest_are_tested
 
 
 def test_a_link_that_is_up_but_carries_nothing_is_the_culprit(processes):
-    with fabric_of(4) as (head, hosts):
+    with rail_network(4) as (head, hosts):
         head.ip("link set rail0-n002 nomaster")
-        job = Job.on_hosts(processes, hosts, *ON_RAILS, "--timeout", 3, "--rounds", 4, "--json")
+        job = FabricJob.on_hosts(
+            processes, hosts, *ON_RAILS, "--timeout", 3, "--rounds", 4, "--json"
+        )
         assert job.wait() == 1
     verdict = job.verdict()
     assert (culprits(verdict), verdict["untested"]) == ([("rail", "n002", "rail0")], [])
@@ -109,7 +115,7 @@ def test_a_link_that_is_up_but_carries_nothing_is_the_culprit(processes):
 
 def test_a_sweep_under_slurm_names_the_slow_link_and_blocks_its_node(tmp_path):
     require_slurm()
-    with fabric_of(8) as (head, hosts), Processes(tmp_path / "logs") as processes:
+    with rail_network(8) as (head, hosts), Processes(tmp_path / "logs") as processes:
         hosts[4].limit(RAILS[0], MEGABITS // 2)
         slurm, database = Slurm(tmp_path, head), {"PREFLIGHT_DB": f"sqlite:///{tmp_path}/db"}
         slurm.start(processes, hosts)
@@ -137,7 +143,7 @@ def test_a_sweep_under_slurm_names_the_slow_link_and_blocks_its_node(tmp_path):
 
 def test_under_srun_extra_tasks_leave_and_the_next_node_leads_if_the_first_never_comes(tmp_path):
     require_slurm()
-    with fabric_of(3) as (head, hosts), Processes(tmp_path / "logs") as processes:
+    with rail_network(3) as (head, hosts), Processes(tmp_path / "logs") as processes:
         slurm = Slurm(tmp_path, head)
         slurm.start(processes, hosts)
         srun = "srun", "--nodes=3", "--ntasks=6", "--overcommit", "--kill-on-bad-exit=1"

@@ -10,7 +10,13 @@ import pytest
 
 from tests.support.network import must, require_namespaces
 from tests.support.processes import LISTENING, REPO, require, run
-from tests.support.site import divert_syslog, idle_slurm, install_hook, quoted, wait_until_heard
+from tests.support.site import (
+    divert_syslog,
+    idle_slurm,
+    install_hook,
+    quoted,
+    wait_for_first_receipt,
+)
 from tests.support.up import FIGURE, dashboard_of, get, start_up
 
 PIP_SECONDS = 600
@@ -58,7 +64,7 @@ def test_a_folder_of_wheels_makes_a_read_only_image_that_works_with_no_network(
     token = must(*inside, preflight, "token", "create", "--role", "operator", env=env).strip()
     env["PREFLIGHT_TOKEN"] = token
     agent = processes.start("agent", *inside, preflight, "agent", "--root", node.root, env=env)
-    assert wait_until_heard(agent) == "healthy"
+    assert wait_for_first_receipt(agent) == "healthy"
     for hook in ("prolog", "epilog", "prolog-slurmctld"):
         job = {"PATH": f"{syslog.parent}:{os.environ['PATH']}", "SLURM_JOB_NODELIST": "n001"}
         done = run(*inside, bin_folder / f"preflight-{hook}", env=env | job | {"SLURM_JOB_ID": 1})

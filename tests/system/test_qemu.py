@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from preflight.model.report import Report
-from tests.support.checking import only, problems
+from tests.support.checking import only_finding, problems
 from tests.support.processes import Processes, preflight
 from tests.support.qemu import NICS, ROOT_PORTS, Guest
 
@@ -18,13 +18,13 @@ from preflight.bench import perftest
 from preflight.checks.base import Node
 from preflight.checks.facts import gather_facts
 from preflight.machine import open_machine
-from preflight.checks.rdma.software_probe import try_devices
+from preflight.checks.rdma.software_probe import probe_nic_firmware
 from preflight.model.profile import Profile
 from preflight.checks.reporting import make_report
 
 perftest.MESSAGE_BYTES = 16384  # an emulated NIC takes too long over larger ones
 facts = gather_facts(open_machine(None))
-assert try_devices(open_machine(None), ["rxe0"]) == {"rxe0": None}
+assert probe_nic_firmware(open_machine(None), ["rxe0"]) == {"rxe0": None}
 outcome = perftest.measure_loopback(Node(facts, Profile()), 4, 120, Event())
 print(make_report(facts, None, outcome.findings, outcome.measurements).to_json())
 END
@@ -81,9 +81,9 @@ def test_a_healthy_guest_has_no_failure_even_if_root_forges_one_in_the_log(seen)
     assert [numa.id for numa in seen.healthy.inventory.numa_nodes] == [0, 1]
     for name, address in NICS.items():
         for rdma in ("link", "rate", "mtu", "gid", "flaps", "errors"):
-            assert only(seen.healthy, f"rdma.{rdma}", name).status.value == "pass"
+            assert only_finding(seen.healthy, f"rdma.{rdma}", name).status.value == "pass"
         for pcie in ("width", "speed", "aer"):
-            assert only(seen.healthy, f"pcie.{pcie}", address).status.value == "pass"
+            assert only_finding(seen.healthy, f"pcie.{pcie}", address).status.value == "pass"
     assert {f.status.value for f in seen.healthy.findings if f.area == "kernel"} == {"pass"}
 
 
@@ -92,13 +92,13 @@ def test_perftest_measures_each_rail_in_loopback(seen):
     assert [each.component for each in seen.measured.measurements] == list(NICS)
     for each in seen.measured.measurements:
         assert (each.metric, each.params["memory"]) == ("rdma.write_bw", "host")
-        assert only(seen.measured, "bench.rdma", each.component).status.value == "pass"
+        assert only_finding(seen.measured, "bench.rdma", each.component).status.value == "pass"
 
 
 def test_a_downed_link_fails_that_port_alone(seen):
     failed = [key for key, status in problems(seen.link_down).items() if status == "fail"]
     assert failed == [("rdma.link", "rxe1")]
-    assert "Polling" in only(seen.link_down, "rdma.link", "rxe1").message
+    assert "Polling" in only_finding(seen.link_down, "rdma.link", "rxe1").message
 
 
 def test_a_non_fatal_pcie_error_warns(seen):
@@ -108,8 +108,8 @@ def test_a_non_fatal_pcie_error_warns(seen):
 
 
 def test_a_fatal_error_at_a_root_port_fails_the_nic_below_it(seen):
-    counted = only(seen.errors, "pcie.aer", NICS["rxe0"])
-    logged = only(seen.errors, "kernel.pcie", ROOT_PORTS["rxe0"])
+    counted = only_finding(seen.errors, "pcie.aer", NICS["rxe0"])
+    logged = only_finding(seen.errors, "kernel.pcie", ROOT_PORTS["rxe0"])
     assert counted.status.value == logged.status.value == "fail"
     assert ROOT_PORTS["rxe0"] in counted.message
     assert counted.event

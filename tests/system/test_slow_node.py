@@ -7,7 +7,7 @@ import pytest
 from tests.support.cgroup import cpu_quota
 from tests.support.messages import mentions
 from tests.support.processes import wait_for
-from tests.support.site import Site, idle_slurm, quoted, wait_until_heard, write_script
+from tests.support.site import Site, idle_slurm, quoted, wait_for_first_receipt, write_script
 
 PEERS = ["n001", "n002", "n004"]
 SLOW = "n003"
@@ -59,7 +59,7 @@ def test_a_slowed_node_is_degraded_after_one_run_and_refused_after_a_second(proc
         for name in [*PEERS, SLOW]
     }
     for node in nodes.values():
-        wait_until_heard(node.agent)
+        wait_for_first_receipt(node.agent)
 
     for node in nodes.values():
         node.benchmark()

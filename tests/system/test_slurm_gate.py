@@ -12,7 +12,7 @@ import time
 import pytest
 
 from preflight.model.units import GIB, MIB
-from preflight.simulate.gpus import answer_as
+from preflight.simulate.gpus import set_library_output
 from preflight.simulate.node import gpu_address
 from tests.support.cluster import ALL
 from tests.support.disks import small_disk
@@ -160,7 +160,7 @@ def test_a_fault_during_a_job_puts_its_node_first_above_one_already_degraded(clu
             return len(cluster.get("jobs", job=job.id)["jobs"]) == 4
 
         wait_for(lambda: job.fields["JobState"] == "RUNNING" and have_all_told(), "its starts")
-        answer_as(new.hardware, "amdsmi", {gpu_address(2): {"slowdowns": {"PROCHOT": 30}}})
+        set_library_output(new.hardware, "amdsmi", {gpu_address(2): {"slowdowns": {"PROCHOT": 30}}})
         new.check_now()
         wait_for(lambda: cluster.states()["n003"] == "degraded", "the throttling to be known")
 
@@ -172,7 +172,7 @@ def test_a_fault_during_a_job_puts_its_node_first_above_one_already_degraded(clu
         assert job.fields["JobState"] == "RUNNING"
     finally:
         old.hardware.write(gpu, {"hwmon/hwmon0/power1_cap": 750_000_000})
-        answer_as(new.hardware, "amdsmi")
+        set_library_output(new.hardware, "amdsmi")
 
 
 @pytest.mark.slow

@@ -12,10 +12,12 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 from sqlalchemy import func, insert, select, update
 
-from preflight.model.report import Finding, clip
+from preflight.model.record import clip
+from preflight.model.report import Finding
 from preflight.model.settings import Settings
 from preflight.scheduler.slurm.node import parse_nodes
 from preflight_server.ingest.fleet import Fleet
+from preflight_server.ingest.reports import ingest_report
 from preflight_server.store import audit, part_history, tables
 from preflight_server.store.database import open_database
 from preflight_server.tasks import webhook
@@ -44,7 +46,7 @@ def log(fleet, *messages, kind="drained"):
 
 def audit_entries(fleet):
     with fleet.database.read() as connection:
-        return audit.page(connection, None, 10_000, None).audit[::-1]
+        return audit.load_page(connection, None, 10_000, None).audit[::-1]
 
 
 # The webhook
@@ -177,20 +179,20 @@ def count(fleet, table):
 def test_ever_changing_serial_numbers_fill_no_table(fleet):
     for turn in range(6):
         nics = [{"name": f"nic{n}", "serial": f"SN{turn}-{n:05}"} for n in range(200)]
-        fleet.ingest(report(findings=[finding("pass")], inventory={"nics": nics}))
+        ingest_report(fleet, report(findings=[finding("pass")], inventory={"nics": nics}))
     assert count(fleet, tables.audit) <= audit.MAX_PER_HOUR + 1
-    assert count(fleet, tables.stays) == 200 + part_history.MAX_ENDED
+    assert count(fleet, tables.part_periods) == 200 + part_history.MAX_ENDED_PERIODS
 
 
 def test_a_flapping_node_has_only_its_own_entries_dropped_for_an_hour(fleet):
     for status in ("pass", "fail") * audit.MAX_PER_HOUR:
-        fleet.ingest(report("n000", findings=[finding(status)]))
+        ingest_report(fleet, report("n000", findings=[finding(status)]))
     assert len(audit_entries(fleet)) == audit.MAX_PER_HOUR
-    fleet.ingest(report("n001", findings=[finding("fail")]))
+    ingest_report(fleet, report("n001", findings=[finding("fail")]))
     for _ in range(audit.MAX_PER_HOUR + 1):
         log(fleet, "released", kind="operator")
     fleet.now += audit.HOUR
-    fleet.ingest(report("n000", findings=[finding("pass")]))
+    ingest_report(fleet, report("n000", findings=[finding("pass")]))
     assert len(audit_entries(fleet)) == 2 * audit.MAX_PER_HOUR + 3
 
 
@@ -218,7 +220,7 @@ def test_the_audit_log_is_pruned_once_sent_or_long_overdue(fleet, receiver):
 def test_a_wrong_date_prunes_no_audit_entry(fleet):
     prune_after(fleet, 400)
     for status in ("pass", "fail"):
-        fleet.ingest(report(findings=[finding(status)]))
+        ingest_report(fleet, report(findings=[finding(status)]))
     assert prune_after(fleet, 4000, is_running=False) == [1, 2]
     assert prune_after(fleet, 366) == [2]
 
@@ -253,7 +255,11 @@ def test_invisible_characters_already_stored_reach_no_webhook(fleet, receiver):
 def test_invisible_characters_already_stored_reach_no_page_or_terminal(server):
     server.post(findings=[finding("fail", message="Größe MARK")])
     with server.database.write() as connection:
-        for column in (tables.faults.c.why, tables.services.c.assessment, tables.nodes.c.evidence):
+        for column in (
+            tables.faults.c.why,
+            tables.node_statuses.c.assessment,
+            tables.nodes.c.evidence,
+        ):
             planted = func.replace(column, "MARK", INVISIBLE)
             connection.execute(update(column.table).values({column: planted}))
     env = {"PREFLIGHT_SERVER": server.url, "PREFLIGHT_TOKEN": server.token("reader")}

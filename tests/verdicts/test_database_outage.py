@@ -29,7 +29,7 @@ SETTINGS = {"silent_after": SILENT_AFTER, "rate_limit": 0, "anyone_may_read": Tr
 
 @pytest.fixture
 def short_intervals(monkeypatch):
-    monkeypatch.setattr(runner, "CHORE_SECONDS", 0.05)
+    monkeypatch.setattr(runner, "TASK_INTERVAL_SECONDS", 0.05)
     monkeypatch.setattr("preflight_server.tasks.heartbeat.LONGEST_GRACE_SECONDS", 0.2)
 
 

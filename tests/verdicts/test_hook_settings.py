@@ -92,7 +92,7 @@ def test_the_hook_finds_the_agent_by_a_triple_quoted_state_folder(tmp_path):
     hook.config.write_text(f'observe = [\n["a"],\n]\nstate_dir = """{hook.state_dir}"""')
     # Should the file be misread, the agent of a real installation is still not asked.
     hook.client.write_text(hook.client.read_text().replace("/var/lib/preflight", str(tmp_path)))
-    with hook.agent_saying("refuse pf:rdma.link ionic_3\n"):
+    with hook.agent_replying("refuse pf:rdma.link ionic_3\n"):
         assert hook.run(PREFLIGHT_STATE_DIR="").returncode == 1
 
 

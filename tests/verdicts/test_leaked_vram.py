@@ -6,13 +6,13 @@ import tarfile
 import pytest
 
 from preflight import check_node
-from preflight.checks.gpu.kfd import NODES
+from preflight.checks.gpu.kfd_probe import KFD_NODES
 from preflight.checks.snapshot import save_snapshot
 from preflight.model.units import GIB
 from preflight.simulate.gpus import add_gpu_process
 from preflight.simulate.node import gpu_address
 from tests.support import checking, gating
-from tests.support.checking import inspector, problems
+from tests.support.checking import make_inspector, problems
 from tests.support.gating import ALL_GPUS, end_process
 
 rig = gating.rig
@@ -47,7 +47,7 @@ def test_a_process_belongs_to_a_job_only_while_its_step_runs(node, tmp_path, cgr
     fill_vram(node, cgroup, [3])
     fill_vram(node, V2.replace("4711", "4712"), [4])
     for name, expected in (("running", {}), ("ended", {("gpu.processes", "node"): "warn"})):
-        report = save_snapshot(inspector(node), tmp_path / name)
+        report = save_snapshot(make_inspector(node), tmp_path / name)
         assert problems(report) == expected
         assert check_node(root=tmp_path / name).findings == report.findings
         with tarfile.open(tmp_path / name) as tar:
@@ -119,7 +119,7 @@ def test_jobs_that_share_a_gpu_are_both_admitted(rig, node, cgroup, gpus):
 
 
 def test_a_container_on_a_partitioned_gpu_may_be_another_jobs(rig, node):
-    shutil.copytree(node.path(f"{NODES}/9"), node.path(f"{NODES}/10"))
+    shutil.copytree(node.path(f"{KFD_NODES}/9"), node.path(f"{KFD_NODES}/10"))
     rig.in_local_mode().prolog("8", job="4711")
     slurm_runs(rig, 4711)
     fill_vram(node, DOCKER, [7])

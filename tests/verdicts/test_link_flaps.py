@@ -4,7 +4,7 @@ import pytest
 
 from preflight.simulate.pci import nic_address
 from tests.support import nics
-from tests.support.checking import inspector, problems, wait
+from tests.support.checking import advance_time, make_inspector, problems
 from tests.support.nics import set_interface, set_port_files
 
 FLAPPING = ("rdma.flaps", "ionic_3")
@@ -16,7 +16,7 @@ def set_uptime(node, seconds):
 
 
 def rdma_problems(node_inspector, after=0):
-    wait(node_inspector, after)
+    advance_time(node_inspector, after)
     return problems(node_inspector.inspect(["rdma"]))
 
 
@@ -29,7 +29,7 @@ def log_flaps(node, down, up, times=10, ago=0):
 
 def test_an_agent_that_starts_after_the_flaps_warns_until_it_has_watched_the_port(node):
     set_interface(node, 3, carrier_down_count=11)
-    node_inspector = inspector(node)
+    node_inspector = make_inspector(node)
     assert (
         rdma_problems(node_inspector)
         == rdma_problems(node_inspector, 10)
@@ -40,7 +40,7 @@ def test_an_agent_that_starts_after_the_flaps_warns_until_it_has_watched_the_por
 
 
 def test_flaps_during_a_boot_still_count_after_it(node):
-    node_inspector = inspector(node)
+    node_inspector = make_inspector(node)
     for uptime in (230, 290, 350, 410):
         set_uptime(node, uptime)
         assert rdma_problems(node_inspector, 60) == ({} if uptime == 230 else {FLAPPING: "warn"})
@@ -65,7 +65,7 @@ def test_the_kernel_log_tells_a_single_check_when_the_flaps_were(node, ago, expe
 
 def test_flaps_count_although_link_downed_does_not_rise(node):
     set_port_files(node, "ionic_3", {"counters/link_downed": 0})
-    node_inspector = inspector(node)
+    node_inspector = make_inspector(node)
     rdma_problems(node_inspector)
     set_interface(node, 3, carrier_down_count=11)
     assert rdma_problems(node_inspector, 60) == {FLAPPING: "fail"}
@@ -73,7 +73,7 @@ def test_flaps_count_although_link_downed_does_not_rise(node):
 
 @pytest.mark.parametrize("readings", [(0, 10, 0), (8, 10), (40, 10)])
 def test_clearing_the_counter_hides_no_flap(node, readings):
-    node_inspector = inspector(node)
+    node_inspector = make_inspector(node)
     for count in readings:
         set_port_files(node, "ionic_3", {"counters/link_downed": count})
         found = rdma_problems(node_inspector, 60)
@@ -92,4 +92,4 @@ def test_clearing_the_counter_hides_no_flap(node, readings):
 def test_the_kernel_log_shows_flaps_that_no_counter_does(node, line, down, up, part):
     for times, expected in ((2, {}), (10, {("kernel.nic", part): "warn"})):
         log_flaps(node, line.format(down), line.format(up), times)
-        assert problems(inspector(node).inspect(["kernel"])) == expected
+        assert problems(make_inspector(node).inspect(["kernel"])) == expected

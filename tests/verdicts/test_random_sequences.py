@@ -17,7 +17,7 @@ from sqlalchemy import select
 
 from preflight.analysis.stragglers.baselines import BASELINE_RUNS, History
 from preflight_server.features.nodes import node_detail
-from preflight_server.store.cohorts.member_encoding import from_text
+from preflight_server.store.cohorts.member_encoding import decode_member
 from preflight_server.store.tables import members
 from tests.support.lifecycle import Site, address, new_gpu
 
@@ -159,7 +159,7 @@ class Cluster(RuleBasedStateMachine):
     def stored_baselines(self, *names):
         with self.site.database.read() as connection:
             bodies = connection.scalars(select(members.c.body).where(members.c.node.in_(names)))
-            histories = [History.of(from_text(body)) for body in bodies]
+            histories = [History.from_member(decode_member(body)) for body in bodies]
         return {
             serial: history.series(slot).baseline
             for history in histories

@@ -4,8 +4,9 @@ import pytest
 
 from preflight.model.overrides import Block, Silence
 from preflight.model.units import GIB, MIB
-from preflight_server.features.comparisons import judgement_of
+from preflight_server.features.comparisons import load_straggler_analysis
 from preflight_server.features.nodes import node_detail
+from preflight_server.ingest.status_updates import update_due_statuses
 from tests.support.lifecycle import Node, address, new_gpu
 from tests.support.reports import busbw, finding
 
@@ -220,7 +221,7 @@ def test_a_silence_outlives_a_clock_that_jumps_forward_and_back(cluster):
     site.check("n001")
     for jump, state in [(0, "degraded"), (86400, "blocked"), (-86400, "degraded")]:
         site.now += jump
-        site.fleet.review_due()
+        update_due_statuses(site.fleet)
         site.check("n001")
         assert site.state("n001") == state
 
@@ -297,7 +298,7 @@ def test_a_slow_node_that_is_retired_and_released_must_still_pass(cluster):
     make_slow(site, slots=[0])
     site.operator("n001").block(Block(by="ada", reason="sold", is_retirement=True))
     site.bench("n002")
-    assert judgement_of(site.fleet).stragglers == []
+    assert load_straggler_analysis(site.fleet).stragglers == []
     site.operator("n001").release("bought back")
     site.check("n001")
     assert site.unwell == {"n001": "blocked"}

@@ -13,7 +13,7 @@ import pytest
 
 from preflight import PreflightError
 from preflight_agent import healthcheck, switches
-from preflight_agent.hooks.listener import serve_hooks
+from preflight_agent.hook_listener import serve_hooks
 from preflight_cli.main import run as run_command
 from preflight_server.http.serving import require_loopback
 from preflight_server.store.database import open_database

@@ -3,12 +3,14 @@
 import pytest
 
 from preflight.model import hostlist
-from preflight_server.features.comparisons import judgement_of
+from preflight_server.features.comparisons import load_straggler_analysis
 from tests.support.lifecycle import address, new_gpu
 
 
 def alerted_nodes(site):
-    return [set(hostlist.expand(alert.nodes)) for alert in judgement_of(site.fleet).alerts]
+    return [
+        set(hostlist.expand(alert.nodes)) for alert in load_straggler_analysis(site.fleet).alerts
+    ]
 
 
 def slow_down(site, names, factor, slots=None):

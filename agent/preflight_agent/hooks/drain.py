@@ -36,7 +36,7 @@ def refuse(
     """
     reason = slurm.one_line(reason).replace('"', "'")[:MAX_REASON]
     failure = None
-    cause = reason[len(slurm.OURS) :]
+    cause = reason[len(slurm.REASON_PREFIX) :]
     try:
         _drain(slurm, reason, settings.get("scontrol", "scontrol"), deadline)
     except DrainError as error:
@@ -46,7 +46,7 @@ def refuse(
         log(f"{job_label} {outcome} for {cause}")
     elif hook == "epilog":
         log(f"{job_label} ended; not drained despite [{cause}], because {failure}")
-    elif reason.startswith(slurm.HELD):
+    elif reason.startswith(slurm.TEMPORARY_PREFIX):
         log(f"{job_label} admitted despite [{cause}], because {failure}")
         return False
     else:

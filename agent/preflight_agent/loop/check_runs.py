@@ -11,13 +11,13 @@ from functools import cached_property
 from preflight.checks.facts import Facts
 from preflight.checks.gpu.probe import GpuHealth, probe_gpu_health
 from preflight.checks.gpu.readings import Gpu, Vitals
-from preflight.checks.gpu.vendors import vendor_of
+from preflight.checks.gpu.vendors import get_vendor
 from preflight.checks.runner import Inspector
-from preflight.machine import Memory, open_machine
+from preflight.machine import ProbeState, open_machine
 from preflight.machine.readings import Reading, known, need
 from preflight.model.profile import Profile
 from preflight.model.report import Finding, Report, Status
-from preflight.policy.latched_faults import Part
+from preflight.policy.latched_faults import FindingKey
 from preflight_agent.loop.leaked_vram import Leak, WorkerVram, downgrade_worker_leaks, find_leaks
 
 HURRIED_INTERVAL_SECONDS = 4.0
@@ -39,7 +39,7 @@ class CheckRun:
     worker_gpus: frozenset[str]  # the GPUs on which our worker still holds VRAM
 
     @cached_property
-    def failures(self) -> dict[Part, Finding]:
+    def failures(self) -> dict[FindingKey, Finding]:
         """The failed findings, by check and component."""
         return {
             (finding.check, finding.component): finding
@@ -55,14 +55,14 @@ class CheckRun:
     @property
     def reads_vram_by_library(self) -> bool:
         """Whether VRAM use comes from a vendor's library, which a plain recheck does not call."""
-        return any(vendor_of(gpu).reads_vram_by_library for gpu in self.gpus)
+        return any(get_vendor(gpu).reads_vram_by_library for gpu in self.gpus)
 
     def vitals(self, gpu: str) -> Vitals | None:
         """Return a GPU's vital readings, or None if they could not be read."""
         health = known(self.facts.gpu_health)
         return known(health.vitals[gpu]) if health and gpu in health.vitals else None
 
-    def without(self, parts: set[Part]) -> "CheckRun":
+    def without(self, parts: set[FindingKey]) -> "CheckRun":
         """Return a copy without the findings about `parts`."""
         kept = [
             finding
@@ -82,7 +82,7 @@ class CheckRunner:
         # When the vendor's library was last called, and what it returned.
         self._library_health: tuple[float, Reading[GpuHealth]] | None = None
         # Not shared with full runs, which would find the library busy and report that as unknown.
-        self._recheck_memory = Memory(watch=inspector.memory.watch)
+        self._recheck_memory = ProbeState(watchdog=inspector.probe_state.watchdog)
 
     def set_profile(self, profile: Profile) -> None:
         """Use this profile from the next run on."""

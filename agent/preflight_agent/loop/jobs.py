@@ -11,14 +11,15 @@ from functools import cache
 from itertools import islice
 from typing import Literal
 
-from preflight.checks.gpu.processes import Holder, Owner, slurm_steps
-from preflight.checks.gpu.vendors import vendor_of
+from preflight.checks.gpu.process_probe import ProcessOwner, VramHolder, list_slurm_steps
+from preflight.checks.gpu.vendors import get_vendor
 from preflight.checks.runner import Inspector
 from preflight.machine import open_machine
 from preflight.machine.readings import need
-from preflight.model.report import JobEvent, clip
+from preflight.model.record import clip
+from preflight.model.report import JobEvent
 from preflight.model.settings import Settings
-from preflight.policy.latched_faults import Part
+from preflight.policy.latched_faults import FindingKey
 from preflight.policy.scheduler_node import SchedulerNode
 from preflight.scheduler.factory import agent_scheduler_for
 from preflight.scheduler.protocol import JobState, SchedulerError
@@ -59,7 +60,7 @@ class TrackedJob:
 
     job: Job
     started_at: float = field(default_factory=time.monotonic)
-    failures_at_start: frozenset[Part] = frozenset()
+    failures_at_start: frozenset[FindingKey] = frozenset()
     leaks_at_start: frozenset[str] = frozenset()  # GPU addresses
     is_repeat: bool = False  # its prolog has run before, with no epilog since
     has_ended: bool = False
@@ -177,8 +178,8 @@ class JobGpus:
         has_unpartitioned_gpus = bool(job.gpus) and _count_devices(run) == len(run.gpus)
         job_state = cache(self._read_job_state)
 
-        def is_from_ended_job(holder: Holder) -> bool:
-            if holder.owner is not Owner.JOB or not holder.job:
+        def is_from_ended_job(holder: VramHolder) -> bool:
+            if holder.owner is not ProcessOwner.JOB or not holder.job:
                 return False
             if holder.job == job.id:
                 return tracked.has_ended
@@ -188,8 +189,8 @@ class JobGpus:
             state = job_state(holder.job)
             return holder.job not in running if state is None else not state.is_running
 
-        def is_container(holder: Holder) -> bool:
-            return holder.owner is Owner.JOB and not holder.job
+        def is_container(holder: VramHolder) -> bool:
+            return holder.owner is ProcessOwner.JOB and not holder.job
 
         def may_share_gpus(other_id: str) -> bool:
             has_other_gpus = other_id in running and running[other_id].isdisjoint(job.gpu_indexes)
@@ -203,7 +204,9 @@ class JobGpus:
         containers = vram_held_by(is_container, run.facts, inspector.profile)
         if not (containers and (own_gpus := self.certain_overlap(job, containers.keys(), run))):
             return leaks
-        steps = slurm_steps(open_machine(inspector.root, inspector.memory, quick=True)) or []
+        steps = (
+            list_slurm_steps(open_machine(inspector.root, inspector.probe_state, quick=True)) or []
+        )
         has_started = any(step.job == job.id and step.name != "extern" for step in steps)
         other_ids = {*running, *(step.job for step in steps)} - {job.id}
         if (has_started and not tracked.has_ended) or any(map(may_share_gpus, other_ids)):
@@ -224,9 +227,9 @@ class JobGpus:
 
     def _sort_by_device_file(self, run: CheckRun) -> list[str]:
         """Return the GPUs in the order of their device files. Empty if one has no file."""
-        machine = open_machine(self._inspector.root, self._inspector.memory, quick=True)
+        machine = open_machine(self._inspector.root, self._inspector.probe_state, quick=True)
         numbers = {
-            gpu.address: vendor_of(gpu).device_file_number(machine, gpu, need(run.facts.gpus))
+            gpu.address: get_vendor(gpu).device_file_number(machine, gpu, need(run.facts.gpus))
             for gpu in run.gpus
         }
         if None in numbers.values():

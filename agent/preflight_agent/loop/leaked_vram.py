@@ -9,13 +9,12 @@ from dataclasses import dataclass
 
 from preflight.checks.base import Check, Node, run_check
 from preflight.checks.facts import Facts
-from preflight.checks.gpu.common import gib
-from preflight.checks.gpu.memory import processes, vram_leak
-from preflight.checks.gpu.processes import Holder, Owner
+from preflight.checks.gpu.memory_checks import processes, vram_leak
+from preflight.checks.gpu.process_probe import ProcessOwner, VramHolder
 from preflight.machine.readings import known
 from preflight.model.profile import Profile
 from preflight.model.report import Finding, Report, Status
-from preflight.model.units import GIB, MIB
+from preflight.model.units import GIB, MIB, gib
 
 TOLERANCE_BYTES = 256 * MIB
 RECENT_SECONDS = 30
@@ -92,14 +91,16 @@ def find_leaks(facts: Facts, profile: Profile) -> dict[str, Leak]:
         for finding in findings
         if _fails_or_warns(finding)
     }
-    strays = vram_held_by(lambda holder: holder.owner in (Owner.STRAY, Owner.OURS), facts, profile)
+    strays = vram_held_by(
+        lambda holder: holder.owner in (ProcessOwner.STRAY, ProcessOwner.OURS), facts, profile
+    )
     return ownerless | {
         gpu: Leak(suspects[gpu], stray.pid) for gpu, stray in strays.items() if gpu in suspects
     }
 
 
 def vram_held_by(
-    matches: Callable[[Holder], bool], facts: Facts, profile: Profile
+    matches: Callable[[VramHolder], bool], facts: Facts, profile: Profile
 ) -> dict[str, Leak]:
     """Return, by GPU, what the matching processes hold together, if that could harm a job."""
     health = known(facts.gpu_health)
@@ -114,7 +115,7 @@ def vram_held_by(
     return leaks
 
 
-def vram_holders(facts: Facts, gpu: str) -> list[Holder]:
+def vram_holders(facts: Facts, gpu: str) -> list[VramHolder]:
     """Return the processes that are known to hold VRAM on a GPU."""
     health = known(facts.gpu_health)
     if not health:
@@ -146,18 +147,18 @@ def _bytes_outside_jobs(facts: Facts) -> dict[str, int]:
             sizes[gpu] = used - sum(
                 holder.size
                 for holder in vram_holders(facts, gpu)
-                if known(holder.owner) in (Owner.JOB, None)
+                if known(holder.owner) in (ProcessOwner.JOB, None)
             )
     return sizes
 
 
 def _threshold_bytes(profile: Profile) -> float:
-    return vram_leak.thresholds_under(profile)["idle_gib"] * GIB
+    return vram_leak.thresholds_for(profile)["idle_gib"] * GIB
 
 
 def _may_block(check: Check, profile: Profile) -> bool:
     """Return False if the profile turns a check off or down to a warning."""
-    return profile.severity_of(check.id) not in ("off", "warn")
+    return profile.severity_for(check.id) not in ("off", "warn")
 
 
 def _fails_or_warns(finding: Finding) -> bool:

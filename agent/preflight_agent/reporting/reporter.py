@@ -7,13 +7,13 @@ import time
 from collections.abc import Callable
 from uuid import uuid4
 
-from preflight.model.api import Leave, Receipt
+from preflight.model.api import DrainPermission, Receipt
 from preflight.model.errors import PreflightError
 from preflight.model.report import AgentStatus, Report, Status
-from preflight_agent.decider import Backend
 from preflight_agent.log_once import RecurringError
-from preflight_agent.server_client import TIMEOUT_SECONDS, RejectedError, ResponseError
-from preflight_agent.spool import Entry, Spool, Worth
+from preflight_agent.reporting.backend import Backend
+from preflight_agent.reporting.client import TIMEOUT_SECONDS, RejectedError, ResponseError
+from preflight_agent.reporting.spool import Entry, Priority, Spool
 
 # The gap between two resent reports starts at one interval, so that a whole fleet's backlog only
 # doubles the server's load. It then shrinks with each success, and grows with each failure.
@@ -66,7 +66,7 @@ class Reporter:
         self._backlog.add(report, error, is_provisional)
         return report
 
-    def request_drain(self, report: Report, job_id: str, timeout: float) -> Leave:
+    def request_drain(self, report: Report, job_id: str, timeout: float) -> DrainPermission:
         """Send a hook's recheck, and ask for permission to drain the node for it."""
         report = self._with_status(report)
         newest_seq, newest_pending = self._newest_delivered
@@ -121,7 +121,7 @@ class Backlog:
     def add(self, report: Report, error: PreflightError, is_provisional: bool = False) -> None:
         """Spool a report that failed with `error`. This waits for the disk."""
         if isinstance(error, RejectedError):
-            self._spool.put(report, Worth.REJECTED)
+            self._spool.put(report, Priority.REJECTED)
             return
         self._is_server_down = True
         self._gap = max(self._gap, self._interval)
@@ -132,7 +132,7 @@ class Backlog:
         """Spool a hook's report in the background, unless another hook has found the same."""
         if (failures := _failure_keys(report)) - self._last_failures:
             self._last_failures |= failures
-            priority = Worth.REJECTED if isinstance(error, RejectedError) else Worth.NEWS
+            priority = Priority.REJECTED if isinstance(error, RejectedError) else Priority.NEWS
             threading.Thread(target=self._spool.put, args=(report, priority), daemon=True).start()
 
     def resume(self) -> None:
@@ -217,15 +217,15 @@ class Backlog:
         if isinstance(error, ResponseError):
             self._not_before = max(self._not_before, time.monotonic() + error.retry_after)
 
-    def _prioritize(self, report: Report) -> Worth:
+    def _prioritize(self, report: Report) -> Priority:
         """Return a report's priority, and remember its failures for comparison with the next."""
         is_benchmark = any(finding.area == "bench" for finding in report.findings)
         if report.measurements or report.checksums or is_benchmark:
-            return Worth.NEWS
+            return Priority.NEWS
         previous, self._last_failures = self._last_failures, _failure_keys(report)
         if report.jobs or self._last_failures - previous:
-            return Worth.NEWS
-        return Worth.REPEATED_FAILURE if report.verdict is Status.FAIL else Worth.ROUTINE
+            return Priority.NEWS
+        return Priority.REPEATED_FAILURE if report.verdict is Status.FAIL else Priority.ROUTINE
 
 
 def _failure_keys(report: Report) -> frozenset[object]:

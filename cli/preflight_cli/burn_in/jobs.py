@@ -15,9 +15,10 @@ from urllib.parse import urlsplit
 from pydantic import ValidationError
 
 from preflight.fabric.rank_info import TORCH_VARIABLES
-from preflight.machine.commands import without_secrets
-from preflight.model.fabric import Verdict
-from preflight.model.report import Record, Report, clip
+from preflight.machine.commands import environment_without_secrets
+from preflight.model.fabric import FabricVerdict
+from preflight.model.record import Record, clip
+from preflight.model.report import Report
 from preflight.model.settings import Settings
 from preflight.policy.scheduler_node import SchedulerNode
 from preflight.scheduler.protocol import Reservations
@@ -84,7 +85,7 @@ class JobLauncher:
             for name, job in jobs.items():
                 yield name, job.result(Report, self.deadline)
 
-    def run_fabric_test(self, names: Sequence[str]) -> tuple[Verdict | str, str | None]:
+    def run_fabric_test(self, names: Sequence[str]) -> tuple[FabricVerdict | str, str | None]:
         """Return the verdict or why there is none, and any error in storing the run."""
         token, server = self.settings.token, self.settings.server
         extra_env = {"PREFLIGHT_TOKEN": token.get_secret_value()} if token else {}
@@ -94,7 +95,7 @@ class JobLauncher:
             if self.settings.ca:
                 extra_env["PREFLIGHT_CA"] = str(self.settings.ca.absolute())
         with self._start(names, ("fabric",), extra_env) as job:
-            verdict = job.result(Verdict, self.deadline)
+            verdict = job.result(FabricVerdict, self.deadline)
             if isinstance(verdict, str) or job.error_lines("preflight: stored as run"):
                 return verdict, None
             errors = job.error_lines("preflight: the run was not stored") or [
@@ -108,7 +109,9 @@ class JobLauncher:
     ) -> Iterator[_RunningJob]:
         command = [*self._launcher(names), _preflight_command(), *arguments, "--json"]
         environment = {
-            name: value for name, value in without_secrets().items() if name not in LOCAL_VARIABLES
+            name: value
+            for name, value in environment_without_secrets().items()
+            if name not in LOCAL_VARIABLES
         }
         with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as errors:
             process = subprocess.Popen(

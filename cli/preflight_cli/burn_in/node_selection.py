@@ -6,10 +6,10 @@ from itertools import islice
 from preflight.model import hostlist
 from preflight.model.api import NodeDetail, NodeSummary
 from preflight.model.errors import PreflightError
-from preflight.model.report import clip
+from preflight.model.record import clip
 from preflight.model.toml_files import suggest
-from preflight.model.units import counted
-from preflight.policy.drain_state import OURS
+from preflight.model.units import format_count
+from preflight.policy.drain_state import REASON_PREFIX
 from preflight.policy.scheduler_node import SchedulerNode
 from preflight.scheduler.protocol import Reservation
 from preflight_cli.burn_in.reservations import Owner
@@ -29,13 +29,13 @@ def require_ready(names: Sequence[str], slurm_nodes: Mapping[str, SchedulerNode]
     if foreign := [
         node
         for node in nodes
-        if node.is_drained and node.reason and not node.reason.startswith(OURS)
+        if node.is_drained and node.reason and not node.reason.startswith(REASON_PREFIX)
     ]:
         listed = _fold(foreign)
         raise PreflightError(
             f"{listed}: drained by someone else for '{clip(foreign[0].reason, 60)}'. To hand it "
             f"over to Preflight, run `preflight block '{listed}'`, then `scontrol update "
-            f"nodename='{listed}' state=drain reason={OURS}burn-in`"
+            f"nodename='{listed}' state=drain reason={REASON_PREFIX}burn-in`"
         )
     if down := [node for node in nodes if node.is_someone_elses or not node.is_responding]:
         raise PreflightError(
@@ -115,7 +115,8 @@ def choose_partners(
             best = max(best, from_partition(partition), key=len)
     if len(best) < (needed := MIN_PARTNERS if wanted is None else wanted):
         raise PreflightError(
-            f"found {counted(len(best), 'partner')} and need {needed}: idle, unreserved, healthy, "
+            f"found {format_count(len(best), 'partner')} and need {needed}: "
+            "idle, unreserved, healthy, "
             "with the same hardware and in the same partition; "
             f"try later, or give --partners {len(best)}"
         )

@@ -6,9 +6,10 @@ from typing import Literal
 from pydantic import Field
 
 from preflight.model.api import DrainStatus, NodeDetail
-from preflight.model.fabric import Verdict
-from preflight.model.problems import State, describe
-from preflight.model.report import Record, Report, Status
+from preflight.model.fabric import FabricVerdict
+from preflight.model.problems import State, describe_finding
+from preflight.model.record import Record
+from preflight.model.report import Report, Status
 from preflight.policy.scheduler_node import SchedulerNode
 
 Result = Literal["pass", "fail", "unknown"]
@@ -32,7 +33,7 @@ class Outcome(Record):
 
     nodes: list[NodeOutcome]
     partners: str = Field(description="The nodes borrowed for the fabric test, as a host list.")
-    fabric: Verdict | None
+    fabric: FabricVerdict | None
     troubles: list[str] = Field(description="What Preflight itself failed to do.")
 
     @property
@@ -45,7 +46,10 @@ class Outcome(Record):
 
 
 def evaluate_node(
-    node: NodeDetail, slurm_node: SchedulerNode, bench: Report | str, fabric: Verdict | str | None
+    node: NodeDetail,
+    slurm_node: SchedulerNode,
+    bench: Report | str,
+    fabric: FabricVerdict | str | None,
 ) -> NodeOutcome:
     """Combine a node's test results into its outcome.
 
@@ -84,7 +88,7 @@ def evaluate_node(
 
 
 def _describe_findings(report: Report, status: Status) -> Sequence[str]:
-    return [describe(finding) for finding in report.findings if finding.status is status]
+    return [describe_finding(finding) for finding in report.findings if finding.status is status]
 
 
 def _next_step(result: Result, node: NodeDetail, slurm_node: SchedulerNode) -> str:

@@ -18,13 +18,13 @@ import psutil
 from preflight.model import hostlist
 from preflight.model.api import NodeDetail
 from preflight.model.errors import PreflightError
-from preflight.policy.drain_state import OURS
+from preflight.policy.drain_state import REASON_PREFIX
 from preflight.scheduler.protocol import Reservation, Reservations, Scheduler, SchedulerError
-from preflight_agent.server_client import Client
+from preflight_agent.reporting.client import Client
 
 NAME_PREFIX = "preflight-burn-in"
 GUARD_SUFFIX = "-guard"
-FALLBACK_REASON = f"{OURS}burn-in was interrupted"
+FALLBACK_REASON = f"{REASON_PREFIX}burn-in was interrupted"
 
 _RESERVATION_NAME = re.compile(rf"{NAME_PREFIX}-(.+)-(\d{{1,9}})(?:{GUARD_SUFFIX})?")
 
@@ -154,7 +154,7 @@ class ReservedNodes:
             return self.drain_reasons[name]
         with suppress(PreflightError):
             drain = self.client.ask(NodeDetail, "GET", f"nodes/{name}", timeout=3).drain
-            if drain and drain.reason.startswith(OURS):
+            if drain and drain.reason.startswith(REASON_PREFIX):
                 return drain.reason
         return FALLBACK_REASON
 

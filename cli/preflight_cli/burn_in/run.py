@@ -6,15 +6,15 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from preflight.model import hostlist
-from preflight.model.api import NodeDetail, NodePage, NodeStanding
+from preflight.model.api import NodeCheckup, NodeDetail, NodePage
 from preflight.model.errors import PreflightError
-from preflight.model.fabric import Verdict
+from preflight.model.fabric import FabricVerdict
 from preflight.model.report import Report
 from preflight.model.settings import Settings
 from preflight.policy.scheduler_node import SchedulerNode
 from preflight.scheduler.factory import reservations_for, scheduler_for
 from preflight.scheduler.protocol import Reservations, Scheduler
-from preflight_agent.server_client import Client
+from preflight_agent.reporting.client import Client
 from preflight_cli.burn_in import node_selection
 from preflight_cli.burn_in.jobs import JobLauncher
 from preflight_cli.burn_in.outcome import Outcome, evaluate_node
@@ -36,7 +36,7 @@ def burn_in(
     """Run the sustained benchmarks and a fabric test on the nodes. `log` shows progress."""
     if len(names) > MAX_NODES:
         raise PreflightError(f"{len(names)} nodes are too many; the limit is {MAX_NODES} at a time")
-    status = client.ask(NodeStanding, "GET", f"nodes/{names[0]}/standing")
+    status = client.ask(NodeCheckup, "GET", f"nodes/{names[0]}/standing")
     if status.role != "operator":
         raise PreflightError("a burn-in needs an operator token; set PREFLIGHT_TOKEN to one")
     scheduler, reservations = scheduler_for(settings), reservations_for(settings)
@@ -53,7 +53,7 @@ def burn_in(
     reserved_nodes = ReservedNodes(scheduler, reservations, client, owner, log)
     errors = []
     reports: dict[str, Report | str] = {}
-    fabric: Verdict | str | None = None
+    fabric: FabricVerdict | str | None = None
     with _release_on_exit(reserved_nodes, names):
         reserved_nodes.acquire(names, partners, reserved_minutes)
         with_partners = f" and the partners {hostlist.fold(partners)}" if partners else ""
@@ -79,7 +79,7 @@ def burn_in(
             for name in names
         ],
         partners=hostlist.fold(partners),
-        fabric=fabric if isinstance(fabric, Verdict) else None,
+        fabric=fabric if isinstance(fabric, FabricVerdict) else None,
         troubles=errors,
     )
 
@@ -93,7 +93,9 @@ def _select_nodes(
     client: Client,
 ) -> tuple[list[str], dict[str, SchedulerNode]]:
     """Check that the nodes are ready. Return their partners, and every node's status in Slurm."""
-    server_nodes = {node.name: node for node in client.ask_all(NodePage, "nodes", "nodes").nodes}
+    server_nodes = {
+        node.name: node for node in client.get_all_pages(NodePage, "nodes", "nodes").nodes
+    }
     slurm_nodes, end = scheduler.nodes(), time.time() + 60 * minutes
     overlapping = [
         reservation for reservation in reservations.by_name().values() if reservation.start < end

@@ -7,7 +7,7 @@ import click
 from preflight.model import hostlist
 from preflight.model.questions.admission import Admission, AdmissionQuestion, UnknownPolicy
 from preflight.model.questions.selection import Selection
-from preflight.model.units import counted
+from preflight.model.units import format_count
 from preflight_cli import options
 from preflight_cli.client import ask, connect, match_names, question_from
 from preflight_cli.views.answers import explain_selection, show_decisions
@@ -48,13 +48,13 @@ def admit(nodes: str, no_replace: bool, server: str | None, as_json: bool, **fie
                 click.echo(
                     f"preflight: {typed} matches no node; did you mean {suggestion}?", err=True
                 )
-        admission = ask(client, Admission, "admission", question.but(nodes=names))
+        admission = ask(client, Admission, "admission", question.with_changes(nodes=names))
     print_answer(admission, as_json, _show_admission)
     return int(not admission.admit)
 
 
 def _show_admission(admission: Admission) -> None:
-    total = counted(len(admission.nodes), "node")
+    total = format_count(len(admission.nodes), "node")
     refused = sum(not decision.admit for decision in admission.nodes.values())
     say(f"Refused: {refused} of {total}" if refused else f"Admitted: {total}")
     show_decisions(admission.nodes)

@@ -31,8 +31,8 @@ def agent(root: Path | None, no_bench: bool, local: bool, **flags: object) -> No
     It needs an agent token, unless --local is given. It benchmarks only while the node is idle.
     """
     _tune_memory()  # before httpx is imported
-    from preflight_agent.hooks.listener import serve_hooks
-    from preflight_agent.local_decider import NO_BUDGET_WARNING
+    from preflight_agent.hook_listener import serve_hooks
+    from preflight_agent.reporting.local_backend import NO_BUDGET_WARNING
     from preflight_agent.service import open_agent, systemd_notifier
 
     settings = load_settings(**flags, bench=False if no_bench else None, local=local or None)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from preflight.model.units import counted
+from preflight.model.units import format_count
 from preflight_cli import options
 from preflight_cli.settings import load_settings
 from preflight_server.store.backup import back_up
@@ -36,5 +36,5 @@ def restore(file: Path, db: str | None, as_json: bool) -> None:
 
 
 def _print_row_counts(rows: dict[str, int], heading: str, as_json: bool) -> None:
-    counts = (counted(rows[f"{noun}s"], noun) for noun in ("node", "report", "token"))
+    counts = (format_count(rows[f"{noun}s"], noun) for noun in ("node", "report", "token"))
     click.echo(json.dumps({"rows": rows}) if as_json else f"{heading}: {', '.join(counts)}")

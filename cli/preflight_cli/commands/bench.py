@@ -11,15 +11,15 @@ import click
 from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
-from preflight.bench.plan import Request
-from preflight.bench.suite import bench_node
-from preflight.checks.profiles.loading import own_profile
+from preflight.bench.plan import BenchRequest
+from preflight.bench.suite import benchmark_node
+from preflight.checks.profiles.loading import load_node_profile
 from preflight.checks.runner import Inspector
 from preflight.model.benchmarks import BENCHMARKS, LEVELS
 from preflight.model.report import Report
-from preflight.model.units import size
+from preflight.model.units import format_size
 from preflight_cli import options
-from preflight_cli.commands.check import conclude
+from preflight_cli.commands.check import print_report
 from preflight_cli.settings import load_settings
 from preflight_cli.views.console import say, table
 from preflight_cli.views.report import show_report
@@ -72,16 +72,16 @@ def bench(
     settings = load_settings(
         bench_only=",".join(only) or None, bench_engine=engine, bench_timeout=timeout, node=node
     )
-    inspector = Inspector(None, own_profile(settings), settings.node)
-    request, cancel = Request(LEVELS[level], settings.bench_only), Event()
+    inspector = Inspector(None, load_node_profile(settings), settings.node)
+    request, cancel = BenchRequest(LEVELS[level], settings.bench_only), Event()
     # Ctrl-C ends the run, but what it has measured is still printed.
     previous_handler = signal.signal(signal.SIGINT, lambda *_: cancel.set())
     try:
         with _showing_progress() as progress:
-            report = bench_node(inspector, settings, request, cancel, progress)
+            report = benchmark_node(inspector, settings, request, cancel, progress)
     finally:
         signal.signal(signal.SIGINT, previous_handler)
-    code = conclude(report, strict, as_json, _show_benchmarks)
+    code = print_report(report, strict, as_json, _show_benchmarks)
     return INTERRUPTED if cancel.is_set() else code
 
 
@@ -124,6 +124,6 @@ def _show_sweeps(report: Report) -> None:
         return
     rows = table("SIZE", *(metric.upper() for metric in sweeps))
     for row in sorted({row for sweep in sweeps.values() for row in sweep}):
-        rows.add_row(size(row), *(sweep.get(row, "") for sweep in sweeps.values()))
+        rows.add_row(format_size(row), *(sweep.get(row, "") for sweep in sweeps.values()))
     say("")
     say(rows)

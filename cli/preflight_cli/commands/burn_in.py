@@ -7,7 +7,7 @@ import click
 from rich.text import Text
 
 from preflight.model import hostlist
-from preflight_agent.server_client import Client
+from preflight_agent.reporting.client import Client
 from preflight_cli import options
 from preflight_cli.burn_in import run
 from preflight_cli.burn_in.outcome import Outcome

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import click
 
-from preflight.checks.profiles.loading import load_profile, own_profile
+from preflight.checks.profiles.loading import load_node_profile, load_profile
 from preflight.checks.runner import Inspector
 from preflight.machine import open_machine
 from preflight.model.report import AREAS, Report, Status
@@ -53,7 +53,7 @@ def check(
 
         machine = with_kernel_log(machine, kernel_log)
     areas = [area.strip() for listed in only for area in listed.lower().split(",")]
-    return conclude(inspector.inspect(areas, machine), strict, as_json)
+    return print_report(inspector.inspect(areas, machine), strict, as_json)
 
 
 def inspector_for(root: Path | None, profile: Path | None, node: str | None) -> Inspector:
@@ -61,10 +61,10 @@ def inspector_for(root: Path | None, profile: Path | None, node: str | None) -> 
     settings = load_settings(profile=profile, node=node)
     if root:  # this machine's own profile and name do not apply to another machine
         return Inspector(root, load_profile(profile, root), node)
-    return Inspector(None, own_profile(settings), settings.node, settings.scripts)
+    return Inspector(None, load_node_profile(settings), settings.node, settings.scripts)
 
 
-def conclude(
+def print_report(
     report: Report, strict: bool, as_json: bool, show: Callable[[Report], None] | None = None
 ) -> int:
     """Print a report, and return the exit code for it."""

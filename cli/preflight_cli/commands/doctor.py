@@ -7,7 +7,7 @@ from rich.text import Text
 
 from preflight.model.report import Status
 from preflight_cli import options
-from preflight_cli.doctor.notes import Diagnosis
+from preflight_cli.doctor.findings import Diagnosis
 from preflight_cli.doctor.run import diagnose
 from preflight_cli.views.console import badge, print_answer, say, table, working
 

@@ -7,7 +7,7 @@ from rich.text import Text
 
 from preflight.model import hostlist
 from preflight.model.api import DrainPage
-from preflight.model.units import ago, duration
+from preflight.model.units import format_age, format_duration
 from preflight_cli import options
 from preflight_cli.client import connect
 from preflight_cli.options import whoami
@@ -32,7 +32,7 @@ def drains(reset: bool, server: str | None, as_json: bool) -> int:
     with connect(server) as client:
         if reset:
             client.ask(DrainPage, "POST", "drains/reset", json={"by": whoami()})
-        page = client.ask_all(DrainPage, "drains", "drains")
+        page = client.get_all_pages(DrainPage, "drains", "drains")
     print_answer(page, as_json, _show_drains, exclude={"next"})
     return int(bool(page.budget.tripped_at or page.slurm_trouble))
 
@@ -46,10 +46,16 @@ def _show_drains(page: DrainPage) -> None:
         say(f"Mode: observe. Drains are only recorded; in enforce mode {who} would drain.")
     say(
         f"Drain budget: {budget.in_window} of {budget.window_limit} nodes used in the last "
-        f"{duration(budget.window_seconds)}, {budget.in_all} of {budget.total_limit} in total."
+        f"{format_duration(budget.window_seconds)}, {budget.in_all} of "
+        f"{budget.total_limit} in total."
     )
     if budget.tripped_at:
-        say(Text(f"The budget tripped {ago(budget.tripped_at)}: {budget.cause}", STYLES["fail"]))
+        say(
+            Text(
+                f"The budget tripped {format_age(budget.tripped_at)}: {budget.cause}",
+                STYLES["fail"],
+            )
+        )
         say("No more nodes are drained. Find the cause, then run `preflight drains --reset`.")
     if page.slurm_trouble:
         say(Text(f"Nodes cannot be drained or undrained: {page.slurm_trouble}", STYLES["fail"]))

@@ -19,7 +19,7 @@ def drift(server: str | None, as_json: bool) -> None:
     Each node is compared with the others of its group.
     """
     with connect(server) as client:
-        page = client.ask_all(DriftPage, "drift", "drift")
+        page = client.get_all_pages(DriftPage, "drift", "drift")
     print_answer(page, as_json, _show_drift, exclude={"next"})
 
 

@@ -12,13 +12,13 @@ from typing import TYPE_CHECKING
 import click
 
 from preflight.model.errors import PreflightError
-from preflight.model.report import clip
+from preflight.model.record import clip
 from preflight.model.settings import Settings
 from preflight_cli import options
 from preflight_cli.settings import load_settings
 
 if TYPE_CHECKING:
-    from preflight.model.fabric import FabricRun, Verdict
+    from preflight.model.fabric import FabricRun, FabricVerdict
     from preflight.model.profile import Profile
 
 HELP_SECTION = "local", 60
@@ -82,16 +82,16 @@ def fabric(
     `srun preflight fabric`, or with RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT set. Exits 1 for
     a faulty part or an untested node. With a tester's token, the run is stored.
     """
-    from preflight.fabric.rank_info import find_place
-    from preflight.fabric.request import Audience, read_request
+    from preflight.fabric.rank_info import read_rank_info
+    from preflight.fabric.request import RunOutput, parse_request
 
     settings = load_settings(node=node, server=server)
-    request = read_request(rails, size, rounds, timeout, topology, oversubscription)
-    if not (place := find_place(os.environ)):
+    request = parse_request(rails, size, rounds, timeout, topology, oversubscription)
+    if not (place := read_rank_info(os.environ)):
         return 0
-    from preflight.fabric.session import take_part
+    from preflight.fabric.session import run_fabric_test
 
-    def show(verdict: "Verdict") -> None:
+    def show(verdict: "FabricVerdict") -> None:
         from preflight_cli.views.fabric import show_verdict
 
         if as_json:
@@ -99,8 +99,8 @@ def fabric(
         else:
             show_verdict(verdict)
 
-    audience = Audience(_log, show, lambda run: _store(run, settings, is_requested=bool(server)))
-    return take_part(place, request, settings, _load_profile(settings), audience)
+    audience = RunOutput(_log, show, lambda run: _store(run, settings, is_requested=bool(server)))
+    return run_fabric_test(place, request, settings, _load_profile(settings), audience)
 
 
 def _load_profile(settings: Settings) -> "Profile":
@@ -108,15 +108,15 @@ def _load_profile(settings: Settings) -> "Profile":
 
     Only root can read the agent's copy of the server's profile, so other users ask the server.
     """
-    from preflight.checks.profiles.loading import own_profile, parse_profile
+    from preflight.checks.profiles.loading import load_node_profile, parse_profile
     from preflight.model.profile import Profile
 
-    if (own := own_profile(settings)) != Profile() or not settings.token:
+    if (own := load_node_profile(settings)) != Profile() or not settings.token:
         return own
     from preflight.checks.facts import probe_identity
     from preflight.machine import open_machine
     from preflight.model.api import NodeProfile
-    from preflight_agent.server_client import Client
+    from preflight_agent.reporting.client import Client
 
     path = f"nodes/{settings.node or probe_identity(open_machine(None)).name}/profile"
     try:
@@ -142,7 +142,7 @@ def _store(run: "FabricRun", settings: Settings, is_requested: bool) -> None:
             _log("the run was not stored: set PREFLIGHT_TOKEN to a tester's token")
         return
     from preflight.model.api import FabricReceipt
-    from preflight_agent.server_client import Client
+    from preflight_agent.reporting.client import Client
 
     try:
         with closing(Client.of(settings)) as client:

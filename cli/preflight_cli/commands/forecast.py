@@ -4,11 +4,11 @@ import click
 from rich.text import Text
 
 from preflight.model.questions import forecast as words
-from preflight.model.questions.forecast import Forecast, ForecastQuestion, payload_in
-from preflight.model.units import counted, size
+from preflight.model.questions.forecast import Forecast, ForecastQuestion, parse_allreduce_size
+from preflight.model.units import format_count, format_size
 from preflight_cli import options
 from preflight_cli.client import ask, connect, question_from
-from preflight_cli.views.answers import basis_lines
+from preflight_cli.views.answers import evidence_lines
 from preflight_cli.views.console import STYLES, print_answer, say, table
 
 HELP_SECTION = "ask", 60
@@ -38,7 +38,7 @@ def forecast(size: str, server: str | None, as_json: bool, **fields: object) -> 
 
     LIST is a Slurm host list, such as 'n[001-064]'.
     """
-    question = question_from(ForecastQuestion, bytes=payload_in(size), **fields)
+    question = question_from(ForecastQuestion, bytes=parse_allreduce_size(size), **fields)
     with connect(server) as client:
         answer = ask(client, Forecast, "forecast", question)
     print_answer(answer, as_json, _show_forecast)
@@ -47,9 +47,15 @@ def forecast(size: str, server: str | None, as_json: bool, **fields: object) -> 
 def _show_forecast(forecast: Forecast) -> None:
     if forecast.exclude:
         say(Text(f"Admission would refuse {forecast.exclude} now.\n", STYLES["warn"]))
-    subject = f"An all-reduce of {size(forecast.bytes)} on {counted(forecast.node_count, 'node')}"
+    subject = (
+        f"An all-reduce of {format_size(forecast.bytes)} on "
+        f"{format_count(forecast.node_count, 'node')}"
+    )
     if speed := forecast.allreduce:
-        _section(f"{subject} takes {words.span(speed.seconds)}", words.allreduce_detail(speed))
+        _section(
+            f"{subject} takes {words.format_precise_duration(speed.seconds)}",
+            words.allreduce_detail(speed),
+        )
         for caution in speed.cautions:
             say(Text(f"  {caution}", STYLES["warn"]))
     else:
@@ -58,7 +64,9 @@ def _show_forecast(forecast: Forecast) -> None:
         rows = table("WORK", "LONGER BY", "SLOWEST PART", "MEASURED")
         for member in forecast.slowest:
             part = f"{member.node} {member.component}".removesuffix(" node")
-            rows.add_row(member.work, f"{member.cost_pct:.1f}%", part, words.shortfall(member))
+            rows.add_row(
+                member.work, f"{member.cost_pct:.1f}%", part, words.slowest_part_detail(member)
+            )
         say("")
         say(rows)
     say("")
@@ -67,7 +75,7 @@ def _show_forecast(forecast: Forecast) -> None:
         _section(words.checkpoint_heading(reliability), words.checkpoint_detail(reliability))
     else:
         _section("Failures cannot be forecast")
-    say("\n".join(["", *basis_lines(forecast.basis)]))
+    say("\n".join(["", *evidence_lines(forecast.basis)]))
 
 
 def _section(heading: str, detail: str = "") -> None:

@@ -7,7 +7,7 @@ import click
 
 from preflight.model.errors import PreflightError
 from preflight_agent.healthcheck import check_once, exclusive_run
-from preflight_agent.local_decider import NO_BUDGET_WARNING
+from preflight_agent.reporting.local_backend import NO_BUDGET_WARNING
 from preflight_agent.service import open_agent
 from preflight_cli import options
 from preflight_cli.settings import load_settings

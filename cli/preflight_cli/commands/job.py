@@ -10,14 +10,14 @@ from rich.text import Text
 from preflight.model.api import NodePage
 from preflight.model.errors import PreflightError
 from preflight.model.questions.slow_job import JOB_ID, Diagnosis, JobQuestion, JobRun
-from preflight.model.units import ago, counted
+from preflight.model.units import format_age, format_count
 from preflight.scheduler.factory import scheduler_for
 from preflight.scheduler.protocol import SchedulerError
-from preflight_agent.server_client import Client, NotFoundError
+from preflight_agent.reporting.client import Client, NotFoundError
 from preflight_cli import options
 from preflight_cli.client import ask, connect, question_from
 from preflight_cli.settings import load_settings
-from preflight_cli.views.answers import basis_lines
+from preflight_cli.views.answers import evidence_lines
 from preflight_cli.views.console import print_answer, say, table
 
 HELP_SECTION = "ask", 50
@@ -89,7 +89,7 @@ def job(job_id: str, slurm: bool, server: str | None, as_json: bool, **fields: o
                 *_complete_from_slurm(job_id, question, slurm or not _is_simulated(client))
             )
     print_answer(diagnosis, as_json, _show_diagnosis)
-    if not (diagnosis.stands_out or diagnosis.is_informed):
+    if not (diagnosis.stands_out or diagnosis.has_reports_from_job):
         raise PreflightError(f"the server has no reports from the time when job {job_id} ran")
     return int(diagnosis.stands_out)
 
@@ -130,7 +130,7 @@ def _show_diagnosis(diagnosis: Diagnosis) -> None:
         say("")
         say(rows)
     if more := diagnosis.suspect_count - len(suspects):
-        say(f"and {counted(more, 'more node')}")
+        say(f"and {format_count(more, 'more node')}")
     for shared in diagnosis.shared:
         say(f"\nOn most nodes ({shared.nodes}), {shared.kind}: {shared.message}")
     if switch := diagnosis.switch:
@@ -142,13 +142,13 @@ def _show_diagnosis(diagnosis: Diagnosis) -> None:
         say("\nThe suspect nodes are not concentrated under any known switch.")
     if diagnosis.exclude:
         say(f"\n--exclude={diagnosis.exclude}")
-    say("\n" + "\n".join(basis_lines(diagnosis.basis)))
+    say("\n" + "\n".join(evidence_lines(diagnosis.basis)))
 
 
 def _heading(job: JobRun) -> str:
     details = ", ".join(filter(None, (job.name, job.user)))
     about = f" ({details})" if details else ""
-    ending = f"ended {ago(job.end)}" if job.end else "no end reported"
+    ending = f"ended {format_age(job.end)}" if job.end else "no end reported"
     heading = f"Job {job.id}{about} on {job.nodes}"
     runs = f" This is run {job.run} of {job.runs}; --run picks another." if job.runs > 1 else ""
-    return f"{heading}: started {ago(job.start)}, {ending}.{runs}"
+    return f"{heading}: started {format_age(job.start)}, {ending}.{runs}"

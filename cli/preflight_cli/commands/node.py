@@ -8,10 +8,10 @@ from rich.text import Text
 
 from preflight.model.api import NodeDetail
 from preflight.model.problems import Problem
-from preflight.model.units import ago
+from preflight.model.units import format_age
 from preflight_cli import options
 from preflight_cli.client import connect, one_node
-from preflight_cli.views.answers import drain_in_words
+from preflight_cli.views.answers import describe_drain
 from preflight_cli.views.console import badge, print_answer, say, table
 from preflight_cli.views.report import show_findings
 
@@ -32,12 +32,12 @@ def node(name: str, server: str | None, as_json: bool) -> int:
 
 def _show_node(node: NodeDetail) -> None:
     label = "simulated" if node.simulated else ""
-    about = [node.hardware, label, f"last report {ago(node.last_report)}"]
+    about = [node.hardware, label, f"last report {format_age(node.last_report)}"]
     details = ", ".join(filter(None, about))
     say(Text.assemble((node.name, "bold"), ": ", badge(node.state), f" ({details})"))
     _show_problems(node.problems)
     if node.drain:
-        say(f"In Slurm: {drain_in_words(node.drain)}")
+        say(f"In Slurm: {describe_drain(node.drain)}")
     for silence in node.silences:
         say(f"{silence.check} is {silence}")
     say("")

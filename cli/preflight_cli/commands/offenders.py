@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import click
 
 from preflight.model.questions.offenders import Offender, OffenderPage, OffenderQuestion
-from preflight.model.units import ago, duration
+from preflight.model.units import format_age, format_duration
 from preflight_cli import options
 from preflight_cli.client import ask, connect, question_from
-from preflight_cli.views.answers import basis_lines
+from preflight_cli.views.answers import evidence_lines
 from preflight_cli.views.console import badge, say, table
 
 HELP_SECTION = "ask", 80
@@ -48,7 +48,7 @@ def _show_offenders(page: OffenderPage, with_faults: bool) -> None:
         say("")
         _show_faults(page.offenders)
     say("")
-    for line in basis_lines(page.basis):
+    for line in evidence_lines(page.basis):
         say(line)
 
 
@@ -56,7 +56,7 @@ def _show_ranking(offenders: Sequence[Offender]) -> None:
     rows = table("RANK", "NODE", "STATE", "RISK", "FAULTS", "LATEST", "WHY")
     for offender in offenders:
         figures = f"{offender.risk:.2f}", str(offender.faults)
-        latest = ago(offender.latest[0].began) if offender.latest else ""
+        latest = format_age(offender.latest[0].began) if offender.latest else ""
         why = "\n".join(offender.reasons)
         rows.add_row(
             str(offender.rank), offender.node, badge(offender.state), *figures, latest, why
@@ -70,7 +70,9 @@ def _show_faults(offenders: Sequence[Offender]) -> None:
         for fault in offender.latest:
             began = f"{fault.began.astimezone():%Y-%m-%d %H:%M}"
             lasted = (
-                duration((fault.ended - fault.began).total_seconds()) if fault.ended else "ongoing"
+                format_duration((fault.ended - fault.began).total_seconds())
+                if fault.ended
+                else "ongoing"
             )
             where = "" if fault.node == offender.node else f"on {fault.node}: "
             rows.add_row(offender.node, began, lasted, fault.serial or "", where + fault.reason)

@@ -8,9 +8,9 @@ from typing import Any
 import click
 
 from preflight.model import hostlist
-from preflight.model.api import ActedOn, NodeDetail
+from preflight.model.api import NodeDetail, OperationResult
 from preflight.model.errors import PreflightError
-from preflight_agent.server_client import NotFoundError
+from preflight_agent.reporting.client import NotFoundError
 from preflight_cli import options
 from preflight_cli.client import connect, match_names
 from preflight_cli.options import whoami
@@ -162,7 +162,7 @@ def _act(
                     unknown.append(name)
     finally:  # so that what was done is known, even if the server goes away halfway
         if done and as_json:
-            click.echo(ActedOn(nodes=done).model_dump_json(indent=2))
+            click.echo(OperationResult(nodes=done).model_dump_json(indent=2))
         elif done:
             _show_outcome(action if method == "POST" else "lift", done)
     if new := hostlist.fold(node.name for node in done if node.name in matched.unknown):

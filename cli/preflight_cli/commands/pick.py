@@ -6,7 +6,7 @@ from contextlib import redirect_stdout
 import click
 
 from preflight.model.questions.selection import Selection, SelectionQuestion
-from preflight.model.units import counted
+from preflight.model.units import format_count
 from preflight_cli import options
 from preflight_cli.client import ask, connect, question_from
 from preflight_cli.views.answers import explain_selection
@@ -44,7 +44,7 @@ def _show_pick(selection: Selection) -> None:
         if selection.refusal:
             say(f"Refused: {selection.refusal}.")
         else:
-            good = counted(selection.available, "good node")
+            good = format_count(selection.available, "good node")
             say(f"Picked {len(selection.nodes)} of {good} ({selection.hardware}).")
         explain_selection(selection)
     if selection.nodes:

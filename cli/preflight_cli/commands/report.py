@@ -9,12 +9,12 @@ from rich.text import Text
 
 from preflight.model.questions.acceptance import Acceptance, AcceptanceQuestion, RemarkKind
 from preflight_cli import options
-from preflight_cli.atomic_files import refuse_unless_free, write_whole
+from preflight_cli.atomic_files import check_writable, write_atomically
 from preflight_cli.client import ask, connect, question_from
-from preflight_cli.views.answers import basis_lines
+from preflight_cli.views.answers import evidence_lines
 from preflight_cli.views.console import STYLES, print_answer, say, table
-from preflight_dashboard.acceptance_csv import as_csv
-from preflight_dashboard.acceptance_html import as_html
+from preflight_dashboard.acceptance_csv import render_csv
+from preflight_dashboard.acceptance_html import render_html
 
 HELP_SECTION = "ask", 90
 
@@ -54,15 +54,15 @@ def report(
     question = question_from(AcceptanceQuestion, **fields)
     question.names()  # a bad list is refused before any file or the server is looked at
     stem = _stem(output)
-    writers = {Path(f"{stem}.html"): as_html, Path(f"{stem}.csv"): as_csv}
+    writers = {Path(f"{stem}.html"): render_html, Path(f"{stem}.csv"): render_csv}
     writers = {} if as_json and output is None else writers
-    refuse_unless_free(writers, force)
+    check_writable(writers, force)
     with connect(server) as client:
         answer = ask(client, Acceptance, "acceptance", question, timeout=TIMEOUT_SECONDS)
     done = []
     for path, content in [(path, write(answer)) for path, write in writers.items()]:
         done.append(f"{'Replaced' if os.path.exists(path) else 'Wrote'} {path}")
-        write_whole(path, content, force)
+        write_atomically(path, content, force)
     print_answer(answer, as_json, _show_acceptance)
     for line in done:
         click.echo(line, err=as_json)
@@ -95,4 +95,4 @@ def _show_acceptance(answer: Acceptance) -> None:
         say(rows)
         if more := len(remarks[SHOWN_REMARKS:]):
             say(f"and {more} more, in the report")
-    say("\n".join(["", *basis_lines(answer.basis), ""]))
+    say("\n".join(["", *evidence_lines(answer.basis), ""]))

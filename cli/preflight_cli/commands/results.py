@@ -7,20 +7,20 @@ from pathlib import Path
 import click
 from rich.text import Text
 
-from preflight.importers.commands import (
+from preflight.importers.files import read_results
+from preflight.importers.import_and_compare import (
     Imported,
+    ImportedRun,
     LeftOut,
-    Run,
     Stragglers,
     find_stragglers,
     import_results,
 )
-from preflight.importers.files import read_results
 from preflight.model import hostlist
 from preflight.model.api import StragglerPage
-from preflight.model.comparisons import Comparison, Straggler, StrayPair
+from preflight.model.comparisons import Comparison, Straggler, UnexplainedPair
 from preflight.model.errors import PreflightError
-from preflight.model.units import counted, size
+from preflight.model.units import format_count, format_size
 from preflight_cli import options
 from preflight_cli.client import connect
 from preflight_cli.settings import load_settings
@@ -110,7 +110,9 @@ def stragglers(
         raise PreflightError(f"{flag} applies only to files; name the files to read")
     else:
         with connect(server) as client:
-            found = Stragglers(**dict(client.ask_all(StragglerPage, "stragglers", "stragglers")))
+            found = Stragglers(
+                **dict(client.get_all_pages(StragglerPage, "stragglers", "stragglers"))
+            )
     print_answer(found, as_json, _show_stragglers)
     if paths and not found.comparisons and not found.failed:
         first = found.not_judged[0]
@@ -121,7 +123,7 @@ def stragglers(
 def _show_imported(imported: Imported, is_sending: bool) -> None:
     counts = Counter(run.status for run in imported.runs)
     tally = ", ".join(f"{count} {status}" for status, count in counts.most_common())
-    say(f"{counted(len(imported.runs), 'run')}: {tally}")
+    say(f"{format_count(len(imported.runs), 'run')}: {tally}")
     if is_sending:
         sent = sum(run.sent for run in imported.runs)
         say(f"Sent {sent} to the server, as history: no node's state changes.")
@@ -144,10 +146,10 @@ def _show_imported(imported: Imported, is_sending: bool) -> None:
 def _show_stragglers(found: Stragglers) -> None:
     if found.failed:
         nodes = hostlist.fold({run.node for run in found.failed if run.node})
-        say(f"{counted(len(found.failed), 'run')} failed" + (f": {nodes}" if nodes else ""))
+        say(f"{format_count(len(found.failed), 'run')} failed" + (f": {nodes}" if nodes else ""))
     say(_headline(found) + (" (simulated data)" if found.simulated else ""))
     if incomplete := sum(run.status == "incomplete" for run in found.not_judged):
-        say(f"{counted(incomplete, 'run')} gave no result; see below.")
+        say(f"{format_count(incomplete, 'run')} gave no result; see below.")
     if found.stragglers:
         rows = table(
             "NODE", "PART", "METRIC", "SLOWER", "VALUE", "EXPECTED", "SLOW", "COMPARED WITH"
@@ -178,8 +180,8 @@ def _show_stragglers(found: Stragglers) -> None:
 def _headline(found: Stragglers) -> str:
     if found.stragglers:
         nodes = {straggler.node for straggler in found.stragglers}
-        count = counted(len(found.stragglers), "straggler")
-        return f"{count} on {counted(len(nodes), 'node')}: {hostlist.fold(nodes)}"
+        count = format_count(len(found.stragglers), "straggler")
+        return f"{count} on {format_count(len(nodes), 'node')}: {hostlist.fold(nodes)}"
     if not found.comparisons:
         return "No results to compare."
     if found.suspects:
@@ -210,7 +212,7 @@ def _show_suspects(suspects: Sequence[Straggler]) -> None:
         say("\n".join(f"  {line}" for line in _truncate(lines, SHOWN_SUSPECTS)))
 
 
-def _show_unexplained_pairs(strays: Sequence[StrayPair]) -> None:
+def _show_unexplained_pairs(strays: Sequence[UnexplainedPair]) -> None:
     by_test = defaultdict(list)
     for stray in strays:
         by_test[stray.test].append(stray)
@@ -223,7 +225,7 @@ def _show_unexplained_pairs(strays: Sequence[StrayPair]) -> None:
         say(f"  {test}: {counts}: {', '.join(_truncate(worst, SHOWN_PAIRS))}")
 
 
-def _describe_pair(pair: StrayPair) -> str:
+def _describe_pair(pair: UnexplainedPair) -> str:
     outcome = f"{pair.loss_pct:.0f}% slow" if pair.outcome == "slow" else pair.outcome
     return f"{' with '.join(pair.nodes)} ({outcome})"
 
@@ -267,11 +269,11 @@ def _status(status: str) -> Text:
     return Text(status, STYLES[_COLOURS[status]])
 
 
-def _best_result(run: Run) -> str:
+def _best_result(run: ImportedRun) -> str:
     if run.peak_gbs is None:
         return "" if run.latency_us is None else _format_value(run.latency_us, "us")
     bits = f" ({8 * run.peak_gbs:.4g} Gb/s)" if run.tool == "perftest" else ""
-    at = f" at {size(run.peak_bytes)}" if run.peak_bytes else ""
+    at = f" at {format_size(run.peak_bytes)}" if run.peak_bytes else ""
     return f"{_format_value(run.peak_gbs, 'GB/s')}{bits}{at}"
 
 

@@ -6,7 +6,7 @@ import click
 
 from preflight.model.api import NodePage
 from preflight.model.problems import STATES
-from preflight.model.units import counted
+from preflight.model.units import format_count
 from preflight_cli import options
 from preflight_cli.client import connect
 from preflight_cli.views.answers import show_decisions
@@ -21,7 +21,7 @@ HELP_SECTION = "ask", 10
 def status(server: str | None, as_json: bool) -> int:
     """Show every node's state. Exits 1 if any is blocked."""
     with connect(server) as client:
-        page = client.ask_all(NodePage, "nodes", "nodes")
+        page = client.get_all_pages(NodePage, "nodes", "nodes")
     print_answer(page, as_json, _show_fleet, exclude={"next"})
     return int(any(node.state == "blocked" for node in page.nodes))
 
@@ -33,7 +33,7 @@ def _show_fleet(page: NodePage) -> None:
     counts = Counter(node.state for node in page.nodes)
     tally = ", ".join(f"{counts[state]} {state}" for state in STATES if counts[state])
     fit = sum(node.admit for node in page.nodes)
-    say(f"{counted(len(page.nodes), 'node')}: {tally}. {fit:,} can take a job.")
+    say(f"{format_count(len(page.nodes), 'node')}: {tally}. {fit:,} can take a job.")
     if page.mode == "observe":
         say("Observe mode: Slurm jobs start even on blocked nodes.")
     if page.budget_tripped:

@@ -15,7 +15,7 @@ from sqlalchemy import Connection
 
 from preflight.model import hostlist
 from preflight.model.errors import PreflightError
-from preflight.model.units import counted
+from preflight.model.units import format_count
 from preflight_cli import options
 from preflight_cli.options import whoami
 from preflight_cli.settings import load_settings
@@ -24,13 +24,13 @@ from preflight_server.store.database import Database, open_database
 from preflight_server.store.tokens import (
     ID_DIGITS,
     PREFIX,
-    Issued,
     Role,
+    TokenInfo,
     create_tokens,
-    id_of,
+    expand_scope,
     list_tokens,
-    names_in,
     revoke_ids,
+    token_id,
 )
 
 HELP_SECTION = "server", 20
@@ -72,20 +72,23 @@ def create(
         is_first = not list_tokens(connection)
         created = create_tokens(connection, role, scopes, name)
         if len(created) > 1:
-            what = f"{counted(len(created), 'agent token')}{_named(name)}, one for each of {folded}"
+            what = (
+                f"{format_count(len(created), 'agent token')}{_named(name)}, "
+                f"one for each of {folded}"
+            )
         else:
-            what = _describe(id_of(created[0]), role, name, folded)
+            what = _describe(token_id(created[0]), role, name, folded)
         _audit(connection, f"created {what}")
     if is_first:  # another user, or other settings, would have been given a new database
         note = "the token works only on a server that uses this database"
         click.echo(f"preflight: stored in {database.name}; {note}", err=True)
     if not each:
         click.echo(
-            json.dumps({"token": created[0], "id": id_of(created[0])}) if as_json else created[0]
+            json.dumps({"token": created[0], "id": token_id(created[0])}) if as_json else created[0]
         )
     elif as_json:
         rows = [
-            {"node": n, "token": t, "id": id_of(t)} for n, t in zip(names, created, strict=True)
+            {"node": n, "token": t, "id": token_id(t)} for n, t in zip(names, created, strict=True)
         ]
         click.echo(json.dumps({"tokens": rows}, indent=2))
     else:
@@ -102,13 +105,13 @@ def list_(
     role: Role | None, nodes: str | None, name: str | None, db: str | None, as_json: bool
 ) -> None:
     """Show the tokens that are valid, the oldest first."""
-    wanted = names_in(nodes)
+    wanted = expand_scope(nodes)
     with _database(db) as database, database.read() as connection:
         issued = list_tokens(connection)
     chosen = [
         entry for entry in issued if role in (None, entry.role) and name in (None, entry.name)
     ]
-    chosen = [entry for entry in chosen if not wanted or wanted & names_in(entry.nodes)]
+    chosen = [entry for entry in chosen if not wanted or wanted & expand_scope(entry.nodes)]
     if as_json:
         _print_json("tokens", chosen)
     elif chosen:
@@ -142,7 +145,7 @@ def revoke(arguments: Sequence[str], db: str | None, as_json: bool) -> None:
         ]
         with database.write() as connection:
             revoke_ids(connection, ids)
-            count = f"{counted(len(revoked), 'token')}: " if revoked[1:] else ""
+            count = f"{format_count(len(revoked), 'token')}: " if revoked[1:] else ""
             _audit(connection, f"revoked {count}{'; '.join(descriptions)}")
     if as_json:
         _print_json("revoked", revoked)
@@ -162,7 +165,7 @@ def _ids(arguments: Sequence[str]) -> Iterator[str]:
         raise PreflightError("standard input holds no id and no token")
     for number, argument in enumerate(given, 1):
         if argument.startswith(PREFIX):
-            yield id_of(argument)
+            yield token_id(argument)
         elif re.fullmatch(f"[0-9a-f]{{{ID_DIGITS}}}", argument.lower()):
             yield argument.lower()
         else:
@@ -179,7 +182,7 @@ def _database(db: str | None, must_exist: bool = True) -> Iterator[Database]:
 
 
 def _audit(connection: Connection, message: str) -> None:
-    actor = audit.actor_of(whoami(), "database access")
+    actor = audit.format_actor(whoami(), "database access")
     audit.append(connection, time.time(), "operator", None, message, actor)
 
 
@@ -191,11 +194,11 @@ def _named(name: str | None) -> str:
     return f" ({name})" if name else ""
 
 
-def _print_json(key: str, issued: Sequence[Issued]) -> None:
+def _print_json(key: str, issued: Sequence[TokenInfo]) -> None:
     click.echo(json.dumps({key: [entry.model_dump(mode="json") for entry in issued]}, indent=2))
 
 
-def _table(issued: Sequence[Issued]) -> str:
+def _table(issued: Sequence[TokenInfo]) -> str:
     """Format the tokens as a table. `rich` would take many seconds over a whole fleet's tokens."""
     rows = [("ID", "ROLE", "CREATED", "NAME", "NODES")]
     for entry in issued:

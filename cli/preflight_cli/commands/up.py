@@ -9,11 +9,17 @@ from pydantic import SecretStr
 from preflight.checks.profiles.loading import load_profile
 from preflight.checks.runner import Inspector
 from preflight.model.settings import Settings
-from preflight_agent.agent import Agent
-from preflight_agent.decider import ServerDecider
-from preflight_agent.server_client import Client
+from preflight_agent.loop.agent import Agent
+from preflight_agent.reporting.backend import ServerBackend
+from preflight_agent.reporting.client import Client
 from preflight_cli import options
-from preflight_cli.loopback import LOOPBACK, listen_near, program, serving_locally, show_links
+from preflight_cli.local_server import (
+    LOOPBACK,
+    listen_or_fall_back,
+    program,
+    serving_locally,
+    show_links,
+)
 from preflight_cli.settings import load_settings
 from preflight_cli.views.console import say, working
 from preflight_cli.views.report import show_findings, show_report
@@ -47,7 +53,9 @@ def _run_everything(settings: Settings, may_move: bool) -> None:
     inspector = Inspector(None, load_profile(settings.profile), settings.node, settings.scripts)
     # Its own database and no hook socket, so that trying it out cannot affect a real installation.
     with (
-        listen_near(settings.port) if may_move else listen(LOOPBACK, settings.port) as listener,
+        listen_or_fall_back(settings.port)
+        if may_move
+        else listen(LOOPBACK, settings.port) as listener,
         open_database(f"sqlite:///{settings.state_dir / 'up.db'}") as database,
     ):
         fleet = Fleet(database, settings.model_copy(update=OBSERVE_ONLY))
@@ -58,7 +66,7 @@ def _run_everything(settings: Settings, may_move: bool) -> None:
             agent = Agent(
                 settings.model_copy(update=ALLREDUCE_ONLY),
                 inspector,
-                ServerDecider(settings, client),
+                ServerBackend(settings, client),
             )
             show_report(agent.check_and_report())
             if settings.bench:

@@ -13,20 +13,21 @@ from sqlalchemy import update
 
 from preflight.model.report import Report
 from preflight.model.settings import Settings
-from preflight.model.units import moment
+from preflight.model.units import to_datetime
 from preflight.simulate.benchmarks import BUS_BANDWIDTH
-from preflight.simulate.fabric import MadeUpFabric, leaves_of, node_names
-from preflight.simulate.in_memory_root import NodeInMemory
+from preflight.simulate.fabric import SimulatedFabric, leaf_switches, node_names
 from preflight.simulate.node import make_node
-from preflight.simulate.running_node import SLOTS, Resident
+from preflight.simulate.node_files import NodeInMemory
+from preflight.simulate.running_node import SLOTS, RunningNode
 from preflight_server.ingest.fabric_runs import ingest_run
 from preflight_server.ingest.fleet import Fleet
+from preflight_server.ingest.reports import ingest_reports
 from preflight_server.store import nodes
 from preflight_server.store.cohorts import results
 from preflight_server.store.database import Database
-from preflight_server.store.reports import Draft
+from preflight_server.store.reports import PreparedReport
 from preflight_server.store.tables import uptime
-from preflight_server.tasks.analysis import Analyst
+from preflight_server.tasks.cohort_analysis import CohortAnalyser
 
 NODES, NODES_PER_LEAF = node_names(64), 16
 RAILS = [f"ionic_{slot}" for slot in SLOTS]
@@ -47,9 +48,9 @@ class Cluster:
         self._past: float | None = began
         # The defaults, whatever the site has set: observe mode, no Slurm and no webhook.
         self.fleet = Fleet(database, Settings(state_dir=folder), self.clock)
-        self._analyst = Analyst(self.fleet)
+        self._analyser = CohortAnalyser(self.fleet)
         model = NodeInMemory.read(make_node(folder / "model"))
-        self.nodes = {name: Resident(name, model, self.clock, seed) for name in NODES}
+        self.nodes = {name: RunningNode(name, model, self.clock, seed) for name in NODES}
         self.rail_losses: dict[str | tuple[str, str], float] = {}
         self._fabric_runs = 0
 
@@ -71,28 +72,28 @@ class Cluster:
     def benchmark(self, names: Iterable[str], only: Collection[str] = ()) -> None:
         """Benchmark these nodes, send their reports, and compare them with their peers."""
         self._send([node.benchmark(only) for node in self._reporting_nodes(names)])
-        self._analyst.judge()
+        self._analyser.analyse()
 
     def test_fabric(self) -> None:
         """Run a fabric test among the idle nodes whose ports are up."""
         self._fabric_runs += 1
         idle = [node for node in self._reporting_nodes(NODES) if not node.is_busy]
         names = [node.name for node in idle if all(card.status == "UP" for card in node.cards)]
-        leaves = leaves_of(NODES, NODES_PER_LEAF)
+        leaves = leaf_switches(NODES, NODES_PER_LEAF)
         switches = {name: leaves[name] for name in names}
         seed = self.seed + self._fabric_runs
-        fabric = MadeUpFabric(names, RAILS, switches, self.rail_losses, seed=seed)
-        baseline = fabric.closing(len(names) - len(self.rail_losses), BUS_BANDWIDTH / 1e9)
-        update = {"id": uuid4(), "time": moment(self.clock()), "baseline": baseline}
+        fabric = SimulatedFabric(names, RAILS, switches, self.rail_losses, seed=seed)
+        baseline = fabric.final_allreduce(len(names) - len(self.rail_losses), BUS_BANDWIDTH / 1e9)
+        update = {"id": uuid4(), "time": to_datetime(self.clock()), "baseline": baseline}
         ingest_run(self.fleet, fabric.run().model_copy(update=update))
 
-    def _reporting_nodes(self, names: Iterable[str]) -> list[Resident]:
+    def _reporting_nodes(self, names: Iterable[str]) -> list[RunningNode]:
         return [self.nodes[name] for name in names if not self.nodes[name].is_silent]
 
     def _send(self, reports: list[Report]) -> None:
-        if drafts := [Draft.of(report) for report in reports]:
+        if drafts := [PreparedReport.from_report(report) for report in reports]:
             with self.fleet.database.write() as connection:
-                self.fleet.take_in(connection, drafts)
+                ingest_reports(self.fleet, connection, drafts)
 
 
 class Agents:
@@ -114,7 +115,7 @@ class Agents:
             stop.set()
             thread.join(STOP_SECONDS)
 
-    def plant(self, name: str, fault: Callable[[Resident], object]) -> None:
+    def plant(self, name: str, fault: Callable[[RunningNode], object]) -> None:
         """Apply a fault to a node, and send its report."""
         node = self._cluster.nodes[name]
         with self._lock:
@@ -161,5 +162,5 @@ class Agents:
 
     def _slow_once(self, names: list[str]) -> set[str]:
         with self._cluster.fleet.database.read() as connection:
-            suspects = results.suspects_of(connection, names)
+            suspects = results.load_suspects(connection, names)
         return {name for name in names if any(not suspect.confirmed for suspect in suspects[name])}

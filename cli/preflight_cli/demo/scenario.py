@@ -11,13 +11,13 @@ from preflight.model import hostlist
 from preflight.model.overrides import Block
 from preflight.model.problems import State
 from preflight.model.report import JobEvent
-from preflight.model.units import moment
+from preflight.model.units import to_datetime
 from preflight.simulate import fault_injection
 from preflight.simulate.pci import gpu_address
-from preflight.simulate.running_node import Resident
+from preflight.simulate.running_node import RunningNode
 from preflight_cli.demo.cluster import NODES, Cluster
-from preflight_server.ingest.node_status import review
-from preflight_server.ingest.operator_actions import Operator
+from preflight_server.ingest.operator_actions import OperatorActions
+from preflight_server.ingest.status_updates import update_status
 
 MINUTE, HOUR, DAY = 60, 3600, 86400
 LENGTH = 14 * DAY
@@ -60,7 +60,7 @@ class Job:
 
     def event(self, number: int, kind: Literal["start", "end"]) -> JobEvent:
         """Return the event that the prolog or epilog would report."""
-        time = moment(self.end if kind == "end" and self.end else self.start)
+        time = to_datetime(self.end if kind == "end" and self.end else self.start)
         gpus = "0,1,2,3,4,5,6,7"
         return JobEvent(
             job=str(number), event=kind, time=time, user=self.user, name=self.name, gpus=gpus
@@ -171,7 +171,7 @@ class Scenario:
         for name in UPGRADED:
             fault_injection.install_rocm(self._cluster.nodes[name], *OLD_ROCM)
 
-        def upgrade(node: Resident) -> None:
+        def upgrade(node: RunningNode) -> None:
             fault_injection.install_rocm(node, *NEW_ROCM)
             node.boot(seconds_ago=20 * MINUTE)
 
@@ -183,7 +183,7 @@ class Scenario:
             self._inject(ago, [OFFENDER], partial(fault_injection.set_port, up=False), 1)
             self._inject(ago - span, [OFFENDER], partial(fault_injection.set_port, up=True), 1)
         ago, span = OUTAGES[-1]
-        operator = Operator(self._cluster.fleet, OFFENDER, OPERATOR)
+        operator = OperatorActions(self._cluster.fleet, OFFENDER, OPERATOR)
         block = Block(by=OPERATOR, reason="third time for ionic_1, so its cable is being replaced")
         self._at(ago - 4 * MINUTE, operator.block, block)
         self._at(ago - span - MINUTE, operator.release, "cable replaced")
@@ -223,7 +223,7 @@ class Scenario:
         def notice() -> None:
             # Not `review_due`: the other nodes' reports between two steps are not simulated.
             with fleet.database.write() as connection:
-                review(connection, [name], fleet.settings, fleet.clock())
+                update_status(connection, [name], fleet.settings, fleet.clock())
 
         self._at(ago, self._cluster.check, [name])
         self._at(ago, setattr, self._cluster.nodes[name], "is_silent", True)
@@ -247,4 +247,4 @@ class Scenario:
         while events and events[-1][0].time.timestamp() <= cluster.clock():
             event, names = events.pop()
             for name in names:
-                cluster.nodes[name].untold.append(event)
+                cluster.nodes[name].unsent_job_events.append(event)

@@ -15,8 +15,8 @@ from preflight.model.settings import DEFAULT_CONFIG, Settings
 from preflight.policy.scheduler_node import SchedulerNode
 from preflight.scheduler.factory import read_scheduler_config, scheduler_for
 from preflight.scheduler.protocol import SchedulerConfig, SchedulerError
+from preflight_agent.hook_listener import AgentInfo
 from preflight_agent.hooks.client import ask_agent, read_settings
-from preflight_agent.hooks.listener import AgentInfo
 from preflight_cli.settings import load_settings
 
 AGENT_SECONDS = 3

@@ -10,10 +10,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import preflight
-from preflight.machine.commands import Commands
+from preflight.machine.commands import CommandRunner
 from preflight.machine.readings import known
 from preflight_agent.hooks import client as hook_client
-from preflight_cli.doctor.notes import RUN_AS_ROOT, DoctorFinding, fail, unknown, warn
+from preflight_cli.doctor.findings import RUN_AS_ROOT, DoctorFinding, fail, unknown, warn
 
 INSTALL_FOLDER = Path("/usr/local/libexec/preflight")
 HOOK_SEARCH_PATH = "/usr/local/bin:/usr/bin:/bin:/opt/slurm/bin"  # as the hooks set it
@@ -135,7 +135,7 @@ def _check_python(part: str, folder: Path) -> Iterator[DoctorFinding]:
             compile_all,
             *(str(folder / name) for name in HELPER_SOURCES),
         ]
-        result = known(Commands().run("python3", command, 5))
+        result = known(CommandRunner().run("python3", command, 5))
         if result is None or result.code:
             yield fail(part, f"{python} cannot run the hooks, so jobs start unchecked", remedy)
 

@@ -6,20 +6,20 @@ import stat
 from collections.abc import Iterator
 from pathlib import Path
 
-from preflight.bench.plan import Request, make_plan
-from preflight.bench.torch_engine import try_starting
+from preflight.bench.plan import BenchRequest, make_plan
+from preflight.bench.torch_engine import probe_torch
 from preflight.checks.facts import Facts, gather_facts
-from preflight.checks.profiles.loading import central_copy, load_profile
+from preflight.checks.profiles.loading import load_profile, read_central_copy
 from preflight.machine import open_machine
 from preflight.machine.readings import Gap
 from preflight.model.errors import PreflightError
 from preflight.model.settings import Settings
-from preflight.model.units import counted
+from preflight.model.units import format_count
 from preflight.version import __version__
 from preflight_agent.hooks.client import STATE_DIR
 from preflight_agent.switches import why_off, why_paused
 from preflight_cli.doctor.context import Config, Context, SlurmInfo
-from preflight_cli.doctor.notes import RUN_AS_ROOT, DoctorFinding, fail, ok, skip, unknown, warn
+from preflight_cli.doctor.findings import RUN_AS_ROOT, DoctorFinding, fail, ok, skip, unknown, warn
 
 TORCH_SECONDS = 120
 RESTART_AGENT = "systemctl restart preflight-agent"
@@ -138,23 +138,23 @@ def try_torch(facts: Facts, settings: Settings, is_required: bool) -> DoctorFind
 
     In local mode it is not required, because only the liveness test uses it.
     """
-    plan = make_plan(facts, Request())
+    plan = make_plan(facts, BenchRequest())
     if isinstance(facts.gpus, Gap) or not plan.steps:
         return unknown("torch", plan.left_out[0].message, "Run `preflight check`.")
     if not (is_required or plan.gpus):
         return skip("torch", "nothing on this machine would use it")
-    result = try_starting(facts, plan, settings.bench_python, TORCH_SECONDS)
+    result = probe_torch(facts, plan, settings.bench_python, TORCH_SECONDS)
     if not isinstance(result, str):
         report = fail if is_required else warn
         return report("torch", *result)
     if plan.gpus:
-        return ok("torch", f"{result} sees this node's {counted(len(plan.gpus), 'GPU')}")
+        return ok("torch", f"{result} sees this node's {format_count(len(plan.gpus), 'GPU')}")
     return ok("torch", f"{result} starts; this node has no GPU")
 
 
 def _check_central_profile(settings: Settings) -> Iterator[DoctorFinding]:
     try:
-        cached = central_copy(settings)
+        cached = read_central_copy(settings)
     except PreflightError as error:
         yield warn("profile", str(error).partition(";")[0], "Restart the agent, to fetch it again.")
         return

@@ -23,7 +23,7 @@ from preflight_cli.doctor.context import (
     read_config,
     read_node_name,
 )
-from preflight_cli.doctor.notes import Diagnosis, DoctorFinding, unknown
+from preflight_cli.doctor.findings import Diagnosis, DoctorFinding, unknown
 
 TIMEOUT_SECONDS = 30
 

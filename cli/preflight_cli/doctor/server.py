@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from contextlib import closing
 
 from preflight.model import hostlist
-from preflight.model.api import DrainPage, NodePage, NodeStanding
+from preflight.model.api import DrainPage, NodeCheckup, NodePage
 from preflight.model.errors import PreflightError
 from preflight.model.settings import Mode
-from preflight.model.units import ago, duration
-from preflight_agent.server_client import Client, ResponseError, TlsError
+from preflight.model.units import format_age, format_duration
+from preflight_agent.reporting.client import Client, ResponseError, TlsError
 from preflight_cli.doctor.context import Context, SlurmInfo
-from preflight_cli.doctor.notes import (
+from preflight_cli.doctor.findings import (
     RUN_AS_ROOT,
     DoctorFinding,
     fail,
@@ -74,7 +74,7 @@ def _query_server(context: Context, client: Client) -> Iterator[DoctorFinding]:
     path, agent = f"nodes/{context.reported_name}/standing", context.running_agent
     sent_at = time.time()
     try:
-        status = client.ask(NodeStanding, "GET", path, timeout=REQUEST_SECONDS)
+        status = client.ask(NodeCheckup, "GET", path, timeout=REQUEST_SECONDS)
     except PreflightError as error:
         yield from _explain_error(context, error)
         return
@@ -82,7 +82,9 @@ def _query_server(context: Context, client: Client) -> Iterator[DoctorFinding]:
     yield ok("server", f"{context.settings.server} answers")
     yield _check_role(context, status)
     if agent and agent.node and status.state == "unknown":
-        message = f"the agent is running, but its last report arrived {ago(status.last_report)}"
+        message = (
+            f"the agent is running, but its last report arrived {format_age(status.last_report)}"
+        )
         yield fail("server", message, "See `journalctl -u preflight-agent` for the reason.")
     # The clocks agree if the server's time lies between the request and the response.
     server_time = status.time.timestamp()
@@ -127,7 +129,7 @@ def _explain_rejected_token(context: Context, http_status: int) -> DoctorFinding
     return fail("token", message, _new_token_remedy(context))
 
 
-def _check_role(context: Context, status: NodeStanding) -> DoctorFinding:
+def _check_role(context: Context, status: NodeCheckup) -> DoctorFinding:
     name = context.reported_name
     if not context.is_compute_node:
         return ok("token", f"it has the role {status.role}")
@@ -157,7 +159,8 @@ def _check_clock(seconds_ahead: float) -> DoctorFinding:
     direction = "ahead of" if seconds_ahead > 0 else "behind"
     return report(
         "clock",
-        f"{duration(skew)} {direction} the server's, so jobs and tests get the wrong timestamps",
+        f"{format_duration(skew)} {direction} the server's, so jobs and tests "
+        "get the wrong timestamps",
         "Check NTP on both machines, for example with `chronyc tracking`.",
     )
 
@@ -174,7 +177,8 @@ def _check_drains(client: Client) -> Iterator[DoctorFinding]:
     if budget.tripped_at:
         yield fail(
             "budget",
-            f"it tripped {ago(budget.tripped_at)}, so no more nodes are drained: {budget.cause}",
+            f"it tripped {format_age(budget.tripped_at)}, so no more nodes are "
+            f"drained: {budget.cause}",
             "See `preflight drains`, then run `preflight drains --reset`.",
         )
     else:
@@ -193,7 +197,7 @@ def _check_drains(client: Client) -> Iterator[DoctorFinding]:
 
 def _check_all_nodes_report(slurm: SlurmInfo, client: Client) -> DoctorFinding:
     """Name the nodes to which Slurm may give a job, and that have never reported."""
-    known_nodes = client.ask_all(NodePage, "nodes", "nodes").nodes
+    known_nodes = client.get_all_pages(NodePage, "nodes", "nodes").nodes
     reported = {node.name for node in known_nodes if node.last_report}
     in_service = {name for name, node in slurm.nodes.items() if not node.is_out_of_service}
     if missing := hostlist.fold(in_service - reported):

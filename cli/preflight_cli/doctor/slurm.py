@@ -16,12 +16,11 @@ from preflight.model.toml_files import read_toml, validate
 from preflight.scheduler.factory import reservations_for
 from preflight.scheduler.protocol import SchedulerConfig
 from preflight_agent.hooks import client as hook_client
-from preflight_agent.server_client import Client, TlsError
+from preflight_agent.reporting.client import Client, TlsError
 from preflight_cli.burn_in.reservations import find_dead_owners
 from preflight_cli.doctor import hook_files
 from preflight_cli.doctor.context import SLURM_SECONDS, Context, SlurmInfo
-from preflight_cli.doctor.hook_files import HEALTH_CHECK_FILE, HOOK_SEARCH_PATH, INSTALL_FOLDER
-from preflight_cli.doctor.notes import (
+from preflight_cli.doctor.findings import (
     RUN_AS_ROOT,
     DoctorFinding,
     fail,
@@ -31,6 +30,7 @@ from preflight_cli.doctor.notes import (
     unknown,
     warn,
 )
+from preflight_cli.doctor.hook_files import HEALTH_CHECK_FILE, HOOK_SEARCH_PATH, INSTALL_FOLDER
 from preflight_cli.doctor.server import fetch_drains, tls_finding
 
 RECONFIGURE = "in slurm.conf, and run `scontrol reconfigure`."

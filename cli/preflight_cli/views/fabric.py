@@ -5,13 +5,13 @@ from collections.abc import Sequence
 
 from rich.text import Text
 
-from preflight.model.fabric import Baseline, Culprit, RailSummary, Verdict
+from preflight.model.fabric import FabricVerdict, FaultyPart, FinalAllReduce, RailSummary
 from preflight.model.hostlist import fold
-from preflight.model.units import counted, size
+from preflight.model.units import format_count, format_size
 from preflight_cli.views.console import STYLES, say, table
 
 
-def show_verdict(verdict: Verdict) -> None:
+def show_verdict(verdict: FabricVerdict) -> None:
     """Print the faulty and suspect parts, each rail's speed, and last the host lists to paste."""
     say(_headline(verdict) + (" (simulated)" if verdict.simulated else ""))
     _show_parts("Faulty", "fail", verdict.culprits)
@@ -38,16 +38,16 @@ def show_verdict(verdict: Verdict) -> None:
     say("".join(f"\n{flag}={nodes}" for flag, nodes in lists.items() if nodes))
 
 
-def _headline(verdict: Verdict) -> str:
-    found = [counted(len(verdict.culprits), "fault") if verdict.culprits else "No fault"]
+def _headline(verdict: FabricVerdict) -> str:
+    found = [format_count(len(verdict.culprits), "fault") if verdict.culprits else "No fault"]
     if verdict.inconclusive:
-        found.append(f"{counted(len(verdict.inconclusive), 'suspect')} (inconclusive)")
+        found.append(f"{format_count(len(verdict.inconclusive), 'suspect')} (inconclusive)")
     if verdict.untested:
-        found.append(f"{counted(len(verdict.untested), 'node')} untested")
-    return f"{', '.join(found)}, after {counted(verdict.rounds, 'round')}."
+        found.append(f"{format_count(len(verdict.untested), 'node')} untested")
+    return f"{', '.join(found)}, after {format_count(verdict.rounds, 'round')}."
 
 
-def _show_parts(label: str, status: str, parts: Sequence[Culprit]) -> None:
+def _show_parts(label: str, status: str, parts: Sequence[FaultyPart]) -> None:
     for part in parts:
         say(Text.assemble("\n", (label, STYLES[status]), f" {part}\n  {part.remedy}"))
 
@@ -60,12 +60,14 @@ def _rail_row(rail: RailSummary) -> tuple[str, ...]:
         _format_speed(rail.typical_gbs),
         _format_speed(rail.slow_below_gbs),
         f"{rail.link_gbps:g} Gb/s" if rail.link_gbps else "-",
-        ", ".join(f"{transport} on {counted(count, 'node')}" for transport, count in transports),
+        ", ".join(
+            f"{transport} on {format_count(count, 'node')}" for transport, count in transports
+        ),
     )
 
 
-def _describe_baseline(baseline: Baseline, floor: float | None) -> str:
-    work = f"{size(baseline.bytes)} across {baseline.ranks} ranks on {baseline.nodes} nodes"
+def _describe_baseline(baseline: FinalAllReduce, floor: float | None) -> str:
+    work = f"{format_size(baseline.bytes)} across {baseline.ranks} ranks on {baseline.nodes} nodes"
     if baseline.gbs is None:
         return f"the all-reduce of {work} failed: {baseline.error}"
     against = f"; the published floor is {_format_speed(floor)}" if floor else ""

@@ -5,16 +5,16 @@ from typing import Literal
 from fastapi import Response
 
 from preflight.model.questions.acceptance import AcceptanceQuestion
-from preflight.model.questions.question import QuestionError
-from preflight_dashboard.acceptance_csv import as_csv
-from preflight_dashboard.acceptance_html import as_html
+from preflight.model.questions.common import QuestionError
+from preflight_dashboard.acceptance_csv import render_csv
+from preflight_dashboard.acceptance_html import render_html
 from preflight_dashboard.forms import encode_query
 from preflight_dashboard.pages import NavigationEntry
 from preflight_dashboard.rendering import PAGE_HEADERS, page_router, redirect, render
 from preflight_dashboard.session import AnyForm, TheViewer
-from preflight_server.features.acceptance import acceptance_of, evaluate_delivery_cached
+from preflight_server.features.acceptance import evaluate_acceptance, evaluate_acceptance_cached
 
-DOWNLOAD_FORMATS = {"html": (as_html, "text/html"), "csv": (as_csv, "text/csv")}
+DOWNLOAD_FORMATS = {"html": (render_html, "text/html"), "csv": (render_csv, "text/csv")}
 
 NAVIGATION = NavigationEntry(120, "Records", "Acceptance", path="acceptance")
 router = page_router()
@@ -41,7 +41,7 @@ def _respond(viewer: TheViewer, nodes: str, download: str) -> Response:
     answer, message = None, ""
     try:
         # A downloaded report may be signed, so it never comes from the cache.
-        evaluate = acceptance_of if download else evaluate_delivery_cached
+        evaluate = evaluate_acceptance if download else evaluate_acceptance_cached
         answer = evaluate(viewer.fleet, AcceptanceQuestion(nodes=nodes)) if nodes else None
     except QuestionError as error:
         message = str(error)

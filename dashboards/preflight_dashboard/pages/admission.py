@@ -10,14 +10,14 @@ from preflight_dashboard.pages.fleet import group_problems
 from preflight_server.features.admission import admit
 from preflight_server.features.nodes import load_verdicts
 from preflight_server.features.selection import unmet_requirements
-from preflight_server.http.auth import TheFleet
+from preflight_server.http.auth import FleetDep
 
 MAX_PROBLEMS_SHOWN = 100
 
 
-def _explain_admission(fleet: TheFleet, question: AdmissionQuestion) -> dict[str, object]:
+def _explain_admission(fleet: FleetDep, question: AdmissionQuestion) -> dict[str, object]:
     """Return the admission decision, with the nodes' problems grouped by check."""
-    admission = admit(fleet, question.but(unknown="refuse", replace=True))
+    admission = admit(fleet, question.with_changes(unknown="refuse", replace=True))
     names, replacements = list(admission.nodes), admission.replacements
     fit = [name for name, decision in admission.nodes.items() if decision.admit]
     unmet_by_reason = defaultdict[str, dict[str, str]](dict)

@@ -4,12 +4,12 @@ from typing import Annotated
 
 from fastapi import Query, Response
 
-from preflight.model.report import Label
+from preflight.model.record import Label
 from preflight_dashboard.pages import NavigationEntry
 from preflight_dashboard.rendering import page_router, render
 from preflight_dashboard.session import TheViewer
 from preflight_server.features.drains import list_audit
-from preflight_server.http.routing import Position
+from preflight_server.http.routing import PageCursor
 
 PAGE_SIZE = 100
 
@@ -19,7 +19,7 @@ router = page_router()
 
 @router.get("/audit")
 def audit_page(
-    viewer: TheViewer, node: Annotated[Label, Query()] = "", cursor: Position = None
+    viewer: TheViewer, node: Annotated[Label, Query()] = "", cursor: PageCursor = None
 ) -> Response:
     """Show one page of the audit log, for one node or for all."""
     page = list_audit(viewer.fleet, node.strip() or None, PAGE_SIZE, cursor)

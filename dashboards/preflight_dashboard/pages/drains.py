@@ -6,7 +6,7 @@ from preflight_dashboard.pages import NavigationEntry
 from preflight_dashboard.rendering import page_router, redirect, render
 from preflight_dashboard.session import OperatorForm, TheViewer
 from preflight_server.features.drains import list_drains, reset_drain_budget
-from preflight_server.http.routing import AnyName
+from preflight_server.http.routing import OptionalNodeName
 
 PAGE_SIZE = 200
 
@@ -15,7 +15,7 @@ router = page_router()
 
 
 @router.get("/drains")
-def drains_page(viewer: TheViewer, cursor: AnyName = None) -> Response:
+def drains_page(viewer: TheViewer, cursor: OptionalNodeName = None) -> Response:
     """Show the budget and one page of nodes."""
     return render(viewer, "drains.html", page=list_drains(viewer.fleet, PAGE_SIZE, cursor))
 

@@ -6,7 +6,7 @@ from preflight_dashboard.pages import NavigationEntry
 from preflight_dashboard.rendering import page_router, render
 from preflight_dashboard.session import TheViewer
 from preflight_server.features.comparisons import list_drift
-from preflight_server.http.routing import Position
+from preflight_server.http.routing import PageCursor
 
 PAGE_SIZE = 100
 
@@ -15,7 +15,7 @@ router = page_router()
 
 
 @router.get("/drift")
-def drift_page(viewer: TheViewer, cursor: Position = None) -> Response:
+def drift_page(viewer: TheViewer, cursor: PageCursor = None) -> Response:
     """Show one page of differences."""
     page = list_drift(viewer.fleet, PAGE_SIZE, cursor)
     return render(viewer, "drift.html", drift=page.drift, next_cursor=page.next)

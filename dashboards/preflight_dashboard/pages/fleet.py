@@ -12,14 +12,14 @@ from fastapi import Query, Response
 
 from preflight.model import hostlist
 from preflight.model.errors import PreflightError
-from preflight.model.hostlist import natural
+from preflight.model.hostlist import natural_sort_key
 from preflight.model.problems import STATES, Problem, State
-from preflight.model.report import Label, Record
-from preflight.policy.verdict import Verdict
+from preflight.model.record import Label, Record
+from preflight.policy.verdict import NodeVerdict
 from preflight_dashboard.pages import NavigationEntry
 from preflight_dashboard.rendering import page_router, render
 from preflight_dashboard.session import TheViewer
-from preflight_server.features.comparisons import judgement_of
+from preflight_server.features.comparisons import load_straggler_analysis
 from preflight_server.features.nodes import load_switches, load_verdicts, node_names
 
 MAX_PROBLEMS_SHOWN = 30
@@ -44,7 +44,7 @@ class FleetFilter(Record):
         fields = dict(self) | changes
         return "?" + urlencode({name: value for name, value in fields.items() if value})
 
-    def apply(self, verdicts: Mapping[str, Verdict]) -> dict[str, Verdict]:
+    def apply(self, verdicts: Mapping[str, NodeVerdict]) -> dict[str, NodeVerdict]:
         """Return the verdicts of the nodes that pass the filter."""
         names = set(hostlist.expand(self.nodes)) if self.nodes.strip() else verdicts
         return {
@@ -58,7 +58,7 @@ class FleetFilter(Record):
         pattern = self.check.strip() or "*"
         return fnmatchcase(check, pattern) or check.startswith(f"{pattern}.")
 
-    def _matches(self, verdict: Verdict) -> bool:
+    def _matches(self, verdict: NodeVerdict) -> bool:
         if self.state and self.state != verdict.state:
             return False
         checks = (problem.check for problem in verdict.problems)
@@ -115,7 +115,7 @@ def fleet_page(viewer: TheViewer, query: Annotated[FleetFilter, Query()]) -> Res
         unfit=sum(not verdict.admits() for verdict in verdicts.values()),
         counts={state: counts[state] for state in STATES},
         exclude=hostlist.fold(name for name, verdict in shown.items() if not verdict.admits()),
-        alerts=judgement_of(fleet).alerts,
+        alerts=load_straggler_analysis(fleet).alerts,
         problems=problems[:MAX_PROBLEMS_SHOWN],
         more_problems=len(problems[MAX_PROBLEMS_SHOWN:]),
         shown=shown,
@@ -125,7 +125,7 @@ def fleet_page(viewer: TheViewer, query: Annotated[FleetFilter, Query()]) -> Res
     )
 
 
-def group_problems(verdicts: Mapping[str, Verdict]) -> list[ProblemGroup]:
+def group_problems(verdicts: Mapping[str, NodeVerdict]) -> list[ProblemGroup]:
     """Group the nodes' problems by check: the most severe first, then the most widespread."""
     by_check = defaultdict[tuple[str, State], dict[str, Problem]](dict)
     for name, verdict in verdicts.items():
@@ -139,9 +139,9 @@ def group_problems(verdicts: Mapping[str, Verdict]) -> list[ProblemGroup]:
 def group_by_switch(names: Iterable[str], switches: Mapping[str, Sequence[str]]) -> list[NodeGroup]:
     """Group nodes by their leaf switch. Those with no known switch come last."""
     by_leaf = defaultdict(list)
-    for name in sorted(names, key=natural):
+    for name in sorted(names, key=natural_sort_key):
         by_leaf[next(iter(switches.get(name, ())), NO_SWITCH)].append(name)
-    leaves = sorted(by_leaf, key=lambda leaf: (leaf == NO_SWITCH, natural(leaf)))
+    leaves = sorted(by_leaf, key=lambda leaf: (leaf == NO_SWITCH, natural_sort_key(leaf)))
     return [NodeGroup(leaf, by_leaf[leaf]) for leaf in leaves]
 
 
@@ -149,7 +149,7 @@ def group_by_name(names: Sequence[str]) -> list[NodeGroup]:
     """Group the nodes whose names differ only in their final number, in blocks of fixed size."""
     size = SMALL_GROUP if len(names) <= MAX_LABELLED_NODES else LARGE_GROUP
     by_prefix = defaultdict(list)
-    for name in sorted(names, key=natural):
+    for name in sorted(names, key=natural_sort_key):
         by_prefix[name.rstrip("0123456789")].append(name)
     groups, others = [], []
     for members in by_prefix.values():

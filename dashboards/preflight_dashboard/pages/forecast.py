@@ -1,13 +1,13 @@
 """The Forecast page: the speed and reliability to expect from a set of nodes."""
 
-from preflight.model.questions.forecast import ForecastQuestion, payload_in
+from preflight.model.questions.forecast import ForecastQuestion, parse_allreduce_size
 from preflight_dashboard.forms import ConvertedInput, QuestionPage
 from preflight_dashboard.pages import NavigationEntry
 from preflight_server.features.forecast import forecast_job
 
 INPUTS = {
     "size": ConvertedInput(
-        "bytes", payload_in, "enter at most 1TiB, such as 256MiB", default="1GiB"
+        "bytes", parse_allreduce_size, "enter at most 1TiB, such as 256MiB", default="1GiB"
     ),
     "minutes": ConvertedInput(
         "checkpoint_seconds",

@@ -2,13 +2,13 @@
 
 from fastapi import Response
 
+from preflight.model.questions.common import QuestionError
 from preflight.model.questions.offenders import OffenderQuestion
-from preflight.model.questions.question import QuestionError
 from preflight_dashboard.pages import NavigationEntry
 from preflight_dashboard.rendering import page_router, render
 from preflight_dashboard.session import TheViewer
 from preflight_server.features.offenders import rank_offenders
-from preflight_server.http.routing import Position
+from preflight_server.http.routing import PageCursor
 
 PAGE_SIZE = 50
 
@@ -17,7 +17,7 @@ router = page_router()
 
 
 @router.get("/offenders")
-def offenders_page(viewer: TheViewer, nodes: str = "", cursor: Position = None) -> Response:
+def offenders_page(viewer: TheViewer, nodes: str = "", cursor: PageCursor = None) -> Response:
     """Show one page of the ranking, for some nodes or for all."""
     nodes = nodes.strip()
     try:

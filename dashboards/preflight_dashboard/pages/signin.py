@@ -7,7 +7,7 @@ from fastapi import Request, Response
 from preflight_dashboard.rendering import page_router, redirect, render
 from preflight_dashboard.session import AnyForm, TheViewer, VerifiedForm, Viewer, cookie_name
 from preflight_server.features.sessions import begin_session, end_session
-from preflight_server.http.auth import TheFleet
+from preflight_server.http.auth import FleetDep
 
 # The only targets of a redirect after signing in, so that it cannot lead to another site.
 LOCAL_PATH = re.compile(r"([a-z]+(/[\w.-]+)*)?(\?[!-~]*)?", re.A)
@@ -16,7 +16,7 @@ router = page_router()
 
 
 @router.get("/signin")
-def sign_in(request: Request, fleet: TheFleet, token: str = "", next: str = "") -> Response:
+def sign_in(request: Request, fleet: FleetDep, token: str = "", next: str = "") -> Response:
     """Start a session and go to the page `next`. Without a valid token, show the form."""
     viewer, next_page = Viewer(request), next if LOCAL_PATH.fullmatch(next) else ""
     session = begin_session(fleet, request, token) if token else None
@@ -36,7 +36,7 @@ def sign_in(request: Request, fleet: TheFleet, token: str = "", next: str = "") 
 
 
 @router.post("/signin")
-def sign_in_by_form(request: Request, fleet: TheFleet, form: AnyForm) -> Response:
+def sign_in_by_form(request: Request, fleet: FleetDep, form: AnyForm) -> Response:
     """Sign in with the token from the posted form."""
     return sign_in(request, fleet, form.get("token", ""), form.get("next", ""))
 

@@ -6,14 +6,14 @@ from typing import Annotated
 
 from fastapi import Query, Response
 
-from preflight.model.questions.question import QuestionError
+from preflight.model.questions.common import QuestionError
 from preflight.model.questions.slow_job import JOB_ID, JobQuestion
 from preflight_dashboard.pages import NavigationEntry
 from preflight_dashboard.rendering import page_router, render
 from preflight_dashboard.session import TheViewer
-from preflight_server.features.slow_job import diagnosis_of, recent_jobs
-from preflight_server.http.errors import explain
-from preflight_server.http.routing import Position
+from preflight_server.features.slow_job import diagnose_job, recent_jobs
+from preflight_server.http.errors import describe_error
+from preflight_server.http.routing import PageCursor
 
 NAVIGATION = NavigationEntry(60, "Jobs", "Slow job", path="slow-job")
 router = page_router()
@@ -26,7 +26,7 @@ def slow_job_page(
     nodes: str = "",
     start: str = "",
     run: Annotated[int | None, Query(ge=1)] = None,
-    cursor: Position = None,
+    cursor: PageCursor = None,
 ) -> Response:
     """Show one job's diagnosis, or one page of recent jobs."""
     job, diagnosis, message, status = job.strip(), None, "", 200
@@ -35,9 +35,9 @@ def slow_job_page(
             if not re.fullmatch(JOB_ID, job):
                 raise QuestionError("job: enter the job's id, such as 4711")
             question = JobQuestion(nodes=nodes.strip() or None, start=_parse_start(start), run=run)
-            diagnosis = diagnosis_of(viewer.fleet, job, question)
+            diagnosis = diagnose_job(viewer.fleet, job, question)
     except QuestionError as error:
-        status, message, _ = explain(viewer.request, error)
+        status, message, _ = describe_error(viewer.request, error)
     recent, next_cursor = ([], None) if job else recent_jobs(viewer.fleet, cursor)
     return render(
         viewer,

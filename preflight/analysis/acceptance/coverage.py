@@ -4,16 +4,16 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from preflight.analysis.acceptance.speeds import Trial
+from preflight.analysis.acceptance.speeds import BenchmarkResults
 from preflight.analysis.floors import floor_for_gpus
 from preflight.model import hostlist
 from preflight.model.api import FabricRunSummary
 from preflight.model.benchmarks import BENCHMARKS
 from preflight.model.fabric import FABRIC_CHECK as FABRIC
-from preflight.model.fabric import Verdict
+from preflight.model.fabric import FabricVerdict
 from preflight.model.questions.acceptance import AcceptanceRemark
 from preflight.model.report import Inventory
-from preflight.model.units import size
+from preflight.model.units import format_size
 
 BURN_IN = "`preflight burn-in LIST`"
 HEATING_METRIC = "gemm.bf16"
@@ -26,7 +26,7 @@ def untested(check: str, message: str, remedy: str = BURN_IN) -> AcceptanceRemar
     return AcceptanceRemark(kind="untested", check=check, message=message, remedy=remedy)
 
 
-def count_measured_parts(name: str, results: Iterable[Trial]) -> PartCounts:
+def count_measured_parts(name: str, results: Iterable[BenchmarkResults]) -> PartCounts:
     """Return on how many of a node's parts each metric was measured."""
     parts = defaultdict[str, set[str]](set)
     for result in results:
@@ -35,7 +35,7 @@ def count_measured_parts(name: str, results: Iterable[Trial]) -> PartCounts:
 
 
 def benchmark_gaps(
-    name: str, inventory: Inventory, results: Sequence[Trial], peer_counts: PartCounts
+    name: str, inventory: Inventory, results: Sequence[BenchmarkResults], peer_counts: PartCounts
 ) -> Iterator[AcceptanceRemark]:
     """Yield a remark for each benchmark that a node lacks, or ran on too few parts.
 
@@ -71,7 +71,7 @@ class FabricCoverage:
     def __init__(self, names: Iterable[str]) -> None:
         self._runs: dict[str, list[_NodeFabricRun]] = {name: [] for name in names}
 
-    def add(self, summary: FabricRunSummary, verdict: Verdict) -> None:
+    def add(self, summary: FabricRunSummary, verdict: FabricVerdict) -> None:
         """Add a run, which must be older than all that were added before.
 
         Runs are many and large, so a node keeps none that a newer run of the same kind covers.
@@ -131,7 +131,7 @@ def _floors_not_run(inventory: Inventory, compared: set[str]) -> Iterator[Accept
     for spec in BENCHMARKS.values():
         floor = spec.floor
         if floor and len(inventory.gpus) == floor.gpus and floor_for_gpus(floor, inventory.gpus):
-            workload = f"{spec.rccl_program} at {size(floor.size)}"
+            workload = f"{spec.rccl_program} at {format_size(floor.size)}"
             message = f"the workload of the published floor was not run ({workload})"
             for metric in sorted(spec.metrics.keys() - compared):
                 yield untested(
@@ -143,7 +143,7 @@ def _is_same_kind(one: FabricRunSummary, other: FabricRunSummary) -> bool:
     return (one.backend, one.simulated) == (other.backend, other.simulated)
 
 
-def _why_not_passed(name: str, verdict: Verdict, passing: set[str]) -> str:
+def _why_not_passed(name: str, verdict: FabricVerdict, passing: set[str]) -> str:
     if any(fallback.node == name for fallback in verdict.fallbacks):
         return "its fabric run fell back to TCP"
     if name in passing:

@@ -10,13 +10,17 @@ from preflight.analysis.stragglers.cohorts import Cohort, median_error
 from preflight.analysis.stragglers.peers import MIN_NODES
 from preflight.analysis.stragglers.robust_statistics import OUTLIER_Z_SCORE, to_loss_pct
 from preflight.model.comparisons import Alert, Comparison, Straggler
-from preflight.model.questions.acceptance import AcceptanceBenchmark, AcceptanceRemark, Outcome
+from preflight.model.questions.acceptance import (
+    AcceptanceBenchmark,
+    AcceptanceOutcome,
+    AcceptanceRemark,
+)
 
 RERUN = "Run it again: `preflight burn-in LIST`."
 SHARED_CAUSE = "Check what the nodes share: firmware, BIOS settings, power caps and cooling."
 
 
-class Measured(NamedTuple):
+class DeliveredRun(NamedTuple):
     """One delivered node's latest run of one benchmark."""
 
     at: float  # of its oldest part, by the wall clock
@@ -26,12 +30,12 @@ class Measured(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Trial:
+class BenchmarkResults:
     """The results of one benchmark, on the delivery and on the rest of the fleet."""
 
     cohort: Cohort
     comparison: Comparison | None  # None until the cohort has been analysed
-    delivered: Mapping[str, Measured]
+    delivered: Mapping[str, DeliveredRun]
     fleet_speeds: Sequence[float]  # the median speed of each node outside the delivery
     stragglers: Collection[Straggler] = ()
     alerts: Collection[Alert] = ()
@@ -40,17 +44,17 @@ class Trial:
 class BenchmarkEvaluator:
     """Summarises one benchmark of a delivery, and evaluates each node's run of it."""
 
-    def __init__(self, results: Trial, min_loss_pct: float) -> None:
+    def __init__(self, results: BenchmarkResults, min_loss_pct: float) -> None:
         self._results = results
         cohort, comparison, fleet_speeds = results.cohort, results.comparison, results.fleet_speeds
         runs = results.delivered.values()
         node_speeds = [median(run.speeds.values()) for run in runs]
         self._delivery_loss_pct = _delivery_loss_pct(node_speeds, fleet_speeds, min_loss_pct)
-        self._stragglers: dict[str, dict[str, Outcome]] = {}
+        self._stragglers: dict[str, dict[str, AcceptanceOutcome]] = {}
         for straggler in results.stragglers:
             # One that is only degraded is held to the stricter comparisons in `_remarks`.
             if straggler.blocks or not straggler.confirmed:
-                outcome: Outcome = "failed" if straggler.blocks else "incomplete"
+                outcome: AcceptanceOutcome = "failed" if straggler.blocks else "incomplete"
                 self._stragglers.setdefault(straggler.node, {})[straggler.component] = outcome
         margin_pct = comparison.margin_pct if comparison else None
         has_fleet = len(fleet_speeds) >= MIN_NODES
@@ -70,7 +74,7 @@ class BenchmarkEvaluator:
             simulated=cohort.simulated,
         )
 
-    def evaluate(self, node: str) -> tuple[dict[str, Outcome], list[AcceptanceRemark]]:
+    def evaluate(self, node: str) -> tuple[dict[str, AcceptanceOutcome], list[AcceptanceRemark]]:
         """Return the node's parts that did not pass, and the remarks on its run.
 
         A straggler gets no remark here, since it is already one of its node's problems.

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from preflight.analysis.acceptance import coverage
-from preflight.analysis.acceptance.speeds import BenchmarkEvaluator, Trial
+from preflight.analysis.acceptance.speeds import BenchmarkEvaluator, BenchmarkResults
 from preflight.analysis.drift import find_drift
 from preflight.model import hostlist
 from preflight.model.comparisons import Alert
@@ -14,19 +14,19 @@ from preflight.model.questions.acceptance import (
     AcceptanceBenchmark,
     AcceptanceFault,
     AcceptanceNode,
+    AcceptanceOutcome,
     AcceptanceRemark,
     AcceptanceRun,
-    Outcome,
     RemarkKind,
 )
-from preflight.model.questions.basis import basis_of, listed
+from preflight.model.questions.common import build_basis, format_node_list
 from preflight.model.report import Inventory
-from preflight.model.units import duration, moment
+from preflight.model.units import format_duration, to_datetime
 from preflight.version import __version__
 
 
 @dataclass(frozen=True)
-class Delivered:
+class DeliveredNode:
     """What is known about a delivered node, apart from its benchmarks and fabric runs."""
 
     inventory: Inventory | None
@@ -41,15 +41,15 @@ class Delivered:
 class Delivery:
     """Everything that the acceptance of a set of nodes is decided from."""
 
-    nodes: Mapping[str, Delivered]
-    results: Sequence[Trial]
+    nodes: Mapping[str, DeliveredNode]
+    results: Sequence[BenchmarkResults]
     fabric: coverage.FabricCoverage
     fabric_alerts: Sequence[Alert]
     time: float
     max_age: float
 
 
-def judge_delivery(
+def evaluate_delivery(
     delivery: Delivery, min_loss_pct: float, give_way: Callable[[], None] = lambda: None
 ) -> Acceptance:
     """Evaluate every node, and return the acceptance report.
@@ -65,14 +65,16 @@ def judge_delivery(
     simulated = any(node.simulated for node in nodes)
     return Acceptance(
         verdict=_outcome("failed" in verdicts, "incomplete" in verdicts),
-        time=moment(delivery.time),
+        time=to_datetime(delivery.time),
         version=__version__,
         hostlist=hostlist.fold(delivery.nodes),
         max_age=delivery.max_age,
         benchmarks=benchmarks,
         nodes=nodes,
         drift=find_drift(([node.name], node.inventory) for node in nodes if node.inventory),
-        basis=basis_of(node_evaluator.evidence_times, _not_covered(nodes, benchmarks), simulated),
+        basis=build_basis(
+            node_evaluator.evidence_times, _not_covered(nodes, benchmarks), simulated
+        ),
     )
 
 
@@ -118,7 +120,7 @@ class _NodeEvaluator:
             name=name,
             verdict=_outcome("failed" in kinds, "untested" in kinds),
             simulated=node.simulated,
-            last_report=None if node.last_report_at is None else moment(node.last_report_at),
+            last_report=None if node.last_report_at is None else to_datetime(node.last_report_at),
             inventory=node.inventory,
             checks_passed=node.checks_passed,
             rails_passed=rails,
@@ -137,7 +139,7 @@ class _NodeEvaluator:
             remarks += run_remarks
             if self._is_old(run.at):
                 unpassed = {part: unpassed.get(part, "incomplete") for part in run.speeds}
-                message = f"its last run is more than {duration(self._delivery.max_age)} old"
+                message = f"its last run is more than {format_duration(self._delivery.max_age)} old"
                 remarks.append(coverage.untested(result.cohort.metric, message))
             self.evidence_times.append(run.at)
             values = {
@@ -145,12 +147,12 @@ class _NodeEvaluator:
             }
             runs.append(
                 AcceptanceRun(
-                    benchmark=index, time=moment(run.at), values=values, unpassed=unpassed
+                    benchmark=index, time=to_datetime(run.at), values=values, unpassed=unpassed
                 )
             )
         return runs
 
-    def _recent_results(self, name: str) -> list[Trial]:
+    def _recent_results(self, name: str) -> list[BenchmarkResults]:
         theirs = (result for result in self._delivery.results if name in result.delivered)
         return [result for result in theirs if not self._is_old(result.delivered[name].at)]
 
@@ -167,11 +169,11 @@ class _NodeEvaluator:
                 self._alerts[name].append(remark)
 
 
-def _gpu_models(node: Delivered) -> frozenset[str | None]:
+def _gpu_models(node: DeliveredNode) -> frozenset[str | None]:
     return frozenset(gpu.model for gpu in node.inventory.gpus) if node.inventory else frozenset()
 
 
-def _outcome(has_failed: bool, has_gaps: bool) -> Outcome:
+def _outcome(has_failed: bool, has_gaps: bool) -> AcceptanceOutcome:
     if has_failed:
         return "failed"
     return "incomplete" if has_gaps else "passed"
@@ -193,7 +195,7 @@ def _not_covered(
             "workloads, so only a floor could show that the whole delivery is slow."
         )
     if without_serials := [n.name for n in nodes if n.inventory and _lacks_serials(n.inventory)]:
-        yield f"The serial numbers of some GPUs or NICs, on {listed(without_serials)}."
+        yield f"The serial numbers of some GPUs or NICs, on {format_node_list(without_serials)}."
     yield "Storage speed, power supplies, and whether this is the hardware that was ordered."
 
 

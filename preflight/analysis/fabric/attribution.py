@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from itertools import compress, groupby
 from statistics import median
 
-from preflight.analysis.fabric.evidence import RailEvidence, evidence_of
+from preflight.analysis.fabric.evidence import RailEvidence, evaluate_rails
 from preflight.analysis.fabric.fabric_wide_faults import TOLERATED_LOSS, fabric_wide_findings
 from preflight.analysis.fabric.fault_model import Cause
 from preflight.analysis.fabric.suspects import (
@@ -18,18 +18,18 @@ from preflight.analysis.fabric.suspects import (
 )
 from preflight.analysis.floors import two_node_floor
 from preflight.model import hostlist
-from preflight.model.fabric import Culprit, FabricRun, Fallback, RailSummary, Verdict
-from preflight.model.units import counted
+from preflight.model.fabric import FabricRun, FabricVerdict, Fallback, FaultyPart, RailSummary
+from preflight.model.units import format_count
 
 MIN_SHARE_OF_LINK_RATE = 0.6  # a rule of thumb, so missing it only adds a note
 
 
-def attribute(run: FabricRun, min_loss_pct: float) -> Verdict:
+def attribute_faults(run: FabricRun, min_loss_pct: float) -> FabricVerdict:
     """Evaluate a run, and return which parts are at fault and which nodes pass."""
-    return verdict_of(run, evidence_of(run, min_loss_pct))
+    return build_verdict(run, evaluate_rails(run, min_loss_pct))
 
 
-def verdict_of(run: FabricRun, rails: list[RailEvidence]) -> Verdict:
+def build_verdict(run: FabricRun, rails: list[RailEvidence]) -> FabricVerdict:
     """Return the verdict on a run whose rails have already been evaluated."""
     findings = sorted(_part_findings(rails), key=lambda pair: (pair[0].nodes, pair[0].component))
     culprits = [finding for finding, is_proven in findings if is_proven]
@@ -39,8 +39,8 @@ def verdict_of(run: FabricRun, rails: list[RailEvidence]) -> Verdict:
     suspect_nodes = {suspect.node for suspect in suspects if suspect.node}
     why_untested = _why_untested(run, rails, faulty_nodes)
     failing = faulty_nodes | why_untested.keys()
-    devices = {rail.name: rail.device_of for rail in run.rails}
-    return Verdict(
+    devices = {rail.name: rail.device_name for rail in run.rails}
+    return FabricVerdict(
         rounds=run.rounds,
         culprits=culprits,
         inconclusive=suspects,
@@ -65,7 +65,7 @@ def cleared_rails(rails: list[RailEvidence]) -> dict[tuple[str, str], float]:
     """Return the median speed in GB/s of each node and rail that was shown to be healthy."""
     cleared = {}
     for evidence in rails:
-        for node in evidence.run.present_on(evidence.rail):
+        for node in evidence.run.participants(evidence.rail):
             if evidence.node_posterior(node).is_cleared:
                 indices = evidence.tests_through(Cause("node", node))
                 good = (float(evidence.gbs[i]) for i in indices if not evidence.is_bad[i])
@@ -73,7 +73,7 @@ def cleared_rails(rails: list[RailEvidence]) -> dict[tuple[str, str], float]:
     return cleared
 
 
-def _part_findings(rails: list[RailEvidence]) -> Iterator[tuple[Culprit, bool]]:
+def _part_findings(rails: list[RailEvidence]) -> Iterator[tuple[FaultyPart, bool]]:
     """Yield a finding for every suspected node and switch, with whether its fault is proven."""
     faults_by_node: dict[str, list[FaultTests]] = defaultdict(list)
     faults_by_switches: dict[tuple[Cause, ...], list[FaultTests]] = defaultdict(list)
@@ -194,5 +194,5 @@ def _notes(rails: list[RailEvidence], has_fabric_finding: bool) -> Iterator[str]
             )
     strays = sum(int(evidence.is_stray.sum()) for evidence in rails)
     if strays and not has_fabric_finding:
-        tests = counted(sum(len(evidence.tests) for evidence in rails), "test")
+        tests = format_count(sum(len(evidence.tests) for evidence in rails), "test")
         yield f"{strays} of {tests} were slow or failed, with no node or switch in common."

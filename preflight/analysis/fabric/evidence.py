@@ -14,9 +14,9 @@ import numpy as np
 
 from preflight.analysis.fabric.fault_model import (
     Cause,
-    Layout,
     Numbers,
     Observations,
+    SwitchLayout,
     infer_faults,
 )
 from preflight.analysis.stragglers.cohorts import MAD_TO_SIGMA
@@ -76,7 +76,9 @@ class RailEvidence:
     Arrays have an entry for each test, and methods refer to tests by that index.
     """
 
-    def __init__(self, run: FabricRun, rail: Rail, layout: Layout, min_loss_pct: float) -> None:
+    def __init__(
+        self, run: FabricRun, rail: Rail, layout: SwitchLayout, min_loss_pct: float
+    ) -> None:
         self.run, self.rail, self.layout, self.tests = run, rail, layout, rail.tests
         self.tests_per_pair = Counter(pair_key(test.first, test.second) for test in self.tests)
         self.tests_per_node = Counter(node for t in self.tests for node in (t.first, t.second))
@@ -225,9 +227,9 @@ class RailEvidence:
         return indices, observations
 
 
-def evidence_of(run: FabricRun, min_loss_pct: float) -> list[RailEvidence]:
+def evaluate_rails(run: FabricRun, min_loss_pct: float) -> list[RailEvidence]:
     """Evaluate each rail of a run."""
-    layout = Layout(run.nodes, run.switches)
+    layout = SwitchLayout(run.nodes, run.switches)
     return [RailEvidence(run, rail, layout, min_loss_pct) for rail in run.rails]
 
 

@@ -16,10 +16,10 @@ from preflight.analysis.fabric.suspects import (
 )
 from preflight.analysis.floors import two_node_floor
 from preflight.model import hostlist
-from preflight.model.fabric import IMPORTED, Culprit, FabricRun
+from preflight.model.fabric import IMPORTED_BACKEND, FabricRun, FaultyPart
 
 FABRIC = "fabric"
-TOLERATED_SHARE = 0.2  # of tests that are bad by chance
+TOLERATED_STRAY_SHARE = 0.2  # of tests that are bad by chance
 TOLERATED_LOSS = 0.15  # on healthy fabrics, a longer path costs a tenth
 CONFIDENCE_Z_SCORE = 2.33  # 99%, one-sided
 MIN_STRAYS = 4
@@ -28,7 +28,7 @@ NOISE_REMEDY = (
 )
 
 
-def fabric_wide_findings(run: FabricRun, rails: list[RailEvidence]) -> Iterator[Culprit]:
+def fabric_wide_findings(run: FabricRun, rails: list[RailEvidence]) -> Iterator[FaultyPart]:
     """Yield findings for noisy rails, wrong sums, slow rails and a bad final all-reduce."""
     tested = [evidence for evidence in rails if evidence.tests]
     if noisy := [_unexplained_tests(evidence) for evidence in tested if _is_noisy(evidence)]:
@@ -42,7 +42,7 @@ def fabric_wide_findings(run: FabricRun, rails: list[RailEvidence]) -> Iterator[
         message = f"an all-reduce gave a wrong sum among {nodes}{format_rails(wrong)}"
         remedy = "Run `preflight bench` on those nodes, then test them again."
         yield _finding(wrong, message, remedy, nodes)
-    if run.backend != IMPORTED:  # there, each "rail" is a different workload
+    if run.backend != IMPORTED_BACKEND:  # there, each "rail" is a different workload
         yield from _slow_rail_findings(tested)
     yield from _final_allreduce_findings(run)
 
@@ -58,8 +58,8 @@ def _is_noisy(evidence: RailEvidence) -> bool:
     is_large_loss = evidence.gbs <= (1 - TOLERATED_LOSS) * evidence.expected_gbs
     strays = float(evidence.weight[evidence.is_stray & is_large_loss].sum())
     sample_size = float(evidence.weight[evidence.is_stray | ~evidence.is_bad].sum())
-    sigma = math.sqrt(sample_size * TOLERATED_SHARE * (1 - TOLERATED_SHARE))
-    is_beyond_chance = strays > sample_size * TOLERATED_SHARE + CONFIDENCE_Z_SCORE * sigma
+    sigma = math.sqrt(sample_size * TOLERATED_STRAY_SHARE * (1 - TOLERATED_STRAY_SHARE))
+    is_beyond_chance = strays > sample_size * TOLERATED_STRAY_SHARE + CONFIDENCE_Z_SCORE * sigma
     return (strays >= MIN_STRAYS and is_beyond_chance) or evidence.reference is None
 
 
@@ -72,7 +72,7 @@ def _unexplained_wrong_sums(evidence: RailEvidence) -> FaultTests:
     return FaultTests(evidence, sorted(indices))
 
 
-def _slow_rail_findings(rails: list[RailEvidence]) -> Iterator[Culprit]:
+def _slow_rail_findings(rails: list[RailEvidence]) -> Iterator[FaultyPart]:
     """Yield a finding for each rail that is far slower than the best one of the same link rate.
 
     Rails whose link rate the run does not give are compared with each other.
@@ -98,14 +98,14 @@ def _slow_rail_findings(rails: list[RailEvidence]) -> Iterator[Culprit]:
             [FaultTests(evidence, range(len(evidence.tests)))],
             message,
             remedy,
-            hostlist.fold(evidence.run.present_on(rail)),
+            hostlist.fold(evidence.run.participants(rail)),
             component=rail.name,
             bad_tests=len(evidence.tests),
             **speed_fields(gbs, best_gbs),
         )
 
 
-def _final_allreduce_findings(run: FabricRun) -> Iterator[Culprit]:
+def _final_allreduce_findings(run: FabricRun) -> Iterator[FaultyPart]:
     """Yield a finding if the all-reduce across all nodes was wrong, failed or missed its floor."""
     if (allreduce := run.baseline) is None:
         return
@@ -136,6 +136,6 @@ def _affected_nodes(faults: list[FaultTests]) -> str:
 
 def _finding(
     faults: list[FaultTests], message: str, remedy: str, nodes: str, **overrides: Any
-) -> Culprit:
+) -> FaultyPart:
     fields = {"kind": FABRIC, "component": FABRIC, "nodes": nodes} | overrides
     return build_finding(faults, message, remedy, **fields)

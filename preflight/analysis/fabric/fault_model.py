@@ -41,7 +41,7 @@ class Cause(NamedTuple):
     name: str
 
 
-class Layout:
+class SwitchLayout:
     """The switches above the nodes of one run."""
 
     def __init__(self, nodes: Sequence[str], switches: Mapping[str, Sequence[str]]) -> None:

@@ -14,7 +14,7 @@ from preflight.analysis.fabric.evidence import (
     PROVEN_ODDS,
     SETTLED_ODDS,
     RailEvidence,
-    evidence_of,
+    evaluate_rails,
     pair_key,
 )
 from preflight.analysis.fabric.fault_model import Cause
@@ -27,15 +27,15 @@ MIN_ROUNDS = 2
 MAX_CANDIDATES = 8  # how many nodes are considered for each partner
 
 
-def next_round(run: FabricRun, max_rounds: int, min_loss_pct: float) -> dict[str, list[Pair]]:
+def plan_next_round(run: FabricRun, max_rounds: int, min_loss_pct: float) -> dict[str, list[Pair]]:
     """Return the pairs to test on each rail, or none once the result is clear or rounds run out."""
     round_number = run.rounds + 1
     if round_number > max_rounds:
         return {}
     rails = [
         evidence
-        for evidence in evidence_of(run, min_loss_pct)
-        if len(run.present_on(evidence.rail)) > 1
+        for evidence in evaluate_rails(run, min_loss_pct)
+        if len(run.participants(evidence.rail)) > 1
     ]
     if round_number > MIN_ROUNDS and all(map(_is_decided, rails)):
         return {}
@@ -47,7 +47,7 @@ def next_round(run: FabricRun, max_rounds: int, min_loss_pct: float) -> dict[str
 
 def _is_decided(evidence: RailEvidence) -> bool:
     """Return whether more tests on this rail could not change the verdict."""
-    nodes = evidence.run.present_on(evidence.rail)
+    nodes = evidence.run.participants(evidence.rail)
     if len(nodes) == 2:  # no further test could tell the ends apart
         return evidence.tests_per_pair[pair_key(*nodes)] >= MIN_ROUNDS
     # If one node was in every test and is slow, the tests look normal.
@@ -93,7 +93,7 @@ def _undecided_switches(evidence: RailEvidence) -> list[Cause]:
 
 def _plan_rail(evidence: RailEvidence, round_number: int, is_last: bool) -> list[Pair]:
     """Choose one rail's pairs: the faulty nodes first, then the suspects, then the rest."""
-    nodes = evidence.run.present_on(evidence.rail)
+    nodes = evidence.run.participants(evidence.rail)
     rng = random.Random(f"{evidence.run.id} {evidence.rail.name} {round_number}")
     posteriors = {node: evidence.node_posterior(node) for node in nodes}
     always_bad = [n for n, p in posteriors.items() if p.bad >= MIN_BAD_TESTS and not p.good]

@@ -7,11 +7,12 @@ from statistics import median
 from typing import Any
 
 from preflight.analysis.fabric.evidence import PROVEN_ODDS, RailEvidence
-from preflight.analysis.fabric.fault_model import UNNAMED_TOP, Cause, Layout
+from preflight.analysis.fabric.fault_model import UNNAMED_TOP, Cause, SwitchLayout
 from preflight.model import hostlist
-from preflight.model.fabric import Culprit, PairTest
-from preflight.model.report import MAX_TEXT, WHOLE_NODE, clip
-from preflight.model.units import counted
+from preflight.model.fabric import FaultyPart, PairTest
+from preflight.model.record import MAX_TEXT, clip
+from preflight.model.report import WHOLE_NODE
+from preflight.model.units import format_count
 
 RAIL_REMEDY = "Check that NIC's cable, optics, PCIe link and switch port, then test again."
 NODE_REMEDY = (
@@ -46,7 +47,7 @@ def collect_tests(cause: Cause, evidence: RailEvidence, odds_factor: float = 1) 
 
 def node_findings(
     node: str, faults: list[FaultTests], rail_count: int
-) -> list[tuple[Culprit, bool]]:
+) -> list[tuple[FaultyPart, bool]]:
     """Return the findings about a node, each with whether it is proven.
 
     A node that is suspected on most of the `rail_count` rails that it was tested on gets one
@@ -59,12 +60,12 @@ def node_findings(
         return [(finding, any(fault.is_proven for fault in faults))]
     findings = []
     for fault in faults:
-        nic = fault.evidence.rail.device_of(node)
+        nic = fault.evidence.rail.device_name(node)
         findings.append((_node_finding(node, [fault], 1, "rail", nic), fault.is_proven))
     return findings
 
 
-def choose_switches(causes: Sequence[Cause], layout: Layout) -> tuple[Cause, ...]:
+def choose_switches(causes: Sequence[Cause], layout: SwitchLayout) -> tuple[Cause, ...]:
     """Choose which to report of several causes that no test tells apart.
 
     Uplinks are preferred to switches. Of those above the same nodes, the lowest is chosen.
@@ -80,7 +81,7 @@ def choose_switches(causes: Sequence[Cause], layout: Layout) -> tuple[Cause, ...
     return tuple(sorted(lowest))
 
 
-def switch_finding(causes: Sequence[Cause], faults: list[FaultTests]) -> Culprit:
+def switch_finding(causes: Sequence[Cause], faults: list[FaultTests]) -> FaultyPart:
     """Return the finding about a switch, its uplinks, or the links between several switches."""
     names, is_uplink = [cause.name for cause in causes], causes[0].kind == "uplink"
     nodes_below = faults[0].evidence.layout.nodes_below
@@ -107,7 +108,7 @@ def switch_finding(causes: Sequence[Cause], faults: list[FaultTests]) -> Culprit
     return build_finding(faults, message, remedy, kind="switch", component=component, nodes=nodes)
 
 
-def island_finding(nodes: Iterable[str], faults: list[FaultTests]) -> Culprit:
+def island_finding(nodes: Iterable[str], faults: list[FaultTests]) -> FaultyPart:
     """Return the finding about nodes that are slow with others, but not with each other."""
     folded = hostlist.fold(nodes)
     message = (
@@ -118,7 +119,7 @@ def island_finding(nodes: Iterable[str], faults: list[FaultTests]) -> Culprit:
     return build_finding(faults, message, remedy, kind="switch", component="unknown", nodes=folded)
 
 
-def build_finding(faults: list[FaultTests], message: str, remedy: str, **fields: Any) -> Culprit:
+def build_finding(faults: list[FaultTests], message: str, remedy: str, **fields: Any) -> FaultyPart:
     """Build a finding with the figures of these tests. `fields` add to them, or replace them."""
     odds = max((fault.odds for fault in faults if fault.odds is not None), default=None)
     figures = speed_fields(*_median_speeds(faults)) | {
@@ -127,7 +128,7 @@ def build_finding(faults: list[FaultTests], message: str, remedy: str, **fields:
         "tests": sum(len(fault.indices) for fault in faults),
         "odds": odds and float(f"{odds:.2g}"),
     }
-    return Culprit(
+    return FaultyPart(
         **figures | fields, message=clip(message, MAX_TEXT), remedy=clip(remedy, MAX_TEXT)
     )
 
@@ -158,7 +159,7 @@ def format_test_count(faults: list[FaultTests]) -> str:
     """Format how many tests were bad, as in "3 of 8 tests"."""
     bad = sum(len(fault.bad_indices) for fault in faults)
     total = sum(len(fault.indices) for fault in faults)
-    return f"{'each' if bad == total > 1 else bad} of {counted(total, 'test')}"
+    return f"{'each' if bad == total > 1 else bad} of {format_count(total, 'test')}"
 
 
 def format_partner_count(bad_partners: Collection[str], partners: Collection[str]) -> str:
@@ -185,7 +186,7 @@ def format_rails(faults: list[FaultTests]) -> str:
 
 def _node_finding(
     node: str, faults: list[FaultTests], rail_count: int, kind: str, component: str
-) -> Culprit:
+) -> FaultyPart:
     partners = {_partner(f.evidence.tests[index], node) for f in faults for index in f.indices}
     bad_partners = {_partner(test, node) for fault in faults for test in fault.bad_tests}
     message = f"{format_symptoms(faults)} with {format_partner_count(bad_partners, partners)}"

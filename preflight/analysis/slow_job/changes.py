@@ -5,27 +5,27 @@ from itertools import pairwise
 from statistics import median_high
 
 from preflight.analysis.drift import extract_configuration, find_drift
-from preflight.analysis.slow_job.evidence import Look, Severity, Span, Symptom, Watched
+from preflight.analysis.slow_job.evidence import CheckReport, JobNode, JobSpan, Severity, Symptom
 from preflight.model import hostlist
-from preflight.model.problems import SILENT, STRAGGLER, describe
-from preflight.model.questions.slow_job import SignKind
+from preflight.model.problems import NOT_REPORTING_CHECK, STRAGGLER_CHECK, describe_finding
+from preflight.model.questions.slow_job import JobEvidenceKind
 from preflight.model.report import Finding, Inventory, Status
-from preflight.model.units import duration
+from preflight.model.units import format_duration
 
 # In other areas a warning is tuning advice, or the job's own doing, such as a full /dev/shm.
 DATA_PATH_AREAS = ("gpu", "xgmi", "pcie", "rdma", "ainic", "kernel")
-BENCHMARK_CHECKS = (STRAGGLER, "bench.fabric", "bench.checksum")
+BENCHMARK_CHECKS = (STRAGGLER_CHECK, "bench.fabric", "bench.checksum")
 
 FindingKey = tuple[str, str, Status, str | None]  # check, component, status and event
 
 
-def finding_symptoms(node: Watched, span: Span) -> Iterator[Symptom]:
+def finding_symptoms(node: JobNode, span: JobSpan) -> Iterator[Symptom]:
     """Yield the node's failures and warnings: those that are new, and old ones that remain."""
     if not (reports := node.reports):
         return
     at_start, at_end = _findings_by_key(reports[0]), _findings_by_key(reports[-1])
     failed_before = {key[:2] for key in at_start if key[2] is Status.FAIL}
-    first_seen: dict[FindingKey, tuple[Look, Finding]] = {}
+    first_seen: dict[FindingKey, tuple[CheckReport, Finding]] = {}
     for report in reports:
         for key, finding in _findings_by_key(report).items():
             first_seen.setdefault(key, (report, finding))
@@ -35,23 +35,25 @@ def finding_symptoms(node: Watched, span: Span) -> Iterator[Symptom]:
         if key in at_start or has_improved:
             if key in at_end:
                 severity = _old_finding_severity(finding)
-                yield Symptom(node.name, severity, "already", finding.check, describe(finding))
+                yield Symptom(
+                    node.name, severity, "already", finding.check, describe_finding(finding)
+                )
             continue
-        when = f"seen {duration(report.time - span.start)} into the job"
+        when = f"seen {format_duration(report.time - span.start)} into the job"
         if key not in at_end:
             when += ", since cleared"
         severity = _new_finding_severity(finding, key in at_end)
         yield Symptom(
-            node.name, severity, "changed", finding.check, f"{describe(finding)} ({when})"
+            node.name, severity, "changed", finding.check, f"{describe_finding(finding)} ({when})"
         )
 
 
-def problem_symptoms(node: Watched, span: Span) -> Iterator[Symptom]:
+def problem_symptoms(node: JobNode, span: JobSpan) -> Iterator[Symptom]:
     """Yield the problems that no check reported, such as slow benchmarks and latched faults."""
     reported_checks = {
         finding.check for report in node.during or node.reports for finding in report.problems
     }
-    kind: SignKind = "already" if span.end is None else "later"
+    kind: JobEvidenceKind = "already" if span.end is None else "later"
     for problem in node.problems:
         blocks = problem.severity == "blocked" and problem.code != "drained"
         if problem.check not in reported_checks and (blocks or problem.check in BENCHMARK_CHECKS):
@@ -62,16 +64,16 @@ def problem_symptoms(node: Watched, span: Span) -> Iterator[Symptom]:
             yield Symptom(node.name, severity, kind, problem.check, problem.reason)
 
 
-def reboot_symptoms(node: Watched, span: Span) -> Iterator[Symptom]:
+def reboot_symptoms(node: JobNode, span: JobSpan) -> Iterator[Symptom]:
     """Yield a symptom for each reboot during the job."""
     for earlier, later in pairwise(report for report in node.reports if report.boot_id):
         booted_at = later.booted_at or later.time
         if earlier.boot_id != later.boot_id and booted_at > span.start:
-            message = f"rebooted {duration(booted_at - span.start)} into the job"
+            message = f"rebooted {format_duration(booted_at - span.start)} into the job"
             yield Symptom(node.name, Severity.GONE, "changed", "host.reboot", message)
 
 
-def upgrade_symptoms(node: Watched, span: Span) -> Iterator[Symptom]:
+def upgrade_symptoms(node: JobNode, span: JobSpan) -> Iterator[Symptom]:
     """Yield a symptom for each version or setting that changed during the job without a reboot."""
     reports = node.recent_reports(span)
     same_boot = [
@@ -82,7 +84,7 @@ def upgrade_symptoms(node: Watched, span: Span) -> Iterator[Symptom]:
             yield Symptom(node.name, Severity.ERRORS, "changed", "software.drift", message)
 
 
-def not_reporting_symptoms(nodes: Sequence[Watched], span: Span) -> Iterator[Symptom]:
+def not_reporting_symptoms(nodes: Sequence[JobNode], span: JobSpan) -> Iterator[Symptom]:
     """Yield a symptom for each node that stopped reporting during the job."""
     last_times = {node.name: node.during[-1].time for node in nodes if node.during}
     # Old routine reports are deleted, so a past gap shows only against other nodes' reports.
@@ -96,11 +98,11 @@ def not_reporting_symptoms(nodes: Sequence[Watched], span: Span) -> Iterator[Sym
         else:
             is_silent = span.end - typical_last <= span.silent_after < typical_last - last
         if is_silent:
-            message = f"stopped reporting {duration(last - span.start)} into the job"
-            yield Symptom(node.name, Severity.GONE, "changed", SILENT, message)
+            message = f"stopped reporting {format_duration(last - span.start)} into the job"
+            yield Symptom(node.name, Severity.GONE, "changed", NOT_REPORTING_CHECK, message)
 
 
-def drift_symptoms(nodes: Sequence[Watched]) -> Iterator[Symptom]:
+def drift_symptoms(nodes: Sequence[JobNode]) -> Iterator[Symptom]:
     """Yield a symptom for each version or setting in which a node differs from the job's others."""
     first = ((node.name, node.reports[0].inventory) for node in nodes if node.reports)
     for drift in find_drift(([name], inventory) for name, inventory in first if inventory):
@@ -109,7 +111,7 @@ def drift_symptoms(nodes: Sequence[Watched]) -> Iterator[Symptom]:
             yield Symptom(name, Severity.ADVICE, "already", "software.drift", message)
 
 
-def _findings_by_key(report: Look) -> dict[FindingKey, Finding]:
+def _findings_by_key(report: CheckReport) -> dict[FindingKey, Finding]:
     found = (f for f in report.problems if f.status is not Status.UNKNOWN)
     return {(f.check, f.component, f.status, f.event): f for f in found}
 

@@ -5,19 +5,20 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from math import exp, lgamma
 
 from preflight.analysis.slow_job import changes, telemetry
-from preflight.analysis.slow_job.evidence import Severity, Span, Symptom, Watched
+from preflight.analysis.slow_job.evidence import JobNode, JobSpan, Severity, Symptom
 from preflight.model import hostlist
-from preflight.model.questions.basis import basis_of, listed
+from preflight.model.questions.common import build_basis, format_node_list
 from preflight.model.questions.slow_job import (
     Diagnosis,
+    JobEvidence,
     JobRun,
     JobSuspect,
-    SharedSign,
+    SharedJobEvidence,
     SharedSwitch,
-    Sign,
 )
-from preflight.model.report import Status, clip
-from preflight.model.units import counted
+from preflight.model.record import clip
+from preflight.model.report import Status
+from preflight.model.units import format_count
 
 MAX_P_VALUE = 0.01
 
@@ -60,8 +61,8 @@ def shared_switch(
 
 def diagnose(
     job: JobRun,
-    nodes: Sequence[Watched],
-    span: Span,
+    nodes: Sequence[JobNode],
+    span: JobSpan,
     switches: Mapping[str, Sequence[str]],
     unseen: Sequence[str] = (),
 ) -> Diagnosis:
@@ -85,7 +86,9 @@ def diagnose(
     is_simulated = any(report.simulated for report in reports)
     gaps = [*unseen, *_not_covered(nodes, span, load)]
     if len(excluded) > 1 and (unplaced := [name for name in excluded if not switches.get(name)]):
-        gaps.append(f"The switches above {listed(unplaced)}, as the topology does not list them.")
+        gaps.append(
+            f"The switches above {format_node_list(unplaced)}, as the topology does not list them."
+        )
     return Diagnosis(
         job=job,
         summary=_summary(excluded, have_worsened, reporting_count, len(nodes)),
@@ -94,11 +97,11 @@ def diagnose(
         suspects=[_suspect(own[name]) for name in ranked[:SHOWN_SUSPECTS]],
         suspect_count=len(ranked),
         shared=[
-            SharedSign(**dict(_sign(group[0])), nodes=hostlist.fold(s.node for s in group))
+            SharedJobEvidence(**dict(_sign(group[0])), nodes=hostlist.fold(s.node for s in group))
             for group in shared
         ],
         switch=shared_switch(excluded, names, switches),
-        basis=basis_of((report.time for report in reports), gaps, is_simulated),
+        basis=build_basis((report.time for report in reports), gaps, is_simulated),
     )
 
 
@@ -116,7 +119,7 @@ def _log_binomial(count: int, chosen: int) -> float:
 
 
 def _find_symptoms(
-    nodes: Sequence[Watched], span: Span, load: telemetry.GpuLoad
+    nodes: Sequence[JobNode], span: JobSpan, load: telemetry.GpuLoad
 ) -> Iterator[Symptom]:
     for node in nodes:
         yield from changes.finding_symptoms(node, span)
@@ -157,8 +160,8 @@ def _suspect(symptoms: list[Symptom]) -> JobSuspect:
     return JobSuspect(node=symptoms[0].node, excluded=symptoms[0].severity.excludes, signs=signs)
 
 
-def _sign(symptom: Symptom) -> Sign:
-    return Sign(kind=symptom.kind, check=symptom.check, message=symptom.message)
+def _sign(symptom: Symptom) -> JobEvidence:
+    return JobEvidence(kind=symptom.kind, check=symptom.check, message=symptom.message)
 
 
 def _summary(excluded: list[str], have_worsened: bool, reporting: int, total: int) -> str:
@@ -172,22 +175,26 @@ def _summary(excluded: list[str], have_worsened: bool, reporting: int, total: in
         return "The job cannot be diagnosed: no report from while it ran is stored."
     if reporting < total:
         return f"Nothing stands out among the {reporting} of {total} nodes that reported."
-    return f"Nothing stands out among {counted(total, 'node')}."
+    return f"Nothing stands out among {format_count(total, 'node')}."
 
 
-def _not_covered(nodes: Sequence[Watched], span: Span, load: telemetry.GpuLoad) -> Iterator[str]:
+def _not_covered(nodes: Sequence[JobNode], span: JobSpan, load: telemetry.GpuLoad) -> Iterator[str]:
     """Yield what the reports could not show."""
     reporting = [node for node in nodes if node.during]
     if names := [node.name for node in nodes if not node.during]:
-        yield f"{listed(names)}, which sent no report during the job."
+        yield f"{format_node_list(names)}, which sent no report during the job."
     if names := [node.name for node in reporting if not span.is_fresh(node.before)]:
-        yield f"The state of {listed(names)} just before the job, so old findings may look new."
+        yield (
+            f"The state of {format_node_list(names)} just before the job, so "
+            "old findings may look new."
+        )
     if names := [n.name for n in reporting if len(telemetry.reports_with_counters(n, span)) < 2]:
-        yield f"Error counters of {listed(names)}, which need two reports with telemetry."
+        yield f"Error counters of {format_node_list(names)}, which need two reports with telemetry."
     with_clocks = {gpu.node for gpus in load.groups for gpu in gpus if gpu.mhz}
     if names := [node.name for node in reporting if node.name not in with_clocks]:
         yield (
-            f"Clocks of {listed(names)}, which need {telemetry.MIN_GPUS} GPUs of one model, each "
+            f"Clocks of {format_node_list(names)}, which need {telemetry.MIN_GPUS} "
+            "GPUs of one model, each "
             f"busy in {telemetry.MIN_SAMPLES} recent reports."
         )
     unknown_checks = {
@@ -197,5 +204,5 @@ def _not_covered(nodes: Sequence[Watched], span: Span, load: telemetry.GpuLoad) 
     }
     if unknown_checks:
         check_names = clip(", ".join(sorted(set[str]().union(*unknown_checks.values()))))
-        yield f"Checks that had no result on {listed(unknown_checks)}: {check_names}."
+        yield f"Checks that had no result on {format_node_list(unknown_checks)}: {check_names}."
     yield "The job itself: its code, its data and its storage."

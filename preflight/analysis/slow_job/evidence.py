@@ -7,14 +7,14 @@ from statistics import median_low
 from typing import NamedTuple
 
 from preflight.model.problems import Problem
-from preflight.model.questions.slow_job import SignKind
+from preflight.model.questions.slow_job import JobEvidenceKind
 from preflight.model.report import Finding, Inventory, Telemetry
 
 # One run's prologs are never this far apart, even by wrong clocks.
 MAX_START_SPREAD_SECONDS = 86400
 
 
-class Look(NamedTuple):
+class CheckReport(NamedTuple):
     """One report of a node's checks."""
 
     time: float
@@ -27,31 +27,33 @@ class Look(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Watched:
+class JobNode:
     """A node of the job, and what it reported."""
 
     name: str
-    before: Look | None  # its last report before the job
-    during: Sequence[Look]  # oldest first: the reports that changed something, and the last few
+    before: CheckReport | None  # its last report before the job
+    during: Sequence[
+        CheckReport
+    ]  # oldest first: the reports that changed something, and the last few
     problems: Sequence[Problem] = ()  # the problems that it has now
 
     @property
-    def reports(self) -> list[Look]:
+    def reports(self) -> list[CheckReport]:
         return [self.before, *self.during] if self.before else [*self.during]
 
-    def recent_reports(self, span: "Span") -> Sequence[Look]:
+    def recent_reports(self, span: "JobSpan") -> Sequence[CheckReport]:
         """Return its reports during the job, and the one before the job if that is fresh."""
         return self.reports if span.is_fresh(self.before) else self.during
 
 
-class Span(NamedTuple):
+class JobSpan(NamedTuple):
     """The period in which the job ran. It has no end while the job is running."""
 
     start: float
     end: float | None
     silent_after: float  # a report is fresh for this many seconds
 
-    def is_fresh(self, before: Look | None) -> bool:
+    def is_fresh(self, before: CheckReport | None) -> bool:
         """Return whether a report from before the job shows the node's state at its start."""
         return before is not None and self.start - before.time <= self.silent_after
 
@@ -80,13 +82,13 @@ class Symptom(NamedTuple):
 
     node: str
     severity: Severity
-    kind: SignKind
+    kind: JobEvidenceKind
     check: str
     message: str
     magnitude: float = 0  # orders clues of one weight
 
 
-class Told(NamedTuple):
+class HookEvent(NamedTuple):
     """A prolog's or an epilog's report of the job."""
 
     time: float
@@ -96,14 +98,14 @@ class Told(NamedTuple):
 
 
 @dataclass
-class Run:
+class JobAttempt:
     """One run under a job id. There are several if it was requeued, or Slurm reused the id."""
 
-    starts: dict[str, Told] = field(default_factory=dict)  # by node; includes refusals
+    starts: dict[str, HookEvent] = field(default_factory=dict)  # by node; includes refusals
     ends: dict[str, float] = field(default_factory=dict)
 
     @property
-    def first(self) -> Told:
+    def first(self) -> HookEvent:
         return next(iter(self.starts.values()))
 
     @property
@@ -122,7 +124,7 @@ class Run:
             return max(median_low(self.ends.values()), self.start)
         return max(*refusals, self.start) if refusals else None
 
-    def is_ended_by(self, start: Told) -> bool:
+    def is_ended_by(self, start: HookEvent) -> bool:
         """Return whether this start belongs to a later run.
 
         Slurm starts a job again only once its epilogs have run.
@@ -131,14 +133,14 @@ class Run:
         return start.node in self.starts or bool(self.ends) or is_late
 
 
-def runs_of(events: Iterable[Told]) -> list[Run]:
+def split_into_runs(events: Iterable[HookEvent]) -> list[JobAttempt]:
     """Split a job id's events into runs, the oldest first. A run with no start is left out."""
-    runs: list[Run] = []
-    latest: dict[str, Run] = {}
+    runs: list[JobAttempt] = []
+    latest: dict[str, JobAttempt] = {}
     for event in sorted(events):
         if event.kind != "end":
             if not runs or runs[-1].is_ended_by(event):
-                runs.append(Run())
+                runs.append(JobAttempt())
             runs[-1].starts[event.node], latest[event.node] = event, runs[-1]
         elif run := latest.pop(event.node, None):
             run.ends[event.node] = event.time

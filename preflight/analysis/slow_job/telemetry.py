@@ -11,9 +11,9 @@ from itertools import zip_longest
 from statistics import NormalDist, median
 from typing import Literal, NamedTuple
 
-from preflight.analysis.slow_job.evidence import Look, Severity, Span, Symptom, Watched
+from preflight.analysis.slow_job.evidence import CheckReport, JobNode, JobSpan, Severity, Symptom
 from preflight.analysis.stragglers.cohorts import robust_sigma
-from preflight.model.units import duration
+from preflight.model.units import format_duration
 
 FALSE_ALARM_RATE = 0.0005  # in one comparison, if the values were normal and their spread known
 
@@ -22,7 +22,7 @@ MIN_ERROR_COUNT = 10
 RECENT_REPORTS = 5
 
 BUSY_PCT = 50
-MIN_SAMPLES, MOST_SAMPLES = 3, 15
+MIN_SAMPLES, MAX_SAMPLES = 3, 15
 MIN_GPUS = 4
 MIN_CLOCK_LOSS = 0.10
 MIN_EXTRA_POWER = 0.20
@@ -68,10 +68,13 @@ class Increase(NamedTuple):
 
     def describe(self, counter: ErrorCounter) -> str:
         """Format the increase for a symptom's message."""
-        return f"{self.part}: {counter.label} rose by {self.amount:,} in {duration(self.seconds)}"
+        return (
+            f"{self.part}: {counter.label} rose by {self.amount:,} in "
+            f"{format_duration(self.seconds)}"
+        )
 
 
-def counter_symptoms(nodes: Sequence[Watched], span: Span) -> Iterator[Symptom]:
+def counter_symptoms(nodes: Sequence[JobNode], span: JobSpan) -> Iterator[Symptom]:
     """Yield a symptom for each link flap, and for error rates that are high or are outliers."""
     whole_job = {
         node.name: reports
@@ -97,7 +100,7 @@ def counter_symptoms(nodes: Sequence[Watched], span: Span) -> Iterator[Symptom]:
         yield from {symptom.node: symptom for symptom in symptoms}.values()
 
 
-def reports_with_counters(node: Watched, span: Span) -> list[Look]:
+def reports_with_counters(node: JobNode, span: JobSpan) -> list[CheckReport]:
     """Return the node's reports that have telemetry, within the job and the node's last boot."""
     reports = node.recent_reports(span)
     return [
@@ -126,12 +129,12 @@ class GpuLoad(NamedTuple):
     idle: list[str]  # the nodes on which no GPU was ever seen busy
 
 
-def summarise_load(nodes: Sequence[Watched], span: Span) -> GpuLoad:
+def summarise_load(nodes: Sequence[JobNode], span: JobSpan) -> GpuLoad:
     """Summarise the recent GPU readings of the job's nodes."""
     groups, idle = defaultdict(list), []
     for node in nodes:
         reports = [report for report in node.during if span.end is None or report.time <= span.end]
-        tables = [report.telemetry.gpus for report in reports[-MOST_SAMPLES:] if report.telemetry]
+        tables = [report.telemetry.gpus for report in reports[-MAX_SAMPLES:] if report.telemetry]
         samples = defaultdict(list)
         for table in tables:
             rows = zip_longest(table.names, table.busy_pct, table.mhz, table.watts, table.celsius)
@@ -174,7 +177,9 @@ def _median_and_margin(values: Sequence[float]) -> tuple[float, float]:
     return typical, z_score * (1 + 8 / len(values)) * sigma
 
 
-def _rate_symptoms(reports: dict[str, list[Look]], counter: ErrorCounter) -> Iterator[Symptom]:
+def _rate_symptoms(
+    reports: dict[str, list[CheckReport]], counter: ErrorCounter
+) -> Iterator[Symptom]:
     """Yield a symptom for each high rate that is an outlier, or a hint if most rates are high."""
     increases = list(_increases(reports, counter))
     high = [
@@ -203,7 +208,7 @@ def _rate_symptoms(reports: dict[str, list[Look]], counter: ErrorCounter) -> Ite
             yield Symptom(increase.node, Severity.HINT, "changed", counter.check, message)
 
 
-def _increases(reports: dict[str, list[Look]], counter: ErrorCounter) -> Iterator[Increase]:
+def _increases(reports: dict[str, list[CheckReport]], counter: ErrorCounter) -> Iterator[Increase]:
     """Yield the increase on each node's worst part. A counter that fell was reset to zero."""
     for name, (first, *_, last) in reports.items():
         before, after = _counts(first, counter), _counts(last, counter)
@@ -217,7 +222,7 @@ def _increases(reports: dict[str, list[Look]], counter: ErrorCounter) -> Iterato
             yield Increase(name, part, amount, last.time - first.time)
 
 
-def _counts(report: Look, counter: ErrorCounter) -> dict[str, int | None]:
+def _counts(report: CheckReport, counter: ErrorCounter) -> dict[str, int | None]:
     readings = getattr(report.telemetry, counter.parts)
     return dict(zip(readings.names, getattr(readings, counter.column), strict=False))
 

@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from preflight.analysis.stragglers.cohorts import Run
+from preflight.analysis.stragglers.cohorts import RunSummary
 from preflight.analysis.stragglers.columns import Column, Member, Parts, Software
 from preflight.analysis.stragglers.robust_statistics import (
     MAX_LOSS,
@@ -45,7 +45,7 @@ class Series(NamedTuple):
     fields in this order, so a change needs a migration.
     """
 
-    # The latest run, as in `Run`, and the run before it.
+    # The latest run, as in `RunSummary`, and the run before it.
     at: float = nan
     speed: float = nan
     at_best: float = nan
@@ -69,7 +69,7 @@ class Series(NamedTuple):
         is_known = not (isnan(self.third) and isnan(self.raised_at))
         return self.usual + self.version_loss if is_known else None
 
-    def after(self, run: Run) -> "Series":
+    def with_run(self, run: RunSummary) -> "Series":
         """Return the series with one more run.
 
         The first three runs set the usual speed. Later runs never lower it. They raise it when two
@@ -121,7 +121,7 @@ class Series(NamedTuple):
         )
 
 
-class Removed(NamedTuple):
+class RemovedPart(NamedTuple):
     """The history of a part that was taken out of a node, and the software that the node ran."""
 
     series: Series
@@ -138,7 +138,7 @@ class History:
     serials: dict[str, str] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, member: Member) -> "History":
+    def from_member(cls, member: Member) -> "History":
         """Convert a node's arrays to a history that can be updated."""
         rows = dict(zip(member.components, member.numbers.tolist(), strict=True))
         serials = zip(member.components, member.serials, strict=False)
@@ -155,7 +155,7 @@ class History:
         row = self.rows[component]
         return row if isinstance(row, Series) else Series._make(row)
 
-    def new_among(self, serials: Mapping[str, str | None]) -> list[str]:
+    def new_components(self, serials: Mapping[str, str | None]) -> list[str]:
         """List the components that are new or replaced. An unreadable serial is no replacement."""
         return [
             component
@@ -177,29 +177,29 @@ class History:
 
     def add(
         self,
-        runs: Mapping[str, Run],
+        runs: Mapping[str, RunSummary],
         versions: Mapping[str, str],
         serials: Mapping[str, str | None] | None = None,
-        earlier: Mapping[str, Removed] | None = None,
+        earlier: Mapping[str, RemovedPart] | None = None,
     ) -> None:
         """Record one benchmark of the node, given as a run for each component.
 
         `earlier` holds the history that a newly installed part brings with it, if it has one.
         """
         serials = serials or dict.fromkeys(runs)
-        if new_components := self.new_among(serials):
+        if new_components := self.new_components(serials):
             self._install(new_components, earlier or {})
         self.serials |= {component: serial for component, serial in serials.items() if serial}
         self._track_versions(runs, versions)
         for component, run in runs.items():
-            self.rows[component] = self.series(component).after(run)
+            self.rows[component] = self.series(component).with_run(run)
 
     def rebaseline(self) -> None:
         """Accept each part's present speed as its baseline."""
         self.rows = {component: self.series(component).rebaselined() for component in self.rows}
         self.software = replace(self.software, slowed={})
 
-    def _install(self, components: Collection[str], earlier: Mapping[str, Removed]) -> None:
+    def _install(self, components: Collection[str], earlier: Mapping[str, RemovedPart]) -> None:
         """Start the series of new parts, which take on the steps that their node has made."""
         # Every series holds its node's steps, so any one of them will do.
         if self.rows:
@@ -215,7 +215,7 @@ class History:
                 all_steps=sibling.all_steps, last_step=sibling.last_step
             )
 
-    def _track_versions(self, runs: Mapping[str, Run], versions: Mapping[str, str]) -> None:
+    def _track_versions(self, runs: Mapping[str, RunSummary], versions: Mapping[str, str]) -> None:
         """Record the node's versions and, if they have changed, the step that came with them."""
         old_versions = self.software.now
         last_step = self.series(next(iter(runs))).last_step
@@ -234,7 +234,7 @@ class History:
             regained = min(regained, -last_step)
             self._apply_step(regained, last_step + regained, {}, self._not_regaining(runs))
 
-    def _measure_step(self, runs: Mapping[str, Run]) -> float:
+    def _measure_step(self, runs: Mapping[str, RunSummary]) -> float:
         """Return the median change of speed over the node's parts, or NaN if none has run before.
 
         A part has changed only as far as its run lies outside the range between its last speed and
@@ -251,7 +251,7 @@ class History:
         step = median(changes) if changes else nan
         return 0 if abs(step) < MIN_STEP else step
 
-    def _not_regaining(self, runs: Mapping[str, Run]) -> set[str]:
+    def _not_regaining(self, runs: Mapping[str, RunSummary]) -> set[str]:
         """Return the parts that neither lost speed to a version nor have now become faster."""
         return {
             component

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from preflight.analysis.stragglers.cohorts import digest, hardware_of
-from preflight.analysis.stragglers.columns import Column, Parts, Table
-from preflight.model.comparisons import Judged, Mismatch
+from preflight.analysis.stragglers.cohorts import digest, hardware_key
+from preflight.analysis.stragglers.columns import CohortTable, Column, Parts
+from preflight.model.comparisons import DatedSuspect, Mismatch
 from preflight.model.report import Checksum, Inventory
 
 MIN_NODES = 3  # two that agree, and one that differs
@@ -27,17 +27,19 @@ def checksum_row(checksum: Checksum, old_row: Sequence[float] | None, at: float)
     return [at, latest, old_row[1] if old_row else math.nan]
 
 
-def checksum_cohort(checksum: Checksum, inventory: Inventory | None, simulated: bool) -> str:
+def checksum_cohort_id(checksum: Checksum, inventory: Inventory | None, simulated: bool) -> str:
     """Return the id of the cohort in which this checksum is compared.
 
     Any other library, driver or firmware may round differently, so all versions must be equal.
     """
     software = inventory.software if inventory else {}
-    hardware = hardware_of(checksum.component, inventory)
+    hardware = hardware_key(checksum.component, inventory)
     return digest([checksum.computation, hardware, software, simulated])
 
 
-def judge_checksums(table: Table, previous: Iterable[Judged] = ()) -> list[Judged]:
+def evaluate_checksums(
+    table: CohortTable, previous: Iterable[DatedSuspect] = ()
+) -> list[DatedSuspect]:
     """Find the parts whose checksums differ from their peers'.
 
     `previous` is what the last evaluation found. A part that it blocked stays blocked until a later
@@ -47,7 +49,9 @@ def judge_checksums(table: Table, previous: Iterable[Judged] = ()) -> list[Judge
     mismatches = _find_mismatches(parts)
     has_majority = mismatches is not None
     mismatches = mismatches or {}
-    results = {part: Judged(found, float(parts.at[part])) for part, found in mismatches.items()}
+    results = {
+        part: DatedSuspect(found, float(parts.at[part])) for part, found in mismatches.items()
+    }
     for earlier in previous:
         suspect = earlier.suspect
         part = table.find_part(suspect.node, suspect.component)

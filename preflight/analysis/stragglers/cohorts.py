@@ -13,9 +13,10 @@ from statistics import median
 from typing import NamedTuple
 
 from preflight.analysis.floors import is_acceptance_workload, published_floor
-from preflight.model.metric_units import directed
-from preflight.model.report import CPU_BACKENDS, MAX_TEXT, Better, GpuInfo, Inventory, Measurement
-from preflight.model.units import MIB, size
+from preflight.model.metric_units import with_direction
+from preflight.model.record import MAX_TEXT
+from preflight.model.report import CPU_BACKENDS, Better, GpuInfo, Inventory, Measurement
+from preflight.model.units import MIB, format_size
 
 MAD_TO_SIGMA = 1.4826  # a normal distribution's sigma, over its median absolute deviation
 MEDIAN_ERROR_FACTOR = 1.2533  # a median's standard error, over that of a mean
@@ -25,7 +26,7 @@ TINY = 1e-30  # stands in for zero, which has no logarithm
 WORKLOAD_FIELDS = {"metric", "unit", "params", "backend", "engine", "better"}
 
 
-class Run(NamedTuple):
+class RunSummary(NamedTuple):
     """The summary of one benchmark run on one part.
 
     Speeds are logarithms, signed so that higher is better. Rates and times then behave alike.
@@ -79,7 +80,7 @@ class Cohort:
         return float(f"{math.exp(speed if self.better == 'higher' else -speed):.12g}")
 
 
-def cohort_of(
+def build_cohort(
     measurement: Measurement, inventory: Inventory | None, simulated: bool = False
 ) -> Cohort:
     """Return the cohort that a measurement belongs to."""
@@ -88,7 +89,7 @@ def cohort_of(
     floor = published_floor(measurement, gpus)
     return Cohort(
         # The floor is included, or the first node to report would choose it for all the others.
-        id=digest([work, hardware_of(measurement.component, inventory), floor, simulated]),
+        id=digest([work, hardware_key(measurement.component, inventory), floor, simulated]),
         workload=digest(work),
         metric=measurement.metric,
         unit=measurement.unit,
@@ -101,7 +102,7 @@ def cohort_of(
     )
 
 
-def by_cohort(
+def group_by_cohort(
     measurements: Iterable[Measurement], inventory: Inventory | None, simulated: bool
 ) -> dict[Cohort, list[Measurement]]:
     """Group one node's measurements by cohort, which is computed once for all GPUs of a model."""
@@ -122,11 +123,11 @@ def by_cohort(
         )
     cohorts = defaultdict[Cohort, list[Measurement]](list)
     for group in groups.values():
-        cohorts[cohort_of(group[0], inventory, simulated)] += group
+        cohorts[build_cohort(group[0], inventory, simulated)] += group
     return cohorts
 
 
-def hardware_of(component: str, inventory: Inventory | None) -> list[str | None]:
+def hardware_key(component: str, inventory: Inventory | None) -> list[str | None]:
     """Return the properties of the hardware that a component's peers must share."""
     inventory = inventory or Inventory()
     if nic := next((nic for nic in inventory.nics if nic.name == component), None):
@@ -137,7 +138,7 @@ def hardware_of(component: str, inventory: Inventory | None) -> list[str | None]
     return [*kinds, inventory.cpu_model if depends_on_cpu else None]
 
 
-def versions_of(measurement: Measurement, inventory: Inventory | None) -> dict[str, str]:
+def software_versions(measurement: Measurement, inventory: Inventory | None) -> dict[str, str]:
     """Return the versions that could affect a measurement: the node's, and its engine's."""
     versions = dict(inventory.software) if inventory else {}
     if measurement.engine_version:
@@ -150,7 +151,7 @@ def digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
 
 
-def judged_of(measurements: Iterable[Measurement]) -> list[Measurement]:
+def select_measurements(measurements: Iterable[Measurement]) -> list[Measurement]:
     """Select the measurements of one report that are compared with peers: one of each size sweep.
 
     That is the size with a published floor, or else the largest, as small messages mostly measure
@@ -158,17 +159,17 @@ def judged_of(measurements: Iterable[Measurement]) -> list[Measurement]:
     """
     sweeps = defaultdict(list)
     for measurement in measurements:
-        sweeps[sweep_of(measurement)].append(measurement)
+        sweeps[sweep_key(measurement)].append(measurement)
     selected = []
     for sweep in sweeps.values():
         chosen = max(sweep, key=lambda m: (is_acceptance_workload(m), _message_size(m.params)))
         repeats = (m for m in sweep if _message_size(m.params) == _message_size(chosen.params))
         samples = [sample for repeat in repeats for sample in repeat.samples]
-        selected.append(directed(chosen).model_copy(update={"samples": samples}))
+        selected.append(with_direction(chosen).model_copy(update={"samples": samples}))
     return selected
 
 
-def sweep_of(measurement: Measurement) -> tuple[object, ...]:
+def sweep_key(measurement: Measurement) -> tuple[object, ...]:
     """Return a key that is equal for measurements which differ only in their message size."""
     params = sorted(
         (key, str(value)) for key, value in measurement.params.items() if key != "bytes"
@@ -177,13 +178,13 @@ def sweep_of(measurement: Measurement) -> tuple[object, ...]:
     return *test, measurement.backend, measurement.engine, *params
 
 
-def summarise(cohort: Cohort, samples: Sequence[float], at: float) -> Run:
+def summarise_samples(cohort: Cohort, samples: Sequence[float], at: float) -> RunSummary:
     """Reduce a run's samples to their median, a fast sample and the median's standard error."""
     speeds = sorted(map(cohort.speed, samples), reverse=True)
     count, centre = len(speeds), median(speeds)
     # About one standard error of rank above the median: the second best of five.
     fast_rank = math.ceil(count / 2 - 0.45 * math.sqrt(count))
-    return Run(at, centre, speeds[fast_rank - 1], median_error(speeds, centre))
+    return RunSummary(at, centre, speeds[fast_rank - 1], median_error(speeds, centre))
 
 
 def robust_sigma(values: Sequence[float], centre: float) -> float:
@@ -200,7 +201,7 @@ def _describe(measurement: Measurement, gpus: Sequence[GpuInfo], simulated: bool
     """Describe, for people, what distinguishes this cohort from others of the same metric."""
     models = sorted({" ".join(filter(None, [gpu.model, gpu.partition])) for gpu in gpus})
     params = [
-        size(value) if key == "bytes" and not isinstance(value, str) else f"{key}={value}"
+        format_size(value) if key == "bytes" and not isinstance(value, str) else f"{key}={value}"
         for key, value in measurement.params.items()
     ]
     label = "simulated" if simulated else None

@@ -35,7 +35,7 @@ class Member(NamedTuple):
     serials: tuple[str | None, ...] = ()  # by part; empty if none is known
 
 
-class Table:
+class CohortTable:
     """The members of one cohort, with each node's parts next to each other."""
 
     def __init__(self, members: Collection[Member] = ()) -> None:
@@ -105,7 +105,7 @@ class Table:
 class Parts:
     """Statistics over a table. Parts and nodes are each identified by their index."""
 
-    def __init__(self, table: Table) -> None:
+    def __init__(self, table: CohortTable) -> None:
         self.table = table
         self.counts, self.starts = table.counts, table.starts
         self.node_count = len(self.counts)

@@ -13,26 +13,26 @@ import numpy as np
 
 from preflight.analysis.stragglers.baselines import SeriesColumns
 from preflight.analysis.stragglers.cohorts import Cohort
-from preflight.analysis.stragglers.columns import Table
+from preflight.analysis.stragglers.columns import CohortTable
 from preflight.analysis.stragglers.peers import MIN_NODES
 from preflight.analysis.stragglers.robust_statistics import Flags, Indices, to_loss_pct
-from preflight.analysis.stragglers.rule import HUGE_LOSS, Rule, Thresholds
+from preflight.analysis.stragglers.thresholds import HUGE_LOSS, Rule, Thresholds
 from preflight.analysis.stragglers.version_effects import format_differences, format_versions
 from preflight.model import hostlist
-from preflight.model.comparisons import Alert, Comparison, Judged, Straggler
+from preflight.model.comparisons import Alert, Comparison, DatedSuspect, Straggler
 from preflight.model.settings import MIN_LOSS_PCT
 
 NO_RULE = -1
 
 
 @dataclass(frozen=True)
-class Verdict:
+class CohortVerdict:
     """The result of evaluating one cohort."""
 
-    judged: list[Judged]  # the slow parts, which the next evaluation must be given
+    judged: list[DatedSuspect]  # the slow parts, which the next evaluation must be given
     alerts: list[Alert]
     comparison: Comparison
-    limits: Thresholds = field(compare=False)
+    thresholds: Thresholds = field(compare=False)
 
     @property
     def stragglers(self) -> list[Straggler]:
@@ -41,12 +41,12 @@ class Verdict:
         return sorted(stragglers, key=lambda straggler: -straggler.loss_pct)
 
 
-def judge_cohort(
+def evaluate_cohort(
     cohort: Cohort,
-    table: Table,
-    previous: Iterable[Judged] = (),
+    table: CohortTable,
+    previous: Iterable[DatedSuspect] = (),
     min_loss_pct: float = MIN_LOSS_PCT,
-) -> Verdict:
+) -> CohortVerdict:
     """Evaluate every part by its last two runs.
 
     `previous` is what the last evaluation found. A part that it blocked stays blocked until a later
@@ -73,7 +73,7 @@ def judge_cohort(
         has_no_new_run = parts.at[part] <= run_at
         if has_no_new_run or not _has_recovered(cohort, thresholds, part, block, has_peers):
             # A run without peers stays new, so that it can clear the part once there are some.
-            results[part] = Judged(block, float(parts.at[part]) if has_peers else run_at)
+            results[part] = DatedSuspect(block, float(parts.at[part]) if has_peers else run_at)
 
     stragglers = {
         part: suspect for part, (suspect, _) in results.items() if isinstance(suspect, Straggler)
@@ -84,7 +84,9 @@ def judge_cohort(
     ]
     # Of several alerts about the same nodes, the first is kept.
     alerts = list({alert.nodes: alert for alert in reversed(alerts)}.values())
-    return Verdict(list(results.values()), alerts, _comparison(cohort, thresholds), thresholds)
+    return CohortVerdict(
+        list(results.values()), alerts, _comparison(cohort, thresholds), thresholds
+    )
 
 
 class _SlowParts:
@@ -138,13 +140,13 @@ class _SlowParts:
         separate = np.flatnonzero((self._rule_index != NO_RULE) & ~is_merged)
         return np.union1d(separate, merged[first_of_each_node])
 
-    def describe(self, part: int, block: Straggler | None = None) -> Judged:
+    def describe(self, part: int, block: Straggler | None = None) -> DatedSuspect:
         """Build the record of a slow part. An existing `block` needs no second run to continue."""
         cohort, parts = self._cohort, self._thresholds.parts
         rule: Rule = self._thresholds.rules[self._rule_index[part]]
         # `rebaseline` ends a block against the baseline, so no other block may turn into one.
         if block and block.reference != "history" and rule.reference == "history":
-            return Judged(block, float(parts.at[part]))
+            return DatedSuspect(block, float(parts.at[part]))
         node, component, serial = parts.identify(part)
         speed, expected = float(parts.speed[part]), float(rule.expected[part])
         version, faster_version = self._blamed_versions(part, rule)
@@ -166,7 +168,7 @@ class _SlowParts:
             version=version or None,
             faster_version=faster_version or None,
         )
-        return Judged(straggler, float(parts.at[part]))
+        return DatedSuspect(straggler, float(parts.at[part]))
 
     def _blamed_versions(self, part: int, rule: Rule) -> tuple[str, str]:
         """Return the versions that explain the loss, and the faster ones. Either may be empty."""
@@ -277,7 +279,7 @@ def _fast_node_alerts(cohort: Cohort, thresholds: Thresholds) -> Iterator[Alert]
 
 
 def _alert(
-    cohort: Cohort, table: Table, nodes: Sequence[int], shortfall: float, reference: str
+    cohort: Cohort, table: CohortTable, nodes: Sequence[int], shortfall: float, reference: str
 ) -> Alert:
     if len(nodes) == len(table.nodes):
         subject = "the whole fleet is"

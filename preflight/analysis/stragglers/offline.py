@@ -7,17 +7,17 @@ from dataclasses import dataclass
 from preflight.analysis.stragglers.baselines import History
 from preflight.analysis.stragglers.cohorts import (
     Cohort,
-    Run,
-    by_cohort,
-    judged_of,
-    summarise,
-    versions_of,
+    RunSummary,
+    group_by_cohort,
+    select_measurements,
+    software_versions,
+    summarise_samples,
 )
-from preflight.analysis.stragglers.columns import Table
-from preflight.analysis.stragglers.detection import Verdict, judge_cohort
-from preflight.model.comparisons import Judgement
+from preflight.analysis.stragglers.columns import CohortTable
+from preflight.analysis.stragglers.detection import CohortVerdict, evaluate_cohort
+from preflight.model.comparisons import StragglerAnalysis
 from preflight.model.report import Inventory, Measurement
-from preflight.model.serial_numbers import serial_of
+from preflight.model.serial_numbers import component_serial
 from preflight.model.settings import MIN_LOSS_PCT
 
 
@@ -31,20 +31,20 @@ class NodeRun:
     simulated: bool = False
 
 
-class Comparer:
+class InMemoryCohort:
     """One cohort's histories and last verdict, kept in memory in place of a server's database."""
 
     def __init__(self, cohort: Cohort, min_loss_pct: float = MIN_LOSS_PCT) -> None:
         self._cohort, self._min_loss_pct = cohort, min_loss_pct
         self._histories: dict[str, History] = defaultdict(History)
         self._changed: dict[str, History] = {}
-        self._table = Table()
-        self._verdict: Verdict | None = None
+        self._table = CohortTable()
+        self._verdict: CohortVerdict | None = None
 
     def add(
         self,
         node: str,
-        runs: Mapping[str, Run],
+        runs: Mapping[str, RunSummary],
         versions: Mapping[str, str],
         serials: Mapping[str, str | None] | None = None,
     ) -> None:
@@ -52,32 +52,34 @@ class Comparer:
         history = self._changed[node] = self._histories[node]
         history.add(runs, versions, serials)
 
-    def judge(self) -> Verdict:
+    def evaluate(self) -> CohortVerdict:
         """Evaluate the cohort, with all the runs that were added so far."""
         self._table.update([history.as_member(node) for node, history in self._changed.items()])
         self._changed.clear()
         previous = self._verdict.judged if self._verdict else ()
-        self._verdict = judge_cohort(self._cohort, self._table, previous, self._min_loss_pct)
+        self._verdict = evaluate_cohort(self._cohort, self._table, previous, self._min_loss_pct)
         return self._verdict
 
 
-def judge_runs(runs: Iterable[NodeRun], min_loss_pct: float = MIN_LOSS_PCT) -> Judgement:
+def evaluate_runs(runs: Iterable[NodeRun], min_loss_pct: float = MIN_LOSS_PCT) -> StragglerAnalysis:
     """Find the stragglers among these runs. Each node's runs must come oldest first."""
-    comparers = dict[Cohort, Comparer]()
+    comparers = dict[Cohort, InMemoryCohort]()
     for run in runs:
-        groups = by_cohort(judged_of(run.measurements), run.inventory, run.simulated)
+        groups = group_by_cohort(
+            select_measurements(run.measurements), run.inventory, run.simulated
+        )
         for cohort, measurements in groups.items():
             if cohort not in comparers:
-                comparers[cohort] = Comparer(cohort, min_loss_pct)
+                comparers[cohort] = InMemoryCohort(cohort, min_loss_pct)
             comparers[cohort].add(
                 run.node,
-                {m.component: summarise(cohort, m.samples, at=0) for m in measurements},
-                versions_of(measurements[0], run.inventory),
-                {m.component: serial_of(m.component, run.inventory) for m in measurements},
+                {m.component: summarise_samples(cohort, m.samples, at=0) for m in measurements},
+                software_versions(measurements[0], run.inventory),
+                {m.component: component_serial(m.component, run.inventory) for m in measurements},
             )
-    verdicts = [comparer.judge() for comparer in comparers.values()]
+    verdicts = [comparer.evaluate() for comparer in comparers.values()]
     stragglers = (straggler for verdict in verdicts for straggler in verdict.stragglers)
-    return Judgement(
+    return StragglerAnalysis(
         stragglers=sorted(stragglers, key=lambda straggler: -straggler.loss_pct),
         alerts=[alert for verdict in verdicts for alert in verdict.alerts],
         comparisons=[verdict.comparison for verdict in verdicts],

@@ -10,7 +10,7 @@ import numpy as np
 from preflight.analysis.node_selection import STRAGGLER_PENALTY
 from preflight.analysis.stragglers.baselines import Series
 from preflight.analysis.stragglers.cohorts import Cohort
-from preflight.analysis.stragglers.columns import Table
+from preflight.analysis.stragglers.columns import CohortTable
 from preflight.analysis.stragglers.robust_statistics import Indices
 
 AT, SPEED, NOISE, PREVIOUS_SPEED = map(
@@ -21,7 +21,7 @@ NOISE_Z_SCORE = 3
 MEAN_DIFFERENCE_TO_SIGMA = math.sqrt(math.pi) / 2  # for the difference of two normal values
 
 
-class Pace(NamedTuple):
+class RelativeSpeed(NamedTuple):
     """A node's speed relative to its peers, and when it was measured. NaN stands for unknown."""
 
     ran_at: float
@@ -34,10 +34,10 @@ class Pace(NamedTuple):
     typical_busbw: float
 
 
-NEVER_RAN = Pace(math.nan, False, math.nan, math.nan, "", math.nan, math.nan, math.nan)
+NEVER_RAN = RelativeSpeed(math.nan, False, math.nan, math.nan, "", math.nan, math.nan, math.nan)
 
 
-def gist_of(rows: Collection[Sequence[float]]) -> tuple[float, float, float]:
+def summarise_series(rows: Collection[Sequence[float]]) -> tuple[float, float, float]:
     """Summarise one node's `Series` in a cohort: its latest time, slowest speed and noise."""
     differences = [
         abs(row[SPEED] - row[PREVIOUS_SPEED]) for row in rows if not math.isnan(row[PREVIOUS_SPEED])
@@ -48,7 +48,9 @@ def gist_of(rows: Collection[Sequence[float]]) -> tuple[float, float, float]:
     return max(row[AT] for row in rows), min(row[SPEED] for row in rows), noise
 
 
-def paces_of(summaries: Iterable[tuple[Cohort, Table]]) -> dict[str, Pace]:
+def compute_relative_speeds(
+    summaries: Iterable[tuple[Cohort, CohortTable]],
+) -> dict[str, RelativeSpeed]:
     """Return each node's relative speed, from tables that hold one summary for each node.
 
     Of several cohorts with the same metric, only the one in which a node ran last counts for it.
@@ -78,10 +80,12 @@ def paces_of(summaries: Iterable[tuple[Cohort, Table]]) -> dict[str, Pace]:
     is_compared = ~np.isnan(loss)
     columns = ran_at, is_compared, shortfall, loss, worst_metric, busbw, busbw_at, typical_busbw
     rows = zip(*(column.tolist() for column in columns), strict=True)
-    return dict(zip(names, map(Pace._make, rows), strict=True))
+    return dict(zip(names, map(RelativeSpeed._make, rows), strict=True))
 
 
-def with_stragglers(speeds: dict[str, Pace], stragglers: Collection[str]) -> dict[str, Pace]:
+def penalise_stragglers(
+    speeds: dict[str, RelativeSpeed], stragglers: Collection[str]
+) -> dict[str, RelativeSpeed]:
     """Add a penalty to the loss of each straggler, so that node selection takes it last."""
     result = dict(speeds)
     for name in speeds.keys() & stragglers:
@@ -89,12 +93,16 @@ def with_stragglers(speeds: dict[str, Pace], stragglers: Collection[str]) -> dic
     return result
 
 
-def _index_nodes(tables: Iterable[Table]) -> tuple[list[str], dict[Table, Indices]]:
+def _index_nodes(tables: Iterable[CohortTable]) -> tuple[list[str], dict[CohortTable, Indices]]:
     """Return the nodes of all tables, and the indices of each table's nodes among them.
 
     Most tables list the same nodes, and then share one array.
     """
-    name_indices, table_indices, previous = dict[str, int](), dict[Table, Indices](), Table()
+    name_indices, table_indices, previous = (
+        dict[str, int](),
+        dict[CohortTable, Indices](),
+        CohortTable(),
+    )
     for table in tables:
         if table.nodes == previous.nodes:
             table_indices[table] = table_indices[previous]

@@ -8,7 +8,9 @@ from preflight.bench.logs.perftest import parse_perftest_log
 from preflight.bench.logs.run import LoggedRun
 
 
-def read_log(text: str, file_name: str = "", counted_seconds: int | None = None) -> list[LoggedRun]:
+def parse_log(
+    text: str, file_name: str = "", counted_seconds: int | None = None
+) -> list[LoggedRun]:
     """Return every benchmark run in the text.
 
     `file_name` may name the collective where an old log does not. A caller that ran perftest itself

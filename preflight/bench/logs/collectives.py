@@ -8,10 +8,10 @@ from typing import NamedTuple
 from preflight.bench.logs.lines import NUMBER, strip_prefixes
 from preflight.bench.logs.run import LoggedRun, Row, RunStatus
 from preflight.model.errors import PreflightError
-from preflight.model.report import clip
+from preflight.model.record import clip
 
 TYPICAL_RANKS_PER_NODE = 8
-ONE_RANK = "a run with one rank has no bus bandwidth; run it on all GPUs, as with -g 8"
+ONE_RANK_MESSAGE = "a run with one rank has no bus bandwidth; run it on all GPUs, as with -g 8"
 
 # A run prints its sections in this order, so a section out of order starts the next run.
 _SECTIONS = {
@@ -154,10 +154,12 @@ def parse_collective_log(lines: list[str], file_name: str = "") -> list[LoggedRu
     runs = [run for run in _split_runs(lines) if run.section >= 0 or run.failure]
     tool = "rccl-tests" if runs and any(map(_AMD.search, lines)) else "nccl-tests"
     named = _IN_FILE_NAME.search(file_name.lower()) if len(runs) == 1 else None
-    return [_to_logged_run(run, tool, spelt(named[1]) if named else None) for run in runs]
+    return [
+        _to_logged_run(run, tool, normalise_collective(named[1]) if named else None) for run in runs
+    ]
 
 
-def unusual_work(data_type: str, op: str, in_place: bool) -> tuple[tuple[str, str], ...]:
+def non_default_params(data_type: str, op: str, in_place: bool) -> tuple[tuple[str, str], ...]:
     """Return the data type, operation and placement as parameters, where they are not the default.
 
     Defaults are left out because old logs do not print all of them.
@@ -170,7 +172,7 @@ def unusual_work(data_type: str, op: str, in_place: bool) -> tuple[tuple[str, st
     return tuple((name, value) for name, value in work.items() if value)
 
 
-def spelt(name: str) -> str:
+def normalise_collective(name: str) -> str:
     """Return a collective's name as metrics spell it: `All_Reduce` becomes `allreduce`."""
     return re.sub(r"[^a-z0-9]", "", name.lower())[:40]
 
@@ -217,9 +219,9 @@ def _split_runs(lines: Iterable[str]) -> list[_PartialRun]:
         elif average := _AVERAGE.search(line):
             enter("end", may_repeat=True).average = float(average[1]) if average[1] else None
         elif (program := _PROGRAM.search(line)) and "concluded" not in line:
-            announced = spelt(program[1])  # a script's echo of the next command
+            announced = normalise_collective(program[1])  # a script's echo of the next command
         elif program:
-            run.collective = run.collective or spelt(program[1])
+            run.collective = run.collective or normalise_collective(program[1])
     return runs
 
 
@@ -230,7 +232,7 @@ def _read_section(run: _PartialRun, section: re.Match[str], line: str) -> None:
         case "start":
             program = _PROGRAM.search(section["program"])
             name = program[1] if program else section["program"].removesuffix("_perf")
-            run.collective = spelt(name)
+            run.collective = normalise_collective(name)
         case "banner":
             run.in_place = "in-place" in line
         case "header":
@@ -249,7 +251,7 @@ def _to_logged_run(run: _PartialRun, tool: str, named_by_file: str | None) -> Lo
     )
     status, cause = _status(run, bool(rows), is_wrong)
     if status == "ok" and (ranks == 1 or _bus_factor(largest) == 0):
-        status, cause, rows = "incomplete", ONE_RANK, []
+        status, cause, rows = "incomplete", ONE_RANK_MESSAGE, []
     return LoggedRun(
         tool=tool,
         metric=f"{collective}.busbw" if collective else None,
@@ -279,7 +281,10 @@ def _status(run: _PartialRun, has_rows: bool, is_wrong: bool) -> tuple[RunStatus
 def _to_row(row: _TableRow, in_place: bool) -> Row:
     out_of_place = row.results[0].busbw if len(row.results) > 1 or not in_place else None
     return Row(
-        row.size, row.results[-1].busbw, out_of_place, unusual_work(row.type, row.op, in_place)
+        row.size,
+        row.results[-1].busbw,
+        out_of_place,
+        non_default_params(row.type, row.op, in_place),
     )
 
 

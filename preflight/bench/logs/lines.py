@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 
-from preflight.model.text import strip_colours
+from preflight.model.decoding import strip_colours
 
 MAX_LINE_LENGTH = 1000  # no line of these tools comes near it
 NUMBER = r"\d{1,18}(?:\.\d+)?(?:e-\d\d|e\+0\d)?"

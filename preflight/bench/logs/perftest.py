@@ -5,8 +5,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from preflight.bench.logs.lines import NUMBER, strip_prefixes
-from preflight.bench.logs.run import BANDWIDTH, LATENCY, LoggedRun, Row, RunStatus
-from preflight.model.report import WHOLE_NODE, clip
+from preflight.bench.logs.run import BANDWIDTH_UNIT, LATENCY_UNIT, LoggedRun, Row, RunStatus
+from preflight.model.record import clip
+from preflight.model.report import WHOLE_NODE
 from preflight.model.units import MIB
 
 # perftest's MB is 2^20 bytes, which newer releases spell MiB.
@@ -180,7 +181,7 @@ def _to_logged_run(run: _PartialRun) -> LoggedRun:
         status=status,
         cause=cause,
         rows=run.rows,
-        unit=LATENCY if run.is_latency else BANDWIDTH,
+        unit=LATENCY_UNIT if run.is_latency else BANDWIDTH_UNIT,
         params={
             "queue_pairs": int(queue_pairs) if queue_pairs.isdecimal() else 1,
             "transport": clip(run.settings.get("Connection type", "RC")),

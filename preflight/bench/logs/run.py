@@ -9,8 +9,8 @@ from preflight.model.report import WHOLE_NODE, Measurement
 
 RunStatus = Literal["ok", "failed", "incomplete"]
 Params = Mapping[str, bool | int | str]
-BANDWIDTH, LATENCY = "GB/s", "us"
-MOST_SAMPLES = 10_000
+BANDWIDTH_UNIT, LATENCY_UNIT = "GB/s", "us"
+MAX_SAMPLES = 10_000
 
 
 class Row(NamedTuple):
@@ -31,7 +31,7 @@ class LoggedRun:
     status: RunStatus
     cause: str = ""  # why the status is not ok
     rows: Sequence[Row] = ()
-    unit: str = BANDWIDTH
+    unit: str = BANDWIDTH_UNIT
     params: Params = field(default_factory=dict)
     component: str = WHOLE_NODE
     hosts: tuple[str, ...] = ()
@@ -45,7 +45,7 @@ class LoggedRun:
     @property
     def peak_gbs(self) -> float | None:
         """The highest bandwidth of any row, or None if the run measured none."""
-        rates = (row.value for row in self.rows if self.unit == BANDWIDTH)
+        rates = (row.value for row in self.rows if self.unit == BANDWIDTH_UNIT)
         return max(rates, default=None)
 
     def measurements(self) -> list[Measurement]:
@@ -60,11 +60,11 @@ class LoggedRun:
                 metric=self.metric,
                 component=self.component,
                 unit=self.unit,
-                samples=values[-MOST_SAMPLES:],
+                samples=values[-MAX_SAMPLES:],
                 params={"bytes": size, **self.params, **dict(work)},
                 engine=self.tool,
                 engine_version=self.version,
-                better="lower" if self.unit == LATENCY else "higher",
+                better="lower" if self.unit == LATENCY_UNIT else "higher",
             )
             for (size, work), values in samples.items()
         ]

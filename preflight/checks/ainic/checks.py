@@ -8,9 +8,9 @@ from preflight.checks.ainic.nicctl import LineErrors, NicctlCard
 from preflight.checks.ainic.probe import Ainic
 from preflight.checks.base import Node, NotApplicableError, Outcome, Tested, check, fail, ok, warn
 from preflight.checks.facts import Facts
+from preflight.checks.part_selection import no_device_error
 from preflight.checks.rdma.counter_checks import CHECK_CABLE, growth_after_bring_up
 from preflight.checks.rdma.rails import NOT_A_RAIL, Rail, each_port, rails
-from preflight.checks.scopes import nothing_on_bus
 from preflight.machine.readings import Gap, GapError, Reading, is_absent, known, need, optional
 from preflight.model.report import WHOLE_NODE
 
@@ -28,7 +28,7 @@ class RailCard:
     peers: list[NicctlCard]  # all cards that jobs use, including this one
 
     @property
-    def told(self) -> NicctlCard:
+    def nicctl(self) -> NicctlCard:
         """What `nicctl` reports about this card. Raises GapError if it reports nothing."""
         return need(self.ainic.nicctl)
 
@@ -77,7 +77,7 @@ def each_card(node: Node) -> dict[str, Ainic]:
     """Return every card by PCI address."""
     cards = need(node.facts.ainics)
     if not cards:
-        raise nothing_on_bus(node, _NO_CARD)
+        raise no_device_error(node, _NO_CARD)
     return {card.address: card for card in cards}
 
 
@@ -199,7 +199,7 @@ def port(card: RailCard | None, node: Node) -> Outcome:
     """
     if card is None:
         return NOT_A_RAIL
-    uplinks = need(card.told.uplinks)
+    uplinks = need(card.nicctl.uplinks)
     up = [uplink for uplink in uplinks if uplink.up]
     verdict = fail if card.is_certain else warn
     if not up:  # a card's other ports may be spares

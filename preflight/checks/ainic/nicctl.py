@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 from preflight.checks.rdma.probe import parse_count
 from preflight.machine import Machine
-from preflight.machine.commands import Output
+from preflight.machine.commands import CommandOutput
 from preflight.machine.readings import Gap, GapError, Reading, is_absent, need, parsed
 
 T = TypeVar("T")
@@ -224,7 +224,7 @@ class _Nicctl:
 
         return parse_card
 
-    def _run(self, name: str) -> Output:
+    def _run(self, name: str) -> CommandOutput:
         if self._hang is None:
             seconds = max(self._deadline - time.monotonic(), 0.1)
             output = self._machine.run(name, name.split(), seconds)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from preflight.checks.ainic.nicctl import NicctlCard, probe_nicctl
-from preflight.checks.pcie.bus_probe import PciBus, bound_driver
+from preflight.checks.pcie.bus_probe import PciBus, read_driver_name
 from preflight.machine import Machine
 from preflight.machine.readings import Gap, GapError, Reading
 from preflight.model.hardware import PENSANDO
@@ -30,11 +30,11 @@ def probe_ainics(machine: Machine, bus: PciBus) -> list[Ainic]:
     if not cards:  # a guest sees only virtual functions, which on a host do not count as cards
         no_nicctl = Gap("absent", "nicctl", "cannot reach a card from inside a virtual machine")
         return [
-            Ainic(function.address, bound_driver(machine, function), True, no_nicctl)
+            Ainic(function.address, read_driver_name(machine, function), True, no_nicctl)
             for function in pensando
             if function.device == ETHERNET_VIRTUAL_FUNCTION
         ]
-    drivers = {card.address: bound_driver(machine, card) for card in cards}
+    drivers = {card.address: read_driver_name(machine, card) for card in cards}
     try:
         nicctl_cards = probe_nicctl(machine)
         gap = Gap("unreadable", "`nicctl show card`", "its output does not list this card")

@@ -25,9 +25,9 @@ def pfc(card: RailCard | None, node: Node) -> Outcome:
     expected = node.profile.ainic.pfc
     if expected is False:
         return ok("not required: the profile sets ainic.pfc = false")
-    problem = pfc_problem(card.told)
+    problem = pfc_problem(card.nicctl)
     if problem is None:
-        return ok(f"priority {_format_numbers(need(card.told.qos).lossless)} is lossless")
+        return ok(f"priority {_format_numbers(need(card.nicctl.qos).lossless)} is lossless")
     if expected or card.is_outlier(lambda peer: pfc_problem(peer) is None):
         return fail(problem, _REAPPLY)
     return warn(problem, f"{_REAPPLY} For a lossy fabric, set ainic.pfc = false in a profile.")
@@ -43,14 +43,14 @@ def dcqcn(card: RailCard | None, node: Node) -> Outcome:
     expected = node.profile.ainic.dcqcn
     if expected is False:
         return ok("not required: the profile sets ainic.dcqcn = false")
-    if disabled := without_dcqcn(card):
+    if disabled := devices_without_dcqcn(card):
         message = f"DCQCN is disabled on {', '.join(disabled)}, expected enabled"
         if expected:
             return fail(message, _REAPPLY)
         return warn(
             message, f"{_REAPPLY} If DCQCN is off by design, set ainic.dcqcn = false in a profile."
         )
-    cnp_dscp = need(card.told.dcqcn).cnp_dscp
+    cnp_dscp = need(card.nicctl.dcqcn).cnp_dscp
     peers = (known(peer.dcqcn) for peer in card.peers)
     dscps = Counter(peer.cnp_dscp for peer in peers if peer and peer.cnp_dscp is not None)
     if cnp_dscp is not None and cnp_dscp != (usual := dscps.most_common(1)[0][0]):
@@ -73,19 +73,19 @@ def traffic_class(card: RailCard | None, node: Node) -> Outcome:
         return NOT_A_RAIL
     if node.profile.ainic.pfc is False:
         return ok("not required: the profile sets ainic.pfc = false")
-    qos = need(card.told.qos)
+    qos = need(card.nicctl.qos)
     if not qos.lossless:
         raise NotApplicableError("the card has no lossless priority")
-    if (forced := need(card.told.data_dscp)) is not None:
+    if (forced := need(card.nicctl.data_dscp)) is not None:
         return _check_forced_dscp(forced, qos, card, node)
     if (expected := node.profile.ainic.traffic_class) is not None:
-        if problem := lossy_because(expected, qos):
+        if problem := traffic_class_problem(expected, qos):
             return fail(f"traffic class {expected} {problem}", _traffic_class_remedy(qos))
         return ok(f"traffic class {expected} is lossless")
     settings = need(node.facts.rdma).settings.need_all("NCCL_IB_TC")
     classes = [(setting, setting.number) for setting in settings if setting.number is not None]
     for setting, number in classes:
-        if problem := lossy_because(number, qos):
+        if problem := traffic_class_problem(number, qos):
             is_certain = setting.is_site_wide and _is_lossless_on_most_cards(number, card)
             return (fail if is_certain else warn)(
                 f"{setting} {problem}", _traffic_class_remedy(qos)
@@ -109,14 +109,14 @@ def pfc_problem(card: NicctlCard) -> str | None:
     return None
 
 
-def without_dcqcn(card: RailCard) -> list[str]:
+def devices_without_dcqcn(card: RailCard) -> list[str]:
     """Return the card's RDMA devices that have DCQCN off, except unused virtual functions."""
-    enabled = need(card.told.dcqcn).enabled
+    enabled = need(card.nicctl.dcqcn).enabled
     used = [rail.port.nic.name for rail in card.rails if rail.port.nic.name in enabled]
     return [device for device in used or enabled if not enabled[device]]
 
 
-def lossy_because(traffic_class: int, qos: Qos) -> str | None:
+def traffic_class_problem(traffic_class: int, qos: Qos) -> str | None:
     """Describe why a traffic class is not lossless on a card, or return None if it is."""
     dscp = traffic_class >> 2  # the two low bits are ECN
     if qos.classification != "DSCP":
@@ -130,7 +130,7 @@ def lossy_because(traffic_class: int, qos: Qos) -> str | None:
 
 def _check_forced_dscp(dscp: int, qos: Qos, card: RailCard, node: Node) -> Outcome:
     """Check the DSCP that the card forces on all data, which overrides a job's traffic class."""
-    if not (problem := lossy_because(dscp << 2, qos)):
+    if not (problem := traffic_class_problem(dscp << 2, qos)):
         return ok(f"the card marks all data with DSCP {dscp}, which is lossless")
     is_required = node.profile.ainic.pfc or node.profile.ainic.traffic_class is not None
     lossless_class = min(qos.lossless_dscps, default=0) << 2
@@ -145,7 +145,7 @@ def _is_lossless_on_most_cards(traffic_class: int, card: RailCard) -> bool:
     def is_lossless(peer: NicctlCard) -> bool:
         forced = need(peer.data_dscp)
         used = traffic_class if forced is None else forced << 2
-        return not lossy_because(used, need(peer.qos))
+        return not traffic_class_problem(used, need(peer.qos))
 
     return card.is_outlier(is_lossless)
 

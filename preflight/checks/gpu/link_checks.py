@@ -4,12 +4,12 @@ from collections.abc import Callable
 
 from preflight.checks.base import Node, NotApplicableError, Outcome, check, fail, ok, warn
 from preflight.checks.facts import Facts
-from preflight.checks.gpu.common import need_supported, need_vitals, same_model_readings
-from preflight.checks.gpu.readings import Gpu, Offered, Vitals
-from preflight.checks.scopes import each_gpu, each_gpu_with
-from preflight.checks.trends import growth
+from preflight.checks.gpu.reading_lookup import need_supported, need_vitals, same_model_readings
+from preflight.checks.gpu.readings import Gpu, OptionalReading, Vitals
+from preflight.checks.part_selection import each_gpu, each_gpu_with
+from preflight.checks.trends import counter_growth
 from preflight.machine.readings import Gap, Reading, known, need
-from preflight.model.units import duration
+from preflight.model.units import format_duration
 
 SMALLEST_BOARD = 4  # GPUs
 
@@ -93,7 +93,7 @@ def link_down_outcome(
     wait = "Wait for the links to come up."
     uptime = known(node.facts.uptime)
     if uptime is not None and uptime < boot_seconds:
-        return warn(f"{message}, {duration(uptime)} after boot", wait)
+        return warn(f"{message}, {format_duration(uptime)} after boot", wait)
     if need_vitals(gpu, node.facts).in_reset:
         return warn(f"{message}, during a GPU reset", wait)
     return fail(message, remedy)
@@ -116,7 +116,7 @@ def _evaluate_rate(
     gpu: Gpu,
     node: Node,
     what: str,
-    counter: Callable[[Vitals], Offered[int]],
+    counter: Callable[[Vitals], OptionalReading[int]],
     warn_per_minute: float,
     remedy: str,
 ) -> Outcome:
@@ -127,7 +127,7 @@ def _evaluate_rate(
         count = counter(need_vitals(gpu, facts))
         return Gap("absent", f"the count of {what}") if count is None else count
 
-    errors = growth(node, read_count)
+    errors = counter_growth(node, read_count)
     seen = f"{errors.count} {what} {errors.span}"
     if errors.count and errors.per_minute >= warn_per_minute:
         rate = f"{errors.per_minute:.0f} a minute, expected under {warn_per_minute:g}"

@@ -2,9 +2,9 @@
 
 from preflight.checks.base import Node, Outcome, check, fail, ok, warn
 from preflight.checks.facts import Facts
-from preflight.checks.gpu.common import need_supported, need_vitals, same_model_readings
+from preflight.checks.gpu.reading_lookup import need_supported, need_vitals, same_model_readings
 from preflight.checks.gpu.readings import POWER_CAP, Gpu, Vitals
-from preflight.checks.scopes import each_gpu
+from preflight.checks.part_selection import each_gpu
 from preflight.checks.trends import seconds_lasted
 from preflight.machine.readings import known, need
 

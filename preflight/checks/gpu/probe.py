@@ -4,12 +4,12 @@ import re
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from preflight.checks.gpu.kfd import probe_kfd
-from preflight.checks.gpu.processes import Holder, probe_holders, sees_every_process
+from preflight.checks.gpu.kfd_probe import probe_kfd
+from preflight.checks.gpu.process_probe import VramHolder, probe_holders, sees_every_process
 from preflight.checks.gpu.readings import Gpu, Gpus, Vitals
 from preflight.checks.gpu.vendor import GpuVendor, VramByProcess
-from preflight.checks.gpu.vendors import VENDORS, vendors_of
-from preflight.checks.pcie.bus_probe import PciBus, PciFunction, bound_driver, numa_node
+from preflight.checks.gpu.vendors import VENDORS, get_vendors
+from preflight.checks.pcie.bus_probe import PciBus, PciFunction, read_driver_name, read_numa_node
 from preflight.checks.rdma.software_probe import GpuDirect
 from preflight.machine import Machine
 from preflight.machine.deadlines import Probe
@@ -23,7 +23,7 @@ class GpuHealth:
     """The readings and processes of all GPUs, each by PCI address."""
 
     vitals: dict[str, Reading[Vitals]] = field(default_factory=dict)
-    holders: dict[str, Reading[list[Holder]]] = field(default_factory=dict)
+    holders: dict[str, Reading[list[VramHolder]]] = field(default_factory=dict)
     xgmi_peers: dict[str, Reading[frozenset[str]]] = field(default_factory=dict)
     hung_libraries: dict[str, float] = field(default_factory=dict)  # seconds, by library
     sees_every_process: bool = False  # read only if a vendor's list of processes may be partial
@@ -42,7 +42,7 @@ def probe_gpus(machine: Machine, bus: PciBus) -> Gpus:
     # A laptop's second graphics chip has the same PCI class as a data-centre GPU.
     is_portable = machine.number("/sys/class/dmi/id/chassis_type") in PORTABLE_CHASSIS
     gpus = [
-        _read_gpu(machine, function, bound_driver(machine, function))
+        _read_gpu(machine, function, read_driver_name(machine, function))
         for function in bus.functions.values()
         if _is_gpu(function) and not is_portable
     ]
@@ -54,7 +54,7 @@ def probe_gpus(machine: Machine, bus: PciBus) -> Gpus:
     return Gpus(sorted(gpus, key=lambda gpu: gpu.address), kfd)
 
 
-def vendors_on(bus: PciBus) -> list[GpuVendor]:
+def find_vendors_on_bus(bus: PciBus) -> list[GpuVendor]:
     """Return the vendors that have a GPU on the bus."""
     ids = {function.vendor for function in bus.functions.values() if _is_gpu(function)}
     return [VENDORS[pci_id] for pci_id in sorted(ids)]
@@ -64,11 +64,11 @@ def probe_gpu_health(machine: Machine, gpus: Gpus) -> GpuHealth:
     """Read every GPU's sensors and counters, and then the processes that use it."""
     if not gpus.devices:
         return GpuHealth()
-    vendors = vendors_of(gpus.devices)
+    vendors = get_vendors(gpus.devices)
     probes = [
         Probe("the GPUs' health", partial(vendor.read_health, machine, gpus)) for vendor in vendors
     ]
-    machine.memory.watch.run(*probes)
+    machine.probe_state.watchdog.run(*probes)
     results = [need(probe.result) for probe in probes]
     health = GpuHealth()
     for result in results:
@@ -76,7 +76,7 @@ def probe_gpu_health(machine: Machine, gpus: Gpus) -> GpuHealth:
         health.xgmi_peers.update(result.xgmi_peers)
         health.hung_libraries.update(result.hung_libraries)
 
-    def find_holders() -> dict[str, Reading[list[Holder]]]:
+    def find_holders() -> dict[str, Reading[list[VramHolder]]]:
         vram: VramByProcess = {}
         for result in results:
             vram |= result.list_processes()
@@ -85,7 +85,7 @@ def probe_gpu_health(machine: Machine, gpus: Gpus) -> GpuHealth:
     # If a library has hung, wait less, so that the hang is reported before our own deadline.
     seconds = 2 if health.hung_libraries else 8
     holders = Probe("the processes that use the GPUs", find_holders, seconds=seconds)
-    machine.memory.watch.run(holders)
+    machine.probe_state.watchdog.run(holders)
     if isinstance(holders.result, Gap):
         health.holders.update(dict.fromkeys(health.vitals, holders.result))
     else:
@@ -110,7 +110,7 @@ def _read_gpu(machine: Machine, function: PciFunction, driver: Reading[str]) -> 
         vendor=function.vendor,
         device_id=function.device,
         driver=driver,
-        numa_node=numa_node(machine, function.address),
+        numa_node=read_numa_node(machine, function.address),
         compute_partition=machine.read(f"{function.path}/current_compute_partition", _parse_mode),
     )
 

@@ -3,14 +3,14 @@
 from dataclasses import dataclass
 from typing import TypeAlias, TypeVar
 
-from preflight.checks.gpu.kfd import Kfd
+from preflight.checks.gpu.kfd_probe import Kfd
 from preflight.machine.readings import Reading
 from preflight.model.hardware import GpuModel, gpu_model
 
 T = TypeVar("T")
 
 # A reading that a GPU may not support. It is None if this model, or a GPU in this state, has none.
-Offered: TypeAlias = Reading[T | None]
+OptionalReading: TypeAlias = Reading[T | None]
 
 # The names of two of amdgpu's hardware blocks that count errors.
 MEMORY_BLOCK = "umc"
@@ -75,7 +75,7 @@ class Sensor:
     """One temperature sensor, and the temperature at which the GPU starts to throttle."""
 
     celsius: Reading[float]
-    slowdown_celsius: Offered[float]
+    slowdown_celsius: OptionalReading[float]
 
 
 @dataclass(frozen=True)
@@ -90,24 +90,28 @@ class FabricState:
 class Vitals:
     """One GPU's sensors, counters and modes."""
 
-    busy_pct: Offered[int]
-    vram_used: Offered[int]
-    vram_total: Offered[int]
-    errors: Offered[dict[str, Reading[ErrorCounts]]]  # by hardware block
-    bad_pages: Offered[BadPages]
-    sensors: Offered[dict[str, Sensor]]
-    watts: Offered[float]
-    cap_watts: Offered[float]
-    default_cap_watts: Offered[float]
-    compute_partition: Offered[str]
-    memory_partition: Offered[str]
-    pcie_replays: Offered[int]
-    mhz: Offered[float] = None  # the compute clock
-    slowdowns: Offered[dict[str, float]] = None  # per cent of the time throttled, by reason
-    links: Offered[str] = None  # a letter for each link: U up, D down, X disabled, ? unknown
-    link_errors: Offered[int] = None  # NVLink's replays, CRC errors and recoveries
-    fabric: Offered[FabricState] = None
-    recovery: Offered[str] = None  # the recovery action that NVIDIA's driver asks for, if any
+    busy_pct: OptionalReading[int]
+    vram_used: OptionalReading[int]
+    vram_total: OptionalReading[int]
+    errors: OptionalReading[dict[str, Reading[ErrorCounts]]]  # by hardware block
+    bad_pages: OptionalReading[BadPages]
+    sensors: OptionalReading[dict[str, Sensor]]
+    watts: OptionalReading[float]
+    cap_watts: OptionalReading[float]
+    default_cap_watts: OptionalReading[float]
+    compute_partition: OptionalReading[str]
+    memory_partition: OptionalReading[str]
+    pcie_replays: OptionalReading[int]
+    mhz: OptionalReading[float] = None  # the compute clock
+    slowdowns: OptionalReading[dict[str, float]] = None  # per cent of the time throttled, by reason
+    links: OptionalReading[str] = (
+        None  # a letter for each link: U up, D down, X disabled, ? unknown
+    )
+    link_errors: OptionalReading[int] = None  # NVLink's replays, CRC errors and recoveries
+    fabric: OptionalReading[FabricState] = None
+    recovery: OptionalReading[str] = (
+        None  # the recovery action that NVIDIA's driver asks for, if any
+    )
     in_reset: bool = False
     lost: str | None = None  # the driver's error, if it has lost the GPU
     serial: str | None = None

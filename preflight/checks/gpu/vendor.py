@@ -98,7 +98,7 @@ class GpuVendor(ABC):
         """Return whether the driver has brought the GPU up. Raise GapError if that is unknown."""
         raise GapError(self.unsupported("the driver's status"))
 
-    def why_in_use(self, machine: Machine, gpus: Gpus) -> str | None:
+    def describe_gpu_use(self, machine: Machine, gpus: Gpus) -> str | None:
         """Return what is using one of the GPUs now, or None. Raise GapError if unknown."""
         raise GapError(self.unsupported("the processes"))
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeVar
 
-from preflight.checks.gpu.readings import Offered
-from preflight.machine import Machine, Output
+from preflight.checks.gpu.readings import OptionalReading
+from preflight.machine import CommandOutput, Machine
 from preflight.machine.readings import Gap, Reading, parsed
 
 T = TypeVar("T")
@@ -45,7 +45,7 @@ class LibraryOutput:
         """The seconds for which a call hung, by the library's name. Empty if none did."""
         return {self.library.name: self.hung_seconds} if self.hung_seconds else {}
 
-    def value(self, address: str, key: str, parse: Callable[[Any], T]) -> Offered[T]:
+    def value(self, address: str, key: str, parse: Callable[[Any], T]) -> OptionalReading[T]:
         """Return one of a GPU's values, parsed. It is None if the GPU does not support it."""
         if address not in self.gpus:
             unlisted = _unreadable(self.library, f"it does not list {address}")
@@ -56,7 +56,9 @@ class LibraryOutput:
             return _unreadable(self.library, str(value["error"]))
         return None if value is None else parsed(value, parse, f"{key} from {self.library.name}")
 
-    def optional_value(self, address: str, key: str, parse: Callable[[Any], T]) -> Offered[T]:
+    def optional_value(
+        self, address: str, key: str, parse: Callable[[Any], T]
+    ) -> OptionalReading[T]:
         """Like `value`, but return None if the GPU's values omit the key without an error."""
         is_omitted = address in self.gpus and self.gpus[address].keys().isdisjoint({key, "error"})
         return None if is_omitted else self.value(address, key, parse)
@@ -96,7 +98,7 @@ def parse_link_states(value: Any) -> str:
     return str(value)
 
 
-def _parse_output(library: Library, output: Output) -> LibraryOutput:
+def _parse_output(library: Library, output: CommandOutput) -> LibraryOutput:
     lines = [json.loads(line) for line in output.stdout.splitlines()]
     gpus = {line["gpu"]: dict(line["values"]) for line in lines if "gpu" in line}
     if hangs := [parse_number(line["stuck"]) for line in lines if "stuck" in line]:

@@ -4,18 +4,18 @@ from collections import Counter
 
 from preflight.checks.base import Node, NotApplicableError, Outcome, Tested, check, fail, ok, warn
 from preflight.checks.facts import Facts
-from preflight.checks.gpu.vendors import vendors_of
+from preflight.checks.gpu.vendors import get_vendors
 from preflight.checks.host.probe import Host, Limit, MemoryController, split_boot_flag
 from preflight.checks.host.storage_probe import Filesystem
+from preflight.checks.part_selection import need_full_bus_scan, whole_gpu_node, whole_node
 from preflight.checks.rdma.rails import rails
-from preflight.checks.scopes import need_full_bus_scan, whole, whole_gpu_node
-from preflight.checks.trends import growth
+from preflight.checks.trends import counter_growth
 from preflight.machine.readings import Gap, is_absent, known, need, optional
-from preflight.model.units import GIB, MIB, size
+from preflight.model.units import GIB, MIB, format_size
 
 _ONLY_INSTINCT = "applies only to AMD Instinct GPUs on bare metal"
 
-any_host = whole(lambda facts: facts.host)
+any_host = whole_node(lambda facts: facts.host)
 gpu_host = whole_gpu_node(lambda facts: facts.host)
 
 
@@ -65,7 +65,7 @@ def ecc(name: str, node: Node, *, corrected_per_minute: float = 10) -> Outcome:
     if count := need(controller(node.facts).uncorrected):
         message = f"{count} uncorrected memory errors since boot, expected none"
         return fail(message, remedy, event=count)
-    corrected = growth(node, lambda facts: controller(facts).corrected)
+    corrected = counter_growth(node, lambda facts: controller(facts).corrected)
     seen = f"{corrected.count} corrected memory errors {corrected.span}"
     if corrected.per_minute > corrected_per_minute:
         return warn(f"{seen}, expected at most {corrected_per_minute:g} a minute", remedy)
@@ -132,7 +132,7 @@ def boot_flags(host: Host, node: Node) -> Outcome:
     """
     expected = node.profile.host.boot_flags
     if expected is None:
-        vendors = vendors_of(need(node.facts.gpus).devices)
+        vendors = get_vendors(need(node.facts.gpus).devices)
         expected = [flag for vendor in vendors for flag in vendor.boot_flags]
         if not expected or host.is_virtual:
             raise NotApplicableError(_ONLY_INSTINCT)
@@ -152,7 +152,7 @@ def iommu(host: Host, node: Node) -> Outcome:
 
     An IOMMU that translates GPU-to-GPU traffic slows RCCL down, or hangs it.
     """
-    vendors = vendors_of(need(node.facts.gpus).devices)
+    vendors = get_vendors(need(node.facts.gpus).devices)
     if not any(vendor.needs_iommu_passthrough for vendor in vendors) or host.is_virtual:
         raise NotApplicableError(_ONLY_INSTINCT)
     need_full_bus_scan(node)
@@ -213,7 +213,7 @@ def memlock(limit: Limit, node: Node, *, warn_gib: float = 32, fail_gib: float =
 
     RDMA locks its buffers in memory, and jobs inherit their limit from slurmd.
     """
-    seen = f"may lock {size(limit.soft)} of memory"
+    seen = f"may lock {format_size(limit.soft)} of memory"
     if limit.soft >= warn_gib * GIB:
         return ok(seen)
     # Only slurmd's hard limit fails: a job can raise a soft one, and a user may lower a job's.
@@ -233,7 +233,7 @@ def shared_memory(path: str, node: Node, *, min_free_gib: float = 8) -> Outcome:
     RCCL and PyTorch's data loaders pass buffers through it, and crash when it is full.
     """
     space = need(_need_filesystem(node, path).space)
-    seen = f"{path} has {size(space.free_bytes)} free of {size(space.total_bytes)}"
+    seen = f"{path} has {format_size(space.free_bytes)} free of {format_size(space.total_bytes)}"
     if space.free_bytes >= min_free_gib * GIB:
         return ok(seen)
     if space.total_bytes < min_free_gib * GIB:
@@ -258,7 +258,7 @@ def disk(path: str, node: Node, *, min_free_mib: float = 256) -> Outcome:
     space, mount = need(filesystem.space), known(filesystem.mount)
     if path == "/" and mount and mount.read_only:
         raise NotApplicableError("/ is a read-only image")
-    seen = f"{size(space.free_bytes)} free of {size(space.total_bytes)}"
+    seen = f"{format_size(space.free_bytes)} free of {format_size(space.total_bytes)}"
     if space.free_files == 0:
         return warn(f"out of inodes, with {seen}", "Remove small files, such as old caches.")
     # A tmpfs or ramfs without a limit has no size.

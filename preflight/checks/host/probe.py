@@ -76,7 +76,7 @@ def probe_host(machine: Machine, expected_flags: Collection[str] = ()) -> Host:
         iommus=machine.list_dir("/sys/class/iommu"),
         slurmd_memlock=_read_slurmd_memlock(machine),
         job_memlock=_read_job_memlock(machine),
-        clock_error=machine.ask_for("clock error", _read_clock_error, _parse_non_negative),
+        clock_error=machine.ask_and_parse("clock error", _read_clock_error, _parse_non_negative),
     )
 
 
@@ -85,7 +85,7 @@ def parse_total_memory(meminfo: str) -> int:
     return _parse_meminfo("MemTotal", meminfo)
 
 
-def cpu_numbers(cpu_list: str) -> list[int]:
+def parse_cpu_list(cpu_list: str) -> list[int]:
     """Expand a kernel CPU list such as `0-15,88-103`."""
     if not re.fullmatch(r"(\d{1,4}(-\d{1,4})?(,|$))*", cpu_list):
         raise ValueError(cpu_list)
@@ -101,7 +101,7 @@ def split_boot_flag(word: str) -> list[str]:
 
 
 def _parse_online_cpus(cpu_list: str) -> list[int]:
-    if not (cpus := cpu_numbers(cpu_list)):
+    if not (cpus := parse_cpu_list(cpu_list)):
         raise ValueError("a running machine has a CPU")
     return cpus
 

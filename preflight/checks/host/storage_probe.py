@@ -51,7 +51,9 @@ def probe_filesystems(
 ) -> dict[str, Reading[Filesystem]]:
     """Read the local file systems and the `required` mounts, by path."""
     paths = list(dict.fromkeys([*LOCAL_PATHS, *required]))
-    results = machine.memory.watch.each(paths, lambda path: _stat_filesystem(machine, path))
+    results = machine.probe_state.watchdog.probe_each(
+        paths, lambda path: _stat_filesystem(machine, path)
+    )
     # Read the mounts afterwards, because stat is what makes an automounter mount.
     mounts = _read_mounts(machine, paths)
     return {

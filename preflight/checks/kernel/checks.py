@@ -24,7 +24,7 @@ from preflight.checks.kernel.rules import DPC_CONTAINED, Severity
 from preflight.checks.pcie.route_probe import Route
 from preflight.machine.readings import Gap, GapError, known, need
 from preflight.model.report import UNLATCHED_KERNEL_CHECKS, WHOLE_NODE, Status
-from preflight.model.units import duration
+from preflight.model.units import format_duration
 
 READS = "/dev/kmsg, or the file given to --kernel-log"
 RECOVERY_SECONDS = 180  # how long a driver gets to recover before a fatal event latches
@@ -225,7 +225,7 @@ def _format_event(event: Event, log: KernelLog) -> str:
         when = f"at [{match.record.stamp}]"
         age = log.age(match.record)
         if log.clock is not None and age is not None:
-            when = f"{duration(age)} ago {when}"
+            when = f"{format_duration(age)} ago {when}"
         clauses.append(f"last logged {when}" if is_repeated else f"logged {when}")
     if event.earlier_boot:
         clauses.append("before the last reboot")

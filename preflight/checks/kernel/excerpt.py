@@ -9,14 +9,14 @@ from itertools import groupby
 from preflight.checks.kernel.events import MAX_LINE_LENGTH, classify
 from preflight.checks.kernel.records import Record, parse_kmsg_line
 from preflight.checks.kernel.rules import drivers
-from preflight.model.text import strip_colours
+from preflight.model.decoding import strip_colours
 
 _SAVED_HEADER = "# host, time and text of a saved log's lines about hardware\n"
 _KMSG_LINE = r"(?:\d{1,4},\d{1,20},\d{1,20}[,;]| |\n|\Z)"
 _END_CHARACTERS = 1 << 16
 
 
-def hardware_lines(log: str, cursor: Record | None = None) -> str:
+def log_excerpt(log: str, cursor: Record | None = None) -> str:
     """Return the excerpt of a log: the matched part of each line that a rule matches.
 
     The first and last records are kept too, without their text. Of /dev/kmsg, lines well before
@@ -32,7 +32,7 @@ def hardware_lines(log: str, cursor: Record | None = None) -> str:
     return _saved_log_excerpt(log)
 
 
-def records_in(excerpt: str) -> list[Record]:
+def parse_excerpt(excerpt: str) -> list[Record]:
     """Parse an excerpt into records."""
     if not excerpt.startswith(_SAVED_HEADER):
         return _parse_kmsg(excerpt.split("\n"))

@@ -5,7 +5,7 @@ import time
 from dataclasses import dataclass, replace
 
 from preflight.checks.kernel.events import Event, LogMatch, find_matches, merge_events
-from preflight.checks.kernel.excerpt import hardware_lines, records_in
+from preflight.checks.kernel.excerpt import log_excerpt, parse_excerpt
 from preflight.checks.kernel.records import SINCE_BOOT, Record
 from preflight.machine import Machine
 from preflight.machine.files import KERNEL_LOG
@@ -46,8 +46,8 @@ def probe_kernel_log(machine: Machine, previous: KernelLog | None) -> KernelLog:
     Events thus outlast both the ring buffer and a failed read.
     """
     log = previous or KernelLog()
-    excerpt = machine.excerpt(KERNEL_LOG, lambda text: hardware_lines(text, log.cursor))
-    records = parsed(excerpt, records_in, KERNEL_LOG)
+    excerpt = machine.excerpt(KERNEL_LOG, lambda text: log_excerpt(text, log.cursor))
+    records = parsed(excerpt, parse_excerpt, KERNEL_LOG)
     if isinstance(records, Gap):
         return replace(log, gap=records)
     if not records:
@@ -73,5 +73,5 @@ def _matches_after(cursor: Record | None, matches: list[LogMatch]) -> list[LogMa
 
 def _read_clock(machine: Machine) -> float | None:
     """Read the monotonic clock. Like the log's stamps, and unlike uptime, it stops in suspend."""
-    seconds = known(machine.ask_for(LOG_CLOCK, time.monotonic, float))
+    seconds = known(machine.ask_and_parse(LOG_CLOCK, time.monotonic, float))
     return seconds if seconds is not None and math.isfinite(seconds) else None

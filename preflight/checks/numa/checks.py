@@ -3,15 +3,15 @@
 from collections import Counter
 
 from preflight.checks.base import Node, NotApplicableError, Outcome, Tested, check, ok, warn
-from preflight.checks.gpu.common import is_in_vm
+from preflight.checks.gpu.reading_lookup import is_in_vm
 from preflight.checks.gpu.readings import Gpu
 from preflight.checks.numa.probe import Numa, NumaNode
-from preflight.checks.rdma.rails import partner_of, rails
-from preflight.checks.scopes import each_gpu, need_full_bus_scan, whole, whole_gpu_node
+from preflight.checks.part_selection import each_gpu, need_full_bus_scan, whole_gpu_node, whole_node
+from preflight.checks.rdma.rails import nearest_rail, rails
 from preflight.machine.readings import need, optional
 from preflight.model.units import GIB
 
-any_node = whole(lambda facts: facts.numa)
+any_node = whole_node(lambda facts: facts.numa)
 gpu_node = whole_gpu_node(lambda facts: facts.numa)
 
 
@@ -98,9 +98,9 @@ def pairing(gpu: Gpu, node: Node) -> Outcome:
     gpus = need(node.facts.gpus).devices
     if not rails(node):
         raise NotApplicableError("no RDMA port is in use")
-    if partner := partner_of(gpu, node):
+    if partner := nearest_rail(gpu, node):
         return ok(f"shares its PCIe {partner.shares} with {partner.port.name}")
-    paired = sum(partner_of(other, node) is not None for other in gpus)
+    paired = sum(nearest_rail(other, node) is not None for other in gpus)
     if paired <= len(gpus) / 2:
         raise NotApplicableError("this node is not built with a NIC beside each GPU")
     return warn(

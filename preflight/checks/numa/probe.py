@@ -3,11 +3,11 @@
 import re
 from dataclasses import dataclass
 
-from preflight.checks.host.probe import cpu_numbers, parse_total_memory
+from preflight.checks.host.probe import parse_cpu_list, parse_total_memory
 from preflight.machine import Machine
 from preflight.machine.readings import Gap, Reading
 
-NODES = "/sys/devices/system/node"
+NUMA_NODES = "/sys/devices/system/node"
 
 
 @dataclass(frozen=True)
@@ -33,17 +33,17 @@ def probe_numa(machine: Machine) -> Numa:
 
 
 def _read_nodes(machine: Machine) -> Reading[list[NumaNode]]:
-    names = machine.list_dir(NODES)
+    names = machine.list_dir(NUMA_NODES)
     if isinstance(names, Gap):
         return names
     return [_read_node(machine, name) for name in names if re.fullmatch(r"node[0-9]+", name)]
 
 
 def _read_node(machine: Machine, name: str) -> NumaNode:
-    cpus = machine.read(f"{NODES}/{name}/cpulist", lambda text: len(cpu_numbers(text)))
+    cpus = machine.read(f"{NUMA_NODES}/{name}/cpulist", lambda text: len(parse_cpu_list(text)))
     if isinstance(cpus, Gap):
-        cpus = machine.read(f"{NODES}/{name}/cpumap", _count_bits)
-    memory = machine.read(f"{NODES}/{name}/meminfo", parse_total_memory)
+        cpus = machine.read(f"{NUMA_NODES}/{name}/cpumap", _count_bits)
+    memory = machine.read(f"{NUMA_NODES}/{name}/meminfo", parse_total_memory)
     return NumaNode(int(name.removeprefix("node")), cpus, memory)
 
 

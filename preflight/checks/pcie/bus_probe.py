@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from preflight.machine import Machine
 from preflight.machine.readings import Gap, GapError, Reading, need
 
-DEVICES = "/sys/bus/pci/devices"
+PCI_DEVICES = "/sys/bus/pci/devices"
 ADDRESS = re.compile(r"[0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]")
 
 
@@ -21,7 +21,7 @@ class PciFunction:
 
     @property
     def path(self) -> str:
-        return f"{DEVICES}/{self.address}"
+        return f"{PCI_DEVICES}/{self.address}"
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class PciBus:
 
 def probe_pci(machine: Machine) -> PciBus:
     """Read the identity of every function on the PCI bus."""
-    addresses = machine.list_dir(DEVICES)
+    addresses = machine.list_dir(PCI_DEVICES)
     if isinstance(addresses, Gap):
         return PciBus({}, addresses)
     functions = {}
@@ -43,7 +43,7 @@ def probe_pci(machine: Machine) -> PciBus:
     for address in filter(ADDRESS.fullmatch, addresses):
         try:
             vendor, device, class_code = (
-                need(machine.read(f"{DEVICES}/{address}/{name}", _parse_id))
+                need(machine.read(f"{PCI_DEVICES}/{address}/{name}", _parse_id))
                 for name in ("vendor", "device", "class")
             )
         except GapError as error:
@@ -53,17 +53,17 @@ def probe_pci(machine: Machine) -> PciBus:
     return PciBus(functions, gap)
 
 
-def bound_driver(machine: Machine, function: PciFunction) -> Reading[str]:
+def read_driver_name(machine: Machine, function: PciFunction) -> Reading[str]:
     """Return the name of the driver that is bound to a PCI function."""
     return machine.link_name(f"{function.path}/driver")
 
 
-def numa_node(machine: Machine, address: str) -> Reading[int]:
+def read_numa_node(machine: Machine, address: str) -> Reading[int]:
     """Return a PCI function's NUMA node, which is -1 if the firmware does not give one."""
-    return machine.number(f"{DEVICES}/{address}/numa_node")
+    return machine.number(f"{PCI_DEVICES}/{address}/numa_node")
 
 
-def addresses_along(machine: Machine, path: str) -> list[str]:
+def read_pci_ancestry(machine: Machine, path: str) -> list[str]:
     """Return the PCI addresses in a sysfs device's real path, from the root port down."""
     target = machine.resolve(path)
     return [] if isinstance(target, Gap) else list(filter(ADDRESS.fullmatch, target.split("/")))

@@ -7,13 +7,13 @@ from operator import attrgetter
 from preflight.checks.base import Node, NotApplicableError, Outcome, Tested, check, fail, ok, warn
 from preflight.checks.facts import Facts
 from preflight.checks.gpu.readings import Gpu
-from preflight.checks.gpu.vendors import vendor_of
+from preflight.checks.gpu.vendors import get_vendor
+from preflight.checks.part_selection import each_gpu, no_device_error
 from preflight.checks.pcie.route_probe import ACS, ATS, Hop, Route
-from preflight.checks.rdma.rails import partner_of, rails, route_to
-from preflight.checks.scopes import each_gpu, nothing_on_bus
-from preflight.checks.trends import Growth, growth, seconds_lasted
+from preflight.checks.rdma.rails import nearest_rail, rails, route_to
+from preflight.checks.trends import CounterGrowth, counter_growth, seconds_lasted
 from preflight.machine.readings import Gap, Reading, is_absent, known, need
-from preflight.model.units import counted
+from preflight.model.units import format_count
 
 _RESEAT = (
     "Power-cycle the node. If that does not fix it, reseat the card, its riser and its cables."
@@ -50,7 +50,7 @@ def each_device(node: Node) -> dict[str, Device]:
     gpus = [Device(gpu.address, "the GPU", gpu) for gpu in need(node.facts.gpus).devices]
     nics = [Device(port.nic.address, port.nic.name) for port in rails(node) if port.nic.address]
     if not gpus and not nics:
-        raise nothing_on_bus(node, "no GPU, and no RDMA card in use")
+        raise no_device_error(node, "no GPU, and no RDMA card in use")
     return {device.address: device for device in gpus + nics}
 
 
@@ -122,7 +122,7 @@ def speed(device: Device, node: Node) -> Outcome:
             return warn(f"under load, {seen}", _RESEAT)
         # This latches, because at idle the link looks like one that is saving power.
         return fail(f"under load, {seen}", _RESEAT, event="slow under load")
-    vendor = vendor_of(device.gpu)
+    vendor = get_vendor(device.gpu)
     if vendor.slows_idle_pcie_link and link is links[-1]:
         raise NotApplicableError(
             f"an idle {vendor.name} GPU slows its link, so it is checked only under load"
@@ -139,7 +139,7 @@ def acs(gpu: Gpu, node: Node) -> Outcome:
     """
     if need(node.facts.host).is_virtual:
         raise NotApplicableError(_IN_VM)
-    partner = partner_of(gpu, node)
+    partner = nearest_rail(gpu, node)
     if partner is None or not partner.switch_ports:
         raise NotApplicableError("no rail shares a PCIe switch with the GPU")
 
@@ -174,9 +174,9 @@ def aer(device: Device, node: Node, *, correctable_per_minute: float = 60) -> Ou
     def locate(hop: Hop) -> str:
         return f"at {device.name}" if hop is hops[-1] else f"at {hop.address} above {device.name}"
 
-    def errors_at(hop: Hop, counter: Callable[[Hop], Reading[int]]) -> Growth:
+    def errors_at(hop: Hop, counter: Callable[[Hop], Reading[int]]) -> CounterGrowth:
         index = hops.index(hop)
-        return growth(node, lambda facts: counter(_need_route(device, facts).hops[index]))
+        return counter_growth(node, lambda facts: counter(_need_route(device, facts).hops[index]))
 
     fatal = {locate(hop): hop.fatal for hop in aer_hops if isinstance(hop.fatal, int) and hop.fatal}
     if fatal:
@@ -186,7 +186,7 @@ def aer(device: Device, node: Node, *, correctable_per_minute: float = 60) -> Ou
     for hop in aer_hops:
         need(hop.fatal)
         if (nonfatal := errors_at(hop, attrgetter("nonfatal"))).count:
-            errors = counted(nonfatal.count, "non-fatal error")
+            errors = format_count(nonfatal.count, "non-fatal error")
             return warn(
                 f"{errors} {locate(hop)} {nonfatal.span}, expected none",
                 f"Look for AER lines in the kernel log. If they continue: {_RESEAT}",
@@ -195,7 +195,7 @@ def aer(device: Device, node: Node, *, correctable_per_minute: float = 60) -> Ou
     worst, hop = max(correctable, key=lambda pair: pair[0].per_minute)
     if not worst.count:
         return ok(f"no errors {worst.span}")
-    seen = f"{counted(worst.count, 'correctable error')} {locate(hop)} {worst.span}"
+    seen = f"{format_count(worst.count, 'correctable error')} {locate(hop)} {worst.span}"
     if worst.per_minute > correctable_per_minute:
         return warn(f"{seen}, expected at most {correctable_per_minute:g} a minute", _RESEAT)
     return ok(seen)

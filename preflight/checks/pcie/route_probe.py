@@ -6,10 +6,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from preflight.checks.gpu.readings import Gpus
-from preflight.checks.pcie.bus_probe import ADDRESS, DEVICES
+from preflight.checks.pcie.bus_probe import ADDRESS, PCI_DEVICES
 from preflight.checks.rdma.probe import Rdma
 from preflight.machine import Machine
-from preflight.machine.pci_config_space import HEAD_BYTES, SIZE, capabilities
+from preflight.machine.pci_config_space import CONFIG_SPACE_BYTES, HEADER_BYTES, capability_headers
 from preflight.machine.readings import Gap, Reading, need
 
 # The ids of two extended capabilities.
@@ -75,7 +75,7 @@ def probe_routes(
         # Reading config space wakes a sleeping device, so do it only where ACS can matter.
         return bool(gpu_addresses and nics) and hop not in gpu_addresses
 
-    return machine.memory.watch.each(
+    return machine.probe_state.watchdog.probe_each(
         dict.fromkeys(gpu_addresses + nic_addresses),
         lambda address: probe_route(machine, address, reads_config),
     )
@@ -85,24 +85,24 @@ def probe_route(
     machine: Machine, address: str, reads_config: Callable[[str], bool] = lambda _: True
 ) -> Route:
     """Read the route to one device. Config space is read for the hops that `reads_config` picks."""
-    *above, _ = need(machine.resolve(f"{DEVICES}/{address}")).split("/")
+    *above, _ = need(machine.resolve(f"{PCI_DEVICES}/{address}")).split("/")
     return Route(
         root_complex=next((part for part in above if re.match(r"pci\w+:", part)), ""),
         hops=[
             _read_hop(machine, hop, reads_config(hop))
             for hop in (*filter(ADDRESS.fullmatch, above), address)
         ],
-        iommu_mode=machine.text(f"{DEVICES}/{address}/iommu_group/type"),
+        iommu_mode=machine.text(f"{PCI_DEVICES}/{address}/iommu_group/type"),
     )
 
 
 def parse_controls(config: bytes, path: str) -> Reading[dict[int, int]]:
     """Return the control words of ACS and ATS in a config space, by capability id."""
-    if len(config) != SIZE:
+    if len(config) != CONFIG_SPACE_BYTES:
         fix = "Run preflight as root." if len(config) == UNPRIVILEGED_CONFIG_BYTES else None
-        return Gap("unreadable", path, f"it gave {len(config)} of {SIZE} bytes", fix)
+        return Gap("unreadable", path, f"it gave {len(config)} of {CONFIG_SPACE_BYTES} bytes", fix)
     try:
-        heads = list(capabilities(lambda offset: config[offset : offset + HEAD_BYTES]))
+        heads = list(capability_headers(lambda offset: config[offset : offset + HEADER_BYTES]))
     except ValueError:
         return Gap("unreadable", path, "its list of capabilities is damaged")
     ids_and_controls = (struct.unpack("<H4xH", head) for head in heads)
@@ -110,7 +110,7 @@ def parse_controls(config: bytes, path: str) -> Reading[dict[int, int]]:
 
 
 def _read_hop(machine: Machine, address: str, with_config: bool) -> Hop:
-    path = f"{DEVICES}/{address}"
+    path = f"{PCI_DEVICES}/{address}"
     return Hop(
         address=address,
         speed=machine.read(f"{path}/current_link_speed", _parse_speed),

@@ -8,17 +8,21 @@ from collections.abc import Callable, Iterable
 from typing import Any, TypeVar, cast
 
 from preflight.checks.ainic.checks import RailCard, each_rail_card
-from preflight.checks.ainic.qos_checks import lossy_because, pfc_problem, without_dcqcn
+from preflight.checks.ainic.qos_checks import (
+    devices_without_dcqcn,
+    pfc_problem,
+    traffic_class_problem,
+)
 from preflight.checks.base import Node, NotApplicableError
 from preflight.checks.gpu.probe import GpuHealth
-from preflight.checks.gpu.vendors import vendor_of
+from preflight.checks.gpu.vendors import get_vendor
 from preflight.checks.numa.checks import nodes_with_cpus
 from preflight.checks.pcie.checks import Device, Measure, each_device, measure_links, speeds, widths
 from preflight.checks.profiles.loading import GROUP_NAME, GROUP_NAME_RULE
-from preflight.checks.rdma.checks import faster_than, has_usable_gid, with_the_usual_mtu
-from preflight.checks.rdma.probe import USUAL_SLOTS, Port
-from preflight.checks.rdma.rails import Rail, Role, each_port, route_to
-from preflight.checks.rdma.software_checks import gpu_direct_ways
+from preflight.checks.rdma.checks import faster_peers, has_usable_gid, peers_with_majority_mtu
+from preflight.checks.rdma.probe import DEFAULT_GID_SLOTS, Port
+from preflight.checks.rdma.rails import PortRole, Rail, each_port, route_to
+from preflight.checks.rdma.software_checks import gpu_direct_methods
 from preflight.machine.readings import GapError, Reading, known, need
 from preflight.model.errors import PreflightError
 from preflight.model.profile import (
@@ -112,7 +116,7 @@ def learn_gpu(node: Node) -> GpuProfile:
         return [getattr(vitals, field, None) for vitals in all_vitals]
 
     peer_sets = map(known, health.xgmi_peers.values())
-    has_nvlink = all(vendor_of(gpu).interconnect == "NVLink" for gpu in gpus.devices)
+    has_nvlink = all(get_vendor(gpu).interconnect == "NVLink" for gpu in gpus.devices)
     nvlink_states = map(known, readings("links")) if has_nvlink else ()
     # The second die of a package has no power cap of its own.
     power_caps = [cap for cap in readings("cap_watts") if cap is not None]
@@ -135,7 +139,7 @@ def learn_rdma(node: Node) -> RdmaProfile:
         return RdmaProfile(ignore=node.profile.rdma.ignore)
     active = [port for port in ports if port.active]
     roce_ports = [port for port in active if port.is_roce]
-    methods = _if_readable(lambda: gpu_direct_ways(node)) or {}
+    methods = _if_readable(lambda: gpu_direct_methods(node)) or {}
     working = [cast(GpuDirectKind, name) for name, works in methods.items() if works is True]
     return RdmaProfile(
         rails=[port.name for port in ports],
@@ -152,8 +156,10 @@ def learn_rdma(node: Node) -> RdmaProfile:
 def learn_ainic(node: Node) -> AinicProfile:
     """Learn the number of AI NICs, and their flow control and congestion control."""
     cards = [card for card in (_if_readable(lambda: each_rail_card(node)) or {}).values() if card]
-    has_pfc = _if_readable(lambda: _common_value(not pfc_problem(card.told) for card in cards))
-    has_dcqcn = _if_readable(lambda: _common_value(not without_dcqcn(card) for card in cards))
+    has_pfc = _if_readable(lambda: _common_value(not pfc_problem(card.nicctl) for card in cards))
+    has_dcqcn = _if_readable(
+        lambda: _common_value(not devices_without_dcqcn(card) for card in cards)
+    )
     return AinicProfile(
         count=len(known(node.facts.ainics) or []) or None,
         pfc=has_pfc or None,
@@ -166,31 +172,33 @@ def _is_not_for_jobs(rail: Rail) -> bool:
     """Return whether a port is set up unlike the rails, as a good node's storage port is."""
     if not rail.port.active:
         return False
-    addressed = [] if has_usable_gid(rail.port) else list(filter(has_usable_gid, rail.alike))
-    better_ports = [faster_than(rail), with_the_usual_mtu(rail)]
+    addressed = [] if has_usable_gid(rail.port) else list(filter(has_usable_gid, rail.peers))
+    better_ports = [faster_peers(rail), peers_with_majority_mtu(rail)]
     if rail.port.is_roce:
         better_ports.append(addressed)
-    return any(ports and rail.role_beside(len(ports)) is not Role.RAIL for ports in better_ports)
+    return any(
+        ports and rail.role_given_peers(len(ports)) is not PortRole.RAIL for ports in better_ports
+    )
 
 
 def _learn_gid_index(node: Node, roce_ports: list[Port]) -> int | None:
     """Return the GID index that the site pins, if it works. Unpinned, a GID may move harmlessly."""
     index = _nccl_setting(node, "NCCL_IB_GID_INDEX")
-    if index is None or index >= USUAL_SLOTS:
+    if index is None or index >= DEFAULT_GID_SLOTS:
         return None
     return index if _common_value(has_usable_gid(port, index) for port in roce_ports) else None
 
 
 def _learn_traffic_class(node: Node, cards: list[RailCard]) -> int | None:
     """Return the traffic class that the site sets, or else the only one that is lossless."""
-    all_qos = [need(card.told.qos) for card in cards]
+    all_qos = [need(card.nicctl.qos) for card in cards]
     traffic_class = _nccl_setting(node, "NCCL_IB_TC")
     dscps = _common_value(qos.lossless_dscps for qos in all_qos) or ()
     if traffic_class is None and len(dscps) == 1:
         traffic_class = dscps[0] << 2  # the DSCP is the upper six bits
     if traffic_class is None or not all_qos:
         return None
-    if any(lossy_because(traffic_class, qos) for qos in all_qos):
+    if any(traffic_class_problem(traffic_class, qos) for qos in all_qos):
         return None
     return traffic_class if traffic_class <= 255 else None
 

@@ -13,7 +13,7 @@ from preflight.machine import open_root
 from preflight.model import hostlist
 from preflight.model.errors import PreflightError
 from preflight.model.profile import Profile
-from preflight.model.report import Record, clip
+from preflight.model.record import Record, clip
 from preflight.model.settings import Settings
 from preflight.model.toml_files import read_toml, suggest, validate
 
@@ -26,7 +26,7 @@ OTHER_NODES = "*"  # as the `nodes` of a group: every node that is in no other g
 Values = dict[str, Any]
 
 
-class Group(Record):
+class ProfileGroup(Record):
     """A group of nodes in the server's profiles file, and the profile that they share."""
 
     name: str | None  # None for the group that has only the [common] values
@@ -35,12 +35,12 @@ class Group(Record):
     digest: str
 
 
-def own_profile(settings: Settings) -> Profile:
+def load_node_profile(settings: Settings) -> Profile:
     """Load this node's profile: its own file, or else the agent's copy of the server's."""
     if settings.profile:
         return load_profile(settings.profile)
     try:
-        values = central_copy(settings).get("profile")
+        values = read_central_copy(settings).get("profile")
         if not values:
             return Profile()
         return parse_profile(values, str(settings.state_dir / CENTRAL_COPY))
@@ -49,7 +49,7 @@ def own_profile(settings: Settings) -> Profile:
         return Profile()
 
 
-def central_copy(settings: Settings) -> dict[str, Any]:
+def read_central_copy(settings: Settings) -> dict[str, Any]:
     """Read the agent's copy of the server's profile. It is empty if missing or unreadable."""
     path = settings.state_dir / CENTRAL_COPY
     try:
@@ -86,7 +86,7 @@ def parse_profile(values: dict[str, Any], source: str) -> Profile:
     return profile
 
 
-def read_groups(path: Path) -> list[Group]:
+def read_profile_groups(path: Path) -> list[ProfileGroup]:
     """Read the server's profiles file, and return its groups. No node is in two of them."""
     document = read_toml(path)
     if unknown_keys := sorted(document.keys() - {"common", "groups"}):
@@ -108,7 +108,7 @@ def read_groups(path: Path) -> list[Group]:
         _assign_nodes(path, name, group.nodes or [OTHER_NODES], group_by_node)
     if common and OTHER_NODES not in group_by_node:
         digest = _hash_profile(None, common)
-        groups.append(Group(name=None, nodes=None, profile=common, digest=digest))
+        groups.append(ProfileGroup(name=None, nodes=None, profile=common, digest=digest))
     return groups
 
 
@@ -135,7 +135,7 @@ def _flatten_check_tables(tables: dict[str, Any], source: str) -> dict[str, Any]
     return flat
 
 
-def _parse_group(path: Path, name: str, table: object, common: Values) -> Group:
+def _parse_group(path: Path, name: str, table: object, common: Values) -> ProfileGroup:
     key = f"groups.{name}"
     if not GROUP_NAME.fullmatch(name):
         raise _key_error(path, key, GROUP_NAME_RULE)
@@ -146,7 +146,9 @@ def _parse_group(path: Path, name: str, table: object, common: Values) -> Group:
         raise _key_error(path, f"{key}.{unknown_keys[0]}", f"unknown key; {suggestion}")
     nodes = _parse_nodes(path, f"{key}.nodes", host_list)
     profile = _merge(common, _normalise_profile(path, key, values))
-    return Group(name=name, nodes=nodes, profile=profile, digest=_hash_profile(name, profile))
+    return ProfileGroup(
+        name=name, nodes=nodes, profile=profile, digest=_hash_profile(name, profile)
+    )
 
 
 def _parse_nodes(path: Path, key: str, host_list: object) -> list[str] | None:

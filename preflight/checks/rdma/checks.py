@@ -6,12 +6,12 @@ from preflight.checks.rdma.rails import (
     LIST_RAILS,
     NO_DEVICE,
     NOT_A_RAIL,
+    PortRole,
     Rail,
-    Role,
     down_port_role,
     each_port,
 )
-from preflight.checks.rdma.slingshot_probe import Interface
+from preflight.checks.rdma.slingshot_probe import SlingshotInterface
 from preflight.machine.readings import known, need
 
 # A port that is down shows either its last rate or a driver's placeholder, which is at most this.
@@ -55,11 +55,11 @@ def link(port: Port | None, node: Node) -> Outcome:
         seen += f" ({physical_state})"
     remedy = _link_remedy(state, physical_state)
     match down_port_role(port, node):
-        case Role.RAIL:
+        case PortRole.RAIL:
             return fail(f"{seen}, expected ACTIVE", remedy)
-        case Role.SPARE:
+        case PortRole.SPARE:
             return ok(f"{seen}, but jobs do not use it")
-        case Role.UNCLEAR:
+        case PortRole.UNCLEAR:
             return warn(f"{seen}, expected ACTIVE unless it is a spare", f"{LIST_RAILS} {remedy}")
 
 
@@ -75,7 +75,7 @@ def rate(rail: Rail | None, node: Node) -> Outcome:
     remedy = "Reseat or replace the cable, and check the speed set on the switch port."
     if expected := node.profile.rdma.rate_gbps:
         return fail(f"{seen}, expected {expected:g}", remedy) if gbps < expected else ok(seen)
-    if faster := faster_than(rail):
+    if faster := faster_peers(rail):
         message = f"{seen}, expected {need(faster[0].rate):g} like {faster[0].name}"
         return rail.deviation(len(faster), message, remedy)
     return ok(seen)
@@ -98,7 +98,7 @@ def mtu(rail: Rail | None, node: Node) -> Outcome:
     if expected := node.profile.rdma.mtu:
         if rdma_mtu(size) != rdma_mtu(expected):
             return fail(f"{seen}, expected {expected}", remedy(expected))
-    elif majority := with_the_usual_mtu(rail):
+    elif majority := peers_with_majority_mtu(rail):
         usual = need(majority[0].mtu)
         message = f"{seen}, expected {usual} like {majority[0].name}"
         return rail.deviation(len(majority), message, remedy(usual))
@@ -134,7 +134,7 @@ def gid(rail: Rail | None, node: Node) -> Outcome:
         if pin.number is not None and (problem := _gid_index_problem(pin.number, gids, node)):
             # An entry that is equally unusable on every rail may be the site's working choice.
             is_empty = all(entry.index != pin.number for entry in gids)
-            works_elsewhere = any(has_usable_gid(peer, pin.number) for peer in rail.alike)
+            works_elsewhere = any(has_usable_gid(peer, pin.number) for peer in rail.peers)
             is_certain = pin.is_site_wide and rail.is_certain and (is_empty or works_elsewhere)
             verdict = fail if is_certain else warn
             return verdict(f"{pin}, but that index {problem}", _gid_index_remedy(best))
@@ -143,7 +143,7 @@ def gid(rail: Rail | None, node: Node) -> Outcome:
     return ok(f"GID {best.index} is {best} ({need(best.kind)})")
 
 
-def each_slingshot_interface(node: Node) -> dict[str, Interface]:
+def each_slingshot_interface(node: Node) -> dict[str, SlingshotInterface]:
     """Return the Slingshot interfaces that the profile does not ignore."""
     interfaces = {
         interface.name: interface
@@ -158,7 +158,7 @@ def each_slingshot_interface(node: Node) -> dict[str, Interface]:
 @check(
     "rdma.slingshot", each_slingshot_interface, reads="operstate and speed of each hsnN interface"
 )
-def slingshot(interface: Interface, node: Node) -> Outcome:
+def slingshot(interface: SlingshotInterface, node: Node) -> Outcome:
     """Check that every Slingshot link is up at full speed. libfabric gives each rank its nearest
     NIC, so a job needs all of them.
     """
@@ -178,24 +178,24 @@ def slingshot(interface: Interface, node: Node) -> Outcome:
     return ok(f"the link is {state}")
 
 
-def faster_than(rail: Rail) -> list[Port]:
+def faster_peers(rail: Rail) -> list[Port]:
     """Return the rails of the same model that are faster than this one, fastest first."""
 
     def gbps(port: Port) -> float:
         shown = known(port.rate) or 0
         return shown if port.active or shown > MAX_PLACEHOLDER_GBPS else 0
 
-    faster = (peer for peer in rail.alike if gbps(peer) > gbps(rail.port))
+    faster = (peer for peer in rail.peers if gbps(peer) > gbps(rail.port))
     return sorted(faster, key=gbps, reverse=True)
 
 
-def with_the_usual_mtu(rail: Rail) -> list[Port]:
+def peers_with_majority_mtu(rail: Rail) -> list[Port]:
     """Return the rails of the same model with the most common RDMA MTU, if this one's differs.
 
     The larger MTU wins a tie.
     """
     by_mtu: dict[int, list[Port]] = {}
-    for port in rail.alike:
+    for port in rail.peers:
         if size := known(port.mtu):
             by_mtu.setdefault(rdma_mtu(size), []).append(port)
     _, majority = max(by_mtu.items(), key=lambda item: (len(item[1]), item[0]), default=(0, []))
@@ -233,8 +233,8 @@ def _link_remedy(state: str, physical_state: str | None) -> str:
 def _no_address(rail: Rail, node: Node) -> Outcome:
     message = "the port has no routable RoCE v2 GID, expected one"
     remedy = f"Give {known(rail.port.interface) or 'its interface'} an IP address."
-    addressed_peers = sum(map(has_usable_gid, rail.alike))
-    if node.profile.rdma.routed and rail.role_beside(addressed_peers) is not Role.SPARE:
+    addressed_peers = sum(map(has_usable_gid, rail.peers))
+    if node.profile.rdma.routed and rail.role_given_peers(addressed_peers) is not PortRole.SPARE:
         return fail(message, remedy)
     if addressed_peers:
         return rail.deviation(addressed_peers, message, remedy)

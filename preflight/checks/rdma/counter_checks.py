@@ -22,9 +22,9 @@ from preflight.checks.base import (
 )
 from preflight.checks.facts import Facts
 from preflight.checks.kernel.rules import LINK_DOWN
-from preflight.checks.rdma.probe import CEILINGS, TROUBLES, Port, Trouble
+from preflight.checks.rdma.probe import COUNTER_MAXIMUMS, ERROR_COUNTERS, ErrorKind, Port
 from preflight.checks.rdma.rails import NOT_A_RAIL, Rail, each_port
-from preflight.checks.trends import Growth, growth
+from preflight.checks.trends import CounterGrowth, counter_growth
 from preflight.machine.readings import GapError, Reading, is_absent, known, need
 
 # Links bounce, and count errors, while a node boots and its network is set up.
@@ -40,10 +40,10 @@ OUTLIER_FACTOR = 10
 CHECK_CABLE = "Clean or replace the cable and transceiver, and read the switch port's counters."
 _CHECK_PATH = "Test this rail against several other nodes, and check PFC on its switch port."
 _REMEDIES = {
-    Trouble.DEVICE: "Look for the NIC's errors in the kernel log, then reseat or replace it.",
-    Trouble.CABLE: CHECK_CABLE,
-    Trouble.TIMEOUT: _CHECK_PATH,
-    Trouble.LOSS: _CHECK_PATH,
+    ErrorKind.DEVICE: "Look for the NIC's errors in the kernel log, then reseat or replace it.",
+    ErrorKind.CABLE: CHECK_CABLE,
+    ErrorKind.TIMEOUT: _CHECK_PATH,
+    ErrorKind.LOSS: _CHECK_PATH,
 }
 
 
@@ -68,7 +68,7 @@ def flaps(
     if recent and recent.count and recent.count >= min(warn_flaps, fail_flaps):
         verdict = fail if recent.count >= fail_flaps and rail.is_certain else warn
         return verdict(f"{_format_flaps(recent)}, expected it to stay up", CHECK_CABLE)
-    if port.times_downed == CEILINGS["link_downed"] and known(port.carrier_losses) is None:
+    if port.times_downed == COUNTER_MAXIMUMS["link_downed"] and known(port.carrier_losses) is None:
         return _saturated(["link_downed"])
     if recent and recent.seconds >= MIN_HISTORY_SECONDS:
         return ok(_format_flaps(recent))
@@ -93,15 +93,15 @@ def errors(
     if not counters:
         raise NotApplicableError("the driver has no error counter that Preflight knows")
     limits = {
-        Trouble.DEVICE: 0,
-        Trouble.CABLE: damaged_per_minute,
-        Trouble.TIMEOUT: timeouts_per_minute,
-        Trouble.LOSS: lost_per_minute,
+        ErrorKind.DEVICE: 0,
+        ErrorKind.CABLE: damaged_per_minute,
+        ErrorKind.TIMEOUT: timeouts_per_minute,
+        ErrorKind.LOSS: lost_per_minute,
     }
-    saturated = [name for name, value in counters.items() if value == CEILINGS.get(name)]
+    saturated = [name for name, value in counters.items() if value == COUNTER_MAXIMUMS.get(name)]
     gaps = []
     for name in counters:
-        kind = TROUBLES[name]
+        kind = ERROR_COUNTERS[name]
         limit = limits[kind]
         try:
             increase = _counter_growth(name, rail.port, node, limit)
@@ -111,7 +111,7 @@ def errors(
             continue
         if increase.per_minute <= limit or (name in saturated and increase.since_boot):
             continue
-        if kind in (Trouble.DEVICE, Trouble.CABLE) or _is_outlier(name, increase, rail, node):
+        if kind in (ErrorKind.DEVICE, ErrorKind.CABLE) or _is_outlier(name, increase, rail, node):
             expected = f"at most {limit:g} a minute" if limit else "none"
             seen = f"{kind.value}: {name} rose by {increase.count} {increase.span}"
             return warn(f"{seen}, expected {expected}", _REMEDIES[kind])
@@ -124,7 +124,7 @@ def errors(
 
 def growth_after_bring_up(
     node: Node, counter: Callable[[Facts], Reading[int]], harmless: float
-) -> Growth:
+) -> CounterGrowth:
     """Return a counter's recent growth, ignoring readings taken while the node was booting.
 
     A total since boot is spread over at least an hour, so that errors during bring-up give no high
@@ -132,12 +132,12 @@ def growth_after_bring_up(
     """
     earlier = [facts for facts in node.earlier if not _is_booting(facts)]
     try:
-        increase = growth(replace(node, earlier=earlier), counter)
+        increase = counter_growth(replace(node, earlier=earlier), counter)
     except GapError:
         total = need(counter(node.facts))
         if total > harmless:
             raise
-        increase = Growth(total, HOUR, since_boot=True)
+        increase = CounterGrowth(total, HOUR, since_boot=True)
     if increase.since_boot:
         return replace(increase, seconds=max(increase.seconds, HOUR))
     return increase
@@ -163,14 +163,14 @@ def _check_flaps_since_boot(rail: Rail, node: Node, warn_flaps: float) -> Outcom
 def _flap_count(port: Port) -> Reading[int]:
     """Return the higher of a port's two flap counters. A RoCE driver may leave link_downed at 0."""
     downed, losses = port.times_downed, port.carrier_losses
-    if downed == CEILINGS["link_downed"] and isinstance(losses, int):
+    if downed == COUNTER_MAXIMUMS["link_downed"] and isinstance(losses, int):
         return losses
     if counts := [count for count in (downed, losses) if isinstance(count, int)]:
         return max(counts)
     return downed if is_absent(losses) else losses
 
 
-def _recent_flaps(port: Port, node: Node) -> Growth | None:
+def _recent_flaps(port: Port, node: Node) -> CounterGrowth | None:
     """Count the flaps across the recent check runs, using the counter that rose most."""
     history = []
     for facts in (*(facts for facts in node.earlier if not _is_booting(facts)), node.facts):
@@ -186,7 +186,7 @@ def _recent_flaps(port: Port, node: Node) -> Growth | None:
         if len(counts) > 1 and ages[-1] == 0:
             # A counter that fell was cleared, and has risen from zero.
             steps = (new - old if new >= old else new for old, new in pairwise(counts))
-            increases.append(Growth(sum(steps), ages[0], since_boot=False))
+            increases.append(CounterGrowth(sum(steps), ages[0], since_boot=False))
     return max(increases, key=lambda increase: (increase.count, increase.seconds), default=None)
 
 
@@ -205,12 +205,12 @@ def _undated_flaps(rail: Rail, node: Node) -> int:
             if (event.latest.part, event.latest.meaning) == (port.nic.address, LINK_DOWN)
             and (log.age(event.latest.record) or 0) > RECENT_SECONDS
         )
-    peer_counts = [known(_flap_count(peer)) for peer in rail.alike if peer is not port]
+    peer_counts = [known(_flap_count(peer)) for peer in rail.peers if peer is not port]
     shared = min((count for count in peer_counts if count is not None), default=0)
     return need(_flap_count(port)) - max(old, shared)
 
 
-def _format_flaps(increase: Growth) -> str:
+def _format_flaps(increase: CounterGrowth) -> str:
     if not increase.count:
         return f"the link did not go down {increase.span}"
     times = "once" if increase.count == 1 else f"{increase.count} times"
@@ -222,18 +222,18 @@ def _is_booting(facts: Facts) -> bool:
     return uptime is not None and uptime < BRING_UP_SECONDS
 
 
-def _counter_growth(name: str, port: Port, node: Node, limit_per_minute: float) -> Growth:
+def _counter_growth(name: str, port: Port, node: Node, limit_per_minute: float) -> CounterGrowth:
     def counter(facts: Facts) -> Reading[int]:
         return need(_same_port(facts, port).errors)[name]
 
     return growth_after_bring_up(node, counter, harmless=limit_per_minute * 60)
 
 
-def _is_outlier(name: str, increase: Growth, rail: Rail, node: Node) -> bool:
+def _is_outlier(name: str, increase: CounterGrowth, rail: Rail, node: Node) -> bool:
     """Return whether a counter rises much faster on this rail than on the node's other rails."""
     peer_rates = [
         _counter_growth(name, peer, node, float("inf")).per_minute
-        for peer in rail.alike
+        for peer in rail.peers
         if peer is not rail.port and isinstance((known(peer.errors) or {}).get(name), int)
     ]
     return increase.per_minute > OUTLIER_FACTOR * median(peer_rates or [0])
@@ -245,7 +245,9 @@ def _same_port(facts: Facts, port: Port) -> Port:
 
 
 def _saturated(names: list[str]) -> Outcome:
-    counters = ", ".join(f"{name} is stuck at its maximum of {CEILINGS[name]}" for name in names)
+    counters = ", ".join(
+        f"{name} is stuck at its maximum of {COUNTER_MAXIMUMS[name]}" for name in names
+    )
     return unknown(
         f"{counters}, so new errors are not counted",
         "Clear the port's counters with `perfquery -R`, and see whether they rise again.",

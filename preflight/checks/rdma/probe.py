@@ -10,9 +10,9 @@ from enum import Enum
 from functools import partial
 from ipaddress import IPv6Address
 
-from preflight.checks.gpu.probe import probe_gpu_direct, vendors_on
+from preflight.checks.gpu.probe import find_vendors_on_bus, probe_gpu_direct
 from preflight.checks.gpu.vendors import VENDORS
-from preflight.checks.pcie.bus_probe import DEVICES, PciBus, addresses_along, numa_node
+from preflight.checks.pcie.bus_probe import PCI_DEVICES, PciBus, read_numa_node, read_pci_ancestry
 from preflight.checks.rdma.software_probe import (
     GpuDirect,
     NcclSettings,
@@ -24,7 +24,7 @@ from preflight.machine import Machine
 from preflight.machine.deadlines import DEVICE_SECONDS, Probe
 from preflight.machine.readings import Gap, Reading, is_absent, known, optional, parsed
 from preflight.model.hardware import pci_id
-from preflight.model.serial_numbers import real_serial
+from preflight.model.serial_numbers import valid_serial
 
 SYS_INFINIBAND = "/sys/class/infiniband"
 SYS_NET = "/sys/class/net"
@@ -32,7 +32,7 @@ SYS_NET = "/sys/class/net"
 CAPPED_ETHERNET_GBPS = 100
 ROCE_HEADER_BYTES = 96  # as the kernel's iboe_get_mtu counts them
 # A GID table fills from the front, and a link flap moves its entries only a little.
-USUAL_SLOTS = 16
+DEFAULT_GID_SLOTS = 16
 MAX_GID_SLOTS = 256  # a queue pair's GID index is one byte
 ROCE_V2 = "RoCE v2"
 RETRY_MICROSECONDS = 600e6  # before a counter that the driver refused is read again
@@ -40,7 +40,7 @@ RETRY_MICROSECONDS = 600e6  # before a counter that the driver refused is read a
 Counters = dict[str, Reading[int]]
 
 
-class Trouble(Enum):
+class ErrorKind(Enum):
     """What an error counter counts. The value is the label used in findings."""
 
     DEVICE = "internal NIC errors"
@@ -52,37 +52,37 @@ class Trouble(Enum):
 # The error counters that are read. There are few, because each read may be a firmware command.
 # Counters of congestion (ECN marks, CNPs, pauses, port_xmit_wait) and of a job's own mistakes
 # (access errors, flushes, no receive buffer) are left out, since neither is a fault of the node.
-TROUBLES = {
+ERROR_COUNTERS = {
     # InfiniBand's standard counters, which mlx5 also keeps for RoCE
-    "symbol_error": Trouble.CABLE,
-    "port_rcv_errors": Trouble.CABLE,
-    "link_error_recovery": Trouble.CABLE,
-    "local_link_integrity_errors": Trouble.CABLE,
-    "port_xmit_discards": Trouble.LOSS,
+    "symbol_error": ErrorKind.CABLE,
+    "port_rcv_errors": ErrorKind.CABLE,
+    "link_error_recovery": ErrorKind.CABLE,
+    "local_link_integrity_errors": ErrorKind.CABLE,
+    "port_xmit_discards": ErrorKind.LOSS,
     # mlx5; bnxt_re has the last one too
-    "rx_icrc_encapsulated": Trouble.CABLE,
-    "local_ack_timeout_err": Trouble.TIMEOUT,
-    "packet_seq_err": Trouble.LOSS,
+    "rx_icrc_encapsulated": ErrorKind.CABLE,
+    "local_ack_timeout_err": ErrorKind.TIMEOUT,
+    "packet_seq_err": ErrorKind.LOSS,
     # ionic
-    "req_tx_retry_excd_err": Trouble.TIMEOUT,
-    "tx_rdma_ack_timeout": Trouble.TIMEOUT,
-    "req_rx_pkt_seq_err": Trouble.LOSS,
-    "resp_rx_outouf_seq": Trouble.LOSS,  # sic
-    "rx_rdma_mtu_discard_pkts": Trouble.LOSS,
+    "req_tx_retry_excd_err": ErrorKind.TIMEOUT,
+    "tx_rdma_ack_timeout": ErrorKind.TIMEOUT,
+    "req_rx_pkt_seq_err": ErrorKind.LOSS,
+    "resp_rx_outouf_seq": ErrorKind.LOSS,  # sic
+    "rx_rdma_mtu_discard_pkts": ErrorKind.LOSS,
     # bnxt_re
-    "unrecoverable_err": Trouble.DEVICE,
-    "res_tx_pci_err": Trouble.DEVICE,
-    "res_rx_pci_err": Trouble.DEVICE,
-    "res_mem_err": Trouble.DEVICE,
-    "max_retry_exceeded": Trouble.TIMEOUT,
-    "rx_roce_discards": Trouble.LOSS,
+    "unrecoverable_err": ErrorKind.DEVICE,
+    "res_tx_pci_err": ErrorKind.DEVICE,
+    "res_rx_pci_err": ErrorKind.DEVICE,
+    "res_mem_err": ErrorKind.DEVICE,
+    "max_retry_exceeded": ErrorKind.TIMEOUT,
+    "rx_roce_discards": ErrorKind.LOSS,
     # rxe
-    "retry_exceeded_err": Trouble.TIMEOUT,
-    "rcvd_seq_err": Trouble.LOSS,
+    "retry_exceeded_err": ErrorKind.TIMEOUT,
+    "rcvd_seq_err": ErrorKind.LOSS,
 }
 
 # These counters saturate instead of wrapping. The widths are from the kernel's core/sysfs.c.
-CEILINGS = {
+COUNTER_MAXIMUMS = {
     "link_downed": 2**8 - 1,
     "symbol_error": 2**16 - 1,
     "port_rcv_errors": 2**16 - 1,
@@ -199,19 +199,19 @@ def probe_rdma(
     }
     names = [name for name in names if name not in skipped and _device_exists(machine, name)]
     # RCCL and NCCL each read only their own file. On a node without GPUs, jobs may use either.
-    files = [vendor.collective_config for vendor in vendors_on(bus) or VENDORS.values()]
+    files = [vendor.collective_config for vendor in find_vendors_on_bus(bus) or VENDORS.values()]
     settings = probe_nccl_settings(machine, filter(None, files))
     if not names:
         no_device = Gap("absent", "an RDMA device")
         return Rdma([], [], skipped, settings, no_device, no_device)
 
     pinned = [pin.number or 0 for pin in settings.readable("NCCL_IB_GID_INDEX")]
-    gid_slots = max(USUAL_SLOTS, max(pinned, default=0) + 1)
+    gid_slots = max(DEFAULT_GID_SLOTS, max(pinned, default=0) + 1)
     read_ports = partial(_read_ports, machine, bus, gid_slots=gid_slots)
     devices = [Probe(name, partial(read_ports, name), DEVICE_SECONDS) for name in names]
     verbs = Probe("libibverbs", lambda: probe_verbs(machine), DEVICE_SECONDS)
     gpu_direct = Probe("GPU-direct support", lambda: probe_gpu_direct(machine), DEVICE_SECONDS)
-    machine.memory.watch.run(*devices, verbs, gpu_direct)
+    machine.probe_state.watchdog.run(*devices, verbs, gpu_direct)
     nics, ports = [], []
     for device in devices:
         result = device.result
@@ -254,7 +254,7 @@ def _read_ports(machine: Machine, bus: PciBus, name: str, gid_slots: int) -> lis
 
 
 def _pci_address(machine: Machine, path: str) -> str | None:
-    addresses = addresses_along(machine, path)
+    addresses = read_pci_ancestry(machine, path)
     return addresses[-1] if addresses else None
 
 
@@ -266,12 +266,12 @@ def _read_nic(machine: Machine, bus: PciBus, name: str, address: str | None) -> 
     return Nic(
         name=name,
         address=address,
-        driver=machine.link_name(f"{DEVICES}/{address}/driver") if address else not_on_pci,
+        driver=machine.link_name(f"{PCI_DEVICES}/{address}/driver") if address else not_on_pci,
         model=pci_id(card.vendor, card.device) if card else machine.text(f"{path}/hca_type"),
         firmware=machine.text(f"{path}/fw_ver"),
-        numa_node=numa_node(machine, address) if address else not_on_pci,
+        numa_node=read_numa_node(machine, address) if address else not_on_pci,
         is_iwarp=machine.read(f"{path}/node_type", _parse_state_name) == "RNIC",
-        serial=real_serial(known(machine.text(f"{path}/node_guid"))),
+        serial=valid_serial(known(machine.text(f"{path}/node_guid"))),
     )
 
 
@@ -342,7 +342,7 @@ def _read_error_counters(machine: Machine, port_path: str) -> Reading[Counters]:
         names = machine.list_dir(folder)
         if isinstance(names, Gap) and not is_absent(names):
             return names
-        for name in filter(TROUBLES.__contains__, optional(names) or []):
+        for name in filter(ERROR_COUNTERS.__contains__, optional(names) or []):
             counters[name] = _read_counter(machine, f"{folder}/{name}")
     return counters
 
@@ -357,11 +357,11 @@ def _read_link_downed(machine: Machine, port_path: str) -> Reading[int]:
 def _read_counter(machine: Machine, path: str) -> Reading[int]:
     """Read a counter. After an error it is not retried for a while, as each try may be logged."""
     key, now = f"refused {path}", machine.sequence()
-    retry_at, last_error = machine.memory.answers.get(key, (now, None))
+    retry_at, last_error = machine.probe_state.answers.get(key, (now, None))
     data: Reading[bytes] = last_error if now < retry_at else machine.read_bytes(path)
     if isinstance(data, Gap):
         if data.kind == "unreadable" and now >= retry_at:
-            machine.memory.answers[key] = now + RETRY_MICROSECONDS, data
+            machine.probe_state.answers[key] = now + RETRY_MICROSECONDS, data
         return data
     if data.startswith(b"N/A"):
         fix = "List this device in rdma.ignore, or turn the check off in a profile."

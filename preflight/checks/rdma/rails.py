@@ -24,7 +24,7 @@ LIST_RAILS = "List the ports that jobs use as rdma.rails in a profile."
 Part = TypeVar("Part")
 
 
-class Role(Enum):
+class PortRole(Enum):
     """Whether jobs depend on a port. If that is unclear, a fault on it only warns."""
 
     RAIL = auto()
@@ -37,7 +37,7 @@ class Rail:
     """A port that jobs use, with the evidence for that."""
 
     port: Port
-    alike: list[Port]  # the node's rails of the same model, including this one
+    peers: list[Port]  # the node's rails of the same model, including this one
     is_declared: bool  # by the profile or the site's NCCL_IB_HCA, rather than inferred
     gpus: int  # how many the node has
     is_paired_with_gpu: bool  # it is the only port on a GPU's PCIe switch
@@ -45,29 +45,31 @@ class Rail:
     @property
     def is_certain(self) -> bool:
         """Whether the evidence that jobs use this port is strong enough to fail a node."""
-        return self.is_declared or self.is_paired_with_gpu or len(self.alike) == self.gpus
+        return self.is_declared or self.is_paired_with_gpu or len(self.peers) == self.gpus
 
-    def role_beside(self, better_peers: int) -> Role:
+    def role_given_peers(self, better_peers: int) -> PortRole:
         """Return this port's role, given how many of its peers have something that it lacks."""
         if self.is_declared:
-            return Role.RAIL
+            return PortRole.RAIL
         if _is_full_set(better_peers, self.gpus) and not self.is_paired_with_gpu:
-            return Role.SPARE
-        return Role.RAIL if self.is_certain and better_peers > self.gpus / 2 else Role.UNCLEAR
+            return PortRole.SPARE
+        return (
+            PortRole.RAIL if self.is_certain and better_peers > self.gpus / 2 else PortRole.UNCLEAR
+        )
 
     def deviation(self, better_peers: int, message: str, remedy: str) -> Outcome:
         """Return the outcome for a port that is worse than some peers, according to its role."""
-        match self.role_beside(better_peers):
-            case Role.RAIL:
+        match self.role_given_peers(better_peers):
+            case PortRole.RAIL:
                 return fail(message, remedy)
-            case Role.SPARE:
+            case PortRole.SPARE:
                 return NOT_A_RAIL
-            case Role.UNCLEAR:
+            case PortRole.UNCLEAR:
                 return warn(message, f"{remedy} {LIST_RAILS}")
 
 
 @dataclass(frozen=True)
-class Partner:
+class NearestRail:
     """The rail nearest to a GPU, and the PCIe bridges between the two."""
 
     port: Port
@@ -106,7 +108,7 @@ def rails(node: Node) -> list[Port]:
     ports = [
         port
         for port in _candidate_ports(node)
-        if port.active or known(port.state) is None or down_port_role(port, node) is Role.RAIL
+        if port.active or known(port.state) is None or down_port_role(port, node) is PortRole.RAIL
     ]
     fabric = {port.name for port in _compute_fabric(ports, len(_gpus(node)))}
     fabric |= _ports_paired_with_gpus(node)
@@ -117,12 +119,12 @@ def rails(node: Node) -> list[Port]:
     ]
 
 
-def down_port_role(port: Port, node: Node) -> Role:
+def down_port_role(port: Port, node: Node) -> PortRole:
     """Return the role of a port that is down. The profile and NCCL_IB_HCA decide first."""
     if (listed := node.profile.rdma.rails) is not None:
-        return Role.RAIL if port.name in listed else Role.SPARE
+        return PortRole.RAIL if port.name in listed else PortRole.SPARE
     if all(other.name != port.name for other in _selected_ports(node)):
-        return Role.SPARE
+        return PortRole.SPARE
     return _inferred_role(port, node)
 
 
@@ -139,7 +141,7 @@ def nearest_gpu(port: Port, gpus: Iterable[Gpu], node: Node) -> Gpu | None:
     return found[0] if found else None
 
 
-def partner_of(gpu: Gpu, node: Node) -> Partner | None:
+def nearest_rail(gpu: Gpu, node: Node) -> NearestRail | None:
     """Return the rail nearest to a GPU, if any is under the same root complex."""
     route = route_to(gpu.address, node)
     found = _nearest(route, ((port, port.nic.address) for port in rails(node)), node)
@@ -154,7 +156,7 @@ def partner_of(gpu: Gpu, node: Node) -> Partner | None:
             bridges = side.hops[shared:-1]
             switch_ports += bridges[:1]
             lower_bridges += bridges[1:]
-    return Partner(port, nic_route, switch_ports, lower_bridges)
+    return NearestRail(port, nic_route, switch_ports, lower_bridges)
 
 
 def _nearest(
@@ -168,7 +170,7 @@ def _nearest(
     return max(near, key=lambda pair: route.shared_hops(pair[1]), default=None)
 
 
-def _inferred_role(port: Port, node: Node) -> Role:
+def _inferred_role(port: Port, node: Node) -> PortRole:
     """Infer a down port's role from the node's layout. The first rule that applies decides."""
     ports, gpus = _candidate_ports(node), len(need(node.facts.gpus).devices)
     active = Counter(_port_model(other) for other in ports if other.active)
@@ -182,20 +184,20 @@ def _inferred_role(port: Port, node: Node) -> Role:
     was_up = bool(known(port.times_downed))
     rules = [
         # It is the only port on its GPU's PCIe switch.
-        (port.name in _ports_paired_with_gpus(node) and serves_most_gpus, Role.RAIL),
+        (port.name in _ports_paired_with_gpus(node) and serves_most_gpus, PortRole.RAIL),
         # Every GPU has a port without this one, though there may be signs that it was in use.
-        (is_surplus and (is_named or has_address or was_up), Role.UNCLEAR),
-        (is_surplus, Role.SPARE),
+        (is_surplus and (is_named or has_address or was_up), PortRole.UNCLEAR),
+        (is_surplus, PortRole.SPARE),
         # There is one port of its model for each GPU.
-        (same_model >= gpus > 0 and serves_most_gpus, Role.RAIL),
-        (is_named, Role.RAIL),
+        (same_model >= gpus > 0 and serves_most_gpus, PortRole.RAIL),
+        (is_named, PortRole.RAIL),
         # Another model has more active ports, so this may be a front-end card.
-        (most_active > same_model, Role.UNCLEAR),
-        (has_address, Role.RAIL),
+        (most_active > same_model, PortRole.UNCLEAR),
+        (has_address, PortRole.RAIL),
         # The unused half of a dual-port card may well have come up once at boot.
-        (was_up and active_peers > 1, Role.RAIL),
+        (was_up and active_peers > 1, PortRole.RAIL),
     ]
-    return next((role for applies, role in rules if applies), Role.UNCLEAR)
+    return next((role for applies, role in rules if applies), PortRole.UNCLEAR)
 
 
 @once_per_node

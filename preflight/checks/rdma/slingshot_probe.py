@@ -12,7 +12,7 @@ CASSINI_IDS = {(0x17DB, 0x0501), (0x1590, 0x0371)}
 
 
 @dataclass(frozen=True)
-class Interface:
+class SlingshotInterface:
     """A Slingshot network interface, such as hsn0."""
 
     name: str
@@ -20,14 +20,14 @@ class Interface:
     megabits: Reading[int]
 
 
-def probe_slingshot(machine: Machine, bus: PciBus, rdma: Rdma | None) -> list[Interface]:
+def probe_slingshot(machine: Machine, bus: PciBus, rdma: Rdma | None) -> list[SlingshotInterface]:
     """Return the Slingshot interfaces, with a placeholder for each card that lacks one."""
     cards = [card for card in bus.functions.values() if (card.vendor, card.device) in CASSINI_IDS]
     # Other nodes' interfaces are not listed, since containers add and remove some with every job.
     if not cards and rdma and rdma.nics:
         return []
     interfaces = [
-        Interface(
+        SlingshotInterface(
             name,
             state=machine.text(f"{SYS_NET}/{name}/operstate"),
             megabits=machine.number(f"{SYS_NET}/{name}/speed"),
@@ -36,7 +36,7 @@ def probe_slingshot(machine: Machine, bus: PciBus, rdma: Rdma | None) -> list[In
         if re.fullmatch(r"hsn\d+", name)
     ]
     missing = [
-        Interface(card.address, "missing its network interface", 0)
+        SlingshotInterface(card.address, "missing its network interface", 0)
         for card in cards
         if not optional(machine.list_dir(f"{card.path}/net"))
     ]

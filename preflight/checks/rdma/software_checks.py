@@ -4,11 +4,11 @@ When any of it is wrong, RCCL and NCCL usually carry on, but slowly.
 """
 
 from preflight.checks.base import Node, NotApplicableError, Outcome, check, fail, ok, warn
-from preflight.checks.gpu.vendors import vendors_of
+from preflight.checks.gpu.vendors import get_vendors
+from preflight.checks.part_selection import each_gpu, whole_node
 from preflight.checks.rdma.probe import Rdma
 from preflight.checks.rdma.rails import NO_DEVICE, rails
 from preflight.checks.rdma.software_probe import DeviceList, NcclSetting
-from preflight.checks.scopes import each_gpu, whole
 from preflight.machine.readings import Gap, GapError, Reading, is_absent, need
 from preflight.model.report import WHOLE_NODE
 
@@ -78,7 +78,7 @@ def responsive(failure: Reading[str | None], node: Node) -> Outcome:
 
 @check(
     "rdma.selection",
-    whole(lambda facts: facts.rdma),
+    whole_node(lambda facts: facts.rdma),
     reads="NCCL_IB_HCA in /etc/rccl.conf, /etc/nccl.conf and the environment",
 )
 def selection(rdma: Rdma, node: Node) -> Outcome:
@@ -105,7 +105,7 @@ def gpu_direct(_: Rdma, node: Node) -> Outcome:
     """Check that NICs can reach GPU memory directly. Without GPU-direct RDMA, traffic between nodes
     is slowed by copies through host memory.
     """
-    methods, expected = gpu_direct_ways(node), node.profile.rdma.gpu_direct
+    methods, expected = gpu_direct_methods(node), node.profile.rdma.gpu_direct
     working = [name for name, works in methods.items() if works is True]
     if expected in working or (working and not expected):
         return ok(f"NICs reach GPU memory through {expected or working[0]}")
@@ -127,9 +127,9 @@ def gpu_direct(_: Rdma, node: Node) -> Outcome:
     )
 
 
-def gpu_direct_ways(node: Node) -> dict[str, Reading[bool]]:
+def gpu_direct_methods(node: Node) -> dict[str, Reading[bool]]:
     """Return the GPUs' GPU-direct methods, best first, and whether each is available."""
-    vendor = vendors_of(each_gpu(node).values())[0]
+    vendor = get_vendors(each_gpu(node).values())[0]
     rdma = need(node.facts.rdma)
     support = need(rdma.gpu_direct).get(vendor.pci_id)
     if support is None:

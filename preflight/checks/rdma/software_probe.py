@@ -30,7 +30,11 @@ _NCCL_VARIABLES = (
 PEER_MEMORY_SYMBOL = "ib_register_peer_memory_client"
 SYMBOL_QUERY = "peer memory symbol"
 # The folder's location depends on the kernel and on whose RDMA stack is installed.
-PEER_FOLDERS = ("/sys/kernel/mm/memory_peers", "/sys/kernel/memory_peers", "/sys/memory_peers")
+PEER_MEMORY_FOLDERS = (
+    "/sys/kernel/mm/memory_peers",
+    "/sys/kernel/memory_peers",
+    "/sys/memory_peers",
+)
 _DMA_BUF_OPTIONS = ("CONFIG_DMABUF_MOVE_NOTIFY=y", "CONFIG_PCI_P2PDMA=y")
 # Some of the places where RCCL looks. A node without /boot may have the later ones.
 _KERNEL_CONFIGS = ("/boot/config-{}", "/usr/lib/modules/{}/config", "/lib/modules/{}/build/.config")
@@ -231,9 +235,9 @@ def probe_verbs(machine: Machine) -> Verbs:
     return Verbs(devices, warnings, not is_absent(machine.read_bytes(VERBS_ABI_FILE)))
 
 
-def try_devices(machine: Machine, names: Sequence[str]) -> dict[str, Reading[str | None]]:
+def probe_nic_firmware(machine: Machine, names: Sequence[str]) -> dict[str, Reading[str | None]]:
     """Test each RDMA device's firmware. The result is None if it responds, or else the error."""
-    return machine.memory.watch.each(names, partial(_test_device, machine))
+    return machine.probe_state.watchdog.probe_each(names, partial(_test_device, machine))
 
 
 def _test_device(machine: Machine, name: str) -> Reading[str | None]:

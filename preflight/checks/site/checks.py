@@ -11,7 +11,7 @@ from preflight.checks.base import (
     warn,
     with_severity,
 )
-from preflight.checks.scopes import whole
+from preflight.checks.part_selection import whole_node
 from preflight.checks.site.probe import ScriptResult
 from preflight.machine.readings import Gap, need
 
@@ -37,5 +37,5 @@ def _make_check(name: str) -> Check:
         verdict = warn if result.code == NAGIOS_WARNING else fail
         return with_severity(verdict(message, remedy), result.severity)
 
-    scope = whole(lambda facts: need(facts.scripts)[name])
+    scope = whole_node(lambda facts: need(facts.scripts)[name])
     return Check(f"site.{name}", "the site's script", Tested.LIVE, scope, evaluate)

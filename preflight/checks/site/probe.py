@@ -8,7 +8,7 @@ from typing import Any
 
 from preflight.machine import Machine
 from preflight.machine.readings import Gap, is_absent, need
-from preflight.model.report import clip
+from preflight.model.record import clip
 from preflight.model.settings import Script
 
 
@@ -37,7 +37,7 @@ def probe_scripts(machine: Machine, scripts: Mapping[str, Script]) -> dict[str, 
     def parse(recorded: dict[str, Any]) -> dict[str, ScriptResult]:
         return {name: ScriptResult(**fields) for name, fields in recorded.items()}
 
-    results = machine.ask_for("site scripts", run_all, parse)
+    results = machine.ask_and_parse("site scripts", run_all, parse)
     return {} if is_absent(results) else need(results)
 
 
@@ -47,7 +47,7 @@ def scripts_timeout(scripts: Mapping[str, Script]) -> float:
 
 
 def _run_script(machine: Machine, name: str, script: Script) -> ScriptResult:
-    output = machine.memory.commands.run(f"site.{name}", script.command, script.timeout)
+    output = machine.probe_state.commands.run(f"site.{name}", script.command, script.timeout)
     if isinstance(output, Gap):
         return ScriptResult(None, str(output), script.severity)
     if output.hung:

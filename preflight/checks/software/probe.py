@@ -4,7 +4,7 @@ import re
 
 from preflight.checks.gpu.readings import Gpus
 from preflight.checks.gpu.vendors import VENDORS
-from preflight.checks.pcie.bus_probe import DEVICES
+from preflight.checks.pcie.bus_probe import PCI_DEVICES
 from preflight.checks.rdma.probe import Rdma
 from preflight.machine import Machine
 from preflight.machine.readings import Gap, Reading, is_absent
@@ -29,7 +29,7 @@ Versions = dict[str, Reading[list[str]]]
 def probe_software(machine: Machine, gpus: Gpus | None, rdma: Rdma | None) -> Versions:
     """Read the versions of every component in `COMPONENTS`."""
     vbios_files = (
-        f"{DEVICES}/{gpu.address}/vbios_version" for gpu in (gpus.devices if gpus else [])
+        f"{PCI_DEVICES}/{gpu.address}/vbios_version" for gpu in (gpus.devices if gpus else [])
     )
     by_component = {
         "os": [machine.read("/etc/os-release", _parse_os_name)],

@@ -12,12 +12,12 @@ from preflight.checks.base import (
     warn,
 )
 from preflight.checks.facts import Facts
-from preflight.checks.gpu.common import is_in_vm, need_supported, need_vitals
-from preflight.checks.gpu.kfd import is_same_device
+from preflight.checks.gpu.kfd_probe import is_same_device
 from preflight.checks.gpu.link_checks import link_down_outcome, most_links_up
-from preflight.checks.gpu.memory import evaluate_error_counts
+from preflight.checks.gpu.memory_checks import evaluate_error_counts
+from preflight.checks.gpu.reading_lookup import is_in_vm, need_supported, need_vitals
 from preflight.checks.gpu.readings import MEMORY_BLOCK, XGMI_BLOCK, ErrorCounts, Gpu
-from preflight.checks.scopes import each_gpu_with
+from preflight.checks.part_selection import each_gpu_with
 from preflight.machine.readings import Gap, GapError, Reading, known, need
 
 PORTS_PER_GPU = 8  # amdsmi lists only as many of them as it sees GPUs

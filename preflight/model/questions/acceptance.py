@@ -9,14 +9,14 @@ from pydantic import Field
 
 from preflight.model import hostlist
 from preflight.model.comparisons import Drift
-from preflight.model.questions.basis import Basis
-from preflight.model.questions.question import HostList, QuestionError, names_in
-from preflight.model.report import WHOLE_NODE, Better, Inventory, Record
-from preflight.model.units import counted
+from preflight.model.questions.common import Basis, HostList, QuestionError, expand_host_list
+from preflight.model.record import Record
+from preflight.model.report import WHOLE_NODE, Better, Inventory
+from preflight.model.units import format_count
 
 MAX_NODES = 2048
 
-Outcome = Literal["failed", "incomplete", "passed"]  # worst first
+AcceptanceOutcome = Literal["failed", "incomplete", "passed"]  # worst first
 RemarkKind = Literal["failed", "untested", "operator", "warning"]
 
 
@@ -34,7 +34,7 @@ class AcceptanceQuestion(Record):
 
     def names(self) -> list[str]:
         """Return the nodes' names, or raise an error if there are too many."""
-        names = names_in(self.nodes)
+        names = expand_host_list(self.nodes)
         if len(names) > MAX_NODES:
             raise QuestionError(
                 f"nodes: a report takes at most {MAX_NODES:,} nodes, not {len(names):,}; "
@@ -95,7 +95,7 @@ class AcceptanceRun(Record):
     benchmark: int = Field(description="An index into `benchmarks`.")
     time: datetime
     values: dict[str, float] = Field(description="Each part's result.")
-    unpassed: dict[str, Outcome] = Field(description="The parts that did not pass.")
+    unpassed: dict[str, AcceptanceOutcome] = Field(description="The parts that did not pass.")
 
 
 class AcceptanceFault(Record):
@@ -111,7 +111,7 @@ class AcceptanceNode(Record):
     """One node's verdict, and the evidence for it."""
 
     name: str
-    verdict: Outcome
+    verdict: AcceptanceOutcome
     simulated: bool
     last_report: datetime | None
     inventory: Inventory | None
@@ -125,7 +125,7 @@ class AcceptanceNode(Record):
 class Acceptance(Record):
     """The acceptance report on a delivery of nodes."""
 
-    verdict: Outcome
+    verdict: AcceptanceOutcome
     time: datetime
     version: str = Field(description="The version of the server that made the report.")
     hostlist: str
@@ -135,14 +135,16 @@ class Acceptance(Record):
     drift: list[Drift] = Field(description="Differences between the delivered nodes.")
     basis: Basis
 
-    def named(self, verdict: Outcome) -> list[str]:
+    def named(self, verdict: AcceptanceOutcome) -> list[str]:
         """Return the names of the nodes that have this verdict."""
         return [node.name for node in self.nodes if node.verdict == verdict]
 
     def tally(self) -> str:
         """Say how many nodes failed, are incomplete and passed."""
-        counts = ", ".join(f"{len(self.named(name)):,} {name}" for name in get_args(Outcome))
-        return f"{counted(len(self.nodes), 'node')}: {counts}"
+        counts = ", ".join(
+            f"{len(self.named(name)):,} {name}" for name in get_args(AcceptanceOutcome)
+        )
+        return f"{format_count(len(self.nodes), 'node')}: {counts}"
 
     def folded(self, kind: RemarkKind) -> list[tuple[str, AcceptanceRemark]]:
         """Return each remark of a kind, with the host list of its nodes, commonest first."""
@@ -154,10 +156,10 @@ class Acceptance(Record):
         folded = []
         for remark, names in sorted(nodes_by_remark.items(), key=lambda item: -len(item[1])):
             nodes = hostlist.fold(names)
-            folded.append((nodes, aimed(remark, nodes)))
+            folded.append((nodes, fill_in_nodes(remark, nodes)))
         return folded
 
 
-def aimed(remark: AcceptanceRemark, names: str) -> AcceptanceRemark:
+def fill_in_nodes(remark: AcceptanceRemark, names: str) -> AcceptanceRemark:
     """Return the remark with `LIST` in its remedy replaced by a host list."""
-    return remark.but(remedy=re.sub(r"\bLIST\b", f"'{names}'", remark.remedy))
+    return remark.with_changes(remedy=re.sub(r"\bLIST\b", f"'{names}'", remark.remedy))

@@ -4,10 +4,10 @@ from typing import Literal
 
 from pydantic import Field
 
-from preflight.model.api import Decision
-from preflight.model.questions.question import HostList, names_in
+from preflight.model.api import AdmissionDecision
+from preflight.model.questions.common import HostList, expand_host_list
 from preflight.model.questions.selection import Requirements, Selection
-from preflight.model.report import Record
+from preflight.model.record import Record
 
 UnknownPolicy = Literal["refuse", "admit"]
 
@@ -26,11 +26,11 @@ class AdmissionQuestion(Requirements):
 
     def names(self) -> list[str]:
         """Return the nodes' names."""
-        return names_in(self.nodes)
+        return expand_host_list(self.nodes)
 
     def spare_names(self) -> list[str] | None:
         """Return the nodes that replacements may come from, or None for the whole fleet."""
-        return None if self.spares is None else names_in(self.spares, "spares")
+        return None if self.spares is None else expand_host_list(self.spares, "spares")
 
 
 class Admission(Record):
@@ -39,7 +39,7 @@ class Admission(Record):
     admit: bool
     exclude: str = Field(description="A host list of the refused nodes.")
     draining: str = Field("", description="A host list of the nodes that Preflight is draining.")
-    nodes: dict[str, Decision]
+    nodes: dict[str, AdmissionDecision]
     replacements: Selection | None = Field(
         None, description="Set in a refusal, if replacements were asked for."
     )

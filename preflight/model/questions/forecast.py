@@ -5,10 +5,9 @@ from typing import Literal
 from pydantic import Field
 
 from preflight.model.errors import PreflightError
-from preflight.model.questions.basis import Basis
-from preflight.model.questions.question import HostList, names_in
-from preflight.model.report import Record, clip
-from preflight.model.units import GIB, bytes_in, counted
+from preflight.model.questions.common import Basis, HostList, expand_host_list
+from preflight.model.record import Record, clip
+from preflight.model.units import GIB, format_count, parse_size
 
 MAX_BYTES = 2**40
 MAX_CHECKPOINT_SECONDS = 86400
@@ -40,7 +39,7 @@ class ForecastQuestion(Record):
 
     def names(self) -> list[str]:
         """Return the nodes' names."""
-        return names_in(self.nodes)
+        return expand_host_list(self.nodes)
 
 
 class AllReduceForecast(Record):
@@ -111,9 +110,9 @@ class Forecast(Record):
     basis: Basis
 
 
-def payload_in(text: str) -> int:
+def parse_allreduce_size(text: str) -> int:
     """Parse the size of an all-reduce, such as `256MiB`, into bytes."""
-    if not 1 <= (count := bytes_in(text)) <= MAX_BYTES:
+    if not 1 <= (count := parse_size(text)) <= MAX_BYTES:
         raise PreflightError(
             f"'{clip(text, 40)}' is not a size of up to 1TiB; write it like 256MiB"
         )
@@ -123,7 +122,7 @@ def payload_in(text: str) -> int:
 # The sentences below are shared by the command and the page.
 
 
-def span(seconds: float) -> str:
+def format_precise_duration(seconds: float) -> str:
     """Format a duration with three digits at any scale, such as `2.83 h` or `41.5 ms`."""
     unit, length = next((unit, length) for least, unit, length in _TIME_UNITS if seconds >= least)
     count = seconds / length
@@ -135,11 +134,11 @@ def allreduce_detail(allreduce: AllReduceForecast) -> str:
     backend = f" over {allreduce.backend}" if allreduce.backend else ""
     speed = f"{allreduce.busbw_gbs:.3g} GB/s bus bandwidth"
     if allreduce.latency_seconds is not None:
-        speed += f", {span(allreduce.latency_seconds)} latency"
+        speed += f", {format_precise_duration(allreduce.latency_seconds)} latency"
     return f"{allreduce.ranks:,} ranks{backend}, {speed}. Based on {allreduce.source}."
 
 
-def shortfall(part: SlowestMember) -> str:
+def slowest_part_detail(part: SlowestMember) -> str:
     """Compare the slowest part's result with the typical one."""
     return f"{part.metric} {part.value:.4g}, typically {part.typical:.4g} {part.unit}"
 
@@ -148,15 +147,15 @@ def failures_heading(reliability: Reliability) -> str:
     """Say how often a fault is to be expected."""
     mtbf = reliability.mtbf
     if mtbf.seconds is None:
-        return f"No fault yet: at least {span(mtbf.low)} between faults"
-    return f"A fault every {span(mtbf.seconds)}"
+        return f"No fault yet: at least {format_precise_duration(mtbf.low)} between faults"
+    return f"A fault every {format_precise_duration(mtbf.seconds)}"
 
 
 def failures_detail(reliability: Reliability) -> str:
     """Say how certain the rate of faults is, and what history it comes from."""
     mtbf, days = reliability.mtbf, reliability.node_days
     node_days = f"{days:,.0f}" if days >= 10 else f"{days:.2g}"
-    history = f"{counted(reliability.faults, 'fault')} in {node_days} node-days"
+    history = f"{format_count(reliability.faults, 'fault')} in {node_days} node-days"
     if reliability.source == "fleet":
         own = reliability.own_faults
         history = f"the whole fleet's {history}, since these nodes have had too few ({own})"
@@ -172,14 +171,16 @@ def checkpoint_heading(reliability: Reliability) -> str:
     """Say how often to save a checkpoint."""
     interval = reliability.checkpoint_every
     if interval.seconds is None:
-        return f"No need to checkpoint more often than every {span(interval.low)}"
-    return f"Checkpoint every {span(interval.seconds)}"
+        return (
+            f"No need to checkpoint more often than every {format_precise_duration(interval.low)}"
+        )
+    return f"Checkpoint every {format_precise_duration(interval.seconds)}"
 
 
 def checkpoint_detail(reliability: Reliability) -> str:
     """Say how certain the checkpoint interval is, and what checkpoints and faults cost."""
     interval = reliability.checkpoint_every
-    save_time = span(reliability.checkpoint_seconds)
+    save_time = format_precise_duration(reliability.checkpoint_seconds)
     bound = "at most " if interval.high is None else ""
     cost = (
         f"At {save_time} each, checkpoints and redone work take "
@@ -191,4 +192,4 @@ def checkpoint_detail(reliability: Reliability) -> str:
 
 
 def _format_interval(low: float, high: float) -> str:
-    return f"95% interval {span(low)} to {span(high)}"
+    return f"95% interval {format_precise_duration(low)} to {format_precise_duration(high)}"

@@ -5,9 +5,8 @@ from datetime import datetime
 from pydantic import Field
 
 from preflight.model.problems import State
-from preflight.model.questions.basis import Basis
-from preflight.model.questions.question import HostList, names_in
-from preflight.model.report import Record
+from preflight.model.questions.common import Basis, HostList, expand_host_list
+from preflight.model.record import Record
 
 
 class OffenderQuestion(Record):
@@ -17,7 +16,7 @@ class OffenderQuestion(Record):
 
     def names(self) -> list[str] | None:
         """Return the nodes' names, or None for the whole fleet."""
-        return None if self.nodes is None else names_in(self.nodes)
+        return None if self.nodes is None else expand_host_list(self.nodes)
 
 
 class PastFault(Record):

@@ -5,9 +5,8 @@ from typing import Annotated
 from pydantic import Field
 
 from preflight.model.hostlist import MAX_HOSTS
-from preflight.model.questions.basis import Basis
-from preflight.model.questions.question import HostList, names_in
-from preflight.model.report import Record
+from preflight.model.questions.common import Basis, HostList, expand_host_list
+from preflight.model.record import Record
 
 MAX_NAMED_SWITCHES = 4
 
@@ -27,7 +26,7 @@ class Requirements(Record):
     )
 
     @property
-    def are_any(self) -> bool:
+    def has_any(self) -> bool:
         """Whether any requirement is set."""
         return bool(self.min_busbw or self.max_age)
 
@@ -40,7 +39,7 @@ class SelectionQuestion(Requirements):
 
     def names(self) -> list[str] | None:
         """Return the nodes' names, or None for the whole fleet."""
-        return None if self.nodes is None else names_in(self.nodes)
+        return None if self.nodes is None else expand_host_list(self.nodes)
 
 
 class NodeGroup(Record):
@@ -85,7 +84,7 @@ class Selection(Record):
     basis: Basis
 
 
-def merits_of(selection: Selection) -> list[str]:
+def describe_selection(selection: Selection) -> list[str]:
     """Describe the picked nodes in sentences, for the command and the page."""
     sentences = []
     if slowest := selection.slowest:

@@ -5,12 +5,12 @@ from typing import Annotated, Literal
 
 from pydantic import AwareDatetime, Field
 
-from preflight.model.questions.basis import Basis
-from preflight.model.report import Record
+from preflight.model.questions.common import Basis
+from preflight.model.record import Record
 
 JOB_ID = r"^[0-9]{1,20}([_+][0-9]{1,10})?$"
 
-SignKind = Literal["changed", "already", "peers", "later"]
+JobEvidenceKind = Literal["changed", "already", "peers", "later"]
 
 
 class JobQuestion(Record):
@@ -38,10 +38,10 @@ class JobRun(Record):
     runs: int
 
 
-class Sign(Record):
+class JobEvidence(Record):
     """One piece of evidence that a node is slowing the job."""
 
-    kind: SignKind = Field(
+    kind: JobEvidenceKind = Field(
         description="`changed` since the start, was `already` so, differs from its `peers` in "
         "the job, or is on record now that the job has ended (`later`)."
     )
@@ -49,7 +49,7 @@ class Sign(Record):
     message: str
 
 
-class SharedSign(Sign):
+class SharedJobEvidence(JobEvidence):
     """Evidence that most of the job's nodes share.
 
     It singles out none of them. The message is one node's.
@@ -63,7 +63,7 @@ class JobSuspect(Record):
 
     node: str
     excluded: bool = Field(description="False if the evidence is too weak to exclude the node.")
-    signs: list[Sign] = Field(description="Up to 8 pieces of evidence, the strongest first.")
+    signs: list[JobEvidence] = Field(description="Up to 8 pieces of evidence, the strongest first.")
 
 
 class SharedSwitch(Record):
@@ -88,11 +88,11 @@ class Diagnosis(Record):
     exclude: str = Field(description="A host list, for `sbatch --exclude`.")
     suspects: list[JobSuspect] = Field(description="Up to 100 suspects, the likeliest first.")
     suspect_count: int
-    shared: list[SharedSign]
+    shared: list[SharedJobEvidence]
     switch: SharedSwitch | None
     basis: Basis
 
     @property
-    def is_informed(self) -> bool:
+    def has_reports_from_job(self) -> bool:
         """Whether any report is from during the job."""
         return self.basis.newest is not None and self.basis.newest > self.job.start

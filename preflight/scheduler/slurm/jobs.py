@@ -2,7 +2,7 @@
 
 import re
 
-from preflight.model.units import moment
+from preflight.model.units import to_datetime
 from preflight.scheduler.protocol import JobPlacement, JobState, SchedulerError
 from preflight.scheduler.slurm.scontrol import Scontrol
 
@@ -42,5 +42,5 @@ def find_job(scontrol: Scontrol, job_id: str) -> JobPlacement:
     start, end = field(r"^ +StartTime=(\d+) "), field(r"^ +StartTime=\S+ EndTime=(\d+)\b")
     if state == "PENDING" or not (nodes and start):
         raise SchedulerError(f"job {job_id} has no nodes: its state is {state or 'not known'}")
-    ended = moment(int(end)) if end and state not in UNFINISHED_STATES else None
-    return JobPlacement(field(r"\AJobId=(\d+)"), nodes, moment(int(start)), ended)
+    ended = to_datetime(int(end)) if end and state not in UNFINISHED_STATES else None
+    return JobPlacement(field(r"\AJobId=(\d+)"), nodes, to_datetime(int(start)), ended)

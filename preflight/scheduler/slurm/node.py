@@ -10,8 +10,8 @@ import re
 from typing import NamedTuple
 
 # A drain reason that starts with the first prefix is Preflight's. With the second, it is temporary.
-OURS = "pf:"
-HELD = "pf:held "
+REASON_PREFIX = "pf:"
+TEMPORARY_PREFIX = "pf:held "
 
 # Slurm keeps our reason when it sets a drained node DOWN, so these count whatever the reason
 # says. UNDRAIN does not end DOWN, and is refused with INVALID_REG.
@@ -64,12 +64,12 @@ class SlurmNode(NamedTuple):
             return True
         if self.is_busy and self.flags & {"POWERING_UP", "POWERED_DOWN"}:
             return True  # a drain would end the job that it is being powered up for
-        return (self.is_drained or bool(self.reason)) and not self.reason.startswith(OURS)
+        return (self.is_drained or bool(self.reason)) and not self.reason.startswith(REASON_PREFIX)
 
     @property
     def description(self) -> str:
         """What someone else has done with it, in words."""
-        if self.reason and not self.reason.startswith(OURS):
+        if self.reason and not self.reason.startswith(REASON_PREFIX):
             return f"someone else took it out of service in Slurm, for '{self.reason}'"
         if "DOWN" in self.flags and "REBOOT" not in self.state:
             return "it is DOWN in Slurm: once it is up, resume it with `scontrol`"
@@ -82,7 +82,11 @@ class SlurmNode(NamedTuple):
         """
         if self.is_someone_elses or (self.is_drained and reason == self.reason):
             return False
-        return not self.is_drained or self.reason.startswith(HELD) or not reason.startswith(HELD)
+        return (
+            not self.is_drained
+            or self.reason.startswith(TEMPORARY_PREFIX)
+            or not reason.startswith(TEMPORARY_PREFIX)
+        )
 
 
 def parse_nodes(output: str) -> dict[str, SlurmNode]:

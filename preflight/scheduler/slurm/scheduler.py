@@ -8,10 +8,10 @@ from pathlib import Path
 
 import psutil
 
-from preflight.machine.commands import Commands
+from preflight.machine.commands import CommandRunner
 from preflight.machine.readings import known
 from preflight.model import hostlist
-from preflight.model.report import NODE_NAME, clip
+from preflight.model.record import NODE_NAME, clip
 from preflight.policy.scheduler_node import SchedulerNode
 from preflight.scheduler.protocol import JobPlacement, JobState, SchedulerError
 from preflight.scheduler.slurm import jobs, topology
@@ -98,7 +98,7 @@ def _node_addr(name: str, scontrol: Scontrol) -> str | None:
     if scontrol.path is None:
         return None
     command = [scontrol.path, "show", "node", name]
-    output = known(Commands().run("scontrol", command, scontrol.timeout))
+    output = known(CommandRunner().run("scontrol", command, scontrol.timeout))
     found = re.search(r"\bNodeAddr=(\S+)", output.stdout) if output else None
     return found[1] if found else None
 

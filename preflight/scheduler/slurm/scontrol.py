@@ -7,8 +7,8 @@ import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
-from preflight.machine.commands import without_secrets
-from preflight.model.report import clip
+from preflight.machine.commands import environment_without_secrets
+from preflight.model.record import clip
 from preflight.scheduler.protocol import SchedulerError
 
 # A user's own variables would change what the commands print, and which jobs they act on.
@@ -31,7 +31,7 @@ class Scontrol:
             )
         environment = {
             name: value
-            for name, value in without_secrets().items()
+            for name, value in environment_without_secrets().items()
             if not name.startswith(_DROPPED_VARIABLES)
         }
         try:

@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterable
 from functools import cache
 from pathlib import Path
 
-from preflight.machine.commands import Commands
+from preflight.machine.commands import CommandRunner
 from preflight.machine.readings import Gap
 from preflight.model.errors import PreflightError
-from preflight.model.report import clip
+from preflight.model.record import clip
 from preflight.scheduler.slurm.topology_conf import parse_conf, parse_scontrol_output, read_text
-from preflight.scheduler.topology import Switches, switches_above, switches_of
+from preflight.scheduler.topology import Switches, look_up_switches, switches_above
 
 SCONTROL_SECONDS = 5
 FILE_NAMES = ("topology.yaml", "topology.conf")  # Slurm ignores the second if it has the first
@@ -53,7 +53,7 @@ def find_switches(
     """
     preferred = cache(lambda: _partition_topology_name(scontrol))
     if file:
-        return switches_of(nodes, read_file(file, preferred), str(file))
+        return look_up_switches(nodes, read_file(file, preferred), str(file))
     if not (os.environ.get("SLURM_JOB_ID") or os.environ.get("SLURM_JOBID")):
         return {}, []
     sources: dict[str, Callable[[], Switches]] = {}
@@ -67,7 +67,9 @@ def find_switches(
         except PreflightError as error:
             notes.append(f"A topology could not be read, and was ignored: {error}")
         else:
-            switches, missing_notes = switches_of(nodes, topology, source) if topology else ({}, [])
+            switches, missing_notes = (
+                look_up_switches(nodes, topology, source) if topology else ({}, [])
+            )
             return switches, notes + missing_notes
     return {}, notes
 
@@ -107,7 +109,7 @@ def _scontrol_show(scontrol: str | None, *what: str) -> str:
     """Run `scontrol show`. Return nothing where there is no scontrol, as in most containers."""
     if scontrol is None:
         return ""
-    output = Commands().run("scontrol", [scontrol, "show", *what], SCONTROL_SECONDS)
+    output = CommandRunner().run("scontrol", [scontrol, "show", *what], SCONTROL_SECONDS)
     command = f"`scontrol show {what[0]}`"
     if isinstance(output, Gap):
         if output.kind == "absent":

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from preflight.model.errors import PreflightError
-from preflight.model.report import clip
-from preflight.model.units import MIB, size
+from preflight.model.record import clip
+from preflight.model.units import MIB, format_size
 from preflight.scheduler.topology import Switch
 
 MAX_BYTES = 4 * MIB
@@ -27,7 +27,7 @@ _ESCAPE_OR_COMMENT = re.compile(r"\\(.)|#.*")
 
 def read_text(path: Path) -> str:
     """Return a file's text, unless it is too large."""
-    from preflight.model.text import decode  # its library is large, and an agent never needs it
+    from preflight.model.decoding import decode  # its library is large, and an agent never needs it
 
     try:
         with path.open("rb") as file:
@@ -35,7 +35,9 @@ def read_text(path: Path) -> str:
     except OSError as error:
         raise PreflightError(f"{clip(str(path))}: {error.strerror}") from error
     if len(data) > MAX_BYTES:
-        raise PreflightError(f"{clip(str(path))}: larger than the limit of {size(MAX_BYTES)}")
+        raise PreflightError(
+            f"{clip(str(path))}: larger than the limit of {format_size(MAX_BYTES)}"
+        )
     return decode(data)
 
 

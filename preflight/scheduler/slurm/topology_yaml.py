@@ -7,7 +7,7 @@ from typing import Any
 import yaml
 
 from preflight.model.errors import PreflightError
-from preflight.model.report import clip
+from preflight.model.record import clip
 from preflight.model.toml_files import suggest
 from preflight.scheduler.topology import Switch
 

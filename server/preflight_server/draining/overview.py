@@ -5,17 +5,22 @@ from collections.abc import Collection
 from sqlalchemy import Connection
 
 from preflight.model import hostlist
-from preflight.model.api import BudgetStatus, DrainPage
-from preflight.model.units import moment
-from preflight.policy.drain_budget import Usage
-from preflight_server.draining.reconciler import CONTACT, Contact
-from preflight_server.draining.status import status_of
-from preflight_server.draining.transaction import BUDGET, load_budget
+from preflight.model.api import BudgetStatus, DrainPage, DrainStatus
+from preflight.model.problems import Problem
+from preflight.model.settings import Settings
+from preflight.model.units import to_datetime
+from preflight.policy.drain_budget import BudgetUsage
+from preflight.policy.drain_state import drain_reason
+from preflight.policy.enforcement import is_enforced, most_severe_cause
+from preflight.policy.verdict import recovery_steps
+from preflight_server.draining.decisions import BUDGET_KEY, load_budget
+from preflight_server.draining.reconciler import SCHEDULER_CONTACT_KEY, SchedulerContact
 from preflight_server.ingest.fleet import Fleet
 from preflight_server.store import audit, node_status, singletons
+from preflight_server.store.node_status import NodeRecord
 
 
-def drain_page(fleet: Fleet, after: str, limit: int) -> DrainPage:
+def load_drain_page(fleet: Fleet, after: str, limit: int) -> DrainPage:
     """Return the budget, and a page of the nodes that are drained, faulty or on probation."""
     wall_time, settings = fleet.clock(), fleet.settings
     with fleet.database.read() as connection:
@@ -23,14 +28,16 @@ def drain_page(fleet: Fleet, after: str, limit: int) -> DrainPage:
         records = node_status.load_open_or_on_probation(connection, wall_time, after, limit + 1)
         listed = list(records.items())
         error = _scheduler_error(connection, wall_time) if settings.slurm else None
-    statuses = (status_of(name, record, wall_time, settings) for name, record in listed[:limit])
+    statuses = (
+        describe_drain(name, record, wall_time, settings) for name, record in listed[:limit]
+    )
     return DrainPage(
-        time=moment(wall_time),
+        time=to_datetime(wall_time),
         mode=settings.mode,
         reconciles=settings.slurm,
         slurm_trouble=error,
         budget=BudgetStatus(
-            tripped_at=moment(budget.usage.tripped_at) if budget.usage.tripped_at else None,
+            tripped_at=to_datetime(budget.usage.tripped_at) if budget.usage.tripped_at else None,
             cause=budget.usage.cause or None,
             window_seconds=settings.drain_window,
             in_window=len(budget.recent),
@@ -43,13 +50,13 @@ def drain_page(fleet: Fleet, after: str, limit: int) -> DrainPage:
     )
 
 
-def is_tripped(fleet: Fleet) -> bool:
+def has_budget_tripped(fleet: Fleet) -> bool:
     """Return whether the drain budget has tripped, which stops all draining."""
     with fleet.database.read() as connection:
-        return singletons.load(connection, BUDGET, Usage).tripped_at is not None
+        return singletons.load(connection, BUDGET_KEY, BudgetUsage).tripped_at is not None
 
 
-def being_drained(fleet: Fleet, names: Collection[str]) -> str:
+def nodes_being_drained(fleet: Fleet, names: Collection[str]) -> str:
     """Return a host list of those nodes that the scheduler will certainly give no more jobs.
 
     A job that is refused because of any other node could be given that node again, for ever.
@@ -74,16 +81,53 @@ def being_drained(fleet: Fleet, names: Collection[str]) -> str:
 def reset_budget(fleet: Fleet, actor: str) -> None:
     """Reset the drain budget. Existing drains stop counting, since the operator has seen them."""
     with fleet.database.write() as connection:
-        singletons.save(connection, BUDGET, Usage())
+        singletons.save(connection, BUDGET_KEY, BudgetUsage())
         counted = node_status.load_counted_drains(connection)
         for name, record in node_status.load(connection, counted).items():
             state = record.drain_state.with_drain(is_counted=False)
-            node_status.save(connection, name, record.but(drain_state=state))
+            node_status.save(connection, name, record.with_changes(drain_state=state))
         audit.append(connection, fleet.clock(), "operator", None, "reset the drain budget", actor)
 
 
+def describe_drain(
+    name: str, record: NodeRecord, wall_time: float, settings: Settings
+) -> DrainStatus | None:
+    """Describe a node's drain, pending drain or probation.
+
+    Return None for a node that is simply in service, or is retired and gone from the scheduler.
+    """
+    state, cause = record.drain_state, most_severe_cause(record.assessment.causes, settings)
+    fields = {"node": name, "relapses": state.relapses}
+    if cause and cause.code == "retired" and state.obstacle == "not-in-slurm":
+        return None
+    if drain := state.drain:
+        fields |= {
+            "status": "held" if drain.is_temporary else "drained",
+            "since": to_datetime(drain.since),
+        }
+        fields |= {"reason": drain.reason}
+        fields |= {"note": recovery_steps(state, drain, record.assessment, wall_time, settings)}
+    elif cause and (cause.drain != "retest" or state.obstacle):
+        note = state.why_not_drained or _explain_pending(cause, settings)
+        fields |= {"status": "undrained", "reason": drain_reason(cause), "note": note}
+    elif state.probation_until > wall_time:
+        note = f"until {to_datetime(state.probation_until):%Y-%m-%d %H:%M} UTC"
+        fields |= {"status": "probation", "reason": "", "note": note}
+    else:
+        return None
+    return DrainStatus.model_validate(fields)
+
+
 def _scheduler_error(connection: Connection, wall_time: float) -> str | None:
-    contact = singletons.load(connection, CONTACT, Contact)
+    contact = singletons.load(connection, SCHEDULER_CONTACT_KEY, SchedulerContact)
     if contact.is_working(wall_time):
         return None
     return contact.trouble or "the server has not read Slurm's node states recently"
+
+
+def _explain_pending(cause: Problem, settings: Settings) -> str:
+    if not is_enforced(cause.check, settings):
+        return "observe mode"
+    if not settings.slurm:
+        return "the prolog will drain it at the next job"
+    return "waiting to see if the failure lasts" if cause.may_be_brief else "drain pending"

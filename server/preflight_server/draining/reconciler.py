@@ -7,13 +7,13 @@ from collections.abc import Callable, Mapping
 
 from sqlalchemy import Connection
 
-from preflight.model.report import NODE_NAME, Record
+from preflight.model.record import NODE_NAME, Record
 from preflight.policy.drains import decide, end_drain
 from preflight.policy.scheduler_node import SchedulerNode
 from preflight.scheduler.protocol import Scheduler, SchedulerError
-from preflight_server.draining.transaction import drain_transaction, load_budget
+from preflight_server.draining.decisions import drain_transaction, load_budget
 from preflight_server.ingest.fleet import Fleet
-from preflight_server.ingest.node_status import review
+from preflight_server.ingest.status_updates import update_status
 from preflight_server.store import audit, node_status, nodes, singletons
 from preflight_server.store.node_status import NodeRecord
 
@@ -21,12 +21,12 @@ READ_SECONDS = 30  # how soon a boot, or an administrator's change, is noticed
 RETRY_SECONDS = 5
 # Slurm has no compare-and-set for a drain reason, so orders must follow a fresh reading.
 CALLS_PER_READ = 10
-CONTACT = "slurm"
+SCHEDULER_CONTACT_KEY = "slurm"
 
 log = logging.getLogger(__name__)
 
 
-class Contact(Record):
+class SchedulerContact(Record):
     """The time and any error of the last attempt to reach the scheduler."""
 
     time: float = 0
@@ -98,7 +98,7 @@ class Reconciler:
         orders, settings, wall_time = defaultdict(list), self._fleet.settings, self._fleet.clock()
         with self._fleet.database.write() as connection:
             names = [name for name in snapshot if re.fullmatch(NODE_NAME, name)]
-            review(connection, nodes.set_in_slurm(connection, names), settings, wall_time)
+            update_status(connection, nodes.set_in_slurm(connection, names), settings, wall_time)
             taken = [node.name for node in snapshot.values() if node.is_someone_elses]
             records = node_status.load_open(connection)
             records |= self._load_ours_or_booting(connection, snapshot, wall_time)
@@ -158,8 +158,12 @@ class Reconciler:
         """Store the outcome of an attempt, and raise an alert when it starts or stops failing."""
         wall_time = self._fleet.clock()
         with self._fleet.database.write() as connection:
-            previous_error = singletons.load(connection, CONTACT, Contact).trouble
-            singletons.save(connection, CONTACT, Contact(time=wall_time, trouble=error))
+            previous_error = singletons.load(
+                connection, SCHEDULER_CONTACT_KEY, SchedulerContact
+            ).trouble
+            singletons.save(
+                connection, SCHEDULER_CONTACT_KEY, SchedulerContact(time=wall_time, trouble=error)
+            )
             if bool(error) != bool(previous_error):
                 message = "Slurm can be reached again"
                 if error:

@@ -14,9 +14,9 @@ from weakref import WeakKeyDictionary
 from sqlalchemy import Connection
 
 from preflight.analysis.acceptance.coverage import FabricCoverage
-from preflight.analysis.acceptance.speeds import RERUN, Measured, Trial
-from preflight.analysis.acceptance.verdict import Delivered, Delivery, judge_delivery
-from preflight.analysis.stragglers.cohorts import Run
+from preflight.analysis.acceptance.speeds import RERUN, BenchmarkResults, DeliveredRun
+from preflight.analysis.acceptance.verdict import DeliveredNode, Delivery, evaluate_delivery
+from preflight.analysis.stragglers.cohorts import RunSummary
 from preflight.analysis.stragglers.columns import Member
 from preflight.model.problems import Problem
 from preflight.model.questions.acceptance import (
@@ -26,16 +26,16 @@ from preflight.model.questions.acceptance import (
     AcceptanceRemark,
     RemarkKind,
 )
-from preflight.model.units import moment
+from preflight.model.units import to_datetime
 from preflight.policy.evidence import Evidence
-from preflight_server.http.auth import TheFleet, readers_only
-from preflight_server.http.examples import BASIS, SEEN, TIME
+from preflight_server.http.auth import FleetDep, readers_only
+from preflight_server.http.examples import BASIS, MESSAGE, TIME
 from preflight_server.http.routing import FeatureRouter, Tag
 from preflight_server.ingest.fleet import Fleet
 from preflight_server.store import fabric, faults, node_status, nodes, uptime
 from preflight_server.store.cohorts import queries
-from preflight_server.store.cohorts.cache import dates_of
-from preflight_server.store.database import holding
+from preflight_server.store.cohorts.cache import to_wall_times
+from preflight_server.store.database import lock_with_timeout
 
 NODES_PER_BATCH = 50
 MAX_OUTSIDE_NODES = 256  # nodes outside the delivery; more would not move their median
@@ -51,12 +51,12 @@ router = FeatureRouter(Tag(70, "Acceptance", "Whether to sign for a delivery."),
 
 
 @router.question("/acceptance")
-def acceptance_of(fleet: TheFleet, question: AcceptanceQuestion) -> Acceptance:
+def evaluate_acceptance(fleet: FleetDep, question: AcceptanceQuestion) -> Acceptance:
     """Decide whether a delivery of nodes can be signed for. An untested node never passes."""
     return _evaluate(fleet, question, use_cache=False)
 
 
-def evaluate_delivery_cached(fleet: Fleet, question: AcceptanceQuestion) -> Acceptance:
+def evaluate_acceptance_cached(fleet: Fleet, question: AcceptanceQuestion) -> Acceptance:
     """Evaluate a delivery, or reuse an answer up to a minute old, for a page that polls."""
     return _evaluate(fleet, question, use_cache=True)
 
@@ -72,8 +72,10 @@ def _evaluate(fleet: Fleet, question: AcceptanceQuestion, use_cache: bool) -> Ac
 
     if answer := cached_answer():
         return answer
-    with holding(_lock, "the server is busy with other acceptance reports", LOCK_TIMEOUT_SECONDS):
-        answer = cached_answer() or judge_delivery(
+    with lock_with_timeout(
+        _lock, "the server is busy with other acceptance reports", LOCK_TIMEOUT_SECONDS
+    ):
+        answer = cached_answer() or evaluate_delivery(
             _load_delivery(fleet, names, max_age),
             fleet.settings.min_loss_pct,
             fleet.priority.give_way,
@@ -86,12 +88,14 @@ def _evaluate(fleet: Fleet, question: AcceptanceQuestion, use_cache: bool) -> Ac
 
 def _load_delivery(fleet: Fleet, names: Sequence[str], max_age: float) -> Delivery:
     """Read a delivery's evidence in one transaction, so that results match their analysis."""
-    time, delivered = fleet.clock(), dict[str, Delivered]()
-    measured_by_cohort = defaultdict[str, dict[str, Measured]](dict)
+    time, delivered = fleet.clock(), dict[str, DeliveredNode]()
+    measured_by_cohort = defaultdict[str, dict[str, DeliveredRun]](dict)
     faults_by_node = defaultdict(list)
     with fleet.database.read() as connection:
         now = uptime.seconds_up(connection, time)
-        for fault in reversed(faults.of_nodes(connection, names, time - faults.KEPT_SECONDS)):
+        for fault in reversed(
+            faults.load_counted(connection, names, time - faults.RETENTION_SECONDS)
+        ):
             faults_by_node[fault.node].append(_acceptance_fault(fault))
         for start in range(0, len(names), NODES_PER_BATCH):
             fleet.priority.give_way()
@@ -105,22 +109,22 @@ def _load_delivery(fleet: Fleet, names: Sequence[str], max_age: float) -> Delive
                 measured_by_cohort[cohort_id][name] = measured
         trials = _load_trials(fleet, connection, names, measured_by_cohort)
         coverage = FabricCoverage(names)
-        for outcome in fabric.outcomes_since(connection, time - max_age, MAX_FABRIC_RUNS):
+        for outcome in fabric.load_outcomes_since(connection, time - max_age, MAX_FABRIC_RUNS):
             fleet.priority.give_way()
             coverage.add(*outcome)
-        alerts = [record.alert for record in fabric.load(connection, time)]
+        alerts = [record.alert for record in fabric.load_alerts(connection, time)]
     return Delivery(delivered, trials, coverage, alerts, time, max_age)
 
 
 def _load_measurements(
     connection: Connection, names: Sequence[str], time: float
-) -> Iterator[tuple[str, str, Measured]]:
+) -> Iterator[tuple[str, str, DeliveredRun]]:
     """Yield the nodes' latest benchmark results, each after its cohort's id and its node."""
-    members = queries.members_among(connection, names)
-    dates = dates_of(connection, {_ran_at(member) for _, member, _ in members}, time)
+    members = queries.load_members(connection, names)
+    dates = to_wall_times(connection, {_ran_at(member) for _, member, _ in members}, time)
     for cohort_id, member, is_analysed in members:
         speeds, best_speeds = _column_by_part(member, "speed"), _column_by_part(member, "at_best")
-        measured = Measured(dates[_ran_at(member)], speeds, best_speeds, is_analysed)
+        measured = DeliveredRun(dates[_ran_at(member)], speeds, best_speeds, is_analysed)
         yield cohort_id, member.node, measured
 
 
@@ -128,16 +132,16 @@ def _load_trials(
     fleet: Fleet,
     connection: Connection,
     names: Sequence[str],
-    measured_by_cohort: dict[str, dict[str, Measured]],
-) -> list[Trial]:
+    measured_by_cohort: dict[str, dict[str, DeliveredRun]],
+) -> list[BenchmarkResults]:
     """Return the delivery's results in each cohort, with the rest of the fleet's to compare."""
-    results = {result.cohort.id: result for result in queries.of_fleet(connection)}
+    results = {result.cohort.id: result for result in queries.load_all_results(connection)}
     trials = []
-    for cohort in queries.cohorts_among(connection, measured_by_cohort):
+    for cohort in queries.load_definitions(connection, measured_by_cohort):
         fleet.priority.give_way()
-        outsiders = queries.latest_outside(connection, cohort.id, names, MAX_OUTSIDE_NODES)
+        outsiders = queries.load_other_members(connection, cohort.id, names, MAX_OUTSIDE_NODES)
         outside_speeds = [median(_column_by_part(member, "speed").values()) for member in outsiders]
-        trial = Trial(cohort, None, measured_by_cohort[cohort.id], outside_speeds)
+        trial = BenchmarkResults(cohort, None, measured_by_cohort[cohort.id], outside_speeds)
         if result := results.get(cohort.id):
             trial = replace(
                 trial,
@@ -154,25 +158,28 @@ def _ran_at(member: Member) -> float:
 
 
 def _column_by_part(member: Member, field: str) -> dict[str, float]:
-    column = member.numbers[:, Run._fields.index(field)].tolist()
+    column = member.numbers[:, RunSummary._fields.index(field)].tolist()
     return dict(zip(member.components, column, strict=True))
 
 
 def _acceptance_fault(fault: faults.Fault) -> AcceptanceFault:
-    began, ended = moment(fault.began_at), moment(fault.ended_at) if fault.ended_at else None
+    began, ended = (
+        to_datetime(fault.began_at),
+        to_datetime(fault.ended_at) if fault.ended_at else None,
+    )
     return AcceptanceFault(check=fault.check, component=fault.component, began=began, ended=ended)
 
 
 def _delivered_node(
     stored: nodes.StoredNode, problems: Sequence[Problem], past_faults: Sequence[AcceptanceFault]
-) -> Delivered:
+) -> DeliveredNode:
     evidence = stored.evidence
     passed = {check for last_pass in evidence.sightings for check in last_pass.passed}
     passed -= {finding.check for finding in evidence.findings}
-    return Delivered(
+    return DeliveredNode(
         inventory=evidence.inventory,
         last_report_at=stored.last_report_at,
-        simulated=evidence.has_simulated_part,
+        simulated=evidence.has_simulated_results,
         checks_passed=sum(not check.startswith("bench.") for check in passed),
         remarks=list(_remarks(evidence, problems)),
         faults=past_faults,
@@ -239,7 +246,7 @@ router.examples = {
                         "kind": "failed",
                         "check": "rdma.link",
                         "component": "ionic_3",
-                        "message": SEEN,
+                        "message": MESSAGE,
                     }
                 ],
                 "faults": [],

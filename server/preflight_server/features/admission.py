@@ -6,14 +6,14 @@ The answer is read from one short row for each node, so a long history does not 
 from collections.abc import Sequence
 
 from preflight.model import hostlist
-from preflight.model.api import Decision
+from preflight.model.api import AdmissionDecision
 from preflight.model.questions.admission import Admission, AdmissionQuestion, UnknownPolicy
 from preflight.model.questions.selection import Requirements
-from preflight.policy.verdict import Verdict
-from preflight_server.draining.overview import being_drained
+from preflight.policy.verdict import NodeVerdict
+from preflight_server.draining.overview import nodes_being_drained
 from preflight_server.features.nodes import map_verdicts
 from preflight_server.features.selection import ADMISSION, select_replacements, unmet_requirements
-from preflight_server.http.auth import TheFleet, readers_only
+from preflight_server.http.auth import FleetDep, readers_only
 from preflight_server.http.examples import BLOCKED
 from preflight_server.http.routing import FeatureRouter
 from preflight_server.ingest.fleet import Fleet
@@ -25,18 +25,20 @@ router = FeatureRouter(ADMISSION, readers_only)
 
 @router.question("/admission")
 def admit(
-    fleet: TheFleet, question: AdmissionQuestion, unknown: UnknownPolicy = "refuse"
+    fleet: FleetDep, question: AdmissionQuestion, unknown: UnknownPolicy = "refuse"
 ) -> Admission:
     """Decide whether a job may run on all of these nodes, and offer replacements if asked."""
     names, spares = question.names(), question.spare_names()
-    answer = admission_of(fleet, names, (question.unknown or unknown) == "admit", question)
+    answer = decide_admission(fleet, names, (question.unknown or unknown) == "admit", question)
     if answer.admit or not (question.replace or spares):
         return answer
     refused = [name for name, decision in answer.nodes.items() if not decision.admit]
-    return answer.but(replacements=select_replacements(fleet, names, refused, spares, question))
+    return answer.with_changes(
+        replacements=select_replacements(fleet, names, refused, spares, question)
+    )
 
 
-def admission_of(
+def decide_admission(
     fleet: Fleet,
     names: Sequence[str],
     admit_unknown: bool,
@@ -44,8 +46,8 @@ def admission_of(
 ) -> Admission:
     """Decide for each node whether it is fit and meets the job's requirements."""
 
-    def decide(verdict: Verdict) -> Decision:
-        return Decision(
+    def decide(verdict: NodeVerdict) -> AdmissionDecision:
+        return AdmissionDecision(
             state=verdict.state,
             admit=verdict.admits(admit_unknown),
             reasons=verdict.reasons,
@@ -66,7 +68,7 @@ def admission_of(
     return Admission(
         admit=not refused,
         exclude=hostlist.fold(refused),
-        draining=being_drained(fleet, with_problems),
+        draining=nodes_being_drained(fleet, with_problems),
         nodes=decisions,
     )
 

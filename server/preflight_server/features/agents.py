@@ -6,29 +6,29 @@ from fastapi import Depends, HTTPException, Query, Request, Response
 
 from preflight.model.api import (
     MAX_SLOT_SECONDS,
-    Leave,
-    LeaveRequest,
+    BenchmarkSlot,
+    DrainPermission,
+    DrainPermissionRequest,
+    NodeCheckup,
     NodeProfile,
-    NodeStanding,
     Receipt,
-    Slot,
 )
 from preflight.model.report import Report
-from preflight.model.units import moment
-from preflight_server.draining.permission import decide_for_agent
+from preflight.model.units import to_datetime
+from preflight_server.draining.decisions import decide_drain_request
 from preflight_server.features.nodes import node_detail
 from preflight_server.http.auth import (
-    TheBearer,
-    TheFleet,
-    Unconfirmed,
-    door_of,
+    BearerDep,
+    CachedBearer,
+    FleetDep,
+    get_auth,
     own_node_only,
     own_node_or_readers,
 )
-from preflight_server.http.examples import BLOCKED, ENFORCING, REPORT, REPORT_ID, TIME, WHY
-from preflight_server.http.json_bodies import declared, read_body
-from preflight_server.http.report_queue import Intake, RevokedError
-from preflight_server.http.routing import FeatureRouter, Name, Tag
+from preflight_server.http.examples import BLOCKED, ENFORCING, REASON, REPORT, REPORT_ID, TIME
+from preflight_server.http.json_bodies import openapi_body, read_body
+from preflight_server.http.report_queue import ReportQueue, RevokedError
+from preflight_server.http.routing import FeatureRouter, NodeNameParam, Tag
 from preflight_server.store import benchmark_slots, uptime
 
 router = FeatureRouter(Tag(30, "Agents", "The routes that agents and hooks call."))
@@ -38,43 +38,45 @@ router = FeatureRouter(Tag(30, "Agents", "The routes that agents and hooks call.
     "/reports",
     status_code=201,
     responses={200: {"description": "Already stored"}},
-    openapi_extra=declared("Report-Input"),
+    openapi_extra=openapi_body("Report-Input"),
 )
-async def post_report(bearer: Unconfirmed, request: Request, response: Response) -> Receipt:
+async def post_report(bearer: CachedBearer, request: Request, response: Response) -> Receipt:
     """Store a report. A repeated id is stored only once, and a 2xx answer means it is on disk."""
 
     def authorize(report: Report) -> None:
         if not bearer.may_report_for(report.node):
             cause = f"node: this {bearer.role} token may not report for {report.node}"
             raise HTTPException(403, cause)
-        door_of(request).charge_to(report.node, request.state.visit)
+        get_auth(request).charge_node(report.node, request.state.caller)
 
-    intake: Intake = request.app.state.intake
+    intake: ReportQueue = request.app.state.report_queue
     try:
         receipt, is_new = await intake.submit(await read_body(request), bearer.digest, authorize)
     except RevokedError:
-        raise door_of(request).turn_away(bearer) from None
+        raise get_auth(request).reject_revoked(bearer) from None
     response.status_code = 201 if is_new else 200
     return receipt
 
 
 @router.post("/nodes/{name}/leave", dependencies=[Depends(own_node_only)])
-def request_drain_permission(fleet: TheFleet, name: Name, request: LeaveRequest) -> Leave:
+def request_drain_permission(
+    fleet: FleetDep, name: NodeNameParam, request: DrainPermissionRequest
+) -> DrainPermission:
     """Store a hook's report, and answer whether the hook may drain its node.
 
     Permission counts against the drain budget.
     """
     if request.report.node != name:
         raise HTTPException(422, f"report.node: expected {name}, the node in the URL")
-    return decide_for_agent(fleet, request)
+    return decide_drain_request(fleet, request)
 
 
 @router.get("/nodes/{name}/standing", dependencies=[Depends(own_node_or_readers)])
-def get_node_status(fleet: TheFleet, name: Name, bearer: TheBearer) -> NodeStanding:
+def get_node_status(fleet: FleetDep, name: NodeNameParam, bearer: BearerDep) -> NodeCheckup:
     """Return a node's state, the token's rights, and the server's mode and time."""
-    return NodeStanding(
+    return NodeCheckup(
         **dict(node_detail(fleet, name)),
-        time=moment(fleet.clock()),
+        time=to_datetime(fleet.clock()),
         role=bearer.role,
         may_report=bearer.may_report_for(name),
         mode=fleet.settings.mode,
@@ -84,27 +86,29 @@ def get_node_status(fleet: TheFleet, name: Name, bearer: TheBearer) -> NodeStand
 
 @router.put("/nodes/{name}/bench-slot", dependencies=[Depends(own_node_only)])
 def request_benchmark_slot(
-    fleet: TheFleet, name: Name, seconds: Annotated[float, Query(gt=0, le=MAX_SLOT_SECONDS)] = 600
-) -> Slot:
+    fleet: FleetDep,
+    name: NodeNameParam,
+    seconds: Annotated[float, Query(gt=0, le=MAX_SLOT_SECONDS)] = 600,
+) -> BenchmarkSlot:
     """Request a benchmark slot. At most `max_benchmarks` nodes have one at a time."""
     with fleet.database.write() as connection:
         now = uptime.seconds_up(connection, fleet.clock())
-        granted = benchmark_slots.take(
+        granted = benchmark_slots.acquire(
             connection, name, now, seconds, fleet.settings.max_benchmarks
         )
-    return Slot(granted=granted)
+    return BenchmarkSlot(granted=granted)
 
 
 @router.delete("/nodes/{name}/bench-slot", dependencies=[Depends(own_node_only)])
-def release_benchmark_slot(fleet: TheFleet, name: Name) -> Slot:
+def release_benchmark_slot(fleet: FleetDep, name: NodeNameParam) -> BenchmarkSlot:
     """Release the node's benchmark slot, so that another node can use it."""
     with fleet.database.write() as connection:
-        benchmark_slots.give_back(connection, name)
-    return Slot(granted=False)
+        benchmark_slots.release(connection, name)
+    return BenchmarkSlot(granted=False)
 
 
 @router.get("/nodes/{name}/profile", dependencies=[Depends(own_node_or_readers)])
-def get_profile(fleet: TheFleet, name: Name) -> NodeProfile:
+def get_profile(fleet: FleetDep, name: NodeNameParam) -> NodeProfile:
     """Return the profile that the server assigns to a node, even if it has never reported."""
     with fleet.database.read() as connection:
         return fleet.profiles.profile_for(connection, name)
@@ -114,15 +118,15 @@ _RECEIPT = BLOCKED | {"id": REPORT_ID, "mode": "enforce", "retest": False}
 router.examples = {
     Report: REPORT,
     Receipt: _RECEIPT,
-    LeaveRequest: {"report": REPORT, "job": "4121"},
-    Leave: _RECEIPT | {"granted": True, "reason": f"pf:{WHY}"},
-    NodeStanding: {
+    DrainPermissionRequest: {"report": REPORT, "job": "4121"},
+    DrainPermission: _RECEIPT | {"granted": True, "reason": f"pf:{REASON}"},
+    NodeCheckup: {
         **BLOCKED,
         **ENFORCING,
         "last_report": TIME,
         "role": "agent",
         "may_report": True,
     },
-    Slot: {"granted": True},
+    BenchmarkSlot: {"granted": True},
     NodeProfile: {"group": "mi300x", "digest": "9f2c41d7", "profile": {"gpu": {"count": 8}}},
 }

@@ -12,12 +12,11 @@ from sqlalchemy import Connection
 from preflight.analysis.drift import find_drift
 from preflight.analysis.stragglers.baselines import History
 from preflight.model.api import DriftPage, StragglerPage
-from preflight.model.comparisons import Drift, Judgement, Straggler
-from preflight_server.http.auth import TheFleet, readers_only
-from preflight_server.http.routing import FeatureRouter, Limit, Position, Tag, page_of
+from preflight.model.comparisons import Drift, Straggler, StragglerAnalysis
+from preflight_server.http.auth import FleetDep, readers_only
+from preflight_server.http.routing import FeatureRouter, PageCursor, PageLimit, Tag, paginate
 from preflight_server.ingest.fleet import Fleet
-from preflight_server.store import benchmark_runs, nodes
-from preflight_server.store import fabric as fabric_alerts
+from preflight_server.store import benchmark_runs, fabric, nodes
 from preflight_server.store.benchmark_runs import Curve
 from preflight_server.store.cohorts import queries
 from preflight_server.store.cohorts import results as stored_results
@@ -32,7 +31,7 @@ COMPARISONS = Tag(60, "Comparisons", "Nodes compared with their peers.")
 router = FeatureRouter(COMPARISONS, readers_only)
 
 # One cohort's latest analysis. Pages take the type from here, since they may not import the store.
-CohortResult = queries.Standing
+CohortResult = queries.CohortResult
 
 
 class SpeedRange(NamedTuple):
@@ -62,46 +61,48 @@ class PastRun(NamedTuple):
 
 
 @router.get("/stragglers")
-def list_stragglers(fleet: TheFleet, limit: Limit = 500, cursor: Position = None) -> StragglerPage:
+def list_stragglers(
+    fleet: FleetDep, limit: PageLimit = 500, cursor: PageCursor = None
+) -> StragglerPage:
     """List the slow parts, slowest first, with shared slowdowns and each peer group's summary."""
-    analysis = judgement_of(fleet)
-    stragglers, next_cursor = page_of(analysis.stragglers, limit, cursor)
+    analysis = load_straggler_analysis(fleet)
+    stragglers, next_cursor = paginate(analysis.stragglers, limit, cursor)
     return StragglerPage(**dict(analysis) | {"stragglers": stragglers, "next": next_cursor})
 
 
 @router.get("/drift")
-def list_drift(fleet: TheFleet, limit: Limit = 500, cursor: Position = None) -> DriftPage:
+def list_drift(fleet: FleetDep, limit: PageLimit = 500, cursor: PageCursor = None) -> DriftPage:
     """List the nodes whose versions, MTU or device counts differ from most of their group."""
-    drift, next_cursor = page_of(drift_of(fleet), limit, cursor)
+    drift, next_cursor = paginate(load_drift(fleet), limit, cursor)
     return DriftPage(drift=drift, next=next_cursor)
 
 
-def judgement_of(fleet: Fleet) -> Judgement:
+def load_straggler_analysis(fleet: Fleet) -> StragglerAnalysis:
     """Return the fleet's stragglers, with the alerts from benchmarks and from fabric runs."""
     with fleet.database.read() as connection:
-        analysis = stored_results.overall(connection)
-        records = fabric_alerts.load(connection, fleet.clock())
+        analysis = stored_results.load_fleet_analysis(connection)
+        records = fabric.load_alerts(connection, fleet.clock())
     alerts = [*(record.alert for record in records), *analysis.alerts]
     simulated = analysis.simulated or any(record.trial.simulated for record in records)
     return analysis.model_copy(update={"alerts": alerts, "simulated": simulated})
 
 
-def drift_of(fleet: Fleet) -> list[Drift]:
+def load_drift(fleet: Fleet) -> list[Drift]:
     """Return the nodes whose configuration differs from most of their group."""
     with fleet.database.read() as connection:
-        return find_drift(nodes.by_configuration(connection))
+        return find_drift(nodes.group_by_configuration(connection))
 
 
 def load_cohort_results(fleet: Fleet) -> list[CohortResult]:
     """Return the latest analysis of every cohort."""
     with fleet.database.read() as connection:
-        return queries.of_fleet(connection)
+        return queries.load_all_results(connection)
 
 
 def load_node_results(fleet: Fleet, name: str) -> list[tuple[CohortResult, History]]:
     """Return the analysis of each cohort that a node is in, with its parts' speeds there."""
     with fleet.database.read() as connection:
-        return queries.of_node(connection, name)
+        return queries.load_node_results(connection, name)
 
 
 def load_past_runs(
@@ -109,7 +110,7 @@ def load_past_runs(
 ) -> list[PastRun]:
     """Return a node's runs of one cohort's workload among its latest reports, oldest first."""
     with fleet.database.read() as connection:
-        reports = benchmark_runs.of_node(connection, name, max_reports)
+        reports = benchmark_runs.load_for_node(connection, name, max_reports)
     return [
         PastRun(report.time, run.figures, run.versions)
         for report in reports
@@ -128,8 +129,12 @@ def load_sweep(fleet: Fleet, result: CohortResult) -> Sweep:
     cohort, slowest = result.cohort, result.worst_by_node
     slow_nodes = list(slowest)[:MAX_SLOW_CURVES]
     with fleet.database.read() as connection:
-        sample = benchmark_runs.latest_in(connection, cohort.id, cohort.workload, SAMPLED_NODES)
-        slow_runs = benchmark_runs.last_of(connection, cohort.id, cohort.workload, slow_nodes)
+        sample = benchmark_runs.load_recent_runs(
+            connection, cohort.id, cohort.workload, SAMPLED_NODES
+        )
+        slow_runs = benchmark_runs.load_last_runs(
+            connection, cohort.id, cohort.workload, slow_nodes
+        )
     normal_runs = [run for node, run in sample.items() if run.curves and node not in slowest]
     speeds_by_size = defaultdict(list)
     for run in normal_runs:  # each node counts once, however many parts it has
@@ -153,7 +158,9 @@ def load_sweep(fleet: Fleet, result: CohortResult) -> Sweep:
 
 def _has_sweeps(connection: Connection, result: CohortResult) -> bool:
     cohort = result.cohort
-    runs = benchmark_runs.latest_in(connection, cohort.id, cohort.workload, SWEEP_PROBE_NODES)
+    runs = benchmark_runs.load_recent_runs(
+        connection, cohort.id, cohort.workload, SWEEP_PROBE_NODES
+    )
     return any(run.curves for run in runs.values())
 
 

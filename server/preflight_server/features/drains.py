@@ -6,11 +6,17 @@ from fastapi import Depends
 
 from preflight.model.api import AuditPage, DrainPage
 from preflight.model.settings import Mode
-from preflight_server.draining.overview import drain_page, is_tripped, reset_budget
+from preflight_server.draining.overview import has_budget_tripped, load_drain_page, reset_budget
 from preflight_server.features.operations import NO_REMARK, Remark
-from preflight_server.http.auth import TheBearer, TheFleet, operators_only, readers_only
-from preflight_server.http.examples import DRAIN, ENFORCING, TIME, WHY
-from preflight_server.http.routing import AnyName, FeatureRouter, Limit, Position, Tag
+from preflight_server.http.auth import BearerDep, FleetDep, operators_only, readers_only
+from preflight_server.http.examples import DRAIN, ENFORCING, REASON, TIME
+from preflight_server.http.routing import (
+    FeatureRouter,
+    OptionalNodeName,
+    PageCursor,
+    PageLimit,
+    Tag,
+)
 from preflight_server.ingest.fleet import Fleet
 from preflight_server.store import audit, node_status
 
@@ -29,13 +35,15 @@ class Notices:
 
 
 @router.get("/drains", dependencies=[Depends(readers_only)])
-def list_drains(fleet: TheFleet, limit: Limit = 500, cursor: AnyName = None) -> DrainPage:
+def list_drains(
+    fleet: FleetDep, limit: PageLimit = 500, cursor: OptionalNodeName = None
+) -> DrainPage:
     """Return the drain budget, the nodes that Preflight drained, and the faulty ones it has not."""
-    return drain_page(fleet, cursor or "", limit)
+    return load_drain_page(fleet, cursor or "", limit)
 
 
 @router.post("/drains/reset", dependencies=[Depends(operators_only)])
-def reset_drains(fleet: TheFleet, bearer: TheBearer, remark: Remark = NO_REMARK) -> DrainPage:
+def reset_drains(fleet: FleetDep, bearer: BearerDep, remark: Remark = NO_REMARK) -> DrainPage:
     """Reset the drain budget, so that draining resumes. Nodes already drained no longer count."""
     reset_drain_budget(fleet, bearer.label, remark.by)
     return list_drains(fleet)
@@ -43,16 +51,19 @@ def reset_drains(fleet: TheFleet, bearer: TheBearer, remark: Remark = NO_REMARK)
 
 @router.get("/audit", dependencies=[Depends(readers_only)])
 def list_audit(
-    fleet: TheFleet, node: AnyName = None, limit: Limit = 100, cursor: Position = None
+    fleet: FleetDep,
+    node: OptionalNodeName = None,
+    limit: PageLimit = 100,
+    cursor: PageCursor = None,
 ) -> AuditPage:
     """List changes of state, drains, alerts and operators' actions, newest first."""
     with fleet.database.read() as connection:
-        return audit.page(connection, node, limit, before=cursor)
+        return audit.load_page(connection, node, limit, before=cursor)
 
 
 def reset_drain_budget(fleet: Fleet, token_label: str, person: str | None = None) -> None:
     """Reset the drain budget, and record in the audit log who did it."""
-    reset_budget(fleet, audit.actor_of(person, token_label))
+    reset_budget(fleet, audit.format_actor(person, token_label))
 
 
 def load_notices(fleet: Fleet) -> Notices:
@@ -60,7 +71,9 @@ def load_notices(fleet: Fleet) -> Notices:
     with fleet.database.read() as connection:
         nodes, simulated = node_status.count_simulated(connection)
     settings = fleet.settings
-    return Notices(settings.mode, list(settings.enforce), is_tripped(fleet), nodes, simulated)
+    return Notices(
+        settings.mode, list(settings.enforce), has_budget_tripped(fleet), nodes, simulated
+    )
 
 
 _BUDGET = {
@@ -81,5 +94,5 @@ router.examples = {
         "drains": [DRAIN],
         "next": None,
     },
-    AuditPage: {"audit": [_DRAINED | {"message": f"pf:{WHY}"}], "next": 41},
+    AuditPage: {"audit": [_DRAINED | {"message": f"pf:{REASON}"}], "next": 41},
 }

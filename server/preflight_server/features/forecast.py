@@ -7,27 +7,35 @@ import numpy as np
 from sqlalchemy import Connection
 
 from preflight.analysis import forecast
-from preflight.analysis.allreduce_model import Curve, Group
-from preflight.analysis.forecast import COMPUTING, GB, WITHIN, Outlook, Part, Run, Speeds
-from preflight.analysis.reliability import History, reliability_of
+from preflight.analysis.allreduce_model import MeasuredAllReduce, TimeCurve
+from preflight.analysis.forecast import (
+    COMPUTE_METRICS,
+    GB,
+    IN_NODE_METRIC,
+    CommunicationForecast,
+    PartValue,
+    PastFabricRun,
+    SpeedSummary,
+)
+from preflight.analysis.reliability import FaultCount, estimate_reliability
 from preflight.analysis.stragglers import cohorts
 from preflight.model import hostlist
 from preflight.model.api import FabricRunSummary
 from preflight.model.benchmarks import bus_factor
-from preflight.model.questions.basis import basis_of, listed
+from preflight.model.questions.common import build_basis, format_node_list
 from preflight.model.questions.forecast import Forecast, ForecastQuestion, Reliability
-from preflight_server.features.admission import admission_of
-from preflight_server.http.auth import TheFleet, readers_only
+from preflight_server.features.admission import decide_admission
+from preflight_server.http.auth import FleetDep, readers_only
 from preflight_server.http.examples import BASIS
 from preflight_server.http.routing import FeatureRouter, Tag
 from preflight_server.store import benchmark_runs, fabric, faults, node_status
-from preflight_server.store.cohorts.cache import dates_of
-from preflight_server.store.cohorts.queries import Measured, speeds_of
+from preflight_server.store.cohorts.cache import to_wall_times
+from preflight_server.store.cohorts.queries import LatestRun, load_speeds
 
 MAX_SEARCHED_RUNS = 200
 MAX_SEARCHED_NODES = 100_000  # in all those runs together
 MAX_RANKS = 1_000_000
-SPEED_COLUMN = cohorts.Run._fields.index("speed")
+SPEED_COLUMN = cohorts.RunSummary._fields.index("speed")
 
 router = FeatureRouter(
     Tag(20, "Forecast", "The speed and reliability to expect from nodes."), readers_only
@@ -44,24 +52,24 @@ class _BasisNotes:
 
 
 @router.question("/forecast")
-def forecast_job(fleet: TheFleet, question: ForecastQuestion) -> Forecast:
+def forecast_job(fleet: FleetDep, question: ForecastQuestion) -> Forecast:
     """Forecast a job's all-reduce time, slowest parts and failure rate on these nodes."""
     names, size = question.names(), question.bytes
-    admission = admission_of(fleet, names, admit_unknown=False)
+    admission = decide_admission(fleet, names, admit_unknown=False)
     notes = _BasisNotes(simulated=any(decision.simulated for decision in admission.nodes.values()))
     with fleet.database.read() as connection:
-        measured = speeds_of(connection, names, [WITHIN, *COMPUTING])
+        measured = load_speeds(connection, names, [IN_NODE_METRIC, *COMPUTE_METRICS])
         now, run_times = fleet.clock(), {run.time for runs in measured.values() for run in runs}
-        notes.times += dates_of(connection, run_times, now).values()
+        notes.times += to_wall_times(connection, run_times, now).values()
         speeds = _speeds_by_metric(names, measured, notes)
         if len(names) == 1:
-            outlook = _single_node_outlook(connection, measured.get(WITHIN, []), size)
+            outlook = _single_node_outlook(connection, measured.get(IN_NODE_METRIC, []), size)
         else:
             outlook = _multi_node_outlook(connection, names, size, measured, speeds, notes)
         reliability = _estimate_reliability(
             connection, names, question.checkpoint_seconds, now, notes
         )
-    slowest = [*forecast.slowest_at_computing(speeds), *outlook.slowest]
+    slowest = [*forecast.slowest_compute_parts(speeds), *outlook.slowest]
     return Forecast(
         node_count=len(names),
         exclude=admission.exclude,
@@ -69,21 +77,21 @@ def forecast_job(fleet: TheFleet, question: ForecastQuestion) -> Forecast:
         allreduce=outlook.allreduce,
         slowest=sorted(slowest, key=lambda member: -member.cost_pct),
         reliability=reliability,
-        basis=basis_of(notes.times, [*outlook.unseen, *notes.unseen], notes.simulated),
+        basis=build_basis(notes.times, [*outlook.unseen, *notes.unseen], notes.simulated),
     )
 
 
 def _speeds_by_metric(
-    names: Sequence[str], measured: Mapping[str, list[Measured]], notes: _BasisNotes
-) -> dict[str, Speeds]:
+    names: Sequence[str], measured: Mapping[str, list[LatestRun]], notes: _BasisNotes
+) -> dict[str, SpeedSummary]:
     """Summarize the nodes' speeds in each metric, and note the nodes that have not run it."""
     speeds, metrics_by_missing_nodes = {}, dict[str, list[str]]()
-    for metric in (*COMPUTING, WITHIN):
+    for metric in (*COMPUTE_METRICS, IN_NODE_METRIC):
         runs = measured.get(metric, [])
         if runs:
             speeds[metric] = _summarize_speeds(runs)
         if missing := set(names) - {run.member.node for run in runs}:
-            metrics_by_missing_nodes.setdefault(listed(missing), []).append(metric)
+            metrics_by_missing_nodes.setdefault(format_node_list(missing), []).append(metric)
     notes.unseen += (
         f"A comparable run of {', '.join(metrics)} on {nodes}."
         for nodes, metrics in metrics_by_missing_nodes.items()
@@ -91,35 +99,37 @@ def _speeds_by_metric(
     return speeds
 
 
-def _summarize_speeds(runs: Sequence[Measured]) -> Speeds:
+def _summarize_speeds(runs: Sequence[LatestRun]) -> SpeedSummary:
     cohort, members = runs[0].cohort, [run.member for run in runs]
     speeds = np.concatenate([member.numbers for member in members])[:, SPEED_COLUMN]
     parts = [(member.node, component) for member in members for component in member.components]
-    slowest = Part(cohort.value(float(speeds.min())), *parts[int(speeds.argmin())])
+    slowest = PartValue(cohort.value(float(speeds.min())), *parts[int(speeds.argmin())])
     typical = cohort.value(float(np.quantile(speeds, 0.5, method="higher")))
-    return Speeds(cohort.metric, cohort.unit, len(parts), typical, slowest)
+    return SpeedSummary(cohort.metric, cohort.unit, len(parts), typical, slowest)
 
 
 def _single_node_outlook(
-    connection: Connection, measured: Sequence[Measured], size: int
-) -> Outlook:
+    connection: Connection, measured: Sequence[LatestRun], size: int
+) -> CommunicationForecast:
     """Forecast an all-reduce within one node, from its latest run at several sizes."""
     for cohort, _, member in measured:
         ranks = cohort.params.get("ranks")
         if not (isinstance(ranks, int) and 1 < ranks < MAX_RANKS and cohort.unit == "GB/s"):
             continue
-        runs = benchmark_runs.last_of(connection, cohort.id, cohort.workload, [member.node])
+        runs = benchmark_runs.load_last_runs(connection, cohort.id, cohort.workload, [member.node])
         curves = [curve for run in runs.values() for curve in run.curves.values()]
         if curves:
             factor = bus_factor("allreduce", ranks)
             points = [
                 (message_size, message_size * factor / (gbs * GB))
                 for message_size, gbs in curves[0].items()
-                if gbs > forecast.LEAST_GBS
+                if gbs > forecast.MIN_GBS
             ]
             if points:
-                return forecast.within_a_node(Group(Curve(points), 1, ranks, cohort.backend), size)
-    return Outlook(
+                return forecast.forecast_within_node(
+                    MeasuredAllReduce(TimeCurve(points), 1, ranks, cohort.backend), size
+                )
+    return CommunicationForecast(
         unseen=["An all-reduce within this node at several sizes. Run `preflight retest`."]
     )
 
@@ -128,33 +138,39 @@ def _multi_node_outlook(
     connection: Connection,
     names: Sequence[str],
     size: int,
-    measured: Mapping[str, list[Measured]],
-    speeds: Mapping[str, Speeds],
+    measured: Mapping[str, list[LatestRun]],
+    speeds: Mapping[str, SpeedSummary],
     notes: _BasisNotes,
-) -> Outlook:
+) -> CommunicationForecast:
     """Forecast an all-reduce between nodes, from the latest fabric run that tested each."""
-    runs, untested = list[Run](), set(names)
+    runs, untested = list[PastFabricRun](), set(names)
     for summary, participants in _matching_fabric_runs(connection, names):
-        if not (outcome := fabric.outcome_of(connection, summary.id)):
+        if not (outcome := fabric.load_outcome(connection, summary.id)):
             continue
         _, verdict = outcome
         blamed = {culprit.node for culprit in verdict.culprits}
         tested = participants - (set(verdict.untested) - blamed)
-        run = Run(summary.backend, summary.bytes, verdict, tested & untested)
-        if run.latest_for or forecast.nearest([*runs, run], len(names)) is run:
+        run = PastFabricRun(summary.backend, summary.bytes, verdict, tested & untested)
+        if run.latest_for or forecast.choose_run([*runs, run], len(names)) is run:
             runs.append(run)
             notes.times.append(summary.received.timestamp())
             notes.simulated |= summary.simulated
         untested -= tested
     if not runs:
-        return Outlook(unseen=["The links between these nodes. Run `preflight fabric` on them."])
+        return CommunicationForecast(
+            unseen=["The links between these nodes. Run `preflight fabric` on them."]
+        )
     if untested:
-        notes.unseen.append(f"The links of {listed(untested)}, which are assumed to be typical.")
-    cohort = next((run.cohort for run in measured.get(WITHIN, [])), None)
+        notes.unseen.append(
+            f"The links of {format_node_list(untested)}, which are assumed to be typical."
+        )
+    cohort = next((run.cohort for run in measured.get(IN_NODE_METRIC, [])), None)
     is_on_gpus = cohort is not None and cohort.backend != "gloo" and cohort.unit == "GB/s"
     if is_on_gpus and runs[0].backend == "gloo":
         notes.unseen.append("The links between their GPUs: only gloo has tested these nodes.")
-    return forecast.between_nodes(len(names), size, runs, speeds[WITHIN] if is_on_gpus else None)
+    return forecast.forecast_between_nodes(
+        len(names), size, runs, speeds[IN_NODE_METRIC] if is_on_gpus else None
+    )
 
 
 def _matching_fabric_runs(
@@ -165,7 +181,7 @@ def _matching_fabric_runs(
     Only runs of the best kind are returned: real before simulated, and on GPUs before gloo.
     """
     wanted, matches, searched_nodes = set(names), [], 0
-    for summary in fabric.page(connection, MAX_SEARCHED_RUNS, None).runs:
+    for summary in fabric.load_page(connection, MAX_SEARCHED_RUNS, None).runs:
         participants = hostlist.expand(summary.nodes)
         if shared := wanted.intersection(participants):
             matches.append((summary, shared))
@@ -185,10 +201,13 @@ def _estimate_reliability(
     notes: _BasisNotes,
 ) -> Reliability | None:
     """Estimate how often the nodes fail, or return None if they have too little history."""
-    own, fleet = faults.exposure(connection, names, now), faults.exposure(connection, None, now)
-    own_history = History(own.faults, own.node_seconds)
-    fleet_history = History(fleet.faults, fleet.node_seconds)
-    reliability = reliability_of(len(names), own_history, fleet_history, checkpoint_seconds)
+    own, fleet = (
+        faults.load_exposure(connection, names, now),
+        faults.load_exposure(connection, None, now),
+    )
+    own_history = FaultCount(own.faults, own.node_seconds)
+    fleet_history = FaultCount(fleet.faults, fleet.node_seconds)
+    reliability = estimate_reliability(len(names), own_history, fleet_history, checkpoint_seconds)
     if not reliability:
         notes.unseen.append("How often these nodes fail: they have too little history for a rate.")
         return None
@@ -199,7 +218,9 @@ def _estimate_reliability(
     source_nodes = None if reliability.source == "fleet" else names
     notes.simulated |= node_status.is_any_simulated(connection, source_nodes)
     # Benchmark times come first: a year of fault history would hide how old the benchmarks are.
-    notes.times = notes.times or faults.span(connection, source_nodes, now - faults.KEPT_SECONDS)
+    notes.times = notes.times or faults.reporting_span(
+        connection, source_nodes, now - faults.RETENTION_SECONDS
+    )
     return reliability
 
 

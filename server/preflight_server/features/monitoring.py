@@ -21,15 +21,15 @@ from sqlalchemy import Connection
 from starlette.datastructures import State
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from preflight.policy.drain_budget import Budget
-from preflight.policy.modes import known_checks
+from preflight.policy.drain_budget import DrainBudget
+from preflight.policy.enforcement import known_checks
 from preflight.version import __version__
-from preflight_server.draining.reconciler import CONTACT, Contact
-from preflight_server.draining.status import status_of
-from preflight_server.draining.transaction import load_budget
-from preflight_server.features.comparisons import judgement_of
+from preflight_server.draining.decisions import load_budget
+from preflight_server.draining.overview import describe_drain
+from preflight_server.draining.reconciler import SCHEDULER_CONTACT_KEY, SchedulerContact
+from preflight_server.features.comparisons import load_straggler_analysis
 from preflight_server.features.nodes import node_names
-from preflight_server.http.auth import TheFleet, readers_only
+from preflight_server.http.auth import FleetDep, readers_only
 from preflight_server.http.routing import FeatureRouter, Tag
 from preflight_server.ingest.fleet import Fleet
 from preflight_server.store import node_status, singletons
@@ -56,7 +56,7 @@ def add_monitoring(app: FastAPI) -> None:
 
 
 @router.get("/healthz")
-def get_health(fleet: TheFleet) -> dict[str, str]:
+def get_health(fleet: FleetDep) -> dict[str, str]:
     """Answer 200 while the database can be read and written. No token is needed."""
     node_names(fleet, limit=1)
     return {"status": "ok"}
@@ -85,7 +85,7 @@ class FleetGauges:
             states = node_status.count_by_state(connection)
             open_records = node_status.load_open(connection)
             budget = load_budget(connection, settings, now)
-            contact = singletons.load(connection, CONTACT, Contact)
+            contact = singletons.load(connection, SCHEDULER_CONTACT_KEY, SchedulerContact)
             lag = self._analysis_lag(connection, now)
         node_counts = {str(state): count for state, count in states.items()}
         yield _labelled_gauge("nodes", "Nodes in each state", "state", node_counts)
@@ -93,7 +93,7 @@ class FleetGauges:
 
         drains = {"drained": 0, "held": 0, "undrained": 0}
         for name, record in open_records.items():
-            if (drain := status_of(name, record, now, settings)) and drain.status in drains:
+            if (drain := describe_drain(name, record, now, settings)) and drain.status in drains:
                 drains[drain.status] += 1
         yield _labelled_gauge("drains", "Nodes by status in `preflight drains`", "status", drains)
         yield from _budget_gauges(budget)
@@ -101,7 +101,7 @@ class FleetGauges:
         if settings.slurm:
             yield _gauge("slurm_up", "1 while scontrol works", contact.is_working(now))
 
-        analysis = judgement_of(fleet)
+        analysis = load_straggler_analysis(fleet)
         slow = {straggler.node for straggler in analysis.stragglers}
         confirmed = {straggler.node for straggler in analysis.stragglers if straggler.blocks}
         counts = {"true": len(confirmed), "false": len(slow - confirmed)}
@@ -115,7 +115,7 @@ class FleetGauges:
 
         In a busy fleet some cohort is always stale. It lags only if no new analysis of it appears.
         """
-        stale = results.judged_so_far(connection).items()
+        stale = results.load_progress(connection).items()
         since = {version: self._waiting_since.get(version, now) for version in stale}
         self._waiting_since = since
         return max(now - min(since.values(), default=now), 0)
@@ -152,7 +152,7 @@ def _failing_nodes_gauge(open_records: Collection[NodeRecord]) -> Metric:
     return _labelled_gauge("failing_nodes", "Nodes that each check blocks", "check", counts)
 
 
-def _budget_gauges(budget: Budget) -> Iterator[Metric]:
+def _budget_gauges(budget: DrainBudget) -> Iterator[Metric]:
     used = {"window": len(budget.recent), "total": budget.drained}
     limits = {"window": budget.window_limit, "total": budget.total_limit}
     yield _labelled_gauge("drain_budget_used", "Drains that count against the budget", "span", used)

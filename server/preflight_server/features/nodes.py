@@ -14,21 +14,27 @@ from preflight.model.api import HistoryPage, JobPage, MatchedNames, NodeDetail, 
 from preflight.model.comparisons import Straggler
 from preflight.model.errors import PreflightError
 from preflight.model.problems import Problem
-from preflight.model.questions.question import HostList, QuestionError, names_in
-from preflight.model.report import Inventory, Record, benchmark_of
-from preflight.model.units import moment
-from preflight.policy.evidence import Evidence, with_passes
+from preflight.model.questions.common import HostList, QuestionError, expand_host_list
+from preflight.model.record import Record
+from preflight.model.report import Inventory, benchmark_check_id
+from preflight.model.units import to_datetime
+from preflight.policy.evidence import Evidence, all_findings
 from preflight.policy.recovery import wants_retest
-from preflight.policy.verdict import Verdict
+from preflight.policy.verdict import NodeVerdict
 from preflight.scheduler.topology import Switches
-from preflight_server.draining.overview import is_tripped
-from preflight_server.draining.status import status_of
-from preflight_server.http.auth import TheFleet, readers_only
+from preflight_server.draining.overview import describe_drain, has_budget_tripped
+from preflight_server.http.auth import FleetDep, readers_only
 from preflight_server.http.examples import BLOCKED, DRAIN, FINDING, REPORT, TIME
-from preflight_server.http.routing import AnyName, FeatureRouter, Limit, Name, Position, Tag
+from preflight_server.http.routing import (
+    FeatureRouter,
+    NodeNameParam,
+    OptionalNodeName,
+    PageCursor,
+    PageLimit,
+    Tag,
+)
 from preflight_server.ingest.fleet import NODES_AT_ONCE, Fleet
-from preflight_server.store import jobs, node_status, nodes, timeline, topology, uptime
-from preflight_server.store import reports as history
+from preflight_server.store import jobs, node_status, nodes, reports, timeline, topology, uptime
 from preflight_server.store.cohorts import results as stored_results
 
 T = TypeVar("T")
@@ -58,19 +64,21 @@ class NodeView:
 
 
 @router.post("/hostlist")
-def match_names(fleet: TheFleet, request: TypedNames) -> MatchedNames:
+def match_names(fleet: FleetDep, request: TypedNames) -> MatchedNames:
     """Match a typed host list, such as `n001-n003`, `N002` or `n002.example`, to known nodes."""
-    return match_known_nodes(fleet, names_in(request.nodes), "nodes")
+    return match_known_nodes(fleet, expand_host_list(request.nodes), "nodes")
 
 
 @router.get("/nodes")
-def list_nodes(fleet: TheFleet, limit: Limit = 500, cursor: AnyName = None) -> NodePage:
+def list_nodes(
+    fleet: FleetDep, limit: PageLimit = 500, cursor: OptionalNodeName = None
+) -> NodePage:
     """List the nodes that have reported, are blocked or are in Slurm. Retired ones are left out."""
     names = node_names(fleet, after=cursor or "", limit=limit + 1)
     next_cursor = names[limit - 1] if names[limit:] else None
     return NodePage(
         mode=fleet.settings.mode,
-        budget_tripped=is_tripped(fleet),
+        budget_tripped=has_budget_tripped(fleet),
         nodes=list(node_details(fleet, names[:limit])),
         next=next_cursor,
     )
@@ -78,41 +86,43 @@ def list_nodes(fleet: TheFleet, limit: Limit = 500, cursor: AnyName = None) -> N
 
 @router.get("/nodes/{name}/history", response_model=HistoryPage)
 def get_history(
-    fleet: TheFleet, name: Name, limit: Limit = 50, cursor: Position = None
+    fleet: FleetDep, name: NodeNameParam, limit: PageLimit = 50, cursor: PageCursor = None
 ) -> Response:
     """List a node's reports, most recently received first."""
     with fleet.database.read() as connection:
-        page = history.page(connection, name, limit, before=cursor)
+        page = reports.load_page(connection, name, limit, before=cursor)
     # Give each report as `check --json` prints it, whichever defaults its sender left out.
     return JSONResponse(page.model_dump(mode="json", exclude_none=True) | {"next": page.next})
 
 
 @router.get("/jobs")
 def list_jobs(
-    fleet: TheFleet,
-    node: AnyName = None,
+    fleet: FleetDep,
+    node: OptionalNodeName = None,
     job: Annotated[str | None, Query(pattern=r"^[0-9]{1,20}$")] = None,
-    limit: Limit = 100,
-    cursor: Position = None,
+    limit: PageLimit = 100,
+    cursor: PageCursor = None,
 ) -> JobPage:
     """List job starts, ends and refusals on each node, most recently received first."""
     with fleet.database.read() as connection:
-        return jobs.page(connection, node, job, limit, before=cursor)
+        return jobs.load_page(connection, node, job, limit, before=cursor)
 
 
 @router.get("/nodes/{name}", name="get_node")
-def node_detail(fleet: TheFleet, name: Name) -> NodeDetail:
+def node_detail(fleet: FleetDep, name: NodeNameParam) -> NodeDetail:
     """Return one node's state and the evidence for it. A node that never reported is `unknown`."""
     with fleet.database.read() as connection:
         (node,) = _load_details(fleet, connection, [name])
         last_passes = nodes.load(connection, [name])[name].evidence.sightings
-        reports = history.load(connection, [last_pass.report for last_pass in last_passes])
-        results = stored_results.results_of(connection, [name])[name]
+        stored_reports = reports.load(connection, [last_pass.report for last_pass in last_passes])
+        results = stored_results.load_latest_results(connection, [name])[name]
     # A benchmark's `pass` says only that it ran, which would mislead next to a slow result.
-    slow = {(benchmark_of(straggler.metric), straggler.component) for straggler in node.stragglers}
+    slow = {
+        (benchmark_check_id(straggler.metric), straggler.component) for straggler in node.stragglers
+    }
     findings = [
         finding
-        for finding in with_passes(node.findings, last_passes, reports)
+        for finding in all_findings(node.findings, last_passes, stored_reports)
         if finding.status.is_problem or (finding.check, finding.component) not in slow
     ]
     return node.model_copy(update={"findings": findings, "results": results})
@@ -130,13 +140,13 @@ def node_details(fleet: Fleet, names: Sequence[str]) -> Iterator[NodeDetail]:
 def node_names(fleet: Fleet, after: str = "", limit: int | None = None) -> list[str]:
     """Return the names of the nodes that are not retired, in order."""
     with fleet.database.read() as connection:
-        return nodes.names(connection, after, limit)
+        return nodes.list_names(connection, after, limit)
 
 
 def match_known_nodes(fleet: Fleet, typed: list[str], field: str) -> MatchedNames:
     """Match typed names to the nodes on record. An error names the request's `field`."""
     with fleet.database.read() as connection:
-        known = nodes.all_names(connection) | nodes.retired(connection)
+        known = nodes.all_names(connection) | nodes.retired_names(connection)
     try:
         matched = hostlist.match(typed, known)
     except PreflightError as error:
@@ -150,21 +160,21 @@ def is_known(fleet: Fleet, name: str) -> bool:
         return nodes.exists(connection, name)
 
 
-def load_verdicts(fleet: Fleet, names: Sequence[str]) -> dict[str, Verdict]:
+def load_verdicts(fleet: Fleet, names: Sequence[str]) -> dict[str, NodeVerdict]:
     """Return each node's verdict, read from one short row."""
     return map_verdicts(fleet, names, lambda verdict: verdict)
 
 
 def map_verdicts(
-    fleet: Fleet, names: Sequence[str], convert: Callable[[Verdict], T]
+    fleet: Fleet, names: Sequence[str], convert: Callable[[NodeVerdict], T]
 ) -> dict[str, T]:
     """Return `convert(verdict)` for each node, calling it once for nodes that share a verdict."""
     silent_after = fleet.settings.silent_after
     with fleet.database.read() as connection:
         now = uptime.seconds_up(connection, fleet.clock())
         since = now - silent_after
-        groups = node_status.verdicts(connection, names, since)
-    converted = dict.fromkeys(names, convert(Verdict().at(now, None, silent_after)))
+        groups = node_status.load_verdicts(connection, names, since)
+    converted = dict.fromkeys(names, convert(NodeVerdict().at(now, None, silent_after)))
     for verdict, heard_at, members in groups:
         # All nodes that are still reporting come with the time `since`.
         current = verdict.at(now, now if heard_at == since else heard_at, silent_after)
@@ -188,7 +198,9 @@ def load_timeline(
 ) -> timeline.Timeline:
     """Return a node's audit entries and job events before the two cursors, newest first."""
     with fleet.database.read() as connection:
-        return timeline.page(connection, name, limit, timeline.Cursor(audit_cursor, job_cursor))
+        return timeline.load_page(
+            connection, name, limit, timeline.Cursor(audit_cursor, job_cursor)
+        )
 
 
 def load_switches(fleet: Fleet) -> Switches:
@@ -202,7 +214,7 @@ def _load_details(
 ) -> Iterator[NodeDetail]:
     wall_time, settings = fleet.clock(), fleet.settings
     now, records = uptime.seconds_up(connection, wall_time), node_status.load(connection, names)
-    suspects_by_node = stored_results.suspects_of(connection, names)
+    suspects_by_node = stored_results.load_suspects(connection, names)
     for name, stored in nodes.load(connection, names).items():
         evidence, suspects, record = stored.evidence, suspects_by_node[name], records[name]
         verdict = record.verdict(evidence.heard_at, now, wall_time, settings).brief()
@@ -214,14 +226,16 @@ def _load_details(
             reasons=verdict.reasons,
             problems=list(verdict.problems),
             simulated=verdict.simulated,
-            last_report=None if stored.last_report_at is None else moment(stored.last_report_at),
+            last_report=None
+            if stored.last_report_at is None
+            else to_datetime(stored.last_report_at),
             hardware=_describe_gpus(evidence.inventory),
             results=[],
             inventory=evidence.inventory,
             findings=evidence.findings,
             stragglers=[suspect for suspect in suspects if isinstance(suspect, Straggler)],
             retest=evidence.overrides.wants_retest or needs_retest,
-            drain=status_of(name, record, wall_time, settings),
+            drain=describe_drain(name, record, wall_time, settings),
             silences=list(evidence.overrides.silences),
             retired=evidence.overrides.is_retired,
         )

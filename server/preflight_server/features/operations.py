@@ -8,14 +8,14 @@ from pydantic import AfterValidator, AwareDatetime, Field
 from preflight.model import hostlist
 from preflight.model.api import NodeDetail
 from preflight.model.overrides import Block, Silence
-from preflight.model.report import Label, Record
-from preflight.model.units import moment
-from preflight.policy.modes import check_pattern
+from preflight.model.record import Label, Record
+from preflight.model.units import to_datetime
+from preflight.policy.enforcement import validate_check_pattern
 from preflight_server.features.nodes import is_known, match_known_nodes, node_detail
-from preflight_server.http.auth import TheBearer, TheFleet, operators_only
-from preflight_server.http.routing import API_PREFIX, FeatureRouter, Name, Tag
+from preflight_server.http.auth import BearerDep, FleetDep, operators_only
+from preflight_server.http.routing import API_PREFIX, FeatureRouter, NodeNameParam, Tag
 from preflight_server.ingest.fleet import Fleet
-from preflight_server.ingest.operator_actions import LimitError, Operator
+from preflight_server.ingest.operator_actions import OperatorActions, OverrideLimitError
 from preflight_server.store import nodes
 
 MAX_SILENCE_DAYS = 366
@@ -47,20 +47,22 @@ class SilenceRequest(Record):
 
     owner: Person = Field(description="Who is responsible for the silence.")
     until: AwareDatetime = Field(description="When the silence ends.")
-    check: Annotated[str, AfterValidator(check_pattern)] = "*"
+    check: Annotated[str, AfterValidator(validate_check_pattern)] = "*"
     reason: Label = ""
 
 
-def operator_for(fleet: Fleet, name: str, token_label: str) -> Operator:
+def operator_for(fleet: Fleet, name: str, token_label: str) -> OperatorActions:
     """Return the first argument of the actions below: who acts, and on which node."""
-    return Operator(fleet, name, token_label)
+    return OperatorActions(fleet, name, token_label)
 
 
-def _any_node_operator(fleet: TheFleet, name: Name, bearer: TheBearer) -> Operator:
+def _any_node_operator(fleet: FleetDep, name: NodeNameParam, bearer: BearerDep) -> OperatorActions:
     return operator_for(fleet, name, bearer.label)
 
 
-def _known_node_operator(operator: Annotated[Operator, Depends(_any_node_operator)]) -> Operator:
+def _known_node_operator(
+    operator: Annotated[OperatorActions, Depends(_any_node_operator)],
+) -> OperatorActions:
     """Refuse an unknown name, so that a misspelt one is not taken for a node."""
     if not is_known(operator.fleet, operator.name):
         raise HTTPException(404, f"name: {operator.name} has never reported")
@@ -79,8 +81,8 @@ def _refuse_if_misspelt(fleet: Fleet, name: str) -> None:
             raise HTTPException(404, f"name: {name} matches no node in Preflight or Slurm")
 
 
-OnAnyNode = Annotated[Operator, Depends(_any_node_operator)]
-OnKnownNode = Annotated[Operator, Depends(_known_node_operator)]
+OnAnyNode = Annotated[OperatorActions, Depends(_any_node_operator)]
+OnKnownNode = Annotated[OperatorActions, Depends(_known_node_operator)]
 NO_REMARK, NOT_FORCED = Remark(), ForceableRemark()
 
 
@@ -130,10 +132,10 @@ def silence_node(operator: OnKnownNode, request: SilenceRequest) -> NodeDetail:
     seconds = request.until.timestamp() - operator.fleet.clock()
     if not 0 < seconds <= MAX_SILENCE_DAYS * 86400:
         raise HTTPException(422, f"until: must be within the next {MAX_SILENCE_DAYS} days")
-    silence = Silence(**dict(request) | {"until": moment(request.until.timestamp())})
+    silence = Silence(**dict(request) | {"until": to_datetime(request.until.timestamp())})
     try:
         operator.named(request.owner).silence(silence)
-    except LimitError as error:
+    except OverrideLimitError as error:
         raise HTTPException(422, str(error)) from error
     return node_detail(operator.fleet, operator.name)
 
@@ -164,11 +166,11 @@ def end_maintenance(operator: OnAnyNode) -> NodeDetail:
     return node_detail(operator.fleet, operator.name)
 
 
-def _block(operator: Operator, remark: Remark, is_retirement: bool) -> NodeDetail:
+def _block(operator: OperatorActions, remark: Remark, is_retirement: bool) -> NodeDetail:
     block = Block(by=remark.by or "an operator", reason=remark.reason, is_retirement=is_retirement)
     try:
         operator.named(remark.by).block(block)
-    except LimitError as error:
+    except OverrideLimitError as error:
         raise HTTPException(422, str(error)) from error
     return node_detail(operator.fleet, operator.name)
 

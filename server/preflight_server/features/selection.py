@@ -8,10 +8,10 @@ from statistics import median
 from typing import NamedTuple
 
 from preflight.analysis.drift import find_drift
-from preflight.analysis.node_selection import Candidate, best_set
-from preflight.analysis.stragglers.relative_speed import NEVER_RAN, Pace
+from preflight.analysis.node_selection import Candidate, choose_best_nodes
+from preflight.analysis.stragglers.relative_speed import NEVER_RAN, RelativeSpeed
 from preflight.model import hostlist
-from preflight.model.questions.basis import Basis, basis_of
+from preflight.model.questions.common import Basis, build_basis
 from preflight.model.questions.selection import (
     NodeGroup,
     Requirements,
@@ -20,15 +20,15 @@ from preflight.model.questions.selection import (
     SlowestNode,
 )
 from preflight.model.report import Inventory
-from preflight.model.units import counted, duration
-from preflight.policy.verdict import Verdict
+from preflight.model.units import format_count, format_duration
+from preflight.policy.verdict import NodeVerdict
 from preflight_server.features.nodes import load_verdicts
-from preflight_server.http.auth import TheFleet, readers_only
+from preflight_server.http.auth import FleetDep, readers_only
 from preflight_server.http.examples import BASIS
 from preflight_server.http.routing import FeatureRouter, Tag
 from preflight_server.ingest.fleet import Fleet
 from preflight_server.store import faults, node_status, nodes, topology
-from preflight_server.store.cohorts.cache import dates_of
+from preflight_server.store.cohorts.cache import to_wall_times
 
 REPEAT_FAULTS, REPEAT_DAYS = 2, 30
 REPEAT_OFFENDER = f"{REPEAT_FAULTS} or more faults in {REPEAT_DAYS} days"
@@ -53,7 +53,7 @@ NO_BENCHMARK = UnmetRequirement("never benchmarked", "max_age: never benchmarked
 
 
 @router.question("/selection")
-def select_nodes(fleet: TheFleet, question: SelectionQuestion) -> Selection:
+def select_nodes(fleet: FleetDep, question: SelectionQuestion) -> Selection:
     """Pick the best `count` of these nodes for one job.
 
     If too few are fit, none is picked and `refusal` says why.
@@ -80,12 +80,12 @@ def unmet_requirements(
     fleet: Fleet,
     names: Collection[str],
     requirements: Requirements,
-    speeds: Mapping[str, Pace] | None = None,
+    speeds: Mapping[str, RelativeSpeed] | None = None,
 ) -> dict[str, UnmetRequirement]:
     """Return the first requirement that each node fails, for the nodes that fail one."""
-    if not requirements.are_any:
+    if not requirements.has_any:
         return {}
-    speeds, now = fleet.paces.by_node() if speeds is None else speeds, fleet.clock()
+    speeds, now = fleet.relative_speeds.by_node() if speeds is None else speeds, fleet.clock()
     unmet, ran_at = dict[str, UnmetRequirement](), dict[str, float]()
     for name in names:
         speed = speeds.get(name, NEVER_RAN)
@@ -101,12 +101,12 @@ def unmet_requirements(
             ran_at[name] = time
     if requirements.max_age:
         with fleet.database.read() as connection:
-            dates = dates_of(connection, set(ran_at.values()), now)
+            dates = to_wall_times(connection, set(ran_at.values()), now)
         run = "all-reduce" if requirements.min_busbw else "benchmark"
-        limit = duration(requirements.max_age)
+        limit = format_duration(requirements.max_age)
         for name, time in ran_at.items():
             if (age := now - dates[time]) > requirements.max_age:
-                message = f"max_age: last {run} {duration(age)} ago, expected within {limit}"
+                message = f"max_age: last {run} {format_duration(age)} ago, expected within {limit}"
                 unmet[name] = UnmetRequirement(f"no {run} within {limit}", message)
     return unmet
 
@@ -121,12 +121,12 @@ class _Selector:
         requirements: Requirements,
         in_use: Collection[str] = (),
     ) -> None:
-        self._fleet, self._speeds, now = fleet, fleet.paces.by_node(), fleet.clock()
+        self._fleet, self._speeds, now = fleet, fleet.relative_speeds.by_node(), fleet.clock()
         with fleet.database.read() as connection:
             known = nodes.all_names(connection)
-            self._configurations = list(nodes.by_configuration(connection))
+            self._configurations = list(nodes.group_by_configuration(connection))
             self._switches = topology.load(connection)
-            ranking, _ = faults.ranked(connection, now)
+            ranking, _ = faults.rank_offenders(connection, now)
         self._risks = {entry.node: entry.risk for entry in ranking}
         since = now - REPEAT_DAYS * 86400
         fault_counts = Counter(
@@ -180,7 +180,7 @@ class _Selector:
         """Pick `count` nodes with the same hardware, to join the nodes in `kept`."""
         hardware_counts = Counter(candidate.hardware for candidate in self._eligible)
         busbw = self._busbw_by_hardware(hardware_counts)
-        chosen = best_set(self._eligible, count, busbw, self._candidates(kept))
+        chosen = choose_best_nodes(self._eligible, count, busbw, self._candidates(kept))
         commonest = max(sorted(hardware_counts), key=hardware_counts.__getitem__, default=None)
         hardware = chosen[0].hardware if chosen else commonest
         if hardware:
@@ -236,7 +236,7 @@ class _Selector:
         return busbw | dict.fromkeys(busbw.keys() & self._hardware_without_gpus, NO_GPU_BUSBW)
 
     def _shortage_message(self, count: int) -> str:
-        wanted, eligible = f"{counted(count, 'node')} wanted", len(self._eligible)
+        wanted, eligible = f"{format_count(count, 'node')} wanted", len(self._eligible)
         offered = eligible + sum(map(len, self._left_out.values()))
         if not offered:
             return f"{wanted}, but there is none to pick from"
@@ -281,23 +281,23 @@ class _Selector:
         names = chosen or list(self._verdicts)
         ran_at = {self._speeds[name].ran_at for name in names if name in self._speeds}
         with self._fleet.database.read() as connection:
-            dates = dates_of(connection, ran_at, self._fleet.clock())
-            report_times = nodes.span_of_last_reports(connection, names)
+            dates = to_wall_times(connection, ran_at, self._fleet.clock())
+            report_times = nodes.last_report_span(connection, names)
             simulated = node_status.is_any_simulated(connection, names)
-        return basis_of([*dates.values(), *report_times], self._evidence_gaps(chosen), simulated)
+        return build_basis([*dates.values(), *report_times], self._evidence_gaps(chosen), simulated)
 
     def _evidence_gaps(self, names: Sequence[str]) -> Iterator[str]:
         yield SLURM_CAVEAT
         if unmeasured := sum(name not in self._speeds for name in names):
-            yield f"The speed of {counted(unmeasured, 'node')}, which never ran a benchmark."
+            yield f"The speed of {format_count(unmeasured, 'node')}, which never ran a benchmark."
         if unplaced := sum(name not in self._switches for name in names):
             yield (
-                f"The switches of {counted(unplaced, 'node')}. "
+                f"The switches of {format_count(unplaced, 'node')}. "
                 "Set `topology`, or run `preflight fabric` on them."
             )
 
 
-def _refusal_reason(verdict: Verdict) -> str:
+def _refusal_reason(verdict: NodeVerdict) -> str:
     if verdict.state in ("healthy", "degraded"):
         return "out of service in Slurm"
     problem = verdict.problems[0]
@@ -314,7 +314,7 @@ def _describe_hardware(inventory: Inventory) -> str:
     models = sorted({gpu.model or "GPU" for gpu in inventory.gpus})
     modes = sorted({gpu.partition for gpu in inventory.gpus if gpu.partition})
     gpus = " ".join([f"{len(inventory.gpus)} x", "/".join(models), *modes]) if models else "no GPU"
-    return f"{gpus}, {counted(len(inventory.nics), 'NIC')}"
+    return f"{gpus}, {format_count(len(inventory.nics), 'NIC')}"
 
 
 def _node_groups(nodes_by_reason: Mapping[str, Collection[str]]) -> list[NodeGroup]:

@@ -29,20 +29,22 @@ def begin_session(fleet: Fleet, request: Request, token: str) -> NewSession | No
     if not (bearer and bearer.may_read):
         return None
     with fleet.database.write() as connection:
-        return NewSession(tokens.begin(connection, bearer, fleet.clock()), tokens.LIFE_SECONDS)
+        return NewSession(
+            tokens.create_session(connection, bearer, fleet.clock()), tokens.SESSION_SECONDS
+        )
 
 
 def find_session(fleet: Fleet, secret: str) -> Identity | None:
     """Return whose session this is, or None if it has ended."""
     with fleet.database.read() as connection:
-        bearer = tokens.find(connection, secret, fleet.clock())
+        bearer = tokens.find_session_bearer(connection, secret, fleet.clock())
     return Identity(bearer.role, bearer.label) if bearer else None
 
 
 def end_session(fleet: Fleet, secret: str) -> None:
     """End a session, if it exists."""
     with fleet.database.write() as connection:
-        tokens.end(connection, secret)
+        tokens.delete_session(connection, secret)
 
 
 def anonymous_identity(request: Request) -> Identity | None:

@@ -9,15 +9,15 @@ from fastapi import Path
 from sqlalchemy import Connection
 
 from preflight.analysis.slow_job.diagnosis import diagnose
-from preflight.analysis.slow_job.evidence import Run, Span, Watched, runs_of
-from preflight.analysis.slow_job.telemetry import MOST_SAMPLES
+from preflight.analysis.slow_job.evidence import JobAttempt, JobNode, JobSpan, split_into_runs
+from preflight.analysis.slow_job.telemetry import MAX_SAMPLES
 from preflight.model import hostlist
-from preflight.model.questions.question import NotOnRecordError, QuestionError, names_in
+from preflight.model.questions.common import NotOnRecordError, QuestionError, expand_host_list
 from preflight.model.questions.slow_job import JOB_ID, Diagnosis, JobQuestion, JobRun
-from preflight.model.units import counted, moment
+from preflight.model.units import format_count, to_datetime
 from preflight_server.features.nodes import NODES, load_verdicts
-from preflight_server.http.auth import TheFleet, readers_only
-from preflight_server.http.examples import BASIS, TIME, WHY
+from preflight_server.http.auth import FleetDep, readers_only
+from preflight_server.http.examples import BASIS, REASON, TIME
 from preflight_server.http.routing import FeatureRouter
 from preflight_server.ingest.fleet import Fleet
 from preflight_server.store import job_reports, jobs, topology
@@ -36,51 +36,53 @@ router = FeatureRouter(NODES, readers_only)
 
 
 @router.question("/jobs/{job}/diagnosis")
-def diagnosis_of(fleet: TheFleet, job: JobId, question: JobQuestion) -> Diagnosis:
+def diagnose_job(fleet: FleetDep, job: JobId, question: JobQuestion) -> Diagnosis:
     """Diagnose a slow job: rank its nodes by the evidence that they are slowing it."""
     with fleet.database.read() as connection:
         run, gaps = _resolve_job(connection, job, question, fleet.clock())
         start, end = run.start.timestamp(), run.end.timestamp() if run.end else None
-        span, switches = Span(start, end, fleet.settings.silent_after), topology.load(connection)
+        span, switches = JobSpan(start, end, fleet.settings.silent_after), topology.load(connection)
         until = float("inf") if end is None else end + AFTERMATH_SECONDS
         positions = (
             job_reports.position_at(connection, start),
             job_reports.position_at(connection, until),
         )
-        names = names_in(run.nodes)
-        changes = job_reports.news_between(connection, names, *positions)
-        samples = samples_for(len(names))
-        nodes: list[Watched] = []
+        names = expand_host_list(run.nodes)
+        changes = job_reports.find_changes(connection, names, *positions)
+        samples = samples_per_node(len(names))
+        nodes: list[JobNode] = []
         for first in range(0, len(names), NODES_PER_BATCH):
             fleet.priority.give_way()
             batch = names[first : first + NODES_PER_BATCH]
             nodes += _load_node_reports(connection, batch, span, positions, samples, changes)
-    if truncated := sum(len(found) > job_reports.MOST_NEWS for found in changes.values()):
-        gaps.append(f"The earliest changes on {counted(truncated, 'node')} with too many to read.")
+    if truncated := sum(len(found) > job_reports.MAX_CHANGES for found in changes.values()):
+        gaps.append(
+            f"The earliest changes on {format_count(truncated, 'node')} with too many to read."
+        )
     verdicts = load_verdicts(fleet, names)
     nodes = [replace(node, problems=verdicts[node.name].problems) for node in nodes]
     return diagnose(run, nodes, span, switches, gaps)
 
 
-def samples_for(node_count: int) -> int:
+def samples_per_node(node_count: int) -> int:
     """Return how many telemetry samples to read from each node of a job."""
-    return min(max(TOTAL_SAMPLES // node_count, MIN_SAMPLES), MOST_SAMPLES)
+    return min(max(TOTAL_SAMPLES // node_count, MIN_SAMPLES), MAX_SAMPLES)
 
 
 def recent_jobs(fleet: Fleet, before: int | None) -> tuple[list[JobRun], int | None]:
     """Return one page of jobs, each as its last run, and the cursor of the next page."""
     last_runs = []
     with fleet.database.read() as connection:
-        latest = jobs.last_heard_of(connection, JOBS_PER_PAGE, before)
+        latest = jobs.find_recent_jobs(connection, JOBS_PER_PAGE, before)
         for job_id, position in latest.items():
-            events = jobs.told_of(connection, job_id)
+            events = jobs.load_events(connection, job_id)
             is_on_earlier_page = max(event.position for event in events) > position
-            if not is_on_earlier_page and (runs := runs_of(events)):
+            if not is_on_earlier_page and (runs := split_into_runs(events)):
                 last_runs.append(_describe_run(connection, job_id, runs, len(runs)))
         last = min(latest.values(), default=0)
         if latest and len(latest) < JOBS_PER_PAGE:  # the events read hold no other job
-            last = min(last, max(latest.values()) - jobs.LATEST_EVENTS + 1)
-        return last_runs, last if jobs.last_heard_of(connection, 1, last) else None
+            last = min(last, max(latest.values()) - jobs.EVENTS_SEARCHED + 1)
+        return last_runs, last if jobs.find_recent_jobs(connection, 1, last) else None
 
 
 def _resolve_job(
@@ -90,10 +92,10 @@ def _resolve_job(
 
     Nodes and times that the question gives override those that the hooks recorded.
     """
-    runs, gaps = runs_of(jobs.told_of(connection, job_id)), []
+    runs, gaps = split_into_runs(jobs.load_events(connection, job_id)), []
     number = question.run or len(runs)
     if runs and number > len(runs):
-        raise QuestionError(f"run: job {job_id} has {counted(len(runs), 'run')} on record")
+        raise QuestionError(f"run: job {job_id} has {format_count(len(runs), 'run')} on record")
     if question.nodes and question.start and not question.run:
         number = _find_run_number(question.start.timestamp(), runs)
     if runs and number:
@@ -107,7 +109,7 @@ def _resolve_job(
         raise NotOnRecordError(
             f"job: no start of {job_id} is on record{hint}; give its nodes and start time"
         )
-    names = names_in(question.nodes or str(fields["nodes"]))
+    names = expand_host_list(question.nodes or str(fields["nodes"]))
     if len(names) > MAX_NODES:
         raise QuestionError(f"nodes: more than the limit of {MAX_NODES:,}")
     times = question.model_dump(include={"start", "end"}, exclude_none=True)
@@ -120,7 +122,7 @@ def _resolve_job(
     return job, gaps
 
 
-def _find_run_number(start: float, runs: list[Run]) -> int:
+def _find_run_number(start: float, runs: list[JobAttempt]) -> int:
     """Return the number of the run that began at `start`, or 0 if no hook reported one."""
     matches = (
         number
@@ -130,17 +132,19 @@ def _find_run_number(start: float, runs: list[Run]) -> int:
     return max(matches, default=0)
 
 
-def _describe_run(connection: Connection, job_id: str, runs: list[Run], number: int) -> JobRun:
+def _describe_run(
+    connection: Connection, job_id: str, runs: list[JobAttempt], number: int
+) -> JobRun:
     run = runs[number - 1]
-    event, end = jobs.event_at(connection, run.first.position), run.end
+    event, end = jobs.load_event(connection, run.first.position), run.end
     return JobRun(
         id=job_id,
         user=event.user,
         name=event.name,
         nodes=hostlist.fold(run.starts),
         node_count=len(run.starts),
-        start=moment(max(run.start, 0)),
-        end=None if end is None else moment(max(end, 0)),
+        start=to_datetime(max(run.start, 0)),
+        end=None if end is None else to_datetime(max(end, 0)),
         run=number,
         runs=len(runs),
     )
@@ -149,33 +153,33 @@ def _describe_run(connection: Connection, job_id: str, runs: list[Run], number: 
 def _load_node_reports(
     connection: Connection,
     names: Sequence[str],
-    span: Span,
+    span: JobSpan,
     positions: tuple[int, int],
     samples: int,
     changes: dict[str, list[int]],
-) -> Iterator[Watched]:
+) -> Iterator[JobNode]:
     """Yield each node's last report before the job, and its reports during the job."""
     at_start, at_end = positions
     selections = (
-        job_reports.last_up_to(connection, names, at_start, 1),
-        job_reports.last_up_to(connection, names, at_end, samples),
+        job_reports.find_last(connection, names, at_start, 1),
+        job_reports.find_last(connection, names, at_end, samples),
         changes,
     )
     wanted = (selection.get(name, ()) for selection in selections for name in names)
-    reports = job_reports.read(connection, chain.from_iterable(wanted))
+    reports = job_reports.load_samples(connection, chain.from_iterable(wanted))
 
-    def split(name: str) -> Watched:
+    def split(name: str) -> JobNode:
         node_reports = {report.time: report for report in reports.get(name, ())}.values()
         until = float("inf") if span.end is None else span.end + AFTERMATH_SECONDS
         before = [report for report in node_reports if report.time <= span.start]
         during = [report for report in node_reports if span.start < report.time <= until]
-        return Watched(name, before[-1] if before else None, during)
+        return JobNode(name, before[-1] if before else None, during)
 
     # The last report may be of a GPU test only, or too old to count errors from: read more.
     if without_fresh_report := [name for name in names if not span.is_fresh(split(name).before)]:
-        earlier = job_reports.last_up_to(connection, without_fresh_report, at_start, 3).values()
-        later = job_reports.first_after(connection, without_fresh_report, at_start).values()
-        more = job_reports.read(connection, chain(*earlier, *later))
+        earlier = job_reports.find_last(connection, without_fresh_report, at_start, 3).values()
+        later = job_reports.find_first_after(connection, without_fresh_report, at_start).values()
+        more = job_reports.load_samples(connection, chain(*earlier, *later))
         for name, node_reports in more.items():
             merged = [*node_reports, *reports.get(name, ())]
             reports[name] = sorted(merged, key=lambda report: report.time)
@@ -194,7 +198,7 @@ router.examples = {
             {
                 "node": "n007",
                 "excluded": True,
-                "signs": [{"kind": "changed", "check": "rdma.link", "message": WHY}],
+                "signs": [{"kind": "changed", "check": "rdma.link", "message": REASON}],
             }
         ],
         "suspect_count": 1,

@@ -13,13 +13,13 @@ from fastapi import FastAPI, HTTPException, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 
-from preflight.model.questions.question import NotOnRecordError, QuestionError
-from preflight.model.report import clip
+from preflight.model.questions.common import NotOnRecordError, QuestionError
+from preflight.model.record import clip
 from preflight_server.http.report_queue import BusyError
 from preflight_server.ingest.reports import ReusedIdError
 from preflight_server.store.database import UnavailableError
 
-REFUSED = (
+EXPECTED_ERRORS = (
     HTTPException,
     RequestValidationError,
     QuestionError,
@@ -33,23 +33,23 @@ RETRY_SOON = {"Retry-After": "5"}
 log = logging.getLogger(__name__)
 
 
-def install_refusals(app: FastAPI) -> None:
+def install_error_handlers(app: FastAPI) -> None:
     """Make the application answer each expected error with an error response."""
 
     async def handle(request: Request, error: Exception) -> JSONResponse:
         return error_response(request, error)
 
-    for kind in REFUSED:
+    for kind in EXPECTED_ERRORS:
         app.add_exception_handler(kind, handle)
 
 
 def error_response(request: Request, error: Exception) -> JSONResponse:
     """Build the JSON response for an expected error."""
-    status, detail, headers = explain(request, error)
+    status, detail, headers = describe_error(request, error)
     return JSONResponse({"detail": detail}, status, headers)
 
 
-def explain(request: Request, error: Exception) -> tuple[int, str, Mapping[str, str] | None]:
+def describe_error(request: Request, error: Exception) -> tuple[int, str, Mapping[str, str] | None]:
     """Return the HTTP status, the message and any headers for an expected error."""
     if isinstance(error, HTTPException):
         return error.status_code, error.detail, error.headers
@@ -64,8 +64,8 @@ def explain(request: Request, error: Exception) -> tuple[int, str, Mapping[str, 
         return 409, str(error), None
     _log_once(str(error), minute=time.monotonic() // 60)
     # The cause may name the database's host and user, so only a known caller is shown it.
-    visit = getattr(request.state, "visit", None)
-    is_private = error.__cause__ and not (visit and visit.bearer)
+    caller = getattr(request.state, "caller", None)
+    is_private = error.__cause__ and not (caller and caller.bearer)
     detail = "the database failed; see the server's log" if is_private else str(error)
     return 503, detail, RETRY_SOON
 

@@ -2,14 +2,14 @@
 
 TIME = "2026-01-05T10:00:00Z"
 REPORT_ID, RUN_ID = "5b0e1f0c-6f0a-4c57-9d0e-3a1f6f1b2c4d", "0d9c7a52-3b1e-4f60-8a47-6c2e5b9f1d30"
-SEEN = "port 1 is DOWN (Polling), expected ACTIVE"
-WHY = f"rdma.link ionic_3: {SEEN}"
+MESSAGE = "port 1 is DOWN (Polling), expected ACTIVE"
+REASON = f"rdma.link ionic_3: {MESSAGE}"
 
 FINDING = {
     "check": "rdma.link",
     "status": "fail",
     "component": "ionic_3",
-    "message": SEEN,
+    "message": MESSAGE,
     "remedy": "Check the cable.",
 }
 REPORT = {
@@ -20,11 +20,11 @@ REPORT = {
     "verdict": "fail",
     "findings": [FINDING],
 }
-BLOCKED = {"state": "blocked", "admit": False, "reasons": [WHY], "simulated": False}
+BLOCKED = {"state": "blocked", "admit": False, "reasons": [REASON], "simulated": False}
 DRAIN = {
     "node": "n007",
     "status": "drained",
-    "reason": f"pf:{WHY}",
+    "reason": f"pf:{REASON}",
     "note": "it has yet to pass rdma.link",
     "since": TIME,
     "relapses": 0,

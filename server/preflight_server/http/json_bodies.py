@@ -10,7 +10,7 @@ from pydantic import ValidationError
 from pydantic_core import from_json
 from starlette.requests import ClientDisconnect
 
-from preflight.model.report import Record
+from preflight.model.record import Record
 
 Shape = TypeVar("Shape", bound=Record)
 
@@ -37,7 +37,7 @@ class _JsonRequest(Request):
             raise _invalid_json(str(error)) from None
 
 
-def declared(shape: str) -> dict[str, Any]:
+def openapi_body(shape: str) -> dict[str, Any]:
     """Return the OpenAPI description of a body that a route reads for itself.
 
     Such a route parses its body outside the event loop.
@@ -52,7 +52,7 @@ async def read_body(request: Request, limit_mib: int | None = None) -> bytes:
     `limit_mib` raises the size limit. Give it only after the caller's token has been checked.
     """
     if limit_mib:
-        request.state.visit.body_limit_mib = limit_mib
+        request.state.caller.body_limit_mib = limit_mib
     try:
         return await request.body()
     except ClientDisconnect as error:

@@ -12,7 +12,7 @@ from fastapi.concurrency import run_in_threadpool
 from fastapi.security.utils import get_authorization_scheme_param
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from preflight_server.http.errors import REFUSED, error_response, unknown_token_error
+from preflight_server.http.errors import EXPECTED_ERRORS, error_response, unknown_token_error
 from preflight_server.ingest.fleet import Fleet
 from preflight_server.store.database import UnavailableError
 from preflight_server.store.tokens import Bearer, filter_valid, find_bearer, token_digest
@@ -103,10 +103,10 @@ class AuthMiddleware:
                 return await app(scope, receive, send)
             request = Request(scope)
             try:
-                visit = request.state.visit = await self._check(request)
-            except REFUSED as error:
+                caller = request.state.caller = await self._check(request)
+            except EXPECTED_ERRORS as error:
                 return await error_response(request, error)(scope, receive, send)
-            return await app(scope, _limit_body(receive, visit), send)
+            return await app(scope, _limit_body(receive, caller), send)
 
         return guarded
 
@@ -122,20 +122,20 @@ class AuthMiddleware:
         if bearer is not ANYONE:
             with self._database.read() as connection:
                 if not filter_valid(connection, [bearer.digest]):
-                    raise self.turn_away(bearer)
+                    raise self.reject_revoked(bearer)
 
-    def turn_away(self, revoked: Bearer) -> HTTPException:
+    def reject_revoked(self, revoked: Bearer) -> HTTPException:
         """Drop a revoked token from the cache, and return the 401 error to raise."""
         self._bearers.pop(revoked.digest, None)
         return unknown_token_error()
 
-    def charge_to(self, node: str, visit: Caller) -> None:
+    def charge_node(self, node: str, caller: Caller) -> None:
         """Move a request's rate charge from its caller to a node.
 
         One token and one proxy can then send the reports of a whole fleet.
         """
-        self._rate_limit.spend(node, visit.body_bytes)
-        self._rate_limit.refund(visit.rate_key, visit.body_bytes)
+        self._rate_limit.spend(node, caller.body_bytes)
+        self._rate_limit.refund(caller.rate_key, caller.body_bytes)
 
     async def _check(self, request: Request) -> Caller:
         if self._leadership.conflict:
@@ -144,21 +144,21 @@ class AuthMiddleware:
             )
         scheme, token = get_authorization_scheme_param(request.headers.get("authorization"))
         has_token, path = scheme.lower() == "bearer" and bool(token), request.scope["path"]
-        visit = Caller(
+        caller = Caller(
             bearer=await self._look_up(token) if has_token else self._anonymous,
             address=request.client.host if request.client else "",
             body_bytes=int(request.headers.get("content-length", 0)),
         )
         if path != "/healthz":  # or a flood could have a load balancer drop a healthy server
-            self._rate_limit.spend(visit.rate_key, min(visit.body_bytes, MAX_BODY_MIB << 20))
-        if visit.bearer is None and path.startswith(TOKEN_PATHS):
+            self._rate_limit.spend(caller.rate_key, min(caller.body_bytes, MAX_BODY_MIB << 20))
+        if caller.bearer is None and path.startswith(TOKEN_PATHS):
             raise unknown_token_error(has_token)
         if not self._heartbeat.is_writable and path not in SERVED_WHILE_UNWRITABLE:
             raise UnavailableError(
                 "the server cannot write to its database, so node states are out of date; "
                 "see its log, and check the database's disk"
             )
-        return visit
+        return caller
 
     async def _look_up(self, token: str) -> Bearer | None:
         digest = token_digest(token)
@@ -171,19 +171,19 @@ class AuthMiddleware:
         return bearer
 
 
-def _limit_body(receive: Receive, visit: Caller) -> Receive:
+def _limit_body(receive: Receive, caller: Caller) -> Receive:
     """Wrap `receive` so that it rejects a body that is too large or too slow."""
     received, is_complete, deadline = 0, False, time.monotonic() + BODY_SECONDS
 
     def check(size: int) -> None:
-        if size > visit.body_limit_mib << 20:
-            raise HTTPException(413, f"body: larger than the limit of {visit.body_limit_mib} MiB")
+        if size > caller.body_limit_mib << 20:
+            raise HTTPException(413, f"body: larger than the limit of {caller.body_limit_mib} MiB")
 
     async def receive_limited() -> Message:
         nonlocal received, is_complete
         if is_complete:
             return await receive()  # a response is listening for the caller to hang up
-        check(visit.body_bytes)
+        check(caller.body_bytes)
         try:
             message = await asyncio.wait_for(receive(), deadline - time.monotonic())
         except asyncio.TimeoutError:

@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import Field
 
-from preflight.model.report import Record
+from preflight.model.record import Record
 from preflight_server.http.examples import PARAMETERS
 from preflight_server.http.routing import API_PREFIX, FeatureRouter
 
@@ -40,7 +40,7 @@ class Refusal(Record):
     detail: str = Field(description="The field at fault, if there is one, and the cause.")
 
 
-def examples_in(routers: Sequence[FeatureRouter]) -> dict[str, object]:
+def collect_examples(routers: Sequence[FeatureRouter]) -> dict[str, object]:
     """Return the features' examples, by model name."""
     return {
         shape.__name__: example for router in routers for shape, example in router.examples.items()
@@ -49,7 +49,7 @@ def examples_in(routers: Sequence[FeatureRouter]) -> dict[str, object]:
 
 def complete_document(document: Json, routers: Sequence[FeatureRouter]) -> Json:
     """Add the introduction, headings, examples and error responses to the document."""
-    tags, examples = sorted({router.tag for router in routers}), examples_in(routers)
+    tags, examples = sorted({router.tag for router in routers}), collect_examples(routers)
     document["info"]["description"] = INTRODUCTION
     document["tags"] = [{"name": name, "description": text} for _, name, text in tags]
     shapes = document["components"]["schemas"]

@@ -17,7 +17,7 @@ from preflight_server.http.json_bodies import parse_body
 from preflight_server.ingest.fleet import Fleet
 from preflight_server.ingest.reports import Ingested, ingest_reports
 from preflight_server.store.database import UnavailableError
-from preflight_server.store.reports import Draft
+from preflight_server.store.reports import PreparedReport
 from preflight_server.store.tokens import filter_valid
 
 BATCH_BYTES = 1 << 20  # about 30 reports of eight GPUs
@@ -52,7 +52,7 @@ class _QueuedReport:
 _Outcomes = dict[_QueuedReport, Ingested | Exception]
 
 
-class Intake:
+class ReportQueue:
     """The queue of reports to be stored. Use it only from the event loop.
 
     A report that arrives alone is stored at once.
@@ -119,7 +119,7 @@ class Intake:
             self._fleet.priority.give_way()
         return rejected | self._store(parsed) if parsed else rejected
 
-    def _store(self, parsed: dict[_QueuedReport, Draft]) -> _Outcomes:
+    def _store(self, parsed: dict[_QueuedReport, PreparedReport]) -> _Outcomes:
         """Store the reports whose tokens are still valid, in one transaction."""
         try:
             with self._fleet.database.write() as connection:
@@ -146,7 +146,7 @@ class Intake:
             }
 
 
-def _parse(queued: _QueuedReport) -> Draft:
+def _parse(queued: _QueuedReport) -> PreparedReport:
     report = parse_body(Report, queued.body)
     queued.authorize(report)
-    return Draft.of(report, as_sent=queued.body)
+    return PreparedReport.from_report(report, as_sent=queued.body)

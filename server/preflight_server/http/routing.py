@@ -11,18 +11,18 @@ from fastapi import APIRouter, Depends, Path, Query, Response
 from pydantic import Strict, ValidationError
 from pydantic.fields import FieldInfo
 
-from preflight.model.questions.question import HostList
-from preflight.model.report import NODE_NAME, Record
+from preflight.model.questions.common import HostList
+from preflight.model.record import NODE_NAME, Record
 from preflight_server.http.json_bodies import JsonRoute, to_request_error
 
 API_PREFIX = "/api/v1"
 
 T = TypeVar("T")
 
-Name = Annotated[str, Path(pattern=NODE_NAME)]
-AnyName = Annotated[str | None, Query(pattern=NODE_NAME)]
-Limit = Annotated[int, Query(ge=1, le=1000)]
-Position = Annotated[int | None, Query(ge=0, lt=2**63, description="The previous page's `next`")]
+NodeNameParam = Annotated[str, Path(pattern=NODE_NAME)]
+OptionalNodeName = Annotated[str | None, Query(pattern=NODE_NAME)]
+PageLimit = Annotated[int, Query(ge=1, le=1000)]
+PageCursor = Annotated[int | None, Query(ge=0, lt=2**63, description="The previous page's `next`")]
 
 Function = TypeVar("Function", bound=Callable[..., Record])
 
@@ -90,7 +90,7 @@ def modules_with_routers(package: ModuleType) -> list[ModuleType]:
     return [module for module in modules if hasattr(module, "router")]
 
 
-def page_of(items: list[T], limit: int, cursor: int | None) -> tuple[list[T], int | None]:
+def paginate(items: list[T], limit: int, cursor: int | None) -> tuple[list[T], int | None]:
     """Return one page of a list, and the cursor of the next page if there is one."""
     end = (cursor or 0) + limit
     return items[cursor:end], end if items[end:] else None

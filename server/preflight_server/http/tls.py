@@ -9,7 +9,7 @@ from typing import NoReturn
 
 from preflight.model.errors import PreflightError
 from preflight.model.settings import Settings
-from preflight.model.units import moment
+from preflight.model.units import to_datetime
 
 _ANY_DATE = 0x200000  # OpenSSL's X509_V_FLAG_NO_CHECK_TIME, for which Python has no name
 
@@ -102,4 +102,4 @@ def _validity_period(server: ssl.SSLContext, certificate: Path) -> tuple[int, in
 
 
 def _format_time(timestamp: float) -> str:
-    return f"{moment(timestamp):%Y-%m-%d %H:%M} UTC"
+    return f"{to_datetime(timestamp):%Y-%m-%d %H:%M} UTC"

@@ -4,23 +4,23 @@ from dataclasses import dataclass
 
 from sqlalchemy import Connection
 
-from preflight.analysis.fabric.attribution import cleared_rails, verdict_of
-from preflight.analysis.fabric.evidence import evidence_of
+from preflight.analysis.fabric.attribution import build_verdict, cleared_rails
+from preflight.analysis.fabric.evidence import evaluate_rails
 from preflight.model import hostlist
 from preflight.model.api import FabricReceipt, FabricRunSummary
-from preflight.model.fabric import FabricRun, Verdict
-from preflight.model.units import moment
-from preflight.policy.fabric_alerts import Coverage, FabricAlert, alerts_in, revise_alerts
+from preflight.model.fabric import FabricRun, FabricVerdict
+from preflight.model.units import to_datetime
+from preflight.policy.fabric_alerts import FabricAlert, RunCoverage, find_alerts, update_alerts
 from preflight.policy.fabric_faults import (
     FabricFault,
-    Trial,
+    FabricRunInfo,
     faults_by_node,
-    revise_faults,
     speeds_by_node,
+    update_faults,
 )
 from preflight_server.ingest.fleet import Fleet
-from preflight_server.ingest.node_status import review
 from preflight_server.ingest.reports import ReusedIdError
+from preflight_server.ingest.status_updates import update_status
 from preflight_server.store import fabric, nodes, topology, uptime
 
 
@@ -28,11 +28,11 @@ from preflight_server.store import fabric, nodes, topology, uptime
 class _RunAnalysis:
     """What a run shows. This is slow to compute, so it is done before taking the write lock."""
 
-    verdict: Verdict
-    trial: Trial
+    verdict: FabricVerdict
+    trial: FabricRunInfo
     faults: dict[str, list[FabricFault]]
     cleared_gbs: dict[str, dict[str, float]]  # by node, then by its device
-    coverage: Coverage
+    coverage: RunCoverage
     alerts: list[FabricAlert]
 
 
@@ -49,11 +49,11 @@ def ingest_run(fleet: Fleet, run: FabricRun) -> tuple[FabricReceipt, bool]:
         # A sender that timed out may have posted it again meanwhile.
         if receipt := _earlier_receipt(connection, run):
             return receipt, False
-        fabric.append(connection, row, uptime.seconds_up(connection, now))
+        fabric.append_run(connection, row, uptime.seconds_up(connection, now))
         topology.save_from_run(connection, run)
-        review(connection, _update_node_faults(connection, analysis), fleet.settings, now)
-        old = fabric.load(connection, now)
-        alerts = revise_alerts(
+        update_status(connection, _update_node_faults(connection, analysis), fleet.settings, now)
+        old = fabric.load_alerts(connection, now)
+        alerts = update_alerts(
             old, analysis.alerts, analysis.verdict, analysis.coverage, analysis.trial
         )
         fabric.save_alerts(connection, alerts)
@@ -62,7 +62,7 @@ def ingest_run(fleet: Fleet, run: FabricRun) -> tuple[FabricReceipt, bool]:
 
 def _earlier_receipt(connection: Connection, run: FabricRun) -> FabricReceipt | None:
     """Return the receipt of this run if it is already stored."""
-    stored = fabric.outcome_of(connection, run.id)
+    stored = fabric.load_outcome(connection, run.id)
     if stored is None:
         return None
     summary, verdict = stored
@@ -72,22 +72,26 @@ def _earlier_receipt(connection: Connection, run: FabricRun) -> FabricReceipt | 
 
 
 def _analyse(run: FabricRun, min_loss_pct: float, now: float) -> _RunAnalysis:
-    rails = evidence_of(run, min_loss_pct)
-    verdict, trial, coverage = verdict_of(run, rails), Trial.of(run, now), Coverage(run)
+    rails = evaluate_rails(run, min_loss_pct)
+    verdict, trial, coverage = (
+        build_verdict(run, rails),
+        FabricRunInfo.from_run(run, now),
+        RunCoverage(run),
+    )
     return _RunAnalysis(
         verdict=verdict,
         trial=trial,
         faults=faults_by_node(run, verdict, trial),
         cleared_gbs=speeds_by_node(run, verdict, cleared_rails(rails)),
         coverage=coverage,
-        alerts=alerts_in(run, verdict, coverage, trial, now),
+        alerts=find_alerts(run, verdict, coverage, trial, now),
     )
 
 
 def _summarise(run: FabricRun, analysis: _RunAnalysis, now: float) -> FabricRunSummary:
     return FabricRunSummary(
         id=run.id,
-        received=moment(now),
+        received=to_datetime(now),
         time=run.time,
         job=run.job,
         simulated=run.simulated,
@@ -107,7 +111,7 @@ def _update_node_faults(connection: Connection, analysis: _RunAnalysis) -> list[
     before, changed = nodes.load_fabric_faults(connection), []
     for name in before.keys() | analysis.faults.keys():
         old, cleared_gbs = before.get(name, ()), analysis.cleared_gbs.get(name, {})
-        faults = revise_faults(old, analysis.faults.get(name, ()), cleared_gbs, analysis.trial)
+        faults = update_faults(old, analysis.faults.get(name, ()), cleared_gbs, analysis.trial)
         if faults != old:
             nodes.save_fabric_faults(connection, name, faults)
             changed.append(name)

@@ -13,9 +13,14 @@ from sqlalchemy import Connection
 from preflight.analysis.offenders import Fault
 from preflight.model.problems import Problem
 from preflight.model.report import WHOLE_NODE
-from preflight.model.serial_numbers import claims_in, parts_in
+from preflight.model.serial_numbers import identified_parts, reported_serials
 from preflight.policy.evidence import Evidence
-from preflight.policy.incidents import SAME_FAULT_SECONDS, is_faulty, is_widespread, serial_at_fault
+from preflight.policy.fault_counting import (
+    SAME_FAULT_SECONDS,
+    is_faulty,
+    is_widespread,
+    serial_at_fault,
+)
 from preflight_server.store import audit, faults, nodes, part_history
 from preflight_server.store.node_status import NodeRecord
 
@@ -59,12 +64,12 @@ class FaultRecorder:
         serials = _digest_serials(evidence)
         if serials != before.serials:
             self.part_changes[name] = part_history.PartList(
-                parts_in(evidence.inventory), reported_at, previous_report_at
+                identified_parts(evidence.inventory), reported_at, previous_report_at
             )
 
         if (has_fault, is_watched, serials) == (after.has_fault, after.is_watched, after.serials):
             return after
-        return after.but(has_fault=has_fault, is_watched=is_watched, serials=serials)
+        return after.with_changes(has_fault=has_fault, is_watched=is_watched, serials=serials)
 
     def write(self, connection: Connection, now: float) -> None:
         """Store all that was collected. `now` is on the uptime clock."""
@@ -96,7 +101,7 @@ class FaultRecorder:
             ended_at=None,
             why=first.summary,
             serial=serial_at_fault(failing, serials),
-            simulated=evidence.has_simulated_part,
+            simulated=evidence.has_simulated_results,
         )
 
     def _excuse_widespread(self, connection: Connection, checks: Collection[str]) -> None:
@@ -111,5 +116,5 @@ class FaultRecorder:
 
 
 def _digest_serials(evidence: Evidence) -> str:
-    claims = claims_in(evidence.inventory)
+    claims = reported_serials(evidence.inventory)
     return hashlib.blake2b(to_json(claims), digest_size=8).hexdigest() if claims else ""

@@ -1,41 +1,26 @@
-"""The server's context, as routes, tasks and commands are given it."""
+"""The context that every part of one server process shares."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
 
-from sqlalchemy import Connection
+from preflight.model.settings import Settings
+from preflight_server.ingest.admission_priority import AdmissionPriority
+from preflight_server.store.cohorts.cache import RelativeSpeedCache
+from preflight_server.store.database import Database
+from preflight_server.store.profiles import ProfileCache
 
-from preflight.model.report import Report
-from preflight_server.ingest.context import Context
-from preflight_server.ingest.node_status import update_due_statuses
-from preflight_server.ingest.reports import (
-    Ingested,
-    ReusedIdError,
-    ingest_report,
-    ingest_report_in,
-    ingest_reports,
-)
-from preflight_server.store import reports
-
-NODES_AT_ONCE = 200
+NODES_AT_ONCE = 200  # how many nodes to read or write in one transaction
 
 
-class Fleet(Context):
-    """A server's context, with shortcuts for callers that run the server in their own process."""
+class Fleet:
+    """The database, settings, clock and caches of one server process."""
 
-    def ingest(self, report: Report) -> Ingested:
-        """Store and apply one report."""
-        return ingest_report(self, report)
-
-    def take_in(
-        self, connection: Connection, drafts: Sequence[reports.Draft]
-    ) -> list[Ingested | ReusedIdError]:
-        """Store and apply a batch of reports."""
-        return ingest_reports(self, connection, drafts)
-
-    def take_in_one(self, connection: Connection, report: Report) -> Ingested:
-        """Store and apply one report in the caller's transaction."""
-        return ingest_report_in(self, connection, report)
-
-    def review_due(self) -> bool:
-        """Update the nodes whose status has changed with time."""
-        return update_due_statuses(self)
+    def __init__(
+        self, database: Database, settings: Settings, clock: Callable[[], float] | None = None
+    ) -> None:
+        self.database = database
+        self.settings = settings
+        self.clock = clock or database.clock  # wall time, in seconds since the epoch
+        self.profiles = ProfileCache()
+        self.relative_speeds = RelativeSpeedCache(database)
+        self.priority = AdmissionPriority()
+        self.last_status_check = 0.0  # to notice when the clock is set back

@@ -7,24 +7,24 @@ from dataclasses import dataclass, replace
 from sqlalchemy import Connection
 
 from preflight.model.overrides import MAX_BLOCKS, MAX_SILENCES, Block, Overrides, Silence
-from preflight.model.units import duration
+from preflight.model.units import format_duration
 from preflight.policy.drain_state import DrainState
 from preflight.policy.evidence import (
     Evidence,
     accept_missing_parts,
     force_release,
     release,
-    removed,
+    removed_parts,
 )
 from preflight.policy.problems import Assessment
 from preflight.policy.recovery import is_benchmark
 from preflight_server.ingest.fleet import Fleet
-from preflight_server.ingest.node_status import review
+from preflight_server.ingest.status_updates import update_status
 from preflight_server.store import audit, node_status, nodes, part_history
 from preflight_server.store.cohorts import members
 
 
-class LimitError(Exception):
+class OverrideLimitError(Exception):
     """The node already has the maximum number of blocks or silences."""
 
 
@@ -39,28 +39,28 @@ class _NodeEdit:
 
     def set_overrides(self, overrides: Overrides) -> None:
         """Replace the operator overrides in the evidence."""
-        self.evidence = self.evidence.but(overrides=overrides)
+        self.evidence = self.evidence.with_changes(overrides=overrides)
 
 
 @dataclass(frozen=True)
-class Operator:
+class OperatorActions:
     """The actions of one operator (`actor`) on one node (`name`)."""
 
     fleet: Fleet
     name: str
     actor: str
 
-    def named(self, person: str | None) -> "Operator":
+    def named(self, person: str | None) -> "OperatorActions":
         """Return a copy that logs its actions under this person's name as well as the token."""
-        return replace(self, actor=audit.actor_of(person, self.actor))
+        return replace(self, actor=audit.format_actor(person, self.actor))
 
     def block(self, block: Block) -> None:
         """Block or retire the node until it is released."""
         with self._editing(str(block)) as node:
             node.set_overrides(node.evidence.overrides.with_block(block))
             if len(node.evidence.overrides.blocks) > MAX_BLOCKS:
-                raise LimitError(f"name: a node can have at most {MAX_BLOCKS} blocks")
-            node.drain_state = node.drain_state.but(is_released=False)
+                raise OverrideLimitError(f"name: a node can have at most {MAX_BLOCKS} blocks")
+            node.drain_state = node.drain_state.with_changes(is_released=False)
             if block.is_retirement:
                 members.retire(node.connection, self.name)
 
@@ -68,12 +68,14 @@ class Operator:
         """Let the node return once its failed tests pass, or with `force`, at once."""
         with self._editing("released by force, untested" if force else "released", reason) as node:
             node.evidence = force_release(node.evidence) if force else release(node.evidence)
-            node.drain_state = node.drain_state.but(is_released=True, relapses=0)
+            node.drain_state = node.drain_state.with_changes(is_released=True, relapses=0)
             faults = (fault for fault in node.assessment.faults if fault.code != "fabric")
             if any(is_benchmark(fault.check) or fault.wants_retest for fault in faults):
-                node.set_overrides(node.evidence.overrides.but(wants_retest=True))
+                node.set_overrides(node.evidence.overrides.with_changes(wants_retest=True))
             if force:
-                node.drain_state = node.drain_state.but(failures={}).with_drain(required=())
+                node.drain_state = node.drain_state.with_changes(failures={}).with_drain(
+                    required=()
+                )
                 members.clear_suspects(node.connection, self.name)
 
     def rebaseline(self, reason: str, force: bool = False) -> None:
@@ -83,20 +85,22 @@ class Operator:
             members.rebaseline(node.connection, self.name)
             if force:
                 before, node.evidence = node.evidence, accept_missing_parts(node.evidence)
-                members.remove_devices(node.connection, self.name, removed(before, node.evidence))
+                members.remove_devices(
+                    node.connection, self.name, removed_parts(before, node.evidence)
+                )
 
     def retest(self) -> None:
         """Request a benchmark for when the node is next idle."""
         with self._editing("asked for a retest") as node:
-            node.set_overrides(node.evidence.overrides.but(wants_retest=True))
+            node.set_overrides(node.evidence.overrides.with_changes(wants_retest=True))
 
     def silence(self, silence: Silence) -> None:
         """Add a silence, replacing any of the same check."""
         with self._editing(f"{silence.check} {silence}", silence.reason) as node:
             others = node.evidence.overrides.without_silence(silence.check)
             if len(others.silences) >= MAX_SILENCES:
-                raise LimitError(f"check: a node can have at most {MAX_SILENCES} silences")
-            node.set_overrides(others.but(silences=(*others.silences, silence)))
+                raise OverrideLimitError(f"check: a node can have at most {MAX_SILENCES} silences")
+            node.set_overrides(others.with_changes(silences=(*others.silences, silence)))
 
     def lift_silence(self, check: str | None) -> None:
         """End the silence of one check or pattern, or with None, all of them."""
@@ -106,9 +110,11 @@ class Operator:
     def set_maintenance(self, seconds: float) -> None:
         """Start a maintenance window, in which the node is not drained. 0 seconds ends it."""
         until = self.fleet.clock() + seconds if seconds else 0
-        action = f"in maintenance for {duration(seconds)}" if seconds else "maintenance ended"
+        action = (
+            f"in maintenance for {format_duration(seconds)}" if seconds else "maintenance ended"
+        )
         with self._editing(action) as node:
-            node.drain_state = node.drain_state.but(maintenance_until=until)
+            node.drain_state = node.drain_state.with_changes(maintenance_until=until)
 
     @contextmanager
     def _editing(self, action: str, reason: str = "") -> Iterator[_NodeEdit]:
@@ -121,7 +127,7 @@ class Operator:
             yield edit
             evidence = part_history.sync_latched_faults(connection, stored.evidence, edit.evidence)
             nodes.save(connection, {name: replace(stored, evidence=evidence)})
-            node_status.save(connection, name, record.but(drain_state=edit.drain_state))
+            node_status.save(connection, name, record.with_changes(drain_state=edit.drain_state))
             message = f"{action}: {reason}" if reason else action
             audit.append(connection, now, "operator", name, message, self.actor)
-            review(connection, [name], self.fleet.settings, now)
+            update_status(connection, [name], self.fleet.settings, now)

@@ -9,18 +9,18 @@ from typing import NamedTuple
 
 from sqlalchemy import Connection
 
-from preflight.model.api import Concern, Receipt
+from preflight.model.api import DrainCause, Receipt
 from preflight.model.report import Report
 from preflight.model.settings import Settings
 from preflight.policy.benchmark_hangs import confirm_by_peers
-from preflight.policy.evidence import absorb, removed
-from preflight.policy.recovery import benchmarks_passed, tests_passed_in, wants_retest
-from preflight_server.ingest.context import Context
-from preflight_server.ingest.node_status import update_loaded_status
+from preflight.policy.evidence import apply_report, removed_parts
+from preflight.policy.recovery import benchmarks_passed, passed_tests, wants_retest
+from preflight_server.ingest.fleet import Fleet
+from preflight_server.ingest.status_updates import update_loaded_status
 from preflight_server.store import jobs, nodes, part_history, reports, uptime
 from preflight_server.store.cohorts import members
 from preflight_server.store.node_status import DerivedStatus
-from preflight_server.store.reports import Draft
+from preflight_server.store.reports import PreparedReport
 
 
 class ReusedIdError(Exception):
@@ -34,22 +34,22 @@ class Ingested(NamedTuple):
     is_new: bool
 
 
-def ingest_report(fleet: Context, report: Report) -> Ingested:
+def ingest_report(fleet: Fleet, report: Report) -> Ingested:
     """Store and apply one report in a transaction of its own."""
     with fleet.database.write() as connection:
         return ingest_report_in(fleet, connection, report)
 
 
-def ingest_report_in(fleet: Context, connection: Connection, report: Report) -> Ingested:
+def ingest_report_in(fleet: Fleet, connection: Connection, report: Report) -> Ingested:
     """Store and apply one report in the caller's transaction."""
-    (outcome,) = ingest_reports(fleet, connection, [Draft.of(report)])
+    (outcome,) = ingest_reports(fleet, connection, [PreparedReport.from_report(report)])
     if isinstance(outcome, ReusedIdError):
         raise outcome
     return outcome
 
 
 def ingest_reports(
-    fleet: Context, connection: Connection, batch: Sequence[Draft]
+    fleet: Fleet, connection: Connection, batch: Sequence[PreparedReport]
 ) -> list[Ingested | ReusedIdError]:
     """Store and apply a batch of reports, and return the outcome of each.
 
@@ -69,7 +69,7 @@ def ingest_reports(
 
 
 def _ingest_round(
-    fleet: Context, connection: Connection, batch: Sequence[Draft], wall_time: float
+    fleet: Fleet, connection: Connection, batch: Sequence[PreparedReport], wall_time: float
 ) -> list[Ingested | ReusedIdError]:
     """Ingest at most one report of each node."""
     settings, give_way = fleet.settings, fleet.priority.give_way
@@ -77,8 +77,8 @@ def _ingest_round(
     received = [prepared.report for prepared in batch]
 
     # 1. Store the reports that have not been seen before.
-    senders = reports.senders(connection, [report.id for report in received])
-    new: dict[str, Draft] = {}
+    senders = reports.find_senders(connection, [report.id for report in received])
+    new: dict[str, PreparedReport] = {}
     for prepared in batch:
         if prepared.report.id not in senders:
             senders[prepared.report.id] = prepared.report.node
@@ -122,30 +122,30 @@ def _apply(
     now: float,
 ) -> tuple[nodes.StoredNode, Collection[str]]:
     """Apply a report to its node. Return the updated node and the tests that it has passed."""
-    evidence, updated = absorb(before.evidence, report, now, settings.silent_after)
+    evidence, updated = apply_report(before.evidence, report, now, settings.silent_after)
     evidence = part_history.sync_latched_faults(connection, before.evidence, evidence)
     attempts = evidence.attempts
     if any(attempt.is_in_doubt and check in updated for check, attempt in attempts.items()):
         peers = nodes.load_peer_attempts(connection, report.node, evidence)
-        evidence = evidence.but(attempts=confirm_by_peers(attempts, peers))
+        evidence = evidence.with_changes(attempts=confirm_by_peers(attempts, peers))
     if evidence.overrides.is_retired:  # a retired node is not compared with its peers
         updated = set()
     # Only a node that is labelled as simulated can have simulated measurements stored.
     if before.evidence.simulated and not evidence.simulated:
         members.remove_simulated(connection, report.node)
-    members.remove_devices(connection, report.node, removed(before.evidence, evidence))
+    members.remove_devices(connection, report.node, removed_parts(before.evidence, evidence))
     lists_all_devices = report.inventory and report.inventory.model_fields_set >= {"gpus", "nics"}
     inventory = report.inventory if lists_all_devices else evidence.inventory
-    members.record(connection, report, updated, inventory, now)
+    members.add_report(connection, report, updated, inventory, now)
     if report.jobs:
         jobs.append(connection, report.node, report.jobs, wall_time, now)
     is_current = evidence.heard_at != before.evidence.heard_at
     after = nodes.StoredNode(evidence, wall_time if is_current else before.last_report_at)
-    return after, tests_passed_in(report, updated)
+    return after, passed_tests(report, updated)
 
 
 def _build_receipt(
-    fleet: Context,
+    fleet: Fleet,
     connection: Connection,
     report: Report,
     node: nodes.StoredNode,
@@ -164,7 +164,7 @@ def _build_receipt(
         mode=settings.mode,
         retest=is_retest_requested or wants_retest(record.drain_state, record.assessment, settings),
         retests_passed=benchmarks_passed(record.drain_state),
-        concerns=list(map(Concern.of, record.assessment.causes)),
+        concerns=list(map(DrainCause.from_problem, record.assessment.causes)),
         drained=record.drain_state.drain is not None,
         reconciles=settings.slurm,
         profile=fleet.profiles.digest_for(connection, report.node),

@@ -6,8 +6,8 @@ from typing import Any
 from sqlalchemy import Connection, Row, bindparam, func, insert, select
 
 from preflight.model.api import AuditEntry, AuditKind, AuditPage
-from preflight.model.report import MAX_TEXT, Record, clip, visible
-from preflight.model.units import moment
+from preflight.model.record import MAX_TEXT, Record, clip, strip_invisible
+from preflight.model.units import to_datetime
 from preflight_server.store import singletons
 from preflight_server.store.tables import audit
 
@@ -31,7 +31,7 @@ class WebhookCursor(Record):
     alert_position: int = 0  # the last alert sent; alerts are sent ahead of other entries
 
 
-def actor_of(person: str | None, token: str) -> str:
+def format_actor(person: str | None, token: str) -> str:
     """Name who acted. The token is always included, since anyone can type any name."""
     return f"{person} ({token})" if person else token
 
@@ -62,7 +62,9 @@ def append(
     )
 
 
-def page(connection: Connection, node: str | None, limit: int, before: int | None) -> AuditPage:
+def load_page(
+    connection: Connection, node: str | None, limit: int, before: int | None
+) -> AuditPage:
     """Return a page of entries, newest first, for one node or for all."""
     query = select(audit).order_by(audit.c.position.desc()).limit(limit + 1)
     if node is not None:
@@ -73,7 +75,7 @@ def page(connection: Connection, node: str | None, limit: int, before: int | Non
     return AuditPage(audit=entries[:limit], next=entries[limit - 1].id if entries[limit:] else None)
 
 
-def unsent(connection: Connection, limit: int) -> list[AuditEntry]:
+def load_unsent(connection: Connection, limit: int) -> list[AuditEntry]:
     """Return the entries that the webhook has yet to send: alerts first, each group in order."""
     cursor = singletons.load(connection, WEBHOOK_CURSOR_KEY, WebhookCursor)
     is_routine = audit.c.kind != "alert"
@@ -100,7 +102,7 @@ def last_position(connection: Connection) -> int:
 
 
 def _to_entry(row: Row[Any]) -> AuditEntry:
-    fields = {**row._mapping, "id": row.position, "time": moment(row.time)}
+    fields = {**row._mapping, "id": row.position, "time": to_datetime(row.time)}
     # Release 0.1 stored invisible characters.
-    cleaned = {"actor": visible(row.actor), "message": visible(row.message)}
+    cleaned = {"actor": strip_invisible(row.actor), "message": strip_invisible(row.message)}
     return AuditEntry.model_validate(fields | cleaned)

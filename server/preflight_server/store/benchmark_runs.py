@@ -13,20 +13,25 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, Row, Select, bindparam, select, true
 
-from preflight.analysis.stragglers.cohorts import by_cohort, judged_of, sweep_of, versions_of
+from preflight.analysis.stragglers.cohorts import (
+    group_by_cohort,
+    select_measurements,
+    software_versions,
+    sweep_key,
+)
 from preflight.model.report import Report
 from preflight_server.store.reports import PAGE_BYTES, decompress
 from preflight_server.store.sql import is_in
 from preflight_server.store.tables import members, reports
 
-FIGURES_REMEMBERED = 250_000  # values and versions; about a thousand reports of eight GPUs
+MAX_CACHED_VALUES = 250_000  # values and versions; about a thousand reports of eight GPUs
 # A member's report is found by when it was stored. Reports of one batch share that time.
 MAX_REPORTS_PER_TIMESTAMP = 4
 
 Curve = dict[float, float]  # the measured value at each message size, in bytes
 
 
-class Work(NamedTuple):
+class WorkloadResult(NamedTuple):
     """The results of one workload in one report."""
 
     figures: dict[str, float]  # by component
@@ -35,12 +40,12 @@ class Work(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Benchmark:
+class BenchmarkSummary:
     """The medians of one benchmark report."""
 
     node: str
     time: float
-    works: dict[str, Work]  # by workload
+    works: dict[str, WorkloadResult]  # by workload
     size: int  # the number of values, for the cache's limit
 
 
@@ -73,14 +78,16 @@ _SELECT_NAMED_MEMBERS = _select_last_runs(
 )
 
 
-def of_node(connection: Connection, name: str, limit: int) -> list[Benchmark]:
+def load_for_node(connection: Connection, name: str, limit: int) -> list[BenchmarkSummary]:
     """Return a node's latest benchmark reports, oldest first."""
     keys = connection.execute(_SELECT_BY_NODE.limit(limit), {"name": name}).all()
     in_stored_order = list(_load(connection, keys))[::-1]
     return sorted(in_stored_order, key=lambda benchmark: benchmark.time)
 
 
-def latest_in(connection: Connection, cohort: str, workload: str, limit: int) -> dict[str, Work]:
+def load_recent_runs(
+    connection: Connection, cohort: str, workload: str, limit: int
+) -> dict[str, WorkloadResult]:
     """Return, by node, the last run of the nodes that most recently ran in a cohort."""
     values = {"cohort": cohort, "limit": limit, "max_reports": limit * MAX_REPORTS_PER_TIMESTAMP}
     return _load_by_node(
@@ -88,9 +95,9 @@ def latest_in(connection: Connection, cohort: str, workload: str, limit: int) ->
     )
 
 
-def last_of(
+def load_last_runs(
     connection: Connection, cohort: str, workload: str, names: Collection[str]
-) -> dict[str, Work]:
+) -> dict[str, WorkloadResult]:
     """Return, by node, the last run of these nodes in a cohort."""
     values = {
         "cohort": cohort,
@@ -104,73 +111,75 @@ def last_of(
 
 def _load_by_node(
     connection: Connection, keys: Iterable[Row[Any]], workload: str
-) -> dict[str, Work]:
-    runs: dict[str, Work] = {}
+) -> dict[str, WorkloadResult]:
+    runs: dict[str, WorkloadResult] = {}
     for benchmark in _load(connection, keys):
         if workload in benchmark.works:
             runs.setdefault(benchmark.node, benchmark.works[workload])
     return runs
 
 
-def _load(connection: Connection, keys: Iterable[Row[Any]]) -> Iterator[Benchmark]:
+def _load(connection: Connection, keys: Iterable[Row[Any]]) -> Iterator[BenchmarkSummary]:
     """Yield the reports' medians, from the cache where possible.
 
     It stops early once it has decompressed `PAGE_BYTES`. The next call gets further, by the cache.
     """
     unpacked = 0
     for report_id, received_at in keys:
-        if (benchmark := _remembered.get((report_id, received_at))) is None:
+        if (benchmark := _cache.get((report_id, received_at))) is None:
             if unpacked > PAGE_BYTES:
                 return
             text = decompress(connection.execute(_SELECT_BODY, {"id": report_id}).scalar_one())
             unpacked += len(text)
             benchmark = _summarise(Report.model_validate_json(text), received_at)
-            _remembered.put((report_id, received_at), benchmark)
+            _cache.put((report_id, received_at), benchmark)
         yield benchmark
 
 
-def _summarise(report: Report, received_at: float) -> Benchmark:
+def _summarise(report: Report, received_at: float) -> BenchmarkSummary:
     sweeps = defaultdict[object, Curve](dict)
     for measurement in report.measurements:
         size = measurement.params.get("bytes", 0)
         if not isinstance(size, str) and size > 0:
-            sweeps[sweep_of(measurement)][size] = median(measurement.samples)
-    works: dict[str, Work] = {}
-    cohorts = by_cohort(judged_of(report.measurements), report.inventory, report.simulated)
+            sweeps[sweep_key(measurement)][size] = median(measurement.samples)
+    works: dict[str, WorkloadResult] = {}
+    cohorts = group_by_cohort(
+        select_measurements(report.measurements), report.inventory, report.simulated
+    )
     for cohort, measurements in cohorts.items():
-        versions = versions_of(measurements[0], report.inventory)
-        work = works.setdefault(cohort.workload, Work({}, {}, versions))
+        versions = software_versions(measurements[0], report.inventory)
+        work = works.setdefault(cohort.workload, WorkloadResult({}, {}, versions))
         for measurement in measurements:
             work.figures[measurement.component] = median(measurement.samples)
-            if len(curve := sweeps[sweep_of(measurement)]) > 1:
+            if len(curve := sweeps[sweep_key(measurement)]) > 1:
                 work.curves[measurement.component] = curve
     # The node's clock is trusted only for a report that was sent late.
     time = min(report.time.timestamp(), received_at) if report.backlog else received_at
     value_count = len(report.measurements) + sum(len(work.versions) for work in works.values())
-    return Benchmark(report.node, time, works, value_count)
+    return BenchmarkSummary(report.node, time, works, value_count)
 
 
-class _Remembered:
+class _BenchmarkCache:
     """A cache of benchmarks, limited by total size, that evicts the least recently used."""
 
     def __init__(self) -> None:
         self._lock, self._size = threading.Lock(), 0
-        self._entries = OrderedDict[tuple[str, float], Benchmark]()
+        self._entries = OrderedDict[tuple[str, float], BenchmarkSummary]()
 
-    def get(self, key: tuple[str, float]) -> Benchmark | None:
+    def get(self, key: tuple[str, float]) -> BenchmarkSummary | None:
         """Return a cached benchmark, or None."""
         with self._lock:
             if key in self._entries:
                 self._entries.move_to_end(key)
             return self._entries.get(key)
 
-    def put(self, key: tuple[str, float], benchmark: Benchmark) -> None:
+    def put(self, key: tuple[str, float], benchmark: BenchmarkSummary) -> None:
         """Cache a benchmark, and evict others if the cache is then too large."""
         with self._lock:
             if self._entries.setdefault(key, benchmark) is benchmark:
                 self._size += benchmark.size
-            while self._size > FIGURES_REMEMBERED:
+            while self._size > MAX_CACHED_VALUES:
                 self._size -= self._entries.popitem(last=False)[1].size
 
 
-_remembered = _Remembered()
+_cache = _BenchmarkCache()

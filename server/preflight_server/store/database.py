@@ -12,7 +12,7 @@ from alembic.script import ScriptDirectory
 from sqlalchemy import URL, Connection, exc, make_url
 
 from preflight.model.errors import PreflightError
-from preflight.model.report import clip
+from preflight.model.record import clip
 from preflight.version import __version__
 from preflight_server.store.backends import LOCK_WAIT_SECONDS, Backend, Postgres, Sqlite
 
@@ -26,7 +26,7 @@ class UnavailableError(PreflightError):
 
 
 @contextmanager
-def holding(
+def lock_with_timeout(
     lock: threading.Lock, busy: str = "the database is busy", seconds: float = LOCK_WAIT_SECONDS
 ) -> Iterator[None]:
     """Hold a lock during the block, or raise `UnavailableError(busy)` after waiting too long."""
@@ -64,7 +64,7 @@ class Database:
         """
         try:
             with (
-                holding(self._write_lock),
+                lock_with_timeout(self._write_lock),
                 _translate_outages(),
                 self._backend.engine.begin() as connection,
             ):
@@ -84,12 +84,12 @@ class Database:
 
         A leader must keep calling this, or it may lose the lead.
         """
-        with holding(self._leader_lock), _translate_outages():
+        with lock_with_timeout(self._leader_lock), _translate_outages():
             return self._backend.take_lead()
 
     def give_up_lead(self) -> None:
         """Stop being the leader."""
-        with holding(self._leader_lock):
+        with lock_with_timeout(self._leader_lock):
             self._backend.give_up_lead()
 
     def clock(self) -> float:

@@ -6,12 +6,14 @@ from uuid import UUID
 from sqlalchemy import Connection, delete, insert, select
 
 from preflight.model.api import FabricRunPage, FabricRunSummary
-from preflight.model.fabric import FabricRun, Verdict
-from preflight.policy.fabric_alerts import LIFETIME_SECONDS, FabricAlert
+from preflight.model.fabric import FabricRun, FabricVerdict
+from preflight.policy.fabric_alerts import ALERT_LIFETIME_SECONDS, FabricAlert
 from preflight_server.store.tables import fabric_alerts, fabric_runs
 
 
-def serialise_run(summary: FabricRunSummary, verdict: Verdict, run: FabricRun) -> dict[str, str]:
+def serialise_run(
+    summary: FabricRunSummary, verdict: FabricVerdict, run: FabricRun
+) -> dict[str, str]:
     """Serialise a run for `append`. This takes time, so call it before taking the write lock."""
     return {
         "id": str(run.id),
@@ -21,44 +23,46 @@ def serialise_run(summary: FabricRunSummary, verdict: Verdict, run: FabricRun) -
     }
 
 
-def append(connection: Connection, row: dict[str, str], now: float) -> None:
+def append_run(connection: Connection, row: dict[str, str], now: float) -> None:
     """Store a serialised run."""
     connection.execute(insert(fabric_runs), {**row, "stored_at": now})
 
 
-def outcome_of(connection: Connection, run: UUID) -> tuple[FabricRunSummary, Verdict] | None:
+def load_outcome(
+    connection: Connection, run: UUID
+) -> tuple[FabricRunSummary, FabricVerdict] | None:
     """Return a run's summary and verdict, or None if it is not stored."""
     query = select(fabric_runs.c.summary, fabric_runs.c.verdict)
     row = connection.execute(query.where(fabric_runs.c.id == str(run))).first()
     if row is None:
         return None
     summary = FabricRunSummary.model_validate_json(row.summary)
-    return summary, Verdict.model_validate_json(row.verdict)
+    return summary, FabricVerdict.model_validate_json(row.verdict)
 
 
-def outcomes_since(
+def load_outcomes_since(
     connection: Connection, wall_time: float, limit: int
-) -> Iterator[tuple[FabricRunSummary, Verdict]]:
+) -> Iterator[tuple[FabricRunSummary, FabricVerdict]]:
     """Yield the summaries and verdicts of the runs received since then, newest first."""
     query = select(fabric_runs.c.summary, fabric_runs.c.verdict)
     for row in connection.execute(query.order_by(fabric_runs.c.position.desc()).limit(limit)).all():
         summary = FabricRunSummary.model_validate_json(row.summary)
         if summary.received.timestamp() >= wall_time:
-            yield summary, Verdict.model_validate_json(row.verdict)
+            yield summary, FabricVerdict.model_validate_json(row.verdict)
 
 
-def summary_of(connection: Connection, run: UUID) -> FabricRunSummary | None:
+def load_summary(connection: Connection, run: UUID) -> FabricRunSummary | None:
     """Return a run's summary, or None if it is not stored."""
     text = connection.scalar(select(fabric_runs.c.summary).where(fabric_runs.c.id == str(run)))
     return FabricRunSummary.model_validate_json(text) if text else None
 
 
-def body_of(connection: Connection, run: UUID) -> str | None:
+def load_run_json(connection: Connection, run: UUID) -> str | None:
     """Return a `FabricRun` as JSON, to be parsed after the transaction has ended."""
     return connection.scalar(select(fabric_runs.c.body).where(fabric_runs.c.id == str(run)))
 
 
-def detail_json(connection: Connection, run: UUID) -> str | None:
+def load_detail_json(connection: Connection, run: UUID) -> str | None:
     """Return a `FabricRunDetail` as JSON, without parsing what may be 100,000 tests."""
     row = connection.execute(select(fabric_runs).where(fabric_runs.c.id == str(run))).first()
     if row is None:
@@ -66,7 +70,7 @@ def detail_json(connection: Connection, run: UUID) -> str | None:
     return f'{{"summary":{row.summary},"verdict":{row.verdict},"run":{row.body}}}'
 
 
-def page(connection: Connection, limit: int, before: int | None) -> FabricRunPage:
+def load_page(connection: Connection, limit: int, before: int | None) -> FabricRunPage:
     """Return a page of run summaries, newest first."""
     position = fabric_runs.c.position
     query = select(position, fabric_runs.c.summary).order_by(position.desc())
@@ -77,9 +81,9 @@ def page(connection: Connection, limit: int, before: int | None) -> FabricRunPag
     return FabricRunPage(runs=runs, next=rows[limit - 1].position if rows[limit:] else None)
 
 
-def load(connection: Connection, wall_time: float) -> list[FabricAlert]:
+def load_alerts(connection: Connection, wall_time: float) -> list[FabricAlert]:
     """Return the fabric alerts that have not expired."""
-    is_recent = fabric_alerts.c.raised_at > wall_time - LIFETIME_SECONDS
+    is_recent = fabric_alerts.c.raised_at > wall_time - ALERT_LIFETIME_SECONDS
     query = select(fabric_alerts.c.body).where(is_recent).order_by(fabric_alerts.c.position)
     return [FabricAlert.model_validate_json(body) for body in connection.scalars(query)]
 

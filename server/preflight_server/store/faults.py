@@ -10,17 +10,17 @@ from typing import NamedTuple
 
 from sqlalchemy import Connection, bindparam, case, func, insert, select, update
 
-from preflight.analysis.offenders import DAY, WINDOW, Charges, Whereabouts, rank
+from preflight.analysis.offenders import DAY, WINDOW_SECONDS, NodeRisk, PartHistory, rank_by_risk
 from preflight.analysis.offenders import Fault as Fault
-from preflight.policy.incidents import SAME_FAULT_SECONDS, Excuse
+from preflight.policy.fault_counting import SAME_FAULT_SECONDS, Exemption
 from preflight_server.store import part_history
 from preflight_server.store.sql import is_in
-from preflight_server.store.tables import faults, nodes, watches
+from preflight_server.store.tables import exposure_periods, faults, nodes
 
-KEPT_SECONDS = 365 * DAY
+RETENTION_SECONDS = 365 * DAY
 
-_END_EXPOSURE = update(watches).where(
-    watches.c.node == bindparam("name"), watches.c.ended_at.is_(None)
+_END_EXPOSURE = update(exposure_periods).where(
+    exposure_periods.c.node == bindparam("name"), exposure_periods.c.ended_at.is_(None)
 )
 
 
@@ -44,7 +44,7 @@ def begin_exposure(connection: Connection, times: Mapping[str, float]) -> None:
     """Start a period of exposure for each node, at its given time."""
     if times:
         rows = [{"node": name, "began_at": time} for name, time in times.items()]
-        connection.execute(insert(watches), rows)
+        connection.execute(insert(exposure_periods), rows)
 
 
 def end_exposure(connection: Connection, times: Mapping[str, float], now: float) -> None:
@@ -54,32 +54,37 @@ def end_exposure(connection: Connection, times: Mapping[str, float], now: float)
         connection.execute(_END_EXPOSURE, rows)
 
 
-def span(connection: Connection, names: Collection[str] | None, since: float) -> list[float]:
+def reporting_span(
+    connection: Connection, names: Collection[str] | None, since: float
+) -> list[float]:
     """Return the first and last times since `since` at which any of the nodes reported.
 
     The list is empty if none has reported. `names=None` means the whole fleet.
     """
-    first, last = select(func.min(watches.c.began_at)), select(func.max(nodes.c.last_report_at))
+    first, last = (
+        select(func.min(exposure_periods.c.began_at)),
+        select(func.max(nodes.c.last_report_at)),
+    )
     if names is not None:
-        first, last = first.where(is_in(watches.c.node)), last.where(is_in(nodes.c.name))
+        first, last = first.where(is_in(exposure_periods.c.node)), last.where(is_in(nodes.c.name))
     times = (connection.scalar(query, {"names": names}) for query in (first, last))
     return [max(time, since) for time in times if time is not None]
 
 
-def ranked(
+def rank_offenders(
     connection: Connection, wall_time: float
-) -> tuple[list[Charges], dict[str, Whereabouts]]:
+) -> tuple[list[NodeRisk], dict[str, PartHistory]]:
     """Rank the nodes by their recent faults. Also return where each moved faulty part is now."""
-    recent = of_nodes(connection, None, wall_time - WINDOW)
+    recent = load_counted(connection, None, wall_time - WINDOW_SECONDS)
     parts = part_history.locate_parts(
         connection, {fault.serial for fault in recent if fault.serial}
     )
-    return rank(recent, parts, wall_time), parts
+    return rank_by_risk(recent, parts, wall_time), parts
 
 
 def count_excused(
     connection: Connection, names: Collection[str] | None, since: float
-) -> list[tuple[Excuse, str, int]]:
+) -> list[tuple[Exemption, str, int]]:
     """Count the excused faults by excuse and check, the most frequent first."""
     kind = faults.c.excuse, faults.c.check
     query = select(*kind, func.count()).where(~_IS_COUNTED, _IS_OPEN_SINCE).group_by(*kind)
@@ -89,12 +94,14 @@ def count_excused(
     return list(connection.execute(query, {"names": names, "since": since}).tuples())
 
 
-def exposure(connection: Connection, names: Collection[str] | None, wall_time: float) -> Exposure:
+def load_exposure(
+    connection: Connection, names: Collection[str] | None, wall_time: float
+) -> Exposure:
     """Return the nodes' faults and exposure over the last year.
 
     A fault counts for the node where it happened, even if its part has since moved.
     """
-    start = wall_time - KEPT_SECONDS
+    start = wall_time - RETENTION_SECONDS
     query = select(func.count()).where(_IS_COUNTED, faults.c.began_at >= start)
     if names is not None:
         query = query.where(is_in(faults.c.node))
@@ -102,7 +109,9 @@ def exposure(connection: Connection, names: Collection[str] | None, wall_time: f
     return Exposure(count, *_sum_exposure(connection, names, start))
 
 
-def of_nodes(connection: Connection, names: Collection[str] | None, since: float) -> list[Fault]:
+def load_counted(
+    connection: Connection, names: Collection[str] | None, since: float
+) -> list[Fault]:
     """Return the counted faults that were open at or after `since`, oldest first.
 
     `names=None` means the whole fleet.
@@ -140,7 +149,7 @@ def record_ends(
     names: Collection[str],
     wall_time: float,
     now: float,
-    excuse: Excuse | None = None,
+    excuse: Exemption | None = None,
 ) -> None:
     """End the nodes' open faults, and excuse them if `excuse` is given."""
     open_faults = update(faults).where(is_in(faults.c.node), faults.c.ended_at.is_(None))
@@ -167,11 +176,11 @@ def _sum_exposure(
     connection: Connection, names: Collection[str] | None, since: float
 ) -> tuple[float, float | None]:
     """Return the seconds of exposure since a time, and when the first of them was."""
-    began = case((watches.c.began_at > since, watches.c.began_at), else_=since)
-    ended = func.coalesce(watches.c.ended_at, nodes.c.last_report_at)
+    began = case((exposure_periods.c.began_at > since, exposure_periods.c.began_at), else_=since)
+    ended = func.coalesce(exposure_periods.c.ended_at, nodes.c.last_report_at)
     query = select(func.sum(ended - began), func.min(began)).where(ended >= began)
-    query = query.join_from(watches, nodes, watches.c.node == nodes.c.name)
+    query = query.join_from(exposure_periods, nodes, exposure_periods.c.node == nodes.c.name)
     if names is not None:
-        query = query.where(is_in(watches.c.node))
+        query = query.where(is_in(exposure_periods.c.node))
     seconds, first = connection.execute(query, {"names": names}).one()
     return seconds or 0.0, first

@@ -9,14 +9,15 @@ from typing import Any
 from pydantic import AwareDatetime, ValidationError
 from sqlalchemy import Connection, Row, Select, false, func, select
 
-from preflight.analysis.slow_job.evidence import Look
-from preflight.model.report import Finding, Inventory, Record, Telemetry
+from preflight.analysis.slow_job.evidence import CheckReport
+from preflight.model.record import Record
+from preflight.model.report import Finding, Inventory, Telemetry
 from preflight_server.store.reports import decompress, decompressor_for
 from preflight_server.store.sql import is_in
 from preflight_server.store.tables import nodes, reports
 
 # Of the reports in which something changed, only a node's last few are read.
-MOST_NEWS = 8
+MAX_CHANGES = 8
 
 # Hundreds of findings are parsed only if one of them matters. A quote within a text is escaped.
 _HAS_A_CHECK = re.compile(rb'"check"\s*:\s*"(?!bench\.)')
@@ -66,7 +67,7 @@ def position_at(connection: Connection, wall_time: float) -> int:
     return low
 
 
-def last_up_to(
+def find_last(
     connection: Connection, names: Collection[str], position: int, count: int
 ) -> dict[str, list[int]]:
     """Return the positions of each node's last `count` check reports up to `position`."""
@@ -76,7 +77,7 @@ def last_up_to(
     return _positions_by_node(connection, names, queries)
 
 
-def first_after(
+def find_first_after(
     connection: Connection, names: Collection[str], position: int
 ) -> dict[str, list[int]]:
     """Return the position of each node's first check report after `position`."""
@@ -84,7 +85,7 @@ def first_after(
     return _positions_by_node(connection, names, [query.limit(1)])
 
 
-def news_between(
+def find_changes(
     connection: Connection, names: Collection[str], after: int, up_to: int
 ) -> dict[str, list[int]]:
     """Return the positions of each node's non-routine check reports in a range, newest first.
@@ -108,21 +109,21 @@ def news_between(
         (position + 0).between(after + 1, up_to),
     )
     ranked = changes.subquery().c
-    query = select(ranked.node, ranked.position).where(ranked.rank <= MOST_NEWS + 1)
+    query = select(ranked.node, ranked.position).where(ranked.rank <= MAX_CHANGES + 1)
     by_node = defaultdict(list)
     for name, report_position in connection.execute(query.order_by(ranked.rank), {"names": names}):
         by_node[name].append(report_position)
     return by_node
 
 
-def read(connection: Connection, positions: Iterable[int]) -> dict[str, list[Look]]:
+def load_samples(connection: Connection, positions: Iterable[int]) -> dict[str, list[CheckReport]]:
     """Load reports as samples, by node and oldest first. Skip imported logs and liveness tests."""
     rows = _load_rows(connection, positions)
     missing_bases = {row.base for row in rows.values() if row.base} - rows.keys()
     bases, by_base = rows | _load_rows(connection, missing_bases), defaultdict(list)
     for row in rows.values():
         by_base[row.base or row.position].append(row)
-    by_node = defaultdict[str, list[Look]](list)
+    by_node = defaultdict[str, list[CheckReport]](list)
     for base, group in by_base.items():
         by_node[bases[base].node] += _parse_samples(bases[base], group)
     return {
@@ -149,7 +150,7 @@ def _load_rows(connection: Connection, positions: Iterable[int]) -> dict[int, Ro
     return {row.position: row for row in connection.execute(query.order_by(columns[0])).all()}
 
 
-def _parse_samples(base: Row[Any], rows: list[Row[Any]]) -> list[Look]:
+def _parse_samples(base: Row[Any], rows: list[Row[Any]]) -> list[CheckReport]:
     """Parse reports that share a base. Its boot, inventory and problems are parsed only once."""
     text = decompress(base.body)
     header, unpack_routine = _ReportHeader.model_validate_json(text), decompressor_for(text)
@@ -165,7 +166,7 @@ def _parse_samples(base: Row[Any], rows: list[Row[Any]]) -> list[Look]:
     for row, row_text in zip(rows, texts, strict=True):
         readings = _parse_readings(row_text) if row.base else header
         time, shared = _sample_time(readings, row), (header.boot_id, header.inventory, problems)
-        samples.append(Look(time, *shared, readings.telemetry, header.simulated, booted_at))
+        samples.append(CheckReport(time, *shared, readings.telemetry, header.simulated, booted_at))
     return samples
 
 

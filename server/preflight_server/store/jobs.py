@@ -5,14 +5,14 @@ from typing import Any
 
 from sqlalchemy import Connection, Row, bindparam, func, insert, select
 
-from preflight.analysis.slow_job.evidence import Told
+from preflight.analysis.slow_job.evidence import HookEvent
 from preflight.model.api import JobEntry, JobPage
 from preflight.model.report import JobEvent
-from preflight.model.units import moment
+from preflight.model.units import to_datetime
 from preflight_server.store.sql import is_in
 from preflight_server.store.tables import job_events
 
-LATEST_EVENTS = 20_000  # how many events are searched for one page of recent jobs
+EVENTS_SEARCHED = 20_000  # how many events are searched for one page of recent jobs
 
 _SELECT_STORED = select(job_events.c.job, job_events.c.event, job_events.c.time).where(
     job_events.c.node == bindparam("node"), is_in(job_events.c.job, "jobs")
@@ -46,7 +46,7 @@ def append(
         connection.execute(insert(job_events), rows)
 
 
-def page(
+def load_page(
     connection: Connection, node: str | None, job: str | None, limit: int, before: int | None
 ) -> JobPage:
     """Return a page of job events, the last to arrive first."""
@@ -62,10 +62,10 @@ def page(
 def to_entry(row: Row[Any]) -> JobEntry:
     """Convert a row of `job_events` to its form in the API."""
     event = JobEvent.model_validate_json(row.body)
-    return JobEntry(**dict(event), node=row.node, received=moment(row.received_at))
+    return JobEntry(**dict(event), node=row.node, received=to_datetime(row.received_at))
 
 
-def told_of(connection: Connection, job: str) -> list[Told]:
+def load_events(connection: Connection, job: str) -> list[HookEvent]:
     """Return all events of a job.
 
     An event cannot have happened after it was received, whatever the node's clock says.
@@ -73,21 +73,21 @@ def told_of(connection: Connection, job: str) -> list[Told]:
     columns = job_events.c
     query = select(columns.time, columns.received_at, columns.node, columns.event, columns.position)
     rows = connection.execute(query.where(columns.job == job)).all()
-    return [Told(min(time, received_at), *rest) for time, received_at, *rest in rows]
+    return [HookEvent(min(time, received_at), *rest) for time, received_at, *rest in rows]
 
 
-def event_at(connection: Connection, position: int) -> JobEvent:
+def load_event(connection: Connection, position: int) -> JobEvent:
     """Return the event that is stored at a position."""
     body = connection.execute(select(job_events.c.body).filter_by(position=position)).scalar_one()
     return JobEvent.model_validate_json(body)
 
 
-def last_heard_of(connection: Connection, limit: int, before: int | None) -> dict[str, int]:
+def find_recent_jobs(connection: Connection, limit: int, before: int | None) -> dict[str, int]:
     """Return the jobs with events before a position, latest first, with each one's last."""
     events = select(job_events.c.job, job_events.c.position).order_by(job_events.c.position.desc())
     if before is not None:
         events = events.where(job_events.c.position < before)
-    latest = events.limit(LATEST_EVENTS).subquery().c
+    latest = events.limit(EVENTS_SEARCHED).subquery().c
     last = func.max(latest.position)
     query = select(latest.job, last).group_by(latest.job).order_by(last.desc()).limit(limit)
     return dict(connection.execute(query).tuples().all())

@@ -20,26 +20,28 @@ from sqlalchemy import (
 )
 
 from preflight.model.problems import STATES, State
-from preflight.model.report import Record
+from preflight.model.record import Record
 from preflight.model.settings import Settings
 from preflight.policy.drain_state import Drain, DrainState
 from preflight.policy.problems import Assessment
-from preflight.policy.verdict import Verdict, verdict_of
+from preflight.policy.verdict import NodeVerdict, build_verdict
 from preflight_server.store.sql import is_in, upsert
-from preflight_server.store.tables import nodes, services
+from preflight_server.store.tables import node_statuses, nodes
 
-_SELECT_RECORDS = select(services.c.node, services.c.body)
-_SELECT_NAMED = _SELECT_RECORDS.where(is_in(services.c.node))
-_SELECT_NAMED_AND_OPEN = _SELECT_NAMED.where(services.c.is_open)
+_SELECT_RECORDS = select(node_statuses.c.node, node_statuses.c.body)
+_SELECT_NAMED = _SELECT_RECORDS.where(is_in(node_statuses.c.node))
+_SELECT_NAMED_AND_OPEN = _SELECT_NAMED.where(node_statuses.c.is_open)
 _SINCE = bindparam("since", type_=Double)
-_HEARD_AT = case((services.c.heard_at >= _SINCE, _SINCE), else_=services.c.heard_at).label("heard")
+_HEARD_AT = case(
+    (node_statuses.c.heard_at >= _SINCE, _SINCE), else_=node_statuses.c.heard_at
+).label("heard")
 # Most nodes have the same verdict, and so share a row.
 _SELECT_VERDICTS = (
-    select(services.c.assessment, _HEARD_AT, func.aggregate_strings(services.c.node, " "))
-    .where(is_in(services.c.node), services.c.assessment.is_not(None))
-    .group_by(services.c.assessment, column("heard"))
+    select(node_statuses.c.assessment, _HEARD_AT, func.aggregate_strings(node_statuses.c.node, " "))
+    .where(is_in(node_statuses.c.node), node_statuses.c.assessment.is_not(None))
+    .group_by(node_statuses.c.assessment, column("heard"))
 )
-_SELECT_SIMULATED = select(services.c.node).where(services.c.is_simulated)
+_SELECT_SIMULATED = select(node_statuses.c.node).where(node_statuses.c.is_simulated)
 
 
 class NodeRecord(Record):
@@ -55,9 +57,9 @@ class NodeRecord(Record):
 
     def verdict(
         self, heard_at: float | None, now: float, wall_time: float, settings: Settings
-    ) -> Verdict:
+    ) -> NodeVerdict:
         """Return the verdict with all its problems. `heard_at` and `now` are uptime times."""
-        verdict = verdict_of(self.assessment, self.drain_state, wall_time, settings)
+        verdict = build_verdict(self.assessment, self.drain_state, wall_time, settings)
         return verdict.at(now, heard_at, settings.silent_after)
 
 
@@ -65,7 +67,7 @@ class DerivedStatus(NamedTuple):
     """A node's newly derived status, ready to be stored."""
 
     record: NodeRecord
-    verdict: Verdict  # brief, and as if the node were still reporting
+    verdict: NodeVerdict  # brief, and as if the node were still reporting
     heard_at: float | None
     review_at: float | None  # when time alone could next change anything
 
@@ -89,18 +91,22 @@ def load_open_among(connection: Connection, names: Collection[str]) -> dict[str,
 def load_open(connection: Connection) -> dict[str, NodeRecord]:
     """Load the records of all open nodes, in order of name."""
     return _parse(
-        connection.execute(_SELECT_RECORDS.where(services.c.is_open).order_by(services.c.node))
+        connection.execute(
+            _SELECT_RECORDS.where(node_statuses.c.is_open).order_by(node_statuses.c.node)
+        )
     )
 
 
 def load_drained_by_others(connection: Connection) -> dict[str, NodeRecord]:
     """Load the nodes that someone else had taken out of service when Slurm was last read."""
-    return _parse(connection.execute(_SELECT_RECORDS.where(services.c.is_taken)))
+    return _parse(connection.execute(_SELECT_RECORDS.where(node_statuses.c.is_taken)))
 
 
 def load_counted_drains(connection: Connection) -> dict[str, Drain]:
     """Return the drains that count against the budget, by node."""
-    records = _parse(connection.execute(_SELECT_RECORDS.where(services.c.is_counted == true())))
+    records = _parse(
+        connection.execute(_SELECT_RECORDS.where(node_statuses.c.is_counted == true()))
+    )
     return {name: drain for name, record in records.items() if (drain := record.drain_state.drain)}
 
 
@@ -108,28 +114,28 @@ def load_open_or_on_probation(
     connection: Connection, wall_time: float, after: str, limit: int
 ) -> dict[str, NodeRecord]:
     """Load a page of the nodes that are open or on probation, in order of name."""
-    is_listed = services.c.is_open | (services.c.probation_until > wall_time)
-    query = _SELECT_RECORDS.where(is_listed, services.c.node > after)
-    return _parse(connection.execute(query.order_by(services.c.node).limit(limit)))
+    is_listed = node_statuses.c.is_open | (node_statuses.c.probation_until > wall_time)
+    query = _SELECT_RECORDS.where(is_listed, node_statuses.c.node > after)
+    return _parse(connection.execute(query.order_by(node_statuses.c.node).limit(limit)))
 
 
-def verdicts(
+def load_verdicts(
     connection: Connection, names: Collection[str], since: float
-) -> list[tuple[Verdict, float | None, list[str]]]:
+) -> list[tuple[NodeVerdict, float | None, list[str]]]:
     """Load the nodes' brief verdicts as (verdict, time of last report, names).
 
     The time is capped at `since`, so that the nodes that are still reporting can share a row.
     """
     rows = connection.execute(_SELECT_VERDICTS, {"names": names, "since": since}).all()
     return [
-        (Verdict.model_validate_json(text), reported_at, group.split())
+        (NodeVerdict.model_validate_json(text), reported_at, group.split())
         for text, reported_at, group in rows
     ]
 
 
 def save(connection: Connection, name: str, record: NodeRecord) -> None:
     """Store a record. The node's verdict is out of date until its status is next updated."""
-    upsert(connection, services, [_to_row(name, record)])
+    upsert(connection, node_statuses, [_to_row(name, record)])
 
 
 def save_derived(connection: Connection, reviewed: Mapping[str, DerivedStatus]) -> None:
@@ -140,13 +146,15 @@ def save_derived(connection: Connection, reviewed: Mapping[str, DerivedStatus]) 
         | {"is_simulated": verdict.simulated, "heard_at": heard_at, "review_at": review_at}
         for name, (record, verdict, heard_at, review_at) in reviewed.items()
     ]
-    upsert(connection, services, rows)
+    upsert(connection, node_statuses, rows)
 
 
 def count_by_state(connection: Connection) -> dict[State, int]:
     """Count the nodes in each state, leaving out retired ones."""
-    is_listed = services.c.node.in_(select(nodes.c.name).where(~nodes.c.is_retired))
-    query = select(services.c.state, func.count()).where(is_listed).group_by(services.c.state)
+    is_listed = node_statuses.c.node.in_(select(nodes.c.name).where(~nodes.c.is_retired))
+    query = (
+        select(node_statuses.c.state, func.count()).where(is_listed).group_by(node_statuses.c.state)
+    )
     counts = dict(connection.execute(query).tuples().all())
     return {state: counts.get(state, 0) for state in STATES}
 
@@ -154,40 +162,49 @@ def count_by_state(connection: Connection) -> dict[State, int]:
 def count_simulated(connection: Connection) -> tuple[int, int]:
     """Return how many nodes have a verdict, and how many of those have simulated evidence."""
     total, simulated = connection.execute(
-        select(func.count(services.c.assessment), func.count().filter(services.c.is_simulated))
+        select(
+            func.count(node_statuses.c.assessment),
+            func.count().filter(node_statuses.c.is_simulated),
+        )
     ).one()
     return total, simulated
 
 
 def is_any_simulated(connection: Connection, names: Collection[str] | None) -> bool:
     """Return whether any of the nodes has simulated evidence. `names=None` means all nodes."""
-    query = _SELECT_SIMULATED if names is None else _SELECT_SIMULATED.where(is_in(services.c.node))
+    query = (
+        _SELECT_SIMULATED if names is None else _SELECT_SIMULATED.where(is_in(node_statuses.c.node))
+    )
     return connection.scalar(query.limit(1), {"names": names}) is not None
 
 
-def unknown(connection: Connection, names: Collection[str] | None) -> set[str]:
+def find_unknown(connection: Connection, names: Collection[str] | None) -> set[str]:
     """Return those of the nodes that are `unknown` or not on record. `names=None` means all."""
-    query, is_unknown = select(services.c.node), services.c.state == "unknown"
+    query, is_unknown = select(node_statuses.c.node), node_statuses.c.state == "unknown"
     if names is None:
         return set(connection.scalars(query.where(is_unknown)))
-    known = connection.scalars(query.where(is_in(services.c.node), ~is_unknown), {"names": names})
+    known = connection.scalars(
+        query.where(is_in(node_statuses.c.node), ~is_unknown), {"names": names}
+    )
     return set(names).difference(known)
 
 
-def due_for_review(connection: Connection, now: float, limit: int) -> list[str]:
+def find_due(connection: Connection, now: float, limit: int) -> list[str]:
     """Return nodes whose status may have changed through time alone."""
-    query = select(services.c.node).where(services.c.review_at <= now).limit(limit)
+    query = select(node_statuses.c.node).where(node_statuses.c.review_at <= now).limit(limit)
     return list(connection.scalars(query))
 
 
 def find_without_verdict(connection: Connection) -> list[str]:
     """Return the nodes whose verdict has not been derived yet."""
-    return list(connection.scalars(select(services.c.node).where(services.c.assessment.is_(None))))
+    return list(
+        connection.scalars(select(node_statuses.c.node).where(node_statuses.c.assessment.is_(None)))
+    )
 
 
 def mark_all_due(connection: Connection) -> None:
     """Have every node's status updated soon, as after a change of settings or of the clock."""
-    connection.execute(update(services).values(review_at=0))
+    connection.execute(update(node_statuses).values(review_at=0))
 
 
 def _to_row(name: str, record: NodeRecord) -> dict[str, Any]:

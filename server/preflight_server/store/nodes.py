@@ -7,8 +7,9 @@ from pydantic import Field, TypeAdapter
 from sqlalchemy import Connection, delete, func, insert, select, true, update
 
 from preflight.analysis.drift import configuration_id
-from preflight.model.report import Inventory, Record
-from preflight.policy.benchmark_hangs import Attempts
+from preflight.model.record import Record
+from preflight.model.report import Inventory
+from preflight.policy.benchmark_hangs import BenchmarkAttempts
 from preflight.policy.evidence import Evidence
 from preflight.policy.fabric_faults import FabricFault
 from preflight_server.store.sql import is_in, upsert
@@ -61,7 +62,7 @@ class _InventoryOnly(Record):
 class _AttemptsOnly(Record):
     """The part of the evidence that says how the node's benchmarks ended."""
 
-    attempts: dict[str, Attempts] = Field(default_factory=dict)
+    attempts: dict[str, BenchmarkAttempts] = Field(default_factory=dict)
     simulated: bool = False
 
 
@@ -98,7 +99,7 @@ def save(connection: Connection, changed: Mapping[str, StoredNode]) -> None:
         connection.execute(_DELETE_EMPTY, {"names": never_reported})
 
 
-def by_configuration(connection: Connection) -> Iterator[tuple[list[str], Inventory]]:
+def group_by_configuration(connection: Connection) -> Iterator[tuple[list[str], Inventory]]:
     """Yield each group of identically configured nodes, with the inventory of one of them."""
     for group, evidence in connection.execute(_SELECT_CONFIGURATIONS):
         yield group.split(), _InventoryOnly.model_validate_json(evidence).inventory
@@ -119,7 +120,7 @@ def save_fabric_faults(connection: Connection, name: str, faults: Faults) -> Non
         connection.execute(_DELETE_EMPTY, {"names": [name]})
 
 
-def names(connection: Connection, after: str = "", limit: int | None = None) -> list[str]:
+def list_names(connection: Connection, after: str = "", limit: int | None = None) -> list[str]:
     """Return a page of the names of the nodes that are not retired, in order."""
     query = select(nodes.c.name).where(nodes.c.name > after, ~nodes.c.is_retired)
     return list(connection.scalars(query.order_by(nodes.c.name).limit(limit)))
@@ -135,7 +136,7 @@ def all_names(connection: Connection) -> set[str]:
     return set((connection.scalar(query) or "").split()).difference(retired.split())
 
 
-def retired(connection: Connection) -> set[str]:
+def retired_names(connection: Connection) -> set[str]:
     """Return the names of the retired nodes."""
     return set(connection.scalars(select(nodes.c.name).where(nodes.c.is_retired)))
 
@@ -148,7 +149,7 @@ def count_reporting(connection: Connection) -> int:
 
 def load_peer_attempts(
     connection: Connection, name: str, evidence: Evidence
-) -> list[dict[str, Attempts]]:
+) -> list[dict[str, BenchmarkAttempts]]:
     """Load how benchmarks have ended on some nodes with the same hardware and software."""
     configuration = evidence.inventory and configuration_id(evidence.inventory)
     query = select(nodes.c.evidence).where(
@@ -187,7 +188,7 @@ def may_be_in_slurm(connection: Connection, name: str) -> bool:
     return not connection.scalar(in_slurm)
 
 
-def span_of_last_reports(connection: Connection, names: Collection[str]) -> list[float]:
+def last_report_span(connection: Connection, names: Collection[str]) -> list[float]:
     """Return the earliest and latest of the nodes' last report times, or an empty list."""
     query = select(func.min(nodes.c.last_report_at), func.max(nodes.c.last_report_at))
     span = connection.execute(query.where(is_in(nodes.c.name)), {"names": names}).one()

@@ -9,47 +9,55 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, Row, bindparam, delete, func, insert, select, update
 
-from preflight.analysis.offenders import Stay, Whereabouts, whereabouts_of
-from preflight.model.serial_numbers import Part
+from preflight.analysis.offenders import PartHistory, PartPeriod, build_part_history
+from preflight.model.serial_numbers import IdentifiedPart
 from preflight.policy.evidence import Evidence
-from preflight.policy.latched_faults import Latch, with_latches
-from preflight.policy.part_tracking import devices_in, names_of
+from preflight.policy.latched_faults import LatchedFault, with_latches
+from preflight.policy.part_tracking import device_names, list_devices
 from preflight_server.store.sql import is_in, upsert
-from preflight_server.store.tables import nodes, part_faults, stays
+from preflight_server.store.tables import nodes, part_faults, part_periods
 
 # Ended periods kept for each node. Years of repairs fit, and a node whose serial numbers keep
 # changing cannot fill the table.
-MAX_ENDED = 128
+MAX_ENDED_PERIODS = 128
 
-_BY_END = stays.c.ended_at.nulls_last(), stays.c.position
-_SELECT_BY_NODE = select(stays).where(is_in(stays.c.node)).order_by(*_BY_END)
-_LAST_AT = func.coalesce(stays.c.ended_at, nodes.c.last_report_at)
+_BY_END = part_periods.c.ended_at.nulls_last(), part_periods.c.position
+_SELECT_BY_NODE = select(part_periods).where(is_in(part_periods.c.node)).order_by(*_BY_END)
+_LAST_AT = func.coalesce(part_periods.c.ended_at, nodes.c.last_report_at)
 _SELECT_MOVED = (
-    select(stays.c.serial)
-    .where(is_in(stays.c.serial, "serials"))
-    .group_by(stays.c.serial)
-    .having((func.count() > 1) | (func.count().filter(stays.c.is_replaced) > 0))
+    select(part_periods.c.serial)
+    .where(is_in(part_periods.c.serial, "serials"))
+    .group_by(part_periods.c.serial)
+    .having((func.count() > 1) | (func.count().filter(part_periods.c.is_replaced) > 0))
 )
 _SELECT_BY_SERIAL = (
-    select(stays.c.serial, stays.c.node, stays.c.began_at, _LAST_AT, stays.c.is_replaced)
-    .join_from(stays, nodes, stays.c.node == nodes.c.name)
-    .where(stays.c.serial.in_(_SELECT_MOVED.correlate(None)))
-    .order_by(stays.c.position)
+    select(
+        part_periods.c.serial,
+        part_periods.c.node,
+        part_periods.c.began_at,
+        _LAST_AT,
+        part_periods.c.is_replaced,
+    )
+    .join_from(part_periods, nodes, part_periods.c.node == nodes.c.name)
+    .where(part_periods.c.serial.in_(_SELECT_MOVED.correlate(None)))
+    .order_by(part_periods.c.position)
 )
-_UPDATE = update(stays).where(stays.c.position == bindparam("row"))
+_UPDATE = update(part_periods).where(part_periods.c.position == bindparam("row"))
 _SELECT_SURPLUS = (
-    select(stays.c.position)
-    .where(stays.c.node == bindparam("name"), stays.c.ended_at.is_not(None))
-    .order_by(stays.c.ended_at.desc(), stays.c.position.desc())
-    .offset(MAX_ENDED)
+    select(part_periods.c.position)
+    .where(part_periods.c.node == bindparam("name"), part_periods.c.ended_at.is_not(None))
+    .order_by(part_periods.c.ended_at.desc(), part_periods.c.position.desc())
+    .offset(MAX_ENDED_PERIODS)
 )
-_DELETE_SURPLUS = delete(stays).where(stays.c.position.in_(_SELECT_SURPLUS.correlate(None)))
+_DELETE_SURPLUS = delete(part_periods).where(
+    part_periods.c.position.in_(_SELECT_SURPLUS.correlate(None))
+)
 
 
 class PartList(NamedTuple):
     """A node's new list of parts, with the times of this report and of the one before."""
 
-    parts: Collection[Part]
+    parts: Collection[IdentifiedPart]
     listed_at: float
     previous_at: float
 
@@ -58,8 +66,8 @@ class Replacement(NamedTuple):
     """A part that has taken another's place in a node."""
 
     node: str
-    old: Part
-    new: Part
+    old: IdentifiedPart
+    new: IdentifiedPart
 
 
 def record_changes(
@@ -84,11 +92,11 @@ def record_changes(
         for row, part in _find_replaced(known[name], parts):
             replaced.append({"row": row.position, "is_replaced": True})
             replacements.append(Replacement(name, _to_part(row), part))
-    over_limit = [{"name": name} for name in part_lists if len(known[name]) > MAX_ENDED]
+    over_limit = [{"name": name} for name in part_lists if len(known[name]) > MAX_ENDED_PERIODS]
     steps = (
         (_UPDATE, ends),
         (_UPDATE, replaced),
-        (insert(stays), begun),
+        (insert(part_periods), begun),
         (_DELETE_SURPLUS, over_limit),
     )
     for statement, rows in steps:
@@ -108,12 +116,12 @@ def load_serials(connection: Connection, names: Collection[str]) -> dict[str, di
     }
 
 
-def locate_parts(connection: Connection, serials: Collection[str]) -> dict[str, Whereabouts]:
+def locate_parts(connection: Connection, serials: Collection[str]) -> dict[str, PartHistory]:
     """Return where these parts are now, for those that were replaced or have moved."""
     by_serial = defaultdict(list)
     for serial, *fields in connection.execute(_SELECT_BY_SERIAL, {"serials": serials}).all():
-        by_serial[serial].append(Stay(*fields))
-    return {serial: whereabouts_of(periods) for serial, periods in by_serial.items()}
+        by_serial[serial].append(PartPeriod(*fields))
+    return {serial: build_part_history(periods) for serial, periods in by_serial.items()}
 
 
 def sync_latched_faults(connection: Connection, before: Evidence, after: Evidence) -> Evidence:
@@ -125,8 +133,10 @@ def sync_latched_faults(connection: Connection, before: Evidence, after: Evidenc
         _store_latch_changes(connection, before, after)
     if before.inventory is after.inventory:
         return after
-    new = {part.serial: names_of(part)[1] for part in devices_in(after.inventory) if part.serial}
-    for part in devices_in(before.inventory):
+    new = {
+        part.serial: device_names(part)[1] for part in list_devices(after.inventory) if part.serial
+    }
+    for part in list_devices(before.inventory):
         new.pop(part.serial or "", None)
     if not new:
         return after
@@ -134,16 +144,18 @@ def sync_latched_faults(connection: Connection, before: Evidence, after: Evidenc
         is_in(part_faults.c.serial), part_faults.c.is_simulated == after.simulated
     )
     inherited = [
-        latch.but(finding=latch.finding.but(component=new[latch.serial or ""]))
-        for latch in map(Latch.model_validate_json, connection.scalars(query, {"names": list(new)}))
+        latch.with_changes(finding=latch.finding.with_changes(component=new[latch.serial or ""]))
+        for latch in map(
+            LatchedFault.model_validate_json, connection.scalars(query, {"names": list(new)})
+        )
         if latch.serial not in _latches_by_serial(after)
     ]
-    return after.but(events=with_latches(after.events, inherited))
+    return after.with_changes(events=with_latches(after.events, inherited))
 
 
 def _find_replaced(
-    known: Sequence[Row[Any]], parts: Collection[Part]
-) -> Iterator[tuple[Row[Any], Part]]:
+    known: Sequence[Row[Any]], parts: Collection[IdentifiedPart]
+) -> Iterator[tuple[Row[Any], IdentifiedPart]]:
     """Yield each part that has gone, with the new part at its address.
 
     A part that the node already had is no replacement: a neighbour may take the address of one that
@@ -167,8 +179,8 @@ def _load_by_node(connection: Connection, names: Collection[str]) -> dict[str, l
     return by_node
 
 
-def _to_part(row: Row[Any]) -> Part:
-    return Part(row.component, row.address, row.serial)
+def _to_part(row: Row[Any]) -> IdentifiedPart:
+    return IdentifiedPart(row.component, row.address, row.serial)
 
 
 def _store_latch_changes(connection: Connection, before: Evidence, after: Evidence) -> None:
@@ -180,11 +192,11 @@ def _store_latch_changes(connection: Connection, before: Evidence, after: Eviden
     ]
     upsert(connection, part_faults, rows)
     # A test that the replacement passes clears the node, but not the part that was taken out.
-    installed = {part.serial for part in devices_in(after.inventory)}
+    installed = {part.serial for part in list_devices(after.inventory)}
     if cleared := [serial for serial in old.keys() - new.keys() if serial in installed]:
         is_cleared = is_in(part_faults.c.serial) & (part_faults.c.is_simulated == after.simulated)
         connection.execute(delete(part_faults).where(is_cleared), {"names": cleared})
 
 
-def _latches_by_serial(evidence: Evidence) -> dict[str, Latch]:
+def _latches_by_serial(evidence: Evidence) -> dict[str, LatchedFault]:
     return {latch.serial: latch for latch in evidence.events.latched if latch.serial}

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 
 from sqlalchemy import Connection
 
-from preflight.checks.profiles.loading import Group
+from preflight.checks.profiles.loading import ProfileGroup
 from preflight.model.api import NodeProfile
-from preflight.model.report import Record
+from preflight.model.record import Record
 from preflight_server.store import singletons
 
 REFRESH_SECONDS = 1.0
@@ -17,7 +17,7 @@ PROFILES_KEY, EDITION_KEY = "profiles", "profiles-edition"
 class PublishedProfiles(Record):
     """The groups of the site's profiles file."""
 
-    groups: tuple[Group, ...] = ()
+    groups: tuple[ProfileGroup, ...] = ()
 
 
 class Edition(Record):
@@ -32,15 +32,15 @@ class _Index:
     """Finds a node's group among the published ones."""
 
     edition: str = ""
-    by_node: dict[str, Group] = field(default_factory=dict)
-    default: Group | None = None
+    by_node: dict[str, ProfileGroup] = field(default_factory=dict)
+    default: ProfileGroup | None = None
 
-    def find_group(self, node: str) -> Group | None:
+    def find_group(self, node: str) -> ProfileGroup | None:
         """Return the group that names the node, or else the group for all other nodes."""
         return self.by_node.get(node, self.default)
 
 
-class Directory:
+class ProfileCache:
     """One process's cached copy of the published profiles."""
 
     def __init__(self) -> None:

@@ -19,7 +19,7 @@ from zstandard import DICT_TYPE_RAWCONTENT, ZstdCompressionDict, ZstdCompressor,
 
 from preflight.model.api import HistoryEntry, HistoryPage
 from preflight.model.report import Report, Status
-from preflight.model.units import moment
+from preflight.model.units import to_datetime
 from preflight_server.store.sql import is_in, upsert
 from preflight_server.store.tables import report_bases, reports
 
@@ -53,7 +53,7 @@ _INSERT = insert(reports)
 
 
 @dataclass(frozen=True)
-class Draft:
+class PreparedReport:
     """A report that is ready to be stored. It is prepared before the write lock is taken."""
 
     report: Report
@@ -61,7 +61,7 @@ class Draft:
     outline: str | None  # the same for reports that differ only in their readings
 
     @classmethod
-    def of(cls, report: Report, as_sent: bytes | None = None) -> "Draft":
+    def from_report(cls, report: Report, as_sent: bytes | None = None) -> "PreparedReport":
         """Prepare a report. `as_sent` is its original JSON, which spares serialising it again."""
         is_unique = report.measurements or report.checksums or report.imported
         text = as_sent or report.to_json().encode()
@@ -83,13 +83,15 @@ def decompressor_for(base_text: bytes) -> Callable[[bytes], bytes]:
     return ZstdDecompressor(ZstdCompressionDict(base_text, DICT_TYPE_RAWCONTENT)).decompress
 
 
-def senders(connection: Connection, ids: Collection[UUID]) -> dict[UUID, str]:
+def find_senders(connection: Connection, ids: Collection[UUID]) -> dict[UUID, str]:
     """Return the node of each of these report ids that is already stored."""
     rows = connection.execute(_SELECT_SENDERS, {"ids": [str(report_id) for report_id in ids]})
     return {UUID(report_id): node for report_id, node in rows}
 
 
-def append(connection: Connection, batch: Sequence[Draft], wall_time: float, now: float) -> None:
+def append(
+    connection: Connection, batch: Sequence[PreparedReport], wall_time: float, now: float
+) -> None:
     """Store a batch that has at most one report of each node."""
     names = [prepared.report.node for prepared in batch]
     current_bases = {row.node: row for row in connection.execute(_SELECT_BASES, {"names": names})}
@@ -136,7 +138,7 @@ def load(connection: Connection, ids: Collection[UUID]) -> dict[UUID, Report]:
     return {report.id: report for report in parsed}
 
 
-def page(connection: Connection, node: str, limit: int, before: int | None) -> HistoryPage:
+def load_page(connection: Connection, node: str, limit: int, before: int | None) -> HistoryPage:
     """Return a page of a node's reports, newest first. A page of large reports ends early."""
     entries, size = list[HistoryEntry](), 0
     for row in _iterate_rows(connection, node, before):
@@ -144,7 +146,7 @@ def page(connection: Connection, node: str, limit: int, before: int | None) -> H
             return HistoryPage(history=entries, next=row.position + 1)
         text = decompress(row.body, row.base_body)
         report, size = Report.model_validate_json(text), size + len(text)
-        entries.append(HistoryEntry(received=moment(row.received_at), report=report))
+        entries.append(HistoryEntry(received=to_datetime(row.received_at), report=report))
     return HistoryPage(history=entries, next=None)
 
 

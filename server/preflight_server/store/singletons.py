@@ -4,19 +4,19 @@ from typing import TypeVar
 
 from sqlalchemy import Connection, select
 
-from preflight.model.report import Record
+from preflight.model.record import Record
 from preflight_server.store.sql import upsert
-from preflight_server.store.tables import notes
+from preflight_server.store.tables import singletons
 
 RecordType = TypeVar("RecordType", bound=Record)
 
 
 def load(connection: Connection, name: str, model: type[RecordType]) -> RecordType:
     """Load the record of that name. If none is stored, return the model's defaults."""
-    body = connection.scalar(select(notes.c.body).where(notes.c.name == name))
+    body = connection.scalar(select(singletons.c.body).where(singletons.c.name == name))
     return model.model_validate_json(body or "{}")
 
 
 def save(connection: Connection, name: str, record: Record) -> None:
     """Store the record of that name."""
-    upsert(connection, notes, [{"name": name, "body": record.model_dump_json()}])
+    upsert(connection, singletons, [{"name": name, "body": record.model_dump_json()}])

@@ -178,7 +178,7 @@ fabric_alerts = Table(
 )
 
 # Each node's status: its state, verdict and drain state. The columns repeat the JSON, for queries.
-services = Table(
+node_statuses = Table(
     "services",
     metadata,
     Column("node", Name, primary_key=True),
@@ -241,7 +241,7 @@ faults = Table(
 )
 
 # Exposure: each period in which a node could have been seen to fail.
-watches = Table(
+exposure_periods = Table(
     "watches",
     metadata,
     Column("position", BigInteger().with_variant(Integer, "sqlite"), primary_key=True),
@@ -252,7 +252,7 @@ watches = Table(
 )
 
 # Part history: each period in which a node listed a serial number at one address.
-stays = Table(
+part_periods = Table(
     "stays",
     metadata,
     Column("position", BigInteger().with_variant(Integer, "sqlite"), primary_key=True),
@@ -267,7 +267,7 @@ stays = Table(
 )
 
 # Records of which there is one each, such as the drain budget. The name decides the model.
-notes = Table(
+singletons = Table(
     "notes",
     metadata,
     Column("name", String(32), primary_key=True),

@@ -17,8 +17,8 @@ from sqlalchemy import Connection, delete, insert, select
 
 from preflight.model import hostlist
 from preflight.model.errors import PreflightError
-from preflight.model.report import Record
-from preflight.model.units import moment
+from preflight.model.record import Record
+from preflight.model.units import to_datetime
 from preflight_server.store.sql import is_in
 from preflight_server.store.tables import sessions, tokens
 
@@ -31,7 +31,7 @@ MAX_NAME = 64
 _SELECT_VALID = select(tokens.c.digest).where(is_in(tokens.c.digest, "digests"))
 _SELECT_TAKEN_IDS = select(tokens.c.id).where(is_in(tokens.c.id, "ids"))
 
-LIFE_SECONDS = 7 * 86400
+SESSION_SECONDS = 7 * 86400
 MAX_SESSIONS_PER_TOKEN = 1000  # beyond this, the oldest are ended
 
 
@@ -57,7 +57,7 @@ class Bearer:
         return self.role == "operator" or (self.role == "agent" and node in self.nodes)
 
 
-class Issued(Record):
+class TokenInfo(Record):
     """What is stored about a token. The token itself is not."""
 
     id: str
@@ -88,18 +88,18 @@ def create_tokens(
     generated = _generate_tokens(connection, len(scopes))
     shared = {"role": role, "name": name, "created_at": time.time()}
     rows = [
-        shared | {"id": id_of(token), "digest": token_digest(token), "nodes": nodes}
+        shared | {"id": token_id(token), "digest": token_digest(token), "nodes": nodes}
         for token, nodes in zip(generated, scopes, strict=True)
     ]
     connection.execute(insert(tokens), rows)
     return generated
 
 
-def list_tokens(connection: Connection) -> list[Issued]:
+def list_tokens(connection: Connection) -> list[TokenInfo]:
     """Return all tokens, oldest first."""
     query = select(tokens).order_by(tokens.c.created_at, tokens.c.nodes, tokens.c.id)
     return [
-        Issued.model_validate({**row._mapping, "created": moment(row.created_at)})
+        TokenInfo.model_validate({**row._mapping, "created": to_datetime(row.created_at)})
         for row in connection.execute(query)
     ]
 
@@ -117,7 +117,7 @@ def revoke_ids(connection: Connection, ids: Collection[str]) -> None:
 def find_bearer(connection: Connection, token: str) -> Bearer | None:
     """Return the holder of a token, or None if it is unknown or revoked."""
     row = connection.execute(select(tokens).where(tokens.c.digest == token_digest(token))).first()
-    return Bearer(row.role, names_in(row.nodes), row.digest) if row else None
+    return Bearer(row.role, expand_scope(row.nodes), row.digest) if row else None
 
 
 def filter_valid(connection: Connection, digests: Iterable[str]) -> set[str]:
@@ -131,18 +131,18 @@ def token_digest(token: str) -> str:
     return hashlib.sha256(token.encode(errors="replace")).hexdigest()
 
 
-def id_of(token: str) -> str:
+def token_id(token: str) -> str:
     """Return a token's short public id."""
     return token_digest(token)[:ID_DIGITS]
 
 
 @lru_cache(maxsize=64)
-def names_in(nodes: str | None) -> frozenset[str]:
+def expand_scope(nodes: str | None) -> frozenset[str]:
     """Expand a token's host list."""
     return frozenset(hostlist.expand(nodes) if nodes else ())
 
 
-def begin(connection: Connection, bearer: Bearer, wall_time: float) -> str:
+def create_session(connection: Connection, bearer: Bearer, wall_time: float) -> str:
     """Start a dashboard session, and return the secret for its cookie."""
     secret, is_of_token = secrets.token_urlsafe(32), sessions.c.token == bearer.digest
     newest_first = select(sessions.c.digest).where(is_of_token).order_by(sessions.c.ends_at.desc())
@@ -151,13 +151,13 @@ def begin(connection: Connection, bearer: Bearer, wall_time: float) -> str:
     row = {
         "digest": token_digest(secret),
         "token": bearer.digest,
-        "ends_at": wall_time + LIFE_SECONDS,
+        "ends_at": wall_time + SESSION_SECONDS,
     }
     connection.execute(insert(sessions), row)
     return secret
 
 
-def find(connection: Connection, secret: str, wall_time: float) -> Bearer | None:
+def find_session_bearer(connection: Connection, secret: str, wall_time: float) -> Bearer | None:
     """Return the holder of a session, or None if it has expired or its token was revoked."""
     query = (
         select(tokens.c.role, tokens.c.digest)
@@ -168,7 +168,7 @@ def find(connection: Connection, secret: str, wall_time: float) -> Bearer | None
     return Bearer(row.role, digest=row.digest) if row else None
 
 
-def end(connection: Connection, secret: str) -> None:
+def delete_session(connection: Connection, secret: str) -> None:
     """End a dashboard session."""
     connection.execute(delete(sessions).where(sessions.c.digest == token_digest(secret)))
 
@@ -181,7 +181,7 @@ def _generate_tokens(connection: Connection, count: int) -> list[str]:
     by_id: dict[str, str] = {}
     while missing := count - len(by_id):
         fresh = (PREFIX + secrets.token_urlsafe(32) for _ in range(missing))
-        by_id |= {id_of(token): token for token in fresh}
+        by_id |= {token_id(token): token for token in fresh}
         for taken in connection.scalars(_SELECT_TAKEN_IDS, {"ids": list(by_id)}):
             del by_id[taken]
     return list(by_id.values())

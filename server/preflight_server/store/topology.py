@@ -8,8 +8,8 @@ from collections import defaultdict
 from sqlalchemy import Connection
 
 from preflight.model.fabric import FabricRun
-from preflight.model.report import Record
-from preflight.scheduler.topology import Switches, switches_of
+from preflight.model.record import Record
+from preflight.scheduler.topology import Switches, look_up_switches
 from preflight_server.store import nodes, singletons
 
 FROM_FILE_KEY, FROM_RUNS_KEY = "switches-of-file", "switches-of-runs"
@@ -39,7 +39,7 @@ def load(connection: Connection) -> Switches:
         return from_runs
     # The file may have a node's short name where we have its full one, or the reverse.
     others = {*nodes.all_names(connection), *from_runs} - from_file.keys()
-    renamed = switches_of(others, from_file, "")[0] if others else {}
+    renamed = look_up_switches(others, from_file, "")[0] if others else {}
     return from_runs | from_file | renamed
 
 

@@ -11,7 +11,7 @@ from uuid import uuid4
 
 from sqlalchemy import Connection, delete, insert
 
-from preflight.model.report import Record
+from preflight.model.record import Record
 from preflight_server.ingest.fleet import Fleet
 from preflight_server.store import singletons, uptime
 from preflight_server.store.database import UnavailableError

@@ -10,7 +10,7 @@ from pydantic import Field
 from sqlalchemy import Connection
 
 from preflight.model.errors import PreflightError
-from preflight.model.report import Record
+from preflight.model.record import Record
 from preflight.model.settings import Settings
 from preflight_server.ingest.fleet import Fleet
 from preflight_server.store import node_status, nodes, singletons, uptime

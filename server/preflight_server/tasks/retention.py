@@ -10,7 +10,7 @@ from preflight.model.settings import Settings
 from preflight_server.ingest.fleet import Fleet
 from preflight_server.store import reports, singletons, tables, uptime
 from preflight_server.store.audit import WEBHOOK_CURSOR_KEY, WebhookCursor, last_position
-from preflight_server.store.faults import KEPT_SECONDS
+from preflight_server.store.faults import RETENTION_SECONDS
 
 DAY = 86400
 AUDIT_BATCH_SIZE = 500
@@ -84,7 +84,7 @@ def _rules(settings: Settings) -> list[Rule]:
     routine, seconds = settings.keep_routine_days * DAY, settings.keep_days * DAY
     base_seconds = max(seconds, routine + reports.BASE_SECONDS)
     is_routine = tables.reports.c.is_routine
-    fault_history = tables.faults, tables.watches, tables.stays
+    fault_history = tables.faults, tables.exposure_periods, tables.part_periods
     return [
         # In this order, so that no report is deleted before those that are compressed against it.
         Rule(
@@ -93,5 +93,5 @@ def _rules(settings: Settings) -> list[Rule]:
         Rule(tables.reports, is_routine == false(), base_seconds),
         Rule(tables.job_events, true(), seconds),
         Rule(tables.fabric_runs, true(), seconds, batch_size=4),  # each may be megabytes
-        *(Rule(table, true(), KEPT_SECONDS) for table in fault_history),
+        *(Rule(table, true(), RETENTION_SECONDS) for table in fault_history),
     ]

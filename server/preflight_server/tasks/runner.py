@@ -10,15 +10,15 @@ from preflight.model.errors import PreflightError
 from preflight.scheduler.factory import scheduler_for
 from preflight_server.draining.reconciler import Reconciler
 from preflight_server.ingest.fleet import Fleet
-from preflight_server.ingest.node_status import update_due_statuses
-from preflight_server.tasks.analysis import Analyst
+from preflight_server.ingest.status_updates import update_due_statuses
+from preflight_server.tasks.cohort_analysis import CohortAnalyser
 from preflight_server.tasks.heartbeat import Heartbeat
 from preflight_server.tasks.leadership import Leadership
 from preflight_server.tasks.retention import prune
 from preflight_server.tasks.site_files import ProfilePublisher, TopologyPublisher
 from preflight_server.tasks.webhook import Webhook
 
-CHORE_SECONDS = 1
+TASK_INTERVAL_SECONDS = 1
 STEP_PAUSE_SECONDS = 0.1  # between the steps of a long task, so that requests can run
 STOP_SECONDS = 3
 
@@ -33,7 +33,7 @@ def leader_tasks(fleet: Fleet, leadership: Leadership) -> list[Task]:
     settings = fleet.settings
     tasks: list[Task] = [
         lambda: update_due_statuses(fleet),
-        Analyst(fleet).judge,
+        CohortAnalyser(fleet).analyse,
         ProfilePublisher(fleet.database, settings.profiles, fleet.clock).publish,
         TopologyPublisher(fleet.database, settings.topology).publish,
         Webhook(fleet).deliver,
@@ -72,7 +72,7 @@ def running_tasks(
 def _repeat(task: Task, stop: threading.Event) -> None:
     """Run a task again and again until `stop` is set, whatever it raises."""
     has_more, last_error = False, ""
-    while not stop.wait(STEP_PAUSE_SECONDS if has_more else CHORE_SECONDS):
+    while not stop.wait(STEP_PAUSE_SECONDS if has_more else TASK_INTERVAL_SECONDS):
         try:
             has_more, last_error = bool(task()), ""
         except Exception as error:

@@ -11,10 +11,10 @@ from uuid import uuid4
 
 from sqlalchemy import Connection
 
-from preflight.checks.profiles.loading import Group, read_groups
+from preflight.checks.profiles.loading import ProfileGroup, read_profile_groups
 from preflight.model import hostlist
 from preflight.model.errors import PreflightError
-from preflight.model.report import clip
+from preflight.model.record import clip
 from preflight.scheduler.factory import read_topology
 from preflight_server.store import audit, singletons, topology
 from preflight_server.store.database import Database
@@ -36,7 +36,7 @@ class ProfilePublisher:
     def __init__(self, database: Database, path: Path | None, clock: Callable[[], float]) -> None:
         self._database, self._path, self._clock = database, path, clock
         self._stamp = self._read_stamp = _file_stamp(self._path)
-        self._groups = PublishedProfiles(groups=tuple(read_groups(path)) if path else ())
+        self._groups = PublishedProfiles(groups=tuple(read_profile_groups(path)) if path else ())
         self._error: str | None = None
         self._published: Edition | None = None  # as stored when it last matched the file
         with database.read() as connection:
@@ -59,7 +59,7 @@ class ProfilePublisher:
 
     def _read(self, path: Path, stamp: object) -> None:
         try:
-            groups, problem = PublishedProfiles(groups=tuple(read_groups(path))), None
+            groups, problem = PublishedProfiles(groups=tuple(read_profile_groups(path))), None
         except PreflightError as error:
             groups, problem = self._groups, str(error)
         if _file_stamp(self._path) == stamp:
@@ -159,7 +159,7 @@ def _describe_changes(old: PublishedProfiles, new: PublishedProfiles) -> str:
     return "; ".join(changes) or "only the order changed"
 
 
-def _describe_nodes(group: Group) -> str:
+def _describe_nodes(group: ProfileGroup) -> str:
     return clip(hostlist.fold(group.nodes)) if group.nodes else "all other nodes"
 
 

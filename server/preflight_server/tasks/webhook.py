@@ -18,7 +18,7 @@ from urllib.request import getproxies, proxy_bypass
 import httpx
 
 from preflight.model.api import AuditEntry
-from preflight.model.report import clip
+from preflight.model.record import clip
 from preflight_server.ingest.fleet import Fleet
 from preflight_server.store import audit, singletons
 from preflight_server.store.audit import WEBHOOK_CURSOR_KEY, WebhookCursor
@@ -61,7 +61,7 @@ class Webhook:
         if not self._url or 0 < self._retry_at - self._fleet.clock() <= self._pause:
             return
         with self._fleet.database.read() as connection:
-            entries = audit.unsent(connection, MAX_ENTRIES)
+            entries = audit.load_unsent(connection, MAX_ENTRIES)
         if not entries:
             return
         try:

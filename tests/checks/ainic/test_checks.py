@@ -6,16 +6,16 @@ from preflight.checks.profiles.learning import learn_ainic
 from preflight.simulate.nics import POLLARA, Pollara, set_nicctl, set_verbs
 from preflight.simulate.node import make_node, nic_address
 from preflight.simulate.pci import add_device
-from tests.support.checking import inspector, only, problems, statuses, wait
+from tests.support.checking import advance_time, make_inspector, only_finding, problems, statuses
 from tests.support.messages import numbers
 from tests.support.nics import (
     AREAS,
     RAILS,
     inspect,
-    seen_by_checks,
+    node_for_checks,
     set_cards,
-    set_site,
-    set_user,
+    set_site_nccl,
+    set_user_nccl,
 )
 
 ALL_SLOTS = range(8)
@@ -61,7 +61,7 @@ def test_a_node_without_cards_is_skipped_unless_it_should_have_some(tmp_path):
 
 def test_a_card_that_cannot_be_identified_is_not_called_missing(node):
     node.write(f"/sys/bus/pci/devices/{CARD_3}", {"vendor": ""})
-    assert only(inspect(node, ainic={"count": 8}), "ainic.count").status == "unknown"
+    assert only_finding(inspect(node, ainic={"count": 8}), "ainic.count").status == "unknown"
 
 
 def test_a_card_that_missed_a_firmware_update_warns(node):
@@ -97,10 +97,10 @@ def test_one_card_that_differs_is_named(node, state, check, status):
 
 
 def test_only_errors_that_fec_could_not_correct_count(node):
-    checker = inspector(node)
+    checker = make_inspector(node)
     set_cards(node, [3], uncorrectable_words=500)
     assert problems(checker.inspect(AREAS)) == {}
-    wait(checker, 60)
+    advance_time(checker, 60)
     set_cards(node, [3], uncorrectable_words=500, corrected_words=10**9)
     assert problems(checker.inspect(AREAS)) == {}
     set_cards(node, [3], uncorrectable_words=600)
@@ -108,7 +108,7 @@ def test_only_errors_that_fec_could_not_correct_count(node):
 
 
 def test_settings_lost_on_every_card_fail_only_against_a_learned_profile(node):
-    learned = learn_ainic(seen_by_checks(node)).model_dump()
+    learned = learn_ainic(node_for_checks(node)).model_dump()
     assert learned == {"count": 8, "pfc": True, "dcqcn": True, "traffic_class": 104}
     assert problems(inspect(node, ainic=learned)) == {}
     set_cards(node, ALL_SLOTS, **AFTER_A_POWER_CYCLE)
@@ -120,22 +120,24 @@ def test_settings_lost_on_every_card_fail_only_against_a_learned_profile(node):
 
 def test_a_site_may_make_priority_zero_its_lossless_one(node):
     set_cards(node, ALL_SLOTS, no_drop="0", pfc_bitmap=0x1)
-    set_site(node, NCCL_IB_TC="40")
+    set_site_nccl(node, NCCL_IB_TC="40")
     report = inspect(node)
     assert statuses(report, "ainic.pfc") == statuses(report, "ainic.traffic_class") == {"pass"}
 
 
 def test_a_lossy_traffic_class_warns_and_in_the_profile_fails(node):
-    set_user(node, NCCL_IB_TC="96")
+    set_user_nccl(node, NCCL_IB_TC="96")
     assert problems(inspect(node)) == on_every_card("ainic.traffic_class", "warn")
-    finding = only(inspect(node, ainic={"traffic_class": 96}), "ainic.traffic_class", CARD_3)
+    finding = only_finding(
+        inspect(node, ainic={"traffic_class": 96}), "ainic.traffic_class", CARD_3
+    )
     assert finding.status == "fail"
     assert numbers(finding.message) == [96, 24, 0, 3]
     assert "NCCL_IB_TC=104" in finding.remedy
 
 
 def test_the_sites_traffic_class_has_to_be_lossless_on_every_card(node):
-    set_site(node, NCCL_IB_TC="106")  # with an ECN bit
+    set_site_nccl(node, NCCL_IB_TC="106")  # with an ECN bit
     set_cards(node, [3], data_dscp=24)
     assert problems(inspect(node)) == {("ainic.traffic_class", CARD_3): "fail"}
 

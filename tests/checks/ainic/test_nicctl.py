@@ -8,7 +8,7 @@ from preflight.machine.readings import Gap
 from preflight.simulate.nics import POLLARA
 from preflight.simulate.node import make_node
 from preflight.simulate.pci import add_device
-from tests.support.checking import only, problems, statuses
+from tests.support.checking import only_finding, problems, statuses
 from tests.support.messages import mentions
 from tests.support.nics import inspect
 
@@ -30,7 +30,7 @@ def test_an_error_with_exit_code_zero_gives_one_unknown_finding_per_check(node):
     report = inspect(node)
     checks = ("port", "fec", "pfc", "dcqcn", "traffic_class")
     assert problems(report) == {(f"ainic.{check}", "node"): "unknown" for check in checks}
-    assert "Failed to get NIC list" in only(report, "ainic.port").message
+    assert "Failed to get NIC list" in only_finding(report, "ainic.port").message
 
 
 def test_one_failed_command_affects_only_its_own_check(node):
@@ -91,6 +91,6 @@ def test_real_output_is_joined_to_sysfs_by_the_ethernet_function(captures, tmp_p
     assert isinstance(cards[second].uplinks, Gap)
 
     report = inspect(node)
-    assert mentions(only(report, "ainic.port", first).message, "eth1/1", "UP", "100G")
+    assert mentions(only_finding(report, "ainic.port", first).message, "eth1/1", "UP", "100G")
     assert statuses(report, "ainic.fec") == statuses(report, "ainic.firmware") == {"pass"}
     assert "fail" not in problems(report).values()

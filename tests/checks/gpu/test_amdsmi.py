@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 
 from preflight.simulate.node import gpu_address, make_node
-from tests.support.checking import only, problems, statuses
+from tests.support.checking import only_finding, problems, statuses
 from tests.support.gpu_libraries import compile_library, inspect_with_libraries
 from tests.support.messages import mentions, numbers
 
@@ -99,8 +99,11 @@ def test_readings_pass_through_the_real_binding(node, install, layout, symbols):
             int three[] = {3, 2, 1, 0}; memcpy(out, three, sizeof three); return 0; }""",
     )
     report = inspect_with_libraries(node)
-    assert numbers(only(report, "gpu.pcie_replays", GPU).message) == [6]
-    throttling, links = only(report, "gpu.throttling", GPU), only(report, "xgmi.links", GPU)
+    assert numbers(only_finding(report, "gpu.pcie_replays", GPU).message) == [6]
+    throttling, links = (
+        only_finding(report, "gpu.throttling", GPU),
+        only_finding(report, "xgmi.links", GPU),
+    )
     if "accumulation_counter" in layout:  # since ROCm 6.3
         assert re.findall(r"\((\d+)%", throttling.message) == ["11", "22", "33", "44"]
     else:
@@ -109,7 +112,7 @@ def test_readings_pass_through_the_real_binding(node, install, layout, symbols):
         assert numbers(links.message) == [1]
     else:
         assert links.status == "skip"
-    unlisted = only(report, "gpu.throttling", gpu_address(1))
+    unlisted = only_finding(report, "gpu.throttling", gpu_address(1))
     assert (unlisted.status, gpu_address(1) in unlisted.message) == ("unknown", True)
 
 
@@ -118,7 +121,7 @@ def test_time_at_the_power_cap_is_no_fault(node, install, layout):
         pytest.skip("this binding has no throttle residencies")
     capped = metrics_function(layout, accumulation_counter=100, ppt_residency_acc=100)
     install(amdsmi_get_gpu_metrics_info=capped)
-    finding = only(inspect_with_libraries(node), "gpu.throttling", GPU)
+    finding = only_finding(inspect_with_libraries(node), "gpu.throttling", GPU)
     assert (finding.status, mentions(finding.message, "power cap")) == ("pass", True)
 
 
@@ -126,7 +129,7 @@ def test_all_ones_and_unsupported_calls_are_skipped(node, install, layout):
     install(amdsmi_get_gpu_metrics_info=metrics_function(layout))
     report = inspect_with_libraries(node)
     for check in ("gpu.throttling", "gpu.pcie_replays", "xgmi.links"):
-        assert only(report, check, GPU).status == "skip"
+        assert only_finding(report, check, GPU).status == "skip"
 
 
 @pytest.mark.parametrize(
@@ -145,7 +148,7 @@ def test_a_broken_library_is_unknown_with_clean_output(node, rocm, install, capf
         install(amdsmi_init="() { return 34; }" if failure == "no driver" else "() { _exit(139); }")
     report = inspect_with_libraries(node)
     assert set(problems(report).values()) == {"unknown"}
-    assert cause in only(report, "gpu.throttling", GPU).message
+    assert cause in only_finding(report, "gpu.throttling", GPU).message
     assert statuses(report, "gpu.ecc") == {"pass"}
     assert capfd.readouterr() == ("", "")
 
@@ -153,7 +156,7 @@ def test_a_broken_library_is_unknown_with_clean_output(node, rocm, install, capf
 def test_a_call_that_never_returns_is_abandoned_and_reported(node, install, monkeypatch):
     monkeypatch.setattr("preflight.checks.gpu.vendor_library.CALL_TIMEOUT_SECONDS", 0.5)
     install(amdsmi_init="() { for (;;) pause(); }")
-    assert only(inspect_with_libraries(node), "gpu.responsive").status == "fail"
+    assert only_finding(inspect_with_libraries(node), "gpu.responsive").status == "fail"
 
 
 def test_rocms_own_binding_comes_first_and_its_slow_import_is_no_hang(node, rocm, monkeypatch):
@@ -162,8 +165,8 @@ def test_rocms_own_binding_comes_first_and_its_slow_import_is_no_hang(node, rocm
     (rocm / "share/amd_smi").mkdir(parents=True)
     (rocm / "share/amd_smi/amdsmi.py").write_text("import time; time.sleep(60)")
     report = inspect_with_libraries(node)
-    assert only(report, "gpu.responsive").status == "pass"
-    assert "slow" in only(report, "gpu.throttling", GPU).message
+    assert only_finding(report, "gpu.responsive").status == "pass"
+    assert "slow" in only_finding(report, "gpu.throttling", GPU).message
 
 
 @pytest.mark.parametrize("status", [NOT_SUPPORTED, UNEXPECTED_DATA])
@@ -171,11 +174,11 @@ def test_an_amdsmi_older_than_the_driver_is_named_as_the_cause(node, install, st
     install(amdsmi_get_gpu_metrics_info=f"() {{ return {status}; }}")
     report = inspect_with_libraries(node)
     for check in ("gpu.throttling", "xgmi.links"):
-        finding = only(report, check, GPU)
+        finding = only_finding(report, check, GPU)
         assert (finding.status, "older" in finding.message) == ("unknown", True)
 
 
 def test_links_that_are_all_down_are_not_reported_as_unsupported(node, install, layout):
     install(amdsmi_get_gpu_metrics_info=metrics_function(layout, xgmi_link_status=0))
-    finding = only(inspect_with_libraries(node), "xgmi.links", GPU)
+    finding = only_finding(inspect_with_libraries(node), "xgmi.links", GPU)
     assert (finding.status, numbers(finding.message)[0]) == ("unknown", 0)

@@ -9,11 +9,18 @@ import pytest
 
 from preflight.checks.base import Node
 from preflight.checks.profiles.learning import learn_gpu
-from preflight.machine import root
-from preflight.machine.files import gap_from
-from preflight.simulate.gpus import answer_as, swap_in_h100s
+from preflight.machine import root_folder
+from preflight.machine.files import gap_from_error
+from preflight.simulate.gpus import set_library_output, swap_in_h100s
 from preflight.simulate.node import gpu_address, make_node
-from tests.support.checking import inspect, inspector, only, problems, statuses, wait
+from tests.support.checking import (
+    advance_time,
+    inspect,
+    make_inspector,
+    only_finding,
+    problems,
+    statuses,
+)
 from tests.support.messages import numbers
 
 GPU = gpu_address(2)
@@ -28,18 +35,18 @@ def write_to_each_gpu(node, files):
 
 def refuse_reads(monkeypatch, *endings, code=errno.EPERM):
     """Make every read of a path with one of these endings fail with this error code."""
-    read, refusal = root.read_file, OSError(code, os.strerror(code))
+    read, refusal = root_folder.read_file, OSError(code, os.strerror(code))
     monkeypatch.setattr(
-        root,
+        root_folder,
         "read_file",
         lambda location, path: (
-            gap_from(refusal, path) if path.endswith(endings) else read(location, path)
+            gap_from_error(refusal, path) if path.endswith(endings) else read(location, path)
         ),
     )
 
 
 def learn(node):
-    checker = inspector(node)
+    checker = make_inspector(node)
     checker.inspect()
     return learn_gpu(Node(checker.facts, checker.profile)).model_dump(exclude_none=True)
 
@@ -47,19 +54,19 @@ def learn(node):
 def test_a_healthy_node_has_no_problem(node):
     report = inspect(node)
     assert problems(report) == {}
-    assert only(report, "gpu.presence").message == "8 x MI300X"
+    assert only_finding(report, "gpu.presence").message == "8 x MI300X"
     assert report.simulated
 
 
 def test_fewer_gpus_than_the_profile_fails(node):
     node.path(DEVICE).unlink()
-    finding = only(inspect(node, gpu={"count": 8}), "gpu.presence")
+    finding = only_finding(inspect(node, gpu={"count": 8}), "gpu.presence")
     assert (finding.status, numbers(finding.message)) == ("fail", [7, 8])
 
 
 def test_an_unreadable_device_is_not_a_missing_gpu(node):
     node.write(DEVICE, {"vendor": ""})
-    assert only(inspect(node, gpu={"count": 8}), "gpu.presence").status == "unknown"
+    assert only_finding(inspect(node, gpu={"count": 8}), "gpu.presence").status == "unknown"
 
 
 def test_a_partly_unreadable_bus_does_not_list_a_gpu_at_another_pci_function_twice(node):
@@ -68,7 +75,7 @@ def test_a_partly_unreadable_bus_does_not_list_a_gpu_at_another_pci_function_twi
     node.write(f"/sys/bus/pci/devices/{gpu_address(5)}", {"vendor": ""})
 
     report = inspect(node)
-    assert only(report, "gpu.presence").status == "unknown"
+    assert only_finding(report, "gpu.presence").status == "unknown"
     # The unreadable GPU is added from KFD, and the moved one is not.
     expected = [moved if slot == 2 else gpu_address(slot) for slot in range(8)]
     assert [gpu.pci for gpu in report.inventory.gpus] == expected
@@ -76,17 +83,17 @@ def test_a_partly_unreadable_bus_does_not_list_a_gpu_at_another_pci_function_twi
 
 def test_a_gpu_without_a_driver_fails(node):
     node.path(f"{DEVICE}/driver").unlink()
-    assert only(inspect(node), "gpu.driver", GPU).status == "fail"
+    assert only_finding(inspect(node), "gpu.driver", GPU).status == "fail"
 
 
 def test_a_gpu_missing_from_kfd_fails(node):
     shutil.rmtree(node.path(KFD_NODE))
-    assert only(inspect(node), "gpu.driver", GPU).status == "fail"
+    assert only_finding(inspect(node), "gpu.driver", GPU).status == "fail"
 
 
 def test_a_gpu_whose_kfd_node_is_unreadable_is_unknown(node):
     node.write(KFD_NODE, {"properties": ""})
-    assert only(inspect(node), "gpu.driver", GPU).status == "unknown"
+    assert only_finding(inspect(node), "gpu.driver", GPU).status == "unknown"
 
 
 @pytest.mark.parametrize(
@@ -110,7 +117,7 @@ def test_display_gpus_are_not_accelerators(tmp_path, vendor, device, kind, chass
 
 def test_a_gpu_that_only_the_driver_lists_fails_without_a_profile(node):
     node.path(DEVICE).unlink()
-    finding = only(inspect(node), "gpu.presence")
+    finding = only_finding(inspect(node), "gpu.presence")
     assert (finding.status, GPU in finding.message) == ("fail", True)
 
 
@@ -120,7 +127,7 @@ def test_a_gpu_that_only_the_driver_lists_fails_without_a_profile(node):
 )
 def test_an_incomplete_board_fails_unless_the_profile_expects_it(tmp_path, count, profile, status):
     node = make_node(tmp_path, gpus=count, nics=0)
-    assert only(inspect(node, gpu=profile), "gpu.presence").status == status
+    assert only_finding(inspect(node, gpu=profile), "gpu.presence").status == status
 
 
 def test_an_odd_count_warns_in_a_vm_and_passes_for_pcie_cards(tmp_path):
@@ -128,23 +135,23 @@ def test_an_odd_count_warns_in_a_vm_and_passes_for_pcie_cards(tmp_path):
     for device, status in (("0x74b5", "warn"), ("0x740f", "pass")):
         for slot in range(7):
             node.write(f"/sys/bus/pci/devices/{gpu_address(slot)}", {"device": device})
-        assert only(inspect(node), "gpu.presence").status == status
+        assert only_finding(inspect(node), "gpu.presence").status == status
 
 
 @pytest.mark.parametrize(
     ("model", "status"), [("MI325X", "fail"), ("MI300X", "pass"), ("1002:74a1", "pass")]
 )
 def test_the_model_is_compared_by_name_or_id(node, model, status):
-    assert only(inspect(node, gpu={"model": model}), "gpu.presence").status == status
+    assert only_finding(inspect(node, gpu={"model": model}), "gpu.presence").status == status
 
 
 def test_gpus_hidden_by_a_cgroup_are_present_and_keep_their_addresses(node, monkeypatch):
     monkeypatch.setenv("ROCR_VISIBLE_DEVICES", "4,5,6,7")
     refuse_reads(monkeypatch, *(f"nodes/{number}/properties" for number in range(2, 6)))
     report = inspect(node, gpu={"count": 8, "xgmi_peers": 7})
-    assert only(report, "gpu.presence").message == "8 x MI300X"
-    assert only(report, "gpu.driver", gpu_address(0)).status == "unknown"
-    assert only(report, "gpu.driver", gpu_address(4)).status == "pass"
+    assert only_finding(report, "gpu.presence").message == "8 x MI300X"
+    assert only_finding(report, "gpu.driver", gpu_address(0)).status == "unknown"
+    assert only_finding(report, "gpu.driver", gpu_address(4)).status == "pass"
     assert set(problems(report).values()) == {"unknown"}
 
 
@@ -157,7 +164,7 @@ def test_a_copy_of_sysfs_without_driver_links_is_unknown(node):
 def test_a_hung_read_fails_the_node(node, hang):
     hang(f"{DEVICE}/gpu_busy_percent")
     report = inspect(node)
-    finding = only(report, "gpu.responsive")
+    finding = only_finding(report, "gpu.responsive")
     assert (finding.status, GPU in finding.message) == ("fail", True)
     assert statuses(report, "gpu.ecc") == {"pass"}
 
@@ -168,7 +175,7 @@ def test_a_hung_read_fails_the_node(node, hang):
 def test_a_hung_library_fails_but_a_slow_python_does_not(node, output, status):
     node.command("amdsmi", output, code=None)
     report = inspect(node)
-    assert only(report, "gpu.responsive").status == status
+    assert only_finding(report, "gpu.responsive").status == status
     assert statuses(report, "gpu.throttling") == {"unknown"}
 
 
@@ -177,12 +184,12 @@ def test_a_reset_warns_and_fails_only_if_it_does_not_end(node, monkeypatch, code
     refuse_reads(
         monkeypatch, f"{GPU}/gpu_busy_percent", f"{GPU}/hwmon/hwmon0/power1_cap", code=code
     )
-    checker = inspector(node)
+    checker = make_inspector(node)
     report = checker.inspect()
-    assert only(report, "gpu.responsive").status == "warn"
-    assert "reset" in only(report, "gpu.power_cap", GPU).remedy
-    wait(checker, 130)
-    assert only(checker.inspect(), "gpu.responsive").status == "fail"
+    assert only_finding(report, "gpu.responsive").status == "warn"
+    assert "reset" in only_finding(report, "gpu.power_cap", GPU).remedy
+    advance_time(checker, 130)
+    assert only_finding(checker.inspect(), "gpu.responsive").status == "fail"
 
 
 @pytest.mark.parametrize("state", ["suspended", "resuming"])
@@ -196,7 +203,7 @@ def test_a_gpu_that_sleeps_to_save_power_is_not_in_reset(node, monkeypatch, stat
 def test_ecc_passes_in_a_vm_only_if_memory_errors_are_reported(node, hidden, status):
     write_to_each_gpu(node, {"device": "0x74b5", "current_compute_partition": "UNKNOWN"})
     node.path(f"{DEVICE}/ras/{hidden}_err_count").unlink()
-    assert only(inspect(node), "gpu.ecc", GPU).status == status
+    assert only_finding(inspect(node), "gpu.ecc", GPU).status == status
 
 
 def test_readings_hidden_from_a_vm_are_skipped(node):
@@ -243,9 +250,9 @@ def test_a_node_with_every_gpu_partitioned_alike_passes(node):
 
 def test_replays_are_a_rate_that_a_profile_can_change(node):
     node.write(DEVICE, {"pcie_replay_count": 50_000})  # over ten days
-    checker = inspector(node)
+    checker = make_inspector(node)
     assert problems(checker.inspect()) == {}
-    wait(checker, 60)
+    advance_time(checker, 60)
     node.write(DEVICE, {"pcie_replay_count": 51_000})
     assert problems(checker.inspect()) == {("gpu.pcie_replays", GPU): "warn"}
     strict = inspect(node, checks={"gpu.pcie_replays": {"warn_per_minute": 1}})
@@ -254,7 +261,7 @@ def test_replays_are_a_rate_that_a_profile_can_change(node):
 
 def test_replays_come_from_amdsmi_where_sysfs_has_none(node):
     node.path(f"{DEVICE}/pcie_replay_count").unlink()
-    answer_as(node, "amdsmi", {GPU: {"pcie_replays": 10**8}})
+    set_library_output(node, "amdsmi", {GPU: {"pcie_replays": 10**8}})
     assert problems(inspect(node)) == {("gpu.pcie_replays", GPU): "warn"}
 
 
@@ -281,7 +288,9 @@ def test_what_differs_or_is_unreadable_is_not_learnt(node):
 
 @pytest.mark.parametrize("gpus_left", [0, 4])
 def test_half_a_board_or_none_beside_eight_nics_warns(tmp_path, gpus_left):
-    assert only(inspect(make_node(tmp_path, gpus=gpus_left)), "gpu.presence").status == "warn"
+    assert (
+        only_finding(inspect(make_node(tmp_path, gpus=gpus_left)), "gpu.presence").status == "warn"
+    )
 
 
 @pytest.mark.parametrize(
@@ -291,6 +300,6 @@ def test_half_a_board_or_none_beside_eight_nics_warns(tmp_path, gpus_left):
 def test_a_gpu_whose_sensors_are_all_dead_is_not_responsive(node, dead_sensors, status):
     hwmon = f"/sys/bus/pci/devices/{gpu_address(3)}/hwmon/hwmon0"
     node.write(hwmon, {f"{sensor}_input": b"" for sensor in dead_sensors})
-    assert only(inspect(node), "gpu.responsive").status.value == status
+    assert only_finding(inspect(node), "gpu.responsive").status.value == status
     node.write(f"/sys/bus/pci/devices/{gpu_address(3)}", {"device": "0x74b5"})  # now a VF
-    assert only(inspect(node), "gpu.responsive").status.value == "pass"
+    assert only_finding(inspect(node), "gpu.responsive").status.value == "pass"

@@ -11,7 +11,7 @@ from preflight.checks.snapshot import save_snapshot
 from preflight.model.units import GIB
 from preflight.simulate.gpus import add_gpu_process
 from preflight.simulate.node import gpu_address
-from tests.support.checking import inspect, inspector, only, problems, wait
+from tests.support.checking import advance_time, inspect, make_inspector, only_finding, problems
 from tests.support.messages import mentions
 
 GPU = gpu_address(2)
@@ -24,7 +24,7 @@ def test_an_uncorrectable_error_latches(node, file):
     node.write(f"{DEVICE}/ras", {file: "ue: 2\nce: 0"})
     report = inspect(node)
     assert problems(report) == {("gpu.ecc", GPU): "fail"}
-    assert only(report, "gpu.ecc", GPU).event.endswith(":2")
+    assert only_finding(report, "gpu.ecc", GPU).event.endswith(":2")
 
 
 def test_an_unreadable_block_is_unknown_and_hides_no_other_blocks_error(node):
@@ -37,11 +37,11 @@ def test_an_unreadable_block_is_unknown_and_hides_no_other_blocks_error(node):
 @pytest.mark.parametrize(("per_minute", "status"), [(5, "pass"), (500, "warn"), (278_820, "fail")])
 def test_corrected_errors_are_a_rate_and_a_flood_latches(node, per_minute, status):
     node.write(f"{DEVICE}/ras", {"umc_err_count": "ue: 0\nce: 20000"})  # over ten days
-    checker = inspector(node)
+    checker = make_inspector(node)
     assert problems(checker.inspect()) == {}
-    wait(checker, 60)
+    advance_time(checker, 60)
     node.write(f"{DEVICE}/ras", {"umc_err_count": f"ue: 0\nce: {20000 + per_minute}"})
-    finding = only(checker.inspect(), "gpu.ecc", GPU)
+    finding = only_finding(checker.inspect(), "gpu.ecc", GPU)
     assert (finding.status, bool(finding.event)) == (status, status == "fail")
 
 
@@ -64,7 +64,7 @@ def test_a_deferred_error_warns(node):
 def test_bad_pages_are_evaluated_by_their_state_and_number(node, states, status):
     lines = (f"0x{page:08x} : 0x00001000 : {state}" for page, state in enumerate(states))
     node.write(f"{DEVICE}/ras", {"gpu_vram_bad_pages": "\n".join(lines)})
-    assert only(inspect(node), "gpu.retired_pages", GPU).status == status
+    assert only_finding(inspect(node), "gpu.retired_pages", GPU).status == status
 
 
 @pytest.mark.parametrize("owner", ["none", "gone", "zombie", "on another GPU"])
@@ -76,22 +76,22 @@ def test_leaked_vram_warns_and_then_fails_after_settling(node, owner):
     if owner == "zombie":
         node.write("/proc/900", {"status": "State:\tZ (zombie)\nThreads:\t1"})
     node.write(DEVICE, {"mem_info_vram_used": 90 * GIB})
-    checker = inspector(node)
+    checker = make_inspector(node)
     assert problems(checker.inspect()) == {("gpu.vram_leak", GPU): "warn"}
-    wait(checker, 310)
+    advance_time(checker, 310)
     assert problems(checker.inspect()) == {("gpu.vram_leak", GPU): "fail"}
     node.write(DEVICE, {"mem_info_vram_used": 283 << 20})
-    assert only(checker.inspect(), "gpu.vram_leak", GPU).status == "pass"
+    assert only_finding(checker.inspect(), "gpu.vram_leak", GPU).status == "pass"
 
 
 def test_the_settling_time_starts_when_the_job_ends(node):
     add_gpu_process(node, 900, 2, 90 * GIB)
-    checker = inspector(node)
+    checker = make_inspector(node)
     checker.inspect()
-    wait(checker, 400)
+    advance_time(checker, 400)
     shutil.rmtree(node.path("/proc/900"))
     assert problems(checker.inspect()) == {}
-    wait(checker, 60)
+    advance_time(checker, 60)
     assert problems(checker.inspect()) == {("gpu.vram_leak", GPU): "warn"}
 
 
@@ -126,9 +126,9 @@ def test_a_monitor_without_vram_and_our_own_benchmark_are_no_strays(node):
 @pytest.mark.slow
 def test_a_stray_is_named_by_pid_alone_also_in_a_snapshot(node, tmp_path):
     add_gpu_process(node, 900, 2, 9 * GIB, LOGIN_CGROUP)
-    report = save_snapshot(inspector(node), tmp_path / "snapshot")
+    report = save_snapshot(make_inspector(node), tmp_path / "snapshot")
     assert problems(report) == {("gpu.processes", "node"): "warn"}
-    assert mentions(only(report, "gpu.processes").message, 900, "9.0 GiB", GPU)
+    assert mentions(only_finding(report, "gpu.processes").message, 900, "9.0 GiB", GPU)
     assert check_node(root=tmp_path / "snapshot").findings == report.findings
     with tarfile.open(tmp_path / "snapshot") as tar:
         kept = [tar.extractfile(m).read() for m in tar if m.name.startswith("proc/900/")]

@@ -9,11 +9,18 @@ from preflight.checks.gpu.vendor_library import query_library
 from preflight.checks.gpu.vendors.nvidia import NVML
 from preflight.machine import open_machine
 from preflight.model.units import GIB
-from preflight.simulate.gpus import IDLE_ANSWERS, answer_as, swap_in_h100s
+from preflight.simulate.gpus import IDLE_LIBRARY_OUTPUT, set_library_output, swap_in_h100s
 from preflight.simulate.node import gpu_address, make_node
-from preflight_agent.idle import why_busy
+from preflight_agent.loop.benchmarking import why_busy
 from preflight_cli.settings import load_settings
-from tests.support.checking import inspect, inspector, only, problems, statuses, wait
+from tests.support.checking import (
+    advance_time,
+    inspect,
+    make_inspector,
+    only_finding,
+    problems,
+    statuses,
+)
 from tests.support.gpu_libraries import compile_library, inspect_with_libraries
 from tests.support.messages import mentions
 
@@ -88,7 +95,7 @@ def query_values():
 def test_the_real_binding_gives_what_the_simulator_does(node, install):
     install(H100)
     not_throttled = dict.fromkeys(["temperature", "critical temperature", "power brake"], 0)
-    idle = IDLE_ANSWERS["nvml"]
+    idle = IDLE_LIBRARY_OUTPUT["nvml"]
     assert query_values() == idle | {
         "slowdowns": idle["slowdowns"] | not_throttled,
         "serial": "1650123456781",
@@ -184,7 +191,7 @@ def test_a_hang_fails_but_a_start_without_persistence_does_not(
 ):
     monkeypatch.setattr("preflight.checks.gpu.vendor_library.CALL_TIMEOUT_SECONDS", 1.2)
     install(H100 | {"nvmlInitWithFlags": f"() {{ {start} return 0; }}"})
-    assert only(inspect_with_libraries(node), "gpu.responsive").status == status
+    assert only_finding(inspect_with_libraries(node), "gpu.responsive").status == status
 
 
 @pytest.mark.parametrize(
@@ -203,29 +210,31 @@ def test_a_hang_fails_but_a_start_without_persistence_does_not(
     ],
 )
 def test_nvidia_gpus_get_the_same_checks(node, change, check, status):
-    answer_as(node, "nvml", {GPU: change})
+    set_library_output(node, "nvml", {GPU: change})
     assert problems(inspect(node)) == {(check, GPU): status}
 
 
 def test_a_stray_process_warns_even_if_nvml_hides_its_size(node):
-    answer_as(node, "nvml", {GPU: {"memory": [9 * GIB, 80 * GIB], "processes": [[900, None]]}})
+    set_library_output(
+        node, "nvml", {GPU: {"memory": [9 * GIB, 80 * GIB], "processes": [[900, None]]}}
+    )
     node.write("/proc/900", {"cgroup": "0::/user.slice"})
     assert problems(inspect(node)) == {("gpu.processes", "node"): "warn"}
 
 
 def test_memory_of_processes_that_a_container_cannot_see_is_no_leak(node):
     shutil.rmtree(node.path("/proc/2"))
-    answer_as(node, "nvml", {GPU: {"memory": [40 * GIB, 80 * GIB]}})
-    checker = inspector(node)
+    set_library_output(node, "nvml", {GPU: {"memory": [40 * GIB, 80 * GIB]}})
+    checker = make_inspector(node)
     checker.inspect()
-    wait(checker, 400)
+    advance_time(checker, 400)
     assert problems(checker.inspect()) == {("gpu.vram_leak", GPU): "unknown"}
 
 
 def test_nvlinks_that_are_still_training_after_a_reboot_do_not_fail(node):
-    answer_as(node, "nvml", {GPU: {"links": "D" * 18}})
+    set_library_output(node, "nvml", {GPU: {"links": "D" * 18}})
     node.write("/proc", {"uptime": "95.00 600.00"})
-    assert only(inspect(node), "gpu.nvlink", GPU).status == "warn"
+    assert only_finding(inspect(node), "gpu.nvlink", GPU).status == "warn"
 
 
 @pytest.mark.parametrize(
@@ -236,9 +245,9 @@ def test_links_that_a_card_lacks_by_design_are_not_applicable(node, links, odd_o
     changes = {gpu: {"links": links} for gpu in map(gpu_address, range(8))}
     for gpu in changes:
         node.write(f"/sys/bus/pci/devices/{gpu}", {"device": "0x2331"})  # H100 PCIe
-    answer_as(node, "nvml", changes | {GPU: {"links": odd_one or links}})
+    set_library_output(node, "nvml", changes | {GPU: {"links": odd_one or links}})
     report = inspect(node)
-    assert only(report, "gpu.nvlink", GPU).status == status
+    assert only_finding(report, "gpu.nvlink", GPU).status == status
     assert statuses(report, "xgmi.mesh") == {"skip"}
 
 
@@ -258,7 +267,7 @@ def busy_reason(node, monkeypatch):
     ],
 )
 def test_a_gpu_that_may_be_in_use_is_not_idle(node, busy_reason, change, words):
-    answer_as(node, "nvml", {GPU: change})
+    set_library_output(node, "nvml", {GPU: change})
     assert words in busy_reason(open_machine(node.root))
 
 

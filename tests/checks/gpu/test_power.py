@@ -2,9 +2,16 @@
 
 import pytest
 
-from preflight.simulate.gpus import answer_as
+from preflight.simulate.gpus import set_library_output
 from preflight.simulate.node import gpu_address
-from tests.support.checking import inspect, inspector, only, problems, statuses, wait
+from tests.support.checking import (
+    advance_time,
+    inspect,
+    make_inspector,
+    only_finding,
+    problems,
+    statuses,
+)
 
 GPU = gpu_address(2)
 DEVICE = f"/sys/bus/pci/devices/{GPU}"
@@ -12,10 +19,10 @@ HWMON = f"{DEVICE}/hwmon/hwmon0"
 
 
 def statuses_now_and_later(node, check):
-    checker = inspector(node)
-    first = only(checker.inspect(), check, GPU).status
-    wait(checker, 130)
-    return f"{first.value} {only(checker.inspect(), check, GPU).status.value}"
+    checker = make_inspector(node)
+    first = only_finding(checker.inspect(), check, GPU).status
+    advance_time(checker, 130)
+    return f"{first.value} {only_finding(checker.inspect(), check, GPU).status.value}"
 
 
 @pytest.mark.parametrize(
@@ -52,7 +59,7 @@ def test_temperature_is_evaluated_by_load_and_each_sensors_limit(
 def test_power_capping_is_normal_and_a_hardware_slowdown_at_low_draw_is_not(
     node, slowdowns, watts, busy, verdicts
 ):
-    answer_as(node, "amdsmi", {GPU: {"slowdowns": slowdowns}})
+    set_library_output(node, "amdsmi", {GPU: {"slowdowns": slowdowns}})
     node.write(DEVICE, {"gpu_busy_percent": busy, "hwmon/hwmon0/power1_input": watts * 10**6})
     assert statuses_now_and_later(node, "gpu.throttling") == verdicts
 
@@ -83,10 +90,14 @@ def test_a_cap_lowered_on_every_gpu_warns_only_if_very_low(node, watts, profile,
 def test_a_cap_of_under_a_watt_is_unknown(node):
     node.write(HWMON, {"power1_cap": 75000})
     assert (
-        only(inspect(node, gpu={"power_cap_watts": 750}), "gpu.power_cap", GPU).status == "unknown"
+        only_finding(inspect(node, gpu={"power_cap_watts": 750}), "gpu.power_cap", GPU).status
+        == "unknown"
     )
 
 
 def test_the_second_die_of_an_mi250x_has_no_cap(node):
     node.write(DEVICE, {"device": "0x740c", "hwmon/hwmon0/power1_cap": 0})
-    assert only(inspect(node, gpu={"power_cap_watts": 500}), "gpu.power_cap", GPU).status == "skip"
+    assert (
+        only_finding(inspect(node, gpu={"power_cap_watts": 500}), "gpu.power_cap", GPU).status
+        == "skip"
+    )

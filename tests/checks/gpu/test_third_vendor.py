@@ -4,16 +4,16 @@ from threading import Event
 
 import pytest
 
-from preflight.bench.plan import driver_order
+from preflight.bench.plan import gpu_runtime_order
 from preflight.bench.rccl_tests import measure_collective
 from preflight.checks.facts import gather_facts
 from preflight.checks.gpu.vendor import GpuVendor
 from preflight.checks.gpu.vendors import VENDORS
-from preflight.checks.pcie.bus_probe import DEVICES
+from preflight.checks.pcie.bus_probe import PCI_DEVICES
 from preflight.machine import open_machine
 from preflight.simulate.gpus import swap_in_h100s
 from preflight.simulate.node import gpu_address
-from preflight_agent.idle import why_busy
+from preflight_agent.loop.benchmarking import why_busy
 from preflight_cli.settings import load_settings
 from tests.support.checking import inspect, is_bug
 
@@ -32,7 +32,7 @@ def acme_node(node):
     """Return a node whose GPUs keep an H100's class and NVML output, so a fallback would pass."""
     swap_in_h100s(node)
     for slot in range(8):
-        device = f"{DEVICES}/{gpu_address(slot)}"
+        device = f"{PCI_DEVICES}/{gpu_address(slot)}"
         node.write(device, {"vendor": "0xac3e"})
         node.link(f"{device}/driver", "/sys/bus/pci/drivers/acme")
     return node
@@ -77,7 +77,7 @@ def test_what_a_vendor_leaves_out_is_unknown_or_skipped(acme_node, with_acme):
 
 
 def test_a_vendors_own_driver_is_expected(acme_node, with_acme):
-    acme_node.link(f"{DEVICES}/{gpu_address(3)}/driver", "/sys/bus/pci/drivers/nvidia")
+    acme_node.link(f"{PCI_DEVICES}/{gpu_address(3)}/driver", "/sys/bus/pci/drivers/nvidia")
     findings = inspect(acme_node).findings
     failed = {
         (finding.check, finding.component) for finding in findings if finding.status.value == "fail"
@@ -98,7 +98,7 @@ def test_benchmarks_assume_neither_cuda_nor_nccl(acme_node, with_acme, tmp_path)
     program.write_text("#!/bin/sh\nexit 1\n")
     program.chmod(0o755)
     facts = gather_facts(open_machine(acme_node.root))
-    assert driver_order(facts) == []
+    assert gpu_runtime_order(facts) == []
     outcome = measure_collective(
         collective="allreduce",
         facts=facts,

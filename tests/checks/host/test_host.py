@@ -7,7 +7,14 @@ import pytest
 from preflight import check_node
 from preflight.simulate.host import SLURMD_PID
 from preflight.simulate.node import make_node
-from tests.support.checking import inspect, inspector, only, problems, statuses, wait
+from tests.support.checking import (
+    advance_time,
+    inspect,
+    make_inspector,
+    only_finding,
+    problems,
+    statuses,
+)
 from tests.support.messages import in_order, numbers
 
 EDAC = "/sys/devices/system/edac/mc"
@@ -19,7 +26,7 @@ def memlock_line(soft, hard):
 
 
 def test_less_memory_than_the_profile_fails(node):
-    finding = only(inspect(node, host={"memory_gib": 2400}), "host.memory")
+    finding = only_finding(inspect(node, host={"memory_gib": 2400}), "host.memory")
     assert finding.status == "fail"
     assert in_order(finding.message, "2266 GiB", "2400 GiB")
 
@@ -31,14 +38,14 @@ def test_memory_that_is_used_up_warns(node):
 
 def test_an_empty_meminfo_is_not_zero_memory(node):
     node.write("/proc", {"meminfo": ""})
-    assert only(inspect(node, host={"memory_gib": 2266}), "host.memory").status == "unknown"
+    assert only_finding(inspect(node, host={"memory_gib": 2266}), "host.memory").status == "unknown"
 
 
 def test_an_uncorrected_memory_error_latches_and_the_next_is_another_event(node):
     events = []
     for count in (1, 1, 2):
         node.write(f"{EDAC}/mc1", {"ue_count": count})
-        finding = only(inspect(node), "host.ecc", "mc1")
+        finding = only_finding(inspect(node), "host.ecc", "mc1")
         assert finding.status == "fail"
         events.append(finding.event)
     assert events[0] == events[1] != events[2]
@@ -46,21 +53,21 @@ def test_an_uncorrected_memory_error_latches_and_the_next_is_another_event(node)
 
 def test_corrected_memory_errors_count_as_a_rate_and_age_out(node):
     node.write(f"{EDAC}/mc0", {"ce_count": 5000})  # over ten days
-    checker = inspector(node)
+    checker = make_inspector(node)
     assert problems(checker.inspect()) == {}
-    wait(checker, 60)
+    advance_time(checker, 60)
     node.write(f"{EDAC}/mc0", {"ce_count": 5500})
     assert problems(checker.inspect()) == {("host.ecc", "mc0"): "warn"}
-    wait(checker, 590)
+    advance_time(checker, 590)
     assert problems(checker.inspect()) == {}
 
 
 def test_a_counter_that_was_reset_is_not_a_negative_rate(node):
     node.write(f"{EDAC}/mc0", {"ce_count": 5000})
-    checker = inspector(node)
+    checker = make_inspector(node)
     checker.inspect()
     node.write(f"{EDAC}/mc0", {"ce_count": 3})
-    assert numbers(only(checker.inspect(), "host.ecc", "mc0").message)[0] == 3
+    assert numbers(only_finding(checker.inspect(), "host.ecc", "mc0").message)[0] == 3
 
 
 def test_fewer_cpus_than_the_profile_fails(node):
@@ -70,7 +77,7 @@ def test_fewer_cpus_than_the_profile_fails(node):
 
 def test_one_cpu_that_saves_power_is_found(node):
     node.write(f"{CPUS}/cpu6/cpufreq", {"scaling_governor": "powersave"})
-    finding = only(inspect(node), "host.governor")
+    finding = only_finding(inspect(node), "host.governor")
     assert (finding.status, numbers(finding.message)) == ("warn", [1, 8])
     assert "powersave" in finding.message
 
@@ -88,7 +95,7 @@ def test_a_missing_boot_flag_warns_and_a_profile_may_list_its_own(node):
 
 def test_an_iommu_that_translates_is_found_whatever_the_command_line_says(node):
     node.write("/sys/kernel/iommu_groups/3", {"type": "DMA-FQ"})
-    finding = only(inspect(node), "host.iommu")
+    finding = only_finding(inspect(node), "host.iommu")
     assert (finding.status, "iommu=pt" in finding.remedy) == ("warn", True)
 
 
@@ -96,13 +103,13 @@ def test_an_iommu_that_translates_is_found_whatever_the_command_line_says(node):
 def test_without_iommu_groups_the_command_line_decides(node, flag, status):
     shutil.rmtree(node.path("/sys/kernel/iommu_groups"))
     node.write("/proc", {"cmdline": f"pci=realloc=off {flag}"})
-    assert only(inspect(node), "host.iommu").status == status
+    assert only_finding(inspect(node), "host.iommu").status == status
 
 
 @pytest.mark.parametrize(("modes", "status"), [("[madvise] never", "pass"), ("[never]", "warn")])
 def test_huge_pages_may_be_on_request_but_not_off(node, modes, status):
     node.write("/sys/kernel/mm/transparent_hugepage", {"enabled": f"always {modes}"})
-    assert only(inspect(node), "host.huge_pages").status == status
+    assert only_finding(inspect(node), "host.huge_pages").status == status
 
 
 @pytest.mark.parametrize(
@@ -152,8 +159,8 @@ def test_this_machines_own_kernel_is_read(tmp_path):
         assert statuses(report, check) == {"pass"}
     for check in ("host.memory", "host.disk", "numa.memory"):
         assert "unknown" not in statuses(report, check)
-    assert only(report, "host.mount", "/proc").status == "pass"
-    assert only(report, "host.mount", "/no/such/mount").status == "fail"
+    assert only_finding(report, "host.mount", "/proc").status == "pass"
+    assert only_finding(report, "host.mount", "/no/such/mount").status == "fail"
 
 
 @pytest.mark.parametrize("status", ["Uid:\t1000\t1000\nNSpid:\t900", "Uid:\t0\t0\nNSpid:\t900\t1"])
@@ -162,4 +169,4 @@ def test_a_slurmd_of_a_user_or_a_container_is_ignored(node, status):
         "/proc/900", {"comm": "slurmd", "status": status, "limits": memlock_line(65536, 65536)}
     )
     node.write(f"/proc/{SLURMD_PID}", {"status": f"Uid:\t0\t0\nNSpid:\t{SLURMD_PID}\nNSpgid:\t1"})
-    assert only(inspect(node), "host.memlock").status == "pass"
+    assert only_finding(inspect(node), "host.memlock").status == "pass"

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.checking import inspect, only, problems
+from tests.support.checking import inspect, only_finding, problems
 from tests.support.messages import mentions
 
 MOUNTS = "/dev/sda1 / ext4 rw 0 0\nfiler:/x /data\\040set nfs4 rw,hard 0 0"
@@ -17,7 +17,7 @@ def test_a_full_tmp_warns_and_causes_no_other_problem(node):
 @pytest.mark.parametrize(("inodes", "status"), [("1000 0", "warn"), ("0 0", "pass")])
 def test_inodes_can_run_out_only_where_there_is_a_fixed_number(node, inodes, status):
     node.command("stat /", f"4096 9000000 8000000 {inodes}")
-    assert only(inspect(node), "host.disk", "/").status == status
+    assert only_finding(inspect(node), "host.disk", "/").status == status
 
 
 def test_a_full_read_only_image_is_no_problem(node):
@@ -28,7 +28,7 @@ def test_a_full_read_only_image_is_no_problem(node):
 
 def test_a_containers_small_shm_warns(node):
     node.command("stat /dev/shm", "4096 16384 16384 1000 999")
-    finding = only(inspect(node), "host.shm")
+    finding = only_finding(inspect(node), "host.shm")
     assert (finding.status, "--shm-size" in finding.remedy) == ("warn", True)
 
 
@@ -45,11 +45,11 @@ def test_a_containers_small_shm_warns(node):
 def test_a_required_mount_must_answer(node, stdout, code, error, status):
     node.write("/proc", {"mounts": MOUNTS})
     node.command("stat /data set", stdout, code, error)
-    assert only(inspect(node, host=HOST_PROFILE), "host.mount").status == status
+    assert only_finding(inspect(node, host=HOST_PROFILE), "host.mount").status == status
 
 
 def test_an_automount_that_did_not_mount_fails(node):
     node.write("/proc", {"mounts": MOUNTS.replace("nfs4", "autofs")})
     node.command("stat /data set", "4096 9 9 9 9")
-    finding = only(inspect(node, host=HOST_PROFILE), "host.mount")
+    finding = only_finding(inspect(node, host=HOST_PROFILE), "host.mount")
     assert (finding.status, mentions(finding.message, "mounted")) == ("fail", True)

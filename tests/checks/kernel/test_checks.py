@@ -9,10 +9,10 @@ from preflight.checks.kernel.events import MAX_EVENTS
 from preflight.checks.runner import Inspector
 from preflight.checks.snapshot import save_snapshot
 from preflight.machine.saved_kernel_log import LOG_CLOCK
-from preflight.policy.latched_faults import Events, latch, unlatch_all
+from preflight.policy.latched_faults import LatchedFaults, latch_events, unlatch_all
 from preflight.policy.part_tracking import NO_PARTS, PartChanges
 from preflight.simulate.node import gpu_address, make_node, nic_address
-from tests.support.checking import inspect, inspector, only, problems, statuses
+from tests.support.checking import inspect, make_inspector, only_finding, problems, statuses
 from tests.support.kernel_logs import KernelRingBuffer
 from tests.support.messages import mentions
 
@@ -40,7 +40,7 @@ def shared_node(tmp_path_factory):
 
 def kernel_problems(node, *lines, **profile):
     KernelRingBuffer(node).log(*lines)
-    return problems(inspector(node, **profile).inspect(["kernel"]))
+    return problems(make_inspector(node, **profile).inspect(["kernel"]))
 
 
 FATAL = {
@@ -183,7 +183,10 @@ def test_a_burst_that_starts_on_one_gpu_and_goes_on_with_another_names_both(node
     aca = "[Hardware Error]: Accelerator Check Architecture events logged"
     ring.log(f"amdgpu {OTHER_GPU}: {aca}", at=901)
     report = inspect(node)
-    first, second = only(report, "kernel.gpu", GPU), only(report, "kernel.gpu", OTHER_GPU)
+    first, second = (
+        only_finding(report, "kernel.gpu", GPU),
+        only_finding(report, "kernel.gpu", OTHER_GPU),
+    )
     assert (first.status.value, second.status.value) == ("fail", "warn")
     assert re.findall(PCI_ADDRESS, first.message) == [GPU, OTHER_GPU]
     assert re.findall(PCI_ADDRESS, second.message) == [OTHER_GPU, GPU]
@@ -191,14 +194,14 @@ def test_a_burst_that_starts_on_one_gpu_and_goes_on_with_another_names_both(node
 
 def test_a_gpu_lost_before_the_agent_started_is_found_and_outlasts_the_ring_buffer(node, ring):
     ring.log(LOST)
-    agent = inspector(node)
-    first = only(agent.inspect(), "kernel.gpu")
+    agent = make_inspector(node)
+    first = only_finding(agent.inspect(), "kernel.gpu")
     assert first.status.value == "fail"
-    assert only(agent.inspect(), "kernel.gpu") == first
+    assert only_finding(agent.inspect(), "kernel.gpu") == first
     ring.wrap(unread=40)
     report = agent.inspect()
-    assert only(report, "kernel.gpu") == first
-    assert mentions(only(report, "kernel.log").message, 40)
+    assert only_finding(report, "kernel.gpu") == first
+    assert mentions(only_finding(report, "kernel.log").message, 40)
 
     node.write("/proc/sys/kernel/random", {"boot_id": "the next boot"})
     assert statuses(agent.inspect(), "kernel.gpu") == {"pass"}
@@ -206,7 +209,7 @@ def test_a_gpu_lost_before_the_agent_started_is_found_and_outlasts_the_ring_buff
 
 def test_a_failed_read_keeps_earlier_events_and_makes_the_rest_unknown(node, ring):
     ring.log(LOST)
-    agent = inspector(node)
+    agent = make_inspector(node)
     agent.inspect()
     node.path("/dev/kmsg").unlink()
     report = agent.inspect()
@@ -220,29 +223,31 @@ def test_a_failed_read_keeps_earlier_events_and_makes_the_rest_unknown(node, rin
 def test_an_old_fatal_record_is_dated_and_stays_released_until_it_happens_again(node, ring):
     ring.log(LOST)
     node.answer(LOG_CLOCK, 15 * HOUR)
-    agent = inspector(node)
+    agent = make_inspector(node)
     report = agent.inspect()
-    assert "15 h ago" in only(report, "kernel.gpu").message
-    released = unlatch_all(latch(Events(), report, NO_CHANGES))
-    assert not latch(released, inspect(node), NO_CHANGES).latched
+    assert "15 h ago" in only_finding(report, "kernel.gpu").message
+    released = unlatch_all(latch_events(LatchedFaults(), report, NO_CHANGES))
+    assert not latch_events(released, inspect(node), NO_CHANGES).latched
     ring.log(LOST, at=15 * HOUR)
-    assert latch(released, agent.inspect(), NO_CHANGES).latched
+    assert latch_events(released, agent.inspect(), NO_CHANGES).latched
 
 
 def test_a_flood_of_one_fatal_line_is_one_event(node, ring):
-    agent, events = inspector(node), set()
+    agent, events = make_inspector(node), set()
     for second in (100, 130, 160):
         ring.log(LOST, at=second)
-        events.add(only(agent.inspect(), "kernel.gpu").event)
+        events.add(only_finding(agent.inspect(), "kernel.gpu").event)
     assert len(events) == 1
 
 
 def test_a_long_flood_is_counted_once_however_often_it_is_read(node, ring):
-    agent = inspector(node)
+    agent = make_inspector(node)
     for total in (1000, 2000):
         ring.log(*[f"{XID}13, pid=9, name=python, Graphics Exception"] * 1000)
         agent.inspect()
-        assert re.search(rf"Xid 13\D+{total}\b", only(agent.recheck(), "kernel.gpu").message)
+        assert re.search(
+            rf"Xid 13\D+{total}\b", only_finding(agent.recheck(), "kernel.gpu").message
+        )
 
 
 def test_a_warning_expires_after_warn_hours(node, ring):
@@ -261,7 +266,7 @@ def test_repeated_memory_errors_warn_for_longer_and_xid_45_blames_no_neighbour(n
         neighbour = f"NVRM: Xid (PCI:{OTHER_GPU[:-2]}): 45, pid=9, name=python, Ch 00000001"
         ring.log(f"{XID}92, High single-bit ECC error rate", neighbour, at=60 * minute)
     node.answer(LOG_CLOCK, 12 * HOUR)
-    assert problems(inspector(node).inspect(["kernel"])) == {("kernel.gpu", GPU): "warn"}
+    assert problems(make_inspector(node).inspect(["kernel"])) == {("kernel.gpu", GPU): "warn"}
 
 
 def test_corrected_pcie_errors_matter_when_they_come_close_together(node, ring):
@@ -274,15 +279,15 @@ def test_corrected_pcie_errors_matter_when_they_come_close_together(node, ring):
 
 
 def test_a_stalled_heartbeat_fails_without_latching_and_clears_by_itself(node, ring):
-    agent = inspector(node)
+    agent = make_inspector(node)
     ring.log(f"ionic {NIC}: FW heartbeat stalled at 77", f"ionic {NIC}: FW Down: Stopping LIFs")
     report = agent.inspect()
-    assert only(report, "ainic.heartbeat", NIC).status.value == "fail"
-    assert not latch(Events(), report, NO_CHANGES).latched
+    assert only_finding(report, "ainic.heartbeat", NIC).status.value == "fail"
+    assert not latch_events(LatchedFaults(), report, NO_CHANGES).latched
 
     restarted = "FW Up: LIFs restarted"
     ring.log(f"ionic {NIC}: FW heartbeat restored at 78", f"ionic {nic_address(2)}: {restarted}")
-    assert only(agent.inspect(), "ainic.heartbeat", NIC).status.value == "fail"
+    assert only_finding(agent.inspect(), "ainic.heartbeat", NIC).status.value == "fail"
     ring.log(f"ionic {NIC}: {restarted}")
     report = agent.inspect()
     assert statuses(report, "ainic.heartbeat") == statuses(report, "kernel.nic") == {"pass"}
@@ -312,7 +317,7 @@ def test_a_driver_without_a_recovery_handler_does_not_make_an_error_fatal(node):
 
 def test_memory_is_bounded_and_a_fatal_event_is_the_last_to_go(node, ring):
     ring.log(LOST, *(f"NVRM: Xid (PCI:{n:04x}:01:00): 13, x" for n in range(2 * MAX_EVENTS)))
-    agent = inspector(node)
+    agent = make_inspector(node)
     assert problems(agent.inspect(["kernel"])) == {("kernel.gpu", GPU): "fail"}
     assert len(agent.facts.kernel_log.events) == MAX_EVENTS
 
@@ -321,7 +326,9 @@ def test_an_inaccessible_log_is_unknown_on_a_gpu_node_and_skipped_on_a_laptop(no
     laptop = make_node(tmp_path / "laptop", gpus=0, nics=0)
     for machine, status in ((node, "unknown"), (laptop, "skip")):
         machine.path("/dev/kmsg").unlink()
-        assert {f.status.value for f in inspector(machine).inspect(["kernel"]).findings} == {status}
+        assert {f.status.value for f in make_inspector(machine).inspect(["kernel"]).findings} == {
+            status
+        }
 
 
 def test_a_snapshot_gives_the_same_findings_and_holds_no_process_name(node, ring, tmp_path):
@@ -334,7 +341,7 @@ def test_a_snapshot_gives_the_same_findings_and_holds_no_process_name(node, ring
     )
     node.answer(LOG_CLOCK, 700)
     archive = tmp_path / "snapshot.tar.gz"
-    checker = inspector(node)
+    checker = make_inspector(node)
     report = save_snapshot(checker, archive)
     assert Inspector(archive, checker.profile).inspect().findings == report.findings
     assert statuses(report, "kernel.gpu") == {"fail"}
@@ -348,7 +355,7 @@ def test_a_fault_that_the_driver_may_yet_recover_from_does_not_latch_at_once(nod
     ring.log(f"{MLX5}poll_health:955:(pid 0): Fatal error 3 detected", at=1000)
     for now, status in [(1030, "warn"), (1300, "fail")]:
         node.answer(LOG_CLOCK, now)
-        assert problems(inspector(node).inspect(["kernel"])) == {("kernel.nic", NIC): status}
+        assert problems(make_inspector(node).inspect(["kernel"])) == {("kernel.nic", NIC): status}
 
 
 def test_a_drive_that_is_pulled_is_not_the_nodes_fault(node):

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from preflight.checks.kernel.excerpt import hardware_lines
+from preflight.checks.kernel.excerpt import log_excerpt
 from preflight.checks.kernel.rules import Severity
 from preflight.machine import open_machine
 from preflight.machine.files import MAX_LOG_BYTES
@@ -16,7 +16,7 @@ from preflight.machine.readings import GapError
 from preflight.machine.saved_kernel_log import LOG_CLOCK, with_kernel_log
 from preflight.model.errors import PreflightError
 from preflight.simulate.node import make_node
-from tests.support.checking import inspector, only, problems
+from tests.support.checking import make_inspector, only_finding, problems
 from tests.support.kernel_logs import RULES, problems_in_log
 from tests.support.processes import preflight
 
@@ -89,7 +89,7 @@ def check_log(small_node, tmp_path):
             (tmp_path / "log").write_bytes(log.encode() if isinstance(log, str) else log)
             log = tmp_path / "log"
         machine = with_kernel_log(open_machine(small_node.root), log)
-        return inspector(small_node).inspect(["kernel"], machine)
+        return make_inspector(small_node).inspect(["kernel"], machine)
 
     return report_on
 
@@ -101,8 +101,8 @@ def test_each_format_is_read_and_dated(check_log, name):
     log = "".join(f"{FORMATS[name](hour, text)}\n" for hour, text in lines)
     report = check_log(log)
     assert problems(report) == FAILED
-    assert "reset" in only(report, "kernel.gpu").message
-    assert hardware_lines(hardware_lines(log)) == hardware_lines(log)
+    assert "reset" in only_finding(report, "kernel.gpu").message
+    assert log_excerpt(log_excerpt(log)) == log_excerpt(log)
 
 
 @settings(max_examples=20)
@@ -287,7 +287,7 @@ def test_a_fault_from_before_the_last_reboot_only_warns(check_log):
     lines = (10, FAULT), (10, RESET), (11, "Linux version 6.8.0"), (23, "eth0: renamed")
     report = check_log("\n".join(FORMATS["syslog"](hour, text) for hour, text in lines))
     assert problems(report) == {("kernel.host", "node"): "warn"}
-    assert "reboot" in only(report, "kernel.host").message
+    assert "reboot" in only_finding(report, "kernel.host").message
 
 
 @pytest.mark.slow
@@ -318,8 +318,8 @@ PIECES += ['{"MESSAGE":', '"msg":', '"pri":', "[300]", "}", "null,", "-----\nn1\
 @pytest.mark.slow
 def test_the_excerpt_of_any_text_is_idempotent_and_gives_the_same_findings(log):
     with suppress(GapError):
-        assert hardware_lines(hardware_lines(log)) == hardware_lines(log)
-        assert problems_in_log(hardware_lines(log)) == problems_in_log(log)
+        assert log_excerpt(log_excerpt(log)) == log_excerpt(log)
+        assert problems_in_log(log_excerpt(log)) == problems_in_log(log)
 
 
 AER = {
@@ -361,4 +361,4 @@ def test_real_logs_give_the_expected_findings(check_log, captures, name):
     assert problems(report) == {key: e[0] for key, e in expected.items() if e[0] != "pass"}
     for key, (_, *words) in expected.items():
         for word in words:
-            assert word in only(report, *key).message
+            assert word in only_finding(report, *key).message

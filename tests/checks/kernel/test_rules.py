@@ -12,7 +12,7 @@ from preflight.checks.kernel.rules import Severity, drivers
 from preflight.machine.saved_kernel_log import LOG_CLOCK
 from preflight.policy.latched_faults import is_event
 from preflight.simulate.node import gpu_address, nic_address
-from tests.support.checking import inspector, only, problems
+from tests.support.checking import make_inspector, only_finding, problems
 from tests.support.kernel_logs import RULES, KernelRingBuffer, problems_in_log
 
 LOGS = Path(__file__).with_name("logs")
@@ -146,7 +146,7 @@ def test_a_message_that_no_rule_knows_warns_once_it_keeps_repeating(prefix, key)
 
 def test_the_unknown_message_is_quoted_without_a_process_name(node):
     KernelRingBuffer(node).log(*[f"{AMDGPU}the sprocket slipped, comm secret"] * UNKNOWN_REPEATS)
-    message = only(inspector(node).inspect(["kernel"]), "kernel.gpu").message
+    message = only_finding(make_inspector(node).inspect(["kernel"]), "kernel.gpu").message
     assert "the sprocket slipped" in message
     assert "secret" not in message
 
@@ -174,20 +174,20 @@ def test_an_oops_and_a_port_that_never_opened_outlast_other_warnings(node):
     lines = "kernel BUG at mm/slub.c:408!", "infiniband ionic_1: Couldn't open port 1"
     KernelRingBuffer(node).log(*lines, f"{AMDGPU}GPU reset begin!")
     node.answer(LOG_CLOCK, 100 * HOUR)
-    assert problems(inspector(node).inspect(["kernel"])) == {
+    assert problems(make_inspector(node).inspect(["kernel"])) == {
         ("kernel.host", "node"): "warn",
         ("kernel.nic", "ionic_1"): "warn",
     }
 
 
 def test_a_dead_drive_fails_at_once_and_for_as_long_as_it_is_dead(node):
-    ring, agent = KernelRingBuffer(node), inspector(node)
+    ring, agent = KernelRingBuffer(node), make_inspector(node)
     node.answer(LOG_CLOCK, 101)
     ring.log("nvme nvme4: Disabling device after reset failure: -19")
-    dead = only(agent.inspect(["kernel"]), "kernel.storage")
+    dead = only_finding(agent.inspect(["kernel"]), "kernel.storage")
     assert (dead.status.value, is_event(dead)) == ("fail", False)
     ring.log("nvme nvme4: 128/0/0 default/read/poll queues")
-    assert only(agent.inspect(["kernel"]), "kernel.storage").status.value == "warn"
+    assert only_finding(agent.inspect(["kernel"]), "kernel.storage").status.value == "warn"
 
 
 @pytest.mark.parametrize("order", [1, -1])

@@ -2,8 +2,8 @@
 
 import pytest
 
-from preflight.machine.root import FolderMachine
-from tests.support.checking import inspector, only, problems, wait
+from preflight.machine.root_folder import FolderMachine
+from tests.support.checking import advance_time, make_inspector, only_finding, problems
 from tests.support.messages import mentions, numbers
 from tests.support.nics import AREAS, RAILS, inspect, set_interface, set_port_files
 
@@ -11,10 +11,10 @@ from tests.support.nics import AREAS, RAILS, inspect, set_interface, set_port_fi
 @pytest.fixture
 def check_again(node):
     """Return a function that checks the node again, `after` seconds later."""
-    checker = inspector(node)
+    checker = make_inspector(node)
 
     def check(after=0):
-        wait(checker, after)
+        advance_time(checker, after)
         return checker.inspect(AREAS)
 
     return check
@@ -34,7 +34,7 @@ def test_a_flapping_rail_fails_and_recovers_once_it_has_been_quiet(node, check_a
     assert problems(check_again(after=60)) == {("rdma.flaps", "ionic_3"): "warn"}
     set_interface(node, 3, carrier_down_count=4)
     assert problems(check_again(after=60)) == {("rdma.flaps", "ionic_3"): "fail"}
-    assert only(check_again(after=700), "rdma.flaps", "ionic_3").status == "pass"
+    assert only_finding(check_again(after=700), "rdma.flaps", "ionic_3").status == "pass"
 
 
 def test_flaps_during_boot_are_ignored(node, check_again):
@@ -64,7 +64,7 @@ def test_saturated_counters_are_unknown(node, check_again):
             ("rdma.errors", "ionic_3"): "unknown",
             ("rdma.errors", "ionic_4"): "unknown",
         }
-        assert mentions(only(report, "rdma.flaps", "ionic_3").message, "link_downed", 255)
+        assert mentions(only_finding(report, "rdma.flaps", "ionic_3").message, "link_downed", 255)
 
 
 @pytest.mark.parametrize(
@@ -83,7 +83,7 @@ def test_errors_that_grow_on_one_rail_warn_on_that_rail(node, check_again, count
     set_port_files(node, "ionic_5", {counter: 7000 + count})
     report = check_again(after=60)
     assert problems(report) == {("rdma.errors", "ionic_5"): "warn"}
-    assert numbers(only(report, "rdma.errors", "ionic_5").message)[0] == count
+    assert numbers(only_finding(report, "rdma.errors", "ionic_5").message)[0] == count
 
 
 def test_congestion_and_a_dead_peer_are_no_fault_of_this_node(node, check_again):

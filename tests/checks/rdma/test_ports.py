@@ -6,18 +6,18 @@ import pytest
 
 from preflight.checks.profiles.learning import learn_rdma
 from preflight.simulate.node import make_node
-from tests.support.checking import only, problems
+from tests.support.checking import only_finding, problems
 from tests.support.messages import in_order
 from tests.support.nics import (
     RAILS,
     ZERO_GID,
     add_storage_ports,
     inspect,
-    seen_by_checks,
+    node_for_checks,
     set_interface,
     set_port_files,
-    set_site,
-    set_user,
+    set_site_nccl,
+    set_user_nccl,
 )
 
 HALF_RATE = {"rate": "200 Gb/sec (2X NDR)"}
@@ -32,7 +32,7 @@ def test_a_rail_that_goes_down_fails(node):
     node.set_port("ionic_3", up=False)
     report = inspect(node)
     assert problems(report) == {("rdma.link", "ionic_3"): "fail"}
-    message = only(report, "rdma.link", "ionic_3").message
+    message = only_finding(report, "rdma.link", "ionic_3").message
     assert in_order(message, "port 1", "DOWN", "Polling", "ACTIVE")
 
 
@@ -62,21 +62,21 @@ def test_the_profile_says_which_ports_are_rails(node):
 @pytest.mark.parametrize("state", ["", "garbage", "4: ACTI"])
 def test_a_garbled_state_is_unknown(node, state):
     node.write("/sys/class/infiniband/ionic_3/ports/1", {"state": state})
-    assert only(inspect(node), "rdma.link", "ionic_3").status == "unknown"
+    assert only_finding(inspect(node), "rdma.link", "ionic_3").status == "unknown"
 
 
 def test_the_sites_device_list_makes_a_port_a_spare_but_a_users_does_not(node):
     node.set_port("ionic_7", up=False)
-    set_user(node, NCCL_IB_HCA="^ionic_7")
-    assert only(inspect(node), "rdma.link", "ionic_7").status == "fail"
-    set_site(node, NCCL_IB_HCA="^ionic_7")
-    assert only(inspect(node), "rdma.link", "ionic_7").status == "pass"
+    set_user_nccl(node, NCCL_IB_HCA="^ionic_7")
+    assert only_finding(inspect(node), "rdma.link", "ionic_7").status == "fail"
+    set_site_nccl(node, NCCL_IB_HCA="^ionic_7")
+    assert only_finding(inspect(node), "rdma.link", "ionic_7").status == "pass"
 
 
 def test_a_port_named_in_the_sites_nccl_ib_hca_is_a_rail_even_if_it_never_came_up(node):
     for nic in RAILS:
         make_uncabled(node, nic)
-    set_site(node, NCCL_IB_HCA="ionic_0,ionic_1")
+    set_site_nccl(node, NCCL_IB_HCA="ionic_0,ionic_1")
     assert problems(inspect(node)) == {("rdma.link", nic): "fail" for nic in RAILS[:2]}
 
 
@@ -95,7 +95,7 @@ def test_a_rail_at_half_rate_fails_even_if_every_hca_type_differs(node):
     set_port_files(node, "ionic_3", HALF_RATE)
     report = inspect(node)
     assert problems(report) == {("rdma.rate", "ionic_3"): "fail"}
-    message = only(report, "rdma.rate", "ionic_3").message
+    message = only_finding(report, "rdma.rate", "ionic_3").message
     assert in_order(message, "200 Gb/s", 400, "ionic_0")
 
 
@@ -110,23 +110,23 @@ def test_storage_ports_of_the_same_model_may_differ_from_the_rails(tmp_path):
     set_port_files(node, "ionic_4", HALF_RATE)
     set_interface(node, 5, mtu=1500)
     set_port_files(node, "ionic_5", {"gids/1": ZERO_GID})
-    assert only(inspect(node), "rdma.mtu", "ionic_5").status != "fail"
+    assert only_finding(inspect(node), "rdma.mtu", "ionic_5").status != "fail"
     set_port_files(node, "ionic_5", HALF_RATE)
     assert problems(inspect(node)) == {}
-    assert learn_rdma(seen_by_checks(node)).rails == RAILS[:4]
+    assert learn_rdma(node_for_checks(node)).rails == RAILS[:4]
 
 
 def test_front_end_ports_of_another_model_are_not_rails(node):
     add_storage_ports(node)
     assert problems(inspect(node)) == {}
-    assert learn_rdma(seen_by_checks(node)).rails == RAILS
+    assert learn_rdma(node_for_checks(node)).rails == RAILS
 
 
 def test_one_rail_left_at_the_default_mtu_fails(node):
     set_interface(node, 3, mtu=1500)
     report = inspect(node)
     assert problems(report) == {("rdma.mtu", "ionic_3"): "fail"}
-    message = only(report, "rdma.mtu", "ionic_3").message
+    message = only_finding(report, "rdma.mtu", "ionic_3").message
     assert in_order(message, "benic4p1", 1500, 1024, 9000, "ionic_0")
 
 
@@ -144,7 +144,7 @@ def test_a_low_mtu_on_every_rail_passes_and_shows_in_the_inventory(node):
 
 
 def test_a_learned_profile_passes_its_node_and_fails_one_with_every_rail_degraded(node):
-    learned = learn_rdma(seen_by_checks(node)).model_dump(exclude_none=True)
+    learned = learn_rdma(node_for_checks(node)).model_dump(exclude_none=True)
     assert problems(inspect(node, rdma=learned)) == {}
     for slot, nic in enumerate(RAILS):
         set_port_files(node, nic, {**HALF_RATE, "gids/1": ZERO_GID})
@@ -178,9 +178,9 @@ def add_copy_of_ionic_0(node, name, device):
 def test_a_storage_port_of_the_same_model_does_not_replace_a_gpus_rail(node):
     add_copy_of_ionic_0(node, "ionic_8", "0x1002")
     set_port_files(node, "ionic_3", {"rate": "100 Gb/sec (4X EDR)"})
-    assert only(inspect(node), "rdma.rate", "ionic_3").status == "fail"
+    assert only_finding(inspect(node), "rdma.rate", "ionic_3").status == "fail"
     node.set_port("ionic_3", up=False)
-    assert only(inspect(node), "rdma.link", "ionic_3").status == "fail"
+    assert only_finding(inspect(node), "rdma.link", "ionic_3").status == "fail"
 
 
 def test_a_hosts_virtual_functions_are_not_rails_unless_listed(node):
@@ -190,7 +190,7 @@ def test_a_hosts_virtual_functions_are_not_rails_unless_listed(node):
     node.set_port("ionic_8", up=False)
     assert problems(inspect(node)) == {}
     listed = inspect(node, rdma={"rails": ["ionic_8"]})
-    assert only(listed, "rdma.link", "ionic_8").status == "fail"
+    assert only_finding(listed, "rdma.link", "ionic_8").status == "fail"
 
 
 @pytest.mark.parametrize("rails", [0, 4])
@@ -198,4 +198,4 @@ def test_an_unused_front_end_port_that_bounced_at_boot_does_not_fail(tmp_path, r
     node = make_node(tmp_path, nics=rails)
     add_storage_ports(node)
     set_port_files(node, "mlx5_1", {"counters/link_downed": 1})
-    assert only(inspect(node), "rdma.link", "mlx5_1").status == "warn"
+    assert only_finding(inspect(node), "rdma.link", "mlx5_1").status == "warn"

@@ -9,16 +9,16 @@ import pytest
 from preflight.checks.profiles.learning import learn_rdma
 from preflight.checks.rdma import software_probe
 from preflight.checks.snapshot import save_snapshot
-from preflight.machine import Memory, open_machine
+from preflight.machine import ProbeState, open_machine
 from preflight.machine.saved_kernel_log import LOG_CLOCK
 from preflight.simulate.gpus import swap_in_h100s
 from preflight.simulate.nics import PEER_MEMORY, set_verbs
 from preflight.simulate.node import gpu_address, make_node
-from tests.support.checking import inspector, only, problems
+from tests.support.checking import make_inspector, only_finding, problems
 from tests.support.gpu_libraries import WithRealLibraries, compile_library
 from tests.support.kernel_logs import KernelRingBuffer
 from tests.support.messages import in_order
-from tests.support.nics import RAILS, inspect, seen_by_checks, set_site, set_user
+from tests.support.nics import RAILS, inspect, node_for_checks, set_site_nccl, set_user_nccl
 
 WRONG_ABI = (
     "libibverbs: Warning: Driver ionic does not support the kernel ABI of 4 (supports 1 to 1)"
@@ -29,8 +29,8 @@ def test_a_provider_with_the_wrong_abi_blames_the_image_and_does_not_drain(node)
     set_verbs(node, [], stderr=WRONG_ABI)
     report = inspect(node, rdma={"rails": RAILS})
     assert problems(report) == {("rdma.verbs", "node"): "warn"}
-    assert "kernel ABI of 4" in only(report, "rdma.verbs").message
-    assert "image" in only(report, "rdma.verbs").remedy
+    assert "kernel ABI of 4" in only_finding(report, "rdma.verbs").message
+    assert "image" in only_finding(report, "rdma.verbs").remedy
 
 
 def test_a_kernel_without_its_verbs_module_fails(node):
@@ -58,15 +58,15 @@ def test_the_real_library_lists_no_device_that_sysfs_lacks():
 
 @pytest.mark.parametrize("value", ["ionic", "=ionic_0:1,ionic_1", "^mlx5", "^=ionic_7", "ionic_0,"])
 def test_every_form_of_a_valid_device_list_passes(node, value):
-    set_user(node, NCCL_IB_HCA=value)
-    assert only(inspect(node), "rdma.selection").status == "pass"
+    set_user_nccl(node, NCCL_IB_HCA=value)
+    assert only_finding(inspect(node), "rdma.selection").status == "pass"
 
 
 @pytest.mark.parametrize("value", ["mlx5", "=ionic", "ionic_0:2", "^ionic"])
 def test_a_list_that_selects_nothing_fails_only_if_it_is_the_sites(node, value):
-    set_user(node, NCCL_IB_HCA=value)
+    set_user_nccl(node, NCCL_IB_HCA=value)
     assert problems(inspect(node)) == {("rdma.selection", "node"): "warn"}
-    set_site(node, NCCL_IB_HCA=value)
+    set_site_nccl(node, NCCL_IB_HCA=value)
     assert problems(inspect(node)) == {("rdma.selection", "node"): "fail"}
 
 
@@ -78,21 +78,21 @@ def test_only_the_file_that_the_gpus_own_library_reads_counts(node):
 
 
 def test_a_name_that_matches_nothing_warns(node):
-    set_site(node, NCCL_IB_HCA=",".join([*RAILS, "ionic_8"]))
-    finding = only(inspect(node, rdma={"ignore": ["ionic_0"]}), "rdma.selection")
+    set_site_nccl(node, NCCL_IB_HCA=",".join([*RAILS, "ionic_8"]))
+    finding = only_finding(inspect(node, rdma={"ignore": ["ionic_0"]}), "rdma.selection")
     assert finding.status == "warn"
     assert [finding.message.count(name) for name in ("ionic_7", "ionic_8")] == [1, 2]
 
 
 def test_a_snapshot_holds_only_the_network_variables_of_rccl_conf(node, tmp_path):
-    set_site(node, NCCL_IB_HCA="ionic", NCCL_DEBUG_FILE="/home/somebody/log")
-    save_snapshot(inspector(node), tmp_path / "snapshot.tar.gz")
+    set_site_nccl(node, NCCL_IB_HCA="ionic", NCCL_DEBUG_FILE="/home/somebody/log")
+    save_snapshot(make_inspector(node), tmp_path / "snapshot.tar.gz")
     with tarfile.open(tmp_path / "snapshot.tar.gz") as archive:
         assert archive.extractfile("etc/rccl.conf").read() == b"NCCL_IB_HCA=ionic"
 
 
 def test_missing_peer_memory_warns_and_with_a_learned_profile_fails(node):
-    learned = learn_rdma(seen_by_checks(node)).model_dump(exclude_none=True)
+    learned = learn_rdma(node_for_checks(node)).model_dump(exclude_none=True)
     node.path(PEER_MEMORY).unlink()
     assert problems(inspect(node)) == {("rdma.gpu_direct", "node"): "warn"}
     assert problems(inspect(node, rdma=learned)) == {("rdma.gpu_direct", "node"): "fail"}
@@ -101,27 +101,27 @@ def test_missing_peer_memory_warns_and_with_a_learned_profile_fails(node):
 def test_peer_memory_that_is_built_into_the_kernel_counts(node):
     node.path(PEER_MEMORY).unlink()
     node.command(software_probe.SYMBOL_QUERY, "", code=0)
-    assert only(inspect(node), "rdma.gpu_direct").status == "pass"
+    assert only_finding(inspect(node), "rdma.gpu_direct").status == "pass"
 
 
 def test_dma_buf_counts_where_it_is_both_built_and_switched_on(node):
     node.path(PEER_MEMORY).unlink()
     config = f"config-{node.path('/proc/sys/kernel/osrelease').read_text().strip()}"
     node.write("/boot", {config: "CONFIG_PCI_P2PDMA=y\nCONFIG_DMABUF_MOVE_NOTIFY=y"})
-    assert only(inspect(node), "rdma.gpu_direct").status == "warn"
-    set_site(node, NCCL_DMABUF_ENABLE="1")
-    assert only(inspect(node), "rdma.gpu_direct").status == "pass"
+    assert only_finding(inspect(node), "rdma.gpu_direct").status == "warn"
+    set_site_nccl(node, NCCL_DMABUF_ENABLE="1")
+    assert only_finding(inspect(node), "rdma.gpu_direct").status == "pass"
     node.write("/boot", {config: "CONFIG_PCI_P2PDMA=y\n# CONFIG_DMABUF_MOVE_NOTIFY is not set"})
-    assert only(inspect(node), "rdma.gpu_direct").status == "warn"
+    assert only_finding(inspect(node), "rdma.gpu_direct").status == "warn"
 
 
 def test_the_kernel_config_is_found_beside_the_modules_if_not_in_boot(node):
     node.path(PEER_MEMORY).unlink()
-    set_site(node, NCCL_DMABUF_ENABLE="1")
-    assert only(inspect(node), "rdma.gpu_direct").status == "unknown"
+    set_site_nccl(node, NCCL_DMABUF_ENABLE="1")
+    assert only_finding(inspect(node), "rdma.gpu_direct").status == "unknown"
     options = "CONFIG_PCI_P2PDMA=y\nCONFIG_DMABUF_MOVE_NOTIFY=y"
     node.write("/usr/lib/modules/6.8.0-60-generic", {"config": options})
-    assert only(inspect(node), "rdma.gpu_direct").status == "pass"
+    assert only_finding(inspect(node), "rdma.gpu_direct").status == "pass"
 
 
 def test_an_update_that_swaps_nvidias_peer_memory_module_is_noticed(tmp_path):
@@ -129,8 +129,8 @@ def test_an_update_that_swaps_nvidias_peer_memory_module_is_noticed(tmp_path):
     h100 = {"vendor": "0x10de", "device": "0x2330", "class": "0x030200"}
     node.write(f"/sys/bus/pci/devices/{gpu_address(0)}", h100)
     node.write("/sys/module/nvidia_peermem", {"version": "550.54.15"})
-    assert only(inspect(node), "rdma.gpu_direct").status == "pass"
-    finding = only(inspect(node, rdma={"gpu_direct": "nv_mem"}), "rdma.gpu_direct")
+    assert only_finding(inspect(node), "rdma.gpu_direct").status == "pass"
+    finding = only_finding(inspect(node, rdma={"gpu_direct": "nv_mem"}), "rdma.gpu_direct")
     assert finding.status == "warn"
     assert in_order(finding.message, "nvidia_peermem", "nv_mem")
 
@@ -167,6 +167,6 @@ def test_a_rail_that_logged_an_error_must_create_a_completion_queue(
     KernelRingBuffer(node).log(
         "infiniband ionic_1: admincq event 2", "infiniband ionic_2: qp 3 msn cqe with error"
     )
-    report = inspector(node).inspect(["rdma"], WithRealLibraries(node.root, Memory()))
-    finding = only(report, "rdma.responsive")
+    report = make_inspector(node).inspect(["rdma"], WithRealLibraries(node.root, ProbeState()))
+    finding = only_finding(report, "rdma.responsive")
     assert (finding.component, finding.status.value) == ("ionic_1", status)

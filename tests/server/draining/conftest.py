@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support.draining import Gated
+from tests.support.draining import DrainingCluster
 
 
 @pytest.fixture
@@ -8,7 +8,7 @@ def start_cluster(tmp_path):
     """Yield a function that starts a small cluster with an in-memory Slurm."""
 
     def start(size=4, **settings):
-        started.append(Gated(tmp_path, size, **settings))
+        started.append(DrainingCluster(tmp_path, size, **settings))
         return started[-1]
 
     started = []

@@ -3,7 +3,7 @@
 import pytest
 
 from preflight.model.overrides import Block
-from preflight.model.units import moment
+from preflight.model.units import to_datetime
 from preflight_server.draining.overview import reset_budget
 from tests.support.draining import PORT, drained, why_not
 from tests.support.messages import mentions, numbers
@@ -48,7 +48,7 @@ def test_without_a_reconciler_a_prolog_drain_counts_until_a_job_starts_or_a_rele
         site.ask_permission(name)
         site.post(name, "pass")
     assert site.page.budget.in_all == 2
-    site.post("n001", "pass", jobs=[{"job": "8", "event": "start", "time": moment(site.now)}])
+    site.post("n001", "pass", jobs=[{"job": "8", "event": "start", "time": to_datetime(site.now)}])
     site.operator("n002").release("")
     assert site.page.budget.in_all == 0
 

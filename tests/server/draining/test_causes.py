@@ -6,9 +6,9 @@ import pytest
 
 from preflight.model.overrides import Block, Silence
 from preflight.model.settings import Settings
-from preflight.model.units import moment
+from preflight.model.units import to_datetime
 from preflight.scheduler.factory import scheduler_for
-from preflight_server.draining.overview import being_drained
+from preflight_server.draining.overview import nodes_being_drained
 from preflight_server.features.nodes import node_detail
 from tests.support.draining import FAULT, PORT, drained, why_not
 from tests.support.messages import mentions
@@ -107,7 +107,9 @@ def test_each_check_can_have_its_own_mode(start_cluster, settings):
 
 def test_a_silenced_fault_is_drained_when_the_silence_ends(start_cluster):
     site = start_cluster()
-    site.operator("n002").silence(Silence(check="rdma.*", owner="ada", until=moment(site.now + 99)))
+    site.operator("n002").silence(
+        Silence(check="rdma.*", owner="ada", until=to_datetime(site.now + 99))
+    )
     assert site.post("n002", "fail").state == "degraded"
     assert site.wait() == {}
     assert not site.ask_permission("n002").granted
@@ -121,7 +123,7 @@ def test_a_node_in_a_maintenance_window_is_drained_only_after_it_ends(start_clus
     site.operator("n002").set_maintenance(100)
     site.slurm.set("n002", "")
     assert (site.wait(), site.ask_permission("n002").granted) == ({}, False)
-    assert being_drained(site.fleet, site.names) == ""
+    assert nodes_being_drained(site.fleet, site.names) == ""
     assert site.wait(100) == {"n002": PORT}
 
 
@@ -130,10 +132,10 @@ def test_being_drained_lists_only_the_nodes_that_will_really_be_drained(start_cl
     for name in site.names[:3]:
         site.post(name, "fail")
     site.wait()
-    assert being_drained(site.fleet, site.names) == "n[001-002]"
+    assert nodes_being_drained(site.fleet, site.names) == "n[001-002]"
     site.slurm.trouble = "down"
     site.wait()
-    assert being_drained(site.fleet, site.names) == ""
+    assert nodes_being_drained(site.fleet, site.names) == ""
 
 
 def test_an_observed_fault_does_not_shorten_the_debounce_of_an_enforced_one(start_cluster):

@@ -123,7 +123,7 @@ def test_after_losing_the_database_no_node_returns_and_the_budget_is_not_renewed
     assert (site.wait(), site.page.budget.in_all) == (existing, 2)
     entries = site.audit("drained")
     assert [name for name, _ in entries] == list(existing)
-    assert all(mentions(message, "Slurm", existing[name]) for name, message in entries)
+    assert all(mentions(message, "adopted", existing[name]) for name, message in entries)
 
 
 @pytest.mark.parametrize("seed", range(4))

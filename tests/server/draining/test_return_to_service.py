@@ -1,7 +1,7 @@
 """How a drained node returns to service."""
 
 from preflight.model.overrides import Silence
-from preflight.model.units import moment
+from preflight.model.units import to_datetime
 from tests.support.draining import FAULT, LOAD_TEST, PORT, boot, drained, with_straggler
 from tests.support.messages import mentions, numbers
 from tests.support.reports import busbw, finding
@@ -111,7 +111,9 @@ def test_slow_runs_do_not_count_as_passes_while_silenced(start_cluster):
     site = with_straggler(start_cluster, auto_undrain=True)
     site.post("n005", measurements=[busbw(280)])
     site.wait()
-    site.operator("n005").silence(Silence(check="*", owner="ada", until=moment(site.now + 999)))
+    site.operator("n005").silence(
+        Silence(check="*", owner="ada", until=to_datetime(site.now + 999))
+    )
     for _ in range(3):
         site.post("n005", measurements=[busbw(280)])
     assert "n005" in site.wait()

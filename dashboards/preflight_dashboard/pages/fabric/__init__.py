@@ -12,9 +12,9 @@ from fastapi import Depends, HTTPException, Query, Response
 
 from preflight.model import hostlist
 from preflight.model.api import FabricRunSummary
-from preflight.model.fabric import RailSummary, Verdict
-from preflight.model.report import clip
-from preflight.model.units import counted
+from preflight.model.fabric import FabricVerdict, RailSummary
+from preflight.model.record import clip
+from preflight.model.units import format_count
 from preflight_dashboard.pages import NavigationEntry
 from preflight_dashboard.pages.fabric.heat_map import MAX_NODES, HeatMap, build_heat_map
 from preflight_dashboard.pages.fabric.pairs import (
@@ -29,8 +29,8 @@ from preflight_dashboard.rendering import page_router, render
 from preflight_dashboard.session import TheViewer
 from preflight_server.features.fabric import list_fabric_runs, load_open_alerts, load_run_summary
 from preflight_server.features.fabric.graded_runs import Grade, GradedRun, load_graded_run
-from preflight_server.http.auth import TheFleet
-from preflight_server.http.routing import Position
+from preflight_server.http.auth import FleetDep
+from preflight_server.http.routing import PageCursor
 
 CACHED_VIEWS = 32
 PAGE_SIZE = 10
@@ -104,7 +104,7 @@ class RailView(NamedTuple):
 class RunView(NamedTuple):
     """Everything that the page shows about one run."""
 
-    verdict: Verdict
+    verdict: FabricVerdict
     headline: str
     state: str
     nodes: int
@@ -133,7 +133,7 @@ TheQuery = Annotated[RunQuery, Depends(_read_query)]
 
 @router.get("/fabric")
 def latest_run_page(
-    viewer: TheViewer, query: TheQuery, before: Position = None, alerts: Offset = 0
+    viewer: TheViewer, query: TheQuery, before: PageCursor = None, alerts: Offset = 0
 ) -> Response:
     """Show the latest run."""
     return _render_run(viewer, None, query, before, alerts)
@@ -141,7 +141,7 @@ def latest_run_page(
 
 @router.get("/fabric/{run}")
 def run_page(
-    viewer: TheViewer, run: UUID, query: TheQuery, before: Position = None, alerts: Offset = 0
+    viewer: TheViewer, run: UUID, query: TheQuery, before: PageCursor = None, alerts: Offset = 0
 ) -> Response:
     """Show the run with this id."""
     return _render_run(viewer, run, query, before, alerts)
@@ -173,7 +173,7 @@ def _render_run(
 
 
 @lru_cache(CACHED_VIEWS)
-def _build_view(fleet: TheFleet, summary: FabricRunSummary, query: RunQuery) -> RunView:
+def _build_view(fleet: FleetDep, summary: FabricRunSummary, query: RunQuery) -> RunView:
     """Build the view of a run. A stored run never changes, so views are cached."""
     if (run := load_graded_run(fleet, summary)) is None:
         raise HTTPException(404, RUN_NOT_FOUND)
@@ -197,24 +197,24 @@ def _build_view(fleet: TheFleet, summary: FabricRunSummary, query: RunQuery) -> 
     )
 
 
-def _headline(verdict: Verdict, node_count: int) -> tuple[str, str]:
+def _headline(verdict: FabricVerdict, node_count: int) -> tuple[str, str]:
     """Return the page's headline, and the status of its badge."""
     culprits, sentences = verdict.culprits, []
     if len(culprits) > MAX_FAULTS_IN_HEADLINE:
-        sentences.append(counted(len(culprits), "faulty part"))
+        sentences.append(format_count(len(culprits), "faulty part"))
     elif culprits:
         subjects = dict.fromkeys(culprit.subject for culprit in culprits)
         sentences.append(f"Faulty: {'; '.join(subjects)}")
     if verdict.inconclusive:
-        sentences.append(counted(len(verdict.inconclusive), "suspect"))
+        sentences.append(format_count(len(verdict.inconclusive), "suspect"))
     if verdict.untested:
-        sentences.append(f"{counted(len(verdict.untested), 'node')} untested")
+        sentences.append(f"{format_count(len(verdict.untested), 'node')} untested")
     if not sentences:
-        return f"No fault found among {counted(node_count, 'node')}", "pass"
+        return f"No fault found among {format_count(node_count, 'node')}", "pass"
     return ". ".join(sentences), "fail" if culprits else "warn"
 
 
-def _untested_by_reason(verdict: Verdict) -> list[tuple[str, str]]:
+def _untested_by_reason(verdict: FabricVerdict) -> list[tuple[str, str]]:
     by_reason = defaultdict(list)
     for node, reason in verdict.why_untested.items():
         by_reason[reason].append(node)

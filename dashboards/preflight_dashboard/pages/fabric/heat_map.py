@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from preflight.analysis.fabric.fabric_wide_faults import TOLERATED_SHARE
-from preflight.model.units import counted
+from preflight.analysis.fabric.fabric_wide_faults import TOLERATED_STRAY_SHARE
+from preflight.model.units import format_count
 from preflight_server.features.fabric.graded_runs import Grade, GradedRun, Leaf, Tests
 
 MAX_NODES, MAX_GROUPS = 64, 32  # rows of a map by node, and of a map by group
@@ -77,7 +77,7 @@ def _cell(
     row: int, column: int, title: str, results: list[tuple[int, float, float]], is_by_node: bool
 ) -> Cell:
     grades, speeds, shares = zip(*results, strict=True)
-    phrases = [counted(len(grades), "test")]
+    phrases = [format_count(len(grades), "test")]
     phrases += [
         f"{grades.count(grade)} {label}" for grade, label in GRADE_LABELS.items() if grade in grades
     ]
@@ -89,7 +89,7 @@ def _cell(
     if is_by_node:
         is_severe = bad > 0 and median(shares) < 1 - SEVERE_LOSS
     else:
-        is_severe = bad > max(1, TOLERATED_SHARE * len(grades))
+        is_severe = bad > max(1, TOLERATED_STRAY_SHARE * len(grades))
     return Cell(row, column, worst.name.lower(), is_severe, f"{title}: {', '.join(phrases)}")
 
 

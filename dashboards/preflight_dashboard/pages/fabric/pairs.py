@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from preflight.model import hostlist
-from preflight.model.fabric import Culprit
+from preflight.model.fabric import FaultyPart
 from preflight_server.features.fabric.graded_runs import Grade, GradedRun, Tests
 
 MAX_TESTS_SHOWN = 4
@@ -28,7 +28,7 @@ class Pair(NamedTuple):
 class SuspectEvidence(NamedTuple):
     """A suspect's worst tests, each with a good test that one of the same nodes had."""
 
-    culprit: Culprit
+    culprit: FaultyPart
     is_proven: bool
     tests: list[tuple[Pair, Pair | None]]
 
@@ -55,7 +55,7 @@ def to_pairs(run: GradedRun, tests: Tests) -> list[Pair]:
     ]
 
 
-def gather_evidence(run: GradedRun, culprit: Culprit, is_proven: bool) -> SuspectEvidence:
+def gather_evidence(run: GradedRun, culprit: FaultyPart, is_proven: bool) -> SuspectEvidence:
     """Pick the tests to show for a suspect.
 
     There are none if no pair stood out, as when a whole rail is slow.

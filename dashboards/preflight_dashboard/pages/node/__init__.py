@@ -7,9 +7,10 @@ from typing import Annotated
 from fastapi import HTTPException, Query, Response
 from pydantic import ValidationError
 
-from preflight.model.questions.question import QuestionError
-from preflight.model.report import AREAS, Finding, Inventory, Status, clip
-from preflight.model.units import moment
+from preflight.model.questions.common import QuestionError
+from preflight.model.record import clip
+from preflight.model.report import AREAS, Finding, Inventory, Status
+from preflight.model.units import to_datetime
 from preflight_dashboard.pages.node.drawing import lay_out
 from preflight_dashboard.pages.node.measurements import load_measurements
 from preflight_dashboard.pages.node.parts import find_parts, number_problems
@@ -18,7 +19,7 @@ from preflight_dashboard.session import OperatorForm, TheViewer, Viewer
 from preflight_server.features import operations
 from preflight_server.features.nodes import is_known, load_node_view, load_timeline, node_detail
 from preflight_server.features.operations import ForceableRemark, OnAnyNode, SilenceRequest
-from preflight_server.http.routing import Name, Position
+from preflight_server.http.routing import NodeNameParam, PageCursor
 
 TIMELINE_ENTRIES = 20
 MAX_FINDINGS_PER_AREA = 200
@@ -76,10 +77,10 @@ class AreaFindings:
 @router.get("/nodes/{name}")
 def node_page(
     viewer: TheViewer,
-    name: Name,
+    name: NodeNameParam,
     page: Annotated[int, Query(ge=1)] = 1,
-    audit: Position = None,
-    jobs: Position = None,
+    audit: PageCursor = None,
+    jobs: PageCursor = None,
     metric: str = "",
 ) -> Response:
     """Show a node. `page` pages its problems, and `audit` and `jobs` its timeline."""
@@ -87,7 +88,7 @@ def node_page(
 
 
 @router.post("/nodes/{name}")
-def submit_action(viewer: TheViewer, name: Name, form: OperatorForm) -> Response:
+def submit_action(viewer: TheViewer, name: NodeNameParam, form: OperatorForm) -> Response:
     """Carry out an operator's action, or show the form again with the reason for refusing it."""
     try:
         _apply_action(viewer, name, form)
@@ -182,7 +183,7 @@ def _apply_action(viewer: Viewer, name: str, form: Mapping[str, str]) -> None:
 def _parse_silence(fields: Mapping[str, str], now: float) -> SilenceRequest:
     if (hours := SILENCE_HOURS.get(fields.get("span", ""))) is None:
         raise FormError(f"A silence must end: choose one of {', '.join(SILENCE_HOURS)}.")
-    return SilenceRequest.model_validate({**fields, "until": moment(now + hours * 3600)})
+    return SilenceRequest.model_validate({**fields, "until": to_datetime(now + hours * 3600)})
 
 
 def _describe_invalid_fields(error: ValidationError) -> str:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from preflight.analysis.stragglers.baselines import History
 from preflight.model.comparisons import Straggler
-from preflight.model.units import moment
+from preflight.model.units import to_datetime
 from preflight_dashboard import charts
 from preflight_dashboard.charts import Figure, Mark, PartSeries
 from preflight_server.features.comparisons import (
@@ -18,7 +18,7 @@ from preflight_server.features.comparisons import (
     load_node_results,
     load_past_runs,
 )
-from preflight_server.http.auth import TheFleet
+from preflight_server.http.auth import FleetDep
 
 MAX_REPORTS = 120  # a month of benchmarks at the default interval
 MAX_PARTS_CHARTED = 8
@@ -82,7 +82,7 @@ class Measurements:
     detail: BenchmarkDetail | None
 
 
-def load_measurements(fleet: TheFleet, name: str, metric: str = "") -> Measurements:
+def load_measurements(fleet: FleetDep, name: str, metric: str = "") -> Measurements:
     """Return a node's benchmarks, with charts for the cohort `metric` or else for the worst one."""
     rows = [_benchmark_row(*entry) for entry in load_node_results(fleet, name)]
     if not rows:
@@ -147,7 +147,7 @@ def _benchmark_detail(row: BenchmarkRow, runs: Sequence[PastRun]) -> BenchmarkDe
         parts=row.parts[:MAX_PARTS_LISTED],
         parts_charted=len(charted),
         runs=len(runs),
-        last_run=moment(runs[-1].time) if runs else None,
+        last_run=to_datetime(runs[-1].time) if runs else None,
         changes=changes[:MAX_CHANGES_LISTED],
         earlier_changes=len(changes[MAX_CHANGES_LISTED:]),
         history=charts.history(row.result, series_by_part, labels) if series_by_part else None,
@@ -165,7 +165,9 @@ def _version_changes(runs: Sequence[PastRun]) -> list[VersionChange]:
     for run in runs:
         for subject, version in sorted(run.versions.items(), reverse=True):
             if known.setdefault(subject, version) != version:
-                changes.append(VersionChange(moment(run.time), subject, known[subject], version))
+                changes.append(
+                    VersionChange(to_datetime(run.time), subject, known[subject], version)
+                )
                 known[subject] = version
     return changes[::-1]
 

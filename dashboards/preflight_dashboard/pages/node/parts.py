@@ -7,7 +7,7 @@ from typing import Literal
 
 from preflight.model.problems import Problem
 from preflight.model.report import WHOLE_NODE, GpuInfo, Inventory, NicInfo, Status
-from preflight.model.units import counted, size
+from preflight.model.units import format_count, format_size
 from preflight.policy.part_tracking import GPU_MISSING, NIC_MISSING
 
 Kind = Literal["gpu", "nic", "numa"]
@@ -132,8 +132,8 @@ def _numa_domains(inventory: Inventory, devices: Iterable[Part]) -> dict[int | N
     }
     details = dict.fromkeys(ids, "")
     for domain in inventory.numa_nodes:
-        cpus = counted(domain.cpus, "CPU") if domain.cpus else ""
-        memory = size(domain.memory_bytes) if domain.memory_bytes else ""
+        cpus = format_count(domain.cpus, "CPU") if domain.cpus else ""
+        memory = format_size(domain.memory_bytes) if domain.memory_bytes else ""
         details[domain.id] = ", ".join(filter(None, (cpus, memory)))
     return {id: Part("numa", f"numa{id}", details[id], numa_node=id) for id in sorted(details)}
 

@@ -18,11 +18,11 @@ def _discover_vendors() -> dict[int, GpuVendor]:
 VENDORS = _discover_vendors()  # by PCI vendor id
 
 
-def vendor_of(gpu: Gpu) -> GpuVendor:
+def get_vendor(gpu: Gpu) -> GpuVendor:
     """Return the GPU's vendor. There is always one, since only a vendor can recognise a GPU."""
     return VENDORS[gpu.vendor]
 
 
-def vendors_of(gpus: Iterable[Gpu]) -> list[GpuVendor]:
+def get_vendors(gpus: Iterable[Gpu]) -> list[GpuVendor]:
     """Return the vendors of these GPUs, each once, in the order of their PCI ids."""
     return [VENDORS[pci_id] for pci_id in sorted({gpu.vendor for gpu in gpus})]

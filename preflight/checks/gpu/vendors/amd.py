@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 from types import MappingProxyType
 
-from preflight.checks.gpu.kfd import (
+from preflight.checks.gpu.kfd_probe import (
     is_same_device,
     read_addresses_by_gpu_id,
     read_vram_by_process,
@@ -23,9 +23,9 @@ from preflight.checks.gpu.vendor_library import (
 )
 from preflight.checks.gpu.vendors import amd_child
 from preflight.checks.gpu.vendors.amd_sysfs import read_amdgpu
-from preflight.checks.pcie.bus_probe import DEVICES, PciFunction
+from preflight.checks.pcie.bus_probe import PCI_DEVICES, PciFunction
 from preflight.checks.rdma.software_probe import (
-    PEER_FOLDERS,
+    PEER_MEMORY_FOLDERS,
     GpuDirect,
     any_exists,
     kernel_has_dma_buf,
@@ -93,18 +93,18 @@ class Amd(GpuVendor):
         ]
 
     def read_health(self, machine: Machine, gpus: Gpus) -> VendorHealth:
-        watch = machine.memory.watch
+        watch = machine.probe_state.watchdog
         amd_gpus = {gpu.address: gpu for gpu in self.select_gpus(gpus)}
         addresses = list(amd_gpus)
 
         def read_sysfs(address: str) -> Vitals:
-            return read_amdgpu(machine, amd_gpus[address], f"{DEVICES}/{address}")
+            return read_amdgpu(machine, amd_gpus[address], f"{PCI_DEVICES}/{address}")
 
         read_peers = partial(read_xgmi_peers, machine, gpus.kfd)
         # In parallel, so that a hung driver costs one timeout, and not one for each source.
         library = Probe(AMDSMI.name, lambda: query_library(machine, AMDSMI, addresses))
-        sysfs = Probe("amdgpu", lambda: watch.each(addresses, read_sysfs))
-        mesh = Probe("the XGMI mesh", lambda: watch.each(addresses, read_peers))
+        sysfs = Probe("amdgpu", lambda: watch.probe_each(addresses, read_sysfs))
+        mesh = Probe("the XGMI mesh", lambda: watch.probe_each(addresses, read_peers))
         watch.run(library, sysfs, mesh)
         amdsmi = need(library.result)
         return VendorHealth(
@@ -130,12 +130,12 @@ class Amd(GpuVendor):
             "Search the kernel log for this GPU's address, then reboot.",
         )
 
-    def why_in_use(self, machine: Machine, gpus: Gpus) -> str | None:
+    def describe_gpu_use(self, machine: Machine, gpus: Gpus) -> str | None:
         pids = need(read_vram_by_process(machine))
         return f"process {min(pids)} is using a GPU" if pids else None
 
     def read_gpu_direct(self, machine: Machine) -> GpuDirect:
-        client = any_exists(machine, [f"{folder}/amdkfd/version" for folder in PEER_FOLDERS])
+        client = any_exists(machine, [f"{folder}/amdkfd/version" for folder in PEER_MEMORY_FOLDERS])
         has_driver = not is_absent(machine.resolve("/sys/class/kfd"))
         if has_driver and client is False:
             client = kernel_has_peer_memory(machine)

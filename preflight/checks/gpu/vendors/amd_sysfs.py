@@ -15,13 +15,13 @@ from preflight.checks.gpu.readings import (
     BadPages,
     ErrorCounts,
     Gpu,
-    Offered,
+    OptionalReading,
     Sensor,
     Vitals,
 )
 from preflight.machine import Machine
 from preflight.machine.readings import Gap, Reading, is_absent, known, parsed
-from preflight.model.serial_numbers import real_serial
+from preflight.model.serial_numbers import valid_serial
 
 T = TypeVar("T")
 
@@ -41,7 +41,7 @@ def read_amdgpu(machine: Machine, gpu: Gpu, device: str) -> Vitals:
         isinstance(busy, Gap) and machine.text(f"{device}/power/runtime_status") in SLEEP_STATES
     )
 
-    def if_supported(reading: Offered[T], optional: bool = False) -> Offered[T]:
+    def if_supported(reading: OptionalReading[T], optional: bool = False) -> OptionalReading[T]:
         """Turn a gap into None if this GPU is not meant to have the reading."""
         if not isinstance(reading, Gap) or reading.kind == "hung":
             return reading
@@ -51,10 +51,10 @@ def read_amdgpu(machine: Machine, gpu: Gpu, device: str) -> Vitals:
             return replace(reading, fix="The GPU is in reset. See the gpu.responsive check.")
         return reading
 
-    def if_awake(reading: Offered[T], optional: bool = False) -> Offered[T]:
+    def if_awake(reading: OptionalReading[T], optional: bool = False) -> OptionalReading[T]:
         return None if is_asleep else if_supported(reading, optional)
 
-    def read_vram(name: str) -> Offered[int]:
+    def read_vram(name: str) -> OptionalReading[int]:
         if gpu.spec.is_apu:  # it has no VRAM, and on some kernels reading this causes an oops
             return None
         return machine.read(f"{device}/mem_info_vram_{name}", _parse_count)
@@ -102,7 +102,7 @@ def _read_serial(machine: Machine, device: str) -> str | None:
     """
     chip_id = machine.text(f"{device}/unique_id")
     serial = machine.text(f"{device}/serial_number") if is_absent(chip_id) else chip_id
-    return real_serial(known(serial))
+    return valid_serial(known(serial))
 
 
 def _is_refused(reading: object) -> bool:
@@ -111,7 +111,7 @@ def _is_refused(reading: object) -> bool:
 
 def _read_errors(
     machine: Machine, gpu: Gpu, ras: str, files: Reading[list[str]]
-) -> Offered[dict[str, Reading[ErrorCounts]]]:
+) -> OptionalReading[dict[str, Reading[ErrorCounts]]]:
     """Read the error counts of each hardware block that has a file in the `ras` folder."""
     if isinstance(files, Gap):
         return files
@@ -156,7 +156,7 @@ def _read_sensors(machine: Machine, hwmon: Reading[str]) -> Reading[dict[str, Se
     return sensors or Gap("absent", f"{hwmon}/temp*_input")
 
 
-def _read_watts(machine: Machine, hwmon: Reading[str], *names: str) -> Offered[float]:
+def _read_watts(machine: Machine, hwmon: Reading[str], *names: str) -> OptionalReading[float]:
     """Read a power value from the first of the named files that exists."""
     if isinstance(hwmon, Gap):
         return hwmon

@@ -27,12 +27,12 @@ from preflight.checks.gpu.vendor_library import (
 )
 from preflight.checks.gpu.vendors import nvidia_child
 from preflight.checks.pcie.bus_probe import PciFunction
-from preflight.checks.rdma.software_probe import PEER_FOLDERS, GpuDirect, any_exists
+from preflight.checks.rdma.software_probe import PEER_MEMORY_FOLDERS, GpuDirect, any_exists
 from preflight.machine import Machine, open_machine
 from preflight.machine.live import LiveMachine
 from preflight.machine.readings import Gap, Reading, is_absent, known, need
 from preflight.model import hardware
-from preflight.model.serial_numbers import real_serial
+from preflight.model.serial_numbers import valid_serial
 from preflight.model.units import MIB
 
 CONTROLLER_3D = 0x0302  # a PCI class
@@ -40,7 +40,10 @@ NVML = Library(
     "nvml", nvidia_child.__file__, "Check that `nvidia-smi` works, and that persistence mode is on."
 )
 PEER_MEMORY_CLIENTS = {
-    "nv_mem": [f"{PEER_FOLDERS[0]}/nv_mem/version", f"{PEER_FOLDERS[0]}/nv_mem_nc/version"],
+    "nv_mem": [
+        f"{PEER_MEMORY_FOLDERS[0]}/nv_mem/version",
+        f"{PEER_MEMORY_FOLDERS[0]}/nv_mem_nc/version",
+    ],
     "nvidia_peermem": ["/sys/module/nvidia_peermem/version"],
 }
 FIRST_DMA_BUF_KERNEL = (5, 12)
@@ -106,9 +109,9 @@ class Nvidia(GpuVendor):
         need(vitals.vram_total)
         return DriverStatus("bound to nvidia and known to NVML")
 
-    def why_in_use(self, machine: Machine, gpus: Gpus) -> str | None:
+    def describe_gpu_use(self, machine: Machine, gpus: Gpus) -> str | None:
         if isinstance(machine, LiveMachine):  # a quick machine would reuse NVML's last output
-            machine = open_machine(None, machine.memory)
+            machine = open_machine(None, machine.probe_state)
         addresses = [gpu.address for gpu in self.select_gpus(gpus)]
         nvml = query_library(machine, NVML, addresses)
         for address in addresses:
@@ -167,7 +170,7 @@ def _parse_vitals(nvml: LibraryOutput, address: str) -> Vitals:
         fabric=optional_value("fabric", _parse_fabric),
         recovery=optional_value("recovery", lambda action: RECOVERY_ACTIONS[parse_count(action)]),
         lost=known(value("lost", str)),
-        serial=real_serial(known(value("serial", str))),
+        serial=valid_serial(known(value("serial", str))),
     )
 
 

@@ -9,11 +9,11 @@ from fastapi import Depends, HTTPException, Request, Response
 from preflight.model.api import FabricReceipt, FabricRunDetail, FabricRunPage, FabricRunSummary
 from preflight.model.comparisons import Alert
 from preflight.model.fabric import FabricRun
-from preflight.model.units import moment
-from preflight_server.http.auth import TheFleet, readers_only, testers_only
+from preflight.model.units import to_datetime
+from preflight_server.http.auth import FleetDep, readers_only, testers_only
 from preflight_server.http.examples import RUN_ID, TIME
-from preflight_server.http.json_bodies import declared, parse_body, read_body
-from preflight_server.http.routing import FeatureRouter, Limit, Position, Tag
+from preflight_server.http.json_bodies import openapi_body, parse_body, read_body
+from preflight_server.http.routing import FeatureRouter, PageCursor, PageLimit, Tag
 from preflight_server.ingest.fabric_runs import ingest_run
 from preflight_server.ingest.fleet import Fleet
 from preflight_server.store import fabric
@@ -35,10 +35,10 @@ async def _read_tester_body(request: Request, _: Annotated[None, Depends(testers
     "/fabric-runs",
     status_code=201,
     responses={200: {"description": "Already stored"}},
-    openapi_extra=declared("FabricRun"),
+    openapi_extra=openapi_body("FabricRun"),
 )
 def post_fabric_run(
-    body: Annotated[bytes, Depends(_read_tester_body)], fleet: TheFleet, response: Response
+    body: Annotated[bytes, Depends(_read_tester_body)], fleet: FleetDep, response: Response
 ) -> FabricReceipt:
     """Store a fabric run, and block the nodes that it shows to be faulty.
 
@@ -50,19 +50,21 @@ def post_fabric_run(
 
 
 @router.get("/fabric-runs", dependencies=[Depends(readers_only)])
-def list_fabric_runs(fleet: TheFleet, limit: Limit = 50, cursor: Position = None) -> FabricRunPage:
+def list_fabric_runs(
+    fleet: FleetDep, limit: PageLimit = 50, cursor: PageCursor = None
+) -> FabricRunPage:
     """List a summary of each fabric run, most recently received first."""
     with fleet.database.read() as connection:
-        return fabric.page(connection, limit, before=cursor)
+        return fabric.load_page(connection, limit, before=cursor)
 
 
 @router.get(
     "/fabric-runs/{id}", dependencies=[Depends(readers_only)], response_model=FabricRunDetail
 )
-def get_fabric_run(fleet: TheFleet, id: UUID) -> Response:
+def get_fabric_run(fleet: FleetDep, id: UUID) -> Response:
     """Return every pair test of one run, and the verdict that was reached when it arrived."""
     with fleet.database.read() as connection:
-        detail = fabric.detail_json(connection, id)
+        detail = fabric.load_detail_json(connection, id)
     if detail is None:
         raise HTTPException(404, "id: no such fabric run; GET /api/v1/fabric-runs lists them")
     return Response(detail, media_type="application/json")
@@ -71,14 +73,14 @@ def get_fabric_run(fleet: TheFleet, id: UUID) -> Response:
 def load_run_summary(fleet: Fleet, id: UUID) -> FabricRunSummary | None:
     """Return a run's summary, or None if no run has that id."""
     with fleet.database.read() as connection:
-        return fabric.summary_of(connection, id)
+        return fabric.load_summary(connection, id)
 
 
 def load_open_alerts(fleet: Fleet) -> list[tuple[Alert, datetime]]:
     """Return the open alerts from fabric runs, each with the time at which it was raised."""
     with fleet.database.read() as connection:
-        records = fabric.load(connection, fleet.clock())
-    return [(record.alert, moment(record.raised_at)) for record in records]
+        records = fabric.load_alerts(connection, fleet.clock())
+    return [(record.alert, to_datetime(record.raised_at)) for record in records]
 
 
 _RUN = {"id": RUN_ID, "time": TIME, "backend": "rccl", "bytes": 268435456}

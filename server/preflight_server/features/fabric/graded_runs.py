@@ -10,13 +10,13 @@ from typing import NamedTuple
 import numpy as np
 
 from preflight.analysis.fabric.evidence import RailEvidence
-from preflight.analysis.fabric.fault_model import Layout
+from preflight.analysis.fabric.fault_model import SwitchLayout
 from preflight.model.api import FabricRunSummary
-from preflight.model.fabric import FabricRun, Verdict
-from preflight.model.hostlist import natural
+from preflight.model.fabric import FabricRun, FabricVerdict
+from preflight.model.hostlist import natural_sort_key
 from preflight_server.ingest.fleet import Fleet
 from preflight_server.store import fabric
-from preflight_server.store.database import holding
+from preflight_server.store.database import lock_with_timeout
 
 CACHED_RUNS = 4
 LOCK_TIMEOUT_SECONDS = 30
@@ -55,7 +55,7 @@ class Leaf(NamedTuple):
 class GradedRun:
     """A fabric run with a grade for each of its tests."""
 
-    verdict: Verdict
+    verdict: FabricVerdict
     nodes: list[str]  # ordered by switch
     indexes: dict[str, int]  # each node's index in `nodes`
     leaves: list[Leaf]
@@ -68,23 +68,28 @@ def load_graded_run(fleet: Fleet, summary: FabricRunSummary) -> GradedRun | None
 
     Grading a large run takes seconds, so concurrent callers wait for one result and share it.
     """
-    with holding(_lock, "the server is busy reading another fabric run", LOCK_TIMEOUT_SECONDS):
+    with lock_with_timeout(
+        _lock, "the server is busy reading another fabric run", LOCK_TIMEOUT_SECONDS
+    ):
         return _load_cached(fleet, summary)
 
 
 @lru_cache(CACHED_RUNS)
 def _load_cached(fleet: Fleet, summary: FabricRunSummary) -> GradedRun | None:
     with fleet.database.read() as connection:
-        outcome = fabric.outcome_of(connection, summary.id)
-        body = fabric.body_of(connection, summary.id)
+        outcome = fabric.load_outcome(connection, summary.id)
+        body = fabric.load_run_json(connection, summary.id)
     if outcome is None or body is None:
         return None
     return _grade(FabricRun.model_validate_json(body), outcome[1], fleet.settings.min_loss_pct)
 
 
-def _grade(run: FabricRun, verdict: Verdict, min_loss_pct: float) -> GradedRun:
+def _grade(run: FabricRun, verdict: FabricVerdict, min_loss_pct: float) -> GradedRun:
     nodes, leaves = _order_by_switch(run)
-    indexes, layout = {node: i for i, node in enumerate(nodes)}, Layout(run.nodes, run.switches)
+    indexes, layout = (
+        {node: i for i, node in enumerate(nodes)},
+        SwitchLayout(run.nodes, run.switches),
+    )
     tests, is_regraded = [], False
     for number, (rail, rail_summary) in enumerate(zip(run.rails, verdict.rails, strict=True)):
         # Use the verdict's own analysis, so that the pairs shown as slow are those it counted.
@@ -111,10 +116,10 @@ def _grade_tests(evidence: RailEvidence, rail: int, indexes: dict[str, int]) -> 
 def _order_by_switch(run: FabricRun) -> tuple[list[str], list[Leaf]]:
     """Return the run's nodes ordered by switch, and each leaf's range in that order."""
     nodes_by_path: dict[tuple[str, ...], list[str]] = {}
-    for node in sorted(run.nodes, key=natural):
+    for node in sorted(run.nodes, key=natural_sort_key):
         nodes_by_path.setdefault(tuple(run.switches.get(node, ())), []).append(node)
     paths = sorted(
-        nodes_by_path, key=lambda path: (not path, [natural(name) for name in path[::-1]])
+        nodes_by_path, key=lambda path: (not path, [natural_sort_key(name) for name in path[::-1]])
     )
     nodes, leaves = list[str](), []
     for name, leaf_paths in groupby(paths, lambda path: path[0] if path else ""):

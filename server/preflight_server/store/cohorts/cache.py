@@ -7,13 +7,17 @@ from typing import Any
 
 from sqlalchemy import Column, Connection, Row, Select, bindparam, false, func, select
 
-from preflight.analysis.stragglers.columns import Member, Table
-from preflight.analysis.stragglers.relative_speed import Pace, paces_of, with_stragglers
+from preflight.analysis.stragglers.columns import CohortTable, Member
+from preflight.analysis.stragglers.relative_speed import (
+    RelativeSpeed,
+    compute_relative_speeds,
+    penalise_stragglers,
+)
 from preflight_server.store import uptime
 from preflight_server.store.cohorts import suspects
-from preflight_server.store.cohorts.member_encoding import from_text
+from preflight_server.store.cohorts.member_encoding import decode_member
 from preflight_server.store.cohorts.members import COHORT
-from preflight_server.store.database import Database, holding
+from preflight_server.store.database import Database, lock_with_timeout
 from preflight_server.store.tables import cohorts, members, reports
 
 # The members are joined into one row. SQLite's driver releases the GIL at each row, and in a busy
@@ -42,7 +46,7 @@ _SELECT_LAG = (
 class _Cached:
     birth: str
     changes: int
-    table: Table
+    table: CohortTable
 
 
 class CohortCache:
@@ -52,11 +56,11 @@ class CohortCache:
         self._query = _select_changed(texts)
         self._cached: dict[str, _Cached] = {}
 
-    def load_table(self, connection: Connection, cohort: Row[Any]) -> Table:
+    def load_table(self, connection: Connection, cohort: Row[Any]) -> CohortTable:
         """Return a cohort's current members. `cohort` must be read in the same transaction."""
         cached = self._cached.pop(cohort.id, None)  # so that a failure leaves no partial entry
         if cached is None or cached.birth != cohort.birth or cached.changes > cohort.changes:
-            cached = _Cached(cohort.birth, 0, Table())
+            cached = _Cached(cohort.birth, 0, CohortTable())
         table = cached.table
         if table.nodes and cohort.last_removal > cached.changes:
             present = connection.execute(_SELECT_NAMES, {"id": cohort.id}).scalar_one().split()
@@ -80,29 +84,33 @@ class RelativeSpeedCache:
         self._summaries = CohortCache(members.c.gist)
         self._cohorts: Sequence[Row[Any]] = []
         self._behind: set[str] = set()
-        self._speeds: Mapping[str, Pace] = {}
+        self._speeds: Mapping[str, RelativeSpeed] = {}
 
-    def by_node(self) -> Mapping[str, Pace]:
+    def by_node(self) -> Mapping[str, RelativeSpeed]:
         """Return the relative speed of each benchmarked node. Times are on the uptime clock."""
-        with holding(self._lock, "the server is busy reading the fleet's benchmarks"):
+        with lock_with_timeout(self._lock, "the server is busy reading the fleet's benchmarks"):
             # The transaction starts under the lock, or it could be older than the cache.
             with self._database.read() as connection:
                 cohort_rows = connection.execute(_SELECT_SPEED_COHORTS).all()
                 behind = suspects.nodes_behind_peers(connection)
                 if (cohort_rows, behind) != (self._cohorts, self._behind):
-                    self._speeds = with_stragglers(self._read(connection, cohort_rows), behind)
+                    self._speeds = penalise_stragglers(self._read(connection, cohort_rows), behind)
                     self._cohorts, self._behind = cohort_rows, behind
             return self._speeds
 
-    def _read(self, connection: Connection, cohort_rows: Sequence[Row[Any]]) -> dict[str, Pace]:
+    def _read(
+        self, connection: Connection, cohort_rows: Sequence[Row[Any]]
+    ) -> dict[str, RelativeSpeed]:
         self._summaries.drop_deleted(connection)
-        return paces_of(
+        return compute_relative_speeds(
             (COHORT.validate_json(row.definition), self._summaries.load_table(connection, row))
             for row in cohort_rows
         )
 
 
-def dates_of(connection: Connection, times: set[float], wall_time: float) -> dict[float, float]:
+def to_wall_times(
+    connection: Connection, times: set[float], wall_time: float
+) -> dict[float, float]:
     """Map the uptime-clock times of stored reports to wall times.
 
     Evidence also ages while the server is down, so its age must be measured in wall time. The
@@ -147,5 +155,5 @@ def _load_changed(
     while after is not None and after < cohort.changes:
         page = {"id": cohort.id, "after": after, "limit": MEMBERS_PER_QUERY}
         after, lines = connection.execute(query, page).one()
-        changed += map(from_text, lines.split("\n") if lines else ())
+        changed += map(decode_member, lines.split("\n") if lines else ())
     return changed

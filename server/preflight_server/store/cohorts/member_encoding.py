@@ -10,14 +10,14 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from preflight.analysis.stragglers.columns import Member, Software
-from preflight.analysis.stragglers.relative_speed import gist_of
+from preflight.analysis.stragglers.relative_speed import summarise_series
 
 FLOAT = np.dtype("<f8")
 
 _software_by_text: WeakValueDictionary[str, Software] = WeakValueDictionary()
 
 
-def to_text(member: Member) -> str:
+def encode_member(member: Member) -> str:
     """Encode a member as tab-separated fields."""
     software = member.software
     versions = [software.now, software.before, software.changed_speed, software.slowed]
@@ -26,15 +26,15 @@ def to_text(member: Member) -> str:
     return "\t".join([member.node, *fields, json.dumps(member.serials)])
 
 
-def gist_text(node: str, rows: Collection[Sequence[float]]) -> str:
+def encode_summary(node: str, rows: Collection[Sequence[float]]) -> str:
     """Encode a node's parts as a member with one summary row.
 
     The summaries of a whole fleet are quick to read and small to cache.
     """
-    return to_text(Member(node, ("",), Software(), np.array([gist_of(rows)])))
+    return encode_member(Member(node, ("",), Software(), np.array([summarise_series(rows)])))
 
 
-def from_text(text: str) -> Member:
+def decode_member(text: str) -> Member:
     """Decode a member."""
     node, names_json, versions, encoded, serials = text.split("\t")
     if (software := _software_by_text.get(versions)) is None:

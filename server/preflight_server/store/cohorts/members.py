@@ -9,21 +9,25 @@ from pydantic import TypeAdapter
 from sqlalchemy import Connection, bindparam, delete, exists, select, text, update
 
 from preflight.analysis.stragglers.baselines import History
-from preflight.analysis.stragglers.checksums import checksum_cohort, checksum_row
+from preflight.analysis.stragglers.checksums import checksum_cohort_id, checksum_row
 from preflight.analysis.stragglers.cohorts import (
     Cohort,
-    by_cohort,
     digest,
-    judged_of,
-    summarise,
-    versions_of,
+    group_by_cohort,
+    select_measurements,
+    software_versions,
+    summarise_samples,
 )
 from preflight.model.comparisons import Straggler
 from preflight.model.report import WHOLE_NODE, Checksum, Inventory, Measurement, Report
-from preflight.model.serial_numbers import ends_of, serial_of
+from preflight.model.serial_numbers import component_serial, endpoint_names
 from preflight.policy.evidence import CHECKSUMS
 from preflight_server.store.cohorts import spare_baselines, suspects
-from preflight_server.store.cohorts.member_encoding import from_text, gist_text, to_text
+from preflight_server.store.cohorts.member_encoding import (
+    decode_member,
+    encode_member,
+    encode_summary,
+)
 from preflight_server.store.cohorts.spare_baselines import PartKey
 from preflight_server.store.sql import is_in, upsert
 from preflight_server.store.tables import cohorts, members
@@ -61,7 +65,7 @@ class _Membership:
 _Memberships = dict[str, _Membership]  # by cohort
 
 
-def record(
+def add_report(
     connection: Connection,
     report: Report,
     updated_metrics: set[str],
@@ -165,7 +169,9 @@ def remove_devices(connection: Connection, node: str, names: set[str]) -> None:
     if names:
         memberships = _load(connection, node)
         parts = [
-            part for part in _all_parts(memberships) if any(end & names for end in ends_of(part[1]))
+            part
+            for part in _all_parts(memberships)
+            if any(end & names for end in endpoint_names(part[1]))
         ]
         _remove_parts(connection, node, memberships, parts)
 
@@ -198,10 +204,10 @@ def _add_speeds(
     now: float,
 ) -> set[PartKey]:
     """Add measurements to the node's histories, and return the parts that were measured."""
-    grouped = by_cohort(judged_of(measurements), inventory, report.simulated)
+    grouped = group_by_cohort(select_measurements(measurements), inventory, report.simulated)
     measured = {(cohort.id, item.component) for cohort in grouped for item in grouped[cohort]}
     components = {component for _, component in measured}
-    serials = {component: serial_of(component, inventory) for component in components}
+    serials = {component: component_serial(component, inventory) for component in components}
 
     # A part that is new to its cohort may have a baseline from another node or slot.
     new_parts: dict[PartKey, str | None] = {}
@@ -211,7 +217,7 @@ def _add_speeds(
                 cohort.workload, cohort.purpose, definition=COHORT.dump_json(cohort).decode()
             )
         group_serials = {item.component: serials[item.component] for item in group}
-        for component in memberships[cohort.id].history.new_among(group_serials):
+        for component in memberships[cohort.id].history.new_components(group_serials):
             new_parts[cohort.id, component] = serials[component]
     histories = {cohort: membership.history for cohort, membership in memberships.items()}
     replaced = [(cohort, part) for cohort, part in new_parts if part in histories[cohort].rows]
@@ -221,10 +227,10 @@ def _add_speeds(
         baselines = spare_baselines.take(connection, report.node, new_parts, histories)
 
     for cohort, group in grouped.items():
-        runs = {item.component: summarise(cohort, item.samples, now) for item in group}
+        runs = {item.component: summarise_samples(cohort, item.samples, now) for item in group}
         histories[cohort.id].add(
             runs,
-            versions_of(group[0], inventory),
+            software_versions(group[0], inventory),
             {part: serials[part] for part in runs},
             {part: baselines[cohort.id, part] for part in runs if (cohort.id, part) in baselines},
         )
@@ -241,10 +247,10 @@ def _add_checksums(
     """Add checksums to the node's histories, and return the parts that were checked."""
     measured, purpose = set(), digest([CHECKSUM, simulated])
     for component, checksum in {item.component: item for item in checksums}.items():
-        cohort = checksum_cohort(checksum, inventory, simulated)
+        cohort = checksum_cohort_id(checksum, inventory, simulated)
         history = memberships.setdefault(cohort, _Membership(CHECKSUM, purpose)).history
-        serial = serial_of(component, inventory)
-        history.remove(history.new_among({component: serial}))
+        serial = component_serial(component, inventory)
+        history.remove(history.new_components({component: serial}))
         history.rows[component] = checksum_row(checksum, history.rows.get(component), now)
         if serial:
             history.serials[component] = serial
@@ -266,7 +272,7 @@ def _match_successors(
     devices = {gpu.pci for gpu in gpus} | {nic.name for nic in nics}
 
     def is_installed(component: str) -> bool:
-        return all(end & devices for end in ends_of(component))
+        return all(end & devices for end in endpoint_names(component))
 
     # A test is a purpose and a component.
     tests_run = {
@@ -366,7 +372,7 @@ def _parts_over_limit(
 def _load(connection: Connection, node: str) -> _Memberships:
     rows = connection.execute(_SELECT_MEMBERSHIPS, {"name": node}).all()
     return {
-        cohort: _Membership(workload, purpose, History.of(from_text(body)))
+        cohort: _Membership(workload, purpose, History.from_member(decode_member(body)))
         for cohort, workload, purpose, body in rows
     }
 
@@ -390,8 +396,8 @@ def _save(connection: Connection, node: str, memberships: Mapping[str, _Membersh
                 "purpose": membership.purpose,
                 "last_change": changes,
                 "newest_at": max(run[0] for run in runs),
-                "gist": None if membership.workload == CHECKSUM else gist_text(node, runs),
-                "body": to_text(membership.history.as_member(node)),
+                "gist": None if membership.workload == CHECKSUM else encode_summary(node, runs),
+                "body": encode_member(membership.history.as_member(node)),
             }
         )
     upsert(connection, members, rows)

@@ -11,9 +11,9 @@ from sqlalchemy import Connection, Row, bindparam, func, select
 from preflight.analysis.stragglers.baselines import History
 from preflight.analysis.stragglers.cohorts import Cohort
 from preflight.analysis.stragglers.columns import Member
-from preflight.analysis.stragglers.thresholds import Distribution
+from preflight.analysis.stragglers.distribution import Distribution
 from preflight.model.comparisons import Alert, Comparison, Straggler
-from preflight_server.store.cohorts.member_encoding import from_text
+from preflight_server.store.cohorts.member_encoding import decode_member
 from preflight_server.store.cohorts.members import CHECKSUM, COHORT
 from preflight_server.store.cohorts.results import CohortSummary
 from preflight_server.store.cohorts.suspects import IS_LISTED
@@ -49,7 +49,7 @@ _SELECT_MEMBERS = select(members.c.cohort, members.c.newest_at, members.c.body).
 
 
 @dataclass(frozen=True)
-class Standing:
+class CohortResult:
     """The latest analysis of one cohort."""
 
     cohort: Cohort
@@ -67,7 +67,7 @@ class Standing:
         return worst
 
 
-class Measured(NamedTuple):
+class LatestRun(NamedTuple):
     """One node's latest run in a cohort, with its time on the uptime clock."""
 
     cohort: Cohort
@@ -75,21 +75,21 @@ class Measured(NamedTuple):
     member: Member
 
 
-def of_fleet(connection: Connection) -> list[Standing]:
+def load_all_results(connection: Connection) -> list[CohortResult]:
     """Return the result of every cohort of speeds that has been analysed."""
     return [result for row in connection.execute(_SELECT_ALL) if (result := _parse_result(row))]
 
 
-def of_node(connection: Connection, name: str) -> list[tuple[Standing, History]]:
+def load_node_results(connection: Connection, name: str) -> list[tuple[CohortResult, History]]:
     """Return each of a node's cohorts, with only that node's stragglers, and its history there."""
     results = []
     for row in connection.execute(_SELECT_BY_NODE, {"name": name}):
         if result := _parse_result(row):
-            results.append((result, History.of(from_text(row.body))))
+            results.append((result, History.from_member(decode_member(row.body))))
     return results
 
 
-def members_among(connection: Connection, names: Collection[str]) -> list[tuple[str, Member, bool]]:
+def load_members(connection: Connection, names: Collection[str]) -> list[tuple[str, Member, bool]]:
     """Return these nodes' members as (cohort id, member, whether its last run is analysed)."""
     query = (
         select(members.c.cohort, members.c.body, members.c.last_change <= cohorts.c.changes_judged)
@@ -97,27 +97,27 @@ def members_among(connection: Connection, names: Collection[str]) -> list[tuple[
         .where(is_in(members.c.node), members.c.workload != CHECKSUM)
     )
     rows = connection.execute(query, {"names": names}).all()
-    return [(cohort, from_text(body), bool(is_judged)) for cohort, body, is_judged in rows]
+    return [(cohort, decode_member(body), bool(is_judged)) for cohort, body, is_judged in rows]
 
 
-def cohorts_among(connection: Connection, ids: Collection[str]) -> list[Cohort]:
+def load_definitions(connection: Connection, ids: Collection[str]) -> list[Cohort]:
     """Return the definitions of the cohorts with these ids."""
     query = select(cohorts.c.definition).where(is_in(cohorts.c.id, "ids"))
     return list(map(COHORT.validate_json, connection.scalars(query, {"ids": list(ids)})))
 
 
-def latest_outside(
+def load_other_members(
     connection: Connection, cohort: str, names: Collection[str], limit: int
 ) -> list[Member]:
     """Return the cohort's members other than these nodes, the most recent run first."""
     query = select(members.c.body).where(members.c.cohort == cohort, ~is_in(members.c.node))
     query = query.order_by(members.c.last_change.desc()).limit(limit)
-    return list(map(from_text, connection.scalars(query, {"names": names}).all()))
+    return list(map(decode_member, connection.scalars(query, {"names": names}).all()))
 
 
-def speeds_of(
+def load_speeds(
     connection: Connection, names: Collection[str], metrics: Collection[str]
-) -> dict[str, list[Measured]]:
+) -> dict[str, list[LatestRun]]:
     """Return, for each metric, the nodes' latest runs of the workload that most of them ran.
 
     A tie goes to the newest workload. A workload may span cohorts, since a job waits for a slower
@@ -129,21 +129,23 @@ def speeds_of(
         for cohort in defined
         if cohort.metric in metrics and cohort.better == "higher"
     }
-    by_workload = defaultdict[str, list[Measured]](list)
+    by_workload = defaultdict[str, list[LatestRun]](list)
     for cohort, time, body in connection.execute(_SELECT_MEMBERS, {"names": names, "ids": wanted}):
-        by_workload[wanted[cohort].workload].append(Measured(wanted[cohort], time, from_text(body)))
+        by_workload[wanted[cohort].workload].append(
+            LatestRun(wanted[cohort], time, decode_member(body))
+        )
     best_last = sorted(
         by_workload.values(), key=lambda runs: (len(runs), max(run.time for run in runs))
     )
     return {runs[0].cohort.metric: runs for runs in best_last}
 
 
-def _parse_result(row: Row[Any]) -> Standing | None:
+def _parse_result(row: Row[Any]) -> CohortResult | None:
     summary = CohortSummary.model_validate_json(row.judgement)
     if not (summary.comparison and summary.distribution):
         return None
     slow = map(Straggler.model_validate_json, row.suspects.split("\n") if row.suspects else ())
-    return Standing(
+    return CohortResult(
         cohort=COHORT.validate_json(row.definition),
         comparison=summary.comparison,
         distribution=summary.distribution,

@@ -11,12 +11,19 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, Row, bindparam, select, update
 
-from preflight.analysis.stragglers.cohorts import Run
-from preflight.analysis.stragglers.thresholds import Distribution
+from preflight.analysis.stragglers.cohorts import RunSummary
+from preflight.analysis.stragglers.distribution import Distribution
 from preflight.model.api import LatestResult
-from preflight.model.comparisons import Alert, Comparison, Judged, Judgement, Straggler, Suspect
-from preflight.model.report import Record
-from preflight_server.store.cohorts.member_encoding import from_text
+from preflight.model.comparisons import (
+    Alert,
+    Comparison,
+    DatedSuspect,
+    Straggler,
+    StragglerAnalysis,
+    Suspect,
+)
+from preflight.model.record import Record
+from preflight_server.store.cohorts.member_encoding import decode_member
 from preflight_server.store.cohorts.members import CHECKSUM, COHORT
 from preflight_server.store.cohorts.suspects import IS_LISTED, SUSPECT, replace_suspects
 from preflight_server.store.sql import is_in
@@ -72,7 +79,7 @@ class NodeUpdate(NamedTuple):
     """The new suspects of one node in a cohort."""
 
     node: str
-    suspects: list[Judged]
+    suspects: list[DatedSuspect]
     changes_verdict: bool  # False if only the numbers in its messages change
 
 
@@ -93,14 +100,14 @@ def mark_all_stale(connection: Connection) -> None:
     connection.execute(update(cohorts).values(changes=cohorts.c.changes + 1))
 
 
-def overall(connection: Connection) -> Judgement:
+def load_fleet_analysis(connection: Connection) -> StragglerAnalysis:
     """Return the stragglers, alerts and comparisons of the whole fleet."""
     bodies = connection.scalars(select(suspects.c.body).where(IS_LISTED))
     all_suspects = map(SUSPECT.validate_json, bodies)
     stragglers = [suspect for suspect in all_suspects if isinstance(suspect, Straggler)]
     rows = connection.execute(_SELECT_ANALYSED).all()
     summaries = [CohortSummary.model_validate_json(row.judgement) for row in rows]
-    return Judgement(
+    return StragglerAnalysis(
         stragglers=sorted(stragglers, key=lambda s: (-s.loss_pct, s.node, s.component, s.metric)),
         alerts=[alert for summary in summaries for alert in summary.alerts],
         comparisons=[summary.comparison for summary in summaries if summary.comparison],
@@ -108,7 +115,7 @@ def overall(connection: Connection) -> Judgement:
     )
 
 
-def suspects_of(connection: Connection, names: Collection[str]) -> dict[str, list[Suspect]]:
+def load_suspects(connection: Connection, names: Collection[str]) -> dict[str, list[Suspect]]:
     """Return these nodes' suspects by node. Any other name gives an empty list."""
     by_node = defaultdict(list)
     for node, body in connection.execute(_SELECT_SUSPECTS, {"names": names}):
@@ -116,7 +123,9 @@ def suspects_of(connection: Connection, names: Collection[str]) -> dict[str, lis
     return by_node
 
 
-def results_of(connection: Connection, names: Collection[str]) -> dict[str, list[LatestResult]]:
+def load_latest_results(
+    connection: Connection, names: Collection[str]
+) -> dict[str, list[LatestResult]]:
     """Return these nodes' latest measurements by node. Any other name gives an empty list."""
     rows, definitions = connection.execute(_SELECT_SPEEDS, {"names": names}).all(), {}
     for row in connection.execute(_SELECT_COHORTS, {"ids": {row.cohort for row in rows}}):
@@ -125,8 +134,8 @@ def results_of(connection: Connection, names: Collection[str]) -> dict[str, list
         definitions[row.id] = COHORT.validate_json(row.definition), typical
     by_node = defaultdict[str, list[LatestResult]](list)
     for row in rows:
-        member, (cohort, typical) = from_text(row.body), definitions[row.cohort]
-        speeds = member.numbers[:, Run._fields.index("speed")].tolist()
+        member, (cohort, typical) = decode_member(row.body), definitions[row.cohort]
+        speeds = member.numbers[:, RunSummary._fields.index("speed")].tolist()
         by_node[member.node] += (
             LatestResult(
                 metric=cohort.metric,
@@ -143,12 +152,12 @@ def results_of(connection: Connection, names: Collection[str]) -> dict[str, list
     return by_node
 
 
-def stale(connection: Connection) -> dict[str, int]:
+def find_stale(connection: Connection) -> dict[str, int]:
     """Return the cohorts that need analysis, each with its count of changes."""
     return dict(connection.execute(_SELECT_STALE).tuples().all())
 
 
-def judged_so_far(connection: Connection) -> dict[str, int]:
+def load_progress(connection: Connection) -> dict[str, int]:
     """Return the cohorts that need analysis, each with its count of changes when last analysed."""
     query = _SELECT_STALE.with_only_columns(cohorts.c.id, cohorts.c.changes_judged)
     return dict(connection.execute(query).tuples().all())
@@ -160,7 +169,10 @@ def load_if_stale(connection: Connection, cohort: str, changes: int) -> Row[Any]
 
 
 def plan_update(
-    cohort: Row[Any], stored: Iterable[Judged], current: Iterable[Judged], summary: CohortSummary
+    cohort: Row[Any],
+    stored: Iterable[DatedSuspect],
+    current: Iterable[DatedSuspect],
+    summary: CohortSummary,
 ) -> CohortUpdate:
     """Compare a cohort's new suspects with its stored ones, and return what must be saved."""
     before, after, node_updates = _group_by_node(stored), _group_by_node(current), []
@@ -206,11 +218,11 @@ def _save_node_updates(
     return {change.node for change in step if change.changes_verdict}
 
 
-def _verdicts(results: Iterable[Judged]) -> set[object]:
+def _verdicts(results: Iterable[DatedSuspect]) -> set[object]:
     return {(suspect.component, suspect.confirmed, suspect.blocks) for suspect, _ in results}
 
 
-def _displayed(results: Iterable[Judged]) -> set[object]:
+def _displayed(results: Iterable[DatedSuspect]) -> set[object]:
     """Return what users see of the suspects.
 
     The typical speed moves with every report, mostly in digits that are not shown.
@@ -218,7 +230,7 @@ def _displayed(results: Iterable[Judged]) -> set[object]:
     return {(suspect.reason, suspect.serial, run_at) for suspect, run_at in results}
 
 
-def _group_by_node(results: Iterable[Judged]) -> dict[str, list[Judged]]:
+def _group_by_node(results: Iterable[DatedSuspect]) -> dict[str, list[DatedSuspect]]:
     nodes = defaultdict(list)
     for result in results:
         nodes[result.suspect.node].append(result)

@@ -5,11 +5,11 @@ from math import isnan
 
 from sqlalchemy import Connection, bindparam, delete, select
 
-from preflight.analysis.stragglers.baselines import History, Removed
+from preflight.analysis.stragglers.baselines import History, RemovedPart
 from preflight.analysis.stragglers.cohorts import digest
-from preflight_server.store.cohorts.member_encoding import from_text, to_text
+from preflight_server.store.cohorts.member_encoding import decode_member, encode_member
 from preflight_server.store.sql import is_in, upsert
-from preflight_server.store.tables import baselines, members, stays
+from preflight_server.store.tables import baselines, members, part_periods
 
 MAX_PER_NODE = 4096  # beyond this, the oldest are forgotten
 
@@ -20,8 +20,8 @@ _SELECT_SPARE = select(baselines.c.cohort, baselines.c.body).where(
     is_in(baselines.c.part, "parts"), is_in(baselines.c.cohort + "", "ids")
 )
 # A part that was moved is still a member under its former node, until that node runs again.
-_SELECT_FORMER_NODES = select(stays.c.node).where(
-    is_in(stays.c.serial, "serials"), stays.c.node != _NODE
+_SELECT_FORMER_NODES = select(part_periods.c.node).where(
+    is_in(part_periods.c.serial, "serials"), part_periods.c.node != _NODE
 )
 _SELECT_FROM_FORMER_NODES = select(members.c.cohort, members.c.body).where(
     members.c.node.in_(_SELECT_FORMER_NODES), is_in(members.c.cohort + "", "ids")
@@ -48,7 +48,7 @@ def save(connection: Connection, node: str, parts: Iterable[tuple[str, History]]
         key["part"] = _part_key(node, component, history.serials.get(component))
         rows[cohort, key["part"]] = key | {
             "run_at": row[0],
-            "body": to_text(history.as_member(node)),
+            "body": encode_member(history.as_member(node)),
         }
     if rows:
         upsert(connection, baselines, list(rows.values()))
@@ -60,7 +60,7 @@ def take(
     node: str,
     wanted: Mapping[PartKey, str | None],
     current: Mapping[str, History],
-) -> dict[PartKey, Removed]:
+) -> dict[PartKey, RemovedPart]:
     """Look up the history of parts by serial number, or by node and slot if they have none.
 
     What is found is deleted from this table. `current` has the node's present parts by cohort,
@@ -76,19 +76,19 @@ def take(
     ]
     if serials := {serial.partition("+")[0] for serial in wanted.values() if serial}:
         rows += connection.execute(_SELECT_FROM_FORMER_NODES, parameters | {"serials": serials})
-    decoded = ((cohort, from_text(body)) for cohort, body in rows)
-    histories = [(cohort, member.node, History.of(member)) for cohort, member in decoded]
+    decoded = ((cohort, decode_member(body)) for cohort, body in rows)
+    histories = [(cohort, member.node, History.from_member(member)) for cohort, member in decoded]
     histories += [
         (cohort, node, current[cohort]) for cohort in parameters["ids"] if cohort in current
     ]
-    latest: dict[tuple[str, str], Removed] = {}
+    latest: dict[tuple[str, str], RemovedPart] = {}
     for cohort, owner, history in histories:
         for component in history.rows:
             key = cohort, _part_key(owner, component, history.serials.get(component))
             series = history.series(component)
             if key not in latest or series.at >= latest[key].series.at:
-                latest[key] = Removed(series, history.software)
-    found: dict[PartKey, Removed] = {}
+                latest[key] = RemovedPart(series, history.software)
+    found: dict[PartKey, RemovedPart] = {}
     to_delete = []
     for part in wanted:
         cohort, _ = part
@@ -104,7 +104,7 @@ def take(
 def discard_dismissed(connection: Connection, node: str) -> None:
     """Discard the baselines of the node's parts that have not run since they were dismissed."""
     for row in connection.execute(select(baselines).filter_by(node=node)).all():
-        history = History.of(from_text(row.body))
+        history = History.from_member(decode_member(row.body))
         if all(isnan(history.series(component).speed) for component in history.rows):
             connection.execute(_DELETE, {"name": node, "id": row.cohort, "key": row.part})
 

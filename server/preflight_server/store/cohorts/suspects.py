@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Mapping
 from pydantic import TypeAdapter
 from sqlalchemy import Connection, bindparam, delete, insert, select
 
-from preflight.model.comparisons import Judged, Straggler, Suspect
+from preflight.model.comparisons import DatedSuspect, Straggler, Suspect
 from preflight_server.store.cohorts.spare_baselines import PartKey
 from preflight_server.store.sql import is_in, upsert
 from preflight_server.store.tables import nodes, suspects
@@ -23,10 +23,10 @@ _DELETE_PART = delete(suspects).where(
 )
 
 
-def load_for_cohort(connection: Connection, cohort: str) -> list[Judged]:
+def load_for_cohort(connection: Connection, cohort: str) -> list[DatedSuspect]:
     """Return a cohort's suspects, each with the time of the run that it is based on."""
     rows = connection.execute(_SELECT_BY_COHORT, {"id": cohort}).all()
-    return [Judged(SUSPECT.validate_json(body), run_at) for body, run_at in rows]
+    return [DatedSuspect(SUSPECT.validate_json(body), run_at) for body, run_at in rows]
 
 
 def load_for_node(connection: Connection, node: str) -> dict[PartKey, Suspect]:
@@ -40,7 +40,7 @@ def nodes_behind_peers(connection: Connection) -> set[str]:
 
 
 def replace_suspects(
-    connection: Connection, cohort: str, names: Collection[str], found: Iterable[Judged]
+    connection: Connection, cohort: str, names: Collection[str], found: Iterable[DatedSuspect]
 ) -> None:
     """Make `found` the only suspects of these nodes in a cohort."""
     connection.execute(_DELETE_NODES, {"id": cohort, "names": names})
@@ -66,19 +66,19 @@ def move_to_successors(
         (suspect, run_at), (cohort, component) = current[part], successors[part]
         if suspect.blocks:
             moved = suspect.model_copy(update={"component": component})
-            rows.append(_to_row(cohort, Judged(moved, run_at)))
+            rows.append(_to_row(cohort, DatedSuspect(moved, run_at)))
     drop(connection, node, leaving)
     upsert(connection, suspects, rows)
 
 
-def _load_with_times(connection: Connection, node: str) -> dict[PartKey, Judged]:
+def _load_with_times(connection: Connection, node: str) -> dict[PartKey, DatedSuspect]:
     return {
-        (row.cohort, row.component): Judged(SUSPECT.validate_json(row.body), row.run_at)
+        (row.cohort, row.component): DatedSuspect(SUSPECT.validate_json(row.body), row.run_at)
         for row in connection.execute(_SELECT_BY_NODE, {"name": node})
     }
 
 
-def _to_row(cohort: str, judged: Judged) -> dict[str, object]:
+def _to_row(cohort: str, judged: DatedSuspect) -> dict[str, object]:
     suspect = judged.suspect
     return {
         "cohort": cohort,

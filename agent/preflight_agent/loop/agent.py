@@ -1,0 +1,291 @@
+"""The agent: runs the checks, reports the results, and starts the tests that are due."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from preflight.bench.liveness import check_gpu_liveness
+from preflight.bench.plan import BenchRequest
+from preflight.bench.suite import benchmark_node
+from preflight.bench.worker.pipes import GRACE_SECONDS
+from preflight.checks.facts import gather_facts
+from preflight.checks.runner import Inspector
+from preflight.machine import Machine, open_machine
+from preflight.model.api import DrainPermission, Receipt
+from preflight.model.errors import PreflightError
+from preflight.model.problems import describe_finding
+from preflight.model.profile import Profile
+from preflight.model.report import AgentStatus, Report, Status
+from preflight.model.settings import Settings
+from preflight.policy.latched_faults import FindingKey
+from preflight_agent.log_once import RecurringError
+from preflight_agent.loop.benchmarking import Benchmarker, free_gpus, why_busy, why_unavailable
+from preflight_agent.loop.check_runs import (
+    HURRIED_INTERVAL_SECONDS,
+    CheckRun,
+    CheckRunner,
+    CheckSchedule,
+)
+from preflight_agent.loop.jobs import JobGpus, JobTracker
+from preflight_agent.loop.liveness import LivenessTester, PendingTests
+from preflight_agent.reporting.backend import Backend
+from preflight_agent.reporting.central_profile import CentralProfile
+from preflight_agent.reporting.reporter import Backlog, Reporter
+from preflight_agent.reporting.spool import Spool
+from preflight_agent.switches import why_off, why_off_or_paused
+
+STOP_SECONDS = 3 * GRACE_SECONDS  # for a benchmark worker to stop
+# How long readiness waits for the first receipt, so that a first drain comes before slurmd starts.
+FIRST_RECEIPT_SECONDS = 3.0
+# After a new failure, checks run often until the server's debounce (10 s by default) is over.
+HURRY_AFTER_FAILURE_SECONDS = 13.0
+HURRY_WHILE_PENDING_SECONDS = 120.0
+
+log = logging.getLogger(__name__)
+
+
+class Agent:
+    """Runs the main loop, and holds the state that the loop shares with the hooks.
+
+    Pending GPU tests outlast a restart only if `state_dir` is given.
+    """
+
+    def __init__(
+        self,
+        settings: Settings,
+        inspector: Inspector,
+        backend: Backend,
+        state_dir: Path | None = None,
+        spool: Spool | None = None,
+        central_profile: CentralProfile | None = None,
+    ) -> None:
+        self.settings = settings
+        self.checks = CheckRunner(inspector)
+        self.schedule = CheckSchedule(settings.interval)
+        self.jobs = JobTracker()
+        self.job_gpus = JobGpus(inspector, settings)
+        self.pending_tests = PendingTests(state_dir)
+        self.benchmarker = Benchmarker(settings, self)
+        self.liveness = LivenessTester(settings, self, on_finish=self.schedule.check_now)
+        self.backlog = Backlog(spool or Spool(), backend, settings.interval)
+        if central_profile:
+            self.backlog.has_central_profile = central_profile.exists
+        self.reported_failures: frozenset[FindingKey] = frozenset()
+        self._inspector = inspector
+        self._backend = backend
+        self._central_profile = central_profile
+        self._reporter = Reporter(backend, self.backlog, self._status)
+        self._drain_error = RecurringError("update the node's drain in Slurm")
+        self._node_name = ""  # known after the first check run
+        self._has_ever_passed = False
+
+    @property
+    def receipt(self) -> Receipt | None:
+        """The latest receipt, or None once it is too old to rely on."""
+        return self._reporter.latest_receipt(self.settings.silent_after)
+
+    @property
+    def can_benchmark(self) -> bool:
+        return self._backend.grants_slots and self.why_tests_disabled() is None
+
+    def run(self, stop: threading.Event, on_ready: Callable[[], None] = lambda: None) -> None:
+        """Run the loop until `stop` is set. Call `on_ready` after the first check run."""
+
+        def wake_on_stop() -> None:
+            stop.wait()
+            self.schedule.check_now()
+
+        threading.Thread(target=wake_on_stop, daemon=True).start()
+        threading.Thread(target=self.backlog.run, args=(stop,), daemon=True).start()
+        try:
+            self._run_first_cycle(on_ready)
+            while not stop.is_set():
+                self.schedule.wait()
+                if not stop.is_set():
+                    self._run_cycle()
+        finally:
+            self.stop_tests(STOP_SECONDS)
+            self.pending_tests.save()
+
+    def check_and_report(self, on_checked: Callable[[], None] = lambda: None) -> Report:
+        """Run all checks, send the report, and update the node's drain. Return the report."""
+        run = self.checks.run_all()
+        on_checked()
+        report, receipt = self.report(run)
+        self.sync_drain(report, receipt)
+        return report
+
+    def report(self, run: CheckRun) -> tuple[Report, Receipt | None]:
+        """Send a full check run. Return the report as it was sent, and the receipt if one came."""
+        self._node_name = run.report.node
+        run, profile_error = self._confirm_profile(run)
+        self.pending_tests.add_resets(run)
+        if not self.benchmarker.is_running:
+            self.liveness.start_if_due(run)
+        self._adjust_schedule(run)
+        self.reported_failures = frozenset(run.failures)
+        events = self.jobs.unreported_events()
+        report = run.report.model_copy(update={"jobs": events or None})
+        if profile_error:
+            report, receipt = self._reporter.defer(report, profile_error, self._lacks_profile), None
+        else:
+            report, receipt = self._reporter.send_checks(report)
+        if receipt and self._central_profile:
+            self._central_profile.refresh(self._node_name, receipt, self._change_profile)
+        self.jobs.mark_reported(events)  # they are now with the server or in the spool
+        if self.jobs.unreported_events():
+            self.schedule.report_jobs_soon()
+        return report, receipt
+
+    def sync_drain(self, report: Report, receipt: Receipt | None) -> None:
+        """Save the pending tests, and drain or undrain the node if the backend decides so."""
+        self.pending_tests.save()
+        try:
+            self._backend.sync_drain(report, receipt)
+        except PreflightError as error:
+            self._drain_error.log(error)
+        else:
+            self._drain_error.clear()
+
+    def request_drain(self, run: CheckRun, job_id: str, timeout: float) -> DrainPermission:
+        """Ask the backend whether a hook may drain the node for what `run` found."""
+        if self._lacks_profile:
+            raise PreflightError("the agent has not yet received its profile from the server")
+        self._adjust_schedule(run)
+        self.reported_failures |= run.failures.keys()
+        permission = self._reporter.request_drain(run.report, job_id, timeout)
+        if permission.granted:
+            self.pending_tests.wait_for_hook()
+            self.schedule.hurry(HURRY_AFTER_FAILURE_SECONDS)
+        return permission
+
+    def stop_tests(self, timeout: float) -> None:
+        """Stop the benchmark or the liveness test. At most one of them is running."""
+        self.benchmarker.stop(timeout)
+        self.liveness.stop(timeout)
+
+    # What the benchmarker and the liveness tester call.
+
+    def run_benchmarks(self, cancel: threading.Event) -> Report:
+        """Run the benchmarks, and also the liveness test if the server asked for a retest."""
+        last_run, only, receipt = self.checks.last_full_run, self.settings.bench_only, self.receipt
+        if not only and last_run and not last_run.gpus:
+            # A CPU node's memory is often shared, and each figure is another chance to be blocked.
+            only = ["allreduce", "rdma"]
+        gpus = []
+        if last_run:
+            gpus = [gpu.address for gpu in last_run.gpus if gpu.address not in last_run.leaks]
+        inspector = Inspector(None, self._inspector.profile, self._inspector.name)
+        with self.checks.worker_vram.using(gpus):
+            report = benchmark_node(inspector, self.settings, BenchRequest(only=only), cancel)
+            if not (last_run and gpus and receipt and receipt.retest) or cancel.is_set():
+                return report
+            # The liveness test may be the one that a drained node has to pass.
+            findings = check_gpu_liveness(last_run.facts, gpus, self.settings.bench_python, cancel)
+        return report.model_copy(update={"findings": [*report.findings, *findings]})
+
+    def send_test_report(self, report: Report) -> None:
+        """Log and send the result of a benchmark or a liveness test."""
+        for finding in report.findings:
+            if finding.status is not Status.SKIP:
+                log.info("%s", describe_finding(finding))
+        self._reporter.send_test(report)
+
+    def why_tests_disabled(self) -> str | None:
+        """Return why this agent runs no benchmark or liveness test, or None if it may."""
+        if self._inspector.root:
+            return "with --root, a test would measure this machine and not the one being checked"
+        if not self.settings.bench:
+            return "benchmarks are turned off"
+        return why_off_or_paused(self.settings.state_dir)
+
+    def why_busy(self) -> str | None:
+        """Return why the node is not idle, or None if it is."""
+        facts = self._inspector.facts or gather_facts(self._open_machine())
+        return why_busy(self._open_machine(), facts, self._node_name, self.settings)
+
+    def why_unavailable(self) -> str | None:
+        """Return why a running benchmark must stop, or None if it may go on."""
+        if self.pending_tests.by_gpu:
+            return "a GPU is waiting for a liveness test"
+        return why_unavailable(self._node_name, self.settings)
+
+    def free_gpus(self, run: CheckRun) -> set[str]:
+        """Return the GPUs that no job is using or has been given."""
+        return free_gpus(run, self.jobs, self.job_gpus, self.settings)
+
+    def acquire_slot(self) -> bool:
+        """Request a benchmark slot, and return whether it was granted."""
+        return self._backend.acquire_slot(self._node_name)
+
+    def release_slot(self) -> None:
+        """Give the benchmark slot back."""
+        self._backend.release_slot(self._node_name)
+
+    @property
+    def _lacks_profile(self) -> bool:
+        return self._central_profile is not None and not self._central_profile.is_known
+
+    def _confirm_profile(self, run: CheckRun) -> tuple[CheckRun, PreflightError | None]:
+        """Return the run, repeated if it used the wrong profile, and any reason not to send it."""
+
+        def rerun_with(profile: Profile) -> None:
+            nonlocal run
+            self.checks.set_profile(profile)
+            run = self.checks.run_all()
+
+        try:
+            if self._central_profile:
+                self._central_profile.confirm(self._node_name, rerun_with)
+        except PreflightError as error:
+            return run, error
+        return run, None
+
+    def _change_profile(self, profile: Profile) -> None:
+        self.checks.set_profile(profile)
+        self.schedule.check_now()  # it may correct a profile for which the node is blocked
+
+    def _run_first_cycle(self, on_ready: Callable[[], None]) -> None:
+        """Run one cycle and signal readiness, even on failure: our bug must not delay slurmd."""
+        timer = threading.Timer(FIRST_RECEIPT_SECONDS, on_ready)
+        timer.daemon = True
+        self._run_cycle(on_checked=timer.start)
+        if not timer.finished.is_set():
+            timer.cancel()
+            on_ready()
+
+    def _run_cycle(self, on_checked: Callable[[], None] = lambda: None) -> None:
+        try:
+            self.check_and_report(on_checked)
+            receipt = self.receipt
+            awaits_liveness = bool(self.pending_tests.by_gpu) or self.liveness.is_running
+            if self.benchmarker.is_running or (self.can_benchmark and not awaits_liveness):
+                retest, passed = (receipt.retest, receipt.retests_passed) if receipt else (False, 0)
+                self.benchmarker.start_if_due(retest, passed)
+        except Exception:
+            log.exception("this check run failed; trying again at the next interval")
+
+    def _adjust_schedule(self, run: CheckRun) -> None:
+        """Check more often during a boot, after a new failure, and while a test is pending."""
+        self._has_ever_passed |= not run.failures
+        uptime = run.report.uptime
+        is_booting = (
+            not self._has_ever_passed and uptime is not None and uptime < self.settings.boot_grace
+        )
+        pending_seconds = time.monotonic() - self.pending_tests.last_added_at
+        if is_booting or run.failures.keys() - self.reported_failures:
+            self.schedule.hurry(HURRY_AFTER_FAILURE_SECONDS)
+        elif self.pending_tests.by_gpu and pending_seconds < HURRY_WHILE_PENDING_SECONDS:
+            self.schedule.hurry(HURRIED_INTERVAL_SECONDS)
+
+    def _status(self) -> AgentStatus:
+        return AgentStatus(
+            hold=self.pending_tests.reason,
+            can_benchmark=self.can_benchmark,
+            is_switched_off=why_off(self.settings.state_dir) is not None,
+        )
+
+    def _open_machine(self) -> Machine:
+        return open_machine(None, self._inspector.probe_state, quick=True)

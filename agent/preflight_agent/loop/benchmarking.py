@@ -1,0 +1,217 @@
+"""Decides when the agent benchmarks: only when one is due and the node is known to be idle."""
+
+import logging
+import random
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Protocol
+
+from preflight.checks.facts import Facts
+from preflight.checks.gpu.process_probe import ProcessOwner
+from preflight.checks.gpu.vendors import get_vendors
+from preflight.machine import Machine
+from preflight.machine.readings import Gap, GapError
+from preflight.model.report import Report, Status
+from preflight.model.settings import Settings
+from preflight.policy.scheduler_node import SchedulerNode
+from preflight.scheduler.factory import agent_scheduler_for
+from preflight.scheduler.protocol import SchedulerError
+from preflight_agent.loop.check_runs import CheckRun
+from preflight_agent.loop.jobs import JobGpus, JobTracker
+from preflight_agent.loop.leaked_vram import vram_holders
+from preflight_agent.switches import why_off_or_paused
+
+# Covers the gap between a job's prolog and the first other sign that the job is there.
+QUIET_AFTER_JOB_SECONDS = 60
+INTERVAL_JITTER = 0.1
+# After a benchmark, the driver may take a moment to notice that our worker has gone.
+IDLE_CHECK_TRIES = 5
+IDLE_CHECK_SECONDS = 1.0
+SCHEDULER_SECONDS = 10
+# A stray process that holds much VRAM counts as a leak, which the liveness test waits out anyway.
+NON_JOB_OWNERS = (ProcessOwner.DEAD, ProcessOwner.OURS, ProcessOwner.STRAY)
+
+log = logging.getLogger(__name__)
+
+
+class BenchmarkHost(Protocol):
+    """The methods of `Agent` that the benchmarker calls."""
+
+    def why_busy(self) -> str | None: ...
+    def why_unavailable(self) -> str | None: ...
+    def acquire_slot(self) -> bool: ...
+    def release_slot(self) -> None: ...
+    def run_benchmarks(self, cancel: threading.Event) -> Report: ...
+    def send_test_report(self, report: Report) -> None: ...
+
+
+class Benchmarker:
+    """Runs one benchmark at a time, in a thread, so that checks go on meanwhile."""
+
+    def __init__(
+        self, settings: Settings, agent: BenchmarkHost, clock: Callable[[], float] = time.monotonic
+    ) -> None:
+        self._settings, self._agent, self._clock = settings, agent, clock
+        self._lock = threading.Lock()
+        self._thread: threading.Thread | None = None
+        self._cancel = threading.Event()
+        # Random, so that agents that were started together do not all benchmark at once.
+        self._due_at = clock() + random.uniform(0, settings.interval)
+        self._finished_at = self._stopped_at = float("-inf")
+        self._last_was_invalid = False
+        self._retests_without_progress = self._retests_passed = 0
+        self._last_skip_reason: str | None = None
+
+    @property
+    def is_running(self) -> bool:
+        return self._thread is not None and self._thread.is_alive()
+
+    def start_if_due(self, retest: bool, retests_passed: int = 0) -> None:
+        """Start a benchmark if one is due, or cancel the running one if the node is needed."""
+        if self.is_running:
+            if reason := self._agent.why_unavailable():  # without a prolog, only this stops it
+                log.info("stopping the benchmark: %s", reason)
+                self._cancel.set()
+            return
+        needs_retest = retest or self._last_was_invalid
+        if not needs_retest or retests_passed > self._retests_passed:
+            self._retests_without_progress = 0
+        self._retests_passed = retests_passed
+        due_at = min(self._due_at, self._retest_due_at()) if needs_retest else self._due_at
+        if self._clock() < due_at:
+            return
+        skip_reason = self._try_to_acquire_node()
+        if skip_reason and skip_reason != self._last_skip_reason:
+            log.info("not benchmarking: %s", skip_reason)
+        self._last_skip_reason = skip_reason
+        if not skip_reason:
+            if needs_retest:
+                self._retests_without_progress += 1
+            self._thread = threading.Thread(target=self._run_and_release_slot, daemon=True)
+            self._thread.start()
+
+    def run_now(self) -> Report:
+        """Run the benchmarks in this thread, and send the results that can be trusted."""
+        report = self._agent.run_benchmarks(self._cancel)
+        if self._ran_undisturbed():
+            self._finished_at = self._clock()
+            jitter = random.uniform(1 - INTERVAL_JITTER, 1 + INTERVAL_JITTER)
+            self._due_at = self._finished_at + self._settings.bench_interval * jitter
+            self._last_was_invalid = report.verdict is Status.UNKNOWN
+            self._agent.send_test_report(report)
+        elif wrong_results := [finding for finding in report.findings if finding.event]:
+            # Other work on the node can explain a slow result, but not a wrong one.
+            update = {"findings": wrong_results, "measurements": [], "checksums": []}
+            self._agent.send_test_report(report.model_copy(update=update))
+        return report
+
+    def stop(self, timeout: float) -> None:
+        """Stop any benchmark, and start none for a while."""
+        with self._lock:
+            self._stopped_at = self._clock()
+            self._cancel.set()
+        if self._thread and self._thread.is_alive():
+            self._thread.join(timeout)
+
+    def _retest_due_at(self) -> float:
+        """Return when a retest may start.
+
+        It waits, so that it does not share a transient cause with the run that it confirms. Retests
+        that make no progress back off.
+        """
+        backoff: int = 4 ** min(self._retests_without_progress, 10)
+        return self._finished_at + self._settings.retest_spacing * backoff
+
+    def _ran_undisturbed(self) -> bool:
+        for _ in range(IDLE_CHECK_TRIES):
+            if self._cancel.is_set() or not (reason := self._agent.why_busy()):
+                return not self._cancel.is_set()
+            self._cancel.wait(IDLE_CHECK_SECONDS)
+        log.info("discarding the benchmark's speeds: %s", reason)
+        return False
+
+    def _try_to_acquire_node(self) -> str | None:
+        """Take a benchmark slot if the node is idle. Return None on success, or else why not."""
+        with self._lock:
+            if self._clock() - self._stopped_at < QUIET_AFTER_JOB_SECONDS:
+                return "a job has just started"
+            self._cancel.clear()  # from here on, a prolog cancels the run even before it starts
+        if reason := self._agent.why_busy():
+            return reason
+        return None if self._agent.acquire_slot() else "the server granted no benchmark slot"
+
+    def _run_and_release_slot(self) -> None:
+        try:
+            self.run_now()
+        finally:
+            self._agent.release_slot()
+
+
+def why_busy(machine: Machine, facts: Facts, node: str, settings: Settings) -> str | None:
+    """Return why the node is not idle, or None if it is. When in doubt, it is busy."""
+    return why_unavailable(node, settings) or _why_gpus_in_use(machine, facts)
+
+
+def why_unavailable(node: str, settings: Settings) -> str | None:
+    """Return why an administrator or the scheduler rules out a benchmark, or None.
+
+    Unlike `why_busy`, it works while our own benchmark is using the GPUs.
+    """
+    return why_off_or_paused(settings.state_dir) or _why_allocated(node, settings)
+
+
+def free_gpus(run: CheckRun, jobs: JobTracker, job_gpus: JobGpus, settings: Settings) -> set[str]:
+    """Return the GPUs that no job is using or has been given, on a node that may be busy."""
+    asked_at, node = time.monotonic(), None
+    with suppress(SchedulerError):  # then we rely on the hooks and the driver alone
+        node = _read_node(run.report.node, settings)
+    if node and not node.is_busy:
+        for tracked in jobs.running():
+            if tracked.started_at < asked_at:  # it ended without an epilog
+                jobs.end(tracked.job)
+    running = jobs.running()
+    if node and node.is_busy and not running:
+        return set()
+    allocated = set[str]().union(*(job_gpus.possible(tracked.job, run) for tracked in running))
+    return {
+        gpu.address
+        for gpu in run.gpus
+        if gpu.address not in allocated
+        and all(holder.owner in NON_JOB_OWNERS for holder in vram_holders(run.facts, gpu.address))
+    }
+
+
+def _why_gpus_in_use(machine: Machine, facts: Facts) -> str | None:
+    if isinstance(facts.gpus, Gap):
+        return f"cannot tell whether GPUs are in use: {facts.gpus}"
+    try:
+        vendors = get_vendors(facts.gpus.devices)
+        reasons = (vendor.describe_gpu_use(machine, facts.gpus) for vendor in vendors)
+        return next(filter(None, reasons), None)
+    except GapError as error:
+        return f"cannot tell whether GPUs are in use: {error}"
+
+
+def _why_allocated(name: str, settings: Settings) -> str | None:
+    try:
+        node = _read_node(name, settings)
+    except SchedulerError as error:
+        return f"cannot ask Slurm whether {name} is allocated: {error}"
+    if node is None or node.is_idle:
+        return None
+    return f"the node is {node.state} in Slurm"
+
+
+def _read_node(name: str, settings: Settings) -> SchedulerNode | None:
+    """Return the node's status in the scheduler, or None if the scheduler runs no jobs here.
+
+    Only the controller knows: between two steps, a job has no process on most of its nodes.
+    """
+    scheduler = agent_scheduler_for(settings, SCHEDULER_SECONDS)
+    if not scheduler.runs_jobs_here():
+        return None
+    if node := scheduler.nodes([name]).get(name):
+        return node
+    raise SchedulerError("it does not list that node")

@@ -1,0 +1,150 @@
+"""The agent's backend, which takes its reports and decides on drains. Usually it is the server."""
+
+import time
+from typing import Protocol
+
+from preflight.model.api import (
+    MAX_SLOT_SECONDS,
+    BenchmarkSlot,
+    DrainPermission,
+    DrainPermissionRequest,
+    Receipt,
+    SlurmNodeState,
+)
+from preflight.model.errors import PreflightError
+from preflight.model.report import Report
+from preflight.model.settings import Settings
+from preflight.policy.drain_state import REASON_PREFIX
+from preflight.policy.drains import may_undrain_without_server
+from preflight_agent.reporting.client import Client
+from preflight_agent.reporting.node_drain import NodeDrain
+
+DRAIN_REQUEST_SECONDS = 5.0  # for the loop's requests, which no job waits for
+
+
+class Backend(Protocol):
+    """Takes reports and decides on drains. A method that gets no answer raises PreflightError."""
+
+    name: str  # for log lines
+    grants_slots: bool
+
+    def send(self, report: Report, timeout: float) -> Receipt:
+        """Deliver a report, and return the node's resulting state."""
+
+    def request_drain(self, report: Report, job_id: str, timeout: float) -> DrainPermission:
+        """Ask for drain permission on behalf of a hook, which then drains the node itself."""
+
+    def sync_drain(self, report: Report, receipt: Receipt | None) -> None:
+        """Drain or undrain the node as needed, after a full check run has been sent."""
+
+    def acquire_slot(self, node: str) -> bool:
+        """Request a benchmark slot, and return whether it was granted."""
+
+    def release_slot(self, node: str) -> None:
+        """Give the benchmark slot back."""
+
+
+class ServerBackend:
+    """Lets the server decide.
+
+    With no `drain`, it never calls Slurm. Without `has_hooks`, it drains the node as a hook would.
+    """
+
+    name = "the server"
+    grants_slots = True
+
+    def __init__(
+        self,
+        settings: Settings,
+        client: Client,
+        drain: NodeDrain | None = None,
+        has_hooks: bool = True,
+    ) -> None:
+        self._settings, self._client = settings, client
+        self._drain, self._has_hooks = drain, has_hooks
+        self._server_reconciles = True  # until it says otherwise, it may undrain nodes itself
+        self._last_reply_at = time.monotonic()
+
+    def send(self, report: Report, timeout: float) -> Receipt:
+        receipt = self._client.send(report, timeout)
+        if not report.backlog:
+            self._server_reconciles, self._last_reply_at = receipt.reconciles, time.monotonic()
+        return receipt
+
+    def request_drain(self, report: Report, job_id: str, timeout: float) -> DrainPermission:
+        permission = self._post_request(
+            DrainPermissionRequest(report=report, job=job_id or None), timeout
+        )
+        if permission.granted and self._drain:
+            self._drain.expect_hook()
+        return permission
+
+    def sync_drain(self, report: Report, receipt: Receipt | None) -> None:
+        """Send the server this node's status in Slurm, and apply its decision."""
+        drain = self._drain
+        if drain is None or drain.awaits_hook:
+            return
+        if receipt is None:
+            self._undrain_without_server(drain, report)
+            return
+        may_drain = not self._has_hooks and bool(receipt.concerns)
+        has_nothing_to_undo = drain.is_known_clear and not receipt.drained
+        if not may_drain and (receipt.reconciles or has_nothing_to_undo):
+            return
+        for _ in range(2):  # the second round shows the server what the first has done
+            node = drain.read(report.node)
+            if not (may_drain or receipt.drained or node.is_ours):
+                return
+            status = SlurmNodeState(state=node.state, reason=node.reason)
+            request = DrainPermissionRequest(
+                report=report, slurm=status, is_confirmed=not self._has_hooks
+            )
+            permission = self._post_request(request, DRAIN_REQUEST_SECONDS)
+            # Slurm is read again, since an administrator may have drained the node meanwhile.
+            if permission.may_undrain:
+                drain.undrain(drain.read(report.node))
+            elif permission.granted and drain.may_drain(node, permission.reason):
+                drain.drain(drain.read(report.node), permission.reason)
+            else:
+                return
+
+    def acquire_slot(self, node: str) -> bool:
+        seconds = min(2 * self._settings.bench_timeout, MAX_SLOT_SECONDS)
+        return self._call_slot_route("PUT", node, params={"seconds": seconds})
+
+    def release_slot(self, node: str) -> None:
+        self._call_slot_route("DELETE", node)
+
+    def _undrain_without_server(self, drain: NodeDrain, report: Report) -> None:
+        """End a `pf:held` drain whose cause is gone, so that a dead server strands no node."""
+        seconds_without_reply = time.monotonic() - self._last_reply_at
+        if drain.is_known_clear or not may_undrain_without_server(
+            report, self._server_reconciles, seconds_without_reply, self._settings
+        ):
+            return
+        if (node := drain.read(report.node)).is_temporarily_drained:
+            drain.undrain(node)
+
+    def _post_request(self, request: DrainPermissionRequest, timeout: float) -> DrainPermission:
+        path = f"nodes/{request.report.node}/leave"
+        content = request.model_dump_json(exclude_none=True)
+        permission = self._client.ask(
+            DrainPermission, "POST", path, content=content, timeout=timeout
+        )
+        if request.report.agent and request.report.agent.is_switched_off:
+            return permission.with_changes(
+                granted=False, why_not="Preflight is switched off on this node"
+            )
+        if permission.granted and not permission.reason.startswith(REASON_PREFIX):
+            # We could never undo such a drain.
+            raise PreflightError(f"the server's drain reason does not start with {REASON_PREFIX}")
+        return permission
+
+    def _call_slot_route(self, method: str, node: str, **options: object) -> bool:
+        """Return whether the node has a slot. Without the server, which limits power use, no."""
+        try:
+            return self._client.ask(
+                BenchmarkSlot, method, f"nodes/{node}/bench-slot", **options
+            ).granted
+        except PreflightError:
+            return False  # the reporter has already logged why

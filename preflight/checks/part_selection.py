@@ -1,0 +1,78 @@
+"""Selects the parts that a check runs on: the node as a whole, or its GPUs.
+
+These are the scopes, the second argument of `@check`, that several areas share.
+"""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+from preflight.checks.base import Node, NotApplicableError, Scope
+from preflight.checks.facts import Facts
+from preflight.checks.gpu.readings import Gpu
+from preflight.checks.gpu.vendor import Interconnect
+from preflight.checks.gpu.vendors import get_vendor
+from preflight.machine.readings import Gap, GapError, Reading, need
+from preflight.model.report import WHOLE_NODE
+
+T = TypeVar("T")
+
+
+def whole_node(read: Callable[[Facts], Reading[T]]) -> Scope[T]:
+    """Return a scope that runs a check once for the node, on what `read` takes from its facts."""
+    return lambda node: {WHOLE_NODE: need(read(node.facts))}
+
+
+def whole_gpu_node(read: Callable[[Facts], Reading[T]]) -> Scope[T]:
+    """Return a scope that runs a check once for a node with GPUs, and skips it on any other."""
+
+    def scope(node: Node) -> dict[str, T]:
+        if not need(node.facts.gpus).devices:
+            raise NotApplicableError("applies only to GPU nodes")
+        return {WHOLE_NODE: need(read(node.facts))}
+
+    return scope
+
+
+def each_gpu(node: Node) -> dict[str, Gpu]:
+    """Select each GPU, by its PCI address."""
+    gpus = need(node.facts.gpus).devices
+    if not gpus:
+        raise no_device_error(node, "no GPU accelerator found")
+    return {gpu.address: gpu for gpu in gpus}
+
+
+def all_gpus(node: Node) -> dict[str, list[Gpu]]:
+    """Select all GPUs together, for one finding about the node."""
+    return {WHOLE_NODE: list(each_gpu(node).values())}
+
+
+def each_gpu_with(interconnect: Interconnect, skip_reason: str) -> Scope[Gpu]:
+    """Return a scope of the GPUs whose vendor connects them by this kind of link."""
+
+    def scope(node: Node) -> dict[str, Gpu]:
+        gpus = {
+            address: gpu
+            for address, gpu in each_gpu(node).items()
+            if get_vendor(gpu).interconnect == interconnect
+        }
+        if not gpus:
+            raise NotApplicableError(skip_reason)
+        return gpus
+
+    return scope
+
+
+def need_full_bus_scan(node: Node) -> None:
+    """Raise GapError if a PCI device could not be identified, as it may be one of those checked."""
+    gap = node.facts.bus.gap
+    if isinstance(gap, Gap) and gap.kind != "absent":
+        raise GapError(gap)
+
+
+def no_device_error(node: Node, reason: str) -> NotApplicableError:
+    """Return the error that skips a check for lack of a device.
+
+    Raise GapError instead if the device may be on a part of the bus that could not be read.
+    """
+    need_full_bus_scan(node)
+    return NotApplicableError(reason)

@@ -1,0 +1,202 @@
+"""Reads a machine from a copy of its files under another root, as `--root` does.
+
+Nothing outside that root is read. A snapshot is such a root with a manifest.
+"""
+
+import json
+import os
+import posixpath
+import time
+from abc import abstractmethod
+from collections.abc import Callable
+from datetime import datetime, timezone
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+from urllib.parse import quote
+
+from pydantic import AwareDatetime, BaseModel, ConfigDict, Field, ValidationError
+
+from preflight.machine.base import Machine, ProbeState
+from preflight.machine.files import gap_from_error, list_folder, read_file
+from preflight.machine.read_tracker import ReadTracker
+from preflight.machine.readings import Gap, Reading, is_absent
+from preflight.model.errors import PreflightError
+from preflight.model.record import NodeName
+
+T = TypeVar("T")
+
+MAX_LINKS = 40  # the kernel's own limit
+MANIFEST = "/.preflight/snapshot.json"
+
+
+class Manifest(BaseModel):
+    """A snapshot's metadata: everything that its files and links cannot express."""
+
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+    format: Literal[1]
+    version: str  # of the preflight that wrote it
+    name: NodeName
+    time: AwareDatetime
+    sequence: int = Field(ge=0, lt=2**63)
+    profile: dict[str, Any]  # the one in force, so that a replay gives the same findings
+    gaps: dict[str, Gap]  # by operation and path, as in "read /sys/..."
+
+
+def parse_manifest(data: Reading[bytes], snapshot: str) -> Manifest:
+    """Parse a snapshot's manifest, or raise an error that names the snapshot."""
+    if isinstance(data, Gap):
+        raise PreflightError(f"{snapshot} is a damaged snapshot: {data}")
+    try:
+        return Manifest.model_validate_json(data)
+    except ValidationError as error:
+        problems = {(problem["loc"], problem["type"]) for problem in error.errors()}
+        if (("format",), "literal_error") in problems:
+            message = f"{snapshot} was written by a newer preflight; upgrade to read it"
+        else:
+            message = f"{snapshot} is a damaged snapshot: its manifest is invalid"
+        raise PreflightError(message) from error
+
+
+def query_result_path(name: str) -> str:
+    """Return the path at which a root stores the result of `Machine.ask(name)`."""
+    return f"/.preflight/answers/{quote(name, safe='')}.json"
+
+
+class RootMachine(Machine):
+    """A machine that is read from a copy of its files. Subclasses supply the storage.
+
+    In the abstract methods, `path` is what the probe asked for, and `real_path` is that path with
+    its links followed.
+    """
+
+    def __init__(self, name: str, probe_state: ProbeState) -> None:
+        self.probe_state = probe_state
+        self._name = name
+        self._real_paths = {"/": "/"}
+
+    @abstractmethod
+    def _read(self, real_path: str, path: str) -> Reading[bytes]: ...
+
+    @abstractmethod
+    def _list(self, real_path: str, path: str) -> Reading[list[str]]: ...
+
+    @abstractmethod
+    def _link_target(self, real_path: str) -> str | None: ...
+
+    @abstractmethod
+    def _missing(self, real_path: str, path: str) -> Gap | None:
+        """Return a gap if nothing has this name, not even a dangling link."""
+
+    @cached_property
+    def manifest(self) -> Manifest | None:
+        """The manifest, if this root is a snapshot, whether unpacked or not."""
+        data = self._read(self._follow(MANIFEST, MAX_LINKS), MANIFEST)
+        return None if is_absent(data) else parse_manifest(data, self._name)
+
+    def read_bytes(self, path: str) -> Reading[bytes]:
+        return self._access(path, "read", self._read)
+
+    def list_dir(self, path: str) -> Reading[list[str]]:
+        return self._access(path, "list", self._list)
+
+    def resolve(self, path: str) -> Reading[str]:
+        def target(real_path: str, _: str) -> Reading[str]:
+            folder, name = posixpath.split(path)
+            gap = self._missing(posixpath.join(self._follow(folder, MAX_LINKS), name), path)
+            return real_path if gap is None else gap
+
+        return self._access(path, "resolve", target)
+
+    def ask(self, name: str, query: Callable[[], Reading[T]]) -> Reading[T]:
+        if self.manifest and f"ask {name}" in self.manifest.gaps:
+            return self.manifest.gaps[f"ask {name}"]
+        answer: Reading[T] = self.read(query_result_path(name), json.loads)
+        if is_absent(answer):
+            fix = "Run this on the node itself, or on a `preflight snapshot` of it."
+            return Gap("absent", f"`{name}`", "was not recorded in this snapshot or folder", fix)
+        return answer
+
+    def now(self) -> datetime:
+        return self.manifest.time if self.manifest else datetime.now(timezone.utc)
+
+    def sequence(self) -> int:
+        return self.manifest.sequence if self.manifest else time.time_ns() // 1000
+
+    def fallback_name(self) -> str:
+        return self._name
+
+    def recorded_name(self) -> str | None:
+        return self.manifest.name if self.manifest else None
+
+    def _access(
+        self, path: str, verb: str, operation: Callable[[str, str], Reading[T]]
+    ) -> Reading[T]:
+        """Apply `operation` to a path, unless the snapshot recorded a gap for it."""
+        if self.manifest and f"{verb} {path}" in self.manifest.gaps:
+            return self.manifest.gaps[f"{verb} {path}"]
+        try:
+            return self.probe_state.watchdog.read(
+                path, lambda _: operation(self._follow(path, MAX_LINKS), path)
+            )
+        except RecursionError:
+            return Gap("unreadable", path, "too many levels of links")
+
+    def _follow(self, path: str, links_left: int) -> str:
+        """Follow links as a chroot would, so that none can lead out to the live machine."""
+        if path in self._real_paths:
+            return self._real_paths[path]
+        if links_left < 0:
+            raise RecursionError
+        folder, _, name = path.rpartition("/")
+        parent = self._follow(folder or "/", links_left)
+        real_path = f"{parent.rstrip('/')}/{name}"
+        if name in ("", ".", ".."):
+            real_path = posixpath.normpath(real_path)
+        if target := self._link_target(real_path):
+            real_path = self._follow(posixpath.join(parent, target), links_left - 1)
+        self._real_paths[path] = real_path
+        return real_path
+
+
+class FolderMachine(RootMachine):
+    """A machine whose files are in a folder on disk."""
+
+    def __init__(self, root: Path, probe_state: ProbeState) -> None:
+        self._root = str(root.resolve())
+        super().__init__(posixpath.basename(self._root), probe_state)
+
+    def track_reads(self) -> None:
+        if not self.manifest:
+            self.read_tracker, self._real_paths = ReadTracker(), {"/": "/"}
+
+    def _read(self, real_path: str, path: str) -> Reading[bytes]:
+        data = read_file(self._root + real_path, path)
+        if read_tracker := self.read_tracker:
+            read_tracker.note_file(path, self._root + real_path, data)
+        return data
+
+    def _list(self, real_path: str, path: str) -> Reading[list[str]]:
+        names = list_folder(self._root + real_path, path)
+        if read_tracker := self.read_tracker:
+            read_tracker.note_folder(path, self._root + real_path, names)
+        return names
+
+    def _link_target(self, real_path: str) -> str | None:
+        try:
+            target = os.readlink(self._root + real_path)
+        except OSError:
+            return None  # not a link; any other error is reported when the file is opened
+        if read_tracker := self.read_tracker:
+            read_tracker.note_link(real_path, self._root + real_path, target)
+        return target
+
+    def _missing(self, real_path: str, path: str) -> Gap | None:
+        if read_tracker := self.read_tracker:
+            read_tracker.note_link(real_path, self._root + real_path)
+        try:
+            os.lstat(self._root + real_path)
+        except OSError as error:
+            return gap_from_error(error, path)
+        return None

@@ -1,0 +1,60 @@
+"""Decides which checks are enforced and which are only observed, and validates their patterns."""
+
+import re
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+
+from preflight.model.benchmarks import BENCHMARKS
+from preflight.model.problems import Problem
+from preflight.model.settings import Settings
+from preflight.model.toml_files import suggest
+from preflight.policy.part_tracking import GPU_MISSING, NIC_MISSING
+
+# The ids that problems can have, beyond those of the catalogue's checks and the site's scripts.
+_OTHER_CHECKS = (
+    *("gate.boot", "gate.liveness", "gate.operator", GPU_MISSING, NIC_MISSING),
+    *(f"bench.{name}" for name in (*BENCHMARKS, "fabric", "liveness", "straggler")),
+)
+
+
+def is_enforced(check: str, settings: Settings) -> bool:
+    """Return whether a check's failure may drain a node.
+
+    The longest matching pattern in `observe` or `enforce` decides, and `observe` wins a tie. If no
+    pattern matches, `mode` decides.
+    """
+    observed = _longest_match(check, settings.observe)
+    enforced = _longest_match(check, settings.enforce)
+    if observed or enforced:
+        return enforced > observed
+    return settings.mode == "enforce"
+
+
+def most_severe_cause(causes: Sequence[Problem], settings: Settings) -> Problem | None:
+    """Return the drain cause to act on: the first that is enforced, or else the first."""
+    enforced = (cause for cause in causes if is_enforced(cause.check, settings))
+    return next(enforced, causes[0] if causes else None)
+
+
+def known_checks() -> list[str]:
+    """Return every check id, except those of the site's scripts."""
+    from preflight.checks.catalogue import CATALOGUE  # slow to load, and few callers need it
+
+    return [*(check.id for check in CATALOGUE), *_OTHER_CHECKS]
+
+
+def validate_check_pattern(pattern: str) -> str:
+    """Return the pattern if it is a check's id or matches one with `*`. Else raise ValueError."""
+    known = known_checks()
+    if not re.fullmatch(r"[\w.*-]{1,80}", pattern, re.A):
+        raise ValueError("write a check's id, or a pattern such as gpu.*")
+    # The site names its scripts on each node, where the server cannot see them.
+    if not pattern.startswith("site.") and not any(fnmatchcase(check, pattern) for check in known):
+        hint = suggest(pattern, known) if "." in pattern else f"did you mean '{pattern}.*'?"
+        raise ValueError(f"no check matches '{pattern}'; {hint}")
+    return pattern
+
+
+def _longest_match(check: str, patterns: Sequence[str]) -> int:
+    """Return the length of the longest pattern that matches a check, or 0 if none does."""
+    return max((len(pattern) for pattern in patterns if fnmatchcase(check, pattern)), default=0)

@@ -1,0 +1,140 @@
+"""Derives a node's problems and state after anything that could change them, and stores both."""
+
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import replace
+
+from sqlalchemy import Connection
+
+from preflight.model.settings import Settings
+from preflight.policy.drains import end_drain, is_hook_drain_over
+from preflight.policy.evidence import Evidence
+from preflight.policy.problems import assess
+from preflight.policy.recovery import JOB_STARTED, update_counts
+from preflight.policy.verdict import NodeVerdict, build_verdict
+from preflight_server.ingest.fault_history import FaultRecorder
+from preflight_server.ingest.fleet import NODES_AT_ONCE, Fleet
+from preflight_server.store import audit, node_status, nodes, uptime
+from preflight_server.store.cohorts import results
+from preflight_server.store.node_status import DerivedStatus, NodeRecord
+
+SHOWN_REASONS = 3
+CLOCK_STEP_SECONDS = 5
+
+
+def update_status(
+    connection: Connection, names: Iterable[str], settings: Settings, wall_time: float
+) -> None:
+    """Derive and store the problems, state and drain state of these nodes."""
+    if listed := list(names):
+        now = uptime.seconds_up(connection, wall_time)
+        update_loaded_status(
+            connection, nodes.load(connection, listed), {}, settings, wall_time, now
+        )
+
+
+def update_loaded_status(
+    connection: Connection,
+    stored: Mapping[str, nodes.StoredNode],
+    passed: Mapping[str, Collection[str]],
+    settings: Settings,
+    wall_time: float,
+    now: float,
+) -> dict[str, DerivedStatus]:
+    """Do the same for nodes that are already loaded, and return each one's status.
+
+    `passed` has the tests that each node has just passed. `now` is on the uptime clock.
+    """
+    records = node_status.load(connection, stored)
+    suspects = results.load_suspects(connection, stored)
+    statuses, fault_recorder = {}, FaultRecorder(wall_time)
+    for name, node in stored.items():
+        before, tests = records[name], passed.get(name, ())
+        evidence = _expire_silences(connection, name, node, wall_time)
+        assessment = assess(evidence, suspects[name], node.last_report_at, now, settings)
+        drain_state = update_counts(before.drain_state, assessment, tests, wall_time, settings)
+        if not settings.slurm and is_hook_drain_over(drain_state, assessment, JOB_STARTED in tests):
+            drain_state = end_drain(drain_state, settings, wall_time)
+            audit.append(
+                connection, wall_time, "returned", name, "the cause of the drain has cleared"
+            )
+        verdict = build_verdict(assessment, drain_state, wall_time, settings).brief()
+        current = verdict.at(now, evidence.heard_at, settings.silent_after)
+        record = before.with_changes(
+            state=current.state, assessment=assessment, drain_state=drain_state
+        )
+        record = fault_recorder.observe(name, before, record, evidence)
+        review_at = _next_update_time(evidence, now, wall_time, settings)
+        statuses[name] = DerivedStatus(record, verdict, evidence.heard_at, review_at)
+        if record.state != before.state:
+            audit.append(connection, wall_time, "state", name, _describe_change(before, current))
+    node_status.save_derived(connection, statuses)
+    fault_recorder.write(connection, now)
+    return statuses
+
+
+def update_missing_statuses(fleet: Fleet) -> None:
+    """Derive the statuses that a migration has left out. Call it before serving requests."""
+    with fleet.database.write() as connection:
+        update_status(
+            connection, node_status.find_without_verdict(connection), fleet.settings, fleet.clock()
+        )
+
+
+def update_due_statuses(fleet: Fleet) -> bool:
+    """Update some of the nodes whose status changes with time. Return whether more are due.
+
+    Time alone makes a node unknown, and ends a silence or the grace period after a boot.
+    """
+    previous_check, fleet.last_status_check = fleet.last_status_check, fleet.clock()
+    if fleet.last_status_check < previous_check - CLOCK_STEP_SECONDS:
+        # The clock was set back, so silences may have ended too soon.
+        with fleet.database.write() as connection:
+            node_status.mark_all_due(connection)
+    with fleet.database.read() as connection:
+        now = uptime.seconds_up(connection, fleet.clock())
+        due = node_status.find_due(connection, now, NODES_AT_ONCE)
+    if due:
+        with fleet.database.write() as connection:
+            update_status(connection, due, fleet.settings, fleet.clock())
+    return len(due) == NODES_AT_ONCE
+
+
+def _describe_change(before: NodeRecord, verdict: NodeVerdict) -> str:
+    change = f"{before.state} -> {verdict.state}"
+    if verdict.simulated:
+        change += " (simulated)"
+    reasons = "; ".join(verdict.reasons[:SHOWN_REASONS])
+    return f"{change}: {reasons}" if reasons else change
+
+
+def _expire_silences(
+    connection: Connection, name: str, node: nodes.StoredNode, wall_time: float
+) -> Evidence:
+    """Store and audit the silences that have ended or resumed, and return the evidence."""
+    before = node.evidence.overrides
+    after = before.at(wall_time)
+    if after.silences == before.silences:
+        return node.evidence
+    for silence in set(before.silences) ^ set(after.silences):
+        change = "has ended" if silence in before.silences else "applies again: the clock went back"
+        message = f"{silence.owner}'s silence of {silence.check} {change}"
+        audit.append(connection, wall_time, "operator", name, message)
+    evidence = node.evidence.with_changes(overrides=after)
+    nodes.save(connection, {name: replace(node, evidence=evidence)})
+    return evidence
+
+
+def _next_update_time(
+    evidence: Evidence, now: float, wall_time: float, settings: Settings
+) -> float | None:
+    """Return when time alone could next change the node's status, on the uptime clock."""
+    spans = (
+        (evidence.heard_at, settings.silent_after),
+        (evidence.order.contested_at, settings.silent_after),
+        (evidence.booted_at, settings.boot_grace),
+    )
+    times = [start + span for start, span in spans if start is not None]
+    times += [
+        now + silence.until.timestamp() - wall_time for silence in evidence.overrides.silences
+    ]
+    return min((time for time in times if time >= now), default=None)
