@@ -1,19 +1,17 @@
 """Runs one cycle of the agent's loop, for Slurm's HealthCheckProgram."""
 
-import fcntl
 import itertools
 import os
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from preflight.machine.private_files import make_private_folder, open_private
 from preflight.model.api import Receipt
 from preflight.model.errors import PreflightError
 from preflight.policy.latched_faults import FindingKey
 from preflight_agent.hook_handler import SingleFlight
-from preflight_agent.hook_listener import is_agent_listening
+from preflight_agent.hook_listener import is_agent_listening, lock_private_file
 from preflight_agent.loop.agent import Agent
 from preflight_agent.reporting import node_drain
 
@@ -28,10 +26,8 @@ BACKLOG_REPORTS = 10
 def check_once(agent: Agent) -> Receipt | None:
     """Check, report, and update the node's drain. Return the receipt, if one came."""
     deadline = time.monotonic() + DEADLINE_SECONDS
-    # The list tells a missing receipt from a timeout.
-    result = SingleFlight[list[Receipt | None]]().call(
-        lambda: [_run_cycle(agent, deadline)], deadline
-    )
+    cycle = SingleFlight[list[Receipt | None]]()  # the list tells a missing receipt from a timeout
+    result = cycle.call(lambda: [_run_cycle(agent, deadline)], deadline)
     if result is None:
         raise PreflightError(
             f"the health check did not end within {DEADLINE_SECONDS:g} s; "
@@ -44,22 +40,16 @@ def check_once(agent: Agent) -> Receipt | None:
 @contextmanager
 def exclusive_run(state_dir: Path) -> Iterator[str | None]:
     """Take the health check's lock. Yield None, or else the reason to skip this run."""
-    try:
-        make_private_folder(state_dir)
-        # Not the agent's lock, which an agent that is starting must be able to take.
-        lock = open_private(state_dir / "healthcheck.lock", os.O_RDONLY | os.O_CREAT)
-    except OSError:
-        lock = None  # no fallback: a file that others can open would let them stop every run
-    try:
-        if is_agent_listening(state_dir):
-            yield "the agent is running on this node"
-        elif lock is not None and not _try_lock(lock):
-            yield "another health check is running"
-        else:
-            yield None
-    finally:
-        if lock is not None:
-            os.close(lock)
+    with ExitStack() as stack:
+        reason = None
+        try:
+            # Not the agent's lock, which an agent that is starting must be able to take.
+            lock_private_file(state_dir / "healthcheck.lock", stack, os.O_RDONLY)
+        except BlockingIOError:
+            reason = "another health check is running"
+        except OSError:
+            pass  # no fallback: a file that others can open would let them stop every run
+        yield "the agent is running on this node" if is_agent_listening(state_dir) else reason
 
 
 def _run_cycle(agent: Agent, deadline: float) -> Receipt | None:
@@ -96,12 +86,3 @@ def _send_some_backlog(agent: Agent, deadline: float) -> None:
         return next(attempts) < BACKLOG_REPORTS and time.monotonic() < deadline
 
     SingleFlight[None]().call(lambda: agent.backlog.send(should_continue), deadline)
-
-
-def _try_lock(descriptor: int) -> bool:
-    """Lock a file. Return False only if another process has it, since locks may be unsupported."""
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError as error:
-        return not isinstance(error, BlockingIOError)
-    return True

@@ -5,6 +5,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Collection, Hashable, Iterable
+from concurrent import futures
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Generic, Literal, TypeVar
@@ -28,6 +29,7 @@ PERMISSION_SECONDS = 1.0
 RECHECK_PAUSE_SECONDS = 0.2
 MAX_RECHECKS = 8
 HEARTBEAT_SECONDS = 0.5
+PASSING = (Status.PASS, Status.WARN)
 
 T = TypeVar("T")
 Heartbeat = Callable[[], None]  # tells a waiting hook that the agent is still working
@@ -127,7 +129,7 @@ class Gate:
         deadline = max(settled_at, time.monotonic() + RECHECK_SECONDS)
         run, leaking_gpus = None, set[str]()
         while newer := self._recheck(deadline, with_library=True, heartbeat=heartbeat):
-            run = self._with_ended_job_leaks(tracked, newer, time.monotonic() + PERMISSION_SECONDS)
+            run = self._with_job_leaks(tracked, newer, time.monotonic() + PERMISSION_SECONDS)
             leaking_gpus = self._gpus_leaked_by(tracked, run)
             has_new_leak = bool(leaking_gpus - tracked.leaks_at_start)  # an old one will not clear
             if not has_new_leak or time.monotonic() + HEARTBEAT_SECONDS > settled_at:
@@ -140,8 +142,7 @@ class Gate:
         heartbeat()
         run = self._confirm_new_failures(run, time.monotonic() + RECHECK_SECONDS / 2)
         pending.add_resets(run)
-        if leaking_gpus := leaking_gpus & run.leaks.keys():
-            pending.add_leaks({gpu: run.leaks[gpu] for gpu in leaking_gpus})
+        pending.add_leaks({gpu: run.leaks[gpu] for gpu in leaking_gpus & run.leaks.keys()})
         failures = self._describe_failures(run)
         problems = [why for part, why in failures.items() if part not in tracked.failures_at_start]
         if reason := pending.reason:
@@ -156,7 +157,7 @@ class Gate:
     ) -> tuple[CheckRun, set[str]]:
         """Wait for VRAM to be freed. Return the last recheck, and the job's GPUs with a leak."""
         agent = self._agent
-        run = first_run = self._with_ended_job_leaks(tracked, run, deadline)
+        run = first_run = self._with_job_leaks(tracked, run, deadline)
         if not run.leaks and not run.worker_gpus:
             return run, set()
         rechecks = 0
@@ -175,16 +176,14 @@ class Gate:
                 time.sleep(RECHECK_PAUSE_SECONDS)
             if not (newer := self._recheck(deadline, with_library=True)):
                 break
-            run = self._with_ended_job_leaks(tracked, newer, deadline)
+            run = self._with_job_leaks(tracked, newer, deadline)
             rechecks += 1
         # One reading is not enough, and VRAM use that is still falling is being freed.
         before, after = first_run.leaks, run.leaks
         has_stayed = all(gpu in before and after[gpu].size >= before[gpu].size for gpu in leaking)
         return run, leaking if rechecks and has_stayed else set()
 
-    def _with_ended_job_leaks(
-        self, tracked: TrackedJob, run: CheckRun, deadline: float
-    ) -> CheckRun:
+    def _with_job_leaks(self, tracked: TrackedJob, run: CheckRun, deadline: float) -> CheckRun:
         """Return the run with the leaks added that only this job's start or end reveals."""
         agent, profile = self._agent, self._agent.checks.inspector.profile
         if not vram_held_by(lambda holder: holder.owner is ProcessOwner.JOB, run.facts, profile):
@@ -245,14 +244,8 @@ class Gate:
         """Describe the run's failures, and those of the last full run that it has not disproved."""
         last_run, failures = self._agent.checks.last_full_run, run.failures
         if last_run and last_run.failures:
-            passed = {
-                (finding.check, finding.component)
-                for finding in run.report.findings
-                if finding.status in (Status.PASS, Status.WARN)
-            }
-            earlier = {
-                part: finding for part, finding in last_run.failures.items() if part not in passed
-            }
+            passed = {(f.check, f.component) for f in run.report.findings if f.status in PASSING}
+            earlier = {part: f for part, f in last_run.failures.items() if part not in passed}
             failures = earlier | failures
         return {part: describe_finding(finding) for part, finding in failures.items()}
 
@@ -265,12 +258,10 @@ class Gate:
         key = agent.pending_tests.reason, frozenset(run.failures)
         deadline = time.monotonic() + PERMISSION_SECONDS
         try:
-            permission = self._drain_requests.call(request, deadline, key)
+            if (permission := self._drain_requests.call(request, deadline, key)) is None:
+                raise PreflightError(f"no permission to drain came within {PERMISSION_SECONDS:g} s")
         except PreflightError as error:
             return HookReply("admit", f"admitted despite [{problem}]: {error}")
-        if permission is None:
-            late = f"no permission to drain came within {PERMISSION_SECONDS:g} s"
-            return HookReply("admit", f"admitted despite [{problem}]: {late}")
         if not (causes := _describe_causes(permission.concerns, affects_job)):
             return ADMIT
         if permission.granted:
@@ -284,7 +275,7 @@ class SingleFlight(Generic[T]):
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._running: dict[Hashable, _Call[T]] = {}
+        self._running: dict[Hashable, futures.Future[T]] = {}
 
     def call(
         self,
@@ -296,43 +287,25 @@ class SingleFlight(Generic[T]):
         """Return the function's result, or None at the deadline. A late call keeps running."""
         with self._lock:
             if (call := self._running.get(key)) is None:
-                call = _Call()
+                call = futures.Future()
                 # `Thread.start` waits for the thread to run, which would slow every prolog.
                 _thread.start_new_thread(self._run, (function, key, call))
                 self._running[key] = call
-        while not call.wait(min(deadline - time.monotonic(), HEARTBEAT_SECONDS)):
+        while not futures.wait([call], min(deadline - time.monotonic(), HEARTBEAT_SECONDS)).done:
             if time.monotonic() >= deadline:
                 return None
             if heartbeat:
                 heartbeat()
-        if isinstance(call.outcome, Exception):
-            raise call.outcome
-        return call.outcome
+        return call.result()
 
-    def _run(self, function: Callable[[], T], key: Hashable, call: "_Call[T]") -> None:
+    def _run(self, function: Callable[[], T], key: Hashable, call: futures.Future[T]) -> None:
         try:
-            call.outcome = function()
+            finish = partial(call.set_result, function())
         except Exception as error:
-            call.outcome = error
+            finish = partial(call.set_exception, error)
         with self._lock:  # first, so that a caller that has this result gets a fresh one next time
             del self._running[key]
-        call.unfinished.release()
-
-
-class _Call(Generic[T]):
-    """A running call. It is cheaper than a `Future`, on a path that every job takes."""
-
-    outcome: T | Exception
-
-    def __init__(self) -> None:
-        self.unfinished = threading.Lock()
-        self.unfinished.acquire()
-
-    def wait(self, seconds: float) -> bool:
-        """Wait for the call, and return whether it has finished."""
-        if has_finished := self.unfinished.acquire(timeout=max(seconds, 0)):
-            self.unfinished.release()
-        return has_finished
+        finish()
 
 
 def _failed_conditions(run: CheckRun) -> set[FindingKey]:
@@ -342,8 +315,4 @@ def _failed_conditions(run: CheckRun) -> set[FindingKey]:
 
 def _describe_causes(causes: Iterable[DrainCause], affects_job: ProblemFilter) -> list[str]:
     """Describe the drain causes that affect this job. No job is refused for a retest."""
-    return [
-        cause.why
-        for cause in causes
-        if cause.kind != "retest" and affects_job(cause.check, cause.component)
-    ]
+    return [c.why for c in causes if c.kind != "retest" and affects_job(c.check, c.component)]

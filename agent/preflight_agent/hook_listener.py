@@ -52,7 +52,16 @@ def serve_hooks(state_dir: Path, agent: Agent) -> Iterator[None]:
     """Answer the hooks in background threads while the block runs."""
     with ExitStack() as stack:
         try:
-            server = _listen(state_dir, agent, stack)
+            lock_private_file(state_dir / "agent.lock", stack)
+            if is_agent_listening(state_dir):  # an agent of release 0.1 does not take that lock
+                raise BlockingIOError
+            path = state_dir / SOCKET_NAME
+            path.unlink(missing_ok=True)  # left by an agent that was killed
+            server = stack.enter_context(_Server(_socket_address(state_dir, stack), agent))
+            server.server_bind()
+            stack.callback(path.unlink, missing_ok=True)
+            path.chmod(0o600)
+            server.server_activate()
         except BlockingIOError as error:
             raise PreflightError(
                 f"another agent is using {state_dir}; stop it, or set PREFLIGHT_STATE_DIR"
@@ -68,16 +77,21 @@ def serve_hooks(state_dir: Path, agent: Agent) -> Iterator[None]:
 
 def is_agent_listening(state_dir: Path) -> bool:
     """Return whether an agent is listening on the socket in `state_dir`."""
-    with suppress(OSError), socket.socket(socket.AF_UNIX) as connection:
-        folder = os.open(state_dir, os.O_RDONLY | os.O_DIRECTORY)
-        try:
-            connection.setblocking(False)
-            with suppress(BlockingIOError):  # it is listening, but its queue is full
-                connection.connect(_socket_address(folder))
-            return True
-        finally:
-            os.close(folder)
+    with suppress(OSError), socket.socket(socket.AF_UNIX) as connection, ExitStack() as stack:
+        connection.setblocking(False)
+        with suppress(BlockingIOError):  # it is listening, but its queue is full
+            connection.connect(_socket_address(state_dir, stack))
+        return True
     return False
+
+
+def lock_private_file(path: Path, stack: ExitStack, access: int = os.O_RDWR) -> None:
+    """Lock a file until `stack` closes. Raise BlockingIOError if another process has the lock."""
+    make_private_folder(path.parent)
+    # Not the folder itself, which any user who can read it could lock.
+    lock = open_private(path, access | os.O_CREAT)
+    stack.callback(os.close, lock)
+    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
 
 class _Server(socketserver.ThreadingUnixStreamServer):
@@ -135,29 +149,10 @@ class _Handler(socketserver.StreamRequestHandler):
             self.wfile.write(f"{line}\n".encode(errors="replace"))
 
 
-def _listen(state_dir: Path, agent: Agent, stack: ExitStack) -> _Server:
-    """Lock the state folder and bind the socket. Raise BlockingIOError if another agent has it."""
-    make_private_folder(state_dir)
-    # A private file, since any user who can read the folder could take a lock on the folder.
-    lock = open_private(state_dir / "agent.lock")
-    stack.callback(os.close, lock)
-    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    if is_agent_listening(state_dir):  # an agent of release 0.1 does not take that lock
-        raise BlockingIOError
+def _socket_address(state_dir: Path, stack: ExitStack) -> str:
+    """Return the socket's path through a folder's descriptor, to fit the limit of 107 bytes."""
     folder = os.open(state_dir, os.O_RDONLY | os.O_DIRECTORY)
     stack.callback(os.close, folder)
-    path = state_dir / SOCKET_NAME
-    path.unlink(missing_ok=True)  # left by an agent that was killed
-    server = stack.enter_context(_Server(_socket_address(folder), agent))
-    server.server_bind()
-    stack.callback(path.unlink, missing_ok=True)
-    path.chmod(0o600)
-    server.server_activate()
-    return server
-
-
-def _socket_address(folder: int) -> str:
-    """Return the socket's path through a folder's descriptor, to fit the limit of 107 bytes."""
     return f"/proc/self/fd/{folder}/{SOCKET_NAME}"
 
 

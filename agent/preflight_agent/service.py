@@ -1,9 +1,6 @@
 """Builds an agent from the settings, and tells systemd when it is ready."""
 
-import logging
-import os
-import socket
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
@@ -20,8 +17,6 @@ from preflight_agent.reporting.client import Client
 from preflight_agent.reporting.local_backend import LocalBackend
 from preflight_agent.reporting.node_drain import NodeDrain
 from preflight_agent.reporting.spool import Spool
-
-log = logging.getLogger(__name__)
 
 
 @contextmanager
@@ -54,25 +49,3 @@ def open_agent(settings: Settings, root: Path | None, is_daemon: bool = True) ->
         if central_profile:
             inspector.profile = central_profile.profile
         yield Agent(settings, inspector, backend, state_dir, spool, central_profile)
-
-
-def systemd_notifier() -> Callable[[], None]:
-    """Return a function that tells systemd that the agent is ready, for a `Type=notify` unit.
-
-    NOTIFY_SOCKET is removed from the environment, so that the site's scripts do not inherit it.
-    """
-    address = os.environ.pop("NOTIFY_SOCKET", "")
-    if address.startswith("@"):  # an abstract socket
-        address = "\0" + address[1:]
-
-    def notify() -> None:
-        if not address:
-            return
-        try:
-            with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as systemd:
-                systemd.settimeout(1)
-                systemd.sendto(b"READY=1", address)
-        except OSError as error:
-            log.error("cannot tell systemd that the agent is ready: %s", error)
-
-    return notify

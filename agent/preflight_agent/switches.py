@@ -36,10 +36,7 @@ def why_off(state_dir: Path) -> str | None:
 
 
 def switch_off(state_dir: Path | None, reason: str) -> Path:
-    """Set the kill switch, and return its path.
-
-    If the state folder is unknown, full or read-only, the file goes beside the settings.
-    """
+    """Set the kill switch, and return its path: in the state folder, or else by the settings."""
     failures = []
     for path in _off_paths(state_dir):
         try:
@@ -97,7 +94,12 @@ def resume(state_dir: Path) -> None:
         raise PreflightError(f"cannot write in {state_dir}: {error.strerror}") from error
 
 
+def config_path() -> Path:
+    """Return the path of the settings file."""
+    return Path(os.environ.get("PREFLIGHT_CONFIG") or DEFAULT_CONFIG)
+
+
 def _off_paths(state_dir: Path | None) -> list[Path]:
-    config = Path(os.environ.get("PREFLIGHT_CONFIG") or DEFAULT_CONFIG)
+    config = config_path()
     folders = (state_dir, None if str(config) == os.devnull else config.parent)
     return [folder / OFF_FILE for folder in folders if folder]

@@ -4,6 +4,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from preflight.bench.liveness import check_gpu_liveness
@@ -12,7 +13,7 @@ from preflight.bench.suite import benchmark_node
 from preflight.bench.worker.pipes import GRACE_SECONDS
 from preflight.checks.facts import gather_facts
 from preflight.checks.runner import Inspector
-from preflight.machine import Machine, open_machine
+from preflight.machine import open_machine
 from preflight.model.api import DrainPermission, Receipt
 from preflight.model.errors import PreflightError
 from preflight.model.problems import describe_finding
@@ -22,12 +23,7 @@ from preflight.model.settings import Settings
 from preflight.policy.latched_faults import FindingKey
 from preflight_agent.log_once import RecurringError
 from preflight_agent.loop.benchmarking import Benchmarker, free_gpus, why_busy, why_unavailable
-from preflight_agent.loop.check_runs import (
-    HURRIED_INTERVAL_SECONDS,
-    CheckRun,
-    CheckRunner,
-    CheckSchedule,
-)
+from preflight_agent.loop.check_runs import HURRIED_SECONDS, CheckRun, CheckRunner, CheckSchedule
 from preflight_agent.loop.jobs import JobGpus, JobTracker
 from preflight_agent.loop.liveness import LivenessTester, PendingTests
 from preflight_agent.reporting.backend import Backend
@@ -47,17 +43,14 @@ log = logging.getLogger(__name__)
 
 
 class Agent:
-    """Runs the main loop, and holds the state that the loop shares with the hooks.
-
-    Pending GPU tests outlast a restart only if `state_dir` is given.
-    """
+    """Runs the main loop, and holds the state that the loop shares with the hooks."""
 
     def __init__(
         self,
         settings: Settings,
         inspector: Inspector,
         backend: Backend,
-        state_dir: Path | None = None,
+        state_dir: Path | None = None,  # without it, a restart forgets the pending GPU tests
         spool: Spool | None = None,
         central_profile: CentralProfile | None = None,
     ) -> None:
@@ -100,7 +93,12 @@ class Agent:
         threading.Thread(target=wake_on_stop, daemon=True).start()
         threading.Thread(target=self.backlog.run, args=(stop,), daemon=True).start()
         try:
-            self._run_first_cycle(on_ready)
+            timer = threading.Timer(FIRST_RECEIPT_SECONDS, on_ready)
+            timer.daemon = True
+            self._run_cycle(on_checked=timer.start)
+            if not timer.finished.is_set():  # even after a failure: our bug must not delay slurmd
+                timer.cancel()
+                on_ready()
             while not stop.is_set():
                 self.schedule.wait()
                 if not stop.is_set():
@@ -127,7 +125,7 @@ class Agent:
         self._adjust_schedule(run)
         self.reported_failures = frozenset(run.failures)
         events = self.jobs.unreported_events()
-        report = run.report.model_copy(update={"jobs": events or None})
+        report = run.report.with_changes(jobs=events or None)
         if profile_error:
             report, receipt = self._reporter.defer(report, profile_error, self._lacks_profile), None
         else:
@@ -144,10 +142,9 @@ class Agent:
         self.pending_tests.save()
         try:
             self._backend.sync_drain(report, receipt)
+            self._drain_error.clear()
         except PreflightError as error:
             self._drain_error.log(error)
-        else:
-            self._drain_error.clear()
 
     def request_drain(self, run: CheckRun, job_id: str, timeout: float) -> DrainPermission:
         """Ask the backend whether a hook may drain the node for what `run` found."""
@@ -184,7 +181,7 @@ class Agent:
                 return report
             # The liveness test may be the one that a drained node has to pass.
             findings = check_gpu_liveness(last_run.facts, gpus, self.settings.bench_python, cancel)
-        return report.model_copy(update={"findings": [*report.findings, *findings]})
+        return report.with_changes(findings=[*report.findings, *findings])
 
     def send_test_report(self, report: Report) -> None:
         """Log and send the result of a benchmark or a liveness test."""
@@ -203,8 +200,9 @@ class Agent:
 
     def why_busy(self) -> str | None:
         """Return why the node is not idle, or None if it is."""
-        facts = self._inspector.facts or gather_facts(self._open_machine())
-        return why_busy(self._open_machine(), facts, self._node_name, self.settings)
+        open_live = partial(open_machine, None, self._inspector.probe_state, quick=True)
+        facts = self._inspector.facts or gather_facts(open_live())
+        return why_busy(open_live(), facts, self._node_name, self.settings)
 
     def why_unavailable(self) -> str | None:
         """Return why a running benchmark must stop, or None if it may go on."""
@@ -233,7 +231,7 @@ class Agent:
 
         def rerun_with(profile: Profile) -> None:
             nonlocal run
-            self.checks.set_profile(profile)
+            self._inspector.profile = profile
             run = self.checks.run_all()
 
         try:
@@ -244,17 +242,8 @@ class Agent:
         return run, None
 
     def _change_profile(self, profile: Profile) -> None:
-        self.checks.set_profile(profile)
+        self._inspector.profile = profile
         self.schedule.check_now()  # it may correct a profile for which the node is blocked
-
-    def _run_first_cycle(self, on_ready: Callable[[], None]) -> None:
-        """Run one cycle and signal readiness, even on failure: our bug must not delay slurmd."""
-        timer = threading.Timer(FIRST_RECEIPT_SECONDS, on_ready)
-        timer.daemon = True
-        self._run_cycle(on_checked=timer.start)
-        if not timer.finished.is_set():
-            timer.cancel()
-            on_ready()
 
     def _run_cycle(self, on_checked: Callable[[], None] = lambda: None) -> None:
         try:
@@ -270,15 +259,13 @@ class Agent:
     def _adjust_schedule(self, run: CheckRun) -> None:
         """Check more often during a boot, after a new failure, and while a test is pending."""
         self._has_ever_passed |= not run.failures
-        uptime = run.report.uptime
-        is_booting = (
-            not self._has_ever_passed and uptime is not None and uptime < self.settings.boot_grace
-        )
+        uptime, grace = run.report.uptime, self.settings.boot_grace
+        is_booting = not self._has_ever_passed and uptime is not None and uptime < grace
         pending_seconds = time.monotonic() - self.pending_tests.last_added_at
         if is_booting or run.failures.keys() - self.reported_failures:
             self.schedule.hurry(HURRY_AFTER_FAILURE_SECONDS)
         elif self.pending_tests.by_gpu and pending_seconds < HURRY_WHILE_PENDING_SECONDS:
-            self.schedule.hurry(HURRIED_INTERVAL_SECONDS)
+            self.schedule.hurry(HURRIED_SECONDS)
 
     def _status(self) -> AgentStatus:
         return AgentStatus(
@@ -286,6 +273,3 @@ class Agent:
             can_benchmark=self.can_benchmark,
             is_switched_off=why_off(self.settings.state_dir) is not None,
         )
-
-    def _open_machine(self) -> Machine:
-        return open_machine(None, self._inspector.probe_state, quick=True)

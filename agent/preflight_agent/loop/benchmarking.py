@@ -12,7 +12,7 @@ from preflight.checks.facts import Facts
 from preflight.checks.gpu.process_probe import ProcessOwner
 from preflight.checks.gpu.vendors import get_vendors
 from preflight.machine import Machine
-from preflight.machine.readings import Gap, GapError
+from preflight.machine.readings import GapError, need
 from preflight.model.report import Report, Status
 from preflight.model.settings import Settings
 from preflight.policy.scheduler_node import SchedulerNode
@@ -79,8 +79,10 @@ class Benchmarker:
         if not needs_retest or retests_passed > self._retests_passed:
             self._retests_without_progress = 0
         self._retests_passed = retests_passed
-        due_at = min(self._due_at, self._retest_due_at()) if needs_retest else self._due_at
-        if self._clock() < due_at:
+        # A retest waits, so that it does not share a transient cause with the run that it confirms.
+        backoff = 4 ** min(self._retests_without_progress, 10)
+        retest_at = self._finished_at + self._settings.retest_spacing * backoff
+        if self._clock() < (min(self._due_at, retest_at) if needs_retest else self._due_at):
             return
         skip_reason = self._try_to_acquire_node()
         if skip_reason and skip_reason != self._last_skip_reason:
@@ -103,8 +105,8 @@ class Benchmarker:
             self._agent.send_test_report(report)
         elif wrong_results := [finding for finding in report.findings if finding.event]:
             # Other work on the node can explain a slow result, but not a wrong one.
-            update = {"findings": wrong_results, "measurements": [], "checksums": []}
-            self._agent.send_test_report(report.model_copy(update=update))
+            kept = report.with_changes(findings=wrong_results, measurements=[], checksums=[])
+            self._agent.send_test_report(kept)
         return report
 
     def stop(self, timeout: float) -> None:
@@ -114,15 +116,6 @@ class Benchmarker:
             self._cancel.set()
         if self._thread and self._thread.is_alive():
             self._thread.join(timeout)
-
-    def _retest_due_at(self) -> float:
-        """Return when a retest may start.
-
-        It waits, so that it does not share a transient cause with the run that it confirms. Retests
-        that make no progress back off.
-        """
-        backoff: int = 4 ** min(self._retests_without_progress, 10)
-        return self._finished_at + self._settings.retest_spacing * backoff
 
     def _ran_undisturbed(self) -> bool:
         for _ in range(IDLE_CHECK_TRIES):
@@ -151,15 +144,25 @@ class Benchmarker:
 
 def why_busy(machine: Machine, facts: Facts, node: str, settings: Settings) -> str | None:
     """Return why the node is not idle, or None if it is. When in doubt, it is busy."""
-    return why_unavailable(node, settings) or _why_gpus_in_use(machine, facts)
+    if reason := why_unavailable(node, settings):
+        return reason
+    try:
+        gpus = need(facts.gpus)
+        reasons = (vendor.describe_gpu_use(machine, gpus) for vendor in get_vendors(gpus.devices))
+        return next(filter(None, reasons), None)
+    except GapError as error:
+        return f"cannot tell whether GPUs are in use: {error}"
 
 
-def why_unavailable(node: str, settings: Settings) -> str | None:
-    """Return why an administrator or the scheduler rules out a benchmark, or None.
-
-    Unlike `why_busy`, it works while our own benchmark is using the GPUs.
-    """
-    return why_off_or_paused(settings.state_dir) or _why_allocated(node, settings)
+def why_unavailable(name: str, settings: Settings) -> str | None:
+    """Return why an administrator or the scheduler rules out a benchmark, even a running one."""
+    if reason := why_off_or_paused(settings.state_dir):
+        return reason
+    try:
+        node = _read_node(name, settings)
+    except SchedulerError as error:
+        return f"cannot ask Slurm whether {name} is allocated: {error}"
+    return f"the node is {node.state} in Slurm" if node and not node.is_idle else None
 
 
 def free_gpus(run: CheckRun, jobs: JobTracker, job_gpus: JobGpus, settings: Settings) -> set[str]:
@@ -181,27 +184,6 @@ def free_gpus(run: CheckRun, jobs: JobTracker, job_gpus: JobGpus, settings: Sett
         if gpu.address not in allocated
         and all(holder.owner in NON_JOB_OWNERS for holder in vram_holders(run.facts, gpu.address))
     }
-
-
-def _why_gpus_in_use(machine: Machine, facts: Facts) -> str | None:
-    if isinstance(facts.gpus, Gap):
-        return f"cannot tell whether GPUs are in use: {facts.gpus}"
-    try:
-        vendors = get_vendors(facts.gpus.devices)
-        reasons = (vendor.describe_gpu_use(machine, facts.gpus) for vendor in vendors)
-        return next(filter(None, reasons), None)
-    except GapError as error:
-        return f"cannot tell whether GPUs are in use: {error}"
-
-
-def _why_allocated(name: str, settings: Settings) -> str | None:
-    try:
-        node = _read_node(name, settings)
-    except SchedulerError as error:
-        return f"cannot ask Slurm whether {name} is allocated: {error}"
-    if node is None or node.is_idle:
-        return None
-    return f"the node is {node.state} in Slurm"
 
 
 def _read_node(name: str, settings: Settings) -> SchedulerNode | None:

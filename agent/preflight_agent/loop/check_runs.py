@@ -15,12 +15,11 @@ from preflight.checks.gpu.vendors import get_vendor
 from preflight.checks.runner import Inspector
 from preflight.machine import ProbeState, open_machine
 from preflight.machine.readings import Reading, known, need
-from preflight.model.profile import Profile
 from preflight.model.report import Finding, Report, Status
 from preflight.policy.latched_faults import FindingKey
 from preflight_agent.loop.leaked_vram import Leak, WorkerVram, downgrade_worker_leaks, find_leaks
 
-HURRIED_INTERVAL_SECONDS = 4.0
+HURRIED_SECONDS = 4.0
 MAX_HURRIED_RUNS_PER_HOUR = 200  # a boot's grace period takes 150; a flapping part gets no more
 JOB_REPORT_DELAY_SECONDS = 2.0
 JOB_REPORT_SPACING_SECONDS = 20.0
@@ -41,11 +40,7 @@ class CheckRun:
     @cached_property
     def failures(self) -> dict[FindingKey, Finding]:
         """The failed findings, by check and component."""
-        return {
-            (finding.check, finding.component): finding
-            for finding in self.report.findings
-            if finding.status is Status.FAIL
-        }
+        return {(f.check, f.component): f for f in self.report.findings if f.status is Status.FAIL}
 
     @property
     def gpus(self) -> list[Gpu]:
@@ -64,12 +59,8 @@ class CheckRun:
 
     def without(self, parts: set[FindingKey]) -> "CheckRun":
         """Return a copy without the findings about `parts`."""
-        kept = [
-            finding
-            for finding in self.report.findings
-            if (finding.check, finding.component) not in parts
-        ]
-        return replace(self, report=self.report.model_copy(update={"findings": kept}))
+        kept = [f for f in self.report.findings if (f.check, f.component) not in parts]
+        return replace(self, report=self.report.with_changes(findings=kept))
 
 
 class CheckRunner:
@@ -77,16 +68,12 @@ class CheckRunner:
 
     def __init__(self, inspector: Inspector) -> None:
         self.inspector = inspector
-        self.worker_vram = WorkerVram(inspector.profile)
+        self.worker_vram = WorkerVram()
         self.last_full_run: CheckRun | None = None
         # When the vendor's library was last called, and what it returned.
         self._library_health: tuple[float, Reading[GpuHealth]] | None = None
         # Not shared with full runs, which would find the library busy and report that as unknown.
-        self._recheck_memory = ProbeState(watchdog=inspector.probe_state.watchdog)
-
-    def set_profile(self, profile: Profile) -> None:
-        """Use this profile from the next run on."""
-        self.inspector.profile = self.worker_vram.profile = profile
+        self._recheck_state = ProbeState(watchdog=inspector.probe_state.watchdog)
 
     def run_all(self) -> CheckRun:
         """Run every check."""
@@ -107,15 +94,16 @@ class CheckRunner:
         last_run = self.last_full_run
         if self._library_health and last_run and last_run.reads_vram_by_library:
             if with_library:
-                machine = open_machine(self.inspector.root, self._recheck_memory)
+                machine = open_machine(self.inspector.root, self._recheck_state)
                 self._library_health = read_at, probe_gpu_health(machine, need(last_run.facts.gpus))
             read_at, health = self._library_health
             facts = replace(facts, gpu_health=health)
         return self._make_run(report, facts, read_at)
 
     def _make_run(self, report: Report, facts: Facts, read_at: float) -> CheckRun:
-        leaks = find_leaks(facts, self.inspector.profile)
-        if worker_gpus := self.worker_vram.gpus_still_held(facts, read_at):
+        profile = self.inspector.profile
+        leaks = find_leaks(facts, profile)
+        if worker_gpus := self.worker_vram.gpus_still_held(facts, profile, read_at):
             leaks = {gpu: leak for gpu, leak in leaks.items() if gpu not in worker_gpus}
             has_other_strays = any(leak.pid for leak in leaks.values())
             report = downgrade_worker_leaks(report, worker_gpus, has_other_strays)
@@ -169,7 +157,7 @@ class CheckSchedule:
             self._requested_at = self._jobs_due_at = math.inf
 
     def _due_at(self, start: float) -> float:
-        short_delay = min(self._interval, HURRIED_INTERVAL_SECONDS)
+        short_delay = min(self._interval, HURRIED_SECONDS)
         delay = short_delay if self._is_hurried(start) else self._delay
         return min(start + delay, self._requested_at, self._jobs_due_at)
 

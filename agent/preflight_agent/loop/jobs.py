@@ -14,7 +14,7 @@ from typing import Literal
 from preflight.checks.gpu.process_probe import ProcessOwner, VramHolder, list_slurm_steps
 from preflight.checks.gpu.vendors import get_vendor
 from preflight.checks.runner import Inspector
-from preflight.machine import open_machine
+from preflight.machine import Machine, open_machine
 from preflight.machine.readings import need
 from preflight.model.record import clip
 from preflight.model.report import JobEvent
@@ -36,15 +36,12 @@ MAX_MIG_DEVICES = 7  # on one GPU
 
 @dataclass(frozen=True)
 class Job:
-    """A job as the hook's environment describes it. A field is empty if Slurm did not set it.
-
-    `name` and `comment` are whatever the user wrote.
-    """
+    """A job as the hook's environment describes it. A field is empty if Slurm did not set it."""
 
     id: str = ""  # digits
     gpus: str = ""  # SLURM_JOB_GPUS
     user: str = ""
-    name: str = ""
+    name: str = ""  # this and `comment` are whatever the user wrote
     comment: str = ""
 
     @property
@@ -132,9 +129,8 @@ class JobGpus:
 
     def __init__(self, inspector: Inspector, settings: Settings) -> None:
         self._inspector = inspector
-        self._scheduler = agent_scheduler_for(
-            settings, SCHEDULER_SECONDS, is_live=not inspector.root
-        )
+        is_live = not inspector.root
+        self._scheduler = agent_scheduler_for(settings, SCHEDULER_SECONDS, is_live=is_live)
         self._cached_gpu_count: tuple[float, int | None] = (-GPU_COUNT_CACHE_SECONDS, None)
 
     def certain_overlap(self, job: Job, gpus: Collection[str], run: CheckRun) -> set[str]:
@@ -204,9 +200,7 @@ class JobGpus:
         containers = vram_held_by(is_container, run.facts, inspector.profile)
         if not (containers and (own_gpus := self.certain_overlap(job, containers.keys(), run))):
             return leaks
-        steps = (
-            list_slurm_steps(open_machine(inspector.root, inspector.probe_state, quick=True)) or []
-        )
+        steps = list_slurm_steps(self._open_machine()) or []
         has_started = any(step.job == job.id and step.name != "extern" for step in steps)
         other_ids = {*running, *(step.job for step in steps)} - {job.id}
         if (has_started and not tracked.has_ended) or any(map(may_share_gpus, other_ids)):
@@ -218,23 +212,17 @@ class JobGpus:
         total = len(run.gpus)
         if _count_devices(run) != total or max(indexes) >= total:
             return []
-        if not (by_device_file := self._sort_by_device_file(run)):
+        machine, gpus = self._open_machine(), need(run.facts.gpus)
+        files = {g.address: get_vendor(g).device_file_number(machine, g, gpus) for g in run.gpus}
+        if None in files.values():
             return []
         if max(indexes) < total - 1 and self._scheduler_gpu_count(run) != total:
             return []
-        by_bus = [gpu.address for gpu in run.gpus]
+        by_bus, by_device_file = list(files), sorted(files, key=lambda gpu: files[gpu] or 0)
         return [{order[index] for index in indexes} for order in (by_bus, by_device_file)]
 
-    def _sort_by_device_file(self, run: CheckRun) -> list[str]:
-        """Return the GPUs in the order of their device files. Empty if one has no file."""
-        machine = open_machine(self._inspector.root, self._inspector.probe_state, quick=True)
-        numbers = {
-            gpu.address: get_vendor(gpu).device_file_number(machine, gpu, need(run.facts.gpus))
-            for gpu in run.gpus
-        }
-        if None in numbers.values():
-            return []
-        return sorted(numbers, key=lambda address: numbers[address] or 0)
+    def _open_machine(self) -> Machine:
+        return open_machine(self._inspector.root, self._inspector.probe_state, quick=True)
 
     def _scheduler_gpu_count(self, run: CheckRun) -> int | None:
         read_at, count = self._cached_gpu_count

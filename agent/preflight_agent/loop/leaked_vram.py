@@ -18,6 +18,8 @@ from preflight.model.units import GIB, MIB, gib
 
 TOLERANCE_BYTES = 256 * MIB
 RECENT_SECONDS = 30
+FLAGGED = (Status.FAIL, Status.WARN)
+STRAY_OWNERS = (ProcessOwner.STRAY, ProcessOwner.OURS)
 
 
 @dataclass(frozen=True)
@@ -36,8 +38,7 @@ class Leak:
 class WorkerVram:
     """Tracks the VRAM that our own worker holds or has not freed, which is no fault of the node."""
 
-    def __init__(self, profile: Profile) -> None:
-        self.profile = profile
+    def __init__(self) -> None:
         self._lock = threading.Lock()
         self._max_bytes: dict[str, float] = {}  # by GPU, the most that may be the worker's
         self._ended_at = -math.inf
@@ -58,19 +59,17 @@ class WorkerVram:
         finally:
             self._ended_at = time.monotonic()
 
-    def gpus_still_held(self, facts: Facts, read_at: float) -> frozenset[str]:
+    def gpus_still_held(self, facts: Facts, profile: Profile, read_at: float) -> frozenset[str]:
         """Return the GPUs on which all VRAM outside jobs is our worker's.
 
         The worker's share only ever shrinks, so that a job's later leak is not mistaken for it.
         """
         if not self._max_bytes:
             return frozenset()
-        used, threshold = _bytes_outside_jobs(facts), _threshold_bytes(self.profile)
+        used, threshold = _bytes_outside_jobs(facts), _threshold_bytes(profile)
         with self._lock:
             if read_at > self._ended_at:
-                shrunk = {
-                    gpu: min(limit, used.get(gpu, limit)) for gpu, limit in self._max_bytes.items()
-                }
+                shrunk = {gpu: min(n, used.get(gpu, n)) for gpu, n in self._max_bytes.items()}
                 self._max_bytes = {gpu: limit for gpu, limit in shrunk.items() if limit > threshold}
             limits = self._max_bytes
         return frozenset(
@@ -86,17 +85,10 @@ def find_leaks(facts: Facts, profile: Profile) -> dict[str, Leak]:
         return {}
     # Given no earlier facts, the check makes no allowance for a job that has just ended.
     findings = run_check(vram_leak, Node(facts, profile)) if _may_block(vram_leak, profile) else []
-    ownerless = {
-        finding.component: Leak(suspects.get(finding.component, 0), None)
-        for finding in findings
-        if _fails_or_warns(finding)
-    }
-    strays = vram_held_by(
-        lambda holder: holder.owner in (ProcessOwner.STRAY, ProcessOwner.OURS), facts, profile
-    )
-    return ownerless | {
-        gpu: Leak(suspects[gpu], stray.pid) for gpu, stray in strays.items() if gpu in suspects
-    }
+    flagged = [finding.component for finding in findings if finding.status in FLAGGED]
+    leaks = {gpu: Leak(suspects.get(gpu, 0), None) for gpu in flagged}
+    strays = vram_held_by(lambda holder: holder.owner in STRAY_OWNERS, facts, profile)
+    return leaks | {gpu: Leak(suspects[gpu], strays[gpu].pid) for gpu in strays if gpu in suspects}
 
 
 def vram_held_by(
@@ -118,9 +110,7 @@ def vram_held_by(
 def vram_holders(facts: Facts, gpu: str) -> list[VramHolder]:
     """Return the processes that are known to hold VRAM on a GPU."""
     health = known(facts.gpu_health)
-    if not health:
-        return []
-    return known(health.holders.get(gpu, [])) or []
+    return (known(health.holders.get(gpu, [])) or []) if health else []
 
 
 def downgrade_worker_leaks(
@@ -131,12 +121,12 @@ def downgrade_worker_leaks(
     def downgrade(finding: Finding) -> Finding:
         is_our_leak = finding.check == vram_leak.id and finding.component in worker_gpus
         is_our_stray = finding.check == processes.id and not has_other_strays
-        if not (_fails_or_warns(finding) and (is_our_leak or is_our_stray)):
+        if finding.status not in FLAGGED or not (is_our_leak or is_our_stray):
             return finding
         message = f"left by Preflight's own benchmark: {finding.message}"
-        return finding.model_copy(update={"status": Status.WARN, "message": message})
+        return finding.with_changes(status=Status.WARN, message=message)
 
-    return report.model_copy(update={"findings": list(map(downgrade, report.findings))})
+    return report.with_changes(findings=list(map(downgrade, report.findings)))
 
 
 def _bytes_outside_jobs(facts: Facts) -> dict[str, int]:
@@ -144,11 +134,9 @@ def _bytes_outside_jobs(facts: Facts) -> dict[str, int]:
     health, sizes = known(facts.gpu_health), {}
     for gpu, reading in health.vitals.items() if health else ():
         if (vitals := known(reading)) and (used := known(vitals.vram_used)) is not None:
-            sizes[gpu] = used - sum(
-                holder.size
-                for holder in vram_holders(facts, gpu)
-                if known(holder.owner) in (ProcessOwner.JOB, None)
-            )
+            holders = vram_holders(facts, gpu)
+            in_jobs = sum(h.size for h in holders if known(h.owner) in (ProcessOwner.JOB, None))
+            sizes[gpu] = used - in_jobs
     return sizes
 
 
@@ -159,7 +147,3 @@ def _threshold_bytes(profile: Profile) -> float:
 def _may_block(check: Check, profile: Profile) -> bool:
     """Return False if the profile turns a check off or down to a warning."""
     return profile.severity_for(check.id) not in ("off", "warn")
-
-
-def _fails_or_warns(finding: Finding) -> bool:
-    return finding.status in (Status.FAIL, Status.WARN)

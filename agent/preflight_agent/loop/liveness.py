@@ -25,7 +25,7 @@ from preflight.model.record import Record, clip
 from preflight.model.report import WHOLE_NODE, Report, Status
 from preflight.model.settings import Settings
 from preflight_agent.loop.check_runs import CheckRun, CheckRunner
-from preflight_agent.loop.leaked_vram import Leak, vram_held_by
+from preflight_agent.loop.leaked_vram import FLAGGED, Leak, vram_held_by
 from preflight_agent.reporting import node_drain
 from preflight_agent.state_file import StateFile
 
@@ -73,10 +73,9 @@ class PendingTests:
     @property
     def reason(self) -> str | None:
         """One line that names a GPU with a pending test, a reset one first. None if none has."""
-        tests = sorted(self.by_gpu.items(), key=lambda item: not item[1].is_reset)
-        if not tests:
+        if not (tests := self.by_gpu):
             return None
-        gpu, test = tests[0]
+        gpu, test = max(tests.items(), key=lambda item: item[1].is_reset)
         more = f" (and {len(tests) - 1} more)" if len(tests) > 1 else ""
         return clip(f"GPU {gpu} {test.why}{more}")
 
@@ -99,8 +98,7 @@ class PendingTests:
         test = PendingTest(why="was reset, and must pass a liveness test", is_reset=True)
         with self._lock:
             handled = self._state.resets
-            new = {gpu: line for gpu, line in resets.items() if line > handled.get(gpu, -1)}
-            if new:
+            if new := {gpu: line for gpu, line in resets.items() if line > handled.get(gpu, -1)}:
                 self._add(dict.fromkeys(new, test), resets=handled | new)
 
     def add_leaks(self, leaks: Mapping[str, Leak]) -> None:
@@ -109,30 +107,23 @@ class PendingTests:
             if new := sorted(leaks.keys() - self.by_gpu.keys()):
                 self._add({gpu: PendingTest(why=f"has {leaks[gpu]}, expected none") for gpu in new})
 
-    def add_failures(self, gpus: Collection[str], required_passes: int) -> None:
+    def add_failures(self, gpus: Collection[str], passes: int) -> None:
         """Require several passes from GPUs that have failed the test."""
-        test = PendingTest(
-            why="failed its liveness test", is_reset=True, passes_owed=required_passes
-        )
+        test = PendingTest(why="failed its liveness test", is_reset=True, passes_owed=passes)
         with self._lock:
             self._add(dict.fromkeys(gpus, test))
 
-    def record_pass(
-        self, gpu: str, test: PendingTest | None, note: str, is_final: bool = False
-    ) -> None:
-        """Count one pass of `test`, or with `is_final` all that it still needs.
-
-        The pass does not count if a newer cause replaced `test` while it ran.
-        """
+    def record_pass(self, gpu: str, test: PendingTest | None, why: str, last: bool = False) -> None:
+        """Count a pass of `test`, or the `last` one, unless a newer cause has replaced the test."""
         with self._lock:
             if test is None or self.by_gpu.get(gpu) is not test:
                 return
             remaining = {other: pending for other, pending in self.by_gpu.items() if other != gpu}
-            if test.passes_owed > 1 and not is_final:
-                remaining[gpu] = test.model_copy(update={"passes_owed": test.passes_owed - 1})
+            if test.passes_owed > 1 and not last:
+                remaining[gpu] = test.with_changes(passes_owed=test.passes_owed - 1)
             else:
-                log.warning("GPU %s may take jobs again: %s", gpu, note)
-            self._state = self._state.model_copy(update={"causes": remaining})
+                log.warning("GPU %s may take jobs again: %s", gpu, why)
+            self._state = self._state.with_changes(causes=remaining)
 
     def save(self) -> None:
         """Write the state to disk. A node that never needed a test writes nothing."""
@@ -143,12 +134,12 @@ class PendingTests:
         for gpu, test in tests.items():
             if self.by_gpu.get(gpu) != test:
                 log.warning("keeping jobs away until a test passes: GPU %s %s", gpu, test.why)
-        self._state = self._state.model_copy(update={"causes": {**self.by_gpu, **tests}, **changes})
+        self._state = self._state.with_changes(causes={**self.by_gpu, **tests}, **changes)
         self.last_added_at = time.monotonic()
         self.wait_for_hook()
 
 
-class LivenessHost(Protocol):
+class Host(Protocol):
     """The parts of `Agent` that the liveness tester uses."""
 
     pending_tests: PendingTests
@@ -162,9 +153,7 @@ class LivenessHost(Protocol):
 class LivenessTester:
     """Runs one liveness test at a time, in a thread."""
 
-    def __init__(
-        self, settings: Settings, agent: LivenessHost, on_finish: Callable[[], None]
-    ) -> None:
+    def __init__(self, settings: Settings, agent: Host, on_finish: Callable[[], None]) -> None:
         self._settings, self._agent, self._on_finish = settings, agent, on_finish
         self._thread: threading.Thread | None = None
         self._cancel = threading.Event()
@@ -225,12 +214,10 @@ class LivenessTester:
             self._thread.start()
 
     def _test(self, run: CheckRun, tests: Mapping[str, PendingTest | None]) -> None:
-        agent, gpus = self._agent, sorted(tests)
+        agent, gpus, python = self._agent, sorted(tests), self._settings.bench_python
         try:
             with agent.checks.worker_vram.using(gpus):
-                findings = check_gpu_liveness(
-                    run.facts, gpus, self._settings.bench_python, self._cancel
-                )
+                findings = check_gpu_liveness(run.facts, gpus, python, self._cancel)
         except Exception as error:
             log.exception("the liveness test could not run")
             self._mark_tested(run, gpus)
@@ -266,7 +253,7 @@ class LivenessTester:
 
     def _clear_untested(self, gpu: str, test: PendingTest | None, why: str) -> None:
         note = f"its checks pass, but the liveness test was skipped: {why}"
-        self._agent.pending_tests.record_pass(gpu, test, note, is_final=True)
+        self._agent.pending_tests.record_pass(gpu, test, note, last=True)
 
 
 def _is_testable(gpu: str, run: CheckRun) -> bool:
@@ -289,11 +276,8 @@ def _last_log_lines(run: CheckRun, matches: Callable[[Event], bool]) -> dict[str
             by_part[line.part] = max(by_part.get(line.part, 0), line.record.number or event.count)
     if not by_part:
         return {}
-    flagged = by_part.keys() & {
-        finding.component
-        for finding in run.report.findings
-        if finding.check == checks.gpu.id and finding.status in (Status.WARN, Status.FAIL)
-    }
+    findings = [finding for finding in run.report.findings if finding.check == checks.gpu.id]
+    flagged = by_part.keys() & {f.component for f in findings if f.status in FLAGGED}
     # Only compute GPUs are in `run.gpus`. The reset of a display adapter harms no job.
     by_gpu = {
         gpu.address: [by_part[part] for part in (gpu.address, WHOLE_NODE) if part in flagged]

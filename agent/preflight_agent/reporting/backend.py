@@ -45,10 +45,7 @@ class Backend(Protocol):
 
 
 class ServerBackend:
-    """Lets the server decide.
-
-    With no `drain`, it never calls Slurm. Without `has_hooks`, it drains the node as a hook would.
-    """
+    """Lets the server decide. With no `drain`, it never calls Slurm."""
 
     name = "the server"
     grants_slots = True
@@ -58,7 +55,7 @@ class ServerBackend:
         settings: Settings,
         client: Client,
         drain: NodeDrain | None = None,
-        has_hooks: bool = True,
+        has_hooks: bool = True,  # without them, it drains the node as a hook would
     ) -> None:
         self._settings, self._client = settings, client
         self._drain, self._has_hooks = drain, has_hooks
@@ -72,9 +69,8 @@ class ServerBackend:
         return receipt
 
     def request_drain(self, report: Report, job_id: str, timeout: float) -> DrainPermission:
-        permission = self._post_request(
-            DrainPermissionRequest(report=report, job=job_id or None), timeout
-        )
+        request = DrainPermissionRequest(report=report, job=job_id or None)
+        permission = self._post_request(request, timeout)
         if permission.granted and self._drain:
             self._drain.expect_hook()
         return permission
@@ -127,14 +123,11 @@ class ServerBackend:
 
     def _post_request(self, request: DrainPermissionRequest, timeout: float) -> DrainPermission:
         path = f"nodes/{request.report.node}/leave"
-        content = request.model_dump_json(exclude_none=True)
-        permission = self._client.ask(
-            DrainPermission, "POST", path, content=content, timeout=timeout
-        )
+        body = request.model_dump_json(exclude_none=True)
+        permission = self._client.ask(DrainPermission, "POST", path, content=body, timeout=timeout)
         if request.report.agent and request.report.agent.is_switched_off:
-            return permission.with_changes(
-                granted=False, why_not="Preflight is switched off on this node"
-            )
+            why_not = "Preflight is switched off on this node"
+            return permission.with_changes(granted=False, why_not=why_not)
         if permission.granted and not permission.reason.startswith(REASON_PREFIX):
             # We could never undo such a drain.
             raise PreflightError(f"the server's drain reason does not start with {REASON_PREFIX}")
@@ -143,8 +136,7 @@ class ServerBackend:
     def _call_slot_route(self, method: str, node: str, **options: object) -> bool:
         """Return whether the node has a slot. Without the server, which limits power use, no."""
         try:
-            return self._client.ask(
-                BenchmarkSlot, method, f"nodes/{node}/bench-slot", **options
-            ).granted
+            path = f"nodes/{node}/bench-slot"
+            return self._client.ask(BenchmarkSlot, method, path, **options).granted
         except PreflightError:
             return False  # the reporter has already logged why

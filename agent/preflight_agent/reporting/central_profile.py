@@ -83,11 +83,13 @@ class CentralProfile:
             profile = self._parse(served, "the server's profile")
         except PreflightError as error:
             self._fetch_error.log(f"{error}; the previous one stays in use, so upgrade this agent")
-            self._cached = self._cached.model_copy(update={"unreadable": str(error)})
+            self._cached = self._cached.with_changes(unreadable=str(error))
         else:
             self._fetch_error.clear()
             if served.digest != self._cached.digest:
-                log.info("the server now has %s", _describe(served))
+                name = f"the profile of {served.group or 'all nodes'} ({served.digest})"
+                name = name if served.digest else "no profile"
+                log.info("the server now has %s for this node", name)
             if profile != self.profile:
                 use(profile)
             self.profile, self._cached = profile, CachedProfile(**dict(served), is_known=True)
@@ -95,9 +97,3 @@ class CentralProfile:
 
     def _parse(self, served: NodeProfile, source: str) -> Profile:
         return parse_profile(served.profile, source) if served.digest else self._fallback
-
-
-def _describe(served: NodeProfile) -> str:
-    if not served.digest:
-        return "no profile for this node"
-    return f"the profile of {served.group or 'all nodes'} ({served.digest}) for this node"

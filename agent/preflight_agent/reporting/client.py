@@ -136,9 +136,9 @@ class Client:
             cause = detail
             if status == 404:
                 error_type = NotFoundError
-        return error_type(
-            f"{self._server} answered {status}: {cause}", status, _parse_retry_after(response)
-        )
+        wait = response.headers.get("Retry-After", "").strip()  # not a date: our clock may be wrong
+        seconds = min(float(wait), MAX_RETRY_AFTER_SECONDS) if wait.isdecimal() else 0
+        return error_type(f"{self._server} answered {status}: {cause}", status, seconds)
 
 
 def _validate_address(server: str) -> None:
@@ -171,9 +171,3 @@ def _advice_without_detail(response: httpx.Response) -> str:
     if response.is_redirect and response.headers.get("Location", "").startswith("https:"):
         return "it redirects to an https:// address, so use that as `server`"
     return f"that is not a Preflight server's answer, so {CHECK_ADDRESS_ADVICE}"
-
-
-def _parse_retry_after(response: httpx.Response) -> float:
-    """Return the Retry-After header in seconds. Ignore a date, since our clock may be wrong."""
-    text = response.headers.get("Retry-After", "").strip()
-    return min(float(text), MAX_RETRY_AFTER_SECONDS) if text.isdecimal() else 0

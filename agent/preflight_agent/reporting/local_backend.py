@@ -125,7 +125,11 @@ class LocalBackend:
         try:
             self._update_scheduler(report.node)
         finally:
-            self._save()
+            with self._lock:
+                durable_state = self._durable_state()
+                state = LocalState(evidence=self._evidence, drain_state=self._state)
+            if durable_state != self._last_saved and self._file.save(state):
+                self._last_saved = durable_state
 
     def acquire_slot(self, node: str) -> bool:
         return False
@@ -156,15 +160,9 @@ class LocalBackend:
         with self._lock:
             # Only a check run shows that a failure has lasted, so time counts up to the last.
             now = self._evidence.heard_at or self._clock()
+            assessment, state, settings = self._assess(), self._state, self._settings
             decision = decide(
-                name,
-                self._assess(),
-                self._state,
-                node,
-                None,
-                self._settings,
-                now,
-                is_confirmed=is_confirmed,
+                name, assessment, state, node, None, settings, now, is_confirmed=is_confirmed
             )
             if keep_drain or not decision.is_granted:
                 self._state = decision.state
@@ -194,10 +192,3 @@ class LocalBackend:
         evidence = self._evidence
         part_count = len(list_devices(evidence.inventory))
         return evidence.events, evidence.order.boot_id, evidence.booted_at, part_count, self._state
-
-    def _save(self) -> None:
-        with self._lock:
-            durable_state = self._durable_state()
-            state = LocalState(evidence=self._evidence, drain_state=self._state)
-        if durable_state != self._last_saved and self._file.save(state):
-            self._last_saved = durable_state

@@ -41,7 +41,7 @@ class NodeDrain:
     def expect_hook(self) -> None:
         """Note that a hook is about to drain the node."""
         self._hook_deadline = time.monotonic() + HOOK_SECONDS
-        self._unmark_clear()
+        self._set_clear(False)
 
     def read(self, name: str, timeout: float = SCHEDULER_SECONDS) -> SchedulerNode:
         """Return this node's current status in the scheduler."""
@@ -49,7 +49,7 @@ class NodeDrain:
         if node is None:
             raise SchedulerError(f"Slurm has no node {name}; set `node` to its NodeName")
         if not node.reason.startswith(REASON_PREFIX):
-            self._mark_clear()
+            self._set_clear(True)
         return node
 
     def may_drain(self, node: SchedulerNode, reason: str) -> bool:
@@ -59,7 +59,7 @@ class NodeDrain:
     def drain(self, node: SchedulerNode, reason: str) -> None:
         """Drain the node, unless that would replace a reason that must stay."""
         if self.may_drain(node, reason):
-            self._unmark_clear()
+            self._set_clear(False)
             self._scheduler.drain([node.name], reason)
             log.warning("drained the node: %s", reason)
 
@@ -68,16 +68,12 @@ class NodeDrain:
         if node.is_ours and not self.awaits_hook:
             self._scheduler.undrain([node.name])
             log.warning("undrained the node; the drain reason was %s", node.reason)
-            self._mark_clear()
+            self._set_clear(True)
 
-    def _mark_clear(self) -> None:
-        self.is_known_clear = not self.awaits_hook
-        if self._marker and self.is_known_clear:
-            with suppress(OSError):
+    def _set_clear(self, is_clear: bool) -> None:
+        self.is_known_clear = is_clear and not self.awaits_hook
+        with suppress(OSError):
+            if self._marker and self.is_known_clear:
                 self._marker.touch()
-
-    def _unmark_clear(self) -> None:
-        self.is_known_clear = False
-        if self._marker:
-            with suppress(OSError):
+            elif self._marker:
                 self._marker.unlink()

@@ -37,14 +37,12 @@ class Reporter:
     ) -> None:
         self._backend, self._backlog, self._get_status = backend, backlog, get_status
         self._send_error = RecurringError("send the report")
-        self._latest: tuple[Receipt, float] | None = None  # with its time of arrival
+        self._latest: tuple[Receipt | None, float] = (None, 0)  # with its time of arrival
         # The `seq` and `agent.hold` of the newest report that was delivered.
         self._newest_delivered: tuple[int, str | None] = (-1, None)
 
     def latest_receipt(self, max_age: float) -> Receipt | None:
         """Return the latest receipt, unless it is `max_age` seconds old or more."""
-        if self._latest is None:
-            return None
         receipt, received_at = self._latest
         return receipt if time.monotonic() - received_at < max_age else None
 
@@ -73,7 +71,7 @@ class Reporter:
         has_changed = report.agent is not None and report.agent.hold != newest_pending
         if has_changed and report.seq is not None and report.seq <= newest_seq:
             # Only a node's newest report can announce a pending test, and another has overtaken it.
-            report = report.model_copy(update={"id": uuid4(), "seq": newest_seq + 1})
+            report = report.with_changes(id=uuid4(), seq=newest_seq + 1)
         try:
             permission = self._backend.request_drain(report, job_id, timeout)
         except PreflightError as error:
@@ -83,7 +81,7 @@ class Reporter:
         return permission
 
     def _with_status(self, report: Report) -> Report:
-        return report.model_copy(update={"agent": self._get_status()})
+        return report.with_changes(agent=self._get_status())
 
     def _send(self, report: Report) -> Receipt | None:
         try:
@@ -99,8 +97,8 @@ class Reporter:
     def _remember(self, receipt: Receipt, report: Report) -> None:
         if report.agent and report.seq is not None and report.seq > self._newest_delivered[0]:
             self._newest_delivered = report.seq, report.agent.hold
-        previous, self._latest = self._latest, (receipt, time.monotonic())
-        if previous is None or receipt.state != previous[0].state:
+        previous, self._latest = self._latest[0], (receipt, time.monotonic())
+        if previous is None or receipt.state != previous.state:
             state = "; ".join([receipt.state, *receipt.reasons[:3]])
             log.info("%s has this node as %s", self._backend.name, state)
 
@@ -171,11 +169,14 @@ class Backlog:
 
     def _resend(self, entry: Entry) -> bool:
         """Send one report, and return whether to go on. Its receipt is stale, and is ignored."""
-        report = self._load(entry)
+        report = self._spool.read(entry)
         start = time.monotonic()
         if report:
+            if entry.is_provisional and self.has_central_profile():
+                # The profile may allow what these call a failure. The rest is still true.
+                report = report.with_changes(findings=[])
             try:
-                self._backend.send(report, TIMEOUT_SECONDS)
+                self._backend.send(report.with_changes(backlog=True), TIMEOUT_SECONDS)
             except PreflightError as error:
                 return self._handle_error(entry, error)
             if not self._spool.remove(entry):
@@ -185,25 +186,16 @@ class Backlog:
         self._set_gap(max(self._gap * GAP_FACTOR_ON_SUCCESS, min_gap))
         return True
 
-    def _load(self, entry: Entry) -> Report | None:
-        if (report := self._spool.read(entry)) is None:
-            return None
-        changes: dict[str, object] = {"backlog": True}
-        if entry.is_provisional and self.has_central_profile():
-            # The profile may allow what these call a failure. The rest of the report is still true.
-            changes["findings"] = []
-        return report.model_copy(update=changes)
-
     def _handle_error(self, entry: Entry, error: PreflightError) -> bool:
         """Give up on the report, or else back off. Return whether to go on with the next."""
         is_suspect = isinstance(error, ResponseError) and error.status in SUSPECT_STATUSES
-        is_last_attempt = is_suspect and entry.failed_attempts + 1 >= MAX_ATTEMPTS
-        if isinstance(error, RejectedError) or is_last_attempt:
+        attempts = entry.failed_attempts + 1
+        if isinstance(error, RejectedError) or (is_suspect and attempts >= MAX_ATTEMPTS):
             log.error("giving up on report %s: %s", entry.id, error)
-            if not self._spool.mark_rejected(entry):
+            if not self._spool.update(entry, priority=Priority.REJECTED):  # kept for inspection
                 self._stuck.add(entry)
             return True
-        if is_suspect and not self._spool.count_failed_attempt(entry):
+        if is_suspect and not self._spool.update(entry, failed_attempts=attempts):
             self._stuck.add(entry)  # it would never reach the limit, so skip it until a restart
         self._send_error.log(error)
         self._set_gap(max(self._gap * GAP_FACTOR_ON_FAILURE, self._interval))
@@ -229,8 +221,5 @@ class Backlog:
 
 
 def _failure_keys(report: Report) -> frozenset[object]:
-    return frozenset(
-        (finding.check, finding.component, finding.event)
-        for finding in report.findings
-        if finding.status is Status.FAIL or finding.event
-    )
+    failures = (f for f in report.findings if f.status is Status.FAIL or f.event)
+    return frozenset((finding.check, finding.component, finding.event) for finding in failures)

@@ -15,6 +15,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from pathlib import Path
+from typing import Any
 
 from pydantic import ValidationError
 
@@ -120,16 +121,9 @@ class Spool:
         with self._lock:
             return self._in_memory.pop(entry, None) is not None or self._unlink(entry)
 
-    def mark_rejected(self, entry: Entry) -> bool:
-        """Keep a report only for inspection, and return whether that could be recorded."""
-        return self._rename(entry, replace(entry, priority=Priority.REJECTED))
-
-    def count_failed_attempt(self, entry: Entry) -> bool:
-        """Count a failed attempt to send a report, and return whether that could be recorded."""
-        return self._rename(entry, replace(entry, failed_attempts=entry.failed_attempts + 1))
-
-    def _rename(self, entry: Entry, changed: Entry) -> bool:
+    def update(self, entry: Entry, **changes: Any) -> bool:
         """Change an entry's metadata, and return whether that worked."""
+        changed = replace(entry, **changes)
         with self._lock, suppress(OSError):
             if entry in self._in_memory:
                 self._in_memory[changed] = self._in_memory.pop(entry)

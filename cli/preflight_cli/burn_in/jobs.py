@@ -22,6 +22,7 @@ from preflight.model.report import Report
 from preflight.model.settings import Settings
 from preflight.policy.scheduler_node import SchedulerNode
 from preflight.scheduler.protocol import Reservations
+from preflight_agent.hooks.admission import LOOPBACK
 from preflight_cli.burn_in.node_selection import shared_partitions
 
 MAX_OUTPUT_BYTES = 32 << 20
@@ -90,7 +91,7 @@ class JobLauncher:
         token, server = self.settings.token, self.settings.server
         extra_env = {"PREFLIGHT_TOKEN": token.get_secret_value()} if token else {}
         # A node cannot reach this machine's loopback, and has the address in its own settings.
-        if urlsplit(server).hostname not in ("127.0.0.1", "localhost", "::1"):
+        if urlsplit(server).hostname not in LOOPBACK:
             extra_env["PREFLIGHT_SERVER"] = server
             if self.settings.ca:
                 extra_env["PREFLIGHT_CA"] = str(self.settings.ca.absolute())
@@ -98,28 +99,25 @@ class JobLauncher:
             verdict = job.result(FabricVerdict, self.deadline)
             if isinstance(verdict, str) or job.error_lines("preflight: stored as run"):
                 return verdict, None
-            errors = job.error_lines("preflight: the run was not stored") or [
-                "the run was not stored"
-            ]
-            return verdict, clip(errors[0], 500)
+            errors = job.error_lines("preflight: the run was not stored")
+            return verdict, clip(errors[0], 500) if errors else "the run was not stored"
 
     @contextmanager
     def _start(
         self, names: Sequence[str], arguments: Sequence[str], extra_env: Mapping[str, str]
     ) -> Iterator[_RunningJob]:
-        command = [*self._launcher(names), _preflight_command(), *arguments, "--json"]
-        environment = {
-            name: value
-            for name, value in environment_without_secrets().items()
-            if name not in LOCAL_VARIABLES
-        }
+        minutes = max(1, math.floor((self.deadline - time.monotonic()) / 60))
+        nodes = [self.nodes[name] for name in names]
+        partitions = shared_partitions(nodes)
+        launcher = self.reservations.launcher(self.reservation, nodes, partitions, minutes)
+        env = {k: v for k, v in environment_without_secrets().items() if k not in LOCAL_VARIABLES}
         with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as errors:
             process = subprocess.Popen(
-                command,
+                [*launcher, _preflight_command(), *arguments, "--json"],
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=errors,
-                env={**environment, **extra_env},
+                env={**env, **extra_env},
                 start_new_session=True,  # Ctrl-C must reach only us, so that we clean up in order
             )
             try:
@@ -129,19 +127,11 @@ class JobLauncher:
                 with suppress(subprocess.TimeoutExpired):
                     process.wait(0.1)
 
-    def _launcher(self, names: Sequence[str]) -> list[str]:
-        minutes = max(1, math.floor((self.deadline - time.monotonic()) / 60))
-        nodes = [self.nodes[name] for name in names]
-        return self.reservations.launcher(
-            self.reservation, nodes, shared_partitions(nodes), minutes
-        )
-
 
 def _preflight_command() -> str:
     """Return the path of `preflight` on the nodes, which is usually the same as here."""
-    own_path = (
-        os.path.abspath(sys.argv[0]) if os.path.basename(sys.argv[0]) == "preflight" else None
-    )
+    program = sys.argv[0]
+    own_path = os.path.abspath(program) if os.path.basename(program) == "preflight" else None
     return os.environ.get("PREFLIGHT_COMMAND") or own_path or "preflight"
 
 

@@ -26,11 +26,8 @@ def require_ready(names: Sequence[str], slurm_nodes: Mapping[str, SchedulerNode]
         hint = clip(suggest(missing[0], slurm_nodes), 80)
         raise PreflightError(f"Slurm has no node {hostlist.fold(missing)}; {hint}")
     nodes = [slurm_nodes[name] for name in names]
-    if foreign := [
-        node
-        for node in nodes
-        if node.is_drained and node.reason and not node.reason.startswith(REASON_PREFIX)
-    ]:
+    drained = [node for node in nodes if node.is_drained and node.reason]
+    if foreign := [node for node in drained if not node.reason.startswith(REASON_PREFIX)]:
         listed = _fold(foreign)
         raise PreflightError(
             f"{listed}: drained by someone else for '{clip(foreign[0].reason, 60)}'. To hand it "
@@ -85,49 +82,32 @@ def choose_partners(
     hardware = {server_nodes[name].hardware for name in names if name in server_nodes} - {""}
     position = {name: index for index, name in enumerate(slurm_nodes)}
     idle = [
-        node
-        for node in slurm_nodes.values()
-        if node.is_available
-        and node.name not in reserved
-        and node.name not in names
-        and node.name in server_nodes
-        and server_nodes[node.name].admit
-        and (not hardware or server_nodes[node.name].hardware in hardware)
+        server_nodes[name]
+        for name, node in slurm_nodes.items()
+        if node.is_available and name in server_nodes and name not in reserved and name not in names
     ]
-    idle.sort(
-        key=lambda node: (
-            server_nodes[node.name].state != "healthy",
-            abs(position[node.name] - position[names[0]]),
-        )
-    )
+    idle = [node for node in idle if node.admit and (not hardware or node.hardware in hardware)]
+    idle.sort(key=lambda n: (n.state != "healthy", abs(position[n.name] - position[names[0]])))
     # An even number in all, so that no node sits out a round.
     count = DEFAULT_PARTNERS + (len(names) + DEFAULT_PARTNERS) % 2 if wanted is None else wanted
-
-    def from_partition(partition: str) -> list[str]:
-        candidates = (node.name for node in idle if partition in node.partitions)
-        return list(
-            islice((name for name in candidates if _is_good_partner(fetch_detail(name))), count)
-        )
-
     best: list[str] = []
     for partition in sorted(shared_partitions(slurm_nodes[name] for name in names)):
         if len(best) < count:
-            best = max(best, from_partition(partition), key=len)
+            candidates = (n.name for n in idle if partition in slurm_nodes[n.name].partitions)
+            good = (name for name in candidates if _is_good_partner(fetch_detail(name)))
+            best = max(best, list(islice(good, count)), key=len)
     if len(best) < (needed := MIN_PARTNERS if wanted is None else wanted):
         raise PreflightError(
-            f"found {format_count(len(best), 'partner')} and need {needed}: "
-            "idle, unreserved, healthy, "
-            "with the same hardware and in the same partition; "
+            f"found {format_count(len(best), 'partner')} and need {needed}: idle, unreserved, "
+            "healthy, with the same hardware and in the same partition; "
             f"try later, or give --partners {len(best)}"
         )
     return best
 
 
 def _is_good_partner(node: NodeDetail) -> bool:
-    problem_areas = {finding.area for finding in node.findings if finding.status.is_problem}
-    return problem_areas <= NON_FABRIC_AREAS and not (
-        node.stragglers or node.drain or node.silences
-    )
+    areas = {finding.area for finding in node.findings if finding.status.is_problem}
+    return areas <= NON_FABRIC_AREAS and not (node.stragglers or node.drain or node.silences)
 
 
 def _fold(nodes: Iterable[SchedulerNode]) -> str:

@@ -1,6 +1,5 @@
 """A burn-in's result for each node, and what to do next."""
 
-from collections.abc import Sequence
 from typing import Literal
 
 from pydantic import Field
@@ -51,16 +50,13 @@ def evaluate_node(
     bench: Report | str,
     fabric: FabricVerdict | str | None,
 ) -> NodeOutcome:
-    """Combine a node's test results into its outcome.
-
-    A string in place of a result says why there is none. `fabric` is None if that test did not run.
-    """
+    """Combine a node's test results. A string in place of a result says why there is none."""
     # Only the server can compare a node with its peers.
     faults = [straggler.reason for straggler in node.stragglers]
     unknowns = [f"the benchmarks gave no result: {bench}"] if isinstance(bench, str) else []
     if isinstance(bench, Report):
-        faults += _describe_findings(bench, Status.FAIL)
-        unknowns += _describe_findings(bench, Status.UNKNOWN)
+        faults += [describe_finding(f) for f in bench.findings if f.status is Status.FAIL]
+        unknowns += [describe_finding(f) for f in bench.findings if f.status is Status.UNKNOWN]
     if isinstance(fabric, str):
         unknowns.append(f"the fabric test gave no result: {fabric}")
     elif fabric:
@@ -70,11 +66,7 @@ def evaluate_node(
         unknowns += [f"fabric, inconclusive: {part}" for part in (*shared_parts, *suspects)]
         if why := fabric.why_untested.get(node.name):
             unknowns.append(f"fabric, untested: {why}")
-    result: Result = "pass"
-    if faults:
-        result = "fail"
-    elif unknowns:
-        result = "unknown"
+    result: Result = "fail" if faults else "unknown" if unknowns else "pass"
     return NodeOutcome(
         name=node.name,
         result=result,
@@ -85,10 +77,6 @@ def evaluate_node(
         drained=slurm_node.is_drained,
         next=_next_step(result, node, slurm_node),
     )
-
-
-def _describe_findings(report: Report, status: Status) -> Sequence[str]:
-    return [describe_finding(finding) for finding in report.findings if finding.status is status]
 
 
 def _next_step(result: Result, node: NodeDetail, slurm_node: SchedulerNode) -> str:

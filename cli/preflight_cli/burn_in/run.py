@@ -11,12 +11,10 @@ from preflight.model.errors import PreflightError
 from preflight.model.fabric import FabricVerdict
 from preflight.model.report import Report
 from preflight.model.settings import Settings
-from preflight.policy.scheduler_node import SchedulerNode
 from preflight.scheduler.factory import reservations_for, scheduler_for
-from preflight.scheduler.protocol import Reservations, Scheduler
 from preflight_agent.reporting.client import Client
-from preflight_cli.burn_in import node_selection
 from preflight_cli.burn_in.jobs import JobLauncher
+from preflight_cli.burn_in.node_selection import choose_partners, require_ready, require_unreserved
 from preflight_cli.burn_in.outcome import Outcome, evaluate_node
 from preflight_cli.burn_in.reservations import Owner, ReservedNodes, find_dead_owners
 
@@ -45,9 +43,17 @@ def burn_in(
         log(f"cleaning up after {dead_owner.timed_reservation}, which did not finish")
         ReservedNodes(scheduler, reservations, client, dead_owner, log).release()
     reserved_minutes = minutes + CLEANUP_MINUTES
-    partners, nodes = _select_nodes(
-        names, partner_count, reserved_minutes, scheduler, reservations, client
-    )
+
+    def fetch_detail(name: str) -> NodeDetail:
+        return client.ask(NodeDetail, "GET", f"nodes/{name}")
+
+    known = {node.name: node for node in client.get_all_pages(NodePage, "nodes", "nodes").nodes}
+    nodes, end = scheduler.nodes(), time.time() + 60 * reserved_minutes
+    overlapping = [other for other in reservations.by_name().values() if other.start < end]
+    require_unreserved(names, overlapping)
+    require_ready(names, nodes)
+    reserved = frozenset[str]().union(*(other.nodes for other in overlapping))
+    partners = choose_partners(names, partner_count, nodes, reserved, known, fetch_detail)
 
     owner = Owner.this_process()
     reserved_nodes = ReservedNodes(scheduler, reservations, client, owner, log)
@@ -63,55 +69,26 @@ def burn_in(
         log("running the sustained benchmarks: about ten minutes on eight GPUs")
         for name, report in launcher.run_benchmarks(names):
             reports[name] = report
-            errors += _send_report(name, report, client)
+            try:
+                if isinstance(report, Report):
+                    client.send(report)
+            except PreflightError as error:
+                errors.append(f"{name}: the benchmark results were not stored: {error}")
         if len(all_nodes := [*names, *partners]) > 1:
             log("running the fabric test")
-            fabric, error = launcher.run_fabric_test(all_nodes)
-            if error:
-                errors.append(f"fabric: {error}")
+            fabric, not_stored = launcher.run_fabric_test(all_nodes)
+            if not_stored:
+                errors.append(f"fabric: {not_stored}")
         else:
             log("no fabric test, since there is only one node")
 
-    slurm_nodes = scheduler.nodes(names)
+    nodes = scheduler.nodes(names)
     return Outcome(
-        nodes=[
-            evaluate_node(_fetch_detail(name, client), slurm_nodes[name], reports[name], fabric)
-            for name in names
-        ],
+        nodes=[evaluate_node(fetch_detail(n), nodes[n], reports[n], fabric) for n in names],
         partners=hostlist.fold(partners),
         fabric=fabric if isinstance(fabric, FabricVerdict) else None,
         troubles=errors,
     )
-
-
-def _select_nodes(
-    names: Sequence[str],
-    partner_count: int | None,
-    minutes: int,
-    scheduler: Scheduler,
-    reservations: Reservations,
-    client: Client,
-) -> tuple[list[str], dict[str, SchedulerNode]]:
-    """Check that the nodes are ready. Return their partners, and every node's status in Slurm."""
-    server_nodes = {
-        node.name: node for node in client.get_all_pages(NodePage, "nodes", "nodes").nodes
-    }
-    slurm_nodes, end = scheduler.nodes(), time.time() + 60 * minutes
-    overlapping = [
-        reservation for reservation in reservations.by_name().values() if reservation.start < end
-    ]
-    node_selection.require_unreserved(names, overlapping)
-    node_selection.require_ready(names, slurm_nodes)
-    reserved = frozenset[str]().union(*(reservation.nodes for reservation in overlapping))
-    partners = node_selection.choose_partners(
-        names,
-        partner_count,
-        slurm_nodes,
-        reserved,
-        server_nodes,
-        lambda name: _fetch_detail(name, client),
-    )
-    return partners, slurm_nodes
 
 
 @contextmanager
@@ -144,17 +121,3 @@ def _release_on_exit(reserved_nodes: ReservedNodes, names: Sequence[str]) -> Ite
         finally:
             for number, handler in old_handlers.items():
                 signal.signal(number, handler)
-
-
-def _send_report(name: str, report: Report | str, client: Client) -> list[str]:
-    """Send a benchmark report to the server. Return a list with the error, if that fails."""
-    try:
-        if isinstance(report, Report):
-            client.send(report)
-    except PreflightError as error:
-        return [f"{name}: the benchmark results were not stored: {error}"]
-    return []
-
-
-def _fetch_detail(name: str, client: Client) -> NodeDetail:
-    return client.ask(NodeDetail, "GET", f"nodes/{name}")

@@ -2,9 +2,12 @@
 
 import ctypes
 import logging
+import os
+import socket
 import sys
 import threading
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import click
@@ -15,6 +18,8 @@ from preflight_cli.settings import load_settings
 HELP_SECTION = "node", 10
 
 M_ARENA_MAX = -8  # from glibc's malloc.h
+
+log = logging.getLogger("preflight_agent")
 
 
 @click.command()
@@ -33,10 +38,9 @@ def agent(root: Path | None, no_bench: bool, local: bool, **flags: object) -> No
     _tune_memory()  # before httpx is imported
     from preflight_agent.hook_listener import serve_hooks
     from preflight_agent.reporting.local_backend import NO_BUDGET_WARNING
-    from preflight_agent.service import open_agent, systemd_notifier
+    from preflight_agent.service import open_agent
 
     settings = load_settings(**flags, bench=False if no_bench else None, local=local or None)
-    log = logging.getLogger("preflight_agent")
     log.setLevel(logging.INFO)
     with (
         suppress(KeyboardInterrupt),
@@ -53,7 +57,20 @@ def agent(root: Path | None, no_bench: bool, local: bool, **flags: object) -> No
             log.info("reporting to %s every %g s", settings.server, settings.interval)
         if settings.bench and (reason := daemon.why_tests_disabled()):
             log.info("not benchmarking: %s", reason)
-        daemon.run(threading.Event(), on_ready=systemd_notifier())
+        systemd = os.environ.pop("NOTIFY_SOCKET", "")  # the site's scripts must not inherit it
+        daemon.run(threading.Event(), on_ready=partial(_notify_systemd, systemd))
+
+
+def _notify_systemd(address: str) -> None:
+    """Tell systemd that the agent is ready. An address with `@` is an abstract socket."""
+    if not address:
+        return
+    try:
+        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as systemd:
+            systemd.settimeout(1)
+            systemd.sendto(b"READY=1", "\0" + address[1:] if address[0] == "@" else address)
+    except OSError as error:
+        log.error("cannot tell systemd that the agent is ready: %s", error)
 
 
 def _tune_memory() -> None:

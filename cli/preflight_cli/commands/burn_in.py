@@ -76,9 +76,8 @@ def _show_burn_in(outcome: Outcome) -> None:
         step = step.replace("node NAME", f"node {names[0]}")
         step = step.replace("NAME", f"'{listed}'" if "[" in listed else listed)
         slurm_state = "drained" if drained else "not drained"
-        rows.add_row(
-            badge(result), listed, badge(state), slurm_state, Text.assemble(why, (step, "cyan"))
-        )
+        advice = Text.assemble(why, (step, "cyan"))
+        rows.add_row(badge(result), listed, badge(state), slurm_state, advice)
     say(rows)
     for error in outcome.troubles:
         say(f"\n{error}")

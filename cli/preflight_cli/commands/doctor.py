@@ -38,7 +38,6 @@ def _show_diagnosis(diagnosis: Diagnosis) -> None:
     rows = table("STATUS", "PART", "FINDING")
     for finding in sorted(diagnosis.findings, key=lambda finding: finding.status.rank):
         remedy = (f"\n{finding.remedy}" if finding.remedy else "", "cyan")
-        rows.add_row(
-            badge(finding.status.value), finding.part, Text.assemble(finding.message, remedy)
-        )
+        text = Text.assemble(finding.message, remedy)
+        rows.add_row(badge(finding.status.value), finding.part, text)
     say(rows)

@@ -30,11 +30,8 @@ def healthcheck(root: Path | None, as_json: bool, **flags: object) -> int:
     settings = settings.model_copy(update={"local": settings.local or settings.token is None})
     with exclusive_run(settings.state_dir) as skip_reason:
         if skip_reason:
-            click.echo(
-                json.dumps({"skipped": skip_reason})
-                if as_json
-                else f"Nothing to do: {skip_reason}."
-            )
+            text = f"Nothing to do: {skip_reason}."
+            click.echo(json.dumps({"skipped": skip_reason}) if as_json else text)
             return 0
         with open_agent(settings, root, is_daemon=False) as agent:
             receipt = check_once(agent)
@@ -44,9 +41,8 @@ def healthcheck(root: Path | None, as_json: bool, **flags: object) -> int:
         )
     is_blocked = receipt.state == "blocked"
     if as_json:
-        click.echo(
-            receipt.model_dump_json(include={"state", "admit", "reasons", "simulated", "mode"})
-        )
+        fields = {"state", "admit", "reasons", "simulated", "mode"}
+        click.echo(receipt.model_dump_json(include=fields))
     else:  # the wrapper passes only standard error on to syslog
         click.echo("; ".join([receipt.state, *receipt.reasons[:3]]), err=is_blocked)
     if is_blocked and settings.local:

@@ -1,6 +1,5 @@
 """Reads what several of the doctor's checks need: the settings, the running agent and Slurm."""
 
-import os
 import socket
 from contextlib import suppress
 from dataclasses import dataclass
@@ -8,10 +7,8 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from preflight.checks.facts import probe_identity
-from preflight.machine import open_machine
 from preflight.model.errors import PreflightError
-from preflight.model.settings import DEFAULT_CONFIG, Settings
+from preflight.model.settings import Settings
 from preflight.policy.scheduler_node import SchedulerNode
 from preflight.scheduler.factory import read_scheduler_config, scheduler_for
 from preflight.scheduler.protocol import SchedulerConfig, SchedulerError
@@ -79,13 +76,11 @@ class Context:
         """The name under which Slurm runs jobs on this machine, if that can be told."""
         nodes = self.slurm.nodes if isinstance(self.slurm, SlurmInfo) else {}
         host = _short_name(socket.gethostname())
-        on_this_host = [
-            node.name for node in nodes.values() if _short_name(node.host_name or node.name) == host
-        ]
+        here = [n.name for n in nodes.values() if _short_name(n.host_name or n.name) == host]
         our_names = (self.reported_name, self.configured_name)
-        exact = [name for name in our_names if name in (on_this_host or nodes)]
+        exact = [name for name in our_names if name in (here or nodes)]
         similar = [name for name in nodes if _short_name(name) == _short_name(self.reported_name)]
-        return next(iter([*exact, *on_this_host, *similar]), None)
+        return next(iter([*exact, *here, *similar]), None)
 
     @property
     def is_compute_node(self) -> bool | None:
@@ -104,14 +99,8 @@ class Context:
         return _short_name(socket.gethostname()) in map(_short_name, controllers)
 
 
-def config_path() -> Path:
-    """Return the path of the settings file."""
-    return Path(os.environ.get("PREFLIGHT_CONFIG") or DEFAULT_CONFIG)
-
-
-def read_config(**flags: str | None) -> Config:
+def read_config(path: Path, **flags: str | None) -> Config:
     """Load the settings or, if that fails, those of them that can still be read."""
-    path = config_path()
     try:
         return Config(path, load_settings(**flags))
     except PreflightError as error:
@@ -123,11 +112,6 @@ def read_config(**flags: str | None) -> Config:
                 Settings.model_validate({key: values[key]})
                 valid[key] = values[key]
         return Config(path, Settings.model_validate(valid), str(error))
-
-
-def read_node_name(settings: Settings) -> str:
-    """Return the name that commands use for this machine."""
-    return settings.node or probe_identity(open_machine(None, quick=True)).name
 
 
 def query_agent(settings: Settings) -> AgentInfo | OSError:

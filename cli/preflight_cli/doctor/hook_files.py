@@ -32,9 +32,8 @@ _COMMENT = re.compile(r"(^|\s)#.*")
 
 def find_program(programs: Sequence[Path], name: str) -> Path | None:
     """Find our program `name` among `programs`, under any name, or among the ones they call."""
-    signature = (
-        '"$preflight" healthcheck' if name == HEALTH_CHECK_FILE else '"$bin/preflight-hook-client"'
-    )
+    is_job_hook = name != HEALTH_CHECK_FILE
+    signature = '"$bin/preflight-hook-client"' if is_job_hook else '"$preflight" healthcheck'
     for _ in range(MAX_CALL_DEPTH):
         called: list[Path] = []
         for program in programs[:MAX_PROGRAMS]:
@@ -79,7 +78,10 @@ def check_executable(part: str, program: Path, harm: str) -> Iterator[DoctorFind
 def check_installed_files(part: str, hook: Path, name: str) -> Iterator[DoctorFinding]:
     """Check that a hook and its helpers are complete, current, runnable and root's alone."""
     target = hook.resolve()
-    folder, sources = target.parent, {target: _shipped_path(name)}
+    folder = target.parent
+    # An editable install's copy may be out of date, so a checkout's comes first.
+    shipped = Path(preflight.__file__).parents[1] / "deploy/bin" / name
+    sources = {target: shipped if shipped.exists() else _installed_path(name)}
     if name != HEALTH_CHECK_FILE:
         sources |= {folder / helper: source for helper, source in HELPER_SOURCES.items()}
     if missing := [path.name for path in sources if not path.is_file()]:
@@ -93,9 +95,7 @@ def check_installed_files(part: str, hook: Path, name: str) -> Iterator[DoctorFi
     if not sources[target].is_file():
         message = f"cannot tell whether it is up to date, since {sources[target]} is missing"
         yield unknown(part, message, "Install Preflight again.")
-    elif outdated := [
-        path.name for path, source in sources.items() if path.read_bytes() != source.read_bytes()
-    ]:
+    elif outdated := [p.name for p in sources if p.read_bytes() != sources[p].read_bytes()]:
         message = f"files in {folder} differ from this release: {', '.join(outdated)}"
         yield fail(part, message, _install_command(folder))
     elif name == HEALTH_CHECK_FILE:
@@ -106,11 +106,8 @@ def check_installed_files(part: str, hook: Path, name: str) -> Iterator[DoctorFi
         yield from _check_python(part, folder)
         if (folder.parent / "pyvenv.cfg").exists():
             message = f"{folder} is in a Python environment; if that is removed, Slurm drains nodes"
-            yield warn(
-                part,
-                message,
-                f"{_install_command(INSTALL_FOLDER)}, and use those paths in slurm.conf",
-            )
+            remedy = f"{_install_command(INSTALL_FOLDER)}, and use those paths in slurm.conf"
+            yield warn(part, message, remedy)
 
 
 def _install_command(folder: Path) -> str:
@@ -125,17 +122,9 @@ def _check_python(part: str, folder: Path) -> Iterator[DoctorFinding]:
     elif unsafe := _find_writable_by_others([Path(python).resolve()]):
         yield fail(part, f"a non-root user can change {unsafe}, and so the hooks' Python", remedy)
     else:
-        compile_all = (
-            "import _socket,sys;[compile(open(f,'rb').read(),f,'exec') for f in sys.argv[1:]]"
-        )
-        command = [
-            python,
-            "-IS",
-            "-c",
-            compile_all,
-            *(str(folder / name) for name in HELPER_SOURCES),
-        ]
-        result = known(CommandRunner().run("python3", command, 5))
+        code = "import _socket,sys;[compile(open(f,'rb').read(),f,'exec') for f in sys.argv[1:]]"
+        helpers = [str(folder / name) for name in HELPER_SOURCES]
+        result = known(CommandRunner().run("python3", [python, "-IS", "-c", code, *helpers], 5))
         if result is None or result.code:
             yield fail(part, f"{python} cannot run the hooks, so jobs start unchecked", remedy)
 
@@ -172,12 +161,6 @@ def _read_script(path: Path) -> str:
     except OSError:
         return ""
     return "" if b"\0" in data else data.decode(errors="replace")
-
-
-def _shipped_path(name: str) -> Path:
-    """Return this release's copy of a hook. An editable install's copy may be out of date."""
-    in_checkout = Path(preflight.__file__).parents[1] / "deploy/bin" / name
-    return in_checkout if in_checkout.exists() else _installed_path(name)
 
 
 def _installed_path(name: str) -> Path:

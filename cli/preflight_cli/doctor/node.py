@@ -43,24 +43,14 @@ def check_config(config: Config) -> Iterator[DoctorFinding]:
         yield warn("config", f"{path} holds a token that any user can read", f"chmod o-r {path}")
     else:
         yield ok("config", str(path))
-    if settings.profile:
-        try:
-            load_profile(settings.profile)
-        except PreflightError as error:
-            yield fail("profile", str(error), "Correct it: until then the agent cannot start.")
-        else:
-            yield ok("profile", str(settings.profile))
-    else:
-        yield from _check_central_profile(settings)
+    yield from _check_profile(settings)
 
 
 def check_agent(context: Context) -> Iterator[DoctorFinding]:
     """Check that the agent answers, and is neither switched off nor paused."""
     agent, state_dir = context.agent, context.settings.state_dir
     is_absent = isinstance(agent, FileNotFoundError | ConnectionRefusedError)
-    may_run_as_root = (
-        os.geteuid() != 0 and str(state_dir) != STATE_DIR and os.path.exists(STATE_DIR)
-    )
+    may_run_as_root = os.geteuid() and str(state_dir) != STATE_DIR and os.path.exists(STATE_DIR)
     if not isinstance(agent, OSError):
         yield ok("agent", f"it answers on its socket in {state_dir}")
         if agent.version != __version__:
@@ -128,16 +118,13 @@ def check_torch(context: Context) -> Iterator[DoctorFinding]:
     elif not (agent.bench if agent else settings.bench):
         yield skip("torch", "benchmarks are turned off")
     else:
-        is_local = agent.server is None if agent else settings.local
+        is_local = agent.server is None if agent else settings.local  # only liveness tests use it
         facts = gather_facts(open_machine(None, quick=True))
         yield try_torch(facts, settings, is_required=bool(context.is_compute_node) and not is_local)
 
 
 def try_torch(facts: Facts, settings: Settings, is_required: bool) -> DoctorFinding:
-    """Start PyTorch, and check that it sees every GPU.
-
-    In local mode it is not required, because only the liveness test uses it.
-    """
+    """Check that PyTorch starts and sees every GPU."""
     plan = make_plan(facts, BenchRequest())
     if isinstance(facts.gpus, Gap) or not plan.steps:
         return unknown("torch", plan.left_out[0].message, "Run `preflight check`.")
@@ -152,7 +139,14 @@ def try_torch(facts: Facts, settings: Settings, is_required: bool) -> DoctorFind
     return ok("torch", f"{result} starts; this node has no GPU")
 
 
-def _check_central_profile(settings: Settings) -> Iterator[DoctorFinding]:
+def _check_profile(settings: Settings) -> Iterator[DoctorFinding]:
+    if settings.profile:
+        try:
+            load_profile(settings.profile)
+            yield ok("profile", str(settings.profile))
+        except PreflightError as error:
+            yield fail("profile", str(error), "Correct it: until then the agent cannot start.")
+        return
     try:
         cached = read_central_copy(settings)
     except PreflightError as error:

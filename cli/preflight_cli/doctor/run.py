@@ -10,18 +10,19 @@ from functools import partial
 from itertools import chain
 from typing import TypeVar
 
+from preflight.checks.facts import probe_identity
+from preflight.machine import open_machine
 from preflight.model.settings import Settings
 from preflight.scheduler.protocol import SchedulerError
+from preflight_agent.switches import config_path
 from preflight_cli.doctor import node, server, slurm
 from preflight_cli.doctor.context import (
     Config,
     Context,
     SlurmInfo,
-    config_path,
     query_agent,
     query_slurm,
     read_config,
-    read_node_name,
 )
 from preflight_cli.doctor.findings import Diagnosis, DoctorFinding, unknown
 
@@ -63,12 +64,13 @@ def diagnose(**flags: str | None) -> Diagnosis:
 
 
 def _read_context(flags: dict[str, str | None]) -> Context:
-    unread = Config(config_path(), Settings(), f"{config_path()}: reading it timed out")
-    config = _result(_start(lambda: read_config(**flags)), _deadline(), unread)
-    deadline = _deadline()
-    name_query = _start(lambda: read_node_name(config.settings))
-    agent_query = _start(lambda: query_agent(config.settings))
-    slurm_query = _start(lambda: query_slurm(config.settings))
+    path = config_path()
+    unread = Config(path, Settings(), f"{path}: reading it timed out")
+    config = _result(_start(lambda: read_config(path, **flags)), _deadline(), unread)
+    settings, deadline = config.settings, _deadline()
+    name_query = _start(lambda: _read_node_name(settings))
+    agent_query = _start(lambda: query_agent(settings))
+    slurm_query = _start(lambda: query_slurm(settings))
     name = _result(name_query, deadline, socket.gethostname().partition(".")[0])
     agent = _result(agent_query, deadline, TimeoutError("timed out"))
     slurm_info = _result(slurm_query, deadline, SchedulerError("scontrol did not answer"))
@@ -77,6 +79,10 @@ def _read_context(flags: dict[str, str | None]) -> Context:
         search = _start(partial(slurm.find_hook, slurm.HEALTH_CHECK, slurm_info.config))
         health_check = _result(search, _deadline(), None)
     return Context(config, name, agent, slurm_info, has_health_check=health_check is not None)
+
+
+def _read_node_name(settings: Settings) -> str:
+    return settings.node or probe_identity(open_machine(None, quick=True)).name
 
 
 def _start(function: Callable[[], T]) -> "Future[T]":

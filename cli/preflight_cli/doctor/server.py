@@ -11,16 +11,7 @@ from preflight.model.settings import Mode
 from preflight.model.units import format_age, format_duration
 from preflight_agent.reporting.client import Client, ResponseError, TlsError
 from preflight_cli.doctor.context import Context, SlurmInfo
-from preflight_cli.doctor.findings import (
-    RUN_AS_ROOT,
-    DoctorFinding,
-    fail,
-    not_checked,
-    ok,
-    skip,
-    unknown,
-    warn,
-)
+from preflight_cli.doctor.findings import RUN_AS_ROOT, DoctorFinding, fail, ok, skip, unknown, warn
 
 REQUEST_SECONDS = 5
 CLOCK_WARN_SECONDS = 2
@@ -30,7 +21,9 @@ CLOCK_FAIL_SECONDS = 60
 def check_server(context: Context) -> Iterator[DoctorFinding]:
     """Check the server, unless this node runs in local mode."""
     settings, agent, config = context.settings, context.running_agent, context.config
-    if _is_local(context) and not config.needs_root:
+    checks_alone = context.has_health_check and context.is_compute_node and not settings.token
+    is_local = agent.server is None if agent else settings.local or checks_alone
+    if is_local and not config.needs_root:
         yield skip("server", "this node runs in local mode, with no server and no drain budget")
         yield _describe_mode(agent.mode if agent else settings.mode, "")
         return
@@ -44,7 +37,7 @@ def check_server(context: Context) -> Iterator[DoctorFinding]:
         client = Client.of(settings)
     except PreflightError as error:
         yield fail("server", str(error), f"Correct it in {config.path}.")
-        yield from not_checked("token", "clock", "mode", because_of="server")
+        yield from _not_checked(["token", "clock", "mode"], because_of="server")
         return
     with closing(client):
         yield from _query_server(context, client)
@@ -61,13 +54,8 @@ def fetch_drains(client: Client) -> DrainPage:
     return client.ask(DrainPage, "GET", "drains", params={"limit": 1}, timeout=REQUEST_SECONDS)
 
 
-def _is_local(context: Context) -> bool:
-    if agent := context.running_agent:
-        return agent.server is None
-    is_health_check_without_token = (
-        context.has_health_check and not context.settings.token and bool(context.is_compute_node)
-    )
-    return context.settings.local or is_health_check_without_token
+def _not_checked(parts: list[str], because_of: str) -> list[DoctorFinding]:
+    return [unknown(part, "not checked", f"Fix `{because_of}` first.") for part in parts]
 
 
 def _query_server(context: Context, client: Client) -> Iterator[DoctorFinding]:
@@ -82,9 +70,8 @@ def _query_server(context: Context, client: Client) -> Iterator[DoctorFinding]:
     yield ok("server", f"{context.settings.server} answers")
     yield _check_role(context, status)
     if agent and agent.node and status.state == "unknown":
-        message = (
-            f"the agent is running, but its last report arrived {format_age(status.last_report)}"
-        )
+        age = format_age(status.last_report)
+        message = f"the agent is running, but its last report arrived {age}"
         yield fail("server", message, "See `journalctl -u preflight-agent` for the reason.")
     # The clocks agree if the server's time lies between the request and the response.
     server_time = status.time.timestamp()
@@ -103,16 +90,15 @@ def _explain_error(context: Context, error: PreflightError) -> Iterator[DoctorFi
     if isinstance(error, ResponseError) and error.status in (401, 403):
         yield ok("server", f"{context.settings.server} answers")
         yield _explain_rejected_token(context, error.status)
-        yield from not_checked("clock", "mode", because_of="token")
+        yield from _not_checked(["clock", "mode"], because_of="token")
         return
     if isinstance(error, TlsError):
         yield tls_finding("server", error)
     else:
-        remedy = (
-            f"Check `server` in {context.config.path}, and `systemctl status preflight-server`."
-        )
+        path = context.config.path
+        remedy = f"Check `server` in {path}, and `systemctl status preflight-server`."
         yield fail("server", str(error).partition("; start ")[0], remedy)
-    yield from not_checked("token", "clock", "mode", because_of="server")
+    yield from _not_checked(["token", "clock", "mode"], because_of="server")
 
 
 def _explain_rejected_token(context: Context, http_status: int) -> DoctorFinding:
@@ -157,12 +143,9 @@ def _check_clock(seconds_ahead: float) -> DoctorFinding:
         return ok("clock", f"within {CLOCK_WARN_SECONDS} s of the server's")
     report = fail if skew > CLOCK_FAIL_SECONDS else warn
     direction = "ahead of" if seconds_ahead > 0 else "behind"
-    return report(
-        "clock",
-        f"{format_duration(skew)} {direction} the server's, so jobs and tests "
-        "get the wrong timestamps",
-        "Check NTP on both machines, for example with `chronyc tracking`.",
-    )
+    harm = "so jobs and tests get the wrong timestamps"
+    remedy = "Check NTP on both machines, for example with `chronyc tracking`."
+    return report("clock", f"{format_duration(skew)} {direction} the server's, {harm}", remedy)
 
 
 def _describe_mode(mode: Mode, when: str) -> DoctorFinding:
@@ -175,12 +158,10 @@ def _check_drains(client: Client) -> Iterator[DoctorFinding]:
     page = fetch_drains(client)
     budget = page.budget
     if budget.tripped_at:
-        yield fail(
-            "budget",
-            f"it tripped {format_age(budget.tripped_at)}, so no more nodes are "
-            f"drained: {budget.cause}",
-            "See `preflight drains`, then run `preflight drains --reset`.",
-        )
+        age = format_age(budget.tripped_at)
+        remedy = "See `preflight drains`, then run `preflight drains --reset`."
+        message = f"it tripped {age}, so no more nodes are drained: {budget.cause}"
+        yield fail("budget", message, remedy)
     else:
         yield ok("budget", f"{budget.in_all} of {budget.total_limit} drains are in use")
     if page.slurm_trouble:

@@ -20,16 +20,7 @@ from preflight_agent.reporting.client import Client, TlsError
 from preflight_cli.burn_in.reservations import find_dead_owners
 from preflight_cli.doctor import hook_files
 from preflight_cli.doctor.context import SLURM_SECONDS, Context, SlurmInfo
-from preflight_cli.doctor.findings import (
-    RUN_AS_ROOT,
-    DoctorFinding,
-    fail,
-    not_checked,
-    ok,
-    skip,
-    unknown,
-    warn,
-)
+from preflight_cli.doctor.findings import RUN_AS_ROOT, DoctorFinding, fail, ok, skip, unknown, warn
 from preflight_cli.doctor.hook_files import HEALTH_CHECK_FILE, HOOK_SEARCH_PATH, INSTALL_FOLDER
 from preflight_cli.doctor.server import fetch_drains, tls_finding
 
@@ -64,11 +55,10 @@ def check_hooks(context: Context) -> Iterator[DoctorFinding]:
     if not isinstance(context.slurm, SlurmInfo):
         is_configured = "scontrol" in context.settings.model_fields_set
         report = unknown if context.slurm.is_not_installed and not is_configured else fail
-        remedy = (
-            f"If this site has Slurm, check slurmctld, and `scontrol` in {context.config.path}."
-        )
+        path = context.config.path
+        remedy = f"If this site has Slurm, check slurmctld, and `scontrol` in {path}."
         yield report("slurm", str(context.slurm), remedy)
-        yield from not_checked("hooks", because_of="slurm")
+        yield unknown("hooks", "not checked", "Fix `slurm` first.")
         return
     config = context.slurm.config
     yield ok("slurm", f"Slurm {config.name('SLURM_VERSION')} answers")
@@ -187,11 +177,9 @@ def _check_scontrol_path(context: Context) -> Iterator[DoctorFinding]:
     """Check that the hooks find `scontrol`. Slurm does not give them our PATH."""
     scontrol = context.settings.scontrol
     if not context.config.needs_root and not shutil.which(scontrol, path=HOOK_SEARCH_PATH):
-        yield fail(
-            "Prolog",
-            f"{scontrol} is not in {HOOK_SEARCH_PATH}, so the hooks cannot record a drain reason",
-            f'Set scontrol = "{shutil.which(scontrol)}" in {context.config.path}.',
-        )
+        harm = "so the hooks cannot record a drain reason"
+        remedy = f'Set scontrol = "{shutil.which(scontrol)}" in {context.config.path}.'
+        yield fail("Prolog", f"{scontrol} is not in {HOOK_SEARCH_PATH}, {harm}", remedy)
 
 
 def _check_controller_token(config: SchedulerConfig) -> Iterator[DoctorFinding]:
