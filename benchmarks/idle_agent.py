@@ -20,7 +20,7 @@ from gated_node import GatedNode, Lab
 from preflight.checks.runner import HISTORY_MICROSECONDS, HISTORY_STEP_MICROSECONDS
 
 WINDOW_SECONDS = (HISTORY_MICROSECONDS + HISTORY_STEP_MICROSECONDS) / 1e6
-IMPORTS = "import preflight_cli.main, preflight_agent.service, preflight_agent.hook_listener"
+IMPORTS = "import preflight_cli.main, preflight_agent.loop.agent, preflight_agent.hook_listener"
 
 
 def megabytes(process: psutil.Process) -> float:

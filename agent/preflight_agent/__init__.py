@@ -1,5 +1,5 @@
 """The agent that runs on every node.
 
 `loop` checks and tests the node, `reporting` sends the results to the server, and `hooks` answers
-Slurm's prolog and epilog. `service` builds an agent from the settings.
+Slurm's prolog and epilog.
 """

@@ -8,9 +8,10 @@ import threading
 import pytest
 
 from preflight.model.errors import PreflightError
-from preflight_agent import healthcheck, switches
+from preflight_agent import switches
+from preflight_agent.loop.agent import open_agent
 from preflight_agent.reporting.local_backend import NO_BUDGET_WARNING
-from preflight_agent.service import open_agent
+from preflight_cli.commands import healthcheck
 from preflight_cli.settings import load_settings
 from tests.support.gating import ALL_GPUS, PORT_DOWN, leak, log_of_gpu, reset_gpu
 from tests.support.messages import mentions

@@ -95,7 +95,7 @@ def test_an_agent_that_has_lost_its_state_file_undrains_the_node(rig, damage):
 @pytest.mark.slow
 def test_an_undrain_does_not_overtake_the_hook_that_drains(rig, node, monkeypatch):
     rig.with_server()
-    monkeypatch.setattr("preflight_agent.reporting.node_drain.HOOK_SECONDS", 600)
+    monkeypatch.setattr("preflight_agent.reporting.backend.HOOK_SECONDS", 600)
     drained_for_a_leak(rig)
     leak(node, 3, 0)
     assert (rig.check().slurm.updates, bool(rig.agent.pending_tests.reason)) == ([], True)
@@ -160,7 +160,7 @@ def test_each_reset_requires_one_test_even_across_a_restart(rig, node):
 
 @pytest.mark.parametrize(("hours", "is_held"), [(1, True), (3, False)])
 def test_a_reset_requires_a_test_while_the_check_warns(rig, monkeypatch, hours, is_held):
-    monkeypatch.setattr("preflight_agent.reporting.node_drain.HOOK_SECONDS", 600)
+    monkeypatch.setattr("preflight_agent.reporting.backend.HOOK_SECONDS", 600)
     reset_gpu(rig.node, 3, at=0)
     log_of_gpu(rig.node, 0, "all is well", at=hours * 3600)
     reasons = rig.with_server().server.get("nodes/n001")["reasons"]

@@ -11,11 +11,11 @@ import pytest
 from preflight.model.api import Receipt
 from preflight.model.errors import PreflightError
 from preflight.model.report import AgentStatus
-from preflight_agent.healthcheck import BACKLOG_REPORTS, check_once
 from preflight_agent.reporting import spool as spooling
 from preflight_agent.reporting.client import Client, RejectedError, ResponseError
 from preflight_agent.reporting.reporter import MAX_ATTEMPTS, Backlog, Reporter
 from preflight_agent.reporting.spool import Priority, Spool
+from preflight_cli.commands.healthcheck import BACKLOG_REPORTS, check_once
 from tests.support.messages import mentions
 from tests.support.processes import wait_for
 from tests.support.reports import busbw, finding, report
@@ -261,6 +261,6 @@ def test_a_real_server_gets_each_report_and_job_once_from_health_checks(rig, mon
     assert [len(spool.read(entry).jobs or ()) for entry in spool.waiting()] == [1, 0]
     for _ in range(BACKLOG_REPORTS):
         spool.put(report(), Priority.ROUTINE)
-    monkeypatch.setattr("preflight_agent.healthcheck.BACKLOG_SECONDS", 30)
+    monkeypatch.setattr("preflight_cli.commands.healthcheck.BACKLOG_SECONDS", 30)
     assert (check_once(agent).state, len(spool.waiting())) == ("healthy", 2)
     assert len(rig.server.get("jobs")["jobs"]) == 1

@@ -13,10 +13,9 @@ from preflight.scheduler.factory import reservations_for
 from preflight.scheduler.protocol import Reservation
 from preflight.scheduler.slurm.node import SlurmNode
 from preflight.scheduler.slurm.scheduler import to_scheduler_node
-from preflight_cli.burn_in import node_selection
 from preflight_cli.burn_in.jobs import JobLauncher
-from preflight_cli.burn_in.outcome import Outcome, evaluate_node
-from preflight_cli.burn_in.reservations import Owner
+from preflight_cli.burn_in.reservations import Owner, choose_partners, require_ready
+from preflight_cli.burn_in.run import Outcome, evaluate_node
 from tests.support.processes import preflight
 from tests.support.reports import finding, report
 from tests.support.site import write_script
@@ -41,9 +40,7 @@ def partners(names, wanted=None, in_slurm=(), known=(), reserved=(), size=12):
     everyone = [f"n{number:02}" for number in range(1, size + 1)]
     in_slurm = {node.name: node for node in (*map(idle, everyone), *in_slurm)}
     known = {node.name: node for node in (*map(detail, everyone), *known)}
-    chosen = node_selection.choose_partners(
-        names, wanted, in_slurm, frozenset(reserved), known, known.get
-    )
+    chosen = choose_partners(names, wanted, in_slurm, frozenset(reserved), known, known.get)
     return sorted(chosen)
 
 
@@ -87,7 +84,7 @@ def test_a_single_partner_is_accepted_only_if_asked_for():
 )
 def test_a_node_that_is_not_ready_is_refused(node, expected_text):
     with pytest.raises(PreflightError, match=expected_text):
-        node_selection.require_ready(["n01"], {node.name: node})
+        require_ready(["n01"], {node.name: node})
 
 
 def test_another_machines_burn_in_counts_as_alive_until_its_reservation_ends():

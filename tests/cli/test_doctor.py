@@ -17,7 +17,7 @@ from preflight.scheduler.protocol import SchedulerError
 from preflight.scheduler.slurm.config import parse_config
 from preflight.scheduler.slurm.node import parse_nodes
 from preflight.simulate.node import make_node
-from preflight_cli.doctor import run as doctor
+from preflight_cli.commands import doctor
 from preflight_cli.doctor.node import try_torch
 from tests.support.benchmarks import fake_gpus, python_with
 from tests.support.cluster import write_settings

@@ -22,7 +22,7 @@ from preflight.model.profile import Profile
 from preflight.model.settings import Settings
 from preflight.policy.enforcement import known_checks
 from preflight_cli import main
-from preflight_cli.burn_in.outcome import Outcome
+from preflight_cli.burn_in.run import Outcome
 from preflight_cli.doctor.findings import Diagnosis
 from tests.support.processes import REPO
 from tests.support.reports import finding

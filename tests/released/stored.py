@@ -17,10 +17,10 @@ from preflight.scheduler.factory import agent_scheduler_for
 from preflight.simulate.fabric import node_names
 from preflight.simulate.node import make_node
 from preflight_agent.loop.liveness import PendingTest, PendingTestsState
+from preflight_agent.reporting.backend import NodeDrain
 from preflight_agent.reporting.central_profile import CentralProfile
 from preflight_agent.reporting.client import Client
 from preflight_agent.reporting.local_backend import LocalBackend
-from preflight_agent.reporting.node_drain import NodeDrain
 from preflight_agent.reporting.spool import Priority, Spool
 from preflight_agent.state_file import StateFile
 from preflight_server.store.backup import back_up, restore

@@ -11,8 +11,8 @@ from preflight.model.units import GIB, MIB
 from preflight.simulate.gpus import add_gpu_process
 from preflight.simulate.node import gpu_address
 from preflight_agent.hook_handler import Gate
+from preflight_agent.loop.agent import open_agent
 from preflight_agent.loop.jobs import Job
-from preflight_agent.service import open_agent
 from preflight_cli.settings import load_settings
 from tests.support.server import Server
 from tests.support.site import quoted, write_script
@@ -105,7 +105,7 @@ class Rig(ExitStack):
 
 @pytest.fixture
 def rig(node, tmp_path, monkeypatch):
-    monkeypatch.setattr("preflight_agent.reporting.node_drain.HOOK_SECONDS", 0)
+    monkeypatch.setattr("preflight_agent.reporting.backend.HOOK_SECONDS", 0)
     monkeypatch.setattr("preflight_agent.hook_handler.RECHECK_PAUSE_SECONDS", 0.01)
     monkeypatch.setattr(
         "preflight_agent.hook_handler.PERMISSION_SECONDS", 20

@@ -12,8 +12,9 @@ import httpx
 import pytest
 
 from preflight import PreflightError
-from preflight_agent import healthcheck, switches
+from preflight_agent import switches
 from preflight_agent.hook_listener import serve_hooks
+from preflight_cli.commands import healthcheck
 from preflight_cli.main import run as run_command
 from preflight_server.http.serving import require_loopback
 from preflight_server.store.database import open_database

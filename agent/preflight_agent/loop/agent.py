@@ -3,7 +3,8 @@
 import logging
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from preflight.bench.plan import BenchRequest
 from preflight.bench.suite import benchmark_node
 from preflight.bench.worker.pipes import GRACE_SECONDS
 from preflight.checks.facts import gather_facts
+from preflight.checks.profiles.loading import load_node_profile, load_profile
 from preflight.checks.runner import Inspector
 from preflight.machine import open_machine
 from preflight.model.api import DrainPermission, Receipt
@@ -21,13 +23,16 @@ from preflight.model.profile import Profile
 from preflight.model.report import AgentStatus, Report, Status
 from preflight.model.settings import Settings
 from preflight.policy.latched_faults import FindingKey
+from preflight.scheduler.factory import agent_scheduler_for
 from preflight_agent.log_once import RecurringError
 from preflight_agent.loop.benchmarking import Benchmarker, free_gpus, why_busy, why_unavailable
 from preflight_agent.loop.check_runs import HURRIED_SECONDS, CheckRun, CheckRunner, CheckSchedule
 from preflight_agent.loop.jobs import JobGpus, JobTracker
 from preflight_agent.loop.liveness import LivenessTester, PendingTests
-from preflight_agent.reporting.backend import Backend
+from preflight_agent.reporting.backend import Backend, NodeDrain, ServerBackend
 from preflight_agent.reporting.central_profile import CentralProfile
+from preflight_agent.reporting.client import Client
+from preflight_agent.reporting.local_backend import LocalBackend
 from preflight_agent.reporting.reporter import Backlog, Reporter
 from preflight_agent.reporting.spool import Spool
 from preflight_agent.switches import why_off, why_off_or_paused
@@ -273,3 +278,35 @@ class Agent:
             can_benchmark=self.can_benchmark,
             is_switched_off=why_off(self.settings.state_dir) is not None,
         )
+
+
+@contextmanager
+def open_agent(settings: Settings, root: Path | None, is_daemon: bool = True) -> Iterator[Agent]:
+    """Build an agent that reports to the server or, in local mode, decides by itself.
+
+    Without `is_daemon` it is for one health check: no hook will ask it, so it does its own drains.
+    """
+    if settings.token is None and not settings.local:
+        raise PreflightError(
+            "the agent has no token; set PREFLIGHT_TOKEN to one from "
+            "`preflight token create --role agent --nodes LIST`, or use --local for no server"
+        )
+    open_machine(root)  # rejects a wrong --root now, and not at every check run
+    if settings.local and not root:
+        profile = load_node_profile(settings)
+    else:  # with a server, `CentralProfile` loads the cached copy
+        profile = load_profile(settings.profile, root)
+    state_dir = settings.state_dir
+    inspector = Inspector(root, profile, settings.node, settings.scripts)
+    marker = None if is_daemon else state_dir / "not-drained"
+    drain = NodeDrain(agent_scheduler_for(settings, is_live=not root), marker)
+    if settings.local:
+        yield Agent(settings, inspector, LocalBackend(settings, drain), state_dir)
+        return
+    with closing(Client.of(settings)) as client:
+        backend = ServerBackend(settings, client, drain, has_hooks=is_daemon)
+        spool = Spool(state_dir / "spool", settings.spool_mib)
+        central_profile = None if settings.profile else CentralProfile(client, state_dir, profile)
+        if central_profile:
+            inspector.profile = central_profile.profile
+        yield Agent(settings, inspector, backend, state_dir, spool, central_profile)

@@ -26,7 +26,7 @@ from preflight.model.report import WHOLE_NODE, Report, Status
 from preflight.model.settings import Settings
 from preflight_agent.loop.check_runs import CheckRun, CheckRunner
 from preflight_agent.loop.leaked_vram import FLAGGED, Leak, vram_held_by
-from preflight_agent.reporting import node_drain
+from preflight_agent.reporting import backend
 from preflight_agent.state_file import StateFile
 
 FIRST_RETRY_SECONDS = 60.0  # doubles with each failure
@@ -86,7 +86,7 @@ class PendingTests:
 
     def wait_for_hook(self) -> None:
         """Clear no test for a moment, so that an undrain cannot overtake a hook's drain."""
-        self._keep_until = time.monotonic() + node_drain.HOOK_SECONDS
+        self._keep_until = time.monotonic() + backend.HOOK_SECONDS
 
     def add_resets(self, run: CheckRun) -> None:
         """Require a test of each GPU that was newly reset. After a reboot, forget all tests."""

@@ -26,7 +26,7 @@ from preflight.policy.recovery import passed_tests, update_counts
 from preflight.policy.scheduler_node import SchedulerNode
 from preflight.policy.verdict import build_verdict
 from preflight.scheduler.protocol import SchedulerError
-from preflight_agent.reporting.node_drain import NodeDrain
+from preflight_agent.reporting.backend import NodeDrain
 from preflight_agent.state_file import StateFile
 
 NO_BUDGET_WARNING = (

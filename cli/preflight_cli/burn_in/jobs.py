@@ -23,7 +23,7 @@ from preflight.model.settings import Settings
 from preflight.policy.scheduler_node import SchedulerNode
 from preflight.scheduler.protocol import Reservations
 from preflight_agent.hooks.admission import LOOPBACK
-from preflight_cli.burn_in.node_selection import shared_partitions
+from preflight_cli.burn_in.reservations import shared_partitions
 
 MAX_OUTPUT_BYTES = 32 << 20
 # These are not passed on: they describe this machine, and would be wrong on a node.

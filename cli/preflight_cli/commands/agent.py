@@ -37,8 +37,8 @@ def agent(root: Path | None, no_bench: bool, local: bool, **flags: object) -> No
     """
     _tune_memory()  # before httpx is imported
     from preflight_agent.hook_listener import serve_hooks
+    from preflight_agent.loop.agent import open_agent
     from preflight_agent.reporting.local_backend import NO_BUDGET_WARNING
-    from preflight_agent.service import open_agent
 
     settings = load_settings(**flags, bench=False if no_bench else None, local=local or None)
     log.setLevel(logging.INFO)

@@ -9,8 +9,7 @@ from rich.text import Text
 from preflight.model import hostlist
 from preflight_agent.reporting.client import Client
 from preflight_cli import options
-from preflight_cli.burn_in import run
-from preflight_cli.burn_in.outcome import Outcome
+from preflight_cli.burn_in.run import Outcome, run_burn_in
 from preflight_cli.settings import load_settings
 from preflight_cli.views.console import badge, print_answer, say, table
 from preflight_cli.views.fabric import show_verdict
@@ -52,7 +51,7 @@ def burn_in(
 
     names, settings = hostlist.expand(nodes), load_settings(server=server)
     with closing(Client.of(settings)) as client:
-        outcome = run.burn_in(names, partners, minutes, settings, client, log)
+        outcome = run_burn_in(names, partners, minutes, settings, client, log)
     print_answer(outcome, as_json, _show_burn_in)
     return outcome.exit_code
 

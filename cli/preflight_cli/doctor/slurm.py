@@ -1,14 +1,20 @@
-"""Checks that Slurm runs our hooks with suitable settings, and that no burn-in is left over."""
+"""Checks that Slurm runs our hooks, with sound files and settings, and that no burn-in is left."""
 
 import glob
 import os
 import pwd
+import re
 import shutil
-from collections.abc import Iterator
+import stat
+import sys
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
+import preflight
+from preflight.machine.commands import CommandRunner
+from preflight.machine.readings import known
 from preflight.model import hostlist
 from preflight.model.errors import PreflightError
 from preflight.model.settings import Settings
@@ -18,15 +24,25 @@ from preflight.scheduler.protocol import SchedulerConfig
 from preflight_agent.hooks import client as hook_client
 from preflight_agent.reporting.client import Client, TlsError
 from preflight_cli.burn_in.reservations import find_dead_owners
-from preflight_cli.doctor import hook_files
 from preflight_cli.doctor.context import SLURM_SECONDS, Context, SlurmInfo
 from preflight_cli.doctor.findings import RUN_AS_ROOT, DoctorFinding, fail, ok, skip, unknown, warn
-from preflight_cli.doctor.hook_files import HEALTH_CHECK_FILE, HOOK_SEARCH_PATH, INSTALL_FOLDER
 from preflight_cli.doctor.server import fetch_drains, tls_finding
 
 RECONFIGURE = "in slurm.conf, and run `scontrol reconfigure`."
 CONNECTION_SETTINGS = ("server", "token", "ca")
 CONFIGLESS_FOLDER = Path("/run/slurm/conf")
+INSTALL_FOLDER = Path("/usr/local/libexec/preflight")
+HOOK_SEARCH_PATH = "/usr/local/bin:/usr/bin:/bin:/opt/slurm/bin"  # as the hooks set it
+HELPER_SOURCES = {
+    f"preflight-hook-{part}": Path(hook_client.__file__).with_name(f"{part}.py")
+    for part in ("client", "drain", "admission")
+} | {"preflight-hook-node": Path(preflight.__file__).parent / "scheduler/slurm/node.py"}
+MAX_SCRIPT_BYTES = 1 << 18
+MAX_PROGRAMS = 200
+MAX_CALL_DEPTH = 3
+# It does not match what follows a variable, as in "$dir"/name.
+_ABSOLUTE_PATH = re.compile(r'(?<![\w}).*/-])(?<![\w})]")/[\w.+@*/-]+')
+_COMMENT = re.compile(r"(^|\s)#.*")
 
 
 @dataclass(frozen=True)
@@ -42,12 +58,7 @@ class Hook:
 PROLOG = Hook("Prolog", "preflight-prolog", "Slurm drains this node at its next job", 5)
 EPILOG = Hook("Epilog", "preflight-epilog", "Slurm drains this node after its next job", 20)
 CONTROLLER = Hook("PrologSlurmctld", "preflight-prolog-slurmctld", "Slurm requeues every job", 4)
-HEALTH_CHECK = Hook("HealthCheckProgram", HEALTH_CHECK_FILE, "no health check runs")
-
-
-def find_hook(hook: Hook, config: SchedulerConfig) -> Path | None:
-    """Return our program for this hook, if Slurm runs it directly or through a site's script."""
-    return hook_files.find_program(_configured_programs(hook, config), hook.file_name)
+HEALTH_CHECK = Hook("HealthCheckProgram", "preflight-healthcheck", "no health check runs")
 
 
 def check_hooks(context: Context) -> Iterator[DoctorFinding]:
@@ -116,9 +127,20 @@ def _configured_programs(hook: Hook, config: SchedulerConfig) -> list[Path]:
 def _check_files(hook: Hook, config: SchedulerConfig, ours: Path | None) -> Iterator[DoctorFinding]:
     programs = _configured_programs(hook, config)
     for program in dict.fromkeys([*programs, ours] if ours else programs):
-        yield from hook_files.check_executable(hook.key, program, hook.harm)
+        try:
+            mode = program.stat().st_mode
+        except PermissionError:
+            yield unknown(hook.key, f"no permission to check {program}", RUN_AS_ROOT)
+        except OSError:
+            is_ours = program.name.startswith("preflight-")
+            remedy = _install_command(program.parent) if is_ours else "Restore it."
+            yield fail(hook.key, f"{program} is missing, so {hook.harm}", remedy)
+        else:
+            if not (stat.S_ISREG(mode) and mode & stat.S_IXUSR):
+                message = f"{program} is not executable, so {hook.harm}"
+                yield fail(hook.key, message, f"chmod 755 {program}")
     if ours and os.path.isfile(ours):
-        yield from hook_files.check_installed_files(hook.key, ours, hook.file_name)
+        yield from _check_installed_files(hook, ours)
 
 
 def _explain_missing_hook(hook: Hook, config: SchedulerConfig, runs_here: bool) -> DoctorFinding:
@@ -131,7 +153,7 @@ def _explain_missing_hook(hook: Hook, config: SchedulerConfig, runs_here: bool) 
     if not runs_here and not all(map(os.path.exists, programs)):
         return skip(hook.key, f"{listed} is not on this machine; run this on a compute node")
     remedy = f"Call {ours} from it, and pass on the exit code."
-    if any(map(hook_files.is_binary_or_unreadable, programs)):
+    if any(map(_is_binary_or_unreadable, programs)):
         return unknown(hook.key, f"cannot tell whether {listed} calls {hook.file_name}", remedy)
     return report(hook.key, f"found no call of {hook.file_name} in {listed}, so {harm}", remedy)
 
@@ -227,3 +249,125 @@ def _can_read(user: str, path: Path) -> bool:
         return bool(status.st_mode & access)
 
     return allows(path, os.R_OK) and all(allows(folder, os.X_OK) for folder in path.parents)
+
+
+def find_hook(hook: Hook, config: SchedulerConfig) -> Path | None:
+    """Return our program for a hook, if Slurm runs it under any name or through a site's script."""
+    programs, name = _configured_programs(hook, config), hook.file_name
+    mark = '"$preflight" healthcheck' if hook is HEALTH_CHECK else '"$bin/preflight-hook-client"'
+    for _ in range(MAX_CALL_DEPTH):
+        called: list[Path] = []
+        for program in programs[:MAX_PROGRAMS]:
+            script = _COMMENT.sub("", _read_script(program))
+            if mark in script or program.name == name:
+                return program
+            paths = [Path(path) for path in _ABSOLUTE_PATH.findall(script)]
+            if name in script and not any(path.name == name for path in paths):
+                # Its folder is in a variable, so try the likely ones.
+                if (program.parent / name).exists():
+                    paths.append(program.parent / name)
+                paths.append(INSTALL_FOLDER / name)
+            called += [callee for path in paths for callee in _programs_at(path, name)]
+        programs = sorted(dict.fromkeys(called), key=lambda path: path.name != name)
+    return None
+
+
+def _is_binary_or_unreadable(program: Path) -> bool:
+    try:
+        with program.open("rb") as file:
+            return b"\0" in file.read(1024)
+    except OSError as error:
+        return isinstance(error, PermissionError)
+
+
+def _check_installed_files(hook: Hook, ours: Path) -> Iterator[DoctorFinding]:
+    """Check that a hook and its helpers are complete, current, runnable and root's alone."""
+    part, name, target = hook.key, hook.file_name, ours.resolve()
+    folder = target.parent
+    # An editable install's copy may be out of date, so a checkout's comes first.
+    shipped = Path(preflight.__file__).parents[1] / "deploy/bin" / name
+    sources = {target: shipped if shipped.exists() else _installed_path(name)}
+    if hook is not HEALTH_CHECK:
+        sources |= {folder / helper: source for helper, source in HELPER_SOURCES.items()}
+    if missing := [path.name for path in sources if not path.is_file()]:
+        message = f"{folder} lacks {', '.join(missing)}, so jobs start unchecked"
+        yield fail(part, message, _install_command(folder))
+        return
+    if unsafe := _find_writable_by_others([ours.parent, *sources]):
+        remedy = f"chown root {unsafe} && chmod go-w {unsafe}"
+        yield fail(part, f"a non-root user can change {unsafe}, and so what Slurm runs", remedy)
+        return
+    if not sources[target].is_file():
+        message = f"cannot tell whether it is up to date, since {sources[target]} is missing"
+        yield unknown(part, message, "Install Preflight again.")
+    elif outdated := [p.name for p in sources if p.read_bytes() != sources[p].read_bytes()]:
+        message = f"files in {folder} differ from this release: {', '.join(outdated)}"
+        yield fail(part, message, _install_command(folder))
+    elif hook is HEALTH_CHECK:
+        if not shutil.which("preflight", path=f"{folder}:{HOOK_SEARCH_PATH}:/usr/sbin:/sbin"):
+            remedy = f"ln -s {_installed_path('preflight')} {folder}/"
+            yield fail(part, "there is no `preflight` command beside it or on its PATH", remedy)
+    else:
+        yield from _check_python(part, folder)
+        if (folder.parent / "pyvenv.cfg").exists():
+            message = f"{folder} is in a Python environment; if that is removed, Slurm drains nodes"
+            remedy = f"{_install_command(INSTALL_FOLDER)}, and use those paths in slurm.conf"
+            yield warn(part, message, remedy)
+
+
+def _install_command(folder: Path) -> str:
+    return f"install -D -m 755 -t {folder} {_installed_path('preflight-*')}"
+
+
+def _check_python(part: str, folder: Path) -> Iterator[DoctorFinding]:
+    remedy = f"Link a Python 3.8 or later, on local disk, as {folder}/python3."
+    python = shutil.which("python3", path=f"{folder}:{HOOK_SEARCH_PATH}")
+    if python is None:
+        yield fail(part, f"there is no python3 in {folder} or {HOOK_SEARCH_PATH}", remedy)
+    elif unsafe := _find_writable_by_others([Path(python).resolve()]):
+        yield fail(part, f"a non-root user can change {unsafe}, and so the hooks' Python", remedy)
+    else:
+        code = "import _socket,sys;[compile(open(f,'rb').read(),f,'exec') for f in sys.argv[1:]]"
+        helpers = [str(folder / name) for name in HELPER_SOURCES]
+        result = known(CommandRunner().run("python3", [python, "-IS", "-c", code, *helpers], 5))
+        if result is None or result.code:
+            yield fail(part, f"{python} cannot run the hooks, so jobs start unchecked", remedy)
+
+
+def _find_writable_by_others(paths: Sequence[Path]) -> Path | None:
+    """Return the first of these paths or their parents that a user other than root can change."""
+    for path in dict.fromkeys(step for leaf in paths for step in (leaf, *leaf.parents)):
+        status = path.stat()
+        is_sticky = status.st_mode & stat.S_ISVTX and stat.S_ISDIR(status.st_mode)
+        unsafe_bits = 0o002 if status.st_gid == 0 else 0o022
+        if status.st_uid != 0 or (status.st_mode & unsafe_bits and not is_sticky):
+            return path
+    return None
+
+
+def _programs_at(path: Path, name: str) -> list[Path]:
+    """Return the programs that a path in a script may run: a file, a pattern or a folder."""
+    if path.name == name:
+        return [path]
+    if path.parts[1:2] in (("dev",), ("proc",), ("sys",)) or len(path.parts) < 3:
+        return []
+    # Folders of hooks are named like `prolog.d`. Others, such as /usr/bin, are not searched.
+    is_hook_folder = re.search(r"prolog|epilog|health|\.d$", path.name) and os.path.isdir(path)
+    matches = sorted(glob.glob(str(path / "*" if is_hook_folder else path)))
+    return [Path(match) for match in matches[:MAX_PROGRAMS] if os.access(match, os.X_OK)]
+
+
+def _read_script(path: Path) -> str:
+    try:
+        if not path.is_file():  # opening a pipe would block
+            return ""
+        with path.open("rb") as file:
+            data = file.read(MAX_SCRIPT_BYTES)
+    except OSError:
+        return ""
+    return "" if b"\0" in data else data.decode(errors="replace")
+
+
+def _installed_path(name: str) -> Path:
+    command = Path(sys.argv[0]).resolve()
+    return (command if command.name == "preflight" else Path(sys.executable)).parent / name
