@@ -18,9 +18,7 @@ MAX_RAILS = 64
 MAX_ROUNDS = 64
 DEFAULT_ROUNDS = 6
 MAX_SIZES = 64
-IMPORTED_BACKEND = (
-    "logs"  # the backend of a run read from logs, whose rails are different workloads
-)
+IMPORTED_BACKEND = "logs"  # of a run read from logs, whose rails are different workloads
 
 Name = Annotated[Label, Field(min_length=1)]
 Count = Annotated[StrictInt, Field(ge=1, lt=2**63)]
@@ -121,10 +119,8 @@ class FabricRun(Record):
         if any(test.first == test.second for test in tests):
             raise ValueError("rails: a test pairs a node with itself")
         named = {name for test in tests for name in (test.first, test.second)}
-        if unlisted := (named | {absence.node for absence in self.absences}) - nodes:
-            raise ValueError(
-                f"nodes: {min(unlisted)} is in a test or an absence, but is not listed"
-            )
+        if extra := (named | {absence.node for absence in self.absences}) - nodes:
+            raise ValueError(f"nodes: {min(extra)} is in a test or an absence, but is not listed")
         return self
 
     @property

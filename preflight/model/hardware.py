@@ -1,4 +1,4 @@
-"""The table of GPU models, by PCI id.
+"""Identifies hardware: GPU models by PCI id, and single GPUs and NICs by serial number.
 
 Device ids are from the PCI ID database and AMD's device-metrics-exporter. Boards and meshes are
 from AMD's system acceptance guide, and partitioning from amdsmi's documentation. NVLink counts are
@@ -8,13 +8,22 @@ What no source confirms, such as the MI308X's mesh, is left out, so that it cann
 Temperature and power limits are read from the GPU itself.
 """
 
+import re
 from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+from preflight.model.report import WHOLE_NODE, Inventory
 
 AMD = 0x1002
 NVIDIA = 0x10DE
 PENSANDO = 0x1DD8
 
 PCIE_4, PCIE_5 = 31.5, 63.0  # GB/s each way over 16 lanes, after 128b/130b coding
+
+_SERIAL = re.compile(r"[0-9A-Za-z][0-9A-Za-z:._-]{5,63}")
+# What unprogrammed parts report: one digit repeated, 1234567890, or the GUID of a blank MAC.
+_PLACEHOLDER = re.compile(r"(.)\1*|0?1234567890?(abcdef)?|0[02]0000fffe000000")
 
 
 @dataclass(frozen=True)
@@ -45,6 +54,9 @@ class GpuModel:
     peaks: Peaks = Peaks()
 
 
+# Shorthands for the models that are sold on boards.
+_meshed = partial(GpuModel, on_board=True, full_mesh=True, partitions=True)
+_sxm = partial(GpuModel, on_board=True)
 _MODELS = {
     AMD: (
         GpuModel("MI25", (0x6860,)),
@@ -61,14 +73,8 @@ _MODELS = {
             cpx_partitions=6,
             peaks=Peaks(980.6, 5300),
         ),
-        GpuModel(
-            "MI300X",
-            (0x74A1, 0x74A9),
-            (0x74B5, 0x74BD),
-            on_board=True,
-            full_mesh=True,
-            partitions=True,
-            peaks=Peaks(1307.4, 5300, PCIE_5, 64),
+        _meshed(
+            "MI300X", (0x74A1, 0x74A9), (0x74B5, 0x74BD), peaks=Peaks(1307.4, 5300, PCIE_5, 64)
         ),
         GpuModel(
             "MI308X",
@@ -78,44 +84,16 @@ _MODELS = {
             cpx_partitions=4,
             peaks=Peaks(pcie_gbs=PCIE_5),
         ),
-        GpuModel(
-            "MI325X",
-            (0x74A5,),
-            (0x74B9,),
-            on_board=True,
-            full_mesh=True,
-            partitions=True,
-            peaks=Peaks(1307.4, 6000, PCIE_5),
-        ),
-        GpuModel(
-            "MI350X",
-            (0x75A0,),
-            (0x75B0,),
-            on_board=True,
-            full_mesh=True,
-            partitions=True,
-            peaks=Peaks(2306.9, 8000, PCIE_5, 76.8),
-        ),
-        GpuModel(
-            "MI355X",
-            (0x75A3,),
-            (0x75B3,),
-            on_board=True,
-            full_mesh=True,
-            partitions=True,
-            peaks=Peaks(2516.6, 8000, PCIE_5, 76.8),
-        ),
+        _meshed("MI325X", (0x74A5,), (0x74B9,), peaks=Peaks(1307.4, 6000, PCIE_5)),
+        _meshed("MI350X", (0x75A0,), (0x75B0,), peaks=Peaks(2306.9, 8000, PCIE_5, 76.8)),
+        _meshed("MI355X", (0x75A3,), (0x75B3,), peaks=Peaks(2516.6, 8000, PCIE_5, 76.8)),
     ),
     NVIDIA: (
-        GpuModel(
-            "A100 SXM 40GB", (0x20B0,), on_board=True, nvlinks=12, peaks=Peaks(312, 1555, PCIE_4)
-        ),
-        GpuModel(
-            "A100 SXM 80GB", (0x20B2,), on_board=True, nvlinks=12, peaks=Peaks(312, 2039, PCIE_4)
-        ),
-        GpuModel("H100 SXM", (0x2330,), on_board=True, nvlinks=18, peaks=Peaks(989, 3350, PCIE_5)),
-        GpuModel("H200 SXM", (0x2335,), on_board=True, nvlinks=18, peaks=Peaks(989, 4800, PCIE_5)),
-        GpuModel("B200", (0x2901,), on_board=True, nvlinks=18, peaks=Peaks(2250, 8000, PCIE_5)),
+        _sxm("A100 SXM 40GB", (0x20B0,), nvlinks=12, peaks=Peaks(312, 1555, PCIE_4)),
+        _sxm("A100 SXM 80GB", (0x20B2,), nvlinks=12, peaks=Peaks(312, 2039, PCIE_4)),
+        _sxm("H100 SXM", (0x2330,), nvlinks=18, peaks=Peaks(989, 3350, PCIE_5)),
+        _sxm("H200 SXM", (0x2335,), nvlinks=18, peaks=Peaks(989, 4800, PCIE_5)),
+        _sxm("B200", (0x2901,), nvlinks=18, peaks=Peaks(2250, 8000, PCIE_5)),
         # Stored reports and profiles call these by their PCI ids.
         GpuModel("10de:20f1", (0x20F1,), peaks=Peaks(312, 1555, PCIE_4)),  # A100 PCIe 40GB
         GpuModel("10de:20b5", (0x20B5,), peaks=Peaks(312, 1940, PCIE_4)),  # A100 PCIe 80GB
@@ -145,3 +123,55 @@ def is_instinct(device_id: int) -> bool:
 def pci_id(vendor: int, device_id: int) -> str:
     """Format a vendor and device id as `lspci -n` does: `1002:74a1`."""
     return f"{vendor:04x}:{device_id:04x}"
+
+
+class IdentifiedPart(NamedTuple):
+    """A GPU or NIC that has a serial number."""
+
+    component: str  # as findings name it
+    address: str  # on the PCI bus; unlike a NIC's name, it stays when another NIC goes missing
+    serial: str
+
+
+def valid_serial(text: object) -> str | None:
+    """Return a serial number, or None if it is a placeholder such as zeros or `N/A`."""
+    if not isinstance(text, str) or not _SERIAL.fullmatch(text):
+        return None
+    digits = re.sub(r"^0x|[:._-]", "", text.lower())
+    return text if re.search(r"\d", digits) and not _PLACEHOLDER.fullmatch(digits) else None
+
+
+def reported_serials(inventory: Inventory | None) -> list[tuple[str, str, str]]:
+    """Return each part's name, address and serial, unvalidated so as to be quick on any report."""
+    if inventory is None:
+        return []
+    gpus = [(gpu.pci, gpu.pci, gpu.serial) for gpu in inventory.gpus if gpu.serial]
+    nics = [(nic.name, nic.pci or nic.name, nic.serial) for nic in inventory.nics if nic.serial]
+    return gpus + nics
+
+
+def identified_parts(inventory: Inventory | None) -> set[IdentifiedPart]:
+    """Return the GPUs and NICs whose serial numbers are not placeholders."""
+    parts = map(IdentifiedPart._make, reported_serials(inventory))
+    return {part for part in parts if valid_serial(part.serial)}
+
+
+def component_serial(component: str, inventory: Inventory | None) -> str | None:
+    """Return the serial number of the hardware behind a finding or a measurement, if known.
+
+    For an XGMI link it joins those of the GPUs at its ends with `+`, and for the whole node those
+    of all its GPUs. The result therefore changes when any of them is replaced.
+    """
+    if inventory is None:
+        return None
+    serials = {gpu.pci: gpu.serial for gpu in inventory.gpus}
+    names = list(serials) if component == WHOLE_NODE else component.split(">")
+    serials |= {name: nic.serial for nic in inventory.nics for name in (nic.name, nic.pci) if name}
+    # A NIC's second port is `mlx5_0:2`.
+    found = [valid_serial(serials.get(n) or serials.get(n.rpartition(":")[0])) for n in names]
+    return "+".join(sorted(filter(None, found))) if found and all(found) else None
+
+
+def endpoint_names(component: str) -> list[set[str]]:
+    """Return the names that a device may have, for each end of a link or for a single part."""
+    return [{end, end.rpartition(":")[0]} for end in component.split(">")]

@@ -44,9 +44,7 @@ def expand(hostlist: str) -> list[str]:
             raise PreflightError(f"the host list names more than {MAX_HOSTS:,} nodes")
         stems = [texts[0]]
         for spans, text in zip(brackets, texts[1:], strict=True):
-            ends = [
-                str(number).zfill(width) + text for numbers, width in spans for number in numbers
-            ]
+            ends = [str(n).zfill(width) + text for numbers, width in spans for n in numbers]
             stems = [stem + end for stem in stems for end in ends]
         names += stems
     if not names:

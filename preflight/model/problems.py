@@ -13,11 +13,7 @@ STATES: tuple[State, ...] = get_args(State)  # worst first
 # What a node can be drained for, the most severe first.
 DrainKind = Literal["operator", "fault", "boot", "liveness", "retest"]
 DRAIN_KINDS: tuple[DrainKind, ...] = get_args(DrainKind)
-TEMPORARY_DRAIN_KINDS: tuple[DrainKind, ...] = (
-    "boot",
-    "liveness",
-    "retest",
-)  # these drains end by themselves
+TEMPORARY_DRAIN_KINDS = ("boot", "liveness", "retest")  # these drains end by themselves
 
 # docs/reference/states.md explains each code.
 _FindingCode = Literal[

@@ -4,14 +4,7 @@ import re
 import unicodedata
 from typing import Annotated, Any, TypeVar
 
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    ConfigDict,
-    Field,
-    GetPydanticSchema,
-    StrictInt,
-)
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, GetPydanticSchema, StrictInt
 
 NODE_NAME = r"^[A-Za-z0-9_][A-Za-z0-9._-]{0,252}$"
 MAX_LABEL = 256

@@ -29,7 +29,6 @@ CPU_BACKENDS = ("cpu", "gloo")
 UNLATCHED_KERNEL_CHECKS = ("kernel.storage",)
 UNFINISHED, INCONCLUSIVE = "unfinished", "inconclusive"  # the values of `Finding.code`
 
-
 CheckId = Annotated[str, Field(pattern=rf"^({'|'.join(AREAS)})\.[A-Za-z0-9_.-]{{1,64}}$")]
 Sample = Annotated[Number, Field(ge=0, le=1e30)]
 Better = Literal["higher", "lower"]

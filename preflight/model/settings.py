@@ -6,14 +6,7 @@ import sys
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import (
-    AfterValidator,
-    BeforeValidator,
-    Field,
-    SecretStr,
-    field_validator,
-    model_validator,
-)
+from pydantic import AfterValidator, BeforeValidator, Field, SecretStr, model_validator
 
 from preflight.model.benchmarks import BENCHMARKS
 from preflight.model.record import NodeName
@@ -48,7 +41,7 @@ Command = Annotated[
 ]
 
 
-def _validate_server_url(text: str) -> str:
+def _validate_server(text: str) -> str:
     if not text.startswith(("http://", "https://")):
         raise ValueError(f"write it like http://head:{DEFAULT_PORT}")
     if set(text) & set("@?#"):  # the address is shown in logs and messages
@@ -56,19 +49,26 @@ def _validate_server_url(text: str) -> str:
     return text
 
 
+def _validate_webhook(url: SecretStr | None) -> SecretStr | None:
+    if url and not url.get_secret_value().startswith(("http://", "https://")):
+        raise ValueError("write it like https://chat.example.org/hooks/abc")
+    return url
+
+
 def _split_words(value: Any) -> Any:
     return value.replace(",", " ").split() if isinstance(value, str) else value
 
 
-Patterns = Annotated[list[str], BeforeValidator(_split_words)]
-
-
-def _validate_benchmark_names(value: Any) -> Any:
+def _validate_benchmarks(value: Any) -> Any:
     names = _split_words(value)
     for name in names if isinstance(names, list) else ():
         if name not in BENCHMARKS:
             raise ValueError(f"there is no benchmark '{name}'; {suggest(str(name), BENCHMARKS)}")
     return names
+
+
+Patterns = Annotated[list[str], BeforeValidator(_split_words)]
+BenchmarkNames = Annotated[list[str], BeforeValidator(_validate_benchmarks)]
 
 
 def _default_state_dir() -> Path:
@@ -95,9 +95,7 @@ class Settings(Table):
 
     # For every program
     state_dir: _Path = Field(default_factory=_default_state_dir)
-    server: Annotated[str, AfterValidator(_validate_server_url)] = (
-        f"http://127.0.0.1:{DEFAULT_PORT}"
-    )
+    server: Annotated[str, AfterValidator(_validate_server)] = f"http://127.0.0.1:{DEFAULT_PORT}"
     token: SecretStr | None = None
     ca: _Path | None = None
 
@@ -114,9 +112,7 @@ class Settings(Table):
     # Benchmarks
     bench: bool = True
     bench_python: Command = Field(default_factory=lambda: [sys.executable])
-    bench_only: Annotated[list[str], BeforeValidator(_validate_benchmark_names)] = Field(
-        default_factory=list
-    )
+    bench_only: BenchmarkNames = Field(default_factory=list)
     bench_engine: Literal["torch", "rccl-tests"] | None = None
     bench_tools: _Path | None = None
     bench_timeout: Seconds = 900
@@ -154,14 +150,7 @@ class Settings(Table):
     return_passes: int = Field(3, ge=1, le=1000)
     probation: SecondsOrZero = 86400
     max_relapses: int = Field(2, ge=1)
-    webhook: SecretStr | None = None
-
-    @field_validator("webhook")
-    @classmethod
-    def _validate_webhook(cls, url: SecretStr | None) -> SecretStr | None:
-        if url and not url.get_secret_value().startswith(("http://", "https://")):
-            raise ValueError("write it like https://chat.example.org/hooks/abc")
-        return url
+    webhook: Annotated[SecretStr | None, AfterValidator(_validate_webhook)] = None
 
     @property
     def retest_spacing(self) -> float:

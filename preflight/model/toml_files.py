@@ -49,9 +49,8 @@ def read_toml(path: Path) -> dict[str, Any]:
     except UnicodeDecodeError as error:
         raise PreflightError(f"{path}: not UTF-8 text; save it as UTF-8") from error
     except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise PreflightError(
-            f"{path}: not valid TOML: {error}{_syntax_hint(text, error)}"
-        ) from error
+        hint = _syntax_hint(text, error)
+        raise PreflightError(f"{path}: not valid TOML: {error}{hint}") from error
     _refuse_relative_paths(path, values)
     return values
 
@@ -96,9 +95,8 @@ def validate(table: type[T], values: dict[str, Any], source: Callable[[str], str
             problem = "write one node's name, like n001"
         else:
             problem = error["msg"].removeprefix("Value error, ")
-        raise PreflightError(
-            f"{source(location[0])}: {clip('.'.join(location))}: {problem}"
-        ) from invalid
+        key = clip(".".join(location))
+        raise PreflightError(f"{source(location[0])}: {key}: {problem}") from invalid
 
 
 def suggest(name: str, valid: Iterable[str]) -> str:

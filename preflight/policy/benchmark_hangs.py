@@ -77,12 +77,8 @@ def reset_finished(
         is_fitted = any(part in device_names(device) for device in list_devices(inventory))
         return is_fitted and ran.isdisjoint({(check, part), (check, WHOLE_NODE)})
 
-    reset = {
-        check: BenchmarkAttempts(finished_at=now)
-        for check in finished
-        if not skipped_hung_part(check)
-    }
-    return {**attempts, **reset}
+    reset = (check for check in finished if not skipped_hung_part(check))
+    return {**attempts, **dict.fromkeys(reset, BenchmarkAttempts(finished_at=now))}
 
 
 def confirm_by_peers(

@@ -82,9 +82,7 @@ class DrainBudget:
         if drain == self.drains.get(node):
             return self
         drains = {name: other for name, other in self.drains.items() if name != node}
-        if drain:
-            drains[node] = drain
-        return replace(self, drains=drains)
+        return replace(self, drains=drains | {node: drain} if drain else drains)
 
     def _has_room_for_temporary_drain(self) -> bool:
         start_times = [drain.since for drain in self.drains.values() if drain.is_temporary]

@@ -22,6 +22,7 @@ from preflight.policy.drain_state import (
     DrainState,
     Obstacle,
     RequiredPasses,
+    SchedulerNode,
     drain_reason,
 )
 from preflight.policy.enforcement import is_enforced, most_severe_cause
@@ -33,7 +34,6 @@ from preflight.policy.recovery import (
     required_passes,
     why_still_drained,
 )
-from preflight.policy.scheduler_node import SchedulerNode
 
 RETEST_WAIT_SECONDS = 3600  # how long an idle node stays drained for a retest
 RETEST_PAUSE_SECONDS = 86400  # after that, how long it is not drained for another
@@ -131,10 +131,8 @@ def is_hook_drain_over(state: DrainState, assessment: Assessment, has_job_starte
     A job's start proves it. If the agent has seen the drain in the scheduler, the server otherwise
     waits for the agent to report its end.
     """
-    drain = state.drain
-    if drain is None or any(
-        cause.is_temporary == drain.is_temporary for cause in assessment.causes
-    ):
+    drain, causes = state.drain, assessment.causes
+    if drain is None or any(cause.is_temporary == drain.is_temporary for cause in causes):
         return False
     return has_job_started or (not drain.is_in_slurm and (drain.is_temporary or state.is_released))
 
@@ -172,14 +170,20 @@ class _DrainRules:
         if node and self._is_booting(node):
             causes = [*causes, _BOOTING]
         worst = self.decision.cause = most_severe_cause(causes, self.settings)
-        if in_scheduler != "unread":
-            self._record_owner(node)
+        if node and node.is_someone_elses:
+            self._update_state(taken=node.description, is_out_of_service=node.is_out_of_service)
+        elif in_scheduler != "unread":
+            self._update_state(taken="", is_out_of_service=False)
 
         if in_scheduler == "absent":
             self._end_drain("Preflight's drain has ended: the scheduler has no node of this name")
             self._skip_drain(worst, "not-in-slurm")
         elif node and node.is_someone_elses:
-            self._leave_to_owner(node, worst)
+            if self.state.drain and node.reason.startswith(REASON_PREFIX):
+                self._update_state(obstacle="not-ours")  # our drain outlasts a crash or a reboot
+            else:
+                self._end_drain(f"Preflight's drain has ended: {node.description}")
+                self._skip_drain(worst, "not-ours")
         elif self.state.maintenance_until > self.now:
             self._skip_drain(worst, "maintenance")
         else:
@@ -213,21 +217,6 @@ class _DrainRules:
         # Our clock may be behind the scheduler's.
         return 0 <= self.now - booted_at < self.settings.boot_grace
 
-    def _record_owner(self, node: SchedulerNode | None) -> None:
-        """Record whether someone else controls the node."""
-        if node and node.is_someone_elses:
-            self._update_state(taken=node.description, is_out_of_service=node.is_out_of_service)
-        else:
-            self._update_state(taken="", is_out_of_service=False)
-
-    def _leave_to_owner(self, node: SchedulerNode, cause: Problem | None) -> None:
-        """Leave a node alone that someone else controls."""
-        if self.state.drain and node.reason.startswith(REASON_PREFIX):
-            self._update_state(obstacle="not-ours")  # our drain outlasts a crash or a reboot
-        else:
-            self._end_drain(f"Preflight's drain has ended: {node.description}")
-            self._skip_drain(cause, "not-ours")
-
     def _adopt_drain(self, reason: str) -> None:
         """Take over a drain that has our prefix but is not on record, as after a restore."""
         is_temporary = reason.startswith(TEMPORARY_PREFIX)
@@ -236,9 +225,7 @@ class _DrainRules:
             check="gate.operator",
             reason=reason,
             since=self.now,
-            is_counted=bool(
-                re.match(rf"{REASON_PREFIX}\w+\.\w", reason)
-            ),  # it starts with a check's id
+            is_counted=bool(re.match(rf"{REASON_PREFIX}\w+\.\w", reason)),  # if it names a check
             is_in_slurm=True,
             is_adopted=not is_temporary,
             required=() if is_temporary else (RequiredPasses(tests=(ANY_CHECKS,)),),
@@ -354,9 +341,7 @@ class _DrainRules:
             self.decision.order = "undrain" if self._may_undrain(drain) else None
 
     def _may_undrain(self, drain: Drain) -> bool:
-        if (
-            drain.is_temporary
-        ):  # it outlasts a failure that is being debounced, so that no job lands
+        if drain.is_temporary:  # it outlasts a failure that is being debounced, so no job lands
             faults = open_faults(self.assessment, self.settings)
             return not faults or self.decision.cause is not None
         return not why_still_drained(self.state, drain, self.assessment, self.now, self.settings)

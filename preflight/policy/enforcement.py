@@ -25,9 +25,7 @@ def is_enforced(check: str, settings: Settings) -> bool:
     """
     observed = _longest_match(check, settings.observe)
     enforced = _longest_match(check, settings.enforce)
-    if observed or enforced:
-        return enforced > observed
-    return settings.mode == "enforce"
+    return enforced > observed if observed or enforced else settings.mode == "enforce"
 
 
 def most_severe_cause(causes: Sequence[Problem], settings: Settings) -> Problem | None:

@@ -5,6 +5,7 @@ reports that hold them, and stays small enough to read and write at every report
 """
 
 from collections.abc import Iterable, Mapping, Sequence
+from enum import Enum, auto
 from itertools import islice
 from typing import Any
 from uuid import UUID
@@ -44,7 +45,6 @@ from preflight.policy.part_tracking import (
     list_devices,
     removal_moves,
 )
-from preflight.policy.report_order import BootHistory, Recency, has_name_conflict, order_report
 
 CHECKSUMS = "(checksums)"  # the name of a report's checksums, where they are listed with metrics
 
@@ -53,6 +53,41 @@ KEPT_LAST_PASSES = 16
 KEPT_CHECKS = 1000
 KEPT_CONDITIONS = 2000
 KEPT_SUBJECTS = 4000
+KEPT_BOOTS = 16
+
+# A late report from before a reboot arrives at once or not at all. An old boot that still reports
+# after this long is a second machine.
+LATE_WINDOW_SECONDS = 120
+
+
+class Recency(Enum):
+    """How a report compares with those that arrived before it."""
+
+    NEWEST = auto()
+    OVERTAKEN = auto()  # it is from the current boot, but a later report arrived first
+    OBSOLETE = auto()  # it is from a boot that has ended
+
+
+class Boot(Record):
+    """One boot of a node, and its latest report."""
+
+    id: str
+    machine_id: str | None = None
+    seq: int = -1
+    heard_at: float = 0  # when that report arrived
+    stirred_at: float | None = None  # when it first reported after another boot had replaced it
+
+
+class BootHistory(Record):
+    """The latest boots under one node's name. They order its reports, as its clock cannot."""
+
+    boots: tuple[Boot, ...] = ()  # the current one last
+    contested_at: float | None = None  # when two machines were last seen to use this name
+
+    @property
+    def boot_id(self) -> str | None:
+        """The id of the current boot."""
+        return self.boots[-1].id if self.boots else None
 
 
 class LastPasses(Record):
@@ -69,7 +104,7 @@ class Evidence(Record):
     # The latest finding of each check and part, if it was a problem. Events are kept apart.
     conditions: tuple[Finding, ...] = ()
     sightings: tuple[LastPasses, ...] = ()  # which reports hold the other findings
-    events: LatchedFaults = LatchedFaults()  # latched faults
+    events: LatchedFaults = LatchedFaults()
     fabric_faults: tuple[FabricFault, ...] = ()
     attempts: dict[str, BenchmarkAttempts] = Field(default_factory=dict)  # by benchmark's check id
     order: BootHistory = BootHistory()
@@ -117,7 +152,7 @@ def apply_report(
         evidence = Evidence(overrides=evidence.overrides, fabric_faults=evidence.fabric_faults)
 
     # Find out which of the report's results are newer than what is known.
-    order, recency = order_report(evidence.order, report, now, silent_after)
+    order, recency = _order_report(evidence.order, report, now, silent_after)
     covered = evidence.covered if order.boot_id == evidence.order.boot_id else {}
     metrics = {measurement.metric for measurement in report.measurements}
     if report.checksums:
@@ -140,10 +175,8 @@ def apply_report(
     events = evidence.events
     if current and may_clear:
         events = unlatch_tested(forget_ended_events(events, findings), report, parts)
-    if checks[Status.FAIL]:
-        events = latch_events(
-            events, report, parts
-        )  # an event happened, however late it is reported
+    if checks[Status.FAIL]:  # an event happened, however late it is reported
+        events = latch_events(events, report, parts)
 
     ran_on_cpus = load_tests_on_cpus(report, parts)
     attempts = count_unfinished(evidence.attempts, report, current, now, evidence.measured)
@@ -179,9 +212,8 @@ def apply_report(
 def release(evidence: Evidence) -> Evidence:
     """Lift operators' blocks, and let a passing test clear even a fault that has recurred."""
     events = evidence.events.with_changes(cleared_by_test=())
-    return evidence.with_changes(
-        events=events, overrides=evidence.overrides.with_changes(blocks=())
-    )
+    overrides = evidence.overrides.with_changes(blocks=())
+    return evidence.with_changes(events=events, overrides=overrides)
 
 
 def force_release(evidence: Evidence) -> Evidence:
@@ -214,10 +246,7 @@ def removed_parts(before: Evidence, after: Evidence) -> set[str]:
 def all_findings(
     problems: Sequence[Finding], last_passes: Iterable[LastPasses], reports: Mapping[UUID, Report]
 ) -> list[Finding]:
-    """Return a node's problems, followed by its passing and skipped findings.
-
-    A report that has been pruned adds none.
-    """
+    """Return a node's problems, then the passes and skips in those reports that are not pruned."""
     others = {
         finding_key(finding): finding
         for entry in last_passes
@@ -229,6 +258,47 @@ def all_findings(
     for problem in problems:
         others.pop(finding_key(problem), None)
     return [*problems, *sorted(others.values(), key=_worst_first)]
+
+
+def has_name_conflict(contested_at: float | None, now: float, silent_after: float) -> bool:
+    """Return whether two machines have reported under one name within `silent_after`."""
+    return contested_at is not None and now - contested_at < silent_after
+
+
+def _order_report(
+    history: BootHistory, report: Report, now: float, silent_after: float
+) -> tuple[BootHistory, Recency]:
+    """Return the boot history after a report, and how recent that report is."""
+    current = history.boots[-1] if history.boots else None
+    if report.backlog:  # if its boot is unknown, that is an old boot and not a new one
+        is_current = current and report.seq is not None and report.boot_id == current.id
+        return history, Recency.OVERTAKEN if is_current else Recency.OBSOLETE
+    if report.boot_id is None or report.seq is None:
+        return history, Recency.NEWEST
+    known = next((boot for boot in history.boots if boot.id == report.boot_id), None)
+    if known and report.seq <= known.seq:
+        return history, Recency.OVERTAKEN if known is current else Recency.OBSOLETE
+
+    updated = Boot(id=report.boot_id, machine_id=report.machine_id, seq=report.seq, heard_at=now)
+    others = [boot for boot in history.boots if boot is not known][-KEPT_BOOTS:]
+    if current and known is not current:
+        machine_ids = {current.machine_id, report.machine_id} - {None}
+        is_other_machine = len(machine_ids) == 2 or (known and _is_running(known, current, now))
+        if known and not is_other_machine:
+            stirred_at = now if known.stirred_at is None else known.stirred_at
+            updated = updated.with_changes(stirred_at=stirred_at)
+            return history.with_changes(boots=(updated, *others)), Recency.OBSOLETE
+        if is_other_machine and now - current.heard_at < silent_after:
+            history = history.with_changes(contested_at=now)
+    return history.with_changes(boots=(*others, updated)), Recency.NEWEST
+
+
+def _is_running(replaced: Boot, current: Boot, now: float) -> bool:
+    """Return whether a boot that seemed to have ended is another machine, still running."""
+    if replaced.stirred_at is None:
+        return False
+    reports_alternate = current.heard_at > replaced.heard_at
+    return reports_alternate or now - replaced.stirred_at > LATE_WINDOW_SECONDS
 
 
 def _update_last_passes(

@@ -29,10 +29,7 @@ def is_widespread(nodes: int, fleet: int) -> bool:
 
 
 def serial_at_fault(failing: Sequence[Problem], serials: Mapping[str, str]) -> str | None:
-    """Return the serial number of the one part that the failing checks name, or None.
-
-    A fault that fails several parts at once is the node's.
-    """
+    """Return the serial of the one part that failed. A fault of several parts is the node's."""
     components = {fault.component for fault in failing} - {WHOLE_NODE}
     # A NIC's second port is `mlx5_0:2`.
     suspects = {serials.get(name) or serials.get(name.rpartition(":")[0]) for name in components}

@@ -6,6 +6,7 @@ Only a load test that passes on the same part, or on its replacement, clears one
 from collections.abc import Callable, Iterable
 
 from preflight.model.benchmarks import BENCHMARKS
+from preflight.model.hardware import valid_serial
 from preflight.model.record import Record
 from preflight.model.report import (
     CPU_BACKENDS,
@@ -18,7 +19,6 @@ from preflight.model.report import (
     Status,
     checks_by_status,
 )
-from preflight.model.serial_numbers import valid_serial
 from preflight.policy.part_tracking import PartChanges, device_names, list_devices
 
 LOAD_TESTS = {spec.check for spec in BENCHMARKS.values() if spec.clears == "node"}
@@ -81,13 +81,10 @@ def passed_cleanly(findings: Iterable[Finding]) -> set[str]:
 def latch_events(events: LatchedFaults, report: Report, parts: PartChanges) -> LatchedFaults:
     """Latch the report's events, unless they have been latched or cleared before."""
     devices = [*list_devices(parts.missing), *list_devices(parts.inventory)]
-    serials = {
-        name: valid_serial(device.serial) for device in devices for name in device_names(device)
-    }
+    serials = {name: valid_serial(part.serial) for part in devices for name in device_names(part)}
+    boot_id, seq = report.boot_id, report.seq
     new = (
-        LatchedFault(
-            finding=f, boot_id=report.boot_id, seq=report.seq, serial=serials.get(f.component)
-        )
+        LatchedFault(finding=f, boot_id=boot_id, seq=seq, serial=serials.get(f.component))
         for f in report.findings
         if is_event(f) and _event_key(f) not in events.released
     )
@@ -122,9 +119,7 @@ def forget_ended_events(events: LatchedFaults, findings: Iterable[Finding]) -> L
     if not events.released:
         return events
     ended = {finding_key(f) for f in findings if f.status in (Status.PASS, Status.WARN)}
-    return events.with_changes(
-        released=tuple(key for key in events.released if key[:2] not in ended)
-    )
+    return events.with_changes(released=tuple(k for k in events.released if k[:2] not in ended))
 
 
 def unlatch_all(events: LatchedFaults) -> LatchedFaults:
@@ -146,10 +141,8 @@ def unlatch_tested(events: LatchedFaults, report: Report, parts: PartChanges) ->
 
     # A pass on a replacement says nothing about whether the test can detect the fault.
     fitted = {None, *(device.serial for device in list_devices(parts.inventory))}
-    cleared = {
-        finding_key(e.finding) for e in events.latched if e.serial in fitted and is_cleared(e)
-    }
-    cleared_by_test = (*events.cleared_by_test, *sorted(cleared))[-KEPT_CLEARED:]
+    keys = {finding_key(e.finding) for e in events.latched if e.serial in fitted and is_cleared(e)}
+    cleared_by_test = (*events.cleared_by_test, *sorted(keys))[-KEPT_CLEARED:]
     return _unlatch(events, is_cleared).with_changes(cleared_by_test=cleared_by_test)
 
 
@@ -170,12 +163,10 @@ def _loaded_part(test: str, fault: Finding, report: Report, parts: PartChanges) 
     """Return whether this run of the test put load on the part that had the fault."""
     inventory = parts.inventory or Inventory()
     if test in NIC_TESTS:
-        devices, is_incomplete = (
-            list_devices(Inventory(nics=inventory.nics)),
-            bool(parts.missing.nics),
-        )
+        devices = [device_names(nic) for nic in inventory.nics]
+        is_incomplete = bool(parts.missing.nics)
     else:
-        devices = list_devices(Inventory(gpus=inventory.gpus))
+        devices = [device_names(gpu) for gpu in inventory.gpus]
         needs_gpu = inventory.gpus or not {"gpu", "xgmi"}.isdisjoint(fault.check.split("."))
         is_incomplete = bool(parts.missing.gpus or (needs_gpu and _ran_on_cpus(test, report)))
     if is_incomplete:
@@ -188,10 +179,7 @@ def _loaded_part(test: str, fault: Finding, report: Report, parts: PartChanges) 
         comparable = {name for name in tested if name.count(":") == fault.component.count(":")}
         return fault.component in comparable or not comparable
     # A PCIe switch or a DIMM matches no device. No test names those, so any pass counts for them.
-    matches = [
-        device_names(device) for device in devices if fault.component in device_names(device)
-    ]
-    return all(not tested.isdisjoint(names) for names in matches)
+    return all(not tested.isdisjoint(names) for names in devices if fault.component in names)
 
 
 def _ran_on_cpus(test: str, report: Report) -> bool:

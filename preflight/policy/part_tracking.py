@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
+from preflight.model.hardware import valid_serial
 from preflight.model.record import MAX_TEXT, clip
 from preflight.model.report import (
     WHOLE_NODE,
@@ -16,7 +17,6 @@ from preflight.model.report import (
     Report,
     Status,
 )
-from preflight.model.serial_numbers import valid_serial
 from preflight.model.units import format_count
 
 GPU_MISSING, NIC_MISSING = "gpu.missing", "rdma.missing"
@@ -76,11 +76,9 @@ def compare_parts(previous: Inventory | None, missing: Inventory, report: Report
             changes.inventory = inventory = inventory.with_changes(**{kind: before})
             continue
         lost = _match_parts([*before, *getattr(missing, kind)], present, changes)
-        has_expected_count = count is not None and len(present) >= count
+        is_complete = count is not None and len(present) >= count
         # Parts that the profile does not expect, or ignores, may go without being missed.
-        accepted = [
-            part for part in lost if has_expected_count or device_names(part)[0] in expected.ignored
-        ]
+        accepted = [p for p in lost if is_complete or device_names(p)[0] in expected.ignored]
         changes.moves = removal_moves(accepted, inventory) | changes.moves
         lost = [part for part in lost if part not in accepted]
         changes.moves_by_serial |= {part.serial: {} for part in lost}

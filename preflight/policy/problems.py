@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from preflight.model.benchmarks import spec_for_metric
 from preflight.model.comparisons import Straggler, Suspect
+from preflight.model.hardware import component_serial, identified_parts
 from preflight.model.overrides import Block, Overrides
 from preflight.model.problems import (
     CHECKSUM_CHECK,
@@ -18,13 +19,11 @@ from preflight.model.problems import (
 )
 from preflight.model.record import Record
 from preflight.model.report import Finding, Status
-from preflight.model.serial_numbers import component_serial, identified_parts
 from preflight.model.settings import Settings
 from preflight.model.units import format_duration
-from preflight.policy.evidence import CHECKSUMS, Evidence
+from preflight.policy.evidence import CHECKSUMS, Evidence, has_name_conflict
 from preflight.policy.latched_faults import LatchedFault, clearing_tests
 from preflight.policy.part_tracking import GPU_MISSING, NIC_MISSING
-from preflight.policy.report_order import has_name_conflict
 
 ANY_CHECKS = "(checks)"  # listed as a test where any passing report of the node's checks will do
 
@@ -126,7 +125,7 @@ def metric_test_id(metric: str) -> str:
     return f"bench.({metric})"
 
 
-def _finding_problem(finding: Finding, code: ProblemCode, severity: State) -> Problem:
+def _finding_problem(finding: Finding, code: ProblemCode, severity: State = "blocked") -> Problem:
     return Problem(
         code=code,
         check=finding.check,
@@ -140,13 +139,13 @@ def _finding_problem(finding: Finding, code: ProblemCode, severity: State) -> Pr
 
 def _failure_problem(finding: Finding, is_booting: bool) -> Problem:
     if finding.check in (GPU_MISSING, NIC_MISSING):
-        problem = _finding_problem(finding, "missing", "blocked").with_changes(
+        problem = _finding_problem(finding, "missing").with_changes(
             tests=(ANY_CHECKS,),
             cleared_by="It clears when the parts are back. If they were removed on purpose, lower "
             "the count in the node's profile, or run `preflight rebaseline --force NODE`.",
         )
     else:
-        problem = _finding_problem(finding, "condition", "blocked").with_changes(
+        problem = _finding_problem(finding, "condition").with_changes(
             tests=(finding.check,),
             wants_retest=finding.area == "bench",
             cleared_by=f"It clears when {finding.check} passes on this part. {_AFTER_REPAIR}",
@@ -168,14 +167,14 @@ def _event_problem(entry: LatchedFault, evidence: Evidence) -> Problem:
             f"It lasts, even after a reboot, until {' or '.join(tests)} passes on this part. "
             f"{_AFTER_REPAIR}"
         )
-    problem = _finding_problem(entry.finding, "event", "blocked").with_changes(
+    problem = _finding_problem(entry.finding, "event").with_changes(
         tests=tests, wants_retest=not has_recurred, cleared_by=cleared_by
     )
     return _apply_replacement(problem, entry.serial, evidence)
 
 
 def _fabric_problem(finding: Finding) -> Problem:
-    return _finding_problem(finding, "fabric", "blocked").with_changes(
+    return _finding_problem(finding, "fabric").with_changes(
         tests=(ANY_CHECKS,),  # the run that clears it has tested it with several partners already
         cleared_by="It clears when `preflight fabric` or `preflight burn-in` measures the part at "
         f"normal speed, with the same backend. {_AFTER_REPAIR}",
@@ -186,7 +185,7 @@ def _hang_problems(evidence: Evidence) -> Iterator[Problem]:
     for check, attempts in evidence.attempts.items():
         if attempts.is_fault and (finding := attempts.finding):
             count = f"hung or crashed {attempts.unfinished} times in a row, but finishes on peers"
-            yield _finding_problem(finding, "unfinished", "blocked").with_changes(
+            yield _finding_problem(finding, "unfinished").with_changes(
                 message=f"{count}: {finding.message}".removesuffix(": "),
                 tests=(check,),
                 wants_retest=True,

@@ -85,12 +85,11 @@ def why_still_drained(
     if any(problem.drain == "operator" for problem in assessment.problems):
         return "an operator has blocked it: run `preflight release` to return it"
     if faults := open_faults(assessment, settings, drain.check):
-        tests = ", ".join(dict.fromkeys(map(_test_name, faults)))
+        names = (" or ".join(f.tests) if f.code == "event" else f.metric or f.check for f in faults)
+        tests = ", ".join(dict.fromkeys(names))
         if any(fault.code == "event" and not fault.wants_retest for fault in faults):
             return f"its fault has recurred: run `preflight release`, and then {tests} must pass"
-        if state.is_released:
-            return f"released; waiting for {tests} to pass"
-        return f"waiting for {tests} to pass"
+        return f"{'released; ' if state.is_released else ''}waiting for {tests} to pass"
     if drain.required and assessment.is_silent:
         return "waiting for the node to report"
     # A fault ends only when its test passes, and a release waits for nothing more.
@@ -105,9 +104,8 @@ def why_still_drained(
     if not settings.auto_undrain or not is_enforced(drain.check, settings):
         return "repaired: run `preflight release` to return it"
     if state.relapses >= settings.max_relapses:
-        return (
-            f"relapsed {format_count(state.relapses, 'time')}: only `preflight release` returns it"
-        )
+        times = format_count(state.relapses, "time")
+        return f"relapsed {times}: only `preflight release` returns it"
     passes = min((required.passes for required in drain.required), default=settings.return_passes)
     if passes < settings.return_passes or abs(now - drain.benchmarked_at) < COMPARISON_SECONDS:
         return f"recovering: {passes} of {settings.return_passes} required passes"
@@ -133,15 +131,9 @@ def is_benchmark(test: str) -> bool:
     return test.startswith("bench.")
 
 
-def _test_name(fault: Problem) -> str:
-    """Name the test that clears a fault, for a message."""
-    return " or ".join(fault.tests) if fault.code == "event" else fault.metric or fault.check
-
-
 def _required_benchmarks(state: DrainState) -> list[RequiredPasses]:
-    if state.drain is None:
-        return []
-    return [required for required in state.drain.required if any(map(is_benchmark, required.tests))]
+    every = state.drain.required if state.drain else ()
+    return [required for required in every if any(map(is_benchmark, required.tests))]
 
 
 def _count_passes(
@@ -151,9 +143,7 @@ def _count_passes(
     if faults := open_faults(assessment, settings, drain.check):
         return drain.with_changes(required=required_passes(faults, drain))
     # A test whose failure is silenced, or that was slow once more, has not passed.
-    in_doubt = {
-        test for p in assessment.problems if p.is_temporary or p.silence for test in p.tests
-    }
+    in_doubt = {t for p in assessment.problems if p.is_temporary or p.silence for t in p.tests}
 
     def recount(required: RequiredPasses) -> RequiredPasses:
         if not in_doubt.isdisjoint(required.tests):
@@ -167,9 +157,7 @@ def _count_passes(
     return drain.with_changes(required=counts)
 
 
-def _count_failures(
-    state: DrainState, faults: Iterable[Problem], now: float
-) -> dict[str, Failures]:
+def _count_failures(state: DrainState, faults: list[Problem], now: float) -> dict[str, Failures]:
     """Note each check that has just started to fail, and forget those with no recent failure."""
     by_check = {
         check: failures.with_changes(is_failing=False)

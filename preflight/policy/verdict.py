@@ -49,9 +49,8 @@ class NodeVerdict(Record):
             return self
         by_severity = ([p for p in self.problems if p.severity == state] for state in STATES)
         kept = tuple(problem for problems in by_severity for problem in problems[:MAX_REASONS])
-        return self.with_changes(
-            problems=kept, omitted=self.omitted + len(self.problems) - len(kept)
-        )
+        omitted = self.omitted + len(self.problems) - len(kept)
+        return self.with_changes(problems=kept, omitted=omitted)
 
 
 def build_verdict(

@@ -4,10 +4,9 @@ from pathlib import Path
 
 from preflight.model.settings import Settings
 from preflight.scheduler.protocol import AgentScheduler, Reservations, Scheduler, SchedulerConfig
-from preflight.scheduler.slurm.config import parse_config
 from preflight.scheduler.slurm.reservations import SlurmReservations
 from preflight.scheduler.slurm.scheduler import Slurm
-from preflight.scheduler.slurm.scontrol import Scontrol
+from preflight.scheduler.slurm.scontrol import Scontrol, parse_config
 from preflight.scheduler.slurm.topology import read_file
 from preflight.scheduler.topology import Switches
 

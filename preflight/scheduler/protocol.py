@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Protocol
 
 from preflight.model.errors import PreflightError
-from preflight.policy.scheduler_node import SchedulerNode
+from preflight.policy.drain_state import SchedulerNode
 from preflight.scheduler.topology import Switches
 
 

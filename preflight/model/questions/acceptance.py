@@ -141,10 +141,8 @@ class Acceptance(Record):
 
     def tally(self) -> str:
         """Say how many nodes failed, are incomplete and passed."""
-        counts = ", ".join(
-            f"{len(self.named(name)):,} {name}" for name in get_args(AcceptanceOutcome)
-        )
-        return f"{format_count(len(self.nodes), 'node')}: {counts}"
+        counts = (f"{len(self.named(name)):,} {name}" for name in get_args(AcceptanceOutcome))
+        return f"{format_count(len(self.nodes), 'node')}: {', '.join(counts)}"
 
     def folded(self, kind: RemarkKind) -> list[tuple[str, AcceptanceRemark]]:
         """Return each remark of a kind, with the host list of its nodes, commonest first."""
@@ -153,11 +151,9 @@ class Acceptance(Record):
             for remark in node.remarks:
                 if remark.kind == kind:
                     nodes_by_remark[remark].append(node.name)
-        folded = []
-        for remark, names in sorted(nodes_by_remark.items(), key=lambda item: -len(item[1])):
-            nodes = hostlist.fold(names)
-            folded.append((nodes, fill_in_nodes(remark, nodes)))
-        return folded
+        commonest = sorted(nodes_by_remark.items(), key=lambda item: -len(item[1]))
+        folded = ((hostlist.fold(names), remark) for remark, names in commonest)
+        return [(nodes, fill_in_nodes(remark, nodes)) for nodes, remark in folded]
 
 
 def fill_in_nodes(remark: AcceptanceRemark, names: str) -> AcceptanceRemark:

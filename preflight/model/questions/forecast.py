@@ -112,11 +112,9 @@ class Forecast(Record):
 
 def parse_allreduce_size(text: str) -> int:
     """Parse the size of an all-reduce, such as `256MiB`, into bytes."""
-    if not 1 <= (count := parse_size(text)) <= MAX_BYTES:
-        raise PreflightError(
-            f"'{clip(text, 40)}' is not a size of up to 1TiB; write it like 256MiB"
-        )
-    return count
+    if 1 <= (count := parse_size(text)) <= MAX_BYTES:
+        return count
+    raise PreflightError(f"'{clip(text, 40)}' is not a size of up to 1TiB; write it like 256MiB")
 
 
 # The sentences below are shared by the command and the page.
@@ -169,12 +167,10 @@ def failures_detail(reliability: Reliability) -> str:
 
 def checkpoint_heading(reliability: Reliability) -> str:
     """Say how often to save a checkpoint."""
-    interval = reliability.checkpoint_every
-    if interval.seconds is None:
-        return (
-            f"No need to checkpoint more often than every {format_precise_duration(interval.low)}"
-        )
-    return f"Checkpoint every {format_precise_duration(interval.seconds)}"
+    every = reliability.checkpoint_every
+    if every.seconds is None:
+        return f"No need to checkpoint more often than every {format_precise_duration(every.low)}"
+    return f"Checkpoint every {format_precise_duration(every.seconds)}"
 
 
 def checkpoint_detail(reliability: Reliability) -> str:

@@ -90,9 +90,8 @@ def describe_selection(selection: Selection) -> list[str]:
     if slowest := selection.slowest:
         side = "behind" if slowest.loss_pct > 0 else "ahead of"
         gap = f"{abs(slowest.loss_pct):.1f}% {side}" if slowest.loss_pct else "level with"
-        sentences.append(
-            f"The slowest is {slowest.node}, {gap} its typical peer in {slowest.metric}."
-        )
+        node, metric = slowest.node, slowest.metric
+        sentences.append(f"The slowest is {node}, {gap} its typical peer in {metric}.")
     if switches := selection.switches:
         names = ", ".join(switches[:MAX_NAMED_SWITCHES])
         if len(switches) > MAX_NAMED_SWITCHES:

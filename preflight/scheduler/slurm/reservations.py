@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from preflight.model import hostlist
-from preflight.policy.scheduler_node import SchedulerNode
+from preflight.policy.drain_state import SchedulerNode
 from preflight.scheduler.protocol import Reservation, SchedulerError
 from preflight.scheduler.slurm.scontrol import Scontrol
 

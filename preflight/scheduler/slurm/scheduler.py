@@ -12,15 +12,20 @@ from preflight.machine.commands import CommandRunner
 from preflight.machine.readings import known
 from preflight.model import hostlist
 from preflight.model.record import NODE_NAME, clip
-from preflight.policy.scheduler_node import SchedulerNode
+from preflight.model.units import to_datetime
+from preflight.policy.drain_state import SchedulerNode
 from preflight.scheduler.protocol import JobPlacement, JobState, SchedulerError
-from preflight.scheduler.slurm import jobs, topology
+from preflight.scheduler.slurm import topology
 from preflight.scheduler.slurm.node import SlurmNode, parse_flags, parse_nodes
 from preflight.scheduler.slurm.scontrol import Scontrol
 from preflight.scheduler.topology import Switches
 
 # These say how a node was created, and nothing of whether it can take a job.
 _ORIGIN_FLAGS = {"CLOUD", "DYNAMIC_NORM", "DYNAMIC_FUTURE"}
+# In these states, `EndTime` is only the time limit.
+UNFINISHED_STATES = ("RUNNING", "SUSPENDED", "CONFIGURING", "STOPPED", "RESIZING", "SIGNALING")
+_RUNNING = re.compile(rf"^ +JobState=({'|'.join(UNFINISHED_STATES)})", re.M)
+_SHARES_GPUS = re.compile(r"gres[:/](shard|mps)\b")
 
 
 @dataclass(frozen=True)
@@ -45,7 +50,25 @@ class Slurm:
         self.scontrol.run("update", f"NodeName={_safe_host_list(names)}", "State=UNDRAIN")
 
     def find_job(self, job_id: str) -> JobPlacement:
-        return jobs.find_job(self.scontrol, job_id)
+        output = self.scontrol.run("show", "job", job_id)  # Slurm forgets a job soon after its end
+        blocks = re.split(r"^(?=JobId=\d)", output, flags=re.M)[1:]
+        # The number of a whole array or heterogeneous job is also that of one of its members.
+        matches = [block for block in blocks if block.startswith(f"JobId={job_id} ")] or blocks
+        if len(matches) != 1:
+            raise SchedulerError(
+                f"Slurm lists {len(matches)} jobs as {job_id}; name one, like 123_4 or 123+1"
+            )
+
+        def field(pattern: str) -> str:
+            found = re.search(pattern, matches[0], re.M)
+            return found[1] if found else ""
+
+        state, nodes = field(r"^ +JobState=(\S+)"), field(r"^ +NodeList=([^\s(]*)")
+        start, end = field(r"^ +StartTime=(\d+) "), field(r"^ +StartTime=\S+ EndTime=(\d+)\b")
+        if state == "PENDING" or not (nodes and start):
+            raise SchedulerError(f"job {job_id} has no nodes: its state is {state or 'not known'}")
+        ended = to_datetime(int(end)) if end and state not in UNFINISHED_STATES else None
+        return JobPlacement(field(r"\AJobId=(\d+)"), nodes, to_datetime(int(start)), ended)
 
     def node_address(self, name: str) -> str | None:
         return _node_addr(name, self.scontrol)
@@ -60,7 +83,14 @@ class Slurm:
         return any(process.info["name"] == "slurmd" for process in psutil.process_iter(["name"]))
 
     def job_state(self, job_id: str) -> JobState:
-        return jobs.job_state(self.scontrol, job_id)
+        try:
+            # With no id, scontrol would list every job.
+            output = self.scontrol.run("show", "job", job_id) if job_id else ""
+        except SchedulerError as error:
+            if "Invalid job id" not in str(error):
+                raise
+            output = ""
+        return JobState(bool(_RUNNING.search(output)), bool(_SHARES_GPUS.search(output)))
 
     def may_drain(self, node: SchedulerNode, reason: str) -> bool:
         return SlurmNode(node.name, parse_flags(node.state), node.reason).accepts(reason)
