@@ -51,7 +51,7 @@ def signs(server, **params):
 
 @pytest.mark.slow
 def test_a_diagnosis_uses_only_the_reports_from_the_jobs_own_run(server, monkeypatch):
-    monkeypatch.setattr(slow_job, "MOST_SAMPLES", 5)
+    monkeypatch.setattr(slow_job, "MAX_SAMPLES", 5)
     down = {"findings": [PASSING, finding("fail", "rdma.link")]}
     hot = {"findings": [finding("fail", "gpu.temperature")]}
     slow = {"telemetry": {"gpus": {"names": ["a"], "busy_pct": [99], "mhz": [1200]}}}
