@@ -20,8 +20,7 @@ from analysis_speed import GPUS, METRICS, SLOW, SPREAD, TYPICAL, random, report_
 
 from preflight.model.questions.acceptance import AcceptanceQuestion
 from preflight.model.settings import Settings
-from preflight_dashboard.acceptance_csv import render_csv
-from preflight_dashboard.acceptance_html import render_html
+from preflight_dashboard.acceptance_report import render_csv, render_html
 from preflight_dashboard.app import add_dashboard
 from preflight_server.app import create_app
 from preflight_server.features.acceptance import evaluate_acceptance

@@ -27,10 +27,9 @@ def question_from(model: type[Model], **values: object) -> Model:
 
     An error names the parameter that has the same name as the invalid field.
     """
+    given = {name: value for name, value in values.items() if value is not None}
     try:
-        return model.model_validate(
-            {name: value for name, value in values.items() if value is not None}
-        )
+        return model.model_validate(given)
     except ValidationError as invalid:
         error, context = invalid.errors()[0], click.get_current_context()
         named = (param for param in context.command.params if param.name in error["loc"])

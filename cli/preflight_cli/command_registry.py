@@ -30,7 +30,7 @@ class LazyCommands(Mapping[str, click.Command]):
     """The commands by name. Looking one up imports its module."""
 
     def __getitem__(self, name: str) -> click.Command:
-        for module in sorted(_modules(), key=lambda module: _command_name(module) != name):
+        for module in sorted(_modules(), key=lambda module: name not in _command_name(module)):
             for listing in _listings_in(module):
                 if listing.name == name:
                     imported = importlib.import_module(f"{__package__}.commands.{module}")
@@ -65,16 +65,9 @@ def _listings_in(module: str) -> list[Listing]:
         if isinstance(statement, ast.Assign) and ast.unparse(statement.targets[0]) == "HELP_SECTION"
     )
     return [
-        Listing(
-            section,
-            order,
-            _command_name(statement.name),
-            statement.name,
-            ast.get_docstring(statement) or "",
-        )
-        for statement in statements
-        if isinstance(statement, ast.FunctionDef)
-        and any(map(_makes_command, statement.decorator_list))
+        Listing(section, order, _command_name(node.name), node.name, ast.get_docstring(node) or "")
+        for node in statements
+        if isinstance(node, ast.FunctionDef) and any(map(_makes_command, node.decorator_list))
     ]
 
 

@@ -3,10 +3,12 @@
 0: nothing failed. 1: a check failed or admission is refused. 2: Preflight could not do its job.
 """
 
+import difflib
 import gc
 import io
 import logging
 import os
+import re
 import signal
 import sys
 import traceback
@@ -18,9 +20,10 @@ import click
 
 from preflight.model.errors import PreflightError
 from preflight.model.record import strip_invisible
+from preflight.model.settings import Settings
 from preflight.version import __version__
-from preflight_cli import error_advice
 from preflight_cli.command_registry import LazyCommands, listings
+from preflight_cli.settings import load_settings
 
 # The headings of `--help`. A command's module names one in its HELP_SECTION.
 SECTIONS = {
@@ -32,6 +35,26 @@ SECTIONS = {
     "server": "On the server's machine, as its user",
 }
 INTERRUPTED, PIPE_CLOSED = 128 + signal.SIGINT, 128 + signal.SIGPIPE
+
+PREFIX = "PREFLIGHT_"  # of the environment variables
+NOT_SETTINGS = ("config", "debug")
+# A less similar name is not ours: a site's scripts and Kubernetes use the prefix too.
+MIN_SIMILARITY = 0.75
+
+# Advice for messages of the OS and of SQLite, which say what happened but not what to do.
+FIXES = {
+    "no such file|not a directory": "check the path",
+    "is a directory": "name a file",
+    "file exists": "name a new one",
+    "permission denied": "change the permissions, or run this as a user who has them",
+    "unable to open database|readonly database": "this user must be able to write in its folder",
+    "read-only file system": "name a place that can be written",
+    "no space left|quota exceeded|disk is full": "free some space",
+    "no usable temporary directory": "set TMPDIR to a folder that can be written",
+    "there is no database": "run this as the server's user, with its settings, or name it in --db",
+    "file is not a database": "name the server's database, or a backup of it",
+    "while attempting to bind": "give --host one of this machine's addresses, without a port",
+}
 
 
 class TopLevel(click.Group):
@@ -69,7 +92,7 @@ def _handling_os_errors() -> Iterator[None]:
     except BrokenPipeError:
         raise click.exceptions.Exit(PIPE_CLOSED) from None  # quietly, as `| head` expects
     except OSError as error:
-        raise error_advice.from_os_error(error) or error from error
+        raise _from_os_error(error) or error from error
 
 
 @click.group(
@@ -90,7 +113,7 @@ def preflight() -> None:
     if not gc.isenabled():  # `__main__` turned it off until the command had been imported
         gc.freeze()
         gc.enable()
-    for warning in error_advice.misspelt_variables():
+    for warning in _misspelt_variables():
         click.echo(f"preflight: {warning}", err=True)
 
 
@@ -117,7 +140,7 @@ def run(arguments: Sequence[str]) -> int:
         command = error.ctx.command_path if error.ctx else "preflight"
         return _print_error(f"{' '.join(error.format_message().split())} (see `{command} --help`)")
     except PreflightError as error:
-        return _print_error(error_advice.with_fix(error))
+        return _print_error(_with_fix(error))
     except (click.Abort, KeyboardInterrupt):
         return _print_error("interrupted", INTERRUPTED)
     except Exception as error:
@@ -149,9 +172,8 @@ def _filter_invisible_characters(stream: TextIO) -> None:
     write = stream.write
 
     def filtered(text: str) -> int:
-        return write(
-            strip_invisible(text) if isinstance(text, str) else text
-        )  # click tries bytes first
+        # click tries bytes first.
+        return write(strip_invisible(text) if isinstance(text, str) else text)
 
     stream.write = filtered  # type: ignore[method-assign]
 
@@ -163,3 +185,40 @@ def _discard_unwritable_output() -> None:
             stream.flush()
         except OSError:
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+def _misspelt_variables() -> Iterator[str]:
+    """Yield a warning for each `PREFLIGHT_*` variable that nearly names a setting.
+
+    A misspelt one leaves a default in force, such as the wrong server. It is only a warning, since
+    the variable may be the site's own.
+    """
+    known = [key.upper() for key in (*Settings.model_fields, *NOT_SETTINGS)]
+    given = {name[len(PREFIX) :]: name for name in os.environ if name.upper().startswith(PREFIX)}
+    for key, name in given.items():
+        for setting in difflib.get_close_matches(key.upper(), known, n=1, cutoff=MIN_SIMILARITY):
+            if os.environ[name] and PREFIX + setting not in os.environ:
+                yield f"{name} is not a setting; did you mean {PREFIX}{setting}?"
+
+
+def _from_os_error(error: OSError) -> PreflightError | None:
+    """Turn an OS error that a user can fix into our own. Return None for one that means a bug."""
+    if not _fix_for(str(error.strerror)):
+        return None
+    return PreflightError(f"{error.filename or 'cannot write'}: {error.strerror}")
+
+
+def _with_fix(error: PreflightError) -> str:
+    """Return an error's message, with advice added unless it has its own after a semicolon."""
+    message = str(error)
+    if "; " in message or not (fix := _fix_for(message)):
+        return message
+    with suppress(PreflightError, RuntimeError):  # the settings may be what is wrong
+        folder = re.escape(str(load_settings().state_dir))
+        if re.match(f"cannot (create the database|write in) {folder}", message):
+            fix = "set PREFLIGHT_STATE_DIR to a folder that this user can write"
+    return f"{message}; {fix}"
+
+
+def _fix_for(cause: str) -> str | None:
+    return next((fix for pattern, fix in FIXES.items() if re.search(pattern, cause, re.I)), None)

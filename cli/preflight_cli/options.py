@@ -86,10 +86,7 @@ min_busbw = click.option(
 
 
 def _not_empty(ctx: click.Context, param: click.Parameter, value: str | None) -> str | None:
-    """Refuse an empty list.
-
-    `sinfo` prints nothing when no node is idle, and that must not mean the whole fleet.
-    """
+    """Refuse an empty list, which `sinfo` prints if no node is idle. It must not mean all nodes."""
     if value is not None and not value.strip():
         raise click.BadParameter("the list is empty; if it came from sinfo, no node matched")
     return value
@@ -103,6 +100,18 @@ def offered(field: str) -> Callable[[Command], Command]:
         metavar="LIST",
         callback=_not_empty,
         help="The nodes to pick from, such as Slurm's idle ones.  [default: the whole fleet]",
+    )
+
+
+def limit(default: int, noun: str) -> Callable[[Command], Command]:
+    """Return the option `--limit`, for the length of a list."""
+    return click.option(
+        "--limit",
+        type=click.IntRange(1, 1000),
+        default=default,
+        show_default=True,
+        metavar="N",
+        help=f"How many {noun} to show.",
     )
 
 

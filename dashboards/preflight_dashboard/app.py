@@ -1,18 +1,36 @@
 """Adds the dashboard's pages and static files to the server's application."""
 
+from collections import defaultdict
+from collections.abc import Iterable
 from importlib.util import find_spec
 from pathlib import Path
+from typing import NamedTuple
 
 from fastapi import FastAPI, HTTPException
 from fastapi.responses import FileResponse
 from fastapi.staticfiles import StaticFiles
 
 from preflight_dashboard import pages
-from preflight_dashboard.pages import group_into_sections
+from preflight_dashboard.rendering import PageRouter
 from preflight_server.http.routing import modules_with_routers
 
+
+class Section(NamedTuple):
+    """One item of the navigation bar."""
+
+    title: str
+    pages: dict[str, str]  # titles by path; the section opens on the first
+
+
+def _sections(routers: Iterable[PageRouter]) -> list[Section]:
+    sections = defaultdict[str, dict[str, str]](dict)
+    for tab, section in sorted((tab, router.section) for router in routers for tab in router.tabs):
+        sections[section][tab.path] = tab.title
+    return [Section(title, tabs) for title, tabs in sections.items()]
+
+
 PAGES = modules_with_routers(pages)
-SECTIONS = group_into_sections(page.NAVIGATION for page in PAGES if hasattr(page, "NAVIGATION"))
+SECTIONS = _sections(page.router for page in PAGES)
 
 
 def add_dashboard(app: FastAPI) -> FastAPI:

@@ -49,11 +49,7 @@ def histogram(result: CohortResult, marks: Sequence[Mark]) -> Figure:
     distribution, unit = result.distribution, _escape(result.cohort.unit)
     lowest, highest = distribution.lowest, distribution.highest
     width = (highest - lowest) / len(distribution.counts)
-    bins = {
-        lowest + (index + 0.5) * width: count
-        for index, count in enumerate(distribution.counts)
-        if count
-    }
+    bins = {lowest + (i + 0.5) * width: n for i, n in enumerate(distribution.counts) if n}
     bars = {
         "type": "bar",
         "x": [float(f"{centre:.7g}") for centre in bins],
@@ -142,10 +138,7 @@ def history(
             "title": {"text": unit},
             "range": _padded_range(values, 0.15, default=0.05 * values[0] or 1),
         },
-        "shapes": [
-            *(_reference_shape(line, "y") for line in references),
-            *map(_change_shape, changes),
-        ],
+        "shapes": [*(_reference_shape(r, "y") for r in references), *map(_change_shape, changes)],
         "annotations": [
             _change_label(time, changes[time], rank, time < (first + last) / 2)
             for rank, time in enumerate(sorted(changes)[-MAX_LABELLED_CHANGES:])
@@ -222,12 +215,10 @@ def _curve_trace(
 
 
 def _reference_lines(result: CohortResult) -> list[_ReferenceLine]:
-    references, by_peers = [], result.distribution.by_peers
-    if by_peers:
-        typical = result.comparison.typical
-        references.append(_ReferenceLine("typical", typical, "var(--muted)", "solid"))
-    for threshold in by_peers:
-        references.append(_ReferenceLine("threshold", threshold.value, "var(--text)", "dash"))
+    by_peers = result.distribution.by_peers
+    typical = _ReferenceLine("typical", result.comparison.typical, "var(--muted)", "solid")
+    references = [typical] if by_peers else []
+    references += [_ReferenceLine("threshold", t.value, "var(--text)", "dash") for t in by_peers]
     if result.cohort.floor is not None:
         references.append(_ReferenceLine("floor", result.cohort.floor, "var(--text)", "dot"))
     return references

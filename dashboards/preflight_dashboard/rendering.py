@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Coroutine
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 from fastapi import APIRouter, Request, Response
 from fastapi.concurrency import run_in_threadpool
@@ -25,6 +25,9 @@ PAGE_HEADERS = {
     "Referrer-Policy": "no-referrer",
     "X-Content-Type-Options": "nosniff",
 }
+
+
+Function = TypeVar("Function", bound=Callable[..., Response])
 
 
 def render(viewer: Viewer, template: str, status: int = 200, **values: Any) -> Response:
@@ -68,9 +71,25 @@ class PageRoute(APIRoute):
         return handler
 
 
-def page_router() -> APIRouter:
-    """Return a router for one page's routes."""
-    return APIRouter(route_class=PageRoute)
+class Tab(NamedTuple):
+    """A page's place in the navigation."""
+
+    order: int
+    title: str
+    path: str
+
+
+class PageRouter(APIRouter):
+    """The routes of some pages. Routers that name the same section share its row of tabs."""
+
+    def __init__(self, section: str = "") -> None:
+        super().__init__(route_class=PageRoute)
+        self.section, self.tabs = section, list[Tab]()
+
+    def page(self, path: str, title: str, order: int) -> Callable[[Function], Function]:
+        """Serve a function by GET, and list it in the navigation."""
+        self.tabs.append(Tab(order, title, path.removeprefix("/")))
+        return self.get(path)
 
 
 def _error_page(request: Request, error: Exception) -> Response:

@@ -7,8 +7,8 @@ from urllib.parse import parse_qsl
 
 from fastapi import Depends, HTTPException, Request
 
-from preflight_server.features.sessions import Identity, anonymous_identity, find_session
-from preflight_server.http.auth import FleetDep
+from preflight_server.features.sessions import Identity, find_session
+from preflight_server.http.auth import FleetDep, identify
 
 MAX_FIELDS = 32
 
@@ -53,7 +53,7 @@ def cookie_name(request: Request) -> str:
 
 
 def _current_viewer(request: Request, fleet: FleetDep) -> Viewer:
-    viewer = Viewer(request, anonymous_identity(request))
+    viewer = Viewer(request, identify(request, None))
     secret = request.cookies.get(cookie_name(request))
     if secret and (identity := find_session(fleet, secret)):
         viewer = Viewer(request, identity, secret)

@@ -26,9 +26,7 @@ templates.filters |= {
     "merits": describe_selection,
     "size": units.format_size,
     "thousands": "{:,}".format,
-}
-# A forecast is worded as the command words it.
-templates.filters |= {
+    # A forecast is worded as the command words it.
     "precise_duration": forecast.format_precise_duration,
     "allreduce_text": forecast.allreduce_detail,
     "failures_title": forecast.failures_heading,

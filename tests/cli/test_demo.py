@@ -22,7 +22,6 @@ from preflight_cli.demo.launch import start_demo
 from preflight_cli.demo.scenario import (
     OFFENDER,
     OLD_HOST,
-    PLANTED,
     RUNNING_JOB,
     RUNNING_ON,
     UPGRADED,
@@ -30,6 +29,7 @@ from preflight_cli.demo.scenario import (
 from preflight_server.features.comparisons import load_drift, load_straggler_analysis
 from preflight_server.features.nodes import node_detail, node_details, node_names
 from preflight_server.store import jobs, reports
+from tests.support.demo import PLANTED
 from tests.support.messages import mentions
 from tests.support.processes import PREFLIGHT, wait_for
 from tests.support.up import dashboard_of, get, start_up

@@ -11,7 +11,7 @@ import threading
 import pytest
 
 from preflight_cli import main
-from preflight_cli.error_advice import FIXES
+from preflight_cli.main import FIXES
 from tests.support.messages import mentions
 from tests.support.server import Server
 from tests.support.site import idle_slurm, quoted

@@ -7,9 +7,9 @@ import pytest
 from playwright.sync_api import expect
 
 from preflight.simulate import fault_injection
-from preflight_cli.demo.scenario import PLANTED
 from preflight_dashboard.app import SECTIONS
 from tests.support.browser import chromium, watched_page
+from tests.support.demo import PLANTED
 from tests.support.reports import finding
 from tests.support.server import Server
 

@@ -10,7 +10,7 @@ from sqlalchemy import delete
 from preflight.simulate.fabric import SimulatedFabric, leaf_switches, node_names
 from preflight_dashboard.pages import fabric as fabric_view
 from preflight_dashboard.pages.fabric import heat_map
-from preflight_server.features.fabric import graded_runs
+from preflight_server.features import fabric as fabric_feature
 from preflight_server.store import tables
 from tests.support.fabric_runs import run_json
 from tests.support.messages import in_order, mentions, numbers
@@ -199,8 +199,8 @@ def test_lists_come_in_pages(server):
 
 
 def test_a_run_is_graded_once_and_is_gone_once_pruned(server, monkeypatch):
-    grade, calls = graded_runs._grade, []
-    monkeypatch.setattr(graded_runs, "_grade", lambda *args: calls.append(1) or grade(*args))
+    grade, calls = fabric_feature._grade, []
+    monkeypatch.setattr(fabric_feature, "_grade", lambda *args: calls.append(1) or grade(*args))
     run = post(server, run_json())
     tags = [server.operator.get(run + q).headers["etag"] for q in ("", "?rail=ib2", "")]
     assert (len(calls), tags[0] == tags[2] != tags[1]) == (1, True)

@@ -9,8 +9,7 @@ import pytest
 from preflight.model.report import Inventory
 from preflight.simulate.gpus import swap_in_h100s
 from preflight.simulate.node import gpu_address, make_node, nic_address
-from preflight_dashboard.pages.node.drawing import lay_out
-from preflight_dashboard.pages.node.parts import NumberedProblem, find_parts
+from preflight_dashboard.pages.node.drawing import NumberedProblem, find_parts, lay_out
 from tests.support.checking import inspect
 from tests.support.fabric_runs import run_json
 from tests.support.messages import in_order, mentions

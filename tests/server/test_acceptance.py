@@ -10,10 +10,9 @@ from preflight.model import hostlist
 from preflight.model.errors import PreflightError
 from preflight.model.questions.acceptance import Acceptance
 from preflight.model.units import GIB
-from preflight_cli.atomic_files import write_atomically
 from preflight_cli.commands.report import report as command
-from preflight_dashboard.acceptance_csv import COLUMNS
-from preflight_dashboard.acceptance_html import render_html
+from preflight_cli.commands.report import write_atomically
+from preflight_dashboard.acceptance_report import COLUMNS, render_html
 from preflight_server.features import acceptance
 from preflight_server.ingest.reports import ingest_report
 from tests.support.browser import chromium

@@ -30,9 +30,8 @@ def backup(file: Path, db: str | None, as_json: bool) -> None:
 def restore(file: Path, db: str | None, as_json: bool) -> None:
     """Fill a new SQLite or PostgreSQL database from the backup FILE."""
     file.open("rb").close()  # fails with the cause, which SQLite would not give
-    _print_row_counts(
-        restore_database(file, load_settings(db=db).database_url), "Restored", as_json
-    )
+    rows = restore_database(file, load_settings(db=db).database_url)
+    _print_row_counts(rows, "Restored", as_json)
 
 
 def _print_row_counts(rows: dict[str, int], heading: str, as_json: bool) -> None:

@@ -3,7 +3,7 @@
 import signal
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from statistics import median
 from threading import Event
 
@@ -21,7 +21,7 @@ from preflight.model.units import format_size
 from preflight_cli import options
 from preflight_cli.commands.check import print_report
 from preflight_cli.settings import load_settings
-from preflight_cli.views.console import say, table
+from preflight_cli.views.console import say_table
 from preflight_cli.views.report import show_report
 
 HELP_SECTION = "local", 50
@@ -39,10 +39,7 @@ MAX_ROWS = 16  # of a benchmark with more parts than this, only the slowest is s
     help="On eight GPUs, quick is meant to take a minute, and sustained ten.  [default: quick]",
 )
 @click.option(
-    "--only",
-    metavar="NAME,...",
-    multiple=True,
-    help=f"Run only these: {', '.join(BENCHMARKS)}.",
+    "--only", metavar="NAME,...", multiple=True, help=f"Run only these: {', '.join(BENCHMARKS)}."
 )
 @click.option(
     "--engine",
@@ -92,20 +89,12 @@ def _showing_progress() -> Iterator[Callable[[str, float], None]]:
     display = Progress(*columns, console=console, transient=True, redirect_stdout=False)
     task = display.add_task("checking", total=1)
 
-    def update(name: str, share: float) -> None:
-        display.update(task, description=name, completed=share)
-
-    if console.is_terminal:
-        with display:
-            yield update
-    else:
-        yield update
+    with display if console.is_terminal else nullcontext():
+        yield lambda name, share: display.update(task, description=name, completed=share)
 
 
 def _show_benchmarks(report: Report) -> None:
-    measured = {
-        f"bench.{measurement.metric.partition('.')[0]}" for measurement in report.measurements
-    }
+    measured = {f"bench.{result.metric.partition('.')[0]}" for result in report.measurements}
     parts = Counter(finding.check for finding in report.findings)
     show_report(report, unfolded={check for check in measured if parts[check] <= MAX_ROWS})
     _show_sweeps(report)
@@ -113,17 +102,13 @@ def _show_benchmarks(report: Report) -> None:
 
 def _show_sweeps(report: Report) -> None:
     sweeps: dict[str, dict[int, str]] = defaultdict(dict)
-    for measurement in report.measurements:
-        if measurement.metric.endswith(".busbw"):
+    for result in report.measurements:
+        if result.metric.endswith(".busbw"):
             # Chunks for six ranks make a size a few bytes short of the others' in its row.
-            row = 2 ** (int(measurement.params["bytes"]) - 1).bit_length()
-            sweeps[measurement.metric][row] = (
-                f"{median(measurement.samples):.4g} {measurement.unit}"
-            )
-    if not sweeps:
-        return
-    rows = table("SIZE", *(metric.upper() for metric in sweeps))
-    for row in sorted({row for sweep in sweeps.values() for row in sweep}):
-        rows.add_row(format_size(row), *(sweep.get(row, "") for sweep in sweeps.values()))
-    say("")
-    say(rows)
+            size = 2 ** (int(result.params["bytes"]) - 1).bit_length()
+            sweeps[result.metric][size] = f"{median(result.samples):.4g} {result.unit}"
+    rows = (
+        (format_size(size), *(sweep.get(size, "") for sweep in sweeps.values()))
+        for size in sorted({size for sweep in sweeps.values() for size in sweep})
+    )
+    say_table("SIZE", *map(str.upper, sweeps), rows=rows)

@@ -1,12 +1,10 @@
 """`preflight checks`: lists the checks."""
 
 import json
-from collections.abc import Iterable
 
 import click
 from rich.text import Text
 
-from preflight.checks.base import Check
 from preflight.checks.catalogue import CATALOGUE
 from preflight_cli import options
 from preflight_cli.views.console import say, table
@@ -25,13 +23,9 @@ def checks(as_json: bool) -> None:
             for c in CATALOGUE
         ]
         click.echo(json.dumps({"checks": listed}, indent=2))
-    else:
-        _show_catalogue(CATALOGUE)
-
-
-def _show_catalogue(checks: Iterable[Check]) -> None:
+        return
     rows = table("CHECK", "WHY IT MATTERS")
-    for check in checks:
+    for check in CATALOGUE:
         details = f"\nReads {check.reads}. Tested on {check.tested.value}."
         if check.thresholds:
             details += "\n" + ", ".join(f"{k} = {v:g}" for k, v in check.thresholds.items())

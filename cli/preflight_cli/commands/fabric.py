@@ -87,7 +87,7 @@ def fabric(
 
     settings = load_settings(node=node, server=server)
     request = parse_request(rails, size, rounds, timeout, topology, oversubscription)
-    if not (place := read_rank_info(os.environ)):
+    if not (rank_info := read_rank_info(os.environ)):
         return 0
     from preflight.fabric.session import run_fabric_test
 
@@ -99,8 +99,8 @@ def fabric(
         else:
             show_verdict(verdict)
 
-    audience = RunOutput(_log, show, lambda run: _store(run, settings, is_requested=bool(server)))
-    return run_fabric_test(place, request, settings, _load_profile(settings), audience)
+    output = RunOutput(_log, show, lambda run: _store(run, settings, is_requested=bool(server)))
+    return run_fabric_test(rank_info, request, settings, _load_profile(settings), output)
 
 
 def _load_profile(settings: Settings) -> "Profile":
@@ -134,9 +134,7 @@ def _log(line: str) -> None:
 
 
 def _store(run: "FabricRun", settings: Settings, is_requested: bool) -> None:
-    """Send the run to the server, if there is a token. A failure is printed, and changes no
-    verdict.
-    """
+    """Send the run to the server, if there is a token. A failure is printed, and ends nothing."""
     if not settings.token:
         if is_requested:
             _log("the run was not stored: set PREFLIGHT_TOKEN to a tester's token")

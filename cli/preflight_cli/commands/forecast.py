@@ -8,8 +8,8 @@ from preflight.model.questions.forecast import Forecast, ForecastQuestion, parse
 from preflight.model.units import format_count, format_size
 from preflight_cli import options
 from preflight_cli.client import ask, connect, question_from
-from preflight_cli.views.answers import evidence_lines
-from preflight_cli.views.console import STYLES, print_answer, say, table
+from preflight_cli.views.answers import describe_evidence
+from preflight_cli.views.console import STYLES, print_answer, say, say_table
 
 HELP_SECTION = "ask", 60
 
@@ -47,35 +47,29 @@ def forecast(size: str, server: str | None, as_json: bool, **fields: object) -> 
 def _show_forecast(forecast: Forecast) -> None:
     if forecast.exclude:
         say(Text(f"Admission would refuse {forecast.exclude} now.\n", STYLES["warn"]))
-    subject = (
-        f"An all-reduce of {format_size(forecast.bytes)} on "
-        f"{format_count(forecast.node_count, 'node')}"
-    )
+    nodes = format_count(forecast.node_count, "node")
+    subject = f"An all-reduce of {format_size(forecast.bytes)} on {nodes}"
     if speed := forecast.allreduce:
-        _section(
-            f"{subject} takes {words.format_precise_duration(speed.seconds)}",
-            words.allreduce_detail(speed),
-        )
+        duration = words.format_precise_duration(speed.seconds)
+        _section(f"{subject} takes {duration}", words.allreduce_detail(speed))
         for caution in speed.cautions:
             say(Text(f"  {caution}", STYLES["warn"]))
     else:
         _section(f"{subject} cannot be forecast")
-    if forecast.slowest:
-        rows = table("WORK", "LONGER BY", "SLOWEST PART", "MEASURED")
-        for member in forecast.slowest:
-            part = f"{member.node} {member.component}".removesuffix(" node")
-            rows.add_row(
-                member.work, f"{member.cost_pct:.1f}%", part, words.slowest_part_detail(member)
-            )
-        say("")
-        say(rows)
+    rows = []
+    for member in forecast.slowest:
+        part = f"{member.node} {member.component}".removesuffix(" node")
+        rows.append(
+            (member.work, f"{member.cost_pct:.1f}%", part, words.slowest_part_detail(member))
+        )
+    say_table("WORK", "LONGER BY", "SLOWEST PART", "MEASURED", rows=rows)
     say("")
     if reliability := forecast.reliability:
         _section(words.failures_heading(reliability), words.failures_detail(reliability))
         _section(words.checkpoint_heading(reliability), words.checkpoint_detail(reliability))
     else:
         _section("Failures cannot be forecast")
-    say("\n".join(["", *evidence_lines(forecast.basis)]))
+    say(f"\n{describe_evidence(forecast.basis)}")
 
 
 def _section(heading: str, detail: str = "") -> None:

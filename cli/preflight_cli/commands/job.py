@@ -17,8 +17,8 @@ from preflight_agent.reporting.client import Client, NotFoundError
 from preflight_cli import options
 from preflight_cli.client import ask, connect, question_from
 from preflight_cli.settings import load_settings
-from preflight_cli.views.answers import evidence_lines
-from preflight_cli.views.console import print_answer, say, table
+from preflight_cli.views.answers import describe_evidence
+from preflight_cli.views.console import print_answer, say, say_table
 
 HELP_SECTION = "ask", 50
 
@@ -85,9 +85,8 @@ def job(job_id: str, slurm: bool, server: str | None, as_json: bool, **fields: o
         except NotFoundError:
             diagnosis = None
         if diagnosis is None:
-            diagnosis = diagnose(
-                *_complete_from_slurm(job_id, question, slurm or not _is_simulated(client))
-            )
+            is_live = slurm or not _is_simulated(client)
+            diagnosis = diagnose(*_complete_from_slurm(job_id, question, is_live))
     print_answer(diagnosis, as_json, _show_diagnosis)
     if not (diagnosis.stands_out or diagnosis.has_reports_from_job):
         raise PreflightError(f"the server has no reports from the time when job {job_id} ran")
@@ -111,24 +110,20 @@ def _complete_from_slurm(
         ) from error
     if question.run:  # an earlier run, which Slurm no longer knows
         return found.id, question
-    known = {
-        key: getattr(question, key) or getattr(found, key) for key in ("nodes", "start", "end")
-    }
+    known = {k: getattr(question, k) or getattr(found, k) for k in ("nodes", "start", "end")}
     return found.id, question.model_copy(update=known)
 
 
 def _show_diagnosis(diagnosis: Diagnosis) -> None:
     say(_heading(diagnosis.job))
     say(Text(diagnosis.summary, "bold"))
-    if suspects := diagnosis.suspects[:SHOWN_SUSPECTS]:
-        rows = table("NODE", "EXCLUDE", "KIND", "EVIDENCE")
-        for suspect in suspects:
-            lead = suspect.node, "yes" if suspect.excluded else "no"
-            for sign in suspect.signs:
-                rows.add_row(*lead, sign.kind, sign.message)
-                lead = "", ""
-        say("")
-        say(rows)
+    suspects, rows = diagnosis.suspects[:SHOWN_SUSPECTS], []
+    for suspect in suspects:
+        lead = suspect.node, "yes" if suspect.excluded else "no"
+        for sign in suspect.signs:
+            rows.append((*lead, sign.kind, sign.message))
+            lead = "", ""
+    say_table("NODE", "EXCLUDE", "KIND", "EVIDENCE", rows=rows)
     if more := diagnosis.suspect_count - len(suspects):
         say(f"and {format_count(more, 'more node')}")
     for shared in diagnosis.shared:
@@ -142,7 +137,7 @@ def _show_diagnosis(diagnosis: Diagnosis) -> None:
         say("\nThe suspect nodes are not concentrated under any known switch.")
     if diagnosis.exclude:
         say(f"\n--exclude={diagnosis.exclude}")
-    say("\n" + "\n".join(evidence_lines(diagnosis.basis)))
+    say(f"\n{describe_evidence(diagnosis.basis)}")
 
 
 def _heading(job: JobRun) -> str:

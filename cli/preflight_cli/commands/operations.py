@@ -48,7 +48,7 @@ def block(reason: str, **target: Any) -> None:
 
     LIST is a Slurm host list, such as 'n[001-064]'. A node's earlier blocks stay.
     """
-    _act("POST", "block", {"json": _audit_fields(reason)}, **target)
+    _act("POST", "block", {"json": {"by": whoami(), "reason": reason}}, **target)
 
 
 @click.command()
@@ -63,7 +63,7 @@ def release(reason: str, force: bool, **target: Any) -> None:
     LIST is a Slurm host list, such as 'n[001-064]'. A node stays blocked until its test passes, so
     you can release it before the repair. Baselines are kept.
     """
-    _act("POST", "release", {"json": _audit_fields(reason) | {"force": force}}, **target)
+    _act("POST", "release", {"json": {"by": whoami(), "reason": reason, "force": force}}, **target)
 
 
 @click.command()
@@ -76,7 +76,9 @@ def rebaseline(reason: str, force: bool, **target: Any) -> None:
     LIST is a Slurm host list, such as 'n[001-064]'. A part that is slower than its peers or a
     published floor stays blocked.
     """
-    _act("POST", "rebaseline", {"json": _audit_fields(reason) | {"force": force}}, **target)
+    _act(
+        "POST", "rebaseline", {"json": {"by": whoami(), "reason": reason, "force": force}}, **target
+    )
 
 
 @click.command()
@@ -86,7 +88,7 @@ def retest(**target: Any) -> None:
 
     LIST is a Slurm host list, such as 'n[001-064]'.
     """
-    _act("POST", "retest", {"json": _audit_fields("")}, **target)
+    _act("POST", "retest", {"json": {"by": whoami(), "reason": ""}}, **target)
 
 
 @click.command()
@@ -97,7 +99,7 @@ def retire(reason: str, **target: Any) -> None:
 
     LIST is a Slurm host list, such as 'n[001-064]'.
     """
-    _act("POST", "retire", {"json": _audit_fields(reason)}, **target)
+    _act("POST", "retire", {"json": {"by": whoami(), "reason": reason}}, **target)
 
 
 @click.command()
@@ -138,12 +140,7 @@ def silence(
 
 
 def _act(
-    method: str,
-    action: str,
-    request: dict[str, Any],
-    nodes: str,
-    server: str | None,
-    as_json: bool,
+    method: str, action: str, request: dict[str, Any], nodes: str, server: str | None, as_json: bool
 ) -> None:
     """Apply an action to each node of the list. A name that matches no node stops no other."""
     done = []
@@ -152,9 +149,8 @@ def _act(
             matched = match_names(client, nodes)
             names, unknown = [*matched.nodes, *matched.unknown], []
             if len(names) > MAX_NODES:
-                raise PreflightError(
-                    f"the list names {len(names):,} nodes; the limit is {MAX_NODES:,}"
-                )
+                limit = f"the limit is {MAX_NODES:,}"
+                raise PreflightError(f"the list names {len(names):,} nodes; {limit}")
             for name in names:
                 try:
                     done.append(client.ask(NodeDetail, method, f"nodes/{name}/{action}", **request))
@@ -172,10 +168,6 @@ def _act(
         suggestion = hostlist.fold(filter(None, map(matched.unknown.get, unknown)))
         hint = f"did you mean {suggestion}?" if suggestion else "see `preflight status`"
         raise PreflightError(f"{hostlist.fold(unknown)} matches no node; {hint}")
-
-
-def _audit_fields(reason: str) -> dict[str, Any]:
-    return {"by": whoami(), "reason": reason}
 
 
 def _show_outcome(action: str, nodes: Sequence[NodeDetail]) -> None:

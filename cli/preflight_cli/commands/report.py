@@ -1,20 +1,21 @@
 """`preflight report`: writes an acceptance report on newly delivered nodes."""
 
 import os
+import tempfile
+from collections.abc import Iterable
 from datetime import datetime, timezone
 from pathlib import Path
 
 import click
 from rich.text import Text
 
+from preflight.model.errors import PreflightError
 from preflight.model.questions.acceptance import Acceptance, AcceptanceQuestion, RemarkKind
 from preflight_cli import options
-from preflight_cli.atomic_files import check_writable, write_atomically
 from preflight_cli.client import ask, connect, question_from
-from preflight_cli.views.answers import evidence_lines
-from preflight_cli.views.console import STYLES, print_answer, say, table
-from preflight_dashboard.acceptance_csv import render_csv
-from preflight_dashboard.acceptance_html import render_html
+from preflight_cli.views.answers import describe_evidence
+from preflight_cli.views.console import STYLES, print_answer, say, say_table
+from preflight_dashboard.acceptance_report import render_csv, render_html
 
 HELP_SECTION = "ask", 90
 
@@ -82,17 +83,44 @@ def _show_acceptance(answer: Acceptance) -> None:
         verdict += ", on SIMULATED evidence"
     say(Text.assemble((verdict, STYLES[COLOURS[answer.verdict]]), f". {answer.tally()}"))
     for kind, heading in HEADINGS.items():
-        if not (remarks := answer.folded(kind)):
-            continue
-        rows = table(heading, "WHAT", "WHY")
+        remarks, rows = answer.folded(kind), []
         for names, remark in remarks[:SHOWN_REMARKS]:
-            what = (
-                remark.check if remark.component == "node" else f"{remark.check} {remark.component}"
-            )
+            what = f"{remark.check} {remark.component}".removesuffix(" node")
             why = f"{remark.message}\n{remark.remedy}" if kind == "untested" else remark.message
-            rows.add_row(names, what, why)
-        say("")
-        say(rows)
+            rows.append((names, what, why))
+        say_table(heading, "WHAT", "WHY", rows=rows)
         if more := len(remarks[SHOWN_REMARKS:]):
             say(f"and {more} more, in the report")
-    say("\n".join(["", *evidence_lines(answer.basis), ""]))
+    say(f"\n{describe_evidence(answer.basis)}\n")
+
+
+def check_writable(paths: Iterable[Path], may_replace: bool) -> None:
+    """Raise an error unless each path can be written as a plain file."""
+    for path in paths:
+        if not os.path.isdir(path.parent):
+            raise PreflightError(f"cannot write {path}: there is no folder {path.parent}; make it")
+        if os.path.islink(path) or (os.path.exists(path) and not os.path.isfile(path)):
+            raise PreflightError(f"{path} is not a plain file; name a new one")
+        if os.path.exists(path) and not may_replace:
+            raise PreflightError(f"{path} exists; name a new file, or pass --force to replace it")
+
+
+def write_atomically(path: Path, content: bytes, may_replace: bool) -> None:
+    """Write a file so that it appears complete or not at all."""
+    try:
+        with tempfile.TemporaryDirectory(prefix=".preflight-", dir=path.parent) as folder:
+            draft = Path(folder) / "draft"
+            with draft.open("wb") as file:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
+            if may_replace:
+                draft.replace(path)
+                return
+            try:
+                os.link(draft, path)  # which, unlike a rename, fails if the name has been taken
+            except OSError:  # or if the file system has no links
+                check_writable([path], may_replace)
+                draft.replace(path)
+    except OSError as error:
+        raise PreflightError(f"cannot write {path}: {error.strerror}") from error

@@ -24,7 +24,7 @@ from preflight.model.units import format_count, format_size
 from preflight_cli import options
 from preflight_cli.client import connect
 from preflight_cli.settings import load_settings
-from preflight_cli.views.console import STYLES, print_answer, say, table
+from preflight_cli.views.console import STYLES, print_answer, say, say_table, table
 
 HELP_SECTION = "local", 70
 
@@ -68,10 +68,7 @@ def import_(
             imported = import_results(results, client.send)
     else:
         imported = import_results(results, None)
-    if as_json:
-        click.echo(imported.model_dump_json(indent=2))
-    else:
-        _show_imported(imported, send)
+    print_answer(imported, as_json, lambda imported: _show_imported(imported, send))
     if send and not any(run.sent for run in imported.runs):
         raise PreflightError(f"nothing was sent: {imported.runs[0].not_sent_because}")
     return int(any(run.status == "failed" for run in imported.runs))
@@ -110,9 +107,8 @@ def stragglers(
         raise PreflightError(f"{flag} applies only to files; name the files to read")
     else:
         with connect(server) as client:
-            found = Stragglers(
-                **dict(client.get_all_pages(StragglerPage, "stragglers", "stragglers"))
-            )
+            page = client.get_all_pages(StragglerPage, "stragglers", "stragglers")
+        found = Stragglers(**dict(page))
     print_answer(found, as_json, _show_stragglers)
     if paths and not found.comparisons and not found.failed:
         first = found.not_judged[0]
@@ -150,30 +146,18 @@ def _show_stragglers(found: Stragglers) -> None:
     say(_headline(found) + (" (simulated data)" if found.simulated else ""))
     if incomplete := sum(run.status == "incomplete" for run in found.not_judged):
         say(f"{format_count(incomplete, 'run')} gave no result; see below.")
-    if found.stragglers:
-        rows = table(
-            "NODE", "PART", "METRIC", "SLOWER", "VALUE", "EXPECTED", "SLOW", "COMPARED WITH"
-        )
-        for straggler in found.stragglers:
-            rows.add_row(*_straggler_row(straggler))
-        say("")
-        say(rows)
+    headings = "NODE", "PART", "METRIC", "SLOWER", "VALUE", "EXPECTED", "SLOW", "COMPARED WITH"
+    say_table(*headings, rows=map(_straggler_row, found.stragglers))
     for alert in found.alerts:
-        say(
-            Text.assemble(
-                "\n", ("Shared slowdown", STYLES["warn"]), f" on {alert.nodes}: {alert.message}"
-            )
-        )
+        label = Text("Shared slowdown", STYLES["warn"])
+        say(Text.assemble("\n", label, f" on {alert.nodes}: {alert.message}"))
     _show_suspects(found.suspects)
     _show_unexplained_pairs(found.stray_pairs)
     for note in found.notes:
         say(f"\n{note}")
-    if found.comparisons:
-        rows = table("METRIC", "NODES", "PARTS", "TYPICAL", "SPREAD", "MARGIN", "PEER GROUP")
-        for comparison in found.comparisons:
-            rows.add_row(*_comparison_row(comparison))
-        say("")
-        say(rows)
+    rows = map(_comparison_row, found.comparisons)
+    say_table("METRIC", "NODES", "PARTS", "TYPICAL", "SPREAD", "MARGIN", "PEER GROUP", rows=rows)
+
     _show_left_out("Not compared", found.not_judged)
 
 
@@ -231,15 +215,14 @@ def _describe_pair(pair: UnexplainedPair) -> str:
 
 
 def _comparison_row(comparison: Comparison) -> tuple[str, ...]:
+    margin = comparison.margin_pct
     return (
         comparison.metric,
         str(comparison.nodes),
         str(comparison.parts),
         _format_value(comparison.typical, comparison.unit),
         "" if comparison.spread_pct is None else f"{comparison.spread_pct:.2g}%",
-        "too few peers to tell"
-        if comparison.margin_pct is None
-        else f"{comparison.margin_pct:.1f}%",
+        "too few peers to tell" if margin is None else f"{margin:.1f}%",
         comparison.workload,
     )
 

@@ -8,7 +8,7 @@ import re
 import sys
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 
 import click
 from sqlalchemy import Connection
@@ -72,24 +72,18 @@ def create(
         is_first = not list_tokens(connection)
         created = create_tokens(connection, role, scopes, name)
         if len(created) > 1:
-            what = (
-                f"{format_count(len(created), 'agent token')}{_named(name)}, "
-                f"one for each of {folded}"
-            )
+            what = f"{len(created)} agent tokens{_named(name)}, one for each of {folded}"
         else:
             what = _describe(token_id(created[0]), role, name, folded)
         _audit(connection, f"created {what}")
     if is_first:  # another user, or other settings, would have been given a new database
         note = "the token works only on a server that uses this database"
         click.echo(f"preflight: stored in {database.name}; {note}", err=True)
+    rows = [{"token": token, "id": token_id(token)} for token in created]
     if not each:
-        click.echo(
-            json.dumps({"token": created[0], "id": token_id(created[0])}) if as_json else created[0]
-        )
+        click.echo(json.dumps(rows[0]) if as_json else created[0])
     elif as_json:
-        rows = [
-            {"node": n, "token": t, "id": token_id(t)} for n, t in zip(names, created, strict=True)
-        ]
+        rows = [{"node": node} | row for node, row in zip(names, rows, strict=True)]
         click.echo(json.dumps({"tokens": rows}, indent=2))
     else:
         click.echo("\n".join(map(" ".join, zip(names, created, strict=True))))
@@ -108,9 +102,7 @@ def list_(
     wanted = expand_scope(nodes)
     with _database(db) as database, database.read() as connection:
         issued = list_tokens(connection)
-    chosen = [
-        entry for entry in issued if role in (None, entry.role) and name in (None, entry.name)
-    ]
+    chosen = [t for t in issued if role in (None, t.role) and name in (None, t.name)]
     chosen = [entry for entry in chosen if not wanted or wanted & expand_scope(entry.nodes)]
     if as_json:
         _print_json("tokens", chosen)
@@ -140,9 +132,7 @@ def revoke(arguments: Sequence[str], db: str | None, as_json: bool) -> None:
                 "see `preflight token list`"
             )
         revoked = [issued[id] for id in ids]
-        descriptions = [
-            _describe(entry.id, entry.role, entry.name, entry.nodes) for entry in revoked
-        ]
+        descriptions = [_describe(t.id, t.role, t.name, t.nodes) for t in revoked]
         with database.write() as connection:
             revoke_ids(connection, ids)
             count = f"{format_count(len(revoked), 'token')}: " if revoked[1:] else ""
@@ -154,7 +144,7 @@ def revoke(arguments: Sequence[str], db: str | None, as_json: bool) -> None:
 
 
 def _ids(arguments: Sequence[str]) -> Iterator[str]:
-    """Yield the id of entry id or token given.
+    """Yield the id of each id or token given.
 
     Anything else is an error that does not repeat the input, which may be most of a token.
     """
@@ -175,10 +165,8 @@ def _ids(arguments: Sequence[str]) -> Iterator[str]:
             )
 
 
-@contextmanager
-def _database(db: str | None, must_exist: bool = True) -> Iterator[Database]:
-    with open_database(load_settings(db=db).database_url, must_exist) as database:
-        yield database
+def _database(db: str | None, must_exist: bool = True) -> AbstractContextManager[Database]:
+    return open_database(load_settings(db=db).database_url, must_exist)
 
 
 def _audit(connection: Connection, message: str) -> None:

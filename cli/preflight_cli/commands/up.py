@@ -51,23 +51,16 @@ def up(port: int | None, no_bench: bool) -> None:
 def _run_everything(settings: Settings, may_move: bool) -> None:
     """Run until interrupted. With `may_move`, use a free port if the usual one is taken."""
     inspector = Inspector(None, load_profile(settings.profile), settings.node, settings.scripts)
+    listener = listen_or_fall_back(settings.port) if may_move else listen(LOOPBACK, settings.port)
     # Its own database and no hook socket, so that trying it out cannot affect a real installation.
-    with (
-        listen_or_fall_back(settings.port)
-        if may_move
-        else listen(LOOPBACK, settings.port) as listener,
-        open_database(f"sqlite:///{settings.state_dir / 'up.db'}") as database,
-    ):
+    with listener, open_database(f"sqlite:///{settings.state_dir / 'up.db'}") as database:
         fleet = Fleet(database, settings.model_copy(update=OBSERVE_ONLY))
         with (
             serving_locally(fleet, listener) as (address, token),
             closing(Client(address, SecretStr(token))) as client,
         ):
-            agent = Agent(
-                settings.model_copy(update=ALLREDUCE_ONLY),
-                inspector,
-                ServerBackend(settings, client),
-            )
+            backend = ServerBackend(settings, client)
+            agent = Agent(settings.model_copy(update=ALLREDUCE_ONLY), inspector, backend)
             show_report(agent.check_and_report())
             if settings.bench:
                 _first_benchmark(agent)

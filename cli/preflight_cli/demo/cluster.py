@@ -1,11 +1,7 @@
-"""The demo's simulated nodes and agents, and the server that they report to."""
+"""The demo's simulated nodes, and the server that they report to."""
 
-import logging
-import threading
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import contextmanager
-from itertools import count
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from uuid import uuid4
 
@@ -22,8 +18,6 @@ from preflight.simulate.running_node import SLOTS, RunningNode
 from preflight_server.ingest.fabric_runs import ingest_run
 from preflight_server.ingest.fleet import Fleet
 from preflight_server.ingest.reports import ingest_reports
-from preflight_server.store import nodes
-from preflight_server.store.cohorts import results
 from preflight_server.store.database import Database
 from preflight_server.store.reports import PreparedReport
 from preflight_server.store.tables import uptime
@@ -31,10 +25,6 @@ from preflight_server.tasks.cohort_analysis import CohortAnalyser
 
 NODES, NODES_PER_LEAF = node_names(64), 16
 RAILS = [f"ionic_{slot}" for slot in SLOTS]
-INTERVAL_SECONDS = 10  # shorter than a real agent's, so that an operator's action shows soon
-STOP_SECONDS = 30
-
-log = logging.getLogger(__name__)
 
 
 class Cluster:
@@ -94,73 +84,3 @@ class Cluster:
         if drafts := [PreparedReport.from_report(report) for report in reports]:
             with self.fleet.database.write() as connection:
                 ingest_reports(self.fleet, connection, drafts)
-
-
-class Agents:
-    """Acts as the nodes' agents while the demo runs: it sends reports and runs retests."""
-
-    def __init__(self, cluster: Cluster) -> None:
-        self._cluster, self._lock = cluster, threading.Lock()
-        self._newly_slow: set[str] = set()
-
-    @contextmanager
-    def running(self) -> Iterator[None]:
-        """Send every node's report each few seconds while the block runs."""
-        stop = threading.Event()
-        thread = threading.Thread(target=self._run, args=(stop,), daemon=True)
-        thread.start()
-        try:
-            yield
-        finally:
-            stop.set()
-            thread.join(STOP_SECONDS)
-
-    def plant(self, name: str, fault: Callable[[RunningNode], object]) -> None:
-        """Apply a fault to a node, and send its report."""
-        node = self._cluster.nodes[name]
-        with self._lock:
-            losses = dict(node.bench.losses)
-            fault(node)
-            if node.bench.losses != losses:
-                self._newly_slow.add(name)
-        self.report([name])
-
-    def report(self, names: list[str]) -> None:
-        """Check these nodes now, and benchmark those that are due."""
-        cluster = self._cluster
-        with self._lock:
-            cluster.check(names)
-            if due := self._due_for_benchmark(names):
-                cluster.benchmark(due)
-                self._newly_slow = self._newly_slow.difference(due) | self._slow_once(due)
-                if any(part[0] in due for part in cluster.rail_losses):
-                    cluster.test_fabric()
-
-    def _run(self, stop: threading.Event) -> None:
-        for second in count():
-            if stop.wait(1):
-                return
-            try:
-                self.report(NODES[second % INTERVAL_SECONDS :: INTERVAL_SECONDS])
-            except Exception:
-                log.exception("the simulated nodes could not report, and will try again")
-
-    def _due_for_benchmark(self, names: list[str]) -> list[str]:
-        """Return the nodes that an operator has retested or released, or that were then slow once.
-
-        Unlike real agents, these do not retest the scenario's own slow nodes, which stay on show.
-        """
-        candidates = (self._cluster.nodes[name] for name in names)
-        idle = [node.name for node in candidates if not node.is_busy and not node.is_silent]
-        with self._cluster.fleet.database.read() as connection:
-            stored = nodes.load(connection, idle)
-        return [
-            name
-            for name, record in stored.items()
-            if record.evidence.overrides.wants_retest or name in self._newly_slow
-        ]
-
-    def _slow_once(self, names: list[str]) -> set[str]:
-        with self._cluster.fleet.database.read() as connection:
-            suspects = results.load_suspects(connection, names)
-        return {name for name in names if any(not suspect.confirmed for suspect in suspects[name])}

@@ -1,18 +1,19 @@
-"""Starts the demo, for the command and for tests."""
+"""Runs the demo, for the command and for tests."""
 
+import logging
 import socket
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
 
 from preflight.model.settings import DEFAULT_PORT
 from preflight.simulate.running_node import RunningNode
-from preflight_cli.demo.cluster import NODES, Agents, Cluster
-from preflight_cli.demo.scenario import LENGTH, PLANTED, Planted, Scenario
+from preflight_cli.demo.cluster import NODES, Cluster
+from preflight_cli.demo.scenario import LENGTH, Scenario
 from preflight_cli.local_server import (
     LOOPBACK,
     listen_or_fall_back,
@@ -22,10 +23,13 @@ from preflight_cli.local_server import (
 )
 from preflight_cli.views.console import say, working
 from preflight_server.http.serving import listen, tune_interpreter
-from preflight_server.ingest.fleet import Fleet
+from preflight_server.store import nodes
+from preflight_server.store.cohorts import results
 from preflight_server.store.database import open_database
 
 SEED = 1
+INTERVAL_SECONDS = 10  # shorter than a real agent's, so that an operator's action shows soon
+STOP_SECONDS = 30
 COMMANDS_TO_TRY = (
     "status",
     "node n012",
@@ -41,27 +45,82 @@ COMMANDS_TO_TRY = (
 )
 
 
-@dataclass(frozen=True)
+log = logging.getLogger(__name__)
+
+
 class Demo:
-    """A running demo, which tests can give faults."""
+    """A running demo. It acts as the nodes' agents, sending reports and running retests."""
 
-    address: str
-    token: str  # an operator's
-    fleet: Fleet
-    _agents: Agents
-    planted: Sequence[Planted] = PLANTED
+    def __init__(self, cluster: Cluster, address: str, token: str) -> None:
+        self.address, self.token, self.fleet = address, token, cluster.fleet  # an operator's token
+        self._cluster, self._lock = cluster, threading.Lock()
+        self._newly_slow: set[str] = set()
 
-    def plant(self, node: str, fault: Callable[[RunningNode], object]) -> None:
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Send every node's report each few seconds while the block runs."""
+        stop = threading.Event()
+        thread = threading.Thread(target=self._run, args=(stop,), daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            stop.set()
+            thread.join(STOP_SECONDS)
+
+    def plant(self, name: str, fault: Callable[[RunningNode], object]) -> None:
         """Apply a function from `preflight.simulate.fault_injection` to a node, and report."""
-        self._agents.plant(node, fault)
+        node = self._cluster.nodes[name]
+        with self._lock:
+            losses = dict(node.bench.losses)
+            fault(node)
+            if node.bench.losses != losses:
+                self._newly_slow.add(name)
+        self.report(name)
 
-    def report(self, *nodes: str) -> None:
-        """Send these nodes' reports now, and run any retests that are due."""
-        self._agents.report(list(nodes))
+    def report(self, *names: str) -> None:
+        """Check these nodes now, and benchmark those that are due."""
+        cluster = self._cluster
+        with self._lock:
+            cluster.check(names)
+            if due := self._due_for_benchmark(names):
+                cluster.benchmark(due)
+                self._newly_slow = self._newly_slow.difference(due) | self._slow_once(due)
+                if any(part[0] in due for part in cluster.rail_losses):
+                    cluster.test_fabric()
+
+    def _run(self, stop: threading.Event) -> None:
+        for second in count():
+            if stop.wait(1):
+                return
+            try:
+                self.report(*NODES[second % INTERVAL_SECONDS :: INTERVAL_SECONDS])
+            except Exception:
+                log.exception("the simulated nodes could not report, and will try again")
+
+    def _due_for_benchmark(self, names: Iterable[str]) -> list[str]:
+        """Return the nodes that an operator has retested or released, or that were then slow once.
+
+        Unlike real agents, these do not retest the scenario's own slow nodes, which stay on show.
+        """
+        candidates = (self._cluster.nodes[name] for name in names)
+        idle = [node.name for node in candidates if not node.is_busy and not node.is_silent]
+        with self.fleet.database.read() as connection:
+            stored = nodes.load(connection, idle)
+        return [
+            name
+            for name, record in stored.items()
+            if record.evidence.overrides.wants_retest or name in self._newly_slow
+        ]
+
+    def _slow_once(self, names: list[str]) -> set[str]:
+        with self.fleet.database.read() as connection:
+            suspects = results.load_suspects(connection, names)
+        return {name for name in names if any(not suspect.confirmed for suspect in suspects[name])}
 
 
 @contextmanager
-def start_demo(listener: socket.socket | None = None, seed: int = SEED) -> Iterator[Demo]:
+def start_demo(listener: socket.socket | None = None) -> Iterator[Demo]:
     """Serve the demo, on a free port unless given one. It reads no settings, and keeps nothing."""
     with (
         listener or listen(LOOPBACK, 0) as listener,
@@ -69,12 +128,13 @@ def start_demo(listener: socket.socket | None = None, seed: int = SEED) -> Itera
         open_database(f"sqlite:///{folder}/demo.db") as database,
     ):
         present = time.time()
-        cluster = Cluster(database, Path(folder), present - LENGTH, seed)
+        cluster = Cluster(database, Path(folder), present - LENGTH, SEED)
         with working("Simulating two weeks"):
             Scenario(cluster, present).play()
-        agents = Agents(cluster)
-        with serving_locally(cluster.fleet, listener) as (address, token), agents.running():
-            yield Demo(address, token, cluster.fleet, agents)
+        with serving_locally(cluster.fleet, listener) as (address, token):
+            demo = Demo(cluster, address, token)
+            with demo.running():
+                yield demo
 
 
 def run_demo(port: int | None) -> None:

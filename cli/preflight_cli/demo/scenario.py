@@ -9,7 +9,6 @@ from typing import Literal
 
 from preflight.model import hostlist
 from preflight.model.overrides import Block
-from preflight.model.problems import State
 from preflight.model.report import JobEvent
 from preflight.model.units import to_datetime
 from preflight.simulate import fault_injection
@@ -81,42 +80,11 @@ def jobs_within(
         start = span[0] + rng.uniform(*PAUSE_SECONDS)
         while start + MIN_JOB_SECONDS < span[1]:
             end = free_at = min(start + rng.uniform(MIN_JOB_SECONDS, MAX_JOB_SECONDS), span[1])
-            if hit := next(
-                (each for each in own_outages if each[0] < end and start < each[1]), None
-            ):
+            if hit := next((o for o in own_outages if o[0] < end and start < o[1]), None):
                 end, free_at = hit
             if start < end:
                 yield Job(group, start, end, rng.choice(USERS), rng.choice(NAMES))
             start = free_at + rng.uniform(*PAUSE_SECONDS)
-
-
-@dataclass(frozen=True)
-class Planted:
-    """A planted fault and the state that it should cause. Only tests and docs use this."""
-
-    node: str
-    component: str | None
-    check: str | None  # or the metric, or what has drifted
-    state: State
-    what: str
-
-
-PLANTED = (
-    Planted("n007", "ionic_3", "rdma.link", "blocked", "a NIC's port is down"),
-    Planted("n019", "ionic_3", "rdma.link", "blocked", "a NIC's port is down"),
-    Planted("n012", gpu_address(5), "gemm.bf16", "blocked", "a GPU was slow twice"),
-    Planted("n023", gpu_address(2), "gpu.ecc", "blocked", "a GPU has uncorrectable errors"),
-    Planted("n028", gpu_address(6), "pcie.width", "blocked", "a PCIe link is at half width"),
-    Planted("n038", gpu_address(1), "xgmi.links", "blocked", "an XGMI link is down"),
-    Planted("n038", gpu_address(4), "xgmi.links", "blocked", "an XGMI link is down"),
-    Planted("n052", "ionic_6", "bench.fabric", "blocked", "a rail is slow with every partner"),
-    Planted("n030", gpu_address(0), "hbm.copy", "degraded", "a GPU was slow once"),
-    Planted("n045", gpu_address(3), "gpu.throttling", "degraded", "a GPU throttles under a job"),
-    Planted("n061", None, None, "unknown", "it has stopped reporting"),
-    Planted("n057", None, "nic_firmware", "healthy", "its NICs have older firmware"),
-    Planted("n058", None, "nic_firmware", "healthy", "its NICs have older firmware"),
-    Planted(OFFENDER, "ionic_1", "rdma.link", "healthy", "one port has failed three times"),
-)
 
 
 class Scenario:

@@ -2,8 +2,8 @@
 
 import os
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import TypeVar
 
 import click
@@ -47,24 +47,29 @@ def badge(word: str) -> Text:
     return Text(word, STYLES[word])
 
 
-def table(*headings: str) -> Table:
-    """Return an empty table. Its last column takes the remaining width, and nothing is cut off."""
+def table(*headings: str, rows: Iterable[Sequence[RenderableType | None]] = ()) -> Table:
+    """Return a table. Its last column takes the remaining width, and nothing is cut off."""
     result = Table(box=None, pad_edge=False, header_style="bold")
     for heading in headings:
-        result.add_column(
-            heading, overflow="fold", max_width=None if heading is headings[-1] else 40
-        )
+        max_width = None if heading is headings[-1] else 40
+        result.add_column(heading, overflow="fold", max_width=max_width)
+    for row in rows:
+        result.add_row(*row)
     return result
+
+
+def say_table(*headings: str, rows: Iterable[Sequence[RenderableType | None]]) -> None:
+    """Print a table after a blank line, or nothing if it has no rows."""
+    if rows := list(rows):
+        say("")
+        say(table(*headings, rows=rows))
 
 
 @contextmanager
 def working(on: str) -> Iterator[None]:
     """Show a spinner on a terminal while the block runs."""
     console = Console(stderr=True)
-    if console.is_terminal:
-        with console.status(f"{on}...", spinner="line"):
-            yield
-    else:
+    with console.status(f"{on}...", spinner="line") if console.is_terminal else nullcontext():
         yield
 
 

@@ -8,7 +8,7 @@ from rich.text import Text
 from preflight.model.fabric import FabricVerdict, FaultyPart, FinalAllReduce, RailSummary
 from preflight.model.hostlist import fold
 from preflight.model.units import format_count, format_size
-from preflight_cli.views.console import STYLES, say, table
+from preflight_cli.views.console import STYLES, say, say_table
 
 
 def show_verdict(verdict: FabricVerdict) -> None:
@@ -23,12 +23,8 @@ def show_verdict(verdict: FabricVerdict) -> None:
         nodes_by_reason[reason].append(node)
     for reason, nodes in nodes_by_reason.items():
         say(Text.assemble("\n", ("Untested", STYLES["unknown"]), f" {fold(nodes)}: {reason}"))
-    if verdict.rails:
-        rows = table("RAIL", "TESTS", "TYPICAL", "SLOW BELOW", "LINK", "TRANSPORT")
-        for rail in verdict.rails:
-            rows.add_row(*_rail_row(rail))
-        say("")
-        say(rows)
+    rows = map(_rail_row, verdict.rails)
+    say_table("RAIL", "TESTS", "TYPICAL", "SLOW BELOW", "LINK", "TRANSPORT", rows=rows)
     if verdict.baseline:
         say(f"\nAll passing nodes: {_describe_baseline(verdict.baseline, verdict.floor_gbs)}")
     for note in verdict.notes:
@@ -60,9 +56,7 @@ def _rail_row(rail: RailSummary) -> tuple[str, ...]:
         _format_speed(rail.typical_gbs),
         _format_speed(rail.slow_below_gbs),
         f"{rail.link_gbps:g} Gb/s" if rail.link_gbps else "-",
-        ", ".join(
-            f"{transport} on {format_count(count, 'node')}" for transport, count in transports
-        ),
+        ", ".join(f"{name} on {format_count(count, 'node')}" for name, count in transports),
     )
 
 

@@ -13,14 +13,13 @@ LISTED_SKIPS = 3  # more are given by area; --json has them all
 Row = tuple[str, str, Text]  # check, part, finding
 
 
-def show_report(report: Report, heading: bool = True, unfolded: Collection[str] = ()) -> None:
+def show_report(report: Report, unfolded: Collection[str] = ()) -> None:
     """Print a report. The checks in `unfolded` get a row for each part that passed."""
-    if heading:
-        counts = Counter(finding.status for finding in report.findings)
-        tally = ", ".join(f"{counts[status]} {status.value}" for status in Status if counts[status])
-        name = report.node + (" (simulated)" if report.simulated else "")
-        verdict = badge(report.verdict.value)
-        say(Text.assemble((name, "bold"), ": ", verdict, f" ({tally or 'nothing was checked'})\n"))
+    counts = Counter(finding.status for finding in report.findings)
+    tally = ", ".join(f"{counts[status]} {status.value}" for status in Status if counts[status])
+    name = report.node + (" (simulated)" if report.simulated else "")
+    verdict = badge(report.verdict.value)
+    say(Text.assemble((name, "bold"), ": ", verdict, f" ({tally or 'nothing was checked'})\n"))
     show_findings(report.findings, unfolded)
 
 

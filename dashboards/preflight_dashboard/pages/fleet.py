@@ -16,8 +16,7 @@ from preflight.model.hostlist import natural_sort_key
 from preflight.model.problems import STATES, Problem, State
 from preflight.model.record import Label, Record
 from preflight.policy.verdict import NodeVerdict
-from preflight_dashboard.pages import NavigationEntry
-from preflight_dashboard.rendering import page_router, render
+from preflight_dashboard.rendering import PageRouter, render
 from preflight_dashboard.session import TheViewer
 from preflight_server.features.comparisons import load_straggler_analysis
 from preflight_server.features.nodes import load_switches, load_verdicts, node_names
@@ -27,8 +26,7 @@ MAX_LABELLED_NODES = 256  # a larger map has room only for a mark for each node
 SMALL_GROUP, LARGE_GROUP = 16, 128  # nodes in one group of a labelled map, and of a larger one
 NO_SWITCH = "No switch known"
 
-NAVIGATION = NavigationEntry(10, "Fleet", "Fleet", path="")
-router = page_router()
+router = PageRouter("Fleet")
 
 
 class FleetFilter(Record):
@@ -47,11 +45,7 @@ class FleetFilter(Record):
     def apply(self, verdicts: Mapping[str, NodeVerdict]) -> dict[str, NodeVerdict]:
         """Return the verdicts of the nodes that pass the filter."""
         names = set(hostlist.expand(self.nodes)) if self.nodes.strip() else verdicts
-        return {
-            name: verdict
-            for name, verdict in verdicts.items()
-            if name in names and self._matches(verdict)
-        }
+        return {name: v for name, v in verdicts.items() if name in names and self._matches(v)}
 
     def matches_check(self, check: str) -> bool:
         """Return whether a check passes the filter. `rdma` and `rdma.*` both match that area."""
@@ -93,7 +87,7 @@ class NodeGroup(NamedTuple):
     nodes: list[str]
 
 
-@router.get("/")
+@router.page("/", "Fleet", order=10)
 def fleet_page(viewer: TheViewer, query: Annotated[FleetFilter, Query()]) -> Response:
     """Show the count of each state, the open problems, and a map of the nodes."""
     fleet = viewer.fleet
@@ -132,8 +126,7 @@ def group_problems(verdicts: Mapping[str, NodeVerdict]) -> list[ProblemGroup]:
         for problem in verdict.problems:
             by_check[problem.check, problem.severity].setdefault(name, problem)
     groups = [ProblemGroup(check, state, problems) for (check, state), problems in by_check.items()]
-    groups.sort(key=lambda group: (STATES.index(group.state), -len(group.problems), group.check))
-    return groups
+    return sorted(groups, key=lambda g: (STATES.index(g.state), -len(g.problems), g.check))
 
 
 def group_by_switch(names: Iterable[str], switches: Mapping[str, Sequence[str]]) -> list[NodeGroup]:

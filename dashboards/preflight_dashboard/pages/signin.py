@@ -4,30 +4,30 @@ import re
 
 from fastapi import Request, Response
 
-from preflight_dashboard.rendering import page_router, redirect, render
+from preflight_dashboard.rendering import PageRouter, redirect, render
 from preflight_dashboard.session import AnyForm, TheViewer, VerifiedForm, Viewer, cookie_name
-from preflight_server.features.sessions import begin_session, end_session
+from preflight_server.features.sessions import SESSION_SECONDS, begin_session, end_session
 from preflight_server.http.auth import FleetDep
 
 # The only targets of a redirect after signing in, so that it cannot lead to another site.
 LOCAL_PATH = re.compile(r"([a-z]+(/[\w.-]+)*)?(\?[!-~]*)?", re.A)
 
-router = page_router()
+router = PageRouter()
 
 
 @router.get("/signin")
 def sign_in(request: Request, fleet: FleetDep, token: str = "", next: str = "") -> Response:
     """Start a session and go to the page `next`. Without a valid token, show the form."""
     viewer, next_page = Viewer(request), next if LOCAL_PATH.fullmatch(next) else ""
-    session = begin_session(fleet, request, token) if token else None
-    if session is None:
+    secret = begin_session(fleet, request, token) if token else None
+    if secret is None:
         status = 401 if token else 200
         return render(viewer, "signin.html", status, refused=bool(token), next_page=next_page)
     response = redirect(viewer, next_page)
     response.set_cookie(
         cookie_name(request),
-        session.secret,
-        max_age=session.lifetime_seconds,
+        secret,
+        max_age=SESSION_SECONDS,
         httponly=True,
         samesite="lax",  # so that a link in a chat message opens its page
         secure=request.url.scheme == "https",

@@ -12,12 +12,10 @@ from fastapi import Query, Response
 from preflight.model.comparisons import Straggler
 from preflight_dashboard import charts
 from preflight_dashboard.charts import Figure, Mark
-from preflight_dashboard.pages import NavigationEntry
-from preflight_dashboard.rendering import page_router, render
+from preflight_dashboard.rendering import PageRouter, render
 from preflight_dashboard.session import TheViewer
 from preflight_server.features.comparisons import (
     CohortResult,
-    Sweep,
     cohorts_with_sweeps,
     load_cohort_results,
     load_sweep,
@@ -31,8 +29,7 @@ MAX_ALERTS = 20
 T = TypeVar("T")
 PageNumber = Annotated[int, Query(ge=1)]
 
-NAVIGATION = NavigationEntry(20, "Stragglers", "Stragglers", path="stragglers")
-router = page_router()
+router = PageRouter("Stragglers")
 
 
 @dataclass(frozen=True)
@@ -70,15 +67,7 @@ class CohortCard(NamedTuple):
     figure: Figure
 
 
-class SweepChart(NamedTuple):
-    """The chart of one cohort's speed by message size."""
-
-    result: CohortResult
-    sweep: Sweep
-    figure: Figure
-
-
-@router.get("/stragglers")
+@router.page("/stragglers", "Stragglers", order=20)
 def stragglers_page(
     viewer: TheViewer, page: PageNumber = 1, metrics: PageNumber = 1, curve: str = ""
 ) -> Response:
@@ -104,7 +93,9 @@ def stragglers_page(
         uncompared=uncompared[:COHORTS_PER_PAGE],
         more_uncompared=len(uncompared[COHORTS_PER_PAGE:]),
         sweep_cohorts=sweep_cohorts,
-        curves=chosen and sweep and SweepChart(chosen, sweep, charts.curves(chosen, sweep)),
+        sweep_result=chosen,
+        sweep=sweep,
+        curves=chosen and sweep and charts.curves(chosen, sweep),
         link=lambda **changes: _link(query | changes),
     )
 

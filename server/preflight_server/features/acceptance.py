@@ -72,13 +72,11 @@ def _evaluate(fleet: Fleet, question: AcceptanceQuestion, use_cache: bool) -> Ac
 
     if answer := cached_answer():
         return answer
-    with lock_with_timeout(
-        _lock, "the server is busy with other acceptance reports", LOCK_TIMEOUT_SECONDS
-    ):
+    busy = "the server is busy with other acceptance reports"
+    with lock_with_timeout(_lock, busy, LOCK_TIMEOUT_SECONDS):
+        min_loss_pct, give_way = fleet.settings.min_loss_pct, fleet.priority.give_way
         answer = cached_answer() or evaluate_delivery(
-            _load_delivery(fleet, names, max_age),
-            fleet.settings.min_loss_pct,
-            fleet.priority.give_way,
+            _load_delivery(fleet, names, max_age), min_loss_pct, give_way
         )
         if use_cache:
             others = [entry for entry in _cache.get(fleet, {}).items() if entry[0] != key]
@@ -89,31 +87,30 @@ def _evaluate(fleet: Fleet, question: AcceptanceQuestion, use_cache: bool) -> Ac
 def _load_delivery(fleet: Fleet, names: Sequence[str], max_age: float) -> Delivery:
     """Read a delivery's evidence in one transaction, so that results match their analysis."""
     time, delivered = fleet.clock(), dict[str, DeliveredNode]()
-    measured_by_cohort = defaultdict[str, dict[str, DeliveredRun]](dict)
-    faults_by_node = defaultdict(list)
+    by_cohort = defaultdict[str, dict[str, DeliveredRun]](dict)
+    past_faults = defaultdict(list)
     with fleet.database.read() as connection:
         now = uptime.seconds_up(connection, time)
-        for fault in reversed(
-            faults.load_counted(connection, names, time - faults.RETENTION_SECONDS)
-        ):
-            faults_by_node[fault.node].append(_acceptance_fault(fault))
+        counted = faults.load_counted(connection, names, time - faults.RETENTION_SECONDS)
+        for fault in reversed(counted):
+            past_faults[fault.node].append(_acceptance_fault(fault))
         for start in range(0, len(names), NODES_PER_BATCH):
             fleet.priority.give_way()
             batch = names[start : start + NODES_PER_BATCH]
             records = node_status.load(connection, batch)
             for name, stored in nodes.load(connection, batch).items():
                 verdict = records[name].verdict(stored.evidence.heard_at, now, time, fleet.settings)
-                delivered[name] = _delivered_node(stored, verdict.problems, faults_by_node[name])
+                delivered[name] = _delivered_node(stored, verdict.problems, past_faults[name])
             fleet.priority.give_way()
             for cohort_id, name, measured in _load_measurements(connection, batch, time):
-                measured_by_cohort[cohort_id][name] = measured
-        trials = _load_trials(fleet, connection, names, measured_by_cohort)
+                by_cohort[cohort_id][name] = measured
+        benchmarks = _load_benchmarks(fleet, connection, names, by_cohort)
         coverage = FabricCoverage(names)
         for outcome in fabric.load_outcomes_since(connection, time - max_age, MAX_FABRIC_RUNS):
             fleet.priority.give_way()
             coverage.add(*outcome)
         alerts = [record.alert for record in fabric.load_alerts(connection, time)]
-    return Delivery(delivered, trials, coverage, alerts, time, max_age)
+    return Delivery(delivered, benchmarks, coverage, alerts, time, max_age)
 
 
 def _load_measurements(
@@ -128,29 +125,31 @@ def _load_measurements(
         yield cohort_id, member.node, measured
 
 
-def _load_trials(
+def _load_benchmarks(
     fleet: Fleet,
     connection: Connection,
     names: Sequence[str],
-    measured_by_cohort: dict[str, dict[str, DeliveredRun]],
+    by_cohort: dict[str, dict[str, DeliveredRun]],
 ) -> list[BenchmarkResults]:
     """Return the delivery's results in each cohort, with the rest of the fleet's to compare."""
     results = {result.cohort.id: result for result in queries.load_all_results(connection)}
-    trials = []
-    for cohort in queries.load_definitions(connection, measured_by_cohort):
+    benchmarks = []
+    for cohort in queries.load_definitions(connection, by_cohort):
         fleet.priority.give_way()
         outsiders = queries.load_other_members(connection, cohort.id, names, MAX_OUTSIDE_NODES)
         outside_speeds = [median(_column_by_part(member, "speed").values()) for member in outsiders]
-        trial = BenchmarkResults(cohort, None, measured_by_cohort[cohort.id], outside_speeds)
+        benchmark = BenchmarkResults(cohort, None, by_cohort[cohort.id], outside_speeds)
         if result := results.get(cohort.id):
-            trial = replace(
-                trial,
+            benchmark = replace(
+                benchmark,
                 comparison=result.comparison,
                 stragglers=result.stragglers,
                 alerts=result.alerts,
             )
-        trials.append(trial)
-    return sorted(trials, key=lambda trial: (trial.cohort.metric, trial.cohort.description))
+        benchmarks.append(benchmark)
+    return sorted(
+        benchmarks, key=lambda benchmark: (benchmark.cohort.metric, benchmark.cohort.description)
+    )
 
 
 def _ran_at(member: Member) -> float:
@@ -163,10 +162,8 @@ def _column_by_part(member: Member, field: str) -> dict[str, float]:
 
 
 def _acceptance_fault(fault: faults.Fault) -> AcceptanceFault:
-    began, ended = (
-        to_datetime(fault.began_at),
-        to_datetime(fault.ended_at) if fault.ended_at else None,
-    )
+    began = to_datetime(fault.began_at)
+    ended = to_datetime(fault.ended_at) if fault.ended_at else None
     return AcceptanceFault(check=fault.check, component=fault.component, began=began, ended=ended)
 
 
@@ -222,6 +219,19 @@ def _remark_kind(problem: Problem) -> RemarkKind:
     return "warning" if is_advice else "untested"
 
 
+_REMARK = {"kind": "failed", "check": "rdma.link", "component": "ionic_3", "message": MESSAGE}
+_NODE = {
+    "name": "n007",
+    "verdict": "failed",
+    "simulated": False,
+    "last_report": TIME,
+    "inventory": None,
+    "checks_passed": 61,
+    "rails_passed": [],
+    "runs": [],
+    "remarks": [_REMARK],
+    "faults": [],
+}
 router.examples = {
     AcceptanceQuestion: {"nodes": "n[001-064]", "max_age": 604800},
     Acceptance: {
@@ -231,27 +241,7 @@ router.examples = {
         "hostlist": "n007",
         "max_age": 604800,
         "benchmarks": [],
-        "nodes": [
-            {
-                "name": "n007",
-                "verdict": "failed",
-                "simulated": False,
-                "last_report": TIME,
-                "inventory": None,
-                "checks_passed": 61,
-                "rails_passed": [],
-                "runs": [],
-                "remarks": [
-                    {
-                        "kind": "failed",
-                        "check": "rdma.link",
-                        "component": "ionic_3",
-                        "message": MESSAGE,
-                    }
-                ],
-                "faults": [],
-            }
-        ],
+        "nodes": [_NODE],
         "drift": [],
         "basis": BASIS,
     },

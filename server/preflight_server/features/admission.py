@@ -33,9 +33,8 @@ def admit(
     if answer.admit or not (question.replace or spares):
         return answer
     refused = [name for name, decision in answer.nodes.items() if not decision.admit]
-    return answer.with_changes(
-        replacements=select_replacements(fleet, names, refused, spares, question)
-    )
+    replacements = select_replacements(fleet, names, refused, spares, question)
+    return answer.with_changes(replacements=replacements)
 
 
 def decide_admission(
@@ -59,10 +58,8 @@ def decide_admission(
     for name, unmet in unmet_requirements(fleet, names, requirements).items():
         decision = decisions[name]
         # The first reason is the one that refuses the node.
-        if decision.admit:
-            reasons = [unmet.message, *decision.reasons]
-        else:
-            reasons = [*decision.reasons, unmet.message]
+        reasons = list(decision.reasons)
+        reasons.insert(0 if decision.admit else len(reasons), unmet.message)
         decisions[name] = decision.model_copy(update={"admit": False, "reasons": reasons})
     refused = [name for name, decision in decisions.items() if not decision.admit]
     return Admission(

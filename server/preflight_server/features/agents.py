@@ -49,9 +49,9 @@ async def post_report(bearer: CachedBearer, request: Request, response: Response
             raise HTTPException(403, cause)
         get_auth(request).charge_node(report.node, request.state.caller)
 
-    intake: ReportQueue = request.app.state.report_queue
+    queue: ReportQueue = request.app.state.report_queue
     try:
-        receipt, is_new = await intake.submit(await read_body(request), bearer.digest, authorize)
+        receipt, is_new = await queue.submit(await read_body(request), bearer.digest, authorize)
     except RevokedError:
         raise get_auth(request).reject_revoked(bearer) from None
     response.status_code = 201 if is_new else 200
@@ -93,10 +93,8 @@ def request_benchmark_slot(
     """Request a benchmark slot. At most `max_benchmarks` nodes have one at a time."""
     with fleet.database.write() as connection:
         now = uptime.seconds_up(connection, fleet.clock())
-        granted = benchmark_slots.acquire(
-            connection, name, now, seconds, fleet.settings.max_benchmarks
-        )
-    return BenchmarkSlot(granted=granted)
+        limit = fleet.settings.max_benchmarks
+        return BenchmarkSlot(granted=benchmark_slots.acquire(connection, name, now, seconds, limit))
 
 
 @router.delete("/nodes/{name}/bench-slot", dependencies=[Depends(own_node_only)])
@@ -120,13 +118,7 @@ router.examples = {
     Receipt: _RECEIPT,
     DrainPermissionRequest: {"report": REPORT, "job": "4121"},
     DrainPermission: _RECEIPT | {"granted": True, "reason": f"pf:{REASON}"},
-    NodeCheckup: {
-        **BLOCKED,
-        **ENFORCING,
-        "last_report": TIME,
-        "role": "agent",
-        "may_report": True,
-    },
+    NodeCheckup: BLOCKED | ENFORCING | {"last_report": TIME, "role": "agent", "may_report": True},
     BenchmarkSlot: {"granted": True},
     NodeProfile: {"group": "mi300x", "digest": "9f2c41d7", "profile": {"gpu": {"count": 8}}},
 }

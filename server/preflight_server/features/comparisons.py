@@ -126,28 +126,22 @@ def cohorts_with_sweeps(fleet: Fleet, results: Sequence[CohortResult]) -> list[C
 
 def load_sweep(fleet: Fleet, result: CohortResult) -> Sweep:
     """Return a cohort's normal speed at each message size, and the curves of its slowest nodes."""
-    cohort, slowest = result.cohort, result.worst_by_node
+    workload, slowest = (result.cohort.id, result.cohort.workload), result.worst_by_node
     slow_nodes = list(slowest)[:MAX_SLOW_CURVES]
     with fleet.database.read() as connection:
-        sample = benchmark_runs.load_recent_runs(
-            connection, cohort.id, cohort.workload, SAMPLED_NODES
-        )
-        slow_runs = benchmark_runs.load_last_runs(
-            connection, cohort.id, cohort.workload, slow_nodes
-        )
+        sample = benchmark_runs.load_recent_runs(connection, *workload, SAMPLED_NODES)
+        slow_runs = benchmark_runs.load_last_runs(connection, *workload, slow_nodes)
     normal_runs = [run for node, run in sample.items() if run.curves and node not in slowest]
-    speeds_by_size = defaultdict(list)
+    by_size = defaultdict(list)
     for run in normal_runs:  # each node counts once, however many parts it has
         for size in {size for curve in run.curves.values() for size in curve}:
             part_speeds = [curve[size] for curve in run.curves.values() if size in curve]
-            speeds_by_size[size].append(median(part_speeds))
+            by_size[size].append(median(part_speeds))
     # Keep the sizes that more than half of the nodes ran.
-    sizes = sorted(
-        size for size, speeds in speeds_by_size.items() if 2 * len(speeds) > len(normal_runs)
-    )
+    sizes = sorted(size for size, speeds in by_size.items() if 2 * len(speeds) > len(normal_runs))
     return Sweep(
         node_count=len(normal_runs),
-        ranges=[_speed_range(size, speeds_by_size[size]) for size in sizes[-MAX_SIZES:]],
+        ranges=[_speed_range(size, by_size[size]) for size in sizes[-MAX_SIZES:]],
         slow={
             slowest[node]: dict(sorted(curve.items())[-MAX_SIZES:])
             for node in slow_nodes
@@ -157,10 +151,8 @@ def load_sweep(fleet: Fleet, result: CohortResult) -> Sweep:
 
 
 def _has_sweeps(connection: Connection, result: CohortResult) -> bool:
-    cohort = result.cohort
-    runs = benchmark_runs.load_recent_runs(
-        connection, cohort.id, cohort.workload, SWEEP_PROBE_NODES
-    )
+    workload = result.cohort.id, result.cohort.workload
+    runs = benchmark_runs.load_recent_runs(connection, *workload, SWEEP_PROBE_NODES)
     return any(run.curves for run in runs.values())
 
 

@@ -1,6 +1,6 @@
 """The drain budget, the list of drained nodes, and the audit log."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from fastapi import Depends
 
@@ -23,8 +23,7 @@ from preflight_server.store import audit, node_status
 router = FeatureRouter(Tag(90, "Drains", "The drain budget, drained nodes and the audit log."))
 
 
-@dataclass(frozen=True)
-class Notices:
+class Notices(NamedTuple):
     """The notices at the top of every page: the mode, a tripped budget and simulated nodes."""
 
     mode: Mode
@@ -70,10 +69,8 @@ def load_notices(fleet: Fleet) -> Notices:
     """Return the notices for the top of a page."""
     with fleet.database.read() as connection:
         nodes, simulated = node_status.count_simulated(connection)
-    settings = fleet.settings
-    return Notices(
-        settings.mode, list(settings.enforce), has_budget_tripped(fleet), nodes, simulated
-    )
+    mode, enforced = fleet.settings.mode, list(fleet.settings.enforce)
+    return Notices(mode, enforced, has_budget_tripped(fleet), nodes, simulated)
 
 
 _BUDGET = {
@@ -87,12 +84,7 @@ _BUDGET = {
 }
 _DRAINED = {"id": 41, "time": TIME, "kind": "drained", "node": "n007", "actor": "server"}
 router.examples = {
-    DrainPage: {
-        **ENFORCING,
-        "slurm_trouble": None,
-        "budget": _BUDGET,
-        "drains": [DRAIN],
-        "next": None,
-    },
+    DrainPage: ENFORCING
+    | {"slurm_trouble": None, "budget": _BUDGET, "drains": [DRAIN], "next": None},
     AuditPage: {"audit": [_DRAINED | {"message": f"pf:{REASON}"}], "next": 41},
 }

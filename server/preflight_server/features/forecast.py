@@ -63,21 +63,19 @@ def forecast_job(fleet: FleetDep, question: ForecastQuestion) -> Forecast:
         notes.times += to_wall_times(connection, run_times, now).values()
         speeds = _speeds_by_metric(names, measured, notes)
         if len(names) == 1:
-            outlook = _single_node_outlook(connection, measured.get(IN_NODE_METRIC, []), size)
+            network = _within_node(connection, measured.get(IN_NODE_METRIC, []), size)
         else:
-            outlook = _multi_node_outlook(connection, names, size, measured, speeds, notes)
-        reliability = _estimate_reliability(
-            connection, names, question.checkpoint_seconds, now, notes
-        )
-    slowest = [*forecast.slowest_compute_parts(speeds), *outlook.slowest]
+            network = _between_nodes(connection, names, size, measured, speeds, notes)
+        reliability = _reliability(connection, names, question.checkpoint_seconds, now, notes)
+    slowest = [*forecast.slowest_compute_parts(speeds), *network.slowest]
     return Forecast(
         node_count=len(names),
         exclude=admission.exclude,
         bytes=size,
-        allreduce=outlook.allreduce,
+        allreduce=network.allreduce,
         slowest=sorted(slowest, key=lambda member: -member.cost_pct),
         reliability=reliability,
-        basis=build_basis(notes.times, [*outlook.unseen, *notes.unseen], notes.simulated),
+        basis=build_basis(notes.times, [*network.unseen, *notes.unseen], notes.simulated),
     )
 
 
@@ -85,16 +83,15 @@ def _speeds_by_metric(
     names: Sequence[str], measured: Mapping[str, list[LatestRun]], notes: _BasisNotes
 ) -> dict[str, SpeedSummary]:
     """Summarize the nodes' speeds in each metric, and note the nodes that have not run it."""
-    speeds, metrics_by_missing_nodes = {}, dict[str, list[str]]()
+    speeds, missing_metrics = {}, dict[str, list[str]]()
     for metric in (*COMPUTE_METRICS, IN_NODE_METRIC):
-        runs = measured.get(metric, [])
-        if runs:
+        if runs := measured.get(metric, []):
             speeds[metric] = _summarize_speeds(runs)
         if missing := set(names) - {run.member.node for run in runs}:
-            metrics_by_missing_nodes.setdefault(format_node_list(missing), []).append(metric)
+            missing_metrics.setdefault(format_node_list(missing), []).append(metric)
     notes.unseen += (
         f"A comparable run of {', '.join(metrics)} on {nodes}."
-        for nodes, metrics in metrics_by_missing_nodes.items()
+        for nodes, metrics in missing_metrics.items()
     )
     return speeds
 
@@ -108,7 +105,7 @@ def _summarize_speeds(runs: Sequence[LatestRun]) -> SpeedSummary:
     return SpeedSummary(cohort.metric, cohort.unit, len(parts), typical, slowest)
 
 
-def _single_node_outlook(
+def _within_node(
     connection: Connection, measured: Sequence[LatestRun], size: int
 ) -> CommunicationForecast:
     """Forecast an all-reduce within one node, from its latest run at several sizes."""
@@ -121,20 +118,18 @@ def _single_node_outlook(
         if curves:
             factor = bus_factor("allreduce", ranks)
             points = [
-                (message_size, message_size * factor / (gbs * GB))
-                for message_size, gbs in curves[0].items()
+                (nbytes, nbytes * factor / (gbs * GB))
+                for nbytes, gbs in curves[0].items()
                 if gbs > forecast.MIN_GBS
             ]
             if points:
-                return forecast.forecast_within_node(
-                    MeasuredAllReduce(TimeCurve(points), 1, ranks, cohort.backend), size
-                )
-    return CommunicationForecast(
-        unseen=["An all-reduce within this node at several sizes. Run `preflight retest`."]
-    )
+                allreduce = MeasuredAllReduce(TimeCurve(points), 1, ranks, cohort.backend)
+                return forecast.forecast_within_node(allreduce, size)
+    gap = "An all-reduce within this node at several sizes. Run `preflight retest`."
+    return CommunicationForecast(unseen=[gap])
 
 
-def _multi_node_outlook(
+def _between_nodes(
     connection: Connection,
     names: Sequence[str],
     size: int,
@@ -157,20 +152,17 @@ def _multi_node_outlook(
             notes.simulated |= summary.simulated
         untested -= tested
     if not runs:
-        return CommunicationForecast(
-            unseen=["The links between these nodes. Run `preflight fabric` on them."]
-        )
+        gap = "The links between these nodes. Run `preflight fabric` on them."
+        return CommunicationForecast(unseen=[gap])
     if untested:
-        notes.unseen.append(
-            f"The links of {format_node_list(untested)}, which are assumed to be typical."
-        )
+        nodes = format_node_list(untested)
+        notes.unseen.append(f"The links of {nodes}, which are assumed to be typical.")
     cohort = next((run.cohort for run in measured.get(IN_NODE_METRIC, [])), None)
     is_on_gpus = cohort is not None and cohort.backend != "gloo" and cohort.unit == "GB/s"
     if is_on_gpus and runs[0].backend == "gloo":
         notes.unseen.append("The links between their GPUs: only gloo has tested these nodes.")
-    return forecast.forecast_between_nodes(
-        len(names), size, runs, speeds[IN_NODE_METRIC] if is_on_gpus else None
-    )
+    in_node = speeds[IN_NODE_METRIC] if is_on_gpus else None
+    return forecast.forecast_between_nodes(len(names), size, runs, in_node)
 
 
 def _matching_fabric_runs(
@@ -193,7 +185,7 @@ def _matching_fabric_runs(
     return [match for match, kind in zip(matches, kinds, strict=True) if kind == best]
 
 
-def _estimate_reliability(
+def _reliability(
     connection: Connection,
     names: Sequence[str],
     checkpoint_seconds: float,
@@ -201,10 +193,8 @@ def _estimate_reliability(
     notes: _BasisNotes,
 ) -> Reliability | None:
     """Estimate how often the nodes fail, or return None if they have too little history."""
-    own, fleet = (
-        faults.load_exposure(connection, names, now),
-        faults.load_exposure(connection, None, now),
-    )
+    own = faults.load_exposure(connection, names, now)
+    fleet = faults.load_exposure(connection, None, now)
     own_history = FaultCount(own.faults, own.node_seconds)
     fleet_history = FaultCount(fleet.faults, fleet.node_seconds)
     reliability = estimate_reliability(len(names), own_history, fleet_history, checkpoint_seconds)
@@ -218,9 +208,8 @@ def _estimate_reliability(
     source_nodes = None if reliability.source == "fleet" else names
     notes.simulated |= node_status.is_any_simulated(connection, source_nodes)
     # Benchmark times come first: a year of fault history would hide how old the benchmarks are.
-    notes.times = notes.times or faults.reporting_span(
-        connection, source_nodes, now - faults.RETENTION_SECONDS
-    )
+    since = now - faults.RETENTION_SECONDS
+    notes.times = notes.times or faults.reporting_span(connection, source_nodes, since)
     return reliability
 
 

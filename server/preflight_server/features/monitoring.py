@@ -91,10 +91,9 @@ class FleetGauges:
         yield _labelled_gauge("nodes", "Nodes in each state", "state", node_counts)
         yield _failing_nodes_gauge(open_records.values())
 
-        drains = {"drained": 0, "held": 0, "undrained": 0}
-        for name, record in open_records.items():
-            if (drain := describe_drain(name, record, now, settings)) and drain.status in drains:
-                drains[drain.status] += 1
+        described = (describe_drain(*entry, now, settings) for entry in open_records.items())
+        statuses = Counter(str(drain.status) for drain in described if drain)
+        drains = {status: statuses[status] for status in ("drained", "held", "undrained")}
         yield _labelled_gauge("drains", "Nodes by status in `preflight drains`", "status", drains)
         yield from _budget_gauges(budget)
         yield _gauge("enforcing", "1 in enforce mode", settings.mode == "enforce")
@@ -215,9 +214,7 @@ class RequestMetrics:
         return measured_app
 
     def _create_series(self, method: str, route: str) -> tuple[Histogram, dict[int, CounterMetric]]:
-        by_class = {
-            digit: self._requests.labels(method, route, f"{digit}xx") for digit in STATUS_CLASSES
-        }
+        by_class = {n: self._requests.labels(method, route, f"{n}xx") for n in STATUS_CLASSES}
         return self._durations.labels(method, route), by_class
 
 

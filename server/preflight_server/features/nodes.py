@@ -2,8 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Annotated, TypeVar
+from typing import Annotated, NamedTuple, TypeVar
 
 from fastapi import Query, Response
 from fastapi.responses import JSONResponse
@@ -49,8 +48,7 @@ class TypedNames(Record):
     nodes: HostList
 
 
-@dataclass(frozen=True)
-class NodeView:
+class NodeView(NamedTuple):
     """Everything that is known about one node, for the page that explains its state."""
 
     node: NodeDetail
@@ -117,9 +115,7 @@ def node_detail(fleet: FleetDep, name: NodeNameParam) -> NodeDetail:
         stored_reports = reports.load(connection, [last_pass.report for last_pass in last_passes])
         results = stored_results.load_latest_results(connection, [name])[name]
     # A benchmark's `pass` says only that it ran, which would mislead next to a slow result.
-    slow = {
-        (benchmark_check_id(straggler.metric), straggler.component) for straggler in node.stragglers
-    }
+    slow = {(benchmark_check_id(part.metric), part.component) for part in node.stragglers}
     findings = [
         finding
         for finding in all_findings(node.findings, last_passes, stored_reports)
@@ -194,13 +190,11 @@ def load_node_view(fleet: Fleet, name: str) -> NodeView:
 
 
 def load_timeline(
-    fleet: Fleet, name: str, limit: int, audit_cursor: int | None, job_cursor: int | None
+    fleet: Fleet, name: str, limit: int, audit: int | None, jobs: int | None
 ) -> timeline.Timeline:
     """Return a node's audit entries and job events before the two cursors, newest first."""
     with fleet.database.read() as connection:
-        return timeline.load_page(
-            connection, name, limit, timeline.Cursor(audit_cursor, job_cursor)
-        )
+        return timeline.load_page(connection, name, limit, timeline.Cursor(audit, jobs))
 
 
 def load_switches(fleet: Fleet) -> Switches:
@@ -218,6 +212,7 @@ def _load_details(
     for name, stored in nodes.load(connection, names).items():
         evidence, suspects, record = stored.evidence, suspects_by_node[name], records[name]
         verdict = record.verdict(evidence.heard_at, now, wall_time, settings).brief()
+        reported_at = stored.last_report_at
         needs_retest = wants_retest(record.drain_state, record.assessment, settings)
         yield NodeDetail(
             name=name,
@@ -226,9 +221,7 @@ def _load_details(
             reasons=verdict.reasons,
             problems=list(verdict.problems),
             simulated=verdict.simulated,
-            last_report=None
-            if stored.last_report_at is None
-            else to_datetime(stored.last_report_at),
+            last_report=None if reported_at is None else to_datetime(reported_at),
             hardware=_describe_gpus(evidence.inventory),
             results=[],
             inventory=evidence.inventory,

@@ -77,10 +77,8 @@ def _basis(
 ) -> Basis:
     """Describe the evidence behind a ranking: its age, and what it leaves out."""
     included = [fault for entry in ranked for fault in entry.faults]
-    times = [
-        *faults.reporting_span(connection, names, now - WINDOW_SECONDS),
-        *(fault.began_at for fault in included),
-    ]
+    reported = faults.reporting_span(connection, names, now - WINDOW_SECONDS)
+    times = [*reported, *(fault.began_at for fault in included)]
     gaps = []
     if unknown := node_status.find_unknown(connection, names):
         gaps.append(f"Faults on {format_node_list(unknown)} during the time without reports.")
@@ -105,16 +103,13 @@ def _serial_number_caveats(
     """
     if former_hosts := [entry.node for entry in ranked if entry.departed_faults]:
         yield (
-            f"Whether parts really left {format_node_list(former_hosts)}, taking "
-            "their faults with them: "
-            "serial numbers are as the nodes report them."
+            f"Whether parts really left {format_node_list(former_hosts)}, taking their faults "
+            "with them: serial numbers are as the nodes report them."
         )
     serials = {fault.serial for entry in ranked for fault in entry.faults if fault.serial in parts}
     if conflicts := {node for serial in serials if serial for node in parts[serial].conflicts}:
-        yield (
-            f"Which of {format_node_list(conflicts)} really has a part: they "
-            "report the same serial number."
-        )
+        claimants = format_node_list(conflicts)
+        yield f"Which of {claimants} really has a part: they report the same serial number."
 
 
 _OFFENDER = {
@@ -139,10 +134,5 @@ _OFFENDER = {
 }
 router.examples = {
     OffenderQuestion: {"nodes": "n[001-064]"},
-    OffenderPage: {
-        "offenders": [_OFFENDER],
-        "total": 1,
-        "basis": BASIS,
-        "next": None,
-    },
+    OffenderPage: {"offenders": [_OFFENDER], "total": 1, "basis": BASIS, "next": None},
 }

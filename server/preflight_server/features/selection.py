@@ -129,13 +129,11 @@ class _Selector:
             ranking, _ = faults.rank_offenders(connection, now)
         self._risks = {entry.node: entry.risk for entry in ranking}
         since = now - REPEAT_DAYS * 86400
-        fault_counts = Counter(
+        self._offenders = {
             entry.node
             for entry in ranking
-            for fault in entry.faults
-            if (fault.ended_at or now) >= since
-        )
-        self._offenders = {name for name, count in fault_counts.items() if count >= REPEAT_FAULTS}
+            if sum((fault.ended_at or now) >= since for fault in entry.faults) >= REPEAT_FAULTS
+        }
         self._hardware, self._hardware_without_gpus = dict[str, str](), set[str]()
         self._rarity = dict[str, int]()  # 0 for the commonest configuration
         largest = max((len(members) for members, _ in self._configurations), default=0)
@@ -160,7 +158,7 @@ class _Selector:
                 self._left_out[unmet[name].reason].append(name)
             else:
                 eligible.append(name)
-        self._eligible = self._candidates(eligible)
+        self._eligible, self._is_mixed = self._candidates(eligible), False
 
     def commonest_hardware(self, names: Iterable[str]) -> str | None:
         """Return the hardware that most of these nodes have, or None if none has reported any."""
@@ -169,12 +167,11 @@ class _Selector:
 
     def keep_only(self, hardware: str) -> None:
         """Leave out the nodes that have other hardware."""
-        for candidate in self._eligible:
-            if candidate.hardware != hardware:
-                self._left_out[f"other hardware: {candidate.hardware}"].append(candidate.name)
-        self._eligible = [
-            candidate for candidate in self._eligible if candidate.hardware == hardware
-        ]
+        for node in self._eligible:
+            if node.hardware != hardware:
+                self._left_out[f"other hardware: {node.hardware}"].append(node.name)
+                self._is_mixed = True
+        self._eligible = [node for node in self._eligible if node.hardware == hardware]
 
     def select(self, count: int, kept: Sequence[str] = ()) -> Selection:
         """Pick `count` nodes with the same hardware, to join the nodes in `kept`."""
@@ -242,14 +239,11 @@ class _Selector:
             return f"{wanted}, but there is none to pick from"
         verb = "is" if eligible == 1 else "are"
         message = f"{wanted}, but {eligible:,} of the {offered:,} candidates {verb} fit"
-        is_mixed = any(reason.startswith("other hardware") for reason in self._left_out)
-        return f"{message} and of the same hardware" if is_mixed else message
+        return f"{message} and of the same hardware" if self._is_mixed else message
 
     def _slowest(self, names: Iterable[str]) -> SlowestNode | None:
-        speeds = ((self._speeds.get(name, NEVER_RAN), name) for name in names)
-        compared = [
-            (speed.shortfall, name, speed.metric) for speed, name in speeds if speed.is_compared
-        ]
+        speeds = {name: self._speeds.get(name, NEVER_RAN) for name in names}
+        compared = [(s.shortfall, name, s.metric) for name, s in speeds.items() if s.is_compared]
         if not compared:
             return None
         shortfall, name, metric = max(compared)
@@ -291,10 +285,8 @@ class _Selector:
         if unmeasured := sum(name not in self._speeds for name in names):
             yield f"The speed of {format_count(unmeasured, 'node')}, which never ran a benchmark."
         if unplaced := sum(name not in self._switches for name in names):
-            yield (
-                f"The switches of {format_count(unplaced, 'node')}. "
-                "Set `topology`, or run `preflight fabric` on them."
-            )
+            advice = "Set `topology`, or run `preflight fabric` on them."
+            yield f"The switches of {format_count(unplaced, 'node')}. {advice}"
 
 
 def _refusal_reason(verdict: NodeVerdict) -> str:

@@ -43,10 +43,7 @@ def diagnose_job(fleet: FleetDep, job: JobId, question: JobQuestion) -> Diagnosi
         start, end = run.start.timestamp(), run.end.timestamp() if run.end else None
         span, switches = JobSpan(start, end, fleet.settings.silent_after), topology.load(connection)
         until = float("inf") if end is None else end + AFTERMATH_SECONDS
-        positions = (
-            job_reports.position_at(connection, start),
-            job_reports.position_at(connection, until),
-        )
+        positions = [job_reports.position_at(connection, time) for time in (start, until)]
         names = expand_host_list(run.nodes)
         changes = job_reports.find_changes(connection, names, *positions)
         samples = samples_per_node(len(names))
@@ -154,7 +151,7 @@ def _load_node_reports(
     connection: Connection,
     names: Sequence[str],
     span: JobSpan,
-    positions: tuple[int, int],
+    positions: Sequence[int],
     samples: int,
     changes: dict[str, list[int]],
 ) -> Iterator[JobNode]:
@@ -176,9 +173,9 @@ def _load_node_reports(
         return JobNode(name, before[-1] if before else None, during)
 
     # The last report may be of a GPU test only, or too old to count errors from: read more.
-    if without_fresh_report := [name for name in names if not span.is_fresh(split(name).before)]:
-        earlier = job_reports.find_last(connection, without_fresh_report, at_start, 3).values()
-        later = job_reports.find_first_after(connection, without_fresh_report, at_start).values()
+    if stale := [name for name in names if not span.is_fresh(split(name).before)]:
+        earlier = job_reports.find_last(connection, stale, at_start, 3).values()
+        later = job_reports.find_first_after(connection, stale, at_start).values()
         more = job_reports.load_samples(connection, chain(*earlier, *later))
         for name, node_reports in more.items():
             merged = [*node_reports, *reports.get(name, ())]

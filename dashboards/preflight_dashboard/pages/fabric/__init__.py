@@ -2,33 +2,39 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Callable
 from functools import lru_cache
-from typing import Annotated, NamedTuple
+from typing import Annotated, Any, NamedTuple
 from urllib.parse import urlencode
 from uuid import UUID
 
 import numpy as np
 from fastapi import Depends, HTTPException, Query, Response
+from pydantic import AfterValidator
 
 from preflight.model import hostlist
 from preflight.model.api import FabricRunSummary
 from preflight.model.fabric import FabricVerdict, RailSummary
 from preflight.model.record import clip
 from preflight.model.units import format_count
-from preflight_dashboard.pages import NavigationEntry
-from preflight_dashboard.pages.fabric.heat_map import MAX_NODES, HeatMap, build_heat_map
+from preflight_dashboard.pages.fabric.heat_map import MAX_NODES, build_heat_map
 from preflight_dashboard.pages.fabric.pairs import (
-    Pair,
-    SuspectEvidence,
     gather_evidence,
     tests_involving,
     to_pairs,
     worst_first,
 )
-from preflight_dashboard.rendering import page_router, render
+from preflight_dashboard.rendering import PageRouter, render
 from preflight_dashboard.session import TheViewer
-from preflight_server.features.fabric import list_fabric_runs, load_open_alerts, load_run_summary
-from preflight_server.features.fabric.graded_runs import Grade, GradedRun, load_graded_run
+from preflight_server.features.fabric import (
+    Grade,
+    GradedRun,
+    Tests,
+    list_fabric_runs,
+    load_graded_run,
+    load_open_alerts,
+    load_run_summary,
+)
 from preflight_server.http.auth import FleetDep
 from preflight_server.http.routing import PageCursor
 
@@ -39,21 +45,21 @@ RUN_NOT_FOUND = "No fabric run has that id. Runs are deleted once they are older
 
 
 NameParameter = Annotated[str, Query(max_length=256)]
+StrippedName = Annotated[NameParameter, AfterValidator(str.strip)]
 Offset = Annotated[int, Query(ge=0, lt=2**31)]
 
-NAVIGATION = NavigationEntry(30, "Fabric", "Fabric", path="fabric")
-router = page_router()
+router = PageRouter("Fabric")
 
 
 class RunQuery(NamedTuple):
     """The page's query. Each number is the offset into one of the page's lists."""
 
-    rail: str = ""
-    at: str = ""  # the node or leaf switch that the map is centred on
-    span: str = ""  # or a range of nodes by position, such as 65-128
-    cases: int = 0
-    untested: int = 0
-    pairs: int = 0
+    rail: NameParameter = ""
+    at: StrippedName = ""  # the node or leaf switch that the map is centred on
+    span: NameParameter = ""  # or a range of nodes by position, such as 65-128
+    cases: Offset = 0
+    untested: Offset = 0
+    pairs: Offset = 0
 
     def link(self, **changes: str | int) -> str:
         """Return the query string with some fields changed."""
@@ -62,23 +68,13 @@ class RunQuery(NamedTuple):
 
 
 class Page(NamedTuple):
-    """The bounds of one page of a list."""
+    """One page of a list."""
 
+    rows: list[Any]
     start: int
     stop: int
     total: int
     previous: int | None
-
-    @classmethod
-    def starting_at(cls, total: int, start: int) -> "Page":
-        """Return the page that starts at an offset, or the first if the list is shorter."""
-        start = start if start < total else 0
-        previous = max(start - PAGE_SIZE, 0) if start else None
-        return cls(start, min(start + PAGE_SIZE, total), total, previous)
-
-    @property
-    def rows(self) -> slice:
-        return slice(self.start, self.stop)
 
 
 class RailRow(NamedTuple):
@@ -90,74 +86,33 @@ class RailRow(NamedTuple):
     is_slow_throughout: bool  # slower than the other rails, so none of its own pairs stands out
 
 
-class RailView(NamedTuple):
-    """The heat map and the list of pairs for one rail."""
-
-    name: str
-    error: str  # why the map does not show what was asked for
-    scope: str  # the nodes that the map covers; empty for the whole run
-    map: HeatMap
-    pairs: list[Pair]
-    page: Page
+TheQuery = Annotated[RunQuery, Depends()]
 
 
-class RunView(NamedTuple):
-    """Everything that the page shows about one run."""
-
-    verdict: FabricVerdict
-    headline: str
-    state: str
-    nodes: int
-    is_regraded: bool
-    cases: list[SuspectEvidence]
-    cases_page: Page
-    untested: list[tuple[str, str]]  # a host list, and why
-    untested_page: Page
-    rails: list[RailRow]
-    rail: RailView | None
-
-
-def _read_query(
-    rail: NameParameter = "",
-    at: NameParameter = "",
-    span: NameParameter = "",
-    cases: Offset = 0,
-    untested: Offset = 0,
-    pairs: Offset = 0,
-) -> RunQuery:
-    return RunQuery(rail, at.strip(), span, cases, untested, pairs)
-
-
-TheQuery = Annotated[RunQuery, Depends(_read_query)]
-
-
-@router.get("/fabric")
+@router.page("/fabric", "Fabric", order=30)
 def latest_run_page(
     viewer: TheViewer, query: TheQuery, before: PageCursor = None, alerts: Offset = 0
 ) -> Response:
     """Show the latest run."""
-    return _render_run(viewer, None, query, before, alerts)
+    return run_page(viewer, None, query, before, alerts)
 
 
 @router.get("/fabric/{run}")
 def run_page(
-    viewer: TheViewer, run: UUID, query: TheQuery, before: PageCursor = None, alerts: Offset = 0
+    viewer: TheViewer,
+    run: UUID | None,
+    query: TheQuery,
+    before: PageCursor = None,
+    alerts: Offset = 0,
 ) -> Response:
-    """Show the run with this id."""
-    return _render_run(viewer, run, query, before, alerts)
-
-
-def _render_run(
-    viewer: TheViewer, run: UUID | None, query: RunQuery, before: int | None, alerts_offset: int
-) -> Response:
+    """Show the run with this id, or else the latest."""
     fleet = viewer.fleet
-    runs, alerts = list_fabric_runs(fleet, PAGE_SIZE, before), load_open_alerts(fleet)
+    runs = list_fabric_runs(fleet, PAGE_SIZE, before)
     newest = runs if before is None else list_fabric_runs(fleet, 1)
     latest = next(iter(newest.runs), None)
     summary = load_run_summary(fleet, run) if run else latest
     if run and summary is None:
         raise HTTPException(404, RUN_NOT_FOUND)
-    page = Page.starting_at(len(alerts), alerts_offset)
     return render(
         viewer,
         "fabric/page.html",
@@ -165,36 +120,41 @@ def _render_run(
         is_latest=summary == latest,
         view=summary and _build_view(fleet, summary, query),
         query=query,
-        alerts=alerts[page.rows],
-        alerts_page=page,
+        alerts=_page(load_open_alerts(fleet), alerts),
         runs=runs,
         before=before,
     )
 
 
+def _page(items: list[Any] | Tests, start: int, convert: Callable[[Any], list[Any]] = list) -> Page:
+    """Convert the page that starts at an offset, or the first page if the list is shorter."""
+    start = start if start < len(items) else 0
+    stop, previous = min(start + PAGE_SIZE, len(items)), max(start - PAGE_SIZE, 0)
+    return Page(convert(items[start:stop]), start, stop, len(items), previous if start else None)
+
+
 @lru_cache(CACHED_VIEWS)
-def _build_view(fleet: FleetDep, summary: FabricRunSummary, query: RunQuery) -> RunView:
+def _build_view(fleet: FleetDep, summary: FabricRunSummary, query: RunQuery) -> dict[str, object]:
     """Build the view of a run. A stored run never changes, so views are cached."""
     if (run := load_graded_run(fleet, summary)) is None:
         raise HTTPException(404, RUN_NOT_FOUND)
     verdict = run.verdict
     suspects = [(culprit, True) for culprit in verdict.culprits]
     suspects += [(culprit, False) for culprit in verdict.inconclusive]
-    untested, rails = _untested_by_reason(verdict), _rail_rows(run)
-    cases_page = Page.starting_at(len(suspects), query.cases)
-    untested_page = Page.starting_at(len(untested), query.untested)
-    return RunView(
-        verdict,
-        *_headline(verdict, len(run.nodes)),
-        nodes=len(run.nodes),
-        is_regraded=run.is_regraded,
-        cases=[gather_evidence(run, *suspect) for suspect in suspects[cases_page.rows]],
-        cases_page=cases_page,
-        untested=untested[untested_page.rows],
-        untested_page=untested_page,
-        rails=rails,
-        rail=_rail_view(run, _choose_rail(rails, query.rail), query) if rails else None,
-    )
+    (headline, state), rails = _headline(verdict, len(run.nodes)), _rail_rows(run)
+    return {
+        "verdict": verdict,
+        "headline": headline,
+        "state": state,
+        "nodes": len(run.nodes),
+        "is_regraded": run.is_regraded,
+        "cases": _page(
+            suspects, query.cases, lambda rows: [gather_evidence(run, *row) for row in rows]
+        ),
+        "untested": _page(_untested_by_reason(verdict), query.untested),
+        "rails": rails,
+        "rail": _rail_view(run, _choose_rail(rails, query.rail), query) if rails else None,
+    }
 
 
 def _headline(verdict: FabricVerdict, node_count: int) -> tuple[str, str]:
@@ -242,7 +202,8 @@ def _choose_rail(rails: list[RailRow], name: str) -> int:
     return names.index(name)
 
 
-def _rail_view(run: GradedRun, rail: int, query: RunQuery) -> RailView:
+def _rail_view(run: GradedRun, rail: int, query: RunQuery) -> dict[str, object]:
+    """Build the heat map and the list of pairs for one rail."""
     whole_run, error = range(len(run.nodes)), ""
     span = _span_around(run, query.at) if query.at else _parse_span(query.span, whole_run)
     if span is None:
@@ -252,10 +213,13 @@ def _rail_view(run: GradedRun, rail: int, query: RunQuery) -> RailView:
     if query.at and not error:
         scope = query.at
         listed = tests_involving(tests, [run.indexes[scope]]) if scope in run.indexes else tests
-    page = Page.starting_at(len(listed), query.pairs)
-    pairs = to_pairs(run, worst_first(listed)[page.rows])
-    name = run.verdict.rails[rail].name
-    return RailView(name, error, scope, build_heat_map(run, tests, span), pairs, page)
+    return {
+        "name": run.verdict.rails[rail].name,
+        "error": error,
+        "scope": scope,  # the nodes that the map covers; empty for the whole run
+        "map": build_heat_map(run, tests, span),
+        "pairs": _page(worst_first(listed), query.pairs, lambda rows: to_pairs(run, rows)),
+    }
 
 
 def _span_around(run: GradedRun, name: str) -> range | None:

@@ -13,7 +13,7 @@ import numpy as np
 
 from preflight.analysis.fabric.fabric_wide_faults import TOLERATED_STRAY_SHARE
 from preflight.model.units import format_count
-from preflight_server.features.fabric.graded_runs import Grade, GradedRun, Leaf, Tests
+from preflight_server.features.fabric import Grade, GradedRun, Leaf, Tests
 
 MAX_NODES, MAX_GROUPS = 64, 32  # rows of a map by node, and of a map by group
 GRADE_LABELS = {Grade.SLOW: "slow", Grade.FAILED: "failed", Grade.WRONG: "with a wrong result"}
@@ -78,9 +78,7 @@ def _cell(
 ) -> Cell:
     grades, speeds, shares = zip(*results, strict=True)
     phrases = [format_count(len(grades), "test")]
-    phrases += [
-        f"{grades.count(grade)} {label}" for grade, label in GRADE_LABELS.items() if grade in grades
-    ]
+    phrases += [f"{grades.count(g)} {label}" for g, label in GRADE_LABELS.items() if g in grades]
     if measured := [gbs for gbs in speeds if gbs]:
         speed = f"{median(measured):.3g} GB/s"
         phrases.append(f"median {speed}" if len(measured) > 1 else speed)

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from preflight.model import hostlist
 from preflight.model.fabric import FaultyPart
-from preflight_server.features.fabric.graded_runs import Grade, GradedRun, Tests
+from preflight_server.features.fabric import Grade, GradedRun, Tests
 
 MAX_TESTS_SHOWN = 4
 
@@ -48,10 +48,8 @@ def to_pairs(run: GradedRun, tests: Tests) -> list[Pair]:
     """Convert rows of the run's array of tests to `Pair`s."""
     nodes, rails = run.nodes, run.verdict.rails
     return [
-        Pair(
-            nodes[first], nodes[second], rails[rail].name, number, Grade(grade).name.lower(), *speed
-        )
-        for rail, number, first, second, grade, *speed in tests.tolist()
+        Pair(nodes[a], nodes[b], rails[rail].name, number, Grade(grade).name.lower(), gbs, share)
+        for rail, number, a, b, grade, gbs, share in tests.tolist()
     ]
 
 

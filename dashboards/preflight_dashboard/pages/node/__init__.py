@@ -1,7 +1,6 @@
 """A node's page: its state, problems, parts, benchmarks and timeline, and operators' actions."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Annotated
 
 from fastapi import HTTPException, Query, Response
@@ -11,10 +10,9 @@ from preflight.model.questions.common import QuestionError
 from preflight.model.record import clip
 from preflight.model.report import AREAS, Finding, Inventory, Status
 from preflight.model.units import to_datetime
-from preflight_dashboard.pages.node.drawing import lay_out
+from preflight_dashboard.pages.node.drawing import find_parts, lay_out, number_problems
 from preflight_dashboard.pages.node.measurements import load_measurements
-from preflight_dashboard.pages.node.parts import find_parts, number_problems
-from preflight_dashboard.rendering import page_router, redirect, render
+from preflight_dashboard.rendering import PageRouter, redirect, render
 from preflight_dashboard.session import OperatorForm, TheViewer, Viewer
 from preflight_server.features import operations
 from preflight_server.features.nodes import is_known, load_node_view, load_timeline, node_detail
@@ -49,29 +47,11 @@ FIELD_LABELS = {
     "name": "Node",
 }
 
-router = page_router()
+router = PageRouter()
 
 
 class FormError(Exception):
     """An action was refused. The message is for the operator who sent the form."""
-
-
-@dataclass(frozen=True)
-class RejectedForm:
-    """A refused form, which is shown again so that nothing has to be retyped."""
-
-    error: str
-    fields: Mapping[str, str]
-
-
-@dataclass(frozen=True)
-class AreaFindings:
-    """The passed and skipped findings of one area of checks."""
-
-    name: str
-    passed: int
-    skipped: int
-    shown: list[Finding]
 
 
 @router.get("/nodes/{name}")
@@ -93,7 +73,7 @@ def submit_action(viewer: TheViewer, name: NodeNameParam, form: OperatorForm) ->
     try:
         _apply_action(viewer, name, form)
     except FormError as error:
-        return _render_node(viewer, name, rejected=RejectedForm(str(error), form))
+        return _render_node(viewer, name, rejected={"error": str(error), "fields": form})
     return redirect(viewer, f"nodes/{name}")
 
 
@@ -103,18 +83,14 @@ def _render_node(
     page: int = 1,
     cursors: tuple[int | None, int | None] = NEWEST,
     metric: str = "",
-    rejected: RejectedForm | None = None,
+    rejected: Mapping[str, object] | None = None,  # a refused form, to show as it was typed
 ) -> Response:
     view = load_node_view(viewer.fleet, name)
     node, problems = view.node, number_problems(view.problems)
     parts = find_parts(node.inventory or Inventory(), view.evidence.missing, problems)
     last_page = problems[-1].page if problems else 1
     page = min(page, last_page)  # problems may have ended since the link was made
-    failing_checks = {
-        problem.check
-        for problem in problems
-        if problem.drain in ("fault", "boot") or problem.silence
-    }
+    failing_checks = {p.check for p in problems if p.drain in ("fault", "boot") or p.silence}
     return render(
         viewer,
         "node/page.html",
@@ -126,10 +102,8 @@ def _render_node(
         last_page=last_page,
         failing_checks=sorted(failing_checks),
         drawing=lay_out(parts),
-        part_by_problem={
-            problem.number: part for part in parts.devices for problem in part.problems
-        },
-        areas=_findings_by_area(node.findings),
+        part_by_problem={p.number: part for part in parts.devices for p in part.problems},
+        areas=list(_findings_by_area(node.findings)),
         measurements=load_measurements(viewer.fleet, name, metric),
         timeline=load_timeline(viewer.fleet, name, TIMELINE_ENTRIES, *cursors),
         is_newest=cursors == NEWEST,
@@ -138,18 +112,13 @@ def _render_node(
     )
 
 
-def _findings_by_area(findings: Sequence[Finding]) -> list[AreaFindings]:
-    by_area: dict[str, list[Finding]] = {area: [] for area in AREAS}
-    for finding in findings:
-        if not finding.status.is_problem:
-            by_area[finding.area].append(finding)
-    areas = []
-    for name, members in by_area.items():
-        if members:
-            passed = sum(finding.status is Status.PASS for finding in members)
-            shown = members[:MAX_FINDINGS_PER_AREA]
-            areas.append(AreaFindings(name, passed, len(members) - passed, shown))
-    return areas
+def _findings_by_area(findings: Sequence[Finding]) -> Iterator[dict[str, object]]:
+    """Yield the passed and skipped findings of each area of checks."""
+    for area in AREAS:
+        if found := [f for f in findings if f.area == area and not f.status.is_problem]:
+            passed = sum(finding.status is Status.PASS for finding in found)
+            shown = found[:MAX_FINDINGS_PER_AREA]
+            yield {"name": area, "passed": passed, "skipped": len(found) - passed, "shown": shown}
 
 
 def _apply_action(viewer: Viewer, name: str, form: Mapping[str, str]) -> None:

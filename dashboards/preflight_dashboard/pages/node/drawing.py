@@ -1,24 +1,190 @@
-"""Lays out the drawing of a node's parts.
+"""Matches a node's problems to its parts, and lays out the drawing of them.
 
 It is one narrow column, so that a phone shows it at full size. Each NUMA domain is a band. GPUs are
 on the left, each beside the NICs on its PCIe switch, and XGMI links are arcs in the margin.
 """
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from itertools import zip_longest
+from typing import Literal, NamedTuple
 
-from preflight_dashboard.pages.node.parts import NodeParts, NumberedProblem, Part
+from preflight.model.problems import Problem
+from preflight.model.report import WHOLE_NODE, GpuInfo, Inventory, NicInfo, Status
+from preflight.model.units import format_count, format_size
+from preflight.policy.part_tracking import GPU_MISSING, NIC_MISSING
 
+Kind = Literal["gpu", "nic", "numa"]
+
+PROBLEMS_PER_PAGE = 25
+GPU_COUNT, NIC_COUNT = "gpu.presence", "ainic.count"
+
+_PCI_ADDRESS = re.compile(r"\b[0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]\b")
+# The kind of part that a check's findings are about, by the check's id or else its area.
+_KIND_BY_CHECK: dict[str, Kind] = {
+    **dict.fromkeys(("gpu", "xgmi", "kernel.gpu"), "gpu"),
+    **dict.fromkeys(("rdma", "ainic", "kernel.nic", "bench.fabric"), "nic"),
+}
 WIDTH, PADDING, MARGIN = 350, 8, 58
 BOX_HEIGHT, FAULTY_HEIGHT, HEADING_HEIGHT, COLUMN_GAP, ROW_GAP = 38, 54, 28, 14, 6
 MAX_PARTS_PER_KIND = 24
 
-Row = tuple[Part | None, Part | None]
+
+class NumberedProblem(Problem):
+    """A problem with its number on the page, by which the drawing links to it."""
+
+    number: int = 0
+
+    @property
+    def page(self) -> int:
+        return (self.number - 1) // PROBLEMS_PER_PAGE + 1
+
+    @property
+    def status(self) -> Status:
+        """Return the status whose colour and mark show this problem."""
+        if self.severity == "blocked" or self.silence:
+            return Status.FAIL
+        is_unknown = self.severity == "unknown" or self.code == "unreadable"
+        return Status.UNKNOWN if is_unknown else Status.WARN
+
+    @property
+    def label(self) -> str:
+        """Return the word that marks this problem in the drawing."""
+        if self.metric:
+            return "Slow once" if self.wants_retest and self.status is Status.WARN else "Slow"
+        return {Status.FAIL: "Failed", Status.WARN: "Warning"}.get(self.status, "Unknown")
 
 
-@dataclass(frozen=True)
-class Box:
+@dataclass(eq=False)
+class Part:
+    """A GPU, NIC or NUMA domain, with the problems that are about it."""
+
+    kind: Kind
+    name: str  # as findings name it
+    detail: str = ""
+    address: str | None = None
+    numa_node: int | None = None
+    switch: str | None = None
+    absence: Literal["", "Missing", "Not listed"] = ""
+    problems: list[NumberedProblem] = field(default_factory=list)  # the most severe first
+
+
+class NodeParts(NamedTuple):
+    """A node's GPUs and NICs, its NUMA domains, and the XGMI links between its GPUs."""
+
+    devices: list[Part]
+    domains: dict[int | None, Part]
+    links: set[frozenset[Part]]
+    faulty_links: dict[frozenset[Part], NumberedProblem]
+
+
+def number_problems(problems: Iterable[Problem]) -> list[NumberedProblem]:
+    """Number the problems from 1."""
+    return [NumberedProblem(**dict(problem), number=n) for n, problem in enumerate(problems, 1)]
+
+
+def find_parts(
+    inventory: Inventory, lost: Inventory, problems: Sequence[NumberedProblem]
+) -> NodeParts:
+    """Return a node's parts, including the `lost` ones, each with its problems."""
+    gpus = [_gpu_part(gpu) for gpu in inventory.gpus]
+    missing = [*map(_gpu_part, lost.gpus), *map(_nic_part, lost.nics)]
+    for part in missing:
+        part.absence = "Missing"
+    devices = [*gpus, *map(_nic_part, inventory.nics), *missing]
+    domains = _numa_domains(inventory, devices)
+    by_name: dict[str | None, list[Part]] = {}
+    for part in (*devices, *domains.values()):
+        for name in {part.name, part.address} - {None}:
+            by_name.setdefault(name, []).append(part)
+
+    faulty_links: dict[frozenset[Part], NumberedProblem] = {}
+    for problem in sorted(problems, key=lambda problem: problem.status.rank):
+        ends = [by_name[end][0] for end in problem.component.split(">") if end in by_name]
+        if len(set(ends)) == 2 and all(end.kind == "gpu" for end in ends):
+            faulty_links.setdefault(frozenset(ends), problem)
+            continue
+        for name in _part_names(problem):
+            matches = by_name.get(name) or by_name.get(name.rpartition(":")[0])  # a NIC's port
+            if not matches and (unlisted := _unlisted_part(name, problem)):
+                matches = by_name[name] = [unlisted]
+                devices.append(unlisted)
+            for part in matches or ():
+                part.problems.append(problem)
+    for part in missing:
+        part.problems += [problem for problem in problems if _is_about_missing_part(problem, part)]
+    faulty_links |= _dead_links(gpus)
+    return NodeParts(devices, domains, _xgmi_links(inventory.gpus, gpus), faulty_links)
+
+
+def _gpu_part(gpu: GpuInfo) -> Part:
+    detail = " ".join(filter(None, (gpu.model, gpu.partition)))
+    return Part("gpu", gpu.pci, detail, gpu.pci, gpu.numa_node, gpu.pcie_switch)
+
+
+def _nic_part(nic: NicInfo) -> Part:
+    detail = f"{nic.rate_gbps:g} Gb/s" if nic.rate_gbps else nic.driver or ""
+    return Part("nic", nic.name, detail, nic.pci, nic.numa_node, nic.pcie_switch)
+
+
+def _numa_domains(inventory: Inventory, devices: Iterable[Part]) -> dict[int | None, Part]:
+    ids = {part.numa_node for part in devices if part.numa_node is not None and part.numa_node >= 0}
+    details = dict.fromkeys(ids, "")
+    for domain in inventory.numa_nodes:
+        cpus = format_count(domain.cpus, "CPU") if domain.cpus else ""
+        memory = format_size(domain.memory_bytes) if domain.memory_bytes else ""
+        details[domain.id] = ", ".join(filter(None, (cpus, memory)))
+    return {id: Part("numa", f"numa{id}", details[id], numa_node=id) for id in sorted(details)}
+
+
+def _xgmi_links(infos: Sequence[GpuInfo], gpus: Sequence[Part]) -> set[frozenset[Part]]:
+    return {
+        frozenset((gpus[index], gpus[peer]))
+        for index, gpu in enumerate(infos)
+        for peer in gpu.xgmi_peers
+        if 0 <= peer < len(gpus) and peer != index
+    }
+
+
+def _dead_links(gpus: Sequence[Part]) -> Iterator[tuple[frozenset[Part], NumberedProblem]]:
+    """Yield the dead link between two GPUs, if exactly two report one.
+
+    A GPU does not report where a dead link leads, so any other count is ambiguous.
+    """
+    for check in ("xgmi.mesh", "xgmi.links"):
+        ends = {
+            gpu: problem
+            for gpu in gpus
+            for problem in gpu.problems
+            if problem.check == check and problem.status is Status.FAIL
+        }
+        if len(ends) == 2:
+            yield frozenset(ends), next(iter(ends.values()))
+
+
+def _part_names(problem: NumberedProblem) -> list[str]:
+    """Return the names of the parts that a problem is about."""
+    if problem.component != WHOLE_NODE:
+        return [problem.component]
+    # This finding is about the whole node, and only its message records which GPUs it means.
+    return _PCI_ADDRESS.findall(problem.message) if problem.check == GPU_COUNT else []
+
+
+def _unlisted_part(name: str, problem: NumberedProblem) -> Part | None:
+    """Return a GPU or NIC that a check names although the node's inventory does not list it."""
+    kind = _KIND_BY_CHECK.get(problem.check) or _KIND_BY_CHECK.get(problem.check.partition(".")[0])
+    if kind is None or (kind == "gpu" and not _PCI_ADDRESS.fullmatch(name)):
+        return None
+    return Part(kind, name, absence="Not listed")
+
+
+def _is_about_missing_part(problem: NumberedProblem, part: Part) -> bool:
+    checks = (GPU_COUNT, GPU_MISSING) if part.kind == "gpu" else (NIC_COUNT, NIC_MISSING)
+    return problem.check in checks and problem not in part.problems
+
+
+class Box(NamedTuple):
     """The rectangle of one part, or of one NUMA domain's band."""
 
     part: Part | None  # None for the band of parts whose NUMA domain is unknown
@@ -32,8 +198,7 @@ class Box:
         return self.y + self.height // 2
 
 
-@dataclass(frozen=True)
-class FaultyLink:
+class FaultyLink(NamedTuple):
     """The arc of a faulty XGMI link."""
 
     problem: NumberedProblem
@@ -43,8 +208,7 @@ class FaultyLink:
     y: int
 
 
-@dataclass(frozen=True)
-class Drawing:
+class Drawing(NamedTuple):
     """Everything that the template needs to draw a node as SVG."""
 
     width: int
@@ -70,11 +234,9 @@ def lay_out(parts: NodeParts) -> Drawing | None:
         for row in _rows(members):
             is_faulty = any(part and (part.problems or part.absence) for part in row)
             height = FAULTY_HEIGHT if is_faulty else BOX_HEIGHT
-            boxes |= {
-                part: Box(part, x, y, width, height)
-                for part, x in zip(row, columns, strict=True)
-                if part
-            }
+            for part, x in zip(row, columns, strict=True):
+                if part:
+                    boxes[part] = Box(part, x, y, width, height)
             y += height + ROW_GAP
         bands.append(Box(domain, 0, top, WIDTH, y - top + 2))
         top = y + 2 + PADDING
@@ -122,7 +284,7 @@ def _by_domain(
         yield None, others
 
 
-def _rows(devices: Sequence[Part]) -> Iterator[Row]:
+def _rows(devices: Sequence[Part]) -> Iterator[tuple[Part | None, Part | None]]:
     """Yield the rows of one band: each GPU with a NIC on its PCIe switch, then the other NICs."""
     by_switch: dict[object, list[Part]] = {}
     for part in sorted(devices, key=lambda device: (device.address is None, device.address or "")):

@@ -3,7 +3,6 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
 from datetime import datetime
 from typing import NamedTuple
 
@@ -59,8 +58,7 @@ class VersionChange(NamedTuple):
     new: str
 
 
-@dataclass(frozen=True)
-class BenchmarkDetail:
+class BenchmarkDetail(NamedTuple):
     """The charts and tables for the selected benchmark."""
 
     row: BenchmarkRow
@@ -74,8 +72,7 @@ class BenchmarkDetail:
     among_peers: Figure | None
 
 
-@dataclass(frozen=True)
-class Measurements:
+class Measurements(NamedTuple):
     """A row for each of the node's benchmarks, and the detail of one."""
 
     rows: list[BenchmarkRow]
@@ -164,10 +161,8 @@ def _version_changes(runs: Sequence[PastRun]) -> list[VersionChange]:
     changes, known = [], dict[str, str]()
     for run in runs:
         for subject, version in sorted(run.versions.items(), reverse=True):
-            if known.setdefault(subject, version) != version:
-                changes.append(
-                    VersionChange(to_datetime(run.time), subject, known[subject], version)
-                )
+            if (old := known.setdefault(subject, version)) != version:
+                changes.append(VersionChange(to_datetime(run.time), subject, old, version))
                 known[subject] = version
     return changes[::-1]
 

@@ -1,15 +1,22 @@
-"""Writes an acceptance report as CSV, with a row for each fact about each node."""
+"""Writes an acceptance report as HTML or CSV.
+
+Both writers call `give_way` often, so that a server can let admission requests go first.
+"""
 
 import csv
 import io
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from datetime import datetime
+from typing import NamedTuple
 
 from preflight.model import hostlist
 from preflight.model.questions.acceptance import Acceptance, AcceptanceNode, fill_in_nodes
 from preflight.model.record import strip_invisible
+from preflight.model.report import Inventory
+from preflight_dashboard.templating import templates
 
+COLUMNS_PER_TABLE = 9  # in the HTML
 COLUMNS = (
     *("node", "verdict", "simulated", "kind", "subject", "part", "result", "value", "unit"),
     *("floor", "peers", "rest_of_fleet", "serial", "time", "detail", "remedy"),
@@ -20,11 +27,60 @@ FORMULA_PREFIXES = tuple("=+-@\uff1d\uff0b\uff0d\uff20")
 Row = dict[str, object]
 
 
-def render_csv(answer: Acceptance, give_way: Callable[[], None] = lambda: None) -> bytes:
-    """Return the report as CSV, with the byte-order mark that Excel needs to read UTF-8.
+class Cell(NamedTuple):
+    """The result of a node's slowest part in one benchmark."""
 
-    `give_way` is called often, so that a server can let admission requests go first.
-    """
+    value: float
+    gain_pct: float | None
+    outcome: str
+
+
+def render_html(answer: Acceptance, give_way: Callable[[], None] = lambda: None) -> bytes:
+    """Return the report as one self-contained HTML file, with no script."""
+    columns, hardware = range(len(answer.benchmarks)), defaultdict(list)
+    cells, page = {}, []
+    for node in answer.nodes:
+        give_way()
+        cells[node.name] = _node_cells(answer, node)
+        if node.inventory:
+            hardware[_describe_inventory(node.inventory)].append(node.name)
+    tables = [columns[start : start + COLUMNS_PER_TABLE] for start in columns[::COLUMNS_PER_TABLE]]
+    pieces = templates.get_template("acceptance_report.html").generate(
+        answer=answer,
+        fold=hostlist.fold,
+        cells=cells,
+        tables=tables or [[]],  # with no benchmarks, one table still lists the verdicts
+        hardware=hardware,
+    )
+    for piece in pieces:
+        give_way()
+        page.append(piece)
+    return strip_invisible("".join(page)).encode(errors="replace")
+
+
+def _node_cells(answer: Acceptance, node: AcceptanceNode) -> dict[int, Cell]:
+    cells = {}
+    for run in node.runs:
+        benchmark = answer.benchmarks[run.benchmark]
+        value = (min if benchmark.better == "higher" else max)(run.values.values())
+        gain = benchmark.gain_pct(value, benchmark.typical) if benchmark.typical else None
+        outcomes = set(run.unpassed.values())
+        outcome = "failed" if "failed" in outcomes else "incomplete" if outcomes else ""
+        cells[run.benchmark] = Cell(value, gain, outcome)
+    return cells
+
+
+def _describe_inventory(inventory: Inventory) -> tuple[str, str]:
+    """Return one line for a node's hardware, and one for its software."""
+    parts = Counter(gpu.model or "GPU" for gpu in inventory.gpus)
+    parts.update(f"{nic.driver or 'RDMA'} NIC" for nic in inventory.nics)
+    descriptions = [f"{count} x {part}" for part, count in parts.items()]
+    software = ", ".join(f"{name} {version}" for name, version in inventory.software.items())
+    return ", ".join(filter(None, [*descriptions, inventory.cpu_model])), software
+
+
+def render_csv(answer: Acceptance, give_way: Callable[[], None] = lambda: None) -> bytes:
+    """Return a row for each fact about each node, after the byte-order mark that Excel needs."""
     text = io.StringIO()
     # Text is always quoted, so that a semicolon in it cannot begin a cell in any locale.
     writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)

@@ -1,4 +1,4 @@
-"""`preflight profile`: writes a profile from a good node."""
+"""`preflight profile` records what a good node has, and `preflight snapshot` what checks read."""
 
 from pathlib import Path
 
@@ -6,6 +6,7 @@ import click
 
 from preflight.checks.base import Node
 from preflight.checks.profiles.learning import learn_profile
+from preflight.checks.snapshot import save_snapshot
 from preflight.model.report import Status
 from preflight_cli import options
 from preflight_cli.commands.check import inspector_for
@@ -27,10 +28,21 @@ def learn(root: Path | None, group: str | None) -> None:
     report = inspector.inspect()
     assert inspector.facts
     click.echo(learn_profile(Node(inspector.facts, inspector.profile), group))
-    if faults := sorted(
-        {f.check for f in report.findings if f.status in (Status.FAIL, Status.WARN)}
-    ):
-        warning = (
-            f"this node has problems ({', '.join(faults)}), which the profile may record as normal"
-        )
+    faults = {f.check for f in report.findings if f.status in (Status.FAIL, Status.WARN)}
+    if checks := ", ".join(sorted(faults)):
+        warning = f"this node has problems ({checks}), which the profile may record as normal"
         click.echo(f"preflight: {warning}; see `preflight check`", err=True)
+
+
+@click.command()
+@click.argument("file", type=options.PATH)
+@options.root
+@options.profile
+@options.node
+def snapshot(file: Path, root: Path | None, profile: Path | None, node: str | None) -> None:
+    """Save what the checks read as FILE, a .tar.gz archive.
+
+    `preflight check --root FILE` then gives the same findings on any machine.
+    """
+    report = save_snapshot(inspector_for(root, profile, node), file)
+    click.echo(f"Saved {report.node} ({report.verdict.value}) as {file}")

@@ -1,0 +1,125 @@
+"""`preflight admit` asks whether a job may run on some nodes, and `preflight pick` chooses some."""
+
+import sys
+from contextlib import redirect_stdout
+from typing import get_args
+
+import click
+
+from preflight.model import hostlist
+from preflight.model.questions.admission import Admission, AdmissionQuestion, UnknownPolicy
+from preflight.model.questions.selection import Selection, SelectionQuestion, describe_selection
+from preflight.model.record import clip
+from preflight.model.units import format_count
+from preflight_cli import options
+from preflight_cli.client import ask, connect, match_names, question_from
+from preflight_cli.views.answers import describe_evidence, show_decisions
+from preflight_cli.views.console import print_answer, say, say_table
+
+HELP_SECTION = "ask", 30
+LONGEST_LIST = 200  # characters; --json has all of it
+
+
+@click.command()
+@options.nodes
+@click.option(
+    "--unknown",
+    type=click.Choice(get_args(UnknownPolicy)),
+    default="refuse",
+    show_default=True,
+    help="What to do with nodes that have never reported, or have stopped reporting.",
+)
+@options.min_busbw
+@options.max_age
+@click.option("--no-replace", is_flag=True, help="Offer no replacements for refused nodes.")
+@options.offered("spares")
+@options.server
+@options.as_json
+def admit(nodes: str, no_replace: bool, server: str | None, as_json: bool, **fields: object) -> int:
+    """Ask whether a job may run on these nodes.
+
+    LIST is a Slurm host list, such as 'n[001-064]'. If any node is refused, it exits 1 and
+    suggests replacements.
+    """
+    if no_replace and fields["spares"]:
+        raise click.UsageError("--from names replacements, so it cannot be used with --no-replace")
+    question = question_from(AdmissionQuestion, nodes=nodes, replace=not no_replace, **fields)
+    with connect(server) as client:
+        matched = match_names(client, nodes)
+        names = [*matched.nodes, *matched.unknown]
+        for typed, guess in matched.unknown.items():
+            if guess:
+                click.echo(f"preflight: {typed} matches no node; did you mean {guess}?", err=True)
+        admission = ask(client, Admission, "admission", question.with_changes(nodes=names))
+    print_answer(admission, as_json, _show_admission)
+    return int(not admission.admit)
+
+
+def _show_admission(admission: Admission) -> None:
+    total = format_count(len(admission.nodes), "node")
+    refused = sum(not decision.admit for decision in admission.nodes.values())
+    say(f"Refused: {refused} of {total}" if refused else f"Admitted: {total}")
+    show_decisions(admission.nodes)
+    if offer := admission.replacements:
+        _show_replacements(offer, [name for name, node in admission.nodes.items() if node.admit])
+    if refused:
+        say(f"\n--exclude={admission.exclude}")
+
+
+def _show_replacements(offer: Selection, kept: list[str]) -> None:
+    if offer.refusal:
+        say(f"\nNo replacements: {offer.refusal}.")
+        _explain(offer)
+        return
+    say(f"\nReplacements: {offer.hostlist} ({offer.hardware})")
+    _explain(offer.model_copy(update={"left_out": []}))
+    say(f"\n--nodelist={hostlist.fold(kept + offer.nodes)}")
+
+
+@click.command()
+@click.argument("count", type=click.IntRange(min=1))
+@options.offered("nodes")
+@options.min_busbw
+@options.max_age
+@options.server
+@options.as_json
+def pick(server: str | None, as_json: bool, **fields: object) -> int:
+    """Print the best COUNT nodes for a job, for `sbatch -w`. Exits 1 if too few are good.
+
+    Only the host list goes to stdout. It does not know which nodes Slurm has free, so tell it:
+
+    \b
+      nodes=$(preflight pick 64 --from "$(sinfo -h -p gpu -t idle -o %N)") &&
+        sbatch -w "$nodes" job.sh
+    """
+    question = question_from(SelectionQuestion, **fields)
+    with connect(server) as client:
+        selection = ask(client, Selection, "selection", question)
+    print_answer(selection, as_json, _show_pick)
+    return int(not selection.nodes)
+
+
+def _show_pick(selection: Selection) -> None:
+    """Print the host list on stdout, and its explanation on stderr."""
+    with redirect_stdout(sys.stderr):
+        if selection.refusal:
+            say(f"Refused: {selection.refusal}.")
+        else:
+            good = format_count(selection.available, "good node")
+            say(f"Picked {len(selection.nodes)} of {good} ({selection.hardware}).")
+        _explain(selection)
+    if selection.nodes:
+        click.echo(selection.hostlist)
+
+
+def _explain(selection: Selection) -> None:
+    """Print how good the picked nodes are, and why others were left out."""
+    for line in describe_selection(selection):
+        say(line)
+    lists = {"PICKED WITH A WARNING": selection.doubts, "LEFT OUT": selection.left_out}
+    for heading, groups in lists.items():
+        rows = ((str(g.count), g.reason, clip(g.nodes, LONGEST_LIST)) for g in groups)
+        say_table(heading, "WHY", "NODES", rows=rows)
+    if any(lists.values()):
+        say("")
+    say(describe_evidence(selection.basis))

@@ -1,0 +1,101 @@
+"""The pages under Records: Audit log, Drains, Drift, Offenders and Acceptance."""
+
+from typing import Annotated, Literal
+
+from fastapi import Query, Response
+
+from preflight.model.questions.acceptance import AcceptanceQuestion
+from preflight.model.questions.common import QuestionError
+from preflight.model.questions.offenders import OffenderQuestion
+from preflight.model.record import Label
+from preflight_dashboard.acceptance_report import render_csv, render_html
+from preflight_dashboard.forms import encode_query
+from preflight_dashboard.rendering import PAGE_HEADERS, PageRouter, redirect, render
+from preflight_dashboard.session import AnyForm, OperatorForm, TheViewer
+from preflight_server.features.acceptance import evaluate_acceptance, evaluate_acceptance_cached
+from preflight_server.features.comparisons import list_drift
+from preflight_server.features.drains import list_audit, list_drains, reset_drain_budget
+from preflight_server.features.offenders import rank_offenders
+from preflight_server.http.routing import OptionalNodeName, PageCursor
+
+AUDIT_ROWS, DRAINS_ROWS, DRIFT_ROWS, OFFENDERS_ROWS = 100, 200, 100, 50  # on one page
+DOWNLOAD_FORMATS = {"html": (render_html, "text/html"), "csv": (render_csv, "text/csv")}
+
+router = PageRouter("Records")
+
+
+@router.page("/audit", "Audit log", order=80)
+def audit_page(
+    viewer: TheViewer, node: Annotated[Label, Query()] = "", cursor: PageCursor = None
+) -> Response:
+    """Show one page of the audit log, for one node or for all."""
+    page = list_audit(viewer.fleet, node.strip() or None, AUDIT_ROWS, cursor)
+    return render(viewer, "audit.html", page=page, node=node.strip(), cursor=cursor)
+
+
+@router.page("/drains", "Drains", order=90)
+def drains_page(viewer: TheViewer, cursor: OptionalNodeName = None) -> Response:
+    """Show the drain budget, and one page of the nodes that are drained or should be."""
+    return render(viewer, "drains.html", page=list_drains(viewer.fleet, DRAINS_ROWS, cursor))
+
+
+@router.post("/drains/reset")
+def reset_budget(viewer: TheViewer, _: OperatorForm) -> Response:
+    """Reset the drain budget."""
+    reset_drain_budget(viewer.fleet, viewer.token_label)
+    return redirect(viewer, "drains")
+
+
+@router.page("/drift", "Drift", order=100)
+def drift_page(viewer: TheViewer, cursor: PageCursor = None) -> Response:
+    """Show one page of the nodes whose configuration differs from most of their group."""
+    page = list_drift(viewer.fleet, DRIFT_ROWS, cursor)
+    return render(viewer, "drift.html", drift=page.drift, next_cursor=page.next)
+
+
+@router.page("/offenders", "Offenders", order=110)
+def offenders_page(viewer: TheViewer, nodes: str = "", cursor: PageCursor = None) -> Response:
+    """Show one page of the nodes that keep failing, among some nodes or among all."""
+    nodes = nodes.strip()
+    try:
+        question = OffenderQuestion(nodes=nodes or None)
+        page = rank_offenders(viewer.fleet, question, OFFENDERS_ROWS, cursor)
+    except QuestionError as error:
+        return render(viewer, "offenders.html", 422, page=None, nodes=nodes, error=str(error))
+    return render(viewer, "offenders.html", page=page, nodes=nodes, cursor=cursor, error="")
+
+
+@router.page("/acceptance", "Acceptance", order=120)
+def acceptance_page(
+    viewer: TheViewer, nodes: str = "", download: Literal["", "html", "csv"] = ""
+) -> Response:
+    """Show a delivery's verdict, or send its report as a file."""
+    return _acceptance_response(viewer, nodes, download)
+
+
+@router.post("/acceptance")
+def submit_acceptance(viewer: TheViewer, form: AnyForm) -> Response:
+    """Redirect a posted form to its URL, or answer it here if it is a download or too long."""
+    nodes, download = form.get("nodes", ""), form.get("download", "")
+    if download or not (query := encode_query({"nodes": nodes})):
+        return _acceptance_response(viewer, nodes, download)
+    return redirect(viewer, f"acceptance?{query}")
+
+
+def _acceptance_response(viewer: TheViewer, nodes: str, download: str) -> Response:
+    answer, message = None, ""
+    try:
+        # A downloaded report may be signed, so it never comes from the cache.
+        evaluate = evaluate_acceptance if download else evaluate_acceptance_cached
+        answer = evaluate(viewer.fleet, AcceptanceQuestion(nodes=nodes)) if nodes else None
+    except QuestionError as error:
+        message = str(error)
+    if answer is None or download not in DOWNLOAD_FORMATS:
+        status = 422 if message else 200
+        return render(viewer, "acceptance.html", status, nodes=nodes, error=message, answer=answer)
+    write, media_type = DOWNLOAD_FORMATS[download]
+    prefix = "acceptance-simulated" if answer.basis.simulated else "acceptance"
+    name = f"{prefix}-{answer.time:%Y%m%d-%H%M%S}"
+    attachment = {"Content-Disposition": f'attachment; filename="{name}.{download}"'}
+    content = write(answer, viewer.fleet.priority.give_way)
+    return Response(content, headers=PAGE_HEADERS | attachment, media_type=media_type)
