@@ -1,24 +1,32 @@
 """Assembles the FastAPI application."""
 
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, closing
+import logging
+import threading
+import time
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, closing, contextmanager
 
 from fastapi import FastAPI
 from fastapi.middleware.trustedhost import TrustedHostMiddleware
 
+from preflight.model.errors import PreflightError
+from preflight.scheduler.factory import scheduler_for
 from preflight.version import __version__
 from preflight_server import features
+from preflight_server.draining.reconciler import Reconciler
 from preflight_server.features.monitoring import add_monitoring
-from preflight_server.http.docs_page import add_docs
+from preflight_server.http.auth import AuthMiddleware
 from preflight_server.http.errors import install_error_handlers
-from preflight_server.http.middleware import AuthMiddleware
+from preflight_server.http.openapi import add_docs
 from preflight_server.http.report_queue import ReportQueue
 from preflight_server.http.routing import FeatureRouter, modules_with_routers
 from preflight_server.ingest.fleet import Fleet
-from preflight_server.ingest.status_updates import update_missing_statuses
-from preflight_server.tasks.heartbeat import Heartbeat
-from preflight_server.tasks.leadership import Leadership
-from preflight_server.tasks.runner import leader_tasks, running_tasks
+from preflight_server.ingest.status_updates import update_due_statuses, update_missing_statuses
+from preflight_server.tasks.cohort_analysis import CohortAnalyser
+from preflight_server.tasks.leadership import Heartbeat, Leadership
+from preflight_server.tasks.retention import prune
+from preflight_server.tasks.site_files import ProfilePublisher, TopologyPublisher
+from preflight_server.tasks.webhook import Webhook
 
 
 def create_app(fleet: Fleet, *, anyone_may_read: bool = False) -> FastAPI:
@@ -61,3 +69,72 @@ def feature_routers() -> list[FeatureRouter]:
     """Return every feature's router, in the order of their headings."""
     routers = [module.router for module in modules_with_routers(features)]
     return sorted(routers, key=lambda router: router.tag)
+
+
+# MERGED: Runs the background tasks, each in its own thread so that a slow one delays no other.
+
+
+TASK_INTERVAL_SECONDS = 1
+STEP_PAUSE_SECONDS = 0.1  # between the steps of a long task, so that requests can run
+STOP_SECONDS = 3
+
+# A task returns True if it has more to do at once.
+Task = Callable[[], bool | None]
+
+log = logging.getLogger(__name__)
+
+
+def leader_tasks(fleet: Fleet, leadership: Leadership) -> list[Task]:
+    """Return the tasks that only the leading server process runs."""
+    settings = fleet.settings
+    tasks: list[Task] = [
+        lambda: update_due_statuses(fleet),
+        CohortAnalyser(fleet).analyse,
+        ProfilePublisher(fleet.database, settings.profiles, fleet.clock).publish,
+        TopologyPublisher(fleet.database, settings.topology).publish,
+        Webhook(fleet).deliver,
+        lambda: prune(fleet),
+    ]
+    if settings.slurm:
+        tasks.append(Reconciler(fleet, scheduler_for(settings), leadership.confirm).reconcile)
+    return tasks
+
+
+@contextmanager
+def running_tasks(
+    tasks: list[Task], leadership: Leadership, heartbeat: Heartbeat
+) -> Iterator[None]:
+    """Run the tasks while this process leads, and the election and heartbeat at all times."""
+    stop = threading.Event()
+
+    def while_leading(task: Task) -> Task:
+        return lambda: leadership.is_leader and task()
+
+    threads = [
+        threading.Thread(target=_repeat, args=(task, stop), daemon=True)
+        for task in (leadership.renew, heartbeat.tick, *map(while_leading, tasks))
+    ]
+    for thread in threads:
+        thread.start()
+    try:
+        yield
+    finally:
+        stop.set()
+        deadline = time.monotonic() + STOP_SECONDS
+        for thread in threads:
+            thread.join(max(deadline - time.monotonic(), 0))
+
+
+def _repeat(task: Task, stop: threading.Event) -> None:
+    """Run a task again and again until `stop` is set, whatever it raises."""
+    has_more, last_error = False, ""
+    while not stop.wait(STEP_PAUSE_SECONDS if has_more else TASK_INTERVAL_SECONDS):
+        try:
+            has_more, last_error = bool(task()), ""
+        except Exception as error:
+            if str(error) != last_error:  # a lasting error is logged once
+                is_bug = not isinstance(error, PreflightError)
+                log.error(
+                    "a background task failed and will be retried: %s", error, exc_info=is_bug
+                )
+            has_more, last_error = False, str(error)

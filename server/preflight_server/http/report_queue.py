@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from preflight.model.report import Report
-from preflight_server.http.json_bodies import parse_body
+from preflight_server.http.routing import parse_body
 from preflight_server.ingest.fleet import Fleet
 from preflight_server.ingest.reports import Ingested, ingest_reports
 from preflight_server.store.database import UnavailableError

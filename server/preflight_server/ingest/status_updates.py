@@ -11,10 +11,10 @@ from preflight.policy.evidence import Evidence
 from preflight.policy.problems import assess
 from preflight.policy.recovery import JOB_STARTED, update_counts
 from preflight.policy.verdict import NodeVerdict, build_verdict
-from preflight_server.ingest.fault_history import FaultRecorder
 from preflight_server.ingest.fleet import NODES_AT_ONCE, Fleet
 from preflight_server.store import audit, node_status, nodes, uptime
 from preflight_server.store.cohorts import results
+from preflight_server.store.faults import FaultRecorder
 from preflight_server.store.node_status import DerivedStatus, NodeRecord
 
 SHOWN_REASONS = 3
