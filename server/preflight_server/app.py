@@ -1,4 +1,4 @@
-"""Assembles the FastAPI application."""
+"""Assembles the FastAPI application, and runs its background tasks."""
 
 import logging
 import threading
@@ -28,6 +28,15 @@ from preflight_server.tasks.retention import prune
 from preflight_server.tasks.site_files import ProfilePublisher, TopologyPublisher
 from preflight_server.tasks.webhook import Webhook
 
+TASK_INTERVAL_SECONDS = 1
+STEP_PAUSE_SECONDS = 0.1  # between the steps of a long task, so that requests can run
+STOP_SECONDS = 3
+
+# A task returns True if it has more to do at once.
+Task = Callable[[], bool | None]
+
+log = logging.getLogger(__name__)
+
 
 def create_app(fleet: Fleet, *, anyone_may_read: bool = False) -> FastAPI:
     """Build the application, with its routes, middleware and background tasks.
@@ -36,12 +45,12 @@ def create_app(fleet: Fleet, *, anyone_may_read: bool = False) -> FastAPI:
     """
     leadership, report_queue = Leadership(fleet), ReportQueue(fleet)
     update_missing_statuses(fleet)
-    tasks, heartbeat = leader_tasks(fleet, leadership), Heartbeat(fleet, leadership)
+    tasks, heartbeat = _leader_tasks(fleet, leadership), Heartbeat(fleet, leadership)
     auth = AuthMiddleware(fleet, leadership, heartbeat, anyone_may_read)
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-        with running_tasks(tasks, leadership, heartbeat), closing(report_queue):
+        with _running_tasks(tasks, leadership, heartbeat), closing(report_queue):
             yield
 
     # FastAPI's own documentation pages load their scripts from the internet.
@@ -71,20 +80,7 @@ def feature_routers() -> list[FeatureRouter]:
     return sorted(routers, key=lambda router: router.tag)
 
 
-# MERGED: Runs the background tasks, each in its own thread so that a slow one delays no other.
-
-
-TASK_INTERVAL_SECONDS = 1
-STEP_PAUSE_SECONDS = 0.1  # between the steps of a long task, so that requests can run
-STOP_SECONDS = 3
-
-# A task returns True if it has more to do at once.
-Task = Callable[[], bool | None]
-
-log = logging.getLogger(__name__)
-
-
-def leader_tasks(fleet: Fleet, leadership: Leadership) -> list[Task]:
+def _leader_tasks(fleet: Fleet, leadership: Leadership) -> list[Task]:
     """Return the tasks that only the leading server process runs."""
     settings = fleet.settings
     tasks: list[Task] = [
@@ -101,10 +97,13 @@ def leader_tasks(fleet: Fleet, leadership: Leadership) -> list[Task]:
 
 
 @contextmanager
-def running_tasks(
+def _running_tasks(
     tasks: list[Task], leadership: Leadership, heartbeat: Heartbeat
 ) -> Iterator[None]:
-    """Run the tasks while this process leads, and the election and heartbeat at all times."""
+    """Run the tasks while this process leads, and the election and heartbeat at all times.
+
+    Each has its own thread, so that a slow one delays no other.
+    """
     stop = threading.Event()
 
     def while_leading(task: Task) -> Task:
@@ -134,7 +133,6 @@ def _repeat(task: Task, stop: threading.Event) -> None:
         except Exception as error:
             if str(error) != last_error:  # a lasting error is logged once
                 is_bug = not isinstance(error, PreflightError)
-                log.error(
-                    "a background task failed and will be retried: %s", error, exc_info=is_bug
-                )
+                message = "a background task failed and will be retried: %s"
+                log.error(message, error, exc_info=is_bug)
             has_more, last_error = False, str(error)

@@ -6,6 +6,7 @@ The reconciler decides here for the whole fleet. An agent or a hook asks here fo
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 
 from sqlalchemy import Connection
 
@@ -26,35 +27,23 @@ BUDGET_KEY = "budget"
 log = logging.getLogger(__name__)
 
 
+@dataclass
 class DrainTransaction:
     """A series of drain decisions that share one budget. Open it with `drain_transaction`."""
 
-    def __init__(
-        self, connection: Connection, settings: Settings, wall_time: float, actor: str
-    ) -> None:
-        self._connection, self._settings, self._now, self._actor = (
-            connection,
-            settings,
-            wall_time,
-            actor,
-        )
-        self.budget = load_budget(connection, settings, wall_time)
-        self.changed: list[str] = []
+    connection: Connection
+    settings: Settings
+    wall_time: float
+    actor: str
+    budget: DrainBudget
+    changed: list[str] = field(default_factory=list)
 
     def decide(
         self, name: str, record: NodeRecord, node: NodeInScheduler, is_confirmed: bool = False
     ) -> DrainDecision:
         """Decide what to do with one node, and store its new drain state."""
-        decision = decide(
-            name,
-            record.assessment,
-            record.drain_state,
-            node,
-            self.budget,
-            self._settings,
-            self._now,
-            is_confirmed=is_confirmed,
-        )
+        inputs = record.assessment, record.drain_state, node, self.budget, self.settings
+        decision = decide(name, *inputs, self.wall_time, is_confirmed=is_confirmed)
         self.budget = decision.budget or self.budget
         self.save(name, record, decision.state, decision.log)
         return decision
@@ -62,10 +51,10 @@ class DrainTransaction:
     def save(self, name: str, record: NodeRecord, state: DrainState, log: list[LogEntry]) -> None:
         """Store a node's drain state if it has changed, and add the entries to the audit log."""
         if state != record.drain_state:
-            node_status.save(self._connection, name, record.with_changes(drain_state=state))
+            node_status.save(self.connection, name, record.with_changes(drain_state=state))
             self.changed.append(name)
         for kind, message in log:
-            audit.append(self._connection, self._now, kind, name, message, self._actor)
+            audit.append(self.connection, self.wall_time, kind, name, message, self.actor)
 
 
 def load_budget(connection: Connection, settings: Settings, wall_time: float) -> DrainBudget:
@@ -80,8 +69,9 @@ def drain_transaction(
     connection: Connection, settings: Settings, wall_time: float, actor: str = audit.SERVER_ACTOR
 ) -> Iterator[DrainTransaction]:
     """Yield a `DrainTransaction`, then store the budget and update the nodes that changed."""
-    transaction = DrainTransaction(connection, settings, wall_time, actor)
-    before = transaction.budget.usage
+    budget = load_budget(connection, settings, wall_time)
+    before = budget.usage
+    transaction = DrainTransaction(connection, settings, wall_time, actor, budget)
     yield transaction
     update_status(connection, transaction.changed, settings, wall_time)
     if (usage := transaction.budget.usage) != before:

@@ -1,6 +1,7 @@
 """Describes drains and the drain budget for operators, and resets the budget."""
 
 from collections.abc import Collection
+from functools import partial
 
 from sqlalchemy import Connection
 
@@ -28,9 +29,7 @@ def load_drain_page(fleet: Fleet, after: str, limit: int) -> DrainPage:
         records = node_status.load_open_or_on_probation(connection, wall_time, after, limit + 1)
         listed = list(records.items())
         error = _scheduler_error(connection, wall_time) if settings.slurm else None
-    statuses = (
-        describe_drain(name, record, wall_time, settings) for name, record in listed[:limit]
-    )
+    statuses = (describe_drain(*node, wall_time, settings) for node in listed[:limit])
     return DrainPage(
         time=to_datetime(wall_time),
         mode=settings.mode,
@@ -97,25 +96,20 @@ def describe_drain(
     Return None for a node that is simply in service, or is retired and gone from the scheduler.
     """
     state, cause = record.drain_state, most_severe_cause(record.assessment.causes, settings)
-    fields = {"node": name, "relapses": state.relapses}
+    describe = partial(DrainStatus, node=name, relapses=state.relapses)
     if cause and cause.code == "retired" and state.obstacle == "not-in-slurm":
         return None
     if drain := state.drain:
-        fields |= {
-            "status": "held" if drain.is_temporary else "drained",
-            "since": to_datetime(drain.since),
-        }
-        fields |= {"reason": drain.reason}
-        fields |= {"note": recovery_steps(state, drain, record.assessment, wall_time, settings)}
-    elif cause and (cause.drain != "retest" or state.obstacle):
+        note = recovery_steps(state, drain, record.assessment, wall_time, settings)
+        status, since = "held" if drain.is_temporary else "drained", to_datetime(drain.since)
+        return describe(status=status, reason=drain.reason, note=note, since=since)
+    if cause and (cause.drain != "retest" or state.obstacle):
         note = state.why_not_drained or _explain_pending(cause, settings)
-        fields |= {"status": "undrained", "reason": drain_reason(cause), "note": note}
-    elif state.probation_until > wall_time:
+        return describe(status="undrained", reason=drain_reason(cause), note=note)
+    if state.probation_until > wall_time:
         note = f"until {to_datetime(state.probation_until):%Y-%m-%d %H:%M} UTC"
-        fields |= {"status": "probation", "reason": "", "note": note}
-    else:
-        return None
-    return DrainStatus.model_validate(fields)
+        return describe(status="probation", reason="", note=note)
+    return None
 
 
 def _scheduler_error(connection: Connection, wall_time: float) -> str | None:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from sqlalchemy import Connection
 
 from preflight.model.record import NODE_NAME, Record
-from preflight.policy.drains import decide, end_drain
+from preflight.policy.drains import NodeInScheduler, decide, end_drain
 from preflight.policy.scheduler_node import SchedulerNode
 from preflight.scheduler.protocol import Scheduler, SchedulerError
 from preflight_server.draining.decisions import drain_transaction, load_budget
@@ -57,9 +57,7 @@ class Reconciler:
         """
         wall_time = self._fleet.clock()
         is_due = not 0 < self._next_read_at - wall_time <= READ_SECONDS
-        if not is_due and (
-            self._snapshot is None or not self._would_change(self._snapshot, wall_time)
-        ):
+        if not (is_due or self._would_change(wall_time)):
             return
         try:
             self._snapshot, self._next_read_at = None, wall_time + RETRY_SECONDS
@@ -68,24 +66,22 @@ class Reconciler:
         except SchedulerError as error:
             self._record_contact(str(error))
         else:
-            self._snapshot, self._next_read_at = (
-                snapshot,
-                wall_time + (0 if has_acted else READ_SECONDS),
-            )
+            self._snapshot = snapshot
+            self._next_read_at = wall_time + (0 if has_acted else READ_SECONDS)
             self._record_contact(None)
 
-    def _would_change(self, snapshot: Mapping[str, SchedulerNode], wall_time: float) -> bool:
-        """Return whether any decision based on this reading would change anything."""
+    def _would_change(self, wall_time: float) -> bool:
+        """Return whether any decision based on the last reading would change anything."""
+        if (snapshot := self._snapshot) is None:
+            return False
         settings = self._fleet.settings
         with self._fleet.database.read() as connection:
             budget = load_budget(connection, settings, wall_time)
-            records = node_status.load_open(connection)
-            records |= self._load_ours_or_booting(connection, snapshot, wall_time)
+            records = self._load_candidates(connection, snapshot, wall_time)
         for name, record in records.items():
-            state, node = record.drain_state, snapshot.get(name)
-            decision = decide(
-                name, record.assessment, state, node or "absent", budget, settings, wall_time
-            )
+            state = record.drain_state
+            node: NodeInScheduler = snapshot.get(name) or "absent"
+            decision = decide(name, record.assessment, state, node, budget, settings, wall_time)
             if decision.order or decision.state != state:
                 return True
         return False
@@ -100,8 +96,7 @@ class Reconciler:
             names = [name for name in snapshot if re.fullmatch(NODE_NAME, name)]
             update_status(connection, nodes.set_in_slurm(connection, names), settings, wall_time)
             taken = [node.name for node in snapshot.values() if node.is_someone_elses]
-            records = node_status.load_open(connection)
-            records |= self._load_ours_or_booting(connection, snapshot, wall_time)
+            records = self._load_candidates(connection, snapshot, wall_time)
             records |= node_status.load_drained_by_others(connection)
             records |= node_status.load_known(connection, taken)
             with drain_transaction(connection, settings, wall_time) as drains:
@@ -112,10 +107,7 @@ class Reconciler:
         return orders
 
     def _send_orders(self, orders: Mapping[str | None, list[str]]) -> bool:
-        """Send the orders, and return whether there were any.
-
-        An order that fails does not stop the others.
-        """
+        """Send the orders, and return whether there were any. One that fails stops no other."""
         errors = []
         for reason, names in list(orders.items())[:CALLS_PER_READ]:
             if not self._may_act():
@@ -146,25 +138,22 @@ class Reconciler:
                     message = f"undrained; the drain reason was {drain.reason}"
                     drains.save(name, record, state, [("returned", message)])
 
-    def _load_ours_or_booting(
+    def _load_candidates(
         self, connection: Connection, snapshot: Mapping[str, SchedulerNode], wall_time: float
     ) -> dict[str, NodeRecord]:
-        """Load the nodes that we have drained, or that booted within `boot_grace`."""
+        """Load the nodes that are open, drained by us, or booted within `boot_grace`."""
         since = wall_time - self._fleet.settings.boot_grace
         names = [n.name for n in snapshot.values() if n.is_ours or (n.boot_time or since) > since]
-        return node_status.load_known(connection, names)
+        return node_status.load_open(connection) | node_status.load_known(connection, names)
 
     def _record_contact(self, error: str | None) -> None:
         """Store the outcome of an attempt, and raise an alert when it starts or stops failing."""
         wall_time = self._fleet.clock()
         with self._fleet.database.write() as connection:
-            previous_error = singletons.load(
-                connection, SCHEDULER_CONTACT_KEY, SchedulerContact
-            ).trouble
-            singletons.save(
-                connection, SCHEDULER_CONTACT_KEY, SchedulerContact(time=wall_time, trouble=error)
-            )
-            if bool(error) != bool(previous_error):
+            before = singletons.load(connection, SCHEDULER_CONTACT_KEY, SchedulerContact)
+            contact = SchedulerContact(time=wall_time, trouble=error)
+            singletons.save(connection, SCHEDULER_CONTACT_KEY, contact)
+            if bool(error) != bool(before.trouble):
                 message = "Slurm can be reached again"
                 if error:
                     message = f"Nodes cannot be drained or returned to service: {error}"

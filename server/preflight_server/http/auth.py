@@ -1,6 +1,7 @@
-"""Route dependencies that identify the caller and check its role.
+"""Checks each request's token, rate and size before its body is read, and then the caller's role.
 
-Those that never block are async, so that FastAPI does not use a thread for them.
+The middleware does the first, and route dependencies the second. Those that never block are async,
+so that FastAPI does not use a thread for them.
 """
 
 import asyncio
@@ -24,9 +25,6 @@ from preflight_server.store.database import UnavailableError
 from preflight_server.store.tokens import Bearer, filter_valid, find_bearer, token_digest
 from preflight_server.tasks.leadership import Heartbeat, Leadership
 
-# MERGED: Checks each request's token, rate and size before its body is read.
-
-
 BURST_SECONDS = 10
 BYTES_PER_REQUEST = 64 << 10  # a large body counts as several
 SWEEP_SECONDS = 30
@@ -40,13 +38,10 @@ ANYONE = Bearer("reader")
 
 
 class RateLimit:
-    """A token bucket for each caller, stored as the time at which it is full again.
-
-    A rate of 0 means no limit.
-    """
+    """A token bucket for each caller, stored as the time at which it is full again."""
 
     def __init__(self, per_second: float) -> None:
-        self._per_second = per_second
+        self._per_second = per_second  # 0 means no limit
         self._full_at: dict[Hashable, float] = {}
         self._sweep_at, self._lock = 0.0, threading.Lock()
 
@@ -59,11 +54,8 @@ class RateLimit:
                 self._sweep_at = now + SWEEP_SECONDS
             full_at = max(self._full_at.get(rate_key, now), now)
             if (wait := full_at - now - BURST_SECONDS) > 0:
-                raise HTTPException(
-                    429,
-                    f"rate: more than {self._per_second:g} requests a second (see rate_limit)",
-                    {"Retry-After": str(math.ceil(wait))},
-                )
+                detail = f"rate: more than {self._per_second:g} requests a second (see rate_limit)"
+                raise HTTPException(429, detail, {"Retry-After": str(math.ceil(wait))})
             self._full_at[rate_key] = full_at + self._cost(body_bytes)
 
     def refund(self, rate_key: Hashable, body_bytes: int = 0) -> None:
@@ -169,13 +161,10 @@ class AuthMiddleware:
         return caller
 
     async def _look_up(self, token: str) -> Bearer | None:
-        digest = token_digest(token)
-        bearer = self._bearers.get(digest)
-        if bearer is None:
+        if (bearer := self._bearers.get(token_digest(token))) is None:
             async with self._lookups:
-                bearer = await run_in_threadpool(self.identify, token)
-        if bearer:
-            self._bearers[digest] = bearer
+                if bearer := await run_in_threadpool(self.identify, token):
+                    self._bearers[bearer.digest] = bearer
         return bearer
 
 

@@ -1,7 +1,4 @@
-"""Turns errors into responses of the form `{"detail": "<field>: <cause>"}`.
-
-A response never echoes the input.
-"""
+"""Turns errors into responses, `{"detail": "<field>: <cause>"}`, that never echo the input."""
 
 import logging
 import time
@@ -28,7 +25,6 @@ EXPECTED_ERRORS = (
     UnavailableError,
 )
 SHOWN_ERRORS = 5
-RETRY_SOON = {"Retry-After": "5"}
 
 log = logging.getLogger(__name__)
 
@@ -54,10 +50,7 @@ def describe_error(request: Request, error: Exception) -> tuple[int, str, Mappin
     if isinstance(error, HTTPException):
         return error.status_code, error.detail, error.headers
     if isinstance(error, RequestValidationError):
-        problems = [
-            _describe_invalid_field(field_error) for field_error in error.errors()[:SHOWN_ERRORS]
-        ]
-        return 422, "; ".join(problems), None
+        return 422, "; ".join(map(_describe_invalid_field, error.errors()[:SHOWN_ERRORS])), None
     if isinstance(error, QuestionError):
         return 404 if isinstance(error, NotOnRecordError) else 422, str(error), None
     if isinstance(error, ReusedIdError):
@@ -67,7 +60,7 @@ def describe_error(request: Request, error: Exception) -> tuple[int, str, Mappin
     caller = getattr(request.state, "caller", None)
     is_private = error.__cause__ and not (caller and caller.bearer)
     detail = "the database failed; see the server's log" if is_private else str(error)
-    return 503, detail, RETRY_SOON
+    return 503, detail, {"Retry-After": "5"}
 
 
 def unknown_token_error(was_sent: bool = True) -> HTTPException:

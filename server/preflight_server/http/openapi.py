@@ -1,8 +1,11 @@
-"""Adds error responses, headings and examples to the OpenAPI document that FastAPI generates."""
+"""Serves the API reference: /openapi.json, and /docs, a page with no script that loads nothing.
+
+It adds error responses, headings and examples to the document that FastAPI generates.
+"""
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
@@ -39,6 +42,19 @@ ERROR_RESPONSES = {
 ERROR_HEADERS = {"401": "WWW-Authenticate", "429": "Retry-After", "503": "Retry-After"}
 IDEMPOTENT_PATHS = re.compile("/(reports|fabric-runs|leave)$")
 
+PAGE_HEADERS = {
+    "Content-Security-Policy": "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
+}
+LIMITS = {
+    "minimum": "at least {}",
+    "exclusiveMinimum": "above {}",
+    "maximum": "at most {}",
+    "exclusiveMaximum": "below {}",
+    "maxLength": "up to {} characters",
+    "maxItems": "up to {} items",
+    "maxProperties": "up to {} keys",
+}
+
 
 class Refusal(Record):
     """An error response. Nothing was stored."""
@@ -46,14 +62,24 @@ class Refusal(Record):
     detail: str = Field(description="The field at fault, if there is one, and the cause.")
 
 
+def add_docs(app: FastAPI, routers: Sequence[FeatureRouter]) -> None:
+    """Serve /openapi.json and /docs. Each is built on its first request."""
+    generate = app.openapi
+    document = cache(lambda: _complete_document(generate(), routers))
+    page = cache(lambda: _render(document()))
+    app.openapi = document  # type: ignore[method-assign]  # FastAPI's own way to extend it
+
+    @app.get("/docs", include_in_schema=False)
+    def get_docs() -> HTMLResponse:
+        return HTMLResponse(page(), headers=PAGE_HEADERS)
+
+
 def collect_examples(routers: Sequence[FeatureRouter]) -> dict[str, object]:
     """Return the features' examples, by model name."""
-    return {
-        shape.__name__: example for router in routers for shape, example in router.examples.items()
-    }
+    return {shape.__name__: body for router in routers for shape, body in router.examples.items()}
 
 
-def complete_document(document: Json, routers: Sequence[FeatureRouter]) -> Json:
+def _complete_document(document: Json, routers: Sequence[FeatureRouter]) -> Json:
     """Add the introduction, headings, examples and error responses to the document."""
     tags, examples = sorted({router.tag for router in routers}), collect_examples(routers)
     document["info"]["description"] = INTRODUCTION
@@ -82,24 +108,19 @@ def _complete_operation(method: str, path: str, operation: Json) -> None:
     responses = operation["responses"]
     if "200" in responses and "201" in responses:  # a repeat gets the same answer as the first
         responses["200"]["content"] = responses["201"]["content"]
-    responses |= {
-        status: _error_response(status) for status in _error_statuses(method, path, operation)
-    }
+    for status in _error_statuses(method, path, operation):
+        responses[status] = _error_response(status)
     operation["responses"] = dict(sorted(responses.items()))
 
 
 def _error_statuses(method: str, path: str, operation: Json) -> list[str]:
     has_body, needs_token = "requestBody" in operation, "security" in operation
     applies = {
-        "400": has_body,
-        "401": needs_token,
-        "403": needs_token,
+        **dict.fromkeys(("400", "408", "413"), has_body),
+        **dict.fromkeys(("401", "403", "429"), needs_token),
         "404": "{" in path,
-        "408": has_body,
         "409": method == "post" and IDEMPOTENT_PATHS.search(path),
-        "413": has_body,
         "422": has_body or "parameters" in operation,
-        "429": needs_token,
     }
     return [status for status in ERROR_RESPONSES if applies.get(status, True)]
 
@@ -111,35 +132,6 @@ def _error_response(status: str) -> Json:
     if header := ERROR_HEADERS.get(status):
         response["headers"] = {header: {"schema": {"type": "string"}}}
     return response
-
-
-# MERGED: Serves /docs: the API reference as one page, which has no script and loads nothing else.
-
-
-PAGE_HEADERS = {
-    "Content-Security-Policy": "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
-}
-LIMITS = {
-    "minimum": "at least {}",
-    "exclusiveMinimum": "above {}",
-    "maximum": "at most {}",
-    "exclusiveMaximum": "below {}",
-    "maxLength": "up to {} characters",
-    "maxItems": "up to {} items",
-    "maxProperties": "up to {} keys",
-}
-
-
-def add_docs(app: FastAPI, routers: Sequence[FeatureRouter]) -> None:
-    """Serve /openapi.json and /docs. Each is built on its first request."""
-    generate = app.openapi
-    document = cache(lambda: complete_document(generate(), routers))
-    page = cache(lambda: _render(document()))
-    app.openapi = document  # type: ignore[method-assign]  # FastAPI's own way to extend it
-
-    @app.get("/docs", include_in_schema=False)
-    def get_docs() -> HTMLResponse:
-        return HTMLResponse(page(), headers=PAGE_HEADERS)
 
 
 def _render(document: Json) -> str:
@@ -189,15 +181,15 @@ def _format_type(schema: Json) -> Markup:
 
 
 def _format_limits(schema: Json) -> str:
-    def phrases() -> Iterator[str]:
-        for variant in (schema, *schema.get("anyOf", ())):
-            for key, phrase in LIMITS.items():
-                if key in variant and abs(variant[key]) < 2**53:  # larger is a type's own limit
-                    yield phrase.format(f"{variant[key]:,}".removesuffix(".0"))
-        if schema.get("default") not in (None, "", [], {}):
-            yield f"default {json.dumps(schema['default'])}"
-
-    return ", ".join(phrases())
+    phrases = [
+        phrase.format(f"{variant[key]:,}".removesuffix(".0"))
+        for variant in (schema, *schema.get("anyOf", ()))
+        for key, phrase in LIMITS.items()
+        if key in variant and abs(variant[key]) < 2**53  # larger is a type's own limit
+    ]
+    if schema.get("default") not in (None, "", [], {}):
+        phrases.append(f"default {json.dumps(schema['default'])}")
+    return ", ".join(phrases)
 
 
 def _format_prose(text: str) -> Markup:

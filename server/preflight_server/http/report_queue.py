@@ -53,10 +53,7 @@ _Outcomes = dict[_QueuedReport, Ingested | Exception]
 
 
 class ReportQueue:
-    """The queue of reports to be stored. Use it only from the event loop.
-
-    A report that arrives alone is stored at once.
-    """
+    """The reports to be stored. A lone one is stored at once. Use it only from the event loop."""
 
     def __init__(self, fleet: Fleet) -> None:
         self._fleet, self._thread = fleet, ThreadPoolExecutor(1, "intake")
@@ -73,9 +70,7 @@ class ReportQueue:
         is_crowded = self._bytes > MAX_QUEUED_BYTES_FOR_BACKLOG
         if self._bytes > MAX_QUEUED_BYTES or (is_crowded and BACKLOG_FLAG.search(body)):
             raise BusyError("the server has too many reports waiting; send this one again later")
-        queued = _QueuedReport(
-            body, token_digest, authorize, asyncio.get_running_loop().create_future()
-        )
+        queued = _QueuedReport(body, token_digest, authorize, asyncio.Future())
         self._queue.append(queued)
         self._bytes += queued.size
         if self._worker is None or self._worker.done():
@@ -113,7 +108,9 @@ class ReportQueue:
         parsed, rejected = {}, _Outcomes()
         for queued in batch:
             try:
-                parsed[queued] = _parse(queued)
+                report = parse_body(Report, queued.body)
+                queued.authorize(report)
+                parsed[queued] = PreparedReport.from_report(report, as_sent=queued.body)
             except Exception as error:
                 rejected[queued] = error
             self._fleet.priority.give_way()
@@ -124,29 +121,14 @@ class ReportQueue:
         try:
             with self._fleet.database.write() as connection:
                 valid = filter_valid(connection, {queued.token_digest for queued in parsed})
-                authorized = {
-                    queued: prepared
-                    for queued, prepared in parsed.items()
-                    if queued.token_digest in valid
-                }
-                results = ingest_reports(self._fleet, connection, list(authorized.values()))
-            revoked: _Outcomes = {
-                queued: RevokedError() for queued in parsed if queued not in authorized
-            }
-            return revoked | dict(zip(authorized, results, strict=True))
+                allowed = [queued for queued in parsed if queued.token_digest in valid]
+                results = ingest_reports(self._fleet, connection, [parsed[q] for q in allowed])
+            outcomes: _Outcomes = dict(zip(allowed, results, strict=True))
+            return {queued: outcomes.get(queued) or RevokedError() for queued in parsed}
         except UnavailableError as error:
             return {queued: UnavailableError(str(error)) for queued in parsed}
         except Exception as error:
             if len(parsed) == 1:
                 return dict.fromkeys(parsed, error)
             # Retry one at a time, so that a bug that one report triggers does not lose the others.
-            return {
-                queued: self._store({queued: prepared})[queued]
-                for queued, prepared in parsed.items()
-            }
-
-
-def _parse(queued: _QueuedReport) -> PreparedReport:
-    report = parse_body(Report, queued.body)
-    queued.authorize(report)
-    return PreparedReport.from_report(report, as_sent=queued.body)
+            return {queued: self._store({queued: parsed[queued]})[queued] for queued in parsed}

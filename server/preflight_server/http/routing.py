@@ -1,4 +1,7 @@
-"""The router that each feature declares its routes on, and the parameters that they share."""
+"""The router that each feature declares its routes on, and how they read parameters and bodies.
+
+All bodies go through one JSON parser, and so have one limit on nesting.
+"""
 
 import importlib
 import inspect
@@ -19,15 +22,17 @@ from preflight.model.questions.common import HostList
 from preflight.model.record import NODE_NAME, Record
 
 API_PREFIX = "/api/v1"
+MAX_DEPTH = 200  # the JSON parser's own limit on nesting
 
 T = TypeVar("T")
+Shape = TypeVar("Shape", bound=Record)
+Function = TypeVar("Function", bound=Callable[..., Record])
 
 NodeNameParam = Annotated[str, Path(pattern=NODE_NAME)]
 OptionalNodeName = Annotated[str | None, Query(pattern=NODE_NAME)]
 PageLimit = Annotated[int, Query(ge=1, le=1000)]
 PageCursor = Annotated[int | None, Query(ge=0, lt=2**63, description="The previous page's `next`")]
 
-Function = TypeVar("Function", bound=Callable[..., Record])
 
 # A URL has no arrays, so there a host list is one string.
 _TYPE_IN_URL: dict[object, object] = {HostList: str, HostList | None: str | None}
@@ -41,6 +46,26 @@ class Tag(NamedTuple):
     description: str
 
 
+class _JsonRoute(APIRoute):
+    """A route whose body is parsed by pydantic's JSON parser rather than Python's."""
+
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handle = super().get_route_handler()
+
+        async def handler(request: Request) -> Response:
+            return await handle(_JsonRequest(request.scope, request.receive))
+
+        return handler
+
+
+class _JsonRequest(Request):
+    async def json(self) -> Any:
+        try:
+            return from_json(await self.body())
+        except ValueError as error:
+            raise _invalid_json(str(error)) from None
+
+
 class FeatureRouter(APIRouter):
     """One feature's routes, with their heading and an example of each body that they carry."""
 
@@ -49,7 +74,9 @@ class FeatureRouter(APIRouter):
     ) -> None:
         """Create a router. `access` checks the token for every route; without it, each must."""
         checks = [Depends(access)] if access else []
-        super().__init__(prefix=prefix, tags=[tag.name], dependencies=checks, route_class=JsonRoute)
+        super().__init__(
+            prefix=prefix, tags=[tag.name], dependencies=checks, route_class=_JsonRoute
+        )
         self.tag = tag
         self.examples: Mapping[type[Record], object] = {}
 
@@ -99,6 +126,33 @@ def paginate(items: list[T], limit: int, cursor: int | None) -> tuple[list[T], i
     return items[cursor:end], end if items[end:] else None
 
 
+def openapi_body(shape: str) -> dict[str, Any]:
+    """Return the OpenAPI entry of a body that its route parses itself, outside the event loop."""
+    content = {"application/json": {"schema": {"$ref": f"#/components/schemas/{shape}"}}}
+    return {"requestBody": {"required": True, "content": content}}
+
+
+async def read_body(request: Request, limit_mib: int | None = None) -> bytes:
+    """Read a request's body. Raise its limit to `limit_mib` only after checking the token."""
+    if limit_mib:
+        request.state.caller.body_limit_mib = limit_mib
+    try:
+        return await request.body()
+    except ClientDisconnect as error:
+        raise HTTPException(400, "body: the sender disconnected") from error
+
+
+def parse_body(shape: type[Shape], body: bytes) -> Shape:
+    """Parse a body into a model, or raise an error that becomes a 422 response."""
+    try:
+        return shape.model_validate_json(body)
+    except ValidationError as invalid:
+        first = invalid.errors(include_url=False, include_input=False)[0]
+        if first["type"] == "json_invalid":
+            raise _invalid_json(first["ctx"]["error"]) from None
+        raise _to_request_error("body", invalid) from None
+
+
 def _json_endpoint(
     function: Callable[..., Record], signature: inspect.Signature
 ) -> Callable[..., Response]:
@@ -117,7 +171,7 @@ def _query_reader(model: type[Record], exclude: Container[str]) -> Callable[...,
         try:
             return model.model_validate(values)
         except ValidationError as invalid:  # from a rule that involves several fields
-            raise to_request_error("query", invalid) from None
+            raise _to_request_error("query", invalid) from None
 
     fields = model.model_fields.items()
     parameters = [_query_parameter(name, field) for name, field in fields if name not in exclude]
@@ -137,68 +191,7 @@ def _query_parameter(name: str, field: FieldInfo) -> inspect.Parameter:
     )
 
 
-# MERGED: Reads JSON request bodies, all with one parser and so with one limit on nesting.
-
-
-Shape = TypeVar("Shape", bound=Record)
-
-MAX_DEPTH = 200  # the parser's own
-
-
-class JsonRoute(APIRoute):
-    """A route whose body is parsed by pydantic's JSON parser rather than Python's."""
-
-    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
-        handle = super().get_route_handler()
-
-        async def handler(request: Request) -> Response:
-            return await handle(_JsonRequest(request.scope, request.receive))
-
-        return handler
-
-
-class _JsonRequest(Request):
-    async def json(self) -> Any:
-        try:
-            return from_json(await self.body())
-        except ValueError as error:
-            raise _invalid_json(str(error)) from None
-
-
-def openapi_body(shape: str) -> dict[str, Any]:
-    """Return the OpenAPI description of a body that a route reads for itself.
-
-    Such a route parses its body outside the event loop.
-    """
-    content = {"application/json": {"schema": {"$ref": f"#/components/schemas/{shape}"}}}
-    return {"requestBody": {"required": True, "content": content}}
-
-
-async def read_body(request: Request, limit_mib: int | None = None) -> bytes:
-    """Read a request's body.
-
-    `limit_mib` raises the size limit. Give it only after the caller's token has been checked.
-    """
-    if limit_mib:
-        request.state.caller.body_limit_mib = limit_mib
-    try:
-        return await request.body()
-    except ClientDisconnect as error:
-        raise HTTPException(400, "body: the sender disconnected") from error
-
-
-def parse_body(shape: type[Shape], body: bytes) -> Shape:
-    """Parse a body into a model, or raise an error that becomes a 422 response."""
-    try:
-        return shape.model_validate_json(body)
-    except ValidationError as invalid:
-        first = invalid.errors(include_url=False, include_input=False)[0]
-        if first["type"] == "json_invalid":
-            raise _invalid_json(first["ctx"]["error"]) from None
-        raise to_request_error("body", invalid) from None
-
-
-def to_request_error(location: str, invalid: ValidationError) -> RequestValidationError:
+def _to_request_error(location: str, invalid: ValidationError) -> RequestValidationError:
     """Convert pydantic's error to FastAPI's. `location` is "body" or "query"."""
     errors = invalid.errors(include_url=False, include_input=False)
     return RequestValidationError([error | {"loc": (location, *error["loc"])} for error in errors])

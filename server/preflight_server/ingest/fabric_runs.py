@@ -1,7 +1,5 @@
 """Analyses a fabric run, stores it, blocks or clears its nodes, and raises alerts."""
 
-from dataclasses import dataclass
-
 from sqlalchemy import Connection
 
 from preflight.analysis.fabric.attribution import build_verdict, cleared_rails
@@ -10,9 +8,8 @@ from preflight.model import hostlist
 from preflight.model.api import FabricReceipt, FabricRunSummary
 from preflight.model.fabric import FabricRun, FabricVerdict
 from preflight.model.units import to_datetime
-from preflight.policy.fabric_alerts import FabricAlert, RunCoverage, find_alerts, update_alerts
+from preflight.policy.fabric_alerts import RunCoverage, find_alerts, update_alerts
 from preflight.policy.fabric_faults import (
-    FabricFault,
     FabricRunInfo,
     faults_by_node,
     speeds_by_node,
@@ -24,40 +21,39 @@ from preflight_server.ingest.status_updates import update_status
 from preflight_server.store import fabric, nodes, topology, uptime
 
 
-@dataclass(frozen=True)
-class _RunAnalysis:
-    """What a run shows. This is slow to compute, so it is done before taking the write lock."""
-
-    verdict: FabricVerdict
-    trial: FabricRunInfo
-    faults: dict[str, list[FabricFault]]
-    cleared_gbs: dict[str, dict[str, float]]  # by node, then by its device
-    coverage: RunCoverage
-    alerts: list[FabricAlert]
-
-
 def ingest_run(fleet: Fleet, run: FabricRun) -> tuple[FabricReceipt, bool]:
     """Store and apply a fabric run. Return the receipt, and whether the run was new."""
     with fleet.database.read() as connection:
         if receipt := _earlier_receipt(connection, run):
             return receipt, False
-    now = fleet.clock()
-    analysis = _analyse(run, fleet.settings.min_loss_pct, now)
-    summary = _summarise(run, analysis, now)
-    row = fabric.serialise_run(summary, analysis.verdict, run)
+
+    # The analysis is slow, so it is done before taking the write lock.
+    now, rails = fleet.clock(), evaluate_rails(run, fleet.settings.min_loss_pct)
+    verdict = build_verdict(run, rails)
+    info, coverage = FabricRunInfo.from_run(run, now), RunCoverage(run)
+    faults = faults_by_node(run, verdict, info)
+    cleared_gbs = speeds_by_node(run, verdict, cleared_rails(rails))
+    new_alerts = find_alerts(run, verdict, coverage, info, now)
+    summary = _summarise(run, verdict, hostlist.fold(faults), now)
+    row = fabric.serialise_run(summary, verdict, run)
+
     with fleet.database.write() as connection:
         # A sender that timed out may have posted it again meanwhile.
         if receipt := _earlier_receipt(connection, run):
             return receipt, False
         fabric.append_run(connection, row, uptime.seconds_up(connection, now))
         topology.save_from_run(connection, run)
-        update_status(connection, _update_node_faults(connection, analysis), fleet.settings, now)
-        old = fabric.load_alerts(connection, now)
-        alerts = update_alerts(
-            old, analysis.alerts, analysis.verdict, analysis.coverage, analysis.trial
-        )
-        fabric.save_alerts(connection, alerts)
-    return FabricReceipt(id=run.id, blocked=summary.blocked, verdict=analysis.verdict), True
+        before, changed = nodes.load_fabric_faults(connection), []
+        for name in before.keys() | faults.keys():
+            old = before.get(name, ())
+            new = update_faults(old, faults.get(name, ()), cleared_gbs.get(name, {}), info)
+            if new != old:
+                nodes.save_fabric_faults(connection, name, new)
+                changed.append(name)
+        update_status(connection, changed, fleet.settings, now)
+        alerts = fabric.load_alerts(connection, now)
+        fabric.save_alerts(connection, update_alerts(alerts, new_alerts, verdict, coverage, info))
+    return FabricReceipt(id=run.id, blocked=summary.blocked, verdict=verdict), True
 
 
 def _earlier_receipt(connection: Connection, run: FabricRun) -> FabricReceipt | None:
@@ -71,24 +67,9 @@ def _earlier_receipt(connection: Connection, run: FabricRun) -> FabricReceipt | 
     return FabricReceipt(id=run.id, blocked=summary.blocked, verdict=verdict)
 
 
-def _analyse(run: FabricRun, min_loss_pct: float, now: float) -> _RunAnalysis:
-    rails = evaluate_rails(run, min_loss_pct)
-    verdict, trial, coverage = (
-        build_verdict(run, rails),
-        FabricRunInfo.from_run(run, now),
-        RunCoverage(run),
-    )
-    return _RunAnalysis(
-        verdict=verdict,
-        trial=trial,
-        faults=faults_by_node(run, verdict, trial),
-        cleared_gbs=speeds_by_node(run, verdict, cleared_rails(rails)),
-        coverage=coverage,
-        alerts=find_alerts(run, verdict, coverage, trial, now),
-    )
-
-
-def _summarise(run: FabricRun, analysis: _RunAnalysis, now: float) -> FabricRunSummary:
+def _summarise(
+    run: FabricRun, verdict: FabricVerdict, blocked: str, now: float
+) -> FabricRunSummary:
     return FabricRunSummary(
         id=run.id,
         received=to_datetime(now),
@@ -98,21 +79,9 @@ def _summarise(run: FabricRun, analysis: _RunAnalysis, now: float) -> FabricRunS
         backend=run.backend,
         bytes=run.bytes,
         nodes=hostlist.fold(run.nodes),
-        rounds=analysis.verdict.rounds,
-        culprit_count=len(analysis.verdict.culprits),
-        untested_count=len(analysis.verdict.untested),
-        blocked=hostlist.fold(analysis.faults),
+        rounds=verdict.rounds,
+        culprit_count=len(verdict.culprits),
+        untested_count=len(verdict.untested),
+        blocked=blocked,
         baseline=run.baseline,
     )
-
-
-def _update_node_faults(connection: Connection, analysis: _RunAnalysis) -> list[str]:
-    """Add and clear the nodes' fabric faults, and return the nodes that changed."""
-    before, changed = nodes.load_fabric_faults(connection), []
-    for name in before.keys() | analysis.faults.keys():
-        old, cleared_gbs = before.get(name, ()), analysis.cleared_gbs.get(name, {})
-        faults = update_faults(old, analysis.faults.get(name, ()), cleared_gbs, analysis.trial)
-        if faults != old:
-            nodes.save_fabric_faults(connection, name, faults)
-            changed.append(name)
-    return changed

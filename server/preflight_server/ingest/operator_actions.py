@@ -73,9 +73,8 @@ class OperatorActions:
             if any(is_benchmark(fault.check) or fault.wants_retest for fault in faults):
                 node.set_overrides(node.evidence.overrides.with_changes(wants_retest=True))
             if force:
-                node.drain_state = node.drain_state.with_changes(failures={}).with_drain(
-                    required=()
-                )
+                state = node.drain_state.with_changes(failures={})
+                node.drain_state = state.with_drain(required=())
                 members.clear_suspects(node.connection, self.name)
 
     def rebaseline(self, reason: str, force: bool = False) -> None:
@@ -85,9 +84,8 @@ class OperatorActions:
             members.rebaseline(node.connection, self.name)
             if force:
                 before, node.evidence = node.evidence, accept_missing_parts(node.evidence)
-                members.remove_devices(
-                    node.connection, self.name, removed_parts(before, node.evidence)
-                )
+                removed = removed_parts(before, node.evidence)
+                members.remove_devices(node.connection, self.name, removed)
 
     def retest(self) -> None:
         """Request a benchmark for when the node is next idle."""
@@ -110,10 +108,8 @@ class OperatorActions:
     def set_maintenance(self, seconds: float) -> None:
         """Start a maintenance window, in which the node is not drained. 0 seconds ends it."""
         until = self.fleet.clock() + seconds if seconds else 0
-        action = (
-            f"in maintenance for {format_duration(seconds)}" if seconds else "maintenance ended"
-        )
-        with self._editing(action) as node:
+        started = f"in maintenance for {format_duration(seconds)}"
+        with self._editing(started if seconds else "maintenance ended") as node:
             node.drain_state = node.drain_state.with_changes(maintenance_until=until)
 
     @contextmanager

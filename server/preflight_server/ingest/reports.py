@@ -92,10 +92,9 @@ def _ingest_round(
     passed: dict[str, Collection[str]] = {}
     for name, prepared in new.items():
         give_way()
-        if not stored[name].evidence.is_history_only(prepared.report):
-            stored[name], passed[name] = _apply(
-                connection, stored[name], prepared.report, settings, wall_time, now
-            )
+        node, report = stored[name], prepared.report
+        if not node.evidence.is_history_only(report):
+            stored[name], passed[name] = _apply(connection, node, report, settings, wall_time, now)
     nodes.save(connection, {name: stored[name] for name in passed})
     give_way()
 

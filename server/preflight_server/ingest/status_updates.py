@@ -27,9 +27,8 @@ def update_status(
     """Derive and store the problems, state and drain state of these nodes."""
     if listed := list(names):
         now = uptime.seconds_up(connection, wall_time)
-        update_loaded_status(
-            connection, nodes.load(connection, listed), {}, settings, wall_time, now
-        )
+        stored = nodes.load(connection, listed)
+        update_loaded_status(connection, stored, {}, settings, wall_time, now)
 
 
 def update_loaded_status(
@@ -54,9 +53,8 @@ def update_loaded_status(
         drain_state = update_counts(before.drain_state, assessment, tests, wall_time, settings)
         if not settings.slurm and is_hook_drain_over(drain_state, assessment, JOB_STARTED in tests):
             drain_state = end_drain(drain_state, settings, wall_time)
-            audit.append(
-                connection, wall_time, "returned", name, "the cause of the drain has cleared"
-            )
+            message = "the cause of the drain has cleared"
+            audit.append(connection, wall_time, "returned", name, message)
         verdict = build_verdict(assessment, drain_state, wall_time, settings).brief()
         current = verdict.at(now, evidence.heard_at, settings.silent_after)
         record = before.with_changes(
@@ -75,9 +73,8 @@ def update_loaded_status(
 def update_missing_statuses(fleet: Fleet) -> None:
     """Derive the statuses that a migration has left out. Call it before serving requests."""
     with fleet.database.write() as connection:
-        update_status(
-            connection, node_status.find_without_verdict(connection), fleet.settings, fleet.clock()
-        )
+        names = node_status.find_without_verdict(connection)
+        update_status(connection, names, fleet.settings, fleet.clock())
 
 
 def update_due_statuses(fleet: Fleet) -> bool:
@@ -100,9 +97,7 @@ def update_due_statuses(fleet: Fleet) -> bool:
 
 
 def _describe_change(before: NodeRecord, verdict: NodeVerdict) -> str:
-    change = f"{before.state} -> {verdict.state}"
-    if verdict.simulated:
-        change += " (simulated)"
+    change = f"{before.state} -> {verdict.state}{' (simulated)' if verdict.simulated else ''}"
     reasons = "; ".join(verdict.reasons[:SHOWN_REASONS])
     return f"{change}: {reasons}" if reasons else change
 
@@ -134,7 +129,5 @@ def _next_update_time(
         (evidence.booted_at, settings.boot_grace),
     )
     times = [start + span for start, span in spans if start is not None]
-    times += [
-        now + silence.until.timestamp() - wall_time for silence in evidence.overrides.silences
-    ]
+    times += [now + s.until.timestamp() - wall_time for s in evidence.overrides.silences]
     return min((time for time in times if time >= now), default=None)

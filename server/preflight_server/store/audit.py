@@ -9,6 +9,7 @@ from preflight.model.api import AuditEntry, AuditKind, AuditPage
 from preflight.model.record import MAX_TEXT, Record, clip, strip_invisible
 from preflight.model.units import to_datetime
 from preflight_server.store import singletons
+from preflight_server.store.sql import select_page
 from preflight_server.store.tables import audit
 
 SERVER_ACTOR = "server"
@@ -48,7 +49,7 @@ def append(
 
     The limit keeps one agent from flooding the log and the webhook. Operator actions have none.
     """
-    row = {"time": wall_time, "kind": kind, "node": node}
+    row = {"time": wall_time, "kind": kind, "node": node, "actor": clip(actor)}
     if node is not None and kind != "operator":
         times = connection.scalars(_LATEST_TIMES, {"node": node, "kind": kind})
         count = sum(time // HOUR == wall_time // HOUR for time in times)
@@ -57,22 +58,16 @@ def append(
         if count == MAX_PER_HOUR - 1:
             notice = f" (no more '{kind}' entries are logged for this node this hour)"
             message = clip(message, MAX_TEXT - len(notice)) + notice
-    connection.execute(
-        insert(audit), row | {"actor": clip(actor), "message": clip(message, MAX_TEXT)}
-    )
+    connection.execute(insert(audit), row | {"message": clip(message, MAX_TEXT)})
 
 
 def load_page(
     connection: Connection, node: str | None, limit: int, before: int | None
 ) -> AuditPage:
     """Return a page of entries, newest first, for one node or for all."""
-    query = select(audit).order_by(audit.c.position.desc()).limit(limit + 1)
-    if node is not None:
-        query = query.where(audit.c.node == node)
-    if before is not None:
-        query = query.where(audit.c.position < before)
-    entries = [_to_entry(row) for row in connection.execute(query)]
-    return AuditPage(audit=entries[:limit], next=entries[limit - 1].id if entries[limit:] else None)
+    query = select(audit) if node is None else select(audit).filter_by(node=node)
+    rows, following = select_page(connection, query, limit, before)
+    return AuditPage(audit=list(map(_to_entry, rows)), next=following)
 
 
 def load_unsent(connection: Connection, limit: int) -> list[AuditEntry]:
@@ -90,9 +85,7 @@ def load_unsent(connection: Connection, limit: int) -> list[AuditEntry]:
 def mark_sent(connection: Connection, entries: Sequence[AuditEntry]) -> None:
     """Move the webhook's cursor past these entries, which must be the first unsent ones."""
     cursor = singletons.load(connection, WEBHOOK_CURSOR_KEY, WebhookCursor)
-    positions = {}
-    for entry in entries:
-        positions["alert_position" if entry.kind == "alert" else "position"] = entry.id
+    positions = {"alert_position" if e.kind == "alert" else "position": e.id for e in entries}
     singletons.save(connection, WEBHOOK_CURSOR_KEY, cursor.model_copy(update=positions))
 
 

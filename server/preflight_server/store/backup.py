@@ -45,32 +45,30 @@ def _sqlite_url(path: Path) -> URL:
 
 
 def _copy(source_url: str | URL, target_url: str | URL) -> RowCounts:
-    with connect(source_url, must_exist=True) as source, source.read() as source_connection:
-        revision = schema_revision(source_connection)
+    with connect(source_url, must_exist=True) as source, source.read() as reader:
+        revision = schema_revision(reader)
         if revision is None:
             raise PreflightError(f"{source.name} is not a Preflight database")
-        with connect(target_url) as target, target.write() as target_connection:
-            if schema_revision(target_connection):
+        with connect(target_url) as target, target.write() as writer:
+            if schema_revision(writer):
                 raise PreflightError(f"{target.name} is in use; restore into a new database")
-            migrate(target_connection, revision)  # no further, so that an older release can read it
+            migrate(writer, revision)  # no further, so that an older release can read it
             tables = MetaData()
-            tables.reflect(target_connection, only=lambda name, _: name != VERSION_TABLE)
+            tables.reflect(writer, only=lambda name, _: name != VERSION_TABLE)
             return {
-                name: _copy_rows(table, source_connection, target_connection)
-                for name, table in tables.tables.items()
+                name: _copy_rows(table, reader, writer) for name, table in tables.tables.items()
             }
 
 
-def _copy_rows(table: Table, source_connection: Connection, target_connection: Connection) -> int:
-    target_connection.execute(delete(table))  # what the migration put there
+def _copy_rows(table: Table, reader: Connection, writer: Connection) -> int:
+    writer.execute(delete(table))  # what the migration put there
     count = 0
     query = select(table).execution_options(yield_per=BATCH_ROWS)
-    rows = source_connection.execute(query).mappings()
-    for batch in rows.partitions():
-        target_connection.execute(insert(table), [dict(row) for row in batch])
+    for batch in reader.execute(query).mappings().partitions():
+        writer.execute(insert(table), [dict(row) for row in batch])
         count += len(batch)
     serial = table.autoincrement_column
-    if serial is not None and target_connection.dialect.name == "postgresql":
+    if serial is not None and writer.dialect.name == "postgresql":
         sequence = func.pg_get_serial_sequence(table.name, serial.name)
-        target_connection.execute(select(func.setval(sequence, func.max(serial))))
+        writer.execute(select(func.setval(sequence, func.max(serial))))
     return count

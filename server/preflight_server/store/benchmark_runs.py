@@ -49,14 +49,11 @@ class BenchmarkSummary:
     size: int  # the number of values, for the cache's limit
 
 
-_IS_BENCHMARK = reports.c.is_benchmark == true()
-_SELECT_KEYS = select(reports.c.id, reports.c.received_at).where(_IS_BENCHMARK)
+_SELECT_KEYS = select(reports.c.id, reports.c.received_at).where(reports.c.is_benchmark == true())
 _NEWEST_FIRST = reports.c.stored_at.desc(), reports.c.position.desc()
 _SELECT_BY_NODE = _SELECT_KEYS.where(reports.c.node == bindparam("name")).order_by(*_NEWEST_FIRST)
 _SELECT_BODY = select(reports.c.body).where(reports.c.id == bindparam("id"))
-_SELECT_MEMBERS = select(members.c.node, members.c.newest_at).where(
-    members.c.cohort == bindparam("cohort")
-)
+_SELECT_MEMBERS = select(members.c.node, members.c.newest_at)
 
 
 def _select_last_runs(member_query: Select[Any]) -> Select[Any]:
@@ -68,13 +65,12 @@ def _select_last_runs(member_query: Select[Any]) -> Select[Any]:
 
 
 _SELECT_RECENT_MEMBERS = _select_last_runs(
-    _SELECT_MEMBERS.order_by(members.c.last_change.desc()).limit(bindparam("limit"))
+    _SELECT_MEMBERS.where(members.c.cohort == bindparam("cohort"))
+    .order_by(members.c.last_change.desc())
+    .limit(bindparam("limit"))
 )
-_SELECT_NAMED_MEMBERS = _select_last_runs(
-    select(members.c.node, members.c.newest_at).where(
-        is_in(members.c.node),
-        members.c.cohort + "" == bindparam("cohort"),  # or SQLite walks the whole cohort
-    )
+_SELECT_NAMED_MEMBERS = _select_last_runs(  # without `+ ""`, SQLite walks the whole cohort
+    _SELECT_MEMBERS.where(is_in(members.c.node), members.c.cohort + "" == bindparam("cohort"))
 )
 
 
@@ -89,31 +85,23 @@ def load_recent_runs(
     connection: Connection, cohort: str, workload: str, limit: int
 ) -> dict[str, WorkloadResult]:
     """Return, by node, the last run of the nodes that most recently ran in a cohort."""
-    values = {"cohort": cohort, "limit": limit, "max_reports": limit * MAX_REPORTS_PER_TIMESTAMP}
-    return _load_by_node(
-        connection, connection.execute(_SELECT_RECENT_MEMBERS, values).all(), workload
-    )
+    return _load_by_node(connection, _SELECT_RECENT_MEMBERS, workload, limit, cohort=cohort)
 
 
 def load_last_runs(
     connection: Connection, cohort: str, workload: str, names: Collection[str]
 ) -> dict[str, WorkloadResult]:
     """Return, by node, the last run of these nodes in a cohort."""
-    values = {
-        "cohort": cohort,
-        "names": names,
-        "max_reports": len(names) * MAX_REPORTS_PER_TIMESTAMP,
-    }
-    return _load_by_node(
-        connection, connection.execute(_SELECT_NAMED_MEMBERS, values).all(), workload
-    )
+    query = _SELECT_NAMED_MEMBERS
+    return _load_by_node(connection, query, workload, len(names), cohort=cohort, names=names)
 
 
 def _load_by_node(
-    connection: Connection, keys: Iterable[Row[Any]], workload: str
+    connection: Connection, query: Select[Any], workload: str, limit: int, **values: object
 ) -> dict[str, WorkloadResult]:
+    values |= {"limit": limit, "max_reports": limit * MAX_REPORTS_PER_TIMESTAMP}
     runs: dict[str, WorkloadResult] = {}
-    for benchmark in _load(connection, keys):
+    for benchmark in _load(connection, connection.execute(query, values).all()):
         if workload in benchmark.works:
             runs.setdefault(benchmark.node, benchmark.works[workload])
     return runs
@@ -143,13 +131,11 @@ def _summarise(report: Report, received_at: float) -> BenchmarkSummary:
         if not isinstance(size, str) and size > 0:
             sweeps[sweep_key(measurement)][size] = median(measurement.samples)
     works: dict[str, WorkloadResult] = {}
-    cohorts = group_by_cohort(
-        select_measurements(report.measurements), report.inventory, report.simulated
-    )
-    for cohort, measurements in cohorts.items():
-        versions = software_versions(measurements[0], report.inventory)
+    compared = select_measurements(report.measurements)
+    for cohort, group in group_by_cohort(compared, report.inventory, report.simulated).items():
+        versions = software_versions(group[0], report.inventory)
         work = works.setdefault(cohort.workload, WorkloadResult({}, {}, versions))
-        for measurement in measurements:
+        for measurement in group:
             work.figures[measurement.component] = median(measurement.samples)
             if len(curve := sweeps[sweep_key(measurement)]) > 1:
                 work.curves[measurement.component] = curve
@@ -167,14 +153,12 @@ class _BenchmarkCache:
         self._entries = OrderedDict[tuple[str, float], BenchmarkSummary]()
 
     def get(self, key: tuple[str, float]) -> BenchmarkSummary | None:
-        """Return a cached benchmark, or None."""
         with self._lock:
             if key in self._entries:
                 self._entries.move_to_end(key)
             return self._entries.get(key)
 
     def put(self, key: tuple[str, float], benchmark: BenchmarkSummary) -> None:
-        """Cache a benchmark, and evict others if the cache is then too large."""
         with self._lock:
             if self._entries.setdefault(key, benchmark) is benchmark:
                 self._size += benchmark.size

@@ -1,10 +1,11 @@
-"""Opens the database, brings its schema up to date, and provides transactions."""
+"""Opens a SQLite or PostgreSQL database, upgrades its schema, and provides transactions."""
 
 import fcntl
 import os
 import sqlite3
 import threading
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -22,11 +23,9 @@ from preflight.model.errors import PreflightError
 from preflight.model.record import clip
 from preflight.version import __version__
 
-# MERGED: What differs between the two supported databases, SQLite and PostgreSQL.
 
 
 LOCK_WAIT_SECONDS = 10
-
 WAL_LIMIT_BYTES = 64 << 20
 
 MIN_POSTGRES_VERSION = 14  # the first with idle_session_timeout
@@ -52,43 +51,99 @@ POSTGRES_SESSION_SETUP = f"""
     WHERE current_setting('synchronous_commit') = 'off'
 """
 
+EXAMPLE_URLS = "sqlite:////var/lib/preflight/server.db or postgresql://preflight@db/preflight"
+MIGRATIONS = "preflight_server:migrations"
+BUG_ERRORS = (exc.DataError, exc.IntegrityError, exc.ProgrammingError)
 
-class Backend(Protocol):
-    """The operations that `Database` needs from one kind of database."""
+
+
+
+class UnavailableError(PreflightError):
+    """The database is down, full or busy. The request can be retried."""
+class Database(ABC):
+    """An open database: its transactions, its leader's lock and its clock."""
 
     name: str  # shown in messages, so it has no password
     engine: Engine
     begin_read: str
     begin_write: str
+    size_query: str
 
-    def check(self, connection: Connection) -> None:
-        """Raise `PreflightError` if the database is set up in a way that we cannot use."""
+    def __init__(self) -> None:
+        # Queueing here is fairer than SQLite's sleep-and-retry, and ties up no connection.
+        self._write_lock, self._leader_lock = threading.Lock(), threading.Lock()
+        self._clock_offset = 0.0
+        # When a write first failed, by `time.monotonic`. Only the heartbeat's test write clears it.
+        self.failing_since: float | None = None
 
-    def prepare(self) -> None:
-        """Let readers and a writer work at once. This is not applied to a backup file."""
+    @contextmanager
+    def read(self) -> Iterator[Connection]:
+        """Open a read-only transaction, which sees one state and never waits for a writer."""
+        with _translate_outages(), self.engine.begin() as connection:
+            connection.exec_driver_sql(self.begin_read)
+            yield connection
+
+    @contextmanager
+    def write(self) -> Iterator[Connection]:
+        """Open a write transaction: one at a time among all processes, and on disk once it ends."""
+        try:
+            with (
+                lock_with_timeout(self._write_lock),
+                _translate_outages(),
+                self.engine.begin() as connection,
+            ):
+                connection.exec_driver_sql(self.begin_write)
+                yield connection
+        except (UnavailableError, exc.DBAPIError):
+            self.failing_since = self.failing_since or time.monotonic()
+            raise
+
 
     def take_lead(self) -> bool:
-        """Take or keep the leader's lock, and return whether this process holds it.
-
-        The lock is released when the process ends.
-        """
+        """Take or keep the lead, and return whether we have it. A leader must keep calling this."""
+        with lock_with_timeout(self._leader_lock), _translate_outages():
+            return self._take_lock()
 
     def give_up_lead(self) -> None:
-        """Release the leader's lock, if this process holds it."""
+        """Stop being the leader."""
+        with lock_with_timeout(self._leader_lock):
+            self._release_lock()
 
-    def clock_offset(self, connection: Connection) -> float:
-        """Return how many seconds the database's clock is ahead of ours."""
+    def clock(self) -> float:
+        """Return the time by the database's clock, on which servers on several machines agree."""
+        return time.time() + self._clock_offset
 
-    def size_bytes(self, connection: Connection) -> int:
+    def sync_clock(self) -> None:  # noqa: B027
+        """Measure how far the database's clock is from ours, if it has one of its own."""
+
+
+    def size_bytes(self) -> int:
         """Return the size of the database."""
+        with self.read() as connection:
+            return int(connection.exec_driver_sql(self.size_query).scalar_one())
+
+    def close(self) -> None:
+        """Give up the lead and close all connections."""
+        self.give_up_lead()
+        self.engine.dispose()
 
 
-class Sqlite:
+    @abstractmethod
+    def _take_lock(self) -> bool:
+        """Take or keep the leader's lock, which is released when the process ends."""
+
+    @abstractmethod
+    def _release_lock(self) -> None: ...
+
+
+class Sqlite(Database):
     """A SQLite database: one file, on one machine."""
 
     begin_read, begin_write = "BEGIN", "BEGIN IMMEDIATE"
+    size_query = "SELECT page_count * page_size FROM pragma_page_count, pragma_page_size"
 
     def __init__(self, url: URL, must_exist: bool) -> None:
+        super().__init__()
         self.name = url.database or ""
         path = Path(self.name)
         if must_exist and not os.path.isfile(path):
@@ -104,14 +159,9 @@ class Sqlite:
         event.listen(self.engine, "connect", _configure_sqlite)
         self._lock_path, self._lock = f"{path.resolve()}.lock", -1
 
-    def check(self, connection: Connection) -> None:
-        pass
 
-    def prepare(self) -> None:
-        with self.engine.connect() as connection:
-            connection.exec_driver_sql("PRAGMA journal_mode=WAL")
 
-    def take_lead(self) -> bool:
+    def _take_lock(self) -> bool:
         try:
             if self._lock < 0:
                 self._lock = open_private(self._lock_path)
@@ -122,20 +172,15 @@ class Sqlite:
             raise PreflightError(f"cannot lock {self._lock_path}: {error.strerror}") from error
         return True
 
-    def give_up_lead(self) -> None:
+    def _release_lock(self) -> None:
         if self._lock >= 0:
             os.close(self._lock)
         self._lock = -1
 
-    def clock_offset(self, connection: Connection) -> float:
-        return 0
-
-    def size_bytes(self, connection: Connection) -> int:
-        query = "SELECT page_count * page_size FROM pragma_page_count, pragma_page_size"
-        return int(connection.exec_driver_sql(query).scalar_one())
 
 
-class Postgres:
+
+class Postgres(Database):
     """A PostgreSQL database, which any number of server processes can share."""
 
     begin_read = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY"
@@ -145,8 +190,10 @@ class Postgres:
         SET LOCAL idle_in_transaction_session_timeout = '{FROZEN_SECONDS}s';
         SELECT pg_advisory_xact_lock({WRITER_LOCK})
     """
+    size_query = "SELECT pg_database_size(current_database())"
 
     def __init__(self, url: URL) -> None:
+        super().__init__()
         self.name = URL.create("postgresql", url.username, None, *url[3:6]).render_as_string()
         url = url.set(drivername="postgresql+psycopg", query={**CONNECTION_DEFAULTS, **url.query})
         try:
@@ -163,9 +210,10 @@ class Postgres:
             fix = "pip install 'cluster-preflight[postgres]'"
             raise PreflightError(f"PostgreSQL needs psycopg; run {fix}") from error
         event.listen(self.engine, "connect", _configure_postgres)
-        self._leader_connection: Connection | None = None
+        self._session: Connection | None = None  # the one that holds the leader's lock
 
     def check(self, connection: Connection) -> None:
+        """Raise `PreflightError` if the database is set up in a way that we cannot use."""
         version = connection.dialect.server_version_info or (0,)
         if version < (MIN_POSTGRES_VERSION,):
             raise PreflightError(
@@ -179,60 +227,32 @@ class Postgres:
                 "create one with `createdb --encoding UTF8 --template template0`"
             )
 
-    def prepare(self) -> None:
-        pass
 
-    def take_lead(self) -> bool:
+    def _take_lock(self) -> bool:
         """Take or keep the lock. It belongs to a session, which each call keeps alive."""
         try:
-            if self._leader_connection is None:
-                self._leader_connection = self.engine.connect()
-                self._leader_connection.exec_driver_sql(
-                    f"SET idle_session_timeout = '{FROZEN_SECONDS}s'"
-                )
+            if self._session is None:
+                self._session = self.engine.connect()
+                self._session.exec_driver_sql(f"SET idle_session_timeout = '{FROZEN_SECONDS}s'")
             query = f"SELECT pg_try_advisory_lock({LEADER_LOCK})"
-            return bool(self._leader_connection.exec_driver_sql(query).scalar())
+            return bool(self._session.exec_driver_sql(query).scalar())
         except DBAPIError:
-            self.give_up_lead()
+            self._release_lock()
             raise
 
-    def give_up_lead(self) -> None:
-        if self._leader_connection is not None:
-            self._leader_connection.invalidate()  # or the pool would keep the session open
-            self._leader_connection.close()
-        self._leader_connection = None
+    def _release_lock(self) -> None:
+        if self._session is not None:
+            self._session.invalidate()  # or the pool would keep the session open
+            self._session.close()
+        self._session = None
 
-    def clock_offset(self, connection: Connection) -> float:
-        before = time.time()
+    def sync_clock(self) -> None:
         query = "SELECT extract(epoch FROM clock_timestamp())"
-        database_time = float(connection.exec_driver_sql(query).scalar_one())
-        # The clock was read between our two readings, so only an offset beyond them is certain.
-        return database_time - min(max(database_time, before), time.time())
-
-    def size_bytes(self, connection: Connection) -> int:
-        query = "SELECT pg_database_size(current_database())"
-        return int(connection.exec_driver_sql(query).scalar_one())
-
-
-def _configure_sqlite(connection: sqlite3.Connection, _: object) -> None:
-    connection.isolation_level = None  # `Database` begins transactions itself
-    connection.execute("PRAGMA synchronous=FULL")
-    # The write-ahead log grows during a backup, and would otherwise never shrink again.
-    connection.execute(f"PRAGMA journal_size_limit={WAL_LIMIT_BYTES}")
-
-
-def _configure_postgres(connection: Any, _: object) -> None:
-    connection.execute(POSTGRES_SESSION_SETUP)
-    connection.commit()
-
-
-EXAMPLE_URLS = "sqlite:////var/lib/preflight/server.db or postgresql://preflight@db/preflight"
-MIGRATIONS = "preflight_server:migrations"
-BUG_ERRORS = (exc.DataError, exc.IntegrityError, exc.ProgrammingError)
-
-
-class UnavailableError(PreflightError):
-    """The database is down, full or busy. The request can be retried."""
+        with self.read() as connection:
+            before = time.time()
+            theirs = float(connection.exec_driver_sql(query).scalar_one())
+            # It was read between our two readings, so only an offset beyond them is certain.
+            self._clock_offset = theirs - min(max(theirs, before), time.time())
 
 
 @contextmanager
@@ -248,85 +268,25 @@ def lock_with_timeout(
         lock.release()
 
 
-class Database:
-    """An open database: its transactions, its leader's lock and its clock."""
 
-    def __init__(self, backend: Backend) -> None:
-        self.name, self._backend = backend.name, backend
-        # Queueing here is fairer than SQLite's sleep-and-retry, and ties up no connection.
-        self._write_lock, self._leader_lock = threading.Lock(), threading.Lock()
-        self._clock_offset = 0.0
-        # When a write first failed, by `time.monotonic`. Only the heartbeat's test write clears it.
-        self.failing_since: float | None = None
 
-    @contextmanager
-    def read(self) -> Iterator[Connection]:
-        """Open a read-only transaction, which sees one state and never waits for a writer."""
-        with _translate_outages(), self._backend.engine.begin() as connection:
-            connection.exec_driver_sql(self._backend.begin_read)
-            yield connection
 
-    @contextmanager
-    def write(self) -> Iterator[Connection]:
-        """Open a write transaction. Its changes are on disk once the block ends.
 
-        Only one runs at a time, among all processes.
-        """
-        try:
-            with (
-                lock_with_timeout(self._write_lock),
-                _translate_outages(),
-                self._backend.engine.begin() as connection,
-            ):
-                connection.exec_driver_sql(self._backend.begin_write)
-                yield connection
-        except (UnavailableError, exc.DBAPIError):
-            self.failing_since = self.failing_since or time.monotonic()
-            raise
 
-    def prepare(self) -> None:
-        """Let readers and a writer work at once."""
-        with _translate_outages():
-            self._backend.prepare()
 
-    def take_lead(self) -> bool:
-        """Try to become or stay the leader, and return whether this process leads.
 
-        A leader must keep calling this, or it may lose the lead.
-        """
-        with lock_with_timeout(self._leader_lock), _translate_outages():
-            return self._backend.take_lead()
 
-    def give_up_lead(self) -> None:
-        """Stop being the leader."""
-        with lock_with_timeout(self._leader_lock):
-            self._backend.give_up_lead()
 
-    def clock(self) -> float:
-        """Return the time by the database's clock, on which servers on several machines agree."""
-        return time.time() + self._clock_offset
 
-    def sync_clock(self) -> None:
-        """Measure how far the database's clock is from ours."""
-        with self.read() as connection:
-            self._clock_offset = self._backend.clock_offset(connection)
-
-    def size_bytes(self) -> int:
-        """Return the size of the database."""
-        with self.read() as connection:
-            return self._backend.size_bytes(connection)
-
-    def close(self) -> None:
-        """Give up the lead and close all connections."""
-        self.give_up_lead()
-        self._backend.engine.dispose()
 
 
 @contextmanager
 def open_database(url: str, must_exist: bool = False) -> Iterator[Database]:
     """Open a database, and create or upgrade its tables if needed."""
     with connect(url, must_exist) as database:
-        database.prepare()
+        if isinstance(database, Sqlite):  # let readers and a writer work at once; not for a backup
+            with _translate_outages(), database.engine.connect() as connection:
+                connection.exec_driver_sql("PRAGMA journal_mode=WAL")
         with database.read() as connection:
             is_behind = schema_revision(connection) != _scripts().get_current_head()
         if is_behind:
@@ -338,19 +298,19 @@ def open_database(url: str, must_exist: bool = False) -> Iterator[Database]:
 @contextmanager
 def connect(url: str | URL, must_exist: bool = False) -> Iterator[Database]:
     """Open a database without changing its tables. Refuse one written by a newer release."""
-    backend = _create_backend(url, must_exist)
-    with closing(Database(backend)) as database:
+    with closing(_create(url, must_exist)) as database:
         try:
             with database.read() as connection:
-                backend.check(connection)
+                if isinstance(database, Postgres):
+                    database.check(connection)
                 revision = schema_revision(connection)
             database.sync_clock()
         except (UnavailableError, exc.ProgrammingError) as error:
             cause = _driver_message(error.__cause__ or error)
-            raise PreflightError(f"cannot open the database {backend.name}: {cause}") from error
+            raise PreflightError(f"cannot open the database {database.name}: {cause}") from error
         if revision not in (None, *(script.revision for script in _scripts().walk_revisions())):
             raise PreflightError(
-                f"{backend.name} was written by a newer preflight than this one ({__version__}) "
+                f"{database.name} was written by a newer preflight than this one ({__version__}) "
                 "and was not changed; upgrade, or restore a backup from before the upgrade"
             )
         yield database
@@ -366,12 +326,11 @@ def migrate(connection: Connection, revision: str = "head") -> None:
     try:
         command.upgrade(_alembic_config(connection), revision)
     except exc.ProgrammingError as error:  # such as a role that may not create tables
-        raise PreflightError(
-            f"cannot set up the database's tables: {_driver_message(error)}"
-        ) from error
+        cause = _driver_message(error)
+        raise PreflightError(f"cannot set up the database's tables: {cause}") from error
 
 
-def _create_backend(url: str | URL, must_exist: bool) -> Backend:
+def _create(url: str | URL, must_exist: bool) -> Database:
     try:
         parsed = make_url(url)
     except (exc.ArgumentError, ValueError):  # its message may contain the password
@@ -381,9 +340,7 @@ def _create_backend(url: str | URL, must_exist: bool) -> Backend:
         if str(url).partition("://")[2].partition(":")[2].count("@") > 1:
             raise PreflightError("the database's password contains an @; write it as %40")
         return Postgres(parsed)
-    is_plain_file = parsed == URL.create(
-        "sqlite", database=parsed.database
-    )  # no host, no parameters
+    is_plain_file = parsed == URL.create("sqlite", database=parsed.database)  # no host or query
     if not is_plain_file or parsed.database in (None, "", ":memory:"):
         raise PreflightError(
             f"the database must be a SQLite file or PostgreSQL, as in {EXAMPLE_URLS}"
@@ -419,3 +376,13 @@ def _translate_outages() -> Iterator[None]:
 def _driver_message(error: BaseException) -> str:
     """Return the driver's own message. SQLAlchemy's would add the statement and its values."""
     return clip(str(getattr(error, "orig", error)).partition("\n")[0])
+
+
+def _configure_sqlite(connection: sqlite3.Connection, _: object) -> None:
+    connection.isolation_level = None  # `Database` begins transactions itself
+    connection.execute("PRAGMA synchronous=FULL")
+    # The write-ahead log grows during a backup, and would otherwise never shrink again.
+    connection.execute(f"PRAGMA journal_size_limit={WAL_LIMIT_BYTES}")
+def _configure_postgres(connection: Any, _: object) -> None:
+    connection.execute(POSTGRES_SESSION_SETUP)
+    connection.commit()

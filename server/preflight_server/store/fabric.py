@@ -8,13 +8,18 @@ from sqlalchemy import Connection, delete, insert, select
 from preflight.model.api import FabricRunPage, FabricRunSummary
 from preflight.model.fabric import FabricRun, FabricVerdict
 from preflight.policy.fabric_alerts import ALERT_LIFETIME_SECONDS, FabricAlert
+from preflight_server.store.sql import execute_each, select_page
 from preflight_server.store.tables import fabric_alerts, fabric_runs
+
+Outcome = tuple[FabricRunSummary, FabricVerdict]
+
+_SELECT_OUTCOMES = select(fabric_runs.c.summary, fabric_runs.c.verdict)
 
 
 def serialise_run(
     summary: FabricRunSummary, verdict: FabricVerdict, run: FabricRun
 ) -> dict[str, str]:
-    """Serialise a run for `append`. This takes time, so call it before taking the write lock."""
+    """Serialise a run for `append_run`. It takes time, so do it before taking the write lock."""
     return {
         "id": str(run.id),
         "summary": summary.model_dump_json(),
@@ -28,24 +33,19 @@ def append_run(connection: Connection, row: dict[str, str], now: float) -> None:
     connection.execute(insert(fabric_runs), {**row, "stored_at": now})
 
 
-def load_outcome(
-    connection: Connection, run: UUID
-) -> tuple[FabricRunSummary, FabricVerdict] | None:
+def load_outcome(connection: Connection, run: UUID) -> Outcome | None:
     """Return a run's summary and verdict, or None if it is not stored."""
-    query = select(fabric_runs.c.summary, fabric_runs.c.verdict)
-    row = connection.execute(query.where(fabric_runs.c.id == str(run))).first()
+    row = connection.execute(_SELECT_OUTCOMES.filter_by(id=str(run))).first()
     if row is None:
         return None
     summary = FabricRunSummary.model_validate_json(row.summary)
     return summary, FabricVerdict.model_validate_json(row.verdict)
 
 
-def load_outcomes_since(
-    connection: Connection, wall_time: float, limit: int
-) -> Iterator[tuple[FabricRunSummary, FabricVerdict]]:
+def load_outcomes_since(connection: Connection, wall_time: float, limit: int) -> Iterator[Outcome]:
     """Yield the summaries and verdicts of the runs received since then, newest first."""
-    query = select(fabric_runs.c.summary, fabric_runs.c.verdict)
-    for row in connection.execute(query.order_by(fabric_runs.c.position.desc()).limit(limit)).all():
+    query = _SELECT_OUTCOMES.order_by(fabric_runs.c.position.desc()).limit(limit)
+    for row in connection.execute(query).all():
         summary = FabricRunSummary.model_validate_json(row.summary)
         if summary.received.timestamp() >= wall_time:
             yield summary, FabricVerdict.model_validate_json(row.verdict)
@@ -65,20 +65,15 @@ def load_run_json(connection: Connection, run: UUID) -> str | None:
 def load_detail_json(connection: Connection, run: UUID) -> str | None:
     """Return a `FabricRunDetail` as JSON, without parsing what may be 100,000 tests."""
     row = connection.execute(select(fabric_runs).where(fabric_runs.c.id == str(run))).first()
-    if row is None:
-        return None
-    return f'{{"summary":{row.summary},"verdict":{row.verdict},"run":{row.body}}}'
+    return f'{{"summary":{row.summary},"verdict":{row.verdict},"run":{row.body}}}' if row else None
 
 
 def load_page(connection: Connection, limit: int, before: int | None) -> FabricRunPage:
     """Return a page of run summaries, newest first."""
-    position = fabric_runs.c.position
-    query = select(position, fabric_runs.c.summary).order_by(position.desc())
-    if before is not None:
-        query = query.where(position < before)
-    rows = connection.execute(query.limit(limit + 1)).all()
-    runs = [FabricRunSummary.model_validate_json(row.summary) for row in rows[:limit]]
-    return FabricRunPage(runs=runs, next=rows[limit - 1].position if rows[limit:] else None)
+    query = select(fabric_runs.c.position, fabric_runs.c.summary)
+    rows, following = select_page(connection, query, limit, before)
+    runs = [FabricRunSummary.model_validate_json(row.summary) for row in rows]
+    return FabricRunPage(runs=runs, next=following)
 
 
 def load_alerts(connection: Connection, wall_time: float) -> list[FabricAlert]:
@@ -95,5 +90,4 @@ def save_alerts(connection: Connection, alerts: Sequence[FabricAlert]) -> None:
         {"position": position, "raised_at": alert.raised_at, "body": alert.model_dump_json()}
         for position, alert in enumerate(alerts)
     ]
-    if rows:
-        connection.execute(insert(fabric_alerts), rows)
+    execute_each(connection, insert(fabric_alerts), rows)

@@ -9,7 +9,7 @@ from preflight.analysis.slow_job.evidence import HookEvent
 from preflight.model.api import JobEntry, JobPage
 from preflight.model.report import JobEvent
 from preflight.model.units import to_datetime
-from preflight_server.store.sql import is_in
+from preflight_server.store.sql import execute_each, is_in, select_page
 from preflight_server.store.tables import job_events
 
 EVENTS_SEARCHED = 20_000  # how many events are searched for one page of recent jobs
@@ -26,24 +26,16 @@ def append(
 
     An agent sends an event again until one of its reports is acknowledged.
     """
-    new_events = {(event.job, event.event, event.time.timestamp()): event for event in events}
-    for stored in connection.execute(
-        _SELECT_STORED, {"node": node, "jobs": {event.job for event in events}}
-    ):
-        new_events.pop(stored._tuple(), None)
-    shared = {"node": node, "received_at": wall_time, "stored_at": now}
+    new = {(event.job, event.event, event.time.timestamp()): event for event in events}
+    stored = connection.execute(_SELECT_STORED, {"node": node, "jobs": {e.job for e in events}})
+    for row in stored:
+        new.pop(row._tuple(), None)
     rows = [
-        shared
-        | {
-            "job": job,
-            "event": kind,
-            "time": time,
-            "body": event.model_dump_json(exclude_none=True),
-        }
-        for (job, kind, time), event in new_events.items()
+        {"node": node, "job": job, "event": kind, "time": time, "received_at": wall_time}
+        | {"stored_at": now, "body": event.model_dump_json(exclude_none=True)}
+        for (job, kind, time), event in new.items()
     ]
-    if rows:
-        connection.execute(insert(job_events), rows)
+    execute_each(connection, insert(job_events), rows)
 
 
 def load_page(
@@ -51,12 +43,9 @@ def load_page(
 ) -> JobPage:
     """Return a page of job events, the last to arrive first."""
     filters = {key: value for key, value in (("node", node), ("job", job)) if value is not None}
-    query = select(job_events).filter_by(**filters).order_by(job_events.c.position.desc())
-    if before is not None:
-        query = query.where(job_events.c.position < before)
-    rows = connection.execute(query.limit(limit + 1)).all()
-    entries = [to_entry(row) for row in rows[:limit]]
-    return JobPage(jobs=entries, next=rows[limit - 1].position if rows[limit:] else None)
+    query = select(job_events).filter_by(**filters)
+    rows, following = select_page(connection, query, limit, before)
+    return JobPage(jobs=list(map(to_entry, rows)), next=following)
 
 
 def to_entry(row: Row[Any]) -> JobEntry:
@@ -66,10 +55,7 @@ def to_entry(row: Row[Any]) -> JobEntry:
 
 
 def load_events(connection: Connection, job: str) -> list[HookEvent]:
-    """Return all events of a job.
-
-    An event cannot have happened after it was received, whatever the node's clock says.
-    """
+    """Return all events of a job. None is dated after it was received, whatever its node says."""
     columns = job_events.c
     query = select(columns.time, columns.received_at, columns.node, columns.event, columns.position)
     rows = connection.execute(query.where(columns.job == job)).all()

@@ -6,18 +6,8 @@ A node is "open" if it has a cause to be drained, a drain, or an obstacle to one
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
-from sqlalchemy import (
-    Connection,
-    Double,
-    Result,
-    bindparam,
-    case,
-    column,
-    func,
-    select,
-    true,
-    update,
-)
+from sqlalchemy import Connection, Double, Select, bindparam, case, func, select, true, update
+from sqlalchemy.sql import column
 
 from preflight.model.problems import STATES, State
 from preflight.model.record import Record
@@ -25,23 +15,22 @@ from preflight.model.settings import Settings
 from preflight.policy.drain_state import Drain, DrainState
 from preflight.policy.problems import Assessment
 from preflight.policy.verdict import NodeVerdict, build_verdict
-from preflight_server.store.sql import is_in, upsert
+from preflight_server.store.sql import is_in, is_in_or_all, upsert
 from preflight_server.store.tables import node_statuses, nodes
 
-_SELECT_RECORDS = select(node_statuses.c.node, node_statuses.c.body)
-_SELECT_NAMED = _SELECT_RECORDS.where(is_in(node_statuses.c.node))
-_SELECT_NAMED_AND_OPEN = _SELECT_NAMED.where(node_statuses.c.is_open)
+_STATUS = node_statuses.c
+_SELECT_RECORDS = select(_STATUS.node, _STATUS.body)
+_SELECT_NAMES = select(_STATUS.node)
+_SELECT_NAMED = _SELECT_RECORDS.where(is_in(_STATUS.node))
+_SELECT_NAMED_AND_OPEN = _SELECT_NAMED.where(_STATUS.is_open)
 _SINCE = bindparam("since", type_=Double)
-_HEARD_AT = case(
-    (node_statuses.c.heard_at >= _SINCE, _SINCE), else_=node_statuses.c.heard_at
-).label("heard")
+_HEARD_AT = case((_STATUS.heard_at >= _SINCE, _SINCE), else_=_STATUS.heard_at).label("heard")
 # Most nodes have the same verdict, and so share a row.
 _SELECT_VERDICTS = (
-    select(node_statuses.c.assessment, _HEARD_AT, func.aggregate_strings(node_statuses.c.node, " "))
-    .where(is_in(node_statuses.c.node), node_statuses.c.assessment.is_not(None))
-    .group_by(node_statuses.c.assessment, column("heard"))
+    select(_STATUS.assessment, _HEARD_AT, func.aggregate_strings(_STATUS.node, " "))
+    .where(is_in(_STATUS.node), _STATUS.assessment.is_not(None))
+    .group_by(_STATUS.assessment, column("heard"))
 )
-_SELECT_SIMULATED = select(node_statuses.c.node).where(node_statuses.c.is_simulated)
 
 
 class NodeRecord(Record):
@@ -80,33 +69,27 @@ def load(connection: Connection, names: Collection[str]) -> dict[str, NodeRecord
 
 def load_known(connection: Connection, names: Collection[str]) -> dict[str, NodeRecord]:
     """Load the records of those of these nodes that have one."""
-    return _parse(connection.execute(_SELECT_NAMED, {"names": names}))
+    return _load(connection, _SELECT_NAMED, names=names)
 
 
 def load_open_among(connection: Connection, names: Collection[str]) -> dict[str, NodeRecord]:
     """Load the records of those of these nodes that are open."""
-    return _parse(connection.execute(_SELECT_NAMED_AND_OPEN, {"names": names}))
+    return _load(connection, _SELECT_NAMED_AND_OPEN, names=names)
 
 
 def load_open(connection: Connection) -> dict[str, NodeRecord]:
     """Load the records of all open nodes, in order of name."""
-    return _parse(
-        connection.execute(
-            _SELECT_RECORDS.where(node_statuses.c.is_open).order_by(node_statuses.c.node)
-        )
-    )
+    return _load(connection, _SELECT_RECORDS.where(_STATUS.is_open).order_by(_STATUS.node))
 
 
 def load_drained_by_others(connection: Connection) -> dict[str, NodeRecord]:
     """Load the nodes that someone else had taken out of service when Slurm was last read."""
-    return _parse(connection.execute(_SELECT_RECORDS.where(node_statuses.c.is_taken)))
+    return _load(connection, _SELECT_RECORDS.where(_STATUS.is_taken))
 
 
 def load_counted_drains(connection: Connection) -> dict[str, Drain]:
     """Return the drains that count against the budget, by node."""
-    records = _parse(
-        connection.execute(_SELECT_RECORDS.where(node_statuses.c.is_counted == true()))
-    )
+    records = _load(connection, _SELECT_RECORDS.where(_STATUS.is_counted == true()))
     return {name: drain for name, record in records.items() if (drain := record.drain_state.drain)}
 
 
@@ -114,9 +97,9 @@ def load_open_or_on_probation(
     connection: Connection, wall_time: float, after: str, limit: int
 ) -> dict[str, NodeRecord]:
     """Load a page of the nodes that are open or on probation, in order of name."""
-    is_listed = node_statuses.c.is_open | (node_statuses.c.probation_until > wall_time)
-    query = _SELECT_RECORDS.where(is_listed, node_statuses.c.node > after)
-    return _parse(connection.execute(query.order_by(node_statuses.c.node).limit(limit)))
+    is_listed = _STATUS.is_open | (_STATUS.probation_until > wall_time)
+    query = _SELECT_RECORDS.where(is_listed, _STATUS.node > after)
+    return _load(connection, query.order_by(_STATUS.node).limit(limit))
 
 
 def load_verdicts(
@@ -127,10 +110,7 @@ def load_verdicts(
     The time is capped at `since`, so that the nodes that are still reporting can share a row.
     """
     rows = connection.execute(_SELECT_VERDICTS, {"names": names, "since": since}).all()
-    return [
-        (NodeVerdict.model_validate_json(text), reported_at, group.split())
-        for text, reported_at, group in rows
-    ]
+    return [(NodeVerdict.model_validate_json(text), at, group.split()) for text, at, group in rows]
 
 
 def save(connection: Connection, name: str, record: NodeRecord) -> None:
@@ -138,68 +118,53 @@ def save(connection: Connection, name: str, record: NodeRecord) -> None:
     upsert(connection, node_statuses, [_to_row(name, record)])
 
 
-def save_derived(connection: Connection, reviewed: Mapping[str, DerivedStatus]) -> None:
+def save_derived(connection: Connection, statuses: Mapping[str, DerivedStatus]) -> None:
     """Store newly derived statuses, with their verdicts."""
     rows = [
         _to_row(name, record)
         | {"assessment": verdict.model_dump_json(exclude_defaults=True)}
         | {"is_simulated": verdict.simulated, "heard_at": heard_at, "review_at": review_at}
-        for name, (record, verdict, heard_at, review_at) in reviewed.items()
+        for name, (record, verdict, heard_at, review_at) in statuses.items()
     ]
     upsert(connection, node_statuses, rows)
 
 
 def count_by_state(connection: Connection) -> dict[State, int]:
     """Count the nodes in each state, leaving out retired ones."""
-    is_listed = node_statuses.c.node.in_(select(nodes.c.name).where(~nodes.c.is_retired))
-    query = (
-        select(node_statuses.c.state, func.count()).where(is_listed).group_by(node_statuses.c.state)
-    )
+    is_listed = _STATUS.node.in_(select(nodes.c.name).where(~nodes.c.is_retired))
+    query = select(_STATUS.state, func.count()).where(is_listed).group_by(_STATUS.state)
     counts = dict(connection.execute(query).tuples().all())
     return {state: counts.get(state, 0) for state in STATES}
 
 
 def count_simulated(connection: Connection) -> tuple[int, int]:
     """Return how many nodes have a verdict, and how many of those have simulated evidence."""
-    total, simulated = connection.execute(
-        select(
-            func.count(node_statuses.c.assessment),
-            func.count().filter(node_statuses.c.is_simulated),
-        )
-    ).one()
-    return total, simulated
+    query = select(func.count(_STATUS.assessment), func.count().filter(_STATUS.is_simulated))
+    return connection.execute(query).tuples().one()
 
 
 def is_any_simulated(connection: Connection, names: Collection[str] | None) -> bool:
     """Return whether any of the nodes has simulated evidence. `names=None` means all nodes."""
-    query = (
-        _SELECT_SIMULATED if names is None else _SELECT_SIMULATED.where(is_in(node_statuses.c.node))
-    )
+    query = _SELECT_NAMES.where(_STATUS.is_simulated, is_in_or_all(_STATUS.node, names))
     return connection.scalar(query.limit(1), {"names": names}) is not None
 
 
 def find_unknown(connection: Connection, names: Collection[str] | None) -> set[str]:
     """Return those of the nodes that are `unknown` or not on record. `names=None` means all."""
-    query, is_unknown = select(node_statuses.c.node), node_statuses.c.state == "unknown"
     if names is None:
-        return set(connection.scalars(query.where(is_unknown)))
-    known = connection.scalars(
-        query.where(is_in(node_statuses.c.node), ~is_unknown), {"names": names}
-    )
-    return set(names).difference(known)
+        return set(connection.scalars(_SELECT_NAMES.where(_STATUS.state == "unknown")))
+    known = _SELECT_NAMES.where(is_in(_STATUS.node), _STATUS.state != "unknown")
+    return set(names).difference(connection.scalars(known, {"names": names}))
 
 
 def find_due(connection: Connection, now: float, limit: int) -> list[str]:
     """Return nodes whose status may have changed through time alone."""
-    query = select(node_statuses.c.node).where(node_statuses.c.review_at <= now).limit(limit)
-    return list(connection.scalars(query))
+    return list(connection.scalars(_SELECT_NAMES.where(_STATUS.review_at <= now).limit(limit)))
 
 
 def find_without_verdict(connection: Connection) -> list[str]:
     """Return the nodes whose verdict has not been derived yet."""
-    return list(
-        connection.scalars(select(node_statuses.c.node).where(node_statuses.c.assessment.is_(None)))
-    )
+    return list(connection.scalars(_SELECT_NAMES.where(_STATUS.assessment.is_(None))))
 
 
 def mark_all_due(connection: Connection) -> None:
@@ -220,5 +185,6 @@ def _to_row(name: str, record: NodeRecord) -> dict[str, Any]:
     }
 
 
-def _parse(rows: Result[tuple[str, str]]) -> dict[str, NodeRecord]:
+def _load(connection: Connection, query: Select[Any], **values: object) -> dict[str, NodeRecord]:
+    rows = connection.execute(query, values)
     return {name: NodeRecord.model_validate_json(body) for name, body in rows}

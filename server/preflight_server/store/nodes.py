@@ -12,29 +12,24 @@ from preflight.model.report import Inventory
 from preflight.policy.benchmark_hangs import BenchmarkAttempts
 from preflight.policy.evidence import Evidence
 from preflight.policy.fabric_faults import FabricFault
-from preflight_server.store.sql import is_in, upsert
+from preflight_server.store.sql import execute_each, is_in, upsert
 from preflight_server.store.tables import nodes
 
 Faults = tuple[FabricFault, ...]
 FAULTS = TypeAdapter(Faults)
-OWN_COLUMNS = {"fabric_faults"}
+_OWN_COLUMNS = {"fabric_faults"}  # of the evidence
 
 MAX_PEERS = 64
 
 _SELECT_NAMED = select(nodes).where(is_in(nodes.c.name))
 _SELECT_NAMES = select(nodes.c.name).where(is_in(nodes.c.name))
+_ALL_NAMES = func.aggregate_strings(nodes.c.name, " ")
 _GROUPS = (
-    select(
-        func.min(nodes.c.name).label("first"),
-        func.aggregate_strings(nodes.c.name, " ").label("names"),
-    )
+    select(func.min(nodes.c.name).label("first"), _ALL_NAMES.label("names"))
     .where(nodes.c.configuration.is_not(None), ~nodes.c.is_retired)
     .group_by(nodes.c.configuration)
-    .subquery()
-)
-_SELECT_CONFIGURATIONS = select(_GROUPS.c.names, nodes.c.evidence).where(
-    nodes.c.name == _GROUPS.c.first
-)
+).subquery()
+_SELECT_GROUPS = select(_GROUPS.c.names, nodes.c.evidence).where(nodes.c.name == _GROUPS.c.first)
 # A node that has never reported is listed only while Slurm has it or something blocks it.
 _DELETE_EMPTY = delete(nodes).where(
     is_in(nodes.c.name),
@@ -90,7 +85,7 @@ def save(connection: Connection, changed: Mapping[str, StoredNode]) -> None:
             "is_retired": node.evidence.overrides.is_retired,
             "configuration": node.evidence.inventory and configuration_id(node.evidence.inventory),
             "fabric_faults": _serialise_faults(node.evidence.fabric_faults),
-            "evidence": node.evidence.model_dump_json(exclude_defaults=True, exclude=OWN_COLUMNS),
+            "evidence": node.evidence.model_dump_json(exclude_defaults=True, exclude=_OWN_COLUMNS),
         }
         for name, node in changed.items()
     ]
@@ -101,7 +96,7 @@ def save(connection: Connection, changed: Mapping[str, StoredNode]) -> None:
 
 def group_by_configuration(connection: Connection) -> Iterator[tuple[list[str], Inventory]]:
     """Yield each group of identically configured nodes, with the inventory of one of them."""
-    for group, evidence in connection.execute(_SELECT_CONFIGURATIONS):
+    for group, evidence in connection.execute(_SELECT_GROUPS):
         yield group.split(), _InventoryOnly.model_validate_json(evidence).inventory
 
 
@@ -127,11 +122,8 @@ def list_names(connection: Connection, after: str = "", limit: int | None = None
 
 
 def all_names(connection: Connection) -> set[str]:
-    """Return the names of all nodes that are not retired.
-
-    It reads them as one row and from the indexes alone, which a large fleet needs.
-    """
-    query = select(func.aggregate_strings(nodes.c.name, " "))
+    """Return the nodes that are not retired, as one row from the indexes, as large fleets need."""
+    query = select(_ALL_NAMES)
     retired = connection.scalar(query.where(nodes.c.is_retired == true())) or ""
     return set((connection.scalar(query) or "").split()).difference(retired.split())
 
@@ -157,10 +149,8 @@ def load_peer_attempts(
         nodes.c.name != name,
         ~nodes.c.is_retired,
     )
-    texts = connection.scalars(
-        query.order_by(nodes.c.last_report_at.desc().nulls_last()).limit(MAX_PEERS)
-    )
-    peers = map(_AttemptsOnly.model_validate_json, texts)
+    query = query.order_by(nodes.c.last_report_at.desc().nulls_last()).limit(MAX_PEERS)
+    peers = map(_AttemptsOnly.model_validate_json, connection.scalars(query))
     return [peer.attempts for peer in peers if peer.simulated == evidence.simulated]
 
 
@@ -169,8 +159,7 @@ def set_in_slurm(connection: Connection, names: Collection[str]) -> list[str]:
     before = set(connection.scalars(select(nodes.c.name).where(nodes.c.in_slurm)))
     gone, added = before.difference(names), set(names) - before
     new = added.difference(connection.scalars(_SELECT_NAMES, {"names": added})) if added else set()
-    if new:
-        connection.execute(insert(nodes), [_empty_row(name) for name in new])
+    execute_each(connection, insert(nodes), [_empty_row(name) for name in new])
     for group, in_slurm in ((added, True), (gone, False)):
         if group:
             statement = update(nodes).where(is_in(nodes.c.name)).values(in_slurm=in_slurm)
@@ -183,9 +172,8 @@ def set_in_slurm(connection: Connection, names: Collection[str]) -> list[str]:
 def may_be_in_slurm(connection: Connection, name: str) -> bool:
     """Return True if Slurm has this node, or if Slurm has not been read."""
     in_slurm = select(nodes.c.name).where(nodes.c.in_slurm).limit(1)
-    if connection.scalar(in_slurm.where(nodes.c.name == name)):
-        return True
-    return not connection.scalar(in_slurm)
+    is_listed = connection.scalar(in_slurm.where(nodes.c.name == name))
+    return bool(is_listed) or not connection.scalar(in_slurm)
 
 
 def last_report_span(connection: Connection, names: Collection[str]) -> list[float]:

@@ -14,44 +14,37 @@ from preflight.model.serial_numbers import IdentifiedPart
 from preflight.policy.evidence import Evidence
 from preflight.policy.latched_faults import LatchedFault, with_latches
 from preflight.policy.part_tracking import device_names, list_devices
-from preflight_server.store.sql import is_in, upsert
+from preflight_server.store.sql import execute_each, is_in, upsert
 from preflight_server.store.tables import nodes, part_faults, part_periods
 
 # Ended periods kept for each node. Years of repairs fit, and a node whose serial numbers keep
 # changing cannot fill the table.
 MAX_ENDED_PERIODS = 128
 
-_BY_END = part_periods.c.ended_at.nulls_last(), part_periods.c.position
-_SELECT_BY_NODE = select(part_periods).where(is_in(part_periods.c.node)).order_by(*_BY_END)
-_LAST_AT = func.coalesce(part_periods.c.ended_at, nodes.c.last_report_at)
+_PERIOD = part_periods.c
+_BY_END = _PERIOD.ended_at.nulls_last(), _PERIOD.position
+_SELECT_BY_NODE = select(part_periods).where(is_in(_PERIOD.node)).order_by(*_BY_END)
+_LAST_AT = func.coalesce(_PERIOD.ended_at, nodes.c.last_report_at)
 _SELECT_MOVED = (
-    select(part_periods.c.serial)
-    .where(is_in(part_periods.c.serial, "serials"))
-    .group_by(part_periods.c.serial)
-    .having((func.count() > 1) | (func.count().filter(part_periods.c.is_replaced) > 0))
+    select(_PERIOD.serial)
+    .where(is_in(_PERIOD.serial, "serials"))
+    .group_by(_PERIOD.serial)
+    .having((func.count() > 1) | (func.count().filter(_PERIOD.is_replaced) > 0))
 )
 _SELECT_BY_SERIAL = (
-    select(
-        part_periods.c.serial,
-        part_periods.c.node,
-        part_periods.c.began_at,
-        _LAST_AT,
-        part_periods.c.is_replaced,
-    )
-    .join_from(part_periods, nodes, part_periods.c.node == nodes.c.name)
-    .where(part_periods.c.serial.in_(_SELECT_MOVED.correlate(None)))
-    .order_by(part_periods.c.position)
+    select(*part_periods.c["serial", "node", "began_at"], _LAST_AT, _PERIOD.is_replaced)
+    .join_from(part_periods, nodes, _PERIOD.node == nodes.c.name)
+    .where(_PERIOD.serial.in_(_SELECT_MOVED.correlate(None)))
+    .order_by(_PERIOD.position)
 )
-_UPDATE = update(part_periods).where(part_periods.c.position == bindparam("row"))
+_UPDATE = update(part_periods).where(_PERIOD.position == bindparam("row"))
 _SELECT_SURPLUS = (
-    select(part_periods.c.position)
-    .where(part_periods.c.node == bindparam("name"), part_periods.c.ended_at.is_not(None))
-    .order_by(part_periods.c.ended_at.desc(), part_periods.c.position.desc())
+    select(_PERIOD.position)
+    .where(_PERIOD.node == bindparam("name"), _PERIOD.ended_at.is_not(None))
+    .order_by(_PERIOD.ended_at.desc(), _PERIOD.position.desc())
     .offset(MAX_ENDED_PERIODS)
 )
-_DELETE_SURPLUS = delete(part_periods).where(
-    part_periods.c.position.in_(_SELECT_SURPLUS.correlate(None))
-)
+_DELETE_SURPLUS = delete(part_periods).where(_PERIOD.position.in_(_SELECT_SURPLUS.correlate(None)))
 
 
 class PartList(NamedTuple):
@@ -62,18 +55,10 @@ class PartList(NamedTuple):
     previous_at: float
 
 
-class Replacement(NamedTuple):
-    """A part that has taken another's place in a node."""
-
-    node: str
-    old: IdentifiedPart
-    new: IdentifiedPart
-
-
 def record_changes(
     connection: Connection, part_lists: Mapping[str, PartList], now: float
-) -> list[Replacement]:
-    """Record the parts that have come to or left each node, and return the replacements."""
+) -> list[tuple[str, IdentifiedPart, IdentifiedPart]]:
+    """Record the parts that came to or left each node. Return replacements: (node, old, new)."""
     known, replacements = _load_by_node(connection, part_lists), []
     begun, ends, replaced = [], list[dict[str, float | None]](), []
     for name, (parts, listed_at, previous_at) in part_lists.items():
@@ -91,17 +76,12 @@ def record_changes(
         ]
         for row, part in _find_replaced(known[name], parts):
             replaced.append({"row": row.position, "is_replaced": True})
-            replacements.append(Replacement(name, _to_part(row), part))
+            replacements.append((name, _to_part(row), part))
     over_limit = [{"name": name} for name in part_lists if len(known[name]) > MAX_ENDED_PERIODS]
-    steps = (
-        (_UPDATE, ends),
-        (_UPDATE, replaced),
-        (insert(part_periods), begun),
-        (_DELETE_SURPLUS, over_limit),
-    )
-    for statement, rows in steps:
-        if rows:
-            connection.execute(statement, rows)
+    execute_each(connection, _UPDATE, ends)
+    execute_each(connection, _UPDATE, replaced)
+    execute_each(connection, insert(part_periods), begun)
+    execute_each(connection, _DELETE_SURPLUS, over_limit)
     return replacements
 
 
@@ -133,9 +113,7 @@ def sync_latched_faults(connection: Connection, before: Evidence, after: Evidenc
         _store_latch_changes(connection, before, after)
     if before.inventory is after.inventory:
         return after
-    new = {
-        part.serial: device_names(part)[1] for part in list_devices(after.inventory) if part.serial
-    }
+    new = {p.serial: device_names(p)[1] for p in list_devices(after.inventory) if p.serial}
     for part in list_devices(before.inventory):
         new.pop(part.serial or "", None)
     if not new:
@@ -143,11 +121,10 @@ def sync_latched_faults(connection: Connection, before: Evidence, after: Evidenc
     query = select(part_faults.c.body).where(
         is_in(part_faults.c.serial), part_faults.c.is_simulated == after.simulated
     )
+    bodies = connection.scalars(query, {"names": list(new)})
     inherited = [
         latch.with_changes(finding=latch.finding.with_changes(component=new[latch.serial or ""]))
-        for latch in map(
-            LatchedFault.model_validate_json, connection.scalars(query, {"names": list(new)})
-        )
+        for latch in map(LatchedFault.model_validate_json, bodies)
         if latch.serial not in _latches_by_serial(after)
     ]
     return after.with_changes(events=with_latches(after.events, inherited))
@@ -164,11 +141,7 @@ def _find_replaced(
     last = {row.serial: row for row in known}
     listed = {part.serial for part in parts}
     gone = [row for serial, row in last.items() if serial not in listed and not row.is_replaced]
-    new = {
-        part.address: part
-        for part in parts
-        if part.serial not in last or last[part.serial].is_replaced
-    }
+    new = {p.address: p for p in parts if p.serial not in last or last[p.serial].is_replaced}
     return ((row, new[row.address]) for row in gone if row.address in new)
 
 

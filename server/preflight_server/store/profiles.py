@@ -36,7 +36,6 @@ class _Index:
     default: ProfileGroup | None = None
 
     def find_group(self, node: str) -> ProfileGroup | None:
-        """Return the group that names the node, or else the group for all other nodes."""
         return self.by_node.get(node, self.default)
 
 
@@ -54,11 +53,7 @@ class ProfileCache:
         return group.digest if group else None
 
     def profile_for(self, connection: Connection, node: str) -> NodeProfile:
-        """Return a node's current profile.
-
-        It always checks the database, since the agent may have learnt of a change from another
-        process.
-        """
+        """Return a node's current profile. Another process may have told its agent of a change."""
         if group := self._refresh(connection).find_group(node):
             return NodeProfile(group=group.name, digest=group.digest, profile=group.profile)
         return NodeProfile()

@@ -1,16 +1,18 @@
-"""Stores every accepted report as it was sent, compressed, in order of arrival.
+"""Stores every accepted report as it was sent, compressed, in order of arrival, and reads them.
 
 A report that differs from its node's previous one only in its readings is "routine". It is
 compressed with the JSON of the node's last non-routine report (its "base") as the Zstandard
 dictionary, as with `zstd --patch-from`. It then takes up only what has changed, and nothing is
 lost. The dictionary is the stored bytes, never a model serialised again, so any release can
 decompress it.
+
+For a job's diagnosis, only a few of each node's reports are read, however long the job ran.
 """
 
 import hashlib
 import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -26,7 +28,7 @@ from preflight.model.api import HistoryEntry, HistoryPage
 from preflight.model.record import Record
 from preflight.model.report import Finding, Inventory, Report, Status, Telemetry
 from preflight.model.units import to_datetime
-from preflight_server.store.sql import is_in, upsert
+from preflight_server.store.sql import is_in, select_page, upsert
 from preflight_server.store.tables import nodes, report_bases, reports
 
 COMPRESSION_LEVEL = 3
@@ -34,16 +36,16 @@ COMPRESSION_LEVEL = 3
 BASE_SECONDS = 86400  # how long one report is used as a base
 PAGE_BYTES = 16 << 20
 ROWS_PER_QUERY = 16
+# Of the reports in which something changed, only a node's last few are read.
+MAX_CHANGES = 8
+
+# Hundreds of findings are parsed only if one of them matters. A quote within a text is escaped.
+_HAS_A_CHECK = re.compile(rb'"check"\s*:\s*"(?!bench\.)')
+_HAS_A_PROBLEM = re.compile(rb'status"\s*:\s*"(?!pass"|skip")')
 
 _SELECT_SENDERS = select(reports.c.id, reports.c.node).where(is_in(reports.c.id, "ids"))
 _SELECT_BASES = (
-    select(
-        report_bases.c.node,
-        report_bases.c.outline,
-        reports.c.position,
-        reports.c.stored_at,
-        reports.c.body,
-    )
+    select(*report_bases.c["node", "outline"], *reports.c["position", "stored_at", "body"])
     .join_from(report_bases, reports, report_bases.c.report == reports.c.id)
     .where(is_in(report_bases.c.node))
 )
@@ -56,6 +58,9 @@ _IS_LAST_CHECK_REPORT = ~exists().where(
     _later.c.node == reports.c.node, _later.c.position > reports.c.position, ~_later.c.is_benchmark
 )
 _INSERT = insert(reports)
+_SELECT_CHECK_REPORTS = select(reports.c.position).where(
+    reports.c.node == nodes.c.name, ~reports.c.is_benchmark
+)
 
 
 @dataclass(frozen=True)
@@ -74,6 +79,28 @@ class PreparedReport:
         return cls(report, text, None if is_unique else _digest_outline(report))
 
 
+class _Readings(Record):
+    """The fields in which a routine report can differ from its base."""
+
+    time: AwareDatetime
+    backlog: bool = False
+    telemetry: Telemetry | None = None
+
+
+class _ReportHeader(_Readings):
+    """A report without its findings."""
+
+    boot_id: str | None = None
+    uptime: float | None = None
+    imported: bool = False
+    simulated: bool = False
+    inventory: Inventory | None = None
+
+
+class _Findings(Record):
+    findings: Sequence[Finding] = ()
+
+
 def compress(text: bytes, base: bytes | None = None) -> bytes:
     """Compress a report's JSON. `base` is a report that was compressed without one."""
     return ZstdCompressor(COMPRESSION_LEVEL, _dictionary(base), write_checksum=True).compress(text)
@@ -82,11 +109,6 @@ def compress(text: bytes, base: bytes | None = None) -> bytes:
 def decompress(packed: bytes, base: bytes | None = None) -> bytes:
     """Decompress a report's JSON, given the compressed base if it has one."""
     return ZstdDecompressor(_dictionary(base)).decompress(packed)
-
-
-def decompressor_for(base_text: bytes) -> Callable[[bytes], bytes]:
-    """Return a function that decompresses the reports of one base, given that base's JSON."""
-    return ZstdDecompressor(ZstdCompressionDict(base_text, DICT_TYPE_RAWCONTENT)).decompress
 
 
 def find_senders(connection: Connection, ids: Collection[UUID]) -> dict[UUID, str]:
@@ -103,11 +125,9 @@ def append(
     current_bases = {row.node: row for row in connection.execute(_SELECT_BASES, {"names": names})}
     rows, new_bases = [], []
     for prepared in batch:
-        report = prepared.report
+        report, base = prepared.report, current_bases.get(prepared.report.node)
         node, report_id = report.node, str(report.id)
-        base = current_bases.get(node)
-        row: dict[str, Any] = {"id": report_id, "node": node}
-        row |= {"received_at": wall_time, "stored_at": now}
+        row = {"id": report_id, "node": node, "received_at": wall_time, "stored_at": now}
         row["is_benchmark"] = bool(report.measurements) and not report.imported
         if base and base.outline == prepared.outline and now - base.stored_at < BASE_SECONDS:
             body = compress(prepared.text, base.body)
@@ -127,9 +147,8 @@ def keep_last_check_reports(connection: Connection, positions: Collection[int]) 
     It is then kept for longer, as the last evidence from a node that stopped reporting. Return the
     positions of those reports.
     """
-    rows = connection.execute(
-        _SELECT_WITH_BASE.where(reports.c.position.in_(positions), _IS_LAST_CHECK_REPORT)
-    ).all()
+    query = _SELECT_WITH_BASE.where(reports.c.position.in_(positions), _IS_LAST_CHECK_REPORT)
+    rows = connection.execute(query).all()
     for row in rows:
         body = compress(decompress(row.body, row.base_body))
         standalone = {"is_routine": False, "base": None, "body": body}
@@ -154,72 +173,6 @@ def load_page(connection: Connection, node: str, limit: int, before: int | None)
         report, size = Report.model_validate_json(text), size + len(text)
         entries.append(HistoryEntry(received=to_datetime(row.received_at), report=report))
     return HistoryPage(history=entries, next=None)
-
-
-def _dictionary(base: bytes | None) -> ZstdCompressionDict | None:
-    return ZstdCompressionDict(decompress(base), DICT_TYPE_RAWCONTENT) if base else None
-
-
-def _iterate_rows(connection: Connection, node: str, before: int | None) -> Iterator[Row[Any]]:
-    newest_first = _SELECT_WITH_BASE.where(reports.c.node == node).order_by(
-        reports.c.position.desc()
-    )
-    while True:
-        query = newest_first if before is None else newest_first.where(reports.c.position < before)
-        rows = connection.execute(query.limit(ROWS_PER_QUERY)).all()
-        yield from rows
-        if len(rows) < ROWS_PER_QUERY:
-            return
-        before = rows[-1].position
-
-
-def _digest_outline(report: Report) -> str:
-    """Return a digest that is the same for reports that differ only in their readings."""
-    passing = Status.PASS
-    not_passed = [
-        (finding.check, finding.component, finding.status, finding.event)
-        for finding in report.findings
-        if finding.status is not passing
-    ]
-    outline = report.boot_id, report.inventory, report.agent, len(report.findings), not_passed
-    return hashlib.blake2b(to_json(outline), digest_size=16).hexdigest()
-
-
-# MERGED: Reads a few of each node's reports from around a job, however long the job ran.
-
-
-# Of the reports in which something changed, only a node's last few are read.
-MAX_CHANGES = 8
-
-# Hundreds of findings are parsed only if one of them matters. A quote within a text is escaped.
-_HAS_A_CHECK = re.compile(rb'"check"\s*:\s*"(?!bench\.)')
-_HAS_A_PROBLEM = re.compile(rb'status"\s*:\s*"(?!pass"|skip")')
-
-_SELECT_CHECK_REPORTS = select(reports.c.position).where(
-    reports.c.node == nodes.c.name, ~reports.c.is_benchmark
-)
-
-
-class _Readings(Record):
-    """The fields in which a routine report can differ from its base."""
-
-    time: AwareDatetime
-    backlog: bool = False
-    telemetry: Telemetry | None = None
-
-
-class _ReportHeader(_Readings):
-    """A report without its findings."""
-
-    boot_id: str | None = None
-    uptime: float | None = None
-    imported: bool = False
-    simulated: bool = False
-    inventory: Inventory | None = None
-
-
-class _Findings(Record):
-    findings: Sequence[Finding] = ()
 
 
 def position_at(connection: Connection, wall_time: float) -> int:
@@ -298,9 +251,32 @@ def load_samples(connection: Connection, positions: Iterable[int]) -> dict[str, 
     by_node = defaultdict[str, list[CheckReport]](list)
     for base, group in by_base.items():
         by_node[bases[base].node] += _parse_samples(bases[base], group)
-    return {
-        name: sorted(samples, key=lambda sample: sample.time) for name, samples in by_node.items()
-    }
+    return {name: sorted(samples, key=lambda s: s.time) for name, samples in by_node.items()}
+
+
+def _dictionary(base: bytes | None) -> ZstdCompressionDict | None:
+    return ZstdCompressionDict(decompress(base), DICT_TYPE_RAWCONTENT) if base else None
+
+
+def _iterate_rows(connection: Connection, node: str, before: int | None) -> Iterator[Row[Any]]:
+    query = _SELECT_WITH_BASE.where(reports.c.node == node)
+    while True:
+        rows, before = select_page(connection, query, ROWS_PER_QUERY, before)
+        yield from rows
+        if before is None:
+            return
+
+
+def _digest_outline(report: Report) -> str:
+    """Return a digest that is the same for reports that differ only in their readings."""
+    passing = Status.PASS
+    not_passed = [
+        (finding.check, finding.component, finding.status, finding.event)
+        for finding in report.findings
+        if finding.status is not passing
+    ]
+    outline = report.boot_id, report.inventory, report.agent, len(report.findings), not_passed
+    return hashlib.blake2b(to_json(outline), digest_size=16).hexdigest()
 
 
 def _positions_by_node(
@@ -310,10 +286,7 @@ def _positions_by_node(
     columns = [query.scalar_subquery() for query in queries]
     query = select(nodes.c.name, *columns).where(is_in(nodes.c.name))
     rows = connection.execute(query, {"names": names})
-    return {
-        name: [position for position in positions if position is not None]
-        for name, *positions in rows
-    }
+    return {name: [p for p in positions if p is not None] for name, *positions in rows}
 
 
 def _load_rows(connection: Connection, positions: Iterable[int]) -> dict[int, Row[Any]]:
@@ -325,10 +298,11 @@ def _load_rows(connection: Connection, positions: Iterable[int]) -> dict[int, Ro
 def _parse_samples(base: Row[Any], rows: list[Row[Any]]) -> list[CheckReport]:
     """Parse reports that share a base. Its boot, inventory and problems are parsed only once."""
     text = decompress(base.body)
-    header, unpack_routine = _ReportHeader.model_validate_json(text), decompressor_for(text)
+    header = _ReportHeader.model_validate_json(text)
     if header.imported or not _HAS_A_CHECK.search(text):
         return []
-    texts = [unpack_routine(row.body) if row.base else text for row in rows]
+    decompressor = ZstdDecompressor(ZstdCompressionDict(text, DICT_TYPE_RAWCONTENT))
+    texts = [decompressor.decompress(row.body) if row.base else text for row in rows]
     problems = []
     if _HAS_A_PROBLEM.search(text):
         latest = _Findings.model_validate_json(texts[-1])  # it has the newest messages

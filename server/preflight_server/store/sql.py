@@ -9,29 +9,44 @@ from collections.abc import Collection, Mapping, Sequence
 from functools import cache
 from typing import Any
 
-from sqlalchemy import (
-    Boolean,
-    ColumnElement,
-    Connection,
-    Dialect,
-    Table,
-    TextClause,
-    TypeDecorator,
-    bindparam,
-    text,
-)
+from sqlalchemy import ColumnElement, Connection, Dialect, Executable, Row, Select, Table
 from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.compiler import SQLCompiler
+from sqlalchemy.sql.expression import TextClause, bindparam, text, true
 from sqlalchemy.sql.functions import FunctionElement
-from sqlalchemy.types import NullType
+from sqlalchemy.types import Boolean, NullType, TypeDecorator
+
+Rows = Sequence[Mapping[str, Any]]
 
 
 def is_in(column: ColumnElement[str], parameter: str = "names") -> ColumnElement[bool]:
     """Build `column IN (...)`, for any number of strings that are passed as `parameter`."""
-    return _Among(column, bindparam(parameter, type_=_Texts())).as_comparison(1, 2)
+    return _IsIn(column, bindparam(parameter, type_=_Texts())).as_comparison(1, 2)
 
 
-def upsert(connection: Connection, table: Table, rows: Sequence[Mapping[str, Any]]) -> None:
+def is_in_or_all(column: ColumnElement[str], names: Collection[str] | None) -> ColumnElement[bool]:
+    """Build `is_in(column)`, or for `names=None`, which means every node, no condition."""
+    return true() if names is None else is_in(column)
+
+
+def execute_each(connection: Connection, statement: Executable, rows: Rows) -> None:
+    """Run a statement for each row. Given no rows, SQLAlchemy would run it once."""
+    if rows:
+        connection.execute(statement, rows)
+
+
+def select_page(
+    connection: Connection, query: Select[Any], limit: int, before: int | None
+) -> tuple[Sequence[Row[Any]], int | None]:
+    """Return a page of rows by falling `position`, and the next page's cursor if there is one."""
+    position = query.selected_columns.position
+    if before is not None:
+        query = query.where(position < before)
+    rows = connection.execute(query.order_by(position.desc()).limit(limit + 1)).all()
+    return rows[:limit], rows[limit - 1].position if rows[limit:] else None
+
+
+def upsert(connection: Connection, table: Table, rows: Rows) -> None:
     """Insert each row, or update the given columns of the row that has its primary key."""
     if rows:
         connection.execute(_build_upsert(table, tuple(rows[0])), rows)
@@ -58,19 +73,19 @@ class _Texts(TypeDecorator[Collection[str]]):
         return json.dumps(list(value or ()))
 
 
-class _Among(FunctionElement[bool]):
-    """The expression of `among`, which each database compiles in its own way."""
+class _IsIn(FunctionElement[bool]):
+    """The expression of `is_in`, which each database compiles in its own way."""
 
     type, inherit_cache = Boolean(), True
 
 
-@compiles(_Among, "sqlite")
-def _among_in_sqlite(element: _Among, compiler: SQLCompiler, **options: Any) -> str:
+@compiles(_IsIn, "sqlite")
+def _compile_for_sqlite(element: _IsIn, compiler: SQLCompiler, **options: Any) -> str:
     column, texts = (compiler.process(clause, **options) for clause in element.clauses)
     return f"{column} IN (SELECT value FROM json_each({texts}))"
 
 
-@compiles(_Among)
-def _among_in_postgres(element: _Among, compiler: SQLCompiler, **options: Any) -> str:
+@compiles(_IsIn)
+def _compile_for_postgres(element: _IsIn, compiler: SQLCompiler, **options: Any) -> str:
     column, texts = (compiler.process(clause, **options) for clause in element.clauses)
     return f"{column} = ANY (ARRAY(SELECT json_array_elements_text(CAST({texts} AS json))))"

@@ -148,12 +148,8 @@ def create_session(connection: Connection, bearer: Bearer, wall_time: float) -> 
     newest_first = select(sessions.c.digest).where(is_of_token).order_by(sessions.c.ends_at.desc())
     is_surplus = sessions.c.digest.in_(newest_first.offset(MAX_SESSIONS_PER_TOKEN - 1))
     connection.execute(delete(sessions).where(is_surplus | (sessions.c.ends_at < wall_time)))
-    row = {
-        "digest": token_digest(secret),
-        "token": bearer.digest,
-        "ends_at": wall_time + SESSION_SECONDS,
-    }
-    connection.execute(insert(sessions), row)
+    row = {"digest": token_digest(secret), "token": bearer.digest}
+    connection.execute(insert(sessions), row | {"ends_at": wall_time + SESSION_SECONDS})
     return secret
 
 

@@ -1,1 +1,1 @@
-"""The server's background tasks. `runner` lists them and runs them."""
+"""The server's background tasks. `app` lists them and runs them."""

@@ -45,7 +45,7 @@ class CohortAnalyser:
 
     def _analyse_cohorts(self, pending: Mapping[str, int]) -> list[CohortUpdate]:
         """Work out each cohort's update without writing. A cohort that fails is skipped."""
-        updates = []
+        updates, min_loss_pct = [], self._fleet.settings.min_loss_pct
         for cohort_id, changes in pending.items():
             self._fleet.priority.give_way()
             with self._fleet.database.read() as connection:
@@ -55,10 +55,7 @@ class CohortAnalyser:
                     table = self._cache.load_table(connection, cohort)
                     self._fleet.priority.give_way()
                     stored = suspects.load_for_cohort(connection, cohort_id)
-                    min_loss_pct = self._fleet.settings.min_loss_pct
-                    current, summary = _analyse_cohort(
-                        cohort.definition, table, stored, min_loss_pct
-                    )
+                    current, summary = _evaluate(cohort.definition, table, stored, min_loss_pct)
                     self._fleet.priority.give_way()
                     updates.append(results.plan_update(cohort, stored, current, summary))
                 except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError):
@@ -76,7 +73,7 @@ class CohortAnalyser:
                     update = waiting.popleft()
                     changed = results.save_step(connection, update)
                     update_status(connection, sorted(changed), fleet.settings, fleet.clock())
-                    if not (update.is_saved or update.has_conflict):
+                    if update.node_updates and not update.has_conflict:
                         waiting.append(update)
                     if monotonic() > deadline:
                         break
@@ -84,7 +81,7 @@ class CohortAnalyser:
                 sleep(PAUSE_SECONDS)
 
 
-def _analyse_cohort(
+def _evaluate(
     definition: str | None, table: CohortTable, before: list[DatedSuspect], min_loss_pct: float
 ) -> tuple[list[DatedSuspect], CohortSummary]:
     """Return a cohort's suspects and summary. A cohort with no definition compares checksums."""

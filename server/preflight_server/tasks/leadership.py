@@ -1,6 +1,8 @@
-"""Elects one leader among the server processes that share a database.
+"""Elects one leader among the server processes of a database, and watches its heartbeat.
 
-Only the leader runs the background tasks and sends orders to the scheduler.
+Only the leader runs the background tasks, sends orders to the scheduler and advances the uptime
+clock. That clock stops while reports cannot be stored, so that no node is blamed for our outage.
+Every state is then frozen, and must not be served as current.
 """
 
 import logging
@@ -30,6 +32,10 @@ SHARED_SETTINGS = {
     *("keep_days", "keep_routine_days"),
 }
 
+LONGEST_GRACE_SECONDS = 30  # longer than a change of leader takes
+TEST_WRITE_BYTES = 1 << 20  # a whole batch of reports
+WRITE_FAILURE_KEY = "write-failure"
+
 log = logging.getLogger(__name__)
 
 
@@ -43,10 +49,9 @@ class SharedSettings(Record):
         """Pick the shared settings out of all of them."""
         shared = settings.model_dump(mode="json", include=SHARED_SETTINGS)
         # Only their presence is shared: one is a secret, and the other a path that may differ.
-        is_set = {
-            key: "set" if getattr(settings, key) else "unset" for key in ("webhook", "profiles")
-        }
-        return cls(settings=shared | is_set)
+        for key in ("webhook", "profiles"):
+            shared[key] = "set" if getattr(settings, key) else "unset"
+        return cls(settings=shared)
 
 
 class Leadership:
@@ -79,10 +84,7 @@ class Leadership:
         self.conflict = conflict
 
     def confirm(self) -> bool:
-        """Ask the database whether this process still leads.
-
-        A process that was frozen may have been replaced in the meantime.
-        """
+        """Ask the database whether we still lead, since a frozen process may have been replaced."""
         return self.is_leader and self._fleet.database.take_lead()
 
     def _run_election(self) -> tuple[bool, str | None]:
@@ -123,22 +125,8 @@ class Leadership:
         return None
 
 
-# MERGED: Advances the uptime clock, and detects when the server cannot store reports.  The time
-# since a node's last report is measured on that clock. It stops while reports cannot be stored, so
-# that no node is blamed for our outage. Every state is then frozen, and must not be served as
-# current.
-
-
-LONGEST_GRACE_SECONDS = 30  # longer than a change of leader takes
-TEST_WRITE_BYTES = 1 << 20  # a whole batch of reports
-WRITE_FAILURE_KEY = "write-failure"
-
-
 class WriteFailure(Record):
-    """The time of the last failed write.
-
-    When it changes, every process tests its own writes, even one that receives no reports.
-    """
+    """When a write last failed. On a change, every process tests its own, even an idle one."""
 
     at: float = 0
 

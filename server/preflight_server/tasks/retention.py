@@ -33,17 +33,13 @@ def prune(fleet: Fleet) -> bool:
         now = uptime.seconds_up(connection, fleet.clock())
     for table, condition, seconds, batch_size, keep_some in _rules(fleet.settings):
         is_old = condition & (table.c.stored_at < now - seconds)
-        oldest = (
-            select(table.c.position).where(is_old).order_by(table.c.stored_at).limit(batch_size)
-        )
+        oldest = select(table.c.position).where(is_old).order_by(table.c.stored_at)
         with fleet.database.read() as connection:
-            positions = connection.scalars(oldest).all()
+            positions = connection.scalars(oldest.limit(batch_size)).all()
         if positions:
             with fleet.database.write() as connection:
-                expired = set(positions)
-                if keep_some:
-                    expired -= keep_some(connection, positions)
-                connection.execute(delete(table).where(table.c.position.in_(expired)))
+                kept = keep_some(connection, positions) if keep_some else set()
+                connection.execute(delete(table).where(table.c.position.in_(set(positions) - kept)))
         if len(positions) == batch_size:
             return True
     return _prune_audit(fleet, now)
@@ -83,13 +79,11 @@ def _prune_audit(fleet: Fleet, now: float) -> bool:
 def _rules(settings: Settings) -> list[Rule]:
     routine, seconds = settings.keep_routine_days * DAY, settings.keep_days * DAY
     base_seconds = max(seconds, routine + reports.BASE_SECONDS)
-    is_routine = tables.reports.c.is_routine
+    is_routine, keep_last = tables.reports.c.is_routine, reports.keep_last_check_reports
     fault_history = tables.faults, tables.exposure_periods, tables.part_periods
     return [
         # In this order, so that no report is deleted before those that are compressed against it.
-        Rule(
-            tables.reports, is_routine == true(), routine, keep_some=reports.keep_last_check_reports
-        ),
+        Rule(tables.reports, is_routine == true(), routine, keep_some=keep_last),
         Rule(tables.reports, is_routine == false(), base_seconds),
         Rule(tables.job_events, true(), seconds),
         Rule(tables.fabric_runs, true(), seconds, batch_size=4),  # each may be megabytes

@@ -126,9 +126,7 @@ def _format_text(entries: Sequence[AuditEntry]) -> str:
 def _encode_body(text: str, entries: Sequence[AuditEntry] | None) -> bytes:
     body: dict[str, object] = {"text": text}
     if entries is not None:
-        body["audit"] = [
-            entry.model_dump(mode="json") for entry in sorted(entries, key=lambda e: e.id)
-        ]
+        body["audit"] = [e.model_dump(mode="json") for e in sorted(entries, key=lambda e: e.id)]
     return json.dumps(body, ensure_ascii=False).encode()
 
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from sqlalchemy import Column, Connection, Row, Select, bindparam, false, func, select
+from sqlalchemy import Column, Connection, Row, bindparam, false, func, select
 
 from preflight.analysis.stragglers.columns import CohortTable, Member
 from preflight.analysis.stragglers.relative_speed import (
@@ -27,8 +27,6 @@ SAME_LAG_SECONDS = 5
 
 _IN_COHORT = members.c.cohort == bindparam("id")
 _SELECT_NAMES = select(func.aggregate_strings(members.c.node, " ")).where(_IN_COHORT)
-
-
 _SELECT_SPEED_COHORTS = (
     select(*cohorts.c["id", "birth", "changes", "last_removal", "definition"])
     .where(cohorts.c.definition.is_not(None))
@@ -53,7 +51,14 @@ class CohortCache:
     """Each cohort's members, parsed from one text column of `members`."""
 
     def __init__(self, texts: Column[str] = members.c.body) -> None:
-        self._query = _select_changed(texts)
+        page = (
+            select(members.c.last_change, texts.label("text"))
+            .where(_IN_COHORT, members.c.last_change > bindparam("after"))
+            .order_by(members.c.last_change)
+            .limit(bindparam("limit"))
+        ).subquery()
+        joined = func.aggregate_strings(page.c.text, "\n")
+        self._query = select(func.max(page.c.last_change), joined)
         self._cached: dict[str, _Cached] = {}
 
     def load_table(self, connection: Connection, cohort: Row[Any]) -> CohortTable:
@@ -65,7 +70,13 @@ class CohortCache:
         if table.nodes and cohort.last_removal > cached.changes:
             present = connection.execute(_SELECT_NAMES, {"id": cohort.id}).scalar_one().split()
             table.remove(set(table.nodes).difference(present))
-        table.update(_load_changed(connection, self._query, cohort, cached.changes))
+        # No two members of a cohort have the same `last_change`, so it can be the page cursor.
+        after, changed = cached.changes, list[Member]()
+        while after is not None and after < cohort.changes:
+            page = {"id": cohort.id, "after": after, "limit": MEMBERS_PER_QUERY}
+            after, lines = connection.execute(self._query, page).one()
+            changed += map(decode_member, lines.split("\n") if lines else ())
+        table.update(changed)
         self._cached[cohort.id] = _Cached(cohort.birth, cohort.changes, table)
         return table
 
@@ -94,18 +105,13 @@ class RelativeSpeedCache:
                 cohort_rows = connection.execute(_SELECT_SPEED_COHORTS).all()
                 behind = suspects.nodes_behind_peers(connection)
                 if (cohort_rows, behind) != (self._cohorts, self._behind):
-                    self._speeds = penalise_stragglers(self._read(connection, cohort_rows), behind)
+                    self._summaries.drop_deleted(connection)
+                    definitions = (COHORT.validate_json(row.definition) for row in cohort_rows)
+                    tables = (self._summaries.load_table(connection, row) for row in cohort_rows)
+                    speeds = compute_relative_speeds(zip(definitions, tables, strict=True))
+                    self._speeds = penalise_stragglers(speeds, behind)
                     self._cohorts, self._behind = cohort_rows, behind
             return self._speeds
-
-    def _read(
-        self, connection: Connection, cohort_rows: Sequence[Row[Any]]
-    ) -> dict[str, RelativeSpeed]:
-        self._summaries.drop_deleted(connection)
-        return compute_relative_speeds(
-            (COHORT.validate_json(row.definition), self._summaries.load_table(connection, row))
-            for row in cohort_rows
-        )
 
 
 def to_wall_times(
@@ -131,29 +137,3 @@ def to_wall_times(
         else:
             spans += span[: len(span) // 2], span[len(span) // 2 :]
     return dates
-
-
-def _select_changed(texts: Column[str]) -> Select[Any]:
-    changed = (
-        select(members.c.last_change, texts.label("text"))
-        .where(_IN_COHORT, members.c.last_change > bindparam("after"))
-        .order_by(members.c.last_change)
-        .limit(bindparam("limit"))
-        .subquery()
-    )
-    return select(func.max(changed.c.last_change), func.aggregate_strings(changed.c.text, "\n"))
-
-
-def _load_changed(
-    connection: Connection, query: Select[Any], cohort: Row[Any], after: int | None
-) -> list[Member]:
-    """Load the members that have changed since a count of the cohort's changes.
-
-    No two members of a cohort have the same `last_change`, so it can serve as the page cursor.
-    """
-    changed: list[Member] = []
-    while after is not None and after < cohort.changes:
-        page = {"id": cohort.id, "after": after, "limit": MEMBERS_PER_QUERY}
-        after, lines = connection.execute(query, page).one()
-        changed += map(decode_member, lines.split("\n") if lines else ())
-    return changed

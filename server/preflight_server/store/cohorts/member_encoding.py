@@ -27,10 +27,7 @@ def encode_member(member: Member) -> str:
 
 
 def encode_summary(node: str, rows: Collection[Sequence[float]]) -> str:
-    """Encode a node's parts as a member with one summary row.
-
-    The summaries of a whole fleet are quick to read and small to cache.
-    """
+    """Encode a node's parts as a member with one summary row, which is quick to read and small."""
     return encode_member(Member(node, ("",), Software(), np.array([summarise_series(rows)])))
 
 

@@ -29,7 +29,7 @@ from preflight_server.store.cohorts.member_encoding import (
     encode_summary,
 )
 from preflight_server.store.cohorts.spare_baselines import PartKey
-from preflight_server.store.sql import is_in, upsert
+from preflight_server.store.sql import execute_each, is_in, upsert
 from preflight_server.store.tables import cohorts, members
 
 COHORT = TypeAdapter(Cohort)
@@ -38,10 +38,8 @@ CHECKSUM = "checksum"
 MAX_COHORTS = 128
 MAX_PARTS = 4096  # a part counts once in each cohort
 
-_NODE, _IDS = bindparam("name", type_=members.c.node.type), is_in(cohorts.c.id, "ids")
-_SELECT_MEMBERSHIPS = select(
-    members.c.cohort, members.c.workload, members.c.purpose, members.c.body
-).where(members.c.node == _NODE)
+_IDS, _OF_NODE = is_in(cohorts.c.id, "ids"), members.c.node == bindparam("name")
+_SELECT_MEMBERSHIPS = select(*members.c["cohort", "workload", "purpose", "body"]).where(_OF_NODE)
 _INSERT_COHORT = text(
     "INSERT INTO cohorts (id, birth, is_simulated, definition, changes, changes_judged, "
     "last_removal, saves) VALUES (:id, :birth, :is_simulated, :definition, 0, 0, 0, 0) "
@@ -58,8 +56,8 @@ class _Membership:
 
     workload: str
     purpose: str
-    history: History = field(default_factory=History)
     definition: str | None = None  # set only if the cohort may not be stored yet
+    history: History = field(default_factory=History)
 
 
 _Memberships = dict[str, _Membership]  # by cohort
@@ -96,26 +94,18 @@ def add_report(
     leaving, parts = set(successors), _all_parts(memberships).difference(successors)
     _keep_baselines(connection, node, memberships, leaving)
     if len(parts) > MAX_PARTS or len(memberships) > MAX_COHORTS:
-        leaving |= _parts_over_limit(
-            memberships, parts, suspects.load_for_node(connection, node).keys()
-        )
+        leaving |= _parts_over_limit(memberships, parts, suspects.load_for_node(connection, node))
     for cohort, component in leaving:
         memberships[cohort].history.remove([component])
-    changed = {cohort: memberships[cohort] for cohort, _ in measured | leaving}
+    changed = {cohort for cohort, _ in measured | leaving}
+    joined = {cohort for cohort in changed - stored_cohorts if memberships[cohort].history.rows}
     new_cohorts = [
-        {"id": cohort, "birth": uuid.uuid4().hex, "definition": membership.definition}
-        | {"is_simulated": report.simulated}
-        for cohort, membership in changed.items()
-        if cohort not in stored_cohorts and membership.history.rows
+        {"id": cohort, "birth": uuid.uuid4().hex, "is_simulated": report.simulated}
+        | {"definition": memberships[cohort].definition}
+        for cohort in joined
     ]
-    if new_cohorts:
-        connection.execute(_INSERT_COHORT, new_cohorts)
-    to_save = {
-        cohort: membership
-        for cohort, membership in changed.items()
-        if membership.history.rows or cohort in stored_cohorts
-    }
-    _save(connection, node, to_save)
+    execute_each(connection, _INSERT_COHORT, new_cohorts)
+    _save(connection, node, {c: memberships[c] for c in joined | (changed & stored_cohorts)})
 
 
 def rebaseline(connection: Connection, node: str) -> None:
@@ -124,19 +114,14 @@ def rebaseline(connection: Connection, node: str) -> None:
     A part that was only slower than its own history is cleared at once. One that is slower than its
     peers or a floor stays blocked.
     """
-    memberships = {
-        cohort: membership
-        for cohort, membership in _load(connection, node).items()
-        if membership.workload != CHECKSUM
-    }
+    memberships = {c: m for c, m in _load(connection, node).items() if m.workload != CHECKSUM}
     for membership in memberships.values():
         membership.history.rebaseline()
     _save(connection, node, memberships)
     spare_baselines.discard_dismissed(connection, node)
-    node_suspects = suspects.load_for_node(connection, node).items()
     ended = [
         part
-        for part, suspect in node_suspects
+        for part, suspect in suspects.load_for_node(connection, node).items()
         if isinstance(suspect, Straggler) and suspect.reference == "history"
     ]
     suspects.drop(connection, node, ended)
@@ -144,11 +129,9 @@ def rebaseline(connection: Connection, node: str) -> None:
 
 def clear_suspects(connection: Connection, node: str) -> None:
     """Drop the node's suspects, and its last runs of the tests that found them. Baselines stay."""
-    memberships, node_suspects = _load(connection, node), suspects.load_for_node(connection, node)
-    suspects.drop(connection, node, node_suspects)
-    memberships = {
-        cohort: memberships[cohort] for cohort, _ in node_suspects if cohort in memberships
-    }
+    memberships, suspected = _load(connection, node), suspects.load_for_node(connection, node)
+    suspects.drop(connection, node, suspected)
+    memberships = {cohort: memberships[cohort] for cohort, _ in suspected if cohort in memberships}
     for membership in memberships.values():
         if membership.workload != CHECKSUM:
             history = membership.history
@@ -159,8 +142,8 @@ def clear_suspects(connection: Connection, node: str) -> None:
 
 def retire(connection: Connection, node: str) -> None:
     """Take a node out of its cohorts. Its blocked parts stay, to be tested if it comes back."""
-    memberships, node_suspects = _load(connection, node), suspects.load_for_node(connection, node)
-    blocked = {part for part, suspect in node_suspects.items() if suspect.blocks}
+    memberships, suspected = _load(connection, node), suspects.load_for_node(connection, node)
+    blocked = {part for part, suspect in suspected.items() if suspect.blocks}
     _remove_parts(connection, node, memberships, _all_parts(memberships) - blocked)
 
 
@@ -179,8 +162,8 @@ def remove_devices(connection: Connection, node: str, names: set[str]) -> None:
 def remove_simulated(connection: Connection, node: str) -> None:
     """Remove a node's simulated runs, and the suspects that they produced."""
     simulated = set(connection.scalars(_SELECT_SIMULATED, {"ids": list(_load(connection, node))}))
-    node_suspects = suspects.load_for_node(connection, node)
-    suspects.drop(connection, node, [part for part in node_suspects if part[0] in simulated])
+    suspected = suspects.load_for_node(connection, node)
+    suspects.drop(connection, node, [part for part in suspected if part[0] in simulated])
     _leave_cohorts(connection, node, list(simulated))
 
 
@@ -213,18 +196,15 @@ def _add_speeds(
     new_parts: dict[PartKey, str | None] = {}
     for cohort, group in grouped.items():
         if cohort.id not in memberships:
-            memberships[cohort.id] = _Membership(
-                cohort.workload, cohort.purpose, definition=COHORT.dump_json(cohort).decode()
-            )
+            definition = COHORT.dump_json(cohort).decode()
+            memberships[cohort.id] = _Membership(cohort.workload, cohort.purpose, definition)
         group_serials = {item.component: serials[item.component] for item in group}
         for component in memberships[cohort.id].history.new_components(group_serials):
             new_parts[cohort.id, component] = serials[component]
     histories = {cohort: membership.history for cohort, membership in memberships.items()}
     replaced = [(cohort, part) for cohort, part in new_parts if part in histories[cohort].rows]
     _keep_baselines(connection, report.node, memberships, replaced)
-    baselines = {}
-    if new_parts:
-        baselines = spare_baselines.take(connection, report.node, new_parts, histories)
+    baselines = spare_baselines.take(connection, report.node, new_parts, histories)
 
     for cohort, group in grouped.items():
         runs = {item.component: summarise_samples(cohort, item.samples, now) for item in group}
@@ -275,10 +255,7 @@ def _match_successors(
         return all(end & devices for end in endpoint_names(component))
 
     # A test is a purpose and a component.
-    tests_run = {
-        (memberships[cohort].purpose, component): (cohort, component)
-        for cohort, component in sorted(measured)
-    }
+    tests_run = {(memberships[part[0]].purpose, part[1]): part for part in sorted(measured)}
     tests_known = {(memberships[cohort].purpose, component) for cohort, component in before}
     new_tests = [test for test in sorted(tests_run.keys() - tests_known) if is_installed(test[1])]
     successors = {}
@@ -301,10 +278,7 @@ def _filter_replaced(
     memberships: _Memberships,
     successors: Mapping[PartKey, PartKey],
 ) -> dict[PartKey, PartKey]:
-    """Keep the pairs in which the new part replaces the old.
-
-    A block never moves to an easier test.
-    """
+    """Keep the pairs in which the new part replaces the old. No block moves to an easier test."""
     suspected = suspects.load_for_node(connection, node)
 
     def load_cohort(cohort: str) -> Cohort:
@@ -327,11 +301,7 @@ def _filter_replaced(
 
 
 def _all_parts(memberships: _Memberships) -> set[PartKey]:
-    return {
-        (cohort, component)
-        for cohort, membership in memberships.items()
-        for component in membership.history.rows
-    }
+    return {(cohort, part) for cohort in memberships for part in memberships[cohort].history.rows}
 
 
 def _keep_baselines(
@@ -372,7 +342,7 @@ def _parts_over_limit(
 def _load(connection: Connection, node: str) -> _Memberships:
     rows = connection.execute(_SELECT_MEMBERSHIPS, {"name": node}).all()
     return {
-        cohort: _Membership(workload, purpose, History.from_member(decode_member(body)))
+        cohort: _Membership(workload, purpose, None, History.from_member(decode_member(body)))
         for cohort, workload, purpose, body in rows
     }
 
@@ -388,18 +358,17 @@ def _save(connection: Connection, node: str, memberships: Mapping[str, _Membersh
     for cohort, changes in connection.execute(_SELECT_CHANGES, {"ids": ids}).all():
         membership = memberships[cohort]
         runs = membership.history.rows.values()
-        rows.append(
-            {
-                "node": node,
-                "cohort": cohort,
-                "workload": membership.workload,
-                "purpose": membership.purpose,
-                "last_change": changes,
-                "newest_at": max(run[0] for run in runs),
-                "gist": None if membership.workload == CHECKSUM else encode_summary(node, runs),
-                "body": encode_member(membership.history.as_member(node)),
-            }
-        )
+        row = {
+            "node": node,
+            "cohort": cohort,
+            "workload": membership.workload,
+            "purpose": membership.purpose,
+            "last_change": changes,
+            "newest_at": max(run[0] for run in runs),
+            "gist": None if membership.workload == CHECKSUM else encode_summary(node, runs),
+            "body": encode_member(membership.history.as_member(node)),
+        }
+        rows.append(row)
     upsert(connection, members, rows)
 
 
@@ -409,9 +378,6 @@ def _leave_cohorts(connection: Connection, node: str, ids: Sequence[str]) -> Non
         return
     is_member = (members.c.node == node) & is_in(members.c.cohort, "ids")
     is_empty = ~exists().where(members.c.cohort == cohorts.c.id)
-    for statement in (
-        delete(members).where(is_member),
-        delete(cohorts).where(_IDS, is_empty),
-        _COUNT_CHANGE.values(last_removal=cohorts.c.changes + 1),
-    ):
-        connection.execute(statement, {"ids": ids})
+    connection.execute(delete(members).where(is_member), {"ids": ids})
+    connection.execute(delete(cohorts).where(_IDS, is_empty), {"ids": ids})
+    connection.execute(_COUNT_CHANGE.values(last_removal=cohorts.c.changes + 1), {"ids": ids})

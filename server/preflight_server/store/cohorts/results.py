@@ -1,4 +1,4 @@
-"""Stores the results of analysing each cohort, so that no query has to analyse it again.
+"""Stores and reads the results of analysing each cohort, so that no query has to analyse it again.
 
 Working out an update only reads. It is then saved a few nodes at a time, so that no report waits
 long for the database.
@@ -39,18 +39,30 @@ _SELECT_SUSPECTS = (
     .where(is_in(suspects.c.node))
     .order_by(suspects.c.node, suspects.c.cohort, suspects.c.component)
 )
-_SELECT_ANALYSED = (
-    select(cohorts.c.judgement, cohorts.c.is_simulated)
-    .where(cohorts.c.definition.is_not(None), cohorts.c.judgement.is_not(None))
-    .order_by(cohorts.c.id)
+_SELECT_COHORTS = select(*cohorts.c["id", "definition", "judgement", "is_simulated"])
+_SELECT_BY_ID = _SELECT_COHORTS.where(is_in(cohorts.c.id, "ids"))
+_SELECT_ANALYSED = _SELECT_COHORTS.where(
+    cohorts.c.definition.is_not(None), cohorts.c.judgement.is_not(None)
+)
+# A cohort's suspects are joined into one text, since SQLite's driver releases the GIL at each row.
+_JOIN_SUSPECTS = select(func.aggregate_strings(suspects.c.body, "\n")).where(
+    suspects.c.cohort == cohorts.c.id
+)
+_NODE_SUSPECTS = _JOIN_SUSPECTS.where(suspects.c.node == bindparam("name")).label("suspects")
+_SELECT_ALL = _SELECT_ANALYSED.add_columns(_JOIN_SUSPECTS.where(IS_LISTED).label("suspects"))
+_SELECT_BY_NODE = (
+    _SELECT_ANALYSED.add_columns(_NODE_SUSPECTS, members.c.body)
+    .join_from(members, cohorts, members.c.cohort == cohorts.c.id)
+    .where(members.c.node == bindparam("name"))
 )
 _SELECT_SPEEDS = select(members.c.cohort, members.c.body).where(
     is_in(members.c.node), members.c.workload != CHECKSUM
 )
-_SELECT_COHORTS = select(cohorts.c.id, cohorts.c.definition, cohorts.c.judgement).where(
-    is_in(cohorts.c.id, "ids")
+_SELECT_DEFINITIONS = select(cohorts.c.definition).where(cohorts.c.definition.is_not(None))
+_SELECT_MEMBERS = select(members.c.cohort, members.c.newest_at, members.c.body).where(
+    is_in(members.c.node),
+    is_in(members.c.cohort + "", "ids"),  # or SQLite tries every cohort for every node
 )
-
 
 _ID = bindparam("cohort_id", type_=cohorts.c.id.type)
 _SELECT_STALE = select(cohorts.c.id, cohorts.c.changes).where(
@@ -78,6 +90,33 @@ class CohortSummary(Record):
     distribution: Distribution | None = None
 
 
+@dataclass(frozen=True)
+class CohortResult:
+    """The latest analysis of one cohort."""
+
+    cohort: Cohort
+    comparison: Comparison
+    distribution: Distribution
+    alerts: tuple[Alert, ...]
+    stragglers: list[Straggler]  # the slowest first
+
+    @cached_property
+    def worst_by_node(self) -> dict[str, Straggler]:
+        """Return each straggling node's slowest part, the slowest node first."""
+        worst: dict[str, Straggler] = {}
+        for straggler in self.stragglers:
+            worst.setdefault(straggler.node, straggler)
+        return worst
+
+
+class LatestRun(NamedTuple):
+    """One node's latest run in a cohort, with its time on the uptime clock."""
+
+    cohort: Cohort
+    time: float
+    member: Member
+
+
 class NodeUpdate(NamedTuple):
     """The new suspects of one node in a cohort."""
 
@@ -94,13 +133,7 @@ class CohortUpdate:
     saves: int
     final_columns: dict[str, Any]
     node_updates: list[NodeUpdate]
-    is_saved: bool = False
     has_conflict: bool = False  # another process has saved to this cohort in the meantime
-
-
-def mark_all_stale(connection: Connection) -> None:
-    """Mark every cohort for analysis, since the rules or settings may have changed."""
-    connection.execute(update(cohorts).values(changes=cohorts.c.changes + 1))
 
 
 def load_fleet_analysis(connection: Connection) -> StragglerAnalysis:
@@ -108,7 +141,7 @@ def load_fleet_analysis(connection: Connection) -> StragglerAnalysis:
     bodies = connection.scalars(select(suspects.c.body).where(IS_LISTED))
     all_suspects = map(SUSPECT.validate_json, bodies)
     stragglers = [suspect for suspect in all_suspects if isinstance(suspect, Straggler)]
-    rows = connection.execute(_SELECT_ANALYSED).all()
+    rows = connection.execute(_SELECT_ANALYSED.order_by(cohorts.c.id)).all()
     summaries = [CohortSummary.model_validate_json(row.judgement) for row in rows]
     return StragglerAnalysis(
         stragglers=sorted(stragglers, key=lambda s: (-s.loss_pct, s.node, s.component, s.metric)),
@@ -131,7 +164,7 @@ def load_latest_results(
 ) -> dict[str, list[LatestResult]]:
     """Return these nodes' latest measurements by node. Any other name gives an empty list."""
     rows, definitions = connection.execute(_SELECT_SPEEDS, {"names": names}).all(), {}
-    for row in connection.execute(_SELECT_COHORTS, {"ids": {row.cohort for row in rows}}):
+    for row in connection.execute(_SELECT_BY_ID, {"ids": {row.cohort for row in rows}}):
         comparison = CohortSummary.model_validate_json(row.judgement or "{}").comparison
         typical = comparison.typical if comparison and comparison.margin_pct is not None else None
         definitions[row.id] = COHORT.validate_json(row.definition), typical
@@ -153,6 +186,67 @@ def load_latest_results(
     for results in by_node.values():
         results.sort(key=lambda result: (result.metric, result.component))
     return by_node
+
+
+def load_all_results(connection: Connection) -> list[CohortResult]:
+    """Return the result of every cohort of speeds that has been analysed."""
+    return [result for row in connection.execute(_SELECT_ALL) if (result := _parse_result(row))]
+
+
+def load_node_results(connection: Connection, name: str) -> list[tuple[CohortResult, History]]:
+    """Return each of a node's cohorts, with only that node's stragglers, and its history there."""
+    rows = connection.execute(_SELECT_BY_NODE, {"name": name})
+    parsed = ((_parse_result(row), row.body) for row in rows)
+    return [(result, History.from_member(decode_member(body))) for result, body in parsed if result]
+
+
+def load_members(connection: Connection, names: Collection[str]) -> list[tuple[str, Member, bool]]:
+    """Return these nodes' members as (cohort id, member, whether its last run is analysed)."""
+    query = (
+        select(members.c.cohort, members.c.body, members.c.last_change <= cohorts.c.changes_judged)
+        .join_from(members, cohorts, members.c.cohort == cohorts.c.id)
+        .where(is_in(members.c.node), members.c.workload != CHECKSUM)
+    )
+    rows = connection.execute(query, {"names": names}).all()
+    return [(cohort, decode_member(body), bool(is_analysed)) for cohort, body, is_analysed in rows]
+
+
+def load_definitions(connection: Connection, ids: Collection[str]) -> list[Cohort]:
+    """Return the definitions of the cohorts with these ids."""
+    query = select(cohorts.c.definition).where(is_in(cohorts.c.id, "ids"))
+    return list(map(COHORT.validate_json, connection.scalars(query, {"ids": list(ids)})))
+
+
+def load_other_members(
+    connection: Connection, cohort: str, names: Collection[str], limit: int
+) -> list[Member]:
+    """Return the cohort's members other than these nodes, the most recent run first."""
+    query = select(members.c.body).where(members.c.cohort == cohort, ~is_in(members.c.node))
+    query = query.order_by(members.c.last_change.desc()).limit(limit)
+    return list(map(decode_member, connection.scalars(query, {"names": names}).all()))
+
+
+def load_speeds(
+    connection: Connection, names: Collection[str], metrics: Collection[str]
+) -> dict[str, list[LatestRun]]:
+    """Return, for each metric, the nodes' latest runs of the workload that most of them ran.
+
+    A tie goes to the newest workload. A workload may span cohorts, since a job waits for a slower
+    model of GPU just as it does for a faulty one.
+    """
+    defined = map(COHORT.validate_json, connection.scalars(_SELECT_DEFINITIONS))
+    wanted = {c.id: c for c in defined if c.metric in metrics and c.better == "higher"}
+    by_workload = defaultdict[str, list[LatestRun]](list)
+    for cohort, time, body in connection.execute(_SELECT_MEMBERS, {"names": names, "ids": wanted}):
+        run = LatestRun(wanted[cohort], time, decode_member(body))
+        by_workload[run.cohort.workload].append(run)
+    ranked = sorted(by_workload.values(), key=lambda runs: (len(runs), max(r.time for r in runs)))
+    return {runs[0].cohort.metric: runs for runs in ranked}  # the last wins
+
+
+def mark_all_stale(connection: Connection) -> None:
+    """Mark every cohort for analysis, since the rules or settings may have changed."""
+    connection.execute(update(cohorts).values(changes=cohorts.c.changes + 1))
 
 
 def find_stale(connection: Connection) -> dict[str, int]:
@@ -204,19 +298,14 @@ def save_step(connection: Connection, pending: CohortUpdate) -> set[str]:
     if not connection.execute(_UPDATE_IF_UNCHANGED, expected | values).rowcount:
         pending.has_conflict = True
         return set()
-    pending.is_saved = not pending.node_updates
-    return _save_node_updates(connection, cohort, step) if step else set()
-
-
-def _save_node_updates(
-    connection: Connection, cohort: Row[Any], step: list[NodeUpdate]
-) -> set[str]:
+    if not step:
+        return set()
     # A node that has run again or been released meanwhile is left to the next analysis.
     key = {"cohort_id": cohort.id, "names": [change.node for change in step]}
     changes = connection.execute(_SELECT_LAST_CHANGES, key).all()
     unchanged = {node for node, last_change in changes if last_change <= cohort.changes}
     step = [change for change in step if change.node in unchanged]
-    new_suspects = [judged for change in step for judged in change.suspects]
+    new_suspects = [dated for change in step for dated in change.suspects]
     replace_suspects(connection, cohort.id, unchanged, new_suspects)
     return {change.node for change in step if change.changes_verdict}
 
@@ -226,10 +315,7 @@ def _verdicts(results: Iterable[DatedSuspect]) -> set[object]:
 
 
 def _displayed(results: Iterable[DatedSuspect]) -> set[object]:
-    """Return what users see of the suspects.
-
-    The typical speed moves with every report, mostly in digits that are not shown.
-    """
+    """Return what users see. The typical speed moves with every report, mostly in hidden digits."""
     return {(suspect.reason, suspect.serial, run_at) for suspect, run_at in results}
 
 
@@ -238,129 +324,6 @@ def _group_by_node(results: Iterable[DatedSuspect]) -> dict[str, list[DatedSuspe
     for result in results:
         nodes[result.suspect.node].append(result)
     return nodes
-
-
-# MERGED: Reads the cohorts' stored results and members, for the features. It analyses nothing.
-
-
-_SELECT_RESULTS = select(cohorts.c.id, cohorts.c.definition, cohorts.c.judgement).where(
-    cohorts.c.definition.is_not(None), cohorts.c.judgement.is_not(None)
-)
-# A cohort's suspects are joined into one text, since SQLite's driver releases the GIL at each row.
-_JOIN_SUSPECTS = select(func.aggregate_strings(suspects.c.body, "\n")).where(
-    suspects.c.cohort == cohorts.c.id
-)
-_SELECT_ALL = _SELECT_RESULTS.add_columns(
-    _JOIN_SUSPECTS.where(IS_LISTED).scalar_subquery().label("suspects")
-)
-_SELECT_BY_NODE = (
-    _SELECT_RESULTS.add_columns(
-        _JOIN_SUSPECTS.where(suspects.c.node == bindparam("name"))
-        .scalar_subquery()
-        .label("suspects"),
-        members.c.body,
-    )
-    .join_from(members, cohorts, members.c.cohort == cohorts.c.id)
-    .where(members.c.node == bindparam("name"))
-)
-
-_SELECT_DEFINITIONS = select(cohorts.c.definition).where(cohorts.c.definition.is_not(None))
-_SELECT_MEMBERS = select(members.c.cohort, members.c.newest_at, members.c.body).where(
-    is_in(members.c.node),
-    is_in(members.c.cohort + "", "ids"),  # or SQLite tries every cohort for every node
-)
-
-
-@dataclass(frozen=True)
-class CohortResult:
-    """The latest analysis of one cohort."""
-
-    cohort: Cohort
-    comparison: Comparison
-    distribution: Distribution
-    alerts: tuple[Alert, ...]
-    stragglers: list[Straggler]  # the slowest first
-
-    @cached_property
-    def worst_by_node(self) -> dict[str, Straggler]:
-        """Return each straggling node's slowest part, the slowest node first."""
-        worst: dict[str, Straggler] = {}
-        for straggler in self.stragglers:
-            worst.setdefault(straggler.node, straggler)
-        return worst
-
-
-class LatestRun(NamedTuple):
-    """One node's latest run in a cohort, with its time on the uptime clock."""
-
-    cohort: Cohort
-    time: float
-    member: Member
-
-
-def load_all_results(connection: Connection) -> list[CohortResult]:
-    """Return the result of every cohort of speeds that has been analysed."""
-    return [result for row in connection.execute(_SELECT_ALL) if (result := _parse_result(row))]
-
-
-def load_node_results(connection: Connection, name: str) -> list[tuple[CohortResult, History]]:
-    """Return each of a node's cohorts, with only that node's stragglers, and its history there."""
-    results = []
-    for row in connection.execute(_SELECT_BY_NODE, {"name": name}):
-        if result := _parse_result(row):
-            results.append((result, History.from_member(decode_member(row.body))))
-    return results
-
-
-def load_members(connection: Connection, names: Collection[str]) -> list[tuple[str, Member, bool]]:
-    """Return these nodes' members as (cohort id, member, whether its last run is analysed)."""
-    query = (
-        select(members.c.cohort, members.c.body, members.c.last_change <= cohorts.c.changes_judged)
-        .join_from(members, cohorts, members.c.cohort == cohorts.c.id)
-        .where(is_in(members.c.node), members.c.workload != CHECKSUM)
-    )
-    rows = connection.execute(query, {"names": names}).all()
-    return [(cohort, decode_member(body), bool(is_judged)) for cohort, body, is_judged in rows]
-
-
-def load_definitions(connection: Connection, ids: Collection[str]) -> list[Cohort]:
-    """Return the definitions of the cohorts with these ids."""
-    query = select(cohorts.c.definition).where(is_in(cohorts.c.id, "ids"))
-    return list(map(COHORT.validate_json, connection.scalars(query, {"ids": list(ids)})))
-
-
-def load_other_members(
-    connection: Connection, cohort: str, names: Collection[str], limit: int
-) -> list[Member]:
-    """Return the cohort's members other than these nodes, the most recent run first."""
-    query = select(members.c.body).where(members.c.cohort == cohort, ~is_in(members.c.node))
-    query = query.order_by(members.c.last_change.desc()).limit(limit)
-    return list(map(decode_member, connection.scalars(query, {"names": names}).all()))
-
-
-def load_speeds(
-    connection: Connection, names: Collection[str], metrics: Collection[str]
-) -> dict[str, list[LatestRun]]:
-    """Return, for each metric, the nodes' latest runs of the workload that most of them ran.
-
-    A tie goes to the newest workload. A workload may span cohorts, since a job waits for a slower
-    model of GPU just as it does for a faulty one.
-    """
-    defined = map(COHORT.validate_json, connection.scalars(_SELECT_DEFINITIONS))
-    wanted = {
-        cohort.id: cohort
-        for cohort in defined
-        if cohort.metric in metrics and cohort.better == "higher"
-    }
-    by_workload = defaultdict[str, list[LatestRun]](list)
-    for cohort, time, body in connection.execute(_SELECT_MEMBERS, {"names": names, "ids": wanted}):
-        by_workload[wanted[cohort].workload].append(
-            LatestRun(wanted[cohort], time, decode_member(body))
-        )
-    best_last = sorted(
-        by_workload.values(), key=lambda runs: (len(runs), max(run.time for run in runs))
-    )
-    return {runs[0].cohort.metric: runs for runs in best_last}
 
 
 def _parse_result(row: Row[Any]) -> CohortResult | None:
@@ -373,7 +336,5 @@ def _parse_result(row: Row[Any]) -> CohortResult | None:
         comparison=summary.comparison,
         distribution=summary.distribution,
         alerts=summary.alerts,
-        stragglers=sorted(
-            slow, key=lambda straggler: (-straggler.loss_pct, straggler.node, straggler.component)
-        ),
+        stragglers=sorted(slow, key=lambda s: (-s.loss_pct, s.node, s.component)),
     )

@@ -8,7 +8,7 @@ from sqlalchemy import Connection, bindparam, delete, select
 from preflight.analysis.stragglers.baselines import History, RemovedPart
 from preflight.analysis.stragglers.cohorts import digest
 from preflight_server.store.cohorts.member_encoding import decode_member, encode_member
-from preflight_server.store.sql import is_in, upsert
+from preflight_server.store.sql import execute_each, is_in, upsert
 from preflight_server.store.tables import baselines, members, part_periods
 
 MAX_PER_NODE = 4096  # beyond this, the oldest are forgotten
@@ -44,12 +44,9 @@ def save(connection: Connection, node: str, parts: Iterable[tuple[str, History]]
     rows = {}
     for cohort, history in parts:
         ((component, row),) = history.rows.items()
-        key = {"node": node, "cohort": cohort}
-        key["part"] = _part_key(node, component, history.serials.get(component))
-        rows[cohort, key["part"]] = key | {
-            "run_at": row[0],
-            "body": encode_member(history.as_member(node)),
-        }
+        part = _part_key(node, component, history.serials.get(component))
+        key, body = {"node": node, "cohort": cohort}, encode_member(history.as_member(node))
+        rows[cohort, part] = key | {"part": part, "run_at": row[0], "body": body}
     if rows:
         upsert(connection, baselines, list(rows.values()))
         connection.execute(_PRUNE, {"name": node})
@@ -66,21 +63,18 @@ def take(
     What is found is deleted from this table. `current` has the node's present parts by cohort,
     since one of them may have changed slots.
     """
+    if not wanted:
+        return {}
     keys = {part: _part_key(node, part[1], serial) for part, serial in wanted.items()}
     slot_keys = {part: _part_key(node, part[1], None) for part in wanted}
-    parameters = {"name": node, "ids": {cohort for cohort, _ in wanted}}
-    rows = [
-        *connection.execute(
-            _SELECT_SPARE, parameters | {"parts": {*keys.values(), *slot_keys.values()}}
-        )
-    ]
+    ids, all_keys = {cohort for cohort, _ in wanted}, {*keys.values(), *slot_keys.values()}
+    rows = list(connection.execute(_SELECT_SPARE, {"ids": ids, "parts": all_keys}))
     if serials := {serial.partition("+")[0] for serial in wanted.values() if serial}:
-        rows += connection.execute(_SELECT_FROM_FORMER_NODES, parameters | {"serials": serials})
+        values = {"name": node, "ids": ids, "serials": serials}
+        rows += connection.execute(_SELECT_FROM_FORMER_NODES, values)
     decoded = ((cohort, decode_member(body)) for cohort, body in rows)
     histories = [(cohort, member.node, History.from_member(member)) for cohort, member in decoded]
-    histories += [
-        (cohort, node, current[cohort]) for cohort in parameters["ids"] if cohort in current
-    ]
+    histories += [(cohort, node, current[cohort]) for cohort in ids if cohort in current]
     latest: dict[tuple[str, str], RemovedPart] = {}
     for cohort, owner, history in histories:
         for component in history.rows:
@@ -88,16 +82,14 @@ def take(
             series = history.series(component)
             if key not in latest or series.at >= latest[key].series.at:
                 latest[key] = RemovedPart(series, history.software)
-    found: dict[PartKey, RemovedPart] = {}
-    to_delete = []
+    found, to_delete = {}, []
     for part in wanted:
         cohort, _ = part
         if baseline := latest.get((cohort, keys[part])) or latest.get((cohort, slot_keys[part])):
             found[part] = baseline
             for part_key in {keys[part], slot_keys[part]}:
                 to_delete.append({"name": node, "id": cohort, "key": part_key})
-    if to_delete:
-        connection.execute(_DELETE, to_delete)
+    execute_each(connection, _DELETE, to_delete)
     return found
 
 

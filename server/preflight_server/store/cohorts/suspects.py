@@ -7,7 +7,7 @@ from sqlalchemy import Connection, bindparam, delete, insert, select
 
 from preflight.model.comparisons import DatedSuspect, Straggler, Suspect
 from preflight_server.store.cohorts.spare_baselines import PartKey
-from preflight_server.store.sql import is_in, upsert
+from preflight_server.store.sql import execute_each, is_in, upsert
 from preflight_server.store.tables import nodes, suspects
 
 SUSPECT: TypeAdapter[Suspect] = TypeAdapter(Suspect)
@@ -44,8 +44,7 @@ def replace_suspects(
 ) -> None:
     """Make `found` the only suspects of these nodes in a cohort."""
     connection.execute(_DELETE_NODES, {"id": cohort, "names": names})
-    if rows := [_to_row(cohort, result) for result in found]:
-        connection.execute(insert(suspects), rows)
+    execute_each(connection, insert(suspects), [_to_row(cohort, *dated) for dated in found])
 
 
 def drop(connection: Connection, node: str, parts: Iterable[PartKey]) -> None:
@@ -66,7 +65,7 @@ def move_to_successors(
         (suspect, run_at), (cohort, component) = current[part], successors[part]
         if suspect.blocks:
             moved = suspect.model_copy(update={"component": component})
-            rows.append(_to_row(cohort, DatedSuspect(moved, run_at)))
+            rows.append(_to_row(cohort, moved, run_at))
     drop(connection, node, leaving)
     upsert(connection, suspects, rows)
 
@@ -78,15 +77,13 @@ def _load_with_times(connection: Connection, node: str) -> dict[PartKey, DatedSu
     }
 
 
-def _to_row(cohort: str, judged: DatedSuspect) -> dict[str, object]:
-    suspect = judged.suspect
+def _to_row(cohort: str, suspect: Suspect, run_at: float) -> dict[str, object]:
+    behind = isinstance(suspect, Straggler) and suspect.reference == "peers" and not suspect.version
     return {
         "cohort": cohort,
         "node": suspect.node,
         "component": suspect.component,
-        "run_at": judged.run_at,
-        "is_behind": isinstance(suspect, Straggler)
-        and suspect.reference == "peers"
-        and not suspect.version,
+        "run_at": run_at,
+        "is_behind": behind,
         "body": suspect.model_dump_json(),
     }
