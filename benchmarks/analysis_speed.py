@@ -38,7 +38,7 @@ from preflight_server.store.database import open_database
 from preflight_server.store.tables import cohorts
 from preflight_server.store.tables import members as members_table
 from preflight_server.tasks.cohort_analysis import CohortAnalyser
-from preflight_server.tasks.runner import TASK_INTERVAL_SECONDS
+from preflight_server.app import TASK_INTERVAL_SECONDS
 
 METRICS = [f"benchmark.{number}" for number in range(11)]
 GPUS = tuple(f"0000:{bus}5:00.0" for bus in range(GPUS_PER_NODE))

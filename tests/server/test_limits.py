@@ -9,7 +9,7 @@ import pytest
 from sqlalchemy import event
 
 from preflight.policy import evidence, verdict
-from preflight_server.http import middleware, report_queue
+from preflight_server.http import auth, report_queue
 from preflight_server.ingest.reports import Ingested, ReusedIdError, _apply, ingest_reports
 from preflight_server.store import jobs, nodes
 from preflight_server.store.database import UnavailableError
@@ -46,7 +46,7 @@ def test_a_missing_token_a_huge_body_and_a_stalled_body_are_rejected_unread(serv
     token = f"Authorization: Bearer {server.token('operator')}"
     assert status_after(server, "Content-Length: 100") == 401
     assert status_after(server, f"{token}\r\nContent-Length: {1 << 40}") == 413
-    monkeypatch.setattr(middleware, "BODY_SECONDS", 0.1)
+    monkeypatch.setattr(auth, "BODY_SECONDS", 0.1)
     assert status_after(server, f"{token}\r\nContent-Length: 100") == 408
 
 

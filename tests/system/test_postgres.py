@@ -8,7 +8,6 @@ import httpx
 import pytest
 
 from preflight import PreflightError
-from preflight_server.store import backends
 from preflight_server.store.database import UnavailableError, open_database
 from preflight_server.store.tokens import create_token, list_tokens
 from tests.support.postgres import PASSWORD
@@ -61,8 +60,8 @@ def test_a_frozen_process_loses_the_lead_and_the_write_lock(postgres, monkeypatc
     url = postgres.new_database()
     with open_database(url) as frozen, open_database(url) as other:
         with monkeypatch.context() as patch:
-            patch.setattr(backends, "FROZEN_SECONDS", 2)
-            frozen._backend.begin_write = frozen._backend.begin_write.replace("'15s'", "'2s'")
+            patch.setattr("preflight_server.store.database.FROZEN_SECONDS", 2)
+            frozen.begin_write = frozen.begin_write.replace("'15s'", "'2s'")
             assert (frozen.take_lead(), other.take_lead()) == (True, False)
         with pytest.raises(UnavailableError):
             write_and_freeze()
@@ -74,7 +73,6 @@ def test_a_frozen_process_loses_the_lead_and_the_write_lock(postgres, monkeypatc
 
 def test_a_server_with_a_wrong_clock_uses_the_database_clock(postgres, monkeypatch):
     wrong = SimpleNamespace(time=lambda: time.time() - 86400)
-    monkeypatch.setattr(backends, "time", wrong)
     monkeypatch.setattr("preflight_server.store.database.time", wrong)
     with open_database(postgres.new_database()) as database:
         assert database.clock() == pytest.approx(time.time(), abs=600)

@@ -9,7 +9,6 @@ import pytest
 from sqlalchemy import event
 
 from preflight_server.store import uptime
-from preflight_server.tasks import runner
 from tests.support.disks import small_disk
 from tests.support.postgres import UNPRIVILEGED
 from tests.support.processes import wait_for
@@ -29,8 +28,8 @@ SETTINGS = {"silent_after": SILENT_AFTER, "rate_limit": 0, "anyone_may_read": Tr
 
 @pytest.fixture
 def short_intervals(monkeypatch):
-    monkeypatch.setattr(runner, "TASK_INTERVAL_SECONDS", 0.05)
-    monkeypatch.setattr("preflight_server.tasks.heartbeat.LONGEST_GRACE_SECONDS", 0.2)
+    monkeypatch.setattr("preflight_server.app.TASK_INTERVAL_SECONDS", 0.05)
+    monkeypatch.setattr("preflight_server.tasks.leadership.LONGEST_GRACE_SECONDS", 0.2)
 
 
 def post_large_report(server):
@@ -77,7 +76,7 @@ def test_a_server_that_cannot_store_reports_answers_503_until_it_can(
 
         setting = pragma
         for server in (leader, follower):
-            event.listen(server.database._backend.engine, "checkout", configure)
+            event.listen(server.database.engine, "checkout", configure)
         assert post_large_report(follower) == 503
         assert_outage_and_recovery([leader, follower], repair)
 

@@ -9,7 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from alembic import command
 from alembic.config import Config
@@ -22,8 +22,6 @@ from preflight.machine.private_files import make_private_folder, open_private
 from preflight.model.errors import PreflightError
 from preflight.model.record import clip
 from preflight.version import __version__
-
-
 
 LOCK_WAIT_SECONDS = 10
 WAL_LIMIT_BYTES = 64 << 20
@@ -56,10 +54,10 @@ MIGRATIONS = "preflight_server:migrations"
 BUG_ERRORS = (exc.DataError, exc.IntegrityError, exc.ProgrammingError)
 
 
-
-
 class UnavailableError(PreflightError):
     """The database is down, full or busy. The request can be retried."""
+
+
 class Database(ABC):
     """An open database: its transactions, its leader's lock and its clock."""
 
@@ -98,7 +96,6 @@ class Database(ABC):
             self.failing_since = self.failing_since or time.monotonic()
             raise
 
-
     def take_lead(self) -> bool:
         """Take or keep the lead, and return whether we have it. A leader must keep calling this."""
         with lock_with_timeout(self._leader_lock), _translate_outages():
@@ -116,7 +113,6 @@ class Database(ABC):
     def sync_clock(self) -> None:  # noqa: B027
         """Measure how far the database's clock is from ours, if it has one of its own."""
 
-
     def size_bytes(self) -> int:
         """Return the size of the database."""
         with self.read() as connection:
@@ -126,7 +122,6 @@ class Database(ABC):
         """Give up the lead and close all connections."""
         self.give_up_lead()
         self.engine.dispose()
-
 
     @abstractmethod
     def _take_lock(self) -> bool:
@@ -159,8 +154,6 @@ class Sqlite(Database):
         event.listen(self.engine, "connect", _configure_sqlite)
         self._lock_path, self._lock = f"{path.resolve()}.lock", -1
 
-
-
     def _take_lock(self) -> bool:
         try:
             if self._lock < 0:
@@ -176,8 +169,6 @@ class Sqlite(Database):
         if self._lock >= 0:
             os.close(self._lock)
         self._lock = -1
-
-
 
 
 class Postgres(Database):
@@ -227,7 +218,6 @@ class Postgres(Database):
                 "create one with `createdb --encoding UTF8 --template template0`"
             )
 
-
     def _take_lock(self) -> bool:
         """Take or keep the lock. It belongs to a session, which each call keeps alive."""
         try:
@@ -266,18 +256,6 @@ def lock_with_timeout(
         yield
     finally:
         lock.release()
-
-
-
-
-
-
-
-
-
-
-
-
 
 
 @contextmanager
@@ -383,6 +361,8 @@ def _configure_sqlite(connection: sqlite3.Connection, _: object) -> None:
     connection.execute("PRAGMA synchronous=FULL")
     # The write-ahead log grows during a backup, and would otherwise never shrink again.
     connection.execute(f"PRAGMA journal_size_limit={WAL_LIMIT_BYTES}")
+
+
 def _configure_postgres(connection: Any, _: object) -> None:
     connection.execute(POSTGRES_SESSION_SETUP)
     connection.commit()

@@ -15,14 +15,8 @@ from typing import NamedTuple
 from pydantic_core import to_json
 from sqlalchemy import Connection, bindparam, case, func, insert, select, update
 
-from preflight.analysis.offenders import (
-    DAY,
-    WINDOW_SECONDS,
-    Fault,
-    NodeRisk,
-    PartHistory,
-    rank_by_risk,
-)
+from preflight.analysis.offenders import DAY, WINDOW_SECONDS, NodeRisk, PartHistory, rank_by_risk
+from preflight.analysis.offenders import Fault as Fault
 from preflight.model.problems import Problem
 from preflight.model.report import WHOLE_NODE
 from preflight.model.serial_numbers import identified_parts, reported_serials
