@@ -9,14 +9,16 @@ import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum
-from functools import wraps
+from functools import partial, wraps
+from itertools import takewhile
 from typing import Any, TypeAlias, TypeVar, cast
 
 from preflight.checks.facts import Facts
-from preflight.machine.readings import GapError
+from preflight.machine.readings import GapError, Reading, need
 from preflight.model.profile import Profile
 from preflight.model.record import MAX_TEXT, clip
 from preflight.model.report import WHOLE_NODE, Finding, Status
+from preflight.model.units import format_duration
 
 Part = TypeVar("Part")
 log = logging.getLogger(__name__)
@@ -31,19 +33,58 @@ _GAP_REMEDIES = {
 
 
 @dataclass(frozen=True)
+class CounterGrowth:
+    """How much a counter grew, and over what time. Its total says little about the present."""
+
+    count: int
+    seconds: float
+    since_boot: bool
+
+    @property
+    def per_minute(self) -> float:
+        """The rate. Less than a minute counts as a minute, so that one error is never a flood."""
+        return self.count * 60 / max(self.seconds, 60)
+
+    @property
+    def span(self) -> str:
+        """The time span in words, for a message."""
+        return "since boot" if self.since_boot else f"in the last {format_duration(self.seconds)}"
+
+
+@dataclass(frozen=True)
 class Node:
     """A check's view of a node: its facts now, its profile, and its facts from earlier runs."""
 
     facts: Facts
     profile: Profile
     earlier: Sequence[Facts] = ()  # from about the last ten minutes of this boot, oldest first
-    _cache: dict[object, object] = field(
-        default_factory=dict, init=False, repr=False, compare=False
-    )
+    _cache: dict[object, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     def seconds_since(self, facts: Facts) -> float:
         """Return the age of earlier facts, in seconds."""
         return (self.facts.sequence - facts.sequence) / 1e6
+
+    def counter_growth(self, counter: Callable[[Facts], Reading[int]]) -> CounterGrowth:
+        """Return how much a counter grew since its oldest recent reading, or else since boot."""
+        total = need(counter(self.facts))
+        for facts in self.earlier:
+            before = _read_earlier(counter, facts)
+            if before is not None and before <= total:  # otherwise the counter was reset
+                return CounterGrowth(total - before, self.seconds_since(facts), since_boot=False)
+        return CounterGrowth(total, need(self.facts.uptime) if total else 0, since_boot=True)
+
+    def seconds_lasted(self, condition: Callable[[Facts], Reading[bool]]) -> float:
+        """Return for how long a condition that is true now has been true at every check run."""
+        held = list(takewhile(partial(_read_earlier, condition), reversed(self.earlier)))
+        return self.seconds_since(held[-1]) if held else 0.0
+
+
+def _read_earlier(read: Callable[[Facts], Reading[int]], facts: Facts) -> int | None:
+    """Return a value from earlier facts, or None if the part was missing or unreadable then."""
+    try:
+        return need(read(facts))
+    except (GapError, LookupError):
+        return None
 
 
 def once_per_node(compute: Callable[[Node], Part]) -> Callable[[Node], Part]:
@@ -135,8 +176,7 @@ class Check:
     def thresholds_for(self, profile: Profile) -> dict[str, float]:
         """Return the thresholds with the profile's overrides applied."""
         override = profile.checks.get(self.id)
-        overridden = override.model_extra if override else None
-        return self.thresholds | (overridden or {})
+        return self.thresholds | (override.model_extra or {}) if override else self.thresholds
 
 
 def check(
@@ -177,7 +217,6 @@ def with_severity(outcome: Outcome, severity: str | None) -> Outcome:
 
 
 def _error_outcome(error: Exception) -> Outcome:
-    """Turn an exception from a check into `skip` or `unknown`."""
     if isinstance(error, NotApplicableError):
         return Outcome(Status.SKIP, str(error))
     if isinstance(error, GapError):

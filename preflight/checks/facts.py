@@ -2,19 +2,18 @@
 
 import hashlib
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from datetime import datetime
+from typing import TypeVar
 
 from preflight.checks.ainic.probe import Ainic, probe_ainics
 from preflight.checks.gpu.probe import GpuHealth, probe_gpu_health, probe_gpus
-from preflight.checks.gpu.readings import Gpus
-from preflight.checks.host.probe import Host, probe_host
-from preflight.checks.host.storage_probe import Filesystem, probe_filesystems
+from preflight.checks.gpu.readings import Gpu, Gpus, OptionalReading, Vitals
+from preflight.checks.host.probe import Filesystem, Host, probe_filesystems, probe_host
 from preflight.checks.kernel.probe import LOG_SECONDS, KernelLog, probe_kernel_log
 from preflight.checks.numa.probe import Numa, probe_numa
-from preflight.checks.pcie.bus_probe import PciBus, probe_pci
-from preflight.checks.pcie.route_probe import Route, probe_routes
+from preflight.checks.pcie.probe import PciBus, Route, probe_pci, probe_routes
 from preflight.checks.rdma.probe import Rdma, probe_rdma
 from preflight.checks.rdma.slingshot_probe import SlingshotInterface, probe_slingshot
 from preflight.checks.rdma.software_probe import probe_nic_firmware
@@ -26,6 +25,8 @@ from preflight.machine.readings import Gap, Reading, known, need
 from preflight.model.profile import Profile
 from preflight.model.record import clip
 from preflight.model.settings import Script
+
+T = TypeVar("T")
 
 SIMULATED_MARKER = "/.preflight/simulated"
 
@@ -71,6 +72,21 @@ class Facts:
         """Whether the node is known to be a virtual machine."""
         return not isinstance(self.host, Gap) and self.host.is_virtual
 
+    def is_in_vm(self, gpu: Gpu) -> bool:
+        """Return whether the GPU is in a VM, which may get any part of a board and its links."""
+        return gpu.is_virtual or self.is_virtual
+
+    def need_vitals(self, gpu: Gpu) -> Vitals:
+        """Return the GPU's sensors and counters, or raise GapError if they could not be read."""
+        return need(need(self.gpu_health).vitals[gpu.address])
+
+    def same_model(self, gpu: Gpu, read: Callable[[Vitals], OptionalReading[T]]) -> list[T]:
+        """Return one reading from each GPU of this model that has it, this GPU included."""
+        by_address, gpus = need(self.gpu_health).vitals, need(self.gpus).devices
+        peers = (known(by_address[other.address]) for other in gpus if other.model == gpu.model)
+        values = (known(read(vitals)) for vitals in peers if vitals)
+        return [value for value in values if value is not None]
+
     def switch_above(self, address: str | None) -> str | None:
         """Return the address of the PCIe switch above a GPU or NIC, or None if none is known."""
         routes = known(self.routes) or {}
@@ -90,7 +106,7 @@ def gather_facts(
     `last` facts of this boot, the kernel log is read on from where it ended.
     """
     time, sequence = machine.now(), machine.sequence()
-    profile = profile or Profile()
+    profile, scripts = profile or Profile(), scripts or {}
     watch = machine.probe_state.watchdog
 
     identity_probe = Probe("the node's name", lambda: probe_identity(machine))
@@ -113,18 +129,13 @@ def gather_facts(
     devices = known(gpus.result), known(rdma.result)
     health = Probe("the GPUs' health", lambda: probe_gpu_health(machine, need(gpus.result)))
     ainics = Probe("the AI NICs", lambda: probe_ainics(machine, bus))
-    routes = Probe("the PCIe links", lambda: probe_routes(machine, *devices))
+    routes = Probe("the PCIe links", lambda: probe_routes(machine, *_addresses(*devices)))
     software = Probe("software versions", lambda: probe_software(machine, *devices))
     filesystems = Probe("file systems", lambda: probe_filesystems(machine, profile.host.mounts))
-    site = Probe(
-        "the site's scripts",
-        lambda: probe_scripts(machine, scripts or {}),
-        seconds=scripts_timeout(scripts or {}),
-    )
-    suspect_nics = _nics_with_logged_errors(known(rdma.result), known(kernel_log.result))
-    nic_tests = Probe(
-        "the NICs that logged an error", lambda: probe_nic_firmware(machine, suspect_nics)
-    )
+    timeout = scripts_timeout(scripts)
+    site = Probe("the site's scripts", lambda: probe_scripts(machine, scripts), timeout)
+    suspect = _nics_with_logged_errors(known(rdma.result), known(kernel_log.result))
+    nic_tests = Probe("the NICs that logged an error", lambda: probe_nic_firmware(machine, suspect))
     slingshot = Probe("Slingshot", lambda: probe_slingshot(machine, bus, known(rdma.result)))
     watch.run(health, ainics, routes, software, filesystems, site, nic_tests, slingshot)
 
@@ -156,18 +167,19 @@ def probe_identity(machine: Machine) -> Identity:
     # Diskless nodes share one /etc/machine-id, so use the board's UUID. Only root may read
     # that, so only its hash leaves the node.
     board_uuid = known(machine.text("/sys/class/dmi/id/product_uuid"))
+    # Slurm's default node name is the host name without its domain.
+    name = re.sub(r"[^A-Za-z0-9_-]", "-", host_name.partition(".")[0]).strip("-")[:64]
     return Identity(
-        name=machine.recorded_name() or _node_name(host_name),
+        name=machine.recorded_name() or name or "unnamed",
         machine_id=hashlib.sha256(board_uuid.encode()).hexdigest()[:16] if board_uuid else None,
         boot_id=clip(boot_id) if boot_id else None,
         simulated=not isinstance(machine.read_bytes(SIMULATED_MARKER), Gap),
     )
 
 
-def _node_name(host_name: str) -> str:
-    """Return the host name without its domain, which is Slurm's default node name."""
-    name = re.sub(r"[^A-Za-z0-9_-]", "-", host_name.partition(".")[0])
-    return name.strip("-")[:64] or "unnamed"
+def _addresses(gpus: Gpus | None, rdma: Rdma | None) -> tuple[list[str], list[str | None]]:
+    gpu_addresses = [gpu.address for gpu in gpus.devices] if gpus else []
+    return gpu_addresses, [nic.address for nic in rdma.nics] if rdma else []
 
 
 def _nics_with_logged_errors(rdma: Rdma | None, log: KernelLog | None) -> list[str]:

@@ -1,6 +1,6 @@
-"""Selects the parts that a check runs on: the node as a whole, or its GPUs.
+"""Selects the parts that a check runs on, and skips it where the node has no such thing.
 
-These are the scopes, the second argument of `@check`, that several areas share.
+The selectors are scopes, the second argument of `@check`, that several areas share.
 """
 
 from collections.abc import Callable
@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from preflight.checks.base import Node, NotApplicableError, Scope
 from preflight.checks.facts import Facts
-from preflight.checks.gpu.readings import Gpu
+from preflight.checks.gpu.readings import Gpu, OptionalReading
 from preflight.checks.gpu.vendor import Interconnect
 from preflight.checks.gpu.vendors import get_vendor
 from preflight.machine.readings import Gap, GapError, Reading, need
@@ -50,14 +50,10 @@ def each_gpu_with(interconnect: Interconnect, skip_reason: str) -> Scope[Gpu]:
     """Return a scope of the GPUs whose vendor connects them by this kind of link."""
 
     def scope(node: Node) -> dict[str, Gpu]:
-        gpus = {
-            address: gpu
-            for address, gpu in each_gpu(node).items()
-            if get_vendor(gpu).interconnect == interconnect
-        }
+        gpus = [g for g in each_gpu(node).values() if get_vendor(g).interconnect == interconnect]
         if not gpus:
             raise NotApplicableError(skip_reason)
-        return gpus
+        return {gpu.address: gpu for gpu in gpus}
 
     return scope
 
@@ -70,9 +66,13 @@ def need_full_bus_scan(node: Node) -> None:
 
 
 def no_device_error(node: Node, reason: str) -> NotApplicableError:
-    """Return the error that skips a check for lack of a device.
-
-    Raise GapError instead if the device may be on a part of the bus that could not be read.
-    """
+    """Return the error that skips a check. Raise GapError if an unread device may be the one."""
     need_full_bus_scan(node)
     return NotApplicableError(reason)
+
+
+def need_supported(reading: OptionalReading[T], what: str) -> T:
+    """Return the reading as `need` does, but skip the check if this GPU does not report it."""
+    if (value := need(reading)) is None:
+        raise NotApplicableError(f"this GPU or its driver does not report {what}")
+    return value

@@ -160,10 +160,8 @@ def _port_telemetry(ports: list[Port]) -> PortTelemetry:
 
 def _column(readings: Iterable[OptionalReading[float]]) -> list[int | None]:
     """Round one reading of each part. Return an empty list if no part has a usable one."""
-    values = (known(reading) for reading in readings)
-    column = [
-        round(value) if value is not None and 0 <= value < 2**63 else None for value in values
-    ]
+    values = map(known, readings)
+    column = [round(n) if n is not None and 0 <= n < 2**63 else None for n in values]
     return column if any(value is not None for value in column) else []
 
 
@@ -182,16 +180,13 @@ def _corrected_errors(gpu: Vitals, xgmi: bool) -> int | None:
 def _count_flaps(port: Port) -> int | None:
     """Return the port's `link_downed`, or its carrier losses if that is missing or saturated."""
     downed = known(port.times_downed)
-    return (
-        known(port.carrier_losses) if downed in (None, COUNTER_MAXIMUMS["link_downed"]) else downed
-    )
+    is_usable = downed not in (None, COUNTER_MAXIMUMS["link_downed"])
+    return downed if is_usable else known(port.carrier_losses)
 
 
 def _count_errors(port: Port, kind: ErrorKind) -> int | None:
     counters = (known(port.errors) or {}).items()
-    return _sum_if_complete(
-        [known(count) for name, count in counters if ERROR_COUNTERS[name] is kind]
-    )
+    return _sum_if_complete([known(n) for name, n in counters if ERROR_COUNTERS[name] is kind])
 
 
 def _sum_if_complete(counts: list[int | None]) -> int | None:

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING
 from preflight.checks.base import Node
 from preflight.checks.catalogue import run_checks
 from preflight.checks.facts import Facts, gather_facts
-from preflight.checks.profiles.loading import load_profile
+from preflight.checks.profile_loading import load_profile
 from preflight.checks.reporting import build_telemetry, expected_parts, make_report
 from preflight.machine import Machine, ProbeState, open_machine
 from preflight.model.errors import PreflightError
 from preflight.model.profile import Profile
-from preflight.model.report import AREAS, Finding, Report, Status
+from preflight.model.report import AREAS, Report, Status
 from preflight.model.settings import Script
 from preflight.model.toml_files import suggest
 
@@ -96,11 +96,9 @@ class Inspector:
         # Under a root, the output of commands is in files too, and so is never stale.
         if report.verdict is not Status.FAIL or self.root:
             return report
-        return self._drop_stale_failures(report, profile, full_run)
+        return self._drop_stale(report, profile, full_run)
 
-    def _drop_stale_failures(
-        self, report: Report, profile: Profile, full_run: Facts | None
-    ) -> Report:
+    def _drop_stale(self, report: Report, profile: Profile, full_run: Facts | None) -> Report:
         """Remove the failures that depend on a command's output from an earlier run.
 
         They were reported then. To report them as new would undo an operator's release of a node
@@ -108,11 +106,8 @@ class Inspector:
         """
         files_only = open_machine(None, replace(self.probe_state, answers={}), quick=True)
         facts = gather_facts(files_only, profile, self.scripts, full_run)
-        confirmed = {
-            (finding.check, finding.component)
-            for finding in self._run_checks(facts, profile)
-            if finding.status is Status.FAIL
-        }
+        rerun = run_checks(self._node(facts, profile))
+        confirmed = {(f.check, f.component) for f in rerun if f.status is Status.FAIL}
         findings = [
             finding
             for finding in report.findings
@@ -133,20 +128,18 @@ class Inspector:
         if machine.read_tracker and full_run is self.facts:
             from preflight.checks.recheck_cache import cache_run  # `preflight check` never needs it
 
-            node = Node(facts, profile, self._recent_facts(facts))
+            node = self._node(facts, profile)
             is_complete = hangs_before == self.probe_state.watchdog.hangs
             cached = cache_run(machine, node, report, full_run) if is_complete else None
             self._cache = cached, profile
 
     def _build_report(self, facts: Facts, profile: Profile, areas: Collection[str] = ()) -> Report:
         self.latest_facts = facts
-        report = make_report(facts, self.name, self._run_checks(facts, profile, areas))
+        report = make_report(facts, self.name, run_checks(self._node(facts, profile), areas))
         return report.with_changes(expected=expected_parts(profile))
 
-    def _run_checks(
-        self, facts: Facts, profile: Profile, areas: Collection[str] = ()
-    ) -> list[Finding]:
-        return run_checks(Node(facts, profile, self._recent_facts(facts)), areas)
+    def _node(self, facts: Facts, profile: Profile) -> Node:
+        return Node(facts, profile, self._recent_facts(facts))
 
     def _recent_facts(self, now: Facts) -> list[Facts]:
         """Return this boot's facts within the window, or its last ones if all are older."""

@@ -39,9 +39,7 @@ def save_snapshot(inspector: Inspector, destination: Path) -> Report:
         gaps=recorder.gaps.copy(),
     )
     files = recorder.files | {MANIFEST: manifest.model_dump_json(indent=1).encode()}
-    archive = _pack_archive(
-        files, recorder.links.copy(), recorder.names.copy(), report.time.timestamp()
-    )
+    archive = _pack(files, recorder.links.copy(), recorder.names.copy(), report.time.timestamp())
     try:
         # Never overwrite earlier evidence. The file is private, as it holds serial numbers.
         descriptor = os.open(destination, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
@@ -154,9 +152,7 @@ class Recorder(Machine):
         return posixpath.normpath(posixpath.join(self._real_path(folder), name))
 
 
-def _pack_archive(
-    files: dict[str, bytes], links: dict[str, str], names: set[str], time: float
-) -> bytes:
+def _pack(files: dict[str, bytes], links: dict[str, str], names: set[str], time: float) -> bytes:
     packed = io.BytesIO()
     with tarfile.open(fileobj=packed, mode="w:gz") as tar:
         for path in sorted(files.keys() | links.keys() | names):

@@ -7,12 +7,6 @@ from collections.abc import Iterator
 from dataclasses import is_dataclass
 
 from preflight.checks.base import Node, Outcome, Tested, check, fail, ok, unknown, warn
-from preflight.checks.gpu.reading_lookup import (
-    is_in_vm,
-    need_supported,
-    need_vitals,
-    same_model_readings,
-)
 from preflight.checks.gpu.readings import Gpu, Gpus, Vitals
 from preflight.checks.gpu.vendor import REBOOT_AND_REPORT
 from preflight.checks.gpu.vendors import VENDORS, get_vendor
@@ -20,10 +14,10 @@ from preflight.checks.part_selection import (
     all_gpus,
     each_gpu,
     need_full_bus_scan,
+    need_supported,
     no_device_error,
     whole_node,
 )
-from preflight.checks.trends import seconds_lasted
 from preflight.machine.readings import Gap, GapError, is_absent, known, need, optional
 from preflight.model.hardware import pci_id
 from preflight.model.units import format_duration
@@ -48,7 +42,7 @@ def presence(gpus: Gpus, node: Node) -> Outcome:
     """
     count, expected = len(gpus.devices), node.profile.gpu
     seen = f"{count} GPUs on the PCI bus"
-    missing = _missing_from_bus(gpus)
+    missing = sorted(gpu.address for v in VENDORS.values() for gpu in v.missing_from_bus(gpus))
     if expected.count is None and not missing and (nics := _nics_without_gpus(gpus, node)):
         return warn(f"{seen} but {nics} AI NICs, expected one GPU per NIC", _COUNT_REMEDY)
     if not count and not expected.count and not missing:
@@ -73,7 +67,7 @@ def presence(gpus: Gpus, node: Node) -> Outcome:
         is_incomplete = gpu.spec.on_board and models[gpu.model] in INCOMPLETE_BOARD_COUNTS
         if expected.count is None and is_incomplete:
             message = f"{models[gpu.model]} x {gpu.model} on the PCI bus, expected a full board"
-            verdict = warn if is_in_vm(gpu, node) else fail
+            verdict = warn if node.facts.is_in_vm(gpu) else fail
             return verdict(message, _COUNT_REMEDY)
     return ok(", ".join(f"{number} x {model}" for model, number in models.items()))
 
@@ -99,7 +93,7 @@ def driver(gpu: Gpu, node: Node) -> Outcome:
             f"Run `modprobe {vendor.driver}`. If it is already loaded, read the kernel log to see "
             "why it rejected this GPU.",
         )
-    status = vendor.driver_status(gpu, gpus, lambda: need_vitals(gpu, node.facts))
+    status = vendor.driver_status(gpu, gpus, lambda: node.facts.need_vitals(gpu))
     return fail(status.message, status.remedy) if status.remedy else ok(status.message)
 
 
@@ -111,7 +105,7 @@ def responsive(gpus: list[Gpu], node: Node, *, reset_seconds: float = 120) -> Ou
     """
     if hang := _describe_hang(node):
         return fail(f"the driver hangs: {hang}, expected an immediate answer", REBOOT_AND_REPORT)
-    vitals = {gpu.address: need_vitals(gpu, node.facts) for gpu in gpus}
+    vitals = {gpu.address: node.facts.need_vitals(gpu) for gpu in gpus}
     if resetting := [gpu for gpu in gpus if vitals[gpu.address].in_reset]:
         seen = f"{', '.join(gpu.address for gpu in resetting)} in reset"
         longest = max(_seconds_in_reset(gpu, node) for gpu in resetting)
@@ -141,7 +135,7 @@ def partition(gpu: Gpu, node: Node) -> Outcome:
     A GPU that was left partitioned gives the next job a fraction of its memory, and shifts the
     index of every device after it.
     """
-    vitals, expected = need_vitals(gpu, node.facts), node.profile.gpu
+    vitals, expected = node.facts.need_vitals(gpu), node.profile.gpu
     compute = need_supported(vitals.compute_partition, "a partition mode")
     remedy = f"Set the mode with {get_vendor(gpu).partition_tool} while the node is idle."
     if expected.compute_partition not in (None, compute):
@@ -151,21 +145,12 @@ def partition(gpu: Gpu, node: Node) -> Outcome:
         memory = need_supported(memory, "a memory partition mode")
         if memory != expected.memory_partition:
             return fail(f"memory in {memory} mode, expected {expected.memory_partition}", remedy)
-    compute_modes = same_model_readings(gpu, node, lambda other: other.compute_partition)
-    memory_modes = same_model_readings(gpu, node, lambda other: other.memory_partition)
+    compute_modes = node.facts.same_model(gpu, lambda other: other.compute_partition)
+    memory_modes = node.facts.same_model(gpu, lambda other: other.memory_partition)
     for mode, modes in ((compute, compute_modes), (memory, memory_modes)):
         if mode and mode != (usual := max(modes, key=modes.count)):
             return warn(f"in {mode} mode, expected {usual} like the other GPUs", remedy)
     return ok(f"in {compute}/{memory} mode" if memory else f"in {compute} mode")
-
-
-def _missing_from_bus(gpus: Gpus) -> list[str]:
-    """Return the addresses of the GPUs that a driver lists, but that are not on the PCI bus."""
-    return sorted(
-        function.address
-        for vendor in VENDORS.values()
-        for function in vendor.missing_from_bus(gpus)
-    )
 
 
 def _nics_without_gpus(gpus: Gpus, node: Node) -> int:
@@ -176,7 +161,7 @@ def _nics_without_gpus(gpus: Gpus, node: Node) -> int:
     nics = len(known(node.facts.ainics) or [])
     if nics < FULL_BOARD or len(gpus.devices) not in (0, 1, 2, 4):
         return 0
-    is_bare_board = all(gpu.spec.full_mesh and not is_in_vm(gpu, node) for gpu in gpus.devices)
+    is_bare_board = all(gpu.spec.full_mesh and not node.facts.is_in_vm(gpu) for gpu in gpus.devices)
     return nics if is_bare_board and not isinstance(node.facts.bus.gap, Gap) else 0
 
 
@@ -194,17 +179,15 @@ def _find_gaps(value: object) -> Iterator[Gap]:
     """Yield every gap in nested lists, dicts and dataclasses."""
     if isinstance(value, Gap):
         yield value
-    elif isinstance(value, list):
-        for item in value:
+    elif isinstance(value, list | dict):
+        for item in value.values() if isinstance(value, dict) else value:
             yield from _find_gaps(item)
-    elif isinstance(value, dict):
-        yield from _find_gaps(list(value.values()))
     elif is_dataclass(value):
         yield from _find_gaps(vars(value))
 
 
 def _seconds_in_reset(gpu: Gpu, node: Node) -> float:
-    return seconds_lasted(node, lambda facts: need_vitals(gpu, facts).in_reset)
+    return node.seconds_lasted(lambda facts: facts.need_vitals(gpu).in_reset)
 
 
 def _has_dead_sensors(vitals: Vitals) -> bool:

@@ -1,6 +1,7 @@
 """Reads KFD, amdgpu's compute interface: the GPUs that ROCm can use, their links and processes."""
 
 from dataclasses import dataclass
+from functools import partial
 
 from preflight.machine import Machine
 from preflight.machine.readings import Gap, GapError, Reading, is_absent, need
@@ -48,7 +49,7 @@ def probe_kfd(machine: Machine) -> Kfd:
     nodes = []
     gap = None
     for number in (int(name) for name in names if name.isascii() and name.isdigit()):
-        node = _read_node(machine, number)
+        node = machine.read(f"{KFD_NODES}/{number}/properties", partial(_parse_node, number))
         if isinstance(node, Gap):
             gap = Gap("unreadable", f"KFD node {number}", str(node)) if is_absent(node) else node
         elif node:
@@ -64,21 +65,14 @@ def read_xgmi_peers(machine: Machine, kfd: Kfd, address: str) -> frozenset[str]:
         raise GapError(kfd.gap if isinstance(kfd.gap, Gap) else missing)
     links = f"{KFD_NODES}/{own_nodes[0].id}/io_links"
     names = need(machine.list_dir(links))
-    peer_ids = {
-        need(machine.read(f"{links}/{name}/properties", _parse_xgmi_peer)) for name in names
-    }
-    peers = (node for node in kfd.nodes if node.id in peer_ids and node not in own_nodes)
-    return frozenset(node.address for node in peers)
+    ids = {need(machine.read(f"{links}/{name}/properties", _parse_xgmi_peer)) for name in names}
+    return frozenset(node.address for node in kfd.nodes if node.id in ids and node not in own_nodes)
 
 
 def read_addresses_by_gpu_id(machine: Machine, kfd: Kfd) -> dict[str, str]:
     """Return each GPU's PCI address by its `gpu_id`, the hash that a process's files use."""
-    addresses = {}
-    for node in kfd.nodes:
-        gpu_id = machine.number(f"{KFD_NODES}/{node.id}/gpu_id")
-        if isinstance(gpu_id, int):
-            addresses[str(gpu_id)] = node.address
-    return addresses
+    ids = {node: machine.number(f"{KFD_NODES}/{node.id}/gpu_id") for node in kfd.nodes}
+    return {str(gpu_id): node.address for node, gpu_id in ids.items() if isinstance(gpu_id, int)}
 
 
 def read_vram_by_process(machine: Machine) -> Reading[dict[int, dict[str, int]]]:
@@ -105,20 +99,16 @@ def read_vram_by_process(machine: Machine) -> Reading[dict[int, dict[str, int]]]
     return vram
 
 
-def _read_node(machine: Machine, number: int) -> Reading[KfdNode | None]:
-    """Read one node of the topology. Return None if it is a CPU."""
-
-    def parse(text: str) -> KfdNode | None:
-        properties = _parse_properties(text)
-        if properties["simd_count"] == 0:
-            return None
-        # The function bits hold the partition's number; the GPU itself is function 0.
-        location = properties["location_id"]
-        bus, device = location >> 8, (location >> 3) & 0x1F
-        address = f"{properties.get('domain', 0):04x}:{bus:02x}:{device:02x}.0"
-        return KfdNode(number, address, properties["device_id"])
-
-    return machine.read(f"{KFD_NODES}/{number}/properties", parse)
+def _parse_node(number: int, text: str) -> KfdNode | None:
+    """Parse one node of the topology. Return None if it is a CPU."""
+    properties = _parse_properties(text)
+    if properties["simd_count"] == 0:
+        return None
+    # The function bits hold the partition's number; the GPU itself is function 0.
+    location = properties["location_id"]
+    bus, device = location >> 8, (location >> 3) & 0x1F
+    address = f"{properties.get('domain', 0):04x}:{bus:02x}:{device:02x}.0"
+    return KfdNode(number, address, properties["device_id"])
 
 
 def _parse_xgmi_peer(text: str) -> int | None:

@@ -4,14 +4,13 @@ from collections.abc import Callable
 
 from preflight.checks.base import Node, NotApplicableError, Outcome, check, fail, ok, warn
 from preflight.checks.facts import Facts
-from preflight.checks.gpu.reading_lookup import need_supported, need_vitals, same_model_readings
 from preflight.checks.gpu.readings import Gpu, OptionalReading, Vitals
-from preflight.checks.part_selection import each_gpu, each_gpu_with
-from preflight.checks.trends import counter_growth
+from preflight.checks.part_selection import each_gpu, each_gpu_with, need_supported
 from preflight.machine.readings import Gap, Reading, known, need
 from preflight.model.units import format_duration
 
 SMALLEST_BOARD = 4  # GPUs
+ReadCounter = Callable[[Vitals], OptionalReading[int]]
 
 each_nvlink_gpu = each_gpu_with("NVLink", "no NVIDIA GPU found")
 
@@ -34,7 +33,7 @@ def nvlink(gpu: Gpu, node: Node, *, boot_seconds: float = 600) -> Outcome:
             "Check that Fabric Manager is running, then reboot. If the links stay down, contact "
             "the vendor."
         )
-        return link_down_outcome(gpu, node, f"{seen}, expected {expected}", remedy, boot_seconds)
+        return links_down(gpu, node, f"{seen}, expected {expected}", remedy, boot_seconds)
     if not up:
         raise NotApplicableError("this GPU is not connected by NVLink")
     most_up = most_links_up(gpu, node)
@@ -55,7 +54,7 @@ def fabric(gpu: Gpu, node: Node, *, boot_seconds: float = 600) -> Outcome:
     result = f"failed with NVML error {state.error}" if state.is_complete else "has not finished"
     message = f"registration with Fabric Manager {result}, expected success"
     remedy = "Start nvidia-fabricmanager, in the same version as the driver, and read its log."
-    return link_down_outcome(gpu, node, message, remedy, boot_seconds)
+    return links_down(gpu, node, message, remedy, boot_seconds)
 
 
 @check("gpu.nvlink_errors", each_nvlink_gpu, reads="NVML's error counters of each link")
@@ -65,9 +64,7 @@ def nvlink_errors(gpu: Gpu, node: Node, *, warn_per_minute: float = 100) -> Outc
     A link that keeps resending packets slows every collective, and may soon go down.
     """
     remedy = "Reset the GPU. If the errors continue, contact the vendor."
-    return _evaluate_rate(
-        gpu, node, "NVLink errors", lambda vitals: vitals.link_errors, warn_per_minute, remedy
-    )
+    return _check_rate(gpu, node, "NVLink errors", lambda v: v.link_errors, warn_per_minute, remedy)
 
 
 @check("gpu.pcie_replays", each_gpu, reads="pcie_replay_count; amdsmi or NVML")
@@ -78,14 +75,10 @@ def pcie_replays(gpu: Gpu, node: Node, *, warn_per_minute: float = 100) -> Outco
     """
     # PCIe allows one bad bit in 10^12, which at Gen5 x16 is about 30 replays a minute.
     remedy = "Reseat the GPU, and any riser or cable that leads to it."
-    return _evaluate_rate(
-        gpu, node, "PCIe replays", lambda vitals: vitals.pcie_replays, warn_per_minute, remedy
-    )
+    return _check_rate(gpu, node, "PCIe replays", lambda v: v.pcie_replays, warn_per_minute, remedy)
 
 
-def link_down_outcome(
-    gpu: Gpu, node: Node, message: str, remedy: str, boot_seconds: float
-) -> Outcome:
+def links_down(gpu: Gpu, node: Node, message: str, remedy: str, boot_seconds: float) -> Outcome:
     """Return a failure for links that are down, or a warning if they may still come up.
 
     Links between GPUs take minutes to train after a boot, and drop during a reset.
@@ -94,40 +87,34 @@ def link_down_outcome(
     uptime = known(node.facts.uptime)
     if uptime is not None and uptime < boot_seconds:
         return warn(f"{message}, {format_duration(uptime)} after boot", wait)
-    if need_vitals(gpu, node.facts).in_reset:
+    if node.facts.need_vitals(gpu).in_reset:
         return warn(f"{message}, during a GPU reset", wait)
     return fail(message, remedy)
 
 
 def most_links_up(gpu: Gpu, node: Node) -> int:
     """Return the most links that are up on any GPU of this model."""
-    all_states = same_model_readings(gpu, node, lambda vitals: vitals.links)
-    return max(states.count("U") for states in all_states)
+    return max(links.count("U") for links in node.facts.same_model(gpu, lambda other: other.links))
 
 
 def _need_vitals_without_mig(gpu: Gpu, node: Node) -> Vitals:
-    vitals = need_vitals(gpu, node.facts)
+    vitals = node.facts.need_vitals(gpu)
     if vitals.compute_partition == "MIG":
         raise NotApplicableError("MIG mode turns NVLink off")
     return vitals
 
 
-def _evaluate_rate(
-    gpu: Gpu,
-    node: Node,
-    what: str,
-    counter: Callable[[Vitals], OptionalReading[int]],
-    warn_per_minute: float,
-    remedy: str,
+def _check_rate(
+    gpu: Gpu, node: Node, what: str, counter: ReadCounter, warn_per_minute: float, remedy: str
 ) -> Outcome:
     """Warn if one of the GPU's error counters grows too fast."""
-    need_supported(counter(need_vitals(gpu, node.facts)), what)
+    need_supported(counter(node.facts.need_vitals(gpu)), what)
 
     def read_count(facts: Facts) -> Reading[int]:
-        count = counter(need_vitals(gpu, facts))
+        count = counter(facts.need_vitals(gpu))
         return Gap("absent", f"the count of {what}") if count is None else count
 
-    errors = counter_growth(node, read_count)
+    errors = node.counter_growth(read_count)
     seen = f"{errors.count} {what} {errors.span}"
     if errors.count and errors.per_minute >= warn_per_minute:
         rate = f"{errors.per_minute:.0f} a minute, expected under {warn_per_minute:g}"

@@ -5,12 +5,10 @@ from contextlib import suppress
 
 from preflight.checks.base import Node, NotApplicableError, Outcome, check, fail, ok, warn
 from preflight.checks.facts import Facts
-from preflight.checks.gpu.process_probe import PROCESSES_HIDDEN, ProcessOwner, VramHolder
-from preflight.checks.gpu.reading_lookup import need_supported, need_vitals
+from preflight.checks.gpu.probe import PROCESSES_HIDDEN, ProcessOwner, VramHolder
 from preflight.checks.gpu.readings import XGMI_BLOCK, ErrorCounts, Gpu
 from preflight.checks.gpu.vendors import get_vendor
-from preflight.checks.part_selection import all_gpus, each_gpu, need_full_bus_scan
-from preflight.checks.trends import counter_growth, seconds_lasted
+from preflight.checks.part_selection import all_gpus, each_gpu, need_full_bus_scan, need_supported
 from preflight.machine.readings import GapError, Reading, known, need
 from preflight.model.report import Status
 from preflight.model.units import GIB, MIB, format_duration, gib
@@ -27,10 +25,10 @@ def ecc(
 
     An uncorrectable error kills the job that it hits, and a flood of corrected ones stalls it.
     """
-    reported_blocks = need_supported(need_vitals(gpu, node.facts).errors, "ECC errors")
+    reported_blocks = need_supported(node.facts.need_vitals(gpu).errors, "ECC errors")
 
     def read_blocks(facts: Facts) -> dict[str, Reading[ErrorCounts]]:
-        blocks = need(need_vitals(gpu, facts).errors) or {}
+        blocks = need(facts.need_vitals(gpu).errors) or {}
         return {name: counts for name, counts in blocks.items() if name != XGMI_BLOCK}
 
     remedy = "Reboot and test under load. If the errors come back, replace the GPU."
@@ -46,7 +44,7 @@ def retired_pages(gpu: Gpu, node: Node, *, warn_count: float = 128) -> Outcome:
 
     A bad page that could not be retired will be given to a job again.
     """
-    pages = need_supported(need_vitals(gpu, node.facts).bad_pages, "retired pages")
+    pages = need_supported(node.facts.need_vitals(gpu).bad_pages, "retired pages")
     old_driver_remedy = get_vendor(gpu).unretired_pages_remedy
     if pages.failed and old_driver_remedy and not (pages.retired or pages.pending):
         message = f"all {pages.failed} bad pages are marked as not retired, expected retired"
@@ -75,14 +73,14 @@ def vram_leak(gpu: Gpu, node: Node, *, idle_gib: float = 2, settle_seconds: floa
 
     VRAM that killed ranks have leaked makes the next job run out of memory.
     """
-    vitals = need_vitals(gpu, node.facts)
+    vitals = node.facts.need_vitals(gpu)
     used = need_supported(vitals.vram_used, "memory use")
     total = need_supported(vitals.vram_total, "memory use")
     partitions = len(need(node.facts.gpus).kfd.nodes_of(gpu.address)) or 1
     allowed = idle_gib * GIB + (partitions - 1) * PARTITION_OVERHEAD_BYTES
 
     def is_leaking(facts: Facts) -> bool:
-        if (need(need_vitals(gpu, facts).vram_used) or 0) <= allowed:
+        if (need(facts.need_vitals(gpu).vram_used) or 0) <= allowed:
             return False
         if _has_running_holder(gpu, facts):
             return False
@@ -101,7 +99,7 @@ def vram_leak(gpu: Gpu, node: Node, *, idle_gib: float = 2, settle_seconds: floa
         seen += f" (exited: pid {', '.join(str(holder.pid) for holder in exited)})"
     expected = f"expected under {gib(allowed)}"
     remedy = "Kill the parent of any zombie process. If that fails, reset the GPU or reboot."
-    if (seconds := seconds_lasted(node, is_leaking)) >= settle_seconds:
+    if (seconds := node.seconds_lasted(is_leaking)) >= settle_seconds:
         return fail(f"{seen} for {format_duration(seconds)}, {expected}", remedy)
     return warn(f"{seen}, {expected}", f"If a job has just ended, wait. {remedy}")
 
@@ -163,7 +161,7 @@ def evaluate_error_counts(
     def count_deferred(facts: Facts) -> int:
         return sum(need(read_blocks(facts)[name]).deferred for name in readable)
 
-    corrected = counter_growth(node, count_corrected)
+    corrected = node.counter_growth(count_corrected)
     seen = f"{corrected.count} corrected errors {corrected.span}"
     too_many = f"{seen}, {corrected.per_minute:.0f} a minute, expected under {warn_per_minute:g}"
     if corrected.count and corrected.per_minute >= fail_per_minute:
@@ -171,7 +169,7 @@ def evaluate_error_counts(
         return fail(too_many, remedy, event=f"corrected {count_corrected(node.facts)}")
     if corrected.count and corrected.per_minute >= warn_per_minute:
         return warn(too_many, remedy)
-    if (deferred := counter_growth(node, count_deferred)).count:
+    if (deferred := node.counter_growth(count_deferred)).count:
         return warn(f"{deferred.count} deferred errors {deferred.span}, expected 0", remedy)
     for counts in blocks.values():
         need(counts)

@@ -2,10 +2,8 @@
 
 from preflight.checks.base import Node, Outcome, check, fail, ok, warn
 from preflight.checks.facts import Facts
-from preflight.checks.gpu.reading_lookup import need_supported, need_vitals, same_model_readings
 from preflight.checks.gpu.readings import POWER_CAP, Gpu, Vitals
-from preflight.checks.part_selection import each_gpu
-from preflight.checks.trends import seconds_lasted
+from preflight.checks.part_selection import each_gpu, need_supported
 from preflight.machine.readings import known, need
 
 DEFAULT_LIMIT_CELSIUS = 100.0  # for a sensor that reports no limit of its own
@@ -23,14 +21,14 @@ def temperature(
 
     A GPU slows down at its limit, and switches off a little above it.
     """
-    vitals = need_vitals(gpu, node.facts)
+    vitals = node.facts.need_vitals(gpu)
     sensors = need_supported(vitals.sensors, "temperatures")
     holders = known(need(node.facts.gpu_health).holders[gpu.address])
     is_idle = not _is_busy(vitals) and not holders
 
     if too_hot := _sensors_over_limit(gpu, node.facts):
         # Under load, a healthy GPU touches its limit briefly as the firmware finds its clock speed.
-        seconds = seconds_lasted(node, lambda facts: bool(_sensors_over_limit(gpu, facts)))
+        seconds = node.seconds_lasted(lambda facts: bool(_sensors_over_limit(gpu, facts)))
         verdict = fail if is_idle or seconds >= settle_seconds else warn
         return verdict(too_hot[0], _COOLING_REMEDY)
     readings = {name: need(sensor.celsius) for name, sensor in sensors.items()}
@@ -50,7 +48,7 @@ def throttling(
 
     One throttled GPU slows the whole job. Reaching the power cap is normal, and never counts.
     """
-    vitals = need_vitals(gpu, node.facts)
+    vitals = node.facts.need_vitals(gpu)
     slowdowns = need_supported(vitals.slowdowns, "throttle reasons")
     reasons = _throttle_reasons(slowdowns, min(warn_pct, fail_pct))
     if not reasons:
@@ -60,10 +58,16 @@ def throttling(
         seen += f" at {watts:.0f} of {cap:.0f} W"
 
     def is_severe(facts: Facts) -> bool:
-        return _is_severely_throttled(need_vitals(gpu, facts), fail_pct)
+        """Return whether it is throttled most of the time, and draws far less than its cap."""
+        then = facts.need_vitals(gpu)
+        watts, cap = known(then.watts), known(then.cap_watts)
+        if not (watts and cap and watts < cap * LOW_DRAW_FRACTION):
+            return False
+        reasons = then.slowdowns
+        return isinstance(reasons, dict) and bool(_throttle_reasons(reasons, fail_pct))
 
     is_certain = is_severe(node.facts) and (
-        _is_busy(vitals) or seconds_lasted(node, is_severe) >= settle_seconds
+        _is_busy(vitals) or node.seconds_lasted(is_severe) >= settle_seconds
     )
     verdict = fail if is_certain else warn
     return verdict(
@@ -80,7 +84,7 @@ def power_cap(
 
     A cap that someone lowered and forgot makes one GPU the straggler of every job.
     """
-    vitals = need_vitals(gpu, node.facts)
+    vitals = node.facts.need_vitals(gpu)
     cap = need_supported(vitals.cap_watts, "a power cap")
     seen = f"capped at {cap:.0f} W"
     remedy = "Restore the cap with amd-smi or nvidia-smi, or set gpu.power_cap_watts in a profile."
@@ -90,7 +94,7 @@ def power_cap(
         verdict = fail if cap < expected * fail_below_pct / 100 else warn
         return verdict(f"{seen}, expected {expected:.0f} W", remedy)
     # Sites lower every GPU's cap a little on purpose. Warn only of one that differs or is very low.
-    caps = same_model_readings(gpu, node, lambda other: other.cap_watts)
+    caps = node.facts.same_model(gpu, lambda other: other.cap_watts)
     usual = max(caps, key=lambda watts: (caps.count(watts), watts))
     if round(cap) < round(usual):
         return warn(f"{seen}, expected {usual:.0f} W like the other GPUs", remedy)
@@ -107,7 +111,7 @@ def _is_busy(vitals: Vitals) -> bool:
 def _sensors_over_limit(gpu: Gpu, facts: Facts) -> list[str]:
     """Return a message for each sensor that is at or above its limit."""
     messages = []
-    for name, sensor in (need(need_vitals(gpu, facts).sensors) or {}).items():
+    for name, sensor in (need(facts.need_vitals(gpu).sensors) or {}).items():
         celsius = known(sensor.celsius)
         limit = known(sensor.slowdown_celsius) or DEFAULT_LIMIT_CELSIUS
         if celsius is not None and celsius >= limit:
@@ -122,11 +126,3 @@ def _throttle_reasons(slowdowns: dict[str, float], min_pct: float) -> list[str]:
         for reason, pct in slowdowns.items()
         if reason != POWER_CAP and pct and pct >= min_pct
     ]
-
-
-def _is_severely_throttled(vitals: Vitals, min_pct: float) -> bool:
-    """Return whether the GPU is throttled this often while it draws far less than its cap."""
-    watts, cap = known(vitals.watts), known(vitals.cap_watts)
-    if not (watts and cap and watts < cap * LOW_DRAW_FRACTION):
-        return False
-    return isinstance(vitals.slowdowns, dict) and bool(_throttle_reasons(vitals.slowdowns, min_pct))

@@ -104,14 +104,10 @@ class Vitals:
     pcie_replays: OptionalReading[int]
     mhz: OptionalReading[float] = None  # the compute clock
     slowdowns: OptionalReading[dict[str, float]] = None  # per cent of the time throttled, by reason
-    links: OptionalReading[str] = (
-        None  # a letter for each link: U up, D down, X disabled, ? unknown
-    )
+    links: OptionalReading[str] = None  # a letter a link: U up, D down, X disabled, ? unknown
     link_errors: OptionalReading[int] = None  # NVLink's replays, CRC errors and recoveries
     fabric: OptionalReading[FabricState] = None
-    recovery: OptionalReading[str] = (
-        None  # the recovery action that NVIDIA's driver asks for, if any
-    )
+    recovery: OptionalReading[str] = None  # the action that NVIDIA's driver asks for, if any
     in_reset: bool = False
     lost: str | None = None  # the driver's error, if it has lost the GPU
     serial: str | None = None

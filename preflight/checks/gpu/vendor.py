@@ -11,7 +11,7 @@ from types import MappingProxyType
 from typing import Literal
 
 from preflight.checks.gpu.readings import Gpu, Gpus, Vitals
-from preflight.checks.pcie.bus_probe import PciFunction
+from preflight.checks.pcie.probe import PciFunction
 from preflight.checks.rdma.software_probe import GpuDirect
 from preflight.machine import Machine
 from preflight.machine.readings import Gap, GapError, Reading
@@ -71,8 +71,7 @@ class GpuVendor(ABC):
     collective_config: str | None = None  # the site's settings for the collective library
     collective_tests: str | None = None  # the package that has all_reduce_perf
     uses_dma_buf_by_default = False
-    # Whether only a library in a child process knows how much VRAM is in use.
-    reads_vram_by_library = False
+    reads_vram_by_library = False  # whether only a child process can tell how much is in use
 
     @abstractmethod
     def is_gpu(self, function: PciFunction) -> bool:
@@ -92,9 +91,7 @@ class GpuVendor(ABC):
         addresses = [gpu.address for gpu in self.select_gpus(gpus)]
         return VendorHealth(dict.fromkeys(addresses, gap), lambda: dict.fromkeys(addresses, gap))
 
-    def driver_status(
-        self, gpu: Gpu, gpus: Gpus, read_vitals: Callable[[], Vitals]
-    ) -> DriverStatus:
+    def driver_status(self, gpu: Gpu, gpus: Gpus, read: Callable[[], Vitals]) -> DriverStatus:
         """Return whether the driver has brought the GPU up. Raise GapError if that is unknown."""
         raise GapError(self.unsupported("the driver's status"))
 

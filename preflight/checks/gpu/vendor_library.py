@@ -30,6 +30,19 @@ class Library:
     script: str  # the path of the file that calls it
     remedy: str  # shown when the library does not work
 
+    def query(self, machine: Machine, addresses: Sequence[str]) -> "LibraryOutput":
+        """Query the library about these GPUs. A crash or a hang becomes a gap in the result."""
+        # Without -B, root would leave bytecode in the site's ROCm.
+        child = [sys.executable, "-B", "-c", _BOOTSTRAP, _CHILD_SCRIPT]
+        command = [*child, self.script, str(CALL_TIMEOUT_SECONDS), *addresses]
+        output = machine.run(self.name, command, TOTAL_TIMEOUT_SECONDS)
+        result: Reading[LibraryOutput] = parsed(output, partial(_parse_output, self), self.name)
+        return LibraryOutput(self, gap=result) if isinstance(result, Gap) else result
+
+    def unreadable(self, why: str) -> Gap:
+        """Return the gap for something that the library failed to report."""
+        return Gap("unreadable", self.name, why, self.remedy)
+
 
 @dataclass(frozen=True)
 class LibraryOutput:
@@ -48,30 +61,26 @@ class LibraryOutput:
     def value(self, address: str, key: str, parse: Callable[[Any], T]) -> OptionalReading[T]:
         """Return one of a GPU's values, parsed. It is None if the GPU does not support it."""
         if address not in self.gpus:
-            unlisted = _unreadable(self.library, f"it does not list {address}")
+            unlisted = self.library.unreadable(f"it does not list {address}")
             return self.gap if isinstance(self.gap, Gap) else unlisted
         values = self.gpus[address]
         value = values.get(key, {"error": values.get("error", "it gave no such value")})
         if isinstance(value, dict) and "error" in value:
-            return _unreadable(self.library, str(value["error"]))
+            return self.library.unreadable(str(value["error"]))
         return None if value is None else parsed(value, parse, f"{key} from {self.library.name}")
 
-    def optional_value(
-        self, address: str, key: str, parse: Callable[[Any], T]
-    ) -> OptionalReading[T]:
+    def optional(self, address: str, key: str, parse: Callable[[Any], T]) -> OptionalReading[T]:
         """Like `value`, but return None if the GPU's values omit the key without an error."""
         is_omitted = address in self.gpus and self.gpus[address].keys().isdisjoint({key, "error"})
         return None if is_omitted else self.value(address, key, parse)
 
+    def slowdowns(self, address: str) -> OptionalReading[dict[str, float]]:
+        """Return the percentage of time for each throttle reason."""
+        return self.value(address, "slowdowns", _parse_percentages)
 
-def query_library(machine: Machine, library: Library, addresses: Sequence[str]) -> LibraryOutput:
-    """Query the library about these GPUs. A crash or a hang becomes a gap in the result."""
-    # Without -B, root would leave bytecode in the site's ROCm.
-    child = [sys.executable, "-B", "-c", _BOOTSTRAP, _CHILD_SCRIPT]
-    command = [*child, library.script, str(CALL_TIMEOUT_SECONDS), *addresses]
-    output = machine.run(library.name, command, TOTAL_TIMEOUT_SECONDS)
-    result: Reading[LibraryOutput] = parsed(output, partial(_parse_output, library), library.name)
-    return LibraryOutput(library, gap=result) if isinstance(result, Gap) else result
+    def links(self, address: str) -> OptionalReading[str]:
+        """Return one letter for the state of each link, as in `Vitals.links`."""
+        return self.value(address, "links", _parse_link_states)
 
 
 def parse_number(value: Any) -> float:
@@ -86,13 +95,11 @@ def parse_count(value: Any) -> int:
     return int(parse_number(value))
 
 
-def parse_percentages(value: Any) -> dict[str, float]:
-    """Return the percentage of time for each throttle reason."""
+def _parse_percentages(value: Any) -> dict[str, float]:
     return {reason: parse_number(pct) for reason, pct in value.items()}
 
 
-def parse_link_states(value: Any) -> str:
-    """Return a string with one letter for each link, as in `Vitals.links`."""
+def _parse_link_states(value: Any) -> str:
     if value.strip("UDX?"):
         raise ValueError(value)
     return str(value)
@@ -112,8 +119,4 @@ def _parse_output(library: Library, output: CommandOutput) -> LibraryOutput:
         why = f"it crashed with exit code {output.code}"
     else:
         return LibraryOutput(library, gpus)
-    return LibraryOutput(library, gpus, _unreadable(library, why))
-
-
-def _unreadable(library: Library, why: str) -> Gap:
-    return Gap("unreadable", library.name, why, library.remedy)
+    return LibraryOutput(library, gpus, library.unreadable(why))

@@ -10,13 +10,14 @@ of ours. It writes one JSON object a line: {"gpu": ADDRESS, "values": {...}} for
 {"error": WHY} where the query failed.
 """
 
-import importlib.util
 import json
 import os
 import sys
-import threading
 import time
 from collections.abc import Callable
+from importlib.machinery import SourceFileLoader
+from threading import Thread
+from types import ModuleType
 from typing import Any
 
 TICK_SECONDS = 0.1
@@ -47,11 +48,7 @@ class Binding:
             except Exception as error:
                 errors.append(error)
         if any(map(self.is_unsupported, errors)):
-            errors = [
-                error
-                for error in errors
-                if not self.is_unsupported(error) and not is_missing_function(error)
-            ]
+            errors = [e for e in errors if not self.is_unsupported(e) and not is_too_old(e)]
         return {"error": self.describe(errors[0])} if errors else None
 
     @staticmethod
@@ -60,7 +57,7 @@ class Binding:
         return " ".join(str(error).split()) or type(error).__name__
 
 
-def is_missing_function(error: Exception) -> bool:
+def is_too_old(error: Exception) -> bool:
     """Return whether the error means that the binding, or its library, is too old for a call."""
     return isinstance(error, AttributeError) or type(error).__name__.endswith("FunctionNotFound")
 
@@ -82,16 +79,6 @@ def exit_if_hung(library: Binding, timeout: float, send: Callable[..., None]) ->
     os._exit(1)
 
 
-def import_script(path: str) -> Any:
-    """Import a file by its path, without the packages around it."""
-    spec = importlib.util.spec_from_file_location("vendor_child", path)
-    if spec is None or spec.loader is None:
-        raise ImportError(f"cannot import {path}")
-    module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
-
-
 def main(script: str, timeout: str, *addresses: str) -> None:
     """Query each GPU, write the results to standard output, and exit."""
     output = os.dup(1)
@@ -101,10 +88,10 @@ def main(script: str, timeout: str, *addresses: str) -> None:
         os.write(output, f"{json.dumps(message)}\n".encode())
 
     try:
-        vendor = import_script(script)
+        vendor = ModuleType("vendor_child")  # loaded by its path, without the packages around it
+        SourceFileLoader(vendor.__name__, script).exec_module(vendor)
         library = Binding(*vendor.load())
-        watchdog_arguments = library, float(timeout), send
-        threading.Thread(target=exit_if_hung, args=watchdog_arguments, daemon=True).start()
+        Thread(target=exit_if_hung, args=(library, float(timeout), send), daemon=True).start()
         for address, values in vendor.query(library, list(addresses)):
             send(gpu=address, values=values)
     except Exception as error:

@@ -5,14 +5,14 @@ from collections import Counter
 from preflight.checks.base import Node, NotApplicableError, Outcome, Tested, check, fail, ok, warn
 from preflight.checks.facts import Facts
 from preflight.checks.gpu.vendors import get_vendors
-from preflight.checks.host.probe import Host, Limit, MemoryController, split_boot_flag
-from preflight.checks.host.storage_probe import Filesystem
+from preflight.checks.host.probe import Filesystem, Host, Limit, MemoryController, split_boot_flag
 from preflight.checks.part_selection import need_full_bus_scan, whole_gpu_node, whole_node
 from preflight.checks.rdma.rails import rails
-from preflight.checks.trends import counter_growth
 from preflight.machine.readings import Gap, is_absent, known, need, optional
 from preflight.model.units import GIB, MIB, format_size
 
+SAFE_IOMMU = {"iommu=pt", "iommu.passthrough=1", "iommu=off", "amd_iommu=off", "intel_iommu=off"}
+LOCAL_DISKS = {"/": "/", "/tmp": "/tmp"}
 _ONLY_INSTINCT = "applies only to AMD Instinct GPUs on bare metal"
 
 any_host = whole_node(lambda facts: facts.host)
@@ -65,7 +65,7 @@ def ecc(name: str, node: Node, *, corrected_per_minute: float = 10) -> Outcome:
     if count := need(controller(node.facts).uncorrected):
         message = f"{count} uncorrected memory errors since boot, expected none"
         return fail(message, remedy, event=count)
-    corrected = counter_growth(node, lambda facts: controller(facts).corrected)
+    corrected = node.counter_growth(lambda facts: controller(facts).corrected)
     seen = f"{corrected.count} corrected memory errors {corrected.span}"
     if corrected.per_minute > corrected_per_minute:
         return warn(f"{seen}, expected at most {corrected_per_minute:g} a minute", remedy)
@@ -166,14 +166,7 @@ def iommu(host: Host, node: Node) -> Outcome:
         mode, count = next(iter(translated.items()))
         return warn(f"the IOMMU is in {mode} mode for {count} GPUs, expected identity", remedy)
     # Without IOMMU groups it is off, or the kernel is too old to say. Go by the command line.
-    safe_flags = {
-        "iommu=pt",
-        "iommu.passthrough=1",
-        "iommu=off",
-        "amd_iommu=off",
-        "intel_iommu=off",
-    }
-    if flags := safe_flags.intersection(need(host.boot_flags)):
+    if flags := SAFE_IOMMU.intersection(need(host.boot_flags)):
         return ok(f"booted with {' '.join(sorted(flags))}")
     if host.iommus == []:
         return ok("the IOMMU is off")
@@ -243,12 +236,7 @@ def shared_memory(path: str, node: Node, *, min_free_gib: float = 8) -> Outcome:
     return warn(f"{seen}, expected at least {min_free_gib:g} GiB free", remedy)
 
 
-def each_local_disk(_: Node) -> dict[str, str]:
-    """Select the root file system and /tmp."""
-    return {path: path for path in ("/", "/tmp")}
-
-
-@check("host.disk", each_local_disk, reads="statfs of / and /tmp", tested=Tested.LIVE)
+@check("host.disk", lambda _: LOCAL_DISKS, reads="statfs of / and /tmp", tested=Tested.LIVE)
 def disk(path: str, node: Node, *, min_free_mib: float = 256) -> Outcome:
     """Check that / and /tmp have free space and inodes.
 

@@ -1,19 +1,27 @@
-"""Reads the host's memory, CPUs, kernel settings, limits and clock."""
+"""Reads the host's memory, CPUs, kernel settings, limits, clock and file systems."""
 
 import ctypes
+import json
 import math
 import re
 from collections.abc import Collection
 from dataclasses import dataclass
+from functools import partial
 
 from preflight.machine import Machine
-from preflight.machine.readings import Gap, Reading, is_absent, known
+from preflight.machine.readings import Gap, Reading, is_absent, known, parsed
 
 CPUS = "/sys/devices/system/cpu"
 EDAC = "/sys/devices/system/edac/mc"
 HOST_ROOT_STATUS = "Uid: 0\n"
 # The boot flags that are always read. The rest of the command line may hold a provisioning secret.
 HARDWARE_FLAGS = ("pci=", "iommu", "intel_iommu=", "amd_iommu=")
+LOCAL_PATHS = ("/", "/tmp", "/dev/shm")
+STAT_TIMEOUT_SECONDS = 10
+EXCERPT_HEADER = "# type and read-only flag of the mounts that were asked about\n"
+NOT_IN_SNAPSHOT = Gap(
+    "absent", "this mount", "is not in the snapshot", "Take a new snapshot with this profile."
+)
 
 
 @dataclass(frozen=True)
@@ -52,6 +60,32 @@ class Host:
     clock_error: Reading[float]  # the kernel's upper bound, in seconds
 
 
+@dataclass(frozen=True)
+class Space:
+    """The size of a file system, and how much of it is free."""
+
+    total_bytes: int
+    free_bytes: int
+    free_files: int | None  # None where the file system has no fixed number
+
+
+@dataclass(frozen=True)
+class Mount:
+    """A mount's file system type, and whether it is read-only."""
+
+    kind: str
+    read_only: bool
+
+
+@dataclass(frozen=True)
+class Filesystem:
+    """The file system at one path."""
+
+    mount: Reading[Mount | None]  # None if the path is not itself a mount point
+    space: Reading[Space]
+    error: str | None = None  # the kernel's error, such as "Stale file handle"
+
+
 def probe_host(machine: Machine, expected_flags: Collection[str] = ()) -> Host:
     """Read the host. Of its boot flags, keep only the hardware's and the `expected_flags`."""
     online = machine.read(f"{CPUS}/online", _parse_online_cpus)
@@ -60,9 +94,7 @@ def probe_host(machine: Machine, expected_flags: Collection[str] = ()) -> Host:
     return Host(
         uptime=machine.read("/proc/uptime", lambda text: _parse_non_negative(text.split()[0])),
         memory_bytes=machine.read("/proc/meminfo", parse_total_memory),
-        available_bytes=machine.read(
-            "/proc/meminfo", lambda text: _parse_meminfo("MemAvailable", text)
-        ),
+        available_bytes=machine.read("/proc/meminfo", partial(_parse_meminfo, "MemAvailable")),
         memory_controllers=_read_memory_controllers(machine),
         huge_pages=machine.read("/sys/kernel/mm/transparent_hugepage/enabled", _parse_selected),
         cpu_model=first_cpu if isinstance(first_cpu, Gap) else _parse_cpu_model(first_cpu),
@@ -100,6 +132,18 @@ def split_boot_flag(word: str) -> list[str]:
     return [word]
 
 
+def probe_filesystems(machine: Machine, required: list[str]) -> dict[str, Reading[Filesystem]]:
+    """Read the local file systems and the `required` mounts, by path."""
+    paths = list(dict.fromkeys([*LOCAL_PATHS, *required]))
+    results = machine.probe_state.watchdog.probe_each(paths, partial(_stat_filesystem, machine))
+    # Read the mounts afterwards, because stat is what makes an automounter mount.
+    mounts = _read_mounts(machine, paths)
+    return {
+        path: result if isinstance(result, Gap) else Filesystem(mounts[path], *result)
+        for path, result in results.items()
+    }
+
+
 def _parse_online_cpus(cpu_list: str) -> list[int]:
     if not (cpus := parse_cpu_list(cpu_list)):
         raise ValueError("a running machine has a CPU")
@@ -118,8 +162,7 @@ def _parse_non_negative(text: str) -> float:
 
 def _parse_selected(choices: str) -> str:
     """Return the choice in brackets, as in `always [madvise] never`."""
-    selected: str = re.findall(r"\[(\w+)\]", choices)[0]
-    return selected
+    return str(re.findall(r"\[(\w+)\]", choices)[0])
 
 
 def _keep_first_cpu(cpuinfo: str) -> str:
@@ -130,8 +173,7 @@ def _keep_first_cpu(cpuinfo: str) -> str:
 
 
 def _parse_cpu_model(cpuinfo: str) -> str:
-    model_line = cpuinfo.partition("\n")[0]
-    return model_line.partition(": ")[2]
+    return cpuinfo.partition("\n")[0].partition(": ")[2]
 
 
 def _read_memory_controllers(machine: Machine) -> Reading[dict[str, MemoryController]]:
@@ -151,9 +193,7 @@ def _read_boot_flags(machine: Machine, expected: Collection[str]) -> Reading[lis
     def keep(cmdline: str) -> str:
         if not cmdline.strip() or not cmdline.strip().isprintable():
             raise ValueError(cmdline)
-        words = (
-            word for word in cmdline.split() if word.startswith(HARDWARE_FLAGS) or word in expected
-        )
+        words = (w for w in cmdline.split() if w.startswith(HARDWARE_FLAGS) or w in expected)
         return " ".join([*words, "..."])
 
     kept = machine.excerpt("/proc/cmdline", keep)
@@ -202,3 +242,52 @@ def _read_clock_error() -> Reading[float]:
     if ctypes.CDLL(None).adjtimex(timex) < 0:
         return Gap("unreadable", "the clock's state", "adjtimex was refused")
     return float(timex[3]) / 1e6
+
+
+def _stat_filesystem(machine: Machine, path: str) -> tuple[Reading[Space], str | None]:
+    """Return the space at a path, and the kernel's error if it refused to tell."""
+    # In a child process, because a dead network mount never answers.
+    command = ["stat", "-f", "-c", "%S %b %a %c %d", path.rstrip("/") + "/."]
+    output = machine.run(f"stat {path}", command, STAT_TIMEOUT_SECONDS)
+    if isinstance(output, Gap):
+        return output, None
+    if output.hung:
+        return Gap("hung", path, f"within {STAT_TIMEOUT_SECONDS} s"), None
+    if output.code:
+        error = output.complaint.rpartition(": ")[2]
+        return Gap("unreadable", path, error), error
+    return parsed(output.stdout, _parse_space, path), None
+
+
+def _parse_space(numbers: str) -> Space:
+    block_size, blocks, free_blocks, files, free_files = map(int, numbers.split())
+    return Space(block_size * blocks, block_size * free_blocks, free_files if files else None)
+
+
+def _read_mounts(machine: Machine, paths: Collection[str]) -> dict[str, Reading[Mount | None]]:
+    def keep(table: str) -> str:
+        """Keep only our paths. Others may be users' homes, and options may hold secrets."""
+        if table.startswith(EXCERPT_HEADER):
+            return table
+        rows = [line.split() for line in table.strip().split("\n")]
+        if any(len(row) != 6 for row in rows):
+            raise ValueError(table)
+        # The last mount on a path hides the others. An autofs entry is not yet a mount.
+        mounted = {
+            _unescape(mount_point): [kind, options.startswith("ro")]
+            for _, mount_point, kind, options, _, _ in rows
+            if kind != "autofs"
+        }
+        return EXCERPT_HEADER + json.dumps({path: mounted.get(path) for path in paths})
+
+    def parse_mount(path: str, excerpt: str) -> Reading[Mount | None]:
+        row = json.loads(excerpt.removeprefix(EXCERPT_HEADER)).get(path, NOT_IN_SNAPSHOT)
+        return row if row is None or row is NOT_IN_SNAPSHOT else Mount(*row)
+
+    table = machine.excerpt("/proc/mounts", keep)
+    return {path: parsed(table, partial(parse_mount, path), "/proc/mounts") for path in paths}
+
+
+def _unescape(field: str) -> str:
+    """Decode the octal escapes in a path from /proc/mounts."""
+    return re.sub(r"\\([0-7]{3})", lambda octal: chr(int(octal[1], 8)), field)

@@ -3,7 +3,6 @@
 from collections import Counter
 
 from preflight.checks.base import Node, NotApplicableError, Outcome, Tested, check, ok, warn
-from preflight.checks.gpu.reading_lookup import is_in_vm
 from preflight.checks.gpu.readings import Gpu
 from preflight.checks.numa.probe import Numa, NumaNode
 from preflight.checks.part_selection import each_gpu, need_full_bus_scan, whole_gpu_node, whole_node
@@ -21,9 +20,7 @@ def memory(numa: Numa, node: Node, *, tolerance_pct: float = 5) -> Outcome:
 
     A socket that has lost a DIMM has less memory bandwidth, and feeds its GPUs more slowly.
     """
-    sizes = {
-        numa_node.id: need(numa_node.memory_bytes) / GIB for numa_node in nodes_with_cpus(numa)
-    }
+    sizes = {each.id: need(each.memory_bytes) / GIB for each in nodes_with_cpus(numa)}
     expected = node.profile.host.numa_nodes
     if expected and len(sizes) != expected:
         return warn(
@@ -69,7 +66,7 @@ def affinity(numa: Numa, node: Node) -> Outcome:
     gpus = {gpu.address: need(gpu.numa_node) for gpu in need(node.facts.gpus).devices}
     nics = {port.nic.name: need(port.nic.numa_node) for port in rails(node) if port.nic.address}
     if without_affinity := [name for name, numa_id in (gpus | nics).items() if numa_id < 0]:
-        if any(is_in_vm(gpu, node) for gpu in need(node.facts.gpus).devices):
+        if any(node.facts.is_in_vm(gpu) for gpu in need(node.facts.gpus).devices):
             raise NotApplicableError("the hypervisor hides the NUMA nodes of this VM's devices")
         return warn(
             f"the firmware gives no NUMA node for {', '.join(without_affinity)}, expected one each",

@@ -29,14 +29,11 @@ class Numa:
 
 def probe_numa(machine: Machine) -> Numa:
     """Read the NUMA nodes and the balancing setting."""
-    return Numa(_read_nodes(machine), machine.number("/proc/sys/kernel/numa_balancing"))
-
-
-def _read_nodes(machine: Machine) -> Reading[list[NumaNode]]:
-    names = machine.list_dir(NUMA_NODES)
-    if isinstance(names, Gap):
-        return names
-    return [_read_node(machine, name) for name in names if re.fullmatch(r"node[0-9]+", name)]
+    balancing = machine.number("/proc/sys/kernel/numa_balancing")
+    if isinstance(names := machine.list_dir(NUMA_NODES), Gap):
+        return Numa(names, balancing)
+    nodes = [_read_node(machine, name) for name in names if re.fullmatch(r"node[0-9]+", name)]
+    return Numa(nodes, balancing)
 
 
 def _read_node(machine: Machine, name: str) -> NumaNode:

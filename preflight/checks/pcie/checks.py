@@ -2,16 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from operator import attrgetter
 
 from preflight.checks.base import Node, NotApplicableError, Outcome, Tested, check, fail, ok, warn
 from preflight.checks.facts import Facts
 from preflight.checks.gpu.readings import Gpu
 from preflight.checks.gpu.vendors import get_vendor
 from preflight.checks.part_selection import each_gpu, no_device_error
-from preflight.checks.pcie.route_probe import ACS, ATS, Hop, Route
+from preflight.checks.pcie.probe import ACS, ATS, Hop, Route
 from preflight.checks.rdma.rails import nearest_rail, rails, route_to
-from preflight.checks.trends import CounterGrowth, counter_growth, seconds_lasted
 from preflight.machine.readings import Gap, Reading, is_absent, known, need
 from preflight.model.units import format_count
 
@@ -118,7 +116,7 @@ def speed(device: Device, node: Node) -> Outcome:
     if is_slow_under_load(node.facts):
         # Load and speed are not read at the same instant, so a job may just have ended. Only
         # a second slow reading fails.
-        if not seconds_lasted(node, is_slow_under_load):
+        if not node.seconds_lasted(is_slow_under_load):
             return warn(f"under load, {seen}", _RESEAT)
         # This latches, because at idle the link looks like one that is saving power.
         return fail(f"under load, {seen}", _RESEAT, event="slow under load")
@@ -167,16 +165,15 @@ def aer(device: Device, node: Node, *, correctable_per_minute: float = 60) -> Ou
     A marginal link is slowed by retries, until an uncorrectable error ends a job.
     """
     hops = route_to(device.address, node).hops
-    aer_hops = [hop for hop in hops if _has_aer_counters(hop)]
+    aer_hops = [h for h in hops if not all(map(is_absent, (h.correctable, h.nonfatal, h.fatal)))]
     if not aer_hops:
         raise NotApplicableError("the kernel does not count PCIe errors for this device")
 
     def locate(hop: Hop) -> str:
         return f"at {device.name}" if hop is hops[-1] else f"at {hop.address} above {device.name}"
 
-    def errors_at(hop: Hop, counter: Callable[[Hop], Reading[int]]) -> CounterGrowth:
-        index = hops.index(hop)
-        return counter_growth(node, lambda facts: counter(_need_route(device, facts).hops[index]))
+    def read(kind: str, hop: Hop) -> Callable[[Facts], Reading[int]]:
+        return lambda facts: getattr(_need_route(device, facts).hops[hops.index(hop)], kind)
 
     fatal = {locate(hop): hop.fatal for hop in aer_hops if isinstance(hop.fatal, int) and hop.fatal}
     if fatal:
@@ -185,13 +182,13 @@ def aer(device: Device, node: Node, *, correctable_per_minute: float = 60) -> Ou
         return fail(message, _RESEAT, event=sum(fatal.values()))
     for hop in aer_hops:
         need(hop.fatal)
-        if (nonfatal := errors_at(hop, attrgetter("nonfatal"))).count:
+        if (nonfatal := node.counter_growth(read("nonfatal", hop))).count:
             errors = format_count(nonfatal.count, "non-fatal error")
             return warn(
                 f"{errors} {locate(hop)} {nonfatal.span}, expected none",
                 f"Look for AER lines in the kernel log. If they continue: {_RESEAT}",
             )
-    correctable = [(errors_at(hop, attrgetter("correctable")), hop) for hop in aer_hops]
+    correctable = [(node.counter_growth(read("correctable", hop)), hop) for hop in aer_hops]
     worst, hop = max(correctable, key=lambda pair: pair[0].per_minute)
     if not worst.count:
         return ok(f"no errors {worst.span}")
@@ -242,7 +239,3 @@ def _find_shortfall(links: list[Link], expected: float | None) -> tuple[Link, fl
 
 def _need_route(device: Device, facts: Facts) -> Route:
     return need(need(facts.routes)[device.address])
-
-
-def _has_aer_counters(hop: Hop) -> bool:
-    return not all(map(is_absent, (hop.correctable, hop.nonfatal, hop.fatal)))

@@ -1,147 +1,18 @@
-"""Reads the PCIe route to each GPU and NIC: every bridge and link from the root port down."""
+# STUB preflight/checks/pcie/probe.py
+# ruff: noqa
+import importlib, sys
+from preflight.checks.pcie.probe import ACS as ACS
+from preflight.checks.pcie.probe import ATS as ATS
+from preflight.checks.pcie.probe import Hop as Hop
+from preflight.checks.pcie.probe import NOT_READ as NOT_READ
+from preflight.checks.pcie.probe import Route as Route
+from preflight.checks.pcie.probe import UNPRIVILEGED_CONFIG_BYTES as UNPRIVILEGED_CONFIG_BYTES
+from preflight.checks.pcie.probe import _parse_aer_total as _parse_aer_total
+from preflight.checks.pcie.probe import _parse_speed as _parse_speed
+from preflight.checks.pcie.probe import _parse_width as _parse_width
+from preflight.checks.pcie.probe import _read_hop as _read_hop
+from preflight.checks.pcie.probe import parse_controls as parse_controls
+from preflight.checks.pcie.probe import probe_route as probe_route
+from preflight.checks.pcie.probe import probe_routes as probe_routes
 
-import re
-import struct
-from collections.abc import Callable
-from dataclasses import dataclass
-
-from preflight.checks.gpu.readings import Gpus
-from preflight.checks.pcie.bus_probe import ADDRESS, PCI_DEVICES
-from preflight.checks.rdma.probe import Rdma
-from preflight.machine import Machine
-from preflight.machine.pci_config_space import CONFIG_SPACE_BYTES, HEADER_BYTES, capability_headers
-from preflight.machine.readings import Gap, Reading, need
-
-# The ids of two extended capabilities.
-ACS = 0x000D  # Access Control Services
-ATS = 0x000F  # Address Translation Services
-UNPRIVILEGED_CONFIG_BYTES = 64  # all of config space that a user other than root may read
-NOT_READ = Gap("absent", "the PCI config space", "was not read")
-
-
-@dataclass(frozen=True)
-class Hop:
-    """One PCI function on a route. Speeds are in GT/s."""
-
-    address: str
-    speed: Reading[float]
-    max_speed: Reading[float]
-    width: Reading[int]
-    max_width: Reading[int]
-    correctable: Reading[int]
-    nonfatal: Reading[int]
-    fatal: Reading[int]
-    controls: Reading[dict[int, int]]  # the control word of ACS and ATS, where it has them
-
-
-@dataclass(frozen=True)
-class Route:
-    """The PCI functions from a root port down to one device."""
-
-    root_complex: str
-    hops: list[Hop]  # the device itself comes last
-    iommu_mode: Reading[str]
-
-    @property
-    def device(self) -> Hop:
-        return self.hops[-1]
-
-    @property
-    def links(self) -> list[tuple[Hop, Hop]]:
-        """Both ends of each link, from the root port down. The inside of a switch is no link."""
-        upper_ends, lower_ends = self.hops[-2::-2], self.hops[::-2]  # both from the device up
-        return list(zip(upper_ends, lower_ends, strict=False))[::-1]
-
-    @property
-    def switch(self) -> str | None:
-        """The address of the switch next to the root port. Lower ones may be inside the card."""
-        return self.hops[1].address if len(self.hops) > 3 else None
-
-    def shared_hops(self, other: "Route") -> int:
-        """Return how many hops two routes share. Two or more means that they share a switch."""
-        pairs = zip(self.hops, other.hops, strict=False)
-        return sum(ours.address == theirs.address for ours, theirs in pairs)
-
-
-def probe_routes(
-    machine: Machine, gpus: Gpus | None, rdma: Rdma | None
-) -> dict[str, Reading[Route]]:
-    """Read the route to every GPU and RDMA NIC, by the device's address."""
-    gpu_addresses = [gpu.address for gpu in gpus.devices] if gpus else []
-    nics = rdma.nics if rdma else []
-    nic_addresses = [nic.address for nic in nics if nic.address]
-
-    def reads_config(hop: str) -> bool:
-        # Reading config space wakes a sleeping device, so do it only where ACS can matter.
-        return bool(gpu_addresses and nics) and hop not in gpu_addresses
-
-    return machine.probe_state.watchdog.probe_each(
-        dict.fromkeys(gpu_addresses + nic_addresses),
-        lambda address: probe_route(machine, address, reads_config),
-    )
-
-
-def probe_route(
-    machine: Machine, address: str, reads_config: Callable[[str], bool] = lambda _: True
-) -> Route:
-    """Read the route to one device. Config space is read for the hops that `reads_config` picks."""
-    *above, _ = need(machine.resolve(f"{PCI_DEVICES}/{address}")).split("/")
-    return Route(
-        root_complex=next((part for part in above if re.match(r"pci\w+:", part)), ""),
-        hops=[
-            _read_hop(machine, hop, reads_config(hop))
-            for hop in (*filter(ADDRESS.fullmatch, above), address)
-        ],
-        iommu_mode=machine.text(f"{PCI_DEVICES}/{address}/iommu_group/type"),
-    )
-
-
-def parse_controls(config: bytes, path: str) -> Reading[dict[int, int]]:
-    """Return the control words of ACS and ATS in a config space, by capability id."""
-    if len(config) != CONFIG_SPACE_BYTES:
-        fix = "Run preflight as root." if len(config) == UNPRIVILEGED_CONFIG_BYTES else None
-        return Gap("unreadable", path, f"it gave {len(config)} of {CONFIG_SPACE_BYTES} bytes", fix)
-    try:
-        heads = list(capability_headers(lambda offset: config[offset : offset + HEADER_BYTES]))
-    except ValueError:
-        return Gap("unreadable", path, "its list of capabilities is damaged")
-    ids_and_controls = (struct.unpack("<H4xH", head) for head in heads)
-    return {kind: control for kind, control in ids_and_controls if kind in (ACS, ATS)}
-
-
-def _read_hop(machine: Machine, address: str, with_config: bool) -> Hop:
-    path = f"{PCI_DEVICES}/{address}"
-    return Hop(
-        address=address,
-        speed=machine.read(f"{path}/current_link_speed", _parse_speed),
-        max_speed=machine.read(f"{path}/max_link_speed", _parse_speed),
-        width=machine.read(f"{path}/current_link_width", _parse_width),
-        max_width=machine.read(f"{path}/max_link_width", _parse_width),
-        correctable=machine.read(f"{path}/aer_dev_correctable", _parse_aer_total),
-        nonfatal=machine.read(f"{path}/aer_dev_nonfatal", _parse_aer_total),
-        fatal=machine.read(f"{path}/aer_dev_fatal", _parse_aer_total),
-        controls=_read_controls(machine, f"{path}/config") if with_config else NOT_READ,
-    )
-
-
-def _parse_speed(text: str) -> float:
-    """Parse `32.0 GT/s PCIe`, or `8 GT/s` from an older kernel."""
-    return float(re.findall(r"^(\d{1,3}(?:\.\d)?) GT/s", text)[0])
-
-
-def _parse_width(text: str) -> int:
-    """Parse a number of lanes. Reject 0, 63 and 255, which a register without a link reads as."""
-    if int(text) not in (1, 2, 4, 8, 12, 16, 32):
-        raise ValueError(text)
-    return int(text)
-
-
-def _parse_aer_total(counters: str) -> int:
-    return int(re.findall(r"^TOTAL_ERR_\w+ (\d{1,20})$", counters, re.M)[0])
-
-
-def _read_controls(machine: Machine, path: str) -> Reading[dict[int, int]]:
-    config = machine.read_bytes(path)
-    if isinstance(config, Gap):
-        return config
-    return parse_controls(config, path)
+sys.modules[__name__] = importlib.import_module("preflight.checks.pcie.probe")

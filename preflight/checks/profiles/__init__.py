@@ -1,1 +1,1 @@
-"""Loads profiles, which say what a node should have, and learns them from a good node."""
+# STUB: delete this folder with its stubs

@@ -1,21 +1,12 @@
 """Turns each of the site's own scripts into a check, which goes by its Nagios exit code."""
 
-from preflight.checks.base import (
-    Check,
-    Node,
-    Outcome,
-    Tested,
-    fail,
-    ok,
-    unknown,
-    warn,
-    with_severity,
-)
+from preflight.checks.base import Check, Node, Outcome, Tested, ok, unknown, with_severity
 from preflight.checks.part_selection import whole_node
 from preflight.checks.site.probe import ScriptResult
 from preflight.machine.readings import Gap, need
+from preflight.model.report import Status
 
-NAGIOS_OK, NAGIOS_WARNING, NAGIOS_CRITICAL = 0, 1, 2
+NAGIOS_PROBLEMS = {1: Status.WARN, 2: Status.FAIL}  # by exit code
 
 
 def script_checks(node: Node) -> list[Check]:
@@ -30,12 +21,10 @@ def _make_check(name: str) -> Check:
     def evaluate(result: ScriptResult, _: Node) -> Outcome:
         message = result.said or f"exit code {result.code}"
         remedy = f"For details, run the `{name}` script by hand. Its command is in the settings."
-        if result.code == NAGIOS_OK:
-            return ok(message)
-        if result.code not in (NAGIOS_WARNING, NAGIOS_CRITICAL):
-            return unknown(message, remedy)
-        verdict = warn if result.code == NAGIOS_WARNING else fail
-        return with_severity(verdict(message, remedy), result.severity)
+        if result.code not in NAGIOS_PROBLEMS:
+            return ok(message) if result.code == 0 else unknown(message, remedy)
+        outcome = Outcome(NAGIOS_PROBLEMS[result.code], message, remedy)
+        return with_severity(outcome, result.severity)
 
     scope = whole_node(lambda facts: need(facts.scripts)[name])
     return Check(f"site.{name}", "the site's script", Tested.LIVE, scope, evaluate)

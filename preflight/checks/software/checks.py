@@ -21,13 +21,9 @@ def version(name: str, node: Node) -> Outcome:
     """
     accepted = node.profile.software[name]
     installed = optional(need(node.facts.software)[name]) or ["not installed"]
-    if rejected := [found for found in installed if not _is_accepted(found, accepted)]:
+    if rejected := [v for v in installed if not any(v == p or fnmatchcase(v, p) for p in accepted)]:
         return warn(
             f"{name} is {', '.join(rejected)}, expected {' or '.join(accepted)}",
             f"Install an accepted version, or add this one to software.{name} in the profile.",
         )
     return ok(f"{name} is {', '.join(installed)}")
-
-
-def _is_accepted(installed: str, patterns: list[str]) -> bool:
-    return installed in patterns or any(fnmatchcase(installed, pattern) for pattern in patterns)

@@ -4,7 +4,7 @@ import re
 
 from preflight.checks.gpu.readings import Gpus
 from preflight.checks.gpu.vendors import VENDORS
-from preflight.checks.pcie.bus_probe import PCI_DEVICES
+from preflight.checks.pcie.probe import PCI_DEVICES
 from preflight.checks.rdma.probe import Rdma
 from preflight.machine import Machine
 from preflight.machine.readings import Gap, Reading, is_absent
@@ -17,9 +17,7 @@ _VERSION_FILES = {
     "bnxt_re": "/sys/module/bnxt_re/version",
     "mlx5": "/sys/module/mlx5_core/version",
 }
-_LIBRARY_LINKS = {
-    name: path for vendor in VENDORS.values() for name, path in vendor.library_links.items()
-}
+_LIBRARY_LINKS = {name: path for v in VENDORS.values() for name, path in v.library_links.items()}
 COMPONENTS = ("os", *_VERSION_FILES, *_LIBRARY_LINKS, "gpu_vbios", "nic_firmware")
 
 # The versions of each component. There may be several, as when NICs differ in firmware.
@@ -28,31 +26,27 @@ Versions = dict[str, Reading[list[str]]]
 
 def probe_software(machine: Machine, gpus: Gpus | None, rdma: Rdma | None) -> Versions:
     """Read the versions of every component in `COMPONENTS`."""
-    vbios_files = (
-        f"{PCI_DEVICES}/{gpu.address}/vbios_version" for gpu in (gpus.devices if gpus else [])
-    )
+    devices = gpus.devices if gpus else []
     by_component = {
         "os": [machine.read("/etc/os-release", _parse_os_name)],
         **{name: [machine.text(path)] for name, path in _VERSION_FILES.items()},
         **{name: [_read_library_version(machine, link)] for name, link in _LIBRARY_LINKS.items()},
-        "gpu_vbios": [machine.text(path) for path in vbios_files],
+        "gpu_vbios": [machine.text(f"{PCI_DEVICES}/{g.address}/vbios_version") for g in devices],
         "nic_firmware": [nic.firmware for nic in (rdma.nics if rdma else [])],
     }
     return {name: _distinct_versions(name, readings) for name, readings in by_component.items()}
 
 
 def _distinct_versions(name: str, readings: list[Reading[str]]) -> Reading[list[str]]:
-    gaps = [reading for reading in readings if isinstance(reading, Gap)]
     if not readings:
         return Gap("absent", name, "is not on this node")
-    if gaps:
+    if gaps := [reading for reading in readings if isinstance(reading, Gap)]:
         return min(gaps, key=is_absent)  # an unreadable file matters more than an absent one
     return sorted({reading for reading in readings if isinstance(reading, str)})
 
 
 def _parse_os_name(os_release: str) -> str:
-    name: str = re.findall(r'^PRETTY_NAME="?([^"\n]+)', os_release, re.M)[0]
-    return name
+    return str(re.findall(r'^PRETTY_NAME="?([^"\n]+)', os_release, re.M)[0])
 
 
 def _read_library_version(machine: Machine, link: str) -> Reading[str]:

@@ -13,11 +13,10 @@ from preflight.checks.base import (
 )
 from preflight.checks.facts import Facts
 from preflight.checks.gpu.kfd_probe import is_same_device
-from preflight.checks.gpu.link_checks import link_down_outcome, most_links_up
+from preflight.checks.gpu.link_checks import links_down, most_links_up
 from preflight.checks.gpu.memory_checks import evaluate_error_counts
-from preflight.checks.gpu.reading_lookup import is_in_vm, need_supported, need_vitals
 from preflight.checks.gpu.readings import MEMORY_BLOCK, XGMI_BLOCK, ErrorCounts, Gpu
-from preflight.checks.part_selection import each_gpu_with
+from preflight.checks.part_selection import each_gpu_with, need_supported
 from preflight.machine.readings import Gap, GapError, Reading, known, need
 
 PORTS_PER_GPU = 8  # amdsmi lists only as many of them as it sees GPUs
@@ -47,7 +46,7 @@ def mesh(gpu: Gpu, node: Node) -> Outcome:
         raise NotApplicableError("the host gives these virtual functions no XGMI links")
     elif gpu.spec.full_mesh:
         if missing := _unreached_gpus(peers, others):
-            verdict = warn if is_in_vm(gpu, node) else fail
+            verdict = warn if node.facts.is_in_vm(gpu) else fail
             message = f"{seen}, expected also {', '.join(missing)}"
             return verdict(message, f"{_REMEDY} {_IF_INTENDED}")
     elif len(peers) < (most := max(map(len, others.values()), default=0)):
@@ -65,7 +64,7 @@ def links(gpu: Gpu, node: Node, *, boot_seconds: float = 600) -> Outcome:
     """
     _skip_if_unlinked(gpu, node)
     peers = known(_read_peers(gpu, node))
-    states = need_supported(need_vitals(gpu, node.facts).links, "the state of its XGMI links")
+    states = need_supported(node.facts.need_vitals(gpu).links, "the state of its XGMI links")
     up, down = states.count("U"), states.count("D")
     seen = f"{up} links up and {down} down ({states}: U up, D down, X disabled)"
     # A GPU has one port more than its mesh needs, so count the links that are up, not those down.
@@ -74,7 +73,7 @@ def links(gpu: Gpu, node: Node, *, boot_seconds: float = 600) -> Outcome:
         return ok(f"{up} links up")
     # Some firmware shows a working mesh as all down, and a short list may omit links that are up.
     is_unreliable = not up or (gpu.spec.full_mesh and len(states) < PORTS_PER_GPU)
-    if is_unreliable and (is_in_vm(gpu, node) or not states.strip("X")):
+    if is_unreliable and (node.facts.is_in_vm(gpu) or not states.strip("X")):
         raise NotApplicableError("this GPU or its driver does not report its XGMI links' state")
     if is_unreliable or ("?" in states and not down):
         if down and not up:
@@ -84,7 +83,7 @@ def links(gpu: Gpu, node: Node, *, boot_seconds: float = 600) -> Outcome:
         return unknown(f"amdsmi shows {seen}; {why}", "Test the links with `preflight bench`.")
     if down and gpu.spec.full_mesh:
         expected = f"{needed} up" if needed else "none down"
-        return link_down_outcome(gpu, node, f"{seen}, expected {expected}", _REMEDY, boot_seconds)
+        return links_down(gpu, node, f"{seen}, expected {expected}", _REMEDY, boot_seconds)
     # Without a known mesh, some ports may be down by design, so compare with the other GPUs.
     most_up = most_links_up(gpu, node)
     if needed or up < most_up:
@@ -100,14 +99,14 @@ def errors(
 
     An uncorrectable error resets every GPU that is linked to this one, and ends their jobs.
     """
-    reported_blocks = need_supported(need_vitals(gpu, node.facts).errors, "ECC errors")
+    reported_blocks = need_supported(node.facts.need_vitals(gpu).errors, "ECC errors")
     if XGMI_BLOCK not in reported_blocks:
         if gpu.is_virtual or gpu.spec.is_apu or MEMORY_BLOCK not in reported_blocks:
             raise NotApplicableError("this GPU's XGMI errors are counted by its host")
         _skip_if_unlinked(gpu, node)
 
     def read_blocks(facts: Facts) -> dict[str, Reading[ErrorCounts]]:
-        blocks = need(need_vitals(gpu, facts).errors) or {}
+        blocks = need(facts.need_vitals(gpu).errors) or {}
         return {XGMI_BLOCK: blocks.get(XGMI_BLOCK, Gap("absent", f"ras/{XGMI_BLOCK}_err_count"))}
 
     return evaluate_error_counts(node, read_blocks, _REMEDY, warn_per_minute, fail_per_minute)
@@ -119,12 +118,9 @@ def _read_peers(gpu: Gpu, node: Node) -> Reading[frozenset[str]]:
 
 def _peers_of_other_gpus(gpu: Gpu, node: Node) -> dict[str, frozenset[str]]:
     """Return the XGMI peers of each other GPU of this model whose links could be read."""
-    others = {}
-    for other in need(node.facts.gpus).devices:
-        is_comparable = other.model == gpu.model and other.address != gpu.address
-        if is_comparable and (peers := known(_read_peers(other, node))) is not None:
-            others[other.address] = peers
-    return others
+    others = (g for g in need(node.facts.gpus).devices if g.model == gpu.model and g is not gpu)
+    readings = {other.address: _read_peers(other, node) for other in others}
+    return {address: peers for address, peers in readings.items() if not isinstance(peers, Gap)}
 
 
 def _unreached_gpus(peers: frozenset[str], others: dict[str, frozenset[str]]) -> list[str]:
@@ -133,9 +129,7 @@ def _unreached_gpus(peers: frozenset[str], others: dict[str, frozenset[str]]) ->
     A GPU with no link at all is the only one at fault, so the others are not expected to reach it.
     """
     expected = [address for address, their_peers in others.items() if their_peers or not peers]
-    return [
-        address for address in expected if not any(is_same_device(address, peer) for peer in peers)
-    ]
+    return [other for other in expected if not any(is_same_device(other, peer) for peer in peers)]
 
 
 def _skip_if_unlinked(gpu: Gpu, node: Node) -> None:

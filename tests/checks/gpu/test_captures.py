@@ -3,7 +3,7 @@
 import pytest
 
 from preflight.checks.gpu.readings import Gpu
-from preflight.checks.gpu.vendors.amd_sysfs import read_amdgpu
+from preflight.checks.gpu.vendors.amd import read_amdgpu
 from preflight.checks.runner import Inspector
 from preflight.machine import open_machine
 from preflight.machine.readings import Gap

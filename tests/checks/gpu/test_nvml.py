@@ -5,7 +5,6 @@ import shutil
 import pytest
 
 from preflight.checks.facts import gather_facts
-from preflight.checks.gpu.vendor_library import query_library
 from preflight.checks.gpu.vendors.nvidia import NVML
 from preflight.machine import open_machine
 from preflight.model.units import GIB
@@ -89,7 +88,7 @@ def install(tmp_path, monkeypatch):
 
 
 def query_values():
-    return query_library(open_machine(None), NVML, [GPU]).gpus[GPU]
+    return NVML.query(open_machine(None), [GPU]).gpus[GPU]
 
 
 def test_the_real_binding_gives_what_the_simulator_does(node, install):

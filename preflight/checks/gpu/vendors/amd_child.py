@@ -93,12 +93,8 @@ def throttle_percentages(before: Values, after: Values) -> Values | None:
     if ticks <= 0:
         return {"error": "the firmware's counters did not advance"}
     increases = {reason: increase(key) for reason, key in THROTTLE_COUNTERS.items()}
-    percentages = {
-        reason: min(max(100 * count / ticks, 0), 100)
-        for reason, count in increases.items()
-        if count is not None
-    }
-    return percentages or None
+    counts = {reason: count for reason, count in increases.items() if count is not None}
+    return {reason: min(max(100 * n / ticks, 0), 100) for reason, n in counts.items()} or None
 
 
 def counter_value(value: Any) -> int | None:

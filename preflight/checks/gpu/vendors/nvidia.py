@@ -16,17 +16,9 @@ from preflight.checks.gpu.readings import (
     Vitals,
 )
 from preflight.checks.gpu.vendor import REBOOT_AND_REPORT, DriverStatus, GpuVendor, VendorHealth
-from preflight.checks.gpu.vendor_library import (
-    Library,
-    LibraryOutput,
-    parse_count,
-    parse_link_states,
-    parse_number,
-    parse_percentages,
-    query_library,
-)
+from preflight.checks.gpu.vendor_library import Library, LibraryOutput, parse_count, parse_number
 from preflight.checks.gpu.vendors import nvidia_child
-from preflight.checks.pcie.bus_probe import PciFunction
+from preflight.checks.pcie.probe import PciFunction
 from preflight.checks.rdma.software_probe import PEER_MEMORY_FOLDERS, GpuDirect, any_exists
 from preflight.machine import Machine, open_machine
 from preflight.machine.live import LiveMachine
@@ -40,15 +32,13 @@ NVML = Library(
     "nvml", nvidia_child.__file__, "Check that `nvidia-smi` works, and that persistence mode is on."
 )
 PEER_MEMORY_CLIENTS = {
-    "nv_mem": [
-        f"{PEER_MEMORY_FOLDERS[0]}/nv_mem/version",
-        f"{PEER_MEMORY_FOLDERS[0]}/nv_mem_nc/version",
-    ],
+    "nv_mem": [f"{PEER_MEMORY_FOLDERS[0]}/{name}/version" for name in ("nv_mem", "nv_mem_nc")],
     "nvidia_peermem": ["/sys/module/nvidia_peermem/version"],
 }
+DEVICE_MINOR = re.compile(r"^Device Minor:\s*(\d+)", re.M)
 FIRST_DMA_BUF_KERNEL = (5, 12)
 IDLE_VRAM_BYTES = 128 * MIB  # less than a CUDA context takes
-FABRIC_COMPLETED = 3  # NVML_GPU_FABRIC_STATE_COMPLETED
+FABRIC_DONE = 3  # NVML_GPU_FABRIC_STATE_COMPLETED
 # What the driver may ask for, indexed by NVML's code.
 RECOVERY_ACTIONS = (
     "",
@@ -87,19 +77,15 @@ class Nvidia(GpuVendor):
 
     def read_health(self, machine: Machine, gpus: Gpus) -> VendorHealth:
         addresses = [gpu.address for gpu in self.select_gpus(gpus)]
-        nvml = query_library(machine, NVML, addresses)
+        nvml = NVML.query(machine, addresses)
         return VendorHealth(
             vitals={address: _parse_vitals(nvml, address) for address in addresses},
-            list_processes=lambda: {
-                address: _parse_processes(nvml, address) for address in addresses
-            },
+            list_processes=lambda: {gpu: _parse_processes(nvml, gpu) for gpu in addresses},
             hung_libraries=nvml.hung_libraries,
         )
 
-    def driver_status(
-        self, gpu: Gpu, gpus: Gpus, read_vitals: Callable[[], Vitals]
-    ) -> DriverStatus:
-        vitals = read_vitals()
+    def driver_status(self, gpu: Gpu, gpus: Gpus, read: Callable[[], Vitals]) -> DriverStatus:
+        vitals = read()
         if vitals.lost:
             message = f"NVML reports '{vitals.lost}', expected a working GPU"
             return DriverStatus(message, REBOOT_AND_REPORT)
@@ -113,7 +99,7 @@ class Nvidia(GpuVendor):
         if isinstance(machine, LiveMachine):  # a quick machine would reuse NVML's last output
             machine = open_machine(None, machine.probe_state)
         addresses = [gpu.address for gpu in self.select_gpus(gpus)]
-        nvml = query_library(machine, NVML, addresses)
+        nvml = NVML.query(machine, addresses)
         for address in addresses:
             if pids := need(_parse_processes(nvml, address)):
                 return f"process {min(pids)} is using a GPU"
@@ -136,7 +122,7 @@ class Nvidia(GpuVendor):
 
     def device_file_number(self, machine: Machine, gpu: Gpu, gpus: Gpus) -> int | None:
         path = f"/proc/driver/nvidia/gpus/{gpu.address}/information"
-        return known(machine.read(path, _parse_device_minor))
+        return known(machine.read(path, lambda text: int(DEVICE_MINOR.findall(text)[0])))
 
     def perftest_options(self, gpu: Gpu, gpus: Gpus, use_dma_buf: bool) -> list[str]:
         device = f"--use_cuda_bus_id={gpu.address}"
@@ -147,14 +133,14 @@ NVIDIA = Nvidia()
 
 
 def _parse_vitals(nvml: LibraryOutput, address: str) -> Vitals:
-    value = partial(nvml.value, address)
-    optional_value = partial(nvml.optional_value, address)
-    limit = value("slowdown_celsius", _parse_temperature_limit)
+    value, optional = partial(nvml.value, address), partial(nvml.optional, address)
+    # A limit under 50 C is not a real one.
+    limit = value("slowdown_celsius", lambda c: parse_number(c) if c >= 50 else None)
     return Vitals(
         busy_pct=value("busy_pct", parse_count),
         vram_used=value("memory", lambda memory: parse_count(memory[0])),
         vram_total=value("memory", lambda memory: parse_count(memory[1])),
-        errors=value("errors", _parse_errors),
+        errors=value("errors", lambda counts: {"memory": ErrorCounts(*map(parse_count, counts))}),
         bad_pages=value("bad_pages", lambda pages: BadPages(*map(parse_count, pages))),
         sensors=value("celsius", lambda celsius: {"GPU": Sensor(parse_number(celsius), limit)}),
         watts=value("watts", parse_number),
@@ -164,11 +150,11 @@ def _parse_vitals(nvml: LibraryOutput, address: str) -> Vitals:
         memory_partition=None,
         pcie_replays=value("pcie_replays", parse_count),
         mhz=value("mhz", parse_number),
-        slowdowns=value("slowdowns", parse_percentages),
-        links=value("links", parse_link_states),
-        link_errors=optional_value("link_errors", parse_count),
-        fabric=optional_value("fabric", _parse_fabric),
-        recovery=optional_value("recovery", lambda action: RECOVERY_ACTIONS[parse_count(action)]),
+        slowdowns=nvml.slowdowns(address),
+        links=nvml.links(address),
+        link_errors=optional("link_errors", parse_count),
+        fabric=optional("fabric", lambda f: FabricState(f[0] == FABRIC_DONE, parse_count(f[1]))),
+        recovery=optional("recovery", lambda action: RECOVERY_ACTIONS[parse_count(action)]),
         lost=known(value("lost", str)),
         serial=valid_serial(known(value("serial", str))),
     )
@@ -182,27 +168,11 @@ def _parse_processes(nvml: LibraryOutput, address: str) -> Reading[dict[int, int
     used = known(nvml.value(address, "memory", lambda memory: parse_count(memory[0]))) or 1
 
     def parse_sizes(processes: Any) -> dict[int, int]:
-        pairs = [
-            (parse_count(pid), used if size is None else parse_count(size))
-            for pid, size in processes
-        ]
+        pairs = [(parse_count(pid), used if n is None else parse_count(n)) for pid, n in processes]
         return {pid: size for pid, size in pairs if size}
 
     sizes = nvml.value(address, "processes", parse_sizes)
     return Gap("unreadable", "nvml", "it cannot list processes here") if sizes is None else sizes
-
-
-def _parse_temperature_limit(celsius: Any) -> float | None:
-    """Return the limit, or None if it is too low to be a real one."""
-    return parse_number(celsius) if celsius >= 50 else None
-
-
-def _parse_fabric(fabric: Any) -> FabricState:
-    return FabricState(is_complete=fabric[0] == FABRIC_COMPLETED, error=parse_count(fabric[1]))
-
-
-def _parse_errors(counts: Any) -> dict[str, Reading[ErrorCounts]]:
-    return {"memory": ErrorCounts(*map(parse_count, counts))}
 
 
 def _has_dma_buf(machine: Machine) -> Reading[bool]:
@@ -216,7 +186,3 @@ def _has_dma_buf(machine: Machine) -> Reading[bool]:
 def _kernel_supports_dma_buf(release: str) -> bool:
     major, minor = re.findall(r"^([0-9]+)\.([0-9]+)", release)[0]
     return (int(major), int(minor)) >= FIRST_DMA_BUF_KERNEL
-
-
-def _parse_device_minor(information: str) -> int:
-    return int(re.findall(r"^Device Minor:\s*(\d+)", information, re.M)[0])

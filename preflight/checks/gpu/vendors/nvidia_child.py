@@ -18,6 +18,7 @@ THROTTLE_REASONS = {
     "critical temperature": "nvmlClocksThrottleReasonHwThermalSlowdown",
     "power brake": "nvmlClocksThrottleReasonHwPowerBrakeSlowdown",
 }
+LINK_ERRORS = ("REPLAY", "RECOVERY", "CRC_FLIT")
 # The fields that replace the NVLink error counters from Blackwell on.
 BLACKWELL_LINK_ERRORS = ["NVLINK_COUNT_RCV_ERRORS", "NVLINK_COUNT_LINK_RECOVERY_EVENTS"]
 
@@ -100,17 +101,11 @@ def query_gpu(nvml: "Binding", handle: Any) -> Values:
         wanted = [(field_id, scope) for field_id in ids for scope in range(scopes)]
         valid = [field for field in get("FieldValues", wanted) if field.nvmlReturn == 0]
         uint32 = binding.NVML_VALUE_TYPE_UNSIGNED_INT
-        values = [
-            field.value.uiVal if field.valueType == uint32 else field.value.ullVal
-            for field in valid
-        ]
+        values = [f.value.uiVal if f.valueType == uint32 else f.value.ullVal for f in valid]
         return sum(values) if values else None
 
     def counted_link_errors() -> int:
-        kinds = (
-            getattr(binding, f"NVML_NVLINK_ERROR_DL_{name}")
-            for name in ("REPLAY", "RECOVERY", "CRC_FLIT")
-        )
+        kinds = (getattr(binding, f"NVML_NVLINK_ERROR_DL_{name}") for name in LINK_ERRORS)
         return sum(get("NvLinkErrorCounter", link, kind) for kind in kinds for link in links_up)
 
     def processes() -> list[list[int | None]]:
@@ -119,14 +114,7 @@ def query_gpu(nvml: "Binding", handle: Any) -> Values:
 
     links = value(lambda: "".join(map(link_state, range(binding.NVML_NVLINK_MAX_LINKS))))
     links_up = [number for number, state in enumerate(links or "") if state == "U"]
-
-    def link_errors() -> Any:
-        if not links_up:
-            return None
-        return optional_value(
-            counted_link_errors, lambda: sum_fields(BLACKWELL_LINK_ERRORS, len(links))
-        )
-
+    link_counters = counted_link_errors, lambda: sum_fields(BLACKWELL_LINK_ERRORS, len(links))
     return {
         "serial": value(lambda: os.fsdecode(get("Serial"))),  # bytes, from an older binding
         "busy_pct": value(lambda: get("UtilizationRates").gpu),
@@ -150,7 +138,7 @@ def query_gpu(nvml: "Binding", handle: Any) -> Values:
             lambda: slowdowns("CurrentClocksThrottleReasons"),
         ),
         "links": links,
-        "link_errors": link_errors(),
+        "link_errors": optional_value(*link_counters) if links_up else None,
         "fabric": optional_value(
             lambda: fabric("GpuFabricInfo", binding.c_nvmlGpuFabricInfo_t()),
             lambda: fabric("GpuFabricInfoV", binding.c_nvmlGpuFabricInfoV_t()),
