@@ -11,11 +11,10 @@ from pathlib import Path
 
 from check_speed import PREFLIGHT
 
-from preflight.checks.kernel.probe import probe_kernel_log
+from preflight.checks.kernel.probe import probe_kernel_log, with_kernel_log
 from preflight.importers.files import read_results
 from preflight.importers.import_and_compare import find_stragglers
 from preflight.machine import open_machine
-from preflight.machine.saved_kernel_log import with_kernel_log
 
 MEMORY_CAP = 500 * 10**6
 MESSAGES = (

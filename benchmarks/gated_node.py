@@ -14,7 +14,8 @@ from pathlib import Path
 
 import psutil
 
-from preflight.simulate.node import SimulatedNode, make_node
+from preflight.simulate.node import make_node
+from preflight.simulate.node_files import SimulatedNode
 
 REPO = Path(__file__).parents[1]
 PREFLIGHT = str(Path(sys.executable).with_name("preflight"))

@@ -17,7 +17,8 @@ from gated_node import Lab
 
 from preflight.checks.pcie.bus_probe import PCI_DEVICES
 from preflight.simulate.host import NUMA_NODE_KIB
-from preflight.simulate.node import SimulatedNode, gpu_address
+from preflight.simulate.node import gpu_address
+from preflight.simulate.node_files import SimulatedNode
 
 
 def measure(command: list[str], environment: dict[str, str]) -> float:

@@ -20,7 +20,7 @@ from preflight.model.questions.slow_job import JobQuestion, JobRun
 from preflight.model.report import JobEvent, Report
 from preflight.model.settings import Settings
 from preflight.model.units import to_datetime
-from preflight.simulate.job_telemetry import SPAN, Noise, simulate_job
+from preflight.simulate.job_telemetry import SPAN, simulate_job
 from preflight_server.features.slow_job import diagnose_job, samples_per_node
 from preflight_server.http.serving import tune_interpreter
 from preflight_server.ingest.fleet import Fleet
@@ -38,7 +38,7 @@ def accuracy(nodes_in_all: int) -> None:
         count, samples = min(max(nodes_in_all // size, 20), 500), samples_per_node(size)
 
         def excluded(loss: float, times: int, size: int = size, n: int = samples) -> list[str]:
-            made = (simulate_job(luck, size, n, Noise(), loss) for _ in range(times))
+            made = (simulate_job(luck, size, n, loss) for _ in range(times))
             return [diagnose(JOB, nodes, SPAN, {}).exclude for nodes in made]
 
         line = (

@@ -23,11 +23,7 @@ _TOP_FOLDERS = ("/sys", "/proc", "/dev", "/.preflight")
 def open_machine(
     root: Path | None, probe_state: ProbeState | None = None, quick: bool = False
 ) -> Machine:
-    """Open the machine under `root`, or the live one, for one check run.
-
-    With `quick`, the live machine still reads its files, but reuses the last result of each command
-    and other query.
-    """
+    """Open the machine under `root`, or the live one. `quick` reuses its queries' last results."""
     if root is None:
         return LiveMachine(probe_state or ProbeState(), quick)
     return open_root(root, probe_state)

@@ -28,10 +28,7 @@ ExcerptFilter = Callable[[str], str]
 
 @dataclass
 class ProbeState:
-    """State that is kept between check runs: hung reads, stuck commands and query results.
-
-    Because of it, a hang is waited for only once.
-    """
+    """State kept between check runs, so that a hung read or command is waited for only once."""
 
     watchdog: Watchdog = field(default_factory=Watchdog)
     commands: CommandRunner = field(default_factory=CommandRunner)
@@ -108,10 +105,7 @@ class Machine(ABC):
         return target if isinstance(target, Gap) else target.rpartition("/")[2]
 
     def excerpt(self, path: str, keep: ExcerptFilter) -> Reading[str]:
-        """Read a file and return only the part that `keep` selects.
-
-        Use it for files that may also hold users' data or secrets, such as the kernel log.
-        """
+        """Return only what `keep` selects of a file that may also hold users' data or secrets."""
         data = self.read_bytes(path)
         if read_tracker := self.read_tracker:
             read_tracker.note_excerpt(path, keep)
@@ -132,10 +126,7 @@ class Machine(ABC):
         return [pid for pid in pids if self.read_bytes(f"/proc/{pid}/comm") in (comm, comm[:-1])]
 
     def run(self, name: str, command: Sequence[str], timeout: float) -> Reading[CommandOutput]:
-        """Run a command and return its output, even if it fails or hangs.
-
-        A command that is not installed gives an `absent` gap.
-        """
+        """Run a command and return its output, even if it fails or hangs, or a gap."""
 
         def query() -> Reading[dict[str, Any]]:
             output = self.probe_state.commands.run(name, command, timeout)
@@ -153,9 +144,7 @@ class Machine(ABC):
         """Return this process's NCCL network variables and Slurm job id."""
 
         def query() -> dict[str, str]:
-            return {
-                key: value for key, value in os.environ.items() if key.startswith(VARIABLE_PREFIXES)
-            }
+            return {key: os.environ[key] for key in os.environ if key.startswith(VARIABLE_PREFIXES)}
 
         return self.ask_and_parse(VARIABLES_QUERY, query, _parse_variables)
 

@@ -19,10 +19,7 @@ DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 
 def environment_without_secrets() -> dict[str, str]:
-    """Return the environment for a child process, without our tokens and passwords.
-
-    A child may print its environment, and its output can end up in a report.
-    """
+    """Return a child's environment, without our secrets: what it prints may end up in a report."""
     return {key: value for key, value in os.environ.items() if key not in SECRET_VARIABLES}
 
 
@@ -57,11 +54,7 @@ class CommandRunner:
         self._unkillable: dict[str, tuple[subprocess.Popen[bytes], CommandOutput]] = {}
 
     def run(self, name: str, command: Sequence[str], timeout: float) -> Reading[CommandOutput]:
-        """Run a command and return its output.
-
-        At most one child exists for each `name`. While one is stuck, its earlier timeout is
-        returned again.
-        """
+        """Run a command, one child per `name` at a time. While one is stuck, repeat its timeout."""
         lock = self._locks.setdefault(name, threading.Lock())
         if not lock.acquire(blocking=False):
             return Gap("unreadable", name, "its previous run has not finished")
@@ -108,10 +101,7 @@ def _start(command: Sequence[str]) -> "subprocess.Popen[bytes]":
 
 
 def _collect_output(process: "subprocess.Popen[bytes]", timeout: float) -> CommandOutput | None:
-    """Read a child's output until it exits or times out. Return None if it prints too much.
-
-    This does not wait for a daemon that inherited the pipes.
-    """
+    """Read a child's output until it exits or times out. Return None if it prints too much."""
     assert process.stdout
     assert process.stderr
     buffers = {process.stdout.fileno(): bytearray(), process.stderr.fileno(): bytearray()}
@@ -125,7 +115,7 @@ def _collect_output(process: "subprocess.Popen[bytes]", timeout: float) -> Comma
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     process.wait(TICK_SECONDS)
             ready = selector.select(0 if exited or not selector.get_map() else TICK_SECONDS)
-            if exited and not ready:
+            if exited and not ready:  # a daemon may have inherited the pipes, and keep them open
                 break
             for key, _ in ready:
                 if chunk := os.read(key.fd, 1 << 16):

@@ -97,10 +97,7 @@ class Watchdog:
         self.hangs = 0  # the number of reads and probes that have timed out
 
     def read(self, path: str, operation: Callable[[str], Reading[T]]) -> Reading[T]:
-        """Call `operation(path)` while watching for a hang.
-
-        A gap is returned at once if this path, or two others of the same device, already hang.
-        """
+        """Call `operation(path)`, unless this path or two others of its device already hang."""
         if self._stuck:
             stuck_paths = self._stuck_paths_on_device(path)
             if path in stuck_paths or len(stuck_paths) > 1:

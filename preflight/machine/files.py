@@ -1,13 +1,16 @@
-"""Reads real files and folders, with size limits, and turns errors into gaps.
+"""Opens real files: reads them within size limits, and creates those that must stay private.
 
-Deadlines are the caller's job. In this module, `location` is where a file is on this machine, and
-`path` is its name on the node that is being checked.
+An error in a read becomes a gap, and deadlines are the caller's job. `location` is where a file is
+on this machine, and `path` is its name on the node that is being checked.
 """
 
 import errno
 import os
+import re
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from pathlib import Path
 
-from preflight.machine.pci_config_space import is_config_space, read_capabilities
 from preflight.machine.readings import Gap, Reading
 from preflight.model.hostlist import natural_sort_key
 
@@ -15,13 +18,18 @@ MAX_FILE_BYTES = 4 << 20
 MAX_LOG_BYTES = 64 << 20
 KERNEL_LOG = "/dev/kmsg"
 
+CONFIG_SPACE_BYTES = 4096  # of a PCI function
+FIRST_CAPABILITY = 0x100
+HEADER_BYTES = 8  # a capability's id, next pointer, capability register and control register
+_CONFIG_PATH = re.compile(r"/sys/bus/pci/devices/[^/]+/config")
+
 
 def read_file(location: str, path: str, flags: int = 0) -> Reading[bytes]:
     """Return a file's content. Of PCI config space, only the capability headers are read."""
     try:
         descriptor = os.open(location, os.O_RDONLY | flags)
         try:
-            config = read_capabilities(descriptor) if is_config_space(path) else None
+            config = _read_capabilities(descriptor) if is_config_space(path) else None
             return config or read_to_end(descriptor, path)
         finally:
             os.close(descriptor)
@@ -31,15 +39,19 @@ def read_file(location: str, path: str, flags: int = 0) -> Reading[bytes]:
 
 def read_to_end(descriptor: int, path: str) -> Reading[bytes]:
     """Read from a descriptor until it has no more data, up to the size limit for `path`."""
-    data, limit = bytearray(), size_limit(path)
+    data, limit = bytearray(), _size_limit(path)
     try:
         while len(data) <= limit and (chunk := _next_chunk(descriptor)):
             data += chunk
     except OSError as error:
         return gap_from_error(error, path)
-    if len(data) > limit:
-        return Gap("unreadable", path, f"larger than {limit >> 20} MiB")
-    return bytes(data)
+    return within_size_limit(bytes(data), path)
+
+
+def within_size_limit(data: bytes, path: str) -> Reading[bytes]:
+    """Return a file's content, or a gap if it is too large."""
+    limit = _size_limit(path)
+    return data if len(data) <= limit else Gap("unreadable", path, f"larger than {limit >> 20} MiB")
 
 
 def _next_chunk(descriptor: int) -> bytes:
@@ -62,8 +74,7 @@ def list_folder(location: str, path: str) -> Reading[list[str]]:
         return gap_from_error(error, path)
 
 
-def size_limit(path: str) -> int:
-    """Return the most bytes that are read from this path."""
+def _size_limit(path: str) -> int:
     return MAX_LOG_BYTES if path == KERNEL_LOG else MAX_FILE_BYTES
 
 
@@ -73,3 +84,55 @@ def gap_from_error(error: OSError, path: str) -> Gap:
         return Gap("absent", path)
     fix = "Run it as root." if error.errno in (errno.EACCES, errno.EPERM) else None
     return Gap("unreadable", path, error.strerror or str(error), fix)
+
+
+def is_config_space(path: str) -> bool:
+    """Return whether a path is a PCI function's `config` file."""
+    return _CONFIG_PATH.fullmatch(path) is not None
+
+
+def capability_headers(read_header: Callable[[int], bytes]) -> Iterator[bytes]:
+    """Yield the header of each extended capability. Raise ValueError if the list is damaged."""
+    offset, visited = FIRST_CAPABILITY, set()
+    while offset:
+        if offset in visited or not FIRST_CAPABILITY <= offset <= CONFIG_SPACE_BYTES - HEADER_BYTES:
+            raise ValueError(offset)
+        visited.add(offset)
+        header = read_header(offset)
+        yield header
+        offset = int.from_bytes(header[:4], "little") >> 20 & 0xFFC
+
+
+def _read_capabilities(descriptor: int) -> bytes | None:
+    """Return config space with only the extended capabilities' headers, or None if not root.
+
+    The whole file would take 1,024 bus transactions, and touch vendor-specific registers.
+    """
+    if os.fstat(descriptor).st_size != CONFIG_SPACE_BYTES:  # it has no extended config space
+        return None
+    config = bytearray(CONFIG_SPACE_BYTES)
+
+    def copy_header(offset: int) -> bytes:
+        if len(header := os.pread(descriptor, HEADER_BYTES, offset)) < HEADER_BYTES:
+            raise EOFError
+        config[offset : offset + HEADER_BYTES] = header
+        return header
+
+    try:
+        with suppress(ValueError):  # the probe finds the same damage in the copy
+            list(capability_headers(copy_header))
+    except EOFError:
+        return None
+    return bytes(config)
+
+
+def make_private_folder(path: Path) -> None:
+    """Create a folder and its missing parents with mode 0700. One that exists keeps its mode."""
+    if not path.parent.exists():
+        make_private_folder(path.parent)
+    path.mkdir(mode=0o700, exist_ok=True)
+
+
+def open_private(path: str | Path, flags: int = os.O_RDWR | os.O_CREAT) -> int:
+    """Open a file, creating it with mode 0600, since anyone who can open it can also lock it."""
+    return os.open(path, flags, 0o600)

@@ -27,8 +27,7 @@ class LiveMachine(Machine):
 
     def read_bytes(self, path: str) -> Reading[bytes]:
         flags = os.O_NONBLOCK if path == KERNEL_LOG else 0
-        read_tracker = self.read_tracker
-        if read_tracker and path == KERNEL_LOG:
+        if (read_tracker := self.read_tracker) and path == KERNEL_LOG:
             read_tracker.follow_log(path)
         data = self.probe_state.watchdog.read(path, lambda _: read_file(path, path, flags))
         if read_tracker:

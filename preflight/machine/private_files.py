@@ -1,19 +1,7 @@
-"""Creates folders and files that only their owner can open, whatever the umask.
+# STUB preflight/machine/files.py
+# ruff: noqa
+import importlib, sys
+from preflight.machine.files import make_private_folder as make_private_folder
+from preflight.machine.files import open_private as open_private
 
-Anyone who can open a file can also lock it, and so block its owner.
-"""
-
-import os
-from pathlib import Path
-
-
-def make_private_folder(path: Path) -> None:
-    """Create a folder and its missing parents. One that exists keeps its mode."""
-    if not path.parent.exists():
-        make_private_folder(path.parent)
-    path.mkdir(mode=0o700, exist_ok=True)
-
-
-def open_private(path: str | Path, flags: int = os.O_RDWR | os.O_CREAT) -> int:
-    """Open a file, creating it with mode 0600. It can be passed to `open` as `opener`."""
-    return os.open(path, flags, 0o600)
+sys.modules[__name__] = importlib.import_module("preflight.machine.files")

@@ -10,8 +10,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Literal, NamedTuple
 
-from preflight.machine.files import KERNEL_LOG, list_folder, read_file, read_to_end
-from preflight.machine.pci_config_space import is_config_space
+from preflight.machine.files import KERNEL_LOG, is_config_space, list_folder, read_file, read_to_end
 from preflight.machine.readings import Gap, Reading, is_absent
 
 SPARE_BYTES = 32  # room for a number to grow

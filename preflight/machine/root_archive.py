@@ -11,15 +11,14 @@ import zlib
 from pathlib import Path
 
 from preflight.machine.base import ProbeState
-from preflight.machine.files import size_limit
-from preflight.machine.readings import Gap, Reading
-from preflight.machine.root_folder import RootMachine
+from preflight.machine.root_folder import MemoryMachine
 from preflight.model.errors import PreflightError
 from preflight.model.hostlist import natural_sort_key
 
 MAX_BYTES = 256 << 20
 MAX_MEMBERS = 200_000
 MAX_PATH_BYTES = 4096  # as in Linux
+_STREAM_ERRORS = (EOFError, zlib.error, lzma.LZMAError)
 _LONG_HEADERS = (b"L", b"K", b"x", b"X", b"g")  # tarfile reads these into memory in full
 
 
@@ -33,43 +32,34 @@ class _BoundedTarInfo(tarfile.TarInfo):
         return super()._proc_member(archive)  # type: ignore[misc, no-any-return]
 
 
-class ArchiveMachine(RootMachine):
+class ArchiveMachine(MemoryMachine):
     """A machine whose files are in a tar archive."""
 
     def __init__(self, archive: Path, probe_state: ProbeState) -> None:
         super().__init__(archive.name, probe_state)
-        self._files: dict[str, bytes] = {}
-        self._links: dict[str, str] = {}
-        self._folders: dict[str, set[str]] = {"/": set()}
+        self._files, self._links = {}, {}
         try:
             with tarfile.open(archive, tarinfo=_BoundedTarInfo) as tar:
                 self._load(tar)
         except PreflightError as error:
             raise PreflightError(f"{archive}: {error}") from error
-        except (
-            tarfile.TarError,
-            EOFError,
-            KeyError,
-            ValueError,
-            RecursionError,
-            zlib.error,
-            lzma.LZMAError,
-        ) as error:
+        except (tarfile.TarError, KeyError, ValueError, RecursionError, *_STREAM_ERRORS) as error:
             raise PreflightError(f"{archive} is not a snapshot, or is truncated") from error
         except OSError as error:
             raise PreflightError(f"{archive}: {error.strerror or error}") from error
 
     def _load(self, tar: tarfile.TarFile) -> None:
+        folders: dict[str, set[str]] = {"/": set()}
         total_bytes = 0
         for count, member in enumerate(tar):
             total_bytes += member.size + len(member.name) + len(member.linkname)
-            if total_bytes > MAX_BYTES or max(count, len(self._folders)) >= MAX_MEMBERS:
+            if total_bytes > MAX_BYTES or max(count, len(folders)) >= MAX_MEMBERS:
                 raise PreflightError("the archive exceeds the limit of 256 MiB or 200,000 files")
             path = posixpath.normpath("/" + member.name.lstrip("/"))
             if member.issym():
                 self._links[path] = member.linkname
             elif member.isdir():
-                self._folders.setdefault(path, set())
+                folders.setdefault(path, set())
             elif member.islnk():
                 linked = posixpath.normpath("/" + member.linkname.lstrip("/"))
                 self._files[path] = self._files[linked]
@@ -78,29 +68,8 @@ class ArchiveMachine(RootMachine):
             # List it in its parent folders, which the archive need not contain.
             while path != "/":
                 path, name = posixpath.split(path)
-                if name in self._folders.setdefault(path, set()):
+                if name in folders.setdefault(path, set()):
                     break
-                self._folders[path].add(name)
+                folders[path].add(name)
                 total_bytes += len(path)
-
-    def _read(self, real_path: str, path: str) -> Reading[bytes]:
-        if real_path in self._folders:
-            return Gap("unreadable", path, "Is a directory")
-        data = self._files.get(real_path, Gap("absent", path))
-        if isinstance(data, bytes) and len(data) > size_limit(path):
-            return Gap("unreadable", path, f"larger than {size_limit(path) >> 20} MiB")
-        return data
-
-    def _list(self, real_path: str, path: str) -> Reading[list[str]]:
-        if real_path in self._folders:
-            return sorted(self._folders[real_path], key=natural_sort_key)
-        if real_path in self._files:
-            return Gap("unreadable", path, "Not a directory")
-        return Gap("absent", path)
-
-    def _link_target(self, real_path: str) -> str | None:
-        return self._links.get(real_path)
-
-    def _missing(self, real_path: str, path: str) -> Gap | None:
-        exists = real_path in self._files or real_path in self._links or real_path in self._folders
-        return None if exists else Gap("absent", path)
+        self._folders = {path: sorted(folders[path], key=natural_sort_key) for path in folders}

@@ -18,9 +18,9 @@ from urllib.parse import quote
 from pydantic import AwareDatetime, BaseModel, ConfigDict, Field, ValidationError
 
 from preflight.machine.base import Machine, ProbeState
-from preflight.machine.files import gap_from_error, list_folder, read_file
+from preflight.machine.files import gap_from_error, list_folder, read_file, within_size_limit
 from preflight.machine.read_tracker import ReadTracker
-from preflight.machine.readings import Gap, Reading, is_absent
+from preflight.machine.readings import Gap, GapError, Reading, is_absent, need
 from preflight.model.errors import PreflightError
 from preflight.model.record import NodeName
 
@@ -42,21 +42,6 @@ class Manifest(BaseModel):
     sequence: int = Field(ge=0, lt=2**63)
     profile: dict[str, Any]  # the one in force, so that a replay gives the same findings
     gaps: dict[str, Gap]  # by operation and path, as in "read /sys/..."
-
-
-def parse_manifest(data: Reading[bytes], snapshot: str) -> Manifest:
-    """Parse a snapshot's manifest, or raise an error that names the snapshot."""
-    if isinstance(data, Gap):
-        raise PreflightError(f"{snapshot} is a damaged snapshot: {data}")
-    try:
-        return Manifest.model_validate_json(data)
-    except ValidationError as error:
-        problems = {(problem["loc"], problem["type"]) for problem in error.errors()}
-        if (("format",), "literal_error") in problems:
-            message = f"{snapshot} was written by a newer preflight; upgrade to read it"
-        else:
-            message = f"{snapshot} is a damaged snapshot: its manifest is invalid"
-        raise PreflightError(message) from error
 
 
 def query_result_path(name: str) -> str:
@@ -92,8 +77,18 @@ class RootMachine(Machine):
     @cached_property
     def manifest(self) -> Manifest | None:
         """The manifest, if this root is a snapshot, whether unpacked or not."""
-        data = self._read(self._follow(MANIFEST, MAX_LINKS), MANIFEST)
-        return None if is_absent(data) else parse_manifest(data, self._name)
+        data = self._read(self._follow(MANIFEST), MANIFEST)
+        if is_absent(data):
+            return None
+        try:
+            return Manifest.model_validate_json(need(data))
+        except GapError as error:
+            raise PreflightError(f"{self._name} is a damaged snapshot: {error}") from error
+        except ValidationError as error:
+            why = "is a damaged snapshot: its manifest is invalid"
+            if (("format",), "literal_error") in {(it["loc"], it["type"]) for it in error.errors()}:
+                why = "was written by a newer preflight; upgrade to read it"
+            raise PreflightError(f"{self._name} {why}") from error
 
     def read_bytes(self, path: str) -> Reading[bytes]:
         return self._access(path, "read", self._read)
@@ -104,7 +99,7 @@ class RootMachine(Machine):
     def resolve(self, path: str) -> Reading[str]:
         def target(real_path: str, _: str) -> Reading[str]:
             folder, name = posixpath.split(path)
-            gap = self._missing(posixpath.join(self._follow(folder, MAX_LINKS), name), path)
+            gap = self._missing(posixpath.join(self._follow(folder), name), path)
             return real_path if gap is None else gap
 
         return self._access(path, "resolve", target)
@@ -138,12 +133,12 @@ class RootMachine(Machine):
             return self.manifest.gaps[f"{verb} {path}"]
         try:
             return self.probe_state.watchdog.read(
-                path, lambda _: operation(self._follow(path, MAX_LINKS), path)
+                path, lambda _: operation(self._follow(path), path)
             )
         except RecursionError:
             return Gap("unreadable", path, "too many levels of links")
 
-    def _follow(self, path: str, links_left: int) -> str:
+    def _follow(self, path: str, links_left: int = MAX_LINKS) -> str:
         """Follow links as a chroot would, so that none can lead out to the live machine."""
         if path in self._real_paths:
             return self._real_paths[path]
@@ -200,3 +195,32 @@ class FolderMachine(RootMachine):
         except OSError as error:
             return gap_from_error(error, path)
         return None
+
+
+class MemoryMachine(RootMachine):
+    """A machine whose files, sorted folder listings and links are in memory, by real path."""
+
+    _files: dict[str, bytes]
+    _folders: dict[str, list[str]]
+    _links: dict[str, str]
+
+    def _read(self, real_path: str, path: str) -> Reading[bytes]:
+        if real_path in self._folders:
+            return Gap("unreadable", path, "Is a directory")
+        if real_path not in self._files:
+            return Gap("absent", path)
+        return within_size_limit(self._files[real_path], path)
+
+    def _list(self, real_path: str, path: str) -> Reading[list[str]]:
+        if real_path in self._folders:
+            return self._folders[real_path].copy()
+        if real_path in self._files:
+            return Gap("unreadable", path, "Not a directory")
+        return Gap("absent", path)
+
+    def _link_target(self, real_path: str) -> str | None:
+        return self._links.get(real_path)
+
+    def _missing(self, real_path: str, path: str) -> Gap | None:
+        exists = real_path in self._files or real_path in self._links or real_path in self._folders
+        return None if exists else Gap("absent", path)

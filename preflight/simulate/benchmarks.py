@@ -56,10 +56,7 @@ PART_SPREAD, RUN_SPREAD, SAMPLE_SPREAD = 0.007, 0.002, 0.003
 def draw_true_speeds(
     rng: np.random.Generator, nodes: int, typical: float, spread: float, shared: float = 0
 ) -> Values:
-    """Draw the true speed of every GPU, node by node.
-
-    `shared` is the fraction of the variance that the GPUs of one node have in common.
-    """
+    """Draw every GPU's true speed. A node's GPUs share the fraction `shared` of the variance."""
     node_effect = np.repeat(rng.standard_normal(nodes), GPUS_PER_NODE)
     gpu_effect = rng.standard_normal(nodes * GPUS_PER_NODE)
     deviation = shared**0.5 * node_effect + (1 - shared) ** 0.5 * gpu_effect
@@ -140,9 +137,8 @@ class SimulatedBench:
         key = metric, part
         if key not in self._part_speeds:
             self._part_speeds[key] = self.rng.gauss(1, PART_SPREAD)
-        return (
-            self._part_speeds[key] * self.rng.gauss(1, RUN_SPREAD) * (1 - self.losses.get(key, 0))
-        )
+        speed = self._part_speeds[key] * self.rng.gauss(1, RUN_SPREAD)
+        return speed * (1 - self.losses.get(key, 0))
 
 
 def _checksums(step: Step) -> Iterator[Message]:

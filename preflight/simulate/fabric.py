@@ -79,10 +79,7 @@ class SimulatedFabric:
         return run
 
     def final_allreduce(self, nodes: int, ceiling_gbs: float) -> FinalAllReduce:
-        """Simulate the final all-reduce across healthy nodes.
-
-        `ceiling_gbs` is the most that the links inside a node allow.
-        """
+        """Simulate the final all-reduce, which the links inside a node limit to `ceiling_gbs`."""
         rng = random.Random(self.seed)
         ranks = nodes * len(self.rails)
         factor = bus_factor("allreduce", ranks)

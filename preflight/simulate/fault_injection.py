@@ -6,8 +6,7 @@ Each function changes only the node's files or speeds. The real checks have to f
 from preflight.checks.pcie.bus_probe import PCI_DEVICES
 from preflight.machine.files import KERNEL_LOG
 from preflight.model.units import GIB
-from preflight.simulate.gpus import add_gpu_process, set_library_output
-from preflight.simulate.pci import bridges_above, gpu_address
+from preflight.simulate.node import add_gpu_process, bridges_above, gpu_address, set_library_output
 from preflight.simulate.running_node import SLOTS, RunningNode
 
 FIRST_RANK_PID = 30_000
@@ -90,10 +89,8 @@ def load_gpus(node: RunningNode, job: str) -> None:
     cgroup = f"/system.slice/slurmstepd.scope/job_{job}/step_0/user/task_0"
     for slot in SLOTS:
         add_gpu_process(node.root, FIRST_RANK_PID + slot, slot, 171 * GIB, cgroup)
-        sensors = _sensors(
-            watts=728 + slot * 5 % 13, celsius=74 + slot * 3 % 7, mhz=1900 + slot * 9
-        )
-        _write_gpu(node, slot, {"gpu_busy_percent": 99, **sensors})
+        watts, celsius, mhz = 728 + slot * 5 % 13, 74 + slot * 3 % 7, 1900 + slot * 9
+        _write_gpu(node, slot, {"gpu_busy_percent": 99, **_sensors(watts, celsius, mhz)})
 
 
 def _sensors(watts: int, celsius: int, mhz: int) -> dict[str, object]:

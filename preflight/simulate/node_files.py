@@ -15,8 +15,7 @@ from typing import Any, NoReturn
 
 from preflight.machine import ProbeState
 from preflight.machine.deadlines import Probe, Watchdog
-from preflight.machine.readings import Gap, Reading
-from preflight.machine.root_folder import MAX_LINKS, RootMachine, query_result_path
+from preflight.machine.root_folder import MemoryMachine, query_result_path
 from preflight.model.hostlist import natural_sort_key
 from preflight.model.units import to_datetime
 
@@ -74,7 +73,7 @@ class NodeInMemory(SimulatedNode):
 
     files: dict[str, bytes]
     folders: dict[str, list[str]]
-    links: Mapping[str, str]
+    links: dict[str, str]
     real_paths: dict[str, str]
 
     @classmethod
@@ -118,14 +117,15 @@ class NodeInMemory(SimulatedNode):
         return MachineInMemory(self, ProbeState(), to_datetime(0), 0).follow(path)
 
 
-class MachineInMemory(RootMachine):
+class MachineInMemory(MemoryMachine):
     """The machine through which probes read a `NodeInMemory`, at a time that the caller sets."""
 
     def __init__(
         self, node: NodeInMemory, probe_state: ProbeState, time: datetime, sequence: int
     ) -> None:
         super().__init__("simulated", probe_state)
-        self._node, self._time, self._sequence = node, time, sequence
+        self._time, self._sequence = time, sequence
+        self._files, self._folders, self._links = node.files, node.folders, node.links
         self._real_paths = node.real_paths
 
     def now(self) -> datetime:
@@ -136,23 +136,7 @@ class MachineInMemory(RootMachine):
 
     def follow(self, path: str) -> str:
         """Return the path with its links followed."""
-        return self._follow(f"/{path.lstrip('/')}", MAX_LINKS)
-
-    def _read(self, real_path: str, path: str) -> Reading[bytes]:
-        data = self._node.files.get(real_path)
-        return Gap("absent", path) if data is None else data
-
-    def _list(self, real_path: str, path: str) -> Reading[list[str]]:
-        names = self._node.folders.get(real_path)
-        return Gap("absent", path) if names is None else list(names)
-
-    def _link_target(self, real_path: str) -> str | None:
-        return self._node.links.get(real_path)
-
-    def _missing(self, real_path: str, path: str) -> Gap | None:
-        node = self._node
-        exists = real_path in node.files or real_path in node.folders or real_path in node.links
-        return None if exists else Gap("absent", path)
+        return self._follow(f"/{path.lstrip('/')}")
 
 
 class InlineWatchdog(Watchdog):

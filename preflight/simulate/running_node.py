@@ -13,9 +13,8 @@ from preflight.model.profile import Profile
 from preflight.model.report import AgentStatus, JobEvent, Report, Status
 from preflight.model.units import to_datetime
 from preflight.simulate.benchmarks import SimulatedBench
-from preflight.simulate.nics import Pollara, set_nicctl
+from preflight.simulate.node import GPU_BUSES, Pollara, gpu_address, set_nicctl
 from preflight.simulate.node_files import InlineWatchdog, MachineInMemory, NodeInMemory
-from preflight.simulate.pci import GPU_BUSES, gpu_address
 
 SLOTS = range(len(GPU_BUSES))
 
@@ -30,7 +29,7 @@ class RunningNode:
         self._rng = random.Random(f"{seed} {name}")
         self.bench = SimulatedBench(self._rng)
         self.cards = [Pollara(slot, serial=f"SIM{self._random_hex(32).upper()}") for slot in SLOTS]
-        self.unsent_job_events: list[JobEvent] = []  # job events to send with the next report
+        self.unsent_job_events: list[JobEvent] = []
         self.is_busy = self.is_silent = False
         self._inspector = Inspector(None, Profile())
         self._last_report: Report | None = None
@@ -80,12 +79,8 @@ class RunningNode:
 
     def _stamp(self, report: Report) -> Report:
         """Return a copy of a report with a new id and the current time."""
-        now = {
-            "time": to_datetime(self._clock()),
-            "seq": self._next_sequence(),
-            "uptime": self.uptime,
-        }
-        return report.model_copy(update={"id": uuid.uuid4(), **now})
+        now = {"id": uuid.uuid4(), "time": to_datetime(self._clock()), "uptime": self.uptime}
+        return report.model_copy(update={**now, "seq": self._next_sequence()})
 
     def _next_sequence(self) -> int:
         self._sequence = max(self._sequence + 1, int(self.uptime * 1e6))

@@ -13,7 +13,7 @@ from preflight.model.problems import STRAGGLER_CHECK, Problem
 from preflight.model.report import Finding, Inventory, PortTelemetry, Telemetry
 from preflight.policy.problems import not_reporting_problem
 from preflight.simulate.fabric import leaf_switches, node_names
-from preflight.simulate.job_telemetry import SPAN, Noise, simulate_job
+from preflight.simulate.job_telemetry import SPAN, simulate_job
 from tests.support.messages import mentions
 from tests.support.reports import finding
 from tests.support.slow_jobs import diagnose_nodes
@@ -124,7 +124,7 @@ def test_a_node_that_stopped_reporting_is_found_during_and_after_the_job():
 
 
 def test_a_low_clock_is_blamed_and_the_peers_that_wait_at_low_power_are_not():
-    result = diagnose_nodes(simulate_job(random.Random(1), 8, 15, Noise(), clock_loss=0.3))
+    result = diagnose_nodes(simulate_job(random.Random(1), 8, 15, clock_loss=0.3))
     (suspect,) = result.suspects
     assert (suspect.node, result.exclude) == ("n001", "n001")
     assert [sign.check for sign in suspect.signs] == ["gpu.clock", "gpu.power"]
@@ -133,7 +133,7 @@ def test_a_low_clock_is_blamed_and_the_peers_that_wait_at_low_power_are_not():
 @pytest.mark.slow
 def test_noisy_healthy_jobs_seldom_blame_a_node():
     rng = random.Random(2)
-    jobs = (simulate_job(rng, size, 5, Noise()) for size in (1, 2, 4, 8, 32) * 20)
+    jobs = (simulate_job(rng, size, 5) for size in (1, 2, 4, 8, 32) * 20)
     assert sum(diagnose_nodes(nodes).stands_out for nodes in jobs) <= 3
 
 

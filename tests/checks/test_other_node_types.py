@@ -8,19 +8,16 @@ from preflight.checks.rdma.rails import rails
 from preflight.checks.snapshot import Recorder
 from preflight.machine import open_machine
 from preflight.simulate.gpus import set_library_output
-from preflight.simulate.node import (
-    CONNECTX_7,
-    add_infiniband_port,
-    gpu_address,
-    make_hgx_h100_node,
-    make_mi300a_node,
-    make_node,
-    make_virtual_machine,
-    nic_address,
-)
+from preflight.simulate.node import add_infiniband_port, gpu_address, make_node, nic_address
 from preflight.simulate.pci import add_device
 from tests.support import nics
 from tests.support.checking import inspect, make_inspector, only_finding, problems, statuses
+from tests.support.node_types import (
+    CONNECTX_7,
+    make_hgx_h100_node,
+    make_mi300a_node,
+    make_virtual_machine,
+)
 
 GPU = gpu_address(2)
 DEVICE = f"/sys/bus/pci/devices/{GPU}"

@@ -11,6 +11,7 @@ import pytest
 from preflight.checks.base import Node
 from preflight.checks.catalogue import CATALOGUE
 from preflight.checks.facts import gather_facts
+from preflight.checks.kernel.probe import LOG_CLOCK
 from preflight.checks.pcie.bus_probe import PCI_DEVICES
 from preflight.checks.profiles.learning import learn_profile
 from preflight.checks.profiles.loading import load_profile
@@ -20,7 +21,6 @@ from preflight.checks.snapshot import Recorder
 from preflight.machine import open_machine
 from preflight.machine.files import KERNEL_LOG
 from preflight.machine.read_tracker import ReadTracker
-from preflight.machine.saved_kernel_log import LOG_CLOCK
 from preflight.model.profile import Profile
 from preflight.model.units import GIB, MIB
 from preflight.simulate.gpus import add_gpu_process, set_library_output

@@ -8,10 +8,9 @@ from tempfile import TemporaryDirectory
 from preflight.checks.base import Node
 from preflight.checks.catalogue import run_checks
 from preflight.checks.facts import gather_facts
-from preflight.checks.kernel.probe import probe_kernel_log
+from preflight.checks.kernel.probe import MachineWithLog, probe_kernel_log
 from preflight.checks.kernel.rules import drivers
 from preflight.machine import open_machine
-from preflight.machine.saved_kernel_log import MachineWithLog
 from preflight.model.profile import Profile
 from preflight.simulate.node import make_node
 

@@ -49,7 +49,7 @@ def check(
     inspector = inspector_for(root, profile, node)
     machine = open_machine(root)
     if kernel_log:
-        from preflight.machine.saved_kernel_log import with_kernel_log
+        from preflight.checks.kernel.probe import with_kernel_log
 
         machine = with_kernel_log(machine, kernel_log)
     areas = [area.strip() for listed in only for area in listed.lower().split(",")]

@@ -1,11 +1,14 @@
-"""Checks the count, drivers, firmware and links of AMD Pensando AI NICs (Pollara)."""
+"""Checks AMD Pensando AI NICs (Pollara): count, drivers, firmware, links and lossless Ethernet.
 
-from collections import Counter
-from collections.abc import Callable
+No single PFC or DCQCN configuration is right for every site, so the checks want a consistent one.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 
-from preflight.checks.ainic.nicctl import LineErrors, NicctlCard
-from preflight.checks.ainic.probe import Ainic
+from preflight.checks.ainic.probe import Ainic, LineErrors, NicctlCard, Qos
 from preflight.checks.base import Node, NotApplicableError, Outcome, Tested, check, fail, ok, warn
 from preflight.checks.facts import Facts
 from preflight.checks.part_selection import no_device_error
@@ -14,9 +17,9 @@ from preflight.checks.rdma.rails import NOT_A_RAIL, Rail, each_port, rails
 from preflight.machine.readings import Gap, GapError, Reading, is_absent, known, need, optional
 from preflight.model.report import WHOLE_NODE
 
-_NO_CARD = "no AMD AI NIC found"
 _NO_RAIL = "jobs use none of the AMD AI NICs"
 _FIND_CARD = "Find the missing card with `lspci -d 1dd8:`. Power-cycle the node, then reseat it."
+_REAPPLY = "Reapply the site's nicctl settings, and do so at every boot: a power cycle loses them."
 
 
 @dataclass(frozen=True)
@@ -39,15 +42,12 @@ class RailCard:
     def is_outlier(self, is_correct: Callable[[NicctlCard], bool]) -> bool:
         """Return whether this card is certainly a rail, and at least half of the cards are correct.
 
-        Only then does a wrong setting fail. A setting that most cards share may be the site's
-        choice.
+        Only then does a wrong setting fail, since one that most cards share may be by choice.
         """
         correct = 0
         for card in self.peers:
-            try:
+            with suppress(GapError):
                 correct += is_correct(card)
-            except GapError:
-                continue
         return self.is_certain and correct >= len(self.peers) / 2
 
 
@@ -56,11 +56,10 @@ def each_rail_card(node: Node) -> dict[str, RailCard | None]:
     cards = each_card(node)
     if all(card.is_virtual for card in cards.values()):
         raise NotApplicableError("these are virtual functions, which the host configures")
-    in_use = [rail for rail in each_port(node).values() if rail]
-    rails_by_card = {
-        address: [rail for rail in in_use if _pci_bus(rail.port.nic.address) == _pci_bus(address)]
-        for address in cards
-    }
+    on_bus = defaultdict(list)  # a card's virtual functions share its PCI domain and bus
+    for rail in filter(None, each_port(node).values()):
+        on_bus[str(rail.port.nic.address).rpartition(":")[0]].append(rail)
+    rails_by_card = {address: on_bus[address.rpartition(":")[0]] for address in cards}
     used = [card for address, card in cards.items() if rails_by_card[address]]
     if not used:
         raise NotApplicableError(_NO_RAIL)
@@ -77,7 +76,7 @@ def each_card(node: Node) -> dict[str, Ainic]:
     """Return every card by PCI address."""
     cards = need(node.facts.ainics)
     if not cards:
-        raise no_device_error(node, _NO_CARD)
+        raise no_device_error(node, "no AMD AI NIC found")
     return {card.address: card for card in cards}
 
 
@@ -99,8 +98,7 @@ def count(cards: list[Ainic], node: Node) -> Outcome:
         return ok(seen)
     if expected is not None and len(cards) > expected:
         return warn(f"{seen}, expected {expected}", "Update ainic.count in the profile.")
-    if isinstance(node.facts.bus.gap, Gap):
-        raise GapError(node.facts.bus.gap)
+    need(node.facts.bus.gap)
     if expected is not None:
         return fail(f"{seen}, expected {expected}", _FIND_CARD)
     gpus = len(need(node.facts.gpus).devices)
@@ -120,9 +118,9 @@ def driver(card: Ainic, node: Node) -> Outcome:
     driver_name, rdma = optional(card.driver), need(node.facts.rdma)
     rdma_devices = {nic.address: nic.name for nic in rdma.nics}
     rdma_devices |= {address: name for name, address in rdma.ignored.items()}
-    if driver_name == "ionic" and card.address in rdma_devices:
-        return ok(f"bound to ionic, with RDMA device {rdma_devices[card.address]}")
     if driver_name == "ionic":
+        if card.address in rdma_devices:
+            return ok(f"bound to ionic, with RDMA device {rdma_devices[card.address]}")
         for nic in rdma.nics:
             if nic.address is None and not is_absent(nic.driver):
                 need(nic.driver)  # a device that could not be read may be this card's
@@ -137,21 +135,14 @@ def driver(card: Ainic, node: Node) -> Outcome:
     is_rail = listed is None and len(cards) == gpus and has_rdma
     verdict = fail if is_rail else warn
     if driver_name != "ionic":
-        return verdict(
-            f"bound to {driver_name or 'no driver'}, expected ionic",
-            "Run `modprobe ionic`. If it is already loaded, look in the kernel log for errors.",
-        )
-    return verdict(
-        "the card has no RDMA device, expected one",
-        "Run `modprobe ionic_rdma`, and check that the driver matches the firmware.",
-    )
+        remedy = "Run `modprobe ionic`. If it is already loaded, look in the kernel log for errors."
+        return verdict(f"bound to {driver_name or 'no driver'}, expected ionic", remedy)
+    remedy = "Run `modprobe ionic_rdma`, and check that the driver matches the firmware."
+    return verdict("the card has no RDMA device, expected one", remedy)
 
 
 def firmware_by_card(node: Node) -> dict[str, Reading[str] | None]:
-    """Return each card's firmware version.
-
-    It is None for a card that jobs do not use, since that may be of another generation.
-    """
+    """Return each card's firmware version, or None for a spare, which may be an older model."""
     cards = each_card(node)
     firmware = {port.nic.address: port.nic.firmware for port in rails(node)}
     if firmware.keys().isdisjoint(cards):
@@ -205,17 +196,14 @@ def port(card: RailCard | None, node: Node) -> Outcome:
     if not up:  # a card's other ports may be spares
         first = uplinks[0]
         if not first.enabled:
-            return verdict(
-                f"{first.name} is administratively down, expected UP", "Enable it with nicctl."
-            )
+            remedy = "Enable it with nicctl."
+            return verdict(f"{first.name} is administratively down, expected UP", remedy)
         reason = f" ({first.down_reason})" if first.down_reason else ""
         return verdict(f"{first.name} is DOWN{reason}, expected UP", CHECK_CABLE)
     for uplink in up:
         if uplink.loopback:
-            return warn(
-                f"{uplink.name} is in loopback mode {uplink.loopback}, expected none",
-                "Turn loopback off with nicctl. A test may have left it on.",
-            )
+            message = f"{uplink.name} is in loopback mode {uplink.loopback}, expected none"
+            return warn(message, "Turn loopback off with nicctl. A test may have left it on.")
         if 0 < uplink.warning_celsius <= uplink.celsius:
             return warn(
                 f"the transceiver of {uplink.name} is at {uplink.celsius:g} C, "
@@ -247,6 +235,160 @@ def fec(card: RailCard | None, node: Node, *, errors_per_minute: float = 1) -> O
     return ok(seen)
 
 
-def _pci_bus(address: str | None) -> str | None:
-    """Return the domain and bus of a PCI address, which a card's virtual functions share."""
-    return address and address.rpartition(":")[0]
+@check("ainic.pfc", each_rail_card, reads="`nicctl show port`, `nicctl show qos`")
+def pfc(card: RailCard | None, node: Node) -> Outcome:
+    """Check that every AI NIC has priority flow control (PFC) on for a no-drop priority. Without
+    it, a busy fabric drops packets and collectives crawl.
+    """
+    if card is None:
+        return NOT_A_RAIL
+    expected = node.profile.ainic.pfc
+    if expected is False:
+        return ok("not required: the profile sets ainic.pfc = false")
+    problem = pfc_problem(card.nicctl)
+    if problem is None:
+        return ok(f"priority {_format_numbers(need(card.nicctl.qos).lossless)} is lossless")
+    if expected or card.is_outlier(lambda peer: pfc_problem(peer) is None):
+        return fail(problem, _REAPPLY)
+    return warn(problem, f"{_REAPPLY} For a lossy fabric, set ainic.pfc = false in a profile.")
+
+
+@check("ainic.dcqcn", each_rail_card, reads="`nicctl show dcqcn`")
+def dcqcn(card: RailCard | None, node: Node) -> Outcome:
+    """Check that DCQCN congestion control is enabled on every AI NIC. A NIC without it does not
+    slow down, and gets its neighbours paused.
+    """
+    if card is None:
+        return NOT_A_RAIL
+    expected = node.profile.ainic.dcqcn
+    if expected is False:
+        return ok("not required: the profile sets ainic.dcqcn = false")
+    if disabled := devices_without_dcqcn(card):
+        message = f"DCQCN is disabled on {', '.join(disabled)}, expected enabled"
+        if expected:
+            return fail(message, _REAPPLY)
+        advice = "If DCQCN is off by design, set ainic.dcqcn = false in a profile."
+        return warn(message, f"{_REAPPLY} {advice}")
+    cnp_dscp = need(card.nicctl.dcqcn).cnp_dscp
+    peers = (known(peer.dcqcn) for peer in card.peers)
+    dscps = Counter(peer.cnp_dscp for peer in peers if peer and peer.cnp_dscp is not None)
+    if cnp_dscp is not None and cnp_dscp != (usual := dscps.most_common(1)[0][0]):
+        message = f"CNPs are sent with DSCP {cnp_dscp}, expected {usual} like the other cards"
+        return warn(message, _REAPPLY)
+    return ok("DCQCN is enabled")
+
+
+@check(
+    "ainic.traffic_class",
+    each_rail_card,
+    reads="`nicctl show qos`, and its dscp-to-purpose; NCCL_IB_TC",
+)
+def traffic_class(card: RailCard | None, node: Node) -> Outcome:
+    """Check that the jobs' traffic class maps to a lossless priority on every AI NIC. Otherwise PFC
+    does not protect their traffic.
+    """
+    if card is None:
+        return NOT_A_RAIL
+    if node.profile.ainic.pfc is False:
+        return ok("not required: the profile sets ainic.pfc = false")
+    qos = need(card.nicctl.qos)
+    if not qos.lossless:
+        raise NotApplicableError("the card has no lossless priority")
+    if (forced := need(card.nicctl.data_dscp)) is not None:
+        return _check_forced_dscp(forced, qos, card, node)
+    if (expected := node.profile.ainic.traffic_class) is not None:
+        if problem := traffic_class_problem(expected, qos):
+            return fail(f"traffic class {expected} {problem}", _traffic_class_remedy(qos))
+        return ok(f"traffic class {expected} is lossless")
+    settings = need(node.facts.rdma).settings.need_all("NCCL_IB_TC")
+    classes = [(setting, setting.number) for setting in settings if setting.number is not None]
+    for setting, number in classes:
+        if problem := traffic_class_problem(number, qos):
+            is_certain = setting.is_site_wide and _is_lossless_on_most_cards(number, card)
+            verdict = fail if is_certain else warn
+            return verdict(f"{setting} {problem}", _traffic_class_remedy(qos))
+    return ok(f"{classes[-1][0]} is lossless") if classes else _check_cards_agree(card, qos)
+
+
+def pfc_problem(card: NicctlCard) -> str | None:
+    """Describe what keeps PFC from working on a card, or return None if it works."""
+    uplinks = need(card.uplinks)
+    for uplink in [uplink for uplink in uplinks if uplink.up] or uplinks[:1]:
+        if uplink.pause_type != "PFC":
+            return f"{uplink.name} has pause type {uplink.pause_type}, expected PFC"
+        if not uplink.pauses_both_ways:
+            return f"{uplink.name} has TX or RX pause disabled, expected both enabled"
+    qos = need(card.qos)
+    if not qos.no_drop:
+        return "the card has no lossless priority, expected one"
+    if unpaused := qos.no_drop - qos.paused:
+        return f"PFC is off for no-drop priority {_format_numbers(unpaused)}, expected on"
+    return None
+
+
+def devices_without_dcqcn(card: RailCard) -> list[str]:
+    """Return the card's RDMA devices that have DCQCN off, except unused virtual functions."""
+    enabled = need(card.nicctl.dcqcn).enabled
+    used = [rail.port.nic.name for rail in card.rails if rail.port.nic.name in enabled]
+    return [device for device in used or enabled if not enabled[device]]
+
+
+def traffic_class_problem(traffic_class: int, qos: Qos) -> str | None:
+    """Describe why a traffic class is not lossless on a card, or return None if it is."""
+    dscp = traffic_class >> 2  # the two low bits are ECN
+    if qos.classification != "DSCP":
+        return f"is ignored: the card classifies by {qos.classification}, expected DSCP"
+    priority = qos.priorities.get(dscp, 0)
+    if priority in qos.lossless:
+        return None
+    expected = _format_numbers(qos.lossless)
+    return f"is DSCP {dscp}, which maps to priority {priority}, expected {expected}"
+
+
+def _check_forced_dscp(dscp: int, qos: Qos, card: RailCard, node: Node) -> Outcome:
+    """Check the DSCP that the card forces on all data, which overrides a job's traffic class."""
+    if not (problem := traffic_class_problem(dscp << 2, qos)):
+        return ok(f"the card marks all data with DSCP {dscp}, which is lossless")
+    is_required = node.profile.ainic.pfc or node.profile.ainic.traffic_class is not None
+    lossless_class = min(qos.lossless_dscps, default=0) << 2
+    is_certain = is_required or _is_lossless_on_most_cards(lossless_class, card)
+    return (fail if is_certain else warn)(
+        f"the traffic class that the card forces on all data {problem}",
+        "Give the purpose `data` a lossless DSCP with `nicctl update qos dscp-to-purpose`.",
+    )
+
+
+def _is_lossless_on_most_cards(traffic_class: int, card: RailCard) -> bool:
+    def is_lossless(peer: NicctlCard) -> bool:
+        forced = need(peer.data_dscp)
+        used = traffic_class if forced is None else forced << 2
+        return not traffic_class_problem(used, need(peer.qos))
+
+    return card.is_outlier(is_lossless)
+
+
+def _check_cards_agree(card: RailCard, qos: Qos) -> Outcome:
+    """Check that the card shares a lossless DSCP with the others, as the jobs' class is unknown."""
+    if qos.classification != "DSCP":
+        return warn(f"the card classifies by {qos.classification}, expected DSCP", _REAPPLY)
+    if not qos.lossless_dscps:
+        return warn("no DSCP maps to the lossless priority, expected one", _REAPPLY)
+    seen = f"DSCP {_format_numbers(qos.lossless_dscps)} is lossless"
+    peers = (known(peer.qos) for peer in card.peers)
+    choices = Counter(peer.lossless_dscps for peer in peers if peer and peer.lossless_dscps)
+    ((usual, _),) = choices.most_common(1)
+    if set(usual).isdisjoint(qos.lossless_dscps):
+        verdict = fail if _is_lossless_on_most_cards(usual[0] << 2, card) else warn
+        return verdict(f"{seen}, expected {_format_numbers(usual)} like the other cards", _REAPPLY)
+    return ok(f"{seen}; set ainic.traffic_class in a profile to check the jobs' class against it")
+
+
+def _traffic_class_remedy(qos: Qos) -> str:
+    if qos.classification != "DSCP" or not qos.lossless_dscps:
+        return _REAPPLY
+    return f"Use NCCL_IB_TC={qos.lossless_dscps[0] << 2}, which is lossless here. Or: {_REAPPLY}"
+
+
+def _format_numbers(numbers: Iterable[int]) -> str:
+    ordered = [str(number) for number in sorted(numbers)]
+    return ", ".join(ordered if len(ordered) <= 8 else [*ordered[:3], "...", ordered[-1]])

@@ -1,5 +1,1 @@
-"""Finds hardware faults in the kernel log.
-
-The log is parsed into records, rules match their messages, and matches are merged into events,
-which the checks evaluate.
-"""
+"""Finds hardware faults in the kernel log: rules match its records, and matches become events."""

@@ -51,10 +51,7 @@ def log_is_readable(log: KernelLog, node: Node) -> Outcome:
 
 
 def _area_check(area: str, tested: Tested, description: str) -> Check:
-    """Create the check `kernel.AREA`.
-
-    It gives one finding for each part that has events, or one for the node if there are none.
-    """
+    """Create `kernel.AREA`, which gives a finding for each part with events, or else one."""
     check_id = f"kernel.{area}"
     latches = check_id not in UNLATCHED_KERNEL_CHECKS
 
@@ -140,10 +137,8 @@ def heartbeat(outages: list[Event], node: Node) -> Outcome:
     """
     if ongoing := [event for event in outages if not event.is_over]:
         seen = _format_events(ongoing, need(node.facts.kernel_log))
-        return fail(
-            f"{seen}; expected the firmware to be running",
-            "If the firmware is being updated, wait. Otherwise reset the card or reboot.",
-        )
+        remedy = "If the firmware is being updated, wait. Otherwise reset the card or reboot."
+        return fail(f"{seen}; expected the firmware to be running", remedy)
     log = _need_readable_log(node)
     return ok(_format_events(outages, log) or "no firmware outage in the kernel log")
 
@@ -196,10 +191,7 @@ def _events_by_part(node: Node, is_wanted: Callable[[Event], bool]) -> dict[str,
 
 
 def _need_readable_log(node: Node) -> KernelLog:
-    """Return the log, or raise if this check run could not read it.
-
-    Events from earlier reads still count, but nothing may pass while the log is unreadable.
-    """
+    """Return the log, or raise if it is unreadable now: old events count, but nothing may pass."""
     log = need(node.facts.kernel_log)
     if not isinstance(log.gap, Gap):
         return log
@@ -238,26 +230,21 @@ def _format_event(event: Event, log: KernelLog) -> str:
 
 
 def _parts_in_same_burst(problems: list[Event], log: KernelLog) -> list[str]:
-    """Return the other parts that logged errors at about the same time.
-
-    The first part to report an error is not always the broken one.
-    """
+    """Return the other parts with errors at that time. The first to report may not be at fault."""
     first = problems[0]
     records = [record for event in problems for record in (event.burst_start, event.latest.record)]
-
-    def is_related(other: Event) -> bool:
-        return (
-            other.latest.area == first.latest.area
-            and other.latest.part not in (first.latest.part, WHOLE_NODE)
-            and other.latest.record.host == first.latest.record.host
-            and other.earlier_boot == first.earlier_boot
-            and other.severity is not Severity.JOB
-            and not other.is_rare_unknown
+    parts = {
+        other.latest.part
+        for other in log.events
+        if other.latest.area == first.latest.area
+        and other.latest.part not in (first.latest.part, WHOLE_NODE)
+        and other.latest.record.host == first.latest.record.host
+        and other.earlier_boot == first.earlier_boot
+        and other.severity is not Severity.JOB
+        and not other.is_rare_unknown
+        and any(
+            ours.is_within(BURST_SECONDS, theirs)
+            for ours, theirs in product(records, (other.burst_start, other.latest.record))
         )
-
-    def is_simultaneous(other: Event) -> bool:
-        pairs = product(records, (other.burst_start, other.latest.record))
-        return any(ours.is_within(BURST_SECONDS, theirs) for ours, theirs in pairs)
-
-    related = filter(is_related, log.events)
-    return sorted({other.latest.part for other in related if is_simultaneous(other)})
+    }
+    return sorted(parts)

@@ -1,23 +1,16 @@
-"""Matches kernel messages against the rules, and merges the matches into events.
+"""Parses the kernel log's records, matches them against the rules, and merges them into events.
 
 There is one event for each part and kind of message, however often it was logged.
 """
 
+import math
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from datetime import datetime, timezone
+from functools import cache, cached_property, lru_cache
 
-from preflight.checks.kernel.records import Record
-from preflight.checks.kernel.rules import (
-    ERROR_WORD,
-    PROCESS,
-    Driver,
-    Rule,
-    Severity,
-    drivers,
-    recovery_meanings,
-)
+from preflight.checks.kernel.rules import ERROR_WORD, PROCESS, Driver, Rule, Severity, drivers
 from preflight.model.report import WHOLE_NODE
 
 MAX_LINE_LENGTH = 8192
@@ -33,7 +26,97 @@ _STARTS_WITH_PROCESS = (
 _MAX_TEXT_LENGTH = 300
 _LINES_OF_CONTEXT = 16  # devices that report at the same time have their lines interleaved
 
+KMSG = r"(?P<priority>\d{1,4}),(?P<number>\d{1,20}),(?P<microseconds>\d{1,20})(?:,[^;\s]*)?;"
+KERNEL_PRIORITIES = range(8)  # what user space writes to /dev/kmsg gets a higher priority
+
+_CLOCK = r"(?P<clock>\d\d:\d\d:\d\d)(?:[.,]\d{1,9})?"
+ISO_DATE = rf"(?P<year>\d{{4}})[-/](?P<month>\d\d)[-/](?P<day>\d\d)[T _]{_CLOCK}"
+ISO_DATE += r"(?P<zone>[+-]\d\d:?\d\d)?"
+NAMED_DATE = (
+    rf"(?<![^\s\[>:])(?P<month>[^\s\[\]>:]{{1,12}}) +(?P<day>\d\d?) {_CLOCK}"
+    r"(?:(?: [A-Z]+)? (?P<year>\d{4})(?=\]|$))?"
+)
+# The start of each month's name in English, German, French, Spanish, Italian, Portuguese, Dutch and
+# Russian. A match's group number is the month.
+_MONTHS = re.compile(
+    r"(?:(jan|ene|gen|янв)|(f[eé][bv]|фев)|(m[aä]r|mr[tz]|мар)|(a[bp]r|avri?|апр)|(ma[gijy]|mei|ма[йя])"
+    r"|(jui?n|giu|июн)|(jui?l|lug|июл)|(aug|ago|aoû|авг)|(se[pt]|сен)|(o[cktu]t|окт)|(nov|ноя)"
+    r"|(d[eéi][cz]|дек))\w?\.?"
+)
+_LEAP_YEAR, _YEAR_SECONDS = 2000, 366 * 86400
+# The clocks that a time stamp can be on.
+SINCE_BOOT, _DATED, _NO_YEAR = "since boot", "dated", "no year"
+
 EventKey = tuple[str, str, str]  # area, part and meaning
+
+
+@dataclass(frozen=True)
+class Record:
+    """One line of the kernel log."""
+
+    text: str  # empty unless the kernel wrote it
+    stamp: str = ""  # as the log gave it, or seconds since boot
+    number: int | None = None  # only /dev/kmsg numbers its records
+    host: str = ""  # set only in a saved log of several hosts
+
+    @property
+    def kmsg_key(self) -> str:
+        """The text by which this record can be found in /dev/kmsg."""
+        return f",{self.number},{int(self.stamp.replace('.', ''))},"
+
+    @cached_property
+    def time(self) -> tuple[str, float] | None:
+        """The clock that stamped it, and the seconds on that clock."""
+        return _parse_stamp(self.stamp)
+
+    def seconds_since(self, other: "Record") -> float | None:
+        """Return the seconds from `other` to this record, if the same clock stamped both."""
+        ours, theirs = self.time, other.time
+        if not (ours and theirs and ours[0] == theirs[0]):
+            return None
+        seconds = ours[1] - theirs[1]
+        if ours[0] == _NO_YEAR:  # take the shorter way round the calendar
+            half_year = _YEAR_SECONDS / 2
+            return (seconds + half_year) % _YEAR_SECONDS - half_year
+        return seconds
+
+    def is_within(self, seconds: float, other: "Record") -> bool:
+        """Return whether two records are close in time. Those that cannot be compared are."""
+        return abs(self.seconds_since(other) or 0) <= seconds
+
+
+def parse_kmsg_line(line: str) -> Record | None:
+    """Parse a line of /dev/kmsg. Text that user space wrote is dropped."""
+    if not (header := re.match(KMSG, line, re.ASCII)):
+        return None
+    seconds, fraction = divmod(int(header["microseconds"]), 10**6)
+    text = line[header.end() :].rstrip() if int(header["priority"]) in KERNEL_PRIORITIES else ""
+    return Record(text, f"{seconds}.{fraction:06}", int(header["number"]))
+
+
+def _parse_stamp(stamp: str) -> tuple[str, float] | None:
+    """Return a stamp's clock and its seconds. An unknown month counts as a clock of its own."""
+    if re.fullmatch(r"[0-9]{1,20}[.,][0-9]{1,9}", stamp):
+        return SINCE_BOOT, float(stamp.replace(",", "."))
+    if not (date := re.match(ISO_DATE, stamp) or re.match(NAMED_DATE, stamp)):
+        return None
+    clock = _DATED if date["year"] else _NO_YEAR
+    name = date["month"].lower()
+    if number := re.match(r"\d+", name):
+        month = int(number[0])
+    elif named := _MONTHS.fullmatch(name):
+        month = named.lastindex or 1
+    else:
+        clock, month = name, 1
+    year, day = int(date["year"] or _LEAP_YEAR), int(date["day"])
+    hour, minute, second = map(int, date["clock"].split(":"))
+    try:
+        moment = datetime(year, month, day, hour, minute, second, tzinfo=timezone.utc)
+    except ValueError:
+        return None
+    zone = int((date.groupdict().get("zone") or "0").replace(":", ""))
+    hours, minutes = divmod(abs(zone), 100)
+    return clock, moment.timestamp() - math.copysign(3600 * hours + 60 * minutes, zone)
 
 
 @dataclass(frozen=True)
@@ -100,8 +183,9 @@ def classify(message: str) -> LogMatch | None:
         if found := driver.pattern.match(message):
             rule, groups = driver.matched_rule(found)
             part = groups.get("part", WHOLE_NODE)
-            if part.count(":") == 2:
-                part = _normalise_pci_address(part)
+            if part.count(":") == 2:  # NVIDIA omits the PCI function, and may pad the domain
+                domain, _, rest = part.lower().partition(":")
+                part = f"{int(domain, 16):04x}:{rest}" + ("" if "." in rest else ".0")
             text = re.sub(PROCESS, "", found[0])
             meaning = rule.meaning.format(**groups)
             return LogMatch(Record(text), rule, rule.area, part, meaning, text, groups.get("name"))
@@ -124,10 +208,13 @@ def find_matches(records: list[Record]) -> list[LogMatch]:
         elif not _is_suppressed(match.rule, record, matches[-_LINES_OF_CONTEXT:]):
             matches.append(replace(match, record=record))
     addresses = {(match.record.host, match.name): match.part for match in matches if match.name}
-    return [
-        _with_part(match, addresses.get((match.record.host, match.part), match.part))
-        for match in matches
-    ]
+    for index, match in enumerate(matches):
+        part = addresses.get((host := match.record.host, match.part), match.part)
+        if host:  # in a log of several hosts
+            part = host if part == WHOLE_NODE else f"{host}/{part}"
+        if part != match.part:
+            matches[index] = replace(match, part=part)
+    return matches
 
 
 def merge_events(earlier: Iterable[Event], matches: Iterable[LogMatch]) -> tuple[Event, ...]:
@@ -136,9 +223,11 @@ def merge_events(earlier: Iterable[Event], matches: Iterable[LogMatch]) -> tuple
     for match in matches:
         if match.rule.severity is Severity.BOOT:
             if match.record.number is None:  # the ring buffer never outlives a boot
-                events = {key: _mark_earlier_boot(event, match) for key, event in events.items()}
+                for key, event in events.items():
+                    if event.latest.record.host == match.record.host and not event.earlier_boot:
+                        events[key] = replace(event, earlier_boot=True)
             continue
-        if match.meaning in recovery_meanings():
+        if match.meaning in _recovery_meanings():
             for key, event in events.items():
                 if match.meaning in event.latest.rule.until and event.latest.part == match.part:
                     events[key] = replace(event, recovered=True)
@@ -148,6 +237,11 @@ def merge_events(earlier: Iterable[Event], matches: Iterable[LogMatch]) -> tuple
             if len(events) > 2 * MAX_EVENTS:
                 events = _keep_most_severe(events)
     return tuple(_keep_most_severe(events).values())
+
+
+@cache
+def _recovery_meanings() -> frozenset[str]:
+    return frozenset(end for driver in drivers() for rule in driver.rules for end in rule.until)
 
 
 def _drivers_named_in(line: str) -> Iterator[Driver]:
@@ -172,19 +266,6 @@ def _with_detail(match: LogMatch, detail: LogMatch) -> LogMatch:
     return replace(match, text=text, area="pcie", part=detail.part)
 
 
-def _with_part(match: LogMatch, part: str) -> LogMatch:
-    """Set a match's part. In a log of several hosts, the part starts with the host's name."""
-    if host := match.record.host:
-        part = host if part == WHOLE_NODE else f"{host}/{part}"
-    return match if part == match.part else replace(match, part=part)
-
-
-def _normalise_pci_address(address: str) -> str:
-    """Return an address as sysfs writes it. NVIDIA omits the function and may pad the domain."""
-    domain, _, rest = address.lower().partition(":")
-    return f"{int(domain, 16):04x}:{rest}" + ("" if "." in rest else ".0")
-
-
 def _event_key(match: LogMatch) -> EventKey:
     """Return what identifies a match's event. For an unknown message, numbers are ignored."""
     if match.rule.severity is Severity.UNKNOWN:
@@ -198,24 +279,15 @@ def _keep_most_severe(events: dict[EventKey, Event]) -> dict[EventKey, Event]:
     return {key: event for key, event in events.items() if key in kept}
 
 
-def _mark_earlier_boot(event: Event, boot: LogMatch) -> Event:
-    if event.latest.record.host == boot.record.host and not event.earlier_boot:
-        return replace(event, earlier_boot=True)
-    return event
-
-
 def _add_match(event: Event | None, match: LogMatch) -> Event:
     if event is None or event.earlier_boot:
         return Event(match, count=1, streak=1, burst_start=match.record)
     previous, current = event.latest.record, match.record
     if match.rule.severity is Severity.UNKNOWN and _is_same_listing(event.latest, match):
         return event
-    return Event(
-        match,
-        count=event.count + 1,
-        streak=event.streak + 1 if current.is_within(STREAK_SECONDS, previous) else 1,
-        burst_start=event.burst_start if current.is_within(BURST_SECONDS, previous) else current,
-    )
+    streak = event.streak + 1 if current.is_within(STREAK_SECONDS, previous) else 1
+    burst_start = event.burst_start if current.is_within(BURST_SECONDS, previous) else current
+    return Event(match, event.count + 1, streak, burst_start)
 
 
 def _is_same_listing(first: LogMatch, later: LogMatch) -> bool:

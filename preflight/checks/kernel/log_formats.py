@@ -8,14 +8,15 @@ from datetime import datetime, timedelta, timezone
 from itertools import pairwise
 from typing import Any
 
-from preflight.checks.kernel.events import MAX_LINE_LENGTH, find_message
-from preflight.checks.kernel.records import (
+from preflight.checks.kernel.events import (
     ISO_DATE,
     KERNEL_PRIORITIES,
     KMSG,
+    MAX_LINE_LENGTH,
     NAMED_DATE,
     SINCE_BOOT,
     Record,
+    find_message,
     parse_kmsg_line,
 )
 from preflight.machine.readings import Gap, GapError
@@ -57,10 +58,7 @@ _BEFORE_A_STAMP = re.compile(r"(?=\[ *\d+\.\d{6}\])")
 
 
 def parse_saved_log(log: str) -> list[Record]:
-    """Return the kernel's records, grouped by host and oldest first.
-
-    Only the records that a rule matches keep their text.
-    """
+    """Return the kernel's records by host, oldest first, with text only where a rule matches."""
     records = list(_parse_lines(_split_lines(log)))
     names = {record.host for record in records} - {""}
     # n001.example and n001 are the same host.
@@ -165,18 +163,12 @@ def _parse_lines(lines: Iterable[str]) -> Iterator[Record]:
             start = None  # another message quotes it
         if not header and start is None:
             continue
-        if start is None:
-            record = _parse_record(line[:end], "")
-        else:
-            record = _parse_record(line[:start], line[start:].rstrip())
-        if record:
-            # A message's second line has no header of its own.
-            last = record if header else _as_continuation(last, record)
-            yield last
-
-
-def _as_continuation(first: Record, record: Record) -> Record:
-    return Record(record.text, record.stamp or first.stamp, host=record.host or first.host)
+        text = "" if start is None else line[start:].rstrip()
+        if record := _parse_record(line[: end if start is None else start], text):
+            if not header:  # a message's second line has no header of its own
+                record = Record(text, record.stamp or last.stamp, host=record.host or last.host)
+            last = record
+            yield record
 
 
 def _parse_record(header: str, text: str) -> Record | None:
@@ -199,15 +191,9 @@ def _oldest_first(records: list[Record]) -> list[Record]:
     if sum(step < 0 for step in steps) > sum(step > 0 for step in steps):  # saved newest first
         records = records[::-1]
     times = [record.seconds_since(records[0]) for record in records]
-    backward_steps = [
-        later.time
-        for earlier, later in pairwise(records)
-        if (later.seconds_since(earlier) or 0) < -1
-    ]
+    back = [new.time for old, new in pairwise(records) if (new.seconds_since(old) or 0) < -1]
     # A clock that goes back to zero shows a reboot, and then the log's own order is right.
-    is_several_boots = all(
-        time and time[0] == SINCE_BOOT and time[1] < 1 for time in backward_steps
-    )
-    if None in times or (backward_steps and is_several_boots):
+    are_reboots = all(time and time[0] == SINCE_BOOT and time[1] < 1 for time in back)
+    if None in times or (back and are_reboots):
         return records
     return [records[i] for i in sorted(range(len(records)), key=lambda i: times[i] or 0)]

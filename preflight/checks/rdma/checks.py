@@ -1,7 +1,7 @@
 """Checks the link state, rate, MTU and addresses of RDMA ports, and Slingshot links."""
 
 from preflight.checks.base import Node, NotApplicableError, Outcome, Tested, check, fail, ok, warn
-from preflight.checks.rdma.probe import Gid, Port, rdma_mtu
+from preflight.checks.rdma.probe import Gid, Port, SlingshotInterface, rdma_mtu
 from preflight.checks.rdma.rails import (
     LIST_RAILS,
     NO_DEVICE,
@@ -11,16 +11,13 @@ from preflight.checks.rdma.rails import (
     down_port_role,
     each_port,
 )
-from preflight.checks.rdma.slingshot_probe import SlingshotInterface
 from preflight.machine.readings import known, need
 
 # A port that is down shows either its last rate or a driver's placeholder, which is at most this.
 MAX_PLACEHOLDER_GBPS = 40
 
-_FLAT_NETWORK = "If the fabric is one flat network, set rdma.routed = false in a profile."
 
-
-def each_port_or_missing_rail(node: Node) -> dict[str, Port | None]:
+def ports_and_missing_rails(node: Node) -> dict[str, Port | None]:
     """Return every port by name, and None for each rail in the profile that does not exist."""
     rdma = need(node.facts.rdma)
     listed = node.profile.rdma.rails or []
@@ -34,7 +31,7 @@ def each_port_or_missing_rail(node: Node) -> dict[str, Port | None]:
 
 @check(
     "rdma.link",
-    each_port_or_missing_rail,
+    ports_and_missing_rails,
     reads="each port's state and phys_state",
     tested=Tested.LIVE,
 )
@@ -43,17 +40,19 @@ def link(port: Port | None, node: Node) -> Outcome:
     through another GPU's NIC.
     """
     if port is None:
-        return fail(
-            "the RDMA device is missing, expected it because rdma.rails lists it",
-            "Check that the card is on the PCI bus and that its RDMA driver is loaded.",
-        )
+        remedy = "Check that the card is on the PCI bus and that its RDMA driver is loaded."
+        return fail("the RDMA device is missing, expected it because rdma.rails lists it", remedy)
     state, physical_state = need(port.state), known(port.physical_state)
     seen = f"port {port.number} is {state}"
     if port.active:
         return ok(seen)
     if physical_state:
         seen += f" ({physical_state})"
-    remedy = _link_remedy(state, physical_state)
+    remedy = "Check the cable, the transceiver and the switch port."
+    if physical_state == "Disabled":
+        remedy = "Bring the interface up. If it is already up, check the cable."
+    elif state in ("INIT", "ARMED"):
+        remedy = "The link is up but not configured: check the subnet manager."
     match down_port_role(port, node):
         case PortRole.RAIL:
             return fail(f"{seen}, expected ACTIVE", remedy)
@@ -91,17 +90,14 @@ def mtu(rail: Rail | None, node: Node) -> Outcome:
     port = _active_roce_port(rail)
     size, interface = need(port.mtu), need(port.interface)
     seen = f"{interface} has MTU {size} ({rdma_mtu(size)} for RDMA)"
-
-    def remedy(wanted: int) -> str:
-        return f"Run `ip link set {interface} mtu {wanted}`, and fix the network configuration."
-
+    remedy = "Run `ip link set {} mtu {}`, and fix the network configuration."
     if expected := node.profile.rdma.mtu:
         if rdma_mtu(size) != rdma_mtu(expected):
-            return fail(f"{seen}, expected {expected}", remedy(expected))
+            return fail(f"{seen}, expected {expected}", remedy.format(interface, expected))
     elif majority := peers_with_majority_mtu(rail):
         usual = need(majority[0].mtu)
         message = f"{seen}, expected {usual} like {majority[0].name}"
-        return rail.deviation(len(majority), message, remedy(usual))
+        return rail.deviation(len(majority), message, remedy.format(interface, usual))
     return ok(seen)
 
 
@@ -143,35 +139,28 @@ def gid(rail: Rail | None, node: Node) -> Outcome:
     return ok(f"GID {best.index} is {best} ({need(best.kind)})")
 
 
-def each_slingshot_interface(node: Node) -> dict[str, SlingshotInterface]:
+def each_slingshot_link(node: Node) -> dict[str, SlingshotInterface]:
     """Return the Slingshot interfaces that the profile does not ignore."""
-    interfaces = {
-        interface.name: interface
-        for interface in need(node.facts.slingshot)
-        if interface.name not in node.profile.rdma.ignore
-    }
+    ignored = node.profile.rdma.ignore
+    interfaces = {hsn.name: hsn for hsn in need(node.facts.slingshot) if hsn.name not in ignored}
     if not interfaces:
         raise NotApplicableError("no Slingshot interface found")
     return interfaces
 
 
-@check(
-    "rdma.slingshot", each_slingshot_interface, reads="operstate and speed of each hsnN interface"
-)
-def slingshot(interface: SlingshotInterface, node: Node) -> Outcome:
+@check("rdma.slingshot", each_slingshot_link, reads="operstate and speed of each hsnN interface")
+def slingshot(hsn: SlingshotInterface, node: Node) -> Outcome:
     """Check that every Slingshot link is up at full speed. libfabric gives each rank its nearest
     NIC, so a job needs all of them.
     """
-    remedy = (
-        f"Check its cable and switch port. If it is a spare, add {interface.name} to rdma.ignore."
-    )
-    if (state := need(interface.state)) not in ("up", "unknown"):
+    remedy = f"Check its cable and switch port. If it is a spare, add {hsn.name} to rdma.ignore."
+    if (state := need(hsn.state)) not in ("up", "unknown"):
         return fail(f"the link is {state}, expected up", remedy)
     if expected := node.profile.rdma.rate_gbps:
-        gbps = need(interface.megabits) / 1000
+        gbps = need(hsn.megabits) / 1000
     else:
-        gbps = (known(interface.megabits) or 0) / 1000
-        peers = each_slingshot_interface(node).values()
+        gbps = (known(hsn.megabits) or 0) / 1000
+        peers = each_slingshot_link(node).values()
         expected = max(known(peer.megabits) or 0 for peer in peers) / 1000
     if 0 < gbps < expected:
         return fail(f"the link runs at {gbps:g} Gb/s, expected {expected:g}", remedy)
@@ -190,10 +179,7 @@ def faster_peers(rail: Rail) -> list[Port]:
 
 
 def peers_with_majority_mtu(rail: Rail) -> list[Port]:
-    """Return the rails of the same model with the most common RDMA MTU, if this one's differs.
-
-    The larger MTU wins a tie.
-    """
+    """Return the peers with the commonest RDMA MTU (the larger in a tie), if the rail lacks it."""
     by_mtu: dict[int, list[Port]] = {}
     for port in rail.peers:
         if size := known(port.mtu):
@@ -222,14 +208,6 @@ def _active_roce_port(rail: Rail) -> Port:
     return _active_port(rail)
 
 
-def _link_remedy(state: str, physical_state: str | None) -> str:
-    if physical_state == "Disabled":
-        return "Bring the interface up. If it is already up, check the cable."
-    if state in ("INIT", "ARMED"):
-        return "The link is up but not configured: check the subnet manager."
-    return "Check the cable, the transceiver and the switch port."
-
-
 def _no_address(rail: Rail, node: Node) -> Outcome:
     message = "the port has no routable RoCE v2 GID, expected one"
     remedy = f"Give {known(rail.port.interface) or 'its interface'} an IP address."
@@ -238,7 +216,8 @@ def _no_address(rail: Rail, node: Node) -> Outcome:
         return fail(message, remedy)
     if addressed_peers:
         return rail.deviation(addressed_peers, message, remedy)
-    return warn(message, f"{remedy} {_FLAT_NETWORK}")
+    remedy += " If the fabric is one flat network, set rdma.routed = false in a profile."
+    return warn(message, remedy)
 
 
 def _address_family_mismatch(gids: list[Gid], node: Node) -> Outcome | None:

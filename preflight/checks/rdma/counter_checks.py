@@ -1,7 +1,4 @@
-"""Checks how fast link flaps and errors accumulate on RDMA ports.
-
-The default thresholds are rules of thumb.
-"""
+"""Checks how fast link flaps and errors accumulate on RDMA ports, by rule-of-thumb limits."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -39,12 +36,7 @@ OUTLIER_FACTOR = 10
 
 CHECK_CABLE = "Clean or replace the cable and transceiver, and read the switch port's counters."
 _CHECK_PATH = "Test this rail against several other nodes, and check PFC on its switch port."
-_REMEDIES = {
-    ErrorKind.DEVICE: "Look for the NIC's errors in the kernel log, then reseat or replace it.",
-    ErrorKind.CABLE: CHECK_CABLE,
-    ErrorKind.TIMEOUT: _CHECK_PATH,
-    ErrorKind.LOSS: _CHECK_PATH,
-}
+_CHECK_NIC = "Look for the NIC's errors in the kernel log, then reseat or replace it."
 
 
 @check(
@@ -92,17 +84,17 @@ def errors(
     counters = need(rail.port.errors)
     if not counters:
         raise NotApplicableError("the driver has no error counter that Preflight knows")
-    limits = {
-        ErrorKind.DEVICE: 0,
-        ErrorKind.CABLE: damaged_per_minute,
-        ErrorKind.TIMEOUT: timeouts_per_minute,
-        ErrorKind.LOSS: lost_per_minute,
+    limits_and_remedies = {
+        ErrorKind.DEVICE: (0, _CHECK_NIC),
+        ErrorKind.CABLE: (damaged_per_minute, CHECK_CABLE),
+        ErrorKind.TIMEOUT: (timeouts_per_minute, _CHECK_PATH),
+        ErrorKind.LOSS: (lost_per_minute, _CHECK_PATH),
     }
     saturated = [name for name, value in counters.items() if value == COUNTER_MAXIMUMS.get(name)]
     gaps = []
     for name in counters:
         kind = ERROR_COUNTERS[name]
-        limit = limits[kind]
+        limit, remedy = limits_and_remedies[kind]
         try:
             increase = _counter_growth(name, rail.port, node, limit)
         except GapError as error:
@@ -114,7 +106,7 @@ def errors(
         if kind in (ErrorKind.DEVICE, ErrorKind.CABLE) or _is_outlier(name, increase, rail, node):
             expected = f"at most {limit:g} a minute" if limit else "none"
             seen = f"{kind.value}: {name} rose by {increase.count} {increase.span}"
-            return warn(f"{seen}, expected {expected}", _REMEDIES[kind])
+            return warn(f"{seen}, expected {expected}", remedy)
     if gaps:
         raise gaps[0]
     if saturated:
@@ -130,9 +122,8 @@ def growth_after_bring_up(
     A total since boot is spread over at least an hour, so that errors during bring-up give no high
     rate. A total of at most `harmless` can thus be evaluated even if the uptime is unreadable.
     """
-    earlier = [facts for facts in node.earlier if not _is_booting(facts)]
     try:
-        increase = counter_growth(replace(node, earlier=earlier), counter)
+        increase = counter_growth(replace(node, earlier=_after_bring_up(node)), counter)
     except GapError:
         total = need(counter(node.facts))
         if total > harmless:
@@ -145,9 +136,8 @@ def growth_after_bring_up(
 
 def _check_flaps_since_boot(rail: Rail, node: Node, warn_flaps: float) -> Outcome:
     """Evaluate the total without history. This only warns, as the flapping may be long over."""
-    total = growth_after_bring_up(
-        replace(node, earlier=()), lambda _: _flap_count(rail.port), harmless=BRING_UP_FLAPS
-    )
+    only_now = replace(node, earlier=())
+    total = growth_after_bring_up(only_now, lambda _: _flap_count(rail.port), BRING_UP_FLAPS)
     seen = _format_flaps(total)
     if total.count > BRING_UP_FLAPS and total.count * HOUR / total.seconds >= warn_flaps:
         return warn(f"{seen}, expected under {warn_flaps:g} an hour", CHECK_CABLE)
@@ -173,7 +163,7 @@ def _flap_count(port: Port) -> Reading[int]:
 def _recent_flaps(port: Port, node: Node) -> CounterGrowth | None:
     """Count the flaps across the recent check runs, using the counter that rose most."""
     history = []
-    for facts in (*(facts for facts in node.earlier if not _is_booting(facts)), node.facts):
+    for facts in (*_after_bring_up(node), node.facts):
         with suppress(GapError, LookupError):
             history.append((node.seconds_since(facts), _same_port(facts, port)))
     increases = []
@@ -191,11 +181,7 @@ def _recent_flaps(port: Port, node: Node) -> CounterGrowth | None:
 
 
 def _undated_flaps(rail: Rail, node: Node) -> int:
-    """Count the flaps since boot that may be recent.
-
-    This leaves out those that the kernel logged a while ago, or as many as every other rail has
-    had, such as from bring-up and switch reboots.
-    """
+    """Count the flaps since boot, less those logged a while ago or shared by all rails."""
     log, port = known(node.facts.kernel_log), rail.port
     old = 0
     if log:
@@ -206,6 +192,7 @@ def _undated_flaps(rail: Rail, node: Node) -> int:
             and (log.age(event.latest.record) or 0) > RECENT_SECONDS
         )
     peer_counts = [known(_flap_count(peer)) for peer in rail.peers if peer is not port]
+    # Bring-up and switch reboots hit every rail.
     shared = min((count for count in peer_counts if count is not None), default=0)
     return need(_flap_count(port)) - max(old, shared)
 
@@ -217,9 +204,9 @@ def _format_flaps(increase: CounterGrowth) -> str:
     return f"the link went down {times} {increase.span}"
 
 
-def _is_booting(facts: Facts) -> bool:
-    uptime = known(facts.uptime)
-    return uptime is not None and uptime < BRING_UP_SECONDS
+def _after_bring_up(node: Node) -> list[Facts]:
+    uptimes = ((facts, known(facts.uptime)) for facts in node.earlier)
+    return [facts for facts, uptime in uptimes if uptime is None or uptime >= BRING_UP_SECONDS]
 
 
 def _counter_growth(name: str, port: Port, node: Node, limit_per_minute: float) -> CounterGrowth:
@@ -245,10 +232,6 @@ def _same_port(facts: Facts, port: Port) -> Port:
 
 
 def _saturated(names: list[str]) -> Outcome:
-    counters = ", ".join(
-        f"{name} is stuck at its maximum of {COUNTER_MAXIMUMS[name]}" for name in names
-    )
-    return unknown(
-        f"{counters}, so new errors are not counted",
-        "Clear the port's counters with `perfquery -R`, and see whether they rise again.",
-    )
+    stuck = (f"{name} is stuck at its maximum of {COUNTER_MAXIMUMS[name]}" for name in names)
+    remedy = "Clear the port's counters with `perfquery -R`, and see whether they rise again."
+    return unknown(f"{', '.join(stuck)}, so new errors are not counted", remedy)

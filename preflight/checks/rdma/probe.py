@@ -1,6 +1,6 @@
-"""Reads RDMA devices from sysfs: their ports, GID tables and error counters.
+"""Reads RoCE and InfiniBand devices from sysfs, with their ports, GIDs and error counters.
 
-RoCE and InfiniBand devices are read in the same way.
+Slingshot NICs have no RDMA device, so their network interfaces are read instead.
 """
 
 import re
@@ -36,6 +36,10 @@ DEFAULT_GID_SLOTS = 16
 MAX_GID_SLOTS = 256  # a queue pair's GID index is one byte
 ROCE_V2 = "RoCE v2"
 RETRY_MICROSECONDS = 600e6  # before a counter that the driver refused is read again
+CASSINI_IDS = {(0x17DB, 0x0501), (0x1590, 0x0371)}  # Slingshot NICs
+_LINK_LAYERS = ("Ethernet", "InfiniBand", "Unknown", "Unspecified")
+_STATES = ("NOP", "DOWN", "INIT", "ARMED", "ACTIVE", "ACTIVE_DEFER")
+_GID_TYPES = {ROCE_V2: ROCE_V2, "IB/RoCE v1": "RoCE v1", "RoCE v1": "RoCE v1"}
 
 Counters = dict[str, Reading[int]]
 
@@ -177,6 +181,15 @@ class Rdma:
     gpu_direct: Reading[dict[int, GpuDirect]]  # by the PCI id of the GPUs' vendor
 
 
+@dataclass(frozen=True)
+class SlingshotInterface:
+    """A Slingshot network interface, such as hsn0."""
+
+    name: str
+    state: Reading[str]
+    megabits: Reading[int]
+
+
 def rdma_mtu(interface_mtu: int) -> int:
     """Return RoCE's MTU, which sysfs does not show: 1024 for 1500, and 4096 for 9000."""
     fitting = (mtu for mtu in (4096, 2048, 1024, 512) if mtu + ROCE_HEADER_BYTES <= interface_mtu)
@@ -186,11 +199,7 @@ def rdma_mtu(interface_mtu: int) -> int:
 def probe_rdma(
     machine: Machine, bus: PciBus, ignored: Collection[str] = (), rails: Collection[str] = ()
 ) -> Rdma:
-    """Read all RDMA devices concurrently.
-
-    Devices in `ignored` are skipped, and so are the host's virtual functions unless `rails` lists
-    them.
-    """
+    """Read all RDMA devices but `ignored`, and the host's virtual functions only if in `rails`."""
     names = optional(machine.list_dir(SYS_INFINIBAND)) or []
     skipped = {
         name: _pci_address(machine, f"{SYS_INFINIBAND}/{name}")
@@ -214,11 +223,35 @@ def probe_rdma(
     machine.probe_state.watchdog.run(*devices, verbs, gpu_direct)
     nics, ports = [], []
     for device in devices:
-        result = device.result
-        own = [_unreadable_port(device.subject, result)] if isinstance(result, Gap) else result
+        own = device.result
+        if isinstance(own, Gap):  # a port of which nothing is known
+            own = [Port(Nic(device.subject, None, own, own, own, own), 1, *(own,) * 10)]
         nics.append(own[0].nic)
         ports += own
     return Rdma(nics, ports, skipped, settings, verbs.result, gpu_direct.result)
+
+
+def probe_slingshot(machine: Machine, bus: PciBus, rdma: Rdma | None) -> list[SlingshotInterface]:
+    """Return the Slingshot interfaces, with a placeholder for each card that lacks one."""
+    cards = [card for card in bus.functions.values() if (card.vendor, card.device) in CASSINI_IDS]
+    # Other nodes' interfaces are not listed, since containers add and remove some with every job.
+    if not cards and rdma and rdma.nics:
+        return []
+    interfaces = [
+        SlingshotInterface(
+            name,
+            state=machine.text(f"{SYS_NET}/{name}/operstate"),
+            megabits=machine.number(f"{SYS_NET}/{name}/speed"),
+        )
+        for name in optional(machine.list_dir(SYS_NET)) or ()
+        if re.fullmatch(r"hsn\d+", name)
+    ]
+    missing = [
+        SlingshotInterface(card.address, "missing its network interface", 0)
+        for card in cards
+        if not optional(machine.list_dir(f"{card.path}/net"))
+    ]
+    return interfaces + missing if len(interfaces) < len(cards) else interfaces
 
 
 def parse_count(text: str) -> int:
@@ -229,10 +262,7 @@ def parse_count(text: str) -> int:
 
 
 def _is_host_vf(machine: Machine, name: str) -> bool:
-    """Return whether this is a virtual function whose physical function is listed too.
-
-    Such a device has no link or faults of its own.
-    """
+    """Return whether this is a virtual function of a listed device, whose link it shares."""
     return bool(known(machine.list_dir(f"{SYS_INFINIBAND}/{name}/device/physfn/infiniband")))
 
 
@@ -246,7 +276,19 @@ def _read_ports(machine: Machine, bus: PciBus, name: str, gid_slots: int) -> lis
     # Soft-RoCE has no device of its own, but names the network interface that it runs on.
     parent = known(machine.text(f"{path}/parent"))
     address = _pci_address(machine, f"{SYS_NET}/{parent}" if parent else f"{path}/device")
-    nic = _read_nic(machine, bus, name, address)
+    not_on_pci = Gap("absent", f"{path}/device")
+    card = bus.functions.get(address or "")
+    nic = Nic(
+        name=name,
+        address=address,
+        driver=machine.link_name(f"{PCI_DEVICES}/{address}/driver") if address else not_on_pci,
+        # ionic's hca_type is the node description, which rdma-ndd makes different for every device.
+        model=pci_id(card.vendor, card.device) if card else machine.text(f"{path}/hca_type"),
+        firmware=machine.text(f"{path}/fw_ver"),
+        numa_node=read_numa_node(machine, address) if address else not_on_pci,
+        is_iwarp=machine.read(f"{path}/node_type", _parse_state_name) == "RNIC",
+        serial=valid_serial(known(machine.text(f"{path}/node_guid"))),
+    )
     # Every device has a port 1, so if the ports cannot be listed, reading it gives the gaps.
     listed = known(machine.list_dir(f"{path}/ports")) or []
     numbers = [int(entry) for entry in listed if entry.isdecimal()] or [1]
@@ -258,31 +300,13 @@ def _pci_address(machine: Machine, path: str) -> str | None:
     return addresses[-1] if addresses else None
 
 
-def _read_nic(machine: Machine, bus: PciBus, name: str, address: str | None) -> Nic:
-    path = f"{SYS_INFINIBAND}/{name}"
-    not_on_pci = Gap("absent", f"{path}/device")
-    # ionic's hca_type is the node description, which rdma-ndd makes different for every device.
-    card = bus.functions.get(address or "")
-    return Nic(
-        name=name,
-        address=address,
-        driver=machine.link_name(f"{PCI_DEVICES}/{address}/driver") if address else not_on_pci,
-        model=pci_id(card.vendor, card.device) if card else machine.text(f"{path}/hca_type"),
-        firmware=machine.text(f"{path}/fw_ver"),
-        numa_node=read_numa_node(machine, address) if address else not_on_pci,
-        is_iwarp=machine.read(f"{path}/node_type", _parse_state_name) == "RNIC",
-        serial=valid_serial(known(machine.text(f"{path}/node_guid"))),
-    )
-
-
 def _read_port(machine: Machine, nic: Nic, number: int, gid_slots: int) -> Port:
     path = f"{SYS_INFINIBAND}/{nic.name}/ports/{number}"
-    link_layer = machine.read(f"{path}/link_layer", _parse_link_layer)
-    state = machine.read(f"{path}/state", _parse_logical_state)
+    link_layer = machine.read(f"{path}/link_layer", partial(_one_of, _LINK_LAYERS))
+    state = machine.read(f"{path}/state", lambda text: _one_of(_STATES, _parse_state_name(text)))
     is_ethernet = link_layer == "Ethernet"
-    gids = _read_gids(
-        machine, path, gid_slots if is_ethernet else 1, search=is_ethernet and state == "ACTIVE"
-    )
+    slots = gid_slots if is_ethernet else 1
+    gids = _read_gids(machine, path, slots, search=is_ethernet and state == "ACTIVE")
     interface = _find_interface(machine, nic, path, gids) if is_ethernet else Gap("absent", SYS_NET)
 
     def read_interface_file(name: str, parse: Callable[[str], int]) -> Reading[int]:
@@ -294,6 +318,11 @@ def _read_port(machine: Machine, nic: Nic, number: int, gid_slots: int) -> Port:
     if rate == CAPPED_ETHERNET_GBPS and not str(nic.driver).startswith("mlx"):
         megabits = known(read_interface_file("speed", int)) or 0  # -1 while the link is down
         rate = megabits / 1000 if megabits > 0 else rate
+    downed = _read_counter(machine, f"{path}/counters/link_downed")
+    if is_absent(downed):
+        downed = _read_counter(machine, f"{path}/hw_counters/link_downed")
+    # Fabric Manager finds its ports by this mark. The VPD is slow to read, so few ports are tried.
+    vpd, mark = f"{SYS_INFINIBAND}/{nic.name}/device/vpd", "SW_MNG"
     return Port(
         nic=nic,
         number=number,
@@ -302,34 +331,22 @@ def _read_port(machine: Machine, nic: Nic, number: int, gid_slots: int) -> Port:
         physical_state=machine.read(f"{path}/phys_state", _parse_state_name),
         rate=rate,
         gids=gids,
-        times_downed=_read_link_downed(machine, path),
+        times_downed=downed,
         errors=_read_error_counters(machine, path),
         interface=interface,
         mtu=read_interface_file("mtu", _parse_mtu),
         carrier_losses=read_interface_file("carrier_down_count", parse_count),
         manages_nvswitch=(link_layer, rate) == ("InfiniBand", 100)
-        and _manages_nvswitch(machine, nic),
+        and machine.excerpt(vpd, lambda text: mark if mark in text else "") == mark,
     )
-
-
-def _manages_nvswitch(machine: Machine, nic: Nic) -> bool:
-    """Look for the mark by which Fabric Manager finds its ports. The VPD is slow to read."""
-    path, mark = f"{SYS_INFINIBAND}/{nic.name}/device/vpd", "SW_MNG"
-    return machine.excerpt(path, lambda vpd: mark if mark in vpd else "") == mark
-
-
-def _unreadable_port(name: str, gap: Gap) -> Port:
-    return Port(Nic(name, None, gap, gap, gap, gap), 1, *(gap,) * 10)
 
 
 def _find_interface(
     machine: Machine, nic: Nic, path: str, gids: Reading[list[Gid]]
 ) -> Reading[str]:
     """Return the network interface that has the port's address, which may be a VLAN or a bond."""
-    best_first = sorted(known(gids) or [], key=lambda gid: not gid.routable)
-    gid_interface = machine.text(
-        f"{path}/gid_attrs/ndevs/{best_first[0].index if best_first else 0}"
-    )
+    best = max(known(gids) or [], key=lambda gid: gid.routable, default=None)
+    gid_interface = machine.text(f"{path}/gid_attrs/ndevs/{best.index if best else 0}")
     if not isinstance(gid_interface, Gap):
         return gid_interface
     interfaces = known(machine.list_dir(f"{SYS_INFINIBAND}/{nic.name}/device/net")) or []
@@ -345,13 +362,6 @@ def _read_error_counters(machine: Machine, port_path: str) -> Reading[Counters]:
         for name in filter(ERROR_COUNTERS.__contains__, optional(names) or []):
             counters[name] = _read_counter(machine, f"{folder}/{name}")
     return counters
-
-
-def _read_link_downed(machine: Machine, port_path: str) -> Reading[int]:
-    downed = _read_counter(machine, f"{port_path}/counters/link_downed")
-    if is_absent(downed):
-        return _read_counter(machine, f"{port_path}/hw_counters/link_downed")
-    return downed
 
 
 def _read_counter(machine: Machine, path: str) -> Reading[int]:
@@ -386,7 +396,7 @@ def _read_gids(machine: Machine, port_path: str, slots: int, search: bool) -> Re
         hole = missing
         # An empty slot's attributes give EINVAL. mlx4 shows an empty slot as the bare prefix.
         if not address.is_unspecified and address != IPv6Address("fe80::"):
-            kind = machine.read(f"{port_path}/gid_attrs/types/{index}", _parse_gid_type)
+            kind = machine.read(f"{port_path}/gid_attrs/types/{index}", _GID_TYPES.__getitem__)
             gids.append(Gid(index, address, kind))
     # The table may end early, but a slot that is missing from its middle may hold the address.
     if hole is not None and not _has_address(gids):
@@ -398,24 +408,13 @@ def _has_address(gids: list[Gid]) -> bool:
     return any(gid.routable and gid.kind != "RoCE v1" for gid in gids)
 
 
-def _parse_gid_type(text: str) -> str:
-    return {ROCE_V2: ROCE_V2, "IB/RoCE v1": "RoCE v1", "RoCE v1": "RoCE v1"}[text]
-
-
 def _parse_state_name(text: str) -> str:
     """Parse `5: LinkUp` as `LinkUp`."""
     return text.split(": ")[1]
 
 
-def _parse_logical_state(text: str) -> str:
-    name = _parse_state_name(text)
-    if name not in ("NOP", "DOWN", "INIT", "ARMED", "ACTIVE", "ACTIVE_DEFER"):
-        raise ValueError(text)
-    return name
-
-
-def _parse_link_layer(text: str) -> str:
-    if text not in ("Ethernet", "InfiniBand", "Unknown", "Unspecified"):
+def _one_of(allowed: Collection[str], text: str) -> str:
+    if text not in allowed:
         raise ValueError(text)
     return text
 

@@ -53,9 +53,8 @@ class Rail:
             return PortRole.RAIL
         if _is_full_set(better_peers, self.gpus) and not self.is_paired_with_gpu:
             return PortRole.SPARE
-        return (
-            PortRole.RAIL if self.is_certain and better_peers > self.gpus / 2 else PortRole.UNCLEAR
-        )
+        is_rail = self.is_certain and better_peers > self.gpus / 2
+        return PortRole.RAIL if is_rail else PortRole.UNCLEAR
 
     def deviation(self, better_peers: int, message: str, remedy: str) -> Outcome:
         """Return the outcome for a port that is worse than some peers, according to its role."""
@@ -84,10 +83,7 @@ class NearestRail:
 
 @once_per_node
 def each_port(node: Node) -> dict[str, Rail | None]:
-    """Return every port by name: a `Rail` if jobs use it, and None if it is a spare.
-
-    Spares are still reported, so that declaring a port a spare clears its failures.
-    """
+    """Return every port by name. A spare is None, and is listed so that its failures clear."""
     ports = need(node.facts.rdma).ports
     if not ports:
         raise NotApplicableError(NO_DEVICE)
@@ -112,11 +108,8 @@ def rails(node: Node) -> list[Port]:
     ]
     fabric = {port.name for port in _compute_fabric(ports, len(_gpus(node)))}
     fabric |= _ports_paired_with_gpus(node)
-    return [
-        port
-        for port in ports
-        if port.name in fabric or not port.active or _is_named_by_site(port, node)
-    ]
+    fabric |= {port.name for port in ports if not port.active or _is_named_by_site(port, node)}
+    return [port for port in ports if port.name in fabric]
 
 
 def down_port_role(port: Port, node: Node) -> PortRole:
@@ -149,14 +142,10 @@ def nearest_rail(gpu: Gpu, node: Node) -> NearestRail | None:
         return None
     port, nic_route = found
     shared = route.shared_hops(nic_route)
-    switch_ports: list[Hop] = []
-    lower_bridges: list[Hop] = []
-    if shared >= 2:  # a root port and a switch's upstream port
-        for side in (route, nic_route):
-            bridges = side.hops[shared:-1]
-            switch_ports += bridges[:1]
-            lower_bridges += bridges[1:]
-    return NearestRail(port, nic_route, switch_ports, lower_bridges)
+    # A shared switch takes two hops: a root port, and the switch's upstream port.
+    sides = [side.hops[shared:-1] for side in (route, nic_route) if shared >= 2]
+    switch_ports = [hop for side in sides for hop in side[:1]]
+    return NearestRail(port, nic_route, switch_ports, [hop for side in sides for hop in side[1:]])
 
 
 def _nearest(
@@ -164,9 +153,8 @@ def _nearest(
 ) -> tuple[Part, Route] | None:
     """Return the part under the same root complex that shares the most hops with `route`."""
     routes = [(part, route_to(address, node)) for part, address in parts if address]
-    if not route.root_complex:
-        return None
-    near = [(part, other) for part, other in routes if other.root_complex == route.root_complex]
+    root = route.root_complex
+    near = [(part, other) for part, other in routes if root and other.root_complex == root]
     return max(near, key=lambda pair: route.shared_hops(pair[1]), default=None)
 
 
@@ -215,9 +203,9 @@ def _ports_paired_with_gpus(node: Node) -> set[str]:
 
 def _compute_fabric(ports: list[Port], gpus: int) -> list[Port]:
     """Leave out storage and front-end ports, if the remaining ports are enough for every GPU."""
-    bandwidth: dict[object, float] = {}
+    bandwidth: dict[object, float] = defaultdict(float)
     for port in ports:
-        bandwidth[_port_model(port)] = bandwidth.get(_port_model(port), 0) + (known(port.rate) or 0)
+        bandwidth[_port_model(port)] += known(port.rate) or 0
     top_bandwidth = max(bandwidth.values(), default=0)
     main_ports = [port for port in ports if bandwidth[_port_model(port)] == top_bandwidth]
     if len(main_ports) < gpus or any(known(port.rate) is None for port in ports):

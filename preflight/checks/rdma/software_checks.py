@@ -9,7 +9,7 @@ from preflight.checks.part_selection import each_gpu, whole_node
 from preflight.checks.rdma.probe import Rdma
 from preflight.checks.rdma.rails import NO_DEVICE, rails
 from preflight.checks.rdma.software_probe import DeviceList, NcclSetting
-from preflight.machine.readings import Gap, GapError, Reading, is_absent, need
+from preflight.machine.readings import GapError, Reading, is_absent, need
 from preflight.model.report import WHOLE_NODE
 
 DMA_BUF = "dma-buf"
@@ -51,10 +51,7 @@ def verbs(rdma: Rdma, node: Node) -> Outcome:
 
 
 def each_tested_nic(node: Node) -> dict[str, Reading[str | None]]:
-    """Return the test result of each rail that was tested because it logged an error.
-
-    A folder or snapshot has a result only if the test ran on the live node.
-    """
+    """Return the result of each rail that was tested, on the live node, for logging an error."""
     tests = need(node.facts.nic_tests)
     used = {port.nic.name for port in rails(node)} if tests else set()
     results = {name: test for name, test in tests.items() if name in used and not is_absent(test)}
@@ -109,7 +106,6 @@ def gpu_direct(_: Rdma, node: Node) -> Outcome:
     working = [name for name, works in methods.items() if works is True]
     if expected in working or (working and not expected):
         return ok(f"NICs reach GPU memory through {expected or working[0]}")
-    gaps = [works for works in methods.values() if isinstance(works, Gap)]
     if working:
         need(methods.get(expected or "", False))  # the expected method may only be unreadable
         return warn(
@@ -117,8 +113,8 @@ def gpu_direct(_: Rdma, node: Node) -> Outcome:
             "Older RCCL and NCCL releases may not find it. Run a benchmark across two nodes, "
             "then update the profile.",
         )
-    if gaps:
-        raise GapError(gaps[0])
+    for works in methods.values():
+        need(works)
     return (fail if expected else warn)(
         f"found no way for NICs to reach GPU memory, expected {expected or ' or '.join(methods)}",
         "Load the peer-memory module (ib_peer_mem before amdgpu, or nvidia-peermem); a kernel "
@@ -141,23 +137,18 @@ def gpu_direct_methods(node: Node) -> dict[str, Reading[bool]]:
 
 
 def _selection_problem(setting: NcclSetting, rdma: Rdma, node: Node) -> Outcome | None:
-    devices = DeviceList.parse(setting.value)
+    hca = DeviceList.parse(setting.value)
     ports = [(port.nic.name, port.number) for port in rdma.ports]
     ports += [(name, number) for name in rdma.ignored for number in (1, 2)]
     names = ", ".join(dict.fromkeys(name for name, _ in ports)) or "no RDMA device"
     remedy = f"Correct NCCL_IB_HCA, or find out why a device is missing. This node has {names}."
-    if not any(devices.selects(*port) for port in ports):
+    if not any(hca.selects(*port) for port in ports):
         is_certain = setting.is_site_wide and rdma.ports and need(node.facts.gpus).devices
-        return (fail if is_certain else warn)(
-            f"{setting} selects no port, expected at least one", remedy
-        )
-    unmatched = [
-        entry
-        for entry in devices.entries
-        if not any(devices.matches(entry, *port) for port in ports)
-    ]
-    if unmatched and not devices.excludes:
-        return warn(
-            f"{setting} names {', '.join(unmatched)}, expected only devices that exist", remedy
-        )
+        verdict = fail if is_certain else warn
+        return verdict(f"{setting} selects no port, expected at least one", remedy)
+    unmatched = ", ".join(
+        entry for entry in hca.entries if not any(hca.matches(entry, *port) for port in ports)
+    )
+    if unmatched and not hca.excludes:
+        return warn(f"{setting} names {unmatched}, expected only devices that exist", remedy)
     return None

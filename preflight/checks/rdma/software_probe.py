@@ -30,11 +30,7 @@ _NCCL_VARIABLES = (
 PEER_MEMORY_SYMBOL = "ib_register_peer_memory_client"
 SYMBOL_QUERY = "peer memory symbol"
 # The folder's location depends on the kernel and on whose RDMA stack is installed.
-PEER_MEMORY_FOLDERS = (
-    "/sys/kernel/mm/memory_peers",
-    "/sys/kernel/memory_peers",
-    "/sys/memory_peers",
-)
+PEER_MEMORY_FOLDERS = [f"{top}/memory_peers" for top in ("/sys/kernel/mm", "/sys/kernel", "/sys")]
 _DMA_BUF_OPTIONS = ("CONFIG_DMABUF_MOVE_NOTIFY=y", "CONFIG_PCI_P2PDMA=y")
 # Some of the places where RCCL looks. A node without /boot may have the later ones.
 _KERNEL_CONFIGS = ("/boot/config-{}", "/usr/lib/modules/{}/config", "/lib/modules/{}/build/.config")
@@ -102,10 +98,8 @@ class NcclSettings:
 
     def readable(self, name: str) -> list[NcclSetting]:
         """Return a variable's settings in the sources that could be read."""
-        values = {
-            source: (known(variables) or {}).get(name) for source, variables in self.sources.items()
-        }
-        return [NcclSetting(name, value, source) for source, value in values.items() if value]
+        values = ((key, (known(read) or {}).get(name)) for key, read in self.sources.items())
+        return [NcclSetting(name, value, source) for source, value in values if value]
 
     def need_all(self, name: str) -> list[NcclSetting]:
         """Return a variable's settings, or raise GapError if any source could not be read."""
@@ -116,11 +110,7 @@ class NcclSettings:
 
 @dataclass(frozen=True)
 class DeviceList:
-    """A parsed NCCL_IB_HCA value.
-
-    A leading `^` excludes the devices, `=` makes names exact instead of prefixes, and `:N` picks a
-    port.
-    """
+    """A parsed NCCL_IB_HCA: `^` excludes, `=` makes prefixes exact, and `:N` picks a port."""
 
     entries: list[str]
     excludes: bool
@@ -168,14 +158,11 @@ class Verbs:
 
 def probe_nccl_settings(machine: Machine, site_files: Iterable[str]) -> NcclSettings:
     """Read the NCCL network variables from the site's files and from the environment."""
-    sources: dict[str, Reading[dict[str, str]]] = {}
-    for path in site_files:
-        text = machine.excerpt(path, _keep_nccl_lines)
-        sources[path] = text if isinstance(text, Gap) else _parse_assignments(text)
-    sources[ENVIRONMENT] = machine.variables()
-    return NcclSettings(
-        {source: variables for source, variables in sources.items() if not is_absent(variables)}
-    )
+    sources = {
+        path: parsed(machine.excerpt(path, _keep_nccl_lines), _parse_assignments, path)
+        for path in site_files
+    } | {ENVIRONMENT: machine.variables()}
+    return NcclSettings({source: read for source, read in sources.items() if not is_absent(read)})
 
 
 def any_exists(machine: Machine, paths: list[str]) -> Reading[bool]:
@@ -188,11 +175,8 @@ def any_exists(machine: Machine, paths: list[str]) -> Reading[bool]:
 
 
 def kernel_has_peer_memory(machine: Machine) -> Reading[bool]:
-    """Return whether peer memory is built into the kernel.
-
-    Ubuntu's own peer memory leaves no trace in /sys. The symbol table is too large to read, so it
-    is searched with grep.
-    """
+    """Return whether peer memory is built into the kernel. Ubuntu's leaves no trace in /sys."""
+    # The symbol table is too large to read.
     output = machine.run(SYMBOL_QUERY, ["grep", "-qwF", PEER_MEMORY_SYMBOL, "/proc/kallsyms"], 10)
     if isinstance(output, Gap):
         return output
@@ -266,9 +250,7 @@ def _parse_devices(stdout: str) -> list[str] | None:
 def _keep_nccl_lines(text: str) -> str:
     if "\0" in text:
         raise ValueError("not text")
-    return "\n".join(
-        line for line in text.splitlines() if line.partition("=")[0] in _NCCL_VARIABLES
-    )
+    return "\n".join(line for line in text.splitlines() if line.split("=")[0] in _NCCL_VARIABLES)
 
 
 def _parse_assignments(text: str) -> dict[str, str]:

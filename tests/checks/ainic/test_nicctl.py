@@ -2,12 +2,10 @@
 
 import pytest
 
-from preflight.checks.ainic.nicctl import Dcqcn, LineErrors, parse_dcqcn, probe_nicctl
+from preflight.checks.ainic.probe import Dcqcn, LineErrors, parse_dcqcn, probe_nicctl
 from preflight.machine import open_machine
 from preflight.machine.readings import Gap
-from preflight.simulate.nics import POLLARA
-from preflight.simulate.node import make_node
-from preflight.simulate.pci import add_device
+from preflight.simulate.node import POLLARA, add_device, make_node
 from tests.support.checking import only_finding, problems, statuses
 from tests.support.messages import mentions
 from tests.support.nics import inspect
@@ -41,7 +39,7 @@ def test_one_failed_command_affects_only_its_own_check(node):
 
 
 def test_no_more_commands_run_after_nicctl_hangs(install_nicctl, tmp_path, monkeypatch):
-    monkeypatch.setattr("preflight.checks.ainic.nicctl.TOTAL_SECONDS", 2)
+    monkeypatch.setattr("preflight.checks.ainic.probe.TOTAL_SECONDS", 2)
     calls = tmp_path / "calls"
     install_nicctl(f'echo "$2" >> {calls}; [ "$2" = card ] || exec sleep 60; {ONE_CARD}')
     card = probe_nicctl(open_machine(None))["0000:09:00.0"]

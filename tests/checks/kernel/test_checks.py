@@ -6,9 +6,9 @@ import tarfile
 import pytest
 
 from preflight.checks.kernel.events import MAX_EVENTS
+from preflight.checks.kernel.probe import LOG_CLOCK
 from preflight.checks.runner import Inspector
 from preflight.checks.snapshot import save_snapshot
-from preflight.machine.saved_kernel_log import LOG_CLOCK
 from preflight.policy.latched_faults import LatchedFaults, latch_events, unlatch_all
 from preflight.policy.part_tracking import NO_PARTS, PartChanges
 from preflight.simulate.node import gpu_address, make_node, nic_address

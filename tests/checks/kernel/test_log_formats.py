@@ -9,11 +9,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from preflight.checks.kernel.excerpt import log_excerpt
+from preflight.checks.kernel.probe import LOG_CLOCK, with_kernel_log
 from preflight.checks.kernel.rules import Severity
 from preflight.machine import open_machine
 from preflight.machine.files import MAX_LOG_BYTES
 from preflight.machine.readings import GapError
-from preflight.machine.saved_kernel_log import LOG_CLOCK, with_kernel_log
 from preflight.model.errors import PreflightError
 from preflight.simulate.node import make_node
 from tests.support.checking import make_inspector, only_finding, problems

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from preflight.checks.kernel.events import UNKNOWN_REPEATS, classify
+from preflight.checks.kernel.probe import LOG_CLOCK
 from preflight.checks.kernel.rules import Severity, drivers
-from preflight.machine.saved_kernel_log import LOG_CLOCK
 from preflight.policy.latched_faults import is_event
 from preflight.simulate.node import gpu_address, nic_address
 from tests.support.checking import make_inspector, only_finding, problems

@@ -6,11 +6,11 @@ import tarfile
 
 import pytest
 
+from preflight.checks.kernel.probe import LOG_CLOCK
 from preflight.checks.profiles.learning import learn_rdma
 from preflight.checks.rdma import software_probe
 from preflight.checks.snapshot import save_snapshot
 from preflight.machine import ProbeState, open_machine
-from preflight.machine.saved_kernel_log import LOG_CLOCK
 from preflight.simulate.gpus import swap_in_h100s
 from preflight.simulate.nics import PEER_MEMORY, set_verbs
 from preflight.simulate.node import gpu_address, make_node

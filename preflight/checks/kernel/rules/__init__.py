@@ -123,12 +123,6 @@ def drivers() -> tuple[Driver, ...]:
     return tuple(driver for text in files for driver in _parse_drivers(tomllib.loads(text)))
 
 
-@cache
-def recovery_meanings() -> frozenset[str]:
-    """Return the meanings of the lines that show a recovery."""
-    return frozenset(end for driver in drivers() for rule in driver.rules for end in rule.until)
-
-
 def _parse_drivers(file: dict[str, Any]) -> Iterator[Driver]:
     fragments = FRAGMENTS | file.get("fragments", {})
 
