@@ -10,6 +10,7 @@ import math
 import signal
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from importlib import resources
 from queue import Empty, SimpleQueue
 from threading import Event, Thread
@@ -23,12 +24,14 @@ from preflight.model.errors import PreflightError
 from preflight.model.record import clip
 
 START_SECONDS = 180  # torch may load from a slow file system
+TIMED_OUT = "the worker timed out"
 INSTALL_TORCH = "install PyTorch, or set bench_python to a Python that has it"
 
 # Besides what a child sends itself, there are four kinds of message: `printed` for any other line
 # of its output, `error` for an exception, and lastly `exited`, or `lost` if the fork server failed.
 Message = dict[str, Any]
 Listener = Callable[[Message], object]
+Inbox = SimpleQueue[tuple[int, Message]]  # each message with the index of its call
 
 
 class WorkerError(PreflightError):
@@ -94,7 +97,9 @@ class ForkServer:
         self, python: Sequence[str], environment: Mapping[str, str], cancel: Event | None = None
     ) -> None:
         # The worker's source travels on standard input, so a container needs no shared path.
-        request = json.dumps([_worker_sources(), "fork_server.main", {"environment": environment}])
+        files = [file for file in resources.files(worker).iterdir() if file.name.endswith(".py")]
+        sources = {file.name.removesuffix(".py"): file.read_text() for file in files}
+        request = json.dumps([sources, "fork_server.main", {"environment": environment}])
         self._argv = [*python, *python_arguments(0)]
         self._input = InputBuffer(f"{request}\n".encode())
         self._listeners: dict[int, Listener] = {}
@@ -102,7 +107,7 @@ class ForkServer:
         self._cancel = cancel or Event()
         self._stop = Event()
         self._thread = Thread(target=self._run, daemon=True)
-        self._started: SimpleQueue[tuple[int, Message]] = SimpleQueue()
+        self._started: Inbox = SimpleQueue()
         self._failure: WorkerError | None = None
         self._last_line = ""
         self.no_torch: Message | None = None  # has "python" and "error", if the import failed
@@ -118,9 +123,7 @@ class ForkServer:
     def wait_until_started(self, deadline: float = math.inf) -> Message:
         """Return the server's first message, which has "torch", "is_rocm" and "shared_file"."""
         too_slow = f"torch did not load in {START_SECONDS} s; check the file system that it is on"
-        now = time.monotonic()
-        _, message = self._wait_for_message(self._started, deadline, START_SECONDS, now, too_slow)
-        return message
+        return self._receive(self._started, deadline, START_SECONDS, time.monotonic(), too_slow)[1]
 
     def raise_if_ended(self) -> None:
         """Raise `WorkerError` if the server has ended."""
@@ -136,8 +139,8 @@ class ForkServer:
     ) -> Child:
         """Start a child that calls the worker's `module.function`. It has no deadline."""
         number = next(self._child_numbers)
-        child = Child(lambda **fields: self._command(number, **fields), on_line)
-        self._fork(number, child.deliver, function, arguments, environment or {})
+        child = Child(partial(self._command, number), on_line)
+        self._fork(number, child.deliver, function, arguments=arguments, environment=environment)
         return child
 
     def run_all(
@@ -152,16 +155,16 @@ class ForkServer:
         Each message comes with its call's index. Raise `WorkerError` at the deadline, or if no
         child sends a message for `max_silence` seconds.
         """
-        inbox: SimpleQueue[tuple[int, Message]] = SimpleQueue()
+        inbox: Inbox = SimpleQueue()
 
         def listener(index: int) -> Listener:
             return lambda message: inbox.put((index, message))
 
         for index, arguments in enumerate(calls):
-            self._fork(next(self._child_numbers), listener(index), function, arguments, {})
+            self._fork(next(self._child_numbers), listener(index), function, arguments=arguments)
         running, last_message_at = len(calls), time.monotonic()
         while running:
-            index, message = self._wait_for_message(inbox, deadline, max_silence, last_message_at)
+            index, message = self._receive(inbox, deadline, max_silence, last_message_at, TIMED_OUT)
             if message["kind"] == "lost":
                 self.raise_if_ended()
                 raise WorkerError(message["reason"], "exited", message["reason"])
@@ -181,19 +184,14 @@ class ForkServer:
         cause = message.get("text") or describe_exit(message["code"])
         raise WorkerError(f"torch cannot list the GPUs ({cause})", "exited", cause)
 
-    def _wait_for_message(
-        self,
-        inbox: SimpleQueue[tuple[int, Message]],
-        deadline: float,
-        max_silence: float,
-        last_message_at: float,
-        timeout_message: str = "the worker timed out",
+    def _receive(
+        self, inbox: Inbox, deadline: float, max_silence: float, since: float, too_slow: str
     ) -> tuple[int, Message]:
         while not self._cancel.is_set():
             if time.monotonic() >= deadline:
-                raise WorkerError(timeout_message, "timed out")
-            if inbox.empty() and time.monotonic() - last_message_at > max_silence:
-                raise WorkerError(timeout_message, "timed out", waited=max_silence)
+                raise WorkerError(too_slow, "timed out")
+            if inbox.empty() and time.monotonic() - since > max_silence:
+                raise WorkerError(too_slow, "timed out", waited=max_silence)
             failure = self._failure  # read first, so that the last messages are not missed
             with contextlib.suppress(Empty):
                 return inbox.get(timeout=POLL_SECONDS)
@@ -201,17 +199,10 @@ class ForkServer:
                 raise failure
         raise WorkerError("the worker was cancelled", "cancelled")
 
-    def _fork(
-        self,
-        number: int,
-        listener: Listener,
-        function: str,
-        arguments: Mapping[str, Any],
-        environment: Mapping[str, str],
-    ) -> None:
+    def _fork(self, number: int, listener: Listener, function: str, **fields: Any) -> None:
         self._listeners[number] = listener
         self.raise_if_ended()
-        self._command(number, start=function, arguments=arguments, environment=environment)
+        self._command(number, start=function, **fields)
 
     def _command(self, number: int, **fields: Any) -> None:
         self._input.write(json.dumps({"child": number, **fields}).encode() + b"\n")
@@ -266,8 +257,3 @@ def _parse_line(line: str) -> Message:
             message: Message = json.loads(line.removeprefix(MESSAGE_PREFIX))
             return message
     return {"kind": "printed", "text": line}
-
-
-def _worker_sources() -> dict[str, str]:
-    files = (file for file in resources.files(worker).iterdir() if file.name.endswith(".py"))
-    return {file.name.removesuffix(".py"): file.read_text() for file in files}

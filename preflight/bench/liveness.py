@@ -6,12 +6,11 @@ from collections.abc import Iterator, Sequence
 from threading import Event
 
 from preflight.bench.fork_client import ForkServer, Message, WorkerError, describe_exit
-from preflight.bench.outcome import passed, skipped
+from preflight.bench.outcome import failed, passed, skipped
 from preflight.bench.plan import gpu_runtime_order, torch_indices
 from preflight.bench.process import TORCH_ENVIRONMENT
 from preflight.checks.facts import Facts
-from preflight.model.record import MAX_TEXT, clip
-from preflight.model.report import Finding, Status
+from preflight.model.report import Finding
 
 CHECK = "bench.liveness"
 TIMEOUT_SECONDS = 90  # from when torch has loaded; the GPUs' own libraries load after that
@@ -28,10 +27,7 @@ _NOT_A_GPU_FAULT = re.compile(
 def check_gpu_liveness(
     facts: Facts, addresses: Sequence[str], python: Sequence[str], cancel: Event
 ) -> list[Finding]:
-    """Test the GPUs at these addresses, and return a finding for each, or none if cancelled.
-
-    A `skip` says why the test could not run.
-    """
+    """Test these GPUs, and return a finding for each (`skip` if untested), or none if cancelled."""
     results: dict[str, Message] = {}
     default: Message = {"kind": "not_run", "reason": "the worker exited with no result"}
     started = None
@@ -72,19 +68,15 @@ def _finding(address: str, result: Message) -> Finding:
     match result:
         case {"kind": "alive"}:
             return passed(CHECK, "it allocates memory and multiplies matrices", address)
-        case {"kind": "wrong"}:
-            return _failed(address, "a small matrix product gave a wrong result")
-        case {"kind": "hung"}:
-            return _failed(address, f"a small matrix product hung for {TIMEOUT_SECONDS:g} s")
+        case {"kind": "not_run", "reason": reason}:
+            return skipped(CHECK, reason, address)
         case {"error": error} if _NOT_A_GPU_FAULT.search(error):
             return skipped(CHECK, f"torch cannot use this GPU ({error})", address)
         case {"error": error}:
-            return _failed(address, f"a small matrix product ended with {error}")
-    return skipped(CHECK, result["reason"], address)
-
-
-def _failed(address: str, seen: str) -> Finding:
-    message = clip(f"{seen}, expected the right result at once", MAX_TEXT)
-    return Finding(
-        check=CHECK, status=Status.FAIL, component=address, message=message, remedy=REMEDY
-    )
+            seen = f"ended with {error}"
+        case {"kind": "hung"}:
+            seen = f"hung for {TIMEOUT_SECONDS:g} s"
+        case _:
+            seen = "gave a wrong result"
+    message = f"a small matrix product {seen}, expected the right result at once"
+    return failed(CHECK, message, REMEDY, address)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from preflight.checks.facts import Facts
 from preflight.model.record import MAX_TEXT, clip
@@ -47,9 +48,7 @@ def skipped(check: str, message: str, component: str = WHOLE_NODE) -> Finding:
 
 def unknown(check: str, message: str, remedy: str, component: str = WHOLE_NODE) -> Finding:
     """Report a run with no result through no fault of the node, as when it could not start."""
-    return _finding(check, Status.UNKNOWN, message, component, remedy).with_changes(
-        code=INCONCLUSIVE
-    )
+    return _finding(check, Status.UNKNOWN, message, component, remedy=remedy, code=INCONCLUSIVE)
 
 
 def unfinished(check: str, message: str, remedy: str) -> Finding:
@@ -61,22 +60,14 @@ def corrupted(check: str, message: str, facts: Facts, component: str = WHOLE_NOD
     """Report wrong results. They latch as an event, since the next run may well come out right."""
     remedy = "This node corrupts data. Keep it out of service and run the vendor's diagnostics."
     event = f"{facts.identity.boot_id}:{facts.sequence}"
-    return _finding(check, Status.FAIL, message, component, remedy, event)
+    return _finding(check, Status.FAIL, message, component, remedy=remedy, event=event)
 
 
-def _finding(
-    check: str,
-    status: Status,
-    message: str,
-    component: str,
-    remedy: str | None = None,
-    event: str | None = None,
-) -> Finding:
-    return Finding(
-        check=check,
-        status=status,
-        component=component,
-        message=clip(message, MAX_TEXT),
-        remedy=remedy,
-        event=event,
-    )
+def failed(check: str, message: str, remedy: str, component: str) -> Finding:
+    """Report a part that does not work."""
+    return _finding(check, Status.FAIL, message, component, remedy=remedy)
+
+
+def _finding(check: str, status: Status, message: str, component: str, **fields: Any) -> Finding:
+    message = clip(message, MAX_TEXT)
+    return Finding(check=check, status=status, component=component, message=message, **fields)

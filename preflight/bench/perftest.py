@@ -1,7 +1,4 @@
-"""The perftest engine: measures RDMA loopback through each rail with ib_write_bw.
-
-The traffic crosses PCIe and the NIC, and never a cable.
-"""
+"""The perftest engine: measures each rail's PCIe path and NIC with ib_write_bw in loopback."""
 
 import contextlib
 import os
@@ -15,17 +12,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from threading import Event
 
-from preflight.bench.logs import parse_log
-from preflight.bench.logs.run import LoggedRun
 from preflight.bench.outcome import Outcome, combine, passed, skipped, unknown
 from preflight.bench.plan import group_by_numa_node
-from preflight.bench.process import (
-    POLL_SECONDS,
-    ProcessEnd,
-    describe_failure,
-    read_usage,
-    run_program,
-)
+from preflight.bench.process import POLL_SECONDS, ProcessEnd, ToolRun, run_tool
 from preflight.checks.base import Node
 from preflight.checks.gpu.readings import Gpu
 from preflight.checks.gpu.vendors import get_vendor
@@ -45,15 +34,6 @@ QUEUE_PAIRS = 2  # one does not fill every NIC
 QUEUE_DEPTH = 16  # ample for messages this large, and quick to drain on a slow port
 
 
-@dataclass(frozen=True)
-class _Attempt:
-    """The result of one start of perftest."""
-
-    run: LoggedRun | None
-    problem: str  # empty if the run is valid
-    output: str
-
-
 def measure_loopback(node: Node, seconds: float, timeout: float, cancel: Event) -> Outcome:
     """Measure each active rail for `seconds`, and all of them within `timeout`."""
     deadline = time.monotonic() + timeout
@@ -71,7 +51,7 @@ def measure_loopback(node: Node, seconds: float, timeout: float, cancel: Event) 
     if program is None:
         return Outcome([skipped(CHECK, f"perftest is not installed: no {PROGRAM} on the PATH")])
     program = os.path.abspath(program)
-    usage = read_usage(program, timeout / 2, cancel)
+    usage = run_tool([program, "--help"], timeout / 2, cancel).output  # what this build supports
 
     def measure_in_turn(group: list[Port]) -> dict[str, Outcome]:
         outcomes = {}
@@ -103,10 +83,10 @@ class _LoopbackPair:
         """Seconds at each end of the duration in which messages are not counted."""
         return self.duration // 4
 
-    def run(self, options: list[str]) -> _Attempt:
-        """Start the server, then the client, and return the result or what went wrong."""
+    def run(self, options: list[str]) -> ToolRun:
+        """Start the server, then the client. Return the side that failed, or else the client."""
         if self.cancel.is_set():
-            return self._attempt(ProcessEnd("cancelled"), [])
+            return ToolRun(ProcessEnd("cancelled"))
         tcp_port, stop = _free_port(), Event()
         argv = [self.program, *options, "-p", str(tcp_port)]
         bind_flag = re.search(r"--(?:bind_)?source_ip", self.usage)
@@ -123,28 +103,24 @@ class _LoopbackPair:
                     time.sleep(POLL_SECONDS)
             finally:
                 stop.set()  # a server whose client failed would wait for ever
-        endings = [side.result() for side in sides]
+        runs = [side.result() for side in reversed(sides)]
         # A side that ended by itself has the cause; the other was only stopped by us.
-        relevant = [(end, lines) for end, lines in endings if end.how != "cancelled"] or endings
-        attempts = [self._attempt(end, lines) for end, lines in reversed(relevant)]
-        return next((attempt for attempt in attempts if attempt.problem), attempts[0])
+        runs = [run for run in runs if run.ending.how != "cancelled"] or runs
+        return next(filter(_problem, runs), runs[0])
 
-    def _should_wait(self, sides: list[Future[tuple[ProcessEnd, list[str]]]]) -> bool:
+    def _should_wait(self, sides: list[Future[ToolRun]]) -> bool:
         """Return whether a side is still running, none has failed, and we were not cancelled."""
-        codes = [side.result()[0].exit_code for side in sides if side.done()]
+        codes = [side.result().ending.exit_code for side in sides if side.done()]
         return len(codes) < len(sides) and set(codes) <= {0} and not self.cancel.is_set()
 
-    def _run_side(self, argv: list[str], stop: Event) -> tuple[ProcessEnd, list[str]]:
+    def _run_side(self, argv: list[str], stop: Event) -> ToolRun:
         _bind_to_numa_node(self.port)
-        return run_program(argv, self.deadline - time.monotonic(), stop)
+        run = run_tool(argv, self.deadline - time.monotonic(), stop)
+        return replace(run, counted_seconds=self.duration - 2 * self.margin)
 
-    def _attempt(self, ending: ProcessEnd, lines: list[str]) -> _Attempt:
-        output = "\n".join(lines)
-        run = next(iter(parse_log(output, counted_seconds=self.duration - 2 * self.margin)), None)
-        problem = describe_failure(ending, run, lines)
-        if run and not problem and not run.peak_gbs:
-            problem = "moved no data"
-        return _Attempt(run, problem, output)
+
+def _problem(run: ToolRun) -> str:
+    return run.problem or ("" if run.log and run.log.peak_gbs else "moved no data")
 
 
 def _measure_port(pair: _LoopbackPair, node: Node) -> Outcome:
@@ -161,13 +137,13 @@ def _measure_port(pair: _LoopbackPair, node: Node) -> Outcome:
         gpu, gpu_options = None, []
         attempt = pair.run(options)
     memory = f"the memory of GPU {gpu.address}" if gpu else "host memory"
-    if attempt.problem or attempt.run is None:
+    if (problem := _problem(attempt)) or attempt.log is None:
         command = " ".join([PROGRAM, *options, *gpu_options])
         remedy = f"Run `{command}` by hand, then in a second shell with {LOOPBACK} appended."
-        message = f"{PROGRAM} from {memory} {attempt.problem}"
+        message = f"{PROGRAM} from {memory} {problem}"
         return Outcome([unknown(CHECK, message, remedy, port.name)])
-    params = {**attempt.run.params, "memory": "gpu" if gpu else "host"}
-    run = replace(attempt.run, component=port.name, params=params)
+    params = {**attempt.log.params, "memory": "gpu" if gpu else "host"}
+    run = replace(attempt.log, component=port.name, params=params)
     message = f"{8 * (run.peak_gbs or 0):.4g} Gb/s in loopback, from {memory}"
     return Outcome([passed(CHECK, message, port.name)], run.measurements())
 
@@ -177,10 +153,7 @@ def _gid_options(port: Port, node: Node) -> list[str]:
     gids, pinned = known(port.gids) or [], node.profile.rdma.gid_index
     if not port.is_roce or not gids:
         return []
-    best = max(
-        gids,
-        key=lambda gid: (gid.usable, gid.index == pinned, gid.address.ipv4_mapped is not None),
-    )
+    best = max(gids, key=lambda g: (g.usable, g.index == pinned, g.address.ipv4_mapped is not None))
     return ["-x", str(best.index)]
 
 
@@ -188,12 +161,11 @@ def _gpu_memory_options(port: Port, node: Node, usage: str) -> tuple[Gpu | None,
     """Return the port's nearest GPU and the options that select it, if perftest can use it here."""
     try:
         gpu = nearest_gpu(port, need(node.facts.gpus).devices, node)
-        if gpu is None:
-            return None, []
-        methods = [method for method, works in gpu_direct_methods(node).items() if works is True]
+        available = gpu_direct_methods(node) if gpu else {}
     except GapError:
         return None, []
-    if not methods:
+    methods = [method for method, works in available.items() if works is True]
+    if gpu is None or not methods:
         return None, []
     options = get_vendor(gpu).perftest_options(gpu, need(node.facts.gpus), methods == [DMA_BUF])
     is_supported = all(option.partition("=")[0] in usage for option in options)

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from preflight.bench.outcome import skipped, unknown
-from preflight.bench.worker.timing import sweep_sizes
 from preflight.checks.facts import Facts
 from preflight.checks.gpu.readings import Gpu
 from preflight.checks.gpu.vendors import get_vendors
@@ -16,8 +15,7 @@ from preflight.model.benchmarks import BENCHMARKS, QUICK, BenchmarkSpec, Level, 
 from preflight.model.report import WHOLE_NODE, Finding
 
 CPU_RANKS = ("cpu0", "cpu1")
-# An estimate for importing torch, opening the GPUs, and checking the node before and after.
-START_SECONDS = 10
+SWEEP_MIN_BYTES, SWEEP_FACTOR = 1024, 4
 
 
 @dataclass(frozen=True)
@@ -64,19 +62,12 @@ class Plan:
     steps: Sequence[Step]
     left_out: Sequence[Finding]  # what will not run, and why
 
-    @property
-    def seconds(self) -> float:
-        """The planned duration of the whole run."""
-        return START_SECONDS + sum(step.seconds for step in self.steps)
-
 
 def make_plan(facts: Facts, request: BenchRequest) -> Plan:
     """Return a step for each benchmark that can run here, and a finding for each that cannot."""
     level = request.level
-    if request.only:
-        specs = [spec for spec in BENCHMARKS.values() if spec.name in request.only]
-    else:
-        specs = [spec for spec in BENCHMARKS.values() if spec.by_default != "never"]
+    defaults = [spec.name for spec in BENCHMARKS.values() if spec.by_default != "never"]
+    specs = [spec for spec in BENCHMARKS.values() if spec.name in (request.only or defaults)]
     if (gap := _gpu_gap(facts)) is not None:
         message = f"cannot tell which GPUs this node has: {gap}"
         findings = [unknown(spec.check, message, "Run `preflight check`.") for spec in specs]
@@ -99,10 +90,7 @@ def rank_parts(gpus: Sequence[Gpu]) -> list[str]:
 
 
 def unpartitioned_model(gpus: Sequence[Gpu]) -> str | None:
-    """Return the GPUs' model, if all have the same one and none is partitioned.
-
-    Published floors apply only to such nodes.
-    """
+    """Return the model if the GPUs share one and are unpartitioned, as published floors need."""
     models = {gpu.model for gpu in gpus}
     are_unpartitioned = all(known(gpu.compute_partition) in ("SPX", None) for gpu in gpus)
     return models.pop() if are_unpartitioned and len(models) == 1 else None
@@ -114,12 +102,10 @@ def gpu_runtime_order(facts: Facts) -> list[str]:
     return get_vendors(gpus.devices)[0].runtime_order(gpus) if gpus.devices else []
 
 
-def torch_indices(
-    wanted: list[str], visible: list[str | None], driver_order: list[str]
-) -> list[int]:
+def torch_indices(wanted: list[str], visible: list[str | None], order: list[str]) -> list[int]:
     """Return torch's device index for each of the wanted GPUs that it can see."""
-    if None in visible and len(visible) == len(driver_order):
-        visible = [*driver_order]  # without addresses, assume that torch uses the driver's order
+    if None in visible and len(visible) == len(order):
+        visible = [*order]  # without addresses, assume that torch uses the GPU runtime's order
     # The partitions of a GPU share its address; the first stands for the GPU.
     return [visible.index(address) for address in wanted if address in visible]
 
@@ -135,6 +121,14 @@ def group_by_numa_node(ports: Iterable[Port]) -> list[list[Port]]:
     for port in ports:
         groups[known(port.nic.numa_node)].append(port)
     return [ports] if groups.keys() & {None, -1} else list(groups.values())
+
+
+def sweep_sizes(largest: int) -> list[int]:
+    """Return the message sizes of a sweep in bytes, largest first."""
+    sizes = [largest]
+    while sizes[-1] // SWEEP_FACTOR >= SWEEP_MIN_BYTES:
+        sizes.append(sizes[-1] // SWEEP_FACTOR)
+    return sizes
 
 
 def _gpu_gap(facts: Facts) -> Gap | None:
@@ -211,10 +205,7 @@ def _xgmi_links(facts: Facts, addresses: Sequence[str]) -> list[str]:
 
 
 def _plan_numa_nodes(step: Step, facts: Facts) -> Step:
-    """Give the step a part for each NUMA node with CPUs and memory, and a size that fits them.
-
-    A kernel without NUMA counts as one node.
-    """
+    """Give the step a part for each NUMA node with CPUs and memory, and a size that fits them."""
     numa = known(facts.numa)
     memory = {
         node.id: size
@@ -225,5 +216,5 @@ def _plan_numa_nodes(step: Step, facts: Facts) -> Step:
     size = step.size if memory else step.size // 4
     while memory and size > min(memory.values()) / 16:
         size //= 2
-    parts = [f"numa{number}" for number in memory or [0]]
+    parts = [f"numa{number}" for number in memory or [0]]  # without NUMA, there is one
     return replace(step, parts=parts, size=size, detail={"numa_nodes": [*memory] or [None]})

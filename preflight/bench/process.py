@@ -5,17 +5,19 @@ The fork server, rccl-tests and perftest all start here.
 
 import contextlib
 import os
-import selectors
+import select
 import signal
 import subprocess
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from threading import Event
-from typing import Literal
+from typing import IO, Literal
 
-from preflight.bench.logs.run import LoggedRun
+from preflight.bench.logs import parse_log
+from preflight.bench.logs.common import LoggedRun
 from preflight.bench.worker.pipes import GRACE_SECONDS, PIPE_BYTES, InputBuffer, LineSplitter
 from preflight.checks.gpu.vendors import VENDORS
 from preflight.machine.commands import environment_without_secrets
@@ -45,6 +47,7 @@ TORCH_ENVIRONMENT = {
     "CUBLAS_WORKSPACE_CONFIG": ":4096:8",
 }
 
+Environment = Mapping[str, str | None]  # adds to ours; None removes a variable
 EndReason = Literal["exited", "timed out", "cancelled", "did not start"]
 
 
@@ -62,15 +65,14 @@ def run_process(
     on_line: Callable[[str], object],
     timeout: float,
     cancel: Event,
-    environment: Mapping[str, str | None] | None = None,
+    environment: Environment | None = None,
     stdin: InputBuffer | None = None,
     max_line_bytes: int = MAX_LINE_BYTES,
 ) -> ProcessEnd:
     """Run a program, and return within `timeout` plus twice `GRACE_SECONDS` whatever it does.
 
-    `on_line` gets each line of its output and errors as it arrives. `environment` adds to ours, and
-    a value of None removes a variable. `stdin` goes to its standard input, which stays open until
-    the process is to stop.
+    `on_line` gets each line of its output and errors as it arrives. `stdin` goes to its standard
+    input, which stays open until the process is to stop.
     """
     variables = {**environment_without_secrets(), **(environment or {})}
     try:
@@ -86,117 +88,99 @@ def run_process(
         )
     except OSError as error:
         return ProcessEnd("did not start", error=f"{argv[0]}: {error.strerror}")
-    stdin = stdin or InputBuffer()
-    deadline = time.monotonic() + timeout
-    try:
-        return _communicate(process, stdin, LineSplitter(max_line_bytes), on_line, deadline, cancel)
-    finally:
-        stdin.connect(None)
-        _kill_process_group(process)
-
-
-def run_program(
-    argv: Sequence[str],
-    timeout: float,
-    cancel: Event,
-    environment: Mapping[str, str | None] | None = None,
-) -> tuple[ProcessEnd, list[str]]:
-    """Run a program, and return how it ended and the lines that it printed."""
-    lines: deque[str] = deque(maxlen=KEPT_LINES)
-    ending = run_process(argv, lines.append, timeout, cancel, environment)
-    return ending, list(lines)
-
-
-def read_usage(program: str, timeout: float, cancel: Event) -> str:
-    """Return a program's `--help` text, the only way to learn what this build supports."""
-    _, lines = run_program([program, "--help"], timeout, cancel)
-    return "\n".join(lines)
-
-
-def describe_failure(ending: ProcessEnd, run: LoggedRun | None, lines: Iterable[str]) -> str:
-    """Return what went wrong, to follow the program's name in a message, or "" for a valid run."""
-    if ending.how == "did not start":
-        return f"did not start: {ending.error}"
-    if ending.how == "cancelled":
-        return "was stopped before it finished"
-    if ending.how == "timed out":
-        return "gave no result in the time allowed, and was stopped"
-    if run and run.status == "failed":
-        return f"failed: {run.cause}"
-    code = ending.exit_code or 0
-    if run and run.status == "ok" and code == 0:
-        return ""
-    status = f"signal {-code}" if code < 0 else f"exit code {code}"
-    failure = f"ended with {status} and no valid result"
-    output = [line.strip() for line in lines if line.strip("#- \t")]
-    return f"{failure}: {output[-1]}" if output else failure
-
-
-def _communicate(
-    process: "subprocess.Popen[bytes]",
-    stdin: InputBuffer,
-    lines: LineSplitter,
-    on_line: Callable[[str], object],
-    deadline: float,
-    cancel: Event,
-) -> ProcessEnd:
-    """Feed the process and read its output, until it exits, times out or is cancelled."""
     assert process.stdin
     assert process.stdout
-    ending = None
-    stdin.connect(process.stdin.fileno())
-    with selectors.DefaultSelector() as selector:
-        selector.register(process.stdout, selectors.EVENT_READ)
-        while not ending and not cancel.is_set() and time.monotonic() < deadline:
+    stdin, lines, output = stdin or InputBuffer(), LineSplitter(max_line_bytes), process.stdout
+    deadline, exit_code = time.monotonic() + timeout, None
+    try:
+        stdin.connect(process.stdin.fileno())
+        while exit_code is None and not cancel.is_set() and time.monotonic() < deadline:
             stdin.write()
             pause = POLL_SECONDS / 25 if stdin.unsent else POLL_SECONDS
-            exit_code = _peek_exit_code(process)  # first, so that its last lines are not missed
-            chunk = process.stdout.read(PIPE_BYTES) if selector.select(pause) else None
-            if chunk:
+            ended = _peek_exit_code(process.pid)  # first, so that its last lines are not missed
+            if chunk := _read(output, pause):
                 for line in lines.add(chunk):
                     on_line(line)
-            elif exit_code is not None:
-                ending = ProcessEnd("exited", exit_code)
-            elif chunk == b"":
-                selector.unregister(process.stdout)
-    for line in lines.add(b""):
-        on_line(line)
-    return ending or ProcessEnd("cancelled" if cancel.is_set() else "timed out")
+            elif (exit_code := ended) is None and chunk == b"":
+                time.sleep(pause)  # its output has ended, but it has not
+        for line in lines.add(b""):
+            on_line(line)
+        if exit_code is None:
+            return ProcessEnd("cancelled" if cancel.is_set() else "timed out")
+        return ProcessEnd("exited", exit_code)
+    finally:
+        stdin.connect(None)
+        process.stdin.close()  # reaches a worker in a container, where our signals may not
+        try:
+            _signal_group(process.pid, signal.SIGTERM, output)
+        finally:  # a second Ctrl-C cuts the wait short, and must not leave a rank running
+            _signal_group(process.pid, signal.SIGKILL, output)
+        output.close()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(0.5)  # a process that is stuck in a driver cannot be killed
 
 
-def _peek_exit_code(process: "subprocess.Popen[bytes]") -> int | None:
+@dataclass(frozen=True)
+class ToolRun:
+    """One start of rccl-tests or perftest: how it ended, and what it printed."""
+
+    ending: ProcessEnd
+    output: str = ""
+    counted_seconds: int | None = None  # as for `parse_log`
+
+    @cached_property
+    def log(self) -> LoggedRun | None:
+        """The run that the output shows, if any."""
+        return next(iter(parse_log(self.output, counted_seconds=self.counted_seconds)), None)
+
+    @property
+    def problem(self) -> str:
+        """What went wrong, to follow the program's name in a message, or "" for a valid run."""
+        if self.ending.how == "did not start":
+            return f"did not start: {self.ending.error}"
+        if self.ending.how == "cancelled":
+            return "was stopped before it finished"
+        if self.ending.how == "timed out":
+            return "gave no result in the time allowed, and was stopped"
+        if self.log and self.log.status == "failed":
+            return f"failed: {self.log.cause}"
+        code = self.ending.exit_code or 0
+        if self.log and self.log.status == "ok" and code == 0:
+            return ""
+        status = f"signal {-code}" if code < 0 else f"exit code {code}"
+        failure = f"ended with {status} and no valid result"
+        lines = [line.strip() for line in self.output.split("\n") if line.strip("#- \t")]
+        return f"{failure}: {lines[-1]}" if lines else failure
+
+
+def run_tool(
+    argv: Sequence[str], timeout: float, cancel: Event, environment: Environment | None = None
+) -> ToolRun:
+    """Run rccl-tests or perftest, and keep its output."""
+    lines: deque[str] = deque(maxlen=KEPT_LINES)
+    ending = run_process(argv, lines.append, timeout, cancel, environment)
+    return ToolRun(ending, "\n".join(lines))
+
+
+def _read(pipe: IO[bytes], seconds: float) -> bytes | None:
+    """Return the next output, which is empty at its end, or None if none comes in `seconds`."""
+    poller = select.poll()
+    poller.register(pipe, select.POLLIN)
+    return pipe.read(PIPE_BYTES) if poller.poll(1000 * seconds) else None
+
+
+def _peek_exit_code(pid: int) -> int | None:
     """Return the exit code without reaping, so that the group's id is not reused too early."""
-    ended = os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    ended = os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
     if ended is None:
         return None
     return ended.si_status if ended.si_code == os.CLD_EXITED else -ended.si_status
 
 
-def _kill_process_group(process: "subprocess.Popen[bytes]") -> None:
-    assert process.stdin
-    assert process.stdout
-    process.stdin.close()  # reaches a worker in a container, where our signals may not
-    output = process.stdout.fileno()
-
-    def signal_group(signal_number: int) -> None:
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(process.pid, signal_number)
-        _discard_output(output, time.monotonic() + GRACE_SECONDS)
-
-    try:
-        signal_group(signal.SIGTERM)
-    finally:  # a second Ctrl-C cuts the wait short, and must not leave a rank running
-        signal_group(signal.SIGKILL)
-    process.stdout.close()
-    # A process stuck in a driver cannot be killed, and is not waited for.
-    with contextlib.suppress(subprocess.TimeoutExpired):
-        process.wait(0.5)
-
-
-def _discard_output(output: int, deadline: float) -> None:
-    """Read until the pipe closes. The fork server holds it open until its children have ended."""
-    with selectors.DefaultSelector() as selector:
-        selector.register(output, selectors.EVENT_READ)
-        while (remaining := deadline - time.monotonic()) > 0 and selector.select(remaining):
-            if not os.read(output, PIPE_BYTES):
-                return
+def _signal_group(pid: int, signal_number: int, output: IO[bytes]) -> None:
+    """Signal the group, and wait for its output to end, as the fork server's does last of all."""
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(pid, signal_number)
+    deadline = time.monotonic() + GRACE_SECONDS
+    while (remaining := deadline - time.monotonic()) > 0 and _read(output, remaining):
+        pass

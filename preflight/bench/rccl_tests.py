@@ -7,16 +7,10 @@ from pathlib import Path
 from statistics import median
 from threading import Event
 
-from preflight.bench.logs import parse_log
-from preflight.bench.logs.run import LoggedRun, Row
+from preflight.bench.logs.common import LoggedRun, Row
 from preflight.bench.outcome import Outcome, corrupted, passed, skipped, unfinished, unknown
-from preflight.bench.process import (
-    SINGLE_NODE_ENVIRONMENT,
-    describe_failure,
-    read_usage,
-    run_program,
-)
-from preflight.bench.worker.timing import SWEEP_FACTOR, sweep_sizes
+from preflight.bench.plan import SWEEP_FACTOR, sweep_sizes
+from preflight.bench.process import SINGLE_NODE_ENVIRONMENT, run_tool
 from preflight.checks.facts import Facts
 from preflight.checks.gpu.vendors import get_vendor
 from preflight.machine.readings import Gap
@@ -60,11 +54,19 @@ def measure_collective(
         return None
     # The program uses the first `ranks` devices, and each partition of a GPU is a device.
     ranks = sum(len(facts.gpus.kfd.nodes_of(gpu.address)) or 1 for gpu in gpus)
-    argv = _build_command(os.path.abspath(program), ranks, largest_bytes, timeout, cancel)
+    program = os.path.abspath(program)
+    usage = run_tool([program, "--help"], timeout / 2, cancel).output  # what this build supports
+    options = {"-b": sweep_sizes(largest_bytes)[-1], "-e": largest_bytes, "-f": SWEEP_FACTOR}
+    options |= {"-g": ranks, "-w": WARM_UPS, "-n": ITERATIONS, "-c": 1}
+    options |= {flag: SAMPLES for flag in CYCLE_FLAGS if flag in usage}
+    argv = [program, *(str(argument) for option in options.items() for argument in option)]
+    removed = {variable: None for variable in os.environ if variable.startswith(REMOVED_PREFIXES)}
 
     rows: list[Row] = []
     for _ in range(SAMPLES):  # once is enough for a build that can repeat its sweep
-        run, problem = _run_once(argv, deadline - time.monotonic(), cancel)
+        remaining = deadline - time.monotonic()
+        attempt = run_tool(argv, remaining, cancel, {**removed, **SINGLE_NODE_ENVIRONMENT})
+        run, problem = attempt.log, attempt.problem
         if run and run.has_wrong_values:
             message = f"{name} computed wrong values, expected none"
             return Outcome([corrupted(check, message, facts)])
@@ -88,21 +90,3 @@ def measure_collective(
         "values correct"
     )
     return Outcome([passed(check, message)], merged.measurements())
-
-
-def _build_command(
-    program: str, ranks: int, largest: int, timeout: float, cancel: Event
-) -> list[str]:
-    options = {"-b": sweep_sizes(largest)[-1], "-e": largest, "-f": SWEEP_FACTOR, "-g": ranks}
-    options |= {"-w": WARM_UPS, "-n": ITERATIONS, "-c": 1}
-    usage = read_usage(program, timeout / 2, cancel)
-    options |= {flag: SAMPLES for flag in CYCLE_FLAGS if flag in usage}
-    return [program, *(str(argument) for option in options.items() for argument in option)]
-
-
-def _run_once(argv: list[str], timeout: float, cancel: Event) -> tuple[LoggedRun | None, str]:
-    """Run the program, and return its parsed log and what went wrong, if anything did."""
-    removed = {name: None for name in os.environ if name.startswith(REMOVED_PREFIXES)}
-    ending, lines = run_program(argv, timeout, cancel, {**removed, **SINGLE_NODE_ENVIRONMENT})
-    run = next(iter(parse_log("\n".join(lines))), None)
-    return run, describe_failure(ending, run, lines)

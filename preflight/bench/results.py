@@ -6,7 +6,7 @@ that its result is wrong.
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from statistics import median
 from typing import Any
 
@@ -14,14 +14,13 @@ from preflight.analysis.allreduce_model import fit_alpha_beta
 from preflight.bench.fork_client import Message
 from preflight.bench.outcome import Outcome, corrupted, passed, skipped, unknown
 from preflight.bench.plan import Plan, Step
-from preflight.bench.worker_run import WorkerRun
 from preflight.checks.facts import Facts
 from preflight.checks.gpu.readings import Gpu
 from preflight.machine.readings import known
 from preflight.model.benchmarks import GpuSetup, bus_factor, spec_for_metric
 from preflight.model.metric_units import parse_unit
 from preflight.model.record import clip
-from preflight.model.report import Checksum, Finding, Measurement, Status
+from preflight.model.report import Checksum, Finding, Measurement
 from preflight.model.units import format_size
 
 PARTITIONS_BY_MODE = {"SPX": 1, "DPX": 2, "TPX": 3, "QPX": 4}  # CPX depends on the model
@@ -30,16 +29,31 @@ NO_MAJORITY_REMEDY = (
 )
 
 
+@dataclass
+class WorkerRun:
+    """The messages of one start of the worker."""
+
+    messages: list[Message]
+
+    def all(self, kind: str, step: str | None = None) -> list[Message]:
+        """Return the messages of one kind, limited to one step if it is given."""
+        return [m for m in self.messages if m["kind"] == kind and step in (None, m.get("step"))]
+
+
 def evaluate_speeds(step: Step, run: WorkerRun, plan: Plan) -> Outcome:
     """Return the measurements of one step, and a pass or a skip for each of its parts."""
     measurements = _measurements(step, run, plan)
     if step.spec.is_collective:
-        findings = [_collective_finding(step, measurements[-1])] if measurements else []
-        return add_peak_and_fit(Outcome(findings, measurements), plan.gpus)
-    skips = [
-        skipped(step.check, message["reason"], message["part"])
-        for message in run.all("skipped", step.name)
-    ]
+        if not measurements:
+            return Outcome()
+        largest = measurements[-1]
+        ranks = f"{largest.params['ranks']} {'GPUs' if plan.gpus else 'CPU ranks'}"
+        text = (
+            f"{median(largest.samples):.2f} GB/s bus bandwidth: {largest.backend}, {ranks}, "
+            f"{format_size(int(largest.params['bytes']))}, {step.result_noun} correct"
+        )
+        return add_peak_and_fit(Outcome([passed(step.check, text)], measurements), plan.gpus)
+    skips = [skipped(step.check, m["reason"], m["part"]) for m in run.all("skipped", step.name)]
     return Outcome([*_part_findings(step, measurements, plan.gpus), *skips], measurements)
 
 
@@ -58,16 +72,10 @@ def evaluate_checksums(step: Step, run: WorkerRun, facts: Facts, gpus: Sequence[
     # A wrong answer counts even if its rank crashed before it finished.
     progress = run.all("checksum_progress", step.name)
     inexact = {result["part"]: result for result in progress if result["wrong"]}
-    findings = [
-        corrupted(
-            step.check,
-            f"{result['wrong']} of {result['repeats']} matrix products of small integers were "
-            "wrong, expected none",
-            facts,
-            part,
-        )
-        for part, result in inexact.items()
-    ]
+    findings = []
+    for part, result in inexact.items():
+        wrong = f"{result['wrong']} of {result['repeats']} matrix products of small integers"
+        findings.append(corrupted(step.check, f"{wrong} were wrong, expected none", facts, part))
     results = [result for result in run.all("computed", step.name) if result["part"] not in inexact]
     models = {gpu.address: (gpu.device_id, known(gpu.compute_partition)) for gpu in gpus}
     by_model = defaultdict(list)
@@ -99,13 +107,8 @@ def add_peak_and_fit(outcome: Outcome, gpus: Sequence[Gpu]) -> Outcome:
     suffix = _format_share_of_peak(largest, gpus)
     if fit := fit_alpha_beta(points):
         suffix += f"; fit: {fit.latency * 1e6:.0f} us latency, {fit.bandwidth / 1e9:.4g} GB/s"
-    findings = [
-        finding.model_copy(update={"message": finding.message + suffix})
-        if finding.status is Status.PASS
-        else finding
-        for finding in outcome.findings
-    ]
-    return replace(outcome, findings=findings)
+    (finding,) = outcome.findings  # a collective with measurements has only its pass
+    return replace(outcome, findings=[finding.with_changes(message=finding.message + suffix)])
 
 
 def theoretical_peak(measurement: Measurement, gpus: Sequence[Gpu]) -> float | None:
@@ -121,23 +124,22 @@ def theoretical_peak(measurement: Measurement, gpus: Sequence[Gpu]) -> float | N
 
 
 def _measurements(step: Step, run: WorkerRun, plan: Plan) -> list[Measurement]:
-    """Group a step's samples by part, metric and parameters.
-
-    A series that was cut short is dropped: its last samples may show the fault that ended it.
-    """
+    """Group the samples. A series that was cut short is dropped, as it may show the fault."""
     series: dict[tuple[str, str, Any], list[float]] = defaultdict(list)
     for sample in run.all("sample", step.name):
         params = tuple(sample["params"].items())
         series[sample["part"], sample["metric"], params].append(sample["rate"])
     started = run.all("started")[0]
     scale = parse_unit(step.spec.unit).factor
+    # Dies are joined by one, two or four links, so a pair's only peers are that pair elsewhere.
+    by_link = step.spec.parts == "xgmi_link" and any(gpu.spec.dies > 1 for gpu in plan.gpus)
     return [
         Measurement(
             metric=metric,
             component=part,
             unit=step.spec.unit,
             samples=[rate / scale for rate in rates],
-            params={**dict(params), "level": plan.level.name, **_link_params(step, part, plan)},
+            params=dict(params, level=plan.level.name) | ({"link": part} if by_link else {}),
             backend=_backend(step, bool(plan.gpus), started["is_rocm"]),
             engine="torch",
             engine_version=clip(started["torch"]),
@@ -145,15 +147,6 @@ def _measurements(step: Step, run: WorkerRun, plan: Plan) -> list[Measurement]:
         for (part, metric, params), rates in sorted(series.items())
         if len(rates) == step.samples
     ]
-
-
-def _link_params(step: Step, part: str, plan: Plan) -> dict[str, str]:
-    """Return a parameter that gives each XGMI link between dies a peer group of its own.
-
-    Dies are joined by one, two or four links, so a pair's only peers are that pair on other nodes.
-    """
-    is_uneven = step.spec.parts == "xgmi_link" and any(gpu.spec.dies > 1 for gpu in plan.gpus)
-    return {"link": part} if is_uneven else {}
 
 
 def _backend(step: Step, on_gpus: bool, is_rocm: bool) -> str:
@@ -164,34 +157,20 @@ def _backend(step: Step, on_gpus: bool, is_rocm: bool) -> str:
     return "rocm" if is_rocm else "cuda"
 
 
-def _collective_finding(step: Step, largest: Measurement) -> Finding:
-    ranks = f"{largest.params['ranks']} {'CPU ranks' if largest.backend == 'gloo' else 'GPUs'}"
-    return passed(
-        step.check,
-        f"{median(largest.samples):.2f} GB/s bus bandwidth: {largest.backend}, {ranks}, "
-        f"{format_size(int(largest.params['bytes']))}, {step.result_noun} correct",
-    )
-
-
-def _part_findings(
-    step: Step, measurements: Sequence[Measurement], gpus: Sequence[Gpu]
-) -> list[Finding]:
+def _part_findings(step: Step, measured: list[Measurement], gpus: Sequence[Gpu]) -> list[Finding]:
     """Return a pass with the speeds of each part, the slowest part first."""
     by_part = defaultdict(list)
-    for measurement in sorted(measurements, key=lambda measurement: median(measurement.samples)):
+    for measurement in sorted(measured, key=lambda measurement: median(measurement.samples)):
         by_part[measurement.component].append(measurement)
     findings = []
     for part, own in by_part.items():
-        own.sort(key=lambda measurement: measurement.metric, reverse=True)  # h2d before d2h
-        speeds = "; ".join(_format_speed(step, measurement, gpus) for measurement in own)
-        findings.append(passed(step.check, speeds, part))
+        speeds = [
+            f"{median(m.samples):.4g} {m.unit} {step.spec.metrics[m.metric]}".rstrip()
+            + _format_share_of_peak(m, gpus)
+            for m in sorted(own, key=lambda m: m.metric, reverse=True)  # h2d before d2h
+        ]
+        findings.append(passed(step.check, "; ".join(speeds), part))
     return findings
-
-
-def _format_speed(step: Step, measurement: Measurement, gpus: Sequence[Gpu]) -> str:
-    label = step.spec.metrics[measurement.metric]
-    speed = f"{median(measurement.samples):.4g} {measurement.unit} {label}".rstrip()
-    return speed + _format_share_of_peak(measurement, gpus)
 
 
 def _format_share_of_peak(measurement: Measurement, gpus: Sequence[Gpu]) -> str:
@@ -199,19 +178,15 @@ def _format_share_of_peak(measurement: Measurement, gpus: Sequence[Gpu]) -> str:
     return f", {median(measurement.samples) / peak:.0%} of the peak of {peak:.4g}" if peak else ""
 
 
-def _checksum_finding(
-    check: str, result: Message, group: Sequence[Message], facts: Facts
-) -> Finding:
+def _checksum_finding(check: str, result: Message, group: list[Message], facts: Facts) -> Finding:
     """Compare one part's checksum with those of the node's parts of the same model."""
     stable = Counter(peer["digest"] for peer in group if not peer["differing"])
     common, count = next(iter(stable.most_common(1)), (None, 0))
     has_majority = count >= 2 and 3 * count >= 2 * len(group)
     part = result["part"]
     if result["differing"]:
-        seen = (
-            f"{result['differing']} of {result['repeats']} repeats of one matrix product gave a "
-            "different result"
-        )
+        share = f"{result['differing']} of {result['repeats']}"
+        seen = f"{share} repeats of one matrix product gave a different result"
     elif result["digest"] == common and (has_majority or len(stable) == 1):
         peers = f", and on {count} parts of this model" if count > 1 else ""
         return passed(check, f"the checksum is the same in every repeat{peers}", part)

@@ -1,26 +1,41 @@
-"""Runs a node's benchmarks, each with its engine, and makes one report of them."""
+"""Runs a node's benchmarks and the checks under load, and makes one report of them."""
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
-from dataclasses import dataclass
-from threading import Event
+from contextlib import contextmanager, nullcontext
+from threading import Event, Lock, Thread
 
-from preflight.bench.checks_under_load import LoadMonitor
-from preflight.bench.outcome import Outcome, combine, unknown
+from preflight.bench.outcome import Outcome, combine, passed, skipped, unknown
 from preflight.bench.perftest import measure_loopback
-from preflight.bench.plan import BenchRequest, Plan, Step, make_plan, unpartitioned_model
+from preflight.bench.plan import BenchRequest, Step, make_plan, unpartitioned_model
 from preflight.bench.rccl_tests import measure_collective
 from preflight.bench.results import add_peak_and_fit
-from preflight.bench.torch_engine import measure_with_torch, reason_not_to_start
+from preflight.bench.torch_engine import BenchRun, measure_with_torch
 from preflight.checks.base import Node
 from preflight.checks.reporting import make_report
 from preflight.checks.runner import Inspector
-from preflight.model.report import Report
+from preflight.machine.readings import known
+from preflight.model.report import Finding, Report, Status
 from preflight.model.settings import Settings
 from preflight.policy.latched_faults import LOAD_TESTS, passed_cleanly
 
 MAX_TOOL_SECONDS = 300
+
+# These checks count only while the GPU is busy: just after the load, a healthy GPU is still hot.
+CONDITION_CHECKS = {"gpu.throttling", "gpu.temperature", "pcie.speed", "pcie.width"}
+COUNTER_CHECKS = {
+    "gpu.ecc",
+    "gpu.pcie_replays",
+    "xgmi.errors",
+    "pcie.aer",
+    "host.ecc",
+    "rdma.errors",
+}
+AREAS = {check.partition(".")[0] for check in CONDITION_CHECKS | COUNTER_CHECKS}
+BUSY_PCT = 50
+POLL_SECONDS = 1.5
+
+Key = tuple[str, str]  # a check id and a part
 
 # Called with the benchmark that is starting, and the share of the planned time that is done.
 Progress = Callable[[str, float], object]
@@ -43,10 +58,15 @@ def benchmark_node(
     facts = inspector.facts
     assert facts
     plan = make_plan(facts, request)
-    suite = _Suite(Node(facts, inspector.profile), plan, settings, deadline, cancel, progress)
+
+    def on_step(step: Step) -> None:
+        seconds = [planned.seconds for planned in plan.steps]
+        progress(step.name, sum(seconds[: plan.steps.index(step)]) / (sum(seconds) or 1))
+
+    run = BenchRun(facts, plan, settings.bench_python, deadline, cancel, on_step)
     monitor = LoadMonitor(inspector, before)
     with monitor.polling() if plan.gpus else nullcontext():
-        outcome = combine(suite.outcomes())
+        outcome = combine(_run_steps(run, Node(facts, inspector.profile), settings))
     findings = [*outcome.findings, *plan.left_out]
     if plan.gpus and not cancel.is_set():
         monitor.poll()
@@ -55,77 +75,120 @@ def benchmark_node(
     return make_report(facts, inspector.name, findings, outcome.measurements, outcome.checksums)
 
 
-@dataclass
-class _Suite:
-    """Runs the steps of a plan under one deadline."""
+def _run_steps(run: BenchRun, node: Node, settings: Settings) -> Iterator[Outcome]:
+    """Yield each step's outcome: first from rccl-tests, then torch, then perftest."""
+    torch_steps = []
+    for step in run.plan.steps:
+        if step.spec.rccl_program and (outcome := _run_rccl_tests(step, run, settings)):
+            yield outcome
+        elif step.spec.function:
+            torch_steps.append(step)
+    yield from measure_with_torch(run, torch_steps)
+    for step in (step for step in run.plan.steps if not step.spec.function):
+        if step.seconds and (reason := run.reason_not_to_start()):
+            yield Outcome([unknown(step.check, *reason)])
+        else:
+            run.on_step(step)
+            timeout = min(MAX_TOOL_SECONDS, run.deadline - time.monotonic())
+            yield measure_loopback(node, step.sample_seconds, timeout, run.cancel)
 
-    node: Node
-    plan: Plan
-    settings: Settings
-    deadline: float
-    cancel: Event
-    progress: Progress
 
-    def outcomes(self) -> Iterator[Outcome]:
-        """Yield each step's outcome: first from rccl-tests, then torch, then perftest."""
-        torch_steps = []
-        for step in self.plan.steps:
-            if step.spec.rccl_program and (outcome := self._run_rccl_tests(step)):
-                yield outcome
-            elif step.spec.function:
-                torch_steps.append(step)
-        python = self.settings.bench_python
-        remaining = self.deadline - time.monotonic()
-        yield from measure_with_torch(
-            self.node.facts,
-            self.plan,
-            torch_steps,
-            python,
-            remaining,
-            self.cancel,
-            self._report_progress,
-        )
-        yield from (self._run_perftest(step) for step in self.plan.steps if not step.spec.function)
+def _run_rccl_tests(step: Step, run: BenchRun, settings: Settings) -> Outcome | None:
+    """Measure a collective with rccl-tests, or return None to leave it to torch."""
+    engine, folder, gpus = settings.bench_engine, settings.bench_tools, run.plan.gpus
+    if engine == "torch" or (engine is None and not gpus):
+        return None
+    if reason := run.reason_not_to_start():
+        return Outcome([unknown(step.check, *reason)])
+    run.on_step(step)
+    # A hang must leave time for the others.
+    timeout = min(MAX_TOOL_SECONDS, (run.deadline - time.monotonic()) / 2)
+    # The floor's 8 GiB is used only where it applies: on PCIe it would outlast the deadline.
+    floor, largest = step.spec.floor, step.size
+    if floor and len(gpus) == floor.gpus and unpartitioned_model(gpus) in floor.by_model:
+        largest = floor.size
+    outcome = measure_collective(run.facts, step.name, largest, timeout, run.cancel, folder)
+    if outcome is None and engine:
+        missing = f"{step.spec.rccl_program} was not found in {folder or 'the PATH'}"
+        remedy = "Set bench_tools to the build folder of rccl-tests or nccl-tests."
+        return Outcome([unknown(step.check, missing, remedy)])
+    return outcome and add_peak_and_fit(outcome, gpus)
 
-    def _run_rccl_tests(self, step: Step) -> Outcome | None:
-        """Measure a collective with rccl-tests, or return None to leave it to torch."""
-        engine, folder = self.settings.bench_engine, self.settings.bench_tools
-        if engine == "torch" or (engine is None and not self.plan.gpus):
-            return None
-        if reason := reason_not_to_start(self.deadline, self.cancel):
-            return Outcome([unknown(step.check, *reason)])
-        self._report_progress(step)
-        timeout = self._tool_timeout(share=0.5)  # a hang must leave time for the others
-        facts, largest = self.node.facts, self._largest_size(step)
-        outcome = measure_collective(facts, step.name, largest, timeout, self.cancel, folder)
-        if outcome is None and engine:
-            missing = f"{step.spec.rccl_program} was not found in {folder or 'the PATH'}"
-            remedy = "Set bench_tools to the build folder of rccl-tests or nccl-tests."
-            return Outcome([unknown(step.check, missing, remedy)])
-        return outcome and add_peak_and_fit(outcome, self.plan.gpus)
 
-    def _largest_size(self, step: Step) -> int:
-        """Return the floor's size if a floor applies to this node, and otherwise the usual one.
+class LoadMonitor:
+    """Polls the checks during a benchmark run, since some faults show only under load.
 
-        Between GPUs on PCIe, the floor's 8 GiB would outlast the deadline.
+    The findings get `bench.` before the check's id, so that they clear no ordinary check.
+    """
+
+    def __init__(self, inspector: Inspector, before: Report) -> None:
+        self._inspector = inspector
+        gpus = {gpu.pci for gpu in before.inventory.gpus} if before.inventory else set()
+        self._before = {
+            (finding.check, finding.component): finding
+            for finding in before.findings
+            if finding.check in COUNTER_CHECKS
+            or (finding.check in CONDITION_CHECKS and finding.component in gpus)
+        }
+        self._worst: dict[Key, Finding] = {}
+        self._lock = Lock()
+
+    @contextmanager
+    def polling(self) -> Iterator[None]:
+        """Poll in a background thread for as long as the block runs."""
+        stop = Event()
+
+        def keep_polling() -> None:
+            while not stop.wait(POLL_SECONDS):
+                self.poll()
+
+        Thread(target=keep_polling, daemon=True).start()
+        try:
+            yield
+        finally:
+            stop.set()  # the thread is not joined, so that a starting job does not wait for it
+
+    def poll(self) -> None:
+        """Run the checks once, and keep each finding that is the worst so far."""
+        with self._lock:
+            for finding in filter(self._is_relevant, self._inspector.inspect(AREAS).findings):
+                key = finding.check, finding.component
+                finding = self._without_old_problems(finding)
+                if key not in self._worst or finding.status.rank <= self._worst[key].status.rank:
+                    self._worst[key] = finding
+
+    def findings(self, was_loaded: bool) -> list[Finding]:
+        """Return the worst finding of each check and part.
+
+        If no load ran, only problems are returned: a pass without load must not clear a fault.
         """
-        floor, gpus = step.spec.floor, self.plan.gpus
-        if floor and len(gpus) == floor.gpus and unpartitioned_model(gpus) in floor.by_model:
-            return floor.size
-        return step.size
+        unread = {
+            (check, part): skipped(check, "not read while the GPU was busy", part)
+            for check, part in self._before
+        }
+        return [
+            finding.with_changes(check=f"bench.{finding.check}")
+            for finding in (unread | self._worst).values()
+            if was_loaded or finding.status.is_problem
+        ]
 
-    def _run_perftest(self, step: Step) -> Outcome:
-        if step.seconds and (reason := reason_not_to_start(self.deadline, self.cancel)):
-            return Outcome([unknown(step.check, *reason)])
-        self._report_progress(step)
-        timeout = self._tool_timeout(share=1)
-        return measure_loopback(self.node, step.sample_seconds, timeout, self.cancel)
+    def _is_relevant(self, finding: Finding) -> bool:
+        if finding.check not in CONDITION_CHECKS:
+            return finding.check in COUNTER_CHECKS
+        facts = self._inspector.facts
+        health = known(facts.gpu_health) if facts else None
+        busy_pct = known(health.busy_pct(finding.component)) if health else None
+        return (busy_pct or 0) >= BUSY_PCT
 
-    def _tool_timeout(self, share: float) -> float:
-        return min(MAX_TOOL_SECONDS, share * (self.deadline - time.monotonic()))
+    def _without_old_problems(self, finding: Finding) -> Finding:
+        """Replace a problem that was there before the load, which the ordinary check reports.
 
-    def _report_progress(self, step: Step) -> None:
-        steps = self.plan.steps
-        done = sum(earlier.seconds for earlier in steps[: steps.index(step)])
-        total = sum(planned.seconds for planned in steps)
-        self.progress(step.name, done / (total or 1))
+        Otherwise an old error would fail the very benchmark that has to pass to clear it.
+        """
+        check, part = finding.check, finding.component
+        before = self._before.get((check, part))
+        if before and finding.event and finding.event == before.event:
+            return passed(check, "no new uncorrectable error", part)
+        if before and finding.status is before.status is Status.UNKNOWN:
+            return skipped(check, "unreadable when idle too; see `preflight check`", part)
+        return finding

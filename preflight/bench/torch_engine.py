@@ -1,84 +1,82 @@
-"""The torch engine: runs steps in the worker, and restarts it after a hang or a crash."""
+"""The torch engine: runs steps with one rank per GPU, and restarts after a hang or a crash."""
 
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, dataclass, field
 from threading import Event
+from typing import Any
 
+from preflight.bench.fork_client import ForkServer, WorkerError, describe_exit
 from preflight.bench.outcome import Outcome, combine, unfinished, unknown
-from preflight.bench.plan import Plan, Step, rank_parts
-from preflight.bench.results import evaluate_checksums, evaluate_speeds, evaluate_wrong_values
-from preflight.bench.worker_run import WorkerRun, run_worker
+from preflight.bench.plan import Plan, Step, gpu_runtime_order, rank_parts, torch_indices
+from preflight.bench.process import TORCH_ENVIRONMENT
+from preflight.bench.results import (
+    WorkerRun,
+    evaluate_checksums,
+    evaluate_speeds,
+    evaluate_wrong_values,
+)
 from preflight.checks.facts import Facts
 from preflight.checks.gpu.vendors import get_vendor
-from preflight.model.report import Finding
 
-CANCELLED = "the benchmark was stopped before it finished", "Run it again when the node is idle."
+MAX_SILENCE_SECONDS = 90  # from all ranks at once, before they count as hung
 RERUN_REMEDY = "Run `preflight bench` by hand, and check the kernel log."
+ENDED_EARLY = "the worker ended early"
 
 Failure = tuple[str, str]  # a finding's message and remedy
+CANCELLED = "the benchmark was stopped before it finished", "Run it again when the node is idle."
+OUT_OF_TIME = (
+    "the benchmark did not run, because the time limit was reached",
+    "Raise bench_timeout, unless an earlier benchmark hung.",
+)
 
 
-def measure_with_torch(
-    facts: Facts,
-    plan: Plan,
-    steps: Sequence[Step],
-    python: Sequence[str],
-    timeout: float,
-    cancel: Event,
-    on_step: Callable[[Step], object],
-) -> Iterator[Outcome]:
-    """Run the steps, and yield one outcome for each. `on_step` is called as each one starts."""
-    deadline = time.monotonic() + timeout
+@dataclass
+class BenchRun:
+    """What the steps of one plan share, whichever engine runs them."""
+
+    facts: Facts
+    plan: Plan
+    python: Sequence[str]
+    deadline: float
+    cancel: Event = field(default_factory=Event)
+    on_step: Callable[[Step], object] = lambda _: None  # called as each step starts
+
+    def reason_not_to_start(self) -> Failure | None:
+        """Return why no further benchmark may start, or None if one may."""
+        if self.cancel.is_set():
+            return CANCELLED
+        return OUT_OF_TIME if time.monotonic() >= self.deadline else None
+
+
+def measure_with_torch(bench: BenchRun, steps: Sequence[Step]) -> Iterator[Outcome]:
+    """Run the steps, and yield one outcome for each."""
     pending = list(steps)
-
-    def on_step_ended(ended: str) -> None:
-        following = [step.name for step in pending].index(ended) + 1
-        if following < len(pending):
-            on_step(pending[following])
-
     while pending:
-        if reason := reason_not_to_start(deadline, cancel):
-            yield from (Outcome([unknown(step.check, *reason)]) for step in pending)
-            return
-        on_step(pending[0])
-        remaining = deadline - time.monotonic()
-        run = run_worker(python, facts, plan, pending, remaining, cancel, on_step_ended)
-        if not run.first("started"):  # a fresh worker would do no better
-            failure = _start_failure(run, plan) or _run_failure(run, plan)
+        run = WorkerRun([])
+        if not (failure := bench.reason_not_to_start()):
+            bench.on_step(pending[0])
+            failure = _run_worker(bench, pending, run)
+        if not run.all("started"):  # a fresh worker would do no better
             yield from (Outcome([unknown(step.check, *failure)]) for step in pending)
             return
-        while pending:
+        while pending and run.all("ended", pending[0].name):
+            yield evaluate_step(pending.pop(0), run, bench.facts, bench.plan)
+        if pending:
             step = pending.pop(0)
-            if run.first("ended", step.name):
-                yield evaluate_step(step, run, facts, plan)
-            else:
-                make_finding = unknown if run.ending == "cancelled" else unfinished
-                ending = make_finding(step.check, *_run_failure(run, plan))
-                yield _keep_partial_results(step, evaluate_step(step, run, facts, plan), ending)
-                break
+            partial = evaluate_step(step, run, bench.facts, bench.plan)
+            # The parts that finished keep their results. A sweep keeps its sizes, but no pass.
+            kept = [f for f in partial.findings if f.status.is_problem or len(step.parts) > 1]
+            ending = (unknown if failure is CANCELLED else unfinished)(step.check, *failure)
+            yield Outcome([*kept, ending], partial.measurements, partial.checksums)
 
 
 def probe_torch(facts: Facts, plan: Plan, python: Sequence[str], timeout: float) -> str | Failure:
-    """Return the version of torch if it starts and sees every GPU, and otherwise the failure.
-
-    It puts no load on the GPUs.
-    """
-    run = run_worker(python, facts, plan, [], timeout, Event(), lambda _: None)
-    if message := run.first("started"):
-        return str(message["torch"])
-    return _start_failure(run, plan) or _run_failure(run, plan)
-
-
-def reason_not_to_start(deadline: float, cancel: Event) -> Failure | None:
-    """Return why no further benchmark may start, or None if one may."""
-    if cancel.is_set():
-        return CANCELLED
-    if time.monotonic() >= deadline:
-        return (
-            "the benchmark did not run, because the time limit was reached",
-            "Raise bench_timeout, unless an earlier benchmark hung.",
-        )
-    return None
+    """Return torch's version if it starts and sees every GPU, or else the failure. No load runs."""
+    run = WorkerRun([])
+    failure = _run_worker(BenchRun(facts, plan, python, time.monotonic() + timeout), [], run)
+    return str(run.messages[0]["torch"]) if run.messages else failure
 
 
 def evaluate_step(step: Step, run: WorkerRun, facts: Facts, plan: Plan) -> Outcome:
@@ -89,47 +87,90 @@ def evaluate_step(step: Step, run: WorkerRun, facts: Facts, plan: Plan) -> Outco
     return combine(outcomes)
 
 
-def _keep_partial_results(step: Step, partial: Outcome, ending: Finding) -> Outcome:
-    """Keep the results of the parts that finished. A sweep keeps its sizes, but does not pass."""
-    kept = [
-        finding for finding in partial.findings if finding.status.is_problem or len(step.parts) > 1
-    ]
-    return Outcome([*kept, ending], partial.measurements, partial.checksums)
+def _run_worker(bench: BenchRun, steps: Sequence[Step], run: WorkerRun) -> Failure:
+    """Run the steps until one fails, and return the failure of any that did not end.
+
+    The messages go to `run`. It gets `started` only if torch sees every GPU, even with no steps.
+    """
+    timeout = bench.deadline - time.monotonic()
+    parts = rank_parts(bench.plan.gpus)
+    with ForkServer(bench.python, TORCH_ENVIRONMENT, bench.cancel) as server:
+        try:
+            started = server.wait_until_started(bench.deadline)
+            gpus = []
+            if bench.plan.gpus:
+                visible = server.visible_gpus(bench.deadline)
+                gpus = torch_indices(parts, visible, gpu_runtime_order(bench.facts))
+                if len(gpus) < len(parts):
+                    return _unseen_gpus(bench.plan, started["torch"], visible, len(gpus))
+            run.messages.append(started)
+            job = {
+                "parts": parts,
+                "gpus": gpus,
+                "steps": [{**asdict(step), "function": step.spec.function} for step in steps],
+                "timeout": timeout,
+                "shared_file": started["shared_file"],
+            }
+            return _run_ranks(bench, server, job, steps, run) if steps else "", RERUN_REMEDY
+        except WorkerError as error:
+            return _describe_error(bench.plan, error, server, timeout)
 
 
-def _start_failure(run: WorkerRun, plan: Plan) -> Failure | None:
-    """Return what is wrong with the site's Python or torch, if the worker could not start."""
-    gpus = plan.gpus
-    vendor = get_vendor(gpus[0]) if gpus else None
-    build = f"the {vendor.runtime or vendor.name}" if vendor else "a CPU"
-    install = f"Install {build} build of PyTorch, or set bench_python to a Python that has it."
-    if run.ending == "did not start":
-        return f"the worker did not start: {run.last_line}", "Correct bench_python."
-    if message := run.first("no_torch"):
-        return f"{message['python']} cannot import torch ({message['error']})", install
-    if message := run.first("gpus_missing"):
-        return (
-            f"torch {message['torch']} sees {message['seen']} of this node's {len(gpus)} GPUs",
-            f"{install} Check that no *_VISIBLE_DEVICES variable or cgroup hides any.",
-        )
-    if message := run.first("gpus_unidentified"):
-        return (
-            f"torch {message['torch']} cannot match its {message['seen']} devices to PCI addresses",
-            "Set bench_python to a Python with a newer PyTorch.",
-        )
-    return None
+def _run_ranks(
+    bench: BenchRun, server: ForkServer, job: dict[str, Any], steps: Sequence[Step], run: WorkerRun
+) -> str:
+    """Add the ranks' messages to `run`. The first crash ends it, and its cause is returned.
+
+    Ranks that fall silent are stopped early, which leaves time for the other benchmarks.
+    """
+    calls = [{"job": job, "number": number} for number in range(len(job["parts"]))]
+    max_silence = min(MAX_SILENCE_SECONDS, job["timeout"] / 2)
+    last_lines: dict[int, str] = {}
+    ranks_done: Counter[str] = Counter()
+    upcoming = iter(steps[1:])
+    for rank, message in server.run_all("rank.run_steps", calls, bench.deadline, max_silence):
+        match message:
+            case {"kind": "printed", "text": text} if text.strip():
+                last_lines[rank] = text.strip()
+            case {"kind": "exited", "code": code} if code:
+                crash = f"rank {rank} ({job['parts'][rank]}) ended with {describe_exit(code)}"
+                return f"{crash}: {last_lines[rank]}" if rank in last_lines else crash
+            case {"kind": "ended", "step": name}:
+                last_lines.pop(rank, None)
+                ranks_done[name] += 1
+                if ranks_done[name] == len(calls):  # only now have all its results arrived
+                    run.messages.append(message)
+                    if step := next(upcoming, None):
+                        bench.on_step(step)
+            case {"kind": kind} if kind not in ("busy", "printed"):
+                run.messages.append(message)
+    return ENDED_EARLY
 
 
-def _run_failure(run: WorkerRun, plan: Plan) -> Failure:
-    """Describe a run that was cancelled, timed out or crashed."""
-    if run.ending == "cancelled":
+def _unseen_gpus(plan: Plan, version: str, visible: list[str | None], found: int) -> Failure:
+    expected = len(plan.gpus)
+    seen = len(visible) if None in visible else found
+    if seen >= expected:
+        cause = f"torch {version} cannot match its {seen} devices to PCI addresses"
+        return cause, "Set bench_python to a Python with a newer PyTorch."
+    remedy = f"{_install(plan)} Check that no *_VISIBLE_DEVICES variable or cgroup hides any."
+    return f"torch {version} sees {seen} of this node's {expected} GPUs", remedy
+
+
+def _describe_error(plan: Plan, error: WorkerError, server: ForkServer, timeout: float) -> Failure:
+    if error.how == "did not start":
+        return f"the worker did not start: {error.detail}", "Correct bench_python."
+    if failed := server.no_torch:
+        return f"{failed['python']} cannot import torch ({failed['error']})", _install(plan)
+    if error.how == "cancelled":
         return CANCELLED
-    if run.ending == "timed out":
-        return f"no result within {run.waited:.0f} s, so the worker was stopped", RERUN_REMEDY
-    cause = "the worker ended early"
-    if message := run.first("crashed"):
-        rank = message["rank"]
-        cause = f"rank {rank} ({rank_parts(plan.gpus)[rank]}) ended with {message['how']}"
-    if run.last_line:
-        cause += f": {run.last_line}"
-    return cause, RERUN_REMEDY
+    if error.how == "timed out":
+        waited = error.waited or timeout
+        return f"no result within {waited:.0f} s, so the worker was stopped", RERUN_REMEDY
+    return f"{ENDED_EARLY}: {error.detail}" if error.detail else ENDED_EARLY, RERUN_REMEDY
+
+
+def _install(plan: Plan) -> str:
+    vendor = get_vendor(plan.gpus[0]) if plan.gpus else None
+    build = f"the {vendor.runtime or vendor.name}" if vendor else "a CPU"
+    return f"Install {build} build of PyTorch, or set bench_python to a Python that has it."

@@ -1,31 +1,106 @@
-"""The control channel: messages between the leader and each node, through a TCPStore."""
+"""The control channel: finds the leader, and carries messages to and from it in a TCPStore."""
 
+import ipaddress
+import socket
 import time
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from threading import Event, Lock, Thread
 from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
 from preflight.bench.fork_client import Child, ForkServer
-from preflight.fabric.failover import LeaderContact, LeaderLostError
-from preflight.fabric.messages import LEADER_MESSAGE, Finish, Heartbeat, LeaderMessage
-from preflight.fabric.rank_info import RankInfo
+from preflight.fabric.messages import LEADER_MESSAGE, Candidate, Finish, Heartbeat, LeaderMessage
+from preflight.fabric.startup import RankInfo
 from preflight.model.record import Record
+from preflight.scheduler.protocol import Scheduler
 
+LOOPBACK = "127.0.0.1"
+CONNECT_SECONDS = 3
+MAX_PAUSE_SECONDS = 2
 HELLO, GOODBYE = "hello", "goodbye"
 HEARTBEATS_PER_TIMEOUT = 5
 POLL_SECONDS = 0.05
 
-MessageType = TypeVar("MessageType", bound=Record)
+Reply = TypeVar("Reply", bound=Record)
+
+
+class LeaderLostError(Exception):
+    """The leader is gone. The message continues a sentence that begins with its name."""
+
+
+@dataclass(frozen=True)
+class LeaderContact:
+    """The leader that was found, its address, and our own address on the route to it."""
+
+    candidate: Candidate
+    address: str
+    own_address: str
+
+
+def find_leader(
+    candidates: Sequence[Candidate], rank_info: RankInfo, timeout: float, scheduler: Scheduler
+) -> LeaderContact | None:
+    """Return the first candidate that answers, or None if none does.
+
+    Each has one timeout to appear before the next may take over. This node leads if its turn comes
+    and no other node leads.
+    """
+
+    def try_connecting(candidate: Candidate) -> LeaderContact | None:
+        address = resolve_node(candidate.host, scheduler if rank_info.from_slurm else None)
+        if address is None:
+            return None
+        try:
+            with socket.create_connection((address, candidate.port), CONNECT_SECONDS) as connection:
+                own, peer = connection.getsockname(), connection.getpeername()
+        except OSError:
+            return None
+        if own == peer:  # with no listener, a port in the ephemeral range can connect to itself
+            return None
+        return LeaderContact(candidate, address, own[0].partition("%")[0])
+
+    start = time.monotonic()
+    while (turn := int((time.monotonic() - start) // timeout)) < len(candidates):
+        for candidate in candidates[: turn + 1]:
+            if candidate.node_rank == rank_info.node_rank and not candidate.has_store:
+                # If we are late, a successor already leads, and we follow it.
+                later = [other for other in candidates if other.node_rank > rank_info.node_rank]
+                ourselves = LeaderContact(candidate, LOOPBACK, LOOPBACK)
+                return next(filter(None, map(try_connecting, later)), ourselves)
+            if contact := try_connecting(candidate):
+                return contact
+        waited = time.monotonic() - start
+        pause = 0.1 + rank_info.node_count / 1000 + waited / 10  # a large job backs off more
+        time.sleep(min(pause, MAX_PAUSE_SECONDS, timeout / 8))
+    return None
+
+
+def resolve_node(host: str, scheduler: Scheduler | None) -> str | None:
+    """Return a host's IP address, and ask the scheduler if DNS gives no useful one.
+
+    A Slurm name need not be in DNS, and Debian gives a host's own name the address 127.0.1.1.
+    """
+    address = _resolve(host)
+    if scheduler and (address is None or ipaddress.ip_address(address).is_loopback):
+        node_address = scheduler.node_address(host)
+        return (_resolve(node_address) if node_address else None) or address
+    return address
+
+
+def _resolve(host: str) -> str | None:
+    try:
+        found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError):
+        return None
+    *_, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)  # IPv4 first
+    return str(address[0])
 
 
 def open_store(fork_server: ForkServer, port: int, timeout: float) -> tuple[Child, int | None]:
-    """Start a child that serves a store. Return it, and its port or None if it failed.
-
-    Port 0 picks a free one.
-    """
-    child = fork_server.start("stores.serve", port=port)
+    """Serve a store on `port`, or any if 0. Return the child, and its port unless it failed."""
+    child = fork_server.start("between_nodes.store_server", port=port)
     serving = child.next_message(timeout)
     return child, serving["port"] if serving else None
 
@@ -39,12 +114,10 @@ class MemberChannel:
         self._contact = contact
         self._node_rank = rank_info.node_rank
         self._timeout = timeout
-        connection = _store_connection(contact, rank_info)
-        queue = f"to/{rank_info.node_rank}"
-        self._inbox = fork_server.start("stores.listen", queue=queue, client=queue, **connection)
-        self._outbox = fork_server.start(
-            "stores.run_client", client=f"from/{rank_info.node_rank}", **connection
-        )
+        store = _store_connection(contact, rank_info)
+        inbox, outbox = f"to/{rank_info.node_rank}", f"from/{rank_info.node_rank}"
+        self._inbox = fork_server.start("between_nodes.store_listener", queue=inbox, **store)
+        self._outbox = fork_server.start("between_nodes.store_client", client=outbox, **store)
 
     def close(self) -> None:
         """Kill the store's client processes."""
@@ -108,9 +181,8 @@ class LeaderChannel:
                 self._server.kill()
                 cause = self._server.exit_reason or "it hangs"
                 raise LeaderLostError(f"cannot listen on its port ({cause})")
-        self._client = fork_server.start(
-            "stores.run_client", client="leader", **_store_connection(contact, rank_info)
-        )
+        store = _store_connection(contact, rank_info)
+        self._client = fork_server.start("between_nodes.store_client", client="leader", **store)
         self._sent = [0] * rank_info.node_count  # how many messages each node has been sent
         self._lock = Lock()
         self._closed = Event()
@@ -139,37 +211,38 @@ class LeaderChannel:
         self.send(dict.fromkeys(range(len(self._sent)), message))
 
     def fetch(
-        self, topic: object, senders: Collection[int], message_type: type[MessageType]
-    ) -> dict[int, MessageType | None]:
+        self, topic: object, senders: Collection[int], reply_type: type[Reply]
+    ) -> dict[int, Reply | None]:
         """Return the messages that these nodes have published under `topic`, by node rank.
 
         An unreadable one is None. If there are none yet, pause briefly, so that callers can poll.
         """
         keys = {f"{topic}/{node_rank}": node_rank for node_rank in senders}
         self._client.send(fetch=list(keys))
-        received = {
-            keys[key]: _parse_reply(value, message_type) for key, value in self._read_fetched()
-        }
+        received: dict[int, Reply | None] = {}
+        while (message := self._client.next_message(self._timeout)) and "key" in message:
+            try:
+                received[keys[message["key"]]] = reply_type.model_validate_json(message["value"])
+            except ValidationError:
+                received[keys[message["key"]]] = None
+        if not message:  # otherwise it is the closing `fetched`
+            raise LeaderLostError(f"lost its store ({self._client.exit_reason or 'it hangs'})")
         self.check_still_leader()
         if not received:
             time.sleep(POLL_SECONDS)
         return received
 
     def collect(
-        self,
-        topic: object,
-        senders: Collection[int],
-        message_type: type[MessageType],
-        seconds: float,
-    ) -> dict[int, MessageType | None]:
+        self, topic: object, senders: Collection[int], reply_type: type[Reply], seconds: float
+    ) -> dict[int, Reply | None]:
         """Fetch until every sender has published, or `seconds` have passed."""
-        received: dict[int, MessageType | None] = {}
+        received: dict[int, Reply | None] = {}
         deadline = time.monotonic() + seconds
         is_last_try = False
         while len(received) < len(senders) and not is_last_try:
             is_last_try = time.monotonic() > deadline
             missing = [rank for rank in senders if rank not in received]
-            received |= self.fetch(topic, missing, message_type)
+            received |= self.fetch(topic, missing, reply_type)
         return received
 
     def check_still_leader(self) -> None:
@@ -179,13 +252,6 @@ class LeaderChannel:
 
     def _has_missed_heartbeats(self) -> bool:
         return time.monotonic() - self._last_heartbeat_at > self._timeout
-
-    def _read_fetched(self) -> Iterator[tuple[str, str]]:
-        while message := self._client.next_message(self._timeout):
-            if message["kind"] == "fetched":
-                return
-            yield message["key"], message["value"]
-        raise LeaderLostError(f"lost its store ({self._client.exit_reason or 'it hangs'})")
 
     def _send_heartbeats(self) -> None:
         while not self._closed.is_set() and not self._has_missed_heartbeats():
@@ -204,10 +270,3 @@ def _parse_leader_message(value: str) -> LeaderMessage:
         return LEADER_MESSAGE.validate_json(value)
     except ValidationError as error:
         raise LeaderLostError("sent an unreadable message (it may run another version)") from error
-
-
-def _parse_reply(value: str, message_type: type[MessageType]) -> MessageType | None:
-    try:
-        return message_type.model_validate_json(value)
-    except ValidationError:
-        return None

@@ -6,24 +6,29 @@ across all the nodes that passed, as a job would run it.
 
 import math
 import time
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from datetime import datetime, timezone
-from statistics import median
+from functools import partial
+from statistics import median, mode
 from typing import Any, Literal
 from uuid import uuid4
 
 from preflight.analysis.fabric.attribution import attribute_faults
 from preflight.analysis.fabric.planner import plan_next_round
-from preflight.fabric.control_channel import GOODBYE, HELLO, LeaderChannel
-from preflight.fabric.dispatch import UNREADABLE_MESSAGE, Dispatcher, Results, grace_seconds
-from preflight.fabric.failover import LeaderLostError
+from preflight.fabric.control_channel import GOODBYE, HELLO, LeaderChannel, LeaderLostError
+from preflight.fabric.dispatch import (
+    UNREADABLE_MESSAGE,
+    Dispatcher,
+    Results,
+    RunRecord,
+    evaluate_group,
+    grace_seconds,
+)
 from preflight.fabric.membership import build_membership, name_nodes
 from preflight.fabric.messages import Finish, Heartbeat, Hello
-from preflight.fabric.rank_info import RankInfo
-from preflight.fabric.request import FabricRequest, RunOutput
-from preflight.fabric.run_record import RunRecord, evaluate_group
+from preflight.fabric.startup import FabricRequest, RankInfo, RunOutput
 from preflight.model.benchmarks import FLOOR_BYTES
 from preflight.model.errors import PreflightError
 from preflight.model.fabric import FabricRun, FinalAllReduce, PairTest
@@ -33,7 +38,6 @@ from preflight.model.settings import Settings
 from preflight.model.units import MIB, format_count, format_size
 from preflight.scheduler.factory import scheduler_for
 
-BASELINE_ATTEMPTS = 2
 DEFAULT_BYTES = {"rccl": 256 * MIB, "nccl": 256 * MIB, "gloo": 4 * MIB}
 
 
@@ -43,24 +47,18 @@ def new_run(rank_info: RankInfo, **fields: Any) -> FabricRun:
     return FabricRun(schema=1, id=uuid4(), time=now, job=rank_info.job, rails=[], **fields)
 
 
+@dataclass
 class Leader:
     """Coordinates one run from the start. A successor starts again with a new `Leader`."""
 
-    def __init__(
-        self,
-        channel: LeaderChannel,
-        rank_info: RankInfo,
-        request: FabricRequest,
-        settings: Settings,
-        output: RunOutput,
-    ) -> None:
-        self._channel = channel
-        self._rank_info = rank_info
-        self._request = request
-        self._settings = settings
-        self._output = output
-        self._progress = output.progress
-        self._grace = grace_seconds(request.timeout, rank_info.node_count)
+    channel: LeaderChannel
+    rank_info: RankInfo
+    request: FabricRequest
+    settings: Settings
+    output: RunOutput
+
+    def __post_init__(self) -> None:
+        self._grace = grace_seconds(self.request.timeout, self.rank_info.node_count)
         self._listening: set[int] = set()  # the ranks of nodes that will say goodbye
 
     def lead(self) -> int:
@@ -72,11 +70,11 @@ class Leader:
         try:
             code = 0 if self._run_tests(self._wait_for_hellos()) else 1
         except PreflightError as error:
-            self._progress(str(error))
+            self.output.progress(str(error))
             code = 2
-        self._channel.broadcast(Finish(exit_code=code))
+        self.channel.broadcast(Finish(exit_code=code))
         with suppress(LeaderLostError):
-            self._channel.collect(GOODBYE, self._listening, Heartbeat, self._grace)
+            self.channel.collect(GOODBYE, self._listening, Heartbeat, self._grace)
         return code
 
     def _wait_for_hellos(self) -> dict[int, Hello | None]:
@@ -84,14 +82,14 @@ class Leader:
 
         Earlier candidates for leader have had their timeout, and are not waited for again.
         """
-        rank_info = self._rank_info
-        timeout = self._request.timeout + self._grace
+        rank_info = self.rank_info
+        timeout = self.request.timeout + self._grace
         arrived: dict[int, Hello | None] = {}
         awaited = set(range(rank_info.node_rank, rank_info.node_count))
         last_arrival_at = time.monotonic()
         while awaited and time.monotonic() - last_arrival_at < timeout:
             missing = [rank for rank in range(rank_info.node_count) if rank not in arrived]
-            if found := self._channel.fetch(HELLO, missing, Hello):
+            if found := self.channel.fetch(HELLO, missing, Hello):
                 arrived |= found
                 awaited -= found.keys()
                 last_arrival_at = time.monotonic()
@@ -106,7 +104,7 @@ class Leader:
 
     def _run_tests(self, arrived: Mapping[int, Hello | None]) -> bool:
         """Run the rounds and the baseline, report the verdict, and return whether it is clean."""
-        request, min_loss_pct = self._request, self._settings.min_loss_pct
+        request, min_loss_pct = self.request, self.settings.min_loss_pct
         dispatcher, notes, is_storable = self._make_dispatcher(arrived)
         record = dispatcher.record
         ready = dispatcher.prepare(dispatcher.hellos, record.header.bytes, request.timeout)
@@ -118,29 +116,35 @@ class Leader:
         if len(passing) > 1:
             results = [result for node in passing for result in ready[node].values()]
             free = [result.free_bytes for result in results if result.free_bytes]
-            baseline_bytes = _baseline_size(dispatcher, passing, min(free, default=None))
-            self._progress(f"baseline: {format_size(baseline_bytes)} across {len(passing)} nodes")
-            baseline = _measure_baseline(dispatcher, passing, baseline_bytes, request.timeout)
-            run = record.to_run().model_copy(update={"baseline": baseline})
+            size = _baseline_size(dispatcher, passing, min(free, default=None))
+            self.output.progress(f"baseline: {format_size(size)} across {len(passing)} nodes")
+            # If a node drops out, try once more without it.
+            attempt = partial(_measure_baseline, dispatcher, passing, size, request.timeout)
+            baseline = attempt() or attempt()
+            run = record.to_run().with_changes(baseline=baseline)
             verdict = attribute_faults(run, min_loss_pct)
         self._listening -= dispatcher.silent
-        self._channel.check_still_leader()
-        self._output.show(verdict.model_copy(update={"notes": [*notes, *verdict.notes]}))
+        self.channel.check_still_leader()
+        self.output.show(verdict.with_changes(notes=[*notes, *verdict.notes]))
         if is_storable:
-            self._output.store(run)
+            self.output.store(run)
         return verdict.is_clean
 
     def _make_dispatcher(
         self, arrived: Mapping[int, Hello | None]
     ) -> tuple[Dispatcher, list[str], bool]:
         """Return a dispatcher, notes for the verdict, and whether the run may be stored."""
-        rank_info, request = self._rank_info, self._request
-        readable = {node_rank: hello for node_rank, hello in sorted(arrived.items()) if hello}
-        by_rank = _with_leaders_address(readable, rank_info.node_rank)
+        rank_info, request, progress = self.rank_info, self.request, self.output.progress
+        by_rank = {node_rank: hello for node_rank, hello in sorted(arrived.items()) if hello}
+        # The leader knows only its loopback, so it gets the address at which most nodes reached it.
+        own = rank_info.node_rank
+        reached_at = [hello.leader_address for rank, hello in by_rank.items() if rank != own]
+        if own in by_rank and reached_at:
+            by_rank[own] = by_rank[own].with_changes(address=mode(reached_at))
         names, duplicates = name_nodes(by_rank, rank_info)
         hellos = {names[node_rank]: hello for node_rank, hello in by_rank.items()}
         membership = build_membership(hellos, request.rails)
-        switches, notes = scheduler_for(self._settings).find_switches(names, request.topology)
+        switches, notes = scheduler_for(self.settings).find_switches(names, request.topology)
         header = new_run(
             rank_info,
             simulated=any(hello.simulated for hello in hellos.values()),
@@ -161,24 +165,24 @@ class Leader:
                 "the run is not stored. Start one task per node, or give each its own --node."
             )
         rails = f"{format_count(len(membership.rails), 'rail')} ({', '.join(membership.rails)})"
-        self._progress(
+        progress(
             f"{len(by_rank)} of {rank_info.node_count} nodes, {rails}, "
             f"{format_size(header.bytes)} over {membership.backend}"
         )
-        dispatcher = Dispatcher(self._channel, record, hellos, rank_info.node_rank, self._progress)
+        dispatcher = Dispatcher(self.channel, record, hellos, rank_info.node_rank, progress)
         return dispatcher, [*membership.notes, *notes], not duplicates
 
     def _absence_reason(self, node_rank: int, has_arrived: bool) -> str:
         if has_arrived:
             return UNREADABLE_MESSAGE
-        if node_rank < self._rank_info.node_rank:
+        if node_rank < self.rank_info.node_rank:
             cause = "it should have led the run, but never arrived or stopped answering"
         else:
-            cause = f"it did not arrive within {self._request.timeout:g} s of the others"
+            cause = f"it did not arrive within {self.request.timeout:g} s of the others"
         return f"{cause}; check that it is up, and read its task's output"
 
     def _run_round(
-        self, dispatcher: Dispatcher, round_number: int, pairs: Mapping[str, list[tuple[str, str]]]
+        self, dispatcher: Dispatcher, number: int, pairs: Mapping[str, list[tuple[str, str]]]
     ) -> None:
         """Test the pairs of one round, which are given by rail."""
         start = time.monotonic()
@@ -190,27 +194,14 @@ class Leader:
             planned = [(rail, pair) for rail in rails for pair in pairs[rail]]
             planned = [(rail, pair) for rail, pair in planned if all(map(record.is_present, pair))]
             groups = [[(node, rail) for node in pair] for rail, pair in planned]
-            results = dispatcher.all_reduce(
-                groups, self._request.timeout, f"in round {round_number}"
-            )
+            results = dispatcher.all_reduce(groups, self.request.timeout, f"in round {number}")
             record.add_results(results)
             for rail, pair in planned:
                 ends = {node: results.get(node, {}).get(rail) for node in pair}
-                if test := record.add_test(round_number, rail, ends):
+                if test := record.add_test(number, rail, ends):
                     tests.append((rail, test))
         seconds = time.monotonic() - start
-        self._progress(f"round {round_number}: {_summarise_round(tests)} ({seconds:.1f} s)")
-
-
-def _with_leaders_address(hellos: dict[int, Hello], leader: int) -> dict[int, Hello]:
-    """Give the leader the address at which most nodes reached it. It knows only its loopback."""
-    addresses = Counter(
-        hello.leader_address for node_rank, hello in hellos.items() if node_rank != leader
-    )
-    if leader in hellos and addresses:
-        address = addresses.most_common(1)[0][0]
-        return hellos | {leader: hellos[leader].model_copy(update={"address": address})}
-    return hellos
+        self.output.progress(f"round {number}: {_summarise_round(tests)} ({seconds:.1f} s)")
 
 
 def _summarise_round(tests: list[tuple[str, PairTest]]) -> str:
@@ -241,17 +232,10 @@ def _baseline_size(dispatcher: Dispatcher, nodes: Sequence[str], free_bytes: int
 def _measure_baseline(
     dispatcher: Dispatcher, nodes: Sequence[str], size: int, timeout: float
 ) -> FinalAllReduce | None:
-    """Time one all-reduce across the nodes. If a node drops out, try again without it."""
-    for _ in range(BASELINE_ATTEMPTS):
-        nodes = [node for node in nodes if dispatcher.record.is_present(node)]
-        if len(nodes) > 1 and (baseline := _try_baseline(dispatcher, nodes, size, timeout)):
-            return baseline
-    return None
-
-
-def _try_baseline(
-    dispatcher: Dispatcher, nodes: Sequence[str], size: int, timeout: float
-) -> FinalAllReduce | None:
+    """Time one all-reduce across those nodes that are present, or return None if one drops out."""
+    nodes = [node for node in nodes if dispatcher.record.is_present(node)]
+    if len(nodes) < 2:
+        return None
     ready = dispatcher.prepare(set(nodes), size, timeout, is_baseline=True)
     for node, by_worker in ready.items():
         for result in by_worker.values():

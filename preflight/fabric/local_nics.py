@@ -84,9 +84,7 @@ class LocalNics:
                 is_rdma=True,
                 is_rail=any(port.name in rail_ports for port in ports),
                 gbps=sum(known(port.rate) or 0 for port in ports if port.active) or None,
-                problem=next(
-                    filter(None, (self._port_problem(port, interfaces) for port in ports)), None
-                ),
+                problem=next(filter(None, (self._problem(p, interfaces) for p in ports)), None),
             )
             for name, ports in self.ports.items()
         ]
@@ -166,7 +164,7 @@ class LocalNics:
             for index in torch_indices([address], self.visible, order)
         }
 
-    def _port_problem(self, port: Port, interfaces: Mapping[str, Device]) -> str | None:
+    def _problem(self, port: Port, interfaces: Mapping[str, Device]) -> str | None:
         if not port.active:
             if known(port.state) is None:
                 return clip(f"the state of {port.name} is unknown: {port.state}")

@@ -4,9 +4,10 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from statistics import mode, multimode
 
 from preflight.fabric.messages import Backend, Device, Hello
-from preflight.fabric.rank_info import RankInfo
+from preflight.fabric.startup import RankInfo
 from preflight.model.errors import PreflightError
 from preflight.model.fabric import MAX_RAILS, Absence
 from preflight.model.hostlist import fold
@@ -50,25 +51,24 @@ def name_nodes(hellos: Mapping[int, Hello], rank_info: RankInfo) -> tuple[list[s
 
 
 def build_membership(hellos: Mapping[str, Hello], requested: Sequence[str]) -> Membership:
-    """Choose the backend and the rails, and find each node's device on each rail.
-
-    The rails are the `requested` ones, or else those that most nodes have.
-    """
-    backend = _common_backend(hellos.values())
-    usable = {
-        node: hello
-        for node, hello in hellos.items()
-        if not hello.problem and hello.backend == backend
-    }
+    """Choose the backend and the rails (`requested`, or most nodes'), and each node's devices."""
+    # The majority decides. A GPU backend wins a tie with gloo, and more GPUs a tie with fewer.
+    backends = Counter(hello.backend for hello in hellos.values() if not hello.problem)
+    backend: Backend = max(backends, key=lambda b: (backends[b], b != "gloo"), default="gloo")
+    common_gpus = max(multimode(hello.gpus for hello in hellos.values() if hello.gpus), default=0)
+    usable = {node: h for node, h in hellos.items() if not h.problem and h.backend == backend}
     if requested:
         if usable:
             _require_known_rails(requested, hellos)
         own_rails = {}
-        rails = _requested_rails(requested, usable)
+        named = [[d for d in hello.devices if d.name in requested] for hello in usable.values()]
+        slots = _most_common_rails(named)
+        rails = {rail: slots.get(rail) for rail in requested}
     else:
         own_rails = {node: _own_rails(hello) for node, hello in usable.items()}
-        rails = _default_rails(own_rails)
-    common_gpus = _common_gpu_count(hellos.values())
+        # If any node has RDMA rails, only such nodes count.
+        with_rdma = [own for own in own_rails.values() if own and own[0].is_rdma]
+        rails = _most_common_rails([own[:MAX_RAILS] for own in with_rdma or own_rails.values()])
     devices = [device for hello in usable.values() for device in hello.devices]
     uses_rdma = any(device.is_rdma and device.name in rails for device in devices)
     common_slots = _common_slots(rails, usable.values())
@@ -90,50 +90,22 @@ def build_membership(hellos: Mapping[str, Hello], requested: Sequence[str]) -> M
     return membership
 
 
-def _common_backend(hellos: Iterable[Hello]) -> Backend:
-    """Return the backend of most nodes. A GPU backend wins a tie with gloo."""
-    counts = Counter(hello.backend for hello in hellos if not hello.problem)
-    return max(counts, key=lambda backend: (counts[backend], backend != "gloo"), default="gloo")
-
-
-def _common_gpu_count(hellos: Iterable[Hello]) -> int:
-    """Return how many GPUs most nodes with GPUs have. The larger count wins a tie."""
-    counts = Counter(hello.gpus for hello in hellos if hello.gpus)
-    return max(counts, key=lambda gpus: (counts[gpus], gpus), default=0)
-
-
 def _own_rails(hello: Hello) -> list[Device]:
     """Return a GPU node's RDMA rails, or else the interface that reaches the leader."""
     rdma = [device for device in hello.devices if device.is_rail and hello.gpus]
     return rdma or ([hello.interface] if hello.interface else [])
 
 
-def _default_rails(own_rails: Mapping[str, list[Device]]) -> RailSlots:
-    """Return the rails of most nodes. If any node has RDMA rails, only such nodes count."""
-    with_rdma = [devices for devices in own_rails.values() if devices and devices[0].is_rdma]
-    return _most_common_rails([devices[:MAX_RAILS] for devices in with_rdma or own_rails.values()])
-
-
-def _requested_rails(requested: Sequence[str], hellos: Mapping[str, Hello]) -> RailSlots:
-    named = [
-        [device for device in hello.devices if device.name in requested]
-        for hello in hellos.values()
-    ]
-    slots = _most_common_rails(named)
-    return {rail: slots.get(rail) for rail in requested}
-
-
 def _most_common_rails(nodes: Sequence[list[Device]]) -> RailSlots:
     """Return the most common set of devices, by its most common names. A larger set wins a tie."""
     layouts = [frozenset(device.slot or device.name for device in devices) for devices in nodes]
-    counts = Counter(layouts)
-    common = max(counts, key=lambda layout: (counts[layout], len(layout)), default=frozenset())
-    namings = Counter(
+    common = max(multimode(layouts), key=len, default=frozenset())
+    namings = [
         tuple((device.name, device.slot) for device in devices)
         for devices, layout in zip(nodes, layouts, strict=True)
         if layout == common
-    )
-    return dict(max(namings, key=namings.__getitem__, default=()))
+    ]
+    return dict(mode(namings)) if namings else {}
 
 
 def _missing_rail_reason(rail: str, slot: str | None) -> str:
@@ -216,9 +188,8 @@ def _notes(
     """Return warnings about what this run does not test, or may measure too low."""
     notes = []
     on_gpus = membership.backend != "gloo"
-    uses_rdma = any(
-        device.is_rdma for devices in membership.rails.values() for device in devices.values()
-    )
+    tested = [(node, device) for rail in membership.rails.values() for node, device in rail.items()]
+    uses_rdma = any(device.is_rdma for _, device in tested)
     with_gpus = [node for node, hello in usable.items() if hello.has_gpus]
     if not on_gpus and with_gpus:
         notes.append(
@@ -232,9 +203,8 @@ def _notes(
         notes.append("RDMA WAS NOT TESTED: no node shows an RDMA rail, so this ran over TCP.")
     if on_gpus and gpus < len(membership.rails):
         notes.append(
-            f"{len(membership.rails)} rails share "
-            f"{format_count(gpus, 'GPU')}, whose PCIe links may "
-            "limit them. Ask for every GPU of each node, or name fewer --rails."
+            f"{len(membership.rails)} rails share {format_count(gpus, 'GPU')}, whose PCIe links "
+            "may limit them. Ask for every GPU of each node, or name fewer --rails."
         )
     starved = [node for node, hello in usable.items() if hello.cpus < CPUS_PER_GPU * hello.gpus]
     if starved:
@@ -242,26 +212,10 @@ def _notes(
             f"On {fold(starved)} the task has fewer than {CPUS_PER_GPU} CPUs for each GPU, so "
             "healthy links may look slow. Give srun --cpu-bind=none and more --cpus-per-task."
         )
-    if extra := _extra_rails(membership, own_rails):
+    members = {node for node, _ in tested}
+    present = {(node, d.name) for node in members for d in own_rails.get(node, []) if d.is_rdma}
+    if extra := present - {(node, device.name) for node, device in tested}:
         names = ", ".join(sorted({name for _, name in extra}))
         nodes = fold(node for node, _ in extra)
         notes.append(f"Not tested, since most nodes have no such rail: {names} of {nodes}.")
     return notes
-
-
-def _extra_rails(
-    membership: Membership, own_rails: Mapping[str, list[Device]]
-) -> set[tuple[str, str]]:
-    """Return the node and name of each untested RDMA rail on the nodes that take part."""
-    tested = {
-        (node, device.name)
-        for devices in membership.rails.values()
-        for node, device in devices.items()
-    }
-    members = {node for node, _ in tested}
-    return {
-        (node, device.name)
-        for node in members
-        for device in own_rails.get(node, [])
-        if device.is_rdma and (node, device.name) not in tested
-    }

@@ -9,18 +9,24 @@ from threading import Thread
 
 from preflight.analysis.fabric.attribution import attribute_faults
 from preflight.bench.fork_client import ForkServer
-from preflight.bench.plan import unpartitioned_model
+from preflight.bench.plan import sweep_sizes, unpartitioned_model
 from preflight.bench.process import GPU_ENVIRONMENT
 from preflight.checks.base import Node
 from preflight.checks.facts import gather_facts
-from preflight.fabric.control_channel import HELLO, LeaderChannel, MemberChannel, open_store
-from preflight.fabric.failover import LeaderContact, LeaderLostError, find_leader
+from preflight.fabric.control_channel import (
+    HELLO,
+    LeaderChannel,
+    LeaderContact,
+    LeaderLostError,
+    MemberChannel,
+    find_leader,
+    open_store,
+)
 from preflight.fabric.leader import DEFAULT_BYTES, Leader, new_run
 from preflight.fabric.local_nics import LocalNics
 from preflight.fabric.messages import Candidate, Connect, Finish, Hello, Measure, Prepare, TaskReply
-from preflight.fabric.rank_info import MAX_LEADERS, RankInfo
-from preflight.fabric.request import FabricRequest, RunOutput
-from preflight.fabric.worker_pool import WorkerPool
+from preflight.fabric.startup import MAX_LEADERS, FabricRequest, RankInfo, RunOutput
+from preflight.fabric.worker_pool import Results, WorkerPool
 from preflight.machine import open_machine
 from preflight.model.errors import PreflightError
 from preflight.model.fabric import Absence
@@ -51,7 +57,7 @@ def run_fabric_test(
         with ForkServer(settings.bench_python, GPU_ENVIRONMENT) as fork_server:
             fork_server.wait_until_started()
             member = Member(fork_server, node, name, rank_info, request.timeout)
-            code = _lead_or_follow(fork_server, member, request, settings, output)
+            code = _lead_or_follow(member, request, settings, output)
             # Once one task exits with 1, the launcher may end the rest, and hide their exit codes.
             signal.signal(signal.SIGTERM, signal.SIG_IGN)
             return code
@@ -65,7 +71,7 @@ class Member:
     def __init__(
         self, fork_server: ForkServer, node: Node, name: str, rank_info: RankInfo, timeout: float
     ) -> None:
-        self._fork_server = fork_server
+        self.fork_server = fork_server
         self._name = name
         self._timeout = timeout
         self.rank_info = rank_info  # without Slurm, the leader tells us its successors
@@ -85,7 +91,7 @@ class Member:
 
     def follow(self, leader: LeaderContact) -> int:
         """Say hello to the leader, run its tasks, and return the exit code that it sends."""
-        channel = MemberChannel(self._fork_server, leader, self.rank_info, self._timeout)
+        channel = MemberChannel(self.fork_server, leader, self.rank_info, self._timeout)
         with closing(channel):
             channel.send(HELLO, self._hello(leader))
             try:
@@ -101,14 +107,11 @@ class Member:
 
     def _run_tasks(self, channel: MemberChannel) -> Finish:
         """Answer each task until the leader ends the run. No worker is left afterwards."""
-        pool = WorkerPool(self._fork_server, {}, 0, channel.check_leader)
+        pool = WorkerPool(self.fork_server, channel.check_leader)
         try:
             while not isinstance(message := channel.receive(), Finish):
                 if isinstance(message, Prepare):
-                    self._note_successors(message)
-                    pool.kill()
-                    pool = self._make_pool(message, channel)
-                    results = pool.prepare(message.seconds)
+                    results = self._prepare(pool, message)
                 elif isinstance(message, Connect):
                     results = pool.connect(message.rendezvous, message.seconds)
                 elif isinstance(message, Measure):
@@ -120,20 +123,13 @@ class Member:
             pool.kill()
         return message
 
-    def _note_successors(self, task: Prepare) -> None:
+    def _prepare(self, pool: WorkerPool, task: Prepare) -> Results:
         if not self.rank_info.from_slurm:
             self.rank_info = replace(self.rank_info, candidates=task.successors, names=task.names)
-
-    def _make_pool(self, task: Prepare, channel: MemberChannel) -> WorkerPool:
         nics = replace(self._nics, interface=task.interface)
         configure = nics.baseline_workers if task.is_baseline else nics.rail_workers
-        return WorkerPool(
-            self._fork_server,
-            configure(task.devices),
-            task.bytes,
-            channel.check_leader,
-            task.is_baseline,
-        )
+        sizes = sweep_sizes(task.bytes) if task.is_baseline else [task.bytes]
+        return pool.prepare(configure(task.devices), sizes, task.seconds)
 
     def _hello(self, leader: LeaderContact) -> Hello:
         nics = self._nics
@@ -154,14 +150,10 @@ class Member:
 
 
 def _lead_or_follow(
-    fork_server: ForkServer,
-    member: Member,
-    request: FabricRequest,
-    settings: Settings,
-    output: RunOutput,
+    member: Member, request: FabricRequest, settings: Settings, output: RunOutput
 ) -> int:
     """Lead or follow under one leader after another, until one finishes the run."""
-    rank_info, timeout = member.rank_info, request.timeout
+    fork_server, rank_info, timeout = member.fork_server, member.rank_info, request.timeout
     candidates = rank_info.candidates
     failure = f"{_describe(candidates[0])} did not answer within {timeout:g} s"
     for _ in range(MAX_LEADERS):
@@ -180,11 +172,7 @@ def _lead_or_follow(
             fork_server.raise_if_ended()
             failure = f"{_describe(leader)} {error}"
         rank_info = member.rank_info
-        candidates = [
-            candidate
-            for candidate in rank_info.candidates
-            if candidate.node_rank > leader.node_rank
-        ]
+        candidates = [later for later in rank_info.candidates if later.node_rank > leader.node_rank]
     suspects = "that node" if rank_info.from_slurm else "that node, MASTER_ADDR and MASTER_PORT"
     raise PreflightError(
         f"{failure}, and no other node could take over; check {suspects}, or raise --timeout"

@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from statistics import median
 from typing import Literal
@@ -27,6 +27,7 @@ _ADVICE = re.compile(
 )
 _NETWORK_WARNING = re.compile(r"NET/|ibv_|[Ss]ocket")
 
+Results = dict[str, WorkerResult]  # by worker
 WorkerState = Literal["starting", "ready", "joining", "joined", "measuring", "leaving"]
 
 
@@ -62,19 +63,12 @@ class RcclLog:
 class Worker:
     """One worker process, and how far it has got."""
 
-    def __init__(
-        self, fork_server: ForkServer, config: WorkerConfig, size: int, with_sweep: bool
-    ) -> None:
+    def __init__(self, fork_server: ForkServer, config: WorkerConfig, sizes: list[int]) -> None:
         self.config = config
         self.log = RcclLog()
         self.state: WorkerState = "starting"
         self.child = fork_server.start(
-            "between_nodes.run_worker",
-            config.environment,
-            self.log.read,
-            gpu=config.gpu,
-            size=size,
-            with_sweep=with_sweep,
+            "between_nodes.worker", config.environment, self.log.read, gpu=config.gpu, sizes=sizes
         )
 
     def result(self, message: Message | None, seconds: float) -> WorkerResult:
@@ -100,34 +94,27 @@ class Worker:
 
 
 class WorkerPool:
-    """Runs tasks on this node's workers.
+    """Runs tasks on this node's workers. Each returns a result for each worker within `seconds`.
 
-    Each task returns a result for each worker within `seconds`. `check_leader` is called while it
-    waits, and may raise to cut it short.
+    `check_leader` is called while a task waits, and may raise to cut it short.
     """
 
-    def __init__(
-        self,
-        fork_server: ForkServer,
-        configs: Mapping[str, WorkerConfig],
-        size: int,
-        check_leader: Callable[[], None],
-        with_sweep: bool = False,
-    ) -> None:
+    def __init__(self, fork_server: ForkServer, check_leader: Callable[[], None]) -> None:
         self._fork_server = fork_server
-        self._configs = configs
-        self._size = size
         self._check_leader = check_leader
-        self._with_sweep = with_sweep  # whether workers also time smaller sizes
+        self._configs: Mapping[str, WorkerConfig] = {}
+        self._sizes: list[int] = []
         self._workers: dict[str, Worker] = {}
 
-    def prepare(self, seconds: float) -> dict[str, WorkerResult]:
-        """Start all the workers."""
-        return self._start(self._configs, time.monotonic() + seconds, seconds)
+    def prepare(
+        self, configs: Mapping[str, WorkerConfig], sizes: list[int], seconds: float
+    ) -> Results:
+        """Replace all the workers with these, which will time these sizes, the largest first."""
+        self.kill()
+        self._configs, self._sizes = configs, sizes
+        return self._start(configs, time.monotonic() + seconds, seconds)
 
-    def connect(
-        self, rendezvous: Mapping[str, Rendezvous], seconds: float
-    ) -> dict[str, WorkerResult]:
+    def connect(self, rendezvous: Mapping[str, Rendezvous], seconds: float) -> Results:
         """Have workers join their groups. First replace any that died or is still leaving one."""
         start = time.monotonic()
         names = [name for name in rendezvous if name in self._configs]
@@ -146,7 +133,7 @@ class WorkerPool:
             worker.child.send(join=rendezvous[name].model_dump(mode="json"))
         return results | self._collect(joining, "joined", start + seconds, seconds)
 
-    def measure(self, names: Iterable[str], seconds: float) -> dict[str, WorkerResult]:
+    def measure(self, names: Iterable[str], seconds: float) -> Results:
         """Have these workers time their all-reduces, and kill any others that are in a group."""
         joined = {name for name, worker in self._workers.items() if worker.state == "joined"}
         measuring = joined.intersection(names)
@@ -161,19 +148,14 @@ class WorkerPool:
         for name in list(self._workers if names is None else names):
             self._workers.pop(name).child.kill()
 
-    def _start(
-        self, names: Iterable[str], deadline: float, seconds: float
-    ) -> dict[str, WorkerResult]:
-        started = {
-            name: Worker(self._fork_server, self._configs[name], self._size, self._with_sweep)
-            for name in names
-        }
-        self._workers |= started
-        return self._collect(started, "ready", deadline, seconds)
+    def _start(self, names: Collection[str], deadline: float, seconds: float) -> Results:
+        for name in names:
+            self._workers[name] = Worker(self._fork_server, self._configs[name], self._sizes)
+        return self._collect(names, "ready", deadline, seconds)
 
     def _collect(
         self, names: Iterable[str], next_state: WorkerState, deadline: float, seconds: float
-    ) -> dict[str, WorkerResult]:
+    ) -> Results:
         """Wait for each worker's result, move it to `next_state`, and kill it if it failed."""
         results = {}
         for name in names:

@@ -9,10 +9,9 @@ from preflight.analysis.allreduce_model import fit_alpha_beta
 from preflight.analysis.floors import published_floor
 from preflight.analysis.stragglers.offline import NodeRun, evaluate_runs
 from preflight.bench import worker
-from preflight.bench.checks_under_load import LoadMonitor
 from preflight.bench.plan import BenchRequest, Step, group_by_numa_node, make_plan
-from preflight.bench.results import evaluate_checksums, evaluate_speeds, theoretical_peak
-from preflight.bench.worker_run import WorkerRun
+from preflight.bench.results import WorkerRun, evaluate_checksums, evaluate_speeds, theoretical_peak
+from preflight.bench.suite import LoadMonitor
 from preflight.checks.facts import gather_facts
 from preflight.machine import open_machine
 from preflight.machine.readings import Gap
@@ -46,8 +45,10 @@ def test_on_eight_gpus_quick_is_planned_for_a_minute_and_sustained_fits_the_dead
     assert steps["rdma"].seconds == 4 * 2
     assert steps["checksum"].seconds == 2 + 5 * 0.2
     assert steps["hostcopy"].detail["numa_nodes"] == [0] * 4 + [1] * 4
-    assert quick.seconds < 52  # rccl-tests needs 7 s more than torch
-    assert 5 * 60 < sustained.seconds < 0.8 * Settings().bench_timeout
+    start = 10  # importing torch, opening the GPUs, and checking the node before and after
+    short, long = (start + sum(step.seconds for step in plan.steps) for plan in (quick, sustained))
+    assert short < 52  # rccl-tests needs 7 s more than torch
+    assert 5 * 60 < long < 0.8 * Settings().bench_timeout
 
 
 @pytest.mark.parametrize("spec", BENCHMARKS.values(), ids=BENCHMARKS)

@@ -168,7 +168,7 @@ def test_a_crash_keeps_earlier_sizes_and_costs_no_other_benchmark(cpu_node):
 
 @pytest.mark.slow
 def test_a_gpu_that_hangs_costs_neither_the_other_gpu_nor_later_benchmarks(with_gpus, monkeypatch):
-    monkeypatch.setattr("preflight.bench.worker_run.MAX_SILENCE_SECONDS", 8)
+    monkeypatch.setattr("preflight.bench.torch_engine.MAX_SILENCE_SECONDS", 8)
     hang = after_each_call("torch.mm", "if current[0] == 1: time.sleep(600)")
     report = bench(with_gpus(2), python_with(fake_gpus(0, 1), hang), only=["gemm", "hbm"])
     assert mentions(only_finding(report, "bench.gemm", "node").message, "8 s")

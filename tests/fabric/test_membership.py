@@ -8,7 +8,7 @@ from preflight.checks.profiles.loading import parse_profile
 from preflight.fabric.local_nics import LocalNics
 from preflight.fabric.membership import build_membership, name_nodes
 from preflight.fabric.messages import Device, Hello
-from preflight.fabric.rank_info import read_rank_info
+from preflight.fabric.startup import read_rank_info
 from preflight.fabric.worker_pool import RcclLog
 from preflight.model.errors import PreflightError
 from preflight.simulate.node import add_infiniband_port, gpu_address, make_node

@@ -2,9 +2,8 @@
 
 import pytest
 
-from preflight.fabric import failover
-from preflight.fabric.rank_info import read_rank_info
-from preflight.fabric.request import parse_request
+from preflight.fabric import control_channel
+from preflight.fabric.startup import parse_request, read_rank_info
 from preflight.model.errors import PreflightError
 from preflight.model.settings import Settings
 from preflight.scheduler.factory import scheduler_for
@@ -131,8 +130,8 @@ def test_a_bad_topology_is_refused_before_the_run(tmp_path):
 def test_slurm_is_asked_only_for_a_name_with_no_useful_address(
     by_name, expected, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(failover, "_resolve", lambda host: by_name if host == "n1" else host)
+    monkeypatch.setattr(control_channel, "_resolve", lambda host: by_name if host == "n1" else host)
     scontrol = write_script(tmp_path / "scontrol", 'touch "$0.asked"; echo " NodeAddr=192.0.2.7 "')
     scheduler = scheduler_for(Settings(scontrol=str(scontrol)))
-    assert failover.resolve_node("n1", scheduler) == expected
+    assert control_channel.resolve_node("n1", scheduler) == expected
     assert (tmp_path / "scontrol.asked").exists() == (by_name != expected)

@@ -3,9 +3,8 @@
 from dataclasses import replace
 
 from preflight.bench.logs.collectives import parse_collective_log
-from preflight.bench.logs.lines import host_from_label, split_by_source
+from preflight.bench.logs.common import LoggedRun, host_from_label, split_by_source
 from preflight.bench.logs.perftest import parse_perftest_log
-from preflight.bench.logs.run import LoggedRun
 
 
 def parse_log(

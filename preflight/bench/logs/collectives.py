@@ -5,8 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from preflight.bench.logs.lines import NUMBER, strip_prefixes
-from preflight.bench.logs.run import LoggedRun, Row, RunStatus
+from preflight.bench.logs.common import NUMBER, LoggedRun, Row, RunStatus, strip_prefixes
 from preflight.model.errors import PreflightError
 from preflight.model.record import clip
 
@@ -103,11 +102,8 @@ class _Table:
         return [row for cells in self._cells if (row := self._parse(cells))]
 
     def is_wrong(self, result: _Result) -> bool:
-        """Return whether the result reports wrong values.
-
-        Newer builds count them. Old ones print the largest rounding error, and mark a bad one with
-        an asterisk.
-        """
+        """Return whether the result reports wrong values."""
+        # Newer builds count them. Old ones print the largest error, with an asterisk if it is bad.
         has_count_column = "#wrong" in self.columns or not self.columns
         is_count = has_count_column and re.fullmatch(r"[\d.]+(e\+\d+)?", result.check, re.A)
         return result.check.endswith("*") or bool(is_count and result.check[0] != "0")
@@ -154,16 +150,12 @@ def parse_collective_log(lines: list[str], file_name: str = "") -> list[LoggedRu
     runs = [run for run in _split_runs(lines) if run.section >= 0 or run.failure]
     tool = "rccl-tests" if runs and any(map(_AMD.search, lines)) else "nccl-tests"
     named = _IN_FILE_NAME.search(file_name.lower()) if len(runs) == 1 else None
-    return [
-        _to_logged_run(run, tool, normalise_collective(named[1]) if named else None) for run in runs
-    ]
+    collective = normalise_collective(named[1]) if named else None
+    return [_to_logged_run(run, tool, collective) for run in runs]
 
 
 def non_default_params(data_type: str, op: str, in_place: bool) -> tuple[tuple[str, str], ...]:
-    """Return the data type, operation and placement as parameters, where they are not the default.
-
-    Defaults are left out because old logs do not print all of them.
-    """
+    """Return the type, operation and placement, but no default, since old logs omit some."""
     work = {
         "type": "" if data_type == "float" else clip(data_type),
         "op": "" if op in ("sum", "none") else clip(op),
@@ -246,9 +238,8 @@ def _to_logged_run(run: _PartialRun, tool: str, named_by_file: str | None) -> Lo
     hosts = tuple(dict.fromkeys(host for host, _ in run.ranks.values()))
     ranks = len(run.ranks) or _infer_ranks(largest, collective)
     params = {"ranks": ranks, "nodes": len(hosts)}
-    is_wrong = run.wrong > 0 or any(
-        run.table.is_wrong(result) for row in rows for result in row.results
-    )
+    results = [result for row in rows for result in row.results]
+    is_wrong = run.wrong > 0 or any(map(run.table.is_wrong, results))
     status, cause = _status(run, bool(rows), is_wrong)
     if status == "ok" and (ranks == 1 or _bus_factor(largest) == 0):
         status, cause, rows = "incomplete", ONE_RANK_MESSAGE, []
@@ -280,12 +271,8 @@ def _status(run: _PartialRun, has_rows: bool, is_wrong: bool) -> tuple[RunStatus
 
 def _to_row(row: _TableRow, in_place: bool) -> Row:
     out_of_place = row.results[0].busbw if len(row.results) > 1 or not in_place else None
-    return Row(
-        row.size,
-        row.results[-1].busbw,
-        out_of_place,
-        non_default_params(row.type, row.op, in_place),
-    )
+    work = non_default_params(row.type, row.op, in_place)
+    return Row(row.size, row.results[-1].busbw, out_of_place, work)
 
 
 def _bus_factor(row: _TableRow | None) -> float | None:

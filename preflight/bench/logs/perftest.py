@@ -4,8 +4,15 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from preflight.bench.logs.lines import NUMBER, strip_prefixes
-from preflight.bench.logs.run import BANDWIDTH_UNIT, LATENCY_UNIT, LoggedRun, Row, RunStatus
+from preflight.bench.logs.common import (
+    BANDWIDTH_UNIT,
+    LATENCY_UNIT,
+    NUMBER,
+    LoggedRun,
+    Row,
+    RunStatus,
+    strip_prefixes,
+)
 from preflight.model.record import clip
 from preflight.model.report import WHOLE_NODE
 from preflight.model.units import MIB
@@ -29,9 +36,7 @@ _PERFTEST_FAILURE = re.compile(
     r"|Failed to (?:modify QP|complete run_iter)|Completion with error|Parser function exited"
     r"|ib_\w+: (?:unrecognized|invalid) option|Did not detect devices"
 )
-_GENERIC_FAILURE = re.compile(
-    r"Couldn't |Unable to |Failed (?:to|status) | failed: |Segmentation f"
-)
+_ANY_FAILURE = re.compile(r"Couldn't |Unable to |Failed (?:to|status) | failed: |Segmentation f")
 
 
 @dataclass
@@ -41,9 +46,7 @@ class _PartialRun:
     title: re.Match[str] | None = None
     settings: dict[str, str] = field(default_factory=dict)
     queue_pairs: set[str] = field(default_factory=set)
-    endpoints: list[str] = field(
-        default_factory=list
-    )  # each address line's LID, and its GID if any
+    endpoints: list[str] = field(default_factory=list)  # each address line's LID and any GID
     columns: list[str] = field(default_factory=list)
     rows: list[Row] = field(default_factory=list)
     has_untimed_row: bool = False  # it counted messages, but printed a speed of 0
@@ -112,7 +115,7 @@ def _split_runs(lines: Iterable[str], counted_seconds: int | None) -> list[_Part
             run.has_ended = run.has_results and not is_one_direction
         elif _PERFTEST_FAILURE.search(line) and not run.has_begun:
             run.early_failure = run.early_failure or clip(text)
-        elif _PERFTEST_FAILURE.search(line) or _GENERIC_FAILURE.search(line):
+        elif _PERFTEST_FAILURE.search(line) or _ANY_FAILURE.search(line):
             if run.has_begun and not run.has_ended:
                 run.failure = run.failure or clip(text)
         else:

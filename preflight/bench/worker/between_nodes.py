@@ -1,37 +1,41 @@
-"""The worker of a fabric run: it times all-reduces with other nodes, one group after another."""
+"""The children of a fabric run: workers that time all-reduces, and a TCPStore and its clients.
+
+A store's calls can block for ever, so they too run in children that the launcher can kill.
+"""
 
 from __future__ import annotations
 
+import itertools
 import time
+from datetime import timedelta
 from statistics import median
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from .pipes import read_commands, send
-from .stores import NO_TIMEOUT, connect
-from .timing import MIN_ITERATIONS, sweep_sizes
+from .pipes import MAX_VALUE_BYTES, read_commands, send
 
+NO_TIMEOUT = timedelta(days=7)  # the launcher enforces the deadlines
 # Small integers add exactly in float32, in any order, over as many ranks as a cluster has.
 PATTERN_PERIOD = 61
 BLOCK_ELEMENTS = PATTERN_PERIOD << 18  # elements that are filled or compared at once
-TARGET_SAMPLES = 10
+MIN_SAMPLES, TARGET_SAMPLES = 3, 10
 SMALLER_SIZE_SHARE = 1 / 30  # each smaller size gets this share of the full size's time
 
 
-def run_worker(gpu: int | None, size: int, with_sweep: bool) -> None:
-    """Allocate `size` bytes on a GPU or the CPU, then answer `join` and `measure` commands.
+def worker(gpu: int | None, sizes: list[int]) -> None:
+    """Allocate the first of `sizes` on a GPU or the CPU, then answer `join` and `measure` commands.
 
     `join` enters a process group, and `measure` times it and leaves it. Both verify the sums.
     """
     torch.set_num_threads(1)
-    buffer = AllReduceBuffer(gpu, size)
+    buffer = AllReduceBuffer(gpu, sizes[0])
     free_bytes = None if gpu is None else torch.cuda.mem_get_info(gpu)[0]
     send("ready", free_bytes=free_bytes)
     for command in read_commands():
         if rendezvous := command.get("join"):
-            store = connect(rendezvous["host"], rendezvous["port"], rendezvous["group"])
+            store = _connect(rendezvous["host"], rendezvous["port"], rendezvous["group"])
             dist.init_process_group(
                 "gloo" if gpu is None else "nccl",
                 store=store,
@@ -43,7 +47,7 @@ def run_worker(gpu: int | None, size: int, with_sweep: bool) -> None:
             send("done", wrong=buffer.count_wrong_sums())
         else:
             samples = buffer.time_all_reduce(buffer.values, command["measure"])
-            smaller = buffer.time_smaller_sizes(command["measure"]) if with_sweep else []
+            smaller = buffer.time_smaller_sizes(sizes[1:], command["measure"])
             send("done", wrong=buffer.count_wrong_sums(), samples=samples, smaller=smaller)
             dist.destroy_process_group()  # after the result, since it can hang
             send("ready", free_bytes=free_bytes)
@@ -63,10 +67,8 @@ class AllReduceBuffer:
         self.pattern = positions.remainder_(PATTERN_PERIOD).add_(1).float()
 
     def count_wrong_sums(self) -> int:
-        """Run one all-reduce, and return how many elements came out wrong.
-
-        The values differ by position and by rank, so a misplaced chunk or a lost rank shows.
-        """
+        """Run one all-reduce, and return how many elements came out wrong."""
+        # The values differ by position and by rank, so a misplaced chunk or a lost rank shows.
         ranks = dist.get_world_size()
         for block, pattern in self._blocks():
             torch.mul(pattern, 1 + dist.get_rank() % 2, out=block)
@@ -76,14 +78,13 @@ class AllReduceBuffer:
             int(torch.count_nonzero(block != pattern * total)) for block, pattern in self._blocks()
         )
 
-    def time_smaller_sizes(self, seconds: float) -> list[tuple[int, float]]:
+    def time_smaller_sizes(self, sizes: list[int], seconds: float) -> list[tuple[int, float]]:
         """Return the bytes and the seconds per all-reduce of each smaller size of a sweep.
 
         The smallest, which shows the latency, comes first. No size starts after `seconds`.
         """
-        counts = [size // 4 for size in sweep_sizes(4 * len(self.values))]
         start, measured = time.perf_counter(), []
-        for count in reversed(counts[1:]):
+        for count in sorted(size // 4 for size in sizes):
             if self._max_over_ranks(time.perf_counter() - start) > seconds:
                 break
             samples = self.time_all_reduce(self.values[:count], seconds * SMALLER_SIZE_SHARE)
@@ -99,7 +100,7 @@ class AllReduceBuffer:
         self._max_over_ranks(0)  # a barrier
         samples: list[float] = []
         spent, iterations = 0.0, 1
-        while spent < seconds or len(samples) < MIN_ITERATIONS:
+        while spent < seconds or len(samples) < MIN_SAMPLES:
             start = time.perf_counter()
             for _ in range(iterations):
                 dist.all_reduce(values)
@@ -118,3 +119,54 @@ class AllReduceBuffer:
 
     def _blocks(self) -> list[tuple[Any, Any]]:
         return [(block, self.pattern[: len(block)]) for block in self.values.split(BLOCK_ELEMENTS)]
+
+
+def store_server(port: int) -> None:
+    """Serve a store, and send its port. Port 0 picks a free one."""
+    store = dist.TCPStore("127.0.0.1", port, None, True, NO_TIMEOUT, wait_for_workers=False)
+    send("serving", port=store.port)
+    for _ in read_commands():
+        pass
+
+
+def store_client(**connection: Any) -> None:
+    """Write and read a store's keys on the launcher's commands.
+
+    `set` writes values for a listener. `publish` writes values for `fetch`, which sends those that
+    are there and does not wait for the rest. A counter marks a published key, because a store has
+    no `check` before torch 2.3.
+    """
+    store = _connect_for_run(**connection)
+    for command in read_commands():
+        for key, value in command.get("set", ()):
+            store.set(key, value)
+        for key, value in command.get("publish", ()):
+            store.set(key, value)
+            store.add(f"published/{key}", 1)
+        if "fetch" in command:
+            for key in command["fetch"]:
+                if store.add(f"published/{key}", 0):
+                    _send_value(store, key)
+            send("fetched")
+
+
+def store_listener(queue: str, **connection: Any) -> None:
+    """Send the values of `queue/0`, `queue/1` and so on. Each read blocks, so nothing is polled."""
+    store = _connect_for_run(client=queue, **connection)
+    for number in itertools.count():
+        _send_value(store, f"{queue}/{number}")
+
+
+def _connect(host: str, port: int, prefix: str) -> Any:
+    """Return a client of the store at this address, which puts `prefix` before every key."""
+    return dist.PrefixStore(prefix, dist.TCPStore(host, port, timeout=NO_TIMEOUT))
+
+
+def _connect_for_run(host: str, port: int, prefix: str, client: str) -> Any:
+    """Connect under a prefix that counts this client's runs: torchrun's store outlasts a run."""
+    store = _connect(host, port, prefix)
+    return dist.PrefixStore(str(store.add(f"runs/{client}", 1)), store)
+
+
+def _send_value(store: Any, key: str) -> None:
+    send("value", key=key, value=store.get(key)[:MAX_VALUE_BYTES].decode(errors="replace"))

@@ -9,8 +9,7 @@ import torch
 import torch.distributed as dist
 
 from .pipes import send
-from .rank import Rank
-from .timing import Step, send_samples, time_samples
+from .rank import Rank, Step, send_samples, time_samples
 
 
 class Collective(NamedTuple):
@@ -82,9 +81,8 @@ def _own_chunk(rank: Rank, pattern: Any) -> Any:
 def all_reduce(rank: Rank, pattern: Any) -> Collective:
     """Set up an in-place all-reduce."""
     buffer = pattern * (rank.number + 1)
-    return Collective(
-        lambda: dist.all_reduce(buffer), buffer, buffer, pattern * _weights(rank).sum()
-    )
+    expected = pattern * _weights(rank).sum()
+    return Collective(lambda: dist.all_reduce(buffer), buffer, buffer, expected)
 
 
 @_as_sweep

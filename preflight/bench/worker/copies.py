@@ -15,8 +15,7 @@ from typing import Any
 import torch
 
 from .pipes import send
-from .rank import Rank
-from .timing import Step, send_samples, time_samples
+from .rank import Rank, Step, send_samples, time_samples
 
 MAX_THREADS = 32
 SET_MEMPOLICY = {"x86_64": 238, "aarch64": 237}  # syscall numbers; libc has no wrapper
@@ -33,10 +32,7 @@ def hbm(rank: Rank, step: Step) -> None:
 
 
 def hostcopy(rank: Rank, step: Step) -> None:
-    """Time copies between pinned host memory and each GPU, in both directions.
-
-    The GPUs take turns, since they share PCIe switches and the host's memory.
-    """
+    """Time copies to and from pinned memory. GPUs take turns, as they share PCIe and memory."""
     size = step["size"]
     with _bound_to_numa_node(step["detail"]["numa_nodes"][rank.number]):
         host = torch.ones(size // 4, pin_memory=bool(rank.gpus))

@@ -173,7 +173,7 @@ def _fork(command: dict[str, Any], children: dict[int, Child]) -> Child:
     child_input, our_input = os.pipe()
     our_output, child_output = os.pipe()
     server_pid = os.getpid()
-    may_use_gpu = not command["start"].startswith("stores.")
+    may_use_gpu = not command["start"].startswith("between_nodes.store_")
     needs_new_interpreter = may_use_gpu and _has_gpu_runtime_started()
     if pid := os.fork():
         os.close(child_input)
@@ -183,14 +183,12 @@ def _fork(command: dict[str, Any], children: dict[int, Child]) -> Child:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         for source, target in ((child_input, 0), (child_output, 1), (child_output, 2)):
             os.dup2(source, target)
-        siblings = [
-            descriptor for child in children.values() for descriptor in (child.stdin, child.stdout)
-        ]
+        siblings = [end for child in children.values() for end in (child.stdin, child.stdout)]
         for descriptor in (child_input, child_output, our_input, our_output, *siblings):
             os.close(descriptor)
         ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
         if os.getppid() == server_pid:  # it may have died before that call
-            os.environ.update(command["environment"])
+            os.environ.update(command.get("environment") or {})
             run = _run_in_new_interpreter if needs_new_interpreter else run_child
             run(command["start"], command["arguments"])
     finally:

@@ -10,11 +10,10 @@ from typing import Any
 import torch
 
 from .pipes import send
-from .rank import Rank
-from .timing import Step, send_samples, time_samples
+from .rank import Rank, Step, send_samples, time_samples
 
 SEED = 20
-EXACT_DEPTH = 256  # BF16 holds every integer up to this, so sums of so many ones are exact
+DEPTH = 256  # of the exact product: BF16 holds every integer up to this, and so every such sum
 EXACT_SIDE = 2048
 MIN_REPEATS = 3
 
@@ -45,31 +44,25 @@ def checksum(rank: Rank, step: Step) -> None:
 
     side, exact_side = step["size"], min(step["size"], EXACT_SIDE)
     rounded = [random_integers(255, side, side) for _ in range(2)]
-    exact = [
-        random_integers(1, exact_side, EXACT_DEPTH),
-        random_integers(1, EXACT_DEPTH, exact_side),
-    ]
+    exact = [random_integers(1, exact_side, DEPTH), random_integers(1, DEPTH, exact_side)]
     exact_answer = torch.mm(*(matrix.float() for matrix in exact)).bfloat16().to(rank.device)
     rounded, exact = ([m.to(rank.device).bfloat16() for m in pair] for pair in (rounded, exact))
 
     torch.set_deterministic_debug_mode("error")  # forbids atomic additions
     first_product = torch.mm(*rounded)
+    first_bits = first_product.view(torch.int16)
     repeats = differing = wrong = 0
     for _ in range(step["samples"]):
         deadline = time.monotonic() + step["sample_seconds"]
         min_repeats = repeats + MIN_REPEATS
         while repeats < min_repeats or time.monotonic() < deadline:
             repeats += 1
-            differing += not torch.equal(_bits(torch.mm(*rounded)), _bits(first_product))
+            differing += not torch.equal(torch.mm(*rounded).view(torch.int16), first_bits)
             wrong += not torch.equal(torch.mm(*exact), exact_answer)
         counts = {"repeats": repeats, "differing": differing, "wrong": wrong}
         send("checksum_progress", step=step["name"], part=rank.part, **counts)
     torch.set_deterministic_debug_mode("default")
     send("computed", step=step["name"], part=rank.part, digest=_hash(first_product), **counts)
-
-
-def _bits(matrix: Any) -> Any:
-    return matrix.view(torch.int16)
 
 
 def _hash(matrix: Any) -> str:

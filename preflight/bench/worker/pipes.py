@@ -1,7 +1,4 @@
-"""The pipes between the launcher and the worker's processes: one JSON message per line.
-
-`InputBuffer` and `LineSplitter` let a parent talk to a child without ever blocking on it.
-"""
+"""The pipes between the launcher and the worker: JSON lines that never block the parent."""
 
 from __future__ import annotations
 
