@@ -1,14 +1,11 @@
-"""Decides which tests on one rail are bad, and what they say about each node and switch.
-
-Each rail is evaluated by itself.
-"""
+"""Decides which tests on one rail are bad, and what they say about each node and switch."""
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Set, Sized
-from dataclasses import dataclass
+from collections.abc import Iterable, Set, Sized
 from functools import cache, cached_property
 from itertools import chain, compress
+from typing import NamedTuple
 
 import numpy as np
 
@@ -45,16 +42,14 @@ MOSTLY_BAD_SHARE = 0.65  # of a node's tests
 REPEAT_WEIGHT, MAX_PAIR_WEIGHT = 0.5, 2.0
 
 
-@dataclass(frozen=True)
-class Reference:
+class Reference(NamedTuple):
     """What a healthy pair achieves, and the threshold below which a pair is slow."""
 
     typical_gbs: float
     slow_below_gbs: float
 
 
-@dataclass(frozen=True)
-class Posterior:
+class Posterior(NamedTuple):
     """The odds that one part is faulty, and the weight of the tests behind them."""
 
     odds: float
@@ -115,7 +110,7 @@ class RailEvidence:
 
         Where most tests on a rail are bad, the odds single out no node.
         """
-        good = {node for t in compress(self.tests, ~self.is_bad) for node in (t.first, t.second)}
+        good = nodes_in(compress(self.tests, ~self.is_bad))
         others = (n for n in self.tests_per_node if n not in good and n not in self.suspect_nodes)
         return [Cause("node", node) for node in others if self.node_posterior(node).bad]
 
@@ -131,8 +126,7 @@ class RailEvidence:
 
     def unpaired_among(self, nodes: Set[str]) -> set[str]:
         """Return those of the nodes that have not been tested with any of the others."""
-        tests = (self.tests[index] for index in self.tests_among(nodes))
-        return set(nodes) - {node for test in tests for node in (test.first, test.second)}
+        return set(nodes) - nodes_in(self.tests[index] for index in self.tests_among(nodes))
 
     def is_large_group(self, nodes: Sized) -> bool:
         """Return whether they are so many that one shared fault is likelier than one in each."""
@@ -142,11 +136,8 @@ class RailEvidence:
         """List the causes that exactly the same tests passed through, this one included."""
         tests = self.tests_through(cause)
         _, first, second, _, _ = self.tests[tests[0]]
-        candidates = (
-            Cause("node", first),
-            Cause("node", second),
-            *self.layout.causes_between(first, second),
-        )
+        ends = Cause("node", first), Cause("node", second)
+        candidates = *ends, *self.layout.causes_between(first, second)
         return [candidate for candidate in candidates if self.tests_through(candidate) == tests]
 
     def is_proven(self, cause: Cause, min_odds: float) -> bool:
@@ -154,9 +145,7 @@ class RailEvidence:
         posterior = self.posteriors[cause]
         if not posterior.is_suspect or posterior.odds < min_odds or posterior.bad < MIN_BAD_TESTS:
             return False
-        bad_tests: list[PairTest] = [
-            self.tests[index] for index in self.tests_through(cause) if self.is_bad[index]
-        ]
+        bad_tests = [self.tests[index] for index in self.tests_through(cause) if self.is_bad[index]]
         if cause.kind == "node":
             return len({pair_key(test.first, test.second) for test in bad_tests}) > 1
         # One burst of other jobs' traffic can slow all the pairs of a round.
@@ -217,20 +206,19 @@ class RailEvidence:
         # Whoever tests a handful of nodes has a reason to: about even odds that one is faulty.
         small_run_rate = 1 / np.maximum(2 * same_kind_count - 3, 3)
         prior = np.maximum(PRIOR_FAULT_RATE, small_run_rate) / len(self.run.rails)
-        observations = Observations(
-            test=np.array(tests, np.intp),
-            cause=np.array(causes, np.intp),
-            is_bad=self.is_bad,
-            weight=self.weight,
-            prior_odds=prior / (1 - prior),
-        )
-        return indices, observations
+        test, cause = np.array(tests, np.intp), np.array(causes, np.intp)
+        return indices, Observations(test, cause, self.is_bad, self.weight, prior / (1 - prior))
 
 
 def evaluate_rails(run: FabricRun, min_loss_pct: float) -> list[RailEvidence]:
     """Evaluate each rail of a run."""
     layout = SwitchLayout(run.nodes, run.switches)
     return [RailEvidence(run, rail, layout, min_loss_pct) for rail in run.rails]
+
+
+def nodes_in(tests: Iterable[PairTest]) -> set[str]:
+    """Return the nodes that took part in these tests."""
+    return {node for test in tests for node in (test.first, test.second)}
 
 
 def pair_key(first: str, second: str) -> tuple[str, str]:

@@ -18,30 +18,17 @@ from preflight.analysis.floors import two_node_floor
 from preflight.model import hostlist
 from preflight.model.fabric import IMPORTED_BACKEND, FabricRun, FaultyPart
 
-FABRIC = "fabric"
-TOLERATED_STRAY_SHARE = 0.2  # of tests that are bad by chance
-TOLERATED_LOSS = 0.15  # on healthy fabrics, a longer path costs a tenth
-CONFIDENCE_Z_SCORE = 2.33  # 99%, one-sided
-MIN_STRAYS = 4
-NOISE_REMEDY = (
-    "Check routing, congestion control and the uplinks. Pass --topology to name a switch."
-)
-
-
 def fabric_wide_findings(run: FabricRun, rails: list[RailEvidence]) -> Iterator[FaultyPart]:
     """Yield findings for noisy rails, wrong sums, slow rails and a bad final all-reduce."""
     tested = [evidence for evidence in rails if evidence.tests]
     if noisy := [_unexplained_tests(evidence) for evidence in tested if _is_noisy(evidence)]:
-        message = (
-            f"{format_symptoms(noisy)} in {format_test_count(noisy)}"
-            f"{format_rails(noisy)}{format_speeds(noisy)}"
-        )
-        yield _finding(noisy, message, NOISE_REMEDY, _affected_nodes(noisy))
+        message = f"{format_symptoms(noisy)} in {format_test_count(noisy)}{_suffix(noisy)}"
+        yield _fabric_finding(noisy, message, NOISE_REMEDY, _affected_nodes(noisy))
     if wrong := [fault for fault in map(_unexplained_wrong_sums, tested) if fault.indices]:
         nodes = _affected_nodes(wrong)
         message = f"an all-reduce gave a wrong sum among {nodes}{format_rails(wrong)}"
         remedy = "Run `preflight bench` on those nodes, then test them again."
-        yield _finding(wrong, message, remedy, nodes)
+        yield _fabric_finding(wrong, message, remedy, nodes)
     if run.backend != IMPORTED_BACKEND:  # there, each "rail" is a different workload
         yield from _slow_rail_findings(tested)
     yield from _final_allreduce_findings(run)
@@ -94,7 +81,7 @@ def _slow_rail_findings(rails: list[RailEvidence]) -> Iterator[FaultyPart]:
         remedy = "Check that rail's switches. If only two nodes were tested, check both NICs too."
         if not rail.link_gbps:
             remedy += " Its link rate is not known, and may be lower by design."
-        yield _finding(
+        yield _fabric_finding(
             [FaultTests(evidence, range(len(evidence.tests)))],
             message,
             remedy,
@@ -118,7 +105,7 @@ def _final_allreduce_findings(run: FabricRun) -> Iterator[FaultyPart]:
         symptom = f"reached {gbs:.3g} GB/s, below the published floor of {floor:g} GB/s"
     else:
         return
-    yield _finding(
+    yield _fabric_finding(
         [],
         f"the all-reduce across {allreduce.nodes} nodes {symptom}",
         "Run `preflight bench` on the nodes, and check the job's NCCL_* settings.",
@@ -130,12 +117,11 @@ def _final_allreduce_findings(run: FabricRun) -> Iterator[FaultyPart]:
 
 
 def _affected_nodes(faults: list[FaultTests]) -> str:
-    tests = (test for fault in faults for test in fault.bad_tests)
-    return hostlist.fold(node for test in tests for node in (test.first, test.second))
+    return hostlist.fold(nodes_in(test for fault in faults for test in fault.bad_tests))
 
 
-def _finding(
+def _fabric_finding(
     faults: list[FaultTests], message: str, remedy: str, nodes: str, **overrides: Any
 ) -> FaultyPart:
-    fields = {"kind": FABRIC, "component": FABRIC, "nodes": nodes} | overrides
+    fields = {"kind": "fabric", "component": "fabric", "nodes": nodes} | overrides
     return build_finding(faults, message, remedy, **fields)

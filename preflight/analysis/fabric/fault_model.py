@@ -9,7 +9,6 @@ suspect already explains does not count, so a faulty node's partners are not bla
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from functools import cache
 from typing import Literal, NamedTuple
 
@@ -77,8 +76,7 @@ class SwitchLayout:
         return tuple(cause for cause in causes if len(self.nodes_below[cause.name]) > 1)
 
 
-@dataclass(frozen=True)
-class Observations:
+class Observations(NamedTuple):
     """The outcome of each test, and the causes that it passed through.
 
     Tests and causes are numbered. Test `test[i]` passed through cause `cause[i]`.
@@ -100,8 +98,7 @@ class Observations:
         return np.asarray(counts, np.float64)
 
 
-@dataclass(frozen=True)
-class Posteriors:
+class Posteriors(NamedTuple):
     """The evidence on each cause, supposing that the other suspects are indeed faulty."""
 
     is_suspect: Flags  # more likely faulty than not

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from statistics import median
 from typing import Any
 
-from preflight.analysis.fabric.evidence import PROVEN_ODDS, RailEvidence
+from preflight.analysis.fabric.evidence import PROVEN_ODDS, RailEvidence, nodes_in
 from preflight.analysis.fabric.fault_model import UNNAMED_TOP, Cause, SwitchLayout
 from preflight.model import hostlist
 from preflight.model.fabric import FaultyPart, PairTest
