@@ -35,11 +35,8 @@ def two_node_floor(run: FabricRun) -> float | None:
         return None
     has_published_fabric = sum((rail.link_gbps or 400) >= 400 for rail in run.rails) >= 8
     is_published_workload = (baseline.nodes, baseline.ranks, baseline.bytes) == (2, 16, FLOOR_BYTES)
-    return (
-        TWO_NODE_FLOORS.get(baseline.gpu_model or "")
-        if has_published_fabric and is_published_workload
-        else None
-    )
+    floor = TWO_NODE_FLOORS.get(baseline.gpu_model or "")
+    return floor if has_published_fabric and is_published_workload else None
 
 
 def _workload_floor(measurement: Measurement) -> Floor | None:

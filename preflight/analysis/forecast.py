@@ -1,4 +1,4 @@
-"""Forecasts the speed of a set of nodes, from their benchmarks and their fabric runs."""
+"""Forecasts how fast a set of nodes will be, and how often a job on it will fail."""
 
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -21,6 +21,10 @@ MAX_EXTRAPOLATION = 4  # times the measured size or number of nodes, without a c
 LATENCY_BOUND_BYTES = 2**16  # smaller sizes take about as long
 GB = 1e9
 MIN_GBS = 1e-9  # a lower speed means that no data moved
+
+TAIL_PROBABILITY = 0.025  # on each side of a 95% confidence interval
+ENOUGH_FAULTS = 5  # with fewer, an interval spans a factor of nine or more
+MIN_NODE_SECONDS = 86400  # with less, even the lower bound would only show how new the server is
 
 
 class PartValue(NamedTuple):
@@ -75,23 +79,14 @@ class PastFabricRun:
     def final_allreduce(self) -> MeasuredAllReduce | None:
         """The all-reduce across all nodes that ended the run, if it succeeded."""
         allreduce = self.verdict.baseline
-        if (
-            not allreduce
-            or allreduce.error
-            or allreduce.is_wrong
-            or not allreduce.ranks >= allreduce.nodes > 1
-        ):
+        if not allreduce or allreduce.error or allreduce.is_wrong:
             return None
-        if not allreduce.gbs or allreduce.gbs < MIN_GBS:
+        size, ranks, gbs = allreduce.bytes, allreduce.ranks, allreduce.gbs or 0
+        if gbs < MIN_GBS or not ranks >= allreduce.nodes > 1:
             return None
-        largest = (
-            allreduce.bytes,
-            allreduce.bytes * bus_factor("allreduce", allreduce.ranks) / (allreduce.gbs * GB),
-        )
-        smaller = [point for point in allreduce.smaller if point[0] < allreduce.bytes]
-        return MeasuredAllReduce(
-            TimeCurve([*smaller, largest]), allreduce.nodes, allreduce.ranks, self.backend
-        )
+        largest = size, size * bus_factor("allreduce", ranks) / (gbs * GB)
+        curve = TimeCurve([*(point for point in allreduce.smaller if point[0] < size), largest])
+        return MeasuredAllReduce(curve, allreduce.nodes, ranks, self.backend)
 
 
 @dataclass
@@ -127,9 +122,8 @@ def forecast_between_nodes(
     measured all-reduce is slowed by the set's worst rail or worst node, whichever costs more.
     """
     if not (run := choose_run(runs, nodes)):
-        return CommunicationForecast(
-            unseen=["The links between these nodes, as all their fabric tests failed."]
-        )
+        gap = "The links between these nodes, as all their fabric tests failed."
+        return CommunicationForecast(unseen=[gap])
     # With gloo a node is one rank, so nothing crosses the links within it.
     within = None if run.backend == "gloo" else within
     typical_within = within.typical if within else math.inf
@@ -141,9 +135,8 @@ def forecast_between_nodes(
     ]
     worst = min(slow, key=_remaining_share, default=None)
     if worst and _remaining_share(worst) < MIN_GBS:
-        return CommunicationForecast(
-            unseen=[f"The all-reduce time, as it would not finish: {worst}."]
-        )
+        gap = f"The all-reduce time, as it would not finish: {worst}."
+        return CommunicationForecast(unseen=[gap])
 
     typical = min(_rail_bandwidth(run, []), typical_within)
     rail_slowdown = typical / min(_rail_bandwidth(run, slow), typical_within)
@@ -156,34 +149,26 @@ def forecast_between_nodes(
         scale = max(group.bus_bandwidth / (typical * GB), 1) if is_optimistic else 1
     else:
         group, scale = _group_from_pairs(run, typical), 1
-        source = (
-            f"pairs of nodes on {units.format_count(len(run.rails), 'rail')}, "
-            f"{_format_sizes(group)}"
-        )
+        rails = units.format_count(len(run.rails), "rail")
+        source = f"pairs of nodes on {rails}, {_format_sizes(group)}"
         cautions.append(
             "Only pairs of nodes were measured. An all-reduce across all of them is usually slower."
         )
 
-    forecast = _forecast(
-        group, size, nodes, scale * max(rail_slowdown, node_slowdown), source, cautions
-    )
+    slowdown = scale * max(rail_slowdown, node_slowdown)
+    forecast = _forecast(group, size, nodes, slowdown, source, cautions)
     cost = forecast.seconds / group.seconds(size, nodes, scale) - 1
     if worst and rail_slowdown >= node_slowdown:
         return CommunicationForecast(forecast, [_slowest_rail(worst, cost)])
-    return CommunicationForecast(
-        forecast, [within.slowest("communication", cost)] if within else []
-    )
+    slowest = [within.slowest("communication", cost)] if within else []
+    return CommunicationForecast(forecast, slowest)
 
 
 def choose_run(runs: Sequence[PastFabricRun], nodes: int) -> PastFabricRun | None:
-    """Choose the run to extrapolate from.
-
-    That is the newest with a final all-reduce, unless an older one is far nearer in node count.
-    """
+    """Return the newest run with a final all-reduce, unless another is far nearer in node count."""
 
     def distance(run: PastFabricRun) -> float:
-        group = run.final_allreduce
-        if not group:
+        if not (group := run.final_allreduce):
             return math.inf
         return max(math.ceil(abs(math.log(group.nodes / nodes, MAX_EXTRAPOLATION))), 1)
 
@@ -199,9 +184,7 @@ def _rail_bandwidth(run: PastFabricRun, slow: Sequence[FaultyPart]) -> float:
     speeds = []
     for rail, gbs in run.rails.items():
         # A rail that this run knows by another name may be any of them.
-        on_this_rail = [
-            fault for fault in slow if rail in fault.rails or not run.rails.keys() & fault.rails
-        ]
+        on_this_rail = [f for f in slow if rail in f.rails or not run.rails.keys() & f.rails]
         speeds.append(gbs * min([1, *map(_remaining_share, on_this_rail)]))
     if run.backend == "gloo":  # each all-reduce takes one rail, in turn
         return 1 / fmean(1 / gbs for gbs in speeds)
@@ -262,6 +245,7 @@ def _forecast(
 
 def _extrapolation_cautions(group: MeasuredAllReduce, size: int, nodes: int) -> Iterator[str]:
     equivalent, sizes = group.equivalent_size(size, nodes), group.curve.sizes
+    shows_latency = len(sizes) > 1 and sizes[0] <= LATENCY_BOUND_BYTES
     if nodes > MAX_EXTRAPOLATION * group.nodes:
         yield (
             f"This is extrapolated from {group.nodes:,} nodes to {nodes:,}, so it misses "
@@ -272,9 +256,7 @@ def _extrapolation_cautions(group: MeasuredAllReduce, size: int, nodes: int) -> 
     if equivalent > MAX_EXTRAPOLATION * sizes[-1]:
         factor = equivalent / sizes[-1]
         yield f"This is extrapolated to {factor:,.0f} times the largest size measured."
-    elif MAX_EXTRAPOLATION * equivalent < sizes[0] and (
-        sizes[0] > LATENCY_BOUND_BYTES or len(sizes) == 1
-    ):
+    elif MAX_EXTRAPOLATION * equivalent < sizes[0] and not shows_latency:
         yield "Only much larger sizes were measured, so the latency is uncertain and may be higher."
 
 

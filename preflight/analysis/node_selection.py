@@ -50,11 +50,9 @@ def choose_best_nodes(
     ranked = list(candidates)
     # If the job needs some stragglers, it still gets as few as it can.
     if any(node.loss >= STRAGGLER_PENALTY for node in ranked):
-        extra_doubts = max(node.doubts for node in ranked) + 1
+        extra = max(node.doubts for node in ranked) + 1
         ranked = [
-            node._replace(doubts=node.doubts + extra_doubts)
-            if node.loss >= STRAGGLER_PENALTY
-            else node
+            node._replace(doubts=node.doubts + extra) if node.loss >= STRAGGLER_PENALTY else node
             for node in ranked
         ]
     for key in ("name", "shortfall", "rarity", "risk"):  # several times quicker than by tuples
@@ -73,11 +71,8 @@ def choose_best_nodes(
     max_loss = max([lowest_loss, *kept_losses]) + LOSS_TOLERANCE
     pools = [[node for node in nodes if node.loss <= max_loss] for nodes in kinds]
     knapsack = _Knapsack(ranked, count, kept)
-    best = min(
-        (knapsack.solve(pool) for pool in pools if len(pool) >= count),
-        key=lambda choice: choice.costs[count],
-    )
-    chosen = set(best.take(count))
+    choices = (knapsack.solve(pool) for pool in pools if len(pool) >= count)
+    chosen = set(min(choices, key=lambda choice: choice.costs[count]).take(count))
     return [node for node in ranked if node.name in chosen]
 
 

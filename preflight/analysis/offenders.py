@@ -109,11 +109,7 @@ def rank_by_risk(
     def risk_for(node: str) -> NodeRisk:
         return by_node.get(node) or by_node.setdefault(node, NodeRisk(node))
 
-    recent = (
-        fault
-        for fault in faults
-        if fault.ended_at is None or fault.ended_at >= now - WINDOW_SECONDS
-    )
+    recent = (f for f in faults if f.ended_at is None or f.ended_at >= now - WINDOW_SECONDS)
     for fault in sorted(recent, key=lambda fault: fault.began_at):
         responsible = responsible_node(fault.node, parts.get(fault.serial or ""))
         if responsible != fault.node:
@@ -132,9 +128,8 @@ def explain_risk(node_risk: NodeRisk, parts: Mapping[str, PartHistory]) -> list[
     """Explain a node's risk: its commonest faults, parts that moved, and relapses."""
     reasons = [*_cause_reasons(node_risk), *_moved_part_reasons(node_risk, parts)]
     if node_risk.relapses:
-        reasons.append(
-            f"failed again within a day of recovering, {_format_times(node_risk.relapses)}"
-        )
+        times = _format_times(node_risk.relapses)
+        reasons.append(f"failed again within a day of recovering, {times}")
     return reasons
 
 
@@ -152,13 +147,9 @@ def _cause_reasons(node_risk: NodeRisk) -> Iterator[str]:
     for cause in causes[:SHOWN_CAUSES]:
         faults = by_cause[cause]
         total_seconds = sum(f.ended_at - f.began_at for f in faults if f.ended_at is not None)
-        is_over = all(f.ended_at is not None for f in faults)
-        if not is_over:
+        ending = f"for {format_duration(total_seconds)}{' in total' if len(faults) > 1 else ''}"
+        if any(f.ended_at is None for f in faults):
             ending = "and has not cleared"
-        elif len(faults) > 1:
-            ending = f"for {format_duration(total_seconds)} in total"
-        else:
-            ending = f"for {format_duration(total_seconds)}"
         yield f"{cause} failed {_format_times(len(faults))}, {ending}"
     if others := sum(len(by_cause[cause]) for cause in causes[SHOWN_CAUSES:]):
         yield format_count(others, "other fault")
@@ -168,9 +159,7 @@ def _moved_part_reasons(node_risk: NodeRisk, parts: Mapping[str, PartHistory]) -
     arrived = Counter((f.serial, f.node) for f in node_risk.faults if f.node != node_risk.node)
     for (serial, node), count in arrived.items():
         yield f"{format_count(count, 'fault')} moved here from {node} with part {serial}"
-    departed = Counter(
-        (fault.serial, responsible) for fault, responsible in node_risk.departed_faults
-    )
+    departed = Counter((fault.serial, node) for fault, node in node_risk.departed_faults)
     for (serial, responsible), count in departed.items():
         if responsible:
             yield f"{format_count(count, 'fault')} moved to {responsible} with part {serial}"

@@ -5,11 +5,6 @@ from typing import NamedTuple
 
 from preflight.model.questions.forecast import Estimate, Reliability
 
-TAIL_PROBABILITY = 0.025  # on each side of a 95% confidence interval
-ENOUGH_FAULTS = 5  # with fewer, an interval spans a factor of nine or more
-# With less history, even the lower bound would only show how new the server is.
-MIN_NODE_SECONDS = 86400
-
 
 class FaultCount(NamedTuple):
     """How many faults were seen, in how much observed time."""
@@ -35,11 +30,8 @@ def estimate_reliability(
     fewest, most = poisson_interval(history.faults)
     observed_seconds = history.node_seconds / nodes
     low = observed_seconds / most
-    mtbf, high = (
-        (observed_seconds / history.faults, observed_seconds / fewest)
-        if history.faults
-        else (None, None)
-    )
+    mtbf = observed_seconds / history.faults if history.faults else None
+    high = observed_seconds / fewest if history.faults else None
     return Reliability(
         mtbf=Estimate(seconds=mtbf, low=low, high=high),
         source="fleet" if uses_fleet else "set",
@@ -74,9 +66,8 @@ def checkpoint_overhead(checkpoint: float, mtbf: float) -> float:
 
 def poisson_interval(count: int) -> tuple[float, float]:
     """Return Garwood's exact confidence interval for a Poisson mean, given one count."""
-    return _solve_poisson_mean(
-        count - 1, 1 - TAIL_PROBABILITY
-    ) if count else 0, _solve_poisson_mean(count, TAIL_PROBABILITY)
+    fewest = _solve_poisson_mean(count - 1, 1 - TAIL_PROBABILITY) if count else 0
+    return fewest, _solve_poisson_mean(count, TAIL_PROBABILITY)
 
 
 def _can_use_fleet_rate(own: FaultCount, fleet: FaultCount) -> bool:

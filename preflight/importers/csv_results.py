@@ -12,7 +12,6 @@ from preflight.importers.csv_table import (
     ParsedNumber,
     Table,
     TableRow,
-    evident_decimal_marks,
     parse_number,
 )
 from preflight.importers.result import NotResultsError, Result, Skipped, Source
@@ -43,37 +42,29 @@ class TableReader:
         self._lower_is_better = lower_is_better
         self._first_spellings: dict[tuple[str, str], str] = {}
         self._units: dict[str, str] = {}
-        self._notes: dict[str, None] = {}  # an ordered set
-        self._direction_cached = cache(self._direction)
+        self.notes: dict[str, None] = {}  # what had to be assumed so far, as an ordered set
+        self._direction = cache(self._find_direction)
         self._canonical_name = cache(self._find_canonical_name)
-        self._factor_cached = cache(self._conversion_factor)
-
-    def notes(self) -> list[str]:
-        """List what had to be assumed about the tables so far."""
-        return list(self._notes)
+        self._factor = cache(self._find_factor)
 
     def read(self, source: Source, table: Table) -> tuple[list[Result], list[Skipped]]:
         """Return a result for each node or pair in the table, and the lines that were skipped."""
         rows, failed = [], defaultdict(list)
-        skipped = [
-            Skipped(source.path, f"line {line}: not a row of results") for line in table.other_lines
-        ]
+        path = source.path
+        skipped = [Skipped(path, f"line {n}: not a row of results") for n in table.other_lines]
         for row in table.rows:
             if row.has_failed:
                 hosts, part, metric = self._identify(row)
                 failed[tuple(sorted(hosts))].append((part, metric))
             elif row.value.casefold() in NO_VALUE:
                 test = " ".join(filter(None, [row.node, row.peer, row.component, row.metric]))
-                skipped.append(Skipped(source.path, clip(f"line {row.line}: no value for {test}")))
+                skipped.append(Skipped(path, clip(f"line {row.line}: no value for {test}")))
             else:
                 rows.append(row)
         if not rows and not failed:
             raise NotResultsError("the table has no row with a value")
         measured = self._measurements(rows, table)
-        results = [
-            _result(source, hosts, measured.get(hosts, []), failed[hosts])
-            for hosts in measured | failed
-        ]
+        results = [_result(source, h, measured.get(h, []), failed[h]) for h in measured | failed]
         return results, skipped
 
     def _measurements(self, rows: list[TableRow], table: Table) -> dict[Hosts, list[Measurement]]:
@@ -88,7 +79,7 @@ class TableReader:
                 unit=unit,
                 samples=samples,
                 params=dict(params),
-                better=self._direction_cached(metric, unit),
+                better=self._direction(metric, unit),
             )
             if table.ignored_columns and max(samples) > 2 * min(samples):
                 columns = clip(" or ".join(table.ignored_columns), 100)
@@ -97,7 +88,7 @@ class TableReader:
                     f"samples of one test. If the column {columns} distinguishes them, add its "
                     "value to the metric's name."
                 )
-                self._notes[note] = None
+                self.notes[note] = None
             tests = by_hosts[tuple(sorted(hosts))]
             # A pair's two directions are one test, which is as good as the slower.
             other_direction = tests.setdefault(test, measurement)
@@ -110,19 +101,14 @@ class TableReader:
                 )
         return {hosts: list(tests.values()) for hosts, tests in by_hosts.items()}
 
-    def _direction(self, metric: str, unit: str) -> Better:
+    def _find_direction(self, metric: str, unit: str) -> Better:
         """Return whether higher or lower is better, and add a note if that is a guess."""
         better = infer_direction(unit, self._lower_is_better, metric)
-        if not direction_from_unit(unit) and (
-            direction_from_name(metric) or not self._lower_is_better
-        ):
-            fix = (
-                "give it a time or rate unit"
-                if direction_from_name(metric)
-                else "pass --lower-is-better"
-            )
+        is_by_name = direction_from_name(metric)
+        if not direction_from_unit(unit) and (is_by_name or not self._lower_is_better):
+            fix = "give it a time or rate unit" if is_by_name else "pass --lower-is-better"
             note = f"For {metric}, {better} is assumed to be better. If it is not, {fix}."
-            self._notes[note] = None
+            self.notes[note] = None
         return better
 
     def _identify(self, row: TableRow) -> tuple[Hosts, str, str]:
@@ -139,10 +125,8 @@ class TableReader:
         self, rows: list[TableRow], delimiter: str
     ) -> dict[tuple[Hosts, Test], list[float]]:
         """Parse the values, convert each to its metric's first unit, and group them by test."""
-        values = [
-            parse_number(row.value) or _reject(row, "is not a number of zero or more")
-            for row in rows
-        ]
+        problem = "is not a number of zero or more"
+        values = [parse_number(row.value) or _reject(row, problem) for row in rows]
         units = [row.unit or value.unit for row, value in zip(rows, values, strict=True)]
         mark, units_by_metric = _decimal_mark(values, delimiter), defaultdict(set)
         for row, unit in zip(rows, units, strict=True):
@@ -173,17 +157,14 @@ class TableReader:
             _reject(row, f"is followed by '{clip(unit, 40)}' as its unit", "use a decimal point")
         if not unit and len(metric_units) > 1:
             _reject(row, f"has no unit, and {metric} has several", "give it one")
-        factor = self._factor_cached(metric, unit or next(iter(metric_units), ""))
+        factor = self._factor(metric, unit or next(iter(metric_units), ""))
         if factor is None:
             first = self._units[metric]
-            _reject(
-                row,
-                f"is in '{clip(unit, 40)}', which does not convert to {metric}'s '{first}'",
-                "use one unit, spelt the same way, or two metrics",
-            )
+            problem = f"is in '{clip(unit, 40)}', which does not convert to {metric}'s '{first}'"
+            _reject(row, problem, "use one unit, spelt the same way, or two metrics")
         return factor
 
-    def _conversion_factor(self, metric: str, unit: str) -> float | None:
+    def _find_factor(self, metric: str, unit: str) -> float | None:
         """Return the factor from `unit` to the metric's first unit, or None if there is none."""
         first = self._units.get(metric, "")
         from_scale, to_scale = parse_unit(unit or first), parse_unit(first)
@@ -196,9 +177,8 @@ class TableReader:
         return from_scale.factor / to_scale.factor
 
     def _find_canonical_name(self, column: str, name: str) -> str:
-        return self._first_spellings.setdefault(
-            (column, clip(name).casefold().rstrip(".")), clip(name)
-        )
+        name = clip(name)
+        return self._first_spellings.setdefault((column, name.casefold().rstrip(".")), name)
 
 
 def _keep_swept_settings(rows: list[TableRow]) -> list[TableRow]:
@@ -255,13 +235,12 @@ def _signed_median(measurement: Measurement) -> float:
 
 def _decimal_mark(values: Sequence[ParsedNumber], delimiter: str) -> str | None:
     """Return the decimal mark that decides 1,234 and 1.234, or None if the file shows none."""
-    if evident := evident_decimal_marks(values):
+    unambiguous = (v for v in values if v.with_point is None or v.with_comma is None)
+    if evident := {"," if value.with_point is None else "." for value in unambiguous}:
         return evident.pop() if len(evident) == 1 else None
     # The mark that the delimiter implies: where commas are decimal, cells end in semicolons.
     ambiguous = [value for value in values if value.is_ambiguous]
-    used = {
-        "." if (value.with_point or 0) < (value.with_comma or 0) else "," for value in ambiguous
-    }
+    used = {"." if (v.with_point or 0) < (v.with_comma or 0) else "," for v in ambiguous}
     if used == {"."} and delimiter == ",":
         return "."
     # With three decimals everywhere, it is a column's format. Beside 987, it may be thousands.

@@ -76,14 +76,6 @@ def parse_number(cell: str) -> ParsedNumber | None:
     return ParsedNumber(with_point, with_comma, match[3] or "")
 
 
-def evident_decimal_marks(values: Iterable[ParsedNumber]) -> set[str]:
-    """Return the decimal marks of those values that can be read in only one way."""
-    unambiguous = (
-        value for value in values if value.with_point is None or value.with_comma is None
-    )
-    return {"," if value.with_point is None else "." for value in unambiguous}
-
-
 class TableRow(NamedTuple):
     """The cells of one row, as text."""
 
@@ -98,8 +90,7 @@ class TableRow(NamedTuple):
     settings: tuple[tuple[str, str], ...] = ()
 
 
-@dataclass(frozen=True)
-class Table:
+class Table(NamedTuple):
     """A parsed CSV file."""
 
     delimiter: str
@@ -122,9 +113,7 @@ def read_table(text: str, is_named_csv: bool) -> Table | None:
     ]
     if not candidates:
         return None
-    index, delimiter, header = min(
-        candidates, key=lambda candidate: len(_missing_columns(candidate[2]))
-    )
+    index, delimiter, header = min(candidates, key=lambda c: len(_missing_columns(c[2])))
     if not (missing := _missing_columns(header)):
         if max(text.count("\n"), text.count("\r")) > MAX_ROWS + HEADER_WITHIN_LINES:
             raise PreflightError(f"more than {MAX_ROWS:,} rows; split it by metric")
@@ -162,9 +151,7 @@ class _Columns:
             if (match := re.fullmatch(names, name))
         ]
         used = {*self._indices, *(i for i, _ in self._outcomes), *(i for _, i, _ in self._settings)}
-        self.ignored_columns = tuple(
-            n for index, n in enumerate(self.names) if n and index not in used
-        )
+        self.ignored_columns = tuple(n for i, n in enumerate(self.names) if n and i not in used)
 
     def parse_row(self, line: int, cells: list[str]) -> TableRow:
         """Pick a row's fields out of its cells. Missing cells and columns are empty."""
@@ -172,10 +159,8 @@ class _Columns:
         node, part, metric, value, unit, peer = (cells[index] for index in self._indices)
         has_failed = any(pattern.match(cells[index]) for index, pattern in self._outcomes)
         settings = {name: clip(cells[i] + suffix) for name, i, suffix in self._settings if cells[i]}
-        unit = unit or self._unit
-        return TableRow(
-            line, node, part, metric, value, unit, peer, has_failed, (*settings.items(),)
-        )
+        fields = node, part, metric, value, unit or self._unit, peer
+        return TableRow(line, *fields, has_failed, tuple(settings.items()))
 
     def is_row(self, cells: list[str]) -> bool:
         """Return whether the cells hold a node, a metric, and a value or a failure."""
@@ -206,10 +191,8 @@ def _parse_table(text: str, header_line: int, delimiter: str, header: list[str])
             table.rows.append(columns.parse_row(line, cells))
     for line, cells in _records(lines, header_line, delimiter):
         # A cell may have several lines, but not ones that are rows.
-        inner_rows = (
-            inner_line.split(delimiter) for cell in cells for inner_line in cell.splitlines()[1:]
-        )
-        if any(columns.is_row(_strip_cells(inner_line)) for inner_line in inner_rows):
+        inner_lines = (inner for cell in cells for inner in cell.splitlines()[1:])
+        if any(columns.is_row(_strip_cells(inner.split(delimiter))) for inner in inner_lines):
             raise PreflightError(f"line {line}: a quote is not closed, and swallows the next rows")
         filled, row = [cell for cell in cells if cell], columns.parse_row(line, cells)
         if "metric" in map(str.casefold, filled) and not _missing_columns(cells):
@@ -227,11 +210,9 @@ def _parse_table(text: str, header_line: int, delimiter: str, header: list[str])
 
 
 def _lines(text: str) -> Iterator[str]:
-    for number, line in enumerate(_LINE.finditer(text), 1):
+    for n, line in enumerate(_LINE.finditer(text), 1):
         if line.end() - line.start() > MAX_LINE_LENGTH:
-            raise PreflightError(
-                f"line {number}: exceeds the limit of {MAX_LINE_LENGTH:,} characters"
-            )
+            raise PreflightError(f"line {n}: exceeds the limit of {MAX_LINE_LENGTH:,} characters")
         yield line[0].replace("\0", "")
 
 
@@ -243,9 +224,8 @@ def _records(lines: Iterator[str], after: int, delimiter: str) -> Iterator[tuple
             yield line, _strip_cells(cells)
             line = after + reader.line_num + 1
     except csv.Error as error:
-        raise PreflightError(
-            f"line {line}: {error}; look for a quote that is not closed"
-        ) from error
+        message = f"line {line}: {error}; look for a quote that is not closed"
+        raise PreflightError(message) from error
 
 
 def _strip_cells(cells: list[str]) -> list[str]:

@@ -75,7 +75,7 @@ def read_results(
             loaded.add(*tables.read(source, read_summary(source.text)))
     if not loaded.results:
         raise PreflightError(_why_no_results(paths, loaded.skipped))
-    loaded.notes.extend(tables.notes())
+    loaded.notes.extend(tables.notes)
     return loaded
 
 
@@ -114,9 +114,8 @@ def _find_files(paths: Sequence[Path], skipped: list[Skipped]) -> Iterator[Path]
                 if os.path.isfile(file):
                     yield file
                 else:
-                    skipped.append(
-                        Skipped(file, "not a regular file; pass its path to read it anyway")
-                    )
+                    reason = "not a regular file; pass its path to read it anyway"
+                    skipped.append(Skipped(file, reason))
 
 
 def _visible(names: list[str]) -> list[str]:

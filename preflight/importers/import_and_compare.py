@@ -141,9 +141,7 @@ def _left_out(result: Result, node: str | None, reason: str) -> LeftOut:
 
 
 def _skipped(loaded: LoadedResults) -> list[LeftOut]:
-    return [
-        LeftOut(file=format_path(skipped.file), reason=skipped.reason) for skipped in loaded.skipped
-    ]
+    return [LeftOut(file=format_path(file), reason=reason) for file, reason in loaded.skipped]
 
 
 def _summarise_run(result: Result, sent: bool, not_sent_because: str | None) -> ImportedRun:

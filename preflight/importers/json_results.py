@@ -55,9 +55,8 @@ def _parse_objects(text: str) -> Iterator[tuple[int, dict[str, Any]]]:
             # Most often the command that wrote it was killed, and the other nodes' files are good.
             raise NotResultsError(f"line {error.lineno}: broken JSON ({error.msg})") from error
         except (RecursionError, ValueError) as error:
-            raise NotResultsError(
-                f"line {line}: the JSON is nested too deeply, or a number is too long"
-            ) from error
+            reason = "the JSON is nested too deeply, or a number is too long"
+            raise NotResultsError(f"line {line}: {reason}") from error
         if not isinstance(value, dict):
             raise NotResultsError(f"line {line}: broken JSON (expected an object)")
         yield line, value
@@ -73,11 +72,8 @@ def _parse_report(line: int, value: dict[str, Any]) -> Report:
 
 
 def _result_from_report(source: Source, report: Report, lower_is_better: bool) -> Result:
-    bad_findings = [
-        finding
-        for finding in report.findings
-        if finding.area == "bench" and finding.status in (Status.FAIL, Status.UNKNOWN)
-    ]
+    bench_findings = (finding for finding in report.findings if finding.area == "bench")
+    bad_findings = [f for f in bench_findings if f.status in (Status.FAIL, Status.UNKNOWN)]
     status: RunStatus = "incomplete" if bad_findings else "ok"
     if any(finding.status is Status.FAIL for finding in bad_findings):
         status = "failed"

@@ -123,18 +123,15 @@ def _adjacent_similar_names(text: str) -> Iterator[Pair]:
         for end in _word_ends(text, first.start()):
             name, separator = text[first.start() : end], _SEPARATOR.match(text, end)
             if separator and _may_be_host(name):
-                others = (
-                    text[separator.end() : last] for last in _word_ends(text, separator.end())
-                )
+                start = separator.end()
+                others = (text[start:last] for last in _word_ends(text, start))
                 similar = (other for other in others if _name_pattern(other) == _name_pattern(name))
                 yield from ((name, other) for other in similar if other != name)
 
 
 def _may_be_host(name: str) -> bool:
-    is_numbered = (
-        re.fullmatch(r"[A-Za-z][^\s_]*|\d+(?:\.\d+){3}", name) and _name_pattern(name) != name
-    )
-    return bool(is_numbered) and not _PART_OF_A_NODE.fullmatch(name)
+    is_name = re.fullmatch(r"[A-Za-z][^\s_]*|\d+(?:\.\d+){3}", name)
+    return bool(is_name) and _name_pattern(name) != name and not _PART_OF_A_NODE.fullmatch(name)
 
 
 def _hosts_in(text: str, is_host: Callable[[str], bool]) -> Iterator[str]:

@@ -210,9 +210,7 @@ class _WorkloadResults:
         """Summarise the workload's typical value, spread and margin."""
         workload, key = self.workload, self.workload.key
         good = [test.speed / test.expected for test in self._tests if not test.is_bad]
-        reference = self._reference or Reference(0, 0)
-        typical = reference.typical_gbs
-        margin = percent_below(reference.slow_below_gbs, typical)
+        typical, slow_below = self._reference or Reference(0, 0)
         has_spread = bool(good) and len(workload.pairs) >= MIN_PAIRS
         details = [
             format_count(len(workload.pairs), "pair"),
@@ -229,7 +227,7 @@ class _WorkloadResults:
             parts=len(workload.pairs),
             typical=_invert_if_time(workload, typical),
             spread_pct=round(100 * pstdev(good), 2) if has_spread else None,
-            margin_pct=margin if has_spread else None,
+            margin_pct=percent_below(slow_below, typical) if has_spread else None,
         )
 
     def strays(self) -> list[UnexplainedPair]:

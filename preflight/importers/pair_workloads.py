@@ -19,8 +19,7 @@ Curve = dict[int, float]  # values by message size, which is 0 for a table witho
 Unused = list[tuple[Result, str]]  # each with the reason
 
 
-@dataclass(frozen=True)
-class WorkloadKey:
+class WorkloadKey(NamedTuple):
     """What two runs must have in common to be compared, apart from their message size."""
 
     source: str  # collective, perftest or csv
@@ -60,9 +59,7 @@ class Workload:
 
     def has_similar_files(self, run: PairRun) -> bool:
         """Return whether other pairs ran this workload in files that are named like the run's."""
-        return any(
-            pair != run.pair for pair in self.pairs_by_file_pattern.get(run.file_pattern, ())
-        )
+        return any(p != run.pair for p in self.pairs_by_file_pattern.get(run.file_pattern, ()))
 
 
 def group_into_workloads(runs: Sequence[PairRun]) -> tuple[list[Workload], Unused]:
@@ -74,17 +71,13 @@ def group_into_workloads(runs: Sequence[PairRun]) -> tuple[list[Workload], Unuse
     for run in runs:
         for key, curve in _curves(run, collectives).items():
             curves[key].append((run, curve))
-    workloads = [
-        _workload_at_best_size(key, its_curves, unused) for key, its_curves in curves.items()
-    ]
+    workloads = [_workload_at_best_size(key, found, unused) for key, found in curves.items()]
     _add_failures(runs, workloads, unused)
     for workload in workloads:
         if len(workload.pairs) < 2:
             reason = "not attributed to a node: no other pair ran the same test to compare with"
-            unused += [
-                (test.result, reason if test.outcome == "ok" else test.result.cause)
-                for test in workload.tests
-            ]
+            for test in workload.tests:
+                unused.append((test.result, reason if test.outcome == "ok" else test.result.cause))
     return [workload for workload in workloads if len(workload.pairs) > 1], unused
 
 
@@ -119,9 +112,7 @@ def _collectives_by_position(runs: Iterable[PairRun]) -> dict[tuple[str, int], s
     for run in runs:
         if run.result.log and run.result.log.metric:
             collectives[run.file_pattern, run.position].add(run.result.log.metric)
-    return {
-        position: metrics.pop() for position, metrics in collectives.items() if len(metrics) == 1
-    }
+    return {key: metrics.pop() for key, metrics in collectives.items() if len(metrics) == 1}
 
 
 def _curves(run: PairRun, collectives: dict[tuple[str, int], str]) -> dict[WorkloadKey, Curve]:
@@ -130,24 +121,20 @@ def _curves(run: PairRun, collectives: dict[tuple[str, int], str]) -> dict[Workl
         curves: dict[WorkloadKey, Curve] = defaultdict(dict)
         for m in run.result.measurements:
             params = {name: str(value) for name, value in m.params.items()}
-            message_size = int(params.pop("bytes", 0))
-            key = WorkloadKey(
-                "csv", m.metric, m.component, m.unit, m.better, None, (*params.items(),)
-            )
-            curves[key][message_size] = median(m.samples)
+            size = int(params.pop("bytes", 0))
+            key = WorkloadKey("csv", m.metric, m.component, m.unit, m.better)
+            curves[key._replace(params=tuple(params.items()))][size] = median(m.samples)
         return curves
     key = _key_from_log(log)
     if log.metric is None:
         unnamed = f"collective{run.position + 1}.busbw"
-        key = replace(key, metric=collectives.get((run.file_pattern, run.position), unnamed))
+        key = key._replace(metric=collectives.get((run.file_pattern, run.position), unnamed))
     samples: dict[tuple[tuple[str, str], ...], dict[int, list[float]]] = defaultdict(dict)
     for row in log.rows if log.status == "ok" else ():
         samples[row.work].setdefault(row.size, []).append(row.value)
     return {
-        replace(key, params=key.params + extra_params): {
-            message_size: median(values) for message_size, values in curve.items()
-        }
-        for extra_params, curve in samples.items()
+        key._replace(params=key.params + work): {size: median(v) for size, v in curve.items()}
+        for work, curve in samples.items()
     }
 
 
@@ -170,24 +157,22 @@ def _workload_at_best_size(
 
     Beyond that peak, congestion makes a loss look several times as large.
     """
-    counts = Counter(message_size for _, curve in curves for message_size in curve)
+    counts = Counter(size for _, curve in curves for size in curve)
     min_runs = min(max(counts.values()), len(curves) // 2 + 1)
     sign = 1 if key.better == "higher" else -1
 
-    def preference(message_size: int) -> tuple[float, int]:
-        values = (curve[message_size] for _, curve in curves if message_size in curve)
-        return sign * median(values), counts[message_size]
+    def preference(size: int) -> tuple[float, int]:
+        values = (curve[size] for _, curve in curves if size in curve)
+        return sign * median(values), counts[size]
 
-    common_sizes = (message_size for message_size, runs in counts.items() if runs >= min_runs)
+    common_sizes = (size for size, runs in counts.items() if runs >= min_runs)
     workload = Workload(key, max(common_sizes, key=preference))
     for run, curve in curves:
         if workload.size in curve:
             workload.add(run, "ok", curve[workload.size])
         else:
-            reason = (
-                f"{key.metric} is compared at {format_size(workload.size)}, a "
-                "size that this run lacks"
-            )
+            compared = format_size(workload.size)
+            reason = f"{key.metric} is compared at {compared}, a size that this run lacks"
             unused.append((run.result, reason))
     return workload
 

@@ -56,9 +56,8 @@ def read_records(records: Records) -> list[LoggedRun]:
     error_text = ""
     try:
         for line, record in records:
-            run_key, entry = _parse_record(
-                line, {key.lower(): str(value) for key, value in record.items()}
-            )
+            fields = {key.lower(): str(value) for key, value in record.items()}
+            run_key, entry = _parse_record(line, fields)
             runs[run_key].append(entry)
     except PreflightError as error:
         if not runs:
@@ -121,11 +120,8 @@ def _parse_record(line: int, fields: dict[str, str]) -> tuple[tuple[str, int, in
     try:
         per_rank = _parse_field(fields.get("gpusperrank") or fields["gpus"])
         ranks = min(int(per_rank * _parse_field(fields.get("ranks", "1"))), 2**50)
-        run_key = (
-            normalise_collective(fields["name"]),
-            ranks,
-            int(_parse_field(fields.get("nodes", "1"))),
-        )
+        collective, nodes = normalise_collective(fields["name"]), fields.get("nodes", "1")
+        run_key = collective, ranks, int(_parse_field(nodes))
         is_in_place = _parse_field(fields["inplace"]) > 0
         work = non_default_params(fields["type"], fields["redop"] or "none", is_in_place)
         row = Row(int(_parse_field(fields["size"])), _parse_field(fields["busbw"], min), None, work)
@@ -140,11 +136,7 @@ def _parse_record(line: int, fields: dict[str, str]) -> tuple[tuple[str, int, in
 def _parse_field(text: str, choose: Callable[[list[float]], float] = max) -> float:
     """Parse a number. `choose` decides 1,234: the larger for a count, the smaller for a speed."""
     value = parse_number(text)
-    readings = (
-        [reading for reading in (value.with_point, value.with_comma) if reading is not None]
-        if value
-        else []
-    )
+    readings = [number for number in value[:2] if number is not None] if value else []
     if not readings or choose(readings) >= 2**50:
         raise ValueError(text)
     return choose(readings)

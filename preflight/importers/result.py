@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from typing import NamedTuple
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
@@ -19,8 +20,7 @@ class NotResultsError(PreflightError):
     """A file holds no results. It is skipped and listed, unless no other file has any."""
 
 
-@dataclass(frozen=True)
-class Source:
+class Source(NamedTuple):
     """A file that has been read and decoded."""
 
     path: Path
@@ -82,8 +82,7 @@ class Result:
         return Report.model_validate({"schema": 1, "imported": True, **fields})
 
 
-@dataclass(frozen=True)
-class Skipped:
+class Skipped(NamedTuple):
     """A file or a line that was not read, and the reason."""
 
     file: Path

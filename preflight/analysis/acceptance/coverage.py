@@ -133,10 +133,9 @@ def _floors_not_run(inventory: Inventory, compared: set[str]) -> Iterator[Accept
         if floor and len(inventory.gpus) == floor.gpus and floor_for_gpus(floor, inventory.gpus):
             workload = f"{spec.rccl_program} at {format_size(floor.size)}"
             message = f"the workload of the published floor was not run ({workload})"
+            remedy = f"Install rccl-tests on the node, then run {BURN_IN}"
             for metric in sorted(spec.metrics.keys() - compared):
-                yield untested(
-                    metric, message, f"Install rccl-tests on the node, then run {BURN_IN}"
-                )
+                yield untested(metric, message, remedy)
 
 
 def _is_same_kind(one: FabricRunSummary, other: FabricRunSummary) -> bool:

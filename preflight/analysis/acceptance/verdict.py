@@ -63,6 +63,7 @@ def evaluate_delivery(
     verdicts = {node.verdict for node in nodes}
     benchmarks = [evaluator.summary for evaluator in node_evaluator.evaluators]
     simulated = any(node.simulated for node in nodes)
+    basis = build_basis(node_evaluator.evidence_times, _not_covered(nodes, benchmarks), simulated)
     return Acceptance(
         verdict=_outcome("failed" in verdicts, "incomplete" in verdicts),
         time=to_datetime(delivery.time),
@@ -72,9 +73,7 @@ def evaluate_delivery(
         benchmarks=benchmarks,
         nodes=nodes,
         drift=find_drift(([node.name], node.inventory) for node in nodes if node.inventory),
-        basis=build_basis(
-            node_evaluator.evidence_times, _not_covered(nodes, benchmarks), simulated
-        ),
+        basis=basis,
     )
 
 
@@ -86,9 +85,8 @@ class _NodeEvaluator:
         self.evaluators = [BenchmarkEvaluator(result, min_loss_pct) for result in delivery.results]
         self._alerts = defaultdict[str, list[AcceptanceRemark]](list)
         self._add_alerts("untested", delivery.fabric_alerts)
-        self._add_alerts(
-            "warning", (alert for result in delivery.results for alert in result.alerts)
-        )
+        for result in delivery.results:
+            self._add_alerts("warning", result.alerts)
         # For each set of GPU models: the most parts on which any node measured each metric.
         self._peer_counts = defaultdict[object, dict[str, int]](dict)
         for name, node in delivery.nodes.items():
@@ -99,11 +97,9 @@ class _NodeEvaluator:
 
     def evaluate(self, name: str) -> AcceptanceNode:
         """Return one node's entry in the report."""
-        node = self._delivery.nodes[name]
+        node, fabric = self._delivery.nodes[name], self._delivery.fabric
         inventory, remarks = node.inventory or Inventory(), [*node.remarks, *self._alerts[name]]
-        fabric_runs, rails, fabric_gaps = self._delivery.fabric.evaluate(
-            name, inventory, node.simulated
-        )
+        fabric_runs, rails, fabric_gaps = fabric.evaluate(name, inventory, node.simulated)
         runs = self._runs(name, remarks)
         if node.last_report_at is not None:  # otherwise one remark already says so
             if not (node.checks_passed and node.inventory):
@@ -142,14 +138,9 @@ class _NodeEvaluator:
                 message = f"its last run is more than {format_duration(self._delivery.max_age)} old"
                 remarks.append(coverage.untested(result.cohort.metric, message))
             self.evidence_times.append(run.at)
-            values = {
-                part: float(f"{result.cohort.value(s):.6g}") for part, s in run.speeds.items()
-            }
-            runs.append(
-                AcceptanceRun(
-                    benchmark=index, time=to_datetime(run.at), values=values, unpassed=unpassed
-                )
-            )
+            time, value = to_datetime(run.at), result.cohort.value
+            values = {part: float(f"{value(speed):.6g}") for part, speed in run.speeds.items()}
+            runs.append(AcceptanceRun(benchmark=index, time=time, values=values, unpassed=unpassed))
         return runs
 
     def _recent_results(self, name: str) -> list[BenchmarkResults]:

@@ -3,8 +3,7 @@
     fault_model         the parts that a test passes through, and the odds that each is faulty
     evidence            which tests on one rail are bad, and what that says about each part
     planner             which pairs to test next
-    suspects            findings about nodes and switches
-    fabric_wide_faults  findings that no one part explains
+    findings            what is reported about nodes, switches and the fabric as a whole
     attribution         the verdict on a whole run
 
 A test is *bad* if it was slow, failed or gave a wrong sum. A part is a *suspect* if it is more

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from itertools import compress, groupby
 from statistics import median
 
-from preflight.analysis.fabric.evidence import RailEvidence, evaluate_rails
+from preflight.analysis.fabric.evidence import RailEvidence, evaluate_rails, nodes_in
 from preflight.analysis.fabric.fabric_wide_faults import TOLERATED_LOSS, fabric_wide_findings
 from preflight.analysis.fabric.fault_model import Cause
 from preflight.analysis.fabric.suspects import (
@@ -121,10 +121,8 @@ def _find_island(evidence: RailEvidence) -> set[str]:
     Suspects next to them in the node list are included, as they probably share that uplink.
     """
     suspects = evidence.suspect_nodes
-    good_tests = (
-        evidence.tests[i] for i in evidence.tests_among(suspects) if not evidence.is_bad[i]
-    )
-    fast_together = {node for test in good_tests for node in (test.first, test.second)}
+    good_indices = (index for index in evidence.tests_among(suspects) if not evidence.is_bad[index])
+    fast_together = nodes_in(evidence.tests[index] for index in good_indices)
     if not fast_together:
         return set()
     neighbours = (set(nodes) for _, nodes in groupby(evidence.run.nodes, suspects.__contains__))
@@ -149,8 +147,7 @@ def _why_untested(
     explained = faulty_nodes | reasons.keys()
     for evidence in rails:
         prefix = f"rail {evidence.rail.name}: " if len(rails) > 1 else ""
-        measured = {n for t in compress(evidence.tests, evidence.gbs) for n in (t.first, t.second)}
-        for node in set(run.nodes) - measured - explained:
+        for node in set(run.nodes) - nodes_in(compress(evidence.tests, evidence.gbs)) - explained:
             reasons[node].append(prefix + _why_no_result(node, evidence))
     if not rails:
         for node in run.nodes:

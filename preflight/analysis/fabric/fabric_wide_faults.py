@@ -18,6 +18,7 @@ from preflight.analysis.floors import two_node_floor
 from preflight.model import hostlist
 from preflight.model.fabric import IMPORTED_BACKEND, FabricRun, FaultyPart
 
+
 def fabric_wide_findings(run: FabricRun, rails: list[RailEvidence]) -> Iterator[FaultyPart]:
     """Yield findings for noisy rails, wrong sums, slow rails and a bad final all-reduce."""
     tested = [evidence for evidence in rails if evidence.tests]

@@ -32,17 +32,11 @@ def plan_next_round(run: FabricRun, max_rounds: int, min_loss_pct: float) -> dic
     round_number = run.rounds + 1
     if round_number > max_rounds:
         return {}
-    rails = [
-        evidence
-        for evidence in evaluate_rails(run, min_loss_pct)
-        if len(run.participants(evidence.rail)) > 1
-    ]
+    rails = [e for e in evaluate_rails(run, min_loss_pct) if len(run.participants(e.rail)) > 1]
     if round_number > MIN_ROUNDS and all(map(_is_decided, rails)):
         return {}
-    return {
-        evidence.rail.name: _plan_rail(evidence, round_number, is_last=round_number == max_rounds)
-        for evidence in rails
-    }
+    is_last = round_number == max_rounds
+    return {evidence.rail.name: _plan_rail(evidence, round_number, is_last) for evidence in rails}
 
 
 def _is_decided(evidence: RailEvidence) -> bool:
@@ -54,12 +48,9 @@ def _is_decided(evidence: RailEvidence) -> bool:
     if set(nodes).intersection(*evidence.tests_per_pair):
         return False
     faulty = _proven_nodes(evidence, nodes, SETTLED_ODDS)
-    are_cleared = (evidence.node_posterior(node).is_cleared for node in set(nodes) - set(faulty))
-    return (
-        all(are_cleared)
-        and not _pair_faulty_nodes(evidence, faulty)
-        and not _undecided_switches(evidence)
-    )
+    if not all(evidence.node_posterior(node).is_cleared for node in set(nodes) - set(faulty)):
+        return False
+    return not (_pair_faulty_nodes(evidence, faulty) or _has_undecided_switch(evidence))
 
 
 def _proven_nodes(evidence: RailEvidence, nodes: list[str], odds: float) -> list[str]:
@@ -81,14 +72,12 @@ def _pair_faulty_nodes(evidence: RailEvidence, faulty: list[str]) -> list[Pair]:
     return pairs
 
 
-def _undecided_switches(evidence: RailEvidence) -> list[Cause]:
-    return [
-        cause
+def _has_undecided_switch(evidence: RailEvidence) -> bool:
+    return any(
+        posterior.bad and not (posterior.is_cleared or evidence.is_proven(cause, SETTLED_ODDS))
         for cause, posterior in evidence.posteriors.items()
         if cause.kind != "node"
-        and posterior.bad
-        and not (posterior.is_cleared or evidence.is_proven(cause, SETTLED_ODDS))
-    ]
+    )
 
 
 def _plan_rail(evidence: RailEvidence, round_number: int, is_last: bool) -> list[Pair]:
@@ -107,7 +96,7 @@ def _plan_rail(evidence: RailEvidence, round_number: int, is_last: bool) -> list
         del pool[max(pool, key=lambda node: _sit_out_priority(evidence, node))]
     if evidence.tests:
         pairs += _pair_suspects(evidence, pool)
-    is_across = round_number % 2 == 0 or bool(_undecided_switches(evidence))
+    is_across = round_number % 2 == 0 or _has_undecided_switch(evidence)
     return pairs + _pair_the_rest(evidence, pool, is_across, rng)
 
 
@@ -122,10 +111,7 @@ def _sit_out_priority(evidence: RailEvidence, node: str) -> tuple[int, bool, flo
 
 
 def _pair_suspects(evidence: RailEvidence, pool: Pool) -> list[Pair]:
-    """Give each uncleared node a new, known-good partner, over a path that is not suspected.
-
-    Both are removed from the pool.
-    """
+    """Take from the pool each uncleared node and a new, good partner on an unsuspected path."""
     layout, suspect_causes = evidence.layout, set(evidence.suspects)
     posteriors = {node: evidence.node_posterior(node) for node in pool}
     suspects = [node for node in pool if not posteriors[node].is_cleared]

@@ -1,7 +1,12 @@
-"""Builds the findings about faulty nodes, NICs and switches, with their messages and remedies."""
+"""Builds the findings of a fabric run, with their messages and remedies.
+
+A finding is about a node, a NIC or a switch, or else about the fabric as a whole. That last kind
+blocks no node, but would slow a job.
+"""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
+from typing import NamedTuple
 from dataclasses import dataclass
 from statistics import median
 from typing import Any
@@ -18,10 +23,17 @@ RAIL_REMEDY = "Check that NIC's cable, optics, PCIe link and switch port, then t
 NODE_REMEDY = (
     "Run `preflight check` on the node, check its cables and switch ports, then test again."
 )
+NOISE_REMEDY = (
+    "Check routing, congestion control and the uplinks. Pass --topology to name a switch."
+)
+
+TOLERATED_STRAY_SHARE = 0.2  # of tests that are bad by chance
+TOLERATED_LOSS = 0.15  # on healthy fabrics, a longer path costs a tenth
+CONFIDENCE_Z_SCORE = 2.33  # 99%, one-sided
+MIN_STRAYS = 4
 
 
-@dataclass(frozen=True)
-class FaultTests:
+class FaultTests(NamedTuple):
     """The tests on one rail, good and bad, that bear on one suspected fault."""
 
     evidence: RailEvidence
@@ -58,11 +70,10 @@ def node_findings(
         faults = [collect_tests(Cause("node", node), f.evidence, len(faults)) for f in faults]
         finding = _node_finding(node, faults, rail_count, "node", WHOLE_NODE)
         return [(finding, any(fault.is_proven for fault in faults))]
-    findings = []
-    for fault in faults:
-        nic = fault.evidence.rail.device_name(node)
-        findings.append((_node_finding(node, [fault], 1, "rail", nic), fault.is_proven))
-    return findings
+    return [
+        (_node_finding(node, [f], 1, "rail", f.evidence.rail.device_name(node)), f.is_proven)
+        for f in faults
+    ]
 
 
 def choose_switches(causes: Sequence[Cause], layout: SwitchLayout) -> tuple[Cause, ...]:
@@ -100,10 +111,7 @@ def switch_finding(causes: Sequence[Cause], faults: list[FaultTests]) -> FaultyP
     pairs = ({test.first, test.second} for fault in faults for test in fault.bad_tests)
     if in_every_test := set.intersection(*pairs):
         remedy += f" All those tests involved {min(in_every_test)}, which may itself be at fault."
-    message = (
-        f"{format_symptoms(faults)} in {format_test_count(faults)} {route}"
-        f"{format_rails(faults)}{format_speeds(faults)}"
-    )
+    message = f"{format_symptoms(faults)} in {format_test_count(faults)} {route}{_suffix(faults)}"
     component = ",".join(names) or "spine"
     return build_finding(faults, message, remedy, kind="switch", component=component, nodes=nodes)
 
@@ -111,11 +119,9 @@ def switch_finding(causes: Sequence[Cause], faults: list[FaultTests]) -> FaultyP
 def island_finding(nodes: Iterable[str], faults: list[FaultTests]) -> FaultyPart:
     """Return the finding about nodes that are slow with others, but not with each other."""
     folded = hostlist.fold(nodes)
-    message = (
-        f"{folded} are {format_symptoms(faults)} with other nodes, but not among themselves"
-        f"{format_rails(faults)}{format_speeds(faults)}"
-    )
+    message = f"{folded} are {format_symptoms(faults)} with other nodes, but not among themselves"
     remedy = "Check the uplink or the setting that they share. Pass --topology to name the switch."
+    message += _suffix(faults)
     return build_finding(faults, message, remedy, kind="switch", component="unknown", nodes=folded)
 
 
@@ -170,6 +176,10 @@ def format_partner_count(bad_partners: Collection[str], partners: Collection[str
     return f"{count} of {len(partners)} partners"
 
 
+def _suffix(faults: list[FaultTests]) -> str:
+    return format_rails(faults) + format_speeds(faults)
+
+
 def format_speeds(faults: list[FaultTests]) -> str:
     """Format the measured and the expected speed as a suffix; empty if all tests failed."""
     gbs, expected = _median_speeds(faults)
@@ -187,14 +197,12 @@ def format_rails(faults: list[FaultTests]) -> str:
 def _node_finding(
     node: str, faults: list[FaultTests], rail_count: int, kind: str, component: str
 ) -> FaultyPart:
-    partners = {_partner(f.evidence.tests[index], node) for f in faults for index in f.indices}
-    bad_partners = {_partner(test, node) for fault in faults for test in fault.bad_tests}
+    partners = nodes_in(f.evidence.tests[index] for f in faults for index in f.indices) - {node}
+    bad_partners = nodes_in(test for fault in faults for test in fault.bad_tests) - {node}
     message = f"{format_symptoms(faults)} with {format_partner_count(bad_partners, partners)}"
     if rail_count > 1:
-        is_every_rail = len(faults) == rail_count
-        message += (
-            ", on every rail" if is_every_rail else f", on {len(faults)} of {rail_count} rails"
-        )
+        some = f"{len(faults)} of {rail_count} rails"
+        message += f", on {'every rail' if len(faults) == rail_count else some}"
     message += format_speeds(faults)
     if errors := [error for fault in faults if (error := fault.evidence.rail.errors.get(node))]:
         message += f"; last error: {errors[0]}"
@@ -204,16 +212,8 @@ def _node_finding(
     switches = layout.switches_above(node)
     if switches and len(layout.nodes_below[switches[0]]) == 1:
         remedy += f" It was the only node on {switches[0]}, so check that switch's uplinks too."
-    return build_finding(
-        faults,
-        message,
-        remedy,
-        kind=kind,
-        node=node,
-        component=component,
-        nodes=node,
-        partners=hostlist.fold(bad_partners),
-    )
+    part = {"kind": kind, "node": node, "component": component, "nodes": node}
+    return build_finding(faults, message, remedy, **part, partners=hostlist.fold(bad_partners))
 
 
 def _median_speeds(faults: list[FaultTests]) -> tuple[float, float]:
@@ -226,7 +226,3 @@ def _median_speeds(faults: list[FaultTests]) -> tuple[float, float]:
     slow = [(gbs, expected) for gbs, expected in bad if gbs > 0]
     speeds, expected_speeds = zip(*(slow or bad or [(0, 0)]), strict=True)
     return median(speeds), median(expected_speeds)
-
-
-def _partner(test: PairTest, node: str) -> str:
-    return test.second if test.first == node else test.first

@@ -31,36 +31,28 @@ def finding_symptoms(node: JobNode, span: JobSpan) -> Iterator[Symptom]:
             first_seen.setdefault(key, (report, finding))
     for key, (report, first) in first_seen.items():
         finding = at_end.get(key, first)
+        message = describe_finding(finding)
         has_improved = finding.status is Status.WARN and key[:2] in failed_before
-        if key in at_start or has_improved:
-            if key in at_end:
-                severity = _old_finding_severity(finding)
-                yield Symptom(
-                    node.name, severity, "already", finding.check, describe_finding(finding)
-                )
-            continue
-        when = f"seen {format_duration(report.time - span.start)} into the job"
-        if key not in at_end:
-            when += ", since cleared"
-        severity = _new_finding_severity(finding, key in at_end)
-        yield Symptom(
-            node.name, severity, "changed", finding.check, f"{describe_finding(finding)} ({when})"
-        )
+        if key not in at_start and not has_improved:
+            ending = "" if key in at_end else ", since cleared"
+            message += f" (seen {format_duration(report.time - span.start)} into the job{ending})"
+            severity = _new_finding_severity(finding, key in at_end)
+            yield Symptom(node.name, severity, "changed", finding.check, message)
+        elif key in at_end:
+            severity = _old_finding_severity(finding)
+            yield Symptom(node.name, severity, "already", finding.check, message)
 
 
 def problem_symptoms(node: JobNode, span: JobSpan) -> Iterator[Symptom]:
     """Yield the problems that no check reported, such as slow benchmarks and latched faults."""
-    reported_checks = {
-        finding.check for report in node.during or node.reports for finding in report.problems
-    }
+    reported_checks = {f.check for report in node.during or node.reports for f in report.problems}
     kind: JobEvidenceKind = "already" if span.end is None else "later"
     for problem in node.problems:
         blocks = problem.severity == "blocked" and problem.code != "drained"
         if problem.check not in reported_checks and (blocks or problem.check in BENCHMARK_CHECKS):
+            severity = Severity.OLD_FAILURE if blocks else Severity.OLD_WARNING
             if span.end is not None:  # it may have begun after the job ended
                 severity = Severity.HINT
-            else:
-                severity = Severity.OLD_FAILURE if blocks else Severity.OLD_WARNING
             yield Symptom(node.name, severity, kind, problem.check, problem.reason)
 
 
@@ -76,11 +68,13 @@ def reboot_symptoms(node: JobNode, span: JobSpan) -> Iterator[Symptom]:
 def upgrade_symptoms(node: JobNode, span: JobSpan) -> Iterator[Symptom]:
     """Yield a symptom for each version or setting that changed during the job without a reboot."""
     reports = node.recent_reports(span)
-    same_boot = [
-        report for report in reports if report.inventory and report.boot_id == reports[-1].boot_id
-    ]
-    if same_boot and (first := same_boot[0].inventory) and (last := same_boot[-1].inventory):
-        for message in _configuration_changes(first, last):
+    inventories = [r.inventory for r in reports if r.inventory and r.boot_id == reports[-1].boot_id]
+    if not inventories or inventories[0] is inventories[-1]:
+        return
+    before, after = extract_configuration(inventories[0]), extract_configuration(inventories[-1])
+    for subject in sorted(before.keys() & after.keys()):
+        if before[subject] != after[subject]:
+            message = f"{subject} changed from {before[subject]} to {after[subject]}"
             yield Symptom(node.name, Severity.ERRORS, "changed", "software.drift", message)
 
 
@@ -128,11 +122,3 @@ def _new_finding_severity(finding: Finding, is_open: bool) -> Severity:
     if not is_open or finding.area not in DATA_PATH_AREAS:
         return Severity.HINT
     return Severity.THROTTLING if finding.check == "gpu.throttling" else Severity.NEW_WARNING
-
-
-def _configuration_changes(first: Inventory, last: Inventory) -> Iterator[str]:
-    if first is not last:
-        before, after = extract_configuration(first), extract_configuration(last)
-        for subject in sorted(before.keys() & after.keys()):
-            if before[subject] != after[subject]:
-                yield f"{subject} changed from {before[subject]} to {after[subject]}"

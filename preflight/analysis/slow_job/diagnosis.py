@@ -31,8 +31,7 @@ def shared_switch(
 ) -> SharedSwitch | None:
     """Return the switch with more suspects below it than chance would explain, if there is one.
 
-    Each switch's p-value is multiplied by the number of switches compared (Bonferroni's
-    correction).
+    Each p-value is multiplied by the number of switches compared (Bonferroni's correction).
     """
     placed, nodes_below = {node for node in nodes if switches.get(node)}, defaultdict(set)
     for node in placed:
@@ -72,23 +71,18 @@ def diagnose(
     """
     load = telemetry.summarise_load(nodes, span)
     reporting_count = sum(bool(node.during) for node in nodes)
-    symptoms = sorted(
-        _find_symptoms(nodes, span, load), key=lambda s: (-s.severity, -s.magnitude, s)
-    )
+    symptoms = list(_find_symptoms(nodes, span, load))
+    symptoms.sort(key=lambda symptom: (-symptom.severity, -symptom.magnitude, symptom))
     shared, own = _split_shared(symptoms, sum(bool(node.reports) for node in nodes))
     ranked = sorted(own, key=lambda name: _ranking_key(own[name]), reverse=True)
     excluded = [name for name in ranked if own[name][0].severity.excludes]
-    have_worsened = any(
-        symptom.kind == "changed" and symptom.severity.excludes for symptom, *_ in shared
-    )
-    names = [node.name for node in nodes]
+    have_worsened = any(first.kind == "changed" and first.severity.excludes for first, *_ in shared)
     reports = [report for node in nodes for report in node.reports]
     is_simulated = any(report.simulated for report in reports)
     gaps = [*unseen, *_not_covered(nodes, span, load)]
     if len(excluded) > 1 and (unplaced := [name for name in excluded if not switches.get(name)]):
-        gaps.append(
-            f"The switches above {format_node_list(unplaced)}, as the topology does not list them."
-        )
+        listed = format_node_list(unplaced)
+        gaps.append(f"The switches above {listed}, as the topology does not list them.")
     return Diagnosis(
         job=job,
         summary=_summary(excluded, have_worsened, reporting_count, len(nodes)),
@@ -100,7 +94,7 @@ def diagnose(
             SharedJobEvidence(**dict(_sign(group[0])), nodes=hostlist.fold(s.node for s in group))
             for group in shared
         ],
-        switch=shared_switch(excluded, names, switches),
+        switch=shared_switch(excluded, [node.name for node in nodes], switches),
         basis=build_basis((report.time for report in reports), gaps, is_simulated),
     )
 
@@ -184,18 +178,15 @@ def _not_covered(nodes: Sequence[JobNode], span: JobSpan, load: telemetry.GpuLoa
     if names := [node.name for node in nodes if not node.during]:
         yield f"{format_node_list(names)}, which sent no report during the job."
     if names := [node.name for node in reporting if not span.is_fresh(node.before)]:
-        yield (
-            f"The state of {format_node_list(names)} just before the job, so "
-            "old findings may look new."
-        )
+        listed = format_node_list(names)
+        yield f"The state of {listed} just before the job, so old findings may look new."
     if names := [n.name for n in reporting if len(telemetry.reports_with_counters(n, span)) < 2]:
         yield f"Error counters of {format_node_list(names)}, which need two reports with telemetry."
     with_clocks = {gpu.node for gpus in load.groups for gpu in gpus if gpu.mhz}
     if names := [node.name for node in reporting if node.name not in with_clocks]:
         yield (
-            f"Clocks of {format_node_list(names)}, which need {telemetry.MIN_GPUS} "
-            "GPUs of one model, each "
-            f"busy in {telemetry.MIN_SAMPLES} recent reports."
+            f"Clocks of {format_node_list(names)}, which need {telemetry.MIN_GPUS} GPUs of one "
+            f"model, each busy in {telemetry.MIN_SAMPLES} recent reports."
         )
     unknown_checks = {
         node.name: checks

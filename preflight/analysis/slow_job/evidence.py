@@ -32,9 +32,7 @@ class JobNode:
 
     name: str
     before: CheckReport | None  # its last report before the job
-    during: Sequence[
-        CheckReport
-    ]  # oldest first: the reports that changed something, and the last few
+    during: Sequence[CheckReport]  # oldest first: those that changed something, and the last few
     problems: Sequence[Problem] = ()  # the problems that it has now
 
     @property
@@ -85,7 +83,7 @@ class Symptom(NamedTuple):
     kind: JobEvidenceKind
     check: str
     message: str
-    magnitude: float = 0  # orders clues of one weight
+    magnitude: float = 0  # orders symptoms of one severity
 
 
 class HookEvent(NamedTuple):
@@ -125,10 +123,7 @@ class JobAttempt:
         return max(*refusals, self.start) if refusals else None
 
     def is_ended_by(self, start: HookEvent) -> bool:
-        """Return whether this start belongs to a later run.
-
-        Slurm starts a job again only once its epilogs have run.
-        """
+        """Return whether this start is a later run's. A job restarts only after its epilogs."""
         is_late = start.time - self.first.time > MAX_START_SPREAD_SECONDS
         return start.node in self.starts or bool(self.ends) or is_late
 

@@ -66,32 +66,21 @@ class Increase(NamedTuple):
         """The logarithm of the rate. Half a count is added; more would hide how low rates vary."""
         return math.log((self.amount + 0.5) * 60 / max(self.seconds, 60))
 
-    def describe(self, counter: ErrorCounter) -> str:
-        """Format the increase for a symptom's message."""
-        return (
-            f"{self.part}: {counter.label} rose by {self.amount:,} in "
-            f"{format_duration(self.seconds)}"
-        )
+    def symptom(
+        self, counter: ErrorCounter, severity: Severity, magnitude: float = 0, suffix: str = ""
+    ) -> Symptom:
+        """Return the symptom that reports this increase."""
+        duration = format_duration(self.seconds)
+        message = f"{self.part}: {counter.label} rose by {self.amount:,} in {duration}{suffix}"
+        return Symptom(self.node, severity, "changed", counter.check, message, magnitude)
 
 
 def counter_symptoms(nodes: Sequence[JobNode], span: JobSpan) -> Iterator[Symptom]:
     """Yield a symptom for each link flap, and for error rates that are high or are outliers."""
-    whole_job = {
-        node.name: reports
-        for node in nodes
-        if len(reports := reports_with_counters(node, span)) > 1
-    }
+    whole_job = {n.name: found for n in nodes if len(found := reports_with_counters(n, span)) > 1}
     for increase in _increases(whole_job, FLAP_COUNTER):
         if increase.amount:
-            message = increase.describe(FLAP_COUNTER)
-            yield Symptom(
-                increase.node,
-                Severity.NEW_WARNING,
-                "changed",
-                FLAP_COUNTER.check,
-                message,
-                increase.amount,
-            )
+            yield increase.symptom(FLAP_COUNTER, Severity.NEW_WARNING, increase.amount)
     # A long job would dilute what began a few minutes ago.
     recent = {name: reports[-RECENT_REPORTS:] for name, reports in whole_job.items()}
     windows = [whole_job] if recent == whole_job else [whole_job, recent]
@@ -103,9 +92,7 @@ def counter_symptoms(nodes: Sequence[JobNode], span: JobSpan) -> Iterator[Sympto
 def reports_with_counters(node: JobNode, span: JobSpan) -> list[CheckReport]:
     """Return the node's reports that have telemetry, within the job and the node's last boot."""
     reports = node.recent_reports(span)
-    return [
-        report for report in reports if report.telemetry and report.boot_id == reports[-1].boot_id
-    ]
+    return [r for r in reports if r.telemetry and r.boot_id == reports[-1].boot_id]
 
 
 class BusyGpu(NamedTuple):
@@ -158,10 +145,8 @@ def load_symptoms(load: GpuLoad) -> Iterator[Symptom]:
         yield from _clock_symptoms(gpus)
         yield from _power_symptoms(gpus)
     if len({gpu.node for gpus in load.groups for gpu in gpus}) > len(load.idle):
+        message = "its GPUs are idle while other nodes' are busy, so those may be waiting for it"
         for name in load.idle:
-            message = (
-                "its GPUs are idle while other nodes' are busy, so those may be waiting for it"
-            )
             yield Symptom(name, Severity.HINT, "peers", "gpu.idle", message)
 
 
@@ -182,11 +167,8 @@ def _rate_symptoms(
 ) -> Iterator[Symptom]:
     """Yield a symptom for each high rate that is an outlier, or a hint if most rates are high."""
     increases = list(_increases(reports, counter))
-    high = [
-        increase
-        for increase in increases
-        if increase.amount >= MIN_ERROR_COUNT and increase.per_minute > counter.floor_per_minute
-    ]
+    floor = counter.floor_per_minute
+    high = [i for i in increases if i.amount >= MIN_ERROR_COUNT and i.per_minute > floor]
     if not high:
         return
     # Error rates have long tails, so their logarithms are compared. The highest is left out.
@@ -197,15 +179,11 @@ def _rate_symptoms(
     other_count = len(increases) - 1
     min_log_ratio = math.log(MIN_RATE_RATIO) * (1 + 1 / other_count) if other_count else math.inf
     for increase in high:
-        message = increase.describe(counter)
         if increase.log_rate - typical > max(margin, min_log_ratio):
-            message += f", against {others_rate:,.1f} a minute on the job's other nodes"
-            magnitude = increase.per_minute / counter.floor_per_minute
-            yield Symptom(
-                increase.node, Severity.ERRORS, "changed", counter.check, message, magnitude
-            )
+            suffix = f", against {others_rate:,.1f} a minute on the job's other nodes"
+            yield increase.symptom(counter, Severity.ERRORS, increase.per_minute / floor, suffix)
         elif 2 * len(high) > len(increases):
-            yield Symptom(increase.node, Severity.HINT, "changed", counter.check, message)
+            yield increase.symptom(counter, Severity.HINT)
 
 
 def _increases(reports: dict[str, list[CheckReport]], counter: ErrorCounter) -> Iterator[Increase]:

@@ -220,9 +220,7 @@ class History:
         old_versions = self.software.now
         last_step = self.series(next(iter(runs))).last_step
         # A version that could not be read, or only now can, has not changed.
-        changed = {
-            name: new for name, new in versions.items() if old_versions.get(name, new) != new
-        }
+        changed = {name: v for name, v in versions.items() if old_versions.get(name, v) != v}
         if changed or not versions.keys() <= old_versions.keys():
             self.software = replace(self.software, now={**old_versions, **versions})
         if changed:
@@ -276,9 +274,7 @@ class History:
             return
         slowed: dict[str, str] = {}
         if any(self.series(component).version_loss >= MIN_STEP for component in self.rows):
-            slowed.update(self.software.slowed)
-            if step < 0:
-                slowed.update(changed)
+            slowed = {**self.software.slowed, **(changed if step < 0 else {})}
         changed_speed = {**self.software.changed_speed, **changed}
         self.software = replace(self.software, changed_speed=changed_speed, slowed=slowed)
 

@@ -49,9 +49,7 @@ def evaluate_checksums(
     mismatches = _find_mismatches(parts)
     has_majority = mismatches is not None
     mismatches = mismatches or {}
-    results = {
-        part: DatedSuspect(found, float(parts.at[part])) for part, found in mismatches.items()
-    }
+    results = {i: DatedSuspect(found, float(parts.at[i])) for i, found in mismatches.items()}
     for earlier in previous:
         suspect = earlier.suspect
         part = table.find_part(suspect.node, suspect.component)

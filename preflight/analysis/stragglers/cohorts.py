@@ -27,10 +27,7 @@ WORKLOAD_FIELDS = {"metric", "unit", "params", "backend", "engine", "better"}
 
 
 class RunSummary(NamedTuple):
-    """The summary of one benchmark run on one part.
-
-    Speeds are logarithms, signed so that higher is better. Rates and times then behave alike.
-    """
+    """One benchmark run on one part. Speeds are logarithms, signed so that higher is better."""
 
     at: float  # the time of the run
     speed: float  # of the median sample
@@ -109,18 +106,9 @@ def group_by_cohort(
     gpus = inventory.gpus if inventory else []
     gpu_kinds = {gpu.pci: (gpu.model, gpu.device_id, gpu.partition) for gpu in gpus}
     groups = defaultdict(list)
-    for measurement in measurements:
-        work = (
-            measurement.metric,
-            measurement.unit,
-            measurement.backend,
-            measurement.engine,
-            measurement.better,
-            repr(measurement.params),
-        )
-        groups[work, gpu_kinds.get(measurement.component, measurement.component)].append(
-            measurement
-        )
+    for m in measurements:
+        work = m.metric, m.unit, m.backend, m.engine, m.better, repr(m.params)
+        groups[work, gpu_kinds.get(m.component, m.component)].append(m)
     cohorts = defaultdict[Cohort, list[Measurement]](list)
     for group in groups.values():
         cohorts[build_cohort(group[0], inventory, simulated)] += group
@@ -171,9 +159,7 @@ def select_measurements(measurements: Iterable[Measurement]) -> list[Measurement
 
 def sweep_key(measurement: Measurement) -> tuple[object, ...]:
     """Return a key that is equal for measurements which differ only in their message size."""
-    params = sorted(
-        (key, str(value)) for key, value in measurement.params.items() if key != "bytes"
-    )
+    params = sorted((k, str(value)) for k, value in measurement.params.items() if k != "bytes")
     test = measurement.metric, measurement.component, measurement.unit
     return *test, measurement.backend, measurement.engine, *params
 

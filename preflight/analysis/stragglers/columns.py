@@ -86,9 +86,8 @@ class CohortTable:
         if not members:
             return
         added = np.concatenate([member.numbers for member in members]).T
-        self.columns = np.ascontiguousarray(
-            np.hstack([self.columns, added]) if self.nodes else added
-        )
+        columns = np.hstack([self.columns, added]) if self.nodes else added
+        self.columns = np.ascontiguousarray(columns)
         self.nodes += [member.node for member in members]
         self.components += [member.components for member in members]
         self.software += [member.software for member in members]

@@ -55,10 +55,9 @@ def evaluate_cohort(
     parts = SeriesColumns(table)
     blocks: dict[int, tuple[Straggler, float]] = {}
     for suspect, run_at in previous:
-        if suspect.blocks and isinstance(suspect, Straggler):
-            part = table.find_part(suspect.node, suspect.component)
-            if part is not None:
-                blocks[part] = suspect, run_at
+        part = table.find_part(suspect.node, suspect.component) if suspect.blocks else None
+        if part is not None and isinstance(suspect, Straggler):
+            blocks[part] = suspect, run_at
     is_blocked = np.zeros(len(parts), bool)
     is_blocked[list(blocks)] = True
 
@@ -75,18 +74,13 @@ def evaluate_cohort(
             # A run without peers stays new, so that it can clear the part once there are some.
             results[part] = DatedSuspect(block, float(parts.at[part]) if has_peers else run_at)
 
-    stragglers = {
-        part: suspect for part, (suspect, _) in results.items() if isinstance(suspect, Straggler)
-    }
-    alerts = [
-        *_shared_loss_alerts(cohort, thresholds, stragglers, slow.is_severe),
-        *_fast_node_alerts(cohort, thresholds),
-    ]
+    stragglers = {part: s for part, (s, _) in results.items() if isinstance(s, Straggler)}
+    alerts = list(_shared_loss_alerts(cohort, thresholds, stragglers, slow.is_severe))
+    alerts += _fast_node_alerts(cohort, thresholds)
     # Of several alerts about the same nodes, the first is kept.
     alerts = list({alert.nodes: alert for alert in reversed(alerts)}.values())
-    return CohortVerdict(
-        list(results.values()), alerts, _comparison(cohort, thresholds), thresholds
-    )
+    comparison = _comparison(cohort, thresholds)
+    return CohortVerdict(list(results.values()), alerts, comparison, thresholds)
 
 
 class _SlowParts:
@@ -126,11 +120,8 @@ class _SlowParts:
         That is its slowest part, or its slowest confirmed one.
         """
         parts = self._thresholds.parts
-        change_rules = [
-            index
-            for index, rule in enumerate(self._thresholds.rules)
-            if rule.blames_version or rule.reference == "history"
-        ]
+        rules = enumerate(self._thresholds.rules)
+        change_rules = [i for i, r in rules if r.blames_version or r.reference == "history"]
         is_mild = np.isin(self._rule_index, change_rules) & ~self.is_severe
         mild_counts = np.add.reduceat(is_mild, parts.starts, dtype=np.intp)
         is_merged = is_mild & (mild_counts > parts.counts / 2)[parts.node]

@@ -65,10 +65,8 @@ def evaluate_runs(runs: Iterable[NodeRun], min_loss_pct: float = MIN_LOSS_PCT) -
     """Find the stragglers among these runs. Each node's runs must come oldest first."""
     comparers = dict[Cohort, InMemoryCohort]()
     for run in runs:
-        groups = group_by_cohort(
-            select_measurements(run.measurements), run.inventory, run.simulated
-        )
-        for cohort, measurements in groups.items():
+        selected = select_measurements(run.measurements)
+        for cohort, measurements in group_by_cohort(selected, run.inventory, run.simulated).items():
             if cohort not in comparers:
                 comparers[cohort] = InMemoryCohort(cohort, min_loss_pct)
             comparers[cohort].add(

@@ -1,6 +1,7 @@
 """Chooses the parts of a cohort that serve as peers, and estimates their speed and spread."""
 
 import math
+from typing import NamedTuple
 from dataclasses import dataclass
 from statistics import NormalDist
 
@@ -27,8 +28,7 @@ PRIOR_PEER_SIGMA = 0.02  # the widest spread of five public fleets
 FALSE_WARNING_RATE = 0.0015  # the share of healthy nodes that may be degraded as clearly slower
 
 
-@dataclass(frozen=True)
-class Peers:
+class Peers(NamedTuple):
     """The speed and spread of a cohort's healthy parts, and the margins that follow from them."""
 
     typical: float  # their median speed, with the commonest software

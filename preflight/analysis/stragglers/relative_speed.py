@@ -13,9 +13,7 @@ from preflight.analysis.stragglers.cohorts import Cohort
 from preflight.analysis.stragglers.columns import CohortTable
 from preflight.analysis.stragglers.robust_statistics import Indices
 
-AT, SPEED, NOISE, PREVIOUS_SPEED = map(
-    Series._fields.index, ("at", "speed", "noise", "previous_speed")
-)
+AT, SPEED, NOISE, PREVIOUS = map(Series._fields.index, ("at", "speed", "noise", "previous_speed"))
 BUSBW = "allreduce.busbw", "GB/s"
 NOISE_Z_SCORE = 3
 MEAN_DIFFERENCE_TO_SIGMA = math.sqrt(math.pi) / 2  # for the difference of two normal values
@@ -39,9 +37,7 @@ NEVER_RAN = RelativeSpeed(math.nan, False, math.nan, math.nan, "", math.nan, mat
 
 def summarise_series(rows: Collection[Sequence[float]]) -> tuple[float, float, float]:
     """Summarise one node's `Series` in a cohort: its latest time, slowest speed and noise."""
-    differences = [
-        abs(row[SPEED] - row[PREVIOUS_SPEED]) for row in rows if not math.isnan(row[PREVIOUS_SPEED])
-    ]
+    differences = [abs(row[SPEED] - row[PREVIOUS]) for row in rows if not math.isnan(row[PREVIOUS])]
     noise_within_runs = fmean([row[NOISE] for row in rows])
     noise_between_runs = MEAN_DIFFERENCE_TO_SIGMA * fmean(differences or [0])
     noise = max(noise_within_runs, noise_between_runs)
@@ -98,11 +94,8 @@ def _index_nodes(tables: Iterable[CohortTable]) -> tuple[list[str], dict[CohortT
 
     Most tables list the same nodes, and then share one array.
     """
-    name_indices, table_indices, previous = (
-        dict[str, int](),
-        dict[CohortTable, Indices](),
-        CohortTable(),
-    )
+    name_indices, table_indices = dict[str, int](), dict[CohortTable, Indices]()
+    previous = CohortTable()
     for table in tables:
         if table.nodes == previous.nodes:
             table_indices[table] = table_indices[previous]

@@ -1,6 +1,7 @@
 """Estimates the median and spread of a sample of which up to a third may be slow outliers."""
 
 import math
+from typing import NamedTuple
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -26,8 +27,7 @@ MAX_NODE_INFLUENCE = 1.5  # the factor by which one node may widen the spread
 LEAVE_ONE_OUT_SIZES = range(5, 25)
 
 
-@dataclass(frozen=True)
-class NormalFit:
+class NormalFit(NamedTuple):
     """The normal distribution that describes the healthy parts of a sample."""
 
     centre: float
@@ -49,7 +49,7 @@ def fit_healthy_parts(speeds: Speeds, part_nodes: Indices, prior_sigma: float) -
         return fit
     narrowest = min(_fit_sorted(np.sort(speeds[part_nodes != node])).sigma for node in nodes)
     max_sigma = max(MAX_NODE_INFLUENCE * narrowest, prior_sigma)
-    return replace(fit, sigma=min(fit.sigma, max_sigma))
+    return fit._replace(sigma=min(fit.sigma, max_sigma))
 
 
 def pooled_sigma(sigma: float, count: float, prior_sigma: float) -> float:

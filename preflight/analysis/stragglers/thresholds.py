@@ -55,9 +55,8 @@ class Thresholds:
         self.typical_speed = self.peers.typical + float(self.versions.offset[self.typical_node])
 
         # A version explains only the loss that it causes on other nodes too.
-        self._unexplained_loss = np.minimum(
-            self.versions.excess_loss[parts.node], parts.version_loss
-        )
+        excess_loss = self.versions.excess_loss[parts.node]
+        self._unexplained_loss = np.minimum(excess_loss, parts.version_loss)
         self._explained_loss = parts.version_loss - self._unexplained_loss
 
     @cached_property

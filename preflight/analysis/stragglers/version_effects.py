@@ -7,6 +7,7 @@ directly only where the change itself was not observed.
 
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable, Mapping
+from typing import NamedTuple
 from dataclasses import dataclass
 
 import numpy as np
@@ -27,8 +28,7 @@ MIN_NODES = 3  # that must agree on a version's effect, to overrule what one of 
 NodeGroups = dict[Hashable, Indices]  # the largest group first
 
 
-@dataclass(frozen=True)
-class VersionEffects:
+class VersionEffects(NamedTuple):
     """What software does to the speed of a cohort's nodes. Each array has an entry per node."""
 
     offset: Speeds  # what the node's software adds to its speed
@@ -57,9 +57,7 @@ def format_differences(
     ours: Software, theirs: Software, relevant_names: Collection[str]
 ) -> tuple[str, str]:
     """Format each side's versions where two nodes differ: only the relevant ones, if any differ."""
-    differing = [
-        name for name in {*ours.now, *theirs.now} if ours.now.get(name) != theirs.now.get(name)
-    ]
+    differing = [n for n in {*ours.now, *theirs.now} if ours.now.get(n) != theirs.now.get(n)]
     names = [name for name in differing if name in relevant_names] or differing
     return (
         format_versions({name: ours.now.get(name, "unknown") for name in names}),
