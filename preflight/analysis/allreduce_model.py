@@ -18,11 +18,10 @@ class AlphaBeta(NamedTuple):
 
 
 def fit_alpha_beta(points: Sequence[tuple[float, float]]) -> AlphaBeta | None:
-    """Fit the model to points of (bytes, seconds), by weighted least squares.
+    """Fit the model to points of (bytes, seconds); None unless time grows with size.
 
-    Return None unless there are two sizes and time grows with size. The fit minimises relative
-    errors: with absolute ones the largest size would decide alone, and the latency would be its
-    noise.
+    Relative errors are minimised, or the largest size would decide alone, and the latency would be
+    its noise.
     """
     weighted = [(size, time, time**-2) for size, time in points if time > 0]
     if len({size for size, _, _ in weighted}) < 2:

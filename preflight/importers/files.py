@@ -13,8 +13,7 @@ from pathlib import Path
 
 from preflight.importers.csv_results import TableReader
 from preflight.importers.csv_table import read_table
-from preflight.importers.json_results import read_json
-from preflight.importers.log_results import read_log_results, results_from_runs
+from preflight.importers.logs_and_reports import read_json, read_log_results, results_from_runs
 from preflight.importers.rccl_records import csv_records, is_summary, read_records, read_summary
 from preflight.importers.result import NotResultsError, Result, Skipped, Source
 from preflight.model.decoding import MAX_FILE_LINES, decode, strip_colours

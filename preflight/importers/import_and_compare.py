@@ -1,7 +1,4 @@
-"""Does the work of `preflight import`, and of `preflight stragglers` on files.
-
-The records here are the output of their `--json` options.
-"""
+"""Does the work of `preflight import` and `preflight stragglers FILE`, and defines their JSON."""
 
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -11,8 +8,7 @@ from pydantic import Field
 
 from preflight.bench.logs.run import BANDWIDTH_UNIT, LATENCY_UNIT, RunStatus
 from preflight.importers.files import LoadedResults, format_path
-from preflight.importers.node_pairs import split_off_pairs
-from preflight.importers.pair_workloads import group_into_workloads
+from preflight.importers.pair_workloads import group_into_workloads, split_off_pairs
 from preflight.importers.result import Result
 from preflight.model.comparisons import Straggler, StragglerAnalysis, UnexplainedPair
 from preflight.model.record import Record

@@ -72,10 +72,7 @@ def is_summary(text: str) -> bool:
 
 
 def read_summary(text: str) -> Table:
-    """Parse a summary as a table.
-
-    A run without a peak has failed. A run on more than two nodes is listed, but not used.
-    """
+    """Parse a summary. A run without a peak has failed; one on over two nodes is not used."""
     delimiter = max(",;\t", key=_first_line(text).count)
     lines = io.StringIO(text, newline="")
     reader = csv.DictReader(lines, delimiter=delimiter, restval="", skipinitialspace=True)

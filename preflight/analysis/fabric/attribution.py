@@ -6,12 +6,13 @@ from itertools import compress, groupby
 from statistics import median
 
 from preflight.analysis.fabric.evidence import RailEvidence, evaluate_rails, nodes_in
-from preflight.analysis.fabric.fabric_wide_faults import TOLERATED_LOSS, fabric_wide_findings
 from preflight.analysis.fabric.fault_model import Cause
-from preflight.analysis.fabric.suspects import (
+from preflight.analysis.fabric.findings import (
+    TOLERATED_LOSS,
     FaultTests,
     choose_switches,
     collect_tests,
+    fabric_wide_findings,
     island_finding,
     node_findings,
     switch_finding,

@@ -4,8 +4,15 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from math import exp, lgamma
 
-from preflight.analysis.slow_job import changes, telemetry
 from preflight.analysis.slow_job.evidence import JobNode, JobSpan, Severity, Symptom
+from preflight.analysis.slow_job.symptoms import (
+    MIN_GPUS,
+    MIN_SAMPLES,
+    GpuLoad,
+    find_symptoms,
+    reports_with_counters,
+    summarise_load,
+)
 from preflight.model import hostlist
 from preflight.model.questions.common import build_basis, format_node_list
 from preflight.model.questions.slow_job import (
@@ -69,9 +76,9 @@ def diagnose(
 
     `unseen` lists what the caller already knows that the evidence does not cover.
     """
-    load = telemetry.summarise_load(nodes, span)
+    load = summarise_load(nodes, span)
     reporting_count = sum(bool(node.during) for node in nodes)
-    symptoms = list(_find_symptoms(nodes, span, load))
+    symptoms = list(find_symptoms(nodes, span, load))
     symptoms.sort(key=lambda symptom: (-symptom.severity, -symptom.magnitude, symptom))
     shared, own = _split_shared(symptoms, sum(bool(node.reports) for node in nodes))
     ranked = sorted(own, key=lambda name: _ranking_key(own[name]), reverse=True)
@@ -110,20 +117,6 @@ def _hypergeometric_tail(hits: int, drawn: int, under: int, total: int) -> float
 
 def _log_binomial(count: int, chosen: int) -> float:
     return lgamma(count + 1) - lgamma(chosen + 1) - lgamma(count - chosen + 1)
-
-
-def _find_symptoms(
-    nodes: Sequence[JobNode], span: JobSpan, load: telemetry.GpuLoad
-) -> Iterator[Symptom]:
-    for node in nodes:
-        yield from changes.finding_symptoms(node, span)
-        yield from changes.problem_symptoms(node, span)
-        yield from changes.reboot_symptoms(node, span)
-        yield from changes.upgrade_symptoms(node, span)
-    yield from changes.not_reporting_symptoms(nodes, span)
-    yield from changes.drift_symptoms(nodes)
-    yield from telemetry.counter_symptoms(nodes, span)
-    yield from telemetry.load_symptoms(load)
 
 
 def _split_shared(
@@ -172,28 +165,24 @@ def _summary(excluded: list[str], have_worsened: bool, reporting: int, total: in
     return f"Nothing stands out among {format_count(total, 'node')}."
 
 
-def _not_covered(nodes: Sequence[JobNode], span: JobSpan, load: telemetry.GpuLoad) -> Iterator[str]:
-    """Yield what the reports could not show."""
+def _not_covered(nodes: Sequence[JobNode], span: JobSpan, load: GpuLoad) -> Iterator[str]:
     reporting = [node for node in nodes if node.during]
     if names := [node.name for node in nodes if not node.during]:
         yield f"{format_node_list(names)}, which sent no report during the job."
     if names := [node.name for node in reporting if not span.is_fresh(node.before)]:
         listed = format_node_list(names)
         yield f"The state of {listed} just before the job, so old findings may look new."
-    if names := [n.name for n in reporting if len(telemetry.reports_with_counters(n, span)) < 2]:
+    if names := [n.name for n in reporting if len(reports_with_counters(n, span)) < 2]:
         yield f"Error counters of {format_node_list(names)}, which need two reports with telemetry."
     with_clocks = {gpu.node for gpus in load.groups for gpu in gpus if gpu.mhz}
     if names := [node.name for node in reporting if node.name not in with_clocks]:
         yield (
-            f"Clocks of {format_node_list(names)}, which need {telemetry.MIN_GPUS} GPUs of one "
-            f"model, each busy in {telemetry.MIN_SAMPLES} recent reports."
+            f"Clocks of {format_node_list(names)}, which need {MIN_GPUS} GPUs of one "
+            f"model, each busy in {MIN_SAMPLES} recent reports."
         )
-    unknown_checks = {
-        node.name: checks
-        for node in reporting
-        if (checks := {f.check for f in node.during[-1].problems if f.status is Status.UNKNOWN})
-    }
-    if unknown_checks:
-        check_names = clip(", ".join(sorted(set[str]().union(*unknown_checks.values()))))
-        yield f"Checks that had no result on {format_node_list(unknown_checks)}: {check_names}."
+    last_findings = ((node.name, f) for node in reporting for f in node.during[-1].problems)
+    if unknown := [(name, f.check) for name, f in last_findings if f.status is Status.UNKNOWN]:
+        listed = format_node_list(dict(unknown))
+        checks = clip(", ".join(sorted({check for _, check in unknown})))
+        yield f"Checks that had no result on {listed}: {checks}."
     yield "The job itself: its code, its data and its storage."

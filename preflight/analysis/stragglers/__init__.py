@@ -6,8 +6,7 @@ docs/reference/stragglers.md gives the rule. The code applies it in this order:
     baselines        adds the run to the part's history
     columns          lays out all the histories of a cohort as arrays
     version_effects  estimates what each node's software does to its speed
-    peers            estimates the median and the spread of the healthy parts
-    thresholds       computes the speeds below which each part is degraded or blocked
+    thresholds       measures the healthy peers, and the speeds that degrade or block each part
     detection        names the parts that are under a threshold, and raises alerts
 
 A *speed* is the logarithm of a measured value, signed so that higher is better. A *shortfall* or

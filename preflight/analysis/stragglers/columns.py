@@ -1,7 +1,4 @@
-"""Holds a cohort as numpy arrays, so that 80,000 parts are evaluated in milliseconds.
-
-Arrays also cost the garbage collector nothing, where as many Python objects would.
-"""
+"""Holds a cohort as numpy arrays: 80,000 parts take milliseconds, and no garbage collection."""
 
 import math
 from collections.abc import Collection, Iterable, Mapping

@@ -63,23 +63,23 @@ class InMemoryCohort:
 
 def evaluate_runs(runs: Iterable[NodeRun], min_loss_pct: float = MIN_LOSS_PCT) -> StragglerAnalysis:
     """Find the stragglers among these runs. Each node's runs must come oldest first."""
-    comparers = dict[Cohort, InMemoryCohort]()
+    cohorts = dict[Cohort, InMemoryCohort]()
     for run in runs:
         selected = select_measurements(run.measurements)
         for cohort, measurements in group_by_cohort(selected, run.inventory, run.simulated).items():
-            if cohort not in comparers:
-                comparers[cohort] = InMemoryCohort(cohort, min_loss_pct)
-            comparers[cohort].add(
+            if cohort not in cohorts:
+                cohorts[cohort] = InMemoryCohort(cohort, min_loss_pct)
+            cohorts[cohort].add(
                 run.node,
                 {m.component: summarise_samples(cohort, m.samples, at=0) for m in measurements},
                 software_versions(measurements[0], run.inventory),
                 {m.component: component_serial(m.component, run.inventory) for m in measurements},
             )
-    verdicts = [comparer.evaluate() for comparer in comparers.values()]
+    verdicts = [in_memory.evaluate() for in_memory in cohorts.values()]
     stragglers = (straggler for verdict in verdicts for straggler in verdict.stragglers)
     return StragglerAnalysis(
         stragglers=sorted(stragglers, key=lambda straggler: -straggler.loss_pct),
         alerts=[alert for verdict in verdicts for alert in verdict.alerts],
         comparisons=[verdict.comparison for verdict in verdicts],
-        simulated=any(cohort.simulated for cohort in comparers),
+        simulated=any(cohort.simulated for cohort in cohorts),
     )

@@ -2,7 +2,6 @@
 
 import math
 from typing import NamedTuple
-from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -53,10 +52,7 @@ def fit_healthy_parts(speeds: Speeds, part_nodes: Indices, prior_sigma: float) -
 
 
 def pooled_sigma(sigma: float, count: float, prior_sigma: float) -> float:
-    """Raise a spread that was measured on `count` values toward the prior. It is never lowered.
-
-    A few values can agree by chance, and would give too narrow a margin.
-    """
+    """Raise a spread toward the prior, since a few values can agree by chance. Never lower it."""
     degrees_of_freedom = max(count - 1, 0)
     sum_of_squares = PRIOR_WEIGHT * prior_sigma**2 + degrees_of_freedom * sigma**2
     return max(math.sqrt(sum_of_squares / (PRIOR_WEIGHT + degrees_of_freedom)), sigma)

@@ -8,7 +8,6 @@ directly only where the change itself was not observed.
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable, Mapping
 from typing import NamedTuple
-from dataclasses import dataclass
 
 import numpy as np
 

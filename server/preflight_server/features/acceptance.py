@@ -13,9 +13,15 @@ from weakref import WeakKeyDictionary
 
 from sqlalchemy import Connection
 
-from preflight.analysis.acceptance.coverage import FabricCoverage
-from preflight.analysis.acceptance.speeds import RERUN, BenchmarkResults, DeliveredRun
-from preflight.analysis.acceptance.verdict import DeliveredNode, Delivery, evaluate_delivery
+from preflight.analysis.acceptance import (
+    RERUN,
+    BenchmarkResults,
+    DeliveredNode,
+    DeliveredRun,
+    Delivery,
+    FabricCoverage,
+    evaluate_delivery,
+)
 from preflight.analysis.stragglers.cohorts import RunSummary
 from preflight.analysis.stragglers.columns import Member
 from preflight.model.problems import Problem
