@@ -5,7 +5,7 @@ import math
 import pytest
 
 from preflight.analysis.allreduce_model import MeasuredAllReduce, TimeCurve
-from preflight.analysis.reliability import (
+from preflight.analysis.forecast import (
     FaultCount,
     checkpoint_overhead,
     estimate_reliability,

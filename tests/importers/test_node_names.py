@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from preflight.importers.log_results import guess_node_from_path
+from preflight.importers.logs_and_reports import guess_node_from_path
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import pytest
 
 from preflight.importers.files import read_results
 from preflight.importers.import_and_compare import find_stragglers
-from preflight.importers.node_pairs import KnownHosts, guess_hosts_from_path
+from preflight.importers.pair_workloads import KnownHosts, guess_hosts_from_path
 from preflight.model.settings import MIN_LOSS_PCT
 from tests.support.logs import collective_log, perftest_log
 from tests.support.messages import in_order, mentions

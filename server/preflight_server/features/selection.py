@@ -8,8 +8,7 @@ from statistics import median
 from typing import NamedTuple
 
 from preflight.analysis.drift import find_drift
-from preflight.analysis.node_selection import Candidate, choose_best_nodes
-from preflight.analysis.stragglers.relative_speed import NEVER_RAN, RelativeSpeed
+from preflight.analysis.node_selection import NEVER_RAN, Candidate, RelativeSpeed, choose_best_nodes
 from preflight.model import hostlist
 from preflight.model.questions.common import Basis, build_basis
 from preflight.model.questions.selection import (

@@ -7,12 +7,12 @@ from typing import Any
 
 from sqlalchemy import Column, Connection, Row, bindparam, false, func, select
 
-from preflight.analysis.stragglers.columns import CohortTable, Member
-from preflight.analysis.stragglers.relative_speed import (
+from preflight.analysis.node_selection import (
     RelativeSpeed,
     compute_relative_speeds,
     penalise_stragglers,
 )
+from preflight.analysis.stragglers.columns import CohortTable, Member
 from preflight_server.store import uptime
 from preflight_server.store.cohorts import suspects
 from preflight_server.store.cohorts.member_encoding import decode_member

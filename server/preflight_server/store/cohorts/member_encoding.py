@@ -9,8 +9,8 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
+from preflight.analysis.node_selection import summarise_series
 from preflight.analysis.stragglers.columns import Member, Software
-from preflight.analysis.stragglers.relative_speed import summarise_series
 
 FLOAT = np.dtype("<f8")
 
