@@ -16,7 +16,6 @@ from alembic.config import Config
 from alembic.migration import MigrationContext
 from alembic.script import ScriptDirectory
 from sqlalchemy import URL, Connection, Engine, create_engine, event, exc, make_url
-from sqlalchemy.exc import DBAPIError
 
 from preflight.machine.private_files import make_private_folder, open_private
 from preflight.model.errors import PreflightError
@@ -226,7 +225,7 @@ class Postgres(Database):
                 self._session.exec_driver_sql(f"SET idle_session_timeout = '{FROZEN_SECONDS}s'")
             query = f"SELECT pg_try_advisory_lock({LEADER_LOCK})"
             return bool(self._session.exec_driver_sql(query).scalar())
-        except DBAPIError:
+        except exc.DBAPIError:
             self._release_lock()
             raise
 

@@ -22,10 +22,7 @@ _SELECT_STORED = select(job_events.c.job, job_events.c.event, job_events.c.time)
 def append(
     connection: Connection, node: str, events: Sequence[JobEvent], wall_time: float, now: float
 ) -> None:
-    """Store a node's job events, skipping any that are already stored.
-
-    An agent sends an event again until one of its reports is acknowledged.
-    """
+    """Store a node's new job events. An agent repeats them until a report is acknowledged."""
     new = {(event.job, event.event, event.time.timestamp()): event for event in events}
     stored = connection.execute(_SELECT_STORED, {"node": node, "jobs": {e.job for e in events}})
     for row in stored:

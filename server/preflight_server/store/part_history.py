@@ -86,10 +86,7 @@ def record_changes(
 
 
 def load_serials(connection: Connection, names: Collection[str]) -> dict[str, dict[str, str]]:
-    """Return each node's serial numbers, by every name that a finding may give the part.
-
-    A part that has gone missing is included.
-    """
+    """Return each node's serial numbers, even of missing parts, by each name a finding may use."""
     return {
         name: {key: row.serial for row in rows for key in (row.component, row.address)}
         for name, rows in _load_by_node(connection, names).items()

@@ -176,10 +176,7 @@ def load_page(connection: Connection, node: str, limit: int, before: int | None)
 
 
 def position_at(connection: Connection, wall_time: float) -> int:
-    """Return the position of the last report that had arrived by `wall_time`.
-
-    This is a binary search, which spares ingest the cost of an index on the time.
-    """
+    """Return the position of the last report by `wall_time`. Bisecting spares ingest an index."""
     position = reports.c.position
     low, high = 0, connection.scalar(select(func.max(position))) or 0
     while low < high:

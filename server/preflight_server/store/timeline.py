@@ -1,6 +1,5 @@
 """Merges one node's audit entries and job events into a single list."""
 
-from dataclasses import dataclass
 from heapq import merge
 from itertools import islice
 from typing import NamedTuple
@@ -19,8 +18,7 @@ class Cursor(NamedTuple):
     jobs: int | None = None  # and at this event
 
 
-@dataclass(frozen=True)
-class Timeline:
+class Timeline(NamedTuple):
     """One page of a node's audit entries and job events."""
 
     entries: list[AuditEntry | JobEntry]

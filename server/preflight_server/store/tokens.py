@@ -170,10 +170,7 @@ def delete_session(connection: Connection, secret: str) -> None:
 
 
 def _generate_tokens(connection: Connection, count: int) -> list[str]:
-    """Generate tokens whose ids are not taken.
-
-    Ids are short: by chance alone, about one fleet of 10,000 nodes in a hundred would have a clash.
-    """
+    """Generate tokens with unused ids. Short ids clash in about 1% of fleets of 10,000 nodes."""
     by_id: dict[str, str] = {}
     while missing := count - len(by_id):
         fresh = (PREFIX + secrets.token_urlsafe(32) for _ in range(missing))

@@ -118,7 +118,7 @@ def rebaseline(connection: Connection, node: str) -> None:
     for membership in memberships.values():
         membership.history.rebaseline()
     _save(connection, node, memberships)
-    spare_baselines.discard_dismissed(connection, node)
+    spare_baselines.discard_cleared(connection, node)
     ended = [
         part
         for part, suspect in suspects.load_for_node(connection, node).items()

@@ -93,8 +93,8 @@ def take(
     return found
 
 
-def discard_dismissed(connection: Connection, node: str) -> None:
-    """Discard the baselines of the node's parts that have not run since they were dismissed."""
+def discard_cleared(connection: Connection, node: str) -> None:
+    """Discard the baselines of the node's parts that have not run since `release --force`."""
     for row in connection.execute(select(baselines).filter_by(node=node)).all():
         history = History.from_member(decode_member(row.body))
         if all(isnan(history.series(component).speed) for component in history.rows):
