@@ -29,6 +29,7 @@ from preflight.analysis.stragglers.columns import Member, Software
 from preflight.model.report import Inventory, Measurement, Report
 from preflight.model.settings import Settings
 from preflight.simulate.benchmarks import GPUS_PER_NODE, Values, draw_samples, draw_true_speeds
+from preflight_server.app import TASK_INTERVAL_SECONDS
 from preflight_server.features.nodes import node_names
 from preflight_server.ingest.fleet import Fleet
 from preflight_server.ingest.reports import ingest_report
@@ -38,7 +39,6 @@ from preflight_server.store.database import open_database
 from preflight_server.store.tables import cohorts
 from preflight_server.store.tables import members as members_table
 from preflight_server.tasks.cohort_analysis import CohortAnalyser
-from preflight_server.app import TASK_INTERVAL_SECONDS
 
 METRICS = [f"benchmark.{number}" for number in range(11)]
 GPUS = tuple(f"0000:{bus}5:00.0" for bus in range(GPUS_PER_NODE))

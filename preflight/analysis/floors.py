@@ -11,14 +11,9 @@ from preflight.model.report import GpuInfo, Measurement
 TWO_NODE_FLOORS = {"MI300X": 304, "MI350X": 350, "MI355X": 350}
 
 
-def is_acceptance_workload(measurement: Measurement) -> bool:
-    """Return whether a floor is published for this workload, on any GPU model."""
-    return _workload_floor(measurement) is not None
-
-
 def published_floor(measurement: Measurement, gpus: Sequence[GpuInfo]) -> float | None:
     """Return the floor for this measurement on these GPUs, if there is one."""
-    floor = _workload_floor(measurement)
+    floor = workload_floor(measurement)
     return floor_for_gpus(floor, gpus) if floor else None
 
 
@@ -39,7 +34,8 @@ def two_node_floor(run: FabricRun) -> float | None:
     return floor if has_published_fabric and is_published_workload else None
 
 
-def _workload_floor(measurement: Measurement) -> Floor | None:
+def workload_floor(measurement: Measurement) -> Floor | None:
+    """Return the floors that are published for this workload, on any GPU model."""
     spec, params = spec_for_metric(measurement.metric), measurement.params
     if spec is None or spec.floor is None:
         return None

@@ -180,8 +180,8 @@ def choose_run(runs: Sequence[PastFabricRun], nodes: int) -> PastFabricRun | Non
     return min((run for run in runs if run.rails), key=distance, default=None)
 
 
-def _remaining_share(culprit: FaultyPart) -> float:
-    return 1 - culprit.loss_pct / 100
+def _remaining_share(fault: FaultyPart) -> float:
+    return 1 - fault.loss_pct / 100
 
 
 def _rail_bandwidth(run: PastFabricRun, slow: Sequence[FaultyPart]) -> float:
@@ -215,14 +215,14 @@ def _shared_fault_cautions(runs: Sequence[PastFabricRun]) -> Iterator[str]:
                 )
 
 
-def _slowest_rail(culprit: FaultyPart, cost: float) -> SlowestMember:
+def _slowest_rail(fault: FaultyPart, cost: float) -> SlowestMember:
     return SlowestMember(
         work="communication",
-        node=culprit.node or "",
-        component=culprit.component,
+        node=fault.node or "",
+        component=fault.component,
         metric="fabric.busbw",
-        value=culprit.gbs,
-        typical=culprit.expected_gbs,
+        value=fault.gbs,
+        typical=fault.expected_gbs,
         unit="GB/s",
         cost_pct=100 * cost,
     )

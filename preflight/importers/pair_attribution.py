@@ -78,16 +78,16 @@ def evaluate_pairs(
         evidence = evaluate_rails(run, min_loss_pct)
         verdict = build_verdict(run, evidence)
         rails = {e.rail.name: _WorkloadResults(w, e) for w, e in zip(batch, evidence, strict=True)}
-        for culprit in (*verdict.culprits, *verdict.inconclusive):
-            is_proven = culprit in verdict.culprits
-            if culprit.node:
+        for finding in (*verdict.culprits, *verdict.inconclusive):
+            is_proven = finding in verdict.culprits
+            if finding.node:
                 target = findings.stragglers if is_proven else findings.suspects
-                (node,) = _real_names(culprit.node, hosts)
-                target += [rails[name].straggler(node, is_proven) for name in culprit.rails]
+                (node,) = _real_names(finding.node, hosts)
+                target += [rails[name].straggler(node, is_proven) for name in finding.rails]
             elif is_proven:
-                findings.alerts.append(_alert(culprit, rails, hosts))
+                findings.alerts.append(_alert(finding, rails, hosts))
             else:
-                findings.notes.append(f"Inconclusive: {_alert(culprit, rails, hosts).message}")
+                findings.notes.append(f"Inconclusive: {_alert(finding, rails, hosts).message}")
         findings.comparisons += [rail.comparison() for rail in rails.values()]
         findings.stray_pairs += [stray for rail in rails.values() for stray in rail.strays()]
     return findings
@@ -126,11 +126,11 @@ def _real_names(aliases: str, hosts: Sequence[str]) -> list[str]:
 
 
 def _alert(
-    culprit: FaultyPart, rails: dict[str, "_WorkloadResults"], hosts: Sequence[str]
+    finding: FaultyPart, rails: dict[str, "_WorkloadResults"], hosts: Sequence[str]
 ) -> Alert:
     """Turn a finding about a switch or the fabric into an alert, with real names in its text."""
-    keys = [rails[name].workload.key for name in culprit.rails]
-    text = f"{culprit}. {_OVERSUBSCRIPTION_ADVICE.sub('', culprit.remedy)}"
+    keys = [rails[name].workload.key for name in finding.rails]
+    text = f"{finding}. {_OVERSUBSCRIPTION_ADVICE.sub('', finding.remedy)}"
     if [key.unit for key in keys] != [BANDWIDTH_UNIT]:
         text = _SPEEDS.sub("", text)
     text = _HOST_ALIASES.sub(lambda match: hostlist.fold(_real_names(match[0], hosts)), text)
@@ -139,8 +139,8 @@ def _alert(
     )
     return Alert(
         metric=", ".join(dict.fromkeys(key.metric for key in keys)),
-        nodes=hostlist.fold(_real_names(culprit.nodes, hosts)),
-        loss_pct=culprit.loss_pct,
+        nodes=hostlist.fold(_real_names(finding.nodes, hosts)),
+        loss_pct=finding.loss_pct,
         message=text,
     )
 

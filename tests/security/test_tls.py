@@ -13,8 +13,7 @@ from preflight.model.errors import PreflightError
 from preflight.model.settings import Settings
 from preflight_agent.hooks import admission
 from preflight_agent.reporting.client import Client
-from preflight_server.http.serving import listen, serving, warn_if_exposed
-from preflight_server.http.serving import Tls, load_tls
+from preflight_server.http.serving import Tls, listen, load_tls, serving, warn_if_exposed
 from tests.support.certificates import make_certificates, start_tls_server, tls_settings
 from tests.support.hooks import Hook, assert_admitted
 from tests.support.messages import mentions

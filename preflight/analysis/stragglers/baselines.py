@@ -310,7 +310,7 @@ class SeriesColumns(Parts):
 
     @cached_property
     def baseline_margin(self) -> float:
-        """How far below its baseline a part may run, from the pooled first runs of all parts."""
+        """How far below its baseline a part may run. Three runs are few, so parts pool theirs."""
         first_runs = self.first, self.second, self.third
         has_three_runs = ~np.isnan(self.third)
         ranges = np.max(first_runs, axis=0) - np.min(first_runs, axis=0)

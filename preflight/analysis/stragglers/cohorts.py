@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from statistics import median
 from typing import NamedTuple
 
-from preflight.analysis.floors import is_acceptance_workload, published_floor
+from preflight.analysis.floors import published_floor, workload_floor
 from preflight.model.metric_units import with_direction
 from preflight.model.record import MAX_TEXT
 from preflight.model.report import CPU_BACKENDS, Better, GpuInfo, Inventory, Measurement
@@ -150,7 +150,7 @@ def select_measurements(measurements: Iterable[Measurement]) -> list[Measurement
         sweeps[sweep_key(measurement)].append(measurement)
     selected = []
     for sweep in sweeps.values():
-        chosen = max(sweep, key=lambda m: (is_acceptance_workload(m), _message_size(m.params)))
+        chosen = max(sweep, key=lambda m: (workload_floor(m) is not None, _message_size(m.params)))
         repeats = (m for m in sweep if _message_size(m.params) == _message_size(chosen.params))
         samples = [sample for repeat in repeats for sample in repeat.samples]
         selected.append(with_direction(chosen).model_copy(update={"samples": samples}))
