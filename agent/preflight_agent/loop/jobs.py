@@ -93,7 +93,7 @@ class JobTracker:
         """Queue an event for the next report."""
         if not re.fullmatch(r"[0-9]{1,20}", job.id):  # the hook was run by hand
             return
-        texts = {k: clip(getattr(job, k)) or None for k in ("user", "name", "comment", "gpus")}
+        texts = {k: _json_safe(getattr(job, k)) for k in ("user", "name", "comment", "gpus")}
         event = JobEvent(job=job.id, event=kind, time=datetime.now(timezone.utc), **texts)
         with self._lock:
             self._events.append(event)
@@ -250,3 +250,8 @@ def _count_devices(run: CheckRun, without: Collection[str] = ()) -> int:
         else:
             count += len(need(run.facts.gpus).kfd.nodes_of(gpu.address)) or 1
     return count
+
+
+def _json_safe(text: str) -> str | None:
+    """Shorten text, and replace the surrogates that stand for bytes that are not UTF-8."""
+    return clip(text.encode(errors="replace").decode()) or None
