@@ -18,11 +18,13 @@ from preflight_server.store.tokens import create_token, revoke_token
 LOOPBACK = "127.0.0.1"
 
 
-def listen_or_fall_back(port: int) -> socket.socket:
-    """Listen on that port, or on a free one if it is taken."""
+def listen_locally(port: int, may_move: bool = False) -> socket.socket:
+    """Listen on that port of loopback. With `may_move`, use a free one if it is taken."""
     try:
         return listen(LOOPBACK, port)
     except PortTakenError:
+        if not may_move:
+            raise
         say(f"Port {port} is in use, so a free port is used instead.\n")
         return listen(LOOPBACK, 0)
 

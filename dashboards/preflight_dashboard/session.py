@@ -32,8 +32,10 @@ class Viewer:
         return self.identity is not None and self.identity.role == "operator"
 
     @property
-    def token_label(self) -> str:
-        return self.identity.label if self.identity else ""
+    def bearer(self) -> Identity:
+        """Return the identity, which every route that takes `TheViewer` has."""
+        assert self.identity
+        return self.identity
 
     @property
     def form_token(self) -> str:

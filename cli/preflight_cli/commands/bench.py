@@ -43,32 +43,27 @@ MAX_ROWS = 16  # of a benchmark with more parts than this, only the slowest is s
 )
 @click.option(
     "--engine",
+    "bench_engine",
     type=click.Choice(["torch", "rccl-tests"]),
     help="What measures the collectives.  [default: rccl-tests where installed]",
 )
 @click.option(
-    "--timeout", type=float, metavar="S", help="Time limit for the whole run.  [default: 900]"
+    "--timeout",
+    "bench_timeout",
+    type=float,
+    metavar="S",
+    help="Time limit for the whole run.  [default: 900]",
 )
 @options.node
 @options.strict
 @options.as_json
-def bench(
-    level: str,
-    only: tuple[str, ...],
-    engine: str | None,
-    timeout: float | None,
-    node: str | None,
-    strict: bool,
-    as_json: bool,
-) -> int:
+def bench(level: str, only: tuple[str, ...], strict: bool, as_json: bool, **flags: object) -> int:
     """Measure this node's GPUs, links and memory.
 
     It also looks for silent data corruption. It needs PyTorch: in this Python, or in the one that
     PREFLIGHT_BENCH_PYTHON names. Exits 1 if a benchmark failed.
     """
-    settings = load_settings(
-        bench_only=",".join(only) or None, bench_engine=engine, bench_timeout=timeout, node=node
-    )
+    settings = load_settings(bench_only=",".join(only) or None, **flags)
     inspector = Inspector(None, load_node_profile(settings), settings.node)
     request, cancel = BenchRequest(LEVELS[level], settings.bench_only), Event()
     # Ctrl-C ends the run, but what it has measured is still printed.

@@ -6,8 +6,7 @@ node prints or stores the result.
 
 import os
 from contextlib import closing, suppress
-from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -65,17 +64,7 @@ STORE_TIMEOUT_SECONDS = 60  # the server analyses a run before it answers
 @options.node
 @options.server
 @options.as_json
-def fabric(
-    rails: str | None,
-    size: str | None,
-    rounds: int | None,
-    timeout: float | None,
-    topology: Path | None,
-    oversubscription: float | None,
-    node: str | None,
-    server: str | None,
-    as_json: bool,
-) -> int:
+def fabric(node: str | None, server: str | None, as_json: bool, **flags: Any) -> int:
     """Find the slow or broken NIC, node or switch.
 
     It times all-reduces between pairs of nodes, with PyTorch. Run it once on each node:
@@ -86,7 +75,7 @@ def fabric(
     from preflight.fabric.request import RunOutput, parse_request
 
     settings = load_settings(node=node, server=server)
-    request = parse_request(rails, size, rounds, timeout, topology, oversubscription)
+    request = parse_request(**flags)
     if not (rank_info := read_rank_info(os.environ)):
         return 0
     from preflight.fabric.session import run_fabric_test

@@ -85,9 +85,9 @@ def _show_acceptance(answer: Acceptance) -> None:
     for kind, heading in HEADINGS.items():
         remarks, rows = answer.folded(kind), []
         for names, remark in remarks[:SHOWN_REMARKS]:
-            what = f"{remark.check} {remark.component}".removesuffix(" node")
+            part = "" if remark.component == "node" else f" {remark.component}"
             why = f"{remark.message}\n{remark.remedy}" if kind == "untested" else remark.message
-            rows.append((names, what, why))
+            rows.append((names, remark.check + part, why))
         say_table(heading, "WHAT", "WHY", rows=rows)
         if more := len(remarks[SHOWN_REMARKS:]):
             say(f"and {more} more, in the report")

@@ -19,19 +19,9 @@ from preflight.model.units import format_count
 from preflight_cli import options
 from preflight_cli.options import whoami
 from preflight_cli.settings import load_settings
-from preflight_server.store import audit
+from preflight_server.store import audit, tokens
 from preflight_server.store.database import Database, open_database
-from preflight_server.store.tokens import (
-    ID_DIGITS,
-    PREFIX,
-    Role,
-    TokenInfo,
-    create_tokens,
-    expand_scope,
-    list_tokens,
-    revoke_ids,
-    token_id,
-)
+from preflight_server.store.tokens import Role, TokenInfo, token_id
 
 HELP_SECTION = "server", 20
 
@@ -69,8 +59,8 @@ def create(
     folded = hostlist.fold(names) or None
     scopes: Sequence[str | None] = names if each else [folded]
     with _database(db, must_exist=False) as database, database.write() as connection:
-        is_first = not list_tokens(connection)
-        created = create_tokens(connection, role, scopes, name)
+        is_first = not tokens.list_tokens(connection)
+        created = tokens.create_tokens(connection, role, scopes, name)
         if len(created) > 1:
             what = f"{len(created)} agent tokens{_named(name)}, one for each of {folded}"
         else:
@@ -99,11 +89,11 @@ def list_(
     role: Role | None, nodes: str | None, name: str | None, db: str | None, as_json: bool
 ) -> None:
     """Show the tokens that are valid, the oldest first."""
-    wanted = expand_scope(nodes)
+    wanted = tokens.expand_scope(nodes)
     with _database(db) as database, database.read() as connection:
-        issued = list_tokens(connection)
+        issued = tokens.list_tokens(connection)
     chosen = [t for t in issued if role in (None, t.role) and name in (None, t.name)]
-    chosen = [entry for entry in chosen if not wanted or wanted & expand_scope(entry.nodes)]
+    chosen = [entry for entry in chosen if not wanted or wanted & tokens.expand_scope(entry.nodes)]
     if as_json:
         _print_json("tokens", chosen)
     elif chosen:
@@ -125,7 +115,7 @@ def revoke(arguments: Sequence[str], db: str | None, as_json: bool) -> None:
     ids = dict.fromkeys(_ids(arguments))
     with _database(db) as database:
         with database.read() as connection:
-            issued = {entry.id: entry for entry in list_tokens(connection)}
+            issued = {entry.id: entry for entry in tokens.list_tokens(connection)}
         if unknown := [id for id in ids if id not in issued]:
             raise PreflightError(
                 f"no valid token has the id {unknown[0]}, so none was revoked; "
@@ -134,7 +124,7 @@ def revoke(arguments: Sequence[str], db: str | None, as_json: bool) -> None:
         revoked = [issued[id] for id in ids]
         descriptions = [_describe(t.id, t.role, t.name, t.nodes) for t in revoked]
         with database.write() as connection:
-            revoke_ids(connection, ids)
+            tokens.revoke_ids(connection, ids)
             count = f"{format_count(len(revoked), 'token')}: " if revoked[1:] else ""
             _audit(connection, f"revoked {count}{'; '.join(descriptions)}")
     if as_json:
@@ -154,9 +144,9 @@ def _ids(arguments: Sequence[str]) -> Iterator[str]:
     if not given:
         raise PreflightError("standard input holds no id and no token")
     for number, argument in enumerate(given, 1):
-        if argument.startswith(PREFIX):
+        if argument.startswith(tokens.PREFIX):
             yield token_id(argument)
-        elif re.fullmatch(f"[0-9a-f]{{{ID_DIGITS}}}", argument.lower()):
+        elif re.fullmatch(f"[0-9a-f]{{{tokens.ID_DIGITS}}}", argument.lower()):
             yield argument.lower()
         else:
             raise PreflightError(

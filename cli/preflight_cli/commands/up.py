@@ -13,17 +13,10 @@ from preflight_agent.loop.agent import Agent
 from preflight_agent.reporting.backend import ServerBackend
 from preflight_agent.reporting.client import Client
 from preflight_cli import options
-from preflight_cli.local_server import (
-    LOOPBACK,
-    listen_or_fall_back,
-    program,
-    serving_locally,
-    show_links,
-)
+from preflight_cli.local_server import listen_locally, program, serving_locally, show_links
 from preflight_cli.settings import load_settings
 from preflight_cli.views.console import say, working
 from preflight_cli.views.report import show_findings, show_report
-from preflight_server.http.serving import listen
 from preflight_server.ingest.fleet import Fleet
 from preflight_server.store.database import open_database
 
@@ -49,11 +42,13 @@ def up(port: int | None, no_bench: bool) -> None:
 
 
 def _run_everything(settings: Settings, may_move: bool) -> None:
-    """Run until interrupted. With `may_move`, use a free port if the usual one is taken."""
+    """Run until interrupted."""
     inspector = Inspector(None, load_profile(settings.profile), settings.node, settings.scripts)
-    listener = listen_or_fall_back(settings.port) if may_move else listen(LOOPBACK, settings.port)
     # Its own database and no hook socket, so that trying it out cannot affect a real installation.
-    with listener, open_database(f"sqlite:///{settings.state_dir / 'up.db'}") as database:
+    with (
+        listen_locally(settings.port, may_move) as listener,
+        open_database(f"sqlite:///{settings.state_dir / 'up.db'}") as database,
+    ):
         fleet = Fleet(database, settings.model_copy(update=OBSERVE_ONLY))
         with (
             serving_locally(fleet, listener) as (address, token),

@@ -14,15 +14,9 @@ from preflight.model.settings import DEFAULT_PORT
 from preflight.simulate.running_node import RunningNode
 from preflight_cli.demo.cluster import NODES, Cluster
 from preflight_cli.demo.scenario import LENGTH, Scenario
-from preflight_cli.local_server import (
-    LOOPBACK,
-    listen_or_fall_back,
-    program,
-    serving_locally,
-    show_links,
-)
+from preflight_cli.local_server import listen_locally, program, serving_locally, show_links
 from preflight_cli.views.console import say, working
-from preflight_server.http.serving import listen, tune_interpreter
+from preflight_server.http.serving import tune_interpreter
 from preflight_server.store import nodes
 from preflight_server.store.cohorts import results
 from preflight_server.store.database import open_database
@@ -123,7 +117,7 @@ class Demo:
 def start_demo(listener: socket.socket | None = None) -> Iterator[Demo]:
     """Serve the demo, on a free port unless given one. It reads no settings, and keeps nothing."""
     with (
-        listener or listen(LOOPBACK, 0) as listener,
+        listener or listen_locally(0) as listener,
         tempfile.TemporaryDirectory(prefix="preflight-demo-") as folder,
         open_database(f"sqlite:///{folder}/demo.db") as database,
     ):
@@ -139,7 +133,7 @@ def start_demo(listener: socket.socket | None = None) -> Iterator[Demo]:
 
 def run_demo(port: int | None) -> None:
     """Serve the demo and print commands to try, until interrupted."""
-    listener = listen_or_fall_back(DEFAULT_PORT) if port is None else listen(LOOPBACK, port)
+    listener = listen_locally(DEFAULT_PORT if port is None else port, may_move=port is None)
     say(f"A simulated fleet: {len(NODES)} MI300X nodes, two weeks of history and some faults.")
     tune_interpreter()
     with start_demo(listener) as demo:

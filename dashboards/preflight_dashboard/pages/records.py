@@ -14,7 +14,7 @@ from preflight_dashboard.rendering import PAGE_HEADERS, PageRouter, redirect, re
 from preflight_dashboard.session import AnyForm, OperatorForm, TheViewer
 from preflight_server.features.acceptance import evaluate_acceptance, evaluate_acceptance_cached
 from preflight_server.features.comparisons import list_drift
-from preflight_server.features.drains import list_audit, list_drains, reset_drain_budget
+from preflight_server.features.drains import list_audit, list_drains, reset_drains
 from preflight_server.features.offenders import rank_offenders
 from preflight_server.http.routing import OptionalNodeName, PageCursor
 
@@ -42,7 +42,7 @@ def drains_page(viewer: TheViewer, cursor: OptionalNodeName = None) -> Response:
 @router.post("/drains/reset")
 def reset_budget(viewer: TheViewer, _: OperatorForm) -> Response:
     """Reset the drain budget."""
-    reset_drain_budget(viewer.fleet, viewer.token_label)
+    reset_drains(viewer.fleet, viewer.bearer)
     return redirect(viewer, "drains")
 
 

@@ -14,12 +14,8 @@ from preflight_dashboard import charts
 from preflight_dashboard.charts import Figure, Mark
 from preflight_dashboard.rendering import PageRouter, render
 from preflight_dashboard.session import TheViewer
-from preflight_server.features.comparisons import (
-    CohortResult,
-    cohorts_with_sweeps,
-    load_cohort_results,
-    load_sweep,
-)
+from preflight_server.features import comparisons
+from preflight_server.features.comparisons import CohortResult
 
 NODES_PER_PAGE = 15
 COHORTS_PER_PAGE = 18
@@ -72,14 +68,14 @@ def stragglers_page(
     viewer: TheViewer, page: PageNumber = 1, metrics: PageNumber = 1, curve: str = ""
 ) -> Response:
     """Show the stragglers. `page` pages the nodes, `metrics` the charts; `curve` is a cohort."""
-    results = sorted(load_cohort_results(viewer.fleet), key=_cohort_order)
+    results = sorted(comparisons.load_cohort_results(viewer.fleet), key=_cohort_order)
     compared = _paginate(list(filter(_has_enough_peers, results)), metrics, COHORTS_PER_PAGE)
     uncompared = [result for result in results if not _has_enough_peers(result)]
     shown = [*compared.items, *uncompared[:COHORTS_PER_PAGE]]
-    sweep_cohorts = cohorts_with_sweeps(viewer.fleet, shown)
+    sweep_cohorts = comparisons.cohorts_with_sweeps(viewer.fleet, shown)
     # The cohort that `curve` names, or else the first.
     chosen = min(sweep_cohorts, key=lambda result: result.cohort.id != curve, default=None)
-    sweep = load_sweep(viewer.fleet, chosen) if chosen else None
+    sweep = comparisons.load_sweep(viewer.fleet, chosen) if chosen else None
     slow, alerts = _slow_nodes(results), [alert for result in results for alert in result.alerts]
     query = {"page": page, "metrics": metrics, "curve": curve}
     return render(

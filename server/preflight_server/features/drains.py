@@ -44,7 +44,7 @@ def list_drains(
 @router.post("/drains/reset", dependencies=[Depends(operators_only)])
 def reset_drains(fleet: FleetDep, bearer: BearerDep, remark: Remark = NO_REMARK) -> DrainPage:
     """Reset the drain budget, so that draining resumes. Nodes already drained no longer count."""
-    reset_drain_budget(fleet, bearer.label, remark.by)
+    reset_budget(fleet, audit.format_actor(remark.by, bearer.label))
     return list_drains(fleet)
 
 
@@ -58,11 +58,6 @@ def list_audit(
     """List changes of state, drains, alerts and operators' actions, newest first."""
     with fleet.database.read() as connection:
         return audit.load_page(connection, node, limit, before=cursor)
-
-
-def reset_drain_budget(fleet: Fleet, token_label: str, person: str | None = None) -> None:
-    """Reset the drain budget, and record in the audit log who did it."""
-    reset_budget(fleet, audit.format_actor(person, token_label))
 
 
 def load_notices(fleet: Fleet) -> Notices:

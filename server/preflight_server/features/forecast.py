@@ -8,15 +8,7 @@ from sqlalchemy import Connection
 
 from preflight.analysis import forecast
 from preflight.analysis.allreduce_model import MeasuredAllReduce, TimeCurve
-from preflight.analysis.forecast import (
-    COMPUTE_METRICS,
-    GB,
-    IN_NODE_METRIC,
-    CommunicationForecast,
-    PartValue,
-    PastFabricRun,
-    SpeedSummary,
-)
+from preflight.analysis.forecast import IN_NODE_METRIC, CommunicationForecast, SpeedSummary
 from preflight.analysis.reliability import FaultCount, estimate_reliability
 from preflight.analysis.stragglers import cohorts
 from preflight.model import hostlist
@@ -58,7 +50,7 @@ def forecast_job(fleet: FleetDep, question: ForecastQuestion) -> Forecast:
     admission = decide_admission(fleet, names, admit_unknown=False)
     notes = _BasisNotes(simulated=any(decision.simulated for decision in admission.nodes.values()))
     with fleet.database.read() as connection:
-        measured = load_speeds(connection, names, [IN_NODE_METRIC, *COMPUTE_METRICS])
+        measured = load_speeds(connection, names, [IN_NODE_METRIC, *forecast.COMPUTE_METRICS])
         now, run_times = fleet.clock(), {run.time for runs in measured.values() for run in runs}
         notes.times += to_wall_times(connection, run_times, now).values()
         speeds = _speeds_by_metric(names, measured, notes)
@@ -84,7 +76,7 @@ def _speeds_by_metric(
 ) -> dict[str, SpeedSummary]:
     """Summarize the nodes' speeds in each metric, and note the nodes that have not run it."""
     speeds, missing_metrics = {}, dict[str, list[str]]()
-    for metric in (*COMPUTE_METRICS, IN_NODE_METRIC):
+    for metric in (*forecast.COMPUTE_METRICS, IN_NODE_METRIC):
         if runs := measured.get(metric, []):
             speeds[metric] = _summarize_speeds(runs)
         if missing := set(names) - {run.member.node for run in runs}:
@@ -100,7 +92,7 @@ def _summarize_speeds(runs: Sequence[LatestRun]) -> SpeedSummary:
     cohort, members = runs[0].cohort, [run.member for run in runs]
     speeds = np.concatenate([member.numbers for member in members])[:, SPEED_COLUMN]
     parts = [(member.node, component) for member in members for component in member.components]
-    slowest = PartValue(cohort.value(float(speeds.min())), *parts[int(speeds.argmin())])
+    slowest = forecast.PartValue(cohort.value(float(speeds.min())), *parts[int(speeds.argmin())])
     typical = cohort.value(float(np.quantile(speeds, 0.5, method="higher")))
     return SpeedSummary(cohort.metric, cohort.unit, len(parts), typical, slowest)
 
@@ -118,7 +110,7 @@ def _within_node(
         if curves:
             factor = bus_factor("allreduce", ranks)
             points = [
-                (nbytes, nbytes * factor / (gbs * GB))
+                (nbytes, nbytes * factor / (gbs * forecast.GB))
                 for nbytes, gbs in curves[0].items()
                 if gbs > forecast.MIN_GBS
             ]
@@ -138,14 +130,14 @@ def _between_nodes(
     notes: _BasisNotes,
 ) -> CommunicationForecast:
     """Forecast an all-reduce between nodes, from the latest fabric run that tested each."""
-    runs, untested = list[PastFabricRun](), set(names)
+    runs, untested = list[forecast.PastFabricRun](), set(names)
     for summary, participants in _matching_fabric_runs(connection, names):
         if not (outcome := fabric.load_outcome(connection, summary.id)):
             continue
         _, verdict = outcome
         blamed = {culprit.node for culprit in verdict.culprits}
         tested = participants - (set(verdict.untested) - blamed)
-        run = PastFabricRun(summary.backend, summary.bytes, verdict, tested & untested)
+        run = forecast.PastFabricRun(summary.backend, summary.bytes, verdict, tested & untested)
         if run.latest_for or forecast.choose_run([*runs, run], len(names)) is run:
             runs.append(run)
             notes.times.append(summary.received.timestamp())

@@ -127,9 +127,8 @@ def node_detail(fleet: FleetDep, name: NodeNameParam) -> NodeDetail:
 def node_details(fleet: Fleet, names: Sequence[str]) -> Iterator[NodeDetail]:
     """Yield each node's state and problems, without its results and passed checks."""
     for start in range(0, len(names), NODES_AT_ONCE):
-        batch = names[start : start + NODES_AT_ONCE]
         with fleet.database.read() as connection:
-            details = list(_load_details(fleet, connection, batch))
+            details = list(_load_details(fleet, connection, names[start : start + NODES_AT_ONCE]))
         yield from details
 
 

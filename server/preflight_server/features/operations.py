@@ -51,18 +51,15 @@ class SilenceRequest(Record):
     reason: Label = ""
 
 
-def operator_for(fleet: Fleet, name: str, token_label: str) -> OperatorActions:
+def operator_for(fleet: FleetDep, name: NodeNameParam, bearer: BearerDep) -> OperatorActions:
     """Return the first argument of the actions below: who acts, and on which node."""
-    return OperatorActions(fleet, name, token_label)
+    return OperatorActions(fleet, name, bearer.label)
 
 
-def _any_node_operator(fleet: FleetDep, name: NodeNameParam, bearer: BearerDep) -> OperatorActions:
-    return operator_for(fleet, name, bearer.label)
+OnAnyNode = Annotated[OperatorActions, Depends(operator_for)]
 
 
-def _known_node_operator(
-    operator: Annotated[OperatorActions, Depends(_any_node_operator)],
-) -> OperatorActions:
+def _known_node_operator(operator: OnAnyNode) -> OperatorActions:
     """Refuse an unknown name, so that a misspelt one is not taken for a node."""
     if not is_known(operator.fleet, operator.name):
         raise HTTPException(404, f"name: {operator.name} has never reported")
@@ -81,7 +78,6 @@ def _refuse_if_misspelt(fleet: Fleet, name: str) -> None:
             raise HTTPException(404, f"name: {name} matches no node in Preflight or Slurm")
 
 
-OnAnyNode = Annotated[OperatorActions, Depends(_any_node_operator)]
 OnKnownNode = Annotated[OperatorActions, Depends(_known_node_operator)]
 NO_REMARK, NOT_FORCED = Remark(), ForceableRemark()
 

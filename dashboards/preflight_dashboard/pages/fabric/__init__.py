@@ -26,15 +26,8 @@ from preflight_dashboard.pages.fabric.pairs import (
 )
 from preflight_dashboard.rendering import PageRouter, render
 from preflight_dashboard.session import TheViewer
-from preflight_server.features.fabric import (
-    Grade,
-    GradedRun,
-    Tests,
-    list_fabric_runs,
-    load_graded_run,
-    load_open_alerts,
-    load_run_summary,
-)
+from preflight_server.features import fabric
+from preflight_server.features.fabric import Grade, GradedRun, Tests
 from preflight_server.http.auth import FleetDep
 from preflight_server.http.routing import PageCursor
 
@@ -107,10 +100,10 @@ def run_page(
 ) -> Response:
     """Show the run with this id, or else the latest."""
     fleet = viewer.fleet
-    runs = list_fabric_runs(fleet, PAGE_SIZE, before)
-    newest = runs if before is None else list_fabric_runs(fleet, 1)
+    runs = fabric.list_fabric_runs(fleet, PAGE_SIZE, before)
+    newest = runs if before is None else fabric.list_fabric_runs(fleet, 1)
     latest = next(iter(newest.runs), None)
-    summary = load_run_summary(fleet, run) if run else latest
+    summary = fabric.load_run_summary(fleet, run) if run else latest
     if run and summary is None:
         raise HTTPException(404, RUN_NOT_FOUND)
     return render(
@@ -120,7 +113,7 @@ def run_page(
         is_latest=summary == latest,
         view=summary and _build_view(fleet, summary, query),
         query=query,
-        alerts=_page(load_open_alerts(fleet), alerts),
+        alerts=_page(fabric.load_open_alerts(fleet), alerts),
         runs=runs,
         before=before,
     )
@@ -136,7 +129,7 @@ def _page(items: list[Any] | Tests, start: int, convert: Callable[[Any], list[An
 @lru_cache(CACHED_VIEWS)
 def _build_view(fleet: FleetDep, summary: FabricRunSummary, query: RunQuery) -> dict[str, object]:
     """Build the view of a run. A stored run never changes, so views are cached."""
-    if (run := load_graded_run(fleet, summary)) is None:
+    if (run := fabric.load_graded_run(fleet, summary)) is None:
         raise HTTPException(404, RUN_NOT_FOUND)
     verdict = run.verdict
     suspects = [(culprit, True) for culprit in verdict.culprits]

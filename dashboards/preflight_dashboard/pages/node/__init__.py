@@ -128,7 +128,7 @@ def _apply_action(viewer: Viewer, name: str, form: Mapping[str, str]) -> None:
         raise FormError(f"The action must be one of {', '.join(ACTIONS)}.")
     if action != "block" and not is_known(viewer.fleet, name):
         raise FormError(f"{name} has never reported, so it can only be blocked.")
-    operator = operations.operator_for(viewer.fleet, name, viewer.token_label)
+    operator = operations.operator_for(viewer.fleet, name, viewer.bearer)
     fields = {field: text for field, text in form.items() if text}
     try:
         if action in SIMPLE_ACTIONS:

@@ -11,12 +11,8 @@ from preflight.model.comparisons import Straggler
 from preflight.model.units import to_datetime
 from preflight_dashboard import charts
 from preflight_dashboard.charts import Figure, Mark, PartSeries
-from preflight_server.features.comparisons import (
-    CohortResult,
-    PastRun,
-    load_node_results,
-    load_past_runs,
-)
+from preflight_server.features import comparisons
+from preflight_server.features.comparisons import CohortResult, PastRun
 from preflight_server.http.auth import FleetDep
 
 MAX_REPORTS = 120  # a month of benchmarks at the default interval
@@ -81,14 +77,14 @@ class Measurements(NamedTuple):
 
 def load_measurements(fleet: FleetDep, name: str, metric: str = "") -> Measurements:
     """Return a node's benchmarks, with charts for the cohort `metric` or else for the worst one."""
-    rows = [_benchmark_row(*entry) for entry in load_node_results(fleet, name)]
+    rows = [_benchmark_row(*entry) for entry in comparisons.load_node_results(fleet, name)]
     if not rows:
         return Measurements([], None)
     rows.sort(key=lambda row: (row.result.cohort.metric, row.result.cohort.id))
     rows.sort(key=lambda row: _part_order(row.worst))
     worst = min(rows, key=lambda row: (_part_order(row.worst), row.worst.vs_peers_pct or 0))
     chosen = next((row for row in rows if row.result.cohort.id == metric), worst)
-    runs = load_past_runs(fleet, name, chosen.result, MAX_REPORTS)
+    runs = comparisons.load_past_runs(fleet, name, chosen.result, MAX_REPORTS)
     return Measurements(rows, _benchmark_detail(chosen, runs))
 
 
