@@ -25,6 +25,7 @@ from preflight.checks.kernel.events import (
     merge_events,
     parse_kmsg_line,
 )
+from preflight.checks.kernel.log_formats import parse_saved_log
 from preflight.checks.kernel.rules import drivers
 from preflight.machine import Machine
 from preflight.machine.files import KERNEL_LOG, read_file
@@ -135,9 +136,6 @@ def _kmsg_excerpt(log: str, offset: int) -> str:
 
 
 def _saved_log_excerpt(log: str) -> str:
-    # Imported here to save time and memory, since the live log never needs it.
-    from preflight.checks.kernel.log_formats import parse_saved_log
-
     hosts = groupby(parse_saved_log(log), key=lambda record: record.host)
     kept = [record for _, records in hosts for record in _matched_parts(list(records))]
     rows = ([record.host, record.stamp, record.text] for record in kept)
