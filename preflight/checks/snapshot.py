@@ -104,8 +104,8 @@ class Recorder(Machine):
         self.files.update({f"/proc/{pid}/comm": f"{name}\n".encode() for pid in pids})
         return pids
 
-    def ask(self, name: str, question: Callable[[], Reading[T]]) -> Reading[T]:
-        answer = self._machine.ask(name, question)
+    def ask(self, name: str, query: Callable[[], Reading[T]]) -> Reading[T]:
+        answer = self._machine.ask(name, query)
         if isinstance(answer, Gap):
             self.gaps[f"ask {name}"] = answer
         else:

@@ -155,21 +155,18 @@ def evaluate_error_counts(
         where = ", ".join(f"{count} in {name}" for name, count in fatal.items())
         return fail(f"uncorrectable errors: {where}, expected 0", remedy, event=sum(fatal.values()))
 
-    def count_corrected(facts: Facts) -> int:
-        return sum(need(read_blocks(facts)[name]).correctable for name in readable)
+    def total(kind: str) -> Callable[[Facts], int]:
+        return lambda facts: sum(getattr(need(read_blocks(facts)[name]), kind) for name in readable)
 
-    def count_deferred(facts: Facts) -> int:
-        return sum(need(read_blocks(facts)[name]).deferred for name in readable)
-
-    corrected = node.counter_growth(count_corrected)
+    corrected = node.counter_growth(total("correctable"))
     seen = f"{corrected.count} corrected errors {corrected.span}"
     too_many = f"{seen}, {corrected.per_minute:.0f} a minute, expected under {warn_per_minute:g}"
     if corrected.count and corrected.per_minute >= fail_per_minute:
         # This latches, because the flood stops with the load while the part stays faulty.
-        return fail(too_many, remedy, event=f"corrected {count_corrected(node.facts)}")
+        return fail(too_many, remedy, event=f"corrected {total('correctable')(node.facts)}")
     if corrected.count and corrected.per_minute >= warn_per_minute:
         return warn(too_many, remedy)
-    if (deferred := node.counter_growth(count_deferred)).count:
+    if (deferred := node.counter_growth(total("deferred"))).count:
         return warn(f"{deferred.count} deferred errors {deferred.span}, expected 0", remedy)
     for counts in blocks.values():
         need(counts)

@@ -58,7 +58,7 @@ def throttling(
         seen += f" at {watts:.0f} of {cap:.0f} W"
 
     def is_severe(facts: Facts) -> bool:
-        """Return whether it is throttled most of the time, and draws far less than its cap."""
+        """Return whether the GPU is often throttled while it draws far less than its cap."""
         then = facts.need_vitals(gpu)
         watts, cap = known(then.watts), known(then.cap_watts)
         if not (watts and cap and watts < cap * LOW_DRAW_FRACTION):
@@ -66,10 +66,8 @@ def throttling(
         reasons = then.slowdowns
         return isinstance(reasons, dict) and bool(_throttle_reasons(reasons, fail_pct))
 
-    is_certain = is_severe(node.facts) and (
-        _is_busy(vitals) or node.seconds_lasted(is_severe) >= settle_seconds
-    )
-    verdict = fail if is_certain else warn
+    is_certain = _is_busy(vitals) or node.seconds_lasted(is_severe) >= settle_seconds
+    verdict = fail if is_severe(node.facts) and is_certain else warn
     return verdict(
         f"{seen}, expected no limit but the power cap",
         f"{_COOLING_REMEDY} Look in the BMC's log for a failed power supply.",

@@ -123,10 +123,8 @@ def probe_gpu_health(machine: Machine, gpus: Gpus) -> GpuHealth:
     seconds = 2 if health.hung_libraries else 8
     holders = Probe("the processes that use the GPUs", read_holders, seconds=seconds)
     machine.probe_state.watchdog.run(holders)
-    if isinstance(holders.result, Gap):
-        health.holders.update(dict.fromkeys(health.vitals, holders.result))
-    else:
-        health.holders.update(holders.result)
+    found = holders.result
+    health.holders.update(dict.fromkeys(health.vitals, found) if isinstance(found, Gap) else found)
     may_hide_processes = not all(vendor.lists_every_process for vendor in vendors)
     return replace(health, sees_every_process=may_hide_processes and sees_every_process(machine))
 

@@ -77,9 +77,9 @@ class GpuVendor(ABC):
     def is_gpu(self, function: PciFunction) -> bool:
         """Return whether a PCI function of this vendor is a GPU for computing."""
 
-    def select_gpus(self, gpus: Gpus) -> list[Gpu]:
-        """Return the node's GPUs that this vendor made."""
-        return [gpu for gpu in gpus.devices if gpu.vendor == self.pci_id]
+    def addresses(self, gpus: Gpus) -> list[str]:
+        """Return the PCI addresses of the node's GPUs that this vendor made."""
+        return [gpu.address for gpu in gpus.devices if gpu.vendor == self.pci_id]
 
     def missing_from_bus(self, gpus: Gpus) -> list[PciFunction]:
         """Return the GPUs that the driver brought up, but that were not found on the PCI bus."""
@@ -87,8 +87,7 @@ class GpuVendor(ABC):
 
     def read_health(self, machine: Machine, gpus: Gpus) -> VendorHealth:
         """Read the sensors, counters and processes of this vendor's GPUs."""
-        gap = self.unsupported("the health")
-        addresses = [gpu.address for gpu in self.select_gpus(gpus)]
+        gap, addresses = self.unsupported("the health"), self.addresses(gpus)
         return VendorHealth(dict.fromkeys(addresses, gap), lambda: dict.fromkeys(addresses, gap))
 
     def driver_status(self, gpu: Gpu, gpus: Gpus, read: Callable[[], Vitals]) -> DriverStatus:

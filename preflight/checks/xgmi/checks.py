@@ -76,10 +76,9 @@ def links(gpu: Gpu, node: Node, *, boot_seconds: float = 600) -> Outcome:
     if is_unreliable and (node.facts.is_in_vm(gpu) or not states.strip("X")):
         raise NotApplicableError("this GPU or its driver does not report its XGMI links' state")
     if is_unreliable or ("?" in states and not down):
+        why = "the state of the other links is unknown"
         if down and not up:
             why = "some firmware reports a working mesh as all down"
-        else:
-            why = "the state of the other links is unknown"
         return unknown(f"amdsmi shows {seen}; {why}", "Test the links with `preflight bench`.")
     if down and gpu.spec.full_mesh:
         expected = f"{needed} up" if needed else "none down"

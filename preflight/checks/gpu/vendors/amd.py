@@ -107,11 +107,10 @@ class Amd(GpuVendor):
 
     def read_health(self, machine: Machine, gpus: Gpus) -> VendorHealth:
         watch = machine.probe_state.watchdog
-        amd_gpus = {gpu.address: gpu for gpu in self.select_gpus(gpus)}
-        addresses = list(amd_gpus)
+        addresses, by_address = self.addresses(gpus), {gpu.address: gpu for gpu in gpus.devices}
 
         def read_sysfs(address: str) -> Vitals:
-            return read_amdgpu(machine, amd_gpus[address], f"{PCI_DEVICES}/{address}")
+            return read_amdgpu(machine, by_address[address], f"{PCI_DEVICES}/{address}")
 
         read_peers = partial(kfd_probe.read_xgmi_peers, machine, gpus.kfd)
         # In parallel, so that a hung driver costs one timeout, and not one for each source.
@@ -122,7 +121,7 @@ class Amd(GpuVendor):
         amdsmi = need(library.result)
         return VendorHealth(
             vitals={
-                address: _add_amdsmi(vitals, amdsmi, amd_gpus[address])
+                address: _add_amdsmi(vitals, amdsmi, by_address[address])
                 for address, vitals in need(sysfs.result).items()
             },
             list_processes=partial(_list_processes, machine, gpus, addresses),
@@ -267,9 +266,8 @@ def _list_processes(machine: Machine, gpus: Gpus, addresses: list[str]) -> VramB
 def _read_serial(machine: Machine, device: str) -> str | None:
     """Read the chip's unique id, or the board's serial number if the driver has no such file.
 
-    The id comes first, because `serial_number` turns into it whenever the FRU cannot be read.
-    During a reset the id is refused. The result is then None, so that the GPU does not seem to have
-    been replaced.
+    The id comes first, because `serial_number` turns into it whenever the FRU cannot be read. An id
+    refused during a reset gives None, so that the GPU does not seem to have been replaced.
     """
     chip_id = machine.text(f"{device}/unique_id")
     serial = machine.text(f"{device}/serial_number") if is_absent(chip_id) else chip_id

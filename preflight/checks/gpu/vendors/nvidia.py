@@ -76,7 +76,7 @@ class Nvidia(GpuVendor):
         return function.kind == CONTROLLER_3D
 
     def read_health(self, machine: Machine, gpus: Gpus) -> VendorHealth:
-        addresses = [gpu.address for gpu in self.select_gpus(gpus)]
+        addresses = self.addresses(gpus)
         nvml = NVML.query(machine, addresses)
         return VendorHealth(
             vitals={address: _parse_vitals(nvml, address) for address in addresses},
@@ -98,7 +98,7 @@ class Nvidia(GpuVendor):
     def describe_gpu_use(self, machine: Machine, gpus: Gpus) -> str | None:
         if isinstance(machine, LiveMachine):  # a quick machine would reuse NVML's last output
             machine = open_machine(None, machine.probe_state)
-        addresses = [gpu.address for gpu in self.select_gpus(gpus)]
+        addresses = self.addresses(gpus)
         nvml = NVML.query(machine, addresses)
         for address in addresses:
             if pids := need(_parse_processes(nvml, address)):
@@ -118,7 +118,7 @@ class Nvidia(GpuVendor):
 
     def runtime_order(self, gpus: Gpus) -> list[str]:
         """Return the order on the PCI bus, which `environment` makes CUDA follow."""
-        return [gpu.address for gpu in self.select_gpus(gpus)]
+        return self.addresses(gpus)
 
     def device_file_number(self, machine: Machine, gpu: Gpu, gpus: Gpus) -> int | None:
         path = f"/proc/driver/nvidia/gpus/{gpu.address}/information"
