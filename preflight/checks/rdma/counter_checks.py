@@ -7,6 +7,7 @@ from itertools import pairwise
 from statistics import median
 
 from preflight.checks.base import (
+    CounterGrowth,
     Node,
     NotApplicableError,
     Outcome,
@@ -21,7 +22,6 @@ from preflight.checks.facts import Facts
 from preflight.checks.kernel.rules import LINK_DOWN
 from preflight.checks.rdma.probe import COUNTER_MAXIMUMS, ERROR_COUNTERS, ErrorKind, Port
 from preflight.checks.rdma.rails import NOT_A_RAIL, Rail, each_port
-from preflight.checks.trends import CounterGrowth, counter_growth
 from preflight.machine.readings import GapError, Reading, is_absent, known, need
 
 # Links bounce, and count errors, while a node boots and its network is set up.
@@ -123,7 +123,7 @@ def growth_after_bring_up(
     rate. A total of at most `harmless` can thus be evaluated even if the uptime is unreadable.
     """
     try:
-        increase = counter_growth(replace(node, earlier=_after_bring_up(node)), counter)
+        increase = replace(node, earlier=_after_bring_up(node)).counter_growth(counter)
     except GapError:
         total = need(counter(node.facts))
         if total > harmless:
