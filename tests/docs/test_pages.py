@@ -59,7 +59,7 @@ def test_the_python_example_runs():
 
 def test_the_example_of_a_check_passes_its_test(node, monkeypatch):
     names = vars(host) | vars(checking)
-    for block in blocks("python", [REPO / "docs/architecture.md"]):
+    for block in blocks("python", [REPO / "CONTRIBUTING.md"])[:2]:
         exec(block, names)
     monkeypatch.setattr("preflight.checks.catalogue.CATALOGUE", [*CATALOGUE, names["uptime"]])
     assert checking.problems(checking.inspect(node)) == {}
