@@ -15,9 +15,8 @@ from collections.abc import Callable
 
 from gated_node import Lab
 
-from preflight.checks.pcie.bus_probe import PCI_DEVICES
-from preflight.simulate.host import NUMA_NODE_KIB
-from preflight.simulate.node import gpu_address
+from preflight.checks.pcie.probe import PCI_DEVICES
+from preflight.simulate.node import NUMA_NODE_KIB, gpu_address
 from preflight.simulate.node_files import SimulatedNode
 
 

@@ -11,7 +11,7 @@ from functools import partial
 from typing import Generic, Literal, TypeVar
 
 from preflight.checks.gpu.memory_checks import vram_leak
-from preflight.checks.gpu.process_probe import ProcessOwner
+from preflight.checks.gpu.probe import ProcessOwner
 from preflight.model.api import DrainCause, DrainPermission
 from preflight.model.errors import PreflightError
 from preflight.model.problems import describe_finding

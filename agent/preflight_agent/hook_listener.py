@@ -21,7 +21,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from preflight.machine.private_files import make_private_folder, open_private
+from preflight.machine.files import make_private_folder, open_private
 from preflight.model.errors import PreflightError
 from preflight.model.record import MAX_TEXT, Record, clip
 from preflight.model.settings import Mode

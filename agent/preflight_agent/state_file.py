@@ -8,7 +8,7 @@ from typing import Generic, TypeVar
 
 from pydantic import ValidationError
 
-from preflight.machine.private_files import make_private_folder, open_private
+from preflight.machine.files import make_private_folder, open_private
 from preflight.model.record import Record
 from preflight_agent.log_once import RecurringError
 

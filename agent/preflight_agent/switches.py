@@ -9,7 +9,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from preflight.machine.private_files import make_private_folder
+from preflight.machine.files import make_private_folder
 from preflight.model.errors import PreflightError
 from preflight.model.record import clip
 from preflight.model.settings import DEFAULT_CONFIG

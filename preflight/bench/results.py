@@ -18,10 +18,9 @@ from preflight.checks.facts import Facts
 from preflight.checks.gpu.readings import Gpu
 from preflight.machine.readings import known
 from preflight.model.benchmarks import GpuSetup, bus_factor, spec_for_metric
-from preflight.model.metric_units import parse_unit
 from preflight.model.record import clip
 from preflight.model.report import Checksum, Finding, Measurement
-from preflight.model.units import format_size
+from preflight.model.units import format_size, parse_unit
 
 PARTITIONS_BY_MODE = {"SPX": 1, "DPX": 2, "TPX": 3, "QPX": 4}  # CPX depends on the model
 NO_MAJORITY_REMEDY = (

@@ -133,7 +133,7 @@ def unknown(message: str, remedy: str) -> Outcome:
     return Outcome(Status.UNKNOWN, message, remedy)
 
 
-class NotApplicableError(Exception):
+class SkipError(Exception):
     """Raised to skip a check, because the node neither has nor should have what it checks."""
 
 
@@ -195,7 +195,7 @@ def run_check(check: Check, node: Node) -> list[Finding]:
     thresholds = check.thresholds_for(node.profile)
     try:
         if severity == "off":
-            raise NotApplicableError("turned off in the profile")
+            raise SkipError("turned off in the profile")
         parts = check.scope(node)
     except Exception as error:
         return [_make_finding(check, WHOLE_NODE, _error_outcome(error), node)]
@@ -217,7 +217,7 @@ def with_severity(outcome: Outcome, severity: str | None) -> Outcome:
 
 
 def _error_outcome(error: Exception) -> Outcome:
-    if isinstance(error, NotApplicableError):
+    if isinstance(error, SkipError):
         return Outcome(Status.SKIP, str(error))
     if isinstance(error, GapError):
         return unknown(str(error), error.gap.fix or _GAP_REMEDIES[error.gap.kind])

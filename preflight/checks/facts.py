@@ -14,8 +14,7 @@ from preflight.checks.host.probe import Filesystem, Host, probe_filesystems, pro
 from preflight.checks.kernel.probe import LOG_SECONDS, KernelLog, probe_kernel_log
 from preflight.checks.numa.probe import Numa, probe_numa
 from preflight.checks.pcie.probe import PciBus, Route, probe_pci, probe_routes
-from preflight.checks.rdma.probe import Rdma, probe_rdma
-from preflight.checks.rdma.slingshot_probe import SlingshotInterface, probe_slingshot
+from preflight.checks.rdma.probe import Rdma, SlingshotInterface, probe_rdma, probe_slingshot
 from preflight.checks.rdma.software_probe import probe_nic_firmware
 from preflight.checks.site.probe import ScriptResult, probe_scripts, scripts_timeout
 from preflight.checks.software.probe import Versions, probe_software

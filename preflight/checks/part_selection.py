@@ -6,7 +6,7 @@ The selectors are scopes, the second argument of `@check`, that several areas sh
 from collections.abc import Callable
 from typing import TypeVar
 
-from preflight.checks.base import Node, NotApplicableError, Scope
+from preflight.checks.base import Node, Scope, SkipError
 from preflight.checks.facts import Facts
 from preflight.checks.gpu.readings import Gpu, OptionalReading
 from preflight.checks.gpu.vendor import Interconnect
@@ -27,7 +27,7 @@ def whole_gpu_node(read: Callable[[Facts], Reading[T]]) -> Scope[T]:
 
     def scope(node: Node) -> dict[str, T]:
         if not need(node.facts.gpus).devices:
-            raise NotApplicableError("applies only to GPU nodes")
+            raise SkipError("applies only to GPU nodes")
         return {WHOLE_NODE: need(read(node.facts))}
 
     return scope
@@ -52,7 +52,7 @@ def each_gpu_with(interconnect: Interconnect, skip_reason: str) -> Scope[Gpu]:
     def scope(node: Node) -> dict[str, Gpu]:
         gpus = [g for g in each_gpu(node).values() if get_vendor(g).interconnect == interconnect]
         if not gpus:
-            raise NotApplicableError(skip_reason)
+            raise SkipError(skip_reason)
         return {gpu.address: gpu for gpu in gpus}
 
     return scope
@@ -65,14 +65,14 @@ def need_full_bus_scan(node: Node) -> None:
         raise GapError(gap)
 
 
-def no_device_error(node: Node, reason: str) -> NotApplicableError:
+def no_device_error(node: Node, reason: str) -> SkipError:
     """Return the error that skips a check. Raise GapError if an unread device may be the one."""
     need_full_bus_scan(node)
-    return NotApplicableError(reason)
+    return SkipError(reason)
 
 
 def need_supported(reading: OptionalReading[T], what: str) -> T:
     """Return the reading as `need` does, but skip the check if this GPU does not report it."""
     if (value := need(reading)) is None:
-        raise NotApplicableError(f"this GPU or its driver does not report {what}")
+        raise SkipError(f"this GPU or its driver does not report {what}")
     return value

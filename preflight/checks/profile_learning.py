@@ -7,13 +7,14 @@ import json
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar, cast
 
-from preflight.checks.ainic.checks import RailCard, each_rail_card
-from preflight.checks.ainic.qos_checks import (
+from preflight.checks.ainic.checks import (
+    RailCard,
     devices_without_dcqcn,
+    each_rail_card,
     pfc_problem,
     traffic_class_problem,
 )
-from preflight.checks.base import Node, NotApplicableError
+from preflight.checks.base import Node, SkipError
 from preflight.checks.gpu.probe import GpuHealth
 from preflight.checks.gpu.vendors import get_vendor
 from preflight.checks.numa.checks import nodes_with_cpus
@@ -201,7 +202,7 @@ def _if_readable(read: Callable[[], T]) -> T | None:
     """Return what `read` returns, or None if it is unreadable or does not apply to this node."""
     try:
         return read()
-    except (GapError, NotApplicableError):
+    except (GapError, SkipError):
         return None
 
 

@@ -24,11 +24,10 @@ from preflight.checks.gpu.memory_checks import vram_leak
 from preflight.checks.gpu.power_checks import DEFAULT_LIMIT_CELSIUS
 from preflight.checks.host.probe import Limit, parse_total_memory
 from preflight.checks.kernel.events import classify
-from preflight.checks.kernel.excerpt import log_excerpt, parse_excerpt
+from preflight.checks.kernel.probe import log_excerpt, parse_excerpt
 from preflight.checks.kernel.rules import Severity
-from preflight.checks.pcie.bus_probe import PCI_DEVICES
 from preflight.checks.pcie.checks import acs, speed
-from preflight.checks.pcie.route_probe import parse_controls
+from preflight.checks.pcie.probe import PCI_DEVICES, parse_controls
 from preflight.checks.rdma.rails import nearest_rail
 from preflight.machine import Machine
 from preflight.machine.deadlines import ReadTest, group_by_device

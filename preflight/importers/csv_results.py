@@ -7,7 +7,7 @@ from functools import cache
 from statistics import median
 from typing import NoReturn
 
-from preflight.bench.logs.run import MAX_SAMPLES
+from preflight.bench.logs.common import MAX_SAMPLES
 from preflight.importers.csv_table import (
     ParsedNumber,
     Table,
@@ -16,15 +16,15 @@ from preflight.importers.csv_table import (
 )
 from preflight.importers.result import NotResultsError, Result, Skipped, Source
 from preflight.model.errors import PreflightError
-from preflight.model.metric_units import (
+from preflight.model.record import clip
+from preflight.model.report import WHOLE_NODE, Better, Measurement
+from preflight.model.units import (
     direction_from_name,
     direction_from_unit,
     infer_direction,
+    parse_size,
     parse_unit,
 )
-from preflight.model.record import clip
-from preflight.model.report import WHOLE_NODE, Better, Measurement
-from preflight.model.units import parse_size
 
 LARGEST_VALUE = 1e30
 MAX_MEASUREMENTS = 2000  # in one report

@@ -6,7 +6,7 @@ from statistics import median
 
 from pydantic import Field
 
-from preflight.bench.logs.run import BANDWIDTH_UNIT, LATENCY_UNIT, RunStatus
+from preflight.bench.logs.common import BANDWIDTH_UNIT, LATENCY_UNIT, RunStatus
 from preflight.importers.files import LoadedResults, format_path
 from preflight.importers.pair_workloads import group_into_workloads, split_off_pairs
 from preflight.importers.result import Result

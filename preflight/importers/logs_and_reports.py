@@ -12,13 +12,13 @@ from pydantic import ValidationError
 
 from preflight.bench.logs import parse_log
 from preflight.bench.logs.collectives import InterleavedError
-from preflight.bench.logs.run import LoggedRun, RunStatus
+from preflight.bench.logs.common import LoggedRun, RunStatus
 from preflight.importers.rccl_records import is_record, read_records
 from preflight.importers.result import NotResultsError, Result, Source
 from preflight.model.errors import PreflightError
-from preflight.model.metric_units import with_direction
 from preflight.model.record import clip
 from preflight.model.report import Finding, GpuInfo, Inventory, Report, Status
+from preflight.model.units import with_direction
 
 # The parts of a file's name that describe the test, and so are not a node's name.
 TEST_WORDS = re.compile(

@@ -15,7 +15,7 @@ from uuid import UUID
 from preflight.analysis.fabric.attribution import build_verdict
 from preflight.analysis.fabric.evidence import RailEvidence, Reference, evaluate_rails
 from preflight.analysis.fabric.findings import format_partner_count, percent_below
-from preflight.bench.logs.run import BANDWIDTH_UNIT
+from preflight.bench.logs.common import BANDWIDTH_UNIT
 from preflight.importers.csv_results import LARGEST_VALUE
 from preflight.importers.files import format_path
 from preflight.importers.pair_workloads import PairOutcome, Workload

@@ -11,7 +11,7 @@ from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
-from preflight.bench.logs.run import LATENCY_UNIT, LoggedRun
+from preflight.bench.logs.common import LATENCY_UNIT, LoggedRun
 from preflight.importers.logs_and_reports import TEST_WORDS
 from preflight.importers.result import Result
 from preflight.model.fabric import Outcome

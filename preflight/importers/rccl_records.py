@@ -16,7 +16,7 @@ from preflight.bench.logs.collectives import (
     non_default_params,
     normalise_collective,
 )
-from preflight.bench.logs.run import BANDWIDTH_UNIT, LoggedRun, Row, RunStatus
+from preflight.bench.logs.common import BANDWIDTH_UNIT, LoggedRun, Row, RunStatus
 from preflight.importers.csv_table import MAX_ROWS, Table, TableRow, parse_number
 from preflight.model.errors import PreflightError
 from preflight.model.record import clip

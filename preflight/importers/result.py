@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 from uuid import UUID, uuid5
 
-from preflight.bench.logs.run import LoggedRun, RunStatus
+from preflight.bench.logs.common import LoggedRun, RunStatus
 from preflight.model.errors import PreflightError
 from preflight.model.record import NODE_NAME
 from preflight.model.report import Finding, Inventory, Measurement, Report

@@ -3,7 +3,7 @@
 Each function changes only the node's files or speeds. The real checks have to find the change.
 """
 
-from preflight.checks.pcie.bus_probe import PCI_DEVICES
+from preflight.checks.pcie.probe import PCI_DEVICES
 from preflight.machine.files import KERNEL_LOG
 from preflight.model.units import GIB
 from preflight.simulate.node import add_gpu_process, bridges_above, gpu_address, set_library_output

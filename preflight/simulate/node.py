@@ -16,8 +16,7 @@ from typing import Any
 
 from preflight.checks.facts import SIMULATED_MARKER
 from preflight.checks.gpu.kfd_probe import KFD, KFD_NODES, XGMI_LINK
-from preflight.checks.pcie.bus_probe import PCI_DEVICES
-from preflight.checks.pcie.route_probe import ACS
+from preflight.checks.pcie.probe import ACS, PCI_DEVICES
 from preflight.checks.rdma import software_probe
 from preflight.machine.files import CONFIG_SPACE_BYTES, FIRST_CAPABILITY
 from preflight.model.units import MIB

@@ -5,7 +5,7 @@ import uuid
 from collections.abc import Callable, Collection
 from dataclasses import replace
 
-from preflight.checks.pcie.bus_probe import PCI_DEVICES
+from preflight.checks.pcie.probe import PCI_DEVICES
 from preflight.checks.reporting import make_report
 from preflight.checks.runner import Inspector
 from preflight.machine import ProbeState

@@ -4,7 +4,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from preflight.checks.profiles.loading import CENTRAL_COPY, load_node_profile
+from preflight.checks.profile_loading import CENTRAL_COPY, load_node_profile
 from preflight.model.api import NodeProfile
 from preflight.model.errors import PreflightError
 from preflight_agent.reporting.client import Client

@@ -11,8 +11,7 @@ from preflight.checks.runner import Inspector
 from preflight.model.profile import Profile
 from preflight.model.settings import Script
 from preflight.model.units import GIB, MIB
-from preflight.simulate.gpus import add_gpu_process, set_library_output, swap_in_h100s
-from preflight.simulate.node import gpu_address
+from preflight.simulate.node import add_gpu_process, gpu_address, set_library_output, swap_in_h100s
 from preflight_agent.hook_handler import Gate, HookReply
 from preflight_agent.loop.agent import Agent
 from preflight_agent.loop.jobs import Job

@@ -9,8 +9,7 @@ from preflight.checks.facts import gather_facts
 from preflight.machine import open_machine
 from preflight.model.report import Finding
 from preflight.model.units import GIB
-from preflight.simulate.gpus import add_gpu_process
-from preflight.simulate.node import gpu_address
+from preflight.simulate.node import add_gpu_process, gpu_address
 from preflight_agent.hook_handler import HookReply
 from preflight_agent.loop.jobs import Job
 from tests.support.benchmarks import after_each_call, fake_gpus, python_with

@@ -17,9 +17,7 @@ from preflight.checks.gpu.kfd_probe import KFD_NODES
 from preflight.machine import open_machine
 from preflight.model.profile import Profile
 from preflight.model.units import GIB
-from preflight.simulate.gpus import swap_in_h100s
-from preflight.simulate.nics import PEER_MEMORY
-from preflight.simulate.node import make_node
+from preflight.simulate.node import PEER_MEMORY, make_node, swap_in_h100s
 from tests.support.logs import collective_log, perftest_log
 from tests.support.processes import wait_for
 

@@ -20,8 +20,7 @@ from preflight.model.hardware import AMD, NVIDIA
 from preflight.model.report import Measurement
 from preflight.model.settings import Settings
 from preflight.model.units import GIB
-from preflight.simulate.gpus import set_library_output
-from preflight.simulate.node import gpu_address, make_node
+from preflight.simulate.node import gpu_address, make_node, set_library_output
 from tests.support.benchmarks import bench
 from tests.support.checking import make_inspector, only_finding
 from tests.support.logs import collective_log

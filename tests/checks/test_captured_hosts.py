@@ -4,7 +4,7 @@ import pytest
 
 from preflight import check_node
 from preflight.checks.facts import gather_facts
-from preflight.checks.pcie.route_probe import ACS, probe_route
+from preflight.checks.pcie.probe import ACS, probe_route
 from preflight.checks.runner import Inspector
 from preflight.checks.snapshot import save_snapshot
 from preflight.machine import open_machine

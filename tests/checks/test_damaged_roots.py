@@ -9,8 +9,8 @@ import pytest
 from preflight import Report
 from preflight.checks.base import Node
 from preflight.checks.catalogue import CATALOGUE
-from preflight.checks.profiles.learning import learn_profile
-from preflight.checks.profiles.loading import load_profile
+from preflight.checks.profile_learning import learn_profile
+from preflight.checks.profile_loading import load_profile
 from preflight.checks.runner import Inspector
 from preflight.checks.snapshot import Recorder
 from preflight.machine import open_machine

@@ -7,9 +7,14 @@ import pytest
 from preflight.checks.rdma.rails import rails
 from preflight.checks.snapshot import Recorder
 from preflight.machine import open_machine
-from preflight.simulate.gpus import set_library_output
-from preflight.simulate.node import add_infiniband_port, gpu_address, make_node, nic_address
-from preflight.simulate.pci import add_device
+from preflight.simulate.node import (
+    add_device,
+    add_infiniband_port,
+    gpu_address,
+    make_node,
+    nic_address,
+    set_library_output,
+)
 from tests.support import nics
 from tests.support.checking import inspect, make_inspector, only_finding, problems, statuses
 from tests.support.node_types import (

@@ -5,10 +5,15 @@ import struct
 
 import pytest
 
-from preflight.checks.pcie.route_probe import ACS, ATS, probe_route
+from preflight.checks.pcie.probe import ACS, ATS, probe_route
 from preflight.machine import open_machine
-from preflight.simulate.node import gpu_address, nic_address
-from preflight.simulate.pci import KERNEL_DEFAULT_ACS, bridges_above, config_space
+from preflight.simulate.node import (
+    KERNEL_DEFAULT_ACS,
+    bridges_above,
+    config_space,
+    gpu_address,
+    nic_address,
+)
 from tests.support.checking import (
     advance_time,
     inspect,

@@ -12,9 +12,9 @@ from preflight.checks.base import Node
 from preflight.checks.catalogue import CATALOGUE
 from preflight.checks.facts import gather_facts
 from preflight.checks.kernel.probe import LOG_CLOCK
-from preflight.checks.pcie.bus_probe import PCI_DEVICES
-from preflight.checks.profiles.learning import learn_profile
-from preflight.checks.profiles.loading import load_profile
+from preflight.checks.pcie.probe import PCI_DEVICES
+from preflight.checks.profile_learning import learn_profile
+from preflight.checks.profile_loading import load_profile
 from preflight.checks.recheck_cache import ADVISORY_FILES, CHANGING_FILES
 from preflight.checks.runner import Inspector
 from preflight.checks.snapshot import Recorder
@@ -23,10 +23,18 @@ from preflight.machine.files import KERNEL_LOG
 from preflight.machine.read_tracker import ReadTracker
 from preflight.model.profile import Profile
 from preflight.model.units import GIB, MIB
-from preflight.simulate.gpus import add_gpu_process, set_library_output
-from preflight.simulate.host import NUMA_NODE_KIB, SLURMD_PID
-from preflight.simulate.node import gpu_address, make_node, nic_address
-from preflight.simulate.pci import KERNEL_DEFAULT_ACS, bridges_above, config_space
+from preflight.simulate.node import (
+    KERNEL_DEFAULT_ACS,
+    NUMA_NODE_KIB,
+    SLURMD_PID,
+    add_gpu_process,
+    bridges_above,
+    config_space,
+    gpu_address,
+    make_node,
+    nic_address,
+    set_library_output,
+)
 from tests.support.checking import advance_time, make_inspector, only_finding, problems
 
 GPU = f"{PCI_DEVICES}/{gpu_address(0)}"

@@ -4,8 +4,8 @@ import pytest
 
 from preflight.analysis.drift import configuration_id
 from preflight.analysis.stragglers.cohorts import hardware_key
-from preflight.checks.pcie.bus_probe import PCI_DEVICES
-from preflight.model.serial_numbers import valid_serial
+from preflight.checks.pcie.probe import PCI_DEVICES
+from preflight.model.hardware import valid_serial
 from preflight.simulate.node import gpu_address, make_node
 from tests.support.checking import inspect
 

@@ -1,6 +1,6 @@
 """The sensor readings and counters that a report carries."""
 
-from preflight.checks.pcie.bus_probe import PCI_DEVICES
+from preflight.checks.pcie.probe import PCI_DEVICES
 from preflight.simulate.node import gpu_address
 from tests.support.checking import make_inspector
 

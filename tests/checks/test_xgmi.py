@@ -7,8 +7,7 @@ import pytest
 from preflight.checks.gpu.kfd_probe import KFD_NODES
 from preflight.checks.snapshot import Recorder
 from preflight.machine import open_machine
-from preflight.simulate.gpus import set_library_output
-from preflight.simulate.node import gpu_address, make_node
+from preflight.simulate.node import gpu_address, make_node, set_library_output
 from tests.support.checking import inspect, make_inspector, only_finding, problems, statuses
 
 GPU = gpu_address(2)

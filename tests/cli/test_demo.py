@@ -16,7 +16,7 @@ from click.testing import CliRunner
 from preflight.analysis.allreduce_model import fit_alpha_beta
 from preflight.model import hostlist
 from preflight.simulate import fault_injection
-from preflight.simulate.pci import gpu_address
+from preflight.simulate.node import gpu_address
 from preflight_cli.commands.demo import demo as demo_command
 from preflight_cli.demo.launch import start_demo
 from preflight_cli.demo.scenario import (

@@ -14,8 +14,8 @@ from preflight.checks.facts import gather_facts
 from preflight.machine import open_root
 from preflight.model.settings import Settings
 from preflight.scheduler.protocol import SchedulerError
-from preflight.scheduler.slurm.config import parse_config
 from preflight.scheduler.slurm.node import parse_nodes
+from preflight.scheduler.slurm.scontrol import parse_config
 from preflight.simulate.node import make_node
 from preflight_cli.commands import doctor
 from preflight_cli.doctor.node import try_torch

@@ -7,8 +7,7 @@ from datetime import datetime, timezone
 import pytest
 
 from preflight.model.report import Inventory
-from preflight.simulate.gpus import swap_in_h100s
-from preflight.simulate.node import gpu_address, make_node, nic_address
+from preflight.simulate.node import gpu_address, make_node, nic_address, swap_in_h100s
 from preflight_dashboard.pages.node.drawing import NumberedProblem, find_parts, lay_out
 from tests.support.checking import inspect
 from tests.support.fabric_runs import run_json

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from preflight_dashboard.pages import stragglers
-from preflight_server.store.cohorts import queries
+from preflight_server.store.cohorts import results
 from tests.support.messages import in_order, mentions
 from tests.support.server import Server
 from tests.support.speed_pages import (
@@ -47,7 +47,7 @@ def page(site):
 
 def cohort_result(site, metric):
     with site.database.read() as connection:
-        return next(s for s in queries.load_all_results(connection) if s.cohort.metric == metric)
+        return next(s for s in results.load_all_results(connection) if s.cohort.metric == metric)
 
 
 def cohort_chart(site, page, metric):

@@ -9,7 +9,7 @@ import pytest
 from preflight import Report, Status
 from preflight.checks.catalogue import CATALOGUE
 from preflight.checks.host import checks as host
-from preflight.checks.profiles.loading import load_profile, read_profile_groups
+from preflight.checks.profile_loading import load_profile, read_profile_groups
 from preflight.model.api import AuditEntry
 from preflight.model.questions.admission import Admission
 from preflight_cli.settings import load_settings

@@ -14,7 +14,7 @@ from preflight.importers.files import read_results
 from preflight.importers.import_and_compare import find_stragglers, import_results
 from preflight.machine import open_machine
 from preflight.model.errors import PreflightError
-from preflight.model.metric_units import infer_direction
+from preflight.model.units import infer_direction
 from preflight.scheduler.factory import read_topology
 from tests.support.logs import collective_log, perftest_log
 from tests.support.processes import preflight

@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 from preflight import Report, __version__, check_node
-from preflight.checks.profiles.loading import load_profile, parse_profile, read_profile_groups
+from preflight.checks.profile_loading import load_profile, parse_profile, read_profile_groups
 from preflight.model.profile import Profile
 from preflight.model.settings import Settings
 from preflight.model.toml_files import read_toml

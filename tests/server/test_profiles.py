@@ -3,7 +3,7 @@
 import pytest
 from sqlalchemy import event
 
-from preflight.checks.profiles.loading import parse_profile, read_profile_groups
+from preflight.checks.profile_loading import parse_profile, read_profile_groups
 from preflight.model.errors import PreflightError
 from preflight.model.settings import Settings
 from preflight_server.app import create_app

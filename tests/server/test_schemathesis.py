@@ -16,7 +16,7 @@ from schemathesis import GenerationMode
 from schemathesis.checks import not_a_server_error
 from schemathesis.specs.openapi.checks import response_schema_conformance
 
-from preflight_server.http.examples import PARAMETERS, RUN_ID
+from preflight_server.http.openapi import PARAMETERS, RUN_ID
 from tests.support.fabric_runs import run_json
 from tests.support.reports import busbw, finding
 from tests.support.server import Server

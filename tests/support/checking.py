@@ -3,7 +3,7 @@
 import re
 from dataclasses import replace
 
-from preflight.checks.profiles.loading import parse_profile
+from preflight.checks.profile_loading import parse_profile
 from preflight.checks.runner import Inspector
 
 

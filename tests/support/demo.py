@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from preflight.simulate.pci import gpu_address
+from preflight.simulate.node import gpu_address
 from preflight_cli.demo.scenario import OFFENDER
 
 

@@ -6,10 +6,9 @@ from contextlib import ExitStack
 import pytest
 
 from preflight.checks.gpu.kfd_probe import KFD
-from preflight.checks.pcie.bus_probe import PCI_DEVICES
+from preflight.checks.pcie.probe import PCI_DEVICES
 from preflight.model.units import GIB, MIB
-from preflight.simulate.gpus import add_gpu_process
-from preflight.simulate.node import gpu_address
+from preflight.simulate.node import add_gpu_process, gpu_address
 from preflight_agent.hook_handler import Gate
 from preflight_agent.loop.agent import open_agent
 from preflight_agent.loop.jobs import Job

@@ -1,7 +1,7 @@
 """Changes a simulated node's network, and runs only the network checks on it."""
 
 from preflight.checks.base import Node
-from preflight.simulate.nics import Pollara, interface_name, set_nicctl
+from preflight.simulate.node import Pollara, interface_name, set_nicctl
 from tests.support.checking import make_inspector
 
 AREAS = ("rdma", "ainic")

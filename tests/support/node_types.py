@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 
 from preflight.checks.gpu.kfd_probe import KFD_NODES
-from preflight.checks.pcie.bus_probe import PCI_DEVICES
+from preflight.checks.pcie.probe import PCI_DEVICES
 from preflight.checks.rdma.probe import SYS_NET
 from preflight.simulate.node import (
     CPU_NODES,

@@ -12,8 +12,7 @@ import time
 import pytest
 
 from preflight.model.units import GIB, MIB
-from preflight.simulate.gpus import set_library_output
-from preflight.simulate.node import gpu_address
+from preflight.simulate.node import gpu_address, set_library_output
 from tests.support.cluster import ALL
 from tests.support.disks import small_disk
 from tests.support.gating import PORT_DOWN

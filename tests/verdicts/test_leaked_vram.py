@@ -9,8 +9,7 @@ from preflight import check_node
 from preflight.checks.gpu.kfd_probe import KFD_NODES
 from preflight.checks.snapshot import save_snapshot
 from preflight.model.units import GIB
-from preflight.simulate.gpus import add_gpu_process
-from preflight.simulate.node import gpu_address
+from preflight.simulate.node import add_gpu_process, gpu_address
 from tests.support import checking, gating
 from tests.support.checking import make_inspector, problems
 from tests.support.gating import ALL_GPUS, end_process

@@ -2,7 +2,7 @@
 
 import pytest
 
-from preflight.simulate.pci import nic_address
+from preflight.simulate.node import nic_address
 from tests.support import nics
 from tests.support.checking import advance_time, make_inspector, problems
 from tests.support.nics import set_interface, set_port_files

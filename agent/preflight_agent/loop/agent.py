@@ -13,7 +13,7 @@ from preflight.bench.plan import BenchRequest
 from preflight.bench.suite import benchmark_node
 from preflight.bench.worker.pipes import GRACE_SECONDS
 from preflight.checks.facts import gather_facts
-from preflight.checks.profiles.loading import load_node_profile, load_profile
+from preflight.checks.profile_loading import load_node_profile, load_profile
 from preflight.checks.runner import Inspector
 from preflight.machine import open_machine
 from preflight.model.api import DrainPermission, Receipt

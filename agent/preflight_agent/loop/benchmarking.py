@@ -9,13 +9,13 @@ from contextlib import suppress
 from typing import Protocol
 
 from preflight.checks.facts import Facts
-from preflight.checks.gpu.process_probe import ProcessOwner
+from preflight.checks.gpu.probe import ProcessOwner
 from preflight.checks.gpu.vendors import get_vendors
 from preflight.machine import Machine
 from preflight.machine.readings import GapError, need
 from preflight.model.report import Report, Status
 from preflight.model.settings import Settings
-from preflight.policy.scheduler_node import SchedulerNode
+from preflight.policy.drain_state import SchedulerNode
 from preflight.scheduler.factory import agent_scheduler_for
 from preflight.scheduler.protocol import SchedulerError
 from preflight_agent.loop.check_runs import CheckRun

@@ -11,7 +11,7 @@ from functools import cache
 from itertools import islice
 from typing import Literal
 
-from preflight.checks.gpu.process_probe import ProcessOwner, VramHolder, list_slurm_steps
+from preflight.checks.gpu.probe import ProcessOwner, VramHolder, list_slurm_steps
 from preflight.checks.gpu.vendors import get_vendor
 from preflight.checks.runner import Inspector
 from preflight.machine import Machine, open_machine
@@ -19,8 +19,8 @@ from preflight.machine.readings import need
 from preflight.model.record import clip
 from preflight.model.report import JobEvent
 from preflight.model.settings import Settings
+from preflight.policy.drain_state import SchedulerNode
 from preflight.policy.latched_faults import FindingKey
-from preflight.policy.scheduler_node import SchedulerNode
 from preflight.scheduler.factory import agent_scheduler_for
 from preflight.scheduler.protocol import JobState, SchedulerError
 from preflight_agent.loop.check_runs import CheckRun

@@ -15,7 +15,7 @@ from pydantic import Field
 
 from preflight.bench.liveness import check_gpu_liveness
 from preflight.checks.gpu.availability_checks import responsive
-from preflight.checks.gpu.process_probe import ProcessOwner
+from preflight.checks.gpu.probe import ProcessOwner
 from preflight.checks.kernel import checks
 from preflight.checks.kernel.events import Event
 from preflight.checks.kernel.rules import RESETS

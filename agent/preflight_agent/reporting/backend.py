@@ -17,9 +17,8 @@ from preflight.model.api import (
 from preflight.model.errors import PreflightError
 from preflight.model.report import Report
 from preflight.model.settings import Settings
-from preflight.policy.drain_state import REASON_PREFIX
+from preflight.policy.drain_state import REASON_PREFIX, SchedulerNode
 from preflight.policy.drains import may_undrain_without_server
-from preflight.policy.scheduler_node import SchedulerNode
 from preflight.scheduler.protocol import AgentScheduler, SchedulerError
 from preflight_agent.reporting.client import Client
 

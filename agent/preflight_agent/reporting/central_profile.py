@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable
 from pathlib import Path
 
-from preflight.checks.profiles.loading import CENTRAL_COPY, parse_profile
+from preflight.checks.profile_loading import CENTRAL_COPY, parse_profile
 from preflight.model.api import NodeProfile, Receipt
 from preflight.model.errors import PreflightError
 from preflight.model.profile import Profile

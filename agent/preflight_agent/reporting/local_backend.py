@@ -17,13 +17,18 @@ from preflight.model.problems import Problem
 from preflight.model.record import Record
 from preflight.model.report import Report
 from preflight.model.settings import Settings
-from preflight.policy.drain_state import Drain, DrainState, RequiredPasses, drain_reason
+from preflight.policy.drain_state import (
+    Drain,
+    DrainState,
+    RequiredPasses,
+    SchedulerNode,
+    drain_reason,
+)
 from preflight.policy.drains import DrainDecision, NodeInScheduler, decide
 from preflight.policy.evidence import Evidence, accept_missing_parts, apply_report, force_release
 from preflight.policy.part_tracking import list_devices
 from preflight.policy.problems import Assessment, assess
 from preflight.policy.recovery import passed_tests, update_counts
-from preflight.policy.scheduler_node import SchedulerNode
 from preflight.policy.verdict import build_verdict
 from preflight.scheduler.protocol import SchedulerError
 from preflight_agent.reporting.backend import NodeDrain

@@ -19,7 +19,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from preflight.machine.private_files import make_private_folder
+from preflight.machine.files import make_private_folder
 from preflight.model.report import Report
 from preflight.model.units import MIB
 from preflight_agent.log_once import RecurringError

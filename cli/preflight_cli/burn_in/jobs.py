@@ -14,13 +14,13 @@ from urllib.parse import urlsplit
 
 from pydantic import ValidationError
 
-from preflight.fabric.rank_info import TORCH_VARIABLES
+from preflight.fabric.startup import TORCH_VARIABLES
 from preflight.machine.commands import environment_without_secrets
 from preflight.model.fabric import FabricVerdict
 from preflight.model.record import Record, clip
 from preflight.model.report import Report
 from preflight.model.settings import Settings
-from preflight.policy.scheduler_node import SchedulerNode
+from preflight.policy.drain_state import SchedulerNode
 from preflight.scheduler.protocol import Reservations
 from preflight_agent.hooks.admission import LOOPBACK
 from preflight_cli.burn_in.reservations import shared_partitions

@@ -22,8 +22,7 @@ from preflight.model.errors import PreflightError
 from preflight.model.record import clip
 from preflight.model.toml_files import suggest
 from preflight.model.units import format_count
-from preflight.policy.drain_state import REASON_PREFIX
-from preflight.policy.scheduler_node import SchedulerNode
+from preflight.policy.drain_state import REASON_PREFIX, SchedulerNode
 from preflight.scheduler.protocol import Reservation, Reservations, Scheduler, SchedulerError
 from preflight_agent.reporting.client import Client
 

@@ -16,7 +16,7 @@ from preflight.model.problems import State, describe_finding
 from preflight.model.record import Record
 from preflight.model.report import Report, Status
 from preflight.model.settings import Settings
-from preflight.policy.scheduler_node import SchedulerNode
+from preflight.policy.drain_state import SchedulerNode
 from preflight.scheduler.factory import reservations_for, scheduler_for
 from preflight_agent.reporting.client import Client
 from preflight_cli.burn_in.jobs import JobLauncher

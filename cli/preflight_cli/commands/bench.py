@@ -13,7 +13,7 @@ from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeEl
 
 from preflight.bench.plan import BenchRequest
 from preflight.bench.suite import benchmark_node
-from preflight.checks.profiles.loading import load_node_profile
+from preflight.checks.profile_loading import load_node_profile
 from preflight.checks.runner import Inspector
 from preflight.model.benchmarks import BENCHMARKS, LEVELS
 from preflight.model.report import Report

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import click
 
-from preflight.checks.profiles.loading import load_node_profile, load_profile
+from preflight.checks.profile_loading import load_node_profile, load_profile
 from preflight.checks.runner import Inspector
 from preflight.machine import open_machine
 from preflight.model.report import AREAS, Report, Status

@@ -71,8 +71,7 @@ def fabric(node: str | None, server: str | None, as_json: bool, **flags: Any) ->
     `srun preflight fabric`, or with RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT set. Exits 1 for
     a faulty part or an untested node. With a tester's token, the run is stored.
     """
-    from preflight.fabric.rank_info import read_rank_info
-    from preflight.fabric.request import RunOutput, parse_request
+    from preflight.fabric.startup import RunOutput, parse_request, read_rank_info
 
     settings = load_settings(node=node, server=server)
     request = parse_request(**flags)
@@ -97,7 +96,7 @@ def _load_profile(settings: Settings) -> "Profile":
 
     Only root can read the agent's copy of the server's profile, so other users ask the server.
     """
-    from preflight.checks.profiles.loading import load_node_profile, parse_profile
+    from preflight.checks.profile_loading import load_node_profile, parse_profile
     from preflight.model.profile import Profile
 
     if (own := load_node_profile(settings)) != Profile() or not settings.token:

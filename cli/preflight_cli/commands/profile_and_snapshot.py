@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 from preflight.checks.base import Node
-from preflight.checks.profiles.learning import learn_profile
+from preflight.checks.profile_learning import learn_profile
 from preflight.checks.snapshot import save_snapshot
 from preflight.model.report import Status
 from preflight_cli import options

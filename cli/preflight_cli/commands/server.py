@@ -13,12 +13,12 @@ from preflight_dashboard.app import add_dashboard
 from preflight_server.app import create_app
 from preflight_server.http.serving import (
     listen,
+    load_tls,
     require_loopback,
     serving,
     tune_interpreter,
     warn_if_exposed,
 )
-from preflight_server.http.tls import load_tls
 from preflight_server.ingest.fleet import Fleet
 from preflight_server.store.database import open_database
 

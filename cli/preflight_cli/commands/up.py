@@ -6,7 +6,7 @@ from contextlib import closing, suppress
 import click
 from pydantic import SecretStr
 
-from preflight.checks.profiles.loading import load_profile
+from preflight.checks.profile_loading import load_profile
 from preflight.checks.runner import Inspector
 from preflight.model.settings import Settings
 from preflight_agent.loop.agent import Agent

@@ -12,7 +12,7 @@ from preflight.model.overrides import Block
 from preflight.model.report import JobEvent
 from preflight.model.units import to_datetime
 from preflight.simulate import fault_injection
-from preflight.simulate.pci import gpu_address
+from preflight.simulate.node import gpu_address
 from preflight.simulate.running_node import RunningNode
 from preflight_cli.demo.cluster import NODES, Cluster
 from preflight_server.ingest.operator_actions import OperatorActions

@@ -9,7 +9,7 @@ from pydantic import ValidationError
 
 from preflight.model.errors import PreflightError
 from preflight.model.settings import Settings
-from preflight.policy.scheduler_node import SchedulerNode
+from preflight.policy.drain_state import SchedulerNode
 from preflight.scheduler.factory import read_scheduler_config, scheduler_for
 from preflight.scheduler.protocol import SchedulerConfig, SchedulerError
 from preflight_agent.hook_listener import AgentInfo

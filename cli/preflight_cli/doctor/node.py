@@ -9,7 +9,7 @@ from pathlib import Path
 from preflight.bench.plan import BenchRequest, make_plan
 from preflight.bench.torch_engine import probe_torch
 from preflight.checks.facts import Facts, gather_facts
-from preflight.checks.profiles.loading import load_profile, read_central_copy
+from preflight.checks.profile_loading import load_profile, read_central_copy
 from preflight.machine import open_machine
 from preflight.machine.readings import Gap
 from preflight.model.errors import PreflightError

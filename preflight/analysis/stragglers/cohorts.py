@@ -13,10 +13,9 @@ from statistics import median
 from typing import NamedTuple
 
 from preflight.analysis.floors import published_floor, workload_floor
-from preflight.model.metric_units import with_direction
 from preflight.model.record import MAX_TEXT
 from preflight.model.report import CPU_BACKENDS, Better, GpuInfo, Inventory, Measurement
-from preflight.model.units import MIB, format_size
+from preflight.model.units import MIB, format_size, with_direction
 
 MAD_TO_SIGMA = 1.4826  # a normal distribution's sigma, over its median absolute deviation
 MEDIAN_ERROR_FACTOR = 1.2533  # a median's standard error, over that of a mean

@@ -16,8 +16,8 @@ from preflight.analysis.stragglers.cohorts import (
 from preflight.analysis.stragglers.columns import CohortTable
 from preflight.analysis.stragglers.detection import CohortVerdict, evaluate_cohort
 from preflight.model.comparisons import StragglerAnalysis
+from preflight.model.hardware import component_serial
 from preflight.model.report import Inventory, Measurement
-from preflight.model.serial_numbers import component_serial
 from preflight.model.settings import MIN_LOSS_PCT
 
 

@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from preflight.checks.ainic.probe import Ainic, LineErrors, NicctlCard, Qos
-from preflight.checks.base import Node, NotApplicableError, Outcome, Tested, check, fail, ok, warn
+from preflight.checks.base import Node, Outcome, SkipError, Tested, check, fail, ok, warn
 from preflight.checks.facts import Facts
 from preflight.checks.part_selection import no_device_error
 from preflight.checks.rdma.counter_checks import CHECK_CABLE, growth_after_bring_up
@@ -55,14 +55,14 @@ def each_rail_card(node: Node) -> dict[str, RailCard | None]:
     """Return every card by PCI address: a `RailCard` if jobs use it, and otherwise None."""
     cards = each_card(node)
     if all(card.is_virtual for card in cards.values()):
-        raise NotApplicableError("these are virtual functions, which the host configures")
+        raise SkipError("these are virtual functions, which the host configures")
     on_bus = defaultdict(list)  # a card's virtual functions share its PCI domain and bus
     for rail in filter(None, each_port(node).values()):
         on_bus[str(rail.port.nic.address).rpartition(":")[0]].append(rail)
     rails_by_card = {address: on_bus[address.rpartition(":")[0]] for address in cards}
     used = [card for address, card in cards.items() if rails_by_card[address]]
     if not used:
-        raise NotApplicableError(_NO_RAIL)
+        raise SkipError(_NO_RAIL)
     peers = [peer for card in used if (peer := known(card.nicctl))]
     if not peers:
         need(used[0].nicctl)  # one finding for the node, instead of one for each card
@@ -146,7 +146,7 @@ def firmware_by_card(node: Node) -> dict[str, Reading[str] | None]:
     cards = each_card(node)
     firmware = {port.nic.address: port.nic.firmware for port in rails(node)}
     if firmware.keys().isdisjoint(cards):
-        raise NotApplicableError(_NO_RAIL)
+        raise SkipError(_NO_RAIL)
     versions = {address: firmware.get(address) for address in cards}
     for address, card in cards.items():
         if is_absent(versions[address]) and not isinstance(card.nicctl, Gap):
@@ -293,7 +293,7 @@ def traffic_class(card: RailCard | None, node: Node) -> Outcome:
         return ok("not required: the profile sets ainic.pfc = false")
     qos = need(card.nicctl.qos)
     if not qos.lossless:
-        raise NotApplicableError("the card has no lossless priority")
+        raise SkipError("the card has no lossless priority")
     if (forced := need(card.nicctl.data_dscp)) is not None:
         return _check_forced_dscp(forced, qos, card, node)
     if (expected := node.profile.ainic.traffic_class) is not None:

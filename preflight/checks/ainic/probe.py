@@ -11,7 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
-from preflight.checks.pcie.bus_probe import PciBus, read_driver_name
+from preflight.checks.pcie.probe import PciBus, read_driver_name
 from preflight.checks.rdma.probe import parse_count
 from preflight.machine import Machine
 from preflight.machine.readings import Gap, GapError, Reading, is_absent, need, parsed

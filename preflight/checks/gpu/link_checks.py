@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from preflight.checks.base import Node, NotApplicableError, Outcome, check, fail, ok, warn
+from preflight.checks.base import Node, Outcome, SkipError, check, fail, ok, warn
 from preflight.checks.facts import Facts
 from preflight.checks.gpu.readings import Gpu, OptionalReading, Vitals
 from preflight.checks.part_selection import each_gpu, each_gpu_with, need_supported
@@ -35,7 +35,7 @@ def nvlink(gpu: Gpu, node: Node, *, boot_seconds: float = 600) -> Outcome:
         )
         return links_down(gpu, node, f"{seen}, expected {expected}", remedy, boot_seconds)
     if not up:
-        raise NotApplicableError("this GPU is not connected by NVLink")
+        raise SkipError("this GPU is not connected by NVLink")
     most_up = most_links_up(gpu, node)
     if expected is None and up < most_up:
         return warn(f"{seen}, expected {most_up} like the other GPUs", "Reseat the NVLink bridges.")
@@ -100,7 +100,7 @@ def most_links_up(gpu: Gpu, node: Node) -> int:
 def _need_vitals_without_mig(gpu: Gpu, node: Node) -> Vitals:
     vitals = node.facts.need_vitals(gpu)
     if vitals.compute_partition == "MIG":
-        raise NotApplicableError("MIG mode turns NVLink off")
+        raise SkipError("MIG mode turns NVLink off")
     return vitals
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 
-from preflight.checks.base import Node, NotApplicableError, Outcome, check, fail, ok, warn
+from preflight.checks.base import Node, Outcome, SkipError, check, fail, ok, warn
 from preflight.checks.facts import Facts
 from preflight.checks.gpu.probe import PROCESSES_HIDDEN, ProcessOwner, VramHolder
 from preflight.checks.gpu.readings import XGMI_BLOCK, ErrorCounts, Gpu
@@ -34,7 +34,7 @@ def ecc(
     remedy = "Reboot and test under load. If the errors come back, replace the GPU."
     outcome = evaluate_error_counts(node, read_blocks, remedy, warn_per_minute, fail_per_minute)
     if get_vendor(gpu).memory_block not in reported_blocks and outcome.status is Status.PASS:
-        raise NotApplicableError("this GPU's memory errors are counted by its host")
+        raise SkipError("this GPU's memory errors are counted by its host")
     return outcome
 
 

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from preflight.checks.base import Node, NotApplicableError, Outcome, Tested, check, fail, ok, warn
+from preflight.checks.base import Node, Outcome, SkipError, Tested, check, fail, ok, warn
 from preflight.checks.facts import Facts
 from preflight.checks.gpu.vendors import get_vendors
 from preflight.checks.host.probe import Filesystem, Host, Limit, MemoryController, split_boot_flag
@@ -46,7 +46,7 @@ def each_memory_controller(node: Node) -> dict[str, str]:
     """Select each memory controller that counts errors, by its name."""
     controllers = optional(need(node.facts.host).memory_controllers)
     if not controllers:
-        raise NotApplicableError("the kernel does not count memory errors on this node")
+        raise SkipError("the kernel does not count memory errors on this node")
     return {name: name for name in controllers}
 
 
@@ -80,7 +80,7 @@ def cpus(host: Host, node: Node) -> Outcome:
     """
     count, expected = len(need(host.cpus_online)), node.profile.host.cpus
     if expected is None:
-        raise NotApplicableError(f"{count} CPUs online, and no profile says how many to expect")
+        raise SkipError(f"{count} CPUs online, and no profile says how many to expect")
     if count < expected:
         return fail(
             f"{count} CPUs online, expected {expected}",
@@ -97,7 +97,7 @@ def governor(host: Host, node: Node) -> Outcome:
     """
     online = need(host.cpus_online)
     if all(map(is_absent, host.governors.values())):
-        raise NotApplicableError("the kernel does not set the CPUs' frequency on this node")
+        raise SkipError("the kernel does not set the CPUs' frequency on this node")
     slow_governors = [name for name in map(need, host.governors.values()) if name != "performance"]
     if slow_governors:
         return warn(
@@ -135,7 +135,7 @@ def boot_flags(host: Host, node: Node) -> Outcome:
         vendors = get_vendors(need(node.facts.gpus).devices)
         expected = [flag for vendor in vendors for flag in vendor.boot_flags]
         if not expected or host.is_virtual:
-            raise NotApplicableError(_ONLY_INSTINCT)
+            raise SkipError(_ONLY_INSTINCT)
     booted_with = need(host.boot_flags)
     required = [flag for word in expected for flag in split_boot_flag(word)]
     if missing := [flag for flag in required if flag not in booted_with]:
@@ -154,7 +154,7 @@ def iommu(host: Host, node: Node) -> Outcome:
     """
     vendors = get_vendors(need(node.facts.gpus).devices)
     if not any(vendor.needs_iommu_passthrough for vendor in vendors) or host.is_virtual:
-        raise NotApplicableError(_ONLY_INSTINCT)
+        raise SkipError(_ONLY_INSTINCT)
     need_full_bus_scan(node)
     routes = need(node.facts.routes)
     modes = [need(routes[gpu.address]).iommu_mode for gpu in need(node.facts.gpus).devices]
@@ -192,11 +192,11 @@ def huge_pages(host: Host, node: Node) -> Outcome:
 def each_memlock(node: Node) -> dict[str, Limit]:
     """Select the locked-memory limit of slurmd, and of the job if we are inside one."""
     if not need(node.facts.rdma).nics:
-        raise NotApplicableError("no RDMA device found")
+        raise SkipError("no RDMA device found")
     host = need(node.facts.host)
     limits = {"slurmd": need(host.slurmd_memlock), "job": need(host.job_memlock)}
     if not any(limits.values()):
-        raise NotApplicableError("no slurmd is running")
+        raise SkipError("no slurmd is running")
     return {process: limit for process, limit in limits.items() if limit}
 
 
@@ -245,7 +245,7 @@ def disk(path: str, node: Node, *, min_free_mib: float = 256) -> Outcome:
     filesystem = _need_filesystem(node, path)
     space, mount = need(filesystem.space), known(filesystem.mount)
     if path == "/" and mount and mount.read_only:
-        raise NotApplicableError("/ is a read-only image")
+        raise SkipError("/ is a read-only image")
     seen = f"{format_size(space.free_bytes)} free of {format_size(space.total_bytes)}"
     if space.free_files == 0:
         return warn(f"out of inodes, with {seen}", "Remove small files, such as old caches.")
@@ -258,7 +258,7 @@ def disk(path: str, node: Node, *, min_free_mib: float = 256) -> Outcome:
 def each_required_mount(node: Node) -> dict[str, str]:
     """Select each mount point that the profile lists."""
     if not node.profile.host.mounts:
-        raise NotApplicableError("no profile lists any mounts")
+        raise SkipError("no profile lists any mounts")
     return {path: path for path in node.profile.host.mounts}
 
 

@@ -7,21 +7,11 @@ from collections.abc import Callable
 from itertools import product
 
 from preflight.checks.ainic.checks import each_card
-from preflight.checks.base import (
-    Check,
-    Node,
-    NotApplicableError,
-    Outcome,
-    Tested,
-    check,
-    fail,
-    ok,
-    warn,
-)
+from preflight.checks.base import Check, Node, Outcome, SkipError, Tested, check, fail, ok, warn
 from preflight.checks.kernel.events import BURST_SECONDS, Event
 from preflight.checks.kernel.probe import KernelLog
 from preflight.checks.kernel.rules import DPC_CONTAINED, Severity
-from preflight.checks.pcie.route_probe import Route
+from preflight.checks.pcie.probe import Route
 from preflight.machine.readings import Gap, GapError, known, need
 from preflight.model.report import UNLATCHED_KERNEL_CHECKS, WHOLE_NODE, Status
 from preflight.model.units import format_duration
@@ -124,7 +114,7 @@ def outages_by_card(node: Node) -> dict[str, list[Event]]:
     outages = _events_by_part(node, lambda event: event.severity is Severity.OUTAGE)
     try:
         return {address: [] for address in each_card(node)} | outages
-    except (NotApplicableError, GapError):
+    except (SkipError, GapError):
         if not outages:
             raise
         return outages
@@ -198,7 +188,7 @@ def _need_readable_log(node: Node) -> KernelLog:
     is_denied = log.gap.why in map(os.strerror, (errno.EACCES, errno.EPERM))
     is_inaccessible = is_denied or log.gap.kind == "absent"
     if is_inaccessible and not (need(node.facts.gpus).devices or need(node.facts.rdma).nics):
-        raise NotApplicableError("no access to the kernel log, and no GPU or RDMA device needs it")
+        raise SkipError("no access to the kernel log, and no GPU or RDMA device needs it")
     raise GapError(log.gap)
 
 

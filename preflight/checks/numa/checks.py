@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from preflight.checks.base import Node, NotApplicableError, Outcome, Tested, check, ok, warn
+from preflight.checks.base import Node, Outcome, SkipError, Tested, check, ok, warn
 from preflight.checks.gpu.readings import Gpu
 from preflight.checks.numa.probe import Numa, NumaNode
 from preflight.checks.part_selection import each_gpu, need_full_bus_scan, whole_gpu_node, whole_node
@@ -62,12 +62,12 @@ def affinity(numa: Numa, node: Node) -> Outcome:
     Slurm and RCCL can place a rank near its GPU and NIC only if the firmware says where they are.
     """
     if len(nodes_with_cpus(numa)) == 1:
-        raise NotApplicableError("there is only one NUMA node")
+        raise SkipError("there is only one NUMA node")
     gpus = {gpu.address: need(gpu.numa_node) for gpu in need(node.facts.gpus).devices}
     nics = {port.nic.name: need(port.nic.numa_node) for port in rails(node) if port.nic.address}
     if without_affinity := [name for name, numa_id in (gpus | nics).items() if numa_id < 0]:
         if any(node.facts.is_in_vm(gpu) for gpu in need(node.facts.gpus).devices):
-            raise NotApplicableError("the hypervisor hides the NUMA nodes of this VM's devices")
+            raise SkipError("the hypervisor hides the NUMA nodes of this VM's devices")
         return warn(
             f"the firmware gives no NUMA node for {', '.join(without_affinity)}, expected one each",
             "Update the BIOS.",
@@ -94,12 +94,12 @@ def pairing(gpu: Gpu, node: Node) -> Outcome:
     """
     gpus = need(node.facts.gpus).devices
     if not rails(node):
-        raise NotApplicableError("no RDMA port is in use")
+        raise SkipError("no RDMA port is in use")
     if partner := nearest_rail(gpu, node):
         return ok(f"shares its PCIe {partner.shares} with {partner.port.name}")
     paired = sum(nearest_rail(other, node) is not None for other in gpus)
     if paired <= len(gpus) / 2:
-        raise NotApplicableError("this node is not built with a NIC beside each GPU")
+        raise SkipError("this node is not built with a NIC beside each GPU")
     return warn(
         f"no rail NIC shares its PCIe root complex, expected one like {paired} other GPUs",
         "Look for a NIC that is missing, or in the wrong slot.",
@@ -110,5 +110,5 @@ def nodes_with_cpus(numa: Numa) -> list[NumaNode]:
     """Return the NUMA nodes that have CPUs. The others are GPU, CXL or persistent memory."""
     numa_nodes = [numa_node for numa_node in optional(numa.nodes) or [] if need(numa_node.cpus)]
     if not numa_nodes:
-        raise NotApplicableError("the kernel shows no NUMA nodes")
+        raise SkipError("the kernel shows no NUMA nodes")
     return numa_nodes

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from preflight.checks.base import Node, NotApplicableError, Outcome, Tested, check, fail, ok, warn
+from preflight.checks.base import Node, Outcome, SkipError, Tested, check, fail, ok, warn
 from preflight.checks.facts import Facts
 from preflight.checks.gpu.readings import Gpu
 from preflight.checks.gpu.vendors import get_vendor
@@ -122,7 +122,7 @@ def speed(device: Device, node: Node) -> Outcome:
         return fail(f"under load, {seen}", _RESEAT, event="slow under load")
     vendor = get_vendor(device.gpu)
     if vendor.slows_idle_pcie_link and link is links[-1]:
-        raise NotApplicableError(
+        raise SkipError(
             f"an idle {vendor.name} GPU slows its link, so it is checked only under load"
         )
     return warn(f"at idle, {seen}", f"Check whether it speeds up under load. If not: {_RESEAT}")
@@ -136,10 +136,10 @@ def acs(gpu: Gpu, node: Node) -> Outcome:
     turn it back on at every boot.
     """
     if need(node.facts.host).is_virtual:
-        raise NotApplicableError(_IN_VM)
+        raise SkipError(_IN_VM)
     partner = nearest_rail(gpu, node)
     if partner is None or not partner.switch_ports:
-        raise NotApplicableError("no rail shares a PCIe switch with the GPU")
+        raise SkipError("no rail shares a PCIe switch with the GPU")
 
     def find_redirecting(hops: list[Hop]) -> list[str]:
         return [hop.address for hop in hops if need(hop.controls).get(ACS, 0) & ACS_REDIRECTS]
@@ -167,7 +167,7 @@ def aer(device: Device, node: Node, *, correctable_per_minute: float = 60) -> Ou
     hops = route_to(device.address, node).hops
     aer_hops = [h for h in hops if not all(map(is_absent, (h.correctable, h.nonfatal, h.fatal)))]
     if not aer_hops:
-        raise NotApplicableError("the kernel does not count PCIe errors for this device")
+        raise SkipError("the kernel does not count PCIe errors for this device")
 
     def locate(hop: Hop) -> str:
         return f"at {device.name}" if hop is hops[-1] else f"at {hop.address} above {device.name}"
@@ -201,7 +201,7 @@ def aer(device: Device, node: Node, *, correctable_per_minute: float = 60) -> Ou
 def measure_links(route: Route, measure: Measure, node: Node) -> list[Link]:
     """Return the width or the speed of each link on a route, from the root port down."""
     if node.facts.is_virtual and isinstance(measure(route.device)[0], Gap):
-        raise NotApplicableError(_IN_VM)
+        raise SkipError(_IN_VM)
     # A device with no bridge above it is both ends of the only link that we can see.
     pairs = route.links or [(route.device, route.device)]
     return [_measure_link(above, below, measure, below is route.device) for above, below in pairs]

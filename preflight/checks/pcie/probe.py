@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from preflight.machine import Machine
-from preflight.machine.pci_config_space import CONFIG_SPACE_BYTES, HEADER_BYTES, capability_headers
+from preflight.machine.files import CONFIG_SPACE_BYTES, HEADER_BYTES, capability_headers
 from preflight.machine.readings import Gap, GapError, Reading, need
 
 PCI_DEVICES = "/sys/bus/pci/devices"

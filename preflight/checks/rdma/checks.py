@@ -1,6 +1,6 @@
 """Checks the link state, rate, MTU and addresses of RDMA ports, and Slingshot links."""
 
-from preflight.checks.base import Node, NotApplicableError, Outcome, Tested, check, fail, ok, warn
+from preflight.checks.base import Node, Outcome, SkipError, Tested, check, fail, ok, warn
 from preflight.checks.rdma.probe import Gid, Port, SlingshotInterface, rdma_mtu
 from preflight.checks.rdma.rails import (
     LIST_RAILS,
@@ -25,7 +25,7 @@ def ports_and_missing_rails(node: Node) -> dict[str, Port | None]:
     ports: dict[str, Port | None] = dict.fromkeys(expected)
     ports.update((port.name, port) for port in rdma.ports)
     if not ports:
-        raise NotApplicableError(NO_DEVICE)
+        raise SkipError(NO_DEVICE)
     return ports
 
 
@@ -144,7 +144,7 @@ def each_slingshot_link(node: Node) -> dict[str, SlingshotInterface]:
     ignored = node.profile.rdma.ignore
     interfaces = {hsn.name: hsn for hsn in need(node.facts.slingshot) if hsn.name not in ignored}
     if not interfaces:
-        raise NotApplicableError("no Slingshot interface found")
+        raise SkipError("no Slingshot interface found")
     return interfaces
 
 
@@ -197,14 +197,14 @@ def _active_port(rail: Rail) -> Port:
     """Return the rail's port. Skip the check if it is down, since rdma.link reports that."""
     need(rail.port.state)
     if not rail.port.active:
-        raise NotApplicableError("the port is down")
+        raise SkipError("the port is down")
     return rail.port
 
 
 def _active_roce_port(rail: Rail) -> Port:
     need(rail.port.link_layer)
     if not rail.port.is_roce:
-        raise NotApplicableError("applies only to RoCE ports")
+        raise SkipError("applies only to RoCE ports")
     return _active_port(rail)
 
 

@@ -9,8 +9,8 @@ from statistics import median
 from preflight.checks.base import (
     CounterGrowth,
     Node,
-    NotApplicableError,
     Outcome,
+    SkipError,
     Tested,
     check,
     fail,
@@ -55,7 +55,7 @@ def flaps(
         return NOT_A_RAIL
     port = rail.port
     if is_absent(port.times_downed) and is_absent(port.carrier_losses):
-        raise NotApplicableError("the driver does not count link flaps")
+        raise SkipError("the driver does not count link flaps")
     recent = _recent_flaps(port, node)
     if recent and recent.count and recent.count >= min(warn_flaps, fail_flaps):
         verdict = fail if recent.count >= fail_flaps and rail.is_certain else warn
@@ -83,7 +83,7 @@ def errors(
         return NOT_A_RAIL
     counters = need(rail.port.errors)
     if not counters:
-        raise NotApplicableError("the driver has no error counter that Preflight knows")
+        raise SkipError("the driver has no error counter that Preflight knows")
     limits_and_remedies = {
         ErrorKind.DEVICE: (0, _CHECK_NIC),
         ErrorKind.CABLE: (damaged_per_minute, CHECK_CABLE),

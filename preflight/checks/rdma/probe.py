@@ -12,7 +12,7 @@ from ipaddress import IPv6Address
 
 from preflight.checks.gpu.probe import find_vendors_on_bus, probe_gpu_direct
 from preflight.checks.gpu.vendors import VENDORS
-from preflight.checks.pcie.bus_probe import PCI_DEVICES, PciBus, read_numa_node, read_pci_ancestry
+from preflight.checks.pcie.probe import PCI_DEVICES, PciBus, read_numa_node, read_pci_ancestry
 from preflight.checks.rdma.software_probe import (
     GpuDirect,
     NcclSettings,
@@ -23,8 +23,7 @@ from preflight.checks.rdma.software_probe import (
 from preflight.machine import Machine
 from preflight.machine.deadlines import DEVICE_SECONDS, Probe
 from preflight.machine.readings import Gap, Reading, is_absent, known, optional, parsed
-from preflight.model.hardware import pci_id
-from preflight.model.serial_numbers import valid_serial
+from preflight.model.hardware import pci_id, valid_serial
 
 SYS_INFINIBAND = "/sys/class/infiniband"
 SYS_NET = "/sys/class/net"

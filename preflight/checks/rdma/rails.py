@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import TypeVar
 
-from preflight.checks.base import Node, NotApplicableError, Outcome, fail, ok, once_per_node, warn
+from preflight.checks.base import Node, Outcome, SkipError, fail, ok, once_per_node, warn
 from preflight.checks.gpu.readings import Gpu
-from preflight.checks.pcie.route_probe import Hop, Route
+from preflight.checks.pcie.probe import Hop, Route
 from preflight.checks.rdma.probe import Port
 from preflight.checks.rdma.software_probe import DeviceList
 from preflight.machine.readings import known, need
@@ -86,7 +86,7 @@ def each_port(node: Node) -> dict[str, Rail | None]:
     """Return every port by name. A spare is None, and is listed so that its failures clear."""
     ports = need(node.facts.rdma).ports
     if not ports:
-        raise NotApplicableError(NO_DEVICE)
+        raise SkipError(NO_DEVICE)
     used, paired = rails(node), _ports_paired_with_gpus(node)
     by_name: dict[str, Rail | None] = dict.fromkeys(port.name for port in ports)
     for port in used:

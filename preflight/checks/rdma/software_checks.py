@@ -3,7 +3,7 @@
 When any of it is wrong, RCCL and NCCL usually carry on, but slowly.
 """
 
-from preflight.checks.base import Node, NotApplicableError, Outcome, check, fail, ok, warn
+from preflight.checks.base import Node, Outcome, SkipError, check, fail, ok, warn
 from preflight.checks.gpu.vendors import get_vendors
 from preflight.checks.part_selection import each_gpu, whole_node
 from preflight.checks.rdma.probe import Rdma
@@ -19,7 +19,7 @@ def node_with_rdma(node: Node) -> dict[str, Rdma]:
     """Return the node as the only part to check, if it has an RDMA port."""
     rdma = need(node.facts.rdma)
     if not rdma.ports:
-        raise NotApplicableError(NO_DEVICE)
+        raise SkipError(NO_DEVICE)
     return {WHOLE_NODE: rdma}
 
 
@@ -56,7 +56,7 @@ def each_tested_nic(node: Node) -> dict[str, Reading[str | None]]:
     used = {port.nic.name for port in rails(node)} if tests else set()
     results = {name: test for name, test in tests.items() if name in used and not is_absent(test)}
     if not results:
-        raise NotApplicableError("no rail has logged an error that calls for this test")
+        raise SkipError("no rail has logged an error that calls for this test")
     return results
 
 
@@ -83,7 +83,7 @@ def selection(rdma: Rdma, node: Node) -> Outcome:
     and runs on the remaining devices.
     """
     if not rdma.ports and not rdma.settings.readable("NCCL_IB_HCA"):
-        raise NotApplicableError(NO_DEVICE)
+        raise SkipError(NO_DEVICE)
     settings = rdma.settings.need_all("NCCL_IB_HCA")
     for setting in settings:
         if problem := _selection_problem(setting, rdma, node):

@@ -2,14 +2,14 @@
 
 from fnmatch import fnmatchcase
 
-from preflight.checks.base import Node, NotApplicableError, Outcome, Tested, check, ok, warn
+from preflight.checks.base import Node, Outcome, SkipError, Tested, check, ok, warn
 from preflight.machine.readings import need, optional
 
 
 def each_pinned_component(node: Node) -> dict[str, str]:
     """Select each component whose versions the profile lists."""
     if not node.profile.software:
-        raise NotApplicableError("no profile lists any versions")
+        raise SkipError("no profile lists any versions")
     return {name: name for name in node.profile.software}
 
 

@@ -1,16 +1,6 @@
 """Checks the XGMI links between AMD GPUs: their topology, their state and their errors."""
 
-from preflight.checks.base import (
-    Node,
-    NotApplicableError,
-    Outcome,
-    Tested,
-    check,
-    fail,
-    ok,
-    unknown,
-    warn,
-)
+from preflight.checks.base import Node, Outcome, SkipError, Tested, check, fail, ok, unknown, warn
 from preflight.checks.facts import Facts
 from preflight.checks.gpu.kfd_probe import is_same_device
 from preflight.checks.gpu.link_checks import links_down, most_links_up
@@ -43,7 +33,7 @@ def mesh(gpu: Gpu, node: Node) -> Outcome:
                 raise GapError(gpus.kfd.gap)
             return fail(f"{seen}, expected {expected}", _REMEDY)
     elif gpu.is_virtual and not peers and not any(others.values()):
-        raise NotApplicableError("the host gives these virtual functions no XGMI links")
+        raise SkipError("the host gives these virtual functions no XGMI links")
     elif gpu.spec.full_mesh:
         if missing := _unreached_gpus(peers, others):
             verdict = warn if node.facts.is_in_vm(gpu) else fail
@@ -74,7 +64,7 @@ def links(gpu: Gpu, node: Node, *, boot_seconds: float = 600) -> Outcome:
     # Some firmware shows a working mesh as all down, and a short list may omit links that are up.
     is_unreliable = not up or (gpu.spec.full_mesh and len(states) < PORTS_PER_GPU)
     if is_unreliable and (node.facts.is_in_vm(gpu) or not states.strip("X")):
-        raise NotApplicableError("this GPU or its driver does not report its XGMI links' state")
+        raise SkipError("this GPU or its driver does not report its XGMI links' state")
     if is_unreliable or ("?" in states and not down):
         why = "the state of the other links is unknown"
         if down and not up:
@@ -101,7 +91,7 @@ def errors(
     reported_blocks = need_supported(node.facts.need_vitals(gpu).errors, "ECC errors")
     if XGMI_BLOCK not in reported_blocks:
         if gpu.is_virtual or gpu.spec.is_apu or MEMORY_BLOCK not in reported_blocks:
-            raise NotApplicableError("this GPU's XGMI errors are counted by its host")
+            raise SkipError("this GPU's XGMI errors are counted by its host")
         _skip_if_unlinked(gpu, node)
 
     def read_blocks(facts: Facts) -> dict[str, Reading[ErrorCounts]]:
@@ -137,4 +127,4 @@ def _skip_if_unlinked(gpu: Gpu, node: Node) -> None:
         gap = need(node.facts.gpus).kfd.gap
         if isinstance(gap, Gap):  # its peers may be among the nodes that could not be read
             raise GapError(gap)
-        raise NotApplicableError("this GPU is not connected by XGMI")
+        raise SkipError("this GPU is not connected by XGMI")

@@ -8,8 +8,8 @@ from collections.abc import Callable, Mapping
 from sqlalchemy import Connection
 
 from preflight.model.record import NODE_NAME, Record
+from preflight.policy.drain_state import SchedulerNode
 from preflight.policy.drains import NodeInScheduler, decide, end_drain
-from preflight.policy.scheduler_node import SchedulerNode
 from preflight.scheduler.protocol import Scheduler, SchedulerError
 from preflight_server.draining.decisions import drain_transaction, load_budget
 from preflight_server.ingest.fleet import Fleet

@@ -35,11 +35,11 @@ from preflight.model.questions.acceptance import (
 from preflight.model.units import to_datetime
 from preflight.policy.evidence import Evidence
 from preflight_server.http.auth import FleetDep, readers_only
-from preflight_server.http.examples import BASIS, MESSAGE, TIME
+from preflight_server.http.openapi import BASIS, MESSAGE, TIME
 from preflight_server.http.routing import FeatureRouter, Tag
 from preflight_server.ingest.fleet import Fleet
 from preflight_server.store import fabric, faults, node_status, nodes, uptime
-from preflight_server.store.cohorts import queries
+from preflight_server.store.cohorts import results as queries
 from preflight_server.store.cohorts.cache import to_wall_times
 from preflight_server.store.database import lock_with_timeout
 

@@ -14,7 +14,7 @@ from preflight_server.draining.overview import nodes_being_drained
 from preflight_server.features.nodes import map_verdicts
 from preflight_server.features.selection import ADMISSION, select_replacements, unmet_requirements
 from preflight_server.http.auth import FleetDep, readers_only
-from preflight_server.http.examples import BLOCKED
+from preflight_server.http.openapi import BLOCKED
 from preflight_server.http.routing import FeatureRouter
 from preflight_server.ingest.fleet import Fleet
 

@@ -25,10 +25,9 @@ from preflight_server.http.auth import (
     own_node_only,
     own_node_or_readers,
 )
-from preflight_server.http.examples import BLOCKED, ENFORCING, REASON, REPORT, REPORT_ID, TIME
-from preflight_server.http.json_bodies import openapi_body, read_body
+from preflight_server.http.openapi import BLOCKED, ENFORCING, REASON, REPORT, REPORT_ID, TIME
 from preflight_server.http.report_queue import ReportQueue, RevokedError
-from preflight_server.http.routing import FeatureRouter, NodeNameParam, Tag
+from preflight_server.http.routing import FeatureRouter, NodeNameParam, Tag, openapi_body, read_body
 from preflight_server.store import benchmark_slots, uptime
 
 router = FeatureRouter(Tag(30, "Agents", "The routes that agents and hooks call."))

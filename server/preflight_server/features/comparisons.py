@@ -18,7 +18,7 @@ from preflight_server.http.routing import FeatureRouter, PageCursor, PageLimit, 
 from preflight_server.ingest.fleet import Fleet
 from preflight_server.store import benchmark_runs, fabric, nodes
 from preflight_server.store.benchmark_runs import Curve
-from preflight_server.store.cohorts import queries
+from preflight_server.store.cohorts import results as queries
 from preflight_server.store.cohorts import results as stored_results
 
 SAMPLED_NODES = 40  # enough for a median and a band, whatever the size of the fleet

@@ -9,7 +9,7 @@ from preflight.model.settings import Mode
 from preflight_server.draining.overview import has_budget_tripped, load_drain_page, reset_budget
 from preflight_server.features.operations import NO_REMARK, Remark
 from preflight_server.http.auth import BearerDep, FleetDep, operators_only, readers_only
-from preflight_server.http.examples import DRAIN, ENFORCING, REASON, TIME
+from preflight_server.http.openapi import DRAIN, ENFORCING, REASON, TIME
 from preflight_server.http.routing import (
     FeatureRouter,
     OptionalNodeName,

@@ -20,9 +20,16 @@ from preflight.model.fabric import FabricRun, FabricVerdict
 from preflight.model.hostlist import natural_sort_key
 from preflight.model.units import to_datetime
 from preflight_server.http.auth import FleetDep, readers_only, testers_only
-from preflight_server.http.examples import RUN_ID, TIME
-from preflight_server.http.json_bodies import openapi_body, parse_body, read_body
-from preflight_server.http.routing import FeatureRouter, PageCursor, PageLimit, Tag
+from preflight_server.http.openapi import RUN_ID, TIME
+from preflight_server.http.routing import (
+    FeatureRouter,
+    PageCursor,
+    PageLimit,
+    Tag,
+    openapi_body,
+    parse_body,
+    read_body,
+)
 from preflight_server.ingest.fabric_runs import ingest_run
 from preflight_server.ingest.fleet import Fleet
 from preflight_server.store import fabric

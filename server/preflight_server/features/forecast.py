@@ -8,8 +8,13 @@ from sqlalchemy import Connection
 
 from preflight.analysis import forecast
 from preflight.analysis.allreduce_model import MeasuredAllReduce, TimeCurve
-from preflight.analysis.forecast import IN_NODE_METRIC, CommunicationForecast, SpeedSummary
-from preflight.analysis.reliability import FaultCount, estimate_reliability
+from preflight.analysis.forecast import (
+    IN_NODE_METRIC,
+    CommunicationForecast,
+    FaultCount,
+    SpeedSummary,
+    estimate_reliability,
+)
 from preflight.analysis.stragglers import cohorts
 from preflight.model import hostlist
 from preflight.model.api import FabricRunSummary
@@ -18,11 +23,11 @@ from preflight.model.questions.common import build_basis, format_node_list
 from preflight.model.questions.forecast import Forecast, ForecastQuestion, Reliability
 from preflight_server.features.admission import decide_admission
 from preflight_server.http.auth import FleetDep, readers_only
-from preflight_server.http.examples import BASIS
+from preflight_server.http.openapi import BASIS
 from preflight_server.http.routing import FeatureRouter, Tag
 from preflight_server.store import benchmark_runs, fabric, faults, node_status
 from preflight_server.store.cohorts.cache import to_wall_times
-from preflight_server.store.cohorts.queries import LatestRun, load_speeds
+from preflight_server.store.cohorts.results import LatestRun, load_speeds
 
 MAX_SEARCHED_RUNS = 200
 MAX_SEARCHED_NODES = 100_000  # in all those runs together

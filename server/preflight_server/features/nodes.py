@@ -23,7 +23,7 @@ from preflight.policy.verdict import NodeVerdict
 from preflight.scheduler.topology import Switches
 from preflight_server.draining.overview import describe_drain, has_budget_tripped
 from preflight_server.http.auth import FleetDep, readers_only
-from preflight_server.http.examples import BLOCKED, DRAIN, FINDING, REPORT, TIME
+from preflight_server.http.openapi import BLOCKED, DRAIN, FINDING, REPORT, TIME
 from preflight_server.http.routing import (
     FeatureRouter,
     NodeNameParam,

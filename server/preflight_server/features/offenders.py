@@ -11,7 +11,7 @@ from preflight.model.units import format_count, to_datetime
 from preflight_server.features.comparisons import COMPARISONS
 from preflight_server.features.nodes import load_verdicts
 from preflight_server.http.auth import FleetDep, readers_only
-from preflight_server.http.examples import BASIS, REASON, TIME
+from preflight_server.http.openapi import BASIS, REASON, TIME
 from preflight_server.http.routing import FeatureRouter, PageCursor, PageLimit
 from preflight_server.store import faults, node_status, nodes
 

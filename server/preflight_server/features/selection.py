@@ -23,7 +23,7 @@ from preflight.model.units import format_count, format_duration
 from preflight.policy.verdict import NodeVerdict
 from preflight_server.features.nodes import load_verdicts
 from preflight_server.http.auth import FleetDep, readers_only
-from preflight_server.http.examples import BASIS
+from preflight_server.http.openapi import BASIS
 from preflight_server.http.routing import FeatureRouter, Tag
 from preflight_server.ingest.fleet import Fleet
 from preflight_server.store import faults, node_status, nodes, topology

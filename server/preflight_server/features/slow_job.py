@@ -10,17 +10,18 @@ from sqlalchemy import Connection
 
 from preflight.analysis.slow_job.diagnosis import diagnose
 from preflight.analysis.slow_job.evidence import JobAttempt, JobNode, JobSpan, split_into_runs
-from preflight.analysis.slow_job.telemetry import MAX_SAMPLES
+from preflight.analysis.slow_job.symptoms import MAX_SAMPLES
 from preflight.model import hostlist
 from preflight.model.questions.common import NotOnRecordError, QuestionError, expand_host_list
 from preflight.model.questions.slow_job import JOB_ID, Diagnosis, JobQuestion, JobRun
 from preflight.model.units import format_count, to_datetime
 from preflight_server.features.nodes import NODES, load_verdicts
 from preflight_server.http.auth import FleetDep, readers_only
-from preflight_server.http.examples import BASIS, REASON, TIME
+from preflight_server.http.openapi import BASIS, REASON, TIME
 from preflight_server.http.routing import FeatureRouter
 from preflight_server.ingest.fleet import Fleet
-from preflight_server.store import job_reports, jobs, topology
+from preflight_server.store import jobs, topology
+from preflight_server.store import reports as job_reports
 
 MAX_NODES = 16_384
 NODES_PER_BATCH = 200

@@ -8,11 +8,13 @@ from preflight.model import hostlist
 from preflight.model.api import FabricReceipt, FabricRunSummary
 from preflight.model.fabric import FabricRun, FabricVerdict
 from preflight.model.units import to_datetime
-from preflight.policy.fabric_alerts import RunCoverage, find_alerts, update_alerts
 from preflight.policy.fabric_faults import (
     FabricRunInfo,
+    RunCoverage,
     faults_by_node,
+    find_alerts,
     speeds_by_node,
+    update_alerts,
     update_faults,
 )
 from preflight_server.ingest.fleet import Fleet

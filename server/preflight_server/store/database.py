@@ -17,7 +17,7 @@ from alembic.migration import MigrationContext
 from alembic.script import ScriptDirectory
 from sqlalchemy import URL, Connection, Engine, create_engine, event, exc, make_url
 
-from preflight.machine.private_files import make_private_folder, open_private
+from preflight.machine.files import make_private_folder, open_private
 from preflight.model.errors import PreflightError
 from preflight.model.record import clip
 from preflight.version import __version__

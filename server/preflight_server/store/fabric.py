@@ -7,7 +7,7 @@ from sqlalchemy import Connection, delete, insert, select
 
 from preflight.model.api import FabricRunPage, FabricRunSummary
 from preflight.model.fabric import FabricRun, FabricVerdict
-from preflight.policy.fabric_alerts import ALERT_LIFETIME_SECONDS, FabricAlert
+from preflight.policy.fabric_faults import ALERT_LIFETIME_SECONDS, FabricAlert
 from preflight_server.store.sql import execute_each, select_page
 from preflight_server.store.tables import fabric_alerts, fabric_runs
 

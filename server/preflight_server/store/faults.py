@@ -17,9 +17,9 @@ from sqlalchemy import Connection, bindparam, case, func, insert, select, update
 
 from preflight.analysis.offenders import DAY, WINDOW_SECONDS, NodeRisk, PartHistory, rank_by_risk
 from preflight.analysis.offenders import Fault as Fault
+from preflight.model.hardware import identified_parts, reported_serials
 from preflight.model.problems import Problem
 from preflight.model.report import WHOLE_NODE
-from preflight.model.serial_numbers import identified_parts, reported_serials
 from preflight.policy.evidence import Evidence
 from preflight.policy.fault_counting import (
     SAME_FAULT_SECONDS,

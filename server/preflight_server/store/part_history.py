@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from sqlalchemy import Connection, Row, bindparam, delete, func, insert, select, update
 
 from preflight.analysis.offenders import PartHistory, PartPeriod, build_part_history
-from preflight.model.serial_numbers import IdentifiedPart
+from preflight.model.hardware import IdentifiedPart
 from preflight.policy.evidence import Evidence
 from preflight.policy.latched_faults import LatchedFault, with_latches
 from preflight.policy.part_tracking import device_names, list_devices

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from sqlalchemy import Connection
 
-from preflight.checks.profiles.loading import ProfileGroup
+from preflight.checks.profile_loading import ProfileGroup
 from preflight.model.api import NodeProfile
 from preflight.model.record import Record
 from preflight_server.store import singletons

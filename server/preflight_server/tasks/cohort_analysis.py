@@ -8,8 +8,7 @@ from time import monotonic, sleep
 
 from preflight.analysis.stragglers.checksums import evaluate_checksums
 from preflight.analysis.stragglers.columns import CohortTable
-from preflight.analysis.stragglers.detection import evaluate_cohort
-from preflight.analysis.stragglers.distribution import build_distribution
+from preflight.analysis.stragglers.detection import build_distribution, evaluate_cohort
 from preflight.model.comparisons import DatedSuspect
 from preflight_server.ingest.fleet import Fleet
 from preflight_server.ingest.status_updates import update_status

@@ -11,7 +11,7 @@ from uuid import uuid4
 
 from sqlalchemy import Connection
 
-from preflight.checks.profiles.loading import ProfileGroup, read_profile_groups
+from preflight.checks.profile_loading import ProfileGroup, read_profile_groups
 from preflight.model import hostlist
 from preflight.model.errors import PreflightError
 from preflight.model.record import clip

@@ -2,10 +2,16 @@
 
 import pytest
 
-from preflight.checks.profiles.learning import learn_ainic
-from preflight.simulate.nics import POLLARA, Pollara, set_nicctl, set_verbs
-from preflight.simulate.node import make_node, nic_address
-from preflight.simulate.pci import add_device
+from preflight.checks.profile_learning import learn_ainic
+from preflight.simulate.node import (
+    POLLARA,
+    Pollara,
+    add_device,
+    make_node,
+    nic_address,
+    set_nicctl,
+    set_verbs,
+)
 from tests.support.checking import advance_time, make_inspector, only_finding, problems, statuses
 from tests.support.messages import numbers
 from tests.support.nics import (

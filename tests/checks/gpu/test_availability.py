@@ -8,11 +8,10 @@ import shutil
 import pytest
 
 from preflight.checks.base import Node
-from preflight.checks.profiles.learning import learn_gpu
+from preflight.checks.profile_learning import learn_gpu
 from preflight.machine import root_folder
 from preflight.machine.files import gap_from_error
-from preflight.simulate.gpus import set_library_output, swap_in_h100s
-from preflight.simulate.node import gpu_address, make_node
+from preflight.simulate.node import gpu_address, make_node, set_library_output, swap_in_h100s
 from tests.support.checking import (
     advance_time,
     inspect,

@@ -9,8 +9,7 @@ from preflight.bench.worker.boot import python_arguments
 from preflight.checks.runner import check_node
 from preflight.checks.snapshot import save_snapshot
 from preflight.model.units import GIB
-from preflight.simulate.gpus import add_gpu_process
-from preflight.simulate.node import gpu_address
+from preflight.simulate.node import add_gpu_process, gpu_address
 from tests.support.checking import advance_time, inspect, make_inspector, only_finding, problems
 from tests.support.messages import mentions
 

@@ -8,8 +8,13 @@ from preflight.checks.facts import gather_facts
 from preflight.checks.gpu.vendors.nvidia import NVML
 from preflight.machine import open_machine
 from preflight.model.units import GIB
-from preflight.simulate.gpus import IDLE_LIBRARY_OUTPUT, set_library_output, swap_in_h100s
-from preflight.simulate.node import gpu_address, make_node
+from preflight.simulate.node import (
+    IDLE_LIBRARY_OUTPUT,
+    gpu_address,
+    make_node,
+    set_library_output,
+    swap_in_h100s,
+)
 from preflight_agent.loop.benchmarking import why_busy
 from preflight_cli.settings import load_settings
 from tests.support.checking import (

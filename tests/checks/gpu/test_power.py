@@ -2,8 +2,7 @@
 
 import pytest
 
-from preflight.simulate.gpus import set_library_output
-from preflight.simulate.node import gpu_address
+from preflight.simulate.node import gpu_address, set_library_output
 from tests.support.checking import (
     advance_time,
     inspect,

@@ -9,10 +9,9 @@ from preflight.bench.rccl_tests import measure_collective
 from preflight.checks.facts import gather_facts
 from preflight.checks.gpu.vendor import GpuVendor
 from preflight.checks.gpu.vendors import VENDORS
-from preflight.checks.pcie.bus_probe import PCI_DEVICES
+from preflight.checks.pcie.probe import PCI_DEVICES
 from preflight.machine import open_machine
-from preflight.simulate.gpus import swap_in_h100s
-from preflight.simulate.node import gpu_address
+from preflight.simulate.node import gpu_address, swap_in_h100s
 from preflight_agent.loop.benchmarking import why_busy
 from preflight_cli.settings import load_settings
 from tests.support.checking import inspect, is_bug

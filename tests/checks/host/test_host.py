@@ -5,8 +5,7 @@ import shutil
 import pytest
 
 from preflight import check_node
-from preflight.simulate.host import SLURMD_PID
-from preflight.simulate.node import make_node
+from preflight.simulate.node import SLURMD_PID, make_node
 from tests.support.checking import (
     advance_time,
     inspect,

@@ -8,8 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from preflight.checks.kernel.excerpt import log_excerpt
-from preflight.checks.kernel.probe import LOG_CLOCK, with_kernel_log
+from preflight.checks.kernel.probe import LOG_CLOCK, log_excerpt, with_kernel_log
 from preflight.checks.kernel.rules import Severity
 from preflight.machine import open_machine
 from preflight.machine.files import MAX_LOG_BYTES

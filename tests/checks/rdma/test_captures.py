@@ -4,7 +4,7 @@ import tarfile
 
 import pytest
 
-from preflight.checks.profiles.learning import learn_rdma
+from preflight.checks.profile_learning import learn_rdma
 from preflight.simulate.node_files import SimulatedNode
 from tests.support.checking import only_finding, problems, statuses
 from tests.support.messages import in_order, mentions

@@ -2,7 +2,7 @@
 
 import pytest
 
-from preflight.checks.profiles.learning import learn_rdma
+from preflight.checks.profile_learning import learn_rdma
 from tests.support.checking import only_finding, problems
 from tests.support.messages import mentions
 from tests.support.nics import (

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from preflight.checks.profiles.learning import learn_rdma
+from preflight.checks.profile_learning import learn_rdma
 from preflight.simulate.node import make_node
 from tests.support.checking import only_finding, problems
 from tests.support.messages import in_order

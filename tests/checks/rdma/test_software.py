@@ -7,13 +7,11 @@ import tarfile
 import pytest
 
 from preflight.checks.kernel.probe import LOG_CLOCK
-from preflight.checks.profiles.learning import learn_rdma
+from preflight.checks.profile_learning import learn_rdma
 from preflight.checks.rdma import software_probe
 from preflight.checks.snapshot import save_snapshot
 from preflight.machine import ProbeState, open_machine
-from preflight.simulate.gpus import swap_in_h100s
-from preflight.simulate.nics import PEER_MEMORY, set_verbs
-from preflight.simulate.node import gpu_address, make_node
+from preflight.simulate.node import PEER_MEMORY, gpu_address, make_node, set_verbs, swap_in_h100s
 from tests.support.checking import make_inspector, only_finding, problems
 from tests.support.gpu_libraries import WithRealLibraries, compile_library
 from tests.support.kernel_logs import KernelRingBuffer

@@ -2,7 +2,7 @@
 
 import pytest
 
-from preflight.policy.scheduler_node import SchedulerNode
+from preflight.policy.drain_state import SchedulerNode
 from preflight.scheduler.protocol import SchedulerError
 from tests.support.draining import PORT
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from preflight.analysis.fabric.fabric_wide_faults import TOLERATED_STRAY_SHARE
+from preflight.analysis.fabric.findings import TOLERATED_STRAY_SHARE
 from preflight.model.units import format_count
 from preflight_server.features.fabric import Grade, GradedRun, Leaf, Tests
 

@@ -38,7 +38,7 @@ from preflight.machine import Machine
 from preflight.machine.deadlines import Probe
 from preflight.machine.readings import Gap, GapError, Reading, is_absent, known, need, parsed
 from preflight.model import hardware
-from preflight.model.serial_numbers import valid_serial
+from preflight.model.hardware import valid_serial
 
 T = TypeVar("T")
 

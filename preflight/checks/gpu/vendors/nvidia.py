@@ -24,7 +24,7 @@ from preflight.machine import Machine, open_machine
 from preflight.machine.live import LiveMachine
 from preflight.machine.readings import Gap, Reading, is_absent, known, need
 from preflight.model import hardware
-from preflight.model.serial_numbers import valid_serial
+from preflight.model.hardware import valid_serial
 from preflight.model.units import MIB
 
 CONTROLLER_3D = 0x0302  # a PCI class

@@ -19,8 +19,8 @@ from preflight.analysis.stragglers.cohorts import (
     summarise_samples,
 )
 from preflight.model.comparisons import Straggler
+from preflight.model.hardware import component_serial, endpoint_names
 from preflight.model.report import WHOLE_NODE, Checksum, Inventory, Measurement, Report
-from preflight.model.serial_numbers import component_serial, endpoint_names
 from preflight.policy.evidence import CHECKSUMS
 from preflight_server.store.cohorts import spare_baselines, suspects
 from preflight_server.store.cohorts.member_encoding import (

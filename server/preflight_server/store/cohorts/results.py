@@ -15,7 +15,7 @@ from sqlalchemy import Connection, Row, bindparam, func, select, update
 from preflight.analysis.stragglers.baselines import History
 from preflight.analysis.stragglers.cohorts import Cohort, RunSummary
 from preflight.analysis.stragglers.columns import Member
-from preflight.analysis.stragglers.distribution import Distribution
+from preflight.analysis.stragglers.detection import Distribution
 from preflight.model.api import LatestResult
 from preflight.model.comparisons import (
     Alert,

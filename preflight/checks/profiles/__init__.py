@@ -1,1 +1,0 @@
-# STUB: delete this folder with its stubs
