@@ -20,8 +20,7 @@ from preflight.model import hostlist
 from preflight.model.api import FabricRunSummary
 from preflight.model.benchmarks import BENCHMARKS
 from preflight.model.comparisons import Alert, Comparison, Straggler
-from preflight.model.fabric import FABRIC_CHECK as FABRIC
-from preflight.model.fabric import FabricVerdict
+from preflight.model.fabric import FABRIC_CHECK, FabricVerdict
 from preflight.model.questions.acceptance import (
     Acceptance,
     AcceptanceBenchmark,
@@ -268,7 +267,7 @@ class FabricCoverage:
         elif not gap and len(passed) < expected:
             gap = f"tested on {len(passed)} rails, expected {expected}"
         remedy = f"{BURN_IN}, or `srun preflight fabric` on it together with healthy nodes"
-        return used_runs, passed, [_untested(FABRIC, gap, remedy)] if gap else []
+        return used_runs, passed, [_untested(FABRIC_CHECK, gap, remedy)] if gap else []
 
 
 def _required_counts(gpus: int) -> PartCounts:

@@ -164,7 +164,7 @@ def _event_problem(entry: LatchedFault, evidence: Evidence) -> Problem:
         )
     else:
         cleared_by = (
-            f"It lasts, even after a reboot, until {' or '.join(tests)} passes on this part. "
+            f"It clears when {' or '.join(tests)} passes on this part, and not by a reboot. "
             f"{_AFTER_REPAIR}"
         )
     problem = _finding_problem(entry.finding, "event").with_changes(

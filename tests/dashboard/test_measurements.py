@@ -89,7 +89,7 @@ def test_a_late_report_is_placed_when_it_ran_and_changes_no_version_it_omits(sit
     post_results(site, "n2", *gemm(640), backlog=True, inventory=None)
     with site.database.read() as connection:
         oldest = benchmark_runs.load_for_node(connection, "n2", 10)[0]
-    assert [work.figures[GPUS[2]] for work in oldest.works.values()] == [640]
+    assert [work.medians[GPUS[2]] for work in oldest.workloads.values()] == [640]
     assert load_measurements(site.fleet, "n2").detail.changes == []
 
 

@@ -3,7 +3,7 @@
 import click
 from rich.text import Text
 
-from preflight.model.questions import forecast as words
+from preflight.model.questions import forecast as wording
 from preflight.model.questions.forecast import Forecast, ForecastQuestion, parse_allreduce_size
 from preflight.model.units import format_count, format_size
 from preflight_cli import options
@@ -50,8 +50,8 @@ def _show_forecast(forecast: Forecast) -> None:
     nodes = format_count(forecast.node_count, "node")
     subject = f"An all-reduce of {format_size(forecast.bytes)} on {nodes}"
     if speed := forecast.allreduce:
-        duration = words.format_precise_duration(speed.seconds)
-        _section(f"{subject} takes {duration}", words.allreduce_detail(speed))
+        duration = wording.format_precise_duration(speed.seconds)
+        _section(f"{subject} takes {duration}", wording.allreduce_detail(speed))
         for caution in speed.cautions:
             say(Text(f"  {caution}", STYLES["warn"]))
     else:
@@ -60,13 +60,13 @@ def _show_forecast(forecast: Forecast) -> None:
     for member in forecast.slowest:
         part = f"{member.node} {member.component}".removesuffix(" node")
         rows.append(
-            (member.work, f"{member.cost_pct:.1f}%", part, words.slowest_part_detail(member))
+            (member.work, f"{member.cost_pct:.1f}%", part, wording.slowest_part_detail(member))
         )
     say_table("WORK", "LONGER BY", "SLOWEST PART", "MEASURED", rows=rows)
     say("")
     if reliability := forecast.reliability:
-        _section(words.failures_heading(reliability), words.failures_detail(reliability))
-        _section(words.checkpoint_heading(reliability), words.checkpoint_detail(reliability))
+        _section(wording.failures_heading(reliability), wording.failures_detail(reliability))
+        _section(wording.checkpoint_heading(reliability), wording.checkpoint_detail(reliability))
     else:
         _section("Failures cannot be forecast")
     say(f"\n{describe_evidence(forecast.basis)}")

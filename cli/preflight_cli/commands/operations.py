@@ -173,7 +173,7 @@ def _act(
 def _show_outcome(action: str, nodes: Sequence[NodeDetail]) -> None:
     say(f"{OUTCOMES[action]} {hostlist.fold(node.name for node in nodes)}.")
     if action == "release" and (faulty := [node.name for node in nodes if node.state == "blocked"]):
-        say(f"{hostlist.fold(faulty)} stays blocked until its failed test passes. Its state now:")
+        say(f"Still blocked, until the failed test passes: {hostlist.fold(faulty)}")
     show_decisions({node.name: node for node in nodes})
     nodes_by_note = defaultdict(list)
     for node in nodes:

@@ -82,8 +82,9 @@ def _show_problems(problems: Sequence[Problem]) -> None:
     groups = defaultdict(list)
     for problem in problems:
         groups[problem.remedy, problem.cleared_by].append(problem.reason)
-    for advice, reasons in groups.items():
+    for (remedy, cleared_by), reasons in groups.items():
         say("\n".join(f"  {reason}" for reason in reasons))
-        for label, line in zip(("Fix", "Return"), advice, strict=True):
-            if line:
-                say(Text(f"    {label}: {line}", "cyan"))
+        if remedy:
+            say(Text(f"    Fix: {remedy}", "cyan"))
+        if cleared_by:
+            say(Text(f"    {cleared_by}", "cyan"))

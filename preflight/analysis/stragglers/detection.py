@@ -37,7 +37,7 @@ MAX_THRESHOLDS = 4
 class CohortVerdict:
     """The result of evaluating one cohort."""
 
-    judged: list[DatedSuspect]  # the slow parts, which the next evaluation must be given
+    suspects_found: list[DatedSuspect]  # the slow parts, which the next evaluation must be given
     alerts: list[Alert]
     comparison: Comparison
     thresholds: Thresholds = field(compare=False)
@@ -45,7 +45,9 @@ class CohortVerdict:
     @property
     def stragglers(self) -> list[Straggler]:
         """The stragglers, the slowest first."""
-        stragglers = (suspect for suspect, _ in self.judged if isinstance(suspect, Straggler))
+        stragglers = (
+            suspect for suspect, _ in self.suspects_found if isinstance(suspect, Straggler)
+        )
         return sorted(stragglers, key=lambda straggler: -straggler.loss_pct)
 
 

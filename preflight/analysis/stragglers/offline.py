@@ -56,7 +56,7 @@ class InMemoryCohort:
         """Evaluate the cohort, with all the runs that were added so far."""
         self._table.update([history.as_member(node) for node, history in self._changed.items()])
         self._changed.clear()
-        previous = self._verdict.judged if self._verdict else ()
+        previous = self._verdict.suspects_found if self._verdict else ()
         self._verdict = evaluate_cohort(self._cohort, self._table, previous, self._min_loss_pct)
         return self._verdict
 

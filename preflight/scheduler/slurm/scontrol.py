@@ -55,7 +55,7 @@ class Scontrol:
             is_missing = isinstance(error, FileNotFoundError)
             raise SchedulerError(cause, is_not_installed=is_missing) from error
         except subprocess.TimeoutExpired as error:
-            cause = f"scontrol did not answer within {self.timeout:g} s"
+            cause = f"{Path(self.path).name} did not answer within {self.timeout:g} s"
             raise SchedulerError(cause, is_timeout=True) from error
         if process.returncode:
             cause = clip(process.stderr or process.stdout[-200:])

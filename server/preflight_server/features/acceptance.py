@@ -39,7 +39,7 @@ from preflight_server.http.openapi import BASIS, MESSAGE, TIME
 from preflight_server.http.routing import FeatureRouter, Tag
 from preflight_server.ingest.fleet import Fleet
 from preflight_server.store import fabric, faults, node_status, nodes, uptime
-from preflight_server.store.cohorts import results as queries
+from preflight_server.store.cohorts import results as cohort_results
 from preflight_server.store.cohorts.cache import to_wall_times
 from preflight_server.store.database import lock_with_timeout
 
@@ -123,7 +123,7 @@ def _load_measurements(
     connection: Connection, names: Sequence[str], time: float
 ) -> Iterator[tuple[str, str, DeliveredRun]]:
     """Yield the nodes' latest benchmark results, each after its cohort's id and its node."""
-    members = queries.load_members(connection, names)
+    members = cohort_results.load_members(connection, names)
     dates = to_wall_times(connection, {_ran_at(member) for _, member, _ in members}, time)
     for cohort_id, member, is_analysed in members:
         speeds, best_speeds = _column_by_part(member, "speed"), _column_by_part(member, "at_best")
@@ -138,11 +138,13 @@ def _load_benchmarks(
     by_cohort: dict[str, dict[str, DeliveredRun]],
 ) -> list[BenchmarkResults]:
     """Return the delivery's results in each cohort, with the rest of the fleet's to compare."""
-    results = {result.cohort.id: result for result in queries.load_all_results(connection)}
+    results = {result.cohort.id: result for result in cohort_results.load_all_results(connection)}
     benchmarks = []
-    for cohort in queries.load_definitions(connection, by_cohort):
+    for cohort in cohort_results.load_definitions(connection, by_cohort):
         fleet.priority.give_way()
-        outsiders = queries.load_other_members(connection, cohort.id, names, MAX_OUTSIDE_NODES)
+        outsiders = cohort_results.load_other_members(
+            connection, cohort.id, names, MAX_OUTSIDE_NODES
+        )
         outside_speeds = [median(_column_by_part(member, "speed").values()) for member in outsiders]
         benchmark = BenchmarkResults(cohort, None, by_cohort[cohort.id], outside_speeds)
         if result := results.get(cohort.id):

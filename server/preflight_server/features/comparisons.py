@@ -18,8 +18,7 @@ from preflight_server.http.routing import FeatureRouter, PageCursor, PageLimit, 
 from preflight_server.ingest.fleet import Fleet
 from preflight_server.store import benchmark_runs, fabric, nodes
 from preflight_server.store.benchmark_runs import Curve
-from preflight_server.store.cohorts import results as queries
-from preflight_server.store.cohorts import results as stored_results
+from preflight_server.store.cohorts import results as cohort_results
 
 SAMPLED_NODES = 40  # enough for a median and a band, whatever the size of the fleet
 SWEEP_PROBE_NODES = 3  # whose runs are read to learn whether a cohort measures several sizes
@@ -31,7 +30,7 @@ COMPARISONS = Tag(60, "Comparisons", "Nodes compared with their peers.")
 router = FeatureRouter(COMPARISONS, readers_only)
 
 # One cohort's latest analysis. Pages take the type from here, since they may not import the store.
-CohortResult = queries.CohortResult
+CohortResult = cohort_results.CohortResult
 
 
 class SpeedRange(NamedTuple):
@@ -80,7 +79,7 @@ def list_drift(fleet: FleetDep, limit: PageLimit = 500, cursor: PageCursor = Non
 def load_straggler_analysis(fleet: Fleet) -> StragglerAnalysis:
     """Return the fleet's stragglers, with the alerts from benchmarks and from fabric runs."""
     with fleet.database.read() as connection:
-        analysis = stored_results.load_fleet_analysis(connection)
+        analysis = cohort_results.load_fleet_analysis(connection)
         records = fabric.load_alerts(connection, fleet.clock())
     alerts = [*(record.alert for record in records), *analysis.alerts]
     simulated = analysis.simulated or any(record.trial.simulated for record in records)
@@ -96,13 +95,13 @@ def load_drift(fleet: Fleet) -> list[Drift]:
 def load_cohort_results(fleet: Fleet) -> list[CohortResult]:
     """Return the latest analysis of every cohort."""
     with fleet.database.read() as connection:
-        return queries.load_all_results(connection)
+        return cohort_results.load_all_results(connection)
 
 
 def load_node_results(fleet: Fleet, name: str) -> list[tuple[CohortResult, History]]:
     """Return the analysis of each cohort that a node is in, with its parts' speeds there."""
     with fleet.database.read() as connection:
-        return queries.load_node_results(connection, name)
+        return cohort_results.load_node_results(connection, name)
 
 
 def load_past_runs(
@@ -112,9 +111,9 @@ def load_past_runs(
     with fleet.database.read() as connection:
         reports = benchmark_runs.load_for_node(connection, name, max_reports)
     return [
-        PastRun(report.time, run.figures, run.versions)
+        PastRun(report.time, run.medians, run.versions)
         for report in reports
-        if (run := report.works.get(result.cohort.workload)) is not None
+        if (run := report.workloads.get(result.cohort.workload)) is not None
     ]
 
 

@@ -34,7 +34,7 @@ from preflight_server.http.routing import (
 )
 from preflight_server.ingest.fleet import NODES_AT_ONCE, Fleet
 from preflight_server.store import jobs, node_status, nodes, reports, timeline, topology, uptime
-from preflight_server.store.cohorts import results as stored_results
+from preflight_server.store.cohorts import results as cohort_results
 
 T = TypeVar("T")
 
@@ -113,7 +113,7 @@ def node_detail(fleet: FleetDep, name: NodeNameParam) -> NodeDetail:
         (node,) = _load_details(fleet, connection, [name])
         last_passes = nodes.load(connection, [name])[name].evidence.sightings
         stored_reports = reports.load(connection, [last_pass.report for last_pass in last_passes])
-        results = stored_results.load_latest_results(connection, [name])[name]
+        results = cohort_results.load_latest_results(connection, [name])[name]
     # A benchmark's `pass` says only that it ran, which would mislead next to a slow result.
     slow = {(benchmark_check_id(part.metric), part.component) for part in node.stragglers}
     findings = [
@@ -207,7 +207,7 @@ def _load_details(
 ) -> Iterator[NodeDetail]:
     wall_time, settings = fleet.clock(), fleet.settings
     now, records = uptime.seconds_up(connection, wall_time), node_status.load(connection, names)
-    suspects_by_node = stored_results.load_suspects(connection, names)
+    suspects_by_node = cohort_results.load_suspects(connection, names)
     for name, stored in nodes.load(connection, names).items():
         evidence, suspects, record = stored.evidence, suspects_by_node[name], records[name]
         verdict = record.verdict(evidence.heard_at, now, wall_time, settings).brief()

@@ -20,8 +20,7 @@ from preflight_server.http.auth import FleetDep, readers_only
 from preflight_server.http.openapi import BASIS, REASON, TIME
 from preflight_server.http.routing import FeatureRouter
 from preflight_server.ingest.fleet import Fleet
-from preflight_server.store import jobs, topology
-from preflight_server.store import reports as job_reports
+from preflight_server.store import jobs, reports, topology
 
 MAX_NODES = 16_384
 NODES_PER_BATCH = 200
@@ -44,16 +43,16 @@ def diagnose_job(fleet: FleetDep, job: JobId, question: JobQuestion) -> Diagnosi
         start, end = run.start.timestamp(), run.end.timestamp() if run.end else None
         span, switches = JobSpan(start, end, fleet.settings.silent_after), topology.load(connection)
         until = float("inf") if end is None else end + AFTERMATH_SECONDS
-        positions = [job_reports.position_at(connection, time) for time in (start, until)]
+        positions = [reports.position_at(connection, time) for time in (start, until)]
         names = expand_host_list(run.nodes)
-        changes = job_reports.find_changes(connection, names, *positions)
+        changes = reports.find_changes(connection, names, *positions)
         samples = samples_per_node(len(names))
         nodes: list[JobNode] = []
         for first in range(0, len(names), NODES_PER_BATCH):
             fleet.priority.give_way()
             batch = names[first : first + NODES_PER_BATCH]
             nodes += _load_node_reports(connection, batch, span, positions, samples, changes)
-    if truncated := sum(len(found) > job_reports.MAX_CHANGES for found in changes.values()):
+    if truncated := sum(len(found) > reports.MAX_CHANGES for found in changes.values()):
         gaps.append(
             f"The earliest changes on {format_count(truncated, 'node')} with too many to read."
         )
@@ -159,15 +158,15 @@ def _load_node_reports(
     """Yield each node's last report before the job, and its reports during the job."""
     at_start, at_end = positions
     selections = (
-        job_reports.find_last(connection, names, at_start, 1),
-        job_reports.find_last(connection, names, at_end, samples),
+        reports.find_last(connection, names, at_start, 1),
+        reports.find_last(connection, names, at_end, samples),
         changes,
     )
     wanted = (selection.get(name, ()) for selection in selections for name in names)
-    reports = job_reports.load_samples(connection, chain.from_iterable(wanted))
+    by_node = reports.load_samples(connection, chain.from_iterable(wanted))
 
     def split(name: str) -> JobNode:
-        node_reports = {report.time: report for report in reports.get(name, ())}.values()
+        node_reports = {report.time: report for report in by_node.get(name, ())}.values()
         until = float("inf") if span.end is None else span.end + AFTERMATH_SECONDS
         before = [report for report in node_reports if report.time <= span.start]
         during = [report for report in node_reports if span.start < report.time <= until]
@@ -175,12 +174,12 @@ def _load_node_reports(
 
     # The last report may be of a GPU test only, or too old to count errors from: read more.
     if stale := [name for name in names if not span.is_fresh(split(name).before)]:
-        earlier = job_reports.find_last(connection, stale, at_start, 3).values()
-        later = job_reports.find_first_after(connection, stale, at_start).values()
-        more = job_reports.load_samples(connection, chain(*earlier, *later))
+        earlier = reports.find_last(connection, stale, at_start, 3).values()
+        later = reports.find_first_after(connection, stale, at_start).values()
+        more = reports.load_samples(connection, chain(*earlier, *later))
         for name, node_reports in more.items():
-            merged = [*node_reports, *reports.get(name, ())]
-            reports[name] = sorted(merged, key=lambda report: report.time)
+            merged = [*node_reports, *by_node.get(name, ())]
+            by_node[name] = sorted(merged, key=lambda report: report.time)
     return map(split, names)
 
 

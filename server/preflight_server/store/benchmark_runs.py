@@ -34,7 +34,7 @@ Curve = dict[float, float]  # the measured value at each message size, in bytes
 class WorkloadResult(NamedTuple):
     """The results of one workload in one report."""
 
-    figures: dict[str, float]  # by component
+    medians: dict[str, float]  # by component
     curves: dict[str, Curve]  # of the components that ran several sizes
     versions: dict[str, str]
 
@@ -45,7 +45,7 @@ class BenchmarkSummary:
 
     node: str
     time: float
-    works: dict[str, WorkloadResult]  # by workload
+    workloads: dict[str, WorkloadResult]
     size: int  # the number of values, for the cache's limit
 
 
@@ -102,8 +102,8 @@ def _load_by_node(
     values |= {"limit": limit, "max_reports": limit * MAX_REPORTS_PER_TIMESTAMP}
     runs: dict[str, WorkloadResult] = {}
     for benchmark in _load(connection, connection.execute(query, values).all()):
-        if workload in benchmark.works:
-            runs.setdefault(benchmark.node, benchmark.works[workload])
+        if workload in benchmark.workloads:
+            runs.setdefault(benchmark.node, benchmark.workloads[workload])
     return runs
 
 
@@ -130,19 +130,19 @@ def _summarise(report: Report, received_at: float) -> BenchmarkSummary:
         size = measurement.params.get("bytes", 0)
         if not isinstance(size, str) and size > 0:
             sweeps[sweep_key(measurement)][size] = median(measurement.samples)
-    works: dict[str, WorkloadResult] = {}
+    workloads: dict[str, WorkloadResult] = {}
     compared = select_measurements(report.measurements)
     for cohort, group in group_by_cohort(compared, report.inventory, report.simulated).items():
         versions = software_versions(group[0], report.inventory)
-        work = works.setdefault(cohort.workload, WorkloadResult({}, {}, versions))
+        work = workloads.setdefault(cohort.workload, WorkloadResult({}, {}, versions))
         for measurement in group:
-            work.figures[measurement.component] = median(measurement.samples)
+            work.medians[measurement.component] = median(measurement.samples)
             if len(curve := sweeps[sweep_key(measurement)]) > 1:
                 work.curves[measurement.component] = curve
     # The node's clock is trusted only for a report that was sent late.
     time = min(report.time.timestamp(), received_at) if report.backlog else received_at
-    value_count = len(report.measurements) + sum(len(work.versions) for work in works.values())
-    return BenchmarkSummary(report.node, time, works, value_count)
+    value_count = len(report.measurements) + sum(len(work.versions) for work in workloads.values())
+    return BenchmarkSummary(report.node, time, workloads, value_count)
 
 
 class _BenchmarkCache:

@@ -88,7 +88,7 @@ def _evaluate(
         return evaluate_checksums(table, before), CohortSummary()
     cohort = COHORT.validate_json(definition)
     verdict = evaluate_cohort(cohort, table, before, min_loss_pct)
-    return verdict.judged, CohortSummary(
+    return verdict.suspects_found, CohortSummary(
         comparison=verdict.comparison,
         alerts=tuple(verdict.alerts),
         distribution=build_distribution(cohort, verdict.thresholds),
