@@ -62,7 +62,8 @@ def admissions(client: httpx.Client, goes_on: Callable[[int], bool]) -> str:
 
 def measure(fleet: Fleet, nodes: int, folder: Path) -> None:
     answer = timed(
-        "judging", lambda: evaluate_acceptance(fleet, AcceptanceQuestion(nodes=node_names(fleet)))
+        "evaluation",
+        lambda: evaluate_acceptance(fleet, AcceptanceQuestion(nodes=node_names(fleet))),
     )
     sizes = [
         (folder / "report.html").write_bytes(timed("HTML", lambda: render_html(answer))),

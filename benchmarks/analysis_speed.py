@@ -120,7 +120,7 @@ def timed(work: Callable[[], object]) -> tuple[float, float]:
 
 @contextmanager
 def repeating(work: Callable[[], object], pause: float) -> Iterator[list[tuple[float, float]]]:
-    """Gives each turn's seconds with the pause before it, and its CPU."""
+    """Yield a list of each repeat's seconds, including the pause before it, and its CPU time."""
     stop, turns = threading.Event(), list[tuple[float, float]]()
 
     def repeat() -> None:

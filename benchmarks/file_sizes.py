@@ -54,7 +54,7 @@ def read_kernel_log(path: Path) -> object:
     return probe_kernel_log(with_kernel_log(open_machine(None), path), None)
 
 
-def judge(path: Path) -> object:
+def evaluate(path: Path) -> object:
     return find_stragglers(read_results([path]), 6)
 
 
@@ -75,7 +75,7 @@ def deep_snapshot() -> bytes:
     return packed.getvalue()
 
 
-def refusal(*arguments: str | Path) -> str:
+def error_of(*arguments: str | Path) -> str:
     def cap() -> None:
         resource.setrlimit(resource.RLIMIT_AS, (MEMORY_CAP, MEMORY_CAP))
 
@@ -89,7 +89,7 @@ def refusal(*arguments: str | Path) -> str:
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "n001.txt")
-        for make, read in ((syslog, read_kernel_log), (table, judge), (rccl_log, judge)):
+        for make, read in ((syslog, read_kernel_log), (table, evaluate), (rccl_log, evaluate)):
             seconds = []
             for lines in (20_000, 200_000):
                 path.write_text(make(lines))
@@ -98,11 +98,11 @@ def main() -> None:
             print(f"{make.__name__:9} {usual:.2f} s, ten times the lines {large / usual:.1f}x")
 
         path.write_bytes(deep_snapshot())
-        print("a path 40,000 folders deep:", refusal("check", "--root", path))
+        print("a path 40,000 folders deep:", error_of("check", "--root", path))
         path.write_text("node,component,metric,value" + ",x" * 30_000_000)
-        print("a 60 MB row of columns:", refusal("stragglers", path))
+        print("a 60 MB row of columns:", error_of("stragglers", path))
         path.write_text("[" + '{"schema":1},' * 4_600_000 + "{}]")
-        print("a 60 MB JSON list:", refusal("stragglers", path))
+        print("a 60 MB JSON list:", error_of("stragglers", path))
 
 
 if __name__ == "__main__":

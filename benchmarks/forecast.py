@@ -30,7 +30,7 @@ CASES = [(2, 3 * MIB), (3, 300 * 1024), (3, 2 * MIB), (5, 768 * 1024), (6, MIB),
 RANGES = {"under 1 MiB": MIB, "1 to 64 MiB": 64 * MIB + 1, "over 64 MiB": float("inf")}
 LEAST_GBS = 0.5  # logs have two decimals, so below this the rounding is over 1%
 
-# It shares no code with the worker whose figures it judges.
+# It shares no code with the worker whose figures it verifies.
 REAL_RUN = """
 import json, sys, time, torch, torch.distributed as dist
 torch.set_num_threads(1)
@@ -83,7 +83,7 @@ def lab() -> None:
 
 
 def sweeps(captures: Path) -> Iterator[tuple[bool, list[tuple[int, float]]]]:
-    """Whether each spans nodes, and its points. One node stands for its nine near twins."""
+    """Yield whether each log spans nodes, and its points. Only one of ten similar nodes is used."""
     texts = {path.name: path.read_bytes() for path in (captures / "collectives").glob("*.log")}
     with tarfile.open(captures / "fleet/single-node-10node-healthy.tar.gz") as archive:
         chosen = (each for each in archive if each.name.endswith("-002.log"))
@@ -98,20 +98,20 @@ def sweeps(captures: Path) -> Iterator[tuple[bool, list[tuple[int, float]]]]:
 
 def logs(captures: Path) -> None:
     """Every other size is fitted, which is the step of 4 that our own sweeps take. Both halves
-    take their turn, so the smallest and largest sizes are extrapolated.
+    are fitted in turn, so the smallest and largest sizes are extrapolated.
     """
     errors = defaultdict(list)
     for spans_nodes, points in sweeps(captures):
         for first in (0, 1):
-            fitted, judged = points[first::2], points[1 - first :: 2]
+            fitted, predicted = points[first::2], points[1 - first :: 2]
             curve, line = TimeCurve(fitted), fit_alpha_beta(fitted)
             if not line:
                 continue
-            for count, real in judged:
+            for count, real in predicted:
                 said = curve.seconds(count), line.latency + count / line.bandwidth
                 sizes = next(name for name, end in RANGES.items() if count < end)
                 errors[spans_nodes, sizes].append([abs(each / real - 1) for each in said])
-    print("| Nodes | Sizes | Judged | Forecast: median, worst | One line: median, worst |")
+    print("| Nodes | Sizes | Predictions | Forecast: median, worst | One line: median, worst |")
     print("|---|---|---|---|---|")
     for spans_nodes, nodes in ((False, "One"), (True, "Several")):
         for sizes in RANGES:

@@ -1,4 +1,4 @@
-"""A real server, and real agents over made-up nodes with 8 GPUs and 8 NICs, all on loopback."""
+"""A real server, and real agents over simulated nodes with 8 GPUs and 8 NICs, all on loopback."""
 
 import os
 import re

@@ -50,7 +50,7 @@ def main() -> None:
         waits = f"{IMPORTS}, time; print('ready', flush=True); time.sleep(1e6)"
         bare, _ = lab.start("bare", [sys.executable, "-c", waits], "(ready)")
         idle = lab.start_node("n001")
-        run_job(idle, hooks, 1)  # from its first job on, each pass prepares for the next
+        run_job(idle, hooks, 1)  # after one job, each check run prepares for the next
         hurried = lab.start_node("n002", "--interval", "0.001", gpus=arguments.gpus)
         began, cpu_before = time.monotonic(), cpu_seconds(idle.agent)
 

@@ -1,7 +1,7 @@
 """Lives through half a year of a simulated cluster, on the server's own analysis.
 
 Nodes are upgraded, swap parts, get warm, are too busy to be measured, break and are repaired.
-SuperBench's rule judges the same runs. Seeded, so every run prints the same table.
+SuperBench's rule evaluates the same runs. Seeded, so every run prints the same table.
 
     python benchmarks/lifecycle.py [--seeds 10] [--nodes 512] [--days 180]
 """

@@ -1,4 +1,4 @@
-"""A made-up fleet's reports, cheap enough to make that the load is not what is measured."""
+"""A simulated fleet's reports, cheap enough to make that the load is not what is measured."""
 
 import json
 import random
@@ -26,7 +26,7 @@ def name_of(number: int) -> str:
 
 
 class Reports:
-    """What the real checks say of a made-up eight-GPU node, with its counters changing."""
+    """Reports from the real checks of a simulated eight-GPU node, with changing counters."""
 
     def __init__(self) -> None:
         with tempfile.TemporaryDirectory() as folder:
@@ -59,7 +59,7 @@ class Reports:
     def benchmark(self, number: int) -> bytes:
         measurements = [
             {
-                "metric": f"made_up.{metric}",
+                "metric": f"simulated.{metric}",
                 "component": gpu_address(gpu),
                 "unit": "GB/s",
                 "samples": [self._chance.gauss(300, 2) for _ in range(SAMPLES)],

@@ -59,7 +59,7 @@ SCENARIOS = (
 )
 
 
-def made_up(scenario: Scenario, size: int, seed: int) -> tuple[SimulatedFabric, set[str]]:
+def simulate(scenario: Scenario, size: int, seed: int) -> tuple[SimulatedFabric, set[str]]:
     chance, nodes = random.Random(f"{size} {seed}"), node_names(size)
     rails = [f"ionic_{number}" for number in range(scenario.rails)]
     bad = [node for node in nodes if chance.random() < scenario.bad_share]
@@ -80,7 +80,7 @@ def made_up(scenario: Scenario, size: int, seed: int) -> tuple[SimulatedFabric, 
 
 
 def trial(scenario: Scenario, size: int, seed: int) -> dict[str, Counter[str]]:
-    fabric, bad = made_up(scenario, size, seed)
+    fabric, bad = simulate(scenario, size, seed)
     run = fabric.run(scenario.rounds, knows_switches=scenario.uplink != "hidden")
     verdict = attribute_faults(run, MIN_LOSS_PCT)
     blames: dict[str, Blame] = {OURS: ({c.node for c in verdict.culprits if c.node}, run.rounds)}
@@ -133,8 +133,8 @@ def figures(total: Counter[str]) -> str:
 
 
 def print_time(size: int, rails: int) -> None:
-    """Ours, beside the time that it takes merely to make up the measurements."""
-    fabric, _ = made_up(Scenario("", rails=rails), size, seed=0)
+    """Time the planner and the analysis, and compare that with simulating the measurements."""
+    fabric, _ = simulate(Scenario("", rails=rails), size, seed=0)
     fabric.switches = leaf_switches(fabric.nodes, 32)
     start = time.process_time()
     run = fabric.run()

@@ -21,7 +21,7 @@ from preflight.simulate.node_files import SimulatedNode
 
 
 def measure(command: list[str], environment: dict[str, str]) -> float:
-    """A prolog that says anything did not check the node."""
+    """A prolog that prints anything did not check the node."""
     start = time.perf_counter()
     done = subprocess.run(command, capture_output=True, text=True, env=environment)
     seconds = time.perf_counter() - start
@@ -67,7 +67,7 @@ def main() -> None:
             "python3 -IS -c pass": lambda: measure(["python3", "-IS", "-c", "pass"], {}),
         }
         times: dict[str, list[float]] = {name: [] for name in runs}
-        prolog(copied)  # an agent's first is a whole pass
+        prolog(copied)  # an agent's first prolog runs every check
         for _ in range(arguments.runs):  # interleaved, so that a busy moment costs all alike
             for name, run in runs.items():
                 time.sleep(0.05)  # for whatever the last run left to be done

@@ -64,14 +64,14 @@ def check_of(number: int, pattern: Report) -> Report:
     return pattern.model_copy(update=own | {"measurements": []})
 
 
-def wait_until_judged(fleet: Fleet) -> None:
-    """A server that starts judges every cohort afresh, and reviews every node."""
+def wait_until_analysed(fleet: Fleet) -> None:
+    """Wait until the new server has analysed every peer group and updated every node."""
     for _ in range(600):
         time.sleep(1)
         with fleet.database.read() as connection:
             if not (results.find_stale(connection) or node_status.find_due(connection, 0, 1)):
                 return
-    sys.exit("the fleet was not judged within ten minutes")
+    sys.exit("the fleet was not analysed within ten minutes")
 
 
 def fill(fleet: Fleet, nodes: int) -> None:
@@ -162,7 +162,7 @@ def measure(fleet: Fleet, client: httpx.Client, nodes: int, count: int) -> None:
         number = int(random.integers(nodes))
         ingest_report(fleet, report_of(number, speeds_of(fleet, number)))
 
-    print(f"with a benchmark report every {REPORT_SECONDS} s, which the server judges:")
+    print(f"with a benchmark report every {REPORT_SECONDS} s, which the server analyses:")
     with repeating(run_benchmarks, REPORT_SECONDS):
         compare(both, before=lambda: time.sleep(PAUSE_SECONDS))
     print("straight after each benchmark report:")
@@ -189,7 +189,7 @@ def main() -> None:
             serving(create_app(fleet, anyone_may_read=True), listen("127.0.0.1", 0)) as address,
             httpx.Client(base_url=address, trust_env=False, timeout=60) as client,
         ):
-            wait_until_judged(fleet)
+            wait_until_analysed(fleet)
             measure(fleet, client, arguments.nodes, arguments.count)
 
 

@@ -78,7 +78,7 @@ class Site:
             return connection.scalar(select(func.count()).select_from(tables.reports)) or 0
 
     def start_server(self) -> tuple[psutil.Process, int]:
-        """Returns once it has done the chores of a start."""
+        """Returns once it has finished its start-up tasks."""
         command = [PREFLIGHT, "server", "--port", "0", "--db", self._url]
         server, port = self._lab.start("server", command, r"on \S+:(\d+),")
         time.sleep(3)

@@ -67,7 +67,7 @@ def measure(fleet: Fleet) -> None:
     (analyser := CohortAnalyser(fleet)).analyse()
     for number in [*range(SWEPT_NODES), *[0] * MAX_REPORTS]:
         run(fleet, number)
-    print(f"working out the bins: {share_of_binning(analyser):.0%} of a round of judging")
+    print(f"working out the bins: {share_of_binning(analyser):.0%} of one analysis")
     print(f"slow parts: {len(load_straggler_analysis(fleet).stragglers):,}")
     app = add_dashboard(create_app(fleet, anyone_may_read=True))
     with (

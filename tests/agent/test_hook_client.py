@@ -35,7 +35,7 @@ def hook(tmp_path):
 
 @pytest.fixture
 def gate(hook, monkeypatch):
-    """Serve the agent's real socket, with a fake gate that records each job and refuses it."""
+    """Serve the agent's real socket, with a fake handler that records and refuses each job."""
 
     class Gate:
         def __init__(self):
@@ -82,7 +82,7 @@ def test_a_users_text_is_only_data(hook, gate, tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
-def test_a_bug_in_the_gate_admits(hook, gate):
+def test_a_bug_in_the_handler_admits(hook, gate):
     gate.before_job = lambda job: 1 / 0
     assert_admitted(hook.run(), "ZeroDivisionError")
 
@@ -227,7 +227,7 @@ def test_another_users_socket_gets_no_request_and_is_not_trusted(hook):
     hook.state_dir.chmod(0o777)
     source = (
         "s.settimeout(20); s.bind('agent.sock'); s.listen(); print(flush=True); c = s.accept()[0]\n"
-        "print(heard := c.recv(99)); heard and c.send(b'refuse pf:no\\n')"
+        "print(data := c.recv(99)); data and c.send(b'refuse pf:no\\n')"
     )
     with as_nobody(hook.state_dir, source) as other:
         other.stdout.readline()

@@ -23,7 +23,7 @@ def hook(tmp_path):
 
 
 @pytest.fixture
-def start_gate(processes, node, hook):
+def start_agent(processes, node, hook):
     """Starts a server and an agent, then takes a port down, unseen until a prolog asks."""
     processes.are_urgent = True
 
@@ -43,8 +43,8 @@ def assert_refused(done):
 
 
 @pytest.mark.slow
-def test_a_fault_refuses_the_job_and_a_repair_admits_the_next_in_silence(hook, start_gate, node):
-    start_gate()
+def test_a_fault_refuses_the_job_and_a_repair_admits_the_next_in_silence(hook, start_agent, node):
+    start_agent()
     assert_refused(hook.run())
     assert mentions(hook.syslog.read_text(), "job 41", "refused", FAULT)
     assert f"update NodeName=n001 State=DRAIN Reason=pf:{FAULT}" in hook.scontrol_calls.read_text()
@@ -55,10 +55,10 @@ def test_a_fault_refuses_the_job_and_a_repair_admits_the_next_in_silence(hook, s
 
 
 @pytest.mark.slow
-def test_it_needs_no_environment_at_all(hook, start_gate):
+def test_it_needs_no_environment_at_all(hook, start_agent):
     """In a mount namespace, where the default folders and `logger` are the test's own."""
     require_namespaces("--mount")
-    start_gate()
+    start_agent()
     script = """
         mount -t tmpfs none /var/lib && ln -s "$1" /var/lib/preflight || exit 9
         [ ! -d /etc/preflight ] || mount -t tmpfs none /etc/preflight || exit 9
@@ -71,8 +71,8 @@ def test_it_needs_no_environment_at_all(hook, start_gate):
 
 
 @pytest.mark.slow
-def test_observe_mode_admits_and_says_what_it_would_have_done(hook, start_gate):
-    start_gate("observe")
+def test_observe_mode_admits_and_says_what_it_would_have_done(hook, start_agent):
+    start_agent("observe")
     assert_admitted(hook.run(), "observe", FAULT)
     assert mentions(hook.syslog.read_text(), "observe", FAULT)
     assert hook.scontrol_calls.read_text() == ""
@@ -80,8 +80,8 @@ def test_observe_mode_admits_and_says_what_it_would_have_done(hook, start_gate):
 
 @pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGSTOP], ids=["dead", "stopped"])
 @pytest.mark.slow
-def test_without_the_server_a_faulty_node_is_admitted(hook, start_gate, ending):
-    site, _ = start_gate()
+def test_without_the_server_a_faulty_node_is_admitted(hook, start_agent, ending):
+    site, _ = start_agent()
     site.server.process.send_signal(ending)
     assert_admitted(hook.run(), "admitted", FAULT)
     site.server.process.kill()
@@ -92,8 +92,8 @@ def test_without_an_agent_the_job_is_admitted(hook):
 
 
 @pytest.mark.slow
-def test_a_stopped_agent_delays_the_job_by_less_than_five_seconds(hook, start_gate):
-    _, agent = start_gate()
+def test_a_stopped_agent_delays_the_job_by_less_than_five_seconds(hook, start_agent):
+    _, agent = start_agent()
     agent.process.suspend()
     began = time.monotonic()
     done = hook.run()
@@ -104,8 +104,8 @@ def test_a_stopped_agent_delays_the_job_by_less_than_five_seconds(hook, start_ga
 
 
 @pytest.mark.slow
-def test_the_state_folder_is_read_from_the_settings_file(hook, start_gate, tmp_path):
-    start_gate()
+def test_the_state_folder_is_read_from_the_settings_file(hook, start_agent, tmp_path):
+    start_agent()
     # Should the file be misread, the agent of a real installation is still not asked.
     hook.client.write_text(hook.client.read_text().replace(STATE_DIR, str(tmp_path)))
     config = tmp_path / "preflight.toml"

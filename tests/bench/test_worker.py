@@ -85,8 +85,8 @@ def test_each_metric_counts_the_bytes_or_operations_of_its_definition(with_gpus)
 
     assert problems(report) == {}
     size, in_thirds = 65536, 65532
-    judged = select_measurements(report.measurements)
-    per_second = {m.metric: m.samples[0] * (1e12 if m.unit == "TFLOP/s" else 1e9) for m in judged}
+    compared = select_measurements(report.measurements)
+    per_second = {m.metric: m.samples[0] * (1e12 if m.unit == "TFLOP/s" else 1e9) for m in compared}
     assert per_second == pytest.approx(
         {
             "allreduce.busbw": size * 4 / 3,
@@ -96,7 +96,7 @@ def test_each_metric_counts_the_bytes_or_operations_of_its_definition(with_gpus)
             **dict.fromkeys(["hostcopy.h2d", "hostcopy.d2h", "xgmi.copy"], size),
         }
     )
-    assert Counter(m.metric for m in judged)["xgmi.copy"] == 6
+    assert Counter(m.metric for m in compared)["xgmi.copy"] == 6
     link = only_finding(report, "bench.xgmi", "0000:05:00.0>" + gpu_address(2))
     assert in_order(link.message, "peak", 64)
     assert [checksum.component for checksum in report.checksums] == [*map(gpu_address, range(3))]

@@ -168,7 +168,7 @@ def test_a_head_node_needs_no_agent_hook_files_or_torch(site):
     assert not site.state.exists()
 
 
-def test_a_health_check_stands_in_for_the_agent_and_the_hooks_if_it_ever_runs(site):
+def test_a_health_check_replaces_the_agent_and_the_hooks_if_it_ever_runs(site):
     check = site.hooks / "preflight-healthcheck"
     check.write_bytes((REPO / "deploy/bin/preflight-healthcheck").read_bytes())
     check.chmod(0o755)

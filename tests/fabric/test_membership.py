@@ -114,7 +114,7 @@ def test_a_node_that_lacks_a_rail_is_tested_on_the_others():
     assert list(absences(membership)) == [("odd", "r0")]
 
 
-def test_a_management_interface_never_stands_in_for_a_lost_rail():
+def test_a_management_interface_never_replaces_a_lost_rail():
     membership = build_membership({"a": hello("r0"), "b": hello(), "c": hello()}, ())
     assert (list(membership.rails), list(absences(membership))) == (
         ["r0"],

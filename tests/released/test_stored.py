@@ -80,8 +80,8 @@ def goes_on_as_before(folder):
         assert server.post("n003", findings=[passing], simulated=True)["state"] == "blocked"
         assert server.state("n001") == "healthy"
 
-        # Two stored runs and a third make a baseline, a stored block waits for its test, and the
-        # old peers judge a new run.
+        # Two stored runs and a third make a baseline, a stored block waits for its test, and
+        # a new run is compared with old peers.
         for value in (318, 304, 304):
             server.post("n008", measurements=[busbw(value)], simulated=True)
         assert [each["reference"] for each in server.get("nodes/n008")["stragglers"]] == ["history"]

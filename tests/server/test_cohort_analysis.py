@@ -142,8 +142,8 @@ def test_cached_fresh_and_offline_analyses_agree_as_nodes_join_change_and_leave(
             runs.append(NodeRun(name, [Measurement(**each) for each in sent]))
         rng.choice([site.analyse, site.analyse, CohortAnalyser(site).analyse])()
         stored, offline = (
-            {(each.node, each.reason) for each in judgement.stragglers}
-            for judgement in (load_straggler_analysis(site), evaluate_runs(runs))
+            {(each.node, each.reason) for each in analysis.stragglers}
+            for analysis in (load_straggler_analysis(site), evaluate_runs(runs))
         )
         assert stored == offline
         found |= stored

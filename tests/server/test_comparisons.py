@@ -64,7 +64,7 @@ def test_an_imported_log_is_history_and_changes_no_state(server):
 def test_the_server_analyses_a_report_in_the_background(server):
     for name, value in {"n1": 300, "n2": 301, "n3": 299, "n4": 200}.items():
         ingest_report(server.fleet, report(name, measurements=[busbw(value)]))
-    wait_for(lambda: server.state("n4") == "degraded", "the judgement")
+    wait_for(lambda: server.state("n4") == "degraded", "the analysis")
 
 
 @pytest.mark.slow

@@ -109,5 +109,5 @@ class FabricJob:
 
 
 def culprits(verdict):
-    """Return the kind, node and component of each of a verdict's culprits."""
+    """Return the kind, node and component of each faulty part in a verdict."""
     return [(found["kind"], found["node"], found["component"]) for found in verdict["culprits"]]

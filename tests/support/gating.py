@@ -59,7 +59,7 @@ class FakeSlurm:
 
 
 class Rig(ExitStack):
-    """An agent with its gate, and optionally a server. Methods return the rig, for chaining."""
+    """An agent with its hook handler, and optionally a server. Methods return the rig."""
 
     def __init__(self, node, folder):
         super().__init__()

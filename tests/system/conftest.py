@@ -5,7 +5,7 @@ from tests.support.cluster import gated_cluster
 
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
-    """Four made-up MI300X nodes. Each test begins by calling `reset`."""
+    """Four simulated MI300X nodes. Each test begins by calling `reset`."""
     with gated_cluster(tmp_path_factory.mktemp("cluster")) as started:
         yield started
 

@@ -101,7 +101,7 @@ def test_nodes_that_never_come_die_or_stop_are_named_and_the_odd_rest_are_tested
     assert (verdict["passing"], verdict["baseline"]["nodes"]) == ("n[001,003]", 2)
 
 
-def test_a_link_that_is_up_but_carries_nothing_is_the_culprit(processes):
+def test_a_link_that_is_up_but_carries_nothing_is_blamed(processes):
     with rail_network(4) as (head, hosts):
         head.ip("link set rail0-n002 nomaster")
         job = FabricJob.on_hosts(
@@ -141,7 +141,7 @@ def test_a_sweep_under_slurm_names_the_slow_link_and_blocks_its_node(tmp_path):
         assert (answer.returncode, json.loads(answer.stdout)["exclude"]) == (1, "n005")
 
 
-def test_under_srun_extra_tasks_leave_and_the_next_node_leads_if_the_first_never_comes(tmp_path):
+def test_under_srun_extra_tasks_exit_and_the_next_node_leads_if_the_first_never_comes(tmp_path):
     require_slurm()
     with rail_network(3) as (head, hosts), Processes(tmp_path / "logs") as processes:
         slurm = Slurm(tmp_path, head)
