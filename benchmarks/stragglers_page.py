@@ -17,6 +17,7 @@ from collections.abc import Callable
 import httpx
 from analysis_speed import fill, report_of, speeds_of
 
+from preflight.analysis.stragglers.detection import build_distribution
 from preflight.model.report import Measurement
 from preflight.model.settings import Settings
 from preflight_dashboard.app import add_dashboard
@@ -50,7 +51,7 @@ def share_of_binning(analyser: CohortAnalyser) -> float:
     with cProfile.Profile() as profile:
         analyser.analyse()
     spent = pstats.Stats(profile).get_stats_profile().func_profiles
-    return spent["distribution_of"].cumtime / spent["judge"].cumtime
+    return spent[build_distribution.__name__].cumtime / spent[analyser.analyse.__name__].cumtime
 
 
 def timed(name: str, work: Callable[[], object]) -> float:
