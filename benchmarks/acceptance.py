@@ -26,8 +26,8 @@ from preflight_server.app import create_app
 from preflight_server.features.acceptance import evaluate_acceptance
 from preflight_server.features.nodes import node_names
 from preflight_server.http.serving import listen, serving, tune_interpreter
-from preflight_server.ingest.fleet import Fleet
 from preflight_server.ingest.reports import ingest_report
+from preflight_server.ingest.server_context import Fleet
 from preflight_server.store.database import open_database
 from preflight_server.tasks.cohort_analysis import CohortAnalyser
 

@@ -24,15 +24,15 @@ import psutil
 from sqlalchemy import insert, select, update
 
 from preflight.analysis.stragglers.baselines import Series
+from preflight.analysis.stragglers.cohort_arrays import Member, Software
 from preflight.analysis.stragglers.cohorts import build_cohort, summarise_samples
-from preflight.analysis.stragglers.columns import Member, Software
 from preflight.model.report import Inventory, Measurement, Report
 from preflight.model.settings import Settings
 from preflight.simulate.benchmarks import GPUS_PER_NODE, Values, draw_samples, draw_true_speeds
 from preflight_server.app import TASK_INTERVAL_SECONDS
 from preflight_server.features.nodes import node_names
-from preflight_server.ingest.fleet import Fleet
 from preflight_server.ingest.reports import ingest_report
+from preflight_server.ingest.server_context import Fleet
 from preflight_server.store.cohorts import members, results
 from preflight_server.store.cohorts.member_encoding import encode_member
 from preflight_server.store.database import open_database

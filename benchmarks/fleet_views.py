@@ -30,8 +30,8 @@ from preflight_server.features.comparisons import load_drift
 from preflight_server.features.nodes import node_names
 from preflight_server.http.serving import listen, serving
 from preflight_server.ingest.fabric_runs import ingest_run
-from preflight_server.ingest.fleet import NODES_AT_ONCE, Fleet
 from preflight_server.ingest.reports import ingest_reports
+from preflight_server.ingest.server_context import NODES_AT_ONCE, Fleet
 from preflight_server.store import nodes, topology
 from preflight_server.store.database import open_database
 from preflight_server.store.reports import PreparedReport

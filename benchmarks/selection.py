@@ -32,7 +32,7 @@ from analysis_speed import (
 )
 from sqlalchemy import insert, select, update
 
-from preflight.analysis.stragglers.columns import Member, Software
+from preflight.analysis.stragglers.cohort_arrays import Member, Software
 from preflight.model import hostlist
 from preflight.model.report import Finding, Report, Status
 from preflight.model.settings import Settings
@@ -40,8 +40,8 @@ from preflight.scheduler.factory import read_topology
 from preflight_server.app import create_app
 from preflight_server.features.nodes import node_names
 from preflight_server.http.serving import listen, serving, tune_interpreter
-from preflight_server.ingest.fleet import NODES_AT_ONCE, Fleet
 from preflight_server.ingest.reports import ingest_report, ingest_reports
+from preflight_server.ingest.server_context import NODES_AT_ONCE, Fleet
 from preflight_server.store import node_status, topology
 from preflight_server.store.cohorts import results
 from preflight_server.store.cohorts.member_encoding import encode_member, encode_summary

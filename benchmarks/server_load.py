@@ -24,8 +24,8 @@ from sqlalchemy import func, insert, select
 from preflight import Report
 from preflight.model.settings import Settings
 from preflight_server.features.nodes import node_names
-from preflight_server.ingest.fleet import Fleet
 from preflight_server.ingest.reports import ingest_reports
+from preflight_server.ingest.server_context import Fleet
 from preflight_server.store import tables
 from preflight_server.store.database import Database, open_database
 from preflight_server.store.reports import PreparedReport

@@ -23,8 +23,8 @@ from preflight.model.units import to_datetime
 from preflight.simulate.job_telemetry import SPAN, simulate_job
 from preflight_server.features.slow_job import diagnose_job, samples_per_node
 from preflight_server.http.serving import tune_interpreter
-from preflight_server.ingest.fleet import Fleet
 from preflight_server.ingest.reports import ingest_reports
+from preflight_server.ingest.server_context import Fleet
 from preflight_server.store import jobs, reports
 from preflight_server.store.database import open_database
 

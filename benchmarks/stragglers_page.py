@@ -25,9 +25,9 @@ from preflight_dashboard.pages.node.measurements import MAX_REPORTS, load_measur
 from preflight_server.app import create_app
 from preflight_server.features.comparisons import load_straggler_analysis
 from preflight_server.http.serving import listen, serving
-from preflight_server.ingest.fleet import Fleet
 from preflight_server.ingest.reports import ingest_report
-from preflight_server.store import uptime
+from preflight_server.ingest.server_context import Fleet
+from preflight_server.store import uptime_clock
 from preflight_server.store.database import open_database
 from preflight_server.tasks.cohort_analysis import CohortAnalyser
 
@@ -42,7 +42,7 @@ SWEEPS = [
 
 def run(fleet: Fleet, number: int) -> None:
     with fleet.database.write() as connection:
-        uptime.beat(connection, fleet.clock())
+        uptime_clock.beat(connection, fleet.clock())
     report = report_of(number, speeds_of(fleet, number))
     ingest_report(fleet, report.model_copy(update={"measurements": report.measurements + SWEEPS}))
 

@@ -22,8 +22,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from preflight.machine.files import make_private_folder, open_private
+from preflight.model.base_record import MAX_TEXT, Record, clip
 from preflight.model.errors import PreflightError
-from preflight.model.record import MAX_TEXT, Record, clip
 from preflight.model.settings import Mode
 from preflight.policy.drain_state import REASON_PREFIX
 from preflight.version import __version__

@@ -9,7 +9,7 @@ from typing import Generic, TypeVar
 from pydantic import ValidationError
 
 from preflight.machine.files import make_private_folder, open_private
-from preflight.model.record import Record
+from preflight.model.base_record import Record
 from preflight_agent.log_once import RecurringError
 
 TEMP_SUFFIX = ".new"

@@ -8,8 +8,8 @@ from pydantic import ValidationError
 
 from preflight.model import hostlist
 from preflight.model.api import MatchedNames
+from preflight.model.base_record import Record, clip
 from preflight.model.errors import PreflightError
-from preflight.model.record import Record, clip
 from preflight_agent.reporting.client import Client
 from preflight_cli import options
 from preflight_cli.settings import load_settings

@@ -12,7 +12,7 @@ from preflight_cli.views.console import say
 from preflight_dashboard.app import add_dashboard
 from preflight_server.app import create_app
 from preflight_server.http.serving import PortTakenError, listen, serving
-from preflight_server.ingest.fleet import Fleet
+from preflight_server.ingest.server_context import Fleet
 from preflight_server.store.tokens import create_token, revoke_token
 
 LOOPBACK = "127.0.0.1"

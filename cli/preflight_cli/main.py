@@ -18,8 +18,8 @@ from typing import Any, NoReturn, TextIO
 
 import click
 
+from preflight.model.base_record import strip_invisible
 from preflight.model.errors import PreflightError
-from preflight.model.record import strip_invisible
 from preflight.model.settings import Settings
 from preflight.version import __version__
 from preflight_cli.command_registry import LazyCommands, listings

@@ -11,8 +11,8 @@ from datetime import datetime
 from typing import NamedTuple
 
 from preflight.model import hostlist
+from preflight.model.base_record import strip_invisible
 from preflight.model.questions.acceptance import Acceptance, AcceptanceNode, fill_in_nodes
-from preflight.model.record import strip_invisible
 from preflight.model.report import Inventory
 from preflight_dashboard.templating import templates
 

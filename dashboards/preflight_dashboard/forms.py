@@ -9,9 +9,9 @@ from fastapi import Response
 from pydantic import ValidationError
 
 from preflight.model import hostlist
+from preflight.model.base_record import Record
 from preflight.model.errors import PreflightError
 from preflight.model.questions.common import QuestionError
-from preflight.model.record import Record
 from preflight_dashboard.rendering import PageRouter, Tab, redirect, render
 from preflight_dashboard.session import AnyForm, TheViewer, Viewer
 from preflight_server.http.auth import FleetDep

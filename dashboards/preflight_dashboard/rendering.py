@@ -9,7 +9,7 @@ from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import HTMLResponse, RedirectResponse
 from fastapi.routing import APIRoute
 
-from preflight.model.record import strip_invisible
+from preflight.model.base_record import strip_invisible
 from preflight_dashboard.session import Viewer
 from preflight_dashboard.templating import templates
 from preflight_server.features.drains import load_notices

@@ -12,7 +12,7 @@ from statistics import median
 from typing import NamedTuple
 
 from preflight.analysis.drift import find_drift
-from preflight.analysis.floors import floor_for_gpus
+from preflight.analysis.published_floors import floor_for_gpus
 from preflight.analysis.stragglers.cohorts import Cohort, median_error
 from preflight.analysis.stragglers.robust_statistics import OUTLIER_Z_SCORE, to_loss_pct
 from preflight.analysis.stragglers.thresholds import MIN_NODES
@@ -380,6 +380,7 @@ class _NodeEvaluator:
                 counts[metric] = max(count, counts.get(metric, 0))
 
     def evaluate(self, name: str) -> AcceptanceNode:
+        """Return the node's outcome, with a remark for each failure and each gap in its tests."""
         node, fabric = self._delivery.nodes[name], self._delivery.fabric
         inventory, remarks = node.inventory or Inventory(), [*node.remarks, *self._alerts[name]]
         fabric_runs, rails, fabric_gaps = fabric.evaluate(name, inventory, node.simulated)

@@ -18,8 +18,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from preflight.analysis.stragglers.baselines import Series
+from preflight.analysis.stragglers.cohort_arrays import CohortTable
 from preflight.analysis.stragglers.cohorts import Cohort
-from preflight.analysis.stragglers.columns import CohortTable
 from preflight.analysis.stragglers.robust_statistics import Indices
 
 AT, SPEED, NOISE, PREVIOUS = map(Series._fields.index, ("at", "speed", "noise", "previous_speed"))

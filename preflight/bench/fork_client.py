@@ -20,8 +20,8 @@ from preflight.bench import worker
 from preflight.bench.process import POLL_SECONDS, EndReason, run_process
 from preflight.bench.worker.boot import python_arguments
 from preflight.bench.worker.pipes import MAX_LINE_BYTES, MESSAGE_PREFIX, InputBuffer
+from preflight.model.base_record import clip
 from preflight.model.errors import PreflightError
-from preflight.model.record import clip
 
 START_SECONDS = 180  # torch may load from a slow file system
 TIMED_OUT = "the worker timed out"

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from preflight.checks.facts import Facts
-from preflight.model.record import MAX_TEXT, clip
+from preflight.model.base_record import MAX_TEXT, clip
 from preflight.model.report import (
     INCONCLUSIVE,
     UNFINISHED,

@@ -23,7 +23,7 @@ from preflight.checks.numa.probe import NUMA_NODES
 from preflight.checks.rdma.probe import Port
 from preflight.checks.rdma.rails import NO_DEVICE, nearest_gpu, rails
 from preflight.checks.rdma.software_checks import DMA_BUF, gpu_direct_methods
-from preflight.machine.readings import GapError, known, need
+from preflight.machine.missing_readings import GapError, known, need
 from preflight.model.units import MIB
 
 CHECK = "bench.rdma"

@@ -10,7 +10,7 @@ from preflight.checks.facts import Facts
 from preflight.checks.gpu.readings import Gpu
 from preflight.checks.gpu.vendors import get_vendors
 from preflight.checks.rdma.probe import Port
-from preflight.machine.readings import Gap, known, need
+from preflight.machine.missing_readings import Gap, known, need
 from preflight.model.benchmarks import BENCHMARKS, QUICK, BenchmarkSpec, Level, bus_factor
 from preflight.model.report import WHOLE_NODE, Finding
 

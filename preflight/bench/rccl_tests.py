@@ -13,7 +13,7 @@ from preflight.bench.plan import SWEEP_FACTOR, sweep_sizes
 from preflight.bench.process import SINGLE_NODE_ENVIRONMENT, run_tool
 from preflight.checks.facts import Facts
 from preflight.checks.gpu.vendors import get_vendor
-from preflight.machine.readings import Gap
+from preflight.machine.missing_readings import Gap
 from preflight.model.benchmarks import BENCHMARKS
 from preflight.model.units import format_size
 

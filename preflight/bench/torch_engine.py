@@ -11,7 +11,7 @@ from preflight.bench.fork_client import ForkServer, WorkerError, describe_exit
 from preflight.bench.outcome import Outcome, combine, unfinished, unknown
 from preflight.bench.plan import Plan, Step, gpu_runtime_order, rank_parts, torch_indices
 from preflight.bench.process import TORCH_ENVIRONMENT
-from preflight.bench.results import (
+from preflight.bench.torch_results import (
     WorkerRun,
     evaluate_checksums,
     evaluate_speeds,

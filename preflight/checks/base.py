@@ -14,9 +14,9 @@ from itertools import takewhile
 from typing import Any, TypeAlias, TypeVar, cast
 
 from preflight.checks.facts import Facts
-from preflight.machine.readings import GapError, Reading, need
+from preflight.machine.missing_readings import GapError, Reading, need
+from preflight.model.base_record import MAX_TEXT, clip
 from preflight.model.profile import Profile
-from preflight.model.record import MAX_TEXT, clip
 from preflight.model.report import WHOLE_NODE, Finding, Status
 from preflight.model.units import format_duration
 

@@ -20,9 +20,9 @@ from preflight.checks.site.probe import ScriptResult, probe_scripts, scripts_tim
 from preflight.checks.software.probe import Versions, probe_software
 from preflight.machine import Machine
 from preflight.machine.deadlines import Probe
-from preflight.machine.readings import Gap, Reading, known, need
+from preflight.machine.missing_readings import Gap, Reading, known, need
+from preflight.model.base_record import clip
 from preflight.model.profile import Profile
-from preflight.model.record import clip
 from preflight.model.settings import Script
 
 T = TypeVar("T")

@@ -11,7 +11,7 @@ from preflight.checks.facts import Facts
 from preflight.checks.gpu.readings import Gpu, OptionalReading
 from preflight.checks.gpu.vendor import Interconnect
 from preflight.checks.gpu.vendors import get_vendor
-from preflight.machine.readings import Gap, GapError, Reading, need
+from preflight.machine.missing_readings import Gap, GapError, Reading, need
 from preflight.model.report import WHOLE_NODE
 
 T = TypeVar("T")

@@ -24,7 +24,7 @@ from preflight.checks.rdma.checks import faster_peers, has_usable_gid, peers_wit
 from preflight.checks.rdma.probe import DEFAULT_GID_SLOTS, Port
 from preflight.checks.rdma.rails import PortRole, Rail, each_port, route_to
 from preflight.checks.rdma.software_checks import gpu_direct_methods
-from preflight.machine.readings import GapError, Reading, known, need
+from preflight.machine.missing_readings import GapError, Reading, known, need
 from preflight.model.errors import PreflightError
 from preflight.model.profile import (
     AinicProfile,

@@ -11,9 +11,9 @@ from preflight.checks.catalogue import CATALOGUE
 from preflight.checks.software.probe import COMPONENTS
 from preflight.machine import open_root
 from preflight.model import hostlist
+from preflight.model.base_record import Record, clip
 from preflight.model.errors import PreflightError
 from preflight.model.profile import Profile
-from preflight.model.record import Record, clip
 from preflight.model.settings import Settings
 from preflight.model.toml_files import read_toml, suggest, validate
 

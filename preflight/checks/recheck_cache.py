@@ -32,8 +32,8 @@ from preflight.checks.rdma.rails import nearest_rail
 from preflight.machine import Machine
 from preflight.machine.deadlines import ReadTest, group_by_device
 from preflight.machine.files import KERNEL_LOG
+from preflight.machine.missing_readings import Gap, GapError, known, need
 from preflight.machine.read_tracker import ReadTracker, Tolerance, TrackedRead
-from preflight.machine.readings import Gap, GapError, known, need
 from preflight.model.report import Finding, Report, Status
 from preflight.model.units import GIB, MIB
 
@@ -189,11 +189,11 @@ class RecheckRules:
         unread += [*_fixed(node), *_idle_pcie(node, strict, warning)]
         self._unread = re.compile(f"(?:{'|'.join(unread)})$")
         self._moving = [
-            (re.compile(f"{files}$"), partial(leeway, node))
-            for files, (leeway, checks) in CHANGING_FILES.items()
+            (re.compile(f"{files}$"), partial(tolerance, node))
+            for files, (tolerance, checks) in CHANGING_FILES.items()
             if (strict | warning).isdisjoint(checks)
         ]
-        self._log_leeway = partial(
+        self._log_tolerance = partial(
             _adds_no_fault, is_strict=any(check.startswith("kernel.") for check in strict)
         )
 
@@ -204,8 +204,8 @@ class RecheckRules:
     def tolerance_for(self, path: str) -> Tolerance | None:
         """Return the test of a harmless change to this file, or None if it may not change."""
         if path == KERNEL_LOG:
-            return self._log_leeway
-        return next((leeway for files, leeway in self._moving if files.search(path)), None)
+            return self._log_tolerance
+        return next((tolerance for files, tolerance in self._moving if files.search(path)), None)
 
 
 def _fixed(node: Node) -> list[str]:

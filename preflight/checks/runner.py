@@ -10,7 +10,7 @@ from preflight.checks.base import Node
 from preflight.checks.catalogue import run_checks
 from preflight.checks.facts import Facts, gather_facts
 from preflight.checks.profile_loading import load_profile
-from preflight.checks.reporting import build_telemetry, expected_parts, make_report
+from preflight.checks.report_builder import build_telemetry, expected_parts, make_report
 from preflight.machine import Machine, ProbeState, open_machine
 from preflight.model.errors import PreflightError
 from preflight.model.profile import Profile

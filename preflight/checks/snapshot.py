@@ -16,7 +16,7 @@ from typing import TypeVar
 from preflight.checks.runner import Inspector
 from preflight.machine import open_machine
 from preflight.machine.base import ExcerptFilter, Machine
-from preflight.machine.readings import Gap, Reading
+from preflight.machine.missing_readings import Gap, Reading
 from preflight.machine.root_folder import MANIFEST, Manifest, query_result_path
 from preflight.model.errors import PreflightError
 from preflight.model.report import Report

@@ -13,7 +13,7 @@ from pydantic import ValidationError
 from preflight.bench.fork_client import Child, ForkServer
 from preflight.fabric.messages import LEADER_MESSAGE, Candidate, Finish, Heartbeat, LeaderMessage
 from preflight.fabric.startup import RankInfo
-from preflight.model.record import Record
+from preflight.model.base_record import Record
 from preflight.scheduler.protocol import Scheduler
 
 LOOPBACK = "127.0.0.1"

@@ -20,10 +20,10 @@ from preflight.fabric.messages import (
     WorkerResult,
 )
 from preflight.fabric.startup import MAX_LEADERS
+from preflight.model.base_record import MAX_TEXT, clip
 from preflight.model.benchmarks import bus_factor
 from preflight.model.fabric import Absence, FabricRun, Outcome, PairTest, Rail
 from preflight.model.hostlist import fold
-from preflight.model.record import MAX_TEXT, clip
 
 FALLBACK_MESSAGE = (
     "RCCL used TCP sockets instead of RDMA{}; run `preflight check` in the job's environment, and "

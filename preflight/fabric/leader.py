@@ -29,11 +29,11 @@ from preflight.fabric.dispatch import (
 from preflight.fabric.membership import build_membership, name_nodes
 from preflight.fabric.messages import Finish, Heartbeat, Hello
 from preflight.fabric.startup import FabricRequest, RankInfo, RunOutput
+from preflight.model.base_record import MAX_TEXT, clip
 from preflight.model.benchmarks import FLOOR_BYTES
 from preflight.model.errors import PreflightError
 from preflight.model.fabric import FabricRun, FinalAllReduce, PairTest
 from preflight.model.hostlist import expand, fold
-from preflight.model.record import MAX_TEXT, clip
 from preflight.model.settings import Settings
 from preflight.model.units import MIB, format_count, format_size
 from preflight.scheduler.factory import scheduler_for

@@ -17,8 +17,8 @@ from preflight.checks.gpu.readings import Gpu
 from preflight.checks.rdma.probe import Port
 from preflight.checks.rdma.rails import nearest_gpu, rails
 from preflight.fabric.messages import MAX_ADDRESSES, MAX_DEVICES, Device
-from preflight.machine.readings import GapError, known
-from preflight.model.record import clip
+from preflight.machine.missing_readings import GapError, known
+from preflight.model.base_record import clip
 
 # RCCL buffers its standard output, but not a file that it opens itself.
 RCCL_LOGGING = {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "INIT", "NCCL_DEBUG_FILE": "/dev/stdout"}

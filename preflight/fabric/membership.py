@@ -8,10 +8,10 @@ from statistics import mode, multimode
 
 from preflight.fabric.messages import Backend, Device, Hello
 from preflight.fabric.startup import RankInfo
+from preflight.model.base_record import clip
 from preflight.model.errors import PreflightError
 from preflight.model.fabric import MAX_RAILS, Absence
 from preflight.model.hostlist import fold
-from preflight.model.record import clip
 from preflight.model.toml_files import suggest
 from preflight.model.units import format_count
 

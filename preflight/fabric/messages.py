@@ -4,8 +4,8 @@ from typing import Annotated, Literal
 
 from pydantic import Field, IPvAnyAddress, StrictInt, TypeAdapter
 
+from preflight.model.base_record import Label, NodeName, Number, Record, Text
 from preflight.model.fabric import MAX_NODES, Count, Name, Timings
-from preflight.model.record import Label, NodeName, Number, Record, Text
 
 MAX_DEVICES = 256
 MAX_ADDRESSES = 16

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from preflight.fabric.messages import MAX_BYTES, Candidate
+from preflight.model.base_record import clip
 from preflight.model.errors import PreflightError
 from preflight.model.fabric import (
     DEFAULT_ROUNDS,
@@ -17,7 +18,6 @@ from preflight.model.fabric import (
     FabricVerdict,
 )
 from preflight.model.hostlist import expand
-from preflight.model.record import clip
 from preflight.model.units import parse_size
 from preflight.scheduler.factory import read_topology
 

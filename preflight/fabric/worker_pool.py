@@ -11,7 +11,7 @@ from preflight.bench.fork_client import ForkServer, Message
 from preflight.fabric.control_channel import POLL_SECONDS
 from preflight.fabric.local_nics import WorkerConfig
 from preflight.fabric.messages import Rendezvous, WorkerResult
-from preflight.model.record import clip
+from preflight.model.base_record import clip
 
 MEASURE_SECONDS = 1.0
 LEAVE_SHARE = 0.2  # the share of a timeout that a worker gets to leave its last group

@@ -15,8 +15,8 @@ from preflight.importers.csv_table import (
     parse_number,
 )
 from preflight.importers.result import NotResultsError, Result, Skipped, Source
+from preflight.model.base_record import clip
 from preflight.model.errors import PreflightError
-from preflight.model.record import clip
 from preflight.model.report import WHOLE_NODE, Better, Measurement
 from preflight.model.units import (
     direction_from_name,

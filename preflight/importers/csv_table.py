@@ -7,8 +7,8 @@ from itertools import islice
 from typing import NamedTuple
 
 from preflight.importers.result import NotResultsError
+from preflight.model.base_record import clip
 from preflight.model.errors import PreflightError
-from preflight.model.record import clip
 
 # Numbers as people and spreadsheets write them.
 _DIGIT_GROUPING = re.compile(r"(?<=\d)[\s'\N{RIGHT SINGLE QUOTATION MARK}_](?=\d{3}(?!\d))")

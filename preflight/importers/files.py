@@ -16,9 +16,9 @@ from preflight.importers.csv_table import read_table
 from preflight.importers.logs_and_reports import read_json, read_log_results, results_from_runs
 from preflight.importers.rccl_records import csv_records, is_summary, read_records, read_summary
 from preflight.importers.result import NotResultsError, Result, Skipped, Source
-from preflight.model.decoding import MAX_FILE_LINES, decode, strip_colours
+from preflight.model.base_record import clip
 from preflight.model.errors import PreflightError
-from preflight.model.record import clip
+from preflight.model.text_decoding import MAX_FILE_LINES, decode, strip_colours
 from preflight.model.units import MIB, format_count, format_size
 
 MAX_FILES = 50_000

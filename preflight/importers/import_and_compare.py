@@ -10,8 +10,8 @@ from preflight.bench.logs.common import BANDWIDTH_UNIT, LATENCY_UNIT, RunStatus
 from preflight.importers.files import LoadedResults, format_path
 from preflight.importers.pair_workloads import group_into_workloads, split_off_pairs
 from preflight.importers.result import Result
+from preflight.model.base_record import Record
 from preflight.model.comparisons import Straggler, StragglerAnalysis, UnexplainedPair
-from preflight.model.record import Record
 from preflight.model.report import Inventory, Measurement, Report
 from preflight.scheduler.factory import read_topology
 from preflight.scheduler.topology import Switches, look_up_switches

@@ -15,8 +15,8 @@ from preflight.bench.logs.collectives import InterleavedError
 from preflight.bench.logs.common import LoggedRun, RunStatus
 from preflight.importers.rccl_records import is_record, read_records
 from preflight.importers.result import NotResultsError, Result, Source
+from preflight.model.base_record import clip
 from preflight.model.errors import PreflightError
-from preflight.model.record import clip
 from preflight.model.report import Finding, GpuInfo, Inventory, Report, Status
 from preflight.model.units import with_direction
 

@@ -20,6 +20,7 @@ from preflight.importers.csv_results import LARGEST_VALUE
 from preflight.importers.files import format_path
 from preflight.importers.pair_workloads import PairOutcome, Workload
 from preflight.model import hostlist
+from preflight.model.base_record import clip
 from preflight.model.comparisons import Alert, Comparison, Straggler, UnexplainedPair
 from preflight.model.errors import PreflightError
 from preflight.model.fabric import (
@@ -31,7 +32,6 @@ from preflight.model.fabric import (
     PairTest,
     Rail,
 )
-from preflight.model.record import clip
 from preflight.model.report import WHOLE_NODE
 from preflight.model.units import format_count, format_size
 from preflight.scheduler.topology import Switches

@@ -18,8 +18,8 @@ from preflight.bench.logs.collectives import (
 )
 from preflight.bench.logs.common import BANDWIDTH_UNIT, LoggedRun, Row, RunStatus
 from preflight.importers.csv_table import MAX_ROWS, Table, TableRow, parse_number
+from preflight.model.base_record import clip
 from preflight.model.errors import PreflightError
-from preflight.model.record import clip
 
 Records = Iterable[tuple[int, Mapping[str, Any]]]  # each with its line number
 

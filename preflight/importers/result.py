@@ -9,8 +9,8 @@ from typing import NamedTuple
 from uuid import UUID, uuid5
 
 from preflight.bench.logs.common import LoggedRun, RunStatus
+from preflight.model.base_record import NODE_NAME
 from preflight.model.errors import PreflightError
-from preflight.model.record import NODE_NAME
 from preflight.model.report import Finding, Inventory, Measurement, Report
 
 _ID_NAMESPACE = UUID("6f0d4a52-8a53-4d0e-9c59-3b1f0c7e2a41")

@@ -11,7 +11,7 @@ from pathlib import Path
 from preflight.machine.base import Machine, ProbeState
 from preflight.machine.commands import CommandOutput
 from preflight.machine.live import LiveMachine
-from preflight.machine.readings import Gap
+from preflight.machine.missing_readings import Gap
 from preflight.machine.root_folder import FolderMachine, RootMachine
 from preflight.model.errors import PreflightError
 

@@ -12,8 +12,8 @@ from typing import Any, TypeVar
 
 from preflight.machine.commands import CommandOutput, CommandRunner
 from preflight.machine.deadlines import Watchdog
+from preflight.machine.missing_readings import Gap, Reading, parsed
 from preflight.machine.read_tracker import ReadTracker
-from preflight.machine.readings import Gap, Reading, parsed
 
 T = TypeVar("T")
 

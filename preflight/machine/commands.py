@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from preflight.machine.deadlines import TICK_SECONDS, Stopwatch
-from preflight.machine.readings import Gap, Reading
+from preflight.machine.missing_readings import Gap, Reading
 
 SECRET_VARIABLES = ("PREFLIGHT_TOKEN", "PREFLIGHT_DB", "PREFLIGHT_WEBHOOK", "PGPASSWORD")
 MAX_OUTPUT_BYTES = 4 << 20

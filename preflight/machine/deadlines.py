@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Generic, TypeVar
 
-from preflight.machine.readings import Gap, GapError, Reading
+from preflight.machine.missing_readings import Gap, GapError, Reading
 
 T = TypeVar("T")
 

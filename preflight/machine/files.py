@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from preflight.machine.readings import Gap, Reading
+from preflight.machine.missing_readings import Gap, Reading
 from preflight.model.hostlist import natural_sort_key
 
 MAX_FILE_BYTES = 4 << 20

@@ -9,8 +9,8 @@ from typing import TypeVar, cast
 
 from preflight.machine.base import VARIABLES_QUERY, Machine, ProbeState
 from preflight.machine.files import KERNEL_LOG, gap_from_error, list_folder, read_file
+from preflight.machine.missing_readings import Gap, Reading
 from preflight.machine.read_tracker import ReadTracker
-from preflight.machine.readings import Gap, Reading
 
 T = TypeVar("T")
 

@@ -11,7 +11,7 @@ from functools import partial
 from typing import Literal, NamedTuple
 
 from preflight.machine.files import KERNEL_LOG, is_config_space, list_folder, read_file, read_to_end
-from preflight.machine.readings import Gap, Reading, is_absent
+from preflight.machine.missing_readings import Gap, Reading, is_absent
 
 SPARE_BYTES = 32  # room for a number to grow
 

@@ -19,10 +19,10 @@ from pydantic import AwareDatetime, BaseModel, ConfigDict, Field, ValidationErro
 
 from preflight.machine.base import Machine, ProbeState
 from preflight.machine.files import gap_from_error, list_folder, read_file, within_size_limit
+from preflight.machine.missing_readings import Gap, GapError, Reading, is_absent, need
 from preflight.machine.read_tracker import ReadTracker
-from preflight.machine.readings import Gap, GapError, Reading, is_absent, need
+from preflight.model.base_record import NodeName
 from preflight.model.errors import PreflightError
-from preflight.model.record import NodeName
 
 T = TypeVar("T")
 

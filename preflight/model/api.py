@@ -9,11 +9,11 @@ from uuid import UUID
 
 from pydantic import Field
 
+from preflight.model.base_record import Label, Record, Text
 from preflight.model.comparisons import Drift, Straggler, StragglerAnalysis
 from preflight.model.fabric import FabricRun, FabricVerdict, FinalAllReduce
-from preflight.model.overrides import Silence
+from preflight.model.operator_overrides import Silence
 from preflight.model.problems import DrainKind, Problem, State
-from preflight.model.record import Label, Record, Text
 from preflight.model.report import WHOLE_NODE, Finding, Inventory, JobEvent, Report
 from preflight.model.settings import Mode
 

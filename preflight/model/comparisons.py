@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 from pydantic import Field, model_validator
 
-from preflight.model.record import Record
+from preflight.model.base_record import Record
 from preflight.model.report import WHOLE_NODE
 from preflight.model.units import format_count
 

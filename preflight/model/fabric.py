@@ -9,7 +9,7 @@ from uuid import UUID
 
 from pydantic import AwareDatetime, ConfigDict, Field, StrictInt, model_validator
 
-from preflight.model.record import FailFast, Label, NodeName, Number, Record, Text
+from preflight.model.base_record import FailFast, Label, NodeName, Number, Record, Text
 from preflight.model.report import Sample
 
 FABRIC_CHECK = "bench.fabric"

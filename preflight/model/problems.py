@@ -4,7 +4,7 @@ from typing import Literal, get_args
 
 from pydantic import Field
 
-from preflight.model.record import Record
+from preflight.model.base_record import Record
 from preflight.model.report import WHOLE_NODE, Finding
 
 State = Literal["blocked", "unknown", "degraded", "healthy"]

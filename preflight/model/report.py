@@ -16,7 +16,7 @@ from pydantic import (
     model_validator,
 )
 
-from preflight.model.record import FailFast, Int64, Label, NodeName, Number, Record, Text
+from preflight.model.base_record import FailFast, Int64, Label, NodeName, Number, Record, Text
 
 Area = Literal[
     "host", "numa", "pcie", "gpu", "xgmi", "rdma", "ainic", "kernel", "software", "site", "bench"

@@ -8,8 +8,8 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import AfterValidator, BeforeValidator, Field, SecretStr, model_validator
 
+from preflight.model.base_record import NodeName
 from preflight.model.benchmarks import BENCHMARKS
-from preflight.model.record import NodeName
 from preflight.model.toml_files import Table, suggest
 
 DEFAULT_CONFIG = Path("/etc/preflight/preflight.toml")

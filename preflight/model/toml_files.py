@@ -10,8 +10,8 @@ from typing import Any, TypeVar, get_args
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
+from preflight.model.base_record import NODE_NAME, clip
 from preflight.model.errors import PreflightError
-from preflight.model.record import NODE_NAME, clip
 
 if sys.version_info >= (3, 11):
     import tomllib as tomllib

@@ -6,8 +6,8 @@ would hang there too.
 
 from collections.abc import Iterable, Mapping
 
+from preflight.model.base_record import Record
 from preflight.model.benchmarks import BENCHMARKS
-from preflight.model.record import Record
 from preflight.model.report import UNFINISHED, WHOLE_NODE, Finding, Inventory, Report, Status
 from preflight.policy.part_tracking import device_names, list_devices
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 
 from pydantic import Field
 
+from preflight.model.base_record import Record
 from preflight.model.problems import Problem
-from preflight.model.record import Record
 from preflight.model.settings import Settings
 from preflight.model.units import format_count, format_duration
 from preflight.policy.drain_state import Drain, Obstacle

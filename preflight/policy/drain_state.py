@@ -8,8 +8,8 @@ from typing import Literal
 
 from pydantic import Field
 
+from preflight.model.base_record import Record, clip
 from preflight.model.problems import TEMPORARY_DRAIN_KINDS, DrainKind, Problem
-from preflight.model.record import Record, clip
 from preflight.model.report import WHOLE_NODE
 
 # A drain reason that starts with the first prefix is Preflight's. With the second, it is temporary.

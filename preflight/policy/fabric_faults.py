@@ -11,9 +11,9 @@ from math import inf
 from statistics import median
 
 from preflight.model import hostlist
+from preflight.model.base_record import MAX_TEXT, Record, clip
 from preflight.model.comparisons import Alert
 from preflight.model.fabric import FABRIC_CHECK, FabricRun, FabricVerdict, FaultKind, FaultyPart
-from preflight.model.record import MAX_TEXT, Record, clip
 from preflight.model.report import WHOLE_NODE, Finding, Status
 
 TOLERANCE = 0.1  # how far short of the expected speed a repaired part may fall

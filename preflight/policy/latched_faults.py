@@ -5,9 +5,9 @@ Only a load test that passes on the same part, or on its replacement, clears one
 
 from collections.abc import Callable, Iterable
 
+from preflight.model.base_record import Record
 from preflight.model.benchmarks import BENCHMARKS
 from preflight.model.hardware import valid_serial
-from preflight.model.record import Record
 from preflight.model.report import (
     CPU_BACKENDS,
     PROBLEM_STATUSES,

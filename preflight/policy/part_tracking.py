@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
+from preflight.model.base_record import MAX_TEXT, clip
 from preflight.model.hardware import valid_serial
-from preflight.model.record import MAX_TEXT, clip
 from preflight.model.report import (
     WHOLE_NODE,
     ExpectedParts,

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 
+from preflight.model.base_record import Record
 from preflight.model.benchmarks import spec_for_metric
 from preflight.model.comparisons import Straggler, Suspect
 from preflight.model.hardware import component_serial, identified_parts
-from preflight.model.overrides import Block, Overrides
+from preflight.model.operator_overrides import Block, Overrides
 from preflight.model.problems import (
     CHECKSUM_CHECK,
     DRAIN_KINDS,
@@ -17,18 +18,17 @@ from preflight.model.problems import (
     ProblemCode,
     State,
 )
-from preflight.model.record import Record
 from preflight.model.report import Finding, Status
 from preflight.model.settings import Settings
 from preflight.model.units import format_duration
-from preflight.policy.evidence import CHECKSUMS, Evidence, has_name_conflict
 from preflight.policy.latched_faults import LatchedFault, clearing_tests
+from preflight.policy.node_evidence import CHECKSUMS, Evidence, has_name_conflict
 from preflight.policy.part_tracking import GPU_MISSING, NIC_MISSING
 
 ANY_CHECKS = "(checks)"  # listed as a test where any passing report of the node's checks will do
 
 _RUN_DOCTOR = "run `preflight doctor` there to test the agent, its token and this server."
-_AFTER_REPAIR = "After the repair, run `preflight release NODE`; `--force` skips the test."
+_AFTER_REPAIR = "A drained node also needs `preflight release NODE`; `--force` skips the test."
 _SLOW_COLLECTIVE_REMEDY = (
     "Look for one slow GPU or link in this node's measurements, since a collective is only as fast "
     "as its slowest part. If there is none, compare its software with its peers: `preflight drift`."
@@ -164,8 +164,8 @@ def _event_problem(entry: LatchedFault, evidence: Evidence) -> Problem:
         )
     else:
         cleared_by = (
-            f"It clears when {' or '.join(tests)} passes on this part, and not by a reboot. "
-            f"{_AFTER_REPAIR}"
+            f"It clears when {' or '.join(tests)} passes on this part; a reboot alone is not "
+            "enough. `preflight release NODE` requests that test, and `--force` skips it."
         )
     problem = _finding_problem(entry.finding, "event").with_changes(
         tests=tests, wants_retest=not has_recurred, cleared_by=cleared_by

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
+from preflight.model.base_record import Record
 from preflight.model.problems import STATES, Problem, State
-from preflight.model.record import Record
 from preflight.model.settings import Settings
 from preflight.model.units import format_duration
 from preflight.policy.drain_state import TEMPORARY_PREFIX, Drain, DrainState

@@ -13,10 +13,10 @@ from preflight.bench.fork_client import Message
 from preflight.bench.logs.common import LoggedRun, Row
 from preflight.bench.outcome import Outcome, combine, passed
 from preflight.bench.plan import BenchRequest, Plan, Step, make_plan, rank_parts
-from preflight.bench.results import WorkerRun
 from preflight.bench.torch_engine import evaluate_step
+from preflight.bench.torch_results import WorkerRun
 from preflight.checks.facts import Facts
-from preflight.machine.readings import need
+from preflight.machine.missing_readings import need
 
 Values = NDArray[np.float64]
 

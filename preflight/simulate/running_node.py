@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection
 from dataclasses import replace
 
 from preflight.checks.pcie.probe import PCI_DEVICES
-from preflight.checks.reporting import make_report
+from preflight.checks.report_builder import make_report
 from preflight.checks.runner import Inspector
 from preflight.machine import ProbeState
 from preflight.model.profile import Profile

@@ -20,7 +20,7 @@ from preflight_server.http.errors import install_error_handlers
 from preflight_server.http.openapi import add_docs
 from preflight_server.http.report_queue import ReportQueue
 from preflight_server.http.routing import FeatureRouter, modules_with_routers
-from preflight_server.ingest.fleet import Fleet
+from preflight_server.ingest.server_context import Fleet
 from preflight_server.ingest.status_updates import update_due_statuses, update_missing_statuses
 from preflight_server.tasks.cohort_analysis import CohortAnalyser
 from preflight_server.tasks.leadership import Heartbeat, Leadership

@@ -8,7 +8,7 @@ import threading
 import pytest
 
 from preflight.model.errors import PreflightError
-from preflight_agent import switches
+from preflight_agent import kill_switch
 from preflight_agent.loop.agent import open_agent
 from preflight_agent.reporting.local_backend import NO_BUDGET_WARNING
 from preflight_cli.commands import healthcheck
@@ -58,7 +58,7 @@ def test_what_is_only_observed_is_only_logged(rig, caplog, settings):
 
 
 def test_the_kill_switch_drains_nothing(rig):
-    switches.switch_off(load_settings().state_dir, "")
+    kill_switch.switch_off(load_settings().state_dir, "")
     with_port(rig, up=False).in_local_mode(debounce=0)
     assert (rig.prolog().action, rig.slurm.updates) == ("admit", [])
 

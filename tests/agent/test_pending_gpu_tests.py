@@ -4,7 +4,7 @@ import threading
 
 import pytest
 
-from preflight.bench.liveness import check_gpu_liveness
+from preflight.bench.gpu_liveness import check_gpu_liveness
 from preflight.checks.facts import gather_facts
 from preflight.machine import open_machine
 from preflight.model.report import Finding
@@ -258,7 +258,7 @@ def test_a_failed_test_is_a_fault_and_must_then_pass_several_times(
 
 @pytest.mark.slow
 def test_each_gpu_gets_its_own_finding_and_fails_only_for_its_own_error(node, monkeypatch):
-    monkeypatch.setattr("preflight.bench.liveness.TIMEOUT_SECONDS", 8)
+    monkeypatch.setattr("preflight.bench.gpu_liveness.TIMEOUT_SECONDS", 8)
     trouble = """
 def fail(words):
     raise RuntimeError(words)

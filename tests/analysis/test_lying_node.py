@@ -7,8 +7,8 @@ import pytest
 
 from preflight import Inventory, Measurement
 from preflight.analysis.stragglers.checksums import checksum_row, evaluate_checksums
+from preflight.analysis.stragglers.cohort_arrays import CohortTable, Member, Software
 from preflight.analysis.stragglers.cohorts import build_cohort, summarise_samples
-from preflight.analysis.stragglers.columns import CohortTable, Member, Software
 from preflight.analysis.stragglers.offline import InMemoryCohort
 from preflight.model.report import Checksum
 from preflight.simulate.benchmarks import draw_true_speeds

@@ -6,15 +6,20 @@ from importlib import resources
 import pytest
 
 from preflight.analysis.allreduce_model import fit_alpha_beta
-from preflight.analysis.floors import published_floor
+from preflight.analysis.published_floors import published_floor
 from preflight.analysis.stragglers.offline import NodeRun, evaluate_runs
 from preflight.bench import worker
 from preflight.bench.plan import BenchRequest, Step, group_by_numa_node, make_plan
-from preflight.bench.results import WorkerRun, evaluate_checksums, evaluate_speeds, theoretical_peak
-from preflight.bench.suite import LoadMonitor
+from preflight.bench.runner import LoadMonitor
+from preflight.bench.torch_results import (
+    WorkerRun,
+    evaluate_checksums,
+    evaluate_speeds,
+    theoretical_peak,
+)
 from preflight.checks.facts import gather_facts
 from preflight.machine import open_machine
-from preflight.machine.readings import Gap
+from preflight.machine.missing_readings import Gap
 from preflight.model.benchmarks import BENCHMARKS, QUICK, SUSTAINED, spec_for_metric
 from preflight.model.hardware import AMD, NVIDIA
 from preflight.model.report import Measurement

@@ -15,13 +15,14 @@ from click.testing import CliRunner
 
 from preflight.analysis.allreduce_model import fit_alpha_beta
 from preflight.model import hostlist
-from preflight.simulate import fault_injection
+from preflight.simulate import mishaps
 from preflight.simulate.node import gpu_address
 from preflight_cli.commands.demo import demo as demo_command
-from preflight_cli.demo.launch import start_demo
+from preflight_cli.demo.running import start_demo
 from preflight_cli.demo.scenario import (
     OFFENDER,
     OLD_HOST,
+    PLANTED,
     RUNNING_JOB,
     RUNNING_ON,
     UPGRADED,
@@ -29,7 +30,6 @@ from preflight_cli.demo.scenario import (
 from preflight_server.features.comparisons import load_drift, load_straggler_analysis
 from preflight_server.features.nodes import node_detail, node_details, node_names
 from preflight_server.store import jobs, reports
-from tests.support.demo import PLANTED
 from tests.support.messages import mentions
 from tests.support.processes import PREFLIGHT, wait_for
 from tests.support.up import dashboard_of, get, start_up
@@ -155,10 +155,8 @@ def test_a_retest_is_answered_unasked_and_clears_the_gpu_that_was_slow_once(demo
 
 def test_one_more_fault_can_be_planted(demo):
     line = f"pcieport {gpu_address(1)}: PCIe Bus Error: severity=Uncorrected (Fatal), <b>x</b>"
-    demo.plant("n062", lambda node: fault_injection.log_line(node, line))
-    demo.plant(
-        "n063", lambda node: fault_injection.set_loss(node, "gemm.bf16", gpu_address(7), 0.2)
-    )
+    demo.plant("n062", lambda node: mishaps.log_line(node, line))
+    demo.plant("n063", lambda node: mishaps.set_loss(node, "gemm.bf16", gpu_address(7), 0.2))
     demo.report("n063")
     logged, slow = node_details(demo.fleet, ["n062", "n063"])
     assert (logged.state, blamed(logged)) == ("blocked", {("kernel.pcie", gpu_address(1))})

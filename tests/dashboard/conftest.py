@@ -1,6 +1,6 @@
 import pytest
 
-from preflight_cli.demo.launch import start_demo
+from preflight_cli.demo.running import start_demo
 
 
 @pytest.fixture(scope="module")

@@ -6,10 +6,10 @@ from functools import partial
 import pytest
 from playwright.sync_api import expect
 
-from preflight.simulate import fault_injection
+from preflight.simulate import mishaps
+from preflight_cli.demo.scenario import PLANTED
 from preflight_dashboard.app import SECTIONS
 from tests.support.browser import chromium, watched_page
-from tests.support.demo import PLANTED
 from tests.support.reports import finding
 from tests.support.server import Server
 
@@ -72,7 +72,7 @@ def test_an_operator_blocks_and_releases_a_node(page):
 def test_a_new_fault_appears_while_the_operator_types(page, demo):
     page.evaluate("window.isSameLoad = true")
     page.get_by_label("Nodes").fill("n[0")
-    demo.plant("n003", partial(fault_injection.narrow_pcie_link, slot=1))
+    demo.plant("n003", partial(mishaps.narrow_pcie_link, slot=1))
     expect(map_link(page, "n003")).to_have_accessible_name("n003, blocked")
     expect(page.get_by_role("row", name="pcie.width")).to_contain_text("n003")
     expect(page.get_by_label("Nodes")).to_have_value("n[0")

@@ -9,7 +9,7 @@ import pytest
 from click.testing import CliRunner
 
 from preflight.simulate.fabric import node_names
-from preflight_cli.demo.launch import start_demo
+from preflight_cli.demo.running import start_demo
 from preflight_cli.main import preflight
 from tests.support.logs import collective_log
 from tests.support.manual import PAGES, blocks

@@ -53,8 +53,18 @@ def test_the_json_examples_are_valid():
 
 
 def test_the_python_example_runs():
-    (example,) = blocks("python", [REPO / "docs/reference/compatibility.md"])
+    example, _ = blocks("python", [REPO / "docs/reference/compatibility.md"])
     assert run(sys.executable, "-c", example).stdout.split()[-1] in list(Status)
+
+
+@pytest.mark.slow
+def test_the_example_of_a_test_against_the_demo_runs():
+    _, example = blocks("python", [REPO / "docs/reference/compatibility.md"])
+    names = {}
+    ask = "    node = httpx.get(f'{demo.address}/api/v1/nodes/n064', trust_env=False).json()"
+    exec(f"import httpx\n{example}{ask}", names)
+    assert names["node"]["state"] == "blocked"
+    assert "n007" in {fault.node for fault in names["demo"].planted}
 
 
 def test_the_example_of_a_check_passes_its_test(node, monkeypatch):

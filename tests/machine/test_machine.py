@@ -4,7 +4,7 @@ import pytest
 
 from preflight import PreflightError
 from preflight.machine import open_machine
-from preflight.machine.readings import Gap
+from preflight.machine.missing_readings import Gap
 
 
 @pytest.fixture

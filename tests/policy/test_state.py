@@ -4,7 +4,7 @@ import pytest
 
 from preflight.model.settings import Settings
 from preflight.policy.drain_state import DrainState
-from preflight.policy.evidence import Evidence, apply_report, force_release
+from preflight.policy.node_evidence import Evidence, apply_report, force_release
 from preflight.policy.problems import assess
 from preflight.policy.verdict import build_verdict
 from tests.support.reports import busbw, finding, report

@@ -12,12 +12,12 @@ from preflight.model.profile import Profile
 from preflight.model.settings import Settings
 from preflight.model.toml_files import read_toml
 from preflight.scheduler.factory import agent_scheduler_for
+from preflight_agent.kill_switch import why_off, why_paused
 from preflight_agent.loop.liveness import PendingTests
 from preflight_agent.reporting.backend import NodeDrain
 from preflight_agent.reporting.central_profile import CentralProfile
 from preflight_agent.reporting.local_backend import LocalBackend
 from preflight_agent.reporting.spool import Spool
-from preflight_agent.switches import why_off, why_paused
 from preflight_cli.settings import load_settings
 from preflight_server.store.backup import restore
 from tests.released.stored import STORED

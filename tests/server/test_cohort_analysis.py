@@ -13,9 +13,9 @@ from preflight.model.settings import Settings
 from preflight_server.features.admission import decide_admission
 from preflight_server.features.comparisons import load_straggler_analysis
 from preflight_server.features.nodes import node_names
-from preflight_server.ingest.fleet import Fleet
 from preflight_server.ingest.reports import ingest_report
-from preflight_server.store import tables, uptime
+from preflight_server.ingest.server_context import Fleet
+from preflight_server.store import tables, uptime_clock
 from preflight_server.store.cohorts import cache, members, results
 from preflight_server.store.database import open_database
 from preflight_server.tasks import cohort_analysis
@@ -31,7 +31,7 @@ class Site(Fleet):
         super().__init__(database, Settings(), lambda: 1_800_000_000 + next(ticks) / 1000)
         self.analyse = CohortAnalyser(self).analyse
         with database.write() as connection:
-            uptime.resume(connection, self.clock())
+            uptime_clock.resume(connection, self.clock())
 
     def run(self, **values):
         for name, value in values.items():

@@ -7,7 +7,7 @@ import pytest
 from preflight import PreflightError
 from preflight.model.settings import Settings
 from preflight_server.draining.reconciler import Reconciler
-from preflight_server.ingest.fleet import Fleet
+from preflight_server.ingest.server_context import Fleet
 from preflight_server.store.database import open_database
 from preflight_server.tasks.leadership import Leadership
 from tests.support.draining import DrainingCluster

@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 import pytest
 from sqlalchemy import event
 
-from preflight.policy import evidence, verdict
+from preflight.policy import node_evidence, verdict
 from preflight_server.http import auth, report_queue
 from preflight_server.ingest.reports import Ingested, ReusedIdError, _apply, ingest_reports
 from preflight_server.store import jobs, nodes
@@ -113,7 +113,7 @@ def test_text_from_a_node_is_never_interpreted(server):
 
 
 def test_the_findings_stored_for_a_node_are_limited(server, monkeypatch):
-    monkeypatch.setattr(evidence, "KEPT_CONDITIONS", 50)
+    monkeypatch.setattr(node_evidence, "KEPT_CONDITIONS", 50)
     server.post(findings=[finding("fail")])
     for batch in range(2):
         server.post(findings=[finding("warn", f"site.c{batch}-{each}") for each in range(40)])

@@ -5,8 +5,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from preflight.model.settings import Settings
 from preflight_server.features.monitoring import FleetGauges
-from preflight_server.ingest.fleet import Fleet
 from preflight_server.ingest.reports import ingest_report
+from preflight_server.ingest.server_context import Fleet
 from preflight_server.store.database import open_database
 from preflight_server.tasks.cohort_analysis import CohortAnalyser
 from tests.support.processes import wait_for

@@ -3,14 +3,14 @@
 import pytest
 from sqlalchemy import event, func, select, update
 
-from preflight.model.overrides import Block, Silence
+from preflight.model.operator_overrides import Block, Silence
 from preflight.model.questions.offenders import OffenderQuestion
 from preflight.model.settings import Settings
 from preflight.model.units import to_datetime
 from preflight_server.features.offenders import rank_offenders
-from preflight_server.ingest.fleet import Fleet
 from preflight_server.ingest.operator_actions import OperatorActions
 from preflight_server.ingest.reports import ingest_report, ingest_report_in
+from preflight_server.ingest.server_context import Fleet
 from preflight_server.ingest.status_updates import update_due_statuses
 from preflight_server.store import audit, faults, tables
 from preflight_server.store.database import open_database

@@ -7,7 +7,7 @@ from preflight.checks.profile_loading import parse_profile, read_profile_groups
 from preflight.model.errors import PreflightError
 from preflight.model.settings import Settings
 from preflight_server.app import create_app
-from preflight_server.ingest.fleet import Fleet
+from preflight_server.ingest.server_context import Fleet
 from preflight_server.store import audit, profiles
 from preflight_server.store.database import open_database
 from preflight_server.store.profiles import ProfileCache

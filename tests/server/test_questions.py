@@ -8,8 +8,8 @@ from fastapi import FastAPI
 from pydantic import Field, model_validator
 
 import preflight_dashboard
+from preflight.model.base_record import Record
 from preflight.model.questions.common import HostList, expand_host_list
-from preflight.model.record import Record
 from preflight_server.http.errors import install_error_handlers
 from preflight_server.http.routing import FeatureRouter, Tag
 from preflight_server.http.serving import listen, serving

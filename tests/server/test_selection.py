@@ -5,7 +5,7 @@ import random
 import pytest
 
 from preflight.model import hostlist
-from preflight.model.overrides import Block
+from preflight.model.operator_overrides import Block
 from preflight.model.questions.selection import Requirements, SelectionQuestion
 from preflight.scheduler.slurm.node import SlurmNode
 from preflight_server.features.admission import decide_admission

@@ -6,7 +6,7 @@ from dataclasses import replace
 import psutil
 
 from preflight.bench.plan import BenchRequest
-from preflight.bench.suite import benchmark_node
+from preflight.bench.runner import benchmark_node
 from preflight.model.benchmarks import QUICK
 from preflight.model.settings import Settings
 from preflight.simulate.node import gpu_address

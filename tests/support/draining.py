@@ -13,11 +13,11 @@ from preflight_server.draining.decisions import decide_drain_request
 from preflight_server.draining.overview import load_drain_page
 from preflight_server.draining.reconciler import Reconciler
 from preflight_server.features.nodes import node_detail
-from preflight_server.ingest.fleet import Fleet
 from preflight_server.ingest.operator_actions import OperatorActions
 from preflight_server.ingest.reports import ingest_report
+from preflight_server.ingest.server_context import Fleet
 from preflight_server.ingest.status_updates import update_due_statuses, update_missing_statuses
-from preflight_server.store import audit, tables, uptime
+from preflight_server.store import audit, tables, uptime_clock
 from preflight_server.tasks.cohort_analysis import CohortAnalyser
 from tests.support.reports import busbw, finding, report
 from tests.support.server import open_test_database
@@ -108,7 +108,7 @@ class DrainingCluster(ExitStack):
     def wait(self, seconds=31):
         """Let time pass, run the background tasks twice, and return Slurm's drain reasons."""
         with self.database.write() as connection:
-            uptime.beat(connection, self.now)
+            uptime_clock.beat(connection, self.now)
             self.now += seconds
             total = tables.uptime.c.seconds_up + seconds
             connection.execute(tables.uptime.update().values(beat_at=self.now, seconds_up=total))

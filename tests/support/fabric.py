@@ -17,7 +17,7 @@ ON_RAILS = ("--rails", ",".join(RAILS), "--size", "512KiB")
 # The command, as if it ran on the simulated node in its first argument.
 _ON_SIMULATED_NODE = """
 import pathlib, sys
-from preflight.fabric import session
+from preflight.fabric import node_session as session
 from preflight.machine import open_root
 from preflight_cli.main import main
 root = pathlib.Path(sys.argv.pop(1))

@@ -12,8 +12,8 @@ from preflight.model.settings import Settings
 from preflight_dashboard.app import add_dashboard
 from preflight_server.app import create_app
 from preflight_server.http.serving import listen, serving
-from preflight_server.ingest.fleet import Fleet
-from preflight_server.store import uptime
+from preflight_server.ingest.server_context import Fleet
+from preflight_server.store import uptime_clock
 from preflight_server.store.database import open_database
 from preflight_server.store.tokens import create_token
 from preflight_server.tasks.cohort_analysis import CohortAnalyser
@@ -66,9 +66,9 @@ class Server(ExitStack):
     def run_for(self, seconds):
         """Advance both the wall clock and the uptime clock."""
         with self.database.write() as connection:
-            for _ in range(seconds // uptime.BEAT_SECONDS):
-                self._now += uptime.BEAT_SECONDS
-                uptime.beat(connection, self._now)
+            for _ in range(seconds // uptime_clock.BEAT_SECONDS):
+                self._now += uptime_clock.BEAT_SECONDS
+                uptime_clock.beat(connection, self._now)
 
     def set_date_ahead(self, seconds):
         """Advance only the wall clock."""

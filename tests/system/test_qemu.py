@@ -20,7 +20,7 @@ from preflight.checks.facts import gather_facts
 from preflight.machine import open_machine
 from preflight.checks.rdma.software_probe import probe_nic_firmware
 from preflight.model.profile import Profile
-from preflight.checks.reporting import make_report
+from preflight.checks.report_builder import make_report
 
 perftest.MESSAGE_BYTES = 16384  # an emulated NIC takes too long over larger ones
 facts = gather_facts(open_machine(None))

@@ -12,12 +12,12 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 from sqlalchemy import func, insert, select, update
 
-from preflight.model.record import clip
+from preflight.model.base_record import clip
 from preflight.model.report import Finding
 from preflight.model.settings import Settings
 from preflight.scheduler.slurm.node import parse_nodes
-from preflight_server.ingest.fleet import Fleet
 from preflight_server.ingest.reports import ingest_report
+from preflight_server.ingest.server_context import Fleet
 from preflight_server.store import audit, part_history, tables
 from preflight_server.store.database import open_database
 from preflight_server.tasks import webhook

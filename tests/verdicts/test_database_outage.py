@@ -8,7 +8,7 @@ from contextlib import ExitStack, closing
 import pytest
 from sqlalchemy import event
 
-from preflight_server.store import uptime
+from preflight_server.store import uptime_clock
 from tests.support.disks import small_disk
 from tests.support.postgres import UNPRIVILEGED
 from tests.support.processes import wait_for
@@ -82,7 +82,7 @@ def test_a_server_that_cannot_store_reports_answers_503_until_it_can(
 
 
 def test_a_write_lock_that_is_never_free_is_an_outage(tmp_path, short_intervals, monkeypatch):
-    monkeypatch.setattr(uptime, "LONGEST_COUNTED_GAP", 0.5)
+    monkeypatch.setattr(uptime_clock, "LONGEST_COUNTED_GAP", 0.5)
     with (
         Server(tmp_path, **SETTINGS) as server,
         closing(sqlite3.connect(tmp_path / "server.db", timeout=10)) as other,

@@ -2,7 +2,7 @@
 
 import pytest
 
-from preflight.model.overrides import Block, Silence
+from preflight.model.operator_overrides import Block, Silence
 from preflight.model.units import GIB, MIB
 from preflight_server.features.comparisons import load_straggler_analysis
 from preflight_server.features.nodes import node_detail

@@ -12,7 +12,7 @@ import httpx
 import pytest
 
 from preflight import PreflightError
-from preflight_agent import switches
+from preflight_agent import kill_switch
 from preflight_agent.hook_listener import serve_hooks
 from preflight_cli.commands import healthcheck
 from preflight_cli.main import run as run_command
@@ -73,8 +73,8 @@ FIRST_COMMANDS = {
     "server": become_leader,
     "agent": lambda folder: enter(start_agent(folder)),
     "healthcheck": lambda folder: enter(healthcheck.exclusive_run(folder)),
-    "pause": lambda folder: switches.pause(folder, 1),
-    "off": lambda folder: switches.switch_off(folder, ""),
+    "pause": lambda folder: kill_switch.pause(folder, 1),
+    "off": lambda folder: kill_switch.switch_off(folder, ""),
 }
 
 

@@ -8,9 +8,9 @@ from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
 
-from preflight.bench.liveness import check_gpu_liveness
+from preflight.bench.gpu_liveness import check_gpu_liveness
 from preflight.bench.plan import BenchRequest
-from preflight.bench.suite import benchmark_node
+from preflight.bench.runner import benchmark_node
 from preflight.bench.worker.pipes import GRACE_SECONDS
 from preflight.checks.facts import gather_facts
 from preflight.checks.profile_loading import load_node_profile, load_profile
@@ -24,6 +24,7 @@ from preflight.model.report import AgentStatus, Report, Status
 from preflight.model.settings import Settings
 from preflight.policy.latched_faults import FindingKey
 from preflight.scheduler.factory import agent_scheduler_for
+from preflight_agent.kill_switch import why_off, why_off_or_paused
 from preflight_agent.log_once import RecurringError
 from preflight_agent.loop.benchmarking import Benchmarker, free_gpus, why_busy, why_unavailable
 from preflight_agent.loop.check_runs import HURRIED_SECONDS, CheckRun, CheckRunner, CheckSchedule
@@ -35,7 +36,6 @@ from preflight_agent.reporting.client import Client
 from preflight_agent.reporting.local_backend import LocalBackend
 from preflight_agent.reporting.reporter import Backlog, Reporter
 from preflight_agent.reporting.spool import Spool
-from preflight_agent.switches import why_off, why_off_or_paused
 
 STOP_SECONDS = 3 * GRACE_SECONDS  # for a benchmark worker to stop
 # How long readiness waits for the first receipt, so that a first drain comes before slurmd starts.

@@ -12,16 +12,16 @@ from preflight.checks.facts import Facts
 from preflight.checks.gpu.probe import ProcessOwner
 from preflight.checks.gpu.vendors import get_vendors
 from preflight.machine import Machine
-from preflight.machine.readings import GapError, need
+from preflight.machine.missing_readings import GapError, need
 from preflight.model.report import Report, Status
 from preflight.model.settings import Settings
 from preflight.policy.drain_state import SchedulerNode
 from preflight.scheduler.factory import agent_scheduler_for
 from preflight.scheduler.protocol import SchedulerError
+from preflight_agent.kill_switch import why_off_or_paused
 from preflight_agent.loop.check_runs import CheckRun
 from preflight_agent.loop.jobs import JobGpus, JobTracker
 from preflight_agent.loop.leaked_vram import vram_holders
-from preflight_agent.switches import why_off_or_paused
 
 # Covers the gap between a job's prolog and the first other sign that the job is there.
 QUIET_AFTER_JOB_SECONDS = 60

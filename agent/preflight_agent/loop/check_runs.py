@@ -14,7 +14,7 @@ from preflight.checks.gpu.readings import Gpu, Vitals
 from preflight.checks.gpu.vendors import get_vendor
 from preflight.checks.runner import Inspector
 from preflight.machine import ProbeState, open_machine
-from preflight.machine.readings import Reading, known, need
+from preflight.machine.missing_readings import Reading, known, need
 from preflight.model.report import Finding, Report, Status
 from preflight.policy.latched_faults import FindingKey
 from preflight_agent.loop.leaked_vram import Leak, WorkerVram, downgrade_worker_leaks, find_leaks

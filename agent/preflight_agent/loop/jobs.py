@@ -15,8 +15,8 @@ from preflight.checks.gpu.probe import ProcessOwner, VramHolder, list_slurm_step
 from preflight.checks.gpu.vendors import get_vendor
 from preflight.checks.runner import Inspector
 from preflight.machine import Machine, open_machine
-from preflight.machine.readings import need
-from preflight.model.record import clip
+from preflight.machine.missing_readings import need
+from preflight.model.base_record import clip
 from preflight.model.report import JobEvent
 from preflight.model.settings import Settings
 from preflight.policy.drain_state import SchedulerNode

@@ -11,7 +11,7 @@ from preflight.checks.base import Check, Node, run_check
 from preflight.checks.facts import Facts
 from preflight.checks.gpu.memory_checks import processes, vram_leak
 from preflight.checks.gpu.probe import ProcessOwner, VramHolder
-from preflight.machine.readings import known
+from preflight.machine.missing_readings import known
 from preflight.model.profile import Profile
 from preflight.model.report import Finding, Report, Status
 from preflight.model.units import GIB, MIB, gib

@@ -13,15 +13,15 @@ from typing import Protocol
 
 from pydantic import Field
 
-from preflight.bench.liveness import check_gpu_liveness
+from preflight.bench.gpu_liveness import check_gpu_liveness
 from preflight.checks.gpu.availability_checks import responsive
 from preflight.checks.gpu.probe import ProcessOwner
 from preflight.checks.kernel import checks
 from preflight.checks.kernel.events import Event
 from preflight.checks.kernel.rules import RESETS
-from preflight.checks.reporting import make_report
-from preflight.machine.readings import known
-from preflight.model.record import Record, clip
+from preflight.checks.report_builder import make_report
+from preflight.machine.missing_readings import known
+from preflight.model.base_record import Record, clip
 from preflight.model.report import WHOLE_NODE, Report, Status
 from preflight.model.settings import Settings
 from preflight_agent.loop.check_runs import CheckRun, CheckRunner

@@ -9,8 +9,8 @@ import httpx
 from pydantic import SecretStr, ValidationError
 
 from preflight.model.api import Receipt
+from preflight.model.base_record import Record, clip
 from preflight.model.errors import PreflightError
-from preflight.model.record import Record, clip
 from preflight.model.report import Report
 from preflight.model.settings import DEFAULT_PORT, Settings
 from preflight_agent.hooks.admission import CONNECTION_CLOSED, explain_tls_error, tls_context

@@ -13,8 +13,8 @@ from contextlib import suppress
 from pydantic import Field
 
 from preflight.model.api import DrainCause, DrainPermission, Receipt
+from preflight.model.base_record import Record
 from preflight.model.problems import Problem
-from preflight.model.record import Record
 from preflight.model.report import Report
 from preflight.model.settings import Settings
 from preflight.policy.drain_state import (
@@ -25,7 +25,12 @@ from preflight.policy.drain_state import (
     drain_reason,
 )
 from preflight.policy.drains import DrainDecision, NodeInScheduler, decide
-from preflight.policy.evidence import Evidence, accept_missing_parts, apply_report, force_release
+from preflight.policy.node_evidence import (
+    Evidence,
+    accept_missing_parts,
+    apply_report,
+    force_release,
+)
 from preflight.policy.part_tracking import list_devices
 from preflight.policy.problems import Assessment, assess
 from preflight.policy.recovery import passed_tests, update_counts

@@ -16,8 +16,8 @@ from pydantic import ValidationError
 
 from preflight.fabric.startup import TORCH_VARIABLES
 from preflight.machine.commands import environment_without_secrets
+from preflight.model.base_record import Record, clip
 from preflight.model.fabric import FabricVerdict
-from preflight.model.record import Record, clip
 from preflight.model.report import Report
 from preflight.model.settings import Settings
 from preflight.policy.drain_state import SchedulerNode

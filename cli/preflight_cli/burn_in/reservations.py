@@ -18,8 +18,8 @@ import psutil
 
 from preflight.model import hostlist
 from preflight.model.api import NodeDetail, NodeSummary
+from preflight.model.base_record import clip
 from preflight.model.errors import PreflightError
-from preflight.model.record import clip
 from preflight.model.toml_files import suggest
 from preflight.model.units import format_count
 from preflight.policy.drain_state import REASON_PREFIX, SchedulerNode

@@ -10,10 +10,10 @@ from pydantic import Field
 
 from preflight.model import hostlist
 from preflight.model.api import DrainStatus, NodeCheckup, NodeDetail, NodePage
+from preflight.model.base_record import Record
 from preflight.model.errors import PreflightError
 from preflight.model.fabric import FabricVerdict
 from preflight.model.problems import State, describe_finding
-from preflight.model.record import Record
 from preflight.model.report import Report, Status
 from preflight.model.settings import Settings
 from preflight.policy.drain_state import SchedulerNode

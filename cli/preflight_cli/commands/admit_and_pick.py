@@ -7,9 +7,9 @@ from typing import get_args
 import click
 
 from preflight.model import hostlist
+from preflight.model.base_record import clip
 from preflight.model.questions.admission import Admission, AdmissionQuestion, UnknownPolicy
 from preflight.model.questions.selection import Selection, SelectionQuestion, describe_selection
-from preflight.model.record import clip
 from preflight.model.units import format_count
 from preflight_cli import options
 from preflight_cli.client import ask, connect, match_names, question_from

@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
 from preflight.bench.plan import BenchRequest
-from preflight.bench.suite import benchmark_node
+from preflight.bench.runner import benchmark_node
 from preflight.checks.profile_loading import load_node_profile
 from preflight.checks.runner import Inspector
 from preflight.model.benchmarks import BENCHMARKS, LEVELS

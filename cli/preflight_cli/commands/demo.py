@@ -5,7 +5,7 @@ from contextlib import suppress
 import click
 
 from preflight_cli import options
-from preflight_cli.demo.launch import run_demo
+from preflight_cli.demo.running import run_demo
 
 HELP_SECTION = "try", 20
 

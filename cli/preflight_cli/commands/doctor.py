@@ -19,7 +19,7 @@ from preflight.machine import open_machine
 from preflight.model.report import Status
 from preflight.model.settings import Settings
 from preflight.scheduler.protocol import SchedulerError
-from preflight_agent.switches import config_path
+from preflight_agent.kill_switch import config_path
 from preflight_cli import options
 from preflight_cli.doctor import node, server, slurm
 from preflight_cli.doctor.context import (

@@ -47,7 +47,7 @@ def _show_drains(page: DrainPage) -> None:
     say(
         f"Drain budget: {budget.in_window} of {budget.window_limit} nodes used in the last "
         f"{format_duration(budget.window_seconds)}, {budget.in_all} of "
-        f"{budget.total_limit} in total."
+        f"{budget.total_limit} drained now."
     )
     if budget.tripped_at:
         tripped = f"The budget tripped {format_age(budget.tripped_at)}: {budget.cause}"

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from preflight.model.base_record import clip
 from preflight.model.errors import PreflightError
-from preflight.model.record import clip
 from preflight.model.settings import Settings
 from preflight_cli import options
 from preflight_cli.settings import load_settings
@@ -77,7 +77,7 @@ def fabric(node: str | None, server: str | None, as_json: bool, **flags: Any) ->
     request = parse_request(**flags)
     if not (rank_info := read_rank_info(os.environ)):
         return 0
-    from preflight.fabric.session import run_fabric_test
+    from preflight.fabric.node_session import run_fabric_test
 
     def show(verdict: "FabricVerdict") -> None:
         from preflight_cli.views.fabric import show_verdict

@@ -19,7 +19,7 @@ from preflight_server.http.serving import (
     tune_interpreter,
     warn_if_exposed,
 )
-from preflight_server.ingest.fleet import Fleet
+from preflight_server.ingest.server_context import Fleet
 from preflight_server.store.database import open_database
 
 HELP_SECTION = "server", 10

@@ -63,12 +63,17 @@ def _show_node(node: NodeDetail) -> None:
     say(Text.assemble((node.name, "bold"), ": ", badge(node.state), f" ({details})"))
     _show_problems(node.problems)
     if node.drain:
-        say(f"In Slurm: {describe_drain(node.drain)}")
+        say(f"Drain status: {describe_drain(node.drain)}")
     for silence in node.silences:
         say(f"{silence.check} is {silence}")
     say("")
     shown = {(problem.check, problem.component) for problem in node.problems}
-    show_findings([f for f in node.findings if (f.check, f.component) not in shown])
+    others = [f for f in node.findings if (f.check, f.component) not in shown]
+    if node.state == "blocked" and not node.stragglers:  # long tables would scroll the fault away
+        show_findings([finding for finding in others if finding.status.is_problem])
+        say("--json also lists the checks that passed, and the measurements.")
+        return
+    show_findings(others)
     rows = []
     for result in node.results:
         typical = "too few to compare" if result.typical is None else f"{result.typical:.4g}"

@@ -17,7 +17,7 @@ from preflight_cli.local_server import listen_locally, program, serving_locally,
 from preflight_cli.settings import load_settings
 from preflight_cli.views.console import say, working
 from preflight_cli.views.report import show_findings, show_report
-from preflight_server.ingest.fleet import Fleet
+from preflight_server.ingest.server_context import Fleet
 from preflight_server.store.database import open_database
 
 HELP_SECTION = "try", 10

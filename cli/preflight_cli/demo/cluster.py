@@ -16,8 +16,8 @@ from preflight.simulate.node import make_node
 from preflight.simulate.node_files import NodeInMemory
 from preflight.simulate.running_node import SLOTS, RunningNode
 from preflight_server.ingest.fabric_runs import ingest_run
-from preflight_server.ingest.fleet import Fleet
 from preflight_server.ingest.reports import ingest_reports
+from preflight_server.ingest.server_context import Fleet
 from preflight_server.store.database import Database
 from preflight_server.store.reports import PreparedReport
 from preflight_server.store.tables import uptime

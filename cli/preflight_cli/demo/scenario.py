@@ -8,10 +8,10 @@ from itertools import pairwise
 from typing import Literal
 
 from preflight.model import hostlist
-from preflight.model.overrides import Block
+from preflight.model.operator_overrides import Block
 from preflight.model.report import JobEvent
 from preflight.model.units import to_datetime
-from preflight.simulate import fault_injection
+from preflight.simulate import mishaps
 from preflight.simulate.node import gpu_address
 from preflight.simulate.running_node import RunningNode
 from preflight_cli.demo.cluster import NODES, Cluster
@@ -87,6 +87,35 @@ def jobs_within(
             start = free_at + rng.uniform(*PAUSE_SECONDS)
 
 
+@dataclass(frozen=True)
+class Planted:
+    """A planted fault and the state that it should cause."""
+
+    node: str
+    component: str | None
+    check: str | None  # or the metric, or what has drifted
+    state: str
+    what: str
+
+
+PLANTED = (
+    Planted("n007", "ionic_3", "rdma.link", "blocked", "a NIC's port is down"),
+    Planted("n019", "ionic_3", "rdma.link", "blocked", "a NIC's port is down"),
+    Planted("n012", gpu_address(5), "gemm.bf16", "blocked", "a GPU was slow twice"),
+    Planted("n023", gpu_address(2), "gpu.ecc", "blocked", "a GPU has uncorrectable errors"),
+    Planted("n028", gpu_address(6), "pcie.width", "blocked", "a PCIe link is at half width"),
+    Planted("n038", gpu_address(1), "xgmi.links", "blocked", "an XGMI link is down"),
+    Planted("n038", gpu_address(4), "xgmi.links", "blocked", "an XGMI link is down"),
+    Planted("n052", "ionic_6", "bench.fabric", "blocked", "a rail is slow with every partner"),
+    Planted("n030", gpu_address(0), "hbm.copy", "degraded", "a GPU was slow once"),
+    Planted("n045", gpu_address(3), "gpu.throttling", "degraded", "a GPU throttles under a job"),
+    Planted("n061", None, None, "unknown", "it has stopped reporting"),
+    Planted("n057", None, "nic_firmware", "healthy", "its NICs have older firmware"),
+    Planted("n058", None, "nic_firmware", "healthy", "its NICs have older firmware"),
+    Planted(OFFENDER, "ionic_1", "rdma.link", "healthy", "one port has failed three times"),
+)
+
+
 class Scenario:
     """The schedule of what happens to which node, and when."""
 
@@ -112,7 +141,7 @@ class Scenario:
     def _routine(self) -> None:
         cluster = self._cluster
         for name in ("n057", "n058"):
-            fault_injection.install_nic_firmware(cluster.nodes[name], OLD_FIRMWARE)
+            mishaps.install_nic_firmware(cluster.nodes[name], OLD_FIRMWARE)
         for ago in ROUNDS:
             only = () if ago in WHOLE_SUITE_AT else SHORT_SUITE
             self._at(ago, cluster.check, NODES)
@@ -133,14 +162,14 @@ class Scenario:
         for number, job in enumerate(jobs, RUNNING_JOB - len(jobs)):
             events += [(job.event(number, kind), job.nodes) for kind in ("start", "end")]
         self._job_events = sorted(events, key=lambda each: each[0].time, reverse=True)
-        self._inject(RUNNING_FOR - MINUTE, RUNNING_ON, fault_injection.load_gpus, str(RUNNING_JOB))
+        self._inject(RUNNING_FOR - MINUTE, RUNNING_ON, mishaps.load_gpus, str(RUNNING_JOB))
 
     def _upgrade(self) -> None:
         for name in UPGRADED:
-            fault_injection.install_rocm(self._cluster.nodes[name], *OLD_ROCM)
+            mishaps.install_rocm(self._cluster.nodes[name], *OLD_ROCM)
 
         def upgrade(node: RunningNode) -> None:
-            fault_injection.install_rocm(node, *NEW_ROCM)
+            mishaps.install_rocm(node, *NEW_ROCM)
             node.boot(seconds_ago=20 * MINUTE)
 
         for name in UPGRADED:  # the round that follows reports it
@@ -148,8 +177,8 @@ class Scenario:
 
     def _repeat_offender(self) -> None:
         for ago, span in OUTAGES:
-            self._inject(ago, [OFFENDER], partial(fault_injection.set_port, up=False), 1)
-            self._inject(ago - span, [OFFENDER], partial(fault_injection.set_port, up=True), 1)
+            self._inject(ago, [OFFENDER], partial(mishaps.set_port, up=False), 1)
+            self._inject(ago - span, [OFFENDER], partial(mishaps.set_port, up=True), 1)
         ago, span = OUTAGES[-1]
         operator = OperatorActions(self._cluster.fleet, OFFENDER, OPERATOR)
         block = Block(by=OPERATOR, reason="third time for ionic_1, so its cable is being replaced")
@@ -158,32 +187,30 @@ class Scenario:
 
     def _swap_nics(self) -> None:
         for minutes, up in ((50, False), (40, True), (20, False), (10, True)):
-            set_port = partial(fault_injection.set_port, up=up)
+            set_port = partial(mishaps.set_port, up=up)
             self._inject(SWAPPED_AT + minutes * MINUTE, [OLD_HOST], set_port, SWAPPED_SLOT)
         nodes = self._cluster.nodes  # the round that follows reports it
-        self._at(
-            SWAPPED_AT, fault_injection.swap_nics, nodes[OLD_HOST], nodes[NEW_HOST], SWAPPED_SLOT
-        )
+        self._at(SWAPPED_AT, mishaps.swap_nics, nodes[OLD_HOST], nodes[NEW_HOST], SWAPPED_SLOT)
 
     def _todays_faults(self) -> None:
         cluster, last_round = self._cluster, ROUNDS[-1]
         slow_gpu = cluster.nodes["n012"], "gemm.bf16", gpu_address(5), 0.12
-        self._at(last_round, fault_injection.set_loss, *slow_gpu)
+        self._at(last_round, mishaps.set_loss, *slow_gpu)
         self._at(last_round - 6 * MINUTE, cluster.benchmark, ["n012"])
         self._at(last_round, cluster.rail_losses.update, {("n052", "ionic_6"): 0.45})
         self._at(last_round - 4 * MINUTE, cluster.test_fabric)
 
-        self._inject(5 * HOUR, ["n028"], fault_injection.narrow_pcie_link, 6)
-        self._inject(3.4 * HOUR, ["n038"], fault_injection.drop_xgmi_link, 1, 4)
+        self._inject(5 * HOUR, ["n028"], mishaps.narrow_pcie_link, 6)
+        self._inject(3.4 * HOUR, ["n038"], mishaps.drop_xgmi_link, 1, 4)
         self._stop_reporting(2 * HOUR, "n061")
-        self._inject(95 * MINUTE, ["n023"], fault_injection.corrupt_memory, 2)
-        self._inject(47 * MINUTE, ["n045"], fault_injection.overheat, 3)
-        self._inject(22 * MINUTE, ["n007", "n019"], partial(fault_injection.set_port, up=False), 3)
+        self._inject(95 * MINUTE, ["n023"], mishaps.corrupt_memory, 2)
+        self._inject(47 * MINUTE, ["n045"], mishaps.overheat, 3)
+        self._inject(22 * MINUTE, ["n007", "n019"], partial(mishaps.set_port, up=False), 3)
 
         brief_loss = cluster.nodes["n030"], "hbm.copy", gpu_address(0)
-        self._inject(3 * MINUTE, ["n030"], fault_injection.set_loss, *brief_loss[1:], 0.09)
+        self._inject(3 * MINUTE, ["n030"], mishaps.set_loss, *brief_loss[1:], 0.09)
         self._at(2 * MINUTE, cluster.benchmark, ["n030"])
-        self._at(MINUTE, fault_injection.set_loss, *brief_loss, 0)
+        self._at(MINUTE, mishaps.set_loss, *brief_loss, 0)
 
     def _stop_reporting(self, ago: float, name: str) -> None:
         fleet = self._cluster.fleet

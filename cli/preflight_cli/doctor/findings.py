@@ -4,7 +4,7 @@ from functools import partial
 
 from pydantic import computed_field
 
-from preflight.model.record import MAX_TEXT, Record, clip
+from preflight.model.base_record import MAX_TEXT, Record, clip
 from preflight.model.report import Status, worst_status
 
 RUN_AS_ROOT = "Run this as root."

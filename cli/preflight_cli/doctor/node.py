@@ -11,13 +11,13 @@ from preflight.bench.torch_engine import probe_torch
 from preflight.checks.facts import Facts, gather_facts
 from preflight.checks.profile_loading import load_profile, read_central_copy
 from preflight.machine import open_machine
-from preflight.machine.readings import Gap
+from preflight.machine.missing_readings import Gap
 from preflight.model.errors import PreflightError
 from preflight.model.settings import Settings
 from preflight.model.units import format_count
 from preflight.version import __version__
 from preflight_agent.hooks.client import STATE_DIR
-from preflight_agent.switches import why_off, why_paused
+from preflight_agent.kill_switch import why_off, why_paused
 from preflight_cli.doctor.context import Config, Context, SlurmInfo
 from preflight_cli.doctor.findings import RUN_AS_ROOT, DoctorFinding, fail, ok, skip, unknown, warn
 

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import preflight
 from preflight.machine.commands import CommandRunner
-from preflight.machine.readings import known
+from preflight.machine.missing_readings import known
 from preflight.model import hostlist
 from preflight.model.errors import PreflightError
 from preflight.model.settings import Settings

@@ -15,7 +15,7 @@ SHOWN_REASONS = 3
 DRAIN_STATUS_NAMES = {"undrained": "not drained", "probation": "on probation"}
 
 
-def show_decisions(decisions: Mapping[str, AdmissionDecision]) -> None:
+def show_decisions(decisions: Mapping[str, AdmissionDecision], with_advice: bool = True) -> None:
     """Print the nodes' states. Nodes with the same state and reasons share a row."""
     groups = defaultdict(list)
     for name, decision in decisions.items():
@@ -25,7 +25,7 @@ def show_decisions(decisions: Mapping[str, AdmissionDecision]) -> None:
         if not decision.admit and decision.state in ("healthy", "degraded"):
             reasons.append("(refused)")
         if isinstance(decision, NodeSummary):
-            reasons += _recovery_steps(decision)
+            reasons += _recovery_steps(decision, with_advice)
         if decision.simulated:
             reasons.append("(simulated)")
         groups[STATES.index(decision.state), "\n".join(reasons)].append(name)
@@ -36,13 +36,15 @@ def show_decisions(decisions: Mapping[str, AdmissionDecision]) -> None:
     say_table("STATE", "NODES", "WHY", rows=rows)
 
 
-def _recovery_steps(node: NodeSummary) -> list[str]:
+def _recovery_steps(node: NodeSummary, with_advice: bool) -> list[str]:
     """Return lines on a node's drain, and on what would unblock it."""
     first = node.problems[0] if node.problems else None
     if first and first.code == "drained":
         return []
-    lines = [f"In Slurm: {describe_drain(node.drain)}"] if node.drain else []
-    return [*lines, first.cleared_by] if first and first.severity == "blocked" else lines
+    lines = [f"Drain status: {describe_drain(node.drain)}"] if node.drain else []
+    if with_advice and first and first.severity == "blocked":
+        lines.append(first.cleared_by)
+    return lines
 
 
 def describe_drain(drain: DrainStatus) -> str:

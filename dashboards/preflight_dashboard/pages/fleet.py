@@ -11,10 +11,10 @@ from urllib.parse import urlencode
 from fastapi import Query, Response
 
 from preflight.model import hostlist
+from preflight.model.base_record import Label, Record
 from preflight.model.errors import PreflightError
 from preflight.model.hostlist import natural_sort_key
 from preflight.model.problems import STATES, Problem, State
-from preflight.model.record import Label, Record
 from preflight.policy.verdict import NodeVerdict
 from preflight_dashboard.rendering import PageRouter, render
 from preflight_dashboard.session import TheViewer

@@ -4,10 +4,10 @@ from typing import Annotated, Literal
 
 from fastapi import Query, Response
 
+from preflight.model.base_record import Label
 from preflight.model.questions.acceptance import AcceptanceQuestion
 from preflight.model.questions.common import QuestionError
 from preflight.model.questions.offenders import OffenderQuestion
-from preflight.model.record import Label
 from preflight_dashboard.acceptance_report import render_csv, render_html
 from preflight_dashboard.forms import encode_query
 from preflight_dashboard.rendering import PAGE_HEADERS, PageRouter, redirect, render

@@ -17,7 +17,7 @@ from preflight.analysis.fabric.findings import (
     node_findings,
     switch_finding,
 )
-from preflight.analysis.floors import two_node_floor
+from preflight.analysis.published_floors import two_node_floor
 from preflight.model import hostlist
 from preflight.model.fabric import FabricRun, FabricVerdict, Fallback, FaultyPart, RailSummary
 from preflight.model.units import format_count

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 
 from preflight.analysis.fabric.evidence import MAX_MARGIN, PROVEN_ODDS, RailEvidence, nodes_in
 from preflight.analysis.fabric.fault_model import UNNAMED_TOP, Cause, SwitchLayout
-from preflight.analysis.floors import two_node_floor
+from preflight.analysis.published_floors import two_node_floor
 from preflight.model import hostlist
+from preflight.model.base_record import MAX_TEXT, clip
 from preflight.model.fabric import IMPORTED_BACKEND, FabricRun, FaultyPart, PairTest
-from preflight.model.record import MAX_TEXT, clip
 from preflight.model.report import WHOLE_NODE
 from preflight.model.units import format_count
 
@@ -74,7 +74,7 @@ def node_findings(
 
 
 def choose_switches(causes: Sequence[Cause], layout: SwitchLayout) -> tuple[Cause, ...]:
-    """Of causes that no test tells apart, prefer uplinks, and the lowest above the same nodes."""
+    """Choose among causes that no test tells apart: uplinks first, then the lowest switch."""
     uplinks = [cause for cause in causes if cause.kind == "uplink"]
     causes_by_nodes = defaultdict(list)
     for cause in uplinks or [cause for cause in causes if cause.kind == "switch"]:

@@ -14,6 +14,7 @@ from preflight.analysis.slow_job.symptoms import (
     summarise_load,
 )
 from preflight.model import hostlist
+from preflight.model.base_record import clip
 from preflight.model.questions.common import build_basis, format_node_list
 from preflight.model.questions.slow_job import (
     Diagnosis,
@@ -23,7 +24,6 @@ from preflight.model.questions.slow_job import (
     SharedJobEvidence,
     SharedSwitch,
 )
-from preflight.model.record import clip
 from preflight.model.report import Status
 from preflight.model.units import format_count
 

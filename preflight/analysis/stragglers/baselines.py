@@ -18,8 +18,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from preflight.analysis.stragglers.cohort_arrays import Column, Member, Parts, Software
 from preflight.analysis.stragglers.cohorts import RunSummary
-from preflight.analysis.stragglers.columns import Column, Member, Parts, Software
 from preflight.analysis.stragglers.robust_statistics import (
     MAX_LOSS,
     Flags,

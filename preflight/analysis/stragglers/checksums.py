@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from preflight.analysis.stragglers.cohort_arrays import CohortTable, Column, Parts
 from preflight.analysis.stragglers.cohorts import digest, hardware_key
-from preflight.analysis.stragglers.columns import CohortTable, Column, Parts
 from preflight.model.comparisons import DatedSuspect, Mismatch
 from preflight.model.report import Checksum, Inventory
 

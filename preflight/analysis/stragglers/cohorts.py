@@ -12,8 +12,8 @@ from dataclasses import dataclass, field
 from statistics import median
 from typing import NamedTuple
 
-from preflight.analysis.floors import published_floor, workload_floor
-from preflight.model.record import MAX_TEXT
+from preflight.analysis.published_floors import published_floor, workload_floor
+from preflight.model.base_record import MAX_TEXT
 from preflight.model.report import CPU_BACKENDS, Better, GpuInfo, Inventory, Measurement
 from preflight.model.units import MIB, format_size, with_direction
 

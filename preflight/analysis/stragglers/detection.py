@@ -13,14 +13,14 @@ from statistics import median
 import numpy as np
 
 from preflight.analysis.stragglers.baselines import SeriesColumns
+from preflight.analysis.stragglers.cohort_arrays import CohortTable
 from preflight.analysis.stragglers.cohorts import Cohort
-from preflight.analysis.stragglers.columns import CohortTable
 from preflight.analysis.stragglers.robust_statistics import Flags, Indices, Speeds, to_loss_pct
 from preflight.analysis.stragglers.thresholds import HUGE_LOSS, MIN_NODES, Rule, Thresholds
 from preflight.analysis.stragglers.version_effects import format_differences, format_versions
 from preflight.model import hostlist
+from preflight.model.base_record import Record
 from preflight.model.comparisons import Alert, Comparison, DatedSuspect, Straggler
-from preflight.model.record import Record
 from preflight.model.settings import MIN_LOSS_PCT
 
 NO_RULE = -1

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from preflight.analysis.stragglers.baselines import History
+from preflight.analysis.stragglers.cohort_arrays import CohortTable
 from preflight.analysis.stragglers.cohorts import (
     Cohort,
     RunSummary,
@@ -13,7 +14,6 @@ from preflight.analysis.stragglers.cohorts import (
     software_versions,
     summarise_samples,
 )
-from preflight.analysis.stragglers.columns import CohortTable
 from preflight.analysis.stragglers.detection import CohortVerdict, evaluate_cohort
 from preflight.model.comparisons import StragglerAnalysis
 from preflight.model.hardware import component_serial

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from preflight.analysis.stragglers.baselines import SeriesColumns
-from preflight.analysis.stragglers.columns import Software
+from preflight.analysis.stragglers.cohort_arrays import Software
 from preflight.analysis.stragglers.robust_statistics import (
     MAX_LOSS,
     Flags,

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from preflight.bench.logs.common import NUMBER, LoggedRun, Row, RunStatus, strip_prefixes
+from preflight.model.base_record import clip
 from preflight.model.errors import PreflightError
-from preflight.model.record import clip
 
 TYPICAL_RANKS_PER_NODE = 8
 ONE_RANK_MESSAGE = "a run with one rank has no bus bandwidth; run it on all GPUs, as with -g 8"

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from preflight.model.decoding import strip_colours
 from preflight.model.report import WHOLE_NODE, Measurement
+from preflight.model.text_decoding import strip_colours
 
 RunStatus = Literal["ok", "failed", "incomplete"]
 Params = Mapping[str, bool | int | str]

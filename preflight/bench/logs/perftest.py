@@ -13,7 +13,7 @@ from preflight.bench.logs.common import (
     RunStatus,
     strip_prefixes,
 )
-from preflight.model.record import clip
+from preflight.model.base_record import clip
 from preflight.model.report import WHOLE_NODE
 from preflight.model.units import MIB
 

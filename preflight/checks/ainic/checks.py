@@ -14,7 +14,15 @@ from preflight.checks.facts import Facts
 from preflight.checks.part_selection import no_device_error
 from preflight.checks.rdma.counter_checks import CHECK_CABLE, growth_after_bring_up
 from preflight.checks.rdma.rails import NOT_A_RAIL, Rail, each_port, rails
-from preflight.machine.readings import Gap, GapError, Reading, is_absent, known, need, optional
+from preflight.machine.missing_readings import (
+    Gap,
+    GapError,
+    Reading,
+    is_absent,
+    known,
+    need,
+    optional,
+)
 from preflight.model.report import WHOLE_NODE
 
 _NO_RAIL = "jobs use none of the AMD AI NICs"

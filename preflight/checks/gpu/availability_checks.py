@@ -18,7 +18,7 @@ from preflight.checks.part_selection import (
     no_device_error,
     whole_node,
 )
-from preflight.machine.readings import Gap, GapError, is_absent, known, need, optional
+from preflight.machine.missing_readings import Gap, GapError, is_absent, known, need, optional
 from preflight.model.hardware import pci_id
 from preflight.model.units import format_duration
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from preflight.machine import Machine
-from preflight.machine.readings import Gap, GapError, Reading, is_absent, need
+from preflight.machine.missing_readings import Gap, GapError, Reading, is_absent, need
 
 KFD = "/sys/class/kfd/kfd"
 KFD_NODES = f"{KFD}/topology/nodes"

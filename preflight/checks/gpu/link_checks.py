@@ -6,7 +6,7 @@ from preflight.checks.base import Node, Outcome, SkipError, check, fail, ok, war
 from preflight.checks.facts import Facts
 from preflight.checks.gpu.readings import Gpu, OptionalReading, Vitals
 from preflight.checks.part_selection import each_gpu, each_gpu_with, need_supported
-from preflight.machine.readings import Gap, Reading, known, need
+from preflight.machine.missing_readings import Gap, Reading, known, need
 from preflight.model.units import format_duration
 
 SMALLEST_BOARD = 4  # GPUs

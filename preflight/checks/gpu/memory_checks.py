@@ -9,7 +9,7 @@ from preflight.checks.gpu.probe import PROCESSES_HIDDEN, ProcessOwner, VramHolde
 from preflight.checks.gpu.readings import XGMI_BLOCK, ErrorCounts, Gpu
 from preflight.checks.gpu.vendors import get_vendor
 from preflight.checks.part_selection import all_gpus, each_gpu, need_full_bus_scan, need_supported
-from preflight.machine.readings import GapError, Reading, known, need
+from preflight.machine.missing_readings import GapError, Reading, known, need
 from preflight.model.report import Status
 from preflight.model.units import GIB, MIB, format_duration, gib
 

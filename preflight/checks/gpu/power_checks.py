@@ -4,7 +4,7 @@ from preflight.checks.base import Node, Outcome, check, fail, ok, warn
 from preflight.checks.facts import Facts
 from preflight.checks.gpu.readings import POWER_CAP, Gpu, Vitals
 from preflight.checks.part_selection import each_gpu, need_supported
-from preflight.machine.readings import known, need
+from preflight.machine.missing_readings import known, need
 
 DEFAULT_LIMIT_CELSIUS = 100.0  # for a sensor that reports no limit of its own
 LOW_DRAW_FRACTION = 0.5  # of the power cap

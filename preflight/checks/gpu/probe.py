@@ -14,7 +14,7 @@ from preflight.checks.pcie.probe import PciBus, PciFunction, read_driver_name, r
 from preflight.checks.rdma.software_probe import GpuDirect
 from preflight.machine import Machine
 from preflight.machine.deadlines import Probe
-from preflight.machine.readings import Gap, Reading, is_absent, known, need
+from preflight.machine.missing_readings import Gap, Reading, is_absent, known, need
 
 WORKER_MARKER = "# preflight worker"  # ends the benchmark worker's command line
 _CGROUP_MANAGERS = r"slurm|pbs_jobs|/lsf/|htcondor|kubepods|docker|libpod|containerd|crio|lxc"

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import TypeAlias, TypeVar
 
 from preflight.checks.gpu.kfd_probe import Kfd
-from preflight.machine.readings import Reading
+from preflight.machine.missing_readings import Reading
 from preflight.model.hardware import GpuModel, gpu_model
 
 T = TypeVar("T")

@@ -14,7 +14,7 @@ from preflight.checks.gpu.readings import Gpu, Gpus, Vitals
 from preflight.checks.pcie.probe import PciFunction
 from preflight.checks.rdma.software_probe import GpuDirect
 from preflight.machine import Machine
-from preflight.machine.readings import Gap, GapError, Reading
+from preflight.machine.missing_readings import Gap, GapError, Reading
 
 Interconnect = Literal["XGMI", "NVLink"]
 # By the GPU's PCI address, the bytes that each pid holds.

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from preflight.checks.gpu.readings import OptionalReading
 from preflight.machine import CommandOutput, Machine
-from preflight.machine.readings import Gap, Reading, parsed
+from preflight.machine.missing_readings import Gap, Reading, parsed
 
 T = TypeVar("T")
 

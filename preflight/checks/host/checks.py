@@ -8,7 +8,7 @@ from preflight.checks.gpu.vendors import get_vendors
 from preflight.checks.host.probe import Filesystem, Host, Limit, MemoryController, split_boot_flag
 from preflight.checks.part_selection import need_full_bus_scan, whole_gpu_node, whole_node
 from preflight.checks.rdma.rails import rails
-from preflight.machine.readings import Gap, is_absent, known, need, optional
+from preflight.machine.missing_readings import Gap, is_absent, known, need, optional
 from preflight.model.units import GIB, MIB, format_size
 
 SAFE_IOMMU = {"iommu=pt", "iommu.passthrough=1", "iommu=off", "amd_iommu=off", "intel_iommu=off"}

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from preflight.machine import Machine
-from preflight.machine.readings import Gap, Reading, is_absent, known, parsed
+from preflight.machine.missing_readings import Gap, Reading, is_absent, known, parsed
 
 CPUS = "/sys/devices/system/cpu"
 EDAC = "/sys/devices/system/edac/mc"

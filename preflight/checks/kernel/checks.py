@@ -12,7 +12,7 @@ from preflight.checks.kernel.events import BURST_SECONDS, Event
 from preflight.checks.kernel.probe import KernelLog
 from preflight.checks.kernel.rules import DPC_CONTAINED, Severity
 from preflight.checks.pcie.probe import Route
-from preflight.machine.readings import Gap, GapError, known, need
+from preflight.machine.missing_readings import Gap, GapError, known, need
 from preflight.model.report import UNLATCHED_KERNEL_CHECKS, WHOLE_NODE, Status
 from preflight.model.units import format_duration
 

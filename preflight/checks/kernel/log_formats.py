@@ -19,7 +19,7 @@ from preflight.checks.kernel.events import (
     find_message,
     parse_kmsg_line,
 )
-from preflight.machine.readings import Gap, GapError
+from preflight.machine.missing_readings import Gap, GapError
 
 _EPOCH = datetime.fromtimestamp(0, timezone.utc)
 _MAX_JSON_ENTRY = 1 << 16

@@ -29,9 +29,9 @@ from preflight.checks.kernel.log_formats import parse_saved_log
 from preflight.checks.kernel.rules import drivers
 from preflight.machine import Machine
 from preflight.machine.files import KERNEL_LOG, read_file
-from preflight.machine.readings import Gap, Reading, known, parsed
-from preflight.model.decoding import MAX_FILE_LINES, decode, strip_colours
+from preflight.machine.missing_readings import Gap, Reading, known, parsed
 from preflight.model.errors import PreflightError
+from preflight.model.text_decoding import MAX_FILE_LINES, decode, strip_colours
 
 T = TypeVar("T")
 

@@ -7,7 +7,7 @@ from preflight.checks.gpu.readings import Gpu
 from preflight.checks.numa.probe import Numa, NumaNode
 from preflight.checks.part_selection import each_gpu, need_full_bus_scan, whole_gpu_node, whole_node
 from preflight.checks.rdma.rails import nearest_rail, rails
-from preflight.machine.readings import need, optional
+from preflight.machine.missing_readings import need, optional
 from preflight.model.units import GIB
 
 any_node = whole_node(lambda facts: facts.numa)

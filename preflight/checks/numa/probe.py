@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from preflight.checks.host.probe import parse_cpu_list, parse_total_memory
 from preflight.machine import Machine
-from preflight.machine.readings import Gap, Reading
+from preflight.machine.missing_readings import Gap, Reading
 
 NUMA_NODES = "/sys/devices/system/node"
 

@@ -10,7 +10,7 @@ from preflight.checks.gpu.vendors import get_vendor
 from preflight.checks.part_selection import each_gpu, no_device_error
 from preflight.checks.pcie.probe import ACS, ATS, Hop, Route
 from preflight.checks.rdma.rails import nearest_rail, rails, route_to
-from preflight.machine.readings import Gap, Reading, is_absent, known, need
+from preflight.machine.missing_readings import Gap, Reading, is_absent, known, need
 from preflight.model.units import format_count
 
 _RESEAT = (

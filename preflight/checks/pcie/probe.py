@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from preflight.machine import Machine
 from preflight.machine.files import CONFIG_SPACE_BYTES, HEADER_BYTES, capability_headers
-from preflight.machine.readings import Gap, GapError, Reading, need
+from preflight.machine.missing_readings import Gap, GapError, Reading, need
 
 PCI_DEVICES = "/sys/bus/pci/devices"
 ADDRESS = re.compile(r"[0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]")

@@ -11,7 +11,7 @@ from preflight.checks.rdma.rails import (
     down_port_role,
     each_port,
 )
-from preflight.machine.readings import known, need
+from preflight.machine.missing_readings import known, need
 
 # A port that is down shows either its last rate or a driver's placeholder, which is at most this.
 MAX_PLACEHOLDER_GBPS = 40

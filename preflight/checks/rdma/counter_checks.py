@@ -22,7 +22,7 @@ from preflight.checks.facts import Facts
 from preflight.checks.kernel.rules import LINK_DOWN
 from preflight.checks.rdma.probe import COUNTER_MAXIMUMS, ERROR_COUNTERS, ErrorKind, Port
 from preflight.checks.rdma.rails import NOT_A_RAIL, Rail, each_port
-from preflight.machine.readings import GapError, Reading, is_absent, known, need
+from preflight.machine.missing_readings import GapError, Reading, is_absent, known, need
 
 # Links bounce, and count errors, while a node boots and its network is set up.
 BRING_UP_SECONDS = 300

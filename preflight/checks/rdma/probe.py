@@ -22,7 +22,7 @@ from preflight.checks.rdma.software_probe import (
 )
 from preflight.machine import Machine
 from preflight.machine.deadlines import DEVICE_SECONDS, Probe
-from preflight.machine.readings import Gap, Reading, is_absent, known, optional, parsed
+from preflight.machine.missing_readings import Gap, Reading, is_absent, known, optional, parsed
 from preflight.model.hardware import pci_id, valid_serial
 
 SYS_INFINIBAND = "/sys/class/infiniband"

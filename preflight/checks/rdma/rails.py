@@ -15,7 +15,7 @@ from preflight.checks.gpu.readings import Gpu
 from preflight.checks.pcie.probe import Hop, Route
 from preflight.checks.rdma.probe import Port
 from preflight.checks.rdma.software_probe import DeviceList
-from preflight.machine.readings import known, need
+from preflight.machine.missing_readings import known, need
 
 NO_DEVICE = "no RDMA device found"
 NOT_A_RAIL = ok("not checked, because jobs do not use it")

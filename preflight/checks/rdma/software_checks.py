@@ -9,7 +9,7 @@ from preflight.checks.part_selection import each_gpu, whole_node
 from preflight.checks.rdma.probe import Rdma
 from preflight.checks.rdma.rails import NO_DEVICE, rails
 from preflight.checks.rdma.software_probe import DeviceList, NcclSetting
-from preflight.machine.readings import GapError, Reading, is_absent, need
+from preflight.machine.missing_readings import GapError, Reading, is_absent, need
 from preflight.model.report import WHOLE_NODE
 
 DMA_BUF = "dma-buf"

@@ -14,7 +14,15 @@ from functools import partial
 from typing import Any
 
 from preflight.machine import Machine
-from preflight.machine.readings import Gap, GapError, Reading, is_absent, known, need, parsed
+from preflight.machine.missing_readings import (
+    Gap,
+    GapError,
+    Reading,
+    is_absent,
+    known,
+    need,
+    parsed,
+)
 
 ENVIRONMENT = "the environment"
 _NCCL_VARIABLES = (

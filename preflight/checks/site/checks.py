@@ -3,7 +3,7 @@
 from preflight.checks.base import Check, Node, Outcome, Tested, ok, unknown, with_severity
 from preflight.checks.part_selection import whole_node
 from preflight.checks.site.probe import ScriptResult
-from preflight.machine.readings import Gap, need
+from preflight.machine.missing_readings import Gap, need
 from preflight.model.report import Status
 
 NAGIOS_PROBLEMS = {1: Status.WARN, 2: Status.FAIL}  # by exit code

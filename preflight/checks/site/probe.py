@@ -7,8 +7,8 @@ from functools import partial
 from typing import Any
 
 from preflight.machine import Machine
-from preflight.machine.readings import Gap, is_absent, need
-from preflight.model.record import clip
+from preflight.machine.missing_readings import Gap, is_absent, need
+from preflight.model.base_record import clip
 from preflight.model.settings import Script
 
 

@@ -3,7 +3,7 @@
 from fnmatch import fnmatchcase
 
 from preflight.checks.base import Node, Outcome, SkipError, Tested, check, ok, warn
-from preflight.machine.readings import need, optional
+from preflight.machine.missing_readings import need, optional
 
 
 def each_pinned_component(node: Node) -> dict[str, str]:

@@ -7,7 +7,7 @@ from preflight.checks.gpu.vendors import VENDORS
 from preflight.checks.pcie.probe import PCI_DEVICES
 from preflight.checks.rdma.probe import Rdma
 from preflight.machine import Machine
-from preflight.machine.readings import Gap, Reading, is_absent
+from preflight.machine.missing_readings import Gap, Reading, is_absent
 
 _VERSION_FILES = {
     "kernel": "/proc/sys/kernel/osrelease",

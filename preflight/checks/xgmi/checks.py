@@ -7,7 +7,7 @@ from preflight.checks.gpu.link_checks import links_down, most_links_up
 from preflight.checks.gpu.memory_checks import evaluate_error_counts
 from preflight.checks.gpu.readings import MEMORY_BLOCK, XGMI_BLOCK, ErrorCounts, Gpu
 from preflight.checks.part_selection import each_gpu_with, need_supported
-from preflight.machine.readings import Gap, GapError, Reading, known, need
+from preflight.machine.missing_readings import Gap, GapError, Reading, known, need
 
 PORTS_PER_GPU = 8  # amdsmi lists only as many of them as it sees GPUs
 

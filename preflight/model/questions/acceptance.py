@@ -8,9 +8,9 @@ from typing import Literal, get_args
 from pydantic import Field
 
 from preflight.model import hostlist
+from preflight.model.base_record import Record
 from preflight.model.comparisons import Drift
 from preflight.model.questions.common import Basis, HostList, QuestionError, expand_host_list
-from preflight.model.record import Record
 from preflight.model.report import WHOLE_NODE, Better, Inventory
 from preflight.model.units import format_count
 

@@ -5,9 +5,9 @@ from typing import Literal
 from pydantic import Field
 
 from preflight.model.api import AdmissionDecision
+from preflight.model.base_record import Record
 from preflight.model.questions.common import HostList, expand_host_list
 from preflight.model.questions.selection import Requirements, Selection
-from preflight.model.record import Record
 
 UnknownPolicy = Literal["refuse", "admit"]
 

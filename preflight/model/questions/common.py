@@ -7,8 +7,8 @@ from typing import Annotated
 from pydantic import Field
 
 from preflight.model import hostlist
+from preflight.model.base_record import FailFast, Record, clip
 from preflight.model.errors import PreflightError
-from preflight.model.record import FailFast, Record, clip
 from preflight.model.units import to_datetime
 
 MAX_LIST_CHARACTERS = 200

@@ -4,9 +4,9 @@ from typing import Literal
 
 from pydantic import Field
 
+from preflight.model.base_record import Record, clip
 from preflight.model.errors import PreflightError
 from preflight.model.questions.common import Basis, HostList, expand_host_list
-from preflight.model.record import Record, clip
 from preflight.model.units import GIB, format_count, parse_size
 
 MAX_BYTES = 2**40

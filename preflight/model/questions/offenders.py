@@ -4,9 +4,9 @@ from datetime import datetime
 
 from pydantic import Field
 
+from preflight.model.base_record import Record
 from preflight.model.problems import State
 from preflight.model.questions.common import Basis, HostList, expand_host_list
-from preflight.model.record import Record
 
 
 class OffenderQuestion(Record):

@@ -4,9 +4,9 @@ from typing import Annotated
 
 from pydantic import Field
 
+from preflight.model.base_record import Record
 from preflight.model.hostlist import MAX_HOSTS
 from preflight.model.questions.common import Basis, HostList, expand_host_list
-from preflight.model.record import Record
 
 MAX_NAMED_SWITCHES = 4
 

@@ -5,8 +5,8 @@ from typing import Annotated, Literal
 
 from pydantic import AwareDatetime, Field
 
+from preflight.model.base_record import Record
 from preflight.model.questions.common import Basis
-from preflight.model.record import Record
 
 JOB_ID = r"^[0-9]{1,20}([_+][0-9]{1,10})?$"
 

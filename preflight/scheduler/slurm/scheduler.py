@@ -9,9 +9,9 @@ from pathlib import Path
 import psutil
 
 from preflight.machine.commands import CommandRunner
-from preflight.machine.readings import known
+from preflight.machine.missing_readings import known
 from preflight.model import hostlist
-from preflight.model.record import NODE_NAME, clip
+from preflight.model.base_record import NODE_NAME, clip
 from preflight.model.units import to_datetime
 from preflight.policy.drain_state import SchedulerNode
 from preflight.scheduler.protocol import JobPlacement, JobState, SchedulerError

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from preflight.machine.commands import environment_without_secrets
-from preflight.model.record import clip
+from preflight.model.base_record import clip
 from preflight.scheduler.protocol import SchedulerError
 
 # A user's own variables would change what the commands print, and which jobs they act on.

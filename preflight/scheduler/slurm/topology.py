@@ -7,10 +7,10 @@ from functools import cache
 from pathlib import Path
 
 from preflight.machine.commands import CommandRunner
-from preflight.machine.readings import Gap
-from preflight.model.decoding import decode
+from preflight.machine.missing_readings import Gap
+from preflight.model.base_record import clip
 from preflight.model.errors import PreflightError
-from preflight.model.record import clip
+from preflight.model.text_decoding import decode
 from preflight.model.units import MIB, format_size
 from preflight.scheduler.topology import Switch, Switches, look_up_switches, switches_above
 

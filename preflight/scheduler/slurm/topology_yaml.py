@@ -6,8 +6,8 @@ from typing import Any
 
 import yaml
 
+from preflight.model.base_record import clip
 from preflight.model.errors import PreflightError
-from preflight.model.record import clip
 from preflight.model.toml_files import suggest
 from preflight.scheduler.topology import Switch
 

@@ -16,8 +16,8 @@ from preflight.policy.drain_budget import BudgetUsage, DrainBudget
 from preflight.policy.drain_state import DrainState
 from preflight.policy.drains import DrainDecision, LogEntry, NodeInScheduler, decide
 from preflight.scheduler.factory import agent_scheduler_for
-from preflight_server.ingest.fleet import Fleet
 from preflight_server.ingest.reports import ingest_report_in
+from preflight_server.ingest.server_context import Fleet
 from preflight_server.ingest.status_updates import update_status
 from preflight_server.store import audit, node_status, nodes, singletons
 from preflight_server.store.node_status import NodeRecord

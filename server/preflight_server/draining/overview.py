@@ -16,7 +16,7 @@ from preflight.policy.enforcement import is_enforced, most_severe_cause
 from preflight.policy.verdict import recovery_steps
 from preflight_server.draining.decisions import BUDGET_KEY, load_budget
 from preflight_server.draining.reconciler import SCHEDULER_CONTACT_KEY, SchedulerContact
-from preflight_server.ingest.fleet import Fleet
+from preflight_server.ingest.server_context import Fleet
 from preflight_server.store import audit, node_status, singletons
 from preflight_server.store.node_status import NodeRecord
 

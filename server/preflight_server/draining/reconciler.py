@@ -7,12 +7,12 @@ from collections.abc import Callable, Mapping
 
 from sqlalchemy import Connection
 
-from preflight.model.record import NODE_NAME, Record
+from preflight.model.base_record import NODE_NAME, Record
 from preflight.policy.drain_state import SchedulerNode
 from preflight.policy.drains import NodeInScheduler, decide, end_drain
 from preflight.scheduler.protocol import Scheduler, SchedulerError
 from preflight_server.draining.decisions import drain_transaction, load_budget
-from preflight_server.ingest.fleet import Fleet
+from preflight_server.ingest.server_context import Fleet
 from preflight_server.ingest.status_updates import update_status
 from preflight_server.store import audit, node_status, nodes, singletons
 from preflight_server.store.node_status import NodeRecord

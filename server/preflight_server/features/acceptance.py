@@ -22,8 +22,8 @@ from preflight.analysis.acceptance import (
     FabricCoverage,
     evaluate_delivery,
 )
+from preflight.analysis.stragglers.cohort_arrays import Member
 from preflight.analysis.stragglers.cohorts import RunSummary
-from preflight.analysis.stragglers.columns import Member
 from preflight.model.problems import Problem
 from preflight.model.questions.acceptance import (
     Acceptance,
@@ -33,12 +33,12 @@ from preflight.model.questions.acceptance import (
     RemarkKind,
 )
 from preflight.model.units import to_datetime
-from preflight.policy.evidence import Evidence
+from preflight.policy.node_evidence import Evidence
 from preflight_server.http.auth import FleetDep, readers_only
 from preflight_server.http.openapi import BASIS, MESSAGE, TIME
 from preflight_server.http.routing import FeatureRouter, Tag
-from preflight_server.ingest.fleet import Fleet
-from preflight_server.store import fabric, faults, node_status, nodes, uptime
+from preflight_server.ingest.server_context import Fleet
+from preflight_server.store import fabric, faults, node_status, nodes, uptime_clock
 from preflight_server.store.cohorts import results as cohort_results
 from preflight_server.store.cohorts.cache import to_wall_times
 from preflight_server.store.database import lock_with_timeout
@@ -96,7 +96,7 @@ def _load_delivery(fleet: Fleet, names: Sequence[str], max_age: float) -> Delive
     by_cohort = defaultdict[str, dict[str, DeliveredRun]](dict)
     past_faults = defaultdict(list)
     with fleet.database.read() as connection:
-        now = uptime.seconds_up(connection, time)
+        now = uptime_clock.seconds_up(connection, time)
         counted = faults.load_counted(connection, names, time - faults.RETENTION_SECONDS)
         for fault in reversed(counted):
             past_faults[fault.node].append(_acceptance_fault(fault))

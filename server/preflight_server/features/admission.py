@@ -16,7 +16,7 @@ from preflight_server.features.selection import ADMISSION, select_replacements, 
 from preflight_server.http.auth import FleetDep, readers_only
 from preflight_server.http.openapi import BLOCKED
 from preflight_server.http.routing import FeatureRouter
-from preflight_server.ingest.fleet import Fleet
+from preflight_server.ingest.server_context import Fleet
 
 NO_REQUIREMENTS = Requirements()
 

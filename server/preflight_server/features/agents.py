@@ -28,7 +28,7 @@ from preflight_server.http.auth import (
 from preflight_server.http.openapi import BLOCKED, ENFORCING, REASON, REPORT, REPORT_ID, TIME
 from preflight_server.http.report_queue import ReportQueue, RevokedError
 from preflight_server.http.routing import FeatureRouter, NodeNameParam, Tag, openapi_body, read_body
-from preflight_server.store import benchmark_slots, uptime
+from preflight_server.store import benchmark_slots, uptime_clock
 
 router = FeatureRouter(Tag(30, "Agents", "The routes that agents and hooks call."))
 
@@ -91,7 +91,7 @@ def request_benchmark_slot(
 ) -> BenchmarkSlot:
     """Request a benchmark slot. At most `max_benchmarks` nodes have one at a time."""
     with fleet.database.write() as connection:
-        now = uptime.seconds_up(connection, fleet.clock())
+        now = uptime_clock.seconds_up(connection, fleet.clock())
         limit = fleet.settings.max_benchmarks
         return BenchmarkSlot(granted=benchmark_slots.acquire(connection, name, now, seconds, limit))
 

@@ -15,7 +15,7 @@ from preflight.model.api import DriftPage, StragglerPage
 from preflight.model.comparisons import Drift, Straggler, StragglerAnalysis
 from preflight_server.http.auth import FleetDep, readers_only
 from preflight_server.http.routing import FeatureRouter, PageCursor, PageLimit, Tag, paginate
-from preflight_server.ingest.fleet import Fleet
+from preflight_server.ingest.server_context import Fleet
 from preflight_server.store import benchmark_runs, fabric, nodes
 from preflight_server.store.benchmark_runs import Curve
 from preflight_server.store.cohorts import results as cohort_results

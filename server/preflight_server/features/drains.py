@@ -7,7 +7,7 @@ from fastapi import Depends
 from preflight.model.api import AuditPage, DrainPage
 from preflight.model.settings import Mode
 from preflight_server.draining.overview import has_budget_tripped, load_drain_page, reset_budget
-from preflight_server.features.operations import NO_REMARK, Remark
+from preflight_server.features.operator_actions import NO_REMARK, Remark
 from preflight_server.http.auth import BearerDep, FleetDep, operators_only, readers_only
 from preflight_server.http.openapi import DRAIN, ENFORCING, REASON, TIME
 from preflight_server.http.routing import (
@@ -17,7 +17,7 @@ from preflight_server.http.routing import (
     PageLimit,
     Tag,
 )
-from preflight_server.ingest.fleet import Fleet
+from preflight_server.ingest.server_context import Fleet
 from preflight_server.store import audit, node_status
 
 router = FeatureRouter(Tag(90, "Drains", "The drain budget, drained nodes and the audit log."))

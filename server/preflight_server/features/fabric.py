@@ -31,7 +31,7 @@ from preflight_server.http.routing import (
     read_body,
 )
 from preflight_server.ingest.fabric_runs import ingest_run
-from preflight_server.ingest.fleet import Fleet
+from preflight_server.ingest.server_context import Fleet
 from preflight_server.store import fabric
 from preflight_server.store.database import lock_with_timeout
 

@@ -31,7 +31,7 @@ from preflight_server.features.comparisons import load_straggler_analysis
 from preflight_server.features.nodes import node_names
 from preflight_server.http.auth import FleetDep, readers_only
 from preflight_server.http.routing import FeatureRouter, Tag
-from preflight_server.ingest.fleet import Fleet
+from preflight_server.ingest.server_context import Fleet
 from preflight_server.store import node_status, singletons
 from preflight_server.store.cohorts import results
 from preflight_server.store.node_status import NodeRecord

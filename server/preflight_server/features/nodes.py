@@ -10,14 +10,14 @@ from sqlalchemy import Connection
 
 from preflight.model import hostlist
 from preflight.model.api import HistoryPage, JobPage, MatchedNames, NodeDetail, NodePage
+from preflight.model.base_record import Record
 from preflight.model.comparisons import Straggler
 from preflight.model.errors import PreflightError
 from preflight.model.problems import Problem
 from preflight.model.questions.common import HostList, QuestionError, expand_host_list
-from preflight.model.record import Record
 from preflight.model.report import Inventory, benchmark_check_id
 from preflight.model.units import to_datetime
-from preflight.policy.evidence import Evidence, all_findings
+from preflight.policy.node_evidence import Evidence, all_findings
 from preflight.policy.recovery import wants_retest
 from preflight.policy.verdict import NodeVerdict
 from preflight.scheduler.topology import Switches
@@ -32,8 +32,16 @@ from preflight_server.http.routing import (
     PageLimit,
     Tag,
 )
-from preflight_server.ingest.fleet import NODES_AT_ONCE, Fleet
-from preflight_server.store import jobs, node_status, nodes, reports, timeline, topology, uptime
+from preflight_server.ingest.server_context import NODES_AT_ONCE, Fleet
+from preflight_server.store import (
+    jobs,
+    node_status,
+    nodes,
+    reports,
+    timeline,
+    topology,
+    uptime_clock,
+)
 from preflight_server.store.cohorts import results as cohort_results
 
 T = TypeVar("T")
@@ -166,7 +174,7 @@ def map_verdicts(
     """Return `convert(verdict)` for each node, calling it once for nodes that share a verdict."""
     silent_after = fleet.settings.silent_after
     with fleet.database.read() as connection:
-        now = uptime.seconds_up(connection, fleet.clock())
+        now = uptime_clock.seconds_up(connection, fleet.clock())
         since = now - silent_after
         groups = node_status.load_verdicts(connection, names, since)
     converted = dict.fromkeys(names, convert(NodeVerdict().at(now, None, silent_after)))
@@ -183,7 +191,7 @@ def load_node_view(fleet: Fleet, name: str) -> NodeView:
     with fleet.database.read() as connection:
         evidence = nodes.load(connection, [name])[name].evidence
         record = node_status.load(connection, [name])[name]
-        now = uptime.seconds_up(connection, wall_time)
+        now = uptime_clock.seconds_up(connection, wall_time)
     verdict = record.verdict(evidence.heard_at, now, wall_time, fleet.settings)
     return NodeView(node, evidence, verdict.problems)
 
@@ -206,7 +214,10 @@ def _load_details(
     fleet: Fleet, connection: Connection, names: Sequence[str]
 ) -> Iterator[NodeDetail]:
     wall_time, settings = fleet.clock(), fleet.settings
-    now, records = uptime.seconds_up(connection, wall_time), node_status.load(connection, names)
+    now, records = (
+        uptime_clock.seconds_up(connection, wall_time),
+        node_status.load(connection, names),
+    )
     suspects_by_node = cohort_results.load_suspects(connection, names)
     for name, stored in nodes.load(connection, names).items():
         evidence, suspects, record = stored.evidence, suspects_by_node[name], records[name]

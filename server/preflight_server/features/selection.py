@@ -25,7 +25,7 @@ from preflight_server.features.nodes import load_verdicts
 from preflight_server.http.auth import FleetDep, readers_only
 from preflight_server.http.openapi import BASIS
 from preflight_server.http.routing import FeatureRouter, Tag
-from preflight_server.ingest.fleet import Fleet
+from preflight_server.ingest.server_context import Fleet
 from preflight_server.store import faults, node_status, nodes, topology
 from preflight_server.store.cohorts.cache import to_wall_times
 

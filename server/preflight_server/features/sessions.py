@@ -3,7 +3,7 @@
 from fastapi import Request
 
 from preflight_server.http.auth import identify
-from preflight_server.ingest.fleet import Fleet
+from preflight_server.ingest.server_context import Fleet
 from preflight_server.store import tokens
 
 # The token whose rights a viewer has. Pages take these from here, as they may not import the store.

@@ -19,7 +19,7 @@ from preflight_server.features.nodes import NODES, load_verdicts
 from preflight_server.http.auth import FleetDep, readers_only
 from preflight_server.http.openapi import BASIS, REASON, TIME
 from preflight_server.http.routing import FeatureRouter
-from preflight_server.ingest.fleet import Fleet
+from preflight_server.ingest.server_context import Fleet
 from preflight_server.store import jobs, reports, topology
 
 MAX_NODES = 16_384

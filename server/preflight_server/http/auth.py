@@ -20,7 +20,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from preflight_server.http.errors import EXPECTED_ERRORS, error_response, unknown_token_error
 from preflight_server.http.routing import NodeNameParam
-from preflight_server.ingest.fleet import Fleet
+from preflight_server.ingest.server_context import Fleet
 from preflight_server.store.database import UnavailableError
 from preflight_server.store.tokens import Bearer, filter_valid, find_bearer, token_digest
 from preflight_server.tasks.leadership import Heartbeat, Leadership

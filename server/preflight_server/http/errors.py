@@ -10,8 +10,8 @@ from fastapi import FastAPI, HTTPException, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 
+from preflight.model.base_record import clip
 from preflight.model.questions.common import NotOnRecordError, QuestionError
-from preflight.model.record import clip
 from preflight_server.http.report_queue import BusyError
 from preflight_server.ingest.reports import ReusedIdError
 from preflight_server.store.database import UnavailableError

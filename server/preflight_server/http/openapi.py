@@ -15,7 +15,7 @@ from jinja2 import Environment, PackageLoader
 from markupsafe import Markup, escape
 from pydantic import Field
 
-from preflight.model.record import Record
+from preflight.model.base_record import Record
 from preflight_server.http.routing import API_PREFIX, FeatureRouter
 
 Json = dict[str, Any]

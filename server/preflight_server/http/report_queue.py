@@ -14,8 +14,8 @@ from dataclasses import dataclass
 
 from preflight.model.report import Report
 from preflight_server.http.routing import parse_body
-from preflight_server.ingest.fleet import Fleet
 from preflight_server.ingest.reports import Ingested, ingest_reports
+from preflight_server.ingest.server_context import Fleet
 from preflight_server.store.database import UnavailableError
 from preflight_server.store.reports import PreparedReport
 from preflight_server.store.tokens import filter_valid

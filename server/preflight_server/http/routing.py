@@ -18,8 +18,8 @@ from pydantic.fields import FieldInfo
 from pydantic_core import from_json
 from starlette.requests import ClientDisconnect
 
+from preflight.model.base_record import NODE_NAME, Record
 from preflight.model.questions.common import HostList
-from preflight.model.record import NODE_NAME, Record
 
 API_PREFIX = "/api/v1"
 MAX_DEPTH = 200  # the JSON parser's own limit on nesting

@@ -17,10 +17,10 @@ from preflight.policy.fabric_faults import (
     update_alerts,
     update_faults,
 )
-from preflight_server.ingest.fleet import Fleet
 from preflight_server.ingest.reports import ReusedIdError
+from preflight_server.ingest.server_context import Fleet
 from preflight_server.ingest.status_updates import update_status
-from preflight_server.store import fabric, nodes, topology, uptime
+from preflight_server.store import fabric, nodes, topology, uptime_clock
 
 
 def ingest_run(fleet: Fleet, run: FabricRun) -> tuple[FabricReceipt, bool]:
@@ -43,7 +43,7 @@ def ingest_run(fleet: Fleet, run: FabricRun) -> tuple[FabricReceipt, bool]:
         # A sender that timed out may have posted it again meanwhile.
         if receipt := _earlier_receipt(connection, run):
             return receipt, False
-        fabric.append_run(connection, row, uptime.seconds_up(connection, now))
+        fabric.append_run(connection, row, uptime_clock.seconds_up(connection, now))
         topology.save_from_run(connection, run)
         before, changed = nodes.load_fabric_faults(connection), []
         for name in before.keys() | faults.keys():

@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 
 from sqlalchemy import Connection
 
-from preflight.model.overrides import MAX_BLOCKS, MAX_SILENCES, Block, Overrides, Silence
+from preflight.model.operator_overrides import MAX_BLOCKS, MAX_SILENCES, Block, Overrides, Silence
 from preflight.model.units import format_duration
 from preflight.policy.drain_state import DrainState
-from preflight.policy.evidence import (
+from preflight.policy.node_evidence import (
     Evidence,
     accept_missing_parts,
     force_release,
@@ -18,7 +18,7 @@ from preflight.policy.evidence import (
 )
 from preflight.policy.problems import Assessment
 from preflight.policy.recovery import is_benchmark
-from preflight_server.ingest.fleet import Fleet
+from preflight_server.ingest.server_context import Fleet
 from preflight_server.ingest.status_updates import update_status
 from preflight_server.store import audit, node_status, nodes, part_history
 from preflight_server.store.cohorts import members

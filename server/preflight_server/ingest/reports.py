@@ -13,11 +13,11 @@ from preflight.model.api import DrainCause, Receipt
 from preflight.model.report import Report
 from preflight.model.settings import Settings
 from preflight.policy.benchmark_hangs import confirm_by_peers
-from preflight.policy.evidence import apply_report, removed_parts
+from preflight.policy.node_evidence import apply_report, removed_parts
 from preflight.policy.recovery import benchmarks_passed, passed_tests, wants_retest
-from preflight_server.ingest.fleet import Fleet
+from preflight_server.ingest.server_context import Fleet
 from preflight_server.ingest.status_updates import update_loaded_status
-from preflight_server.store import jobs, nodes, part_history, reports, uptime
+from preflight_server.store import jobs, nodes, part_history, reports, uptime_clock
 from preflight_server.store.cohorts import members
 from preflight_server.store.node_status import DerivedStatus
 from preflight_server.store.reports import PreparedReport
@@ -73,7 +73,7 @@ def _ingest_round(
 ) -> list[Ingested | ReusedIdError]:
     """Ingest at most one report of each node."""
     settings, give_way = fleet.settings, fleet.priority.give_way
-    now = uptime.seconds_up(connection, wall_time)
+    now = uptime_clock.seconds_up(connection, wall_time)
     received = [prepared.report for prepared in batch]
 
     # 1. Store the reports that have not been seen before.

@@ -7,12 +7,12 @@ from sqlalchemy import Connection
 
 from preflight.model.settings import Settings
 from preflight.policy.drains import end_drain, is_hook_drain_over
-from preflight.policy.evidence import Evidence
+from preflight.policy.node_evidence import Evidence
 from preflight.policy.problems import assess
 from preflight.policy.recovery import JOB_STARTED, update_counts
 from preflight.policy.verdict import NodeVerdict, build_verdict
-from preflight_server.ingest.fleet import NODES_AT_ONCE, Fleet
-from preflight_server.store import audit, node_status, nodes, uptime
+from preflight_server.ingest.server_context import NODES_AT_ONCE, Fleet
+from preflight_server.store import audit, node_status, nodes, uptime_clock
 from preflight_server.store.cohorts import results
 from preflight_server.store.faults import FaultRecorder
 from preflight_server.store.node_status import DerivedStatus, NodeRecord
@@ -26,7 +26,7 @@ def update_status(
 ) -> None:
     """Derive and store the problems, state and drain state of these nodes."""
     if listed := list(names):
-        now = uptime.seconds_up(connection, wall_time)
+        now = uptime_clock.seconds_up(connection, wall_time)
         stored = nodes.load(connection, listed)
         update_loaded_status(connection, stored, {}, settings, wall_time, now)
 
@@ -88,7 +88,7 @@ def update_due_statuses(fleet: Fleet) -> bool:
         with fleet.database.write() as connection:
             node_status.mark_all_due(connection)
     with fleet.database.read() as connection:
-        now = uptime.seconds_up(connection, fleet.clock())
+        now = uptime_clock.seconds_up(connection, fleet.clock())
         due = node_status.find_due(connection, now, NODES_AT_ONCE)
     if due:
         with fleet.database.write() as connection:

@@ -6,7 +6,7 @@ from typing import Any
 from sqlalchemy import Connection, Row, bindparam, func, insert, select
 
 from preflight.model.api import AuditEntry, AuditKind, AuditPage
-from preflight.model.record import MAX_TEXT, Record, clip, strip_invisible
+from preflight.model.base_record import MAX_TEXT, Record, clip, strip_invisible
 from preflight.model.units import to_datetime
 from preflight_server.store import singletons
 from preflight_server.store.sql import select_page

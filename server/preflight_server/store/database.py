@@ -18,8 +18,8 @@ from alembic.script import ScriptDirectory
 from sqlalchemy import URL, Connection, Engine, create_engine, event, exc, make_url
 
 from preflight.machine.files import make_private_folder, open_private
+from preflight.model.base_record import clip
 from preflight.model.errors import PreflightError
-from preflight.model.record import clip
 from preflight.version import __version__
 
 LOCK_WAIT_SECONDS = 10

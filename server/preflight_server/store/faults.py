@@ -20,7 +20,6 @@ from preflight.analysis.offenders import Fault as Fault
 from preflight.model.hardware import identified_parts, reported_serials
 from preflight.model.problems import Problem
 from preflight.model.report import WHOLE_NODE
-from preflight.policy.evidence import Evidence
 from preflight.policy.fault_counting import (
     SAME_FAULT_SECONDS,
     Exemption,
@@ -28,6 +27,7 @@ from preflight.policy.fault_counting import (
     is_widespread,
     serial_at_fault,
 )
+from preflight.policy.node_evidence import Evidence
 from preflight_server.store import audit, part_history
 from preflight_server.store.node_status import NodeRecord
 from preflight_server.store.nodes import count_reporting

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 from sqlalchemy import Connection, Double, Select, bindparam, case, func, select, true, update
 from sqlalchemy.sql import column
 
+from preflight.model.base_record import Record
 from preflight.model.problems import STATES, State
-from preflight.model.record import Record
 from preflight.model.settings import Settings
 from preflight.policy.drain_state import Drain, DrainState
 from preflight.policy.problems import Assessment

@@ -7,11 +7,11 @@ from pydantic import Field, TypeAdapter
 from sqlalchemy import Connection, delete, func, insert, select, true, update
 
 from preflight.analysis.drift import configuration_id
-from preflight.model.record import Record
+from preflight.model.base_record import Record
 from preflight.model.report import Inventory
 from preflight.policy.benchmark_hangs import BenchmarkAttempts
-from preflight.policy.evidence import Evidence
 from preflight.policy.fabric_faults import FabricFault
+from preflight.policy.node_evidence import Evidence
 from preflight_server.store.sql import execute_each, is_in, upsert
 from preflight_server.store.tables import nodes
 

@@ -11,8 +11,8 @@ from sqlalchemy import Connection, Row, bindparam, delete, func, insert, select,
 
 from preflight.analysis.offenders import PartHistory, PartPeriod, build_part_history
 from preflight.model.hardware import IdentifiedPart
-from preflight.policy.evidence import Evidence
 from preflight.policy.latched_faults import LatchedFault, with_latches
+from preflight.policy.node_evidence import Evidence
 from preflight.policy.part_tracking import device_names, list_devices
 from preflight_server.store.sql import execute_each, is_in, upsert
 from preflight_server.store.tables import nodes, part_faults, part_periods

@@ -7,7 +7,7 @@ from sqlalchemy import Connection
 
 from preflight.checks.profile_loading import ProfileGroup
 from preflight.model.api import NodeProfile
-from preflight.model.record import Record
+from preflight.model.base_record import Record
 from preflight_server.store import singletons
 
 REFRESH_SECONDS = 1.0

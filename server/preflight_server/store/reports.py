@@ -25,7 +25,7 @@ from zstandard import DICT_TYPE_RAWCONTENT, ZstdCompressionDict, ZstdCompressor,
 
 from preflight.analysis.slow_job.evidence import CheckReport
 from preflight.model.api import HistoryEntry, HistoryPage
-from preflight.model.record import Record
+from preflight.model.base_record import Record
 from preflight.model.report import Finding, Inventory, Report, Status, Telemetry
 from preflight.model.units import to_datetime
 from preflight_server.store.sql import is_in, select_page, upsert

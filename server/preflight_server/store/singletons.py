@@ -4,7 +4,7 @@ from typing import TypeVar
 
 from sqlalchemy import Connection, select
 
-from preflight.model.record import Record
+from preflight.model.base_record import Record
 from preflight_server.store.sql import upsert
 from preflight_server.store.tables import singletons
 

@@ -16,8 +16,8 @@ from typing import Literal
 from sqlalchemy import Connection, delete, insert, select
 
 from preflight.model import hostlist
+from preflight.model.base_record import Record
 from preflight.model.errors import PreflightError
-from preflight.model.record import Record
 from preflight.model.units import to_datetime
 from preflight_server.store.sql import is_in
 from preflight_server.store.tables import sessions, tokens

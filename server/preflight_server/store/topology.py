@@ -7,8 +7,8 @@ from collections import defaultdict
 
 from sqlalchemy import Connection
 
+from preflight.model.base_record import Record
 from preflight.model.fabric import FabricRun
-from preflight.model.record import Record
 from preflight.scheduler.topology import Switches, look_up_switches
 from preflight_server.store import nodes, singletons
 

@@ -7,10 +7,10 @@ from collections.abc import Iterable, Mapping
 from time import monotonic, sleep
 
 from preflight.analysis.stragglers.checksums import evaluate_checksums
-from preflight.analysis.stragglers.columns import CohortTable
+from preflight.analysis.stragglers.cohort_arrays import CohortTable
 from preflight.analysis.stragglers.detection import build_distribution, evaluate_cohort
 from preflight.model.comparisons import DatedSuspect
-from preflight_server.ingest.fleet import Fleet
+from preflight_server.ingest.server_context import Fleet
 from preflight_server.ingest.status_updates import update_status
 from preflight_server.store.cohorts import results, suspects
 from preflight_server.store.cohorts.cache import CohortCache

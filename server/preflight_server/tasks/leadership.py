@@ -14,11 +14,11 @@ from uuid import uuid4
 from pydantic import Field
 from sqlalchemy import Connection, delete, insert
 
+from preflight.model.base_record import Record
 from preflight.model.errors import PreflightError
-from preflight.model.record import Record
 from preflight.model.settings import Settings
-from preflight_server.ingest.fleet import Fleet
-from preflight_server.store import node_status, nodes, singletons, uptime
+from preflight_server.ingest.server_context import Fleet
+from preflight_server.store import node_status, nodes, singletons, uptime_clock
 from preflight_server.store.cohorts import results
 from preflight_server.store.database import UnavailableError, schema_revision
 from preflight_server.store.tables import reports
@@ -107,7 +107,7 @@ class Leadership:
 
     def _become_leader(self, connection: Connection) -> None:
         singletons.save(connection, SHARED_SETTINGS_KEY, self._shared_settings)
-        uptime.resume(connection, self._fleet.clock())
+        uptime_clock.resume(connection, self._fleet.clock())
         results.mark_all_stale(connection)
         node_status.mark_all_due(connection)
         if not self._fleet.settings.slurm:
@@ -138,7 +138,7 @@ class Heartbeat:
         self._fleet, self._leadership = fleet, leadership
         self._grace = min(fleet.settings.silent_after / 2, LONGEST_GRACE_SECONDS)
         with fleet.database.read() as connection:
-            self._last_beat = uptime.last_beat(connection)
+            self._last_beat = uptime_clock.last_beat(connection)
             self._failure = singletons.load(connection, WRITE_FAILURE_KEY, WriteFailure)
         self._seen_at = monotonic() - max(fleet.clock() - self._last_beat, 0)
 
@@ -148,7 +148,7 @@ class Heartbeat:
         now, failing_since = monotonic(), self._fleet.database.failing_since
         if failing_since is not None and now - failing_since > self._grace:
             return False
-        return now - self._seen_at <= max(self._grace, uptime.LONGEST_COUNTED_GAP)
+        return now - self._seen_at <= max(self._grace, uptime_clock.LONGEST_COUNTED_GAP)
 
     def tick(self) -> None:
         """Advance the clock if this process leads, and note whether it has advanced."""
@@ -157,9 +157,9 @@ class Heartbeat:
             self._retry_writing()
         if self._leadership.is_leader:
             with database.write() as connection:
-                uptime.beat(connection, self._fleet.clock())
+                uptime_clock.beat(connection, self._fleet.clock())
         with database.read() as connection:
-            last_beat = uptime.last_beat(connection)
+            last_beat = uptime_clock.last_beat(connection)
             failure = singletons.load(connection, WRITE_FAILURE_KEY, WriteFailure)
         if last_beat != self._last_beat:
             self._last_beat, self._seen_at = last_beat, monotonic()

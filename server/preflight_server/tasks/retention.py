@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 from sqlalchemy import ColumnElement, Connection, Row, Table, delete, false, select, true
 
 from preflight.model.settings import Settings
-from preflight_server.ingest.fleet import Fleet
-from preflight_server.store import reports, singletons, tables, uptime
+from preflight_server.ingest.server_context import Fleet
+from preflight_server.store import reports, singletons, tables, uptime_clock
 from preflight_server.store.audit import WEBHOOK_CURSOR_KEY, WebhookCursor, last_position
 from preflight_server.store.faults import RETENTION_SECONDS
 
@@ -30,7 +30,7 @@ class Rule(NamedTuple):
 def prune(fleet: Fleet) -> bool:
     """Delete one batch of expired rows, and return whether there may be more."""
     with fleet.database.read() as connection:
-        now = uptime.seconds_up(connection, fleet.clock())
+        now = uptime_clock.seconds_up(connection, fleet.clock())
     for table, condition, seconds, batch_size, keep_some in _rules(fleet.settings):
         is_old = condition & (table.c.stored_at < now - seconds)
         oldest = select(table.c.position).where(is_old).order_by(table.c.stored_at)

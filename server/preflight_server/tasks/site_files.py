@@ -13,8 +13,8 @@ from sqlalchemy import Connection
 
 from preflight.checks.profile_loading import ProfileGroup, read_profile_groups
 from preflight.model import hostlist
+from preflight.model.base_record import clip
 from preflight.model.errors import PreflightError
-from preflight.model.record import clip
 from preflight.scheduler.factory import read_topology
 from preflight_server.store import audit, singletons, topology
 from preflight_server.store.database import Database

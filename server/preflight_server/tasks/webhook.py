@@ -18,8 +18,8 @@ from urllib.request import getproxies, proxy_bypass
 import httpx
 
 from preflight.model.api import AuditEntry
-from preflight.model.record import clip
-from preflight_server.ingest.fleet import Fleet
+from preflight.model.base_record import clip
+from preflight_server.ingest.server_context import Fleet
 from preflight_server.store import audit, singletons
 from preflight_server.store.audit import WEBHOOK_CURSOR_KEY, WebhookCursor
 from preflight_server.store.database import UnavailableError

@@ -4,7 +4,7 @@ import pytest
 
 from preflight.checks.ainic.probe import Dcqcn, LineErrors, parse_dcqcn, probe_nicctl
 from preflight.machine import open_machine
-from preflight.machine.readings import Gap
+from preflight.machine.missing_readings import Gap
 from preflight.simulate.node import POLLARA, add_device, make_node
 from tests.support.checking import only_finding, problems, statuses
 from tests.support.messages import mentions

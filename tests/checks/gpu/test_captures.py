@@ -6,7 +6,7 @@ from preflight.checks.gpu.readings import Gpu
 from preflight.checks.gpu.vendors.amd import read_amdgpu
 from preflight.checks.runner import Inspector
 from preflight.machine import open_machine
-from preflight.machine.readings import Gap
+from preflight.machine.missing_readings import Gap
 from preflight.model.hardware import AMD
 from preflight.model.profile import Profile
 from tests.support.checking import problems, statuses

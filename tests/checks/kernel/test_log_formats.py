@@ -12,7 +12,7 @@ from preflight.checks.kernel.probe import LOG_CLOCK, log_excerpt, with_kernel_lo
 from preflight.checks.kernel.rules import Severity
 from preflight.machine import open_machine
 from preflight.machine.files import MAX_LOG_BYTES
-from preflight.machine.readings import GapError
+from preflight.machine.missing_readings import GapError
 from preflight.model.errors import PreflightError
 from preflight.simulate.node import make_node
 from tests.support.checking import make_inspector, only_finding, problems

@@ -2,7 +2,7 @@
 
 import pytest
 
-from preflight.model.overrides import Block
+from preflight.model.operator_overrides import Block
 from preflight.model.units import to_datetime
 from preflight_server.draining.overview import reset_budget
 from tests.support.draining import PORT, drained, why_not

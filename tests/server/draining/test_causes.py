@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from preflight.model.overrides import Block, Silence
+from preflight.model.operator_overrides import Block, Silence
 from preflight.model.settings import Settings
 from preflight.model.units import to_datetime
 from preflight.scheduler.factory import scheduler_for

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from preflight.model.overrides import Block
+from preflight.model.operator_overrides import Block
 from tests.support.draining import PORT, boot, drained, why_not
 from tests.support.messages import mentions
 

@@ -1,6 +1,6 @@
 """How a drained node returns to service."""
 
-from preflight.model.overrides import Silence
+from preflight.model.operator_overrides import Silence
 from preflight.model.units import to_datetime
 from tests.support.draining import FAULT, LOAD_TEST, PORT, boot, drained, with_straggler
 from tests.support.messages import mentions, numbers

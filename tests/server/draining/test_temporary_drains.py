@@ -2,7 +2,7 @@
 
 import pytest
 
-from preflight.model.overrides import Block
+from preflight.model.operator_overrides import Block
 from preflight_server.features.nodes import node_detail
 from tests.support.draining import PORT, boot, with_straggler
 from tests.support.reports import busbw

@@ -14,8 +14,8 @@ from pydantic import AfterValidator
 
 from preflight.model import hostlist
 from preflight.model.api import FabricRunSummary
+from preflight.model.base_record import clip
 from preflight.model.fabric import FabricVerdict, RailSummary
-from preflight.model.record import clip
 from preflight.model.units import format_count
 from preflight_dashboard.pages.fabric.heat_map import MAX_NODES, build_heat_map
 from preflight_dashboard.pages.fabric.pairs import (

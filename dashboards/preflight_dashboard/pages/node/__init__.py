@@ -6,17 +6,17 @@ from typing import Annotated
 from fastapi import HTTPException, Query, Response
 from pydantic import ValidationError
 
+from preflight.model.base_record import clip
 from preflight.model.questions.common import QuestionError
-from preflight.model.record import clip
 from preflight.model.report import AREAS, Finding, Inventory, Status
 from preflight.model.units import to_datetime
 from preflight_dashboard.pages.node.drawing import find_parts, lay_out, number_problems
 from preflight_dashboard.pages.node.measurements import load_measurements
 from preflight_dashboard.rendering import PageRouter, redirect, render
 from preflight_dashboard.session import OperatorForm, TheViewer, Viewer
-from preflight_server.features import operations
+from preflight_server.features import operator_actions
 from preflight_server.features.nodes import is_known, load_node_view, load_timeline, node_detail
-from preflight_server.features.operations import ForceableRemark, OnAnyNode, SilenceRequest
+from preflight_server.features.operator_actions import ForceableRemark, OnAnyNode, SilenceRequest
 from preflight_server.http.routing import NodeNameParam, PageCursor
 
 TIMELINE_ENTRIES = 20
@@ -32,10 +32,10 @@ SILENCE_HOURS = {
 }
 # The actions whose forms hold only a name, a reason and `force`.
 SIMPLE_ACTIONS: dict[str, Callable[[OnAnyNode, ForceableRemark], object]] = {
-    "block": operations.block_node,
-    "release": operations.release_node,
-    "rebaseline": operations.rebaseline_node,
-    "retest": operations.retest_node,
+    "block": operator_actions.block_node,
+    "release": operator_actions.release_node,
+    "rebaseline": operator_actions.rebaseline_node,
+    "retest": operator_actions.retest_node,
 }
 ACTIONS = (*SIMPLE_ACTIONS, "silence", "lift")
 FIELD_LABELS = {
@@ -128,19 +128,19 @@ def _apply_action(viewer: Viewer, name: str, form: Mapping[str, str]) -> None:
         raise FormError(f"The action must be one of {', '.join(ACTIONS)}.")
     if action != "block" and not is_known(viewer.fleet, name):
         raise FormError(f"{name} has never reported, so it can only be blocked.")
-    operator = operations.operator_for(viewer.fleet, name, viewer.bearer)
+    operator = operator_actions.operator_for(viewer.fleet, name, viewer.bearer)
     fields = {field: text for field, text in form.items() if text}
     try:
         if action in SIMPLE_ACTIONS:
             SIMPLE_ACTIONS[action](operator, ForceableRemark.model_validate(fields))
         elif action == "silence":
-            operations.silence_node(operator, _parse_silence(fields, viewer.fleet.clock()))
+            operator_actions.silence_node(operator, _parse_silence(fields, viewer.fleet.clock()))
         else:
             # The page may be out of date, and the audit log must not record lifting nothing.
             check, silences = fields.get("check"), node_detail(viewer.fleet, name).silences
             if all(silence.check != check for silence in silences):
                 raise FormError("That silence has already ended.")
-            operations.lift_silence(operator, check)
+            operator_actions.lift_silence(operator, check)
     except ValidationError as error:
         raise FormError(_describe_invalid_fields(error)) from error
     except (HTTPException, QuestionError) as error:

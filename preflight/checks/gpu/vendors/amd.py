@@ -36,7 +36,15 @@ from preflight.checks.rdma.software_probe import (
 )
 from preflight.machine import Machine
 from preflight.machine.deadlines import Probe
-from preflight.machine.readings import Gap, GapError, Reading, is_absent, known, need, parsed
+from preflight.machine.missing_readings import (
+    Gap,
+    GapError,
+    Reading,
+    is_absent,
+    known,
+    need,
+    parsed,
+)
 from preflight.model import hardware
 from preflight.model.hardware import valid_serial
 

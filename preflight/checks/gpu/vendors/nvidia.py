@@ -22,7 +22,7 @@ from preflight.checks.pcie.probe import PciFunction
 from preflight.checks.rdma.software_probe import PEER_MEMORY_FOLDERS, GpuDirect, any_exists
 from preflight.machine import Machine, open_machine
 from preflight.machine.live import LiveMachine
-from preflight.machine.readings import Gap, Reading, is_absent, known, need
+from preflight.machine.missing_readings import Gap, Reading, is_absent, known, need
 from preflight.model import hardware
 from preflight.model.hardware import valid_serial
 from preflight.model.units import MIB

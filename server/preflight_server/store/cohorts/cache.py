@@ -12,8 +12,8 @@ from preflight.analysis.node_selection import (
     compute_relative_speeds,
     penalise_stragglers,
 )
-from preflight.analysis.stragglers.columns import CohortTable, Member
-from preflight_server.store import uptime
+from preflight.analysis.stragglers.cohort_arrays import CohortTable, Member
+from preflight_server.store import uptime_clock
 from preflight_server.store.cohorts import suspects
 from preflight_server.store.cohorts.member_encoding import decode_member
 from preflight_server.store.cohorts.members import COHORT
@@ -123,7 +123,10 @@ def to_wall_times(
     uptime clock only ever falls further behind, so a range of times with the same lag at both ends
     needs no more queries.
     """
-    lag_now, dates = wall_time - uptime.seconds_up(connection, wall_time), dict[float, float]()
+    lag_now, dates = (
+        wall_time - uptime_clock.seconds_up(connection, wall_time),
+        dict[float, float](),
+    )
 
     def lag_at(time: float) -> float:
         lag = connection.scalar(_SELECT_LAG, {"at": time})

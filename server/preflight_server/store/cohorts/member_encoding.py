@@ -10,7 +10,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from preflight.analysis.node_selection import summarise_series
-from preflight.analysis.stragglers.columns import Member, Software
+from preflight.analysis.stragglers.cohort_arrays import Member, Software
 
 FLOAT = np.dtype("<f8")
 

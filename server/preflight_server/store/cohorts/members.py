@@ -21,7 +21,7 @@ from preflight.analysis.stragglers.cohorts import (
 from preflight.model.comparisons import Straggler
 from preflight.model.hardware import component_serial, endpoint_names
 from preflight.model.report import WHOLE_NODE, Checksum, Inventory, Measurement, Report
-from preflight.policy.evidence import CHECKSUMS
+from preflight.policy.node_evidence import CHECKSUMS
 from preflight_server.store.cohorts import spare_baselines, suspects
 from preflight_server.store.cohorts.member_encoding import (
     decode_member,

@@ -13,10 +13,11 @@ from typing import Any, NamedTuple
 from sqlalchemy import Connection, Row, bindparam, func, select, update
 
 from preflight.analysis.stragglers.baselines import History
+from preflight.analysis.stragglers.cohort_arrays import Member
 from preflight.analysis.stragglers.cohorts import Cohort, RunSummary
-from preflight.analysis.stragglers.columns import Member
 from preflight.analysis.stragglers.detection import Distribution
 from preflight.model.api import LatestResult
+from preflight.model.base_record import Record
 from preflight.model.comparisons import (
     Alert,
     Comparison,
@@ -25,7 +26,6 @@ from preflight.model.comparisons import (
     StragglerAnalysis,
     Suspect,
 )
-from preflight.model.record import Record
 from preflight_server.store.cohorts.member_encoding import decode_member
 from preflight_server.store.cohorts.members import CHECKSUM, COHORT
 from preflight_server.store.cohorts.suspects import IS_LISTED, SUSPECT, replace_suspects

@@ -10,8 +10,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from preflight.machine.files import make_private_folder
+from preflight.model.base_record import clip
 from preflight.model.errors import PreflightError
-from preflight.model.record import clip
 from preflight.model.settings import DEFAULT_CONFIG
 from preflight.model.units import format_duration
 

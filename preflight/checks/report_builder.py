@@ -7,9 +7,9 @@ from preflight.checks.facts import Facts
 from preflight.checks.gpu.probe import GpuHealth
 from preflight.checks.gpu.readings import XGMI_BLOCK, Gpu, OptionalReading, Vitals
 from preflight.checks.rdma.probe import COUNTER_MAXIMUMS, ERROR_COUNTERS, ErrorKind, Nic, Port
-from preflight.machine.readings import Reading, known, need
+from preflight.machine.missing_readings import Reading, known, need
+from preflight.model.base_record import clip
 from preflight.model.profile import Profile
-from preflight.model.record import clip
 from preflight.model.report import (
     Checksum,
     ExpectedParts,

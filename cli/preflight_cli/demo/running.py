@@ -13,7 +13,7 @@ from pathlib import Path
 from preflight.model.settings import DEFAULT_PORT
 from preflight.simulate.running_node import RunningNode
 from preflight_cli.demo.cluster import NODES, Cluster
-from preflight_cli.demo.scenario import LENGTH, Scenario
+from preflight_cli.demo.scenario import LENGTH, PLANTED, Scenario
 from preflight_cli.local_server import listen_locally, program, serving_locally, show_links
 from preflight_cli.views.console import say, working
 from preflight_server.http.serving import tune_interpreter
@@ -45,6 +45,8 @@ log = logging.getLogger(__name__)
 class Demo:
     """A running demo. It acts as the nodes' agents, sending reports and running retests."""
 
+    planted = PLANTED
+
     def __init__(self, cluster: Cluster, address: str, token: str) -> None:
         self.address, self.token, self.fleet = address, token, cluster.fleet  # an operator's token
         self._cluster, self._lock = cluster, threading.Lock()
@@ -63,7 +65,7 @@ class Demo:
             thread.join(STOP_SECONDS)
 
     def plant(self, name: str, fault: Callable[[RunningNode], object]) -> None:
-        """Apply a function from `preflight.simulate.fault_injection` to a node, and report."""
+        """Apply a function from `preflight.simulate.mishaps` to a node, and report."""
         node = self._cluster.nodes[name]
         with self._lock:
             losses = dict(node.bench.losses)

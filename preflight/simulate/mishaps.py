@@ -1,6 +1,6 @@
-"""Injects faults and other changes into a running simulated node.
+"""Fault injection: changes a running simulated node, such as by taking a port down.
 
-Each function changes only the node's files or speeds. The real checks have to find the change.
+The manual shows this module to programs that test against the demo, so its name is public.
 """
 
 from preflight.checks.pcie.probe import PCI_DEVICES

@@ -7,7 +7,7 @@ from pathlib import Path
 import click
 
 from preflight.model.errors import PreflightError
-from preflight_agent import switches
+from preflight_agent import kill_switch
 from preflight_agent.hooks.client import ask_agent
 from preflight_cli import options
 from preflight_cli.settings import load_settings
@@ -30,18 +30,18 @@ def pause(seconds: int | None) -> None:
     It waits for a running benchmark to stop. Checks continue.
     """
     state_dir = load_settings().state_dir
-    switches.pause(state_dir, seconds)
+    kill_switch.pause(state_dir, seconds)
     try:
         _stop_benchmark(state_dir)
     except OSError as error:
         raise PreflightError(f"paused, but the agent did not answer ({error})") from error
-    click.echo(f"Benchmarks are {switches.why_paused(state_dir)}.")
+    click.echo(f"Benchmarks are {kill_switch.why_paused(state_dir)}.")
 
 
 @click.command()
 def resume() -> None:
     """Let this node's benchmarks run again."""
-    switches.resume(load_settings().state_dir)
+    kill_switch.resume(load_settings().state_dir)
     click.echo("Benchmarks may run again.")
 
 
@@ -59,7 +59,7 @@ def off(reason: str) -> None:
     except PreflightError as error:  # the switch must work when nothing else does
         click.echo(f"preflight: {error}", err=True)
         state_dir = None
-    path = switches.switch_off(state_dir, reason)
+    path = kill_switch.switch_off(state_dir, reason)
     click.echo(
         "Preflight is switched off on this node: all jobs start and nothing is drained. "
         f"Run `preflight on` to undo this ({path})."
@@ -74,7 +74,7 @@ def off(reason: str) -> None:
 @click.command()
 def on() -> None:
     """Switch Preflight on again on this node."""
-    switches.switch_on(load_settings().state_dir)
+    kill_switch.switch_on(load_settings().state_dir)
     click.echo("Preflight is switched on.")
 
 

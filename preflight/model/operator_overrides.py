@@ -4,7 +4,7 @@ from fnmatch import fnmatchcase
 
 from pydantic import AwareDatetime
 
-from preflight.model.record import Record
+from preflight.model.base_record import Record
 
 MAX_BLOCKS = 16
 MAX_SILENCES = 64

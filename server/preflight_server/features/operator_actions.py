@@ -7,15 +7,15 @@ from pydantic import AfterValidator, AwareDatetime, Field
 
 from preflight.model import hostlist
 from preflight.model.api import NodeDetail
-from preflight.model.overrides import Block, Silence
-from preflight.model.record import Label, Record
+from preflight.model.base_record import Label, Record
+from preflight.model.operator_overrides import Block, Silence
 from preflight.model.units import to_datetime
 from preflight.policy.enforcement import validate_check_pattern
 from preflight_server.features.nodes import is_known, match_known_nodes, node_detail
 from preflight_server.http.auth import BearerDep, FleetDep, operators_only
 from preflight_server.http.routing import API_PREFIX, FeatureRouter, NodeNameParam, Tag
-from preflight_server.ingest.fleet import Fleet
 from preflight_server.ingest.operator_actions import OperatorActions, OverrideLimitError
+from preflight_server.ingest.server_context import Fleet
 from preflight_server.store import nodes
 
 MAX_SILENCE_DAYS = 366

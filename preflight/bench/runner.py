@@ -9,12 +9,12 @@ from preflight.bench.outcome import Outcome, combine, passed, skipped, unknown
 from preflight.bench.perftest import measure_loopback
 from preflight.bench.plan import BenchRequest, Step, make_plan, unpartitioned_model
 from preflight.bench.rccl_tests import measure_collective
-from preflight.bench.results import add_peak_and_fit
 from preflight.bench.torch_engine import BenchRun, measure_with_torch
+from preflight.bench.torch_results import add_peak_and_fit
 from preflight.checks.base import Node
-from preflight.checks.reporting import make_report
+from preflight.checks.report_builder import make_report
 from preflight.checks.runner import Inspector
-from preflight.machine.readings import known
+from preflight.machine.missing_readings import known
 from preflight.model.report import Finding, Report, Status
 from preflight.model.settings import Settings
 from preflight.policy.latched_faults import LOAD_TESTS, passed_cleanly

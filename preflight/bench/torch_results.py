@@ -16,9 +16,9 @@ from preflight.bench.outcome import Outcome, corrupted, passed, skipped, unknown
 from preflight.bench.plan import Plan, Step
 from preflight.checks.facts import Facts
 from preflight.checks.gpu.readings import Gpu
-from preflight.machine.readings import known
+from preflight.machine.missing_readings import known
+from preflight.model.base_record import clip
 from preflight.model.benchmarks import GpuSetup, bus_factor, spec_for_metric
-from preflight.model.record import clip
 from preflight.model.report import Checksum, Finding, Measurement
 from preflight.model.units import format_size, parse_unit
 

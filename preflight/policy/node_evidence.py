@@ -12,8 +12,8 @@ from uuid import UUID
 
 from pydantic import Field
 
-from preflight.model.overrides import Overrides
-from preflight.model.record import Record
+from preflight.model.base_record import Record
+from preflight.model.operator_overrides import Overrides
 from preflight.model.report import (
     PROBLEM_STATUSES,
     AgentStatus,

@@ -22,7 +22,7 @@ HELP_SECTION = "manage", 30
 MAX_NODES = 4096
 OUTCOMES = {
     "block": "Blocked",
-    "release": "Released",
+    "release": "Recorded the release of",
     "rebaseline": "Reset the baselines of",
     "retest": "Requested a benchmark of",
     "retire": "Retired",
@@ -173,8 +173,9 @@ def _act(
 def _show_outcome(action: str, nodes: Sequence[NodeDetail]) -> None:
     say(f"{OUTCOMES[action]} {hostlist.fold(node.name for node in nodes)}.")
     if action == "release" and (faulty := [node.name for node in nodes if node.state == "blocked"]):
-        say(f"Still blocked, until the failed test passes: {hostlist.fold(faulty)}")
-    show_decisions({node.name: node for node in nodes})
+        say(f"{hostlist.fold(faulty)} will return to service when the failed test passes.")
+    # After a release, the usual advice to run `release` would look as if it had failed.
+    show_decisions({node.name: node for node in nodes}, with_advice=action != "release")
     nodes_by_note = defaultdict(list)
     for node in nodes:
         notes = [f"{silence.check} is {silence}" for silence in node.silences]
