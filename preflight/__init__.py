@@ -1,6 +1,6 @@
 """Preflight tells whether GPU nodes are fit to run a job, and if not, which part is at fault.
 
-The names exported here are the library's public interface. Every submodule is internal.
+The names exported here are the library's public interface. Submodules are internal.
 """
 
 from preflight.checks.runner import check_node

@@ -17,11 +17,11 @@ ON_RAILS = ("--rails", ",".join(RAILS), "--size", "512KiB")
 # The command, as if it ran on the simulated node in its first argument.
 _ON_SIMULATED_NODE = """
 import pathlib, sys
-from preflight.fabric import node_session as session
+from preflight.fabric import node_session
 from preflight.machine import open_root
 from preflight_cli.main import main
 root = pathlib.Path(sys.argv.pop(1))
-session.open_machine = lambda *_, **__: open_root(root)
+node_session.open_machine = lambda *_, **__: open_root(root)
 main()
 """
 

@@ -90,7 +90,7 @@ def _show_acceptance(answer: Acceptance) -> None:
             rows.append((names, remark.check + part, why))
         say_table(heading, "WHAT", "WHY", rows=rows)
         if more := len(remarks[SHOWN_REMARKS:]):
-            say(f"and {more} more, in the report")
+            say(f"and {more} more; the HTML and CSV files list them all")
     say(f"\n{describe_evidence(answer.basis)}\n")
 
 
