@@ -14,7 +14,7 @@ from preflight.model import hostlist
 from preflight.model.base_record import strip_invisible
 from preflight.model.questions.acceptance import Acceptance, AcceptanceNode, fill_in_nodes
 from preflight.model.report import Inventory
-from preflight_dashboard.templating import templates
+from preflight_dashboard.jinja_environment import templates
 
 COLUMNS_PER_TABLE = 9  # in the HTML
 COLUMNS = (

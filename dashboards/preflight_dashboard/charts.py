@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from preflight.model.comparisons import Straggler
 from preflight.model.units import format_size, to_datetime
-from preflight_dashboard.templating import format_number
+from preflight_dashboard.jinja_environment import format_number
 from preflight_server.features.comparisons import CohortResult, Sweep
 
 Figure = dict[str, Any]

@@ -10,8 +10,8 @@ from fastapi.responses import HTMLResponse, RedirectResponse
 from fastapi.routing import APIRoute
 
 from preflight.model.base_record import strip_invisible
+from preflight_dashboard.jinja_environment import templates
 from preflight_dashboard.session import Viewer
-from preflight_dashboard.templating import templates
 from preflight_server.features.drains import load_notices
 from preflight_server.http.errors import EXPECTED_ERRORS, describe_error
 

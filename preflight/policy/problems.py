@@ -165,7 +165,7 @@ def _event_problem(entry: LatchedFault, evidence: Evidence) -> Problem:
     else:
         cleared_by = (
             f"It clears when {' or '.join(tests)} passes on this part; a reboot alone is not "
-            "enough. `preflight release NODE` requests that test, and `--force` skips it."
+            "enough. `preflight release NODE` has the agent run it, and `--force` skips it."
         )
     problem = _finding_problem(entry.finding, "event").with_changes(
         tests=tests, wants_retest=not has_recurred, cleared_by=cleared_by

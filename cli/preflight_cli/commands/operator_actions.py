@@ -26,8 +26,8 @@ OUTCOMES = {
     "rebaseline": "Reset the baselines of",
     "retest": "Requested a benchmark of",
     "retire": "Retired",
-    "silence": "Silenced",
-    "lift": "Lifted the silence of",
+    "silence": "Added a silence on",
+    "lift": "Lifted the silence on",
 }
 
 reason = click.option(

@@ -60,7 +60,8 @@ def _show_node(node: NodeDetail) -> None:
     label = "simulated" if node.simulated else ""
     about = [node.hardware, label, f"last report {format_age(node.last_report)}"]
     details = ", ".join(filter(None, about))
-    say(Text.assemble((node.name, "bold"), ": ", badge(node.state), f" ({details})"))
+    heading = Text.assemble((node.name, "bold"), ": ", badge(node.state), f" ({details})")
+    say(heading)
     _show_problems(node.problems)
     if node.drain:
         say(f"Drain status: {describe_drain(node.drain)}")
@@ -80,6 +81,7 @@ def _show_node(node: NodeDetail) -> None:
         latest = f"{result.value:.4g} {result.unit}"
         rows.append((result.metric, result.component, result.backend, latest, typical))
     say_table("METRIC", "PART", "BACKEND", "LATEST", "PEERS", rows=rows)
+    say(Text("\n") + heading)  # again, since the tables have scrolled it away
 
 
 def _show_problems(problems: Sequence[Problem]) -> None:

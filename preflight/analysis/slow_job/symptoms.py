@@ -339,7 +339,8 @@ def _clock_symptoms(gpus: list[BusyGpu]) -> Iterator[Symptom]:
     for gpu, mhz in clocks.items():
         if typical - mhz > max(margin, typical * MIN_CLOCK_LOSS):
             loss = 1 - mhz / typical
-            message = f"{gpu.address} runs at {gpu}: {loss:.0%} below the job's {typical:.0f} MHz"
+            gap = f"{loss:.0%} below the job's median of {typical:.0f} MHz"
+            message = f"{gpu.address} runs at {gpu}: {gap}"
             yield Symptom(gpu.node, Severity.LOW_CLOCK, "peers", "gpu.clock", message, loss)
 
 

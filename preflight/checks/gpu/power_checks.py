@@ -69,7 +69,7 @@ def throttling(
     is_certain = _is_busy(vitals) or node.seconds_lasted(is_severe) >= settle_seconds
     verdict = fail if is_severe(node.facts) and is_certain else warn
     return verdict(
-        f"{seen}, expected no limit but the power cap",
+        f"{seen}, expected only the power cap to limit it",
         f"{_COOLING_REMEDY} Look in the BMC's log for a failed power supply.",
     )
 

@@ -98,7 +98,7 @@ def _resolve_job(
     if runs and number:
         fields = dict(_describe_run(connection, job_id, runs, number))
         if not question.nodes:
-            gaps.append("Nodes whose prolog did not report this job.")
+            gaps.append("Any node whose prolog failed to report this job.")
     elif question.nodes and question.start:
         fields = {"id": job_id, "user": None, "name": None, "end": None, "run": 1, "runs": 1}
     else:

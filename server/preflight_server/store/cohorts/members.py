@@ -22,13 +22,13 @@ from preflight.model.comparisons import Straggler
 from preflight.model.hardware import component_serial, endpoint_names
 from preflight.model.report import WHOLE_NODE, Checksum, Inventory, Measurement, Report
 from preflight.policy.node_evidence import CHECKSUMS
-from preflight_server.store.cohorts import spare_baselines, suspects
+from preflight_server.store.cohorts import removed_part_baselines, suspects
 from preflight_server.store.cohorts.member_encoding import (
     decode_member,
     encode_member,
     encode_summary,
 )
-from preflight_server.store.cohorts.spare_baselines import PartKey
+from preflight_server.store.cohorts.removed_part_baselines import PartKey
 from preflight_server.store.sql import execute_each, is_in, upsert
 from preflight_server.store.tables import cohorts, members
 
@@ -118,7 +118,7 @@ def rebaseline(connection: Connection, node: str) -> None:
     for membership in memberships.values():
         membership.history.rebaseline()
     _save(connection, node, memberships)
-    spare_baselines.discard_cleared(connection, node)
+    removed_part_baselines.discard_cleared(connection, node)
     ended = [
         part
         for part, suspect in suspects.load_for_node(connection, node).items()
@@ -204,7 +204,7 @@ def _add_speeds(
     histories = {cohort: membership.history for cohort, membership in memberships.items()}
     replaced = [(cohort, part) for cohort, part in new_parts if part in histories[cohort].rows]
     _keep_baselines(connection, report.node, memberships, replaced)
-    baselines = spare_baselines.take(connection, report.node, new_parts, histories)
+    baselines = removed_part_baselines.take(connection, report.node, new_parts, histories)
 
     for cohort, group in grouped.items():
         runs = {item.component: summarise_samples(cohort, item.samples, now) for item in group}
@@ -312,7 +312,7 @@ def _keep_baselines(
         for cohort, component in parts
         if memberships[cohort].workload != CHECKSUM
     )
-    spare_baselines.save(connection, node, histories)
+    removed_part_baselines.save(connection, node, histories)
 
 
 def _parts_over_limit(

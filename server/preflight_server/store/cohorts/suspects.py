@@ -6,7 +6,7 @@ from pydantic import TypeAdapter
 from sqlalchemy import Connection, bindparam, delete, insert, select
 
 from preflight.model.comparisons import DatedSuspect, Straggler, Suspect
-from preflight_server.store.cohorts.spare_baselines import PartKey
+from preflight_server.store.cohorts.removed_part_baselines import PartKey
 from preflight_server.store.sql import execute_each, is_in, upsert
 from preflight_server.store.tables import nodes, suspects
 
