@@ -186,7 +186,7 @@ def test_a_link_from_the_drawing_finds_a_problem_on_a_later_page(server, browser
         (
             "event",
             {"findings": [finding("fail", "gpu.ecc", event="1")]},
-            "until bench.allreduce or",
+            "bench.allreduce or bench.gemm",
         ),
         ("held", {"findings": [finding("pass")], "agent": {"hold": "job 7"}}, "liveness"),
         ("unchecked", {}, "checked"),

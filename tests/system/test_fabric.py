@@ -54,9 +54,9 @@ def test_a_link_at_half_speed_is_named_with_the_lists_to_paste(processes):
         job = FabricJob.on_hosts(processes, hosts, *ON_RAILS)
         assert job.wait() == 1
     printed = job.printed()
-    named = re.findall(r"^(Culprit|Suspect|Untested) (\w+)\b.*?\b(rail\d):", printed, re.M)
-    assert named == [("Culprit", "n003", "rail1")]
-    assert len(re.findall("^(Culprit|Suspect|Untested) ", printed, re.M)) == 1
+    named = re.findall(r"^(Faulty|Suspect|Untested) (\w+)\b.*?\b(rail\d):", printed, re.M)
+    assert named == [("Faulty", "n003", "rail1")]
+    assert len(re.findall("^(Faulty|Suspect|Untested) ", printed, re.M)) == 1
     assert in_order(printed, "7 ranks", "7 nodes")
     assert printed.endswith("\n--nodelist=n[001-002,004-008]\n--exclude=n003\n")
 
