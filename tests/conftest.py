@@ -85,9 +85,10 @@ def pytest_unconfigure(config):
     terminal = config.pluginmanager.get_plugin("terminalreporter")
     if terminal and (left_out := config.stash.get(LEFT_OUT, None)):
         kinds = "; ".join(f"{count} {kind}" for kind, count in left_out.most_common())
-        terminal.write_line(
-            f"Left out {left_out.total()} slow tests ({kinds}). To run them: scripts/test --all"
-        )
+        line = f"Left out {left_out.total()} slow tests ({kinds}). To run them: scripts/test --all"
+        if terminal.stats.get("skipped"):
+            line += ". To see why others were skipped: scripts/test -rs"
+        terminal.write_line(line)
 
 
 @pytest.hookimpl(wrapper=True)

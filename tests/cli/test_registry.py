@@ -16,7 +16,7 @@ def test_each_listing_is_of_a_command_with_that_name():
 
 @pytest.mark.parametrize(
     ("words", "modules"),
-    [(["--help"], set()), (["check", "--help"], {"check"}), (["off", "--help"], {"pausing"})],
+    [(["--help"], set()), (["check", "--help"], {"check"}), (["off", "--help"], {"pause_and_off"})],
 )
 def test_no_other_command_is_imported(words, modules):
     program = (
