@@ -150,7 +150,7 @@ def print_time(size: int, rails: int) -> None:
     print(
         f"{size} nodes, {rails} rails, {len(tests)} tests: {planned - start - making:.1f} s to "
         f"plan {run.rounds} rounds, {attributed - planned:.1f} s to attribute, "
-        f"{making:.1f} s to make up"
+        f"{making:.1f} s to simulate"
     )
 
 

@@ -31,7 +31,7 @@ from preflight_server.features.comparisons import load_drift, load_straggler_ana
 from preflight_server.features.nodes import node_detail, node_details, node_names
 from preflight_server.store import jobs, reports
 from tests.support.messages import mentions
-from tests.support.processes import PREFLIGHT, wait_for
+from tests.support.processes import PREFLIGHT, run, wait_for
 from tests.support.up import dashboard_of, get, start_up
 
 pytestmark = pytest.mark.slow
@@ -202,3 +202,14 @@ def test_a_port_that_cannot_be_had_is_refused_before_anything_is_simulated():
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
         assert mentions(refusal(port), port, "--port")
+
+
+def test_a_blocked_nodes_fault_is_not_lost_among_its_passing_checks(demo):
+    def shown(name):
+        return run(PREFLIGHT, "node", name, "--server", demo.address).stdout
+
+    blocked, healthy = shown("n028"), shown("n001")
+    assert "pcie.width" in blocked
+    assert "host.memory" not in blocked
+    assert "host.memory" in healthy
+    assert healthy.splitlines()[-1] == healthy.splitlines()[0]
