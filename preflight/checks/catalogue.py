@@ -1,23 +1,17 @@
 """Finds every function in this package that is marked `@check`, and runs them."""
 
-import importlib
-import pkgutil
 from collections.abc import Collection
 
 from preflight.checks.base import Check, Node, run_check
 from preflight.checks.site.checks import script_checks
+from preflight.model.discovery import import_submodules
 from preflight.model.report import AREAS, Finding
-
-
-def _list_modules(package: str) -> list[str]:
-    folders = importlib.import_module(package).__path__
-    return [module.name for module in pkgutil.iter_modules(folders, f"{package}.")]
 
 
 def _discover_checks() -> list[Check]:
     """Import every module of each area's folder, and return its checks in the order of `AREAS`."""
-    areas = [name for name in _list_modules("preflight.checks") if name.split(".")[-1] in AREAS]
-    modules = [importlib.import_module(name) for area in areas for name in _list_modules(area)]
+    areas = (area for area in AREAS if area != "bench")  # benchmarks are not checks
+    modules = (module for area in areas for module in import_submodules(f"{__package__}.{area}"))
     members = (member for module in modules for member in vars(module).values())
     checks = {member.id: member for member in members if isinstance(member, Check)}
     return sorted(checks.values(), key=lambda check: AREAS.index(check.area))

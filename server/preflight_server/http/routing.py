@@ -3,9 +3,7 @@
 All bodies go through one JSON parser, and so have one limit on nesting.
 """
 
-import importlib
 import inspect
-import pkgutil
 from collections.abc import Callable, Container, Coroutine, Mapping
 from types import ModuleType
 from typing import Annotated, Any, NamedTuple, TypeVar
@@ -19,6 +17,7 @@ from pydantic_core import from_json
 from starlette.requests import ClientDisconnect
 
 from preflight.model.base_record import NODE_NAME, Record
+from preflight.model.discovery import import_submodules
 from preflight.model.questions.common import HostList
 
 API_PREFIX = "/api/v1"
@@ -115,9 +114,7 @@ class FeatureRouter(APIRouter):
 
 def modules_with_routers(package: ModuleType) -> list[ModuleType]:
     """Import the modules of a package, and return those that have a `router`."""
-    found = pkgutil.iter_modules(package.__path__, f"{package.__name__}.")
-    modules = (importlib.import_module(info.name) for info in found)
-    return [module for module in modules if hasattr(module, "router")]
+    return [module for module in import_submodules(package.__name__) if hasattr(module, "router")]
 
 
 def paginate(items: list[T], limit: int, cursor: int | None) -> tuple[list[T], int | None]:

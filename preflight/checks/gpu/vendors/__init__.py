@@ -1,17 +1,14 @@
 """Finds the GPU vendors: every `GpuVendor` that a module in this folder creates."""
 
-import importlib
-import pkgutil
 from collections.abc import Iterable
 
 from preflight.checks.gpu.readings import Gpu
 from preflight.checks.gpu.vendor import GpuVendor
+from preflight.model.discovery import import_submodules
 
 
 def _discover_vendors() -> dict[int, GpuVendor]:
-    submodules = pkgutil.iter_modules(__path__, f"{__name__}.")
-    modules = (importlib.import_module(module.name) for module in submodules)
-    members = (member for module in modules for member in vars(module).values())
+    members = (member for module in import_submodules(__name__) for member in vars(module).values())
     return {member.pci_id: member for member in members if isinstance(member, GpuVendor)}
 
 
