@@ -18,8 +18,7 @@ from preflight.simulate.node import make_node
 from preflight_server.store import reports
 from preflight_server.store.database import open_database
 from preflight_server.store.tokens import create_token
-from tests.support.disks import small_disk
-from tests.support.postgres import UNPRIVILEGED
+from tests.support.disks import database_on_small_disk
 from tests.support.processes import PREFLIGHT, free_port, wait_for
 from tests.support.reports import finding, report_json
 from tests.support.server import Server
@@ -146,18 +145,7 @@ def test_a_full_disk_acknowledges_no_report_that_it_did_not_store(db, tmp_path, 
         return server.operator.post("/api/v1/reports", json=report), report["id"].replace("-", "")
 
     with ExitStack() as stack:
-        is_postgres = db.startswith("postgresql")
-        postgres = request.getfixturevalue("postgres") if is_postgres else None
-        (disk := (postgres.folder if is_postgres else tmp_path) / "disk").mkdir()
-        fill = stack.enter_context(small_disk(disk, mib=16))
-        url = f"sqlite:///{disk}/server.db"
-        if is_postgres:
-            os.chown(disk, UNPRIVILEGED["user"], UNPRIVILEGED["group"])
-            postgres.execute(f"CREATE TABLESPACE small LOCATION '{disk}'")
-            stack.callback(postgres.execute, "DROP TABLESPACE small")
-            url = postgres.empty_database(options="TEMPLATE migrated TABLESPACE small")
-            stack.callback(postgres.drop, url)
-        (tmp_path / "database-url").write_text(url)
+        url, fill = stack.enter_context(database_on_small_disk(tmp_path, db, request))
         server = stack.enter_context(Server(tmp_path))
 
         answers = [post() for _ in range(3)]

@@ -9,8 +9,7 @@ import pytest
 from sqlalchemy import event
 
 from preflight_server.store import uptime_clock
-from tests.support.disks import small_disk
-from tests.support.postgres import UNPRIVILEGED
+from tests.support.disks import database_on_small_disk
 from tests.support.processes import wait_for
 from tests.support.reports import finding, report_json
 from tests.support.server import Server
@@ -95,17 +94,7 @@ def test_a_write_lock_that_is_never_free_is_an_outage(tmp_path, short_intervals,
 @pytest.mark.slow
 def test_a_full_disk_is_an_outage(tmp_path, db, short_intervals, request):
     with ExitStack() as stack:
-        postgres = request.getfixturevalue("postgres") if db.startswith("postgres") else None
-        (disk := (postgres.folder if postgres else tmp_path) / "full-disk").mkdir()
-        fill = stack.enter_context(small_disk(disk, mib=16))
-        url = f"sqlite:///{disk}/server.db"
-        if postgres:
-            os.chown(disk, UNPRIVILEGED["user"], UNPRIVILEGED["group"])
-            postgres.execute(f"CREATE TABLESPACE full_disk LOCATION '{disk}'")
-            stack.callback(postgres.execute, "DROP TABLESPACE full_disk")
-            url = postgres.empty_database(options="TEMPLATE migrated TABLESPACE full_disk")
-            stack.callback(postgres.drop, url)
-        (tmp_path / "database-url").write_text(url)
+        _, fill = stack.enter_context(database_on_small_disk(tmp_path, db, request))
         leader, follower = (stack.enter_context(Server(tmp_path, **SETTINGS)) for _ in range(2))
         follower.post(findings=[finding("pass")])
         filler = fill()
