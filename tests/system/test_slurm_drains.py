@@ -12,6 +12,8 @@ from tests.support.processes import wait_for
 
 pytestmark = pytest.mark.slow
 
+WAITS_FOR_TEST = "when the failed test passes"
+
 
 def test_a_blocked_node_is_drained_ahead_of_any_job_and_slurm_is_told_once(cluster):
     cluster.reset()
@@ -46,7 +48,7 @@ def test_a_repaired_node_waits_for_a_release(cluster):
     cluster.wait_for_note("n001", "repaired", "`preflight release`")
     assert_status_agrees_with_sinfo(cluster, ["n001"])
 
-    cluster.preflight("release", "n001")
+    assert WAITS_FOR_TEST not in cluster.preflight("release", "n001")
     slurm.wait_until_idle(4)
     assert cluster.updates()[1:] == ["update NodeName=n001 State=UNDRAIN"]
 
@@ -60,7 +62,9 @@ def test_a_node_that_is_released_before_its_repair_returns_only_after_it(cluster
     job = slurm.submit("--nodelist=n001")
     assert_status_agrees_with_sinfo(cluster, ["n001"])
 
-    assert "rdma.link" in cluster.preflight("release", "n001")
+    reply = cluster.preflight("release", "n001")
+    assert "rdma.link" in reply
+    assert WAITS_FOR_TEST in reply
     cluster.wait_for_reports("n001", 2)
     cluster.wait_for_note("n001", "released", "rdma.link")
     assert_status_agrees_with_sinfo(cluster, ["n001"])

@@ -172,7 +172,8 @@ def _act(
 
 def _show_outcome(action: str, nodes: Sequence[NodeDetail]) -> None:
     say(f"{OUTCOMES[action]} {hostlist.fold(node.name for node in nodes)}.")
-    if action == "release" and (faulty := [node.name for node in nodes if node.state == "blocked"]):
+    faulty = [node.name for node in nodes if any(p.drain == "fault" for p in node.problems)]
+    if action == "release" and faulty:
         say(f"{hostlist.fold(faulty)} will return to service when the failed test passes.")
     # After a release, the usual advice to run `release` would look as if it had failed.
     show_decisions({node.name: node for node in nodes}, with_advice=action != "release")
