@@ -36,9 +36,9 @@ def bench(server, nodes, busbw=320, speed=600, level="sustained", size=8 * GIB, 
         for metric in metrics
         for gpu in gpus
     ]
-    inventory = {"gpus": [{"pci": gpu, "model": "MI300X", "serial": f"S{gpu}"} for gpu in GPUS]}
-    fields = {"inventory": inventory, "findings": [finding("pass")]} | changes
     for name in hostlist.expand(nodes):
+        parts = [{"pci": gpu, "model": "MI300X", "serial": f"{name}-{gpu}"} for gpu in GPUS]
+        fields = {"inventory": {"gpus": parts}, "findings": [finding("pass")]} | changes
         ingest_report(server.fleet, report(name, measurements=runs, **fields))
 
 
