@@ -7,7 +7,7 @@ import pytest
 
 from preflight.bench.fork_client import ForkServer, WorkerError
 from tests.support.benchmarks import python_with
-from tests.support.processes import survivors
+from tests.support.processes import survivors, wait_for
 
 # A fake torch, which the server only imports, and an extra worker module with these functions.
 CHILDREN = """
@@ -63,4 +63,5 @@ def test_a_child_gets_time_to_free_its_memory_and_is_then_killed(server, tmp_pat
         server.wait_until_started()
         ready = server.start("children.linger", mark=f"{tmp_path}/x").next_message(60)
         child = psutil.Process(ready["pid"])
-    assert ((tmp_path / "x").exists(), survivors([child])) == (True, [])
+    assert (tmp_path / "x").exists()
+    wait_for(lambda: not survivors([child]), "the SIGKILL to take effect", timeout=5)
