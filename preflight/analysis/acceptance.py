@@ -75,11 +75,14 @@ class _BenchmarkEvaluator:
         node_speeds = [median(run.speeds.values()) for run in runs]
         self._delivery_loss_pct = _delivery_loss_pct(node_speeds, fleet_speeds, min_loss_pct)
         self._stragglers: dict[str, dict[str, AcceptanceOutcome]] = {}
+        self._slow_twice = set[tuple[str, str]]()  # nodes and parts, where no version explains it
         for straggler in results.stragglers:
             # One that is only degraded is held to the stricter comparisons in `_remarks`.
             if straggler.blocks or not straggler.confirmed:
                 outcome: AcceptanceOutcome = "failed" if straggler.blocks else "incomplete"
                 self._stragglers.setdefault(straggler.node, {})[straggler.component] = outcome
+            elif not straggler.version:
+                self._slow_twice.add((straggler.node, straggler.component))
         margin_pct = comparison.margin_pct if comparison else None
         has_fleet = len(fleet_speeds) >= MIN_NODES
         self.summary = AcceptanceBenchmark(
@@ -149,8 +152,8 @@ class _BenchmarkEvaluator:
                     yield [], remark("warning", message, RERUN, component=part)
                 else:
                     message += ", which admission allows but acceptance does not"
-                    remedy = f"{SHARED_CAUSE} {RERUN}"
-                    yield [part], remark("untested", message, remedy, component=part)
+                    kind = "failed" if (node, part) in self._slow_twice else "untested"
+                    yield [part], remark(kind, message, f"{SHARED_CAUSE} {RERUN}", component=part)
 
         if not (run.is_analysed and self._results.comparison):
             message = "its latest run has not been compared with its peers yet"

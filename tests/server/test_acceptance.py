@@ -169,7 +169,8 @@ def test_a_loss_that_admission_excuses_does_not_pass_but_a_few_slow_samples_do(s
         "gpus": [{"pci": gpu, "model": "MI300X"} for gpu in GPUS],
         "software": {"bios": "2"},
     }
-    bench(site, "new[1-3]", speed=500, inventory=inventory)
+    for _ in range(2):
+        bench(site, "new[1-3]", speed=500, inventory=inventory)
     bench(site, "n[5-8]")
     hiccup = {"samples": [600, 600, 500, 500, 500], "params": {"level": "sustained"}}
     site.post("n1", measurements=[measured("hbm.copy", 0, component=GPUS[0]) | hiccup])
@@ -278,3 +279,15 @@ def test_a_rack_that_was_accepted_and_released_is_the_standard_for_the_next(site
     fabric(site, "n[5-8]")
     verdicts = [node.verdict for node in evaluate(site, "n[1-8]").nodes]
     assert verdicts == ["passed"] * 4 + ["failed"] * 4
+
+
+@ON_ONE_DATABASE
+@pytest.mark.parametrize("speed", [540, 500])
+@pytest.mark.slow
+def test_a_slow_half_of_a_delivery_fails_once_a_second_run_confirms_it(site, speed):
+    fabric(site, "n[5-8]")
+    for verdict in ("incomplete", "failed"):
+        bench(site, "n[5-8]", speed=speed)
+        verdicts = [node.verdict for node in evaluate(site, "n[1-8]").nodes]
+        assert verdicts == ["passed"] * 4 + [verdict] * 4
+    assert site.state("n5") == "degraded"
