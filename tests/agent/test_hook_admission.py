@@ -92,6 +92,7 @@ def test_an_answer_that_trickles_in_is_not_waited_for(hook, fake_server):
     assert_admitted(hook.run(hook.slurmctld), "2 s")
 
 
+@pytest.mark.slow
 def test_our_own_failures_admit_and_never_show_the_token(hook, fake_server):
     for changes, expected_text in [
         ({"SLURM_JOB_NODELIST": ""}, "no node"),

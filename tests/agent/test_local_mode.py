@@ -97,6 +97,7 @@ def test_a_check_that_now_only_warns_has_passed_as_it_would_on_the_server(rig):
         assert rig.slurm.reason == reason
 
 
+@pytest.mark.slow
 def test_without_auto_undrain_only_an_operator_returns_it(rig):
     with_port(rig, up=False).in_local_mode(debounce=0)
     assert with_port(rig, up=True).check(4).slurm.reason == PORT_DOWN
@@ -127,6 +128,7 @@ def test_a_node_that_never_comes_up_is_then_drained_for_its_fault(rig, node):
     assert later(with_port(rig, up=False).in_local_mode(), 600).slurm.reason == PORT_DOWN
 
 
+@pytest.mark.slow
 def test_a_drain_for_leaked_vram_ends_by_itself(rig, node):
     leak(rig.in_local_mode().node, 3)
     assert rig.epilog(ALL_GPUS).action == "refuse"
@@ -167,6 +169,7 @@ def test_health_checks_drain_and_return_a_node_and_otherwise_spare_slurm(rig):
     ]
 
 
+@pytest.mark.slow
 def test_a_health_check_with_no_state_folder_still_debounces_drains_and_releases(rig, monkeypatch):
     lost = {"state_dir": "/dev/null/state"}
     rig.slurm.set(reason="pf:held booting: rdma.link")
@@ -186,6 +189,7 @@ class FakeTime:
 
 
 @pytest.mark.parametrize(("mode", "reason"), [("enforce", PORT_DOWN), ("observe", "")])
+@pytest.mark.slow
 def test_with_a_token_a_health_check_drains_only_with_permission(rig, mode, reason):
     rig.with_server(mode)
     assert health_check(with_port(rig, up=False), local=False).reason == reason

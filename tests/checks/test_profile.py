@@ -61,6 +61,7 @@ def test_learning_from_a_faulty_node_says_so(node):
     assert "rdma.link" in preflight("profile", "learn", "--root", node.root).stderr
 
 
+@pytest.mark.slow
 def test_this_machine_passes_its_own_profile(profile):
     profile.write_text(preflight("profile", "learn").stdout)
     assert only_finding(check_node(profile=profile), "host.cpus").status == "pass"

@@ -188,6 +188,7 @@ def test_a_warning_that_fails_with_time_is_evaluated_again(node):
     assert failures(checker.recheck()) == {("gpu.vram_leak", gpu_address(0))}
 
 
+@pytest.mark.slow
 def test_a_warning_that_fails_once_the_boot_has_ended_is_evaluated_again(tmp_path):
     node = make_node(tmp_path)
     set_library_output(node, "amdsmi", {gpu_address(0): {"links": "XUUUUUUD"}})

@@ -22,6 +22,7 @@ def site_report(*flags, **options):
     return Report.model_validate_json(result.stdout)
 
 
+@pytest.mark.slow
 def test_scripts_are_evaluated_by_their_nagios_exit_codes(config):
     config.write_text(
         """[scripts]
@@ -52,6 +53,7 @@ def test_scripts_are_evaluated_by_their_nagios_exit_codes(config):
     assert only_finding(report, "site.critical").message == "fan 2 stopped"
 
 
+@pytest.mark.slow
 def test_a_script_gets_the_c_locale_and_not_our_token(config):
     config.write_text("""scripts.env = "sh -c 'echo $LC_ALL/$PREFLIGHT_TOKEN/'" """)
     report = site_report(env={"LC_ALL": "de_DE.UTF-8", "PREFLIGHT_TOKEN": "pf_secret"})
@@ -65,6 +67,7 @@ def test_no_script_runs_under_a_root(config, node, tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+@pytest.mark.slow
 def test_root_runs_nothing_from_a_file_that_others_may_change(config):
     require(root=True)
     config.write_text('scripts.fine = "true"')

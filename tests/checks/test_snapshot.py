@@ -70,12 +70,14 @@ def test_a_snapshot_holds_no_users_data(node, archive):
     assert b"alice" not in gzip.decompress(archive.read_bytes())
 
 
+@pytest.mark.slow
 def test_a_live_snapshot_holds_no_secret_from_the_environment(archive):
     secrets = {"PREFLIGHT_TOKEN": "pf_alice", "NCCL_DEBUG_FILE": "/home/alice", "KEY": "alice"}
     assert preflight("snapshot", archive, env=secrets).returncode == 0
     assert b"alice" not in gzip.decompress(archive.read_bytes())
 
 
+@pytest.mark.slow
 def test_a_mount_that_the_snapshot_did_not_record_is_unknown(node, archive, tmp_path):
     save_snapshot(make_inspector(node), archive)
     profile = tmp_path / "later.toml"

@@ -7,6 +7,7 @@ from tests.support.processes import PREFLIGHT, preflight, wait_for
 from tests.support.reports import finding
 
 
+@pytest.mark.slow
 def test_check_puts_problems_first_and_exits_1(node):
     node.set_port("ionic_3", up=False)
     result = preflight("check", "--root", node.root)
@@ -24,6 +25,7 @@ def test_a_warning_exits_1_only_when_strict(node):
     assert codes == [0, 1]
 
 
+@pytest.mark.slow
 def test_this_machines_own_report_is_accepted_by_a_server(server):
     report = json.loads(preflight("check", "--json").stdout)
     assert server.operator.post("/api/v1/reports", json=report).status_code == 201

@@ -138,6 +138,7 @@ def test_output_that_is_no_config_is_not_taken_for_one_with_nothing_set():
         parse_config("Slurmctld(primary) at head is DOWN\n")
 
 
+@pytest.mark.slow
 def test_a_correct_installation_has_no_problem_and_is_not_changed(site):
     site.start_agent()
     before = {path: path.stat().st_mtime_ns for path in site.state.iterdir()}
@@ -376,6 +377,7 @@ def test_a_damaged_copy_of_the_hooks_is_named(site, harm, seen, fix):
     assert (problem.startswith("fail Prolog"), seen in problem, fix in problem) == (True,) * 3
 
 
+@pytest.mark.slow
 def test_the_controllers_prolog_needs_a_token_that_reads(site, tmp_path, monkeypatch):
     file = tmp_path / "slurmctld.toml"
     monkeypatch.setattr("preflight_agent.hooks.client.SLURMCTLD_CONFIG", str(file))

@@ -18,6 +18,7 @@ def test_each_listing_is_of_a_command_with_that_name():
     ("words", "modules"),
     [(["--help"], set()), (["check", "--help"], {"check"}), (["off", "--help"], {"pause_and_off"})],
 )
+@pytest.mark.slow
 def test_no_other_command_is_imported(words, modules):
     program = (
         "import sys; from preflight_cli.main import run; run(sys.argv[1:]); print(*sys.modules)"

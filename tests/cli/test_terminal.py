@@ -38,6 +38,7 @@ def test_every_option_is_explained():
 
 
 @pytest.mark.parametrize("words", [pytest.param("--help", marks=pytest.mark.slow), "checks"])
+@pytest.mark.slow
 def test_a_closed_pipe_is_not_taken_for_a_failed_check(words):
     reading, writing = os.pipe()
     os.close(reading)
@@ -65,6 +66,7 @@ def test_ctrl_c_while_waiting_for_the_server_gets_one_line(processes):
     assert status.output.strip() == "preflight: interrupted"
 
 
+@pytest.mark.slow
 def test_a_full_disk_is_not_called_a_bug():
     done = run("sh", "-c", '"$0" checks --json >/dev/full', PREFLIGHT)
     (said,) = done.stderr.splitlines()

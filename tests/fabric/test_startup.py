@@ -60,6 +60,7 @@ def test_torch_variables_override_slurms_and_only_nodes_are_counted(more, expect
         TORCH_ENV | SRUN_ENV | {"SLURM_LOCALID": "1", "SLURM_STEP_NUM_TASKS": "12"},
     ],
 )
+@pytest.mark.slow
 def test_a_second_task_on_a_node_exits_quietly(variables):
     done = preflight("fabric", "--json", env=variables)
     assert (done.returncode, done.stdout, done.stderr) == (0, "", "")

@@ -128,6 +128,7 @@ def test_having_nothing_to_compare_is_an_error(tmp_path, text, said):
     assert said in done.stderr
 
 
+@pytest.mark.slow
 def test_import_gives_each_runs_status_and_peak(tmp_path):
     (tmp_path / "log").write_text(collective_log() + collective_log(wrong=1) + perftest_log())
     code, imported = run_json("import", tmp_path / "log")

@@ -90,6 +90,7 @@ def test_workers_and_scontrol_inherit_no_secret(planted):
         assert MARK not in printed
 
 
+@pytest.mark.slow
 def test_a_script_that_prints_its_environment_puts_no_secret_in_a_report_or_snapshot(
     config, planted, tmp_path
 ):

@@ -103,6 +103,7 @@ def test_checking_stops_at_the_first_bad_item_of_a_long_field(server):
     assert (detail.count("rails.0.tests"), detail.count("absences")) == (1, 1)
 
 
+@pytest.mark.slow
 def test_only_this_route_and_only_its_roles_get_the_larger_limit(server):
     large, huge = json.dumps(run_json()).encode() + b" " * (5 << 20), b" " * (33 << 20)
     tester = server.client(server.token("tester"))

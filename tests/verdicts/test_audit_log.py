@@ -103,6 +103,7 @@ def receiver(fleet, monkeypatch):
 
 
 @on_both_databases
+@pytest.mark.slow
 def test_a_mass_drain_fits_the_receivers_and_its_alert_goes_first(fleet, receiver):
     log(fleet, *["pf:rdma.link ionic_3: port 1 is DOWN (Polling), expected ACTIVE"] * 200)
     log(fleet, "\N{FIRE}" * 2000, "&" * 2000)
@@ -116,6 +117,7 @@ def test_a_mass_drain_fits_the_receivers_and_its_alert_goes_first(fleet, receive
 
 
 @pytest.mark.parametrize("status", [400, 403, 413, 500])
+@pytest.mark.slow
 def test_one_refused_entry_does_not_delay_the_others(fleet, receiver, status):
     receiver.answer = lambda raw: status if b"poison" in raw else 200
     log(fleet, "one", "two", "poison", "four", "five")
@@ -176,6 +178,7 @@ def count(fleet, table):
 
 
 @on_both_databases
+@pytest.mark.slow
 def test_ever_changing_serial_numbers_fill_no_table(fleet):
     for turn in range(6):
         nics = [{"name": f"nic{n}", "serial": f"SN{turn}-{n:05}"} for n in range(200)]

@@ -52,6 +52,7 @@ def operator(monkeypatch, capsys):
     return lambda site: Operator(site, monkeypatch, capsys)
 
 
+@pytest.mark.slow
 def test_a_repaired_node_that_is_still_drained_can_take_no_job(cluster, operator):
     site = cluster(8, runs=0)
     ada = operator(site)
@@ -66,6 +67,7 @@ def test_a_repaired_node_that_is_still_drained_can_take_no_job(cluster, operator
     ada.assert_all_refuse([], site.names)
 
 
+@pytest.mark.slow
 def test_a_node_that_someone_else_has_drained_can_take_no_job(cluster, operator):
     site = cluster(4, runs=0)
     site.slurm.set("n003", "fan swap")

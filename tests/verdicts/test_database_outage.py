@@ -80,6 +80,7 @@ def test_a_server_that_cannot_store_reports_answers_503_until_it_can(
         assert_outage_and_recovery([leader, follower], repair)
 
 
+@pytest.mark.slow
 def test_a_write_lock_that_is_never_free_is_an_outage(tmp_path, short_intervals, monkeypatch):
     monkeypatch.setattr(uptime_clock, "LONGEST_COUNTED_GAP", 0.5)
     with (

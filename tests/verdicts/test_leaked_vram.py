@@ -76,6 +76,7 @@ def test_the_epilog_sees_what_its_job_left_although_the_agent_restarted(rig, nod
     assert rig.prolog("3", job="4711").action == "refuse"  # it was requeued
 
 
+@pytest.mark.slow
 def test_a_shared_node_refuses_only_the_job_whose_gpu_is_taken(rig, node):
     fill_vram(node, V2, [3])
     end_steps(node)

@@ -58,6 +58,7 @@ def test_a_node_with_a_dead_port_that_is_released_stays_drained_until_it_is_up(c
     assert (site.wait(), site.unwell) == ({}, {})
 
 
+@pytest.mark.slow
 def test_a_forced_release_returns_a_node_at_once_and_is_audited(cluster):
     site = cluster()
     make_slow(site)
@@ -188,6 +189,7 @@ def test_a_temporary_drain_uses_none_of_the_budget_for_faults(cluster):
     assert site.wait().keys() == {"n001", "n002", "n003"}
 
 
+@pytest.mark.slow
 def test_a_straggler_has_a_remedy_that_changes_when_its_gpu_is_replaced(cluster):
     site = cluster()
     make_slow(site, slots=[2])
@@ -234,6 +236,7 @@ def test_a_real_node_inherits_nothing_from_a_simulation_under_its_name(cluster):
     assert site.post("new", **real.checks()).state == "healthy"
 
 
+@pytest.mark.slow
 def test_a_repaired_node_does_not_wait_for_ever_for_a_retest(cluster):
     site = cluster()
     site["n001"].ports["ionic_1"] = False
@@ -293,6 +296,7 @@ def test_one_gpus_run_does_not_clear_anothers_hang(cluster):
     assert site.unwell == {}
 
 
+@pytest.mark.slow
 def test_a_slow_node_that_is_retired_and_released_must_still_pass(cluster):
     site = cluster()
     make_slow(site, slots=[0])
@@ -308,6 +312,7 @@ def test_a_slow_node_that_is_retired_and_released_must_still_pass(cluster):
 
 
 @pytest.mark.parametrize("by", ["rebaseline", "profile"])
+@pytest.mark.slow
 def test_a_slow_gpu_that_is_removed_for_good_takes_its_block_along(cluster, by):
     site = cluster()
     make_slow(site, slots=[7])
@@ -345,6 +350,7 @@ def test_an_event_follows_its_gpu_to_another_node(cluster, name):
     assert (site.state(name), site.codes(name)) == ("blocked", {"event"})
 
 
+@pytest.mark.slow
 def test_a_report_that_lists_no_gpus_is_compared_by_those_on_record(cluster):
     site = cluster()
     site["n001"].slow_down(0.1)
@@ -362,6 +368,7 @@ def test_the_recovery_steps_for_an_event_name_its_tests(cluster):
     assert "bench.gemm" in site.note("n001")
 
 
+@pytest.mark.slow
 def test_a_temporary_drain_lasts_while_a_new_failure_is_debounced(cluster):
     site = cluster(64, runs=0, gpus=1)
     site.post("n001", **site["n001"].checks(), agent={"hold": "VRAM is in use"})

@@ -37,6 +37,7 @@ def test_a_new_version_does_not_excuse_a_loss_that_came_before_it(cluster, facto
     assert {s.version for name in slow for s in site.stragglers(name)} == {None}
 
 
+@pytest.mark.slow
 def test_a_third_slow_node_does_not_clear_two_that_are_blocked(cluster):
     site = cluster()
     slow_down(site, ["n001", "n002"], 0.5)
@@ -47,6 +48,7 @@ def test_a_third_slow_node_does_not_clear_two_that_are_blocked(cluster):
 
 
 @pytest.mark.parametrize(("count", "factor"), [(3, 0.1), (5, 0.75), (3, 0.85)])
+@pytest.mark.slow
 def test_nodes_that_slow_down_while_their_peers_are_busy_are_blocked(cluster, count, factor):
     site = cluster()
     slow_down(site, site.names[:count], factor)
@@ -54,6 +56,7 @@ def test_nodes_that_slow_down_while_their_peers_are_busy_are_blocked(cluster, co
 
 
 @pytest.mark.parametrize(("size", "count", "factor"), [(16, 9, 0.5), (2, 1, 0.1), (12, 7, 0.88)])
+@pytest.mark.slow
 def test_a_majority_that_was_slow_from_its_first_day_is_not_healthy(cluster, size, count, factor):
     site = cluster(size, runs=0)
     for name in site.names[:count]:
@@ -65,6 +68,7 @@ def test_a_majority_that_was_slow_from_its_first_day_is_not_healthy(cluster, siz
         assert set(site.unwell.values()) == {"blocked"}
 
 
+@pytest.mark.slow
 def test_a_clearly_slower_gpu_in_an_uneven_fleet_is_named(cluster):
     site = cluster(32, spread=0.02, runs=0)
     slow = site.names[:6]
@@ -85,6 +89,7 @@ def test_the_first_nodes_of_a_slower_upgrade_are_degraded_for_it(cluster, count,
     assert {s.version for name in first for s in site.stragglers(name)} == {"amdgpu 6.14"}
 
 
+@pytest.mark.slow
 def test_a_loss_of_four_percent_with_an_upgrade_names_the_version(cluster):
     site = cluster()
     upgrade(site, ["n001"], 0.96, amdgpu="6.14")
@@ -93,6 +98,7 @@ def test_a_loss_of_four_percent_with_an_upgrade_names_the_version(cluster):
 
 
 @pytest.mark.parametrize("count", [1, 3])
+@pytest.mark.slow
 def test_no_upgrade_excuses_a_loss_of_over_a_fifth_that_the_fleet_did_not_share(cluster, count):
     site = cluster()
     upgrade(site, first := site.names[:count], 0.7, amdgpu="6.14")
@@ -112,6 +118,7 @@ def test_the_last_nodes_to_await_a_faster_version_are_degraded_for_it(cluster, f
     assert site.unwell == {}
 
 
+@pytest.mark.slow
 def test_a_new_gpu_does_not_inherit_the_baseline_of_the_one_it_replaced(cluster):
     site = cluster(runs=0)
     site["n001"].gpus[address(0)].speed = 1.025
@@ -121,6 +128,7 @@ def test_a_new_gpu_does_not_inherit_the_baseline_of_the_one_it_replaced(cluster)
     assert site.unwell == {}
 
 
+@pytest.mark.slow
 def test_a_gpu_takes_its_baseline_to_another_node(cluster):
     site = cluster(runs=0)
     moved = site["n001"].gpus[address(0)] = new_gpu(1.05)
@@ -133,6 +141,7 @@ def test_a_gpu_takes_its_baseline_to_another_node(cluster):
     assert [(s.serial, s.reference) for s in site.stragglers("n002")] == [(moved.serial, "history")]
 
 
+@pytest.mark.slow
 def test_the_fastest_node_is_not_blocked_for_a_loss_that_leaves_it_the_fastest(cluster):
     site = cluster(runs=0)
     site["n001"].slow_down(1.06)
@@ -152,6 +161,7 @@ def test_a_warm_rack_is_degraded_and_raises_one_alert(cluster):
     assert (site.unwell, alerted_nodes(site)) == ({}, [])
 
 
+@pytest.mark.slow
 def test_a_part_that_lost_a_tenth_and_is_behind_is_blocked_even_in_an_uneven_fleet(cluster):
     site = cluster(spread=0.023)
     gpus = site["n001"].gpus

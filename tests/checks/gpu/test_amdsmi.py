@@ -83,6 +83,7 @@ def metrics_function(layout, **increases):
         if (gpu == 0x500) {{ {fields} }} return 0; }}"""
 
 
+@pytest.mark.slow
 def test_readings_pass_through_the_real_binding(node, install, layout, symbols):
     install(
         amdsmi_get_gpu_metrics_info=metrics_function(
@@ -116,6 +117,7 @@ def test_readings_pass_through_the_real_binding(node, install, layout, symbols):
     assert (unlisted.status, gpu_address(1) in unlisted.message) == ("unknown", True)
 
 
+@pytest.mark.slow
 def test_time_at_the_power_cap_is_no_fault(node, install, layout):
     if "accumulation_counter" not in layout:
         pytest.skip("this binding has no throttle residencies")
@@ -125,6 +127,7 @@ def test_time_at_the_power_cap_is_no_fault(node, install, layout):
     assert (finding.status, mentions(finding.message, "power cap")) == ("pass", True)
 
 
+@pytest.mark.slow
 def test_all_ones_and_unsupported_calls_are_skipped(node, install, layout):
     install(amdsmi_get_gpu_metrics_info=metrics_function(layout))
     report = inspect_with_libraries(node)

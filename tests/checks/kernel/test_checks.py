@@ -240,6 +240,7 @@ def test_a_flood_of_one_fatal_line_is_one_event(node, ring):
     assert len(events) == 1
 
 
+@pytest.mark.slow
 def test_a_long_flood_is_counted_once_however_often_it_is_read(node, ring):
     agent = make_inspector(node)
     for total in (1000, 2000):
@@ -331,6 +332,7 @@ def test_an_inaccessible_log_is_unknown_on_a_gpu_node_and_skipped_on_a_laptop(no
         }
 
 
+@pytest.mark.slow
 def test_a_snapshot_gives_the_same_findings_and_holds_no_process_name(node, ring, tmp_path):
     ring.log(
         f"{XID}119, pid=4242, name=secret-model, Timeout waiting for RPC",
