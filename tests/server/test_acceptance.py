@@ -164,12 +164,13 @@ def test_a_batch_that_is_slow_together_fails(site):
 
 
 @ON_ONE_DATABASE
-def test_a_loss_that_admission_excuses_does_not_pass_but_a_few_slow_samples_do(site):
+@pytest.mark.parametrize("runs", [1, 2])
+def test_a_loss_that_admission_excuses_does_not_pass_but_a_few_slow_samples_do(site, runs):
     inventory = {
         "gpus": [{"pci": gpu, "model": "MI300X"} for gpu in GPUS],
         "software": {"bios": "2"},
     }
-    for _ in range(2):
+    for _ in range(runs):
         bench(site, "new[1-3]", speed=500, inventory=inventory)
     bench(site, "n[5-8]")
     hiccup = {"samples": [600, 600, 500, 500, 500], "params": {"level": "sustained"}}
