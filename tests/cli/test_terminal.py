@@ -37,7 +37,7 @@ def test_every_option_is_explained():
     assert [(name, p.name) for name, p in options if (p.help or "[").startswith("[")] == []
 
 
-@pytest.mark.parametrize("words", [pytest.param("--help", marks=pytest.mark.slow), "checks"])
+@pytest.mark.parametrize("words", ["--help", "checks"])
 @pytest.mark.slow
 def test_a_closed_pipe_is_not_taken_for_a_failed_check(words):
     reading, writing = os.pipe()

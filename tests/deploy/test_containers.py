@@ -56,7 +56,6 @@ def test_ports_are_on_loopback_and_what_is_mounted_exists(services):
     assert [(REPO / source).exists() for source in sources] == [True] * 3
 
 
-@pytest.mark.slow
 def test_only_the_server_that_is_published_on_loopback_allows_plain_http(services):
     assert services["server"]["environment"]["PREFLIGHT_INSECURE_HTTP"] == "true"
     assert not re.search("^ENV .*INSECURE", DOCKERFILE, re.M)
