@@ -6,6 +6,7 @@ import re
 import pytest
 
 from preflight_dashboard.pages.fleet import group_by_name, group_by_switch
+from preflight_server.ingest.status_updates import update_due_statuses
 from tests.support.messages import in_order, mentions
 from tests.support.reports import finding
 from tests.support.server import Server
@@ -24,6 +25,7 @@ def browser(tmp_path_factory):
     with Server(tmp_path_factory.mktemp("fleet"), anyone_may_read=True, silent_after=60) as server:
         server.post("n009", findings=[finding("pass")])
         server.run_for(100)
+        update_due_statuses(server.fleet)  # or its audit entry appears in the middle of a test
         down = finding("fail", check="rdma.link", message="<b>down</b>", remedy="Check the cable.")
         for name in ("n001", "n002", "n003", "n004"):
             server.post(name, findings=[down])
