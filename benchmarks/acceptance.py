@@ -25,11 +25,12 @@ from preflight_dashboard.app import add_dashboard
 from preflight_server.app import create_app
 from preflight_server.features.acceptance import evaluate_acceptance
 from preflight_server.features.nodes import node_names
-from preflight_server.http.serving import listen, serving, tune_interpreter
+from preflight_server.http.serving import listen, serving
 from preflight_server.ingest.reports import ingest_report
 from preflight_server.ingest.server_context import Fleet
 from preflight_server.store.database import open_database
-from preflight_server.tasks.cohort_analysis import CohortAnalyser
+from preflight_server.tasks.cohort_analysis import analyse_cohorts
+from preflight_server.tasks.worker import using_workers
 
 T = TypeVar("T")
 PAUSE_SECONDS = 0.02
@@ -47,7 +48,7 @@ def fill(fleet: Fleet, nodes: int) -> None:
         speeds = random.normal(TYPICAL, TYPICAL * SPREAD, (len(METRICS), len(GPUS)))
         speeds[0, 0] *= 1 if number % 100 else SLOW
         ingest_report(fleet, report_of(number, speeds).model_copy(update={"simulated": True}))
-    CohortAnalyser(fleet).analyse()
+    analyse_cohorts(fleet)
 
 
 def admissions(client: httpx.Client, goes_on: Callable[[int], bool]) -> str:
@@ -72,6 +73,7 @@ def measure(fleet: Fleet, nodes: int, folder: Path) -> None:
     print("their sizes:", " and ".join(f"{size / 1e6:.1f} MB" for size in sizes))
     app, asked = add_dashboard(create_app(fleet, anyone_may_read=True)), f"nodes=n[0-{nodes - 1}]"
     with (
+        using_workers(fleet),
         serving(app, listen("127.0.0.1", 0)) as address,
         httpx.Client(base_url=address, trust_env=False, timeout=120) as client,
         ThreadPoolExecutor() as pool,
@@ -89,12 +91,11 @@ def main() -> None:
     parser.add_argument("--nodes", type=int, default=1000)
     parser.add_argument("--keep", type=Path, metavar="FOLDER", help="write the two files there")
     arguments = parser.parse_args()
-    tune_interpreter()
     with (
         tempfile.TemporaryDirectory() as folder,
-        open_database(f"sqlite:///{folder}/server.db") as database,
+        open_database((settings := Settings(state_dir=Path(folder))).database_url) as database,
     ):
-        fill(fleet := Fleet(database, Settings()), arguments.nodes)
+        fill(fleet := Fleet(database, settings), arguments.nodes)
         measure(fleet, arguments.nodes, arguments.keep or Path(folder))
 
 

@@ -3,12 +3,10 @@
     python benchmarks/analysis_speed.py [--nodes 10000] [--db URL]
 
 The database must be empty. Every node has eight GPUs with three runs of eleven benchmarks, one GPU
-in a thousand is slow, and there are three versions of the BIOS. While reports arrive, another
-thread keeps the interpreter half busy, as requests would.
+in a thousand is slow, and there are three versions of the BIOS.
 """
 
 import argparse
-import gc
 import statistics
 import sys
 import tempfile
@@ -33,19 +31,18 @@ from preflight_server.app import TASK_INTERVAL_SECONDS
 from preflight_server.features.nodes import node_names
 from preflight_server.ingest.reports import ingest_report
 from preflight_server.ingest.server_context import Fleet
-from preflight_server.store.cohorts import members, results
+from preflight_server.store.cohorts import results
 from preflight_server.store.cohorts.member_encoding import encode_member
 from preflight_server.store.database import open_database
 from preflight_server.store.tables import cohorts
 from preflight_server.store.tables import members as members_table
-from preflight_server.tasks.cohort_analysis import CohortAnalyser
+from preflight_server.tasks.cohort_analysis import analyse_cohorts
 
 METRICS = [f"benchmark.{number}" for number in range(11)]
 GPUS = tuple(f"0000:{bus}5:00.0" for bus in range(GPUS_PER_NODE))
 TYPICAL, SPREAD, SLOW = 650, 0.01, 0.8
 POOL_NODES = 1000  # whose GPUs' histories are dealt out to the whole fleet
 REPORT_SECONDS = 2
-BURST_SECONDS = 0.0025
 
 random = np.random.default_rng(0)
 
@@ -135,12 +132,6 @@ def repeating(work: Callable[[], object], pause: float) -> Iterator[list[tuple[f
         thread.join()
 
 
-def burst() -> None:
-    end = time.thread_time() + BURST_SECONDS
-    while time.thread_time() < end:
-        pass
-
-
 def seconds_to_verdict(fleet: Fleet, number: int) -> float:
     speeds, name = speeds_of(fleet, number), f"n{number}"
     speeds[-1, 3] *= SLOW
@@ -155,46 +146,25 @@ def seconds_to_verdict(fleet: Fleet, number: int) -> float:
     sys.exit(f"{name} had no verdict within a minute")
 
 
-def recording_seconds(fleet: Fleet, number: int) -> float:
-    report = report_of(number, speeds_of(fleet, number))
-    with fleet.database.write() as connection:
-        return timed(
-            lambda: members.add_report(connection, report, {*METRICS}, report.inventory, 1)
-        )[0]
-
-
 def measure(fleet: Fleet, reports: int) -> None:
-    CohortAnalyser(fleet).analyse()  # so that the slow GPUs are known, as they are at a restart
-    recording = [recording_seconds(fleet, number) for number in range(1, 21)]
-    print(f"recording a report: median {statistics.median(recording) * 1000:.1f} ms")
-
-    analyser, process = CohortAnalyser(fleet), psutil.Process()
-    with repeating(burst, BURST_SECONDS):
-        objects = len(gc.get_objects())
-        seconds, cpu = timed(analyser.analyse)
+    analyse_cohorts(fleet)  # so that the slow GPUs are known, as they are at a restart
+    fleet = Fleet(fleet.database, fleet.settings)
+    seconds, cpu = timed(lambda: analyse_cohorts(fleet))
     print(f"first round: {seconds:.1f} s, {cpu:.1f} s of CPU")
-    print(f"objects added for the collector: {len(gc.get_objects()) - objects:,}")
 
     verdicts, start = [], time.perf_counter()
-    with (
-        repeating(burst, BURST_SECONDS) as bursts,
-        repeating(analyser.analyse, TASK_INTERVAL_SECONDS) as rounds,
-    ):
+    with repeating(lambda: analyse_cohorts(fleet), TASK_INTERVAL_SECONDS) as rounds:
         for index in range(reports):
             time.sleep(max(start + index * REPORT_SECONDS - time.perf_counter(), 0))
-            verdicts.append(seconds_to_verdict(fleet, 21 + index))
+            verdicts.append(seconds_to_verdict(fleet, 1 + index))
         time.sleep(max(start + reports * REPORT_SECONDS - time.perf_counter(), 0))
     spent = sum(cpu for _, cpu in rounds)
-    delays = [1000 * (seconds - 2 * BURST_SECONDS) for seconds, _ in bursts]
     print(
         f"report to verdict: median {statistics.median(verdicts):.2f} s, most {max(verdicts):.2f} s"
     )
     print(f"analysis: {spent / reports * 1000:.0f} ms of CPU a round, ", end="")
     print(f"{spent / (time.perf_counter() - start):.1%} of a core")
-    print(
-        f"other thread delayed: p99 {np.quantile(delays, 0.99):.1f} ms, most {max(delays):.1f} ms"
-    )
-    print(f"process: {process.memory_info().rss / 1e6:.0f} MB resident")
+    print(f"process: {psutil.Process().memory_info().rss / 1e6:.0f} MB resident")
     print(f"database: {fleet.database.size_bytes() / 1e6:.0f} MB")
 
 
@@ -204,8 +174,8 @@ def main() -> None:
     parser.add_argument("--db", metavar="URL", help="by default, SQLite in a temporary folder")
     parser.add_argument("--reports", type=int, default=15, help="how many slow ones to time")
     arguments = parser.parse_args()
-    if arguments.nodes <= 21 + arguments.reports:
-        parser.error("--nodes must be over 21 more than --reports")
+    if arguments.nodes <= arguments.reports:
+        parser.error("--nodes must be more than --reports")
     with (
         tempfile.TemporaryDirectory() as folder,
         open_database(arguments.db or f"sqlite:///{folder}/server.db") as database,

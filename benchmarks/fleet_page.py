@@ -14,15 +14,13 @@ from load_fleet import name_of
 from playwright.sync_api import Browser, sync_playwright
 from server_load import Site
 
-from preflight_server.store.database import open_database
-
 RUNS = 7
 # Resolves once the browser has painted, and is free to take input.
 SETTLED = "new Promise((done) => requestAnimationFrame(() => requestIdleCallback(done)))"
 
 
 def seconds_to_use(browser: Browser, address: str, token: str, path: str, cells: int) -> float:
-    with browser.new_context(base_url=address) as context:  # with an empty cache
+    with browser.new_context(base_url=address, ignore_https_errors=True) as context:  # no cache
         context.request.get(f"/signin?token={token}", max_redirects=0)
         page, start = context.new_page(), time.monotonic()
         page.goto(path)
@@ -38,10 +36,10 @@ def main() -> None:
     parser.add_argument("--nodes", type=int, default=10_000)
     nodes = parser.parse_args().nodes
     with Lab() as lab, sync_playwright() as playwright:
-        url = f"sqlite:///{lab.folder}/server.db"
-        site = Site(lab, url, lab.enter_context(open_database(url)))
-        site.grow_to(nodes, with_benchmarks=False)
-        address = f"http://127.0.0.1:{site.start_server()[1]}"
+        site = Site(lab, f"sqlite:///{lab.folder}/server.db")
+        site.grow_to(nodes)
+        site.start_server()
+        address = f"https://127.0.0.1:{site.client.port}"
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
         pages = {"/": nodes, f"/?nodes={name_of(0)}": 1, "/signin": 0}
         runs = [

@@ -1,66 +1,61 @@
-"""Sends the load. Each request has a connection of its own, as an agent's has."""
+"""Sends the load. Each request has a TLS connection of its own, as an agent's has."""
 
 import asyncio
+import ssl
 import time
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from statistics import median, quantiles
+from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
 
-PATIENCE_SECONDS = 60
-
-Request = Callable[[], bytes]
-
-
-def http(method: str, path: str, token: str, body: bytes = b"") -> bytes:
-    head = (
-        f"{method} {path} HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n"
-        f"Authorization: Bearer {token}\r\n"
-        f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\n\r\n"
-    )
-    return head.encode() + body
+TIMEOUT_SECONDS = 15  # an agent's
 
 
 @dataclass
-class Tally:
-    seconds: list[float] = field(default_factory=list)
-    refused: int = 0
+class Client:
+    port: int
+    ca: Path
 
-    @property
-    def median_ms(self) -> float:
-        return 1000 * median(self.seconds)
+    def __post_init__(self) -> None:
+        self._context = ssl.create_default_context(cafile=self.ca)
 
-    @property
-    def p99_ms(self) -> float:
-        return 1000 * quantiles(self.seconds, n=100, method="inclusive")[98]
+    async def post(self, path: str, token: str, body: bytes) -> tuple[int, bytes]:
+        """Return the status and the body of the answer. With no answer, the status is 0."""
+        head = (
+            f"POST /api/v1/{path} HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n"
+            f"Authorization: Bearer {token}\r\n"
+            f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\n\r\n"
+        )
+        try:
+            answer = await asyncio.wait_for(self._send(head.encode() + body), TIMEOUT_SECONDS)
+        except (OSError, asyncio.TimeoutError):
+            return 0, b""
+        return int(answer[9:12] or 0), answer.partition(b"\r\n\r\n")[2]
 
-    async def send(self, port: int, request: bytes, due: float) -> None:
-        reader, writer = await asyncio.open_connection("127.0.0.1", port)
-        writer.write(request)
-        answer = await asyncio.wait_for(reader.read(), PATIENCE_SECONDS)
-        writer.close()
-        if answer.startswith(b"HTTP/1.1 2"):
-            self.seconds.append(time.monotonic() - due)
-        else:
-            self.refused += 1
+    async def _send(self, request: bytes) -> bytes:
+        reader, writer = await asyncio.open_connection("127.0.0.1", self.port, ssl=self._context)
+        try:
+            writer.write(request)
+            return await reader.read()
+        finally:
+            writer.close()
 
 
-async def on_schedule(port: int, request: Request, times: list[float]) -> Tally:
-    """Sends at each of these times, answered or not, and counts the wait from then."""
-    tally, start = Tally(), time.monotonic()
-    sending = list[asyncio.Task[None]]()
-    for offset in times:
+async def on_schedule(
+    schedule: Iterable[tuple[float, Callable[[], Awaitable[bool]]]],
+) -> list[float]:
+    """Start each request at its time, whether or not earlier ones have been answered.
+
+    Return the seconds from then until its answer, or infinity if that was an error.
+    """
+    seconds, running = [], set[asyncio.Task[None]]()
+
+    async def timed(due: float, request: Callable[[], Awaitable[bool]]) -> None:
+        seconds.append(time.monotonic() - due if await request() else float("inf"))
+
+    start = time.monotonic()
+    for offset, request in schedule:
         await asyncio.sleep(start + offset - time.monotonic())
-        sending.append(asyncio.create_task(tally.send(port, request(), start + offset)))
-    await asyncio.gather(*sending)
-    return tally
-
-
-async def flat_out(port: int, request: Request, senders: int, seconds: float) -> Tally:
-    tally, end = Tally(), time.monotonic() + seconds
-
-    async def sender() -> None:
-        while time.monotonic() < end:
-            await tally.send(port, request(), time.monotonic())
-
-    await asyncio.gather(*(sender() for _ in range(senders)))
-    return tally
+        running.add(task := asyncio.create_task(timed(start + offset, request)))
+        task.add_done_callback(running.discard)
+    await asyncio.gather(*running)
+    return seconds

@@ -8,9 +8,13 @@ import time
 import uuid
 from datetime import datetime, timezone
 from pathlib import Path
+from typing import NamedTuple
 
-from preflight import check_node
+from preflight import Report, check_node
+from preflight.model.heartbeat import Heartbeat
 from preflight.simulate.node import gpu_address, make_node
+from preflight_agent.reporting.backend import WHOLE_REPORT_SECONDS
+from preflight_server.store.reports import PreparedReport
 
 # Each figure in these checks' messages differs from one report to the next.
 MOVING = {
@@ -19,10 +23,18 @@ MOVING = {
 }
 DEGRADED_ONE_IN, BLOCKED_ONE_IN = 10, 100
 METRICS, SAMPLES = 11, 5
+INTERVAL, BENCH_INTERVAL = 60, 6 * 3600
+CHANGING_SHARE = 0.01  # of the nodes, in each interval
 
 
 def name_of(number: int) -> str:
     return f"n{number + 1:05}"
+
+
+def usual_status(number: int) -> str:
+    if number % BLOCKED_ONE_IN == 2:
+        return "fail"
+    return "warn" if number % DEGRADED_ONE_IN == 1 else "pass"
 
 
 class Reports:
@@ -49,12 +61,13 @@ class Reports:
             link["status"] = status
             self._findings[status] = json.dumps(findings, separators=(",", ":"))
 
-    def checks(self, number: int) -> bytes:
-        status = "warn" if number % DEGRADED_ONE_IN == 1 else "pass"
-        status = "fail" if number % BLOCKED_ONE_IN == 2 else status
-        findings = self._findings[status] % tuple(self._chance.randbytes(self.figures))
-        telemetry = self._telemetry % tuple(self._chance.randbytes(self._readings))
-        return f'{self._heading(number)},"findings":{findings},"telemetry":{telemetry}}}'.encode()
+    def checks(self, number: int, status: str = "") -> bytes:
+        findings = self._findings[status or usual_status(number)]
+        findings %= tuple(self._chance.randbytes(self.figures))
+        return f'{self._heading(number)},"findings":{findings},{self._readings_now()}}}'.encode()
+
+    def heartbeat(self, number: int, same_as: uuid.UUID) -> bytes:
+        return f'{_opening(number)},"same_as":"{same_as}",{self._readings_now()}}}'.encode()
 
     def benchmark(self, number: int) -> bytes:
         measurements = [
@@ -69,17 +82,73 @@ class Reports:
         ]
         return f'{self._heading(number)},"measurements":{json.dumps(measurements)}}}'.encode()
 
+    def _readings_now(self) -> str:
+        return '"telemetry":' + self._telemetry % tuple(self._chance.randbytes(self._readings))
+
     def _heading(self, number: int) -> str:
-        heading = {
-            "schema": 1,
-            "id": str(uuid.uuid4()),
-            "node": name_of(number),
-            "time": datetime.now(timezone.utc).isoformat(),
-            "boot_id": str(uuid.UUID(int=number)),
-            "seq": time.time_ns() // 1000,
-            "uptime": time.monotonic(),
-            "simulated": True,
-            "agent": {},
-        }
-        inventory = self._inventory.replace("NODE", f"{number:012x}")
-        return f'{json.dumps(heading, separators=(",", ":"))[:-1]},"inventory":{inventory}'
+        boot, inventory = uuid.UUID(int=number), self._inventory.replace("NODE", f"{number:012x}")
+        fields = f'"schema":1,"boot_id":"{boot}","simulated":true,"agent":{{}}'
+        return f'{_opening(number)},{fields},"inventory":{inventory}'
+
+
+def _opening(number: int) -> str:
+    return (
+        f'{{"id":"{uuid.uuid4()}","node":"{name_of(number)}",'
+        f'"time":"{datetime.now(timezone.utc).isoformat()}",'
+        f'"seq":{time.time_ns() // 1000},"uptime":{time.monotonic():.2f}'
+    )
+
+
+class Request(NamedTuple):
+    path: str
+    body: bytes
+
+    @property
+    def id(self) -> uuid.UUID:
+        return uuid.UUID(self.body.split(b'"', 4)[3].decode())
+
+    def parse(self) -> Heartbeat | PreparedReport:
+        if self.path == "heartbeats":
+            return Heartbeat.model_validate_json(self.body)
+        return PreparedReport.from_report(Report.model_validate_json(self.body), self.body)
+
+
+class SimulatedAgent:
+    """Sends what an agent would: heartbeats, changes, renewed reports, benchmarks and its spool."""
+
+    def __init__(self, reports: Reports, number: int, sends_heartbeats: bool = True) -> None:
+        self._reports, self._number, self._chance = reports, number, random.Random(number)
+        self.name, self.status = name_of(number), usual_status(number)
+        self.phase = self._chance.uniform(0, INTERVAL)
+        self._renewed_share = 2 * INTERVAL / sum(WHOLE_REPORT_SECONDS) if sends_heartbeats else 1
+        self._same_as: uuid.UUID | None = None
+        self._spool: list[Request] = []
+
+    def first_requests(self) -> list[Request]:
+        return [self._benchmark(), self._checks()]
+
+    def next_requests(self) -> list[Request]:
+        if self._chance.random() < CHANGING_SHARE:
+            problem = "fail" if self._chance.random() < 0.1 else "warn"
+            self.status, self._same_as = problem if self.status == "pass" else "pass", None
+        if self._same_as and self._chance.random() >= self._renewed_share:
+            requests = [Request("heartbeats", self._reports.heartbeat(self._number, self._same_as))]
+        else:
+            requests = [self._checks()]
+        if self._chance.random() < INTERVAL / BENCH_INTERVAL:
+            requests.append(self._benchmark())
+        spooled, self._spool = self._spool, []
+        return requests + spooled
+
+    def spool(self, failed: Request) -> None:
+        if failed.id == self._same_as:
+            self._same_as = None
+        self._spool.append(failed._replace(body=failed.body[:-1] + b',"backlog":true}'))
+
+    def _checks(self) -> Request:
+        request = Request("reports", self._reports.checks(self._number, self.status))
+        self._same_as = request.id
+        return request
+
+    def _benchmark(self) -> Request:
+        return Request("reports", self._reports.benchmark(self._number))

@@ -39,7 +39,7 @@ from preflight.model.settings import Settings
 from preflight.scheduler.factory import read_topology
 from preflight_server.app import create_app
 from preflight_server.features.nodes import node_names
-from preflight_server.http.serving import listen, serving, tune_interpreter
+from preflight_server.http.serving import listen, serving
 from preflight_server.ingest.reports import ingest_report, ingest_reports
 from preflight_server.ingest.server_context import NODES_AT_ONCE, Fleet
 from preflight_server.store import node_status, topology
@@ -69,7 +69,7 @@ def wait_until_analysed(fleet: Fleet) -> None:
     for _ in range(600):
         time.sleep(1)
         with fleet.database.read() as connection:
-            if not (results.find_stale(connection) or node_status.find_due(connection, 0, 1)):
+            if not (results.find_stale(connection) or node_status.find_due(connection, 0, 0, 1)):
                 return
     sys.exit("the fleet was not analysed within ten minutes")
 
@@ -184,7 +184,6 @@ def main() -> None:
         fill(fleet, arguments.nodes)
         with database.write() as connection:
             topology.save_file(connection, read_topology(found_topology))
-        tune_interpreter()
         with (
             serving(create_app(fleet, anyone_may_read=True), listen("127.0.0.1", 0)) as address,
             httpx.Client(base_url=address, trust_env=False, timeout=60) as client,

@@ -1,219 +1,197 @@
-"""The server under a fleet's load, on loopback, beside a route that only parses the same reports.
+"""The server under a simulated fleet's load over TLS: a tenth of the fleet, all of it, and a crash.
 
 python benchmarks/server_load.py [--db URL]     # an empty database; SQLite by default
 """
 
 import argparse
 import asyncio
-import itertools
+import json
+import os
 import random
+import subprocess
 import sys
 import time
-import uuid
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from multiprocessing import get_context
 from pathlib import Path
-from statistics import median
+from uuid import UUID
 
+import numpy as np
 import psutil
+import uvloop
 from gated_node import PREFLIGHT, Lab
-from load_client import Tally, flat_out, http, on_schedule
-from load_fleet import Reports, name_of
-from sqlalchemy import func, insert, select
+from load_client import Client, on_schedule
+from load_fleet import INTERVAL, Reports, Request, SimulatedAgent
 
-from preflight import Report
 from preflight.model.settings import Settings
-from preflight_server.features.nodes import node_names
+from preflight.policy.verdict import NodeVerdict
+from preflight_server.features.nodes import load_verdicts, node_names
 from preflight_server.ingest.reports import ingest_reports
 from preflight_server.ingest.server_context import Fleet
-from preflight_server.store import tables
-from preflight_server.store.database import Database, open_database
-from preflight_server.store.reports import PreparedReport
+from preflight_server.store import reports
+from preflight_server.store.database import open_database
 from preflight_server.store.tokens import create_token, create_tokens
 
-INTERVAL, BENCH_INTERVAL = 60, 6 * 3600
 ASKED_NODES, ADMISSIONS_PER_SECOND = 1024, 5
-HISTORY = 10  # reports of each node, before it is made ten times as long
-SENDERS, TURNS, TURN_SECONDS = 64, 3, 3
+CERTIFICATE = (
+    "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=lab "
+    "-addext subjectAltName=IP:127.0.0.1 -keyout key.pem -out cert.pem"
+)
 
 
 class Site:
-    """One database, and a fleet that grows in it."""
+    """One database, its server, and a fleet that grows."""
 
-    def __init__(self, lab: Lab, url: str, database: Database) -> None:
-        self._lab, self._url, self.database = lab, url, database
-        self._fleet, self.reports = Fleet(database, Settings()), Reports()
-        self._chance, self._turns = random.Random(0), itertools.count()
-        self.tokens = list[str]()
-        with database.write() as connection:
+    def __init__(self, lab: Lab, url: str) -> None:
+        self._lab, self._url, self._reports = lab, url, Reports()
+        self.fleet = Fleet(lab.enter_context(open_database(url)), Settings())
+        if node_names(self.fleet, limit=1):
+            sys.exit(f"{self.fleet.database.name} is in use; name an empty database")
+        with self.fleet.database.write() as connection:
             self.reader = create_token(connection, "reader")
-        if node_names(self._fleet, limit=1):
-            sys.exit(f"{database.name} is in use; name an empty database")
+        subprocess.run(CERTIFICATE.split(), cwd=lab.folder, check=True, capture_output=True)
+        self.client = Client(0, lab.folder / "cert.pem")
+        self.tokens, self.sent = dict[SimulatedAgent, str](), Counter[str]()
+        self.acknowledged, self.answered_at = list[UUID](), dict[str, float]()
 
-    def grow_to(self, nodes: int, with_benchmarks: bool) -> None:
-        new = range(len(self.tokens), nodes)
-        with self.database.write() as connection:
-            self.tokens += create_tokens(connection, "agent", [name_of(n) for n in new])
-        for make in [self.reports.benchmark] * with_benchmarks + [self.reports.checks] * 2:
-            self._take_in(make, new)
+    def grow_to(self, nodes: int) -> None:
+        """Add nodes that have each sent a benchmark and a check run."""
+        for start in range(len(self.tokens), nodes, 50):
+            new = [SimulatedAgent(self._reports, n) for n in range(start, min(start + 50, nodes))]
+            with self.fleet.database.write() as connection:
+                tokens = create_tokens(connection, "agent", [agent.name for agent in new])
+                requests = [request for agent in new for request in agent.first_requests()]
+                ingest_reports(self.fleet, connection, [request.parse() for request in requests])
+            self.tokens |= zip(new, tokens, strict=True)
 
-    def lengthen_history(self, reports_each: int) -> float:
-        """With copies of each node's last routine report. Gives the bytes that one takes up."""
-        reports, before = tables.reports, self.database.size_bytes()
-        last = select(func.max(reports.c.position)).where(reports.c.is_routine)
-        columns = (column for column in reports.c if column.name != "position")
-        query = select(*columns).where(reports.c.position.in_(last.group_by(reports.c.node)))
-        with self.database.read() as connection:
-            rows = connection.execute(query).mappings().all()
-        rounds = max(reports_each - self.history // len(rows), 1)
-        for _ in range(rounds):
-            copies = [{**row, "id": str(uuid.uuid4())} for row in rows]
-            with self.database.write() as connection:
-                connection.execute(insert(reports), copies)
-        return (self.database.size_bytes() - before) / (rounds * len(rows))
+    def start_server(self) -> None:
+        command = ["env", f"PREFLIGHT_TLS_CERT={self.client.ca}"]
+        command += [f"PREFLIGHT_TLS_KEY={self.client.ca.with_name('key.pem')}", PREFLIGHT, "server"]
+        command += ["--port", str(self.client.port), "--db", self._url]
+        self.server, port = self._lab.start("server", command, r"on \S+:(\d+),")
+        self.client.port = int(port)
 
-    @property
-    def history(self) -> int:
-        with self.database.read() as connection:
-            return connection.scalar(select(func.count()).select_from(tables.reports)) or 0
+    async def run(self, seconds: float) -> list[float]:
+        """Let every agent report once an interval, each at a random time within it."""
+        turns = [
+            (agent.phase + start, agent)
+            for agent in self.tokens
+            for start in range(0, int(seconds), INTERVAL)
+        ]
+        turns.sort(key=lambda turn: turn[0])
+        return await on_schedule((at, partial(self._take_turn, agent)) for at, agent in turns)
 
-    def start_server(self) -> tuple[psutil.Process, int]:
-        """Returns once it has finished its start-up tasks."""
-        command = [PREFLIGHT, "server", "--port", "0", "--db", self._url]
-        server, port = self._lab.start("server", command, r"on \S+:(\d+),")
-        time.sleep(3)
-        while server.cpu_percent(2) > 10:
-            pass
-        return server, int(port)
+    async def _take_turn(self, agent: SimulatedAgent) -> bool:
+        return all([await self._send(agent, request) for request in agent.next_requests()])
 
-    @contextmanager
-    def serving(self) -> Iterator[tuple[psutil.Process, int]]:
-        """Once it has seen each token."""
-        server, port = self.start_server()
-        tally, waiting = Tally(), iter(self.tokens)
-
-        async def sender() -> None:
-            for _ in waiting:
-                await tally.send(port, self.report(), time.monotonic())
-
-        async def everybody() -> None:
-            await asyncio.gather(*(sender() for _ in range(SENDERS)))
-
-        asyncio.run(everybody())
-        yield server, port
-        server.terminate()
-        server.wait(30)
-
-    def report(self) -> bytes:
-        node = next(self._turns) % len(self.tokens)
-        return http("POST", "/api/v1/reports", self.tokens[node], self.reports.checks(node))
-
-    def benchmark(self) -> bytes:
-        node = self._chance.randrange(len(self.tokens))
-        return http("POST", "/api/v1/reports", self.tokens[node], self.reports.benchmark(node))
-
-    def admission(self, count: int = ASKED_NODES) -> bytes:
-        first = self._chance.randint(1, max(len(self.tokens) - count, 0) + 1)
-        nodes = f"n[{first:05}-{first + count - 1:05}]"
-        return http("GET", f"/api/v1/admission?nodes={nodes}", self.reader)
-
-    def arrivals(self, per_second: float, seconds: float) -> list[float]:
-        """At random, and so in bursts."""
-        return sorted(self._chance.uniform(0, seconds) for _ in range(round(per_second * seconds)))
-
-    def _take_in(self, make: Callable[[int], bytes], nodes: range) -> None:
-        for start in range(0, len(nodes), 50):
-            texts = map(make, nodes[start : start + 50])
-            drafts = [
-                PreparedReport.from_report(Report.model_validate_json(text)) for text in texts
-            ]
-            with self.database.write() as connection:
-                ingest_reports(self._fleet, connection, drafts)
+    async def _send(self, agent: SimulatedAgent, request: Request) -> bool:
+        status, _ = await self.client.post(request.path, self.tokens[agent], request.body)
+        self.sent[request.path] += 1
+        if status != 201:
+            agent.spool(request)
+            return False
+        self.acknowledged.append(request.id)
+        self.answered_at.setdefault(agent.name, time.monotonic())
+        return True
 
 
-def unit_costs(site: Site, port: int, bare: int) -> tuple[float, float]:
-    """The time of one report and of one admission, with nothing else going on. They are given in
-    the bare route's, since a machine's own speed drifts over the minutes between two calls.
-    """
-    asked = min(1000, len(site.tokens))
-    loads = (port, site.report), (port, lambda: site.admission(asked)), (bare, site.report)
-    turns = [[asyncio.run(flat_out(*load, 1, 2)).median_ms for load in loads] for _ in range(TURNS)]
-    report, admission, baseline = map(median, zip(*turns, strict=True))
+def admissions(port: int, ca: Path, token: str, nodes: int, seconds: float) -> list[float]:
+    """Ask at random times, and so in bursts. Run it in a process that the reports cannot delay."""
+    client, chance = Client(port, ca), random.Random(0)
+
+    async def ask() -> bool:
+        first = chance.randint(1, max(nodes - ASKED_NODES, 0) + 1)
+        question = {"nodes": f"n[{first:05}-{first + ASKED_NODES - 1:05}]"}
+        return (await client.post("admission", token, json.dumps(question).encode()))[0] == 200
+
+    times = sorted(chance.uniform(0, seconds) for _ in range(int(ADMISSIONS_PER_SECOND * seconds)))
+    return uvloop.run(on_schedule((at, ask) for at in times))
+
+
+def cpu_seconds(server: psutil.Process, asker: psutil.Process) -> Counter[str]:
+    def used(*processes: psutil.Process) -> float:
+        return float(sum(sum(process.cpu_times()[:2]) for process in processes))
+
+    return Counter(
+        {
+            "the server": used(server),
+            "its analysis process": used(*server.children()),
+            "the load generator": used(psutil.Process(), asker),
+            "nothing": psutil.cpu_times().idle + psutil.cpu_times().iowait,
+        }
+    )
+
+
+def steady(site: Site, seconds: int) -> tuple[float, float]:
+    """Print the figures of a steady load. Return the server's CPU and memory for each node."""
+    nodes, server, client = len(site.tokens), site.server, site.client
+    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        asker = pool.submit(os.getpid)
+        uvloop.run(site.run(INTERVAL))  # the server has now seen each token
+        site.sent.clear()
+        before = cpu_seconds(server, psutil.Process(asker.result()))
+        asking = pool.submit(admissions, client.port, client.ca, site.reader, nodes, seconds)
+        answers, asked = uvloop.run(site.run(seconds)), asking.result()
+        used = cpu_seconds(server, psutil.Process(asker.result())) - before
+    memory = [p.memory_info().rss / 1e6 for p in (server, *server.children())]
+    print(f"{nodes:,} nodes for {seconds} s sent {dict(site.sent)}")
+    for name, waits in (("reports", answers), (f"admissions of {ASKED_NODES:,}", asked)):
+        median, p99 = 1000 * np.quantile(waits, [0.5, 0.99], method="higher")
+        print(f"  {name}: median {median:.0f} ms, p99 {p99:.0f} ms, {np.isinf(waits).sum()} failed")
+    for name, spent in used.items():
+        print(f"  used by {name}: {spent / seconds:.0%} of a core")
+    print(f"  memory: {memory[0]:.0f} MB, and {sum(memory[1:]):.0f} MB in its children")
+    return (used["the server"] + used["its analysis process"]) / nodes, sum(memory) / nodes
+
+
+async def crash(site: Site) -> None:
+    """Kill the server under load, start it again, and see what it then knows."""
+    load = asyncio.create_task(site.run(2 * INTERVAL))
+    await asyncio.sleep(5)
+    site.server.kill()
+    killed_at = time.monotonic()
+    await asyncio.to_thread(site.server.wait)
+    site.answered_at.clear()
+    await asyncio.to_thread(site.start_server)
+    print(f"After SIGKILL the server listened again in {time.monotonic() - killed_at:.1f} s")
+    failed = np.isinf(await load).sum()
+    last = max(site.answered_at.values()) - killed_at
     print(
-        f"{len(site.tokens):>6,} nodes, {site.history:>9,} reports stored: a report "
-        f"{report:.2f} ms, admission of {asked:,} {admission:.2f} ms (bare: {baseline:.2f} ms)"
+        f"  {failed:,} reports failed; {len(site.answered_at):,} nodes reported within {last:.0f} s"
     )
-    return report / baseline, admission / baseline
+    verdicts = load_verdicts(site.fleet, [agent.name for agent in site.tokens])
+    wrong = sum(_link_status(verdicts[agent.name]) != agent.status for agent in site.tokens)
+    with site.fleet.database.read() as connection:
+        missing = len(site.acknowledged) - len(reports.find_ids(connection, site.acknowledged))
+    print(f"  {wrong} states are wrong; {missing} of {len(site.acknowledged):,} stored are missing")
 
 
-def peak(site: Site, port: int, bare: int) -> None:
-    def rate(target: int) -> float:
-        start = time.monotonic()
-        tally = asyncio.run(flat_out(target, site.report, SENDERS, TURN_SECONDS))
-        return len(tally.seconds) / (time.monotonic() - start)
-
-    ours, theirs = map(median, zip(*((rate(port), rate(bare)) for _ in range(TURNS)), strict=True))
-    print(f"Peak: {ours:.0f} reports/s, bare {theirs:.0f}/s: {ours / theirs:.2f} of it")
-
-
-def steady(site: Site, server: psutil.Process, port: int, seconds: int, benchmarks: bool) -> None:
-    nodes = len(site.tokens)
-    loads = (
-        (site.report, nodes / INTERVAL),
-        (site.admission, ADMISSIONS_PER_SECOND),
-        (site.benchmark, benchmarks * nodes / BENCH_INTERVAL),
-    )
-
-    async def together() -> list[Tally]:
-        sending = (on_schedule(port, load, site.arrivals(rate, seconds)) for load, rate in loads)
-        return await asyncio.gather(*sending)
-
-    server.cpu_percent()
-    psutil.cpu_times_percent()
-    reports, admissions, measured = tallies = asyncio.run(together())
-    print(
-        f"Steady, {seconds} s: {len(reports.seconds):,} reports, p99 {reports.p99_ms:.0f} ms; "
-        f"{len(measured.seconds)} benchmarks; {sum(each.refused for each in tallies)} refused\n"
-        f"  {len(admissions.seconds)} admissions of {ASKED_NODES:,}: median "
-        f"{admissions.median_ms:.1f} ms, p99 {admissions.p99_ms:.1f} ms\n"
-        f"  the server: {server.cpu_percent():.0f}% of a core, {server.memory_info().rss >> 20} MiB"
-    )
-    machine = psutil.cpu_times_percent()
-    print(f"  the machine: {machine.idle:.0f}% idle, {machine.steal:.0f}% taken by its host")
+def _link_status(verdict: NodeVerdict) -> str:
+    """Return the status of the one check that changes, or `silent`. A benchmark may add more."""
+    statuses = {"condition": "fail", "warning": "warn", "silent": "silent"}
+    return max((statuses[p.code] for p in verdict.problems if p.code in statuses), default="pass")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--db", metavar="URL")
-    parser.add_argument("--nodes", type=int, default=10_000)
-    parser.add_argument("--seconds", type=int, default=120, help="of steady load")
-    parser.add_argument("--no-bench", action="store_true", help="nodes send checks alone")
+    parser.add_argument("--nodes", type=int, default=25_000)
+    parser.add_argument("--minutes", type=int, default=2, help="of steady load")
     flags = parser.parse_args()
     with Lab() as lab:
-        url = flags.db or f"sqlite:///{lab.folder}/server.db"
-        site = Site(lab, url, lab.enter_context(open_database(url)))
-        command = [sys.executable, str(Path(__file__).with_name("bare_server.py"))]
-        bare = int(lab.start("bare", command, r"on \S+:(\d+),")[1])
-        print(
-            f"{len(site.reports.checks(0)):,} bytes a report; {site.reports.figures} figures change"
-        )
-
-        site.grow_to(flags.nodes // 10, not flags.no_bench)
-        site.lengthen_history(HISTORY)
-        with site.serving() as (_, port):
-            small = unit_costs(site, port, bare)
-        site.grow_to(flags.nodes, not flags.no_bench)
-        site.lengthen_history(HISTORY)
-        with site.serving() as (server, port):
-            large = unit_costs(site, port, bare)
-            each = site.lengthen_history(10 * site.history // flags.nodes)
-            long = unit_costs(site, port, bare)
-            peak(site, port, bare)
-            steady(site, server, port, flags.seconds, not flags.no_bench)
-        for what, before, after in (("nodes", small, large), ("history", large, long)):
-            report, admission = (new / old for old, new in zip(before, after, strict=True))
-            print(f"Ten times the {what}: a report x{report:.2f}, an admission x{admission:.2f}")
-        print(f"Disk: {each:.0f} bytes a report, {each * 86400 / INTERVAL / 1e6:.2f} MB a node-day")
+        site, costs = Site(lab, flags.db or f"sqlite:///{lab.folder}/server.db"), []
+        for nodes in (flags.nodes // 10, flags.nodes):
+            if site.tokens:
+                site.server.terminate()
+                site.server.wait()
+            site.grow_to(nodes)
+            site.start_server()
+            costs.append(steady(site, flags.minutes * INTERVAL))
+        cpu, memory = (large / small for small, large in zip(*costs, strict=True))
+        print(f"For each node, with ten times as many: CPU x{cpu:.2f}, memory x{memory:.2f}")
+        uvloop.run(crash(site))
 
 
 if __name__ == "__main__":

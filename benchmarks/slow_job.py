@@ -22,7 +22,6 @@ from preflight.model.settings import Settings
 from preflight.model.units import to_datetime
 from preflight.simulate.job_telemetry import SPAN, simulate_job
 from preflight_server.features.slow_job import diagnose_job, samples_per_node
-from preflight_server.http.serving import tune_interpreter
 from preflight_server.ingest.reports import ingest_reports
 from preflight_server.ingest.server_context import Fleet
 from preflight_server.store import jobs, reports
@@ -53,7 +52,6 @@ def accuracy(nodes_in_all: int) -> None:
 
 def speed(count: int, url: str) -> None:
     stored_reports, names = Reports(), [name_of(number) for number in range(count)]
-    tune_interpreter()
     with open_database(url) as database:
         fleet = Fleet(database, Settings())
         for minute in range(ROUNDS):

@@ -29,7 +29,7 @@ from preflight_server.ingest.reports import ingest_report
 from preflight_server.ingest.server_context import Fleet
 from preflight_server.store import uptime_clock
 from preflight_server.store.database import open_database
-from preflight_server.tasks.cohort_analysis import CohortAnalyser
+from preflight_server.tasks.cohort_analysis import analyse_cohorts
 
 SWEPT_NODES = 60
 REPEATS = 21
@@ -47,11 +47,11 @@ def run(fleet: Fleet, number: int) -> None:
     ingest_report(fleet, report.model_copy(update={"measurements": report.measurements + SWEEPS}))
 
 
-def share_of_binning(analyser: CohortAnalyser) -> float:
+def share_of_binning(fleet: Fleet) -> float:
     with cProfile.Profile() as profile:
-        analyser.analyse()
+        analyse_cohorts(fleet)
     spent = pstats.Stats(profile).get_stats_profile().func_profiles
-    return spent[build_distribution.__name__].cumtime / spent[analyser.analyse.__name__].cumtime
+    return spent[build_distribution.__name__].cumtime / spent[analyse_cohorts.__name__].cumtime
 
 
 def timed(name: str, work: Callable[[], object]) -> float:
@@ -65,10 +65,10 @@ def timed(name: str, work: Callable[[], object]) -> float:
 
 
 def measure(fleet: Fleet) -> None:
-    (analyser := CohortAnalyser(fleet)).analyse()
+    analyse_cohorts(fleet)
     for number in [*range(SWEPT_NODES), *[0] * MAX_REPORTS]:
         run(fleet, number)
-    print(f"working out the bins: {share_of_binning(analyser):.0%} of one analysis")
+    print(f"working out the bins: {share_of_binning(fleet):.0%} of one analysis")
     print(f"slow parts: {len(load_straggler_analysis(fleet).stragglers):,}")
     app = add_dashboard(create_app(fleet, anyone_may_read=True))
     with (

@@ -1,12 +1,9 @@
-"""Writes an acceptance report as HTML or CSV.
-
-Both writers call `give_way` often, so that a server can let admission requests go first.
-"""
+"""Writes an acceptance report as HTML or CSV."""
 
 import csv
 import io
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from datetime import datetime
 from typing import NamedTuple
 
@@ -35,27 +32,21 @@ class Cell(NamedTuple):
     outcome: str
 
 
-def render_html(answer: Acceptance, give_way: Callable[[], None] = lambda: None) -> bytes:
+def render_html(answer: Acceptance) -> bytes:
     """Return the report as one self-contained HTML file, with no script."""
     columns, hardware = range(len(answer.benchmarks)), defaultdict(list)
-    cells, page = {}, []
     for node in answer.nodes:
-        give_way()
-        cells[node.name] = _node_cells(answer, node)
         if node.inventory:
             hardware[_describe_inventory(node.inventory)].append(node.name)
     tables = [columns[start : start + COLUMNS_PER_TABLE] for start in columns[::COLUMNS_PER_TABLE]]
-    pieces = templates.get_template("acceptance_report.html").generate(
+    page = templates.get_template("acceptance_report.html").render(
         answer=answer,
         fold=hostlist.fold,
-        cells=cells,
+        cells={node.name: _node_cells(answer, node) for node in answer.nodes},
         tables=tables or [[]],  # with no benchmarks, one table still lists the verdicts
         hardware=hardware,
     )
-    for piece in pieces:
-        give_way()
-        page.append(piece)
-    return strip_invisible("".join(page)).encode(errors="replace")
+    return strip_invisible(page).encode(errors="replace")
 
 
 def _node_cells(answer: Acceptance, node: AcceptanceNode) -> dict[int, Cell]:
@@ -79,7 +70,7 @@ def _describe_inventory(inventory: Inventory) -> tuple[str, str]:
     return ", ".join(filter(None, [*descriptions, inventory.cpu_model])), software
 
 
-def render_csv(answer: Acceptance, give_way: Callable[[], None] = lambda: None) -> bytes:
+def render_csv(answer: Acceptance) -> bytes:
     """Return a row for each fact about each node, after the byte-order mark that Excel needs."""
     text = io.StringIO()
     # Text is always quoted, so that a semicolon in it cannot begin a cell in any locale.
@@ -91,7 +82,6 @@ def render_csv(answer: Acceptance, give_way: Callable[[], None] = lambda: None) 
         for name in set(hostlist.expand(drift.nodes)):
             drift_rows[name].append({"kind": "drift", "subject": drift.subject, "detail": detail})
     for node in answer.nodes:
-        give_way()
         node_cells = {"node": node.name, "verdict": node.verdict, "simulated": node.simulated}
         defaults = dict.fromkeys(COLUMNS, "") | _format_row(node_cells)
         for row in (*_node_rows(answer, node), *drift_rows[node.name]):

@@ -6,7 +6,7 @@ rest of the fleet. It is incomplete while any part, benchmark or rail is unteste
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import median
 from typing import NamedTuple
@@ -336,17 +336,10 @@ class Delivery:
     max_age: float
 
 
-def evaluate_delivery(
-    delivery: Delivery, min_loss_pct: float, give_way: Callable[[], None] = lambda: None
-) -> Acceptance:
-    """Evaluate every node, and return the acceptance report.
-
-    `give_way` is called before each node, so that a server can pause for more urgent work.
-    """
-    node_evaluator, nodes = _NodeEvaluator(delivery, min_loss_pct), []
-    for name in delivery.nodes:
-        give_way()
-        nodes.append(node_evaluator.evaluate(name))
+def evaluate_delivery(delivery: Delivery, min_loss_pct: float) -> Acceptance:
+    """Evaluate every node, and return the acceptance report."""
+    node_evaluator = _NodeEvaluator(delivery, min_loss_pct)
+    nodes = [node_evaluator.evaluate(name) for name in delivery.nodes]
     verdicts = {node.verdict for node in nodes}
     benchmarks = [evaluator.summary for evaluator in node_evaluator.evaluators]
     simulated = any(node.simulated for node in nodes)

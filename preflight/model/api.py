@@ -105,6 +105,9 @@ class HistoryEntry(Record):
 
     received: datetime
     report: Report
+    same_as: UUID | None = Field(
+        None, description="If it came as a heartbeat, the report that its messages are from."
+    )
 
 
 class HistoryPage(Record):

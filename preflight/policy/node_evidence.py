@@ -209,6 +209,32 @@ def apply_report(
     return evidence.with_changes(**changes), current if may_clear else set()
 
 
+def apply_heartbeat(evidence: Evidence, seq: int, now: float) -> Evidence:
+    """Return the evidence as it would be if its newest report came again, numbered `seq`.
+
+    That holds only for a report of which `is_repeatable` was true, if nothing has changed since.
+    """
+    *earlier, boot = evidence.order.boots
+    boots = (*earlier, boot.with_changes(seq=seq, heard_at=now))
+    return evidence.with_changes(
+        order=evidence.order.with_changes(boots=boots),
+        covered={check: seq if at == boot.seq else at for check, at in evidence.covered.items()},
+        heard_at=now,
+        agent_heard_at=now,
+    )
+
+
+def is_repeatable(evidence: Evidence, report: Report, now: float, silent_after: float) -> bool:
+    """Return whether applying a report again, which has just been applied, would change only times.
+
+    It must be a resident agent's newest, with none of its passes held back by a name conflict.
+    """
+    newest = [(boot.id, boot.seq, boot.heard_at) for boot in evidence.order.boots[-1:]]
+    if newest != [(report.boot_id, report.seq, now)] or report.backlog or not report.agent:
+        return False
+    return not has_name_conflict(evidence.order.contested_at, now, silent_after)
+
+
 def release(evidence: Evidence) -> Evidence:
     """Lift operators' blocks, and let a passing test clear even a fault that has recurred."""
     events = evidence.events.with_changes(cleared_by_test=())

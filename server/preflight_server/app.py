@@ -22,14 +22,13 @@ from preflight_server.http.report_queue import ReportQueue
 from preflight_server.http.routing import FeatureRouter, modules_with_routers
 from preflight_server.ingest.server_context import Fleet
 from preflight_server.ingest.status_updates import update_due_statuses, update_missing_statuses
-from preflight_server.tasks.cohort_analysis import CohortAnalyser
-from preflight_server.tasks.leadership import Heartbeat, Leadership
+from preflight_server.tasks.cohort_analysis import analyse_cohorts
+from preflight_server.tasks.leadership import Leadership, WriteMonitor
 from preflight_server.tasks.retention import prune
 from preflight_server.tasks.site_files import ProfilePublisher, TopologyPublisher
 from preflight_server.tasks.webhook import Webhook
 
 TASK_INTERVAL_SECONDS = 1
-STEP_PAUSE_SECONDS = 0.1  # between the steps of a long task, so that requests can run
 STOP_SECONDS = 3
 
 # A task returns True if it has more to do at once.
@@ -45,12 +44,12 @@ def create_app(fleet: Fleet, *, anyone_may_read: bool = False) -> FastAPI:
     """
     leadership, report_queue = Leadership(fleet), ReportQueue(fleet)
     update_missing_statuses(fleet)
-    tasks, heartbeat = _leader_tasks(fleet, leadership), Heartbeat(fleet, leadership)
-    auth = AuthMiddleware(fleet, leadership, heartbeat, anyone_may_read)
+    tasks, write_monitor = _leader_tasks(fleet, leadership), WriteMonitor(fleet, leadership)
+    auth = AuthMiddleware(fleet, leadership, write_monitor, anyone_may_read)
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-        with _running_tasks(tasks, leadership, heartbeat), closing(report_queue):
+        with _running_tasks(tasks, leadership, write_monitor), closing(report_queue):
             yield
 
     # FastAPI's own documentation pages load their scripts from the internet.
@@ -59,9 +58,8 @@ def create_app(fleet: Fleet, *, anyone_may_read: bool = False) -> FastAPI:
     )
     app.state.fleet, app.state.auth, app.state.report_queue = fleet, auth, report_queue
     app.state.is_leader = lambda: leadership.is_leader
-    app.state.heartbeat = heartbeat
+    app.state.write_monitor = write_monitor
     install_error_handlers(app)
-    app.add_middleware(fleet.priority.middleware)
     app.add_middleware(auth.middleware)
     if anyone_may_read:
         # Otherwise any web site could point its own name at 127.0.0.1 and read through a browser.
@@ -84,12 +82,12 @@ def _leader_tasks(fleet: Fleet, leadership: Leadership) -> list[Task]:
     """Return the tasks that only the leading server process runs."""
     settings = fleet.settings
     tasks: list[Task] = [
-        lambda: update_due_statuses(fleet),
-        CohortAnalyser(fleet).analyse,
+        lambda: fleet.run_task(update_due_statuses),
+        lambda: fleet.run_task(analyse_cohorts),
+        lambda: fleet.run_task(prune),
         ProfilePublisher(fleet.database, settings.profiles, fleet.clock).publish,
         TopologyPublisher(fleet.database, settings.topology).publish,
         Webhook(fleet).deliver,
-        lambda: prune(fleet),
     ]
     if settings.slurm:
         tasks.append(Reconciler(fleet, scheduler_for(settings), leadership.confirm).reconcile)
@@ -98,9 +96,9 @@ def _leader_tasks(fleet: Fleet, leadership: Leadership) -> list[Task]:
 
 @contextmanager
 def _running_tasks(
-    tasks: list[Task], leadership: Leadership, heartbeat: Heartbeat
+    tasks: list[Task], leadership: Leadership, write_monitor: WriteMonitor
 ) -> Iterator[None]:
-    """Run the tasks while this process leads, and the election and heartbeat at all times.
+    """Run the tasks while this process leads, and the election and the monitor at all times.
 
     Each has its own thread, so that a slow one delays no other.
     """
@@ -111,7 +109,7 @@ def _running_tasks(
 
     threads = [
         threading.Thread(target=_repeat, args=(task, stop), daemon=True)
-        for task in (leadership.renew, heartbeat.tick, *map(while_leading, tasks))
+        for task in (leadership.renew, write_monitor.tick, *map(while_leading, tasks))
     ]
     for thread in threads:
         thread.start()
@@ -127,11 +125,11 @@ def _running_tasks(
 def _repeat(task: Task, stop: threading.Event) -> None:
     """Run a task again and again until `stop` is set, whatever it raises."""
     has_more, last_error = False, ""
-    while not stop.wait(STEP_PAUSE_SECONDS if has_more else TASK_INTERVAL_SECONDS):
+    while not stop.wait(0 if has_more else TASK_INTERVAL_SECONDS):
         try:
             has_more, last_error = bool(task()), ""
         except Exception as error:
-            if str(error) != last_error:  # a lasting error is logged once
+            if str(error) != last_error and not stop.is_set():  # a lasting error is logged once
                 is_bug = not isinstance(error, PreflightError)
                 message = "a background task failed and will be retried: %s"
                 log.error(message, error, exc_info=is_bug)

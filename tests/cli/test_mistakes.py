@@ -234,7 +234,6 @@ def test_a_user_with_no_home_and_no_account(complaint, monkeypatch):
 def test_the_demo_with_no_temporary_folder(capsys, monkeypatch):
     monkeypatch.setattr("tempfile.tempdir", None)
     monkeypatch.setattr("tempfile._candidate_tempdir_list", lambda: [os.devnull])
-    monkeypatch.setattr("preflight_cli.demo.running.tune_interpreter", lambda: None)
     assert main.run(["demo", "--port", "0"]) == 2
     assert "TMPDIR" in capsys.readouterr().err
 

@@ -19,7 +19,7 @@ from preflight_server.store import tables, uptime_clock
 from preflight_server.store.cohorts import cache, members, results
 from preflight_server.store.database import open_database
 from preflight_server.tasks import cohort_analysis
-from preflight_server.tasks.cohort_analysis import CohortAnalyser
+from preflight_server.tasks.cohort_analysis import analyse_cohorts
 from tests.support.reports import busbw, finding, report
 
 
@@ -29,9 +29,15 @@ class Site(Fleet):
     def __init__(self, database):
         ticks = itertools.count()
         super().__init__(database, Settings(), lambda: 1_800_000_000 + next(ticks) / 1000)
-        self.analyse = CohortAnalyser(self).analyse
         with database.write() as connection:
             uptime_clock.resume(connection, self.clock())
+
+    def analyse(self):
+        analyse_cohorts(self)
+
+    def analyse_elsewhere(self):
+        """Analyse as another process would, with nothing cached."""
+        analyse_cohorts(Fleet(self.database, self.settings, self.clock))
 
     def run(self, **values):
         for name, value in values.items():
@@ -76,14 +82,14 @@ def statements():
 
 def before_saving(monkeypatch, interruption):
     """Call `interruption` once, between the next analysis and the saving of its results."""
-    save = CohortAnalyser._save
+    save = cohort_analysis._save
 
-    def interrupted(self, updates):
-        monkeypatch.setattr(CohortAnalyser, "_save", save)
+    def interrupted(fleet, updates):
+        monkeypatch.setattr(cohort_analysis, "_save", save)
         interruption()
-        save(self, updates)
+        save(fleet, updates)
 
-    monkeypatch.setattr(CohortAnalyser, "_save", interrupted)
+    monkeypatch.setattr(cohort_analysis, "_save", interrupted)
 
 
 def test_a_slow_node_is_blocked_by_the_analysis_and_not_by_ingest(site):
@@ -140,7 +146,7 @@ def test_cached_fresh_and_offline_analyses_agree_as_nodes_join_change_and_leave(
             ]
             ingest_report(site, report(name, measurements=sent))
             runs.append(NodeRun(name, [Measurement(**each) for each in sent]))
-        rng.choice([site.analyse, site.analyse, CohortAnalyser(site).analyse])()
+        rng.choice([site.analyse, site.analyse, site.analyse_elsewhere])()
         stored, offline = (
             {(each.node, each.reason) for each in analysis.stragglers}
             for analysis in (load_straggler_analysis(site), evaluate_runs(runs))
@@ -179,7 +185,7 @@ def test_a_node_released_during_the_analysis_does_not_become_a_suspect(
 def test_an_older_analysis_does_not_overwrite_a_newer_one(site, monkeypatch):
     def overtake():
         site.run(a=150, b=150, c=150, d=150, e=150, f=150, g=150)
-        CohortAnalyser(site).analyse()
+        site.analyse_elsewhere()
 
     site.run(slow=150)
     before_saving(monkeypatch, overtake)
@@ -188,29 +194,31 @@ def test_an_older_analysis_does_not_overwrite_a_newer_one(site, monkeypatch):
 
 
 def test_a_cohort_is_analysed_again_if_an_older_result_was_saved_first(site, monkeypatch):
-    other = CohortAnalyser(site)
     with site.database.read() as connection:
         wanted = results.find_stale(connection)
-    older = other._analyse_cohorts(wanted)
+    older = cohort_analysis._plan_updates(site, wanted)
     site.run(slow=150)
-    before_saving(monkeypatch, lambda: other._save(older))
+    before_saving(monkeypatch, lambda: cohort_analysis._save(site, older))
     site.analyse()
     assert site.slow() == {"slow": False}
 
 
 def test_a_half_saved_result_is_finished_by_the_next_analysis(site, monkeypatch):
-    def crash(_):
-        raise SystemExit
+    def crash_at_second_step(connection, update):
+        if update.saves > update.cohort.saves:
+            raise SystemExit
+        return save_step(connection, update)
+
+    save_step = results.save_step
 
     site.run(a=150, b=150)
     monkeypatch.setattr(results, "NODES_PER_STEP", 1)
-    monkeypatch.setattr(cohort_analysis, "WRITE_SECONDS", -1)
-    monkeypatch.setattr(cohort_analysis, "sleep", crash)
+    monkeypatch.setattr(results, "save_step", crash_at_second_step)
     with pytest.raises(SystemExit):
         site.analyse()
     monkeypatch.undo()
     assert site.slow() == {"a": False}
-    CohortAnalyser(site).analyse()
+    site.analyse_elsewhere()
     assert site.slow() == {"a": False, "b": False}
 
 

@@ -8,6 +8,7 @@ from urllib.parse import urlsplit
 import pytest
 from sqlalchemy import event
 
+from preflight import Report
 from preflight.policy import node_evidence, verdict
 from preflight_server.http import auth, report_queue
 from preflight_server.ingest.reports import Ingested, ReusedIdError, _apply, ingest_reports
@@ -32,7 +33,9 @@ def submit_together(server, *reports):
     token = token_digest(server.token("operator"))
 
     async def together():
-        submissions = (queue.submit(each.to_json().encode(), token, bool) for each in reports)
+        submissions = (
+            queue.submit(Report, each.to_json().encode(), token, bool) for each in reports
+        )
         return await asyncio.gather(*submissions, return_exceptions=True)
 
     queue = report_queue.ReportQueue(server.fleet)

@@ -8,7 +8,7 @@ from preflight_server.features.monitoring import FleetGauges
 from preflight_server.ingest.reports import ingest_report
 from preflight_server.ingest.server_context import Fleet
 from preflight_server.store.database import open_database
-from preflight_server.tasks.cohort_analysis import CohortAnalyser
+from preflight_server.tasks.cohort_analysis import analyse_cohorts
 from tests.support.processes import wait_for
 from tests.support.reports import busbw, finding, report
 
@@ -75,7 +75,7 @@ def test_analysis_lags_only_while_the_same_benchmarks_wait(db):
         gauges, lags = FleetGauges(fleet), []
         for is_analysed in (False, False, False, True):
             if is_analysed:
-                CohortAnalyser(fleet).analyse()
+                analyse_cohorts(fleet)
             ingest_report(fleet, report(measurements=[busbw(300)]))
             lags += values(gauges.collect(), "analysis_lag_seconds").values()
             now += 60

@@ -18,7 +18,7 @@ from preflight_server.ingest.reports import ingest_report
 from preflight_server.ingest.server_context import Fleet
 from preflight_server.ingest.status_updates import update_due_statuses, update_missing_statuses
 from preflight_server.store import audit, tables, uptime_clock
-from preflight_server.tasks.cohort_analysis import CohortAnalyser
+from preflight_server.tasks.cohort_analysis import analyse_cohorts
 from tests.support.reports import busbw, finding, report
 from tests.support.server import open_test_database
 
@@ -85,7 +85,6 @@ class DrainingCluster(ExitStack):
         usual = {"mode": "enforce", "slurm": True, "silent_after": 1e7, "scontrol": "/bin/false"}
         self.fleet = Fleet(self.database, Settings(**usual | settings), lambda: self.now)
         update_missing_statuses(self.fleet)
-        self._analyser = CohortAnalyser(self.fleet)
         self._reconciler = Reconciler(self.fleet, self.slurm)
 
     def post(self, name, *statuses, **fields):
@@ -95,7 +94,7 @@ class DrainingCluster(ExitStack):
             receipt, _ = ingest_report(self.fleet, report(name, findings=findings, **fields))
         if not statuses:
             receipt, _ = ingest_report(self.fleet, report(name, **fields))
-        self._analyser.analyse()
+        analyse_cohorts(self.fleet)
         return receipt
 
     def ask_permission(self, name, status="fail", **fields):

@@ -16,7 +16,7 @@ from preflight_server.ingest.server_context import Fleet
 from preflight_server.store import uptime_clock
 from preflight_server.store.database import open_database
 from preflight_server.store.tokens import create_token
-from preflight_server.tasks.cohort_analysis import CohortAnalyser
+from preflight_server.tasks.cohort_analysis import analyse_cohorts
 from tests.support.reports import report_json
 
 # Plain HTTP needs no certificates, and httpx would load all of the system's for each client.
@@ -54,7 +54,6 @@ class Server(ExitStack):
         self._now = now
         self.database = self.enter_context(open_test_database(folder))
         self.fleet = Fleet(self.database, Settings(**settings), clock=self._tick)
-        self._analyser = CohortAnalyser(self.fleet)
         app = add_dashboard(create_app(self.fleet, anyone_may_read=anyone_may_read))
         self.url = self.enter_context(serving(app, listen("127.0.0.1", 0)))
         self.operator = self.client(self.token("operator"))
@@ -97,7 +96,7 @@ class Server(ExitStack):
 
     def analyse(self):
         """Analyse the cohorts now, rather than within the next second."""
-        self._analyser.analyse()
+        analyse_cohorts(self.fleet)
 
     def get(self, path, **params):
         response = self.operator.get(f"/api/v1/{path}", params=params)

@@ -1,10 +1,12 @@
 """The backend, usually the server: takes reports, and has the node drained or undrained."""
 
 import logging
+import random
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
+from uuid import UUID
 
 from preflight.model.api import (
     MAX_SLOT_SECONDS,
@@ -15,12 +17,13 @@ from preflight.model.api import (
     SlurmNodeState,
 )
 from preflight.model.errors import PreflightError
+from preflight.model.heartbeat import Heartbeat, digest_outline
 from preflight.model.report import Report
 from preflight.model.settings import Settings
 from preflight.policy.drain_state import REASON_PREFIX, SchedulerNode
 from preflight.policy.drains import may_undrain_without_server
 from preflight.scheduler.protocol import AgentScheduler, SchedulerError
-from preflight_agent.reporting.client import Client
+from preflight_agent.reporting.client import Client, ResponseError
 
 SCHEDULER_SECONDS = 5.0
 DRAIN_REQUEST_SECONDS = 5.0  # for the loop's requests, which no job waits for
@@ -28,6 +31,8 @@ DRAIN_REQUEST_SECONDS = 5.0  # for the loop's requests, which no job waits for
 # between would be undone, with a reason that is not ours.
 HOOK_SECONDS = 5.0
 MARKER_MAX_AGE_SECONDS = 3600
+# A report goes whole this often, to renew the figures in its messages. The range spreads the load.
+WHOLE_REPORT_SECONDS = (1800, 3600)
 
 log = logging.getLogger(__name__)
 
@@ -115,6 +120,14 @@ class Backend(Protocol):
         """Give the benchmark slot back."""
 
 
+class _WholeReport(NamedTuple):
+    """The last check run that the server received whole."""
+
+    id: UUID
+    outline: str
+    renew_at: float
+
+
 class ServerBackend:
     """Lets the server decide. With no `drain`, it never calls Slurm."""
 
@@ -132,9 +145,15 @@ class ServerBackend:
         self._drain, self._has_hooks = drain, has_hooks
         self._server_reconciles = True  # until it says otherwise, it may undrain nodes itself
         self._last_reply_at = time.monotonic()
+        self._last_whole: _WholeReport | None = None
 
     def send(self, report: Report, timeout: float) -> Receipt:
-        receipt = self._client.send(report, timeout)
+        outline = digest_outline(report)
+        if not (receipt := self._send_heartbeat(report, outline, timeout)):
+            receipt = self._client.send(report, timeout)
+            if outline and report.seq is not None and not report.backlog:
+                renew_at = time.monotonic() + random.uniform(*WHOLE_REPORT_SECONDS)
+                self._last_whole = _WholeReport(report.id, outline, renew_at)
         if not report.backlog:
             self._server_reconciles, self._last_reply_at = receipt.reconciles, time.monotonic()
         return receipt
@@ -181,6 +200,21 @@ class ServerBackend:
 
     def release_slot(self, node: str) -> None:
         self._call_slot_route("DELETE", node)
+
+    def _send_heartbeat(
+        self, report: Report, outline: str | None, timeout: float
+    ) -> Receipt | None:
+        """Send a heartbeat in place of a report. Return None if the report has to go whole."""
+        last = self._last_whole
+        if not last or outline != last.outline or report.jobs or time.monotonic() > last.renew_at:
+            return None
+        body = Heartbeat.from_report(report, last.id).model_dump_json(exclude_defaults=True)
+        try:
+            return self._client.ask(Receipt, "POST", "heartbeats", content=body, timeout=timeout)
+        except ResponseError as error:
+            if error.status >= 500:
+                raise
+            return None  # the server lacks that report, or is too old to know heartbeats
 
     def _undrain_without_server(self, drain: NodeDrain, report: Report) -> None:
         """End a `pf:held` drain whose cause is gone, so that a dead server strands no node."""

@@ -16,11 +16,11 @@ from preflight_server.http.serving import (
     load_tls,
     require_loopback,
     serving,
-    tune_interpreter,
     warn_if_exposed,
 )
 from preflight_server.ingest.server_context import Fleet
 from preflight_server.store.database import open_database
+from preflight_server.tasks.worker import using_workers
 
 HELP_SECTION = "server", 10
 
@@ -49,9 +49,9 @@ def server(**flags: object) -> None:
     if not (tls or settings.insecure_http):
         require_loopback(settings.host)
     with suppress(KeyboardInterrupt), open_database(settings.database_url) as database:
-        app = add_dashboard(create_app(Fleet(database, settings)))
-        tune_interpreter()
-        with serving(app, listen(settings.host, settings.port), tls) as address:
+        fleet = Fleet(database, settings)
+        app, listener = add_dashboard(create_app(fleet)), listen(settings.host, settings.port)
+        with using_workers(fleet), serving(app, listener, tls) as address:
             warn_if_exposed(address)
             click.echo(f"Listening on {address}, in {settings.mode} mode", err=True)
             threading.Event().wait()

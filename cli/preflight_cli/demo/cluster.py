@@ -21,7 +21,7 @@ from preflight_server.ingest.server_context import Fleet
 from preflight_server.store.database import Database
 from preflight_server.store.reports import PreparedReport
 from preflight_server.store.tables import uptime
-from preflight_server.tasks.cohort_analysis import CohortAnalyser
+from preflight_server.tasks.cohort_analysis import analyse_cohorts
 
 NODES, NODES_PER_LEAF = node_names(64), 16
 RAILS = [f"ionic_{slot}" for slot in SLOTS]
@@ -38,7 +38,6 @@ class Cluster:
         self._past: float | None = began
         # The defaults, whatever the site has set: observe mode, no Slurm and no webhook.
         self.fleet = Fleet(database, Settings(state_dir=folder), self.clock)
-        self._analyser = CohortAnalyser(self.fleet)
         model = NodeInMemory.read(make_node(folder / "model"))
         self.nodes = {name: RunningNode(name, model, self.clock, seed) for name in NODES}
         self.rail_losses: dict[str | tuple[str, str], float] = {}
@@ -62,7 +61,7 @@ class Cluster:
     def benchmark(self, names: Iterable[str], only: Collection[str] = ()) -> None:
         """Benchmark these nodes, send their reports, and compare them with their peers."""
         self._send([node.benchmark(only) for node in self._reporting_nodes(names)])
-        self._analyser.analyse()
+        analyse_cohorts(self.fleet)
 
     def test_fabric(self) -> None:
         """Run a fabric test among the idle nodes whose ports are up."""

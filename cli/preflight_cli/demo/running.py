@@ -16,7 +16,6 @@ from preflight_cli.demo.cluster import NODES, Cluster
 from preflight_cli.demo.scenario import LENGTH, PLANTED, Scenario
 from preflight_cli.local_server import listen_locally, program, serving_locally, show_links
 from preflight_cli.views.console import say, working
-from preflight_server.http.serving import tune_interpreter
 from preflight_server.store import nodes
 from preflight_server.store.cohorts import results
 from preflight_server.store.database import open_database
@@ -137,7 +136,6 @@ def run_demo(port: int | None) -> None:
     """Serve the demo and print commands to try, until interrupted."""
     listener = listen_locally(DEFAULT_PORT if port is None else port, may_move=port is None)
     say(f"A simulated fleet: {len(NODES)} MI300X nodes, two weeks of history and some faults.")
-    tune_interpreter()
     with start_demo(listener) as demo:
         show_links(demo.address, demo.token)
         say("\nFrom another shell, try:")

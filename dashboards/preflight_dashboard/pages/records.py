@@ -17,6 +17,7 @@ from preflight_server.features.comparisons import list_drift
 from preflight_server.features.drains import list_audit, list_drains, reset_drains
 from preflight_server.features.offenders import rank_offenders
 from preflight_server.http.routing import OptionalNodeName, PageCursor
+from preflight_server.ingest.server_context import Fleet
 
 AUDIT_ROWS, DRAINS_ROWS, DRIFT_ROWS, OFFENDERS_ROWS = 100, 200, 100, 50  # on one page
 DOWNLOAD_FORMATS = {"html": (render_html, "text/html"), "csv": (render_csv, "text/csv")}
@@ -85,17 +86,20 @@ def submit_acceptance(viewer: TheViewer, form: AnyForm) -> Response:
 def _acceptance_response(viewer: TheViewer, nodes: str, download: str) -> Response:
     answer, message = None, ""
     try:
-        # A downloaded report may be signed, so it never comes from the cache.
-        evaluate = evaluate_acceptance if download else evaluate_acceptance_cached
-        answer = evaluate(viewer.fleet, AcceptanceQuestion(nodes=nodes)) if nodes else None
+        if nodes and download in DOWNLOAD_FORMATS:
+            # It may be signed, so it never comes from the cache.
+            return viewer.fleet.run_question(_download, AcceptanceQuestion(nodes=nodes), download)
+        if nodes:
+            answer = evaluate_acceptance_cached(viewer.fleet, AcceptanceQuestion(nodes=nodes))
     except QuestionError as error:
         message = str(error)
-    if answer is None or download not in DOWNLOAD_FORMATS:
-        status = 422 if message else 200
-        return render(viewer, "acceptance.html", status, nodes=nodes, error=message, answer=answer)
-    write, media_type = DOWNLOAD_FORMATS[download]
+    status = 422 if message else 200
+    return render(viewer, "acceptance.html", status, nodes=nodes, error=message, answer=answer)
+
+
+def _download(fleet: Fleet, question: AcceptanceQuestion, extension: str) -> Response:
+    answer, (write, media_type) = evaluate_acceptance(fleet, question), DOWNLOAD_FORMATS[extension]
     prefix = "acceptance-simulated" if answer.basis.simulated else "acceptance"
     name = f"{prefix}-{answer.time:%Y%m%d-%H%M%S}"
-    attachment = {"Content-Disposition": f'attachment; filename="{name}.{download}"'}
-    content = write(answer, viewer.fleet.priority.give_way)
-    return Response(content, headers=PAGE_HEADERS | attachment, media_type=media_type)
+    attachment = {"Content-Disposition": f'attachment; filename="{name}.{extension}"'}
+    return Response(write(answer), headers=PAGE_HEADERS | attachment, media_type=media_type)

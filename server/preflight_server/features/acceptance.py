@@ -1,10 +1,6 @@
-"""Acceptance: whether a delivery of nodes has passed every test that signing for it needs.
-
-The evidence is read in small batches that yield to admission requests.
-"""
+"""Acceptance: whether a delivery of nodes has passed every test that signing for it needs."""
 
 import re
-import threading
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -41,16 +37,12 @@ from preflight_server.ingest.server_context import Fleet
 from preflight_server.store import fabric, faults, node_status, nodes, uptime_clock
 from preflight_server.store.cohorts import results as cohort_results
 from preflight_server.store.cohorts.cache import to_wall_times
-from preflight_server.store.database import lock_with_timeout
 
 NODES_PER_BATCH = 50
 MAX_OUTSIDE_NODES = 256  # nodes outside the delivery; more would not move their median
 MAX_FABRIC_RUNS = 2000
-LOCK_TIMEOUT_SECONDS = 30
 CACHE_SECONDS, CACHE_SIZE = 60, 4
 
-# One evaluation at a time: several would only take more CPU time from admission.
-_lock = threading.Lock()
 _cache: WeakKeyDictionary[Fleet, dict[object, Acceptance]] = WeakKeyDictionary()
 
 router = FeatureRouter(Tag(70, "Acceptance", "Whether to sign for a delivery."), readers_only)
@@ -59,35 +51,23 @@ router = FeatureRouter(Tag(70, "Acceptance", "Whether to sign for a delivery."),
 @router.question("/acceptance")
 def evaluate_acceptance(fleet: FleetDep, question: AcceptanceQuestion) -> Acceptance:
     """Decide whether a delivery of nodes can be signed for. An untested node never passes."""
-    return _evaluate(fleet, question, use_cache=False)
+    return fleet.run_question(_evaluate, question)
 
 
 def evaluate_acceptance_cached(fleet: Fleet, question: AcceptanceQuestion) -> Acceptance:
     """Evaluate a delivery, or reuse an answer up to a minute old, for a page that polls."""
-    return _evaluate(fleet, question, use_cache=True)
+    key = tuple(question.names()), question.max_age
+    answer = _cache.get(fleet, {}).get(key)
+    if not (answer and 0 <= fleet.clock() - answer.time.timestamp() < CACHE_SECONDS):
+        answer = evaluate_acceptance(fleet, question)
+        others = [entry for entry in _cache.get(fleet, {}).items() if entry[0] != key]
+        _cache[fleet] = dict([*others, (key, answer)][-CACHE_SIZE:])
+    return answer
 
 
-def _evaluate(fleet: Fleet, question: AcceptanceQuestion, use_cache: bool) -> Acceptance:
-    names, max_age = question.names(), question.max_age
-    key = tuple(names), max_age
-
-    def cached_answer() -> Acceptance | None:
-        answer = _cache.get(fleet, {}).get(key) if use_cache else None
-        is_fresh = answer and 0 <= fleet.clock() - answer.time.timestamp() < CACHE_SECONDS
-        return answer if is_fresh else None
-
-    if answer := cached_answer():
-        return answer
-    busy = "the server is busy with other acceptance reports"
-    with lock_with_timeout(_lock, busy, LOCK_TIMEOUT_SECONDS):
-        min_loss_pct, give_way = fleet.settings.min_loss_pct, fleet.priority.give_way
-        answer = cached_answer() or evaluate_delivery(
-            _load_delivery(fleet, names, max_age), min_loss_pct, give_way
-        )
-        if use_cache:
-            others = [entry for entry in _cache.get(fleet, {}).items() if entry[0] != key]
-            _cache[fleet] = dict([*others, (key, answer)][-CACHE_SIZE:])
-        return answer
+def _evaluate(fleet: Fleet, question: AcceptanceQuestion) -> Acceptance:
+    delivery = _load_delivery(fleet, question.names(), question.max_age)
+    return evaluate_delivery(delivery, fleet.settings.min_loss_pct)
 
 
 def _load_delivery(fleet: Fleet, names: Sequence[str], max_age: float) -> Delivery:
@@ -101,19 +81,16 @@ def _load_delivery(fleet: Fleet, names: Sequence[str], max_age: float) -> Delive
         for fault in reversed(counted):
             past_faults[fault.node].append(_acceptance_fault(fault))
         for start in range(0, len(names), NODES_PER_BATCH):
-            fleet.priority.give_way()
             batch = names[start : start + NODES_PER_BATCH]
             records = node_status.load(connection, batch)
             for name, stored in nodes.load(connection, batch).items():
                 verdict = records[name].verdict(stored.evidence.heard_at, now, time, fleet.settings)
                 delivered[name] = _delivered_node(stored, verdict.problems, past_faults[name])
-            fleet.priority.give_way()
             for cohort_id, name, measured in _load_measurements(connection, batch, time):
                 by_cohort[cohort_id][name] = measured
-        benchmarks = _load_benchmarks(fleet, connection, names, by_cohort)
+        benchmarks = _load_benchmarks(connection, names, by_cohort)
         coverage = FabricCoverage(names)
         for outcome in fabric.load_outcomes_since(connection, time - max_age, MAX_FABRIC_RUNS):
-            fleet.priority.give_way()
             coverage.add(*outcome)
         alerts = [record.alert for record in fabric.load_alerts(connection, time)]
     return Delivery(delivered, benchmarks, coverage, alerts, time, max_age)
@@ -132,16 +109,12 @@ def _load_measurements(
 
 
 def _load_benchmarks(
-    fleet: Fleet,
-    connection: Connection,
-    names: Sequence[str],
-    by_cohort: dict[str, dict[str, DeliveredRun]],
+    connection: Connection, names: Sequence[str], by_cohort: dict[str, dict[str, DeliveredRun]]
 ) -> list[BenchmarkResults]:
     """Return the delivery's results in each cohort, with the rest of the fleet's to compare."""
     results = {result.cohort.id: result for result in cohort_results.load_all_results(connection)}
     benchmarks = []
     for cohort in cohort_results.load_definitions(connection, by_cohort):
-        fleet.priority.give_way()
         outsiders = cohort_results.load_other_members(
             connection, cohort.id, names, MAX_OUTSIDE_NODES
         )

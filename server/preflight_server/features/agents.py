@@ -13,6 +13,7 @@ from preflight.model.api import (
     NodeProfile,
     Receipt,
 )
+from preflight.model.heartbeat import Heartbeat
 from preflight.model.report import Report
 from preflight.model.units import to_datetime
 from preflight_server.draining.decisions import decide_drain_request
@@ -25,10 +26,19 @@ from preflight_server.http.auth import (
     own_node_only,
     own_node_or_readers,
 )
-from preflight_server.http.openapi import BLOCKED, ENFORCING, REASON, REPORT, REPORT_ID, TIME
+from preflight_server.http.openapi import (
+    BLOCKED,
+    ENFORCING,
+    REASON,
+    REPORT,
+    REPORT_ID,
+    RUN_ID,
+    TIME,
+)
 from preflight_server.http.report_queue import ReportQueue, RevokedError
 from preflight_server.http.routing import FeatureRouter, NodeNameParam, Tag, openapi_body, read_body
 from preflight_server.store import benchmark_slots, uptime_clock
+from preflight_server.store.tokens import Bearer
 
 router = FeatureRouter(Tag(30, "Agents", "The routes that agents and hooks call."))
 
@@ -41,16 +51,32 @@ router = FeatureRouter(Tag(30, "Agents", "The routes that agents and hooks call.
 )
 async def post_report(bearer: CachedBearer, request: Request, response: Response) -> Receipt:
     """Store a report. A repeated id is stored only once, and a 2xx answer means it is on disk."""
+    return await _submit(Report, bearer, request, response)
 
-    def authorize(report: Report) -> None:
-        if not bearer.may_report_for(report.node):
-            cause = f"node: this {bearer.role} token may not report for {report.node}"
-            raise HTTPException(403, cause)
-        get_auth(request).charge_node(report.node, request.state.caller)
+
+@router.post(
+    "/heartbeats",
+    status_code=201,
+    responses={200: {"description": "Already stored"}},
+    openapi_extra=openapi_body("Heartbeat"),
+)
+async def post_heartbeat(bearer: CachedBearer, request: Request, response: Response) -> Receipt:
+    """Store a heartbeat as a report is stored. After a 409 answer, send the report whole."""
+    return await _submit(Heartbeat, bearer, request, response)
+
+
+async def _submit(
+    shape: type[Report | Heartbeat], bearer: Bearer, request: Request, response: Response
+) -> Receipt:
+    def authorize(node: str) -> None:
+        if not bearer.may_report_for(node):
+            raise HTTPException(403, f"node: this {bearer.role} token may not report for {node}")
+        get_auth(request).charge_node(node, request.state.caller)
 
     queue: ReportQueue = request.app.state.report_queue
+    body = await read_body(request)
     try:
-        receipt, is_new = await queue.submit(await read_body(request), bearer.digest, authorize)
+        receipt, is_new = await queue.submit(shape, body, bearer.digest, authorize)
     except RevokedError:
         raise get_auth(request).reject_revoked(bearer) from None
     response.status_code = 201 if is_new else 200
@@ -114,6 +140,7 @@ def get_profile(fleet: FleetDep, name: NodeNameParam) -> NodeProfile:
 _RECEIPT = BLOCKED | {"id": REPORT_ID, "mode": "enforce", "retest": False}
 router.examples = {
     Report: REPORT,
+    Heartbeat: {"id": RUN_ID, "node": "n007", "time": TIME, "seq": 7260, "same_as": REPORT_ID},
     Receipt: _RECEIPT,
     DrainPermissionRequest: {"report": REPORT, "job": "4121"},
     DrainPermission: _RECEIPT | {"granted": True, "reason": f"pf:{REASON}"},

@@ -130,7 +130,7 @@ class ProcessGauges:
         """Yield the current value of each gauge."""
         yield _labelled_gauge("build_info", "The version of Preflight", "version", {__version__: 1})
         yield _gauge("leader", "1 in the process that analyses and drains", self._state.is_leader())
-        is_writable = self._state.heartbeat.is_writable
+        is_writable = self._state.write_monitor.is_writable
         yield _gauge("database_writable", "0 while reports cannot be stored", is_writable)
         if expires_at := getattr(self._state, "tls_expires_at", None):
             yield _gauge("tls_expiry_timestamp_seconds", "When the certificate expires", expires_at)

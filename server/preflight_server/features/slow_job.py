@@ -38,6 +38,10 @@ router = FeatureRouter(NODES, readers_only)
 @router.question("/jobs/{job}/diagnosis")
 def diagnose_job(fleet: FleetDep, job: JobId, question: JobQuestion) -> Diagnosis:
     """Diagnose a slow job: rank its nodes by the evidence that they are slowing it."""
+    return fleet.run_question(_diagnose, job, question)
+
+
+def _diagnose(fleet: Fleet, job: str, question: JobQuestion) -> Diagnosis:
     with fleet.database.read() as connection:
         run, gaps = _resolve_job(connection, job, question, fleet.clock())
         start, end = run.start.timestamp(), run.end.timestamp() if run.end else None
@@ -49,7 +53,6 @@ def diagnose_job(fleet: FleetDep, job: JobId, question: JobQuestion) -> Diagnosi
         samples = samples_per_node(len(names))
         nodes: list[JobNode] = []
         for first in range(0, len(names), NODES_PER_BATCH):
-            fleet.priority.give_way()
             batch = names[first : first + NODES_PER_BATCH]
             nodes += _load_node_reports(connection, batch, span, positions, samples, changes)
     if truncated := sum(len(found) > reports.MAX_CHANGES for found in changes.values()):

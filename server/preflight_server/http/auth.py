@@ -23,7 +23,7 @@ from preflight_server.http.routing import NodeNameParam
 from preflight_server.ingest.server_context import Fleet
 from preflight_server.store.database import UnavailableError
 from preflight_server.store.tokens import Bearer, filter_valid, find_bearer, token_digest
-from preflight_server.tasks.leadership import Heartbeat, Leadership
+from preflight_server.tasks.leadership import Leadership, WriteMonitor
 
 BURST_SECONDS = 10
 BYTES_PER_REQUEST = 64 << 10  # a large body counts as several
@@ -33,7 +33,7 @@ MAX_BODY_MIB = 4
 BODY_SECONDS = 60
 MAX_TOKEN_LOOKUPS = 8  # so that a flood of wrong tokens leaves threads for the right ones
 TOKEN_PATHS = ("/api/", "/metrics")
-SERVED_WHILE_UNWRITABLE = ("/metrics", "/api/v1/reports")  # neither gives a stale state
+SERVED_WHILE_UNWRITABLE = ("/metrics", "/api/v1/reports", "/api/v1/heartbeats")  # no stale state
 ANYONE = Bearer("reader")
 
 
@@ -86,9 +86,17 @@ class AuthMiddleware:
     """Identifies each request's caller, and rejects the requests that must not be served."""
 
     def __init__(
-        self, fleet: Fleet, leadership: Leadership, heartbeat: Heartbeat, anyone_may_read: bool
+        self,
+        fleet: Fleet,
+        leadership: Leadership,
+        write_monitor: WriteMonitor,
+        anyone_may_read: bool,
     ) -> None:
-        self._database, self._leadership, self._heartbeat = fleet.database, leadership, heartbeat
+        self._database, self._leadership, self._write_monitor = (
+            fleet.database,
+            leadership,
+            write_monitor,
+        )
         self._anonymous = ANYONE if anyone_may_read else None
         self._rate_limit = RateLimit(fleet.settings.rate_limit)
         # A token's role and nodes never change. Whether it is revoked is checked at each use.
@@ -153,7 +161,7 @@ class AuthMiddleware:
             self._rate_limit.spend(caller.rate_key, min(caller.body_bytes, MAX_BODY_MIB << 20))
         if caller.bearer is None and path.startswith(TOKEN_PATHS):
             raise unknown_token_error(has_token)
-        if not self._heartbeat.is_writable and path not in SERVED_WHILE_UNWRITABLE:
+        if not self._write_monitor.is_writable and path not in SERVED_WHILE_UNWRITABLE:
             raise UnavailableError(
                 "the server cannot write to its database, so node states are out of date; "
                 "see its log, and check the database's disk"

@@ -13,7 +13,7 @@ from fastapi.responses import JSONResponse
 from preflight.model.base_record import clip
 from preflight.model.questions.common import NotOnRecordError, QuestionError
 from preflight_server.http.report_queue import BusyError
-from preflight_server.ingest.reports import ReusedIdError
+from preflight_server.ingest.reports import ReusedIdError, UnknownReportError
 from preflight_server.store.database import UnavailableError
 
 EXPECTED_ERRORS = (
@@ -21,6 +21,7 @@ EXPECTED_ERRORS = (
     RequestValidationError,
     QuestionError,
     ReusedIdError,
+    UnknownReportError,
     BusyError,
     UnavailableError,
 )
@@ -53,7 +54,7 @@ def describe_error(request: Request, error: Exception) -> tuple[int, str, Mappin
         return 422, "; ".join(map(_describe_invalid_field, error.errors()[:SHOWN_ERRORS])), None
     if isinstance(error, QuestionError):
         return 404 if isinstance(error, NotOnRecordError) else 422, str(error), None
-    if isinstance(error, ReusedIdError):
+    if isinstance(error, ReusedIdError | UnknownReportError):
         return 409, str(error), None
     _log_once(str(error), minute=time.monotonic() // 60)
     # The cause may name the database's host and user, so only a known caller is shown it.

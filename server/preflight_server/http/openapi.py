@@ -16,6 +16,7 @@ from markupsafe import Markup, escape
 from pydantic import Field
 
 from preflight.model.base_record import Record
+from preflight.model.heartbeat import Heartbeat
 from preflight_server.http.routing import API_PREFIX, FeatureRouter
 
 Json = dict[str, Any]
@@ -32,14 +33,17 @@ ERROR_RESPONSES = {
     "403": ("The token does not allow this", "this request needs an operator's token"),
     "404": ("There is no such node, job or run", "name: n999 has never reported"),
     "408": ("The body arrived too slowly", "body: still incomplete after 60 s"),
-    "409": ("The id is already in use", "id: already used by another node's report"),
+    "409": (
+        "The id is in use, or `same_as` is not stored",
+        "id: already used by another node's report",
+    ),
     "413": ("The body is too large", "body: larger than the limit of 4 MiB"),
     "422": ("A field or parameter is invalid", "limit: Input should be a valid integer"),
     "429": ("Too many requests: wait as Retry-After says", "rate: more than 100 requests a second"),
     "503": ("The server is busy, or its database is down or full", "the database is busy"),
 }
 ERROR_HEADERS = {"401": "WWW-Authenticate", "429": "Retry-After", "503": "Retry-After"}
-IDEMPOTENT_PATHS = re.compile("/(reports|fabric-runs|leave)$")
+IDEMPOTENT_PATHS = re.compile("/(reports|heartbeats|fabric-runs|leave)$")
 
 PAGE_HEADERS = {
     "Content-Security-Policy": "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
@@ -123,6 +127,8 @@ def _complete_document(document: Json, routers: Sequence[FeatureRouter]) -> Json
     for unused in ("HTTPValidationError", "ValidationError"):
         shapes.pop(unused, None)
     shapes["Refusal"] = Refusal.model_json_schema()
+    heartbeat = Heartbeat.model_json_schema(ref_template="#/components/schemas/{model}")
+    shapes |= heartbeat.pop("$defs") | shapes | {"Heartbeat": heartbeat}  # its route parses it
     for name, shape in shapes.items():
         # FastAPI lists a model twice, as X-Input and X-Output, if the two differ.
         if example := examples.get(name.partition("-")[0]):

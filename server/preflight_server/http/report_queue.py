@@ -1,4 +1,4 @@
-"""Queues incoming reports, and hands them to `ingest.reports` in batches.
+"""Queues incoming reports and heartbeats, and hands them to `ingest.reports` in batches.
 
 Reports that arrive together share one transaction, and so one wait for the disk. They are queued as
 bytes and parsed on the thread that stores them, which leaves the event loop free to answer
@@ -12,9 +12,10 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
+from preflight.model.heartbeat import Heartbeat
 from preflight.model.report import Report
 from preflight_server.http.routing import parse_body
-from preflight_server.ingest.reports import Ingested, ingest_reports
+from preflight_server.ingest.reports import Ingested, Message, ingest_reports
 from preflight_server.ingest.server_context import Fleet
 from preflight_server.store.database import UnavailableError
 from preflight_server.store.reports import PreparedReport
@@ -23,7 +24,7 @@ from preflight_server.store.tokens import filter_valid
 BATCH_BYTES = 1 << 20  # about 30 reports of eight GPUs
 MAX_QUEUED_BYTES = 16 << 20
 MAX_QUEUED_BYTES_FOR_BACKLOG = 1 << 20  # lower, so that current reports come first
-MIN_REPORT_BYTES = 8 << 10  # a smaller report counts as this much
+MIN_REPORT_BYTES = 4 << 10  # a heartbeat or a smaller report counts as this much
 # A transaction costs as much as several reports, so under load they start at least this far apart.
 GATHER_SECONDS = 0.05
 BACKLOG_FLAG = re.compile(rb'"backlog"\s*:\s*true')  # a guess that spares parsing the body
@@ -39,9 +40,10 @@ class BusyError(Exception):
 
 @dataclass(eq=False)
 class _QueuedReport:
+    shape: type[Report | Heartbeat]
     body: bytes
     token_digest: str
-    authorize: Callable[[Report], None]
+    authorize: Callable[[str], None]
     outcome: "asyncio.Future[Ingested]"
 
     @property
@@ -61,16 +63,20 @@ class ReportQueue:
         self._worker: asyncio.Task[None] | None = None
 
     async def submit(
-        self, body: bytes, token_digest: str, authorize: Callable[[Report], None]
+        self,
+        shape: type[Report | Heartbeat],
+        body: bytes,
+        token_digest: str,
+        authorize: Callable[[str], None],
     ) -> Ingested:
         """Queue a report, and return its receipt once it is on disk.
 
-        `authorize` is called on another thread with the parsed report, and rejects it by raising.
+        `authorize` is called on another thread with the node's name, and rejects it by raising.
         """
         is_crowded = self._bytes > MAX_QUEUED_BYTES_FOR_BACKLOG
         if self._bytes > MAX_QUEUED_BYTES or (is_crowded and BACKLOG_FLAG.search(body)):
             raise BusyError("the server has too many reports waiting; send this one again later")
-        queued = _QueuedReport(body, token_digest, authorize, asyncio.Future())
+        queued = _QueuedReport(shape, body, token_digest, authorize, asyncio.Future())
         self._queue.append(queued)
         self._bytes += queued.size
         if self._worker is None or self._worker.done():
@@ -105,18 +111,20 @@ class ReportQueue:
         return batch
 
     def _ingest_batch(self, batch: Sequence[_QueuedReport]) -> _Outcomes:
-        parsed, rejected = {}, _Outcomes()
+        parsed, rejected = dict[_QueuedReport, Message](), _Outcomes()
         for queued in batch:
             try:
-                report = parse_body(Report, queued.body)
-                queued.authorize(report)
-                parsed[queued] = PreparedReport.from_report(report, as_sent=queued.body)
+                message = parse_body(queued.shape, queued.body)
+                queued.authorize(message.node)
+                if isinstance(message, Heartbeat):
+                    parsed[queued] = message
+                else:
+                    parsed[queued] = PreparedReport.from_report(message, as_sent=queued.body)
             except Exception as error:
                 rejected[queued] = error
-            self._fleet.priority.give_way()
         return rejected | self._store(parsed) if parsed else rejected
 
-    def _store(self, parsed: dict[_QueuedReport, PreparedReport]) -> _Outcomes:
+    def _store(self, parsed: dict[_QueuedReport, Message]) -> _Outcomes:
         """Store the reports whose tokens are still valid, in one transaction."""
         try:
             with self._fleet.database.write() as connection:

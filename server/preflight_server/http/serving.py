@@ -5,11 +5,9 @@ uvicorn runs in a thread, so that the caller keeps its own signals.
 
 import asyncio
 import errno
-import gc
 import logging
 import socket
 import ssl
-import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -160,16 +158,6 @@ def serving(app: FastAPI, listener: socket.socket, tls: Tls | None = None) -> It
         listener.close()
 
 
-def tune_interpreter() -> None:
-    """Tune garbage collection and thread switching for a server. Call it after all imports."""
-    # A full collection stops every thread. It need not walk the modules, and the hundreds of
-    # objects in each report are no reason for one.
-    gc.freeze()
-    gc.set_threshold(50_000)
-    # A request changes threads several times, and each time may wait this long for a busy one.
-    sys.setswitchinterval(0.0002)
-
-
 def warn_if_exposed(address: str) -> None:
     """Log a warning if the server uses plain HTTP on an address other than loopback."""
     parts = urlsplit(address)
@@ -204,6 +192,10 @@ def _create_context(certificate: Path, key: Path) -> ssl.SSLContext:
 
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.minimum_version = ssl.TLSVersion.TLSv1_2
+    # Every heartbeat is a handshake. All clients have P-256, which some builds of OpenSSL compute
+    # ten times as fast as X25519, and none of ours resumes a session.
+    context.set_ecdh_curve("prime256v1")
+    context.num_tickets = 0
     try:
         context.load_cert_chain(certificate, key, no_passphrase)
     except ssl.SSLError as error:

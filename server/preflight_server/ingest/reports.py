@@ -1,30 +1,42 @@
-"""Stores reports, applies them to their nodes, and builds the replies.
+"""Stores reports and heartbeats, applies them to their nodes, and builds the replies.
 
-A batch takes a fixed number of SQL statements, however many nodes are in it.
+A batch takes a fixed number of SQL statements, however many nodes are in it. A heartbeat has the
+same effect as the report that it replaces, but most take a short cut that updates only times.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
+from uuid import UUID
 
 from sqlalchemy import Connection
 
 from preflight.model.api import DrainCause, Receipt
+from preflight.model.heartbeat import Heartbeat
 from preflight.model.report import Report
 from preflight.model.settings import Settings
 from preflight.policy.benchmark_hangs import confirm_by_peers
-from preflight.policy.node_evidence import apply_report, removed_parts
+from preflight.policy.node_evidence import apply_report, is_repeatable, removed_parts
 from preflight.policy.recovery import benchmarks_passed, passed_tests, wants_retest
+from preflight.policy.verdict import NodeVerdict
 from preflight_server.ingest.server_context import Fleet
 from preflight_server.ingest.status_updates import update_loaded_status
-from preflight_server.store import jobs, nodes, part_history, reports, uptime_clock
+from preflight_server.store import jobs, node_status, nodes, part_history, reports, uptime_clock
 from preflight_server.store.cohorts import members
-from preflight_server.store.node_status import DerivedStatus
-from preflight_server.store.reports import PreparedReport
+from preflight_server.store.node_status import NodeRecord
+from preflight_server.store.reports import PreparedReport, StoredId
+
+THINNED_STEP_SECONDS = 600  # a node's first heartbeat in each such period outlives the others
+
+Message = PreparedReport | Heartbeat
 
 
 class ReusedIdError(Exception):
     """The id already belongs to another node's report, or to another fabric run."""
+
+
+class UnknownReportError(Exception):
+    """A heartbeat repeats a report that is not stored. The sender should send its report whole."""
 
 
 class Ingested(NamedTuple):
@@ -32,6 +44,9 @@ class Ingested(NamedTuple):
 
     receipt: Receipt
     is_new: bool
+
+
+Outcome = Ingested | ReusedIdError | UnknownReportError
 
 
 def ingest_report(fleet: Fleet, report: Report) -> Ingested:
@@ -43,73 +58,140 @@ def ingest_report(fleet: Fleet, report: Report) -> Ingested:
 def ingest_report_in(fleet: Fleet, connection: Connection, report: Report) -> Ingested:
     """Store and apply one report in the caller's transaction."""
     (outcome,) = ingest_reports(fleet, connection, [PreparedReport.from_report(report)])
-    if isinstance(outcome, ReusedIdError):
+    if isinstance(outcome, Exception):
         raise outcome
     return outcome
 
 
-def ingest_reports(
-    fleet: Fleet, connection: Connection, batch: Sequence[PreparedReport]
-) -> list[Ingested | ReusedIdError]:
-    """Store and apply a batch of reports, and return the outcome of each.
+def ingest_reports(fleet: Fleet, connection: Connection, batch: Sequence[Message]) -> list[Outcome]:
+    """Store and apply a batch of reports and heartbeats, and return the outcome of each.
 
     A node's reports are applied in the order given: the first round takes every node's first
     report, the second round its second, and so on.
     """
-    rounds, counts = defaultdict(list), Counter[str]()
-    for index, prepared in enumerate(batch):
-        rounds[counts[prepared.report.node]].append(index)
-        counts[prepared.report.node] += 1
+    rounds, counts = defaultdict[int, dict[str, int]](dict), Counter[str]()
+    for index, message in enumerate(batch):
+        name = _header(message).node
+        rounds[counts[name]][name] = index
+        counts[name] += 1
     wall_time = fleet.clock()
-    outcomes: dict[int, Ingested | ReusedIdError] = {}
+    outcomes: dict[int, Outcome] = {}
     for indices in rounds.values():
-        results = _ingest_round(fleet, connection, [batch[index] for index in indices], wall_time)
-        outcomes.update(zip(indices, results, strict=True))
+        by_node = {name: batch[index] for name, index in indices.items()}
+        for name, outcome in _ingest_round(fleet, connection, by_node, wall_time).items():
+            outcomes[indices[name]] = outcome
     return [outcomes[index] for index in range(len(batch))]
 
 
+def _header(message: Message) -> Report | Heartbeat:
+    return message if isinstance(message, Heartbeat) else message.report
+
+
 def _ingest_round(
-    fleet: Fleet, connection: Connection, batch: Sequence[PreparedReport], wall_time: float
-) -> list[Ingested | ReusedIdError]:
-    """Ingest at most one report of each node."""
-    settings, give_way = fleet.settings, fleet.priority.give_way
-    now = uptime_clock.seconds_up(connection, wall_time)
-    received = [prepared.report for prepared in batch]
+    fleet: Fleet, connection: Connection, batch: Mapping[str, Message], wall_time: float
+) -> dict[str, Outcome]:
+    """Ingest one report or heartbeat of each node."""
+    settings, now = fleet.settings, uptime_clock.seconds_up(connection, wall_time)
 
-    # 1. Store the reports that have not been seen before.
-    senders = reports.find_senders(connection, [report.id for report in received])
-    new: dict[str, PreparedReport] = {}
-    for prepared in batch:
-        if prepared.report.id not in senders:
-            senders[prepared.report.id] = prepared.report.node
-            new[prepared.report.node] = prepared
-    if new:
-        reports.append(connection, list(new.values()), wall_time, now)
-    give_way()
+    # 1. Store those that have not been seen before.
+    ids = {name: _header(message).id for name, message in batch.items()}
+    repeated = [message.same_as for message in batch.values() if isinstance(message, Heartbeat)]
+    stored = reports.find_ids(connection, [*ids.values(), *repeated])
+    new, outcomes = _select_new(batch, stored)
+    whole = [message for message in new.values() if isinstance(message, PreparedReport)]
+    beats = [message for message in new.values() if isinstance(message, Heartbeat)]
+    if whole:
+        reports.append(connection, whole, wall_time, now)
 
-    # 2. Apply each to its node's evidence.
-    stored = nodes.load(connection, [report.node for report in received])
-    passed: dict[str, Collection[str]] = {}
-    for name, prepared in new.items():
-        give_way()
-        node, report = stored[name], prepared.report
+    # 2. Where a heartbeat changes nothing else, note the time.
+    steady = _note_steady(connection, beats, wall_time, now) if beats else {}
+    period_start = wall_time - wall_time % THINNED_STEP_SECONDS
+    short_lived = {n for n, r in steady.items() if (r.assessment.reported_at or 0) >= period_start}
+    reports.append_heartbeats(connection, beats, stored, short_lived, wall_time, now)
+    statuses = {n: (r, r.verdict(now, now, wall_time, settings).brief()) for n, r in steady.items()}
+
+    # 3. Apply the rest to their nodes' evidence, and derive each node's problems and state.
+    if others := batch.keys() - steady.keys() - outcomes.keys():
+        to_apply = [prepared.report for prepared in whole]
+        to_apply += _expand(connection, [beat for beat in beats if beat.node in others])
+        statuses |= _apply_all(connection, sorted(others), to_apply, settings, wall_time, now)
+
+    for name, (record, verdict) in statuses.items():
+        profile = fleet.profiles.digest_for(connection, name)
+        receipt = _build_receipt(ids[name], record, verdict, profile, settings)
+        outcomes[name] = Ingested(receipt, is_new=name in new)
+    return outcomes
+
+
+def _select_new(
+    batch: Mapping[str, Message], stored: Mapping[UUID, StoredId]
+) -> tuple[dict[str, Message], dict[str, Outcome]]:
+    """Return the messages that are to be stored, and an error for each that cannot be."""
+    new, errors = dict[str, Message](), dict[str, Outcome]()
+    senders = {report_id: found.node for report_id, found in stored.items()}
+    check_reports = {(found.node, key) for key, found in stored.items() if found.is_check_report}
+    for name, message in batch.items():
+        if sender := senders.get(_header(message).id):
+            if sender != name:
+                errors[name] = ReusedIdError("id: already used by another node's report")
+        elif isinstance(message, Heartbeat) and (name, message.same_as) not in check_reports:
+            errors[name] = UnknownReportError("same_as: no such report is stored; send it whole")
+        else:
+            new[name], senders[_header(message).id] = message, name
+    return new, errors
+
+
+def _note_steady(
+    connection: Connection, beats: Sequence[Heartbeat], wall_time: float, now: float
+) -> dict[str, NodeRecord]:
+    """Apply those heartbeats that change only times, and return their nodes' earlier records.
+
+    Any other ends a node's silence, counts as a pass for its drain, or follows a change.
+    """
+    repeatable = nodes.load_repeatable(connection, [beat.node for beat in beats])
+    records = node_status.load_known(connection, repeatable)
+    steady, seqs = {}, {}
+    for beat in beats:
+        if record := records.get(beat.node):
+            report_id, seq = repeatable[beat.node]
+            is_steady = not (record.assessment.is_silent or record.drain_state.drain)
+            if is_steady and beat.same_as == report_id:
+                steady[beat.node] = record
+                if beat.seq > seq and not beat.backlog:
+                    seqs[beat.node] = beat.seq
+    nodes.save_heartbeats(connection, seqs, wall_time, now)
+    node_status.save_heartbeats(connection, {name: steady[name] for name in seqs}, wall_time, now)
+    return steady
+
+
+def _expand(connection: Connection, beats: Sequence[Heartbeat]) -> list[Report]:
+    """Return the reports that heartbeats replace, under the ids at which they are stored whole."""
+    whole = reports.load(connection, [beat.same_as for beat in beats]) if beats else {}
+    return [beat.to_report(whole[beat.same_as]).with_changes(id=beat.same_as) for beat in beats]
+
+
+def _apply_all(
+    connection: Connection,
+    names: Collection[str],
+    new: Sequence[Report],
+    settings: Settings,
+    wall_time: float,
+    now: float,
+) -> dict[str, tuple[NodeRecord, NodeVerdict]]:
+    """Apply new reports to some of these nodes, and return the status of all of them."""
+    stored, passed, repeatable = nodes.load(connection, names), {}, {}
+    for report in new:
+        name, node = report.node, stored[report.node]
         if not node.evidence.is_history_only(report):
             stored[name], passed[name] = _apply(connection, node, report, settings, wall_time, now)
-    nodes.save(connection, {name: stored[name] for name in passed})
-    give_way()
-
-    # 3. Derive each node's problems and state, and reply with them.
+            if is_repeatable(stored[name].evidence, report, now, settings.silent_after):
+                repeatable[name] = report.id
+    nodes.save(connection, {name: stored[name] for name in passed}, repeatable)
     statuses = update_loaded_status(connection, stored, passed, settings, wall_time, now)
-    give_way()
-    outcomes: list[Ingested | ReusedIdError] = []
-    for report in received:
-        if senders[report.id] != report.node:
-            outcomes.append(ReusedIdError("id: already used by another node's report"))
-            continue
-        status, node = statuses[report.node], stored[report.node]
-        receipt = _build_receipt(fleet, connection, report, node, status, now)
-        outcomes.append(Ingested(receipt, is_new=report.node in new))
-    return outcomes
+    return {
+        name: (status.record, status.verdict.at(now, status.heard_at, settings.silent_after))
+        for name, status in statuses.items()
+    }
 
 
 def _apply(
@@ -144,27 +226,20 @@ def _apply(
 
 
 def _build_receipt(
-    fleet: Fleet,
-    connection: Connection,
-    report: Report,
-    node: nodes.StoredNode,
-    status: DerivedStatus,
-    now: float,
+    id: UUID, record: NodeRecord, verdict: NodeVerdict, profile: str | None, settings: Settings
 ) -> Receipt:
-    settings, record = fleet.settings, status.record
-    verdict = status.verdict.at(now, status.heard_at, settings.silent_after)
-    is_retest_requested = node.evidence.overrides.wants_retest
+    needs_retest = wants_retest(record.drain_state, record.assessment, settings)
     return Receipt(
         state=verdict.state,
         admit=verdict.admits(),
         reasons=verdict.reasons,
         simulated=verdict.simulated,
-        id=report.id,
+        id=id,
         mode=settings.mode,
-        retest=is_retest_requested or wants_retest(record.drain_state, record.assessment, settings),
+        retest=record.is_retest_requested or needs_retest,
         retests_passed=benchmarks_passed(record.drain_state),
         concerns=list(map(DrainCause.from_problem, record.assessment.causes)),
         drained=record.drain_state.drain is not None,
         reconciles=settings.slurm,
-        profile=fleet.profiles.digest_for(connection, report.node),
+        profile=profile,
     )

@@ -1,14 +1,23 @@
 """The context that every part of one server process shares."""
 
+import threading
 from collections.abc import Callable
+from typing import Any, Protocol, TypeVar
 
 from preflight.model.settings import Settings
-from preflight_server.ingest.admission_priority import AdmissionPriority
-from preflight_server.store.cohorts.cache import RelativeSpeedCache
+from preflight_server.store.cohorts.cache import CohortCache, RelativeSpeedCache
 from preflight_server.store.database import Database
 from preflight_server.store.profiles import ProfileCache
 
 NODES_AT_ONCE = 200  # how many nodes to read or write in one transaction
+
+T = TypeVar("T")
+
+
+class Runner(Protocol):
+    """Returns `function(fleet, *arguments)`, which it may compute in another process."""
+
+    def __call__(self, function: Callable[..., T], *arguments: Any) -> T: ...
 
 
 class Fleet:
@@ -22,5 +31,11 @@ class Fleet:
         self.clock = clock or database.clock  # wall time, in seconds since the epoch
         self.profiles = ProfileCache()
         self.relative_speeds = RelativeSpeedCache(database)
-        self.priority = AdmissionPriority()
+        self.cohorts, self.analysis_lock = CohortCache(), threading.Lock()
         self.last_status_check = 0.0  # to notice when the clock is set back
+        # For work that takes seconds of CPU. `preflight server` gives each a process of its own.
+        self.run_task: Runner = self._run_here
+        self.run_question: Runner = self._run_here
+
+    def _run_here(self, function: Callable[..., T], *arguments: Any) -> T:
+        return function(self, *arguments)

@@ -6,10 +6,11 @@ from dataclasses import replace
 from sqlalchemy import Connection
 
 from preflight.model.settings import Settings
+from preflight.policy.drain_state import DrainState
 from preflight.policy.drains import end_drain, is_hook_drain_over
 from preflight.policy.node_evidence import Evidence
 from preflight.policy.problems import assess
-from preflight.policy.recovery import JOB_STARTED, update_counts
+from preflight.policy.recovery import FLAP_SECONDS, JOB_STARTED, update_counts
 from preflight.policy.verdict import NodeVerdict, build_verdict
 from preflight_server.ingest.server_context import NODES_AT_ONCE, Fleet
 from preflight_server.store import audit, node_status, nodes, uptime_clock
@@ -58,10 +59,13 @@ def update_loaded_status(
         verdict = build_verdict(assessment, drain_state, wall_time, settings).brief()
         current = verdict.at(now, evidence.heard_at, settings.silent_after)
         record = before.with_changes(
-            state=current.state, assessment=assessment, drain_state=drain_state
+            state=current.state,
+            assessment=assessment,
+            drain_state=drain_state,
+            is_retest_requested=evidence.overrides.wants_retest,
         )
         record = fault_recorder.observe(name, before, record, evidence)
-        review_at = _next_update_time(evidence, now, wall_time, settings)
+        review_at = _next_update_time(evidence, drain_state, now, wall_time, settings)
         statuses[name] = DerivedStatus(record, verdict, evidence.heard_at, review_at)
         if record.state != before.state:
             audit.append(connection, wall_time, "state", name, _describe_change(before, current))
@@ -80,7 +84,7 @@ def update_missing_statuses(fleet: Fleet) -> None:
 def update_due_statuses(fleet: Fleet) -> bool:
     """Update some of the nodes whose status changes with time. Return whether more are due.
 
-    Time alone makes a node unknown, and ends a silence or the grace period after a boot.
+    Time alone makes a node unknown, and ends a silence, a check's flapping or a boot's grace.
     """
     previous_check, fleet.last_status_check = fleet.last_status_check, fleet.clock()
     if fleet.last_status_check < previous_check - CLOCK_STEP_SECONDS:
@@ -89,7 +93,7 @@ def update_due_statuses(fleet: Fleet) -> bool:
             node_status.mark_all_due(connection)
     with fleet.database.read() as connection:
         now = uptime_clock.seconds_up(connection, fleet.clock())
-        due = node_status.find_due(connection, now, NODES_AT_ONCE)
+        due = node_status.find_due(connection, now, fleet.settings.silent_after, NODES_AT_ONCE)
     if due:
         with fleet.database.write() as connection:
             update_status(connection, due, fleet.settings, fleet.clock())
@@ -120,14 +124,15 @@ def _expire_silences(
 
 
 def _next_update_time(
-    evidence: Evidence, now: float, wall_time: float, settings: Settings
+    evidence: Evidence, state: DrainState, now: float, wall_time: float, settings: Settings
 ) -> float | None:
-    """Return when time alone could next change the node's status, on the uptime clock."""
+    """Return when time alone could next change a reporting node's status, on the uptime clock."""
     spans = (
-        (evidence.heard_at, settings.silent_after),
         (evidence.order.contested_at, settings.silent_after),
         (evidence.booted_at, settings.boot_grace),
     )
     times = [start + span for start, span in spans if start is not None]
-    times += [now + s.until.timestamp() - wall_time for s in evidence.overrides.silences]
+    ends = [silence.until.timestamp() for silence in evidence.overrides.silences]
+    ends += [time + FLAP_SECONDS for failures in state.failures.values() for time in failures.times]
+    times += [now + end - wall_time for end in ends]
     return min((time for time in times if time >= now), default=None)

@@ -7,7 +7,7 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -63,14 +63,13 @@ class Database(ABC):
     name: str  # shown in messages, so it has no password
     engine: Engine
     begin_read: str
-    begin_write: str
     size_query: str
 
     def __init__(self) -> None:
         # Queueing here is fairer than SQLite's sleep-and-retry, and ties up no connection.
         self._write_lock, self._leader_lock = threading.Lock(), threading.Lock()
         self._clock_offset = 0.0
-        # When a write first failed, by `time.monotonic`. Only the heartbeat's test write clears it.
+        # When a write first failed, by `time.monotonic`. Only a test write clears it.
         self.failing_since: float | None = None
 
     @contextmanager
@@ -89,7 +88,7 @@ class Database(ABC):
                 _translate_outages(),
                 self.engine.begin() as connection,
             ):
-                connection.exec_driver_sql(self.begin_write)
+                self._begin_write(connection)
                 yield connection
         except (UnavailableError, exc.DBAPIError):
             self.failing_since = self.failing_since or time.monotonic()
@@ -123,6 +122,10 @@ class Database(ABC):
         self.engine.dispose()
 
     @abstractmethod
+    def _begin_write(self, connection: Connection) -> None:
+        """Begin a transaction, once no other process is writing."""
+
+    @abstractmethod
     def _take_lock(self) -> bool:
         """Take or keep the leader's lock, which is released when the process ends."""
 
@@ -133,7 +136,7 @@ class Database(ABC):
 class Sqlite(Database):
     """A SQLite database: one file, on one machine."""
 
-    begin_read, begin_write = "BEGIN", "BEGIN IMMEDIATE"
+    begin_read = "BEGIN"
     size_query = "SELECT page_count * page_size FROM pragma_page_count, pragma_page_size"
 
     def __init__(self, url: URL, must_exist: bool) -> None:
@@ -152,6 +155,17 @@ class Sqlite(Database):
         self.engine = create_engine(url, connect_args=connect_args, max_overflow=-1)
         event.listen(self.engine, "connect", _configure_sqlite)
         self._lock_path, self._lock = f"{path.resolve()}.lock", -1
+
+    def _begin_write(self, connection: Connection) -> None:
+        # SQLite's waiter only polls, so a process that writes again at once would starve it. So
+        # the waiter holds a turnstile: a POSIX lock, which is independent of the leader's flock.
+        deadline = time.monotonic() + LOCK_WAIT_SECONDS
+        with ExitStack() as stack:
+            with suppress(OSError):  # without the file, no server has run here
+                turnstile = stack.enter_context(open(self._lock_path, "r+b", buffering=0))
+                while not _try_lock(turnstile.fileno()) and time.monotonic() < deadline:
+                    time.sleep(0.001)
+            connection.exec_driver_sql("BEGIN IMMEDIATE")
 
     def _take_lock(self) -> bool:
         try:
@@ -217,6 +231,9 @@ class Postgres(Database):
                 "create one with `createdb --encoding UTF8 --template template0`"
             )
 
+    def _begin_write(self, connection: Connection) -> None:
+        connection.exec_driver_sql(self.begin_write)
+
     def _take_lock(self) -> bool:
         """Take or keep the lock. It belongs to a session, which each call keeps alive."""
         try:
@@ -275,7 +292,7 @@ def open_database(url: str, must_exist: bool = False) -> Iterator[Database]:
 @contextmanager
 def connect(url: str | URL, must_exist: bool = False) -> Iterator[Database]:
     """Open a database without changing its tables. Refuse one written by a newer release."""
-    with closing(_create(url, must_exist)) as database:
+    with closing(create_database(url, must_exist)) as database:
         try:
             with database.read() as connection:
                 if isinstance(database, Postgres):
@@ -307,7 +324,8 @@ def migrate(connection: Connection, revision: str = "head") -> None:
         raise PreflightError(f"cannot set up the database's tables: {cause}") from error
 
 
-def _create(url: str | URL, must_exist: bool) -> Database:
+def create_database(url: str | URL, must_exist: bool) -> Database:
+    """Return the database at a URL, without connecting to it yet."""
     try:
         parsed = make_url(url)
     except (exc.ArgumentError, ValueError):  # its message may contain the password
@@ -353,6 +371,13 @@ def _translate_outages() -> Iterator[None]:
 def _driver_message(error: BaseException) -> str:
     """Return the driver's own message. SQLAlchemy's would add the statement and its values."""
     return clip(str(getattr(error, "orig", error)).partition("\n")[0])
+
+
+def _try_lock(descriptor: int) -> bool:
+    with suppress(BlockingIOError):
+        fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        return True
+    return False
 
 
 def _configure_sqlite(connection: sqlite3.Connection, _: object) -> None:

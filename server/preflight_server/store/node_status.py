@@ -15,7 +15,7 @@ from preflight.model.settings import Settings
 from preflight.policy.drain_state import Drain, DrainState
 from preflight.policy.problems import Assessment
 from preflight.policy.verdict import NodeVerdict, build_verdict
-from preflight_server.store.sql import is_in, is_in_or_all, upsert
+from preflight_server.store.sql import execute_each, is_in, is_in_or_all, upsert
 from preflight_server.store.tables import node_statuses, nodes
 
 _STATUS = node_statuses.c
@@ -23,6 +23,7 @@ _SELECT_RECORDS = select(_STATUS.node, _STATUS.body)
 _SELECT_NAMES = select(_STATUS.node)
 _SELECT_NAMED = _SELECT_RECORDS.where(is_in(_STATUS.node))
 _SELECT_NAMED_AND_OPEN = _SELECT_NAMED.where(_STATUS.is_open)
+_UPDATE = update(node_statuses).where(_STATUS.node == bindparam("name"))
 _SINCE = bindparam("since", type_=Double)
 _HEARD_AT = case((_STATUS.heard_at >= _SINCE, _SINCE), else_=_STATUS.heard_at).label("heard")
 # Most nodes have the same verdict, and so share a row.
@@ -39,6 +40,7 @@ class NodeRecord(Record):
     state: State = "unknown"
     assessment: Assessment = Assessment()
     drain_state: DrainState = DrainState()
+    is_retest_requested: bool = False
     # For the history of faults.
     has_fault: bool = False  # one that has not ended
     is_watched: bool = False  # its time counts as exposure; see `faults`
@@ -58,7 +60,7 @@ class DerivedStatus(NamedTuple):
     record: NodeRecord
     verdict: NodeVerdict  # brief, and as if the node were still reporting
     heard_at: float | None
-    review_at: float | None  # when time alone could next change anything
+    review_at: float | None  # when time alone could next change it, while the node reports
 
 
 def load(connection: Connection, names: Collection[str]) -> dict[str, NodeRecord]:
@@ -129,6 +131,18 @@ def save_derived(connection: Connection, statuses: Mapping[str, DerivedStatus]) 
     upsert(connection, node_statuses, rows)
 
 
+def save_heartbeats(
+    connection: Connection, records: Mapping[str, NodeRecord], wall_time: float, now: float
+) -> None:
+    """Record that nodes have been heard from, and that their statuses have not changed."""
+    rows = []
+    for name, record in records.items():
+        assessment = record.assessment.with_changes(reported_at=wall_time)
+        body = record.with_changes(assessment=assessment).model_dump_json(exclude_defaults=True)
+        rows.append({"name": name, "heard_at": now, "body": body})
+    execute_each(connection, _UPDATE, rows)
+
+
 def count_by_state(connection: Connection) -> dict[State, int]:
     """Count the nodes in each state, leaving out retired ones."""
     is_listed = _STATUS.node.in_(select(nodes.c.name).where(~nodes.c.is_retired))
@@ -157,9 +171,11 @@ def find_unknown(connection: Connection, names: Collection[str] | None) -> set[s
     return set(names).difference(connection.scalars(known, {"names": names}))
 
 
-def find_due(connection: Connection, now: float, limit: int) -> list[str]:
+def find_due(connection: Connection, now: float, silent_after: float, limit: int) -> list[str]:
     """Return nodes whose status may have changed through time alone."""
-    return list(connection.scalars(_SELECT_NAMES.where(_STATUS.review_at <= now).limit(limit)))
+    has_stopped = ~_STATUS.is_silent & (_STATUS.heard_at < now - silent_after)
+    query = _SELECT_NAMES.where(has_stopped | (_STATUS.review_at <= now))
+    return list(connection.scalars(query.limit(limit)))
 
 
 def find_without_verdict(connection: Connection) -> list[str]:
@@ -178,6 +194,7 @@ def _to_row(name: str, record: NodeRecord) -> dict[str, Any]:
         "node": name,
         "is_open": bool(record.assessment.causes or state.drain or state.obstacle),
         "is_taken": bool(state.taken),
+        "is_silent": record.assessment.is_silent,
         "is_counted": bool(state.drain and state.drain.is_counted),
         "probation_until": state.probation_until,
         "state": record.state,

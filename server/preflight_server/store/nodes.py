@@ -2,16 +2,17 @@
 
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
+from uuid import UUID
 
 from pydantic import Field, TypeAdapter
-from sqlalchemy import Connection, delete, func, insert, select, true, update
+from sqlalchemy import Connection, bindparam, delete, func, insert, select, true, update
 
 from preflight.analysis.drift import configuration_id
 from preflight.model.base_record import Record
 from preflight.model.report import Inventory
 from preflight.policy.benchmark_hangs import BenchmarkAttempts
 from preflight.policy.fabric_faults import FabricFault
-from preflight.policy.node_evidence import Evidence
+from preflight.policy.node_evidence import Evidence, apply_heartbeat
 from preflight_server.store.sql import execute_each, is_in, upsert
 from preflight_server.store.tables import nodes
 
@@ -23,6 +24,10 @@ MAX_PEERS = 64
 
 _SELECT_NAMED = select(nodes).where(is_in(nodes.c.name))
 _SELECT_NAMES = select(nodes.c.name).where(is_in(nodes.c.name))
+_SELECT_REPEATABLE = select(*nodes.c["name", "repeatable_report", "seq"]).where(
+    is_in(nodes.c.name), nodes.c.repeatable_report.is_not(None)
+)
+_UPDATE = update(nodes).where(nodes.c.name == bindparam("node"))
 _ALL_NAMES = func.aggregate_strings(nodes.c.name, " ")
 _GROUPS = (
     select(func.min(nodes.c.name).label("first"), _ALL_NAMES.label("names"))
@@ -69,6 +74,8 @@ def load(connection: Connection, names: Collection[str]) -> dict[str, StoredNode
     known = {}
     for row in connection.execute(_SELECT_NAMED, {"names": names}):
         evidence = Evidence.model_validate_json(row.evidence)
+        if row.heartbeat_at is not None:
+            evidence = apply_heartbeat(evidence, row.seq, row.heartbeat_at)
         if row.fabric_faults:
             faults = FAULTS.validate_json(row.fabric_faults)
             evidence = evidence.model_copy(update={"fabric_faults": faults})
@@ -76,8 +83,16 @@ def load(connection: Connection, names: Collection[str]) -> dict[str, StoredNode
     return {name: known.get(name, NEVER_SEEN) for name in names}
 
 
-def save(connection: Connection, changed: Mapping[str, StoredNode]) -> None:
-    """Store the nodes, and delete any that has never reported and has nothing on record."""
+def save(
+    connection: Connection,
+    changed: Mapping[str, StoredNode],
+    repeatable: Mapping[str, UUID] | None = None,
+) -> None:
+    """Store the nodes, and delete any that has never reported and has nothing on record.
+
+    `repeatable` has the id of a node's report, if one made this change and `is_repeatable`.
+    """
+    report_ids = {name: str(report_id) for name, report_id in (repeatable or {}).items()}
     rows = [
         {
             "name": name,
@@ -86,12 +101,29 @@ def save(connection: Connection, changed: Mapping[str, StoredNode]) -> None:
             "configuration": node.evidence.inventory and configuration_id(node.evidence.inventory),
             "fabric_faults": _serialise_faults(node.evidence.fabric_faults),
             "evidence": node.evidence.model_dump_json(exclude_defaults=True, exclude=_OWN_COLUMNS),
+            "repeatable_report": report_ids.get(name),
+            "seq": node.evidence.order.boots[-1].seq if name in report_ids else None,
+            "heartbeat_at": None,
         }
         for name, node in changed.items()
     ]
     upsert(connection, nodes, rows)
     if never_reported := [name for name, node in changed.items() if node.last_report_at is None]:
         connection.execute(_DELETE_EMPTY, {"names": never_reported})
+
+
+def load_repeatable(connection: Connection, names: Collection[str]) -> dict[str, tuple[UUID, int]]:
+    """Return the id of each node's repeatable report, if it has one, and its latest `seq`."""
+    rows = connection.execute(_SELECT_REPEATABLE, {"names": names})
+    return {name: (UUID(report_id), seq) for name, report_id, seq in rows}
+
+
+def save_heartbeats(
+    connection: Connection, seqs: Mapping[str, int], wall_time: float, now: float
+) -> None:
+    """Record that nodes have repeated their reports. `load` applies that to their evidence."""
+    times = {"last_report_at": wall_time, "heartbeat_at": now}
+    execute_each(connection, _UPDATE, [{"node": n, "seq": seq, **times} for n, seq in seqs.items()])
 
 
 def group_by_configuration(connection: Connection) -> Iterator[tuple[list[str], Inventory]]:

@@ -1,34 +1,32 @@
-"""Stores every accepted report as it was sent, compressed, in order of arrival, and reads them.
+"""Stores every accepted report and heartbeat, compressed, in order of arrival, and reads them.
 
 A report that differs from its node's previous one only in its readings is "routine". It is
 compressed with the JSON of the node's last non-routine report (its "base") as the Zstandard
 dictionary, as with `zstd --patch-from`. It then takes up only what has changed, and nothing is
 lost. The dictionary is the stored bytes, never a model serialised again, so any release can
-decompress it.
+decompress it. A heartbeat is routine too, and has the base of the report that it repeats.
 
 For a job's diagnosis, only a few of each node's reports are read, however long the job ran.
 """
 
-import hashlib
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 from uuid import UUID
 
-from pydantic import AwareDatetime, ValidationError
-from pydantic_core import to_json
+from pydantic import AwareDatetime
 from sqlalchemy import Connection, Row, Select, exists, false, func, insert, select, update
 from zstandard import DICT_TYPE_RAWCONTENT, ZstdCompressionDict, ZstdCompressor, ZstdDecompressor
 
 from preflight.analysis.slow_job.evidence import CheckReport
 from preflight.model.api import HistoryEntry, HistoryPage
 from preflight.model.base_record import Record
-from preflight.model.report import Finding, Inventory, Report, Status, Telemetry
+from preflight.model.heartbeat import Heartbeat, digest_outline
+from preflight.model.report import Finding, Inventory, Report, Telemetry
 from preflight.model.units import to_datetime
-from preflight_server.store.sql import is_in, select_page, upsert
+from preflight_server.store.sql import execute_each, is_in, select_page, upsert
 from preflight_server.store.tables import nodes, report_bases, reports
 
 COMPRESSION_LEVEL = 3
@@ -43,7 +41,20 @@ MAX_CHANGES = 8
 _HAS_A_CHECK = re.compile(rb'"check"\s*:\s*"(?!bench\.)')
 _HAS_A_PROBLEM = re.compile(rb'status"\s*:\s*"(?!pass"|skip")')
 
-_SELECT_SENDERS = select(reports.c.id, reports.c.node).where(is_in(reports.c.id, "ids"))
+# Heartbeats are compressed against this text, so it can never change.
+_HEARTBEAT_DICTIONARY = ZstdCompressionDict(
+    b'{"id":"","node":"","time":"","seq":,"same_as":"","uptime":,"telemetry":{"gpus":{"names":['
+    b'"0000:05:00.0","0000:"],"mhz":[],"watts":[],"celsius":[],"busy_pct":[],"ecc_errors":[],'
+    b'"xgmi_errors":[],"pcie_replays":[0,0,0,0,0,0,0,0]},"ports":{"names":["ionic_0","mlx5_0"],'
+    b'"flaps":[],"damaged":[],"timeouts":[],"lost":[0,0,0,0,0,0,0,0]}}}',
+    DICT_TYPE_RAWCONTENT,
+)
+
+_SELECT_BY_ID = select(
+    *reports.c["id", "node"],
+    func.coalesce(reports.c.base, reports.c.position),
+    ~(reports.c.is_heartbeat | reports.c.is_benchmark),
+).where(is_in(reports.c.id, "ids"))
 _SELECT_BASES = (
     select(*report_bases.c["node", "outline"], *reports.c["position", "stored_at", "body"])
     .join_from(report_bases, reports, report_bases.c.report == reports.c.id)
@@ -53,9 +64,12 @@ _base = reports.alias("base")
 _SELECT_WITH_BASE = select(reports, _base.c.body.label("base_body")).outerjoin(
     _base, reports.c.base == _base.c.position
 )
+_SELECT_WHOLE = _SELECT_WITH_BASE.where(is_in(reports.c.id, "ids"), ~reports.c.is_heartbeat)
 _later = reports.alias("later")
-_IS_LAST_CHECK_REPORT = ~exists().where(
-    _later.c.node == reports.c.node, _later.c.position > reports.c.position, ~_later.c.is_benchmark
+_IS_LAST_CHECK_REPORT = ~reports.c.is_heartbeat & ~exists().where(
+    _later.c.node == reports.c.node,
+    _later.c.position > reports.c.position,
+    ~(_later.c.is_benchmark | _later.c.is_heartbeat),
 )
 _INSERT = insert(reports)
 _SELECT_CHECK_REPORTS = select(reports.c.position).where(
@@ -74,9 +88,15 @@ class PreparedReport:
     @classmethod
     def from_report(cls, report: Report, as_sent: bytes | None = None) -> "PreparedReport":
         """Prepare a report. `as_sent` is its original JSON, which spares serialising it again."""
-        is_unique = report.measurements or report.checksums or report.imported
-        text = as_sent or report.to_json().encode()
-        return cls(report, text, None if is_unique else _digest_outline(report))
+        return cls(report, as_sent or report.to_json().encode(), digest_outline(report))
+
+
+class StoredId(NamedTuple):
+    """What is stored under an id."""
+
+    node: str
+    base: int  # the position of its base, or its own
+    is_check_report: bool  # as opposed to a heartbeat or a benchmark
 
 
 class _Readings(Record):
@@ -111,10 +131,10 @@ def decompress(packed: bytes, base: bytes | None = None) -> bytes:
     return ZstdDecompressor(_dictionary(base)).decompress(packed)
 
 
-def find_senders(connection: Connection, ids: Collection[UUID]) -> dict[UUID, str]:
-    """Return the node of each of these report ids that is already stored."""
-    rows = connection.execute(_SELECT_SENDERS, {"ids": [str(report_id) for report_id in ids]})
-    return {UUID(report_id): node for report_id, node in rows}
+def find_ids(connection: Connection, ids: Collection[UUID]) -> dict[UUID, StoredId]:
+    """Return what is stored under each of these ids, if anything is."""
+    rows = connection.execute(_SELECT_BY_ID, {"ids": list(map(str, ids))})
+    return {UUID(report_id): StoredId(*fields) for report_id, *fields in rows}
 
 
 def append(
@@ -141,6 +161,27 @@ def append(
     upsert(connection, report_bases, new_bases)
 
 
+def append_heartbeats(
+    connection: Connection,
+    batch: Iterable[Heartbeat],
+    stored: Mapping[UUID, StoredId],
+    short_lived: Collection[str],
+    wall_time: float,
+    now: float,
+) -> None:
+    """Store heartbeats that repeat `stored` reports. Those of `short_lived` nodes are thinned."""
+    compressor = ZstdCompressor(COMPRESSION_LEVEL, _HEARTBEAT_DICTIONARY, write_checksum=True)
+    rows = [
+        {"id": str(beat.id), "node": beat.node, "received_at": wall_time, "stored_at": now}
+        | {"is_routine": True, "is_heartbeat": True, "is_benchmark": False}
+        | {"is_short_lived": beat.node in short_lived and not beat.backlog}
+        | {"base": stored[beat.same_as].base}
+        | {"body": compressor.compress(beat.model_dump_json(exclude_defaults=True).encode())}
+        for beat in batch
+    ]
+    execute_each(connection, _INSERT, rows)
+
+
 def keep_last_check_reports(connection: Connection, positions: Collection[int]) -> set[int]:
     """Make each of these routine reports non-routine if it is its node's last check report.
 
@@ -157,21 +198,29 @@ def keep_last_check_reports(connection: Connection, positions: Collection[int]) 
 
 
 def load(connection: Connection, ids: Collection[UUID]) -> dict[UUID, Report]:
-    """Return those of these reports that are still stored."""
-    rows = connection.execute(_SELECT_WITH_BASE.where(reports.c.id.in_(map(str, ids))))
+    """Return those of these whole reports that are still stored."""
+    rows = connection.execute(_SELECT_WHOLE, {"ids": list(map(str, ids))})
     parsed = (Report.model_validate_json(decompress(row.body, row.base_body)) for row in rows)
     return {report.id: report for report in parsed}
 
 
 def load_page(connection: Connection, node: str, limit: int, before: int | None) -> HistoryPage:
-    """Return a page of a node's reports, newest first. A page of large reports ends early."""
+    """Return a page of a node's reports, newest first. A page of large reports ends early.
+
+    A heartbeat is given as the report that it replaced, unless the one that it repeats is gone.
+    """
     entries, size = list[HistoryEntry](), 0
     for row in _iterate_rows(connection, node, before):
         if len(entries) == limit or size > PAGE_BYTES:
             return HistoryPage(history=entries, next=row.position + 1)
-        text = decompress(row.body, row.base_body)
-        report, size = Report.model_validate_json(text), size + len(text)
-        entries.append(HistoryEntry(received=to_datetime(row.received_at), report=report))
+        beat = Heartbeat.model_validate_json(_decompress_beat(row)) if row.is_heartbeat else None
+        whole = connection.execute(_SELECT_WHOLE, {"ids": [str(beat.same_as)]}) if beat else [row]
+        for text in [decompress(found.body, found.base_body) for found in whole]:
+            report, size = Report.model_validate_json(text), size + len(text)
+            entry = HistoryEntry(received=to_datetime(row.received_at), report=report)
+            if beat:
+                entry = entry.with_changes(report=beat.to_report(report), same_as=beat.same_as)
+            entries.append(entry)
     return HistoryPage(history=entries, next=None)
 
 
@@ -246,13 +295,17 @@ def load_samples(connection: Connection, positions: Iterable[int]) -> dict[str, 
     for row in rows.values():
         by_base[row.base or row.position].append(row)
     by_node = defaultdict[str, list[CheckReport]](list)
-    for base, group in by_base.items():
-        by_node[bases[base].node] += _parse_samples(bases[base], group)
+    for base in by_base.keys() & bases.keys():  # a heartbeat can outlive its base
+        by_node[bases[base].node] += _parse_samples(bases[base], by_base[base])
     return {name: sorted(samples, key=lambda s: s.time) for name, samples in by_node.items()}
 
 
 def _dictionary(base: bytes | None) -> ZstdCompressionDict | None:
     return ZstdCompressionDict(decompress(base), DICT_TYPE_RAWCONTENT) if base else None
+
+
+def _decompress_beat(row: Row[Any]) -> bytes:
+    return ZstdDecompressor(_HEARTBEAT_DICTIONARY).decompress(row.body)
 
 
 def _iterate_rows(connection: Connection, node: str, before: int | None) -> Iterator[Row[Any]]:
@@ -262,18 +315,6 @@ def _iterate_rows(connection: Connection, node: str, before: int | None) -> Iter
         yield from rows
         if before is None:
             return
-
-
-def _digest_outline(report: Report) -> str:
-    """Return a digest that is the same for reports that differ only in their readings."""
-    passing = Status.PASS
-    not_passed = [
-        (finding.check, finding.component, finding.status, finding.event)
-        for finding in report.findings
-        if finding.status is not passing
-    ]
-    outline = report.boot_id, report.inventory, report.agent, len(report.findings), not_passed
-    return hashlib.blake2b(to_json(outline), digest_size=16).hexdigest()
 
 
 def _positions_by_node(
@@ -287,9 +328,8 @@ def _positions_by_node(
 
 
 def _load_rows(connection: Connection, positions: Iterable[int]) -> dict[int, Row[Any]]:
-    columns = reports.c.position, reports.c.node, reports.c.received_at, reports.c.base
-    query = select(*columns, reports.c.body).where(reports.c.position.in_(set(positions)))
-    return {row.position: row for row in connection.execute(query.order_by(columns[0])).all()}
+    query = select(reports).where(reports.c.position.in_(set(positions)))
+    return {row.position: row for row in connection.execute(query.order_by("position")).all()}
 
 
 def _parse_samples(base: Row[Any], rows: list[Row[Any]]) -> list[CheckReport]:
@@ -299,29 +339,20 @@ def _parse_samples(base: Row[Any], rows: list[Row[Any]]) -> list[CheckReport]:
     if header.imported or not _HAS_A_CHECK.search(text):
         return []
     decompressor = ZstdDecompressor(ZstdCompressionDict(text, DICT_TYPE_RAWCONTENT))
-    texts = [decompressor.decompress(row.body) if row.base else text for row in rows]
-    problems = []
-    if _HAS_A_PROBLEM.search(text):
-        latest = _Findings.model_validate_json(texts[-1])  # it has the newest messages
-        problems = [finding for finding in latest.findings if finding.status.is_problem]
+    texts, latest = [], text
+    for row in rows:
+        if row.base and not row.is_heartbeat:
+            latest = decompressor.decompress(row.body)  # it has the newest messages
+        texts.append(_decompress_beat(row) if row.is_heartbeat else latest)
+    findings = _Findings.model_validate_json(latest).findings if _HAS_A_PROBLEM.search(text) else ()
+    problems = [finding for finding in findings if finding.status.is_problem]
     booted_at = None if header.uptime is None else _sample_time(header, base) - header.uptime
     samples = []
     for row, row_text in zip(rows, texts, strict=True):
-        readings = _parse_readings(row_text) if row.base else header
+        readings = _Readings.model_validate_json(row_text) if row.base else header
         time, shared = _sample_time(readings, row), (header.boot_id, header.inventory, problems)
         samples.append(CheckReport(time, *shared, readings.telemetry, header.simulated, booted_at))
     return samples
-
-
-def _parse_readings(text: bytes) -> _Readings:
-    """Parse a report's readings, skipping the bulk of it between `inventory` and `telemetry`."""
-    first, last = text.find(b',"inventory":'), text.rfind(b',"telemetry":')
-    if 0 < first < last and text.find(b"backlog", first, last) < 0:
-        with suppress(ValidationError):  # raised if a key belonged to a nested object
-            readings = _Readings.model_validate_json(text[:first] + text[last:])
-            if readings.telemetry:
-                return readings
-    return _Readings.model_validate_json(text)
 
 
 def _sample_time(report: _Readings, row: Row[Any]) -> float:

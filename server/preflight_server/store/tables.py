@@ -32,10 +32,15 @@ metadata = MetaData(
 Name = String(253).with_variant(String(253, collation="C"), "postgresql")
 
 _IS_BENCHMARK = column("is_benchmark", Boolean) == true()
+_IS_SHORT_LIVED = column("is_short_lived", Boolean) == true()
 
 
 def _required(name: str, kind: Any, **options: Any) -> Column[Any]:
     return Column(name, kind, nullable=False, **options)
+
+
+def _flag(name: str) -> Column[Any]:
+    return _required(name, Boolean, server_default=false())
 
 
 def _table(name: str, *items: SchemaItem) -> Table:
@@ -55,7 +60,7 @@ def _periods(name: str, *items: SchemaItem) -> Table:
     return _log(name, node, began_at, *ended, *items)
 
 
-# Every accepted report, in order of arrival.
+# Every accepted report and heartbeat, in order of arrival.
 reports = _log(
     "reports",
     _required("id", String(36), unique=True),
@@ -65,10 +70,18 @@ reports = _log(
     _required("is_routine", Boolean),
     _required("is_benchmark", Boolean),  # it has measurements, and was not imported
     Column("base", BigInteger),  # of a routine report: the position of its base
-    _required("body", LargeBinary),  # a compressed Report; see `store.reports`
+    _required("body", LargeBinary),  # a compressed Report or Heartbeat; see `store.reports`
+    _flag("is_heartbeat"),
+    _flag("is_short_lived"),  # a heartbeat that goes when the history is thinned
     Index("reports_by_node", "node", "position"),
     Index("reports_by_age", "is_routine", "stored_at"),
-    # Partial, so that it costs the other reports nothing.
+    # Partial, so that they cost the other reports nothing.
+    Index(
+        "short_lived_by_age",
+        "stored_at",
+        sqlite_where=_IS_SHORT_LIVED,
+        postgresql_where=_IS_SHORT_LIVED,
+    ),
     Index(
         "benchmarks_by_node",
         "node",
@@ -97,7 +110,11 @@ nodes = _table(
     # Separate from the evidence, which a fabric run would take seconds to parse under the lock.
     Column("fabric_faults", Text),  # a list of FabricFault
     _required("evidence", Text),  # Evidence
-    _required("in_slurm", Boolean, server_default=false()),  # when it was last read
+    _flag("in_slurm"),  # when it was last read
+    # A heartbeat that repeats this report changes only times, so it need not touch the evidence.
+    Column("repeatable_report", String(36)),
+    Column("seq", BigInteger),  # of that report, or of the last such heartbeat
+    Column("heartbeat_at", Double),  # when that heartbeat came, on the uptime clock
 )
 
 # The latched fault of a GPU or NIC, by serial number, whichever node the part is in now.
@@ -189,7 +206,8 @@ node_statuses = _table(
     Column("is_simulated", Boolean),  # null, like the assessment, until it is first derived
     Column("assessment", Text),  # a brief NodeVerdict; with `heard_at`, all that admission reads
     _required("body", Text),  # a NodeRecord
-    _required("is_taken", Boolean, server_default=false()),  # by someone else's drain
+    _flag("is_taken"),  # by someone else's drain
+    _flag("is_silent"),
 )
 
 # The audit log.

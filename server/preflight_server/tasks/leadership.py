@@ -1,4 +1,4 @@
-"""Elects one leader among the server processes of a database, and watches its heartbeat.
+"""Elects one leader among the server processes of a database, and checks that they can write.
 
 Only the leader runs the background tasks, sends orders to the scheduler and advances the uptime
 clock. That clock stops while reports cannot be stored, so that no node is blamed for our outage.
@@ -131,7 +131,7 @@ class WriteFailure(Record):
     at: float = 0
 
 
-class Heartbeat:
+class WriteMonitor:
     """Tracks whether this process and the leader can write to the database."""
 
     def __init__(self, fleet: Fleet, leadership: Leadership) -> None:
@@ -183,8 +183,8 @@ class Heartbeat:
 def _test_write(connection: Connection) -> None:
     """Store a large dummy report and delete it, to find out whether an outage is over.
 
-    A heartbeat proves nothing: it overwrites one row, which a full disk may allow. Nor can we wait
-    for a real report, since a load balancer sends none to a server whose /healthz fails.
+    The clock's beat proves nothing: it overwrites one row, which a full disk may allow. Nor can we
+    wait for a real report, since a load balancer sends none to a server whose /healthz fails.
     """
     row = {"id": str(uuid4()), "node": "", "body": os.urandom(TEST_WRITE_BYTES)}
     rest = {"received_at": 0, "stored_at": 0, "is_routine": False, "is_benchmark": False}

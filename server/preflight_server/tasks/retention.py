@@ -13,6 +13,7 @@ from preflight_server.store.audit import WEBHOOK_CURSOR_KEY, WebhookCursor, last
 from preflight_server.store.faults import RETENTION_SECONDS
 
 DAY = 86400
+THIN_AFTER_SECONDS = 2 * DAY
 AUDIT_BATCH_SIZE = 500
 UNSENT_EXTRA_SECONDS = 30 * DAY  # for an audit entry that the webhook has yet to send
 
@@ -82,6 +83,7 @@ def _rules(settings: Settings) -> list[Rule]:
     is_routine, keep_last = tables.reports.c.is_routine, reports.keep_last_check_reports
     fault_history = tables.faults, tables.exposure_periods, tables.part_periods
     return [
+        Rule(tables.reports, tables.reports.c.is_short_lived == true(), THIN_AFTER_SECONDS),
         # In this order, so that no report is deleted before those that are compressed against it.
         Rule(tables.reports, is_routine == true(), routine, keep_some=keep_last),
         Rule(tables.reports, is_routine == false(), base_seconds),
