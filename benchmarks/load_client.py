@@ -17,6 +17,8 @@ class Client:
 
     def __post_init__(self) -> None:
         self._context = ssl.create_default_context(cafile=self.ca)
+        # An agent offers X25519 first. Generating those keys would take a whole core here.
+        self._context.set_ecdh_curve("prime256v1")
 
     async def post(self, path: str, token: str, body: bytes) -> tuple[int, bytes]:
         """Return the status and the body of the answer. With no answer, the status is 0."""
