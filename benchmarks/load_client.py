@@ -1,63 +1,52 @@
 """Sends the load. Each request has a TLS connection of its own, as an agent's has."""
 
-import asyncio
+import socket
 import ssl
 import time
-from collections.abc import Awaitable, Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 TIMEOUT_SECONDS = 15  # an agent's
+MAX_CONNECTIONS = 1000
 
 
-@dataclass
 class Client:
-    port: int
-    ca: Path
-
-    def __post_init__(self) -> None:
-        self._context = ssl.create_default_context(cafile=self.ca)
+    def __init__(self, port: int, ca: Path) -> None:
+        self.port, self.ca, self._context = port, ca, ssl.create_default_context(cafile=ca)
         # An agent offers X25519 first. Generating those keys would take a whole core here.
         self._context.set_ecdh_curve("prime256v1")
 
-    async def post(self, path: str, token: str, body: bytes) -> tuple[int, bytes]:
-        """Return the status and the body of the answer. With no answer, the status is 0."""
+    def post(self, path: str, token: str, body: bytes) -> int:
+        """Return the status of the answer, or 0 if none came."""
         head = (
             f"POST /api/v1/{path} HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n"
             f"Authorization: Bearer {token}\r\n"
             f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\n\r\n"
         )
         try:
-            answer = await asyncio.wait_for(self._send(head.encode() + body), TIMEOUT_SECONDS)
-        except (OSError, asyncio.TimeoutError):
-            return 0, b""
-        return int(answer[9:12] or 0), answer.partition(b"\r\n\r\n")[2]
-
-    async def _send(self, request: bytes) -> bytes:
-        reader, writer = await asyncio.open_connection("127.0.0.1", self.port, ssl=self._context)
-        try:
-            writer.write(request)
-            return await reader.read()
-        finally:
-            writer.close()
+            with self._context.wrap_socket(socket.socket(), server_hostname="127.0.0.1") as tls:
+                tls.settimeout(TIMEOUT_SECONDS)
+                tls.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                tls.connect(("127.0.0.1", self.port))
+                tls.sendall(head.encode() + body)
+                return int(b"".join(iter(lambda: tls.recv(1 << 16), b""))[9:12] or 0)
+        except OSError:
+            return 0
 
 
-async def on_schedule(
-    schedule: Iterable[tuple[float, Callable[[], Awaitable[bool]]]],
-) -> list[float]:
+def on_schedule(schedule: Iterable[tuple[float, Callable[[], bool]]]) -> list[float]:
     """Start each request at its time, whether or not earlier ones have been answered.
 
     Return the seconds from then until its answer, or infinity if that was an error.
     """
-    seconds, running = [], set[asyncio.Task[None]]()
 
-    async def timed(due: float, request: Callable[[], Awaitable[bool]]) -> None:
-        seconds.append(time.monotonic() - due if await request() else float("inf"))
+    def timed(due: float, request: Callable[[], bool]) -> float:
+        return time.monotonic() - due if request() else float("inf")
 
-    start = time.monotonic()
-    for offset, request in schedule:
-        await asyncio.sleep(start + offset - time.monotonic())
-        running.add(task := asyncio.create_task(timed(start + offset, request)))
-        task.add_done_callback(running.discard)
-    await asyncio.gather(*running)
-    return seconds
+    start, answers = time.monotonic(), []
+    with ThreadPoolExecutor(MAX_CONNECTIONS) as senders:
+        for offset, request in schedule:
+            time.sleep(max(start + offset - time.monotonic(), 0))
+            answers.append(senders.submit(timed, start + offset, request))
+    return [answer.result() for answer in answers]

@@ -4,7 +4,6 @@ python benchmarks/server_load.py [--db URL]     # an empty database; SQLite by d
 """
 
 import argparse
-import asyncio
 import json
 import os
 import random
@@ -12,7 +11,7 @@ import subprocess
 import sys
 import time
 from collections import Counter
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
@@ -20,7 +19,6 @@ from uuid import UUID
 
 import numpy as np
 import psutil
-import uvloop
 from gated_node import PREFLIGHT, Lab
 from load_client import Client, on_schedule
 from load_fleet import INTERVAL, Reports, Request, SimulatedAgent
@@ -73,7 +71,7 @@ class Site:
         self.server, port = self._lab.start("server", command, r"on \S+:(\d+),")
         self.client.port = int(port)
 
-    async def run(self, seconds: float) -> list[float]:
+    def run(self, seconds: float) -> list[float]:
         """Let every agent report once an interval, each at a random time within it."""
         turns = [
             (agent.phase + start, agent)
@@ -81,13 +79,13 @@ class Site:
             for start in range(0, int(seconds), INTERVAL)
         ]
         turns.sort(key=lambda turn: turn[0])
-        return await on_schedule((at, partial(self._take_turn, agent)) for at, agent in turns)
+        return on_schedule((at, partial(self._take_turn, agent)) for at, agent in turns)
 
-    async def _take_turn(self, agent: SimulatedAgent) -> bool:
-        return all([await self._send(agent, request) for request in agent.next_requests()])
+    def _take_turn(self, agent: SimulatedAgent) -> bool:
+        return False not in [self._send(agent, request) for request in agent.next_requests()]
 
-    async def _send(self, agent: SimulatedAgent, request: Request) -> bool:
-        status, _ = await self.client.post(request.path, self.tokens[agent], request.body)
+    def _send(self, agent: SimulatedAgent, request: Request) -> bool:
+        status = self.client.post(request.path, self.tokens[agent], request.body)
         self.sent[request.path] += 1
         if status != 201:
             agent.spool(request)
@@ -101,13 +99,13 @@ def admissions(port: int, ca: Path, token: str, nodes: int, seconds: float) -> l
     """Ask at random times, and so in bursts. Run it in a process that the reports cannot delay."""
     client, chance = Client(port, ca), random.Random(0)
 
-    async def ask() -> bool:
+    def ask() -> bool:
         first = chance.randint(1, max(nodes - ASKED_NODES, 0) + 1)
         question = {"nodes": f"n[{first:05}-{first + ASKED_NODES - 1:05}]"}
-        return (await client.post("admission", token, json.dumps(question).encode()))[0] == 200
+        return client.post("admission", token, json.dumps(question).encode()) == 200
 
     times = sorted(chance.uniform(0, seconds) for _ in range(int(ADMISSIONS_PER_SECOND * seconds)))
-    return uvloop.run(on_schedule((at, ask) for at in times))
+    return on_schedule((at, ask) for at in times)
 
 
 def cpu_seconds(server: psutil.Process, asker: psutil.Process) -> Counter[str]:
@@ -129,11 +127,11 @@ def steady(site: Site, seconds: int) -> tuple[float, float]:
     nodes, server, client = len(site.tokens), site.server, site.client
     with ProcessPoolExecutor(1, get_context("spawn")) as pool:
         asker = pool.submit(os.getpid)
-        uvloop.run(site.run(INTERVAL))  # the server has now seen each token
+        site.run(INTERVAL)  # the server has now seen each token
         site.sent.clear()
         before = cpu_seconds(server, psutil.Process(asker.result()))
         asking = pool.submit(admissions, client.port, client.ca, site.reader, nodes, seconds)
-        answers, asked = uvloop.run(site.run(seconds)), asking.result()
+        answers, asked = site.run(seconds), asking.result()
         used = cpu_seconds(server, psutil.Process(asker.result())) - before
     memory = [p.memory_info().rss / 1e6 for p in (server, *server.children())]
     print(f"{nodes:,} nodes for {seconds} s sent {dict(site.sent)}")
@@ -146,17 +144,17 @@ def steady(site: Site, seconds: int) -> tuple[float, float]:
     return (used["the server"] + used["its analysis process"]) / nodes, sum(memory) / nodes
 
 
-async def crash(site: Site) -> None:
+def crash(site: Site) -> None:
     """Kill the server under load, start it again, and see what it then knows."""
-    load = asyncio.create_task(site.run(2 * INTERVAL))
-    await asyncio.sleep(5)
+    load = ThreadPoolExecutor().submit(site.run, 2 * INTERVAL)
+    time.sleep(5)
     site.server.kill()
     killed_at = time.monotonic()
-    await asyncio.to_thread(site.server.wait)
+    site.server.wait()
     site.answered_at.clear()
-    await asyncio.to_thread(site.start_server)
+    site.start_server()
     print(f"After SIGKILL the server listened again in {time.monotonic() - killed_at:.1f} s")
-    failed = np.isinf(await load).sum()
+    failed = np.isinf(load.result()).sum()
     last = max(site.answered_at.values()) - killed_at
     print(
         f"  {failed:,} reports failed; {len(site.answered_at):,} nodes reported within {last:.0f} s"
@@ -191,7 +189,7 @@ def main() -> None:
             costs.append(steady(site, flags.minutes * INTERVAL))
         cpu, memory = (large / small for small, large in zip(*costs, strict=True))
         print(f"For each node, with ten times as many: CPU x{cpu:.2f}, memory x{memory:.2f}")
-        uvloop.run(crash(site))
+        crash(site)
 
 
 if __name__ == "__main__":

@@ -52,9 +52,13 @@ def create_app(fleet: Fleet, *, anyone_may_read: bool = False) -> FastAPI:
         with _running_tasks(tasks, leadership, write_monitor), closing(report_queue):
             yield
 
-    # FastAPI's own documentation pages load their scripts from the internet.
     app = FastAPI(
-        title="Preflight", version=__version__, lifespan=lifespan, docs_url=None, redoc_url=None
+        title="Preflight",
+        version=__version__,
+        lifespan=lifespan,
+        docs_url=None,  # FastAPI's own pages load their scripts from the internet
+        redoc_url=None,
+        telemetry={"tracing": False, "metrics": False, "logs": False},  # we export to nobody
     )
     app.state.fleet, app.state.auth, app.state.report_queue = fleet, auth, report_queue
     app.state.is_leader = lambda: leadership.is_leader

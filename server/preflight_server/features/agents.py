@@ -1,6 +1,7 @@
 """The routes that agents and hooks call: reports, drain permission, benchmark slots, profiles."""
 
-from typing import Annotated
+from collections.abc import Callable
+from typing import Annotated, Any
 
 from fastapi import Depends, HTTPException, Query, Request, Response
 
@@ -20,7 +21,6 @@ from preflight_server.draining.decisions import decide_drain_request
 from preflight_server.features.nodes import node_detail
 from preflight_server.http.auth import (
     BearerDep,
-    CachedBearer,
     FleetDep,
     get_auth,
     own_node_only,
@@ -43,44 +43,45 @@ from preflight_server.store.tokens import Bearer
 router = FeatureRouter(Tag(30, "Agents", "The routes that agents and hooks call."))
 
 
-@router.post(
-    "/reports",
-    status_code=201,
-    responses={200: {"description": "Already stored"}},
-    openapi_extra=openapi_body("Report-Input"),
-)
-async def post_report(bearer: CachedBearer, request: Request, response: Response) -> Receipt:
-    """Store a report. A repeated id is stored only once, and a 2xx answer means it is on disk."""
-    return await _submit(Report, bearer, request, response)
+def _queued_route(path: str, shape: str) -> Callable[[Callable[..., Any]], object]:
+    """Declare a route that does its own parsing, since FastAPI's would cost as much as the rest."""
+    return router.post(
+        path,
+        status_code=201,
+        response_model=Receipt,
+        responses={200: {"description": "Already stored"}},
+        openapi_extra=openapi_body(shape) | {"security": [{"HTTPBearer": []}]},
+    )
 
 
-@router.post(
-    "/heartbeats",
-    status_code=201,
-    responses={200: {"description": "Already stored"}},
-    openapi_extra=openapi_body("Heartbeat"),
-)
-async def post_heartbeat(bearer: CachedBearer, request: Request, response: Response) -> Receipt:
+@_queued_route("/heartbeats", "Heartbeat")
+async def post_heartbeat(request: Request) -> Response:
     """Store a heartbeat as a report is stored. After a 409 answer, send the report whole."""
-    return await _submit(Heartbeat, bearer, request, response)
+    return await _submit(Heartbeat, request)
 
 
-async def _submit(
-    shape: type[Report | Heartbeat], bearer: Bearer, request: Request, response: Response
-) -> Receipt:
+@_queued_route("/reports", "Report-Input")
+async def post_report(request: Request) -> Response:
+    """Store a report. A repeated id is stored only once, and a 2xx answer means it is on disk."""
+    return await _submit(Report, request)
+
+
+async def _submit(shape: type[Report | Heartbeat], request: Request) -> Response:
+    auth, caller = get_auth(request), request.state.caller
+    bearer: Bearer = caller.bearer  # the queue checks that it has not been revoked
+
     def authorize(node: str) -> None:
         if not bearer.may_report_for(node):
             raise HTTPException(403, f"node: this {bearer.role} token may not report for {node}")
-        get_auth(request).charge_node(node, request.state.caller)
+        auth.charge_node(node, caller)
 
     queue: ReportQueue = request.app.state.report_queue
     body = await read_body(request)
     try:
         receipt, is_new = await queue.submit(shape, body, bearer.digest, authorize)
     except RevokedError:
-        raise get_auth(request).reject_revoked(bearer) from None
-    response.status_code = 201 if is_new else 200
-    return receipt
+        raise auth.reject_revoked(bearer) from None
+    return Response(receipt.model_dump_json(), 201 if is_new else 200, None, "application/json")
 
 
 @router.post("/nodes/{name}/leave", dependencies=[Depends(own_node_only)])

@@ -217,20 +217,12 @@ async def _get_fleet(request: Request) -> Fleet:
     return fleet
 
 
-async def _cached_bearer(
+def _confirmed_bearer(
     request: Request, _for_openapi: Annotated[object, Depends(HTTPBearer(auto_error=False))]
 ) -> Bearer:
     bearer: Bearer | None = request.state.caller.bearer
     if bearer is None:
         raise unknown_token_error("authorization" in request.headers)
-    return bearer
-
-
-# A caller whose token may have been revoked since it was cached. The route must check that.
-CachedBearer = Annotated[Bearer, Depends(_cached_bearer)]
-
-
-def _confirmed_bearer(request: Request, bearer: CachedBearer) -> Bearer:
     get_auth(request).confirm(bearer)
     return bearer
 
