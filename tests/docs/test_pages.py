@@ -11,6 +11,7 @@ from preflight.checks.catalogue import CATALOGUE
 from preflight.checks.host import checks as host
 from preflight.checks.profile_loading import load_profile, read_profile_groups
 from preflight.model.api import AuditEntry
+from preflight.model.heartbeat import Heartbeat
 from preflight.model.questions.admission import Admission
 from preflight_cli.settings import load_settings
 from tests.support import checking
@@ -45,10 +46,11 @@ def test_toml_examples_load(example, tmp_path, monkeypatch):
 
 
 def test_the_json_examples_are_valid():
-    admission, report = blocks("json", [REPO / "docs/reference/api.md"])
+    admission, report, heartbeat = blocks("json", [REPO / "docs/reference/api.md"])
     (webhook,) = blocks("json", [REPO / "docs/reference/monitoring.md"])
     assert Admission.model_validate_json(admission).admit
     assert Report.model_validate_json(report).verdict == "fail"
+    assert Heartbeat.model_validate_json(heartbeat).same_as == Report.model_validate_json(report).id
     assert AuditEntry.model_validate(json.loads(webhook)["audit"][0]).kind == "drained"
 
 

@@ -54,16 +54,16 @@ def _queued_route(path: str, shape: str) -> Callable[[Callable[..., Any]], objec
     )
 
 
-@_queued_route("/heartbeats", "Heartbeat")
-async def post_heartbeat(request: Request) -> Response:
-    """Store a heartbeat as a report is stored. After a 409 answer, send the report whole."""
-    return await _submit(Heartbeat, request)
-
-
 @_queued_route("/reports", "Report-Input")
 async def post_report(request: Request) -> Response:
     """Store a report. A repeated id is stored only once, and a 2xx answer means it is on disk."""
     return await _submit(Report, request)
+
+
+@_queued_route("/heartbeats", "Heartbeat")
+async def post_heartbeat(request: Request) -> Response:
+    """Store a heartbeat as a report is stored. After a 409 answer, send the report whole."""
+    return await _submit(Heartbeat, request)
 
 
 async def _submit(shape: type[Report | Heartbeat], request: Request) -> Response:
