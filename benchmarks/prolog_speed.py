@@ -3,6 +3,7 @@
 python benchmarks/prolog_speed.py --peer '/path/to/nhc -c six-checks.conf MARK_OFFLINE=0'
 
 Temperatures, power, free memory and the kernel log move before every run, as on a real node.
+The fault is a port that goes down. The server is in observe mode, so every job is admitted.
 """
 
 import argparse
@@ -11,21 +12,22 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections import defaultdict
 
 from gated_node import Lab
 
 from preflight.checks.pcie.probe import PCI_DEVICES
 from preflight.simulate.node import NUMA_NODE_KIB, gpu_address
 from preflight.simulate.node_files import SimulatedNode
+from preflight_agent.hooks.client import ask_agent
 
 
-def measure(command: list[str], environment: dict[str, str]) -> float:
-    """A prolog that prints anything did not check the node."""
+def measure(command: list[str], environment: dict[str, str], fault: str = "") -> float:
+    """A prolog must name the `fault` if there is one. Any other output means no check."""
     start = time.perf_counter()
     done = subprocess.run(command, capture_output=True, text=True, env=environment)
     seconds = time.perf_counter() - start
-    if done.returncode or done.stderr:
+    if done.returncode or fault not in done.stderr or (done.stderr and not fault):
         sys.exit(f"{shlex.join(command)} did not do its work:\n{done.stdout}{done.stderr}")
     return seconds
 
@@ -50,36 +52,38 @@ def main() -> None:
         node = lab.start_node("n001")
         copied = str(lab.install_prolog("copied"))
         beside = str(lab.install_prolog("beside", sys.executable))
-        turn = 0
+        hardware, turn = node.hardware, 0
+        times = defaultdict[str, list[float]](list)
 
-        def prolog(path: str) -> float:
-            return measure([path], node.hooks_environment | {"SLURM_JOB_ID": str(turn)})
+        def run(name: str, command: list[str], fault: str = "") -> None:
+            nonlocal turn
+            time.sleep(0.05)  # for whatever the last run left to be done
+            stir(hardware, turn := turn + 1)
+            hook = node.hooks_environment | {"SLURM_JOB_ID": str(turn)}
+            times[name].append(measure(command, hook if name.startswith("prolog") else {}, fault))
 
-        def after_a_change() -> float:
-            node.hardware.write("/sys/class/net/benic1p1", {"mtu": 9000 + turn % 97})
-            return prolog(copied)
-
-        runs: dict[str, Callable[[], float]] = {
-            "peer": lambda: measure(arguments.peer, {}),
-            "prolog, the machine's Python": lambda: prolog(copied),
-            "prolog, the environment's Python": lambda: prolog(beside),
-            "prolog, after a vital file changed": after_a_change,
-            "python3 -IS -c pass": lambda: measure(["python3", "-IS", "-c", "pass"], {}),
-        }
-        times: dict[str, list[float]] = {name: [] for name in runs}
-        prolog(copied)  # an agent's first prolog runs every check
         for _ in range(arguments.runs):  # interleaved, so that a busy moment costs all alike
-            for name, run in runs.items():
-                time.sleep(0.05)  # for whatever the last run left to be done
-                stir(node.hardware, turn := turn + 1)
-                times[name].append(run())
+            run("peer", arguments.peer)
+            run("python3 -IS -c pass", ["python3", "-IS", "-c", "pass"])
+            run("prolog, no vital file changed", [copied])
+            run("prolog, the same with the environment's Python", [beside])
+            hardware.write("/sys/class/net/benic1p1", {"mtu": 9000 + turn % 97})
+            run("prolog, a vital file changed", [copied])
+            hardware.set_port("ionic_3", up=False)
+            run("prolog that first meets a fault", [copied], "would have refused for rdma.link")
+            run("prolog while that fault stands", [copied], "would have refused for rdma.link")
+            hardware.set_port("ionic_3", up=True)
+            run("prolog that first meets the repair", [copied])
+            ask_agent(node.hooks_environment["PREFLIGHT_STATE_DIR"], "yield\n", 10)
+            time.sleep(0.5)  # for the full check run that this starts
+            run("prolog after the repair was reported", [copied])
 
     peer = statistics.median(times["peer"])
-    print(f"{'':36}{'best':>10}{'median':>10}{'90th':>10}{'peer/this':>11}")
+    print(f"{'':48}{'best':>10}{'median':>10}{'90th':>10}{'peer/this':>11}")
     for name, each in times.items():
         median, slow = statistics.median(each), statistics.quantiles(each, n=10)[-1]
         figures = "".join(f"{seconds * 1e3:7.1f} ms" for seconds in (min(each), median, slow))
-        print(f"{name:36}{figures}{peer / median:10.1f}x")
+        print(f"{name:48}{figures}{peer / median:10.1f}x")
 
 
 if __name__ == "__main__":

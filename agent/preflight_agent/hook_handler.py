@@ -28,11 +28,11 @@ RECHECK_SECONDS = 1.8
 PERMISSION_SECONDS = 1.0
 RECHECK_PAUSE_SECONDS = 0.2
 MAX_RECHECKS = 8
-HEARTBEAT_SECONDS = 0.5
+KEEPALIVE_SECONDS = 0.5
 PASSING = (Status.PASS, Status.WARN)
 
 T = TypeVar("T")
-Heartbeat = Callable[[], None]  # tells a waiting hook that the agent is still working
+Keepalive = Callable[[], None]  # tells a waiting hook that the agent is still working
 ProblemFilter = Callable[[str, str], bool]  # takes a check and a component
 
 log = logging.getLogger(__name__)
@@ -77,13 +77,13 @@ class Gate:
             agent.schedule.report_jobs_soon()
         return reply
 
-    def after_job(self, job: Job, heartbeat: Heartbeat) -> HookReply:
+    def after_job(self, job: Job, keepalive: Keepalive) -> HookReply:
         """Answer an epilog, and record that the job ended."""
         agent = self._agent
         tracked = agent.jobs.end(job)
         agent.jobs.record_event(job, "end")
         try:
-            return self._check_after_job(tracked, heartbeat)
+            return self._check_after_job(tracked, keepalive)
         finally:
             agent.schedule.report_jobs_soon()
 
@@ -122,24 +122,24 @@ class Gate:
             problems.append(reason)
         return self._refuse_if_permitted(job, run, problems[0], affects_job) if problems else ADMIT
 
-    def _check_after_job(self, tracked: TrackedJob, heartbeat: Heartbeat) -> HookReply:
+    def _check_after_job(self, tracked: TrackedJob, keepalive: Keepalive) -> HookReply:
         agent, pending = self._agent, self._agent.pending_tests
         settled_at = time.monotonic() + agent.settings.settle
         # A recheck may outlast the settling time a little, or `settle = 0` would allow none.
         deadline = max(settled_at, time.monotonic() + RECHECK_SECONDS)
         run, leaking_gpus = None, set[str]()
-        while newer := self._recheck(deadline, with_library=True, heartbeat=heartbeat):
+        while newer := self._recheck(deadline, with_library=True, keepalive=keepalive):
             run = self._with_job_leaks(tracked, newer, time.monotonic() + PERMISSION_SECONDS)
             leaking_gpus = self._gpus_leaked_by(tracked, run)
             has_new_leak = bool(leaking_gpus - tracked.leaks_at_start)  # an old one will not clear
-            if not has_new_leak or time.monotonic() + HEARTBEAT_SECONDS > settled_at:
+            if not has_new_leak or time.monotonic() + KEEPALIVE_SECONDS > settled_at:
                 break
-            heartbeat()
-            time.sleep(HEARTBEAT_SECONDS)
+            keepalive()
+            time.sleep(KEEPALIVE_SECONDS)
         if run is None:
             agent.schedule.check_now()
             return HookReply("admit", "not checked after the job: the recheck timed out")
-        heartbeat()
+        keepalive()
         run = self._confirm_new_failures(run, time.monotonic() + RECHECK_SECONDS / 2)
         pending.add_resets(run)
         pending.add_leaks({gpu: run.leaks[gpu] for gpu in leaking_gpus & run.leaks.keys()})
@@ -149,7 +149,7 @@ class Gate:
             problems.append(reason)
         if not problems:
             return ADMIT
-        heartbeat()
+        keepalive()
         return self._refuse_if_permitted(tracked.job, run, problems[0], lambda *_: True)
 
     def _wait_for_vram(
@@ -234,11 +234,17 @@ class Gate:
         return replace(run, report=second.report).without(seen_once)
 
     def _recheck(
-        self, deadline: float, with_library: bool = False, heartbeat: Heartbeat | None = None
+        self, deadline: float, with_library: bool = False, keepalive: Keepalive | None = None
     ) -> CheckRun | None:
         """Recheck the node. Return None if that is not done by the deadline."""
-        recheck = partial(self._agent.checks.recheck, with_library)
-        return self._rechecks.call(recheck, deadline, with_library, heartbeat)
+        agent = self._agent
+        receipt, last_run = agent.receipt, agent.checks.last_full_run
+        # Any check that has failed must be reported even if it passes, to clear that failure.
+        failed = agent.reported_failures.union(last_run.failures if last_run else ())
+        suspects = {check for check, _ in failed}
+        suspects.update(cause.check for cause in (receipt.concerns if receipt else ()))
+        recheck = partial(agent.checks.recheck, with_library, suspects)
+        return self._rechecks.call(recheck, deadline, with_library, keepalive)
 
     def _describe_failures(self, run: CheckRun) -> dict[FindingKey, str]:
         """Describe the run's failures, and those of the last full run that it has not disproved."""
@@ -282,7 +288,7 @@ class SingleFlight(Generic[T]):
         function: Callable[[], T],
         deadline: float,
         key: Hashable = None,
-        heartbeat: Heartbeat | None = None,
+        keepalive: Keepalive | None = None,
     ) -> T | None:
         """Return the function's result, or None at the deadline. A late call keeps running."""
         with self._lock:
@@ -291,11 +297,11 @@ class SingleFlight(Generic[T]):
                 # `Thread.start` waits for the thread to run, which would slow every prolog.
                 _thread.start_new_thread(self._run, (function, key, call))
                 self._running[key] = call
-        while not futures.wait([call], min(deadline - time.monotonic(), HEARTBEAT_SECONDS)).done:
+        while not futures.wait([call], min(deadline - time.monotonic(), KEEPALIVE_SECONDS)).done:
             if time.monotonic() >= deadline:
                 return None
-            if heartbeat:
-                heartbeat()
+            if keepalive:
+                keepalive()
         return call.result()
 
     def _run(self, function: Callable[[], T], key: Hashable, call: futures.Future[T]) -> None:

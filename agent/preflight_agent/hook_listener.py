@@ -7,7 +7,7 @@ A client sends one line and gets one line back:
     ping                            `pong`
     who                             an `AgentInfo`, as JSON
 
-FIELDS are the job's, each in hexadecimal. Blank lines before a reply are heartbeats.
+FIELDS are the job's, each in hexadecimal. Blank lines before a reply are keepalives.
 """
 
 import fcntl

@@ -58,6 +58,7 @@ class Node:
     facts: Facts
     profile: Profile
     earlier: Sequence[Facts] = ()  # from about the last ten minutes of this boot, oldest first
+    failures_only: bool = False  # a check may then return NO_FAILURE once it can at most warn
     _cache: dict[object, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     def seconds_since(self, facts: Facts) -> float:
@@ -114,6 +115,9 @@ def ok(message: str) -> Outcome:
     return Outcome(Status.PASS, message)
 
 
+NO_FAILURE = ok("no failure")  # see `Node.failures_only`; it never reaches a report
+
+
 def warn(message: str, remedy: str) -> Outcome:
     """Return a warning: something is wrong, but jobs can run."""
     return Outcome(Status.WARN, message, remedy)
@@ -158,6 +162,7 @@ class Check:
     tested: Tested
     scope: Scope[Any]
     evaluate: Callable[..., Outcome]
+    before_job: bool = True
 
     @property
     def area(self) -> str:
@@ -173,6 +178,11 @@ class Check:
         """The default thresholds, which are the function's keyword-only arguments."""
         return dict(self.evaluate.__kwdefaults__ or {})
 
+    def runs_before_job(self, profile: Profile) -> bool:
+        """Return whether the hooks run it. A profile adds it with `fail`, or turns it off."""
+        severity = profile.severity_for(self.id)
+        return severity == "fail" or (self.before_job and severity != "off")
+
     def thresholds_for(self, profile: Profile) -> dict[str, float]:
         """Return the thresholds with the profile's overrides applied."""
         override = profile.checks.get(self.id)
@@ -180,17 +190,28 @@ class Check:
 
 
 def check(
-    check_id: str, scope: Scope[Part], *, reads: str, tested: Tested = Tested.FIXTURES
+    check_id: str,
+    scope: Scope[Part],
+    *,
+    reads: str,
+    tested: Tested = Tested.FIXTURES,
+    before_job: bool = True,
 ) -> Callable[[Callable[[Part, Node], Outcome]], Check]:
     """Register a function as a check, to be called once for each part that `scope` returns.
 
     Its docstring is its catalogue entry. It says what is checked, and then why that matters.
+    Set `before_job` to False if it can only warn, or cannot fail without a command's output.
     """
-    return lambda evaluate: Check(check_id, reads, tested, scope, evaluate)
+    return lambda evaluate: Check(check_id, reads, tested, scope, evaluate, before_job)
 
 
 def run_check(check: Check, node: Node) -> list[Finding]:
     """Run one check on each of its parts. An exception becomes a finding, and is never raised."""
+    return [_make_finding(check, *result, node) for result in evaluate_check(check, node).items()]
+
+
+def evaluate_check(check: Check, node: Node) -> dict[str, Outcome]:
+    """Return the outcome for each of a check's parts, by component."""
     severity = node.profile.severity_for(check.id)
     thresholds = check.thresholds_for(node.profile)
     try:
@@ -198,15 +219,14 @@ def run_check(check: Check, node: Node) -> list[Finding]:
             raise SkipError("turned off in the profile")
         parts = check.scope(node)
     except Exception as error:
-        return [_make_finding(check, WHOLE_NODE, _error_outcome(error), node)]
-    findings = []
+        return {WHOLE_NODE: _error_outcome(error)}
+    outcomes = {}
     for component, part in parts.items():
         try:
-            outcome = with_severity(check.evaluate(part, node, **thresholds), severity)
+            outcomes[component] = with_severity(check.evaluate(part, node, **thresholds), severity)
         except Exception as error:
-            outcome = _error_outcome(error)
-        findings.append(_make_finding(check, component, outcome, node))
-    return findings
+            outcomes[component] = _error_outcome(error)
+    return outcomes
 
 
 def with_severity(outcome: Outcome, severity: str | None) -> Outcome:

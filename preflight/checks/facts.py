@@ -20,7 +20,7 @@ from preflight.checks.site.probe import ScriptResult, probe_scripts, scripts_tim
 from preflight.checks.software.probe import Versions, probe_software
 from preflight.machine import Machine
 from preflight.machine.deadlines import Probe
-from preflight.machine.missing_readings import Gap, Reading, known, need
+from preflight.machine.missing_readings import Gap, Lazy, Reading, known, need
 from preflight.model.base_record import clip
 from preflight.model.profile import Profile
 from preflight.model.settings import Script
@@ -49,8 +49,6 @@ class Facts:
     identity: Identity
     bus: PciBus
     host: Reading[Host]
-    filesystems: Reading[dict[str, Reading[Filesystem]]]
-    numa: Reading[Numa]
     routes: Reading[dict[str, Reading[Route]]]
     gpus: Reading[Gpus]
     gpu_health: Reading[GpuHealth]
@@ -59,8 +57,11 @@ class Facts:
     nic_tests: Reading[dict[str, Reading[str | None]]]  # by device: the error, if any
     ainics: Reading[list[Ainic]]
     kernel_log: Reading[KernelLog]
-    software: Reading[Versions]
     scripts: Reading[dict[str, ScriptResult]]
+    ran_commands: bool
+    filesystems: Lazy[Reading[dict[str, Reading[Filesystem]]]] = Lazy()
+    numa: Lazy[Reading[Numa]] = Lazy()
+    software: Lazy[Reading[Versions]] = Lazy()
 
     @property
     def uptime(self) -> Reading[float]:
@@ -102,26 +103,29 @@ def gather_facts(
     """Run every probe, each under a deadline, and return what they read.
 
     Probes run in parallel, in three stages, because some need the results of others. Given the
-    `last` facts of this boot, the kernel log is read on from where it ended.
+    `last` facts of this boot, the kernel log is read on from where it ended. A recheck, which runs
+    no commands, also takes from them what is fixed and costly to read, such as the CPU's model.
     """
     time, sequence = machine.now(), machine.sequence()
     profile, scripts = profile or Profile(), scripts or {}
     watch = machine.probe_state.watchdog
 
     identity_probe = Probe("the node's name", lambda: probe_identity(machine))
-    pci = Probe("the PCI bus", lambda: probe_pci(machine))
+    fixed = None if machine.runs_commands else last
+    pci = Probe("the PCI bus", lambda: probe_pci(machine, fixed.bus if fixed else None))
     watch.run(identity_probe, pci)
     identity = known(identity_probe.result) or Identity("unnamed", None, None, simulated=False)
     bus = PciBus({}, pci.result) if isinstance(pci.result, Gap) else pci.result
     last_log = None
     if last and last.identity.boot_id == identity.boot_id:
         last_log = known(last.kernel_log)
+    last_host, last_rdma = (known(fixed.host), known(fixed.rdma)) if fixed else (None, None)
 
-    rails = profile.rdma.rails or ()
+    ignored, rails = profile.rdma.ignore, profile.rdma.rails or ()
     gpus = Probe("the GPUs", lambda: probe_gpus(machine, bus))
-    rdma = Probe("the RDMA devices", lambda: probe_rdma(machine, bus, profile.rdma.ignore, rails))
-    host = Probe("the host", lambda: probe_host(machine, profile.host.boot_flags or ()))
-    numa = Probe("the NUMA layout", lambda: probe_numa(machine))
+    rdma = Probe("the RDMA devices", lambda: probe_rdma(machine, bus, ignored, rails, last_rdma))
+    host = Probe("the host", lambda: probe_host(machine, profile.host.boot_flags or (), last_host))
+    numa = Probe("the NUMA layout", lambda: machine.defer(probe_numa, machine))
     kernel_log = Probe("the kernel log", lambda: probe_kernel_log(machine, last_log), LOG_SECONDS)
     watch.run(gpus, rdma, host, numa, kernel_log)
 
@@ -129,8 +133,9 @@ def gather_facts(
     health = Probe("the GPUs' health", lambda: probe_gpu_health(machine, need(gpus.result)))
     ainics = Probe("the AI NICs", lambda: probe_ainics(machine, bus))
     routes = Probe("the PCIe links", lambda: probe_routes(machine, *_addresses(*devices)))
-    software = Probe("software versions", lambda: probe_software(machine, *devices))
-    filesystems = Probe("file systems", lambda: probe_filesystems(machine, profile.host.mounts))
+    software = Probe("software versions", lambda: machine.defer(probe_software, machine, *devices))
+    mounts = profile.host.mounts
+    filesystems = Probe("file systems", lambda: machine.defer(probe_filesystems, machine, mounts))
     timeout = scripts_timeout(scripts)
     site = Probe("the site's scripts", lambda: probe_scripts(machine, scripts), timeout)
     suspect = _nics_with_logged_errors(known(rdma.result), known(kernel_log.result))
@@ -156,6 +161,7 @@ def gather_facts(
         kernel_log=kernel_log.result,
         software=software.result,
         scripts=site.result,
+        ran_commands=machine.runs_commands,
     )
 
 

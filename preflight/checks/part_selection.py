@@ -11,6 +11,7 @@ from preflight.checks.facts import Facts
 from preflight.checks.gpu.readings import Gpu, OptionalReading
 from preflight.checks.gpu.vendor import Interconnect
 from preflight.checks.gpu.vendors import get_vendor
+from preflight.machine.base import NOT_RUN
 from preflight.machine.missing_readings import Gap, GapError, Reading, need
 from preflight.model.report import WHOLE_NODE
 
@@ -63,6 +64,12 @@ def need_full_bus_scan(node: Node) -> None:
     gap = node.facts.bus.gap
     if isinstance(gap, Gap) and gap.kind != "absent":
         raise GapError(gap)
+
+
+def need_commands(node: Node) -> None:
+    """Raise GapError if no command was run, since one may show a fault that no file does."""
+    if not node.facts.ran_commands:
+        raise GapError(NOT_RUN)
 
 
 def no_device_error(node: Node, reason: str) -> SkipError:

@@ -38,6 +38,15 @@ def make_report(
     checksums: Sequence[Checksum] = (),
 ) -> Report:
     """Build a report of these results, with the node's identity and inventory."""
+    return make_bare_report(facts, name, findings).with_changes(
+        inventory=_build_inventory(facts),
+        measurements=list(measurements),
+        checksums=list(checksums),
+    )
+
+
+def make_bare_report(facts: Facts, name: str | None, findings: Sequence[Finding]) -> Report:
+    """Build a report without an inventory. The server then keeps the one that it has."""
     identity, uptime = facts.identity, known(facts.uptime)
     return Report(
         schema=1,
@@ -49,10 +58,7 @@ def make_report(
         seq=facts.sequence,
         uptime=uptime if uptime is not None and 0 <= uptime < MAX_UPTIME_SECONDS else None,
         simulated=identity.simulated,
-        inventory=_build_inventory(facts),
         findings=list(findings),
-        measurements=list(measurements),
-        checksums=list(checksums),
     )
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from preflight.machine.base import Machine, ProbeState
 from preflight.machine.commands import CommandOutput
-from preflight.machine.live import LiveMachine
+from preflight.machine.live import KernelLogReader, LiveMachine
 from preflight.machine.missing_readings import Gap
 from preflight.machine.root_folder import FolderMachine, RootMachine
 from preflight.model.errors import PreflightError
@@ -21,12 +21,16 @@ _TOP_FOLDERS = ("/sys", "/proc", "/dev", "/.preflight")
 
 
 def open_machine(
-    root: Path | None, probe_state: ProbeState | None = None, quick: bool = False
+    root: Path | None,
+    probe_state: ProbeState | None = None,
+    quick: bool = False,
+    log: KernelLogReader | None = None,
 ) -> Machine:
-    """Open the machine under `root`, or the live one. `quick` reuses its queries' last results."""
-    if root is None:
-        return LiveMachine(probe_state or ProbeState(), quick)
-    return open_root(root, probe_state)
+    """Open the machine under `root`, or the live one. With `quick`, it runs no commands."""
+    state = probe_state or ProbeState()
+    machine = open_root(root, state) if root else LiveMachine(state, log or KernelLogReader())
+    machine.runs_commands = not quick
+    return machine
 
 
 def open_root(root: Path, probe_state: ProbeState | None = None) -> RootMachine:

@@ -8,18 +8,18 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field
 from datetime import datetime
+from functools import partial
 from typing import Any, TypeVar
 
 from preflight.machine.commands import CommandOutput, CommandRunner
 from preflight.machine.deadlines import Watchdog
 from preflight.machine.missing_readings import Gap, Reading, parsed
-from preflight.machine.read_tracker import ReadTracker
 
 T = TypeVar("T")
 
 # The environment variables that we read. Other NCCL variables may hold users' paths.
 VARIABLE_PREFIXES = ("NCCL_IB_", "NCCL_DMABUF_", "NCCL_NET_GDR_", "SLURM_JOB_ID")
-VARIABLES_QUERY = "variables"
+NOT_RUN = Gap("unreadable", "a command's output", "only a full check run starts commands")
 
 # A filter that keeps the part of a file that a probe needs. A snapshot stores the filtered text and
 # filters it again when it is read, so the filter must be idempotent.
@@ -32,14 +32,16 @@ class ProbeState:
 
     watchdog: Watchdog = field(default_factory=Watchdog)
     commands: CommandRunner = field(default_factory=CommandRunner)
-    answers: dict[str, Any] = field(default_factory=dict)
+    # By path, when a counter that its driver refused may be read again, and the error.
+    refusals: dict[str, tuple[float, Gap]] = field(default_factory=dict)
 
 
 class Machine(ABC):
     """A source of files, command output and time. Paths are absolute, as seen on the node."""
 
     probe_state: ProbeState
-    read_tracker: ReadTracker | None = None
+    runs_commands = True
+    is_lazy = False  # whether `defer` waits until a value is used
 
     @abstractmethod
     def read_bytes(self, path: str) -> Reading[bytes]:
@@ -80,9 +82,9 @@ class Machine(ABC):
         """Return a view of this machine whose reads are left out of snapshots."""
         return self
 
-    def track_reads(self) -> None:
-        """Start tracking every read, if this is a machine whose files can change."""
-        return
+    def defer(self, read: Callable[..., T], *args: object) -> "T | partial[Any]":
+        """Return `read(*args)` for a `Lazy` field. A lazy machine reads it only if it is used."""
+        return partial(read, *args) if self.is_lazy else read(*args)
 
     def read(self, path: str, parse: Callable[[str], T]) -> Reading[T]:
         """Read a text file and parse it. Content that `parse` rejects becomes a gap."""
@@ -107,8 +109,6 @@ class Machine(ABC):
     def excerpt(self, path: str, keep: ExcerptFilter) -> Reading[str]:
         """Return only what `keep` selects of a file that may also hold users' data or secrets."""
         data = self.read_bytes(path)
-        if read_tracker := self.read_tracker:
-            read_tracker.note_excerpt(path, keep)
         if isinstance(data, Gap):
             return data
         try:
@@ -127,6 +127,8 @@ class Machine(ABC):
 
     def run(self, name: str, command: Sequence[str], timeout: float) -> Reading[CommandOutput]:
         """Run a command and return its output, even if it fails or hangs, or a gap."""
+        if not self.runs_commands:
+            return NOT_RUN
 
         def query() -> Reading[dict[str, Any]]:
             output = self.probe_state.commands.run(name, command, timeout)
@@ -146,7 +148,7 @@ class Machine(ABC):
         def query() -> dict[str, str]:
             return {key: os.environ[key] for key in os.environ if key.startswith(VARIABLE_PREFIXES)}
 
-        return self.ask_and_parse(VARIABLES_QUERY, query, _parse_variables)
+        return self.ask_and_parse("variables", query, _parse_variables)
 
 
 def _parse_variables(answer: Any) -> dict[str, str]:

@@ -9,9 +9,7 @@ import logging
 import re
 import threading
 import time
-from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Generic, TypeVar
@@ -26,10 +24,6 @@ READ_SECONDS = 5.0
 SECOND_READ_SECONDS = 1.0  # on a device where one read already hangs
 DEVICE_SECONDS = 15.0
 PROBE_SECONDS = 20.0
-MAX_VERIFY_THREADS = 16
-
-# A path, and a test that reads it again and returns whether it is unchanged.
-ReadTest = tuple[str, Callable[[], bool]]
 
 _DEVICE = re.compile(r"/sys/bus/pci/devices/[^/]+|/sys/class/\w+/[^/]+")
 log = logging.getLogger(__name__)
@@ -60,13 +54,14 @@ class _PendingRead:
 class Probe(Generic[T]):
     """A function that reads one subject, and its deadline. `result` is set when it has run."""
 
+    thread: threading.Thread  # set when it starts
+
     def __init__(
         self, subject: str, function: Callable[[], T], seconds: float = PROBE_SECONDS
     ) -> None:
         self.subject, self.seconds = subject, seconds
         self._function = function
         self.result: Reading[T] = Gap("hung", subject, f"within {seconds:g} s")
-        self.thread = threading.Thread()
 
     def start(self) -> None:
         """Run the probe in a new thread. The result of any earlier thread is discarded."""
@@ -94,16 +89,11 @@ class Watchdog:
     def __init__(self) -> None:
         self._pending: dict[threading.Thread, _PendingRead] = {}
         self._stuck: dict[threading.Thread, str] = {}
-        self.hangs = 0  # the number of reads and probes that have timed out
 
     def read(self, path: str, operation: Callable[[str], Reading[T]]) -> Reading[T]:
         """Call `operation(path)`, unless this path or two others of its device already hang."""
-        if self._stuck:
-            stuck_paths = self._stuck_paths_on_device(path)
-            if path in stuck_paths or len(stuck_paths) > 1:
-                hung_path = path if path in stuck_paths else min(stuck_paths)
-                self.hangs += 1
-                return Gap("hung", hung_path, f"within {READ_SECONDS:g} s")
+        if self._stuck and (gap := self._known_hang(path)) is not None:
+            return gap
         thread = threading.current_thread()
         self._pending[thread] = _PendingRead(path)
         try:
@@ -128,47 +118,12 @@ class Watchdog:
         self.run(*probes)
         return {probe.subject: probe.result for probe in probes}
 
-    def all_pass(self, devices: Sequence[Sequence[ReadTest]]) -> bool:
-        """Return whether every step passes. A step that hangs fails, and its path is remembered.
-
-        One thread is fastest unless reads are slow, so more are started only then.
-        """
-        waiting, passed = deque(devices), []
-        probes: list[Probe[None]] = []
-
-        def verify_devices() -> None:
-            with suppress(IndexError):  # no device is left
-                while self._steps_pass(waiting.popleft()):
-                    passed.append(True)
-            waiting.clear()
-
-        while waiting and not self._stuck and len(probes) < MAX_VERIFY_THREADS:
-            probes.append(probe := Probe("the files of the last check run", verify_devices))
-            probe.start()
-            probe.thread.join(HEAD_START_SECONDS)
-        self._wait_for(probes)
-        return len(passed) == len(devices)
-
-    def _steps_pass(self, steps: Sequence[ReadTest]) -> bool:
-        thread, pending = threading.current_thread(), self._pending
-        try:
-            for path, test in steps:
-                pending[thread] = _PendingRead(path)
-                if not test() or self._stuck:
-                    return False
-            return True
-        finally:
-            pending.pop(thread, None)
-            self._stuck.pop(thread, None)
-
     def _wait_for(self, probes: Sequence[Probe[Any]]) -> None:
         stopwatch = Stopwatch()
         while True:
             now = stopwatch.seconds()
-            unfinished = [probe for probe in probes if probe.thread.is_alive()]
-            waiting = [probe for probe in unfinished if now < probe.seconds]
+            waiting = [probe for probe in probes if probe.thread.is_alive() and now < probe.seconds]
             if not waiting:
-                self.hangs += len(unfinished)
                 return
             for probe in waiting:
                 if self._abandon_if_stuck(probe.thread, now):
@@ -190,17 +145,36 @@ class Watchdog:
             self._stuck.pop(thread, None)
         return True
 
+    def _known_hang(self, path: str) -> Gap | None:
+        stuck_paths = self._stuck_paths_on_device(path)
+        if path not in stuck_paths and len(stuck_paths) < 2:
+            return None
+        hung_path = path if path in stuck_paths else min(stuck_paths)
+        return Gap("hung", hung_path, f"within {READ_SECONDS:g} s")
+
     def _stuck_paths_on_device(self, path: str) -> set[str]:
         device = _device_folder(path)
         return {stuck for stuck in self._stuck.copy().values() if _device_folder(stuck) == device}
 
 
-def group_by_device(steps: Iterable[ReadTest]) -> list[list[ReadTest]]:
-    """Group steps by the device that their paths belong to."""
-    devices = defaultdict(list)
-    for step in steps:
-        devices[_device_folder(step[0])].append(step)
-    return list(devices.values())
+class InlineWatchdog(Watchdog):
+    """Runs probes in the caller's thread, which is faster, and leaves the deadline to the caller.
+
+    It avoids the reads that `watchdog` has seen to hang.
+    """
+
+    def __init__(self, watchdog: Watchdog | None = None) -> None:
+        self._stuck = watchdog._stuck if watchdog else {}
+
+    def read(self, path: str, operation: Callable[[str], Reading[T]]) -> Reading[T]:
+        if self._stuck and (gap := self._known_hang(path)) is not None:
+            return gap
+        return operation(path)
+
+    def run(self, *probes: Probe[Any]) -> None:
+        for probe in probes:
+            probe.thread = threading.current_thread()
+            probe.run_in_this_thread()
 
 
 def _device_folder(path: str) -> str:

@@ -6,7 +6,6 @@ on this machine, and `path` is its name on the node that is being checked.
 
 import errno
 import os
-import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -16,12 +15,12 @@ from preflight.model.hostlist import natural_sort_key
 
 MAX_FILE_BYTES = 4 << 20
 MAX_LOG_BYTES = 64 << 20
+PAGE_BYTES = 4096
 KERNEL_LOG = "/dev/kmsg"
 
 CONFIG_SPACE_BYTES = 4096  # of a PCI function
 FIRST_CAPABILITY = 0x100
 HEADER_BYTES = 8  # a capability's id, next pointer, capability register and control register
-_CONFIG_PATH = re.compile(r"/sys/bus/pci/devices/[^/]+/config")
 
 
 def read_file(location: str, path: str, flags: int = 0) -> Reading[bytes]:
@@ -29,17 +28,21 @@ def read_file(location: str, path: str, flags: int = 0) -> Reading[bytes]:
     try:
         descriptor = os.open(location, os.O_RDONLY | flags)
         try:
-            config = _read_capabilities(descriptor) if is_config_space(path) else None
-            return config or read_to_end(descriptor, path)
+            if not path.startswith("/sys/"):
+                return read_to_end(descriptor, path)
+            if path.endswith("/config") and (config := _read_capabilities(descriptor)):
+                return config
+            page = os.read(descriptor, PAGE_BYTES)  # sysfs gives a shorter file in one read
+            return page if len(page) < PAGE_BYTES else read_to_end(descriptor, path, page)
         finally:
             os.close(descriptor)
     except OSError as error:
         return gap_from_error(error, path)
 
 
-def read_to_end(descriptor: int, path: str) -> Reading[bytes]:
+def read_to_end(descriptor: int, path: str, start: bytes = b"") -> Reading[bytes]:
     """Read from a descriptor until it has no more data, up to the size limit for `path`."""
-    data, limit = bytearray(), _size_limit(path)
+    data, limit = bytearray(start), _size_limit(path)
     try:
         while len(data) <= limit and (chunk := _next_chunk(descriptor)):
             data += chunk
@@ -84,11 +87,6 @@ def gap_from_error(error: OSError, path: str) -> Gap:
         return Gap("absent", path)
     fix = "Run it as root." if error.errno in (errno.EACCES, errno.EPERM) else None
     return Gap("unreadable", path, error.strerror or str(error), fix)
-
-
-def is_config_space(path: str) -> bool:
-    """Return whether a path is a PCI function's `config` file."""
-    return _CONFIG_PATH.fullmatch(path) is not None
 
 
 def capability_headers(read_header: Callable[[int], bytes]) -> Iterator[bytes]:

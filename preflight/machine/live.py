@@ -2,52 +2,68 @@
 
 import os
 import socket
+import threading
 import time
+import weakref
 from collections.abc import Callable
 from datetime import datetime, timezone
-from typing import TypeVar, cast
+from typing import TypeVar
 
-from preflight.machine.base import VARIABLES_QUERY, Machine, ProbeState
-from preflight.machine.files import KERNEL_LOG, gap_from_error, list_folder, read_file
-from preflight.machine.missing_readings import Gap, Reading
-from preflight.machine.read_tracker import ReadTracker
+from preflight.machine.base import ExcerptFilter, Machine, ProbeState
+from preflight.machine.files import KERNEL_LOG, gap_from_error, list_folder, read_file, read_to_end
+from preflight.machine.missing_readings import Gap, Reading, parsed
 
 T = TypeVar("T")
 
 
+class KernelLogReader:
+    """Keeps /dev/kmsg open, and reads on from where it ended. Each record costs a system call."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._descriptor: int | None = None
+        self._text = ""
+
+    def excerpt(self, path: str, keep: ExcerptFilter) -> Reading[str]:
+        """Return what `keep` selects of the last excerpt and of the records logged since."""
+        with self._lock:
+            if self._descriptor is None:
+                try:
+                    self._descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+                except OSError as error:
+                    return gap_from_error(error, path)
+                weakref.finalize(self, os.close, self._descriptor)
+            if isinstance(records := read_to_end(self._descriptor, path), Gap):
+                return records
+            self._text += records.decode(errors="replace")
+            if isinstance(excerpt := parsed(self._text, keep, path), Gap):
+                return Gap("unreadable", path, "unexpected content")
+            self._text = excerpt
+            return excerpt
+
+
 class LiveMachine(Machine):
-    """The machine on which this process runs. With `quick`, queries reuse their last results."""
+    """The machine on which this process runs."""
 
-    def __init__(self, probe_state: ProbeState, quick: bool) -> None:
-        self.probe_state = probe_state
-        self._quick = quick
-
-    def track_reads(self) -> None:
-        self.read_tracker = ReadTracker()
+    def __init__(self, probe_state: ProbeState, log: KernelLogReader) -> None:
+        self.probe_state, self._log = probe_state, log
 
     def read_bytes(self, path: str) -> Reading[bytes]:
-        flags = os.O_NONBLOCK if path == KERNEL_LOG else 0
-        if (read_tracker := self.read_tracker) and path == KERNEL_LOG:
-            read_tracker.follow_log(path)
-        data = self.probe_state.watchdog.read(path, lambda _: read_file(path, path, flags))
-        if read_tracker:
-            read_tracker.note_file(path, path, data)
-        return data
+        return self.probe_state.watchdog.read(path, lambda _: read_file(path, path))
+
+    def excerpt(self, path: str, keep: ExcerptFilter) -> Reading[str]:
+        if path != KERNEL_LOG:
+            return super().excerpt(path, keep)
+        return self.probe_state.watchdog.read(path, lambda _: self._log.excerpt(path, keep))
 
     def list_dir(self, path: str) -> Reading[list[str]]:
-        names = self.probe_state.watchdog.read(path, lambda _: list_folder(path, path))
-        if read_tracker := self.read_tracker:
-            read_tracker.note_folder(path, path, names)
-        return names
+        return self.probe_state.watchdog.read(path, lambda _: list_folder(path, path))
 
     def resolve(self, path: str) -> Reading[str]:
         return self.probe_state.watchdog.read(path, self._resolve)
 
     def ask(self, name: str, query: Callable[[], Reading[T]]) -> Reading[T]:
-        if not self._quick or name == VARIABLES_QUERY:  # reading the environment is free
-            self.probe_state.answers[name] = query()
-        not_yet = Gap("unreadable", name, "not queried yet", "Wait for the next full check run.")
-        return cast(Reading[T], self.probe_state.answers.get(name, not_yet))
+        return query()
 
     def now(self) -> datetime:
         return datetime.now(timezone.utc)
@@ -60,8 +76,6 @@ class LiveMachine(Machine):
         return socket.gethostname()
 
     def _resolve(self, path: str) -> Reading[str]:
-        if read_tracker := self.read_tracker:
-            read_tracker.note_link(path, path)
         try:
             os.lstat(path)
             return os.path.realpath(path)

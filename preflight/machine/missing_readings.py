@@ -5,7 +5,8 @@ This keeps absent, unreadable and zero apart, so that missing evidence never pas
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal, TypeAlias, TypeVar
+from functools import partial
+from typing import Any, Generic, Literal, TypeAlias, TypeVar
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -35,6 +36,24 @@ class Gap:
 
 
 Reading: TypeAlias = T | Gap
+
+
+class Lazy(Generic[T]):
+    """A dataclass field that takes the result of `Machine.defer`, and reads it on first use."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __set__(self, record: object, value: "T | partial[Any]") -> None:
+        record.__dict__[self._name] = value
+
+    def __get__(self, record: object, owner: type) -> T:
+        if record is None:
+            raise AttributeError(self._name)  # tells `dataclass` that the field has no default
+        value: T | partial[T] = record.__dict__[self._name]
+        if isinstance(value, partial):
+            value = record.__dict__[self._name] = value()
+        return value
 
 
 class GapError(Exception):

@@ -3,6 +3,7 @@
 Nothing outside that root is read. A snapshot is such a root with a manifest.
 """
 
+import errno
 import json
 import os
 import posixpath
@@ -20,13 +21,13 @@ from pydantic import AwareDatetime, BaseModel, ConfigDict, Field, ValidationErro
 from preflight.machine.base import Machine, ProbeState
 from preflight.machine.files import gap_from_error, list_folder, read_file, within_size_limit
 from preflight.machine.missing_readings import Gap, GapError, Reading, is_absent, need
-from preflight.machine.read_tracker import ReadTracker
 from preflight.model.base_record import NodeName
 from preflight.model.errors import PreflightError
 
 T = TypeVar("T")
 
 MAX_LINKS = 40  # the kernel's own limit
+_IS_A_LINK = os.strerror(errno.ELOOP)  # the error of O_NOFOLLOW
 MANIFEST = "/.preflight/snapshot.json"
 
 
@@ -98,8 +99,8 @@ class RootMachine(Machine):
 
     def resolve(self, path: str) -> Reading[str]:
         def target(real_path: str, _: str) -> Reading[str]:
-            folder, name = posixpath.split(path)
-            gap = self._missing(posixpath.join(self._follow(folder), name), path)
+            folder, _, name = path.rpartition("/")
+            gap = self._missing(f"{self._follow(folder or '/').rstrip('/')}/{name}", path)
             return real_path if gap is None else gap
 
         return self._access(path, "resolve", target)
@@ -149,8 +150,13 @@ class RootMachine(Machine):
         real_path = f"{parent.rstrip('/')}/{name}"
         if name in ("", ".", ".."):
             real_path = posixpath.normpath(real_path)
-        if target := self._link_target(real_path):
-            real_path = self._follow(posixpath.join(parent, target), links_left - 1)
+        elif real_path in self._real_paths:
+            real_path = self._real_paths[real_path]
+        elif target := self._link_target(real_path):
+            while target.startswith("../"):  # `parent` has no links, so this needs no lookup
+                parent, target = parent.rpartition("/")[0], target[3:].lstrip("/")
+            target = target if target.startswith("/") else f"{parent.rstrip('/')}/{target}"
+            real_path = self._follow(target, links_left - 1)
         self._real_paths[path] = real_path
         return real_path
 
@@ -162,34 +168,35 @@ class FolderMachine(RootMachine):
         self._root = str(root.resolve())
         super().__init__(posixpath.basename(self._root), probe_state)
 
-    def track_reads(self) -> None:
+    def read_bytes(self, path: str) -> Reading[bytes]:
+        # Few files are links, and it is faster to open one than to ask first.
         if not self.manifest:
-            self.read_tracker, self._real_paths = ReadTracker(), {"/": "/"}
+            data = self.probe_state.watchdog.read(path, self._read_unless_link)
+            if not (isinstance(data, Gap) and data.why == _IS_A_LINK):
+                return data
+        return super().read_bytes(path)
+
+    def _read_unless_link(self, path: str) -> Reading[bytes]:
+        folder, _, name = path.rpartition("/")
+        try:
+            real_folder = self._real_paths.get(folder) or self._follow(folder or "/")
+        except RecursionError:
+            return Gap("unreadable", path, _IS_A_LINK)
+        return read_file(f"{self._root}{real_folder}/{name}", path, os.O_NOFOLLOW)
 
     def _read(self, real_path: str, path: str) -> Reading[bytes]:
-        data = read_file(self._root + real_path, path)
-        if read_tracker := self.read_tracker:
-            read_tracker.note_file(path, self._root + real_path, data)
-        return data
+        return read_file(self._root + real_path, path)
 
     def _list(self, real_path: str, path: str) -> Reading[list[str]]:
-        names = list_folder(self._root + real_path, path)
-        if read_tracker := self.read_tracker:
-            read_tracker.note_folder(path, self._root + real_path, names)
-        return names
+        return list_folder(self._root + real_path, path)
 
     def _link_target(self, real_path: str) -> str | None:
         try:
-            target = os.readlink(self._root + real_path)
+            return os.readlink(self._root + real_path)
         except OSError:
             return None  # not a link; any other error is reported when the file is opened
-        if read_tracker := self.read_tracker:
-            read_tracker.note_link(real_path, self._root + real_path, target)
-        return target
 
     def _missing(self, real_path: str, path: str) -> Gap | None:
-        if read_tracker := self.read_tracker:
-            read_tracker.note_link(real_path, self._root + real_path)
         try:
             os.lstat(self._root + real_path)
         except OSError as error:

@@ -6,15 +6,13 @@ A node has about 1,400 files, which is too many to write to disk for every node 
 import json
 import os
 import posixpath
-import threading
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from datetime import datetime
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from preflight.machine import ProbeState
-from preflight.machine.deadlines import Probe, Watchdog
 from preflight.machine.root_folder import MemoryMachine, query_result_path
 from preflight.model.hostlist import natural_sort_key
 from preflight.model.units import to_datetime
@@ -137,12 +135,3 @@ class MachineInMemory(MemoryMachine):
     def follow(self, path: str) -> str:
         """Return the path with its links followed."""
         return self._follow(f"/{path.lstrip('/')}")
-
-
-class InlineWatchdog(Watchdog):
-    """Runs probes without threads or deadlines, since nothing in memory can hang."""
-
-    def run(self, *probes: Probe[Any]) -> None:
-        for probe in probes:
-            probe.thread = threading.current_thread()
-            probe.run_in_this_thread()

@@ -9,12 +9,13 @@ from preflight.checks.pcie.probe import PCI_DEVICES
 from preflight.checks.report_builder import make_report
 from preflight.checks.runner import Inspector
 from preflight.machine import ProbeState
+from preflight.machine.deadlines import InlineWatchdog
 from preflight.model.profile import Profile
 from preflight.model.report import AgentStatus, JobEvent, Report, Status
 from preflight.model.units import to_datetime
 from preflight.simulate.benchmarks import SimulatedBench
 from preflight.simulate.node import GPU_BUSES, Pollara, gpu_address, set_nicctl
-from preflight.simulate.node_files import InlineWatchdog, MachineInMemory, NodeInMemory
+from preflight.simulate.node_files import MachineInMemory, NodeInMemory
 
 SLOTS = range(len(GPU_BUSES))
 

@@ -106,7 +106,7 @@ def test_when_the_recheck_hangs_the_last_full_run_decides(rig, node, monkeypatch
     node.set_port("ionic_3", up=up)
     rig.with_server()
     never = threading.Event()
-    monkeypatch.setattr(rig.agent.checks, "recheck", lambda _: never.wait(60))
+    monkeypatch.setattr(rig.agent.checks, "recheck", lambda *_: never.wait(60))
     monkeypatch.setattr("preflight_agent.hook_handler.RECHECK_SECONDS", 0.1)
     assert rig.prolog().action == action
     never.set()

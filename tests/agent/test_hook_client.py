@@ -45,8 +45,8 @@ def gate(hook, monkeypatch):
             self.asked.append(("before", job))
             return HookReply("refuse", FAULT)
 
-        def after_job(self, job, heartbeat):
-            heartbeat()
+        def after_job(self, job, keepalive):
+            keepalive()
             self.asked.append(("after", job))
             return HookReply("refuse", HOLD)
 
@@ -247,7 +247,7 @@ def test_the_agent_answers_no_other_user_whatever_the_sockets_mode(hook, gate, c
     assert ask_agent(str(hook.state_dir), "ping\n", 10) == "pong"
 
 
-def heartbeats_for(seconds, then=b""):
+def keepalives_for(seconds, then=b""):
     def answer(file):
         for _ in range(int(seconds * 2)):
             file.write(b"\n")
@@ -272,11 +272,11 @@ def scontrol_hangs(hook):
 def the_answer_is_late_and_everything_else_hangs(hook):
     for program in (hook.scontrol, hook.folder / "bin/logger"):
         write_script(program, "exec sleep 30")
-    return timed(hook, answer=heartbeats_for(2.5, f"refuse {FAULT}\n".encode())), 1, "refused", 5
+    return timed(hook, answer=keepalives_for(2.5, f"refuse {FAULT}\n".encode())), 1, "refused", 5
 
 
 def the_agent_never_finishes(hook):
-    return timed(hook, answer=heartbeats_for(6)), 0, "timed out", 5
+    return timed(hook, answer=keepalives_for(6)), 0, "timed out", 5
 
 
 def a_file_never_opens(hook):
@@ -305,16 +305,16 @@ def nobody_reads_its_output(hook):
 
 
 def the_epilog_waits_while_the_agent_works(hook):
-    answer = heartbeats_for(6, f"refuse {HOLD}\n".encode())
+    answer = keepalives_for(6, f"refuse {HOLD}\n".encode())
     return timed(hook, hook.epilog, answer=answer), 0, HOLD[3:], 20
 
 
 def the_epilog_hears_nothing_more(hook):
-    return timed(hook, hook.epilog, answer=heartbeats_for(1)), 0, "timed out", 5
+    return timed(hook, hook.epilog, answer=keepalives_for(1)), 0, "timed out", 5
 
 
 def the_epilog_hears_no_end(hook):
-    return timed(hook, hook.epilog, answer=heartbeats_for(30)), 0, "timed out", 20
+    return timed(hook, hook.epilog, answer=keepalives_for(30)), 0, "timed out", 20
 
 
 def the_epilogs_client_hangs(hook):

@@ -34,14 +34,14 @@ def drained_for_a_leak(rig):
 def test_the_epilog_waits_for_memory_only_as_long_as_it_must(rig, node):
     rig.with_server(node_settings={"settle": 15})
     leak(node, 3)
-    heartbeats = []
+    keepalives = []
 
-    def heartbeat():
-        heartbeats.append(1)
-        leak(node, 3, 100 * (len(heartbeats) < 2))
+    def keepalive():
+        keepalives.append(1)
+        leak(node, 3, 100 * (len(keepalives) < 2))
 
-    assert rig.epilog(ALL_GPUS, heartbeat=heartbeat) == ADMIT
-    assert 2 <= len(heartbeats) < 10
+    assert rig.epilog(ALL_GPUS, keepalive=keepalive) == ADMIT
+    assert 2 <= len(keepalives) < 10
 
 
 @pytest.mark.parametrize(

@@ -25,4 +25,4 @@ def test_a_full_run_carries_compact_telemetry_and_a_recheck_none(node):
     assert (gpus.mhz[1], report.verdict) == (None, "pass")
     assert report.telemetry.ports.flaps == [1] * 8  # each went down once as it booted
     assert len(report.telemetry.model_dump_json()) < 1000
-    assert checker.recheck().telemetry is None
+    assert checker.recheck()[0].telemetry is None

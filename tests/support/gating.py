@@ -93,8 +93,8 @@ class Rig(ExitStack):
     def prolog(self, gpus="", job="41", **fields):
         return self._drain_like_a_hook(self.gate.before_job(Job(job, gpus, **fields)))
 
-    def epilog(self, gpus="", job="41", heartbeat=lambda: None):
-        return self._drain_like_a_hook(self.gate.after_job(Job(job, gpus), heartbeat))
+    def epilog(self, gpus="", job="41", keepalive=lambda: None):
+        return self._drain_like_a_hook(self.gate.after_job(Job(job, gpus), keepalive))
 
     def _drain_like_a_hook(self, reply):
         if reply.action == "refuse" and not self.slurm.reason:

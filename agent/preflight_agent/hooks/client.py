@@ -25,7 +25,7 @@ JOB_FIELDS = (b"ID", b"GPUS", b"USER", b"NAME", b"COMMENT")
 FIELD_BYTES = 1024
 ESCAPES = {"b": "\b", "t": "\t", "n": "\n", "f": "\f", "r": "\r", "e": "\x1b"}
 HEX_DIGITS = {"x": 2, "u": 4, "U": 8}
-IDLE_SECONDS = 3.1  # without a reply or a heartbeat; the agent allows itself 3
+IDLE_SECONDS = 3.1  # without a reply or a keepalive; the agent allows itself 3
 # Seconds for the agent's reply, and in total. The wrapper kills us 0.6 s later, which allows for
 # a slow start.
 TIMEOUTS = {"prolog": (3.1, 3.9), "epilog": (17.0, 18.8)}

@@ -5,6 +5,7 @@ import random
 import threading
 import time
 from collections import deque
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -85,19 +86,19 @@ class CheckRunner:
         self.last_full_run = self._make_run(report, facts, read_at)
         return self.last_full_run
 
-    def recheck(self, with_library: bool = False) -> CheckRun:
-        """Run the quick checks. Start no command, unless `with_library` and VRAM needs one."""
+    def recheck(self, with_library: bool = False, suspects: Collection[str] = ()) -> CheckRun:
+        """Call `Inspector.recheck`. Start no command, unless `with_library` and VRAM needs one."""
         read_at = time.monotonic()
-        report = self.inspector.recheck()
-        facts = self.inspector.latest_facts
-        assert facts
+        report, facts = self.inspector.recheck(suspects)
         last_run = self.last_full_run
         if self._library_health and last_run and last_run.reads_vram_by_library:
             if with_library:
                 machine = open_machine(self.inspector.root, self._recheck_state)
                 self._library_health = read_at, probe_gpu_health(machine, need(last_run.facts.gpus))
             read_at, health = self._library_health
-            facts = replace(facts, gpu_health=health)
+            facts = replace(
+                last_run.facts, gpus=facts.gpus, gpu_health=health, kernel_log=facts.kernel_log
+            )
         return self._make_run(report, facts, read_at)
 
     def _make_run(self, report: Report, facts: Facts, read_at: float) -> CheckRun:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from preflight.checks.ainic.probe import Ainic, LineErrors, NicctlCard, Qos
 from preflight.checks.base import Node, Outcome, SkipError, Tested, check, fail, ok, warn
 from preflight.checks.facts import Facts
-from preflight.checks.part_selection import no_device_error
+from preflight.checks.part_selection import need_commands, no_device_error
 from preflight.checks.rdma.counter_checks import CHECK_CABLE, growth_after_bring_up
 from preflight.checks.rdma.rails import NOT_A_RAIL, Rail, each_port, rails
 from preflight.machine.missing_readings import (
@@ -167,6 +167,7 @@ def firmware_by_card(node: Node) -> dict[str, Reading[str] | None]:
     firmware_by_card,
     reads="each card's fw_ver; `nicctl show version host-software`",
     tested=Tested.CAPTURES,
+    before_job=False,
 )
 def firmware(version: Reading[str] | None, node: Node) -> Outcome:
     """Check that all AI NICs run the same firmware, and that it matches the host software.
@@ -180,6 +181,7 @@ def firmware(version: Reading[str] | None, node: Node) -> Outcome:
     ((usual, _),) = versions.most_common(1)
     if version != usual:
         return warn(f"{seen}, expected {usual} like the other cards", remedy)
+    need_commands(node)
     # nicctl's version stands for the host software. The driver's is a date, with no published
     # mapping to firmware versions.
     outputs = (known(card.nicctl) for card in need(node.facts.ainics))
@@ -191,7 +193,13 @@ def firmware(version: Reading[str] | None, node: Node) -> Outcome:
     return ok(f"{seen}, with host software {tool_version}")
 
 
-@check("ainic.port", each_rail_card, reads="`nicctl show port`", tested=Tested.CAPTURES)
+@check(
+    "ainic.port",
+    each_rail_card,
+    reads="`nicctl show port`",
+    tested=Tested.CAPTURES,
+    before_job=False,
+)
 def port(card: RailCard | None, node: Node) -> Outcome:
     """Check that every AI NIC's port is up, not in loopback and not overheating. Only the card
     knows why its port is down, or how hot its transceiver is.
@@ -221,7 +229,13 @@ def port(card: RailCard | None, node: Node) -> Outcome:
     return ok(", ".join(f"{uplink.name} is UP at {uplink.speed}" for uplink in up))
 
 
-@check("ainic.fec", each_rail_card, reads="`nicctl show port statistics`", tested=Tested.CAPTURES)
+@check(
+    "ainic.fec",
+    each_rail_card,
+    reads="`nicctl show port statistics`",
+    tested=Tested.CAPTURES,
+    before_job=False,
+)
 def fec(card: RailCard | None, node: Node, *, errors_per_minute: float = 1) -> Outcome:
     """Check the rate of errors that forward error correction (FEC) could not correct. Each is a
     lost packet, whereas corrected errors are normal at 400G.
@@ -243,7 +257,7 @@ def fec(card: RailCard | None, node: Node, *, errors_per_minute: float = 1) -> O
     return ok(seen)
 
 
-@check("ainic.pfc", each_rail_card, reads="`nicctl show port`, `nicctl show qos`")
+@check("ainic.pfc", each_rail_card, reads="`nicctl show port`, `nicctl show qos`", before_job=False)
 def pfc(card: RailCard | None, node: Node) -> Outcome:
     """Check that every AI NIC has priority flow control (PFC) on for a no-drop priority. Without
     it, a busy fabric drops packets and collectives crawl.
@@ -261,7 +275,7 @@ def pfc(card: RailCard | None, node: Node) -> Outcome:
     return warn(problem, f"{_REAPPLY} For a lossy fabric, set ainic.pfc = false in a profile.")
 
 
-@check("ainic.dcqcn", each_rail_card, reads="`nicctl show dcqcn`")
+@check("ainic.dcqcn", each_rail_card, reads="`nicctl show dcqcn`", before_job=False)
 def dcqcn(card: RailCard | None, node: Node) -> Outcome:
     """Check that DCQCN congestion control is enabled on every AI NIC. A NIC without it does not
     slow down, and gets its neighbours paused.
@@ -290,6 +304,7 @@ def dcqcn(card: RailCard | None, node: Node) -> Outcome:
     "ainic.traffic_class",
     each_rail_card,
     reads="`nicctl show qos`, and its dscp-to-purpose; NCCL_IB_TC",
+    before_job=False,
 )
 def traffic_class(card: RailCard | None, node: Node) -> Outcome:
     """Check that the jobs' traffic class maps to a lossless priority on every AI NIC. Otherwise PFC

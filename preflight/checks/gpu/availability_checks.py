@@ -4,15 +4,15 @@ import errno
 import os
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import is_dataclass
 
-from preflight.checks.base import Node, Outcome, Tested, check, fail, ok, unknown, warn
+from preflight.checks.base import NO_FAILURE, Node, Outcome, Tested, check, fail, ok, unknown, warn
 from preflight.checks.gpu.readings import Gpu, Gpus, Vitals
 from preflight.checks.gpu.vendor import REBOOT_AND_REPORT
 from preflight.checks.gpu.vendors import VENDORS, get_vendor
 from preflight.checks.part_selection import (
     all_gpus,
     each_gpu,
+    need_commands,
     need_full_bus_scan,
     need_supported,
     no_device_error,
@@ -121,6 +121,7 @@ def responsive(gpus: list[Gpu], node: Node, *, reset_seconds: float = 120) -> Ou
         need(gpu_vitals.busy_pct)
         need(gpu_vitals.vram_used)
     need_full_bus_scan(node)
+    need_commands(node)
     return ok("the driver responds for every GPU")
 
 
@@ -136,6 +137,8 @@ def partition(gpu: Gpu, node: Node) -> Outcome:
     index of every device after it.
     """
     vitals, expected = node.facts.need_vitals(gpu), node.profile.gpu
+    if node.failures_only and not (expected.compute_partition or expected.memory_partition):
+        return NO_FAILURE
     compute = need_supported(vitals.compute_partition, "a partition mode")
     remedy = f"Set the mode with {get_vendor(gpu).partition_tool} while the node is idle."
     if expected.compute_partition not in (None, compute):
@@ -177,13 +180,16 @@ def _describe_hang(node: Node) -> str | None:
 
 def _find_gaps(value: object) -> Iterator[Gap]:
     """Yield every gap in nested lists, dicts and dataclasses."""
-    if isinstance(value, Gap):
-        yield value
-    elif isinstance(value, list | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _find_gaps(item)
-    elif is_dataclass(value):
-        yield from _find_gaps(vars(value))
+    unseen = [value]
+    while unseen:
+        if isinstance(value := unseen.pop(), Gap):
+            yield value
+        elif isinstance(value, list):
+            unseen += reversed(value)
+        elif isinstance(value, dict):
+            unseen += reversed(value.values())
+        elif hasattr(value, "__dataclass_fields__"):
+            unseen += reversed(vars(value).values())
 
 
 def _seconds_in_reset(gpu: Gpu, node: Node) -> float:

@@ -66,7 +66,7 @@ def read_xgmi_peers(machine: Machine, kfd: Kfd, address: str) -> frozenset[str]:
     links = f"{KFD_NODES}/{own_nodes[0].id}/io_links"
     names = need(machine.list_dir(links))
     ids = {need(machine.read(f"{links}/{name}/properties", _parse_xgmi_peer)) for name in names}
-    return frozenset(node.address for node in kfd.nodes if node.id in ids and node not in own_nodes)
+    return frozenset(node.address for node in kfd.nodes if node.id in ids) - {own_nodes[0].address}
 
 
 def read_addresses_by_gpu_id(machine: Machine, kfd: Kfd) -> dict[str, str]:

@@ -15,7 +15,7 @@ ReadCounter = Callable[[Vitals], OptionalReading[int]]
 each_nvlink_gpu = each_gpu_with("NVLink", "no NVIDIA GPU found")
 
 
-@check("gpu.nvlink", each_nvlink_gpu, reads="NVML's state of each link")
+@check("gpu.nvlink", each_nvlink_gpu, reads="NVML's state of each link", before_job=False)
 def nvlink(gpu: Gpu, node: Node, *, boot_seconds: float = 600) -> Outcome:
     """Check that the GPU's NVLinks are up.
 
@@ -42,7 +42,7 @@ def nvlink(gpu: Gpu, node: Node, *, boot_seconds: float = 600) -> Outcome:
     return ok(seen)
 
 
-@check("gpu.fabric", each_nvlink_gpu, reads="NVML's fabric state")
+@check("gpu.fabric", each_nvlink_gpu, reads="NVML's fabric state", before_job=False)
 def fabric(gpu: Gpu, node: Node, *, boot_seconds: float = 600) -> Outcome:
     """Check that the GPU has registered with NVIDIA's Fabric Manager.
 
@@ -57,7 +57,12 @@ def fabric(gpu: Gpu, node: Node, *, boot_seconds: float = 600) -> Outcome:
     return links_down(gpu, node, message, remedy, boot_seconds)
 
 
-@check("gpu.nvlink_errors", each_nvlink_gpu, reads="NVML's error counters of each link")
+@check(
+    "gpu.nvlink_errors",
+    each_nvlink_gpu,
+    reads="NVML's error counters of each link",
+    before_job=False,
+)
 def nvlink_errors(gpu: Gpu, node: Node, *, warn_per_minute: float = 100) -> Outcome:
     """Check the rate of errors on the GPU's NVLinks.
 
@@ -67,7 +72,7 @@ def nvlink_errors(gpu: Gpu, node: Node, *, warn_per_minute: float = 100) -> Outc
     return _check_rate(gpu, node, "NVLink errors", lambda v: v.link_errors, warn_per_minute, remedy)
 
 
-@check("gpu.pcie_replays", each_gpu, reads="pcie_replay_count; amdsmi or NVML")
+@check("gpu.pcie_replays", each_gpu, reads="pcie_replay_count; amdsmi or NVML", before_job=False)
 def pcie_replays(gpu: Gpu, node: Node, *, warn_per_minute: float = 100) -> Outcome:
     """Check the rate of replays on the GPU's PCIe link.
 

@@ -1,5 +1,7 @@
 """Checks GPU memory: its errors, its bad pages, leaks, and the processes that hold it."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 
@@ -104,7 +106,12 @@ def vram_leak(gpu: Gpu, node: Node, *, idle_gib: float = 2, settle_seconds: floa
     return warn(f"{seen}, {expected}", f"If a job has just ended, wait. {remedy}")
 
 
-@check("gpu.processes", all_gpus, reads="KFD's or NVML's processes, and each one's cgroup")
+@check(
+    "gpu.processes",
+    all_gpus,
+    reads="KFD's or NVML's processes, and each one's cgroup",
+    before_job=False,
+)
 def processes(gpus: list[Gpu], node: Node, *, ignore_mib: float = 64) -> Outcome:
     """Check that every process that holds GPU memory belongs to a running job or container.
 

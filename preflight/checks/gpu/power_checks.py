@@ -1,6 +1,6 @@
 """Checks each GPU's temperature, throttling and power cap."""
 
-from preflight.checks.base import Node, Outcome, check, fail, ok, warn
+from preflight.checks.base import NO_FAILURE, Node, Outcome, check, fail, ok, warn
 from preflight.checks.facts import Facts
 from preflight.checks.gpu.readings import POWER_CAP, Gpu, Vitals
 from preflight.checks.part_selection import each_gpu, need_supported
@@ -40,7 +40,12 @@ def temperature(
     return ok(seen)
 
 
-@check("gpu.throttling", each_gpu, reads="amdsmi's throttle residencies; NVML's clock reasons")
+@check(
+    "gpu.throttling",
+    each_gpu,
+    reads="amdsmi's throttle residencies; NVML's clock reasons",
+    before_job=False,
+)
 def throttling(
     gpu: Gpu, node: Node, *, warn_pct: float = 10, fail_pct: float = 50, settle_seconds: float = 120
 ) -> Outcome:
@@ -82,6 +87,8 @@ def power_cap(
 
     A cap that someone lowered and forgot makes one GPU the straggler of every job.
     """
+    if node.failures_only and not node.profile.gpu.power_cap_watts:
+        return NO_FAILURE
     vitals = node.facts.need_vitals(gpu)
     cap = need_supported(vitals.cap_watts, "a power cap")
     seen = f"capped at {cap:.0f} W"

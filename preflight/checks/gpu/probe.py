@@ -167,7 +167,7 @@ def _read_gpu(machine: Machine, function: PciFunction, driver: Reading[str]) -> 
         vendor=function.vendor,
         device_id=function.device,
         driver=driver,
-        numa_node=read_numa_node(machine, function.address),
+        numa_node=machine.defer(read_numa_node, machine, function.address),
         compute_partition=machine.read(f"{function.path}/current_compute_partition", _parse_mode),
     )
 

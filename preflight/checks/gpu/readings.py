@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import TypeAlias, TypeVar
 
 from preflight.checks.gpu.kfd_probe import Kfd
-from preflight.machine.missing_readings import Reading
+from preflight.machine.missing_readings import Lazy, Reading
 from preflight.model.hardware import GpuModel, gpu_model
 
 T = TypeVar("T")
@@ -27,8 +27,8 @@ class Gpu:
     vendor: int  # the vendor's PCI id
     device_id: int
     driver: Reading[str]
-    numa_node: Reading[int]
     compute_partition: Reading[str]
+    numa_node: Lazy[Reading[int]] = Lazy()
 
     @property
     def spec(self) -> GpuModel:

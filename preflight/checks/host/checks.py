@@ -89,7 +89,7 @@ def cpus(host: Host, node: Node) -> Outcome:
     return ok(f"{count} CPUs online")
 
 
-@check("host.governor", gpu_host, reads="each CPU's scaling_governor")
+@check("host.governor", gpu_host, reads="each CPU's scaling_governor", before_job=False)
 def governor(host: Host, node: Node) -> Outcome:
     """Check that every CPU uses the performance governor.
 
@@ -108,7 +108,13 @@ def governor(host: Host, node: Node) -> Outcome:
     return ok(f"all {len(online)} CPUs use the performance governor")
 
 
-@check("host.clock", gpu_host, reads="the kernel's clock error (adjtimex)", tested=Tested.LIVE)
+@check(
+    "host.clock",
+    gpu_host,
+    reads="the kernel's clock error (adjtimex)",
+    tested=Tested.LIVE,
+    before_job=False,
+)
 def clock(host: Host, node: Node, *, max_error_seconds: float = 15) -> Outcome:
     """Check that the clock is synchronised.
 
@@ -124,7 +130,7 @@ def clock(host: Host, node: Node, *, max_error_seconds: float = 15) -> Outcome:
     return ok(f"the clock is synchronised to within {error:.3f} s")
 
 
-@check("host.boot_flags", any_host, reads="/proc/cmdline")
+@check("host.boot_flags", any_host, reads="/proc/cmdline", before_job=False)
 def boot_flags(host: Host, node: Node) -> Outcome:
     """Check that the kernel was booted with the flags that the profile or the GPUs need.
 
@@ -146,7 +152,7 @@ def boot_flags(host: Host, node: Node) -> Outcome:
     return ok(f"booted with {' '.join(required)}" if required else "no boot flag is expected")
 
 
-@check("host.iommu", any_host, reads="each GPU's iommu_group/type; /proc/cmdline")
+@check("host.iommu", any_host, reads="each GPU's iommu_group/type; /proc/cmdline", before_job=False)
 def iommu(host: Host, node: Node) -> Outcome:
     """Check that the IOMMU is off, or passes GPU traffic through.
 
@@ -173,7 +179,12 @@ def iommu(host: Host, node: Node) -> Outcome:
     return warn("booted without iommu=pt, expected the IOMMU to pass GPU traffic through", remedy)
 
 
-@check("host.huge_pages", gpu_host, reads="/sys/kernel/mm/transparent_hugepage/enabled")
+@check(
+    "host.huge_pages",
+    gpu_host,
+    reads="/sys/kernel/mm/transparent_hugepage/enabled",
+    before_job=False,
+)
 def huge_pages(host: Host, node: Node) -> Outcome:
     """Check that transparent huge pages are enabled.
 
@@ -219,7 +230,9 @@ def memlock(limit: Limit, node: Node, *, warn_gib: float = 32, fail_gib: float =
     )
 
 
-@check("host.shm", whole_gpu_node(lambda _: "/dev/shm"), reads="statfs of /dev/shm")
+@check(
+    "host.shm", whole_gpu_node(lambda _: "/dev/shm"), reads="statfs of /dev/shm", before_job=False
+)
 def shared_memory(path: str, node: Node, *, min_free_gib: float = 8) -> Outcome:
     """Check that /dev/shm has enough free space.
 
@@ -236,7 +249,13 @@ def shared_memory(path: str, node: Node, *, min_free_gib: float = 8) -> Outcome:
     return warn(f"{seen}, expected at least {min_free_gib:g} GiB free", remedy)
 
 
-@check("host.disk", lambda _: LOCAL_DISKS, reads="statfs of / and /tmp", tested=Tested.LIVE)
+@check(
+    "host.disk",
+    lambda _: LOCAL_DISKS,
+    reads="statfs of / and /tmp",
+    tested=Tested.LIVE,
+    before_job=False,
+)
 def disk(path: str, node: Node, *, min_free_mib: float = 256) -> Outcome:
     """Check that / and /tmp have free space and inodes.
 

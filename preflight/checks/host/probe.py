@@ -9,10 +9,11 @@ from dataclasses import dataclass
 from functools import partial
 
 from preflight.machine import Machine
-from preflight.machine.missing_readings import Gap, Reading, is_absent, known, parsed
+from preflight.machine.missing_readings import Gap, Lazy, Reading, is_absent, known, parsed
 
 CPUS = "/sys/devices/system/cpu"
 EDAC = "/sys/devices/system/edac/mc"
+HUGE_PAGES = "/sys/kernel/mm/transparent_hugepage/enabled"
 HOST_ROOT_STATUS = "Uid: 0\n"
 # The boot flags that are always read. The rest of the command line may hold a provisioning secret.
 HARDWARE_FLAGS = ("pci=", "iommu", "intel_iommu=", "amd_iommu=")
@@ -48,16 +49,24 @@ class Host:
     memory_bytes: Reading[int]
     available_bytes: Reading[int]
     memory_controllers: Reading[dict[str, MemoryController]]
-    huge_pages: Reading[str]
-    cpu_model: Reading[str]
-    is_virtual: bool
+    first_cpu: Reading[str]  # its model and flags in /proc/cpuinfo, whose entries are all alike
     cpus_online: Reading[list[int]]
-    governors: dict[int, Reading[str]]
-    boot_flags: Reading[list[str]]
-    iommus: Reading[list[str]]
-    slurmd_memlock: Reading[Limit | None]  # None if no slurmd runs
+    slurmd_pid: Reading[int | None]  # None if no slurmd runs
+    slurmd_memlock: Reading[Limit | None]
     job_memlock: Reading[Limit | None]  # None unless we are inside a Slurm job
-    clock_error: Reading[float]  # the kernel's upper bound, in seconds
+    huge_pages: Lazy[Reading[str]] = Lazy()
+    governors: Lazy[dict[int, Reading[str]]] = Lazy()
+    boot_flags: Lazy[Reading[list[str]]] = Lazy()
+    iommus: Lazy[Reading[list[str]]] = Lazy()
+    clock_error: Lazy[Reading[float]] = Lazy()  # the kernel's upper bound, in seconds
+
+    @property
+    def cpu_model(self) -> Reading[str]:
+        return parsed(self.first_cpu, _parse_cpu_model, "/proc/cpuinfo")
+
+    @property
+    def is_virtual(self) -> bool:
+        return " hypervisor" in (known(self.first_cpu) or "")
 
 
 @dataclass(frozen=True)
@@ -86,29 +95,32 @@ class Filesystem:
     error: str | None = None  # the kernel's error, such as "Stale file handle"
 
 
-def probe_host(machine: Machine, expected_flags: Collection[str] = ()) -> Host:
-    """Read the host. Of its boot flags, keep only the hardware's and the `expected_flags`."""
-    online = machine.read(f"{CPUS}/online", _parse_online_cpus)
-    # Read this file only once, because reading it wakes every CPU. All its entries are alike.
-    first_cpu = machine.excerpt("/proc/cpuinfo", _keep_first_cpu)
+def probe_host(
+    machine: Machine, expected_flags: Collection[str] = (), last: Host | None = None
+) -> Host:
+    """Read the host. Of its boot flags, keep only the hardware's and the `expected_flags`.
+
+    `last` saves reading /proc/cpuinfo, which wakes every CPU, and searching /proc for slurmd.
+    """
+    online, defer = machine.read(f"{CPUS}/online", _parse_online_cpus), machine.defer
+    slurmd = _find_slurmd(machine, known(last.slurmd_pid) if last else None)
     return Host(
         uptime=machine.read("/proc/uptime", lambda text: _parse_non_negative(text.split()[0])),
         memory_bytes=machine.read("/proc/meminfo", parse_total_memory),
         available_bytes=machine.read("/proc/meminfo", partial(_parse_meminfo, "MemAvailable")),
         memory_controllers=_read_memory_controllers(machine),
-        huge_pages=machine.read("/sys/kernel/mm/transparent_hugepage/enabled", _parse_selected),
-        cpu_model=first_cpu if isinstance(first_cpu, Gap) else _parse_cpu_model(first_cpu),
-        is_virtual=" hypervisor" in (known(first_cpu) or ""),
+        first_cpu=last.first_cpu if last else machine.excerpt("/proc/cpuinfo", _keep_first_cpu),
         cpus_online=online,
-        governors={
-            cpu: machine.text(f"{CPUS}/cpu{cpu}/cpufreq/scaling_governor")
-            for cpu in known(online) or []
-        },
-        boot_flags=_read_boot_flags(machine, expected_flags),
-        iommus=machine.list_dir("/sys/class/iommu"),
-        slurmd_memlock=_read_slurmd_memlock(machine),
+        slurmd_pid=slurmd,
+        slurmd_memlock=_read_memlock(machine, slurmd) if isinstance(slurmd, int) else slurmd,
         job_memlock=_read_job_memlock(machine),
-        clock_error=machine.ask_and_parse("clock error", _read_clock_error, _parse_non_negative),
+        huge_pages=defer(machine.read, HUGE_PAGES, _parse_selected),
+        governors=defer(_read_governors, machine, known(online) or []),
+        boot_flags=defer(_read_boot_flags, machine, expected_flags),
+        iommus=defer(machine.list_dir, "/sys/class/iommu"),
+        clock_error=defer(
+            machine.ask_and_parse, "clock error", _read_clock_error, _parse_non_negative
+        ),
     )
 
 
@@ -189,6 +201,10 @@ def _read_memory_controllers(machine: Machine) -> Reading[dict[str, MemoryContro
     }
 
 
+def _read_governors(machine: Machine, cpus: list[int]) -> dict[int, Reading[str]]:
+    return {cpu: machine.text(f"{CPUS}/cpu{cpu}/cpufreq/scaling_governor") for cpu in cpus}
+
+
 def _read_boot_flags(machine: Machine, expected: Collection[str]) -> Reading[list[str]]:
     def keep(cmdline: str) -> str:
         if not cmdline.strip() or not cmdline.strip().isprintable():
@@ -202,7 +218,9 @@ def _read_boot_flags(machine: Machine, expected: Collection[str]) -> Reading[lis
     return [flag for word in kept.split()[:-1] for flag in split_boot_flag(word)]
 
 
-def _read_slurmd_memlock(machine: Machine) -> Reading[Limit | None]:
+def _find_slurmd(machine: Machine, last_pid: int | None) -> Reading[int | None]:
+    if last_pid and machine.text(f"/proc/{last_pid}/comm") == "slurmd":
+        return last_pid
     pids = machine.pids_named("slurmd")
     if isinstance(pids, Gap):
         return pids
@@ -210,7 +228,7 @@ def _read_slurmd_memlock(machine: Machine) -> Reading[Limit | None]:
         # Anybody can give a process that name, or run a Slurm of their own in a container.
         owner = machine.excerpt(f"/proc/{pid}/status", _keep_whether_host_root)
         if is_absent(owner) or owner == HOST_ROOT_STATUS:
-            return machine.read(f"/proc/{pid}/limits", _parse_memlock)
+            return pid
         if isinstance(owner, Gap):
             return owner
     return None
@@ -220,7 +238,11 @@ def _read_job_memlock(machine: Machine) -> Reading[Limit | None]:
     """Read our own limit if we are inside a Slurm job. Anywhere else it proves nothing."""
     if "SLURM_JOB_ID" not in (known(machine.variables()) or {}):
         return None
-    return machine.read("/proc/self/limits", _parse_memlock)
+    return _read_memlock(machine, "self")
+
+
+def _read_memlock(machine: Machine, pid: int | str) -> Reading[Limit]:
+    return machine.read(f"/proc/{pid}/limits", _parse_memlock)
 
 
 def _keep_whether_host_root(status: str) -> str:

@@ -27,7 +27,7 @@ def node_with_log(node: Node) -> dict[str, KernelLog]:
     return {WHOLE_NODE: _need_readable_log(node)}
 
 
-@check("kernel.log", node_with_log, reads=READS, tested=Tested.LIVE)
+@check("kernel.log", node_with_log, reads=READS, tested=Tested.LIVE, before_job=False)
 def log_is_readable(log: KernelLog, node: Node) -> Outcome:
     """Check that the kernel log can be read. Many faults show nowhere else, so an unreadable log
     is not a clean one.

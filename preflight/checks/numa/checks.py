@@ -14,7 +14,9 @@ any_node = whole_node(lambda facts: facts.numa)
 gpu_node = whole_gpu_node(lambda facts: facts.numa)
 
 
-@check("numa.memory", any_node, reads="/sys/devices/system/node", tested=Tested.LIVE)
+@check(
+    "numa.memory", any_node, reads="/sys/devices/system/node", tested=Tested.LIVE, before_job=False
+)
 def memory(numa: Numa, node: Node, *, tolerance_pct: float = 5) -> Outcome:
     """Check that the NUMA nodes have equal memory, and are as many as the profile expects.
 
@@ -41,7 +43,7 @@ def memory(numa: Numa, node: Node, *, tolerance_pct: float = 5) -> Outcome:
     return ok(f"{len(sizes)} NUMA nodes with about {largest:.4g} GiB each")
 
 
-@check("numa.balancing", gpu_node, reads="kernel.numa_balancing")
+@check("numa.balancing", gpu_node, reads="kernel.numa_balancing", before_job=False)
 def balancing(numa: Numa, node: Node) -> Outcome:
     """Check that automatic NUMA balancing is off.
 
@@ -55,7 +57,7 @@ def balancing(numa: Numa, node: Node) -> Outcome:
     return ok("automatic NUMA balancing is off")
 
 
-@check("numa.affinity", gpu_node, reads="each GPU's and rail's numa_node")
+@check("numa.affinity", gpu_node, reads="each GPU's and rail's numa_node", before_job=False)
 def affinity(numa: Numa, node: Node) -> Outcome:
     """Check that every GPU and rail NIC has a NUMA node, and that they are spread alike.
 
@@ -86,7 +88,7 @@ def affinity(numa: Numa, node: Node) -> Outcome:
     return ok(layout)
 
 
-@check("numa.pairing", each_gpu, reads="the PCIe bridges above each GPU and rail")
+@check("numa.pairing", each_gpu, reads="the PCIe bridges above each GPU and rail", before_job=False)
 def pairing(gpu: Gpu, node: Node) -> Outcome:
     """Check that the GPU has a NIC under the same PCIe root complex.
 

@@ -1,9 +1,21 @@
 """Checks the PCIe links to each GPU and rail NIC: their width, speed, errors and ACS settings."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from preflight.checks.base import Node, Outcome, SkipError, Tested, check, fail, ok, warn
+from preflight.checks.base import (
+    NO_FAILURE,
+    Node,
+    Outcome,
+    SkipError,
+    Tested,
+    check,
+    fail,
+    ok,
+    warn,
+)
 from preflight.checks.facts import Facts
 from preflight.checks.gpu.readings import Gpu
 from preflight.checks.gpu.vendors import get_vendor
@@ -98,6 +110,9 @@ def speed(device: Device, node: Node) -> Outcome:
     """
     profile = node.profile.pcie
     expected = profile.gpu_speed_gts if device.gpu else profile.nic_speed_gts
+    can_fail = _is_loaded(device, node.facts) if device.gpu else bool(expected)
+    if node.failures_only and not can_fail:
+        return NO_FAILURE
     links = measure_links(route_to(device.address, node), speeds, node)
     if not (shortfall := _find_shortfall(links, expected)):
         return ok(f"{min(link.current for link in links):g} GT/s on every link")
@@ -107,8 +122,7 @@ def speed(device: Device, node: Node) -> Outcome:
         return fail(seen, _RESEAT) if expected else warn(seen, _RESEAT)
 
     def is_slow_under_load(facts: Facts) -> bool:
-        health = known(facts.gpu_health)
-        if not health or (known(health.busy_pct(device.address)) or 0) < LOADED_PCT:
+        if not _is_loaded(device, facts):
             return False
         route = _need_route(device, facts)
         return _find_shortfall(measure_links(route, speeds, node), expected) is not None
@@ -165,9 +179,6 @@ def aer(device: Device, node: Node, *, correctable_per_minute: float = 60) -> Ou
     A marginal link is slowed by retries, until an uncorrectable error ends a job.
     """
     hops = route_to(device.address, node).hops
-    aer_hops = [h for h in hops if not all(map(is_absent, (h.correctable, h.nonfatal, h.fatal)))]
-    if not aer_hops:
-        raise SkipError("the kernel does not count PCIe errors for this device")
 
     def locate(hop: Hop) -> str:
         return f"at {device.name}" if hop is hops[-1] else f"at {hop.address} above {device.name}"
@@ -175,11 +186,16 @@ def aer(device: Device, node: Node, *, correctable_per_minute: float = 60) -> Ou
     def read(kind: str, hop: Hop) -> Callable[[Facts], Reading[int]]:
         return lambda facts: getattr(_need_route(device, facts).hops[hops.index(hop)], kind)
 
-    fatal = {locate(hop): hop.fatal for hop in aer_hops if isinstance(hop.fatal, int) and hop.fatal}
+    fatal = {locate(hop): hop.fatal for hop in hops if isinstance(hop.fatal, int) and hop.fatal}
     if fatal:
         seen = ", ".join(f"{count} {where}" for where, count in fatal.items())
         message = f"fatal errors since boot: {seen}; expected none"
         return fail(message, _RESEAT, event=sum(fatal.values()))
+    if node.failures_only:
+        return NO_FAILURE
+    aer_hops = [h for h in hops if not all(map(is_absent, (h.correctable, h.nonfatal, h.fatal)))]
+    if not aer_hops:
+        raise SkipError("the kernel does not count PCIe errors for this device")
     for hop in aer_hops:
         need(hop.fatal)
         if (nonfatal := node.counter_growth(read("nonfatal", hop))).count:
@@ -235,6 +251,11 @@ def _find_shortfall(links: list[Link], expected: float | None) -> tuple[Link, fl
         for link in links:
             need(link.maximum)
     return None
+
+
+def _is_loaded(device: Device, facts: Facts) -> bool:
+    health = known(facts.gpu_health)
+    return health is not None and (known(health.busy_pct(device.address)) or 0) >= LOADED_PCT
 
 
 def _need_route(device: Device, facts: Facts) -> Route:

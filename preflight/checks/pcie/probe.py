@@ -4,10 +4,11 @@ import re
 import struct
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache, partial
 
 from preflight.machine import Machine
 from preflight.machine.files import CONFIG_SPACE_BYTES, HEADER_BYTES, capability_headers
-from preflight.machine.missing_readings import Gap, GapError, Reading, need
+from preflight.machine.missing_readings import Gap, GapError, Lazy, Reading, need
 
 PCI_DEVICES = "/sys/bus/pci/devices"
 ADDRESS = re.compile(r"[0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]")
@@ -15,6 +16,7 @@ ADDRESS = re.compile(r"[0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]")
 ACS = 0x000D  # Access Control Services
 ATS = 0x000F  # Address Translation Services
 UNPRIVILEGED_CONFIG_BYTES = 64  # all of config space that a user other than root may read
+CARD_CLASSES = (0x02, 0x03, 0x12)  # network, display and accelerator
 NOT_READ = Gap("absent", "the PCI config space", "was not read")
 
 
@@ -41,19 +43,19 @@ class PciBus:
     gap: Gap | None = None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Hop:
     """One PCI function on a route. Speeds are in GT/s."""
 
     address: str
-    speed: Reading[float]
-    max_speed: Reading[float]
-    width: Reading[int]
-    max_width: Reading[int]
-    correctable: Reading[int]
-    nonfatal: Reading[int]
-    fatal: Reading[int]
-    controls: Reading[dict[int, int]]  # the control word of ACS and ATS, where it has them
+    speed: Lazy[Reading[float]] = Lazy()
+    max_speed: Lazy[Reading[float]] = Lazy()
+    width: Lazy[Reading[int]] = Lazy()
+    max_width: Lazy[Reading[int]] = Lazy()
+    correctable: Lazy[Reading[int]] = Lazy()
+    nonfatal: Lazy[Reading[int]] = Lazy()
+    fatal: Lazy[Reading[int]] = Lazy()
+    controls: Lazy[Reading[dict[int, int]]] = Lazy()  # of ACS and ATS, where it has them
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,7 @@ class Route:
 
     root_complex: str
     hops: list[Hop]  # the device itself comes last
-    iommu_mode: Reading[str]
+    iommu_mode: Lazy[Reading[str]] = Lazy()
 
     @property
     def device(self) -> Hop:
@@ -85,14 +87,21 @@ class Route:
         return sum(ours.address == theirs.address for ours, theirs in pairs)
 
 
-def probe_pci(machine: Machine) -> PciBus:
-    """Read the identity of every function. It needs no driver, so other probes start from it."""
+def probe_pci(machine: Machine, last: PciBus | None = None) -> PciBus:
+    """Read the identity of every function. It needs no driver, so other probes start from it.
+
+    A server has hundreds that are no GPU or NIC. Those in `last` need only still be listed.
+    """
     addresses = machine.list_dir(PCI_DEVICES)
     if isinstance(addresses, Gap):
         return PciBus({}, addresses)
     functions = {}
     gap = None
     for address in filter(ADDRESS.fullmatch, addresses):
+        function = last.functions.get(address) if last else None
+        if function and function.kind >> 8 not in CARD_CLASSES:
+            functions[address] = function
+            continue
         try:
             vendor, device, class_code = (
                 need(machine.read(f"{PCI_DEVICES}/{address}/{name}", _parse_id))
@@ -126,31 +135,34 @@ def probe_routes(
 ) -> dict[str, Reading[Route]]:
     """Read the route to each of these addresses. A NIC that is not on the bus has None."""
 
-    def reads_config(hop: str) -> bool:
+    @cache  # a GPU and its NIC share bridges
+    def read_hop(hop: str) -> Hop:
         # Reading config space wakes a sleeping device, so do it only where ACS can matter.
-        return bool(gpus and nics) and hop not in gpus
+        return _read_hop(machine, hop, with_config=bool(gpus and nics) and hop not in gpus)
 
     return machine.probe_state.watchdog.probe_each(
         dict.fromkeys(filter(None, [*gpus, *nics])),
-        lambda address: probe_route(machine, address, reads_config),
+        lambda address: probe_route(machine, address, read_hop),
     )
 
 
 def probe_route(
-    machine: Machine, address: str, reads_config: Callable[[str], bool] = lambda _: True
+    machine: Machine, address: str, read_hop: Callable[[str], Hop] | None = None
 ) -> Route:
-    """Read the route to one device. Config space is read for the hops that `reads_config` picks."""
+    """Read the route to one device."""
     *above, _ = need(machine.resolve(f"{PCI_DEVICES}/{address}")).split("/")
     hops = (*filter(ADDRESS.fullmatch, above), address)
     return Route(
         root_complex=next((part for part in above if re.match(r"pci\w+:", part)), ""),
-        hops=[_read_hop(machine, hop, reads_config(hop)) for hop in hops],
-        iommu_mode=machine.text(f"{PCI_DEVICES}/{address}/iommu_group/type"),
+        hops=list(map(read_hop or partial(_read_hop, machine), hops)),
+        iommu_mode=machine.defer(machine.text, f"{PCI_DEVICES}/{address}/iommu_group/type"),
     )
 
 
-def parse_controls(config: bytes, path: str) -> Reading[dict[int, int]]:
+def _read_controls(machine: Machine, path: str) -> Reading[dict[int, int]]:
     """Return the control words of ACS and ATS in a config space, by capability id."""
+    if isinstance(config := machine.read_bytes(path), Gap):
+        return config
     if len(config) != CONFIG_SPACE_BYTES:
         fix = "Run preflight as root." if len(config) == UNPRIVILEGED_CONFIG_BYTES else None
         return Gap("unreadable", path, f"it gave {len(config)} of {CONFIG_SPACE_BYTES} bytes", fix)
@@ -168,19 +180,18 @@ def _parse_id(text: str) -> int:
     return int(text, 16)
 
 
-def _read_hop(machine: Machine, address: str, with_config: bool) -> Hop:
-    path = f"{PCI_DEVICES}/{address}"
-    config = machine.read_bytes(f"{path}/config") if with_config else NOT_READ
+def _read_hop(machine: Machine, address: str, with_config: bool = True) -> Hop:
+    path, defer, read = f"{PCI_DEVICES}/{address}", machine.defer, machine.read
     return Hop(
         address=address,
-        speed=machine.read(f"{path}/current_link_speed", _parse_speed),
-        max_speed=machine.read(f"{path}/max_link_speed", _parse_speed),
-        width=machine.read(f"{path}/current_link_width", _parse_width),
-        max_width=machine.read(f"{path}/max_link_width", _parse_width),
-        correctable=machine.read(f"{path}/aer_dev_correctable", _parse_aer_total),
-        nonfatal=machine.read(f"{path}/aer_dev_nonfatal", _parse_aer_total),
-        fatal=machine.read(f"{path}/aer_dev_fatal", _parse_aer_total),
-        controls=config if isinstance(config, Gap) else parse_controls(config, f"{path}/config"),
+        speed=defer(read, f"{path}/current_link_speed", _parse_speed),
+        max_speed=defer(read, f"{path}/max_link_speed", _parse_speed),
+        width=defer(read, f"{path}/current_link_width", _parse_width),
+        max_width=defer(read, f"{path}/max_link_width", _parse_width),
+        correctable=defer(read, f"{path}/aer_dev_correctable", _parse_aer_total),
+        nonfatal=defer(read, f"{path}/aer_dev_nonfatal", _parse_aer_total),
+        fatal=defer(read, f"{path}/aer_dev_fatal", _parse_aer_total),
+        controls=defer(_read_controls, machine, f"{path}/config") if with_config else NOT_READ,
     )
 
 

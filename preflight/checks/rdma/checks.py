@@ -42,11 +42,11 @@ def link(port: Port | None, node: Node) -> Outcome:
     if port is None:
         remedy = "Check that the card is on the PCI bus and that its RDMA driver is loaded."
         return fail("the RDMA device is missing, expected it because rdma.rails lists it", remedy)
-    state, physical_state = need(port.state), known(port.physical_state)
+    state = need(port.state)
     seen = f"port {port.number} is {state}"
     if port.active:
         return ok(seen)
-    if physical_state:
+    if physical_state := known(port.physical_state):
         seen += f" ({physical_state})"
     remedy = "Check the cable, the transceiver and the switch port."
     if physical_state == "Disabled":

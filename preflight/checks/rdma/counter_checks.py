@@ -7,6 +7,7 @@ from itertools import pairwise
 from statistics import median
 
 from preflight.checks.base import (
+    NO_FAILURE,
     CounterGrowth,
     Node,
     Outcome,
@@ -60,6 +61,8 @@ def flaps(
     if recent and recent.count and recent.count >= min(warn_flaps, fail_flaps):
         verdict = fail if recent.count >= fail_flaps and rail.is_certain else warn
         return verdict(f"{_format_flaps(recent)}, expected it to stay up", CHECK_CABLE)
+    if node.failures_only:
+        return NO_FAILURE
     if port.times_downed == COUNTER_MAXIMUMS["link_downed"] and known(port.carrier_losses) is None:
         return _saturated(["link_downed"])
     if recent and recent.seconds >= MIN_HISTORY_SECONDS:
@@ -67,7 +70,13 @@ def flaps(
     return _check_flaps_since_boot(rail, node, warn_flaps)
 
 
-@check("rdma.errors", each_port, reads="each port's counters and hw_counters", tested=Tested.LIVE)
+@check(
+    "rdma.errors",
+    each_port,
+    reads="each port's counters and hw_counters",
+    tested=Tested.LIVE,
+    before_job=False,
+)
 def errors(
     rail: Rail | None,
     node: Node,

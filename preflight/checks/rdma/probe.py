@@ -3,6 +3,8 @@
 Slingshot NICs have no RDMA device, so their network interfaces are read instead.
 """
 
+from __future__ import annotations
+
 import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
@@ -22,7 +24,15 @@ from preflight.checks.rdma.software_probe import (
 )
 from preflight.machine import Machine
 from preflight.machine.deadlines import DEVICE_SECONDS, Probe
-from preflight.machine.missing_readings import Gap, Reading, is_absent, known, optional, parsed
+from preflight.machine.missing_readings import (
+    Gap,
+    Lazy,
+    Reading,
+    is_absent,
+    known,
+    optional,
+    parsed,
+)
 from preflight.model.hardware import pci_id, valid_serial
 
 SYS_INFINIBAND = "/sys/class/infiniband"
@@ -38,6 +48,7 @@ RETRY_MICROSECONDS = 600e6  # before a counter that the driver refused is read a
 CASSINI_IDS = {(0x17DB, 0x0501), (0x1590, 0x0371)}  # Slingshot NICs
 _LINK_LAYERS = ("Ethernet", "InfiniBand", "Unknown", "Unspecified")
 _STATES = ("NOP", "DOWN", "INIT", "ARMED", "ACTIVE", "ACTIVE_DEFER")
+_EMPTY_GIDS = (IPv6Address("::"), IPv6Address("fe80::"))
 _GID_TYPES = {ROCE_V2: ROCE_V2, "IB/RoCE v1": "RoCE v1", "RoCE v1": "RoCE v1"}
 
 Counters = dict[str, Reading[int]]
@@ -121,7 +132,7 @@ class Gid:
         return str(self.address.ipv4_mapped or self.address)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Nic:
     """An RDMA device, such as mlx5_0."""
 
@@ -129,13 +140,13 @@ class Nic:
     address: str | None  # on the PCI bus
     driver: Reading[str]
     model: Reading[str]
-    firmware: Reading[str]
-    numa_node: Reading[int]
-    is_iwarp: bool = False
-    serial: str | None = None
+    is_iwarp: bool
+    firmware: Lazy[Reading[str]] = Lazy()
+    numa_node: Lazy[Reading[int]] = Lazy()
+    serial: Lazy[str | None] = Lazy()
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Port:
     """One port of an RDMA device."""
 
@@ -143,16 +154,15 @@ class Port:
     number: int
     link_layer: Reading[str]
     state: Reading[str]
-    physical_state: Reading[str]
     rate: Reading[float]  # Gb/s
     gids: Reading[list[Gid]]
     times_downed: Reading[int]
-    errors: Reading[Counters]
     # These three describe the network interface under a RoCE port.
     interface: Reading[str]
     mtu: Reading[int]
     carrier_losses: Reading[int]
-    manages_nvswitch: bool = False  # as a ConnectX-7 does on a B200 board
+    physical_state: Lazy[Reading[str]] = Lazy()
+    errors: Lazy[Reading[Counters]] = Lazy()
 
     @property
     def name(self) -> str:
@@ -178,6 +188,7 @@ class Rdma:
     settings: NcclSettings
     verbs: Reading[Verbs]
     gpu_direct: Reading[dict[int, GpuDirect]]  # by the PCI id of the GPUs' vendor
+    nvswitch_ports: frozenset[str] = frozenset()  # they manage NVSwitches, as on a B200 board
 
 
 @dataclass(frozen=True)
@@ -196,9 +207,16 @@ def rdma_mtu(interface_mtu: int) -> int:
 
 
 def probe_rdma(
-    machine: Machine, bus: PciBus, ignored: Collection[str] = (), rails: Collection[str] = ()
+    machine: Machine,
+    bus: PciBus,
+    ignored: Collection[str] = (),
+    rails: Collection[str] = (),
+    last: Rdma | None = None,
 ) -> Rdma:
-    """Read all RDMA devices but `ignored`, and the host's virtual functions only if in `rails`."""
+    """Read all RDMA devices but `ignored`, and the host's virtual functions only if in `rails`.
+
+    `last` saves reading a card's VPD, which is slow.
+    """
     names = optional(machine.list_dir(SYS_INFINIBAND)) or []
     skipped = {
         name: _pci_address(machine, f"{SYS_INFINIBAND}/{name}")
@@ -224,10 +242,14 @@ def probe_rdma(
     for device in devices:
         own = device.result
         if isinstance(own, Gap):  # a port of which nothing is known
-            own = [Port(Nic(device.subject, None, own, own, own, own), 1, *(own,) * 10)]
+            own = [
+                Port(Nic(device.subject, None, own, own, False, own, own, None), 1, *(own,) * 10)
+            ]
         nics.append(own[0].nic)
         ports += own
-    return Rdma(nics, ports, skipped, settings, verbs.result, gpu_direct.result)
+    marked = (port.name for port in ports if _manages_nvswitch(machine, port))
+    nvswitch_ports = last.nvswitch_ports if last else frozenset(marked)
+    return Rdma(nics, ports, skipped, settings, verbs.result, gpu_direct.result, nvswitch_ports)
 
 
 def probe_slingshot(machine: Machine, bus: PciBus, rdma: Rdma | None) -> list[SlingshotInterface]:
@@ -283,10 +305,10 @@ def _read_ports(machine: Machine, bus: PciBus, name: str, gid_slots: int) -> lis
         driver=machine.link_name(f"{PCI_DEVICES}/{address}/driver") if address else not_on_pci,
         # ionic's hca_type is the node description, which rdma-ndd makes different for every device.
         model=pci_id(card.vendor, card.device) if card else machine.text(f"{path}/hca_type"),
-        firmware=machine.text(f"{path}/fw_ver"),
-        numa_node=read_numa_node(machine, address) if address else not_on_pci,
+        firmware=machine.defer(machine.text, f"{path}/fw_ver"),
+        numa_node=machine.defer(read_numa_node, machine, address) if address else not_on_pci,
         is_iwarp=machine.read(f"{path}/node_type", _parse_state_name) == "RNIC",
-        serial=valid_serial(known(machine.text(f"{path}/node_guid"))),
+        serial=machine.defer(lambda: valid_serial(known(machine.text(f"{path}/node_guid")))),
     )
     # Every device has a port 1, so if the ports cannot be listed, reading it gives the gaps.
     listed = known(machine.list_dir(f"{path}/ports")) or []
@@ -320,24 +342,28 @@ def _read_port(machine: Machine, nic: Nic, number: int, gid_slots: int) -> Port:
     downed = _read_counter(machine, f"{path}/counters/link_downed")
     if is_absent(downed):
         downed = _read_counter(machine, f"{path}/hw_counters/link_downed")
-    # Fabric Manager finds its ports by this mark. The VPD is slow to read, so few ports are tried.
-    vpd, mark = f"{SYS_INFINIBAND}/{nic.name}/device/vpd", "SW_MNG"
     return Port(
         nic=nic,
         number=number,
         link_layer=link_layer,
         state=state,
-        physical_state=machine.read(f"{path}/phys_state", _parse_state_name),
+        physical_state=machine.defer(machine.read, f"{path}/phys_state", _parse_state_name),
         rate=rate,
         gids=gids,
         times_downed=downed,
-        errors=_read_error_counters(machine, path),
+        errors=machine.defer(_read_error_counters, machine, path),
         interface=interface,
         mtu=read_interface_file("mtu", _parse_mtu),
         carrier_losses=read_interface_file("carrier_down_count", parse_count),
-        manages_nvswitch=(link_layer, rate) == ("InfiniBand", 100)
-        and machine.excerpt(vpd, lambda text: mark if mark in text else "") == mark,
     )
+
+
+def _manages_nvswitch(machine: Machine, port: Port) -> bool:
+    """Look for the mark by which Fabric Manager finds its ports, on the few that may have it."""
+    if (port.link_layer, port.rate) != ("InfiniBand", 100):
+        return False
+    vpd, mark = f"{SYS_INFINIBAND}/{port.nic.name}/device/vpd", "SW_MNG"
+    return machine.excerpt(vpd, lambda text: mark if mark in text else "") == mark
 
 
 def _find_interface(
@@ -365,12 +391,12 @@ def _read_error_counters(machine: Machine, port_path: str) -> Reading[Counters]:
 
 def _read_counter(machine: Machine, path: str) -> Reading[int]:
     """Read a counter. After an error it is not retried for a while, as each try may be logged."""
-    key, now = f"refused {path}", machine.sequence()
-    retry_at, last_error = machine.probe_state.answers.get(key, (now, None))
-    data: Reading[bytes] = last_error if now < retry_at else machine.read_bytes(path)
-    if isinstance(data, Gap):
-        if data.kind == "unreadable" and now >= retry_at:
-            machine.probe_state.answers[key] = now + RETRY_MICROSECONDS, data
+    refusals = machine.probe_state.refusals
+    if path in refusals and machine.sequence() < refusals[path][0]:
+        return refusals[path][1]
+    if isinstance(data := machine.read_bytes(path), Gap):
+        if data.kind == "unreadable":
+            refusals[path] = machine.sequence() + RETRY_MICROSECONDS, data
         return data
     if data.startswith(b"N/A"):
         fix = "List this device in rdma.ignore, or turn the check off in a profile."
@@ -386,15 +412,17 @@ def _read_gids(machine: Machine, port_path: str, slots: int, search: bool) -> Re
     for index in range(MAX_GID_SLOTS):
         if index >= slots and (missing is not None or not search or _has_address(gids)):
             break
-        address = machine.read(f"{port_path}/gids/{index}", IPv6Address)
+        address = machine.read(f"{port_path}/gids/{index}", _parse_gid)
         if isinstance(address, Gap):
             if not is_absent(address):
                 return address
+            if _has_address(gids):  # the table has ended
+                break
             missing = address
             continue
         hole = missing
         # An empty slot's attributes give EINVAL. mlx4 shows an empty slot as the bare prefix.
-        if not address.is_unspecified and address != IPv6Address("fe80::"):
+        if address not in _EMPTY_GIDS:
             kind = machine.read(f"{port_path}/gid_attrs/types/{index}", _GID_TYPES.__getitem__)
             gids.append(Gid(index, address, kind))
     # The table may end early, but a slot that is missing from its middle may hold the address.
@@ -405,6 +433,11 @@ def _read_gids(machine: Machine, port_path: str, slots: int, search: bool) -> Re
 
 def _has_address(gids: list[Gid]) -> bool:
     return any(gid.routable and gid.kind != "RoCE v1" for gid in gids)
+
+
+def _parse_gid(text: str) -> IPv6Address:
+    """Parse a GID. sysfs gives all 32 digits, for which the general parser is ten times slower."""
+    return IPv6Address(bytes.fromhex(text.replace(":", "")) if len(text) == 39 else text)
 
 
 def _parse_state_name(text: str) -> str:

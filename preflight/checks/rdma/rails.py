@@ -258,7 +258,8 @@ def _card_address(port: Port) -> str:
 @once_per_node
 def _selected_ports(node: Node) -> list[Port]:
     """Return the ports that the site's NCCL_IB_HCA selects, or all if it is not set."""
-    ports = [port for port in need(node.facts.rdma).ports if not port.manages_nvswitch]
+    rdma = need(node.facts.rdma)
+    ports = [port for port in rdma.ports if port.name not in rdma.nvswitch_ports]
     site = _site_device_list(node)
     selected = [port for port in ports if site and site.selects(port.nic.name, port.number)]
     return selected or ports  # a list that selects nothing is a mistake, so it is ignored

@@ -23,7 +23,12 @@ def node_with_rdma(node: Node) -> dict[str, Rdma]:
     return {WHOLE_NODE: rdma}
 
 
-@check("rdma.verbs", node_with_rdma, reads="libibverbs' list of devices, in a child process")
+@check(
+    "rdma.verbs",
+    node_with_rdma,
+    reads="libibverbs' list of devices, in a child process",
+    before_job=False,
+)
 def verbs(rdma: Rdma, node: Node) -> Outcome:
     """Check that libibverbs lists every rail. RCCL falls back to TCP when the library leaves out
     devices that the kernel has.
@@ -60,7 +65,12 @@ def each_tested_nic(node: Node) -> dict[str, Reading[str | None]]:
     return results
 
 
-@check("rdma.responsive", each_tested_nic, reads="ibv_create_cq, on a rail that logged an error")
+@check(
+    "rdma.responsive",
+    each_tested_nic,
+    reads="ibv_create_cq, on a rail that logged an error",
+    before_job=False,
+)
 def responsive(failure: Reading[str | None], node: Node) -> Outcome:
     """Check that a rail that logged an error can still create a completion queue. A card whose
     firmware has stopped keeps its port ACTIVE, but no job can open a connection.

@@ -17,6 +17,7 @@ from preflight.machine import Machine
 from preflight.machine.missing_readings import (
     Gap,
     GapError,
+    Lazy,
     Reading,
     is_absent,
     known,
@@ -152,7 +153,7 @@ class GpuDirect:
     """The GPU-direct RDMA methods that are available for one vendor's GPUs."""
 
     peer_memory: dict[str, Reading[bool]]  # by client, best first
-    dma_buf: Reading[bool]
+    dma_buf: Lazy[Reading[bool]] = Lazy()
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,13 @@ def each_pinned_component(node: Node) -> dict[str, str]:
     return {name: name for name in node.profile.software}
 
 
-@check("software.version", each_pinned_component, reads="version files", tested=Tested.LIVE)
+@check(
+    "software.version",
+    each_pinned_component,
+    reads="version files",
+    tested=Tested.LIVE,
+    before_job=False,
+)
 def version(name: str, node: Node) -> Outcome:
     """Check that each driver, library and firmware has a version that the profile accepts.
 

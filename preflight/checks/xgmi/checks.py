@@ -1,5 +1,7 @@
 """Checks the XGMI links between AMD GPUs: their topology, their state and their errors."""
 
+from __future__ import annotations
+
 from preflight.checks.base import Node, Outcome, SkipError, Tested, check, fail, ok, unknown, warn
 from preflight.checks.facts import Facts
 from preflight.checks.gpu.kfd_probe import is_same_device
@@ -46,7 +48,7 @@ def mesh(gpu: Gpu, node: Node) -> Outcome:
     return ok(seen)
 
 
-@check("xgmi.links", each_xgmi_gpu, reads="amdsmi's link status, from ROCm 6.4")
+@check("xgmi.links", each_xgmi_gpu, reads="amdsmi's link status, from ROCm 6.4", before_job=False)
 def links(gpu: Gpu, node: Node, *, boot_seconds: float = 600) -> Outcome:
     """Check that the GPU's XGMI links are up now.
 

@@ -38,7 +38,7 @@ def refuse_reads(monkeypatch, *endings, code=errno.EPERM):
     monkeypatch.setattr(
         root_folder,
         "read_file",
-        lambda location, path: (
+        lambda location, path, *_: (
             gap_from_error(refusal, path) if path.endswith(endings) else read(location, path)
         ),
     )

@@ -43,7 +43,7 @@ def test_eight_mi210s_form_two_hives(captures):
 
 def test_a_real_amdgpu_device_folder_is_read(captures):
     machine = open_machine(captures / "sysfs" / "amdgpu-device-vega56.tar.gz")
-    gpu = Gpu("0000:0b:00.0", AMD, 0x687F, "amdgpu", -1, Gap("absent", "a partition mode"))
+    gpu = Gpu("0000:0b:00.0", AMD, 0x687F, "amdgpu", Gap("absent", "a partition mode"), -1)
     vitals = read_amdgpu(machine, gpu, "/sys/class/drm/card0/device")
     assert vitals.vram_total == 8573157376
     assert vars(vitals.sensors["junction"]) == {"celsius": 38, "slowdown_celsius": 105}

@@ -247,7 +247,8 @@ def test_a_long_flood_is_counted_once_however_often_it_is_read(node, ring):
         ring.log(*[f"{XID}13, pid=9, name=python, Graphics Exception"] * 1000)
         agent.inspect()
         assert re.search(
-            rf"Xid 13\D+{total}\b", only_finding(agent.recheck(), "kernel.gpu").message
+            rf"Xid 13\D+{total}\b",
+            only_finding(agent.recheck(["kernel.gpu"])[0], "kernel.gpu").message,
         )
 
 

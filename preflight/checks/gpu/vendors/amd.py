@@ -1,5 +1,7 @@
 """Supports AMD Instinct GPUs. Most readings come from sysfs and KFD, and the rest from amdsmi."""
 
+from __future__ import annotations
+
 import errno
 import os
 import re
@@ -157,7 +159,9 @@ class Amd(GpuVendor):
         has_driver = not is_absent(machine.resolve("/sys/class/kfd"))
         if has_driver and client is False:
             client = kernel_has_peer_memory(machine)
-        return GpuDirect({"amdkfd": client}, has_driver and kernel_has_dma_buf(machine))
+        return GpuDirect(
+            {"amdkfd": client}, has_driver and machine.defer(kernel_has_dma_buf, machine)
+        )
 
     def runtime_order(self, gpus: Gpus) -> list[str]:
         """Return KFD's order, in which each partition is a device."""

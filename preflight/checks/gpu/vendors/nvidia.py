@@ -96,7 +96,7 @@ class Nvidia(GpuVendor):
         return DriverStatus("bound to nvidia and known to NVML")
 
     def describe_gpu_use(self, machine: Machine, gpus: Gpus) -> str | None:
-        if isinstance(machine, LiveMachine):  # a quick machine would reuse NVML's last output
+        if isinstance(machine, LiveMachine):  # a quick machine would not call NVML
             machine = open_machine(None, machine.probe_state)
         addresses = self.addresses(gpus)
         nvml = NVML.query(machine, addresses)
