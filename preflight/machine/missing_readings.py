@@ -56,6 +56,11 @@ class Lazy(Generic[T]):
         return value
 
 
+def replace_lazily(record: T, **changes: object) -> T:
+    """Return a changed copy as `dataclasses.replace` does, without reading its `Lazy` fields."""
+    return type(record)(**vars(record) | changes)
+
+
 class GapError(Exception):
     """Raised by `need`. The code that runs a probe or a check turns it into `unknown`."""
 

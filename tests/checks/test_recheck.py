@@ -9,7 +9,7 @@ from inspect import getmembers, isfunction
 import pytest
 
 from preflight.checks.base import Node, check, fail
-from preflight.checks.catalogue import CATALOGUE, run_checks
+from preflight.checks.catalogue import run_checks
 from preflight.checks.facts import gather_facts
 from preflight.checks.kernel.probe import LOG_CLOCK
 from preflight.checks.part_selection import each_gpu
@@ -188,7 +188,7 @@ def test_a_healthy_recheck_reports_nothing_and_reads_only_what_could_fail(node, 
         return read_file(location, path, *flags)
 
     monkeypatch.setattr("preflight.machine.root_folder.read_file", note_read)
-    unneeded = {"vpd", "cpuinfo", "config", "aer_dev_correctable", "fw_ver", "amdsmi.json"}
+    unneeded = {"vpd", "cpuinfo", "config", "aer_dev_correctable", "unique_id", "amdsmi.json"}
     checker.inspect()
     assert unneeded <= names
     names.clear()

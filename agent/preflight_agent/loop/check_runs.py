@@ -15,7 +15,7 @@ from preflight.checks.gpu.readings import Gpu, Vitals
 from preflight.checks.gpu.vendors import get_vendor
 from preflight.checks.runner import Inspector
 from preflight.machine import ProbeState, open_machine
-from preflight.machine.missing_readings import Reading, known, need
+from preflight.machine.missing_readings import Reading, known, need, replace_lazily
 from preflight.model.report import Finding, Report, Status
 from preflight.policy.latched_faults import FindingKey
 from preflight_agent.loop.leaked_vram import Leak, WorkerVram, downgrade_worker_leaks, find_leaks
@@ -96,9 +96,7 @@ class CheckRunner:
                 machine = open_machine(self.inspector.root, self._recheck_state)
                 self._library_health = read_at, probe_gpu_health(machine, need(last_run.facts.gpus))
             read_at, health = self._library_health
-            facts = replace(
-                last_run.facts, gpus=facts.gpus, gpu_health=health, kernel_log=facts.kernel_log
-            )
+            facts = replace_lazily(facts, gpu_health=health)
         return self._make_run(report, facts, read_at)
 
     def _make_run(self, report: Report, facts: Facts, read_at: float) -> CheckRun:

@@ -179,7 +179,7 @@ def _describe_hang(node: Node) -> str | None:
 
 
 def _find_gaps(value: object) -> Iterator[Gap]:
-    """Yield every gap in nested lists, dicts and dataclasses."""
+    """Yield every gap in nested lists, dicts and dataclasses. It reads no `Lazy` field."""
     unseen = [value]
     while unseen:
         if isinstance(value := unseen.pop(), Gap):

@@ -98,11 +98,12 @@ class Vitals:
     sensors: OptionalReading[dict[str, Sensor]]
     watts: OptionalReading[float]
     cap_watts: OptionalReading[float]
-    default_cap_watts: OptionalReading[float]
     compute_partition: OptionalReading[str]
     memory_partition: OptionalReading[str]
     pcie_replays: OptionalReading[int]
-    mhz: OptionalReading[float] = None  # the compute clock
+    default_cap_watts: Lazy[OptionalReading[float]] = Lazy()
+    mhz: Lazy[OptionalReading[float]] = Lazy()  # the compute clock
+    serial: Lazy[str | None] = Lazy()
     slowdowns: OptionalReading[dict[str, float]] = None  # per cent of the time throttled, by reason
     links: OptionalReading[str] = None  # a letter a link: U up, D down, X disabled, ? unknown
     link_errors: OptionalReading[int] = None  # NVLink's replays, CRC errors and recoveries
@@ -110,4 +111,3 @@ class Vitals:
     recovery: OptionalReading[str] = None  # the action that NVIDIA's driver asks for, if any
     in_reset: bool = False
     lost: str | None = None  # the driver's error, if it has lost the GPU
-    serial: str | None = None

@@ -46,6 +46,7 @@ from preflight.machine.missing_readings import (
     known,
     need,
     parsed,
+    replace_lazily,
 )
 from preflight.model import hardware
 from preflight.model.hardware import valid_serial
@@ -213,6 +214,9 @@ def read_amdgpu(machine: Machine, gpu: Gpu, device: str) -> Vitals:
     def read_hwmon(name: str, parse: Callable[[str], T]) -> Reading[T]:
         return hwmon if isinstance(hwmon, Gap) else machine.read(f"{hwmon}/{name}", parse)
 
+    def read_detail(name: str, parse: Callable[[str], T]) -> OptionalReading[T]:
+        return if_awake(read_hwmon(name, parse), optional=True)
+
     folder = f"{device}/hwmon"
     hwmon = parsed(machine.list_dir(folder), lambda names: f"{folder}/{names[0]}", folder)
     ras_files = machine.list_dir(f"{device}/ras")
@@ -232,13 +236,13 @@ def read_amdgpu(machine: Machine, gpu: Gpu, device: str) -> Vitals:
         sensors=if_awake(_read_sensors(machine, hwmon)),
         watts=if_awake(watts, optional=has_two_dies),
         cap_watts=if_awake(read_hwmon("power1_cap", _parse_watts), optional=has_two_dies),
-        default_cap_watts=if_awake(read_hwmon("power1_cap_default", _parse_watts), optional=True),
+        default_cap_watts=machine.defer(read_detail, "power1_cap_default", _parse_watts),
         compute_partition=if_supported(gpu.compute_partition, optional=not gpu.spec.partitions),
         memory_partition=if_supported(memory_mode, optional=True),
         pcie_replays=if_supported(replays, optional=True),
-        mhz=if_awake(read_hwmon("freq1_input", lambda hz: _parse_counter(hz) / 1e6), optional=True),
+        mhz=machine.defer(read_detail, "freq1_input", lambda hz: _parse_counter(hz) / 1e6),
         in_reset=_is_refused(busy) and not is_asleep and not gpu.is_virtual,
-        serial=_read_serial(machine, device),
+        serial=machine.defer(_read_serial, machine, device),
     )
 
 
@@ -253,11 +257,13 @@ def _add_amdsmi(vitals: Reading[Vitals], amdsmi: LibraryOutput, gpu: Gpu) -> Rea
     if refusal and (gpu.spec.partitions or refusal != "NOT_SUPPORTED"):
         why = f"it is older than the amdgpu driver, and returns {refusal} for the GPU's metrics"
         gap = Gap("unreadable", "amdsmi", why, "Update amdsmi to the driver's ROCm release.")
-        return replace(vitals, slowdowns=gap, links=gap)
+        return replace_lazily(vitals, slowdowns=gap, links=gap)
     if vitals.pcie_replays is None:
         replays = amdsmi.value(gpu.address, "pcie_replays", parse_count)
-        vitals = replace(vitals, pcie_replays=replays)
-    return replace(vitals, slowdowns=amdsmi.slowdowns(gpu.address), links=amdsmi.links(gpu.address))
+        vitals = replace_lazily(vitals, pcie_replays=replays)
+    return replace_lazily(
+        vitals, slowdowns=amdsmi.slowdowns(gpu.address), links=amdsmi.links(gpu.address)
+    )
 
 
 def _list_processes(machine: Machine, gpus: Gpus, addresses: list[str]) -> VramByProcess:
