@@ -28,6 +28,7 @@ RECHECK_SECONDS = 1.8
 PERMISSION_SECONDS = 1.0
 RECHECK_PAUSE_SECONDS = 0.2
 MAX_RECHECKS = 8
+ANNOUNCEMENT_SECONDS = 0.2  # an older one is from a prolog that was held up, or never asked
 KEEPALIVE_SECONDS = 0.5
 PASSING = (Status.PASS, Status.WARN)
 
@@ -63,6 +64,12 @@ class Gate:
         self._drain_requests = SingleFlight[DrainPermission]()
         self._gpu_lookups = SingleFlight[set[str]]()
         self._leak_lookups = SingleFlight[dict[str, Leak]]()
+        self._announced: tuple[str, float, futures.Future[CheckRun]] | None = None
+
+    def announce(self, job_id: str) -> None:
+        """Start a prolog's recheck while its Python starts, which takes about as long."""
+        if not (self._agent.benchmarker.is_running or self._agent.liveness.is_running):
+            self._announced = job_id, time.monotonic(), self._start_recheck(with_library=False)
 
     def before_job(self, job: Job) -> HookReply:
         """Answer a prolog, and record that the job started or was refused."""
@@ -92,7 +99,7 @@ class Gate:
         deadline = time.monotonic() + RECHECK_SECONDS
         agent.stop_tests(STOP_TESTS_SECONDS)
         unfit_gpus = set[str]()  # those of the job's GPUs that have a leak or await a test
-        if run := self._recheck(deadline):
+        if run := self._first_recheck(job, deadline):
             run, unfit_gpus = self._wait_for_vram(tracked, run, deadline)
             run = self._confirm_new_failures(run, deadline)
             pending.add_resets(run)
@@ -233,10 +240,22 @@ class Gate:
         # The leaks stay those of the first run, on which the caller has based its conclusions.
         return replace(run, report=second.report).without(seen_once)
 
+    def _first_recheck(self, job: Job, deadline: float) -> CheckRun | None:
+        """Return the recheck that this job's prolog has just announced, or else a new one."""
+        if announced := self._announced:
+            job_id, started_at, call = announced
+            if job_id == job.id and time.monotonic() - started_at < ANNOUNCEMENT_SECONDS:
+                self._announced = None
+                return _result_by(deadline, call)
+        return self._recheck(deadline)
+
     def _recheck(
         self, deadline: float, with_library: bool = False, keepalive: Keepalive | None = None
     ) -> CheckRun | None:
         """Recheck the node. Return None if that is not done by the deadline."""
+        return _result_by(deadline, self._start_recheck(with_library), keepalive)
+
+    def _start_recheck(self, with_library: bool) -> futures.Future[CheckRun]:
         agent = self._agent
         receipt, last_run = agent.receipt, agent.checks.last_full_run
         # Any check that has failed must be reported even if it passes, to clear that failure.
@@ -244,7 +263,7 @@ class Gate:
         suspects = {check for check, _ in failed}
         suspects.update(cause.check for cause in (receipt.concerns if receipt else ()))
         recheck = partial(agent.checks.recheck, with_library, suspects)
-        return self._rechecks.call(recheck, deadline, with_library, keepalive)
+        return self._rechecks.start(recheck, with_library)
 
     def _describe_failures(self, run: CheckRun) -> dict[FindingKey, str]:
         """Describe the run's failures, and those of the last full run that it has not disproved."""
@@ -283,26 +302,19 @@ class SingleFlight(Generic[T]):
         self._lock = threading.Lock()
         self._running: dict[Hashable, futures.Future[T]] = {}
 
-    def call(
-        self,
-        function: Callable[[], T],
-        deadline: float,
-        key: Hashable = None,
-        keepalive: Keepalive | None = None,
-    ) -> T | None:
+    def call(self, function: Callable[[], T], deadline: float, key: Hashable = None) -> T | None:
         """Return the function's result, or None at the deadline. A late call keeps running."""
+        return _result_by(deadline, self.start(function, key))
+
+    def start(self, function: Callable[[], T], key: Hashable) -> futures.Future[T]:
+        """Start the function, unless a call with this key is running. Return that call."""
         with self._lock:
             if (call := self._running.get(key)) is None:
                 call = futures.Future()
                 # `Thread.start` waits for the thread to run, which would slow every prolog.
                 _thread.start_new_thread(self._run, (function, key, call))
                 self._running[key] = call
-        while not futures.wait([call], min(deadline - time.monotonic(), KEEPALIVE_SECONDS)).done:
-            if time.monotonic() >= deadline:
-                return None
-            if keepalive:
-                keepalive()
-        return call.result()
+        return call
 
     def _run(self, function: Callable[[], T], key: Hashable, call: futures.Future[T]) -> None:
         try:
@@ -312,6 +324,18 @@ class SingleFlight(Generic[T]):
         with self._lock:  # first, so that a caller that has this result gets a fresh one next time
             del self._running[key]
         finish()
+
+
+def _result_by(
+    deadline: float, call: futures.Future[T], keepalive: Keepalive | None = None
+) -> T | None:
+    """Wait for a call's result, and return None if it has none by the deadline."""
+    while not futures.wait([call], min(deadline - time.monotonic(), KEEPALIVE_SECONDS)).done:
+        if time.monotonic() >= deadline:
+            return None
+        if keepalive:
+            keepalive()
+    return call.result()
 
 
 def _failed_conditions(run: CheckRun) -> set[FindingKey]:

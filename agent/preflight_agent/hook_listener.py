@@ -8,6 +8,9 @@ A client sends one line and gets one line back:
     who                             an `AgentInfo`, as JSON
 
 FIELDS are the job's, each in hexadecimal. Blank lines before a reply are keepalives.
+
+A shell cannot use a socket, so the prolog's wrapper announces its job's id on a named pipe beside
+it. That only saves time: the recheck then runs while the client starts.
 """
 
 import fcntl
@@ -32,6 +35,7 @@ from preflight_agent.hooks.client import FIELD_BYTES, JOB_FIELDS, SOCKET_NAME, p
 from preflight_agent.loop.agent import STOP_SECONDS, Agent
 from preflight_agent.loop.jobs import Job
 
+PIPE_NAME = "prolog.pipe"
 MAX_REQUEST_BYTES = 64 + len(JOB_FIELDS) * 2 * FIELD_BYTES
 
 log = logging.getLogger(__name__)
@@ -62,6 +66,7 @@ def serve_hooks(state_dir: Path, agent: Agent) -> Iterator[None]:
             stack.callback(path.unlink, missing_ok=True)
             path.chmod(0o600)
             server.server_activate()
+            _read_announcements(state_dir / PIPE_NAME, server.gate, stack)
         except BlockingIOError as error:
             raise PreflightError(
                 f"another agent is using {state_dir}; stop it, or set PREFLIGHT_STATE_DIR"
@@ -147,6 +152,22 @@ class _Handler(socketserver.StreamRequestHandler):
     def _send(self, line: str = "") -> None:
         with suppress(OSError):  # the hook has given up, which must not stop the gate's work
             self.wfile.write(f"{line}\n".encode(errors="replace"))
+
+
+def _read_announcements(path: Path, gate: Gate, stack: ExitStack) -> None:
+    """Create the named pipe, and pass each line to the gate until `stack` closes."""
+
+    def read() -> None:
+        with pipe:
+            for line in pipe:
+                gate.announce(line.strip())
+
+    path.unlink(missing_ok=True)
+    os.mkfifo(path, 0o600)
+    stack.callback(os.close, os.open(path, os.O_RDWR))  # the pipe ends when its last writer closes
+    stack.callback(path.unlink, missing_ok=True)
+    pipe = path.open(errors="replace")
+    threading.Thread(target=read, daemon=True).start()
 
 
 def _socket_address(state_dir: Path, stack: ExitStack) -> str:

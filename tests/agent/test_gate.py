@@ -46,6 +46,21 @@ def test_a_healthy_node_admits_after_one_recheck_and_calls_nothing(rig, node, mo
     assert [path.name for path in folder.iterdir()] == ["profile.json"]
 
 
+@pytest.mark.parametrize(
+    ("job", "seconds", "rechecks"), [("41", 60, 1), ("40", 60, 2), ("41", 0, 2)]
+)
+def test_an_announced_recheck_serves_only_that_prolog(
+    rig, node, monkeypatch, job, seconds, rechecks
+):
+    monkeypatch.setattr("preflight_agent.hook_handler.ANNOUNCEMENT_SECONDS", seconds)
+    calls = count_calls(monkeypatch, rig.in_local_mode().agent.checks, "recheck")
+    rig.gate.announce(job)
+    rig.gate._announced[-1].result(30)
+    assert (rig.prolog(job="41"), len(calls)) == (ADMIT, rechecks)
+    node.set_port("ionic_3", up=False)
+    assert rig.prolog(job="41") == HookReply("refuse", PORT_DOWN)
+
+
 @pytest.mark.slow
 def test_a_burst_of_prologs_shares_its_work_and_all_are_refused(rig, node, monkeypatch):
     node.set_port("ionic_3", up=False)

@@ -1,6 +1,7 @@
 """How the prolog and the epilog act on the agent's reply, whatever else is broken."""
 
 import os
+import queue
 import subprocess
 import sys
 import time
@@ -39,7 +40,8 @@ def gate(hook, monkeypatch):
 
     class Gate:
         def __init__(self):
-            self.asked = []
+            self.asked, self.announced = [], queue.SimpleQueue()
+            self.announce = self.announced.put
 
         def before_job(self, job):
             self.asked.append(("before", job))
@@ -66,6 +68,7 @@ def test_both_hooks_pass_on_the_job_and_drain_but_only_the_prolog_fails(hook, ga
     assert hook.run(hook.epilog, **job).returncode == 0
     expected = Job("41", "0,1", "zoë", "a b", "")
     assert gate.asked == [("before", expected), ("after", expected)]
+    assert (gate.announced.get(timeout=30), gate.announced.empty()) == ("41", True)
     assert hook.updates() == [drain_for(FAULT), drain_for(HOLD)]
 
 
