@@ -36,17 +36,9 @@ def make_report(
     findings: Sequence[Finding],
     measurements: Sequence[Measurement] = (),
     checksums: Sequence[Checksum] = (),
+    with_inventory: bool = True,  # a server that is sent none keeps the one that it has
 ) -> Report:
     """Build a report of these results, with the node's identity and inventory."""
-    return make_bare_report(facts, name, findings).with_changes(
-        inventory=_build_inventory(facts),
-        measurements=list(measurements),
-        checksums=list(checksums),
-    )
-
-
-def make_bare_report(facts: Facts, name: str | None, findings: Sequence[Finding]) -> Report:
-    """Build a report without an inventory. The server then keeps the one that it has."""
     identity, uptime = facts.identity, known(facts.uptime)
     return Report(
         schema=1,
@@ -58,7 +50,10 @@ def make_bare_report(facts: Facts, name: str | None, findings: Sequence[Finding]
         seq=facts.sequence,
         uptime=uptime if uptime is not None and 0 <= uptime < MAX_UPTIME_SECONDS else None,
         simulated=identity.simulated,
+        inventory=_build_inventory(facts) if with_inventory else None,
         findings=list(findings),
+        measurements=list(measurements),
+        checksums=list(checksums),
     )
 
 

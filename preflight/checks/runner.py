@@ -9,12 +9,7 @@ from preflight.checks.base import Node
 from preflight.checks.catalogue import run_checks, run_checks_before_job
 from preflight.checks.facts import Facts, gather_facts
 from preflight.checks.profile_loading import load_profile
-from preflight.checks.report_builder import (
-    build_telemetry,
-    expected_parts,
-    make_bare_report,
-    make_report,
-)
+from preflight.checks.report_builder import build_telemetry, expected_parts, make_report
 from preflight.machine import Machine, ProbeState, open_machine
 from preflight.machine.deadlines import InlineWatchdog, Probe
 from preflight.machine.live import KernelLogReader
@@ -90,7 +85,8 @@ class Inspector:
             machine.is_lazy = is_lazy
             facts = gather_facts(machine, profile, last=last)
             node = Node(facts, profile, self._recent_facts(facts))
-            return make_bare_report(facts, self.name, run_checks_before_job(node, suspects)), facts
+            findings = run_checks_before_job(node, suspects)
+            return make_report(facts, self.name, findings, with_inventory=False), facts
 
         watchdog = self.probe_state.watchdog
         inline = replace(self.probe_state, watchdog=InlineWatchdog(watchdog))
