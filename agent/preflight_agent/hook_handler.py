@@ -122,9 +122,11 @@ class Gate:
                 return has_reset or bool(unfit_gpus)
             return check != vram_leak.id or component in unfit_gpus
 
-        receipt = agent.receipt
+        receipt, passed = agent.receipt, _passed_parts(run)
+        causes = receipt.concerns if receipt else ()
+        remaining = (c for c in causes if c.is_lasting or (c.check, c.component) not in passed)
         problems = [why for part, why in self._describe_failures(run).items() if affects_job(*part)]
-        problems += _describe_causes(receipt.concerns if receipt else (), affects_job)
+        problems += _describe_causes(remaining, affects_job)
         if (has_reset or unfit_gpus) and (reason := pending.reason):
             problems.append(reason)
         return self._refuse_if_permitted(job, run, problems[0], affects_job) if problems else ADMIT
@@ -269,7 +271,7 @@ class Gate:
         """Describe the run's failures, and those of the last full run that it has not disproved."""
         last_run, failures = self._agent.checks.last_full_run, run.failures
         if last_run and last_run.failures:
-            passed = {(f.check, f.component) for f in run.report.findings if f.status in PASSING}
+            passed = _passed_parts(run)
             earlier = {part: f for part, f in last_run.failures.items() if part not in passed}
             failures = earlier | failures
         return {part: describe_finding(finding) for part, finding in failures.items()}
@@ -336,6 +338,10 @@ def _result_by(
         if keepalive:
             keepalive()
     return call.result()
+
+
+def _passed_parts(run: CheckRun) -> set[FindingKey]:
+    return {(f.check, f.component) for f in run.report.findings if f.status in PASSING}
 
 
 def _failed_conditions(run: CheckRun) -> set[FindingKey]:

@@ -104,6 +104,19 @@ def test_without_drain_permission_a_faulty_node_admits_and_says_why(rig, node, s
     assert (reply.action, mentions(reply.reason, words, "rdma.link")) == ("admit", True), reply
 
 
+@pytest.mark.parametrize(("is_latched", "action"), [(False, "admit"), (True, "refuse")])
+def test_a_fault_that_is_gone_admits_at_once_unless_it_latched(
+    rig, node, monkeypatch, is_latched, action
+):
+    ras = f"/sys/bus/pci/devices/{gpu_address(3)}/ras"
+    node.write(ras, {"umc_err_count": f"ue: {is_latched:d}\nce: 0"})
+    node.set_port("ionic_3", up=False)
+    requests = count_calls(monkeypatch, rig.with_server().agent, "request_drain")
+    node.write(ras, {"umc_err_count": "ue: 0\nce: 0"})
+    node.set_port("ionic_3", up=True)
+    assert (rig.prolog().action, len(requests)) == (action, is_latched)
+
+
 @pytest.mark.slow
 def test_the_last_receipt_counts_until_it_expires(rig):
     rig.with_server()
