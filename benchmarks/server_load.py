@@ -102,7 +102,7 @@ def admissions(port: int, ca: Path, token: str, nodes: int, seconds: float) -> l
     def ask() -> bool:
         first = chance.randint(1, max(nodes - ASKED_NODES, 0) + 1)
         question = {"nodes": f"n[{first:05}-{first + ASKED_NODES - 1:05}]"}
-        return client.post("admission", token, json.dumps(question).encode()) == 200
+        return client.post("admission", token, json.dumps(question).encode(), may_keep=False) == 200
 
     times = sorted(chance.uniform(0, seconds) for _ in range(int(ADMISSIONS_PER_SECOND * seconds)))
     return on_schedule((at, ask) for at in times)
@@ -140,6 +140,7 @@ def steady(site: Site, seconds: int) -> tuple[float, float]:
         print(f"  {name}: median {median:.0f} ms, p99 {p99:.0f} ms, {np.isinf(waits).sum()} failed")
     for name, spent in used.items():
         print(f"  used by {name}: {spent / seconds:.0%} of a core")
+    print(f"  {len(client.kept):,} connections were kept open")
     print(f"  memory: {memory[0]:.0f} MB, and {sum(memory[1:]):.0f} MB in its children")
     return (used["the server"] + used["its analysis process"]) / nodes, sum(memory) / nodes
 

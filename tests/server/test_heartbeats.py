@@ -11,7 +11,7 @@ from preflight_server.store import tables
 from preflight_server.tasks.retention import DAY, prune
 from tests.support.reports import busbw, finding, report_json
 
-AGENT = {"boot_id": "b1", "seq": 1, "agent": {}}
+AGENT = {"boot_id": "b1", "seq": 1, "agent": {}, "inventory": {}}
 
 
 def beat(server, same_as, node="n001", client=None, **fields):

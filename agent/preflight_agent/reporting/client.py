@@ -18,6 +18,7 @@ from preflight_agent.hooks.admission import CONNECTION_CLOSED, explain_tls_error
 RecordT = TypeVar("RecordT", bound=Record)
 
 TIMEOUT_SECONDS = 15
+KEEPALIVE_SECONDS = 80  # less than the server's. A TLS handshake costs it more than a heartbeat
 MAX_RETRY_AFTER_SECONDS = 3600
 CHECK_ADDRESS_ADVICE = "check the address and the port in --server or PREFLIGHT_SERVER"
 
@@ -67,8 +68,7 @@ class Client:
             timeout=TIMEOUT_SECONDS,
             trust_env=False,
             verify=verify,
-            # An idle TLS connection holds 300 KiB of the server's memory for over 30 s.
-            limits=httpx.Limits(max_keepalive_connections=0 if context else None),
+            limits=httpx.Limits(max_keepalive_connections=1, keepalive_expiry=KEEPALIVE_SECONDS),
         )
 
     @classmethod

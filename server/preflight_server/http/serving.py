@@ -6,6 +6,7 @@ uvicorn runs in a thread, so that the caller keeps its own signals.
 import asyncio
 import errno
 import logging
+import resource
 import socket
 import ssl
 import threading
@@ -20,7 +21,7 @@ from urllib.parse import urlsplit
 
 import uvicorn
 from fastapi import FastAPI
-from uvicorn.protocols.http.auto import AutoHTTPProtocol
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from preflight.model.errors import PreflightError
 from preflight.model.settings import Settings
@@ -30,7 +31,8 @@ _ANY_DATE = 0x200000  # OpenSSL's X509_V_FLAG_NO_CHECK_TIME, for which Python ha
 
 START_SECONDS = 30
 STOP_SECONDS = 5
-BETWEEN_REQUESTS_SECONDS = 60
+BETWEEN_REQUESTS_SECONDS = 90  # so that an agent needs no new TLS handshake for each heartbeat
+KEPT_SHARE_OF_FILES = 0.9  # of the limit on open files
 
 log = logging.getLogger(__name__)
 
@@ -47,8 +49,8 @@ class PortTakenError(PreflightError):
     """Another process is already listening on the port."""
 
 
-class _IdleTimeoutProtocol(AutoHTTPProtocol):  # type: ignore[misc, valid-type]
-    """Closes a connection that has had no request in progress for too long.
+class _KeepAliveProtocol(HttpToolsProtocol):
+    """Keeps a connection open between requests, unless it is idle for long or descriptors are few.
 
     uvicorn would wait for ever for headers, for the rest of a body that it has rejected, and for a
     caller to read its response. Each node that lost power at such a moment would leak a descriptor.
@@ -56,9 +58,16 @@ class _IdleTimeoutProtocol(AutoHTTPProtocol):  # type: ignore[misc, valid-type]
 
     _deadline: asyncio.Handle
 
-    def connection_made(self, transport: asyncio.Transport) -> None:
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
+        limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+        self._may_stay = len(self.connections) <= KEPT_SHARE_OF_FILES * limit
         self._start_timer()
+
+    def on_headers_complete(self) -> None:
+        super().on_headers_complete()
+        if self.cycle and not self._may_stay:
+            self.cycle.keep_alive = False
 
     def on_response_complete(self) -> None:
         self._deadline.cancel()
@@ -132,7 +141,8 @@ def serving(app: FastAPI, listener: socket.socket, tls: Tls | None = None) -> It
     host, port = listener.getsockname()[:2]
     config = uvicorn.Config(
         app,
-        http=_IdleTimeoutProtocol,
+        http=_KeepAliveProtocol,
+        timeout_keep_alive=BETWEEN_REQUESTS_SECONDS,
         log_config=None,
         log_level="warning",
         access_log=False,  # a sign-in link holds a token
@@ -192,8 +202,8 @@ def _create_context(certificate: Path, key: Path) -> ssl.SSLContext:
 
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.minimum_version = ssl.TLSVersion.TLSv1_2
-    # Every heartbeat is a handshake. All clients have P-256, which some builds of OpenSSL compute
-    # ten times as fast as X25519, and none of ours resumes a session.
+    # After a restart the whole fleet connects at once. All clients have P-256, which some builds of
+    # OpenSSL compute ten times as fast as X25519, and none of ours resumes a session.
     context.set_ecdh_curve("prime256v1")
     context.num_tickets = 0
     try:

@@ -24,7 +24,7 @@ from preflight.analysis.slow_job.evidence import CheckReport
 from preflight.model.api import HistoryEntry, HistoryPage
 from preflight.model.base_record import Record
 from preflight.model.heartbeat import Heartbeat, digest_outline
-from preflight.model.report import Finding, Inventory, Report, Telemetry
+from preflight.model.report import AgentStatus, Finding, Inventory, Report, Telemetry
 from preflight.model.units import to_datetime
 from preflight_server.store.sql import execute_each, is_in, select_page, upsert
 from preflight_server.store.tables import nodes, report_bases, reports
@@ -115,6 +115,7 @@ class _ReportHeader(_Readings):
     imported: bool = False
     simulated: bool = False
     inventory: Inventory | None = None
+    agent: AgentStatus | None = None
 
 
 class _Findings(Record):
@@ -288,7 +289,7 @@ def find_changes(
 
 
 def load_samples(connection: Connection, positions: Iterable[int]) -> dict[str, list[CheckReport]]:
-    """Load reports as samples, by node and oldest first. Skip imported logs and liveness tests."""
+    """Load reports as samples, by node and oldest first. Skip any that is no full check run."""
     rows = _load_rows(connection, positions)
     missing_bases = {row.base for row in rows.values() if row.base} - rows.keys()
     bases, by_base = rows | _load_rows(connection, missing_bases), defaultdict(list)
@@ -336,7 +337,8 @@ def _parse_samples(base: Row[Any], rows: list[Row[Any]]) -> list[CheckReport]:
     """Parse reports that share a base. Its boot, inventory and problems are parsed only once."""
     text = decompress(base.body)
     header = _ReportHeader.model_validate_json(text)
-    if header.imported or not _HAS_A_CHECK.search(text):
+    is_from_hook = header.agent and not header.inventory
+    if header.imported or is_from_hook or not _HAS_A_CHECK.search(text):
         return []
     decompressor = ZstdDecompressor(ZstdCompressionDict(text, DICT_TYPE_RAWCONTENT))
     texts, latest = [], text
