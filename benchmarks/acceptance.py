@@ -30,7 +30,7 @@ from preflight_server.ingest.reports import ingest_report
 from preflight_server.ingest.server_context import Fleet
 from preflight_server.store.database import open_database
 from preflight_server.tasks.cohort_analysis import analyse_cohorts
-from preflight_server.tasks.worker import using_workers
+from preflight_server.tasks.worker import fork_workers
 
 T = TypeVar("T")
 PAUSE_SECONDS = 0.02
@@ -73,7 +73,6 @@ def measure(fleet: Fleet, nodes: int, folder: Path) -> None:
     print("their sizes:", " and ".join(f"{size / 1e6:.1f} MB" for size in sizes))
     app, asked = add_dashboard(create_app(fleet, anyone_may_read=True)), f"nodes=n[0-{nodes - 1}]"
     with (
-        using_workers(fleet),
         serving(app, listen("127.0.0.1", 0)) as address,
         httpx.Client(base_url=address, trust_env=False, timeout=120) as client,
         ThreadPoolExecutor() as pool,
@@ -93,9 +92,10 @@ def main() -> None:
     arguments = parser.parse_args()
     with (
         tempfile.TemporaryDirectory() as folder,
-        open_database((settings := Settings(state_dir=Path(folder))).database_url) as database,
+        fork_workers(settings := Settings(state_dir=Path(folder))) as runners,
+        open_database(settings.database_url) as database,
     ):
-        fill(fleet := Fleet(database, settings), arguments.nodes)
+        fill(fleet := Fleet(database, settings, runners=runners), arguments.nodes)
         measure(fleet, arguments.nodes, arguments.keep or Path(folder))
 
 

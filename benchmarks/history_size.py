@@ -33,7 +33,10 @@ class History:
         self._ingest([request.parse() for agent in agents for request in agent.first_requests()])
         before = database.size_bytes()
         for turn in range(round(days * DAY / INTERVAL)):
-            self._ingest([request.parse() for agent in agents for request in agent.next_requests()])
+            requests = [request for agent in agents for request in agent.next_requests()]
+            if turn * INTERVAL % Settings().bench_interval == 0:
+                requests += [agent.benchmark() for agent in agents]
+            self._ingest([request.parse() for request in requests])
             while turn % 60 == 0 and prune(self._fleet):
                 pass
             if turn % 120 == 0 and isinstance(database, Postgres):

@@ -23,7 +23,7 @@ MOVING = {
 }
 DEGRADED_ONE_IN, BLOCKED_ONE_IN = 10, 100
 METRICS, SAMPLES = 11, 5
-INTERVAL, BENCH_INTERVAL = 60, 6 * 3600
+INTERVAL = 60
 CHANGING_SHARE = 0.01  # of the nodes, in each interval
 
 
@@ -114,7 +114,7 @@ class Request(NamedTuple):
 
 
 class SimulatedAgent:
-    """Sends what an agent would: heartbeats, changes, renewed reports, benchmarks and its spool."""
+    """Sends what an agent would: heartbeats, changes, renewed reports and its spool."""
 
     def __init__(self, reports: Reports, number: int, sends_heartbeats: bool = True) -> None:
         self._reports, self._number, self._chance = reports, number, random.Random(number)
@@ -125,7 +125,7 @@ class SimulatedAgent:
         self._spool: list[Request] = []
 
     def first_requests(self) -> list[Request]:
-        return [self._benchmark(), self._checks()]
+        return [self.benchmark(), self._checks()]
 
     def next_requests(self) -> list[Request]:
         if self._chance.random() < CHANGING_SHARE:
@@ -135,8 +135,6 @@ class SimulatedAgent:
             requests = [Request("heartbeats", self._reports.heartbeat(self._number, self._same_as))]
         else:
             requests = [self._checks()]
-        if self._chance.random() < INTERVAL / BENCH_INTERVAL:
-            requests.append(self._benchmark())
         spooled, self._spool = self._spool, []
         return requests + spooled
 
@@ -150,5 +148,5 @@ class SimulatedAgent:
         self._same_as = request.id
         return request
 
-    def _benchmark(self) -> Request:
+    def benchmark(self) -> Request:
         return Request("reports", self._reports.benchmark(self._number))

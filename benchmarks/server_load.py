@@ -32,7 +32,9 @@ from preflight_server.store import reports
 from preflight_server.store.database import open_database
 from preflight_server.store.tokens import create_token, create_tokens
 
+BENCHMARK_SPACING = 120 / Settings().max_benchmarks  # every slot is in use, for two minutes
 ASKED_NODES, ADMISSIONS_PER_SECOND = 1024, 5
+JOINS_PER_SECOND = 200
 CERTIFICATE = (
     "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=lab "
     "-addext subjectAltName=IP:127.0.0.1 -keyout key.pem -out cert.pem"
@@ -71,21 +73,26 @@ class Site:
         self.server, port = self._lab.start("server", command, r"on \S+:(\d+),")
         self.client.port = int(port)
 
-    def run(self, seconds: float) -> list[float]:
-        """Let every agent report once an interval, each at a random time within it."""
-        turns = [
-            (agent.phase + start, agent)
-            for agent in self.tokens
-            for start in range(0, int(seconds), INTERVAL)
-        ]
-        turns.sort(key=lambda turn: turn[0])
-        return on_schedule((at, partial(self._take_turn, agent)) for at, agent in turns)
+    def connect(self) -> None:
+        """Start the agents, slowly enough that the server keeps up with their handshakes."""
+        on_schedule(
+            (n / JOINS_PER_SECOND, partial(self._take_turn, a)) for n, a in enumerate(self.tokens)
+        )
 
-    def _take_turn(self, agent: SimulatedAgent) -> bool:
-        return False not in [self._send(agent, request) for request in agent.next_requests()]
+    def run(self, seconds: int) -> list[float]:
+        """Let every agent report once an interval, each at its own time within it."""
+        agents, starts = list(self.tokens), range(0, seconds, INTERVAL)
+        turns = [(at + a.phase, partial(self._take_turn, a)) for a in agents for at in starts]
+        for at in np.arange(0, seconds, BENCHMARK_SPACING):
+            agent = random.choice(agents)
+            turns.append((at, partial(self._send, agent, agent.benchmark())))
+        return on_schedule(sorted(turns, key=lambda turn: turn[0]))
 
-    def _send(self, agent: SimulatedAgent, request: Request) -> bool:
-        status = self.client.post(request.path, self.tokens[agent], request.body)
+    async def _take_turn(self, agent: SimulatedAgent) -> bool:
+        return False not in [await self._send(agent, request) for request in agent.next_requests()]
+
+    async def _send(self, agent: SimulatedAgent, request: Request) -> bool:
+        status = await self.client.post(request.path, self.tokens[agent], request.body)
         self.sent[request.path] += 1
         if status != 201:
             agent.spool(request)
@@ -99,10 +106,13 @@ def admissions(port: int, ca: Path, token: str, nodes: int, seconds: float) -> l
     """Ask at random times, and so in bursts. Run it in a process that the reports cannot delay."""
     client, chance = Client(port, ca), random.Random(0)
 
-    def ask() -> bool:
+    async def ask() -> bool:
         first = chance.randint(1, max(nodes - ASKED_NODES, 0) + 1)
         question = {"nodes": f"n[{first:05}-{first + ASKED_NODES - 1:05}]"}
-        return client.post("admission", token, json.dumps(question).encode(), may_keep=False) == 200
+        return (
+            await client.post("admission", token, json.dumps(question).encode(), may_keep=False)
+            == 200
+        )
 
     times = sorted(chance.uniform(0, seconds) for _ in range(int(ADMISSIONS_PER_SECOND * seconds)))
     return on_schedule((at, ask) for at in times)
@@ -115,7 +125,7 @@ def cpu_seconds(server: psutil.Process, asker: psutil.Process) -> Counter[str]:
     return Counter(
         {
             "the server": used(server),
-            "its analysis process": used(*server.children()),
+            "its children": used(*server.children()),
             "the load generator": used(psutil.Process(), asker),
             "nothing": psutil.cpu_times().idle + psutil.cpu_times().iowait,
         }
@@ -127,13 +137,13 @@ def steady(site: Site, seconds: int) -> tuple[float, float]:
     nodes, server, client = len(site.tokens), site.server, site.client
     with ProcessPoolExecutor(1, get_context("spawn")) as pool:
         asker = pool.submit(os.getpid)
-        site.run(INTERVAL)  # the server has now seen each token
+        site.connect()
         site.sent.clear()
         before = cpu_seconds(server, psutil.Process(asker.result()))
         asking = pool.submit(admissions, client.port, client.ca, site.reader, nodes, seconds)
         answers, asked = site.run(seconds), asking.result()
         used = cpu_seconds(server, psutil.Process(asker.result())) - before
-    memory = [p.memory_info().rss / 1e6 for p in (server, *server.children())]
+    memory = [p.memory_full_info().pss / 1e6 for p in (server, *server.children())]
     print(f"{nodes:,} nodes for {seconds} s sent {dict(site.sent)}")
     for name, waits in (("reports", answers), (f"admissions of {ASKED_NODES:,}", asked)):
         median, p99 = 1000 * np.quantile(waits, [0.5, 0.99], method="higher")
@@ -142,7 +152,7 @@ def steady(site: Site, seconds: int) -> tuple[float, float]:
         print(f"  used by {name}: {spent / seconds:.0%} of a core")
     print(f"  {len(client.kept):,} connections were kept open")
     print(f"  memory: {memory[0]:.0f} MB, and {sum(memory[1:]):.0f} MB in its children")
-    return (used["the server"] + used["its analysis process"]) / nodes, sum(memory) / nodes
+    return (used["the server"] + used["its children"]) / nodes, sum(memory) / nodes
 
 
 def crash(site: Site) -> None:

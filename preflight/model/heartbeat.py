@@ -41,8 +41,8 @@ def digest_outline(report: Report) -> str | None:
 
     A test's result or an imported log has none, since no other report can stand for it.
     """
-    statuses = [(f.check, f.component, f.status, f.event) for f in report.findings]
-    is_test = any(check.startswith("bench.") for check, *_ in statuses)
+    statuses = ["\0".join((f.check, f.component, f.status, f.event or "")) for f in report.findings]
+    is_test = any(status.startswith("bench.") for status in statuses)
     if is_test or report.measurements or report.checksums or report.imported:
         return None
     identity = report.node, report.machine_id, report.boot_id, report.simulated

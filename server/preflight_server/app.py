@@ -86,9 +86,9 @@ def _leader_tasks(fleet: Fleet, leadership: Leadership) -> list[Task]:
     """Return the tasks that only the leading server process runs."""
     settings = fleet.settings
     tasks: list[Task] = [
-        lambda: fleet.run_task(update_due_statuses),
-        lambda: fleet.run_task(analyse_cohorts),
-        lambda: fleet.run_task(prune),
+        lambda: fleet.runners.task(update_due_statuses),
+        lambda: fleet.runners.task(analyse_cohorts),
+        lambda: fleet.runners.task(prune),
         ProfilePublisher(fleet.database, settings.profiles, fleet.clock).publish,
         TopologyPublisher(fleet.database, settings.topology).publish,
         Webhook(fleet).deliver,

@@ -33,9 +33,8 @@ def submit_together(server, *reports):
     token = token_digest(server.token("operator"))
 
     async def together():
-        submissions = (
-            queue.submit(Report, each.to_json().encode(), token, bool) for each in reports
-        )
+        bodies = (each.to_json().encode() for each in reports)
+        submissions = (queue.submit(report_queue.Submission(Report, b, token)) for b in bodies)
         return await asyncio.gather(*submissions, return_exceptions=True)
 
     queue = report_queue.ReportQueue(server.fleet)

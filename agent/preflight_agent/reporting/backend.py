@@ -32,7 +32,7 @@ DRAIN_REQUEST_SECONDS = 5.0  # for the loop's requests, which no job waits for
 HOOK_SECONDS = 5.0
 MARKER_MAX_AGE_SECONDS = 3600
 # A report goes whole this often, to renew the figures in its messages. The range spreads the load.
-WHOLE_REPORT_SECONDS = (1800, 3600)
+WHOLE_REPORT_SECONDS = (3600, 7200)
 
 log = logging.getLogger(__name__)
 

@@ -18,7 +18,7 @@ from preflight_agent.hooks.admission import CONNECTION_CLOSED, explain_tls_error
 RecordT = TypeVar("RecordT", bound=Record)
 
 TIMEOUT_SECONDS = 15
-KEEPALIVE_SECONDS = 80  # less than the server's. A TLS handshake costs it more than a heartbeat
+KEEPALIVE_SECONDS = 240  # less than the server's. A TLS handshake costs it more than a heartbeat
 MAX_RETRY_AFTER_SECONDS = 3600
 CHECK_ADDRESS_ADVICE = "check the address and the port in --server or PREFLIGHT_SERVER"
 

@@ -1,5 +1,6 @@
 """`preflight server`: runs the server and its dashboard until it is stopped."""
 
+import gc
 import threading
 from contextlib import suppress
 from typing import get_args
@@ -20,7 +21,7 @@ from preflight_server.http.serving import (
 )
 from preflight_server.ingest.server_context import Fleet
 from preflight_server.store.database import open_database
-from preflight_server.tasks.worker import using_workers
+from preflight_server.tasks.worker import fork_workers
 
 HELP_SECTION = "server", 10
 
@@ -48,10 +49,15 @@ def server(**flags: object) -> None:
     tls = load_tls(settings)
     if not (tls or settings.insecure_http):
         require_loopback(settings.host)
-    with suppress(KeyboardInterrupt), open_database(settings.database_url) as database:
-        fleet = Fleet(database, settings)
-        app, listener = add_dashboard(create_app(fleet)), listen(settings.host, settings.port)
-        with using_workers(fleet), serving(app, listener, tls) as address:
+    with (
+        suppress(KeyboardInterrupt),
+        fork_workers(settings) as runners,
+        open_database(settings.database_url) as database,
+    ):
+        app = add_dashboard(create_app(Fleet(database, settings, runners=runners)))
+        # A full collection walks every open connection, which can take a second and frees nothing.
+        gc.set_threshold(700, 10, 10_000)
+        with serving(app, listen(settings.host, settings.port), tls) as address:
             warn_if_exposed(address)
             click.echo(f"Listening on {address}, in {settings.mode} mode", err=True)
             threading.Event().wait()

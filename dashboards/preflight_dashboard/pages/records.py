@@ -88,7 +88,9 @@ def _acceptance_response(viewer: TheViewer, nodes: str, download: str) -> Respon
     try:
         if nodes and download in DOWNLOAD_FORMATS:
             # It may be signed, so it never comes from the cache.
-            return viewer.fleet.run_question(_download, AcceptanceQuestion(nodes=nodes), download)
+            return viewer.fleet.runners.question(
+                _download, AcceptanceQuestion(nodes=nodes), download
+            )
         if nodes:
             answer = evaluate_acceptance_cached(viewer.fleet, AcceptanceQuestion(nodes=nodes))
     except QuestionError as error:

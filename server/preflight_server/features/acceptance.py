@@ -51,7 +51,7 @@ router = FeatureRouter(Tag(70, "Acceptance", "Whether to sign for a delivery."),
 @router.question("/acceptance")
 def evaluate_acceptance(fleet: FleetDep, question: AcceptanceQuestion) -> Acceptance:
     """Decide whether a delivery of nodes can be signed for. An untested node never passes."""
-    return fleet.run_question(_evaluate, question)
+    return fleet.runners.question(_evaluate, question)
 
 
 def evaluate_acceptance_cached(fleet: Fleet, question: AcceptanceQuestion) -> Acceptance:

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from typing import Annotated, Any
 
 from fastapi import Depends, HTTPException, Query, Request, Response
+from fastapi.concurrency import run_in_threadpool
+from pydantic import ValidationError
 
 from preflight.model.api import (
     MAX_SLOT_SECONDS,
@@ -14,6 +16,7 @@ from preflight.model.api import (
     NodeProfile,
     Receipt,
 )
+from preflight.model.base_record import NodeName, Record
 from preflight.model.heartbeat import Heartbeat
 from preflight.model.report import Report
 from preflight.model.units import to_datetime
@@ -35,12 +38,26 @@ from preflight_server.http.openapi import (
     RUN_ID,
     TIME,
 )
-from preflight_server.http.report_queue import ReportQueue, RevokedError
-from preflight_server.http.routing import FeatureRouter, NodeNameParam, Tag, openapi_body, read_body
+from preflight_server.http.report_queue import InvalidError, ReportQueue, RevokedError, Submission
+from preflight_server.http.routing import (
+    FeatureRouter,
+    NodeNameParam,
+    Tag,
+    openapi_body,
+    parse_body,
+    read_body,
+)
 from preflight_server.store import benchmark_slots, uptime_clock
 from preflight_server.store.tokens import Bearer
 
 router = FeatureRouter(Tag(30, "Agents", "The routes that agents and hooks call."))
+
+
+class _Sender(Record):
+    """The fields of a report or a heartbeat that decide whether it is queued."""
+
+    node: NodeName
+    backlog: bool = False
 
 
 def _queued_route(path: str, shape: str) -> Callable[[Callable[..., Any]], object]:
@@ -67,18 +84,19 @@ async def post_heartbeat(request: Request) -> Response:
 
 
 async def _submit(shape: type[Report | Heartbeat], request: Request) -> Response:
-    auth, caller = get_auth(request), request.state.caller
+    auth, caller, body = get_auth(request), request.state.caller, await read_body(request)
     bearer: Bearer = caller.bearer  # the queue checks that it has not been revoked
-
-    def authorize(node: str) -> None:
-        if not bearer.may_report_for(node):
-            raise HTTPException(403, f"node: this {bearer.role} token may not report for {node}")
-        auth.charge_node(node, caller)
-
     queue: ReportQueue = request.app.state.report_queue
-    body = await read_body(request)
     try:
-        receipt, is_new = await queue.submit(shape, body, bearer.digest, authorize)
+        sender = _Sender.model_validate_json(body)
+        if not bearer.may_report_for(sender.node):
+            cause = f"node: this {bearer.role} token may not report for {sender.node}"
+            raise HTTPException(403, cause)
+        auth.charge_node(sender.node, caller)
+        receipt, is_new = await queue.submit(Submission(shape, body, bearer.digest), sender.backlog)
+    except (ValidationError, InvalidError):
+        await run_in_threadpool(parse_body, shape, body)  # raises an error that names the fields
+        raise
     except RevokedError:
         raise auth.reject_revoked(bearer) from None
     return Response(receipt.model_dump_json(), 201 if is_new else 200, None, "application/json")

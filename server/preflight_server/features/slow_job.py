@@ -38,7 +38,7 @@ router = FeatureRouter(NODES, readers_only)
 @router.question("/jobs/{job}/diagnosis")
 def diagnose_job(fleet: FleetDep, job: JobId, question: JobQuestion) -> Diagnosis:
     """Diagnose a slow job: rank its nodes by the evidence that they are slowing it."""
-    return fleet.run_question(_diagnose, job, question)
+    return fleet.runners.question(_diagnose, job, question)
 
 
 def _diagnose(fleet: Fleet, job: str, question: JobQuestion) -> Diagnosis:

@@ -1,20 +1,21 @@
 """Queues incoming reports and heartbeats, and hands them to `ingest.reports` in batches.
 
 Reports that arrive together share one transaction, and so one wait for the disk. They are queued as
-bytes and parsed on the thread that stores them, which leaves the event loop free to answer
-admission requests.
+bytes and parsed where they are stored, which leaves this process free to answer admission requests.
 """
 
 import asyncio
-import re
+import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from contextlib import suppress
+from typing import NamedTuple
+
+from pydantic import ValidationError
 
 from preflight.model.heartbeat import Heartbeat
 from preflight.model.report import Report
-from preflight_server.http.routing import parse_body
 from preflight_server.ingest.reports import Ingested, Message, ingest_reports
 from preflight_server.ingest.server_context import Fleet
 from preflight_server.store.database import UnavailableError
@@ -27,7 +28,10 @@ MAX_QUEUED_BYTES_FOR_BACKLOG = 1 << 20  # lower, so that current reports come fi
 MIN_REPORT_BYTES = 4 << 10  # a heartbeat or a smaller report counts as this much
 # A transaction costs as much as several reports, so under load they start at least this far apart.
 GATHER_SECONDS = 0.05
-BACKLOG_FLAG = re.compile(rb'"backlog"\s*:\s*true')  # a guess that spares parsing the body
+
+
+class InvalidError(Exception):
+    """The body is not a valid report or heartbeat."""
 
 
 class RevokedError(Exception):
@@ -38,20 +42,16 @@ class BusyError(Exception):
     """The queue is full. The sender should try again later."""
 
 
-@dataclass(eq=False)
-class _QueuedReport:
+class Submission(NamedTuple):
+    """A report or a heartbeat as it was sent, and the digest of its sender's token."""
+
     shape: type[Report | Heartbeat]
     body: bytes
     token_digest: str
-    authorize: Callable[[str], None]
-    outcome: "asyncio.Future[Ingested]"
 
     @property
     def size(self) -> int:
         return max(len(self.body), MIN_REPORT_BYTES)
-
-
-_Outcomes = dict[_QueuedReport, Ingested | Exception]
 
 
 class ReportQueue:
@@ -59,84 +59,71 @@ class ReportQueue:
 
     def __init__(self, fleet: Fleet) -> None:
         self._fleet, self._thread = fleet, ThreadPoolExecutor(1, "intake")
-        self._queue, self._bytes = deque[_QueuedReport](), 0
+        self._queue, self._bytes = deque[tuple[Submission, asyncio.Future[Ingested]]](), 0
         self._worker: asyncio.Task[None] | None = None
 
-    async def submit(
-        self,
-        shape: type[Report | Heartbeat],
-        body: bytes,
-        token_digest: str,
-        authorize: Callable[[str], None],
-    ) -> Ingested:
-        """Queue a report, and return its receipt once it is on disk.
-
-        `authorize` is called on another thread with the node's name, and rejects it by raising.
-        """
-        is_crowded = self._bytes > MAX_QUEUED_BYTES_FOR_BACKLOG
-        if self._bytes > MAX_QUEUED_BYTES or (is_crowded and BACKLOG_FLAG.search(body)):
+    async def submit(self, submission: Submission, is_backlog: bool = False) -> Ingested:
+        """Queue a report, and return its receipt once it is on disk."""
+        if self._bytes > (MAX_QUEUED_BYTES_FOR_BACKLOG if is_backlog else MAX_QUEUED_BYTES):
             raise BusyError("the server has too many reports waiting; send this one again later")
-        queued = _QueuedReport(shape, body, token_digest, authorize, asyncio.Future())
-        self._queue.append(queued)
-        self._bytes += queued.size
+        outcome = asyncio.Future[Ingested]()
+        self._queue.append((submission, outcome))
+        self._bytes += submission.size
         if self._worker is None or self._worker.done():
             self._worker = asyncio.create_task(self._process_queue())
-        return await queued.outcome
+        return await outcome
 
     def close(self) -> None:
-        """Stop the thread that stores reports."""
+        """Stop the thread that waits for reports to be stored."""
         self._thread.shutdown(wait=False)
 
     async def _process_queue(self) -> None:
         loop = asyncio.get_running_loop()
-        while batch := self._next_batch():
-            began = loop.time()
-            outcomes = await loop.run_in_executor(self._thread, self._ingest_batch, batch)
-            for queued, outcome in outcomes.items():
-                if queued.outcome.cancelled():
+        while self._queue:
+            began, batch, size = loop.time(), list[tuple[Submission, asyncio.Future[Ingested]]](), 0
+            while self._queue and size < BATCH_BYTES:
+                batch.append(self._queue.popleft())
+                size += batch[-1][0].size
+            self._bytes -= size
+            submissions, futures = zip(*batch, strict=True)
+            outcomes = await loop.run_in_executor(self._thread, self._ingest, submissions)
+            for future, outcome in zip(futures, outcomes, strict=True):
+                if future.cancelled():
                     continue
                 if isinstance(outcome, Exception):
-                    queued.outcome.set_exception(outcome)
+                    future.set_exception(outcome)
                 else:
-                    queued.outcome.set_result(outcome)
+                    future.set_result(outcome)
             if self._queue and self._bytes < BATCH_BYTES:
                 await asyncio.sleep(began + GATHER_SECONDS - loop.time())
 
-    def _next_batch(self) -> list[_QueuedReport]:
-        batch, size = list[_QueuedReport](), 0
-        while self._queue and size < BATCH_BYTES:
-            batch.append(self._queue.popleft())
-            size += batch[-1].size
-        self._bytes -= size
-        return batch
-
-    def _ingest_batch(self, batch: Sequence[_QueuedReport]) -> _Outcomes:
-        parsed, rejected = dict[_QueuedReport, Message](), _Outcomes()
-        for queued in batch:
-            try:
-                message = parse_body(queued.shape, queued.body)
-                queued.authorize(message.node)
-                if isinstance(message, Heartbeat):
-                    parsed[queued] = message
-                else:
-                    parsed[queued] = PreparedReport.from_report(message, as_sent=queued.body)
-            except Exception as error:
-                rejected[queued] = error
-        return rejected | self._store(parsed) if parsed else rejected
-
-    def _store(self, parsed: dict[_QueuedReport, Message]) -> _Outcomes:
-        """Store the reports whose tokens are still valid, in one transaction."""
+    def _ingest(self, batch: Sequence[Submission]) -> Sequence[Ingested | Exception]:
         try:
-            with self._fleet.database.write() as connection:
-                valid = filter_valid(connection, {queued.token_digest for queued in parsed})
-                allowed = [queued for queued in parsed if queued.token_digest in valid]
-                results = ingest_reports(self._fleet, connection, [parsed[q] for q in allowed])
-            outcomes: _Outcomes = dict(zip(allowed, results, strict=True))
-            return {queued: outcomes.get(queued) or RevokedError() for queued in parsed}
+            return self._fleet.runners.ingest(_parse_and_store, batch)
         except UnavailableError as error:
-            return {queued: UnavailableError(str(error)) for queued in parsed}
+            database = self._fleet.database  # a child's failure to write is the server's
+            database.failing_since = database.failing_since or time.monotonic()
+            return [UnavailableError(str(error)) for _ in batch]
         except Exception as error:
-            if len(parsed) == 1:
-                return dict.fromkeys(parsed, error)
             # Retry one at a time, so that a bug that one report triggers does not lose the others.
-            return {queued: self._store({queued: parsed[queued]})[queued] for queued in parsed}
+            return [error] if len(batch) == 1 else [self._ingest([each])[0] for each in batch]
+
+
+def _parse_and_store(fleet: Fleet, batch: Sequence[Submission]) -> list[Ingested | Exception]:
+    """Store the valid reports whose tokens have not been revoked, in one transaction."""
+    parsed = dict[int, Message]()
+    for index, (shape, body, _) in enumerate(batch):
+        with suppress(ValidationError):
+            sent = shape.model_validate_json(body)
+            parsed[index] = (
+                PreparedReport.from_report(sent, body) if isinstance(sent, Report) else sent
+            )
+    with fleet.database.write() as connection:
+        valid = filter_valid(connection, {submission.token_digest for submission in batch})
+        allowed = [index for index in parsed if batch[index].token_digest in valid]
+        results = ingest_reports(fleet, connection, [parsed[index] for index in allowed])
+    outcomes = dict(zip(allowed, results, strict=True))
+    return [
+        outcomes.get(index) or (RevokedError() if index in parsed else InvalidError())
+        for index in range(len(batch))
+    ]

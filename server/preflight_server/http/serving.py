@@ -31,8 +31,8 @@ _ANY_DATE = 0x200000  # OpenSSL's X509_V_FLAG_NO_CHECK_TIME, for which Python ha
 
 START_SECONDS = 30
 STOP_SECONDS = 5
-BETWEEN_REQUESTS_SECONDS = 90  # so that an agent needs no new TLS handshake for each heartbeat
-KEPT_SHARE_OF_FILES = 0.9  # of the limit on open files
+BETWEEN_REQUESTS_SECONDS = 300  # so that an agent needs no new TLS handshake for each heartbeat
+SPARE_FILES = 500  # of the limit on open files; kept connections may take the rest
 
 log = logging.getLogger(__name__)
 
@@ -61,7 +61,7 @@ class _KeepAliveProtocol(HttpToolsProtocol):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-        self._may_stay = len(self.connections) <= KEPT_SHARE_OF_FILES * limit
+        self._may_stay = len(self.connections) <= limit - SPARE_FILES
         self._start_timer()
 
     def on_headers_complete(self) -> None:

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from preflight.model.settings import Settings
 from preflight_server.store.cohorts.cache import CohortCache, RelativeSpeedCache
@@ -20,11 +20,23 @@ class Runner(Protocol):
     def __call__(self, function: Callable[..., T], *arguments: Any) -> T: ...
 
 
+class Runners(NamedTuple):
+    """Where each kind of heavy work is done. `preflight server` gives each a process of its own."""
+
+    ingest: Runner
+    task: Runner
+    question: Runner
+
+
 class Fleet:
     """The database, settings, clock and caches of one server process."""
 
     def __init__(
-        self, database: Database, settings: Settings, clock: Callable[[], float] | None = None
+        self,
+        database: Database,
+        settings: Settings,
+        clock: Callable[[], float] | None = None,
+        runners: Runners | None = None,
     ) -> None:
         self.database = database
         self.settings = settings
@@ -33,9 +45,7 @@ class Fleet:
         self.relative_speeds = RelativeSpeedCache(database)
         self.cohorts, self.analysis_lock = CohortCache(), threading.Lock()
         self.last_status_check = 0.0  # to notice when the clock is set back
-        # For work that takes seconds of CPU. `preflight server` gives each a process of its own.
-        self.run_task: Runner = self._run_here
-        self.run_question: Runner = self._run_here
+        self.runners = runners or Runners(self._run_here, self._run_here, self._run_here)
 
     def _run_here(self, function: Callable[..., T], *arguments: Any) -> T:
         return function(self, *arguments)

@@ -6,6 +6,7 @@ A node is "open" if it has a cause to be drained, a drain, or an obstacle to one
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
+from pydantic import Field
 from sqlalchemy import Connection, Double, Select, bindparam, case, func, select, true, update
 from sqlalchemy.sql import column
 
@@ -39,7 +40,7 @@ class NodeRecord(Record):
 
     state: State = "unknown"
     assessment: Assessment = Assessment()
-    drain_state: DrainState = DrainState()
+    drain_state: DrainState = Field(default_factory=DrainState)  # a default would be deep-copied
     is_retest_requested: bool = False
     # For the history of faults.
     has_fault: bool = False  # one that has not ended

@@ -1,4 +1,4 @@
-"""Runs long computations in child processes, where they cannot hold up the server's requests."""
+"""Runs the server's heavy work in child processes, where it cannot hold up an admission."""
 
 import logging
 import multiprocessing
@@ -7,36 +7,50 @@ import signal
 import traceback
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, TimeoutError
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from typing import Any, TypeVar
 
 from preflight.model.errors import PreflightError
 from preflight.model.settings import Settings
-from preflight_server.ingest.server_context import Fleet
+from preflight_server.ingest.server_context import Fleet, Runners
 from preflight_server.store.database import UnavailableError, create_database
 
 CALL_SECONDS = 600
-NICENESS = 10  # where all cores are busy, requests come first
+ANALYSIS_NICENESS = 10  # where all cores are busy, requests and reports come first
 
 T = TypeVar("T")
 
 
 @contextmanager
-def using_workers(fleet: Fleet) -> Iterator[None]:
-    """Give the fleet's tasks one child process during the block, and its long questions another."""
-    with closing(Worker(fleet.settings)) as tasks, closing(Worker(fleet.settings)) as questions:
-        fleet.run_task, fleet.run_question = tasks.call, questions.call
-        yield
+def fork_workers(settings: Settings) -> Iterator[Runners]:
+    """Keep one child process for each kind of work during the block.
+
+    Forking spares them the imports. It is safe only before threads start or the database is open.
+    """
+    with ExitStack() as stack:
+        workers = [Worker(settings, nice) for nice in (0, ANALYSIS_NICENESS, ANALYSIS_NICENESS)]
+        for worker in workers:
+            stack.enter_context(closing(worker)).start(multiprocessing.get_context("fork").Process)
+        yield Runners(*(worker.call for worker in workers))
 
 
 class Worker:
-    """A child process with a `Fleet` of its own. A call starts it if it is not running."""
+    """A child process with a `Fleet` of its own. A call spawns one if none is running."""
 
-    def __init__(self, settings: Settings) -> None:
-        self._settings, self._queue = settings, ThreadPoolExecutor(1, "worker")
+    def __init__(self, settings: Settings, niceness: int = 0) -> None:
+        self._setup, self._queue = (settings, niceness), ThreadPoolExecutor(1, "worker")
         self._child: tuple[BaseProcess, Connection] | None = None
+
+    def start(self, new_process: Callable[..., BaseProcess]) -> Connection:
+        """Start the process, and return the connection to it."""
+        ours, theirs = multiprocessing.Pipe()
+        process = new_process(target=_serve, args=(theirs, ours, *self._setup), daemon=True)
+        with theirs:
+            process.start()
+        self._child = process, ours
+        return ours
 
     def call(self, function: Callable[..., T], *arguments: Any) -> T:
         """Return `function(fleet, *arguments)`. Calls take turns, and all values are pickled."""
@@ -46,26 +60,23 @@ class Worker:
         except (TimeoutError, EOFError, OSError) as error:
             if not call.cancel():
                 self._kill()
-            raise UnavailableError("the analysis process crashed or took too long") from error
+            raise UnavailableError("a child of the server crashed or took too long") from error
         if isinstance(answer, Exception):
             raise answer
         return answer
 
     def close(self) -> None:
-        """End the process. What it has not committed is worked out again after a restart."""
+        """End the process. Whatever it has not committed has not been acknowledged either."""
         self._queue.shutdown(wait=False, cancel_futures=True)
         self._kill()
 
     def _exchange(self, request: object) -> Any:
-        if not (self._child and self._child[0].is_alive()):
-            ours, theirs = multiprocessing.Pipe()
-            spawn = multiprocessing.get_context("spawn")
-            process = spawn.Process(target=_serve, args=(theirs, self._settings), daemon=True)
-            with theirs:
-                process.start()
-            self._child = process, ours
-        self._child[1].send(request)
-        return self._child[1].recv()
+        if self._child and self._child[0].is_alive():
+            child = self._child[1]
+        else:
+            child = self.start(multiprocessing.get_context("spawn").Process)
+        child.send(request)
+        return child.recv()
 
     def _kill(self) -> None:
         if self._child:
@@ -73,16 +84,19 @@ class Worker:
             self._child[0].join(1)
 
 
-def _serve(parent: Connection, settings: Settings) -> None:
+def _serve(parent: Connection, parents_end: Connection, settings: Settings, niceness: int) -> None:
     """Answer the parent's calls until it has gone, even if it was killed."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the parent too
-    os.nice(NICENESS)
+    parents_end.close()
+    for stop in (signal.SIGINT, signal.SIGTERM):  # the parent gets these too, and then ends us
+        signal.signal(stop, signal.SIG_IGN)
+    os.nice(niceness)
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    fleet = Fleet(create_database(settings.database_url, must_exist=True), settings)
+    fleet = None
     with suppress(EOFError, ConnectionError):
         while True:
             function, arguments = parent.recv()
             try:
+                fleet = fleet or Fleet(create_database(settings.database_url, True), settings)
                 fleet.database.sync_clock()
                 answer = function(fleet, *arguments)
             except PreflightError as error:
