@@ -7,6 +7,7 @@ import select
 import socket
 import ssl
 import time
+from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Iterable
 from pathlib import Path
 from typing import TypeVar
@@ -14,19 +15,22 @@ from typing import TypeVar
 import uvloop
 
 TIMEOUT_SECONDS = 15  # an agent's
-MAX_KEPT = resource.getrlimit(resource.RLIMIT_NOFILE)[0] - 1000
+MAX_KEPT = resource.getrlimit(resource.RLIMIT_NOFILE)[0] - 2000
 
 T = TypeVar("T")
 
 
 class Client:
-    """As an agent does, each token keeps its connection if the server lets it."""
+    """As an agent does, each token keeps its connection, until the limit on open files is near.
+
+    From then on, a token takes over the connection that has been idle for longest.
+    """
 
     def __init__(self, port: int, ca: Path) -> None:
         self.port, self.ca, self._context = port, ca, ssl.create_default_context(cafile=ca)
         # An agent offers X25519 first. Generating those keys would take a whole core here.
         self._context.set_ecdh_curve("prime256v1")
-        self.kept: dict[str, ssl.SSLSocket] = {}
+        self.kept = OrderedDict[str, ssl.SSLSocket]()
 
     async def post(self, path: str, token: str, body: bytes, may_keep: bool = True) -> int:
         """Return the status of the answer, or 0 if none came."""
@@ -44,11 +48,13 @@ class Client:
                 answer += chunk
         except OSError:
             return 0
-        if may_keep and b"connection: close" not in answer and len(self.kept) < MAX_KEPT:
+        if may_keep and b"connection: close" not in answer:
             self.kept[token] = tls
         return int(answer[9:12])
 
     def _connection(self, token: str) -> ssl.SSLSocket:
+        if token not in self.kept and len(self.kept) >= MAX_KEPT:
+            token = next(iter(self.kept))
         if tls := self.kept.pop(token, None):
             (has_closed := select.poll()).register(tls, select.POLLIN)
             if not has_closed.poll(0):
