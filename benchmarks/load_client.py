@@ -15,7 +15,7 @@ from typing import TypeVar
 import uvloop
 
 TIMEOUT_SECONDS = 15  # an agent's
-MAX_KEPT = resource.getrlimit(resource.RLIMIT_NOFILE)[0] - 2000
+MAX_KEPT = resource.getrlimit(resource.RLIMIT_NOFILE)[0] - 3000
 
 T = TypeVar("T")
 

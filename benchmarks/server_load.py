@@ -79,11 +79,11 @@ class Site:
             (n / JOINS_PER_SECOND, partial(self._take_turn, a)) for n, a in enumerate(self.tokens)
         )
 
-    def run(self, seconds: int) -> list[float]:
+    def run(self, seconds: int, with_benchmarks: bool = False) -> list[float]:
         """Let every agent report once an interval, each at its own time within it."""
         agents, starts = list(self.tokens), range(0, seconds, INTERVAL)
         turns = [(at + a.phase, partial(self._take_turn, a)) for a in agents for at in starts]
-        for at in np.arange(0, seconds, BENCHMARK_SPACING):
+        for at in np.arange(0, seconds, BENCHMARK_SPACING) if with_benchmarks else ():
             agent = random.choice(agents)
             turns.append((at, partial(self._send, agent, agent.benchmark())))
         return on_schedule(sorted(turns, key=lambda turn: turn[0]))
@@ -132,17 +132,16 @@ def cpu_seconds(server: psutil.Process, asker: psutil.Process) -> Counter[str]:
     )
 
 
-def steady(site: Site, seconds: int) -> tuple[float, float]:
+def steady(site: Site, seconds: int, with_benchmarks: bool = False) -> tuple[float, float]:
     """Print the figures of a steady load. Return the server's CPU and memory for each node."""
     nodes, server, client = len(site.tokens), site.server, site.client
     with ProcessPoolExecutor(1, get_context("spawn")) as pool:
-        asker = pool.submit(os.getpid)
-        site.connect()
+        asker = psutil.Process(pool.submit(os.getpid).result())
         site.sent.clear()
-        before = cpu_seconds(server, psutil.Process(asker.result()))
+        before = cpu_seconds(server, asker)
         asking = pool.submit(admissions, client.port, client.ca, site.reader, nodes, seconds)
-        answers, asked = site.run(seconds), asking.result()
-        used = cpu_seconds(server, psutil.Process(asker.result())) - before
+        answers, asked = site.run(seconds, with_benchmarks), asking.result()
+        used = cpu_seconds(server, asker) - before
     memory = [p.memory_full_info().pss / 1e6 for p in (server, *server.children())]
     print(f"{nodes:,} nodes for {seconds} s sent {dict(site.sent)}")
     for name, waits in (("reports", answers), (f"admissions of {ASKED_NODES:,}", asked)):
@@ -197,9 +196,12 @@ def main() -> None:
                 site.server.wait()
             site.grow_to(nodes)
             site.start_server()
+            site.connect()
             costs.append(steady(site, flags.minutes * INTERVAL))
         cpu, memory = (large / small for small, large in zip(*costs, strict=True))
         print(f"For each node, with ten times as many: CPU x{cpu:.2f}, memory x{memory:.2f}")
+        print("With benchmarks to analyse:")
+        steady(site, INTERVAL, with_benchmarks=True)
         crash(site)
 
 

@@ -56,7 +56,7 @@ def server(**flags: object) -> None:
     ):
         app = add_dashboard(create_app(Fleet(database, settings, runners=runners)))
         # A full collection walks every open connection, which can take a second and frees nothing.
-        gc.set_threshold(700, 10, 10_000)
+        gc.set_threshold(700, 2, 50_000)
         with serving(app, listen(settings.host, settings.port), tls) as address:
             warn_if_exposed(address)
             click.echo(f"Listening on {address}, in {settings.mode} mode", err=True)

@@ -32,7 +32,7 @@ _ANY_DATE = 0x200000  # OpenSSL's X509_V_FLAG_NO_CHECK_TIME, for which Python ha
 START_SECONDS = 30
 STOP_SECONDS = 5
 BETWEEN_REQUESTS_SECONDS = 300  # so that an agent needs no new TLS handshake for each heartbeat
-SPARE_FILES = 500  # of the limit on open files; kept connections may take the rest
+BACKLOG = 2048  # connections that wait to be accepted. As many descriptors are left for them
 
 log = logging.getLogger(__name__)
 
@@ -61,7 +61,7 @@ class _KeepAliveProtocol(HttpToolsProtocol):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-        self._may_stay = len(self.connections) <= limit - SPARE_FILES
+        self._may_stay = len(self.connections) <= max(limit - BACKLOG, limit // 2)
         self._start_timer()
 
     def on_headers_complete(self) -> None:
@@ -125,7 +125,7 @@ def require_loopback(host: str) -> None:
 def listen(host: str, port: int) -> socket.socket:
     """Open a listening socket, or raise an error that says why that failed."""
     try:
-        listener = socket.create_server((host, port), family=_family(host), backlog=2048)
+        listener = socket.create_server((host, port), family=_family(host), backlog=BACKLOG)
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
             raise PortTakenError(f"port {port} is taken; choose another with --port") from error
