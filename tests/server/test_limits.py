@@ -33,8 +33,10 @@ def submit_together(server, *reports):
     token = token_digest(server.token("operator"))
 
     async def together():
-        bodies = (each.to_json().encode() for each in reports)
-        submissions = (queue.submit(report_queue.Submission(Report, b, token)) for b in bodies)
+        submissions = (
+            queue.submit(report_queue.Submission(Report, r.to_json().encode(), token), r.backlog)
+            for r in reports
+        )
         return await asyncio.gather(*submissions, return_exceptions=True)
 
     queue = report_queue.ReportQueue(server.fleet)
