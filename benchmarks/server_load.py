@@ -109,10 +109,10 @@ def admissions(port: int, ca: Path, token: str, nodes: int, seconds: float) -> l
     async def ask() -> bool:
         first = chance.randint(1, max(nodes - ASKED_NODES, 0) + 1)
         question = {"nodes": f"n[{first:05}-{first + ASKED_NODES - 1:05}]"}
-        return (
-            await client.post("admission", token, json.dumps(question).encode(), may_keep=False)
-            == 200
+        status = await client.post(
+            "admission", token, json.dumps(question).encode(), may_keep=False
         )
+        return status == 200
 
     times = sorted(chance.uniform(0, seconds) for _ in range(int(ADMISSIONS_PER_SECOND * seconds)))
     return on_schedule((at, ask) for at in times)
@@ -156,13 +156,13 @@ def steady(site: Site, seconds: int, with_benchmarks: bool = False) -> tuple[flo
 
 def crash(site: Site) -> None:
     """Kill the server under load, start it again, and see what it then knows."""
-    load = ThreadPoolExecutor().submit(site.run, 2 * INTERVAL)
+    load = ThreadPoolExecutor().submit(site.run, 3 * INTERVAL)
     time.sleep(5)
     site.server.kill()
     killed_at = time.monotonic()
     site.server.wait()
-    site.answered_at.clear()
     site.start_server()
+    site.answered_at.clear()
     print(f"After SIGKILL the server listened again in {time.monotonic() - killed_at:.1f} s")
     failed = np.isinf(load.result()).sum()
     last = max(site.answered_at.values()) - killed_at

@@ -37,6 +37,16 @@ def test_a_stalled_caller_is_disconnected(monkeypatch, sent):
         assert read_until_closed(connection) == b""
 
 
+@pytest.mark.parametrize(("open_files", "is_kept"), [(1024, True), (1, False)])
+def test_a_connection_is_kept_only_while_descriptors_are_plentiful(
+    monkeypatch, open_files, is_kept
+):
+    monkeypatch.setattr(serving.resource, "getrlimit", lambda _: (open_files, open_files))
+    with connection_to(FastAPI()) as connection:
+        connection.sendall(HEAD + b"\r\n")
+        assert (b"connection: close" not in connection.recv(1000)) == is_kept
+
+
 def test_a_slow_response_is_not_cut_off_and_the_idle_timer_then_restarts(monkeypatch):
     app = FastAPI()
 

@@ -80,6 +80,17 @@ def test_a_slow_job_is_diagnosed_from_the_telemetry_in_heartbeats(server):
     assert len(server.get("jobs")["jobs"]) == len(names)
 
 
+def test_a_hooks_partial_report_does_not_make_an_old_warning_look_new(server):
+    first = server.post(findings=[finding("warn", "gpu.throttling")], **AGENT)["id"]
+    server.post(findings=[finding("pass")], boot_id="b1", seq=2, agent={})
+    server.run_for(2)
+    start = to_datetime(server.fleet.clock()).isoformat()
+    server.run_for(60)
+    beat(server, first)
+    (suspect,) = server.get("jobs/7/diagnosis", nodes="n001", start=start)["suspects"]
+    assert [sign["kind"] for sign in suspect["signs"]] == ["already"]
+
+
 @pytest.mark.slow
 def test_heartbeats_are_thinned_after_two_days_and_the_last_report_outlives_them(server):
     def kept_after(days):

@@ -292,7 +292,7 @@ def open_database(url: str, must_exist: bool = False) -> Iterator[Database]:
 @contextmanager
 def connect(url: str | URL, must_exist: bool = False) -> Iterator[Database]:
     """Open a database without changing its tables. Refuse one written by a newer release."""
-    with closing(create_database(url, must_exist)) as database:
+    with closing(database_at(url, must_exist)) as database:
         try:
             with database.read() as connection:
                 if isinstance(database, Postgres):
@@ -324,7 +324,7 @@ def migrate(connection: Connection, revision: str = "head") -> None:
         raise PreflightError(f"cannot set up the database's tables: {cause}") from error
 
 
-def create_database(url: str | URL, must_exist: bool) -> Database:
+def database_at(url: str | URL, must_exist: bool) -> Database:
     """Return the database at a URL, without connecting to it yet."""
     try:
         parsed = make_url(url)

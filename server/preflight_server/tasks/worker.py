@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 from preflight.model.errors import PreflightError
 from preflight.model.settings import Settings
 from preflight_server.ingest.server_context import Fleet, Runners
-from preflight_server.store.database import UnavailableError, create_database
+from preflight_server.store.database import UnavailableError, database_at
 
 CALL_SECONDS = 600
 ANALYSIS_NICENESS = 10  # where all cores are busy, requests and reports come first
@@ -87,8 +87,8 @@ class Worker:
 def _serve(parent: Connection, parents_end: Connection, settings: Settings, niceness: int) -> None:
     """Answer the parent's calls until it has gone, even if it was killed."""
     parents_end.close()
-    for stop in (signal.SIGINT, signal.SIGTERM):  # the parent gets these too, and then ends us
-        signal.signal(stop, signal.SIG_IGN)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the parent, which then ends us
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
     os.nice(niceness)
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     fleet = None
@@ -96,7 +96,9 @@ def _serve(parent: Connection, parents_end: Connection, settings: Settings, nice
         while True:
             function, arguments = parent.recv()
             try:
-                fleet = fleet or Fleet(create_database(settings.database_url, True), settings)
+                fleet = fleet or Fleet(
+                    database_at(settings.database_url, must_exist=True), settings
+                )
                 fleet.database.sync_clock()
                 answer = function(fleet, *arguments)
             except PreflightError as error:
