@@ -28,6 +28,7 @@ ALLOWED_ROLES = {
     ("delete", "/api/v1/nodes/{name}/silence"): {"operator"},
     ("put", "/api/v1/nodes/{name}/trial"): {"operator"},
     ("delete", "/api/v1/nodes/{name}/trial"): {"operator"},
+    ("post", "/api/v1/heartbeats"): {"agent", "operator"},
     ("post", "/api/v1/nodes/{name}/leave"): {"agent", "operator"},
     ("get", "/api/v1/nodes/{name}/standing"): READERS | {"agent"},
     ("get", "/api/v1/nodes/{name}/profile"): READERS | {"agent"},
@@ -61,13 +62,13 @@ def test_every_route_admits_exactly_its_roles(server):
     tokens |= {"agent": server.token("agent", "n001"), "nobody": None, "stranger": "pf_wrong"}
     run = run_json()
     server.operator.post("/api/v1/fabric-runs", json=run)
-    server.post(jobs=[{"job": "7", "event": "start", "time": "2026-01-05T10:00:00Z"}])
+    first = server.post(jobs=[{"job": "7", "event": "start", "time": "2026-01-05T10:00:00Z"}])
     for who, token in tokens.items():
         client = server.client(token)
         for (method, path), allowed in ALLOWED_ROLES.items():
             silence = {"owner": "me", "until": "2027-02-01T00:00:00Z"}
             body = report_json(nodes="n001", count=1, report=report_json(), **silence)
-            body = run if "fabric" in path else body
+            body = run if "fabric" in path else body | {"seq": 1, "same_as": first["id"]}
             url = path.format(name="n001", job=7, id=run["id"]) + "?count=1&nodes=n001"
             response = client.request(method, url, json=body if method == "post" else None)
             rejection = 401 if who in ("nobody", "stranger") else 403
