@@ -30,7 +30,9 @@ class History:
 
     def bytes_per_node_day(self, agents: list[SimulatedAgent], days: float) -> float:
         database = self._fleet.database
-        self._ingest([request.parse() for agent in agents for request in agent.first_requests()])
+        self._ingest(
+            [each.parse() for agent in agents for each in (agent.benchmark(), agent.checks())]
+        )
         before = database.size_bytes()
         for turn in range(round(days * DAY / INTERVAL)):
             requests = [request for agent in agents for request in agent.next_requests()]

@@ -1,6 +1,7 @@
 """Sends the load over TLS, on bare sockets, since it shares the machine with the server."""
 
 import asyncio
+import gc
 import re
 import resource
 import select
@@ -104,4 +105,5 @@ def on_schedule(schedule: Iterable[tuple[float, Callable[[], Awaitable[bool]]]])
             answers.append(asyncio.create_task(timed(start + offset, request)))
         return [await answer for answer in answers]
 
+    gc.disable()  # a pause here would be counted as the server's, and then release a burst
     return uvloop.run(send_all())

@@ -124,9 +124,6 @@ class SimulatedAgent:
         self._same_as: uuid.UUID | None = None
         self._spool: list[Request] = []
 
-    def first_requests(self) -> list[Request]:
-        return [self.benchmark(), self._checks()]
-
     def next_requests(self) -> list[Request]:
         if self._chance.random() < CHANGING_SHARE:
             problem = "fail" if self._chance.random() < 0.1 else "warn"
@@ -134,7 +131,7 @@ class SimulatedAgent:
         if self._same_as and self._chance.random() >= self._renewed_share:
             requests = [Request("heartbeats", self._reports.heartbeat(self._number, self._same_as))]
         else:
-            requests = [self._checks()]
+            requests = [self.checks()]
         spooled, self._spool = self._spool, []
         return requests + spooled
 
@@ -143,7 +140,7 @@ class SimulatedAgent:
             self._same_as = None
         self._spool.append(failed._replace(body=failed.body[:-1] + b',"backlog":true}'))
 
-    def _checks(self) -> Request:
+    def checks(self) -> Request:
         request = Request("reports", self._reports.checks(self._number, self.status))
         self._same_as = request.id
         return request

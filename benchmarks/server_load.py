@@ -56,13 +56,14 @@ class Site:
         self.tokens, self.sent = dict[SimulatedAgent, str](), Counter[str]()
         self.acknowledged, self.answered_at = list[UUID](), dict[str, float]()
 
-    def grow_to(self, nodes: int) -> None:
-        """Add nodes that have each sent a benchmark and a check run."""
+    def grow_to(self, nodes: int, benchmarked: int = 0) -> None:
+        """Add nodes that have each sent a check run, and if among the first few, a benchmark."""
         for start in range(len(self.tokens), nodes, 50):
             new = [SimulatedAgent(self._reports, n) for n in range(start, min(start + 50, nodes))]
             with self.fleet.database.write() as connection:
                 tokens = create_tokens(connection, "agent", [agent.name for agent in new])
-                requests = [request for agent in new for request in agent.first_requests()]
+                requests = [agent.benchmark() for agent in new if start < benchmarked]
+                requests += [agent.checks() for agent in new]
                 ingest_reports(self.fleet, connection, [request.parse() for request in requests])
             self.tokens |= zip(new, tokens, strict=True)
 
@@ -187,6 +188,7 @@ def main() -> None:
     parser.add_argument("--db", metavar="URL")
     parser.add_argument("--nodes", type=int, default=25_000)
     parser.add_argument("--minutes", type=int, default=2, help="of steady load")
+    parser.add_argument("--benchmarked", type=int, default=25_000, help="fewer start sooner")
     flags = parser.parse_args()
     with Lab() as lab:
         site, costs = Site(lab, flags.db or f"sqlite:///{lab.folder}/server.db"), []
@@ -194,7 +196,7 @@ def main() -> None:
             if site.tokens:
                 site.server.terminate()
                 site.server.wait()
-            site.grow_to(nodes)
+            site.grow_to(nodes, flags.benchmarked)
             site.start_server()
             site.connect()
             costs.append(steady(site, flags.minutes * INTERVAL))

@@ -22,7 +22,13 @@ from preflight_server.http.errors import EXPECTED_ERRORS, error_response, unknow
 from preflight_server.http.routing import NodeNameParam
 from preflight_server.ingest.server_context import Fleet
 from preflight_server.store.database import UnavailableError
-from preflight_server.store.tokens import Bearer, filter_valid, find_bearer, token_digest
+from preflight_server.store.tokens import (
+    Bearer,
+    filter_valid,
+    find_bearer,
+    load_bearers,
+    token_digest,
+)
 from preflight_server.tasks.leadership import Leadership, WriteMonitor
 
 BURST_SECONDS = 10
@@ -100,7 +106,8 @@ class AuthMiddleware:
         self._anonymous = ANYONE if anyone_may_read else None
         self._rate_limit = RateLimit(fleet.settings.rate_limit)
         # A token's role and nodes never change. Whether it is revoked is checked at each use.
-        self._bearers: dict[str, Bearer] = {}
+        with fleet.database.read() as connection:  # after a restart, every agent calls at once
+            self._bearers = load_bearers(connection)
         self._lookups = asyncio.Semaphore(MAX_TOKEN_LOOKUPS)
 
     def middleware(self, app: ASGIApp) -> ASGIApp:

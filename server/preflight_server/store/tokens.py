@@ -120,6 +120,12 @@ def find_bearer(connection: Connection, token: str) -> Bearer | None:
     return Bearer(row.role, expand_scope(row.nodes), row.digest) if row else None
 
 
+def load_bearers(connection: Connection) -> dict[str, Bearer]:
+    """Return the holder of every token, by its digest."""
+    rows = connection.execute(select(*tokens.c["role", "nodes", "digest"])).all()
+    return {digest: Bearer(role, expand_scope(nodes), digest) for role, nodes, digest in rows}
+
+
 def filter_valid(connection: Connection, digests: Iterable[str]) -> set[str]:
     """Return those of the digests whose tokens have not been revoked."""
     return set(connection.scalars(_SELECT_VALID, {"digests": list(digests)}))
