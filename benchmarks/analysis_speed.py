@@ -147,8 +147,6 @@ def seconds_to_verdict(fleet: Fleet, number: int) -> float:
 
 
 def measure(fleet: Fleet, reports: int) -> None:
-    analyse_cohorts(fleet)  # so that the slow GPUs are known, as they are at a restart
-    fleet = Fleet(fleet.database, fleet.settings)
     seconds, cpu = timed(lambda: analyse_cohorts(fleet))
     print(f"first round: {seconds:.1f} s, {cpu:.1f} s of CPU")
 
