@@ -24,8 +24,8 @@ class KernelLogReader:
         self._descriptor: int | None = None
         self._text = ""
 
-    def excerpt(self, path: str, keep: ExcerptFilter) -> Reading[str]:
-        """Return what `keep` selects of the last excerpt and of the records logged since."""
+    def read_on(self, path: str) -> Gap | None:
+        """Add the records that were logged since the last read. Return the gap if that fails."""
         with self._lock:
             if self._descriptor is None:
                 try:
@@ -36,6 +36,11 @@ class KernelLogReader:
             if isinstance(records := read_to_end(self._descriptor, path), Gap):
                 return records
             self._text += records.decode(errors="replace")
+            return None
+
+    def excerpt(self, path: str, keep: ExcerptFilter) -> Reading[str]:
+        """Return what `keep` selects of the last excerpt and of the records read since."""
+        with self._lock:
             if isinstance(excerpt := parsed(self._text, keep, path), Gap):
                 return Gap("unreadable", path, "unexpected content")
             self._text = excerpt
@@ -54,7 +59,9 @@ class LiveMachine(Machine):
     def excerpt(self, path: str, keep: ExcerptFilter) -> Reading[str]:
         if path != KERNEL_LOG:
             return super().excerpt(path, keep)
-        return self.probe_state.watchdog.read(path, lambda _: self._log.excerpt(path, keep))
+        # Only the read has a deadline. Filtering a long log on a busy machine is slow, not hung.
+        gap = self.probe_state.watchdog.read(path, self._log.read_on)
+        return self._log.excerpt(path, keep) if gap is None else gap
 
     def list_dir(self, path: str) -> Reading[list[str]]:
         return self.probe_state.watchdog.read(path, lambda _: list_folder(path, path))

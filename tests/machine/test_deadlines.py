@@ -8,7 +8,9 @@ import time
 import psutil
 import pytest
 
+from preflight.machine import open_machine
 from preflight.machine.commands import CommandRunner
+from preflight.machine.deadlines import Probe
 from preflight.simulate.node import nic_address
 from tests.support.checking import make_inspector, problems
 from tests.support.processes import PREFLIGHT, survivors, wait_for
@@ -31,6 +33,17 @@ def test_a_device_whose_every_file_hangs_affects_only_its_own_findings(node, han
     assert found["pcie.width", nic_address(3)] == "unknown"
     assert set(found.values()) == {"unknown"}
     assert not any(nic_address(4) in key or "ionic_4" in key for key in found)
+
+
+def test_a_live_kernel_log_that_is_slow_to_filter_is_not_taken_for_a_hang(tmp_path, monkeypatch):
+    log = tmp_path / "kmsg"
+    log.write_text("a record")
+    monkeypatch.setattr("preflight.machine.live.KERNEL_LOG", str(log))
+    monkeypatch.setattr("preflight.machine.deadlines.READ_SECONDS", 0.3)
+    machine = open_machine(None)
+    probe = Probe("the log", lambda: machine.excerpt(str(log), lambda text: time.sleep(1) or text))
+    machine.probe_state.watchdog.run(probe)
+    assert probe.result == "a record"
 
 
 def test_a_crashing_probe_affects_only_its_own_findings(node, monkeypatch):
