@@ -1,12 +1,16 @@
-"""Real agents run real gloo all-reduces, and one node has two fifths of its peers' CPU time."""
+"""Real agents run real gloo all-reduces, and one node's ranks have half of its peers' bandwidth.
+
+The kernel sets the rates. Figures that the CPUs set vary by a third on a shared machine.
+"""
 
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support.cgroup import cpu_quota
 from tests.support.messages import mentions
-from tests.support.processes import wait_for
+from tests.support.network import private_network
+from tests.support.processes import require, wait_for
 from tests.support.site import Site, idle_slurm, quoted, wait_for_first_receipt, write_script
 
 PEERS = ["n001", "n002", "n004"]
@@ -14,14 +18,14 @@ SLOW = "n003"
 
 
 class BenchedNode:
-    """An agent that benchmarks only when told, since two runs at once would slow each other."""
+    """An agent that benchmarks only when told, over the loopback interface of its own host."""
 
-    def __init__(self, site, name, folder, cgroup):
+    def __init__(self, site, host, folder):
+        name = host.name
         self._site, self._name = site, name
         self._pause = folder / "pause"
         python = write_script(
-            folder / "python",
-            f'echo $$ >{quoted(cgroup)}\nexec {quoted(sys.executable)} "$@"',
+            folder / "python", f'exec {quoted(*host.launcher, sys.executable)} "$@"'
         )
         self._pause.touch()
         settings = {"PREFLIGHT_BENCH_PYTHON": quoted(python), "PREFLIGHT_BENCH_INTERVAL": 1}
@@ -52,24 +56,26 @@ class BenchedNode:
 @pytest.mark.slow
 @pytest.mark.alone
 def test_a_slowed_node_is_degraded_after_one_run_and_refused_after_a_second(processes, tmp_path):
-    usual, starved = (processes.enter_context(cpu_quota(cores)) for cores in (1.0, 0.4))
+    require("tc")
+    hosts = processes.enter_context(private_network([*PEERS, SLOW]))
+    for host in hosts:
+        host.limit("lo", 800 if host.name == SLOW else 1600, burst_kb=2048)
     site = Site(processes, "enforce")
-    nodes = {
-        name: BenchedNode(site, name, tmp_path / name, starved if name == SLOW else usual)
-        for name in [*PEERS, SLOW]
-    }
-    for node in nodes.values():
+    nodes = [BenchedNode(site, host, tmp_path / host.name) for host in hosts]
+    for node in nodes:
         wait_for_first_receipt(node.agent)
 
-    for node in nodes.values():
-        node.benchmark()
+    def benchmark_all():
+        with ThreadPoolExecutor(len(nodes)) as pool:
+            list(pool.map(BenchedNode.benchmark, nodes))
+
+    benchmark_all()
     first = site.ask("admit", "n[001-004]")
     assert first["admit"]
     assert first["nodes"][SLOW]["state"] == "degraded"
     assert first["nodes"][SLOW]["reasons"][0].startswith("allreduce.busbw")
 
-    for node in nodes.values():  # the peers too, or nothing could have refused them
-        node.benchmark()
+    benchmark_all()  # the peers too, or nothing could have refused them
     second = site.ask("admit", "n[001-004]")
     assert second["exclude"] == SLOW
     assert second["nodes"][SLOW]["state"] == "blocked"
