@@ -1,63 +1,21 @@
 """This node's all-reduce workers. Each is kept from round to round, and replaced if it fails."""
 
-import re
 import time
 from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass
 from statistics import median
 from typing import Literal
 
 from preflight.bench.fork_client import ForkServer, Message
+from preflight.bench.logs.transport import RcclLog
 from preflight.fabric.control_channel import POLL_SECONDS
 from preflight.fabric.local_nics import WorkerConfig
 from preflight.fabric.messages import Rendezvous, WorkerResult
-from preflight.model.base_record import clip
 
 MEASURE_SECONDS = 1.0
 LEAVE_SHARE = 0.2  # the share of a timeout that a worker gets to leave its last group
 
-# "IB" and "Socket" are built in. A plugin gives its own name: "RCCL-ANP", "AWS Libfabric".
-_NETWORK = re.compile(r"NCCL INFO Using network (\S.*)")
-_CHANNEL = re.compile(r"NCCL INFO .*\[(?:send|receive)\] via NET/([^/\s][^/]*)/\d+(\S*)")
-_WARNING = re.compile(r"NCCL WARN (\S.*)")
-# RCCL warns about the host's settings as it starts, whether the link is good or bad.
-_ADVICE = re.compile(
-    r"iommu=pt|NUMA auto balancing|HSA_(?!STATUS)|can lead to|recommend"
-    r"|MSCCL|NET/Plugin|DMA_?BUF|kernel conf|LL cutoff|[Uu]nknown (?:GPU|arch)|deprecated"
-)
-_NETWORK_WARNING = re.compile(r"NET/|ibv_|[Ss]ocket")
-
 Results = dict[str, WorkerResult]  # by worker
 WorkerState = Literal["starting", "ready", "joining", "joined", "measuring", "leaving"]
-
-
-@dataclass
-class RcclLog:
-    """The transport and the warning that RCCL or NCCL printed with NCCL_DEBUG=INFO."""
-
-    network: str | None = None
-    is_gpu_direct: bool = False
-    warning: str = ""  # the first network warning, or else the first of any kind
-
-    def read(self, line: str) -> None:
-        """Take in one line of a worker's output."""
-        if match := _NETWORK.search(line) or _CHANNEL.search(line):
-            self.network = clip(match[1], 64)
-            self.is_gpu_direct |= "/GDRDMA" in match[0]
-        elif (match := _WARNING.search(line)) and not _ADVICE.search(match[1]):
-            is_network, was_network = map(_NETWORK_WARNING.search, (match[1], self.warning))
-            if not self.warning or (is_network and not was_network):
-                self.warning = clip(match[1], 500)
-
-    @property
-    def is_tcp(self) -> bool:
-        return self.network == "Socket"
-
-    @property
-    def transport(self) -> str:
-        """The network's name as RCCL prints it, with `/GDRDMA` for GPUDirect."""
-        network = self.network or "unknown"
-        return f"{network}/GDRDMA" if self.is_gpu_direct else network
 
 
 class Worker:

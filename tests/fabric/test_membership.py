@@ -4,12 +4,12 @@ from dataclasses import replace
 
 import pytest
 
+from preflight.bench.logs.transport import RcclLog
 from preflight.checks.profile_loading import parse_profile
 from preflight.fabric.local_nics import LocalNics
 from preflight.fabric.membership import build_membership, name_nodes
 from preflight.fabric.messages import Device, Hello
 from preflight.fabric.startup import read_rank_info
-from preflight.fabric.worker_pool import RcclLog
 from preflight.model.errors import PreflightError
 from preflight.simulate.node import add_device, add_infiniband_port, gpu_address, make_node
 from preflight_cli.commands.fabric import _load_profile
