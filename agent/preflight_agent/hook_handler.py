@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Collection, Hashable, Iterable
 from concurrent import futures
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Generic, Literal, TypeVar
@@ -62,6 +63,7 @@ class Gate:
         # An array job starts many hooks at once, and all would be late if each did its own work.
         self._rechecks = SingleFlight[CheckRun]()
         self._drain_requests = SingleFlight[DrainPermission]()
+        self._benchmark_starts = SingleFlight[DrainPermission | None]()
         self._gpu_lookups = SingleFlight[set[str]]()
         self._leak_lookups = SingleFlight[dict[str, Leak]]()
         self._announced: tuple[str, float, futures.Future[CheckRun]] | None = None
@@ -156,10 +158,32 @@ class Gate:
         problems = [why for part, why in failures.items() if part not in tracked.failures_at_start]
         if reason := pending.reason:
             problems.append(reason)
-        if not problems:
-            return ADMIT
         keepalive()
+        if not problems:
+            return self._drain_for_benchmark(tracked.job, run)
         return self._refuse_if_permitted(tracked.job, run, problems[0], lambda *_: True)
+
+    def _drain_for_benchmark(self, job: Job, run: CheckRun) -> HookReply:
+        """Start a benchmark that is due, and keep the next job off the node if that is permitted.
+
+        Without permission the benchmark still runs, unless a job comes first.
+        """
+        agent = self._agent
+        if not agent.wants_gap_for_benchmark():
+            return ADMIT
+
+        def start_and_ask() -> DrainPermission | None:
+            agent.benchmarker.start_after_job()
+            with suppress(PreflightError):  # the loop logs why the server does not answer
+                if agent.benchmarker.wants_drain:
+                    return agent.request_drain(run, job.id, PERMISSION_SECONDS)
+            return None
+
+        deadline = time.monotonic() + 2 * PERMISSION_SECONDS
+        permission = self._benchmark_starts.call(start_and_ask, deadline)
+        return (
+            HookReply("refuse", permission.reason) if permission and permission.granted else ADMIT
+        )
 
     def _wait_for_vram(
         self, tracked: TrackedJob, run: CheckRun, deadline: float
@@ -350,5 +374,6 @@ def _failed_conditions(run: CheckRun) -> set[FindingKey]:
 
 
 def _describe_causes(causes: Iterable[DrainCause], affects_job: ProblemFilter) -> list[str]:
-    """Describe the drain causes that affect this job. No job is refused for a retest."""
-    return [c.why for c in causes if c.kind != "retest" and affects_job(c.check, c.component)]
+    """Describe the drain causes that affect this job. No job is refused for a benchmark."""
+    harmful = (cause for cause in causes if cause.kind not in ("retest", "benchmark"))
+    return [cause.why for cause in harmful if affects_job(cause.check, cause.component)]

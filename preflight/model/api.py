@@ -62,6 +62,9 @@ class NodeSummary(AdmissionDecision):
     hardware: str
     problems: list[Problem] = Field([], description="The `reasons`, as coded records.")
     drain: DrainStatus | None = None
+    last_benchmark: datetime | None = None
+    benchmark_overdue: bool = Field(False, description="It has had none within `overdue_after`.")
+    benchmark_due: bool = Field(False, description="It has had none within half of that.")
 
 
 class NodeDetail(NodeSummary):
@@ -166,6 +169,9 @@ class Receipt(AdmissionDecision):
     mode: Mode
     retest: bool = Field(description="Whether the server wants the node to be benchmarked.")
     retests_passed: int = Field(0, description="Benchmark passes counted toward undraining.")
+    may_drain_for_benchmark: bool = Field(
+        False, description="Whether a benchmark is due, and may keep the next job off the node."
+    )
     concerns: list[DrainCause] = Field(
         [], description="The problems that the node could be drained for."
     )
@@ -253,8 +259,9 @@ class DrainPage(Record):
 
 
 AuditKind = Literal[
-    "state", "drained", "returned", "would have drained", "not drained", "operator", "alert", "part"
-]
+    "state", "drained", "returned", "would have drained", "not drained", "benchmark",
+    "operator", "alert", "part",
+]  # fmt: skip
 
 
 class AuditEntry(Record):

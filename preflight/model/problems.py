@@ -11,9 +11,14 @@ State = Literal["blocked", "unknown", "degraded", "healthy"]
 STATES: tuple[State, ...] = get_args(State)  # worst first
 
 # What a node can be drained for, the most severe first.
-DrainKind = Literal["operator", "fault", "boot", "liveness", "retest"]
+DrainKind = Literal["operator", "fault", "boot", "liveness", "retest", "benchmark"]
 DRAIN_KINDS: tuple[DrainKind, ...] = get_args(DrainKind)
-TEMPORARY_DRAIN_KINDS = ("boot", "liveness", "retest")  # these drains end by themselves
+TEMPORARY_DRAIN_KINDS = (
+    "boot",
+    "liveness",
+    "retest",
+    "benchmark",
+)  # these drains end by themselves
 
 # docs/reference/states.md explains each code.
 _FindingCode = Literal[
@@ -24,7 +29,7 @@ ProblemCode = Literal[
     # From a comparison of benchmarks.
     "slow", "under-floor", "checksum",
     # About the agent.
-    "silent", "unchecked", "name-conflict", "liveness",
+    "silent", "unchecked", "name-conflict", "liveness", "benchmarking",
     # About operators and the scheduler.
     "blocked", "retired", "booting", "drained", "out-of-service",
 ]  # fmt: skip
@@ -34,6 +39,7 @@ _FINDING_CODES = get_args(_FindingCode)
 STRAGGLER_CHECK = "bench.straggler"
 CHECKSUM_CHECK = "bench.checksum"
 NOT_REPORTING_CHECK = "agent.silent"
+BENCHMARK_DRAIN_CHECK = "gate.benchmark"
 
 
 class Problem(Record):

@@ -264,6 +264,9 @@ class AgentStatus(Record):
         None, description="Why the GPUs must pass a liveness test before the next job."
     )
     can_benchmark: bool = True
+    wants_benchmark_drain: bool = Field(
+        False, description="Whether it is benchmarking between two jobs, and the next should wait."
+    )
     is_switched_off: bool = Field(
         False, description="Whether the node's kill switch is set, so that it is not drained."
     )

@@ -128,6 +128,7 @@ class Settings(Table):
     db: SecretStr | None = None
     mode: Mode = "observe"
     silent_after: Seconds = 300
+    overdue_after: Seconds = 7 * 86400
     min_loss_pct: float = Field(MIN_LOSS_PCT, gt=0, lt=100)
     profiles: _Path | None = None
     topology: _Path | None = None

@@ -63,7 +63,7 @@ class DrainBudget:
         if self.usage.tripped_at is not None:
             return self, "tripped"
         if cause.is_temporary:
-            return self, None if self._has_room_for_temporary_drain() else "no-room"
+            return self, None if self._has_room_for_temporary_drain(cause) else "no-room"
         recent = self.recent | {node: self.now}
         if len(recent) > self.window_limit:
             window = format_duration(self.settings.drain_window)
@@ -84,8 +84,12 @@ class DrainBudget:
         drains = {name: other for name, other in self.drains.items() if name != node}
         return replace(self, drains=drains | {node: drain} if drain else drains)
 
-    def _has_room_for_temporary_drain(self) -> bool:
-        start_times = [drain.since for drain in self.drains.values() if drain.is_temporary]
+    def _has_room_for_temporary_drain(self, cause: Problem) -> bool:
+        """Return whether it fits. A routine drain takes only the room that the others leave."""
+        temporary = [drain for drain in self.drains.values() if drain.is_temporary]
+        if cause.drain == "benchmark":
+            return len(temporary) < self.total_limit // 2
+        start_times = [drain.since for drain in temporary if not drain.is_routine]
         in_window = sum(map(self._is_recent, start_times))
         return in_window < self.window_limit // 2 and len(start_times) < self.total_limit // 2
 

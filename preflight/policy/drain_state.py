@@ -16,7 +16,15 @@ from preflight.model.report import WHOLE_NODE
 REASON_PREFIX = "pf:"
 TEMPORARY_PREFIX = f"{REASON_PREFIX}held "
 MAX_REASON = 200
-_TEMPORARY_LABELS = {"boot": "booting", "liveness": "after a job", "retest": "for a retest"}
+_TEMPORARY_LABELS = {
+    "boot": "booting",
+    "liveness": "after a job",
+    "retest": "for a retest",
+    "benchmark": "for a benchmark",
+}
+
+LogKind = Literal["drained", "returned", "would have drained", "not drained", "benchmark", "alert"]
+LogEntry = tuple[LogKind, str]
 
 # Why a node that has a drain cause is not drained.
 Obstacle = Literal[
@@ -53,12 +61,21 @@ class Drain(Record):
     is_adopted: bool = False  # it was found in the scheduler, so the test that failed is not known
     required: tuple[RequiredPasses, ...] = ()
     benchmarked_at: float = 0  # when a benchmark last counted as a pass
-    idle_since: float | None = None  # since when the node has been idle, waiting for a retest
+    idle_since: float | None = None  # since when the node has been idle, waiting for a benchmark
 
     @property
     def is_temporary(self) -> bool:
         """Whether the drain ends by itself."""
         return self.kind in TEMPORARY_DRAIN_KINDS
+
+    @property
+    def is_routine(self) -> bool:
+        """Whether it only makes time for a benchmark, on a node with nothing wrong."""
+        return self.kind == "benchmark"
+
+    def log_entry(self, kind: LogKind, message: str) -> LogEntry:
+        """Return the audit entry for its start or end. Routine ones have a kind of their own."""
+        return "benchmark" if self.is_routine else kind, message
 
 
 class Failures(Record):
@@ -80,7 +97,7 @@ class DrainState(Record):
     failures: dict[str, Failures] = Field(default_factory=dict)  # by check
     probation_until: float = 0
     relapses: int = 0  # faults in a row that began on probation
-    no_retest_until: float = 0  # until then, it is not drained for a retest
+    no_retest_until: float = 0  # until then, it is not drained for a benchmark or a retest
     maintenance_until: float = 0  # until then, a burn-in controls its drain
 
     @property
@@ -122,6 +139,7 @@ class SchedulerNode:
 
     # Only the agent, burn-in and doctor read the rest.
     is_idle: bool = False  # it has no job and is not in maintenance, but may be drained
+    is_about_to_idle: bool = False  # the same, except that its last job's epilog is still running
     is_available: bool = False  # a job could start on it now
     is_fully_allocated: bool = False
     is_responding: bool = True

@@ -14,12 +14,15 @@ from preflight.model.problems import Problem
 from preflight.model.report import Report, Status
 from preflight.model.settings import Settings
 from preflight.model.units import format_duration
+from preflight.policy import coverage
 from preflight.policy.drain_budget import DrainBudget
 from preflight.policy.drain_state import (
     REASON_PREFIX,
     TEMPORARY_PREFIX,
     Drain,
     DrainState,
+    LogEntry,
+    LogKind,
     Obstacle,
     RequiredPasses,
     SchedulerNode,
@@ -35,12 +38,14 @@ from preflight.policy.recovery import (
     why_still_drained,
 )
 
-RETEST_WAIT_SECONDS = 3600  # how long an idle node stays drained for a retest
+# How long an idle node stays drained for a benchmark, by the kind of drain.
+BENCHMARK_WAIT_SECONDS = {"retest": 3600, "benchmark": 600}
 RETEST_PAUSE_SECONDS = 86400  # after that, how long it is not drained for another
+# A routine drain outlasts its benchmark by this much. In that time the result is compared with its
+# peers', and any node that was waiting for its slot is drained before the next job can start.
+ROUTINE_LINGER_SECONDS = 15
 KINDS_OUTSIDE_BUDGET = ("operator", "boot")
 
-LogKind = Literal["drained", "returned", "would have drained", "not drained", "alert"]
-LogEntry = tuple[LogKind, str]
 # "unread": a hook asks before it reads the scheduler. "absent": the scheduler has no such node.
 NodeInScheduler = SchedulerNode | Literal["unread", "absent"]
 
@@ -239,13 +244,17 @@ class _DrainRules:
         if cause.drain == "retest":  # an idle node can be retested without a drain
             is_needed = node is not None and (node.is_busy or drain is not None)
             return self.settings.slurm and is_needed and self.now >= state.no_retest_until
+        if cause.drain == "benchmark":  # if a job has got there first, the gap is over
+            is_in_gap = node is None or not node.is_busy or drain is not None
+            is_needed = coverage.is_due(self.assessment.benchmarked_at, self.now, self.settings)
+            return is_in_gap and is_needed and self.now >= state.no_retest_until
         failures = state.failures.get(cause.check)
         if is_confirmed or cause.drain != "fault" or not cause.may_be_brief or not failures:
             return True
         # A failure that outlasts `boot_grace` has lasted. During the other temporary drains, a
         # brief failure is debounced as usual.
         return (
-            (drain is not None and drain.kind not in ("liveness", "retest"))
+            (drain is not None and (drain.kind == "boot" or not drain.is_temporary))
             or abs(self.now - failures.times[-1]) >= self.settings.debounce
             or count_flaps(failures, self.now) >= FLAP_COUNT
             or self.now < state.probation_until
@@ -262,8 +271,7 @@ class _DrainRules:
             self._update_state(obstacle=None)
         elif cause.drain in KINDS_OUTSIDE_BUDGET:
             self._start_drain(cause, is_counted=False)
-        elif drain and (drain.kind == "fault" or (drain.is_counted and cause.is_temporary)):
-            # A second fault, or a second temporary drain, takes no more from the budget.
+        elif drain and self._shares_budget(drain, cause):
             self._start_drain(cause, drain.is_counted)
         elif obstacle := self._claim_budget(cause):
             self._skip_drain(cause, obstacle)
@@ -275,6 +283,11 @@ class _DrainRules:
             return None
         self.decision.budget, obstacle = self.decision.budget.claim(self.name, cause)
         return obstacle
+
+    def _shares_budget(self, drain: Drain, cause: Problem) -> bool:
+        """Return whether a cause takes no more from the budget than the present drain has."""
+        is_second_temporary = drain.is_counted and cause.is_temporary and not drain.is_routine
+        return drain.kind == "fault" or is_second_temporary
 
     def _covers(self, drain: Drain, cause: Problem) -> bool:
         """Return whether the present drain can keep its reason, whose figures may be outdated."""
@@ -306,7 +319,8 @@ class _DrainRules:
             required=required_passes(faults, old),
         )
         self._update_state(drain=drain, obstacle=None)
-        self._log("drained", f"{drain.reason} (relapse {relapses})" if relapses else drain.reason)
+        message = f"{drain.reason} (relapse {relapses})" if relapses else drain.reason
+        self._log(*drain.log_entry("drained", message))
 
     def _skip_drain(self, cause: Problem | None, obstacle: Obstacle) -> None:
         """Leave the node as it is, and log that once for each obstacle."""
@@ -325,8 +339,8 @@ class _DrainRules:
         if not drain.is_temporary and cause and cause.is_temporary and not node.is_drained:
             # An administrator has undrained it, so a temporary drain must be decided afresh.
             is_wanted = False
-        elif is_wanted and cause and cause.drain == "retest":
-            is_wanted = self._wait_for_retest(drain, node)
+        elif is_wanted and cause and cause.drain in BENCHMARK_WAIT_SECONDS:
+            is_wanted = self._wait_for_benchmark(drain, node, cause.drain)
         elif drain.idle_since:
             self._update_drain(idle_since=None)
 
@@ -341,26 +355,29 @@ class _DrainRules:
             self.decision.order = "undrain" if self._may_undrain(drain) else None
 
     def _may_undrain(self, drain: Drain) -> bool:
+        since_benchmark = abs(self.now - (self.assessment.benchmarked_at or 0))
+        if drain.is_routine and since_benchmark < ROUTINE_LINGER_SECONDS:
+            return False
         if drain.is_temporary:  # it outlasts a failure that is being debounced, so no job lands
             faults = open_faults(self.assessment, self.settings)
             return not faults or self.decision.cause is not None
         return not why_still_drained(self.state, drain, self.assessment, self.now, self.settings)
 
-    def _wait_for_retest(self, drain: Drain, node: SchedulerNode) -> bool:
-        """Return whether to go on waiting. A retest that never comes must not keep jobs away."""
+    def _wait_for_benchmark(self, drain: Drain, node: SchedulerNode, kind: str) -> bool:
+        """Return whether to go on waiting. A result that never comes must not keep jobs away."""
         idle_since = None if node.is_busy else drain.idle_since or self.now
         self._update_drain(idle_since=idle_since)
-        if idle_since is None or self.now - idle_since < RETEST_WAIT_SECONDS:
+        if idle_since is None or self.now - idle_since < BENCHMARK_WAIT_SECONDS[kind]:
             return True
         self._update_state(no_retest_until=self.now + RETEST_PAUSE_SECONDS)
-        waited = format_duration(RETEST_WAIT_SECONDS)
-        self._log("alert", f"no retest ran within {waited}, so the node returns without one")
+        waited = format_duration(BENCHMARK_WAIT_SECONDS[kind])
+        self._log("alert", f"no {kind} ended within {waited}, so the node returns without one")
         return False
 
     def _end_drain(self, message: str) -> None:
-        if self.state.drain:
+        if drain := self.state.drain:
             self.decision.state = end_drain(self.state, self.settings, self.now)
-            self._log("returned", message)
+            self._log(*drain.log_entry("returned", message))
 
     def _update_state(self, **changes: object) -> None:
         self.decision.state = self.state.with_changes(**changes)

@@ -5,14 +5,21 @@ from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
 from preflight.model.benchmarks import BENCHMARKS
-from preflight.model.problems import Problem
+from preflight.model.problems import BENCHMARK_DRAIN_CHECK, Problem
 from preflight.model.settings import Settings
 from preflight.model.toml_files import suggest
 from preflight.policy.part_tracking import GPU_MISSING, NIC_MISSING
 
 # The ids that problems can have, beyond those of the catalogue's checks and the site's scripts.
 _OTHER_CHECKS = (
-    *("gate.boot", "gate.liveness", "gate.operator", GPU_MISSING, NIC_MISSING),
+    *(
+        "gate.boot",
+        "gate.liveness",
+        "gate.operator",
+        BENCHMARK_DRAIN_CHECK,
+        GPU_MISSING,
+        NIC_MISSING,
+    ),
     *(f"bench.{name}" for name in (*BENCHMARKS, "fabric", "liveness", "straggler")),
 )
 

@@ -154,10 +154,7 @@ def apply_report(
     # Find out which of the report's results are newer than what is known.
     order, recency = _order_report(evidence.order, report, now, silent_after)
     covered = evidence.covered if order.boot_id == evidence.order.boot_id else {}
-    metrics = {measurement.metric for measurement in report.measurements}
-    if report.checksums:
-        metrics.add(CHECKSUMS)
-    checks = checks_by_status(report.findings)
+    metrics, checks = measured_subjects(report), checks_by_status(report.findings)
     current = metrics.union(*checks.values())
     if recency is Recency.OBSOLETE:
         current = set()
@@ -201,12 +198,33 @@ def apply_report(
         if report.agent:
             changes |= {"agent": report.agent, "agent_heard_at": now}
         elif now - evidence.agent_heard_at > silent_after:
-            # The agent is gone, and nothing else would ever run its pending GPU test.
-            changes["agent"] = evidence.agent.with_changes(hold=None)
+            # The agent is gone, and nothing else would ever finish its tests.
+            changes["agent"] = evidence.agent.with_changes(hold=None, wants_benchmark_drain=False)
     wants_retest = not has_benchmark and (evidence.overrides.wants_retest or bool(parts.replaced))
     if wants_retest != evidence.overrides.wants_retest:
         changes["overrides"] = evidence.overrides.with_changes(wants_retest=wants_retest)
     return evidence.with_changes(**changes), current if may_clear else set()
+
+
+def apply_tester_report(evidence: Evidence, report: Report) -> Evidence:
+    """Add the failures of a benchmark that came with a tester's token, and change nothing else.
+
+    Any user of the node may have run it, with any PyTorch. So it clears nothing, and says nothing
+    of whether the node is alive or which parts it has.
+    """
+    failures = [finding for finding in report.findings if finding.status is Status.FAIL]
+    parts = PartChanges(evidence.inventory or report.inventory, evidence.missing)
+    return evidence.with_changes(
+        conditions=_merge_conditions(evidence.conditions, failures, False, set()),
+        events=latch_events(evidence.events, report, parts),
+        measured=evidence.measured or bool(report.measurements),
+    )
+
+
+def measured_subjects(report: Report) -> set[str]:
+    """Return a report's metrics, and `CHECKSUMS` if it has any."""
+    metrics = {measurement.metric for measurement in report.measurements}
+    return metrics | {CHECKSUMS} if report.checksums else metrics
 
 
 def apply_heartbeat(evidence: Evidence, seq: int, now: float) -> Evidence:

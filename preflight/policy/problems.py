@@ -8,6 +8,7 @@ from preflight.model.comparisons import Straggler, Suspect
 from preflight.model.hardware import component_serial, identified_parts
 from preflight.model.operator_overrides import Block, Overrides
 from preflight.model.problems import (
+    BENCHMARK_DRAIN_CHECK,
     CHECKSUM_CHECK,
     DRAIN_KINDS,
     NOT_REPORTING_CHECK,
@@ -39,6 +40,15 @@ _CHECKSUM_REMEDY = (
 )
 _REPLACED_REMEDY = "The part has been replaced. Wait for the new one to pass the test."
 
+# A cause for a drain, but not one of the node's problems: the node is fit, and stays admitted.
+BENCHMARKING = Problem(
+    code="benchmarking",
+    check=BENCHMARK_DRAIN_CHECK,
+    severity="healthy",
+    message="between two jobs, for about a minute",
+    drain="benchmark",
+)
+
 
 class Assessment(Record):
     """A node's problems, before its drain and the age of its last report are considered."""
@@ -47,12 +57,16 @@ class Assessment(Record):
     is_silent: bool = True  # the node is not reporting
     is_switched_off: bool = False  # its kill switch is set
     simulated: bool = False
+    wants_benchmark_drain: bool = False
     reported_at: float | None = None  # by the wall clock
+    benchmarked_at: float | None = None  # likewise
 
     @property
     def causes(self) -> list[Problem]:
         """The problems for which the node could be drained, the most severe first."""
-        causes = (problem for problem in self.problems if problem.drain)
+        causes = [problem for problem in self.problems if problem.drain]
+        if self.wants_benchmark_drain:
+            causes.append(BENCHMARKING)
         return sorted(causes, key=lambda problem: DRAIN_KINDS.index(problem.drain or "fault"))
 
     @property
@@ -67,6 +81,7 @@ def assess(
     reported_at: float | None,
     now: float,
     settings: Settings,
+    benchmarked_at: float | None = None,
 ) -> Assessment:
     """List a node's problems, worst first. `now` is on the same clock as the evidence."""
     is_silent = evidence.heard_at is None or now - evidence.heard_at > settings.silent_after
@@ -93,7 +108,9 @@ def assess(
         is_silent=is_silent,
         is_switched_off=evidence.agent.is_switched_off,
         simulated=evidence.has_simulated_results,
+        wants_benchmark_drain=evidence.agent.wants_benchmark_drain and not is_silent,
         reported_at=reported_at,
+        benchmarked_at=benchmarked_at,
     )
 
 

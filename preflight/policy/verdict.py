@@ -58,8 +58,9 @@ def build_verdict(
 ) -> NodeVerdict:
     """Return a node's assessed problems, with any flapping check, drain or outage added."""
     problems = [*assessment.problems, *_flapping_problems(state, wall_time)]
-    # If something else blocks the node, its drain is no further problem.
-    if state.drain and not any(problem.severity == "blocked" for problem in problems):
+    # If something else blocks the node, its drain is no further problem. Nor is a routine one.
+    is_blocked = any(problem.severity == "blocked" for problem in problems)
+    if state.drain and not (is_blocked or state.drain.is_routine):
         steps = recovery_steps(state, state.drain, assessment, wall_time, settings)
         problems.append(_drain_problem(state.drain, steps))
     if state.is_out_of_service and settings.slurm:

@@ -147,6 +147,73 @@ def test_figures_are_dropped_if_somebody_is_on_the_gpus_afterwards(monkeypatch):
     assert (len(agent.runs), agent.delivered) == (1, [])
 
 
+def end_a_job(agent):
+    """Run the epilog of a job that began a moment ago, on a node that is still completing."""
+    agent.now += 60
+    agent.benchmarker.stop(timeout=10)
+    agent.why_busy = lambda: "the node is COMPLETING in Slurm"
+    agent.benchmarker.start_after_job()
+
+
+@pytest.fixture
+def quick_waits(monkeypatch):
+    monkeypatch.setattr("preflight_agent.loop.benchmarking.IDLE_CHECK_SECONDS", 0.01)
+    monkeypatch.setattr("preflight_agent.loop.benchmarking.EPILOG_TRIES", 1000)
+    monkeypatch.setattr("preflight_agent.loop.benchmarking.SLOT_RETRY_SECONDS", (0.01, 0.01))
+
+
+def wait_until_done(agent):
+    wait_for(lambda: not agent.benchmarker.is_running, "the benchmarker's thread to end")
+    assert (agent.benchmarker.wants_drain, agent.slots) == (False, 0)
+
+
+def test_after_a_job_a_drain_is_wanted_only_with_a_slot_and_until_the_result_is_sent(quick_waits):
+    agent = FakeAgent(has_slot=False)
+    end_a_job(agent)
+    assert not agent.benchmarker.wants_drain
+    agent.has_slot = True
+    wait_for(lambda: agent.benchmarker.wants_drain, "a slot")
+    assert agent.runs == []
+    del agent.why_busy
+    wait_until_done(agent)
+    assert len(agent.delivered) == 1
+
+
+def test_a_benchmark_that_gives_no_figure_does_not_cost_every_job_a_wait(quick_waits):
+    agent = FakeAgent(findings=[finding("unknown", "bench.allreduce")])
+    end_a_job(agent)
+    assert agent.benchmarker.wants_drain
+    del agent.why_busy
+    wait_until_done(agent)
+    agent.now += HOUR
+    end_a_job(agent)
+    assert not agent.benchmarker.is_running
+
+
+def test_nor_does_a_node_that_never_becomes_idle(quick_waits, monkeypatch):
+    monkeypatch.setattr("preflight_agent.loop.benchmarking.EPILOG_TRIES", 2)
+    agent = FakeAgent()
+    end_a_job(agent)
+    wait_until_done(agent)
+    end_a_job(agent)
+    assert (agent.benchmarker.is_running, agent.runs) == (False, [])
+
+
+@pytest.mark.parametrize("has_slot", [True, False])
+def test_the_next_job_ends_the_wait_between_two_jobs(quick_waits, has_slot):
+    agent = FakeAgent(has_slot=has_slot)
+    end_a_job(agent)
+    agent.benchmarker.stop(timeout=10)
+    wait_until_done(agent)
+    assert agent.runs == []
+
+
+def test_no_benchmark_follows_a_job_that_shared_the_node_with_another():
+    agent = FakeAgent(busy="the node is COMPLETING+MIXED in Slurm")
+    end_a_job(agent)
+    assert (agent.benchmarker.is_running, agent.slots) == (False, 0)
+
+
 def test_the_server_caps_benchmarks_and_a_dead_nodes_slot_expires(tmp_path):
     with Server(tmp_path, max_benchmarks=2) as server:
         agent = server.client(server.token("agent", "n[1-4]"))

@@ -75,6 +75,8 @@ def goes_on_as_before(folder):
             assert cut_to(then, now) == then, page
         assert server.state("n003") == server.state("n004") == server.state("n007") == "blocked"
 
+        assert not server.get("nodes/n004")["benchmark_overdue"]
+
         # New evidence meets the old: an event stays latched.
         passing = finding("pass", "gpu.ecc", "0000:05:00.0")
         assert server.post("n003", findings=[passing], simulated=True)["state"] == "blocked"

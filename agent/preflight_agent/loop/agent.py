@@ -22,6 +22,7 @@ from preflight.model.problems import describe_finding
 from preflight.model.profile import Profile
 from preflight.model.report import AgentStatus, Report, Status
 from preflight.model.settings import Settings
+from preflight.policy.drains import ROUTINE_LINGER_SECONDS
 from preflight.policy.latched_faults import FindingKey
 from preflight.scheduler.factory import agent_scheduler_for
 from preflight_agent.kill_switch import why_off, why_off_or_paused
@@ -43,6 +44,7 @@ FIRST_RECEIPT_SECONDS = 3.0
 # After a new failure, checks run often until the server's debounce (10 s by default) is over.
 HURRY_AFTER_FAILURE_SECONDS = 13.0
 HURRY_WHILE_PENDING_SECONDS = 120.0
+TRUSTED_JOB_SECONDS = 3600
 
 log = logging.getLogger(__name__)
 
@@ -65,7 +67,7 @@ class Agent:
         self.jobs = JobTracker()
         self.job_gpus = JobGpus(inspector, settings)
         self.pending_tests = PendingTests(state_dir)
-        self.benchmarker = Benchmarker(settings, self)
+        self.benchmarker = Benchmarker(settings, self, on_drain_change=self._report_drain_change)
         self.liveness = LivenessTester(settings, self, on_finish=self.schedule.check_now)
         self.backlog = Backlog(spool or Spool(), backend, settings.interval)
         if central_profile:
@@ -163,6 +165,14 @@ class Agent:
             self.schedule.hurry(HURRY_AFTER_FAILURE_SECONDS)
         return permission
 
+    def wants_gap_for_benchmark(self) -> bool:
+        """Return whether the node may be drained for a benchmark, if its last job has ended."""
+        # An older job's epilog may have been missed, so then it is worth asking the scheduler.
+        since, receipt = time.monotonic() - TRUSTED_JOB_SECONDS, self.receipt
+        has_job = any(tracked.started_at > since for tracked in self.jobs.running())
+        is_due = bool(receipt and receipt.may_drain_for_benchmark)
+        return is_due and not has_job and self._may_start_benchmark
+
     def stop_tests(self, timeout: float) -> None:
         """Stop the benchmark or the liveness test. At most one of them is running."""
         self.benchmarker.stop(timeout)
@@ -231,6 +241,15 @@ class Agent:
     def _lacks_profile(self) -> bool:
         return self._central_profile is not None and not self._central_profile.is_known
 
+    @property
+    def _may_start_benchmark(self) -> bool:
+        return self.can_benchmark and not (self.pending_tests.by_gpu or self.liveness.is_running)
+
+    def _report_drain_change(self) -> None:
+        """Report at once, and often until the drain has had time to change. A job is waiting."""
+        self.schedule.check_now()
+        self.schedule.hurry(ROUTINE_LINGER_SECONDS + HURRIED_SECONDS)
+
     def _confirm_profile(self, run: CheckRun) -> tuple[CheckRun, PreflightError | None]:
         """Return the run, repeated if it used the wrong profile, and any reason not to send it."""
 
@@ -254,8 +273,7 @@ class Agent:
         try:
             self.check_and_report(on_checked)
             receipt = self.receipt
-            awaits_liveness = bool(self.pending_tests.by_gpu) or self.liveness.is_running
-            if self.benchmarker.is_running or (self.can_benchmark and not awaits_liveness):
+            if self.benchmarker.is_running or self._may_start_benchmark:
                 retest, passed = (receipt.retest, receipt.retests_passed) if receipt else (False, 0)
                 self.benchmarker.start_if_due(retest, passed)
         except Exception:
@@ -276,6 +294,7 @@ class Agent:
         return AgentStatus(
             hold=self.pending_tests.reason,
             can_benchmark=self.can_benchmark,
+            wants_benchmark_drain=self.benchmarker.wants_drain,
             is_switched_off=why_off(self.settings.state_dir) is not None,
         )
 

@@ -26,8 +26,13 @@ from preflight_agent.loop.leaked_vram import vram_holders
 # Covers the gap between a job's prolog and the first other sign that the job is there.
 QUIET_AFTER_JOB_SECONDS = 60
 INTERVAL_JITTER = 0.1
+# The nodes of a large job take turns with the slots, and the next large job may be waiting for all
+# of them. So they ask often, and give up after a while.
+SLOT_RETRY_SECONDS = (5, 10)
+SLOT_WAIT_SECONDS = 1800
 # After a benchmark, the driver may take a moment to notice that our worker has gone.
 IDLE_CHECK_TRIES = 5
+EPILOG_TRIES = 60  # for the site's other epilogs to end, and Slurm to show the node idle
 IDLE_CHECK_SECONDS = 1.0
 SCHEDULER_SECONDS = 10
 # A stray process that holds much VRAM counts as a leak, which the liveness test waits out anyway.
@@ -51,10 +56,17 @@ class Benchmarker:
     """Runs one benchmark at a time, in a thread, so that checks go on meanwhile."""
 
     def __init__(
-        self, settings: Settings, agent: BenchmarkHost, clock: Callable[[], float] = time.monotonic
+        self,
+        settings: Settings,
+        agent: BenchmarkHost,
+        clock: Callable[[], float] = time.monotonic,
+        on_drain_change: Callable[[], None] = lambda: None,
     ) -> None:
+        self.wants_drain = False  # so that the next job waits for the running benchmark
         self._settings, self._agent, self._clock = settings, agent, clock
+        self._on_drain_change = on_drain_change
         self._lock = threading.Lock()
+        self._start_lock = threading.Lock()  # the loop and an epilog may both start a benchmark
         self._thread: threading.Thread | None = None
         self._cancel = threading.Event()
         # Random, so that agents that were started together do not all benchmark at once.
@@ -84,15 +96,28 @@ class Benchmarker:
         retest_at = self._finished_at + self._settings.retest_spacing * backoff
         if self._clock() < (min(self._due_at, retest_at) if needs_retest else self._due_at):
             return
-        skip_reason = self._try_to_acquire_node()
+        with self._start_lock:
+            skip_reason = self._why_not_start(self._agent.why_busy)
+            if not (skip_reason or self._agent.acquire_slot()):
+                skip_reason = "the server granted no benchmark slot"
+            if not skip_reason:
+                self._retests_without_progress += needs_retest
+                self._start(lambda: self._run_in_slot(self.run_now))
         if skip_reason and skip_reason != self._last_skip_reason:
             log.info("not benchmarking: %s", skip_reason)
         self._last_skip_reason = skip_reason
-        if not skip_reason:
-            if needs_retest:
-                self._retests_without_progress += 1
-            self._thread = threading.Thread(target=self._run_and_release_slot, daemon=True)
-            self._thread.start()
+
+    def start_after_job(self) -> None:
+        """Start a benchmark from an epilog, if one is due and no other job is on the node.
+
+        If it gets a slot at once, `wants_drain` is set when this returns.
+        """
+        with self._start_lock:
+            self._stopped_at = float("-inf")  # the job whose prolog stopped us is over
+            if self._clock() < self._due_at or self._why_not_start(self._agent.why_unavailable):
+                return
+            self._set_wants_drain(self._agent.acquire_slot())
+            self._start(self._run_between_jobs)
 
     def run_now(self) -> Report:
         """Run the benchmarks in this thread, and send the results that can be trusted."""
@@ -118,33 +143,61 @@ class Benchmarker:
             self._thread.join(timeout)
 
     def _ran_undisturbed(self) -> bool:
-        for _ in range(IDLE_CHECK_TRIES):
+        return self._wait_until_idle(IDLE_CHECK_TRIES, "discarding the benchmark's speeds")
+
+    def _wait_until_idle(self, tries: int, otherwise: str) -> bool:
+        """Return whether the node is soon idle, with the benchmark not cancelled."""
+        for _ in range(tries):
             if self._cancel.is_set() or not (reason := self._agent.why_busy()):
                 return not self._cancel.is_set()
             self._cancel.wait(IDLE_CHECK_SECONDS)
-        log.info("discarding the benchmark's speeds: %s", reason)
+        log.info("%s: %s", otherwise, reason)
         return False
 
-    def _try_to_acquire_node(self) -> str | None:
-        """Take a benchmark slot if the node is idle. Return None on success, or else why not."""
+    def _why_not_start(self, why_not_free: Callable[[], str | None]) -> str | None:
+        if self.is_running:
+            return "a benchmark is running"
         with self._lock:
             if self._clock() - self._stopped_at < QUIET_AFTER_JOB_SECONDS:
                 return "a job has just started"
             self._cancel.clear()  # from here on, a prolog cancels the run even before it starts
-        if reason := self._agent.why_busy():
-            return reason
-        return None if self._agent.acquire_slot() else "the server granted no benchmark slot"
+        return why_not_free()
 
-    def _run_and_release_slot(self) -> None:
+    def _start(self, work: Callable[[], object]) -> None:
+        self._thread = threading.Thread(target=work, daemon=True)
+        self._thread.start()
+
+    def _run_in_slot(self, work: Callable[[], object]) -> None:
         try:
-            self.run_now()
+            work()
         finally:
             self._agent.release_slot()
+            self._set_wants_drain(False)
+
+    def _run_between_jobs(self) -> None:
+        """Wait for a slot, and run the benchmarks in it."""
+        deadline = self._clock() + SLOT_WAIT_SECONDS
+        while not self.wants_drain:
+            if self._cancel.wait(random.uniform(*SLOT_RETRY_SECONDS)) or self._clock() > deadline:
+                return
+            self._set_wants_drain(self._agent.acquire_slot())
+        self._run_in_slot(self._run_after_epilog)
+
+    def _run_after_epilog(self) -> None:
+        if self._wait_until_idle(EPILOG_TRIES, "not benchmarking"):
+            self.run_now()
+        elif not self._cancel.is_set():  # every job's end must not cost that wait
+            self._due_at = self._clock() + self._settings.bench_interval
+
+    def _set_wants_drain(self, wants_drain: bool) -> None:
+        if wants_drain != self.wants_drain:
+            self.wants_drain = wants_drain
+            self._on_drain_change()
 
 
 def why_busy(machine: Machine, facts: Facts, node: str, settings: Settings) -> str | None:
     """Return why the node is not idle, or None if it is. When in doubt, it is busy."""
-    if reason := why_unavailable(node, settings):
+    if reason := why_unavailable(node, settings, allows_epilog=False):
         return reason
     try:
         gpus = need(facts.gpus)
@@ -154,7 +207,7 @@ def why_busy(machine: Machine, facts: Facts, node: str, settings: Settings) -> s
         return f"cannot tell whether GPUs are in use: {error}"
 
 
-def why_unavailable(name: str, settings: Settings) -> str | None:
+def why_unavailable(name: str, settings: Settings, allows_epilog: bool = True) -> str | None:
     """Return why an administrator or the scheduler rules out a benchmark, even a running one."""
     if reason := why_off_or_paused(settings.state_dir):
         return reason
@@ -162,7 +215,9 @@ def why_unavailable(name: str, settings: Settings) -> str | None:
         node = _read_node(name, settings)
     except SchedulerError as error:
         return f"cannot ask Slurm whether {name} is allocated: {error}"
-    return f"the node is {node.state} in Slurm" if node and not node.is_idle else None
+    if node is None or node.is_idle or (allows_epilog and node.is_about_to_idle):
+        return None
+    return f"the node is {node.state} in Slurm"
 
 
 def free_gpus(run: CheckRun, jobs: JobTracker, job_gpus: JobGpus, settings: Settings) -> set[str]:

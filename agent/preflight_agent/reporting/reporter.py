@@ -38,8 +38,8 @@ class Reporter:
         self._backend, self._backlog, self._get_status = backend, backlog, get_status
         self._send_error = RecurringError("send the report")
         self._latest: tuple[Receipt | None, float] = (None, 0)  # with its time of arrival
-        # The `seq` and `agent.hold` of the newest report that was delivered.
-        self._newest_delivered: tuple[int, str | None] = (-1, None)
+        # The `seq` and `agent` of the newest report that was delivered.
+        self._newest_delivered: tuple[int, AgentStatus] = (-1, AgentStatus())
 
     def latest_receipt(self, max_age: float) -> Receipt | None:
         """Return the latest receipt, unless it is `max_age` seconds old or more."""
@@ -67,9 +67,8 @@ class Reporter:
     def request_drain(self, report: Report, job_id: str, timeout: float) -> DrainPermission:
         """Send a hook's recheck, and ask for permission to drain the node for it."""
         report = self._with_status(report)
-        newest_seq, newest_pending = self._newest_delivered
-        has_changed = report.agent is not None and report.agent.hold != newest_pending
-        if has_changed and report.seq is not None and report.seq <= newest_seq:
+        newest_seq, newest_status = self._newest_delivered
+        if report.agent != newest_status and report.seq is not None and report.seq <= newest_seq:
             # Only a node's newest report can announce a pending test, and another has overtaken it.
             report = report.with_changes(id=uuid4(), seq=newest_seq + 1)
         try:
@@ -96,7 +95,7 @@ class Reporter:
 
     def _remember(self, receipt: Receipt, report: Report) -> None:
         if report.agent and report.seq is not None and report.seq > self._newest_delivered[0]:
-            self._newest_delivered = report.seq, report.agent.hold
+            self._newest_delivered = report.seq, report.agent
         previous, self._latest = self._latest[0], (receipt, time.monotonic())
         if previous is None or receipt.state != previous.state:
             state = "; ".join([receipt.state, *receipt.reasons[:3]])

@@ -102,6 +102,7 @@ class Slurm:
 def to_scheduler_node(node: SlurmNode) -> SchedulerNode:
     """Translate Slurm's state flags into the terms that all schedulers share."""
     flags = node.flags
+    has_no_job = "IDLE" in flags and "MAINTENANCE" not in flags
     return SchedulerNode(
         name=node.name,
         state=node.state,
@@ -112,7 +113,8 @@ def to_scheduler_node(node: SlurmNode) -> SchedulerNode:
         is_someone_elses=node.is_someone_elses,
         description=node.description,
         is_busy=node.is_busy,
-        is_idle="IDLE" in flags and flags.isdisjoint(("COMPLETING", "MAINTENANCE")),
+        is_idle=has_no_job and "COMPLETING" not in flags,
+        is_about_to_idle=has_no_job and "COMPLETING" in flags,
         is_available=flags - _ORIGIN_FLAGS == {"IDLE"},
         is_fully_allocated="ALLOCATED" in flags,
         is_responding="NOT_RESPONDING" not in flags,

@@ -13,8 +13,8 @@ from sqlalchemy import Connection
 from preflight.model.api import DrainPermission, DrainPermissionRequest
 from preflight.model.settings import Settings
 from preflight.policy.drain_budget import BudgetUsage, DrainBudget
-from preflight.policy.drain_state import DrainState
-from preflight.policy.drains import DrainDecision, LogEntry, NodeInScheduler, decide
+from preflight.policy.drain_state import DrainState, LogEntry
+from preflight.policy.drains import DrainDecision, NodeInScheduler, decide
 from preflight.scheduler.factory import agent_scheduler_for
 from preflight_server.ingest.reports import ingest_report_in
 from preflight_server.ingest.server_context import Fleet

@@ -103,7 +103,7 @@ def describe_drain(
         note = recovery_steps(state, drain, record.assessment, wall_time, settings)
         status, since = "held" if drain.is_temporary else "drained", to_datetime(drain.since)
         return describe(status=status, reason=drain.reason, note=note, since=since)
-    if cause and (cause.drain != "retest" or state.obstacle):
+    if cause and cause.drain != "benchmark" and (cause.drain != "retest" or state.obstacle):
         note = state.why_not_drained or _explain_pending(cause, settings)
         return describe(status="undrained", reason=drain_reason(cause), note=note)
     if state.probation_until > wall_time:

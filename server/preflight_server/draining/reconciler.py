@@ -136,7 +136,7 @@ class Reconciler:
                 if drain := record.drain_state.drain:
                     state = end_drain(record.drain_state, settings, wall_time)
                     message = f"undrained; the drain reason was {drain.reason}"
-                    drains.save(name, record, state, [("returned", message)])
+                    drains.save(name, record, state, [drain.log_entry("returned", message)])
 
     def _load_candidates(
         self, connection: Connection, snapshot: Mapping[str, SchedulerNode], wall_time: float

@@ -73,7 +73,10 @@ def _queued_route(path: str, shape: str) -> Callable[[Callable[..., Any]], objec
 
 @_queued_route("/reports", "Report-Input")
 async def post_report(request: Request) -> Response:
-    """Store a report. A repeated id is stored only once, and a 2xx answer means it is on disk."""
+    """Store a report. A repeated id is stored only once, and a 2xx answer means it is on disk.
+
+    A tester may send a benchmark of any node. It is compared with peers, but clears no fault.
+    """
     return await _submit(Report, request)
 
 
@@ -89,17 +92,32 @@ async def _submit(shape: type[Report | Heartbeat], request: Request) -> Response
     queue: ReportQueue = request.app.state.report_queue
     try:
         sender = _Sender.model_validate_json(body)
-        if not bearer.may_report_for(sender.node):
+        is_from_tester = bearer.role == "tester" and shape is Report
+        if is_from_tester:
+            await run_in_threadpool(_require_benchmark, body)
+        elif bearer.may_report_for(sender.node):
+            auth.charge_node(sender.node, caller)
+        else:
             cause = f"node: this {bearer.role} token may not report for {sender.node}"
             raise HTTPException(403, cause)
-        auth.charge_node(sender.node, caller)
-        receipt, is_new = await queue.submit(Submission(shape, body, bearer.digest), sender.backlog)
+        submission = Submission(shape, body, bearer.digest, is_from_tester)
+        receipt, is_new = await queue.submit(submission, sender.backlog)
     except (ValidationError, InvalidError):
         await run_in_threadpool(parse_body, shape, body)  # raises an error that names the fields
         raise
     except RevokedError:
         raise auth.reject_revoked(bearer) from None
     return Response(receipt.model_dump_json(), 201 if is_new else 200, None, "application/json")
+
+
+def _require_benchmark(body: bytes) -> None:
+    """Refuse a report that holds more than what `preflight bench` has just measured."""
+    report = Report.model_validate_json(body)
+    areas = {finding.area for finding in report.findings}
+    has_results = areas or report.measurements or report.checksums
+    has_more = areas - {"bench"} or report.telemetry or report.jobs or report.agent
+    if not has_results or has_more or report.simulated or report.imported or report.backlog:
+        raise HTTPException(403, "a tester's token may send only the report of `preflight bench`")
 
 
 @router.post("/nodes/{name}/leave", dependencies=[Depends(own_node_only)])
@@ -135,9 +153,12 @@ def request_benchmark_slot(
     seconds: Annotated[float, Query(gt=0, le=MAX_SLOT_SECONDS)] = 600,
 ) -> BenchmarkSlot:
     """Request a benchmark slot. At most `max_benchmarks` nodes have one at a time."""
-    with fleet.database.write() as connection:
+    limit = fleet.settings.max_benchmarks
+    with fleet.database.read() as connection:  # hundreds may be waiting, and must delay no report
         now = uptime_clock.seconds_up(connection, fleet.clock())
-        limit = fleet.settings.max_benchmarks
+        if not benchmark_slots.has_room(connection, name, now, limit):
+            return BenchmarkSlot(granted=False)
+    with fleet.database.write() as connection:
         return BenchmarkSlot(granted=benchmark_slots.acquire(connection, name, now, seconds, limit))
 
 

@@ -28,7 +28,7 @@ from preflight_server.draining.decisions import load_budget
 from preflight_server.draining.overview import describe_drain
 from preflight_server.draining.reconciler import SCHEDULER_CONTACT_KEY, SchedulerContact
 from preflight_server.features.comparisons import load_straggler_analysis
-from preflight_server.features.nodes import node_names
+from preflight_server.features.nodes import node_names, overdue_nodes
 from preflight_server.http.auth import FleetDep, readers_only
 from preflight_server.http.routing import FeatureRouter, Tag
 from preflight_server.ingest.server_context import Fleet
@@ -90,6 +90,9 @@ class FleetGauges:
         node_counts = {str(state): count for state, count in states.items()}
         yield _labelled_gauge("nodes", "Nodes in each state", "state", node_counts)
         yield _failing_nodes_gauge(open_records.values())
+        overdue = len(overdue_nodes(fleet))
+        coverage = {"recent": sum(states.values()) - overdue, "overdue": overdue}
+        yield _labelled_gauge("benchmark_coverage", "Nodes by last benchmark", "status", coverage)
 
         described = (describe_drain(*entry, now, settings) for entry in open_records.items())
         statuses = Counter(str(drain.status) for drain in described if drain)

@@ -17,6 +17,7 @@ from preflight.model.problems import Problem
 from preflight.model.questions.common import HostList, QuestionError, expand_host_list
 from preflight.model.report import Inventory, benchmark_check_id
 from preflight.model.units import to_datetime
+from preflight.policy.coverage import is_due, is_overdue
 from preflight.policy.node_evidence import Evidence, all_findings
 from preflight.policy.recovery import wants_retest
 from preflight.policy.verdict import NodeVerdict
@@ -185,6 +186,14 @@ def map_verdicts(
     return converted
 
 
+def overdue_nodes(fleet: Fleet) -> list[str]:
+    """Return the nodes that are overdue for a benchmark, apart from retired ones."""
+    with fleet.database.read() as connection:
+        times = nodes.load_benchmark_times(connection)
+    now = fleet.clock()
+    return [name for name, at in times.items() if is_overdue(at, now, fleet.settings)]
+
+
 def load_node_view(fleet: Fleet, name: str) -> NodeView:
     """Return a node's state with all of its evidence and problems."""
     node, wall_time = node_detail(fleet, name), fleet.clock()
@@ -222,7 +231,7 @@ def _load_details(
     for name, stored in nodes.load(connection, names).items():
         evidence, suspects, record = stored.evidence, suspects_by_node[name], records[name]
         verdict = record.verdict(evidence.heard_at, now, wall_time, settings).brief()
-        reported_at = stored.last_report_at
+        reported_at, benchmarked_at = stored.last_report_at, stored.benchmarked_at
         needs_retest = wants_retest(record.drain_state, record.assessment, settings)
         yield NodeDetail(
             name=name,
@@ -232,6 +241,9 @@ def _load_details(
             problems=list(verdict.problems),
             simulated=verdict.simulated,
             last_report=None if reported_at is None else to_datetime(reported_at),
+            last_benchmark=None if benchmarked_at is None else to_datetime(benchmarked_at),
+            benchmark_overdue=is_overdue(benchmarked_at, wall_time, settings),
+            benchmark_due=is_due(benchmarked_at, wall_time, settings),
             hardware=_describe_gpus(evidence.inventory),
             results=[],
             inventory=evidence.inventory,

@@ -48,6 +48,7 @@ class Submission(NamedTuple):
     shape: type[Report | Heartbeat]
     body: bytes
     token_digest: str
+    is_from_tester: bool = False
 
     @property
     def size(self) -> int:
@@ -112,11 +113,13 @@ class ReportQueue:
 def _parse_and_store(fleet: Fleet, batch: Sequence[Submission]) -> list[Ingested | Exception]:
     """Store the valid reports whose tokens have not been revoked, in one transaction."""
     parsed = dict[int, Message]()
-    for index, (shape, body, _) in enumerate(batch):
+    for index, (shape, body, _, is_from_tester) in enumerate(batch):
         with suppress(ValidationError):
             sent = shape.model_validate_json(body)
             parsed[index] = (
-                PreparedReport.from_report(sent, body) if isinstance(sent, Report) else sent
+                PreparedReport.from_report(sent, body, is_from_tester)
+                if isinstance(sent, Report)
+                else sent
             )
     with fleet.database.write() as connection:
         valid = filter_valid(connection, {submission.token_digest for submission in batch})

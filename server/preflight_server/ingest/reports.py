@@ -6,6 +6,7 @@ same effect as the report that it replaces, but most take a short cut that updat
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 from uuid import UUID
 
@@ -13,16 +14,25 @@ from sqlalchemy import Connection
 
 from preflight.model.api import DrainCause, Receipt
 from preflight.model.heartbeat import Heartbeat
+from preflight.model.problems import BENCHMARK_DRAIN_CHECK
 from preflight.model.report import Report
 from preflight.model.settings import Settings
 from preflight.policy.benchmark_hangs import confirm_by_peers
-from preflight.policy.node_evidence import apply_report, is_repeatable, removed_parts
+from preflight.policy.coverage import covers_node, is_due
+from preflight.policy.enforcement import is_enforced
+from preflight.policy.node_evidence import (
+    apply_report,
+    apply_tester_report,
+    is_repeatable,
+    measured_subjects,
+    removed_parts,
+)
 from preflight.policy.recovery import benchmarks_passed, passed_tests, wants_retest
 from preflight.policy.verdict import NodeVerdict
 from preflight_server.ingest.server_context import Fleet
 from preflight_server.ingest.status_updates import update_loaded_status
 from preflight_server.store import jobs, node_status, nodes, part_history, reports, uptime_clock
-from preflight_server.store.cohorts import members
+from preflight_server.store.cohorts import members, results
 from preflight_server.store.node_status import NodeRecord
 from preflight_server.store.reports import PreparedReport, StoredId
 
@@ -112,13 +122,16 @@ def _ingest_round(
 
     # 3. Apply the rest to their nodes' evidence, and derive each node's problems and state.
     if others := batch.keys() - steady.keys() - outcomes.keys():
-        to_apply = [prepared.report for prepared in whole]
+        for prepared in whole:
+            if prepared.is_from_tester:
+                _apply_from_tester(connection, prepared.report, wall_time, now)
+        to_apply = [prepared.report for prepared in whole if not prepared.is_from_tester]
         to_apply += _expand(connection, [beat for beat in beats if beat.node in others])
         statuses |= _apply_all(connection, sorted(others), to_apply, settings, wall_time, now)
 
     for name, (record, verdict) in statuses.items():
         profile = fleet.profiles.digest_for(connection, name)
-        receipt = _build_receipt(ids[name], record, verdict, profile, settings)
+        receipt = _build_receipt(ids[name], record, verdict, profile, settings, wall_time)
         outcomes[name] = Ingested(receipt, is_new=name in new)
     return outcomes
 
@@ -221,14 +234,50 @@ def _apply(
     if report.jobs:
         jobs.append(connection, report.node, report.jobs, wall_time, now)
     is_current = evidence.heard_at != before.evidence.heard_at
-    after = nodes.StoredNode(evidence, wall_time if is_current else before.last_report_at)
+    reported_at = wall_time if is_current else before.last_report_at
+    after = replace(before, evidence=evidence, last_report_at=reported_at)
+    if report.measurements and not updated.isdisjoint(measured_subjects(report)):
+        after = _count_for_coverage(after, report, wall_time)
     return after, passed_tests(report, updated)
 
 
+def _apply_from_tester(
+    connection: Connection, report: Report, wall_time: float, now: float
+) -> None:
+    """Apply and store a benchmark that can find a fault, but never clear one."""
+    name = report.node
+    before = nodes.load(connection, [name])[name]
+    evidence = apply_tester_report(before.evidence, report)
+    evidence = part_history.sync_latched_faults(connection, before.evidence, evidence)
+    # Any later run at a normal speed ends a part's block, so this one must not be among them.
+    is_blocked = any(suspect.blocks for suspect in results.load_suspects(connection, [name])[name])
+    if not (is_blocked or evidence.overrides.is_retired):
+        inventory = evidence.inventory or report.inventory  # only root can read serial numbers
+        members.add_report(connection, report, measured_subjects(report), inventory, now)
+    after = _count_for_coverage(replace(before, evidence=evidence), report, wall_time)
+    nodes.save(connection, {name: after})
+
+
+def _count_for_coverage(
+    node: nodes.StoredNode, report: Report, wall_time: float
+) -> nodes.StoredNode:
+    """Note the time of a benchmark, if it covers the node. One from a spool may be days old."""
+    if not covers_node(report, node.evidence):
+        return node
+    ran_at = min(report.time.timestamp(), wall_time) if report.backlog else wall_time
+    return replace(node, benchmarked_at=ran_at)
+
+
 def _build_receipt(
-    id: UUID, record: NodeRecord, verdict: NodeVerdict, profile: str | None, settings: Settings
+    id: UUID,
+    record: NodeRecord,
+    verdict: NodeVerdict,
+    profile: str | None,
+    settings: Settings,
+    wall_time: float,
 ) -> Receipt:
     needs_retest = wants_retest(record.drain_state, record.assessment, settings)
+    needs_benchmark = is_due(record.assessment.benchmarked_at, wall_time, settings)
     return Receipt(
         state=verdict.state,
         admit=verdict.admits(),
@@ -238,6 +287,7 @@ def _build_receipt(
         mode=settings.mode,
         retest=record.is_retest_requested or needs_retest,
         retests_passed=benchmarks_passed(record.drain_state),
+        may_drain_for_benchmark=needs_benchmark and is_enforced(BENCHMARK_DRAIN_CHECK, settings),
         concerns=list(map(DrainCause.from_problem, record.assessment.causes)),
         drained=record.drain_state.drain is not None,
         reconciles=settings.slurm,

@@ -50,12 +50,15 @@ def update_loaded_status(
     for name, node in stored.items():
         before, tests = records[name], passed.get(name, ())
         evidence = _expire_silences(connection, name, node, wall_time)
-        assessment = assess(evidence, suspects[name], node.last_report_at, now, settings)
+        assessment = assess(
+            evidence, suspects[name], node.last_report_at, now, settings, node.benchmarked_at
+        )
         drain_state = update_counts(before.drain_state, assessment, tests, wall_time, settings)
-        if not settings.slurm and is_hook_drain_over(drain_state, assessment, JOB_STARTED in tests):
+        hook_drain = None if settings.slurm else drain_state.drain
+        if hook_drain and is_hook_drain_over(drain_state, assessment, JOB_STARTED in tests):
             drain_state = end_drain(drain_state, settings, wall_time)
-            message = "the cause of the drain has cleared"
-            audit.append(connection, wall_time, "returned", name, message)
+            kind, message = hook_drain.log_entry("returned", "the cause of the drain has cleared")
+            audit.append(connection, wall_time, kind, name, message)
         verdict = build_verdict(assessment, drain_state, wall_time, settings).brief()
         current = verdict.at(now, evidence.heard_at, settings.silent_after)
         record = before.with_changes(

@@ -71,11 +71,15 @@ def load_page(
 
 
 def load_unsent(connection: Connection, limit: int) -> list[AuditEntry]:
-    """Return the entries that the webhook has yet to send: alerts first, each group in order."""
+    """Return the entries that the webhook has yet to send: alerts first, each group in order.
+
+    It is not sent the drains for benchmarks, which would drown out the others.
+    """
     cursor = singletons.load(connection, WEBHOOK_CURSOR_KEY, WebhookCursor)
     is_routine = audit.c.kind != "alert"
     query = select(audit).where(
         audit.c.position > (cursor.position or 0),
+        audit.c.kind != "benchmark",
         is_routine | (audit.c.position > cursor.alert_position),
     )
     rows = connection.execute(query.order_by(is_routine, audit.c.position).limit(limit))

@@ -5,6 +5,12 @@ from sqlalchemy import Connection, delete, func, insert, select
 from preflight_server.store.tables import bench_slots
 
 
+def has_room(connection: Connection, node: str, now: float, cap: int) -> bool:
+    """Return whether fewer than `cap` other nodes have a slot."""
+    is_taken = (bench_slots.c.expires_at > now) & (bench_slots.c.node != node)
+    return connection.execute(select(func.count()).where(is_taken)).scalar_one() < cap
+
+
 def acquire(connection: Connection, node: str, now: float, seconds: float, cap: int) -> bool:
     """Give a node a slot unless `cap` other nodes have one, and return whether it got it.
 
@@ -12,7 +18,7 @@ def acquire(connection: Connection, node: str, now: float, seconds: float, cap: 
     """
     connection.execute(delete(bench_slots).where(bench_slots.c.expires_at <= now))
     release(connection, node)
-    if connection.execute(select(func.count()).select_from(bench_slots)).scalar_one() >= cap:
+    if not has_room(connection, node, now, cap):
         return False
     connection.execute(insert(bench_slots), {"node": node, "expires_at": now + seconds})
     return True

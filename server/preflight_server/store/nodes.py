@@ -47,10 +47,11 @@ _DELETE_EMPTY = delete(nodes).where(
 
 @dataclass(frozen=True)
 class StoredNode:
-    """A node's evidence, and the wall time of its last report."""
+    """A node's evidence, and the wall times of its last report and its last benchmark."""
 
     evidence: Evidence
     last_report_at: float | None
+    benchmarked_at: float | None = None
 
 
 class _InventoryOnly(Record):
@@ -79,7 +80,7 @@ def load(connection: Connection, names: Collection[str]) -> dict[str, StoredNode
         if row.fabric_faults:
             faults = FAULTS.validate_json(row.fabric_faults)
             evidence = evidence.model_copy(update={"fabric_faults": faults})
-        known[row.name] = StoredNode(evidence, row.last_report_at)
+        known[row.name] = StoredNode(evidence, row.last_report_at, row.benchmarked_at)
     return {name: known.get(name, NEVER_SEEN) for name in names}
 
 
@@ -97,6 +98,7 @@ def save(
         {
             "name": name,
             "last_report_at": node.last_report_at,
+            "benchmarked_at": node.benchmarked_at,
             "is_retired": node.evidence.overrides.is_retired,
             "configuration": node.evidence.inventory and configuration_id(node.evidence.inventory),
             "fabric_faults": _serialise_faults(node.evidence.fabric_faults),
@@ -158,6 +160,12 @@ def all_names(connection: Connection) -> set[str]:
     query = select(_ALL_NAMES)
     retired = connection.scalar(query.where(nodes.c.is_retired == true())) or ""
     return set((connection.scalar(query) or "").split()).difference(retired.split())
+
+
+def load_benchmark_times(connection: Connection) -> dict[str, float | None]:
+    """Return when each node that is not retired was last benchmarked, if ever."""
+    query = select(nodes.c.name, nodes.c.benchmarked_at).where(~nodes.c.is_retired)
+    return dict(connection.execute(query).tuples().all())
 
 
 def retired_names(connection: Connection) -> set[str]:

@@ -84,11 +84,16 @@ class PreparedReport:
     report: Report
     text: bytes
     outline: str | None  # the same for reports that differ only in their readings
+    is_from_tester: bool = False
 
     @classmethod
-    def from_report(cls, report: Report, as_sent: bytes | None = None) -> "PreparedReport":
+    def from_report(
+        cls, report: Report, as_sent: bytes | None = None, is_from_tester: bool = False
+    ) -> "PreparedReport":
         """Prepare a report. `as_sent` is its original JSON, which spares serialising it again."""
-        return cls(report, as_sent or report.to_json().encode(), digest_outline(report))
+        return cls(
+            report, as_sent or report.to_json().encode(), digest_outline(report), is_from_tester
+        )
 
 
 class StoredId(NamedTuple):

@@ -115,6 +115,7 @@ nodes = _table(
     Column("repeatable_report", String(36)),
     Column("seq", BigInteger),  # of that report, or of the last such heartbeat
     Column("heartbeat_at", Double),  # when that heartbeat came, on the uptime clock
+    Column("benchmarked_at", Double),  # of its last benchmark that counts for coverage
 )
 
 # The latched fault of a GPU or NIC, by serial number, whichever node the part is in now.
