@@ -60,6 +60,14 @@ groups:
           summary: "{{ $value | humanizePercentage }} of nodes have stopped reporting"
           description: Run `preflight doctor` on a node that `preflight status` shows as unknown.
 
+      - alert: PreflightBenchmarksOverdue
+        expr: max without (instance, status) (preflight_benchmark_coverage{status="overdue"}) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Nodes with no recent benchmark, whose speed is not known: {{ $value }}"
+          description: "`preflight status` names them, and `preflight sweep` measures them."
+
       - alert: PreflightSharedLoss
         expr: max without (instance) (preflight_alerts) > 0
         for: 5m

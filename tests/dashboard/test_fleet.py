@@ -8,7 +8,7 @@ import pytest
 from preflight_dashboard.pages.fleet import group_by_name, group_by_switch
 from preflight_server.ingest.status_updates import update_due_statuses
 from tests.support.messages import in_order, mentions
-from tests.support.reports import finding
+from tests.support.reports import busbw, finding
 from tests.support.server import Server
 
 
@@ -31,7 +31,13 @@ def browser(tmp_path_factory):
             server.post(name, findings=[down])
         server.post("n005", findings=[finding("warn", check="host.clock")], simulated=True)
         server.post("n006", findings=[finding("pass")])
+        server.post("n001", measurements=[busbw(300)])
         yield server.client()
+
+
+def test_the_fleet_page_says_which_nodes_have_no_recent_benchmark(browser):
+    (coverage,) = re.findall(r'id="coverage".*?</p>', browser.get("/").text, re.S)
+    assert mentions(coverage, "1 of 7", "n[002-006,009]")
 
 
 def test_the_fleet_page_counts_fit_nodes_and_groups_problems_by_check(browser):

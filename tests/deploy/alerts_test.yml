@@ -21,6 +21,8 @@ tests:
       - {series: 'preflight_enforcing{instance="a"}', values: 0x30}
       - {series: 'preflight_slurm_up{instance="a"}', values: 1x30}
       - {series: 'preflight_alerts{instance="a"}', values: 0x30}
+      - {series: 'preflight_benchmark_coverage{instance="a",status="recent"}', values: 96x30}
+      - {series: 'preflight_benchmark_coverage{instance="a",status="overdue"}', values: 0x30}
       - {series: 'preflight_stragglers{instance="a",confirmed="false"}', values: 2x30}
       - {series: 'preflight_analysis_lag_seconds{instance="a"}', values: 30x30}
       - {series: 'preflight_tls_expiry_timestamp_seconds{instance="a"}', values: 2000000x30}
@@ -53,6 +55,8 @@ tests:
       - {series: 'preflight_enforcing{instance="a"}', values: 1x30}
       - {series: 'preflight_slurm_up{instance="a"}', values: 0x30}
       - {series: 'preflight_alerts{instance="a"}', values: 1x30}
+      - {series: 'preflight_benchmark_coverage{instance="a",status="overdue"}', values: 1x30}
+      - {series: 'preflight_benchmark_coverage{instance="b",status="overdue"}', values: 1x30}
       - {series: 'preflight_stragglers{instance="a",confirmed="true"}', values: 2x30}
       - {series: 'preflight_analysis_lag_seconds{instance="a"}', values: 0+60x30}
       - {series: 'preflight_tls_expiry_timestamp_seconds{instance="a"}', values: 86400x30}
@@ -72,6 +76,7 @@ tests:
           - {labels: '{alertname="PreflightSlurmUnreachable"}', value: 1}
           - {labels: '{alertname="PreflightCheckFailingWidely"}', value: 1}
           - {labels: '{alertname="PreflightNodesSilent"}', value: 1}
+          - {labels: '{alertname="PreflightBenchmarksOverdue"}', value: 1}
           - {labels: '{alertname="PreflightSharedLoss"}', value: 1}
           - {labels: '{alertname="PreflightStragglers"}', value: 1}
           - {labels: '{alertname="PreflightServerDown"}', value: 1}

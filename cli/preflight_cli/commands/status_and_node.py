@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import click
 from rich.text import Text
 
-from preflight.model.api import NodeDetail, NodePage
+from preflight.model import hostlist
+from preflight.model.api import NodeDetail, NodePage, NodeSummary
 from preflight.model.problems import STATES, Problem
 from preflight.model.units import format_age, format_count
 from preflight_cli import options
@@ -37,11 +38,18 @@ def _show_fleet(page: NodePage) -> None:
     tally = ", ".join(f"{counts[state]} {state}" for state in STATES if counts[state])
     fit = sum(node.admit for node in page.nodes)
     say(f"{format_count(len(page.nodes), 'node')}: {tally}. {fit:,} can take a job.")
+    say(_describe_coverage(page.nodes))
     if page.mode == "observe":
         say("Observe mode: Slurm jobs start even on blocked nodes.")
     if page.budget_tripped:
         say("The drain budget has tripped, so no more nodes are drained. See `preflight drains`.")
     show_decisions({node.name: node for node in page.nodes})
+
+
+def _describe_coverage(nodes: Sequence[NodeSummary]) -> str:
+    overdue = [node.name for node in nodes if node.benchmark_overdue]
+    recent = f"Recent benchmarks: {len(nodes) - len(overdue):,} of {len(nodes):,}."
+    return f"{recent} Overdue: {hostlist.fold(overdue)}" if overdue else recent
 
 
 @click.command()
@@ -59,6 +67,7 @@ def node(name: str, server: str | None, as_json: bool) -> int:
 def _show_node(node: NodeDetail) -> None:
     label = "simulated" if node.simulated else ""
     about = [node.hardware, label, f"last report {format_age(node.last_report)}"]
+    about.append(f"last benchmark {format_age(node.last_benchmark)}")
     details = ", ".join(filter(None, about))
     heading = Text.assemble((node.name, "bold"), ": ", badge(node.state), f" ({details})")
     say(heading)

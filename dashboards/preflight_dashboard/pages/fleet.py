@@ -15,11 +15,12 @@ from preflight.model.base_record import Label, Record
 from preflight.model.errors import PreflightError
 from preflight.model.hostlist import natural_sort_key
 from preflight.model.problems import STATES, Problem, State
+from preflight.model.units import format_duration
 from preflight.policy.verdict import NodeVerdict
 from preflight_dashboard.rendering import PageRouter, render
 from preflight_dashboard.session import TheViewer
 from preflight_server.features.comparisons import load_straggler_analysis
-from preflight_server.features.nodes import load_switches, load_verdicts, node_names
+from preflight_server.features.nodes import load_switches, load_verdicts, node_names, overdue_nodes
 
 MAX_PROBLEMS_SHOWN = 30
 MAX_LABELLED_NODES = 256  # a larger map has room only for a mark for each node
@@ -100,6 +101,7 @@ def fleet_page(viewer: TheViewer, query: Annotated[FleetFilter, Query()]) -> Res
     is_by_switch = bool(switches) and not query.group
     problems = [group for group in group_problems(shown) if query.matches_check(group.check)]
     counts = Counter(verdict.state for verdict in verdicts.values())
+    overdue = overdue_nodes(fleet)
     return render(
         viewer,
         "fleet.html",
@@ -109,6 +111,9 @@ def fleet_page(viewer: TheViewer, query: Annotated[FleetFilter, Query()]) -> Res
         unfit=sum(not verdict.admits() for verdict in verdicts.values()),
         counts={state: counts[state] for state in STATES},
         exclude=hostlist.fold(name for name, verdict in shown.items() if not verdict.admits()),
+        overdue_count=len(overdue),
+        overdue=hostlist.fold(overdue),
+        overdue_after=format_duration(fleet.settings.overdue_after),
         alerts=load_straggler_analysis(fleet).alerts,
         problems=problems[:MAX_PROBLEMS_SHOWN],
         more_problems=len(problems[MAX_PROBLEMS_SHOWN:]),
