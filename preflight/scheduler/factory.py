@@ -1,9 +1,17 @@
 """Creates the scheduler that the settings call for. No other module knows which ones exist."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
 from preflight.model.settings import Settings
-from preflight.scheduler.protocol import AgentScheduler, Reservations, Scheduler, SchedulerConfig
+from preflight.scheduler.protocol import (
+    AgentScheduler,
+    JobQueue,
+    Reservations,
+    Scheduler,
+    SchedulerConfig,
+)
+from preflight.scheduler.slurm.queue import SlurmQueue
 from preflight.scheduler.slurm.reservations import SlurmReservations
 from preflight.scheduler.slurm.scheduler import Slurm
 from preflight.scheduler.slurm.scontrol import Scontrol, parse_config
@@ -30,6 +38,11 @@ def agent_scheduler_for(
 def reservations_for(settings: Settings, timeout: float = DEFAULT_TIMEOUT) -> Reservations:
     """Return the scheduler's reservations."""
     return SlurmReservations(_scontrol(settings, timeout))
+
+
+def queue_for(settings: Settings, environment: Mapping[str, str]) -> JobQueue:
+    """Return the scheduler's queue. The jobs that are submitted to it get these variables."""
+    return SlurmQueue(_scontrol(settings, DEFAULT_TIMEOUT), environment)
 
 
 def read_scheduler_config(settings: Settings, timeout: float) -> SchedulerConfig:

@@ -127,6 +127,19 @@ class Reservations(Protocol):
         """Return a command prefix that runs a program once on each node, with all its hardware."""
 
 
+class JobQueue(Protocol):
+    """Queues jobs that each take one whole node, for a sweep."""
+
+    def check_preempts_nothing(self) -> None:
+        """Raise an error if the jobs might end others that are running."""
+
+    def nodes_with_job(self, name: str) -> set[str]:
+        """Return the nodes for which a job of this name is waiting or running."""
+
+    def submit(self, name: str, node: SchedulerNode, command: Sequence[str], minutes: int) -> None:
+        """Queue a job that runs a command on this node, as soon as its present jobs have ended."""
+
+
 class SchedulerConfig(Protocol):
     """The configuration that the scheduler is running with, for `preflight doctor`."""
 

@@ -68,8 +68,9 @@ class Machine:
         }
         self.hardware = self.agent = None
 
-    def preflight(self, *arguments, env=None):
-        return run(*self.host.launcher, PREFLIGHT, *arguments, env=self.environment | (env or {}))
+    def preflight(self, *arguments, env=None, **options):
+        variables = self.environment | (env or {})
+        return run(*self.host.launcher, PREFLIGHT, *arguments, env=variables, **options)
 
     def set_port(self, *, up, check_now=True):
         self.hardware.set_port("ionic_3", up=up)

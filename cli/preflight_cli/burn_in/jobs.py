@@ -3,34 +3,25 @@
 import math
 import os
 import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from typing import IO, TypeVar
-from urllib.parse import urlsplit
 
 from pydantic import ValidationError
 
-from preflight.fabric.startup import TORCH_VARIABLES
-from preflight.machine.commands import environment_without_secrets
 from preflight.model.base_record import Record, clip
 from preflight.model.fabric import FabricVerdict
 from preflight.model.report import Report
 from preflight.model.settings import Settings
 from preflight.policy.drain_state import SchedulerNode
 from preflight.scheduler.protocol import Reservations
-from preflight_agent.hooks.admission import LOOPBACK
 from preflight_cli.burn_in.reservations import shared_partitions
+from preflight_cli.job_environment import job_environment, preflight_command, server_variables
 
 MAX_OUTPUT_BYTES = 32 << 20
-# These are not passed on: they describe this machine, and would be wrong on a node.
-LOCAL_VARIABLES = (
-    *TORCH_VARIABLES,
-    *(f"PREFLIGHT_{key}" for key in ("CA", "CONFIG", "NODE", "SERVER", "STATE_DIR")),
-)
 
 RecordT = TypeVar("RecordT", bound=Record)
 
@@ -88,14 +79,7 @@ class JobLauncher:
 
     def run_fabric_test(self, names: Sequence[str]) -> tuple[FabricVerdict | str, str | None]:
         """Return the verdict or why there is none, and any error in storing the run."""
-        token, server = self.settings.token, self.settings.server
-        extra_env = {"PREFLIGHT_TOKEN": token.get_secret_value()} if token else {}
-        # A node cannot reach this machine's loopback, and has the address in its own settings.
-        if urlsplit(server).hostname not in LOOPBACK:
-            extra_env["PREFLIGHT_SERVER"] = server
-            if self.settings.ca:
-                extra_env["PREFLIGHT_CA"] = str(self.settings.ca.absolute())
-        with self._start(names, ("fabric",), extra_env) as job:
+        with self._start(names, ("fabric",), server_variables(self.settings)) as job:
             verdict = job.result(FabricVerdict, self.deadline)
             if isinstance(verdict, str) or job.error_lines("preflight: stored as run"):
                 return verdict, None
@@ -110,14 +94,13 @@ class JobLauncher:
         nodes = [self.nodes[name] for name in names]
         partitions = shared_partitions(nodes)
         launcher = self.reservations.launcher(self.reservation, nodes, partitions, minutes)
-        env = {k: v for k, v in environment_without_secrets().items() if k not in LOCAL_VARIABLES}
         with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as errors:
             process = subprocess.Popen(
-                [*launcher, _preflight_command(), *arguments, "--json"],
+                [*launcher, preflight_command(), *arguments, "--json"],
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=errors,
-                env={**env, **extra_env},
+                env={**job_environment(), **extra_env},
                 start_new_session=True,  # Ctrl-C must reach only us, so that we clean up in order
             )
             try:
@@ -126,13 +109,6 @@ class JobLauncher:
                 process.terminate()
                 with suppress(subprocess.TimeoutExpired):
                     process.wait(0.1)
-
-
-def _preflight_command() -> str:
-    """Return the path of `preflight` on the nodes, which is usually the same as here."""
-    program = sys.argv[0]
-    own_path = os.path.abspath(program) if os.path.basename(program) == "preflight" else None
-    return os.environ.get("PREFLIGHT_COMMAND") or own_path or "preflight"
 
 
 def _read(file: IO[bytes]) -> str:

@@ -3,7 +3,7 @@
 import signal
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import closing, contextmanager, nullcontext
 from statistics import median
 from threading import Event
 
@@ -16,10 +16,12 @@ from preflight.bench.runner import benchmark_node
 from preflight.checks.profile_loading import load_node_profile
 from preflight.checks.runner import Inspector
 from preflight.model.benchmarks import BENCHMARKS, LEVELS
+from preflight.model.errors import PreflightError
 from preflight.model.report import Report
+from preflight.model.settings import Settings
 from preflight.model.units import format_size
 from preflight_cli import options
-from preflight_cli.commands.check import print_report
+from preflight_cli.commands.check import NOTHING_MEASURED, print_report
 from preflight_cli.settings import load_settings
 from preflight_cli.views.console import say_table
 from preflight_cli.views.report import show_report
@@ -54,16 +56,26 @@ MAX_ROWS = 16  # of a benchmark with more parts than this, only the slowest is s
     metavar="S",
     help="Time limit for the whole run.  [default: 900]",
 )
+@click.option(
+    "--send",
+    is_flag=True,
+    help="Store the run on the server. With a tester's token it counts, but clears no fault.",
+)
+@options.server
 @options.node
 @options.strict
 @options.as_json
-def bench(level: str, only: tuple[str, ...], strict: bool, as_json: bool, **flags: object) -> int:
+def bench(
+    level: str, only: tuple[str, ...], send: bool, strict: bool, as_json: bool, **flags: object
+) -> int:
     """Measure this node's GPUs, links and memory.
 
     It also looks for silent data corruption. It needs PyTorch: in this Python, or in the one that
     PREFLIGHT_BENCH_PYTHON names. Exits 1 if a benchmark failed.
     """
     settings = load_settings(bench_only=",".join(only) or None, **flags)
+    if send and not settings.token:
+        raise PreflightError("--send needs a token; set PREFLIGHT_TOKEN to a tester's")
     inspector = Inspector(None, load_node_profile(settings), settings.node)
     request, cancel = BenchRequest(LEVELS[level], settings.bench_only), Event()
     # Ctrl-C ends the run, but what it has measured is still printed.
@@ -74,7 +86,22 @@ def bench(level: str, only: tuple[str, ...], strict: bool, as_json: bool, **flag
     finally:
         signal.signal(signal.SIGINT, previous_handler)
     code = print_report(report, strict, as_json, _show_benchmarks)
-    return INTERRUPTED if cancel.is_set() else code
+    if cancel.is_set():
+        return INTERRUPTED
+    if send and code != NOTHING_MEASURED:  # a missing PyTorch here says nothing about the node
+        _send(report, settings)
+    return code
+
+
+def _send(report: Report, settings: Settings) -> None:
+    from preflight_agent.reporting.client import Client  # slow to load
+
+    try:
+        with closing(Client.of(settings)) as client:
+            client.send(report)
+    except PreflightError as error:
+        raise PreflightError(f"the run was not stored: {error}") from error
+    click.echo(f"preflight: stored as report {report.id} of {report.node}", err=True)
 
 
 @contextmanager

@@ -16,6 +16,7 @@ from preflight_cli import options
 from preflight_cli.settings import load_settings
 
 HELP_SECTION = "local", 10
+NOTHING_MEASURED = 2  # an exit code
 
 
 @click.command()
@@ -80,5 +81,5 @@ def print_report(
     if benchmarks and all(finding.status is Status.UNKNOWN for finding in benchmarks):
         cause = "; ".join(filter(None, (benchmarks[0].message, benchmarks[0].remedy)))
         click.echo(f"preflight: nothing was measured: {cause}", err=True)
-        return 2
+        return NOTHING_MEASURED
     return 0

@@ -41,7 +41,7 @@ def token() -> None:
     "--role",
     required=True,
     type=ROLES,
-    help="An agent reports for --nodes, a reader reads, a tester also stores fabric runs, and an "
+    help="An agent reports for --nodes, a reader reads, a tester also stores test runs, and an "
     "operator may do everything.",
 )
 @click.option("--nodes", metavar="LIST", help="The nodes that an agent's token may report for.")

@@ -6,7 +6,7 @@ import re
 import time
 from collections.abc import Collection, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from preflight.model import hostlist
 from preflight.policy.drain_state import SchedulerNode
@@ -63,10 +63,7 @@ class SlurmReservations:
             self.scontrol.run("delete", f"ReservationName={name}")
 
     def cancel_jobs(self, name: str) -> None:
-        squeue, scancel = (
-            replace(self.scontrol, path=self.scontrol.find_command(command))
-            for command in ("squeue", "scancel")
-        )
+        squeue, scancel = map(self.scontrol.sibling, ("squeue", "scancel"))
         options = "--all", "--noheader", "--format=%A", f"--reservation={name}"
         deadline = time.monotonic() + CANCEL_SECONDS
         while jobs := squeue.run(*options).split():

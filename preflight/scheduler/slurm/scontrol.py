@@ -29,13 +29,16 @@ class Scontrol:
     path: str | None
     timeout: float
 
-    def run(self, *arguments: str) -> str:
-        """Return what the command prints, with times in seconds since the epoch."""
+    def run(self, *arguments: str, environment: Mapping[str, str] | None = None) -> str:
+        """Return what the command prints, with times in seconds since the epoch.
+
+        Unless it is given an `environment`, it gets ours without secrets.
+        """
         if self.path is None:
             raise SchedulerError(
                 "for a simulated node or a snapshot, Slurm is asked only if `scontrol` is set"
             )
-        environment = {
+        environment = environment or {
             name: value
             for name, value in environment_without_secrets().items()
             if not name.startswith(_DROPPED_VARIABLES)
@@ -48,7 +51,7 @@ class Scontrol:
                 text=True,
                 errors="replace",
                 timeout=self.timeout,
-                env=environment | {"LC_ALL": "C", "SLURM_TIME_FORMAT": "%s"},
+                env={**environment, "LC_ALL": "C", "SLURM_TIME_FORMAT": "%s"},
             )
         except OSError as error:
             cause = f"cannot run {self.path}: {error.strerror}; set `scontrol` to its path"
@@ -63,6 +66,10 @@ class Scontrol:
                 cause += "; run as root, SlurmUser or a Slurm administrator"
             raise SchedulerError(f"{Path(self.path).name} failed: {cause}")
         return process.stdout
+
+    def sibling(self, name: str) -> "Scontrol":
+        """Return a runner of another Slurm command, with the same time limit."""
+        return Scontrol(self.find_command(name), self.timeout)
 
     def find_command(self, name: str) -> str:
         """Return the path of another Slurm command: beside `scontrol`, or else on the PATH."""
