@@ -24,6 +24,7 @@ class BenchRequest:
 
     level: Level = QUICK
     only: Collection[str] = ()  # benchmark names; if empty, the default ones run
+    allocated_only: bool = False  # only the GPUs that torch sees, as in a job that shares its node
 
 
 @dataclass(frozen=True)
