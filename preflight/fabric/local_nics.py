@@ -11,6 +11,7 @@ from functools import cached_property
 
 import psutil
 
+from preflight.bench.nic_environment import NIC_ONLY, RCCL_LOGGING, rdma_variables
 from preflight.bench.plan import gpu_runtime_order, torch_indices
 from preflight.checks.base import Node
 from preflight.checks.gpu.readings import Gpu
@@ -20,18 +21,8 @@ from preflight.fabric.messages import MAX_ADDRESSES, MAX_DEVICES, Device
 from preflight.machine.missing_readings import GapError, known
 from preflight.model.base_record import clip
 
-# RCCL buffers its standard output, but not a file that it opens itself.
-RCCL_LOGGING = {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "INIT", "NCCL_DEBUG_FILE": "/dev/stdout"}
 # After an error torch would set a key in the shared store that stalls every other group.
 ISOLATE_ERRORS = {"TORCH_NCCL_DUMP_ON_TIMEOUT": "0"}
-# Nothing but the NIC may carry a pair's traffic: no NVLink between nodes, no sums in a switch.
-NIC_ONLY = {
-    "NCCL_MNNVL_ENABLE": "0",
-    "NCCL_NVLS_ENABLE": "0",
-    "NCCL_COLLNET_ENABLE": "0",
-    "NCCL_P2P_DISABLE": "1",
-    "NCCL_SHM_DISABLE": "1",
-}
 
 
 @dataclass(frozen=True)
@@ -115,8 +106,7 @@ class LocalNics:
             gloo = {"GLOO_SOCKET_IFNAME": names, "GLOO_DEVICE_TRANSPORT": "TCP"}
             return WorkerConfig(None, gloo, needs_rdma=False)
         if ports:
-            hcas = ",".join(f"{port.nic.name}:{port.number}" for port in ports)
-            network = {"NCCL_IB_HCA": f"={hcas}", **self._profile_variables()}
+            network = rdma_variables(ports, self.node.profile)
             # RCCL bootstraps over TCP, by default on the first interface that it finds.
             # That may be a rail that the others have no route to, or the very one that is broken.
             if self.interface and not self._is_configured("NCCL_SOCKET_IFNAME"):
@@ -125,19 +115,6 @@ class LocalNics:
             network = {"NCCL_NET": "Socket", "NCCL_SOCKET_IFNAME": "=" + ",".join(devices)}
         environment = {**RCCL_LOGGING, **ISOLATE_ERRORS, **limits, **network}
         return WorkerConfig(gpu, environment, needs_rdma=bool(ports))
-
-    def _profile_variables(self) -> dict[str, str]:
-        """Return the profile's GID index and traffic class, unless this job sets its own."""
-        profile = self.node.profile
-        wanted = {
-            "NCCL_IB_GID_INDEX": profile.rdma.gid_index,
-            "NCCL_IB_TC": profile.ainic.traffic_class,
-        }
-        return {
-            name: str(value)
-            for name, value in wanted.items()
-            if value is not None and not os.environ.get(name)
-        }
 
     def _is_configured(self, name: str) -> bool:
         """Return whether the job or the site's RCCL file sets a variable that ours would hide."""
