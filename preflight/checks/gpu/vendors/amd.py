@@ -272,11 +272,14 @@ def _list_processes(machine: Machine, gpus: Gpus, addresses: list[str]) -> VramB
     if isinstance(vram, Gap):
         return dict.fromkeys(addresses, vram)
     address_by_id = kfd_probe.read_addresses_by_gpu_id(machine, gpus.kfd) if vram else {}
+    # Memory with an unknown id must not be taken for a leak. It is on a GPU that KFD hides, as it
+    # does those outside a job's cgroup, or failing that on any.
+    hidden = [a for a in addresses if not gpus.kfd.nodes_of(a)] or addresses
     sizes: dict[str, Counter[int]] = {address: Counter() for address in addresses}
     for address, (pid, by_gpu_id) in product(addresses, vram.items()):
         for gpu_id, size in by_gpu_id.items():
-            # Memory with an unknown id may be on any GPU, and must not be taken for a leak.
-            if kfd_probe.is_same_device(address_by_id.get(gpu_id, address), address):
+            places = [address_by_id[gpu_id]] if gpu_id in address_by_id else hidden
+            if any(kfd_probe.is_same_device(place, address) for place in places):
                 sizes[address][pid] += size
     return dict(sizes)
 
