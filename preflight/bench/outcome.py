@@ -1,7 +1,8 @@
 """The result of a benchmark, whichever engine ran it, and constructors for its findings."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from preflight.checks.facts import Facts
@@ -15,6 +16,7 @@ from preflight.model.report import (
     Measurement,
     Status,
 )
+from preflight.policy.latched_faults import WORK_SEPARATOR
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,19 @@ def combine(outcomes: Iterable[Outcome]) -> Outcome:
         [measurement for outcome in outcomes for measurement in outcome.measurements],
         [checksum for outcome in outcomes for checksum in outcome.checksums],
     )
+
+
+def one_for_each_part(outcome: Outcome) -> Outcome:
+    """Merge the findings about each part of one benchmark: the worst, with all their messages."""
+    by_part = defaultdict(list)
+    for finding in outcome.findings:
+        by_part[finding.component].append(finding)
+    merged = []
+    for findings in by_part.values():
+        findings.sort(key=lambda finding: finding.status.rank)
+        message = clip("; ".join(finding.message for finding in findings), MAX_TEXT)
+        merged.append(findings[0].with_changes(message=message))
+    return replace(outcome, findings=merged)
 
 
 def passed(check: str, message: str, component: str = WHOLE_NODE) -> Finding:
@@ -56,10 +71,15 @@ def unfinished(check: str, message: str, remedy: str) -> Finding:
     return unknown(check, message, remedy).with_changes(code=UNFINISHED)
 
 
-def corrupted(check: str, message: str, facts: Facts, component: str = WHOLE_NODE) -> Finding:
-    """Report wrong results. They latch as an event, since the next run may well come out right."""
+def corrupted(
+    check: str, message: str, facts: Facts, component: str = WHOLE_NODE, work: Iterable[str] = ()
+) -> Finding:
+    """Report wrong results. They latch as an event, since the next run may well come out right.
+
+    `work` names the computations that a later run must get right to clear the fault.
+    """
     remedy = "This node corrupts data. Keep it out of service and run the vendor's diagnostics."
-    event = f"{facts.identity.boot_id}:{facts.sequence}"
+    event = WORK_SEPARATOR.join([f"{facts.identity.boot_id}:{facts.sequence}", *work])
     return _finding(check, Status.FAIL, message, component, remedy=remedy, event=event)
 
 

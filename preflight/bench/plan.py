@@ -5,17 +5,30 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from preflight.bench.other_processes import running_holders
 from preflight.bench.outcome import skipped, unknown
 from preflight.checks.facts import Facts
 from preflight.checks.gpu.readings import Gpu
 from preflight.checks.gpu.vendors import get_vendors
 from preflight.checks.rdma.probe import Port
 from preflight.machine.missing_readings import Gap, known, need
-from preflight.model.benchmarks import BENCHMARKS, QUICK, BenchmarkSpec, Level, bus_factor
+from preflight.model.benchmarks import (
+    BENCHMARKS,
+    QUICK,
+    SUSTAINED,
+    BenchmarkSpec,
+    Level,
+    bus_factor,
+)
 from preflight.model.report import WHOLE_NODE, Finding
+from preflight.model.units import GIB
 
 CPU_RANKS = ("cpu0", "cpu1")
 SWEEP_MIN_BYTES, SWEEP_FACTOR = 1024, 4
+MAX_APU_BYTES = 16 * GIB  # its memory is the host's, and taking most of that wakes the OOM killer
+MAX_CHECKSUMS = 256  # in one report
+SECONDS_PER_DAY = 86400
+SECONDS_PER_SEED = 0.8  # to make its matrices, and to hash their products
 
 
 @dataclass(frozen=True)
@@ -25,6 +38,11 @@ class BenchRequest:
     level: Level = QUICK
     only: Collection[str] = ()  # benchmark names; if empty, the default ones run
     allocated_only: bool = False  # only the GPUs that torch sees, as in a job that shares its node
+    is_retest: bool = False  # it must repeat whatever may have failed, at any level
+
+    def wants_in_full(self, spec: BenchmarkSpec) -> bool:
+        """Return whether a benchmark runs even if it is long, and with all of its seeds."""
+        return self.is_retest or self.level.name == SUSTAINED.name or spec.name in self.only
 
 
 @dataclass(frozen=True)
@@ -51,7 +69,7 @@ class Step:
     @property
     def result_noun(self) -> str:
         """What messages call the results of a collective."""
-        return "sums" if "reduce" in self.name else "values"
+        return "sums" if "reduce" in (self.spec.function or "") else "values"
 
 
 @dataclass(frozen=True)
@@ -62,27 +80,36 @@ class Plan:
     gpus: Sequence[Gpu]
     steps: Sequence[Step]
     left_out: Sequence[Finding]  # what will not run, and why
+    other_gpus: Sequence[Gpu] = ()  # those of the node that are not allocated to this job
 
 
-def make_plan(facts: Facts, request: BenchRequest) -> Plan:
-    """Return a step for each benchmark that can run here, and a finding for each that cannot."""
-    level = request.level
-    defaults = [spec.name for spec in BENCHMARKS.values() if spec.by_default != "never"]
-    specs = [spec for spec in BENCHMARKS.values() if spec.name in (request.only or defaults)]
+def make_plan(facts: Facts, request: BenchRequest, allocated: Collection[str] = ()) -> Plan:
+    """Return a step for each benchmark that can run here, and a finding for each that cannot.
+
+    If `allocated` gives the addresses of some GPUs, the others are left alone.
+    """
     if (gap := _gpu_gap(facts)) is not None:
         message = f"cannot tell which GPUs this node has: {gap}"
-        findings = [unknown(spec.check, message, "Run `preflight check`.") for spec in specs]
-        return Plan(level, [], [], findings)
-    gpus = need(facts.gpus).devices
+        return plan_nothing(request, message, "Run `preflight check`.")
+    devices = need(facts.gpus).devices
+    gpus = [gpu for gpu in devices if gpu.address in allocated] or devices
+    others = [gpu for gpu in devices if gpu not in gpus]
     steps, left_out = [], []
-    for spec in specs:
-        runs_on_cpus = spec.by_default == "always" or (spec.cpu_size and spec.name in request.only)
-        step = _plan_step(spec, facts, level) if gpus or runs_on_cpus else "no GPU found"
+    for spec in _requested(request):
+        reason = _why_left_out(spec, facts, request, gpus, others)
+        step = reason or _plan_step(spec, facts, request, gpus)
         if isinstance(step, str):
             left_out.append(skipped(spec.check, step))
         else:
             steps.append(step)
-    return Plan(level, gpus, steps, left_out)
+            left_out += [skipped(spec.check, "not this job's GPU", gpu.address) for gpu in others]
+    return Plan(request.level, gpus, steps, left_out, others)
+
+
+def plan_nothing(request: BenchRequest, message: str, remedy: str) -> Plan:
+    """Return a plan in which every requested benchmark is `unknown`."""
+    findings = [unknown(spec.check, message, remedy) for spec in _requested(request)]
+    return Plan(request.level, [], [], findings)
 
 
 def rank_parts(gpus: Sequence[Gpu]) -> list[str]:
@@ -140,26 +167,54 @@ def _gpu_gap(facts: Facts) -> Gap | None:
     return gap if isinstance(gap, Gap) and gap.kind != "absent" else None
 
 
-def _plan_step(spec: BenchmarkSpec, facts: Facts, level: Level) -> Step | str:
+def _requested(request: BenchRequest) -> list[BenchmarkSpec]:
+    defaults = [spec.name for spec in BENCHMARKS.values() if spec.by_default != "never"]
+    return [spec for spec in BENCHMARKS.values() if spec.name in (request.only or defaults)]
+
+
+def _why_left_out(
+    spec: BenchmarkSpec, facts: Facts, request: BenchRequest, gpus: list[Gpu], others: list[Gpu]
+) -> str | None:
+    if not (gpus or spec.by_default == "always" or (spec.cpu_size and spec.name in request.only)):
+        return "no GPU found"
+    if spec.is_long and not request.wants_in_full(spec):
+        return "it runs at the sustained level, in a retest, or by name"
+    if spec.needs_whole_node and others:
+        return "it would compete with this node's other jobs"
+    if spec.name == "memtest" and running_holders(facts, gpus):
+        return "it would take the memory of a GPU that is in use"
+    return None
+
+
+def _plan_step(
+    spec: BenchmarkSpec, facts: Facts, request: BenchRequest, gpus: list[Gpu]
+) -> Step | str:
     """Return the step, or the reason why it has nothing to measure."""
+    level = request.level
     name, sample_seconds = spec.name, level.sample_seconds[spec.name]
     if spec.parts == "rail":
         rdma = known(facts.rdma)
         groups = group_by_numa_node(port for port in (rdma.ports if rdma else []) if port.active)
         seconds = max(map(len, groups), default=0) * (sample_seconds + spec.setup_seconds)
         return Step(name, [], sample_seconds=sample_seconds, seconds=seconds)
-    gpus = need(facts.gpus).devices
     ranks = rank_parts(gpus)
     size = (level.gpu_sizes if gpus else level.cpu_sizes)[name]
+    if any(gpu.spec.is_apu for gpu in gpus):
+        size = min(size, MAX_APU_BYTES)
     warm_ups = level.warm_ups if spec.metrics else 0
     step = Step(name, ranks, size, warm_ups, level.samples, sample_seconds)
     series = 1.0  # how many full-length series of samples run one after another
+    setup_seconds = spec.setup_seconds
     match spec.parts:
+        case "gpu" if spec.computations:
+            seeds = _choose_seeds(spec, facts, request)
+            setup_seconds += SECONDS_PER_SEED * (len(seeds) - 1)
+            step = replace(step, detail={"computations": spec.computations, "seeds": seeds})
         case "gpu":
             step = replace(step, detail={"numa_nodes": [_numa_node(gpu) for gpu in gpus]})
         case "collective":
             if len(ranks) == 1:
-                return "a collective needs two GPUs, and this node has one"
+                return "a collective needs two GPUs, and there is only one"
             sizes = _plan_sweep(step, len(ranks))
             series = sum(seconds for _, seconds in sizes) / sample_seconds
             detail = {"sizes": sizes, "bus_factor": bus_factor(name, len(ranks))}
@@ -174,7 +229,21 @@ def _plan_step(spec: BenchmarkSpec, facts: Facts, level: Level) -> Step | str:
     if spec.one_at_a_time:
         series *= len(step.parts)
     timed_seconds = series * (warm_ups + step.samples) * sample_seconds
-    return replace(step, seconds=spec.setup_seconds + timed_seconds)
+    return replace(step, seconds=setup_seconds + timed_seconds)
+
+
+def _choose_seeds(spec: BenchmarkSpec, facts: Facts, request: BenchRequest) -> list[int]:
+    """Return the first seed and that of the day in UTC, or all of them for a full run.
+
+    With the first, any two runs can be compared. The others come round again, so that nodes that
+    ran on different days become peers, and a retest can repeat whichever one failed.
+    """
+    gpus = len(rank_parts(need(facts.gpus).devices))
+    per_seed = gpus * sum(len(other.computations) for other in BENCHMARKS.values())
+    others = range(2, min(spec.seeds, MAX_CHECKSUMS // per_seed) + 1)
+    if request.wants_in_full(spec) or not others:
+        return [1, *others]
+    return [1, others[int(facts.time.timestamp()) // SECONDS_PER_DAY % len(others)]]
 
 
 def _numa_node(gpu: Gpu) -> int | None:

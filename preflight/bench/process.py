@@ -45,6 +45,7 @@ TORCH_ENVIRONMENT = {
     # Choose the same kernel each time, and make its results reproducible.
     "PYTORCH_TUNABLEOP_ENABLED": "0",
     "CUBLAS_WORKSPACE_CONFIG": ":4096:8",
+    "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE": "0",  # some images set it, which turns FP32 into TF32
 }
 
 Environment = Mapping[str, str | None]  # adds to ours; None removes a variable

@@ -1,19 +1,33 @@
 """Runs a node's benchmarks and the checks under load, and makes one report of them."""
 
+import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from threading import Event, Lock, Thread
 
+from preflight.bench.memory_results import add_ecc_counts
+from preflight.bench.nic_loop import measure_nic_loop
+from preflight.bench.other_processes import OtherProcesses
 from preflight.bench.outcome import Outcome, combine, passed, skipped, unknown
 from preflight.bench.perftest import measure_loopback
-from preflight.bench.plan import BenchRequest, Step, make_plan, unpartitioned_model
+from preflight.bench.plan import (
+    BenchRequest,
+    Plan,
+    Step,
+    make_plan,
+    plan_nothing,
+    unpartitioned_model,
+)
 from preflight.bench.rccl_tests import measure_collective
-from preflight.bench.torch_engine import BenchRun, measure_with_torch
+from preflight.bench.torch_engine import BenchRun, find_allocated_gpus, measure_with_torch
 from preflight.bench.torch_results import add_peak_and_fit
 from preflight.checks.base import Node
+from preflight.checks.facts import Facts
 from preflight.checks.report_builder import make_report
 from preflight.checks.runner import Inspector
+from preflight.machine import open_machine
 from preflight.machine.missing_readings import known
 from preflight.model.report import Finding, Report, Status
 from preflight.model.settings import Settings
@@ -57,35 +71,59 @@ def benchmark_node(
     before = inspector.inspect()
     facts = inspector.facts
     assert facts
-    plan = make_plan(facts, request)
+    run = BenchRun(facts, make_plan(facts, request), settings.bench_python, deadline, cancel)
+    plan = _plan_for_allocation(run, request) if request.allocated_only else run.plan
+    others = OtherProcesses(open_machine(inspector.root), plan.gpus, facts)
+    others.look(facts)
 
     def on_step(step: Step) -> None:
+        others.max_workers = len(plan.gpus) if step.spec.function else math.inf
         seconds = [planned.seconds for planned in plan.steps]
         progress(step.name, sum(seconds[: plan.steps.index(step)]) / (sum(seconds) or 1))
 
-    run = BenchRun(facts, plan, settings.bench_python, deadline, cancel, on_step)
-    monitor = LoadMonitor(inspector, before)
+    run = replace(run, plan=plan, on_step=on_step)
+    monitor = LoadMonitor(inspector, before, others.look)
     with monitor.polling() if plan.gpus else nullcontext():
         outcome = combine(_run_steps(run, Node(facts, inspector.profile), settings))
-    findings = [*outcome.findings, *plan.left_out]
-    if plan.gpus and not cancel.is_set():
+    is_monitored = plan.gpus and not cancel.is_set()
+    if is_monitored:
         monitor.poll()
-        findings += monitor.findings(was_loaded=bool(passed_cleanly(outcome.findings) & LOAD_TESTS))
+    outcome = others.invalidate(outcome)
+    findings = [add_ecc_counts(f, facts, inspector.facts or facts) for f in outcome.findings]
+    if is_monitored:
+        under_load = monitor.findings(was_loaded=bool(passed_cleanly(findings) & LOAD_TESTS))
+        ours = {gpu.address for gpu in plan.gpus}  # a job's run says nothing about other parts
+        findings += [f for f in under_load if f.component in ours or not plan.other_gpus]
+    findings += plan.left_out
     # The report is dated from the start, so that it cannot clear a fault that arose meanwhile.
     return make_report(facts, inspector.name, findings, outcome.measurements, outcome.checksums)
 
 
+def _plan_for_allocation(run: BenchRun, request: BenchRequest) -> Plan:
+    """Plan again, for only those of the node's GPUs that torch sees."""
+    if not run.plan.gpus:
+        return run.plan
+    found = find_allocated_gpus(run)
+    if isinstance(found, list):
+        return make_plan(run.facts, request, found)
+    return plan_nothing(request, *found)
+
+
 def _run_steps(run: BenchRun, node: Node, settings: Settings) -> Iterator[Outcome]:
-    """Yield each step's outcome: first from rccl-tests, then torch, then perftest."""
-    torch_steps = []
+    """Yield each step's outcome: first from rccl-tests, then torch, and last those on the NICs."""
+    torch_steps, nic_steps = [], []
     for step in run.plan.steps:
-        if step.spec.rccl_program and (outcome := _run_rccl_tests(step, run, settings)):
+        if step.name in ("rdma", "nicloop"):
+            nic_steps.append(step)
+        elif step.spec.rccl_program and (outcome := _run_rccl_tests(step, run, settings)):
             yield outcome
-        elif step.spec.function:
+        else:
             torch_steps.append(step)
     yield from measure_with_torch(run, torch_steps)
-    for step in (step for step in run.plan.steps if not step.spec.function):
-        if step.seconds and (reason := run.reason_not_to_start()):
+    for step in nic_steps:
+        if step.spec.function:
+            yield measure_nic_loop(run, step, node)
+        elif step.seconds and (reason := run.reason_not_to_start()):
             yield Outcome([unknown(step.check, *reason)])
         else:
             run.on_step(step)
@@ -96,7 +134,7 @@ def _run_steps(run: BenchRun, node: Node, settings: Settings) -> Iterator[Outcom
 def _run_rccl_tests(step: Step, run: BenchRun, settings: Settings) -> Outcome | None:
     """Measure a collective with rccl-tests, or return None to leave it to torch."""
     engine, folder, gpus = settings.bench_engine, settings.bench_tools, run.plan.gpus
-    if engine == "torch" or (engine is None and not gpus):
+    if engine == "torch" or (engine is None and not gpus) or run.plan.other_gpus:
         return None
     if reason := run.reason_not_to_start():
         return Outcome([unknown(step.check, *reason)])
@@ -121,8 +159,13 @@ class LoadMonitor:
     The findings get `bench.` before the check's id, so that they clear no ordinary check.
     """
 
-    def __init__(self, inspector: Inspector, before: Report) -> None:
-        self._inspector = inspector
+    def __init__(
+        self,
+        inspector: Inspector,
+        before: Report,
+        on_poll: Callable[[Facts], None] = lambda _: None,
+    ) -> None:
+        self._inspector, self._on_poll = inspector, on_poll
         gpus = {gpu.pci for gpu in before.inventory.gpus} if before.inventory else set()
         self._before = {
             (finding.check, finding.component): finding
@@ -156,6 +199,8 @@ class LoadMonitor:
                 finding = self._without_old_problems(finding)
                 if key not in self._worst or finding.status.rank <= self._worst[key].status.rank:
                     self._worst[key] = finding
+            if facts := self._inspector.facts:
+                self._on_poll(facts)
 
     def findings(self, was_loaded: bool) -> list[Finding]:
         """Return the worst finding of each check and part.

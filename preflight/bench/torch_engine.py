@@ -1,14 +1,17 @@
 """The torch engine: runs steps with one rank per GPU, and restarts after a hang or a crash."""
 
+import math
+import re
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from threading import Event
 from typing import Any
 
 from preflight.bench.fork_client import ForkServer, WorkerError, describe_exit
-from preflight.bench.outcome import Outcome, combine, unfinished, unknown
+from preflight.bench.memory_results import evaluate_memory
+from preflight.bench.outcome import Outcome, combine, one_for_each_part, unfinished, unknown
 from preflight.bench.plan import Plan, Step, gpu_runtime_order, rank_parts, torch_indices
 from preflight.bench.process import TORCH_ENVIRONMENT
 from preflight.bench.torch_results import (
@@ -23,6 +26,10 @@ from preflight.checks.gpu.vendors import get_vendor
 MAX_SILENCE_SECONDS = 90  # from all ranks at once, before they count as hung
 RERUN_REMEDY = "Run `preflight bench` by hand, and check the kernel log."
 ENDED_EARLY = "the worker ended early"
+# The kernel's OOM killer sends SIGKILL. We send it too, but never report that as a crash.
+OUT_OF_MEMORY = re.compile(
+    r"out of memory|(?:can't|cannot) allocate memory|MemoryError|SIGKILL", re.I
+)
 
 Failure = tuple[str, str]  # a finding's message and remedy
 CANCELLED = "the benchmark was stopped before it finished", "Run it again when the node is idle."
@@ -42,6 +49,9 @@ class BenchRun:
     deadline: float
     cancel: Event = field(default_factory=Event)
     on_step: Callable[[Step], object] = lambda _: None  # called as each step starts
+    on_line: Callable[[str], object] = lambda _: None  # called with each line that a rank prints
+    environment: Mapping[str, str] = field(default_factory=TORCH_ENVIRONMENT.copy)
+    max_silence: float = math.inf  # in seconds, if it is to be less than usual
 
     def reason_not_to_start(self) -> Failure | None:
         """Return why no further benchmark may start, or None if one may."""
@@ -68,7 +78,8 @@ def measure_with_torch(bench: BenchRun, steps: Sequence[Step]) -> Iterator[Outco
             partial = evaluate_step(step, run, bench.facts, bench.plan)
             # The parts that finished keep their results. A sweep keeps its sizes, but no pass.
             kept = [f for f in partial.findings if f.status.is_problem or len(step.parts) > 1]
-            ending = (unknown if failure is CANCELLED else unfinished)(step.check, *failure)
+            is_no_fault = failure is CANCELLED or OUT_OF_MEMORY.search(failure[0])
+            ending = (unknown if is_no_fault else unfinished)(step.check, *failure)
             yield Outcome([*kept, ending], partial.measurements, partial.checksums)
 
 
@@ -79,12 +90,27 @@ def probe_torch(facts: Facts, plan: Plan, python: Sequence[str], timeout: float)
     return str(run.messages[0]["torch"]) if run.messages else failure
 
 
+def find_allocated_gpus(bench: BenchRun) -> list[str] | Failure:
+    """Return the addresses of the plan's GPUs that torch sees, or the failure if it sees none."""
+    timeout, order = bench.deadline - time.monotonic(), gpu_runtime_order(bench.facts)
+    with ForkServer(bench.python, bench.environment, bench.cancel) as server:
+        try:
+            version = server.wait_until_started(bench.deadline)["torch"]
+            visible = server.visible_gpus(bench.deadline)
+        except WorkerError as error:
+            return _describe_error(bench.plan, error, server, timeout)
+    seen = [part for part in rank_parts(bench.plan.gpus) if torch_indices([part], visible, order)]
+    return seen or _unseen_gpus(bench.plan, version, visible, 0)
+
+
 def evaluate_step(step: Step, run: WorkerRun, facts: Facts, plan: Plan) -> Outcome:
     """Turn the worker's messages about one step into findings, measurements and checksums."""
-    outcomes = [evaluate_wrong_values(step, run, facts) or evaluate_speeds(step, run, plan)]
-    if step.spec.computation:
-        outcomes.append(evaluate_checksums(step, run, facts, plan.gpus))
-    return combine(outcomes)
+    outcomes = [
+        evaluate_wrong_values(step, run, facts) or evaluate_speeds(step, run, plan),
+        evaluate_checksums(step, run, facts, plan.gpus),
+        Outcome([evaluate_memory(result, facts) for result in run.all("memory_tested", step.name)]),
+    ]
+    return one_for_each_part(combine(outcomes))
 
 
 def _run_worker(bench: BenchRun, steps: Sequence[Step], run: WorkerRun) -> Failure:
@@ -94,7 +120,7 @@ def _run_worker(bench: BenchRun, steps: Sequence[Step], run: WorkerRun) -> Failu
     """
     timeout = bench.deadline - time.monotonic()
     parts = rank_parts(bench.plan.gpus)
-    with ForkServer(bench.python, TORCH_ENVIRONMENT, bench.cancel) as server:
+    with ForkServer(bench.python, bench.environment, bench.cancel) as server:
         try:
             started = server.wait_until_started(bench.deadline)
             gpus = []
@@ -124,13 +150,14 @@ def _run_ranks(
     Ranks that fall silent are stopped early, which leaves time for the other benchmarks.
     """
     calls = [{"job": job, "number": number} for number in range(len(job["parts"]))]
-    max_silence = min(MAX_SILENCE_SECONDS, job["timeout"] / 2)
+    max_silence = min(MAX_SILENCE_SECONDS, bench.max_silence, job["timeout"] / 2)
     last_lines: dict[int, str] = {}
     ranks_done: Counter[str] = Counter()
     upcoming = iter(steps[1:])
     for rank, message in server.run_all("rank.run_steps", calls, bench.deadline, max_silence):
         match message:
-            case {"kind": "printed", "text": text} if text.strip():
+            case {"kind": "printed" | "error", "text": text} if text.strip():
+                bench.on_line(text)
                 last_lines[rank] = text.strip()
             case {"kind": "exited", "code": code} if code:
                 crash = f"rank {rank} ({job['parts'][rank]}) ended with {describe_exit(code)}"

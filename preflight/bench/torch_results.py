@@ -8,7 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from statistics import median
-from typing import Any
+from typing import Any, NamedTuple
 
 from preflight.analysis.allreduce_model import fit_alpha_beta
 from preflight.bench.fork_client import Message
@@ -19,8 +19,8 @@ from preflight.checks.gpu.readings import Gpu
 from preflight.machine.missing_readings import known
 from preflight.model.base_record import clip
 from preflight.model.benchmarks import GpuSetup, bus_factor, spec_for_metric
-from preflight.model.report import Checksum, Finding, Measurement
-from preflight.model.units import format_size, parse_unit
+from preflight.model.report import Checksum, Finding, Measurement, Status
+from preflight.model.units import format_count, format_size, parse_unit
 
 PARTITIONS_BY_MODE = {"SPX": 1, "DPX": 2, "TPX": 3, "QPX": 4}  # CPX depends on the model
 NO_MAJORITY_REMEDY = (
@@ -39,6 +39,14 @@ class WorkerRun:
         return [m for m in self.messages if m["kind"] == kind and step in (None, m.get("step"))]
 
 
+class Vote(NamedTuple):
+    """How one part's result for one computation compares with its peers'."""
+
+    status: Status
+    name: str
+    seen: str
+
+
 def evaluate_speeds(step: Step, run: WorkerRun, plan: Plan) -> Outcome:
     """Return the measurements of one step, and a pass or a skip for each of its parts."""
     measurements = _measurements(step, run, plan)
@@ -51,6 +59,8 @@ def evaluate_speeds(step: Step, run: WorkerRun, plan: Plan) -> Outcome:
             f"{median(largest.samples):.2f} GB/s bus bandwidth: {largest.backend}, {ranks}, "
             f"{format_size(int(largest.params['bytes']))}, {step.result_noun} correct"
         )
+        if plan.other_gpus:  # its speed depends on which GPUs the job has, so it has no peers
+            return Outcome([passed(step.check, text, gpu.address) for gpu in plan.gpus])
         return add_peak_and_fit(Outcome([passed(step.check, text)], measurements), plan.gpus)
     skips = [skipped(step.check, m["reason"], m["part"]) for m in run.all("skipped", step.name)]
     return Outcome([*_part_findings(step, measurements, plan.gpus), *skips], measurements)
@@ -68,28 +78,23 @@ def evaluate_wrong_values(step: Step, run: WorkerRun, facts: Facts) -> Outcome |
 
 def evaluate_checksums(step: Step, run: WorkerRun, facts: Facts, gpus: Sequence[Gpu]) -> Outcome:
     """Return a finding for each part, and the checksums that were the same in every repeat."""
-    # A wrong answer counts even if its rank crashed before it finished.
-    progress = run.all("checksum_progress", step.name)
-    inexact = {result["part"]: result for result in progress if result["wrong"]}
-    findings = []
-    for part, result in inexact.items():
-        wrong = f"{result['wrong']} of {result['repeats']} matrix products of small integers"
-        findings.append(corrupted(step.check, f"{wrong} were wrong, expected none", facts, part))
-    results = [result for result in run.all("computed", step.name) if result["part"] not in inexact]
+    results = sorted(run.all("computed", step.name), key=lambda result: result["part"])
     models = {gpu.address: (gpu.device_id, known(gpu.compute_partition)) for gpu in gpus}
-    by_model = defaultdict(list)
+    voters, by_part = defaultdict(list), defaultdict(list)
     for result in results:
-        by_model[models.get(result["part"])].append(result)
-    for group in by_model.values():
-        findings += [_checksum_finding(step.check, result, group, facts) for result in group]
-    version = run.all("started")[0]["torch"]
-    computation = clip(f"{step.spec.computation}, side {step.size}, torch {version}")
+        if not result["wrong"]:
+            voters[result["name"], models.get(result["part"])].append(result)
+    for result in results:
+        vote = _vote(result, voters[result["name"], models.get(result["part"])])
+        by_part[result["part"]].append(vote)
+    findings = [_checksum_finding(step.check, part, by_part[part], facts) for part in by_part]
+    setup = f"side {step.size}, torch {run.all('started')[0]['torch']}"
     checksums = [
-        Checksum(component=result["part"], computation=computation, value=result["digest"])
-        for result in sorted(results, key=lambda result: result["part"])
-        if not result["differing"]
+        Checksum(component=r["part"], computation=clip(f"{r['name']}, {setup}"), value=r["digest"])
+        for r in results
+        if not (r["differing"] or r["wrong"])
     ]
-    return Outcome(sorted(findings, key=lambda finding: finding.component), (), checksums)
+    return Outcome(findings, (), checksums)
 
 
 def add_peak_and_fit(outcome: Outcome, gpus: Sequence[Gpu]) -> Outcome:
@@ -177,22 +182,40 @@ def _format_share_of_peak(measurement: Measurement, gpus: Sequence[Gpu]) -> str:
     return f", {median(measurement.samples) / peak:.0%} of the peak of {peak:.4g}" if peak else ""
 
 
-def _checksum_finding(check: str, result: Message, group: list[Message], facts: Facts) -> Finding:
+def _vote(result: Message, voters: list[Message]) -> Vote:
     """Compare one part's checksum with those of the node's parts of the same model."""
-    stable = Counter(peer["digest"] for peer in group if not peer["differing"])
-    common, count = next(iter(stable.most_common(1)), (None, 0))
-    has_majority = count >= 2 and 3 * count >= 2 * len(group)
-    part = result["part"]
+    name, repeats = result["name"], result["repeats"]
+    if result["wrong"]:
+        seen = f"small integers gave a wrong product in repeat {repeats}, expected the exact one"
+        return Vote(Status.FAIL, name, seen)
+    stable = Counter(peer["digest"] for peer in voters if not peer["differing"])
+    common, count = next(iter(stable.most_common(1)), ("", 0))
+    has_majority = count >= 2 and 3 * count >= 2 * len(voters)
     if result["differing"]:
-        share = f"{result['differing']} of {result['repeats']}"
-        seen = f"{share} repeats of one matrix product gave a different result"
+        seen = f"{result['differing']} of {repeats} repeats gave a different result"
     elif result["digest"] == common and (has_majority or len(stable) == 1):
-        peers = f", and on {count} parts of this model" if count > 1 else ""
-        return passed(check, f"the checksum is the same in every repeat{peers}", part)
+        return Vote(Status.PASS, name, f", and on {count} parts of this model" if count > 1 else "")
     else:
-        seen = f"the checksum of a matrix product ({result['digest'][:8]}) differs from its peers'"
+        seen = f"the checksum ({result['digest'][:8]}) differs from its peers'"
     if has_majority:
-        expected = f"expected the checksum {str(common)[:8]} every time, as on {count} peers"
-        return corrupted(check, f"{seen}, {expected}", facts, part)
-    message = f"{seen}, but too few peers agree to show that the product is deterministic here"
-    return unknown(check, message, NO_MAJORITY_REMEDY, part)
+        expected = f"expected the checksum {common[:8]} every time, as on {count} peers"
+        return Vote(Status.FAIL, name, f"{seen}, {expected}")
+    doubt = "but too few peers agree to show that the work is deterministic here"
+    return Vote(Status.UNKNOWN, name, f"{seen}, {doubt}")
+
+
+def _checksum_finding(check: str, part: str, votes: list[Vote], facts: Facts) -> Finding:
+    """Return one part's finding, which describes the first of its worst votes."""
+    worst = min(votes, key=lambda vote: vote.status.rank)
+    if worst.status is Status.PASS:
+        count = format_count(len(votes), "checksum")
+        return passed(check, f"{count}, the same in every repeat{worst.seen}", part)
+    names = [vote.name for vote in votes if vote.status is worst.status]
+    message = f"{worst.name}: {worst.seen}" + (
+        f"; also {', '.join(names[1:])}" if names[1:] else ""
+    )
+    if worst.status is Status.UNKNOWN:
+        return unknown(check, message, NO_MAJORITY_REMEDY, part)
+    # An event's id has room for one name for each seed, and that seed's run has all the others.
+    one_for_each_seed = {name.split()[-1]: name for name in names}
+    return corrupted(check, message, facts, part, one_for_each_seed.values())

@@ -9,9 +9,11 @@ from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
 from preflight.model.hardware import GpuModel
+from preflight.model.report import Checksum
 from preflight.model.units import GIB, MIB
 
 FLOOR_BYTES = 8 * GIB  # the message size for which AMD publishes its floors
+SEEDS = 5  # of the matrix products: one for every run, and the others in turn, a day each
 
 
 class GpuSetup(NamedTuple):
@@ -43,12 +45,16 @@ class BenchmarkSpec:
     parts: Literal["gpu", "collective", "xgmi_link", "numa_node", "rail"] = "gpu"
     one_at_a_time: bool = False  # parts take turns, so the time grows with their number
     by_default: Literal["always", "with_gpus", "never"] = "with_gpus"  # otherwise only by name
+    is_long: bool = False  # a routine quick run leaves it out
+    needs_whole_node: bool = False  # it uses what all jobs share: host memory, PCIe or the NICs
 
     # Each metric is named `name.something`, and maps to the words that follow its value.
     metrics: Mapping[str, str] = field(default_factory=dict)
     unit: str = "GB/s"
-    # Names the seeded work whose checksums are compared. Renumber it when the arithmetic changes.
-    computation: str | None = None
+    # The seeded work whose checksums are compared, once for each seed. A fault is cleared only by
+    # the work that found it, so neither a name here nor its arithmetic may change.
+    computations: tuple[str, ...] = ()
+    seeds: int = 1  # they are numbered from 1
 
     # In bytes, or the side of a matrix. A buffer should be far larger than any cache.
     size: int = 0
@@ -74,11 +80,15 @@ class BenchmarkSpec:
 
 def bus_factor(collective: str, ranks: int) -> float:
     """Return the factor from bytes per second to bus bandwidth, as rccl-tests defines it."""
-    return (2 if collective == "allreduce" else 1) * (ranks - 1) / ranks
+    return (2 if collective in ("allreduce", "nicloop") else 1) * (ranks - 1) / ranks
 
 
-def _bf16_peak(gpus: GpuSetup) -> float | None:
-    tflops = gpus.model.peaks.bf16_tflops
+def computation_name(checksum: Checksum) -> str:
+    """Return a checksum's work and seed, such as `fp64 product 3`, without its size or library."""
+    return checksum.computation.partition(",")[0]
+
+
+def _compute_peak(tflops: float | None, gpus: GpuSetup) -> float | None:
     return tflops / gpus.model.dies / gpus.partitions if tflops else None
 
 
@@ -113,6 +123,11 @@ def _collective_spec(name: str, function: str, rccl_program: str) -> BenchmarkSp
     )
 
 
+_SLOW_GPU_REMEDY = (
+    "Check this GPU's cooling and power cap, and that nothing else runs on it. If it is still slow "
+    "after a power cycle, have it replaced."
+)
+
 # In the order in which they run.
 _SPECS = (
     replace(
@@ -135,20 +150,55 @@ _SPECS = (
         size=8192,
         cpu_size=256,
         sample_seconds={"quick": 0.6, "sustained": 12},
-        peak=_bf16_peak,
-        remedy="Check this GPU's cooling and power cap, and that nothing else runs on it. If it "
-        "is still slow after a power cycle, have it replaced.",
+        peak=lambda gpus: _compute_peak(gpus.model.peaks.bf16_tflops, gpus),
+        remedy=_SLOW_GPU_REMEDY,
         clears="node",
         needed_for_acceptance=True,
     ),
     BenchmarkSpec(
         name="checksum",
         function="matrices.checksum",
-        computation="bf16 product 1",
+        computations=("bf16 product", "fp16 product", "fp32 product", "fp64 product"),
+        seeds=SEEDS,
         size=4096,
         cpu_size=256,
         sample_seconds={"quick": 0.2, "sustained": 3},
         setup_seconds=2,
+    ),
+    BenchmarkSpec(
+        name="fp8",
+        function="matrices.fp8",
+        metrics={"fp8.gemm": ""},
+        unit="TFLOP/s",
+        computations=("fp8 product",),
+        seeds=SEEDS,
+        size=8192,
+        cpu_size=128,
+        sample_seconds={"quick": 0.1, "sustained": 0.5},
+        setup_seconds=2,
+        peak=lambda gpus: _compute_peak(gpus.model.peaks.fp8_tflops, gpus),
+        remedy=_SLOW_GPU_REMEDY,
+    ),
+    BenchmarkSpec(
+        name="train",
+        function="training.train",
+        metrics={"train.steps": ""},
+        unit="steps/s",
+        computations=("training",),
+        size=1024,
+        cpu_size=64,
+        sample_seconds={"quick": 0.2, "sustained": 0.8},
+        setup_seconds=2,
+        remedy=f"Look for other work on this node's CPUs. {_SLOW_GPU_REMEDY}",
+    ),
+    BenchmarkSpec(
+        name="memtest",
+        function="memory.memtest",
+        is_long=True,
+        size=1024 * GIB,  # at most
+        cpu_size=64 * MIB,
+        sample_seconds={"quick": 0.4, "sustained": 1.5},
+        setup_seconds=6,
     ),
     BenchmarkSpec(
         name="hbm",
@@ -165,6 +215,7 @@ _SPECS = (
         name="hostcopy",
         function="copies.hostcopy",
         one_at_a_time=True,
+        needs_whole_node=True,
         metrics={"hostcopy.h2d": "to the GPU", "hostcopy.d2h": "from the GPU"},
         size=256 * MIB,
         sample_seconds={"quick": 0.03, "sustained": 0.1},
@@ -192,6 +243,7 @@ _SPECS = (
         parts="numa_node",
         one_at_a_time=True,
         by_default="always",
+        needs_whole_node=True,
         metrics={"hostmem.copy": "read plus written"},
         size=2 * GIB,
         cpu_size=256 * MIB,
@@ -205,11 +257,25 @@ _SPECS = (
         function=None,
         parts="rail",
         by_default="always",
+        needs_whole_node=True,
         metrics={"rdma.write_bw": ""},
         sample_seconds={"quick": 1, "sustained": 5},
         setup_seconds=1,  # for each rail
         remedy="Check this NIC's cable, switch port and PCIe link, then run `preflight fabric`.",
         clears="nic",
+    ),
+    BenchmarkSpec(
+        name="nicloop",
+        function="collectives.all_reduce",
+        parts="collective",
+        is_long=True,
+        needs_whole_node=True,
+        metrics={"nicloop.busbw": ""},
+        size=256 * MIB,
+        sample_seconds={"quick": 0.1, "sustained": 0.2},
+        setup_seconds=12,  # it starts a worker of its own
+        remedy="Look for a slow rail in this node's `rdma` figures, and check that GPUDirect works "
+        "and ACS is off. Then run `preflight fabric`.",
     ),
 )
 BENCHMARKS = {spec.name: spec for spec in _SPECS}

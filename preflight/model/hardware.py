@@ -34,6 +34,7 @@ class Peaks:
     hbm_gbs: float | None = None
     pcie_gbs: float | None = None
     xgmi_link_gbs: float | None = None  # only where every pair has one link
+    fp8_tflops: float | None = None  # dense
 
 
 @dataclass(frozen=True)
@@ -71,10 +72,13 @@ _MODELS = {
             partitions=True,
             is_apu=True,
             cpx_partitions=6,
-            peaks=Peaks(980.6, 5300),
+            peaks=Peaks(980.6, 5300, fp8_tflops=1961.2),
         ),
         _meshed(
-            "MI300X", (0x74A1, 0x74A9), (0x74B5, 0x74BD), peaks=Peaks(1307.4, 5300, PCIE_5, 64)
+            "MI300X",
+            (0x74A1, 0x74A9),
+            (0x74B5, 0x74BD),
+            peaks=Peaks(1307.4, 5300, PCIE_5, 64, 2614.9),
         ),
         GpuModel(
             "MI308X",
@@ -84,22 +88,22 @@ _MODELS = {
             cpx_partitions=4,
             peaks=Peaks(pcie_gbs=PCIE_5),
         ),
-        _meshed("MI325X", (0x74A5,), (0x74B9,), peaks=Peaks(1307.4, 6000, PCIE_5)),
-        _meshed("MI350X", (0x75A0,), (0x75B0,), peaks=Peaks(2306.9, 8000, PCIE_5, 76.8)),
-        _meshed("MI355X", (0x75A3,), (0x75B3,), peaks=Peaks(2516.6, 8000, PCIE_5, 76.8)),
+        _meshed("MI325X", (0x74A5,), (0x74B9,), peaks=Peaks(1307.4, 6000, PCIE_5, None, 2614.9)),
+        _meshed("MI350X", (0x75A0,), (0x75B0,), peaks=Peaks(2306.9, 8000, PCIE_5, 76.8, 4614)),
+        _meshed("MI355X", (0x75A3,), (0x75B3,), peaks=Peaks(2516.6, 8000, PCIE_5, 76.8, 5033.2)),
     ),
     NVIDIA: (
         _sxm("A100 SXM 40GB", (0x20B0,), nvlinks=12, peaks=Peaks(312, 1555, PCIE_4)),
         _sxm("A100 SXM 80GB", (0x20B2,), nvlinks=12, peaks=Peaks(312, 2039, PCIE_4)),
-        _sxm("H100 SXM", (0x2330,), nvlinks=18, peaks=Peaks(989, 3350, PCIE_5)),
-        _sxm("H200 SXM", (0x2335,), nvlinks=18, peaks=Peaks(989, 4800, PCIE_5)),
-        _sxm("B200", (0x2901,), nvlinks=18, peaks=Peaks(2250, 8000, PCIE_5)),
+        _sxm("H100 SXM", (0x2330,), nvlinks=18, peaks=Peaks(989, 3350, PCIE_5, None, 1979)),
+        _sxm("H200 SXM", (0x2335,), nvlinks=18, peaks=Peaks(989, 4800, PCIE_5, None, 1979)),
+        _sxm("B200", (0x2901,), nvlinks=18, peaks=Peaks(2250, 8000, PCIE_5, None, 4500)),
         # Stored reports and profiles call these by their PCI ids.
         GpuModel("10de:20f1", (0x20F1,), peaks=Peaks(312, 1555, PCIE_4)),  # A100 PCIe 40GB
         GpuModel("10de:20b5", (0x20B5,), peaks=Peaks(312, 1940, PCIE_4)),  # A100 PCIe 80GB
-        GpuModel("10de:2331", (0x2331,), peaks=Peaks(756, 2000, PCIE_5)),  # H100 PCIe
-        GpuModel("10de:2321", (0x2321,), peaks=Peaks(835, 3900, PCIE_5)),  # H100 NVL
-        GpuModel("10de:233b", (0x233B,), peaks=Peaks(835, 4800, PCIE_5)),  # H200 NVL
+        GpuModel("10de:2331", (0x2331,), peaks=Peaks(756, 2000, PCIE_5, None, 1513)),  # H100 PCIe
+        GpuModel("10de:2321", (0x2321,), peaks=Peaks(835, 3900, PCIE_5, None, 1670)),  # H100 NVL
+        GpuModel("10de:233b", (0x233B,), peaks=Peaks(835, 4800, PCIE_5, None, 1670)),  # H200 NVL
     ),
 }
 _BY_ID = {

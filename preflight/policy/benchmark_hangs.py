@@ -9,6 +9,7 @@ from collections.abc import Iterable, Mapping
 from preflight.model.base_record import Record
 from preflight.model.benchmarks import BENCHMARKS
 from preflight.model.report import UNFINISHED, WHOLE_NODE, Finding, Inventory, Report, Status
+from preflight.policy.latched_faults import skipped_on_gpus
 from preflight.policy.part_tracking import device_names, list_devices
 
 RUNS_TO_BLOCK = 3
@@ -70,6 +71,7 @@ def reset_finished(
     ran |= {(m.check, m.component) for m in report.measurements if m.metric in current}
     finished = _BENCHMARK_CHECKS & {check for check, _ in ran} - ran_on_cpus
     finished -= {finding.check for finding in findings if finding.status is Status.UNKNOWN}
+    finished -= skipped_on_gpus(report, inventory)
 
     def skipped_hung_part(check: str) -> bool:
         hang = attempts.get(check, BenchmarkAttempts()).finding

@@ -6,7 +6,7 @@ Only a load test that passes on the same part, or on its replacement, clears one
 from collections.abc import Callable, Iterable
 
 from preflight.model.base_record import Record
-from preflight.model.benchmarks import BENCHMARKS
+from preflight.model.benchmarks import BENCHMARKS, computation_name
 from preflight.model.hardware import valid_serial
 from preflight.model.report import (
     CPU_BACKENDS,
@@ -25,6 +25,7 @@ LOAD_TESTS = {spec.check for spec in BENCHMARKS.values() if spec.clears == "node
 NIC_TESTS = {spec.check for spec in BENCHMARKS.values() if spec.clears == "nic"}
 KEPT_LATCHED = 200
 KEPT_CLEARED = 1000
+WORK_SEPARATOR = "|"  # in the id of a wrong result's event, before each computation that failed
 
 FindingKey = tuple[str, str]  # a finding's check and component
 EventKey = tuple[str, str, str | None]  # its check, component and event id
@@ -76,6 +77,12 @@ def passed_cleanly(findings: Iterable[Finding]) -> set[str]:
     """Return the checks that passed on some part, and had a problem on none."""
     checks = checks_by_status(findings)
     return checks[Status.PASS].difference(*(checks[status] for status in PROBLEM_STATUSES))
+
+
+def skipped_on_gpus(report: Report, inventory: Inventory | None) -> set[str]:
+    """Return the checks that left out some GPU, as in a job that has only part of the node."""
+    gpus = {gpu.pci for gpu in inventory.gpus} if inventory else set()
+    return {f.check for f in report.findings if f.status is Status.SKIP and f.component in gpus}
 
 
 def latch_events(events: LatchedFaults, report: Report, parts: PartChanges) -> LatchedFaults:
@@ -136,6 +143,8 @@ def unlatch_tested(events: LatchedFaults, report: Report, parts: PartChanges) ->
     def is_cleared(entry: LatchedFault) -> bool:
         if _began_before(report, entry) or events.has_recurred(entry.finding):
             return False
+        if not _repeated_work(entry.finding, report):
+            return False
         tests = passed & clearing_tests(entry.finding)
         return any(_loaded_part(test, entry.finding, report, parts) for test in tests)
 
@@ -159,6 +168,13 @@ def _began_before(report: Report, entry: LatchedFault) -> bool:
     return report.seq <= entry.seq
 
 
+def _repeated_work(fault: Finding, report: Report) -> bool:
+    """Return whether the part has redone the computations that it got wrong, with their seeds."""
+    _, *failed = (fault.event or "").split(WORK_SEPARATOR)
+    done = {computation_name(c) for c in report.checksums if c.component == fault.component}
+    return fault.area != "bench" or done.issuperset(failed)
+
+
 def _loaded_part(test: str, fault: Finding, report: Report, parts: PartChanges) -> bool:
     """Return whether this run of the test put load on the part that had the fault."""
     inventory = parts.inventory or Inventory()
@@ -173,6 +189,8 @@ def _loaded_part(test: str, fault: Finding, report: Report, parts: PartChanges) 
         return False
     tested = {f.component for f in report.findings if (f.check, f.status) == (test, Status.PASS)}
     tested |= {name.rpartition(":")[0] for name in tested}  # testing a NIC's port tests the NIC
+    if test in skipped_on_gpus(report, inventory):
+        return fault.component in tested
     if WHOLE_NODE in tested or fault.component == WHOLE_NODE:
         return True
     if not devices:  # with no inventory, only names of the same form can be compared

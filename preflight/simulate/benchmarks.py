@@ -4,6 +4,7 @@ import hashlib
 import random
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
+from itertools import product
 
 import numpy as np
 from numpy.typing import NDArray
@@ -32,6 +33,8 @@ STARTED_MESSAGE = {"kind": "started", "is_rocm": True, "torch": "2.7.1+rocm6.4"}
 # Per second, and a little above AMD's acceptance figures where it has any.
 TYPICAL_RATES = {
     "gemm.bf16": 650e12,
+    "fp8.gemm": 1250e12,
+    "train.steps": 80,
     "hbm.copy": 4300e9,
     "hostcopy.h2d": 55e9,
     "hostcopy.d2h": 56e9,
@@ -96,8 +99,7 @@ class SimulatedBench:
             samples = self._collective_samples(step, plan)
         else:
             samples = self._part_samples(step)
-        checksums = _checksums(step) if step.spec.computation else ()
-        run = WorkerRun(messages=[STARTED_MESSAGE, *samples, *checksums])
+        run = WorkerRun(messages=[STARTED_MESSAGE, *samples, *_checksums(step)])
         return evaluate_step(step, run, facts, plan)
 
     def _collective_samples(self, step: Step, plan: Plan) -> Iterator[Message]:
@@ -110,7 +112,7 @@ class SimulatedBench:
             yield from self._samples(step, metric, part, rate, {"bytes": size, "ranks": ranks})
 
     def _part_samples(self, step: Step) -> Iterator[Message]:
-        params = {"side" if step.spec.unit == "TFLOP/s" else "bytes": step.size}
+        params = {"bytes" if step.spec.unit == "GB/s" else "side": step.size}
         if step.spec.parts == "numa_node":
             params["threads"] = HOST_THREADS
         for metric in step.spec.metrics:
@@ -143,6 +145,7 @@ class SimulatedBench:
 
 def _checksums(step: Step) -> Iterator[Message]:
     digest = hashlib.sha256(b"simulated").hexdigest()[:32]
-    counts = {"repeats": 400, "differing": 0, "wrong": 0}
-    for part in step.parts:
-        yield {"kind": "computed", "step": step.name, "part": part, "digest": digest, **counts}
+    result = {"step": step.name, "digest": digest, "repeats": 400, "differing": 0, "wrong": 0}
+    for name in step.spec.computations:
+        for seed, part in product(step.detail["seeds"], step.parts):
+            yield {"kind": "computed", "part": part, "name": f"{name} {seed}", **result}

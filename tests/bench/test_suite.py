@@ -1,6 +1,8 @@
 """Benchmark planning, the evaluation of results, and the checks under load."""
 
+import random
 from dataclasses import replace
+from datetime import timedelta
 from importlib import resources
 
 import pytest
@@ -9,6 +11,7 @@ from preflight.analysis.allreduce_model import fit_alpha_beta
 from preflight.analysis.published_floors import published_floor
 from preflight.analysis.stragglers.offline import NodeRun, evaluate_runs
 from preflight.bench import worker
+from preflight.bench.memory_results import add_ecc_counts, evaluate_memory
 from preflight.bench.plan import BenchRequest, Step, group_by_numa_node, make_plan
 from preflight.bench.runner import LoadMonitor
 from preflight.bench.torch_results import (
@@ -18,6 +21,7 @@ from preflight.bench.torch_results import (
     theoretical_peak,
 )
 from preflight.checks.facts import gather_facts
+from preflight.checks.report_builder import make_report
 from preflight.machine import open_machine
 from preflight.machine.missing_readings import Gap
 from preflight.model.benchmarks import BENCHMARKS, QUICK, SUSTAINED, spec_for_metric
@@ -25,11 +29,12 @@ from preflight.model.hardware import AMD, NVIDIA
 from preflight.model.report import Measurement
 from preflight.model.settings import Settings
 from preflight.model.units import GIB
+from preflight.simulate.benchmarks import SimulatedBench
 from preflight.simulate.node import gpu_address, make_node, set_library_output
 from tests.support.benchmarks import bench
 from tests.support.checking import make_inspector, only_finding
 from tests.support.logs import collective_log
-from tests.support.messages import in_order
+from tests.support.messages import in_order, numbers
 from tests.support.site import write_script
 
 GPU = gpu_address(2)
@@ -44,15 +49,54 @@ def facts(node):
 def test_on_eight_gpus_quick_is_planned_for_a_minute_and_sustained_fits_the_deadline(facts):
     quick, sustained = (make_plan(facts, BenchRequest(level)) for level in (QUICK, SUSTAINED))
     steps = {step.name: step for step in quick.steps}
-    assert (len(steps), quick.left_out) == (8, [])
+    assert (len(steps), [f.check for f in quick.left_out]) == (
+        10,
+        ["bench.memtest", "bench.nicloop"],
+    )
+    assert (len(sustained.steps), sustained.left_out) == (12, [])
     assert steps["xgmi"].seconds == pytest.approx(2 + 56 * 7 * 0.015)
     assert steps["rdma"].seconds == 4 * 2
-    assert steps["checksum"].seconds == 2 + 5 * 0.2
+    assert steps["checksum"].seconds == pytest.approx(2 + 0.8 + 5 * 0.2)
     assert steps["hostcopy"].detail["numa_nodes"] == [0] * 4 + [1] * 4
     start = 10  # importing torch, opening the GPUs, and checking the node before and after
     short, long = (start + sum(step.seconds for step in plan.steps) for plan in (quick, sustained))
-    assert short < 52  # rccl-tests needs 7 s more than torch
+    assert short < 60  # rccl-tests needs 7 s more than torch
     assert 5 * 60 < long < 0.8 * Settings().bench_timeout
+
+
+def seeds(facts, **request):
+    (step,) = (s for s in make_plan(facts, BenchRequest(**request)).steps if s.name == "checksum")
+    return step.detail["seeds"]
+
+
+def test_every_run_has_the_first_seed_and_the_days_and_a_retest_has_them_all(facts):
+    daily = [seeds(replace(facts, time=facts.time + timedelta(days=day))) for day in range(4)]
+    assert sorted(daily) == [[1, 2], [1, 3], [1, 4], [1, 5]]
+    assert seeds(facts, is_retest=True) == seeds(facts, level=SUSTAINED) == [1, 2, 3, 4, 5]
+    assert make_plan(facts, BenchRequest(is_retest=True)).left_out == []
+
+
+@pytest.mark.parametrize("count", [8, 16, 32])
+def test_all_the_checksums_of_a_node_fit_in_one_report(facts, count):
+    devices = [replace(facts.gpus.devices[0], address=f"0000:{n:02x}:00.0") for n in range(count)]
+    facts = replace(facts, gpus=replace(facts.gpus, devices=devices))
+    checksums = SimulatedBench(random.Random(0)).run(facts, ["checksum", "fp8", "train"]).checksums
+    assert len(make_report(facts, None, [], [], checksums).checksums) >= 6 * count
+
+
+def test_the_memory_test_takes_little_of_an_apus_memory(facts):
+    apus = [replace(gpu, device_id=0x74A0) for gpu in facts.gpus.devices]
+    facts = replace(facts, gpus=replace(facts.gpus, devices=apus))
+    assert make_plan(facts, BenchRequest(only=["memtest"])).steps[0].size == 16 * GIB
+
+
+def test_the_memory_test_warns_if_ecc_corrected_a_flip(node, facts):
+    result = {"part": GPU, "tested": GIB, "wanted": GIB, "passes": 4, "flip": None}
+    finding = evaluate_memory(result, facts)
+    assert add_ecc_counts(finding, facts, facts).status == "pass"
+    node.write(DEVICE, {"ras/umc_err_count": "ue: 0\nce: 37"})
+    grown = add_ecc_counts(finding, facts, gather_facts(open_machine(node.root)))
+    assert (grown.status, numbers(grown.message)[-4:]) == ("warn", [0, 37, 0, 0])
 
 
 @pytest.mark.parametrize("spec", BENCHMARKS.values(), ids=BENCHMARKS)
@@ -127,6 +171,8 @@ def test_degenerate_points_give_no_fit(points):
         (0x74A1, "SPX", "allreduce.busbw", 7 * 64),
         (0x74A1, "CPX", "gemm.bf16", 1307.4 / 8),
         (0x74A1, "CPX", "hbm.copy", None),
+        (0x74A1, "SPX", "fp8.gemm", 2614.9),
+        (0x740C, "SPX", "fp8.gemm", None),
         (0x740C, "SPX", "gemm.bf16", 191.5),  # one die of an MI250X
         (0x740C, "SPX", "hbm.copy", 1600),
         (0x74A2, "SPX", "gemm.bf16", None),
@@ -156,7 +202,8 @@ def test_a_checksum_fails_only_against_a_clear_majority(facts, digests, verdicts
     """A ~ is a GPU whose repeats differ."""
     results = [
         {"kind": "computed", "part": gpu_address(slot), "digest": digest, "repeats": 9}
-        | {"step": "checksum", "differing": int(digest == "~")}
+        | {"step": "checksum", "name": "fp32 product 1", "wrong": 0}
+        | {"differing": int(digest == "~")}
         for slot, digest in enumerate(digests)
     ]
     run = WorkerRun(messages=[{"kind": "started", "torch": "2.9"}, *results])

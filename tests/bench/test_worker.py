@@ -22,7 +22,7 @@ from tests.support.benchmarks import (
 from tests.support.checking import only_finding, problems, statuses
 from tests.support.messages import in_order, mentions, numbers
 
-COLLECTIVES = [spec.name for spec in BENCHMARKS.values() if spec.is_collective]
+COLLECTIVES = [spec.name for spec in BENCHMARKS.values() if spec.rccl_program]
 ON_RANK_1 = "if dist.get_rank() == 1 and args[0].numel() > 1: "
 # Every operation that is timed takes exactly one second.
 CLOCK = """
@@ -99,7 +99,7 @@ def test_each_metric_counts_the_bytes_or_operations_of_its_definition(with_gpus)
     assert Counter(m.metric for m in compared)["xgmi.copy"] == 6
     link = only_finding(report, "bench.xgmi", "0000:05:00.0>" + gpu_address(2))
     assert in_order(link.message, "peak", 64)
-    assert [checksum.component for checksum in report.checksums] == [*map(gpu_address, range(3))]
+    assert Counter(c.component for c in report.checksums) == {gpu_address(n): 20 for n in range(3)}
 
 
 @pytest.mark.slow
@@ -119,7 +119,8 @@ def test_a_single_gpu_runs_everything_but_the_collectives(with_gpus):
     assert problems(report) == {}
     assert only_finding(report, "bench.allreduce").status == "skip"
     measured = {m.metric.partition(".")[0] for m in report.measurements}
-    assert (measured, len(report.checksums)) == ({"gemm", "hbm", "hostcopy", "hostmem"}, 1)
+    assert measured == {"gemm", "fp8", "train", "hbm", "hostcopy", "hostmem"}
+    assert len(report.checksums) == 5 * 2 + 1  # two seeds in each precision, and training
 
 
 @pytest.mark.slow
@@ -138,13 +139,63 @@ def test_the_gpu_that_rounds_differently_is_named_whatever_torchs_order(with_gpu
 def test_exact_arithmetic_finds_corruption_on_a_single_gpu(with_gpus):
     fault = after_each_call("torch.mm", "if result.dtype == torch.bfloat16: result[3, 5] += 1")
     report = bench(with_gpus(1), python_with(fake_gpus(0), fault), only=["checksum"])
-    assert (only_finding(report, "bench.checksum").status, report.checksums) == ("fail", [])
+    assert only_finding(report, "bench.checksum").status == "fail"
+    assert {c.computation.split()[0] for c in report.checksums} == {"fp16", "fp32", "fp64"}
 
 
 @pytest.mark.slow
-def test_two_runs_give_the_same_checksum(cpu_node):
-    first, second = (bench(cpu_node, only=["checksum"]).checksums for _ in range(2))
-    assert first == second != []
+def test_two_runs_give_the_same_checksums_however_long_they_take(cpu_node):
+    only, levels = ["checksum", "train"], (TINY, replace(TINY, samples=2))
+    first, second = (bench(cpu_node, only=only, level=level).checksums for level in levels)
+    assert first == second
+    assert len({checksum.value for checksum in first}) == 4 * 5 + 1
+
+
+@pytest.mark.slow
+def test_one_flipped_bit_in_training_in_fp64_or_in_memory_names_its_gpu(with_gpus, tmp_path):
+    planted = tmp_path / "address"
+    faults = [
+        after_each_call(
+            "torch.autograd.grad", "if current[0] == 0: result[1].view(torch.int32)[3, 5] ^= 1"
+        ),
+        after_each_call(
+            "torch.mm",
+            "if current[0] == 1 and args[0].dtype == torch.float64 and args[0].frac().any(): "
+            "result.view(torch.int64)[3, 5] ^= 1",
+        ),
+        after_each_call(
+            "torch.Tensor.bitwise_not_",
+            "if current[0] == 2: result[77] ^= 16; "
+            f"open('{planted}', 'w').write(hex(result[77].data_ptr()))",
+        ),
+    ]
+    python = python_with(fake_gpus(0, 1, 2), *faults)
+    report = bench(with_gpus(3), python, only=["checksum", "train", "memtest"])
+    checks = ["bench.train", "bench.checksum", "bench.memtest"]
+    assert problems(report) == {(check, gpu_address(n)): "fail" for n, check in enumerate(checks)}
+    train, product, memory = (only_finding(report, c, gpu_address(n)) for n, c in enumerate(checks))
+    assert train.event.split("|")[1:] == ["training 1"]
+    assert product.event.split("|")[1:] == [f"fp64 product {seed}" for seed in range(1, 6)]
+    address, read, written = (int(word, 16) for word in re.findall(r"0x\w+", memory.message))
+    assert (hex(address), read ^ written) == (planted.read_text(), 16)
+    assert written == ~address % 2**64
+
+
+@pytest.mark.slow
+def test_a_lack_of_fp8_or_of_memory_is_not_the_nodes_fault(with_gpus):
+    lacking = """
+def fail(error):
+    raise error
+torch._scaled_mm = lambda *_, **__: fail(RuntimeError("only supported on ROCm MI300+"))
+torch.empty = lambda *_, **__: fail(torch.cuda.OutOfMemoryError("HIP out of memory"))
+torch.Tensor.copy_ = lambda *_: fail(RuntimeError("HIP error: out of memory\\nSome advice"))
+"""
+    report = bench(with_gpus(1), python_with(fake_gpus(0), lacking), only=["fp8", "memtest", "hbm"])
+    assert [(f.status, f.code) for f in report.findings] == [
+        ("skip", None),
+        *[("unknown", "inconclusive")] * 2,
+    ]
+    assert (report.measurements, report.checksums) == ([], [])
 
 
 @pytest.mark.slow

@@ -13,7 +13,8 @@ from preflight.simulate.node import gpu_address
 from tests.support.checking import make_inspector
 from tests.support.processes import survivors
 
-_SMALL = {**dict.fromkeys(QUICK.gpu_sizes, 2**16), "gemm": 32, "checksum": 32}
+_SIDES = "gemm", "checksum", "fp8", "train"
+_SMALL = {**dict.fromkeys(QUICK.gpu_sizes, 2**16), **dict.fromkeys(_SIDES, 32)}
 TINY = replace(
     QUICK,
     warm_ups=1,
@@ -43,6 +44,7 @@ torch.cuda.init = lambda: counted.extend(buses)
 torch.cuda.get_device_properties = properties
 torch.cuda.set_device = lambda chosen: current.__setitem__(0, chosen.index)
 torch.cuda.synchronize = lambda chosen: None
+torch.cuda.mem_get_info = lambda chosen: (2**16, 2**16)
 torch.manual_seed = torch.default_generator.manual_seed
 ones, join = torch.ones, dist.init_process_group
 torch.ones = lambda *shape, pin_memory=False, **options: ones(*shape, **options)
@@ -72,11 +74,20 @@ def after_each_call(function, statement):
     )
 
 
-def bench(node, python=(sys.executable,), only=(), level=TINY, cancel=None, **settings):
+def bench(
+    node,
+    python=(sys.executable,),
+    only=(),
+    level=TINY,
+    cancel=None,
+    allocated_only=False,
+    **settings,
+):
     """Run the benchmarks, assert that no process is left, and return the report."""
     marked = ["env", f"STARTED_BY={node.root}", *python]
     settings = Settings(bench_python=marked, **{"bench_engine": "torch", **settings})
-    report = benchmark_node(make_inspector(node), settings, BenchRequest(level, only), cancel)
+    request = BenchRequest(level, only, allocated_only)
+    report = benchmark_node(make_inspector(node), settings, request, cancel)
     everyone = psutil.process_iter(["environ"])
     ours = [p for p in everyone if (p.info["environ"] or {}).get("STARTED_BY") == str(node.root)]
     assert survivors(ours) == []

@@ -8,6 +8,7 @@ from preflight.model.base_record import clip
 # "IB" and "Socket" are built in. A plugin gives its own name: "RCCL-ANP", "AWS Libfabric".
 _NETWORK = re.compile(r"NCCL INFO Using network (\S.*)")
 _CHANNEL = re.compile(r"NCCL INFO .*\[(?:send|receive)\] via NET/([^/\s][^/]*)/\d+(\S*)")
+_LOCAL_CHANNEL = re.compile(r"NCCL INFO Channel .* via (?:P2P|SHM|direct shared memory)")
 _WARNING = re.compile(r"NCCL WARN (\S.*)")
 # RCCL warns about the host's settings as it starts, whether the link is good or bad.
 _ADVICE = re.compile(
@@ -24,12 +25,17 @@ class RcclLog:
     network: str | None = None
     is_gpu_direct: bool = False
     warning: str = ""  # the first network warning, or else the first of any kind
+    has_network_channel: bool = False  # it names a network even if no channel uses that
+    has_local_channel: bool = False
 
     def read(self, line: str) -> None:
         """Take in one line of a worker's output."""
         if match := _NETWORK.search(line) or _CHANNEL.search(line):
             self.network = clip(match[1], 64)
             self.is_gpu_direct |= "/GDRDMA" in match[0]
+            self.has_network_channel |= match.re is _CHANNEL
+        elif _LOCAL_CHANNEL.search(line):
+            self.has_local_channel = True
         elif (match := _WARNING.search(line)) and not _ADVICE.search(match[1]):
             is_network, was_network = map(_NETWORK_WARNING.search, (match[1], self.warning))
             if not self.warning or (is_network and not was_network):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import importlib.abc
 import importlib.util
+import os
 import sys
 from typing import Any
 
@@ -42,7 +43,12 @@ def boot(files: dict[str, str], function: str, arguments: dict[str, Any]) -> Non
 def python_arguments(descriptor: int) -> list[str]:
     """Return the arguments that make Python read one JSON line from a file and boot from it.
 
-    The closing comment tells the `gpu.processes` check that the process is ours.
+    The closing comment marks the process as a worker, and says whose.
     """
     read = f"import json;job=json.loads(open({descriptor},closefd=False).readline())"
-    return ["-c", f"{read};exec(job[0]['boot']);boot(*job)  # preflight worker"]
+    return ["-c", f"{read};exec(job[0]['boot']);boot(*job)  {own_marker()}"]
+
+
+def own_marker() -> str:
+    """Return the text that ends the command line of every worker that this process starts."""
+    return f"# preflight worker of {os.getpid()}."
