@@ -78,6 +78,7 @@ class Mismatch(Record):
     confirmed: bool  # seen in two runs
     serial: str | None = None
     peers_result: float | None = None  # the checksum that its peers agree on, as a number
+    computation: str = ""  # the work and its seed, such as `fp64 product 3`
 
     @property
     def blocks(self) -> bool:
@@ -88,8 +89,8 @@ class Mismatch(Record):
     def reason(self) -> str:
         """The part and what was seen, in one line."""
         return (
-            f"{_subject('checksum', self.component)}: differs from {self.peers} peers on the same "
-            f"input, {_in_runs(self.confirmed)}"
+            f"{_subject('checksum', self.component)}: differs from {self.peers} peers on "
+            f"{self.computation or 'the same input'}, {_in_runs(self.confirmed)}"
         )
 
 

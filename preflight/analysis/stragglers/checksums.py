@@ -5,14 +5,16 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from preflight.analysis.stragglers.cohort_arrays import CohortTable, Column, Parts
+from preflight.analysis.stragglers.cohort_arrays import CohortTable, Column, Parts, Software
 from preflight.analysis.stragglers.cohorts import digest, hardware_key
+from preflight.model.benchmarks import computation_name
 from preflight.model.comparisons import DatedSuspect, Mismatch
 from preflight.model.report import Checksum, Inventory
 
 MIN_NODES = 3  # two that agree, and one that differs
 MIN_NODES_TO_IGNORE_ONE = 5
 HEX_DIGITS = 13  # as many as a float holds exactly
+FIRST_COMPUTATION = "bf16 product 1"  # once the only one, so its stored purpose has no name
 
 
 class ChecksumColumns(Parts):
@@ -35,6 +37,17 @@ def checksum_cohort_id(checksum: Checksum, inventory: Inventory | None, simulate
     software = inventory.software if inventory else {}
     hardware = hardware_key(checksum.component, inventory)
     return digest([checksum.computation, hardware, software, simulated])
+
+
+def checksum_purpose(checksum: Checksum, simulated: bool) -> str:
+    """Return a hash of the work and its seed, whatever the software. Only that ends a block."""
+    name = computation_name(checksum)
+    return digest(["checksum", simulated, *([] if name == FIRST_COMPUTATION else [name])])
+
+
+def checksum_software(checksum: Checksum) -> Software:
+    """Return what a member of a cohort of checksums runs, so that a mismatch can name it."""
+    return Software({"computation": computation_name(checksum)})
 
 
 def evaluate_checksums(
@@ -95,5 +108,6 @@ def _find_mismatches(parts: ChecksumColumns) -> dict[int, Mismatch] | None:
             confirmed=not math.isnan(previous) and previous != majority,
             serial=serial,
             peers_result=majority,
+            computation=parts.table.software[parts.node[part]].now.get("computation", ""),
         )
     return mismatches

@@ -9,10 +9,14 @@ from pydantic import TypeAdapter
 from sqlalchemy import Connection, bindparam, delete, exists, select, text, update
 
 from preflight.analysis.stragglers.baselines import History
-from preflight.analysis.stragglers.checksums import checksum_cohort_id, checksum_row
+from preflight.analysis.stragglers.checksums import (
+    checksum_cohort_id,
+    checksum_purpose,
+    checksum_row,
+    checksum_software,
+)
 from preflight.analysis.stragglers.cohorts import (
     Cohort,
-    digest,
     group_by_cohort,
     select_measurements,
     software_versions,
@@ -225,17 +229,19 @@ def _add_checksums(
     now: float,
 ) -> set[PartKey]:
     """Add checksums to the node's histories, and return the parts that were checked."""
-    measured, purpose = set(), digest([CHECKSUM, simulated])
-    for component, checksum in {item.component: item for item in checksums}.items():
-        cohort = checksum_cohort_id(checksum, inventory, simulated)
-        history = memberships.setdefault(cohort, _Membership(CHECKSUM, purpose)).history
+    # Keyed, so that no report can confirm its own mismatch by repeating it.
+    measured = {(checksum_cohort_id(c, inventory, simulated), c.component): c for c in checksums}
+    for (cohort, component), checksum in measured.items():
+        history = memberships[cohort].history if cohort in memberships else History()
+        history.software = checksum_software(checksum)
+        purpose = checksum_purpose(checksum, simulated)
+        memberships[cohort] = _Membership(CHECKSUM, purpose, history=history)
         serial = component_serial(component, inventory)
         history.remove(history.new_components({component: serial}))
         history.rows[component] = checksum_row(checksum, history.rows.get(component), now)
         if serial:
             history.serials[component] = serial
-        measured.add((cohort, component))
-    return measured
+    return set(measured)
 
 
 def _match_successors(

@@ -22,6 +22,7 @@ from preflight.model.comparisons import (
     Alert,
     Comparison,
     DatedSuspect,
+    Mismatch,
     Straggler,
     StragglerAnalysis,
     Suspect,
@@ -152,10 +153,19 @@ def load_fleet_analysis(connection: Connection) -> StragglerAnalysis:
 
 
 def load_suspects(connection: Connection, names: Collection[str]) -> dict[str, list[Suspect]]:
-    """Return these nodes' suspects by node. Any other name gives an empty list."""
-    by_node = defaultdict(list)
+    """Return these nodes' suspects by node. Any other name gives an empty list.
+
+    A bad GPU gets many checksums wrong, so each part has one mismatch, a blocking one if any.
+    """
+    by_node = defaultdict[str, list[Suspect]](list)
+    mismatches: dict[tuple[str, str], Mismatch] = {}
     for node, body in connection.execute(_SELECT_SUSPECTS, {"names": names}):
-        by_node[node].append(SUSPECT.validate_json(body))
+        if isinstance(suspect := SUSPECT.validate_json(body), Straggler):
+            by_node[node].append(suspect)
+        elif suspect.blocks or (node, suspect.component) not in mismatches:
+            mismatches[node, suspect.component] = suspect
+    for mismatch in mismatches.values():
+        by_node[mismatch.node].append(mismatch)
     return by_node
 
 
