@@ -28,6 +28,7 @@ LEFT_OUT = pytest.StashKey[Counter]()
 
 def pytest_addoption(parser):
     parser.addoption("--all", action="store_true", help="run slow tests too, and skip none")
+    parser.addoption("--gpu", action="store_true", help="run the tests that need a real GPU too")
 
 
 def pytest_configure(config):
@@ -51,14 +52,21 @@ def _has_room_for_tests(folder):
 def pytest_collection_modifyitems(config, items):
     # The longest files first, or one worker would still be at it when the others are done.
     items.sort(key=lambda item: item.path.parent.name not in ("system", "fabric", "dashboard"))
+    if not config.getoption("--gpu"):
+        _deselect("gpu", config, items)
     if config.getoption("--all"):
         return
-    slow = [item for item in items if item.get_closest_marker("slow")]
-    items[:] = [item for item in items if not item.get_closest_marker("slow")]
-    config.hook.pytest_deselected(items=slow)
+    slow = _deselect("slow", config, items)
     config.stash[LEFT_OUT].update(map(_kind_of_slow_test, slow))
     if hasattr(config, "workeroutput"):  # pytest-xdist collects only in its workers
         config.workeroutput["left_out"] = dict(config.stash[LEFT_OUT])
+
+
+def _deselect(marker, config, items):
+    marked = [item for item in items if item.get_closest_marker(marker)]
+    items[:] = [item for item in items if not item.get_closest_marker(marker)]
+    config.hook.pytest_deselected(items=marked)
+    return marked
 
 
 def _kind_of_slow_test(item):
