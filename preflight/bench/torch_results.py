@@ -211,9 +211,8 @@ def _checksum_finding(check: str, part: str, votes: list[Vote], facts: Facts) ->
         count = format_count(len(votes), "checksum")
         return passed(check, f"{count}, the same in every repeat{worst.seen}", part)
     names = [vote.name for vote in votes if vote.status is worst.status]
-    message = f"{worst.name}: {worst.seen}" + (
-        f"; also {', '.join(names[1:])}" if names[1:] else ""
-    )
+    also = f"; also {', '.join(names[1:])}" if len(names) > 1 else ""
+    message = f"{worst.name}: {worst.seen}{also}"
     if worst.status is Status.UNKNOWN:
         return unknown(check, message, NO_MAJORITY_REMEDY, part)
     # An event's id has room for one name for each seed, and that seed's run has all the others.

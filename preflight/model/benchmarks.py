@@ -192,15 +192,6 @@ _SPECS = (
         remedy=f"Look for other work on this node's CPUs. {_SLOW_GPU_REMEDY}",
     ),
     BenchmarkSpec(
-        name="memtest",
-        function="memory.memtest",
-        is_long=True,
-        size=1024 * GIB,  # at most
-        cpu_size=64 * MIB,
-        sample_seconds={"quick": 0.4, "sustained": 1.5},
-        setup_seconds=6,
-    ),
-    BenchmarkSpec(
         name="hbm",
         function="copies.hbm",
         metrics={"hbm.copy": "read plus written"},
@@ -251,6 +242,16 @@ _SPECS = (
         setup_seconds=1,
         remedy="Look for a missing or slowed DIMM on this socket, and compare its BIOS settings "
         "with a peer's.",
+    ),
+    # After those that time the GPUs, as the driver may wipe the freed memory in the background.
+    BenchmarkSpec(
+        name="memtest",
+        function="memory.memtest",
+        is_long=True,
+        size=1024 * GIB,  # at most
+        cpu_size=64 * MIB,
+        sample_seconds={"quick": 0.4, "sustained": 1.5},
+        setup_seconds=6,
     ),
     BenchmarkSpec(
         name="rdma",

@@ -169,10 +169,11 @@ def test_one_flipped_bit_in_training_in_fp64_or_in_memory_names_its_gpu(with_gpu
             f"open('{planted}', 'w').write(hex(result[77].data_ptr()))",
         ),
     ]
-    python = python_with(fake_gpus(0, 1, 2), *faults)
+    python = python_with(fake_gpus(0, 1, 2), *faults, "os.sched_getaffinity = lambda _: {0, 1}")
     report = bench(with_gpus(3), python, only=["checksum", "train", "memtest"])
     checks = ["bench.train", "bench.checksum", "bench.memtest"]
     assert problems(report) == {(check, gpu_address(n)): "fail" for n, check in enumerate(checks)}
+    assert report.measurements == []  # three GPUs had two CPUs
     train, product, memory = (only_finding(report, c, gpu_address(n)) for n, c in enumerate(checks))
     assert train.event.split("|")[1:] == ["training 1"]
     assert product.event.split("|")[1:] == [f"fp64 product {seed}" for seed in range(1, 6)]

@@ -7,6 +7,7 @@ releases and are not all deterministic.
 
 from __future__ import annotations
 
+import os
 from functools import partial
 from typing import Any
 
@@ -42,7 +43,11 @@ def train(rank: Rank, step: Step) -> None:
         def repeat() -> None:
             differs.append((_train(weights, batches) != first).any())
 
-        samples = time_samples(step, repeat, rank.synchronise)
+        samples = list(time_samples(step, repeat, rank.synchronise))
+    if rank.gpus and len(os.sched_getaffinity(0)) < rank.world_size:
+        reason = "no speed, since with fewer CPUs than GPUs it would be that of launching kernels"
+        send("skipped", step=step["name"], part=rank.part, reason=reason)
+    else:
         send_samples(step, "train.steps", rank.part, STEPS, samples, side=side)
     (name,), (seed,) = step["detail"]["computations"], step["detail"]["seeds"]
     result = {"digest": hash_tensor(first), "repeats": len(differs), "wrong": 0}
