@@ -191,7 +191,8 @@ class Agent:
             gpus = [gpu.address for gpu in last_run.gpus if gpu.address not in last_run.leaks]
         inspector = Inspector(None, self._inspector.profile, self._inspector.name)
         with self.checks.worker_vram.using(gpus):
-            report = benchmark_node(inspector, self.settings, BenchRequest(only=only), cancel)
+            request = BenchRequest(only=only, is_retest=bool(receipt and receipt.retest))
+            report = benchmark_node(inspector, self.settings, request, cancel)
             if not (last_run and gpus and receipt and receipt.retest) or cancel.is_set():
                 return report
             # The liveness test may be the one that a drained node has to pass.

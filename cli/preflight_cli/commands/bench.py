@@ -1,5 +1,6 @@
 """`preflight bench`: benchmarks this node, showing its progress and then its figures."""
 
+import os
 import signal
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
@@ -15,7 +16,7 @@ from preflight.bench.plan import BenchRequest
 from preflight.bench.runner import benchmark_node
 from preflight.checks.profile_loading import load_node_profile
 from preflight.checks.runner import Inspector
-from preflight.model.benchmarks import BENCHMARKS, LEVELS
+from preflight.model.benchmarks import BENCHMARKS, LEVELS, QUICK
 from preflight.model.errors import PreflightError
 from preflight.model.report import Report
 from preflight.model.settings import Settings
@@ -38,10 +39,13 @@ MAX_ROWS = 16  # of a benchmark with more parts than this, only the slowest is s
     "--level",
     type=click.Choice(list(LEVELS)),
     default="quick",
-    help="On eight GPUs, quick is meant to take a minute, and sustained ten.  [default: quick]",
+    help="On eight GPUs, quick is meant to take a minute, and sustained 11.  [default: quick]",
 )
 @click.option(
     "--only", metavar="NAME,...", multiple=True, help=f"Run only these: {', '.join(BENCHMARKS)}."
+)
+@click.option(
+    "--retest", is_flag=True, help="Add the long benchmarks and every seed to the quick level."
 )
 @click.option(
     "--engine",
@@ -66,7 +70,13 @@ MAX_ROWS = 16  # of a benchmark with more parts than this, only the slowest is s
 @options.strict
 @options.as_json
 def bench(
-    level: str, only: tuple[str, ...], send: bool, strict: bool, as_json: bool, **flags: object
+    level: str,
+    only: tuple[str, ...],
+    retest: bool,
+    send: bool,
+    strict: bool,
+    as_json: bool,
+    **flags: object,
 ) -> int:
     """Measure this node's GPUs, links and memory.
 
@@ -77,7 +87,10 @@ def bench(
     if send and not settings.token:
         raise PreflightError("--send needs a token; set PREFLIGHT_TOKEN to a tester's")
     inspector = Inspector(None, load_node_profile(settings), settings.node)
-    request, cancel = BenchRequest(LEVELS[level], settings.bench_only), Event()
+    # A sustained run accepts a whole node, so there a GPU that PyTorch cannot see is an error.
+    allocated_only = level == QUICK.name and "SLURM_JOB_ID" in os.environ
+    request = BenchRequest(LEVELS[level], settings.bench_only, allocated_only, retest)
+    cancel = Event()
     # Ctrl-C ends the run, but what it has measured is still printed.
     previous_handler = signal.signal(signal.SIGINT, lambda *_: cancel.set())
     try:

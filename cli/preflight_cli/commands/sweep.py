@@ -51,29 +51,14 @@ def sweep(nodes: tuple[str, ...], max_jobs: int, server: str | None, as_json: bo
     settings = load_settings(server=server)
     queue = queue_for(settings, job_environment() | server_variables(settings))
     with closing(Client.of(settings)) as client:
-        due = list(filter(_is_due, client.get_all_pages(NodePage, "nodes", "nodes").nodes))
-        if nodes:
-            matched = match_names(client, ",".join(nodes))
-            if matched.unknown:
-                raise PreflightError(f"no such node: {hostlist.fold(matched.unknown)}")
-            due = [node for node in due if node.name in set(matched.nodes)]
-        if due:
-            _require_tester(client, due[0].name)
+        due = _fetch_due(client, ",".join(nodes))
     queue.check_preempts_nothing()
     in_scheduler, queued = scheduler_for(settings).nodes(), queue.nodes_with_job(JOB_NAME)
-    due.sort(key=lambda node: node.last_benchmark.timestamp() if node.last_benchmark else 0)
-    wanted = [
-        node
-        for summary in due
-        if (node := in_scheduler.get(summary.name))
-        and node.partitions
-        and not (node.is_out_of_service or node.name in queued)
-    ]
+    usable = {n.name for n in in_scheduler.values() if n.partitions and not n.is_out_of_service}
+    wanted = [node for node in due if node.name in usable and node.name not in queued]
     room = max(max_jobs - len(queued), 0)
     for node in wanted[:room]:
-        command = [preflight_command(), "bench", "--send", "--node", node.name]
-        command += ["--timeout", str(60 * (JOB_MINUTES - 1))]  # so that a hang is reported
-        queue.submit(JOB_NAME, node, command, JOB_MINUTES)
+        queue.submit(JOB_NAME, in_scheduler[node.name], _bench_command(node), JOB_MINUTES)
     answer = Sweep(
         submitted=hostlist.fold(node.name for node in wanted[:room]),
         queued=hostlist.fold(queued),
@@ -82,17 +67,31 @@ def sweep(nodes: tuple[str, ...], max_jobs: int, server: str | None, as_json: bo
     print_answer(answer, as_json, _show_sweep)
 
 
-def _is_due(node: NodeSummary) -> bool:
-    """Return whether to benchmark a node. A tester's run could do nothing for a blocked one."""
-    was_slow_once = any(problem.wants_retest for problem in node.problems)
-    is_candidate = node.last_report is not None and node.state != "blocked"
-    return is_candidate and (node.benchmark_due or was_slow_once)
-
-
-def _require_tester(client: Client, name: str) -> None:
-    """Refuse a token that could not store the results, before any node's time is spent."""
-    if client.ask(NodeCheckup, "GET", f"nodes/{name}/standing").role == "reader":
+def _fetch_due(client: Client, names: str) -> list[NodeSummary]:
+    """Return the nodes to benchmark, least recently measured first. `names` may limit them."""
+    nodes = client.get_all_pages(NodePage, "nodes", "nodes").nodes
+    if names:
+        matched = match_names(client, names)
+        if matched.unknown:
+            raise PreflightError(f"no such node: {hostlist.fold(matched.unknown)}")
+        chosen = set(matched.nodes)
+        nodes = [node for node in nodes if node.name in chosen]
+    # A tester's run could do nothing for a blocked node.
+    nodes = [node for node in nodes if node.last_report and node.state != "blocked"]
+    due = [node for node in nodes if node.benchmark_due or _needs_retest(node)]
+    if due and client.ask(NodeCheckup, "GET", f"nodes/{due[0].name}/standing").role == "reader":
         raise PreflightError("the jobs could not store results; set PREFLIGHT_TOKEN to a tester's")
+    return sorted(due, key=lambda n: n.last_benchmark.timestamp() if n.last_benchmark else 0)
+
+
+def _needs_retest(node: NodeSummary) -> bool:
+    return any(problem.wants_retest for problem in node.problems)
+
+
+def _bench_command(node: NodeSummary) -> list[str]:
+    timeout = 60 * (JOB_MINUTES - 1)  # so that a hang costs only the benchmark that hung
+    flags = ["--send", f"--node={node.name}", f"--timeout={timeout}"]
+    return [preflight_command(), "bench", *flags, *(["--retest"] if _needs_retest(node) else [])]
 
 
 def _show_sweep(answer: Sweep) -> None:
