@@ -6,11 +6,13 @@ from uuid import uuid4
 from preflight.checks.facts import Facts
 from preflight.checks.gpu.probe import GpuHealth
 from preflight.checks.gpu.readings import XGMI_BLOCK, Gpu, OptionalReading, Vitals
+from preflight.checks.rdma.counter_probe import Counters
 from preflight.checks.rdma.probe import COUNTER_MAXIMUMS, ERROR_COUNTERS, ErrorKind, Nic, Port
 from preflight.machine.missing_readings import Reading, known, need
 from preflight.model.base_record import clip
 from preflight.model.profile import Profile
 from preflight.model.report import (
+    CONGESTION_COUNTERS,
     Checksum,
     ExpectedParts,
     Finding,
@@ -74,7 +76,8 @@ def build_telemetry(facts: Facts) -> Telemetry | None:
     ports = rdma.ports[:MAX_TELEMETRY_PARTS] if rdma else []
     if not gpus and not ports:
         return None
-    return Telemetry(gpus=_gpu_telemetry(gpus), ports=_port_telemetry(ports))
+    congestion = [rdma.congestion.get(port.name, {}) for port in ports] if rdma else []
+    return Telemetry(gpus=_gpu_telemetry(gpus), ports=_port_telemetry(ports, congestion))
 
 
 def _build_inventory(facts: Facts) -> Inventory:
@@ -149,13 +152,14 @@ def _gpu_telemetry(by_address: dict[str, Vitals]) -> GpuTelemetry:
     )
 
 
-def _port_telemetry(ports: list[Port]) -> PortTelemetry:
+def _port_telemetry(ports: list[Port], congestion: list[Counters]) -> PortTelemetry:
     return PortTelemetry(
         names=[clip(port.name) for port in ports],
         flaps=_column(_count_flaps(port) for port in ports),
         damaged=_column(_count_errors(port, ErrorKind.CABLE) for port in ports),
         timeouts=_column(_count_errors(port, ErrorKind.TIMEOUT) for port in ports),
         lost=_column(_count_errors(port, ErrorKind.LOSS) for port in ports),
+        **{name: _column(port.get(name) for port in congestion) for name in CONGESTION_COUNTERS},
     )
 
 

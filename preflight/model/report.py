@@ -233,6 +233,21 @@ class PortTelemetry(TelemetryTable):
     damaged: _Column = Field([], description="Packets that arrived damaged.")
     timeouts: _Column = Field([], description="Requests that went unanswered.")
     lost: _Column = Field([], description="Packets dropped or out of sequence.")
+    rx_pauses: _Column = Field([], description="Pause frames received, PFC's included.")
+    tx_pauses: _Column = Field([], description="Pause frames sent, PFC's included.")
+    ecn_marks: _Column = Field([], description="Packets that arrived with an ECN mark.")
+    cnps: _Column = Field([], description="Congestion notification packets received.")
+    retransmits: _Column = Field([], description="As the driver counts them.")
+
+
+# The columns of `PortTelemetry` that show congestion, and their labels.
+CONGESTION_COUNTERS = {
+    "rx_pauses": "pauses received",
+    "tx_pauses": "pauses sent",
+    "ecn_marks": "ECN marks",
+    "cnps": "CNPs received",
+    "retransmits": "retransmits",
+}
 
 
 class Telemetry(Record):

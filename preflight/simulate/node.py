@@ -325,9 +325,14 @@ def _add_nic(node: SimulatedNode, slot: int) -> None:
         **{f"gid_attrs/ndevs/{index}": interface for index in (0, 1)},
         "hw_counters/req_tx_retry_excd_err": 0,
         "hw_counters/req_rx_pkt_seq_err": 0,
+        "hw_counters/rx_rdma_ecn_pkts": 0,
+        "hw_counters/rx_rdma_cnp_pkts": 0,
+        "hw_counters/tx_rdma_retx_pkts": 0,
     }
     node.write(f"{path}/ports/1", port)
     node.write(f"{function}/net/{interface}", {"mtu": 9000, "carrier_down_count": 1})
+    pauses = "     frames_rx_pripause: 0\n     frames_tx_pripause: 0\n"
+    node.command(f"ethtool -S {interface}", f"NIC statistics:\n{pauses}")
     node.link(f"/sys/class/net/{interface}", f"{function}/net/{interface}")
     node.link(f"{path}/device", function)
     node.link(f"/sys/class/infiniband/{name}", path)

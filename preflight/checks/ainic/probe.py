@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from preflight.checks.pcie.probe import PciBus, read_driver_name
-from preflight.checks.rdma.probe import parse_count
+from preflight.checks.rdma.counter_probe import parse_count
 from preflight.machine import Machine
 from preflight.machine.missing_readings import Gap, GapError, Reading, is_absent, need, parsed
 from preflight.model.hardware import PENSANDO

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum
 from functools import partial
 from ipaddress import IPv6Address
@@ -15,6 +15,12 @@ from ipaddress import IPv6Address
 from preflight.checks.gpu.probe import find_vendors_on_bus, probe_gpu_direct
 from preflight.checks.gpu.vendors import VENDORS
 from preflight.checks.pcie.probe import PCI_DEVICES, PciBus, read_numa_node, read_pci_ancestry
+from preflight.checks.rdma.counter_probe import (
+    Counters,
+    parse_count,
+    read_congestion,
+    read_counter,
+)
 from preflight.checks.rdma.software_probe import (
     GpuDirect,
     NcclSettings,
@@ -31,7 +37,6 @@ from preflight.machine.missing_readings import (
     is_absent,
     known,
     optional,
-    parsed,
 )
 from preflight.model.hardware import pci_id, valid_serial
 
@@ -44,14 +49,11 @@ ROCE_HEADER_BYTES = 96  # as the kernel's iboe_get_mtu counts them
 DEFAULT_GID_SLOTS = 16
 MAX_GID_SLOTS = 256  # a queue pair's GID index is one byte
 ROCE_V2 = "RoCE v2"
-RETRY_MICROSECONDS = 600e6  # before a counter that the driver refused is read again
 CASSINI_IDS = {(0x17DB, 0x0501), (0x1590, 0x0371)}  # Slingshot NICs
 _LINK_LAYERS = ("Ethernet", "InfiniBand", "Unknown", "Unspecified")
 _STATES = ("NOP", "DOWN", "INIT", "ARMED", "ACTIVE", "ACTIVE_DEFER")
 _EMPTY_GIDS = (IPv6Address("::"), IPv6Address("fe80::"))
 _GID_TYPES = {ROCE_V2: ROCE_V2, "IB/RoCE v1": "RoCE v1", "RoCE v1": "RoCE v1"}
-
-Counters = dict[str, Reading[int]]
 
 
 class ErrorKind(Enum):
@@ -189,6 +191,7 @@ class Rdma:
     verbs: Reading[Verbs]
     gpu_direct: Reading[dict[int, GpuDirect]]  # by the PCI id of the GPUs' vendor
     nvswitch_ports: frozenset[str] = frozenset()  # they manage NVSwitches, as on a B200 board
+    congestion: dict[str, Counters] = field(default_factory=dict)  # by port; none in a recheck
 
 
 @dataclass(frozen=True)
@@ -237,7 +240,12 @@ def probe_rdma(
     devices = [Probe(name, partial(read_ports, name), DEVICE_SECONDS) for name in names]
     verbs = Probe("libibverbs", lambda: probe_verbs(machine), DEVICE_SECONDS)
     gpu_direct = Probe("GPU-direct support", lambda: probe_gpu_direct(machine), DEVICE_SECONDS)
-    machine.probe_state.watchdog.run(*devices, verbs, gpu_direct)
+    # These are probes of their own, so that a slow ethtool uses up no device's deadline.
+    counters = [
+        Probe(name, partial(read_congestion, machine, f"{SYS_INFINIBAND}/{name}"), DEVICE_SECONDS)
+        for name in (names if machine.runs_commands else ())
+    ]
+    machine.probe_state.watchdog.run(*devices, verbs, gpu_direct, *counters)
     nics, ports = [], []
     for device in devices:
         own = device.result
@@ -249,7 +257,10 @@ def probe_rdma(
         ports += own
     marked = (port.name for port in ports if _manages_nvswitch(machine, port))
     nvswitch_ports = last.nvswitch_ports if last else frozenset(marked)
-    return Rdma(nics, ports, skipped, settings, verbs.result, gpu_direct.result, nvswitch_ports)
+    congestion = {probe.subject: known(probe.result) or {} for probe in counters}
+    return Rdma(
+        nics, ports, skipped, settings, verbs.result, gpu_direct.result, nvswitch_ports, congestion
+    )
 
 
 def probe_slingshot(machine: Machine, bus: PciBus, rdma: Rdma | None) -> list[SlingshotInterface]:
@@ -273,13 +284,6 @@ def probe_slingshot(machine: Machine, bus: PciBus, rdma: Rdma | None) -> list[Sl
         if not optional(machine.list_dir(f"{card.path}/net"))
     ]
     return interfaces + missing if len(interfaces) < len(cards) else interfaces
-
-
-def parse_count(text: str) -> int:
-    """Parse an unsigned decimal counter of at most 64 bits."""
-    if not (text.isdecimal() and len(text) <= 20):
-        raise ValueError(text)
-    return int(text)
 
 
 def _is_host_vf(machine: Machine, name: str) -> bool:
@@ -339,9 +343,9 @@ def _read_port(machine: Machine, nic: Nic, number: int, gid_slots: int) -> Port:
     if rate == CAPPED_ETHERNET_GBPS and not str(nic.driver).startswith("mlx"):
         megabits = known(read_interface_file("speed", int)) or 0  # -1 while the link is down
         rate = megabits / 1000 if megabits > 0 else rate
-    downed = _read_counter(machine, f"{path}/counters/link_downed")
+    downed = read_counter(machine, f"{path}/counters/link_downed")
     if is_absent(downed):
-        downed = _read_counter(machine, f"{path}/hw_counters/link_downed")
+        downed = read_counter(machine, f"{path}/hw_counters/link_downed")
     return Port(
         nic=nic,
         number=number,
@@ -385,23 +389,8 @@ def _read_error_counters(machine: Machine, port_path: str) -> Reading[Counters]:
         if isinstance(names, Gap) and not is_absent(names):
             return names
         for name in filter(ERROR_COUNTERS.__contains__, optional(names) or []):
-            counters[name] = _read_counter(machine, f"{folder}/{name}")
+            counters[name] = read_counter(machine, f"{folder}/{name}")
     return counters
-
-
-def _read_counter(machine: Machine, path: str) -> Reading[int]:
-    """Read a counter. After an error it is not retried for a while, as each try may be logged."""
-    refusals = machine.probe_state.refusals
-    if path in refusals and machine.sequence() < refusals[path][0]:
-        return refusals[path][1]
-    if isinstance(data := machine.read_bytes(path), Gap):
-        if data.kind == "unreadable":
-            refusals[path] = machine.sequence() + RETRY_MICROSECONDS, data
-        return data
-    if data.startswith(b"N/A"):
-        fix = "List this device in rdma.ignore, or turn the check off in a profile."
-        return Gap("unreadable", path, "the device does not provide this counter (no PMA)", fix)
-    return parsed(data.decode(errors="replace").strip(), parse_count, path)
 
 
 def _read_gids(machine: Machine, port_path: str, slots: int, search: bool) -> Reading[list[Gid]]:
