@@ -2,6 +2,7 @@
 
 import json
 import re
+import uuid
 
 import pytest
 from click.testing import CliRunner
@@ -107,6 +108,54 @@ def test_bad_input_is_named_and_recent_jobs_are_paged(server, monkeypatch):
     second, cursor = slow_job.recent_jobs(server.fleet, cursor)
     assert [job.id for job in (*first, *second)] == ["7", "9", "8"]
     assert slow_job.recent_jobs(server.fleet, cursor) == ([], None)
+
+
+def test_congestion_is_compared_with_a_sample_of_other_nodes_over_the_run(server, monkeypatch):
+    monkeypatch.setattr(slow_job, "OTHER_NODES", 2)
+    rates = {"n001": 100, "n002": 300, "n003": 900_000} | {f"o{i}": i for i in range(1, 5)}
+
+    def report_totals(minutes, extra=0):
+        for name, rate in rates.items():
+            ports = {"names": ["<b>0"], "tx_pauses": [extra + rate * minutes]}
+            server.post(name, findings=[PASSING], telemetry={"ports": ports})
+
+    report_totals(0)
+    server.set_date_ahead(60)
+    send_job_event(server, "start")
+    report_totals(0, extra=10**9)  # the job before this one was congested
+    server.set_date_ahead(6000)
+    report_totals(100, extra=10**9)
+    send_job_event(server, "end")
+    server.set_date_ahead(60)
+    report_totals(0, extra=10**10)  # and so was the next
+
+    diagnosis = server.get("jobs/7/diagnosis")
+    (row,) = diagnosis["congestion"]
+    assert (row["job"].pop("worst_node"), row["others"].pop("worst_node")) == ("n003", "o3")
+    assert row["job"] == pytest.approx({"median": 300, "worst": 9e5, "node_count": 3}, rel=0.01)
+    assert row["others"] == pytest.approx({"median": 2, "worst": 3, "node_count": 2}, rel=0.01)
+    assert (row["outliers"], diagnosis["suspects"], diagnosis["stands_out"]) == ("n003", [], False)
+    assert server.state("n003") == "healthy"
+    shown = page(server, "/slow-job?job=7")
+    assert ("&lt;b&gt;0" in shown, "<b>0" in shown) == (True, False)
+
+
+def test_one_heartbeat_in_ten_minutes_keeps_its_congestion_counters(server):
+    server.set_date_ahead(630 - server.fleet.clock() % 600)
+    start = now(server)
+    first = server.post(findings=[PASSING], boot_id="b1", seq=0, agent={}, inventory={})["id"]
+    for minute in range(4, 25, 4):
+        server.set_date_ahead(240)
+        ports = {"names": ["a"], "lost": [0], "cnps": [500 * minute]}
+        beat = {"id": str(uuid.uuid4()), "node": "n001", "time": now(server), "seq": minute}
+        beat |= {"same_as": first, "telemetry": {"ports": ports}}
+        server.operator.post("/api/v1/heartbeats", json=beat)
+    history = server.get("nodes/n001/history", limit=6)["history"]
+    stored = [entry["report"]["telemetry"]["ports"] for entry in history]
+    assert [ports["cnps"] for ports in stored if ports["cnps"]] == [[10_000], [6000]]
+    assert [ports["lost"] for ports in stored] == [[0]] * 6
+    (row,) = server.get("jobs/7/diagnosis", nodes="n001", start=start)["congestion"]
+    assert (row["job"]["median"], row["others"]) == (pytest.approx(500, rel=0.01), None)
 
 
 @pytest.mark.parametrize("simulated", [True, False])

@@ -9,7 +9,13 @@ from rich.text import Text
 
 from preflight.model.api import NodePage
 from preflight.model.errors import PreflightError
-from preflight.model.questions.slow_job import JOB_ID, Diagnosis, JobQuestion, JobRun
+from preflight.model.questions.slow_job import (
+    JOB_ID,
+    CongestionRates,
+    Diagnosis,
+    JobQuestion,
+    JobRun,
+)
 from preflight.model.units import format_age, format_count
 from preflight.scheduler.factory import scheduler_for
 from preflight.scheduler.protocol import SchedulerError
@@ -135,9 +141,27 @@ def _show_diagnosis(diagnosis: Diagnosis) -> None:
         )
     elif sum(suspect.excluded for suspect in diagnosis.suspects) > 1:
         say("\nThe suspect nodes are not concentrated under any known switch.")
+    if diagnosis.congestion:
+        _show_congestion(diagnosis)
     if diagnosis.exclude:
         say(f"\n--exclude={diagnosis.exclude}")
     say(f"\n{describe_evidence(diagnosis.basis)}")
+
+
+def _show_congestion(diagnosis: Diagnosis) -> None:
+    def cells(rates: CongestionRates | None) -> tuple[str, str]:
+        if rates is None:
+            return "not read", ""
+        node = f" ({rates.worst_node})" if rates.worst else ""
+        return f"{rates.median:,.0f}", f"{rates.worst:,.0f}{node}"
+
+    simulated = "Simulated congestion" if diagnosis.basis.simulated else "Congestion"
+    say(f"\n{simulated} over the run, per minute. It is normal under load, and excludes no node.")
+    rows = ((r.label, r.rail, *cells(r.job), *cells(r.others)) for r in diagnosis.congestion)
+    say_table("COUNTER", "RAIL", "JOB'S MEDIAN", "WORST", "OTHERS' MEDIAN", "WORST", rows=rows)
+    for row in diagnosis.congestion:
+        if row.outliers:
+            say(f"\n{row.rail} of {row.outliers} has far more {row.label} than the job's others.")
 
 
 def _heading(job: JobRun) -> str:

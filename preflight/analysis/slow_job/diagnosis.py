@@ -21,6 +21,7 @@ from preflight.model.questions.slow_job import (
     JobEvidence,
     JobRun,
     JobSuspect,
+    RailCongestion,
     SharedJobEvidence,
     SharedSwitch,
 )
@@ -71,10 +72,12 @@ def diagnose(
     span: JobSpan,
     switches: Mapping[str, Sequence[str]],
     unseen: Sequence[str] = (),
+    congestion: Sequence[RailCongestion] = (),
 ) -> Diagnosis:
     """Rank the job's nodes by the evidence that they are slowing it.
 
-    `unseen` lists what the caller already knows that the evidence does not cover.
+    `unseen` lists what the caller already knows that the evidence does not cover. `congestion` is
+    only passed on.
     """
     load = summarise_load(nodes, span)
     reporting_count = sum(bool(node.during) for node in nodes)
@@ -102,6 +105,7 @@ def diagnose(
             for group in shared
         ],
         switch=shared_switch(excluded, [node.name for node in nodes], switches),
+        congestion=list(congestion),
         basis=build_basis((report.time for report in reports), gaps, is_simulated),
     )
 

@@ -7,6 +7,7 @@ from pydantic import AwareDatetime, Field
 
 from preflight.model.base_record import Record
 from preflight.model.questions.common import Basis
+from preflight.model.report import CONGESTION_COUNTERS
 
 JOB_ID = r"^[0-9]{1,20}([_+][0-9]{1,10})?$"
 
@@ -77,6 +78,31 @@ class SharedSwitch(Record):
     )
 
 
+class CongestionRates(Record):
+    """How much a counter rose per minute on one rail of some nodes."""
+
+    median: float
+    worst: float
+    worst_node: str
+    node_count: int = Field(description="On how many nodes it was read.")
+
+
+class RailCongestion(Record):
+    """One congestion counter on one rail, over the job's run. It counts against no node."""
+
+    counter: str = Field(description=f"One of {', '.join(CONGESTION_COUNTERS)}.")
+    rail: str = Field(description="The name of the RDMA port on each node.")
+    job: CongestionRates | None = Field(description="Null if it was not read.")
+    others: CongestionRates | None = Field(
+        description="The same for a sample of the nodes outside the job, busy or idle."
+    )
+    outliers: str = Field(description="A host list: the job's nodes that are far above its others.")
+
+    @property
+    def label(self) -> str:
+        return CONGESTION_COUNTERS.get(self.counter, self.counter)
+
+
 class Diagnosis(Record):
     """The nodes that may be slowing a job, and which of them to exclude."""
 
@@ -90,6 +116,9 @@ class Diagnosis(Record):
     suspect_count: int
     shared: list[SharedJobEvidence]
     switch: SharedSwitch | None
+    congestion: list[RailCongestion] = Field(
+        [], description="A counter that was read on none of the job's ports is left out."
+    )
     basis: Basis
 
     @property

@@ -1,5 +1,6 @@
 """Diagnoses a slow job from its nodes' stored reports, so that the job is not disturbed."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import chain
@@ -8,6 +9,7 @@ from typing import Annotated
 from fastapi import Path
 from sqlalchemy import Connection
 
+from preflight.analysis.slow_job.congestion import ReportsByNode, compare_congestion
 from preflight.analysis.slow_job.diagnosis import diagnose
 from preflight.analysis.slow_job.evidence import JobAttempt, JobNode, JobSpan, split_into_runs
 from preflight.analysis.slow_job.symptoms import MAX_SAMPLES
@@ -21,11 +23,13 @@ from preflight_server.http.openapi import BASIS, REASON, TIME
 from preflight_server.http.routing import FeatureRouter
 from preflight_server.ingest.server_context import Fleet
 from preflight_server.store import jobs, reports, topology
+from preflight_server.store.nodes import all_names
 
 MAX_NODES = 16_384
 NODES_PER_BATCH = 200
 # A large job has more GPUs to compare, so fewer samples are read from each node.
 TOTAL_SAMPLES, MIN_SAMPLES = 2048, 5
+OTHER_NODES = 64  # how many nodes outside the job its congestion is compared with
 AFTERMATH_SECONDS = 30  # what ended a job is reported just after it
 SAME_START_SECONDS = 60
 JOBS_PER_PAGE = 25
@@ -55,13 +59,17 @@ def _diagnose(fleet: Fleet, job: str, question: JobQuestion) -> Diagnosis:
         for first in range(0, len(names), NODES_PER_BATCH):
             batch = names[first : first + NODES_PER_BATCH]
             nodes += _load_node_reports(connection, batch, span, positions, samples, changes)
+        congestion, unread = compare_congestion(
+            _load_counters(connection, names, start, until),
+            _load_counters(connection, _sample_other_nodes(connection, names), start, until),
+        )
     if truncated := sum(len(found) > reports.MAX_CHANGES for found in changes.values()):
         gaps.append(
             f"The earliest changes on {format_count(truncated, 'node')} with too many to read."
         )
     verdicts = load_verdicts(fleet, names)
     nodes = [replace(node, problems=verdicts[node.name].problems) for node in nodes]
-    return diagnose(run, nodes, span, switches, gaps)
+    return diagnose(run, nodes, span, switches, [*gaps, *unread], congestion)
 
 
 def samples_per_node(node_count: int) -> int:
@@ -186,6 +194,26 @@ def _load_node_reports(
     return map(split, names)
 
 
+def _sample_other_nodes(connection: Connection, names: Sequence[str]) -> list[str]:
+    """Return a few of the nodes outside the job, spread evenly over their names."""
+    others = sorted(all_names(connection).difference(names))
+    return others[:: math.ceil(len(others) / OTHER_NODES) or 1]
+
+
+def _load_counters(
+    connection: Connection, names: Sequence[str], start: float, until: float
+) -> ReportsByNode:
+    """Load the reports that give these nodes' congestion counters at each end of a job's run."""
+    since = start - AFTERMATH_SECONDS  # a node may report the job's start before the others do
+    positions = [reports.position_at(connection, time) for time in (since, until)]
+    by_node = {}
+    for first in range(0, len(names), NODES_PER_BATCH):
+        ends = reports.find_ends(connection, names[first : first + NODES_PER_BATCH], *positions)
+        for name, found in reports.load_samples(connection, chain(*ends.values())).items():
+            by_node[name] = [report for report in found if report.time > since]  # not a backlog
+    return by_node
+
+
 router.examples = {
     JobQuestion: {"nodes": "n[001-064]", "start": TIME},
     Diagnosis: {
@@ -204,6 +232,15 @@ router.examples = {
         "suspect_count": 1,
         "shared": [],
         "switch": None,
+        "congestion": [
+            {
+                "counter": "tx_pauses",
+                "rail": "ionic_3",
+                "job": {"median": 2100, "worst": 910_000, "worst_node": "n007", "node_count": 64},
+                "others": {"median": 1800, "worst": 5200, "worst_node": "n101", "node_count": 64},
+                "outliers": "n007",
+            }
+        ],
         "basis": BASIS,
     },
 }

@@ -6,6 +6,8 @@ dictionary, as with `zstd --patch-from`. It then takes up only what has changed,
 lost. The dictionary is the stored bytes, never a model serialised again, so any release can
 decompress it. A heartbeat is routine too, and has the base of the report that it repeats.
 
+Congestion counters would double a heartbeat's size, so short-lived heartbeats are stored without.
+
 For a job's diagnosis, only a few of each node's reports are read, however long the job ran.
 """
 
@@ -24,7 +26,14 @@ from preflight.analysis.slow_job.evidence import CheckReport
 from preflight.model.api import HistoryEntry, HistoryPage
 from preflight.model.base_record import Record
 from preflight.model.heartbeat import Heartbeat, digest_outline
-from preflight.model.report import AgentStatus, Finding, Inventory, Report, Telemetry
+from preflight.model.report import (
+    CONGESTION_COUNTERS,
+    AgentStatus,
+    Finding,
+    Inventory,
+    Report,
+    Telemetry,
+)
 from preflight.model.units import to_datetime
 from preflight_server.store.sql import execute_each, is_in, select_page, upsert
 from preflight_server.store.tables import nodes, report_bases, reports
@@ -49,6 +58,7 @@ _HEARTBEAT_DICTIONARY = ZstdCompressionDict(
     b'"flaps":[],"damaged":[],"timeouts":[],"lost":[0,0,0,0,0,0,0,0]}}}',
     DICT_TYPE_RAWCONTENT,
 )
+_CONGESTION_FIELDS = {"telemetry": {"ports": set(CONGESTION_COUNTERS)}}
 
 _SELECT_BY_ID = select(
     *reports.c["id", "node"],
@@ -177,14 +187,17 @@ def append_heartbeats(
 ) -> None:
     """Store heartbeats that repeat `stored` reports. Those of `short_lived` nodes are thinned."""
     compressor = ZstdCompressor(COMPRESSION_LEVEL, _HEARTBEAT_DICTIONARY, write_checksum=True)
-    rows = [
-        {"id": str(beat.id), "node": beat.node, "received_at": wall_time, "stored_at": now}
-        | {"is_routine": True, "is_heartbeat": True, "is_benchmark": False}
-        | {"is_short_lived": beat.node in short_lived and not beat.backlog}
-        | {"base": stored[beat.same_as].base}
-        | {"body": compressor.compress(beat.model_dump_json(exclude_defaults=True).encode())}
-        for beat in batch
-    ]
+    rows = []
+    for beat in batch:
+        is_short_lived = beat.node in short_lived and not beat.backlog
+        left_out = _CONGESTION_FIELDS if is_short_lived else None
+        text = beat.model_dump_json(exclude_defaults=True, exclude=left_out)
+        rows.append(
+            {"id": str(beat.id), "node": beat.node, "received_at": wall_time, "stored_at": now}
+            | {"is_routine": True, "is_heartbeat": True, "is_benchmark": False}
+            | {"is_short_lived": is_short_lived, "base": stored[beat.same_as].base}
+            | {"body": compressor.compress(text.encode())}
+        )
     execute_each(connection, _INSERT, rows)
 
 
@@ -260,6 +273,25 @@ def find_first_after(
     """Return the position of each node's first check report after `position`."""
     query = _SELECT_CHECK_REPORTS.where(reports.c.position > position).order_by(reports.c.position)
     return _positions_by_node(connection, names, [query.limit(1)])
+
+
+def find_ends(
+    connection: Connection, names: Collection[str], after: int, up_to: int
+) -> dict[str, list[int]]:
+    """Return the positions of each node's first two and last two check reports in a range.
+
+    Short-lived heartbeats are passed over, since they have no congestion counters.
+    """
+    position = reports.c.position
+    kept = _SELECT_CHECK_REPORTS.where(
+        position.between(after + 1, up_to), ~reports.c.is_short_lived
+    )
+    queries = [
+        kept.order_by(order).offset(offset).limit(1)
+        for order in (position.asc(), position.desc())
+        for offset in range(2)
+    ]
+    return _positions_by_node(connection, names, queries)
 
 
 def find_changes(
