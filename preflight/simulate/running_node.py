@@ -14,6 +14,7 @@ from preflight.model.profile import Profile
 from preflight.model.report import AgentStatus, JobEvent, Report, Status
 from preflight.model.units import to_datetime
 from preflight.simulate.benchmarks import SimulatedBench
+from preflight.simulate.congestion import SimulatedCongestion
 from preflight.simulate.node import GPU_BUSES, Pollara, gpu_address, set_nicctl
 from preflight.simulate.node_files import MachineInMemory, NodeInMemory
 
@@ -29,6 +30,7 @@ class RunningNode:
         self._clock = clock
         self._rng = random.Random(f"{seed} {name}")
         self.bench = SimulatedBench(self._rng)
+        self.congestion = SimulatedCongestion(random.Random(f"{seed} {name} ports"), len(SLOTS))
         self.cards = [Pollara(slot, serial=f"SIM{self._random_hex(32).upper()}") for slot in SLOTS]
         self.unsent_job_events: list[JobEvent] = []
         self.is_busy = self.is_silent = False
@@ -59,7 +61,9 @@ class RunningNode:
         if not last or last.verdict is not Status.PASS or self.root.files != self._last_files:
             last = self._inspect()
         jobs, self.unsent_job_events = self.unsent_job_events or None, []
-        return self._stamp(last).model_copy(update={"agent": AgentStatus(), "jobs": jobs})
+        # Rising counters are not written to the files, or no findings could be reused.
+        telemetry = last.telemetry and self.congestion.add_to(last.telemetry, self.uptime)
+        return self._stamp(last).with_changes(agent=AgentStatus(), jobs=jobs, telemetry=telemetry)
 
     def benchmark(self, only: Collection[str] = ()) -> Report:
         """Return a benchmark report for the parts that the last check found."""

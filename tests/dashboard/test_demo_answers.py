@@ -26,6 +26,7 @@ def test_the_running_job_is_slowed_by_its_throttling_gpu(demo):
     assert done.returncode == 1
     for text in (done.stdout, page):
         assert mentions(text, "PROCHOT", "--exclude=n045", "simulated")
+        assert in_order(text, "ionic_2", "n043", "pauses sent")
 
 
 @pytest.mark.slow

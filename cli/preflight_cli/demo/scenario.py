@@ -36,6 +36,7 @@ OUTAGES = ((10.6 * DAY, 3 * HOUR), (6.9 * DAY, 5 * HOUR), (2.7 * DAY, 2 * HOUR))
 OLD_HOST, NEW_HOST, SWAPPED_SLOT, SWAPPED_AT = "n026", "n054", 5, 4 * DAY + 5 * MINUTE
 RUNNING_JOB = 4711
 RUNNING_ON, RUNNING_FOR = hostlist.expand("n[041-048]"), 4 * HOUR
+PAUSING, PAUSING_SLOT = "n043", 2  # one of its ports sends far more pause frames than the rest
 
 # The jobs that fill the time between two rounds of benchmarks.
 USERS = ("pretrain", "finetune", "evals", "research")
@@ -163,6 +164,9 @@ class Scenario:
             events += [(job.event(number, kind), job.nodes) for kind in ("start", "end")]
         self._job_events = sorted(events, key=lambda each: each[0].time, reverse=True)
         self._inject(RUNNING_FOR - MINUTE, RUNNING_ON, mishaps.load_gpus, str(RUNNING_JOB))
+        others = [name for name in NODES if name not in RUNNING_ON]
+        self._at(RUNNING_FOR - MINUTE, self._cluster.check, others)  # to compare its congestion
+        self._cluster.nodes[PAUSING].congestion.per_second["tx_pauses"][PAUSING_SLOT] *= 1000
 
     def _upgrade(self) -> None:
         for name in UPGRADED:
