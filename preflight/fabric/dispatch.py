@@ -11,6 +11,7 @@ from preflight.fabric.control_channel import LeaderChannel
 from preflight.fabric.membership import Membership
 from preflight.fabric.messages import (
     Candidate,
+    Collective,
     Connect,
     Hello,
     Measure,
@@ -38,22 +39,25 @@ WorkerId = tuple[str, str]  # a node, and the name of one of its workers
 Results = dict[str, dict[str, WorkerResult]]  # by node, and then by worker
 
 
-def evaluate_group(results: Sequence[WorkerResult], size: int) -> tuple[Outcome, float]:
-    """Return the outcome and bus bandwidth in GB/s of an all-reduce, from its ranks' results."""
+def evaluate_group(
+    results: Sequence[WorkerResult], collective: Collective, size: int
+) -> tuple[Outcome, float]:
+    """Return the outcome and bus bandwidth in GB/s of a collective, from its ranks' results."""
     if any(result.state == "wrong" for result in results):
         return "wrong", 0
     times = [result.seconds for result in results if result.state == "ok" and result.seconds]
     if len(times) < len(results):
         return "failed", 0
-    return "ok", size * bus_factor("allreduce", len(results)) / mean(times) / 1e9
+    return "ok", size * bus_factor(collective, len(results)) / mean(times) / 1e9
 
 
 class RunRecord:
     """Collects results as they arrive, and turns them into a `FabricRun`."""
 
-    def __init__(self, header: FabricRun, membership: Membership) -> None:
+    def __init__(self, header: FabricRun, membership: Membership, is_storable: bool) -> None:
         self.header = header  # the run without its rails and absences
         self.membership = membership
+        self.is_storable = is_storable  # it tests links, between nodes whose names are their own
         self.absences = {(absence.node, absence.rail): absence for absence in membership.absences}
         self._tests: dict[str, list[PairTest]] = defaultdict(list)
         self._transports: dict[str, dict[str, str]] = defaultdict(dict)
@@ -97,7 +101,7 @@ class RunRecord:
         if len(present) < 2:
             return None
         first, second = present
-        outcome, gbs = evaluate_group([*present.values()], self.header.bytes)
+        outcome, gbs = evaluate_group([*present.values()], "allreduce", self.header.bytes)
         self._errors[rail] |= {node: end.error for node, end in present.items() if end.error}
         test = PairTest(round_number, first, second, outcome, gbs)
         self._tests[rail].append(test)
@@ -174,10 +178,15 @@ class Dispatcher:
             )
         return self._run_tasks(tasks, workers, seconds, "while its workers started")
 
-    def all_reduce(
-        self, groups: Sequence[Sequence[WorkerId]], seconds: float, phase: str
+    def measure(
+        self,
+        groups: Sequence[Sequence[WorkerId]],
+        collective: Collective,
+        size: int,
+        seconds: float,
+        phase: str,
     ) -> Results:
-        """Time an all-reduce in each group of workers. `phase` goes into error messages.
+        """Time a collective in each group of workers. `phase` goes into error messages.
 
         All groups connect before any of them is timed, so that the measurements overlap.
         """
@@ -188,7 +197,13 @@ class Dispatcher:
             name = f"group/{self.leader_rank}/{next(self._serials)}"
             for rank, (node, worker) in enumerate(group):
                 rendezvous.setdefault(node, {})[worker] = Rendezvous(
-                    host=host.address, port=host.port, group=name, rank=rank, world_size=len(group)
+                    host=host.address,
+                    port=host.port,
+                    group=name,
+                    rank=rank,
+                    world_size=len(group),
+                    collective=collective,
+                    bytes=size,
                 )
         tasks = {node: partial(Connect, rendezvous=own) for node, own in rendezvous.items()}
         joined = self._run_tasks(tasks, rendezvous, seconds, phase)

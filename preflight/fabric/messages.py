@@ -12,7 +12,10 @@ MAX_ADDRESSES = 16
 MAX_BYTES = 2**34
 
 Backend = Literal["rccl", "nccl", "gloo"]
+Collective = Literal["allreduce", "alltoall"]
+ExitCode = Literal[0, 1, 2]
 NodeRank = Annotated[StrictInt, Field(ge=0, lt=MAX_NODES)]
+Bytes = Annotated[StrictInt, Field(ge=4, le=MAX_BYTES)]
 Port = Annotated[StrictInt, Field(ge=1, le=65535)]
 Seconds = Annotated[Number, Field(gt=0, le=1e6)]
 
@@ -73,13 +76,15 @@ class Candidate(Record):
 
 
 class Rendezvous(Record):
-    """The store at which one worker joins a process group, and its rank there."""
+    """The store at which one worker joins a process group, its rank, and what the group times."""
 
     host: IPvAnyAddress
     port: Port
     group: Name
     rank: Annotated[StrictInt, Field(ge=0)]
     world_size: Count
+    collective: Collective
+    bytes: Bytes
 
 
 class Heartbeat(Record):
@@ -92,7 +97,7 @@ class Finish(Record):
     """Ends the run, and gives every node its exit code."""
 
     kind: Literal["finish"] = "finish"
-    exit_code: Literal[0, 1, 2]
+    exit_code: ExitCode
 
 
 class Task(Record):
@@ -108,7 +113,7 @@ class Prepare(Task):
     kind: Literal["prepare"] = "prepare"
     devices: dict[Name, Name] = Field(description="This node's device on each rail.")
     interface: Name | None = Field(description="The one on which the other nodes reach it.")
-    bytes: Annotated[StrictInt, Field(ge=4, le=MAX_BYTES)]
+    bytes: Bytes
     is_baseline: bool
     successors: list[Candidate]
     names: list[NodeName] = Field(max_length=MAX_NODES, description="All nodes, for a successor.")
@@ -122,7 +127,7 @@ class Connect(Task):
 
 
 class Measure(Task):
-    """Have these workers time their groups' all-reduces, and then leave the groups."""
+    """Have these workers time their groups' collectives, and then leave the groups."""
 
     kind: Literal["measure"] = "measure"
     workers: list[Name]
@@ -143,8 +148,8 @@ class WorkerResult(Record):
 
     state: Literal["ok", "failed", "wrong", "unfit", "fallback"]
     error: Text = ""
-    seconds: Annotated[Number, Field(ge=1e-9)] | None = Field(None, description="Per all-reduce.")
-    smaller: Timings = Field([], description="Bytes and seconds of smaller all-reduces.")
+    seconds: Annotated[Number, Field(ge=1e-9)] | None = Field(None, description="Per operation.")
+    smaller: Timings = Field([], description="Bytes and seconds of the smaller sizes.")
     transport: Name | None = None
     free_bytes: Annotated[StrictInt, Field(ge=0)] | None = None
 

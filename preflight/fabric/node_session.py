@@ -1,13 +1,13 @@
-"""One node's part in a fabric run: it finds the leader, runs its tasks, and leads if it must."""
+"""One node's part in a run: it finds the leader, runs its tasks, and leads if it must."""
 
 import os
 import signal
+from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import replace
 from ipaddress import ip_address
 from threading import Thread
 
-from preflight.analysis.fabric.attribution import attribute_faults
 from preflight.bench.fork_client import ForkServer
 from preflight.bench.plan import sweep_sizes, unpartitioned_model
 from preflight.bench.process import GPU_ENVIRONMENT
@@ -15,6 +15,7 @@ from preflight.checks.base import Node
 from preflight.checks.facts import gather_facts
 from preflight.fabric.control_channel import (
     HELLO,
+    LOOPBACK,
     LeaderChannel,
     LeaderContact,
     LeaderLostError,
@@ -22,42 +23,37 @@ from preflight.fabric.control_channel import (
     find_leader,
     open_store,
 )
-from preflight.fabric.leader import DEFAULT_BYTES, Leader, new_run
+from preflight.fabric.leader import Leader, RunTests
 from preflight.fabric.local_nics import LocalNics
 from preflight.fabric.messages import Candidate, Connect, Finish, Hello, Measure, Prepare, TaskReply
-from preflight.fabric.startup import MAX_LEADERS, FabricRequest, RankInfo, RunOutput
+from preflight.fabric.startup import MAX_LEADERS, FabricRequest, RankInfo
 from preflight.fabric.worker_pool import Results, WorkerPool
 from preflight.machine import open_machine
 from preflight.model.errors import PreflightError
-from preflight.model.fabric import Absence
 from preflight.model.profile import Profile
 from preflight.model.settings import Settings
 from preflight.scheduler.factory import scheduler_for
 
-ONLY_ONE_NODE = "it is the only node in the job; run on two or more, as with `srun --nodes=2`"
 
-
-def run_fabric_test(
+def join_run(
     rank_info: RankInfo,
     request: FabricRequest,
     settings: Settings,
     profile: Profile,
-    output: RunOutput,
+    progress: Callable[[str], None],
+    run_tests: RunTests,
 ) -> int:
-    """Take part in the run until it ends, and return this node's exit code."""
+    """Take part in the run until it ends, and return this node's exit code.
+
+    Only the leader calls `progress` and `run_tests`.
+    """
     node = Node(gather_facts(open_machine(None, quick=True), profile), profile)
     name = settings.node or node.facts.identity.name
-    if rank_info.node_count == 1:
-        absence = Absence(node=name, reason=ONLY_ONE_NODE)
-        size = request.size or DEFAULT_BYTES["gloo"]
-        run = new_run(rank_info, backend="none", bytes=size, nodes=[name], absences=[absence])
-        output.show(attribute_faults(run, settings.min_loss_pct))
-        return 1
     try:
         with ForkServer(settings.bench_python, GPU_ENVIRONMENT) as fork_server:
             fork_server.wait_until_started()
             member = Member(fork_server, node, name, rank_info, request.timeout)
-            code = _lead_or_follow(member, request, settings, output)
+            code = _lead_or_follow(member, request, settings, progress, run_tests)
             # Once one task exits with 1, the launcher may end the rest, and hide their exit codes.
             signal.signal(signal.SIGTERM, signal.SIG_IGN)
             return code
@@ -80,6 +76,9 @@ class Member:
         if port is None:
             raise PreflightError(f"torch cannot open a TCP port: {store.exit_reason or 'it hangs'}")
         self._port = port
+        if rank_info.node_count == 1:  # it leads from that store, and needs no agreed port
+            own = Candidate(node_rank=0, name=name, host=LOOPBACK, port=port, has_store=True)
+            self.rank_info = replace(rank_info, candidates=[own], from_slurm=False)
         self._problem = None
         lister = fork_server.start("devices.list_gpus")
         if not (listed := lister.next_message(timeout)):
@@ -150,7 +149,11 @@ class Member:
 
 
 def _lead_or_follow(
-    member: Member, request: FabricRequest, settings: Settings, output: RunOutput
+    member: Member,
+    request: FabricRequest,
+    settings: Settings,
+    progress: Callable[[str], None],
+    run_tests: RunTests,
 ) -> int:
     """Lead or follow under one leader after another, until one finishes the run."""
     fork_server, rank_info, timeout = member.fork_server, member.rank_info, request.timeout
@@ -165,9 +168,9 @@ def _lead_or_follow(
                 return member.follow(contact)
             with closing(LeaderChannel(fork_server, contact, rank_info, timeout)) as channel:
                 if leader.node_rank:
-                    output.progress(f"{failure}, so {leader.name} takes over, and starts again")
+                    progress(f"{failure}, so {leader.name} takes over, and starts again")
                 Thread(target=_follow_own_leader, args=(member, contact), daemon=True).start()
-                return Leader(channel, rank_info, request, settings, output).lead()
+                return Leader(channel, rank_info, request, settings, progress).lead(run_tests)
         except LeaderLostError as error:
             fork_server.raise_if_ended()
             failure = f"{_describe(leader)} {error}"

@@ -2,21 +2,14 @@
 
 import math
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from preflight.fabric.messages import MAX_BYTES, Candidate
 from preflight.model.base_record import clip
 from preflight.model.errors import PreflightError
-from preflight.model.fabric import (
-    DEFAULT_ROUNDS,
-    MAX_NODES,
-    MAX_RAILS,
-    MAX_ROUNDS,
-    FabricRun,
-    FabricVerdict,
-)
+from preflight.model.fabric import DEFAULT_ROUNDS, MAX_NODES, MAX_RAILS, MAX_ROUNDS
 from preflight.model.hostlist import expand
 from preflight.model.units import parse_size
 from preflight.scheduler.factory import read_topology
@@ -44,15 +37,6 @@ class FabricRequest:
     timeout: float
     topology: Path | None
     oversubscription: float
-
-
-@dataclass(frozen=True)
-class RunOutput:
-    """Where a run's progress and results go. Only the leader calls these."""
-
-    progress: Callable[[str], None]  # also gets the reason if the run fails
-    show: Callable[[FabricVerdict], None]
-    store: Callable[[FabricRun], None]
 
 
 def parse_request(

@@ -1,4 +1,4 @@
-"""This node's all-reduce workers. Each is kept from round to round, and replaced if it fails."""
+"""This node's fabric workers. Each is kept from round to round, and replaced if it fails."""
 
 import time
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -44,7 +44,7 @@ class Worker:
             error = "; ".join(filter(None, [cause, self.log.warning]))
             return WorkerResult(state="failed", transport=transport, error=error)
         if message["wrong"]:
-            error = f"{message['wrong']} of the sums were wrong"
+            error = f"{message['wrong']} of the values were wrong"
             return WorkerResult(state="wrong", transport=transport, error=error)
         seconds_each = median(message["samples"]) if "samples" in message else None
         smaller = message.get("smaller", [])
@@ -92,7 +92,7 @@ class WorkerPool:
         return results | self._collect(joining, "joined", start + seconds, seconds)
 
     def measure(self, names: Iterable[str], seconds: float) -> Results:
-        """Have these workers time their all-reduces, and kill any others that are in a group."""
+        """Have these workers time their collectives, and kill any others that are in a group."""
         joined = {name for name, worker in self._workers.items() if worker.state == "joined"}
         measuring = joined.intersection(names)
         self.kill(joined - measuring)  # their partners failed

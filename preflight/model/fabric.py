@@ -70,19 +70,25 @@ class Absence(Record):
     is_fallback: bool = Field(False, description="RCCL used TCP sockets instead of this rail.")
 
 
-class FinalAllReduce(Record):
-    """The final all-reduce across all the nodes that passed."""
+class CollectiveResult(Record):
+    """The result of one collective across many nodes."""
 
     nodes: Count
     ranks: Count
     bytes: Count
     gbs: Sample | None = Field(description="Bus bandwidth; null if it failed.")
-    smaller: Timings = Field([], description="The bytes and seconds of each smaller all-reduce.")
+    smaller: Timings = Field([], description="The bytes and seconds of each smaller size.")
     error: Text | None = None
-    is_wrong: bool = Field(default=False, description="Whether the sum was wrong.")
+    is_wrong: bool = Field(default=False, description="Whether a value was wrong.")
+
+
+class FinalAllReduce(CollectiveResult):
+    """The final all-reduce across all the nodes that passed, and the all-to-all after it."""
+
     gpu_model: Label | None = Field(
         None, description="Set if all GPUs are of one model, and none is partitioned."
     )
+    all_to_all: CollectiveResult | None = Field(default=None, description="Null if none was run.")
 
 
 class FabricRun(Record):

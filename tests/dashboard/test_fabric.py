@@ -229,3 +229,14 @@ def test_a_run_whose_closing_all_reduce_swept_sizes_has_a_page(server):
     closing = {"nodes": 8, "ranks": 64, "bytes": 2**30, "gbs": 310.0, "smaller": [[1024, 1e-5]]}
     page = server.operator.get(post(server, run_json(baseline=closing)))
     assert (page.status_code, "310" in page.text) == (200, True)
+
+
+@pytest.mark.parametrize(
+    ("result", "shown"),
+    [({"gbs": 47.5}, "47.5"), ({"gbs": None, "error": "errno 113"}, "errno 113")],
+)
+def test_the_all_to_all_is_shown_beside_the_all_reduce(server, result, shown):
+    work = {"nodes": 8, "ranks": 64, "bytes": 2**30}
+    baseline = work | {"gbs": 310.0, "all_to_all": work | result}
+    page = server.operator.get(post(server, run_json(baseline=baseline)))
+    assert mentions(page_text(page.text), "310", shown)

@@ -194,3 +194,35 @@ def test_on_gpus_each_rail_has_a_worker_and_tcp_fallback_is_not_a_slow_node(proc
 def test_workers_get_a_new_interpreter_if_the_gpu_runtime_has_started(processes):
     job = start(processes, 2, "--rounds", 1, env_by_rank={1: patched_worker(*RUNTIME_STARTED)})
     assert (job.wait(), job.verdict()["passing"]) == (0, "n[0-1]")
+
+
+def test_an_all_to_all_that_hangs_blames_nothing_and_keeps_the_all_reduce(processes):
+    hang = patched_worker(after_each_call("dist.all_to_all_single", "time.sleep(600)"))
+    job = start(processes, 2, "--rounds", 1, "--timeout", 4, env_by_rank={1: hang})
+    assert job.wait() == 0
+    verdict = job.verdict()
+    assert (verdict["passing"], verdict["baseline"]["gbs"] > 0) == ("n[0-1]", True)
+    assert verdict["baseline"]["all_to_all"]["gbs"] is None
+
+
+def test_an_all_to_all_that_swaps_two_chunks_is_a_fault_of_no_single_node(processes):
+    swap = after_each_call("dist.all_to_all_single", "args[0][:] = args[0].roll(len(args[0]) // 2)")
+    job = start(processes, 2, "--rounds", 1, env_by_rank={1: patched_worker(swap)})
+    assert job.wait() == 1
+    verdict = job.verdict()
+    assert (culprits(verdict), verdict["failing"]) == ([("fabric", None, "fabric")], "")
+    assert verdict["baseline"]["all_to_all"]["is_wrong"]
+
+
+def test_one_node_tests_its_gpus_but_no_link_and_stores_nothing(processes, server, tmp_path):
+    job, node = FabricJob(processes, 1), make_node(tmp_path / "n0", "n0", gpus=2, nics=2)
+    notes, broken = str(tmp_path / "notes"), None
+    env = patched_worker(fake_gpus(0, 1), f"{notes = }; {broken = }", FAKE_RCCL)
+    env |= {"PREFLIGHT_SERVER": server.url, "PREFLIGHT_TOKEN": server.token("tester")}
+    job.start(0, *SMALL, command=on_simulated_node(node), env=env | {"GLOO_SOCKET_IFNAME": "lo"})
+    assert job.wait() == 0
+    verdict = job.verdict()
+    assert [(rail["tests"], rail["typical_gbs"]) for rail in verdict["rails"]] == [(0, None)] * 2
+    assert (verdict["baseline"]["ranks"], verdict["baseline"]["all_to_all"]) == (2, None)
+    assert mentions(verdict["notes"][-1], "link", "tested")
+    assert server.get("fabric-runs")["runs"] == []

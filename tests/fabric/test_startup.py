@@ -7,7 +7,6 @@ from preflight.fabric.startup import parse_request, read_rank_info
 from preflight.model.errors import PreflightError
 from preflight.model.settings import Settings
 from preflight.scheduler.factory import scheduler_for
-from tests.support.messages import mentions
 from tests.support.processes import preflight
 from tests.support.site import write_script
 
@@ -86,14 +85,6 @@ def test_without_a_launcher_one_line_explains_how_to_launch():
     done = preflight("fabric", env=dict.fromkeys(TORCH_ENV, ""))
     (line,) = done.stderr.splitlines()
     assert (done.returncode, "srun" in line, "MASTER_ADDR" in line) == (2, True, True)
-
-
-@pytest.mark.slow
-def test_one_node_alone_is_untested_and_no_empty_list_is_offered():
-    done = preflight("fabric", "--node", "n1", env=TORCH_ENV | {"RANK": 0, "WORLD_SIZE": 1})
-    assert (done.returncode, "--nodelist" in done.stdout) == (1, False)
-    assert mentions(done.stdout, "untested", "n1", "--nodes=2")
-    assert done.stdout.endswith("--exclude=n1\n")
 
 
 @pytest.mark.parametrize(

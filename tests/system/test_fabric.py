@@ -45,6 +45,8 @@ def test_a_clean_fabric_takes_two_rounds_and_needs_no_root_or_disk(processes):
     assert verdict["baseline"]["nodes"] == 8
     assert verdict["baseline"]["gbs"] > 0
     assert verdict["baseline"]["smaller"][0][0] == 2048  # which gives the forecast its latency
+    all_to_all = verdict["baseline"]["all_to_all"]
+    assert (all_to_all["ranks"], all_to_all["bytes"], all_to_all["gbs"] > 0) == (8, 2**18, True)
     assert [rank for rank, started in job.ranks.items() if started.output] == [0]
 
 

@@ -17,7 +17,9 @@ from preflight_cli import options
 from preflight_cli.settings import load_settings
 
 if TYPE_CHECKING:
-    from preflight.model.fabric import FabricRun, FabricVerdict
+    from preflight.fabric.dispatch import Dispatcher
+    from preflight.fabric.messages import ExitCode
+    from preflight.model.fabric import FabricRun
     from preflight.model.profile import Profile
 
 HELP_SECTION = "local", 60
@@ -71,24 +73,26 @@ def fabric(node: str | None, server: str | None, as_json: bool, **flags: Any) ->
     `srun preflight fabric`, or with RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT set. Exits 1 for
     a faulty part or an untested node. With a tester's token, the run is stored.
     """
-    from preflight.fabric.startup import RunOutput, parse_request, read_rank_info
+    from preflight.fabric.startup import parse_request, read_rank_info
 
     settings = load_settings(node=node, server=server)
     request = parse_request(**flags)
     if not (rank_info := read_rank_info(os.environ)):
         return 0
-    from preflight.fabric.node_session import run_fabric_test
+    from preflight.fabric.node_session import join_run
 
-    def show(verdict: "FabricVerdict") -> None:
+    def run_tests(dispatcher: "Dispatcher") -> "ExitCode":
+        from preflight.fabric.rounds import run_fabric_test
+        from preflight_cli.views.console import print_answer
         from preflight_cli.views.fabric import show_verdict
 
-        if as_json:
-            click.echo(verdict.model_dump_json(indent=2))
-        else:
-            show_verdict(verdict)
+        run, verdict = run_fabric_test(dispatcher, request, settings.min_loss_pct)
+        print_answer(verdict, as_json, show_verdict)
+        if dispatcher.record.is_storable:
+            _store(run, settings, is_requested=bool(server))
+        return 0 if verdict.is_clean else 1
 
-    output = RunOutput(_log, show, lambda run: _store(run, settings, is_requested=bool(server)))
-    return run_fabric_test(rank_info, request, settings, _load_profile(settings), output)
+    return join_run(rank_info, request, settings, _load_profile(settings), _log, run_tests)
 
 
 def _load_profile(settings: Settings) -> "Profile":

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from rich.text import Text
 
-from preflight.model.fabric import FabricVerdict, FaultyPart, FinalAllReduce, RailSummary
+from preflight.model.fabric import CollectiveResult, FabricVerdict, FaultyPart, RailSummary
 from preflight.model.hostlist import fold
 from preflight.model.units import format_count, format_size
 from preflight_cli.views.console import STYLES, say, say_table
@@ -25,13 +25,25 @@ def show_verdict(verdict: FabricVerdict) -> None:
         say(Text.assemble("\n", ("Untested", STYLES["unknown"]), f" {fold(nodes)}: {reason}"))
     rows = map(_rail_row, verdict.rails)
     say_table("RAIL", "TESTS", "TYPICAL", "SLOW BELOW", "LINK", "TRANSPORT", rows=rows)
-    if verdict.baseline:
-        say(f"\nAll passing nodes: {_describe_baseline(verdict.baseline, verdict.floor_gbs)}")
-    for note in verdict.notes:
-        say(Text.assemble("\n", ("Note", STYLES["warn"]), f": {note}"))
+    show_baseline(verdict)
+    show_notes(verdict.notes)
     # Slurm takes an empty list for no limit at all, so none is printed.
     lists = {"--nodelist": verdict.passing, "--exclude": verdict.failing}
     say("".join(f"\n{flag}={nodes}" for flag, nodes in lists.items() if nodes))
+
+
+def show_baseline(verdict: FabricVerdict) -> None:
+    """Print the results of the collectives across the nodes that passed."""
+    if baseline := verdict.baseline:
+        say(f"\nAll-reduce: {_describe_collective(baseline, verdict.floor_gbs)}")
+        if baseline.all_to_all:
+            say(f"All-to-all: {_describe_collective(baseline.all_to_all)}")
+
+
+def show_notes(notes: Sequence[str]) -> None:
+    """Print each note as a paragraph."""
+    for note in notes:
+        say(Text.assemble("\n", ("Note", STYLES["warn"]), f": {note}"))
 
 
 def _headline(verdict: FabricVerdict) -> str:
@@ -60,12 +72,13 @@ def _rail_row(rail: RailSummary) -> tuple[str, ...]:
     )
 
 
-def _describe_baseline(baseline: FinalAllReduce, floor: float | None) -> str:
-    work = f"{format_size(baseline.bytes)} across {baseline.ranks} ranks on {baseline.nodes} nodes"
-    if baseline.gbs is None:
-        return f"the all-reduce of {work} failed: {baseline.error}"
+def _describe_collective(result: CollectiveResult, floor: float | None = None) -> str:
+    nodes = format_count(result.nodes, "node")
+    work = f"{format_size(result.bytes)} across {result.ranks} ranks on {nodes}"
+    if result.gbs is None:
+        return f"{work} failed: {result.error}"
     against = f"; the published floor is {_format_speed(floor)}" if floor else ""
-    return f"{_format_speed(baseline.gbs)} bus bandwidth, for {work}{against}"
+    return f"{_format_speed(result.gbs)} bus bandwidth, for {work}{against}"
 
 
 def _format_speed(gbs: float | None) -> str:

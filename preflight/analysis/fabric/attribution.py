@@ -57,7 +57,9 @@ def build_verdict(run: FabricRun, rails: list[RailEvidence]) -> FabricVerdict:
         rails=[_rail_summary(evidence) for evidence in rails],
         baseline=run.baseline,
         floor_gbs=two_node_floor(run),
-        notes=list(_notes(rails, has_fabric_finding=any(c.kind == "fabric" for c in culprits))),
+        notes=list(
+            _notes(run, rails, has_fabric_finding=any(c.kind == "fabric" for c in culprits))
+        ),
         simulated=run.simulated,
     )
 
@@ -146,7 +148,7 @@ def _why_untested(
         prefix = f"rail {absence.rail}: " if absence.rail else ""
         reasons[absence.node].append(prefix + absence.reason)
     explained = faulty_nodes | reasons.keys()
-    for evidence in rails:
+    for evidence in rails if len(run.nodes) > 1 else ():  # a lone node has no link to test
         prefix = f"rail {evidence.rail.name}: " if len(rails) > 1 else ""
         for node in set(run.nodes) - nodes_in(compress(evidence.tests, evidence.gbs)) - explained:
             reasons[node].append(prefix + _why_no_result(node, evidence))
@@ -176,7 +178,15 @@ def _rail_summary(evidence: RailEvidence) -> RailSummary:
     )
 
 
-def _notes(rails: list[RailEvidence], has_fabric_finding: bool) -> Iterator[str]:
+def _notes(run: FabricRun, rails: list[RailEvidence], has_fabric_finding: bool) -> Iterator[str]:
+    if len(run.nodes) == 1:
+        yield "NO LINK BETWEEN NODES WAS TESTED, since this is the only node in the run."
+    all_to_all = run.baseline and run.baseline.all_to_all
+    if all_to_all and all_to_all.gbs is None and not all_to_all.is_wrong:
+        yield (
+            "The all-to-all failed, as it does where one rail has no route to another. "
+            "Expert-parallel jobs need those routes, or RCCL's PXN."
+        )
     if max((len(evidence.tests_per_pair) for evidence in rails), default=0) == 1:
         yield (
             "With only two nodes there is no other pair to compare with, and a fault cannot be "

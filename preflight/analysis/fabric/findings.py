@@ -290,7 +290,10 @@ def _slow_rail_findings(rails: list[RailEvidence]) -> Iterator[FaultyPart]:
 
 
 def _final_allreduce_findings(run: FabricRun) -> Iterator[FaultyPart]:
-    """Yield a finding if the all-reduce across all nodes was wrong, failed or missed its floor."""
+    """Yield a finding if the all-reduce across all nodes was wrong, failed or missed its floor.
+
+    The all-to-all counts only if it was wrong, since some fabrics cannot carry one by design.
+    """
     if (allreduce := run.baseline) is None:
         return
     floor, gbs = two_node_floor(run), allreduce.gbs or 0
@@ -300,11 +303,13 @@ def _final_allreduce_findings(run: FabricRun) -> Iterator[FaultyPart]:
         symptom = f"failed: {allreduce.error}"
     elif floor and gbs < floor:
         symptom = f"reached {gbs:.3g} GB/s, below the published floor of {floor:g} GB/s"
+    elif allreduce.all_to_all and allreduce.all_to_all.is_wrong:
+        symptom, gbs = "passed, but the all-to-all after it delivered wrong values", 0
     else:
         return
     yield _build_finding(
         [],
-        f"the all-reduce across {allreduce.nodes} nodes {symptom}",
+        f"the all-reduce across {format_count(allreduce.nodes, 'node')} {symptom}",
         "Run `preflight bench` on the nodes, and check the job's NCCL_* settings.",
         nodes=hostlist.fold(set(run.nodes) - {absence.node for absence in run.absences}),
         bad_tests=1,

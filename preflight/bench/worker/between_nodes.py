@@ -1,4 +1,4 @@
-"""The children of a fabric run: workers that time all-reduces, and a TCPStore and its clients.
+"""The children of a fabric run: workers that time collectives, and a TCPStore and its clients.
 
 A store's calls can block for ever, so they too run in children that the launcher can kill.
 """
@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import itertools
 import time
+from collections.abc import Callable
 from datetime import timedelta
 from statistics import median
 from typing import Any
@@ -27,10 +28,10 @@ SMALLER_SIZE_SHARE = 1 / 30  # each smaller size gets this share of the full siz
 def worker(gpu: int | None, sizes: list[int]) -> None:
     """Allocate the first of `sizes` on a GPU or the CPU, then answer `join` and `measure` commands.
 
-    `join` enters a process group, and `measure` times it and leaves it. Both verify the sums.
+    `join` enters a process group, and `measure` times it and leaves it. Both verify the values.
     """
     torch.set_num_threads(1)
-    buffer = AllReduceBuffer(gpu, sizes[0])
+    buffer = Buffer(gpu, sizes[0])
     free_bytes = None if gpu is None else torch.cuda.mem_get_info(gpu)[0]
     send("ready", free_bytes=free_bytes)
     for command in read_commands():
@@ -43,18 +44,24 @@ def worker(gpu: int | None, sizes: list[int]) -> None:
                 world_size=rendezvous["world_size"],
                 timeout=NO_TIMEOUT,
             )
+            count = rendezvous["bytes"] // 4
+            run, count_wrong, smaller_sizes = {
+                "allreduce": (buffer.all_reduce, buffer.count_wrong_sums, sizes[1:]),
+                "alltoall": (buffer.all_to_all, buffer.count_wrong_received, []),
+            }[rendezvous["collective"]]
             # RCCL connects at first use, so this belongs to connecting, not to measuring.
-            send("done", wrong=buffer.count_wrong_sums())
+            send("done", wrong=count_wrong(count))
         else:
-            samples = buffer.time_all_reduce(buffer.values, command["measure"])
-            smaller = buffer.time_smaller_sizes(sizes[1:], command["measure"])
-            send("done", wrong=buffer.count_wrong_sums(), samples=samples, smaller=smaller)
+            buffer.values.zero_()  # repeated sums of anything else would overflow
+            samples = buffer.time_samples(run, count, command["measure"])
+            smaller = buffer.time_smaller_sizes(run, smaller_sizes, command["measure"])
+            send("done", wrong=count_wrong(count), samples=samples, smaller=smaller)
             dist.destroy_process_group()  # after the result, since it can hang
             send("ready", free_bytes=free_bytes)
 
 
-class AllReduceBuffer:
-    """The tensor that a worker all-reduces, and the pattern that verifies the result."""
+class Buffer:
+    """The tensor on which a worker runs collectives, and the pattern that verifies them."""
 
     def __init__(self, gpu: int | None, size: int) -> None:
         self.on_gpu = gpu is not None
@@ -66,20 +73,40 @@ class AllReduceBuffer:
         positions = torch.arange(length, dtype=torch.int32, device=self.device)
         self.pattern = positions.remainder_(PATTERN_PERIOD).add_(1).float()
 
-    def count_wrong_sums(self) -> int:
+    def all_reduce(self, count: int) -> None:
+        """Sum the first `count` elements over the ranks."""
+        dist.all_reduce(self.values[:count])
+
+    def all_to_all(self, count: int) -> None:
+        """Send each rank its chunk of the first `count` elements, and receive into the last."""
+        dist.all_to_all_single(self.values[-count:], self.values[:count])
+
+    def count_wrong_sums(self, count: int) -> int:
         """Run one all-reduce, and return how many elements came out wrong."""
         # The values differ by position and by rank, so a misplaced chunk or a lost rank shows.
         ranks = dist.get_world_size()
-        for block, pattern in self._blocks():
-            torch.mul(pattern, 1 + dist.get_rank() % 2, out=block)
-        dist.all_reduce(self.values)
+        self._fill(self.values[:count], 1 + dist.get_rank() % 2)
+        self.all_reduce(count)
         total = ranks + ranks // 2  # even ranks gave the pattern once, and odd ranks twice
+        return self._count_differing(self.values[:count], total)
+
+    def count_wrong_received(self, count: int) -> int:
+        """Run one all-to-all, and return how many elements arrived wrong."""
+        # Each sender and receiver have a factor of their own, so a misrouted chunk shows.
+        rank, ranks = dist.get_rank(), dist.get_world_size()
+        self.values.zero_()
+        for receiver, chunk in enumerate(self.values[:count].chunk(ranks)):
+            self._fill(chunk, 1 + rank * ranks + receiver)
+        self.all_to_all(count)
         return sum(
-            int(torch.count_nonzero(block != pattern * total)) for block, pattern in self._blocks()
+            self._count_differing(chunk, 1 + sender * ranks + rank)
+            for sender, chunk in enumerate(self.values[-count:].chunk(ranks))
         )
 
-    def time_smaller_sizes(self, sizes: list[int], seconds: float) -> list[tuple[int, float]]:
-        """Return the bytes and the seconds per all-reduce of each smaller size of a sweep.
+    def time_smaller_sizes(
+        self, run: Callable[[int], None], sizes: list[int], seconds: float
+    ) -> list[tuple[int, float]]:
+        """Return the bytes and the seconds per operation of each smaller size of a sweep.
 
         The smallest, which shows the latency, comes first. No size starts after `seconds`.
         """
@@ -87,23 +114,22 @@ class AllReduceBuffer:
         for count in sorted(size // 4 for size in sizes):
             if self._max_over_ranks(time.perf_counter() - start) > seconds:
                 break
-            samples = self.time_all_reduce(self.values[:count], seconds * SMALLER_SIZE_SHARE)
+            samples = self.time_samples(run, count, seconds * SMALLER_SIZE_SHARE)
             measured.append((4 * count, median(samples)))
         return measured
 
-    def time_all_reduce(self, values: Any, seconds: float) -> list[float]:
-        """Return samples of the seconds per all-reduce, taken over about `seconds`.
+    def time_samples(self, run: Callable[[int], None], count: int, seconds: float) -> list[float]:
+        """Return samples of the seconds per operation on `count` elements, over about `seconds`.
 
         All ranks use the slowest rank's time, so they all stop after the same iteration.
         """
-        values.zero_()  # repeated sums of anything else would overflow
         self._max_over_ranks(0)  # a barrier
         samples: list[float] = []
         spent, iterations = 0.0, 1
         while spent < seconds or len(samples) < MIN_SAMPLES:
             start = time.perf_counter()
             for _ in range(iterations):
-                dist.all_reduce(values)
+                run(count)
             if self.on_gpu:
                 torch.cuda.synchronize(self.device)
             elapsed = self._max_over_ranks(time.perf_counter() - start)
@@ -117,8 +143,15 @@ class AllReduceBuffer:
         dist.all_reduce(value, op=dist.ReduceOp.MAX)
         return float(value.item())
 
-    def _blocks(self) -> list[tuple[Any, Any]]:
-        return [(block, self.pattern[: len(block)]) for block in self.values.split(BLOCK_ELEMENTS)]
+    def _fill(self, values: Any, factor: int) -> None:
+        for block in values.split(BLOCK_ELEMENTS):
+            torch.mul(self.pattern[: len(block)], factor, out=block)
+
+    def _count_differing(self, values: Any, factor: int) -> int:
+        return sum(
+            int(torch.count_nonzero(block != self.pattern[: len(block)] * factor))
+            for block in values.split(BLOCK_ELEMENTS)
+        )
 
 
 def store_server(port: int) -> None:
