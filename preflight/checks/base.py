@@ -23,6 +23,8 @@ from preflight.model.units import format_duration
 Part = TypeVar("Part")
 log = logging.getLogger(__name__)
 
+NEEDS_ROOT = "needs-root"  # the code of a finding whose check only root can run
+
 _GAP_REMEDIES = {
     "absent": "If this node is not meant to have it, turn the check off in a profile.",
     "unreadable": (
@@ -108,6 +110,7 @@ class Outcome:
     message: str
     remedy: str | None = None
     event: str | None = None
+    code: str | None = None
 
 
 def ok(message: str) -> Outcome:
@@ -237,10 +240,13 @@ def with_severity(outcome: Outcome, severity: str | None) -> Outcome:
 
 
 def _error_outcome(error: Exception) -> Outcome:
+    cause = error.__cause__ or error  # a check may skip because of a gap
+    code = NEEDS_ROOT if isinstance(cause, GapError) and cause.gap.needs_root else None
     if isinstance(error, SkipError):
-        return Outcome(Status.SKIP, str(error))
+        return Outcome(Status.SKIP, str(error), code=code)
     if isinstance(error, GapError):
-        return unknown(str(error), error.gap.fix or _GAP_REMEDIES[error.gap.kind])
+        remedy = error.gap.fix or _GAP_REMEDIES[error.gap.kind]
+        return Outcome(Status.UNKNOWN, str(error), remedy, code=code)
     log.debug("a check crashed", exc_info=error)
     return unknown(f"a bug in preflight: {error!r}", "Please file a bug. The node is not at fault.")
 
@@ -253,4 +259,5 @@ def _make_finding(check: Check, component: str, outcome: Outcome, node: Node) ->
         message=clip(outcome.message, MAX_TEXT),
         remedy=outcome.remedy and clip(outcome.remedy, MAX_TEXT),
         event=outcome.event and clip(f"{node.facts.identity.boot_id}:{outcome.event}"),
+        code=outcome.code,
     )

@@ -85,8 +85,9 @@ def gap_from_error(error: OSError, path: str) -> Gap:
     """Convert an OS error into a gap."""
     if error.errno == errno.ENOENT:
         return Gap("absent", path)
-    fix = "Run it as root." if error.errno in (errno.EACCES, errno.EPERM) else None
-    return Gap("unreadable", path, error.strerror or str(error), fix)
+    needs_root = error.errno in (errno.EACCES, errno.EPERM)
+    fix = "Run it as root." if needs_root else None
+    return Gap("unreadable", path, error.strerror or str(error), fix, needs_root)
 
 
 def capability_headers(read_header: Callable[[int], bytes]) -> Iterator[bytes]:

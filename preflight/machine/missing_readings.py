@@ -23,6 +23,7 @@ class Gap:
     source: str
     why: str = ""
     fix: str | None = None
+    needs_root: bool = False
 
     def __str__(self) -> str:
         if self.kind == "absent":
