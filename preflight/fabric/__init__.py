@@ -1,6 +1,6 @@
-"""`preflight fabric`: times all-reduces between nodes, to find a slow NIC, node or switch.
+"""Runs across nodes: `preflight fabric` (`rounds`, `baseline`) and `preflight verify` (`verify`).
 
-The launcher starts one task on each node (`startup`, `session`). One node leads (`leader`), and
-another takes over if it fails. The leader sends tasks (`dispatch`, `messages`) through a TCPStore
-(`control_channel`), and every node runs them in its workers (`worker_pool`).
+The launcher starts one task on each node (`startup`, `node_session`). One node leads (`leader`),
+and another takes over if it fails. The leader sends tasks (`dispatch`, `messages`) through a
+TCPStore (`control_channel`), and every node runs them (`worker_pool`, `node_tests`).
 """

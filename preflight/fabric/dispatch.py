@@ -17,6 +17,7 @@ from preflight.fabric.messages import (
     Measure,
     Prepare,
     Rendezvous,
+    SelfTest,
     TaskReply,
     WorkerResult,
 )
@@ -25,6 +26,7 @@ from preflight.model.base_record import MAX_TEXT, clip
 from preflight.model.benchmarks import bus_factor
 from preflight.model.fabric import Absence, FabricRun, Outcome, PairTest, Rail
 from preflight.model.hostlist import fold
+from preflight.model.verification import NodeResult
 
 FALLBACK_MESSAGE = (
     "RCCL used TCP sockets instead of RDMA{}; run `preflight check` in the job's environment, and "
@@ -37,6 +39,7 @@ NO_RESULT = WorkerResult(state="unfit", error="the node has no such worker")
 
 WorkerId = tuple[str, str]  # a node, and the name of one of its workers
 Results = dict[str, dict[str, WorkerResult]]  # by node, and then by worker
+Tasks = Mapping[str, Callable[..., Prepare | Connect | Measure | SelfTest]]  # by node
 
 
 def evaluate_group(
@@ -64,11 +67,18 @@ class RunRecord:
         self._errors: dict[str, dict[str, str]] = defaultdict(dict)
 
     def mark_absent(
-        self, node: str, rail: str | None, reason: str, is_fallback: bool = False
+        self,
+        node: str,
+        rail: str | None,
+        reason: str,
+        is_fault: bool = False,
+        is_fallback: bool = False,
     ) -> None:
         """Take a node off one rail, or off all if `rail` is None. The first reason is kept."""
         reason = clip(reason, MAX_TEXT)
-        absence = Absence(node=node, rail=rail, reason=reason, is_fallback=is_fallback)
+        absence = Absence(
+            node=node, rail=rail, reason=reason, is_fault=is_fault, is_fallback=is_fallback
+        )
         self.absences.setdefault((node, rail), absence)
 
     def is_present(self, node: str, rail: str | None = None) -> bool:
@@ -147,6 +157,17 @@ class Dispatcher:
         self._serials = itertools.count(1)
         self.silent: set[int] = set()  # the ranks of nodes that stopped answering
 
+    @property
+    def listening(self) -> list[str]:
+        """The nodes that still answer."""
+        return [node for node in self.hellos if self._node_ranks[node] not in self.silent]
+
+    def drop(self, node: str, reason: str, is_fault: bool) -> None:
+        """Send a node no more tasks, and mark it absent for this reason in place of any other."""
+        self.record.absences.pop((node, None), None)
+        self.record.mark_absent(node, None, reason, is_fault=is_fault)
+        self.silent.add(self._node_ranks[node])
+
     def prepare(
         self, nodes: Collection[str], size: int, seconds: float, is_baseline: bool = False
     ) -> Results:
@@ -155,7 +176,7 @@ class Dispatcher:
         Every node that still answers gets the task, even with nothing to test, because it also
         names the leader's successors.
         """
-        listening = [node for node in self.hellos if self._node_ranks[node] not in self.silent]
+        listening = self.listening
         later = [node for node in listening if self._node_ranks[node] > self.leader_rank]
         next_leaders = later[: MAX_LEADERS - 1]
         successors = [self._as_successor(node) for node in next_leaders]
@@ -217,14 +238,23 @@ class Dispatcher:
         measured = self._run_tasks(measures, connected, seconds, phase)
         return {node: joined[node] | results for node, results in measured.items()}
 
+    def test_nodes(self, nodes: Collection[str], run: int, seconds: float) -> dict[str, NodeResult]:
+        """Ask these nodes for a run of their own tests, and return those that have finished."""
+        tasks = dict.fromkeys(nodes, partial(SelfTest, run=run))
+        replies = self._ask(tasks, seconds, "during its benchmarks")
+        return {node: reply.self_test for node, reply in replies.items() if reply.self_test}
+
     def _run_tasks(
-        self,
-        tasks: Mapping[str, Callable[..., Prepare | Connect | Measure]],
-        workers: Mapping[str, Collection[str]],
-        seconds: float,
-        phase: str,
+        self, tasks: Tasks, workers: Mapping[str, Collection[str]], seconds: float, phase: str
     ) -> Results:
-        """Send each node its task, and return the results of those that reply in time."""
+        """Send each node its task, and return its workers' results if it replies in time."""
+        return {
+            node: {name: reply.results.get(name, NO_RESULT) for name in workers[node]}
+            for node, reply in self._ask(tasks, seconds, phase).items()
+        }
+
+    def _ask(self, tasks: Tasks, seconds: float, phase: str) -> dict[str, TaskReply]:
+        """Send each node its task, and return the replies that come in time."""
         serial = next(self._serials)
         sent = {
             self._node_ranks[node]: make_task(serial=serial, seconds=seconds)
@@ -232,22 +262,19 @@ class Dispatcher:
         }
         self.channel.send(sent)
         timeout = seconds + grace_seconds(seconds, len(self._node_ranks))
-        replies = self.channel.collect(serial, sent, TaskReply, timeout)
-        results: Results = {}
-        lost = []
+        received = self.channel.collect(serial, sent, TaskReply, timeout)
+        replies = {}
         for node in tasks:
             node_rank = self._node_ranks[node]
-            if reply := replies.get(node_rank):
-                results[node] = {name: reply.results.get(name, NO_RESULT) for name in workers[node]}
+            if reply := received.get(node_rank):
+                replies[node] = reply
                 continue
             no_reply = f"it stopped answering {phase}; check that it is up, and read its kernel log"
-            reason = UNREADABLE_MESSAGE if node_rank in replies else no_reply
-            self.record.mark_absent(node, None, reason)
-            self.silent.add(node_rank)
-            lost.append(node)
-        if lost:
+            is_lost = node_rank not in received
+            self.drop(node, no_reply if is_lost else UNREADABLE_MESSAGE, is_fault=is_lost)
+        if lost := tasks.keys() - replies.keys():
             self.progress(f"{fold(lost)} stopped answering")
-        return results
+        return replies
 
     def _as_successor(self, node: str) -> Candidate:
         hello, rank = self.hellos[node], self._node_ranks[node]

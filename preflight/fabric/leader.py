@@ -120,7 +120,7 @@ class Leader:
         for node_rank, name in enumerate(names):
             if node_rank not in by_rank:
                 reason = self._absence_reason(node_rank, has_arrived=node_rank in arrived)
-                record.mark_absent(name, None, reason)
+                record.mark_absent(name, None, reason, is_fault=node_rank not in arrived)
         if duplicates:
             notes.append(
                 f"Several ranks have the name {fold(duplicates)}, so each has its rank added, and "

@@ -76,7 +76,9 @@ def build_membership(hellos: Mapping[str, Hello], requested: Sequence[str]) -> M
     membership = Membership(backend, rails={rail: {} for rail in rails})
     for node, hello in hellos.items():
         if reason := _exclusion_reason(hello, backend, common_gpus, len(rails)):
-            membership.absences.append(Absence(node=node, reason=reason))
+            membership.absences.append(
+                Absence(node=node, reason=reason, is_fault=bool(hello.problem))
+            )
             continue
         # A plain interface never stands in for an RDMA rail, nor the other way round.
         own = [device for device in own_rails.get(node, []) if device.is_rdma == uses_rdma]
@@ -85,7 +87,8 @@ def build_membership(hellos: Mapping[str, Hello], requested: Sequence[str]) -> M
                 membership.rails[rail][node] = device
             reason = device.problem if device else _missing_rail_reason(rail, rails[rail])
             if reason:
-                membership.absences.append(Absence(node=node, rail=rail, reason=reason))
+                absence = Absence(node=node, rail=rail, reason=reason, is_fault=True)
+                membership.absences.append(absence)
     membership.notes = _notes(membership, usable, own_rails, common_gpus)
     return membership
 

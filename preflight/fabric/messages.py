@@ -6,6 +6,7 @@ from pydantic import Field, IPvAnyAddress, StrictInt, TypeAdapter
 
 from preflight.model.base_record import Label, NodeName, Number, Record, Text
 from preflight.model.fabric import MAX_NODES, Count, Name, Timings
+from preflight.model.verification import NodeResult
 
 MAX_DEVICES = 256
 MAX_ADDRESSES = 16
@@ -133,7 +134,14 @@ class Measure(Task):
     workers: list[Name]
 
 
-LeaderMessage = Heartbeat | Finish | Prepare | Connect | Measure
+class SelfTest(Task):
+    """Start the node's checks and benchmarks, or go on waiting for them."""
+
+    kind: Literal["self-test"] = "self-test"
+    run: Count
+
+
+LeaderMessage = Heartbeat | Finish | Prepare | Connect | Measure | SelfTest
 LEADER_MESSAGE: TypeAdapter[LeaderMessage] = TypeAdapter(
     Annotated[LeaderMessage, Field(discriminator="kind")]
 )
@@ -155,6 +163,7 @@ class WorkerResult(Record):
 
 
 class TaskReply(Record):
-    """A node's reply to a task, with a result for each worker."""
+    """A node's reply to a task, with a result for each worker, or that of its own tests."""
 
     results: dict[Name, WorkerResult] = Field({}, max_length=MAX_DEVICES)
+    self_test: NodeResult | None = Field(None, description="Null until it has finished.")

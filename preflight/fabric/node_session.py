@@ -25,7 +25,18 @@ from preflight.fabric.control_channel import (
 )
 from preflight.fabric.leader import Leader, RunTests
 from preflight.fabric.local_nics import LocalNics
-from preflight.fabric.messages import Candidate, Connect, Finish, Hello, Measure, Prepare, TaskReply
+from preflight.fabric.messages import (
+    Candidate,
+    Connect,
+    Finish,
+    Heartbeat,
+    Hello,
+    Measure,
+    Prepare,
+    SelfTest,
+    TaskReply,
+)
+from preflight.fabric.node_tests import NodeTests
 from preflight.fabric.startup import MAX_LEADERS, FabricRequest, RankInfo
 from preflight.fabric.worker_pool import Results, WorkerPool
 from preflight.machine import open_machine
@@ -52,8 +63,9 @@ def join_run(
     try:
         with ForkServer(settings.bench_python, GPU_ENVIRONMENT) as fork_server:
             fork_server.wait_until_started()
-            member = Member(fork_server, node, name, rank_info, request.timeout)
-            code = _lead_or_follow(member, request, settings, progress, run_tests)
+            member = Member(fork_server, node, name, rank_info, settings, request.timeout)
+            with closing(member.tests):
+                code = _lead_or_follow(member, request, settings, progress, run_tests)
             # Once one task exits with 1, the launcher may end the rest, and hide their exit codes.
             signal.signal(signal.SIGTERM, signal.SIG_IGN)
             return code
@@ -65,7 +77,13 @@ class Member:
     """Runs the leader's tasks on this node. The leader's own node has one too."""
 
     def __init__(
-        self, fork_server: ForkServer, node: Node, name: str, rank_info: RankInfo, timeout: float
+        self,
+        fork_server: ForkServer,
+        node: Node,
+        name: str,
+        rank_info: RankInfo,
+        settings: Settings,
+        timeout: float,
     ) -> None:
         self.fork_server = fork_server
         self._name = name
@@ -87,6 +105,7 @@ class Member:
         lister.kill()
         self._nics = LocalNics(node, listed["gpus"] if listed else [])
         self._is_rocm = bool(listed and listed["is_rocm"])
+        self.tests = NodeTests(self._nics, settings)
 
     def follow(self, leader: LeaderContact) -> int:
         """Say hello to the leader, run its tasks, and return the exit code that it sends."""
@@ -109,18 +128,22 @@ class Member:
         pool = WorkerPool(self.fork_server, channel.check_leader)
         try:
             while not isinstance(message := channel.receive(), Finish):
-                if isinstance(message, Prepare):
-                    results = self._prepare(pool, message)
-                elif isinstance(message, Connect):
-                    results = pool.connect(message.rendezvous, message.seconds)
-                elif isinstance(message, Measure):
-                    results = pool.measure(message.workers, message.seconds)
-                else:
-                    continue
-                channel.send(message.serial, TaskReply(results=results))
+                if not isinstance(message, Heartbeat):
+                    channel.send(message.serial, self._answer(pool, message))
         finally:
             pool.kill()
         return message
+
+    def _answer(self, pool: WorkerPool, task: Prepare | Connect | Measure | SelfTest) -> TaskReply:
+        match task:
+            case Prepare():
+                return TaskReply(results=self._prepare(pool, task))
+            case Connect():
+                return TaskReply(results=pool.connect(task.rendezvous, task.seconds))
+            case Measure():
+                return TaskReply(results=pool.measure(task.workers, task.seconds))
+            case SelfTest():  # half of the time, since a busy node may be late with its reply
+                return TaskReply(self_test=self.tests.result(task.run, task.seconds / 2))
 
     def _prepare(self, pool: WorkerPool, task: Prepare) -> Results:
         if not self.rank_info.from_slurm:

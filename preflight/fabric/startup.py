@@ -22,14 +22,14 @@ TORCH_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 # Below the ephemeral range and Kubernetes' node ports, and clear of torchrun's 29400 and 29500.
 FIRST_PORT, PORT_SLOTS = 20_000, 3_000
 HOW_TO_LAUNCH = (
-    "run it once on each node: `srun --ntasks-per-node=1 preflight fabric`, or with "
-    "RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT set"
+    "run it once on each node: under `srun`, or with RANK, WORLD_SIZE, MASTER_ADDR and "
+    "MASTER_PORT set"
 )
 
 
 @dataclass(frozen=True)
 class FabricRequest:
-    """The validated flags of `preflight fabric`. The leader's apply to the whole run."""
+    """The validated flags of the fabric test. The leader's apply to the whole run."""
 
     rails: Sequence[str]
     size: int | None
@@ -99,8 +99,11 @@ class RankInfo:
     step_names: Sequence[str] = ()  # the Slurm step's nodes, perhaps in another order
 
 
-def read_rank_info(environment: Mapping[str, str]) -> RankInfo | None:
-    """Return this node's rank info, or None if this is not the first task on its node."""
+def read_rank_info(environment: Mapping[str, str], may_be_alone: bool = False) -> RankInfo | None:
+    """Return this node's rank info, or None if this is not the first task on its node.
+
+    With `may_be_alone` no launcher is needed, except in a job that has other nodes to test.
+    """
     variables = {name: value for name, value in environment.items() if value}
     missing = [name for name in TORCH_VARIABLES if name not in variables]
     if not missing:  # torch.distributed's variables take precedence over Slurm's
@@ -109,6 +112,8 @@ def read_rank_info(environment: Mapping[str, str]) -> RankInfo | None:
         rank_info = _from_slurm(variables)
     elif len(missing) < len(TORCH_VARIABLES):
         raise PreflightError(f"{', '.join(missing)} not set; {HOW_TO_LAUNCH}")
+    elif may_be_alone and _read_int(variables, "SLURM_JOB_NUM_NODES", default=1) == 1:
+        rank_info = RankInfo(0, 1, candidates=[], job=None, prefix="preflight")
     else:
         raise PreflightError(f"this command tests the links between nodes, so {HOW_TO_LAUNCH}")
     if rank_info and (count := rank_info.node_count) > MAX_NODES:

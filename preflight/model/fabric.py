@@ -68,6 +68,7 @@ class Absence(Record):
     rail: Name | None = None
     reason: Text
     is_fallback: bool = Field(False, description="RCCL used TCP sockets instead of this rail.")
+    is_fault: bool = Field(default=False, description="It died, hung or lacks a working NIC.")
 
 
 class CollectiveResult(Record):

@@ -257,9 +257,11 @@ def test_absent_nodes_are_listed_and_paired_no_more():
     assert (verdict.culprits, verdict.failing, verdict.is_clean) == ([], "n[004,006]", False)
 
 
-def test_a_node_alone_is_untested():
-    ((node, why),) = run_and_evaluate(fabric(1, ["r"])).why_untested.items()
-    assert (node, mentions(why, "partner")) == ("n001", True)
+def test_a_node_without_a_partner_is_untested_unless_it_is_the_whole_run():
+    run = FabricRun.model_validate(run_json("n1"))
+    assert attribute_faults(run, 6).is_clean
+    run = run.with_changes(nodes=["n1", "n2"], absences=[Absence(node="n2", reason="gone")])
+    assert attribute_faults(run, 6).untested == ["n1", "n2"]
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from preflight.fabric.messages import Device, Hello
 from preflight.fabric.startup import read_rank_info
 from preflight.model.errors import PreflightError
 from preflight.simulate.node import add_device, add_infiniband_port, gpu_address, make_node
-from preflight_cli.commands.fabric import _load_profile
+from preflight_cli.commands.fabric import load_profile
 from preflight_cli.settings import load_settings
 from tests.support.messages import in_order, mentions
 from tests.support.nics import RAILS, add_storage_ports, node_for_checks
@@ -200,7 +200,7 @@ def test_a_user_who_cannot_read_the_agents_profile_gets_it_from_the_server(tmp_p
     (tmp_path / "profiles.toml").write_text("[common.ainic]\ntraffic_class = 104\n")
     with Server(tmp_path, profiles=tmp_path / "profiles.toml") as server:
         settings = load_settings(node="n001", server=server.url, token=server.token("tester"))
-        assert _load_profile(settings).ainic.traffic_class == 104
+        assert load_profile(settings).ainic.traffic_class == 104
 
 
 def test_efas_that_one_gpu_uses_together_are_one_rail_with_all_their_names(tmp_path):

@@ -13,6 +13,11 @@ from tests.support.processes import PREFLIGHT, free_port, require, survivors, wa
 MEGABITS = 60
 RAILS = ("rail0", "rail1")
 ON_RAILS = ("--rails", ",".join(RAILS), "--size", "512KiB")
+# It may read everything, since this Python may be in root's home, and write nothing of ours.
+AS_NOBODY = (
+    *("setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"),
+    *("--inh-caps=+dac_read_search", "--ambient-caps=+dac_read_search"),
+)
 
 # The command, as if it ran on the simulated node in its first argument.
 _ON_SIMULATED_NODE = """

@@ -6,7 +6,15 @@ import signal
 
 import pytest
 
-from tests.support.fabric import MEGABITS, ON_RAILS, RAILS, FabricJob, culprits, rail_network
+from tests.support.fabric import (
+    AS_NOBODY,
+    MEGABITS,
+    ON_RAILS,
+    RAILS,
+    FabricJob,
+    culprits,
+    rail_network,
+)
 from tests.support.messages import in_order, mentions
 from tests.support.processes import BIN, PREFLIGHT, REPO, Processes, preflight, require, run
 from tests.support.slurm import Job as SlurmJob
@@ -15,11 +23,6 @@ from tests.support.slurm import Slurm, require_slurm
 pytestmark = [pytest.mark.slow, pytest.mark.alone]
 
 RAIL_GBS = MEGABITS / 8000
-# It may read everything, since this Python may be in root's home, and write nothing of ours.
-AS_NOBODY = (
-    *("setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"),
-    *("--inh-caps=+dac_read_search", "--ambient-caps=+dac_read_search"),
-)
 
 
 def test_a_clean_fabric_takes_two_rounds_and_needs_no_root_or_disk(processes):

@@ -1,4 +1,4 @@
-"""Real benchmarks on real Slurm: giving way to a job, a retest, and `preflight burn-in`."""
+"""Real benchmarks on real Slurm: giving way to a job, a retest, `burn-in` and `verify`."""
 
 import json
 import shlex
@@ -9,8 +9,9 @@ import sys
 import pytest
 
 from preflight.model.units import MIB
+from tests.support.fabric import AS_NOBODY
 from tests.support.messages import in_order, mentions
-from tests.support.processes import PREFLIGHT, survivors, wait_for
+from tests.support.processes import PREFLIGHT, require, run, survivors, wait_for
 from tests.support.reports import busbw, report_json
 from tests.support.site import quoted, write_script
 
@@ -216,3 +217,29 @@ def test_a_burn_in_takes_an_administrators_node_only_once_it_is_handed_over(clus
     done = cluster.head.preflight("burn-in", "n001", "--partners", 0, env=settings)
     assert "reserved n001" in done.stderr
     assert slurm.drained()["n001"].startswith("pf:")
+
+
+def verify(cluster, srun_flags, *flags):
+    """Run `preflight verify` under srun, as a user who can write nothing."""
+    require("setpriv")
+    task = *AS_NOBODY, PREFLIGHT, "verify", "--size", "512KiB", "--rounds", 4, *flags
+    nowhere = dict.fromkeys(["HOME", "PREFLIGHT_STATE_DIR"], "/proc/nowhere")
+    launcher, env = cluster.head.host.launcher, cluster.slurm.environment | nowhere
+    done = run(*launcher, "srun", *srun_flags.split(), *task, env=env, timeout=240)
+    print(done.stderr, done.stdout)
+    return done
+
+
+def test_verify_passes_a_job_of_one_node_with_several_tasks(cluster):
+    done = verify(cluster, "--nodelist=n002 --nodes=1 --ntasks=2 --overcommit", "--json")
+    verdict = json.loads(done.stdout)
+    assert (done.returncode, verdict["fit"], verdict["exclude"]) == (0, True, "")
+    assert ([node["name"] for node in verdict["nodes"]], verdict["unknown"]) == (["n002"], "")
+
+
+def test_verify_on_four_nodes_excludes_only_the_one_behind_a_slow_link(cluster):
+    for node in cluster.nodes.values():
+        node.host.limit("eth0", 40)  # so that the link sets the speed, and not the CPUs
+    cluster.nodes["n003"].host.limit("eth0", 10)
+    done = verify(cluster, "--nodes=4")
+    assert (done.returncode, done.stdout.splitlines()[-1]) == (1, "--exclude=n003")

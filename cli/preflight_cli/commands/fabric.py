@@ -5,6 +5,7 @@ node prints or stores the result.
 """
 
 import os
+from collections.abc import Callable
 from contextlib import closing, suppress
 from typing import TYPE_CHECKING, Any
 
@@ -26,43 +27,54 @@ HELP_SECTION = "local", 60
 PROFILE_TIMEOUT_SECONDS = 5
 STORE_TIMEOUT_SECONDS = 60  # the server analyses a run before it answers
 
+_FABRIC_OPTIONS = (
+    click.option(
+        "--rails",
+        metavar="A,B",
+        help="The RDMA devices or network interfaces to test.  [default: the RDMA rails; without "
+        "GPUs, the interface that reaches the first node]",
+    ),
+    click.option(
+        "--size",
+        metavar="SIZE",
+        help="The size of each all-reduce.  [default: 256MiB; without GPUs, 4MiB]",
+    ),
+    click.option(
+        "--rounds",
+        type=int,
+        metavar="N",
+        help="The most rounds to run. It stops once the result is clear.  [default: 6]",
+    ),
+    click.option(
+        "--timeout",
+        type=float,
+        metavar="S",
+        help="Seconds to wait for each step, and for a late node.  [default: 60]",
+    ),
+    click.option(
+        "--topology",
+        type=options.PATH,
+        metavar="FILE",
+        help="Read the switches from this topology.conf or topology.yaml.  [default: Slurm's]",
+    ),
+    click.option(
+        "--oversubscription",
+        type=float,
+        metavar="RATIO",
+        help="How many times slower traffic between leaf switches is by design.  [default: 1]",
+    ),
+)
+
+
+def fabric_options(command: Callable[..., int]) -> Callable[..., int]:
+    """Add the flags that `parse_request` takes."""
+    for option in reversed(_FABRIC_OPTIONS):
+        command = option(command)
+    return command
+
 
 @click.command()
-@click.option(
-    "--rails",
-    metavar="A,B",
-    help="The RDMA devices or network interfaces to test.  [default: the RDMA rails; without "
-    "GPUs, the interface that reaches the first node]",
-)
-@click.option(
-    "--size",
-    metavar="SIZE",
-    help="The size of each all-reduce.  [default: 256MiB; without GPUs, 4MiB]",
-)
-@click.option(
-    "--rounds",
-    type=int,
-    metavar="N",
-    help="The most rounds to run. It stops once the result is clear.  [default: 6]",
-)
-@click.option(
-    "--timeout",
-    type=float,
-    metavar="S",
-    help="Seconds to wait for each step, and for a late node.  [default: 60]",
-)
-@click.option(
-    "--topology",
-    type=options.PATH,
-    metavar="FILE",
-    help="Read the switches from this topology.conf or topology.yaml.  [default: Slurm's]",
-)
-@click.option(
-    "--oversubscription",
-    type=float,
-    metavar="RATIO",
-    help="How many times slower traffic between leaf switches is by design.  [default: 1]",
-)
+@fabric_options
 @options.node
 @options.server
 @options.as_json
@@ -92,10 +104,10 @@ def fabric(node: str | None, server: str | None, as_json: bool, **flags: Any) ->
             _store(run, settings, is_requested=bool(server))
         return 0 if verdict.is_clean else 1
 
-    return join_run(rank_info, request, settings, _load_profile(settings), _log, run_tests)
+    return join_run(rank_info, request, settings, load_profile(settings), log, run_tests)
 
 
-def _load_profile(settings: Settings) -> "Profile":
+def load_profile(settings: Settings) -> "Profile":
     """Return the node's profile.
 
     Only root can read the agent's copy of the server's profile, so other users ask the server.
@@ -116,11 +128,12 @@ def _load_profile(settings: Settings) -> "Profile":
             served = client.ask(NodeProfile, "GET", path, timeout=PROFILE_TIMEOUT_SECONDS)
         return parse_profile(served.profile, "the server's profile")
     except PreflightError as error:
-        _log(f"continuing without a profile: {error}")
+        log(f"continuing without a profile: {error}")
         return own
 
 
-def _log(line: str) -> None:
+def log(line: str) -> None:
+    """Print a line of progress on standard error."""
     with suppress(OSError):
         click.echo(f"preflight: {line}", err=True)
 
@@ -129,7 +142,7 @@ def _store(run: "FabricRun", settings: Settings, is_requested: bool) -> None:
     """Send the run to the server, if there is a token. A failure is printed, and ends nothing."""
     if not settings.token:
         if is_requested:
-            _log("the run was not stored: set PREFLIGHT_TOKEN to a tester's token")
+            log("the run was not stored: set PREFLIGHT_TOKEN to a tester's token")
         return
     from preflight.model.api import FabricReceipt
     from preflight_agent.reporting.client import Client
@@ -144,7 +157,7 @@ def _store(run: "FabricRun", settings: Settings, is_requested: bool) -> None:
                 timeout=STORE_TIMEOUT_SECONDS,
             )
     except PreflightError as error:
-        _log(f"the run was not stored: {error}")
+        log(f"the run was not stored: {error}")
     else:
         blocked = f", which blocks {clip(receipt.blocked, 2000)}" if receipt.blocked else ""
-        _log(f"stored as run {receipt.id}{blocked}")
+        log(f"stored as run {receipt.id}{blocked}")

@@ -5,6 +5,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from preflight.analysis.stragglers.baselines import History
+from preflight.analysis.stragglers.checksums import (
+    checksum_cohort_id,
+    checksum_row,
+    evaluate_checksums,
+)
 from preflight.analysis.stragglers.cohort_arrays import CohortTable
 from preflight.analysis.stragglers.cohorts import (
     Cohort,
@@ -15,9 +20,9 @@ from preflight.analysis.stragglers.cohorts import (
     summarise_samples,
 )
 from preflight.analysis.stragglers.detection import CohortVerdict, evaluate_cohort
-from preflight.model.comparisons import StragglerAnalysis
+from preflight.model.comparisons import Mismatch, StragglerAnalysis
 from preflight.model.hardware import component_serial
-from preflight.model.report import Inventory, Measurement
+from preflight.model.report import Checksum, Inventory, Measurement
 from preflight.model.settings import MIN_LOSS_PCT
 
 
@@ -29,6 +34,7 @@ class NodeRun:
     measurements: Sequence[Measurement]
     inventory: Inventory | None = None
     simulated: bool = False
+    checksums: Sequence[Checksum] = ()
 
 
 class InMemoryCohort:
@@ -83,3 +89,19 @@ def evaluate_runs(runs: Iterable[NodeRun], min_loss_pct: float = MIN_LOSS_PCT) -
         comparisons=[verdict.comparison for verdict in verdicts],
         simulated=any(cohort.simulated for cohort in cohorts),
     )
+
+
+def compare_checksums(runs: Iterable[NodeRun]) -> list[Mismatch]:
+    """Find the parts that their peers outvote in any computation, given one run of each node."""
+    cohorts = defaultdict[str, dict[str, History]](lambda: defaultdict(History))
+    for run in runs:
+        for checksum in run.checksums:
+            history = cohorts[checksum_cohort_id(checksum, run.inventory, run.simulated)][run.node]
+            history.rows[checksum.component] = checksum_row(checksum, None, at=0)
+    mismatches = {}
+    for histories in cohorts.values():
+        table = CohortTable([history.as_member(node) for node, history in histories.items()])
+        for suspect, _ in evaluate_checksums(table):
+            if isinstance(suspect, Mismatch):
+                mismatches[suspect.node, suspect.component] = suspect
+    return list(mismatches.values())
