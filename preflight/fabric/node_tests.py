@@ -11,12 +11,12 @@ from preflight.bench.runner import benchmark_node
 from preflight.checks.base import NEEDS_ROOT
 from preflight.checks.runner import Inspector
 from preflight.fabric.local_nics import LocalNics
+from preflight.model.benchmarks import CPU_BENCHMARKS
 from preflight.model.report import Report
 from preflight.model.settings import Settings
 from preflight.model.verification import MAX_FINDINGS, VERIFY_CHECK, NodeResult
 from preflight.policy.latched_faults import passed_cleanly
 
-CPU_BENCHMARKS = ("allreduce", "rdma")  # a CPU node's memory is often shared with other jobs
 STOP_SECONDS = 10  # for a cancelled benchmark to end its processes
 
 

@@ -280,6 +280,9 @@ _SPECS = (
     ),
 )
 BENCHMARKS = {spec.name: spec for spec in _SPECS}
+# What the agent and `verify` run on a node without GPUs. Its memory is often shared, and each
+# figure is another chance to be blocked.
+CPU_BENCHMARKS = "allreduce", "rdma"
 
 
 def spec_for_metric(metric: str) -> BenchmarkSpec | None:

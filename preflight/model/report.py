@@ -81,7 +81,8 @@ class Finding(Record):
     code: Label | None = Field(
         default=None,
         description=f"Why a benchmark is `unknown`: `{UNFINISHED}` if it hung or crashed, or "
-        f"`{INCONCLUSIVE}` if that is no fault of the node, as when it could not start.",
+        f"`{INCONCLUSIVE}` if that is no fault of the node, as when it could not start. "
+        "A check that only root can run has `needs-root`.",
     )
 
     @property

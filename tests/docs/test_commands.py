@@ -17,7 +17,18 @@ from tests.support.processes import REPO, require, run
 from tests.support.tokens import operator_token
 
 # These run until they are stopped, take minutes, or need Slurm. tests/system runs them.
-ONLY_PARSED = {"up", "demo", "server", "agent", "bench", "fabric", "burn-in", "doctor", "sweep"}
+ONLY_PARSED = {
+    "up",
+    "demo",
+    "server",
+    "agent",
+    "bench",
+    "fabric",
+    "burn-in",
+    "doctor",
+    "sweep",
+    "verify",
+}
 CALL = re.compile(r"(?:^|[ (]|bin/)(?:preflight|scripts/run) +([a-z][^|&;)<>\n]*)", re.M)
 FOLDERS = "agent|benchmarks|dashboards|deploy|preflight|scripts|server|tests"
 OUR_FILE = re.compile(rf"(?<![\w/.-])(?:{FOLDERS})/[\w/.-]*\w")

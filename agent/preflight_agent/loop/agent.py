@@ -17,6 +17,7 @@ from preflight.checks.profile_loading import load_node_profile, load_profile
 from preflight.checks.runner import Inspector
 from preflight.machine import open_machine
 from preflight.model.api import DrainPermission, Receipt
+from preflight.model.benchmarks import CPU_BENCHMARKS
 from preflight.model.errors import PreflightError
 from preflight.model.problems import describe_finding
 from preflight.model.profile import Profile
@@ -184,8 +185,7 @@ class Agent:
         """Run the benchmarks, and also the liveness test if the server asked for a retest."""
         last_run, only, receipt = self.checks.last_full_run, self.settings.bench_only, self.receipt
         if not only and last_run and not last_run.gpus:
-            # A CPU node's memory is often shared, and each figure is another chance to be blocked.
-            only = ["allreduce", "rdma"]
+            only = list(CPU_BENCHMARKS)
         gpus = []
         if last_run:
             gpus = [gpu.address for gpu in last_run.gpus if gpu.address not in last_run.leaks]

@@ -8,6 +8,7 @@ from preflight.analysis.stragglers.baselines import History
 from preflight.analysis.stragglers.checksums import (
     checksum_cohort_id,
     checksum_row,
+    checksum_software,
     evaluate_checksums,
 )
 from preflight.analysis.stragglers.cohort_arrays import CohortTable
@@ -97,6 +98,7 @@ def compare_checksums(runs: Iterable[NodeRun]) -> list[Mismatch]:
     for run in runs:
         for checksum in run.checksums:
             history = cohorts[checksum_cohort_id(checksum, run.inventory, run.simulated)][run.node]
+            history.software = checksum_software(checksum)
             history.rows[checksum.component] = checksum_row(checksum, None, at=0)
     mismatches = {}
     for histories in cohorts.values():

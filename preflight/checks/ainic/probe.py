@@ -5,6 +5,7 @@ are parsed from text, the only form of them that AMD's documents show.
 """
 
 import json
+import os
 import re
 import time
 from collections.abc import Callable
@@ -232,7 +233,8 @@ class _Nicctl:
             return self._hang
         result = parsed(output.stdout, parse, name)
         if isinstance(result, Gap):
-            return Gap("unreadable", f"`{name}`", output.complaint[:200], _RUN_BY_HAND)
+            needs_root = os.geteuid() != 0  # how nicctl refuses other users is not documented
+            return Gap("unreadable", f"`{name}`", output.complaint[:200], _RUN_BY_HAND, needs_root)
         return result
 
     def per_card(self, subject: str, parse: Callable[[Any], T]) -> Callable[[str], Reading[T]]:

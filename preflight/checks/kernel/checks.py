@@ -188,7 +188,9 @@ def _need_readable_log(node: Node) -> KernelLog:
     is_denied = log.gap.why in map(os.strerror, (errno.EACCES, errno.EPERM))
     is_inaccessible = is_denied or log.gap.kind == "absent"
     if is_inaccessible and not (need(node.facts.gpus).devices or need(node.facts.rdma).nics):
-        raise SkipError("no access to the kernel log, and no GPU or RDMA device needs it")
+        raise SkipError(
+            "no access to the kernel log, and no GPU or RDMA device needs it"
+        ) from GapError(log.gap)
     raise GapError(log.gap)
 
 

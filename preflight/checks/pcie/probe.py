@@ -164,8 +164,10 @@ def _read_controls(machine: Machine, path: str) -> Reading[dict[int, int]]:
     if isinstance(config := machine.read_bytes(path), Gap):
         return config
     if len(config) != CONFIG_SPACE_BYTES:
-        fix = "Run preflight as root." if len(config) == UNPRIVILEGED_CONFIG_BYTES else None
-        return Gap("unreadable", path, f"it gave {len(config)} of {CONFIG_SPACE_BYTES} bytes", fix)
+        why = f"it gave {len(config)} of {CONFIG_SPACE_BYTES} bytes"
+        needs_root = len(config) == UNPRIVILEGED_CONFIG_BYTES
+        fix = "Run preflight as root." if needs_root else None
+        return Gap("unreadable", path, why, fix, needs_root)
     try:
         heads = list(capability_headers(lambda offset: config[offset : offset + HEADER_BYTES]))
     except ValueError:
