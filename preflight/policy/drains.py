@@ -243,7 +243,11 @@ class _DrainRules:
         state, drain = self.state, self.state.drain
         if cause.drain == "retest":  # an idle node can be retested without a drain
             is_needed = node is not None and (node.is_busy or drain is not None)
-            return self.settings.slurm and is_needed and self.now >= state.no_retest_until
+            # Without the reconciler, only a drain for a benchmark can be kept on for a retest.
+            is_possible = self.settings.slurm or bool(
+                drain and drain.kind in BENCHMARK_WAIT_SECONDS
+            )
+            return is_possible and is_needed and self.now >= state.no_retest_until
         if cause.drain == "benchmark":  # if a job has got there first, the gap is over
             is_in_gap = node is None or not node.is_busy or drain is not None
             is_needed = coverage.is_due(self.assessment.benchmarked_at, self.now, self.settings)

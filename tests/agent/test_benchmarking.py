@@ -185,9 +185,18 @@ def test_a_benchmark_that_gives_no_figure_does_not_cost_every_job_a_wait(quick_w
     assert agent.benchmarker.wants_drain
     del agent.why_busy
     wait_until_done(agent)
-    agent.now += HOUR
+    agent.now += 20 * HOUR
     end_a_job(agent)
     assert not agent.benchmarker.is_running
+
+
+def test_nor_does_one_whose_figures_are_discarded(quick_waits):
+    agent = FakeAgent()
+    end_a_job(agent)
+    agent.why_busy = lambda: "a process is still on the GPUs" if agent.runs else None
+    wait_until_done(agent)
+    end_a_job(agent)
+    assert (agent.benchmarker.is_running, len(agent.runs), agent.delivered) == (False, 1, [])
 
 
 def test_nor_does_a_node_that_never_becomes_idle(quick_waits, monkeypatch):
@@ -203,7 +212,8 @@ def test_nor_does_a_node_that_never_becomes_idle(quick_waits, monkeypatch):
 def test_the_next_job_ends_the_wait_between_two_jobs(quick_waits, has_slot):
     agent = FakeAgent(has_slot=has_slot)
     end_a_job(agent)
-    agent.benchmarker.stop(timeout=10)
+    agent.benchmarker.stop(timeout=0)
+    assert not agent.benchmarker.wants_drain  # or the prolog might be granted that drain
     wait_until_done(agent)
     assert agent.runs == []
 

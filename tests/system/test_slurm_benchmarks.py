@@ -45,6 +45,7 @@ def start_benchmarking_agent(cluster, node):
 
 
 def test_a_benchmark_is_gone_before_the_job_starts_and_is_not_held_against_the_node(cluster):
+    cluster.reset(observe=["gate.benchmark"])  # or the next one would follow the job at once
     node = cluster.nodes["n001"]
     start_benchmarking_agent(cluster, node)
 

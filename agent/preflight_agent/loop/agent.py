@@ -23,7 +23,7 @@ from preflight.model.problems import describe_finding
 from preflight.model.profile import Profile
 from preflight.model.report import AgentStatus, Report, Status
 from preflight.model.settings import Settings
-from preflight.policy.drains import ROUTINE_LINGER_SECONDS
+from preflight.policy.drains import BENCHMARK_WAIT_SECONDS, ROUTINE_LINGER_SECONDS
 from preflight.policy.latched_faults import FindingKey
 from preflight.scheduler.factory import agent_scheduler_for
 from preflight_agent.kill_switch import why_off, why_off_or_paused
@@ -46,6 +46,8 @@ FIRST_RECEIPT_SECONDS = 3.0
 HURRY_AFTER_FAILURE_SECONDS = 13.0
 HURRY_WHILE_PENDING_SECONDS = 120.0
 TRUSTED_JOB_SECONDS = 3600
+# A run between two jobs must report its hangs before its drain ends, and a job cancels it.
+BETWEEN_JOBS_SECONDS = 0.8 * BENCHMARK_WAIT_SECONDS["benchmark"]
 
 log = logging.getLogger(__name__)
 
@@ -190,9 +192,12 @@ class Agent:
         if last_run:
             gpus = [gpu.address for gpu in last_run.gpus if gpu.address not in last_run.leaks]
         inspector = Inspector(None, self._inspector.profile, self._inspector.name)
+        request = BenchRequest(only=only, is_retest=bool(receipt and receipt.retest))
+        settings = self.settings
+        if self.benchmarker.wants_drain and settings.bench_timeout > BETWEEN_JOBS_SECONDS:
+            settings = settings.model_copy(update={"bench_timeout": BETWEEN_JOBS_SECONDS})
         with self.checks.worker_vram.using(gpus):
-            request = BenchRequest(only=only, is_retest=bool(receipt and receipt.retest))
-            report = benchmark_node(inspector, self.settings, request, cancel)
+            report = benchmark_node(inspector, settings, request, cancel)
             if not (last_run and gpus and receipt and receipt.retest) or cancel.is_set():
                 return report
             # The liveness test may be the one that a drained node has to pass.

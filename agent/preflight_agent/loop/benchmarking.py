@@ -30,6 +30,7 @@ INTERVAL_JITTER = 0.1
 # of them. So they ask often, and give up after a while.
 SLOT_RETRY_SECONDS = (5, 10)
 SLOT_WAIT_SECONDS = 1800
+GAP_SPACING_SECONDS = 86400  # between two runs that keep a job waiting
 # After a benchmark, the driver may take a moment to notice that our worker has gone.
 IDLE_CHECK_TRIES = 5
 EPILOG_TRIES = 60  # for the site's other epilogs to end, and Slurm to show the node idle
@@ -62,7 +63,6 @@ class Benchmarker:
         clock: Callable[[], float] = time.monotonic,
         on_drain_change: Callable[[], None] = lambda: None,
     ) -> None:
-        self.wants_drain = False  # so that the next job waits for the running benchmark
         self._settings, self._agent, self._clock = settings, agent, clock
         self._on_drain_change = on_drain_change
         self._lock = threading.Lock()
@@ -71,14 +71,19 @@ class Benchmarker:
         self._cancel = threading.Event()
         # Random, so that agents that were started together do not all benchmark at once.
         self._due_at = clock() + random.uniform(0, settings.interval)
-        self._finished_at = self._stopped_at = float("-inf")
-        self._last_was_invalid = False
+        self._finished_at = self._stopped_at = self._next_gap_at = float("-inf")
+        self._last_was_invalid = self._has_slot_between_jobs = False
         self._retests_without_progress = self._retests_passed = 0
         self._last_skip_reason: str | None = None
 
     @property
     def is_running(self) -> bool:
         return self._thread is not None and self._thread.is_alive()
+
+    @property
+    def wants_drain(self) -> bool:
+        """Whether the next job should wait for a benchmark."""
+        return self._has_slot_between_jobs and not self._cancel.is_set()
 
     def start_if_due(self, retest: bool, retests_passed: int = 0) -> None:
         """Start a benchmark if one is due, or cancel the running one if the node is needed."""
@@ -114,9 +119,10 @@ class Benchmarker:
         """
         with self._start_lock:
             self._stopped_at = float("-inf")  # the job whose prolog stopped us is over
-            if self._clock() < self._due_at or self._why_not_start(self._agent.why_unavailable):
+            is_due = self._clock() >= max(self._due_at, self._next_gap_at)
+            if not is_due or self._why_not_start(self._agent.why_unavailable):
                 return
-            self._set_wants_drain(self._agent.acquire_slot())
+            self._set_slot_between_jobs(self._agent.acquire_slot())
             self._start(self._run_between_jobs)
 
     def run_now(self) -> Report:
@@ -172,26 +178,28 @@ class Benchmarker:
             work()
         finally:
             self._agent.release_slot()
-            self._set_wants_drain(False)
+            self._set_slot_between_jobs(False)
 
     def _run_between_jobs(self) -> None:
         """Wait for a slot, and run the benchmarks in it."""
         deadline = self._clock() + SLOT_WAIT_SECONDS
-        while not self.wants_drain:
+        while not self._has_slot_between_jobs:
             if self._cancel.wait(random.uniform(*SLOT_RETRY_SECONDS)) or self._clock() > deadline:
                 return
-            self._set_wants_drain(self._agent.acquire_slot())
+            self._set_slot_between_jobs(self._agent.acquire_slot())
         self._run_in_slot(self._run_after_epilog)
 
     def _run_after_epilog(self) -> None:
-        if self._wait_until_idle(EPILOG_TRIES, "not benchmarking"):
-            self.run_now()
-        elif not self._cancel.is_set():  # every job's end must not cost that wait
-            self._due_at = self._clock() + self._settings.bench_interval
+        try:
+            if self._wait_until_idle(EPILOG_TRIES, "not benchmarking"):
+                self.run_now()
+        finally:
+            if not self._cancel.is_set():  # a run that gives no figure must not delay every job
+                self._next_gap_at = self._clock() + GAP_SPACING_SECONDS
 
-    def _set_wants_drain(self, wants_drain: bool) -> None:
-        if wants_drain != self.wants_drain:
-            self.wants_drain = wants_drain
+    def _set_slot_between_jobs(self, has_slot: bool) -> None:
+        if has_slot != self._has_slot_between_jobs:
+            self._has_slot_between_jobs = has_slot
             self._on_drain_change()
 
 

@@ -2,9 +2,11 @@
 
 import pytest
 
+from preflight.model.api import DrainPermissionRequest, SlurmNodeState
+from preflight_server.draining.decisions import decide_drain_request
 from preflight_server.features.nodes import node_detail
 from preflight_server.store import audit, singletons
-from tests.support.reports import busbw
+from tests.support.reports import busbw, report
 
 ASKING = {"wants_benchmark_drain": True}
 DAY = 86400
@@ -110,6 +112,26 @@ def test_a_dead_agent_ends_the_drain(start_cluster):
     ask(site, "n001")
     assert site.wait()
     assert site.wait(100) == {}
+
+
+@pytest.mark.parametrize(("gbs", "may_undrain"), [(318, True), (200, False)])
+def test_without_the_reconciler_the_agent_undrains_unless_it_was_slow(
+    start_cluster, gbs, may_undrain
+):
+    site = start_cluster(size=8, slurm=False)
+    for name in site.names[1:]:
+        finish(site, name)
+    reason = site.ask_permission("n001", "pass", agent=ASKING).reason
+
+    def ask_as_the_agent(**fields):
+        drained = SlurmNodeState(state="IDLE+DRAIN", reason=reason)
+        request = DrainPermissionRequest(report=report(**fields), slurm=drained)
+        return decide_drain_request(site.fleet, request)
+
+    assert not ask_as_the_agent(agent=ASKING).may_undrain
+    finish(site, "n001", gbs)
+    site.now += 20
+    assert ask_as_the_agent(agent={}).may_undrain == may_undrain
 
 
 def test_a_slow_result_keeps_the_next_job_off_until_the_retest(start_cluster):
