@@ -16,6 +16,7 @@ from preflight.model.base_record import Record
 from preflight.model.operator_overrides import Overrides
 from preflight.model.report import (
     PROBLEM_STATUSES,
+    UNFINISHED,
     AgentStatus,
     Finding,
     Inventory,
@@ -26,6 +27,7 @@ from preflight.model.report import (
 from preflight.policy.benchmark_hangs import BenchmarkAttempts, count_unfinished, reset_finished
 from preflight.policy.fabric_faults import FabricFault
 from preflight.policy.latched_faults import (
+    KEPT_LATCHED,
     LatchedFaults,
     finding_key,
     forget_ended_events,
@@ -207,16 +209,26 @@ def apply_report(
 
 
 def apply_tester_report(evidence: Evidence, report: Report) -> Evidence:
-    """Add the failures of a benchmark that came with a tester's token, and change nothing else.
+    """Apply a benchmark that came with a tester's token. It can add a fault, but never clear one.
 
-    Any user of the node may have run it, with any PyTorch. So it clears nothing, and says nothing
-    of whether the node is alive or which parts it has.
+    Any user of the node may have run it, with any PyTorch. So it says nothing of whether the node
+    is alive or which parts it has, and nor does a benchmark that could not start.
     """
-    failures = [finding for finding in report.findings if finding.status is Status.FAIL]
+    problems = [
+        finding
+        for finding in report.findings
+        if finding.status in (Status.FAIL, Status.WARN) or finding.code == UNFINISHED
+    ]
+    # Past either limit, a new problem would push an old one out.
+    latched, conditions = evidence.events.latched, evidence.conditions
+    del problems[min(KEPT_LATCHED - len(latched), KEPT_CONDITIONS - len(conditions)) :]
+    passes = [finding for finding in report.findings if finding.status is Status.PASS]
+    faults = [finding for finding in conditions if finding.status is Status.FAIL]
+    updated = _merge_conditions(conditions, problems + passes, True, set())
     parts = PartChanges(evidence.inventory or report.inventory, evidence.missing)
     return evidence.with_changes(
-        conditions=_merge_conditions(evidence.conditions, failures, False, set()),
-        events=latch_events(evidence.events, report, parts),
+        conditions=_merge_conditions(faults, list(updated), False, set()),
+        events=latch_events(evidence.events, report.with_changes(findings=problems), parts),
         measured=evidence.measured or bool(report.measurements),
     )
 

@@ -133,6 +133,9 @@ class JobQueue(Protocol):
     def check_preempts_nothing(self) -> None:
         """Raise an error if the jobs might end others that are running."""
 
+    def can_run_on(self, node: SchedulerNode) -> bool:
+        """Return whether a job for this node could start, once the node is free."""
+
     def nodes_with_job(self, name: str) -> set[str]:
         """Return the nodes for which a job of this name is waiting or running."""
 

@@ -28,6 +28,12 @@ def test_where_jobs_can_preempt_the_operator_must_choose_how_they_run(
     open_queue(tmp_path, preemption, **{variable: "low"}).check_preempts_nothing()
 
 
+def test_a_node_outside_the_chosen_partitions_gets_no_job(tmp_path):
+    queue = open_queue(tmp_path, SBATCH_PARTITION="a,b")
+    nodes = [SchedulerNode("n1", "IDLE", partitions=frozenset(names)) for names in ("bc", "c", "")]
+    assert list(map(queue.can_run_on, nodes)) == [True, False, False]
+
+
 @pytest.mark.parametrize(("chosen", "used"), [({}, "a,b"), ({"SBATCH_PARTITION": "b"}, "b")])
 def test_a_job_takes_the_whole_node_with_its_gpus(tmp_path, chosen, used):
     node = SchedulerNode("n1", "IDLE", gpus=8, partitions=frozenset("ab"))

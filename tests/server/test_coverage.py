@@ -122,10 +122,32 @@ def test_a_testers_pass_clears_no_fault(server, send, fault):
 
 def test_a_testers_wrong_result_blocks_but_a_missing_pytorch_changes_nothing(server, send):
     server.post(findings=PASSING)
-    send(findings=[finding("unknown", "bench.gemm", "node", code="unfinished")])
+    send(findings=[finding("unknown", "bench.gemm", "node", code="inconclusive")])
     assert server.state() == "healthy"
     send(findings=[finding("fail", "bench.checksum", GPUS[0], event="wrong")])
     assert server.state() == "blocked"
+
+
+def test_a_hang_in_a_testers_run_degrades_the_node_until_a_later_one_finishes(server, send):
+    server.post(findings=PASSING)
+    hang = finding("unknown", "bench.gemm", "node", code="unfinished")
+    send(findings=[hang], measurements=[busbw(300)])
+    assert server.state() == "degraded"
+    send(findings=[finding("pass", "bench.gemm", "node")], measurements=[busbw(300)])
+    assert server.state() == "healthy"
+
+
+def test_a_testers_warning_does_not_replace_a_failure_nor_do_many_faults_push_one_out(server, send):
+    old = [
+        finding("fail", "bench.checksum", GPUS[0], event="1"),
+        finding("fail", "bench.hbm", "node"),
+    ]
+    server.post(findings=old)
+    send(findings=[finding("warn", "bench.hbm", "node")])
+    send(findings=[finding("fail", "bench.gemm", "node", event=str(n)) for n in range(300)])
+    server.post(findings=[finding("pass", "bench.gemm", "node")])
+    problems = server.get("nodes/n001")["problems"]
+    assert {p["check"] for p in problems if p["severity"] == "blocked"} == {f["check"] for f in old}
 
 
 def test_a_tester_changes_neither_a_nodes_parts_nor_whether_it_is_alive(server, send):

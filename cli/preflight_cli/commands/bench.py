@@ -18,11 +18,12 @@ from preflight.checks.profile_loading import load_node_profile
 from preflight.checks.runner import Inspector
 from preflight.model.benchmarks import BENCHMARKS, LEVELS, QUICK
 from preflight.model.errors import PreflightError
-from preflight.model.report import Report
+from preflight.model.report import Report, Status
 from preflight.model.settings import Settings
 from preflight.model.units import format_size
 from preflight_cli import options
 from preflight_cli.commands.check import NOTHING_MEASURED, print_report
+from preflight_cli.commands.fabric import load_profile
 from preflight_cli.settings import load_settings
 from preflight_cli.views.console import say_table
 from preflight_cli.views.report import show_report
@@ -86,7 +87,9 @@ def bench(
     settings = load_settings(bench_only=",".join(only) or None, **flags)
     if send and not settings.token:
         raise PreflightError("--send needs a token; set PREFLIGHT_TOKEN to a tester's")
-    inspector = Inspector(None, load_node_profile(settings), settings.node)
+    # What is sent can block the node, so it must be judged by the profile that the agent uses.
+    profile = load_profile(settings) if send else load_node_profile(settings)
+    inspector = Inspector(None, profile, settings.node)
     # A sustained run accepts a whole node, so there a GPU that PyTorch cannot see is an error.
     allocated_only = level == QUICK.name and "SLURM_JOB_ID" in os.environ
     request = BenchRequest(LEVELS[level], settings.bench_only, allocated_only, retest)
@@ -109,6 +112,11 @@ def bench(
 def _send(report: Report, settings: Settings) -> None:
     from preflight_agent.reporting.client import Client  # slow to load
 
+    tested = {finding.component for finding in report.findings if finding.status is Status.PASS}
+    gpus = sum(gpu.pci in tested for gpu in report.inventory.gpus) if report.inventory else 0
+    if len(os.sched_getaffinity(0)) < gpus:
+        report = report.with_changes(measurements=[])
+        click.echo(f"preflight: no speed is sent, since {gpus} GPUs need {gpus} CPUs", err=True)
     try:
         with closing(Client.of(settings)) as client:
             client.send(report)

@@ -9,6 +9,7 @@ from preflight.model.api import NodeCheckup, NodePage, NodeSummary
 from preflight.model.base_record import Record
 from preflight.model.errors import PreflightError
 from preflight.scheduler.factory import queue_for, scheduler_for
+from preflight.scheduler.protocol import SchedulerError
 from preflight_agent.reporting.client import Client
 from preflight_cli import options
 from preflight_cli.client import match_names
@@ -54,17 +55,28 @@ def sweep(nodes: tuple[str, ...], max_jobs: int, server: str | None, as_json: bo
         due = _fetch_due(client, ",".join(nodes))
     queue.check_preempts_nothing()
     in_scheduler, queued = scheduler_for(settings).nodes(), queue.nodes_with_job(JOB_NAME)
-    usable = {n.name for n in in_scheduler.values() if n.partitions and not n.is_out_of_service}
-    wanted = [node for node in due if node.name in usable and node.name not in queued]
-    room = max(max_jobs - len(queued), 0)
-    for node in wanted[:room]:
-        queue.submit(JOB_NAME, in_scheduler[node.name], _bench_command(node), JOB_MINUTES)
+    usable = {node.name for node in in_scheduler.values() if queue.can_run_on(node)} - queued
+    submitted, deferred, errors = list[str](), list[str](), dict[str, str]()
+    for node in (node for node in due if node.name in usable):
+        if len(queued) + len(submitted) >= max_jobs:
+            deferred.append(node.name)
+            continue
+        try:
+            queue.submit(JOB_NAME, in_scheduler[node.name], _bench_command(node), JOB_MINUTES)
+            submitted.append(node.name)
+        except SchedulerError as error:  # one node's job must not stop every sweep
+            if error.is_timeout:
+                raise
+            errors[node.name] = str(error)
     answer = Sweep(
-        submitted=hostlist.fold(node.name for node in wanted[:room]),
+        submitted=hostlist.fold(submitted),
         queued=hostlist.fold(queued),
-        deferred=hostlist.fold(node.name for node in wanted[room:]),
+        deferred=hostlist.fold(deferred),
     )
     print_answer(answer, as_json, _show_sweep)
+    if errors:
+        first = min(errors)
+        raise PreflightError(f"no job for {hostlist.fold(errors)}; for {first}, {errors[first]}")
 
 
 def _fetch_due(client: Client, names: str) -> list[NodeSummary]:

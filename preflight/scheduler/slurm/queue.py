@@ -27,12 +27,15 @@ class SlurmQueue:
                 f"set {variable} to one that preempts nothing"
             )
 
+    def can_run_on(self, node: SchedulerNode) -> bool:
+        return bool(self._partitions(node)) and not node.is_out_of_service
+
     def nodes_with_job(self, name: str) -> set[str]:
         squeue = self.scontrol.sibling("squeue")
         return set(squeue.run("--all", "--noheader", "--format=%n", f"--name={name}").split())
 
     def submit(self, name: str, node: SchedulerNode, command: Sequence[str], minutes: int) -> None:
-        partitions = self.environment.get("SBATCH_PARTITION") or ",".join(sorted(node.partitions))
+        partitions = ",".join(sorted(self._partitions(node)))
         self.scontrol.sibling("sbatch").run(
             *(f"--job-name={name}", f"--output={name}-{node.name}.out", f"--time={minutes}"),
             *(f"--nodelist={node.name}", "--nodes=1", f"--partition={partitions}"),
@@ -42,3 +45,7 @@ class SlurmQueue:
             *("--no-requeue", "--export=ALL", f"--wrap=exec {shlex.join(command)}"),
             environment=self.environment,
         )
+
+    def _partitions(self, node: SchedulerNode) -> frozenset[str]:
+        chosen = self.environment.get("SBATCH_PARTITION")
+        return node.partitions.intersection(chosen.split(",")) if chosen else node.partitions
