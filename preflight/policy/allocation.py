@@ -20,6 +20,7 @@ from preflight.policy.latched_faults import clearing_tests
 from preflight.policy.problems import worst_first
 
 CPU_MIN_LOSS_PCT = 40  # what CPUs compute or send varies by a third on healthy nodes
+MIN_NODES_TO_SHARE = 3
 ASK_FOR_DIAGNOSTICS = "Ask an administrator to run `preflight bench` and the vendor's diagnostics."
 
 Run = Mapping[str, NodeResult]  # one run of every node's tests, by node
@@ -68,7 +69,11 @@ def decide_allocation(nodes: NodeComparison, run: FabricRun, fabric: FabricVerdi
     """Return the verdict on an allocation, from its nodes' tests and its fabric run."""
     by_node: dict[str | None, list[Problem]] = defaultdict(list)  # None is the whole allocation
     links = _fabric_faults(run, fabric, _limited_nodes(nodes.results))
-    for node, problem in (*nodes.problems, *links, *_untested(run, fabric)):
+    for node, problem in (
+        *_lift_shared(nodes.problems, run.nodes),
+        *links,
+        *_untested(run, fabric),
+    ):
         by_node[node].append(problem)
     verdicts = []
     for name in run.nodes:
@@ -116,6 +121,22 @@ def _findings(runs: Sequence[Run], latest: Run) -> Iterator[NodeProblem]:
                 wants_retest=code == "unfinished" and len(runs) == 1,
             )
             yield node, problem
+
+
+def _lift_shared(
+    problems: Sequence[NodeProblem], nodes: Collection[str]
+) -> Iterator[tuple[str | None, Problem]]:
+    """Yield the problems, and under None each check that fails on every one of several nodes.
+
+    Other nodes would fail it too, as when the job lacks the site's profile.
+    """
+    failing: dict[str, dict[str, Problem]] = defaultdict(dict)
+    for node, problem in problems:
+        if problem.code == "condition":
+            failing[problem.check].setdefault(node, problem)
+    shared = {c for c, found in failing.items() if len(found) == len(nodes) >= MIN_NODES_TO_SHARE}
+    yield from ((None, next(iter(failing[check].values()))) for check in sorted(shared))
+    yield from ((n, p) for n, p in problems if p.code != "condition" or p.check not in shared)
 
 
 def _classify(

@@ -64,6 +64,13 @@ def test_only_a_failure_that_no_test_has_cleared_excludes_a_node(found, code, st
     assert verification.unknown == ("n2" if state == "unknown" else "")
 
 
+def test_a_check_that_fails_on_every_node_stops_the_job_but_excludes_none():
+    failing = {node: {"findings": [finding("fail")]} for node in NODES}
+    verification = decide(results(**failing))
+    assert (verification.fit, problems(verification)) == (False, {(None, "condition", "blocked")})
+    assert decide(results(**failing | {"n4": {}})).exclude == "n[1-3]"
+
+
 def test_a_failure_in_the_first_run_outlasts_a_clean_second():
     wrong = finding("fail", "bench.checksum", event="1")
     assert decide(results(n2={"findings": [wrong]}), results()).exclude == "n2"
