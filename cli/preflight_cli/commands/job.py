@@ -3,6 +3,7 @@
 import re
 from contextlib import suppress
 from datetime import datetime, timedelta, timezone
+from itertools import groupby
 
 import click
 from rich.text import Text
@@ -15,6 +16,7 @@ from preflight.model.questions.slow_job import (
     Diagnosis,
     JobQuestion,
     JobRun,
+    RailCongestion,
 )
 from preflight.model.units import format_age, format_count
 from preflight.scheduler.factory import scheduler_for
@@ -155,9 +157,16 @@ def _show_congestion(diagnosis: Diagnosis) -> None:
         node = f" ({rates.worst_node})" if rates.worst else ""
         return f"{rates.median:,.0f}", f"{rates.worst:,.0f}{node}"
 
+    def worst(row: RailCongestion) -> float:
+        return row.job.worst if row.job else 0
+
+    # Forty rows would scroll the diagnosis away.
+    by_counter = groupby(diagnosis.congestion, lambda row: row.counter)
+    shown = [max(rails, key=worst) for _, rails in by_counter]
     simulated = "Simulated congestion" if diagnosis.basis.simulated else "Congestion"
-    say(f"\n{simulated} over the run, per minute. It is normal under load, and excludes no node.")
-    rows = ((r.label, r.rail, *cells(r.job), *cells(r.others)) for r in diagnosis.congestion)
+    say(f"\n{simulated} per minute, on each counter's busiest rail; --json has every rail.")
+    say("It is normal under load, and excludes no node.")
+    rows = ((r.label, r.rail, *cells(r.job), *cells(r.others)) for r in shown)
     say_table("COUNTER", "RAIL", "JOB'S MEDIAN", "WORST", "OTHERS' MEDIAN", "WORST", rows=rows)
     for row in diagnosis.congestion:
         if row.outliers:
