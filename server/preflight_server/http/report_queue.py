@@ -5,7 +5,6 @@ bytes and parsed where they are stored, which leaves this process free to answer
 """
 
 import asyncio
-import time
 from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -102,8 +101,7 @@ class ReportQueue:
         try:
             return self._fleet.runners.ingest(_parse_and_store, batch)
         except UnavailableError as error:
-            database = self._fleet.database  # a child's failure to write is the server's
-            database.failing_since = database.failing_since or time.monotonic()
+            self._fleet.database.note_failed_write()  # a child's failure is the server's
             return [UnavailableError(str(error)) for _ in batch]
         except Exception as error:
             # Retry one at a time, so that a bug that one report triggers does not lose the others.

@@ -91,8 +91,12 @@ class Database(ABC):
                 self._begin_write(connection)
                 yield connection
         except (UnavailableError, exc.DBAPIError):
-            self.failing_since = self.failing_since or time.monotonic()
+            self.note_failed_write()
             raise
+
+    def note_failed_write(self) -> None:
+        """Start counting an outage, unless one is under way."""
+        self.failing_since = self.failing_since or time.monotonic()
 
     def take_lead(self) -> bool:
         """Take or keep the lead, and return whether we have it. A leader must keep calling this."""

@@ -164,7 +164,8 @@ class WriteMonitor:
         if last_beat != self._last_beat:
             self._last_beat, self._seen_at = last_beat, monotonic()
         if failure != self._failure:
-            self._failure, database.failing_since = failure, database.failing_since or monotonic()
+            self._failure = failure
+            database.note_failed_write()
 
     def _retry_writing(self) -> None:
         """End the outage if a test write works. If not, tell the other processes, if we can."""
