@@ -6,12 +6,14 @@ import re
 import tempfile
 import time
 import uuid
+from array import array
 from datetime import datetime, timezone
 from pathlib import Path
 from typing import NamedTuple
 
 from preflight import Report, check_node
 from preflight.model.heartbeat import Heartbeat
+from preflight.model.report import CONGESTION_COUNTERS
 from preflight.simulate.node import gpu_address, make_node
 from preflight_agent.reporting.backend import WHOLE_REPORT_SECONDS
 from preflight_server.store.reports import PreparedReport
@@ -56,6 +58,8 @@ class Reports:
         link = next(finding for finding in findings if finding["check"] == "rdma.link")
         telemetry = json.dumps(report["telemetry"], separators=(",", ":"))
         self._telemetry, self._readings = re.subn(r"(?<=[\[,])\d+", "%d", telemetry)
+        ports = report["telemetry"]["ports"]  # its last columns, whose totals grow large
+        self._totals = sum(len(ports[counter]) for counter in CONGESTION_COUNTERS)
         self._findings = {}
         for status in ("pass", "warn", "fail"):
             link["status"] = status
@@ -83,7 +87,9 @@ class Reports:
         return f'{self._heading(number)},"measurements":{json.dumps(measurements)}}}'.encode()
 
     def _readings_now(self) -> str:
-        return '"telemetry":' + self._telemetry % tuple(self._chance.randbytes(self._readings))
+        small = self._chance.randbytes(self._readings - self._totals)
+        large = array("I", self._chance.randbytes(4 * self._totals))
+        return '"telemetry":' + self._telemetry % (*small, *large)
 
     def _heading(self, number: int) -> str:
         boot, inventory = uuid.UUID(int=number), self._inventory.replace("NODE", f"{number:012x}")
