@@ -26,6 +26,7 @@ from preflight_cli.commands.check import NOTHING_MEASURED, print_report
 from preflight_cli.commands.fabric import load_profile
 from preflight_cli.settings import load_settings
 from preflight_cli.views.console import say_table
+from preflight_cli.views.progress import log
 from preflight_cli.views.report import show_report
 
 HELP_SECTION = "local", 50
@@ -116,13 +117,13 @@ def _send(report: Report, settings: Settings) -> None:
     gpus = sum(gpu.pci in tested for gpu in report.inventory.gpus) if report.inventory else 0
     if len(os.sched_getaffinity(0)) < gpus:
         report = report.with_changes(measurements=[])
-        click.echo(f"preflight: no speed is sent, since {gpus} GPUs need {gpus} CPUs", err=True)
+        log(f"no speed is sent, since {gpus} GPUs need {gpus} CPUs")
     try:
         with closing(Client.of(settings)) as client:
             client.send(report)
     except PreflightError as error:
         raise PreflightError(f"the run was not stored: {error}") from error
-    click.echo(f"preflight: stored as report {report.id} of {report.node}", err=True)
+    log(f"stored as report {report.id} of {report.node}")
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """`preflight burn-in`: tests drained nodes while jobs stay off them."""
 
 from collections import defaultdict
-from contextlib import closing, suppress
+from contextlib import closing
 
 import click
 from rich.text import Text
@@ -13,6 +13,7 @@ from preflight_cli.burn_in.run import Outcome, run_burn_in
 from preflight_cli.settings import load_settings
 from preflight_cli.views.console import badge, print_answer, say, table
 from preflight_cli.views.fabric import show_verdict
+from preflight_cli.views.progress import log
 
 HELP_SECTION = "manage", 40
 
@@ -44,11 +45,6 @@ def burn_in(
     The nodes are reserved, undrained, tested and drained again. It needs an operator token and
     the rights of a Slurm administrator. If it is killed, run it again.
     """
-
-    def log(line: str) -> None:
-        with suppress(OSError):  # a closed terminal must not stop the cleanup
-            click.echo(f"preflight: {line}", err=True)
-
     names, settings = hostlist.expand(nodes), load_settings(server=server)
     with closing(Client.of(settings)) as client:
         outcome = run_burn_in(names, partners, minutes, settings, client, log)

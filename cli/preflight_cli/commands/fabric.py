@@ -6,7 +6,7 @@ node prints or stores the result.
 
 import os
 from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import closing
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -16,6 +16,7 @@ from preflight.model.errors import PreflightError
 from preflight.model.settings import Settings
 from preflight_cli import options
 from preflight_cli.settings import load_settings
+from preflight_cli.views.progress import log
 
 if TYPE_CHECKING:
     from preflight.fabric.dispatch import Dispatcher
@@ -130,12 +131,6 @@ def load_profile(settings: Settings) -> "Profile":
     except PreflightError as error:
         log(f"continuing without a profile: {error}")
         return own
-
-
-def log(line: str) -> None:
-    """Print a line of progress on standard error."""
-    with suppress(OSError):
-        click.echo(f"preflight: {line}", err=True)
 
 
 def _store(run: "FabricRun", settings: Settings, is_requested: bool) -> None:

@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from preflight_cli import options
-from preflight_cli.commands.fabric import fabric_options, load_profile, log
+from preflight_cli.commands.fabric import fabric_options, load_profile
 from preflight_cli.settings import load_settings
+from preflight_cli.views.progress import log
 
 if TYPE_CHECKING:
     from preflight.fabric.dispatch import Dispatcher
