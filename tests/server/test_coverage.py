@@ -185,6 +185,10 @@ def test_bench_sends_a_run_but_not_one_that_measured_nothing(server):
     assert preflight(*command, env=settings).returncode == 2
     settings["PREFLIGHT_TOKEN"] = server.token("agent", "n001")
     assert preflight(*command, env=settings | {"PREFLIGHT_BENCH_PYTHON": "false"}).returncode == 2
+    no_torch = settings | {"PREFLIGHT_BENCH_PYTHON": "false"}
+    assert preflight(*command, "--strict", env=no_torch).returncode == 1
+    no_profile = preflight(*command, env=settings | {"PREFLIGHT_TOKEN": "pf_wrong"})
+    assert (no_profile.returncode, no_profile.stdout) == (2, "")
     assert server.get("nodes")["nodes"] == []
 
     done = preflight(*command, env=settings)

@@ -22,8 +22,8 @@ from preflight.model.report import Report, Status
 from preflight.model.settings import Settings
 from preflight.model.units import format_size
 from preflight_cli import options
-from preflight_cli.commands.check import NOTHING_MEASURED, print_report
-from preflight_cli.commands.fabric import load_profile
+from preflight_cli.commands.check import print_report, why_nothing_was_measured
+from preflight_cli.node_profile import fetch_profile
 from preflight_cli.settings import load_settings
 from preflight_cli.views.console import say_table
 from preflight_cli.views.progress import log
@@ -89,7 +89,7 @@ def bench(
     if send and not settings.token:
         raise PreflightError("--send needs a token; set PREFLIGHT_TOKEN to a tester's")
     # What is sent can block the node, so it must be judged by the profile that the agent uses.
-    profile = load_profile(settings) if send else load_node_profile(settings)
+    profile = fetch_profile(settings) if send else load_node_profile(settings)
     inspector = Inspector(None, profile, settings.node)
     # A sustained run accepts a whole node, so there a GPU that PyTorch cannot see is an error.
     allocated_only = level == QUICK.name and "SLURM_JOB_ID" in os.environ
@@ -105,7 +105,7 @@ def bench(
     code = print_report(report, strict, as_json, _show_benchmarks)
     if cancel.is_set():
         return INTERRUPTED
-    if send and code != NOTHING_MEASURED:  # a missing PyTorch here says nothing about the node
+    if send and not why_nothing_was_measured(report):  # a missing PyTorch is not the node's fault
         _send(report, settings)
     return code
 

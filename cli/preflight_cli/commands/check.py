@@ -16,7 +16,6 @@ from preflight_cli import options
 from preflight_cli.settings import load_settings
 
 HELP_SECTION = "local", 10
-NOTHING_MEASURED = 2  # an exit code
 
 
 @click.command()
@@ -77,9 +76,15 @@ def print_report(
         (show or show_report)(report)
     if report.verdict is Status.FAIL or (strict and report.verdict.is_problem):
         return 1
+    if cause := why_nothing_was_measured(report):
+        click.echo(f"preflight: nothing was measured: {cause}", err=True)
+        return 2
+    return 0
+
+
+def why_nothing_was_measured(report: Report) -> str | None:
+    """Return the cause and the remedy, if the report has benchmarks and all are `unknown`."""
     benchmarks = [f for f in report.findings if f.area == "bench" and f.status is not Status.SKIP]
     if benchmarks and all(finding.status is Status.UNKNOWN for finding in benchmarks):
-        cause = "; ".join(filter(None, (benchmarks[0].message, benchmarks[0].remedy)))
-        click.echo(f"preflight: nothing was measured: {cause}", err=True)
-        return NOTHING_MEASURED
-    return 0
+        return "; ".join(filter(None, (benchmarks[0].message, benchmarks[0].remedy))) or "unknown"
+    return None

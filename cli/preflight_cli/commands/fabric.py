@@ -15,6 +15,7 @@ from preflight.model.base_record import clip
 from preflight.model.errors import PreflightError
 from preflight.model.settings import Settings
 from preflight_cli import options
+from preflight_cli.node_profile import fetch_profile
 from preflight_cli.settings import load_settings
 from preflight_cli.views.progress import log
 
@@ -25,7 +26,6 @@ if TYPE_CHECKING:
     from preflight.model.profile import Profile
 
 HELP_SECTION = "local", 60
-PROFILE_TIMEOUT_SECONDS = 5
 STORE_TIMEOUT_SECONDS = 60  # the server analyses a run before it answers
 
 _FABRIC_OPTIONS = (
@@ -109,26 +109,13 @@ def fabric(node: str | None, server: str | None, as_json: bool, **flags: Any) ->
 
 
 def load_profile(settings: Settings) -> "Profile":
-    """Return the node's profile.
+    """Return the node's profile, or an empty one if the server that has it does not answer."""
+    from preflight.checks.profile_loading import load_node_profile
 
-    Only root can read the agent's copy of the server's profile, so other users ask the server.
-    """
-    from preflight.checks.profile_loading import load_node_profile, parse_profile
-    from preflight.model.profile import Profile
-
-    if (own := load_node_profile(settings)) != Profile() or not settings.token:
-        return own
-    from preflight.checks.facts import probe_identity
-    from preflight.machine import open_machine
-    from preflight.model.api import NodeProfile
-    from preflight_agent.reporting.client import Client
-
-    path = f"nodes/{settings.node or probe_identity(open_machine(None)).name}/profile"
     try:
-        with closing(Client.of(settings)) as client:
-            served = client.ask(NodeProfile, "GET", path, timeout=PROFILE_TIMEOUT_SECONDS)
-        return parse_profile(served.profile, "the server's profile")
+        return fetch_profile(settings)
     except PreflightError as error:
+        own = load_node_profile(settings)  # a mistake in the node's own file is still an error
         log(f"continuing without a profile: {error}")
         return own
 
