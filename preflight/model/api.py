@@ -14,7 +14,8 @@ from preflight.model.comparisons import Drift, Straggler, StragglerAnalysis
 from preflight.model.fabric import FabricRun, FabricVerdict, FinalAllReduce
 from preflight.model.operator_overrides import Silence
 from preflight.model.problems import DrainKind, Problem, State
-from preflight.model.report import WHOLE_NODE, Finding, Inventory, JobEvent, Report
+from preflight.model.repairs import RepairAttempt
+from preflight.model.report import WHOLE_NODE, Action, Finding, Inventory, JobEvent, Report
 from preflight.model.settings import Mode
 
 MAX_SLOT_SECONDS = 4 * 3600
@@ -52,6 +53,8 @@ class DrainStatus(Record):
     note: str = Field(description="What the node is waiting for, or why it is not drained.")
     since: datetime | None = None
     relapses: int
+    action: Action = Field("none", description="What the node needs next.")
+    repairs: list[RepairAttempt] = Field([], description="What has been tried, oldest first.")
 
 
 class NodeSummary(AdmissionDecision):
@@ -260,7 +263,7 @@ class DrainPage(Record):
 
 AuditKind = Literal[
     "state", "drained", "returned", "would have drained", "not drained", "benchmark",
-    "operator", "alert", "part",
+    "operator", "alert", "part", "repair", "would have repaired",
 ]  # fmt: skip
 
 
@@ -273,6 +276,7 @@ class AuditEntry(Record):
     node: str | None
     actor: str
     message: str
+    action: Action | None = Field(None, description="What the node needed at that time.")
 
 
 class AuditPage(Record):

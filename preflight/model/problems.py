@@ -1,11 +1,12 @@
 """The states that a node can be in, and the coded record of a problem that causes one."""
 
+from collections.abc import Iterable
 from typing import Literal, get_args
 
 from pydantic import Field
 
 from preflight.model.base_record import Record
-from preflight.model.report import WHOLE_NODE, Finding
+from preflight.model.report import ACTIONS, WHOLE_NODE, Action, Finding
 
 State = Literal["blocked", "unknown", "degraded", "healthy"]
 STATES: tuple[State, ...] = get_args(State)  # worst first
@@ -52,6 +53,7 @@ class Problem(Record):
         description="The state that the node would have with only this problem."
     )
     message: str
+    action: Action = Field("none", description="What to do, as a code.")
     remedy: str = Field("", description="What to do. Commands are between backticks.")
     cleared_by: str = Field("", description="What clears the problem.")
     drain: DrainKind | None = Field(
@@ -89,6 +91,13 @@ class Problem(Record):
     def may_be_brief(self) -> bool:
         """Whether the next check run could find it gone, so that it is debounced."""
         return self.code in ("condition", "missing") and not self.check.startswith("bench.")
+
+
+def main_problem(problems: Iterable[Problem]) -> Problem | None:
+    """Return the problem to deal with first: the most severe, and of those the first by action."""
+    return min(
+        problems, key=lambda p: (STATES.index(p.severity), ACTIONS.index(p.action)), default=None
+    )
 
 
 def describe_finding(finding: Finding) -> str:

@@ -32,6 +32,11 @@ UNFINISHED, INCONCLUSIVE = "unfinished", "inconclusive"  # the values of `Findin
 CheckId = Annotated[str, Field(pattern=rf"^({'|'.join(AREAS)})\.[A-Za-z0-9_.-]{{1,64}}$")]
 Sample = Annotated[Number, Field(ge=0, le=1e30)]
 Better = Literal["higher", "lower"]
+# What to do about a problem. Where problems call for different actions, the first listed is taken.
+Action = Literal[
+    "replace", "power-cycle", "reboot", "reset", "inspect", "configure", "restart-job", "none"
+]
+ACTIONS: tuple[Action, ...] = get_args(Action)
 
 
 class Status(str, Enum):
@@ -73,6 +78,9 @@ class Finding(Record):
     component: Label = WHOLE_NODE
     message: Text = ""
     remedy: Text | None = None
+    action: Action | None = Field(
+        default=None, description="What to do about a problem. Without one, that is `inspect`."
+    )
     event: Label | None = Field(
         default=None,
         description="An id for the occurrence, if this is an event rather than a lasting "
@@ -150,6 +158,8 @@ class GpuInfo(Record):
         description="The GPUs that it is linked to, as indexes into `gpus`.",
     )
     serial: Label | None = Field(default=None, description="AMD's unique id, or NVIDIA's serial.")
+    board_serial: Label | None = Field(default=None, description="The one on its label.")
+    slot: Label | None = Field(default=None, description="Where it sits, such as `OAM 3`.")
 
 
 class NicInfo(Record):
@@ -166,6 +176,8 @@ class NicInfo(Record):
     rate_gbps: Sample | None = Field(default=None, description="The rate of its first active port.")
     mtu: int | None = Field(default=None, description="The MTU of that port's interface, for RoCE.")
     serial: Label | None = Field(default=None, description="Its node GUID.")
+    board_serial: Label | None = Field(default=None, description="The one on its label.")
+    slot: Label | None = Field(default=None, description="Where it sits, such as `slot 4`.")
 
 
 class NumaNodeInfo(Record):

@@ -68,6 +68,10 @@ def _validate_benchmarks(value: Any) -> Any:
 
 
 Patterns = Annotated[list[str], BeforeValidator(_split_words)]
+RepairActions = Annotated[
+    list[Literal["reboot", "reset", "power-cycle", "inspect", "replace"]],
+    BeforeValidator(_split_words),
+]
 BenchmarkNames = Annotated[list[str], BeforeValidator(_validate_benchmarks)]
 
 
@@ -152,6 +156,13 @@ class Settings(Table):
     probation: SecondsOrZero = 86400
     max_relapses: int = Field(2, ge=1)
     webhook: Annotated[SecretStr | None, AfterValidator(_validate_webhook)] = None
+
+    # Repair
+    repair: RepairActions = Field(default_factory=list)
+    repair_command: Command | None = None
+    repair_command_timeout: float = Field(120, gt=0, le=600)
+    reboot_timeout: Seconds = 1800
+    max_repairs: int = Field(2, ge=1)
 
     @property
     def retest_spacing(self) -> float:

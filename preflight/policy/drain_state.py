@@ -10,6 +10,7 @@ from pydantic import Field
 
 from preflight.model.base_record import Record, clip
 from preflight.model.problems import TEMPORARY_DRAIN_KINDS, DrainKind, Problem
+from preflight.model.repairs import RepairAttempt
 from preflight.model.report import WHOLE_NODE
 
 # A drain reason that starts with the first prefix is Preflight's. With the second, it is temporary.
@@ -99,6 +100,7 @@ class DrainState(Record):
     relapses: int = 0  # faults in a row that began on probation
     no_retest_until: float = 0  # until then, it is not drained for a benchmark or a retest
     maintenance_until: float = 0  # until then, a burn-in controls its drain
+    repairs: tuple[RepairAttempt, ...] = ()  # for its present or last fault, the oldest first
 
     @property
     def why_not_drained(self) -> str:

@@ -121,6 +121,8 @@ class Evidence(Record):
     inventory: Inventory | None = None
     missing: Inventory = NO_PARTS  # the GPUs and NICs that it had, and no longer lists
     simulated: bool = False
+    # Some of this came with a token that is not the node's own, so it may be another's word.
+    has_shared_reports: bool = False
 
     @property
     def findings(self) -> list[Finding]:
@@ -133,6 +135,10 @@ class Evidence(Record):
     def has_simulated_results(self) -> bool:
         """Whether the node's reports, or a fabric run that blamed it, were simulated."""
         return self.simulated or any(fault.trial.simulated for fault in self.fabric_faults)
+
+    def predates_boot(self, check: str) -> bool:
+        """Return whether the node has rebooted, and has not run this check since."""
+        return len(self.order.boots) > 1 and check not in self.covered
 
     def is_history_only(self, report: Report) -> bool:
         """Return whether a report must change nothing: it is imported, or simulates a real node."""

@@ -162,5 +162,10 @@ def _missing_finding(check: str, present: int, lost: Sequence[Device]) -> Findin
         names.append("...")
     found = format_count(present, "GPU" if check == GPU_MISSING else "NIC")
     message = f"{found}, expected {present + len(lost)} as before; missing {', '.join(names)}"
-    remedy = "Check that the driver is loaded, then power-cycle the node and reseat the part."
-    return Finding(check=check, status=Status.FAIL, message=clip(message, MAX_TEXT), remedy=remedy)
+    return Finding(
+        check=check,
+        status=Status.FAIL,
+        message=clip(message, MAX_TEXT),
+        remedy="Reboot the node. If the part is still missing, check its driver and reseat it.",
+        action="reboot",
+    )

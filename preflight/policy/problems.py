@@ -19,7 +19,8 @@ from preflight.model.problems import (
     ProblemCode,
     State,
 )
-from preflight.model.report import Finding, Status
+from preflight.model.repairs import RESTART_ACTIONS
+from preflight.model.report import Action, Finding, Status
 from preflight.model.settings import Settings
 from preflight.model.units import format_duration
 from preflight.policy.latched_faults import LatchedFault, clearing_tests
@@ -38,6 +39,7 @@ _CHECKSUM_REMEDY = (
     "Keep the node out of service, run the vendor's diagnostics on this part, and distrust the "
     "results of its recent jobs."
 )
+_REBOOTED_REMEDY = "The node has rebooted since. Wait for it to pass the test."
 _REPLACED_REMEDY = "The part has been replaced. Wait for the new one to pass the test."
 
 # A cause for a drain, but not one of the node's problems: the node is fit, and stays admitted.
@@ -57,6 +59,9 @@ class Assessment(Record):
     is_silent: bool = True  # the node is not reporting
     is_switched_off: bool = False  # its kill switch is set
     simulated: bool = False
+    boot_id: str | None = None
+    can_benchmark: bool = True
+    has_shared_reports: bool = False  # see `Evidence`
     wants_benchmark_drain: bool = False
     reported_at: float | None = None  # by the wall clock
     benchmarked_at: float | None = None  # likewise
@@ -89,7 +94,7 @@ def assess(
     failures = (finding for finding in evidence.conditions if finding.status is Status.FAIL)
     found = [
         *(_event_problem(entry, evidence) for entry in evidence.events.latched),
-        *(_failure_problem(finding, is_booting) for finding in failures),
+        *(_failure_problem(finding, evidence, is_booting) for finding in failures),
         *(_fabric_problem(fault.finding) for fault in evidence.fabric_faults),
         *_hang_problems(evidence),
         *_agent_problems(evidence, now, settings),
@@ -108,6 +113,9 @@ def assess(
         is_silent=is_silent,
         is_switched_off=evidence.agent.is_switched_off,
         simulated=evidence.has_simulated_results,
+        boot_id=evidence.order.boot_id,
+        can_benchmark=evidence.agent.can_benchmark,
+        has_shared_reports=evidence.has_shared_reports,
         wants_benchmark_drain=evidence.agent.wants_benchmark_drain and not is_silent,
         reported_at=reported_at,
         benchmarked_at=benchmarked_at,
@@ -133,7 +141,12 @@ def not_reporting_problem(
     else:
         return None
     return Problem(
-        code="silent", check=NOT_REPORTING_CHECK, severity="unknown", message=message, remedy=remedy
+        code="silent",
+        check=NOT_REPORTING_CHECK,
+        severity="unknown",
+        message=message,
+        action="inspect",
+        remedy=remedy,
     )
 
 
@@ -149,12 +162,13 @@ def _finding_problem(finding: Finding, code: ProblemCode, severity: State = "blo
         component=finding.component,
         severity=severity,
         message=finding.message or finding.status.value,
+        action=finding.action or "inspect",
         remedy=finding.remedy or "The report gave no remedy. Run `preflight check` on the node.",
         drain="fault" if severity == "blocked" else None,
     )
 
 
-def _failure_problem(finding: Finding, is_booting: bool) -> Problem:
+def _failure_problem(finding: Finding, evidence: Evidence, is_booting: bool) -> Problem:
     if finding.check in (GPU_MISSING, NIC_MISSING):
         problem = _finding_problem(finding, "missing").with_changes(
             tests=(ANY_CHECKS,),
@@ -167,6 +181,8 @@ def _failure_problem(finding: Finding, is_booting: bool) -> Problem:
             wants_retest=finding.area == "bench",
             cleared_by=f"It clears when {finding.check} passes on this part. {_AFTER_REPAIR}",
         )
+        if evidence.predates_boot(finding.check):
+            problem = _apply_reboot(problem)
     # Links take minutes to train after a boot, and that is no fault yet.
     return problem.with_changes(drain="boot") if is_booting and problem.may_be_brief else problem
 
@@ -187,6 +203,10 @@ def _event_problem(entry: LatchedFault, evidence: Evidence) -> Problem:
     problem = _finding_problem(entry.finding, "event").with_changes(
         tests=tests, wants_retest=not has_recurred, cleared_by=cleared_by
     )
+    if has_recurred and problem.action in RESTART_ACTIONS:
+        problem = problem.with_changes(action="inspect")
+    elif entry.boot_id not in (None, evidence.order.boot_id):
+        problem = _apply_reboot(problem)
     return _apply_replacement(problem, entry.serial, evidence)
 
 
@@ -202,12 +222,13 @@ def _hang_problems(evidence: Evidence) -> Iterator[Problem]:
     for check, attempts in evidence.attempts.items():
         if attempts.is_fault and (finding := attempts.finding):
             count = f"hung or crashed {attempts.unfinished} times in a row, but finishes on peers"
-            yield _finding_problem(finding, "unfinished").with_changes(
+            problem = _finding_problem(finding, "unfinished").with_changes(
                 message=f"{count}: {finding.message}".removesuffix(": "),
                 tests=(check,),
                 wants_retest=True,
                 cleared_by=f"It clears when {check} finishes. {_AFTER_REPAIR}",
             )
+            yield _apply_reboot(problem) if evidence.predates_boot(check) else problem
 
 
 def _warning_problems(evidence: Evidence) -> Iterator[Problem]:
@@ -230,11 +251,14 @@ def _suspect_problem(suspect: Suspect, evidence: Evidence) -> Problem:
         code, check, metric = "checksum", CHECKSUM_CHECK, CHECKSUMS
         remedy, cleared_by = _CHECKSUM_REMEDY, "It clears when its checksum matches its peers'."
     drain: DrainKind | None = None
+    action: Action = (
+        "configure" if isinstance(suspect, Straggler) and suspect.version else "inspect"
+    )
     if suspect.blocks:
         drain = "fault"
         cleared_by += " `preflight release NODE` requests a benchmark; `--force` skips the test."
     elif not suspect.confirmed:
-        drain = "retest" if evidence.agent.can_benchmark else None
+        drain, action = "retest" if evidence.agent.can_benchmark else None, "none"
         remedy = f"Wait for the retest, since one run may be chance. If it agrees: {remedy}"
     problem = Problem(
         code=code,
@@ -242,6 +266,7 @@ def _suspect_problem(suspect: Suspect, evidence: Evidence) -> Problem:
         component=suspect.component,
         severity="blocked" if suspect.blocks else "degraded",
         message=suspect.reason,
+        action=action,
         remedy=remedy,
         cleared_by=cleared_by,
         drain=drain,
@@ -279,6 +304,7 @@ def _agent_problems(evidence: Evidence, now: float, settings: Settings) -> Itera
             check="agent.unchecked",
             severity="unknown",
             message="has reported, but nothing was checked",
+            action="inspect",
             remedy=f"Wait for the node's next report. If none comes, {_RUN_DOCTOR}",
         )
     if has_name_conflict(evidence.order.contested_at, now, settings.silent_after):
@@ -287,6 +313,7 @@ def _agent_problems(evidence: Evidence, now: float, settings: Settings) -> Itera
             check="agent.name",
             severity="degraded",
             message="two machines report under this name, so neither can clear a fault",
+            action="configure",
             remedy="Find the second machine, often a cloned image, and rename it with `--node`.",
         )
     if evidence.agent.hold:
@@ -317,6 +344,13 @@ def _block_problem(block: Block) -> Problem:
     )
 
 
+def _apply_reboot(problem: Problem) -> Problem:
+    """Update a problem from an earlier boot. If a restart was its cure, only the test is left."""
+    if problem.action not in RESTART_ACTIONS:
+        return problem
+    return problem.with_changes(action="none", remedy=_REBOOTED_REMEDY)
+
+
 def _apply_replacement(problem: Problem, serial: str | None, evidence: Evidence) -> Problem:
     """Change the remedy, and ask for a retest, if the part that had the problem was replaced."""
     if serial is None or component_serial(problem.component, evidence.inventory) is None:
@@ -324,7 +358,7 @@ def _apply_replacement(problem: Problem, serial: str | None, evidence: Evidence)
     node_parts = (*identified_parts(evidence.inventory), *identified_parts(evidence.missing))
     if {part.serial for part in node_parts}.issuperset(serial.split("+")):
         return problem
-    return problem.with_changes(remedy=_REPLACED_REMEDY, wants_retest=True)
+    return problem.with_changes(action="none", remedy=_REPLACED_REMEDY, wants_retest=True)
 
 
 def _apply_silence(problem: Problem, overrides: Overrides) -> Problem:

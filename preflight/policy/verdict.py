@@ -130,6 +130,7 @@ def _flapping_problems(state: DrainState, now: float) -> Iterator[Problem]:
                 component=failures.component,
                 severity="degraded",
                 message=f"passes now, but failed {count} times in the last {window}",
+                action="inspect",
                 remedy="Look for a loose cable or part. `preflight audit NODE` shows each failure.",
                 cleared_by=f"It clears after {window} without a failure.",
             )

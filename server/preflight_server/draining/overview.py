@@ -7,7 +7,7 @@ from sqlalchemy import Connection
 
 from preflight.model import hostlist
 from preflight.model.api import BudgetStatus, DrainPage, DrainStatus
-from preflight.model.problems import Problem
+from preflight.model.problems import Problem, main_problem
 from preflight.model.settings import Settings
 from preflight.model.units import to_datetime
 from preflight.policy.drain_budget import BudgetUsage
@@ -96,7 +96,14 @@ def describe_drain(
     Return None for a node that is simply in service, or is retired and gone from the scheduler.
     """
     state, cause = record.drain_state, most_severe_cause(record.assessment.causes, settings)
-    describe = partial(DrainStatus, node=name, relapses=state.relapses)
+    main = main_problem(record.assessment.causes)
+    describe = partial(
+        DrainStatus,
+        node=name,
+        relapses=state.relapses,
+        action=main.action if main else "none",
+        repairs=list(state.repairs),
+    )
     if cause and cause.code == "retired" and state.obstacle == "not-in-slurm":
         return None
     if drain := state.drain:

@@ -219,6 +219,7 @@ audit = _log(
     Column("node", Name),
     _required("actor", String(256)),
     _required("message", Text),
+    Column("action", String(16)),
     Index("audit_by_node", "node", "position"),
 )
 
