@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.fabric_runs import run_json
-from tests.support.reports import finding, report_json
+from tests.support.reports import finding, report_json, snapshot_json
 from tests.support.server import Server
 
 READERS = {"reader", "tester", "operator"}
@@ -32,6 +32,9 @@ ALLOWED_ROLES = {
     ("post", "/api/v1/nodes/{name}/leave"): {"agent", "operator"},
     ("get", "/api/v1/nodes/{name}/standing"): READERS | {"agent"},
     ("get", "/api/v1/nodes/{name}/profile"): READERS | {"agent"},
+    ("post", "/api/v1/nodes/{name}/snapshots"): {"agent", "operator"},
+    ("get", "/api/v1/nodes/{name}/snapshots"): READERS,
+    ("get", "/api/v1/nodes/{name}/evidence"): READERS,
     ("get", "/api/v1/drains"): READERS,
     ("post", "/api/v1/drains/reset"): {"operator"},
     ("get", "/api/v1/audit"): READERS,
@@ -63,12 +66,14 @@ def test_every_route_admits_exactly_its_roles(server):
     run = run_json()
     server.operator.post("/api/v1/fabric-runs", json=run)
     first = server.post(jobs=[{"job": "7", "event": "start", "time": "2026-01-05T10:00:00Z"}])
+    server.operator.post("/api/v1/nodes/n001/snapshots", json=snapshot_json())
     for who, token in tokens.items():
         client = server.client(token)
         for (method, path), allowed in ALLOWED_ROLES.items():
             silence = {"owner": "me", "until": "2027-02-01T00:00:00Z"}
             body = report_json(nodes="n001", count=1, report=report_json(), **silence)
             body = run if "fabric" in path else body | {"seq": 1, "same_as": first["id"]}
+            body = snapshot_json() if path.endswith("/snapshots") else body
             url = path.format(name="n001", job=7, id=run["id"]) + "?count=1&nodes=n001"
             response = client.request(method, url, json=body if method == "post" else None)
             rejection = 401 if who in ("nobody", "stranger") else 403

@@ -41,7 +41,7 @@ def test_every_body_has_an_example_that_fits_its_schema(document):
     for _, path, operation in operations(document):
         successes = [body for status, body in operation["responses"].items() if status < "300"]
         for body in filter(None, [operation.get("requestBody"), *successes]):
-            if path.startswith("/api/"):
+            if path.startswith("/api/") and "application/gzip" not in body["content"]:
                 shown.append(body_example(document, body))
                 validate(document, body_schema(body), shown[-1])
     assert [name for name, example in EXAMPLES.items() if example not in shown] == []

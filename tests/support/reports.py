@@ -1,5 +1,7 @@
 """Builds small reports, as plain JSON in the way that an outside program would."""
 
+import base64
+import gzip
 import uuid
 
 from preflight import Report
@@ -28,4 +30,14 @@ def busbw(value, **fields):
         "unit": "GB/s",
         "samples": [value * 0.999, value, value * 1.001],
         "params": {"bytes": 2**30, "ranks": 8},
+    } | fields
+
+
+def snapshot_json(check="rdma.link", component="ionic_3", archive=None, **fields):
+    """Return the JSON of a snapshot's upload, with a new id. By default its archive is empty."""
+    return {
+        "id": str(uuid.uuid4()),
+        "time": "2026-01-05T10:00:00Z",
+        "faults": [{"check": check, "component": component, "why": f"{check} {component}: fail"}],
+        "archive": base64.b64encode(archive or gzip.compress(bytes(1024))).decode(),
     } | fields

@@ -250,6 +250,20 @@ faults = _log(
     Column("excuse", String(16)),  # why it does not count against the node
     _required("simulated", Boolean),
     _required("why", Text),
+    Column("boot_id", String(256)),  # in which it began
+)
+
+# The snapshots that agents took at faults. The archive comes last, so that SQLite can skip it.
+snapshots = _log(
+    "snapshots",
+    _required("node", Name),
+    _required("id", String(36)),
+    _required("stored_at", Double),
+    _required("size", Integer),
+    _required("info", Text),  # a StoredSnapshot
+    _required("archive", LargeBinary),  # as the node sent it
+    Index("snapshots_by_node", "node", "id", unique=True),
+    Index("snapshots_by_age", "stored_at", "size"),  # it also gives their total size quickly
 )
 
 # Exposure: each period in which a node could have been seen to fail. An open one runs up to the

@@ -8,7 +8,7 @@ from sqlalchemy import ColumnElement, Connection, Row, Table, delete, false, sel
 
 from preflight.model.settings import Settings
 from preflight_server.ingest.server_context import Fleet
-from preflight_server.store import reports, singletons, tables, uptime_clock
+from preflight_server.store import reports, singletons, snapshots, tables, uptime_clock
 from preflight_server.store.audit import WEBHOOK_CURSOR_KEY, WebhookCursor, last_position
 from preflight_server.store.faults import RETENTION_SECONDS
 
@@ -89,5 +89,6 @@ def _rules(settings: Settings) -> list[Rule]:
         Rule(tables.reports, is_routine == false(), base_seconds),
         Rule(tables.job_events, true(), seconds),
         Rule(tables.fabric_runs, true(), seconds, batch_size=4),  # each may be megabytes
+        Rule(tables.snapshots, snapshots.IS_EXPENDABLE, seconds, batch_size=4),
         *(Rule(table, true(), RETENTION_SECONDS) for table in fault_history),
     ]

@@ -1,0 +1,116 @@
+"""Writes the `history.txt` of a node's evidence: plain text for a person, or a vendor's ticket."""
+
+from collections.abc import Collection, Iterable, Iterator
+from datetime import datetime
+from statistics import median
+
+from sqlalchemy import Connection
+
+from preflight.analysis.stragglers.cohorts import select_measurements
+from preflight.model.hardware import IdentifiedPart, component_serial, endpoint_names
+from preflight.model.report import WHOLE_NODE
+from preflight.model.snapshots import StoredSnapshot
+from preflight.model.units import to_datetime
+from preflight_server.store import audit, part_records
+from preflight_server.store.cohorts.results import load_latest_results
+
+MAX_FORMER_NODES = 3  # whose benchmarks are searched for the part
+MAX_RESULTS = 2000
+
+Cells = tuple[str, ...]
+
+
+def describe_history(
+    connection: Connection, node: str, snapshot: StoredSnapshot, wall_time: float
+) -> str:
+    """Describe the parts that a snapshot was taken for. If it names none, describe them all."""
+    fitted = part_records.parts_at(connection, node, snapshot.received.timestamp())
+    blamed = {name for fault in snapshot.faults for name in _device_names(fault.component)}
+    parts = [part for part in fitted if blamed & {part.component, part.address}]
+    serials = {part.serial for part in parts or fitted}
+    periods = part_records.load_periods(connection, serials)
+    former_nodes = [period.node for period in periods if period.node != node][-MAX_FORMER_NODES:]
+    stays = (
+        (p.serial, p.node, p.component, p.address, _time(p.began_at), _time(p.ended_at))
+        for p in periods
+    )
+    faults = (
+        (_time(f.began_at), _time(f.ended_at), f.node, f.serial or "-", f.why)
+        for f in part_records.load_faults(connection, node, serials)
+    )
+    entries = audit.load_page(connection, node, part_records.MAX_ROWS, None).audit
+    lines = [
+        f"Evidence of a fault on {node}" + (" (SIMULATED)" if snapshot.simulated else ""),
+        f"Written at {_time(wall_time)}. All times are in UTC.",
+        f"Snapshot {snapshot.id}, of boot {snapshot.boot_id or 'unknown'},",
+        f"was taken at {_time(snapshot.time)} by the node's clock, for:",
+        *(f"  {fault.why}" for fault in snapshot.faults),
+        *_table(
+            "Where each part has been", ("SERIAL", "NODE", "PART", "ADDRESS", "FROM", "TO"), stays
+        ),
+        *_table(
+            "Faults of the node and of these parts",
+            ("BEGAN", "ENDED", "NODE", "SERIAL", "FAULT"),
+            faults,
+        ),
+        *_table(
+            "Latest results in this position, beside the typical peer's",
+            ("METRIC", "PART", "VALUE", "PEERS", "DIFFERENCE", "UNIT"),
+            _peer_rows(connection, node, parts),
+        ),
+        *_table(
+            "Benchmark results",
+            ("METRIC", "TIME", "NODE", "PART", "VALUE", "UNIT"),
+            sorted(_result_rows(connection, {node, *former_nodes}, node, parts))[:MAX_RESULTS],
+        ),
+        *_table(
+            "The node's audit log, with drains and repairs",
+            ("TIME", "KIND", "ENTRY"),
+            ((_time(entry.time), entry.kind, entry.message) for entry in reversed(entries)),
+        ),
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _peer_rows(connection: Connection, node: str, parts: list[IdentifiedPart]) -> Iterator[Cells]:
+    names = {WHOLE_NODE, *(name for part in parts for name in (part.component, part.address))}
+    for result in load_latest_results(connection, [node])[node]:
+        if not parts or names & _device_names(result.component):
+            value, typical = result.value, result.typical
+            peers = (f"{typical:.4g}", f"{value / typical - 1:+.1%}") if typical else ("-", "-")
+            yield result.metric, result.component, f"{value:.4g}", *peers, result.unit
+
+
+def _result_rows(
+    connection: Connection, hosts: Collection[str], node: str, parts: list[IdentifiedPart]
+) -> Iterator[Cells]:
+    """Yield the results that these parts had a share in, or with no parts, all of the node's."""
+    serials = {part.serial for part in parts}
+    for host in hosts if parts else [node]:
+        for report in part_records.load_benchmarks(connection, host):
+            for result in select_measurements(report.measurements):
+                measured = component_serial(result.component, report.inventory) or ""
+                if not parts or serials.intersection(measured.split("+")):
+                    time, value = _time(report.time), f"{median(result.samples):.4g}"
+                    yield result.metric, time, host, result.component, value, result.unit
+
+
+def _device_names(component: str) -> set[str]:
+    return {name for end in endpoint_names(component) for name in end}
+
+
+def _time(time: datetime | float | None) -> str:
+    if time is None:
+        return "-"
+    seconds = time.timestamp() if isinstance(time, datetime) else time
+    try:
+        return f"{to_datetime(seconds):%Y-%m-%d %H:%M:%S}"
+    except (ValueError, OverflowError):  # a node's clock may give any year
+        return str(time)
+
+
+def _table(title: str, headings: Cells, rows: Iterable[Cells]) -> list[str]:
+    table = [headings, *rows]
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
+    return ["", title, "-" * len(title), *(lines if table[1:] else ["None on record."])]
