@@ -30,6 +30,7 @@ from preflight_agent.kill_switch import why_off, why_off_or_paused
 from preflight_agent.log_once import RecurringError
 from preflight_agent.loop.benchmarking import Benchmarker, free_gpus, why_busy, why_unavailable
 from preflight_agent.loop.check_runs import HURRIED_SECONDS, CheckRun, CheckRunner, CheckSchedule
+from preflight_agent.loop.fault_snapshots import FaultSnapshots
 from preflight_agent.loop.jobs import JobGpus, JobTracker
 from preflight_agent.loop.liveness import LivenessTester, PendingTests
 from preflight_agent.reporting.backend import Backend, NodeDrain, ServerBackend
@@ -63,8 +64,10 @@ class Agent:
         state_dir: Path | None = None,  # without it, a restart forgets the pending GPU tests
         spool: Spool | None = None,
         central_profile: CentralProfile | None = None,
+        snapshots: FaultSnapshots | None = None,
     ) -> None:
         self.settings = settings
+        self.snapshots = snapshots
         self.checks = CheckRunner(inspector)
         self.schedule = CheckSchedule(settings.interval)
         self.jobs = JobTracker()
@@ -102,6 +105,8 @@ class Agent:
 
         threading.Thread(target=wake_on_stop, daemon=True).start()
         threading.Thread(target=self.backlog.run, args=(stop,), daemon=True).start()
+        if self.snapshots:
+            threading.Thread(target=self.snapshots.run, args=(stop,), daemon=True).start()
         try:
             timer = threading.Timer(FIRST_RECEIPT_SECONDS, on_ready)
             timer.daemon = True
@@ -140,6 +145,8 @@ class Agent:
             report, receipt = self._reporter.defer(report, profile_error, self._lacks_profile), None
         else:
             report, receipt = self._reporter.send_checks(report)
+        if self.snapshots:
+            self.snapshots.note(report, receipt)
         if receipt and self._central_profile:
             self._central_profile.refresh(self._node_name, receipt, self._change_profile)
         self.jobs.mark_reported(events)  # they are now with the server or in the spool
@@ -210,6 +217,9 @@ class Agent:
             if finding.status is not Status.SKIP:
                 log.info("%s", describe_finding(finding))
         self._reporter.send_test(report)
+        if self.snapshots and report.verdict is Status.FAIL:
+            self.snapshots.note(report, None)
+            self.schedule.check_now()  # its receipt starts the upload
 
     def why_tests_disabled(self) -> str | None:
         """Return why this agent runs no benchmark or liveness test, or None if it may."""
@@ -326,7 +336,8 @@ def open_agent(settings: Settings, root: Path | None, is_daemon: bool = True) ->
     marker = None if is_daemon else state_dir / "not-drained"
     drain = NodeDrain(agent_scheduler_for(settings, is_live=not root), marker)
     if settings.local:
-        yield Agent(settings, inspector, LocalBackend(settings, drain), state_dir)
+        local, snapshots = LocalBackend(settings, drain), FaultSnapshots(inspector, state_dir)
+        yield Agent(settings, inspector, local, state_dir, snapshots=snapshots)
         return
     with closing(Client.of(settings)) as client:
         backend = ServerBackend(settings, client, drain, has_hooks=is_daemon)
@@ -334,4 +345,5 @@ def open_agent(settings: Settings, root: Path | None, is_daemon: bool = True) ->
         central_profile = None if settings.profile else CentralProfile(client, state_dir, profile)
         if central_profile:
             inspector.profile = central_profile.profile
-        yield Agent(settings, inspector, backend, state_dir, spool, central_profile)
+        snapshots = FaultSnapshots(inspector, state_dir, client)
+        yield Agent(settings, inspector, backend, state_dir, spool, central_profile, snapshots)

@@ -84,16 +84,21 @@ class Client:
         """Post a report, and return its receipt."""
         return self.ask(Receipt, "POST", "reports", content=report.to_json(), timeout=timeout)
 
-    def ask(self, model: type[RecordT], method: str, path: str, **options: Any) -> RecordT:
-        """Call a route under /api/v1/, and parse the response. `options` are passed to httpx."""
+    def request(self, method: str, path: str, **options: Any) -> bytes:
+        """Call a route under /api/v1/, and return the body. `options` are passed to httpx."""
         try:
             response = self._http.request(method, f"/api/v1/{path}", **options)
         except httpx.HTTPError as error:
             raise self._connection_error(error) from error
         if not response.is_success:
             raise self._response_error(response)
+        return response.content
+
+    def ask(self, model: type[RecordT], method: str, path: str, **options: Any) -> RecordT:
+        """Call `request`, and parse the response."""
+        body = self.request(method, path, **options)
         try:
-            return model.model_validate_json(response.content)
+            return model.model_validate_json(body)
         except ValidationError as error:
             raise PreflightError(
                 f"{self._server} does not answer like a Preflight server; {CHECK_ADDRESS_ADVICE}"

@@ -75,6 +75,8 @@ def check_once(agent: Agent) -> Receipt | None:
             f"the health check did not end within {DEADLINE_SECONDS:g} s; "
             "run `preflight check` to see what is slow"
         )
+    if agent.snapshots:
+        SingleFlight[None]().call(agent.snapshots.catch_up, deadline)
     send_until, attempts = min(deadline, time.monotonic() + BACKLOG_SECONDS), itertools.count()
 
     def should_continue() -> bool:
