@@ -18,6 +18,7 @@ import pytest
 REPO = Path(__file__).parents[2]
 BIN = Path(sys.executable).parent
 PREFLIGHT = str(BIN / "preflight")
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")  # .ci/run fills it
 # The line in which a server gives its address, once it is ready.
 LISTENING = r"Listening on (https?://[^\s,]+)"
 
@@ -115,6 +116,9 @@ class Processes(contextlib.ExitStack):
 
     def start(self, name, *command, env=None, **options):
         log = self.log_folder / f"{name}.log"
+        if log.exists():  # of a daemon that is being restarted
+            with log.with_suffix(".earlier.log").open("ab") as earlier:
+                earlier.write(log.read_bytes())
         with log.open("w") as output:
             process = psutil.Popen(
                 [str(word) for word in command],

@@ -4,7 +4,6 @@ The guest sees the host's programs and this checkout read-only. It has no networ
 and takes commands through a shared folder.
 """
 
-import os
 import shlex
 import shutil
 import socket
@@ -14,10 +13,10 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.processes import REPO, require, run, wait_for
+from tests.support.processes import CACHE, REPO, require, run, wait_for
 
 # Debian's kernel and busybox packages, unpacked there by .ci/run.
-PACKAGES = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "preflight-qemu"
+PACKAGES = CACHE / "preflight-qemu"
 SHARING_MODULES = ("virtio_pci", "9pnet_virtio", "9p")
 
 # rxe0's NIC is behind a switch, and rxe1's is right below its root port.

@@ -5,12 +5,17 @@ Every daemon's log is in the `logs` folder of the test's temporary directory.
 
 import os
 import re
+import shutil
 import tempfile
 import time
 from pathlib import Path
 
+import pytest
+
 from tests.support.network import must
-from tests.support.processes import Processes, require, wait_for
+from tests.support.processes import CACHE, Processes, require, wait_for
+
+RELEASES = ("22.05", "24.11")  # Debian 12's, and Debian 13's
 
 SLURM_CONF = """\
 ClusterName=lab
@@ -30,17 +35,33 @@ MailProg=/bin/true
 KillWait=2
 {nodes}
 PartitionName=all Nodes=ALL Default=YES State=UP
+Include {folder}/settings.conf
 """
 
 
 class Slurm:
-    """The daemons, and the commands of a user or an administrator on the head node."""
+    """The daemons, and the commands of a user or an administrator on the head node.
 
-    def __init__(self, folder, head):
+    `release` is one of `RELEASES`, or None for whichever this machine has installed.
+    """
+
+    def __init__(self, folder, head, release=None):
         self.folder, self._head = folder, head
         self.environment = {"SLURM_CONF": folder / "slurm.conf"}
+        self.release, self._unpacked = release or _installed_release(), None
+        self.scontrol = shutil.which("scontrol")
+        if self.release != _installed_release():
+            self._unpacked = CACHE / f"preflight-slurm-{release}"
+            if not self._unpacked.is_dir():
+                pytest.skip(f"needs Slurm {release} in {self._unpacked}; .ci/run puts it there")
+            self.environment["PATH"] = f"{self._unpacked}/bin:{os.environ['PATH']}"
+            self.scontrol = f"{self._unpacked}/bin/scontrol"
+        self._slurmds = {}
 
-    def start(self, processes, hosts, extra_conf=""):
+    def start(self, processes, hosts, extra_conf="", **settings):
+        """Start the daemons. `settings` are the lines of slurm.conf that `configure` changes."""
+        self._usual_settings = settings
+        self._write_settings(settings)
         nodes = [f"NodeName={host.name} NodeAddr={host.address} CPUs=1" for host in hosts]
         conf = SLURM_CONF.format(
             folder=self.folder,
@@ -48,16 +69,19 @@ class Slurm:
             munge_socket=self._start_munge(processes),
             nodes="\n".join(nodes),
         )
+        if self._unpacked:
+            conf += f"PluginDir={self._unpacked}/plugins\n"
         (self.folder / "slurm.conf").write_text(conf + extra_conf)
         (self.folder / "controller").mkdir()
-        # Apart, so that even a restarted controller outlasts the jobs and the nodes.
+        # Apart, so that even a restarted daemon outlasts the jobs, and the controller the nodes.
         self._controllers = processes.enter_context(Processes(processes.log_folder))
+        self._nodes = processes.enter_context(Processes(processes.log_folder, processes.are_urgent))
         self.start_controller()
         for host in hosts:
             (self.folder / host.name / "spool").mkdir(parents=True)
-            daemon = (*host.launcher, "slurmd", "-D", "-N", host.name)
-            processes.start(f"slurmd-{host.name}", *daemon, env=self.environment)
+            self.start_slurmd(host)
         self.wait_until_idle(len(hosts))
+        self._assert_release()
         processes.callback(self.cancel_jobs)  # a job's slurmstepd would outlive its slurmd
 
     def start_controller(self):
@@ -66,6 +90,38 @@ class Slurm:
         daemon = (*self._head.launcher, "slurmctld", "-D")
         started = self._controllers.start("slurmctld", *daemon, env=self.environment)
         started.wait_for_output("Running as")
+
+    def start_slurmd(self, host, has_booted=False):
+        """Start a node's slurmd. With `has_booted`, it tells the controller of a new boot time."""
+        flags = ["-D", "-N", host.name, *(["-b"] if has_booted else [])]
+        if self._unpacked:
+            flags += ["-d", self._unpacked / "bin/slurmstepd"]
+        self._slurmds[host.name] = self._nodes.start(
+            f"slurmd-{host.name}", *host.launcher, "slurmd", *flags, env=self.environment
+        )
+        self._slurmds[host.name].wait_for_output("slurmd started")
+
+    def stop_slurmd(self, host):
+        self._slurmds[host.name].stop()
+
+    def configure(self, **settings):
+        """Set lines of slurm.conf, in place of the last call's. None leaves a usual one out."""
+        if (wanted := self._usual_settings | settings) != self._settings:
+            self._write_settings(wanted)
+            self.must("scontrol", "reconfigure")
+
+    def _write_settings(self, settings):
+        self._settings = settings
+        lines = (f"{key}={value}\n" for key, value in settings.items() if value is not None)
+        (self.folder / "settings.conf").write_text("".join(lines))
+
+    def _assert_release(self):
+        versions = [
+            self.must(self.scontrol, "--version").split()[-1],
+            re.search(r"SLURM_VERSION += (\S+)", self.must("scontrol", "show", "config"))[1],
+            *self.must("sinfo", "--noheader", "--Node", "--format=%v").split(),
+        ]
+        assert all(version.startswith(f"{self.release}.") for version in versions), versions
 
     def _start_munge(self, processes):
         # A socket's path may be only 107 bytes long, which a test's own folder can exceed.
@@ -97,6 +153,12 @@ class Slurm:
             return [found] if (found := self.drained()).keys() == set(names) else None
 
         return wait_for(reasons, f"just {names} to be drained")[0]
+
+    def node(self, name):
+        """Return a node's state, such as `IDLE+DRAIN`, and its reason."""
+        shown = self.must("scontrol", "show", "node", name)
+        reason = re.search(r"^ +Reason=(.*?)(?: \[\S+@\S+\])?$", shown, re.M)
+        return re.search(r" State=(\S+)", shown)[1], reason[1] if reason else ""
 
     def reservations(self):
         shown = self.must("scontrol", "--oneliner", "show", "reservation").splitlines()
@@ -149,6 +211,10 @@ class Job:
         """Wait for the job, and return the hosts on which the default script ran."""
         self.wait_for(JobState="COMPLETED", timeout=90)
         return sorted(self.output.split())
+
+
+def _installed_release():
+    return re.search(r"\d+\.\d+", must("slurmd", "-V"))[0]
 
 
 def require_slurm():

@@ -4,9 +4,14 @@ from tests.support.cluster import gated_cluster
 
 
 @pytest.fixture(scope="module")
-def cluster(tmp_path_factory):
+def slurm_release():
+    """This machine's own. To test on each, parametrise this by `RELEASES`, with module scope."""
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory, slurm_release):
     """Four simulated MI300X nodes. Each test begins by calling `reset`."""
-    with gated_cluster(tmp_path_factory.mktemp("cluster")) as started:
+    with gated_cluster(tmp_path_factory.mktemp("cluster"), release=slurm_release) as started:
         yield started
 
 
