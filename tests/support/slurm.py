@@ -113,7 +113,7 @@ class Slurm:
     def _write_settings(self, settings):
         self._settings = settings
         lines = (f"{key}={value}\n" for key, value in settings.items() if value is not None)
-        (self.folder / "settings.conf").write_text("".join(lines))
+        (self.folder / "settings.conf").write_text("".join(lines) or "#\n")  # or Slurm complains
 
     def _assert_release(self):
         versions = [
