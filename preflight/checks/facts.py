@@ -5,9 +5,11 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from datetime import datetime
+from functools import partial
 from typing import TypeVar
 
 from preflight.checks.ainic.probe import Ainic, probe_ainics
+from preflight.checks.frus import probe_frus
 from preflight.checks.gpu.probe import GpuHealth, probe_gpu_health, probe_gpus
 from preflight.checks.gpu.readings import Gpu, Gpus, OptionalReading, Vitals
 from preflight.checks.host.probe import Filesystem, Host, probe_filesystems, probe_host
@@ -22,12 +24,14 @@ from preflight.machine import Machine
 from preflight.machine.deadlines import Probe
 from preflight.machine.missing_readings import Gap, Lazy, Reading, known, need
 from preflight.model.base_record import clip
+from preflight.model.fru import Fru
 from preflight.model.profile import Profile
 from preflight.model.settings import Script
 
 T = TypeVar("T")
 
 SIMULATED_MARKER = "/.preflight/simulated"
+FRU_SECONDS = 8.0  # enough to get past one read that hangs
 
 
 @dataclass(frozen=True)
@@ -62,6 +66,7 @@ class Facts:
     filesystems: Lazy[Reading[dict[str, Reading[Filesystem]]]] = Lazy()
     numa: Lazy[Reading[Numa]] = Lazy()
     software: Lazy[Reading[Versions]] = Lazy()
+    frus: Lazy[dict[str, Fru]] = Lazy()  # by PCI address, with the parts that have since gone
 
     @property
     def uptime(self) -> Reading[float]:
@@ -102,7 +107,7 @@ def gather_facts(
 ) -> Facts:
     """Run every probe, each under a deadline, and return what they read.
 
-    Probes run in parallel, in three stages, because some need the results of others. Given the
+    Probes run in parallel, in stages, because some need the results of others. Given the
     `last` facts of this boot, the kernel log is read on from where it ended. A recheck, which runs
     no commands, also takes from them what is fixed and costly to read, such as the CPU's model.
     """
@@ -116,9 +121,9 @@ def gather_facts(
     watch.run(identity_probe, pci)
     identity = known(identity_probe.result) or Identity("unnamed", None, None, simulated=False)
     bus = PciBus({}, pci.result) if isinstance(pci.result, Gap) else pci.result
-    last_log = None
+    last_log, last_frus = None, {}
     if last and last.identity.boot_id == identity.boot_id:
-        last_log = known(last.kernel_log)
+        last_log, last_frus = known(last.kernel_log), last.frus
     last_host, last_rdma = (known(fixed.host), known(fixed.rdma)) if fixed else (None, None)
 
     ignored, rails = profile.rdma.ignore, profile.rdma.rails or ()
@@ -143,6 +148,12 @@ def gather_facts(
     slingshot = Probe("Slingshot", lambda: probe_slingshot(machine, bus, known(rdma.result)))
     watch.run(health, ainics, routes, software, filesystems, site, nic_tests, slingshot)
 
+    is_virtual = isinstance(host.result, Host) and host.result.is_virtual
+    parts = devices[0], known(health.result), devices[1], known(ainics.result), is_virtual
+    read_frus = partial(machine.defer, probe_frus, machine, *parts, last_frus)
+    frus = Probe("slots and serial numbers", read_frus, FRU_SECONDS)
+    watch.run(frus)
+
     return Facts(
         time=time,
         sequence=sequence,
@@ -160,6 +171,7 @@ def gather_facts(
         ainics=ainics.result,
         kernel_log=kernel_log.result,
         software=software.result,
+        frus=last_frus if isinstance(frus.result, Gap) else frus.result,
         scripts=site.result,
         ran_commands=machine.runs_commands,
     )

@@ -10,6 +10,7 @@ from preflight.checks.rdma.counter_probe import Counters
 from preflight.checks.rdma.probe import COUNTER_MAXIMUMS, ERROR_COUNTERS, ErrorKind, Nic, Port
 from preflight.machine.missing_readings import Reading, known, need
 from preflight.model.base_record import clip
+from preflight.model.fru import Fru
 from preflight.model.profile import Profile
 from preflight.model.report import (
     CONGESTION_COUNTERS,
@@ -105,6 +106,7 @@ def _gpu_info(gpu: Gpu, facts: Facts) -> GpuInfo:
     vitals = known(health.vitals.get(gpu.address))
     peers = known(health.xgmi_peers.get(gpu.address)) or frozenset()
     all_gpus = need(facts.gpus).devices
+    fru = facts.frus.get(gpu.address, Fru())
     return GpuInfo(
         pci=gpu.address,
         model=gpu.model,
@@ -115,11 +117,14 @@ def _gpu_info(gpu: Gpu, facts: Facts) -> GpuInfo:
         # Indexes, because the addresses of a full mesh would add a kilobyte to every report.
         xgmi_peers=[index for index, other in enumerate(all_gpus) if other.address in peers],
         serial=vitals.serial if vitals else None,
+        board_serial=fru.board_serial,
+        slot=fru.slot,
     )
 
 
 def _nic_info(nic: Nic, ports: list[Port], facts: Facts) -> NicInfo:
     port = next((port for port in ports if port.nic is nic and port.active), None)
+    fru = facts.frus.get(nic.address or "", Fru())
     return NicInfo(
         name=clip(nic.name),
         pci=nic.address,
@@ -130,6 +135,8 @@ def _nic_info(nic: Nic, ports: list[Port], facts: Facts) -> NicInfo:
         rate_gbps=known(port.rate) if port else None,
         mtu=known(port.mtu) if port else None,
         serial=nic.serial,
+        board_serial=fru.board_serial,
+        slot=fru.slot,
     )
 
 

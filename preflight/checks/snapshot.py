@@ -57,6 +57,8 @@ def save_snapshot(inspector: Inspector, destination: Path) -> Report:
 class Recorder(Machine):
     """A machine that passes each read on to another, and records the result for a snapshot."""
 
+    is_recording = True
+
     def __init__(self, machine: Machine) -> None:
         self.probe_state = machine.probe_state
         self._machine = machine

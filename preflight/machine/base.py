@@ -42,6 +42,7 @@ class Machine(ABC):
     probe_state: ProbeState
     runs_commands = True
     is_lazy = False  # whether `defer` waits until a value is used
+    is_recording = False  # for a snapshot, so a probe must not skip what it has read before
 
     @abstractmethod
     def read_bytes(self, path: str) -> Reading[bytes]:

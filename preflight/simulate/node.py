@@ -16,6 +16,7 @@ from typing import Any
 
 from preflight.checks.facts import SIMULATED_MARKER
 from preflight.checks.gpu.kfd_probe import KFD, KFD_NODES, XGMI_LINK
+from preflight.checks.pcie.fru_probe import PCI_SLOTS
 from preflight.checks.pcie.probe import ACS, PCI_DEVICES
 from preflight.checks.rdma import software_probe
 from preflight.machine.files import CONFIG_SPACE_BYTES, FIRST_CAPABILITY
@@ -46,6 +47,8 @@ _IDLE_MI300X_FILES = {
     "mem_info_vram_total": 196592 * MIB,
     "mem_info_vram_used": 283 * MIB,
     "pcie_replay_count": 0,
+    "product_number": "102-G30211-00",
+    "fw_version/smc_fw_version": "0x00556f00",
     "vbios_version": "113-M3000100-102",
     "hwmon/hwmon0/freq1_input": 132_000_000,
     "hwmon/hwmon0/power1_cap": 750_000_000,
@@ -66,6 +69,9 @@ IDLE_LIBRARY_OUTPUT: dict[str, dict[str, Any]] = {
     "amdsmi": {"slowdowns": {"power cap": 0, "PROCHOT": 0}, "pcie_replays": 0, "links": "XUUUUUUU"},
     "nvml": {
         "serial": None,
+        "module": None,
+        "part_number": "692-2G520-0200-000",
+        "vbios": "96.00.74.00.01",
         "busy_pct": 0,
         "memory": [0, 81559 * MIB],
         "processes": [],
@@ -145,7 +151,8 @@ def _add_host(node: SimulatedNode, name: str) -> None:
     }
     node.write("/proc", proc)
     board = {"product_uuid": uuid.uuid5(uuid.NAMESPACE_DNS, name), "bios_version": "2.4.1"}
-    node.write("/sys/class/dmi/id", board)
+    maker = {"sys_vendor": "Simulated", "product_name": "8-GPU server", "bios_date": "01/15/2025"}
+    node.write("/sys/class/dmi/id", {**board, **maker, "product_serial": f"SIM-{name}"})
     node.write("/sys/kernel/mm/transparent_hugepage", {"enabled": "[always] madvise never"})
     node.write("/etc", {"os-release": 'PRETTY_NAME="Ubuntu 22.04.5 LTS"'})
     node.write("/dev", {"kmsg": "5,0,0,-;Linux version 6.8.0-60-generic"})
@@ -236,7 +243,8 @@ def add_gpus(node: SimulatedNode, count: int) -> None:
         node.write(f"{KFD_NODES}/{socket}", {"properties": cpu})
     node.path(f"{KFD}/proc").mkdir(exist_ok=True)
     for slot in range(count):
-        node.write(add_device(node, slot, gpu_address(slot), MI300X, "amdgpu"), _IDLE_MI300X_FILES)
+        device = add_device(node, slot, gpu_address(slot), MI300X, "amdgpu")
+        node.write(device, {**_IDLE_MI300X_FILES, "xgmi_physical_id": slot})
         _add_kfd_node(node, slot, count)
     set_library_output(node, "amdsmi", count=count)
 
@@ -249,7 +257,7 @@ def swap_in_h100s(node: SimulatedNode, count: int = 8) -> None:
         device = f"{PCI_DEVICES}/{gpu_address(slot)}"
         node.write(device, {"vendor": "0x10de", "device": "0x2330", "class": "0x030200"})
         node.link(f"{device}/driver", "/sys/bus/pci/drivers/nvidia")
-        for name in _IDLE_MI300X_FILES:
+        for name in (*_IDLE_MI300X_FILES, "xgmi_physical_id"):
             node.path(f"{device}/{name}").unlink()
     set_library_output(node, "nvml", count=count)
 
@@ -313,6 +321,7 @@ def add_nics(node: SimulatedNode, count: int) -> None:
 def _add_nic(node: SimulatedNode, slot: int) -> None:
     name, interface = f"ionic_{slot}", interface_name(slot)
     function = add_device(node, slot, nic_address(slot), POLLARA, "ionic")
+    node.write(f"{PCI_SLOTS}/{slot + 1}", {"address": nic_address(slot).removesuffix(".0")})
     path = f"{function}/infiniband/{name}"
     node.write(path, {"hca_type": f"host {name}", "fw_ver": FIRMWARE})  # as rdma-ndd leaves it
     port = {
@@ -378,8 +387,8 @@ def set_nicctl(node: SimulatedNode, cards: Sequence[Pollara]) -> None:
 
 
 def _card_json(card: Pollara) -> dict[str, object]:
-    address = nic_address(card.slot)
-    return {"eth_bdf": address, "serial_number": card.serial, "firmware_version": card.firmware}
+    label = {"sku": "POLLARA-1Q400P", "serial_number": card.serial}
+    return {"eth_bdf": nic_address(card.slot), "firmware_version": card.firmware, **label}
 
 
 def _port_json(card: Pollara) -> dict[str, object]:

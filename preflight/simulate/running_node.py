@@ -95,7 +95,9 @@ class RunningNode:
         """Give the node its own name, ids and serial numbers in place of the template's."""
         root = self.root
         root.write("/proc/sys/kernel", {"hostname": self.name})
-        root.write("/sys/class/dmi/id", {"product_uuid": uuid.UUID(self._random_hex(128))})
+        board_uuid = uuid.UUID(self._random_hex(128))
+        system = {"product_uuid": board_uuid, "product_serial": f"SIM-{self.name}"}
+        root.write("/sys/class/dmi/id", system)
         for slot in SLOTS:
             serial = f"SIM{self._random_hex(32).upper()}"
             gpu = {"unique_id": self._random_hex(64), "serial_number": serial}

@@ -16,7 +16,9 @@ from preflight.checks.pcie.probe import PciBus, read_driver_name
 from preflight.checks.rdma.counter_probe import parse_count
 from preflight.machine import Machine
 from preflight.machine.missing_readings import Gap, GapError, Reading, is_absent, need, parsed
-from preflight.model.hardware import PENSANDO
+from preflight.model.base_record import clip
+from preflight.model.fru import Fru
+from preflight.model.hardware import PENSANDO, valid_serial
 
 T = TypeVar("T")
 
@@ -92,6 +94,7 @@ class NicctlCard:
     qos: Reading[Qos]
     dcqcn: Reading[Dcqcn]
     data_dscp: Reading[int | None]  # None if not set, or if this nicctl has no dscp-to-purpose
+    fru: Fru
 
 
 @dataclass(frozen=True)
@@ -143,6 +146,10 @@ def probe_nicctl(machine: Machine) -> dict[str, NicctlCard]:
             qos=qos(card_id),
             dcqcn=dcqcn(card_id),
             data_dscp=_none_if_unsupported(purposes(card_id)),
+            fru=Fru(
+                board_serial=valid_serial(card.get("serial_number")),
+                part_number=clip(str(card.get("sku") or "")) or None,
+            ),
         )
         for card_id, card in cards.items()
     }

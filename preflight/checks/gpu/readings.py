@@ -5,6 +5,7 @@ from typing import TypeAlias, TypeVar
 
 from preflight.checks.gpu.kfd_probe import Kfd
 from preflight.machine.missing_readings import Lazy, Reading
+from preflight.model.fru import Fru
 from preflight.model.hardware import GpuModel, gpu_model
 
 T = TypeVar("T")
@@ -104,6 +105,7 @@ class Vitals:
     default_cap_watts: Lazy[OptionalReading[float]] = Lazy()
     mhz: Lazy[OptionalReading[float]] = Lazy()  # the compute clock
     serial: Lazy[str | None] = Lazy()
+    fru: Lazy[Fru] = Lazy()  # its slot is the module's position on the baseboard
     slowdowns: OptionalReading[dict[str, float]] = None  # per cent of the time throttled, by reason
     links: OptionalReading[str] = None  # a letter a link: U up, D down, X disabled, ? unknown
     link_errors: OptionalReading[int] = None  # NVLink's replays, CRC errors and recoveries

@@ -44,6 +44,9 @@ H100 = {
     "HandleByPciBusId_v2": "(char *address, long *out) { *out = 1; return 0; }",
     "Name": "() { return 0; }",
     "Serial": '(long gpu, char *out) { strcpy(out, "1650123456781"); return 0; }',
+    "ModuleId": returning(7),
+    "BoardPartNumber": '(long gpu, char *out) { strcpy(out, "692-2G520-0200-000"); return 0; }',
+    "VbiosVersion": '(long gpu, char *out) { strcpy(out, "96.00.74.00.01"); return 0; }',
     "UtilizationRates": returning(0, 9),
     "MemoryInfo_v2": "(long gpu, long *out) { out[1] = 81559L << 20; out[2] = 1; return 0; }",
     "ComputeRunningProcesses_v3": "() { return 0; }",
@@ -103,9 +106,11 @@ def test_the_real_binding_gives_what_the_simulator_does(node, install):
     assert query_values() == idle | {
         "slowdowns": idle["slowdowns"] | not_throttled,
         "serial": "1650123456781",
+        "module": 7,
     }
     report = inspect_with_libraries(node)
     assert (problems(report), report.inventory.gpus[0].serial) == ({}, "1650123456781")
+    assert report.inventory.gpus[0].slot == "module 7"
 
 
 def test_faults_pass_through_the_real_binding(install):

@@ -49,6 +49,8 @@ from preflight.machine.missing_readings import (
     replace_lazily,
 )
 from preflight.model import hardware
+from preflight.model.base_record import clip
+from preflight.model.fru import Fru
 from preflight.model.hardware import valid_serial
 
 T = TypeVar("T")
@@ -66,6 +68,7 @@ RAS_BLOCKS = (MEMORY_BLOCK, *CORE_BLOCKS, XGMI_BLOCK)
 # give EPERM, and newer ones EBUSY.
 REFUSAL_ERRORS = (os.strerror(errno.EPERM), os.strerror(errno.EBUSY))
 SLEEP_STATES = ("suspending", "suspended", "resuming")
+CHIP_ID = re.compile(r"(?!\d+$)[0-9a-f]{13,16}")  # 64 bits, without leading zeros
 
 
 class Amd(GpuVendor):
@@ -188,6 +191,7 @@ def read_amdgpu(machine: Machine, gpu: Gpu, device: str) -> Vitals:
 
     `xgmi_error` is never read: reading clears it, and since the MI300 it only gives EINVAL.
     """
+    fru = machine.defer(_read_fru, machine, device)  # before any read that may hang
     busy = machine.read(f"{device}/gpu_busy_percent", _parse_percent)
     is_asleep = (
         isinstance(busy, Gap) and machine.text(f"{device}/power/runtime_status") in SLEEP_STATES
@@ -243,6 +247,7 @@ def read_amdgpu(machine: Machine, gpu: Gpu, device: str) -> Vitals:
         mhz=machine.defer(read_detail, "freq1_input", lambda hz: _parse_counter(hz) / 1e6),
         in_reset=_is_refused(busy) and not is_asleep and not gpu.is_virtual,
         serial=machine.defer(_read_serial, machine, device),
+        fru=fru,
     )
 
 
@@ -293,6 +298,20 @@ def _read_serial(machine: Machine, device: str) -> str | None:
     chip_id = machine.text(f"{device}/unique_id")
     serial = machine.text(f"{device}/serial_number") if is_absent(chip_id) else chip_id
     return valid_serial(known(serial))
+
+
+def _read_fru(machine: Machine, device: str) -> Fru:
+    """Read what the driver copied from the board when it was loaded. The GPU is not asked."""
+    serial = valid_serial(known(machine.text(f"{device}/serial_number")))
+    # amdsmi calls this the OAM id.
+    position = known(machine.read(f"{device}/xgmi_physical_id", _parse_counter))
+    return Fru(
+        slot=None if position is None else f"OAM {position}",
+        # If the board's EEPROM cannot be read, the driver gives the chip's id in its place.
+        board_serial=None if CHIP_ID.fullmatch(serial or "") else serial,
+        part_number=clip(known(machine.text(f"{device}/product_number")) or "") or None,
+        firmware=clip(known(machine.text(f"{device}/vbios_version")) or "") or None,
+    )
 
 
 def _is_refused(reading: object) -> bool:

@@ -24,6 +24,8 @@ from preflight.machine import Machine, open_machine
 from preflight.machine.live import LiveMachine
 from preflight.machine.missing_readings import Gap, Reading, is_absent, known, need
 from preflight.model import hardware
+from preflight.model.base_record import clip
+from preflight.model.fru import Fru
 from preflight.model.hardware import valid_serial
 from preflight.model.units import MIB
 
@@ -136,6 +138,7 @@ def _parse_vitals(nvml: LibraryOutput, address: str) -> Vitals:
     value, optional = partial(nvml.value, address), partial(nvml.optional, address)
     # A limit under 50 C is not a real one.
     limit = value("slowdown_celsius", lambda c: parse_number(c) if c >= 50 else None)
+    serial = valid_serial(known(value("serial", str)))
     return Vitals(
         busy_pct=value("busy_pct", parse_count),
         vram_used=value("memory", lambda memory: parse_count(memory[0])),
@@ -156,7 +159,13 @@ def _parse_vitals(nvml: LibraryOutput, address: str) -> Vitals:
         fabric=optional("fabric", lambda f: FabricState(f[0] == FABRIC_DONE, parse_count(f[1]))),
         recovery=optional("recovery", lambda action: RECOVERY_ACTIONS[parse_count(action)]),
         lost=known(value("lost", str)),
-        serial=valid_serial(known(value("serial", str))),
+        serial=serial,
+        fru=Fru(
+            slot=known(value("module", lambda number: f"module {parse_count(number)}")),
+            board_serial=serial,
+            part_number=known(value("part_number", clip)) or None,
+            firmware=known(value("vbios", clip)) or None,
+        ),
     )
 
 

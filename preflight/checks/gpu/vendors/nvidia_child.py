@@ -117,6 +117,9 @@ def query_gpu(nvml: "Binding", handle: Any) -> Values:
     link_counters = counted_link_errors, lambda: sum_fields(BLACKWELL_LINK_ERRORS, len(links))
     return {
         "serial": value(lambda: os.fsdecode(get("Serial"))),  # bytes, from an older binding
+        "module": optional_value(lambda: get("ModuleId")),
+        "part_number": optional_value(lambda: os.fsdecode(get("BoardPartNumber"))),
+        "vbios": optional_value(lambda: os.fsdecode(get("VbiosVersion"))),
         "busy_pct": value(lambda: get("UtilizationRates").gpu),
         # Version 2 comes first, because version 1 counts the driver's own memory as used.
         "memory": value(lambda: memory(binding.nvmlMemory_v2), memory),
