@@ -121,7 +121,7 @@ def gather_facts(
     watch.run(identity_probe, pci)
     identity = known(identity_probe.result) or Identity("unnamed", None, None, simulated=False)
     bus = PciBus({}, pci.result) if isinstance(pci.result, Gap) else pci.result
-    last_log, last_frus = None, {}
+    last_log, last_frus = None, machine.manifest.frus if machine.manifest else {}
     if last and last.identity.boot_id == identity.boot_id:
         last_log, last_frus = known(last.kernel_log), last.frus
     last_host, last_rdma = (known(fixed.host), known(fixed.rdma)) if fixed else (None, None)

@@ -1,9 +1,11 @@
 """Performs a check run: probes a node, runs its checks and returns the report."""
 
 import os
-from collections.abc import Collection, Mapping
+import threading
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from preflight.checks.base import Node
 from preflight.checks.catalogue import run_checks, run_checks_before_job
@@ -16,7 +18,7 @@ from preflight.machine.live import KernelLogReader
 from preflight.machine.missing_readings import known
 from preflight.model.errors import PreflightError
 from preflight.model.profile import Profile
-from preflight.model.report import AREAS, Report
+from preflight.model.report import AREAS, Finding, Report
 from preflight.model.settings import Script
 from preflight.model.toml_files import suggest
 
@@ -44,6 +46,8 @@ class Inspector:
         self.name = name
         self.scripts = scripts
         self.probe_state = ProbeState()
+        # Held for a full run. Two at once would each find the other's commands still running.
+        self._running = threading.Lock()
         self.earlier: list[Facts] = []
         # The last full run, and the kernel log from where that run ended.
         self._last_run: tuple[Facts | None, KernelLogReader | None] = None, None
@@ -61,9 +65,11 @@ class Inspector:
         scripts = self.scripts if not areas or "site" in areas else None
         profile, log = self.profile, KernelLogReader()
         machine = machine or open_machine(self.root, self.probe_state, log=log)
-        facts = gather_facts(machine, profile, scripts, self.facts)
+        with self._running:
+            facts = gather_facts(machine, profile, scripts, self.facts)
         self._last_run = facts, log
         findings = run_checks(Node(facts, profile, self._recent_facts(facts)), areas)
+        findings = _with_recorded_findings(findings, machine, profile, areas)
         recent = self._recent_facts(facts)
         is_spaced = not recent or facts.sequence - recent[-1].sequence >= HISTORY_STEP_MICROSECONDS
         self.earlier = [*recent, facts] if is_spaced else recent
@@ -99,6 +105,30 @@ class Inspector:
         same_boot = [old for old in self.earlier if old.identity.boot_id == now.identity.boot_id]
         recent = [old for old in same_boot if now.sequence - old.sequence <= HISTORY_MICROSECONDS]
         return recent or same_boot[-1:]
+
+
+def group_by_check(findings: Iterable[Finding]) -> dict[str, list[Finding]]:
+    """Return each check's findings, in the same order."""
+    groups: dict[str, list[Finding]] = {}
+    for finding in findings:
+        groups.setdefault(finding.check, []).append(finding)
+    return groups
+
+
+def dump_profile(profile: Profile) -> dict[str, Any]:
+    """Return a profile as a snapshot stores it."""
+    return profile.model_dump(mode="json", exclude_defaults=True)
+
+
+def _with_recorded_findings(
+    findings: list[Finding], machine: Machine, profile: Profile, areas: Collection[str]
+) -> list[Finding]:
+    """Put in the findings that a snapshot's files alone do not give. They hold for its profile."""
+    manifest = machine.manifest
+    if not (manifest and manifest.findings) or manifest.profile != dump_profile(profile):
+        return findings
+    groups = (group_by_check(findings) | manifest.findings).values()
+    return [finding for group in groups for finding in group if not areas or finding.area in areas]
 
 
 def check_node(

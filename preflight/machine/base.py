@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 from preflight.machine.commands import CommandOutput, CommandRunner
 from preflight.machine.deadlines import Watchdog
+from preflight.machine.manifest import Manifest
 from preflight.machine.missing_readings import Gap, Reading, parsed
 
 T = TypeVar("T")
@@ -74,6 +75,11 @@ class Machine(ABC):
     @abstractmethod
     def fallback_name(self) -> str:
         """Return the name to use if the host name cannot be read."""
+
+    @property
+    def manifest(self) -> Manifest | None:
+        """The manifest, if this is a snapshot."""
+        return None
 
     def recorded_name(self) -> str | None:
         """Return the node name stored in a snapshot, which may differ from the host name."""

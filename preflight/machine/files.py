@@ -17,6 +17,8 @@ MAX_FILE_BYTES = 4 << 20
 MAX_LOG_BYTES = 64 << 20
 PAGE_BYTES = 4096
 KERNEL_LOG = "/dev/kmsg"
+CPER_RING = "amdgpu_ring_cper"  # a file in debugfs
+MAX_RING_BYTES = 64 << 20
 
 CONFIG_SPACE_BYTES = 4096  # of a PCI function
 FIRST_CAPABILITY = 0x100
@@ -30,6 +32,8 @@ def read_file(location: str, path: str, flags: int = 0) -> Reading[bytes]:
         try:
             if not path.startswith("/sys/"):
                 return read_to_end(descriptor, path)
+            if path.endswith(CPER_RING):
+                return _read_ring(descriptor, path)
             if path.endswith("/config") and (config := _read_capabilities(descriptor)):
                 return config
             page = os.read(descriptor, PAGE_BYTES)  # sysfs gives a shorter file in one read
@@ -100,6 +104,18 @@ def capability_headers(read_header: Callable[[int], bytes]) -> Iterator[bytes]:
         header = read_header(offset)
         yield header
         offset = int.from_bytes(header[:4], "little") >> 20 & 0xFFC
+
+
+def _read_ring(descriptor: int, path: str) -> Reading[bytes]:
+    """Read amdgpu's ring of error records as amdsmi does: once, with room for the whole ring.
+
+    No other way is safe. Some drivers copy the whole ring whatever size is asked for, or a header
+    more than that size, and on a second read release a lock that they have not taken.
+    """
+    if (size := os.fstat(descriptor).st_size) > MAX_RING_BYTES:
+        return Gap("unreadable", path, f"larger than {MAX_RING_BYTES >> 20} MiB")
+    buffer = memoryview(bytearray(size + PAGE_BYTES))
+    return bytes(buffer[: os.readv(descriptor, [buffer[:size]])])
 
 
 def _read_capabilities(descriptor: int) -> bytes | None:

@@ -4,6 +4,7 @@ The archive may come from a stranger, so it is loaded into memory, within limits
 unpacked.
 """
 
+import io
 import lzma
 import posixpath
 import tarfile
@@ -33,13 +34,16 @@ class _BoundedTarInfo(tarfile.TarInfo):
 
 
 class ArchiveMachine(MemoryMachine):
-    """A machine whose files are in a tar archive."""
+    """A machine whose files are in a tar archive. Given its `content`, the file is not opened."""
 
-    def __init__(self, archive: Path, probe_state: ProbeState) -> None:
+    def __init__(
+        self, archive: Path, probe_state: ProbeState, content: bytes | None = None
+    ) -> None:
         super().__init__(archive.name, probe_state)
         self._files, self._links = {}, {}
+        file = None if content is None else io.BytesIO(content)
         try:
-            with tarfile.open(archive, tarinfo=_BoundedTarInfo) as tar:
+            with tarfile.open(archive, fileobj=file, tarinfo=_BoundedTarInfo) as tar:
                 self._load(tar)
         except PreflightError as error:
             raise PreflightError(f"{archive}: {error}") from error

@@ -13,36 +13,21 @@ from collections.abc import Callable
 from datetime import datetime, timezone
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import TypeVar
 from urllib.parse import quote
 
-from pydantic import AwareDatetime, BaseModel, ConfigDict, Field, ValidationError
+from pydantic import ValidationError
 
 from preflight.machine.base import Machine, ProbeState
 from preflight.machine.files import gap_from_error, list_folder, read_file, within_size_limit
+from preflight.machine.manifest import MANIFEST, Manifest
 from preflight.machine.missing_readings import Gap, GapError, Reading, is_absent, need
-from preflight.model.base_record import NodeName
 from preflight.model.errors import PreflightError
 
 T = TypeVar("T")
 
 MAX_LINKS = 40  # the kernel's own limit
 _IS_A_LINK = os.strerror(errno.ELOOP)  # the error of O_NOFOLLOW
-MANIFEST = "/.preflight/snapshot.json"
-
-
-class Manifest(BaseModel):
-    """A snapshot's metadata: everything that its files and links cannot express."""
-
-    model_config = ConfigDict(frozen=True, defer_build=True)
-
-    format: Literal[1]
-    version: str  # of the preflight that wrote it
-    name: NodeName
-    time: AwareDatetime
-    sequence: int = Field(ge=0, lt=2**63)
-    profile: dict[str, Any]  # the one in force, so that a replay gives the same findings
-    gaps: dict[str, Gap]  # by operation and path, as in "read /sys/..."
 
 
 def query_result_path(name: str) -> str:

@@ -19,7 +19,7 @@ from preflight.checks.gpu.kfd_probe import KFD, KFD_NODES, XGMI_LINK
 from preflight.checks.pcie.fru_probe import PCI_SLOTS
 from preflight.checks.pcie.probe import ACS, PCI_DEVICES
 from preflight.checks.rdma import software_probe
-from preflight.machine.files import CONFIG_SPACE_BYTES, FIRST_CAPABILITY
+from preflight.machine.files import CONFIG_SPACE_BYTES, CPER_RING, FIRST_CAPABILITY
 from preflight.model.units import MIB
 from preflight.simulate.node_files import SimulatedNode
 
@@ -245,8 +245,22 @@ def add_gpus(node: SimulatedNode, count: int) -> None:
     for slot in range(count):
         device = add_device(node, slot, gpu_address(slot), MI300X, "amdgpu")
         node.write(device, {**_IDLE_MI300X_FILES, "xgmi_physical_id": slot})
+        node.write(device, {f"drm/card{slot}/dev": f"226:{slot}"})
+        set_cper_ring(node, slot, [])
         _add_kfd_node(node, slot, count)
     set_library_output(node, "amdsmi", count=count)
+
+
+def cper_record(severity: int, second: int = 0, length: int = 472) -> bytes:
+    """Return a record with a header as amdgpu writes it, and nothing in its sections."""
+    time = bytes([second, 30, 12, 0, 15, 1, 26, 20])
+    header = struct.pack("<4sHIHIII8s", b"CPER", 0x100, 2**32 - 1, 1, severity, 3, length, time)
+    return header.ljust(length, b"\0")
+
+
+def set_cper_ring(node: SimulatedNode, slot: int, records: Sequence[bytes]) -> None:
+    """Set a GPU's error records. In the file, they follow the ring's three pointers."""
+    node.write(f"/sys/kernel/debug/dri/{slot}", {CPER_RING: bytes(12) + b"".join(records)})
 
 
 def swap_in_h100s(node: SimulatedNode, count: int = 8) -> None:

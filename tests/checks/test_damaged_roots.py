@@ -11,8 +11,8 @@ from preflight.checks.base import Node
 from preflight.checks.catalogue import CATALOGUE
 from preflight.checks.profile_learning import learn_profile
 from preflight.checks.profile_loading import load_profile
+from preflight.checks.recorder import Recorder
 from preflight.checks.runner import Inspector
-from preflight.checks.snapshot import Recorder
 from preflight.machine import open_machine
 from preflight.simulate.node import gpu_address, make_node, nic_address
 from tests.support.checking import is_bug, make_inspector, problems

@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from preflight.checks.rdma.rails import rails
-from preflight.checks.snapshot import Recorder
+from preflight.checks.recorder import Recorder
 from preflight.machine import open_machine
 from preflight.simulate.node import (
     add_device,

@@ -16,8 +16,8 @@ from preflight.checks.part_selection import each_gpu
 from preflight.checks.pcie.probe import PCI_DEVICES
 from preflight.checks.profile_learning import learn_profile
 from preflight.checks.profile_loading import load_profile
+from preflight.checks.recorder import Recorder
 from preflight.checks.runner import Inspector
-from preflight.checks.snapshot import Recorder
 from preflight.machine import ProbeState, open_machine
 from preflight.machine.deadlines import InlineWatchdog
 from preflight.machine.files import read_file

@@ -11,6 +11,7 @@ import pytest
 from preflight import PreflightError, check_node
 from preflight.checks.runner import Inspector
 from preflight.checks.snapshot import save_snapshot
+from preflight.machine import open_machine
 from preflight.model.profile import Profile
 from preflight.model.settings import Script
 from preflight.simulate.node import gpu_address
@@ -38,6 +39,7 @@ def test_a_faulty_node_replays_exactly_packed_or_not(node, archive, hang, tmp_pa
     )
     assert {"fail", "unknown", "pass"} <= {finding.status for finding in original.findings}
     assert without_id(check_node(root=archive)) == without_id(original)
+    assert open_machine(archive).manifest.findings == {}  # the files alone gave them
 
     (tmp_path / "unpacked").mkdir()
     assert run("tar", "xf", archive, "-C", tmp_path / "unpacked").returncode == 0
@@ -50,6 +52,7 @@ def test_this_machine_replays_exactly_with_its_scripts(archive):
     replayed = check_node(root=archive)
     assert only_finding(replayed, "site.fans").message == "3 fans"
     assert without_id(replayed) == without_id(original)
+    assert open_machine(archive).manifest.findings == {}
 
 
 def test_a_snapshot_holds_no_users_data(node, archive):

@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from preflight.checks.gpu.kfd_probe import KFD_NODES
-from preflight.checks.snapshot import Recorder
+from preflight.checks.recorder import Recorder
 from preflight.machine import open_machine
 from preflight.simulate.node import gpu_address, make_node, set_library_output
 from tests.support.checking import inspect, make_inspector, only_finding, problems, statuses

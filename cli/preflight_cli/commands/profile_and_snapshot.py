@@ -42,6 +42,9 @@ def learn(root: Path | None, group: str | None) -> None:
 def snapshot(file: Path, root: Path | None, profile: Path | None, node: str | None) -> None:
     """Save what the checks read as FILE, a .tar.gz archive.
 
+    It also holds what a vendor asks for: serial and part numbers, slots, firmware versions, CPER
+    records, and a summary.txt to paste into a ticket. Run it as root, before any reboot.
+
     `preflight check --root FILE` then gives the same findings on any machine.
     """
     report = save_snapshot(inspector_for(root, profile, node), file)

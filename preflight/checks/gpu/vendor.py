@@ -102,6 +102,14 @@ class GpuVendor(ABC):
         """Read the ways in which a NIC can reach GPU memory. None makes that check unknown."""
         return None
 
+    def read_firmware(self, machine: Machine, gpu: Gpu) -> dict[str, str]:
+        """Read the versions of the GPU's firmware other than its VBIOS, for a snapshot."""
+        return {}
+
+    def find_cper_ring(self, machine: Machine, gpu: Gpu) -> Reading[str] | None:
+        """Return the path of the file that has the GPU's error records, or None if it has none."""
+        return None
+
     def runtime_order(self, gpus: Gpus) -> list[str]:
         """Return each device's PCI address in the runtime's order, or nothing if unknown."""
         return []

@@ -65,7 +65,8 @@ class KernelLog:
 def probe_kernel_log(machine: Machine, previous: KernelLog | None) -> KernelLog:
     """Add the log's new events to `previous`, so they outlast the ring buffer or a failed read."""
     log = previous or KernelLog()
-    excerpt = machine.excerpt(KERNEL_LOG, lambda text: log_excerpt(text, log.cursor))
+    skip_to = None if machine.is_recording else log.cursor
+    excerpt = machine.excerpt(KERNEL_LOG, lambda text: log_excerpt(text, skip_to))
     records = parsed(excerpt, parse_excerpt, KERNEL_LOG)
     if isinstance(records, Gap):
         return replace(log, gap=records)

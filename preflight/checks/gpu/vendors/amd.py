@@ -38,6 +38,7 @@ from preflight.checks.rdma.software_probe import (
 )
 from preflight.machine import Machine
 from preflight.machine.deadlines import Probe
+from preflight.machine.files import CPER_RING
 from preflight.machine.missing_readings import (
     Gap,
     GapError,
@@ -166,6 +167,26 @@ class Amd(GpuVendor):
         return GpuDirect(
             {"amdkfd": client}, has_driver and machine.defer(kernel_has_dma_buf, machine)
         )
+
+    def read_firmware(self, machine: Machine, gpu: Gpu) -> dict[str, str]:
+        folder = f"{PCI_DEVICES}/{gpu.address}/fw_version"
+        names = known(machine.list_dir(folder)) or []
+        versions = {name: known(machine.text(f"{folder}/{name}")) for name in names}
+        return {
+            name.removesuffix("_fw_version"): version
+            for name, version in versions.items()
+            if version and version != "0x00000000"  # that of a block which this GPU lacks
+        }
+
+    def find_cper_ring(self, machine: Machine, gpu: Gpu) -> Reading[str]:
+        """Return the file that `amd-smi ras --cper` reads. Reading removes no record from it."""
+
+        def ring_path(names: list[str]) -> str:
+            number = re.findall(r"\bcard(\d+)", " ".join(names))[0]
+            return f"/sys/kernel/debug/dri/{number}/{CPER_RING}"
+
+        folder = f"{PCI_DEVICES}/{gpu.address}/drm"
+        return parsed(machine.list_dir(folder), ring_path, folder)
 
     def runtime_order(self, gpus: Gpus) -> list[str]:
         """Return KFD's order, in which each partition is a device."""
