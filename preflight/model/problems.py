@@ -100,6 +100,11 @@ def main_problem(problems: Iterable[Problem]) -> Problem | None:
     )
 
 
+def next_action(problems: Iterable[Problem]) -> Action:
+    """Return the action of the main problem."""
+    return problem.action if (problem := main_problem(problems)) else "none"
+
+
 def describe_finding(finding: Finding) -> str:
     """Return a finding as one line: `check part: message`."""
     return _summary(finding.check, finding.component, finding.message or finding.status.value)

@@ -9,6 +9,7 @@ from preflight.model.report import Action
 
 # These interrupt the node, and may cure it with nobody there.
 RESTART_ACTIONS: tuple[Action, ...] = ("reset", "reboot", "power-cycle")
+MAX_RESTARTS = 2  # for one fault
 
 # docs/reference/repair.md explains each one.
 RepairStatus = Literal["requested", "started", "testing", "done", "failed", "timed-out", "aborted"]
@@ -26,6 +27,13 @@ class RepairAttempt(Record):
     ended_at: float | None = None
     boot_id: str | None = Field(None, description="The node's, when the attempt began.")
     deadline: float = Field(0, description="Of its present step, in seconds of server uptime.")
+
+    def __str__(self) -> str:
+        return f"{self.action if self.is_restart else f'ticket to {self.action}'} {self.id}"
+
+    def ended(self, status: RepairStatus, message: str, now: float) -> "RepairAttempt":
+        """Return the attempt with its final status."""
+        return self.with_changes(status=status, message=message, ended_at=now)
 
     @property
     def is_restart(self) -> bool:

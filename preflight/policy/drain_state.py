@@ -24,7 +24,10 @@ _TEMPORARY_LABELS = {
     "benchmark": "for a benchmark",
 }
 
-LogKind = Literal["drained", "returned", "would have drained", "not drained", "benchmark", "alert"]
+LogKind = Literal[
+    "drained", "returned", "would have drained", "not drained", "benchmark", "alert",
+    "repair", "would have repaired",
+]  # fmt: skip
 LogEntry = tuple[LogKind, str]
 
 # Why a node that has a drain cause is not drained.
@@ -39,6 +42,24 @@ _OBSTACLE_MESSAGES: dict[Obstacle, str] = {
     "switched-off": "Preflight is switched off on this node",
     "maintenance": "a burn-in is testing the node",
     "not-in-slurm": "the scheduler has no node of this name",
+}
+
+# Why a repair that is called for has not started.
+RepairObstacle = Literal[
+    "switched-off", "shared-token", "name-conflict", "observing", "tripped", "not-ours", "silent",
+    "evidence", "no-room", "busy",
+]  # fmt: skip
+_REPAIR_OBSTACLE_MESSAGES: dict[RepairObstacle, str] = {
+    "switched-off": _OBSTACLE_MESSAGES["switched-off"],
+    "shared-token": "a report came with a token that is not this node's alone",
+    "name-conflict": "two machines report under this name",
+    "observing": _OBSTACLE_MESSAGES["observing"],
+    "tripped": _OBSTACLE_MESSAGES["tripped"],
+    "not-ours": "the scheduler does not show it up, and under Preflight's own drain",
+    "silent": "it is not reporting its boot id",
+    "evidence": "its snapshot has not arrived yet",
+    "no-room": "`max_repairs` nodes are in repair",
+    "busy": "it is not idle yet",
 }
 
 
@@ -101,11 +122,43 @@ class DrainState(Record):
     no_retest_until: float = 0  # until then, it is not drained for a benchmark or a retest
     maintenance_until: float = 0  # until then, a burn-in controls its drain
     repairs: tuple[RepairAttempt, ...] = ()  # for its present or last fault, the oldest first
+    repair_obstacle: RepairObstacle | None = None
 
     @property
     def why_not_drained(self) -> str:
         """The obstacle in words, or an empty string if there is none."""
         return _OBSTACLE_MESSAGES.get(self.obstacle, self.taken) if self.obstacle else ""
+
+    @property
+    def why_not_repaired(self) -> str:
+        """The obstacle to a repair in words, or an empty string if there is none."""
+        return _REPAIR_OBSTACLE_MESSAGES[self.repair_obstacle] if self.repair_obstacle else ""
+
+    @property
+    def restarts(self) -> tuple[RepairAttempt, ...]:
+        """The repairs other than tickets."""
+        return tuple(attempt for attempt in self.repairs if attempt.is_restart)
+
+    @property
+    def active_repair(self) -> RepairAttempt | None:
+        """The attempt that has not ended, if there is one."""
+        return self.repairs[-1] if self.repairs and self.repairs[-1].is_active else None
+
+    @property
+    def is_in_repair(self) -> bool:
+        """Whether the node is being restarted, or tested after that."""
+        return bool(self.active_repair and self.active_repair.is_restart)
+
+    @property
+    def is_restarting(self) -> bool:
+        """Whether a restart has been ordered, and the node is not back yet."""
+        return self.is_in_repair and self.repairs[-1].status != "testing"
+
+    def with_repair(self, attempt: RepairAttempt) -> "DrainState":
+        """Return the state with an attempt updated, unless the end of the drain has ended it."""
+        if not (self.active_repair and self.active_repair.id == attempt.id):
+            return self
+        return self.with_changes(repairs=(*self.repairs[:-1], attempt))
 
     def with_drain(self, **changes: object) -> "DrainState":
         """Return the state with these fields of its drain changed, if it has a drain."""

@@ -82,10 +82,12 @@ class DrainDecision:
     def reason(self) -> str:
         """The drain reason to give the scheduler, or an empty string if nothing is wrong."""
         cause, drain = self.cause, self.state.drain
+        if drain and self.order == "drain":
+            return drain.reason
         if cause is None:
             return ""
         # The drain on record may be for a fault that is over, while the cause is a temporary one.
-        if drain and self.is_granted and (self.order or cause.is_temporary == drain.is_temporary):
+        if drain and self.is_granted and cause.is_temporary == drain.is_temporary:
             return drain.reason
         return drain_reason(cause)
 
@@ -127,7 +129,11 @@ def end_drain(state: DrainState, settings: Settings, now: float) -> DrainState:
     """Return the state of a node that is no longer drained. After a fault it is on probation."""
     if state.drain and state.drain.kind == "fault" and settings.probation:
         state = state.with_changes(probation_until=now + settings.probation)
-    return state.with_changes(drain=None, is_released=False)
+    if attempt := state.active_repair:
+        state = state.with_repair(attempt.ended("done", "the node returned to service", now))
+    # Restarts count against a relapse, unless an operator has dealt with the node since.
+    repairs = () if state.is_released else state.restarts
+    return state.with_changes(drain=None, is_released=False, repairs=repairs)
 
 
 def is_hook_drain_over(state: DrainState, assessment: Assessment, has_job_started: bool) -> bool:
@@ -181,13 +187,15 @@ class _DrainRules:
             self._update_state(taken="", is_out_of_service=False)
 
         if in_scheduler == "absent":
-            self._end_drain("Preflight's drain has ended: the scheduler has no node of this name")
+            self._give_up_drain("the scheduler has no node of this name")
             self._skip_drain(worst, "not-in-slurm")
         elif node and node.is_someone_elses:
             if self.state.drain and node.reason.startswith(REASON_PREFIX):
                 self._update_state(obstacle="not-ours")  # our drain outlasts a crash or a reboot
+                if self.state.restarts and not node.is_drained:
+                    self.decision.order = "drain"  # Slurm before 23.11 drops it at `ResumeTimeout`
             else:
-                self._end_drain(f"Preflight's drain has ended: {node.description}")
+                self._give_up_drain(node.description)
                 self._skip_drain(worst, "not-ours")
         elif self.state.maintenance_until > self.now:
             self._skip_drain(worst, "maintenance")
@@ -352,6 +360,8 @@ class _DrainRules:
             is_applied = node.is_drained and (drain.is_in_slurm or node.reason == drain.reason)
             self.decision.order = None if is_applied else "drain"
             self._update_drain(is_in_slurm=is_applied)
+        elif not node.is_drained and self.state.is_in_repair and not self._may_undrain(drain):
+            self.decision.order = "drain"  # a reboot that was late or cancelled has dropped it
         elif not node.is_drained:
             self._end_drain("back in service" if drain.is_in_slurm else "no drain was needed")
         else:
@@ -377,6 +387,15 @@ class _DrainRules:
         waited = format_duration(BENCHMARK_WAIT_SECONDS[kind])
         self._log("alert", f"no {kind} ended within {waited}, so the node returns without one")
         return False
+
+    def _give_up_drain(self, why: str) -> None:
+        """End the drain and any repair, since the node is no longer Preflight's to manage."""
+        if attempt := self.state.active_repair:
+            self.decision.state = self.state.with_repair(attempt.ended("aborted", why, self.now))
+            self._log("repair", f"{attempt}: aborted: {why}")
+        if self.state.drain:
+            self._update_state(is_released=False)  # it has not returned, so restarts still count
+        self._end_drain(f"Preflight's drain has ended: {why}")
 
     def _end_drain(self, message: str) -> None:
         if drain := self.state.drain:

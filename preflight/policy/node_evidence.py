@@ -236,7 +236,21 @@ def apply_tester_report(evidence: Evidence, report: Report) -> Evidence:
         conditions=_merge_conditions(faults, list(updated), False, set()),
         events=latch_events(evidence.events, report.with_changes(findings=problems), parts),
         measured=evidence.measured or bool(report.measurements),
+        has_shared_reports=evidence.has_shared_reports or bool(problems),
     )
+
+
+def note_sender(evidence: Evidence, report: Report, is_token_shared: bool) -> Evidence:
+    """Note whose token an applied report came with.
+
+    A fault or a list of parts can outlast the report that brought it. So a shared token is
+    forgotten only when the node's own shows the same parts, and no fault.
+    """
+    if is_token_shared == evidence.has_shared_reports:
+        return evidence
+    has_fault = any(finding.status is Status.FAIL for finding in evidence.findings)
+    is_in_doubt = is_token_shared or has_fault or report.inventory != evidence.inventory
+    return evidence.with_changes(has_shared_reports=is_in_doubt)
 
 
 def measured_subjects(report: Report) -> set[str]:

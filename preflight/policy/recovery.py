@@ -1,8 +1,10 @@
 """Counts a node's failures and passes, and says what a drained node still needs to return."""
 
+import math
 from collections.abc import Collection, Iterable, Set
 
 from preflight.model.problems import Problem
+from preflight.model.repairs import RESTART_ACTIONS
 from preflight.model.report import Report, Status, checks_by_status
 from preflight.model.settings import Settings
 from preflight.model.units import format_count
@@ -15,6 +17,8 @@ FLAP_COUNT = 3
 FLAP_SECONDS = 600
 KEPT_FAILURES = 100
 COMPARISON_SECONDS = 5  # a benchmark is compared with its peers within this time of its arrival
+# A fault counts as the one that a node was restarted for, within this time or on probation.
+SAME_REPAIR_SECONDS = 86400
 JOB_STARTED = "(job)"  # listed with the passed tests when a job's start shows the node in service
 
 
@@ -47,12 +51,17 @@ def update_counts(
         return state
     if drain and not drain.is_temporary:
         drain = _count_passes(drain, assessment, passed, now, settings)
+    elif state.repairs:
+        ended_at = state.repairs[-1].ended_at or 0
+        if now > max(state.probation_until, ended_at + SAME_REPAIR_SECONDS):
+            state = state.with_changes(repairs=())
     return state.with_changes(
         drain=drain,
         failures=_count_failures(state, assessment.faults, now),
         # A release expires once the node has neither a drain nor a fault.
         is_released=state.is_released and bool(drain or assessment.faults),
         obstacle=state.obstacle if causes or drain else None,
+        repair_obstacle=state.repair_obstacle if causes else None,
     )
 
 
@@ -82,6 +91,8 @@ def why_still_drained(
     state: DrainState, drain: Drain, assessment: Assessment, now: float, settings: Settings
 ) -> str | None:
     """Say what keeps a node drained, or return None if it may return. Not for a temporary drain."""
+    if state.is_restarting:
+        return f"waiting for its {state.repairs[-1].action}, and then for its tests to pass"
     if any(problem.drain == "operator" for problem in assessment.problems):
         return "an operator has blocked it: run `preflight release` to return it"
     if faults := open_faults(assessment, settings, drain.check):
@@ -101,7 +112,7 @@ def why_still_drained(
         return "its fault is silenced but not cleared: run `preflight release` to return it"
     if drain.is_adopted:
         return "the cause of its drain is not on record: run `preflight release` to return it"
-    if not settings.auto_undrain or not is_enforced(drain.check, settings):
+    if not (settings.auto_undrain or state.is_in_repair) or not is_enforced(drain.check, settings):
         return "repaired: run `preflight release` to return it"
     if state.relapses >= settings.max_relapses:
         times = format_count(state.relapses, "time")
@@ -109,12 +120,16 @@ def why_still_drained(
     passes = min((required.passes for required in drain.required), default=settings.return_passes)
     if passes < settings.return_passes or abs(now - drain.benchmarked_at) < COMPARISON_SECONDS:
         return f"recovering: {passes} of {settings.return_passes} required passes"
+    if _needs_benchmark(state, assessment, now):
+        return f"waiting for a benchmark to pass after its {state.repairs[-1].action}"
     return None
 
 
 def wants_retest(state: DrainState, assessment: Assessment, settings: Settings) -> bool:
     """Return whether another benchmark could settle a problem, or count towards undraining."""
     if any(problem.wants_retest for problem in assessment.problems):
+        return True
+    if _needs_benchmark(state, assessment, math.inf):
         return True
     return not assessment.faults and any(
         required.passes < settings.return_passes for required in _required_benchmarks(state)
@@ -129,6 +144,23 @@ def benchmarks_passed(state: DrainState) -> int:
 def is_benchmark(test: str) -> bool:
     """Return whether a test is a benchmark, or one of a benchmark's metrics."""
     return test.startswith("bench.")
+
+
+def is_benchmarked_since(time: float, assessment: Assessment, now: float) -> bool:
+    """Return whether a benchmark has covered the node since `time`, and has been analysed."""
+    ran_at = assessment.benchmarked_at or 0
+    return ran_at >= time and abs(now - ran_at) >= COMPARISON_SECONDS
+
+
+def _needs_benchmark(state: DrainState, assessment: Assessment, now: float) -> bool:
+    """Return whether a restarted node has yet to finish a benchmark, if its agent runs any."""
+    attempt = state.active_repair
+    if not (attempt and attempt.restarted_at and assessment.can_benchmark):
+        return False
+    has_hung = any(
+        is_benchmark(p.check) and p.action in RESTART_ACTIONS for p in assessment.problems
+    )
+    return has_hung or not is_benchmarked_since(attempt.restarted_at, assessment, now)
 
 
 def _required_benchmarks(state: DrainState) -> list[RequiredPasses]:

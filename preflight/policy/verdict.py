@@ -63,7 +63,7 @@ def build_verdict(
     if state.drain and not (is_blocked or state.drain.is_routine):
         steps = recovery_steps(state, state.drain, assessment, wall_time, settings)
         problems.append(_drain_problem(state.drain, steps))
-    if state.is_out_of_service and settings.slurm:
+    if state.is_out_of_service and settings.slurm and not state.is_restarting:
         problems.append(_out_of_service_problem(state.taken))
     return NodeVerdict(problems=tuple(worst_first(problems)), simulated=assessment.simulated)
 
@@ -72,7 +72,7 @@ def recovery_steps(
     state: DrainState, drain: Drain, assessment: Assessment, wall_time: float, settings: Settings
 ) -> str:
     """Say what it takes to return a node that Preflight has drained."""
-    if state.obstacle in ("not-ours", "maintenance"):
+    if state.obstacle in ("not-ours", "maintenance") and not state.is_restarting:
         return state.why_not_drained
     causes = assessment.causes
     if settings.slurm and not drain.is_in_slurm and causes:
@@ -84,7 +84,11 @@ def recovery_steps(
     if not (settings.slurm or drain.is_in_slurm or causes):
         return "repaired: undrain it with `scontrol`, and run `preflight release`"
     if obstacle := why_still_drained(state, drain, assessment, wall_time, settings):
-        return obstacle
+        return (
+            f"not repaired, as {state.why_not_repaired}; {obstacle}"
+            if state.repair_obstacle
+            else obstacle
+        )
     return f"waiting for {causes[0].check} to pass" if causes else "about to return to service"
 
 

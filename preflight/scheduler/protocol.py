@@ -54,7 +54,7 @@ class Reservation:
 
 
 class Scheduler(Protocol):
-    """Reads nodes, jobs and topology, and drains and undrains nodes.
+    """Reads nodes, jobs and topology, and drains, undrains and reboots nodes.
 
     Here and in the other protocols, a call that fails raises `SchedulerError`.
     """
@@ -67,6 +67,9 @@ class Scheduler(Protocol):
 
     def undrain(self, names: Collection[str]) -> None:
         """End the nodes' drains, and nothing else that keeps them out of service."""
+
+    def reboot(self, name: str, reason: str) -> None:
+        """Reboot a drained node once it is idle. It stays drained, with `reason` as its reason."""
 
     def find_job(self, job_id: str) -> JobPlacement:
         """Return where and when a job ran."""

@@ -14,6 +14,8 @@ from preflight.scheduler.factory import scheduler_for
 from preflight.version import __version__
 from preflight_server import features
 from preflight_server.draining.reconciler import Reconciler
+from preflight_server.draining.repairer import Repairer, check_repair_settings
+from preflight_server.features.evidence import build_evidence
 from preflight_server.features.monitoring import add_monitoring
 from preflight_server.http.auth import AuthMiddleware
 from preflight_server.http.errors import install_error_handlers
@@ -42,6 +44,7 @@ def create_app(fleet: Fleet, *, anyone_may_read: bool = False) -> FastAPI:
 
     `anyone_may_read` allows reading without a token, and is only for a server on loopback.
     """
+    check_repair_settings(fleet.settings)
     leadership, report_queue = Leadership(fleet), ReportQueue(fleet)
     update_missing_statuses(fleet)
     tasks, write_monitor = _leader_tasks(fleet, leadership), WriteMonitor(fleet, leadership)
@@ -94,7 +97,9 @@ def _leader_tasks(fleet: Fleet, leadership: Leadership) -> list[Task]:
         Webhook(fleet).deliver,
     ]
     if settings.slurm:
-        tasks.append(Reconciler(fleet, scheduler_for(settings), leadership.confirm).reconcile)
+        scheduler = scheduler_for(settings)
+        tasks.append(Reconciler(fleet, scheduler, leadership.confirm).reconcile)
+        tasks.append(Repairer(fleet, scheduler, build_evidence, leadership.confirm).repair)
     return tasks
 
 

@@ -12,6 +12,8 @@ from preflight.simulate.fabric import node_names
 from preflight_server.draining.decisions import decide_drain_request
 from preflight_server.draining.overview import load_drain_page
 from preflight_server.draining.reconciler import Reconciler
+from preflight_server.draining.repairer import Repairer
+from preflight_server.features.evidence import build_evidence
 from preflight_server.features.nodes import node_detail
 from preflight_server.ingest.operator_actions import OperatorActions
 from preflight_server.ingest.reports import ingest_report
@@ -23,6 +25,7 @@ from tests.support.reports import busbw, finding, report
 from tests.support.server import open_test_database
 
 IDLE = frozenset({"IDLE"})
+REBOOTING = frozenset({"DOWN", "DRAIN", "REBOOT_ISSUED"})
 PORT = "pf:rdma.link ionic_3: fail"
 FAULT = {"findings": [finding("fail", "gpu.ecc", "0000:05:00.0", event="1")]}
 LOAD_TEST = {"findings": [finding("pass", "bench.gemm", "node")]}
@@ -34,12 +37,13 @@ class MemorySlurm:
     def __init__(self, names):
         self.state = {name: SlurmNode(name, IDLE) for name in names}
         self.reads, self.updates, self.trouble = 0, [], None
+        self.reboots = []
 
-    def nodes(self):
+    def nodes(self, names=()):
         self.reads += 1
         if self.trouble:
             raise SchedulerError(self.trouble)
-        return {name: to_scheduler_node(node) for name, node in self.state.items()}
+        return {name: to_scheduler_node(self.state[name]) for name in names or self.state}
 
     def drain(self, names, reason):
         self.updates.append((sorted(names), reason))
@@ -50,6 +54,27 @@ class MemorySlurm:
         self.updates.append((sorted(names), None))
         for name in names:
             self.set(name, "")
+
+    def reboot(self, name, reason):
+        """Take a node down, and fail any test that reboots a busy node, or someone else's."""
+        node = self.state[name]
+        assert (node.flags, node.reason[:3]) == ({"IDLE", "DRAIN"}, "pf:")
+        self.reboots.append(name)
+        self.change(name, flags=REBOOTING, reason=f"{reason} : reboot issued")
+
+    def is_rebooting(self, name):
+        return "REBOOT_ISSUED" in self.state[name].flags
+
+    def register(self, name):
+        """Bring a node back, as Slurm does after a reboot or with `ReturnToService=2`."""
+        node = self.state[name]
+        reason = node.reason if node.is_drained else ""
+        self.change(name, flags=IDLE | (node.flags & {"DRAIN"}), reason=reason)
+
+    def time_out(self, name):
+        """Let `ResumeTimeout` pass. Slurm 22.05 then drops the drain."""
+        reason = f"{self.state[name].reason} : reboot timed out"
+        self.change(name, flags=frozenset({"DOWN"}), reason=reason)
 
     def set(self, name, reason):
         """Drain a node, or with no reason undrain it, as an administrator or a hook would."""
@@ -86,6 +111,7 @@ class DrainingCluster(ExitStack):
         self.fleet = Fleet(self.database, Settings(**usual | settings), lambda: self.now)
         update_missing_statuses(self.fleet)
         self._reconciler = Reconciler(self.fleet, self.slurm)
+        self.repairer = Repairer(self.fleet, self.slurm, build_evidence)
 
     def post(self, name, *statuses, **fields):
         """Send one report for each status of one port, and return the last receipt."""
@@ -114,6 +140,8 @@ class DrainingCluster(ExitStack):
         for _ in range(2):
             update_due_statuses(self.fleet)
             self._reconciler.reconcile()
+            while self.repairer.repair():
+                pass
         return self.slurm.reasons
 
     def operator(self, name):

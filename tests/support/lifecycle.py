@@ -40,6 +40,7 @@ class Node:
         self.ports = {f"ionic_{number}": True for number in range(nics)}  # whether each is up
         self.software = {"amdgpu": "6.12", "bios": "1.0"}
         self.factor = 1  # by which software and cooling change every GPU's speed
+        self.uptime = 10_000
         self._boots, self._seq = 1, 0
 
     def reboot(self):
@@ -60,7 +61,9 @@ class Node:
         """Return the fields of a report of checks."""
         links = [finding("pass" if up else "fail", component=n) for n, up in self.ports.items()]
         ecc = [
-            finding("fail" if gpu.error else "pass", "gpu.ecc", pci, event=gpu.error)
+            finding("fail", "gpu.ecc", pci, event=gpu.error, action="reboot")
+            if gpu.error
+            else finding("pass", "gpu.ecc", pci)
             for pci, gpu in self.gpus.items()
         ]
         return self.report(findings=[finding("pass", "host.memory", "node"), *links, *ecc])
@@ -90,7 +93,7 @@ class Node:
             "nics": [{"name": name} for name in self.ports],
             "software": self.software,
         }
-        order = {"boot_id": f"{self.name}-{self._boots}", "seq": self._seq, "uptime": 10_000}
+        order = {"boot_id": f"{self.name}-{self._boots}", "seq": self._seq, "uptime": self.uptime}
         return {"inventory": inventory} | order | fields
 
 

@@ -1,7 +1,8 @@
 """The rules hold through random sequences of faults, repairs, reports and operator actions.
 
 The state machine keeps its own model of the faults that were reported and that no passing test has
-cleared. The server must list the same faults.
+cleared. The server must list the same faults, even as it reboots nodes for them.
+`test_random_repairs` concentrates on those reboots.
 """
 
 import shutil
@@ -20,8 +21,9 @@ from preflight_server.features.nodes import node_detail
 from preflight_server.store.cohorts.member_encoding import decode_member
 from preflight_server.store.tables import members
 from tests.support.lifecycle import Site, address, new_gpu
+from tests.support.repairing import PAST_EVIDENCE_WAIT
 
-SETTINGS = {"drain_total_pct": 100, "drain_window_pct": 100}
+SETTINGS = {"drain_total_pct": 100, "drain_window_pct": 100, "repair": ["reboot"]}
 SOFTWARE = {"6.12": 1, "6.14": 0.94, "6.16": 1.06}  # and the speed that each gives
 WORN, CRAWLING = 0.955, 0.6
 NAMES, SLOTS = ("n001", "n002", "n003"), (address(0), address(1))  # the other nodes stay healthy
@@ -122,8 +124,14 @@ class Cluster(RuleBasedStateMachine):
 
     @rule()
     def reconcile(self):
-        for name in self.site.wait():
+        for name in self.site.wait(PAST_EVIDENCE_WAIT):
             assert not node_detail(self.site.fleet, name).admit
+        self.finish_reboots()
+
+    def finish_reboots(self):
+        for name in filter(self.site.slurm.is_rebooting, NAMES):
+            self.reboot(name)
+            self.site.slurm.register(name)
 
     # The invariants
 

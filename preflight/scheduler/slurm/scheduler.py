@@ -49,6 +49,10 @@ class Slurm:
         # Not RESUME, which would also clear DOWN and a pending reboot.
         self.scontrol.run("update", f"NodeName={_safe_host_list(names)}", "State=UNDRAIN")
 
+    def reboot(self, name: str, reason: str) -> None:
+        # With ASAP or nextstate, Slurm would return the node to service untested.
+        self.scontrol.run("reboot", f"reason={reason}", _safe_host_list([name]))
+
     def find_job(self, job_id: str) -> JobPlacement:
         output = self.scontrol.run("show", "job", job_id)  # Slurm forgets a job soon after its end
         blocks = re.split(r"^(?=JobId=\d)", output, flags=re.M)[1:]

@@ -11,10 +11,12 @@ from dataclasses import dataclass, field
 from sqlalchemy import Connection
 
 from preflight.model.api import DrainPermission, DrainPermissionRequest
+from preflight.model.problems import next_action
 from preflight.model.settings import Settings
 from preflight.policy.drain_budget import BudgetUsage, DrainBudget
 from preflight.policy.drain_state import DrainState, LogEntry
 from preflight.policy.drains import DrainDecision, NodeInScheduler, decide
+from preflight.policy.repairs import escalate
 from preflight.scheduler.factory import agent_scheduler_for
 from preflight_server.ingest.reports import ingest_report_in
 from preflight_server.ingest.server_context import Fleet
@@ -54,7 +56,8 @@ class DrainTransaction:
             node_status.save(self.connection, name, record.with_changes(drain_state=state))
             self.changed.append(name)
         for kind, message in log:
-            audit.append(self.connection, self.wall_time, kind, name, message, self.actor)
+            action = next_action(escalate(record.assessment, state).causes)
+            audit.append(self.connection, self.wall_time, kind, name, message, self.actor, action)
 
 
 def load_budget(connection: Connection, settings: Settings, wall_time: float) -> DrainBudget:
@@ -85,12 +88,14 @@ def drain_transaction(
         audit.append(connection, wall_time, "alert", None, alert)
 
 
-def decide_drain_request(fleet: Fleet, request: DrainPermissionRequest) -> DrainPermission:
+def decide_drain_request(
+    fleet: Fleet, request: DrainPermissionRequest, is_token_shared: bool = False
+) -> DrainPermission:
     """Store the report that an agent or a hook sent, and decide whether it may drain its node."""
     name, wall_time = request.report.node, fleet.clock()
     actor = f"the hook of job {request.job}" if request.job else "the node's agent"
     with fleet.database.write() as connection:
-        receipt, _ = ingest_report_in(fleet, connection, request.report)
+        receipt, _ = ingest_report_in(fleet, connection, request.report, is_token_shared)
         node: NodeInScheduler = "unread"
         if not nodes.may_be_in_slurm(connection, name):
             # The scheduler knows it by another name. We could neither count nor end that drain.

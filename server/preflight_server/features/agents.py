@@ -100,7 +100,8 @@ async def _submit(shape: type[Report | Heartbeat], request: Request) -> Response
         else:
             cause = f"node: this {bearer.role} token may not report for {sender.node}"
             raise HTTPException(403, cause)
-        submission = Submission(shape, body, bearer.digest, is_from_tester)
+        is_shared = not bearer.is_only_for(sender.node)
+        submission = Submission(shape, body, bearer.digest, is_from_tester, is_shared)
         receipt, is_new = await queue.submit(submission, sender.backlog)
     except (ValidationError, InvalidError):
         await run_in_threadpool(parse_body, shape, body)  # raises an error that names the fields
@@ -122,7 +123,7 @@ def _require_benchmark(body: bytes) -> None:
 
 @router.post("/nodes/{name}/leave", dependencies=[Depends(own_node_only)])
 def request_drain_permission(
-    fleet: FleetDep, name: NodeNameParam, request: DrainPermissionRequest
+    fleet: FleetDep, name: NodeNameParam, bearer: BearerDep, request: DrainPermissionRequest
 ) -> DrainPermission:
     """Store a hook's report, and answer whether the hook may drain its node.
 
@@ -130,7 +131,7 @@ def request_drain_permission(
     """
     if request.report.node != name:
         raise HTTPException(422, f"report.node: expected {name}, the node in the URL")
-    return decide_drain_request(fleet, request)
+    return decide_drain_request(fleet, request, is_token_shared=not bearer.is_only_for(name))
 
 
 @router.get("/nodes/{name}/standing", dependencies=[Depends(own_node_or_readers)])

@@ -48,6 +48,7 @@ class Submission(NamedTuple):
     body: bytes
     token_digest: str
     is_from_tester: bool = False
+    is_token_shared: bool = False
 
     @property
     def size(self) -> int:
@@ -110,8 +111,8 @@ class ReportQueue:
 
 def _parse_and_store(fleet: Fleet, batch: Sequence[Submission]) -> list[Ingested | Exception]:
     """Store the valid reports whose tokens have not been revoked, in one transaction."""
-    parsed = dict[int, Message]()
-    for index, (shape, body, _, is_from_tester) in enumerate(batch):
+    parsed, shared = dict[int, Message](), set[str]()
+    for index, (shape, body, _, is_from_tester, is_token_shared) in enumerate(batch):
         with suppress(ValidationError):
             sent = shape.model_validate_json(body)
             parsed[index] = (
@@ -119,10 +120,12 @@ def _parse_and_store(fleet: Fleet, batch: Sequence[Submission]) -> list[Ingested
                 if isinstance(sent, Report)
                 else sent
             )
+            if is_token_shared:
+                shared.add(sent.node)
     with fleet.database.write() as connection:
         valid = filter_valid(connection, {submission.token_digest for submission in batch})
         allowed = [index for index in parsed if batch[index].token_digest in valid]
-        results = ingest_reports(fleet, connection, [parsed[index] for index in allowed])
+        results = ingest_reports(fleet, connection, [parsed[index] for index in allowed], shared)
     outcomes = dict(zip(allowed, results, strict=True))
     return [
         outcomes.get(index) or (RevokedError() if index in parsed else InvalidError())

@@ -25,6 +25,7 @@ from preflight.policy.node_evidence import (
     apply_tester_report,
     is_repeatable,
     measured_subjects,
+    note_sender,
     removed_parts,
 )
 from preflight.policy.recovery import benchmarks_passed, passed_tests, wants_retest
@@ -65,19 +66,25 @@ def ingest_report(fleet: Fleet, report: Report) -> Ingested:
         return ingest_report_in(fleet, connection, report)
 
 
-def ingest_report_in(fleet: Fleet, connection: Connection, report: Report) -> Ingested:
+def ingest_report_in(
+    fleet: Fleet, connection: Connection, report: Report, is_token_shared: bool = False
+) -> Ingested:
     """Store and apply one report in the caller's transaction."""
-    (outcome,) = ingest_reports(fleet, connection, [PreparedReport.from_report(report)])
+    shared = [report.node] if is_token_shared else []
+    (outcome,) = ingest_reports(fleet, connection, [PreparedReport.from_report(report)], shared)
     if isinstance(outcome, Exception):
         raise outcome
     return outcome
 
 
-def ingest_reports(fleet: Fleet, connection: Connection, batch: Sequence[Message]) -> list[Outcome]:
+def ingest_reports(
+    fleet: Fleet, connection: Connection, batch: Sequence[Message], shared: Collection[str] = ()
+) -> list[Outcome]:
     """Store and apply a batch of reports and heartbeats, and return the outcome of each.
 
     A node's reports are applied in the order given: the first round takes every node's first
-    report, the second round its second, and so on.
+    report, the second round its second, and so on. `shared` lists the nodes for which a
+    message came with a token that is not theirs alone.
     """
     rounds, counts = defaultdict[int, dict[str, int]](dict), Counter[str]()
     for index, message in enumerate(batch):
@@ -88,7 +95,7 @@ def ingest_reports(fleet: Fleet, connection: Connection, batch: Sequence[Message
     outcomes: dict[int, Outcome] = {}
     for indices in rounds.values():
         by_node = {name: batch[index] for name, index in indices.items()}
-        for name, outcome in _ingest_round(fleet, connection, by_node, wall_time).items():
+        for name, outcome in _ingest_round(fleet, connection, by_node, shared, wall_time).items():
             outcomes[indices[name]] = outcome
     return [outcomes[index] for index in range(len(batch))]
 
@@ -98,7 +105,11 @@ def _header(message: Message) -> Report | Heartbeat:
 
 
 def _ingest_round(
-    fleet: Fleet, connection: Connection, batch: Mapping[str, Message], wall_time: float
+    fleet: Fleet,
+    connection: Connection,
+    batch: Mapping[str, Message],
+    shared: Collection[str],
+    wall_time: float,
 ) -> dict[str, Outcome]:
     """Ingest one report or heartbeat of each node."""
     settings, now = fleet.settings, uptime_clock.seconds_up(connection, wall_time)
@@ -127,7 +138,9 @@ def _ingest_round(
                 _apply_from_tester(connection, prepared.report, wall_time, now)
         to_apply = [prepared.report for prepared in whole if not prepared.is_from_tester]
         to_apply += _expand(connection, [beat for beat in beats if beat.node in others])
-        statuses |= _apply_all(connection, sorted(others), to_apply, settings, wall_time, now)
+        statuses |= _apply_all(
+            connection, sorted(others), to_apply, shared, settings, wall_time, now
+        )
 
     for name, (record, verdict) in statuses.items():
         profile = fleet.profiles.digest_for(connection, name)
@@ -187,6 +200,7 @@ def _apply_all(
     connection: Connection,
     names: Collection[str],
     new: Sequence[Report],
+    shared: Collection[str],
     settings: Settings,
     wall_time: float,
     now: float,
@@ -196,7 +210,10 @@ def _apply_all(
     for report in new:
         name, node = report.node, stored[report.node]
         if not node.evidence.is_history_only(report):
-            stored[name], passed[name] = _apply(connection, node, report, settings, wall_time, now)
+            node, passed[name] = _apply(connection, node, report, settings, wall_time, now)
+            stored[name] = replace(
+                node, evidence=note_sender(node.evidence, report, name in shared)
+            )
             if is_repeatable(stored[name].evidence, report, now, settings.silent_after):
                 repeatable[name] = report.id
     nodes.save(connection, {name: stored[name] for name in passed}, repeatable)

@@ -5,12 +5,14 @@ from dataclasses import replace
 
 from sqlalchemy import Connection
 
+from preflight.model.problems import next_action
 from preflight.model.settings import Settings
 from preflight.policy.drain_state import DrainState
 from preflight.policy.drains import end_drain, is_hook_drain_over
 from preflight.policy.node_evidence import Evidence
 from preflight.policy.problems import assess
 from preflight.policy.recovery import FLAP_SECONDS, JOB_STARTED, update_counts
+from preflight.policy.repairs import escalate
 from preflight.policy.verdict import NodeVerdict, build_verdict
 from preflight_server.ingest.server_context import NODES_AT_ONCE, Fleet
 from preflight_server.store import audit, node_status, nodes, uptime_clock
@@ -59,6 +61,7 @@ def update_loaded_status(
             drain_state = end_drain(drain_state, settings, wall_time)
             kind, message = hook_drain.log_entry("returned", "the cause of the drain has cleared")
             audit.append(connection, wall_time, kind, name, message)
+        assessment = escalate(assessment, drain_state)
         verdict = build_verdict(assessment, drain_state, wall_time, settings).brief()
         current = verdict.at(now, evidence.heard_at, settings.silent_after)
         record = before.with_changes(
@@ -71,7 +74,8 @@ def update_loaded_status(
         review_at = _next_update_time(evidence, drain_state, now, wall_time, settings)
         statuses[name] = DerivedStatus(record, verdict, evidence.heard_at, review_at)
         if record.state != before.state:
-            audit.append(connection, wall_time, "state", name, _describe_change(before, current))
+            message, action = _describe_change(before, current), next_action(current.problems)
+            audit.append(connection, wall_time, "state", name, message, action=action)
     node_status.save_derived(connection, statuses)
     fault_recorder.write(connection, now)
     return statuses

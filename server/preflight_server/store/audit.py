@@ -7,6 +7,7 @@ from sqlalchemy import Connection, Row, bindparam, func, insert, select
 
 from preflight.model.api import AuditEntry, AuditKind, AuditPage
 from preflight.model.base_record import MAX_TEXT, Record, clip, strip_invisible
+from preflight.model.report import Action
 from preflight.model.units import to_datetime
 from preflight_server.store import singletons
 from preflight_server.store.sql import select_page
@@ -44,12 +45,13 @@ def append(
     node: str | None,
     message: str,
     actor: str = SERVER_ACTOR,
+    action: Action | None = None,
 ) -> None:
     """Add an entry, unless the node has reached its hourly limit for that kind.
 
     The limit keeps one agent from flooding the log and the webhook. Operator actions have none.
     """
-    row = {"time": wall_time, "kind": kind, "node": node, "actor": clip(actor)}
+    row = {"time": wall_time, "kind": kind, "node": node, "actor": clip(actor), "action": action}
     if node is not None and kind != "operator":
         times = connection.scalars(_LATEST_TIMES, {"node": node, "kind": kind})
         count = sum(time // HOUR == wall_time // HOUR for time in times)

@@ -56,6 +56,10 @@ class Bearer:
         """Return whether this token may send reports for the node."""
         return self.role == "operator" or (self.role == "agent" and node in self.nodes)
 
+    def is_only_for(self, node: str) -> bool:
+        """Return whether this is the node's own token, which may report for no other."""
+        return self.role == "agent" and self.nodes == {node}
+
 
 class TokenInfo(Record):
     """What is stored about a token. The token itself is not."""

@@ -119,8 +119,13 @@ def _first_batch(entries: Sequence[AuditEntry]) -> Sequence[AuditEntry]:
 
 def _format_text(entries: Sequence[AuditEntry]) -> str:
     """Return what chat services show, escaped so that no node can ping a channel."""
-    lines = (clip(f"{e.node or ''} [{e.kind}] {e.message}", MAX_LINE) for e in entries)
+    lines = map(_format_line, entries)
     return html.escape("\n".join(lines), quote=False).replace("@", "\N{FULLWIDTH COMMERCIAL AT}")
+
+
+def _format_line(entry: AuditEntry) -> str:
+    line = clip(f"{entry.node or ''} [{entry.kind}] {entry.message}", MAX_LINE)
+    return line if entry.action in (None, "none") else f"{line} (action: {entry.action})"
 
 
 def _encode_body(text: str, entries: Sequence[AuditEntry] | None) -> bytes:

@@ -1,0 +1,140 @@
+"""The rules of repair hold through random faults, jobs, administrators, outages and crashes.
+
+`MemorySlurm.reboot` fails the test if the node is busy, or is not under Preflight's own drain.
+"""
+
+import shutil
+import tempfile
+from collections import Counter
+from pathlib import Path
+
+import pytest
+from hypothesis import Phase, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
+
+from preflight.model.operator_overrides import Block
+from preflight_server.draining.overview import reset_budget
+from tests.support.repairing import RepairingSite
+
+NAMES, THEIRS = ("n001", "n002", "n003"), "ada is working on it"
+MAX_REPAIRS, MAX_REBOOTS = 2, 2
+names = st.sampled_from(NAMES)
+
+
+class Repairs(RuleBasedStateMachine):
+    """No run lasts a day, so only an operator's release starts a node's count afresh."""
+
+    def __init__(self):
+        super().__init__()
+        self.folder = Path(tempfile.mkdtemp())
+        self.site = RepairingSite(self.folder, max_repairs=MAX_REPAIRS, drain_at_least=2)
+        self.slurm, self.blocked, self.released = self.site.slurm, set(), set()
+        self.reboots, self.untested = Counter(), set()
+        self._reboot, self._undrain = self.slurm.reboot, self.slurm.undrain
+        self.slurm.reboot, self.slurm.undrain = self.on_reboot, self.on_undrain
+
+    def on_reboot(self, name, reason):
+        self.reboots[name] += 1
+        self.untested.add(name)
+        assert self.reboots[name] <= MAX_REBOOTS
+        assert name in self.site.lost
+        assert name not in self.blocked
+        assert not self.site.page.budget.tripped_at
+        self._reboot(name, reason)
+
+    def on_undrain(self, names):
+        for name in names:
+            assert self.slurm.state[name].reason != THEIRS
+            assert name not in self.site.lost
+            assert name in self.released or name not in self.untested
+            if name in self.released:
+                self.reboots[name] = 0
+        self._undrain(names)
+
+    def is_up(self, name):
+        return "DOWN" not in self.slurm.state[name].flags
+
+    # The nodes
+
+    @initialize(first=st.sets(names, min_size=1, max_size=2))
+    def begin_with_faults(self, first):
+        self.site.lose_gpu(*sorted(first))
+
+    @rule(name=names)
+    def lose_gpu(self, name):
+        if self.is_up(name):
+            self.site.lose_gpu(name)
+
+    @rule(is_cured=st.booleans())
+    def come_back(self, is_cured):
+        for name in NAMES:
+            if not self.is_up(name):
+                self.site.boot(name, is_cured)
+        self.time_passes()
+
+    @rule(name=names)
+    def miss_resume_timeout(self, name):
+        if self.slurm.is_rebooting(name) and self.slurm.state[name].reason != THEIRS:
+            self.slurm.time_out(name)
+
+    @rule(name=names)
+    def pass_tests(self, name):
+        if self.is_up(name) and name not in self.site.lost:
+            self.site.pass_tests(name, benchmarks=0)
+            self.untested.discard(name)
+            self.site.pass_tests(name)
+
+    @rule(name=names, is_busy=st.booleans())
+    def start_or_end_job(self, name, is_busy):
+        if self.is_up(name):
+            self.slurm.occupy(name, is_busy)
+
+    # People
+
+    @rule(name=names)
+    def take_over_or_resume(self, name):
+        self.slurm.set(name, "" if self.slurm.state[name].reason == THEIRS else THEIRS)
+
+    @rule(name=names)
+    def block_or_release(self, name):
+        if name in self.blocked:
+            self.site.operator(name).release("done")
+            self.released.add(name)
+        else:
+            self.site.operator(name).block(Block(by="ada", reason=""))
+        self.blocked ^= {name}
+
+    @rule()
+    def reset_budget(self):
+        reset_budget(self.site.fleet, "ada")
+
+    # The server
+
+    @rule()
+    def time_passes(self):
+        self.site.settle(*filter(self.is_up, NAMES))
+
+    @rule()
+    def reboot_timeout_passes(self):
+        self.site.wait(1800)
+
+    @rule(is_delivered=st.booleans())
+    def crash(self, is_delivered):
+        self.site.crash_at_reboot(is_delivered)
+
+    @invariant()
+    def few_are_in_repair_and_every_reboot_is_on_record(self):
+        listed = {drain.node: drain.repairs for drain in self.site.page.drains}
+        assert sum(a.is_active for attempts in listed.values() for a in attempts) <= MAX_REPAIRS
+        for name in NAMES:
+            if self.reboots[name] and name in self.site.lost:
+                assert len(listed[name]) >= self.reboots[name]
+
+    def teardown(self):
+        self.site.close()
+        shutil.rmtree(self.folder)
+
+
+TestRepairs = pytest.mark.slow(Repairs.TestCase)
+TestRepairs.settings = settings(max_examples=15, stateful_step_count=30, phases=[Phase.generate])
