@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from threading import Event
 
 from preflight.bench.fork_client import ForkServer, Message, WorkerError, describe_exit
-from preflight.bench.outcome import failed, passed, skipped
+from preflight.bench.outcome import REBOOT_AND_RETEST, RUN_DIAGNOSTICS, failed, passed, skipped
 from preflight.bench.plan import gpu_runtime_order, torch_indices
 from preflight.bench.process import TORCH_ENVIRONMENT
 from preflight.checks.facts import Facts
@@ -14,7 +14,6 @@ from preflight.model.report import Finding
 
 CHECK = "bench.liveness"
 TIMEOUT_SECONDS = 90  # from when torch has loaded; the GPUs' own libraries load after that
-REMEDY = "Check the kernel log, then reset the GPU or reboot. If it recurs, replace the GPU."
 # Errors that mean a torch build that does not fit this GPU, or memory that another process took.
 _NOT_A_GPU_FAULT = re.compile(
     r"^(Import|ModuleNotFound|Attribute|Type|OS|NotImplemented|Assertion)Error|^SIG(KILL|TERM|ILL)"
@@ -73,10 +72,10 @@ def _finding(address: str, result: Message) -> Finding:
         case {"error": error} if _NOT_A_GPU_FAULT.search(error):
             return skipped(CHECK, f"torch cannot use this GPU ({error})", address)
         case {"error": error}:
-            seen = f"ended with {error}"
+            seen, remedy = f"ended with {error}", REBOOT_AND_RETEST
         case {"kind": "hung"}:
-            seen = f"hung for {TIMEOUT_SECONDS:g} s"
+            seen, remedy = f"hung for {TIMEOUT_SECONDS:g} s", REBOOT_AND_RETEST
         case _:
-            seen = "gave a wrong result"
+            seen, remedy = "gave a wrong result", RUN_DIAGNOSTICS
     message = f"a small matrix product {seen}, expected the right result at once"
-    return failed(CHECK, message, REMEDY, address)
+    return failed(CHECK, message, remedy, address)

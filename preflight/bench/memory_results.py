@@ -7,6 +7,7 @@ from preflight.checks.gpu.readings import ErrorCounts
 from preflight.checks.gpu.vendors import get_vendor
 from preflight.machine.missing_readings import GapError, known, need
 from preflight.model.benchmarks import BENCHMARKS
+from preflight.model.remedy import Remedy
 from preflight.model.report import Finding, Status
 from preflight.model.units import format_size
 
@@ -25,7 +26,8 @@ def evaluate_memory(result: Message, facts: Facts) -> Finding:
         return corrupted(CHECK, message, facts, part)
     if result["tested"] < MIN_SHARE * result["wanted"]:
         message = f"only {tested} of {format_size(result['wanted'])} could be allocated"
-        return unknown(CHECK, message, "Free this GPU's memory, and run it again.", part)
+        remedy = Remedy("inspect", "Free this GPU's memory, and run it again.")
+        return unknown(CHECK, message, remedy, part)
     return passed(CHECK, f"{tested} held {result['passes']} patterns and their inverses", part)
 
 
@@ -49,7 +51,9 @@ def add_ecc_counts(finding: Finding, before: Facts, after: Facts) -> Finding:
         "Run `preflight bench --only memtest` again. If the counts grow again, replace the GPU."
     )
     message += ", expected no more"
-    return finding.with_changes(status=Status.WARN, message=message, remedy=remedy)
+    return finding.with_changes(
+        status=Status.WARN, message=message, remedy=remedy, action="inspect"
+    )
 
 
 def _memory_errors(facts: Facts, address: str) -> ErrorCounts | None:

@@ -10,13 +10,14 @@ from dataclasses import replace
 from preflight.bench.fork_client import WorkerError
 from preflight.bench.logs.transport import RcclLog
 from preflight.bench.nic_environment import NIC_ONLY, RCCL_LOGGING, rdma_variables
-from preflight.bench.outcome import Outcome, skipped, unknown
+from preflight.bench.outcome import RUN_CHECKS, Outcome, skipped, unknown
 from preflight.bench.plan import Step
 from preflight.bench.process import GPU_ENVIRONMENT
-from preflight.bench.torch_engine import BenchRun, measure_with_torch
+from preflight.bench.torch_engine import RERUN_REMEDY, BenchRun, measure_with_torch
 from preflight.checks.base import Node
 from preflight.checks.rdma.rails import rails
 from preflight.machine.missing_readings import GapError
+from preflight.model.remedy import Remedy
 from preflight.model.report import UNFINISHED, Status
 
 MAX_SILENCE_SECONDS = 30
@@ -32,7 +33,9 @@ ENVIRONMENT = {
 _UNREACHABLE = re.compile(
     r"ibv_modify_qp failed.*(?:timed out|unreachable|No route)|(?:status=|error )12\b|RETRY_EXC"
 )
-_REMEDY = "Run `preflight check`, and give this process the NCCL_* variables that jobs have."
+_REMEDY = Remedy(
+    "configure", "Run `preflight check`, and give this process the NCCL_* variables that jobs have."
+)
 
 
 def measure_nic_loop(bench: BenchRun, step: Step, node: Node) -> Outcome:
@@ -41,7 +44,7 @@ def measure_nic_loop(bench: BenchRun, step: Step, node: Node) -> Outcome:
         ports = [port for port in rails(node) if port.active]
     except GapError as error:
         cause = f"cannot tell which rails this node has: {error}"
-        return Outcome([unknown(step.check, cause, "Run `preflight check`.")])
+        return Outcome([unknown(step.check, cause, RUN_CHECKS)])
     if not ports:
         return Outcome([skipped(step.check, "no active rail")])
     log = RcclLog()
@@ -71,7 +74,10 @@ def _confirm_transport(outcome: Outcome, log: RcclLog, rail_count: int) -> Outco
         if not outcome.measurements and (is_silent or _UNREACHABLE.search(log.warning)):
             message = f"this node's rails cannot reach each other: {log.warning or finding.message}"
             return Outcome([skipped(check, message)])
-        return Outcome([unknown(check, finding.message + warning, finding.remedy or _REMEDY)])
+        remedy = Remedy(finding.action or "inspect", finding.remedy or "")
+        if finding.code == UNFINISHED:  # the network may be the cause, so no reboot is asked for
+            remedy = RERUN_REMEDY
+        return Outcome([unknown(check, finding.message + warning, remedy)])
     if log.has_local_channel or not log.has_network_channel:
         message = "the log does not show that only the NICs carried the traffic"
         return Outcome([unknown(check, message, _REMEDY)])

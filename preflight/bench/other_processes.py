@@ -11,12 +11,13 @@ from preflight.checks.gpu.probe import ProcessOwner
 from preflight.checks.gpu.readings import Gpu
 from preflight.machine import Machine
 from preflight.machine.missing_readings import known
+from preflight.model.remedy import Remedy
 from preflight.model.report import UNFINISHED, Status
 from preflight.model.units import MIB
 
 IGNORED_BYTES = 64 * MIB  # a monitoring daemon or a display server holds less
 MAX_ANCESTORS = 32
-REMEDY = "Run it again when nothing else uses the GPUs."
+REMEDY = Remedy("none", "Run it again when nothing else uses the GPUs.")
 
 
 def running_holders(facts: Facts, gpus: Sequence[Gpu]) -> dict[int, str]:

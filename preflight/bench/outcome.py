@@ -3,10 +3,10 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 from preflight.checks.facts import Facts
 from preflight.model.base_record import MAX_TEXT, clip
+from preflight.model.remedy import Remedy, action_rank
 from preflight.model.report import (
     INCONCLUSIVE,
     UNFINISHED,
@@ -17,6 +17,15 @@ from preflight.model.report import (
     Status,
 )
 from preflight.policy.latched_faults import WORK_SEPARATOR
+
+RUN_CHECKS = Remedy("inspect", "Run `preflight check`.")
+REBOOT_AND_RETEST = Remedy(
+    "reboot",
+    "Save the kernel log, reboot, and run `preflight bench`. If it recurs, contact the vendor.",
+)
+RUN_DIAGNOSTICS = Remedy(
+    "inspect", "This node corrupts data. Keep it out of service and run the vendor's diagnostics."
+)
 
 
 @dataclass(frozen=True)
@@ -45,7 +54,7 @@ def one_for_each_part(outcome: Outcome) -> Outcome:
         by_part[finding.component].append(finding)
     merged = []
     for findings in by_part.values():
-        findings.sort(key=lambda finding: finding.status.rank)
+        findings.sort(key=lambda finding: (finding.status.rank, action_rank(finding.action)))
         message = clip("; ".join(finding.message for finding in findings), MAX_TEXT)
         merged.append(findings[0].with_changes(message=message))
     return replace(outcome, findings=merged)
@@ -61,12 +70,12 @@ def skipped(check: str, message: str, component: str = WHOLE_NODE) -> Finding:
     return _finding(check, Status.SKIP, message, component)
 
 
-def unknown(check: str, message: str, remedy: str, component: str = WHOLE_NODE) -> Finding:
+def unknown(check: str, message: str, remedy: Remedy, component: str = WHOLE_NODE) -> Finding:
     """Report a run with no result through no fault of the node, as when it could not start."""
-    return _finding(check, Status.UNKNOWN, message, component, remedy=remedy, code=INCONCLUSIVE)
+    return _finding(check, Status.UNKNOWN, message, component, remedy, code=INCONCLUSIVE)
 
 
-def unfinished(check: str, message: str, remedy: str) -> Finding:
+def unfinished(check: str, message: str, remedy: Remedy) -> Finding:
     """Report a run that hung or crashed. It says nothing about speed, so it is never `slow`."""
     return unknown(check, message, remedy).with_changes(code=UNFINISHED)
 
@@ -78,16 +87,29 @@ def corrupted(
 
     `work` names the computations that a later run must get right to clear the fault.
     """
-    remedy = "This node corrupts data. Keep it out of service and run the vendor's diagnostics."
     event = WORK_SEPARATOR.join([f"{facts.identity.boot_id}:{facts.sequence}", *work])
-    return _finding(check, Status.FAIL, message, component, remedy=remedy, event=event)
+    return _finding(check, Status.FAIL, message, component, RUN_DIAGNOSTICS, event=event)
 
 
-def failed(check: str, message: str, remedy: str, component: str) -> Finding:
+def failed(check: str, message: str, remedy: Remedy, component: str) -> Finding:
     """Report a part that does not work."""
-    return _finding(check, Status.FAIL, message, component, remedy=remedy)
+    return _finding(check, Status.FAIL, message, component, remedy)
 
 
-def _finding(check: str, status: Status, message: str, component: str, **fields: Any) -> Finding:
-    message = clip(message, MAX_TEXT)
-    return Finding(check=check, status=status, component=component, message=message, **fields)
+def _finding(
+    check: str,
+    status: Status,
+    message: str,
+    component: str,
+    remedy: Remedy | None = None,
+    **fields: str,
+) -> Finding:
+    return Finding(
+        check=check,
+        status=status,
+        component=component,
+        message=clip(message, MAX_TEXT),
+        remedy=remedy.text if remedy else None,
+        action=remedy.action if remedy else None,
+        **fields,
+    )

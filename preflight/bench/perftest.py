@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from threading import Event
 
-from preflight.bench.outcome import Outcome, combine, passed, skipped, unknown
+from preflight.bench.outcome import RUN_CHECKS, Outcome, combine, passed, skipped, unknown
 from preflight.bench.plan import group_by_numa_node
 from preflight.bench.process import POLL_SECONDS, ProcessEnd, ToolRun, run_tool
 from preflight.checks.base import Node
@@ -24,6 +24,7 @@ from preflight.checks.rdma.probe import Port
 from preflight.checks.rdma.rails import NO_DEVICE, nearest_gpu, rails
 from preflight.checks.rdma.software_checks import DMA_BUF, gpu_direct_methods
 from preflight.machine.missing_readings import GapError, known, need
+from preflight.model.remedy import Remedy
 from preflight.model.units import MIB
 
 CHECK = "bench.rdma"
@@ -43,7 +44,7 @@ def measure_loopback(node: Node, seconds: float, timeout: float, cancel: Event) 
         ports = [port for port in rails(node) if port.active and not port.nic.is_iwarp]
     except GapError as error:
         cause = f"cannot tell which rails this node has: {error}"
-        return Outcome([unknown(CHECK, cause, "Run `preflight check`.")])
+        return Outcome([unknown(CHECK, cause, RUN_CHECKS)])
     if not ports:
         has_devices = need(node.facts.rdma).ports
         return Outcome([skipped(CHECK, "no active RoCE or IB rail" if has_devices else NO_DEVICE)])
@@ -139,9 +140,9 @@ def _measure_port(pair: _LoopbackPair, node: Node) -> Outcome:
     memory = f"the memory of GPU {gpu.address}" if gpu else "host memory"
     if (problem := _problem(attempt)) or attempt.log is None:
         command = " ".join([PROGRAM, *options, *gpu_options])
-        remedy = f"Run `{command}` by hand, then in a second shell with {LOOPBACK} appended."
+        advice = f"Run `{command}` by hand, then in a second shell with {LOOPBACK} appended."
         message = f"{PROGRAM} from {memory} {problem}"
-        return Outcome([unknown(CHECK, message, remedy, port.name)])
+        return Outcome([unknown(CHECK, message, Remedy("inspect", advice), port.name)])
     params = {**attempt.log.params, "memory": "gpu" if gpu else "host"}
     run = replace(attempt.log, component=port.name, params=params)
     message = f"{8 * (run.peak_gbs or 0):.4g} Gb/s in loopback, from {memory}"

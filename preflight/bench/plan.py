@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from preflight.bench.other_processes import running_holders
-from preflight.bench.outcome import skipped, unknown
+from preflight.bench.outcome import RUN_CHECKS, skipped, unknown
 from preflight.checks.facts import Facts
 from preflight.checks.gpu.readings import Gpu
 from preflight.checks.gpu.vendors import get_vendors
@@ -20,6 +20,7 @@ from preflight.model.benchmarks import (
     Level,
     bus_factor,
 )
+from preflight.model.remedy import Remedy
 from preflight.model.report import WHOLE_NODE, Finding
 from preflight.model.units import GIB
 
@@ -90,7 +91,7 @@ def make_plan(facts: Facts, request: BenchRequest, allocated: Collection[str] = 
     """
     if (gap := _gpu_gap(facts)) is not None:
         message = f"cannot tell which GPUs this node has: {gap}"
-        return plan_nothing(request, message, "Run `preflight check`.")
+        return plan_nothing(request, message, RUN_CHECKS)
     devices = need(facts.gpus).devices
     gpus = [gpu for gpu in devices if gpu.address in allocated] or devices
     others = [gpu for gpu in devices if gpu not in gpus]
@@ -106,7 +107,7 @@ def make_plan(facts: Facts, request: BenchRequest, allocated: Collection[str] = 
     return Plan(request.level, gpus, steps, left_out, others)
 
 
-def plan_nothing(request: BenchRequest, message: str, remedy: str) -> Plan:
+def plan_nothing(request: BenchRequest, message: str, remedy: Remedy) -> Plan:
     """Return a plan in which every requested benchmark is `unknown`."""
     findings = [unknown(spec.check, message, remedy) for spec in _requested(request)]
     return Plan(request.level, [], [], findings)

@@ -8,13 +8,23 @@ from statistics import median
 from threading import Event
 
 from preflight.bench.logs.common import LoggedRun, Row
-from preflight.bench.outcome import Outcome, corrupted, passed, skipped, unfinished, unknown
+from preflight.bench.outcome import (
+    REBOOT_AND_RETEST,
+    RUN_CHECKS,
+    Outcome,
+    corrupted,
+    passed,
+    skipped,
+    unfinished,
+    unknown,
+)
 from preflight.bench.plan import SWEEP_FACTOR, sweep_sizes
 from preflight.bench.process import SINGLE_NODE_ENVIRONMENT, run_tool
 from preflight.checks.facts import Facts
 from preflight.checks.gpu.vendors import get_vendor
 from preflight.machine.missing_readings import Gap
 from preflight.model.benchmarks import BENCHMARKS
+from preflight.model.remedy import Remedy
 from preflight.model.units import format_size
 
 SAMPLES = 5
@@ -46,7 +56,7 @@ def measure_collective(
     deadline = time.monotonic() + timeout
     if isinstance(facts.gpus, Gap):
         cause = f"cannot tell which GPUs this node has: {facts.gpus}"
-        return Outcome([unknown(check, cause, "Run `preflight check`.")])
+        return Outcome([unknown(check, cause, RUN_CHECKS)])
     gpus = facts.gpus.devices
     if len(gpus) < 2:
         return Outcome([skipped(check, f"a collective needs two GPUs; this node has {len(gpus)}")])
@@ -72,10 +82,13 @@ def measure_collective(
             return Outcome([corrupted(check, message, facts)])
         if problem or run is None:
             has_hung = time.monotonic() >= deadline
-            remedy = f"Run `{' '.join(argv)}` by hand, and check the kernel log."
+            message, command = f"{name} {problem}", " ".join(argv)
             # A program that printed no header may only lack a library, which is no hardware fault.
-            make_finding = unfinished if (run or has_hung) and not cancel.is_set() else unknown
-            return Outcome([make_finding(check, f"{name} {problem}", remedy)])
+            if (run or has_hung) and not cancel.is_set():
+                remedy = REBOOT_AND_RETEST.plus(f"The command was `{command}`.")
+                return Outcome([unfinished(check, message, remedy)])
+            remedy = Remedy("inspect", f"Run `{command}` by hand.")
+            return Outcome([unknown(check, message, remedy)])
         rows += run.rows
         largest = max(row.size for row in rows)
         samples = [row.value for row in rows if row.size == largest]

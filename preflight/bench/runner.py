@@ -29,6 +29,7 @@ from preflight.checks.report_builder import make_report
 from preflight.checks.runner import Inspector
 from preflight.machine import open_machine
 from preflight.machine.missing_readings import known
+from preflight.model.remedy import Remedy
 from preflight.model.report import Finding, Report, Status
 from preflight.model.settings import Settings
 from preflight.policy.latched_faults import LOAD_TESTS, passed_cleanly
@@ -148,7 +149,9 @@ def _run_rccl_tests(step: Step, run: BenchRun, settings: Settings) -> Outcome | 
     outcome = measure_collective(run.facts, step.name, largest, timeout, run.cancel, folder)
     if outcome is None and engine:
         missing = f"{step.spec.rccl_program} was not found in {folder or 'the PATH'}"
-        remedy = "Set bench_tools to the build folder of rccl-tests or nccl-tests."
+        remedy = Remedy(
+            "configure", "Set bench_tools to the build folder of rccl-tests or nccl-tests."
+        )
         return Outcome([unknown(step.check, missing, remedy)])
     return outcome and add_peak_and_fit(outcome, gpus)
 

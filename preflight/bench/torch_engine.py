@@ -11,7 +11,14 @@ from typing import Any
 
 from preflight.bench.fork_client import ForkServer, WorkerError, describe_exit
 from preflight.bench.memory_results import evaluate_memory
-from preflight.bench.outcome import Outcome, combine, one_for_each_part, unfinished, unknown
+from preflight.bench.outcome import (
+    REBOOT_AND_RETEST,
+    Outcome,
+    combine,
+    one_for_each_part,
+    unfinished,
+    unknown,
+)
 from preflight.bench.plan import Plan, Step, gpu_runtime_order, rank_parts, torch_indices
 from preflight.bench.process import TORCH_ENVIRONMENT
 from preflight.bench.torch_results import (
@@ -22,20 +29,24 @@ from preflight.bench.torch_results import (
 )
 from preflight.checks.facts import Facts
 from preflight.checks.gpu.vendors import get_vendor
+from preflight.model.remedy import Remedy
 
 MAX_SILENCE_SECONDS = 90  # from all ranks at once, before they count as hung
-RERUN_REMEDY = "Run `preflight bench` by hand, and check the kernel log."
+RERUN_REMEDY = Remedy("inspect", "Run `preflight bench` by hand, and check the kernel log.")
 ENDED_EARLY = "the worker ended early"
 # The kernel's OOM killer sends SIGKILL. We send it too, but never report that as a crash.
 OUT_OF_MEMORY = re.compile(
     r"out of memory|(?:can't|cannot) allocate memory|MemoryError|SIGKILL", re.I
 )
 
-Failure = tuple[str, str]  # a finding's message and remedy
-CANCELLED = "the benchmark was stopped before it finished", "Run it again when the node is idle."
+Failure = tuple[str, Remedy]  # a finding's message and remedy
+CANCELLED = (
+    "the benchmark was stopped before it finished",
+    Remedy("none", "Run it again when the node is idle."),
+)
 OUT_OF_TIME = (
     "the benchmark did not run, because the time limit was reached",
-    "Raise bench_timeout, unless an earlier benchmark hung.",
+    Remedy("configure", "Raise bench_timeout, unless an earlier benchmark hung."),
 )
 
 
@@ -78,8 +89,12 @@ def measure_with_torch(bench: BenchRun, steps: Sequence[Step]) -> Iterator[Outco
             partial = evaluate_step(step, run, bench.facts, bench.plan)
             # The parts that finished keep their results. A sweep keeps its sizes, but no pass.
             kept = [f for f in partial.findings if f.status.is_problem or len(step.parts) > 1]
-            is_no_fault = failure is CANCELLED or OUT_OF_MEMORY.search(failure[0])
-            ending = (unknown if is_no_fault else unfinished)(step.check, *failure)
+            cause, remedy = failure
+            if failure is CANCELLED or OUT_OF_MEMORY.search(cause):
+                ending = unknown(step.check, cause, remedy)
+            else:
+                remedy = REBOOT_AND_RETEST if bench.plan.gpus else remedy
+                ending = unfinished(step.check, cause, remedy)
             yield Outcome([*kept, ending], partial.measurements, partial.checksums)
 
 
@@ -179,14 +194,15 @@ def _unseen_gpus(plan: Plan, version: str, visible: list[str | None], found: int
     seen = len(visible) if None in visible else found
     if seen >= expected:
         cause = f"torch {version} cannot match its {seen} devices to PCI addresses"
-        return cause, "Set bench_python to a Python with a newer PyTorch."
-    remedy = f"{_install(plan)} Check that no *_VISIBLE_DEVICES variable or cgroup hides any."
+        return cause, Remedy("configure", "Set bench_python to a Python with a newer PyTorch.")
+    remedy = _install(plan).plus("Check that no *_VISIBLE_DEVICES variable or cgroup hides any.")
     return f"torch {version} sees {seen} of this node's {expected} GPUs", remedy
 
 
 def _describe_error(plan: Plan, error: WorkerError, server: ForkServer, timeout: float) -> Failure:
     if error.how == "did not start":
-        return f"the worker did not start: {error.detail}", "Correct bench_python."
+        remedy = Remedy("configure", "Correct bench_python.")
+        return f"the worker did not start: {error.detail}", remedy
     if failed := server.no_torch:
         return f"{failed['python']} cannot import torch ({failed['error']})", _install(plan)
     if error.how == "cancelled":
@@ -197,7 +213,8 @@ def _describe_error(plan: Plan, error: WorkerError, server: ForkServer, timeout:
     return f"{ENDED_EARLY}: {error.detail}" if error.detail else ENDED_EARLY, RERUN_REMEDY
 
 
-def _install(plan: Plan) -> str:
+def _install(plan: Plan) -> Remedy:
     vendor = get_vendor(plan.gpus[0]) if plan.gpus else None
     build = f"the {vendor.runtime or vendor.name}" if vendor else "a CPU"
-    return f"Install {build} build of PyTorch, or set bench_python to a Python that has it."
+    text = f"Install {build} build of PyTorch, or set bench_python to a Python that has it."
+    return Remedy("configure", text)

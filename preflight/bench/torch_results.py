@@ -19,12 +19,15 @@ from preflight.checks.gpu.readings import Gpu
 from preflight.machine.missing_readings import known
 from preflight.model.base_record import clip
 from preflight.model.benchmarks import GpuSetup, bus_factor, spec_for_metric
+from preflight.model.remedy import Remedy
 from preflight.model.report import Checksum, Finding, Measurement, Status
 from preflight.model.units import format_count, format_size, parse_unit
 
 PARTITIONS_BY_MODE = {"SPX": 1, "DPX": 2, "TPX": 3, "QPX": 4}  # CPX depends on the model
-NO_MAJORITY_REMEDY = (
-    "Run the benchmark again, also with another PyTorch. If one part still differs, have it tested."
+NO_MAJORITY_REMEDY = Remedy(
+    "inspect",
+    "Run the benchmark again, also with another PyTorch. If one part still differs, have it "
+    "tested.",
 )
 
 

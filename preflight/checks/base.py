@@ -14,9 +14,10 @@ from itertools import takewhile
 from typing import Any, TypeAlias, TypeVar, cast
 
 from preflight.checks.facts import Facts
-from preflight.machine.missing_readings import GapError, Reading, need
+from preflight.machine.missing_readings import Gap, GapError, Reading, need
 from preflight.model.base_record import MAX_TEXT, clip
 from preflight.model.profile import Profile
+from preflight.model.remedy import FILE_A_BUG, Remedy
 from preflight.model.report import WHOLE_NODE, Finding, Status
 from preflight.model.units import format_duration
 
@@ -26,11 +27,15 @@ log = logging.getLogger(__name__)
 NEEDS_ROOT = "needs-root"  # the code of a finding whose check only root can run
 
 _GAP_REMEDIES = {
-    "absent": "If this node is not meant to have it, turn the check off in a profile.",
-    "unreadable": (
-        "Read the kernel log. If the node is healthy, file a bug and attach a `preflight snapshot`."
+    "absent": Remedy(
+        "configure", "If this node is not meant to have it, turn the check off in a profile."
     ),
-    "hung": "Look in the kernel log for a hung driver or mount.",
+    "unreadable": Remedy(
+        "inspect",
+        "Read the kernel log. If the node is healthy, file a bug and attach a "
+        "`preflight snapshot`.",
+    ),
+    "hung": Remedy("inspect", "Look in the kernel log for a hung driver or mount."),
 }
 
 
@@ -108,7 +113,7 @@ class Outcome:
 
     status: Status
     message: str
-    remedy: str | None = None
+    remedy: Remedy | None = None
     event: str | None = None
     code: str | None = None
 
@@ -121,12 +126,12 @@ def ok(message: str) -> Outcome:
 NO_FAILURE = ok("no failure")  # see `Node.failures_only`; it never reaches a report
 
 
-def warn(message: str, remedy: str) -> Outcome:
+def warn(message: str, remedy: Remedy) -> Outcome:
     """Return a warning: something is wrong, but jobs can run."""
     return Outcome(Status.WARN, message, remedy)
 
 
-def fail(message: str, remedy: str, event: object = None) -> Outcome:
+def fail(message: str, remedy: Remedy, event: object = None) -> Outcome:
     """Return a failure: a job would crash or crawl here.
 
     Passing `event` makes it a latched fault. The value must tell this occurrence from the next one
@@ -135,7 +140,7 @@ def fail(message: str, remedy: str, event: object = None) -> Outcome:
     return Outcome(Status.FAIL, message, remedy, None if event is None else str(event))
 
 
-def unknown(message: str, remedy: str) -> Outcome:
+def unknown(message: str, remedy: Remedy) -> Outcome:
     """Return the outcome of a check that cannot tell whether the part is healthy."""
     return Outcome(Status.UNKNOWN, message, remedy)
 
@@ -245,10 +250,15 @@ def _error_outcome(error: Exception) -> Outcome:
     if isinstance(error, SkipError):
         return Outcome(Status.SKIP, str(error), code=code)
     if isinstance(error, GapError):
-        remedy = error.gap.fix or _GAP_REMEDIES[error.gap.kind]
-        return Outcome(Status.UNKNOWN, str(error), remedy, code=code)
+        return Outcome(Status.UNKNOWN, str(error), _gap_remedy(error.gap), code=code)
     log.debug("a check crashed", exc_info=error)
-    return unknown(f"a bug in preflight: {error!r}", "Please file a bug. The node is not at fault.")
+    return unknown(f"a bug in preflight: {error!r}", FILE_A_BUG)
+
+
+def _gap_remedy(gap: Gap) -> Remedy:
+    usual = _GAP_REMEDIES[gap.kind]
+    action = "none" if gap.needs_root else gap.action or usual.action
+    return Remedy(action, gap.fix or usual.text)
 
 
 def _make_finding(check: Check, component: str, outcome: Outcome, node: Node) -> Finding:
@@ -257,7 +267,8 @@ def _make_finding(check: Check, component: str, outcome: Outcome, node: Node) ->
         status=outcome.status,
         component=clip(component),
         message=clip(outcome.message, MAX_TEXT),
-        remedy=outcome.remedy and clip(outcome.remedy, MAX_TEXT),
+        remedy=clip(outcome.remedy.text, MAX_TEXT) if outcome.remedy else None,
+        action=outcome.remedy.action if outcome.remedy else None,
         event=outcome.event and clip(f"{node.facts.identity.boot_id}:{outcome.event}"),
         code=outcome.code,
     )

@@ -12,6 +12,7 @@ from preflight.checks.base import NEEDS_ROOT
 from preflight.checks.runner import Inspector
 from preflight.fabric.local_nics import LocalNics
 from preflight.model.benchmarks import CPU_BENCHMARKS
+from preflight.model.remedy import FILE_A_BUG, Remedy
 from preflight.model.report import Report
 from preflight.model.settings import Settings
 from preflight.model.verification import MAX_FINDINGS, VERIFY_CHECK, NodeResult
@@ -48,8 +49,7 @@ class NodeTests:
         try:
             self._results[run] = self._test(cpus)
         except Exception as error:  # with no result, the node would be blamed for a hang
-            remedy = "Please file a bug. The node is not at fault."
-            bug = unknown(VERIFY_CHECK, f"a bug in preflight: {error!r}", remedy)
+            bug = unknown(VERIFY_CHECK, f"a bug in preflight: {error!r}", FILE_A_BUG)
             self._results[run] = NodeResult(findings=[bug], cpus=cpus)
 
     def _test(self, cpus: int) -> NodeResult:
@@ -79,8 +79,9 @@ def summarise(checks: Report, bench: Report, unseen_gpus: Collection[str], cpus:
             f for f in findings if f.component not in unseen_gpus or f.check == "gpu.driver"
         ]
     elif unseen_gpus:
-        remedy = (
-            "Ask the scheduler for GPUs, and set bench_python to a PyTorch that is built for them."
+        remedy = Remedy(
+            "configure",
+            "Ask the scheduler for GPUs, and set bench_python to a PyTorch that is built for them.",
         )
         findings.append(unknown(VERIFY_CHECK, f"torch sees none of its {len(gpus)} GPUs", remedy))
         passed = set()  # a run on the CPUs says nothing about them

@@ -137,7 +137,11 @@ def _findings(run: LoggedRun) -> list[Finding]:
     subject = "rdma" if run.tool == "perftest" else (run.metric or "").partition(".")[0]
     status = Status.FAIL if run.has_wrong_values else Status.UNKNOWN
     check = f"bench.{subject or 'run'}"
-    return [Finding(check=check, status=status, component=run.component, message=run.cause)]
+    return [
+        Finding(
+            check=check, status=status, component=run.component, message=run.cause, action="inspect"
+        )
+    ]
 
 
 def read_json(source: Source, node: str | None, lower_is_better: bool) -> list[Result] | None:

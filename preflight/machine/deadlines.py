@@ -78,7 +78,8 @@ class Probe(Generic[T]):
         except Exception as error:
             log.debug("probing %s", self.subject, exc_info=True)
             reason = f"a bug in preflight ({error!r})"
-            result = Gap("unreadable", self.subject, reason, "Please report it with a snapshot.")
+            fix = "Please report it with a snapshot."
+            result = Gap("unreadable", self.subject, reason, fix, action="none")
         if threading.current_thread() is self.thread:
             self.result = result
 

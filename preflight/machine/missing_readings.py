@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Generic, Literal, TypeAlias, TypeVar
 
+from preflight.model.report import Action
+
 T = TypeVar("T")
 U = TypeVar("U")
 
@@ -24,6 +26,7 @@ class Gap:
     why: str = ""
     fix: str | None = None
     needs_root: bool = False
+    action: Action | None = None  # if `fix` calls for another than is usual for this kind
 
     def __str__(self) -> str:
         if self.kind == "absent":

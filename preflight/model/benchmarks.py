@@ -64,7 +64,7 @@ class BenchmarkSpec:
 
     peak: Callable[[GpuSetup], float | None] = lambda _: None  # only shown, never a threshold
     floor: Floor | None = None
-    remedy: str | None = None  # what to do about a slow part
+    remedy: str | None = None  # how to inspect a slow part
     clears: Literal["node", "nic"] | None = None  # whose latched faults a pass clears
     needed_for_acceptance: bool = False
 
@@ -225,8 +225,8 @@ _SPECS = (
         sample_seconds={"quick": 0.015, "sustained": 0.03},
         setup_seconds=2,
         peak=_link_peak,
-        remedy="Power-cycle the node to retrain the link. If it stays slow, have the board "
-        "serviced.",
+        remedy="Check that both GPU modules are seated. If the link is still slow after a power "
+        "cycle, have the board serviced.",
     ),
     BenchmarkSpec(
         name="hostmem",

@@ -11,7 +11,7 @@ from preflight.model.report import Report, Sample, Telemetry
 
 
 class Heartbeat(Record):
-    """Says that a node's checks gave the same statuses as in an earlier report.
+    """Says that a node's checks gave the same statuses and actions as in an earlier report.
 
     Its other fields are those of the report that it replaces.
     """
@@ -41,7 +41,10 @@ def digest_outline(report: Report) -> str | None:
 
     A test's result or an imported log has none, since no other report can stand for it.
     """
-    statuses = ["\0".join((f.check, f.component, f.status, f.event or "")) for f in report.findings]
+    statuses = [
+        "\0".join((f.check, f.component, f.status, f.event or "", f.action or ""))
+        for f in report.findings
+    ]
     is_test = any(status.startswith("bench.") for status in statuses)
     if is_test or report.measurements or report.checksums or report.imported:
         return None

@@ -117,6 +117,7 @@ def faults_by_node(
             component=culprit.component,
             message=trial.label(culprit.message),
             remedy=clip(culprit.remedy, MAX_TEXT),
+            action="inspect",
         )
         faults[culprit.node].append(FabricFault(finding=finding, trial=trial, needs_gbs=needs_gbs))
     return dict(faults)

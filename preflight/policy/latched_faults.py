@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from preflight.model.base_record import Record
 from preflight.model.benchmarks import BENCHMARKS, computation_name
 from preflight.model.hardware import valid_serial
+from preflight.model.remedy import action_rank
 from preflight.model.report import (
     CPU_BACKENDS,
     PROBLEM_STATUSES,
@@ -99,10 +100,15 @@ def latch_events(events: LatchedFaults, report: Report, parts: PartChanges) -> L
 
 
 def with_latches(events: LatchedFaults, new: Iterable[LatchedFault]) -> LatchedFaults:
-    """Add latched faults. One that is latched already keeps its first record."""
+    """Add latched faults. One that is latched already keeps its first record, unless it is worse.
+
+    A burst of kernel messages keeps its id while more lines join it, and they may call for more.
+    """
     latched = {_event_key(entry.finding): entry for entry in events.latched}
     for entry in new:
-        latched.setdefault(_event_key(entry.finding), entry)
+        first = latched.setdefault(key := _event_key(entry.finding), entry)
+        if action_rank(entry.finding.action) < action_rank(first.finding.action):
+            latched[key] = entry
     return events.with_changes(latched=tuple(latched.values())[-KEPT_LATCHED:])
 
 

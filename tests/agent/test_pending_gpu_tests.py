@@ -1,6 +1,7 @@
 """The epilog, and how a pending GPU test drains a node and ends."""
 
 import threading
+from unittest.mock import MagicMock
 
 import pytest
 
@@ -275,5 +276,16 @@ trouble = [
     facts, gpus = gather_facts(open_machine(node.root)), [gpu_address(slot) for slot in range(6)]
     found = check_gpu_liveness(facts, gpus, python, threading.Event())
     assert [f.status.value for f in found] == ["pass", "fail", "skip", "fail", "fail", "skip"]
+    assert [f.action for f in found] == [None, "reboot", None, "reboot", "reboot", None]
     assert mentions(found[3].message, "code 3")
     assert mentions(found[4].message, "8 s")
+
+
+def test_a_wrong_result_in_the_liveness_test_asks_for_no_reboot(monkeypatch):
+    gpu = gpu_address(0)
+    monkeypatch.setattr("preflight.bench.gpu_liveness.ForkServer", MagicMock())
+    monkeypatch.setattr(
+        "preflight.bench.gpu_liveness._test_gpus", lambda *_: [(gpu, {"kind": "wrong"})]
+    )
+    (found,) = check_gpu_liveness(None, [gpu], [], threading.Event())
+    assert (found.status, found.action) == ("fail", "inspect")

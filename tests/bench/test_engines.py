@@ -136,6 +136,7 @@ def test_wrong_values_are_an_event_that_fails_the_node(node, install):
     outcome = collective(node)
     assert (statuses(outcome), outcome.measurements) == ({"node": "fail"}, ())
     assert outcome.findings[0].event
+    assert outcome.findings[0].action == "inspect"
 
 
 @pytest.mark.parametrize(
@@ -153,7 +154,9 @@ def test_a_run_that_does_not_finish_is_unknown_and_never_slow(node, install, bod
     calls = install("all_reduce_perf", body)
     outcome = collective(node, timeout=2 if "sleep" in body else 60)
     assert (statuses(outcome), outcome.measurements) == ({"node": "unknown"}, ())
-    assert re.search(pattern, outcome.findings[0].message)
+    (finding,) = outcome.findings
+    assert re.search(pattern, finding.message)
+    assert finding.action == {"unfinished": "reboot", "inconclusive": "inspect"}[finding.code]
     assert len(calls()) == 1
 
 

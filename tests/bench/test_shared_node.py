@@ -7,7 +7,7 @@ from contextlib import nullcontext
 import pytest
 
 from preflight.bench.other_processes import OtherProcesses
-from preflight.bench.outcome import Outcome, unfinished
+from preflight.bench.outcome import REBOOT_AND_RETEST, Outcome, unfinished
 from preflight.bench.plan import BenchRequest, make_plan
 from preflight.bench.worker.boot import python_arguments
 from preflight.checks.facts import gather_facts
@@ -39,7 +39,7 @@ def watch(node, slots=(0, 1)):
 
 def is_disturbed(others, node):
     others.look(read(node))
-    hang = unfinished("bench.gemm", "it hung", "Try again.")
+    hang = unfinished("bench.gemm", "it hung", REBOOT_AND_RETEST)
     return others.invalidate(Outcome([hang])).findings[0].code == "inconclusive"
 
 

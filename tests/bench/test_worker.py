@@ -206,6 +206,7 @@ def test_one_wrong_sum_fails_and_latches(cpu_node):
     finding = only_finding(report, "bench.allreduce")
     assert (finding.status, bool(finding.event), report.measurements) == ("fail", True, [])
     assert numbers(finding.message)[:3] == [1, 16384, 1]
+    assert finding.action == "inspect"
 
 
 @pytest.mark.slow
@@ -223,7 +224,8 @@ def test_a_gpu_that_hangs_costs_neither_the_other_gpu_nor_later_benchmarks(with_
     monkeypatch.setattr("preflight.bench.torch_engine.MAX_SILENCE_SECONDS", 8)
     hang = after_each_call("torch.mm", "if current[0] == 1: time.sleep(600)")
     report = bench(with_gpus(2), python_with(fake_gpus(0, 1), hang), only=["gemm", "hbm"])
-    assert mentions(only_finding(report, "bench.gemm", "node").message, "8 s")
+    finding = only_finding(report, "bench.gemm", "node")
+    assert (mentions(finding.message, "8 s"), finding.action) == (True, "reboot")
     assert Counter(m.metric for m in report.measurements) == {"gemm.bf16": 1, "hbm.copy": 2}
 
 

@@ -22,6 +22,7 @@ from preflight.machine import ProbeState, open_machine
 from preflight.machine.deadlines import InlineWatchdog
 from preflight.machine.files import read_file
 from preflight.model.profile import Profile
+from preflight.model.remedy import FILE_A_BUG
 from preflight.model.units import GIB, to_datetime
 from preflight.simulate import mishaps
 from preflight.simulate.node import (
@@ -172,8 +173,8 @@ def test_a_warning_fails_a_recheck_only_if_the_profile_raises_it(node, check):
 
 def test_a_new_check_runs_before_a_job_unless_it_says_otherwise(node, monkeypatch):
     new = [
-        check("gpu.new", each_gpu, reads="")(lambda *_: fail("", "")),
-        check("gpu.slow", each_gpu, reads="", before_job=False)(lambda *_: fail("", "")),
+        check("gpu.new", each_gpu, reads="")(lambda *_: fail("", FILE_A_BUG)),
+        check("gpu.slow", each_gpu, reads="", before_job=False)(lambda *_: fail("", FILE_A_BUG)),
     ]
     monkeypatch.setattr("preflight.checks.catalogue.CATALOGUE", new)
     assert {failed for failed, _ in recheck_failures(make_inspector(node))} == {"gpu.new"}

@@ -153,6 +153,8 @@ def test_sent_logs_are_stored_once_and_change_no_state(server, tmp_path):
         assert [run["sent"] for run in runs] == [True, True]
     history = server.get("nodes/n001/history")["history"]
     assert [entry["report"]["imported"] for entry in history] == [True, True, False]
+    findings = [found for entry in history[:2] for found in entry["report"]["findings"]]
+    assert [found["action"] for found in findings] == ["inspect"]
     assert server.state() == "healthy"
 
 

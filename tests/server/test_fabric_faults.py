@@ -46,6 +46,7 @@ def test_a_slow_rail_blocks_its_node_with_the_message_of_the_verdict(server):
     (reason,) = node["reasons"]
     assert mentions(reason, "bench.fabric ib1:", culprit["message"], "rccl")
     assert (node["findings"][0]["remedy"], node["simulated"]) == (culprit["remedy"], False)
+    assert node["findings"][0]["action"] == "inspect"
     assert server.get("admission", nodes="n[001-008]", unknown="admit")["exclude"] == "n003"
     post(server, run_json())
     assert server.state("n003") == "healthy"

@@ -10,7 +10,7 @@ from preflight.bench.runner import benchmark_node
 from preflight.model.benchmarks import QUICK
 from preflight.model.settings import Settings
 from preflight.simulate.node import gpu_address
-from tests.support.checking import make_inspector
+from tests.support.checking import assert_actions, make_inspector
 from tests.support.processes import survivors
 
 _SIDES = "gemm", "checksum", "fp8", "train"
@@ -91,6 +91,7 @@ def bench(
     everyone = psutil.process_iter(["environ"])
     ours = [p for p in everyone if (p.info["environ"] or {}).get("STARTED_BY") == str(node.root)]
     assert survivors(ours) == []
+    assert_actions(report.findings)
     return report
 
 

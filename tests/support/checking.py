@@ -29,8 +29,15 @@ def advance_time(inspector, seconds):
     ]
 
 
+def assert_actions(findings):
+    """Assert that every problem has an action and a remedy, and that no other finding has."""
+    for finding in findings:
+        assert bool(finding.action) == bool(finding.remedy) == finding.status.is_problem, finding
+
+
 def problems(report):
     """Return {(check, component): status} for each finding that is neither a pass nor a skip."""
+    assert_actions(report.findings)
     return {
         (finding.check, finding.component): finding.status.value
         for finding in report.findings
@@ -45,6 +52,7 @@ def statuses(report, check):
 
 def only_finding(report, check, component=None):
     """Return the finding of a check, or of one component of it. There must be exactly one."""
+    assert_actions(report.findings)
     (finding,) = (
         finding
         for finding in report.findings

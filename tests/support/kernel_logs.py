@@ -13,6 +13,7 @@ from preflight.checks.kernel.rules import drivers
 from preflight.machine import open_machine
 from preflight.model.profile import Profile
 from preflight.simulate.node import make_node
+from tests.support.checking import assert_actions
 
 RULES = [rule for driver in drivers() for rule in driver.rules]
 
@@ -45,13 +46,18 @@ def _small_node():
         return machine, gather_facts(machine)
 
 
-def problems_in_log(log):
-    """Return {(area, component): status} for a log's problems, fast enough for a property test."""
+def findings_in_log(log):
+    """Return the findings of a log that are problems, fast enough for a property test."""
     machine, facts = _small_node()
     kernel_log = probe_kernel_log(MachineWithLog(machine, log.encode()), None)
     findings = run_checks(Node(replace(facts, kernel_log=kernel_log), Profile()), ["kernel"])
+    assert_actions(findings)
+    return [finding for finding in findings if finding.status.is_problem]
+
+
+def problems_in_log(log):
+    """Return {(area, component): status} for a log's problems."""
     return {
         (finding.check.removeprefix("kernel."), finding.component): finding.status.value
-        for finding in findings
-        if finding.status.is_problem
+        for finding in findings_in_log(log)
     }

@@ -119,3 +119,8 @@ def test_heartbeats_and_whole_reports_leave_a_node_in_the_same_state(tmp_path, m
             twins.on_both(lambda side: side.wait(59))
             twins.on_both(everything_known)
     assert min(short_cuts[True], short_cuts[False]) > 5
+
+
+def test_no_heartbeat_replaces_a_report_whose_action_has_changed():
+    waiting, due = (report(findings=[finding("fail", action=a)]) for a in ("none", "reboot"))
+    assert digest_outline(waiting) != digest_outline(due)

@@ -23,11 +23,19 @@ from preflight.machine.missing_readings import (
     need,
     optional,
 )
+from preflight.model.remedy import Remedy
 from preflight.model.report import WHOLE_NODE
 
 _NO_RAIL = "jobs use none of the AMD AI NICs"
-_FIND_CARD = "Find the missing card with `lspci -d 1dd8:`. Power-cycle the node, then reseat it."
-_REAPPLY = "Reapply the site's nicctl settings, and do so at every boot: a power cycle loses them."
+_FIND_CARD = Remedy(
+    "reboot",
+    "Reboot. If `lspci -d 1dd8:` still lacks the card, power-cycle the node, then reseat it.",
+)
+_UPDATE_COUNT = Remedy("configure", "Update ainic.count in the profile.")
+_REAPPLY = Remedy(
+    "configure",
+    "Reapply the site's nicctl settings, and do so at every boot: a power cycle loses them.",
+)
 
 
 @dataclass(frozen=True)
@@ -105,15 +113,16 @@ def count(cards: list[Ainic], node: Node) -> Outcome:
     if len(cards) == expected:
         return ok(seen)
     if expected is not None and len(cards) > expected:
-        return warn(f"{seen}, expected {expected}", "Update ainic.count in the profile.")
+        return warn(f"{seen}, expected {expected}", _UPDATE_COUNT)
     need(node.facts.bus.gap)
     if expected is not None:
-        return fail(f"{seen}, expected {expected}", _FIND_CARD)
+        # Cards do not all drop off the bus at once, so a node with none has the wrong profile.
+        return fail(f"{seen}, expected {expected}", _FIND_CARD if cards else _UPDATE_COUNT)
     gpus = len(need(node.facts.gpus).devices)
     if gpus / 2 < len(cards) < gpus:
         return warn(
             f"{seen}, expected one for each of {gpus} GPUs",
-            f"{_FIND_CARD} If the node has fewer by design, set ainic.count in a profile.",
+            _FIND_CARD.plus("If the node has fewer by design, set ainic.count in a profile."),
         )
     return ok(seen)
 
@@ -143,9 +152,14 @@ def driver(card: Ainic, node: Node) -> Outcome:
     is_rail = listed is None and len(cards) == gpus and has_rdma
     verdict = fail if is_rail else warn
     if driver_name != "ionic":
-        remedy = "Run `modprobe ionic`. If it is already loaded, look in the kernel log for errors."
+        remedy = Remedy(
+            "configure",
+            "Run `modprobe ionic`. If it is already loaded, look in the kernel log for errors.",
+        )
         return verdict(f"bound to {driver_name or 'no driver'}, expected ionic", remedy)
-    remedy = "Run `modprobe ionic_rdma`, and check that the driver matches the firmware."
+    remedy = Remedy(
+        "configure", "Run `modprobe ionic_rdma`, and check that the driver matches the firmware."
+    )
     return verdict("the card has no RDMA device, expected one", remedy)
 
 
@@ -176,7 +190,9 @@ def firmware(version: Reading[str] | None, node: Node) -> Outcome:
     if version is None:
         return NOT_A_RAIL
     seen = f"the card runs firmware {need(version)}"
-    remedy = "Install firmware, drivers and nicctl from one bundle, then reboot."
+    remedy = Remedy(
+        "configure", "Install firmware, drivers and nicctl from one bundle, then reboot."
+    )
     versions = Counter(other for other in firmware_by_card(node).values() if isinstance(other, str))
     ((usual, _),) = versions.most_common(1)
     if version != usual:
@@ -212,19 +228,22 @@ def port(card: RailCard | None, node: Node) -> Outcome:
     if not up:  # a card's other ports may be spares
         first = uplinks[0]
         if not first.enabled:
-            remedy = "Enable it with nicctl."
+            remedy = Remedy("configure", "Enable it with nicctl.")
             return verdict(f"{first.name} is administratively down, expected UP", remedy)
         reason = f" ({first.down_reason})" if first.down_reason else ""
         return verdict(f"{first.name} is DOWN{reason}, expected UP", CHECK_CABLE)
     for uplink in up:
         if uplink.loopback:
             message = f"{uplink.name} is in loopback mode {uplink.loopback}, expected none"
-            return warn(message, "Turn loopback off with nicctl. A test may have left it on.")
+            return warn(
+                message,
+                Remedy("configure", "Turn loopback off with nicctl. A test may have left it on."),
+            )
         if 0 < uplink.warning_celsius <= uplink.celsius:
             return warn(
                 f"the transceiver of {uplink.name} is at {uplink.celsius:g} C, "
                 f"expected under {uplink.warning_celsius:g}",
-                "Check the airflow. Replace the transceiver if it stays hot.",
+                Remedy("inspect", "Check the airflow. Replace the transceiver if it stays hot."),
             )
     return ok(", ".join(f"{uplink.name} is UP at {uplink.speed}" for uplink in up))
 
@@ -272,7 +291,7 @@ def pfc(card: RailCard | None, node: Node) -> Outcome:
         return ok(f"priority {_format_numbers(need(card.nicctl.qos).lossless)} is lossless")
     if expected or card.is_outlier(lambda peer: pfc_problem(peer) is None):
         return fail(problem, _REAPPLY)
-    return warn(problem, f"{_REAPPLY} For a lossy fabric, set ainic.pfc = false in a profile.")
+    return warn(problem, _REAPPLY.plus("For a lossy fabric, set ainic.pfc = false in a profile."))
 
 
 @check("ainic.dcqcn", each_rail_card, reads="`nicctl show dcqcn`", before_job=False)
@@ -290,7 +309,7 @@ def dcqcn(card: RailCard | None, node: Node) -> Outcome:
         if expected:
             return fail(message, _REAPPLY)
         advice = "If DCQCN is off by design, set ainic.dcqcn = false in a profile."
-        return warn(message, f"{_REAPPLY} {advice}")
+        return warn(message, _REAPPLY.plus(advice))
     cnp_dscp = need(card.nicctl.dcqcn).cnp_dscp
     peers = (known(peer.dcqcn) for peer in card.peers)
     dscps = Counter(peer.cnp_dscp for peer in peers if peer and peer.cnp_dscp is not None)
@@ -377,7 +396,10 @@ def _check_forced_dscp(dscp: int, qos: Qos, card: RailCard, node: Node) -> Outco
     is_certain = is_required or _is_lossless_on_most_cards(lossless_class, card)
     return (fail if is_certain else warn)(
         f"the traffic class that the card forces on all data {problem}",
-        "Give the purpose `data` a lossless DSCP with `nicctl update qos dscp-to-purpose`.",
+        Remedy(
+            "configure",
+            "Give the purpose `data` a lossless DSCP with `nicctl update qos dscp-to-purpose`.",
+        ),
     )
 
 
@@ -406,10 +428,11 @@ def _check_cards_agree(card: RailCard, qos: Qos) -> Outcome:
     return ok(f"{seen}; set ainic.traffic_class in a profile to check the jobs' class against it")
 
 
-def _traffic_class_remedy(qos: Qos) -> str:
+def _traffic_class_remedy(qos: Qos) -> Remedy:
     if qos.classification != "DSCP" or not qos.lossless_dscps:
         return _REAPPLY
-    return f"Use NCCL_IB_TC={qos.lossless_dscps[0] << 2}, which is lossless here. Or: {_REAPPLY}"
+    text = f"Use NCCL_IB_TC={qos.lossless_dscps[0] << 2}, which is lossless here."
+    return Remedy("configure", f"{text} Or: {_REAPPLY.text}")
 
 
 def _format_numbers(numbers: Iterable[int]) -> str:

@@ -20,6 +20,7 @@ from preflight.checks.part_selection import (
 )
 from preflight.machine.missing_readings import Gap, GapError, is_absent, known, need, optional
 from preflight.model.hardware import pci_id
+from preflight.model.remedy import Remedy
 from preflight.model.units import format_duration
 
 FULL_BOARD = 8
@@ -28,8 +29,14 @@ INCOMPLETE_BOARD_COUNTS = (3, 5, 6, 7)
 # With these errors the driver refused the read, and never asked the GPU.
 DRIVER_REFUSALS = tuple(map(os.strerror, (errno.EPERM, errno.EBUSY, errno.EACCES)))
 
-_MISSING_REMEDY = "Power-cycle the node. If the GPU is still missing, reseat or replace it."
-_COUNT_REMEDY = f"{_MISSING_REMEDY} If this count is intended, set gpu.count in a profile."
+_MISSING_REMEDY = Remedy(
+    "reboot",
+    "Reboot. If the GPU is still missing, power-cycle the node, then reseat or replace it.",
+)
+_COUNT_REMEDY = _MISSING_REMEDY.plus("If this count is intended, set gpu.count in a profile.")
+_PROFILE_REMEDY = Remedy(
+    "configure", "Give this node a profile that matches its hardware, or install the right GPUs."
+)
 
 gpu_inventory = whole_node(lambda facts: facts.gpus)
 
@@ -49,19 +56,20 @@ def presence(gpus: Gpus, node: Node) -> Outcome:
         raise no_device_error(node, "no GPU accelerator found")
     if isinstance(node.facts.bus.gap, Gap):
         raise GapError(node.facts.bus.gap)
+    for gpu in gpus.devices:
+        if expected.model and expected.model not in (gpu.model, pci_id(gpu.vendor, gpu.device_id)):
+            return fail(f"{gpu.address} is {gpu.model}, expected {expected.model}", _PROFILE_REMEDY)
     if expected.count and count < expected.count:
-        return fail(f"{seen}, expected {expected.count}", _MISSING_REMEDY)
+        # A reboot cannot add a GPU to a board that is full.
+        is_full = count == FULL_BOARD and not missing and all(g.spec.on_board for g in gpus.devices)
+        remedy = _PROFILE_REMEDY if is_full else _MISSING_REMEDY
+        return fail(f"{seen}, expected {expected.count}", remedy)
     if missing:
         message = f"{seen}, expected also {', '.join(missing)}, which the driver still lists"
         if not count:
-            return unknown(message, "Run `lspci` to see which GPUs are on the bus.")
+            remedy = Remedy("inspect", "Run `lspci` to see which GPUs are on the bus.")
+            return unknown(message, remedy)
         return fail(message, _MISSING_REMEDY)
-    for gpu in gpus.devices:
-        if expected.model and expected.model not in (gpu.model, pci_id(gpu.vendor, gpu.device_id)):
-            return fail(
-                f"{gpu.address} is {gpu.model}, expected {expected.model}",
-                "Give this node a profile that matches its hardware, or install the right GPU.",
-            )
     models = Counter(gpu.model for gpu in gpus.devices)
     for gpu in gpus.devices:
         is_incomplete = gpu.spec.on_board and models[gpu.model] in INCOMPLETE_BOARD_COUNTS
@@ -88,11 +96,11 @@ def driver(gpu: Gpu, node: Node) -> Outcome:
         need(gpu.driver)  # KFD proves that it has a driver, so this copy of sysfs lacks its links
     bound = optional(gpu.driver)
     if bound != vendor.driver:
-        return fail(
-            f"bound to {bound or 'no driver'}, expected {vendor.driver}",
-            f"Run `modprobe {vendor.driver}`. If it is already loaded, read the kernel log to see "
-            "why it rejected this GPU.",
-        )
+        message = f"bound to {bound or 'no driver'}, expected {vendor.driver}"
+        if not bound and any(known(other.driver) == vendor.driver for other in gpus.devices):
+            return fail(message, REBOOT_AND_REPORT)  # the driver is loaded, and rejected this GPU
+        advice = "If it is already loaded, read the kernel log to see why it rejected this GPU."
+        return fail(message, Remedy("configure", f"Run `modprobe {vendor.driver}`. {advice}"))
     status = vendor.driver_status(gpu, gpus, lambda: node.facts.need_vitals(gpu))
     return fail(status.message, status.remedy) if status.remedy else ok(status.message)
 
@@ -112,7 +120,8 @@ def responsive(gpus: list[Gpu], node: Node, *, reset_seconds: float = 120) -> Ou
         if longest >= reset_seconds:
             message = f"{seen} for {format_duration(longest)}, expected a few seconds"
             return fail(message, REBOOT_AND_REPORT)
-        return warn(f"{seen}, expected to be running", "Read the kernel log for the reset's cause.")
+        remedy = Remedy("inspect", "Read the kernel log for the reset's cause.")
+        return warn(f"{seen}, expected to be running", remedy)
     physical = (gpu.address for gpu in gpus if not gpu.is_virtual)
     if dead := [address for address in physical if _has_dead_sensors(vitals[address])]:
         message = f"no sensor of {', '.join(dead)} responds, expected temperature and power"
@@ -140,7 +149,9 @@ def partition(gpu: Gpu, node: Node) -> Outcome:
     if node.failures_only and not (expected.compute_partition or expected.memory_partition):
         return NO_FAILURE
     compute = need_supported(vitals.compute_partition, "a partition mode")
-    remedy = f"Set the mode with {get_vendor(gpu).partition_tool} while the node is idle."
+    remedy = Remedy(
+        "configure", f"Set the mode with {get_vendor(gpu).partition_tool} while the node is idle."
+    )
     if expected.compute_partition not in (None, compute):
         return fail(f"in {compute} mode, expected {expected.compute_partition}", remedy)
     memory = need(vitals.memory_partition)

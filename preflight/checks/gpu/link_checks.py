@@ -7,6 +7,7 @@ from preflight.checks.facts import Facts
 from preflight.checks.gpu.readings import Gpu, OptionalReading, Vitals
 from preflight.checks.part_selection import each_gpu, each_gpu_with, need_supported
 from preflight.machine.missing_readings import Gap, Reading, known, need
+from preflight.model.remedy import Remedy
 from preflight.model.units import format_duration
 
 SMALLEST_BOARD = 4  # GPUs
@@ -29,16 +30,20 @@ def nvlink(gpu: Gpu, node: Node, *, boot_seconds: float = 600) -> Outcome:
         expected = gpu.spec.nvlinks or None
     seen = f"{up} NVLinks up"
     if expected and up < expected:
-        remedy = (
-            "Check that Fabric Manager is running, then reboot. If the links stay down, contact "
-            "the vendor."
+        remedy = Remedy(
+            "inspect",
+            "Check that Fabric Manager is running, and read its log. If the links stay down after "
+            "a reboot, contact the vendor.",
         )
         return links_down(gpu, node, f"{seen}, expected {expected}", remedy, boot_seconds)
     if not up:
         raise SkipError("this GPU is not connected by NVLink")
     most_up = most_links_up(gpu, node)
     if expected is None and up < most_up:
-        return warn(f"{seen}, expected {most_up} like the other GPUs", "Reseat the NVLink bridges.")
+        return warn(
+            f"{seen}, expected {most_up} like the other GPUs",
+            Remedy("inspect", "Reseat the NVLink bridges."),
+        )
     return ok(seen)
 
 
@@ -53,7 +58,10 @@ def fabric(gpu: Gpu, node: Node, *, boot_seconds: float = 600) -> Outcome:
         return ok("registered with Fabric Manager")
     result = f"failed with NVML error {state.error}" if state.is_complete else "has not finished"
     message = f"registration with Fabric Manager {result}, expected success"
-    remedy = "Start nvidia-fabricmanager, in the same version as the driver, and read its log."
+    remedy = Remedy(
+        "configure",
+        "Start nvidia-fabricmanager, in the same version as the driver, and read its log.",
+    )
     return links_down(gpu, node, message, remedy, boot_seconds)
 
 
@@ -68,7 +76,7 @@ def nvlink_errors(gpu: Gpu, node: Node, *, warn_per_minute: float = 100) -> Outc
 
     A link that keeps resending packets slows every collective, and may soon go down.
     """
-    remedy = "Reset the GPU. If the errors continue, contact the vendor."
+    remedy = Remedy("reset", "Reset the GPU. If the errors continue, contact the vendor.")
     return _check_rate(gpu, node, "NVLink errors", lambda v: v.link_errors, warn_per_minute, remedy)
 
 
@@ -79,16 +87,16 @@ def pcie_replays(gpu: Gpu, node: Node, *, warn_per_minute: float = 100) -> Outco
     A link that keeps resending packets is marginal, and may soon drop its GPU.
     """
     # PCIe allows one bad bit in 10^12, which at Gen5 x16 is about 30 replays a minute.
-    remedy = "Reseat the GPU, and any riser or cable that leads to it."
+    remedy = Remedy("inspect", "Reseat the GPU, and any riser or cable that leads to it.")
     return _check_rate(gpu, node, "PCIe replays", lambda v: v.pcie_replays, warn_per_minute, remedy)
 
 
-def links_down(gpu: Gpu, node: Node, message: str, remedy: str, boot_seconds: float) -> Outcome:
+def links_down(gpu: Gpu, node: Node, message: str, remedy: Remedy, boot_seconds: float) -> Outcome:
     """Return a failure for links that are down, or a warning if they may still come up.
 
     Links between GPUs take minutes to train after a boot, and drop during a reset.
     """
-    wait = "Wait for the links to come up."
+    wait = Remedy("none", "Wait for the links to come up.")
     uptime = known(node.facts.uptime)
     if uptime is not None and uptime < boot_seconds:
         return warn(f"{message}, {format_duration(uptime)} after boot", wait)
@@ -110,7 +118,7 @@ def _need_vitals_without_mig(gpu: Gpu, node: Node) -> Vitals:
 
 
 def _check_rate(
-    gpu: Gpu, node: Node, what: str, counter: ReadCounter, warn_per_minute: float, remedy: str
+    gpu: Gpu, node: Node, what: str, counter: ReadCounter, warn_per_minute: float, remedy: Remedy
 ) -> Outcome:
     """Warn if one of the GPU's error counters grows too fast."""
     need_supported(counter(node.facts.need_vitals(gpu)), what)

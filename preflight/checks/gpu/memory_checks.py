@@ -12,11 +12,17 @@ from preflight.checks.gpu.readings import XGMI_BLOCK, ErrorCounts, Gpu
 from preflight.checks.gpu.vendors import get_vendor
 from preflight.checks.part_selection import all_gpus, each_gpu, need_full_bus_scan, need_supported
 from preflight.machine.missing_readings import GapError, Reading, known, need
+from preflight.model.remedy import Remedy
 from preflight.model.report import Status
 from preflight.model.units import GIB, MIB, format_duration, gib
 
 PARTITION_OVERHEAD_BYTES = 512 * MIB  # that the driver may keep for each partition after the first
 MAX_LISTED_PIDS = 8
+
+_REBOOT = Remedy("reboot", "Reboot and test under load. If the errors come back, replace the GPU.")
+_TEST_MEMORY = Remedy(
+    "inspect", "Run `preflight bench --only memtest`. If the errors continue, replace the GPU."
+)
 
 
 @check("gpu.ecc", each_gpu, reads="ras/*_err_count; NVML's volatile ECC counts")
@@ -33,8 +39,14 @@ def ecc(
         blocks = need(facts.need_vitals(gpu).errors) or {}
         return {name: counts for name, counts in blocks.items() if name != XGMI_BLOCK}
 
-    remedy = "Reboot and test under load. If the errors come back, replace the GPU."
-    outcome = evaluate_error_counts(node, read_blocks, remedy, warn_per_minute, fail_per_minute)
+    outcome = evaluate_error_counts(
+        node,
+        read_blocks,
+        warn_per_minute,
+        fail_per_minute,
+        uncorrectable=_REBOOT,
+        other=_TEST_MEMORY,
+    )
     if get_vendor(gpu).memory_block not in reported_blocks and outcome.status is Status.PASS:
         raise SkipError("this GPU's memory errors are counted by its host")
     return outcome
@@ -54,17 +66,19 @@ def retired_pages(gpu: Gpu, node: Node, *, warn_count: float = 128) -> Outcome:
     if pages.failed:
         return fail(
             f"{pages.failed} bad pages could not be retired, expected 0",
-            "Reboot. If they are still not retired, replace the GPU.",
+            Remedy(
+                "replace", "Save a `preflight snapshot`, and ask the vendor to replace the GPU."
+            ),
         )
     if pages.pending:
         return warn(
             f"{pages.pending} bad pages are waiting to be retired, expected 0",
-            "Reset the GPU or reboot once the node is idle.",
+            Remedy("reset", "Reset the GPU or reboot once the node is idle."),
         )
     if pages.retired and pages.retired >= warn_count:
         return warn(
             f"{pages.retired} pages retired, expected under {warn_count:g}",
-            "The memory is wearing out. Plan to replace the GPU.",
+            Remedy("replace", "The memory is wearing out. Plan to replace the GPU."),
         )
     return ok(f"{pages.retired} pages retired")
 
@@ -100,10 +114,12 @@ def vram_leak(gpu: Gpu, node: Node, *, idle_gib: float = 2, settle_seconds: floa
     if exited := _need_holders(gpu, node.facts)[:MAX_LISTED_PIDS]:
         seen += f" (exited: pid {', '.join(str(holder.pid) for holder in exited)})"
     expected = f"expected under {gib(allowed)}"
-    remedy = "Kill the parent of any zombie process. If that fails, reset the GPU or reboot."
+    advice = "Killing the parent of a zombie process may free it."
     if (seconds := node.seconds_lasted(is_leaking)) >= settle_seconds:
+        remedy = Remedy("reboot", f"Reboot to get the memory back. {advice}")
         return fail(f"{seen} for {format_duration(seconds)}, {expected}", remedy)
-    return warn(f"{seen}, {expected}", f"If a job has just ended, wait. {remedy}")
+    remedy = Remedy("inspect", f"If a job has just ended, wait. {advice}")
+    return warn(f"{seen}, {expected}", remedy)
 
 
 @check(
@@ -135,7 +151,7 @@ def processes(gpus: list[Gpu], node: Node, *, ignore_mib: float = 64) -> Outcome
             seen += f" and {len(strays) - MAX_LISTED_PIDS} more"
         return warn(
             f"{seen}, expected only processes of running jobs and containers",
-            "Find the process's user with `ps -fp PID`, and have it stopped.",
+            Remedy("inspect", "Find the process's user with `ps -fp PID`, and have it stopped."),
         )
     for gpu in gpus:
         need(health.holders[gpu.address])
@@ -147,9 +163,11 @@ def processes(gpus: list[Gpu], node: Node, *, ignore_mib: float = 64) -> Outcome
 def evaluate_error_counts(
     node: Node,
     read_blocks: Callable[[Facts], Mapping[str, Reading[ErrorCounts]]],
-    remedy: str,
     warn_per_minute: float,
     fail_per_minute: float,
+    *,
+    uncorrectable: Remedy,
+    other: Remedy,
 ) -> Outcome:
     """Evaluate the uncorrectable, corrected and deferred errors of some of a GPU's blocks.
 
@@ -160,7 +178,8 @@ def evaluate_error_counts(
     fatal = {name: block.uncorrectable for name, block in readable.items() if block.uncorrectable}
     if fatal:
         where = ", ".join(f"{count} in {name}" for name, count in fatal.items())
-        return fail(f"uncorrectable errors: {where}, expected 0", remedy, event=sum(fatal.values()))
+        message = f"uncorrectable errors: {where}, expected 0"
+        return fail(message, uncorrectable, event=sum(fatal.values()))
 
     def total(kind: str) -> Callable[[Facts], int]:
         return lambda facts: sum(getattr(need(read_blocks(facts)[name]), kind) for name in readable)
@@ -170,11 +189,11 @@ def evaluate_error_counts(
     too_many = f"{seen}, {corrected.per_minute:.0f} a minute, expected under {warn_per_minute:g}"
     if corrected.count and corrected.per_minute >= fail_per_minute:
         # This latches, because the flood stops with the load while the part stays faulty.
-        return fail(too_many, remedy, event=f"corrected {total('correctable')(node.facts)}")
+        return fail(too_many, other, event=f"corrected {total('correctable')(node.facts)}")
     if corrected.count and corrected.per_minute >= warn_per_minute:
-        return warn(too_many, remedy)
+        return warn(too_many, other)
     if (deferred := node.counter_growth(total("deferred"))).count:
-        return warn(f"{deferred.count} deferred errors {deferred.span}, expected 0", remedy)
+        return warn(f"{deferred.count} deferred errors {deferred.span}, expected 0", other)
     for counts in blocks.values():
         need(counts)
     return ok(f"no uncorrectable error in {', '.join(blocks)}; {seen}")

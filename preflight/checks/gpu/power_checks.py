@@ -5,12 +5,15 @@ from preflight.checks.facts import Facts
 from preflight.checks.gpu.readings import POWER_CAP, Gpu, Vitals
 from preflight.checks.part_selection import each_gpu, need_supported
 from preflight.machine.missing_readings import known, need
+from preflight.model.remedy import Remedy
 
 DEFAULT_LIMIT_CELSIUS = 100.0  # for a sensor that reports no limit of its own
 LOW_DRAW_FRACTION = 0.5  # of the power cap
 BUSY_PCT = 20  # a GPU with more utilisation than this is under load
 
-_COOLING_REMEDY = "Check the fans or coolant flow, the inlet temperature and this GPU's heat sink."
+_COOLING_REMEDY = Remedy(
+    "inspect", "Check the fans or coolant flow, the inlet temperature and this GPU's heat sink."
+)
 
 
 @check("gpu.temperature", each_gpu, reads="hwmon temp*_input and temp*_crit; NVML")
@@ -75,7 +78,7 @@ def throttling(
     verdict = fail if is_severe(node.facts) and is_certain else warn
     return verdict(
         f"{seen}, expected only the power cap to limit it",
-        f"{_COOLING_REMEDY} Look in the BMC's log for a failed power supply.",
+        _COOLING_REMEDY.plus("Look in the BMC's log for a failed power supply."),
     )
 
 
@@ -92,7 +95,10 @@ def power_cap(
     vitals = node.facts.need_vitals(gpu)
     cap = need_supported(vitals.cap_watts, "a power cap")
     seen = f"capped at {cap:.0f} W"
-    remedy = "Restore the cap with amd-smi or nvidia-smi, or set gpu.power_cap_watts in a profile."
+    remedy = Remedy(
+        "configure",
+        "Restore the cap with amd-smi or nvidia-smi, or set gpu.power_cap_watts in a profile.",
+    )
     if expected := node.profile.gpu.power_cap_watts:
         if round(cap) >= round(expected):
             return ok(seen)

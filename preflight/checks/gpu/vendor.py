@@ -15,13 +15,14 @@ from preflight.checks.pcie.probe import PciFunction
 from preflight.checks.rdma.software_probe import GpuDirect
 from preflight.machine import Machine
 from preflight.machine.missing_readings import Gap, GapError, Reading
+from preflight.model.remedy import Remedy
 
 Interconnect = Literal["XGMI", "NVLink"]
 # By the GPU's PCI address, the bytes that each pid holds.
 VramByProcess = dict[str, Reading[dict[int, int]]]
 
-REBOOT_AND_REPORT = (
-    "Save the kernel log and reboot. If it happens again, send the log to the vendor."
+REBOOT_AND_REPORT = Remedy(
+    "reboot", "Save the kernel log and reboot. If it happens again, send the log to the vendor."
 )
 
 
@@ -40,7 +41,7 @@ class DriverStatus:
     """Whether jobs can use a GPU that is bound to the right driver."""
 
     message: str
-    remedy: str | None = None  # None if jobs can use it
+    remedy: Remedy | None = None  # None if jobs can use it
 
 
 class GpuVendor(ABC):
@@ -59,7 +60,7 @@ class GpuVendor(ABC):
     boot_flags: tuple[str, ...] = ()  # expected on the kernel's command line, on bare metal
     needs_iommu_passthrough = False
     # Set if an old driver wrongly marks every bad page as not retired. That then only warns.
-    unretired_pages_remedy: str | None = None
+    unretired_pages_remedy: Remedy | None = None
 
     # Software, by the component's name in a profile
     version_files: Mapping[str, str] = MappingProxyType({})

@@ -9,6 +9,7 @@ from preflight.checks.host.probe import Filesystem, Host, Limit, MemoryControlle
 from preflight.checks.part_selection import need_full_bus_scan, whole_gpu_node, whole_node
 from preflight.checks.rdma.rails import rails
 from preflight.machine.missing_readings import Gap, is_absent, known, need, optional
+from preflight.model.remedy import Remedy
 from preflight.model.units import GIB, MIB, format_size
 
 SAFE_IOMMU = {"iommu=pt", "iommu.passthrough=1", "iommu=off", "amd_iommu=off", "intel_iommu=off"}
@@ -30,14 +31,17 @@ def memory(host: Host, node: Node, *, tolerance_pct: float = 2, min_free_pct: fl
     if expected and total < expected * (1 - tolerance_pct / 100):
         return fail(
             f"{total:.0f} GiB of memory, expected {expected:.0f} GiB",
-            "Look for a disabled DIMM in the BMC's event log.",
+            Remedy("inspect", "Look for a disabled DIMM in the BMC's event log."),
         )
     available = need(host.available_bytes) / GIB
     seen = f"{available:.1f} of {total:.1f} GiB available"
     if available < total * min_free_pct / 100:
         return warn(
             f"{seen}, expected at least {min_free_pct:g}%",
-            "If no job is running, look for leftover processes and files in /dev/shm.",
+            Remedy(
+                "inspect",
+                "If no job is running, look for leftover processes and files in /dev/shm.",
+            ),
         )
     return ok(seen)
 
@@ -57,17 +61,19 @@ def ecc(name: str, node: Node, *, corrected_per_minute: float = 10) -> Outcome:
     An uncorrected error kills the process that owns the page. A flood of corrected ones often comes
     first.
     """
-    remedy = f"Find the DIMM under /sys/devices/system/edac/mc/{name}, and replace it."
+    advice = f"find the DIMM under /sys/devices/system/edac/mc/{name}, and replace it."
 
     def controller(facts: Facts) -> MemoryController:
         return need(need(facts.host).memory_controllers)[name]
 
     if count := need(controller(node.facts).uncorrected):
         message = f"{count} uncorrected memory errors since boot, expected none"
+        remedy = Remedy("reboot", f"Reboot. If it happens again, {advice}")
         return fail(message, remedy, event=count)
     corrected = node.counter_growth(lambda facts: controller(facts).corrected)
     seen = f"{corrected.count} corrected memory errors {corrected.span}"
     if corrected.per_minute > corrected_per_minute:
+        remedy = Remedy("inspect", f"If the errors continue, {advice}")
         return warn(f"{seen}, expected at most {corrected_per_minute:g} a minute", remedy)
     return ok(seen)
 
@@ -84,7 +90,7 @@ def cpus(host: Host, node: Node) -> Outcome:
     if count < expected:
         return fail(
             f"{count} CPUs online, expected {expected}",
-            "Check SMT in the BIOS, and /sys/devices/system/cpu/offline.",
+            Remedy("configure", "Check SMT in the BIOS, and /sys/devices/system/cpu/offline."),
         )
     return ok(f"{count} CPUs online")
 
@@ -103,7 +109,9 @@ def governor(host: Host, node: Node) -> Outcome:
         return warn(
             f"{len(slow_governors)} of {len(online)} CPUs use the {slow_governors[0]} governor, "
             "expected performance",
-            "Run `cpupower frequency-set -g performance`, now and at every boot.",
+            Remedy(
+                "configure", "Run `cpupower frequency-set -g performance`, now and at every boot."
+            ),
         )
     return ok(f"all {len(online)} CPUs use the performance governor")
 
@@ -125,7 +133,10 @@ def clock(host: Host, node: Node, *, max_error_seconds: float = 15) -> Outcome:
         return warn(
             f"the clock is not synchronised: it may be off by {error:g} s or more, "
             f"expected at most {max_error_seconds:g} s",
-            "Start chrony or another time daemon, and check that it reaches its servers.",
+            Remedy(
+                "configure",
+                "Start chrony or another time daemon, and check that it reaches its servers.",
+            ),
         )
     return ok(f"the clock is synchronised to within {error:.3f} s")
 
@@ -147,7 +158,10 @@ def boot_flags(host: Host, node: Node) -> Outcome:
     if missing := [flag for flag in required if flag not in booted_with]:
         return warn(
             f"booted without {' '.join(missing)}, expected on the kernel's command line",
-            "Add it in the boot loader and reboot, or set host.boot_flags in a profile.",
+            Remedy(
+                "configure",
+                "Add it in the boot loader and reboot, or set host.boot_flags in a profile.",
+            ),
         )
     return ok(f"booted with {' '.join(required)}" if required else "no boot flag is expected")
 
@@ -164,7 +178,7 @@ def iommu(host: Host, node: Node) -> Outcome:
     need_full_bus_scan(node)
     routes = need(node.facts.routes)
     modes = [need(routes[gpu.address]).iommu_mode for gpu in need(node.facts.gpus).devices]
-    remedy = "Add iommu=pt to the kernel's command line, and reboot."
+    remedy = Remedy("configure", "Add iommu=pt to the kernel's command line, and reboot.")
     if not all(map(is_absent, modes)):
         translated = Counter(mode for mode in map(need, modes) if mode != "identity")
         if not translated:
@@ -195,7 +209,7 @@ def huge_pages(host: Host, node: Node) -> Outcome:
     if (mode := need(host.huge_pages)) not in accepted:
         return warn(
             f"transparent huge pages are set to {mode}, expected {' or '.join(accepted)}",
-            "Add transparent_hugepage=always to the kernel's command line.",
+            Remedy("configure", "Add transparent_hugepage=always to the kernel's command line."),
         )
     return ok(f"transparent huge pages are set to {mode}")
 
@@ -225,8 +239,11 @@ def memlock(limit: Limit, node: Node, *, warn_gib: float = 32, fail_gib: float =
     verdict = fail if is_slurmd and limit.hard < fail_gib * GIB and rails(node) else warn
     return verdict(
         f"{seen}, expected at least {warn_gib:g} GiB",
-        "Set LimitMEMLOCK=infinity in slurmd's systemd unit, which ignores limits.conf, and "
-        "PropagateResourceLimitsExcept=MEMLOCK in slurm.conf.",
+        Remedy(
+            "configure",
+            "Set LimitMEMLOCK=infinity in slurmd's systemd unit, which ignores limits.conf, and "
+            "PropagateResourceLimitsExcept=MEMLOCK in slurm.conf.",
+        ),
     )
 
 
@@ -243,9 +260,11 @@ def shared_memory(path: str, node: Node, *, min_free_gib: float = 8) -> Outcome:
     if space.free_bytes >= min_free_gib * GIB:
         return ok(seen)
     if space.total_bytes < min_free_gib * GIB:
-        remedy = "Mount it with a larger size. In a container, raise --shm-size."
+        remedy = Remedy(
+            "configure", "Mount it with a larger size. In a container, raise --shm-size."
+        )
     else:
-        remedy = "If no job is running, remove what earlier jobs left there."
+        remedy = Remedy("inspect", "If no job is running, remove what earlier jobs left there.")
     return warn(f"{seen}, expected at least {min_free_gib:g} GiB free", remedy)
 
 
@@ -267,10 +286,15 @@ def disk(path: str, node: Node, *, min_free_mib: float = 256) -> Outcome:
         raise SkipError("/ is a read-only image")
     seen = f"{format_size(space.free_bytes)} free of {format_size(space.total_bytes)}"
     if space.free_files == 0:
-        return warn(f"out of inodes, with {seen}", "Remove small files, such as old caches.")
+        return warn(
+            f"out of inodes, with {seen}",
+            Remedy("inspect", "Remove small files, such as old caches."),
+        )
     # A tmpfs or ramfs without a limit has no size.
     if space.total_bytes and space.free_bytes < min_free_mib * MIB:
-        return warn(f"{seen}, expected at least {min_free_mib:g} MiB", "Free some space.")
+        return warn(
+            f"{seen}, expected at least {min_free_mib:g} MiB", Remedy("inspect", "Free some space.")
+        )
     return ok(seen)
 
 
@@ -288,7 +312,7 @@ def mount(path: str, node: Node) -> Outcome:
     A job hangs on a dead mount, and writes to the local disk where one is missing.
     """
     filesystem = _need_filesystem(node, path)
-    remedy = "Check the file server and the network to it, then mount it again."
+    remedy = Remedy("inspect", "Check the file server and the network to it, then mount it again.")
     if isinstance(filesystem.space, Gap) and filesystem.space.kind == "hung":
         return fail(f"{filesystem.space}, expected an immediate answer", remedy)
     if (mounted := need(filesystem.mount)) is None:

@@ -13,6 +13,8 @@ from preflight.checks.kernel.probe import KernelLog
 from preflight.checks.kernel.rules import DPC_CONTAINED, Severity
 from preflight.checks.pcie.probe import Route
 from preflight.machine.missing_readings import Gap, GapError, known, need
+from preflight.model.remedy import Remedy, action_rank
+from preflight.model.repairs import RESTART_ACTIONS
 from preflight.model.report import UNLATCHED_KERNEL_CHECKS, WHOLE_NODE, Status
 from preflight.model.units import format_duration
 
@@ -20,6 +22,10 @@ READS = "/dev/kmsg, or the file given to --kernel-log"
 RECOVERY_SECONDS = 180  # how long a driver gets to recover before a fatal event latches
 STREAK_HOURS = 24  # how long a warning lasts if its message kept repeating
 MAX_LISTED_EVENTS = 5
+
+_OVER_REMEDY = Remedy(
+    "inspect", "The fault is over. Look for its cause, and run `preflight bench` to test the node."
+)
 
 
 def node_with_log(node: Node) -> dict[str, KernelLog]:
@@ -68,7 +74,7 @@ def _area_check(area: str, tested: Tested, description: str) -> Check:
         if others := _parts_in_same_burst(problems, log):
             message += f"; errors at the same time on {', '.join(others)}"
         message += "; expected no errors in the kernel log"
-        remedy = min(problems, key=lambda event: event.severity_rank).latest.rule.remedy
+        remedy = _choose_remedy(fatal or warnings, node)
         if not fatal:
             return warn(message, remedy)
         start = fatal[-1].burst_start
@@ -127,7 +133,9 @@ def heartbeat(outages: list[Event], node: Node) -> Outcome:
     """
     if ongoing := [event for event in outages if not event.is_over]:
         seen = _format_events(ongoing, need(node.facts.kernel_log))
-        remedy = "If the firmware is being updated, wait. Otherwise reset the card or reboot."
+        remedy = Remedy("reboot", "Reboot, unless the firmware is being updated.")
+        if all(_may_yet_recover(event, node) for event in ongoing):
+            remedy = Remedy("none", "Wait, since the firmware may be restarting after an update.")
         return fail(f"{seen}; expected the firmware to be running", remedy)
     log = _need_readable_log(node)
     return ok(_format_events(outages, log) or "no firmware outage in the kernel log")
@@ -144,6 +152,17 @@ def _event_status(event: Event, repeats: float, node: Node, latches: bool) -> St
     # An outage only warns here, since a failure would latch. It fails ainic.heartbeat instead.
     is_open = event.severity is not Severity.NOISE and not event.recovered
     return Status.WARN if is_open or event.streak >= repeats else Status.PASS
+
+
+def _choose_remedy(events: list[Event], node: Node) -> Remedy:
+    """Return the remedy whose action comes first, and of those the most severe event's."""
+
+    def remedy_for(event: Event) -> Remedy:
+        remedy, is_over = event.latest.rule.remedy, event.is_over or _is_hot_swap(event, node)
+        return _OVER_REMEDY if is_over and remedy.action in RESTART_ACTIONS else remedy
+
+    by_severity = sorted(events, key=lambda event: event.severity_rank)
+    return min(map(remedy_for, by_severity), key=lambda remedy: action_rank(remedy.action))
 
 
 def _has_expired(event: Event, log: KernelLog, warn_hours: float, repeats: float) -> bool:

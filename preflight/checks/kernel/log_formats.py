@@ -151,7 +151,7 @@ def _parse_lines(lines: Iterable[str]) -> Iterator[Record]:
             if header and not _USER_SPACE.search(header[0]):
                 why = f"line {number} is too long to be a kernel message"
                 fix = "Save the log again, with one message on each line."
-                raise GapError(Gap("unreadable", "the kernel log", why, fix))
+                raise GapError(Gap("unreadable", "the kernel log", why, fix, action="none"))
             continue
         if header or not line[:1].isspace():
             is_from_user_space = bool(re.search(r"(?<!kernel)\[\d+\]: ", line))

@@ -8,6 +8,7 @@ from preflight.checks.numa.probe import Numa, NumaNode
 from preflight.checks.part_selection import each_gpu, need_full_bus_scan, whole_gpu_node, whole_node
 from preflight.checks.rdma.rails import nearest_rail, rails
 from preflight.machine.missing_readings import need, optional
+from preflight.model.remedy import Remedy
 from preflight.model.units import GIB
 
 any_node = whole_node(lambda facts: facts.numa)
@@ -27,7 +28,7 @@ def memory(numa: Numa, node: Node, *, tolerance_pct: float = 5) -> Outcome:
     if expected and len(sizes) != expected:
         return warn(
             f"{len(sizes)} NUMA nodes, expected {expected}",
-            "Check the nodes-per-socket setting (NPS or SNC) in the BIOS.",
+            Remedy("configure", "Check the nodes-per-socket setting (NPS or SNC) in the BIOS."),
         )
     smallest_id = min(sizes, key=lambda numa_id: sizes[numa_id])
     smallest, largest = sizes[smallest_id], max(sizes.values())
@@ -36,7 +37,7 @@ def memory(numa: Numa, node: Node, *, tolerance_pct: float = 5) -> Outcome:
         return warn(
             f"NUMA node {smallest_id} has {smallest:.0f} GiB, expected about {largest:.0f} GiB "
             "like the largest",
-            "Look for a missing or disabled DIMM on that socket.",
+            Remedy("inspect", "Look for a missing or disabled DIMM on that socket."),
         )
     if len(sizes) == 1:
         return ok(f"one NUMA node, with {largest:.4g} GiB")
@@ -52,7 +53,7 @@ def balancing(numa: Numa, node: Node) -> Outcome:
     if mode := need(numa.balancing):
         return warn(
             f"automatic NUMA balancing is on ({mode}), expected 0",
-            "Set kernel.numa_balancing=0 with sysctl, and in /etc/sysctl.d.",
+            Remedy("configure", "Set kernel.numa_balancing=0 with sysctl, and in /etc/sysctl.d."),
         )
     return ok("automatic NUMA balancing is off")
 
@@ -72,7 +73,7 @@ def affinity(numa: Numa, node: Node) -> Outcome:
             raise SkipError("the hypervisor hides the NUMA nodes of this VM's devices")
         return warn(
             f"the firmware gives no NUMA node for {', '.join(without_affinity)}, expected one each",
-            "Update the BIOS.",
+            Remedy("configure", "Update the BIOS."),
         )
     gpu_counts, nic_counts = Counter(gpus.values()), Counter(nics.values())
     layout = ", ".join(
@@ -82,7 +83,9 @@ def affinity(numa: Numa, node: Node) -> Outcome:
     if len(nics) == len(gpus) and gpu_counts != nic_counts:
         return warn(
             f"{layout}, expected as many rails as GPUs on each",
-            "Check that each card is in the slot that the vendor's layout shows.",
+            Remedy(
+                "inspect", "Check that each card is in the slot that the vendor's layout shows."
+            ),
         )
     need_full_bus_scan(node)
     return ok(layout)
@@ -104,7 +107,7 @@ def pairing(gpu: Gpu, node: Node) -> Outcome:
         raise SkipError("this node is not built with a NIC beside each GPU")
     return warn(
         f"no rail NIC shares its PCIe root complex, expected one like {paired} other GPUs",
-        "Look for a NIC that is missing, or in the wrong slot.",
+        Remedy("inspect", "Look for a NIC that is missing, or in the wrong slot."),
     )
 
 

@@ -23,10 +23,11 @@ from preflight.checks.part_selection import each_gpu, no_device_error
 from preflight.checks.pcie.probe import ACS, ATS, Hop, Route
 from preflight.checks.rdma.rails import nearest_rail, rails, route_to
 from preflight.machine.missing_readings import Gap, Reading, is_absent, known, need
+from preflight.model.remedy import Remedy
 from preflight.model.units import format_count
 
-_RESEAT = (
-    "Power-cycle the node. If that does not fix it, reseat the card, its riser and its cables."
+_RESEAT = Remedy(
+    "inspect", "Reseat the card, its riser and its cables, and check the PCIe switches above it."
 )
 LOADED_PCT = 50  # a GPU with this much utilisation should have its link at full speed
 _IN_VM = "a virtual machine's PCIe links belong to the hypervisor"
@@ -96,7 +97,7 @@ def width(device: Device, node: Node) -> Outcome:
     if is_narrow_slot and not expected and not node.facts.is_virtual:
         return warn(
             f"{narrowest.where} the GPU has only {narrowest.current:g} lanes, expected {gpu_lanes}",
-            "If the node is built this way, set pcie.gpu_width in a profile.",
+            Remedy("configure", "If the node is built this way, set pcie.gpu_width in a profile."),
         )
     return ok(f"x{narrowest.current:g} on every link")
 
@@ -139,7 +140,7 @@ def speed(device: Device, node: Node) -> Outcome:
         raise SkipError(
             f"an idle {vendor.name} GPU slows its link, so it is checked only under load"
         )
-    return warn(f"at idle, {seen}", f"Check whether it speeds up under load. If not: {_RESEAT}")
+    return warn(f"at idle, {seen}", _RESEAT.plus("There is no need if it speeds up under load."))
 
 
 @check("pcie.acs", each_gpu, reads="config space of the switch ports between a GPU and its rail")
@@ -168,7 +169,10 @@ def acs(gpu: Gpu, node: Node) -> Outcome:
     return verdict(
         f"ACS on {', '.join(redirecting)} redirects its traffic with {partner.port.name}, "
         "expected ACS off",
-        "Turn ACS off in the BIOS, or at every boot with `setpci -s ADDRESS ECAP_ACS+6.w=0`.",
+        Remedy(
+            "configure",
+            "Turn ACS off in the BIOS, or at every boot with `setpci -s ADDRESS ECAP_ACS+6.w=0`.",
+        ),
     )
 
 
@@ -202,7 +206,7 @@ def aer(device: Device, node: Node, *, correctable_per_minute: float = 60) -> Ou
             errors = format_count(nonfatal.count, "non-fatal error")
             return warn(
                 f"{errors} {locate(hop)} {nonfatal.span}, expected none",
-                f"Look for AER lines in the kernel log. If they continue: {_RESEAT}",
+                _RESEAT.plus("There is no need if the AER lines in the kernel log have stopped."),
             )
     correctable = [(node.counter_growth(read("correctable", hop)), hop) for hop in aer_hops]
     worst, hop = max(correctable, key=lambda pair: pair[0].per_minute)

@@ -12,6 +12,7 @@ from preflight.checks.rdma.rails import (
     each_port,
 )
 from preflight.machine.missing_readings import known, need
+from preflight.model.remedy import Remedy
 
 # A port that is down shows either its last rate or a driver's placeholder, which is at most this.
 MAX_PLACEHOLDER_GBPS = 40
@@ -40,7 +41,9 @@ def link(port: Port | None, node: Node) -> Outcome:
     through another GPU's NIC.
     """
     if port is None:
-        remedy = "Check that the card is on the PCI bus and that its RDMA driver is loaded."
+        remedy = Remedy(
+            "inspect", "Check that the card is on the PCI bus and that its RDMA driver is loaded."
+        )
         return fail("the RDMA device is missing, expected it because rdma.rails lists it", remedy)
     state = need(port.state)
     seen = f"port {port.number} is {state}"
@@ -48,18 +51,20 @@ def link(port: Port | None, node: Node) -> Outcome:
         return ok(seen)
     if physical_state := known(port.physical_state):
         seen += f" ({physical_state})"
-    remedy = "Check the cable, the transceiver and the switch port."
+    remedy = Remedy("inspect", "Check the cable, the transceiver and the switch port.")
     if physical_state == "Disabled":
-        remedy = "Bring the interface up. If it is already up, check the cable."
+        remedy = Remedy(
+            "inspect", "Check whether the interface was taken down. If it is up, check the cable."
+        )
     elif state in ("INIT", "ARMED"):
-        remedy = "The link is up but not configured: check the subnet manager."
+        remedy = Remedy("inspect", "The link is up but not configured: check the subnet manager.")
     match down_port_role(port, node):
         case PortRole.RAIL:
             return fail(f"{seen}, expected ACTIVE", remedy)
         case PortRole.SPARE:
             return ok(f"{seen}, but jobs do not use it")
         case PortRole.UNCLEAR:
-            return warn(f"{seen}, expected ACTIVE unless it is a spare", f"{LIST_RAILS} {remedy}")
+            return warn(f"{seen}, expected ACTIVE unless it is a spare", remedy.plus(LIST_RAILS))
 
 
 @check("rdma.rate", each_port, reads="each port's rate", tested=Tested.LIVE)
@@ -71,7 +76,9 @@ def rate(rail: Rail | None, node: Node) -> Outcome:
         return NOT_A_RAIL
     gbps = need(_active_port(rail).rate)
     seen = f"the link runs at {gbps:g} Gb/s"
-    remedy = "Reseat or replace the cable, and check the speed set on the switch port."
+    remedy = Remedy(
+        "inspect", "Reseat or replace the cable, and check the speed set on the switch port."
+    )
     if expected := node.profile.rdma.rate_gbps:
         return fail(f"{seen}, expected {expected:g}", remedy) if gbps < expected else ok(seen)
     if faster := faster_peers(rail):
@@ -90,14 +97,18 @@ def mtu(rail: Rail | None, node: Node) -> Outcome:
     port = _active_roce_port(rail)
     size, interface = need(port.mtu), need(port.interface)
     seen = f"{interface} has MTU {size} ({rdma_mtu(size)} for RDMA)"
-    remedy = "Run `ip link set {} mtu {}`, and fix the network configuration."
+
+    def set_to(size: int) -> Remedy:
+        text = f"Run `ip link set {interface} mtu {size}`, and fix the network configuration."
+        return Remedy("configure", text)
+
     if expected := node.profile.rdma.mtu:
         if rdma_mtu(size) != rdma_mtu(expected):
-            return fail(f"{seen}, expected {expected}", remedy.format(interface, expected))
+            return fail(f"{seen}, expected {expected}", set_to(expected))
     elif majority := peers_with_majority_mtu(rail):
         usual = need(majority[0].mtu)
         message = f"{seen}, expected {usual} like {majority[0].name}"
-        return rail.deviation(len(majority), message, remedy.format(interface, usual))
+        return rail.deviation(len(majority), message, set_to(usual))
     return ok(seen)
 
 
@@ -153,7 +164,10 @@ def slingshot(hsn: SlingshotInterface, node: Node) -> Outcome:
     """Check that every Slingshot link is up at full speed. libfabric gives each rank its nearest
     NIC, so a job needs all of them.
     """
-    remedy = f"Check its cable and switch port. If it is a spare, add {hsn.name} to rdma.ignore."
+    remedy = Remedy(
+        "inspect",
+        f"Check its cable and switch port. If it is a spare, add {hsn.name} to rdma.ignore.",
+    )
     if (state := need(hsn.state)) not in ("up", "unknown"):
         return fail(f"the link is {state}, expected up", remedy)
     if expected := node.profile.rdma.rate_gbps:
@@ -210,14 +224,16 @@ def _active_roce_port(rail: Rail) -> Port:
 
 def _no_address(rail: Rail, node: Node) -> Outcome:
     message = "the port has no routable RoCE v2 GID, expected one"
-    remedy = f"Give {known(rail.port.interface) or 'its interface'} an IP address."
+    remedy = Remedy(
+        "configure", f"Give {known(rail.port.interface) or 'its interface'} an IP address."
+    )
     addressed_peers = sum(map(has_usable_gid, rail.peers))
     if node.profile.rdma.routed and rail.role_given_peers(addressed_peers) is not PortRole.SPARE:
         return fail(message, remedy)
     if addressed_peers:
         return rail.deviation(addressed_peers, message, remedy)
-    remedy += " If the fabric is one flat network, set rdma.routed = false in a profile."
-    return warn(message, remedy)
+    advice = "If the fabric is one flat network, set rdma.routed = false in a profile."
+    return warn(message, remedy.plus(advice))
 
 
 def _address_family_mismatch(gids: list[Gid], node: Node) -> Outcome | None:
@@ -237,8 +253,11 @@ def _address_family_mismatch(gids: list[Gid], node: Node) -> Outcome | None:
     return warn(
         f"the port's address {first} is {first.family}, expected {families[0]}, "
         "the family that RCCL looks for",
-        f"Set NCCL_IB_ADDR_FAMILY={first.family} or NCCL_IB_GID_INDEX={first.index} for all jobs. "
-        "If jobs set the index themselves, set rdma.gid_index in a profile.",
+        Remedy(
+            "configure",
+            f"Set NCCL_IB_ADDR_FAMILY={first.family} or NCCL_IB_GID_INDEX={first.index} for all "
+            "jobs. If jobs set the index themselves, set rdma.gid_index in a profile.",
+        ),
     )
 
 
@@ -253,10 +272,11 @@ def _gid_index_problem(index: int, gids: list[Gid], node: Node) -> str | None:
     return f"holds {entry} ({kind}), expected a routable RoCE v2 GID"
 
 
-def _gid_index_remedy(best: Gid) -> str:
+def _gid_index_remedy(best: Gid) -> Remedy:
     family = "" if best.family == "AF_INET" else f" and set NCCL_IB_ADDR_FAMILY={best.family}"
-    return (
+    return Remedy(
+        "configure",
         f"{best} is at index {best.index}. Unset NCCL_IB_GID_INDEX{family}: NCCL 2.21 and later "
         "find the GID themselves. If a link flap moved it, bring the interface down and up while "
-        "no job runs."
+        "no job runs.",
     )

@@ -24,6 +24,7 @@ from preflight.checks.kernel.rules import LINK_DOWN
 from preflight.checks.rdma.probe import COUNTER_MAXIMUMS, ERROR_COUNTERS, ErrorKind, Port
 from preflight.checks.rdma.rails import NOT_A_RAIL, Rail, each_port
 from preflight.machine.missing_readings import GapError, Reading, is_absent, known, need
+from preflight.model.remedy import Remedy
 
 # Links bounce, and count errors, while a node boots and its network is set up.
 BRING_UP_SECONDS = 300
@@ -35,9 +36,15 @@ MIN_HISTORY_SECONDS = 300  # a running agent always has a reading this old
 # timeouts and losses count only at this many times the median of the node's other rails.
 OUTLIER_FACTOR = 10
 
-CHECK_CABLE = "Clean or replace the cable and transceiver, and read the switch port's counters."
-_CHECK_PATH = "Test this rail against several other nodes, and check PFC on its switch port."
-_CHECK_NIC = "Look for the NIC's errors in the kernel log, then reseat or replace it."
+CHECK_CABLE = Remedy(
+    "inspect", "Clean or replace the cable and transceiver, and read the switch port's counters."
+)
+_CHECK_PATH = Remedy(
+    "inspect", "Test this rail against several other nodes, and check PFC on its switch port."
+)
+_CHECK_NIC = Remedy(
+    "inspect", "Look for the NIC's errors in the kernel log, then reseat or replace it."
+)
 
 
 @check(
@@ -154,7 +161,7 @@ def _check_flaps_since_boot(rail: Rail, node: Node, warn_flaps: float) -> Outcom
     if undated > BRING_UP_FLAPS and undated >= warn_flaps:
         return warn(
             f"{seen}, and {undated} of those may be recent, expected it to stay up",
-            f"Find the times in `journalctl -k` or the switch's log. If recent: {CHECK_CABLE}",
+            CHECK_CABLE.plus("There is no need if `journalctl -k` shows that the flaps are old."),
         )
     return ok(seen)
 
@@ -242,5 +249,7 @@ def _same_port(facts: Facts, port: Port) -> Port:
 
 def _saturated(names: list[str]) -> Outcome:
     stuck = (f"{name} is stuck at its maximum of {COUNTER_MAXIMUMS[name]}" for name in names)
-    remedy = "Clear the port's counters with `perfquery -R`, and see whether they rise again."
+    remedy = Remedy(
+        "inspect", "Clear the port's counters with `perfquery -R`, and see whether they rise again."
+    )
     return unknown(f"{', '.join(stuck)}, so new errors are not counted", remedy)

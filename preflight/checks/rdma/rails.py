@@ -16,6 +16,7 @@ from preflight.checks.pcie.probe import Hop, Route
 from preflight.checks.rdma.probe import Port
 from preflight.checks.rdma.software_probe import DeviceList
 from preflight.machine.missing_readings import known, need
+from preflight.model.remedy import Remedy
 
 NO_DEVICE = "no RDMA device found"
 NOT_A_RAIL = ok("not checked, because jobs do not use it")
@@ -56,7 +57,7 @@ class Rail:
         is_rail = self.is_certain and better_peers > self.gpus / 2
         return PortRole.RAIL if is_rail else PortRole.UNCLEAR
 
-    def deviation(self, better_peers: int, message: str, remedy: str) -> Outcome:
+    def deviation(self, better_peers: int, message: str, remedy: Remedy) -> Outcome:
         """Return the outcome for a port that is worse than some peers, according to its role."""
         match self.role_given_peers(better_peers):
             case PortRole.RAIL:
@@ -64,7 +65,7 @@ class Rail:
             case PortRole.SPARE:
                 return NOT_A_RAIL
             case PortRole.UNCLEAR:
-                return warn(message, f"{remedy} {LIST_RAILS}")
+                return warn(message, remedy.plus(LIST_RAILS))
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from preflight.checks.rdma.probe import Rdma
 from preflight.checks.rdma.rails import NO_DEVICE, rails
 from preflight.checks.rdma.software_probe import DeviceList, NcclSetting
 from preflight.machine.missing_readings import GapError, Reading, is_absent, need
+from preflight.model.remedy import Remedy
 from preflight.model.report import WHOLE_NODE
 
 DMA_BUF = "dma-buf"
@@ -41,17 +42,26 @@ def verbs(rdma: Rdma, node: Node) -> Outcome:
     seen = f"libibverbs does not list {', '.join(unlisted)}, expected every rail that sysfs has"
     if not library.devices and not library.has_kernel_interface:
         verdict = fail if need(node.facts.gpus).devices else warn
-        return verdict(f"{seen}; the kernel has no verbs interface", "Run `modprobe ib_uverbs`.")
+        return verdict(
+            f"{seen}; the kernel has no verbs interface",
+            Remedy("configure", "Run `modprobe ib_uverbs`."),
+        )
     # Another job may bring its own library, so the remaining cases only warn.
     if mismatch := next((line for line in library.warnings if "kernel ABI" in line), None):
         return warn(
             f"{seen}: {mismatch}",
-            "The software image is at fault, not the hardware. In the image where this check "
-            "ran, install the verbs provider that matches the host's driver.",
+            Remedy(
+                "configure",
+                "The software image is at fault, not the hardware. In the image where this check "
+                "ran, install the verbs provider that matches the host's driver.",
+            ),
         )
     return warn(
         f"{seen}: {library.warnings[0]}" if library.warnings else seen,
-        "Install the NIC's verbs provider. In a container, also pass in /dev/infiniband.",
+        Remedy(
+            "configure",
+            "Install the NIC's verbs provider. In a container, also pass in /dev/infiniband.",
+        ),
     )
 
 
@@ -78,7 +88,10 @@ def responsive(failure: Reading[str | None], node: Node) -> Outcome:
     if reason := need(failure):
         return fail(
             f"creating a completion queue failed ({reason}), expected it to succeed",
-            "Save `dmesg` and reboot. If it recurs, update the firmware or replace the card.",
+            Remedy(
+                "reboot",
+                "Save `dmesg` and reboot. If it recurs, update the firmware or replace the card.",
+            ),
         )
     return ok("the NIC logged an error, but its firmware still responds")
 
@@ -120,16 +133,22 @@ def gpu_direct(_: Rdma, node: Node) -> Outcome:
         need(methods.get(expected or "", False))  # the expected method may only be unreadable
         return warn(
             f"NICs reach GPU memory through {working[0]}, expected {expected}",
-            "Older RCCL and NCCL releases may not find it. Run a benchmark across two nodes, "
-            "then update the profile.",
+            Remedy(
+                "configure",
+                "Older RCCL and NCCL releases may not find it. Run a benchmark across two nodes, "
+                "then update the profile.",
+            ),
         )
     for works in methods.values():
         need(works)
     return (fail if expected else warn)(
         f"found no way for NICs to reach GPU memory, expected {expected or ' or '.join(methods)}",
-        "Load the peer-memory module (ib_peer_mem before amdgpu, or nvidia-peermem); a kernel "
-        "update may have left it unbuilt. If jobs use dma-buf (NCCL_DMABUF_ENABLE=1), put "
-        'rdma.gpu_direct = "dma-buf" in a profile.',
+        Remedy(
+            "configure",
+            "Load the peer-memory module (ib_peer_mem before amdgpu, or nvidia-peermem); a kernel "
+            "update may have left it unbuilt. If jobs use dma-buf (NCCL_DMABUF_ENABLE=1), put "
+            'rdma.gpu_direct = "dma-buf" in a profile.',
+        ),
     )
 
 
@@ -151,7 +170,10 @@ def _selection_problem(setting: NcclSetting, rdma: Rdma, node: Node) -> Outcome 
     ports = [(port.nic.name, port.number) for port in rdma.ports]
     ports += [(name, number) for name in rdma.ignored for number in (1, 2)]
     names = ", ".join(dict.fromkeys(name for name, _ in ports)) or "no RDMA device"
-    remedy = f"Correct NCCL_IB_HCA, or find out why a device is missing. This node has {names}."
+    remedy = Remedy(
+        "configure",
+        f"Correct NCCL_IB_HCA, or find out why a device is missing. This node has {names}.",
+    )
     if not any(hca.selects(*port) for port in ports):
         is_certain = setting.is_site_wide and rdma.ports and need(node.facts.gpus).devices
         verdict = fail if is_certain else warn

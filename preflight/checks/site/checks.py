@@ -4,6 +4,7 @@ from preflight.checks.base import Check, Node, Outcome, Tested, ok, unknown, wit
 from preflight.checks.part_selection import whole_node
 from preflight.checks.site.probe import ScriptResult
 from preflight.machine.missing_readings import Gap, need
+from preflight.model.remedy import Remedy
 from preflight.model.report import Status
 
 NAGIOS_PROBLEMS = {1: Status.WARN, 2: Status.FAIL}  # by exit code
@@ -20,7 +21,8 @@ def script_checks(node: Node) -> list[Check]:
 def _make_check(name: str) -> Check:
     def evaluate(result: ScriptResult, _: Node) -> Outcome:
         message = result.said or f"exit code {result.code}"
-        remedy = f"For details, run the `{name}` script by hand. Its command is in the settings."
+        text = f"For details, run the `{name}` script by hand. Its command is in the settings."
+        remedy = Remedy("inspect", text)
         if result.code not in NAGIOS_PROBLEMS:
             return ok(message) if result.code == 0 else unknown(message, remedy)
         outcome = Outcome(NAGIOS_PROBLEMS[result.code], message, remedy)

@@ -4,6 +4,7 @@ from fnmatch import fnmatchcase
 
 from preflight.checks.base import Node, Outcome, SkipError, Tested, check, ok, warn
 from preflight.machine.missing_readings import need, optional
+from preflight.model.remedy import Remedy
 
 
 def each_pinned_component(node: Node) -> dict[str, str]:
@@ -30,6 +31,9 @@ def version(name: str, node: Node) -> Outcome:
     if rejected := [v for v in installed if not any(v == p or fnmatchcase(v, p) for p in accepted)]:
         return warn(
             f"{name} is {', '.join(rejected)}, expected {' or '.join(accepted)}",
-            f"Install an accepted version, or add this one to software.{name} in the profile.",
+            Remedy(
+                "configure",
+                f"Install an accepted version, or add this one to software.{name} in the profile.",
+            ),
         )
     return ok(f"{name} is {', '.join(installed)}")

@@ -10,10 +10,15 @@ from preflight.checks.gpu.memory_checks import evaluate_error_counts
 from preflight.checks.gpu.readings import MEMORY_BLOCK, XGMI_BLOCK, ErrorCounts, Gpu
 from preflight.checks.part_selection import each_gpu_with, need_supported
 from preflight.machine.missing_readings import Gap, GapError, Reading, known, need
+from preflight.model.remedy import Remedy
 
 PORTS_PER_GPU = 8  # amdsmi lists only as many of them as it sees GPUs
 
-_REMEDY = "Power-cycle the node. If that does not fix it, have the GPU or its board serviced."
+_REMEDY = Remedy(
+    "inspect",
+    "Check that every GPU module is seated and its screws are tight. If the fault outlasts that "
+    "and a power cycle, have the GPU or its board serviced.",
+)
 _IF_INTENDED = "If this is intended, set gpu.xgmi_peers in a profile."
 
 each_xgmi_gpu = each_gpu_with("XGMI", "no AMD GPU found")
@@ -40,10 +45,10 @@ def mesh(gpu: Gpu, node: Node) -> Outcome:
         if missing := _unreached_gpus(peers, others):
             verdict = warn if node.facts.is_in_vm(gpu) else fail
             message = f"{seen}, expected also {', '.join(missing)}"
-            return verdict(message, f"{_REMEDY} {_IF_INTENDED}")
+            return verdict(message, _REMEDY.plus(_IF_INTENDED))
     elif len(peers) < (most := max(map(len, others.values()), default=0)):
         message = f"{seen}, expected {most} like the other GPUs"
-        return warn(message, f"Reseat the XGMI bridge. {_IF_INTENDED}")
+        return warn(message, Remedy("inspect", f"Reseat the XGMI bridge. {_IF_INTENDED}"))
     _skip_if_unlinked(gpu, node)
     return ok(seen)
 
@@ -71,7 +76,10 @@ def links(gpu: Gpu, node: Node, *, boot_seconds: float = 600) -> Outcome:
         why = "the state of the other links is unknown"
         if down and not up:
             why = "some firmware reports a working mesh as all down"
-        return unknown(f"amdsmi shows {seen}; {why}", "Test the links with `preflight bench`.")
+        return unknown(
+            f"amdsmi shows {seen}; {why}",
+            Remedy("inspect", "Test the links with `preflight bench`."),
+        )
     if down and gpu.spec.full_mesh:
         expected = f"{needed} up" if needed else "none down"
         return links_down(gpu, node, f"{seen}, expected {expected}", _REMEDY, boot_seconds)
@@ -100,7 +108,9 @@ def errors(
         blocks = need(facts.need_vitals(gpu).errors) or {}
         return {XGMI_BLOCK: blocks.get(XGMI_BLOCK, Gap("absent", f"ras/{XGMI_BLOCK}_err_count"))}
 
-    return evaluate_error_counts(node, read_blocks, _REMEDY, warn_per_minute, fail_per_minute)
+    return evaluate_error_counts(
+        node, read_blocks, warn_per_minute, fail_per_minute, uncorrectable=_REMEDY, other=_REMEDY
+    )
 
 
 def _read_peers(gpu: Gpu, node: Node) -> Reading[frozenset[str]]:

@@ -75,7 +75,7 @@ def test_every_rule_has_a_source_and_those_that_can_warn_have_a_remedy():
     for driver in drivers():
         for rule in driver.rules:
             assert rule.source, rule.meaning
-            assert bool(rule.remedy) == (rule.severity in can_warn), rule.meaning
+            assert bool(rule.remedy.text) == (rule.severity in can_warn), rule.meaning
             assert set(rule.until) <= {other.meaning for other in RULES}
             assert rule.unless_after in {None, *(other.meaning for other in RULES)}
 

@@ -53,6 +53,7 @@ from preflight.model import hardware
 from preflight.model.base_record import clip
 from preflight.model.fru import Fru
 from preflight.model.hardware import valid_serial
+from preflight.model.remedy import Remedy
 
 T = TypeVar("T")
 
@@ -87,9 +88,10 @@ class Amd(GpuVendor):
     boot_flags = ("pci=realloc=off",)
     needs_iommu_passthrough = True
     # Until 2024 amdgpu looked a page up by its number, not its address, and never found it.
-    unretired_pages_remedy = (
+    unretired_pages_remedy = Remedy(
+        "configure",
         "An older amdgpu driver wrongly marks every bad page like this. Update it. If the pages "
-        "are still not retired, contact the vendor."
+        "are still not retired, contact the vendor.",
     )
 
     version_files = MappingProxyType(
@@ -152,7 +154,7 @@ class Amd(GpuVendor):
             raise GapError(gpus.kfd.gap)
         return DriverStatus(
             "not in the KFD topology, expected there: ROCm cannot use this GPU",
-            "Search the kernel log for this GPU's address, then reboot.",
+            Remedy("reboot", "Search the kernel log for this GPU's address, then reboot."),
         )
 
     def describe_gpu_use(self, machine: Machine, gpus: Gpus) -> str | None:
@@ -282,7 +284,8 @@ def _add_amdsmi(vitals: Reading[Vitals], amdsmi: LibraryOutput, gpu: Gpu) -> Rea
     # Every GPU that can be partitioned has metrics, so there even NOT_SUPPORTED means too old.
     if refusal and (gpu.spec.partitions or refusal != "NOT_SUPPORTED"):
         why = f"it is older than the amdgpu driver, and returns {refusal} for the GPU's metrics"
-        gap = Gap("unreadable", "amdsmi", why, "Update amdsmi to the driver's ROCm release.")
+        fix = "Update amdsmi to the driver's ROCm release."
+        gap = Gap("unreadable", "amdsmi", why, fix, action="configure")
         return replace_lazily(vitals, slowdowns=gap, links=gap)
     if vitals.pcie_replays is None:
         replays = amdsmi.value(gpu.address, "pcie_replays", parse_count)

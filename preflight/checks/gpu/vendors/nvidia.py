@@ -27,6 +27,7 @@ from preflight.model import hardware
 from preflight.model.base_record import clip
 from preflight.model.fru import Fru
 from preflight.model.hardware import valid_serial
+from preflight.model.remedy import Remedy
 from preflight.model.units import MIB
 
 CONTROLLER_3D = 0x0302  # a PCI class
@@ -41,17 +42,20 @@ DEVICE_MINOR = re.compile(r"^Device Minor:\s*(\d+)", re.M)
 FIRST_DMA_BUF_KERNEL = (5, 12)
 IDLE_VRAM_BYTES = 128 * MIB  # less than a CUDA context takes
 FABRIC_DONE = 3  # NVML_GPU_FABRIC_STATE_COMPLETED
-# What the driver may ask for, indexed by NVML's code.
-RECOVERY_ACTIONS = (
-    "",
-    "a reset",
-    "a reboot",
-    "all traffic between GPUs to end",
-    "its jobs to end, and a reset",
-    "its IMEX domain to be recovered",
-    "a reset of its bus",
-    "a reboot of the whole system",
-)
+_RESET = Remedy("reset", "Run nvidia-bug-report.sh, and reset the GPU with `nvidia-smi -r`.")
+# What the driver may ask for, in the order of NVML's codes from 1.
+RECOVERY_REMEDIES = {
+    "a reset": _RESET,
+    "a reboot": REBOOT_AND_REPORT,
+    "all traffic between GPUs to end": Remedy("restart-job", "End the jobs that use its NVLinks."),
+    "its jobs to end, and a reset": _RESET,
+    "its IMEX domain to be recovered": Remedy(
+        "inspect", "Check nvidia-imex on the domain's nodes."
+    ),
+    "a reset of its bus": REBOOT_AND_REPORT,
+    "a reboot of the whole system": REBOOT_AND_REPORT,
+}
+RECOVERY_ACTIONS = ("", *RECOVERY_REMEDIES)
 
 
 class Nvidia(GpuVendor):
@@ -93,7 +97,7 @@ class Nvidia(GpuVendor):
             return DriverStatus(message, REBOOT_AND_REPORT)
         if action := need(vitals.recovery):
             message = f"the driver asks for {action}, expected a working GPU"
-            return DriverStatus(message, REBOOT_AND_REPORT)
+            return DriverStatus(message, RECOVERY_REMEDIES[action])
         need(vitals.vram_total)
         return DriverStatus("bound to nvidia and known to NVML")
 

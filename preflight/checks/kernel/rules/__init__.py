@@ -18,6 +18,8 @@ Each driver has `[[driver.rule]]` tables, of which the first to match counts:
     until         the meanings of the lines that show a recovery
     unless_after  the meaning of a line after which this one is ignored
 
+Each entry of `[remedies]` is a pair of an action and its text, as in a `Remedy`.
+
 In a pattern, {word} stands for that entry of `FRAGMENTS` or of the file's `[fragments]`. The group
 `part` names the device, and `name` gives its other name. A line's priority is no guide: drivers
 log fatal messages as `info`, and any user can provoke an `err`.
@@ -36,6 +38,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+from preflight.model.remedy import Remedy
 from preflight.model.toml_files import tomllib
 
 # The PCI core and the RDMA core print under a driver's name, so their files come before its own.
@@ -55,6 +58,8 @@ FRAGMENTS = {
 DPC_CONTAINED = "link shut down by PCIe error containment (DPC)"
 LINK_DOWN = "link down"
 RESETS = ("GPU reset", "GPU reset succeeded")
+
+NO_REMEDY = Remedy("none", "")  # of a rule that can neither warn nor fail
 
 
 class Severity(Enum):
@@ -79,7 +84,7 @@ class Rule:
     area: str
     severity: Severity
     meaning: str
-    remedy: str
+    remedy: Remedy
     source: str
     pattern: str
     example: str
@@ -135,7 +140,7 @@ def _parse_drivers(file: dict[str, Any]) -> Iterator[Driver]:
                 area=driver["area"],
                 severity=Severity(rule["severity"]),
                 meaning=rule["meaning"],
-                remedy=file["remedies"][rule["remedy"]] if "remedy" in rule else "",
+                remedy=Remedy(*file["remedies"][rule["remedy"]]) if "remedy" in rule else NO_REMEDY,
                 source=rule["source"],
                 pattern=f"(?:{expand(pattern)})",
                 example=driver["example"] + example,
