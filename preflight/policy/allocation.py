@@ -117,6 +117,7 @@ def _findings(runs: Sequence[Run], latest: Run) -> Iterator[NodeProblem]:
                 component=component,
                 severity=severity,
                 message=finding.message,
+                action=finding.action or "inspect",
                 remedy=finding.remedy or "",
                 wants_retest=code == "unfinished" and len(runs) == 1,
             )
@@ -189,6 +190,7 @@ def _slow_parts(stragglers: Sequence[Straggler], results: Run) -> Iterator[NodeP
             component=straggler.component,
             severity="blocked" if straggler.blocks and not is_excused else "degraded",
             message=straggler.reason,
+            action="inspect",
             remedy=(spec and spec.remedy) or ASK_FOR_DIAGNOSTICS,
             wants_retest=not (straggler.confirmed or is_excused),
             metric=straggler.metric,
@@ -211,6 +213,7 @@ def _mismatches(runs: Sequence[Run]) -> Iterator[NodeProblem]:
             component=component,
             severity="blocked" if mismatch.blocks else "degraded",
             message=mismatch.reason,
+            action="inspect",
             remedy=ASK_FOR_DIAGNOSTICS,
             wants_retest=not mismatch.confirmed,
         )
@@ -243,6 +246,7 @@ def _fabric_problem(part: FaultyPart, severity: State) -> Problem:
         component=part.component,
         severity=severity,
         message=part.message,
+        action="inspect",
         remedy=part.remedy,
     )
 
@@ -257,13 +261,25 @@ def _untested(run: FabricRun, fabric: FabricVerdict) -> Iterator[tuple[str | Non
         message = f"{len(failed)} of {len(run.nodes)} nodes failed, too many to blame any one"
         remedy = "Look for a shared cause: a switch, a firewall or the job's container."
         shared = Problem(
-            code="fabric", check=FABRIC_CHECK, severity="blocked", message=message, remedy=remedy
+            code="fabric",
+            check=FABRIC_CHECK,
+            severity="blocked",
+            message=message,
+            action="inspect",
+            remedy=remedy,
         )
         yield None, shared
         failed = set()
     for node, reason in fabric.why_untested.items():
         severity: State = "blocked" if node in failed else "unknown"
-        yield node, Problem(code="unchecked", check=VERIFY_CHECK, severity=severity, message=reason)
+        problem = Problem(
+            code="unchecked",
+            check=VERIFY_CHECK,
+            severity=severity,
+            message=reason,
+            action="inspect",
+        )
+        yield node, problem
 
 
 def _is_most(nodes: Collection[str], among: Collection[str]) -> bool:

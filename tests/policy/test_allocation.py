@@ -64,6 +64,11 @@ def test_only_a_failure_that_no_test_has_cleared_excludes_a_node(found, code, st
     assert verification.unknown == ("n2" if state == "unknown" else "")
 
 
+def test_a_problem_has_the_action_of_its_finding():
+    verification = decide(results(n2={"findings": [finding("fail", action="reboot")]}))
+    assert [p.action for node in verification.nodes for p in node.problems] == ["reboot"]
+
+
 def test_a_check_that_fails_on_every_node_stops_the_job_but_excludes_none():
     failing = {node: {"findings": [finding("fail")]} for node in NODES}
     verification = decide(results(**failing))

@@ -133,7 +133,8 @@ def try_torch(facts: Facts, settings: Settings, is_required: bool) -> DoctorFind
     result = probe_torch(facts, plan, settings.bench_python, TORCH_SECONDS)
     if not isinstance(result, str):
         report = fail if is_required else warn
-        return report("torch", *result)
+        message, remedy = result
+        return report("torch", message, remedy.text)
     if plan.gpus:
         return ok("torch", f"{result} sees this node's {format_count(len(plan.gpus), 'GPU')}")
     return ok("torch", f"{result} starts; this node has no GPU")

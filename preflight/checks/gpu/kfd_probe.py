@@ -61,7 +61,8 @@ def read_xgmi_peers(machine: Machine, kfd: Kfd, address: str) -> frozenset[str]:
     """Return the other GPUs that this one reaches over XGMI. Its partitions all reach the same."""
     own_nodes = kfd.nodes_of(address)
     if not own_nodes:
-        missing = Gap("absent", address, "is not in the KFD topology", "See the gpu.driver check.")
+        fix = "See the gpu.driver check."
+        missing = Gap("absent", address, "is not in the KFD topology", fix, action="inspect")
         raise GapError(kfd.gap if isinstance(kfd.gap, Gap) else missing)
     links = f"{KFD_NODES}/{own_nodes[0].id}/io_links"
     names = need(machine.list_dir(links))

@@ -73,7 +73,7 @@ def probe_kernel_log(machine: Machine, previous: KernelLog | None) -> KernelLog:
     if not records:
         why = "none of its lines is a kernel message"
         fix = "Save it with `dmesg` or `journalctl -k`, uncompressed and with its time stamps."
-        return replace(log, gap=Gap("unreadable", "the kernel log", why, fix))
+        return replace(log, gap=Gap("unreadable", "the kernel log", why, fix, action="none"))
     new = _matches_after(log.cursor, find_matches(records))
     next_number = max((end.number + 1 for end in log.ends if end.number is not None), default=0)
     return KernelLog(

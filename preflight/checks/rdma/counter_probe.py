@@ -52,7 +52,8 @@ def read_counter(machine: Machine, path: str) -> Reading[int]:
         return data
     if data.startswith(b"N/A"):
         fix = "List this device in rdma.ignore, or turn the check off in a profile."
-        return Gap("unreadable", path, "the device does not provide this counter (no PMA)", fix)
+        why = "the device does not provide this counter (no PMA)"
+        return Gap("unreadable", path, why, fix, action="configure")
     return parsed(data.decode(errors="replace").strip(), parse_count, path)
 
 
