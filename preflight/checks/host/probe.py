@@ -292,7 +292,7 @@ def _read_mounts(machine: Machine, paths: Collection[str]) -> dict[str, Reading[
         if table.startswith(EXCERPT_HEADER):
             return table
         rows = [line.split() for line in table.strip().split("\n")]
-        if any(len(row) != 6 for row in rows):
+        if any(len(row) != 6 or not row[5].isdecimal() for row in rows):
             raise ValueError(table)
         # The last mount on a path hides the others. An autofs entry is not yet a mount.
         mounted = {
