@@ -7,8 +7,13 @@ from uuid import uuid4
 
 from sqlalchemy import update
 
-from preflight.model.report import Report
+from preflight.checks.runner import Inspector
+from preflight.checks.snapshot import save_snapshot
+from preflight.model.problems import describe_finding
+from preflight.model.profile import Profile
+from preflight.model.report import Report, Status
 from preflight.model.settings import Settings
+from preflight.model.snapshots import SnapshotFault, SnapshotUpload
 from preflight.model.units import to_datetime
 from preflight.simulate.benchmarks import BUS_BANDWIDTH
 from preflight.simulate.fabric import SimulatedFabric, leaf_switches, node_names
@@ -18,6 +23,7 @@ from preflight.simulate.running_node import SLOTS, RunningNode
 from preflight_server.ingest.fabric_runs import ingest_run
 from preflight_server.ingest.reports import ingest_reports
 from preflight_server.ingest.server_context import Fleet
+from preflight_server.store import snapshots
 from preflight_server.store.database import Database
 from preflight_server.store.reports import PreparedReport
 from preflight_server.store.tables import uptime
@@ -30,7 +36,7 @@ RAILS = [f"ionic_{slot}" for slot in SLOTS]
 class Cluster:
     """Simulated nodes and a real server, on a clock that starts in the past.
 
-    Only reports and fabric runs go in, through the server's own ingest.
+    Only reports, fabric runs and a snapshot go in, through the server's own ingest.
     """
 
     def __init__(self, database: Database, folder: Path, began: float, seed: int) -> None:
@@ -38,7 +44,8 @@ class Cluster:
         self._past: float | None = began
         # The defaults, whatever the site has set: observe mode, no Slurm and no webhook.
         self.fleet = Fleet(database, Settings(state_dir=folder), self.clock)
-        model = NodeInMemory.read(make_node(folder / "model"))
+        self._on_disk = make_node(folder / "model")
+        self._model = model = NodeInMemory.read(self._on_disk)
         self.nodes = {name: RunningNode(name, model, self.clock, seed) for name in NODES}
         self.rail_losses: dict[str | tuple[str, str], float] = {}
         self._fabric_runs = 0
@@ -75,6 +82,28 @@ class Cluster:
         baseline = fabric.final_allreduce(len(names) - len(self.rail_losses), BUS_BANDWIDTH / 1e9)
         update = {"id": uuid4(), "time": to_datetime(self.clock()), "baseline": baseline}
         ingest_run(self.fleet, fabric.run().model_copy(update=update))
+
+    def upload_snapshot(self, name: str) -> None:
+        """Store a snapshot for a node's faults. It serves one node, as it writes over the model."""
+        self._on_disk.write(
+            "", dict(self.nodes[name].root.files.items() - self._model.files.items())
+        )
+        file = self._on_disk.root.with_name("snapshot.tar.gz")
+        report, now = save_snapshot(Inspector(self._on_disk.root, Profile()), file), self.clock()
+        upload = SnapshotUpload(
+            id=uuid4(),
+            time=to_datetime(now),
+            boot_id=report.boot_id,
+            simulated=True,
+            faults=[
+                SnapshotFault(check=f.check, component=f.component, why=describe_finding(f))
+                for f in report.findings
+                if f.status is Status.FAIL
+            ],
+            archive=file.read_bytes(),
+        )
+        with self.fleet.database.write() as connection:
+            snapshots.add(connection, name, upload, now, now - self._began)
 
     def _reporting_nodes(self, names: Iterable[str]) -> list[RunningNode]:
         return [self.nodes[name] for name in names if not self.nodes[name].is_silent]
