@@ -17,6 +17,7 @@ from pydantic import Field
 
 from preflight.model.base_record import Record
 from preflight.model.heartbeat import Heartbeat
+from preflight.model.snapshots import SnapshotUpload
 from preflight_server.http.routing import API_PREFIX, FeatureRouter
 
 Json = dict[str, Any]
@@ -127,8 +128,9 @@ def _complete_document(document: Json, routers: Sequence[FeatureRouter]) -> Json
     for unused in ("HTTPValidationError", "ValidationError"):
         shapes.pop(unused, None)
     shapes["Refusal"] = Refusal.model_json_schema()
-    heartbeat = Heartbeat.model_json_schema(ref_template="#/components/schemas/{model}")
-    shapes |= heartbeat.pop("$defs") | shapes | {"Heartbeat": heartbeat}  # its route parses it
+    for model in (Heartbeat, SnapshotUpload):  # their routes parse them, so FastAPI lists neither
+        schema = model.model_json_schema(ref_template="#/components/schemas/{model}")
+        shapes |= schema.pop("$defs") | shapes | {model.__name__: schema}
     for name, shape in shapes.items():
         # FastAPI lists a model twice, as X-Input and X-Output, if the two differ.
         if example := examples.get(name.partition("-")[0]):

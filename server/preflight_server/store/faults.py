@@ -111,7 +111,8 @@ class FaultRecorder:
         if self.begun:
             serials = part_history.load_serials(connection, self.begun)
             begun = {name: self._build_fault(name, serials[name]) for name in self.begun}
-            new_faults = _record_starts(connection, begun, self.wall_time)
+            boots = {name: evidence.order.boot_id for name, (_, evidence) in self.begun.items()}
+            new_faults = _record_starts(connection, begun, boots, self.wall_time)
             self._excuse_widespread(connection, {fault.check for fault in new_faults})
 
     def _build_fault(self, name: str, serials: Mapping[str, str]) -> Fault:
@@ -204,7 +205,10 @@ def load_counted(
 
 
 def _record_starts(
-    connection: Connection, begun: Mapping[str, Fault], wall_time: float
+    connection: Connection,
+    begun: Mapping[str, Fault],
+    boots: Mapping[str, str | None],
+    wall_time: float,
 ) -> list[Fault]:
     """Record that faults have begun, and return those that are new.
 
@@ -222,5 +226,6 @@ def _record_starts(
         reopen = update(faults).where(faults.c.position.in_(resumed.values()))
         connection.execute(reopen.values(ended_at=None, stored_at=None))
     new = [fault for name, fault in begun.items() if name not in resumed]
-    execute_each(connection, insert(faults), [fault._asdict() for fault in new])
+    rows = [fault._asdict() | {"boot_id": boots[fault.node]} for fault in new]
+    execute_each(connection, insert(faults), rows)
     return new
