@@ -1,5 +1,6 @@
 """`preflight doctor` against a real agent and server, and an `scontrol` that prints two files."""
 
+import contextlib
 import json
 import os
 import pwd
@@ -264,6 +265,75 @@ def test_a_tripped_budget_and_a_reconciler_without_slurm_show_on_the_head(site, 
         assert_problems(
             site.problems(), ("fail budget", "drains --reset"), ("fail reconciler", "scontrol")
         )
+
+
+@pytest.fixture
+def repair(site, tmp_path):
+    """Return a function that points the site at a server with these repair settings."""
+    (folder := tmp_path / "other").mkdir()
+    site.slurm |= {"RebootProgram": "/bin/true now", "ResumeTimeout": "1800 sec"}
+    with contextlib.ExitStack() as stack:
+
+        def serve(*token, **settings):
+            usual = {"repair": ["reboot"], "slurm": True, "scontrol": "/bin/false"}
+            server = stack.enter_context(Server(folder, now=SERVERS_TIME, **usual | settings))
+            site.settings |= {"server": server.url, "token": server.token(*token)}
+
+        yield serve
+
+
+def test_a_site_without_repair_needs_no_reboot_program_or_token_for_each_node(site):
+    site.slurm |= {"RebootProgram": "(null)", "ResumeTimeout": "60 sec"}
+    site.settings["token"] = site.server.token("agent", "n[001-002]")
+    assert site.problems() == []
+
+
+@pytest.mark.slow
+def test_reboots_need_a_program_that_runs_and_time_to_boot(site, repair):
+    repair("agent", "n001", reboot_timeout=900)
+    usual = site.slurm | {"ResumeTimeout": "900 sec"}
+    site.slurm = usual
+    assert site.problems() == []
+    for key, value, problem in (
+        ("RebootProgram", "(null)", ("fail RebootProgram", "RebootProgram=/sbin/reboot")),
+        ("RebootProgram", "/nowhere/reboot -f", ("fail RebootProgram", "/nowhere/reboot")),
+        ("RebootProgram", "true", ("fail RebootProgram", "true")),  # Slurm searches no PATH
+        ("RebootProgram", site.config, ("fail RebootProgram", f"chmod 755 {site.config}")),
+        ("ResumeTimeout", "60 sec", ("warn ResumeTimeout", "60 s", "ResumeTimeout=900")),
+    ):
+        site.slurm = usual | {key: value}
+        assert_problems(site.problems(), problem)
+
+
+@pytest.mark.slow
+def test_the_controllers_reboot_program_is_checked_there_and_for_its_user(site, repair, tmp_path):
+    repair("agent", "n001")
+    site.slurm["SlurmctldParameters"] = "enable_configless,reboot_from_controller"
+    assert site.problems() == []  # it runs on another machine
+    site.slurm |= {"SlurmctldHost[0]": HOST, "SlurmUser": "nobody(65534)"}
+    assert_problems(site.problems(), ("fail RebootProgram", "/bin/true now", "arguments"))
+    site.slurm["RebootProgram"] = "/bin/true"
+    assert site.problems() == []
+    site.slurm["RebootProgram"] = write_script(tmp_path / "power-cycle", "true")
+    site.slurm["RebootProgram"].chmod(0o744)
+    assert_problems(site.problems(), ("fail RebootProgram", "nobody", "power-cycle"))
+
+
+def test_with_repair_a_shared_token_is_named(site, repair):
+    repair("agent", "n[001-002]")
+    assert_problems(site.problems(), ("warn token", "--nodes n001"))
+
+
+@pytest.mark.slow
+def test_the_server_says_whether_it_can_run_the_repair_command(site, repair, tmp_path):
+    command, others = tmp_path / "ticket", ("agent", "token", "reconciler", "nodes")
+    repair("reader", repair=["replace"], repair_command=[str(command), "--urgent"])
+    site.slurm |= {"RebootProgram": "(null)", "ResumeTimeout": "60 sec"}  # it asks for no reboot
+    assert_problems(site.problems(others), ("fail repair_command",))
+    command.touch()
+    assert_problems(site.problems(others), ("fail repair_command",))
+    write_script(command, "true")
+    assert site.problems(others) == []
 
 
 @pytest.mark.slow

@@ -8,6 +8,7 @@ from preflight.model.base_record import MAX_TEXT, Record, clip
 from preflight.model.report import Status, worst_status
 
 RUN_AS_ROOT = "Run this as root."
+RECONFIGURE = "in slurm.conf, and run `scontrol reconfigure`."
 
 
 class DoctorFinding(Record):

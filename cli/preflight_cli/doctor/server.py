@@ -12,6 +12,7 @@ from preflight.model.units import format_age, format_duration
 from preflight_agent.reporting.client import Client, ResponseError, TlsError
 from preflight_cli.doctor.context import Context, SlurmInfo
 from preflight_cli.doctor.findings import RUN_AS_ROOT, DoctorFinding, fail, ok, skip, unknown, warn
+from preflight_cli.doctor.repair import check_repair
 
 REQUEST_SECONDS = 5
 CLOCK_WARN_SECONDS = 2
@@ -84,6 +85,7 @@ def _query_server(context: Context, client: Client) -> Iterator[DoctorFinding]:
         yield from _check_drains(client)
         if isinstance(context.slurm, SlurmInfo):
             yield _check_all_nodes_report(context.slurm, client)
+    yield from check_repair(context, status)
 
 
 def _explain_error(context: Context, error: PreflightError) -> Iterator[DoctorFinding]:
@@ -120,6 +122,9 @@ def _check_role(context: Context, status: NodeCheckup) -> DoctorFinding:
     if not context.is_compute_node:
         return ok("token", f"it has the role {status.role}")
     if status.role == "agent":
+        if status.repair and not status.is_own_token:
+            message = "other nodes may share it, so this node's reports start no repair"
+            return warn("token", message, _new_token_remedy(context))
         return ok("token", f"it may report for {name}")
     if context.running_agent and status.state != "unknown":  # PREFLIGHT_TOKEN may be set only here
         return ok("token", f"it has the role {status.role}, and the agent's reports arrive")

@@ -2,7 +2,6 @@
 
 import glob
 import os
-import pwd
 import re
 import shutil
 import stat
@@ -25,10 +24,19 @@ from preflight_agent.hooks import client as hook_client
 from preflight_agent.reporting.client import Client, TlsError
 from preflight_cli.burn_in.reservations import find_dead_owners
 from preflight_cli.doctor.context import SLURM_SECONDS, Context, SlurmInfo
-from preflight_cli.doctor.findings import RUN_AS_ROOT, DoctorFinding, fail, ok, skip, unknown, warn
+from preflight_cli.doctor.findings import (
+    RECONFIGURE,
+    RUN_AS_ROOT,
+    DoctorFinding,
+    fail,
+    ok,
+    skip,
+    unknown,
+    warn,
+)
+from preflight_cli.doctor.permissions import can_access
 from preflight_cli.doctor.server import fetch_drains, tls_finding
 
-RECONFIGURE = "in slurm.conf, and run `scontrol reconfigure`."
 CONNECTION_SETTINGS = ("server", "token", "ca")
 CONFIGLESS_FOLDER = Path("/run/slurm/conf")
 INSTALL_FOLDER = Path("/usr/local/libexec/preflight")
@@ -211,14 +219,14 @@ def _check_controller_token(config: SchedulerConfig) -> Iterator[DoctorFinding]:
     if os.path.exists(path) and not os.access(path, os.R_OK):
         yield unknown(key, f"cannot read {path}", RUN_AS_ROOT)
         return
-    if not os.path.exists(path) or not _can_read(user, Path(path)):
+    if not os.path.exists(path) or not can_access(user, Path(path), os.R_OK):
         yield fail(key, f"{user} cannot read {path}, so jobs start unchecked", remedy)
         return
     try:
         toml = read_toml(Path(path))
         values = {name: value for name, value in toml.items() if name in CONNECTION_SETTINGS}
         settings = validate(Settings, values, lambda _: "a bad setting")
-        if settings.ca and settings.ca.exists() and not _can_read(user, settings.ca):
+        if settings.ca and settings.ca.exists() and not can_access(user, settings.ca, os.R_OK):
             message = f"{user} cannot read {settings.ca}, so jobs start unchecked"
             yield fail(key, message, "Let every user read it: a CA certificate is not secret.")
         with closing(Client.of(settings)) as client:
@@ -231,24 +239,6 @@ def _check_controller_token(config: SchedulerConfig) -> Iterator[DoctorFinding]:
         if not page.reconciles:
             message = "it refuses only nodes that the server drains, and the server drains none"
             yield warn(key, message, "Start the server with --slurm.")
-
-
-def _can_read(user: str, path: Path) -> bool:
-    """Return whether the modes of a file and its folders let another user read it."""
-    account = pwd.getpwnam(user)
-    groups = os.getgrouplist(user, account.pw_gid)
-
-    def allows(target: Path, access: int) -> bool:
-        status = target.stat()
-        if account.pw_uid == 0:
-            return True
-        if status.st_uid == account.pw_uid:
-            return bool(status.st_mode >> 6 & access)
-        if status.st_gid in groups:
-            return bool(status.st_mode >> 3 & access)
-        return bool(status.st_mode & access)
-
-    return allows(path, os.R_OK) and all(allows(folder, os.X_OK) for folder in path.parents)
 
 
 def find_hook(hook: Hook, config: SchedulerConfig) -> Path | None:
