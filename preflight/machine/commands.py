@@ -3,6 +3,7 @@
 import contextlib
 import os
 import selectors
+import shutil
 import signal
 import subprocess
 import threading
@@ -86,16 +87,25 @@ class CommandRunner:
         return output or Gap("unreadable", name, "it printed more than 4 MiB")
 
 
+def can_run(program: str) -> bool:
+    """Return whether `CommandRunner` would find this program, and be allowed to execute it."""
+    name = os.path.join("/", program) if "/" in program else program  # commands run in /
+    return shutil.which(name, path=_search_path()) is not None
+
+
+def _search_path() -> str:
+    return ":".join(filter(None, [os.environ.get("PATH"), DEFAULT_PATH]))
+
+
 def _start(command: Sequence[str]) -> "subprocess.Popen[bytes]":
-    environment = environment_without_secrets()
-    path = ":".join(filter(None, [environment.get("PATH"), DEFAULT_PATH]))
+    environment = environment_without_secrets() | {"PATH": _search_path()}
     return subprocess.Popen(
         command,
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         cwd="/",
-        env=environment | {"PATH": path, "LC_ALL": "C"},  # a decimal comma shifts columns
+        env=environment | {"LC_ALL": "C"},  # a decimal comma shifts columns
         start_new_session=True,
     )
 

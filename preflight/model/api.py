@@ -233,6 +233,12 @@ class NodeCheckup(AdmissionDecision):
     may_report: bool
     mode: Mode
     reconciles: bool
+    is_own_token: bool = Field(False, description="The caller's token is for this node alone.")
+    repair: list[Action] = Field([], description="The server's setting, like the next.")
+    reboot_timeout: float = 0
+    can_run_repair_command: bool | None = Field(
+        None, description="Null if no action needs that command, and for an agent's token."
+    )
 
 
 class BudgetStatus(Record):

@@ -7,6 +7,7 @@ from fastapi import Depends, HTTPException, Query, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from pydantic import ValidationError
 
+from preflight.machine.commands import can_run
 from preflight.model.api import (
     MAX_SLOT_SECONDS,
     BenchmarkSlot,
@@ -136,14 +137,20 @@ def request_drain_permission(
 
 @router.get("/nodes/{name}/standing", dependencies=[Depends(own_node_or_readers)])
 def get_node_status(fleet: FleetDep, name: NodeNameParam, bearer: BearerDep) -> NodeCheckup:
-    """Return a node's state, the token's rights, and the server's mode and time."""
+    """Return a node's state, the token's rights, and the server's mode, time and repairs."""
+    settings = fleet.settings
+    command = settings.repair_command if set(settings.repair) - {"reboot"} else None
     return NodeCheckup(
         **dict(node_detail(fleet, name)),
         time=to_datetime(fleet.clock()),
         role=bearer.role,
         may_report=bearer.may_report_for(name),
-        mode=fleet.settings.mode,
-        reconciles=fleet.settings.slurm,
+        mode=settings.mode,
+        reconciles=settings.slurm,
+        is_own_token=bearer.is_only_for(name),
+        repair=list(settings.repair),
+        reboot_timeout=settings.reboot_timeout,
+        can_run_repair_command=can_run(command[0]) if command and bearer.may_read else None,
     )
 
 
