@@ -166,6 +166,9 @@ class Cluster:
         if self._serving and self._serving.get("repair"):  # or it could start one meanwhile
             self.server.stop()
             self._delete_records()
+            for node in self.nodes.values():  # or they would not retake those snapshots
+                node.agent.stop()
+                (node.state / "snapshots.json").unlink(missing_ok=True)
         for node in self.nodes.values():
             if node.power:
                 self._cancel_reboot(node)
