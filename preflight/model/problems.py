@@ -6,6 +6,7 @@ from typing import Literal, get_args
 from pydantic import Field
 
 from preflight.model.base_record import Record
+from preflight.model.parts import Part
 from preflight.model.report import ACTIONS, WHOLE_NODE, Action, Finding
 
 State = Literal["blocked", "unknown", "degraded", "healthy"]
@@ -43,8 +44,8 @@ NOT_REPORTING_CHECK = "agent.silent"
 BENCHMARK_DRAIN_CHECK = "gate.benchmark"
 
 
-class Problem(Record):
-    """One reason why a node is not healthy, or cannot take a job."""
+class Symptom(Record):
+    """What one check, comparison or rule has found wrong with a node."""
 
     code: ProblemCode
     check: str = Field(description="The id by which it is silenced, observed or enforced.")
@@ -91,6 +92,20 @@ class Problem(Record):
     def may_be_brief(self) -> bool:
         """Whether the next check run could find it gone, so that it is debounced."""
         return self.code in ("condition", "missing") and not self.check.startswith("bench.")
+
+
+class Problem(Symptom):
+    """One reason why a node is not healthy, or cannot take a job."""
+
+    part: Part | None = Field(None, description="The GPU, NIC, port or link at fault, if known.")
+    symptoms: tuple[Symptom, ...] = Field(
+        (), description="If several findings show this fault: each of them, this one's first."
+    )
+
+    @property
+    def unmerged(self) -> list["Problem"]:
+        """A problem for each of its symptoms, or just itself if only one finding shows it."""
+        return [Problem(**dict(symptom), part=self.part) for symptom in self.symptoms] or [self]
 
 
 def main_problem(problems: Iterable[Problem]) -> Problem | None:

@@ -7,6 +7,7 @@ from preflight.model.benchmarks import spec_for_metric
 from preflight.model.comparisons import Straggler, Suspect
 from preflight.model.hardware import component_serial, identified_parts
 from preflight.model.operator_overrides import Block, Overrides
+from preflight.model.parts import NodeParts
 from preflight.model.problems import (
     BENCHMARK_DRAIN_CHECK,
     CHECKSUM_CHECK,
@@ -25,7 +26,8 @@ from preflight.model.settings import Settings
 from preflight.model.units import format_duration
 from preflight.policy.latched_faults import LatchedFault, clearing_tests
 from preflight.policy.node_evidence import CHECKSUMS, Evidence, has_name_conflict
-from preflight.policy.part_tracking import GPU_MISSING, NIC_MISSING
+from preflight.policy.part_attribution import attribute_to_parts
+from preflight.policy.part_tracking import GPU_MISSING, NIC_MISSING, list_devices
 
 ANY_CHECKS = "(checks)"  # listed as a test where any passing report of the node's checks will do
 
@@ -101,6 +103,8 @@ def assess(
         *(_suspect_problem(suspect, evidence) for suspect in suspects),
         *_warning_problems(evidence),
     ]
+    if found:
+        found = attribute_to_parts(found, NodeParts(evidence.inventory, evidence.missing))
     problems = [_block_problem(block) for block in evidence.overrides.blocks]
     for problem in found:
         # Only the agent can end these drains, and a dead agent is our failure, not the node's.
@@ -203,6 +207,10 @@ def _event_problem(entry: LatchedFault, evidence: Evidence) -> Problem:
     problem = _finding_problem(entry.finding, "event").with_changes(
         tests=tests, wants_retest=not has_recurred, cleared_by=cleared_by
     )
+    if entry.serial and any(part.serial == entry.serial for part in list_devices(evidence.missing)):
+        # A neighbour may have taken its name or address since.
+        parts = NodeParts(evidence.inventory, evidence.missing)
+        problem = problem.with_changes(part=parts.find_missing(problem.component))
     if has_recurred and problem.action in RESTART_ACTIONS:
         problem = problem.with_changes(action="inspect")
     elif entry.boot_id not in (None, evidence.order.boot_id):

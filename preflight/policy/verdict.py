@@ -7,6 +7,7 @@ from preflight.model.problems import STATES, Problem, State
 from preflight.model.settings import Settings
 from preflight.model.units import format_duration
 from preflight.policy.drain_state import TEMPORARY_PREFIX, Drain, DrainState
+from preflight.policy.problem_merging import merge_by_part
 from preflight.policy.problems import Assessment, not_reporting_problem, worst_first
 from preflight.policy.recovery import FLAP_COUNT, FLAP_SECONDS, count_flaps, why_still_drained
 
@@ -27,9 +28,15 @@ class NodeVerdict(Record):
 
     @property
     def reasons(self) -> list[str]:
-        """One line for each problem."""
+        """One line for each problem. Parts that went missing together share theirs."""
         more = [f"and {self.omitted} more"] if self.omitted else []
-        return [problem.reason for problem in self.problems] + more
+        return [*dict.fromkeys(problem.reason for problem in self.problems), *more]
+
+    @property
+    def unmerged(self) -> tuple[Problem, ...]:
+        """The problems as each check saw them, worst first."""
+        symptoms = {(s.check, s.reason): s for problem in self.problems for s in problem.unmerged}
+        return tuple(worst_first(list(symptoms.values())))
 
     def admits(self, unknown: bool = False) -> bool:
         """Return whether a job may run on the node. `unknown` also admits the state `unknown`."""
@@ -45,10 +52,12 @@ class NodeVerdict(Record):
 
     def brief(self) -> "NodeVerdict":
         """Keep only the first problems of each severity, so that no node makes an answer long."""
-        if len(self.problems) <= MAX_REASONS:
+        if sum(len(problem.symptoms) or 1 for problem in self.problems) <= MAX_REASONS:
             return self
         by_severity = ([p for p in self.problems if p.severity == state] for state in STATES)
         kept = tuple(problem for problems in by_severity for problem in problems[:MAX_REASONS])
+        share = max(MAX_REASONS // len(kept), 2)
+        kept = tuple(problem.with_changes(symptoms=problem.symptoms[:share]) for problem in kept)
         omitted = self.omitted + len(self.problems) - len(kept)
         return self.with_changes(problems=kept, omitted=omitted)
 
@@ -56,8 +65,8 @@ class NodeVerdict(Record):
 def build_verdict(
     assessment: Assessment, state: DrainState, wall_time: float, settings: Settings
 ) -> NodeVerdict:
-    """Return a node's assessed problems, with any flapping check, drain or outage added."""
-    problems = [*assessment.problems, *_flapping_problems(state, wall_time)]
+    """Return a node's problems, one for each broken part, with any flapping, drain or outage."""
+    problems = [*merge_by_part(assessment.problems), *_flapping_problems(state, wall_time)]
     # If something else blocks the node, its drain is no further problem. Nor is a routine one.
     is_blocked = any(problem.severity == "blocked" for problem in problems)
     if state.drain and not (is_blocked or state.drain.is_routine):
