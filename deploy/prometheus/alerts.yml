@@ -31,6 +31,14 @@ groups:
           summary: "Faulty nodes that are not drained: {{ $value }}"
           description: "`preflight drains` shows why each one is not drained."
 
+      - alert: PreflightRepairUnfinished
+        expr: sum without (status) (max without (instance) (preflight_unfinished_repairs)) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Drained nodes whose repair timed out or was aborted: {{ $value }}"
+          description: "`preflight drains` shows what was tried on each one, and how it ended."
+
       - alert: PreflightSlurmUnreachable
         expr: max without (instance) (preflight_slurm_up) == 0
         for: 5m

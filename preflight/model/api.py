@@ -4,6 +4,7 @@ Those of the larger questions, such as admission and forecasts, are in `question
 """
 
 from datetime import datetime
+from math import inf
 from typing import Any, Literal
 from uuid import UUID
 
@@ -13,9 +14,10 @@ from preflight.model.base_record import Label, Record, Text
 from preflight.model.comparisons import Drift, Straggler, StragglerAnalysis
 from preflight.model.fabric import FabricRun, FabricVerdict, FinalAllReduce
 from preflight.model.operator_overrides import Silence
+from preflight.model.parts import Part
 from preflight.model.problems import DrainKind, Problem, State
 from preflight.model.repairs import RepairAttempt
-from preflight.model.report import WHOLE_NODE, Action, Finding, Inventory, JobEvent, Report
+from preflight.model.report import ACTIONS, WHOLE_NODE, Action, Finding, Inventory, JobEvent, Report
 from preflight.model.settings import Mode
 
 MAX_SLOT_SECONDS = 4 * 3600
@@ -52,8 +54,12 @@ class DrainStatus(Record):
     reason: str
     note: str = Field(description="What the node is waiting for, or why it is not drained.")
     since: datetime | None = None
+    first_seen: datetime | None = Field(
+        None, description="When its drain or its oldest open fault began, whichever was first."
+    )
     relapses: int
     action: Action = Field("none", description="What the node needs next.")
+    parts: list[Part] = Field([], description="The parts at fault. That of `action` comes first.")
     repairs: list[RepairAttempt] = Field([], description="What has been tried, oldest first.")
 
 
@@ -63,7 +69,9 @@ class NodeSummary(AdmissionDecision):
     name: str
     last_report: datetime | None
     hardware: str
-    problems: list[Problem] = Field([], description="The `reasons`, as coded records.")
+    problems: list[Problem] = Field(
+        [], description="The `reasons` as coded records, one for each broken part."
+    )
     drain: DrainStatus | None = None
     last_benchmark: datetime | None = None
     benchmark_overdue: bool = Field(False, description="It has had none within `overdue_after`.")
@@ -265,6 +273,15 @@ class DrainPage(Record):
     budget: BudgetStatus
     drains: list[DrainStatus]
     next: str | None
+
+    def as_work_list(self) -> "DrainPage":
+        """Return it sorted by action and then oldest first, with the nodes on probation last."""
+
+        def order(drain: DrainStatus) -> tuple[int, bool, float]:
+            first_seen = drain.first_seen.timestamp() if drain.first_seen else inf
+            return ACTIONS.index(drain.action), drain.status == "probation", first_seen
+
+        return self.with_changes(drains=sorted(self.drains, key=order))
 
 
 AuditKind = Literal[

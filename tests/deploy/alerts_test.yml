@@ -18,6 +18,8 @@ tests:
       - {series: 'preflight_drain_budget_limit{instance="a",span="total"}', values: 10x30}
       - {series: 'preflight_drain_budget_tripped{instance="a"}', values: 0x30}
       - {series: 'preflight_drains{instance="a",status="undrained"}', values: 4x30}
+      - {series: 'preflight_nodes_in_repair{instance="a"}', values: 2x30}
+      - {series: 'preflight_unfinished_repairs{instance="a",status="timed-out"}', values: 0x30}
       - {series: 'preflight_enforcing{instance="a"}', values: 0x30}
       - {series: 'preflight_slurm_up{instance="a"}', values: 1x30}
       - {series: 'preflight_alerts{instance="a"}', values: 0x30}
@@ -52,6 +54,9 @@ tests:
       - {series: 'preflight_drain_budget_tripped{instance="a"}', values: 1x30}
       - {series: 'preflight_drain_budget_tripped{instance="b"}', values: 1x30}
       - {series: 'preflight_drains{instance="a",status="undrained"}', values: 4x30}
+      - {series: 'preflight_unfinished_repairs{instance="a",status="timed-out"}', values: 1x30}
+      - {series: 'preflight_unfinished_repairs{instance="b",status="timed-out"}', values: 1x30}
+      - {series: 'preflight_unfinished_repairs{instance="a",status="aborted"}', values: 1x30}
       - {series: 'preflight_enforcing{instance="a"}', values: 1x30}
       - {series: 'preflight_slurm_up{instance="a"}', values: 0x30}
       - {series: 'preflight_alerts{instance="a"}', values: 1x30}
@@ -73,6 +78,7 @@ tests:
           - {labels: '{alertname="PreflightDrainBudgetTripped"}', value: 1}
           - {labels: '{alertname="PreflightDrainBudgetNearlySpent"}', value: 1}
           - {labels: '{alertname="PreflightFaultsNotDrained"}', value: 1}
+          - {labels: '{alertname="PreflightRepairUnfinished"}', value: 1}
           - {labels: '{alertname="PreflightSlurmUnreachable"}', value: 1}
           - {labels: '{alertname="PreflightCheckFailingWidely"}', value: 1}
           - {labels: '{alertname="PreflightNodesSilent"}', value: 1}

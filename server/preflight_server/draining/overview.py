@@ -13,6 +13,7 @@ from preflight.model.units import to_datetime
 from preflight.policy.drain_budget import BudgetUsage
 from preflight.policy.drain_state import drain_reason
 from preflight.policy.enforcement import is_enforced, most_severe_cause
+from preflight.policy.part_tracking import MAX_LISTED_PARTS
 from preflight.policy.verdict import recovery_steps
 from preflight_server.draining.decisions import BUDGET_KEY, load_budget
 from preflight_server.draining.reconciler import SCHEDULER_CONTACT_KEY, SchedulerContact
@@ -95,13 +96,18 @@ def describe_drain(
 
     Return None for a node that is simply in service, or is retired and gone from the scheduler.
     """
-    state, cause = record.drain_state, most_severe_cause(record.assessment.causes, settings)
-    main = main_problem(record.assessment.causes)
+    state, causes = record.drain_state, record.assessment.causes
+    cause, main = most_severe_cause(causes, settings), main_problem(causes)
+    parts = dict.fromkeys(problem.part for problem in (main, *causes) if problem and problem.part)
+    starts = [failures.times[-1] for failures in state.failures.values() if failures.is_failing]
+    starts += [state.drain.since] if state.drain else []
     describe = partial(
         DrainStatus,
         node=name,
+        first_seen=to_datetime(min(starts)) if starts else None,
         relapses=state.relapses,
         action=main.action if main else "none",
+        parts=list(parts)[:MAX_LISTED_PARTS],
         repairs=list(state.repairs),
     )
     if cause and cause.code == "retired" and state.obstacle == "not-in-slurm":

@@ -7,6 +7,7 @@ from fastapi import Depends
 from preflight.model.api import AuditPage, DrainPage
 from preflight.model.settings import Mode
 from preflight_server.draining.overview import has_budget_tripped, load_drain_page, reset_budget
+from preflight_server.features.nodes import PART
 from preflight_server.features.operator_actions import NO_REMARK, Remark
 from preflight_server.http.auth import BearerDep, FleetDep, operators_only, readers_only
 from preflight_server.http.openapi import DRAIN, ENFORCING, REASON, TIME
@@ -19,6 +20,8 @@ from preflight_server.http.routing import (
 )
 from preflight_server.ingest.server_context import Fleet
 from preflight_server.store import audit, node_status
+
+NO_LIMIT = 2**30
 
 router = FeatureRouter(Tag(90, "Drains", "The drain budget, drained nodes and the audit log."))
 
@@ -37,7 +40,7 @@ class Notices(NamedTuple):
 def list_drains(
     fleet: FleetDep, limit: PageLimit = 500, cursor: OptionalNodeName = None
 ) -> DrainPage:
-    """Return the drain budget, the nodes that Preflight drained, and the faulty ones it has not."""
+    """Return the drain budget, and the drained and faulty nodes with what each one needs."""
     return load_drain_page(fleet, cursor or "", limit)
 
 
@@ -60,6 +63,11 @@ def list_audit(
         return audit.load_page(connection, node, limit, before=cursor)
 
 
+def load_work_list(fleet: Fleet) -> DrainPage:
+    """Return the drain budget and all of the listed nodes, by action and then oldest first."""
+    return load_drain_page(fleet, "", NO_LIMIT).as_work_list()
+
+
 def load_notices(fleet: Fleet) -> Notices:
     """Return the notices for the top of a page."""
     with fleet.database.read() as connection:
@@ -77,9 +85,10 @@ _BUDGET = {
     "in_all": 1,
     "total_limit": 6,
 }
+_TO_DO = {"action": "inspect", "parts": [PART]}
 _DRAINED = {"id": 41, "time": TIME, "kind": "drained", "node": "n007", "actor": "server"}
 router.examples = {
     DrainPage: ENFORCING
-    | {"slurm_trouble": None, "budget": _BUDGET, "drains": [DRAIN], "next": None},
-    AuditPage: {"audit": [_DRAINED | {"message": f"pf:{REASON}"}], "next": 41},
+    | {"slurm_trouble": None, "budget": _BUDGET, "drains": [DRAIN | _TO_DO], "next": None},
+    AuditPage: {"audit": [_DRAINED | {"message": f"pf:{REASON}", "action": "inspect"}], "next": 41},
 }

@@ -21,14 +21,17 @@ from sqlalchemy import Connection
 from starlette.datastructures import State
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from preflight.model.problems import main_problem
+from preflight.model.report import ACTIONS, Action
 from preflight.policy.drain_budget import DrainBudget
 from preflight.policy.enforcement import known_checks
+from preflight.policy.verdict import NodeVerdict
 from preflight.version import __version__
 from preflight_server.draining.decisions import load_budget
 from preflight_server.draining.overview import describe_drain
 from preflight_server.draining.reconciler import SCHEDULER_CONTACT_KEY, SchedulerContact
 from preflight_server.features.comparisons import load_straggler_analysis
-from preflight_server.features.nodes import node_names, overdue_nodes
+from preflight_server.features.nodes import map_verdicts, node_names, overdue_nodes
 from preflight_server.http.auth import FleetDep, readers_only
 from preflight_server.http.routing import FeatureRouter, Tag
 from preflight_server.ingest.server_context import Fleet
@@ -90,6 +93,7 @@ class FleetGauges:
         node_counts = {str(state): count for state, count in states.items()}
         yield _labelled_gauge("nodes", "Nodes in each state", "state", node_counts)
         yield _failing_nodes_gauge(open_records.values())
+        yield _actions_gauge(fleet)
         overdue = len(overdue_nodes(fleet))
         coverage = {"recent": sum(states.values()) - overdue, "overdue": overdue}
         yield _labelled_gauge("benchmark_coverage", "Nodes by last benchmark", "status", coverage)
@@ -98,6 +102,7 @@ class FleetGauges:
         statuses = Counter(str(drain.status) for drain in described if drain)
         drains = {status: statuses[status] for status in ("drained", "held", "undrained")}
         yield _labelled_gauge("drains", "Nodes by status in `preflight drains`", "status", drains)
+        yield from _repair_gauges(open_records.values())
         yield from _budget_gauges(budget)
         yield _gauge("enforcing", "1 in enforce mode", settings.mode == "enforce")
         if settings.slurm:
@@ -152,6 +157,30 @@ def _failing_nodes_gauge(open_records: Collection[NodeRecord]) -> Metric:
     for record in open_records:
         counts.update({label(fault.check) for fault in record.assessment.faults})
     return _labelled_gauge("failing_nodes", "Nodes that each check blocks", "check", counts)
+
+
+def _actions_gauge(fleet: Fleet) -> Metric:
+    def action(verdict: NodeVerdict) -> Action:
+        main = main_problem(verdict.problems)
+        return main.action if main else "none"
+
+    needed = Counter(map_verdicts(fleet, node_names(fleet), action).values())
+    counts = {str(action): needed[action] for action in ACTIONS}
+    return _labelled_gauge("node_actions", "Nodes by the action that they need", "action", counts)
+
+
+def _repair_gauges(open_records: Collection[NodeRecord]) -> Iterator[Metric]:
+    in_repair, unfinished = 0, {"timed-out": 0, "aborted": 0}
+    for state in (record.drain_state for record in open_records):
+        in_repair += any(attempt.is_active and attempt.is_restart for attempt in state.repairs)
+        if (drain := state.drain) and not drain.is_temporary:
+            # The last restart and the last ticket, since a ticket does not bring a node back.
+            last = {a.is_restart: a.status for a in state.repairs if a.started_at >= drain.since}
+            for status in unfinished.keys() & last.values():
+                unfinished[status] += 1
+    yield _gauge("nodes_in_repair", "Nodes being restarted, or tested afterwards", in_repair)
+    description = "Drained nodes whose last repair did not finish"
+    yield _labelled_gauge("unfinished_repairs", description, "status", unfinished)
 
 
 def _budget_gauges(budget: DrainBudget) -> Iterator[Metric]:

@@ -1,7 +1,7 @@
 """Nodes: each one's state, the evidence for it, and its history."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Annotated, NamedTuple, TypeVar
 
 from fastapi import Query, Response
@@ -10,14 +10,15 @@ from sqlalchemy import Connection
 
 from preflight.model import hostlist
 from preflight.model.api import HistoryPage, JobPage, MatchedNames, NodeDetail, NodePage
-from preflight.model.base_record import Record
+from preflight.model.base_record import MAX_TEXT, Record, clip
 from preflight.model.comparisons import Straggler
 from preflight.model.errors import PreflightError
 from preflight.model.problems import Problem
 from preflight.model.questions.common import HostList, QuestionError, expand_host_list
-from preflight.model.report import Inventory, benchmark_check_id
+from preflight.model.report import Finding, Inventory, Report, Status, benchmark_check_id
 from preflight.model.units import to_datetime
 from preflight.policy.coverage import is_due, is_overdue
+from preflight.policy.latched_faults import finding_key
 from preflight.policy.node_evidence import Evidence, all_findings
 from preflight.policy.recovery import wants_retest
 from preflight.policy.verdict import NodeVerdict
@@ -120,7 +121,8 @@ def node_detail(fleet: FleetDep, name: NodeNameParam) -> NodeDetail:
     """Return one node's state and the evidence for it. A node that never reported is `unknown`."""
     with fleet.database.read() as connection:
         (node,) = _load_details(fleet, connection, [name])
-        last_passes = nodes.load(connection, [name])[name].evidence.sightings
+        evidence = nodes.load(connection, [name])[name].evidence
+        last_passes = evidence.sightings
         stored_reports = reports.load(connection, [last_pass.report for last_pass in last_passes])
         results = cohort_results.load_latest_results(connection, [name])[name]
     # A benchmark's `pass` says only that it ran, which would mislead next to a slow result.
@@ -130,6 +132,7 @@ def node_detail(fleet: FleetDep, name: NodeNameParam) -> NodeDetail:
         for finding in all_findings(node.findings, last_passes, stored_reports)
         if finding.status.is_problem or (finding.check, finding.component) not in slow
     ]
+    findings += _cleared_events(evidence, stored_reports.values(), findings)
     return node.model_copy(update={"findings": findings, "results": results})
 
 
@@ -256,6 +259,27 @@ def _load_details(
         )
 
 
+def _cleared_events(
+    evidence: Evidence, latest: Iterable[Report], listed: Iterable[Finding]
+) -> list[Finding]:
+    """Return as passes the latched faults that are cleared, which a node reports until it boots."""
+    if not (released := set(evidence.events.released)):
+        return []
+    keys = set(map(finding_key, listed))
+    cleared = {
+        finding_key(finding): Finding(
+            check=finding.check,
+            component=finding.component,
+            status=Status.PASS,
+            message=clip(f"cleared since: {finding.message}", MAX_TEXT),
+        )
+        for report in latest
+        for finding in report.findings
+        if (*finding_key(finding), finding.event) in released
+    }
+    return [finding for key, finding in cleared.items() if key not in keys]
+
+
 def _describe_gpus(inventory: Inventory | None) -> str:
     if inventory is None:
         return ""
@@ -263,7 +287,11 @@ def _describe_gpus(inventory: Inventory | None) -> str:
     return ", ".join(f"{count} x {model}" for model, count in models.items()) or "no GPU"
 
 
+PART = {"kind": "nic", "name": "ionic_3", "pci": "0000:69:00.0", "slot": "slot 4"}
+_PROBLEM = {"code": "condition", "severity": "blocked", "action": "inspect", "part": PART}
+_PROBLEM |= {field: FINDING[field] for field in ("check", "component", "message", "remedy")}
 _NODE = BLOCKED | {"name": "n007", "last_report": TIME, "hardware": "8 x MI300X"}
+_NODE |= {"problems": [_PROBLEM]}
 _JOB = {"job": "4121", "event": "refused", "time": TIME, "node": "n007", "received": TIME}
 router.examples = {
     TypedNames: {"nodes": "N007,n8"},
