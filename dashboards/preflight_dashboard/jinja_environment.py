@@ -21,6 +21,7 @@ templates = Environment(
 )
 templates.filters |= {
     "counted": units.format_count,
+    "datetime": units.to_datetime,
     "duration": units.format_duration,
     "number": format_number,
     "merits": describe_selection,

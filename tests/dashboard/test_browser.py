@@ -41,8 +41,8 @@ def test_each_planted_fault_is_one_click_from_the_fleet(page):
         expect(map_link(page, fault.node)).to_have_accessible_name(f"{fault.node}, {fault.state}")
         page.locator("#problems").get_by_role("link", name=fault.node).first.click()
         expect(page.locator("h1")).to_have_text(f"{fault.node} {fault.state}")
-        problems = page.locator(f"#problems [data-component='{fault.component or 'node'}']")
-        problem = problems.filter(has_text=fault.check or "agent.silent")
+        problems = page.locator("#problems h2").filter(has_text=fault.component or "The node")
+        problem = problems.locator("..").filter(has_text=fault.check or "agent.silent")
         expect(problem.locator(".remedy")).to_contain_text(re.compile(r"(\w+\W+){5}"))
         if fault.component:
             expect(page.locator(f"#drawing a[data-part='{fault.component}']").first).to_be_visible()

@@ -6,7 +6,9 @@ from datetime import datetime, timezone
 
 import pytest
 
+from preflight.model.parts import NodeParts
 from preflight.model.report import Inventory
+from preflight.policy.part_attribution import attribute_to_parts
 from preflight.simulate.node import gpu_address, make_node, nic_address, swap_in_h100s
 from preflight_dashboard.pages.node.drawing import NumberedProblem, find_parts, lay_out
 from tests.support.checking import inspect
@@ -167,6 +169,7 @@ def test_a_part_that_has_vanished_is_drawn_until_its_loss_is_accepted(
 @pytest.mark.parametrize(("slots", "links"), [((2,), 0), ((2, 5), 1), ((1, 2, 5), 0)])
 def test_a_dead_link_is_marked_only_if_its_two_ends_are_clear(inventory, slots, links):
     faults = [fault("xgmi.links", gpu_address(slot)) for slot in slots]
+    faults = attribute_to_parts(faults, NodeParts(inventory))
     drawing = lay_out(find_parts(inventory, Inventory(), faults))
     assert [link.ends for link in drawing.faulty_links] == [[GPU, OTHER_GPU]] * links
     assert drawing.links.count("A") == 28 - links

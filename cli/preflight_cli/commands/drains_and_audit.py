@@ -1,21 +1,24 @@
 """`preflight drains` prints the budget and drained nodes, and `preflight audit` the audit log."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from itertools import groupby
 
 import click
 from rich.text import Text
 
 from preflight.model import hostlist
-from preflight.model.api import AuditPage, DrainPage
-from preflight.model.units import format_age, format_duration
+from preflight.model.api import AuditPage, DrainPage, DrainStatus
+from preflight.model.units import format_age, format_count, format_duration
 from preflight_cli import options
 from preflight_cli.client import connect, one_node
 from preflight_cli.options import whoami
-from preflight_cli.views.answers import DRAIN_STATUS_NAMES
-from preflight_cli.views.console import STYLES, print_answer, say, say_table, table
+from preflight_cli.views.answers import DRAIN_STATUS_NAMES, describe_repairs
+from preflight_cli.views.console import STYLES, print_answer, say, say_labelled, table
 
 HELP_SECTION = "manage", 10
 
+LISTED_APART = 3
 _COLOURS = {"undrained": "fail", "drained": "warn", "held": "unknown", "probation": "pass"}
 
 
@@ -24,15 +27,15 @@ _COLOURS = {"undrained": "fail", "drained": "warn", "held": "unknown", "probatio
 @options.server
 @options.as_json
 def drains(reset: bool, server: str | None, as_json: bool) -> int:
-    """Show the drain budget, drained nodes, and faulty nodes that are not drained.
+    """Show the drained and faulty nodes, by the action that they need.
 
-    Exits 1 if the budget has tripped, or Slurm cannot be reached. A reader's token is enough,
-    except for --reset.
+    It also shows the drain budget. Exits 1 if that has tripped, or Slurm cannot be reached. A
+    reader's token is enough, except for --reset.
     """
     with connect(server) as client:
         if reset:
             client.ask(DrainPage, "POST", "drains/reset", json={"by": whoami()})
-        page = client.get_all_pages(DrainPage, "drains", "drains")
+        page = client.get_all_pages(DrainPage, "drains", "drains").as_work_list()
     print_answer(page, as_json, _show_drains, exclude={"next"})
     return int(bool(page.budget.tripped_at or page.slurm_trouble))
 
@@ -57,15 +60,52 @@ def _show_drains(page: DrainPage) -> None:
         say(Text(f"Nodes cannot be drained or undrained: {page.slurm_trouble}", STYLES["fail"]))
     if not page.drains:
         say("No node is drained, and none needs to be.")
+    for action, group in groupby(page.drains, key=lambda drain: drain.action):
+        drains = list(group)
+        say(Text(f"\nAction: {action} ({format_count(len(drains), 'node')})", "bold cyan"))
+        for entry in _fold(drains):
+            _show_entry(entry)
+
+
+def _fold(drains: Sequence[DrainStatus]) -> list[list[DrainStatus]]:
+    """Group the nodes that have the same entry, and keep the oldest first.
+
+    A few that differ in their parts' serial numbers stay apart, so that those are shown.
+    """
+
+    def entry(drain: DrainStatus, with_serials: bool) -> object:
+        tried = tuple((each.action, each.status, each.message) for each in drain.repairs)
+        return drain.status, drain.reason, drain.note, tried, _describe_parts(drain, with_serials)
+
+    counts = Counter(entry(drain, False) for drain in drains)
     groups = defaultdict(list)
-    for drain in page.drains:
-        rank = list(_COLOURS).index(drain.status)
-        groups[rank, drain.status, drain.note, drain.reason].append(drain.node)
-    rows = []
-    for (_, status, note, reason), nodes in sorted(groups.items()):
-        label = Text(DRAIN_STATUS_NAMES.get(status, status), STYLES[_COLOURS[status]])
-        rows.append((label, hostlist.fold(nodes), note, reason))
-    say_table("STATUS", "NODES", "NOTE", "REASON", rows=rows)
+    for drain in drains:
+        groups[entry(drain, counts[entry(drain, False)] <= LISTED_APART)].append(drain)
+    return list(groups.values())
+
+
+def _show_entry(drains: Sequence[DrainStatus]) -> None:
+    oldest = drains[0]
+    status = DRAIN_STATUS_NAMES.get(oldest.status, oldest.status)
+    note = f" ({oldest.note})"
+    age = f", first seen {format_age(oldest.first_seen)}" if oldest.first_seen else ""
+    nodes = hostlist.fold(drain.node for drain in drains)
+    say(
+        Text.assemble(
+            "\n", (nodes, "bold"), ": ", (status, STYLES[_COLOURS[oldest.status]]), note, age
+        )
+    )
+    say_labelled(
+        [
+            ("Part", _describe_parts(oldest, with_serials=len(drains) == 1)),
+            ("Reason", oldest.reason),
+            ("Tried", describe_repairs(oldest.repairs)),
+        ]
+    )
+
+
+def _describe_parts(drain: DrainStatus, with_serials: bool) -> str:
+    return "\n".join(str(part if with_serials else part.without_serial()) for part in drain.parts)
 
 
 @click.command()
@@ -91,5 +131,6 @@ def _show_audit(page: AuditPage) -> None:
     rows = table("TIME", "NODE", "KIND", "BY", "WHAT")
     for entry in reversed(page.audit):
         time = f"{entry.time.astimezone():%Y-%m-%d %H:%M:%S}"
-        rows.add_row(time, entry.node or "", entry.kind, entry.actor, entry.message)
+        action = f" [{entry.action}]" if entry.action not in (None, "none") else ""
+        rows.add_row(time, entry.node or "", entry.kind, entry.actor, entry.message + action)
     say(rows)

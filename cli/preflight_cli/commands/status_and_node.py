@@ -1,7 +1,7 @@
 """`preflight status` prints every node's state, and `preflight node` the evidence for one."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import click
 from rich.text import Text
@@ -12,11 +12,12 @@ from preflight.model.problems import STATES, Problem
 from preflight.model.units import format_age, format_count
 from preflight_cli import options
 from preflight_cli.client import connect, one_node
-from preflight_cli.views.answers import describe_drain, show_decisions
-from preflight_cli.views.console import badge, print_answer, say, say_table
-from preflight_cli.views.report import show_findings
+from preflight_cli.views.answers import describe_drain, describe_repairs, show_decisions
+from preflight_cli.views.console import badge, print_answer, say, say_labelled, say_table
+from preflight_cli.views.report import advice, show_findings
 
 HELP_SECTION = "ask", 10
+LISTED_SYMPTOMS = 2
 
 
 @click.command()
@@ -72,35 +73,73 @@ def _show_node(node: NodeDetail) -> None:
     heading = Text.assemble((node.name, "bold"), ": ", badge(node.state), f" ({details})")
     say(heading)
     _show_problems(node.problems)
+    say("")
     if node.drain:
         say(f"Drain status: {describe_drain(node.drain)}")
+        if node.drain.repairs:
+            say_labelled([("Tried", describe_repairs(node.drain.repairs))])
     for silence in node.silences:
         say(f"{silence.check} is {silence}")
-    say("")
-    shown = {(problem.check, problem.component) for problem in node.problems}
+    if node.drain or node.silences:
+        say("")
+    shown = {(each.check, each.component) for p in node.problems for each in p.unmerged}
     others = [f for f in node.findings if (f.check, f.component) not in shown]
     if node.state == "blocked" and not node.stragglers:  # long tables would scroll the fault away
-        show_findings([finding for finding in others if finding.status.is_problem])
+        show_findings([f for f in others if f.status.is_problem], inventory=node.inventory)
         say("--json also lists the checks that passed, and the measurements.")
         return
-    show_findings(others)
-    rows = []
-    for result in node.results:
-        typical = "too few to compare" if result.typical is None else f"{result.typical:.4g}"
-        latest = f"{result.value:.4g} {result.unit}"
-        rows.append((result.metric, result.component, result.backend, latest, typical))
-    say_table("METRIC", "PART", "BACKEND", "LATEST", "PEERS", rows=rows)
+    show_findings(others, inventory=node.inventory)
+    say_table("METRIC", "PART", "BACKEND", "LATEST", "PEERS", rows=_result_rows(node))
     say(Text("\n") + heading)  # again, since the tables have scrolled it away
 
 
 def _show_problems(problems: Sequence[Problem]) -> None:
-    """Print each problem, its fix and what clears it. Problems with the same advice share it."""
+    """Print each problem with its part, its fix and what clears it.
+
+    Problems of no part share their advice, if it is the same.
+    """
     groups = defaultdict(list)
     for problem in problems:
-        groups[problem.remedy, problem.cleared_by].append(problem.reason)
-    for (remedy, cleared_by), reasons in groups.items():
-        say("\n".join(f"  {reason}" for reason in reasons))
-        if remedy:
-            say(Text(f"    Fix: {remedy}", "cyan"))
-        if cleared_by:
-            say(Text(f"    {cleared_by}", "cyan"))
+        groups[problem.part, problem.action, problem.remedy, problem.cleared_by].append(problem)
+    for (part, action, remedy, cleared_by), group in groups.items():
+        symptoms = [symptom for problem in group for symptom in problem.unmerged]
+        say("")
+        say_labelled(
+            [
+                ("Part", Text(str(part or ""), "bold")),
+                *(("" if n else "Seen", line) for n, line in enumerate(_symptom_lines(symptoms))),
+                ("Fix", advice(action, remedy)),
+                ("Clears", cleared_by),
+            ]
+        )
+
+
+def _symptom_lines(symptoms: Sequence[Problem]) -> Iterator[str]:
+    """Yield a line for each symptom. Many parts that say the very same share one."""
+    groups = defaultdict(list)
+    for symptom in symptoms:
+        groups[symptom.check, symptom.message].append(symptom.reason)
+    for reasons in groups.values():
+        if len(reasons) > LISTED_SYMPTOMS:
+            yield f"{reasons[0]}; the same on {len(reasons) - 1} more"
+        else:
+            yield from reasons
+
+
+def _result_rows(node: NodeDetail) -> Iterator[tuple[str | None, ...]]:
+    """Yield a row for each metric, with the range of its parts. A slow part has its own row."""
+    slow = {(straggler.metric, straggler.component) for straggler in node.stragglers}
+    groups = defaultdict(list)
+    for result in node.results:
+        apart = (result.metric, result.component) in slow and result.component
+        groups[result.metric, result.backend, result.unit, apart].append(result)
+    for (metric, backend, unit, _), results in groups.items():
+        part = f"{len(results)} parts" if results[1:] else results[0].component
+        latest = _format_range([result.value for result in results])
+        typical = _format_range([r.typical for r in results if r.typical is not None])
+        yield metric, part, backend, f"{latest} {unit}", typical or "too few to compare"
+
+
+def _format_range(values: Sequence[float]) -> str:
+    ends = (min(values), max(values)) if values else ()
+    return " to ".join(dict.fromkeys(f"{value:.4g}" for value in ends))

@@ -1,13 +1,14 @@
 """Prints the parts of the server's answers that commands share: node states and evidence."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from preflight.model import hostlist
 from preflight.model.api import AdmissionDecision, DrainStatus, NodeSummary
-from preflight.model.problems import STATES
+from preflight.model.problems import STATES, main_problem
 from preflight.model.questions.common import Basis
-from preflight.model.units import format_age
+from preflight.model.repairs import RepairAttempt
+from preflight.model.units import format_age, to_datetime
 from preflight_cli.views.console import badge, say_table
 
 SHOWN_REASONS = 3
@@ -37,11 +38,14 @@ def show_decisions(decisions: Mapping[str, AdmissionDecision], with_advice: bool
 
 
 def _recovery_steps(node: NodeSummary, with_advice: bool) -> list[str]:
-    """Return lines on a node's drain, and on what would unblock it."""
+    """Return lines on what a node needs, on its drain, and on what would unblock it."""
     first = node.problems[0] if node.problems else None
     if first and first.code == "drained":
         return []
-    lines = [f"Drain status: {describe_drain(node.drain)}"] if node.drain else []
+    main = main_problem(node.problems)
+    lines = [f"Action: {main.action}"] if main and main.action != "none" else []
+    if node.drain:
+        lines.append(f"Drain status: {describe_drain(node.drain)}")
     if with_advice and first and first.severity == "blocked":
         lines.append(first.cleared_by)
     return lines
@@ -50,6 +54,15 @@ def _recovery_steps(node: NodeSummary, with_advice: bool) -> list[str]:
 def describe_drain(drain: DrainStatus) -> str:
     """Return a drain's status, with its note."""
     return f"{DRAIN_STATUS_NAMES.get(drain.status, drain.status)} ({drain.note})"
+
+
+def describe_repairs(repairs: Iterable[RepairAttempt]) -> str:
+    """Return a line for each attempt to repair a node: what it was, when, and how it went."""
+    return "\n".join(
+        f"{attempt.action} {format_age(to_datetime(attempt.started_at))}: {attempt.status}"
+        + (f" ({attempt.message})" if attempt.message else "")
+        for attempt in repairs
+    )
 
 
 def describe_evidence(basis: Basis) -> str:

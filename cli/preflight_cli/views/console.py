@@ -24,6 +24,7 @@ STYLES = {
 }
 PIPED_WIDTH = 1000  # a line that is not wrapped can be grepped
 NARROW = 60  # below this, columns would break names into pieces
+LABEL_WIDTH = 6
 
 Answer = TypeVar("Answer", bound=BaseModel)
 
@@ -63,6 +64,17 @@ def say_table(*headings: str, rows: Iterable[Sequence[RenderableType | None]]) -
     if rows := list(rows):
         say("")
         say(table(*headings, rows=rows))
+
+
+def say_labelled(rows: Iterable[tuple[RenderableType, RenderableType]]) -> None:
+    """Print indented labels, each with text that wraps beside it. Rows with no text are omitted."""
+    grid = Table(box=None, show_header=False, padding=(0, 0, 0, 2))
+    grid.add_column(min_width=LABEL_WIDTH, no_wrap=True, style="dim")
+    grid.add_column(overflow="fold")
+    for label, text in rows:
+        if text:
+            grid.add_row(label, text)
+    say(grid)
 
 
 @contextmanager

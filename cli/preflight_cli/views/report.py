@@ -5,10 +5,12 @@ from collections.abc import Collection, Iterator, Sequence
 
 from rich.text import Text
 
-from preflight.model.report import WHOLE_NODE, Finding, Report, Status
+from preflight.model.parts import NodeParts
+from preflight.model.report import WHOLE_NODE, Action, Finding, Inventory, Report, Status
 from preflight_cli.views.console import badge, say, table
 
 LISTED_SKIPS = 3  # more are given by area; --json has them all
+NAMED_PARTS = 2  # if more share a problem, it is hardly the fault of each
 
 Row = tuple[str, str, Text]  # check, part, finding
 
@@ -20,33 +22,44 @@ def show_report(report: Report, unfolded: Collection[str] = ()) -> None:
     name = report.node + (" (simulated)" if report.simulated else "")
     verdict = badge(report.verdict.value)
     say(Text.assemble((name, "bold"), ": ", verdict, f" ({tally or 'nothing was checked'})\n"))
-    show_findings(report.findings, unfolded)
+    show_findings(report.findings, unfolded, report.inventory)
 
 
-def show_findings(findings: Sequence[Finding], unfolded: Collection[str] = ()) -> None:
+def show_findings(
+    findings: Sequence[Finding], unfolded: Collection[str] = (), inventory: Inventory | None = None
+) -> None:
     """Print findings as a table, the most severe first."""
     rows = table("STATUS", "CHECK", "PART", "FINDING")
     for status in Status:
         chosen = [finding for finding in findings if finding.status is status]
-        make_rows = _skip_rows if status is Status.SKIP else _problem_rows
-        for row in _pass_rows(chosen, unfolded) if status is Status.PASS else make_rows(chosen):
+        if status.is_problem:
+            made = _problem_rows(chosen, inventory)
+        else:
+            made = _pass_rows(chosen, unfolded) if status is Status.PASS else _skip_rows(chosen)
+        for row in made:
             rows.add_row(badge(status.value), *row)
     if rows.row_count:
         say(rows)
 
 
-def _problem_rows(findings: Sequence[Finding]) -> Iterator[Row]:
+def _problem_rows(findings: Sequence[Finding], inventory: Inventory | None) -> Iterator[Row]:
     """Yield the problems' rows. Parts or benchmarks with the very same problem share one."""
     groups = defaultdict(list)
     for finding in findings:
         subject = finding.area if finding.area == "bench" else finding.check
-        groups[subject, finding.message, finding.remedy].append(finding)
-    for (_, message, remedy), group in groups.items():
-        yield (
-            "\n".join(dict.fromkeys(finding.check for finding in group)),
-            "\n".join(dict.fromkeys(map(_part, group))),
-            Text.assemble(message, (f"\n{remedy}" if remedy else "", "cyan")),
-        )
+        groups[subject, finding.message, finding.action, finding.remedy].append(finding)
+    parts = NodeParts(inventory if findings else None)
+    for (_, message, action, remedy), group in groups.items():
+        components = dict.fromkeys(map(_part, group))
+        named = filter(None, map(parts.find, components)) if len(components) <= NAMED_PARTS else ()
+        lines = [Text(message), advice(action or "inspect", remedy), *map(Text, map(str, named))]
+        checks = dict.fromkeys(finding.check for finding in group)
+        yield "\n".join(checks), "\n".join(components), Text("\n").join(lines)
+
+
+def advice(action: Action, remedy: str | None) -> Text:
+    """Return what to do about a problem: its action, and then its remedy."""
+    return Text.assemble((f"[{action}]", "bold"), f" {remedy}" if remedy else "", style="cyan")
 
 
 def _pass_rows(findings: Sequence[Finding], unfolded: Collection[str]) -> Iterator[Row]:

@@ -1,7 +1,7 @@
 """The Fleet page: how many nodes can take a job, which cannot, and why."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import cached_property
@@ -15,6 +15,7 @@ from preflight.model.base_record import Label, Record
 from preflight.model.errors import PreflightError
 from preflight.model.hostlist import natural_sort_key
 from preflight.model.problems import STATES, Problem, State
+from preflight.model.report import Action
 from preflight.model.units import format_duration
 from preflight.policy.verdict import NodeVerdict
 from preflight_dashboard.rendering import PageRouter, render
@@ -56,8 +57,7 @@ class FleetFilter(Record):
     def _matches(self, verdict: NodeVerdict) -> bool:
         if self.state and self.state != verdict.state:
             return False
-        checks = (problem.check for problem in verdict.problems)
-        return not self.check or any(map(self.matches_check, checks))
+        return not self.check or any(self.matches_check(p.check) for p in verdict.unmerged)
 
 
 @dataclass(frozen=True)
@@ -71,6 +71,10 @@ class ProblemGroup:
     @cached_property
     def reasons(self) -> dict[str, str]:
         return {name: problem.reason for name, problem in self.problems.items()}
+
+    @property
+    def action(self) -> Action:
+        return next(iter(self.problems.values())).action
 
     @property
     def remedy(self) -> str:
@@ -99,7 +103,7 @@ def fleet_page(viewer: TheViewer, query: Annotated[FleetFilter, Query()]) -> Res
         shown, error = verdicts, str(bad_hostlist)
     switches = load_switches(fleet)
     is_by_switch = bool(switches) and not query.group
-    problems = [group for group in group_problems(shown) if query.matches_check(group.check)]
+    problems = group_problems(shown, query.matches_check if query.check else None)
     counts = Counter(verdict.state for verdict in verdicts.values())
     overdue = overdue_nodes(fleet)
     return render(
@@ -124,11 +128,16 @@ def fleet_page(viewer: TheViewer, query: Annotated[FleetFilter, Query()]) -> Res
     )
 
 
-def group_problems(verdicts: Mapping[str, NodeVerdict]) -> list[ProblemGroup]:
-    """Group the nodes' problems by check: the most severe first, then the most widespread."""
+def group_problems(
+    verdicts: Mapping[str, NodeVerdict], only: Callable[[str], bool] | None = None
+) -> list[ProblemGroup]:
+    """Group the nodes' problems by check: the most severe first, then the most widespread.
+
+    `only` picks checks, and then a check is listed even where it is another problem's symptom.
+    """
     by_check = defaultdict[tuple[str, State], dict[str, Problem]](dict)
     for name, verdict in verdicts.items():
-        for problem in verdict.problems:
+        for problem in [p for p in verdict.unmerged if only(p.check)] if only else verdict.problems:
             by_check[problem.check, problem.severity].setdefault(name, problem)
     groups = [ProblemGroup(check, state, problems) for (check, state), problems in by_check.items()]
     return sorted(groups, key=lambda g: (STATES.index(g.state), -len(g.problems), g.check))

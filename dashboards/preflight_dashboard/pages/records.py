@@ -1,5 +1,7 @@
 """The pages under Records: Audit log, Drains, Drift, Offenders and Acceptance."""
 
+from collections import Counter
+from itertools import groupby
 from typing import Annotated, Literal
 
 from fastapi import Query, Response
@@ -14,9 +16,9 @@ from preflight_dashboard.rendering import PAGE_HEADERS, PageRouter, redirect, re
 from preflight_dashboard.session import AnyForm, OperatorForm, TheViewer
 from preflight_server.features.acceptance import evaluate_acceptance, evaluate_acceptance_cached
 from preflight_server.features.comparisons import list_drift
-from preflight_server.features.drains import list_audit, list_drains, reset_drains
+from preflight_server.features.drains import list_audit, load_work_list, reset_drains
 from preflight_server.features.offenders import rank_offenders
-from preflight_server.http.routing import OptionalNodeName, PageCursor
+from preflight_server.http.routing import PageCursor
 from preflight_server.ingest.server_context import Fleet
 
 AUDIT_ROWS, DRAINS_ROWS, DRIFT_ROWS, OFFENDERS_ROWS = 100, 200, 100, 50  # on one page
@@ -35,9 +37,19 @@ def audit_page(
 
 
 @router.page("/drains", "Drains", order=90)
-def drains_page(viewer: TheViewer, cursor: OptionalNodeName = None) -> Response:
-    """Show the drain budget, and one page of the nodes that are drained or should be."""
-    return render(viewer, "drains.html", page=list_drains(viewer.fleet, DRAINS_ROWS, cursor))
+def drains_page(viewer: TheViewer, cursor: PageCursor = None) -> Response:
+    """Show the drain budget, and one page of the nodes that are drained or should be, by action."""
+    page, start = load_work_list(viewer.fleet), cursor or 0
+    start = start if start < len(page.drains) else 0  # nodes may have left since the link was made
+    end = start + DRAINS_ROWS
+    return render(
+        viewer,
+        "drains.html",
+        page=page,
+        groups=groupby(page.drains[start:end], key=lambda drain: drain.action),
+        counts=Counter(drain.action for drain in page.drains),
+        next_cursor=end if page.drains[end:] else None,
+    )
 
 
 @router.post("/drains/reset")

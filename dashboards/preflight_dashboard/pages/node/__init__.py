@@ -90,7 +90,8 @@ def _render_node(
     parts = find_parts(node.inventory or Inventory(), view.evidence.missing, problems)
     last_page = problems[-1].page if problems else 1
     page = min(page, last_page)  # problems may have ended since the link was made
-    failing_checks = {p.check for p in problems if p.drain in ("fault", "boot") or p.silence}
+    symptoms = (symptom for problem in problems for symptom in problem.unmerged)
+    failing_checks = {p.check for p in symptoms if p.drain in ("fault", "boot") or p.silence}
     return render(
         viewer,
         "node/page.html",
@@ -102,7 +103,6 @@ def _render_node(
         last_page=last_page,
         failing_checks=sorted(failing_checks),
         drawing=lay_out(parts),
-        part_by_problem={p.number: part for part in parts.devices for p in part.problems},
         areas=list(_findings_by_area(node.findings)),
         measurements=load_measurements(viewer.fleet, name, metric),
         timeline=load_timeline(viewer.fleet, name, TIMELINE_ENTRIES, *cursors),

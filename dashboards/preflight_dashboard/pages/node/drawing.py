@@ -13,12 +13,10 @@ from typing import Literal, NamedTuple
 from preflight.model.problems import Problem
 from preflight.model.report import WHOLE_NODE, GpuInfo, Inventory, NicInfo, Status
 from preflight.model.units import format_count, format_size
-from preflight.policy.part_tracking import GPU_MISSING, NIC_MISSING
 
 Kind = Literal["gpu", "nic", "numa"]
 
 PROBLEMS_PER_PAGE = 25
-GPU_COUNT, NIC_COUNT = "gpu.presence", "ainic.count"
 
 _PCI_ADDRESS = re.compile(r"\b[0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]\b")
 # The kind of part that a check's findings are about, by the check's id or else its area.
@@ -101,20 +99,21 @@ def find_parts(
 
     faulty_links: dict[frozenset[Part], NumberedProblem] = {}
     for problem in sorted(problems, key=lambda problem: problem.status.rank):
-        ends = [by_name[end][0] for end in problem.component.split(">") if end in by_name]
+        names = _part_names(problem)
+        ends = [by_name[name][0] for name in names if name in by_name]
         if len(set(ends)) == 2 and all(end.kind == "gpu" for end in ends):
             faulty_links.setdefault(frozenset(ends), problem)
-            continue
-        for name in _part_names(problem):
+            if ">" in problem.component:  # otherwise the GPUs have reported it, and are marked too
+                continue
+        for name in names:
             matches = by_name.get(name) or by_name.get(name.rpartition(":")[0])  # a NIC's port
             if not matches and (unlisted := _unlisted_part(name, problem)):
                 matches = by_name[name] = [unlisted]
                 devices.append(unlisted)
-            for part in matches or ():
-                part.problems.append(problem)
-    for part in missing:
-        part.problems += [problem for problem in problems if _is_about_missing_part(problem, part)]
-    faulty_links |= _dead_links(gpus)
+            if matches:  # a missing part comes after a neighbour that has taken its name
+                matches[-1 if problem.part and problem.part.is_missing else 0].problems.append(
+                    problem
+                )
     return NodeParts(devices, domains, _xgmi_links(inventory.gpus, gpus), faulty_links)
 
 
@@ -147,28 +146,11 @@ def _xgmi_links(infos: Sequence[GpuInfo], gpus: Sequence[Part]) -> set[frozenset
     }
 
 
-def _dead_links(gpus: Sequence[Part]) -> Iterator[tuple[frozenset[Part], NumberedProblem]]:
-    """Yield the dead link between two GPUs, if exactly two report one.
-
-    A GPU does not report where a dead link leads, so any other count is ambiguous.
-    """
-    for check in ("xgmi.mesh", "xgmi.links"):
-        ends = {
-            gpu: problem
-            for gpu in gpus
-            for problem in gpu.problems
-            if problem.check == check and problem.status is Status.FAIL
-        }
-        if len(ends) == 2:
-            yield frozenset(ends), next(iter(ends.values()))
-
-
 def _part_names(problem: NumberedProblem) -> list[str]:
-    """Return the names of the parts that a problem is about."""
-    if problem.component != WHOLE_NODE:
-        return [problem.component]
-    # This finding is about the whole node, and only its message records which GPUs it means.
-    return _PCI_ADDRESS.findall(problem.message) if problem.check == GPU_COUNT else []
+    """Return the name of the part that a problem is about, or those of a link's two ends."""
+    if (part := problem.part) is None:
+        return [] if problem.component == WHOLE_NODE else problem.component.split(">")
+    return [name for end in (part, part.peer) if end and (name := end.name or end.pci)]
 
 
 def _unlisted_part(name: str, problem: NumberedProblem) -> Part | None:
@@ -177,11 +159,6 @@ def _unlisted_part(name: str, problem: NumberedProblem) -> Part | None:
     if kind is None or (kind == "gpu" and not _PCI_ADDRESS.fullmatch(name)):
         return None
     return Part(kind, name, absence="Not listed")
-
-
-def _is_about_missing_part(problem: NumberedProblem, part: Part) -> bool:
-    checks = (GPU_COUNT, GPU_MISSING) if part.kind == "gpu" else (NIC_COUNT, NIC_MISSING)
-    return problem.check in checks and problem not in part.problems
 
 
 class Box(NamedTuple):
