@@ -129,7 +129,8 @@ class Site(DrainingCluster):
         return node_detail(self.fleet, name).state
 
     def codes(self, name):
-        return {problem.code for problem in node_detail(self.fleet, name).problems}
+        problems = node_detail(self.fleet, name).problems
+        return {symptom.code for problem in problems for symptom in problem.unmerged}
 
     def stragglers(self, name):
         return node_detail(self.fleet, name).stragglers

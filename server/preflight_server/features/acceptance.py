@@ -85,7 +85,7 @@ def _load_delivery(fleet: Fleet, names: Sequence[str], max_age: float) -> Delive
             records = node_status.load(connection, batch)
             for name, stored in nodes.load(connection, batch).items():
                 verdict = records[name].verdict(stored.evidence.heard_at, now, time, fleet.settings)
-                delivered[name] = _delivered_node(stored, verdict.problems, past_faults[name])
+                delivered[name] = _delivered_node(stored, verdict.unmerged, past_faults[name])
             for cohort_id, name, measured in _load_measurements(connection, batch, time):
                 by_cohort[cohort_id][name] = measured
         benchmarks = _load_benchmarks(connection, names, by_cohort)

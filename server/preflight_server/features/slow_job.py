@@ -68,7 +68,7 @@ def _diagnose(fleet: Fleet, job: str, question: JobQuestion) -> Diagnosis:
             f"The earliest changes on {format_count(truncated, 'node')} with too many to read."
         )
     verdicts = load_verdicts(fleet, names)
-    nodes = [replace(node, problems=verdicts[node.name].problems) for node in nodes]
+    nodes = [replace(node, problems=verdicts[node.name].unmerged) for node in nodes]
     return diagnose(run, nodes, span, switches, [*gaps, *unread], congestion)
 
 
