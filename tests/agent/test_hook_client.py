@@ -111,6 +111,7 @@ def test_a_reason_reaches_slurm_as_one_short_line(hook):
     ("state", "before", "records", "refuses"),
     [
         ("ALLOCATED", "", {FAULT, HOLD}, {FAULT, HOLD}),
+        ("IDLE", "fan swap, since resumed", {FAULT, HOLD}, {FAULT, HOLD}),
         ("IDLE+POWERED_DOWN", "", {FAULT, HOLD}, {FAULT, HOLD}),
         ("MIXED+DYNAMIC_FUTURE", "", {FAULT, HOLD}, {FAULT, HOLD}),
         ("DOWN+DRAIN", "pf:gpu.ecc : Not responding", set(), {FAULT, HOLD}),

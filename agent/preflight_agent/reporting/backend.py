@@ -67,7 +67,7 @@ class NodeDrain:
         node = self._scheduler.with_timeout(timeout).nodes([name]).get(name)
         if node is None:
             raise SchedulerError(f"Slurm has no node {name}; set `node` to its NodeName")
-        if not node.reason.startswith(REASON_PREFIX):
+        if not (node.is_out_of_service and node.reason.startswith(REASON_PREFIX)):
             self._set_clear(True)
         return node
 

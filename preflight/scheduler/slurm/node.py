@@ -64,7 +64,8 @@ class SlurmNode(NamedTuple):
             return True
         if self.is_busy and self.flags & {"POWERING_UP", "POWERED_DOWN"}:
             return True  # a drain would end the job that it is being powered up for
-        return (self.is_drained or bool(self.reason)) and not self.reason.startswith(REASON_PREFIX)
+        # A reason alone means nothing: Slurm 24.11 keeps it after a resume, until the next job.
+        return self.is_drained and not self.reason.startswith(REASON_PREFIX)
 
     @property
     def description(self) -> str:
