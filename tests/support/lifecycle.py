@@ -43,6 +43,10 @@ class Node:
         self.uptime = 10_000
         self._boots, self._seq = 1, 0
 
+    @property
+    def boot_id(self):
+        return f"{self.name}-{self._boots}"
+
     def reboot(self):
         self._boots, self._seq = self._boots + 1, 0
         for gpu in self.gpus.values():
@@ -93,7 +97,7 @@ class Node:
             "nics": [{"name": name} for name in self.ports],
             "software": self.software,
         }
-        order = {"boot_id": f"{self.name}-{self._boots}", "seq": self._seq, "uptime": self.uptime}
+        order = {"boot_id": self.boot_id, "seq": self._seq, "uptime": self.uptime}
         return {"inventory": inventory} | order | fields
 
 

@@ -1,10 +1,15 @@
 """A simulated site whose server repairs nodes, and whose nodes lose GPUs and reboot."""
 
+import json
+
+from preflight.model.snapshots import SnapshotUpload
 from preflight_server.features.nodes import node_detail
+from preflight_server.store import snapshots
 from tests.support.lifecycle import Site, address
+from tests.support.reports import snapshot_json
 
 SETTINGS = {"repair": ["reboot"], "boot_grace": 0, "drain_at_least": 10}
-PAST_EVIDENCE_WAIT = 121  # these nodes send no snapshot
+PAST_EVIDENCE_WAIT = 121  # these nodes send no snapshot by themselves
 
 
 class Crash(BaseException):
@@ -63,6 +68,13 @@ class RepairingSite(Site):
             self.restart(**self.settings)
         finally:
             self.slurm.reboot = reboot
+
+    def upload_snapshot(self, name, check, component="node", **fields):
+        """Store a snapshot, by default of the node's present boot."""
+        fields = {"boot_id": self[name].boot_id} | fields
+        body = json.dumps(snapshot_json(check, component, **fields))
+        with self.database.write() as connection:
+            snapshots.add(connection, name, SnapshotUpload.model_validate_json(body), self.now, 0)
 
     def detail(self, name):
         return node_detail(self.fleet, name)

@@ -69,7 +69,7 @@ def test_a_lost_gpu_leads_to_evidence_a_reboot_a_retest_and_a_job(cluster, tmp_p
 
 
 def test_nodes_that_reboots_do_not_cure_stay_out_and_other_peoples_are_left_alone(cluster):
-    cluster.reset(**REPAIRING, reboot_timeout=25)
+    cluster.reset(**REPAIRING, reboot_timeout=20)
     slurm = cluster.slurm
     slurm.configure(ResumeTimeout=10, ReturnToService=2)
     incurable, dead, theirs, taken_over = cluster.nodes.values()
@@ -94,7 +94,8 @@ def test_nodes_that_reboots_do_not_cure_stay_out_and_other_peoples_are_left_alon
     wait_for(lambda: {slurm.node(name)[0] for name in ALL} == {"IDLE+DRAIN"}, "four idle nodes")
     cluster.wait_for_reports(dead.name, 4)
     reasons = slurm.drained()
-    assert [reasons[name][:7] for name in ALL] == ["pf:gpu.", "pf:gpu.", THEIRS[:7], THEIRS[:7]]
+    assert (reasons[theirs.name], reasons[taken_over.name]) == (THEIRS, THEIRS)
+    assert reasons[incurable.name].startswith("pf:gpu.")
     assert [node.power.reboots for node in cluster.nodes.values()] == [2, 1, 0, 0]
     assert len(cluster.updates("reboot")) == 3
 

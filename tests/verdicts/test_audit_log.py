@@ -116,6 +116,16 @@ def test_a_mass_drain_fits_the_receivers_and_its_alert_goes_first(fleet, receive
         assert len(body["text"].splitlines()) == len(body["audit"])
 
 
+def test_the_webhook_is_told_the_action(fleet, receiver):
+    ingest_report(fleet, report(findings=[finding("fail", "gpu.ecc", action="replace")]))
+    receiver.flush(1)
+    (body,) = receiver.received
+    assert ([entry["action"] for entry in body["audit"]], "replace" in body["text"]) == (
+        ["replace"],
+        True,
+    )
+
+
 @pytest.mark.parametrize("status", [400, 403, 413, 500])
 @pytest.mark.slow
 def test_one_refused_entry_does_not_delay_the_others(fleet, receiver, status):

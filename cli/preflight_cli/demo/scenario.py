@@ -208,9 +208,9 @@ class Scenario:
         self._inject(3.4 * HOUR, ["n038"], mishaps.drop_xgmi_link, 1, 4)
         self._stop_reporting(2 * HOUR, "n061")
         self._inject(95 * MINUTE, ["n023"], mishaps.corrupt_memory, 2)
+        self._at(95 * MINUTE, cluster.upload_snapshot, "n023")
         self._inject(47 * MINUTE, ["n045"], mishaps.overheat, 3)
         self._inject(22 * MINUTE, ["n007", "n019"], partial(mishaps.set_port, up=False), 3)
-        self._at(22 * MINUTE, cluster.upload_snapshot, "n007")
 
         brief_loss = cluster.nodes["n030"], "hbm.copy", gpu_address(0)
         self._inject(3 * MINUTE, ["n030"], mishaps.set_loss, *brief_loss[1:], 0.09)

@@ -16,7 +16,7 @@ from preflight.model.problems import Problem
 from preflight.model.repairs import RepairAttempt
 from preflight.model.settings import Settings
 from preflight.policy.drain_budget import BudgetUsage
-from preflight.policy.drain_state import SchedulerNode
+from preflight.policy.drain_state import DrainState, SchedulerNode
 from preflight.policy.repairs import (
     RepairContext,
     RepairDecision,
@@ -27,10 +27,11 @@ from preflight.policy.repairs import (
 )
 from preflight.scheduler.protocol import Scheduler, SchedulerError
 from preflight_server.draining.decisions import BUDGET_KEY, drain_transaction
-from preflight_server.draining.reconciler import READ_SECONDS
 from preflight_server.ingest.server_context import Fleet
 from preflight_server.store import node_status, singletons, snapshots, uptime_clock
 from preflight_server.store.node_status import NodeRecord
+
+READ_SECONDS = 10  # how soon the end of a node's last job is noticed
 
 
 class _Order(NamedTuple):
@@ -66,7 +67,7 @@ class Repairer:
         self._fleet, self._scheduler = fleet, scheduler
         self._load_evidence, self._may_act = load_evidence, may_act
         self._commands = CommandRunner()
-        self._last_read: tuple[list[str], float] = [], 0  # which nodes, and when
+        self._last_read: tuple[Mapping[str, DrainState], float] = {}, 0  # of what, and when
 
     def repair(self) -> bool:
         """Decide on each faulty node, give at most one order, and return whether there was one.
@@ -76,22 +77,21 @@ class Repairer:
         with self._fleet.database.read() as connection:
             decisions = list(self._decide(connection, {}))
         has_changes = any(d.state != record.drain_state for _, record, d in decisions)
-        nodes = self._read_nodes([name for name, _, d in decisions if d.needs_node])
+        nodes = self._read_nodes({name: d.state for name, _, d in decisions if d.needs_node})
         if not (has_changes or nodes) or not self._may_act():
             return False
         if order := self._store_decisions(nodes):
-            self._last_read = [], 0
             self._carry_out(order)
         return order is not None
 
-    def _read_nodes(self, names: list[str]) -> Mapping[str, SchedulerNode]:
-        """Read these nodes from the scheduler, unless the same ones were read lately."""
-        (last_names, last_time), wall_time = self._last_read, self._fleet.clock()
-        if names == last_names and abs(wall_time - last_time) < READ_SECONDS:
+    def _read_nodes(self, waiting: Mapping[str, DrainState]) -> Mapping[str, SchedulerNode]:
+        """Read these nodes from the scheduler, unless nothing has changed since a recent read."""
+        (last_waiting, last_time), wall_time = self._last_read, self._fleet.clock()
+        if waiting == last_waiting and abs(wall_time - last_time) < READ_SECONDS:
             return {}
-        self._last_read = names, wall_time
+        self._last_read = waiting, wall_time
         try:
-            return self._scheduler.nodes(names) if names else {}
+            return self._scheduler.nodes(waiting) if waiting else {}
         except SchedulerError:
             return {}  # the reconciler reports it
 
@@ -164,6 +164,7 @@ class Repairer:
                 "id": attempt.id,
                 "node": order.node,
                 "action": attempt.action,
+                "part": order.fault.part and order.fault.part.model_dump(mode="json"),
                 "problem": order.fault.model_dump(mode="json"),
                 "evidence": evidence_file and str(evidence_file),
                 "simulated": order.simulated,

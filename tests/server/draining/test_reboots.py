@@ -233,6 +233,18 @@ def test_not_even_a_forced_release_returns_a_node_that_is_about_to_restart(start
     assert (list(site.wait()), site.tried("n002")) == (["n002"], [("reboot", "started")])
 
 
+def test_the_reboot_waits_for_a_snapshot_of_this_fault_in_this_boot(start_site):
+    site = start_site()
+    site.lose_gpu("n002")
+    site.upload_snapshot("n002", "gpu.missing", boot_id="an earlier one")
+    site.upload_snapshot("n002", "rdma.link")
+    site.wait()
+    assert (obstacle(site), site.slurm.reboots) == ("evidence", [])
+    site.upload_snapshot("n002", "gpu.missing")
+    site.wait(1)
+    assert site.slurm.reboots == ["n002"]
+
+
 def test_a_busy_node_is_rebooted_when_its_job_has_ended(start_site):
     site = start_site()
     site.slurm.occupy("n002")

@@ -2,6 +2,8 @@
 
 import json
 import sys
+import tarfile
+from pathlib import Path
 
 import pytest
 
@@ -61,6 +63,20 @@ def test_a_ticket_is_opened_once_even_for_a_busy_node_and_holds_no_place(start, 
     assert (request["id"], request["node"], request["action"]) == (attempt.id, "n002", "replace")
     assert (request["problem"]["component"], request["problem"]["message"]) == (address(0), MESSAGE)
     assert site.slurm.reboots == ["n003"]
+
+
+def test_the_command_is_given_the_part_and_the_evidence(start, calls, tmp_path):
+    kept = tmp_path / "kept.tar.gz"
+    site = start(f'cp "$(dirname "$3")"/*.tar.gz {quoted(kept)}')
+    report_gpu(site, "replace")
+    site.upload_snapshot("n002", "gpu.state", address(0))
+    site.wait()
+    ((_, request),) = calls()
+    gpu = site["n002"].gpus[address(0)]
+    assert (request["part"]["pci"], request["part"]["serial"]) == (address(0), gpu.serial)
+    assert not Path(request["evidence"]).exists()
+    with tarfile.open(kept) as archive:
+        assert gpu.serial.encode() in archive.extractfile("history.txt").read()
 
 
 def test_two_failed_reboots_lead_to_a_ticket(start, calls):
