@@ -59,13 +59,13 @@ def _gpu_fru(gpu: Gpu, health: GpuHealth | None) -> Fru:
     fru = vitals.fru.with_changes(serial=vitals.serial) if vitals else Fru()
     # A card has a number among its linked peers too, but that is no position.
     has_position = gpu.spec.on_board and not gpu.is_virtual
-    return fru.with_changes(name=gpu.model, slot=fru.slot if has_position else None)
+    return fru.with_changes(kind="gpu", name=gpu.model, slot=fru.slot if has_position else None)
 
 
 def _nic_fru(nic: Nic, ainics: list[Ainic] | None) -> Fru:
     card = next((known(card.nicctl) for card in ainics or () if card.address == nic.address), None)
     firmware = clip(known(nic.firmware) or "") or None
-    fru = Fru(name=clip(nic.name), serial=nic.serial, firmware=firmware)
+    fru = Fru(kind="nic", name=clip(nic.name), serial=nic.serial, firmware=firmware)
     return fru.or_else(card.fru) if card else fru
 
 

@@ -7,6 +7,7 @@ import io
 import os
 import tarfile
 import zlib
+from collections.abc import Sequence
 from copy import copy
 from dataclasses import replace
 from pathlib import Path
@@ -22,6 +23,7 @@ from preflight.machine.missing_readings import Gap
 from preflight.machine.root_archive import ArchiveMachine
 from preflight.model.errors import PreflightError
 from preflight.model.report import Finding, Report
+from preflight.model.snapshots import SnapshotFault
 from preflight.version import __version__
 
 SUMMARY = "/summary.txt"
@@ -29,10 +31,13 @@ MAX_BYTES = 6 << 20  # of what was read, once compressed. It leaves the archive 
 MAX_LOG_BYTES = 2 << 20
 
 
-def save_snapshot(inspector: Inspector, destination: Path) -> Report:
+def save_snapshot(
+    inspector: Inspector, destination: Path, faults: Sequence[SnapshotFault] = ()
+) -> Report:
     """Check the node, save what was read to a new file, and return the report.
 
     Any thread may call it. It uses the inspector's earlier runs, and adds nothing to them.
+    `faults` are what it is taken for, which the checks may not show, as with a slow part.
     """
     inspector = copy(inspector)
     # What is known to hang is not waited for again, but a counter that was refused is tried.
@@ -62,7 +67,7 @@ def save_snapshot(inspector: Inspector, destination: Path) -> Report:
     def pack(manifest: Manifest) -> bytes:
         added = {
             MANIFEST: manifest.model_dump_json(indent=1).encode(),
-            SUMMARY: format_summary(report, facts, details, manifest).encode(),
+            SUMMARY: format_summary(report, facts, details, manifest, faults).encode(),
         }
         return _pack(files | added, links, names, report.time.timestamp())
 

@@ -11,7 +11,10 @@ from preflight.machine.manifest import Manifest
 from preflight.machine.missing_readings import Gap, known
 from preflight.model.base_record import MAX_TEXT, clip
 from preflight.model.fru import Fru
-from preflight.model.report import Finding, Report, Status
+from preflight.model.parts import NodeParts
+from preflight.model.remedy import action_rank
+from preflight.model.report import Inventory, Report, Status
+from preflight.model.snapshots import SnapshotFault
 from preflight.model.units import format_count, format_duration
 
 MAX_SECTION_LINES = 100
@@ -19,12 +22,20 @@ MAX_LISTED_RECORDS = 5  # for each GPU
 SIMULATED = "SIMULATED: this is no real machine."
 
 
-def format_summary(report: Report, facts: Facts, details: Details, manifest: Manifest) -> str:
+def format_summary(
+    report: Report,
+    facts: Facts,
+    details: Details,
+    manifest: Manifest,
+    faults: Sequence[SnapshotFault],
+) -> str:
     """Return the summary as plain text, with no control characters but newlines."""
-    sections = {
-        "Problems": _problems(report, facts),
+    parts = _find_parts(report, facts)
+    sections: dict[str, Iterable[str]] = {"Taken for": map(str, faults)} if faults else {}
+    sections |= {
+        "Problems that the checks show": _problems(report, parts),
         "System": _system(report, details),
-        "GPUs and NICs": _parts(report, facts),
+        "GPUs and NICs": _parts(parts, facts),
         "GPU firmware": _firmware(details),
         "Software": _table(report.inventory.software.items() if report.inventory else ()),
         "Kernel log (the last line of each kind, the most severe first)": _log_lines(facts),
@@ -36,7 +47,7 @@ def format_summary(report: Report, facts: Facts, details: Details, manifest: Man
         "Time": report.time.isoformat(timespec="seconds"),
         "Boot id": report.boot_id,
         "Uptime": None if report.uptime is None else format_duration(report.uptime),
-        "Result": report.verdict.value,
+        "Checks": report.verdict.value,
         "Written by": f"Preflight {manifest.version}",
     }
     lines = [SIMULATED, ""] if report.simulated else []
@@ -49,20 +60,26 @@ def format_summary(report: Report, facts: Facts, details: Details, manifest: Man
     return "\n".join(lines) + "\n"
 
 
-def _problems(report: Report, facts: Facts) -> Iterator[str]:
-    for status in (Status.FAIL, Status.WARN):
-        for finding in (finding for finding in report.findings if finding.status is status):
-            yield f"{status.value.upper()} {finding.check} on {_name_part(finding, facts)}"
-            yield f"  {finding.message}"
-            yield f"  Action: {finding.action or 'inspect'}. {finding.remedy or ''}".rstrip()
+def _find_parts(report: Report, facts: Facts) -> NodeParts:
+    """Return the node's parts, with those that it had earlier in this boot."""
+    listed = report.inventory or Inventory()
+    present = {gpu.pci for gpu in listed.gpus} | {nic.pci for nic in listed.nics}
+    gone = [{"pci": pci, **dict(fru)} for pci, fru in facts.frus.items() if pci not in present]
+    missing = {f"{kind}s": [p for p in gone if p["kind"] == kind] for kind in ("gpu", "nic")}
+    return NodeParts.from_report(report, Inventory.model_validate(missing))
 
 
-def _name_part(finding: Finding, facts: Facts) -> str:
-    device = finding.component.partition(":")[0]  # of a port such as mlx5_0:2
-    by_name = (fru for fru in facts.frus.values() if fru.name == device)
-    fru = facts.frus.get(finding.component) or next(by_name, Fru())
-    label = ", ".join(filter(None, [fru.slot, fru.board_serial and f"serial {fru.board_serial}"]))
-    return f"{finding.component} ({label})" if label else finding.component
+def _problems(report: Report, parts: NodeParts) -> Iterator[str]:
+    """Yield the failures and then the warnings, by action. Parts that say the same share one."""
+    found = (f for f in report.findings if f.status in (Status.FAIL, Status.WARN))
+    groups = defaultdict(list)
+    for finding in sorted(found, key=lambda f: (f.status.rank, action_rank(f.action or "inspect"))):
+        groups[finding.with_changes(component="", event=None)].append(finding.component)
+    for finding, components in groups.items():
+        named = (str(parts.find(component) or component) for component in components)
+        yield f"{finding.status.value.upper()} {finding.check} on {', '.join(named)}"
+        yield f"  {finding.message}"
+        yield f"  Action: {finding.action or 'inspect'}. {finding.remedy or ''}".rstrip()
 
 
 def _system(report: Report, details: Details) -> list[str]:
@@ -73,17 +90,14 @@ def _system(report: Report, details: Details) -> list[str]:
     return _table([*rows, ("CPU", report.inventory.cpu_model if report.inventory else None)])
 
 
-def _parts(report: Report, facts: Facts) -> list[str]:
-    gpus, nics = (report.inventory.gpus, report.inventory.nics) if report.inventory else ([], [])
-    places: dict[str | None, str] = {gpu.pci: f"GPU {index}" for index, gpu in enumerate(gpus)}
-    places |= {nic.pci: "NIC" for nic in nics}
-    frus = [(place, pci, facts.frus.get(pci, Fru())) for pci, place in places.items() if pci]
-    frus += [("MISSING", pci, fru) for pci, fru in facts.frus.items() if pci not in places]
-    heading = "Part", "Name", "PCI address", "Slot", "Serial", "Part number", "Firmware", "Id"
-    rows = [
-        (place, it.name, pci, it.slot, it.board_serial, it.part_number, it.firmware, it.serial)
-        for place, pci, it in frus
-    ]
+def _parts(parts: NodeParts, facts: Facts) -> list[str]:
+    heading = "Part", "Model", "PCI address", "Slot", "Serial", "Part number", "Firmware", "Id"
+    rows = []
+    for part in parts.switches:
+        fru = facts.frus.get(part.pci or "", Fru())
+        label = f"{part.label} MISSING" if part.is_missing else part.label
+        details = fru.slot, fru.board_serial, fru.part_number, fru.firmware, fru.serial
+        rows.append((label, fru.name if part.kind == "gpu" else None, part.pci, *details))
     return _table([heading, *rows]) if rows else []
 
 

@@ -156,6 +156,7 @@ class DrainCause(Record):
     kind: DrainKind
     check: str
     component: str = WHOLE_NODE
+    part: Part | None = None
     why: str = Field(description="The check, the part and what was seen.")
     is_lasting: bool = Field(True, description="False if the next check run could find it gone.")
     tests: tuple[str, ...] = Field((), description="Checks or metrics, of which one must pass.")
@@ -167,6 +168,7 @@ class DrainCause(Record):
             kind=cause.drain or "fault",
             check=cause.check,
             component=cause.component,
+            part=cause.part,
             why=cause.summary,
             is_lasting=not cause.may_be_brief,
             tests=cause.tests,

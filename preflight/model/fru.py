@@ -1,11 +1,14 @@
 """What a technician needs to find a GPU or NIC, and a vendor to replace it."""
 
+from typing import Literal
+
 from preflight.model.base_record import Label, Record
 
 
 class Fru(Record):
     """A field-replaceable unit. Whatever it does not report is None."""
 
+    kind: Literal["gpu", "nic"] | None = None
     name: Label | None = None  # a GPU's model, or a NIC's RDMA device
     serial: Label | None = None  # as in the inventory: the one that its history follows
     slot: Label | None = None

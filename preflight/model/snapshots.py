@@ -6,12 +6,14 @@ from uuid import UUID
 from pydantic import AwareDatetime, ConfigDict, Field, field_validator
 
 from preflight.model.base_record import FailFast, Label, Record, Text
+from preflight.model.parts import Part
 from preflight.model.report import WHOLE_NODE, Sample
 from preflight.model.units import MIB
 
 MAX_SNAPSHOT_BYTES = 8 * MIB
 MAX_SNAPSHOTS = 8  # of one node, on its disk and again on the server
 MAX_FAULTS = 200  # of one snapshot
+MAX_PARTS = 8  # of one fault
 GZIP_MAGIC = b"\x1f\x8b"
 
 
@@ -21,6 +23,10 @@ class SnapshotFault(Record):
     check: Label
     component: Label = WHOLE_NODE
     why: Text = Field(description="The check, the part and what was seen.")
+    parts: FailFast[list[Part]] = Field([], max_length=MAX_PARTS)
+
+    def __str__(self) -> str:
+        return "; ".join([self.why, *(f"at fault: {part}" for part in self.parts)])
 
     @property
     def key(self) -> tuple[str, str]:

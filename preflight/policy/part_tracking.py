@@ -155,7 +155,9 @@ def _missing_finding(check: str, present: int, lost: Sequence[Device]) -> Findin
     if not lost:
         return Finding(check=check, status=Status.PASS)
     names = [
-        f"{device_names(part)[0]} (serial {part.serial})" if part.serial else device_names(part)[0]
+        f"{device_names(part)[0]} (serial {serial})"
+        if (serial := part.board_serial or part.serial)
+        else device_names(part)[0]
         for part in lost[:MAX_LISTED_PARTS]
     ]
     if len(lost) > MAX_LISTED_PARTS:

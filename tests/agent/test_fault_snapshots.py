@@ -38,7 +38,7 @@ class Node:
         self.boot = boot or self.boot
         self.snapshots = FaultSnapshots(Inspector(None, Profile()), self.state_dir, self.client)
 
-    def save_snapshot(self, _, destination):
+    def save_snapshot(self, _, destination, faults):
         self.attempts += 1
         destination.write_bytes(gzip.compress(b"%d" % self.attempts) + self.padding)
         return report(boot_id=self.boot)

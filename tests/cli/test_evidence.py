@@ -1,14 +1,18 @@
 """`preflight evidence`, from a fault on a simulated node to its replay after the reboot."""
 
+import io
 import json
 import os
+import re
 import stat
+import tarfile
 from pathlib import Path
 
 import pytest
 
 from preflight import check_node
 from preflight.checks.pcie.probe import PCI_DEVICES
+from preflight.model.parts import NodeParts, Part
 from preflight.simulate.node import gpu_address
 from preflight_cli.main import run as run_command
 from tests.support.processes import PREFLIGHT, preflight, run, wait_for
@@ -58,6 +62,32 @@ def test_a_fault_replays_after_two_reboots_and_with_the_node_dead(node, tmp_path
     listed = run("tar", "-tzf", file)
     assert (listed.returncode, listed.stderr, count()) == (0, "", 2)
     assert listed.stdout == "history.txt\n" + run("tar", "-tzf", on_node).stdout
+
+
+@pytest.mark.slow
+def test_the_evidence_of_a_lost_gpu_names_it_as_the_server_does(node, tmp_path, processes):
+    server = processes.enter_context(Server(tmp_path))
+    env = {"PREFLIGHT_SERVER": server.url, "PREFLIGHT_TOKEN": server.token("agent", "n001")}
+    processes.start("agent", PREFLIGHT, "agent", "--root", node.root, "--interval", 1, env=env)
+    wait_for(lambda: server.state() == "healthy", "a first report", 60)
+    gpus = server.get("nodes/n001")["inventory"]["gpus"]
+    node.path(f"{PCI_DEVICES}/{gpu_address(2)}").rename(tmp_path / "lost")
+    wait_for(lambda: server.get("nodes/n001/snapshots")["snapshots"], "the snapshot", 60)
+
+    evidence = server.operator.get("/api/v1/nodes/n001/evidence").content
+    with tarfile.open(fileobj=io.BytesIO(evidence)) as archive:
+        summary, history = (
+            archive.extractfile(name).read().decode() for name in ("summary.txt", "history.txt")
+        )
+    part = Part(**server.get("nodes/n001")["problems"][0]["part"])
+    assert (part.index, part.serial) == (2, gpus[2]["board_serial"])
+    assert str(part) in summary
+    assert str(part) in history
+    assert [gpu["pci"] in history for gpu in gpus] == [slot == 2 for slot in range(8)]
+    # Only the agent's earlier runs know of the lost GPU, and so of the others' indexes.
+    rows = re.findall(r"^  GPU (\d)( MISSING)? +MI300X +(\S+)", summary, re.M)
+    assert rows == [(str(n), " MISSING" * (n == 2), gpu_address(n)) for n in range(8)]
+    assert NodeParts.from_report(check_node(root=node.root)).find(gpu_address(5)).index is None
 
 
 @pytest.mark.slow

@@ -4,7 +4,7 @@ import logging
 import random
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from uuid import UUID, uuid4
 
@@ -16,6 +16,7 @@ from preflight.model.errors import PreflightError
 from preflight.model.report import Report
 from preflight.model.snapshots import (
     MAX_SNAPSHOT_BYTES,
+    SnapshotFault,
     SnapshotInfo,
     SnapshotUpload,
     StoredSnapshot,
@@ -108,7 +109,7 @@ class FaultSnapshots:
         if not faults:
             return False
         id = uuid4()
-        report = self._write_snapshot(self._path(id))
+        report = self._write_snapshot(self._path(id), faults)
         log.info("saved %s, for %s", self._path(id), faults[0].why)
         fields = report.model_dump(include={"time", "boot_id", "uptime", "simulated"})
         self._snapshots.append(SnapshotInfo(id=id, faults=faults, **fields))
@@ -125,17 +126,15 @@ class FaultSnapshots:
             path.unlink()
         return True
 
-    def _write_snapshot(self, path: Path) -> Report:
+    def _write_snapshot(self, path: Path, faults: Sequence[SnapshotFault]) -> Report:
         """Save a snapshot so that it is complete or absent, even if a power cut follows at once."""
         from preflight.checks.snapshot import save_snapshot  # a healthy node never loads tarfile
 
         make_private_folder(self._folder)
-        draft, loop = self._folder / "draft", self._inspector
+        draft = self._folder / "draft"
         draft.unlink(missing_ok=True)
         try:
-            # Its own inspector, since the loop's measures rates from one of its runs to the next.
-            inspector = Inspector(loop.root, loop.profile, loop.name, loop.scripts)
-            report = save_snapshot(inspector, draft)
+            report = save_snapshot(self._inspector, draft, faults)
             if draft.stat().st_size > MAX_SNAPSHOT_BYTES:
                 raise PreflightError(f"it exceeds the limit of {format_size(MAX_SNAPSHOT_BYTES)}")
             archive = draft.read_bytes()

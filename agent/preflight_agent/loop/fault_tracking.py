@@ -5,9 +5,10 @@ from uuid import UUID
 
 from preflight.model.api import Receipt
 from preflight.model.base_record import MAX_TEXT, Record, clip
+from preflight.model.parts import NodeParts, Part
 from preflight.model.problems import describe_finding
 from preflight.model.report import Report, Status
-from preflight.model.snapshots import MAX_FAULTS, SnapshotFault
+from preflight.model.snapshots import MAX_FAULTS, MAX_PARTS, SnapshotFault
 from preflight.policy.latched_faults import FindingKey, finding_key
 
 FORGET_SECONDS = 3600  # a fault that has been gone for this long is a new one when it returns
@@ -39,7 +40,7 @@ class TrackedFaults(Record):
     def due(self, boot_id: str | None) -> list[SnapshotFault]:
         """Return the faults that stand in this boot, and have no snapshot of it."""
         return [
-            SnapshotFault(check=fault.check, component=fault.component, why=fault.why)
+            SnapshotFault(**dict(fault))
             for fault in self.faults
             if fault.boot_id == boot_id and fault.ended_at is None and not fault.has_snapshot
         ][:MAX_FAULTS]
@@ -82,9 +83,19 @@ class TrackedFaults(Record):
                     check=check,
                     component=component,
                     why=clip(why, MAX_TEXT),
+                    parts=_blamed_parts((check, component), report, receipt),
                     boot_id=report.boot_id,
                     first_snapshot=known.first_snapshot if known else None,
                 )
         return TrackedFaults(
             faults=tuple(faults.values()), inherited=inherited, inherited_by=inherited_by
         )
+
+
+def _blamed_parts(key: FindingKey, report: Report, receipt: Receipt | None) -> list[Part]:
+    """Return the parts at fault. The server also knows those that have gone."""
+    if receipt:
+        parts = [cause.part for cause in receipt.concerns if (cause.check, cause.component) == key]
+    else:
+        parts = [NodeParts.from_report(report).find(key[1])]
+    return list(dict.fromkeys(filter(None, parts)))[:MAX_PARTS]

@@ -85,10 +85,10 @@ def _show_node(node: NodeDetail) -> None:
     shown = {(each.check, each.component) for p in node.problems for each in p.unmerged}
     others = [f for f in node.findings if (f.check, f.component) not in shown]
     if node.state == "blocked" and not node.stragglers:  # long tables would scroll the fault away
-        show_findings([f for f in others if f.status.is_problem], inventory=node.inventory)
+        show_findings([f for f in others if f.status.is_problem])
         say("--json also lists the checks that passed, and the measurements.")
         return
-    show_findings(others, inventory=node.inventory)
+    show_findings(others)
     say_table("METRIC", "PART", "BACKEND", "LATEST", "PEERS", rows=_result_rows(node))
     say(Text("\n") + heading)  # again, since the tables have scrolled it away
 
@@ -103,12 +103,16 @@ def _show_problems(problems: Sequence[Problem]) -> None:
         groups[problem.part, problem.action, problem.remedy, problem.cleared_by].append(problem)
     for (part, action, remedy, cleared_by), group in groups.items():
         symptoms = [symptom for problem in group for symptom in problem.unmerged]
+        # One reboot serves every symptom, but each inspection or setting is a job of its own.
+        is_by_hand = action in ("inspect", "configure") and not (part and part.is_missing)
+        others = {s.remedy for s in symptoms if is_by_hand and s.action == action} - {remedy}
         say("")
         say_labelled(
             [
                 ("Part", Text(str(part or ""), "bold")),
                 *(("" if n else "Seen", line) for n, line in enumerate(_symptom_lines(symptoms))),
                 ("Fix", advice(action, remedy)),
+                *(("", advice(action, other)) for other in sorted(others)),
                 ("Clears", cleared_by),
             ]
         )

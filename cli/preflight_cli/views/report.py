@@ -6,7 +6,8 @@ from collections.abc import Collection, Iterator, Sequence
 from rich.text import Text
 
 from preflight.model.parts import NodeParts
-from preflight.model.report import WHOLE_NODE, Action, Finding, Inventory, Report, Status
+from preflight.model.remedy import action_rank
+from preflight.model.report import WHOLE_NODE, Action, Finding, Report, Status
 from preflight_cli.views.console import badge, say, table
 
 LISTED_SKIPS = 3  # more are given by area; --json has them all
@@ -22,18 +23,18 @@ def show_report(report: Report, unfolded: Collection[str] = ()) -> None:
     name = report.node + (" (simulated)" if report.simulated else "")
     verdict = badge(report.verdict.value)
     say(Text.assemble((name, "bold"), ": ", verdict, f" ({tally or 'nothing was checked'})\n"))
-    show_findings(report.findings, unfolded, report.inventory)
+    show_findings(report.findings, unfolded, NodeParts.from_report(report))
 
 
 def show_findings(
-    findings: Sequence[Finding], unfolded: Collection[str] = (), inventory: Inventory | None = None
+    findings: Sequence[Finding], unfolded: Collection[str] = (), parts: NodeParts | None = None
 ) -> None:
     """Print findings as a table, the most severe first."""
     rows = table("STATUS", "CHECK", "PART", "FINDING")
     for status in Status:
         chosen = [finding for finding in findings if finding.status is status]
         if status.is_problem:
-            made = _problem_rows(chosen, inventory)
+            made = _problem_rows(chosen, parts or NodeParts(None))
         else:
             made = _pass_rows(chosen, unfolded) if status is Status.PASS else _skip_rows(chosen)
         for row in made:
@@ -42,13 +43,12 @@ def show_findings(
         say(rows)
 
 
-def _problem_rows(findings: Sequence[Finding], inventory: Inventory | None) -> Iterator[Row]:
-    """Yield the problems' rows. Parts or benchmarks with the very same problem share one."""
+def _problem_rows(findings: Sequence[Finding], parts: NodeParts) -> Iterator[Row]:
+    """Yield the problems' rows by action. Parts or benchmarks with the same problem share one."""
     groups = defaultdict(list)
-    for finding in findings:
+    for finding in sorted(findings, key=lambda finding: action_rank(finding.action or "inspect")):
         subject = finding.area if finding.area == "bench" else finding.check
         groups[subject, finding.message, finding.action, finding.remedy].append(finding)
-    parts = NodeParts(inventory if findings else None)
     for (_, message, action, remedy), group in groups.items():
         components = dict.fromkeys(map(_part, group))
         named = filter(None, map(parts.find, components)) if len(components) <= NAMED_PARTS else ()

@@ -67,7 +67,8 @@ def retired_pages(gpu: Gpu, node: Node, *, warn_count: float = 128) -> Outcome:
         return fail(
             f"{pages.failed} bad pages could not be retired, expected 0",
             Remedy(
-                "replace", "Save a `preflight snapshot`, and ask the vendor to replace the GPU."
+                "replace",
+                "Save `preflight evidence` or a snapshot, and ask the vendor to replace the GPU.",
             ),
         )
     if pages.pending:

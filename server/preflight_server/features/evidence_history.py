@@ -26,6 +26,8 @@ def describe_history(
     """Describe the parts that a snapshot was taken for. If it names none, describe them all."""
     fitted = part_records.parts_at(connection, node, snapshot.received.timestamp())
     blamed = {name for fault in snapshot.faults for name in _device_names(fault.component)}
+    for fault in snapshot.faults:  # a missing part's finding is about the whole node
+        blamed |= {end.pci for part in fault.parts for end in (part, part.peer) if end and end.pci}
     parts = [part for part in fitted if blamed & {part.component, part.address}]
     serials = {part.serial for part in parts or fitted}
     periods = part_records.load_periods(connection, serials)
@@ -44,13 +46,15 @@ def describe_history(
         f"Written at {_time(wall_time)}. All times are in UTC.",
         f"Snapshot {snapshot.id}, of boot {snapshot.boot_id or 'unknown'},",
         f"was taken at {_time(snapshot.time)} by the node's clock, for:",
-        *(f"  {fault.why}" for fault in snapshot.faults),
+        *(f"  {fault}" for fault in snapshot.faults),
         *_table(
-            "Where each part has been", ("SERIAL", "NODE", "PART", "ADDRESS", "FROM", "TO"), stays
+            "Where each part has been, by a GPU's unique id or a NIC's GUID",
+            ("ID", "NODE", "PART", "ADDRESS", "FROM", "TO"),
+            stays,
         ),
         *_table(
             "Faults of the node and of these parts",
-            ("BEGAN", "ENDED", "NODE", "SERIAL", "FAULT"),
+            ("BEGAN", "ENDED", "NODE", "ID", "FAULT"),
             faults,
         ),
         *_table(

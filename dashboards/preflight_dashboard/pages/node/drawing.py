@@ -68,7 +68,7 @@ class Part:
     problems: list[NumberedProblem] = field(default_factory=list)  # the most severe first
 
 
-class NodeParts(NamedTuple):
+class DrawnParts(NamedTuple):
     """A node's GPUs and NICs, its NUMA domains, and the XGMI links between its GPUs."""
 
     devices: list[Part]
@@ -84,7 +84,7 @@ def number_problems(problems: Iterable[Problem]) -> list[NumberedProblem]:
 
 def find_parts(
     inventory: Inventory, lost: Inventory, problems: Sequence[NumberedProblem]
-) -> NodeParts:
+) -> DrawnParts:
     """Return a node's parts, including the `lost` ones, each with its problems."""
     gpus = [_gpu_part(gpu) for gpu in inventory.gpus]
     missing = [*map(_gpu_part, lost.gpus), *map(_nic_part, lost.nics)]
@@ -114,7 +114,7 @@ def find_parts(
                 matches[-1 if problem.part and problem.part.is_missing else 0].problems.append(
                     problem
                 )
-    return NodeParts(devices, domains, _xgmi_links(inventory.gpus, gpus), faulty_links)
+    return DrawnParts(devices, domains, _xgmi_links(inventory.gpus, gpus), faulty_links)
 
 
 def _gpu_part(gpu: GpuInfo) -> Part:
@@ -199,7 +199,7 @@ class Drawing(NamedTuple):
     left_out: int  # how many parts did not fit
 
 
-def lay_out(parts: NodeParts) -> Drawing | None:
+def lay_out(parts: DrawnParts) -> Drawing | None:
     """Position a node's parts and links. Return None if it has no parts."""
     devices, domains = _limit_parts(parts.devices), _limit_parts([*parts.domains.values()])
     left = MARGIN if parts.links or parts.faulty_links else PADDING
