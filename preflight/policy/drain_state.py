@@ -46,10 +46,11 @@ _OBSTACLE_MESSAGES: dict[Obstacle, str] = {
 
 # Why a repair that is called for has not started.
 RepairObstacle = Literal[
-    "switched-off", "shared-token", "name-conflict", "observing", "tripped", "not-ours", "silent",
-    "evidence", "no-room", "busy",
+    "aborted", "switched-off", "shared-token", "name-conflict", "observing", "tripped", "not-ours",
+    "silent", "evidence", "no-room", "busy",
 ]  # fmt: skip
 _REPAIR_OBSTACLE_MESSAGES: dict[RepairObstacle, str] = {
+    "aborted": "an attempt was aborted, and only `preflight release` allows another",
     "switched-off": _OBSTACLE_MESSAGES["switched-off"],
     "shared-token": "a report came with a token that is not this node's alone",
     "name-conflict": "two machines report under this name",
@@ -84,6 +85,8 @@ class Drain(Record):
     required: tuple[RequiredPasses, ...] = ()
     benchmarked_at: float = 0  # when a benchmark last counted as a pass
     idle_since: float | None = None  # since when the node has been idle, waiting for a benchmark
+    # Set once a restart is ordered: when the node's last benchmark ran, or 0. Another must pass.
+    benchmark_before_restart: float | None = None
 
     @property
     def is_temporary(self) -> bool:
@@ -154,6 +157,18 @@ class DrainState(Record):
         """Whether a restart has been ordered, and the node is not back yet."""
         return self.is_in_repair and self.repairs[-1].status != "testing"
 
+    @property
+    def awaits_inspection(self) -> bool:
+        """Whether a restart under this drain has timed out, with no release since."""
+        if not self.drain or self.drain.benchmark_before_restart is None or self.is_released:
+            return False
+        return any(attempt.status == "timed-out" for attempt in self.restarts)
+
+    def released(self) -> "DrainState":
+        """Return the state after an operator's release. An aborted repair may be tried again."""
+        repairs = tuple(attempt for attempt in self.repairs if attempt.status != "aborted")
+        return self.with_changes(is_released=True, relapses=0, repairs=repairs)
+
     def with_repair(self, attempt: RepairAttempt) -> "DrainState":
         """Return the state with an attempt updated, unless the end of the drain has ended it."""
         if not (self.active_repair and self.active_repair.id == attempt.id):
@@ -192,7 +207,7 @@ class SchedulerNode:
     description: str = ""  # what someone else has done with it
     is_busy: bool = False  # it has a job
 
-    # Only the agent, burn-in and doctor read the rest.
+    # The drain rules read none of the rest.
     is_idle: bool = False  # it has no job and is not in maintenance, but may be drained
     is_about_to_idle: bool = False  # the same, except that its last job's epilog is still running
     is_available: bool = False  # a job could start on it now

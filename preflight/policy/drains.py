@@ -33,6 +33,7 @@ from preflight.policy.problems import ANY_CHECKS, Assessment
 from preflight.policy.recovery import (
     FLAP_COUNT,
     count_flaps,
+    needs_benchmark,
     open_faults,
     required_passes,
     why_still_drained,
@@ -329,6 +330,7 @@ class _DrainRules:
             is_counted=is_counted,
             is_adopted=bool(old and old.is_adopted),
             required=required_passes(faults, old),
+            benchmark_before_restart=old.benchmark_before_restart if old else None,
         )
         self._update_state(drain=drain, obstacle=None)
         message = f"{drain.reason} (relapse {relapses})" if relapses else drain.reason
@@ -360,13 +362,20 @@ class _DrainRules:
             is_applied = node.is_drained and (drain.is_in_slurm or node.reason == drain.reason)
             self.decision.order = None if is_applied else "drain"
             self._update_drain(is_in_slurm=is_applied)
-        elif not node.is_drained and self.state.is_in_repair and not self._may_undrain(drain):
-            self.decision.order = "drain"  # a reboot that was late or cancelled has dropped it
+        elif not node.is_drained and self._awaits_tests(drain):
+            self.decision.order = "drain"  # a late or cancelled reboot, or a resume, has dropped it
         elif not node.is_drained:
             self._end_drain("back in service" if drain.is_in_slurm else "no drain was needed")
         else:
             self._update_drain(is_in_slurm=True)
             self.decision.order = "undrain" if self._may_undrain(drain) else None
+
+    def _awaits_tests(self, drain: Drain) -> bool:
+        """Return whether a restart has been ordered, and the node has yet to pass its tests."""
+        if self.state.is_in_repair:
+            return not self._may_undrain(drain)
+        # A dead agent would never run the benchmark, and is no reason to undo a resume.
+        return needs_benchmark(drain, self.assessment, self.now) and not self.assessment.is_silent
 
     def _may_undrain(self, drain: Drain) -> bool:
         since_benchmark = abs(self.now - (self.assessment.benchmarked_at or 0))

@@ -17,7 +17,7 @@ FLAP_COUNT = 3
 FLAP_SECONDS = 600
 KEPT_FAILURES = 100
 COMPARISON_SECONDS = 5  # a benchmark is compared with its peers within this time of its arrival
-# A fault counts as the one that a node was restarted for, within this time or on probation.
+# A node's restarts are forgotten when it is healthy this long after the last, and off probation.
 SAME_REPAIR_SECONDS = 86400
 JOB_STARTED = "(job)"  # listed with the passed tests when a job's start shows the node in service
 
@@ -47,14 +47,14 @@ def update_counts(
 ) -> DrainState:
     """Update a node's counts of failures and passes, from its problems and the tests it passed."""
     causes, drain = assessment.causes, state.drain
+    if state.repairs and not (causes or drain):
+        ended_at = state.repairs[-1].ended_at or 0
+        if now > max(state.probation_until, ended_at + SAME_REPAIR_SECONDS):
+            state = state.with_changes(repairs=())
     if not (causes or drain or state.failures or state.is_released or state.obstacle):
         return state
     if drain and not drain.is_temporary:
         drain = _count_passes(drain, assessment, passed, now, settings)
-    elif state.repairs:
-        ended_at = state.repairs[-1].ended_at or 0
-        if now > max(state.probation_until, ended_at + SAME_REPAIR_SECONDS):
-            state = state.with_changes(repairs=())
     return state.with_changes(
         drain=drain,
         failures=_count_failures(state, assessment.faults, now),
@@ -103,35 +103,47 @@ def why_still_drained(
         return f"{'released; ' if state.is_released else ''}waiting for {tests} to pass"
     if drain.required and assessment.is_silent:
         return "waiting for the node to report"
+    if needs_benchmark(drain, assessment, now):
+        return "waiting for a benchmark to pass, as it was restarted"
     # A fault ends only when its test passes, and a release waits for nothing more.
     if state.is_released:
         return None
+    if why := why_release_needed(state, drain, assessment, settings):
+        return why
+    passes = min((required.passes for required in drain.required), default=settings.return_passes)
+    if passes < settings.return_passes or abs(now - drain.benchmarked_at) < COMPARISON_SECONDS:
+        return f"recovering: {passes} of {settings.return_passes} required passes"
+    return None
 
+
+def why_release_needed(
+    state: DrainState, drain: Drain, assessment: Assessment, settings: Settings
+) -> str | None:
+    """Say why passing its tests would not return a node, or return None if it would."""
     tests_required = {test for required in drain.required for test in required.tests}
     if any(p.silence and not tests_required.isdisjoint(p.tests) for p in assessment.problems):
         return "its fault is silenced but not cleared: run `preflight release` to return it"
     if drain.is_adopted:
         return "the cause of its drain is not on record: run `preflight release` to return it"
+    if state.awaits_inspection:
+        return "its repair timed out: find out why, then run `preflight release` to return it"
     if not (settings.auto_undrain or state.is_in_repair) or not is_enforced(drain.check, settings):
         return "repaired: run `preflight release` to return it"
     if state.relapses >= settings.max_relapses:
         times = format_count(state.relapses, "time")
         return f"relapsed {times}: only `preflight release` returns it"
-    passes = min((required.passes for required in drain.required), default=settings.return_passes)
-    if passes < settings.return_passes or abs(now - drain.benchmarked_at) < COMPARISON_SECONDS:
-        return f"recovering: {passes} of {settings.return_passes} required passes"
-    if _needs_benchmark(state, assessment, now):
-        return f"waiting for a benchmark to pass after its {state.repairs[-1].action}"
     return None
 
 
 def wants_retest(state: DrainState, assessment: Assessment, settings: Settings) -> bool:
     """Return whether another benchmark could settle a problem, or count towards undraining."""
+    if state.is_restarting:
+        return False
     if any(problem.wants_retest for problem in assessment.problems):
         return True
-    if _needs_benchmark(state, assessment, math.inf):
-        return True
-    return not assessment.faults and any(
+    if assessment.faults or not state.drain:
+        return False
+    return needs_benchmark(state.drain, assessment, math.inf) or any(
         required.passes < settings.return_passes for required in _required_benchmarks(state)
     )
 
@@ -146,21 +158,19 @@ def is_benchmark(test: str) -> bool:
     return test.startswith("bench.")
 
 
-def is_benchmarked_since(time: float, assessment: Assessment, now: float) -> bool:
-    """Return whether a benchmark has covered the node since `time`, and has been analysed."""
-    ran_at = assessment.benchmarked_at or 0
-    return ran_at >= time and abs(now - ran_at) >= COMPARISON_SECONDS
-
-
-def _needs_benchmark(state: DrainState, assessment: Assessment, now: float) -> bool:
+def needs_benchmark(drain: Drain, assessment: Assessment, now: float) -> bool:
     """Return whether a restarted node has yet to finish a benchmark, if its agent runs any."""
-    attempt = state.active_repair
-    if not (attempt and attempt.restarted_at and assessment.can_benchmark):
+    if drain.benchmark_before_restart is None or not assessment.can_benchmark:
         return False
-    has_hung = any(
-        is_benchmark(p.check) and p.action in RESTART_ACTIONS for p in assessment.problems
-    )
-    return has_hung or not is_benchmarked_since(attempt.restarted_at, assessment, now)
+    problems = assessment.problems
+    has_hung = any(is_benchmark(p.check) and p.action in RESTART_ACTIONS for p in problems)
+    return has_hung or not has_new_benchmark(drain, assessment, now)
+
+
+def has_new_benchmark(drain: Drain, assessment: Assessment, now: float) -> bool:
+    """Return whether a benchmark has covered the node since its restart, and has been analysed."""
+    ran_at = assessment.benchmarked_at or 0
+    return ran_at != drain.benchmark_before_restart and abs(now - ran_at) >= COMPARISON_SECONDS
 
 
 def _required_benchmarks(state: DrainState) -> list[RequiredPasses]:

@@ -23,13 +23,18 @@ from preflight.policy.drain_state import (
 )
 from preflight.policy.enforcement import is_enforced
 from preflight.policy.problems import Assessment
-from preflight.policy.recovery import is_benchmarked_since, open_faults
+from preflight.policy.recovery import (
+    has_new_benchmark,
+    needs_benchmark,
+    open_faults,
+    why_release_needed,
+)
 
 EVIDENCE_WAIT_SECONDS = 120  # the agent also keeps its snapshot, and can send it after the reboot
 TESTING_SECONDS = 2 * 3600
 _INSPECT_REMEDY = (
-    "Restarting has not cured it. Inspect the node, and send the vendor the file from "
-    "`preflight evidence NODE FILE`."
+    "Automatic repair has not helped; `preflight drains` says what was tried. Inspect the node, "
+    "and send the vendor the file from `preflight evidence NODE FILE`."
 )
 
 
@@ -98,14 +103,12 @@ def fault_to_repair(assessment: Assessment, settings: Settings) -> Problem | Non
 
 def escalate(assessment: Assessment, state: DrainState) -> Assessment:
     """Change the action of a node's faults to `inspect`, once restarting it has proved futile."""
-    restarts = state.restarts
-    if not restarts or restarts[-1].is_active:
+    if not _is_restart_futile(state) or state.is_in_repair:
         return assessment
-    if len(restarts) < MAX_RESTARTS and restarts[-1].status != "timed-out":
-        return assessment
+    futile = (*RESTART_ACTIONS, "none") if state.awaits_inspection else RESTART_ACTIONS
     problems = (
         problem.with_changes(action="inspect", remedy=_INSPECT_REMEDY)
-        if problem.severity == "blocked" and problem.action in RESTART_ACTIONS
+        if problem.drain in ("fault", "boot") and problem.action in futile
         else problem
         for problem in assessment.problems
     )
@@ -116,6 +119,11 @@ def reboot_reason(attempt: RepairAttempt, fault: Problem) -> str:
     """Return the drain reason to reboot a node under. Its id shows that the order has arrived."""
     summary = drain_reason(fault).removeprefix(REASON_PREFIX)
     return clip(f"{REASON_PREFIX}reboot {attempt.id}: {summary}", MAX_REASON)
+
+
+def _is_restart_futile(state: DrainState) -> bool:
+    statuses = [attempt.status for attempt in state.restarts]
+    return len(statuses) >= MAX_RESTARTS or "timed-out" in statuses
 
 
 @dataclass
@@ -154,6 +162,8 @@ class _RepairRules:
         if attempt.status == "testing":
             if fault := self._find_survivor(attempt):
                 self.end(attempt, "failed", fault.summary)
+            elif self._waits_only_for_operator():
+                self.end(attempt, "done", "the node passed, but only an operator can return it")
             elif is_overdue:
                 limit = format_duration(TESTING_SECONDS)
                 self.end(attempt, "timed-out", f"the node did not pass its tests within {limit}")
@@ -173,6 +183,7 @@ class _RepairRules:
         tests = "a benchmark" if self.assessment.can_benchmark else "no benchmark, as it runs none"
         testing = attempt.with_changes(status="testing", restarted_at=now, deadline=deadline)
         self.update(testing, f"restarted; waiting for the failed test, and {tests}")
+        self._require_benchmark()
 
     def end(self, attempt: RepairAttempt, status: RepairStatus, message: str) -> None:
         """End an attempt that has not returned the node to service."""
@@ -195,14 +206,14 @@ class _RepairRules:
             return False
         if fault.action not in RESTART_ACTIONS:  # one ticket is enough
             return all(attempt.action != fault.action for attempt in state.repairs)
-        is_retry_useful = all(attempt.status in ("done", "failed") for attempt in state.restarts)
-        return is_retry_useful and len(state.restarts) < MAX_RESTARTS
+        return not _is_restart_futile(state)
 
     def _find_obstacle(self, fault: Problem) -> RepairObstacle | None:
         """Return why the attempt must not start now, as far as the server alone can tell."""
         assessment, context, drain = self.assessment, self.context, self.state.drain
         is_restart = fault.action in RESTART_ACTIONS
         obstacles: dict[RepairObstacle, bool] = {
+            "aborted": is_restart and any(a.status == "aborted" for a in self.state.restarts),
             "switched-off": assessment.is_switched_off,
             "shared-token": assessment.has_shared_reports,
             "name-conflict": any(p.code == "name-conflict" for p in assessment.problems),
@@ -250,8 +261,26 @@ class _RepairRules:
         )
         repairs = (*state.repairs, attempt)
         self.decision.state = state.with_changes(repairs=repairs, repair_obstacle=None)
+        if attempt.is_restart:
+            self.decision.state = self.state.with_changes(is_released=False)
+            self._require_benchmark()
         count = f" ({len(self.state.restarts)} of {MAX_RESTARTS})" if attempt.is_restart else ""
         self.decision.log.append(("repair", f"{attempt}{count}: requested for {fault.summary}"))
+
+    def _require_benchmark(self) -> None:
+        last = self.assessment.benchmarked_at or 0
+        self.decision.state = self.state.with_drain(benchmark_before_restart=last)
+
+    def _waits_only_for_operator(self) -> bool:
+        """Return whether a restarted node has passed, but is blocked or needs a release."""
+        assessment, settings, drain = self.assessment, self.context.settings, self.state.drain
+        assert drain  # its end would have ended the attempt
+        if open_faults(assessment, settings) or needs_benchmark(
+            drain, assessment, self.context.now
+        ):
+            return False
+        is_blocked = drain.kind == "operator"
+        return is_blocked or bool(why_release_needed(self.state, drain, assessment, settings))
 
     def _recover_order(self, attempt: RepairAttempt, node: SchedulerNode | None) -> None:
         """Find out whether an order got through before a crash or timeout. In doubt, it did."""
@@ -270,10 +299,10 @@ class _RepairRules:
     def _find_survivor(self, attempt: RepairAttempt) -> Problem | None:
         """Return a fault that has outlasted the restart, as opposed to one that awaits its test."""
         assessment, settings = self.assessment, self.context.settings
-        restarted_at = attempt.restarted_at or 0
-        if (assessment.reported_at or 0) < restarted_at + settings.debounce:
+        if (assessment.reported_at or 0) < (attempt.restarted_at or 0) + settings.debounce:
             return None
-        is_tested = is_benchmarked_since(restarted_at, assessment, self.context.now)
+        drain = self.state.drain
+        is_tested = drain and has_new_benchmark(drain, assessment, self.context.now)
         # A fault from before a boot asks for no restart, so one that does is new.
         new_actions = RESTART_ACTIONS if assessment.boot_id != attempt.boot_id else ()
         return main_problem(

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from preflight.model.base_record import Record
 from preflight.model.problems import STATES, Problem, State
+from preflight.model.report import Action
 from preflight.model.settings import Settings
 from preflight.model.units import format_duration
 from preflight.policy.drain_state import TEMPORARY_PREFIX, Drain, DrainState
@@ -71,7 +72,8 @@ def build_verdict(
     is_blocked = any(problem.severity == "blocked" for problem in problems)
     if state.drain and not (is_blocked or state.drain.is_routine):
         steps = recovery_steps(state, state.drain, assessment, wall_time, settings)
-        problems.append(_drain_problem(state.drain, steps))
+        action: Action = "inspect" if state.awaits_inspection else "none"
+        problems.append(_drain_problem(state.drain, steps).with_changes(action=action))
     if state.is_out_of_service and settings.slurm and not state.is_restarting:
         problems.append(_out_of_service_problem(state.taken))
     return NodeVerdict(problems=tuple(worst_first(problems)), simulated=assessment.simulated)
@@ -93,11 +95,8 @@ def recovery_steps(
     if not (settings.slurm or drain.is_in_slurm or causes):
         return "repaired: undrain it with `scontrol`, and run `preflight release`"
     if obstacle := why_still_drained(state, drain, assessment, wall_time, settings):
-        return (
-            f"not repaired, as {state.why_not_repaired}; {obstacle}"
-            if state.repair_obstacle
-            else obstacle
-        )
+        why_not = state.why_not_repaired
+        return f"no repair starts, as {why_not}; {obstacle}" if why_not else obstacle
     return f"waiting for {causes[0].check} to pass" if causes else "about to return to service"
 
 
@@ -129,7 +128,7 @@ def _out_of_service_problem(description: str) -> Problem:
         check="slurm.state",
         severity="healthy",  # it leaves the state as it is, but the node is not admitted
         message=description,
-        remedy="Preflight did not take this node out. Resume it with `scontrol` when it is ready.",
+        remedy="Preflight never returns such a node. Resume it with `scontrol` when it is ready.",
     )
 
 

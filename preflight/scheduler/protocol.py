@@ -71,6 +71,9 @@ class Scheduler(Protocol):
     def reboot(self, name: str, reason: str) -> None:
         """Reboot a drained node once it is idle. It stays drained, with `reason` as its reason."""
 
+    def has_jobs(self, name: str) -> bool:
+        """Return whether any job is on a node. One that is suspended leaves the node idle."""
+
     def find_job(self, job_id: str) -> JobPlacement:
         """Return where and when a job ran."""
 

@@ -256,6 +256,7 @@ class Cluster:
             self.server.stop()
         self._serving = SERVER_SETTINGS | settings
         real = quoted(self.slurm.scontrol)
+        write_script(self.folder / "squeue", f'exec "$(dirname {real})/squeue" "$@"')
         script = f'printf "%s\\n" "$*" >>{quoted(self._calls)}\nexec {real} "$@"'
         fixed = {
             "host": self.head.host.address,

@@ -37,7 +37,7 @@ class MemorySlurm:
     def __init__(self, names):
         self.state = {name: SlurmNode(name, IDLE) for name in names}
         self.reads, self.updates, self.trouble = 0, [], None
-        self.reboots = []
+        self.reboots, self.suspended = [], set()
 
     def nodes(self, names=()):
         self.reads += 1
@@ -59,8 +59,12 @@ class MemorySlurm:
         """Take a node down, and fail any test that reboots a busy node, or someone else's."""
         node = self.state[name]
         assert (node.flags, node.reason[:3]) == ({"IDLE", "DRAIN"}, "pf:")
+        assert name not in self.suspended
         self.reboots.append(name)
         self.change(name, flags=REBOOTING, reason=f"{reason} : reboot issued")
+
+    def has_jobs(self, name):
+        return self.state[name].is_busy or name in self.suspended
 
     def is_rebooting(self, name):
         return "REBOOT_ISSUED" in self.state[name].flags

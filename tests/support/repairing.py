@@ -83,4 +83,5 @@ class RepairingSite(Site):
         return self.detail(name).drain.action
 
     def tried(self, name):
-        return [(attempt.action, attempt.status) for attempt in self.detail(name).drain.repairs]
+        drain = self.detail(name).drain
+        return [(attempt.action, attempt.status) for attempt in drain.repairs] if drain else []

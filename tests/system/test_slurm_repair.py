@@ -2,6 +2,7 @@
 
 import json
 import tarfile
+from pathlib import Path
 
 import pytest
 
@@ -37,6 +38,7 @@ def test_a_lost_gpu_leads_to_evidence_a_reboot_a_retest_and_a_job(cluster, tmp_p
         "--nodelist=n002", script=f"hostname; until [ -e {done} ]; do sleep 0.1; done"
     )
     wait_for(lambda: running.output, "the job to start")
+    slurm.must("scontrol", "suspend", running.id)  # which leaves the node IDLE
     cluster.start_simulated_benchmarks(node)
     node.power.on_boot = node.restore_gpu
     node.lose_gpu()
@@ -44,9 +46,10 @@ def test_a_lost_gpu_leads_to_evidence_a_reboot_a_retest_and_a_job(cluster, tmp_p
     slurm.wait_until_drained("n002")
     waiting = slurm.submit("--nodelist=n002")
     cluster.wait_for_note("n002", "idle")
-    assert cluster.updates("reboot") == []
+    assert (slurm.node("n002")[0], cluster.updates("reboot")) == ("IDLE+DRAIN", [])
     assert len(cluster.get("nodes/n002/snapshots")["snapshots"]) == 1
 
+    slurm.must("scontrol", "resume", running.id)
     done.touch()
     wait_for(lambda: node.power.boots, "the reboot", timeout=60)
     assert waiting.hosts_at_completion() == ["n002"]
@@ -107,6 +110,7 @@ def test_a_server_that_is_killed_at_each_step_reboots_once_and_finishes(cluster,
         if [ "$1" = reboot ] && mkdir {before} 2>/dev/null; then kill -9 $PPID; exit 1; fi
         {quoted(cluster.slurm.scontrol)} "$@" || exit
         if [ "$1" = reboot ]; then echo >>{after}; kill -9 $PPID; fi"""
+    (tmp_path / "squeue").symlink_to(Path(cluster.slurm.scontrol).with_name("squeue"))
     cluster.reset(**REPAIRING, scontrol=write_script(tmp_path / "scontrol", script))
     node = cluster.nodes["n003"]
     cluster.start_simulated_benchmarks(node)

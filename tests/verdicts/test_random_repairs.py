@@ -23,7 +23,7 @@ names = st.sampled_from(NAMES)
 
 
 class Repairs(RuleBasedStateMachine):
-    """No run lasts a day, so only an operator's release starts a node's count afresh."""
+    """Counts each node's reboots until it is healthy for a day, or an operator has returned it."""
 
     def __init__(self):
         super().__init__()
@@ -37,6 +37,7 @@ class Repairs(RuleBasedStateMachine):
     def on_reboot(self, name, reason):
         self.reboots[name] += 1
         self.untested.add(name)
+        self.released.discard(name)
         assert self.reboots[name] <= MAX_REBOOTS
         assert name in self.site.lost
         assert name not in self.blocked
@@ -47,7 +48,7 @@ class Repairs(RuleBasedStateMachine):
         for name in names:
             assert self.slurm.state[name].reason != THEIRS
             assert name not in self.site.lost
-            assert name in self.released or name not in self.untested
+            assert name not in self.untested
             if name in self.released:
                 self.reboots[name] = 0
         self._undrain(names)
@@ -66,12 +67,13 @@ class Repairs(RuleBasedStateMachine):
         if self.is_up(name):
             self.site.lose_gpu(name)
 
-    @rule(is_cured=st.booleans())
-    def come_back(self, is_cured):
-        for name in NAMES:
-            if not self.is_up(name):
-                self.site.boot(name, is_cured)
-        self.time_passes()
+    @rule(is_cured=st.booleans(), rounds=st.integers(1, 3))
+    def come_back(self, is_cured, rounds):
+        for _ in range(rounds):
+            for name in NAMES:
+                if not self.is_up(name):
+                    self.site.boot(name, is_cured)
+            self.time_passes()
 
     @rule(name=names)
     def miss_resume_timeout(self, name):
@@ -85,21 +87,26 @@ class Repairs(RuleBasedStateMachine):
             self.untested.discard(name)
             self.site.pass_tests(name)
 
-    @rule(name=names, is_busy=st.booleans())
-    def start_or_end_job(self, name, is_busy):
+    @rule(name=names, job=st.sampled_from([None, "running", "suspended"]))
+    def change_job(self, name, job):
         if self.is_up(name):
-            self.slurm.occupy(name, is_busy)
+            self.slurm.occupy(name, job == "running")
+            self.slurm.suspended -= {name}
+            self.slurm.suspended |= {name} if job == "suspended" else set()
 
     # People
 
     @rule(name=names)
     def take_over_or_resume(self, name):
+        self.untested.discard(name)  # it is theirs to return
         self.slurm.set(name, "" if self.slurm.state[name].reason == THEIRS else THEIRS)
 
     @rule(name=names)
     def block_or_release(self, name):
         if name in self.blocked:
+            before = len(self.site.tried(name))
             self.site.operator(name).release("done")
+            self.reboots[name] -= before - len(self.site.tried(name))  # an aborted one is forgiven
             self.released.add(name)
         else:
             self.site.operator(name).block(Block(by="ada", reason=""))
@@ -116,8 +123,11 @@ class Repairs(RuleBasedStateMachine):
         self.site.settle(*filter(self.is_up, NAMES))
 
     @rule()
-    def reboot_timeout_passes(self):
-        self.site.wait(1800)
+    def two_days_pass(self):
+        self.site.wait(2 * 86400)
+        for name in NAMES:
+            if name not in self.site.lost and self.slurm.state[name].reason in ("", THEIRS):
+                self.reboots[name] = 0
 
     @rule(is_delivered=st.booleans())
     def crash(self, is_delivered):

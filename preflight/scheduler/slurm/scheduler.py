@@ -53,6 +53,10 @@ class Slurm:
         # With ASAP or nextstate, Slurm would return the node to service untested.
         self.scontrol.run("reboot", f"reason={reason}", _safe_host_list([name]))
 
+    def has_jobs(self, name: str) -> bool:
+        squeue, where = self.scontrol.sibling("squeue"), f"--nodelist={_safe_host_list([name])}"
+        return bool(squeue.run("--all", "--noheader", "--format=%A", where).strip())
+
     def find_job(self, job_id: str) -> JobPlacement:
         output = self.scontrol.run("show", "job", job_id)  # Slurm forgets a job soon after its end
         blocks = re.split(r"^(?=JobId=\d)", output, flags=re.M)[1:]

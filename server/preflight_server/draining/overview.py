@@ -106,7 +106,7 @@ def describe_drain(
         node=name,
         first_seen=to_datetime(min(starts)) if starts else None,
         relapses=state.relapses,
-        action=main.action if main else "none",
+        action=main.action if main else "inspect" if state.awaits_inspection else "none",
         parts=list(parts)[:MAX_LISTED_PARTS],
         repairs=list(state.repairs),
     )

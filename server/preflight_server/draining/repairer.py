@@ -3,6 +3,7 @@
 import json
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -90,10 +91,11 @@ class Repairer:
         if waiting == last_waiting and abs(wall_time - last_time) < READ_SECONDS:
             return {}
         self._last_read = waiting, wall_time
-        try:
-            return self._scheduler.nodes(waiting) if waiting else {}
-        except SchedulerError:
-            return {}  # the reconciler reports it
+        nodes = self._scheduler.nodes(waiting) if waiting else {}
+        return {
+            name: replace(node, is_idle=node.is_idle and not self._scheduler.has_jobs(name))
+            for name, node in nodes.items()
+        }
 
     def _decide(
         self, connection: Connection, nodes: Mapping[str, SchedulerNode]

@@ -68,13 +68,13 @@ class OperatorActions:
         """Let the node return once its failed tests pass, or with `force`, at once."""
         with self._editing("released by force, untested" if force else "released", reason) as node:
             node.evidence = force_release(node.evidence) if force else release(node.evidence)
-            node.drain_state = node.drain_state.with_changes(is_released=True, relapses=0)
+            node.drain_state = node.drain_state.released()
             faults = (fault for fault in node.assessment.faults if fault.code != "fabric")
             if any(is_benchmark(fault.check) or fault.wants_retest for fault in faults):
                 node.set_overrides(node.evidence.overrides.with_changes(wants_retest=True))
             if force:
                 state = node.drain_state.with_changes(failures={})
-                node.drain_state = state.with_drain(required=())
+                node.drain_state = state.with_drain(required=(), benchmark_before_restart=None)
                 members.clear_suspects(node.connection, self.name)
 
     def rebaseline(self, reason: str, force: bool = False) -> None:

@@ -101,6 +101,7 @@ def test_reboots_count_against_a_relapse_but_not_against_a_much_later_fault(star
         site.boot("n002")
         assert site.pass_tests("n002") == {}
         site.wait(pause)
+        site.check("n002")
     site.lose_gpu("n002")
     site.settle()
     assert (site.action("n002"), len(site.slurm.reboots)) == ("inspect", 4)
@@ -184,15 +185,81 @@ def test_a_node_whose_agent_runs_no_benchmarks_returns_on_its_failed_test(start_
     assert site.settle() == {}
 
 
-def test_a_node_that_is_never_tested_gives_up_its_place_and_stays_drained(start_site):
-    site = rebooting(start_site)
+@pytest.mark.parametrize("is_latched", [False, True])
+def test_a_node_that_is_not_tested_in_time_needs_an_inspection(start_site, is_latched):
+    site = start_site(auto_undrain=True)
+    site["n002"].gpus[address(0)].error = "1" if is_latched else None
+    site.lose_gpu("n002")
+    site.settle()
     site.boot("n002")
     site.pass_tests("n002", benchmarks=0)
     site.wait(TESTING_SECONDS + 1)
+    assert {site.action("n002"), site.detail("n002").problems[0].action} == {"inspect"}
     assert (list(site.pass_tests("n002")), site.tried("n002")) == (
         ["n002"],
         [("reboot", "timed-out")],
     )
+    site.operator("n002").release("its PyTorch was missing")
+    assert site.wait() == {}
+
+
+def resume_late(site):
+    site.slurm.time_out("n002")
+    site.wait(1801)
+    site.boot("n002")
+    site.slurm.set("n002", "")
+    site.operator("n002").release("")
+
+
+def fail_briefly(site):
+    site["n002"].ports["ionic_0"] = False
+    site.boot("n002")
+    site.settle("n002")
+    site["n002"].ports["ionic_0"] = True
+
+
+def release(site):
+    site.operator("n002").release("")
+    site.boot("n002")
+
+
+def set_clock_back(site):
+    site.now -= DAY
+    site.boot("n002")
+
+
+@pytest.mark.parametrize("event", [resume_late, fail_briefly, release, set_clock_back])
+def test_a_rebooted_node_never_returns_without_a_benchmark(start_site, event):
+    site = rebooting(start_site, auto_undrain=True)
+    event(site)
+    assert list(site.pass_tests("n002", benchmarks=0)) == ["n002"]
+    assert site.detail("n002").retest
+    assert site.pass_tests("n002") == {}
+
+
+@pytest.mark.parametrize("hold", ["block", "observe"])
+def test_a_node_that_passes_but_needs_an_operator_gives_up_its_place(start_site, hold):
+    site = rebooting(start_site)
+    if hold == "block":
+        block(site)
+    else:
+        site.restart(**site.settings, mode="observe")
+    site.boot("n002")
+    assert (list(site.pass_tests("n002")), site.tried("n002")) == (["n002"], [("reboot", "done")])
+
+
+def test_a_takeover_of_any_length_keeps_the_count_of_a_fault_that_lasts(start_site):
+    site = rebooting(start_site)
+    for _ in range(2):
+        site.boot("n002", is_cured=False)
+        site.settle("n002")
+    site.slurm.set("n002", "RMA 1234")
+    for _ in range(2):
+        site.wait(3 * DAY)
+        site.boot("n002", is_cured=False)
+    site.slurm.set("n002", "")
+    site.settle("n002")
+    assert (site.action("n002"), len(site.slurm.reboots)) == ("inspect", 2)
 
 
 def test_a_node_that_never_comes_back_is_drained_again_and_needs_an_inspection(start_site):
@@ -245,13 +312,18 @@ def test_the_reboot_waits_for_a_snapshot_of_this_fault_in_this_boot(start_site):
     assert site.slurm.reboots == ["n002"]
 
 
-def test_a_busy_node_is_rebooted_when_its_job_has_ended(start_site):
+@pytest.mark.parametrize("is_suspended", [False, True])
+def test_a_busy_node_is_rebooted_when_its_job_has_ended(start_site, is_suspended):
     site = start_site()
-    site.slurm.occupy("n002")
+    if is_suspended:
+        site.slurm.suspended.add("n002")
+    else:
+        site.slurm.occupy("n002")
     site.lose_gpu("n002")
     site.settle()
     assert (obstacle(site), site.slurm.reboots) == ("busy", [])
     site.slurm.occupy("n002", is_busy=False)
+    site.slurm.suspended.clear()
     site.wait()
     assert site.slurm.reboots == ["n002"]
 
@@ -390,3 +462,8 @@ def test_a_refused_reboot_is_shown_and_one_that_timed_out_is_looked_up(
     assert (calls, attempt.status, site.action("n002")) == (["n002"], status, "reboot")
     assert is_timeout or "RebootProgram" in attempt.message
     assert site.page.slurm_trouble is None
+
+    site.slurm.reboot = reboot
+    site.operator("n002").release("RebootProgram is set now")
+    site.settle()
+    assert (site.tried("n002"), site.slurm.reboots) == ([("reboot", "started")], ["n002"])
