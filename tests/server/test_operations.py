@@ -181,7 +181,8 @@ def test_the_webhook_gets_each_new_entry_once_even_after_an_outage(
         restarted.deliver()
         restarted.deliver()
     (body,) = receiver.received
-    assert body["text"] == "n002 [state] healthy -&gt; blocked: rdma.link ionic_3: &lt;!channel&gt;"
+    change = "healthy -&gt; blocked: rdma.link ionic_3: &lt;!channel&gt;"
+    assert body["text"] == f"n002 [state] {change} (action: inspect)"
     assert [entry["node"] for entry in body["audit"]] == ["n002"]
 
 

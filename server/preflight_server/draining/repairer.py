@@ -68,6 +68,7 @@ class Repairer:
         self._fleet, self._scheduler = fleet, scheduler
         self._load_evidence, self._may_act = load_evidence, may_act
         self._commands = CommandRunner()
+        self._is_needed = True  # with `repair` unset, until any earlier attempts have ended
         self._last_read: tuple[Mapping[str, DrainState], float] = {}, 0  # of what, and when
 
     def repair(self) -> bool:
@@ -75,9 +76,13 @@ class Repairer:
 
         Each order therefore follows a fresh reading of its node.
         """
+        if not self._is_needed:
+            return False
         with self._fleet.database.read() as connection:
             decisions = list(self._decide(connection, {}))
         has_changes = any(d.state != record.drain_state for _, record, d in decisions)
+        has_attempts = any(record.drain_state.active_repair for _, record, _ in decisions)
+        self._is_needed = bool(self._fleet.settings.repair) or has_attempts or has_changes
         nodes = self._read_nodes({name: d.state for name, _, d in decisions if d.needs_node})
         if not (has_changes or nodes) or not self._may_act():
             return False

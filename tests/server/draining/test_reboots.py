@@ -54,6 +54,14 @@ def test_repair_is_off_by_default(start_site):
     assert (site.action("n002"), site.slurm.reboots, site.audit("repair")) == ("reboot", [], [])
 
 
+def test_an_attempt_is_finished_even_if_repair_is_turned_off_meanwhile(start_site):
+    site = rebooting(start_site)
+    site.restart(**site.settings | {"repair": []})
+    site.wait()
+    site.boot("n002")
+    assert site.pass_tests("n002") == {}
+
+
 @pytest.mark.parametrize("settings", [{"mode": "observe"}, {"observe": ["gpu.*"]}])
 def test_observe_mode_records_once_what_it_would_have_done(start_site, settings):
     site = start_site(**settings)
