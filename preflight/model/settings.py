@@ -59,6 +59,12 @@ def _split_words(value: Any) -> Any:
     return value.replace(",", " ").split() if isinstance(value, str) else value
 
 
+def _validate_repair(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError('list the actions, as in ["reboot"], or leave it out for none')
+    return _split_words(value)
+
+
 def _validate_benchmarks(value: Any) -> Any:
     names = _split_words(value)
     for name in names if isinstance(names, list) else ():
@@ -70,7 +76,7 @@ def _validate_benchmarks(value: Any) -> Any:
 Patterns = Annotated[list[str], BeforeValidator(_split_words)]
 RepairActions = Annotated[
     list[Literal["reboot", "reset", "power-cycle", "inspect", "replace"]],
-    BeforeValidator(_split_words),
+    BeforeValidator(_validate_repair),
 ]
 BenchmarkNames = Annotated[list[str], BeforeValidator(_validate_benchmarks)]
 

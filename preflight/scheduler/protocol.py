@@ -72,7 +72,7 @@ class Scheduler(Protocol):
         """Reboot a drained node once it is idle. It stays drained, with `reason` as its reason."""
 
     def has_jobs(self, name: str) -> bool:
-        """Return whether any job is on a node. One that is suspended leaves the node idle."""
+        """Return whether any job is on a node. With a suspended one, it may show as idle."""
 
     def find_job(self, job_id: str) -> JobPlacement:
         """Return where and when a job ran."""

@@ -38,7 +38,7 @@ def test_a_lost_gpu_leads_to_evidence_a_reboot_a_retest_and_a_job(cluster, tmp_p
         "--nodelist=n002", script=f"hostname; until [ -e {done} ]; do sleep 0.1; done"
     )
     wait_for(lambda: running.output, "the job to start")
-    slurm.must("scontrol", "suspend", running.id)  # which leaves the node IDLE
+    slurm.must("scontrol", "suspend", running.id)  # Slurm 22.05 then shows the node IDLE
     cluster.start_simulated_benchmarks(node)
     node.power.on_boot = node.restore_gpu
     node.lose_gpu()
@@ -46,7 +46,7 @@ def test_a_lost_gpu_leads_to_evidence_a_reboot_a_retest_and_a_job(cluster, tmp_p
     slurm.wait_until_drained("n002")
     waiting = slurm.submit("--nodelist=n002")
     cluster.wait_for_note("n002", "idle")
-    assert (slurm.node("n002")[0], cluster.updates("reboot")) == ("IDLE+DRAIN", [])
+    assert cluster.updates("reboot") == []
     assert len(cluster.get("nodes/n002/snapshots")["snapshots"]) == 1
 
     slurm.must("scontrol", "resume", running.id)

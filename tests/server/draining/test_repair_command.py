@@ -164,6 +164,11 @@ def test_a_command_whose_server_dies_is_not_run_again(start, calls, monkeypatch)
     assert (site.tried("n002"), len(calls())) == ([("reset", "aborted")], 1)
 
 
+def test_repair_set_to_true_is_refused_with_an_example():
+    with pytest.raises(ValueError, match="reboot"):
+        Settings(repair=True)
+
+
 @pytest.mark.parametrize(
     ("settings", "named"),
     [
