@@ -1,6 +1,6 @@
-"""Decides whether to repair one node, and follows an attempt until it has failed.
+"""Decides whether to repair one node, and follows each attempt.
 
-An attempt that succeeds ends with the node's drain, by the usual rules of `recovery`.
+An attempt that returns the node ends with the node's drain, by the usual rules of `recovery`.
 """
 
 import hashlib
@@ -238,9 +238,8 @@ class _RepairRules:
         if fault and is_new and obstacle == "observing":
             self.decision.log.append(("would have repaired", f"{fault.action}: {fault.summary}"))
         elif fault and is_new and obstacle in ("shared-token", "name-conflict", "tripped"):
-            self.decision.log.append(
-                ("repair", f"no {fault.action}: {self.state.why_not_repaired}")
-            )
+            why_not = self.state.why_not_repaired
+            self.decision.log.append(("repair", f"no {fault.action}: {why_not}"))
 
     def _start(self, name: str, fault: Problem) -> None:
         """Order an attempt. Only the scheduler can say later whether an order has reached it.
@@ -275,9 +274,8 @@ class _RepairRules:
         """Return whether a restarted node has passed, but is blocked or needs a release."""
         assessment, settings, drain = self.assessment, self.context.settings, self.state.drain
         assert drain  # its end would have ended the attempt
-        if open_faults(assessment, settings) or needs_benchmark(
-            drain, assessment, self.context.now
-        ):
+        is_failing = any(cause.drain in ("fault", "boot") for cause in assessment.causes)
+        if is_failing or needs_benchmark(drain, assessment, self.context.now):
             return False
         is_blocked = drain.kind == "operator"
         return is_blocked or bool(why_release_needed(self.state, drain, assessment, settings))
@@ -286,11 +284,9 @@ class _RepairRules:
         """Find out whether an order got through before a crash or timeout. In doubt, it did."""
         if node is None:
             self.decision.needs_node = True
-        elif (
-            not node.is_ours
-            or attempt.id in node.reason
-            or (node.boot_time or 0) > attempt.started_at
-        ):
+            return
+        has_booted = (node.boot_time or 0) > attempt.started_at
+        if attempt.id in node.reason or has_booted or not node.is_ours:
             self.update(attempt.with_changes(status="started"), "found under way in the scheduler")
         else:
             self.decision.state = self.state.with_changes(repairs=self.state.repairs[:-1])
