@@ -4,7 +4,6 @@ docs/reference/checks.md describes the format.
 """
 
 import io
-import os
 import tarfile
 import zlib
 from collections.abc import Sequence
@@ -17,11 +16,10 @@ from preflight.checks.runner import Inspector, dump_profile, group_by_check
 from preflight.checks.snapshot_details import probe_details
 from preflight.checks.snapshot_summary import format_summary
 from preflight.machine import ProbeState, open_machine
-from preflight.machine.files import KERNEL_LOG
+from preflight.machine.files import KERNEL_LOG, write_new_file
 from preflight.machine.manifest import MANIFEST, Manifest
 from preflight.machine.missing_readings import Gap
 from preflight.machine.root_archive import ArchiveMachine
-from preflight.model.errors import PreflightError
 from preflight.model.report import Finding, Report
 from preflight.model.snapshots import SnapshotFault
 from preflight.version import __version__
@@ -76,7 +74,7 @@ def save_snapshot(
     replayed = Inspector(None, inspector.profile).inspect(machine=replay)
     if findings := _findings_not_replayed(report, replayed):
         archive = pack(manifest.model_copy(update={"findings": findings}))
-    _write_new_file(destination, archive)
+    write_new_file(destination, archive)
     return report
 
 
@@ -106,20 +104,6 @@ def _shrink(files: dict[str, bytes]) -> dict[str, Gap]:
             del files[path]
             gaps[f"read {path}"] = Gap("unreadable", path, "too large for a snapshot")
     return gaps
-
-
-def _write_new_file(destination: Path, content: bytes) -> None:
-    try:
-        # Never overwrite earlier evidence. The file is private, as it holds serial numbers.
-        descriptor = os.open(destination, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
-    except OSError as error:
-        raise PreflightError(f"cannot create {destination}: {error.strerror}") from error
-    try:
-        with open(descriptor, "wb") as file:
-            file.write(content)
-    except OSError as error:
-        destination.unlink()
-        raise PreflightError(f"cannot write {destination}: {error.strerror}") from error
 
 
 def _pack(files: dict[str, bytes], links: dict[str, str], names: set[str], time: float) -> bytes:

@@ -11,6 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from preflight.machine.missing_readings import Gap, Reading
+from preflight.model.errors import PreflightError
 from preflight.model.hostlist import natural_sort_key
 
 MAX_FILE_BYTES = 4 << 20
@@ -151,3 +152,16 @@ def make_private_folder(path: Path) -> None:
 def open_private(path: str | Path, flags: int = os.O_RDWR | os.O_CREAT) -> int:
     """Open a file, creating it with mode 0600, since anyone who can open it can also lock it."""
     return os.open(path, flags, 0o600)
+
+
+def write_new_file(path: Path, content: bytes) -> None:
+    """Write a private file, whole or not at all. One that exists is never overwritten."""
+    is_created = False
+    try:
+        with open(path, "xb", opener=open_private) as file:
+            is_created = True
+            file.write(content)
+    except OSError as error:
+        if is_created:
+            path.unlink()
+        raise PreflightError(f"cannot write {path}: {error.strerror}") from error

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from preflight.machine.files import open_private
+from preflight.machine.files import write_new_file
 from preflight.model.base_record import clip
 from preflight.model.errors import PreflightError
 from preflight.model.snapshots import SnapshotList, StoredSnapshot
@@ -33,7 +33,7 @@ def evidence(node: str, file: Path, snapshot: str | None, server: str | None) ->
         stored = _list_snapshots(client, node)
         chosen = _choose(node, stored, snapshot)
         path, params = f"nodes/{node}/evidence", {"snapshot": str(chosen.id)}
-        _write_new_file(file, client.request("GET", path, params=params))
+        write_new_file(file, client.request("GET", path, params=params))
     click.echo(f"Saved the evidence of {node} as {file}, with this snapshot:\n{_describe(chosen)}")
     _offer([other for other in stored.snapshots if other is not chosen])
 
@@ -72,16 +72,3 @@ def _describe(snapshot: StoredSnapshot) -> str:
     more = f" (and {len(others)} more)" if others else ""
     label = " (simulated)" if snapshot.simulated else ""
     return f"  {str(snapshot.id)[:SHORT_ID]}  {format_age(snapshot.time)}{label}: {first.why}{more}"
-
-
-def _write_new_file(path: Path, content: bytes) -> None:
-    """Write a private file, as it holds serial numbers. Never overwrite earlier evidence."""
-    is_created = False
-    try:
-        with open(path, "xb", opener=open_private) as file:
-            is_created = True
-            file.write(content)
-    except OSError as error:
-        if is_created:
-            path.unlink()
-        raise PreflightError(f"cannot write {path}: {error.strerror}") from error

@@ -21,11 +21,10 @@ from sqlalchemy import Connection
 from starlette.datastructures import State
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from preflight.model.problems import main_problem
-from preflight.model.report import ACTIONS, Action
+from preflight.model.problems import next_action
+from preflight.model.report import ACTIONS
 from preflight.policy.drain_budget import DrainBudget
 from preflight.policy.enforcement import known_checks
-from preflight.policy.verdict import NodeVerdict
 from preflight.version import __version__
 from preflight_server.draining.decisions import load_budget
 from preflight_server.draining.overview import describe_drain
@@ -160,11 +159,8 @@ def _failing_nodes_gauge(open_records: Collection[NodeRecord]) -> Metric:
 
 
 def _actions_gauge(fleet: Fleet) -> Metric:
-    def action(verdict: NodeVerdict) -> Action:
-        main = main_problem(verdict.problems)
-        return main.action if main else "none"
-
-    needed = Counter(map_verdicts(fleet, node_names(fleet), action).values())
+    actions = map_verdicts(fleet, node_names(fleet), lambda verdict: next_action(verdict.problems))
+    needed = Counter(actions.values())
     counts = {str(action): needed[action] for action in ACTIONS}
     return _labelled_gauge("node_actions", "Nodes by the action that they need", "action", counts)
 
@@ -172,7 +168,7 @@ def _actions_gauge(fleet: Fleet) -> Metric:
 def _repair_gauges(open_records: Collection[NodeRecord]) -> Iterator[Metric]:
     in_repair, unfinished = 0, {"timed-out": 0, "aborted": 0}
     for state in (record.drain_state for record in open_records):
-        in_repair += any(attempt.is_active and attempt.is_restart for attempt in state.repairs)
+        in_repair += state.is_in_repair
         if (drain := state.drain) and not drain.is_temporary:
             # The last restart and the last ticket, since a ticket does not bring a node back.
             last = {a.is_restart: a.status for a in state.repairs if a.started_at >= drain.since}
