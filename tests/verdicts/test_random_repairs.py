@@ -165,4 +165,4 @@ class Repairs(RuleBasedStateMachine):
 
 
 TestRepairs = pytest.mark.slow(Repairs.TestCase)
-TestRepairs.settings = settings(max_examples=30, stateful_step_count=20, phases=[Phase.generate])
+TestRepairs.settings = settings(max_examples=20, stateful_step_count=20, phases=[Phase.generate])

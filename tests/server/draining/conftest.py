@@ -1,9 +1,6 @@
-from contextlib import ExitStack
-
 import pytest
 
 from tests.support.draining import DrainingCluster
-from tests.support.repairing import RepairingSite
 
 
 @pytest.fixture
@@ -17,10 +14,3 @@ def start_cluster(tmp_path):
     started = []
     yield start
     started[-1].close()
-
-
-@pytest.fixture
-def start_site(tmp_path):
-    """Yield a function that starts a small site whose server reboots faulty nodes."""
-    with ExitStack() as stack:
-        yield lambda **settings: stack.enter_context(RepairingSite(tmp_path, **settings))

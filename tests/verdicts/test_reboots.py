@@ -13,9 +13,9 @@ from tests.support.reports import finding
 DAY = 86400
 
 
-def rebooting(start_site, **settings):
+def rebooting(start_repairing, **settings):
     """Start a site in which n002 has lost a GPU, and is being rebooted."""
-    site = start_site(**settings)
+    site = start_repairing(**settings)
     site.lose_gpu("n002")
     site.settle()
     assert site.slurm.reboots == ["n002"]
@@ -27,8 +27,9 @@ def obstacle(site, name="n002"):
         return node_status.load(connection, [name])[name].drain_state.repair_obstacle
 
 
-def test_a_lost_gpu_is_rebooted_tested_and_returned_with_no_operator(start_site):
-    site = rebooting(start_site)
+@pytest.mark.usefixtures("db")
+def test_a_lost_gpu_is_rebooted_tested_and_returned_with_no_operator(start_repairing):
+    site = rebooting(start_repairing)
     assert (site.action("n002"), site.tried("n002")) == ("reboot", [("reboot", "started")])
     assert "out-of-service" not in site.codes("n002")
 
@@ -47,15 +48,15 @@ def test_a_lost_gpu_is_rebooted_tested_and_returned_with_no_operator(start_site)
     assert [attempt.id in message for _, message in site.audit("repair")] == [True] * 3
 
 
-def test_repair_is_off_by_default(start_site):
-    site = start_site(repair=[])
+def test_repair_is_off_by_default(start_repairing):
+    site = start_repairing(repair=[])
     site.lose_gpu("n002")
     assert list(site.settle()) == ["n002"]
     assert (site.action("n002"), site.slurm.reboots, site.audit("repair")) == ("reboot", [], [])
 
 
-def test_an_attempt_is_finished_even_if_repair_is_turned_off_meanwhile(start_site):
-    site = rebooting(start_site)
+def test_an_attempt_is_finished_even_if_repair_is_turned_off_meanwhile(start_repairing):
+    site = rebooting(start_repairing)
     site.restart(**site.settings | {"repair": []})
     site.wait()
     site.boot("n002")
@@ -63,8 +64,8 @@ def test_an_attempt_is_finished_even_if_repair_is_turned_off_meanwhile(start_sit
 
 
 @pytest.mark.parametrize("settings", [{"mode": "observe"}, {"observe": ["gpu.*"]}])
-def test_observe_mode_records_once_what_it_would_have_done(start_site, settings):
-    site = start_site(**settings)
+def test_observe_mode_records_once_what_it_would_have_done(start_repairing, settings):
+    site = start_repairing(**settings)
     site.lose_gpu("n002")
     site.settle("n002")
     site.restart(**site.settings)
@@ -72,8 +73,9 @@ def test_observe_mode_records_once_what_it_would_have_done(start_site, settings)
     assert [name for name, _ in site.audit("would have repaired")] == ["n002"]
 
 
-def test_a_fault_that_survives_two_reboots_needs_an_inspection(start_site):
-    site = rebooting(start_site)
+@pytest.mark.usefixtures("db")
+def test_a_fault_that_survives_two_reboots_needs_an_inspection(start_repairing):
+    site = rebooting(start_repairing)
     site.boot("n002", is_cured=False)
     site.settle("n002")
     assert (site.action("n002"), site.slurm.reboots) == ("reboot", ["n002"] * 2)
@@ -91,8 +93,8 @@ def test_a_fault_that_survives_two_reboots_needs_an_inspection(start_site):
     assert (site.action("n002"), len(site.slurm.reboots)) == ("inspect", 2)
 
 
-def test_a_part_that_is_slow_to_appear_after_the_boot_costs_no_second_reboot(start_site):
-    site = rebooting(start_site, boot_grace=600)
+def test_a_part_that_is_slow_to_appear_after_the_boot_costs_no_second_reboot(start_repairing):
+    site = rebooting(start_repairing, boot_grace=600)
     site["n002"].uptime = 60
     site.boot("n002", is_cured=False)
     site.settle("n002")
@@ -101,8 +103,8 @@ def test_a_part_that_is_slow_to_appear_after_the_boot_costs_no_second_reboot(sta
     assert (site.pass_tests("n002"), site.slurm.reboots) == ({}, ["n002"])
 
 
-def test_reboots_count_against_a_relapse_but_not_against_a_much_later_fault(start_site):
-    site = start_site(max_relapses=10)
+def test_reboots_count_against_a_relapse_but_not_against_a_much_later_fault(start_repairing):
+    site = start_repairing(max_relapses=10)
     for pause in (2 * DAY, 2 * DAY, 3600, 3600):
         site.lose_gpu("n002")
         site.settle()
@@ -122,8 +124,8 @@ def test_reboots_count_against_a_relapse_but_not_against_a_much_later_fault(star
     assert len(site.slurm.reboots) == 5
 
 
-def test_a_latched_fault_is_rebooted_once_and_then_waits_for_its_test(start_site):
-    site = start_site()
+def test_a_latched_fault_is_rebooted_once_and_then_waits_for_its_test(start_repairing):
+    site = start_repairing()
     site["n002"].gpus[address(0)].error = "1"
     site.check("n002")
     site.settle()
@@ -138,8 +140,8 @@ def test_a_latched_fault_is_rebooted_once_and_then_waits_for_its_test(start_site
     assert (site.action("n002"), site.slurm.reboots) == ("inspect", ["n002"])
 
 
-def test_a_fault_is_not_rebooted_for_if_a_person_has_rebooted_since(start_site):
-    site = start_site()
+def test_a_fault_is_not_rebooted_for_if_a_person_has_rebooted_since(start_repairing):
+    site = start_repairing()
     site.slurm.occupy("n002")
     site["n002"].gpus[address(0)].error = "1"
     site.check("n002")
@@ -152,24 +154,24 @@ def test_a_fault_is_not_rebooted_for_if_a_person_has_rebooted_since(start_site):
 @pytest.mark.parametrize(
     ("other", "reboots"), [("inspect", ["n002"]), ("power-cycle", []), ("replace", [])]
 )
-def test_of_several_faults_the_first_action_decides(start_site, other, reboots):
-    site = start_site()
+def test_of_several_faults_the_first_action_decides(start_repairing, other, reboots):
+    site = start_repairing()
     site.lose_gpu("n002")
     site.post("n002", **site["n002"].report(findings=[finding("fail", "gpu.other", action=other)]))
     site.settle()
     assert site.slurm.reboots == reboots
 
 
-def test_a_finding_with_no_action_starts_no_reboot(start_site):
-    site = start_site()
+def test_a_finding_with_no_action_starts_no_reboot(start_repairing):
+    site = start_repairing()
     site.post("n002", **site["n002"].report(findings=[finding("fail", "gpu.presence", "node")]))
     site.settle()
     assert (site.action("n002"), site.slurm.reboots) == ("inspect", [])
 
 
 @pytest.mark.parametrize("benchmark", ["slow", "failed", "hung", "on the CPU"])
-def test_a_benchmark_that_does_not_pass_does_not_return_the_node(start_site, benchmark):
-    site = rebooting(start_site, size=8)
+def test_a_benchmark_that_does_not_pass_does_not_return_the_node(start_repairing, benchmark):
+    site = rebooting(start_repairing, size=8)
     site.boot("n002")
     site.pass_tests("n002", benchmarks=0)
     node = site["n002"]
@@ -185,8 +187,8 @@ def test_a_benchmark_that_does_not_pass_does_not_return_the_node(start_site, ben
     assert list(site.settle("n002")) == ["n002"]
 
 
-def test_a_node_whose_agent_runs_no_benchmarks_returns_on_its_failed_test(start_site):
-    site = rebooting(start_site)
+def test_a_node_whose_agent_runs_no_benchmarks_returns_on_its_failed_test(start_repairing):
+    site = rebooting(start_repairing)
     site.boot("n002")
     for _ in range(3):
         site.post("n002", **site["n002"].checks(), agent={"can_benchmark": False})
@@ -194,8 +196,8 @@ def test_a_node_whose_agent_runs_no_benchmarks_returns_on_its_failed_test(start_
 
 
 @pytest.mark.parametrize("is_latched", [False, True])
-def test_a_node_that_is_not_tested_in_time_needs_an_inspection(start_site, is_latched):
-    site = start_site(auto_undrain=True)
+def test_a_node_that_is_not_tested_in_time_needs_an_inspection(start_repairing, is_latched):
+    site = start_repairing(auto_undrain=True)
     site["n002"].gpus[address(0)].error = "1" if is_latched else None
     site.lose_gpu("n002")
     site.settle()
@@ -237,8 +239,8 @@ def set_clock_back(site):
 
 
 @pytest.mark.parametrize("event", [resume_late, fail_briefly, release, set_clock_back])
-def test_a_rebooted_node_never_returns_without_a_benchmark(start_site, event):
-    site = rebooting(start_site, auto_undrain=True)
+def test_a_rebooted_node_never_returns_without_a_benchmark(start_repairing, event):
+    site = rebooting(start_repairing, auto_undrain=True)
     event(site)
     assert list(site.pass_tests("n002", benchmarks=0)) == ["n002"]
     assert site.detail("n002").retest
@@ -246,8 +248,8 @@ def test_a_rebooted_node_never_returns_without_a_benchmark(start_site, event):
 
 
 @pytest.mark.parametrize("hold", ["block", "observe"])
-def test_a_node_that_passes_but_needs_an_operator_gives_up_its_place(start_site, hold):
-    site = rebooting(start_site)
+def test_a_node_that_passes_but_needs_an_operator_gives_up_its_place(start_repairing, hold):
+    site = rebooting(start_repairing)
     if hold == "block":
         block(site)
     else:
@@ -256,8 +258,8 @@ def test_a_node_that_passes_but_needs_an_operator_gives_up_its_place(start_site,
     assert (list(site.pass_tests("n002")), site.tried("n002")) == (["n002"], [("reboot", "done")])
 
 
-def test_a_takeover_of_any_length_keeps_the_count_of_a_fault_that_lasts(start_site):
-    site = rebooting(start_site)
+def test_a_takeover_of_any_length_keeps_the_count_of_a_fault_that_lasts(start_repairing):
+    site = rebooting(start_repairing)
     for _ in range(2):
         site.boot("n002", is_cured=False)
         site.settle("n002")
@@ -270,8 +272,8 @@ def test_a_takeover_of_any_length_keeps_the_count_of_a_fault_that_lasts(start_si
     assert (site.action("n002"), len(site.slurm.reboots)) == ("inspect", 2)
 
 
-def test_a_node_that_never_comes_back_is_drained_again_and_needs_an_inspection(start_site):
-    site = rebooting(start_site)
+def test_a_node_that_never_comes_back_is_drained_again_and_needs_an_inspection(start_repairing):
+    site = rebooting(start_repairing)
     site.slurm.time_out("n002")
     site.wait(1801)
     assert site.slurm.state["n002"].flags == {"DOWN", "DRAIN"}
@@ -281,8 +283,8 @@ def test_a_node_that_never_comes_back_is_drained_again_and_needs_an_inspection(s
     assert (list(site.settle("n002")), site.slurm.reboots) == (["n002"], ["n002"])
 
 
-def test_a_late_node_that_slurm_has_returned_is_drained_again_for_its_tests(start_site):
-    site = rebooting(start_site)
+def test_a_late_node_that_slurm_has_returned_is_drained_again_for_its_tests(start_repairing):
+    site = rebooting(start_repairing)
     site.slurm.time_out("n002")
     site.boot("n002")
     assert site.slurm.reasons == {}
@@ -290,16 +292,16 @@ def test_a_late_node_that_slurm_has_returned_is_drained_again_for_its_tests(star
     assert site.pass_tests("n002") == {}
 
 
-def test_the_servers_own_outage_does_not_count_against_a_reboot(start_site):
-    site = rebooting(start_site)
+def test_the_servers_own_outage_does_not_count_against_a_reboot(start_repairing):
+    site = rebooting(start_repairing)
     site.now += DAY
     site.restart(**site.settings)
     site.repairer.repair()
     assert site.tried("n002") == [("reboot", "started")]
 
 
-def test_not_even_a_forced_release_returns_a_node_that_is_about_to_restart(start_site):
-    site = start_site()
+def test_not_even_a_forced_release_returns_a_node_that_is_about_to_restart(start_repairing):
+    site = start_repairing()
     site.slurm.reboot = lambda name, reason: None  # accepted, but not shown yet
     site.lose_gpu("n002")
     site.settle()
@@ -308,8 +310,9 @@ def test_not_even_a_forced_release_returns_a_node_that_is_about_to_restart(start
     assert (list(site.wait()), site.tried("n002")) == (["n002"], [("reboot", "started")])
 
 
-def test_the_reboot_waits_for_a_snapshot_of_this_fault_in_this_boot(start_site):
-    site = start_site()
+@pytest.mark.usefixtures("db")
+def test_the_reboot_waits_for_a_snapshot_of_this_fault_in_this_boot(start_repairing):
+    site = start_repairing()
     site.lose_gpu("n002")
     site.upload_snapshot("n002", "gpu.missing", boot_id="an earlier one")
     site.upload_snapshot("n002", "rdma.link")
@@ -321,8 +324,8 @@ def test_the_reboot_waits_for_a_snapshot_of_this_fault_in_this_boot(start_site):
 
 
 @pytest.mark.parametrize("is_suspended", [False, True])
-def test_a_busy_node_is_rebooted_when_its_job_has_ended(start_site, is_suspended):
-    site = start_site()
+def test_a_busy_node_is_rebooted_when_its_job_has_ended(start_repairing, is_suspended):
+    site = start_repairing()
     if is_suspended:
         site.slurm.suspended.add("n002")
     else:
@@ -370,8 +373,8 @@ def clone(site):
         lambda site: site.restart(**site.settings, silent_after=1),
     ],
 )
-def test_a_drained_node_is_not_rebooted_after(start_site, intervene):
-    site = start_site()
+def test_a_drained_node_is_not_rebooted_after(start_repairing, intervene):
+    site = start_repairing()
     site.lose_gpu("n002")
     assert (list(site.wait()), obstacle(site)) == (["n002"], "evidence")
     intervene(site)
@@ -379,8 +382,8 @@ def test_a_drained_node_is_not_rebooted_after(start_site, intervene):
     assert site.slurm.reboots == []
 
 
-def test_a_takeover_is_seen_even_before_the_reconciler_has_read_it(start_site):
-    site = start_site()
+def test_a_takeover_is_seen_even_before_the_reconciler_has_read_it(start_repairing):
+    site = start_repairing()
     site.lose_gpu("n002")
     site.wait()
     site.slurm.set("n002", "ada is looking at it")
@@ -389,8 +392,8 @@ def test_a_takeover_is_seen_even_before_the_reconciler_has_read_it(start_site):
     assert (obstacle(site), site.slurm.reboots) == ("not-ours", [])
 
 
-def test_a_drain_that_was_not_on_record_starts_no_reboot(start_site):
-    site = start_site()
+def test_a_drain_that_was_not_on_record_starts_no_reboot(start_repairing):
+    site = start_repairing()
     site.slurm.set("n002", "pf:gpu.missing: from a lost database")
     site.wait()
     site.lose_gpu("n002")
@@ -398,8 +401,8 @@ def test_a_drain_that_was_not_on_record_starts_no_reboot(start_site):
     assert site.slurm.reboots == []
 
 
-def test_a_takeover_during_the_reboot_ends_the_repair(start_site):
-    site = rebooting(start_site, max_repairs=1)
+def test_a_takeover_during_the_reboot_ends_the_repair(start_repairing):
+    site = rebooting(start_repairing, max_repairs=1)
     site.slurm.set("n002", "ada is looking at it")
     site.boot("n002", is_cured=False)
     site.lose_gpu("n003")
@@ -407,8 +410,8 @@ def test_a_takeover_during_the_reboot_ends_the_repair(start_site):
     assert (site.tried("n002"), site.slurm.reboots) == ([("reboot", "aborted")], ["n002", "n003"])
 
 
-def test_few_nodes_are_in_repair_at_once_and_the_oldest_goes_first(start_site):
-    site = start_site()
+def test_few_nodes_are_in_repair_at_once_and_the_oldest_goes_first(start_repairing):
+    site = start_repairing()
     for name in ("n004", "n003", "n002", "n001"):
         site.lose_gpu(name)
         site.wait(11)
@@ -421,16 +424,16 @@ def test_few_nodes_are_in_repair_at_once_and_the_oldest_goes_first(start_site):
     assert site.slurm.reboots[2:] == ["n002"]
 
 
-def test_no_repair_starts_while_the_budget_is_tripped(start_site):
-    site = start_site(drain_at_least=2)
+def test_no_repair_starts_while_the_budget_is_tripped(start_repairing):
+    site = start_repairing(drain_at_least=2)
     site.lose_gpu("n001", "n002", "n003")
     assert list(site.settle()) == ["n001", "n002"]
     assert (obstacle(site), site.slurm.reboots) == ("tripped", [])
 
 
 @pytest.mark.parametrize("is_delivered", [False, True])
-def test_a_server_that_dies_as_it_orders_a_reboot_leads_to_exactly_one(start_site, is_delivered):
-    site = start_site()
+def test_a_crash_during_the_order_leads_to_exactly_one_reboot(start_repairing, is_delivered):
+    site = start_repairing()
     site.lose_gpu("n002")
     site.crash_at_reboot(is_delivered)
     assert site.tried("n002") == [("reboot", "requested")]
@@ -440,8 +443,8 @@ def test_a_server_that_dies_as_it_orders_a_reboot_leads_to_exactly_one(start_sit
     assert site.pass_tests("n002") == {}
 
 
-def test_a_reboot_is_not_forgotten_if_slurm_gives_up_while_the_server_is_dead(start_site):
-    site = start_site()
+def test_a_reboot_is_not_forgotten_if_slurm_gives_up_while_the_server_is_dead(start_repairing):
+    site = start_repairing()
     site.lose_gpu("n002")
     site.crash_at_reboot(is_delivered=True)
     site.slurm.time_out("n002")
@@ -451,9 +454,9 @@ def test_a_reboot_is_not_forgotten_if_slurm_gives_up_while_the_server_is_dead(st
 
 @pytest.mark.parametrize(("is_timeout", "status"), [(False, "aborted"), (True, "started")])
 def test_a_refused_reboot_is_shown_and_one_that_timed_out_is_looked_up(
-    start_site, is_timeout, status
+    start_repairing, is_timeout, status
 ):
-    site, calls = start_site(), []
+    site, calls = start_repairing(), []
     reboot = site.slurm.reboot
 
     def fail(name, reason):

@@ -32,11 +32,11 @@ def calls(tmp_path):
 
 
 @pytest.fixture
-def start(start_site, tmp_path):
+def start(start_repairing, tmp_path):
     def start_with(then="", **settings):
         record = f'{{ echo "$1 $2"; cat "$3"; echo; }} >>{quoted(tmp_path / "calls")}\n{then}'
         command = [str(write_script(tmp_path / "repair", record))]
-        return start_site(**{"repair": EVERYTHING, "repair_command": command} | settings)
+        return start_repairing(**{"repair": EVERYTHING, "repair_command": command} | settings)
 
     return start_with
 
