@@ -4,6 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from preflight import check_node
 from preflight.model.report import Report
 from tests.support.checking import only_finding, problems
 from tests.support.processes import Processes, preflight
@@ -38,12 +39,35 @@ def loopback(guest):
     return Report.model_validate_json(done.stdout)
 
 
-def check(guest):
-    done = guest.run("preflight check --json")
-    assert done.stdout, done.stderr
-    report = Report.model_validate_json(done.stdout)
-    assert done.returncode == ("fail" in problems(report).values())
+def with_retries(get_report):
+    """Try again if libibverbs missed its deadline, as it can when the emulator is short of CPU."""
+    for _ in range(3):
+        report = get_report()
+        if problems(report).get(("rdma.verbs", "node")) != "unknown":
+            break
     return report
+
+
+def check(guest):
+    def run():
+        done = guest.run("preflight check --json")
+        assert done.stdout, done.stderr
+        report = Report.model_validate_json(done.stdout)
+        assert done.returncode == ("fail" in problems(report).values())
+        return report
+
+    return with_retries(run)
+
+
+def save_snapshot(guest):
+    def run():
+        saved = guest.run(f"rm -f /exchange/{file.name}; preflight snapshot /exchange/{file.name}")
+        assert saved.returncode == 0, saved.stderr
+        return check_node(root=file)
+
+    file = guest.exchange / "snapshot.tar.gz"
+    with_retries(run)
+    return file
 
 
 def wait_until(guest, condition):
@@ -66,11 +90,7 @@ def seen(tmp_path_factory):
         guest.monitor("pcie_aer_inject_error nic1 POISON_TLP")
         guest.monitor("pcie_aer_inject_error rp0 MALF_TLP")
         wait_until(guest, "[ $(dmesg | grep -c 'AER: device recovery') -ge 2 ]")
-        errors = check(guest)
-
-        saved = guest.run("preflight snapshot /exchange/snapshot.tar.gz")
-        assert saved.returncode == 0, saved.stderr
-    snapshot = guest.exchange / "snapshot.tar.gz"
+        errors, snapshot = check(guest), save_snapshot(guest)
     return SimpleNamespace(
         healthy=healthy, measured=measured, link_down=link_down, errors=errors, snapshot=snapshot
     )
