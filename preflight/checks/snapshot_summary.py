@@ -15,7 +15,7 @@ from preflight.model.parts import NodeParts
 from preflight.model.remedy import action_rank
 from preflight.model.report import Inventory, Report, Status
 from preflight.model.snapshots import SnapshotFault
-from preflight.model.units import format_count, format_duration
+from preflight.model.units import align_columns, format_count, format_duration
 
 MAX_SECTION_LINES = 100
 MAX_LISTED_RECORDS = 5  # for each GPU
@@ -73,7 +73,7 @@ def _problems(report: Report, parts: NodeParts) -> Iterator[str]:
     """Yield the failures and then the warnings, by action. Parts that say the same share one."""
     found = (f for f in report.findings if f.status in (Status.FAIL, Status.WARN))
     groups = defaultdict(list)
-    for finding in sorted(found, key=lambda f: (f.status.rank, action_rank(f.action or "inspect"))):
+    for finding in sorted(found, key=lambda f: (f.status.rank, action_rank(f.action))):
         groups[finding.with_changes(component="", event=None)].append(finding.component)
     for finding, components in groups.items():
         named = (str(parts.find(component) or component) for component in components)
@@ -142,6 +142,4 @@ def _not_read(report: Report, manifest: Manifest) -> list[str]:
 
 
 def _table(rows: Iterable[Sequence[str | None]]) -> list[str]:
-    cells = [[clip(cell or "-", MAX_TEXT) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
+    return align_columns([[clip(cell or "-", MAX_TEXT) for cell in row] for row in rows])

@@ -16,8 +16,9 @@ from preflight.model.fabric import FabricRun, FabricVerdict, FinalAllReduce
 from preflight.model.operator_overrides import Silence
 from preflight.model.parts import Part
 from preflight.model.problems import DrainKind, Problem, State
+from preflight.model.remedy import action_rank
 from preflight.model.repairs import RepairAttempt
-from preflight.model.report import ACTIONS, WHOLE_NODE, Action, Finding, Inventory, JobEvent, Report
+from preflight.model.report import WHOLE_NODE, Action, Finding, Inventory, JobEvent, Report
 from preflight.model.settings import Mode
 
 MAX_SLOT_SECONDS = 4 * 3600
@@ -281,7 +282,7 @@ class DrainPage(Record):
 
         def order(drain: DrainStatus) -> tuple[int, bool, float]:
             first_seen = drain.first_seen.timestamp() if drain.first_seen else inf
-            return ACTIONS.index(drain.action), drain.status == "probation", first_seen
+            return action_rank(drain.action), drain.status == "probation", first_seen
 
         return self.with_changes(drains=sorted(self.drains, key=order))
 

@@ -7,7 +7,8 @@ from pydantic import Field
 
 from preflight.model.base_record import Record
 from preflight.model.parts import Part
-from preflight.model.report import ACTIONS, WHOLE_NODE, Action, Finding
+from preflight.model.remedy import action_rank
+from preflight.model.report import WHOLE_NODE, Action, Finding
 
 State = Literal["blocked", "unknown", "degraded", "healthy"]
 STATES: tuple[State, ...] = get_args(State)  # worst first
@@ -111,7 +112,7 @@ class Problem(Symptom):
 def main_problem(problems: Iterable[Problem]) -> Problem | None:
     """Return the problem to deal with first: the most severe, and of those the first by action."""
     return min(
-        problems, key=lambda p: (STATES.index(p.severity), ACTIONS.index(p.action)), default=None
+        problems, key=lambda p: (STATES.index(p.severity), action_rank(p.action)), default=None
     )
 
 

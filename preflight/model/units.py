@@ -1,6 +1,7 @@
 """Formats and parses durations, sizes and counts, and works out what a metric's unit measures."""
 
 import re
+from collections.abc import Sequence
 from datetime import datetime, timezone
 from typing import NamedTuple
 
@@ -144,3 +145,9 @@ def with_direction(
         return measurement
     better = infer_direction(measurement.unit, lower_is_better, metric)
     return measurement.model_copy(update={"better": better})
+
+
+def align_columns(rows: Sequence[Sequence[str]]) -> list[str]:
+    """Return rows of cells as lines of plain text, with each column as wide as its longest cell."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]

@@ -56,7 +56,7 @@ _REPAIR_OBSTACLE_MESSAGES: dict[RepairObstacle, str] = {
     "name-conflict": "two machines report under this name",
     "observing": _OBSTACLE_MESSAGES["observing"],
     "tripped": _OBSTACLE_MESSAGES["tripped"],
-    "not-ours": "the scheduler does not show it up, and under Preflight's own drain",
+    "not-ours": "it is down, or its drain is not one that Preflight made",
     "silent": "it is not reporting its boot id",
     "evidence": "its snapshot has not arrived yet",
     "no-room": "`max_repairs` nodes are in repair",

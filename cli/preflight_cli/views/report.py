@@ -46,7 +46,7 @@ def show_findings(
 def _problem_rows(findings: Sequence[Finding], parts: NodeParts) -> Iterator[Row]:
     """Yield the problems' rows by action. Parts or benchmarks with the same problem share one."""
     groups = defaultdict(list)
-    for finding in sorted(findings, key=lambda finding: action_rank(finding.action or "inspect")):
+    for finding in sorted(findings, key=lambda finding: action_rank(finding.action)):
         subject = finding.area if finding.area == "bench" else finding.check
         groups[subject, finding.message, finding.action, finding.remedy].append(finding)
     for (_, message, action, remedy), group in groups.items():

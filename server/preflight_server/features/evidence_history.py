@@ -10,7 +10,7 @@ from preflight.analysis.stragglers.cohorts import select_measurements
 from preflight.model.hardware import IdentifiedPart, component_serial, endpoint_names
 from preflight.model.report import WHOLE_NODE
 from preflight.model.snapshots import StoredSnapshot
-from preflight.model.units import to_datetime
+from preflight.model.units import align_columns, to_datetime
 from preflight_server.store import audit, part_records
 from preflight_server.store.cohorts.results import load_latest_results
 
@@ -114,7 +114,5 @@ def _time(time: datetime | float | None) -> str:
 
 
 def _table(title: str, headings: Cells, rows: Iterable[Cells]) -> list[str]:
-    table = [headings, *rows]
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
-    return ["", title, "-" * len(title), *(lines if table[1:] else ["None on record."])]
+    lines = align_columns([headings, *rows])
+    return ["", title, "-" * len(title), *(lines if lines[1:] else ["None on record."])]
