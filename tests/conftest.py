@@ -12,6 +12,7 @@ import pytest
 from hypothesis import settings
 
 from preflight.simulate.node import make_node
+from tests.support.kubernetes import ControlPlane
 from tests.support.postgres import Postgres
 from tests.support.processes import Processes
 from tests.support.server import Server, database_url
@@ -72,8 +73,8 @@ def _deselect(marker, config, items):
 def _kind_of_slow_test(item):
     if "postgresql" in item.name or "postgres" in item.fixturenames:
         return "on PostgreSQL"
-    if item.path.parent.name == "system":
-        return "on Slurm, QEMU or other real services"
+    if item.path.parent.name == "system" or "control_plane" in item.fixturenames:
+        return "on Slurm, Kubernetes, QEMU or other real services"
     return "with PyTorch, a browser, subprocesses or large inputs"
 
 
@@ -119,7 +120,7 @@ def _state_folders(tmp_path_factory):
 def _own_settings(monkeypatch, _state_folders):
     """No test sees the settings or the state of a real installation, or the terminal's width."""
     for variable in os.environ.keys() - {"PREFLIGHT_CAPTURES"}:
-        if variable.startswith(("PREFLIGHT_", "NCCL_", "SLURM", "COLUMNS")):
+        if variable.startswith(("PREFLIGHT_", "NCCL_", "SLURM", "KUBE", "COLUMNS")):
             monkeypatch.delenv(variable)
     monkeypatch.setenv("PREFLIGHT_CONFIG", os.devnull)
     monkeypatch.setenv("PREFLIGHT_STATE_DIR", tempfile.mkdtemp(dir=_state_folders))
@@ -147,6 +148,12 @@ def processes(tmp_path):
 @pytest.fixture(scope="session")
 def postgres():
     with Postgres() as running:
+        yield running
+
+
+@pytest.fixture(scope="module")
+def control_plane(tmp_path_factory):
+    with ControlPlane(tmp_path_factory.mktemp("kubernetes")) as running:
         yield running
 
 

@@ -14,7 +14,7 @@ from preflight.bench.fork_client import Child, ForkServer
 from preflight.fabric.messages import LEADER_MESSAGE, Candidate, Finish, Heartbeat, LeaderMessage
 from preflight.fabric.startup import RankInfo
 from preflight.model.base_record import Record
-from preflight.scheduler.protocol import Scheduler
+from preflight.scheduler.protocol import BatchScheduler
 
 LOOPBACK = "127.0.0.1"
 CONNECT_SECONDS = 3
@@ -40,7 +40,7 @@ class LeaderContact:
 
 
 def find_leader(
-    candidates: Sequence[Candidate], rank_info: RankInfo, timeout: float, scheduler: Scheduler
+    candidates: Sequence[Candidate], rank_info: RankInfo, timeout: float, scheduler: BatchScheduler
 ) -> LeaderContact | None:
     """Return the first candidate that answers, or None if none does.
 
@@ -77,7 +77,7 @@ def find_leader(
     return None
 
 
-def resolve_node(host: str, scheduler: Scheduler | None) -> str | None:
+def resolve_node(host: str, scheduler: BatchScheduler | None) -> str | None:
     """Return a host's IP address, and ask the scheduler if DNS gives no useful one.
 
     A Slurm name need not be in DNS, and Debian gives a host's own name the address 127.0.1.1.

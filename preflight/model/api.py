@@ -19,7 +19,7 @@ from preflight.model.problems import DrainKind, Problem, State
 from preflight.model.remedy import action_rank
 from preflight.model.repairs import RepairAttempt
 from preflight.model.report import WHOLE_NODE, Action, Finding, Inventory, JobEvent, Report
-from preflight.model.settings import Mode
+from preflight.model.settings import Mode, SchedulerName
 
 MAX_SLOT_SECONDS = 4 * 3600
 
@@ -191,6 +191,7 @@ class Receipt(AdmissionDecision):
     )
     drained: bool = Field(False, description="Whether a drain of the node is on record.")
     reconciles: bool = Field(False, description="Whether the server drains and undrains nodes.")
+    scheduler: SchedulerName | None = Field(None, description="Where it does that.")
     profile: Label | None = Field(
         None, description="The digest of the profile that the server has for the node."
     )
@@ -244,6 +245,7 @@ class NodeCheckup(AdmissionDecision):
     may_report: bool
     mode: Mode
     reconciles: bool
+    scheduler: SchedulerName | None = None
     is_own_token: bool = Field(False, description="The caller's token is for this node alone.")
     repair: list[Action] = Field([], description="The server's setting, like the next.")
     reboot_timeout: float = 0
@@ -270,8 +272,9 @@ class DrainPage(Record):
     time: datetime
     mode: Mode
     reconciles: bool
+    scheduler: SchedulerName | None = None
     slurm_trouble: str | None = Field(
-        description="The server's last error from Slurm, if it is still failing."
+        description="The server's last error from the scheduler, if it is still failing."
     )
     budget: BudgetStatus
     drains: list[DrainStatus]

@@ -28,6 +28,7 @@ def _refuse_tilde(path: _PathOrText) -> _PathOrText:
 
 _Path = Annotated[Path, AfterValidator(_refuse_tilde)]
 Mode = Literal["observe", "enforce"]
+SchedulerName = Literal["slurm", "kubernetes"]
 Seconds = Annotated[float, Field(gt=0, le=366 * 86400)]
 SecondsOrZero = Annotated[float, Field(ge=0, le=366 * 86400)]
 Percent = Annotated[float, Field(ge=0, le=100)]
@@ -74,6 +75,14 @@ def _validate_benchmarks(value: Any) -> Any:
 
 
 Patterns = Annotated[list[str], BeforeValidator(_split_words)]
+_LABEL_KEY = r"([a-z0-9.-]{1,253}/)?[A-Za-z0-9._-]{1,63}"
+LabelKeys = Annotated[
+    list[Annotated[str, Field(pattern=rf"^{_LABEL_KEY}$")]], BeforeValidator(_split_words)
+]
+Labels = Annotated[
+    list[Annotated[str, Field(pattern=rf"^{_LABEL_KEY}=[A-Za-z0-9._-]{{0,63}}$")]],
+    BeforeValidator(_split_words),
+]
 RepairActions = Annotated[
     list[Literal["reboot", "reset", "power-cycle", "inspect", "replace"]],
     BeforeValidator(_validate_repair),
@@ -163,12 +172,27 @@ class Settings(Table):
     max_relapses: int = Field(2, ge=1)
     webhook: Annotated[SecretStr | None, AfterValidator(_validate_webhook)] = None
 
+    # Kubernetes
+    kubernetes: bool = False
+    node_selector: Labels = Field(default_factory=list)
+    topology_labels: LabelKeys = Field(default_factory=list, max_length=8)
+
     # Repair
     repair: RepairActions = Field(default_factory=list)
     repair_command: Command | None = None
     repair_command_timeout: float = Field(120, gt=0, le=600)
     reboot_timeout: Seconds = 1800
     max_repairs: int = Field(2, ge=1)
+
+    @property
+    def scheduler(self) -> SchedulerName | None:
+        """The scheduler in which the server drains nodes itself, if any."""
+        return "kubernetes" if self.kubernetes else "slurm" if self.slurm else None
+
+    @property
+    def command_actions(self) -> set[str]:
+        """The repairs that `repair_command` carries out. Slurm reboots nodes itself."""
+        return {action for action in self.repair if self.kubernetes or action != "reboot"}
 
     @property
     def retest_spacing(self) -> float:

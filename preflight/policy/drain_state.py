@@ -201,7 +201,8 @@ class SchedulerNode:
     state: str
     reason: str = ""  # the drain reason, whoever set it
     boot_time: float | None = None
-    is_drained: bool = False  # by anybody
+    is_drained: bool = False  # by anybody, unless our drain is separate
+    is_drain_separate: bool = False  # ours can start and end beside others', as a taint can
     is_out_of_service: bool = False  # drained or down, so that no job will start on it
     is_someone_elses: bool = False  # someone else has it drained, down, rebooting or powering off
     description: str = ""  # what someone else has done with it
@@ -212,10 +213,12 @@ class SchedulerNode:
     is_about_to_idle: bool = False  # the same, except that its last job's epilog is still running
     is_available: bool = False  # a job could start on it now
     is_fully_allocated: bool = False
+    has_one_job: bool = False  # exactly one, if the scheduler says how many
     is_responding: bool = True
     gpus: int = 0  # how many the scheduler can allocate
     host_name: str = ""
     partitions: frozenset[str] = frozenset()
+    switches: tuple[str, ...] = ()  # those above it, its leaf first, if nodes are listed with them
 
     @property
     def is_ours(self) -> bool:

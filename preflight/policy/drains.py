@@ -253,7 +253,7 @@ class _DrainRules:
         if cause.drain == "retest":  # an idle node can be retested without a drain
             is_needed = node is not None and (node.is_busy or drain is not None)
             # Without the reconciler, only a drain for a benchmark can be kept on for a retest.
-            is_possible = self.settings.slurm or bool(
+            is_possible = self.settings.scheduler or bool(
                 drain and drain.kind in BENCHMARK_WAIT_SECONDS
             )
             return is_possible and is_needed and self.now >= state.no_retest_until

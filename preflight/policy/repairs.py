@@ -188,7 +188,9 @@ class _RepairRules:
     def end(self, attempt: RepairAttempt, status: RepairStatus, message: str) -> None:
         """End an attempt that has not returned the node to service."""
         self.update(attempt.ended(status, message, self.context.now), f"{status}: {message}")
-        if attempt.action == "reboot":  # which has replaced the drain's reason in the scheduler
+        if (
+            attempt.action == "reboot"
+        ):  # which may have replaced the drain's reason in the scheduler
             self.decision.state = self.state.with_drain(is_in_slurm=False)
 
     def update(self, attempt: RepairAttempt, message: str) -> None:
@@ -247,13 +249,14 @@ class _RepairRules:
         So the site's command counts as started from here on, and a crash never runs it twice.
         """
         settings, now, state = self.context.settings, self.context.now, self.state
-        seconds = 0 if fault.action == "reboot" else settings.repair_command_timeout
+        is_command = fault.action in settings.command_actions
+        seconds = settings.repair_command_timeout if is_command else 0
         if fault.action in ("reboot", "power-cycle"):
             seconds += settings.reboot_timeout
         attempt = self.decision.order = RepairAttempt(
             id=hashlib.blake2b(f"{name} {now} {state.repairs}".encode(), digest_size=6).hexdigest(),
             action=fault.action,
-            status="requested" if fault.action == "reboot" else "started",
+            status="started" if is_command else "requested",
             started_at=now,
             boot_id=self.assessment.boot_id,
             deadline=self.context.uptime + seconds,

@@ -74,7 +74,7 @@ def build_verdict(
         steps = recovery_steps(state, state.drain, assessment, wall_time, settings)
         action: Action = "inspect" if state.awaits_inspection else "none"
         problems.append(_drain_problem(state.drain, steps).with_changes(action=action))
-    if state.is_out_of_service and settings.slurm and not state.is_restarting:
+    if state.is_out_of_service and settings.scheduler and not state.is_restarting:
         problems.append(_out_of_service_problem(state.taken))
     return NodeVerdict(problems=tuple(worst_first(problems)), simulated=assessment.simulated)
 
@@ -86,13 +86,13 @@ def recovery_steps(
     if state.obstacle in ("not-ours", "maintenance") and not state.is_restarting:
         return state.why_not_drained
     causes = assessment.causes
-    if settings.slurm and not drain.is_in_slurm and causes:
+    if settings.scheduler and not drain.is_in_slurm and causes:
         return "drain pending: Slurm does not show it yet"
     if drain.is_temporary:
         return "the drain is temporary, and ends by itself"
     if settings.local and not settings.auto_undrain:
         return "once the node is repaired, resume it with `scontrol`"
-    if not (settings.slurm or drain.is_in_slurm or causes):
+    if not (settings.scheduler or drain.is_in_slurm or causes):
         return "repaired: undrain it with `scontrol`, and run `preflight release`"
     if obstacle := why_still_drained(state, drain, assessment, wall_time, settings):
         why_not = state.why_not_repaired

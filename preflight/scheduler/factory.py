@@ -1,11 +1,15 @@
 """Creates the scheduler that the settings call for. No other module knows which ones exist."""
 
 from collections.abc import Mapping
+from importlib.util import find_spec
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+from preflight.model.errors import PreflightError
 from preflight.model.settings import Settings
 from preflight.scheduler.protocol import (
     AgentScheduler,
+    BatchScheduler,
     JobQueue,
     Reservations,
     Scheduler,
@@ -18,13 +22,26 @@ from preflight.scheduler.slurm.scontrol import Scontrol, parse_config
 from preflight.scheduler.slurm.topology import read_file
 from preflight.scheduler.topology import Switches
 
+if TYPE_CHECKING:
+    from preflight.scheduler.kubernetes.api_server import ApiServer
+
 DEFAULT_TIMEOUT = 20  # seconds, for one call
+
+
+def server_scheduler_for(settings: Settings, timeout: float = DEFAULT_TIMEOUT) -> Scheduler:
+    """Return the scheduler in which the server drains nodes."""
+    if not settings.kubernetes:
+        return Slurm(_scontrol(settings, timeout))
+    api = _api_server(timeout)
+    from preflight.scheduler.kubernetes.scheduler import Kubernetes
+
+    return Kubernetes(api, settings.node_selector, settings.topology_labels)
 
 
 def scheduler_for(
     settings: Settings, timeout: float = DEFAULT_TIMEOUT, is_live: bool = True
-) -> Scheduler:
-    """Return the cluster's scheduler. `is_live` is false for simulated nodes and snapshots."""
+) -> BatchScheduler:
+    """Return the batch scheduler. `is_live` is false for simulated nodes and snapshots."""
     return Slurm(_scontrol(settings, timeout, is_live))
 
 
@@ -53,6 +70,15 @@ def read_scheduler_config(settings: Settings, timeout: float) -> SchedulerConfig
 def read_topology(path: Path) -> Switches:
     """Read a topology file that a user has named. Its format is Slurm's, on any cluster."""
     return read_file(path)
+
+
+def _api_server(timeout: float) -> "ApiServer":
+    """Load Kubernetes' client, which only a server needs to have installed."""
+    if find_spec("kubernetes") is None:
+        raise PreflightError("Kubernetes' client is not installed; install the extra `kubernetes`")
+    from preflight.scheduler.kubernetes.api_server import ApiServer
+
+    return ApiServer(timeout)
 
 
 def _scontrol(settings: Settings, timeout: float, is_live: bool = True) -> Scontrol:

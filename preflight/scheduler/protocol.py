@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from preflight.model.errors import PreflightError
 from preflight.policy.drain_state import SchedulerNode
@@ -54,7 +54,7 @@ class Reservation:
 
 
 class Scheduler(Protocol):
-    """Reads nodes, jobs and topology, and drains, undrains and reboots nodes.
+    """Reads, drains and undrains nodes. This is all that the server needs.
 
     Here and in the other protocols, a call that fails raises `SchedulerError`.
     """
@@ -68,11 +68,20 @@ class Scheduler(Protocol):
     def undrain(self, names: Collection[str]) -> None:
         """End the nodes' drains, and nothing else that keeps them out of service."""
 
+    def has_jobs(self, name: str) -> bool:
+        """Return whether any job is on a node. With a suspended one, it may show as idle."""
+
+
+@runtime_checkable
+class Rebooter(Protocol):
+    """A scheduler that can reboot nodes. With any other, the site's command does that."""
+
     def reboot(self, name: str, reason: str) -> None:
         """Reboot a drained node once it is idle. It stays drained, with `reason` as its reason."""
 
-    def has_jobs(self, name: str) -> bool:
-        """Return whether any job is on a node. With a suspended one, it may show as idle."""
+
+class BatchScheduler(Scheduler, Protocol):
+    """A scheduler that a user's command can ask about jobs, addresses and switches."""
 
     def find_job(self, job_id: str) -> JobPlacement:
         """Return where and when a job ran."""

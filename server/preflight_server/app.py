@@ -10,7 +10,7 @@ from fastapi import FastAPI
 from fastapi.middleware.trustedhost import TrustedHostMiddleware
 
 from preflight.model.errors import PreflightError
-from preflight.scheduler.factory import scheduler_for
+from preflight.scheduler.factory import server_scheduler_for
 from preflight.version import __version__
 from preflight_server import features
 from preflight_server.draining.reconciler import Reconciler
@@ -44,6 +44,10 @@ def create_app(fleet: Fleet, *, anyone_may_read: bool = False) -> FastAPI:
 
     `anyone_may_read` allows reading without a token, and is only for a server on loopback.
     """
+    if fleet.settings.slurm and fleet.settings.kubernetes:
+        raise PreflightError(
+            "`slurm` and `kubernetes` are both set; keep the one that places the GPU jobs"
+        )
     check_repair_settings(fleet.settings)
     leadership, report_queue = Leadership(fleet), ReportQueue(fleet)
     update_missing_statuses(fleet)
@@ -96,8 +100,8 @@ def _leader_tasks(fleet: Fleet, leadership: Leadership) -> list[Task]:
         TopologyPublisher(fleet.database, settings.topology).publish,
         Webhook(fleet).deliver,
     ]
-    if settings.slurm:
-        scheduler = scheduler_for(settings)
+    if settings.scheduler:
+        scheduler = server_scheduler_for(settings)
         tasks.append(Reconciler(fleet, scheduler, leadership.confirm).reconcile)
         tasks.append(Repairer(fleet, scheduler, build_evidence, leadership.confirm).repair)
     return tasks

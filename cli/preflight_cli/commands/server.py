@@ -40,6 +40,12 @@ HELP_SECTION = "server", 10
     help="Drain faulty nodes, or only record what would be drained.  [default: observe]",
 )
 @click.option("--slurm", is_flag=True, default=None, help="Drain and undrain nodes with scontrol.")
+@click.option(
+    "--kubernetes",
+    is_flag=True,
+    default=None,
+    help="Drain and undrain nodes with a taint, in this pod's cluster or that of KUBECONFIG.",
+)
 def server(**flags: object) -> None:
     """Run the central server and its dashboard.
 

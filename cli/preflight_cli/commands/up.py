@@ -22,7 +22,13 @@ from preflight_server.store.database import open_database
 
 HELP_SECTION = "try", 10
 
-OBSERVE_ONLY = {"mode": "observe", "enforce": [], "slurm": False, "webhook": None}
+OBSERVE_ONLY = {
+    "mode": "observe",
+    "enforce": [],
+    "slurm": False,
+    "kubernetes": False,
+    "webhook": None,
+}
 # `preflight bench` runs the other benchmarks.
 ALLREDUCE_ONLY = {"bench_only": ["allreduce"], "bench_engine": "torch"}
 

@@ -1,4 +1,4 @@
-"""Implements `Scheduler` and `AgentScheduler` for Slurm."""
+"""Implements `BatchScheduler`, `AgentScheduler` and `Rebooter` for Slurm."""
 
 import re
 from collections.abc import Collection, Iterable

@@ -100,7 +100,7 @@ def decide_drain_request(
         if not nodes.may_be_in_slurm(connection, name):
             # The scheduler knows it by another name. We could neither count nor end that drain.
             node = "absent"
-        elif request.slurm and not fleet.settings.slurm:
+        elif request.slurm and not fleet.settings.scheduler:
             scheduler = agent_scheduler_for(fleet.settings)
             node = scheduler.parse_node(name, request.slurm.state, request.slurm.reason)
         with drain_transaction(connection, fleet.settings, wall_time, actor) as drains:

@@ -29,12 +29,13 @@ def load_drain_page(fleet: Fleet, after: str, limit: int) -> DrainPage:
         budget = load_budget(connection, settings, wall_time)
         records = node_status.load_open_or_on_probation(connection, wall_time, after, limit + 1)
         listed = list(records.items())
-        error = _scheduler_error(connection, wall_time) if settings.slurm else None
+        error = _scheduler_error(connection, wall_time) if settings.scheduler else None
     statuses = (describe_drain(*node, wall_time, settings) for node in listed[:limit])
     return DrainPage(
         time=to_datetime(wall_time),
         mode=settings.mode,
-        reconciles=settings.slurm,
+        reconciles=bool(settings.scheduler),
+        scheduler=settings.scheduler,
         slurm_trouble=error,
         budget=BudgetStatus(
             tripped_at=to_datetime(budget.usage.tripped_at) if budget.usage.tripped_at else None,
@@ -61,7 +62,7 @@ def nodes_being_drained(fleet: Fleet, names: Collection[str]) -> str:
 
     A job that is refused because of any other node could be given that node again, for ever.
     """
-    if not (names and fleet.settings.slurm):
+    if not (names and fleet.settings.scheduler):
         return ""
     wall_time = fleet.clock()
     with fleet.database.read() as connection:
@@ -135,6 +136,6 @@ def _scheduler_error(connection: Connection, wall_time: float) -> str | None:
 def _explain_pending(cause: Problem, settings: Settings) -> str:
     if not is_enforced(cause.check, settings):
         return "observe mode"
-    if not settings.slurm:
+    if not settings.scheduler:
         return "the prolog will drain it at the next job"
     return "waiting to see if the failure lasts" if cause.may_be_brief else "drain pending"

@@ -1,4 +1,4 @@
-"""Carries out repairs: reboots through the scheduler, and the rest through the site's command."""
+"""Carries out repairs: reboots through the scheduler if it can, the rest by the site's command."""
 
 import json
 import tempfile
@@ -26,7 +26,7 @@ from preflight.policy.repairs import (
     reboot_reason,
     record_order,
 )
-from preflight.scheduler.protocol import Scheduler, SchedulerError
+from preflight.scheduler.protocol import Rebooter, Scheduler, SchedulerError
 from preflight_server.draining.decisions import BUDGET_KEY, drain_transaction
 from preflight_server.ingest.server_context import Fleet
 from preflight_server.store import node_status, singletons, snapshots, uptime_clock
@@ -46,9 +46,12 @@ class _Order(NamedTuple):
 
 def check_repair_settings(settings: Settings) -> None:
     """Raise an error if the settings ask for a repair that the server could not carry out."""
-    if settings.repair and not settings.slurm:
-        raise PreflightError("`repair` needs `slurm = true`, since only a drained node is repaired")
-    if (actions := set(settings.repair) - {"reboot"}) and not settings.repair_command:
+    if settings.repair and not settings.scheduler:
+        raise PreflightError(
+            "`repair` needs `slurm = true` or `kubernetes = true`, since only a drained node is "
+            "repaired"
+        )
+    if (actions := settings.command_actions) and not settings.repair_command:
         raise PreflightError(f"set `repair_command`, or take '{min(actions)}' out of `repair`")
 
 
@@ -143,7 +146,7 @@ class Repairer:
         """Give an order, and record whether it was accepted."""
         name, attempt, error = order.node, order.attempt, None
         try:
-            if attempt.action == "reboot":
+            if attempt.action == "reboot" and isinstance(self._scheduler, Rebooter):
                 self._scheduler.reboot(name, reboot_reason(attempt, order.fault))
             else:
                 self._run_command(order)

@@ -139,14 +139,15 @@ def request_drain_permission(
 def get_node_status(fleet: FleetDep, name: NodeNameParam, bearer: BearerDep) -> NodeCheckup:
     """Return a node's state, the token's rights, and the server's mode, time and repairs."""
     settings = fleet.settings
-    command = settings.repair_command if set(settings.repair) - {"reboot"} else None
+    command = settings.repair_command if settings.command_actions else None
     return NodeCheckup(
         **dict(node_detail(fleet, name)),
         time=to_datetime(fleet.clock()),
         role=bearer.role,
         may_report=bearer.may_report_for(name),
         mode=settings.mode,
-        reconciles=settings.slurm,
+        reconciles=bool(settings.scheduler),
+        scheduler=settings.scheduler,
         is_own_token=bearer.is_only_for(name),
         repair=list(settings.repair),
         reboot_timeout=settings.reboot_timeout,

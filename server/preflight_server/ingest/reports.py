@@ -307,6 +307,7 @@ def _build_receipt(
         may_drain_for_benchmark=needs_benchmark and is_enforced(BENCHMARK_DRAIN_CHECK, settings),
         concerns=list(map(DrainCause.from_problem, record.assessment.causes)),
         drained=record.drain_state.drain is not None,
-        reconciles=settings.slurm,
+        reconciles=bool(settings.scheduler),
+        scheduler=settings.scheduler,
         profile=profile,
     )

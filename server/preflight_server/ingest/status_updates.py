@@ -56,7 +56,7 @@ def update_loaded_status(
             evidence, suspects[name], node.last_report_at, now, settings, node.benchmarked_at
         )
         drain_state = update_counts(before.drain_state, assessment, tests, wall_time, settings)
-        hook_drain = None if settings.slurm else drain_state.drain
+        hook_drain = None if settings.scheduler else drain_state.drain
         if hook_drain and is_hook_drain_over(drain_state, assessment, JOB_STARTED in tests):
             drain_state = end_drain(drain_state, settings, wall_time)
             kind, message = hook_drain.log_entry("returned", "the cause of the drain has cleared")

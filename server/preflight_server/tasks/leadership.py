@@ -30,6 +30,7 @@ SHARED_SETTINGS = {
     *("slurm", "debounce", "boot_grace", "auto_undrain", "return_passes", "probation"),
     *("max_relapses", "drain_window", "drain_window_pct", "drain_total_pct", "drain_at_least"),
     *("keep_days", "keep_routine_days", "overdue_after", "repair", "max_repairs", "reboot_timeout"),
+    *("kubernetes", "node_selector", "topology_labels"),
 }
 
 LONGEST_GRACE_SECONDS = 30  # longer than a change of leader takes
@@ -110,7 +111,7 @@ class Leadership:
         uptime_clock.resume(connection, self._fleet.clock())
         results.mark_all_stale(connection)
         node_status.mark_all_due(connection)
-        if not self._fleet.settings.slurm:
+        if not self._fleet.settings.scheduler:
             nodes.set_in_slurm(connection, ())
 
     def _find_settings_conflict(self, connection: Connection) -> str | None:
