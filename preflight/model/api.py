@@ -149,6 +149,12 @@ class BenchmarkSlot(Record):
     """The reply to an agent's request for a benchmark slot."""
 
     granted: bool
+    why_not: str = ""
+    renew_after: float | None = Field(
+        None,
+        description="If the node is drained for it: ask again every so many seconds, and stop the "
+        "benchmark if refused.",
+    )
 
 
 class DrainCause(Record):

@@ -14,14 +14,12 @@ State = Literal["blocked", "unknown", "degraded", "healthy"]
 STATES: tuple[State, ...] = get_args(State)  # worst first
 
 # What a node can be drained for, the most severe first.
-DrainKind = Literal["operator", "fault", "boot", "liveness", "retest", "benchmark"]
+DrainKind = Literal[
+    "operator", "fault", "out-of-service", "boot", "liveness", "retest", "benchmark"
+]
 DRAIN_KINDS: tuple[DrainKind, ...] = get_args(DrainKind)
-TEMPORARY_DRAIN_KINDS = (
-    "boot",
-    "liveness",
-    "retest",
-    "benchmark",
-)  # these drains end by themselves
+# These drains end by themselves.
+TEMPORARY_DRAIN_KINDS = ("out-of-service", "boot", "liveness", "retest", "benchmark")
 
 # docs/reference/states.md explains each code.
 _FindingCode = Literal[

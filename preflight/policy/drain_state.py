@@ -18,6 +18,7 @@ REASON_PREFIX = "pf:"
 TEMPORARY_PREFIX = f"{REASON_PREFIX}held "
 MAX_REASON = 200
 _TEMPORARY_LABELS = {
+    "out-of-service": "while out of service",
     "boot": "booting",
     "liveness": "after a job",
     "retest": "for a retest",
@@ -123,6 +124,7 @@ class DrainState(Record):
     probation_until: float = 0
     relapses: int = 0  # faults in a row that began on probation
     no_retest_until: float = 0  # until then, it is not drained for a benchmark or a retest
+    benchmark_until: float = 0  # until then, its agent's request to benchmark drains it
     maintenance_until: float = 0  # until then, a burn-in controls its drain
     repairs: tuple[RepairAttempt, ...] = ()  # for its present or last fault, the oldest first
     repair_obstacle: RepairObstacle | None = None
@@ -224,6 +226,11 @@ class SchedulerNode:
     def is_ours(self) -> bool:
         """Whether it is drained, and Preflight may undrain it."""
         return self.is_drained and not self.is_someone_elses
+
+    @property
+    def has_leftover_reason(self) -> bool:
+        """Whether our reason has outlasted our drain, as when a taint is removed by hand."""
+        return self.is_drain_separate and bool(self.reason) and not self.is_drained
 
     @property
     def is_temporarily_drained(self) -> bool:

@@ -29,7 +29,7 @@ from preflight.policy.drain_state import (
     drain_reason,
 )
 from preflight.policy.enforcement import is_enforced, most_severe_cause
-from preflight.policy.problems import ANY_CHECKS, Assessment
+from preflight.policy.problems import ANY_CHECKS, BENCHMARKING, Assessment
 from preflight.policy.recovery import (
     FLAP_COUNT,
     count_flaps,
@@ -45,7 +45,7 @@ RETEST_PAUSE_SECONDS = 86400  # after that, how long it is not drained for anoth
 # A routine drain outlasts its benchmark by this much. In that time the result is compared with its
 # peers', and any node that was waiting for its slot is drained before the next job can start.
 ROUTINE_LINGER_SECONDS = 15
-KINDS_OUTSIDE_BUDGET = ("operator", "boot")
+KINDS_OUTSIDE_BUDGET = ("operator", "out-of-service", "boot")
 
 # "unread": a hook asks before it reads the scheduler. "absent": the scheduler has no such node.
 NodeInScheduler = SchedulerNode | Literal["unread", "absent"]
@@ -175,12 +175,14 @@ class _DrainRules:
     def state(self) -> DrainState:
         return self.decision.state
 
+    @property
+    def _has_asked_to_benchmark(self) -> bool:
+        return self.now < self.state.benchmark_until
+
     def apply(self, in_scheduler: NodeInScheduler, is_confirmed: bool) -> None:
         """Decide on the node, unless it is not Preflight's to drain."""
         node = None if isinstance(in_scheduler, str) else in_scheduler
-        causes = self.assessment.causes
-        if node and self._is_booting(node):
-            causes = [*causes, _BOOTING]
+        causes = self._find_causes(node)
         worst = self.decision.cause = most_severe_cause(causes, self.settings)
         if node and node.is_someone_elses:
             self._update_state(taken=node.description, is_out_of_service=node.is_out_of_service)
@@ -190,7 +192,7 @@ class _DrainRules:
         if in_scheduler == "absent":
             self._give_up_drain("the scheduler has no node of this name")
             self._skip_drain(worst, "not-in-slurm")
-        elif node and node.is_someone_elses:
+        elif node and node.is_someone_elses and not node.is_drain_separate:
             if self.state.drain and node.reason.startswith(REASON_PREFIX):
                 self._update_state(obstacle="not-ours")  # our drain outlasts a crash or a reboot
                 if self.state.restarts and not node.is_drained:
@@ -203,10 +205,27 @@ class _DrainRules:
         else:
             self._manage_drain(node, causes, is_confirmed)
 
+    def _find_causes(self, node: SchedulerNode | None) -> list[Problem]:
+        """Return what the node could be drained for, the most severe first."""
+        causes = self.assessment.causes
+        if node and self._is_booting(node):
+            causes = [*causes, _BOOTING]
+        if self._has_asked_to_benchmark:
+            causes = [*causes, BENCHMARKING]
+        if not (node and node.is_someone_elses and node.is_drain_separate):
+            return causes
+        # Work on cordoned nodes breaks checks, and must not trip the budget. But a node that is
+        # still faulty must be drained already when it is uncordoned, as no prolog would catch it.
+        return [
+            cause.with_changes(drain="out-of-service") if cause.drain == "fault" else cause
+            for cause in causes
+            if cause.drain not in BENCHMARK_WAIT_SECONDS
+        ]
+
     def _manage_drain(
         self, node: SchedulerNode | None, causes: list[Problem], is_confirmed: bool
     ) -> None:
-        """Start, keep or end the drain of a node that nobody else controls."""
+        """Start, keep or end our own drain, where that changes nobody else's."""
         has_reported = self.assessment.reported_at is not None
         if node and node.is_drained and has_reported and not self.state.drain:
             self._adopt_drain(node.reason)
@@ -222,6 +241,8 @@ class _DrainRules:
             self._update_state(obstacle=None)
         if node and self.state.drain:
             self._sync_scheduler(node, self.state.drain)
+        if node and node.has_leftover_reason and not self.state.drain:
+            self.decision.order = "undrain"
 
     def _is_booting(self, node: SchedulerNode) -> bool:
         """Return whether the node has booted so recently that its agent has not yet reported."""
@@ -251,6 +272,8 @@ class _DrainRules:
         """Return whether to act on a cause now, rather than wait to see if it lasts."""
         state, drain = self.state, self.state.drain
         if cause.drain == "retest":  # an idle node can be retested without a drain
+            if drain and drain.is_routine and self._has_asked_to_benchmark:
+                return False  # the benchmark that it is drained for is the retest
             is_needed = node is not None and (node.is_busy or drain is not None)
             # Without the reconciler, only a drain for a benchmark can be kept on for a retest.
             is_possible = self.settings.scheduler or bool(
@@ -260,7 +283,8 @@ class _DrainRules:
         if cause.drain == "benchmark":  # if a job has got there first, the gap is over
             is_in_gap = node is None or not node.is_busy or drain is not None
             is_needed = coverage.is_due(self.assessment.benchmarked_at, self.now, self.settings)
-            return is_in_gap and is_needed and self.now >= state.no_retest_until
+            is_wanted = self._has_asked_to_benchmark or (is_in_gap and is_needed)
+            return is_wanted and self.now >= state.no_retest_until
         failures = state.failures.get(cause.check)
         if is_confirmed or cause.drain != "fault" or not cause.may_be_brief or not failures:
             return True

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from preflight.model.base_record import Record
 from preflight.model.problems import STATES, Problem, State
 from preflight.model.report import Action
-from preflight.model.settings import Settings
+from preflight.model.settings import SchedulerName, Settings
 from preflight.model.units import format_duration
 from preflight.policy.drain_state import TEMPORARY_PREFIX, Drain, DrainState
 from preflight.policy.problem_merging import merge_by_part
@@ -75,7 +75,7 @@ def build_verdict(
         action: Action = "inspect" if state.awaits_inspection else "none"
         problems.append(_drain_problem(state.drain, steps).with_changes(action=action))
     if state.is_out_of_service and settings.scheduler and not state.is_restarting:
-        problems.append(_out_of_service_problem(state.taken))
+        problems.append(_out_of_service_problem(state.taken, settings.scheduler))
     return NodeVerdict(problems=tuple(worst_first(problems)), simulated=assessment.simulated)
 
 
@@ -87,7 +87,7 @@ def recovery_steps(
         return state.why_not_drained
     causes = assessment.causes
     if settings.scheduler and not drain.is_in_slurm and causes:
-        return "drain pending: Slurm does not show it yet"
+        return f"drain pending: {settings.scheduler.title()} does not show it yet"
     if drain.is_temporary:
         return "the drain is temporary, and ends by itself"
     if settings.local and not settings.auto_undrain:
@@ -122,13 +122,14 @@ def _drain_problem(drain: Drain, steps: str) -> Problem:
     )
 
 
-def _out_of_service_problem(description: str) -> Problem:
+def _out_of_service_problem(description: str, scheduler: SchedulerName) -> Problem:
+    how = "Resume it with `scontrol`" if scheduler == "slurm" else "Uncordon it with `kubectl`"
     return Problem(
         code="out-of-service",
-        check="slurm.state",
+        check=f"{scheduler}.state",
         severity="healthy",  # it leaves the state as it is, but the node is not admitted
         message=description,
-        remedy="Preflight never returns such a node. Resume it with `scontrol` when it is ready.",
+        remedy=f"Preflight never returns such a node. {how} when it is ready.",
     )
 
 

@@ -13,6 +13,11 @@ from preflight.model.errors import PreflightError
 from preflight.scheduler.factory import server_scheduler_for
 from preflight.version import __version__
 from preflight_server import features
+from preflight_server.draining.benchmark_slots import (
+    SCHEDULER_SECONDS,
+    BenchmarkSlots,
+    DrainingSlots,
+)
 from preflight_server.draining.reconciler import Reconciler
 from preflight_server.draining.repairer import Repairer, check_repair_settings
 from preflight_server.features.evidence import build_evidence
@@ -69,7 +74,7 @@ def create_app(fleet: Fleet, *, anyone_may_read: bool = False) -> FastAPI:
     )
     app.state.fleet, app.state.auth, app.state.report_queue = fleet, auth, report_queue
     app.state.is_leader = lambda: leadership.is_leader
-    app.state.write_monitor = write_monitor
+    app.state.write_monitor, app.state.benchmark_slots = write_monitor, _benchmark_slots(fleet)
     install_error_handlers(app)
     app.add_middleware(auth.middleware)
     if anyone_may_read:
@@ -87,6 +92,12 @@ def feature_routers() -> list[FeatureRouter]:
     """Return every feature's router, in the order of their headings."""
     routers = [module.router for module in modules_with_routers(features)]
     return sorted(routers, key=lambda router: router.tag)
+
+
+def _benchmark_slots(fleet: Fleet) -> BenchmarkSlots:
+    if fleet.settings.kubernetes:  # which has no prolog to stop a benchmark
+        return DrainingSlots(fleet, server_scheduler_for(fleet.settings, SCHEDULER_SECONDS))
+    return BenchmarkSlots(fleet)
 
 
 def _leader_tasks(fleet: Fleet, leadership: Leadership) -> list[Task]:

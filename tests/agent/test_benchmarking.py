@@ -4,6 +4,7 @@ import pytest
 
 from preflight.checks.facts import gather_facts
 from preflight.machine import open_machine
+from preflight.model.api import BenchmarkSlot
 from preflight_agent.loop.benchmarking import Benchmarker, why_busy
 from preflight_cli.settings import load_settings
 from tests.support.messages import mentions
@@ -66,7 +67,10 @@ class FakeAgent:
 
     def acquire_slot(self):
         self.slots += self.has_slot
-        return self.has_slot
+        return BenchmarkSlot(granted=self.has_slot)
+
+    def wait_for_gap(self):
+        pass
 
     def release_slot(self):
         self.slots -= 1

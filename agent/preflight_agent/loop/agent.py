@@ -16,7 +16,7 @@ from preflight.checks.facts import gather_facts
 from preflight.checks.profile_loading import load_node_profile, load_profile
 from preflight.checks.runner import Inspector
 from preflight.machine import open_machine
-from preflight.model.api import DrainPermission, Receipt
+from preflight.model.api import BenchmarkSlot, DrainPermission, Receipt
 from preflight.model.benchmarks import CPU_BENCHMARKS
 from preflight.model.errors import PreflightError
 from preflight.model.problems import describe_finding
@@ -47,7 +47,7 @@ FIRST_RECEIPT_SECONDS = 3.0
 HURRY_AFTER_FAILURE_SECONDS = 13.0
 HURRY_WHILE_PENDING_SECONDS = 120.0
 TRUSTED_JOB_SECONDS = 3600
-# A run between two jobs must report its hangs before its drain ends, and a job cancels it.
+# A run that the node is drained for must report its hangs before the drain ends.
 BETWEEN_JOBS_SECONDS = 0.8 * BENCHMARK_WAIT_SECONDS["benchmark"]
 
 log = logging.getLogger(__name__)
@@ -201,7 +201,7 @@ class Agent:
         inspector = Inspector(None, self._inspector.profile, self._inspector.name)
         request = BenchRequest(only=only, is_retest=bool(receipt and receipt.retest))
         settings = self.settings
-        if self.benchmarker.wants_drain and settings.bench_timeout > BETWEEN_JOBS_SECONDS:
+        if self.benchmarker.keeps_jobs_waiting and settings.bench_timeout > BETWEEN_JOBS_SECONDS:
             settings = settings.model_copy(update={"bench_timeout": BETWEEN_JOBS_SECONDS})
         with self.checks.worker_vram.using(gpus):
             report = benchmark_node(inspector, settings, request, cancel)
@@ -245,9 +245,16 @@ class Agent:
         """Return the GPUs that no job is using or has been given."""
         return free_gpus(run, self.jobs, self.job_gpus, self.settings)
 
-    def acquire_slot(self) -> bool:
-        """Request a benchmark slot, and return whether it was granted."""
+    def acquire_slot(self) -> BenchmarkSlot:
+        """Request or renew a benchmark slot."""
         return self._backend.acquire_slot(self._node_name)
+
+    def wait_for_gap(self) -> None:
+        """Ask the server to keep the next job off a full node that is due, if no epilog will."""
+        receipt, run = self.receipt, self.checks.last_full_run
+        is_due = receipt and receipt.scheduler == "kubernetes" and receipt.may_drain_for_benchmark
+        if is_due and run and run.gpus and not self.free_gpus(run):
+            self._backend.acquire_slot(self._node_name, wait=True)
 
     def release_slot(self) -> None:
         """Give the benchmark slot back."""

@@ -4,8 +4,9 @@ import logging
 import random
 import threading
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from typing import Protocol
 
 from preflight.checks.facts import Facts
@@ -13,6 +14,7 @@ from preflight.checks.gpu.probe import ProcessOwner
 from preflight.checks.gpu.vendors import get_vendors
 from preflight.machine import Machine
 from preflight.machine.missing_readings import GapError, need
+from preflight.model.api import BenchmarkSlot
 from preflight.model.report import Report, Status
 from preflight.model.settings import Settings
 from preflight.policy.drain_state import SchedulerNode
@@ -47,7 +49,8 @@ class BenchmarkHost(Protocol):
 
     def why_busy(self) -> str | None: ...
     def why_unavailable(self) -> str | None: ...
-    def acquire_slot(self) -> bool: ...
+    def acquire_slot(self) -> BenchmarkSlot: ...
+    def wait_for_gap(self) -> None: ...
     def release_slot(self) -> None: ...
     def run_benchmarks(self, cancel: threading.Event) -> Report: ...
     def send_test_report(self, report: Report) -> None: ...
@@ -75,6 +78,7 @@ class Benchmarker:
         self._last_was_invalid = self._has_slot_between_jobs = False
         self._retests_without_progress = self._retests_passed = 0
         self._last_skip_reason: str | None = None
+        self._slot = BenchmarkSlot(granted=False)
 
     @property
     def is_running(self) -> bool:
@@ -84,6 +88,11 @@ class Benchmarker:
     def wants_drain(self) -> bool:
         """Whether the next job should wait for a benchmark."""
         return self._has_slot_between_jobs and not self._cancel.is_set()
+
+    @property
+    def keeps_jobs_waiting(self) -> bool:
+        """Whether the node is drained for this benchmark, at our request or the server's."""
+        return self.wants_drain or self._slot.renew_after is not None
 
     def start_if_due(self, retest: bool, retests_passed: int = 0) -> None:
         """Start a benchmark if one is due, or cancel the running one if the node is needed."""
@@ -102,10 +111,11 @@ class Benchmarker:
         if self._clock() < (min(self._due_at, retest_at) if needs_retest else self._due_at):
             return
         with self._start_lock:
-            skip_reason = self._why_not_start(self._agent.why_busy)
-            if not (skip_reason or self._agent.acquire_slot()):
-                skip_reason = "the server granted no benchmark slot"
-            if not skip_reason:
+            if skip_reason := self._why_not_start(self._agent.why_busy):
+                self._agent.wait_for_gap()
+            elif not self._acquire_slot():
+                skip_reason = self._slot.why_not or "the server granted no benchmark slot"
+            else:
                 self._retests_without_progress += needs_retest
                 self._start(lambda: self._run_in_slot(self.run_now))
         if skip_reason and skip_reason != self._last_skip_reason:
@@ -122,7 +132,7 @@ class Benchmarker:
             is_due = self._clock() >= max(self._due_at, self._next_gap_at)
             if not is_due or self._why_not_start(self._agent.why_unavailable):
                 return
-            self._set_slot_between_jobs(self._agent.acquire_slot())
+            self._set_slot_between_jobs(self._acquire_slot())
             self._start(self._run_between_jobs)
 
     def run_now(self) -> Report:
@@ -173,12 +183,36 @@ class Benchmarker:
         self._thread = threading.Thread(target=work, daemon=True)
         self._thread.start()
 
+    def _acquire_slot(self) -> bool:
+        self._slot = self._agent.acquire_slot()
+        return self._slot.granted
+
     def _run_in_slot(self, work: Callable[[], object]) -> None:
         try:
-            work()
+            with self._renewing_slot():
+                work()
         finally:
             self._agent.release_slot()
             self._set_slot_between_jobs(False)
+
+    @contextmanager
+    def _renewing_slot(self) -> Iterator[None]:
+        """Renew the slot as often as the server asks, and stop the benchmark if it refuses."""
+
+        def renew() -> None:
+            while self._slot.renew_after and not is_done.wait(self._slot.renew_after):
+                if not self._acquire_slot():
+                    log.info("stopping the benchmark: %s", self._slot.why_not)
+                    self._cancel.set()
+
+        is_done = threading.Event()
+        with ThreadPoolExecutor() as pool:  # it waits, so that no renewal follows the release
+            if self._slot.renew_after:
+                pool.submit(renew)
+            try:
+                yield
+            finally:
+                is_done.set()
 
     def _run_between_jobs(self) -> None:
         """Wait for a slot, and run the benchmarks in it."""
@@ -186,7 +220,7 @@ class Benchmarker:
         while not self._has_slot_between_jobs:
             if self._cancel.wait(random.uniform(*SLOT_RETRY_SECONDS)) or self._clock() > deadline:
                 return
-            self._set_slot_between_jobs(self._agent.acquire_slot())
+            self._set_slot_between_jobs(self._acquire_slot())
         self._run_in_slot(self._run_after_epilog)
 
     def _run_after_epilog(self) -> None:

@@ -113,8 +113,8 @@ class Backend(Protocol):
     def sync_drain(self, report: Report, receipt: Receipt | None) -> None:
         """Drain or undrain the node as needed, after a full check run has been sent."""
 
-    def acquire_slot(self, node: str) -> bool:
-        """Request a benchmark slot, and return whether it was granted."""
+    def acquire_slot(self, node: str, wait: bool = False) -> BenchmarkSlot:
+        """Request or renew a benchmark slot. With `wait`, ask for one after the present job."""
 
     def release_slot(self, node: str) -> None:
         """Give the benchmark slot back."""
@@ -194,9 +194,9 @@ class ServerBackend:
             else:
                 return
 
-    def acquire_slot(self, node: str) -> bool:
+    def acquire_slot(self, node: str, wait: bool = False) -> BenchmarkSlot:
         seconds = min(2 * self._settings.bench_timeout, MAX_SLOT_SECONDS)
-        return self._call_slot_route("PUT", node, params={"seconds": seconds})
+        return self._call_slot_route("PUT", node, params={"seconds": seconds, "wait": wait})
 
     def release_slot(self, node: str) -> None:
         self._call_slot_route("DELETE", node)
@@ -238,10 +238,9 @@ class ServerBackend:
             raise PreflightError(f"the server's drain reason does not start with {REASON_PREFIX}")
         return permission
 
-    def _call_slot_route(self, method: str, node: str, **options: object) -> bool:
-        """Return whether the node has a slot. Without the server, which limits power use, no."""
+    def _call_slot_route(self, method: str, node: str, **options: object) -> BenchmarkSlot:
+        """Return the server's answer. Without the server, which limits power use, it is no."""
         try:
-            path = f"nodes/{node}/bench-slot"
-            return self._client.ask(BenchmarkSlot, method, path, **options).granted
-        except PreflightError:
-            return False  # the reporter has already logged why
+            return self._client.ask(BenchmarkSlot, method, f"nodes/{node}/bench-slot", **options)
+        except PreflightError as error:
+            return BenchmarkSlot(granted=False, why_not=str(error))

@@ -12,7 +12,7 @@ from contextlib import suppress
 
 from pydantic import Field
 
-from preflight.model.api import DrainCause, DrainPermission, Receipt
+from preflight.model.api import BenchmarkSlot, DrainCause, DrainPermission, Receipt
 from preflight.model.base_record import Record
 from preflight.model.problems import Problem
 from preflight.model.report import Report
@@ -141,8 +141,8 @@ class LocalBackend:
             if durable_state != self._last_saved and self._file.save(state):
                 self._last_saved = durable_state
 
-    def acquire_slot(self, node: str) -> bool:
-        return False
+    def acquire_slot(self, node: str, wait: bool = False) -> BenchmarkSlot:
+        return BenchmarkSlot(granted=False)
 
     def release_slot(self, node: str) -> None:
         pass

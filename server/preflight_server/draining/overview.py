@@ -3,8 +3,6 @@
 from collections.abc import Collection
 from functools import partial
 
-from sqlalchemy import Connection
-
 from preflight.model import hostlist
 from preflight.model.api import BudgetStatus, DrainPage, DrainStatus
 from preflight.model.problems import Problem, main_problem
@@ -16,7 +14,7 @@ from preflight.policy.enforcement import is_enforced, most_severe_cause
 from preflight.policy.part_tracking import MAX_LISTED_PARTS
 from preflight.policy.verdict import recovery_steps
 from preflight_server.draining.decisions import BUDGET_KEY, load_budget
-from preflight_server.draining.reconciler import SCHEDULER_CONTACT_KEY, SchedulerContact
+from preflight_server.draining.reconciler import load_scheduler_error
 from preflight_server.ingest.server_context import Fleet
 from preflight_server.store import audit, node_status, singletons
 from preflight_server.store.node_status import NodeRecord
@@ -29,7 +27,7 @@ def load_drain_page(fleet: Fleet, after: str, limit: int) -> DrainPage:
         budget = load_budget(connection, settings, wall_time)
         records = node_status.load_open_or_on_probation(connection, wall_time, after, limit + 1)
         listed = list(records.items())
-        error = _scheduler_error(connection, wall_time) if settings.scheduler else None
+        error = load_scheduler_error(connection, wall_time) if settings.scheduler else None
     statuses = (describe_drain(*node, wall_time, settings) for node in listed[:limit])
     return DrainPage(
         time=to_datetime(wall_time),
@@ -66,7 +64,7 @@ def nodes_being_drained(fleet: Fleet, names: Collection[str]) -> str:
         return ""
     wall_time = fleet.clock()
     with fleet.database.read() as connection:
-        if _scheduler_error(connection, wall_time):
+        if load_scheduler_error(connection, wall_time):
             return ""
         records = node_status.load_open_among(connection, names)
     return hostlist.fold(
@@ -124,13 +122,6 @@ def describe_drain(
         note = f"until {to_datetime(state.probation_until):%Y-%m-%d %H:%M} UTC"
         return describe(status="probation", reason="", note=note)
     return None
-
-
-def _scheduler_error(connection: Connection, wall_time: float) -> str | None:
-    contact = singletons.load(connection, SCHEDULER_CONTACT_KEY, SchedulerContact)
-    if contact.is_working(wall_time):
-        return None
-    return contact.trouble or "the server has not read Slurm's node states recently"
 
 
 def _explain_pending(cause: Problem, settings: Settings) -> str:

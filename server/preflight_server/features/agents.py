@@ -21,6 +21,8 @@ from preflight.model.base_record import NodeName, Record
 from preflight.model.heartbeat import Heartbeat
 from preflight.model.report import Report
 from preflight.model.units import to_datetime
+from preflight.policy.benchmark_slots import SlotRequest
+from preflight_server.draining.benchmark_slots import BenchmarkSlots
 from preflight_server.draining.decisions import decide_drain_request
 from preflight_server.features.nodes import node_detail
 from preflight_server.http.auth import (
@@ -48,7 +50,6 @@ from preflight_server.http.routing import (
     parse_body,
     read_body,
 )
-from preflight_server.store import benchmark_slots, uptime_clock
 from preflight_server.store.tokens import Bearer
 
 router = FeatureRouter(Tag(30, "Agents", "The routes that agents and hooks call."))
@@ -157,25 +158,24 @@ def get_node_status(fleet: FleetDep, name: NodeNameParam, bearer: BearerDep) -> 
 
 @router.put("/nodes/{name}/bench-slot", dependencies=[Depends(own_node_only)])
 def request_benchmark_slot(
-    fleet: FleetDep,
+    request: Request,
     name: NodeNameParam,
     seconds: Annotated[float, Query(gt=0, le=MAX_SLOT_SECONDS)] = 600,
+    wait: Annotated[bool, Query(description="Every GPU is in use; keep the next job off.")] = False,
 ) -> BenchmarkSlot:
-    """Request a benchmark slot. At most `max_benchmarks` nodes have one at a time."""
-    limit = fleet.settings.max_benchmarks
-    with fleet.database.read() as connection:  # hundreds may be waiting, and must delay no report
-        now = uptime_clock.seconds_up(connection, fleet.clock())
-        if not benchmark_slots.has_room(connection, name, now, limit):
-            return BenchmarkSlot(granted=False)
-    with fleet.database.write() as connection:
-        return BenchmarkSlot(granted=benchmark_slots.acquire(connection, name, now, seconds, limit))
+    """Request or renew a benchmark slot. At most `max_benchmarks` nodes have one at a time.
+
+    On Kubernetes, the server taints the node and lists its pods again before it grants one.
+    """
+    slots: BenchmarkSlots = request.app.state.benchmark_slots
+    return slots.request(SlotRequest(name, seconds, wait))
 
 
 @router.delete("/nodes/{name}/bench-slot", dependencies=[Depends(own_node_only)])
-def release_benchmark_slot(fleet: FleetDep, name: NodeNameParam) -> BenchmarkSlot:
+def release_benchmark_slot(request: Request, name: NodeNameParam) -> BenchmarkSlot:
     """Release the node's benchmark slot, so that another node can use it."""
-    with fleet.database.write() as connection:
-        benchmark_slots.release(connection, name)
+    slots: BenchmarkSlots = request.app.state.benchmark_slots
+    slots.release(name)
     return BenchmarkSlot(granted=False)
 
 

@@ -11,6 +11,12 @@ def has_room(connection: Connection, node: str, now: float, cap: int) -> bool:
     return connection.execute(select(func.count()).where(is_taken)).scalar_one() < cap
 
 
+def has_slot(connection: Connection, node: str, now: float) -> bool:
+    """Return whether the node has a slot."""
+    is_held = (bench_slots.c.expires_at > now) & (bench_slots.c.node == node)
+    return connection.scalar(select(bench_slots.c.node).where(is_held)) is not None
+
+
 def acquire(connection: Connection, node: str, now: float, seconds: float, cap: int) -> bool:
     """Give a node a slot unless `cap` other nodes have one, and return whether it got it.
 

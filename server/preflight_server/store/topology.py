@@ -1,4 +1,4 @@
-"""Stores the switches above each node, from the site's topology file and from fabric runs.
+"""Stores the switches above each node, from a topology file, the scheduler and fabric runs.
 
 Each source is one record that names a leaf's switches once, so that reading it all is cheap.
 """
@@ -13,6 +13,7 @@ from preflight.scheduler.topology import Switches, look_up_switches
 from preflight_server.store import nodes, singletons
 
 FROM_FILE_KEY, FROM_RUNS_KEY = "switches-of-file", "switches-of-runs"
+FROM_SCHEDULER_KEY = "switches-of-scheduler"
 
 
 class Leaf(Record):
@@ -29,18 +30,18 @@ class Layout(Record):
 
 
 def load(connection: Connection) -> Switches:
-    """Return each node's switches, its leaf first. The topology file overrides fabric runs.
+    """Return each node's switches, its leaf first. The file counts most, and fabric runs least.
 
-    Nodes that neither source mentions are missing, and some may never have reported. The nodes of
+    Nodes that no source mentions are missing, and some may never have reported. The nodes of
     one leaf share one list.
     """
-    from_runs, from_file = _load(connection, FROM_RUNS_KEY), load_file(connection)
-    if not from_file:
-        return from_runs
+    learnt = _load(connection, FROM_RUNS_KEY) | _load(connection, FROM_SCHEDULER_KEY)
+    if not (from_file := load_file(connection)):
+        return learnt
     # The file may have a node's short name where we have its full one, or the reverse.
-    others = {*nodes.all_names(connection), *from_runs} - from_file.keys()
+    others = {*nodes.all_names(connection), *learnt} - from_file.keys()
     renamed = look_up_switches(others, from_file, "")[0] if others else {}
-    return from_runs | from_file | renamed
+    return learnt | from_file | renamed
 
 
 def save_from_run(connection: Connection, run: FabricRun) -> None:
@@ -49,6 +50,12 @@ def save_from_run(connection: Connection, run: FabricRun) -> None:
         known = _load(connection, FROM_RUNS_KEY)
         if not placed.items() <= known.items():
             _save(connection, FROM_RUNS_KEY, known | placed)
+
+
+def save_from_scheduler(connection: Connection, switches: Switches) -> None:
+    """Store the switches that the scheduler lists its nodes with, if they have changed."""
+    if switches != _load(connection, FROM_SCHEDULER_KEY):
+        _save(connection, FROM_SCHEDULER_KEY, switches)
 
 
 def load_file(connection: Connection) -> Switches:
