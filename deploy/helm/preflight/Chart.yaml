@@ -1,0 +1,5 @@
+apiVersion: v2
+name: preflight
+description: Tells a GPU cluster which nodes are fit for a job before it starts
+version: 0.1.0
+appVersion: "0.1.0"
