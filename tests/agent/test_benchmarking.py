@@ -133,6 +133,14 @@ def test_a_job_stops_the_benchmark_whose_result_is_then_dropped():
     assert (agent.slots, agent.delivered, agent.run_for(30, step=1)) == (0, [], [60])
 
 
+def test_a_slot_is_renewed_until_the_server_refuses_which_stops_the_benchmark():
+    answers = iter([BenchmarkSlot(granted=True, renew_after=0.001)] * 3)
+    agent = FakeAgent(seconds=60)
+    agent.acquire_slot = lambda: next(answers, BenchmarkSlot(granted=False))
+    assert agent.run_for(60) == [60]
+    assert (agent.benchmarker.is_running, agent.delivered, list(answers)) == (False, [], [])
+
+
 def test_a_job_without_a_prolog_stops_the_benchmark_at_the_next_check_run():
     agent = FakeAgent(seconds=60, findings=[finding("fail", "bench.allreduce", event="wrong")])
     agent.now = 60

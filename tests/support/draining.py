@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from preflight.model.api import DrainPermissionRequest
 from preflight.model.settings import Settings
 from preflight.policy.drain_state import DrainState
+from preflight.scheduler.factory import server_scheduler_for
 from preflight.scheduler.protocol import SchedulerError
 from preflight.scheduler.slurm.node import SlurmNode
 from preflight.scheduler.slurm.scheduler import to_scheduler_node
@@ -99,11 +100,15 @@ class MemorySlurm:
 
 
 class DrainingCluster(ExitStack):
-    """A fleet in enforce mode, whose nodes have each sent one passing report."""
+    """A fleet in enforce mode, whose nodes have each sent one passing report.
 
-    def __init__(self, folder, size=4, simulated=False, **settings):
+    With an `admin` from `tests.support.schedulers`, it drains nodes in that real scheduler.
+    """
+
+    def __init__(self, folder, size=4, simulated=False, admin=None, **settings):
         super().__init__()
-        self.now, self.names, self.slurm = 1.8e9, node_names(size), MemorySlurm(node_names(size))
+        self.now, self.names, self._admin = 1.8e9, node_names(size), admin
+        self.slurm = None if admin else MemorySlurm(self.names)
         self.database = self.enter_context(open_test_database(folder))
         self.restart(**settings)
         for name in self.names:
@@ -111,11 +116,13 @@ class DrainingCluster(ExitStack):
 
     def restart(self, **settings):
         """Start the server's side afresh on the same database."""
-        usual = {"mode": "enforce", "slurm": True, "silent_after": 1e7, "scontrol": "/bin/false"}
+        usual = {"mode": "enforce", "silent_after": 1e7, "scontrol": "/bin/false"}
+        usual |= self._admin.settings if self._admin else {"slurm": True}
         self.fleet = Fleet(self.database, Settings(**usual | settings), lambda: self.now)
         update_missing_statuses(self.fleet)
-        self._reconciler = Reconciler(self.fleet, self.slurm)
-        self.repairer = Repairer(self.fleet, self.slurm, build_evidence)
+        scheduler = self.slurm or server_scheduler_for(self.fleet.settings)
+        self.scheduler, self._reconciler = scheduler, Reconciler(self.fleet, scheduler)
+        self.repairer = Repairer(self.fleet, scheduler, build_evidence)
 
     def post(self, name, *statuses, **fields):
         """Send one report for each status of one port, and return the last receipt."""
@@ -135,7 +142,12 @@ class DrainingCluster(ExitStack):
         return decide_drain_request(self.fleet, request)
 
     def wait(self, seconds=31):
-        """Let time pass, run the background tasks twice, and return Slurm's drain reasons."""
+        """Let time pass, run the background tasks, and return the drain reasons."""
+        self.run_tasks(seconds)
+        return (self._admin or self.slurm).reasons
+
+    def run_tasks(self, seconds):
+        """Let time pass, and run the background tasks twice."""
         with self.database.write() as connection:
             uptime_clock.beat(connection, self.now)
             self.now += seconds
@@ -146,7 +158,6 @@ class DrainingCluster(ExitStack):
             self._reconciler.reconcile()
             while self.repairer.repair():
                 pass
-        return self.slurm.reasons
 
     def operator(self, name):
         return OperatorActions(self.fleet, name, "ada")

@@ -91,6 +91,9 @@ class Slurm:
         started = self._controllers.start("slurmctld", *daemon, env=self.environment)
         started.wait_for_output("Running as")
 
+    def stop_controller(self):
+        self._controllers.close()
+
     def start_slurmd(self, host, has_booted=False):
         """Start a node's slurmd. With `has_booted`, it tells the controller of a new boot time."""
         flags = ["-D", "-N", host.name, *(["-b"] if has_booted else [])]

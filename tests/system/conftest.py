@@ -1,6 +1,8 @@
 import pytest
 
 from tests.support.cluster import gated_cluster
+from tests.support.draining import DrainingCluster
+from tests.support.schedulers import KubernetesAdmin
 
 
 @pytest.fixture(scope="module")
@@ -20,3 +22,17 @@ def live_cluster(tmp_path_factory):
     """Four nodes that are all this machine, and so can run real benchmarks."""
     with gated_cluster(tmp_path_factory.mktemp("cluster"), is_simulated=False) as started:
         yield started
+
+
+@pytest.fixture(scope="module")
+def kubernetes_admin(control_plane):
+    return KubernetesAdmin(control_plane)
+
+
+@pytest.fixture
+def kubernetes_site(kubernetes_admin, tmp_path, monkeypatch):
+    """Four healthy Nodes, and a server's tasks that run with the chart's role."""
+    monkeypatch.setenv("KUBECONFIG", str(kubernetes_admin.kubeconfig))
+    kubernetes_admin.reset()
+    with DrainingCluster(tmp_path, admin=kubernetes_admin) as site:
+        yield site
