@@ -150,5 +150,5 @@ def test_a_job_that_never_ends_keeps_its_node_tainted_for_a_day_at_most(site, ku
 def test_no_slot_is_granted_while_the_api_server_is_down(site, kubernetes_admin):
     assert ask(site, "n001").granted
     with kubernetes_admin.outage():
-        assert not (ask(site, "n001").granted or ask(site, "n002").granted)
+        assert [ask(site, name).granted for name in ("n001", "n002")] == [False, False]
     assert site.wait() == {}

@@ -14,7 +14,9 @@ from preflight.scheduler.factory import server_scheduler_for
 from preflight.scheduler.protocol import SchedulerError
 from tests.support.draining import PORT
 from tests.support.kubernetes import PODS, TAINT
+from tests.support.reports import busbw, finding
 from tests.support.schedulers import our_condition, taint_keys
+from tests.support.site import quoted, write_script
 
 pytestmark = pytest.mark.slow
 
@@ -159,6 +161,42 @@ def test_a_node_that_is_still_faulty_is_tainted_before_it_is_uncordoned(site, ku
     assert list(site.wait()) == ["n002"]
     kubernetes_admin.put_back("n002")
     assert (site.wait(), site.page.budget.in_all) == ({"n002": PORT}, 1)
+
+
+def test_a_node_stays_tainted_from_its_reboot_until_it_has_passed(site, control_plane, tmp_path):
+    def report(status, boot_id, **fields):
+        result = finding(status, "gpu.state", "0000:05:00.0", action="reboot")
+        site.post("n002", findings=[result], boot_id=boot_id, seq=int(site.now), **fields)
+        return list(site.wait(121))
+
+    def set_ready(status):
+        conditions = {"conditions": [{"type": "Ready", "status": status}]}
+        control_plane.call("PATCH", "/api/v1/nodes/n002/status", {"status": conditions})
+
+    (calls := tmp_path / "calls").touch()
+    command = write_script(tmp_path / "repair", f'echo "$1 $2" >>{quoted(calls)}')
+    site.restart(repair=["reboot"], repair_command=[str(command)])
+    pod = control_plane.add_pod("daemon", gpus=0, nodeName="n002")
+    control_plane.add_pod("database", gpus=0, nodeName="n002")
+    owner = {
+        "apiVersion": "apps/v1",
+        "kind": "DaemonSet",
+        "name": "x",
+        "uid": pod["metadata"]["uid"],
+    }
+    control_plane.call("PATCH", f"{PODS}/daemon", {"metadata": {"ownerReferences": [owner]}})
+    assert (report("fail", "first"), report("fail", "first")) == (["n002"], ["n002"])
+    assert calls.read_text() == ""
+    control_plane.end_pod("database")
+    site.wait()
+
+    set_ready("Unknown")
+    assert list(site.wait(600)) == ["n002"]
+    assert report("fail", "second", uptime=60) == ["n002"]  # its driver's pod has yet to start
+    set_ready("True")
+    assert [report("pass", "second") for _ in range(3)] == [["n002"]] * 3
+    assert report("pass", "second", measurements=[busbw(318)]) == []
+    assert calls.read_text() == "reboot n002\n"
 
 
 def test_a_node_that_is_made_anew_under_its_old_name_is_tainted_again(site, control_plane):
