@@ -199,6 +199,10 @@ def test_a_node_stays_tainted_from_its_reboot_until_it_has_passed(site, control_
     assert calls.read_text() == "reboot n002\n"
 
 
+def test_a_slurm_hook_may_make_no_drain_that_the_server_could_not_end(site):
+    assert (site.ask_permission("n002").granted, site.wait()) == (False, {"n002": PORT})
+
+
 def test_a_node_that_is_made_anew_under_its_old_name_is_tainted_again(site, control_plane):
     site.post("n002", "fail")
     site.wait()

@@ -156,6 +156,8 @@ class ServerBackend:
                 self._last_whole = _WholeReport(report.id, outline, renew_at)
         if not report.backlog:
             self._server_reconciles, self._last_reply_at = receipt.reconciles, time.monotonic()
+        if receipt.scheduler == "kubernetes":  # there, only the server can end a drain
+            self._drain = None
         return receipt
 
     def request_drain(self, report: Report, job_id: str, timeout: float) -> DrainPermission:

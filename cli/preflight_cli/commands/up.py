@@ -27,6 +27,7 @@ OBSERVE_ONLY = {
     "enforce": [],
     "slurm": False,
     "kubernetes": False,
+    "repair": [],
     "webhook": None,
 }
 # `preflight bench` runs the other benchmarks.

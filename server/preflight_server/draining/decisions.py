@@ -96,6 +96,9 @@ def decide_drain_request(
     actor = f"the hook of job {request.job}" if request.job else "the node's agent"
     with fleet.database.write() as connection:
         receipt, _ = ingest_report_in(fleet, connection, request.report, is_token_shared)
+        if fleet.settings.kubernetes:  # we could never end a drain that a hook makes in Slurm
+            why_not = "the server drains nodes in Kubernetes; Slurm's hooks need `slurm = true`"
+            return DrainPermission(**dict(receipt), granted=False, reason="", why_not=why_not)
         node: NodeInScheduler = "unread"
         if not nodes.may_be_in_slurm(connection, name):
             # The scheduler knows it by another name. We could neither count nor end that drain.
