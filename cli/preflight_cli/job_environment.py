@@ -8,11 +8,12 @@ from preflight.fabric.startup import TORCH_VARIABLES
 from preflight.machine.commands import environment_without_secrets
 from preflight.model.settings import Settings
 from preflight_agent.hooks.admission import LOOPBACK
+from preflight_agent.reporting.client import read_token
 
 # These are not passed on: they describe this machine, and would be wrong on a node.
 LOCAL_VARIABLES = (
     *TORCH_VARIABLES,
-    *(f"PREFLIGHT_{key}" for key in ("CA", "CONFIG", "NODE", "SERVER", "STATE_DIR")),
+    *(f"PREFLIGHT_{key}" for key in ("CA", "CONFIG", "NODE", "SERVER", "STATE_DIR", "TOKEN_FILE")),
 )
 
 
@@ -30,7 +31,8 @@ def job_environment() -> dict[str, str]:
 
 def server_variables(settings: Settings) -> dict[str, str]:
     """Return the variables with which a job sends its results to the server."""
-    variables = {"PREFLIGHT_TOKEN": settings.token.get_secret_value()} if settings.token else {}
+    source = settings.token_source
+    variables = {"PREFLIGHT_TOKEN": read_token(source)} if source else {}
     # A node cannot reach this machine's loopback, and has the address in its own settings.
     if urlsplit(settings.server).hostname not in LOOPBACK:
         variables["PREFLIGHT_SERVER"] = settings.server

@@ -22,7 +22,7 @@ def fetch_profile(settings: Settings) -> "Profile":
     from preflight.checks.profile_loading import load_node_profile, parse_profile
     from preflight.model.profile import Profile
 
-    if (own := load_node_profile(settings)) != Profile() or not settings.token:
+    if (own := load_node_profile(settings)) != Profile() or not settings.token_source:
         return own
     from preflight.checks.facts import probe_identity
     from preflight.machine import open_machine

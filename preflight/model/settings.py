@@ -1,6 +1,7 @@
 """The settings of the agent, the server and the command, with their defaults and limits."""
 
 import os
+import re
 import shlex
 import sys
 from pathlib import Path
@@ -54,6 +55,13 @@ def _validate_webhook(url: SecretStr | None) -> SecretStr | None:
     if url and not url.get_secret_value().startswith(("http://", "https://")):
         raise ValueError("write it like https://chat.example.org/hooks/abc")
     return url
+
+
+def _refuse_token(path: Path) -> Path:
+    """Refuse a token in place of its file's path, which messages show."""
+    if re.match(r"(pf_|eyJ)[^/]{40}", str(path)):
+        raise ValueError("give the path of a file; the token itself belongs in `token`")
+    return path
 
 
 def _split_words(value: Any) -> Any:
@@ -116,6 +124,7 @@ class Settings(Table):
     state_dir: _Path = Field(default_factory=_default_state_dir)
     server: Annotated[str, AfterValidator(_validate_server)] = f"http://127.0.0.1:{DEFAULT_PORT}"
     token: SecretStr | None = None
+    token_file: Annotated[_Path, AfterValidator(_refuse_token)] | None = None
     ca: _Path | None = None
 
     # The agent
@@ -183,6 +192,11 @@ class Settings(Table):
     repair_command_timeout: float = Field(120, gt=0, le=600)
     reboot_timeout: Seconds = 1800
     max_repairs: int = Field(2, ge=1)
+
+    @property
+    def token_source(self) -> SecretStr | Path | None:
+        """The token for the server, or else the file that holds it."""
+        return self.token_file if self.token_file and not self.token else self.token
 
     @property
     def scheduler(self) -> SchedulerName | None:

@@ -2,6 +2,7 @@
 
 import re
 import ssl
+import stat
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -20,6 +21,7 @@ RecordT = TypeVar("RecordT", bound=Record)
 TIMEOUT_SECONDS = 15
 KEEPALIVE_SECONDS = 240  # less than the server's. A TLS handshake costs it more than a heartbeat
 MAX_RETRY_AFTER_SECONDS = 3600
+MAX_TOKEN_LENGTH = 16 << 10
 CHECK_ADDRESS_ADVICE = "check the address and the port in --server or PREFLIGHT_SERVER"
 
 
@@ -46,14 +48,10 @@ class TlsError(PreflightError):
 class Client:
     """Calls one server's API, and turns each failure into an error that says what to do."""
 
-    def __init__(self, server: str, token: SecretStr | None, ca: Path | None = None) -> None:
-        self._server = server
-        headers = {"Content-Type": "application/json"}
+    def __init__(self, server: str, token: SecretStr | Path | None, ca: Path | None = None) -> None:
+        self._server, self._token = server, token
         if token:
-            secret = token.get_secret_value().strip()
-            if not (secret.isascii() and secret.isprintable()):
-                raise PreflightError("the token contains invalid characters; paste it again")
-            headers["Authorization"] = f"Bearer {secret}"
+            read_token(token)  # rejects a bad one now, and not at every request
         _validate_address(server)
         try:
             context = tls_context(server, str(ca) if ca else None)
@@ -64,7 +62,8 @@ class Client:
         # A site's proxy variables are for the internet, and a proxy must not see our token.
         self._http = httpx.Client(
             base_url=server,
-            headers=headers,
+            headers={"Content-Type": "application/json"},
+            auth=self._authorize,
             timeout=TIMEOUT_SECONDS,
             trust_env=False,
             verify=verify,
@@ -74,7 +73,7 @@ class Client:
     @classmethod
     def of(cls, settings: Settings) -> "Client":
         """Return a client for the server that the settings name."""
-        return cls(settings.server, settings.token, settings.ca)
+        return cls(settings.server, settings.token_source, settings.ca)
 
     def close(self) -> None:
         """Close the open connections."""
@@ -113,6 +112,12 @@ class Client:
             all_items += page[items]
         return first.model_copy(update={items: all_items, "next": None})
 
+    def _authorize(self, request: httpx.Request) -> httpx.Request:
+        """Add the token. Its file is read each time, since the kubelet replaces it."""
+        if self._token:
+            request.headers["Authorization"] = f"Bearer {read_token(self._token)}"
+        return request
+
     def _connection_error(self, error: httpx.HTTPError) -> PreflightError:
         if explanation := explain_tls_error(error, self._server):
             return TlsError(f"cannot talk to {self._server}: {explanation}")
@@ -135,6 +140,8 @@ class Client:
         error_type = RejectedError if status in (400, 409, 413, 422) else ResponseError
         if detail is None:
             cause = f"{clip(response.reason_phrase)}; {_advice_without_detail(response)}"
+        elif status in (401, 403) and isinstance(self._token, Path):
+            cause = f"{detail}; the token came from {self._token}"
         elif status in (401, 403):
             cause = f"{detail}; set PREFLIGHT_TOKEN to one from `preflight token create`"
         else:
@@ -144,6 +151,26 @@ class Client:
         wait = response.headers.get("Retry-After", "").strip()  # not a date: our clock may be wrong
         seconds = min(float(wait), MAX_RETRY_AFTER_SECONDS) if wait.isdecimal() else 0
         return error_type(f"{self._server} answered {status}: {cause}", status, seconds)
+
+
+def read_token(source: SecretStr | Path) -> str:
+    """Return the token that a setting or a file holds. No error shows it."""
+    if isinstance(source, SecretStr):
+        token = source.get_secret_value().strip()
+        if not (token.isascii() and token.isprintable()):
+            raise PreflightError("the token contains invalid characters; paste it again")
+        return token
+    try:
+        if not stat.S_ISREG(source.stat().st_mode):  # a pipe may block, and can be read only once
+            raise PreflightError(f"token_file: {source} is not a regular file")
+        with source.open(encoding="utf-8-sig", errors="replace") as file:
+            token = file.read(MAX_TOKEN_LENGTH + 1).strip()
+    except OSError as error:
+        raise PreflightError(f"token_file: cannot read {source}: {error.strerror}") from error
+    if len(token) > MAX_TOKEN_LENGTH or not re.fullmatch(r"[!-~]+", token):
+        problem = "must hold one token and nothing else, in UTF-8" if token else "is empty"
+        raise PreflightError(f"token_file: {source} {problem}")
+    return token
 
 
 def _validate_address(server: str) -> None:

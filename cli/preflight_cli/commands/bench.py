@@ -86,7 +86,7 @@ def bench(
     PREFLIGHT_BENCH_PYTHON names. Exits 1 if a benchmark failed.
     """
     settings = load_settings(bench_only=",".join(only) or None, **flags)
-    if send and not settings.token:
+    if send and not settings.token_source:
         raise PreflightError("--send needs a token; set PREFLIGHT_TOKEN to a tester's")
     # What is sent can block the node, so it must be judged by the profile that the agent uses.
     profile = fetch_profile(settings) if send else load_node_profile(settings)

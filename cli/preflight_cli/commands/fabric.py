@@ -122,7 +122,7 @@ def load_profile(settings: Settings) -> "Profile":
 
 def _store(run: "FabricRun", settings: Settings, is_requested: bool) -> None:
     """Send the run to the server, if there is a token. A failure is printed, and ends nothing."""
-    if not settings.token:
+    if not settings.token_source:
         if is_requested:
             log("the run was not stored: set PREFLIGHT_TOKEN to a tester's token")
         return

@@ -42,7 +42,8 @@ def healthcheck(root: Path | None, as_json: bool, **flags: object) -> int:
     With a token, it asks the server before it drains. With none, there is no drain budget.
     """
     settings = load_settings(**flags, bench=False)  # a test may exceed Slurm's time limit
-    settings = settings.model_copy(update={"local": settings.local or settings.token is None})
+    is_local = settings.local or settings.token_source is None
+    settings = settings.model_copy(update={"local": is_local})
     with exclusive_run(settings.state_dir) as skip_reason:
         if skip_reason:
             text = f"Nothing to do: {skip_reason}."

@@ -19,7 +19,7 @@ from preflight_cli.settings import load_settings
 AGENT_SECONDS = 3
 SLURM_SECONDS = 12  # scontrol gives up after 10, with a better message than our timeout's
 # What is still taken from a settings file that does not load.
-SALVAGED_SETTINGS = ("state_dir", "server", "token", "ca", "node", "scontrol")
+SALVAGED_SETTINGS = ("state_dir", "server", "token", "token_file", "ca", "node", "scontrol")
 
 
 @dataclass(frozen=True)

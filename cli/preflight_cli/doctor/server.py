@@ -22,13 +22,15 @@ CLOCK_FAIL_SECONDS = 60
 def check_server(context: Context) -> Iterator[DoctorFinding]:
     """Check the server, unless this node runs in local mode."""
     settings, agent, config = context.settings, context.running_agent, context.config
-    checks_alone = context.has_health_check and context.is_compute_node and not settings.token
+    checks_alone = (
+        context.has_health_check and context.is_compute_node and not settings.token_source
+    )
     is_local = agent.server is None if agent else settings.local or checks_alone
     if is_local and not config.needs_root:
         yield skip("server", "this node runs in local mode, with no server and no drain budget")
         yield _describe_mode(agent.mode if agent else settings.mode, "")
         return
-    if config.needs_root and not settings.token:
+    if config.needs_root and not settings.token_source:
         yield unknown("server", "its address and the token are not known", RUN_AS_ROOT)
         return
     if agent and agent.server and agent.server.rstrip("/") != settings.server.rstrip("/"):
@@ -104,7 +106,7 @@ def _explain_error(context: Context, error: PreflightError) -> Iterator[DoctorFi
 
 
 def _explain_rejected_token(context: Context, http_status: int) -> DoctorFinding:
-    has_token = bool(context.settings.token)
+    has_token = bool(context.settings.token_source)
     if not context.is_compute_node:
         remedy = "Set PREFLIGHT_TOKEN to one from `preflight token create --role reader`."
         if http_status == 403 or not has_token:
