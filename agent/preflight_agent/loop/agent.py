@@ -328,7 +328,7 @@ def open_agent(settings: Settings, root: Path | None, is_daemon: bool = True) ->
 
     Without `is_daemon` it is for one health check: no hook will ask it, so it does its own drains.
     """
-    if settings.token is None and not settings.local:
+    if settings.token_source is None and not settings.local:
         raise PreflightError(
             "the agent has no token; set PREFLIGHT_TOKEN to one from "
             "`preflight token create --role agent --nodes LIST`, or use --local for no server"
