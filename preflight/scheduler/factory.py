@@ -14,6 +14,7 @@ from preflight.scheduler.protocol import (
     Reservations,
     Scheduler,
     SchedulerConfig,
+    TokenReviewer,
 )
 from preflight.scheduler.slurm.queue import SlurmQueue
 from preflight.scheduler.slurm.reservations import SlurmReservations
@@ -36,6 +37,16 @@ def server_scheduler_for(settings: Settings, timeout: float = DEFAULT_TIMEOUT) -
     from preflight.scheduler.kubernetes.scheduler import Kubernetes
 
     return Kubernetes(api, settings.node_selector, settings.topology_labels)
+
+
+def token_reviewer_for(settings: Settings, timeout: float) -> TokenReviewer | None:
+    """Return what verifies the tokens that the scheduler gives to agents, if it gives any."""
+    if not settings.kubernetes:
+        return None
+    api = _api_server(timeout)
+    from preflight.scheduler.kubernetes.tokens import ServiceAccountTokens
+
+    return ServiceAccountTokens(api)
 
 
 def scheduler_for(

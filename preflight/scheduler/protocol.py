@@ -25,6 +25,10 @@ class SchedulerError(PreflightError):
         self.is_timeout, self.is_not_installed = is_timeout, is_not_installed
 
 
+class TokenRefusedError(PreflightError):
+    """A token is not valid, or is not an agent's. The message may be shown to its sender."""
+
+
 @dataclass(frozen=True)
 class JobPlacement:
     """Where and when a job ran."""
@@ -78,6 +82,16 @@ class Rebooter(Protocol):
 
     def reboot(self, name: str, reason: str) -> None:
         """Reboot a drained node once it is idle. It stays drained, with `reason` as its reason."""
+
+
+class TokenReviewer(Protocol):
+    """Verifies the JWTs that a scheduler gives to agents, or raises `TokenRefusedError`."""
+
+    def read_expiry(self, token: str) -> float:
+        """Return the expiry that a token claims, if it claims to be for us. This makes no call."""
+
+    def review(self, token: str) -> str:
+        """Return the node whose agent has this token."""
 
 
 class BatchScheduler(Scheduler, Protocol):
