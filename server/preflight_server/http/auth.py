@@ -18,7 +18,9 @@ from fastapi.security import HTTPBearer
 from fastapi.security.utils import get_authorization_scheme_param
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from preflight.scheduler.factory import token_reviewer_for
 from preflight_server.http.errors import EXPECTED_ERRORS, error_response, unknown_token_error
+from preflight_server.http.pod_tokens import JWT, REVIEW_SECONDS, PodTokens
 from preflight_server.http.routing import NodeNameParam
 from preflight_server.ingest.server_context import Fleet
 from preflight_server.store.database import UnavailableError
@@ -40,7 +42,7 @@ BODY_SECONDS = 60
 MAX_TOKEN_LOOKUPS = 8  # so that a flood of wrong tokens leaves threads for the right ones
 TOKEN_PATHS = ("/api/", "/metrics")
 SERVED_WHILE_UNWRITABLE = ("/metrics", "/api/v1/reports", "/api/v1/heartbeats")  # no stale state
-ANYONE = Bearer("reader")
+ANYONE = Bearer("reader", is_stored=False)
 
 
 class RateLimit:
@@ -109,6 +111,8 @@ class AuthMiddleware:
         with fleet.database.read() as connection:  # after a restart, every agent calls at once
             self._bearers = load_bearers(connection)
         self._lookups = asyncio.Semaphore(MAX_TOKEN_LOOKUPS)
+        reviewer = token_reviewer_for(fleet.settings, REVIEW_SECONDS)
+        self._pod_tokens = PodTokens(reviewer, fleet.clock) if reviewer else None
 
     def middleware(self, app: ASGIApp) -> ASGIApp:
         """Wrap an application so that every request is checked first."""
@@ -126,7 +130,7 @@ class AuthMiddleware:
         return guarded
 
     def identify(self, token: str | None) -> Bearer | None:
-        """Look up a token. With no token, return the anonymous reader if there is one."""
+        """Look up a stored token. With no token, return the anonymous reader if there is one."""
         if token is None:
             return self._anonymous
         with self._database.read() as connection:
@@ -134,7 +138,7 @@ class AuthMiddleware:
 
     def confirm(self, bearer: Bearer) -> None:
         """Raise a 401 error if the caller's token has been revoked."""
-        if bearer is not ANYONE:
+        if bearer.is_stored:
             with self._database.read() as connection:
                 if not filter_valid(connection, [bearer.digest]):
                     raise self.reject_revoked(bearer)
@@ -159,9 +163,10 @@ class AuthMiddleware:
             )
         scheme, token = get_authorization_scheme_param(request.headers.get("authorization"))
         has_token, path = scheme.lower() == "bearer" and bool(token), request.scope["path"]
+        address = request.client.host if request.client else ""
         caller = Caller(
-            bearer=await self._look_up(token) if has_token else self._anonymous,
-            address=request.client.host if request.client else "",
+            bearer=await self._look_up(token, path, address) if has_token else self._anonymous,
+            address=address,
             body_bytes=int(request.headers.get("content-length", 0)),
         )
         if path != "/healthz":  # or a flood could have a load balancer drop a healthy server
@@ -175,7 +180,10 @@ class AuthMiddleware:
             )
         return caller
 
-    async def _look_up(self, token: str) -> Bearer | None:
+    async def _look_up(self, token: str, path: str, address: str) -> Bearer | None:
+        # Not for pages: a single sign-on proxy may add a JWT of its own to their requests.
+        if self._pod_tokens and path.startswith(TOKEN_PATHS) and JWT.fullmatch(token):
+            return await self._pod_tokens.identify(token, address)
         if (bearer := self._bearers.get(token_digest(token))) is None:
             async with self._lookups:
                 if bearer := await run_in_threadpool(self.identify, token):

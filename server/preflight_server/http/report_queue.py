@@ -46,7 +46,7 @@ class Submission(NamedTuple):
 
     shape: type[Report | Heartbeat]
     body: bytes
-    token_digest: str
+    token_digest: str | None  # None if the token is not stored, and so cannot be revoked here
     is_from_tester: bool = False
     is_token_shared: bool = False
 
@@ -123,8 +123,9 @@ def _parse_and_store(fleet: Fleet, batch: Sequence[Submission]) -> list[Ingested
             if is_token_shared:
                 shared.add(sent.node)
     with fleet.database.write() as connection:
-        valid = filter_valid(connection, {submission.token_digest for submission in batch})
-        allowed = [index for index in parsed if batch[index].token_digest in valid]
+        stored = {each.token_digest for each in batch if each.token_digest is not None}
+        revoked = stored - filter_valid(connection, stored)
+        allowed = [index for index in parsed if batch[index].token_digest not in revoked]
         results = ingest_reports(fleet, connection, [parsed[index] for index in allowed], shared)
     outcomes = dict(zip(allowed, results, strict=True))
     return [

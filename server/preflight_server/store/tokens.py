@@ -42,6 +42,7 @@ class Bearer:
     role: Role
     nodes: frozenset[str] = frozenset()
     digest: str = ""
+    is_stored: bool = True  # in our database, where it can be revoked
 
     @property
     def label(self) -> str:
