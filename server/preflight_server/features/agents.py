@@ -103,7 +103,8 @@ async def _submit(shape: type[Report | Heartbeat], request: Request) -> Response
             cause = f"node: this {bearer.role} token may not report for {sender.node}"
             raise HTTPException(403, cause)
         is_shared = not bearer.is_only_for(sender.node)
-        submission = Submission(shape, body, bearer.digest, is_from_tester, is_shared)
+        digest = bearer.digest if bearer.is_stored else None
+        submission = Submission(shape, body, digest, is_from_tester, is_shared)
         receipt, is_new = await queue.submit(submission, sender.backlog)
     except (ValidationError, InvalidError):
         await run_in_threadpool(parse_body, shape, body)  # raises an error that names the fields
