@@ -10,6 +10,7 @@ from pathlib import Path
 
 from preflight.machine.base import Machine, ProbeState
 from preflight.machine.commands import CommandOutput
+from preflight.machine.host import HOST_PID_VARIABLE, HostMachine
 from preflight.machine.live import KernelLogReader, LiveMachine
 from preflight.machine.missing_readings import Gap
 from preflight.machine.root_folder import FolderMachine, RootMachine
@@ -28,7 +29,7 @@ def open_machine(
 ) -> Machine:
     """Open the machine under `root`, or the live one. With `quick`, it runs no commands."""
     state = probe_state or ProbeState()
-    machine = open_root(root, state) if root else LiveMachine(state, log or KernelLogReader())
+    machine = open_root(root, state) if root else _open_live(state, log or KernelLogReader())
     machine.runs_commands = not quick
     return machine
 
@@ -47,3 +48,9 @@ def open_root(root: Path, probe_state: ProbeState | None = None) -> RootMachine:
     if all(isinstance(machine.resolve(folder), Gap) for folder in _TOP_FOLDERS):
         raise PreflightError(f"{root} is neither a snapshot nor a folder that holds sys/ or proc/")
     return machine
+
+
+def _open_live(state: ProbeState, log: KernelLogReader) -> LiveMachine:
+    """Open the machine that we run on or, from a container that is told to, its host."""
+    host_pid = os.environ.get(HOST_PID_VARIABLE)
+    return HostMachine(host_pid, state, log) if host_pid else LiveMachine(state, log)

@@ -44,6 +44,7 @@ class Machine(ABC):
     runs_commands = True
     is_lazy = False  # whether `defer` waits until a value is used
     is_recording = False  # for a snapshot, so a probe must not skip what it has read before
+    own_cgroups: str | None = None  # our /proc/self/cgroup, if we check a host from a container
 
     @abstractmethod
     def read_bytes(self, path: str) -> Reading[bytes]:
@@ -138,10 +139,14 @@ class Machine(ABC):
             return NOT_RUN
 
         def query() -> Reading[dict[str, Any]]:
-            output = self.probe_state.commands.run(name, command, timeout)
+            output = self.unrecorded().execute(name, command, timeout)
             return output if isinstance(output, Gap) else asdict(output)
 
         return self.ask_and_parse(name, query, lambda fields: CommandOutput(**fields))
+
+    def execute(self, name: str, command: Sequence[str], timeout: float) -> Reading[CommandOutput]:
+        """Start a command on the live node. Call it only from a query that is given to `ask`."""
+        return self.probe_state.commands.run(name, command, timeout)
 
     def ask_and_parse(
         self, name: str, query: Callable[[], Reading[Any]], parse: Callable[[Any], T]

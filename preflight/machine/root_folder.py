@@ -150,8 +150,8 @@ class FolderMachine(RootMachine):
     """A machine whose files are in a folder on disk."""
 
     def __init__(self, root: Path, probe_state: ProbeState) -> None:
-        self._root = str(root.resolve())
-        super().__init__(posixpath.basename(self._root), probe_state)
+        self._root = str(root.absolute())  # only the kernel can follow a link like /proc/1/root
+        super().__init__(root.resolve().name, probe_state)
 
     def read_bytes(self, path: str) -> Reading[bytes]:
         # Few files are links, and it is faster to open one than to ask first.

@@ -18,6 +18,8 @@ from preflight.machine.missing_readings import Gap, Reading, is_absent, known, n
 
 WORKER_MARKER = "# preflight worker"  # ends the benchmark worker's command line
 _CGROUP_MANAGERS = r"slurm|pbs_jobs|/lsf/|htcondor|kubepods|docker|libpod|containerd|crio|lxc"
+# From inside a cgroup namespace, a pod's path may lack the "kubepods" at its top.
+_POD = r"/pod[0-9a-f-]{32}"
 # Slurm names a job's cgroup by its id or, in newer releases under cgroup v2, by its SLUID.
 _SLURM_JOB = r"slurm.*?/(?:job_(\d+)|(s[0-9A-Z]{13}))(?:/|$)"
 _UNMANAGED = "0::/"  # what is kept of a cgroup that no scheduler or container runtime manages
@@ -215,7 +217,8 @@ def _find_owner(machine: Machine, pid: int, has_job_ended: bool) -> Reading[Proc
         return ProcessOwner.DEAD if sees_every_process(machine) else PROCESSES_HIDDEN
     if machine.excerpt(f"/proc/{pid}/status", _keep_zombie_status) == _ZOMBIE_STATUS:
         return ProcessOwner.DEAD
-    cgroup = machine.excerpt(f"/proc/{pid}/cgroup", partial(_keep_cgroup_manager, has_job_ended))
+    keep = partial(_keep_cgroup_manager, has_job_ended, machine.unrecorded().own_cgroups)
+    cgroup = machine.excerpt(f"/proc/{pid}/cgroup", keep)
     if isinstance(cgroup, Gap):
         return ProcessOwner.DEAD if is_absent(machine.resolve(f"/proc/{pid}")) else cgroup
     if cgroup != _UNMANAGED:
@@ -234,11 +237,16 @@ def _keep_zombie_status(status: str) -> str:
     return _ZOMBIE_STATUS if fields.split() == _ZOMBIE_STATUS.split() else ""
 
 
-def _keep_cgroup_manager(has_job_ended: bool, cgroups: str) -> str:
-    """Reduce a cgroup's path to the name of its manager. The rest holds user and job ids."""
+def _keep_cgroup_manager(has_job_ended: bool, own_cgroups: str | None, cgroups: str) -> str:
+    """Reduce a cgroup's path to the name of its manager. The rest holds user and job ids.
+
+    The agent's own pod is no job, just as its systemd unit is none.
+    """
     if not re.match(r"\d+:[^:]*:/", cgroups):
         raise ValueError(cgroups)
-    return _UNMANAGED if has_job_ended else _UNMANAGED + _first_match(_CGROUP_MANAGERS, cgroups)
+    if has_job_ended or cgroups == own_cgroups:
+        return _UNMANAGED
+    return _UNMANAGED + _first_match(_CGROUP_MANAGERS, re.sub(_POD, "/kubepods", cgroups))
 
 
 def _first_match(pattern: str, text: str) -> str:

@@ -197,6 +197,9 @@ class MachineWithLog(Machine):
     def resolve(self, path: str) -> Reading[str]:
         return self._machine.resolve(path)
 
+    def unrecorded(self) -> Machine:
+        return self._machine
+
     def now(self) -> datetime:
         return self._machine.now()
 

@@ -47,7 +47,7 @@ def scripts_timeout(scripts: Mapping[str, Script]) -> float:
 
 
 def _run_script(machine: Machine, name: str, script: Script) -> ScriptResult:
-    output = machine.probe_state.commands.run(f"site.{name}", script.command, script.timeout)
+    output = machine.unrecorded().execute(f"site.{name}", script.command, script.timeout)
     if isinstance(output, Gap):
         return ScriptResult(None, str(output), script.severity)
     if output.hung:

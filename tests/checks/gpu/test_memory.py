@@ -108,6 +108,7 @@ def test_a_process_outside_our_pid_namespace_is_not_dead(node):
         "/slurm/uid_1234/job_7/step_batch",
         "/system.slice/docker-4f2a.scope",
         "/kubepods.slice/kubepods-burstable.slice/cri-containerd-4f2a.scope",
+        "/../../../besteffort/pod0b7d3c1e-52a4-4c0e-9d1f-6e8a7b9c0d12/4f2a",
     ],
 )
 def test_memory_held_by_a_job_or_container_is_no_problem(node, cgroup):
