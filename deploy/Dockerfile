@@ -1,13 +1,35 @@
-# From the repository's root: docker build -f deploy/Dockerfile -t preflight .
+# From the repository's root:
+#   docker build -f deploy/Dockerfile --target server -t preflight-server .
+#   docker build -f deploy/Dockerfile --target agent --build-arg AGENT_BASE=IMAGE -t preflight-agent .
 ARG PYTHON=python:3.11-slim-bookworm
+# Best the image that your jobs use. It needs nsenter, and a python3 of 3.10 or later with pip 22.3.
+# Its PyTorch runs the benchmarks, and its amdsmi and libibverbs serve the checks.
+ARG AGENT_BASE=${PYTHON}
+
+FROM ${AGENT_BASE} AS agent
+USER 0:0
+COPY . /src
+# Preflight gets its own environment, off the PATH, so python3 and its packages stay as they are.
+RUN nsenter --version \
+    && python3 -m venv --without-pip /opt/preflight \
+    && env -u PIP_CONSTRAINT python3 -m pip --python /opt/preflight/bin/python \
+        install --no-cache-dir --constraint /src/constraints.txt /src \
+    && ln --symbolic /opt/preflight/bin/preflight /usr/local/bin/ \
+    && mkdir --parents /etc/preflight \
+    && echo 'bench_python = "python3"' >/etc/preflight/preflight.toml
+# NVIDIA's runtime then adds NVML and CUDA's driver, though the agent's pod requests no GPU.
+ENV NVIDIA_VISIBLE_DEVICES=all NVIDIA_DRIVER_CAPABILITIES=compute,utility
+ENTRYPOINT ["preflight"]
+CMD ["agent"]
 
 FROM ${PYTHON} AS build
 COPY . /src
 RUN python -m venv /opt/preflight \
-    && /opt/preflight/bin/pip install --no-cache-dir --constraint /src/constraints.txt '/src[postgres]' \
+    && /opt/preflight/bin/pip install --no-cache-dir --constraint /src/constraints.txt \
+        '/src[kubernetes,postgres]' \
     && install --mode 755 /src/deploy/containers/preflight-first-run /opt/preflight/bin/
 
-FROM ${PYTHON}
+FROM ${PYTHON} AS server
 # A new volume takes the owner and mode of the folder that it is mounted on.
 RUN useradd --uid 10001 --user-group --no-create-home --shell /usr/sbin/nologin preflight \
     && install --directory --owner preflight --group preflight \

@@ -61,8 +61,9 @@ def test_only_the_server_that_is_published_on_loopback_allows_plain_http(service
     assert not re.search("^ENV .*INSECURE", DOCKERFILE, re.M)
 
 
-def test_the_image_is_not_run_as_root_and_its_context_has_every_source():
-    assert re.findall(r"^USER (.*)", DOCKERFILE, re.M) == ["10001:10001"]
+def test_the_servers_image_is_not_run_as_root_and_the_context_has_every_source():
+    last_stage = DOCKERFILE.rpartition("\nFROM ")[2]  # which Compose builds
+    assert re.findall(r"^USER (.*)", last_stage, re.M) == ["10001:10001"]
     project = read_toml(REPO / "pyproject.toml")
     wheel = project["tool"]["hatch"]["build"]["targets"]["wheel"]
     needed = ["pyproject.toml", project["project"]["readme"], *wheel["packages"]]
