@@ -1,1 +1,70 @@
-{}
+# Change this to `enforce` once `preflight drains` lists only nodes that you would drain yourself.
+mode: observe
+
+# The labels of the GPU nodes. Agents run on these, and the server watches these. Empty means all.
+nodeSelector: {}
+
+# Up to 8 label keys that place a node in the network, the widest first.
+topologyLabels: []
+
+# The text of the site's profiles file: --set-file profiles=FILE. An edit restarts nothing.
+profiles: ""
+
+# Each of these existing namespaces gets the ConfigMap `preflight-client`. A job's container that
+# mounts it at /etc/preflight knows the server's address and CA.
+jobNamespaces: []
+
+# As in a pod, such as [{name: registry}].
+imagePullSecrets: []
+
+# By default the first install makes a certificate for ten years, and upgrades keep it. A tool that
+# uses `helm template`, such as Argo CD, cannot keep it, and needs your own.
+tls:
+  # Your own Secret, with tls.crt and tls.key for the name preflight-server.NAMESPACE.svc.
+  secretName: ""
+  # The certificate of the authority that signed it: --set-file tls.ca=FILE.
+  ca: ""
+
+# The volume for SQLite. It survives `helm uninstall`. It must be a block device, and not NFS.
+storage:
+  size: 50Gi
+  className: ""
+
+postgresql:
+  # A Secret whose key `url` is postgresql://USER:PASSWORD@HOST/DATABASE. It replaces SQLite.
+  secretName: ""
+
+server:
+  # No image is published. Build the target `server` of deploy/Dockerfile, and name it here.
+  image: ""
+  # More than one needs PostgreSQL.
+  replicas: 1
+  # Any other key of docs/reference/configuration.md, such as {auto_undrain: true}.
+  settings: {}
+  # The rest are as in a pod. Take a secret setting, such as PREFLIGHT_WEBHOOK, from a Secret in
+  # `env`, and mount what `repair_command` needs.
+  env: []
+  volumes: []
+  volumeMounts: []
+  resources:
+    requests: {cpu: 500m, memory: 1Gi}
+  nodeSelector: {}
+  tolerations: []
+
+agent:
+  # Build the target `agent` of deploy/Dockerfile, and name it here.
+  image: ""
+  # Any other key of docs/reference/configuration.md, such as {bench_interval: 43200}.
+  settings: {}
+  # The rest are as in a pod. Set no limits, or the benchmarks will measure them.
+  env: []
+  resources:
+    requests: {cpu: 100m, memory: 256Mi}
+  # Preflight's own taint is always tolerated.
+  tolerations:
+    - {key: amd.com/gpu, operator: Exists}
+    - {key: nvidia.com/gpu, operator: Exists}
+  # A high one keeps the agent on a full node, but may preempt a job to make room for it.
+  priorityClassName: ""
+  # NVIDIA's GPUs need NVIDIA's runtime, usually `nvidia`, unless it is the default.
+  runtimeClassName: ""

@@ -1,0 +1,250 @@
+"""The Helm chart, on a real API server. No kubelet runs: containers' commands run on this host."""
+
+import base64
+import json
+import ssl
+
+import httpx
+import pytest
+import yaml
+
+from preflight.version import __version__
+from tests.support.chart import CHART, install_chart
+from tests.support.kubernetes import TAINT, program
+from tests.support.messages import mentions
+from tests.support.processes import LISTENING, PREFLIGHT, free_port, run, wait_for
+from tests.support.tokens import token_command
+
+pytestmark = pytest.mark.slow
+
+CORE, APPS = (f"/{api}/v1/namespaces/preflight" for api in ("api", "apis/apps"))
+SERVER, AGENT = f"{APPS}/deployments/preflight-server", f"{APPS}/daemonsets/preflight-agent"
+SERVICE = "preflight-server.preflight.svc"
+CA = "-----BEGIN CERTIFICATE-----\nours\n-----END CERTIFICATE-----\n"
+VALUES = {
+    "nodeSelector": {"gpu": True},
+    "topologyLabels": ["example.org/rack"],
+    "profiles": "[common.host]\ncpus = 9999\n",
+    "jobNamespaces": ["default"],
+    "server": {"settings": {"max_benchmarks": 0, "host": "127.0.0.1", "debounce": 0}},
+    "agent": {"settings": {"interval": 1, "bench": False, "scripts": {"fans": "true"}}},
+}
+
+
+@pytest.fixture(scope="module")
+def cluster(control_plane):
+    install_chart(control_plane)
+    return control_plane
+
+
+def pod_of(cluster, workload):
+    return cluster.call("GET", workload)["spec"]["template"]
+
+
+def volume_of(pod, name):
+    return next(volume for volume in pod["spec"]["volumes"] if volume["name"] == name)
+
+
+def test_the_chart_lints_and_has_our_version():
+    done = run(program("helm"), "lint", "--strict", CHART)
+    assert done.returncode == 0, done.stdout
+    assert yaml.safe_load((CHART / "Chart.yaml").read_text())["appVersion"] == __version__
+
+
+@pytest.mark.parametrize(
+    ("values", "named"),
+    [
+        ({"mode": "enforcing"}, "enforce"),
+        ({"agent": {"images": "x"}}, "images"),
+        ({"server": {"replicas": 2}}, "postgresql.secretName"),
+        ({"server": {"settings": {"mode": "enforce"}}}, "`mode`"),
+        ({"server": {"settings": {"webhook": "https://chat.example.org/a"}}}, "PREFLIGHT_WEBHOOK"),
+        ({"agent": {"settings": {"token": "pf_a"}}}, "`token`"),
+        ({"tls": {"secretName": "ours"}}, "tls.ca"),
+        ({"tls": {"secretName": "ours", "ca": f"{CA}-----BEGIN PRIVATE KEY-----"}}, "tls.ca"),
+    ],
+)
+def test_a_wrong_value_is_named(values, named):
+    done = run(program("helm"), "template", CHART, "--values=-", input=json.dumps(values))
+    assert done.returncode != 0
+    assert named in done.stderr
+
+
+def test_an_upgrade_keeps_the_certificate_and_restarts_only_what_it_changes(cluster):
+    def state():
+        secret = cluster.call("GET", f"{CORE}/secrets/preflight-generated-tls")["data"]
+        return secret, pod_of(cluster, SERVER), pod_of(cluster, AGENT)
+
+    def changes(**values):
+        before = state()
+        install_chart(cluster, **values)
+        return [old != new for old, new in zip(before, state(), strict=True)]
+
+    assert changes() == [False, False, False]
+    assert changes(mode="enforce", profiles="# one") == [False, True, False]
+    agent = {"settings": {"interval": 30}}
+    assert changes(mode="enforce", profiles="# two", agent=agent) == [False, False, True]
+
+
+def test_the_agent_has_no_rights_and_the_server_only_those_that_it_needs(cluster):
+    def rights(account, namespace):
+        path = "/apis/authorization.k8s.io/v1/selfsubjectrulesreviews"
+        user = {"Impersonate-User": f"system:serviceaccount:preflight:{account}"}
+        review = cluster.http.post(path, json={"spec": {"namespace": namespace}}, headers=user)
+        rules = review.json()["status"]["resourceRules"]
+        return {f"{v} {r}" for rule in rules for v in rule["verbs"] for r in rule["resources"]}
+
+    everywhere = {"get nodes", "list nodes", "patch nodes", "patch nodes/status", "list pods"}
+    everywhere |= {"create tokenreviews", "list daemonsets"}
+    for namespace, more in (("preflight", set()), ("default", {"create events"})):
+        anybodys = rights("nobody", namespace)
+        assert rights("preflight-agent", namespace) == anybodys
+        assert rights("preflight-server", namespace) - anybodys == everywhere | more
+
+
+def test_the_servers_pod_meets_the_restricted_security_standard(cluster):
+    labels = {"pod-security.kubernetes.io/enforce": "restricted"}
+    cluster.call("POST", "/api/v1/namespaces", {"metadata": {"name": "strict", "labels": labels}})
+
+    def create(workload):
+        pod = {"metadata": {"name": "pod"}, "spec": pod_of(cluster, workload)["spec"]}
+        return cluster.http.post("/api/v1/namespaces/strict/pods?dryRun=All", json=pod).status_code
+
+    assert [create(SERVER), create(AGENT)] == [201, 403]
+
+
+class Container:
+    """A pod's container as a command of this host, with its volumes as folders under `root`."""
+
+    def __init__(self, cluster, pod, root, port):
+        (container,) = pod["spec"]["containers"]
+        self.cluster, self.pod = cluster, pod
+        self.command = [PREFLIGHT, *container["command"][1:]]
+        mounts = {m["mountPath"]: m["name"] for m in container["volumeMounts"]}
+        self._on_host = {f'"{path}': f'"{root}/{name}' for path, name in mounts.items()}
+        self._on_host |= {SERVICE: "127.0.0.1", "8420": str(port)}
+        for volume in pod["spec"]["volumes"]:
+            (folder := root / volume["name"]).mkdir(parents=True)
+            for name, text in self._files(volume).items():
+                (folder / name).touch(0o644)
+                (folder / name).write_text(self._map(text) if name.endswith(".toml") else text)
+        env = {variable["name"]: self._value(variable) for variable in container["env"]}
+        self.env = json.loads(self._map(json.dumps(env)))
+        self.env["PREFLIGHT_STATE_DIR"] = ""  # which the tests' own fixture sets
+
+    def _map(self, text):
+        for old in sorted(self._on_host, key=len, reverse=True):
+            text = text.replace(old, self._on_host[old].replace('"', "\0"))
+        return text.replace("\0", '"')
+
+    def _value(self, variable):
+        if "value" in variable:
+            return variable["value"]
+        if key := variable["valueFrom"].get("secretKeyRef"):
+            return self._secret(key["name"])[key["key"]]
+        section, field = variable["valueFrom"]["fieldRef"]["fieldPath"].split(".")
+        return self.pod[section][field]
+
+    def _secret(self, name):
+        data = self.cluster.call("GET", f"{CORE}/secrets/{name}")["data"]
+        return {key: base64.b64decode(value).decode() for key, value in data.items()}
+
+    def _files(self, volume):
+        if source := volume.get("configMap"):
+            return self.cluster.call("GET", f"{CORE}/configmaps/{source['name']}")["data"]
+        if source := volume.get("secret"):
+            return self._secret(source["secretName"])
+        if "projected" not in volume:
+            return {}
+        (token,) = (source["serviceAccountToken"] for source in volume["projected"]["sources"])
+        bound = {"kind": "Pod", "apiVersion": "v1", "name": self.pod["metadata"]["name"]}
+        spec = {"audiences": [token["audience"]], "boundObjectRef": bound}
+        account = self.pod["spec"]["serviceAccountName"]
+        return {token["path"]: self.cluster.token("preflight", account, **spec)}
+
+
+def start_server(cluster, processes, folder):
+    """Start the server as its pod would, and return an operator's client."""
+    server = Container(cluster, pod_of(cluster, SERVER), folder / "server", free_port())
+    token = cluster.token("preflight", server.pod["spec"]["serviceAccountName"])
+    env = server.env | {"KUBECONFIG": cluster.kubeconfig(token, "server")}
+    address = processes.start("server", *server.command, env=env).wait_for_output(LISTENING)[1]
+    ca = cluster.call("GET", "/api/v1/namespaces/default/configmaps/preflight-client")["data"]
+    verify = ssl.create_default_context(cadata=ca["ca.crt"])
+    verify.verify_flags |= ssl.VERIFY_X509_STRICT  # as from Python 3.13
+    operator = token_command("create", "--role", "operator", env=server.env).strip()
+    options = {"headers": {"Authorization": f"Bearer {operator}"}, "trust_env": False}
+    return processes.enter_context(httpx.Client(base_url=address, verify=verify, **options))
+
+
+def test_an_agent_lands_on_a_tainted_node_and_its_report_taints_it(cluster, processes, tmp_path):
+    install_chart(cluster, mode="enforce", **VALUES)
+    taints = [{"key": key, "effect": "NoSchedule"} for key in (TAINT, "amd.com/gpu")]
+    cluster.add_node("n001", {"gpu": "true"}, taints)
+    cluster.add_node("cpu1")
+    for started in (cluster.start_controllers("daemonset"), cluster.start_scheduler()):
+        processes.callback(started.stop)
+
+    def bound_pods():
+        return [p for p in cluster.call("GET", f"{CORE}/pods")["items"] if "nodeName" in p["spec"]]
+
+    (pod,) = wait_for(bound_pods, "the agent's pod to be bound", 120)
+    assert pod["spec"]["nodeName"] == "n001"
+    assert len(cluster.call("GET", f"{CORE}/pods")["items"]) == 1
+    assert not pod["spec"]["automountServiceAccountToken"]
+    assert not any("secret" in volume for volume in pod["spec"]["volumes"])
+    assert pod["spec"]["containers"][0]["resources"]["requests"].keys() == {"cpu", "memory"}
+
+    cluster.call("PATCH", "/api/v1/nodes/n001", {"spec": {"taints": []}})
+    api = start_server(cluster, processes, tmp_path)
+    assert api.get("/healthz", extensions={"sni_hostname": SERVICE}).status_code == 200
+    agent = Container(cluster, pod, tmp_path / "agent", api.base_url.port)
+    assert agent.env["PREFLIGHT_HOST_PID"] == "1"
+    host = processes.start("host", "sleep", "300").process
+    env = agent.env | {"PREFLIGHT_HOST_PID": host.pid, "PREFLIGHT_SCONTROL": "/bin/false"}
+    processes.start("agent", *agent.command, env=env)
+
+    # The profile expects more CPUs than this machine has.
+    (taint,) = wait_for(lambda: cluster.node("n001")["spec"].get("taints"), "the taint", 120)
+    assert taint["key"] == TAINT
+    assert mentions(api.get("/api/v1/nodes/n001").text, "host.cpus", "site.fans")
+
+
+def test_postgresql_and_our_own_certificate_replace_the_volume_and_the_generated_one(
+    cluster, postgres, processes, tmp_path
+):
+    files = {name: tmp_path / name for name in ("tls.crt", "tls.key")}
+    request = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=ours"
+    names = (
+        "-addext",
+        "subjectAltName=IP:127.0.0.1",
+        "-addext",
+        "keyUsage=digitalSignature,keyCertSign",
+    )
+    run("openssl", *request.split(), *names, "-out", files["tls.crt"], "-keyout", files["tls.key"])
+    tls = {name: path.read_text() for name, path in files.items()}
+    for name, data in {"ours": tls, "db": {"url": postgres.empty_database()}}.items():
+        cluster.call("POST", f"{CORE}/secrets", {"metadata": {"name": name}, "stringData": data})
+    values = VALUES | {
+        "tls": {"secretName": "ours", "ca": tls["tls.crt"]},
+        "postgresql": {"secretName": "db"},
+        "server": VALUES["server"] | {"replicas": 2},
+    }
+    install_chart(cluster, **values)
+    assert cluster.call("GET", SERVER)["spec"]["replicas"] == 2
+    assert "emptyDir" in volume_of(pod_of(cluster, SERVER), "state")
+    assert cluster.http.get(f"{CORE}/secrets/preflight-generated-tls").status_code == 404
+    assert start_server(cluster, processes, tmp_path).get("/api/v1/nodes").status_code == 200
+    assert not list(tmp_path.rglob("server.db"))
+
+
+def test_the_database_survives_an_uninstall_and_the_next_install_uses_it(cluster):
+    claim = f"{CORE}/persistentvolumeclaims/preflight-server"
+    install_chart(cluster)
+    uid = cluster.call("GET", claim)["metadata"]["uid"]
+    assert cluster.run("helm", "uninstall", "preflight", "--namespace=preflight").returncode == 0
+    install_chart(cluster)
+    metadata = cluster.call("GET", claim)["metadata"]
+    assert (metadata["uid"], metadata.get("deletionTimestamp")) == (uid, None)
+    source = volume_of(pod_of(cluster, SERVER), "state")["persistentVolumeClaim"]
+    assert source["claimName"] == metadata["name"]
