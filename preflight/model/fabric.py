@@ -24,6 +24,7 @@ Name = Annotated[Label, Field(min_length=1)]
 Count = Annotated[StrictInt, Field(ge=1, lt=2**63)]
 Outcome = Literal["ok", "failed", "wrong"]  # failed: an error or a hang; wrong: a wrong sum
 FaultKind = Literal["node", "rail", "switch", "fabric"]  # what can be at fault
+SwitchesByNode = FailFast[dict[NodeName, Annotated[list[Name], Field(max_length=8)]]]
 Timings = Annotated[
     FailFast[list[tuple[Count, Annotated[Number, Field(ge=1e-9, le=1e6)]]]],
     Field(max_length=MAX_SIZES),
@@ -107,7 +108,7 @@ class FabricRun(Record):
     nodes: list[NodeName] = Field(
         min_length=1, max_length=MAX_NODES, description="All nodes, including absent ones."
     )
-    switches: FailFast[dict[NodeName, Annotated[list[Name], Field(max_length=8)]]] = Field(
+    switches: SwitchesByNode = Field(
         {}, description="The switches above each node, its leaf first."
     )
     oversubscription: Number = Field(
