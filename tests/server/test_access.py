@@ -52,6 +52,8 @@ ALLOWED_ROLES = {
     ("post", "/api/v1/fabric-runs"): {"tester", "operator"},
     ("get", "/api/v1/fabric-runs"): READERS,
     ("get", "/api/v1/fabric-runs/{id}"): READERS,
+    ("get", "/api/v1/topology"): READERS,
+    ("post", "/api/v1/topology"): READERS,
     ("get", "/metrics"): READERS,
     ("get", "/healthz"): READERS | {"agent", "nobody", "stranger"},
 }

@@ -45,6 +45,20 @@ def test_a_fabric_run_updates_only_the_nodes_whose_switches_it_gives(server):
     assert stored_switches(server.database) == {"n1": ["a", "top"], "n2": ["c"], "n3": ["b"]}
 
 
+def test_the_longest_labels_fit_in_a_run_which_does_not_keep_them_once_they_are_gone(server):
+    def publish(switches):
+        with server.database.write() as connection:
+            topology.save_from_scheduler(connection, switches)
+
+    lower = "/".join(["x" * 63] * 7)
+    publish({"n1": [f"a/{lower}", "a"], "n2": [f"b/{lower}", "b"]})
+    served = server.get("topology", nodes="n[1-3]")["switches"]
+    assert (list(served), served["n1"][0] != served["n2"][0]) == (["n1", "n2"], True)
+    post_run(server, "n[1-3]", **served)
+    publish({})
+    assert stored_switches(server.database) == {}
+
+
 def test_the_topology_file_overrides_fabric_runs_and_matches_short_names(tmp_path, file):
     with Server(tmp_path, topology=file) as server:
         server.post("n2.lab")

@@ -1,4 +1,4 @@
-"""Fabric runs: the routes that store and return them, and the grading of their tests."""
+"""Fabric runs: the routes that store, return and place them, and the grading of their tests."""
 
 import threading
 from dataclasses import dataclass
@@ -18,6 +18,8 @@ from preflight.model.api import FabricReceipt, FabricRunDetail, FabricRunPage, F
 from preflight.model.comparisons import Alert
 from preflight.model.fabric import FabricRun, FabricVerdict
 from preflight.model.hostlist import natural_sort_key
+from preflight.model.questions.common import expand_host_list
+from preflight.model.questions.topology import Topology, TopologyQuestion
 from preflight.model.units import to_datetime
 from preflight_server.http.auth import FleetDep, readers_only, testers_only
 from preflight_server.http.openapi import RUN_ID, TIME
@@ -32,7 +34,7 @@ from preflight_server.http.routing import (
 )
 from preflight_server.ingest.fabric_runs import ingest_run
 from preflight_server.ingest.server_context import Fleet
-from preflight_server.store import fabric
+from preflight_server.store import fabric, topology
 from preflight_server.store.database import lock_with_timeout
 
 MAX_RUN_MIB = 32
@@ -103,6 +105,17 @@ def get_fabric_run(fleet: FleetDep, id: UUID) -> Response:
     if detail is None:
         raise HTTPException(404, "id: no such fabric run; GET /api/v1/fabric-runs lists them")
     return Response(detail, media_type="application/json")
+
+
+@router.question("/topology")
+def find_switches(
+    fleet: FleetDep, question: TopologyQuestion, _: Annotated[None, Depends(readers_only)]
+) -> Topology:
+    """Return the switches above these nodes. A job outside Slurm has no other way to know them."""
+    names = expand_host_list(question.nodes)
+    with fleet.database.read() as connection:
+        known = topology.load(connection)
+    return Topology(switches={name: known[name] for name in names if name in known})
 
 
 def load_run_summary(fleet: Fleet, id: UUID) -> FabricRunSummary | None:
@@ -240,6 +253,8 @@ _VERDICT = {
     "simulated": False,
 }
 router.examples = {
+    TopologyQuestion: {"nodes": "n[1-2]"},
+    Topology: {"switches": {"n1": ["block1/rack1", "block1"], "n2": ["block1/rack2", "block1"]}},
     FabricRun: _FABRIC_RUN,
     FabricReceipt: {"id": RUN_ID, "blocked": "", "verdict": _VERDICT},
     FabricRunPage: {"runs": [_RUN_SUMMARY], "next": None},

@@ -3,11 +3,12 @@
 Each source is one record that names a leaf's switches once, so that reading it all is cheap.
 """
 
+import hashlib
 from collections import defaultdict
 
 from sqlalchemy import Connection
 
-from preflight.model.base_record import Record
+from preflight.model.base_record import MAX_LABEL, Record
 from preflight.model.fabric import FabricRun
 from preflight.scheduler.topology import Switches, look_up_switches
 from preflight_server.store import nodes, singletons
@@ -45,15 +46,19 @@ def load(connection: Connection) -> Switches:
 
 
 def save_from_run(connection: Connection, run: FabricRun) -> None:
-    """Store the switches that a fabric run gives for its nodes. Other nodes keep theirs."""
-    if placed := {node: above for node in run.nodes if (above := run.switches.get(node))}:
-        known = _load(connection, FROM_RUNS_KEY)
-        if not placed.items() <= known.items():
-            _save(connection, FROM_RUNS_KEY, known | placed)
+    """Store the switches that a fabric run gives for its nodes. Other nodes keep theirs.
+
+    A run may only repeat what we told it, and that must not outlive the label that it came from.
+    """
+    known = load(connection)
+    given = {node: above for node in run.nodes if (above := run.switches.get(node))}
+    if news := {node: above for node, above in given.items() if above != known.get(node)}:
+        _save(connection, FROM_RUNS_KEY, _load(connection, FROM_RUNS_KEY) | news)
 
 
 def save_from_scheduler(connection: Connection, switches: Switches) -> None:
     """Store the switches that the scheduler lists its nodes with, if they have changed."""
+    switches = {node: list(map(_shorten, above)) for node, above in switches.items()}
     if switches != _load(connection, FROM_SCHEDULER_KEY):
         _save(connection, FROM_SCHEDULER_KEY, switches)
 
@@ -66,6 +71,14 @@ def load_file(connection: Connection) -> Switches:
 def save_file(connection: Connection, switches: Switches) -> None:
     """Store the switches that were read from the topology file."""
     _save(connection, FROM_FILE_KEY, switches)
+
+
+def _shorten(name: str) -> str:
+    """Return a name that fits in a fabric run, and still differs from all others."""
+    if len(name) <= MAX_LABEL:
+        return name
+    start = f"{hashlib.sha256(name.encode()).hexdigest()[:12]}..."
+    return start + name[len(start) - MAX_LABEL :]
 
 
 def _load(connection: Connection, key: str) -> Switches:
