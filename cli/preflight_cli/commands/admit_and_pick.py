@@ -2,6 +2,7 @@
 
 import sys
 from contextlib import redirect_stdout
+from functools import partial
 from typing import get_args
 
 import click
@@ -13,6 +14,7 @@ from preflight.model.questions.selection import Selection, SelectionQuestion, de
 from preflight.model.units import format_count
 from preflight_cli import options
 from preflight_cli.client import ask, connect, match_names, question_from
+from preflight_cli.views.affinity import require_nodes
 from preflight_cli.views.answers import describe_evidence, show_decisions
 from preflight_cli.views.console import print_answer, say, say_table
 
@@ -81,12 +83,15 @@ def _show_replacements(offer: Selection, kept: list[str]) -> None:
 @options.offered("nodes")
 @options.min_busbw
 @options.max_age
+@click.option(
+    "--affinity", is_flag=True, help="Print a Kubernetes pod's affinity in place of the host list."
+)
 @options.server
 @options.as_json
-def pick(server: str | None, as_json: bool, **fields: object) -> int:
-    """Print the best COUNT nodes for a job, for `sbatch -w`. Exits 1 if too few are good.
+def pick(affinity: bool, server: str | None, as_json: bool, **fields: object) -> int:
+    """Print the best COUNT nodes for a job. Exits 1 if too few are good.
 
-    Only the host list goes to stdout. It does not know which nodes Slurm has free, so tell it:
+    Only the host list goes to stdout. It does not know which nodes are free, so tell it. In Slurm:
 
     \b
       nodes=$(preflight pick 64 --from "$(sinfo -h -p gpu -t idle -o %N)") &&
@@ -95,12 +100,12 @@ def pick(server: str | None, as_json: bool, **fields: object) -> int:
     question = question_from(SelectionQuestion, **fields)
     with connect(server) as client:
         selection = ask(client, Selection, "selection", question)
-    print_answer(selection, as_json, _show_pick)
+    print_answer(selection, as_json, partial(_show_pick, as_affinity=affinity))
     return int(not selection.nodes)
 
 
-def _show_pick(selection: Selection) -> None:
-    """Print the host list on stdout, and its explanation on stderr."""
+def _show_pick(selection: Selection, as_affinity: bool) -> None:
+    """Print the nodes on stdout, and the explanation on stderr."""
     with redirect_stdout(sys.stderr):
         if selection.refusal:
             say(f"Refused: {selection.refusal}.")
@@ -109,7 +114,7 @@ def _show_pick(selection: Selection) -> None:
             say(f"Picked {len(selection.nodes)} of {good} ({selection.hardware}).")
         _explain(selection)
     if selection.nodes:
-        click.echo(selection.hostlist)
+        click.echo(require_nodes(selection.nodes) if as_affinity else selection.hostlist)
 
 
 def _explain(selection: Selection) -> None:

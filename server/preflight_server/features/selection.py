@@ -19,6 +19,7 @@ from preflight.model.questions.selection import (
     SlowestNode,
 )
 from preflight.model.report import Inventory
+from preflight.model.settings import Settings
 from preflight.model.units import format_count, format_duration
 from preflight.policy.verdict import NodeVerdict
 from preflight_server.features.nodes import load_verdicts
@@ -34,6 +35,7 @@ REPEAT_OFFENDER = f"{REPEAT_FAULTS} or more faults in {REPEAT_DAYS} days"
 NOT_COMPARED = "no benchmark to compare with peers"
 UNKNOWN_HARDWARE = "unknown hardware"
 SLURM_CAVEAT = "Which nodes Slurm has free. Pick from those that `sinfo -t idle` lists."
+KUBERNETES_CAVEAT = "Which nodes have free GPUs. A pod waits if those that were picked are busy."
 NO_GPU_BUSBW = -1.0  # ranks below GPUs that have run no all-reduce, which count as 0
 
 ADMISSION = Tag(10, "Admission", "Whether a job may run, and on which nodes.")
@@ -152,7 +154,7 @@ class _Selector:
             if name not in known:
                 self._left_out["never reported, or retired"].append(name)
             elif not verdict.admits():
-                self._left_out[_refusal_reason(verdict)].append(name)
+                self._left_out[_refusal_reason(verdict, fleet.settings)].append(name)
             elif name in unmet:
                 self._left_out[unmet[name].reason].append(name)
             else:
@@ -280,17 +282,20 @@ class _Selector:
         return build_basis([*dates.values(), *report_times], self._evidence_gaps(chosen), simulated)
 
     def _evidence_gaps(self, names: Sequence[str]) -> Iterator[str]:
-        yield SLURM_CAVEAT
+        is_kubernetes = self._fleet.settings.kubernetes
+        yield KUBERNETES_CAVEAT if is_kubernetes else SLURM_CAVEAT
         if unmeasured := sum(name not in self._speeds for name in names):
             yield f"The speed of {format_count(unmeasured, 'node')}, which never ran a benchmark."
         if unplaced := sum(name not in self._switches for name in names):
             advice = "Set `topology`, or run `preflight fabric` on them."
+            if is_kubernetes:
+                advice = "Set `topology_labels`, and give each node all of those labels."
             yield f"The switches of {format_count(unplaced, 'node')}. {advice}"
 
 
-def _refusal_reason(verdict: NodeVerdict) -> str:
+def _refusal_reason(verdict: NodeVerdict, settings: Settings) -> str:
     if verdict.state in ("healthy", "degraded"):
-        return "out of service in Slurm"
+        return f"out of service in {'Kubernetes' if settings.kubernetes else 'Slurm'}"
     problem = verdict.problems[0]
     if problem.code == "drained":
         return "drained, and not yet returned to service"
