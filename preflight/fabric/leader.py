@@ -1,7 +1,7 @@
 """The leader of a run: it waits for the nodes, has them tested, and sends them the exit code."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime, timezone
@@ -10,20 +10,22 @@ from uuid import uuid4
 
 from preflight.fabric.control_channel import GOODBYE, HELLO, LeaderChannel, LeaderLostError
 from preflight.fabric.dispatch import UNREADABLE_MESSAGE, Dispatcher, RunRecord, grace_seconds
-from preflight.fabric.membership import build_membership, name_nodes
-from preflight.fabric.messages import ExitCode, Finish, Heartbeat, Hello
+from preflight.fabric.membership import build_membership, name_nodes, placeholder_name
+from preflight.fabric.messages import Finish, Heartbeat, Hello
 from preflight.fabric.startup import FabricRequest, RankInfo
+from preflight.model.base_record import MAX_TEXT, clip
 from preflight.model.errors import PreflightError
 from preflight.model.fabric import FabricRun
 from preflight.model.hostlist import fold
-from preflight.model.settings import Settings
 from preflight.model.units import MIB, format_count, format_size
-from preflight.scheduler.factory import scheduler_for
+from preflight.scheduler.topology import Switches
 
 DEFAULT_BYTES = {"rccl": 256 * MIB, "nccl": 256 * MIB, "gloo": 4 * MIB}
 
 # What a command does on the leader once the nodes have arrived: test them, and print the result.
-RunTests = Callable[[Dispatcher], ExitCode]
+RunTests = Callable[[Dispatcher], Finish]
+# Returns the switches above these nodes, and notes for the user.
+FindSwitches = Callable[[Sequence[str]], tuple[Switches, list[str]]]
 
 
 @dataclass
@@ -33,11 +35,15 @@ class Leader:
     channel: LeaderChannel
     rank_info: RankInfo
     request: FabricRequest
-    settings: Settings
+    find_switches: FindSwitches
     progress: Callable[[str], None]  # also gets the reason if the run fails
 
     def __post_init__(self) -> None:
         self._grace = grace_seconds(self.request.timeout, self.rank_info.node_count)
+        # A successor waits only for nodes that were already running.
+        self._arrival_timeout = self.request.timeout
+        if not self.rank_info.node_rank:
+            self._arrival_timeout = self.rank_info.start_timeout(self.request.timeout)
         self._listening: set[int] = set()  # the ranks of nodes that will say goodbye
 
     def lead(self, run_tests: RunTests) -> int:
@@ -47,23 +53,23 @@ class Leader:
         """
         try:
             dispatcher = self._make_dispatcher(self._wait_for_hellos())
-            code = run_tests(dispatcher)
+            finish = run_tests(dispatcher)
         except LeaderLostError:
             raise
         except PreflightError as error:
             self.progress(str(error))
-            return self._finish(2)
+            return self._finish(Finish(exit_code=2, summary=clip(str(error), MAX_TEXT)))
         except Exception:
-            self._finish(2)  # or a successor would blame this node for our bug
+            self._finish(Finish(exit_code=2))  # or a successor would blame this node for our bug
             raise
         self._listening -= dispatcher.silent
-        return self._finish(code)
+        return self._finish(finish)
 
-    def _finish(self, code: ExitCode) -> int:
-        self.channel.broadcast(Finish(exit_code=code))
+    def _finish(self, finish: Finish) -> int:
+        self.channel.broadcast(finish)
         with suppress(LeaderLostError):
             self.channel.collect(GOODBYE, self._listening, Heartbeat, self._grace)
-        return code
+        return finish.exit_code
 
     def _wait_for_hellos(self) -> dict[int, Hello | None]:
         """Return each node's hello by node rank, or None if it is unreadable.
@@ -71,7 +77,7 @@ class Leader:
         Earlier candidates for leader have had their timeout, and are not waited for again.
         """
         rank_info = self.rank_info
-        timeout = self.request.timeout + self._grace
+        timeout = self._arrival_timeout + self._grace
         arrived: dict[int, Hello | None] = {}
         awaited = set(range(rank_info.node_rank, rank_info.node_count))
         last_arrival_at = time.monotonic()
@@ -102,7 +108,7 @@ class Leader:
         names, duplicates = name_nodes(by_rank, rank_info)
         hellos = {names[node_rank]: hello for node_rank, hello in by_rank.items()}
         membership = build_membership(hellos, request.rails)
-        switches, notes = scheduler_for(self.settings).find_switches(names, request.topology)
+        switches, notes = self.find_switches(names)
         header = FabricRun(
             schema=1,
             id=uuid4(),
@@ -119,8 +125,8 @@ class Leader:
         record = RunRecord(header, membership, is_storable=len(names) > 1 and not duplicates)
         for node_rank, name in enumerate(names):
             if node_rank not in by_rank:
-                reason = self._absence_reason(node_rank, has_arrived=node_rank in arrived)
-                record.mark_absent(name, None, reason, is_fault=node_rank not in arrived)
+                reason, is_fault = self._explain_absence(node_rank, name, node_rank in arrived)
+                record.mark_absent(name, None, reason, is_fault=is_fault)
         if duplicates:
             notes.append(
                 f"Several ranks have the name {fold(duplicates)}, so each has its rank added, and "
@@ -134,11 +140,17 @@ class Leader:
         membership.notes += notes
         return Dispatcher(self.channel, record, hellos, rank_info.node_rank, progress)
 
-    def _absence_reason(self, node_rank: int, has_arrived: bool) -> str:
+    def _explain_absence(self, node_rank: int, name: str, has_arrived: bool) -> tuple[str, bool]:
+        """Return why a node takes no part, and whether that is its fault."""
         if has_arrived:
-            return UNREADABLE_MESSAGE
+            return UNREADABLE_MESSAGE, False
+        if self.rank_info.is_pod and name == placeholder_name(node_rank):  # it may have no node yet
+            return (
+                "its pod did not start in time; see its events and log, or raise --timeout",
+                False,
+            )
         if node_rank < self.rank_info.node_rank:
             cause = "it should have led the run, but never arrived or stopped answering"
         else:
             cause = f"it did not arrive within {self.request.timeout:g} s of the others"
-        return f"{cause}; check that it is up, and read its task's output"
+        return f"{cause}; check that it is up, and read its task's output", True

@@ -41,13 +41,18 @@ def name_nodes(hellos: Mapping[int, Hello], rank_info: RankInfo) -> tuple[list[s
         by_rank |= {rank: rank_info.names[rank] for rank in missing}
     elif len(unclaimed) == len(missing):
         by_rank |= dict(zip(missing, unclaimed, strict=True))
-    names = [by_rank.get(rank, f"rank{rank}") for rank in range(rank_info.node_count)]
+    names = [by_rank.get(rank, placeholder_name(rank)) for rank in range(rank_info.node_count)]
     duplicates = {name for name, count in Counter(names).items() if count > 1}
     unique = [
         f"{name[:200]}-rank{rank}" if name in duplicates else name
         for rank, name in enumerate(names)
     ]
     return unique, sorted(duplicates)
+
+
+def placeholder_name(node_rank: int) -> str:
+    """Return what stands for the name of a node that never arrived, if no launcher gave it."""
+    return f"rank{node_rank}"
 
 
 def build_membership(hellos: Mapping[str, Hello], requested: Sequence[str]) -> Membership:
@@ -213,7 +218,8 @@ def _notes(
     if starved:
         notes.append(
             f"On {fold(starved)} the task has fewer than {CPUS_PER_GPU} CPUs for each GPU, so "
-            "healthy links may look slow. Give srun --cpu-bind=none and more --cpus-per-task."
+            "healthy links may look slow. Give it more: in Slurm, with --cpu-bind=none and "
+            "--cpus-per-task, and in Kubernetes with the container's CPU request."
         )
     members = {node for node, _ in tested}
     present = {(node, d.name) for node in members for d in own_rails.get(node, []) if d.is_rdma}

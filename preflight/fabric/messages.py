@@ -99,6 +99,7 @@ class Finish(Record):
 
     kind: Literal["finish"] = "finish"
     exit_code: ExitCode
+    summary: Text = Field(default="", description="The verdict or the error, in one line.")
 
 
 class Task(Record):

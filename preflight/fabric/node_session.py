@@ -23,7 +23,7 @@ from preflight.fabric.control_channel import (
     find_leader,
     open_store,
 )
-from preflight.fabric.leader import Leader, RunTests
+from preflight.fabric.leader import FindSwitches, Leader, RunTests
 from preflight.fabric.local_nics import LocalNics
 from preflight.fabric.messages import (
     Candidate,
@@ -52,11 +52,12 @@ def join_run(
     settings: Settings,
     profile: Profile,
     progress: Callable[[str], None],
+    find_switches: FindSwitches,
     run_tests: RunTests,
 ) -> int:
     """Take part in the run until it ends, and return this node's exit code.
 
-    Only the leader calls `progress` and `run_tests`.
+    Only the leader calls `find_switches` and `run_tests`.
     """
     node = Node(gather_facts(open_machine(None, quick=True), profile), profile)
     name = settings.node or node.facts.identity.name
@@ -65,7 +66,9 @@ def join_run(
             fork_server.wait_until_started()
             member = Member(fork_server, node, name, rank_info, settings, request.timeout)
             with closing(member.tests):
-                code = _lead_or_follow(member, request, settings, progress, run_tests)
+                code = _lead_or_follow(
+                    member, request, settings, progress, find_switches, run_tests
+                )
             # Once one task exits with 1, the launcher may end the rest, and hide their exit codes.
             signal.signal(signal.SIGTERM, signal.SIG_IGN)
             return code
@@ -107,8 +110,8 @@ class Member:
         self._is_rocm = bool(listed and listed["is_rocm"])
         self.tests = NodeTests(self._nics, settings)
 
-    def follow(self, leader: LeaderContact) -> int:
-        """Say hello to the leader, run its tasks, and return the exit code that it sends."""
+    def follow(self, leader: LeaderContact) -> Finish:
+        """Say hello to the leader, run its tasks, and return the outcome that it sends."""
         channel = MemberChannel(self.fork_server, leader, self.rank_info, self._timeout)
         with closing(channel):
             channel.send(HELLO, self._hello(leader))
@@ -118,10 +121,10 @@ class Member:
                 # A node that was marked absent may wake up after the run has ended.
                 for message in channel.unread():
                     if isinstance(message, Finish):
-                        return message.exit_code
+                        return message
                 raise
             channel.say_goodbye()
-            return finish.exit_code
+            return finish
 
     def _run_tasks(self, channel: MemberChannel) -> Finish:
         """Answer each task until the leader ends the run. No worker is left afterwards."""
@@ -176,30 +179,37 @@ def _lead_or_follow(
     request: FabricRequest,
     settings: Settings,
     progress: Callable[[str], None],
+    find_switches: FindSwitches,
     run_tests: RunTests,
 ) -> int:
     """Lead or follow under one leader after another, until one finishes the run."""
     fork_server, rank_info, timeout = member.fork_server, member.rank_info, request.timeout
-    candidates = rank_info.candidates
-    failure = f"{_describe(candidates[0])} did not answer within {timeout:g} s"
+    candidates, wait = rank_info.candidates, rank_info.start_timeout(timeout)
+    failure = f"{_describe(candidates[0])} did not answer within {wait:g} s"
     for _ in range(MAX_LEADERS):
-        if not (contact := find_leader(candidates, rank_info, timeout, scheduler_for(settings))):
+        if not (contact := find_leader(candidates, rank_info, wait, scheduler_for(settings))):
             break
-        leader = contact.candidate
+        leader, wait = contact.candidate, timeout
         try:
             if leader.node_rank != rank_info.node_rank:
-                return member.follow(contact)
+                finish = member.follow(contact)
+                # A Job that fails deletes the pods that still run, with the leader's log perhaps.
+                if rank_info.is_pod and finish.summary:
+                    progress(finish.summary)
+                return finish.exit_code
             with closing(LeaderChannel(fork_server, contact, rank_info, timeout)) as channel:
                 if leader.node_rank:
                     progress(f"{failure}, so {leader.name} takes over, and starts again")
                 Thread(target=_follow_own_leader, args=(member, contact), daemon=True).start()
-                return Leader(channel, rank_info, request, settings, progress).lead(run_tests)
+                return Leader(channel, rank_info, request, find_switches, progress).lead(run_tests)
         except LeaderLostError as error:
             fork_server.raise_if_ended()
             failure = f"{_describe(leader)} {error}"
         rank_info = member.rank_info
         candidates = [later for later in rank_info.candidates if later.node_rank > leader.node_rank]
     suspects = "that node" if rank_info.from_slurm else "that node, MASTER_ADDR and MASTER_PORT"
+    if rank_info.is_pod:  # a pod is not ready while its init containers run
+        suspects = "that pod, and that its headless Service has publishNotReadyAddresses: true"
     raise PreflightError(
         f"{failure}, and no other node could take over; check {suspects}, or raise --timeout"
     )

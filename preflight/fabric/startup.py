@@ -1,9 +1,10 @@
-"""Reads what a fabric run starts from: its flags, and the variables that srun or torchrun set."""
+"""Reads what a fabric run starts from: its flags, and the variables that its launcher sets."""
 
 import math
 import re
+import zlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from preflight.fabric.messages import MAX_BYTES, Candidate
@@ -25,6 +26,18 @@ HOW_TO_LAUNCH = (
     "run it once on each node: under `srun`, or with RANK, WORLD_SIZE, MASTER_ADDR and "
     "MASTER_PORT set"
 )
+# A pod gives its place in torchrun's own variables, as Kubeflow Trainer does. Each entry has the
+# variables that may hold one value, the preferred one first, and how to get it.
+POD_VARIABLES = {
+    ("PET_NODE_RANK", "JOB_COMPLETION_INDEX"): "give the Job `completionMode: Indexed`",
+    ("PET_NNODES",): "set it to the number of pods",
+    ("PET_MASTER_ADDR", "MASTER_ADDR"): "set it to the first pod's DNS name, like JOB-0.SERVICE",
+}
+JOBSET_VARIABLES = (
+    "JOBSET_JOB_INDEX",
+    "JOBSET_REPLICAS",
+)  # from its labels, if it has several Jobs
+POD_START_TIMEOUTS = 5  # pods are scheduled and pull their images one by one
 
 
 @dataclass(frozen=True)
@@ -97,28 +110,51 @@ class RankInfo:
     from_slurm: bool = False
     names: Sequence[str] = ()  # of all nodes by node rank, if known
     step_names: Sequence[str] = ()  # the Slurm step's nodes, perhaps in another order
+    is_pod: bool = False  # of Kubernetes, with no Slurm on top
+
+    def start_timeout(self, timeout: float) -> float:
+        """Return how long to wait for another node's task to start."""
+        return timeout * POD_START_TIMEOUTS if self.is_pod else timeout
 
 
-def read_rank_info(environment: Mapping[str, str], may_be_alone: bool = False) -> RankInfo | None:
+ALONE = RankInfo(0, 1, candidates=[], job=None, prefix="preflight")
+
+
+def read_rank_info(
+    environment: Mapping[str, str], node: str | None = None, may_be_alone: bool = False
+) -> RankInfo | None:
     """Return this node's rank info, or None if this is not the first task on its node.
 
-    With `may_be_alone` no launcher is needed, except in a job that has other nodes to test.
+    `node` is its name in the settings. With `may_be_alone` no launcher is needed, except in a job
+    that has other nodes to test.
     """
     variables = {name: value for name, value in environment.items() if value}
     missing = [name for name in TORCH_VARIABLES if name not in variables]
+    is_pod = "KUBERNETES_SERVICE_HOST" in variables and "SLURM_JOB_ID" not in variables
+    has_pod_rank = "PET_NODE_RANK" in variables or "JOB_COMPLETION_INDEX" in variables
+    has_peers = len(missing) < len(TORCH_VARIABLES) or "PET_NNODES" in variables
     if not missing:  # torch.distributed's variables take precedence over Slurm's
         rank_info = _from_torch_variables(variables)
     elif "SLURM_STEP_NODELIST" in variables:
         rank_info = _from_slurm(variables)
+    elif has_pod_rank or (is_pod and (has_peers or not may_be_alone)):
+        rank_info = _from_pod(variables)
     elif len(missing) < len(TORCH_VARIABLES):
         raise PreflightError(f"{', '.join(missing)} not set; {HOW_TO_LAUNCH}")
     elif may_be_alone and _read_int(variables, "SLURM_JOB_NUM_NODES", default=1) == 1:
-        rank_info = RankInfo(0, 1, candidates=[], job=None, prefix="preflight")
+        rank_info = ALONE
     else:
         raise PreflightError(f"this command tests the links between nodes, so {HOW_TO_LAUNCH}")
-    if rank_info and (count := rank_info.node_count) > MAX_NODES:
+    if rank_info is None:
+        return None
+    if (count := rank_info.node_count) > MAX_NODES:
         raise PreflightError(f"{count:,} nodes are too many; test {MAX_NODES:,} at a time")
-    return rank_info
+    if is_pod and not node and count > 1:
+        raise PreflightError(
+            "a pod's host name is not its node's; add to this container's env: "
+            "{name: PREFLIGHT_NODE, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}"
+        )
+    return replace(rank_info, is_pod=is_pod and bool(node))
 
 
 def _from_slurm(variables: Mapping[str, str]) -> RankInfo | None:
@@ -176,6 +212,45 @@ def _from_torch_variables(variables: Mapping[str, str]) -> RankInfo | None:
     prefix = f"preflight/{variables.get('TORCHELASTIC_RESTART_COUNT', 0)}"
     step_names = step if len(step) == node_count else ()
     return RankInfo(node_rank, node_count, [leader], job, prefix, step_names=step_names)
+
+
+def _from_pod(variables: Mapping[str, str]) -> RankInfo:
+    """Read the place of a pod in an Indexed Job, of which JobSets and TrainJobs are made."""
+    if variables.get("PET_NNODES") == "1":
+        return ALONE
+    rank_name, count_name, host_name = _find_pod_variables(variables)
+    node_count = _read_int(variables, count_name, minimum=1)
+    job, jobs = 0, 1
+    if rank_name == "JOB_COMPLETION_INDEX" and variables.keys() & JOBSET_VARIABLES:
+        jobs = _read_int(variables, "JOBSET_REPLICAS", minimum=1)  # each counts its pods from 0
+        job = _read_int(variables, "JOBSET_JOB_INDEX", maximum=jobs - 1)
+    per_job, rest = divmod(node_count, jobs)
+    if rest:
+        raise PreflightError(
+            f"{count_name} is {node_count}; set it to the number of pods in all {jobs} Jobs"
+        )
+    node_rank = job * per_job + _read_int(variables, rank_name, maximum=per_job - 1)
+    host = clip(variables[host_name]).strip("[]") or "?"
+    # Not the trainer's port, and another for each job, since pods may share their host's network.
+    port = FIRST_PORT + zlib.crc32(host.encode(errors="replace")) % PORT_SLOTS
+    leader = Candidate(node_rank=0, name="rank 0", host=host, port=port)
+    return RankInfo(node_rank, node_count, [leader], job=None, prefix="preflight")
+
+
+def _find_pod_variables(variables: Mapping[str, str]) -> list[str]:
+    """Return the name that is set of each entry in `POD_VARIABLES`, or say what the pod lacks."""
+    found, lacking = [], []
+    for names, advice in POD_VARIABLES.items():
+        if name := next((name for name in names if name in variables), None):
+            found.append(name)
+        else:
+            lacking.append(f"{names[0]} ({advice})")
+    if lacking:
+        raise PreflightError(
+            f"this container lacks {' and '.join(lacking)}; under Kubeflow Trainer, name it in the "
+            "runtime's mlPolicy.torch.envInjection instead"
+        )
+    return found
 
 
 def _read_int(

@@ -5,13 +5,14 @@ node prints or stores the result.
 """
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import closing
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from preflight.model.base_record import clip
+from preflight.model.base_record import MAX_TEXT, clip
 from preflight.model.errors import PreflightError
 from preflight.model.settings import Settings
 from preflight_cli import options
@@ -21,12 +22,15 @@ from preflight_cli.views.progress import log
 
 if TYPE_CHECKING:
     from preflight.fabric.dispatch import Dispatcher
-    from preflight.fabric.messages import ExitCode
+    from preflight.fabric.leader import RunTests
+    from preflight.fabric.startup import FabricRequest, RankInfo
     from preflight.model.fabric import FabricRun
     from preflight.model.profile import Profile
+    from preflight.scheduler.topology import Switches
 
 HELP_SECTION = "local", 60
 STORE_TIMEOUT_SECONDS = 60  # the server analyses a run before it answers
+SWITCHES_TIMEOUT_SECONDS = 10
 
 _FABRIC_OPTIONS = (
     click.option(
@@ -56,7 +60,8 @@ _FABRIC_OPTIONS = (
         "--topology",
         type=options.PATH,
         metavar="FILE",
-        help="Read the switches from this topology.conf or topology.yaml.  [default: Slurm's]",
+        help="Read the switches from this topology.conf or topology.yaml.  [default: Slurm's, "
+        "or else the server's]",
     ),
     click.option(
         "--oversubscription",
@@ -83,29 +88,64 @@ def fabric(node: str | None, server: str | None, as_json: bool, **flags: Any) ->
     """Find the slow or broken NIC, node or switch.
 
     It times all-reduces between pairs of nodes, with PyTorch. Run it once on each node:
-    `srun preflight fabric`, or with RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT set. Exits 1 for
-    a faulty part or an untested node. With a tester's token, the run is stored.
+    `srun preflight fabric`, in an Indexed Job, a JobSet or a TrainJob, or with RANK, WORLD_SIZE,
+    MASTER_ADDR and MASTER_PORT set. Exits 1 for a faulty part or an untested node. With a tester's
+    token, the run is stored.
     """
     from preflight.fabric.startup import parse_request, read_rank_info
 
     settings = load_settings(node=node, server=server)
     request = parse_request(**flags)
-    if not (rank_info := read_rank_info(os.environ)):
+    if not (rank_info := read_rank_info(os.environ, settings.node)):
         return 0
-    from preflight.fabric.node_session import join_run
+    from preflight.fabric.messages import Finish
 
-    def run_tests(dispatcher: "Dispatcher") -> "ExitCode":
+    def run_tests(dispatcher: "Dispatcher") -> Finish:
         from preflight.fabric.rounds import run_fabric_test
         from preflight_cli.views.console import print_answer
-        from preflight_cli.views.fabric import show_verdict
+        from preflight_cli.views.fabric import show_verdict, summarise_verdict
 
         run, verdict = run_fabric_test(dispatcher, request, settings.min_loss_pct)
-        print_answer(verdict, as_json, show_verdict)
+        print_answer(verdict, as_json, partial(show_verdict, is_pod=rank_info.is_pod))
         if dispatcher.record.is_storable:
             _store(run, settings, is_requested=bool(server))
-        return 0 if verdict.is_clean else 1
+        summary = clip(summarise_verdict(verdict), MAX_TEXT)
+        return Finish(exit_code=0 if verdict.is_clean else 1, summary=summary)
 
-    return join_run(rank_info, request, settings, load_profile(settings), log, run_tests)
+    return take_part(rank_info, request, settings, run_tests)
+
+
+def take_part(
+    rank_info: "RankInfo", request: "FabricRequest", settings: Settings, run_tests: "RunTests"
+) -> int:
+    """Take part in a run with what the server knows, if there is one. Return the exit code."""
+    from preflight.fabric.node_session import join_run
+    from preflight.scheduler.factory import scheduler_for
+
+    def find_switches(nodes: Sequence[str]) -> tuple["Switches", list[str]]:
+        if request.topology or rank_info.job or not settings.token:
+            return scheduler_for(settings).find_switches(nodes, request.topology)
+        return fetch_switches(settings, nodes)
+
+    profile = load_profile(settings)
+    return join_run(rank_info, request, settings, profile, log, find_switches, run_tests)
+
+
+def fetch_switches(settings: Settings, nodes: Sequence[str]) -> tuple["Switches", list[str]]:
+    """Ask the server for the switches above these nodes. A failure is only a note."""
+    from preflight.model.questions.topology import Topology, TopologyQuestion
+    from preflight.scheduler.topology import look_up_switches
+    from preflight_agent.reporting.client import Client
+
+    body = TopologyQuestion(nodes=list(nodes)).model_dump_json()
+    try:
+        with closing(Client.of(settings)) as client:
+            known = client.ask(
+                Topology, "POST", "topology", content=body, timeout=SWITCHES_TIMEOUT_SECONDS
+            ).switches
+    except PreflightError as error:
+        return {}, [f"The switches are unknown, so none can be named: {error}"]
+    return look_up_switches(nodes, known, "The server") if known else ({}, [])
 
 
 def load_profile(settings: Settings) -> "Profile":

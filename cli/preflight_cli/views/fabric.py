@@ -6,14 +6,15 @@ from collections.abc import Sequence
 from rich.text import Text
 
 from preflight.model.fabric import CollectiveResult, FabricVerdict, FaultyPart, RailSummary
-from preflight.model.hostlist import fold
+from preflight.model.hostlist import expand, fold
 from preflight.model.units import format_count, format_size
+from preflight_cli.views.affinity import avoid_nodes
 from preflight_cli.views.console import STYLES, say, say_table
 
 
-def show_verdict(verdict: FabricVerdict) -> None:
-    """Print the faulty and suspect parts, each rail's speed, and last the host lists to paste."""
-    say(_headline(verdict) + (" (simulated)" if verdict.simulated else ""))
+def show_verdict(verdict: FabricVerdict, is_pod: bool = False) -> None:
+    """Print the faulty and suspect parts, each rail's speed, and last the nodes to use or avoid."""
+    say(_headline(verdict))
     _show_parts("Faulty", "fail", verdict.culprits)
     _show_parts("Suspect", "warn", verdict.inconclusive)
     if verdict.inconclusive:
@@ -27,9 +28,17 @@ def show_verdict(verdict: FabricVerdict) -> None:
     say_table("RAIL", "TESTS", "TYPICAL", "SLOW BELOW", "LINK", "TRANSPORT", rows=rows)
     show_baseline(verdict)
     show_notes(verdict.notes)
-    # Slurm takes an empty list for no limit at all, so none is printed.
-    lists = {"--nodelist": verdict.passing, "--exclude": verdict.failing}
-    say("".join(f"\n{flag}={nodes}" for flag, nodes in lists.items() if nodes))
+    if not is_pod:
+        # Slurm takes an empty list for no limit at all, so none is printed.
+        lists = {"--nodelist": verdict.passing, "--exclude": verdict.failing}
+        say("".join(f"\n{flag}={nodes}" for flag, nodes in lists.items() if nodes))
+    elif verdict.failing:
+        say(f"\n{avoid_nodes(expand(verdict.failing))}")
+
+
+def summarise_verdict(verdict: FabricVerdict) -> str:
+    """Return the verdict in one line."""
+    return _headline(verdict) + (f" Failing: {verdict.failing}." if verdict.failing else "")
 
 
 def show_baseline(verdict: FabricVerdict) -> None:
@@ -52,7 +61,8 @@ def _headline(verdict: FabricVerdict) -> str:
         found.append(f"{format_count(len(verdict.inconclusive), 'suspect')} (inconclusive)")
     if verdict.untested:
         found.append(f"{format_count(len(verdict.untested), 'node')} untested")
-    return f"{', '.join(found)}, after {format_count(verdict.rounds, 'round')}."
+    label = " (simulated)" if verdict.simulated else ""
+    return f"{', '.join(found)}, after {format_count(verdict.rounds, 'round')}.{label}"
 
 
 def _show_parts(label: str, status: str, parts: Sequence[FaultyPart]) -> None:

@@ -4,17 +4,18 @@ from collections import defaultdict
 
 from rich.text import Text
 
-from preflight.model.hostlist import fold
+from preflight.model.hostlist import expand, fold
 from preflight.model.problems import STATES, Problem
 from preflight.model.units import format_count
 from preflight.model.verification import Verification
+from preflight_cli.views.affinity import avoid_nodes
 from preflight_cli.views.console import badge, say, say_table
 from preflight_cli.views.fabric import show_baseline, show_notes
 
 
-def show_verification(verification: Verification) -> None:
-    """Print the problems, what was not run, and last the `--exclude` to paste."""
-    say(_headline(verification) + (" (simulated)" if verification.simulated else ""))
+def show_verification(verification: Verification, is_pod: bool = False) -> None:
+    """Print the problems, what was not run, and last the `--exclude` or affinity to paste."""
+    say(summarise_verification(verification))
     # Nodes with the very same problem share a row.
     problems = defaultdict[Problem, list[str]](
         list, {shared: [] for shared in verification.problems}
@@ -38,8 +39,13 @@ def show_verification(verification: Verification) -> None:
     for checks, nodes in not_run.items():
         say(f"\nNot run on {fold(nodes)}, as they need root: {checks}")
     show_notes(verification.notes)
-    if verification.exclude:
-        say(f"\n--exclude={verification.exclude}")
+    if exclude := verification.exclude:
+        say(f"\n{avoid_nodes(expand(exclude))}" if is_pod else f"\n--exclude={exclude}")
+
+
+def summarise_verification(verification: Verification) -> str:
+    """Return the verdict in one line."""
+    return _headline(verification) + (" (simulated)" if verification.simulated else "")
 
 
 def _headline(verification: Verification) -> str:
