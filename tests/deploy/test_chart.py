@@ -1,25 +1,28 @@
 """The Helm chart, on a real API server. No kubelet runs: containers' commands run on this host."""
 
-import base64
 import json
-import ssl
 
-import httpx
 import pytest
 import yaml
 
 from preflight.version import __version__
-from tests.support.chart import CHART, install_chart
+from tests.support.chart import (
+    AGENT,
+    CHART,
+    CORE,
+    SERVER,
+    SERVICE,
+    Container,
+    install_chart,
+    pod_of,
+    start_server,
+)
 from tests.support.kubernetes import TAINT, program
 from tests.support.messages import mentions
-from tests.support.processes import LISTENING, PREFLIGHT, free_port, run, wait_for
-from tests.support.tokens import token_command
+from tests.support.processes import run, wait_for
 
 pytestmark = pytest.mark.slow
 
-CORE, APPS = (f"/{api}/v1/namespaces/preflight" for api in ("api", "apis/apps"))
-SERVER, AGENT = f"{APPS}/deployments/preflight-server", f"{APPS}/daemonsets/preflight-agent"
-SERVICE = "preflight-server.preflight.svc"
 CA = "-----BEGIN CERTIFICATE-----\nours\n-----END CERTIFICATE-----\n"
 VALUES = {
     "nodeSelector": {"gpu": True},
@@ -35,10 +38,6 @@ VALUES = {
 def cluster(control_plane):
     install_chart(control_plane)
     return control_plane
-
-
-def pod_of(cluster, workload):
-    return cluster.call("GET", workload)["spec"]["template"]
 
 
 def volume_of(pod, name):
@@ -113,70 +112,6 @@ def test_the_servers_pod_meets_the_restricted_security_standard(cluster):
     assert [create(SERVER), create(AGENT)] == [201, 403]
 
 
-class Container:
-    """A pod's container as a command of this host, with its volumes as folders under `root`."""
-
-    def __init__(self, cluster, pod, root, port):
-        (container,) = pod["spec"]["containers"]
-        self.cluster, self.pod = cluster, pod
-        self.command = [PREFLIGHT, *container["command"][1:]]
-        mounts = {m["mountPath"]: m["name"] for m in container["volumeMounts"]}
-        self._on_host = {f'"{path}': f'"{root}/{name}' for path, name in mounts.items()}
-        self._on_host |= {SERVICE: "127.0.0.1", "8420": str(port)}
-        for volume in pod["spec"]["volumes"]:
-            (folder := root / volume["name"]).mkdir(parents=True)
-            for name, text in self._files(volume).items():
-                (folder / name).touch(0o644)
-                (folder / name).write_text(self._map(text) if name.endswith(".toml") else text)
-        env = {variable["name"]: self._value(variable) for variable in container["env"]}
-        self.env = json.loads(self._map(json.dumps(env)))
-        self.env["PREFLIGHT_STATE_DIR"] = ""  # which the tests' own fixture sets
-
-    def _map(self, text):
-        for old in sorted(self._on_host, key=len, reverse=True):
-            text = text.replace(old, self._on_host[old].replace('"', "\0"))
-        return text.replace("\0", '"')
-
-    def _value(self, variable):
-        if "value" in variable:
-            return variable["value"]
-        if key := variable["valueFrom"].get("secretKeyRef"):
-            return self._secret(key["name"])[key["key"]]
-        section, field = variable["valueFrom"]["fieldRef"]["fieldPath"].split(".")
-        return self.pod[section][field]
-
-    def _secret(self, name):
-        data = self.cluster.call("GET", f"{CORE}/secrets/{name}")["data"]
-        return {key: base64.b64decode(value).decode() for key, value in data.items()}
-
-    def _files(self, volume):
-        if source := volume.get("configMap"):
-            return self.cluster.call("GET", f"{CORE}/configmaps/{source['name']}")["data"]
-        if source := volume.get("secret"):
-            return self._secret(source["secretName"])
-        if "projected" not in volume:
-            return {}
-        (token,) = (source["serviceAccountToken"] for source in volume["projected"]["sources"])
-        bound = {"kind": "Pod", "apiVersion": "v1", "name": self.pod["metadata"]["name"]}
-        spec = {"audiences": [token["audience"]], "boundObjectRef": bound}
-        account = self.pod["spec"]["serviceAccountName"]
-        return {token["path"]: self.cluster.token("preflight", account, **spec)}
-
-
-def start_server(cluster, processes, folder):
-    """Start the server as its pod would, and return an operator's client."""
-    server = Container(cluster, pod_of(cluster, SERVER), folder / "server", free_port())
-    token = cluster.token("preflight", server.pod["spec"]["serviceAccountName"])
-    env = server.env | {"KUBECONFIG": cluster.kubeconfig(token, "server")}
-    address = processes.start("server", *server.command, env=env).wait_for_output(LISTENING)[1]
-    ca = cluster.call("GET", "/api/v1/namespaces/default/configmaps/preflight-client")["data"]
-    verify = ssl.create_default_context(cadata=ca["ca.crt"])
-    verify.verify_flags |= ssl.VERIFY_X509_STRICT  # as from Python 3.13
-    operator = token_command("create", "--role", "operator", env=server.env).strip()
-    options = {"headers": {"Authorization": f"Bearer {operator}"}, "trust_env": False}
-    return processes.enter_context(httpx.Client(base_url=address, verify=verify, **options))
-
-
 def test_an_agent_lands_on_a_tainted_node_and_its_report_taints_it(cluster, processes, tmp_path):
     install_chart(cluster, mode="enforce", **VALUES)
     taints = [{"key": key, "effect": "NoSchedule"} for key in (TAINT, "amd.com/gpu")]
@@ -196,7 +131,7 @@ def test_an_agent_lands_on_a_tainted_node_and_its_report_taints_it(cluster, proc
     assert pod["spec"]["containers"][0]["resources"]["requests"].keys() == {"cpu", "memory"}
 
     cluster.call("PATCH", "/api/v1/nodes/n001", {"spec": {"taints": []}})
-    api = start_server(cluster, processes, tmp_path)
+    _, api = start_server(cluster, processes, tmp_path)
     assert api.get("/healthz", extensions={"sni_hostname": SERVICE}).status_code == 200
     agent = Container(cluster, pod, tmp_path / "agent", api.base_url.port)
     assert agent.env["PREFLIGHT_HOST_PID"] == "1"
@@ -234,7 +169,8 @@ def test_postgresql_and_our_own_certificate_replace_the_volume_and_the_generated
     assert cluster.call("GET", SERVER)["spec"]["replicas"] == 2
     assert "emptyDir" in volume_of(pod_of(cluster, SERVER), "state")
     assert cluster.http.get(f"{CORE}/secrets/preflight-generated-tls").status_code == 404
-    assert start_server(cluster, processes, tmp_path).get("/api/v1/nodes").status_code == 200
+    _, api = start_server(cluster, processes, tmp_path)
+    assert api.get("/api/v1/nodes").status_code == 200
     assert not list(tmp_path.rglob("server.db"))
 
 

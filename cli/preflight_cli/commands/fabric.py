@@ -123,7 +123,7 @@ def take_part(
     from preflight.scheduler.factory import scheduler_for
 
     def find_switches(nodes: Sequence[str]) -> tuple["Switches", list[str]]:
-        if request.topology or rank_info.job or not settings.token:
+        if request.topology or rank_info.job or not settings.token_source:
             return scheduler_for(settings).find_switches(nodes, request.topology)
         return fetch_switches(settings, nodes)
 
