@@ -252,6 +252,9 @@ class NodeCheckup(AdmissionDecision):
     mode: Mode
     reconciles: bool
     scheduler: SchedulerName | None = None
+    is_in_scheduler: bool | None = Field(
+        None, description="Whether the server finds the node there. Null if it cannot tell."
+    )
     is_own_token: bool = Field(False, description="The caller's token is for this node alone.")
     repair: list[Action] = Field([], description="The server's setting, like the next.")
     reboot_timeout: float = 0

@@ -1,12 +1,14 @@
 """Creates the scheduler that the settings call for. No other module knows which ones exist."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from preflight.model.errors import PreflightError
 from preflight.model.settings import Settings
+from preflight.model.tolerations import Tolerations
 from preflight.scheduler.protocol import (
     AgentScheduler,
     BatchScheduler,
@@ -76,6 +78,16 @@ def queue_for(settings: Settings, environment: Mapping[str, str]) -> JobQueue:
 def read_scheduler_config(settings: Settings, timeout: float) -> SchedulerConfig:
     """Ask the scheduler for the configuration that it is running with."""
     return parse_config(_scontrol(settings, timeout).run("show", "config"))
+
+
+def toleration_reader_for(settings: Settings, timeout: float) -> Callable[[], Tolerations] | None:
+    """Return a function that reads which pods can run on a drained node, if drains are taints."""
+    if not settings.kubernetes:
+        return None
+    api = _api_server(timeout)
+    from preflight.scheduler.kubernetes.tolerations import read_tolerations
+
+    return partial(read_tolerations, api)
 
 
 def read_topology(path: Path) -> Switches:

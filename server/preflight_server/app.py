@@ -22,6 +22,7 @@ from preflight_server.draining.reconciler import Reconciler
 from preflight_server.draining.repairer import Repairer, check_repair_settings
 from preflight_server.features.evidence import build_evidence
 from preflight_server.features.monitoring import add_monitoring
+from preflight_server.features.tolerations import TolerationCache
 from preflight_server.http.auth import AuthMiddleware
 from preflight_server.http.errors import install_error_handlers
 from preflight_server.http.openapi import add_docs
@@ -75,6 +76,7 @@ def create_app(fleet: Fleet, *, anyone_may_read: bool = False) -> FastAPI:
     app.state.fleet, app.state.auth, app.state.report_queue = fleet, auth, report_queue
     app.state.is_leader = lambda: leadership.is_leader
     app.state.write_monitor, app.state.benchmark_slots = write_monitor, _benchmark_slots(fleet)
+    app.state.tolerations = TolerationCache(fleet)
     install_error_handlers(app)
     app.add_middleware(auth.middleware)
     if anyone_may_read:
