@@ -16,17 +16,20 @@ from rich.text import Text
 
 from preflight.checks.facts import probe_identity
 from preflight.machine import open_machine
+from preflight.model.errors import PreflightError
 from preflight.model.report import Status
 from preflight.model.settings import Settings
 from preflight.scheduler.protocol import SchedulerError
 from preflight_agent.kill_switch import config_path
 from preflight_cli import options
-from preflight_cli.doctor import node, server, slurm
+from preflight_cli.doctor import kubernetes, node, server, slurm
 from preflight_cli.doctor.context import (
     Config,
     Context,
     SlurmInfo,
+    is_on_kubernetes,
     query_agent,
+    query_kubernetes,
     query_slurm,
     read_config,
 )
@@ -47,7 +50,8 @@ T = TypeVar("T")
 def doctor(node: str | None, server: str | None, strict: bool, as_json: bool) -> int:
     """Check this machine's installation, and print the fix for each problem.
 
-    It changes nothing. Run it as root, on a compute node and on the head node.
+    It changes nothing. Run it as root, on a compute node and on the head node. On Kubernetes, run
+    it in an agent's pod, and anywhere with a reader's token.
     """
     with working("Checking the installation"):
         diagnosis = diagnose(node=node, server=server)
@@ -78,6 +82,7 @@ def diagnose(**flags: str | None) -> Diagnosis:
         "name": node.check_name,
         "hooks": slurm.check_hooks,
         "burn-in": slurm.check_burn_ins,
+        "tolerations": kubernetes.check_tolerations,
         "torch": node.check_torch,
     }
     findings: dict[str, list[DoctorFinding]] = {part: [] for part in checks}
@@ -108,14 +113,18 @@ def _read_context(flags: dict[str, str | None]) -> Context:
     name_query = _start(lambda: _read_node_name(settings))
     agent_query = _start(lambda: query_agent(settings))
     slurm_query = _start(lambda: query_slurm(settings))
+    kubernetes_query = _start(lambda: query_kubernetes(settings))
     name = _result(name_query, deadline, socket.gethostname().partition(".")[0])
     agent = _result(agent_query, deadline, TimeoutError("timed out"))
     slurm_info = _result(slurm_query, deadline, SchedulerError("scontrol did not answer"))
+    tolerations = _result(kubernetes_query, deadline, PreflightError("no answer came in time"))
+    if is_on_kubernetes(settings, slurm_info, tolerations):
+        return Context(config, name, agent, None, tolerations, has_health_check=False)
     health_check = None
     if isinstance(slurm_info, SlurmInfo):
         search = _start(partial(slurm.find_hook, slurm.HEALTH_CHECK, slurm_info.config))
         health_check = _result(search, _deadline(), None)
-    return Context(config, name, agent, slurm_info, has_health_check=health_check is not None)
+    return Context(config, name, agent, slurm_info, None, has_health_check=health_check is not None)
 
 
 def _read_node_name(settings: Settings) -> str:

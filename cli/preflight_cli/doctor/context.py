@@ -1,7 +1,8 @@
-"""Reads what several of the doctor's checks need: the settings, the running agent and Slurm."""
+"""Reads what several of the doctor's checks need: the settings, the agent and the scheduler."""
 
+import os
 import socket
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,15 +10,19 @@ from pydantic import ValidationError
 
 from preflight.model.errors import PreflightError
 from preflight.model.settings import Settings
+from preflight.model.tolerations import Tolerations
 from preflight.policy.drain_state import SchedulerNode
-from preflight.scheduler.factory import read_scheduler_config, scheduler_for
+from preflight.scheduler.factory import read_scheduler_config, scheduler_for, toleration_reader_for
 from preflight.scheduler.protocol import SchedulerConfig, SchedulerError
 from preflight_agent.hook_listener import AgentInfo
 from preflight_agent.hooks.client import ask_agent, read_settings
+from preflight_agent.reporting.client import Client
+from preflight_cli.doctor.findings import PODS, SYSTEMD, ServiceAdvice
 from preflight_cli.settings import load_settings
 
 AGENT_SECONDS = 3
 SLURM_SECONDS = 12  # scontrol gives up after 10, with a better message than our timeout's
+KUBERNETES_SECONDS = 10
 # What is still taken from a settings file that does not load.
 SALVAGED_SETTINGS = ("state_dir", "server", "token", "token_file", "ca", "node", "scontrol")
 
@@ -50,12 +55,13 @@ class SlurmInfo:
 
 @dataclass(frozen=True)
 class Context:
-    """What is known of this machine. The agent and Slurm are errors if they did not answer."""
+    """What is known of this machine. Whatever did not answer is an error."""
 
     config: Config
     configured_name: str  # from the settings, or else the host name
     agent: AgentInfo | OSError
-    slurm: SlurmInfo | SchedulerError
+    slurm: SlurmInfo | SchedulerError | None  # None on Kubernetes
+    kubernetes: Tolerations | PreflightError | None  # None anywhere else
     has_health_check: bool  # Slurm runs our HealthCheckProgram
 
     @property
@@ -88,7 +94,11 @@ class Context:
         has_had_agent = not isinstance(self.agent, FileNotFoundError | PermissionError)
         if self.slurm_name or has_had_agent or self.settings.node or self.settings.local:
             return True
-        return False if isinstance(self.slurm, SlurmInfo) else None
+        return None if isinstance(self.slurm, SchedulerError) else False
+
+    @property
+    def advice(self) -> ServiceAdvice:
+        return PODS if self.kubernetes else SYSTEMD
 
     @property
     def is_controller(self) -> bool:
@@ -132,6 +142,39 @@ def query_slurm(settings: Settings) -> SlurmInfo | SchedulerError:
         return SlurmInfo(config, scheduler_for(settings, SLURM_SECONDS).nodes())
     except SchedulerError as error:
         return error
+
+
+def query_kubernetes(settings: Settings) -> Tolerations | PreflightError:
+    """Read tolerations from the API server if the settings allow that, or else from our server."""
+    if settings.local:
+        return Tolerations(scheduler=None)
+    errors = []
+    try:
+        if read := toleration_reader_for(settings, KUBERNETES_SECONDS):
+            return read()
+    except PreflightError as error:  # the server may have the credentials that this shell lacks
+        errors.append(error)
+    try:
+        with closing(Client.of(settings)) as client:
+            return client.ask(Tolerations, "GET", "tolerations", timeout=KUBERNETES_SECONDS)
+    except PreflightError as error:
+        errors.append(PreflightError(str(error).partition("; ")[0]))
+    return errors[0]
+
+
+def is_on_kubernetes(
+    settings: Settings, slurm: SlurmInfo | SchedulerError, answer: Tolerations | PreflightError
+) -> bool:
+    """Go by the settings, or else the server. Being in a pod counts last: Slurm may run in pods."""
+    served = answer.scheduler if isinstance(answer, Tolerations) else None
+    if scheduler := settings.scheduler or served:
+        return scheduler == "kubernetes"
+    return is_in_pod() and isinstance(slurm, SchedulerError) and slurm.is_not_installed
+
+
+def is_in_pod() -> bool:
+    """Return whether this process runs in a Kubernetes pod."""
+    return "KUBERNETES_SERVICE_HOST" in os.environ
 
 
 def _short_name(host: str) -> str:

@@ -1,6 +1,7 @@
 """The doctor's findings, and a function to make one of each status."""
 
 from functools import partial
+from typing import NamedTuple
 
 from pydantic import computed_field
 
@@ -9,6 +10,30 @@ from preflight.model.report import Status, worst_status
 
 RUN_AS_ROOT = "Run this as root."
 RECONFIGURE = "in slurm.conf, and run `scontrol reconfigure`."
+
+
+class ServiceAdvice(NamedTuple):
+    """What remedies say about the agent's and the server's processes."""
+
+    start_agent: str
+    restart_agent: str
+    agent_log: str
+    server_status: str
+
+
+SYSTEMD = ServiceAdvice(
+    start_agent="Run `systemctl enable --now preflight-agent`. "
+    "If it does not start, see `journalctl -u preflight-agent`.",
+    restart_agent="systemctl restart preflight-agent",
+    agent_log="`journalctl -u preflight-agent`",
+    server_status="`systemctl status preflight-server`",
+)
+PODS = ServiceAdvice(
+    start_agent="See the log of this node's agent pod.",
+    restart_agent="Delete this node's agent pod, and its DaemonSet starts another.",
+    agent_log="the log of its pod",
+    server_status="the server's log",
+)
 
 
 class DoctorFinding(Record):

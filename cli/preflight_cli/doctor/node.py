@@ -22,12 +22,7 @@ from preflight_cli.doctor.context import Config, Context, SlurmInfo
 from preflight_cli.doctor.findings import RUN_AS_ROOT, DoctorFinding, fail, ok, skip, unknown, warn
 
 TORCH_SECONDS = 120
-RESTART_AGENT = "systemctl restart preflight-agent"
-START_AGENT = (
-    "Run `systemctl enable --now preflight-agent`. "
-    "If it does not start, see `journalctl -u preflight-agent`."
-)
-NOT_A_COMPUTE_NODE = "Slurm runs no jobs on this machine"
+NOT_A_COMPUTE_NODE = "this machine is not a compute node"
 
 
 def check_config(config: Config) -> Iterator[DoctorFinding]:
@@ -55,7 +50,7 @@ def check_agent(context: Context) -> Iterator[DoctorFinding]:
         yield ok("agent", f"it answers on its socket in {state_dir}")
         if agent.version != __version__:
             message = f"it runs release {agent.version}, but {__version__} is installed"
-            yield warn("agent", message, RESTART_AGENT)
+            yield warn("agent", message, context.advice.restart_agent)
         if agent.node is None:
             remedy = "Try again in a minute; `preflight check` shows what is slow."
             yield unknown("agent", "its first check run has not ended", remedy)
@@ -70,10 +65,10 @@ def check_agent(context: Context) -> Iterator[DoctorFinding]:
     elif is_absent:
         report = fail if context.is_compute_node else unknown
         message = f"no agent is listening in {state_dir}, so jobs start unchecked"
-        yield report("agent", message, START_AGENT)
+        yield report("agent", message, context.advice.start_agent)
     else:
         message = f"it does not answer in {state_dir} ({agent}), so jobs start unchecked"
-        yield fail("agent", message, RESTART_AGENT)
+        yield fail("agent", message, context.advice.restart_agent)
     if off := why_off(state_dir):
         yield fail("kill switch", off, "Run `preflight on`; until then every job is admitted.")
     else:
@@ -84,8 +79,10 @@ def check_agent(context: Context) -> Iterator[DoctorFinding]:
 
 def check_name(context: Context) -> Iterator[DoctorFinding]:
     """Check that this machine reports under the name that Slurm has for it."""
+    if context.slurm is None:
+        return  # only the server can ask Kubernetes, so `check_server` does this
     name, slurm_name, path = context.reported_name, context.slurm_name, context.config.path
-    configured_name = context.configured_name
+    configured_name, restart = context.configured_name, context.advice.restart_agent
     if not isinstance(context.slurm, SlurmInfo):
         yield unknown("name", f"cannot tell whether Slurm knows {name}", "Fix `slurm` first.")
     elif not context.is_compute_node:
@@ -102,9 +99,9 @@ def check_name(context: Context) -> Iterator[DoctorFinding]:
         ours = "the agent reports as" if context.running_agent else "this node would report as"
         slurms = f"calls this machine {slurm_name}" if slurm_name else "has no such node"
         if best_name == configured_name:
-            remedy = f"Run `{RESTART_AGENT}`, with no --node."
+            remedy = f"Run `{restart}`, with no --node."
         else:
-            remedy = f'Set node = "{best_name or "NAME"}" in {path}, and run `{RESTART_AGENT}`.'
+            remedy = f'Set node = "{best_name or "NAME"}" in {path}, and run `{restart}`.'
         yield fail("name", f"{ours} {name}, but Slurm {slurms}, so it cannot be drained", remedy)
 
 

@@ -10,8 +10,9 @@ from preflight.model.errors import PreflightError
 from preflight.model.settings import Mode
 from preflight.model.units import format_age, format_duration
 from preflight_agent.reporting.client import Client, ResponseError, TlsError
-from preflight_cli.doctor.context import Context, SlurmInfo
+from preflight_cli.doctor.context import Context, SlurmInfo, is_in_pod
 from preflight_cli.doctor.findings import RUN_AS_ROOT, DoctorFinding, fail, ok, skip, unknown, warn
+from preflight_cli.doctor.kubernetes import CHECK_API_SERVER
 from preflight_cli.doctor.repair import check_repair
 
 REQUEST_SECONDS = 5
@@ -53,7 +54,7 @@ def tls_finding(part: str, error: TlsError, prefix: str = "") -> DoctorFinding:
 
 
 def fetch_drains(client: Client) -> DrainPage:
-    """Return the server's drain budget and its Slurm status, with at most one drain."""
+    """Return the server's drain budget and its scheduler's status, with at most one drain."""
     return client.ask(DrainPage, "GET", "drains", params={"limit": 1}, timeout=REQUEST_SECONDS)
 
 
@@ -72,35 +73,47 @@ def _query_server(context: Context, client: Client) -> Iterator[DoctorFinding]:
     received_at = time.time()
     yield ok("server", f"{context.settings.server} answers")
     yield _check_role(context, status)
+    if status.scheduler == "kubernetes" and context.is_compute_node:
+        yield _check_name(context.reported_name, status.is_in_scheduler)
     if agent and agent.node and status.state == "unknown":
         age = format_age(status.last_report)
         message = f"the agent is running, but its last report arrived {age}"
-        yield fail("server", message, "See `journalctl -u preflight-agent` for the reason.")
+        yield fail("server", message, f"See {context.advice.agent_log} for the reason.")
     # The clocks agree if the server's time lies between the request and the response.
     server_time = status.time.timestamp()
     yield _check_clock(max(sent_at - server_time, 0) or min(received_at - server_time, 0))
     when = " by the server, ahead of jobs" if status.reconciles else " when a job reaches them"
-    yield _describe_mode(status.mode, when)
+    if context.kubernetes and not status.reconciles:
+        remedy = "Start it with --kubernetes."
+        yield warn("mode", "the server only watches, and can drain no node", remedy)
+    else:
+        yield _describe_mode(status.mode, when)
     if status.role == "agent":
-        yield skip("drains", "an agent token cannot see the budget; run this on the head node")
+        yield skip("drains", "an agent token cannot see the budget; run this with a reader's")
     else:
         yield from _check_drains(client)
         if isinstance(context.slurm, SlurmInfo):
             yield _check_all_nodes_report(context.slurm, client)
+        elif status.scheduler == "kubernetes" and status.is_in_scheduler is not None:
+            yield _check_selected_nodes_report(client)
     yield from check_repair(context, status)
 
 
 def _explain_error(context: Context, error: PreflightError) -> Iterator[DoctorFinding]:
     if isinstance(error, ResponseError) and error.status in (401, 403):
         yield ok("server", f"{context.settings.server} answers")
-        yield _explain_rejected_token(context, error.status)
+        if context.kubernetes and context.is_compute_node and is_in_pod():
+            remedy = "Give the pod the service account, projected token and node name of the chart."
+            yield fail("token", str(error).partition("; set PREFLIGHT_TOKEN")[0], remedy)
+        else:
+            yield _explain_rejected_token(context, error.status)
         yield from _not_checked(["clock", "mode"], because_of="token")
         return
     if isinstance(error, TlsError):
         yield tls_finding("server", error)
     else:
         path = context.config.path
-        remedy = f"Check `server` in {path}, and `systemctl status preflight-server`."
+        remedy = f"Check `server` in {path}, and {context.advice.server_status}."
         yield fail("server", str(error).partition("; start ")[0], remedy)
     yield from _not_checked(["token", "clock", "mode"], because_of="server")
 
@@ -144,6 +157,15 @@ def _new_token_remedy(context: Context) -> str:
     )
 
 
+def _check_name(name: str, is_in_kubernetes: bool | None) -> DoctorFinding:
+    if is_in_kubernetes is None:
+        return unknown("name", "the server cannot read Kubernetes' nodes", CHECK_API_SERVER)
+    if is_in_kubernetes:
+        return ok("name", f"the server finds {name} in Kubernetes")
+    remedy = "Make `node` the Node's name, and give it the labels in the server's `node_selector`."
+    return fail("name", f"the server finds no {name} in Kubernetes, so it cannot drain it", remedy)
+
+
 def _check_clock(seconds_ahead: float) -> DoctorFinding:
     skew = abs(seconds_ahead)
     if skew <= CLOCK_WARN_SECONDS:
@@ -176,11 +198,13 @@ def _check_drains(client: Client) -> Iterator[DoctorFinding]:
             "The server's user must be able to run `scontrol`, and be SlurmUser or have "
             "AdminLevel=Administrator."
         )
+        if page.scheduler == "kubernetes":
+            remedy = CHECK_API_SERVER
         yield fail("reconciler", page.slurm_trouble, remedy)
     elif page.reconciles:
-        yield ok("reconciler", "the server can read Slurm")
+        yield ok("reconciler", "the server can read the scheduler's nodes")
     else:
-        yield skip("reconciler", "the server runs without --slurm")
+        yield skip("reconciler", "the server is not connected to a scheduler")
 
 
 def _check_all_nodes_report(slurm: SlurmInfo, client: Client) -> DoctorFinding:
@@ -192,3 +216,13 @@ def _check_all_nodes_report(slurm: SlurmInfo, client: Client) -> DoctorFinding:
         remedy = "Start the agent there, and run `preflight doctor` there if it does not report."
         return warn("nodes", f"in service in Slurm, but never reported: {missing}", remedy)
     return ok("nodes", "every node that is in service in Slurm has reported")
+
+
+def _check_selected_nodes_report(client: Client) -> DoctorFinding:
+    """Name the nodes that the server finds in Kubernetes, and that have never reported."""
+    known_nodes = client.get_all_pages(NodePage, "nodes", "nodes").nodes
+    in_service = (n for n in known_nodes if all(p.code != "out-of-service" for p in n.problems))
+    if missing := hostlist.fold(node.name for node in in_service if not node.last_report):
+        remedy = "See why no agent's pod runs there, or leave them out with `node_selector`."
+        return warn("nodes", f"in service in Kubernetes, but never reported: {missing}", remedy)
+    return ok("nodes", "every node that is in service in Kubernetes has reported")

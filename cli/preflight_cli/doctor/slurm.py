@@ -71,6 +71,8 @@ HEALTH_CHECK = Hook("HealthCheckProgram", "preflight-healthcheck", "no health ch
 
 def check_hooks(context: Context) -> Iterator[DoctorFinding]:
     """Check that Slurm answers, and then each hook's files and settings."""
+    if context.slurm is None:
+        return
     if not isinstance(context.slurm, SlurmInfo):
         is_configured = "scontrol" in context.settings.model_fields_set
         report = unknown if context.slurm.is_not_installed and not is_configured else fail

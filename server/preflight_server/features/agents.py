@@ -24,6 +24,7 @@ from preflight.model.units import to_datetime
 from preflight.policy.benchmark_slots import SlotRequest
 from preflight_server.draining.benchmark_slots import BenchmarkSlots
 from preflight_server.draining.decisions import decide_drain_request
+from preflight_server.draining.reconciler import load_scheduler_error
 from preflight_server.features.nodes import node_detail
 from preflight_server.http.auth import (
     BearerDep,
@@ -50,6 +51,7 @@ from preflight_server.http.routing import (
     parse_body,
     read_body,
 )
+from preflight_server.store import nodes
 from preflight_server.store.tokens import Bearer
 
 router = FeatureRouter(Tag(30, "Agents", "The routes that agents and hooks call."))
@@ -142,6 +144,9 @@ def get_node_status(fleet: FleetDep, name: NodeNameParam, bearer: BearerDep) -> 
     """Return a node's state, the token's rights, and the server's mode, time and repairs."""
     settings = fleet.settings
     command = settings.repair_command if settings.command_actions else None
+    with fleet.database.read() as connection:
+        can_tell = settings.scheduler and not load_scheduler_error(connection, fleet.clock())
+        is_in_scheduler = nodes.may_be_in_slurm(connection, name) if can_tell else None
     return NodeCheckup(
         **dict(node_detail(fleet, name)),
         time=to_datetime(fleet.clock()),
@@ -150,6 +155,7 @@ def get_node_status(fleet: FleetDep, name: NodeNameParam, bearer: BearerDep) -> 
         mode=settings.mode,
         reconciles=bool(settings.scheduler),
         scheduler=settings.scheduler,
+        is_in_scheduler=is_in_scheduler,
         is_own_token=bearer.is_only_for(name),
         repair=list(settings.repair),
         reboot_timeout=settings.reboot_timeout,

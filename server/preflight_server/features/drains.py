@@ -23,7 +23,8 @@ from preflight_server.store import audit, node_status
 
 NO_LIMIT = 2**30
 
-router = FeatureRouter(Tag(90, "Drains", "The drain budget, drained nodes and the audit log."))
+DRAINS = Tag(90, "Drains", "The drain budget, drained nodes and the audit log.")
+router = FeatureRouter(DRAINS)
 
 
 class Notices(NamedTuple):
