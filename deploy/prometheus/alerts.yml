@@ -24,7 +24,7 @@ groups:
         expr: >-
           max without (instance, status) (preflight_drains{status="undrained"}) > 0
           and max without (instance) (preflight_enforcing) == 1
-          and max without (instance) (preflight_slurm_up)
+          and max without (instance) (preflight_slurm_up or preflight_kubernetes_up)
         for: 15m
         labels: {severity: warning}
         annotations:
@@ -45,6 +45,14 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: The server cannot use scontrol, so it cannot drain or undrain nodes
+          description: "`preflight drains` shows the error."
+
+      - alert: PreflightKubernetesUnreachable
+        expr: max without (instance) (preflight_kubernetes_up) == 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: The server cannot use the Kubernetes API, so it cannot add or remove its taint
           description: "`preflight drains` shows the error."
 
       - alert: PreflightCheckFailingWidely
@@ -74,7 +82,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "Nodes with no recent benchmark, whose speed is not known: {{ $value }}"
-          description: "`preflight status` names them, and `preflight sweep` measures them."
+          description: "`preflight status` names them. On Slurm, `preflight sweep` measures them."
 
       - alert: PreflightSharedLoss
         expr: max without (instance) (preflight_alerts) > 0
@@ -143,7 +151,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: 1% of admission requests take over {{ $value | humanizeDuration }}
-          description: After 2 s, the hook on the Slurm controller lets the job start unchecked.
+          description: On Slurm, after 2 s the controller's hook lets the job start unchecked.
 
       - alert: PreflightCertificateExpiring
         expr: preflight_tls_expiry_timestamp_seconds - time() < 14 * 86400

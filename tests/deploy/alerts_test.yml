@@ -92,3 +92,21 @@ tests:
           - {labels: '{alertname="PreflightServerErrors"}', value: 1}
           - {labels: '{alertname="PreflightAdmissionSlow"}', value: 1}
           - {labels: '{alertname="PreflightCertificateExpiring"}', value: 1}
+
+  - name: an API server that is down raises Kubernetes' alert, and not Slurm's
+    interval: 1m
+    input_series:
+      - {series: 'preflight_kubernetes_up{instance="a"}', values: 1x19 0x10}
+      - {series: 'preflight_kubernetes_up{instance="b"}', values: 1x19 0x10}
+      - {series: 'preflight_enforcing{instance="a"}', values: 1x30}
+      - {series: 'preflight_drains{instance="a",status="undrained"}', values: 1x30}
+    promql_expr_test:
+      - expr: count by (alertname) (ALERTS{alertstate="firing"})
+        eval_time: 19m
+        exp_samples:
+          - {labels: '{alertname="PreflightFaultsNotDrained"}', value: 1}
+      - expr: count by (alertname) (ALERTS{alertstate="firing"})
+        eval_time: 30m
+        exp_samples:
+          - {labels: '{alertname="PreflightFaultsNotDrained"}', value: 1}
+          - {labels: '{alertname="PreflightKubernetesUnreachable"}', value: 1}

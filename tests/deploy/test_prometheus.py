@@ -23,7 +23,7 @@ GRAPHED = [target["expr"] for panel in PANELS for target in panel["targets"]]
 PAGE = (REPO / "docs/reference/monitoring.md").read_text()
 
 PROMQL = {"and", "by", "group_left", "histogram_quantile", "ignoring", "max", "rate", "sum"}
-PROMQL |= {"time", "without"}
+PROMQL |= {"or", "time", "without"}
 
 
 def selectors(expression):
@@ -91,5 +91,6 @@ def test_every_expression_selects_series_that_a_real_scrape_over_tls_gives(proce
         for expression in (*RULES.values(), *GRAPHED):
             ask(expression.replace("$__rate_interval", "1m"))
             assert selectors(expression)
-            for selector in selectors(expression):
+            # A server has one scheduler. tests/cli/test_kubernetes.py scrapes the other's gauge.
+            for selector in selectors(expression) - {"preflight_kubernetes_up"}:
                 assert ask(f"last_over_time({selector}[1h])"), selector

@@ -104,8 +104,9 @@ class FleetGauges:
         yield from _repair_gauges(open_records.values())
         yield from _budget_gauges(budget)
         yield _gauge("enforcing", "1 in enforce mode", settings.mode == "enforce")
-        if settings.slurm:
-            yield _gauge("slurm_up", "1 while scontrol works", contact.is_working(now))
+        if scheduler := settings.scheduler:
+            description = "1 while the server can read and drain the scheduler's nodes"
+            yield _gauge(f"{scheduler}_up", description, contact.is_working(now))
 
         analysis = load_straggler_analysis(fleet)
         slow = {straggler.node for straggler in analysis.stragglers}
