@@ -51,7 +51,7 @@ profile = click.option(
     help="The hardware and versions to expect. `preflight profile learn` writes one.",
 )
 node = click.option(
-    "--node", metavar="NAME", help="The node's name in Slurm.  [default: host name]"
+    "--node", metavar="NAME", help="The node's name in the scheduler.  [default: host name]"
 )
 server = click.option(
     "--server",
@@ -88,7 +88,7 @@ min_busbw = click.option(
 def _not_empty(ctx: click.Context, param: click.Parameter, value: str | None) -> str | None:
     """Refuse an empty list, which `sinfo` prints if no node is idle. It must not mean all nodes."""
     if value is not None and not value.strip():
-        raise click.BadParameter("the list is empty; if it came from sinfo, no node matched")
+        raise click.BadParameter("the list is empty; if a command made it, no node matched")
     return value
 
 
@@ -99,7 +99,7 @@ def offered(field: str) -> Callable[[Command], Command]:
         field,
         metavar="LIST",
         callback=_not_empty,
-        help="The nodes to pick from, such as Slurm's idle ones.  [default: the whole fleet]",
+        help="The nodes to pick from, such as the idle ones.  [default: the whole fleet]",
     )
 
 

@@ -38,6 +38,7 @@ def render(viewer: Viewer, template: str, status: int = 200, **values: Any) -> R
         "viewer": viewer,
         "root": viewer.root,
         "sections": viewer.request.app.state.sections,
+        "on_kubernetes": viewer.fleet.settings.kubernetes,
         "is_live": status == 200 and viewer.request.method == "GET",
         "notices": None if skip_notices else load_notices(viewer.fleet),
     }

@@ -27,5 +27,5 @@ class Tolerations(Record):
 
     scheduler: SchedulerName | None
     taint: str = Field("", description="Its key and its effect, as `key:effect`.")
-    workloads: list[Workload] = []
+    workloads: list[Workload] = Field([])
     error: str | None = Field(None, description="Why the DaemonSets could not be listed.")

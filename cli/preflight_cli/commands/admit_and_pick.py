@@ -40,7 +40,7 @@ LONGEST_LIST = 200  # characters; --json has all of it
 def admit(nodes: str, no_replace: bool, server: str | None, as_json: bool, **fields: object) -> int:
     """Ask whether a job may run on these nodes.
 
-    LIST is a Slurm host list, such as 'n[001-064]'. If any node is refused, it exits 1 and
+    LIST is a host list, such as 'n[001-064]'. If any node is refused, it exits 1 and
     suggests replacements.
     """
     if no_replace and fields["spares"]:

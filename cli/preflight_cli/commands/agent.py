@@ -31,7 +31,7 @@ log = logging.getLogger("preflight_agent")
 @options.no_bench
 @click.option("--local", is_flag=True, help="Run with no server, and so with no drain budget.")
 def agent(root: Path | None, no_bench: bool, local: bool, **flags: object) -> None:
-    """Check this node regularly, report, and answer Slurm's hooks.
+    """Check this node regularly, and report to the server.
 
     It needs an agent token, unless --local is given. It benchmarks only while the node is idle.
     """

@@ -29,8 +29,8 @@ _COLOURS = {"undrained": "fail", "drained": "warn", "held": "unknown", "probatio
 def drains(reset: bool, server: str | None, as_json: bool) -> int:
     """Show the drained and faulty nodes, by the action that they need.
 
-    It also shows the drain budget. Exits 1 if that has tripped, or Slurm cannot be reached. A
-    reader's token is enough, except for --reset.
+    It also shows the drain budget. Exits 1 if that has tripped, or the scheduler cannot be reached.
+    A reader's token is enough, except for --reset.
     """
     with connect(server) as client:
         if reset:
@@ -42,7 +42,7 @@ def drains(reset: bool, server: str | None, as_json: bool) -> int:
 
 def _show_drains(page: DrainPage) -> None:
     budget = page.budget
-    who = "the server and the hooks" if page.reconciles else "only the hooks"
+    who = "the server" if page.reconciles else "only the hooks"
     if page.mode == "enforce":
         say(f"Mode: enforce. Faulty nodes are drained by {who}.")
     else:

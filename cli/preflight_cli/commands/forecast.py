@@ -36,7 +36,7 @@ HELP_SECTION = "ask", 60
 def forecast(size: str, server: str | None, as_json: bool, **fields: object) -> None:
     """Forecast a job's all-reduce time and failures on these nodes.
 
-    LIST is a Slurm host list, such as 'n[001-064]'.
+    LIST is a host list, such as 'n[001-064]'.
     """
     question = question_from(ForecastQuestion, bytes=parse_allreduce_size(size), **fields)
     with connect(server) as client:

@@ -31,7 +31,7 @@ OUTCOMES = {
 }
 
 reason = click.option(
-    "--reason", metavar="TEXT", default="", help="Why, for the audit log and Slurm's drain reason."
+    "--reason", metavar="TEXT", default="", help="Why, for the audit log and the drain reason."
 )
 
 
@@ -46,7 +46,7 @@ def _on_nodes(function: Callable[..., None]) -> Callable[..., None]:
 def block(reason: str, **target: Any) -> None:
     """Keep jobs off nodes until they are released.
 
-    LIST is a Slurm host list, such as 'n[001-064]'. A node's earlier blocks stay.
+    LIST is a host list, such as 'n[001-064]'. A node's earlier blocks stay.
     """
     _act("POST", "block", {"json": {"by": whoami(), "reason": reason}}, **target)
 
@@ -60,7 +60,7 @@ def block(reason: str, **target: Any) -> None:
 def release(reason: str, force: bool, **target: Any) -> None:
     """Lift blocks, and return nodes once their failed tests pass.
 
-    LIST is a Slurm host list, such as 'n[001-064]'. A node stays blocked until its test passes, so
+    LIST is a host list, such as 'n[001-064]'. A node stays blocked until its test passes, so
     you can release it before the repair. Baselines are kept.
     """
     _act("POST", "release", {"json": {"by": whoami(), "reason": reason, "force": force}}, **target)
@@ -73,7 +73,7 @@ def release(reason: str, force: bool, **target: Any) -> None:
 def rebaseline(reason: str, force: bool, **target: Any) -> None:
     """Accept nodes' present speeds as normal for their parts.
 
-    LIST is a Slurm host list, such as 'n[001-064]'. A part that is slower than its peers or a
+    LIST is a host list, such as 'n[001-064]'. A part that is slower than its peers or a
     published floor stays blocked.
     """
     _act(
@@ -86,7 +86,7 @@ def rebaseline(reason: str, force: bool, **target: Any) -> None:
 def retest(**target: Any) -> None:
     """Benchmark nodes when they are next idle.
 
-    LIST is a Slurm host list, such as 'n[001-064]'.
+    LIST is a host list, such as 'n[001-064]'.
     """
     _act("POST", "retest", {"json": {"by": whoami(), "reason": ""}}, **target)
 
@@ -97,7 +97,7 @@ def retest(**target: Any) -> None:
 def retire(reason: str, **target: Any) -> None:
     """Block nodes that are gone for good, and stop listing them.
 
-    LIST is a Slurm host list, such as 'n[001-064]'.
+    LIST is a host list, such as 'n[001-064]'.
     """
     _act("POST", "retire", {"json": {"by": whoami(), "reason": reason}}, **target)
 
@@ -128,7 +128,7 @@ def silence(
 ) -> None:
     """Stop known failures from blocking nodes, for a limited time.
 
-    LIST is a Slurm host list, such as 'n[001-064]'. Give one of --for, --until and --lift.
+    LIST is a host list, such as 'n[001-064]'. Give one of --for, --until and --lift.
     """
     if sum(map(bool, (span, until, lift))) != 1:
         raise PreflightError("a silence needs an end: give one of --for, --until and --lift")

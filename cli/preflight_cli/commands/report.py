@@ -50,7 +50,7 @@ def report(
 ) -> int:
     """Write an acceptance report on these nodes, as HTML and CSV.
 
-    LIST is a Slurm host list, such as 'n[001-064]'. Exits 1 unless every node passed.
+    LIST is a host list, such as 'n[001-064]'. Exits 1 unless every node passed.
     """
     question = question_from(AcceptanceQuestion, **fields)
     question.names()  # a bad list is refused before any file or the server is looked at

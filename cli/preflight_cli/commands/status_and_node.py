@@ -41,7 +41,7 @@ def _show_fleet(page: NodePage) -> None:
     say(f"{format_count(len(page.nodes), 'node')}: {tally}. {fit:,} can take a job.")
     say(_describe_coverage(page.nodes))
     if page.mode == "observe":
-        say("Observe mode: Slurm jobs start even on blocked nodes.")
+        say("Observe mode: jobs start even on blocked nodes.")
     if page.budget_tripped:
         say("The drain budget has tripped, so no more nodes are drained. See `preflight drains`.")
     show_decisions({node.name: node for node in page.nodes})

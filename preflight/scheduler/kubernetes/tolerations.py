@@ -7,6 +7,8 @@ DaemonSet's template is read rather than its pods, since it decides whether a lo
 import re
 from collections.abc import Iterable
 
+from pydantic import Field
+
 from preflight.model.tolerations import Purpose, Tolerations, Workload
 from preflight.scheduler.kubernetes.api_server import ApiServer
 from preflight.scheduler.kubernetes.objects import (
@@ -50,10 +52,10 @@ _OWNERS_FIELDS = {
 class Spec(ApiObject):
     """The spec of a DaemonSet's pods, or of a KMM Module."""
 
-    tolerations: list[Toleration] = []
-    containers: list[Container] = []
+    tolerations: tuple[Toleration, ...] = ()
+    containers: tuple[Container, ...] = ()
     service_account_name: str = ""
-    node_selector: dict[str, str] = {}
+    node_selector: dict[str, str] = Field({})
 
 
 class Template(ApiObject):

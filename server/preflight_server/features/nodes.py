@@ -81,7 +81,7 @@ def match_names(fleet: FleetDep, request: TypedNames) -> MatchedNames:
 def list_nodes(
     fleet: FleetDep, limit: PageLimit = 500, cursor: OptionalNodeName = None
 ) -> NodePage:
-    """List the nodes that have reported, are blocked or are in Slurm. Retired ones are left out."""
+    """List the nodes that have reported, are blocked or are in the scheduler, unless retired."""
     names = node_names(fleet, after=cursor or "", limit=limit + 1)
     next_cursor = names[limit - 1] if names[limit:] else None
     return NodePage(

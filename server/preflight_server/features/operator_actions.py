@@ -67,7 +67,7 @@ def _known_node_operator(operator: OnAnyNode) -> OperatorActions:
 
 
 def _refuse_if_misspelt(fleet: Fleet, name: str) -> None:
-    """Refuse a new name that Slurm does not have, or that is another spelling of a known node."""
+    """Refuse a new name that the scheduler lacks, or that is another spelling of a known node."""
     if is_known(fleet, name):
         return
     matched = match_known_nodes(fleet, [name], "name")
@@ -75,7 +75,7 @@ def _refuse_if_misspelt(fleet: Fleet, name: str) -> None:
         raise HTTPException(404, f"name: {name} matches no node; did you mean {suggestion}?")
     with fleet.database.read() as connection:
         if not nodes.may_be_in_slurm(connection, name):
-            raise HTTPException(404, f"name: {name} matches no node in Preflight or Slurm")
+            raise HTTPException(404, f"name: {name} matches no node in Preflight or the scheduler")
 
 
 OnKnownNode = Annotated[OperatorActions, Depends(_known_node_operator)]
