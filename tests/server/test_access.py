@@ -37,6 +37,7 @@ ALLOWED_ROLES = {
     ("get", "/api/v1/nodes/{name}/evidence"): READERS,
     ("get", "/api/v1/drains"): READERS,
     ("post", "/api/v1/drains/reset"): {"operator"},
+    ("get", "/api/v1/tolerations"): READERS | {"agent"},
     ("get", "/api/v1/audit"): READERS,
     ("get", "/api/v1/jobs"): READERS,
     ("get", "/api/v1/jobs/{job}/diagnosis"): READERS,
