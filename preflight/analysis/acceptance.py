@@ -37,6 +37,8 @@ from preflight.model.units import format_duration, format_size, to_datetime
 from preflight.version import __version__
 
 BURN_IN = "`preflight burn-in LIST`"
+FABRIC_TEST = f"{BURN_IN}, or `srun preflight fabric`"
+BURN_IN_STEPS = "`preflight bench --level sustained --send` on each node, and `preflight fabric`"
 RERUN = f"Run it again: {BURN_IN}."
 SHARED_CAUSE = "Check what the nodes share: firmware, BIOS settings, power caps and cooling."
 HEATING_METRIC = "gemm.bf16"
@@ -269,7 +271,7 @@ class FabricCoverage:
             gap = why_no_run
         elif not gap and len(passed) < expected:
             gap = f"tested on {len(passed)} rails, expected {expected}"
-        remedy = f"{BURN_IN}, or `srun preflight fabric` on it together with healthy nodes"
+        remedy = f"{FABRIC_TEST} on it together with healthy nodes"
         return used_runs, passed, [_untested(FABRIC_CHECK, gap, remedy)] if gap else []
 
 
@@ -334,6 +336,7 @@ class Delivery:
     fabric_alerts: Sequence[Alert]
     time: float
     max_age: float
+    has_slurm: bool = True  # which `preflight burn-in` needs
 
 
 def evaluate_delivery(delivery: Delivery, min_loss_pct: float) -> Acceptance:
@@ -390,6 +393,8 @@ class _NodeEvaluator:
             remarks += fabric_gaps
             self.evidence_times.append(node.last_report_at)
         self.evidence_times += (run.received.timestamp() for run in fabric_runs)
+        if not self._delivery.has_slurm:
+            remarks = list(map(_without_slurm, remarks))
         kinds = {remark.kind for remark in remarks}
         return AcceptanceNode(
             name=name,
@@ -435,6 +440,11 @@ class _NodeEvaluator:
             remark = AcceptanceRemark(kind=kind, check=a.metric, message=a.message, remedy=remedy)
             for name in _expand(a.nodes):
                 self._alerts[name].append(remark)
+
+
+def _without_slurm(remark: AcceptanceRemark) -> AcceptanceRemark:
+    remedy = remark.remedy.replace(FABRIC_TEST, "`preflight fabric`")
+    return remark.with_changes(remedy=remedy.replace(BURN_IN, BURN_IN_STEPS))
 
 
 def _gpu_models(node: DeliveredNode) -> frozenset[str | None]:

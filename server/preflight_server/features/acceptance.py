@@ -93,7 +93,8 @@ def _load_delivery(fleet: Fleet, names: Sequence[str], max_age: float) -> Delive
         for outcome in fabric.load_outcomes_since(connection, time - max_age, MAX_FABRIC_RUNS):
             coverage.add(*outcome)
         alerts = [record.alert for record in fabric.load_alerts(connection, time)]
-    return Delivery(delivered, benchmarks, coverage, alerts, time, max_age)
+    has_slurm = not fleet.settings.kubernetes
+    return Delivery(delivered, benchmarks, coverage, alerts, time, max_age, has_slurm)
 
 
 def _load_measurements(
