@@ -23,7 +23,7 @@ from preflight_cli.doctor.node import try_torch
 from tests.support.benchmarks import fake_gpus, python_with
 from tests.support.cluster import write_settings
 from tests.support.messages import mentions
-from tests.support.processes import PREFLIGHT, REPO, preflight, require
+from tests.support.processes import PREFLIGHT, REPO, preflight, require, wait_for
 from tests.support.reports import finding, report_json
 from tests.support.server import Server
 from tests.support.site import FIRST_RECEIPT_OR_ERROR, install_hook, quoted, write_script
@@ -142,6 +142,7 @@ def test_output_that_is_no_config_is_not_taken_for_one_with_nothing_set():
 @pytest.mark.slow
 def test_a_correct_installation_has_no_problem_and_is_not_changed(site):
     site.start_agent()
+    wait_for((site.state / "snapshots.json").exists, "the last file of the agent's first run")
     before = {path: path.stat().st_mtime_ns for path in site.state.iterdir()}
     assert site.problems(ignoring=()) == []
     assert {path: path.stat().st_mtime_ns for path in site.state.iterdir()} == before

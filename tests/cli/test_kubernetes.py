@@ -20,7 +20,7 @@ DAEMON_SETS = "/apis/apps/v1/namespaces/default/daemonsets"
 MODULES = "/apis/kmm.sigs.x-k8s.io/v1beta1/namespaces/default/modules"
 OURS = {"key": TAINT, "operator": "Exists", "effect": "NoSchedule"}
 NOT_KUBERNETES = re.compile(
-    r"slurm|scontrol|sinfo|srun|prolog|\bhooks\b|systemctl|journalctl", re.I
+    r"slurm|scontrol|sinfo|srun|burn-in|prolog|\bhooks\b|systemctl|journalctl", re.I
 )
 
 
@@ -200,9 +200,11 @@ def test_no_page_or_command_speaks_of_slurm(cluster, server):
     server.post("n2", findings=[finding("pass")])
     server.set_date_ahead(31)
     wait_for(lambda: cluster.node("n1")["spec"].get("taints"), "the taint")
-    pages = "", "nodes/n1", "nodes/n2", "drains", "audit", "admission", "pick", "slow-job", "fabric"
+    pages = ["", "nodes/n1", "nodes/n2", "drains", "audit", "admission", "pick", "slow-job"]
+    pages += ["fabric", "acceptance?nodes=n2", "api/v1/acceptance?nodes=n2"]
     texts = [server.client().get(f"/{page}").raise_for_status().text for page in pages]
     texts += [preflight(command).stdout for command in ("status", "drains")]
+    texts.append(preflight("job", "1").stderr)
     assert all(texts)
     assert NOT_KUBERNETES.findall("".join(texts)) == []
 

@@ -40,7 +40,7 @@ MAX_REASON_LINES = 5
 def burn_in(
     nodes: str, partners: int | None, minutes: int, server: str | None, as_json: bool
 ) -> int:
-    """Run sustained and fabric tests on drained nodes, while jobs stay off them.
+    """Run sustained and fabric tests on nodes drained in Slurm, while jobs stay off them.
 
     The nodes are reserved, undrained, tested and drained again. It needs an operator token and
     the rights of a Slurm administrator. If it is killed, run it again.

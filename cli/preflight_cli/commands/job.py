@@ -8,7 +8,7 @@ from itertools import groupby
 import click
 from rich.text import Text
 
-from preflight.model.api import NodePage
+from preflight.model.api import DrainPage, NodePage
 from preflight.model.errors import PreflightError
 from preflight.model.questions.slow_job import (
     JOB_ID,
@@ -91,6 +91,8 @@ def job(job_id: str, slurm: bool, server: str | None, as_json: bool, **fields: o
         try:
             diagnosis = None if slurm else diagnose(job_id, question)
         except NotFoundError:
+            if _is_on_kubernetes(client):  # whose jobs only the user can place
+                raise
             diagnosis = None
         if diagnosis is None:
             is_live = slurm or not _is_simulated(client)
@@ -99,6 +101,10 @@ def job(job_id: str, slurm: bool, server: str | None, as_json: bool, **fields: o
     if not (diagnosis.stands_out or diagnosis.has_reports_from_job):
         raise PreflightError(f"the server has no reports from the time when job {job_id} ran")
     return int(diagnosis.stands_out)
+
+
+def _is_on_kubernetes(client: Client) -> bool:
+    return client.ask(DrainPage, "GET", "drains", params={"limit": 1}).scheduler == "kubernetes"
 
 
 def _is_simulated(client: Client) -> bool:

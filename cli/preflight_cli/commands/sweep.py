@@ -44,7 +44,7 @@ class Sweep(Record):
 @options.server
 @options.as_json
 def sweep(nodes: tuple[str, ...], max_jobs: int, server: str | None, as_json: bool) -> None:
-    """Queue a short job that benchmarks each node that is due. Run it from cron.
+    """Queue a short Slurm job that benchmarks each node that is due. Run it from cron.
 
     LIST limits it to those nodes. It needs a tester's token, and a Slurm operator's rights to put
     the jobs first.
