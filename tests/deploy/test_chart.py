@@ -94,7 +94,7 @@ def test_the_agent_has_no_rights_and_the_server_only_those_that_it_needs(cluster
         return {f"{v} {r}" for rule in rules for v in rule["verbs"] for r in rule["resources"]}
 
     everywhere = {"get nodes", "list nodes", "patch nodes", "patch nodes/status", "list pods"}
-    everywhere |= {"create tokenreviews", "list daemonsets"}
+    everywhere |= {"create tokenreviews", "list daemonsets", "get modules"}
     for namespace, more in (("preflight", set()), ("default", {"create events"})):
         anybodys = rights("nobody", namespace)
         assert rights("preflight-agent", namespace) == anybodys

@@ -32,7 +32,7 @@ ONLY_PARSED = {
 CALL = re.compile(r"(?:^|[ (]|bin/)(?:preflight|scripts/run) +([a-z][^|&;)<>\n]*)", re.M)
 FOLDERS = "agent|benchmarks|dashboards|deploy|preflight|scripts|server|tests"
 OUR_FILE = re.compile(rf"(?<![\w/.-])(?:{FOLDERS})/[\w/.-]*\w")
-NOT_OURS = re.compile(r"(useradd|createuser|createdb|ln) |-[ou] preflight")
+NOT_OURS = re.compile(r"(useradd|createuser|createdb|ln|helm) |(-[nou]|namespace) preflight")
 
 
 def scripts_of(page):

@@ -24,6 +24,7 @@ rules:
   - {apiGroups: [authentication.k8s.io], resources: [tokenreviews], verbs: [create]}
   # For `preflight doctor`: whether the GPU driver's pods tolerate the taint.
   - {apiGroups: [apps], resources: [daemonsets], verbs: [list]}
+  - {apiGroups: [kmm.sigs.x-k8s.io], resources: [modules], verbs: [get]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
