@@ -23,7 +23,6 @@ from tests.support.server import Server
 from tests.support.speed_pages import GPUS, measured, page_text
 
 DAY = 86400
-ON_ONE_DATABASE = pytest.mark.parametrize("db", ["sqlite"], indirect=True)
 ON_GPUS = ("gemm.bf16", "hbm.copy", "hostcopy.h2d", "hostcopy.d2h")
 
 
@@ -132,6 +131,7 @@ def test_each_single_fault_or_gap_keeps_a_node_from_passing(site):
     assert "`preflight burn-in 'quick'`" in dict(answer.folded("untested"))["quick"].remedy
 
 
+@pytest.mark.usefixtures("db")
 def test_no_real_node_passes_against_simulated_peers(site):
     bench(site, "madeup[1-4]", size=GIB, simulated=True)
     bench(site, "n1", size=GIB)
@@ -142,7 +142,6 @@ def test_no_real_node_passes_against_simulated_peers(site):
     assert (answer.verdict, answer.basis.simulated) == ("passed", False)
 
 
-@ON_ONE_DATABASE
 def test_the_latest_result_on_each_rail_counts(site):
     fabric(site, "n[1-4]", slow=["n1:ib1"])
     fabric(site, "n[1-4]", rails="ib0 ib3")
@@ -152,7 +151,6 @@ def test_the_latest_result_on_each_rail_counts(site):
     ]
 
 
-@ON_ONE_DATABASE
 @pytest.mark.slow
 def test_a_batch_that_is_slow_together_fails(site):
     bench(site, "new[1-9]", speed=540, busbw=303)
@@ -163,7 +161,6 @@ def test_a_batch_that_is_slow_together_fails(site):
     assert evaluate(site, "n[1-4]").verdict == "passed"
 
 
-@ON_ONE_DATABASE
 @pytest.mark.parametrize("runs", [1, 2])
 def test_a_loss_that_admission_excuses_does_not_pass_but_a_few_slow_samples_do(site, runs):
     inventory = {
@@ -182,7 +179,6 @@ def test_a_loss_that_admission_excuses_does_not_pass_but_a_few_slow_samples_do(s
     assert any(mentions(line, "untested", 500, 600, "admission") for line in by_node["new1"])
 
 
-@ON_ONE_DATABASE
 def test_evidence_ages_while_the_server_is_down_and_nodes_fall_silent(site):
     assert evaluate(site, "n[1-4]").verdict == "passed"
     site.set_date_ahead(31 * DAY)
@@ -196,7 +192,6 @@ def test_evidence_ages_while_the_server_is_down_and_nodes_fall_silent(site):
     assert_outcome(outcome, "incomplete", "untested agent: not reporting")
 
 
-@ON_ONE_DATABASE
 def test_the_page_caches_its_answer_and_the_files_escape_text(site, monkeypatch):
     text = '=1+1;"é"<script>'
     bench(site, "n5", findings=[finding("fail", message=text, component=" @a")], simulated=True)
@@ -232,7 +227,6 @@ def test_the_page_caches_its_answer_and_the_files_escape_text(site, monkeypatch)
         assert mentions(refusal.text, "2,048")
 
 
-@ON_ONE_DATABASE
 def test_the_command_exits_by_the_verdict_and_replaces_nothing_unasked(site, tmp_path):
     def run(*arguments):
         given = [*arguments, "--server", site.url, "-o", str(tmp_path / "lot.html")]
@@ -254,7 +248,6 @@ def test_the_command_exits_by_the_verdict_and_replaces_nothing_unasked(site, tmp
 
 
 @pytest.mark.slow
-@ON_ONE_DATABASE
 def test_the_report_opens_offline_and_loads_nothing(site, tmp_path):
     site.analyse()
     path, asked = tmp_path / "report.html", []
@@ -282,7 +275,6 @@ def test_a_rack_that_was_accepted_and_released_is_the_standard_for_the_next(site
     assert verdicts == ["passed"] * 4 + ["failed"] * 4
 
 
-@ON_ONE_DATABASE
 @pytest.mark.parametrize("speed", [540, 500])
 @pytest.mark.slow
 def test_a_slow_half_of_a_delivery_fails_once_a_second_run_confirms_it(site, speed):

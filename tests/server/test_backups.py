@@ -22,6 +22,8 @@ from tests.support.reports import busbw, finding
 from tests.support.server import Server
 from tests.support.tokens import token_command
 
+pytestmark = pytest.mark.usefixtures("db")
+
 PAGES = "nodes/ill", "nodes/well/history", "audit", "jobs", "fabric-runs", "stragglers"
 NEXT_MIGRATION = """
 import sqlalchemy as sa

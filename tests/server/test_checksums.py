@@ -51,6 +51,7 @@ def test_a_gpu_that_gets_everything_wrong_is_one_problem_until_all_of_it_passes(
     assert [compute(server, "n4", [name]) for name in names] == ["blocked", "blocked", "healthy"]
 
 
+@pytest.mark.usefixtures("db")
 def test_a_block_from_before_there_were_several_clears_even_with_new_software(server):
     for node in (*PEERS, "n4", "n4"):
         compute(server, node, [BF16], wrong=[BF16] * (node == "n4"))

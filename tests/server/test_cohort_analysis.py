@@ -22,6 +22,8 @@ from preflight_server.tasks import cohort_analysis
 from preflight_server.tasks.cohort_analysis import analyse_cohorts
 from tests.support.reports import busbw, finding, report
 
+pytestmark = pytest.mark.usefixtures("db")
+
 
 class Site(Fleet):
     """A fleet with no background tasks, so that the test decides when to analyse."""

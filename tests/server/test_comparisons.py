@@ -131,6 +131,7 @@ def test_a_straggler_does_not_escape_by_losing_its_peers(server):
     assert server.state("n4") == "healthy"
 
 
+@pytest.mark.usefixtures("db")
 def test_simulated_results_neither_block_nor_clear_a_real_node(server):
     def run(name, gbs, simulated=False):
         checksum = {"computation": "gemm", "value": "made up" if simulated else "real"}

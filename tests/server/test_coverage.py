@@ -111,6 +111,7 @@ def test_a_testers_run_counts_and_can_block_a_slow_node_but_only_its_own_token_c
         finding("fail", "bench.allreduce", "node"),
     ],
 )
+@pytest.mark.usefixtures("db")
 def test_a_testers_pass_clears_no_fault(server, send, fault):
     server.post(findings=[fault], inventory=INVENTORY)
     run = {"findings": LOAD_TEST, "measurements": [busbw(300)], "inventory": INVENTORY}

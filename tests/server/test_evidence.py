@@ -16,6 +16,8 @@ from preflight_server.tasks.retention import prune
 from tests.support.reports import busbw, finding, snapshot_json
 from tests.support.server import Server
 
+pytestmark = pytest.mark.usefixtures("db")
+
 
 def send(server, body, node="n001"):
     return server.operator.post(f"/api/v1/nodes/{node}/snapshots", json=body)

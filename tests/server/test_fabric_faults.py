@@ -52,6 +52,7 @@ def test_a_slow_rail_blocks_its_node_with_the_message_of_the_verdict(server):
     assert server.state("n003") == "healthy"
 
 
+@pytest.mark.usefixtures("db")
 def test_a_short_clean_run_clears_a_repair_on_a_noisy_fabric(server):
     def sweep(**faults):
         fabric = SimulatedFabric(node_names(32), ("ib0", "ib1"), spread=0.03, **faults)
@@ -234,6 +235,7 @@ def test_a_switch_alert_ends_only_when_a_run_crosses_the_switch_at_full_speed(se
     assert not is_raised()
 
 
+@pytest.mark.usefixtures("db")
 def test_a_switch_seen_without_a_topology_is_still_one_alert(server):
     post(server, leaves_json(slow_leaf="b"))
     post(server, leaves_json(slow_leaf="b", switches={}))
@@ -263,6 +265,7 @@ def test_a_fabric_alert_covers_its_nodes_and_a_smaller_run_does_not_shrink_it(se
     assert [alert["nodes"] for alert in alerts(server)] == ["m[1-8]"]
 
 
+@pytest.mark.usefixtures("db")
 def test_an_alert_outlasts_a_restart_but_not_a_week(tmp_path):
     with Server(tmp_path, now=2e9) as server:
         post(server, leaves_json(slow_leaf="b"))

@@ -57,6 +57,7 @@ def test_others_may_write_while_a_run_is_attributed_even_the_same_run(server, mo
     assert codes == [201, 200]
 
 
+@pytest.mark.usefixtures("db")
 def test_runs_come_in_pages_newest_first(server):
     ids = [server.operator.post(RUNS, json=run_json()).json()["id"] for _ in range(3)]
     first = server.get("fabric-runs", limit=2)
@@ -82,6 +83,7 @@ def test_runs_come_in_pages_newest_first(server):
         ({"baseline": BASELINE | {"nodes": 2**63}}, "baseline.nodes"),
     ],
 )
+@pytest.mark.usefixtures("db")
 def test_a_malformed_run_is_refused_by_field_and_not_stored(server, change, field):
     answer = server.operator.post(RUNS, content=json.dumps(run_json(slow=["n003"]) | change))
     assert answer.status_code == 422
@@ -125,6 +127,7 @@ def test_the_openapi_page_has_the_shape_of_a_run(server):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("db")
 def test_a_run_of_4096_long_named_nodes_on_8_rails_fits(server):
     names = [f"gpu-{number:04}.hall-2.cluster.example.org" for number in range(4096)]
 

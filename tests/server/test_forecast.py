@@ -68,6 +68,7 @@ def test_bad_input_is_refused_by_the_route_and_the_page(tmp_path):
             assert ask(f"/api/v1/forecast?{query}").status_code == 422
 
 
+@pytest.mark.usefixtures("db")
 def test_evidence_ages_while_the_server_is_down(tmp_path):
     with Server(tmp_path) as server:
         server.post("n001", measurements=[busbw(175, params={"bytes": GIB, "ranks": 8})])

@@ -11,6 +11,8 @@ from preflight_server.store import tables
 from preflight_server.tasks.retention import DAY, prune
 from tests.support.reports import busbw, finding, report_json
 
+pytestmark = pytest.mark.usefixtures("db")
+
 AGENT = {"boot_id": "b1", "seq": 1, "agent": {}, "inventory": {}}
 
 

@@ -12,6 +12,8 @@ from preflight_server.tasks.retention import DAY, prune
 from tests.support.fabric_runs import run_json
 from tests.support.reports import busbw, finding, report_json
 
+pytestmark = pytest.mark.usefixtures("db")
+
 JOB = {"job": "7", "event": "start", "time": "2026-01-05T10:00:00Z"}
 
 

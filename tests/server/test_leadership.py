@@ -15,6 +15,8 @@ from tests.support.processes import wait_for
 from tests.support.reports import finding
 from tests.support.server import Server
 
+pytestmark = pytest.mark.usefixtures("db")
+
 
 @pytest.fixture
 def start(db):

@@ -20,6 +20,8 @@ from tests.support.messages import numbers
 from tests.support.reports import busbw, finding, report, report_json
 from tests.support.server import Server
 
+pytestmark = pytest.mark.usefixtures("db")
+
 
 def status_after(server, head):
     """Send only a request's headers, and return the status of the response."""

@@ -12,6 +12,8 @@ from preflight_server.tasks.cohort_analysis import analyse_cohorts
 from tests.support.processes import wait_for
 from tests.support.reports import busbw, finding, report
 
+pytestmark = pytest.mark.usefixtures("db")
+
 
 def values(families, name):
     """Return one metric's values, keyed by their label values."""

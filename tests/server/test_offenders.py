@@ -19,6 +19,8 @@ from tests.support.messages import in_order, mentions
 from tests.support.reports import finding, report
 from tests.support.server import Server
 
+pytestmark = pytest.mark.usefixtures("db")
+
 START, MINUTE, HOUR, DAY = 1_800_000_000, 60, 3600, 86400
 GPU, OTHER_GPU = "0000:05:00.0", "0000:15:00.0"
 BAD, SPARE, THIRD = "bad-0001", "spare-0002", "third-0003"

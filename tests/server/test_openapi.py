@@ -47,6 +47,7 @@ def test_every_body_has_an_example_that_fits_its_schema(document):
     assert [name for name, example in EXAMPLES.items() if example not in shown] == []
 
 
+@pytest.mark.usefixtures("db")
 def test_each_routes_examples_make_a_request_that_is_answered_as_described(server, document):
     for method, path, operation in operations(document):
         given = {p["name"]: p["example"] for p in operation.get("parameters", ()) if "example" in p}

@@ -113,6 +113,7 @@ def test_ceasing_to_report_is_logged_as_a_change_of_state(server):
     assert mentions(audit_log(server, node="n001")[-1][1], "healthy -> unknown", "5 min")
 
 
+@pytest.mark.usefixtures("db")
 def test_the_audit_log_is_paged(server):
     for number in range(5):
         server.post(f"n{number}", findings=[finding("pass")])
@@ -122,6 +123,7 @@ def test_the_audit_log_is_paged(server):
     assert rest["next"] is None
 
 
+@pytest.mark.usefixtures("db")
 def test_a_jobs_events_are_stored_once_however_often_they_are_sent(server):
     start = {"job": "41", "event": "start", "time": SOON, "name": "'; DROP TABLE nodes; $(id)"}
     server.post(jobs=[start])

@@ -7,6 +7,8 @@ import pytest
 from tests.support.reports import busbw, finding, report_json
 from tests.support.server import Server
 
+pytestmark = pytest.mark.usefixtures("db")
+
 JSON = {"Content-Type": "application/json"}
 
 

@@ -21,7 +21,7 @@ from tests.support.fabric_runs import run_json
 from tests.support.reports import busbw, finding
 from tests.support.server import Server
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("db")]
 
 EXAMPLES = int(os.environ.get("FUZZ_EXAMPLES", 3))  # for each operation, valid and invalid each
 CHECKS = [not_a_server_error, response_schema_conformance]

@@ -16,6 +16,8 @@ from tests.support.messages import mentions, numbers
 from tests.support.reports import finding, report, report_json
 from tests.support.site import write_script
 
+pytestmark = pytest.mark.usefixtures("db")
+
 NODES = ["n001", "n002", "n003"]
 PASSING = finding("pass", "gpu.temperature")
 

@@ -11,6 +11,8 @@ from tests.support.messages import mentions
 from tests.support.processes import wait_for
 from tests.support.server import Server, database_url
 
+pytestmark = pytest.mark.usefixtures("db")
+
 CONF = "SwitchName=a Nodes=n[1-2]\nSwitchName=top Switches=a\n"
 IN_CONF = {"n1": ["a", "top"], "n2": ["a", "top"]}
 YAML = "- topology: t\n  block:\n    blocks:\n      - {block: b, nodes: n1}\n"

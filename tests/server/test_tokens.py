@@ -10,6 +10,8 @@ from tests.support.reports import report_json
 from tests.support.server import database_url
 from tests.support.tokens import token_command
 
+pytestmark = pytest.mark.usefixtures("db")
+
 
 @pytest.fixture
 def token(tmp_path, monkeypatch):

@@ -62,6 +62,7 @@ def page(server, path):
     return browser.get(path).raise_for_status().text
 
 
+@pytest.mark.usefixtures("db")
 def test_nodes_are_listed_by_action_and_oldest_first_across_pages(server, command, monkeypatch):
     for name, action in (("n4", "inspect"), ("n3", "reboot"), ("n2", "inspect"), ("n1", "reboot")):
         fail(server, name, action)
@@ -80,6 +81,7 @@ def test_nodes_are_listed_by_action_and_oldest_first_across_pages(server, comman
     assert re.findall(r'data-action="(\w+)"', first) == ["reboot", "inspect"]
 
 
+@pytest.mark.usefixtures("db")
 def test_the_part_the_action_and_what_was_tried_are_shown_as_text(server, command):
     fail(server, "n1", "power-cycle")
     set_repairs(server, "n1", ("reboot", "timed-out"))

@@ -13,7 +13,7 @@ from preflight_server.store.database import UnavailableError
 from preflight_server.tasks.worker import Worker
 from tests.support.reports import finding
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("db")]
 
 
 def expand(fleet, nodes):

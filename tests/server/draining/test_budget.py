@@ -9,6 +9,7 @@ from tests.support.draining import PORT, drained, why_not
 from tests.support.messages import mentions, numbers
 
 
+@pytest.mark.usefixtures("db")
 def test_a_fleet_wide_fault_trips_the_budget_once_and_it_stays_tripped_until_reset(start_cluster):
     site = start_cluster(size=8)
     for name in site.names:

@@ -32,6 +32,7 @@ def test_a_condition_is_drained_after_the_debounce_and_slurm_is_not_called_again
     assert site.audit("drained") == [("n002", PORT)]
 
 
+@pytest.mark.usefixtures("db")
 def test_an_event_is_drained_at_once(start_cluster):
     site = start_cluster()
     site.post("n002", **FAULT)
@@ -127,6 +128,7 @@ def test_a_node_in_a_maintenance_window_is_drained_only_after_it_ends(start_clus
     assert site.wait(100) == {"n002": PORT}
 
 
+@pytest.mark.usefixtures("db")
 def test_being_drained_lists_only_the_nodes_that_will_really_be_drained(start_cluster):
     site = start_cluster()
     for name in site.names[:3]:
