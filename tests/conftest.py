@@ -33,18 +33,18 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    """Keeps the quick tier's files in memory, where writing and syncing them costs little."""
+    """Keeps the tests' files in memory, where writing and syncing them costs little."""
     config.stash[LEFT_OUT] = Counter()
     gc.set_threshold(20_000)  # imports and reports make many objects and little garbage
-    if not config.getoption("--all") and _has_room_for_tests(MEMORY_FOLDER):
-        os.environ.setdefault("PYTEST_DEBUG_TEMPROOT", MEMORY_FOLDER)
+    if _has_room_for_tests(MEMORY_FOLDER, gib=4 if config.getoption("--all") else 1):
+        tempfile.tempdir = MEMORY_FOLDER  # not TMPDIR, as some commands must do with no such folder
 
 
-def _has_room_for_tests(folder):
+def _has_room_for_tests(folder, gib):
     """A container's /dev/shm is often small, or forbids running the scripts that tests write."""
     return (
         os.access(folder, os.W_OK)
-        and shutil.disk_usage(folder).free > 1 << 30
+        and shutil.disk_usage(folder).free > gib << 30
         and not os.statvfs(folder).f_flag & os.ST_NOEXEC
     )
 
