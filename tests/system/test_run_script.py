@@ -68,7 +68,7 @@ def test_no_pinned_version_needs_a_newer_python_than_we_do():
 def venv(tmp_path_factory):
     """Made by the script, from a package index. It has no torch."""
     folder = tmp_path_factory.mktemp("run") / "venv"
-    settings = {"PREFLIGHT_VENV": folder, "PYTHON": sys.executable}
+    settings = {"PREFLIGHT_VENV": folder, "PYTHON": sys.executable, "PIP_COMPILE": "false"}
     assert must(RUN, "--version", env=settings, timeout=600).startswith("preflight")
     return folder
 
