@@ -22,7 +22,8 @@ jobs:
           python-version: ${{ matrix.python }}
       - run: scripts/test
 
-  # Slurm, PostgreSQL, Chromium and QEMU come from Debian. Namespaces and cgroups need the privilege.
+  # Slurm, PostgreSQL, Chromium and QEMU come from Debian, and Kubernetes and Helm from conda-forge.
+  # Namespaces and cgroups need the privilege.
   all:
     runs-on: ubuntu-24.04
     timeout-minutes: 60
@@ -31,6 +32,9 @@ jobs:
       options: --privileged --init
     steps:
       - uses: actions/checkout@v4
+      - uses: mamba-org/setup-micromamba@v2
+        with:
+          init-shell: none
       - run: git config --global --add safe.directory '*'
       - run: .ci/run
         env:
