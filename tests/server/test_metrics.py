@@ -9,6 +9,7 @@ from preflight_server.ingest.reports import ingest_report
 from preflight_server.ingest.server_context import Fleet
 from preflight_server.store.database import open_database
 from preflight_server.tasks.cohort_analysis import analyse_cohorts
+from tests.support.draining import DrainingCluster
 from tests.support.processes import wait_for
 from tests.support.reports import busbw, finding, report
 
@@ -23,6 +24,20 @@ def values(families, name):
 
 def scrape(server):
     return list(text_string_to_metric_families(server.operator.get("/metrics").text))
+
+
+def test_nodes_that_were_deleted_neither_raise_the_budget_nor_count_as_silent(tmp_path):
+    with DrainingCluster(tmp_path, size=12, silent_after=300, drain_total_pct=50) as site:
+        site.wait()
+        assert values(list(FleetGauges(site.fleet).collect()), "drain_budget_limit")["total"] == 6
+        site.slurm.state = {name: site.slurm.state[name] for name in site.names[:6]}
+        site.run_tasks(400)
+        site.post("n001", "pass")
+        site.post("n012", "pass")  # it is not in the scheduler, but it is alive
+        found = list(FleetGauges(site.fleet).collect())
+    assert values(found, "drain_budget_limit")["total"] == 3
+    assert values(found, "nodes") == {"healthy": 2, "degraded": 0, "blocked": 0, "unknown": 5}
+    assert values(found, "benchmark_coverage") == {"recent": 0, "overdue": 7}
 
 
 def test_faults_are_counted_by_known_check_and_no_label_holds_text_from_a_node(server):

@@ -34,7 +34,7 @@ from preflight_server.features.nodes import map_verdicts, node_names, overdue_no
 from preflight_server.http.auth import FleetDep, readers_only
 from preflight_server.http.routing import FeatureRouter, Tag
 from preflight_server.ingest.server_context import Fleet
-from preflight_server.store import node_status, singletons
+from preflight_server.store import node_status, nodes, singletons
 from preflight_server.store.cohorts import results
 from preflight_server.store.node_status import NodeRecord
 
@@ -84,7 +84,8 @@ class FleetGauges:
         """Yield the current value of each gauge."""
         fleet, settings, now = self._fleet, self._fleet.settings, self._fleet.clock()
         with fleet.database.read() as connection:
-            states = node_status.count_by_state(connection)
+            deleted = nodes.deleted_names(connection, now - settings.silent_after)
+            states = node_status.count_by_state(connection, without=deleted)
             open_records = node_status.load_open(connection)
             budget = load_budget(connection, settings, now)
             contact = singletons.load(connection, SCHEDULER_CONTACT_KEY, SchedulerContact)
@@ -93,7 +94,7 @@ class FleetGauges:
         yield _labelled_gauge("nodes", "Nodes in each state", "state", node_counts)
         yield _failing_nodes_gauge(open_records.values())
         yield _actions_gauge(fleet)
-        overdue = len(overdue_nodes(fleet))
+        overdue = len(set(overdue_nodes(fleet)) - deleted)
         coverage = {"recent": sum(states.values()) - overdue, "overdue": overdue}
         yield _labelled_gauge("benchmark_coverage", "Nodes by last benchmark", "status", coverage)
 

@@ -144,11 +144,12 @@ def save_heartbeats(
     execute_each(connection, _UPDATE, rows)
 
 
-def count_by_state(connection: Connection) -> dict[State, int]:
-    """Count the nodes in each state, leaving out retired ones."""
+def count_by_state(connection: Connection, without: Collection[str]) -> dict[State, int]:
+    """Count the nodes in each state, leaving out these and retired ones."""
     is_listed = _STATUS.node.in_(select(nodes.c.name).where(~nodes.c.is_retired))
-    query = select(_STATUS.state, func.count()).where(is_listed).group_by(_STATUS.state)
-    counts = dict(connection.execute(query).tuples().all())
+    query = select(_STATUS.state, func.count()).where(is_listed, ~is_in(_STATUS.node))
+    rows = connection.execute(query.group_by(_STATUS.state), {"names": without})
+    counts = dict(rows.tuples().all())
     return {state: counts.get(state, 0) for state in STATES}
 
 

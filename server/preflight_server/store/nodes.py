@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from uuid import UUID
 
 from pydantic import Field, TypeAdapter
-from sqlalchemy import Connection, bindparam, delete, func, insert, select, true, update
+from sqlalchemy import Connection, bindparam, delete, false, func, insert, select, true, update
 
 from preflight.analysis.drift import configuration_id
 from preflight.model.base_record import Record
@@ -28,6 +28,8 @@ _SELECT_REPEATABLE = select(*nodes.c["name", "repeatable_report", "seq"]).where(
     is_in(nodes.c.name), nodes.c.repeatable_report.is_not(None)
 )
 _UPDATE = update(nodes).where(nodes.c.name == bindparam("node"))
+_IN_SCHEDULER = select(nodes.c.name).where(nodes.c.in_slurm == true()).correlate(None)
+_NOT_IN_SCHEDULER = select(nodes.c.name).where(_IN_SCHEDULER.exists(), nodes.c.in_slurm == false())
 _ALL_NAMES = func.aggregate_strings(nodes.c.name, " ")
 _GROUPS = (
     select(func.min(nodes.c.name).label("first"), _ALL_NAMES.label("names"))
@@ -35,7 +37,7 @@ _GROUPS = (
     .group_by(nodes.c.configuration)
 ).subquery()
 _SELECT_GROUPS = select(_GROUPS.c.names, nodes.c.evidence).where(nodes.c.name == _GROUPS.c.first)
-# A node that has never reported is listed only while Slurm has it or something blocks it.
+# A node that has never reported is listed only while the scheduler has it or something blocks it.
 _DELETE_EMPTY = delete(nodes).where(
     is_in(nodes.c.name),
     nodes.c.last_report_at.is_(None),
@@ -173,9 +175,15 @@ def retired_names(connection: Connection) -> set[str]:
     return set(connection.scalars(select(nodes.c.name).where(nodes.c.is_retired)))
 
 
+def deleted_names(connection: Connection, silent_since: float) -> set[str]:
+    """Return the nodes that have left the scheduler and stopped reporting, as in a scale-down."""
+    return set(connection.scalars(_NOT_IN_SCHEDULER.where(nodes.c.last_report_at < silent_since)))
+
+
 def count_reporting(connection: Connection) -> int:
-    """Count the nodes that have reported and are not retired."""
+    """Count the nodes that have reported, except those that are retired or not in the scheduler."""
     is_member = ~nodes.c.is_retired & nodes.c.last_report_at.is_not(None)
+    is_member &= nodes.c.name.not_in(_NOT_IN_SCHEDULER.correlate(None))
     return connection.execute(select(func.count()).select_from(nodes).where(is_member)).scalar_one()
 
 
@@ -194,9 +202,9 @@ def load_peer_attempts(
     return [peer.attempts for peer in peers if peer.simulated == evidence.simulated]
 
 
-def set_in_slurm(connection: Connection, names: Collection[str]) -> list[str]:
-    """Record which nodes Slurm has, and return those that were not on record before."""
-    before = set(connection.scalars(select(nodes.c.name).where(nodes.c.in_slurm)))
+def set_in_scheduler(connection: Connection, names: Collection[str]) -> list[str]:
+    """Record which nodes the scheduler has, and return those that were not on record before."""
+    before = set(connection.scalars(_IN_SCHEDULER))
     gone, added = before.difference(names), set(names) - before
     new = added.difference(connection.scalars(_SELECT_NAMES, {"names": added})) if added else set()
     execute_each(connection, insert(nodes), [_empty_row(name) for name in new])
@@ -209,11 +217,10 @@ def set_in_slurm(connection: Connection, names: Collection[str]) -> list[str]:
     return sorted(new)
 
 
-def may_be_in_slurm(connection: Connection, name: str) -> bool:
-    """Return True if Slurm has this node, or if Slurm has not been read."""
-    in_slurm = select(nodes.c.name).where(nodes.c.in_slurm).limit(1)
-    is_listed = connection.scalar(in_slurm.where(nodes.c.name == name))
-    return bool(is_listed) or not connection.scalar(in_slurm)
+def may_be_in_scheduler(connection: Connection, name: str) -> bool:
+    """Return True if the scheduler has this node, or has not been read."""
+    is_listed = connection.scalar(_IN_SCHEDULER.where(nodes.c.name == name))
+    return bool(is_listed) or not connection.scalar(_IN_SCHEDULER.limit(1))
 
 
 def last_report_span(connection: Connection, names: Collection[str]) -> list[float]:

@@ -39,8 +39,8 @@ def _required(name: str, kind: Any, **options: Any) -> Column[Any]:
     return Column(name, kind, nullable=False, **options)
 
 
-def _flag(name: str) -> Column[Any]:
-    return _required(name, Boolean, server_default=false())
+def _flag(name: str, **options: Any) -> Column[Any]:
+    return _required(name, Boolean, server_default=false(), **options)
 
 
 def _table(name: str, *items: SchemaItem) -> Table:
@@ -110,7 +110,7 @@ nodes = _table(
     # Separate from the evidence, which a fabric run would take seconds to parse under the lock.
     Column("fabric_faults", Text),  # a list of FabricFault
     _required("evidence", Text),  # Evidence
-    _flag("in_slurm"),  # when it was last read
+    _flag("in_slurm", index=True),  # the scheduler had it, when that was last read
     # A heartbeat that repeats this report changes only times, so it need not touch the evidence.
     Column("repeatable_report", String(36)),
     Column("seq", BigInteger),  # of that report, or of the last such heartbeat
