@@ -2,7 +2,7 @@
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from preflight.model import units
+from preflight.model import placement, units
 from preflight.model.questions import forecast
 from preflight.model.questions.selection import describe_selection
 
@@ -20,11 +20,13 @@ templates = Environment(
     lstrip_blocks=True,
 )
 templates.filters |= {
+    "avoid_nodes": placement.avoid_nodes,
     "counted": units.format_count,
     "datetime": units.to_datetime,
     "duration": units.format_duration,
     "number": format_number,
     "merits": describe_selection,
+    "require_nodes": placement.require_nodes,
     "size": units.format_size,
     "thousands": "{:,}".format,
     # A forecast is worded as the command words it.

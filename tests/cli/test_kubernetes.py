@@ -20,7 +20,9 @@ DAEMON_SETS = "/apis/apps/v1/namespaces/default/daemonsets"
 MODULES = "/apis/kmm.sigs.x-k8s.io/v1beta1/namespaces/default/modules"
 OURS = {"key": TAINT, "operator": "Exists", "effect": "NoSchedule"}
 NOT_KUBERNETES = re.compile(
-    r"slurm|scontrol|sinfo|srun|burn-in|prolog|\bhooks\b|systemctl|journalctl", re.I
+    r"slurm|scontrol|sinfo|srun|burn-in|prolog|\bhooks\b|systemctl|journalctl"
+    r"|sbatch|salloc|--exclude|--nodelist",
+    re.I,
 )
 
 
@@ -198,14 +200,17 @@ def test_no_page_or_command_speaks_of_slurm(cluster, server):
     cluster.call("PATCH", "/api/v1/nodes/n2", {"spec": {"unschedulable": True}})
     server.post("n1", findings=[finding("fail")])
     server.post("n2", findings=[finding("pass")])
+    server.post("n3", findings=[finding("pass")])
     server.set_date_ahead(31)
     wait_for(lambda: cluster.node("n1")["spec"].get("taints"), "the taint")
-    pages = ["", "nodes/n1", "nodes/n2", "drains", "audit", "admission", "pick", "slow-job"]
+    pages = ["", "nodes/n1", "nodes/n2", "drains", "audit", "slow-job"]
+    pages += ["admission?nodes=n1,n3", "pick?count=1"]
     pages += ["fabric", "acceptance?nodes=n2", "api/v1/acceptance?nodes=n2"]
     texts = [server.client().get(f"/{page}").raise_for_status().text for page in pages]
     texts += [preflight(command).stdout for command in ("status", "drains")]
-    texts.append(preflight("job", "1").stderr)
+    texts += [preflight("job", "1").stderr, preflight("admit", "n1,n3").stdout]
     assert all(texts)
+    assert sum("nodeAffinity" in text for text in texts) == 3  # admission, pick and admit
     assert NOT_KUBERNETES.findall("".join(texts)) == []
 
 

@@ -6,7 +6,6 @@ import pytest
 import yaml
 
 from preflight.fabric.startup import read_rank_info
-from preflight_cli.views.affinity import avoid_nodes
 from tests.support.kubernetes import PODS
 from tests.support.pods import EXAMPLES, environment
 from tests.support.processes import preflight, wait_for
@@ -75,6 +74,9 @@ def test_pick_follows_node_labels_and_the_scheduler_follows_pick(
             preflight("pick", 2, "--json", "--from", " ".join(places), env=env).stdout
         )
         affinity = preflight("pick", 2, "--affinity", env=env).stdout
+        for name in ("10.0.0.1", "gpu-4.eu.internal"):
+            server.post(name, findings=[finding("fail")])
+        refusal = preflight("admit", " ".join(places), env=env).stdout.splitlines()[-1]
     assert picked["nodes"] == ["gpu-3.eu.internal", "gpu-5.eu.internal"]
     assert picked["switches"] == ["b.2/r2"]
 
@@ -84,4 +86,4 @@ def test_pick_follows_node_labels_and_the_scheduler_follows_pick(
         return wait_for(lambda: control_plane.call("GET", path)["spec"].get("nodeName"), name, 120)
 
     assert sorted(bound(name, affinity) for name in ("first", "second")) == picked["nodes"]
-    assert bound("third", avoid_nodes(["10.0.0.1", "gpu-4.eu.internal"])) == "10.0.0.2"
+    assert bound("third", refusal) == "10.0.0.2"

@@ -17,7 +17,7 @@ from preflight.model.problems import State, describe_finding
 from preflight.model.report import Report, Status
 from preflight.model.settings import Settings
 from preflight.policy.drain_state import SchedulerNode
-from preflight.scheduler.factory import reservations_for, scheduler_for
+from preflight.scheduler.factory import batch_scheduler_for, reservations_for
 from preflight_agent.reporting.client import Client
 from preflight_cli.burn_in.jobs import JobLauncher
 from preflight_cli.burn_in.reservations import (
@@ -129,7 +129,7 @@ def run_burn_in(
     status = client.ask(NodeCheckup, "GET", f"nodes/{names[0]}/standing")
     if status.role != "operator":
         raise PreflightError("a burn-in needs an operator token; set PREFLIGHT_TOKEN to one")
-    scheduler, reservations = scheduler_for(settings), reservations_for(settings)
+    scheduler, reservations = batch_scheduler_for(settings), reservations_for(settings)
     reservations.check_can_launch()
     for dead_owner in find_dead_owners(reservations.by_name()):
         log(f"cleaning up after {dead_owner.timed_reservation}, which did not finish")

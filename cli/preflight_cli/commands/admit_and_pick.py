@@ -9,12 +9,12 @@ import click
 
 from preflight.model import hostlist
 from preflight.model.base_record import clip
+from preflight.model.placement import avoid_nodes, require_nodes
 from preflight.model.questions.admission import Admission, AdmissionQuestion, UnknownPolicy
 from preflight.model.questions.selection import Selection, SelectionQuestion, describe_selection
 from preflight.model.units import format_count
 from preflight_cli import options
 from preflight_cli.client import ask, connect, match_names, question_from
-from preflight_cli.views.affinity import require_nodes
 from preflight_cli.views.answers import describe_evidence, show_decisions
 from preflight_cli.views.console import print_answer, say, say_table
 
@@ -62,20 +62,22 @@ def _show_admission(admission: Admission) -> None:
     refused = sum(not decision.admit for decision in admission.nodes.values())
     say(f"Refused: {refused} of {total}" if refused else f"Admitted: {total}")
     show_decisions(admission.nodes)
+    on_kubernetes = admission.scheduler == "kubernetes"
     if offer := admission.replacements:
-        _show_replacements(offer, [name for name, node in admission.nodes.items() if node.admit])
+        kept = [name for name, node in admission.nodes.items() if node.admit]
+        _show_replacements(offer, kept, on_kubernetes)
     if refused:
-        say(f"\n--exclude={admission.exclude}")
+        say(f"\n{avoid_nodes(admission.exclude, on_kubernetes)}")
 
 
-def _show_replacements(offer: Selection, kept: list[str]) -> None:
+def _show_replacements(offer: Selection, kept: list[str], on_kubernetes: bool) -> None:
     if offer.refusal:
         say(f"\nNo replacements: {offer.refusal}.")
         _explain(offer)
         return
     say(f"\nReplacements: {offer.hostlist} ({offer.hardware})")
     _explain(offer.model_copy(update={"left_out": []}))
-    say(f"\n--nodelist={hostlist.fold(kept + offer.nodes)}")
+    say(f"\n{require_nodes(hostlist.fold(kept + offer.nodes), on_kubernetes)}")
 
 
 @click.command()
@@ -114,7 +116,8 @@ def _show_pick(selection: Selection, as_affinity: bool) -> None:
             say(f"Picked {len(selection.nodes)} of {good} ({selection.hardware}).")
         _explain(selection)
     if selection.nodes:
-        click.echo(require_nodes(selection.nodes) if as_affinity else selection.hostlist)
+        nodes = selection.hostlist
+        click.echo(require_nodes(nodes, on_kubernetes=True) if as_affinity else nodes)
 
 
 def _explain(selection: Selection) -> None:

@@ -120,11 +120,11 @@ def take_part(
 ) -> int:
     """Take part in a run with what the server knows, if there is one. Return the exit code."""
     from preflight.fabric.node_session import join_run
-    from preflight.scheduler.factory import scheduler_for
+    from preflight.scheduler.factory import batch_scheduler_for
 
     def find_switches(nodes: Sequence[str]) -> tuple["Switches", list[str]]:
         if request.topology or rank_info.job or not settings.token_source:
-            return scheduler_for(settings).find_switches(nodes, request.topology)
+            return batch_scheduler_for(settings).find_switches(nodes, request.topology)
         return fetch_switches(settings, nodes)
 
     profile = load_profile(settings)

@@ -3,6 +3,7 @@
 import re
 from contextlib import suppress
 from datetime import datetime, timedelta, timezone
+from functools import partial
 from itertools import groupby
 
 import click
@@ -10,6 +11,7 @@ from rich.text import Text
 
 from preflight.model.api import DrainPage, NodePage
 from preflight.model.errors import PreflightError
+from preflight.model.placement import avoid_nodes
 from preflight.model.questions.slow_job import (
     JOB_ID,
     CongestionRates,
@@ -19,7 +21,7 @@ from preflight.model.questions.slow_job import (
     RailCongestion,
 )
 from preflight.model.units import format_age, format_count
-from preflight.scheduler.factory import scheduler_for
+from preflight.scheduler.factory import batch_scheduler_for
 from preflight.scheduler.protocol import SchedulerError
 from preflight_agent.reporting.client import Client, NotFoundError
 from preflight_cli import options
@@ -83,6 +85,7 @@ def job(job_id: str, slurm: bool, server: str | None, as_json: bool, **fields: o
     if slurm and question.run:
         raise click.UsageError("Slurm knows only the last run, so give --run or --slurm")
     with connect(server) as client:
+        on_kubernetes = _is_on_kubernetes(client)
 
         def diagnose(number: str, question: JobQuestion) -> Diagnosis:
             path = f"jobs/{number}/diagnosis"
@@ -91,13 +94,13 @@ def job(job_id: str, slurm: bool, server: str | None, as_json: bool, **fields: o
         try:
             diagnosis = None if slurm else diagnose(job_id, question)
         except NotFoundError:
-            if _is_on_kubernetes(client):  # whose jobs only the user can place
+            if on_kubernetes:  # there is no Slurm to ask
                 raise
             diagnosis = None
         if diagnosis is None:
             is_live = slurm or not _is_simulated(client)
             diagnosis = diagnose(*_complete_from_slurm(job_id, question, is_live))
-    print_answer(diagnosis, as_json, _show_diagnosis)
+    print_answer(diagnosis, as_json, partial(_show_diagnosis, on_kubernetes=on_kubernetes))
     if not (diagnosis.stands_out or diagnosis.has_reports_from_job):
         raise PreflightError(f"the server has no reports from the time when job {job_id} ran")
     return int(diagnosis.stands_out)
@@ -117,7 +120,7 @@ def _complete_from_slurm(
 ) -> tuple[str, JobQuestion]:
     """Return the job's id and the question, with the nodes and times that Slurm has for the job."""
     try:
-        found = scheduler_for(load_settings(), is_live=is_live).find_job(job_id)
+        found = batch_scheduler_for(load_settings(), is_live=is_live).find_job(job_id)
     except SchedulerError as error:
         raise PreflightError(
             f"cannot tell where and when job {job_id} ran ({error}); give --nodes and --start"
@@ -128,7 +131,7 @@ def _complete_from_slurm(
     return found.id, question.model_copy(update=known)
 
 
-def _show_diagnosis(diagnosis: Diagnosis) -> None:
+def _show_diagnosis(diagnosis: Diagnosis, on_kubernetes: bool) -> None:
     say(_heading(diagnosis.job))
     say(Text(diagnosis.summary, "bold"))
     suspects, rows = diagnosis.suspects[:SHOWN_SUSPECTS], []
@@ -152,7 +155,7 @@ def _show_diagnosis(diagnosis: Diagnosis) -> None:
     if diagnosis.congestion:
         _show_congestion(diagnosis)
     if diagnosis.exclude:
-        say(f"\n--exclude={diagnosis.exclude}")
+        say(f"\n{avoid_nodes(diagnosis.exclude, on_kubernetes)}")
     say(f"\n{describe_evidence(diagnosis.basis)}")
 
 

@@ -8,7 +8,7 @@ from preflight.model import hostlist
 from preflight.model.api import NodeCheckup, NodePage, NodeSummary
 from preflight.model.base_record import Record
 from preflight.model.errors import PreflightError
-from preflight.scheduler.factory import queue_for, scheduler_for
+from preflight.scheduler.factory import batch_scheduler_for, queue_for
 from preflight.scheduler.protocol import SchedulerError
 from preflight_agent.reporting.client import Client
 from preflight_cli import options
@@ -54,7 +54,7 @@ def sweep(nodes: tuple[str, ...], max_jobs: int, server: str | None, as_json: bo
     with closing(Client.of(settings)) as client:
         due = _fetch_due(client, ",".join(nodes))
     queue.check_preempts_nothing()
-    in_scheduler, queued = scheduler_for(settings).nodes(), queue.nodes_with_job(JOB_NAME)
+    in_scheduler, queued = batch_scheduler_for(settings).nodes(), queue.nodes_with_job(JOB_NAME)
     usable = {node.name for node in in_scheduler.values() if queue.can_run_on(node)} - queued
     submitted, deferred, errors = list[str](), list[str](), dict[str, str]()
     for node in (node for node in due if node.name in usable):
@@ -65,7 +65,7 @@ def sweep(nodes: tuple[str, ...], max_jobs: int, server: str | None, as_json: bo
             queue.submit(JOB_NAME, in_scheduler[node.name], _bench_command(node), JOB_MINUTES)
             submitted.append(node.name)
         except SchedulerError as error:  # one node's job must not stop every sweep
-            if error.is_timeout:
+            if error.is_unavailable:
                 raise
             errors[node.name] = str(error)
     answer = Sweep(

@@ -12,7 +12,11 @@ from preflight.model.errors import PreflightError
 from preflight.model.settings import Settings
 from preflight.model.tolerations import Tolerations
 from preflight.policy.drain_state import SchedulerNode
-from preflight.scheduler.factory import read_scheduler_config, scheduler_for, toleration_reader_for
+from preflight.scheduler.factory import (
+    batch_scheduler_for,
+    read_scheduler_config,
+    toleration_reader_for,
+)
 from preflight.scheduler.protocol import SchedulerConfig, SchedulerError
 from preflight_agent.hook_listener import AgentInfo
 from preflight_agent.hooks.client import ask_agent, read_settings
@@ -139,7 +143,7 @@ def query_slurm(settings: Settings) -> SlurmInfo | SchedulerError:
     """Read Slurm's configuration and nodes. Return the error if it does not answer."""
     try:
         config = read_scheduler_config(settings, SLURM_SECONDS)
-        return SlurmInfo(config, scheduler_for(settings, SLURM_SECONDS).nodes())
+        return SlurmInfo(config, batch_scheduler_for(settings, SLURM_SECONDS).nodes())
     except SchedulerError as error:
         return error
 

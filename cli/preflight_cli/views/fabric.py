@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from rich.text import Text
 
 from preflight.model.fabric import CollectiveResult, FabricVerdict, FaultyPart, RailSummary
-from preflight.model.hostlist import expand, fold
+from preflight.model.hostlist import fold
+from preflight.model.placement import avoid_nodes, require_nodes
 from preflight.model.units import format_count, format_size
-from preflight_cli.views.affinity import avoid_nodes
 from preflight_cli.views.console import STYLES, say, say_table
 
 
@@ -28,12 +28,11 @@ def show_verdict(verdict: FabricVerdict, is_pod: bool = False) -> None:
     say_table("RAIL", "TESTS", "TYPICAL", "SLOW BELOW", "LINK", "TRANSPORT", rows=rows)
     show_baseline(verdict)
     show_notes(verdict.notes)
-    if not is_pod:
-        # Slurm takes an empty list for no limit at all, so none is printed.
-        lists = {"--nodelist": verdict.passing, "--exclude": verdict.failing}
-        say("".join(f"\n{flag}={nodes}" for flag, nodes in lists.items() if nodes))
-    elif verdict.failing:
-        say(f"\n{avoid_nodes(expand(verdict.failing))}")
+    say("")
+    if verdict.passing and not is_pod:  # a pod has room for one affinity
+        say(require_nodes(verdict.passing, is_pod))
+    if verdict.failing:
+        say(avoid_nodes(verdict.failing, is_pod))
 
 
 def summarise_verdict(verdict: FabricVerdict) -> str:

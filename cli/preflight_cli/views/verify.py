@@ -4,11 +4,11 @@ from collections import defaultdict
 
 from rich.text import Text
 
-from preflight.model.hostlist import expand, fold
+from preflight.model.hostlist import fold
+from preflight.model.placement import avoid_nodes
 from preflight.model.problems import STATES, Problem
 from preflight.model.units import format_count
 from preflight.model.verification import Verification
-from preflight_cli.views.affinity import avoid_nodes
 from preflight_cli.views.console import badge, say, say_table
 from preflight_cli.views.fabric import show_baseline, show_notes
 
@@ -40,7 +40,7 @@ def show_verification(verification: Verification, is_pod: bool = False) -> None:
         say(f"\nNot run on {fold(nodes)}, as they need root: {checks}")
     show_notes(verification.notes)
     if exclude := verification.exclude:
-        say(f"\n{avoid_nodes(expand(exclude))}" if is_pod else f"\n--exclude={exclude}")
+        say(f"\n{avoid_nodes(exclude, is_pod)}")
 
 
 def summarise_verification(verification: Verification) -> str:

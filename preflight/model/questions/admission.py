@@ -8,6 +8,7 @@ from preflight.model.api import AdmissionDecision
 from preflight.model.base_record import Record
 from preflight.model.questions.common import HostList, expand_host_list
 from preflight.model.questions.selection import Requirements, Selection
+from preflight.model.settings import SchedulerName
 
 UnknownPolicy = Literal["refuse", "admit"]
 
@@ -43,3 +44,4 @@ class Admission(Record):
     replacements: Selection | None = Field(
         None, description="Set in a refusal, if replacements were asked for."
     )
+    scheduler: SchedulerName | None = Field(None, description="The one that the server reads.")

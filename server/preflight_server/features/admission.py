@@ -67,6 +67,7 @@ def decide_admission(
         exclude=hostlist.fold(refused),
         draining=nodes_being_drained(fleet, with_problems),
         nodes=decisions,
+        scheduler=fleet.settings.scheduler,
     )
 
 
