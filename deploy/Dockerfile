@@ -2,7 +2,7 @@
 #   docker build -f deploy/Dockerfile --target server -t preflight-server .
 #   docker build -f deploy/Dockerfile --target agent --build-arg AGENT_BASE=IMAGE -t preflight-agent .
 ARG PYTHON=python:3.11-slim-bookworm
-# Best the image that your jobs use. It needs nsenter, and a python3 of 3.10 or later with pip 22.3.
+# Use the image that your jobs use. It needs nsenter, Python 3.10 or later and pip 22.3 or later.
 # Its PyTorch runs the benchmarks, and its amdsmi and libibverbs serve the checks.
 ARG AGENT_BASE=${PYTHON}
 
@@ -14,12 +14,13 @@ RUN nsenter --version \
     && python3 -m venv --without-pip /opt/preflight \
     && env -u PIP_CONSTRAINT python3 -m pip --python /opt/preflight/bin/python \
         install --no-cache-dir --constraint /src/constraints.txt /src \
-    && ln --symbolic /opt/preflight/bin/preflight /usr/local/bin/ \
+    && ln --symbolic --force /opt/preflight/bin/preflight /usr/local/bin/ \
     && mkdir --parents /etc/preflight \
     && echo 'bench_python = "python3"' >/etc/preflight/preflight.toml
 # NVIDIA's runtime then adds NVML and CUDA's driver, though the agent's pod requests no GPU.
 ENV NVIDIA_VISIBLE_DEVICES=all NVIDIA_DRIVER_CAPABILITIES=compute,utility
-ENTRYPOINT ["preflight"]
+# By its path, since the image may have a Preflight of its own, for `preflight verify`.
+ENTRYPOINT ["/opt/preflight/bin/preflight"]
 CMD ["agent"]
 
 FROM ${PYTHON} AS build

@@ -66,5 +66,6 @@ agent:
     - {key: nvidia.com/gpu, operator: Exists}
   # A high one keeps the agent on a full node, but may preempt a job to make room for it.
   priorityClassName: ""
-  # NVIDIA's GPUs need NVIDIA's runtime, usually `nvidia`, unless it is the default.
+  # NVIDIA's GPUs need NVIDIA's runtime, usually `nvidia`. Name it even if it is the default, so that
+  # the agent waits for it on a new node.
   runtimeClassName: ""

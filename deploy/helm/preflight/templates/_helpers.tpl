@@ -48,7 +48,8 @@ The CA is not mounted from the Secret, since a node may read the whole of any Se
 {{- $root := index . 0 }}
 {{- $address := printf "https://preflight-server.%s.svc:8420" $root.Release.Namespace }}
 {{- $fixed := merge (dict "server" $address "ca" "/etc/preflight/ca.crt") (index . 1) }}
-{{- $chosen := index . 2 }}
+{{- /* An operator may have to build the GPU driver after a boot. */}}
+{{- $chosen := mergeOverwrite (dict "boot_grace" 1800) (index . 2) }}
 {{- range $key, $_ := $chosen }}
   {{- if or (hasKey $fixed $key) (has $key (list "db" "node" "profiles" "state_dir" "token" "token_file")) }}
     {{- fail (printf "take `%s` out of `settings`: the chart sets it, as values.yaml describes" $key) }}

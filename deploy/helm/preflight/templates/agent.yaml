@@ -47,7 +47,7 @@ spec:
       containers:
         - name: agent
           image: {{ $agent.image | default (print "localhost/preflight-agent:" .Chart.AppVersion) | quote }}
-          command: [preflight, agent]
+          command: [/opt/preflight/bin/preflight, agent]
           env:
             - {name: PREFLIGHT_CONFIG, value: /etc/preflight/preflight.toml}
             - {name: PREFLIGHT_NODE, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}

@@ -62,6 +62,17 @@ spec:
       enableServiceLinks: false
       imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
       nodeSelector: {{ include "preflight.nodeSelector" $server.nodeSelector }}
+      {{- with .Values.nodeSelector }}
+      # A repair waits for every pod to leave its node, and would wait for this one too.
+      affinity:
+        nodeAffinity:
+          preferredDuringSchedulingIgnoredDuringExecution:
+            {{- range $key, $value := . }}
+            - weight: 100
+              preference:
+                matchExpressions: [{key: {{ quote $key }}, operator: NotIn, values: [{{ quote $value }}]}]
+            {{- end }}
+      {{- end }}
       # Only the server lifts our taint, so the taint must never keep it from starting.
       tolerations: {{ include "preflight.tolerations" $server.tolerations }}
       securityContext:
