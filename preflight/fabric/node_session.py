@@ -43,7 +43,7 @@ from preflight.machine import open_machine
 from preflight.model.errors import PreflightError
 from preflight.model.profile import Profile
 from preflight.model.settings import Settings
-from preflight.scheduler.factory import scheduler_for
+from preflight.scheduler.factory import batch_scheduler_for
 
 
 def join_run(
@@ -187,7 +187,7 @@ def _lead_or_follow(
     candidates, wait = rank_info.candidates, rank_info.start_timeout(timeout)
     failure = f"{_describe(candidates[0])} did not answer within {wait:g} s"
     for _ in range(MAX_LEADERS):
-        if not (contact := find_leader(candidates, rank_info, wait, scheduler_for(settings))):
+        if not (contact := find_leader(candidates, rank_info, wait, batch_scheduler_for(settings))):
             break
         leader, wait = contact.candidate, timeout
         try:

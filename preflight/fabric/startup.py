@@ -33,10 +33,8 @@ POD_VARIABLES = {
     ("PET_NNODES",): "set it to the number of pods",
     ("PET_MASTER_ADDR", "MASTER_ADDR"): "set it to the first pod's DNS name, like JOB-0.SERVICE",
 }
-JOBSET_VARIABLES = (
-    "JOBSET_JOB_INDEX",
-    "JOBSET_REPLICAS",
-)  # from its labels, if it has several Jobs
+# A JobSet with several Jobs must also set these, from its labels.
+JOBSET_VARIABLES = "JOBSET_JOB_INDEX", "JOBSET_REPLICAS"
 POD_START_TIMEOUTS = 5  # pods are scheduled and pull their images one by one
 
 

@@ -12,8 +12,7 @@ from preflight.policy.drain_state import DrainState, SchedulerNode
 from preflight.policy.drains import DrainDecision, decide
 from preflight.policy.problems import Assessment
 
-MAX_WAIT_SECONDS = 86400  # for a job to end. After that, another node gets its room in the budget
-BUSY = "a job has GPUs on the node"
+BUSY = "a job is using the node"
 NO_SLOT = "`max_benchmarks` nodes are benchmarking"
 
 
@@ -70,7 +69,7 @@ def _is_worth_waiting(
         settings.max_benchmarks > 0
         and coverage.is_due(assessment.benchmarked_at, now, settings)
         and (node is None or node.has_one_job)
-        and (state.drain is None or now - state.drain.since < MAX_WAIT_SECONDS)
+        and now >= state.no_wait_until
     )
 
 

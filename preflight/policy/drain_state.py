@@ -124,6 +124,7 @@ class DrainState(Record):
     probation_until: float = 0
     relapses: int = 0  # faults in a row that began on probation
     no_retest_until: float = 0  # until then, it is not drained for a benchmark or a retest
+    no_wait_until: float = 0  # the same, but only while it is busy
     benchmark_until: float = 0  # until then, its agent's request to benchmark drains it
     maintenance_until: float = 0  # until then, a burn-in controls its drain
     repairs: tuple[RepairAttempt, ...] = ()  # for its present or last fault, the oldest first

@@ -41,7 +41,8 @@ from preflight.policy.recovery import (
 
 # How long an idle node stays drained for a benchmark, by the kind of drain.
 BENCHMARK_WAIT_SECONDS = {"retest": 3600, "benchmark": 600}
-RETEST_PAUSE_SECONDS = 86400  # after that, how long it is not drained for another
+POD_WAIT_SECONDS = 86400  # the same for a busy node on Kubernetes, where a pod has no time limit
+RETEST_PAUSE_SECONDS = 86400  # after either, how long it is not drained for another
 # A routine drain outlasts its benchmark by this much. In that time the result is compared with its
 # peers', and any node that was waiting for its slot is drained before the next job can start.
 ROUTINE_LINGER_SECONDS = 15
@@ -271,6 +272,9 @@ class _DrainRules:
     def _is_due(self, cause: Problem, node: SchedulerNode | None, is_confirmed: bool) -> bool:
         """Return whether to act on a cause now, rather than wait to see if it lasts."""
         state, drain = self.state, self.state.drain
+        paused_until = max(
+            state.no_retest_until, state.no_wait_until if node and node.is_busy else 0
+        )
         if cause.drain == "retest":  # an idle node can be retested without a drain
             if drain and drain.is_routine and self._has_asked_to_benchmark:
                 return False  # the benchmark that it is drained for is the retest
@@ -279,12 +283,12 @@ class _DrainRules:
             is_possible = self.settings.scheduler or bool(
                 drain and drain.kind in BENCHMARK_WAIT_SECONDS
             )
-            return is_possible and is_needed and self.now >= state.no_retest_until
+            return is_possible and is_needed and self.now >= paused_until
         if cause.drain == "benchmark":  # if a job has got there first, the gap is over
             is_in_gap = node is None or not node.is_busy or drain is not None
             is_needed = coverage.is_due(self.assessment.benchmarked_at, self.now, self.settings)
             is_wanted = self._has_asked_to_benchmark or (is_in_gap and is_needed)
-            return is_wanted and self.now >= state.no_retest_until
+            return is_wanted and self.now >= paused_until
         failures = state.failures.get(cause.check)
         if is_confirmed or cause.drain != "fault" or not cause.may_be_brief or not failures:
             return True
@@ -414,11 +418,24 @@ class _DrainRules:
         """Return whether to go on waiting. A result that never comes must not keep jobs away."""
         idle_since = None if node.is_busy else drain.idle_since or self.now
         self._update_drain(idle_since=idle_since)
-        if idle_since is None or self.now - idle_since < BENCHMARK_WAIT_SECONDS[kind]:
+        if idle_since is None:
+            return not (self.settings.kubernetes and drain.is_temporary) or self._wait_for_pods(
+                drain
+            )
+        if self.now - idle_since < BENCHMARK_WAIT_SECONDS[kind]:
             return True
         self._update_state(no_retest_until=self.now + RETEST_PAUSE_SECONDS)
         waited = format_duration(BENCHMARK_WAIT_SECONDS[kind])
         self._log("alert", f"no {kind} ended within {waited}, so the node returns without one")
+        return False
+
+    def _wait_for_pods(self, drain: Drain) -> bool:
+        """Return whether to go on waiting for a node's pods to end, which they may never do."""
+        if self.now - drain.since < POD_WAIT_SECONDS:
+            return True
+        self._update_state(no_wait_until=self.now + RETEST_PAUSE_SECONDS)
+        message = f"its pods did not end within {format_duration(POD_WAIT_SECONDS)}"
+        self._log(*drain.log_entry("alert", f"{message}, so it returns without a {drain.kind}"))
         return False
 
     def _give_up_drain(self, why: str) -> None:

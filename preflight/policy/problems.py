@@ -221,8 +221,8 @@ def _event_problem(entry: LatchedFault, evidence: Evidence) -> Problem:
 def _fabric_problem(finding: Finding) -> Problem:
     return _finding_problem(finding, "fabric").with_changes(
         tests=(ANY_CHECKS,),  # the run that clears it has tested it with several partners already
-        cleared_by="It clears when `preflight fabric` or `preflight burn-in` measures the part at "
-        f"normal speed, with the same backend. {_AFTER_REPAIR}",
+        cleared_by="It clears when `preflight fabric` measures the part at normal speed, with the "
+        f"same backend. {_AFTER_REPAIR}",
     )
 
 
@@ -297,7 +297,7 @@ def _straggler_remedy(straggler: Straggler) -> str:
 def _straggler_cleared_by(straggler: Straggler) -> str:
     if straggler.reference == "floor":
         return "It clears when a benchmark of the floor's own workload reaches the floor."
-    run = "a sustained benchmark (`preflight burn-in`)" if straggler.sustained else "a benchmark"
+    run = "`preflight bench --level sustained --send`" if straggler.sustained else "a benchmark"
     cleared_by = f"It clears after {run} at normal speed."
     if straggler.reference == "history":
         return f"{cleared_by} `preflight rebaseline NODE` accepts the present speed as normal."

@@ -188,9 +188,7 @@ class _RepairRules:
     def end(self, attempt: RepairAttempt, status: RepairStatus, message: str) -> None:
         """End an attempt that has not returned the node to service."""
         self.update(attempt.ended(status, message, self.context.now), f"{status}: {message}")
-        if (
-            attempt.action == "reboot"
-        ):  # which may have replaced the drain's reason in the scheduler
+        if attempt.action == "reboot":  # Slurm's reboot replaces the drain reason
             self.decision.state = self.state.with_drain(is_in_slurm=False)
 
     def update(self, attempt: RepairAttempt, message: str) -> None:

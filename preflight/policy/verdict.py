@@ -123,13 +123,16 @@ def _drain_problem(drain: Drain, steps: str) -> Problem:
 
 
 def _out_of_service_problem(description: str, scheduler: SchedulerName) -> Problem:
-    how = "Resume it with `scontrol`" if scheduler == "slurm" else "Uncordon it with `kubectl`"
+    remedy = {
+        "slurm": "Resume it with `scontrol` when it is ready.",
+        "kubernetes": "Uncordon it if it is cordoned, or check its kubelet if it is not ready.",
+    }[scheduler]
     return Problem(
         code="out-of-service",
         check=f"{scheduler}.state",
         severity="healthy",  # it leaves the state as it is, but the node is not admitted
         message=description,
-        remedy=f"Preflight never returns such a node. {how} when it is ready.",
+        remedy=f"Preflight never returns such a node. {remedy}",
     )
 
 

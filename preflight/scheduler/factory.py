@@ -1,4 +1,4 @@
-"""Creates the scheduler that the settings call for. No other module knows which ones exist."""
+"""Creates the scheduler that the settings call for."""
 
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -51,7 +51,7 @@ def token_reviewer_for(settings: Settings, timeout: float) -> TokenReviewer | No
     return ServiceAccountTokens(api)
 
 
-def scheduler_for(
+def batch_scheduler_for(
     settings: Settings, timeout: float = DEFAULT_TIMEOUT, is_live: bool = True
 ) -> BatchScheduler:
     """Return the batch scheduler. `is_live` is false for simulated nodes and snapshots."""

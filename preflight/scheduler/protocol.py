@@ -16,13 +16,16 @@ from preflight.scheduler.topology import Switches
 
 
 class SchedulerError(PreflightError):
-    """The scheduler could not be read, or refused a change. That is never the node's fault."""
+    """The scheduler could not be read, or refused a change. That is never the node's fault.
+
+    `is_unavailable` means that it timed out or is overloaded, so more calls now would not help.
+    """
 
     def __init__(
-        self, message: str, *, is_timeout: bool = False, is_not_installed: bool = False
+        self, message: str, *, is_unavailable: bool = False, is_not_installed: bool = False
     ) -> None:
         super().__init__(message)
-        self.is_timeout, self.is_not_installed = is_timeout, is_not_installed
+        self.is_unavailable, self.is_not_installed = is_unavailable, is_not_installed
 
 
 class TokenRefusedError(PreflightError):
@@ -64,7 +67,7 @@ class Scheduler(Protocol):
     """
 
     def nodes(self, names: Collection[str] = ()) -> dict[str, SchedulerNode]:
-        """Return the named nodes, or all. Finding none is an error, never an empty result."""
+        """Return the named nodes, or all that we watch. It is an error if there are none at all."""
 
     def drain(self, names: Collection[str], reason: str) -> None:
         """Keep new jobs off the nodes. It may replace any reason, so read the nodes first."""

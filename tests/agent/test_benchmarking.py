@@ -69,7 +69,7 @@ class FakeAgent:
         self.slots += self.has_slot
         return BenchmarkSlot(granted=self.has_slot)
 
-    def wait_for_gap(self):
+    def request_slot_after_job(self):
         pass
 
     def release_slot(self):

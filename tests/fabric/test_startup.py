@@ -6,7 +6,7 @@ from preflight.fabric import control_channel
 from preflight.fabric.startup import parse_request, read_rank_info
 from preflight.model.errors import PreflightError
 from preflight.model.settings import Settings
-from preflight.scheduler.factory import scheduler_for
+from preflight.scheduler.factory import batch_scheduler_for
 from tests.support.processes import preflight
 from tests.support.site import write_script
 
@@ -124,6 +124,6 @@ def test_slurm_is_asked_only_for_a_name_with_no_useful_address(
 ):
     monkeypatch.setattr(control_channel, "_resolve", lambda host: by_name if host == "n1" else host)
     scontrol = write_script(tmp_path / "scontrol", 'touch "$0.asked"; echo " NodeAddr=192.0.2.7 "')
-    scheduler = scheduler_for(Settings(scontrol=str(scontrol)))
+    scheduler = batch_scheduler_for(Settings(scontrol=str(scontrol)))
     assert control_channel.resolve_node("n1", scheduler) == expected
     assert (tmp_path / "scontrol.asked").exists() == (by_name != expected)

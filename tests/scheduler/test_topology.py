@@ -7,7 +7,7 @@ import pytest
 
 from preflight.model.errors import PreflightError
 from preflight.model.settings import Settings
-from preflight.scheduler.factory import read_topology, scheduler_for
+from preflight.scheduler.factory import batch_scheduler_for, read_topology
 from preflight.scheduler.slurm import topology
 from tests.support.site import write_script
 
@@ -164,7 +164,7 @@ def find_in_job(tmp_path, monkeypatch):
     def find(script=None, nodes=SWITCHES, file=None):
         if script:
             write_script(tmp_path / "scontrol", script)
-        scheduler = scheduler_for(Settings(scontrol=str(tmp_path / "scontrol")))
+        scheduler = batch_scheduler_for(Settings(scontrol=str(tmp_path / "scontrol")))
         return scheduler.find_switches(nodes, file)
 
     return find

@@ -2,7 +2,9 @@
 
 import pytest
 
-from preflight.policy.benchmark_slots import BUSY, MAX_WAIT_SECONDS, NO_SLOT, SlotRequest
+from preflight.policy.benchmark_slots import BUSY, NO_SLOT, SlotRequest
+from preflight.policy.drains import POD_WAIT_SECONDS, RETEST_PAUSE_SECONDS
+from preflight.scheduler.protocol import SchedulerError
 from preflight_server.draining import benchmark_slots
 from tests.support.draining import PORT
 from tests.support.reports import busbw
@@ -13,8 +15,8 @@ pytestmark = pytest.mark.slow
 CLAIM = {"gpus": 0, "resourceClaims": [{"name": "gpu", "resourceClaimName": "gpu"}]}
 
 
-def asking_for(resource):
-    return [{"name": "first", "image": "job", "resources": {"limits": {resource: "1"}}}]
+def asking_for(resource, amount="1"):
+    return [{"name": "first", "image": "job", "resources": {"limits": {resource: amount}}}]
 
 
 @pytest.fixture
@@ -37,7 +39,7 @@ def finish(site, name, **report):
 def test_a_node_is_tainted_from_before_its_benchmark_until_after_it(
     site, kubernetes_admin, control_plane
 ):
-    control_plane.add_pod("needs-no-gpu", gpus=0, nodeName="n002")
+    control_plane.add_pod("needs-no-gpu", containers=asking_for("cpu", "12"), nodeName="n002")
     control_plane.add_pod("has-ended", nodeName="n002")
     control_plane.end_pod("has-ended")
     assert ask(site, "n002").granted
@@ -56,8 +58,9 @@ def test_a_node_is_tainted_from_before_its_benchmark_until_after_it(
         CLAIM,
         {"containers": asking_for("amd.com/cpx_nps4")},
         {"gpus": 0, "initContainers": asking_for("nvidia.com/mig-1g.10gb")},
+        {"containers": asking_for("cpu", "12900m")},  # of 128
     ],
-    ids=["request", "claim", "partition", "init container"],
+    ids=["request", "claim", "partition", "init container", "many CPUs"],
 )
 def test_a_pod_that_has_not_even_started_makes_its_node_busy(site, control_plane, pod):
     control_plane.add_pod("job", nodeName="n002", **pod)
@@ -137,18 +140,47 @@ def test_waiting_for_a_job_leaves_no_gpu_idle_and_starves_no_other_node(site, co
     assert (ask(site, "n003").granted, list(site.wait())) == (True, ["n002", "n003"])
 
 
-def test_a_job_that_never_ends_keeps_its_node_tainted_for_a_day_at_most(site, kubernetes_admin):
+def test_a_job_that_never_ends_keeps_its_node_tainted_on_every_other_day(site, kubernetes_admin):
     kubernetes_admin.start_job("n002")
-    ask(site, "n002", is_waiting=True, seconds=MAX_WAIT_SECONDS)
-    site.run_tasks(MAX_WAIT_SECONDS - 300)
+    ask(site, "n002", is_waiting=True, seconds=POD_WAIT_SECONDS)
+    site.run_tasks(POD_WAIT_SECONDS - 400)
     ask(site, "n002", is_waiting=True)
     assert list(site.wait(301)) == ["n002"]
+    for _ in range(2):
+        ask(site, "n002", is_waiting=True)
+        assert site.wait(301) == {}
+    site.run_tasks(RETEST_PAUSE_SECONDS)
+    site.post("n002")
     ask(site, "n002", is_waiting=True)
-    assert site.wait(301) == {}
+    assert list(site.wait()) == ["n002"]
+
+
+def test_a_pod_that_never_ends_keeps_a_slow_node_tainted_for_a_day(site, control_plane):
+    control_plane.add_pod("service", gpus=1, nodeName="n002")
+    for name, speed in {"n001": 318, "n003": 319, "n004": 317, "n002": 150}.items():
+        site.post(name, measurements=[busbw(speed)])
+    assert list(site.wait()) == ["n002"]
+    assert (site.wait(POD_WAIT_SECONDS), site.wait(3600), len(site.audit("alert"))) == ({}, {}, 1)
+    control_plane.end_pod("service")
+    assert ask(site, "n002").granted
+
+
+def test_a_taint_that_lands_after_its_patch_timed_out_ends_by_itself(site, monkeypatch):
+    def time_out(*arguments):
+        late.append(arguments)
+        raise SchedulerError("no answer", is_unavailable=True)
+
+    late, patch = [], site.scheduler.api.patch
+    with monkeypatch.context() as slow:
+        slow.setattr(site.scheduler.api, "patch", time_out)
+        assert not ask(site, "n002").granted
+        site.wait()
+    patch(*late[0])
+    assert site.wait(601) == {}
 
 
 def test_no_slot_is_granted_while_the_api_server_is_down(site, kubernetes_admin):
     assert ask(site, "n001").granted
     with kubernetes_admin.outage():
         assert [ask(site, name).granted for name in ("n001", "n002")] == [False, False]
-    assert site.wait() == {}
+    assert site.wait(601) == {}

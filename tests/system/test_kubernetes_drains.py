@@ -11,6 +11,7 @@ import pytest
 from preflight.model.errors import PreflightError
 from preflight.model.settings import Settings
 from preflight.scheduler.factory import server_scheduler_for
+from preflight.scheduler.kubernetes.api_server import ApiError
 from preflight.scheduler.protocol import SchedulerError
 from tests.support.draining import PORT
 from tests.support.kubernetes import PODS, TAINT
@@ -224,6 +225,11 @@ def test_only_selected_nodes_are_tainted_and_a_lost_label_strands_no_taint(site,
     assert site.wait() == {}
 
 
+def test_a_gpu_pool_that_is_scaled_to_zero_is_no_trouble(site):
+    site.restart(node_selector=["pool=gpu"])
+    assert (site.wait(), site.page.slurm_trouble) == ({}, None)
+
+
 def test_switches_are_named_by_the_path_of_labels(site, control_plane):
     for name, block in (("n001", "a"), ("n002", "b"), ("n003", None)):
         patch_node(control_plane, name, metadata={"labels": {"block": block, "rack": "1"}})
@@ -242,6 +248,20 @@ def test_a_refusal_is_reported_with_the_missing_right(site, control_plane, monke
     assert all(word in site.page.slurm_trouble for word in ("403", "preflight-agent", "nodes"))
     site.restart()
     assert (site.wait(), site.page.slurm_trouble) == ({"n002": PORT}, None)
+
+
+def test_a_node_whose_patch_is_denied_keeps_no_other_tainted(site, kubernetes_admin, monkeypatch):
+    def deny_first(path, *arguments):
+        if "n001" in path:
+            raise ApiError("an admission webhook denied the request", 403)
+        return patch(path, *arguments)
+
+    site.scheduler.drain(["n001", "n002"], "pf:test")
+    patch = site.scheduler.api.patch
+    monkeypatch.setattr(site.scheduler.api, "patch", deny_first)
+    with pytest.raises(ApiError):
+        site.scheduler.undrain(["n001", "n002"])
+    assert list(kubernetes_admin.reasons) == ["n001"]
 
 
 def test_two_thousand_nodes_cost_no_write_while_nothing_changes(site, control_plane):

@@ -452,18 +452,18 @@ def test_a_reboot_is_not_forgotten_if_slurm_gives_up_while_the_server_is_dead(st
     assert (site.tried("n002"), site.slurm.reboots) == ([("reboot", "started")], ["n002"])
 
 
-@pytest.mark.parametrize(("is_timeout", "status"), [(False, "aborted"), (True, "started")])
+@pytest.mark.parametrize(("is_unavailable", "status"), [(False, "aborted"), (True, "started")])
 def test_a_refused_reboot_is_shown_and_one_that_timed_out_is_looked_up(
-    start_repairing, is_timeout, status
+    start_repairing, is_unavailable, status
 ):
     site, calls = start_repairing(), []
     reboot = site.slurm.reboot
 
     def fail(name, reason):
         calls.append(name)
-        if is_timeout:
+        if is_unavailable:
             reboot(name, reason)
-        raise SchedulerError("RebootProgram isn't defined", is_timeout=is_timeout)
+        raise SchedulerError("RebootProgram isn't defined", is_unavailable=is_unavailable)
 
     site.slurm.reboot = fail
     site.lose_gpu("n002")
@@ -471,7 +471,7 @@ def test_a_refused_reboot_is_shown_and_one_that_timed_out_is_looked_up(
     site.settle("n002")
     (attempt,) = site.detail("n002").drain.repairs
     assert (calls, attempt.status, site.action("n002")) == (["n002"], status, "reboot")
-    assert is_timeout or "RebootProgram" in attempt.message
+    assert is_unavailable or "RebootProgram" in attempt.message
     assert site.page.slurm_trouble is None
 
     site.slurm.reboot = reboot

@@ -249,7 +249,7 @@ class Agent:
         """Request or renew a benchmark slot."""
         return self._backend.acquire_slot(self._node_name)
 
-    def wait_for_gap(self) -> None:
+    def request_slot_after_job(self) -> None:
         """Ask the server to keep the next job off a full node that is due, if no epilog will."""
         receipt, run = self.receipt, self.checks.last_full_run
         is_due = receipt and receipt.scheduler == "kubernetes" and receipt.may_drain_for_benchmark

@@ -5,7 +5,6 @@ import random
 import threading
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from typing import Protocol
 
@@ -50,7 +49,7 @@ class BenchmarkHost(Protocol):
     def why_busy(self) -> str | None: ...
     def why_unavailable(self) -> str | None: ...
     def acquire_slot(self) -> BenchmarkSlot: ...
-    def wait_for_gap(self) -> None: ...
+    def request_slot_after_job(self) -> None: ...
     def release_slot(self) -> None: ...
     def run_benchmarks(self, cancel: threading.Event) -> Report: ...
     def send_test_report(self, report: Report) -> None: ...
@@ -112,7 +111,7 @@ class Benchmarker:
             return
         with self._start_lock:
             if skip_reason := self._why_not_start(self._agent.why_busy):
-                self._agent.wait_for_gap()
+                self._agent.request_slot_after_job()
             elif not self._acquire_slot():
                 skip_reason = self._slot.why_not or "the server granted no benchmark slot"
             else:
@@ -200,19 +199,22 @@ class Benchmarker:
         """Renew the slot as often as the server asks, and stop the benchmark if it refuses."""
 
         def renew() -> None:
-            while self._slot.renew_after and not is_done.wait(self._slot.renew_after):
-                if not self._acquire_slot():
-                    log.info("stopping the benchmark: %s", self._slot.why_not)
+            try:
+                while not is_done.wait(self._slot.renew_after):
+                    if not self._acquire_slot():
+                        log.info("stopping the benchmark: %s", self._slot.why_not)
+                        return
+            finally:
+                if not is_done.is_set():
                     self._cancel.set()
 
-        is_done = threading.Event()
-        with ThreadPoolExecutor() as pool:  # it waits, so that no renewal follows the release
-            if self._slot.renew_after:
-                pool.submit(renew)
-            try:
-                yield
-            finally:
-                is_done.set()
+        is_done, renewer = threading.Event(), threading.Thread(target=renew, daemon=True)
+        renewer.start()
+        try:
+            yield
+        finally:
+            is_done.set()
+            renewer.join()  # so that no renewal follows the release
 
     def _run_between_jobs(self) -> None:
         """Wait for a slot, and run the benchmarks in it."""

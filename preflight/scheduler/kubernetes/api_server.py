@@ -31,8 +31,7 @@ class ApiError(SchedulerError):
     """The API server answered with an error status."""
 
     def __init__(self, message: str, status: int) -> None:
-        # Further calls would only add to the load of a server that is throttling or failing.
-        super().__init__(message, is_timeout=status == 429 or status >= 500)
+        super().__init__(message, is_unavailable=status == 429 or status >= 500)
         self.status = status
 
 
@@ -100,7 +99,7 @@ class ApiServer:
             content: bytes = response.response.data
         except Exception as error:  # from urllib3, TLS, a token's file or a login plugin
             message = f"no answer from the API server: {clip(str(error))}"
-            raise SchedulerError(message, is_timeout=True) from error
+            raise SchedulerError(message, is_unavailable=True) from error
         if response.status >= HTTPStatus.MULTIPLE_CHOICES:
             if (wait := response.response.headers.get("Retry-After", "")).isdecimal():
                 self._throttled_until = time.monotonic() + min(int(wait), MAX_RETRY_AFTER_SECONDS)

@@ -1,8 +1,9 @@
-"""The fields of Kubernetes' objects that Preflight reads, and the names of its own marks."""
+"""The fields that we read of Kubernetes' objects, and the names of our taint and condition."""
 
 import re
 from typing import Generic, TypeVar
 
+from kubernetes.utils import parse_quantity
 from pydantic import BaseModel, ConfigDict, Field
 from pydantic.alias_generators import to_camel
 
@@ -78,6 +79,7 @@ class NodeSpec(ApiObject):
 
 class NodeStatus(ApiObject):
     conditions: list[Condition] = []
+    allocatable: dict[str, str] = {}
 
 
 class Node(ApiObject):
@@ -92,9 +94,14 @@ class Node(ApiObject):
 
     @property
     def is_ready(self) -> bool:
-        """Whether its kubelet is well. As for kube-scheduler, no news is good news."""
+        """Whether it is Ready. As for kube-scheduler, a node with no such condition is."""
         ready = self.condition("Ready")
         return ready is None or ready.status == "True"
+
+    @property
+    def cpus(self) -> float:
+        """How many CPUs its pods may request in all."""
+        return _cpus(self.status.allocatable)
 
     @property
     def reason(self) -> str:
@@ -108,6 +115,7 @@ class Node(ApiObject):
 
 class Resources(ApiObject):
     limits: dict[str, str] = {}  # a container that asks for a device must set its limit
+    requests: dict[str, str] = {}
 
 
 class Container(ApiObject):
@@ -139,6 +147,11 @@ class Pod(ApiObject):
         return any(owner.kind in ("DaemonSet", "Node") for owner in self.metadata.owner_references)
 
     @property
+    def cpus(self) -> float:
+        """How many CPUs it requests."""
+        return sum(_cpus(container.resources.requests) for container in self.spec.containers)
+
+    @property
     def uses_gpus(self) -> bool:
         """Whether it asks for a GPU or a part of one, or claims any device."""
         return bool(self.spec.resource_claims) or any(
@@ -146,3 +159,7 @@ class Pod(ApiObject):
             for container in (*self.spec.init_containers, *self.spec.containers)
             for resource, amount in container.resources.limits.items()
         )
+
+
+def _cpus(resources: dict[str, str]) -> float:
+    return float(parse_quantity(resources.get("cpu", "0")))

@@ -26,6 +26,7 @@ from preflight.scheduler.protocol import SchedulerError
 NODES = "/api/v1/nodes"
 EVENTS = "/api/v1/namespaces/default/events"  # where `kubectl describe node` looks
 PATCH_TRIES = 20
+BUSY_CPU_SHARE = 0.1
 NO_REASON = f"{REASON_PREFIX}tainted, with no reason in its {CONDITION} condition"
 
 log = logging.getLogger(__name__)
@@ -47,9 +48,10 @@ class Kubernetes:
         """
         named = (self.api.get(_path(name), Node) for name in names)
         listed = list(filter(None, named) if names else self.api.list(NODES, Node))
-        if not (found := list(filter(self._is_selected, listed))):
+        found = list(filter(self._is_selected, listed))
+        if not (found if names else listed):  # the GPU nodes may have been scaled to zero
             which = f" named {clip(', '.join(names), 100)}" if names else ""
-            labels = f" with {','.join(self.node_selector)}" if self.node_selector else ""
+            labels = f" with {','.join(self.node_selector)}" if listed else ""
             raise SchedulerError(f"Kubernetes has no node{which}{labels}")
         return {
             node.metadata.name: self._translate(node, bool(names) or node.is_tainted)
@@ -57,14 +59,10 @@ class Kubernetes:
         }
 
     def drain(self, names: Collection[str], reason: str) -> None:
-        for name in names:
-            if node := self._set_taint(name, True):
-                self._set_reason(node, reason)
+        self._set_drains(names, reason)
 
     def undrain(self, names: Collection[str]) -> None:
-        for name in names:
-            if node := self._set_taint(name, False):
-                self._set_reason(node, "")
+        self._set_drains(names, "")
 
     def has_jobs(self, name: str) -> bool:
         return not all(pod.is_daemon for pod in list_pods(self.api, name))
@@ -80,7 +78,7 @@ class Kubernetes:
         Other people's taints are ignored: most GPU nodes have one, to keep ordinary pods off.
         """
         name, labels = node.metadata.name, node.metadata.labels
-        jobs = sum(pod.uses_gpus for pod in list_pods(self.api, name)) if with_pods else None
+        jobs = self._count_jobs(node) if with_pods else None
         is_cordoned = node.spec.unschedulable
         description = "cordoned" if is_cordoned else "" if node.is_ready else "not ready"
         domains = [labels.get(key, "") for key in self.topology_labels]
@@ -99,6 +97,26 @@ class Kubernetes:
             has_one_job=jobs == 1,
             switches=_name_switches(domains),
         )
+
+    def _count_jobs(self, node: Node) -> int:
+        """Count the pods with GPUs, and the rest as one if they would slow a benchmark."""
+        pods = list_pods(self.api, node.metadata.name)
+        cpus = sum(pod.cpus for pod in pods if not (pod.uses_gpus or pod.is_daemon))
+        return sum(pod.uses_gpus for pod in pods) + (cpus > BUSY_CPU_SHARE * node.cpus)
+
+    def _set_drains(self, names: Collection[str], reason: str) -> None:
+        """Drain nodes, or with no reason undrain them. One that is refused stops no other."""
+        refusals = []
+        for name in names:
+            try:
+                if node := self._set_taint(name, bool(reason)):
+                    self._set_reason(node, reason)
+            except SchedulerError as error:
+                if error.is_unavailable:
+                    raise
+                refusals.append(error)
+        if refusals:
+            raise refusals[0]
 
     def _set_taint(self, name: str, is_wanted: bool) -> Node | None:
         """Add or remove our taint, and return the node unless it has been deleted.

@@ -59,7 +59,7 @@ class Scontrol:
             raise SchedulerError(cause, is_not_installed=is_missing) from error
         except subprocess.TimeoutExpired as error:
             cause = f"{Path(self.path).name} did not answer within {self.timeout:g} s"
-            raise SchedulerError(cause, is_timeout=True) from error
+            raise SchedulerError(cause, is_unavailable=True) from error
         if process.returncode:
             cause = clip(process.stderr or process.stdout[-200:])
             if _DENIED.search(cause):

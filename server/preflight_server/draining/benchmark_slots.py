@@ -76,7 +76,9 @@ class DrainingSlots(BenchmarkSlots):
         try:
             return self._drain_and_grant(request, is_renewal)
         except SchedulerError as failure:
-            self.release(request.name)
+            with self._fleet.database.write() as connection:
+                # The drain stays on record, since a patch that timed out may still be applied.
+                benchmark_slots.release(connection, request.name)
             return _refuse(str(failure))
         finally:
             if not is_renewal:

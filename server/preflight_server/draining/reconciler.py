@@ -4,7 +4,6 @@ import logging
 import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 
 from sqlalchemy import Connection
 
@@ -106,11 +105,15 @@ class Reconciler:
 
     def _read_again(self, names: list[str], snapshot: Nodes) -> Nodes:
         """Read a few known nodes by name. Return none if it takes a reading of all to be sure."""
-        if 0 < len(names) <= MAX_NAMED_NODES and snapshot.keys() >= set(names):
-            with suppress(SchedulerError):  # one of them may have been deleted
-                if (fresh := self._scheduler.nodes(names)).keys() == set(names):
-                    return fresh
-        return {}
+        if not (0 < len(names) <= MAX_NAMED_NODES and snapshot.keys() >= set(names)):
+            return {}
+        try:
+            fresh = self._scheduler.nodes(names)
+        except SchedulerError as error:
+            if error.is_unavailable:
+                raise
+            return {}  # one of them may have been deleted
+        return fresh if fresh.keys() == set(names) else {}
 
     def _decide_some(self, fresh: Nodes) -> Orders:
         with self._fleet.database.write() as connection:
@@ -121,7 +124,9 @@ class Reconciler:
         settings, wall_time = self._fleet.settings, self._fleet.clock()
         with self._fleet.database.write() as connection:
             names = [name for name in snapshot if re.fullmatch(NODE_NAME, name)]
-            update_status(connection, nodes.set_in_slurm(connection, names), settings, wall_time)
+            update_status(
+                connection, nodes.set_in_scheduler(connection, names), settings, wall_time
+            )
             switches = {n.name: list(n.switches) for n in snapshot.values() if n.switches}
             topology.save_from_scheduler(connection, switches)
             taken = [node.name for node in snapshot.values() if node.is_someone_elses]
@@ -159,7 +164,7 @@ class Reconciler:
                     self._scheduler.drain(names, reason)
             except SchedulerError as error:
                 errors.append(error)
-                if error.is_timeout:
+                if error.is_unavailable:
                     break
         if errors:
             raise errors[0]

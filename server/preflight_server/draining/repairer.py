@@ -151,7 +151,7 @@ class Repairer:
             else:
                 self._run_command(order)
         except (PreflightError, OSError) as failure:
-            if isinstance(failure, SchedulerError) and failure.is_timeout:
+            if isinstance(failure, SchedulerError) and failure.is_unavailable:
                 return  # the next reading shows whether it has arrived
             error = clip(str(failure))
         with self._fleet.database.write() as connection:

@@ -1,4 +1,4 @@
-"""Fabric runs: the routes that store, return and place them, and the grading of their tests."""
+"""Stores and returns fabric runs, grades their tests, and gives their nodes' switches."""
 
 import threading
 from dataclasses import dataclass

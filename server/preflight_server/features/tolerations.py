@@ -19,7 +19,7 @@ router = FeatureRouter(DRAINS)
 
 
 class TolerationCache:
-    """The last reading, or its error. A fleet that asks at once causes one, in one thread."""
+    """Caches the tolerations or the error, so that concurrent requests cause one API call."""
 
     def __init__(self, fleet: Fleet) -> None:
         self._clock, self._read = fleet.clock, toleration_reader_for(fleet.settings, API_SECONDS)

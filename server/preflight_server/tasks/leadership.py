@@ -112,7 +112,7 @@ class Leadership:
         results.mark_all_stale(connection)
         node_status.mark_all_due(connection)
         if not self._fleet.settings.scheduler:
-            nodes.set_in_slurm(connection, ())
+            nodes.set_in_scheduler(connection, ())
 
     def _find_settings_conflict(self, connection: Connection) -> str | None:
         leader_settings = singletons.load(connection, SHARED_SETTINGS_KEY, SharedSettings).settings

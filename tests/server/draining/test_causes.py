@@ -7,7 +7,7 @@ import pytest
 from preflight.model.operator_overrides import Block, Silence
 from preflight.model.settings import Settings
 from preflight.model.units import to_datetime
-from preflight.scheduler.factory import scheduler_for
+from preflight.scheduler.factory import batch_scheduler_for
 from preflight_server.draining.overview import nodes_being_drained
 from preflight_server.features.nodes import node_detail
 from tests.support.draining import FAULT, PORT, drained, why_not
@@ -160,7 +160,7 @@ def test_a_drain_that_slurm_rejects_is_reported_as_an_error(start_cluster, tmp_p
     site = start_cluster()
     denies = "echo slurm_update error: Invalid user id >&2; exit 1"
     scontrol = write_script(tmp_path / "scontrol", denies)
-    site.slurm.drain = scheduler_for(Settings(scontrol=str(scontrol))).drain
+    site.slurm.drain = batch_scheduler_for(Settings(scontrol=str(scontrol))).drain
     site.post("n002", "fail")
     assert site.wait() == {}
     assert re.match("drained: .*Slurm", site.note("n002"))
