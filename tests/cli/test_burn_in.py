@@ -3,6 +3,7 @@
 import os
 import time
 
+import psutil
 import pytest
 
 from preflight.model.api import NodeDetail
@@ -16,7 +17,7 @@ from preflight.scheduler.slurm.scheduler import to_scheduler_node
 from preflight_cli.burn_in.jobs import JobLauncher
 from preflight_cli.burn_in.reservations import Owner, choose_partners, require_ready
 from preflight_cli.burn_in.run import Outcome, evaluate_node
-from tests.support.processes import preflight
+from tests.support.processes import preflight, survivors, wait_for
 from tests.support.reports import finding, report
 from tests.support.site import write_script
 
@@ -108,6 +109,18 @@ def test_the_tests_are_given_every_cpu_and_gpu(tmp_path, gpus, asked):
     job, step = (part.split() for part in said.split(" srun "))
     assert [word for word in job if word.startswith("--gres")] == asked
     assert ("--exclusive" in job, "--exclusive" in step) == (True, False)
+
+
+def test_an_salloc_that_outlives_the_time_limit_is_ended(tmp_path):
+    write_script(tmp_path / "srun", "exit 1")
+    write_script(tmp_path / "salloc", 'trap "" TERM; echo $$ >"$0.pid"; exec sleep 20')
+    reservations = reservations_for(Settings(scontrol=str(tmp_path / "scontrol")))
+    jobs = JobLauncher(reservations, "ours", {"n01": idle("n01")}, time.monotonic(), Settings())
+    pid_file = tmp_path / "salloc.pid"
+    for _ in jobs.run_benchmarks(["n01"]):
+        pid = wait_for(lambda: pid_file.exists() and pid_file.read_text(), "salloc to start")
+        salloc = psutil.Process(int(pid))
+    wait_for(lambda: not survivors([salloc]), "salloc to end", timeout=10)
 
 
 def verdict(**fields):

@@ -195,7 +195,7 @@ def test_a_second_burn_in_is_refused_and_ctrl_c_cleans_up(cluster, waiting, tmp_
 
 
 def test_a_node_that_goes_down_in_a_burn_in_stays_reserved(cluster, waiting, tmp_path):
-    crash = "scontrol update NodeName=n001 State=DOWN Reason=crashed"
+    crash = "scontrol update NodeName=n001 State=DOWN Reason=crashed; exec sleep 60"
     settings = {"PREFLIGHT_COMMAND": write_script(tmp_path / "preflight", crash)}
     done = cluster.head.preflight("burn-in", "n001", "--partners", 0, env=settings)
 

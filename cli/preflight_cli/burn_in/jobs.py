@@ -2,6 +2,7 @@
 
 import math
 import os
+import signal
 import subprocess
 import tempfile
 import time
@@ -106,7 +107,9 @@ class JobLauncher:
             try:
                 yield _RunningJob(process, output, errors)
             finally:
-                process.terminate()
+                # salloc outlives SIGTERM. If its job is revoked just as its command ends, it even
+                # spins on a CPU until it gets SIGHUP.
+                process.send_signal(signal.SIGHUP)
                 with suppress(subprocess.TimeoutExpired):
                     process.wait(0.1)
 
