@@ -1,4 +1,3 @@
-import threading
 
 import pytest
 
@@ -86,10 +85,9 @@ class FakeAgent:
     def run_for(self, seconds, retest=False, step=60, passes_count=False):
         """Advance the clock, and return the times at which benchmarks started."""
         for self.now in range(self.now + step, self.now + seconds + 1, step):  # noqa: B020
-            before = set(threading.enumerate())
             self.benchmarker.start_if_due(retest, len(self.runs) * passes_count)
-            for thread in set(threading.enumerate()) - before:
-                thread.join(10)
+            if self.benchmarker.is_running:
+                wait_for(lambda: not self.benchmarker.is_running, "the benchmark to end")
         return self.runs
 
 

@@ -162,4 +162,4 @@ class Pod(ApiObject):
 
 
 def _cpus(resources: dict[str, str]) -> float:
-    return float(parse_quantity(resources.get("cpu", "0")))
+    return float(parse_quantity(resources.get("cpu", "0")))  # type: ignore[no-untyped-call]
