@@ -419,9 +419,8 @@ class _DrainRules:
         idle_since = None if node.is_busy else drain.idle_since or self.now
         self._update_drain(idle_since=idle_since)
         if idle_since is None:
-            return not (self.settings.kubernetes and drain.is_temporary) or self._wait_for_pods(
-                drain
-            )
+            has_time_limit = self.settings.kubernetes and drain.is_temporary
+            return self._wait_for_pods(drain) if has_time_limit else True
         if self.now - idle_since < BENCHMARK_WAIT_SECONDS[kind]:
             return True
         self._update_state(no_retest_until=self.now + RETEST_PAUSE_SECONDS)

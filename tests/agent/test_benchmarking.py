@@ -1,4 +1,3 @@
-
 import pytest
 
 from preflight.checks.facts import gather_facts

@@ -210,7 +210,7 @@ def test_no_page_or_command_speaks_of_slurm(cluster, server):
     texts += [preflight(command).stdout for command in ("status", "drains")]
     texts += [preflight("job", "1").stderr, preflight("admit", "n1,n3").stdout]
     assert all(texts)
-    assert sum("nodeAffinity" in text for text in texts) == 4  # the fleet, admission, pick and admit
+    assert sum("nodeAffinity" in text for text in texts) == 4  # fleet, admission, pick and admit
     assert NOT_KUBERNETES.findall("".join(texts)) == []
 
 
