@@ -198,3 +198,10 @@ def captures():
     if not folder:
         pytest.skip("needs PREFLIGHT_CAPTURES, a folder of captures from real machines")
     return Path(folder)
+
+
+@pytest.fixture
+def disk_path():
+    """Like `tmp_path`, but never under /dev/shm."""
+    with tempfile.TemporaryDirectory(dir="/var/tmp") as folder:
+        yield Path(folder)

@@ -113,7 +113,10 @@ def test_the_tests_are_given_every_cpu_and_gpu(tmp_path, gpus, asked):
 
 def test_an_salloc_that_outlives_the_time_limit_is_ended(tmp_path):
     write_script(tmp_path / "srun", "exit 1")
-    write_script(tmp_path / "salloc", 'trap "" TERM; echo $$ >"$0.pid"; exec sleep 20')
+    signals = "env --ignore-signal=TERM --default-signal=HUP"  # as salloc's, even under nohup
+    write_script(
+        tmp_path / "salloc", f"""exec {signals} sh -c 'echo $$ >"$0.pid"; exec sleep 20' $0"""
+    )
     reservations = reservations_for(Settings(scontrol=str(tmp_path / "scontrol")))
     jobs = JobLauncher(reservations, "ours", {"n01": idle("n01")}, time.monotonic(), Settings())
     pid_file = tmp_path / "salloc.pid"

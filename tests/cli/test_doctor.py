@@ -373,15 +373,12 @@ def test_a_part_that_hangs_or_breaks_is_unknown_and_hides_no_other(site, monkeyp
 
 
 @pytest.mark.parametrize(
-    "way",
-    [
-        *("glob", "several lines", "call", "variable", "renamed link", "relative"),
-        # The doctor follows no path under /dev, where the quick tier keeps its files.
-        pytest.param("folder", marks=pytest.mark.slow),
-    ],
+    "way", ["glob", "several lines", "call", "variable", "folder", "renamed link", "relative"]
 )
-def test_our_prolog_is_found_however_slurm_reaches_it(site, way, tmp_path):
-    ours, folder = site.slurm.pop("Prolog"), tmp_path / "prolog.d"
+def test_our_prolog_is_found_however_slurm_reaches_it(site, way, tmp_path, disk_path):
+    # The doctor follows no path in a script that is under /dev.
+    ours = site.slurm.pop("Prolog")
+    folder = (disk_path if way == "folder" else tmp_path) / "prolog.d"
     theirs = write_script(folder / "10-site", "true")
     (folder / "50-gate").symlink_to(ours)
     script = {

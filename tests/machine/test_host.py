@@ -69,8 +69,8 @@ def test_a_pod_makes_the_node_busy_and_the_agents_own_is_no_job(host):
 
 
 @pytest.mark.slow
-def test_mounts_and_commands_are_the_hosts_also_in_a_snapshot(start_host, tmp_path):
-    (data := tmp_path / "data").mkdir()
+def test_mounts_and_commands_are_the_hosts_also_in_a_snapshot(start_host, disk_path):
+    (data := disk_path / "data").mkdir()
     setup = f"mount -t tmpfs -o size=3m none /dev/shm && mount -t tmpfs none {data} && cd {data}"
     script = f"{setup} && cp /bin/true ours && touch plain && echo ready && exec sleep 300"
     start_host("unshare", "--mount", "sh", "-c", script)
@@ -78,18 +78,20 @@ def test_mounts_and_commands_are_the_hosts_also_in_a_snapshot(start_host, tmp_pa
         name: Script(command=f"{data}/{name}", severity="fail")
         for name in ("ours", "plain", "missing")
     }
-    profile = parse_profile({"host": {"mounts": [str(data), str(tmp_path)]}}, "the test's profile")
+    profile = parse_profile({"host": {"mounts": [str(data), str(disk_path)]}}, "the test's profile")
     inspector = Inspector(None, profile, scripts=scripts)
-    (tmp_path / "log").touch()
+    (disk_path / "log").touch()
     reports = [
         inspector.inspect(),
-        inspector.inspect(machine=with_kernel_log(open_machine(None), tmp_path / "log")),
-        save_snapshot(inspector, tmp_path / "snapshot"),
-        check_node(root=tmp_path / "snapshot"),
+        inspector.inspect(machine=with_kernel_log(open_machine(None), disk_path / "log")),
+        save_snapshot(inspector, disk_path / "snapshot"),
+        check_node(root=disk_path / "snapshot"),
     ]
     assert inspector.facts.filesystems["/dev/shm"].space.total_bytes == 3 << 20
     for report in reports:
-        mounts = [only_finding(report, "host.mount", str(path)).status for path in (data, tmp_path)]
+        mounts = [
+            only_finding(report, "host.mount", str(path)).status for path in (data, disk_path)
+        ]
         assert mounts == ["pass", "fail"]
         sites = [only_finding(report, f"site.{name}").status for name in scripts]
         assert sites == ["pass", "unknown", "unknown"]

@@ -111,7 +111,7 @@ class JobLauncher:
                 # spins on a CPU until it gets SIGHUP.
                 process.send_signal(signal.SIGHUP)
                 with suppress(subprocess.TimeoutExpired):
-                    process.wait(0.1)
+                    process.wait(1)
 
 
 def _read(file: IO[bytes]) -> str:
