@@ -85,8 +85,7 @@ class FakeAgent:
         """Advance the clock, and return the times at which benchmarks started."""
         for self.now in range(self.now + step, self.now + seconds + 1, step):  # noqa: B020
             self.benchmarker.start_if_due(retest, len(self.runs) * passes_count)
-            if self.benchmarker.is_running:
-                wait_for(lambda: not self.benchmarker.is_running, "the benchmark to end")
+            wait_for(lambda: not self.benchmarker.is_running, "the benchmark to end")
         return self.runs
 
 
