@@ -13,6 +13,7 @@ from preflight.model.settings import Settings
 from preflight.scheduler.factory import server_scheduler_for
 from preflight.scheduler.kubernetes.api_server import ApiError
 from preflight.scheduler.protocol import SchedulerError
+from preflight_server.features.monitoring import FleetGauges
 from tests.support.draining import PORT
 from tests.support.kubernetes import PODS, TAINT
 from tests.support.reports import busbw, finding
@@ -228,6 +229,11 @@ def test_only_selected_nodes_are_tainted_and_a_lost_label_strands_no_taint(site,
 def test_a_gpu_pool_that_is_scaled_to_zero_is_no_trouble(site):
     site.restart(node_selector=["pool=gpu"])
     assert (site.wait(), site.page.slurm_trouble) == ({}, None)
+    site.wait(site.fleet.settings.silent_after + 1)
+    (states,) = (
+        each for each in FleetGauges(site.fleet).collect() if each.name == "preflight_nodes"
+    )
+    assert {sample.value for sample in states.samples} == {0}
 
 
 def test_switches_are_named_by_the_path_of_labels(site, control_plane):

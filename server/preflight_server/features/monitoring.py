@@ -84,11 +84,12 @@ class FleetGauges:
         """Yield the current value of each gauge."""
         fleet, settings, now = self._fleet, self._fleet.settings, self._fleet.clock()
         with fleet.database.read() as connection:
-            deleted = nodes.deleted_names(connection, now - settings.silent_after)
+            contact = singletons.load(connection, SCHEDULER_CONTACT_KEY, SchedulerContact)
+            is_just_read = bool(settings.scheduler) and contact.is_working(now)
+            deleted = nodes.deleted_names(connection, now - settings.silent_after, is_just_read)
             states = node_status.count_by_state(connection, without=deleted)
             open_records = node_status.load_open(connection)
             budget = load_budget(connection, settings, now)
-            contact = singletons.load(connection, SCHEDULER_CONTACT_KEY, SchedulerContact)
             lag = self._analysis_lag(connection, now)
         node_counts = {str(state): count for state, count in states.items()}
         yield _labelled_gauge("nodes", "Nodes in each state", "state", node_counts)

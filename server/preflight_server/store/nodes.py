@@ -29,7 +29,7 @@ _SELECT_REPEATABLE = select(*nodes.c["name", "repeatable_report", "seq"]).where(
 )
 _UPDATE = update(nodes).where(nodes.c.name == bindparam("node"))
 _IN_SCHEDULER = select(nodes.c.name).where(nodes.c.in_slurm == true()).correlate(None)
-_NOT_IN_SCHEDULER = select(nodes.c.name).where(_IN_SCHEDULER.exists(), nodes.c.in_slurm == false())
+_NOT_IN_SCHEDULER = select(nodes.c.name).where(nodes.c.in_slurm == false()).correlate(None)
 _ALL_NAMES = func.aggregate_strings(nodes.c.name, " ")
 _GROUPS = (
     select(func.min(nodes.c.name).label("first"), _ALL_NAMES.label("names"))
@@ -175,15 +175,19 @@ def retired_names(connection: Connection) -> set[str]:
     return set(connection.scalars(select(nodes.c.name).where(nodes.c.is_retired)))
 
 
-def deleted_names(connection: Connection, silent_since: float) -> set[str]:
-    """Return the nodes that have left the scheduler and stopped reporting, as in a scale-down."""
-    return set(connection.scalars(_NOT_IN_SCHEDULER.where(nodes.c.last_report_at < silent_since)))
+def deleted_names(connection: Connection, silent_since: float, is_just_read: bool) -> set[str]:
+    """Return the nodes that have left the scheduler and stopped reporting, as in a scale-down.
+
+    A scheduler with no nodes on record may never have been read, unless `is_just_read`.
+    """
+    query = _NOT_IN_SCHEDULER.where(nodes.c.last_report_at < silent_since)
+    return set(connection.scalars(query if is_just_read else query.where(_IN_SCHEDULER.exists())))
 
 
 def count_reporting(connection: Connection) -> int:
     """Count the nodes that have reported, except those that are retired or not in the scheduler."""
     is_member = ~nodes.c.is_retired & nodes.c.last_report_at.is_not(None)
-    is_member &= nodes.c.name.not_in(_NOT_IN_SCHEDULER.correlate(None))
+    is_member &= nodes.c.name.not_in(_NOT_IN_SCHEDULER.where(_IN_SCHEDULER.exists()))
     return connection.execute(select(func.count()).select_from(nodes).where(is_member)).scalar_one()
 
 
