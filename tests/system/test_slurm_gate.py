@@ -93,8 +93,9 @@ def test_a_fault_on_every_node_under_one_job_is_stopped_by_the_budget(cluster):
     ((_, alert),) = cluster.audit("alert")
     assert "preflight drains --reset" in alert
     listing = cluster.head.preflight("drains", "--json")
-    undrained = [d for d in json.loads(listing.stdout)["drains"] if d["status"] == "undrained"]
-    assert (listing.returncode, [d["node"] for d in undrained]) == (1, spared)
+    statuses = {each["node"]: each["status"] for each in json.loads(listing.stdout)["drains"]}
+    assert listing.returncode == 1
+    assert sorted(node for node in statuses if statuses[node] == "undrained") == spared
 
     cluster.preflight("drains", "--reset")
     slurm.submit(f"--nodelist={spared[0]}").wait_until_requeued()
