@@ -3,6 +3,7 @@
 python benchmarks/projection.py runs CAPTURES     published runs, on which the constants were fitted
 python benchmarks/projection.py a100 README.md    llm-foundry's A100 runs, on which they were not
 sudo python benchmarks/projection.py cpu          small models, really trained here
+python benchmarks/projection.py gpu               larger ones, really trained on one 80 GB GPU
 python benchmarks/projection.py speed
 """
 
@@ -24,13 +25,20 @@ from preflight.analysis.projection.cluster import cluster_from_reports
 from preflight.model.report import Report
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
-from tests.support.cpu_projection import compare_memory, compare_step_time
 from tests.support.model_configs import CONFIGS, SMALL_CONFIGS
 from tests.support.processes import PREFLIGHT, preflight
+from tests.support.real_projection import compare_memory, compare_on_gpu, compare_step_time
 from tests.support.training_runs import Run, calibration_pairs, llm_foundry_run, published_runs
 
 MEGABITS = 200, 500, 2000
 REPEATS = 9
+GPU_CASES = [
+    ("Qwen3 0.6B", {"seq": 2048, "micro_batch": 4, "recompute": "none"}),
+    ("Llama 3.2 1B", {"seq": 4096, "micro_batch": 2, "recompute": "none"}),
+    ("Llama 3.2 1B", {"seq": 8192, "micro_batch": 2, "recompute": "full"}),
+    ("Qwen2.5 7B", {"seq": 4096, "micro_batch": 1, "recompute": "full"}),
+    ("Llama 3.1 8B", {"seq": 4096, "micro_batch": 1, "recompute": "full"}),
+]
 # The width, heads and layers of llm-foundry's models, from its scripts/train/yamls/pretrain.
 SHAPES = {
     "125m": (768, 12, 12),
@@ -109,6 +117,16 @@ def cpu() -> None:
             )
 
 
+def gpu() -> None:
+    report = Report.model_validate_json(preflight("bench", "--only", "gemm,hbm", "--json").stdout)
+    results = compare_on_gpu(cluster_from_reports([report]), GPU_CASES)
+    print("| Model | Job | Real step | Error | Real tensors | Error |\n|---|---|---|---|---|---|")
+    for (name, job), (said, seconds, size) in zip(GPU_CASES, results, strict=True):
+        gib, tensors = size / 2**30, said.memory_gib.total - said.memory_gib.overhead
+        step = f"{seconds:.2f} s | {said.step_seconds / seconds - 1:+.1%}"
+        print(f"| {name} | {job} | {step} | {gib:.1f} GiB | {tensors / gib - 1:+.1%} |")
+
+
 def speed() -> None:
     """Time whole commands, beside one that only starts."""
     with tempfile.NamedTemporaryFile("w") as file:
@@ -134,6 +152,8 @@ if __name__ == "__main__":
             compare(a100_runs(Path(readme)))
         case ["cpu"]:
             cpu()
+        case ["gpu"]:
+            gpu()
         case ["speed"]:
             speed()
         case _:

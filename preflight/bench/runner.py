@@ -25,6 +25,7 @@ from preflight.bench.torch_engine import BenchRun, find_allocated_gpus, measure_
 from preflight.bench.torch_results import add_peak_and_fit
 from preflight.checks.base import Node
 from preflight.checks.facts import Facts
+from preflight.checks.gpu.readings import Vitals
 from preflight.checks.report_builder import make_report
 from preflight.checks.runner import Inspector
 from preflight.machine import open_machine
@@ -177,6 +178,7 @@ class LoadMonitor:
             or (finding.check in CONDITION_CHECKS and finding.component in gpus)
         }
         self._worst: dict[Key, Finding] = {}
+        self._badness: dict[Key, tuple[int, float]] = {}
         self._lock = Lock()
 
     @contextmanager
@@ -195,13 +197,18 @@ class LoadMonitor:
             stop.set()  # the thread is not joined, so that a starting job does not wait for it
 
     def poll(self) -> None:
-        """Run the checks once, and keep each finding that is the worst so far."""
+        """Run the checks once, and keep each finding that is the worst so far.
+
+        Of two with one status, a condition keeps that of the hotter GPU, and a counter the later.
+        """
         with self._lock:
             for finding in filter(self._is_relevant, self._inspector.inspect(AREAS).findings):
                 key = finding.check, finding.component
                 finding = self._without_old_problems(finding)
-                if key not in self._worst or finding.status.rank <= self._worst[key].status.rank:
-                    self._worst[key] = finding
+                celsius = self._celsius(finding) if finding.check in CONDITION_CHECKS else 0
+                badness = -finding.status.rank, celsius
+                if badness >= self._badness.get(key, badness):
+                    self._worst[key], self._badness[key] = finding, badness
             if facts := self._inspector.facts:
                 self._on_poll(facts)
 
@@ -223,10 +230,19 @@ class LoadMonitor:
     def _is_relevant(self, finding: Finding) -> bool:
         if finding.check not in CONDITION_CHECKS:
             return finding.check in COUNTER_CHECKS
+        vitals = self._vitals(finding)
+        return ((vitals and known(vitals.busy_pct)) or 0) >= BUSY_PCT
+
+    def _celsius(self, finding: Finding) -> float:
+        """Return the reading of the hottest sensor of a finding's GPU, or 0."""
+        vitals = self._vitals(finding)
+        sensors = (vitals and known(vitals.sensors)) or {}
+        return max((known(sensor.celsius) or 0 for sensor in sensors.values()), default=0)
+
+    def _vitals(self, finding: Finding) -> Vitals | None:
         facts = self._inspector.facts
         health = known(facts.gpu_health) if facts else None
-        busy_pct = known(health.busy_pct(finding.component)) if health else None
-        return (busy_pct or 0) >= BUSY_PCT
+        return known(health.vitals.get(finding.component)) if health else None
 
     def _without_old_problems(self, finding: Finding) -> Finding:
         """Replace a problem that was there before the load, which the ordinary check reports.

@@ -234,6 +234,15 @@ def test_throttling_that_ends_with_the_load_is_reported_and_heat_after_it_is_not
     assert {finding.area for finding in monitor.findings(True)} == {"bench"}
 
 
+def test_a_gpu_that_passes_is_shown_at_its_hottest(node):
+    monitor = make_monitor(node)
+    for celsius in (61, 74, 58):
+        node.write(DEVICE, {"gpu_busy_percent": 100, "hwmon/hwmon0/temp2_input": 1000 * celsius})
+        monitor.poll()
+    shown = {(f.check, f.component): f for f in monitor.findings(True)}
+    assert "74 C" in shown["bench.gpu.temperature", GPU].message
+
+
 def test_a_link_that_is_slow_only_under_load_is_reported(node):
     monitor = make_monitor(node)
     node.write(DEVICE, {"gpu_busy_percent": 100, "current_link_speed": "5.0 GT/s PCIe"})

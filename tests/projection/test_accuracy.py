@@ -5,8 +5,8 @@ from statistics import median
 import pytest
 
 from preflight.analysis.projection.cluster import cluster_from_reports
-from tests.support.cpu_projection import compare_memory, compare_step_time
 from tests.support.processes import require
+from tests.support.real_projection import compare_memory, compare_step_time
 from tests.support.reports import busbw, report
 from tests.support.training_runs import calibration_pairs, published_runs
 

@@ -7,6 +7,9 @@ import socket
 
 import pytest
 
+from preflight.simulate.node import make_node
+from preflight_cli.commands.up import choose_benchmark
+from tests.support.checking import make_inspector
 from tests.support.messages import mentions
 from tests.support.processes import PREFLIGHT, survivors, wait_for
 from tests.support.up import ADDRESS, FIGURE, dashboard_of, get, start_up
@@ -89,3 +92,9 @@ def test_sigkill_in_mid_benchmark_leaves_no_process(processes):
     family = freeze_mid_benchmark(up)
     up.process.kill()
     assert_all_end(family)
+
+
+@pytest.mark.parametrize(("gpus", "benchmark"), [(0, "allreduce"), (1, "gemm"), (8, "allreduce")])
+def test_it_chooses_a_benchmark_that_gives_a_figure(tmp_path, gpus, benchmark):
+    node = make_node(tmp_path / "desk", gpus=gpus, nics=0)
+    assert choose_benchmark(make_inspector(node)).name == benchmark

@@ -8,6 +8,7 @@ from pydantic import SecretStr
 
 from preflight.checks.profile_loading import load_profile
 from preflight.checks.runner import Inspector
+from preflight.model.benchmarks import BENCHMARKS, BenchmarkSpec
 from preflight.model.settings import Settings
 from preflight_agent.loop.agent import Agent
 from preflight_agent.reporting.backend import ServerBackend
@@ -30,8 +31,6 @@ OBSERVE_ONLY = {
     "repair": [],
     "webhook": None,
 }
-# `preflight bench` runs the other benchmarks.
-ALLREDUCE_ONLY = {"bench_only": ["allreduce"], "bench_engine": "torch"}
 
 
 @click.command()
@@ -40,8 +39,8 @@ ALLREDUCE_ONLY = {"bench_only": ["allreduce"], "bench_engine": "torch"}
 def up(port: int | None, no_bench: bool) -> None:
     """Run a server, an agent and the dashboard on this machine.
 
-    It checks this machine and measures one all-reduce. It listens on 127.0.0.1, keeps a database
-    of its own in the state folder, and drains nothing.
+    It checks this machine and measures one all-reduce, or on a single GPU one matrix product. It
+    listens on 127.0.0.1, keeps a database of its own in the state folder, and drains nothing.
     """
     with suppress(KeyboardInterrupt):
         settings = load_settings(port=port, bench=False if no_bench else None)
@@ -51,6 +50,8 @@ def up(port: int | None, no_bench: bool) -> None:
 def _run_everything(settings: Settings, may_move: bool) -> None:
     """Run until interrupted."""
     inspector = Inspector(None, load_profile(settings.profile), settings.node, settings.scripts)
+    benchmark = choose_benchmark(inspector)
+    only_that = {"bench_only": [benchmark.name], "bench_engine": "torch"}
     # Its own database and no hook socket, so that trying it out cannot affect a real installation.
     with (
         listen_locally(settings.port, may_move) as listener,
@@ -62,24 +63,28 @@ def _run_everything(settings: Settings, may_move: bool) -> None:
             closing(Client(address, SecretStr(token))) as client,
         ):
             backend = ServerBackend(settings, client)
-            agent = Agent(settings.model_copy(update=ALLREDUCE_ONLY), inspector, backend)
+            agent = Agent(settings.model_copy(update=only_that), inspector, backend)
             show_report(agent.check_and_report())
             if settings.bench:
-                _first_benchmark(agent)
+                _first_benchmark(agent, benchmark)
             show_links(address, token)
             say(f"From another shell:   {program()} status --server {address}")
             say("Press Ctrl-C to stop.")
             agent.run(threading.Event())
 
 
-def _first_benchmark(agent: Agent) -> None:
+def choose_benchmark(inspector: Inspector) -> BenchmarkSpec:
+    """Return the one benchmark to run. An all-reduce needs two GPUs, or none."""
+    inventory = inspector.inspect({"gpu"}).inventory
+    return BENCHMARKS["gemm" if inventory and len(inventory.gpus) == 1 else "allreduce"]
+
+
+def _first_benchmark(agent: Agent, benchmark: BenchmarkSpec) -> None:
     say("")
     if reason := agent.why_busy():
-        say(f"Not measuring all-reduce while the node may be in use: {reason}")
+        say(f"Not running {benchmark.name} while the node may be in use: {reason}")
         return
-    with working("Measuring all-reduce"):
+    with working(f"Running {benchmark.name}"):
         report = agent.benchmarker.run_now()
     # The first table has already shown the checks that were read again under load.
-    show_findings(
-        [f for f in report.findings if f.check == "bench.allreduce" or f.status.is_problem]
-    )
+    show_findings([f for f in report.findings if f.check == benchmark.check or f.status.is_problem])

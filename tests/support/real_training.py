@@ -1,8 +1,9 @@
-"""Trains a small `transformers` model on this machine's CPU, to compare with its projection.
+"""Trains a `transformers` model on this machine, to compare with its projection.
 
 It runs as a script, for one rank, and shares no code with the projection.
 """
 
+import gc
 import json
 import os
 import sys
@@ -26,7 +27,9 @@ def make_step(config, seq, micro_batch, micro_batches, recompute="none"):
         model.activation_checkpointing_enable()
     if torch.distributed.is_initialized():
         model = torch.nn.parallel.DistributedDataParallel(model, bucket_cap_mb=4)
-    optimizer = torch.optim.AdamW(model.parameters())
+    optimizer = torch.optim.AdamW(
+        model.parameters(), fused=next(model.parameters()).is_cuda or None
+    )
     tokens = torch.randint(config["vocab_size"], (micro_batch, seq))
 
     def step():
@@ -37,6 +40,7 @@ def make_step(config, seq, micro_batch, micro_batches, recompute="none"):
             loss.backward()
         optimizer.step()
         optimizer.zero_grad()
+        loss.item()  # waits for a GPU
 
     return step
 
@@ -60,9 +64,16 @@ def step_seconds(**job):
     return median(times[2:])
 
 
+def seconds_and_bytes_on_gpu(**job):
+    gc.collect()
+    torch.cuda.reset_peak_memory_stats()
+    with torch.device("cuda"):
+        return step_seconds(**job), torch.cuda.max_memory_allocated()
+
+
 if __name__ == "__main__":
     torch.set_num_threads(1)
     if "RANK" in os.environ:
         torch.distributed.init_process_group("gloo")
-    measure = {"memory": peak_tensor_bytes, "time": step_seconds}[sys.argv[1]]
-    print(json.dumps([measure(**job) for job in json.loads(sys.argv[2])]))
+    measure = {"memory": peak_tensor_bytes, "time": step_seconds, "gpu": seconds_and_bytes_on_gpu}
+    print(json.dumps([measure[sys.argv[1]](**job) for job in json.loads(sys.argv[2])]))

@@ -1,4 +1,4 @@
-"""Projects a small model's training on this machine, and then really trains it."""
+"""Projects a model's training on this machine, and then really trains it."""
 
 import json
 import sys
@@ -10,12 +10,12 @@ from preflight.model.benchmarks import QUICK
 from preflight.model.questions.projection import ProjectionQuestion
 from preflight.simulate.node import make_node
 from tests.support.benchmarks import bench, on_hosts
-from tests.support.model_configs import SMALL_CONFIGS
+from tests.support.model_configs import CONFIGS, SMALL_CONFIGS
 from tests.support.network import must, private_network
 from tests.support.processes import Processes, free_port
 
 SEQ, MICRO_BATCH = 256, 4
-TRAINER = sys.executable, Path(__file__).with_name("cpu_training.py")
+TRAINER = sys.executable, Path(__file__).with_name("real_training.py")
 DEADLINE_SECONDS = 300
 OFFLINE = {"HF_HUB_OFFLINE": "1"}
 
@@ -52,6 +52,15 @@ def compare_step_time(folder, names, megabits):
         real = json.loads(ranks[0].output.splitlines()[-1])
     said = [_project(job, cluster_from_reports([report]), 2) for job in jobs]
     return list(zip(said, real, strict=True))
+
+
+def compare_on_gpu(cluster, cases):
+    """Return the projection, and the real step time and bytes of tensors, for each case."""
+    jobs = [{"config": CONFIGS[name], "micro_batches": 4, **more} for name, more in cases]
+    real = json.loads(
+        must(*TRAINER, "gpu", json.dumps(jobs), env=OFFLINE, timeout=DEADLINE_SECONDS)
+    )
+    return [(_project(job, cluster, 1), *each) for job, each in zip(jobs, real, strict=True)]
 
 
 def _job(name, **more):
