@@ -6,8 +6,7 @@ from itertools import cycle
 from typing import Any, NamedTuple
 
 from preflight.model.comparisons import Straggler
-from preflight.model.units import format_size, to_datetime
-from preflight_dashboard.jinja_environment import format_number
+from preflight.model.units import format_number, format_size, to_datetime
 from preflight_server.features.comparisons import CohortResult, Sweep
 
 Figure = dict[str, Any]

@@ -6,12 +6,6 @@ from preflight.model import placement, units
 from preflight.model.questions import forecast, projection
 from preflight.model.questions.selection import describe_selection
 
-
-def format_number(value: float) -> str:
-    """Format a result with four significant digits, or as a whole number from 1,000 up."""
-    return f"{value:,.0f}" if 1e3 <= value < 1e9 else f"{value:.4g}"
-
-
 templates = Environment(
     loader=PackageLoader(__package__),
     autoescape=True,
@@ -24,7 +18,7 @@ templates.filters |= {
     "counted": units.format_count,
     "datetime": units.to_datetime,
     "duration": units.format_duration,
-    "number": format_number,
+    "number": units.format_number,
     "merits": describe_selection,
     "require_nodes": placement.require_nodes,
     "size": units.format_size,

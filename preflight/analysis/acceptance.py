@@ -33,7 +33,7 @@ from preflight.model.questions.acceptance import (
 )
 from preflight.model.questions.common import build_basis, format_node_list
 from preflight.model.report import Inventory
-from preflight.model.units import format_duration, format_size, to_datetime
+from preflight.model.units import format_duration, format_number, format_size, to_datetime
 from preflight.version import __version__
 
 BURN_IN = "`preflight burn-in LIST`"
@@ -134,20 +134,23 @@ class _BenchmarkEvaluator:
 
         if summary.floor:  # for a buyer, one run under the floor is enough
             for part, value in values_below(summary.floor).items():
-                message = f"{value:.5g} {unit} is below the published floor of {summary.floor:g}"
+                seen = f"{format_number(value, 5)} {unit}"
+                message = f"{seen} is below the published floor of {summary.floor:g}"
                 yield [part], remark("failed", message, f"{SHARED_CAUSE} {RERUN}", component=part)
 
         loss_pct, fleet_median = self._delivery_loss_pct, summary.rest_median
         if loss_pct and fleet_median and (slow := values_below(fleet_median, loss_pct / 2)):
+            figures = f"{format_number(summary.median)} against {format_number(fleet_median)}"
             message = (
                 f"the delivery is {loss_pct:.0f}% slower than {summary.rest_node_count} other "
-                f"nodes ({summary.median:.4g} against {fleet_median:.4g} {unit})"
+                f"nodes ({figures} {unit})"
             )
             yield slow, remark("failed", message, SHARED_CAUSE)
         elif summary.typical and summary.margin_pct and run.is_analysed:
             slow = values_below(summary.typical, summary.margin_pct)
             for part in sorted(slow.keys() - self._stragglers.get(node, {}).keys()):
-                message = f"{slow[part]:.4g} against its peers' {summary.typical:.4g} {unit}"
+                seen, typical = format_number(slow[part]), format_number(summary.typical)
+                message = f"{seen} against its peers' {typical} {unit}"
                 # Among 100,000 values some always dip briefly, and no large delivery would pass.
                 if run.at_best[part] >= threshold(summary.typical, summary.margin_pct):
                     message += ", in a run whose faster samples were normal"

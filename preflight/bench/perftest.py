@@ -25,7 +25,7 @@ from preflight.checks.rdma.rails import NO_DEVICE, nearest_gpu, rails
 from preflight.checks.rdma.software_checks import DMA_BUF, gpu_direct_methods
 from preflight.machine.missing_readings import GapError, known, need
 from preflight.model.remedy import Remedy
-from preflight.model.units import MIB
+from preflight.model.units import MIB, format_number
 
 CHECK = "bench.rdma"
 PROGRAM = "ib_write_bw"
@@ -145,7 +145,7 @@ def _measure_port(pair: _LoopbackPair, node: Node) -> Outcome:
         return Outcome([unknown(CHECK, message, Remedy("inspect", advice), port.name)])
     params = {**attempt.log.params, "memory": "gpu" if gpu else "host"}
     run = replace(attempt.log, component=port.name, params=params)
-    message = f"{8 * (run.peak_gbs or 0):.4g} Gb/s in loopback, from {memory}"
+    message = f"{format_number(8 * (run.peak_gbs or 0))} Gb/s in loopback, from {memory}"
     return Outcome([passed(CHECK, message, port.name)], run.measurements())
 
 

@@ -21,7 +21,7 @@ from preflight.model.base_record import clip
 from preflight.model.benchmarks import GpuSetup, bus_factor, spec_for_metric
 from preflight.model.remedy import Remedy
 from preflight.model.report import Checksum, Finding, Measurement, Status
-from preflight.model.units import format_count, format_size, parse_unit
+from preflight.model.units import format_count, format_number, format_size, parse_unit
 
 PARTITIONS_BY_MODE = {"SPX": 1, "DPX": 2, "TPX": 3, "QPX": 4}  # CPX depends on the model
 NO_MAJORITY_REMEDY = Remedy(
@@ -113,7 +113,9 @@ def add_peak_and_fit(outcome: Outcome, gpus: Sequence[Gpu]) -> Outcome:
             points.append((bus_bytes, bus_bytes / (gbs * 1e9)))
     suffix = _format_share_of_peak(largest, gpus)
     if fit := fit_alpha_beta(points):
-        suffix += f"; fit: {fit.latency * 1e6:.0f} us latency, {fit.bandwidth / 1e9:.4g} GB/s"
+        suffix += (
+            f"; fit: {fit.latency * 1e6:.0f} us latency, {format_number(fit.bandwidth / 1e9)} GB/s"
+        )
     (finding,) = outcome.findings  # a collective with measurements has only its pass
     return replace(outcome, findings=[finding.with_changes(message=finding.message + suffix)])
 
@@ -172,7 +174,7 @@ def _part_findings(step: Step, measured: list[Measurement], gpus: Sequence[Gpu])
     findings = []
     for part, own in by_part.items():
         speeds = [
-            f"{median(m.samples):.4g} {m.unit} {step.spec.metrics[m.metric]}".rstrip()
+            f"{format_number(median(m.samples))} {m.unit} {step.spec.metrics[m.metric]}".rstrip()
             + _format_share_of_peak(m, gpus)
             for m in sorted(own, key=lambda m: m.metric, reverse=True)  # h2d before d2h
         ]
@@ -182,7 +184,11 @@ def _part_findings(step: Step, measured: list[Measurement], gpus: Sequence[Gpu])
 
 def _format_share_of_peak(measurement: Measurement, gpus: Sequence[Gpu]) -> str:
     peak = theoretical_peak(measurement, gpus)
-    return f", {median(measurement.samples) / peak:.0%} of the peak of {peak:.4g}" if peak else ""
+    return (
+        f", {median(measurement.samples) / peak:.0%} of the peak of {format_number(peak)}"
+        if peak
+        else ""
+    )
 
 
 def _vote(result: Message, voters: list[Message]) -> Vote:

@@ -11,7 +11,7 @@ from preflight.fabric.dispatch import Dispatcher
 from preflight.fabric.startup import FabricRequest
 from preflight.model.fabric import FabricRun, FabricVerdict, PairTest
 from preflight.model.hostlist import expand
-from preflight.model.units import format_count
+from preflight.model.units import format_count, format_number
 
 
 def run_fabric_test(
@@ -62,8 +62,9 @@ def _summarise_round(tests: list[tuple[str, PairTest]]) -> str:
     parts = [format_count(len(tests), "test")]
     if passed := [(rail, test) for rail, test in tests if test.outcome == "ok"]:
         rail, slowest = min(passed, key=lambda rail_test: rail_test[1].gbs)
-        parts.append(f"median {median(test.gbs for _, test in passed):.3g} GB/s")
-        parts.append(f"slowest {slowest.gbs:.3g} ({slowest.first} with {slowest.second}, {rail})")
+        parts.append(f"median {format_number(median(test.gbs for _, test in passed), 3)} GB/s")
+        pair = f"{slowest.first} with {slowest.second}"
+        parts.append(f"slowest {format_number(slowest.gbs, 3)} ({pair}, {rail})")
     if len(passed) < len(tests):
         parts.append(f"{len(tests) - len(passed)} failed")
     return ", ".join(parts)

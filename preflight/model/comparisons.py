@@ -9,7 +9,7 @@ from pydantic import Field, model_validator
 
 from preflight.model.base_record import Record
 from preflight.model.report import WHOLE_NODE
-from preflight.model.units import format_count
+from preflight.model.units import format_count, format_number
 
 
 class Straggler(Record):
@@ -62,10 +62,11 @@ class Straggler(Record):
     @property
     def reason(self) -> str:
         """The metric, the part, the loss and the figures, in one line."""
-        expected = f"{self.expected:.4g} {self.unit}".strip()
+        value, expected = format_number(self.value), format_number(self.expected)
+        figures = f"{value}, expected {expected} {self.unit}".strip()
         return (
             f"{_subject(self.metric, self.component)}: {self.loss_pct:.0f}% slower than "
-            f"{self.against} ({self.value:.4g}, expected {expected}), {_in_runs(self.confirmed)}"
+            f"{self.against} ({figures}), {_in_runs(self.confirmed)}"
         )
 
 

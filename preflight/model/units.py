@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from datetime import datetime, timezone
+from decimal import Decimal
 from typing import NamedTuple
 
 from preflight.model.report import Better, Measurement
@@ -72,9 +73,17 @@ def parse_size(text: str) -> int:
     return int(float(found[1]) * _BYTES_PER_UNIT.get(found[2], 0)) if found else 0
 
 
+def format_number(value: float, digits: int = 4) -> str:
+    """Format a result to some significant digits, but never round its whole part: `1,253`."""
+    if not 1e-9 <= abs(value) < 1e15:  # zero, or too many digits to count
+        return f"{value:.{digits}g}"
+    rounded = Decimal(f"{value:.{digits}g}")
+    return f"{value:,.0f}" if abs(rounded) >= 10**digits else f"{rounded:,f}"
+
+
 def format_count(count: int, noun: str) -> str:
     """Format a count with its noun, such as `1 node` or `3 nodes`."""
-    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
+    return f"{count} {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def gib(size: float) -> str:

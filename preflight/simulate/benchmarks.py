@@ -18,6 +18,7 @@ from preflight.bench.torch_engine import evaluate_step
 from preflight.bench.torch_results import WorkerRun
 from preflight.checks.facts import Facts
 from preflight.machine.missing_readings import need
+from preflight.model.units import format_number
 
 Values = NDArray[np.float64]
 
@@ -131,7 +132,7 @@ class SimulatedBench:
         gbs = RDMA_GBS * self._relative_speed(RDMA_METRIC, port)
         rows = [Row(perftest.MESSAGE_BYTES, gbs)]
         run = LoggedRun("perftest", RDMA_METRIC, "ok", "", rows, params=RDMA_PARAMS, component=port)
-        finding = passed(perftest.CHECK, f"{8 * gbs:.4g} Gb/s in loopback", port)
+        finding = passed(perftest.CHECK, f"{format_number(8 * gbs)} Gb/s in loopback", port)
         return Outcome([finding], run.measurements())
 
     def _relative_speed(self, metric: str, part: str) -> float:

@@ -9,19 +9,13 @@ from playwright.sync_api import expect
 from preflight.simulate import mishaps
 from preflight_cli.demo.scenario import PLANTED
 from preflight_dashboard.app import SECTIONS
-from tests.support.browser import chromium, watched_page
+from tests.support.browser import watched_page
 from tests.support.reports import finding
 from tests.support.server import Server
 
 pytestmark = pytest.mark.slow
 
 MARKUP = "<img src=x onerror=alert(1)><b>bold</b>"
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as running:
-        yield running
 
 
 @pytest.fixture
@@ -49,8 +43,7 @@ def test_each_planted_fault_is_one_click_from_the_fleet(page):
 
 
 def test_faults_that_block_nothing_are_found_too(page):
-    for link in ("Records", "Drift"):
-        page.get_by_role("link", name=link).click()
+    page.get_by_role("link", name="Drift").click()
     expect(page.get_by_role("row", name="nic_firmware")).to_contain_text("n[057-058]")
     page.goto("/")
     map_link(page, "n033").click()

@@ -8,7 +8,7 @@ import pytest
 from preflight.model.repairs import RepairAttempt
 from preflight.policy.drain_state import Drain
 from preflight_cli import main
-from preflight_dashboard.pages import records
+from preflight_dashboard.pages import drains as drains_page
 from preflight_server.draining.overview import load_drain_page
 from preflight_server.features import drains
 from preflight_server.store import node_status
@@ -74,7 +74,7 @@ def test_nodes_are_listed_by_action_and_oldest_first_across_pages(server, comman
     assert all(drain["status"] == "undrained" and drain["first_seen"] for drain in listed)
     assert [part["serial"] for part in listed[0]["parts"]] == ["S-n3"]
 
-    monkeypatch.setattr(records, "DRAINS_ROWS", 3)
+    monkeypatch.setattr(drains_page, "ROWS", 3)
     first = page(server, "/drains")
     second = page(server, "/drains" + re.search(r'href="(\?cursor=\d+)"', first)[1])
     assert re.findall(r'nodes/(n\d)"', first + second) == ["n3", "n1", "n4", "n2"]

@@ -36,3 +36,10 @@ def watched_page(browser, address, **options):
         assert page.errors == []
         assert requested
         assert [url for url in requested if not url.startswith((f"{address}/", "data:"))] == []
+
+
+def copy(button):
+    """Press a Copy button, and return what the clipboard then holds."""
+    button.click()
+    expect(button).to_have_text("Copied")
+    return button.page.evaluate("navigator.clipboard.readText()")

@@ -20,7 +20,7 @@ from preflight.model.benchmarks import BENCHMARKS, LEVELS, QUICK
 from preflight.model.errors import PreflightError
 from preflight.model.report import Report, Status
 from preflight.model.settings import Settings
-from preflight.model.units import format_size
+from preflight.model.units import format_number, format_size
 from preflight_cli import options
 from preflight_cli.commands.check import print_report, why_nothing_was_measured
 from preflight_cli.node_profile import fetch_profile
@@ -150,7 +150,7 @@ def _show_sweeps(report: Report) -> None:
         if result.metric.endswith(".busbw"):
             # Chunks for six ranks make a size a few bytes short of the others' in its row.
             size = 2 ** (int(result.params["bytes"]) - 1).bit_length()
-            sweeps[result.metric][size] = f"{median(result.samples):.4g} {result.unit}"
+            sweeps[result.metric][size] = f"{format_number(median(result.samples))} {result.unit}"
     rows = (
         (format_size(size), *(sweep.get(size, "") for sweep in sweeps.values()))
         for size in sorted({size for sweep in sweeps.values() for size in sweep})

@@ -20,7 +20,7 @@ from preflight.model import hostlist
 from preflight.model.api import StragglerPage
 from preflight.model.comparisons import Comparison, Straggler, UnexplainedPair
 from preflight.model.errors import PreflightError
-from preflight.model.units import format_count, format_size
+from preflight.model.units import format_count, format_number, format_size
 from preflight_cli import options
 from preflight_cli.client import connect
 from preflight_cli.settings import load_settings
@@ -221,7 +221,7 @@ def _comparison_row(comparison: Comparison) -> tuple[str, ...]:
         str(comparison.nodes),
         str(comparison.parts),
         _format_value(comparison.typical, comparison.unit),
-        "" if comparison.spread_pct is None else f"{comparison.spread_pct:.2g}%",
+        "" if comparison.spread_pct is None else f"{format_number(comparison.spread_pct, 2)}%",
         "too few peers to tell" if margin is None else f"{margin:.1f}%",
         comparison.workload,
     )
@@ -255,10 +255,10 @@ def _status(status: str) -> Text:
 def _best_result(run: ImportedRun) -> str:
     if run.peak_gbs is None:
         return "" if run.latency_us is None else _format_value(run.latency_us, "us")
-    bits = f" ({8 * run.peak_gbs:.4g} Gb/s)" if run.tool == "perftest" else ""
+    bits = f" ({format_number(8 * run.peak_gbs)} Gb/s)" if run.tool == "perftest" else ""
     at = f" at {format_size(run.peak_bytes)}" if run.peak_bytes else ""
     return f"{_format_value(run.peak_gbs, 'GB/s')}{bits}{at}"
 
 
 def _format_value(value: float, unit: str) -> str:
-    return f"{value:{'.0f' if 1e4 <= value < 1e9 else '.4g'}} {unit}".strip()
+    return f"{format_number(value)} {unit}".strip()

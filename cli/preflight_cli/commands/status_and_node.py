@@ -9,7 +9,7 @@ from rich.text import Text
 from preflight.model import hostlist
 from preflight.model.api import NodeDetail, NodePage, NodeSummary
 from preflight.model.problems import STATES, Problem
-from preflight.model.units import format_age, format_count
+from preflight.model.units import format_age, format_count, format_number
 from preflight_cli import options
 from preflight_cli.client import connect, one_node
 from preflight_cli.views.answers import describe_drain, describe_repairs, show_decisions
@@ -146,4 +146,4 @@ def _result_rows(node: NodeDetail) -> Iterator[tuple[str | None, ...]]:
 
 def _format_range(values: Sequence[float]) -> str:
     ends = (min(values), max(values)) if values else ()
-    return " to ".join(dict.fromkeys(f"{value:.4g}" for value in ends))
+    return " to ".join(dict.fromkeys(format_number(value) for value in ends))

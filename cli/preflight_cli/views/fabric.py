@@ -8,7 +8,7 @@ from rich.text import Text
 from preflight.model.fabric import CollectiveResult, FabricVerdict, FaultyPart, RailSummary
 from preflight.model.hostlist import fold
 from preflight.model.placement import avoid_nodes, require_nodes
-from preflight.model.units import format_count, format_size
+from preflight.model.units import format_count, format_number, format_size
 from preflight_cli.views.console import STYLES, say, say_table
 
 
@@ -91,4 +91,4 @@ def _describe_collective(result: CollectiveResult, floor: float | None = None) -
 
 
 def _format_speed(gbs: float | None) -> str:
-    return "-" if gbs is None else f"{gbs:.3g} GB/s"
+    return "-" if gbs is None else f"{format_number(gbs, 3)} GB/s"

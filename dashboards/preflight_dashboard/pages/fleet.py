@@ -28,7 +28,7 @@ MAX_LABELLED_NODES = 256  # a larger map has room only for a mark for each node
 SMALL_GROUP, LARGE_GROUP = 16, 128  # nodes in one group of a labelled map, and of a larger one
 NO_SWITCH = "No switch known"
 
-router = PageRouter("Fleet")
+router = PageRouter("Health")
 
 
 class FleetFilter(Record):

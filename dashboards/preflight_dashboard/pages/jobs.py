@@ -54,7 +54,7 @@ PROJECTION_INPUTS = CHECKPOINT_INPUT | {
 router = PageRouter("Jobs")
 
 
-@router.page("/slow-job", "Slow job", order=60)
+@router.page("/slow-job", "Slow job", order=120)
 def slow_job_page(
     viewer: TheViewer,
     job: str = "",
@@ -121,12 +121,12 @@ def _explain_admission(fleet: FleetDep, question: AdmissionQuestion) -> dict[str
 
 
 add_question_page(
-    router, Tab(40, "Admission", "admission"), AdmissionQuestion, _explain_admission, MAX_AGE_INPUT
+    router, Tab(80, "Admission", "admission"), AdmissionQuestion, _explain_admission, MAX_AGE_INPUT
 )
-add_question_page(router, Tab(50, "Pick", "pick"), SelectionQuestion, select_nodes, MAX_AGE_INPUT)
+add_question_page(router, Tab(90, "Pick", "pick"), SelectionQuestion, select_nodes, MAX_AGE_INPUT)
 add_question_page(
-    router, Tab(70, "Forecast", "forecast"), ForecastQuestion, forecast_job, FORECAST_INPUTS
+    router, Tab(100, "Forecast", "forecast"), ForecastQuestion, forecast_job, FORECAST_INPUTS
 )
 add_question_page(
-    router, Tab(80, "Projection", "projection"), ProjectionQuestion, project_job, PROJECTION_INPUTS
+    router, Tab(110, "Projection", "projection"), ProjectionQuestion, project_job, PROJECTION_INPUTS
 )

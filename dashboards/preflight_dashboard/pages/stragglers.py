@@ -25,7 +25,7 @@ MAX_ALERTS = 20
 T = TypeVar("T")
 PageNumber = Annotated[int, Query(ge=1)]
 
-router = PageRouter("Stragglers")
+router = PageRouter("Health")
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from preflight.model import hostlist
 from preflight.model.base_record import MAX_TEXT, clip
 from preflight.model.fabric import IMPORTED_BACKEND, FabricRun, FaultyPart, PairTest
 from preflight.model.report import WHOLE_NODE
-from preflight.model.units import format_count
+from preflight.model.units import format_count, format_number
 
 RAIL_REMEDY = "Check that NIC's cable, optics, PCIe link and switch port, then test again."
 NODE_REMEDY = (
@@ -174,7 +174,11 @@ def format_partner_count(bad_partners: Collection[str], partners: Collection[str
 def _format_speeds(faults: list[FaultTests]) -> str:
     """Format the measured and the expected speed as a suffix; empty if all tests failed."""
     gbs, expected = _median_speeds(faults)
-    return f" ({gbs:.3g} GB/s, expected {expected:.3g} GB/s)" if gbs else ""
+    return (
+        f" ({format_number(gbs, 3)} GB/s, expected {format_number(expected, 3)} GB/s)"
+        if gbs
+        else ""
+    )
 
 
 def _format_rails(faults: list[FaultTests]) -> str:
@@ -273,7 +277,7 @@ def _slow_rail_findings(rails: list[RailEvidence]) -> Iterator[FaultyPart]:
             continue
         message = (
             f"rail {rail.name} is {100 * (1 - gbs / best_gbs):.0f}% slower than the best rail, for "
-            f"every pair ({gbs:.3g} GB/s, expected {best_gbs:.3g} GB/s)"
+            f"every pair ({format_number(gbs, 3)} GB/s, expected {format_number(best_gbs, 3)} GB/s)"
         )
         remedy = "Check that rail's switches. If only two nodes were tested, check both NICs too."
         if not rail.link_gbps:
@@ -302,7 +306,9 @@ def _final_allreduce_findings(run: FabricRun) -> Iterator[FaultyPart]:
     elif allreduce.gbs is None:
         symptom = f"failed: {allreduce.error}"
     elif floor and gbs < floor:
-        symptom = f"reached {gbs:.3g} GB/s, below the published floor of {floor:g} GB/s"
+        symptom = (
+            f"reached {format_number(gbs, 3)} GB/s, below the published floor of {floor:g} GB/s"
+        )
     elif allreduce.all_to_all and allreduce.all_to_all.is_wrong:
         symptom, gbs = "passed, but the all-to-all after it delivered wrong values", 0
     else:

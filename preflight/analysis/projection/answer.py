@@ -24,7 +24,7 @@ from preflight.model.questions.projection import (
     TimePart,
     measured_run,
 )
-from preflight.model.units import GIB
+from preflight.model.units import GIB, format_number
 
 LAYOUTS_SHOWN = 5
 MAX_CALIBRATION = 2  # beyond this factor, a mistake in the question is likelier than in the model
@@ -164,8 +164,8 @@ def _calibrate(question: ProjectionQuestion, model: Transformer, cluster: Cluste
     factor, cautions = real / _speed(run, hardware), []
     if not 1 / MAX_CALIBRATION < factor < MAX_CALIBRATION:
         cautions.append(
-            f"The real run was {factor:.2g} times as fast as projected. Check that its figure is "
-            "for one GPU, and that it had the settings shown for it."
+            f"The real run was {format_number(factor, 2)} times as fast as projected. Check that "
+            "its figure is for one GPU, and that it had the settings shown for it."
         )
     if _fused_loss_bytes(run, hardware) > hardware.memory:
         cautions.append("The real run would not fit with the settings shown for it, so check them.")

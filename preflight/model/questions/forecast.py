@@ -7,7 +7,7 @@ from pydantic import Field
 from preflight.model.base_record import Record, clip
 from preflight.model.errors import PreflightError
 from preflight.model.questions.common import Basis, HostList, expand_host_list
-from preflight.model.units import GIB, format_count, parse_size
+from preflight.model.units import GIB, format_count, format_number, parse_size
 
 MAX_BYTES = 2**40
 MAX_CHECKPOINT_SECONDS = 86400
@@ -128,13 +128,13 @@ def format_precise_duration(seconds: float) -> str:
     """Format a duration with three digits at any scale, such as `2.83 h` or `41.5 ms`."""
     unit, length = next((unit, length) for least, unit, length in _TIME_UNITS if seconds >= least)
     count = seconds / length
-    return f"{count:,.0f} {unit}" if count >= 100 else f"{count:.3g} {unit}"
+    return f"{format_number(count, 3)} {unit}"
 
 
 def allreduce_detail(allreduce: AllReduceForecast) -> str:
     """Describe the forecast all-reduce, and the measurement that it is based on."""
     backend = f" over {allreduce.backend}" if allreduce.backend else ""
-    speed = f"{allreduce.busbw_gbs:.3g} GB/s bus bandwidth"
+    speed = f"{format_number(allreduce.busbw_gbs, 3)} GB/s bus bandwidth"
     if allreduce.latency_seconds is not None:
         speed += f", {format_precise_duration(allreduce.latency_seconds)} latency"
     return f"{allreduce.ranks:,} ranks{backend}, {speed}. Based on {allreduce.source}."
@@ -142,7 +142,8 @@ def allreduce_detail(allreduce: AllReduceForecast) -> str:
 
 def slowest_part_detail(part: SlowestMember) -> str:
     """Compare the slowest part's result with the typical one."""
-    return f"{part.metric} {part.value:.4g}, typically {part.typical:.4g} {part.unit}"
+    value, typical = format_number(part.value), format_number(part.typical)
+    return f"{part.metric} {value}, typically {typical} {part.unit}"
 
 
 def failures_heading(reliability: Reliability) -> str:
@@ -156,7 +157,7 @@ def failures_heading(reliability: Reliability) -> str:
 def failures_detail(reliability: Reliability) -> str:
     """Say how certain the rate of faults is, and what history it comes from."""
     mtbf, days = reliability.mtbf, reliability.node_days
-    node_days = f"{days:,.0f}" if days >= 10 else f"{days:.2g}"
+    node_days = format_number(days, 2)
     history = f"{format_count(reliability.faults, 'fault')} in {node_days} node-days"
     if reliability.source == "fleet":
         own = reliability.own_faults

@@ -13,7 +13,7 @@ from preflight.model.questions.forecast import (
     Reliability,
     format_precise_duration,
 )
-from preflight.model.units import format_count
+from preflight.model.units import format_count, format_number
 
 MAX_GPUS = 2**20
 MAX_CONFIG_BYTES = 2**20
@@ -252,8 +252,7 @@ def hidden_detail(part: TimePart) -> str:
 
 def input_value(figure: Input) -> str:
     """Give an input's value, with its unit."""
-    digits = ",.0f" if figure.value >= 100 else ".3g"
-    return f"{figure.value:{digits}} {figure.unit}"
+    return f"{format_number(figure.value, 3)} {figure.unit}"
 
 
 def slowest_detail(slowest: SlowestNode) -> str:

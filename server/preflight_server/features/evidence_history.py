@@ -10,7 +10,7 @@ from preflight.analysis.stragglers.cohorts import select_measurements
 from preflight.model.hardware import IdentifiedPart, component_serial, endpoint_names
 from preflight.model.report import WHOLE_NODE
 from preflight.model.snapshots import StoredSnapshot
-from preflight.model.units import align_columns, to_datetime
+from preflight.model.units import align_columns, format_number, to_datetime
 from preflight_server.store import audit, part_records
 from preflight_server.store.cohorts.results import load_latest_results
 
@@ -81,8 +81,10 @@ def _peer_rows(connection: Connection, node: str, parts: list[IdentifiedPart]) -
     for result in load_latest_results(connection, [node])[node]:
         if not parts or names & _device_names(result.component):
             value, typical = result.value, result.typical
-            peers = (f"{typical:.4g}", f"{value / typical - 1:+.1%}") if typical else ("-", "-")
-            yield result.metric, result.component, f"{value:.4g}", *peers, result.unit
+            peers = (
+                (format_number(typical), f"{value / typical - 1:+.1%}") if typical else ("-", "-")
+            )
+            yield result.metric, result.component, format_number(value), *peers, result.unit
 
 
 def _result_rows(
@@ -95,7 +97,7 @@ def _result_rows(
             for result in select_measurements(report.measurements):
                 measured = component_serial(result.component, report.inventory) or ""
                 if not parts or serials.intersection(measured.split("+")):
-                    time, value = _time(report.time), f"{median(result.samples):.4g}"
+                    time, value = _time(report.time), format_number(median(result.samples))
                     yield result.metric, time, host, result.component, value, result.unit
 
 

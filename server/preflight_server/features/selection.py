@@ -20,7 +20,7 @@ from preflight.model.questions.selection import (
 )
 from preflight.model.report import Inventory
 from preflight.model.settings import Settings
-from preflight.model.units import format_count, format_duration
+from preflight.model.units import format_count, format_duration, format_number
 from preflight.policy.verdict import NodeVerdict
 from preflight_server.features.nodes import load_verdicts
 from preflight_server.http.auth import FleetDep, readers_only
@@ -95,7 +95,7 @@ def unmet_requirements(
             unmet[name] = NO_ALLREDUCE if requirements.min_busbw else NO_BENCHMARK
         elif requirements.min_busbw and speed.busbw < requirements.min_busbw:
             minimum = f"{requirements.min_busbw:g} GB/s"
-            measured = f"{speed.busbw:.5g} GB/s"
+            measured = f"{format_number(speed.busbw, 5)} GB/s"
             message = f"min_busbw: all-reduce at {measured}, expected at least {minimum}"
             unmet[name] = UnmetRequirement(f"all-reduce under {minimum}", message)
         else:

@@ -41,7 +41,7 @@ NameParameter = Annotated[str, Query(max_length=256)]
 StrippedName = Annotated[NameParameter, AfterValidator(str.strip)]
 Offset = Annotated[int, Query(ge=0, lt=2**31)]
 
-router = PageRouter("Fabric")
+router = PageRouter("Health")
 
 
 class RunQuery(NamedTuple):

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from preflight.analysis.fabric.findings import TOLERATED_STRAY_SHARE
-from preflight.model.units import format_count
+from preflight.model.units import format_count, format_number
 from preflight_server.features.fabric import Grade, GradedRun, Leaf, Tests
 
 MAX_NODES, MAX_GROUPS = 64, 32  # rows of a map by node, and of a map by group
@@ -80,7 +80,7 @@ def _cell(
     phrases = [format_count(len(grades), "test")]
     phrases += [f"{grades.count(g)} {label}" for g, label in GRADE_LABELS.items() if g in grades]
     if measured := [gbs for gbs in speeds if gbs]:
-        speed = f"{median(measured):.3g} GB/s"
+        speed = f"{format_number(median(measured), 3)} GB/s"
         phrases.append(f"median {speed}" if len(measured) > 1 else speed)
     worst = Grade(max(grades))
     bad = len(grades) - grades.count(Grade.GOOD)

@@ -1,0 +1,38 @@
+"""The Drains page: the nodes that need work, by action, and the drain budget."""
+
+from collections import Counter
+from itertools import groupby
+
+from fastapi import Response
+
+from preflight_dashboard.rendering import PageRouter, redirect, render
+from preflight_dashboard.session import OperatorForm, TheViewer
+from preflight_server.features.drains import load_work_list, reset_drains
+from preflight_server.http.routing import PageCursor
+
+ROWS = 200  # on one page
+
+router = PageRouter("Maintenance")
+
+
+@router.page("/drains", "Drains", order=50)
+def drains_page(viewer: TheViewer, cursor: PageCursor = None) -> Response:
+    """Show the drain budget, and one page of the nodes that are drained or should be, by action."""
+    page, start = load_work_list(viewer.fleet), cursor or 0
+    start = start if start < len(page.drains) else 0  # nodes may have left since the link was made
+    end = start + ROWS
+    return render(
+        viewer,
+        "drains.html",
+        page=page,
+        groups=groupby(page.drains[start:end], key=lambda drain: drain.action),
+        counts=Counter(drain.action for drain in page.drains),
+        next_cursor=end if page.drains[end:] else None,
+    )
+
+
+@router.post("/drains/reset")
+def reset_budget(viewer: TheViewer, _: OperatorForm) -> Response:
+    """Reset the drain budget."""
+    reset_drains(viewer.fleet, viewer.bearer)
+    return redirect(viewer, "drains")
