@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.checking import inspect
 from tests.support.hooks import Hook, assert_admitted
-from tests.support.messages import mentions
+from tests.support.messages import in_order, mentions
 
 
 @pytest.fixture
@@ -53,7 +53,18 @@ def test_one_call_asks_about_the_whole_allocation_and_a_drain_refuses_it(hook, f
     hook.run(hook.slurmctld, SLURM_JOB_NODELIST="", SLURM_NODELIST="n009")
     path = "/api/v1/admission"  # a proxy would be given the whole URL
     assert fake_server.asked == [(path, "Bearer secret", nodes) for nodes in ("n[001-004]", "n009")]
-    assert hook.scontrol_calls.read_text() == ""
+    assert hook.updates() == []
+
+
+def test_the_user_is_told_each_reason_and_what_to_exclude(hook, fake_server):
+    reasons = {"n001": [], "n002": ["gpu.ecc: 2 errors", "later"], "n003": ["rdma.link: DOWN"]}
+    nodes = {name: {"admit": not why, "reasons": why} for name, why in reasons.items()}
+    answer = json.loads(fake_server.body) | {"nodes": nodes}
+    fake_server.body = json.dumps(answer).encode()
+    assert hook.run(hook.slurmctld).returncode == 1
+    (call,) = hook.scontrol_calls.read_text().splitlines()
+    assert in_order(call, "notify 41", "n002", "gpu.ecc", "n003", "rdma.link")
+    assert (call.split()[-1], "n001" in call) == ("--exclude=n[002-003]", False)
 
 
 @pytest.mark.slow

@@ -72,6 +72,29 @@ def test_both_hooks_pass_on_the_job_and_drain_but_only_the_prolog_fails(hook, ga
     assert hook.updates() == [drain_for(FAULT), drain_for(HOLD)]
 
 
+def test_only_a_refused_jobs_user_is_told(hook):
+    def messages():
+        return [call for call in hook.scontrol_calls.read_text().splitlines() if "notify" in call]
+
+    with hook.agent_replying(f"refuse {HOLD}\n"):
+        assert_admitted(hook.run(hook.epilog))
+        hook.show_node("MIXED", on_update="exit 1")
+        assert_admitted(hook.run())
+        assert messages() == []
+    with hook.agent_replying(f"refuse {FAULT}\n"):
+        assert hook.run().returncode == 1
+    (message,) = messages()
+    assert mentions(message, "notify 41", FAULT[3:], "--exclude=n001")
+
+
+@pytest.mark.slow
+def test_a_message_that_hangs_does_not_undo_the_refusal(hook):
+    shown = r"printf 'NodeName=n001\n State=MIXED\n'"
+    write_script(hook.scontrol, f'[ "$1" = notify ] && exec /bin/sleep 9; {shown}')
+    with hook.agent_replying(f"refuse {FAULT}\n"):
+        assert hook.run().returncode == 1
+
+
 def test_a_users_text_is_only_data(hook, gate, tmp_path):
     text = f"$(touch {tmp_path}/ran) %s%n \"'\n=0\nadmit\x1b[2J".encode() + b"\xff"
     done = hook.run(SLURM_JOB_ID=b"4\n=0", SLURM_JOB_NAME=text, SLURM_JOB_COMMENT=b"\xf0" * 120_000)

@@ -122,7 +122,7 @@ def test_clients_name_what_is_wrong(site, ports, monkeypatch, serves, dials, ca,
     monkeypatch.setenv("SLURM_NODELIST", "n001")
     monkeypatch.setattr(admission, "SECONDS", 30)
     messages = []
-    assert not admission.is_refused("job 1", given, "", messages.append)
+    assert not admission.find_refusal("job 1", given, "", messages.append)
     assert re.search(cause, messages[0])
 
 

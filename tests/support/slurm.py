@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.network import must
-from tests.support.processes import CACHE, Processes, require, wait_for
+from tests.support.processes import CACHE, Processes, require, run, wait_for
 
 RELEASES = ("22.05", "24.11")  # Debian 12's, and Debian 13's
 
@@ -140,6 +140,10 @@ class Slurm:
 
     def must(self, *command):
         return must(*self._head.launcher, *command, env=self.environment, cwd=self.folder).strip()
+
+    def attempt(self, *command):
+        """Run a command that may fail, and return it with its output."""
+        return run(*self._head.launcher, *command, env=self.environment, cwd=self.folder)
 
     def submit(self, *flags, script="srun hostname"):
         return Job(self, self.must("sbatch", "--parsable", *flags, f"--wrap={script}"))

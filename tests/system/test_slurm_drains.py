@@ -2,6 +2,7 @@
 
 import json
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -113,6 +114,19 @@ def test_the_controllers_prolog_requeues_a_job_only_for_a_node_that_is_being_dra
         job.skip_requeue_delay()
         assert job.hosts_at_completion() == ["n001", "n003", "n004"]
         assert list(slurm.drained()) == ["n002"]
+
+
+def test_the_controllers_prolog_tells_the_user_of_srun_why(cluster):
+    cluster.reset()
+    slurm = cluster.slurm
+    with cluster.slurm_with("PrologSlurmctld"), ThreadPoolExecutor(1) as user:
+        slurm.wait_until_idle(4)
+        with cluster.head.prolog_paused() as wait_for_prolog:
+            srun = user.submit(slurm.attempt, "srun", "--nodes=3", "hostname")
+            wait_for_prolog()
+            cluster.call("POST", "nodes/n002/block", json={"reason": "new fans"})
+            slurm.wait_until_drained("n002")
+        assert mentions(srun.result(60).stderr, "new fans", "--exclude=n002")
 
 
 def test_the_health_check_drains_and_returns_a_node_with_no_agent_and_no_server(cluster):

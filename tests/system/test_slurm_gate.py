@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import shutil
 import signal
 import site
@@ -46,6 +47,21 @@ def test_a_node_whose_port_goes_down_is_drained_and_its_job_runs_on_the_others(c
 
     job.skip_requeue_delay()
     assert job.hosts_at_completion() == ["n001", "n003", "n004"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("command", ["srun", "salloc"])
+def test_a_user_who_is_refused_is_told_why_and_what_to_exclude(cluster, command):
+    cluster.reset(**HOOKS_FIRST)
+    cluster.slurm.wait_until_idle(4)  # or Slurm could choose around n002
+    cluster.nodes["n002"].set_port(up=False, check_now=False)
+    refused = cluster.slurm.attempt(command, "--nodes=3", "hostname")
+    assert (refused.returncode != 0, refused.stdout) == (True, "")
+    assert in_order(refused.stderr, "n002", PORT_DOWN.removeprefix("pf:"))
+
+    (flag,) = re.findall(r"--exclude=\S+", refused.stderr)
+    hosts = cluster.slurm.must("srun", "--nodes=3", flag, "hostname").split()
+    assert (flag, sorted(hosts)) == ("--exclude=n002", ["n001", "n003", "n004"])
 
 
 @pytest.mark.slow

@@ -13,11 +13,13 @@ import os
 import ssl
 import threading
 from collections.abc import Callable
+from typing import Any
 from urllib.parse import urlsplit
 
 DEFAULT_SERVER = "http://127.0.0.1:8420"
 SECONDS = 2.0  # for the whole request
 MAX_RESTARTS = 3  # Slurm holds a job at its fifth restart
+MAX_REASONS = 3  # that the user is told
 MAX_RESPONSE_BYTES = 32 << 20
 LOOPBACK = ("127.0.0.1", "::1", "localhost")
 CONNECTION_CLOSED = "it closed the connection; if it uses TLS, write https:// in `server`"
@@ -26,14 +28,17 @@ OUT_OF_DATE_CODES = (9, 10)
 WRONG_NAME_CODES = (62, 64)
 
 
-def is_refused(
+def find_refusal(
     job_label: str, settings: dict[str, str], config_path: str, log: Callable[[str], None]
-) -> bool:
-    """Return whether the job has a node that is being drained. On any error, return False."""
+) -> tuple[str, str] | None:
+    """Return the reasons and the nodes to exclude, if the job has a node that is being drained.
+
+    On any error, return None.
+    """
     nodes = os.environ.get("SLURM_JOB_NODELIST") or os.environ.get("SLURM_NODELIST")
     restarts = os.environ.get("SLURM_JOB_RESTART_COUNT", "")
     server = settings.get("server", DEFAULT_SERVER)
-    outcome: list[str | Exception] = []
+    outcome: list[dict[str, Any] | Exception] = []
 
     def fetch() -> None:
         try:
@@ -43,9 +48,7 @@ def is_refused(
                 raise ValueError(
                     f"no token; put a reader token in {config_path}, readable by SlurmUser"
                 )
-            outcome.append(
-                _fetch_draining_nodes(nodes, server, settings["token"], settings.get("ca"))
-            )
+            outcome.append(_fetch_admission(nodes, server, settings["token"], settings.get("ca")))
         except Exception as error:
             explanation = explain_tls_error(error, server)
             outcome.append(ValueError(explanation) if explanation else error)
@@ -54,15 +57,27 @@ def is_refused(
     thread = threading.Thread(target=fetch, daemon=True)
     thread.start()
     thread.join(SECONDS)
-    draining = outcome[0] if outcome else TimeoutError(f"no answer within {SECONDS:g} s")
-    if isinstance(draining, Exception):
-        log(f"{job_label} admitted unchecked: cannot ask the server ({draining})")
-    elif draining and restarts.isdecimal() and int(restarts) >= MAX_RESTARTS:
+    answer = outcome[0] if outcome else TimeoutError(f"no answer within {SECONDS:g} s")
+    if isinstance(answer, Exception):
+        log(f"{job_label} admitted unchecked: cannot ask the server ({answer})")
+    elif (
+        (draining := answer["draining"].strip())
+        and restarts.isdecimal()
+        and int(restarts) >= MAX_RESTARTS
+    ):
         log(f"{job_label} admitted after {restarts} requeues, despite the drain of {draining}")
     elif draining:
         log(f"{job_label} refused, because Preflight is draining {draining}")
-        return True
-    return False
+        return _first_reasons(answer.get("nodes", {})), answer.get("exclude") or draining
+    return None
+
+
+def _first_reasons(decisions: dict[str, Any]) -> str:
+    """Say why the first few of the refused nodes are refused."""
+    refused = [(name, each["reasons"]) for name, each in decisions.items() if not each["admit"]]
+    told = [f"{name}: {reasons[0][:200]}" for name, reasons in refused[:MAX_REASONS] if reasons]
+    more = [f"and {len(refused) - len(told)} more"] if len(refused) > len(told) else []
+    return "; ".join(told + more) or "One of its nodes is being drained"
 
 
 def tls_context(server: str, ca: str | None) -> ssl.SSLContext | None:
@@ -101,8 +116,8 @@ def explain_tls_error(error: BaseException | None, server: str) -> str | None:
     return None
 
 
-def _fetch_draining_nodes(nodes: str, server: str, token: str, ca: str | None) -> str:
-    """Return the host list of those of `nodes` that are being drained.
+def _fetch_admission(nodes: str, server: str, token: str, ca: str | None) -> dict[str, Any]:
+    """Return the server's answer about `nodes`, which lists those that are being drained.
 
     `http.client` uses no proxy and follows no redirect, so only the server sees the token.
     """
@@ -132,9 +147,10 @@ def _fetch_draining_nodes(nodes: str, server: str, token: str, ca: str | None) -
         hint = "; it needs a reader token" if response.status in (401, 403) else ""
         raise ValueError(f"it answered {response.status}{hint}")
     try:
-        draining = json.loads(body)["draining"]
+        answer: dict[str, Any] = json.loads(body)
+        draining = answer["draining"]
     except (ValueError, LookupError, TypeError):
         draining = None
     if not isinstance(draining, str):
         raise ValueError("it does not answer like a Preflight server")
-    return draining.strip()
+    return answer

@@ -29,6 +29,7 @@ IDLE_SECONDS = 3.1  # without a reply or a keepalive; the agent allows itself 3
 # Seconds for the agent's reply, and in total. The wrapper kills us 0.6 s later, which allows for
 # a slow start.
 TIMEOUTS = {"prolog": (3.1, 3.9), "epilog": (17.0, 18.8)}
+SLURMCTLD_SECONDS = 2.4  # in total, likewise
 
 
 def main(hook: str) -> int:
@@ -42,8 +43,10 @@ def main(hook: str) -> int:
     if not posix.access(off_file, 0, follow_symlinks=False):
         settings = read_settings(config_path)
         if hook == "slurmctld":
-            admission = load_sibling("admission")
-            return REFUSE if admission.is_refused(job_label, settings, config_path, log) else 0
+            refusal = load_sibling("admission").find_refusal(job_label, settings, config_path, log)
+            if refusal:
+                load_sibling("drain").tell_user(*refusal, settings, start + SLURMCTLD_SECONDS, log)
+            return REFUSE if refusal else 0
         state_dir = settings.get("state_dir", STATE_DIR)
         off_file = f"{state_dir}/off"
     if posix.access(off_file, 0, follow_symlinks=False):

@@ -1,4 +1,4 @@
-"""Drains the node in Slurm when a hook refuses a job. Installed as `preflight-hook-drain`.
+"""Drains the node and tells the user of a refused job. Installed as `preflight-hook-drain`.
 
 When a prolog fails, Slurm drains the node as "Prolog error" unless it is drained already. That
 explains nothing, and is a reason that we never clear. So we drain first, with our own reason.
@@ -17,7 +17,7 @@ MAX_REASON = 200
 
 
 class DrainError(Exception):
-    """The node could not be drained with our reason."""
+    """Slurm did not take our drain, or our message."""
 
 
 def refuse(
@@ -36,9 +36,12 @@ def refuse(
     """
     reason = slurm.one_line(reason).replace('"', "'")[:MAX_REASON]
     failure = None
-    cause = reason[len(slurm.REASON_PREFIX) :]
+    cause, node = reason[len(slurm.REASON_PREFIX) :], os.environ.get("SLURMD_NODENAME", "")
+    is_one_node = re.fullmatch(r"\w[\w.-]{0,252}", node, re.A) and node.upper() != "ALL"
     try:
-        _drain(slurm, reason, settings.get("scontrol", "scontrol"), deadline)
+        if not is_one_node:
+            raise DrainError("SLURMD_NODENAME does not name one node")
+        _drain(slurm, node, reason, settings.get("scontrol", "scontrol"), deadline)
     except DrainError as error:
         failure = f"no drain reason was recorded ({error})"
     if not failure:
@@ -52,14 +55,29 @@ def refuse(
     else:
         advice = "undrain the node yourself after the repair"
         log(f"{job_label} refused for {cause}; {failure}, so {advice}")
+    if hook == "prolog" and is_one_node:
+        tell_user(f"{node}: {cause}", node, settings, deadline, log)
     return True
 
 
-def _drain(slurm: Any, reason: str, scontrol: str, deadline: float) -> None:
+def tell_user(
+    why: str, nodes: str, settings: dict[str, str], deadline: float, log: Callable[[str], None]
+) -> None:
+    """Have the job's `srun` or `salloc` print why it is refused, and which nodes to exclude.
+
+    Slurm shows the user none of a prolog's output, and passes this on only until the prolog fails.
+    """
+    job = os.environ.get("SLURM_JOB_ID", "")
+    message = f"Preflight refused job {job}. {why}. Run it again with --exclude={nodes}"
+    try:
+        if job.isdecimal():
+            _run_scontrol([settings.get("scontrol", "scontrol"), "notify", job, message], deadline)
+    except DrainError as error:
+        log(f"its user was not told ({error})")
+
+
+def _drain(slurm: Any, name: str, reason: str, scontrol: str, deadline: float) -> None:
     """Drain the node, unless that would replace a reason that must stay."""
-    name = os.environ.get("SLURMD_NODENAME", "")
-    if not re.fullmatch(r"\w[\w.-]{0,252}", name, re.A) or name.upper() == "ALL":
-        raise DrainError("SLURMD_NODENAME does not name one node")
     node = slurm.parse_nodes(
         _run_scontrol([scontrol, "--all", "show", "node", name], deadline)
     ).get(name)
