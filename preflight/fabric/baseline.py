@@ -1,4 +1,4 @@
-"""The baseline: an all-reduce and an all-to-all across the nodes that passed, as in a job."""
+"""The baseline: an all-reduce and an all-to-all across the usable nodes, as in a job."""
 
 import math
 from collections.abc import Collection, Sequence

@@ -10,7 +10,7 @@ from preflight.fabric.baseline import measure_baseline
 from preflight.fabric.dispatch import Dispatcher
 from preflight.fabric.startup import FabricRequest
 from preflight.model.fabric import FabricRun, FabricVerdict, PairTest
-from preflight.model.hostlist import expand
+from preflight.model.hostlist import natural_sort_key
 from preflight.model.units import format_count, format_number
 
 
@@ -24,9 +24,10 @@ def run_fabric_test(
     while pairs := plan_next_round(run := record.to_run(), request.rounds, min_loss_pct):
         _run_round(dispatcher, run.rounds + 1, pairs, request.timeout)
     verdict = attribute_faults(run, min_loss_pct)
-    if verdict.passing:
-        passing = {node: ready[node] for node in expand(verdict.passing)}
-        baseline = measure_baseline(dispatcher, passing, request.timeout)
+    # Nodes behind a slow switch take part, since a job may have no others to move to.
+    left_out = {*verdict.untested, *(p.node for p in (*verdict.culprits, *verdict.inconclusive))}
+    if names := sorted(set(run.nodes) - left_out, key=natural_sort_key):
+        baseline = measure_baseline(dispatcher, {n: ready[n] for n in names}, request.timeout)
         run = record.to_run().with_changes(baseline=baseline)
         verdict = attribute_faults(run, min_loss_pct)
     dispatcher.channel.check_still_leader()  # or two nodes would print a result

@@ -7,10 +7,21 @@ so that reading a verdict needs no numpy.
 from typing import Annotated, Literal, NamedTuple
 from uuid import UUID
 
-from pydantic import AwareDatetime, ConfigDict, Field, StrictInt, model_validator
+from pydantic import (
+    AwareDatetime,
+    ConfigDict,
+    Field,
+    StrictInt,
+    ValidationInfo,
+    computed_field,
+    field_validator,
+    model_validator,
+)
 
+from preflight.model import hostlist
 from preflight.model.base_record import FailFast, Label, NodeName, Number, Record, Text
 from preflight.model.report import Sample
+from preflight.model.units import format_count
 
 FABRIC_CHECK = "bench.fabric"
 MAX_NODES = 16_384
@@ -18,6 +29,7 @@ MAX_RAILS = 64
 MAX_ROUNDS = 64
 DEFAULT_ROUNDS = 6
 MAX_SIZES = 64
+MAX_FAULTS_IN_HEADLINE = 3
 IMPORTED_BACKEND = "logs"  # of a run read from logs, whose rails are different workloads
 
 Name = Annotated[Label, Field(min_length=1)]
@@ -85,7 +97,7 @@ class CollectiveResult(Record):
 
 
 class FinalAllReduce(CollectiveResult):
-    """The final all-reduce across all the nodes that passed, and the all-to-all after it."""
+    """The final all-reduce across the nodes not at fault themselves, and the all-to-all."""
 
     gpu_model: Label | None = Field(
         None, description="Set if all GPUs are of one model, and none is partitioned."
@@ -163,7 +175,9 @@ class FaultyPart(Record):
     bad_tests: int
     tests: int
     partners: str = Field(
-        "", description="A host list: the nodes with which it was slow or failed."
+        "",
+        description="A host list: the nodes with which it was slow or failed. For a switch, those "
+        "that were in all its bad tests.",
     )
     odds: float | None = Field(
         None, description="The odds that it is at fault, rather than unlucky."
@@ -181,6 +195,12 @@ class FaultyPart(Record):
             "fabric": "the fabric, no single node",
         }[self.kind]
 
+    @property
+    def affected_nodes(self) -> set[str]:
+        """The nodes that this finding keeps from passing."""
+        # A node that was in all of a switch's bad tests may itself be the cause.
+        return _names(self.nodes) | _names(self.partners if self.kind == "switch" else "")
+
     def __str__(self) -> str:
         return f"{self.subject}: {self.message}"
 
@@ -195,6 +215,9 @@ class RailSummary(Record):
     link_gbps: float | None
     transports: dict[str, int]
     stray_tests: int = Field(description="Slow or failed tests that no faulty part explains.")
+    devices: dict[str, str] = Field(
+        {}, description="The NIC's name on each node where it differs from `name`."
+    )
 
 
 class Fallback(Record):
@@ -215,17 +238,86 @@ class FabricVerdict(Record):
     untested: list[str] = Field(description="Nodes that were not tested on every rail to the end.")
     why_untested: dict[str, str]
     fallbacks: list[Fallback] = Field(description="Where RCCL used TCP sockets instead of RDMA.")
-    passing: str = Field(description="A host list, for `--nodelist`.")
-    failing: str = Field(description="A host list of faulty and untested nodes, for `--exclude`.")
+    passing: str = Field(
+        description="A host list for `--nodelist`: the tested nodes that no finding affects."
+    )
+    failing: str = Field(description="A host list of the faulty and the untested nodes.")
     rails: list[RailSummary]
     baseline: FinalAllReduce | None
-    floor_gbs: float | None = Field(
-        description="The published floor for the all-reduce across all passing nodes."
-    )
+    floor_gbs: float | None = Field(description="The published floor for the final all-reduce.")
     notes: list[str]
     simulated: bool
+
+    @field_validator("passing")
+    @classmethod
+    def _leave_out_affected(cls, passing: str, info: ValidationInfo) -> str:
+        """Keep the list from offering a node that a finding affects, in stored verdicts too."""
+        parts = *info.data.get("culprits", ()), *info.data.get("inconclusive", ())
+        if not parts:
+            return passing
+        return hostlist.fold(_names(passing).difference(*(part.affected_nodes for part in parts)))
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def exclude(self) -> str:
+        """A host list for `--exclude`: every node that is not in `passing`."""
+        parts = *self.culprits, *self.inconclusive
+        return hostlist.fold(_names(self.failing).union(*(part.affected_nodes for part in parts)))
+
+    @property
+    def excluded_groups(self) -> list[tuple[str, str]]:
+        """The nodes of `exclude` as host lists, each with the gravest reason for leaving it out."""
+        groups: dict[str, set[str]] = {
+            "faulty": {part.node for part in self.culprits if part.node},
+            "untested": set(self.untested),
+        }
+        for label, parts in (("faulty", self.culprits), ("suspect", self.inconclusive)):
+            for part in parts:
+                shared = "fabric" if part.kind == "fabric" else part.subject
+                reason = label if part.node else f"affected by the {label} {shared}"
+                groups.setdefault(reason, set()).update(part.affected_nodes)
+        listed, result = set[str](), []
+        for reason, nodes in groups.items():
+            if nodes - listed:
+                result.append((hostlist.fold(nodes - listed), reason))
+            listed |= nodes
+        return result
+
+    @property
+    def has_tested_links(self) -> bool:
+        """Whether any pair of nodes was tested."""
+        return any(rail.tests for rail in self.rails)
+
+    @property
+    def status(self) -> Literal["fail", "warn", "pass"]:
+        """The run's result as a code. It passes only if it leaves nothing in doubt."""
+        if self.culprits:
+            return "fail"
+        return "warn" if self.inconclusive or self.untested or not self.has_tested_links else "pass"
+
+    @property
+    def headline(self) -> str:
+        """The run's result in a few words."""
+        sentences = []
+        if len(self.culprits) > MAX_FAULTS_IN_HEADLINE:
+            sentences.append(format_count(len(self.culprits), "faulty part"))
+        elif self.culprits:
+            subjects = dict.fromkeys(culprit.subject for culprit in self.culprits)
+            sentences.append(f"Faulty: {'; '.join(subjects)}")
+        if self.inconclusive:
+            sentences.append(format_count(len(self.inconclusive), "suspect"))
+        if self.untested:
+            sentences.append(f"{format_count(len(self.untested), 'node')} untested")
+        if sentences:
+            return ". ".join(sentences)
+        nodes = format_count(len(_names(self.passing)), "node")
+        return f"No fault found among {nodes}" if self.has_tested_links else "No link was tested"
 
     @property
     def is_clean(self) -> bool:
         """Whether every node was tested, and nothing is at fault."""
         return not self.culprits and not self.untested
+
+
+def _names(nodes: str) -> set[str]:
+    return set(hostlist.expand(nodes)) if nodes else set()

@@ -129,6 +129,7 @@ def test_too_few_rounds_leave_a_suspect_that_neither_passes_nor_fails():
         [("rail", "n003", "ionic_5")],
     )
     assert (verdict.passing, verdict.failing) == ("n[001-002,004-008]", "")
+    assert (verdict.exclude, verdict.status) == ("n003", "warn")
 
 
 def test_one_pair_that_is_slow_again_and_again_blames_neither_end():
@@ -189,6 +190,7 @@ def test_the_only_node_on_another_leaf_is_not_blocked_for_what_may_be_the_uplink
     verdict = run_and_evaluate(fabric(5, leaf=4, losses={"leaf1": 0.3}))
     assert (faulty_parts(verdict.culprits), verdict.failing) == ([("switch", None, "leaf0")], "")
     assert mentions(verdict.culprits[0].remedy, "n005")
+    assert (verdict.passing, verdict.exclude) == ("", "n[001-005]")
 
 
 def test_a_bad_node_is_found_behind_a_bad_uplink():
@@ -336,11 +338,14 @@ def test_any_run_accounts_for_every_node_and_gets_a_valid_plan(rails, switches, 
     }
     run = FabricRun.model_validate(dict(fabric(6).run(max_rounds=0)) | changes, by_name=True)
     verdict = attribute_faults(run, 6)
-    passing, failing = (
-        set(hostlist.expand(text) if text else ()) for text in (verdict.passing, verdict.failing)
+    passing, failing, exclude = (
+        set(hostlist.expand(text) if text else ())
+        for text in (verdict.passing, verdict.failing, verdict.exclude)
     )
-    assert passing | failing | {finding.node for finding in verdict.inconclusive} >= set(NODES)
-    assert not passing & (failing | absent)
+    assert passing == set(NODES) - exclude
+    assert exclude >= failing >= absent
+    explained = [name for nodes, _ in verdict.excluded_groups for name in hostlist.expand(nodes)]
+    assert sorted(explained) == sorted(exclude)
     for rail in run.rails:
         assert passing <= {node for test in rail.tests if test.gbs for node in test[1:3]}
     for pairs in plan_next_round(run, 6, 6).values():
@@ -372,6 +377,5 @@ def test_a_node_that_the_topology_lacks_is_not_blocked_for_a_slow_uplink(seed):
 def test_no_slow_node_passes_when_half_the_nodes_are_slow(seed):
     bad = node_names(16)[::2]
     verdict = run_and_evaluate(fabric(16, ["r"], losses=dict.fromkeys(bad, 0.5), seed=seed))
-    passing = set(hostlist.expand(verdict.passing))
-    assert passing
-    assert not passing.intersection(bad)
+    assert {part.node for part in (*verdict.culprits, *verdict.inconclusive)} - {None} == set(bad)
+    assert set(hostlist.expand(verdict.exclude)) >= set(bad)

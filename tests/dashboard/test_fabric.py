@@ -1,13 +1,18 @@
 """The Fabric page, with runs that the real planner made on simulated fabrics."""
 
 import html
+import json
 import re
 import uuid
 
 import pytest
-from sqlalchemy import delete
+from sqlalchemy import delete, update
 
+from preflight.model import hostlist
+from preflight.model.fabric import FabricVerdict
+from preflight.model.units import to_datetime
 from preflight.simulate.fabric import SimulatedFabric, leaf_switches, node_names
+from preflight_cli.views.fabric import show_verdict
 from preflight_dashboard.pages import fabric as fabric_view
 from preflight_dashboard.pages.fabric import heat_map
 from preflight_server.features import fabric as fabric_feature
@@ -16,6 +21,7 @@ from tests.support.fabric_runs import run_json
 from tests.support.messages import in_order, mentions, numbers
 from tests.support.server import Server
 
+NOW = 1_800_000_000.0  # the server's clock
 MARKUP = '<b x="1">'
 
 
@@ -150,7 +156,7 @@ def test_a_switchs_alert_stays_in_view_after_a_clean_run_elsewhere(server):
     post(server, run_json("m[1-4]"))
     assert re.match(r"pass .*\b4 nodes", page_text(section(server, "verdict")))
     assert re.search(r"\b1 .*alert .* leaf1: .* n\[009-016]", page_text(section(server, "alerts")))
-    assert in_order(page_text(section(server, "verdict", earlier)), "leaf1", "earlier")
+    assert in_order(page_text(section(server, "verdict", earlier)), "fail", "leaf1")
     behind, case = set(node_names(32)[8:16]), page_text(section(server, "cases", earlier))
     slow = re.findall(r"(\w+) with (\w+) [\d.]+ GB/s, slow", case)
     assert [len(behind & set(pair)) for pair in slow] == [1] * 4
@@ -161,6 +167,94 @@ def test_a_rail_that_is_slow_for_every_pair_does_not_pass_for_healthy(server):
     post(server, run | {"rails": [rail | {"link_gbps": 400} for rail in run["rails"]]})
     assert re.findall(r"(ib\d) slow\b", page_text(section(server, "rails"))) == ["ib2"]
     assert re.search("on ib2 .* rail .*slower", page_text(section(server, "map")))
+
+
+def dated(run, days_ago):
+    return run | {"time": to_datetime(NOW - days_ago * 86400).isoformat()}
+
+
+def test_the_latest_run_is_the_real_one_that_was_measured_last(server):
+    bad = dated(run_json("t[1-8]", slow=["t3"]), 0.1)
+    late, simulated = dated(run_json("t[1-8]"), 20), dated(run_json(simulated=True), 0)
+    for run in (bad, late, simulated):
+        post(server, run)
+    assert link(section(server, "verdict"), "Link to this run") == f"/fabric/{bad['id']}"
+    ids = [run["id"] for run in (simulated, bad, late)]
+    assert re.findall(r'fabric/([\w-]+)"', section(server, "runs")) == ids
+    assert [run["id"] for run in server.get("fabric-runs")["runs"]] == ids
+
+
+def test_a_clock_that_is_ahead_does_not_make_a_run_the_latest_for_ever(server):
+    post(server, dated(run_json(), -365))
+    latest = post(server, dated(run_json(), -1))
+    assert link(section(server, "verdict"), "Link to this run") == latest
+
+
+def test_a_clean_run_does_not_hide_a_fault_that_it_could_not_clear(server):
+    post(server, run_json("g[1-8]", slow=["g3"]))
+    post(server, run_json("g[1-8]", backend="gloo"))
+    for name in ("verdict", "host-lists"):
+        assert mentions(page_text(section(server, name)), "g3")
+
+
+def wrong_sum():
+    run = run_json()
+    run["rails"][0]["tests"][0][3:] = "wrong", 0
+    return run
+
+
+def with_losses(losses, rounds=6, count=8):
+    nodes = node_names(count)
+    fabric = SimulatedFabric(nodes, ("ib0", "ib1"), leaf_switches(nodes, 8), losses)
+    return fabric.run(rounds).model_dump(mode="json")
+
+
+def whole_rail(loss):
+    return with_losses({(node, "ib1"): loss for node in node_names(8)})
+
+
+FAULTY_RUNS = {
+    "a suspect": (lambda: with_losses({("n003", "ib1"): 0.5}, rounds=2), "warn", "n003"),
+    "a dead NIC": (lambda: with_losses({("n003", "ib1"): 1}), "fail", "n003"),
+    "a dead rail": (lambda: whole_rail(1), "fail", "n[001-008]"),
+    "a slow rail": (lambda: whole_rail(0.5), "fail", "n[001-008]"),
+    "a bad switch": (lambda: with_losses({"leaf1": 0.5}, count=32), "fail", "n[009-016]"),
+    "a suspect switch": (lambda: with_losses({"leaf1": 0.5}, 2, 32), "warn", "n[009-016]"),
+    "a wrong sum": (wrong_sum, "fail", "n[001,008]"),
+}
+
+
+@pytest.mark.parametrize(("build", "status", "exclude"), FAULTY_RUNS.values(), ids=FAULTY_RUNS)
+def test_the_page_the_command_and_the_api_agree(server, capsys, build, status, exclude):
+    post(server, run := build())
+    detail = server.get(f"fabric-runs/{run['id']}")
+    passing = hostlist.fold(set(run["nodes"]) - set(hostlist.expand(exclude)))
+    assert (detail["verdict"]["passing"], detail["verdict"]["exclude"]) == (passing, exclude)
+    assert detail["summary"]["suspect_count"] == (status == "warn")
+    verdict = FabricVerdict.model_validate(detail["verdict"])
+    for name in ("verdict", "runs"):
+        assert f"{status} {verdict.headline}" in page_text(section(server, name))
+    show_verdict(verdict)
+    printed = capsys.readouterr().out
+    assert printed.startswith(verdict.headline)
+    flags = [f"--nodelist={passing}"] * bool(passing) + [f"--exclude={exclude}"]
+    for text in (printed, section(server, "host-lists")):
+        assert re.findall(r"--(?:nodelist|exclude)=[^\s<]+", text) == flags
+
+
+def test_a_verdict_that_was_stored_with_wider_lists_offers_no_affected_node(server):
+    post(server, run := wrong_sum())
+    stored = server.get(f"fabric-runs/{run['id']}")["verdict"] | {"passing": "n[001-008]"}
+    del stored["exclude"]
+    with server.database.write() as connection:
+        connection.execute(update(tables.fabric_runs).values(verdict=json.dumps(stored)))
+    verdict = server.get(f"fabric-runs/{run['id']}")["verdict"]
+    assert (verdict["passing"], verdict["exclude"]) == ("n[002-007]", "n[001,008]")
+
+
+def test_a_run_of_one_node_is_not_shown_as_clean(server):
+    post(server, run_json("n1"))
+    assert page_text(section(server, "verdict")).startswith("warn")
 
 
 def test_a_run_that_could_test_nothing_is_not_shown_as_clean(server):

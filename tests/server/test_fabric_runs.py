@@ -58,11 +58,12 @@ def test_others_may_write_while_a_run_is_attributed_even_the_same_run(server, mo
 
 
 @pytest.mark.usefixtures("db")
-def test_runs_come_in_pages_newest_first(server):
-    ids = [server.operator.post(RUNS, json=run_json()).json()["id"] for _ in range(3)]
+def test_runs_come_in_pages_by_when_they_were_measured(server):
+    runs = [run_json(time=f"2026-01-0{day}T10:00:00Z") for day in (6, 6, 5)]
+    ids = [server.operator.post(RUNS, json=run).json()["id"] for run in runs]
     first = server.get("fabric-runs", limit=2)
     second = server.get("fabric-runs", limit=2, cursor=first["next"])
-    assert [run["id"] for run in first["runs"] + second["runs"]] == ids[::-1]
+    assert [run["id"] for run in first["runs"] + second["runs"]] == [ids[1], ids[0], ids[2]]
     assert second["next"] is None
 
 

@@ -13,12 +13,23 @@ from preflight_cli.views.console import STYLES, say, say_table
 
 
 def show_verdict(verdict: FabricVerdict, is_pod: bool = False) -> None:
-    """Print the faulty and suspect parts, each rail's speed, and last the nodes to use or avoid."""
+    """Print what a run found, and last the nodes to use or avoid."""
+    show_findings(verdict)
+    for nodes, reason in verdict.excluded_groups:
+        say(f"Left out {nodes}: {reason}")
+    if verdict.passing and not is_pod:  # a pod has room for one affinity
+        say(require_nodes(verdict.passing, is_pod))
+    if verdict.exclude:
+        say(avoid_nodes(verdict.exclude, is_pod))
+
+
+def show_findings(verdict: FabricVerdict) -> None:
+    """Print the faulty and suspect parts, the untested nodes, and each rail's speed."""
     say(_headline(verdict))
     _show_parts("Faulty", "fail", verdict.culprits)
     _show_parts("Suspect", "warn", verdict.inconclusive)
     if verdict.inconclusive:
-        say("\nSuspects are in neither list below. More --rounds or nodes would decide.")
+        say("\nThe evidence on a suspect is inconclusive. More --rounds or nodes would decide.")
     nodes_by_reason = defaultdict(list)
     for node, reason in verdict.why_untested.items():
         nodes_by_reason[reason].append(node)
@@ -29,19 +40,15 @@ def show_verdict(verdict: FabricVerdict, is_pod: bool = False) -> None:
     show_baseline(verdict)
     show_notes(verdict.notes)
     say("")
-    if verdict.passing and not is_pod:  # a pod has room for one affinity
-        say(require_nodes(verdict.passing, is_pod))
-    if verdict.failing:
-        say(avoid_nodes(verdict.failing, is_pod))
 
 
 def summarise_verdict(verdict: FabricVerdict) -> str:
     """Return the verdict in one line."""
-    return _headline(verdict) + (f" Failing: {verdict.failing}." if verdict.failing else "")
+    return _headline(verdict) + (f" Exclude {verdict.exclude}." if verdict.exclude else "")
 
 
 def show_baseline(verdict: FabricVerdict) -> None:
-    """Print the results of the collectives across the nodes that passed."""
+    """Print the results of the collectives across many nodes."""
     if baseline := verdict.baseline:
         say(f"\nAll-reduce: {_describe_collective(baseline, verdict.floor_gbs)}")
         if baseline.all_to_all:
@@ -55,13 +62,8 @@ def show_notes(notes: Sequence[str]) -> None:
 
 
 def _headline(verdict: FabricVerdict) -> str:
-    found = [format_count(len(verdict.culprits), "fault") if verdict.culprits else "No fault"]
-    if verdict.inconclusive:
-        found.append(f"{format_count(len(verdict.inconclusive), 'suspect')} (inconclusive)")
-    if verdict.untested:
-        found.append(f"{format_count(len(verdict.untested), 'node')} untested")
     label = " (simulated)" if verdict.simulated else ""
-    return f"{', '.join(found)}, after {format_count(verdict.rounds, 'round')}.{label}"
+    return f"{verdict.headline}, after {format_count(verdict.rounds, 'round')}.{label}"
 
 
 def _show_parts(label: str, status: str, parts: Sequence[FaultyPart]) -> None:

@@ -37,7 +37,6 @@ def build_verdict(run: FabricRun, rails: list[RailEvidence]) -> FabricVerdict:
     culprits += fabric_wide_findings(run, rails)
     suspects = [finding for finding, is_proven in findings if not is_proven]
     faulty_nodes = {finding.node for finding in culprits if finding.node}
-    suspect_nodes = {suspect.node for suspect in suspects if suspect.node}
     why_untested = _why_untested(run, rails, faulty_nodes)
     failing = faulty_nodes | why_untested.keys()
     devices = {rail.name: rail.device_name for rail in run.rails}
@@ -52,7 +51,7 @@ def build_verdict(run: FabricRun, rails: list[RailEvidence]) -> FabricVerdict:
             for absence in run.absences
             if absence.is_fallback and absence.rail in devices
         ],
-        passing=hostlist.fold(set(run.nodes) - failing - suspect_nodes),
+        passing=hostlist.fold(set(run.nodes) - failing),  # less those that a finding affects
         failing=hostlist.fold(failing),
         rails=[_rail_summary(evidence) for evidence in rails],
         baseline=run.baseline,
@@ -175,6 +174,7 @@ def _rail_summary(evidence: RailEvidence) -> RailSummary:
         link_gbps=rail.link_gbps,
         transports=rail.transports,
         stray_tests=int(evidence.is_stray.sum()),
+        devices=rail.devices,
     )
 
 

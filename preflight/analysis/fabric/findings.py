@@ -106,7 +106,8 @@ def switch_finding(causes: Sequence[Cause], faults: list[FaultTests]) -> FaultyP
     if in_every_test := set.intersection(*pairs):
         remedy += f" All those tests involved {min(in_every_test)}, which may itself be at fault."
     message, component = _format_tests(faults, f" {route}"), ",".join(names) or "spine"
-    return _build_finding(faults, message, remedy, kind="switch", component=component, nodes=nodes)
+    part = {"kind": "switch", "component": component, "nodes": nodes}
+    return _build_finding(faults, message, remedy, **part, partners=hostlist.fold(in_every_test))
 
 
 def island_finding(nodes: Iterable[str], faults: list[FaultTests]) -> FaultyPart:

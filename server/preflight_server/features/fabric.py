@@ -1,6 +1,7 @@
 """Stores and returns fabric runs, grades their tests, and gives their nodes' switches."""
 
 import threading
+from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import datetime
 from enum import IntEnum
@@ -36,6 +37,7 @@ from preflight_server.ingest.fabric_runs import ingest_run
 from preflight_server.ingest.server_context import Fleet
 from preflight_server.store import fabric, topology
 from preflight_server.store.database import lock_with_timeout
+from preflight_server.store.nodes import load_fabric_faults
 
 MAX_RUN_MIB = 32
 CACHED_RUNS = 4
@@ -90,7 +92,7 @@ def post_fabric_run(
 def list_fabric_runs(
     fleet: FleetDep, limit: PageLimit = 50, cursor: PageCursor = None
 ) -> FabricRunPage:
-    """List a summary of each fabric run, most recently received first."""
+    """List a summary of each fabric run, the latest measured first."""
     with fleet.database.read() as connection:
         return fabric.load_page(connection, limit, before=cursor)
 
@@ -122,6 +124,24 @@ def load_run_summary(fleet: Fleet, id: UUID) -> FabricRunSummary | None:
     """Return a run's summary, or None if no run has that id."""
     with fleet.database.read() as connection:
         return fabric.load_summary(connection, id)
+
+
+def load_latest_run(fleet: Fleet) -> FabricRunSummary | None:
+    """Return the run that was measured last. A simulated run counts only if none is real."""
+    with fleet.database.read() as connection:
+        return fabric.load_latest(connection)
+
+
+def load_outcomes(fleet: Fleet, runs: Iterable[FabricRunSummary]) -> list[fabric.Outcome]:
+    """Return each of these runs that is still stored, with its verdict."""
+    with fleet.database.read() as connection:
+        return [outcome for run in runs if (outcome := fabric.load_outcome(connection, run.id))]
+
+
+def load_faulty_nodes(fleet: Fleet) -> set[str]:
+    """Return the nodes with a fabric fault that no run has cleared."""
+    with fleet.database.read() as connection:
+        return set(load_fabric_faults(connection))
 
 
 def load_open_alerts(fleet: Fleet) -> list[tuple[Alert, datetime]]:
@@ -233,6 +253,7 @@ _RUN_SUMMARY = _RUN | {
     "nodes": "n[1-4]",
     "rounds": 1,
     "culprit_count": 0,
+    "suspect_count": 0,
     "untested_count": 0,
     "blocked": "",
     "baseline": None,
@@ -246,6 +267,7 @@ _VERDICT = {
     "fallbacks": [],
     "passing": "n[1-4]",
     "failing": "",
+    "exclude": "",
     "rails": [],
     "baseline": None,
     "floor_gbs": None,

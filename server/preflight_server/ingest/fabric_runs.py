@@ -83,6 +83,7 @@ def _summarise(
         nodes=hostlist.fold(run.nodes),
         rounds=verdict.rounds,
         culprit_count=len(verdict.culprits),
+        suspect_count=len(verdict.inconclusive),
         untested_count=len(verdict.untested),
         blocked=blocked,
         baseline=run.baseline,

@@ -1,6 +1,7 @@
 """Stores fabric runs with their verdicts, and the open alerts about switches and fabrics."""
 
 from collections.abc import Iterator, Sequence
+from itertools import dropwhile
 from uuid import UUID
 
 from sqlalchemy import Connection, delete, insert, select
@@ -8,12 +9,10 @@ from sqlalchemy import Connection, delete, insert, select
 from preflight.model.api import FabricRunPage, FabricRunSummary
 from preflight.model.fabric import FabricRun, FabricVerdict
 from preflight.policy.fabric_faults import ALERT_LIFETIME_SECONDS, FabricAlert
-from preflight_server.store.sql import execute_each, select_page
+from preflight_server.store.sql import execute_each
 from preflight_server.store.tables import fabric_alerts, fabric_runs
 
 Outcome = tuple[FabricRunSummary, FabricVerdict]
-
-_SELECT_OUTCOMES = select(fabric_runs.c.summary, fabric_runs.c.verdict)
 
 
 def serialise_run(
@@ -35,7 +34,8 @@ def append_run(connection: Connection, row: dict[str, str], now: float) -> None:
 
 def load_outcome(connection: Connection, run: UUID) -> Outcome | None:
     """Return a run's summary and verdict, or None if it is not stored."""
-    row = connection.execute(_SELECT_OUTCOMES.filter_by(id=str(run))).first()
+    query = select(fabric_runs.c.summary, fabric_runs.c.verdict).filter_by(id=str(run))
+    row = connection.execute(query).first()
     if row is None:
         return None
     summary = FabricRunSummary.model_validate_json(row.summary)
@@ -43,12 +43,11 @@ def load_outcome(connection: Connection, run: UUID) -> Outcome | None:
 
 
 def load_outcomes_since(connection: Connection, wall_time: float, limit: int) -> Iterator[Outcome]:
-    """Yield the summaries and verdicts of the runs received since then, newest first."""
-    query = _SELECT_OUTCOMES.order_by(fabric_runs.c.position.desc()).limit(limit)
-    for row in connection.execute(query).all():
-        summary = FabricRunSummary.model_validate_json(row.summary)
-        if summary.received.timestamp() >= wall_time:
-            yield summary, FabricVerdict.model_validate_json(row.verdict)
+    """Yield the summaries and verdicts of the runs measured since then, the latest first."""
+    for summary in load_page(connection, limit, None).runs:
+        is_recent = summary.measured_at.timestamp() >= wall_time
+        if is_recent and (outcome := load_outcome(connection, summary.id)):
+            yield outcome
 
 
 def load_summary(connection: Connection, run: UUID) -> FabricRunSummary | None:
@@ -64,16 +63,36 @@ def load_run_json(connection: Connection, run: UUID) -> str | None:
 
 def load_detail_json(connection: Connection, run: UUID) -> str | None:
     """Return a `FabricRunDetail` as JSON, without parsing what may be 100,000 tests."""
-    row = connection.execute(select(fabric_runs).where(fabric_runs.c.id == str(run))).first()
-    return f'{{"summary":{row.summary},"verdict":{row.verdict},"run":{row.body}}}' if row else None
+    outcome, body = load_outcome(connection, run), load_run_json(connection, run)
+    if outcome is None or body is None:
+        return None
+    summary, verdict = (record.model_dump_json() for record in outcome)
+    return f'{{"summary":{summary},"verdict":{verdict},"run":{body}}}'
 
 
 def load_page(connection: Connection, limit: int, before: int | None) -> FabricRunPage:
-    """Return a page of run summaries, newest first."""
-    query = select(fabric_runs.c.position, fabric_runs.c.summary)
-    rows, following = select_page(connection, query, limit, before)
-    runs = [FabricRunSummary.model_validate_json(row.summary) for row in rows]
-    return FabricRunPage(runs=runs, next=following)
+    """Return a page of run summaries, the latest measured first.
+
+    `before` is the position of the previous page's last run.
+    """
+    runs = _load_summaries(connection)
+    if before is not None:
+        runs = list(dropwhile(lambda run: run[0] != before, runs))[1:]
+    following = runs[limit - 1][0] if runs[limit:] else None
+    return FabricRunPage(runs=[summary for _, summary in runs[:limit]], next=following)
+
+
+def load_latest(connection: Connection) -> FabricRunSummary | None:
+    """Return the run that was measured last. A simulated run counts only if none is real."""
+    summaries = (summary for _, summary in _load_summaries(connection))
+    return min(summaries, key=lambda summary: summary.simulated, default=None)
+
+
+def _load_summaries(connection: Connection) -> list[tuple[int, FabricRunSummary]]:
+    """Return every run's position and summary, the latest measured first."""
+    rows = connection.execute(select(fabric_runs.c.position, fabric_runs.c.summary))
+    runs = [(position, FabricRunSummary.model_validate_json(text)) for position, text in rows]
+    return sorted(runs, key=lambda run: (run[1].measured_at, run[0]), reverse=True)
 
 
 def load_alerts(connection: Connection, wall_time: float) -> list[FabricAlert]:

@@ -15,8 +15,9 @@ from pydantic import AfterValidator
 from preflight.model import hostlist
 from preflight.model.api import FabricRunSummary
 from preflight.model.base_record import clip
+from preflight.model.errors import PreflightError
 from preflight.model.fabric import FabricVerdict, RailSummary
-from preflight.model.units import format_count
+from preflight.model.placement import parse_nodes
 from preflight_dashboard.pages.fabric.heat_map import MAX_NODES, build_heat_map
 from preflight_dashboard.pages.fabric.pairs import (
     gather_evidence,
@@ -25,7 +26,7 @@ from preflight_dashboard.pages.fabric.pairs import (
     worst_first,
 )
 from preflight_dashboard.rendering import PageRouter, render
-from preflight_dashboard.session import TheViewer
+from preflight_dashboard.session import MAX_QUERY_LENGTH, TheViewer
 from preflight_server.features import fabric
 from preflight_server.features.fabric import Grade, GradedRun, Tests
 from preflight_server.http.auth import FleetDep
@@ -33,12 +34,11 @@ from preflight_server.http.routing import PageCursor
 
 CACHED_VIEWS = 32
 PAGE_SIZE = 10
-MAX_FAULTS_IN_HEADLINE = 3
 RUN_NOT_FOUND = "No fabric run has that id. Runs are deleted once they are older than keep_days."
 
 
 NameParameter = Annotated[str, Query(max_length=256)]
-StrippedName = Annotated[NameParameter, AfterValidator(str.strip)]
+StrippedName = Annotated[str, Query(max_length=MAX_QUERY_LENGTH), AfterValidator(str.strip)]
 Offset = Annotated[int, Query(ge=0, lt=2**31)]
 
 router = PageRouter("Health")
@@ -48,7 +48,7 @@ class RunQuery(NamedTuple):
     """The page's query. Each number is the offset into one of the page's lists."""
 
     rail: NameParameter = ""
-    at: StrippedName = ""  # the node or leaf switch that the map is centred on
+    at: StrippedName = ""  # the nodes or the leaf switch that the map is centred on
     span: NameParameter = ""  # or a range of nodes by position, such as 65-128
     cases: Offset = 0
     untested: Offset = 0
@@ -101,20 +101,22 @@ def run_page(
     """Show the run with this id, or else the latest."""
     fleet = viewer.fleet
     runs = fabric.list_fabric_runs(fleet, PAGE_SIZE, before)
-    newest = runs if before is None else fabric.list_fabric_runs(fleet, 1)
-    latest = next(iter(newest.runs), None)
+    latest = fabric.load_latest_run(fleet)
     summary = fabric.load_run_summary(fleet, run) if run else latest
     if run and summary is None:
         raise HTTPException(404, RUN_NOT_FOUND)
+    blamed = hostlist.expand(summary.blocked) if summary and summary.blocked else ()
     return render(
         viewer,
         "fabric/page.html",
         summary=summary,
-        is_latest=summary == latest,
+        latest=latest,
         view=summary and _build_view(fleet, summary, query),
         query=query,
         alerts=_page(fabric.load_open_alerts(fleet), alerts),
-        runs=runs,
+        other_faults=hostlist.fold(fabric.load_faulty_nodes(fleet).difference(blamed)),
+        runs=fabric.load_outcomes(fleet, runs.runs),
+        next_runs=runs.next,
         before=before,
     )
 
@@ -134,11 +136,9 @@ def _build_view(fleet: FleetDep, summary: FabricRunSummary, query: RunQuery) -> 
     verdict = run.verdict
     suspects = [(culprit, True) for culprit in verdict.culprits]
     suspects += [(culprit, False) for culprit in verdict.inconclusive]
-    (headline, state), rails = _headline(verdict, len(run.nodes)), _rail_rows(run)
+    rails = _rail_rows(run)
     return {
         "verdict": verdict,
-        "headline": headline,
-        "state": state,
         "nodes": len(run.nodes),
         "is_regraded": run.is_regraded,
         "cases": _page(
@@ -148,23 +148,6 @@ def _build_view(fleet: FleetDep, summary: FabricRunSummary, query: RunQuery) -> 
         "rails": rails,
         "rail": _rail_view(run, _choose_rail(rails, query.rail), query) if rails else None,
     }
-
-
-def _headline(verdict: FabricVerdict, node_count: int) -> tuple[str, str]:
-    """Return the page's headline, and the status of its badge."""
-    culprits, sentences = verdict.culprits, []
-    if len(culprits) > MAX_FAULTS_IN_HEADLINE:
-        sentences.append(format_count(len(culprits), "faulty part"))
-    elif culprits:
-        subjects = dict.fromkeys(culprit.subject for culprit in culprits)
-        sentences.append(f"Faulty: {'; '.join(subjects)}")
-    if verdict.inconclusive:
-        sentences.append(format_count(len(verdict.inconclusive), "suspect"))
-    if verdict.untested:
-        sentences.append(f"{format_count(len(verdict.untested), 'node')} untested")
-    if not sentences:
-        return f"No fault found among {format_count(node_count, 'node')}", "pass"
-    return ". ".join(sentences), "fail" if culprits else "warn"
 
 
 def _untested_by_reason(verdict: FabricVerdict) -> list[tuple[str, str]]:
@@ -197,33 +180,51 @@ def _choose_rail(rails: list[RailRow], name: str) -> int:
 
 def _rail_view(run: GradedRun, rail: int, query: RunQuery) -> dict[str, object]:
     """Build the heat map and the list of pairs for one rail."""
+    span: range | None
     whole_run, error = range(len(run.nodes)), ""
-    span = _span_around(run, query.at) if query.at else _parse_span(query.span, whole_run)
+    chosen = _nodes_named(run, query.at)
+    if chosen:
+        span = _span_around(run, [run.indexes[name] for name in chosen])
+    elif query.at:
+        span = next((leaf.indexes for leaf in run.leaves if leaf.name == query.at), None)
+    else:
+        span = _parse_span(query.span, whole_run)
     if span is None:
-        span, error = whole_run, f"This run has no node or leaf switch named {query.at}."
+        span, error = whole_run, f"This run has no node or leaf switch named {clip(query.at)}."
     tests = listed = tests_involving(run.tests[rail], span)
     scope = "" if span == whole_run else f"{run.nodes[span[0]]} to {run.nodes[span[-1]]}"
     if query.at and not error:
-        scope = query.at
-        listed = tests_involving(tests, [run.indexes[scope]]) if scope in run.indexes else tests
+        scope = hostlist.fold(chosen) or query.at
+        listed = tests_involving(tests, [run.indexes[name] for name in chosen]) if chosen else tests
     return {
         "name": run.verdict.rails[rail].name,
         "error": error,
+        "chosen": chosen,
         "scope": scope,  # the nodes that the map covers; empty for the whole run
         "map": build_heat_map(run, tests, span),
         "pairs": _page(worst_first(listed), query.pairs, lambda rows: to_pairs(run, rows)),
     }
 
 
-def _span_around(run: GradedRun, name: str) -> range | None:
-    """Return the indexes of a leaf's nodes, or of a node and its neighbours. None if unknown."""
-    if (index := run.indexes.get(name)) is None:
-        return next((leaf.indexes for leaf in run.leaves if leaf.name == name), None)
+def _nodes_named(run: GradedRun, text: str) -> list[str]:
+    """Return the nodes of a host list that took part in the run."""
+    try:
+        return [name for name in parse_nodes(text) if name in run.indexes]
+    except PreflightError:  # it may be a switch's name
+        return []
+
+
+def _span_around(run: GradedRun, indexes: list[int]) -> range:
+    """Return the indexes of these nodes and their neighbours."""
     if len(run.nodes) <= MAX_NODES:
         return range(len(run.nodes))
-    indexes = next(leaf.indexes for leaf in run.leaves if index in leaf.indexes)
-    start = indexes.index(index) // MAX_NODES * MAX_NODES  # a large leaf is shown in blocks
-    return indexes[start : start + MAX_NODES]
+
+    def block(index: int) -> range:
+        leaf = next(leaf.indexes for leaf in run.leaves if index in leaf.indexes)
+        start = leaf.index(index) // MAX_NODES * MAX_NODES  # a large leaf is shown in blocks
+        return leaf[start : start + MAX_NODES]
+
+    return range(block(min(indexes)).start, block(max(indexes)).stop)
 
 
 def _parse_span(text: str, whole_run: range) -> range:

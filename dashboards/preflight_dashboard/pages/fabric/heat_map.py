@@ -6,12 +6,14 @@ own nodes.
 
 import math
 from collections import defaultdict
+from collections.abc import Iterable
 from statistics import median
 from typing import NamedTuple
 
 import numpy as np
 
 from preflight.analysis.fabric.findings import TOLERATED_STRAY_SHARE
+from preflight.model.hostlist import short_names
 from preflight.model.units import format_count, format_number
 from preflight_server.features.fabric import Grade, GradedRun, Leaf, Tests
 
@@ -24,6 +26,7 @@ class Row(NamedTuple):
     """One node or group of nodes: a row of the map, and the column with the same number."""
 
     label: str
+    short_label: str  # for the map's margin
     indexes: range
 
 
@@ -43,7 +46,7 @@ class HeatMap(NamedTuple):
 
     rows: list[Row]
     is_by_node: bool
-    leaves: list[Leaf]  # on a map by node; their indexes are its rows
+    leaves: list[Row]  # on a map by node; their indexes are its rows
     has_others: bool  # whether the run has nodes that are not on this map
     cells: list[Cell]
 
@@ -53,7 +56,7 @@ def build_heat_map(run: GradedRun, tests: Tests, span: range) -> HeatMap:
     leaves, is_by_node = _leaves_within(run, span), len(span) <= MAX_NODES
     rows = _rows_by_node(run, span, 1) if is_by_node else _rows_by_switch(run, span, leaves)
     row_by_node = np.full(len(run.nodes), len(rows))
-    for number, (_, indexes) in enumerate(rows):
+    for number, (*_, indexes) in enumerate(rows):
         row_by_node[indexes.start : indexes.stop] = number
     results_by_cell = defaultdict(list)
     ends = np.sort([row_by_node[tests["first"]], row_by_node[tests["second"]]], axis=0).T.tolist()
@@ -65,11 +68,11 @@ def build_heat_map(run: GradedRun, tests: Tests, span: range) -> HeatMap:
         cells.append(_cell(row, column, title, results, is_by_node))
         if row < column < len(rows):
             cells.append(cells[-1]._replace(row=column, column=row))
-    leaf_rows = [
-        Leaf(name, range(indexes.start - span.start, indexes.stop - span.start))
+    leaf_rows = _label_rows(
+        (name, name, range(indexes.start - span.start, indexes.stop - span.start))
         for name, indexes in leaves
         if name and is_by_node
-    ]
+    )
     return HeatMap(rows, is_by_node, leaf_rows, len(span) < len(run.nodes), cells)
 
 
@@ -104,18 +107,29 @@ def _rows_by_switch(run: GradedRun, span: range, leaves: list[Leaf]) -> list[Row
     if len(leaves) == 1:
         return _rows_by_node(run, span, max(math.ceil(len(span) / MAX_GROUPS), MAX_GROUPS))
     bundles = (leaves[start : start + size] for start in range(0, len(leaves), size))
-    return [
-        Row(
-            _range_label(bundle[0].name or "no switch", bundle[-1].name or "no switch"),
+    return _label_rows(
+        (
+            bundle[0].name or "no switch",
+            bundle[-1].name or "no switch",
             range(bundle[0].indexes.start, bundle[-1].indexes.stop),
         )
         for bundle in bundles
-    ]
+    )
 
 
 def _rows_by_node(run: GradedRun, span: range, size: int) -> list[Row]:
     blocks = (span[start : start + size] for start in range(0, len(span), size))
-    return [Row(_range_label(run.nodes[block[0]], run.nodes[block[-1]]), block) for block in blocks]
+    return _label_rows((run.nodes[block[0]], run.nodes[block[-1]], block) for block in blocks)
+
+
+def _label_rows(groups: Iterable[tuple[str, str, range]]) -> list[Row]:
+    """Return a row for each group, which is given by its first name, its last and its indexes."""
+    listed = list(groups)
+    short = short_names({name for first, last, _ in listed for name in (first, last)})
+    return [
+        Row(_range_label(first, last), _range_label(short[first], short[last]), indexes)
+        for first, last, indexes in listed
+    ]
 
 
 def _range_label(first: str, last: str) -> str:
