@@ -77,8 +77,7 @@ def measure(fleet: Fleet, nodes: int, folder: Path) -> None:
         httpx.Client(base_url=address, trust_env=False, timeout=120) as client,
         ThreadPoolExecutor() as pool,
     ):
-        for name in ("the page", "the page again"):
-            timed(name, lambda: client.get(f"/acceptance?{asked}").raise_for_status())
+        timed("the page", lambda: client.get(f"/acceptance?{asked}").raise_for_status())
         print("admission alone:", admissions(client, lambda count: count < 50))
         busy = pool.submit(client.get, f"/acceptance?{asked}&download=csv")
         print("during a download:", admissions(client, lambda count: not (count and busy.done())))

@@ -16,7 +16,7 @@ from preflight_dashboard.jinja_environment import templates
 COLUMNS_PER_TABLE = 9  # in the HTML
 COLUMNS = (
     *("node", "verdict", "simulated", "kind", "subject", "part", "result", "value", "unit"),
-    *("floor", "peers", "rest_of_fleet", "serial", "time", "detail", "remedy"),
+    *("floor", "peers", "rest_of_fleet", "serial", "time", "detail", "remedy", "warnings"),
 )
 # A spreadsheet runs a cell that starts with one of these. The last four are full-width forms.
 FORMULA_PREFIXES = tuple("=+-@\uff1d\uff0b\uff0d\uff20")
@@ -78,12 +78,13 @@ def render_csv(answer: Acceptance) -> bytes:
     writer.writerow(COLUMNS)
     drift_rows = defaultdict[str, list[Row]](list)
     for drift in answer.drift:
-        detail = f"{drift.found}; most have {drift.expected}"
+        detail = f"{drift.these_have}; {drift.others_have}"
         for name in set(hostlist.expand(drift.nodes)):
             drift_rows[name].append({"kind": "drift", "subject": drift.subject, "detail": detail})
     for node in answer.nodes:
         node_cells = {"node": node.name, "verdict": node.verdict, "simulated": node.simulated}
         defaults = dict.fromkeys(COLUMNS, "") | _format_row(node_cells)
+        defaults["warnings"] = node.warning_count
         for row in (*_node_rows(answer, node), *drift_rows[node.name]):
             writer.writerow((defaults | _format_row(row)).values())
     return text.getvalue().encode("utf-8-sig", errors="replace")
@@ -91,7 +92,7 @@ def render_csv(answer: Acceptance) -> bytes:
 
 def _node_rows(answer: Acceptance, node: AcceptanceNode) -> Iterator[Row]:
     summary = f"{node.checks_passed} checks and {len(node.rails_passed)} rails passed"
-    yield {"kind": "node", "result": node.verdict, "time": node.last_report, "detail": summary}
+    yield {"kind": "node", "result": node.result, "time": node.last_report, "detail": summary}
     for remark in node.remarks:
         row: Row = {"kind": "remark", "subject": remark.check, "part": remark.component}
         remedy = fill_in_nodes(remark, node.name).remedy

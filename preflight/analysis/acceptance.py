@@ -12,15 +12,15 @@ from statistics import median
 from typing import NamedTuple
 
 from preflight.analysis.drift import find_drift
+from preflight.analysis.fabric.coverage import FabricCoverage
 from preflight.analysis.published_floors import floor_for_gpus
 from preflight.analysis.stragglers.cohorts import Cohort, median_error
 from preflight.analysis.stragglers.robust_statistics import OUTLIER_Z_SCORE, to_loss_pct
 from preflight.analysis.stragglers.thresholds import MIN_NODES
 from preflight.model import hostlist
-from preflight.model.api import FabricRunSummary
 from preflight.model.benchmarks import BENCHMARKS
 from preflight.model.comparisons import Alert, Comparison, Straggler
-from preflight.model.fabric import FABRIC_CHECK, FabricVerdict
+from preflight.model.fabric import FABRIC_CHECK
 from preflight.model.questions.acceptance import (
     Acceptance,
     AcceptanceBenchmark,
@@ -36,14 +36,35 @@ from preflight.model.report import Inventory
 from preflight.model.units import format_duration, format_number, format_size, to_datetime
 from preflight.version import __version__
 
-BURN_IN = "`preflight burn-in LIST`"
-FABRIC_TEST = f"{BURN_IN}, or `srun preflight fabric`"
-BURN_IN_STEPS = "`preflight bench --level sustained --send` on each node, and `preflight fabric`"
-RERUN = f"Run it again: {BURN_IN}."
 SHARED_CAUSE = "Check what the nodes share: firmware, BIOS settings, power caps and cooling."
 HEATING_METRIC = "gemm.bf16"
 
 PartCounts = Mapping[str, int]  # by metric
+
+
+class Remedies(NamedTuple):
+    """The commands that test delivered nodes under one scheduler. LIST stands for the nodes."""
+
+    all_tests: str
+    fabric_test: str
+    with_peers: str  # benchmarks them and {count} other nodes
+
+    @property
+    def rerun(self) -> str:
+        """The remedy for a result that a second run would settle."""
+        return f"Run it again: {self.all_tests}."
+
+
+SLURM_REMEDIES = Remedies(
+    all_tests="`preflight burn-in LIST`",
+    fabric_test="`preflight burn-in LIST`, or `srun preflight fabric` on it with healthy nodes",
+    with_peers="`preflight burn-in LIST --partners {count}`",
+)
+KUBERNETES_REMEDIES = Remedies(
+    all_tests="`preflight bench --level sustained --send` on each node, and `preflight fabric`",
+    fabric_test="`preflight fabric` on it together with healthy nodes",
+    with_peers="`preflight bench --level sustained --send` on each node, and on {count} more",
+)
 
 
 class DeliveredRun(NamedTuple):
@@ -70,8 +91,8 @@ class BenchmarkResults:
 class _BenchmarkEvaluator:
     """Summarises one benchmark of a delivery, and evaluates each node's run of it."""
 
-    def __init__(self, results: BenchmarkResults, min_loss_pct: float) -> None:
-        self._results = results
+    def __init__(self, results: BenchmarkResults, min_loss_pct: float, remedies: Remedies) -> None:
+        self._results, self._remedies = results, remedies
         cohort, comparison, fleet_speeds = results.cohort, results.comparison, results.fleet_speeds
         runs = results.delivered.values()
         node_speeds = [median(run.speeds.values()) for run in runs]
@@ -103,6 +124,11 @@ class _BenchmarkEvaluator:
             simulated=cohort.simulated,
         )
 
+    @property
+    def has_no_reference(self) -> bool:
+        """Whether there are neither peers nor a floor to compare a result with."""
+        return self.summary.typical is None and self.summary.floor is None
+
     def evaluate(self, node: str) -> tuple[dict[str, AcceptanceOutcome], list[AcceptanceRemark]]:
         """Return the node's parts that did not pass, and the remarks on its run.
 
@@ -119,7 +145,7 @@ class _BenchmarkEvaluator:
     def _remarks(self, node: str) -> Iterator[tuple[Collection[str], AcceptanceRemark]]:
         """Yield each remark on a node's run, with the parts that it keeps from passing."""
         summary, cohort, run = self.summary, self._results.cohort, self._results.delivered[node]
-        unit = summary.unit
+        unit, rerun = summary.unit, self._remedies.rerun
 
         def remark(kind: str, message: str, remedy: str, **component: str) -> AcceptanceRemark:
             fields = {"kind": kind, "check": summary.metric, "message": message, "remedy": remedy}
@@ -136,7 +162,7 @@ class _BenchmarkEvaluator:
             for part, value in values_below(summary.floor).items():
                 seen = f"{format_number(value, 5)} {unit}"
                 message = f"{seen} is below the published floor of {summary.floor:g}"
-                yield [part], remark("failed", message, f"{SHARED_CAUSE} {RERUN}", component=part)
+                yield [part], remark("failed", message, f"{SHARED_CAUSE} {rerun}", component=part)
 
         loss_pct, fleet_median = self._delivery_loss_pct, summary.rest_median
         if loss_pct and fleet_median and (slow := values_below(fleet_median, loss_pct / 2)):
@@ -154,18 +180,22 @@ class _BenchmarkEvaluator:
                 # Among 100,000 values some always dip briefly, and no large delivery would pass.
                 if run.at_best[part] >= threshold(summary.typical, summary.margin_pct):
                     message += ", in a run whose faster samples were normal"
-                    yield [], remark("warning", message, RERUN, component=part)
+                    yield [], remark("warning", message, rerun, component=part)
                 else:
                     message += ", which admission allows but acceptance does not"
                     kind = "failed" if (node, part) in self._slow_twice else "untested"
-                    yield [part], remark(kind, message, f"{SHARED_CAUSE} {RERUN}", component=part)
+                    yield [part], remark(kind, message, f"{SHARED_CAUSE} {rerun}", component=part)
 
         if not (run.is_analysed and self._results.comparison):
             message = "its latest run has not been compared with its peers yet"
             yield run.speeds, remark("untested", message, "Try again in a few seconds.")
-        elif summary.typical is None and summary.floor is None:
+        elif self.has_no_reference:
             message = "too few peers to compare with, and no published floor"
-            remedy = f"Run it on {MIN_NODES} or more nodes of this kind: {BURN_IN}."
+            missing = max(MIN_NODES - summary.node_count, 1)
+            remedy = (
+                f"A comparison needs {MIN_NODES} nodes with the same hardware. With "
+                f"{missing} more idle, run {self._remedies.with_peers.format(count=missing)}."
+            )
             yield run.speeds, remark("untested", message, remedy)
 
 
@@ -186,7 +216,7 @@ def _delivery_loss_pct(
     return None
 
 
-def _untested(check: str, message: str, remedy: str = BURN_IN) -> AcceptanceRemark:
+def _untested(check: str, message: str, remedy: str) -> AcceptanceRemark:
     return AcceptanceRemark(kind="untested", check=check, message=message, remedy=remedy)
 
 
@@ -198,7 +228,11 @@ def _count_measured_parts(name: str, results: Iterable[BenchmarkResults]) -> Par
 
 
 def _benchmark_gaps(
-    name: str, inventory: Inventory, results: Sequence[BenchmarkResults], peer_counts: PartCounts
+    name: str,
+    inventory: Inventory,
+    results: Sequence[BenchmarkResults],
+    peer_counts: PartCounts,
+    remedy: str,
 ) -> Iterator[AcceptanceRemark]:
     """Yield a remark for each benchmark that a node lacks, or ran on too few parts.
 
@@ -206,76 +240,21 @@ def _benchmark_gaps(
     delivered node with the same GPU model ran.
     """
     if not results:
-        yield _untested("benchmarks", "no recent benchmark run")
+        yield _untested("benchmarks", "no recent benchmark run", remedy)
         return
     counts, expected = _count_measured_parts(name, results), dict(peer_counts)
     for metric, count in _required_counts(len(inventory.gpus)).items():
         expected[metric] = max(expected.get(metric, 0), count)
     for metric, count in sorted(expected.items()):
         if metric not in counts:
-            yield _untested(metric, "no recent run of this benchmark")
+            yield _untested(metric, "no recent run of this benchmark", remedy)
         elif counts[metric] < count:
-            yield _untested(metric, f"ran on {counts[metric]} parts, expected {count}")
+            yield _untested(metric, f"ran on {counts[metric]} parts, expected {count}", remedy)
     sustained = {result.cohort.metric for result in results if result.cohort.is_sustained}
     if not (HEATING_METRIC in sustained if inventory.gpus else sustained):
-        yield _untested("benchmarks", "no sustained benchmark has run")
-    yield from _floors_not_run(inventory, {t.cohort.metric for t in results if t.cohort.floor})
-
-
-class _NodeFabricRun(NamedTuple):
-    summary: FabricRunSummary
-    rails: set[str]
-    why_not_passed: str  # empty if the node passed
-
-
-class FabricCoverage:
-    """The recent fabric runs of a delivery's nodes."""
-
-    def __init__(self, names: Iterable[str]) -> None:
-        self._runs: dict[str, list[_NodeFabricRun]] = {name: [] for name in names}
-
-    def add(self, summary: FabricRunSummary, verdict: FabricVerdict) -> None:
-        """Add a run, which must be older than all that were added before.
-
-        Runs are many and large, so a node keeps none that a newer run of the same kind covers.
-        """
-        if not (names := self._runs.keys() & _expand(summary.nodes)):
-            return
-        rails, passing = {rail.name for rail in verdict.rails}, _expand(verdict.passing)
-        for name in names:
-            runs = self._runs[name]
-            if not any(rails <= run.rails and _is_same_kind(run.summary, summary) for run in runs):
-                runs.append(_NodeFabricRun(summary, rails, _why_not_passed(name, verdict, passing)))
-
-    def evaluate(
-        self, name: str, inventory: Inventory, is_simulated: bool
-    ) -> tuple[list[FabricRunSummary], list[str], list[AcceptanceRemark]]:
-        """Return the runs that count for a node, the rails that passed, and what is untested.
-
-        The newest run that tested a rail decides whether it passed.
-        """
-        used_runs: list[FabricRunSummary] = []
-        rail_passed: dict[str, bool] = {}
-        gap, why_no_run = "", "no recent fabric run"
-        for summary, rails, why_not_passed in self._runs[name]:
-            if summary.simulated and not is_simulated:
-                continue
-            if summary.backend == "gloo" and inventory.gpus:
-                why_no_run = "its fabric runs used gloo, which tests neither RDMA nor the GPUs"
-                continue
-            if new_rails := rails - rail_passed.keys():
-                used_runs.append(summary)
-                rail_passed |= dict.fromkeys(new_rails, not why_not_passed)
-                gap = gap or why_not_passed
-        passed = sorted(rail for rail, has_passed in rail_passed.items() if has_passed)
-        # A node may have more NICs than rails, for storage, but seldom more rails than GPUs.
-        expected = min(len(inventory.nics), len(inventory.gpus))
-        if not rail_passed:
-            gap = why_no_run
-        elif not gap and len(passed) < expected:
-            gap = f"tested on {len(passed)} rails, expected {expected}"
-        remedy = f"{FABRIC_TEST} on it together with healthy nodes"
-        return used_runs, passed, [_untested(FABRIC_CHECK, gap, remedy)] if gap else []
+        yield _untested("benchmarks", "no sustained benchmark has run", remedy)
+    with_floor = {result.cohort.metric for result in results if result.cohort.floor}
+    yield from _floors_not_run(inventory, with_floor, remedy)
 
 
 def _required_counts(gpus: int) -> PartCounts:
@@ -288,33 +267,18 @@ def _required_counts(gpus: int) -> PartCounts:
     }
 
 
-def _floors_not_run(inventory: Inventory, compared: set[str]) -> Iterator[AcceptanceRemark]:
+def _floors_not_run(
+    inventory: Inventory, compared: set[str], tests: str
+) -> Iterator[AcceptanceRemark]:
     """Yield a remark for each of the node's floors whose metric is not in `compared`."""
     for spec in BENCHMARKS.values():
         floor = spec.floor
         if floor and len(inventory.gpus) == floor.gpus and floor_for_gpus(floor, inventory.gpus):
             workload = f"{spec.rccl_program} at {format_size(floor.size)}"
             message = f"the workload of the published floor was not run ({workload})"
-            remedy = f"Install rccl-tests on the node, then run {BURN_IN}"
+            remedy = f"Install rccl-tests on the node, then run {tests}"
             for metric in sorted(spec.metrics.keys() - compared):
                 yield _untested(metric, message, remedy)
-
-
-def _is_same_kind(one: FabricRunSummary, other: FabricRunSummary) -> bool:
-    return (one.backend, one.simulated) == (other.backend, other.simulated)
-
-
-def _why_not_passed(name: str, verdict: FabricVerdict, passing: set[str]) -> str:
-    if any(fallback.node == name for fallback in verdict.fallbacks):
-        return "its fabric run fell back to TCP"
-    if name in passing:
-        return ""
-    reason = verdict.why_untested.get(name, "it was slow, or the result was inconclusive")
-    return f"it did not pass its fabric run: {reason}"
-
-
-def _expand(nodes: str) -> set[str]:
-    return set(hostlist.expand(nodes)) if nodes else set()
 
 
 @dataclass(frozen=True)
@@ -327,6 +291,7 @@ class DeliveredNode:
     checks_passed: int
     remarks: Sequence[AcceptanceRemark]
     faults: Sequence[AcceptanceFault]
+    faulty_devices: Collection[str]  # the parts that fail a check now
 
 
 @dataclass(frozen=True)
@@ -339,7 +304,7 @@ class Delivery:
     fabric_alerts: Sequence[Alert]
     time: float
     max_age: float
-    has_slurm: bool = True  # which `preflight burn-in` needs
+    remedies: Remedies
 
 
 def evaluate_delivery(delivery: Delivery, min_loss_pct: float) -> Acceptance:
@@ -368,7 +333,8 @@ class _NodeEvaluator:
 
     def __init__(self, delivery: Delivery, min_loss_pct: float) -> None:
         self._delivery, self.evidence_times = delivery, list[float]()
-        self.evaluators = [_BenchmarkEvaluator(result, min_loss_pct) for result in delivery.results]
+        self._remedies = remedies = delivery.remedies
+        self.evaluators = [_BenchmarkEvaluator(r, min_loss_pct, remedies) for r in delivery.results]
         self._alerts = defaultdict[str, list[AcceptanceRemark]](list)
         self._add_alerts("untested", delivery.fabric_alerts)
         for result in delivery.results:
@@ -385,19 +351,20 @@ class _NodeEvaluator:
         """Return the node's outcome, with a remark for each failure and each gap in its tests."""
         node, fabric = self._delivery.nodes[name], self._delivery.fabric
         inventory, remarks = node.inventory or Inventory(), [*node.remarks, *self._alerts[name]]
-        fabric_runs, rails, fabric_gaps = fabric.evaluate(name, inventory, node.simulated)
+        fabric_runs, rails, fabric_gap = fabric.evaluate(name, inventory, node.simulated)
         runs = self._runs(name, remarks)
         if node.last_report_at is not None:  # otherwise one remark already says so
             if not (node.checks_passed and node.inventory):
                 remedy = "Run `preflight agent` on the node."
                 remarks.append(_untested("checks", "its hardware was not checked", remedy))
             recent, peer_counts = self._recent_results(name), self._peer_counts[_gpu_models(node)]
-            remarks += _benchmark_gaps(name, inventory, recent, peer_counts)
-            remarks += fabric_gaps
+            remarks += _benchmark_gaps(
+                name, inventory, recent, peer_counts, self._remedies.all_tests
+            )
+            if fabric_gap:
+                remarks.append(_untested(FABRIC_CHECK, fabric_gap, self._remedies.fabric_test))
             self.evidence_times.append(node.last_report_at)
-        self.evidence_times += (run.received.timestamp() for run in fabric_runs)
-        if not self._delivery.has_slurm:
-            remarks = list(map(_without_slurm, remarks))
+        self.evidence_times += (run.measured_at.timestamp() for run in fabric_runs)
         kinds = {remark.kind for remark in remarks}
         return AcceptanceNode(
             name=name,
@@ -406,7 +373,8 @@ class _NodeEvaluator:
             last_report=None if node.last_report_at is None else to_datetime(node.last_report_at),
             inventory=node.inventory,
             checks_passed=node.checks_passed,
-            rails_passed=rails,
+            # A rail of several NICs is named after them all.
+            rails_passed=[r for r in rails if set(r.split("+")).isdisjoint(node.faulty_devices)],
             runs=runs,
             remarks=list(dict.fromkeys(remarks)),
             faults=list(node.faults),
@@ -418,17 +386,28 @@ class _NodeEvaluator:
         for index, result in enumerate(self._delivery.results):
             if not (run := result.delivered.get(name)):
                 continue
+            is_unusable = self._is_old(run.at) or self.evaluators[index].has_no_reference
+            if is_unusable and self._has_later_sustained_run(name, result):
+                continue  # no burn-in would repeat it, so it would keep the node incomplete
             unpassed, run_remarks = self.evaluators[index].evaluate(name)
             remarks += run_remarks
             if self._is_old(run.at):
                 unpassed = {part: unpassed.get(part, "incomplete") for part in run.speeds}
                 message = f"its last run is more than {format_duration(self._delivery.max_age)} old"
-                remarks.append(_untested(result.cohort.metric, message))
+                remarks.append(_untested(result.cohort.metric, message, self._remedies.all_tests))
             self.evidence_times.append(run.at)
             time, value = to_datetime(run.at), result.cohort.value
             values = {part: float(f"{value(speed):.6g}") for part, speed in run.speeds.items()}
             runs.append(AcceptanceRun(benchmark=index, time=time, values=values, unpassed=unpassed))
         return runs
+
+    def _has_later_sustained_run(self, name: str, result: BenchmarkResults) -> bool:
+        return any(
+            other.cohort.metric == result.cohort.metric
+            and other.cohort.is_sustained
+            and other.delivered[name].at > result.delivered[name].at
+            for other in self._recent_results(name)
+        )
 
     def _recent_results(self, name: str) -> list[BenchmarkResults]:
         theirs = (result for result in self._delivery.results if name in result.delivered)
@@ -438,16 +417,11 @@ class _NodeEvaluator:
         return self._delivery.time - time > self._delivery.max_age
 
     def _add_alerts(self, kind: RemarkKind, alerts: Iterable[Alert]) -> None:
-        remedy = f"Fix the cause, then run {BURN_IN}"
+        remedy = f"Fix the cause, then run {self._remedies.all_tests}"
         for a in alerts:
             remark = AcceptanceRemark(kind=kind, check=a.metric, message=a.message, remedy=remedy)
-            for name in _expand(a.nodes):
+            for name in hostlist.expand(a.nodes) if a.nodes else ():
                 self._alerts[name].append(remark)
-
-
-def _without_slurm(remark: AcceptanceRemark) -> AcceptanceRemark:
-    remedy = remark.remedy.replace(FABRIC_TEST, "`preflight fabric`")
-    return remark.with_changes(remedy=remedy.replace(BURN_IN, BURN_IN_STEPS))
 
 
 def _gpu_models(node: DeliveredNode) -> frozenset[str | None]:

@@ -1,8 +1,5 @@
 """Acceptance: a delivery that passes, and each single reason why one does not."""
 
-import csv
-import io
-
 import pytest
 from click.testing import CliRunner
 
@@ -12,38 +9,14 @@ from preflight.model.questions.acceptance import Acceptance
 from preflight.model.units import GIB
 from preflight_cli.commands.report import report as command
 from preflight_cli.commands.report import write_atomically
-from preflight_dashboard.acceptance_report import COLUMNS, render_html
-from preflight_server.features import acceptance
-from preflight_server.ingest.reports import ingest_report
+from preflight_dashboard.acceptance_report import COLUMNS, render_csv, render_html
 from tests.support.browser import chromium
+from tests.support.deliveries import DAY, ON_GPUS, bench, csv_rows, fabric
 from tests.support.fabric_runs import run_json
 from tests.support.messages import in_order, mentions, numbers
-from tests.support.reports import finding, report
+from tests.support.reports import finding
 from tests.support.server import Server
 from tests.support.speed_pages import GPUS, measured, page_text
-
-DAY = 86400
-ON_GPUS = ("gemm.bf16", "hbm.copy", "hostcopy.h2d", "hostcopy.d2h")
-
-
-def bench(server, nodes, busbw=320, speed=600, level="sustained", size=8 * GIB, **changes):
-    """`changes` are `gpus`, `metrics` and fields of the report."""
-    gpus, metrics = changes.pop("gpus", GPUS), changes.pop("metrics", ON_GPUS)
-    runs = [measured("allreduce.busbw", busbw, params={"bytes": size, "ranks": 8})]
-    runs += [
-        measured(metric, speed, component=gpu, params={"level": level})
-        for metric in metrics
-        for gpu in gpus
-    ]
-    for name in hostlist.expand(nodes):
-        parts = [{"pci": gpu, "model": "MI300X", "serial": f"{name}-{gpu}"} for gpu in GPUS]
-        fields = {"inventory": {"gpus": parts}, "findings": [finding("pass")]} | changes
-        ingest_report(server.fleet, report(name, measurements=runs, **fields))
-
-
-def fabric(server, nodes, **fields):
-    run = run_json(nodes, **({"backend": "rccl"} | fields))
-    server.operator.post("/api/v1/fabric-runs", json=run).raise_for_status()
 
 
 def evaluate(server, nodes, **params):
@@ -151,6 +124,98 @@ def test_the_latest_result_on_each_rail_counts(site):
     ]
 
 
+def test_fabric_runs_count_by_when_they_were_measured(site):
+    fabric(site, "n[1-4]", absences=[{"node": "n1", "reason": "it hung"}])
+    fabric(site, "n[1-4]", days_ago=20)
+    assert evaluate(site, "n[1-2]").named("incomplete") == ["n1"]
+    bench(site, "n[5-6]")
+    fabric(site, "n[5-6]", days_ago=20)
+    answer = evaluate(site, "n5")
+    assert (answer.verdict, (answer.time - answer.basis.oldest).days) == ("passed", 20)
+    assert evaluate(site, "n5", max_age=7 * DAY).verdict == "incomplete"
+
+
+def test_a_fabric_run_of_one_node_passes_no_rail(site):
+    bench(site, "n5")
+    fabric(site, "n5")
+    (node,) = evaluate(site, "n5").nodes
+    assert (node.verdict, node.rails_passed) == ("incomplete", [])
+
+
+@pytest.mark.parametrize("device", ["ib1", "ib7"])
+def test_a_rail_whose_port_is_down_has_not_passed(site, device):
+    bench(site, "n[5-8]")
+    run = run_json("n[5-8]", time="2030-01-01T00:00:00Z")
+    run["rails"][1]["devices"] = {"n5": device}
+    site.operator.post("/api/v1/fabric-runs", json=run).raise_for_status()
+    assert device in evaluate(site, "n5").nodes[0].rails_passed
+    site.post("n5", findings=[finding("fail", component=device)])
+    answer = evaluate(site, "n5")
+    rails = [row["part"] for row in csv_rows(render_csv(answer)) if row["kind"] == "rail"]
+    assert (answer.verdict, rails, answer.nodes[0].rails_passed) == (
+        "failed",
+        ["ib0", "ib2"],
+        rails,
+    )
+
+
+def test_a_dead_port_that_two_checks_see_is_one_remark(site):
+    findings = [finding("fail"), finding("fail", "ainic.port", "0000:69:00.0")]
+    inventory = {"nics": [{"name": "ionic_3", "pci": "0000:69:00.0"}]}
+    site.post("n5", findings=findings, inventory=inventory)
+    ((_, remark),) = evaluate(site, "n5").folded("failed")
+    assert (remark.check, remark.component) == ("rdma.link", "ionic_3")
+    assert mentions(remark.message, "ainic.port")
+
+
+def test_a_warning_is_no_clean_pass_anywhere(site, tmp_path):
+    site.post("n1", findings=[finding("warn", "gpu.throttling", GPUS[3], message="97 °C")])
+    answer = evaluate(site, "n[1-4]")
+    warned = "passed with warnings"
+    assert (answer.verdict, site.get("acceptance", nodes="n[1-4]")["result"]) == ("passed", warned)
+    assert [node.result for node in answer.nodes] == [warned, *["passed"] * 3]
+    given = ["n[1-4]", "--server", site.url, "-o", str(tmp_path / "lot")]
+    printed = CliRunner().invoke(command, given, standalone_mode=False).stdout
+    page = page_text(site.client().get("/acceptance?nodes=n[1-4]"))
+    for text in (printed, page, (tmp_path / "lot.html").read_text()):
+        assert mentions(text, warned, "gpu.throttling", "97 °C")
+    rows = csv_rows((tmp_path / "lot.csv").read_bytes())
+    assert [row["result"] for row in rows if row["kind"] == "node"] == [warned, *["passed"] * 3]
+    assert {row["node"] for row in rows if float(row["warnings"])} == {"n1"}
+
+
+@pytest.mark.parametrize(("count", "partners"), [(1, 2), (2, 1)])
+def test_too_few_nodes_are_told_how_many_partners_make_a_comparison(site, count, partners):
+    nodes = f"new[1-{count}]"
+    bench(site, nodes, size=GIB)
+    remedies = [remark.remedy for _, remark in evaluate(site, nodes).folded("untested")]
+    assert any(f"--partners {partners}`" in remedy for remedy in remedies)
+    bench(site, f"n[1-{partners}]", size=GIB)
+    assert not any("--partners" in r.remedy for _, r in evaluate(site, nodes).folded("untested"))
+
+
+def test_a_burn_in_settles_a_quick_run_that_is_old_or_has_no_peers(site):
+    bench(site, "n1", level="quick", gpus=GPUS[:1])
+    assert evaluate(site, "n1").verdict == "incomplete"
+    bench(site, "n1")
+    assert evaluate(site, "n1").verdict == "passed"
+    bench(site, "n[1-4]", level="quick")
+    site.set_date_ahead(31 * DAY)
+    bench(site, "n[1-4]")
+    fabric(site, "n[1-4]")
+    assert evaluate(site, "n[1-4]").verdict == "passed"
+
+
+def test_drift_is_worded_as_on_its_own_page(site):
+    for name, bios in (("n1", "1.0"), ("n2", "2.0")):
+        site.post(name, inventory={"software": {"bios": bios}})
+    answer = evaluate(site, "n[1-2]")
+    assert [drift.is_tie for drift in answer.drift] == [True, True]
+    for drift in answer.drift:
+        for file in (render_html(answer), render_csv(answer)):
+            assert drift.others_have in file.decode()
+
+
 @pytest.mark.slow
 def test_a_batch_that_is_slow_together_fails(site):
     bench(site, "new[1-9]", speed=540, busbw=303)
@@ -192,31 +257,22 @@ def test_evidence_ages_while_the_server_is_down_and_nodes_fall_silent(site):
     assert_outcome(outcome, "incomplete", "untested agent: not reporting")
 
 
-def test_the_page_caches_its_answer_and_the_files_escape_text(site, monkeypatch):
+def test_the_files_escape_text(site):
     text = '=1+1;"é"<script>'
     bench(site, "n5", findings=[finding("fail", message=text, component=" @a")], simulated=True)
-    loads, read = [], acceptance._load_delivery
-    monkeypatch.setattr(
-        acceptance, "_load_delivery", lambda *given: loads.append(1) or read(*given)
-    )
     client = site.client()
 
     def get(**params):
         return client.get("/acceptance", params={"nodes": "n[2-5]"} | params)
 
-    for _ in range(2):
-        assert in_order(page_text(get()), "failed", "simulated", "4 nodes", "1 failed")
-    assert len(loads) == 1
-    site.set_date_ahead(acceptance.CACHE_SECONDS)
-    assert (get().status_code, len(loads)) == (200, 2)
-
+    assert in_order(page_text(get()), "failed", "simulated", "4 nodes", "1 failed")
     page, table = get(download="html"), get(download="csv").content
     assert "acceptance-simulated-" in page.headers["content-disposition"]
     assert "<script" not in page.text
     assert text in page_text(page)
     assert "not sign" in page.text
     assert table.startswith("\ufeff".encode())
-    rows = list(csv.DictReader(io.StringIO(table.decode("utf-8-sig"))))
+    rows = csv_rows(table)
     assert {tuple(row) for row in rows} == {COLUMNS}
     (failed,) = [row for row in rows if (row["kind"], row["result"]) == ("remark", "failed")]
     assert (failed["detail"], failed["part"], failed["simulated"]) == (f"'{text}", "' @a", "true")

@@ -7,27 +7,18 @@ from datetime import datetime, timezone
 from pathlib import Path
 
 import click
-from rich.text import Text
 
 from preflight.model.errors import PreflightError
-from preflight.model.questions.acceptance import Acceptance, AcceptanceQuestion, RemarkKind
+from preflight.model.questions.acceptance import Acceptance, AcceptanceQuestion
 from preflight_cli import options
 from preflight_cli.client import ask, connect, question_from
-from preflight_cli.views.answers import describe_evidence
-from preflight_cli.views.console import STYLES, print_answer, say, say_table
+from preflight_cli.views.acceptance import show_acceptance
+from preflight_cli.views.console import print_answer
 from preflight_dashboard.acceptance_report import render_csv, render_html
 
 HELP_SECTION = "ask", 90
 
 TIMEOUT_SECONDS = 120
-
-SHOWN_REMARKS = 12
-COLOURS = {"failed": "fail", "incomplete": "warn", "passed": "pass"}
-HEADINGS: dict[RemarkKind, str] = {
-    "failed": "FAILED",
-    "operator": "BLOCKED OR SILENCED",
-    "untested": "NOT TESTED",
-}
 
 
 @click.command()
@@ -64,7 +55,7 @@ def report(
     for path, content in [(path, write(answer)) for path, write in writers.items()]:
         done.append(f"{'Replaced' if os.path.exists(path) else 'Wrote'} {path}")
         write_atomically(path, content, force)
-    print_answer(answer, as_json, _show_acceptance)
+    print_answer(answer, as_json, show_acceptance)
     for line in done:
         click.echo(line, err=as_json)
     return int(answer.verdict != "passed")
@@ -75,23 +66,6 @@ def _stem(output: Path | None) -> Path:
     if output is None or os.path.isdir(output):
         return (output or Path()) / f"acceptance-{datetime.now(timezone.utc):%Y%m%d-%H%M%S}"
     return output.with_suffix("") if output.suffix.lower() in (".html", ".csv") else output
-
-
-def _show_acceptance(answer: Acceptance) -> None:
-    verdict = answer.verdict.capitalize()
-    if answer.basis.simulated:
-        verdict += ", on SIMULATED evidence"
-    say(Text.assemble((verdict, STYLES[COLOURS[answer.verdict]]), f". {answer.tally()}"))
-    for kind, heading in HEADINGS.items():
-        remarks, rows = answer.folded(kind), []
-        for names, remark in remarks[:SHOWN_REMARKS]:
-            part = "" if remark.component == "node" else f" {remark.component}"
-            why = f"{remark.message}\n{remark.remedy}" if kind == "untested" else remark.message
-            rows.append((names, remark.check + part, why))
-        say_table(heading, "WHAT", "WHY", rows=rows)
-        if more := len(remarks[SHOWN_REMARKS:]):
-            say(f"and {more} more; the HTML and CSV files list them all")
-    say(f"\n{describe_evidence(answer.basis)}\n")
 
 
 def check_writable(paths: Iterable[Path], may_replace: bool) -> None:

@@ -4,13 +4,13 @@ from typing import Literal
 
 from fastapi import Response
 
-from preflight.model.questions.acceptance import AcceptanceQuestion
+from preflight.model.questions.acceptance import REMARK_HEADINGS, AcceptanceQuestion
 from preflight.model.questions.common import QuestionError
 from preflight_dashboard.acceptance_report import render_csv, render_html
 from preflight_dashboard.forms import encode_query
 from preflight_dashboard.rendering import PAGE_HEADERS, PageRouter, redirect, render
 from preflight_dashboard.session import AnyForm, TheViewer
-from preflight_server.features.acceptance import evaluate_acceptance, evaluate_acceptance_cached
+from preflight_server.features.acceptance import evaluate_acceptance
 from preflight_server.ingest.server_context import Fleet
 
 DOWNLOAD_FORMATS = {"html": (render_html, "text/html"), "csv": (render_csv, "text/csv")}
@@ -39,16 +39,16 @@ def _acceptance_response(viewer: TheViewer, nodes: str, download: str) -> Respon
     answer, message = None, ""
     try:
         if nodes and download in DOWNLOAD_FORMATS:
-            # It may be signed, so it never comes from the cache.
             return viewer.fleet.runners.question(
                 _download, AcceptanceQuestion(nodes=nodes), download
             )
         if nodes:
-            answer = evaluate_acceptance_cached(viewer.fleet, AcceptanceQuestion(nodes=nodes))
+            answer = evaluate_acceptance(viewer.fleet, AcceptanceQuestion(nodes=nodes))
     except QuestionError as error:
         message = str(error)
     status = 422 if message else 200
-    return render(viewer, "acceptance.html", status, nodes=nodes, error=message, answer=answer)
+    values = {"nodes": nodes, "error": message, "answer": answer, "headings": REMARK_HEADINGS}
+    return render(viewer, "acceptance.html", status, **values)
 
 
 def _download(fleet: Fleet, question: AcceptanceQuestion, extension: str) -> Response:

@@ -5,6 +5,7 @@
     planner      which pairs to test next
     findings     what is reported about nodes, switches and the fabric as a whole
     attribution  the verdict on a whole run
+    coverage     the rails on which each node of a delivery has passed
 
 A test is *bad* if it was slow, failed or gave a wrong sum. A part is a *suspect* if it is more
 likely faulty than not, and its fault is *proven* once the odds are high enough to report it. A bad

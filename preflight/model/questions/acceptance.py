@@ -5,7 +5,7 @@ from collections import defaultdict
 from datetime import datetime
 from typing import Literal, get_args
 
-from pydantic import Field
+from pydantic import Field, computed_field
 
 from preflight.model import hostlist
 from preflight.model.base_record import Record
@@ -18,6 +18,12 @@ MAX_NODES = 2048
 
 AcceptanceOutcome = Literal["failed", "incomplete", "passed"]  # worst first
 RemarkKind = Literal["failed", "untested", "operator", "warning"]
+REMARK_HEADINGS: dict[RemarkKind, str] = {
+    "failed": "Failed",
+    "operator": "Blocks and silences",
+    "untested": "Not tested",
+    "warning": "Warnings",
+}
 
 
 class AcceptanceQuestion(Record):
@@ -116,10 +122,23 @@ class AcceptanceNode(Record):
     last_report: datetime | None
     inventory: Inventory | None
     checks_passed: int
-    rails_passed: list[str] = Field(description="The rails that passed a fabric run that counts.")
+    rails_passed: list[str] = Field(
+        description="The node's rails that passed a fabric run that counts, and have no fault now."
+    )
     runs: list[AcceptanceRun]
     remarks: list[AcceptanceRemark]
     faults: list[AcceptanceFault] = Field(description="Its faults on record, the latest first.")
+
+    @property
+    def warning_count(self) -> int:
+        """How many of its remarks are warnings."""
+        return sum(remark.kind == "warning" for remark in self.remarks)
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def result(self) -> str:
+        """The verdict in words: `passed with warnings` if it passed and has any."""
+        return _describe(self.verdict, self.warning_count > 0)
 
 
 class Acceptance(Record):
@@ -135,14 +154,36 @@ class Acceptance(Record):
     drift: list[Drift] = Field(description="Differences between the delivered nodes.")
     basis: Basis
 
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def result(self) -> str:
+        """The verdict in words: `passed with warnings` if it passed and any node has one."""
+        return _describe(self.verdict, bool(self.warned()))
+
+    def warned(self) -> list[str]:
+        """Return the names of the nodes that passed with warnings."""
+        return [node.name for node in self.nodes if node.verdict == "passed" and node.warning_count]
+
+    def headline(self) -> str:
+        """Say what the verdict is, and how many nodes have each."""
+        evidence = ", on SIMULATED evidence" if self.basis.simulated else ""
+        return f"{self.result.capitalize()}{evidence}. {self.tally()}"
+
     def named(self, verdict: AcceptanceOutcome) -> list[str]:
         """Return the names of the nodes that have this verdict."""
         return [node.name for node in self.nodes if node.verdict == verdict]
 
+    def nodes_by_result(self) -> dict[str, str]:
+        """Return the host list for each result other than a plain pass, worst first."""
+        named = {"failed": self.named("failed"), "incomplete": self.named("incomplete")}
+        named[_describe("passed", has_warnings=True)] = self.warned()
+        return {result: hostlist.fold(names) for result, names in named.items() if names}
+
     def tally(self) -> str:
         """Say how many nodes failed, are incomplete and passed."""
         counts = (f"{len(self.named(name)):,} {name}" for name in get_args(AcceptanceOutcome))
-        return f"{format_count(len(self.nodes), 'node')}: {', '.join(counts)}"
+        warned = f" ({len(self.warned()):,} with warnings)" if self.warned() else ""
+        return f"{format_count(len(self.nodes), 'node')}: {', '.join(counts)}{warned}"
 
     def folded(self, kind: RemarkKind) -> list[tuple[str, AcceptanceRemark]]:
         """Return each remark of a kind, with the host list of its nodes, commonest first."""
@@ -154,6 +195,10 @@ class Acceptance(Record):
         commonest = sorted(nodes_by_remark.items(), key=lambda item: -len(item[1]))
         folded = ((hostlist.fold(names), remark) for remark, names in commonest)
         return [(nodes, fill_in_nodes(remark, nodes)) for nodes, remark in folded]
+
+
+def _describe(verdict: AcceptanceOutcome, has_warnings: bool) -> str:
+    return "passed with warnings" if verdict == "passed" and has_warnings else verdict
 
 
 def fill_in_nodes(remark: AcceptanceRemark, names: str) -> AcceptanceRemark:

@@ -5,19 +5,20 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from statistics import median
-from weakref import WeakKeyDictionary
 
 from sqlalchemy import Connection
 
 from preflight.analysis.acceptance import (
-    RERUN,
+    KUBERNETES_REMEDIES,
+    SLURM_REMEDIES,
     BenchmarkResults,
     DeliveredNode,
     DeliveredRun,
     Delivery,
-    FabricCoverage,
+    Remedies,
     evaluate_delivery,
 )
+from preflight.analysis.fabric.coverage import FabricCoverage
 from preflight.analysis.stragglers.cohort_arrays import Member
 from preflight.analysis.stragglers.cohorts import RunSummary
 from preflight.model.problems import Problem
@@ -41,9 +42,6 @@ from preflight_server.store.cohorts.cache import to_wall_times
 NODES_PER_BATCH = 50
 MAX_OUTSIDE_NODES = 256  # nodes outside the delivery; more would not move their median
 MAX_FABRIC_RUNS = 2000
-CACHE_SECONDS, CACHE_SIZE = 60, 4
-
-_cache: WeakKeyDictionary[Fleet, dict[object, Acceptance]] = WeakKeyDictionary()
 
 router = FeatureRouter(Tag(70, "Acceptance", "Whether to sign for a delivery."), readers_only)
 
@@ -52,17 +50,6 @@ router = FeatureRouter(Tag(70, "Acceptance", "Whether to sign for a delivery."),
 def evaluate_acceptance(fleet: FleetDep, question: AcceptanceQuestion) -> Acceptance:
     """Decide whether a delivery of nodes can be signed for. An untested node never passes."""
     return fleet.runners.question(_evaluate, question)
-
-
-def evaluate_acceptance_cached(fleet: Fleet, question: AcceptanceQuestion) -> Acceptance:
-    """Evaluate a delivery, or reuse an answer up to a minute old, for a page that polls."""
-    key = tuple(question.names()), question.max_age
-    answer = _cache.get(fleet, {}).get(key)
-    if not (answer and 0 <= fleet.clock() - answer.time.timestamp() < CACHE_SECONDS):
-        answer = evaluate_acceptance(fleet, question)
-        others = [entry for entry in _cache.get(fleet, {}).items() if entry[0] != key]
-        _cache[fleet] = dict([*others, (key, answer)][-CACHE_SIZE:])
-    return answer
 
 
 def _evaluate(fleet: Fleet, question: AcceptanceQuestion) -> Acceptance:
@@ -75,6 +62,7 @@ def _load_delivery(fleet: Fleet, names: Sequence[str], max_age: float) -> Delive
     time, delivered = fleet.clock(), dict[str, DeliveredNode]()
     by_cohort = defaultdict[str, dict[str, DeliveredRun]](dict)
     past_faults = defaultdict(list)
+    remedies = KUBERNETES_REMEDIES if fleet.settings.kubernetes else SLURM_REMEDIES
     with fleet.database.read() as connection:
         now = uptime_clock.seconds_up(connection, time)
         counted = faults.load_counted(connection, names, time - faults.RETENTION_SECONDS)
@@ -85,7 +73,9 @@ def _load_delivery(fleet: Fleet, names: Sequence[str], max_age: float) -> Delive
             records = node_status.load(connection, batch)
             for name, stored in nodes.load(connection, batch).items():
                 verdict = records[name].verdict(stored.evidence.heard_at, now, time, fleet.settings)
-                delivered[name] = _delivered_node(stored, verdict.unmerged, past_faults[name])
+                delivered[name] = _delivered_node(
+                    stored, verdict.problems, past_faults[name], remedies
+                )
             for cohort_id, name, measured in _load_measurements(connection, batch, time):
                 by_cohort[cohort_id][name] = measured
         benchmarks = _load_benchmarks(connection, names, by_cohort)
@@ -93,8 +83,7 @@ def _load_delivery(fleet: Fleet, names: Sequence[str], max_age: float) -> Delive
         for outcome in fabric.load_outcomes_since(connection, time - max_age, MAX_FABRIC_RUNS):
             coverage.add(*outcome)
         alerts = [record.alert for record in fabric.load_alerts(connection, time)]
-    has_slurm = not fleet.settings.kubernetes
-    return Delivery(delivered, benchmarks, coverage, alerts, time, max_age, has_slurm)
+    return Delivery(delivered, benchmarks, coverage, alerts, time, max_age, remedies)
 
 
 def _load_measurements(
@@ -150,27 +139,42 @@ def _acceptance_fault(fault: faults.Fault) -> AcceptanceFault:
 
 
 def _delivered_node(
-    stored: nodes.StoredNode, problems: Sequence[Problem], past_faults: Sequence[AcceptanceFault]
+    stored: nodes.StoredNode,
+    problems: Sequence[Problem],
+    past_faults: Sequence[AcceptanceFault],
+    remedies: Remedies,
 ) -> DeliveredNode:
     evidence = stored.evidence
     passed = {check for last_pass in evidence.sightings for check in last_pass.passed}
     passed -= {finding.check for finding in evidence.findings}
+    failures = [p for problem in problems for p in problem.unmerged if _remark_kind(p) == "failed"]
     return DeliveredNode(
         inventory=evidence.inventory,
         last_report_at=stored.last_report_at,
         simulated=evidence.has_simulated_results,
         checks_passed=sum(not check.startswith("bench.") for check in passed),
-        remarks=list(_remarks(evidence, problems)),
+        remarks=list(_remarks(evidence, problems, remedies)),
         faults=past_faults,
+        faulty_devices={
+            name for p in failures for name in (p.component, p.part and p.part.name) if name
+        },
     )
 
 
-def _remarks(evidence: Evidence, problems: Sequence[Problem]) -> Iterator[AcceptanceRemark]:
+def _remarks(
+    evidence: Evidence, problems: Sequence[Problem], remedies: Remedies
+) -> Iterator[AcceptanceRemark]:
     """Yield a remark for each of a node's problems and silences, and for its retirement."""
     for problem in problems:
-        # Acceptance applies floors more strictly itself, and a drain says nothing of the hardware.
-        if problem.code not in ("under-floor", "drained", "out-of-service"):
-            yield _problem_remark(problem)
+        by_kind = defaultdict[RemarkKind, list[Problem]](list)
+        for symptom in problem.unmerged:
+            # Floors are applied more strictly here, and a drain says nothing of the hardware.
+            if symptom.code not in ("under-floor", "drained", "out-of-service"):
+                by_kind[_remark_kind(symptom)].append(symptom)
+        for first, *others in by_kind.values():
+            remark = _problem_remark(first, remedies)
+            messages = remark.message, *(other.reason for other in others)
+            yield remark.with_changes(message="; also ".join(messages))
     for silence in evidence.overrides.silences:
         message = f"{silence}: {silence.reason}" if silence.reason else str(silence)
         yield AcceptanceRemark(kind="operator", check=silence.check, message=message)
@@ -179,13 +183,13 @@ def _remarks(evidence: Evidence, problems: Sequence[Problem]) -> Iterator[Accept
         yield AcceptanceRemark(kind="untested", check="agent", message=message, remedy=remedy)
 
 
-def _problem_remark(problem: Problem) -> AcceptanceRemark:
+def _problem_remark(problem: Problem, remedies: Remedies) -> AcceptanceRemark:
     kind = _remark_kind(problem)
     check, remedy = re.sub(r"^agent\..*", "agent", problem.check), problem.remedy
     if kind == "operator":
         check, remedy = "block", ""
     elif kind == "untested" and problem.code in ("slow", "checksum"):  # seen in only one run
-        remedy = RERUN
+        remedy = remedies.rerun
     message = f"{problem.message} ({problem.silence})" if problem.silence else problem.message
     return AcceptanceRemark(
         kind=kind, check=check, component=problem.component, message=message, remedy=remedy
@@ -205,6 +209,7 @@ _REMARK = {"kind": "failed", "check": "rdma.link", "component": "ionic_3", "mess
 _NODE = {
     "name": "n007",
     "verdict": "failed",
+    "result": "failed",
     "simulated": False,
     "last_report": TIME,
     "inventory": None,
@@ -218,6 +223,7 @@ router.examples = {
     AcceptanceQuestion: {"nodes": "n[001-064]", "max_age": 604800},
     Acceptance: {
         "verdict": "failed",
+        "result": "failed",
         "time": TIME,
         "version": "0.1.0",
         "hostlist": "n007",
