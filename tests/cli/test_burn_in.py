@@ -134,10 +134,10 @@ def verdict(**fields):
     return FabricVerdict(**usual | {"baseline": None, "floor_gbs": None} | fields)
 
 
-def culprit(node):
+def culprit(node, kind="rail"):
     figures = dict.fromkeys(["loss_pct", "gbs", "expected_gbs", "bad_tests", "tests"], 2)
     words = {"component": "rail0", "rails": [], "nodes": node, "message": "slow", "remedy": ""}
-    return FaultyPart(kind="rail", node=node, **figures, **words)
+    return FaultyPart(kind=kind, node=node if kind == "rail" else None, **figures, **words)
 
 
 @pytest.mark.parametrize(
@@ -146,6 +146,8 @@ def culprit(node):
         ("pass", verdict(), "pass", 0, "preflight release"),
         ("pass", verdict(culprits=[culprit("n02")]), "pass", 1, "preflight release"),
         ("pass", verdict(culprits=[culprit("n01")]), "fail", 1, "Repair"),
+        ("pass", verdict(culprits=[culprit("n02", "switch")]), "pass", 1, "preflight release"),
+        ("pass", verdict(culprits=[culprit("n01", "switch")]), "unknown", 1, "again"),
         ("fail", verdict(), "fail", 1, "Repair"),
         ("unknown", verdict(), "unknown", 2, "again"),
         ("pass", verdict(inconclusive=[culprit("n01")]), "unknown", 2, "again"),

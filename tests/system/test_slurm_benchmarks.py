@@ -17,6 +17,8 @@ from tests.support.site import quoted, write_script
 
 pytestmark = pytest.mark.slow
 
+HOST_MEMORY = "hostmem.copy"
+
 # The real command, with tests that take seconds.
 FAST_CLI = """
 import sys
@@ -111,23 +113,44 @@ def assert_as_before(cluster, waiting):
     assert (name, mentions(message, "maintenance", "ended")) == ("n001", True)
 
 
-def test_a_burn_in_tests_a_drained_node_with_partners_while_a_job_waits(cluster, waiting, tmp_path):
-    before = cluster.slurm.drained()
+def burn_in(cluster, tmp_path, *arguments):
+    """Run a burn-in with the real tests, and return its JSON."""
     for node in cluster.nodes.values():
         node.host.limit("eth0", 30)  # so that the link sets the speed, and not the CPUs
     command = (
         f'export PREFLIGHT_CONFIG=/dev/null\nexec {quoted(sys.executable, "-c", FAST_CLI)} "$@"'
     )
     settings = {"PREFLIGHT_COMMAND": write_script(tmp_path / "preflight", command)}
-    done = cluster.head.preflight("burn-in", "n001", "--json", env=settings)
-
+    done = cluster.head.preflight("burn-in", *arguments, "--json", env=settings)
     print(done.stderr, done.stdout)
-    outcome = json.loads(done.stdout)
+    return json.loads(done.stdout)
+
+
+def untested(outcome):
+    """Return the remedy for each gap in the acceptance report that follows a burn-in."""
+    remarks = (each for node in outcome["acceptance"]["nodes"] for each in node["remarks"])
+    return {each["check"]: each["remedy"] for each in remarks if each["kind"] == "untested"}
+
+
+def test_two_nodes_alone_are_not_accepted_until_the_remedy_is_run(cluster, tmp_path):
+    remedy = untested(burn_in(cluster, tmp_path, "n[001-002]", "--partners", 0))[HOST_MEMORY]
+    _, _, _, *flags = shlex.split(remedy.split("`")[1])
+    outcome = burn_in(cluster, tmp_path, "n[001-002]", *flags)
+    assert (outcome["partners"], outcome["troubles"]) == ("n003", [])
+    (benchmark,) = outcome["acceptance"]["benchmarks"]
+    assert benchmark["typical"] is not None
+    assert "--partners" not in untested(outcome).get(HOST_MEMORY, "")
+
+
+def test_a_burn_in_tests_a_drained_node_with_partners_while_a_job_waits(cluster, waiting, tmp_path):
+    before = cluster.slurm.drained()
+    outcome = burn_in(cluster, tmp_path, "n001")
     assert (outcome["partners"], outcome["troubles"]) == ("n[002-004]", [])
     assert outcome["fabric"]["untested"] == []
     (node,) = outcome["nodes"]
     assert (node["state"], node["drained"]) == ("blocked", True)
     assert [each for each in node["problems"] if not each.startswith("fabric")] == []
+    assert [each["typical"] is None for each in outcome["acceptance"]["benchmarks"]] == [False]
     (run,) = cluster.get("fabric-runs")["runs"]
     assert run["nodes"] == "n[001-004]"
     reports = (each["report"] for each in cluster.get("nodes/n001/history", limit=500)["history"])

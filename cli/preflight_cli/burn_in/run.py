@@ -8,12 +8,14 @@ from typing import Literal
 
 from pydantic import Field
 
+from preflight.analysis.stragglers.thresholds import MIN_NODES
 from preflight.model import hostlist
 from preflight.model.api import DrainStatus, NodeCheckup, NodeDetail, NodePage
 from preflight.model.base_record import Record
 from preflight.model.errors import PreflightError
 from preflight.model.fabric import FabricVerdict
 from preflight.model.problems import State, describe_finding
+from preflight.model.questions.acceptance import Acceptance, AcceptanceQuestion
 from preflight.model.report import Report, Status
 from preflight.model.settings import Settings
 from preflight.policy.drain_state import SchedulerNode
@@ -28,6 +30,7 @@ from preflight_cli.burn_in.reservations import (
     require_ready,
     require_unreserved,
 )
+from preflight_cli.client import ask
 
 MAX_NODES = 256  # each has an salloc, an srun and two open files
 CLEANUP_MINUTES = 5
@@ -53,9 +56,10 @@ class Outcome(Record):
     """The result of a whole burn-in."""
 
     nodes: list[NodeOutcome]
-    partners: str = Field(description="The nodes borrowed for the fabric test, as a host list.")
+    partners: str = Field(description="The nodes borrowed for the tests, as a host list.")
     fabric: FabricVerdict | None
     troubles: list[str] = Field(description="What Preflight itself failed to do.")
+    acceptance: Acceptance | None = Field(None, description="The acceptance report afterwards.")
 
     @property
     def exit_code(self) -> int:
@@ -83,9 +87,8 @@ def evaluate_node(
         unknowns.append(f"the fabric test gave no result: {fabric}")
     elif fabric:
         faults += [f"fabric: {part}" for part in fabric.culprits if part.node == node.name]
-        shared_parts = [part for part in fabric.culprits if part.node is None]
-        suspects = [part for part in fabric.inconclusive if part.node in (node.name, None)]
-        unknowns += [f"fabric, inconclusive: {part}" for part in (*shared_parts, *suspects)]
+        doubts = *(part for part in fabric.culprits if part.node is None), *fabric.inconclusive
+        unknowns += [f"fabric, inconclusive: {p}" for p in doubts if node.name in p.affected_nodes]
         if why := fabric.why_untested.get(node.name):
             unknowns.append(f"fabric, untested: {why}")
     result: Result = "fail" if faults else "unknown" if unknowns else "pass"
@@ -159,11 +162,15 @@ def run_burn_in(
         deadline = time.monotonic() + 60 * minutes
         launcher = JobLauncher(reservations, owner.timed_reservation, nodes, deadline, settings)
         log("running the sustained benchmarks: about ten minutes on eight GPUs")
-        for name, report in launcher.run_benchmarks(names):
+        # Too few nodes could not be compared with each other, so partners make up the number.
+        peers = partners[: max(MIN_NODES - len(names), 0)]
+        for name, report in launcher.run_benchmarks([*names, *peers]):
             reports[name] = report
             try:
                 if isinstance(report, Report):
                     client.send(report)
+                elif name in peers:
+                    errors.append(f"the partner {name} gave no benchmark result: {report}")
             except PreflightError as error:
                 errors.append(f"{name}: the benchmark results were not stored: {error}")
         if len(all_nodes := [*names, *partners]) > 1:
@@ -180,6 +187,7 @@ def run_burn_in(
         partners=hostlist.fold(partners),
         fabric=fabric if isinstance(fabric, FabricVerdict) else None,
         troubles=errors,
+        acceptance=ask(client, Acceptance, "acceptance", AcceptanceQuestion(nodes=list(names))),
     )
 
 

@@ -11,8 +11,9 @@ from preflight_agent.reporting.client import Client
 from preflight_cli import options
 from preflight_cli.burn_in.run import Outcome, run_burn_in
 from preflight_cli.settings import load_settings
+from preflight_cli.views.acceptance import show_headline, show_remarks
 from preflight_cli.views.console import badge, print_answer, say, table
-from preflight_cli.views.fabric import show_verdict
+from preflight_cli.views.fabric import show_findings
 from preflight_cli.views.progress import log
 
 HELP_SECTION = "manage", 40
@@ -26,7 +27,7 @@ MAX_REASON_LINES = 5
     "--partners",
     type=click.IntRange(0, 256),
     metavar="N",
-    help="How many idle nodes to borrow for the fabric test.  [default: 3 or 4; at least 2]",
+    help="How many idle nodes to borrow, to compare with.  [default: 3 or 4; at least 2]",
 )
 @click.option(
     "--minutes",
@@ -55,8 +56,7 @@ def burn_in(
 def _show_burn_in(outcome: Outcome) -> None:
     if outcome.fabric:
         say(f"Fabric test, with {outcome.partners}:" if outcome.partners else "Fabric test:")
-        # Its host lists are meant for starting a job, which these drained nodes cannot take.
-        show_verdict(outcome.fabric.model_copy(update={"passing": "", "failing": ""}))
+        show_findings(outcome.fabric)
     groups = defaultdict(list)
     for node in outcome.nodes:
         lines = list(dict.fromkeys([*node.problems, *node.reasons]))
@@ -76,3 +76,7 @@ def _show_burn_in(outcome: Outcome) -> None:
     say(rows)
     for error in outcome.troubles:
         say(f"\n{error}")
+    if outcome.acceptance:
+        show_headline(outcome.acceptance, "\nAcceptance report: ")
+        for kind in ("failed", "untested", "warning"):
+            show_remarks(outcome.acceptance, kind)
