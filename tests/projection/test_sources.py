@@ -5,7 +5,7 @@ import json
 import pytest
 from click.testing import CliRunner
 
-from preflight.analysis.projection.cluster import find_gpu
+from preflight.analysis.gpu_names import find_gpu
 from preflight.model.errors import PreflightError
 from preflight_cli.main import preflight
 from tests.support.fabric_runs import run_json

@@ -2,6 +2,8 @@
 
 import pytest
 
+from preflight.model.questions.forecast import Forecast
+from preflight.model.units import to_datetime
 from tests.support.fabric_runs import run_json
 from tests.support.messages import mentions, numbers
 from tests.support.reports import busbw, finding
@@ -57,6 +59,51 @@ def test_what_was_not_measured_is_not_forecast(server):
     speed = answer["allreduce"]
     assert answer["basis"]["oldest"].startswith("2027-01-15")  # the server's date
     assert (speed["seconds"], speed["ranks"]) == (pytest.approx(GIB / 1e11), 8)
+
+
+def test_each_refused_or_degraded_node_is_named_however_many_there_are(server):
+    everywhere = finding("warn", "host.governor", "node")
+    for number in range(1, 13):
+        server.post(f"n{number:02}", findings=[everywhere, finding("warn", message=f"#{number}")])
+    server.post("n13", findings=[everywhere, finding("fail")])
+    answer = Forecast.model_validate(server.get("forecast", nodes="n[01-15]"))
+    assert [group.nodes for group in answer.refused] == ["n[14-15]", "n13"]
+    assert [group.count for group in answer.degraded] == [1] * 12 + [12]
+    assert len(answer.health_notes) == 11
+    assert mentions(answer.health_notes[-1], "n[01-12]", 5)
+
+
+def gemm_on(serial, tflops=None, **fields):
+    """Return a report's fields for a node with one GPU, and its GEMM result if one is given."""
+    gemm = {"metric": "gemm.bf16", "unit": "TFLOP/s", "component": "0000:05:00.0", "params": {}}
+    gpu = {"pci": gemm["component"], "model": "MI300X", "serial": f"serial-{serial}"}
+    results = [busbw(tflops, **gemm)] if tflops else []
+    return {"inventory": {"gpus": [gpu]}, "measurements": results, **fields}
+
+
+@pytest.mark.parametrize("is_simulated", [True, False], ids=["simulated", "replaced"])
+def test_the_speed_of_a_simulated_or_a_replaced_gpu_is_left_out(server, is_simulated):
+    server.post("n1", **gemm_on(1, 600))
+    server.post("n2", **gemm_on(2, 590))
+    server.post("n3", **gemm_on(3, 100, simulated=is_simulated))
+    if not is_simulated:
+        assert server.get("forecast", nodes="n[1-3]")["slowest"][0]["node"] == "n3"
+        server.post("n3", **gemm_on(4, findings=[finding("pass")]))
+    answer = server.get("forecast", nodes="n[1-3]")
+    assert [each["node"] for each in answer["slowest"]] == ["n2"]
+    assert any(mentions(gap, "gemm.bf16", "n3") for gap in answer["basis"]["unseen"])
+
+
+def test_a_fabric_run_counts_from_when_it_was_measured(server):
+    def run_of(days_ago, **fields):
+        time = to_datetime(server.fleet.clock() - days_ago * DAY)
+        store_run(server, time=time.isoformat(), **fields)
+        return time
+
+    measured_at = run_of(2, slow=["n008:ib1"])
+    run_of(20)
+    answer = Forecast.model_validate(server.get("forecast", nodes="n[001-008]"))
+    assert ([each.node for each in answer.slowest], answer.basis.oldest) == (["n008"], measured_at)
 
 
 def test_bad_input_is_refused_by_the_route_and_the_page(tmp_path):

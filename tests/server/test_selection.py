@@ -6,6 +6,7 @@ import pytest
 
 from preflight.model import hostlist
 from preflight.model.operator_overrides import Block
+from preflight.model.questions.common import QuestionError
 from preflight.model.questions.selection import Requirements, SelectionQuestion
 from preflight.scheduler.slurm.node import SlurmNode
 from preflight_server.features.admission import decide_admission
@@ -156,6 +157,61 @@ def test_a_replacement_comes_from_under_the_jobs_own_switch(site):
     assert select_replacements(site.fleet, ["n05", "n06", "n07"], ["n07"], None, ANY).nodes == [
         "n08"
     ]
+
+
+def test_the_figures_of_replacements_describe_the_jobs_whole_set(site):
+    measure(site, "n[02-11]", 318)
+    measure(site, "n01", 309)
+    site.post("n02", "warn")
+    job = hostlist.expand("n[01-04,12]")
+    answer = select_replacements(site.fleet, job, ["n04"], ["n05"], ANY)
+    assert (answer.hostlist, answer.job_hostlist) == ("n05", "n[01-03,05,12]")
+    assert (answer.slowest.node, answer.switches) == ("n01", ["leaf0", "leaf1", "leaf2"])
+    assert by_nodes(answer.doubts).keys() == {"n02", "n12"}
+    assert any(mentions(each, "speed", "1 node") for each in answer.basis.unseen)
+
+
+MODELS = {
+    "n[01-02]": "MI300X",
+    "n[03-04]": "H100 SXM",
+    "n[05-06]": "10de:2331",  # an H100 on a PCIe card
+    "n[07-08]": "A100 SXM 80GB",
+    "n[09-10]": "Acme Z9",
+}
+
+
+@pytest.fixture
+def mixed_site(site):
+    for nodes, model in MODELS.items():
+        measure(site, nodes, 318, {"gpus": [{"pci": "0000:05:00.0", "model": model}]})
+    return site
+
+
+def test_a_gpu_model_is_named_as_for_a_projection_or_as_its_nodes_report_it(mixed_site):
+    names = {model: nodes for nodes, model in MODELS.items()} | {
+        "AMD Instinct MI300X": "n[01-02]",
+        "h100": "n[03-04]",
+        "NVIDIA H100 80GB HBM3": "n[03-04]",
+        "H100-PCIe": "n[05-06]",
+        "A100": "n[07-08]",
+        "acme-z9": "n[09-10]",
+    }
+    assert {name: pick(mixed_site, 2, gpu=name).hostlist for name in names} == names
+    refusal = pick(mixed_site, 3, gpu="MI300X")
+    assert (refusal.nodes, sum(group.count for group in refusal.left_out)) == ([], 10)
+
+
+@pytest.mark.parametrize("name", ["MI355X", "A100-40GB", "SXM", "AMD", ""])
+def test_another_gpu_model_gets_the_fleets_own_and_each_of_those_is_accepted(mixed_site, name):
+    with pytest.raises(QuestionError) as error:
+        pick(mixed_site, 2, gpu=name)
+    offered = str(error.value).rpartition(": ")[2].split(", ")
+    assert {pick(mixed_site, 2, gpu=each).hostlist for each in offered} == MODELS.keys()
+
+
+def test_a_set_that_is_mended_says_if_its_hardware_differs(mixed_site):
+    answer = select_replacements(mixed_site.fleet, ["n01", "n03", "n04"], ["n04"], None, ANY)
+    assert answer.differ_in == ["hardware"]
 
 
 def test_the_selection_and_admission_routes_apply_requirements(server):

@@ -7,7 +7,6 @@ from typing import get_args
 
 import click
 
-from preflight.model import hostlist
 from preflight.model.base_record import clip
 from preflight.model.placement import avoid_nodes, require_nodes
 from preflight.model.questions.admission import Admission, AdmissionQuestion, UnknownPolicy
@@ -58,31 +57,30 @@ def admit(nodes: str, no_replace: bool, server: str | None, as_json: bool, **fie
 
 
 def _show_admission(admission: Admission) -> None:
-    total = format_count(len(admission.nodes), "node")
-    refused = sum(not decision.admit for decision in admission.nodes.values())
-    say(f"Refused: {refused} of {total}" if refused else f"Admitted: {total}")
+    say(admission.heading)
     show_decisions(admission.nodes)
     on_kubernetes = admission.scheduler == "kubernetes"
     if offer := admission.replacements:
-        kept = [name for name, node in admission.nodes.items() if node.admit]
-        _show_replacements(offer, kept, on_kubernetes)
-    if refused:
+        _show_replacements(offer, len(admission.nodes), on_kubernetes)
+    if admission.exclude:
         say(f"\n{avoid_nodes(admission.exclude, on_kubernetes)}")
 
 
-def _show_replacements(offer: Selection, kept: list[str], on_kubernetes: bool) -> None:
+def _show_replacements(offer: Selection, node_count: int, on_kubernetes: bool) -> None:
     if offer.refusal:
         say(f"\nNo replacements: {offer.refusal}.")
         _explain(offer)
         return
     say(f"\nReplacements: {offer.hostlist} ({offer.hardware})")
+    say(f"With the replacements, the job has {format_count(node_count, 'node')} again.")
     _explain(offer.model_copy(update={"left_out": []}))
-    say(f"\n{require_nodes(hostlist.fold(kept + offer.nodes), on_kubernetes)}")
+    say(f"\n{require_nodes(offer.job_hostlist, on_kubernetes)}")
 
 
 @click.command()
 @click.argument("count", type=click.IntRange(min=1))
 @options.offered("nodes")
+@click.option("--gpu", metavar="MODEL", help="Pick only nodes with this GPU, such as MI300X.")
 @options.min_busbw
 @options.max_age
 @click.option(
@@ -91,7 +89,7 @@ def _show_replacements(offer: Selection, kept: list[str], on_kubernetes: bool) -
 @options.server
 @options.as_json
 def pick(affinity: bool, server: str | None, as_json: bool, **fields: object) -> int:
-    """Print the best COUNT nodes for a job. Exits 1 if too few are good.
+    """Print the best COUNT nodes for a job. Exits 1 if too few are fit.
 
     Only the host list goes to stdout. It does not know which nodes are free, so tell it. In Slurm:
 
@@ -109,11 +107,7 @@ def pick(affinity: bool, server: str | None, as_json: bool, **fields: object) ->
 def _show_pick(selection: Selection, as_affinity: bool) -> None:
     """Print the nodes on stdout, and the explanation on stderr."""
     with redirect_stdout(sys.stderr):
-        if selection.refusal:
-            say(f"Refused: {selection.refusal}.")
-        else:
-            good = format_count(selection.available, "good node")
-            say(f"Picked {len(selection.nodes)} of {good} ({selection.hardware}).")
+        say(f"{selection.heading}.")
         _explain(selection)
     if selection.nodes:
         nodes = selection.hostlist
@@ -121,10 +115,10 @@ def _show_pick(selection: Selection, as_affinity: bool) -> None:
 
 
 def _explain(selection: Selection) -> None:
-    """Print how good the picked nodes are, and why others were left out."""
+    """Print how good the job's nodes are, and why others were left out."""
     for line in describe_selection(selection):
         say(line)
-    lists = {"PICKED WITH A WARNING": selection.doubts, "LEFT OUT": selection.left_out}
+    lists = {"WITH A WARNING": selection.doubts, "LEFT OUT": selection.left_out}
     for heading, groups in lists.items():
         rows = ((str(g.count), g.reason, clip(g.nodes, LONGEST_LIST)) for g in groups)
         say_table(heading, "WHY", "NODES", rows=rows)

@@ -38,8 +38,8 @@ def forecast(size: str, server: str | None, as_json: bool, **fields: object) -> 
 
 
 def _show_forecast(forecast: Forecast) -> None:
-    if forecast.exclude:
-        say(Text(f"Admission would refuse {forecast.exclude} now.\n", STYLES["warn"]))
+    if notes := forecast.health_notes:
+        say(Text("\n".join([*notes, ""]), STYLES["warn"]))
     nodes = format_count(forecast.node_count, "node")
     subject = f"An all-reduce of {format_size(forecast.bytes)} on {nodes}"
     if speed := forecast.allreduce:

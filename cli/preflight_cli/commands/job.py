@@ -50,7 +50,9 @@ class Moment(click.ParamType):  # type: ignore[type-arg]  # generic only in newe
             seconds = options.SPAN.convert(value, param, ctx)
             return datetime.now(timezone.utc) - timedelta(seconds=seconds)
         try:
-            return datetime.fromisoformat(value.replace("Z", "+00:00")).astimezone(timezone.utc)
+            return datetime.fromisoformat(re.sub("( UTC|Z)$", "+00:00", value)).astimezone(
+                timezone.utc
+            )
         except (ValueError, OverflowError):
             self.fail(f"'{value}' is not a time; write it like 4h or 2026-01-05T10:00", param, ctx)
 
@@ -138,20 +140,15 @@ def _show_diagnosis(diagnosis: Diagnosis, on_kubernetes: bool) -> None:
     for suspect in suspects:
         lead = suspect.node, "yes" if suspect.excluded else "no"
         for sign in suspect.signs:
-            rows.append((*lead, sign.kind, sign.message))
+            rows.append((*lead, sign.label, sign.message))
             lead = "", ""
     say_table("NODE", "EXCLUDE", "KIND", "EVIDENCE", rows=rows)
     if more := diagnosis.suspect_count - len(suspects):
         say(f"and {format_count(more, 'more node')}")
     for shared in diagnosis.shared:
-        say(f"\nOn most nodes ({shared.nodes}), {shared.kind}: {shared.message}")
-    if switch := diagnosis.switch:
-        say(
-            f"\n{switch.suspects} share switch {switch.name}, which has {switch.node_count} of the "
-            f"job's {diagnosis.job.node_count} nodes. That is unlikely to be chance."
-        )
-    elif sum(suspect.excluded for suspect in diagnosis.suspects) > 1:
-        say("\nThe suspect nodes are not concentrated under any known switch.")
+        say(f"\nMost nodes: {shared.nodes}. {shared.label}: {shared.message}")
+    if diagnosis.switch_note:
+        say(f"\n{diagnosis.switch_note}")
     if diagnosis.congestion:
         _show_congestion(diagnosis)
     if diagnosis.exclude:

@@ -119,8 +119,8 @@ def _read(path: Path) -> str:
 
 
 def _show_projection(projection: Projection) -> None:
-    if projection.exclude:
-        say(Text(f"Admission would refuse {projection.exclude} now.\n", STYLES["warn"]))
+    if notes := projection.health_notes:
+        say(Text("\n".join([*notes, ""]), STYLES["warn"]))
     say(f"{wording.job_detail(projection)}:\n  {projection.layout.flags}\n")
     say_section(wording.fit_heading(projection))
     say_section(wording.speed_heading(projection))

@@ -1,6 +1,5 @@
 """The nodes that a job would run on: from a data sheet, from saved reports, or from a server."""
 
-import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -9,10 +8,10 @@ from typing import NamedTuple
 
 from preflight.analysis.allreduce_model import MIN_GBS, AllReduceModel, model_from_sweep
 from preflight.analysis.forecast import IN_NODE_METRIC, PartValue, PastFabricRun, SpeedSummary
+from preflight.analysis.gpu_names import find_gpu
 from preflight.analysis.stragglers.cohorts import Cohort, select_measurements
-from preflight.model.base_record import clip
 from preflight.model.benchmarks import spec_for_metric
-from preflight.model.hardware import GpuModel, models_with_data_sheets
+from preflight.model.hardware import GpuModel
 from preflight.model.questions.common import QuestionError, format_node_list
 from preflight.model.questions.projection import Precision
 from preflight.model.report import CPU_BACKENDS, Inventory, Measurement, Report
@@ -76,24 +75,6 @@ def metrics_for(has_gpus: bool, precision: Precision) -> list[str]:
     """Return the benchmark results that a projection uses."""
     compute = [GEMM, FP8_GEMM] if precision == "fp8" else [GEMM]
     return [*compute, HBM_COPY if has_gpus else HOST_COPY, IN_NODE_METRIC]
-
-
-def find_gpu(name: str) -> GpuModel:
-    """Return the data sheet for a name such as `H100-SXM`, `A100-80GB` or `AMD Instinct MI300X`."""
-
-    def words(text: str) -> set[str]:
-        return set(re.findall(r"[a-z0-9]+", re.sub(r"(?<=sxm)\d|hbm\w*", "", text.lower())))
-
-    sheets, wanted = models_with_data_sheets(), words(name) - {"amd", "instinct", "nvidia"}
-    named = [
-        gpu
-        for gpu in sheets
-        if wanted and wanted <= words(f"{gpu.name} {gpu.usual_name} {gpu.memory_gib}GB")
-    ]
-    if len(matches := [gpu for gpu in named if not gpu.card] or named) != 1:
-        names = ", ".join(gpu.usual_name.replace(" ", "-") for gpu in matches or sheets)
-        raise QuestionError(f"gpu: '{clip(name, 60)}' must be one of {names}")
-    return matches[0]
 
 
 def cluster_from_data_sheet(name: str) -> Cluster:

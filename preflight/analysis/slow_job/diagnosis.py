@@ -175,7 +175,7 @@ def _not_covered(nodes: Sequence[JobNode], span: JobSpan, load: GpuLoad) -> Iter
         yield f"{format_node_list(names)}, which sent no report during the job."
     if names := [node.name for node in reporting if not span.is_fresh(node.before)]:
         listed = format_node_list(names)
-        yield f"The state of {listed} just before the job, so old findings may look new."
+        yield f"The state of {listed} just before the job, which would show what is new."
     if names := [n.name for n in reporting if len(reports_with_counters(n, span)) < 2]:
         yield f"Error counters of {format_node_list(names)}, which need two reports with telemetry."
     with_clocks = {gpu.node for gpus in load.groups for gpu in gpus if gpu.mhz}

@@ -9,6 +9,7 @@ from preflight.model.base_record import Record
 from preflight.model.questions.common import HostList, expand_host_list
 from preflight.model.questions.selection import Requirements, Selection
 from preflight.model.settings import SchedulerName
+from preflight.model.units import format_count
 
 UnknownPolicy = Literal["refuse", "admit"]
 
@@ -45,3 +46,14 @@ class Admission(Record):
         None, description="Set in a refusal, if replacements were asked for."
     )
     scheduler: SchedulerName | None = Field(None, description="The one that the server reads.")
+
+    @property
+    def admitted(self) -> list[str]:
+        """The nodes that may take the job."""
+        return [name for name, decision in self.nodes.items() if decision.admit]
+
+    @property
+    def heading(self) -> str:
+        """The decision in one line, for the command and the page."""
+        total, refused = format_count(len(self.nodes), "node"), len(self.nodes) - len(self.admitted)
+        return f"Refused: {refused:,} of {total}" if refused else f"Admitted: {total}"

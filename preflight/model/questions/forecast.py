@@ -1,16 +1,20 @@
 """The request and the answer of `preflight forecast`: what can a job expect of these nodes?"""
 
+from collections.abc import Iterator
 from typing import Annotated, Literal
 
 from pydantic import Field
 
+from preflight.model import hostlist
 from preflight.model.base_record import Record, clip
 from preflight.model.errors import PreflightError
-from preflight.model.questions.common import Basis, HostList, expand_host_list
+from preflight.model.questions.common import Basis, HostList, expand_host_list, format_node_list
+from preflight.model.questions.selection import NodeGroup
 from preflight.model.units import GIB, format_count, format_number, parse_size
 
 MAX_BYTES = 2**40
 MAX_CHECKPOINT_SECONDS = 86400
+SHOWN_REASONS = 8  # for refused nodes, and again for degraded ones
 # The least duration for which each unit is used, its name, and its length, in seconds.
 _TIME_UNITS = (
     (2 * 86400, "d", 86400),
@@ -102,11 +106,28 @@ class Reliability(Record):
     )
 
 
-class Forecast(Record):
+class SetHealth(Record):
+    """What is wrong with a set's nodes now, which their earlier benchmarks may not show."""
+
+    exclude: str = Field(
+        "", description="A host list of the nodes that admission would refuse now."
+    )
+    refused: list[NodeGroup] = Field([], description="Those nodes, by their main reason.")
+    degraded: list[NodeGroup] = Field(
+        [], description="Each warning on the set's other nodes, the rarest first."
+    )
+
+    @property
+    def health_notes(self) -> list[str]:
+        """Lines that name the refused and the degraded nodes, for the command and the page."""
+        refused = _describe_groups("not admitted now", self.refused)
+        return [*refused, *_describe_groups("degraded", self.degraded)]
+
+
+class Forecast(SetHealth):
     """The speed and the reliability to expect of a set of nodes."""
 
     node_count: int
-    exclude: str = Field(description="A host list of the nodes that admission would refuse now.")
     bytes: int
     allreduce: AllReduceForecast | None = Field(description="Null if nothing measured it.")
     slowest: list[SlowestMember] = Field(description="For each kind of work, the costliest first.")
@@ -190,6 +211,16 @@ def checkpoint_detail(reliability: Reliability) -> str:
     if interval.high is None:
         return cost
     return f"{_format_interval(interval.low, interval.high)}. {cost}"
+
+
+def _describe_groups(state: str, groups: list[NodeGroup]) -> Iterator[str]:
+    def line(groups: list[NodeGroup], why: str) -> str:
+        names = {name for group in groups for name in hostlist.expand(group.nodes)}
+        return f"{format_node_list(names)} {'is' if len(names) == 1 else 'are'} {state}: {why}"
+
+    yield from (line([group], group.reason) for group in groups[:SHOWN_REASONS])
+    if more := groups[SHOWN_REASONS:]:
+        yield line(more, format_count(len(more), "other reason"))
 
 
 def _format_interval(low: float, high: float) -> str:

@@ -11,6 +11,7 @@ from preflight.model.questions.common import Basis, HostList, QuestionError
 from preflight.model.questions.forecast import (
     CheckpointSeconds,
     Reliability,
+    SetHealth,
     format_precise_duration,
 )
 from preflight.model.units import format_count, format_number
@@ -135,7 +136,7 @@ class SlowestNode(Record):
     gain_pct: float = Field(description="How much faster each GPU would be without that node.")
 
 
-class Projection(Record):
+class Projection(SetHealth):
     """The memory and the speed to expect of a training job."""
 
     family: str
@@ -160,9 +161,6 @@ class Projection(Record):
     inputs: list[Input]
     cautions: list[str]
     slowest: SlowestNode | None = None
-    exclude: str = Field(
-        "", description="A host list of the nodes that admission would refuse now."
-    )
     reliability: Reliability | None = Field(None, description="Only for `nodes`, with history.")
     basis: Basis | None = Field(None, description="Null for a data sheet.")
 

@@ -1,12 +1,14 @@
 """The request and the answer of `preflight pick`: which nodes should a job have?"""
 
+from collections.abc import Collection, Mapping
 from typing import Annotated
 
 from pydantic import Field
 
-from preflight.model.base_record import Record
-from preflight.model.hostlist import MAX_HOSTS
+from preflight.model.base_record import Label, Record
+from preflight.model.hostlist import MAX_HOSTS, fold
 from preflight.model.questions.common import Basis, HostList, expand_host_list
+from preflight.model.units import format_count
 
 MAX_NAMED_SWITCHES = 4
 
@@ -36,6 +38,7 @@ class SelectionQuestion(Requirements):
 
     count: int = Field(ge=1, le=MAX_HOSTS, examples=[16])
     nodes: HostList | None = Field(None, description="By default, the whole fleet.")
+    gpu: Label | None = Field(None, description="The model that their GPUs must be, as in MI300X.")
 
     def names(self) -> list[str] | None:
         """Return the nodes' names, or None for the whole fleet."""
@@ -43,15 +46,24 @@ class SelectionQuestion(Requirements):
 
 
 class NodeGroup(Record):
-    """Nodes that share one reason for being in doubt or left out."""
+    """Nodes that share one reason for being degraded, in doubt or left out."""
 
     reason: str
     count: int
     nodes: str = Field(description="A host list.")
 
 
+def group_nodes(nodes_by_reason: Mapping[str, Collection[str]]) -> list[NodeGroup]:
+    """Return a group for each reason, the largest first."""
+    groups = (
+        NodeGroup(reason=reason, count=len(names), nodes=fold(names))
+        for reason, names in nodes_by_reason.items()
+    )
+    return sorted(groups, key=lambda group: (-group.count, group.reason))
+
+
 class SlowestNode(Record):
-    """The picked node that is furthest behind its peers."""
+    """The job's node that is furthest behind its peers."""
 
     node: str
     metric: str
@@ -65,6 +77,11 @@ class Selection(Record):
 
     nodes: list[str] = Field(description="As many as were asked for, or none.")
     hostlist: str
+    job_hostlist: str = Field(
+        "",
+        description="The job's whole set: these nodes and, if they are replacements, the admitted "
+        "ones. `slowest`, `switches`, `differ_in`, `doubts` and `basis` describe this set.",
+    )
     refusal: str | None = Field(
         description="Why no nodes were picked. Null unless there are too few good ones."
     )
@@ -78,14 +95,22 @@ class Selection(Record):
         description="The versions and settings that differ within the set."
     )
     doubts: list[NodeGroup] = Field(
-        description="Nodes that were picked only because there were no better ones."
+        description="Nodes of the set that are less than ideal. None is picked if a better is left."
     )
     left_out: list[NodeGroup] = Field(description="Nodes that could not be picked.")
     basis: Basis
 
+    @property
+    def heading(self) -> str:
+        """What was picked in one line, for the command and the page."""
+        if self.refusal:
+            return f"Refused: {self.refusal}"
+        fit = format_count(self.available, "fit node")
+        return f"Picked {len(self.nodes):,} of {fit} ({self.hardware})"
+
 
 def describe_selection(selection: Selection) -> list[str]:
-    """Describe the picked nodes in sentences, for the command and the page."""
+    """Describe the job's whole set in sentences, for the command and the page."""
     sentences = []
     if slowest := selection.slowest:
         side = "behind" if slowest.loss_pct > 0 else "ahead of"

@@ -12,6 +12,12 @@ from preflight.model.report import CONGESTION_COUNTERS
 JOB_ID = r"^[0-9]{1,20}([_+][0-9]{1,10})?$"
 
 JobEvidenceKind = Literal["changed", "already", "peers", "later"]
+_KIND_LABELS = {
+    "changed": "Changed during the job",
+    "already": "Not seen to change",
+    "peers": "Unlike the job's other nodes",
+    "later": "Open now, after the job",
+}
 
 
 class JobQuestion(Record):
@@ -48,6 +54,11 @@ class JobEvidence(Record):
     )
     check: str = Field(description="The id of a check, or a topic in the same form.")
     message: str
+
+    @property
+    def label(self) -> str:
+        """The kind in words, for the command and the page."""
+        return _KIND_LABELS[self.kind]
 
 
 class SharedJobEvidence(JobEvidence):
@@ -120,6 +131,17 @@ class Diagnosis(Record):
         [], description="A counter that was read on none of the job's ports is left out."
     )
     basis: Basis
+
+    @property
+    def switch_note(self) -> str:
+        """Whether the excluded nodes share a switch, in words. Empty unless there are several."""
+        if switch := self.switch:
+            return (
+                f"{switch.suspects} share switch {switch.name}, which has {switch.node_count:,} of "
+                f"the job's {self.job.node_count:,} nodes. That is unlikely to be chance."
+            )
+        has_several = sum(suspect.excluded for suspect in self.suspects) > 1
+        return "The suspect nodes are not concentrated under any known switch." * has_several
 
     @property
     def has_reports_from_job(self) -> bool:

@@ -3,12 +3,14 @@
 The answer is read from one short row for each node, so a long history does not slow it down.
 """
 
+from collections import defaultdict
 from collections.abc import Sequence
 
 from preflight.model import hostlist
 from preflight.model.api import AdmissionDecision
 from preflight.model.questions.admission import Admission, AdmissionQuestion, UnknownPolicy
-from preflight.model.questions.selection import Requirements
+from preflight.model.questions.forecast import SetHealth
+from preflight.model.questions.selection import Requirements, group_nodes
 from preflight.policy.verdict import NodeVerdict
 from preflight_server.draining.overview import nodes_being_drained
 from preflight_server.features.nodes import map_verdicts
@@ -69,6 +71,21 @@ def decide_admission(
         nodes=decisions,
         scheduler=fleet.settings.scheduler,
     )
+
+
+def summarize_health(admission: Admission) -> SetHealth:
+    """Return the refused nodes with their main reasons, and each warning on the others."""
+    refused, degraded = defaultdict(list), defaultdict(list)
+    for name, decision in admission.nodes.items():
+        if not decision.admit:
+            # A node that is out of service keeps its state, and that reason comes last.
+            is_fit = decision.state in ("healthy", "degraded")
+            refused[decision.reasons[-1 if is_fit else 0]].append(name)
+        for reason in decision.reasons if decision.admit else ():
+            degraded[reason].append(name)
+    # A warning that few nodes have says more than one that all have.
+    rarest_first = sorted(group_nodes(degraded), key=lambda group: group.count)
+    return SetHealth(exclude=admission.exclude, refused=group_nodes(refused), degraded=rarest_first)
 
 
 router.examples = {

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from preflight.analysis import forecast
 from preflight.analysis.forecast import IN_NODE_METRIC, CommunicationForecast
 from preflight.model.questions.forecast import Forecast, ForecastQuestion
-from preflight_server.features.admission import decide_admission
+from preflight_server.features.admission import decide_admission, summarize_health
 from preflight_server.features.node_history import NodeHistory, summarize_speeds
 from preflight_server.http.auth import FleetDep, readers_only
-from preflight_server.http.openapi import BASIS
+from preflight_server.http.openapi import BASIS, REASON
 from preflight_server.http.routing import FeatureRouter, Tag
 from preflight_server.store.cohorts.results import LatestRun
 
@@ -33,8 +33,8 @@ def forecast_job(fleet: FleetDep, question: ForecastQuestion) -> Forecast:
     speeds = {metric: summarize_speeds(runs) for metric, runs in measured.items()}
     slowest = [*forecast.slowest_compute_parts(speeds), *network.slowest]
     return Forecast(
+        **dict(summarize_health(admission)),
         node_count=len(names),
-        exclude=admission.exclude,
         bytes=size,
         allreduce=network.allreduce,
         slowest=sorted(slowest, key=lambda member: -member.cost_pct),
@@ -72,6 +72,8 @@ router.examples = {
     Forecast: {
         "node_count": 64,
         "exclude": "n007",
+        "refused": [{"reason": REASON, "count": 1, "nodes": "n007"}],
+        "degraded": [{"reason": "gpu.throttling: PROCHOT", "count": 1, "nodes": "n045"}],
         "bytes": 2**30,
         "allreduce": {
             "seconds": 0.0071,

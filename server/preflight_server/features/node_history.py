@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import chain
 
 import numpy as np
 from sqlalchemy import Connection
@@ -12,11 +14,14 @@ from preflight.analysis.forecast import FaultCount, SpeedSummary, estimate_relia
 from preflight.analysis.stragglers import cohorts
 from preflight.model import hostlist
 from preflight.model.api import FabricRunSummary
+from preflight.model.hardware import reported_serials
 from preflight.model.questions.common import Basis, build_basis, format_node_list
 from preflight.model.questions.forecast import Reliability
+from preflight.model.report import Inventory
 from preflight_server.store import benchmark_runs, fabric, faults, node_status
 from preflight_server.store.cohorts.cache import to_wall_times
 from preflight_server.store.cohorts.results import LatestRun, load_speeds
+from preflight_server.store.nodes import load_inventories
 
 MAX_SEARCHED_RUNS = 200
 MAX_SEARCHED_NODES = 100_000  # in all those runs together
@@ -38,9 +43,21 @@ class NodeHistory:
     def basis(self) -> Basis:
         return build_basis(self.times, self.unseen, self.simulated)
 
+    @cached_property
+    def inventories(self) -> dict[str, Inventory]:
+        return load_inventories(self.connection, self.names)
+
     def latest_runs(self, metrics: Sequence[str]) -> dict[str, list[LatestRun]]:
-        """Return the nodes' latest runs of each metric."""
-        measured = load_speeds(self.connection, self.names, metrics)
+        """Return the nodes' latest runs of each metric, on the parts that they have now.
+
+        Simulated runs count only if no run is real.
+        """
+        stored = load_speeds(self.connection, self.names, metrics)
+        is_simulated = all(run.cohort.simulated for runs in stored.values() for run in runs)
+        measured: dict[str, list[LatestRun]] = {}
+        for run in chain(*stored.values()):
+            if run.cohort.simulated == is_simulated and self._has_parts_of(run):
+                measured.setdefault(run.cohort.metric, []).append(run)
         run_times = {run.time for runs in measured.values() for run in runs}
         self.times += to_wall_times(self.connection, run_times, self.now).values()
         missing_metrics = dict[str, list[str]]()
@@ -77,7 +94,7 @@ class NodeHistory:
             run = forecast.PastFabricRun(summary.backend, summary.bytes, verdict, tested & untested)
             if run.latest_for or forecast.choose_run([*runs, run], len(self.names)) is run:
                 runs.append(run)
-                self.times.append(summary.received.timestamp())
+                self.times.append(summary.measured_at.timestamp())
                 self.simulated |= summary.simulated
             untested -= tested
         if not runs:
@@ -107,6 +124,17 @@ class NodeHistory:
         since = self.now - faults.RETENTION_SECONDS
         self.times = self.times or faults.reporting_span(self.connection, source_nodes, since)
         return reliability
+
+    @cached_property
+    def _serials(self) -> dict[str, set[str]]:
+        by_node = self.inventories.items()
+        return {name: {serial for *_, serial in reported_serials(each)} for name, each in by_node}
+
+    def _has_parts_of(self, run: LatestRun) -> bool:
+        """Return False if serial numbers show that a part in the run has left its node."""
+        measured = "+".join(filter(None, run.member.serials))
+        present = measured and self._serials.get(run.member.node)
+        return not present or present.issuperset(measured.split("+"))
 
     def _fault_count(self, names: Sequence[str] | None) -> FaultCount:
         exposure = faults.load_exposure(self.connection, names, self.now)

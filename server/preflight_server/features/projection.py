@@ -20,11 +20,10 @@ from preflight.model.questions.common import (
     format_node_list,
 )
 from preflight.model.questions.projection import Projection, ProjectionQuestion
-from preflight_server.features.admission import decide_admission
+from preflight_server.features.admission import decide_admission, summarize_health
 from preflight_server.features.node_history import SPEED_COLUMN, NodeHistory
 from preflight_server.http.auth import FleetDep, readers_only
 from preflight_server.http.routing import FeatureRouter, Tag
-from preflight_server.store import nodes
 
 router = FeatureRouter(
     Tag(21, "Projection", "The memory and speed to expect of a training job."), readers_only
@@ -49,13 +48,13 @@ def project_job(fleet: FleetDep, question: ProjectionQuestion) -> Projection:
         raise QuestionError(f"gpus: leave it out, as these nodes have {own}")
     answer = project(question, cluster)
     return answer.with_changes(
-        exclude=admission.exclude, reliability=reliability, basis=history.basis
+        **dict(summarize_health(admission)), reliability=reliability, basis=history.basis
     )
 
 
 def _load_cluster(history: NodeHistory, question: ProjectionQuestion) -> Cluster:
     """Load the nodes' hardware and speeds. One with no results is taken to be like the rest."""
-    inventories = nodes.load_inventories(history.connection, history.names)
+    inventories = history.inventories
     if not inventories:
         raise NotOnRecordError(
             f"nodes: no hardware is on record for {format_node_list(history.names)}"

@@ -8,15 +8,16 @@ from statistics import median
 from typing import NamedTuple
 
 from preflight.analysis.drift import find_drift
+from preflight.analysis.gpu_names import find_reported_models
 from preflight.analysis.node_selection import NEVER_RAN, Candidate, RelativeSpeed, choose_best_nodes
 from preflight.model import hostlist
 from preflight.model.questions.common import Basis, build_basis
 from preflight.model.questions.selection import (
-    NodeGroup,
     Requirements,
     Selection,
     SelectionQuestion,
     SlowestNode,
+    group_nodes,
 )
 from preflight.model.report import Inventory
 from preflight.model.settings import Settings
@@ -59,7 +60,7 @@ def select_nodes(fleet: FleetDep, question: SelectionQuestion) -> Selection:
 
     If too few are fit, none is picked and `refusal` says why.
     """
-    return _Selector(fleet, question.names(), question).select(question.count)
+    return _Selector(fleet, question.names(), question, gpu=question.gpu).select(question.count)
 
 
 def select_replacements(
@@ -121,6 +122,7 @@ class _Selector:
         names: Sequence[str] | None,
         requirements: Requirements,
         in_use: Collection[str] = (),
+        gpu: str | None = None,
     ) -> None:
         self._fleet, self._speeds, now = fleet, fleet.relative_speeds.by_node(), fleet.clock()
         with fleet.database.read() as connection:
@@ -147,19 +149,23 @@ class _Selector:
 
         offered = [name for name in names or sorted(known) if name not in in_use]
         self._verdicts = load_verdicts(fleet, offered)
+        has_wanted_gpu = known if gpu is None else self._nodes_with_gpu(gpu)
         unmet = unmet_requirements(fleet, offered, requirements, self._speeds)
         self._left_out = defaultdict[str, list[str]](list)  # by reason
         eligible = []
         for name, verdict in self._verdicts.items():
             if name not in known:
                 self._left_out["never reported, or retired"].append(name)
+            elif name not in has_wanted_gpu:
+                hardware = self._hardware.get(name, UNKNOWN_HARDWARE)
+                self._left_out[f"other hardware: {hardware}"].append(name)
             elif not verdict.admits():
                 self._left_out[_refusal_reason(verdict, fleet.settings)].append(name)
             elif name in unmet:
                 self._left_out[unmet[name].reason].append(name)
             else:
                 eligible.append(name)
-        self._eligible, self._is_mixed = self._candidates(eligible), False
+        self._eligible, self._is_mixed, self._gpu = self._candidates(eligible), False, gpu
 
     def commonest_hardware(self, names: Iterable[str]) -> str | None:
         """Return the hardware that most of these nodes have, or None if none has reported any."""
@@ -175,7 +181,7 @@ class _Selector:
         self._eligible = [node for node in self._eligible if node.hardware == hardware]
 
     def select(self, count: int, kept: Sequence[str] = ()) -> Selection:
-        """Pick `count` nodes with the same hardware, to join the nodes in `kept`."""
+        """Pick `count` nodes with the same hardware to join `kept`, and describe the whole set."""
         hardware_counts = Counter(candidate.hardware for candidate in self._eligible)
         busbw = self._busbw_by_hardware(hardware_counts)
         chosen = choose_best_nodes(self._eligible, count, busbw, self._candidates(kept))
@@ -184,19 +190,31 @@ class _Selector:
         if hardware:
             self.keep_only(hardware)
         names = sorted(candidate.name for candidate in chosen)
+        whole_set = [*names, *kept] if chosen else []
         return Selection(
             nodes=names,
             hostlist=hostlist.fold(names),
+            job_hostlist=hostlist.fold(whole_set),
             refusal=None if chosen else self._shortage_message(count),
             available=len(self._eligible),
             hardware=hardware,
-            slowest=self._slowest(names),
-            switches=sorted({candidate.switches[0] for candidate in chosen if candidate.switches}),
-            differ_in=self._differences({*names, *kept}) if chosen else [],
-            doubts=_node_groups(self._doubts(names)),
-            left_out=_node_groups(self._left_out),
-            basis=self._basis(names),
+            slowest=self._slowest(whole_set),
+            switches=sorted({path[0] for path in map(self._switches.get, whole_set) if path}),
+            differ_in=self._differences(set(whole_set)),
+            doubts=group_nodes(self._doubts(whole_set)),
+            left_out=group_nodes(self._left_out),
+            basis=self._basis(whole_set),
         )
+
+    def _nodes_with_gpu(self, name: str) -> set[str]:
+        """Return the nodes all of whose GPUs are of this model."""
+        groups = [
+            (members, {gpu.model or "" for gpu in inventory.gpus})
+            for members, inventory in self._configurations
+            if inventory.gpus
+        ]
+        wanted = find_reported_models(name, {m for _, models in groups for m in models if m})
+        return {node for members, models in groups if models <= wanted for node in members}
 
     def _candidates(self, names: Sequence[str]) -> list[Candidate]:
         """Build the nodes' candidates a column at a time, which is faster for ten thousand."""
@@ -240,7 +258,8 @@ class _Selector:
             return f"{wanted}, but there is none to pick from"
         verb = "is" if eligible == 1 else "are"
         message = f"{wanted}, but {eligible:,} of the {offered:,} candidates {verb} fit"
-        return f"{message} and of the same hardware" if self._is_mixed else message
+        message += " and of the same hardware" if self._is_mixed else ""
+        return f"{message}, with {self._gpu} GPUs" if self._gpu else message
 
     def _slowest(self, names: Iterable[str]) -> SlowestNode | None:
         speeds = {name: self._speeds.get(name, NEVER_RAN) for name in names}
@@ -251,20 +270,23 @@ class _Selector:
         return SlowestNode(node=name, metric=metric, loss_pct=round(100 * shortfall, 1) or 0)
 
     def _differences(self, names: set[str]) -> list[str]:
-        """Return the versions and settings in which these nodes differ from each other."""
+        """Return the hardware, versions and settings in which these nodes differ."""
         drift = find_drift(
             (list(chosen), inventory)
             for members, inventory in self._configurations
             if (chosen := names.intersection(members))
         )
-        return sorted({difference.subject for difference in drift})
+        kinds = {self._hardware[name] for name in names if name in self._hardware}
+        return ["hardware"] * (len(kinds) > 1) + sorted({each.subject for each in drift})
 
-    def _doubts(self, names: Iterable[str]) -> dict[str, list[str]]:
-        """Return the picked nodes that are less than ideal, by reason."""
+    def _doubts(self, names: Sequence[str]) -> dict[str, list[str]]:
+        """Return those of the nodes that are less than ideal, by reason."""
         doubts = defaultdict(list)
+        kept = load_verdicts(self._fleet, [name for name in names if name not in self._verdicts])
         for name in names:
-            if problems := self._verdicts[name].problems:
-                doubts[f"degraded: {problems[0].check}"].append(name)
+            problems = (kept.get(name) or self._verdicts[name]).problems
+            for reason in dict.fromkeys(f"{each.severity}: {each.check}" for each in problems):
+                doubts[reason].append(name)
             if not self._speeds.get(name, NEVER_RAN).is_compared:
                 doubts[NOT_COMPARED].append(name)
             if name in self._offenders:
@@ -313,19 +335,12 @@ def _describe_hardware(inventory: Inventory) -> str:
     return f"{gpus}, {format_count(len(inventory.nics), 'NIC')}"
 
 
-def _node_groups(nodes_by_reason: Mapping[str, Collection[str]]) -> list[NodeGroup]:
-    groups = (
-        NodeGroup(reason=reason, count=len(names), nodes=hostlist.fold(names))
-        for reason, names in nodes_by_reason.items()
-    )
-    return sorted(groups, key=lambda group: (-group.count, group.reason))
-
-
 router.examples = {
     SelectionQuestion: {"count": 16, "nodes": "n[001-064]", "min_busbw": 310},
     Selection: {
         "nodes": ["n005", "n006"],
         "hostlist": "n[005-006]",
+        "job_hostlist": "n[005-006]",
         "refusal": None,
         "available": 63,
         "hardware": "8 x MI300X SPX, 8 NICs",

@@ -14,7 +14,12 @@ from preflight.analysis.slow_job.diagnosis import diagnose
 from preflight.analysis.slow_job.evidence import JobAttempt, JobNode, JobSpan, split_into_runs
 from preflight.analysis.slow_job.symptoms import MAX_SAMPLES
 from preflight.model import hostlist
-from preflight.model.questions.common import NotOnRecordError, QuestionError, expand_host_list
+from preflight.model.questions.common import (
+    NotOnRecordError,
+    QuestionError,
+    expand_host_list,
+    format_node_list,
+)
 from preflight.model.questions.slow_job import JOB_ID, Diagnosis, JobQuestion, JobRun
 from preflight.model.units import format_count, to_datetime
 from preflight_server.features.nodes import NODES, load_verdicts
@@ -110,6 +115,8 @@ def _resolve_job(
         fields = dict(_describe_run(connection, job_id, runs, number))
         if not question.nodes:
             gaps.append("Any node whose prolog failed to report this job.")
+        elif others := set(runs[number - 1].starts).difference(expand_host_list(question.nodes)):
+            gaps.append(f"{format_node_list(others)}, on which this job also ran.")
     elif question.nodes and question.start:
         fields = {"id": job_id, "user": None, "name": None, "end": None, "run": 1, "runs": 1}
     else:
