@@ -27,6 +27,10 @@ def require_namespaces(*flags):
         pytest.skip(f"needs namespaces: {done.stderr.strip()}")
 
 
+def _join_namespace(file):
+    assert ctypes.CDLL(None).setns(file.fileno(), 0) == 0
+
+
 @dataclass(frozen=True)
 class Host:
     """One host of a private network, with its own network namespace."""
@@ -46,12 +50,21 @@ class Host:
 
     def thread(self):
         """Return an executor whose thread opens its sockets on this host."""
+        return ThreadPoolExecutor(1, initializer=self._enter)
 
-        def enter():
-            with open(f"/run/netns/{self.namespace}") as namespace:
-                assert ctypes.CDLL(None).setns(namespace.fileno(), 0) == 0
+    @contextlib.contextmanager
+    def entered(self):
+        """Put this thread, and any process that it starts, on this host while the block runs."""
+        with open("/proc/thread-self/ns/net") as own:
+            self._enter()
+            try:
+                yield
+            finally:
+                _join_namespace(own)
 
-        return ThreadPoolExecutor(1, initializer=enter)
+    def _enter(self):
+        with open(f"/run/netns/{self.namespace}") as namespace:
+            _join_namespace(namespace)
 
     def ip(self, words):
         """Run an `ip` command on this host."""
