@@ -49,7 +49,7 @@ class DrainStatus(Record):
 
     node: str
     status: Literal["drained", "held", "undrained", "probation"] = Field(
-        description="`held` is a temporary drain, which ends by itself. `undrained` means that "
+        description="`held` is a temporary drain, which needs no release. `undrained` means that "
         "the node has a fault but is not drained."
     )
     reason: str

@@ -291,6 +291,9 @@ class AgentStatus(Record):
     hold: Text | None = Field(
         None, description="Why the GPUs must pass a liveness test before the next job."
     )
+    hold_pid: int | None = Field(
+        None, ge=1, lt=2**31, description="A process that must be ended before that test can run."
+    )
     can_benchmark: bool = True
     wants_benchmark_drain: bool = Field(
         False, description="Whether it is benchmarking between two jobs, and the next should wait."

@@ -74,7 +74,16 @@ class Assessment(Record):
         causes = [problem for problem in self.problems if problem.drain]
         if self.wants_benchmark_drain:
             causes.append(BENCHMARKING)
+        shown = {(problem.check, problem.component) for problem in merge_by_part(causes)}
+        causes.sort(key=lambda problem: (problem.check, problem.component) not in shown)
         return sorted(causes, key=lambda problem: DRAIN_KINDS.index(problem.drain or "fault"))
+
+    @property
+    def stray_process(self) -> Problem | None:
+        """The problem of a GPU test that cannot run until someone ends a process."""
+        return next(
+            (p for p in self.problems if p.drain == "liveness" and p.action != "none"), None
+        )
 
     @property
     def faults(self) -> list[Problem]:
@@ -325,12 +334,19 @@ def _agent_problems(evidence: Evidence, now: float, settings: Settings) -> Itera
             remedy="Find the second machine, often a cloned image, and rename it with `--node`.",
         )
     if evidence.agent.hold:
+        remedy = "Wait for the GPU test, which runs once the GPU's memory is free."
+        if pid := evidence.agent.hold_pid:
+            remedy = (
+                f"End process {pid}, which holds GPU memory; `ps -fp {pid}` shows its user. "
+                "The GPU is then tested, and the node returns."
+            )
         yield Problem(
             code="liveness",
             check="gate.liveness",
             severity="degraded",
             message=evidence.agent.hold,
-            remedy="Wait for the GPU test. If this lasts, look for a process left on the GPUs.",
+            action="inspect" if pid else "none",
+            remedy=remedy,
             cleared_by="It clears when the GPUs pass the agent's liveness test.",
             drain="liveness",
         )

@@ -73,7 +73,13 @@ def build_verdict(
     if state.drain and not (is_blocked or state.drain.is_routine):
         steps = recovery_steps(state, state.drain, assessment, wall_time, settings)
         action: Action = "inspect" if state.awaits_inspection else "none"
-        problems.append(_drain_problem(state.drain, steps).with_changes(action=action))
+        problem = _drain_problem(state.drain, steps).with_changes(action=action)
+        if state.drain.is_temporary and (stray := assessment.stray_process):
+            message = f"{problem.message}; {steps}"
+            problem = problem.with_changes(
+                message=message, action=stray.action, remedy=stray.remedy
+            )
+        problems.append(problem)
     if state.is_out_of_service and settings.scheduler and not state.is_restarting:
         problems.append(_out_of_service_problem(state.taken, settings.scheduler))
     return NodeVerdict(problems=tuple(worst_first(problems)), simulated=assessment.simulated)
@@ -88,6 +94,8 @@ def recovery_steps(
     causes = assessment.causes
     if settings.scheduler and not drain.is_in_slurm and causes:
         return f"drain pending: {settings.scheduler.title()} does not show it yet"
+    if drain.is_temporary and assessment.stray_process:
+        return "it stays drained until someone ends the process that holds GPU memory"
     if drain.is_temporary:
         return "the drain is temporary, and ends by itself"
     if settings.local and not settings.auto_undrain:

@@ -14,8 +14,16 @@ from preflight.simulate.node import add_gpu_process, gpu_address
 from preflight_agent.hook_handler import HookReply
 from preflight_agent.loop.jobs import Job
 from tests.support.benchmarks import after_each_call, fake_gpus, python_with
-from tests.support.gating import ALL_GPUS, PORT_DOWN, end_process, leak, log_of_gpu, reset_gpu
-from tests.support.messages import mentions
+from tests.support.gating import (
+    ALL_GPUS,
+    PORT_DOWN,
+    add_stray,
+    end_process,
+    leak,
+    log_of_gpu,
+    reset_gpu,
+)
+from tests.support.messages import mentions, numbers
 from tests.support.processes import wait_for
 
 ADMIT = HookReply("admit")
@@ -82,6 +90,37 @@ def test_a_pending_test_outlasts_a_restart_and_ends_when_vram_is_freed(rig, node
     assert (rig.check().slurm.reason, rig.server.state()) == ("", "healthy")
     assert any(mentions(each, gpu_address(3), "liveness", "--root") for each in caplog.messages)
     assert rig.slurm.updates == ["update NodeName=n001 State=UNDRAIN"]
+
+
+def next_steps(rig):
+    """Return the action in the node's drain and in its first problem, and that problem's remedy."""
+    (drain,), (node,) = rig.server.get("drains")["drains"], rig.server.get("nodes")["nodes"]
+    assert drain["status"] == "held"
+    return drain["action"], node["problems"][0]["action"], numbers(node["problems"][0]["remedy"])
+
+
+@pytest.mark.parametrize("cgroup", ["/user.slice/session-4.scope", "/system.slice/docker-4f.scope"])
+@pytest.mark.slow
+def test_a_hold_for_a_live_process_asks_someone_to_end_it(rig, node, cgroup):
+    rig.with_server().prolog(ALL_GPUS)
+    add_gpu_process(node, 903, 3, 100 * GIB, cgroup=cgroup)
+    assert rig.epilog(ALL_GPUS).reason.startswith(HELD)
+    assert next_steps(rig.check(2)) == next_steps(rig.start()) == ("inspect", "inspect", [903, 903])
+
+    end_process(node, 903, 3)
+    leak(node, 3)  # the driver has yet to free its memory
+    assert next_steps(rig.check()) == ("none", "none", [])
+    leak(node, 3, 0)
+    assert (rig.check().slurm.reason, rig.server.state()) == ("", "healthy")
+
+
+@pytest.mark.slow
+def test_a_process_that_keeps_a_reset_gpu_from_its_test_is_named(rig, node):
+    rig.with_server().prolog(ALL_GPUS)
+    reset_gpu(node, 3)
+    assert rig.epilog(ALL_GPUS).reason.startswith(HELD)
+    add_stray(node, 3)
+    assert next_steps(rig.check()) == ("inspect", "inspect", [903, 903])
 
 
 @pytest.mark.parametrize("damage", [b"", b"{", b'{"causes": 3}'])

@@ -135,6 +135,7 @@ class Agent:
         self._node_name = run.report.node
         run, profile_error = self._confirm_profile(run)
         self.pending_tests.add_resets(run)
+        self.pending_tests.update_blocking_pids(run)
         if not self.benchmarker.is_running:
             self.liveness.start_if_due(run)
         self._adjust_schedule(run)
@@ -316,6 +317,7 @@ class Agent:
     def _status(self) -> AgentStatus:
         return AgentStatus(
             hold=self.pending_tests.reason,
+            hold_pid=self.pending_tests.blocking_pid,
             can_benchmark=self.can_benchmark,
             wants_benchmark_drain=self.benchmarker.wants_drain,
             is_switched_off=why_off(self.settings.state_dir) is not None,

@@ -25,7 +25,7 @@ from preflight.model.base_record import Record, clip
 from preflight.model.report import WHOLE_NODE, Report, Status
 from preflight.model.settings import Settings
 from preflight_agent.loop.check_runs import CheckRun, CheckRunner
-from preflight_agent.loop.leaked_vram import FLAGGED, Leak, vram_held_by
+from preflight_agent.loop.leaked_vram import FLAGGED, Leak, vram_held_by, vram_holders
 from preflight_agent.reporting import backend
 from preflight_agent.state_file import StateFile
 
@@ -42,6 +42,7 @@ class PendingTest(Record):
     why: str
     is_reset: bool = False  # a reset may affect any job, whichever GPUs it has
     passes_owed: int = 1
+    pid: int | None = None  # a process outside any running job, whose VRAM keeps the test waiting
 
 
 class PendingTestsState(Record):
@@ -80,6 +81,11 @@ class PendingTests:
         return clip(f"GPU {gpu} {test.why}{more}")
 
     @property
+    def blocking_pid(self) -> int | None:
+        """A process that someone must end, since a test cannot run while it holds VRAM."""
+        return next((test.pid for test in self.by_gpu.values() if test.pid), None)
+
+    @property
     def may_clear(self) -> bool:
         """Whether any hook that was about to drain the node has had time to do so."""
         return time.monotonic() >= self._keep_until
@@ -105,7 +111,21 @@ class PendingTests:
         """Require a test of each GPU with leaked VRAM that has none pending yet."""
         with self._lock:
             if new := sorted(leaks.keys() - self.by_gpu.keys()):
-                self._add({gpu: PendingTest(why=f"has {leaks[gpu]}, expected none") for gpu in new})
+                self._add({gpu: _test_after(leaks[gpu]) for gpu in new})
+
+    def update_blocking_pids(self, run: CheckRun) -> None:
+        """Record which process each pending test now waits for, if any."""
+        with self._lock:
+            changed = {}
+            for gpu, test in self.by_gpu.items():
+                # Only a hook recognises a container that was left behind, so `leaks` lacks those.
+                holders = vram_holders(run.facts, gpu)
+                is_alive = any(h.pid == test.pid and h.owner is ProcessOwner.JOB for h in holders)
+                pid = test.pid if is_alive else leak.pid if (leak := run.leaks.get(gpu)) else None
+                if pid != test.pid:
+                    changed[gpu] = test.with_changes(pid=pid)
+            if changed:
+                self._state = self._state.with_changes(causes={**self.by_gpu, **changed})
 
     def add_failures(self, gpus: Collection[str], passes: int) -> None:
         """Require several passes from GPUs that have failed the test."""
@@ -254,6 +274,10 @@ class LivenessTester:
     def _clear_untested(self, gpu: str, test: PendingTest | None, why: str) -> None:
         note = f"its checks pass, but the liveness test was skipped: {why}"
         self._agent.pending_tests.record_pass(gpu, test, note, last=True)
+
+
+def _test_after(leak: Leak) -> PendingTest:
+    return PendingTest(why=f"has {leak}, expected none", pid=leak.pid)
 
 
 def _is_testable(gpu: str, run: CheckRun) -> bool:
