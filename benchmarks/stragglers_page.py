@@ -21,9 +21,9 @@ from preflight.analysis.stragglers.detection import build_distribution
 from preflight.model.report import Measurement
 from preflight.model.settings import Settings
 from preflight_dashboard.app import add_dashboard
-from preflight_dashboard.pages.node.measurements import MAX_REPORTS, load_measurements
+from preflight_dashboard.pages.node.measurements import load_measurements
 from preflight_server.app import create_app
-from preflight_server.features.comparisons import load_straggler_analysis
+from preflight_server.features.comparisons import MAX_REPORTS, load_straggler_analysis
 from preflight_server.http.serving import listen, serving
 from preflight_server.ingest.reports import ingest_report
 from preflight_server.ingest.server_context import Fleet

@@ -3,6 +3,7 @@
 import html
 from collections.abc import Mapping, Sequence
 from itertools import cycle
+from math import inf
 from typing import Any, NamedTuple
 
 from preflight.model.comparisons import Straggler
@@ -13,6 +14,7 @@ Figure = dict[str, Any]
 
 MAX_LABELLED_MARKS = 3
 MAX_TICKS = 6
+MAX_LABEL = 22  # characters, which is half of the narrowest chart
 MAX_LABELLED_CHANGES = 3
 # These tell apart lines of the same colour.
 SYMBOLS = "circle", "square", "diamond", "triangle-up", "x", "cross", "star", "triangle-down"
@@ -44,7 +46,10 @@ class PartSeries(NamedTuple):
 
 
 def histogram(result: CohortResult, marks: Sequence[Mark]) -> Figure:
-    """Chart a cohort's distribution, with its thresholds and floor and some parts marked."""
+    """Chart a cohort's distribution, with its thresholds and floor and some parts marked.
+
+    Where the axis is cut, a mark beyond the cut gets a label with its value, and no position.
+    """
     distribution, unit = result.distribution, _escape(result.cohort.unit)
     lowest, highest = distribution.lowest, distribution.highest
     width = (highest - lowest) / len(distribution.counts)
@@ -55,29 +60,39 @@ def histogram(result: CohortResult, marks: Sequence[Mark]) -> Figure:
         "y": list(bins.values()),
         "width": width,
         "marker": {"color": "var(--accent)", "opacity": 0.55},
-        "hovertemplate": f"%{{y}} near %{{x:.4g}} {unit}<extra></extra>",
+        "hovertext": [f"{n:,} near {format_number(centre)} {unit}" for centre, n in bins.items()],
+        "hoverinfo": "text",
     }
-    positions = [min(max(mark.value, lowest), highest) for mark in marks]
+    cut = highest if distribution.beyond else inf
+    drawn = [mark for mark in marks if mark.value <= cut]
     dots = {
         "mode": "markers",
-        "x": positions,
-        "y": [0] * len(marks),
-        "text": [f"{_escape(mark.name)}: {format_number(mark.value)} {unit}" for mark in marks],
+        "x": [mark.value for mark in drawn],
+        "y": [0] * len(drawn),
+        "text": [f"{_escape(mark.name)}: {format_number(mark.value)} {unit}" for mark in drawn],
         "hoverinfo": "text",
         "cliponaxis": False,
         "marker": {
-            "color": [_colour(mark.straggler, "var(--text)") for mark in marks],
+            "color": [_colour(mark.straggler, "var(--text)") for mark in drawn],
             "size": 9,
             "symbol": "diamond",
         },
     }
     references = [line for line in _reference_lines(result) if line.name != "typical"]
-    x_range = _padded_range([lowest, highest, *(reference.value for reference in references)], 0.04)
+    shown = [lowest, highest, *(each.value for each in references), *(each.value for each in drawn)]
+    x_range = _padded_range(shown, 0.04)
+    labelled = [m for m in marks[:MAX_LABELLED_MARKS] if m.straggler or m.value > cut]
+    names = _shorten([mark.name for mark in labelled])
     labels = [
-        _mark_label(mark, positions[rank], rank, positions[rank] < sum(x_range) / 2)
-        for rank, mark in enumerate(marks[:MAX_LABELLED_MARKS])
-        if mark.straggler
+        _mark_label(mark, names[mark.name], rank, mark.value < sum(x_range) / 2)
+        if mark.value <= cut
+        else _beyond_label(mark, f"{names[mark.name]}: {format_number(mark.value)} →", rank)
+        for rank, mark in enumerate(labelled)
     ]
+    shapes, title = [_reference_shape(reference, "x") for reference in references], unit
+    if distribution.beyond:
+        title += f" (axis cut at {format_number(cut)}; {distribution.beyond:,} beyond)"
+        labels.append({"text": "//", "x": cut, "y": 0, "showarrow": False, "font": {"size": 18}})
     tallest = max(distribution.counts)
     y_axis = {"range": [0, 1.08 * tallest], "nticks": 4, "tickformat": ",d"}
     if tallest < 5:
@@ -86,43 +101,52 @@ def histogram(result: CohortResult, marks: Sequence[Mark]) -> Figure:
         "showlegend": bool(references),
         "hovermode": "closest",
         "xaxis": {
-            "title": {"text": unit, "standoff": 4},
+            "title": {"text": title.strip(), "standoff": 4},
             "range": x_range,
             "showgrid": False,
             "showline": True,
             "ticklabelstandoff": 4,
         },
         "yaxis": y_axis,
-        "shapes": [_reference_shape(reference, "x") for reference in references],
+        "shapes": shapes,
         "annotations": labels,
     }
     return {"data": [trace | {"showlegend": False} for trace in (bars, dots)], "layout": layout}
 
 
 def history(
-    result: CohortResult, all_series: Sequence[PartSeries], changes: Mapping[float, str]
+    unit: str,
+    all_series: Sequence[PartSeries],
+    changes: Mapping[float, str],
+    result: CohortResult | None = None,
 ) -> Figure:
-    """Chart parts' results over time. `changes` has a label for each change of version."""
-    unit, symbols = _escape(result.cohort.unit), cycle(SYMBOLS)
+    """Chart parts' results over time, against the thresholds of `result` if there is one.
+
+    `changes` has a label for each change of version.
+    """
+    unit, symbols = _escape(unit), cycle(SYMBOLS)
+    names = _shorten([series.component for series in all_series]) | _shorten([*changes.values()])
     lines = [
         {
             "mode": "lines+markers",
-            "name": _escape(series.component),
+            "name": _escape(names[series.component]),
             "x": [_format_time(time) for time, _ in series.points],
-            "y": [float(f"{value:.5g}") for _, value in series.points],
+            "y": [float(f"{value:.7g}") for _, value in series.points],
             "line": {"color": _colour(series.straggler), "width": 2 if series.straggler else 1},
-            "marker": {"size": 5, "symbol": next(symbols)} if series.straggler else {"size": 3},
+            "marker": {"size": 5, "symbol": next(symbols)} if series.straggler else {"size": 4},
             "opacity": 1 if series.straggler or len(all_series) == 1 else 0.5,
             "showlegend": bool(series.straggler) and len(all_series) > 1,
-            "hovertemplate": f"{_escape(series.component)}<br>%{{y:.4g}} {unit}"
+            "text": [format_number(value) for _, value in series.points],
+            "hovertemplate": f"{_escape(series.component)}<br>%{{text}} {unit}"
             "<br>%{x|%b %d, %H:%M} UTC<extra></extra>",
         }
         for series in reversed(all_series)  # so that the slowest is on top
     ]
-    references = _reference_lines(result)
+    references = _reference_lines(result) if result else []
     values = [value for series in all_series for _, value in series.points]
     values += [reference.value for reference in references]
     times = [*changes, *(time for series in all_series for time, _ in series.points)]
+    bottom, top = _padded_range(values, 0.15, default=0.05 * values[0] or 1)
     first, last = _padded_range(times, 0.03, default=3600)
     layout = {
         "showlegend": True,
@@ -135,11 +159,11 @@ def history(
         },
         "yaxis": {
             "title": {"text": unit},
-            "range": _padded_range(values, 0.15, default=0.05 * values[0] or 1),
+            "range": [max(bottom, -0.03 * top), top],  # room for a marker at zero
         },
         "shapes": [*(_reference_shape(r, "y") for r in references), *map(_change_shape, changes)],
         "annotations": [
-            _change_label(time, changes[time], rank, time < (first + last) / 2)
+            _change_label(time, names[changes[time]], rank, time < (first + last) / 2)
             for rank, time in enumerate(sorted(changes)[-MAX_LABELLED_CHANGES:])
         ],
     }
@@ -165,8 +189,10 @@ def curves(result: CohortResult, sweep: Sweep) -> Figure:
     data: list[Figure] = []
     if sizes:
         data += [band, _curve_trace("typical", typical, unit, "var(--accent)", "circle")]
+    names = _shorten([straggler.node for straggler in sweep.slow])
     for (straggler, curve), symbol in zip(sweep.slow.items(), cycle(SYMBOLS[1:])):
-        data.append(_curve_trace(straggler.node, curve, unit, _colour(straggler), symbol))
+        trace = _curve_trace(straggler.node, curve, unit, _colour(straggler), symbol)
+        data.append(trace | {"name": names[straggler.node]})
     ticks = sorted({*sizes}.union(*sweep.slow.values()), reverse=True)
     step = len(ticks) // (MAX_TICKS + 1) + 1
     ticks = ticks[::step]
@@ -239,14 +265,14 @@ def _reference_shape(reference: _ReferenceLine, axis: str) -> Figure:
     }
 
 
-def _mark_label(mark: Mark, position: float, rank: int, is_on_the_left: bool) -> Figure:
+def _mark_label(mark: Mark, name: str, rank: int, is_on_the_left: bool) -> Figure:
     """Label a mark. The further out it is, the higher its label, so no line crosses a label."""
     return {
-        "text": _escape(_truncate(mark.name)),
-        "x": position,
+        "text": _escape(name),
+        "x": mark.value,
         "y": 0,
         "ax": 0,
-        "ay": -22 - 17 * (MAX_LABELLED_MARKS - 1 - rank),
+        "ay": -_label_height(rank),
         "xanchor": "left" if is_on_the_left else "right",
         "arrowhead": 0,
         "arrowwidth": 1,
@@ -257,6 +283,25 @@ def _mark_label(mark: Mark, position: float, rank: int, is_on_the_left: bool) ->
     }
 
 
+def _beyond_label(mark: Mark, text: str, rank: int) -> Figure:
+    """Label a mark that lies beyond the cut, at the edge and in the row that `rank` gives it."""
+    return {
+        "text": _escape(text),
+        "xref": "paper",
+        "x": 1,
+        "xanchor": "right",
+        "y": 0,
+        "yshift": _label_height(rank),
+        "showarrow": False,
+        "font": {"color": _colour(mark.straggler, "var(--text)")},
+        "bgcolor": "var(--card)",
+    }
+
+
+def _label_height(rank: int) -> int:
+    return 22 + 19 * (MAX_LABELLED_MARKS - 1 - rank)
+
+
 def _change_shape(time: float) -> Figure:
     line = {"color": "var(--muted)", "width": 1, "dash": "dashdot"}
     ends = {"x0": _format_time(time), "x1": _format_time(time), "yref": "paper", "y0": 0, "y1": 1}
@@ -265,7 +310,7 @@ def _change_shape(time: float) -> Figure:
 
 def _change_label(time: float, text: str, rank: int, is_on_the_left: bool) -> Figure:
     return {
-        "text": _escape(_truncate(text)),
+        "text": _escape(text),
         "x": _format_time(time),
         "xanchor": "left" if is_on_the_left else "right",
         "yref": "paper",
@@ -287,5 +332,19 @@ def _format_time(time: float) -> str:
     return f"{to_datetime(time):%Y-%m-%d %H:%M:%S}"
 
 
-def _truncate(text: str, max_length: int = 28) -> str:
-    return text if len(text) <= max_length else f"{text[: max_length - 1]}…"
+def _shared_length(one: str, other: str) -> int:
+    return next((i for i, c in enumerate(one) if other[i : i + 1] != c), len(one))
+
+
+def _shorten(names: Sequence[str]) -> dict[str, str]:
+    """Return a short label for each name, which keeps the place where it differs from the rest."""
+    labels, half = {}, MAX_LABEL // 2
+    for name in names:
+        shared = max((_shared_length(name, n) for n in names if n != name), default=0)
+        if len(name) <= MAX_LABEL:
+            labels[name] = name
+        elif half - 1 <= shared < len(name) - half:
+            labels[name] = f"…{name[shared - half + 1 : shared + half - 1]}…"
+        else:
+            labels[name] = f"{name[: half - 1]}…{name[-half:]}"
+    return labels

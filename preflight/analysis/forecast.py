@@ -59,7 +59,7 @@ class SpeedSummary:
             metric=self.metric,
             typical=typical,
             unit=self.unit,
-            cost_pct=100 * (typical / part.value - 1 if cost is None else cost),
+            cost_pct=100 * (typical / max(part.value, MIN_GBS) - 1 if cost is None else cost),
         )
 
 
@@ -130,7 +130,7 @@ def forecast_between_nodes(
         return CommunicationForecast(unseen=[gap])
     # With gloo a node is one rank, so nothing crosses the links within it.
     within = None if run.backend == "gloo" else within
-    typical_within = within.typical if within else math.inf
+    typical_within = max(within.typical, MIN_GBS) if within else math.inf
     slow = [
         fault
         for fabric_run in runs
@@ -144,7 +144,7 @@ def forecast_between_nodes(
 
     typical = min(_rail_bandwidth(run, []), typical_within)
     rail_slowdown = typical / min(_rail_bandwidth(run, slow), typical_within)
-    node_slowdown = max(typical / within.slowest_part.value, 1) if within else 1
+    node_slowdown = max(typical / max(within.slowest_part.value, MIN_GBS), 1) if within else 1
     cautions = list(_shared_fault_cautions(runs))
     if group := run.final_allreduce:
         source = f"an all-reduce on {group.nodes:,} nodes, {_format_sizes(group)}"

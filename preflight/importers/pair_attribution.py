@@ -21,7 +21,7 @@ from preflight.importers.files import format_path
 from preflight.importers.pair_workloads import PairOutcome, Workload
 from preflight.model import hostlist
 from preflight.model.base_record import clip
-from preflight.model.comparisons import Alert, Comparison, Straggler, UnexplainedPair
+from preflight.model.comparisons import Alert, Comparison, Slowdown, Straggler, UnexplainedPair
 from preflight.model.errors import PreflightError
 from preflight.model.fabric import (
     IMPORTED_BACKEND,
@@ -238,9 +238,17 @@ class _WorkloadResults:
                 test=self.title,
                 outcome="slow" if test.outcome == "ok" else test.outcome,
                 loss_pct=percent_below(speed, expected),
+                message=str(self._slowdown(speed, expected))
+                if test.outcome == "ok"
+                else test.outcome,
                 file=format_path(test.result.file),
                 cause=None if test.outcome == "ok" else test.result.cause,
             )
             for test, speed, expected, _, is_stray in sorted(self._tests, key=lambda t: t.speed)
             if is_stray
         ]
+
+    def _slowdown(self, speed: float, expected: float) -> Slowdown:
+        key = self.workload.key
+        value, usual = (_invert_if_time(self.workload, each) for each in (speed, expected))
+        return Slowdown.of(key.metric, key.unit, value, usual, percent_below(speed, expected))

@@ -4,12 +4,14 @@ import re
 
 import pytest
 
+from preflight.model.comparisons import Slowdown
 from preflight_dashboard.pages import stragglers
 from preflight_server.store.cohorts import results
 from tests.support.messages import in_order, mentions
 from tests.support.server import Server
 from tests.support.speed_pages import (
     charts,
+    get_page,
     measured,
     page_text,
     post_results,
@@ -58,7 +60,9 @@ def test_slow_nodes_come_first_with_their_references(site, page):
     text = page_text(page)
     assert re.search("<h1>6 nodes", page.text)
     twice = in_order(text, "n03", "twice", "allreduce.busbw", "24%", "11 peers", 250, 330.6)
-    assert twice.start() < in_order(text, "n05", "once", "step", "33%", 11, 15, "10 ms").start()
+    assert (
+        twice.start() < in_order(text, "n05", "once", "step", "50% longer", 11, 15, "10 ms").start()
+    )
     assert in_order(text, "hbm.copy", 4, "12 nodes", "12%", "rocm 6.3")
     assert f"nodes/n03?metric={cohort_result(site, 'allreduce.busbw').cohort.id}" in page.text
 
@@ -82,9 +86,9 @@ def test_nodes_that_share_a_loss_are_shown_their_own_threshold(site, page):
     assert in_order(page_text(page), f"{usual.value:,.0f} GB/s", 8, f"{excused.value:,.0f} GB/s", 4)
 
 
-def test_a_time_is_slow_above_its_threshold_and_an_outlier_does_not_stretch_the_axis(site, page):
+def test_a_time_is_slow_above_its_threshold(site, page):
     spread = cohort_result(site, "step").distribution
-    assert (spread.lowest, spread.highest) == pytest.approx((10 / 3, 15))
+    assert (spread.lowest, spread.highest, spread.beyond) == (1e-9, 15, 0)
     assert (spread.counts[0], spread.counts[-1], sum(spread.counts)) == (1, 1, 12)
     assert 10 < spread.by_peers[0].value < 15
     assert mentions(page_text(page), f"above {spread.by_peers[0].value:.4g} ms")
@@ -131,3 +135,43 @@ def test_the_headline_tells_too_few_peers_from_no_slow_node(tmp_path):
             server.analyse()
             (headline,) = re.findall("<h1>(.*?)</h1>", browser.get("/stragglers").text)
             assert mentions(headline, "no node" if has_peers else "few peers")
+
+
+@pytest.mark.parametrize(
+    ("metric", "unit", "value", "expected", "phrase"),
+    [
+        ("gemm", "TFLOP/s", 50, 100, "50% slower than peers"),
+        ("step", "ms", 200, 100, "takes twice as long as peers"),
+        ("step", "ms", 112, 100, "takes 12% longer than peers"),
+        ("step_time", "", 3000, 100, "takes 30 times as long as peers"),
+        ("step", "ms", 5, 0, "takes longer than peers"),
+        ("power", "W", 250, 100, "2.5 times as high as peers"),
+    ],
+)
+def test_a_slowdown_is_worded_by_what_was_measured(metric, unit, value, expected, phrase):
+    assert Slowdown.of(metric, unit, value, expected, 50).compared_with("peers") == phrase
+
+
+@pytest.mark.parametrize("unit", ["GB/s", "ms"])
+@pytest.mark.parametrize("zeros", [1, 2, 3, 4])
+def test_samples_of_zero_are_shown_as_zero(tmp_path, unit, zeros):
+    with Server(tmp_path, anyone_may_read=True) as server:
+        for number in [*range(4)] * 2:
+            value = 0 if number < zeros else 100
+            halves = measured("half", 0, unit=unit) | {"samples": [value, 100]}
+            post_results(server, f"n{number}", measured("rate", value, unit=unit), halves)
+        server.analyse()
+        results = server.get("nodes/n0")["results"]
+        assert {each["metric"]: each["value"] for each in results} == {"rate": 0, "half": 50}
+        for path in ("stragglers", "nodes/n0", "nodes/n3"):
+            texts = page_text(server.client().get(f"/{path}")), str(server.get(path))
+            assert re.findall(r"\b[\d.]+e[-+]\d\d\b(?!-)|(?:,\d{3}){4}", " ".join(texts)) == []
+
+
+def test_only_a_node_that_is_just_below_its_baseline_is_offered_rebaseline(server):
+    for run in range(5):
+        for node, later in {"n1": 100, "n2": 100, "n3": 100, "own": 95, "behind": 60}.items():
+            post_results(server, node, measured("rate", later if run > 2 else 100))
+    server.analyse()
+    page = get_page(server, "/stragglers")
+    assert re.findall(r"nodes/(\w+)#act-rebaseline", page.text) == ["own"]

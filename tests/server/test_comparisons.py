@@ -102,6 +102,48 @@ def test_drift_reads_one_inventory_of_each_configuration_and_follows_every_chang
     assert drifted() == [("6.14", "n2")]
 
 
+def nics(*firmwares):
+    return {"nics": [{"name": f"nic{i}", "firmware": each} for i, each in enumerate(firmwares)]}
+
+
+@pytest.mark.parametrize(
+    ("fleet", "rows"),
+    [
+        (["11", "22"], [("n0", [], "1", "2", True), ("n1", [], "2", "1", True)]),
+        (["11", "22", "22"], [("n0", [], "1", "2", False)]),
+        (["2222", "2212"], [("n1", ["nic2"], "1", "2", False)]),
+        (["9222", "9222", "9292"], [("n2", ["nic2"], "9", "2", False)]),
+        (["9222", "9222"], []),
+        (["9222", "9222", "222"], [("n2", ["nic0"], "2", "9", False)]),
+    ],
+)
+def test_drift_names_ties_and_odd_nics(server, fleet, rows):
+    for index, firmwares in enumerate(fleet):
+        server.post(f"n{index}", inventory=inventory() | nics(*firmwares))
+    drift = [each for each in server.get("drift")["drift"] if each["subject"] == "nic_firmware"]
+    fields = "nodes", "parts", "found", "expected", "is_tie"
+    assert [tuple(map(each.get, fields)) for each in drift] == rows
+
+
+@pytest.mark.usefixtures("db")
+def test_a_node_stays_in_its_group_without_gpus_or_with_an_odd_one(server):
+    no_driver = {"software": {}}
+    for name in ("n1", "n2", "n3"):
+        server.post(name, inventory=inventory())
+    server.post("lost", inventory=inventory() | no_driver)
+    server.post("lost", inventory=inventory(gpus=0) | no_driver)
+    server.post("login", inventory=inventory(gpus=0) | no_driver)
+    server.post("dead-on-arrival", inventory=inventory(gpus=0))
+    odd = inventory()
+    odd["gpus"][3]["model"] = "MI325X"
+    server.post("odd", inventory=odd)
+    drift = [each for each in server.get("drift")["drift"] if each["subject"] != "amdgpu"]
+    assert [(d["group"], d["subject"], d["found"], d["nodes"], d["parts"]) for d in drift] == [
+        ("MI300X", "gpu count", "0", "dead-on-arrival,lost", []),
+        ("MI300X", "gpu model", "MI325X", "odd", [GPUS[3]]),
+    ]
+
+
 @pytest.mark.parametrize(
     ("slow_as", "then_as", "state"),
     [

@@ -4,7 +4,7 @@ import html
 import json
 import re
 
-from preflight.model.units import GIB, MIB
+from preflight.model.units import GIB, MIB, infer_direction
 from preflight_server.ingest.reports import ingest_report
 from tests.support.reports import report
 
@@ -12,7 +12,8 @@ GPUS = [f"0000:{bus}5:00.0" for bus in range(8)]
 
 
 def measured(metric, value, **fields):
-    return {"metric": metric, "unit": "GB/s", "samples": [value]} | fields
+    better = infer_direction(fields.get("unit", ""))
+    return {"metric": metric, "unit": "GB/s", "samples": [value], "better": better} | fields
 
 
 def sweep(value):
@@ -27,6 +28,13 @@ def post_results(server, node, *measurements, rocm="6.3", **fields):
     gpus = [{"pci": address, "model": "MI300X"} for address in GPUS]
     fields = {"inventory": {"gpus": gpus, "software": {"rocm": rocm}}} | fields
     ingest_report(server.fleet, report(node, measurements=measurements, **fields))
+
+
+def get_page(server, path):
+    """Return a page as a signed-in reader sees it."""
+    client = server.client()
+    client.get("/signin", params={"token": server.token("reader")})
+    return client.get(path)
 
 
 def page_text(page):

@@ -29,10 +29,10 @@ def drift(server: str | None, as_json: bool) -> None:
 
 def _show_drift(page: DriftPage) -> None:
     if not page.drift:
-        say("No node's configuration differs from its group's.")
+        say("No node differs from its group.")
         return
-    rows = ((d.group, d.subject, d.expected, d.found, d.nodes) for d in page.drift)
-    say(table("GROUP", "WHAT", "MOST HAVE", "THESE HAVE", "NODES", rows=rows))
+    rows = ((d.group, d.subject, d.nodes, d.these_have, d.others_have) for d in page.drift)
+    say(table("GROUP", "WHAT", "NODES", "THESE HAVE", "COMPARED WITH", rows=rows))
 
 
 @click.command()

@@ -122,7 +122,7 @@ def _show_imported(imported: Imported, is_sending: bool) -> None:
     say(f"{format_count(len(imported.runs), 'run')}: {tally}")
     if is_sending:
         sent = sum(run.sent for run in imported.runs)
-        say(f"Sent {sent} to the server, as history: no node's state changes.")
+        say(f"Sent {sent} to the server, as history: not counted, so no node's state changes.")
     rows = table("STATUS", "NODES", "TEST", "BEST", "FILE")
     for run in imported.runs:
         nodes = run.node or hostlist.fold(run.hosts)
@@ -146,11 +146,16 @@ def _show_stragglers(found: Stragglers) -> None:
     say(_headline(found) + (" (simulated data)" if found.simulated else ""))
     if incomplete := sum(run.status == "incomplete" for run in found.not_judged):
         say(f"{format_count(incomplete, 'run')} gave no result; see below.")
-    headings = "NODE", "PART", "METRIC", "SLOWER", "VALUE", "EXPECTED", "SLOW", "COMPARED WITH"
+    headings = "NODE", "PART", "METRIC", "SLOWDOWN", "VALUE", "EXPECTED", "SLOW", "COMPARED WITH"
     say_table(*headings, rows=map(_straggler_row, found.stragglers))
     for alert in found.alerts:
         label = Text("Shared slowdown", STYLES["warn"])
         say(Text.assemble("\n", label, f" on {alert.nodes}: {alert.message}"))
+    if found.fabric_nodes:
+        say(f"\nFabric runs blame {found.fabric_nodes}. `preflight node NAME` says why.")
+    if found.uncounted_nodes:
+        say(f"\nNot counted: the last runs received for {found.uncounted_nodes}.")
+        say("Imported and late runs are only history. `preflight node NAME` lists them.")
     _show_suspects(found.suspects)
     _show_unexplained_pairs(found.stray_pairs)
     for note in found.notes:
@@ -167,7 +172,7 @@ def _headline(found: Stragglers) -> str:
         count = format_count(len(found.stragglers), "straggler")
         return f"{count} on {format_count(len(nodes), 'node')}: {hostlist.fold(nodes)}"
     if not found.comparisons:
-        return "No results to compare."
+        return "No run is counted yet." if found.uncounted_nodes else "No results to compare."
     if found.suspects:
         nodes = {suspect.node for suspect in found.suspects}
         return f"No straggler is confirmed. Inconclusive: {hostlist.fold(nodes)}"
@@ -181,7 +186,7 @@ def _straggler_row(straggler: Straggler) -> tuple[str | Text, ...]:
         straggler.node,
         straggler.component,
         straggler.metric,
-        Text(f"{straggler.loss_pct:.1f}%", STYLES["fail" if straggler.blocks else "warn"]),
+        Text(str(straggler.slowdown), STYLES["fail" if straggler.blocks else "warn"]),
         _format_value(straggler.value, straggler.unit),
         _format_value(straggler.expected, straggler.unit),
         "repeatedly" if straggler.evidence else "twice" if straggler.confirmed else "once",
@@ -192,7 +197,7 @@ def _straggler_row(straggler: Straggler) -> tuple[str | Text, ...]:
 def _show_suspects(suspects: Sequence[Straggler]) -> None:
     if suspects:
         say("\nThese nodes may be slow, but the evidence is inconclusive. Test them in more pairs:")
-        lines = [f"{s.node}: {s.loss_pct:.0f}% loss, {s.evidence}" for s in suspects]
+        lines = [f"{s.node}: {s.slowdown}, {s.evidence}" for s in suspects]
         say("\n".join(f"  {line}" for line in _truncate(lines, SHOWN_SUSPECTS)))
 
 
@@ -210,8 +215,7 @@ def _show_unexplained_pairs(strays: Sequence[UnexplainedPair]) -> None:
 
 
 def _describe_pair(pair: UnexplainedPair) -> str:
-    outcome = f"{pair.loss_pct:.0f}% slow" if pair.outcome == "slow" else pair.outcome
-    return f"{' with '.join(pair.nodes)} ({outcome})"
+    return f"{' with '.join(pair.nodes)} ({pair.message})"
 
 
 def _comparison_row(comparison: Comparison) -> tuple[str, ...]:

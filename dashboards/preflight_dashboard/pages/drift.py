@@ -14,6 +14,6 @@ router = PageRouter("Health")
 
 @router.page("/drift", "Drift", order=40)
 def drift_page(viewer: TheViewer, cursor: PageCursor = None) -> Response:
-    """Show one page of the nodes whose configuration differs from most of their group."""
+    """Show one page of the nodes whose configuration differs from their group's."""
     page = list_drift(viewer.fleet, ROWS, cursor)
-    return render(viewer, "drift.html", drift=page.drift, next_cursor=page.next)
+    return render(viewer, "drift.html", drift=page.drift, cursor=cursor, next_cursor=page.next)

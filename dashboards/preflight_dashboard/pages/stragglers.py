@@ -9,6 +9,7 @@ from urllib.parse import urlencode
 
 from fastapi import Query, Response
 
+from preflight.model import hostlist
 from preflight.model.comparisons import Straggler
 from preflight_dashboard import charts
 from preflight_dashboard.charts import Figure, Mark
@@ -21,6 +22,7 @@ NODES_PER_PAGE = 15
 COHORTS_PER_PAGE = 18
 MAX_NODES_PER_CARD = 8
 MAX_ALERTS = 20
+MAX_UNCOUNTED_PER_NODE = 4
 
 T = TypeVar("T")
 PageNumber = Annotated[int, Query(ge=1)]
@@ -52,6 +54,7 @@ class SlowNode(NamedTuple):
     cohort: str
     more_parts: int  # how many other parts are slow in the same cohort
     other_metrics: list[str]
+    is_only_below_baseline: bool  # so `rebaseline` would clear it
 
 
 class CohortCard(NamedTuple):
@@ -65,9 +68,13 @@ class CohortCard(NamedTuple):
 
 @router.page("/stragglers", "Stragglers", order=20)
 def stragglers_page(
-    viewer: TheViewer, page: PageNumber = 1, metrics: PageNumber = 1, curve: str = ""
+    viewer: TheViewer,
+    page: PageNumber = 1,
+    metrics: PageNumber = 1,
+    runs: PageNumber = 1,
+    curve: str = "",
 ) -> Response:
-    """Show the stragglers. `page` pages the nodes, `metrics` the charts; `curve` is a cohort."""
+    """Show the stragglers. `curve` is a cohort, and the other parameters are page numbers."""
     results = sorted(comparisons.load_cohort_results(viewer.fleet), key=_cohort_order)
     compared = _paginate(list(filter(_has_enough_peers, results)), metrics, COHORTS_PER_PAGE)
     uncompared = [result for result in results if not _has_enough_peers(result)]
@@ -76,14 +83,23 @@ def stragglers_page(
     # The cohort that `curve` names, or else the first.
     chosen = min(sweep_cohorts, key=lambda result: result.cohort.id != curve, default=None)
     sweep = comparisons.load_sweep(viewer.fleet, chosen) if chosen else None
-    slow, alerts = _slow_nodes(results), [alert for result in results for alert in result.alerts]
-    query = {"page": page, "metrics": metrics, "curve": curve}
+    slow, alerts = _slow_nodes(results), comparisons.load_fabric_alerts(viewer.fleet)
+    alerts += [alert for result in results for alert in result.alerts]
+    left_out = comparisons.load_left_out(viewer.fleet)
+    uncounted = _paginate(left_out.uncounted, runs, NODES_PER_PAGE)
+    query = {"page": page, "metrics": metrics, "runs": runs, "curve": curve}
     return render(
         viewer,
         "stragglers.html",
         slow=_paginate(slow, page, NODES_PER_PAGE),
         alerts=alerts[:MAX_ALERTS],
         more_alerts=len(alerts[MAX_ALERTS:]),
+        fabric_nodes=hostlist.fold(left_out.fabric),
+        uncounted=uncounted,
+        uncounted_results=[
+            comparisons.load_uncounted_results(viewer.fleet, name) for name in uncounted.items
+        ],
+        max_per_node=MAX_UNCOUNTED_PER_NODE,
         compared=compared,
         cards=[_cohort_card(result) for result in compared.items],
         uncompared=uncompared[:COHORTS_PER_PAGE],
@@ -124,7 +140,8 @@ def _slow_nodes(results: Sequence[CohortResult]) -> list[SlowNode]:
         worst, worst_cohort = min(entries, key=lambda entry: _straggler_order(entry[0]))
         more_parts = sum(cohort == worst_cohort for _, cohort in entries) - 1
         other_metrics = sorted({straggler.metric for straggler, _ in entries} - {worst.metric})
-        nodes.append(SlowNode(worst, worst_cohort, more_parts, other_metrics))
+        is_own_loss = all(straggler.reference == "history" for straggler, _ in entries)
+        nodes.append(SlowNode(worst, worst_cohort, more_parts, other_metrics, is_own_loss))
     return sorted(nodes, key=lambda node: _straggler_order(node.worst))
 
 

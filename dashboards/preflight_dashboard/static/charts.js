@@ -30,6 +30,8 @@ function applyTheme(json) {
 
 const AXIS = {
   automargin: true,
+  exponentformat: "none", // or 4,300 is "4.3k" and 0.00002 is "20μ"
+  separatethousands: true,
   fixedrange: true, // so that a finger scrolls the page
   gridcolor: "var(--line)",
   linecolor: "var(--line)",

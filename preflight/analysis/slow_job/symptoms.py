@@ -131,7 +131,9 @@ def _drift_symptoms(nodes: Sequence[JobNode]) -> Iterator[Symptom]:
     """Yield a symptom for each version or setting in which a node differs from the job's others."""
     first = ((node.name, node.reports[0].inventory) for node in nodes if node.reports)
     for drift in find_drift(([name], inventory) for name, inventory in first if inventory):
-        message = f"{drift.subject} is {drift.found}, but {drift.expected} on the job's other nodes"
+        message = (
+            f"{drift.subject} is {drift.these_have}; among the job's nodes, {drift.others_have}"
+        )
         for name in hostlist.expand(drift.nodes):
             yield Symptom(name, Severity.ADVICE, "already", "software.drift", message)
 

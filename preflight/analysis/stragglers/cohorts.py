@@ -21,6 +21,7 @@ MAD_TO_SIGMA = 1.4826  # a normal distribution's sigma, over its median absolute
 MEDIAN_ERROR_FACTOR = 1.2533  # a median's standard error, over that of a mean
 LARGE_BYTES = 256 * MIB  # from this size on, a test measures bandwidth rather than latency
 TINY = 1e-30  # stands in for zero, which has no logarithm
+ZERO_BELOW = 1e-27  # leaves room for the thresholds around `TINY`
 # Listed, so that a new field of `Measurement` cannot change the id of every stored cohort.
 WORKLOAD_FIELDS = {"metric", "unit", "params", "backend", "engine", "better"}
 
@@ -73,7 +74,8 @@ class Cohort:
 
     def value(self, speed: float) -> float:
         """Convert a speed back to a value in the cohort's unit."""
-        return float(f"{math.exp(speed if self.better == 'higher' else -speed):.12g}")
+        value = math.exp(speed if self.better == "higher" else -speed)
+        return float(f"{value:.12g}") if value >= ZERO_BELOW else 0.0
 
 
 def build_cohort(
@@ -167,6 +169,8 @@ def summarise_samples(cohort: Cohort, samples: Sequence[float], at: float) -> Ru
     """Reduce a run's samples to their median, a fast sample and the median's standard error."""
     speeds = sorted(map(cohort.speed, samples), reverse=True)
     count, centre = len(speeds), median(speeds)
+    if 0 in samples:  # a mean of logarithms would put the median of 0 and 100 at 1e-14
+        centre = cohort.speed(median(samples))
     # About one standard error of rank above the median: the second best of five.
     fast_rank = math.ceil(count / 2 - 0.45 * math.sqrt(count))
     return RunSummary(at, centre, speeds[fast_rank - 1], median_error(speeds, centre))

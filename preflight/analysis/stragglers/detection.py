@@ -20,16 +20,17 @@ from preflight.analysis.stragglers.thresholds import HUGE_LOSS, MIN_NODES, Rule,
 from preflight.analysis.stragglers.version_effects import format_differences, format_versions
 from preflight.model import hostlist
 from preflight.model.base_record import Record
-from preflight.model.comparisons import Alert, Comparison, DatedSuspect, Straggler
+from preflight.model.comparisons import Alert, Comparison, DatedSuspect, Slowdown, Straggler
 from preflight.model.settings import MIN_LOSS_PCT
+from preflight.model.units import format_number
 
 NO_RULE = -1
 
 BINS = 60  # of the histogram
-# How far the axis reaches on each side of the typical speed. Without a maximum, one absurd value
-# would squeeze all the others into one bin.
-MIN_AXIS_REACH = 0.01
-MAX_AXIS_REACH = math.log(3)
+MIN_AXIS_REACH = 0.01  # on each side of the typical speed
+# The axis is cut at this many times the typical value, or one absurd value would squeeze all the
+# others into one bin. Below the typical value, zero bounds it.
+MAX_AXIS_RATIO = 3
 MAX_THRESHOLDS = 4
 
 
@@ -254,7 +255,7 @@ def _shared_loss_alerts(
         is_shared = len(nodes) > 1
         if example.reference == "floor":
             is_shared = len(nodes) >= max(MIN_NODES, parts.node_count / 2)
-            reference = f"the published floor of {example.expected:g} {cohort.unit}"
+            reference = f"the published floor of {format_number(example.expected)} {cohort.unit}"
         elif example.faster_version:
             reference = f"peers with {example.faster_version}; they have {example.version}"
         elif example.reference == "peers":
@@ -282,12 +283,12 @@ def _fast_node_alerts(cohort: Cohort, thresholds: Thresholds) -> Iterator[Alert]
 def _alert(
     cohort: Cohort, table: CohortTable, nodes: Sequence[int], shortfall: float, reference: str
 ) -> Alert:
-    if len(nodes) == len(table.nodes):
-        subject = "the whole fleet is"
-    else:
-        subject = f"{len(nodes)} of {len(table.nodes)} nodes {'are' if len(nodes) > 1 else 'is'}"
-    loss_pct = to_loss_pct(shortfall)
-    message = f"{cohort.metric}: {subject} {loss_pct:.0f}% slower than {reference}"
+    is_everyone, loss_pct = len(nodes) == len(table.nodes), to_loss_pct(shortfall)
+    subject = "the whole fleet" if is_everyone else f"{len(nodes)} of {len(table.nodes)} nodes"
+    relative_value = math.exp(-shortfall if cohort.better == "higher" else shortfall)
+    slowdown = Slowdown.of(cohort.metric, cohort.unit, relative_value, 1, loss_pct)
+    is_plural = len(nodes) > 1 and not is_everyone
+    message = f"{cohort.metric}: {subject} {slowdown.predicate(reference, is_plural)}"
     if cohort.simulated:
         message += " (simulated)"
     folded = _fold_cached(*sorted(table.nodes[node] for node in nodes))
@@ -308,11 +309,12 @@ class Threshold(Record):
 
 
 class Distribution(Record):
-    """A histogram of the parts' latest values. The end bins also hold whatever is beyond them."""
+    """A histogram of the parts' latest values."""
 
     lowest: float
     highest: float
     counts: list[int]
+    beyond: int = 0  # how many parts are above `highest`, where the axis is cut
     by_peers: list[Threshold]  # the commonest first; several if versions differ in speed
     own_margin_pct: float | None  # the margin below a baseline; None until a part has one
 
@@ -324,15 +326,17 @@ def build_distribution(cohort: Cohort, thresholds: Thresholds) -> Distribution:
     peer_thresholds = thresholds.peer_speed - peers.margin
     by_peers = _commonest_thresholds(cohort, peer_thresholds) if peers.is_measured else []
     shown = [speeds.min(), speeds.max(), centre - MIN_AXIS_REACH, centre + MIN_AXIS_REACH]
-    shown += [cohort.speed(threshold.value) for threshold in by_peers]
-    ends = max(min(shown), centre - MAX_AXIS_REACH), min(max(shown), centre + MAX_AXIS_REACH)
-    lowest, highest = sorted(map(cohort.value, ends))
+    ends = [*map(cohort.value, shown), *(threshold.value for threshold in by_peers)]
+    lowest, highest = min(ends), max(ends) or 1
     values = np.exp(speeds if cohort.better == "higher" else -speeds)
+    if 0 < (cut := MAX_AXIS_RATIO * cohort.value(centre)) < highest:
+        highest, values = cut, values[values <= cut]
     bins = ((values - lowest) * (BINS / (highest - lowest))).clip(0, BINS - 1).astype(np.intp)
     return Distribution(
         lowest=lowest,
         highest=highest,
         counts=np.bincount(bins, minlength=BINS).tolist(),
+        beyond=len(speeds) - len(values),
         by_peers=by_peers,
         own_margin_pct=to_loss_pct(parts.baseline_margin) if parts.has_baseline.any() else None,
     )

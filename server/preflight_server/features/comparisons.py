@@ -1,7 +1,7 @@
 """Comparisons of nodes with their peers: stragglers, speed by message size, and drift."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import median
 from typing import NamedTuple
@@ -11,15 +11,25 @@ from sqlalchemy import Connection
 
 from preflight.analysis.drift import find_drift
 from preflight.analysis.stragglers.baselines import History
+from preflight.model import hostlist
 from preflight.model.api import DriftPage, StragglerPage
-from preflight.model.comparisons import Drift, Straggler, StragglerAnalysis
+from preflight.model.comparisons import (
+    Alert,
+    Drift,
+    Straggler,
+    StragglerAnalysis,
+    UncountedCause,
+    UncountedResult,
+)
+from preflight.model.units import to_datetime
 from preflight_server.http.auth import FleetDep, readers_only
 from preflight_server.http.routing import FeatureRouter, PageCursor, PageLimit, Tag, paginate
 from preflight_server.ingest.server_context import Fleet
 from preflight_server.store import benchmark_runs, fabric, nodes
-from preflight_server.store.benchmark_runs import Curve
+from preflight_server.store.benchmark_runs import BenchmarkSummary, Curve, WorkloadResult
 from preflight_server.store.cohorts import results as cohort_results
 
+MAX_REPORTS = 120  # of one node: a month of benchmarks at the default interval
 SAMPLED_NODES = 40  # enough for a median and a band, whatever the size of the fleet
 SWEEP_PROBE_NODES = 3  # whose runs are read to learn whether a cohort measures several sizes
 MAX_SLOW_CURVES = 5
@@ -51,12 +61,35 @@ class Sweep:
     slow: dict[Straggler, Curve]  # the slowest part of each of the slowest nodes
 
 
-class PastRun(NamedTuple):
-    """One benchmark run of one node."""
+class NodesLeftOut(NamedTuple):
+    """The nodes about which the comparison of benchmarks does not tell the whole story."""
 
-    time: float
-    values: Mapping[str, float]  # by part
-    versions: Mapping[str, str]
+    uncounted: list[str]  # their last received run is not counted
+    fabric: list[str]  # fabric runs blame them
+
+
+class PastRun(NamedTuple):
+    """One workload of one stored benchmark report."""
+
+    node: str
+    time: float  # when it was measured
+    work: WorkloadResult
+    uncounted: UncountedCause | None
+
+    def as_uncounted(self) -> UncountedResult:
+        """Summarise a run that is not counted."""
+        cohort, values = self.work.cohort, self.work.medians.values()
+        return UncountedResult(
+            node=self.node,
+            time=to_datetime(self.time),
+            cause=self.uncounted or "discarded",
+            metric=cohort.metric,
+            workload=cohort.description,
+            unit=cohort.unit,
+            parts=len(values),
+            lowest=min(values),
+            highest=max(values),
+        )
 
 
 @router.get("/stragglers")
@@ -66,12 +99,15 @@ def list_stragglers(
     """List the slow parts, slowest first, with shared slowdowns and each peer group's summary."""
     analysis = load_straggler_analysis(fleet)
     stragglers, next_cursor = paginate(analysis.stragglers, limit, cursor)
-    return StragglerPage(**dict(analysis) | {"stragglers": stragglers, "next": next_cursor})
+    uncounted, blamed = map(hostlist.fold, load_left_out(fleet))
+    left_out = {"uncounted_nodes": uncounted, "fabric_nodes": blamed}
+    page = {"stragglers": stragglers, "next": next_cursor}
+    return StragglerPage(**dict(analysis) | left_out | page)
 
 
 @router.get("/drift")
 def list_drift(fleet: FleetDep, limit: PageLimit = 500, cursor: PageCursor = None) -> DriftPage:
-    """List the nodes whose versions, MTU or device counts differ from most of their group."""
+    """List the nodes whose versions, MTU or device counts differ from their group's."""
     drift, next_cursor = paginate(load_drift(fleet), limit, cursor)
     return DriftPage(drift=drift, next=next_cursor)
 
@@ -87,9 +123,11 @@ def load_straggler_analysis(fleet: Fleet) -> StragglerAnalysis:
 
 
 def load_drift(fleet: Fleet) -> list[Drift]:
-    """Return the nodes whose configuration differs from most of their group."""
+    """Return the nodes whose configuration differs from their group's."""
     with fleet.database.read() as connection:
-        return find_drift(nodes.group_by_configuration(connection))
+        groups = list(nodes.group_by_configuration(connection))
+        without_gpus = [name for names, inventory in groups if not inventory.gpus for name in names]
+        return find_drift(groups, nodes.load_missing_parts(connection, without_gpus))
 
 
 def load_cohort_results(fleet: Fleet) -> list[CohortResult]:
@@ -104,17 +142,31 @@ def load_node_results(fleet: Fleet, name: str) -> list[tuple[CohortResult, Histo
         return cohort_results.load_node_results(connection, name)
 
 
-def load_past_runs(
-    fleet: Fleet, name: str, result: CohortResult, max_reports: int
-) -> list[PastRun]:
-    """Return a node's runs of one cohort's workload among its latest reports, oldest first."""
+def load_past_runs(fleet: Fleet, name: str) -> list[PastRun]:
+    """Return the runs in a node's last `MAX_REPORTS` benchmark reports, oldest first."""
     with fleet.database.read() as connection:
-        reports = benchmark_runs.load_for_node(connection, name, max_reports)
-    return [
-        PastRun(report.time, run.medians, run.versions)
-        for report in reports
-        if (run := report.workloads.get(result.cohort.workload)) is not None
-    ]
+        boots = [boot.id for boot in nodes.load(connection, [name])[name].evidence.order.boots]
+        return _split(benchmark_runs.load_for_node(connection, name, MAX_REPORTS, boots))
+
+
+def load_uncounted_results(fleet: Fleet, name: str) -> list[UncountedResult]:
+    """Return the results that came since a node's last counted run, newest first."""
+    with fleet.database.read() as connection:
+        runs = _split(benchmark_runs.load_since_counted(connection, name, MAX_REPORTS))
+    return [run.as_uncounted() for run in sorted(runs, key=lambda run: -run.time)]
+
+
+def load_left_out(fleet: Fleet) -> NodesLeftOut:
+    """Return the nodes with runs that are not counted, and those that fabric runs blame."""
+    with fleet.database.read() as connection:
+        blamed = nodes.load_fabric_faults(connection).keys() - nodes.retired_names(connection)
+        return NodesLeftOut(benchmark_runs.list_uncounted_nodes(connection), sorted(blamed))
+
+
+def load_fabric_alerts(fleet: Fleet) -> list[Alert]:
+    """Return the open alerts about switches, rails and the whole fabric."""
+    with fleet.database.read() as connection:
+        return [record.alert for record in fabric.load_alerts(connection, fleet.clock())]
 
 
 def cohorts_with_sweeps(fleet: Fleet, results: Sequence[CohortResult]) -> list[CohortResult]:
@@ -149,6 +201,14 @@ def load_sweep(fleet: Fleet, result: CohortResult) -> Sweep:
     )
 
 
+def _split(reports: Sequence[BenchmarkSummary]) -> list[PastRun]:
+    return [
+        PastRun(report.node, report.time, work, report.uncounted)
+        for report in reports
+        for work in report.workloads.values()
+    ]
+
+
 def _has_sweeps(connection: Connection, result: CohortResult) -> bool:
     workload = result.cohort.id, result.cohort.workload
     runs = benchmark_runs.load_recent_runs(connection, *workload, SWEEP_PROBE_NODES)
@@ -171,8 +231,9 @@ _STRAGGLER = {
     "peers": 63,
     "confirmed": True,
 }
-_DRIFT = {"group": "8 x MI300X", "subject": "ROCm", "expected": "6.4.1", "found": "6.3.2"}
+_DRIFT = {"group": "MI300X", "subject": "ROCm", "expected": "6.4.1", "found": "6.3.2"}
+_DRIFT_COUNTS = {"nodes": "n[031-032]", "expected_on": 62, "compared": 64}
 router.examples = {
     StragglerPage: {"stragglers": [_STRAGGLER], "alerts": [], "comparisons": [], "next": None},
-    DriftPage: {"drift": [_DRIFT | {"nodes": "n[031-032]"}], "next": None},
+    DriftPage: {"drift": [_DRIFT | _DRIFT_COUNTS], "next": None},
 }

@@ -145,6 +145,13 @@ def group_by_configuration(connection: Connection) -> Iterator[tuple[list[str], 
         yield group.split(), _InventoryOnly.model_validate_json(evidence).inventory
 
 
+def load_missing_parts(connection: Connection, names: Collection[str]) -> dict[str, Inventory]:
+    """Return the parts that these nodes have lost. Those that lost none are not even parsed."""
+    query = _SELECT_NAMES.where(nodes.c.evidence.contains('"missing":'))
+    found = load(connection, connection.scalars(query, {"names": names}).all())
+    return {name: node.evidence.missing for name, node in found.items()}
+
+
 def load_fabric_faults(connection: Connection) -> dict[str, Faults]:
     """Return the fabric faults of every node that has any."""
     query = select(nodes.c.name, nodes.c.fabric_faults).where(nodes.c.fabric_faults.is_not(None))

@@ -1,6 +1,7 @@
 """Reads what is on record about particular parts, by serial number, for their evidence."""
 
 from collections.abc import Collection, Iterator, Sequence
+from itertools import islice
 from typing import Any
 
 from sqlalchemy import Connection, Row, select, true
@@ -36,8 +37,9 @@ def load_faults(connection: Connection, node: str, serials: Collection[str]) -> 
 
 
 def load_benchmarks(connection: Connection, node: str) -> Iterator[Report]:
-    """Yield a node's latest benchmark reports, newest first."""
+    """Yield a node's latest benchmark reports, newest first, apart from imported ones."""
     query = select(reports.c.body).where(reports.c.node == node, reports.c.is_benchmark == true())
     query = query.order_by(reports.c.stored_at.desc(), reports.c.position.desc())
-    for body in connection.scalars(query.limit(MAX_BENCHMARKS)).all():
-        yield Report.model_validate_json(decompress(body))
+    bodies = connection.scalars(query.limit(MAX_ROWS)).all()
+    found = (Report.model_validate_json(decompress(body)) for body in bodies)
+    yield from islice((report for report in found if not report.imported), MAX_BENCHMARKS)

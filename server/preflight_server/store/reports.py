@@ -164,7 +164,7 @@ def append(
         report, base = prepared.report, current_bases.get(prepared.report.node)
         node, report_id = report.node, str(report.id)
         row = {"id": report_id, "node": node, "received_at": wall_time, "stored_at": now}
-        row["is_benchmark"] = bool(report.measurements) and not report.imported
+        row["is_benchmark"] = bool(report.measurements)
         if base and base.outline == prepared.outline and now - base.stored_at < BASE_SECONDS:
             body = compress(prepared.text, base.body)
             row |= {"is_routine": True, "base": base.position, "body": body}
@@ -241,6 +241,20 @@ def load_page(connection: Connection, node: str, limit: int, before: int | None)
                 entry = entry.with_changes(report=beat.to_report(report), same_as=beat.same_as)
             entries.append(entry)
     return HistoryPage(history=entries, next=None)
+
+
+def load_inventory_before(
+    connection: Connection, node: str, position: int, simulated: bool
+) -> Inventory | None:
+    """Return the last inventory that a node reported shortly before a position, if there is one."""
+    query = select(reports.c.body).filter_by(node=node, is_routine=False)
+    query = query.where(reports.c.position < position).order_by(reports.c.position.desc())
+    for body in connection.scalars(query.limit(MAX_CHANGES)).all():
+        header = _ReportHeader.model_validate_json(decompress(body))
+        is_live = not (header.imported or header.backlog)
+        if header.inventory and is_live and header.simulated == simulated:
+            return header.inventory
+    return None
 
 
 def position_at(connection: Connection, wall_time: float) -> int:

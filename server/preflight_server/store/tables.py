@@ -68,7 +68,7 @@ reports = _log(
     _required("received_at", Double),
     _required("stored_at", Double),
     _required("is_routine", Boolean),
-    _required("is_benchmark", Boolean),  # it has measurements, and was not imported
+    _required("is_benchmark", Boolean),  # it has measurements
     Column("base", BigInteger),  # of a routine report: the position of its base
     _required("body", LargeBinary),  # a compressed Report or Heartbeat; see `store.reports`
     _flag("is_heartbeat"),
