@@ -50,13 +50,20 @@ def match_names(client: Client, nodes: str) -> MatchedNames:
     return client.ask(MatchedNames, "POST", "hostlist", json={"nodes": nodes})
 
 
+def refuse_misspelt(client: Client, nodes: str) -> MatchedNames:
+    """Like `match_names`, but a name that lacks only a node's leading zeros is an error."""
+    matched = match_names(client, nodes)
+    for name, suggestion in matched.unknown.items():
+        if suggestion:
+            raise PreflightError(f"{name} matches no node; did you mean {suggestion}?")
+    return matched
+
+
 def one_node(client: Client, name: str) -> str:
     """Return the node that a name refers to. A list of several is an error."""
     names = hostlist.expand(name)
     if len(names) == 1:
-        matched = match_names(client, names[0])
-        if suggestion := matched.unknown.get(name):
-            raise PreflightError(f"{name} matches no node; did you mean {suggestion}?")
+        matched = refuse_misspelt(client, names[0])
         names = [*matched.nodes, *matched.unknown]
     if len(names) > 1:
         raise PreflightError(f"'{clip(name, 60)}' is a list; name one node")

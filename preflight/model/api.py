@@ -60,8 +60,15 @@ class DrainStatus(Record):
     )
     relapses: int
     action: Action = Field("none", description="What the node needs next.")
+    remedy: str = Field("", description="How to carry out `action`.")
     parts: list[Part] = Field([], description="The parts at fault. That of `action` comes first.")
     repairs: list[RepairAttempt] = Field([], description="What has been tried, oldest first.")
+
+    @property
+    def label(self) -> str:
+        """The status, as pages and commands word it."""
+        labels = {"undrained": "not drained", "probation": "on probation"}
+        return labels.get(self.status, self.status)
 
 
 class NodeSummary(AdmissionDecision):
@@ -91,10 +98,17 @@ class NodeDetail(NodeSummary):
     retired: bool
 
 
+class ActionResult(NodeDetail):
+    """A node after an operator's action, and what the action did to it."""
+
+    outcome: str = Field("done", description="What happened, and what has yet to happen.")
+    has_effect: bool = Field(True, description="False if the action changes nothing for now.")
+
+
 class OperationResult(Record):
     """The nodes that an operator's action applied to, as they are afterwards."""
 
-    nodes: list[NodeDetail]
+    nodes: list[ActionResult]
 
 
 class MatchedNames(Record):
@@ -110,7 +124,9 @@ class NodePage(Record):
     """One page of the list of nodes."""
 
     mode: Mode
+    enforce: list[str] = Field([], description="The checks that are enforced in observe mode too.")
     budget_tripped: bool
+    scheduler_error: str | None = Field(None, description="Why no node can be drained just now.")
     nodes: list[NodeSummary]
     next: str | None
 
@@ -280,6 +296,7 @@ class DrainPage(Record):
 
     time: datetime
     mode: Mode
+    enforce: list[str] = Field([], description="The checks that are enforced in observe mode too.")
     reconciles: bool
     scheduler: SchedulerName | None = None
     slurm_trouble: str | None = Field(
@@ -359,9 +376,15 @@ class FabricRunSummary(Record):
     nodes: str = Field(description="A host list.")
     rounds: int
     culprit_count: int
+    suspect_count: int | None = Field(None, description="Null for a run that 0.1.0 stored.")
     untested_count: int
     blocked: str = Field(description="A host list: the nodes that this run blocked.")
-    baseline: FinalAllReduce | None = Field(description="The all-reduce across all passing nodes.")
+    baseline: FinalAllReduce | None = Field(description="The final all-reduce across many nodes.")
+
+    @property
+    def measured_at(self) -> datetime:
+        """When the run was measured. A clock that is ahead cannot date it after its arrival."""
+        return min(self.time, self.received)
 
     def __hash__(self) -> int:
         """Hash by id, so that a summary can be a cache key although it contains a list."""

@@ -123,6 +123,22 @@ def natural_sort_key(name: str) -> list[tuple[int, str]]:
     return [(int(digits or 0), rest) for digits, rest in re.findall(r"([0-9]{0,18})(\D*)", name)]
 
 
+def short_names(names: Collection[str], fits: int = 12) -> dict[str, str]:
+    """Return a label for each name. If any is long, the words that all of them share become `…`."""
+    if len(names) < 2 or max(map(len, names)) <= fits:
+        return {name: name for name in names}
+    start = _shared_words(names)
+    end = _shared_words([name[start:][::-1] for name in names])
+    return {n: "…" * bool(start) + n[start : len(n) - end] + "…" * bool(end) for n in names}
+
+
+def _shared_words(names: Collection[str]) -> int:
+    """Return how many characters all names start with, up to and including a separator."""
+    pairs = zip(min(names), max(names), strict=False)
+    shared = "".join(first for first, _ in itertools.takewhile(lambda p: p[0] == p[1], pairs))
+    return max(map(shared.rfind, "-._")) + 1
+
+
 def _short_name(name: str) -> str:
     """Return a name without its domain, in lower case. An IP address is kept whole."""
     short, _, domain = name.lower().partition(".")

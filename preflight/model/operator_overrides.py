@@ -1,10 +1,9 @@
 """What operators have set on a node: blocks, silences and a request for a retest."""
 
-from fnmatch import fnmatchcase
-
 from pydantic import AwareDatetime
 
 from preflight.model.base_record import Record
+from preflight.model.problems import Symptom
 
 MAX_BLOCKS = 16
 MAX_SILENCES = 64
@@ -46,9 +45,9 @@ class Overrides(Record):
     def is_retired(self) -> bool:
         return any(block.is_retirement for block in self.blocks)
 
-    def find_silence(self, check: str) -> Silence | None:
-        """Return the silence that covers a check, or None."""
-        return next((s for s in self.silences if fnmatchcase(check, s.check)), None)
+    def find_silence(self, problem: Symptom) -> Silence | None:
+        """Return the silence that covers a problem, or None."""
+        return next((silence for silence in self.silences if problem.matches(silence.check)), None)
 
     def with_block(self, block: Block) -> "Overrides":
         """Add a block to those that the node already has."""

@@ -1,4 +1,4 @@
-"""Writes what a user pastes into a job to keep it on some nodes, or off them.
+"""Writes and reads what a user pastes into a job to keep it on some nodes, or off them.
 
 For Slurm that is a flag, and for Kubernetes a line of a pod's spec. The line matches names, since
 the label kubernetes.io/hostname may differ from a node's name. Such a requirement takes only one
@@ -6,8 +6,15 @@ name, and a node must meet all the requirements of any one term.
 """
 
 import json
+import re
 
 from preflight.model.hostlist import expand
+
+_FLAG = re.compile(
+    r"\A(?:#SBATCH\s+)?(?:--(?:nodelist|exclude)[=\s]|-[wx]\s|(?:Req|Exc)?NodeList=)\s*"
+)
+_QUOTES = "'\"`\u2018\u2019\u201c\u201d"
+_AFFINITY_NAME = re.compile(r'"values":\s*\["([^"]*)"\]')
 
 
 def require_nodes(hostlist: str, on_kubernetes: bool) -> str:
@@ -22,6 +29,14 @@ def avoid_nodes(hostlist: str, on_kubernetes: bool) -> str:
     if not on_kubernetes:
         return f"--exclude={hostlist}"
     return _affinity([[_requirement("NotIn", name) for name in expand(hostlist)]])
+
+
+def parse_nodes(pasted: str) -> list[str]:
+    """Return the names in a host list, which may have the quotes or the flag that it came with."""
+    text = pasted.strip().strip(_QUOTES)
+    if text.startswith("affinity:"):
+        return expand(",".join(_AFFINITY_NAME.findall(text)))
+    return expand(_FLAG.sub("", text).strip(_QUOTES))
 
 
 def _requirement(operator: str, name: str) -> object:

@@ -1,6 +1,7 @@
 """The states that a node can be in, and the coded record of a problem that causes one."""
 
 from collections.abc import Iterable
+from fnmatch import fnmatchcase
 from typing import Literal, get_args
 
 from pydantic import Field
@@ -8,7 +9,7 @@ from pydantic import Field
 from preflight.model.base_record import Record
 from preflight.model.parts import Part
 from preflight.model.remedy import action_rank
-from preflight.model.report import WHOLE_NODE, Action, Finding
+from preflight.model.report import WHOLE_NODE, Action, Finding, benchmark_check_id
 
 State = Literal["blocked", "unknown", "degraded", "healthy"]
 STATES: tuple[State, ...] = get_args(State)  # worst first
@@ -63,6 +64,16 @@ class Symptom(Record):
     wants_retest: bool = Field(False, description="Whether another benchmark could settle it.")
     metric: str | None = None
     silence: str | None = Field(None, description="Who has silenced it, and until when.")
+
+    @property
+    def cause(self) -> str:
+        """The name that people see it under: its check or, for a slow part, its metric."""
+        return self.metric or self.check
+
+    def matches(self, pattern: str) -> bool:
+        """Return whether an id or a pattern covers it. A slow part also goes by its benchmark."""
+        names = [self.check, self.metric, benchmark_check_id(self.metric)] if self.metric else []
+        return any(name == pattern or fnmatchcase(name, pattern) for name in names or [self.check])
 
     @property
     def summary(self) -> str:

@@ -1,7 +1,7 @@
 """Decides which checks are enforced and which are only observed, and validates their patterns."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 
 from preflight.model.benchmarks import BENCHMARKS
@@ -48,9 +48,9 @@ def known_checks() -> list[str]:
     return [*(check.id for check in CATALOGUE), *_OTHER_CHECKS]
 
 
-def validate_check_pattern(pattern: str) -> str:
+def validate_check_pattern(pattern: str, other_ids: Iterable[str] = ()) -> str:
     """Return the pattern if it is a check's id or matches one with `*`. Else raise ValueError."""
-    known = known_checks()
+    known = [*known_checks(), *other_ids]
     if not re.fullmatch(r"[\w.*-]{1,80}", pattern, re.A):
         raise ValueError("write a check's id, or a pattern such as gpu.*")
     # The site names its scripts on each node, where the server cannot see them.

@@ -28,6 +28,7 @@ from preflight.policy.latched_faults import LatchedFault, clearing_tests
 from preflight.policy.node_evidence import CHECKSUMS, Evidence, has_name_conflict
 from preflight.policy.part_attribution import attribute_to_parts
 from preflight.policy.part_tracking import GPU_MISSING, NIC_MISSING, list_devices
+from preflight.policy.problem_merging import merge_by_part
 
 ANY_CHECKS = "(checks)"  # listed as a test where any passing report of the node's checks will do
 
@@ -70,7 +71,10 @@ class Assessment(Record):
 
     @property
     def causes(self) -> list[Problem]:
-        """The problems for which the node could be drained, the most severe first."""
+        """The problems for which the node could be drained, the most severe first.
+
+        Of a part's symptoms, that which names it elsewhere comes first, and so names its drain.
+        """
         causes = [problem for problem in self.problems if problem.drain]
         if self.wants_benchmark_drain:
             causes.append(BENCHMARKING)
@@ -387,7 +391,7 @@ def _apply_replacement(problem: Problem, serial: str | None, evidence: Evidence)
 
 def _apply_silence(problem: Problem, overrides: Overrides) -> Problem:
     """Keep a problem from blocking or draining the node, if an operator has silenced its check."""
-    if not (problem.drain and (silence := overrides.find_silence(problem.check))):
+    if not (problem.drain and (silence := overrides.find_silence(problem))):
         return problem
     if problem.severity != "blocked":
         return problem.with_changes(drain=None)

@@ -182,7 +182,7 @@ def test_faults_leave_with_a_part_and_arrive_with_it(site):
     answer = site.answer()
     assert mentions(answer.offenders[0].reasons[-1], 1, BAD, "replaced")
     assert mentions(answer.basis.unseen[-1], "a,", "serial")
-    entry = site.read(audit.load_page, "a", 1, None).audit[0]
+    entry = site.read(audit.load_page, ["a"], 1, None).audit[0]
     assert entry.kind == "part"
     assert in_order(entry.message, GPU, SPARE, BAD)
 

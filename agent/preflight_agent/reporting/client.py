@@ -103,12 +103,12 @@ class Client:
                 f"{self._server} does not answer like a Preflight server; {CHECK_ADDRESS_ADVICE}"
             ) from error
 
-    def get_all_pages(self, model: type[RecordT], path: str, items: str) -> RecordT:
+    def get_all_pages(self, model: type[RecordT], path: str, items: str, **query: Any) -> RecordT:
         """Return every page of a list as one. `items` names the field that holds the list."""
-        first = self.ask(model, "GET", path)
+        first = self.ask(model, "GET", path, params=query)
         page, all_items = dict(first), list(getattr(first, items))
         while page["next"]:
-            page = dict(self.ask(model, "GET", path, params={"cursor": page["next"]}))
+            page = dict(self.ask(model, "GET", path, params=query | {"cursor": page["next"]}))
             all_items += page[items]
         return first.model_copy(update={items: all_items, "next": None})
 

@@ -2,23 +2,26 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from datetime import datetime, timedelta, timezone
 from itertools import groupby
+from typing import get_args
 
 import click
 from rich.text import Text
 
 from preflight.model import hostlist
-from preflight.model.api import AuditPage, DrainPage, DrainStatus
+from preflight.model.api import AuditKind, AuditPage, DrainPage, DrainStatus
 from preflight.model.units import format_age, format_count, format_duration
 from preflight_cli import options
-from preflight_cli.client import connect, one_node
+from preflight_cli.client import connect, refuse_misspelt
 from preflight_cli.options import whoami
-from preflight_cli.views.answers import DRAIN_STATUS_NAMES, describe_repairs
+from preflight_cli.views.answers import describe_repairs, unless_enforced
 from preflight_cli.views.console import STYLES, print_answer, say, say_labelled, table
 
 HELP_SECTION = "manage", 10
 
 LISTED_APART = 3
+LATEST_ENTRIES, PAGE_SIZE = 50, 1000
 _COLOURS = {"undrained": "fail", "drained": "warn", "held": "unknown", "probation": "pass"}
 
 
@@ -46,7 +49,8 @@ def _show_drains(page: DrainPage) -> None:
     if page.mode == "enforce":
         say(f"Mode: enforce. Faulty nodes are drained by {who}.")
     else:
-        say(f"Mode: observe. Drains are only recorded; in enforce mode {who} would drain.")
+        recorded = f"Drains are only recorded{unless_enforced(page.enforce)}"
+        say(f"Mode: observe. {recorded}; in enforce mode {who} would drain.")
     say(
         f"Drain budget: {budget.in_window} of {budget.window_limit} nodes used in the last "
         f"{format_duration(budget.window_seconds)}, {budget.in_all} of "
@@ -75,7 +79,14 @@ def _fold(drains: Sequence[DrainStatus]) -> list[list[DrainStatus]]:
 
     def entry(drain: DrainStatus, with_serials: bool) -> object:
         tried = tuple((each.action, each.status, each.message) for each in drain.repairs)
-        return drain.status, drain.reason, drain.note, tried, _describe_parts(drain, with_serials)
+        return (
+            drain.status,
+            drain.reason,
+            drain.note,
+            drain.remedy,
+            tried,
+            _describe_parts(drain, with_serials),
+        )
 
     counts = Counter(entry(drain, False) for drain in drains)
     groups = defaultdict(list)
@@ -86,7 +97,7 @@ def _fold(drains: Sequence[DrainStatus]) -> list[list[DrainStatus]]:
 
 def _show_entry(drains: Sequence[DrainStatus]) -> None:
     oldest = drains[0]
-    status = DRAIN_STATUS_NAMES.get(oldest.status, oldest.status)
+    status = oldest.label
     note = f" ({oldest.note})"
     age = f", first seen {format_age(oldest.first_seen)}" if oldest.first_seen else ""
     nodes = hostlist.fold(drain.node for drain in drains)
@@ -99,6 +110,7 @@ def _show_entry(drains: Sequence[DrainStatus]) -> None:
         [
             ("Part", _describe_parts(oldest, with_serials=len(drains) == 1)),
             ("Reason", oldest.reason),
+            ("Fix", oldest.remedy),
             ("Tried", describe_repairs(oldest.repairs)),
         ]
     )
@@ -109,24 +121,46 @@ def _describe_parts(drain: DrainStatus, with_serials: bool) -> str:
 
 
 @click.command()
-@click.argument("name", required=False)
-@options.limit(50, "entries")
+@click.argument("nodes", metavar="[LIST]", required=False)
+@click.option("--since", type=options.SPAN, help="Show every entry of this long, such as 14d.")
+@click.option("--kind", type=click.Choice(get_args(AuditKind)), help="Show only this kind.")
+@click.option(
+    "--limit",
+    type=click.IntRange(1, PAGE_SIZE),
+    metavar="N",
+    help=f"How many entries to show.  [default: {LATEST_ENTRIES}, or all with --since]",
+)
 @options.server
 @options.as_json
-def audit(name: str | None, limit: int, server: str | None, as_json: bool) -> None:
+def audit(
+    nodes: str | None,
+    since: int | None,
+    kind: str | None,
+    limit: int | None,
+    server: str | None,
+    as_json: bool,
+) -> None:
     """Show the latest state changes, drains and operator actions.
 
-    With NAME, it shows only that node's entries. A reader's token is enough.
+    With a host list, it shows only those nodes' entries. A reader's token is enough.
     """
+    start = since and (datetime.now(timezone.utc) - timedelta(seconds=since)).isoformat()
+    given = {"node": nodes, "kind": kind, "since": start}
+    filters = {name: value for name, value in given.items() if value}
     with connect(server) as client:
-        question = {"limit": limit} | ({"node": one_node(client, name)} if name else {})
-        page = client.ask(AuditPage, "GET", "audit", params=question)
+        if nodes:
+            refuse_misspelt(client, nodes)
+        if since and not limit:
+            page = client.get_all_pages(AuditPage, "audit", "audit", limit=PAGE_SIZE, **filters)
+        else:
+            latest = {"limit": limit or LATEST_ENTRIES}
+            page = client.ask(AuditPage, "GET", "audit", params=filters | latest)
     print_answer(page, as_json, _show_audit)
 
 
 def _show_audit(page: AuditPage) -> None:
     if not page.audit:
-        say("The audit log has no entries.")
+        say("The audit log has no such entry.")
         return
     rows = table("TIME", "NODE", "KIND", "BY", "WHAT")
     for entry in reversed(page.audit):
@@ -134,3 +168,5 @@ def _show_audit(page: AuditPage) -> None:
         action = f" [{entry.action}]" if entry.action not in (None, "none") else ""
         rows.add_row(time, entry.node or "", entry.kind, entry.actor, entry.message + action)
     say(rows)
+    if page.next:
+        say(f"These are the latest {len(page.audit):,}. For earlier ones, give --since or --limit.")

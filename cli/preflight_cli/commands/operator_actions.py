@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from preflight.model import hostlist
-from preflight.model.api import NodeDetail, OperationResult
+from preflight.model.api import ActionResult, OperationResult
 from preflight.model.errors import PreflightError
 from preflight_agent.reporting.client import NotFoundError
 from preflight_cli import options
@@ -20,15 +20,6 @@ from preflight_cli.views.console import say
 HELP_SECTION = "manage", 30
 
 MAX_NODES = 4096
-OUTCOMES = {
-    "block": "Blocked",
-    "release": "Recorded the release of",
-    "rebaseline": "Reset the baselines of",
-    "retest": "Requested a benchmark of",
-    "retire": "Retired",
-    "silence": "Added a silence on",
-    "lift": "Lifted the silence on",
-}
 
 reason = click.option(
     "--reason", metavar="TEXT", default="", help="Why, for the audit log and the drain reason."
@@ -105,7 +96,7 @@ def retire(reason: str, **target: Any) -> None:
 @click.command()
 @_on_nodes
 @click.option(
-    "--check", metavar="ID", help="The check to silence, or a pattern like 'gpu.*'.  [default: all]"
+    "--check", metavar="ID", help="A check or metric, or a pattern like 'gpu.*'.  [default: all]"
 )
 @click.option("--for", "span", type=options.SPAN, help="How long, such as 90m, 4h or 2d.")
 @click.option(
@@ -153,14 +144,16 @@ def _act(
                 raise PreflightError(f"the list names {len(names):,} nodes; {limit}")
             for name in names:
                 try:
-                    done.append(client.ask(NodeDetail, method, f"nodes/{name}/{action}", **request))
+                    done.append(
+                        client.ask(ActionResult, method, f"nodes/{name}/{action}", **request)
+                    )
                 except NotFoundError:
                     unknown.append(name)
     finally:  # so that what was done is known, even if the server goes away halfway
         if done and as_json:
             click.echo(OperationResult(nodes=done).model_dump_json(indent=2))
         elif done:
-            _show_outcome(action if method == "POST" else "lift", done)
+            _show_outcome(action, done)
     if new := hostlist.fold(node.name for node in done if node.name in matched.unknown):
         note = "matches no node, and has never reported; it is blocked in case it ever reports"
         click.echo(f"preflight: {new} {note}", err=True)
@@ -170,19 +163,11 @@ def _act(
         raise PreflightError(f"{hostlist.fold(unknown)} matches no node; {hint}")
 
 
-def _show_outcome(action: str, nodes: Sequence[NodeDetail]) -> None:
-    say(f"{OUTCOMES[action]} {hostlist.fold(node.name for node in nodes)}.")
-    faulty = [node.name for node in nodes if any(p.drain == "fault" for p in node.problems)]
-    if action == "release" and faulty:
-        say(f"{hostlist.fold(faulty)} will return to service when the failed test passes.")
+def _show_outcome(action: str, nodes: Sequence[ActionResult]) -> None:
+    nodes_by_outcome = defaultdict(list)
+    for node in nodes:
+        nodes_by_outcome[node.outcome].append(node.name)
+    for outcome, names in nodes_by_outcome.items():
+        say(f"{hostlist.fold(names)}: {outcome}.")
     # After a release, the usual advice to run `release` would look as if it had failed.
     show_decisions({node.name: node for node in nodes}, with_advice=action != "release")
-    nodes_by_note = defaultdict(list)
-    for node in nodes:
-        notes = [f"{silence.check} is {silence}" for silence in node.silences]
-        if node.retest:
-            notes.append("a benchmark will run when the node is idle")
-        for note in notes:
-            nodes_by_note[note].append(node.name)
-    for note, names in nodes_by_note.items():
-        say(f"{hostlist.fold(names)}: {note}")

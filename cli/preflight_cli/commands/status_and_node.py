@@ -12,7 +12,12 @@ from preflight.model.problems import STATES, Problem
 from preflight.model.units import format_age, format_count, format_number
 from preflight_cli import options
 from preflight_cli.client import connect, one_node
-from preflight_cli.views.answers import describe_drain, describe_repairs, show_decisions
+from preflight_cli.views.answers import (
+    describe_drain,
+    describe_repairs,
+    show_decisions,
+    unless_enforced,
+)
 from preflight_cli.views.console import badge, print_answer, say, say_labelled, say_table
 from preflight_cli.views.report import advice, show_findings
 
@@ -41,9 +46,11 @@ def _show_fleet(page: NodePage) -> None:
     say(f"{format_count(len(page.nodes), 'node')}: {tally}. {fit:,} can take a job.")
     say(_describe_coverage(page.nodes))
     if page.mode == "observe":
-        say("Observe mode: jobs start even on blocked nodes.")
+        say(f"Observe mode: jobs start even on blocked nodes{unless_enforced(page.enforce)}.")
     if page.budget_tripped:
         say("The drain budget has tripped, so no more nodes are drained. See `preflight drains`.")
+    if page.scheduler_error:
+        say(f"Nodes cannot be drained or undrained: {page.scheduler_error}")
     show_decisions({node.name: node for node in page.nodes})
 
 

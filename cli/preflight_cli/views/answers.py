@@ -1,7 +1,7 @@
 """Prints the parts of the server's answers that commands share: node states and evidence."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from preflight.model import hostlist
 from preflight.model.api import AdmissionDecision, DrainStatus, NodeSummary
@@ -13,8 +13,6 @@ from preflight.model.units import format_age, to_datetime
 from preflight_cli.views.console import badge, say_section, say_table
 
 SHOWN_REASONS = 3
-
-DRAIN_STATUS_NAMES = {"undrained": "not drained", "probation": "on probation"}
 
 
 def show_decisions(decisions: Mapping[str, AdmissionDecision], with_advice: bool = True) -> None:
@@ -52,9 +50,14 @@ def _recovery_steps(node: NodeSummary, with_advice: bool) -> list[str]:
     return lines
 
 
+def unless_enforced(checks: Sequence[str]) -> str:
+    """Return the clause that names the exceptions to observe mode, if there are any."""
+    return f", unless the failed check is one of {', '.join(checks)}" if checks else ""
+
+
 def describe_drain(drain: DrainStatus) -> str:
     """Return a drain's status, with its note."""
-    return f"{DRAIN_STATUS_NAMES.get(drain.status, drain.status)} ({drain.note})"
+    return f"{drain.label} ({drain.note})"
 
 
 def describe_repairs(repairs: Iterable[RepairAttempt]) -> str:

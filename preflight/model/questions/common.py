@@ -9,6 +9,7 @@ from pydantic import Field
 from preflight.model import hostlist
 from preflight.model.base_record import FailFast, Record, clip
 from preflight.model.errors import PreflightError
+from preflight.model.placement import parse_nodes
 from preflight.model.units import to_datetime
 
 MAX_LIST_CHARACTERS = 200
@@ -28,7 +29,7 @@ class NotOnRecordError(QuestionError):
 def expand_host_list(nodes: str | list[str], field: str = "nodes") -> list[str]:
     """Expand the host list that a request has in `field`."""
     try:
-        return hostlist.expand(nodes if isinstance(nodes, str) else ",".join(nodes))
+        return parse_nodes(nodes if isinstance(nodes, str) else ",".join(nodes))
     except PreflightError as error:
         raise QuestionError(f"{field}: {error}") from error
 

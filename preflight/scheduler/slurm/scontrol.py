@@ -61,7 +61,9 @@ class Scontrol:
             cause = f"{Path(self.path).name} did not answer within {self.timeout:g} s"
             raise SchedulerError(cause, is_unavailable=True) from error
         if process.returncode:
-            cause = clip(process.stderr or process.stdout[-200:])
+            cause = (
+                clip(process.stderr or process.stdout[-200:]) or f"exit code {process.returncode}"
+            )
             if _DENIED.search(cause):
                 cause += "; run as root, SlurmUser or a Slurm administrator"
             raise SchedulerError(f"{Path(self.path).name} failed: {cause}")

@@ -3,6 +3,8 @@
 from collections.abc import Collection
 from functools import partial
 
+from sqlalchemy import Connection
+
 from preflight.model import hostlist
 from preflight.model.api import BudgetStatus, DrainPage, DrainStatus
 from preflight.model.problems import Problem, main_problem
@@ -27,11 +29,12 @@ def load_drain_page(fleet: Fleet, after: str, limit: int) -> DrainPage:
         budget = load_budget(connection, settings, wall_time)
         records = node_status.load_open_or_on_probation(connection, wall_time, after, limit + 1)
         listed = list(records.items())
-        error = load_scheduler_error(connection, wall_time) if settings.scheduler else None
-    statuses = (describe_drain(*node, wall_time, settings) for node in listed[:limit])
+        error = scheduler_error(fleet, connection)
+    statuses = (describe_drain(*node, wall_time, settings, error) for node in listed[:limit])
     return DrainPage(
         time=to_datetime(wall_time),
         mode=settings.mode,
+        enforce=list(settings.enforce),
         reconciles=bool(settings.scheduler),
         scheduler=settings.scheduler,
         slurm_trouble=error,
@@ -47,6 +50,11 @@ def load_drain_page(fleet: Fleet, after: str, limit: int) -> DrainPage:
         drains=[status for status in statuses if status],
         next=listed[limit - 1][0] if listed[limit:] else None,
     )
+
+
+def scheduler_error(fleet: Fleet, connection: Connection) -> str | None:
+    """Return why the server cannot drain nodes just now, if it is meant to."""
+    return load_scheduler_error(connection, fleet.clock()) if fleet.settings.scheduler else None
 
 
 def has_budget_tripped(fleet: Fleet) -> bool:
@@ -89,9 +97,9 @@ def reset_budget(fleet: Fleet, actor: str) -> None:
 
 
 def describe_drain(
-    name: str, record: NodeRecord, wall_time: float, settings: Settings
+    name: str, record: NodeRecord, wall_time: float, settings: Settings, error: str | None = None
 ) -> DrainStatus | None:
-    """Describe a node's drain, pending drain or probation.
+    """Describe a node's drain, pending drain or probation. `error` is the scheduler's.
 
     Return None for a node that is simply in service, or is retired and gone from the scheduler.
     """
@@ -106,13 +114,20 @@ def describe_drain(
         first_seen=to_datetime(min(starts)) if starts else None,
         relapses=state.relapses,
         action=main.action if main else "inspect" if state.awaits_inspection else "none",
+        remedy=main.remedy if main else "",
         parts=list(parts)[:MAX_LISTED_PARTS],
         repairs=list(state.repairs),
     )
     if cause and cause.code == "retired" and state.obstacle == "not-in-slurm":
         return None
-    if drain := state.drain:
+    drain = state.drain
+    is_wanted = cause and cause.drain != "benchmark" and is_enforced(cause.check, settings)
+    if error and cause and is_wanted and not (drain and drain.is_in_slurm):
+        return describe(status="undrained", reason=drain_reason(cause), note=error)
+    if drain:
         note = recovery_steps(state, drain, record.assessment, wall_time, settings)
+        if error and not cause:
+            note = f"it cannot return to service: {error}"
         status, since = "held" if drain.is_temporary else "drained", to_datetime(drain.since)
         return describe(status=status, reason=drain.reason, note=note, since=since)
     if cause and cause.drain != "benchmark" and (cause.drain != "retest" or state.obstacle):

@@ -1,13 +1,19 @@
 """The drain budget, the list of drained nodes, and the audit log."""
 
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
-from fastapi import Depends
+from fastapi import Depends, Query
+from pydantic import AwareDatetime
 
-from preflight.model.api import AuditPage, DrainPage
+from preflight.model.api import AuditKind, AuditPage, DrainPage
 from preflight.model.settings import Mode
-from preflight_server.draining.overview import has_budget_tripped, load_drain_page, reset_budget
-from preflight_server.features.nodes import PART
+from preflight_server.draining.overview import (
+    has_budget_tripped,
+    load_drain_page,
+    reset_budget,
+    scheduler_error,
+)
+from preflight_server.features.nodes import PART, resolve_names
 from preflight_server.features.operator_actions import NO_REMARK, Remark
 from preflight_server.http.auth import BearerDep, FleetDep, operators_only, readers_only
 from preflight_server.http.openapi import DRAIN, ENFORCING, REASON, TIME
@@ -28,11 +34,12 @@ router = FeatureRouter(DRAINS)
 
 
 class Notices(NamedTuple):
-    """The notices at the top of every page: the mode, a tripped budget and simulated nodes."""
+    """The notices at the top of every page: the mode, what stops drains, and simulated nodes."""
 
     mode: Mode
     enforced: list[str]  # the checks that are enforced even in observe mode
     is_budget_tripped: bool
+    scheduler_error: str | None
     nodes: int
     simulated_nodes: int
 
@@ -55,13 +62,17 @@ def reset_drains(fleet: FleetDep, bearer: BearerDep, remark: Remark = NO_REMARK)
 @router.get("/audit", dependencies=[Depends(readers_only)])
 def list_audit(
     fleet: FleetDep,
-    node: OptionalNodeName = None,
+    node: Annotated[str | None, Query(description="A node's name, or a host list.")] = None,
     limit: PageLimit = 100,
     cursor: PageCursor = None,
+    kind: AuditKind | None = None,
+    since: AwareDatetime | None = None,
 ) -> AuditPage:
     """List changes of state, drains, alerts and operators' actions, newest first."""
+    names = None if node is None else resolve_names(fleet, node, "node")
+    start = since.timestamp() if since else None
     with fleet.database.read() as connection:
-        return audit.load_page(connection, node, limit, before=cursor)
+        return audit.load_page(connection, names, limit, cursor, kind, start)
 
 
 def load_work_list(fleet: Fleet) -> DrainPage:
@@ -73,8 +84,9 @@ def load_notices(fleet: Fleet) -> Notices:
     """Return the notices for the top of a page."""
     with fleet.database.read() as connection:
         nodes, simulated = node_status.count_simulated(connection)
+        error = scheduler_error(fleet, connection)
     mode, enforced = fleet.settings.mode, list(fleet.settings.enforce)
-    return Notices(mode, enforced, has_budget_tripped(fleet), nodes, simulated)
+    return Notices(mode, enforced, has_budget_tripped(fleet), error, nodes, simulated)
 
 
 _BUDGET = {

@@ -48,6 +48,12 @@ def build_evidence(fleet: Fleet, node: str, snapshot_id: UUID | None = None) -> 
     return _prepend_file(HISTORY_FILE, history.encode(), wall_time, archive)
 
 
+def nodes_with_snapshots(fleet: Fleet) -> set[str]:
+    """Return the nodes of which any snapshot is stored."""
+    with fleet.database.read() as connection:
+        return snapshots.load_nodes(connection)
+
+
 def _prepend_file(name: str, content: bytes, time: float, archive: bytes) -> bytes:
     """Add a file to a .tar.gz archive without decompressing that, since it came from a node.
 

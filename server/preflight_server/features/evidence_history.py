@@ -40,7 +40,7 @@ def describe_history(
         (_time(f.began_at), _time(f.ended_at), f.node, f.serial or "-", f.why)
         for f in part_records.load_faults(connection, node, serials)
     )
-    entries = audit.load_page(connection, node, part_records.MAX_ROWS, None).audit
+    entries = audit.load_page(connection, [node], part_records.MAX_ROWS, None).audit
     lines = [
         f"Evidence of a fault on {node}" + (" (SIMULATED)" if snapshot.simulated else ""),
         f"Written at {_time(wall_time)}. All times are in UTC.",

@@ -27,7 +27,7 @@ from preflight.policy.drain_budget import DrainBudget
 from preflight.policy.enforcement import known_checks
 from preflight.version import __version__
 from preflight_server.draining.decisions import load_budget
-from preflight_server.draining.overview import describe_drain
+from preflight_server.draining.overview import describe_drain, scheduler_error
 from preflight_server.draining.reconciler import SCHEDULER_CONTACT_KEY, SchedulerContact
 from preflight_server.features.comparisons import load_straggler_analysis
 from preflight_server.features.nodes import map_verdicts, node_names, overdue_nodes
@@ -85,6 +85,7 @@ class FleetGauges:
         fleet, settings, now = self._fleet, self._fleet.settings, self._fleet.clock()
         with fleet.database.read() as connection:
             contact = singletons.load(connection, SCHEDULER_CONTACT_KEY, SchedulerContact)
+            error = scheduler_error(fleet, connection)
             is_just_read = bool(settings.scheduler) and contact.is_working(now)
             deleted = nodes.deleted_names(connection, now - settings.silent_after, is_just_read)
             states = node_status.count_by_state(connection, without=deleted)
@@ -99,7 +100,7 @@ class FleetGauges:
         coverage = {"recent": sum(states.values()) - overdue, "overdue": overdue}
         yield _labelled_gauge("benchmark_coverage", "Nodes by last benchmark", "status", coverage)
 
-        described = (describe_drain(*entry, now, settings) for entry in open_records.items())
+        described = (describe_drain(*entry, now, settings, error) for entry in open_records.items())
         statuses = Counter(str(drain.status) for drain in described if drain)
         drains = {status: statuses[status] for status in ("drained", "held", "undrained")}
         yield _labelled_gauge("drains", "Nodes by status in `preflight drains`", "status", drains)

@@ -13,6 +13,7 @@ from preflight.model.api import HistoryPage, JobPage, MatchedNames, NodeDetail, 
 from preflight.model.base_record import MAX_TEXT, Record, clip
 from preflight.model.comparisons import Straggler
 from preflight.model.errors import PreflightError
+from preflight.model.operator_overrides import Silence
 from preflight.model.problems import Problem
 from preflight.model.questions.common import HostList, QuestionError, expand_host_list
 from preflight.model.report import Finding, Inventory, Report, Status, benchmark_check_id
@@ -23,7 +24,7 @@ from preflight.policy.node_evidence import Evidence, all_findings
 from preflight.policy.recovery import wants_retest
 from preflight.policy.verdict import NodeVerdict
 from preflight.scheduler.topology import Switches
-from preflight_server.draining.overview import describe_drain, has_budget_tripped
+from preflight_server.draining.overview import describe_drain, has_budget_tripped, scheduler_error
 from preflight_server.http.auth import FleetDep, readers_only
 from preflight_server.http.openapi import BLOCKED, DRAIN, FINDING, REPORT, TIME
 from preflight_server.http.routing import (
@@ -70,6 +71,11 @@ class NodeView(NamedTuple):
         """Return whether the node has stopped reporting."""
         return any(problem.code == "silent" for problem in self.problems)
 
+    def is_covering(self, silence: Silence) -> bool:
+        """Return whether a silence is keeping any problem from blocking the node."""
+        symptoms = (symptom for problem in self.problems for symptom in problem.unmerged)
+        return any(symptom.silence and symptom.matches(silence.check) for symptom in symptoms)
+
 
 @router.post("/hostlist")
 def match_names(fleet: FleetDep, request: TypedNames) -> MatchedNames:
@@ -84,9 +90,13 @@ def list_nodes(
     """List the nodes that have reported, are blocked or are in the scheduler, unless retired."""
     names = node_names(fleet, after=cursor or "", limit=limit + 1)
     next_cursor = names[limit - 1] if names[limit:] else None
+    with fleet.database.read() as connection:
+        error = scheduler_error(fleet, connection)
     return NodePage(
         mode=fleet.settings.mode,
+        enforce=list(fleet.settings.enforce),
         budget_tripped=has_budget_tripped(fleet),
+        scheduler_error=error,
         nodes=list(node_details(fleet, names[:limit])),
         next=next_cursor,
     )
@@ -161,6 +171,12 @@ def match_known_nodes(fleet: Fleet, typed: list[str], field: str) -> MatchedName
     return MatchedNames(nodes=matched.nodes, unknown=matched.unknown)
 
 
+def resolve_names(fleet: Fleet, typed: str, field: str) -> list[str]:
+    """Return the nodes that a typed host list names, with those that are not on record."""
+    matched = match_known_nodes(fleet, expand_host_list(typed, field), field)
+    return [*matched.nodes, *matched.unknown]
+
+
 def is_known(fleet: Fleet, name: str) -> bool:
     """Return whether the node is on record."""
     with fleet.database.read() as connection:
@@ -231,6 +247,7 @@ def _load_details(
         node_status.load(connection, names),
     )
     suspects_by_node = cohort_results.load_suspects(connection, names)
+    error = scheduler_error(fleet, connection)
     for name, stored in nodes.load(connection, names).items():
         evidence, suspects, record = stored.evidence, suspects_by_node[name], records[name]
         verdict = record.verdict(evidence.heard_at, now, wall_time, settings).brief()
@@ -253,7 +270,7 @@ def _load_details(
             findings=evidence.findings,
             stragglers=[suspect for suspect in suspects if isinstance(suspect, Straggler)],
             retest=evidence.overrides.wants_retest or needs_retest,
-            drain=describe_drain(name, record, wall_time, settings),
+            drain=describe_drain(name, record, wall_time, settings, error),
             silences=list(evidence.overrides.silences),
             retired=evidence.overrides.is_retired,
         )
@@ -293,21 +310,21 @@ _PROBLEM |= {field: FINDING[field] for field in ("check", "component", "message"
 _NODE = BLOCKED | {"name": "n007", "last_report": TIME, "hardware": "8 x MI300X"}
 _NODE |= {"problems": [_PROBLEM]}
 _JOB = {"job": "4121", "event": "refused", "time": TIME, "node": "n007", "received": TIME}
+NODE_DETAIL = _NODE | {
+    "results": [],
+    "inventory": {"gpus": [{"pci": "0000:05:00.0", "model": "MI300X"}]},
+    "findings": [FINDING],
+    "stragglers": [],
+    "retest": False,
+    "drain": DRAIN,
+    "silences": [],
+    "retired": False,
+}
 router.examples = {
     TypedNames: {"nodes": "N007,n8"},
     MatchedNames: {"nodes": ["n007"], "unknown": {"n8": "n008"}},
     NodePage: {"mode": "enforce", "budget_tripped": False, "nodes": [_NODE], "next": "n007"},
-    NodeDetail: {
-        **_NODE,
-        "results": [],
-        "inventory": {"gpus": [{"pci": "0000:05:00.0", "model": "MI300X"}]},
-        "findings": [FINDING],
-        "stragglers": [],
-        "retest": False,
-        "drain": DRAIN,
-        "silences": [],
-        "retired": False,
-    },
+    NodeDetail: NODE_DETAIL,
     HistoryPage: {"history": [{"received": TIME, "report": REPORT}], "next": 1207},
     JobPage: {"jobs": [_JOB], "next": None},
 }

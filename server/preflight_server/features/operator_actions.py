@@ -1,17 +1,25 @@
-"""Operators' actions on a node. Each route answers with the node's new state."""
+"""Operators' actions on a node. Each route answers with what it did, and the node's new state."""
 
 from typing import Annotated
 
 from fastapi import Depends, HTTPException, Query
-from pydantic import AfterValidator, AwareDatetime, Field
+from pydantic import AwareDatetime, Field
 
 from preflight.model import hostlist
-from preflight.model.api import NodeDetail
+from preflight.model.api import ActionResult, NodeDetail
 from preflight.model.base_record import Label, Record
+from preflight.model.benchmarks import BENCHMARKS
 from preflight.model.operator_overrides import Block, Silence
 from preflight.model.units import to_datetime
+from preflight.policy.action_outcomes import Outcome
 from preflight.policy.enforcement import validate_check_pattern
-from preflight_server.features.nodes import is_known, match_known_nodes, node_detail
+from preflight_server.features.nodes import (
+    NODE_DETAIL,
+    is_known,
+    load_verdicts,
+    match_known_nodes,
+    node_detail,
+)
 from preflight_server.http.auth import BearerDep, FleetDep, operators_only
 from preflight_server.http.routing import API_PREFIX, FeatureRouter, NodeNameParam, Tag
 from preflight_server.ingest.operator_actions import OperatorActions, OverrideLimitError
@@ -47,7 +55,7 @@ class SilenceRequest(Record):
 
     owner: Person = Field(description="Who is responsible for the silence.")
     until: AwareDatetime = Field(description="When the silence ends.")
-    check: Annotated[str, AfterValidator(validate_check_pattern)] = "*"
+    check: Label = Field("*", description="A check's id, a metric, or a pattern such as `gpu.*`.")
     reason: Label = ""
 
 
@@ -83,64 +91,60 @@ NO_REMARK, NOT_FORCED = Remark(), ForceableRemark()
 
 
 @router.post("/block")
-def block_node(operator: OnAnyNode, remark: Remark = NO_REMARK) -> NodeDetail:
+def block_node(operator: OnAnyNode, remark: Remark = NO_REMARK) -> ActionResult:
     """Block a node until it is released, even if it has never reported. Earlier blocks remain."""
     _refuse_if_misspelt(operator.fleet, operator.name)
     return _block(operator, remark, is_retirement=False)
 
 
 @router.post("/retire")
-def retire_node(operator: OnKnownNode, remark: Remark = NO_REMARK) -> NodeDetail:
+def retire_node(operator: OnKnownNode, remark: Remark = NO_REMARK) -> ActionResult:
     """Block a node, and leave it out of lists, comparisons and the budget. Its history is kept."""
     return _block(operator, remark, is_retirement=True)
 
 
 @router.post("/release")
-def release_node(operator: OnKnownNode, remark: ForceableRemark = NOT_FORCED) -> NodeDetail:
+def release_node(operator: OnKnownNode, remark: ForceableRemark = NOT_FORCED) -> ActionResult:
     """Lift a node's blocks, and return it to service once it passes the tests that it failed.
 
     With `force`, it returns untested.
     """
-    operator.named(remark.by).release(remark.reason, remark.force)
-    return node_detail(operator.fleet, operator.name)
+    return _result(operator, operator.named(remark.by).release(remark.reason, remark.force))
 
 
 @router.post("/rebaseline")
-def rebaseline_node(operator: OnKnownNode, remark: ForceableRemark = NOT_FORCED) -> NodeDetail:
+def rebaseline_node(operator: OnKnownNode, remark: ForceableRemark = NOT_FORCED) -> ActionResult:
     """Accept a node's present speeds as its baselines. `force` also accepts missing parts."""
-    operator.named(remark.by).rebaseline(remark.reason, remark.force)
-    return node_detail(operator.fleet, operator.name)
+    return _result(operator, operator.named(remark.by).rebaseline(remark.reason, remark.force))
 
 
 @router.post("/retest")
-def retest_node(operator: OnKnownNode, remark: Remark = NO_REMARK) -> NodeDetail:
+def retest_node(operator: OnKnownNode, remark: Remark = NO_REMARK) -> ActionResult:
     """Ask a node's agent to run the benchmarks when the node is next idle."""
-    operator.named(remark.by).retest()
-    return node_detail(operator.fleet, operator.name)
+    return _result(operator, operator.named(remark.by).retest())
 
 
 @router.post("/silence")
-def silence_node(operator: OnKnownNode, request: SilenceRequest) -> NodeDetail:
+def silence_node(operator: OnKnownNode, request: SilenceRequest) -> ActionResult:
     """Silence checks on a node until a given time.
 
     Their failures then leave the node `degraded` rather than `blocked`.
     """
+    validate_cause(operator, request.check)
     seconds = request.until.timestamp() - operator.fleet.clock()
     if not 0 < seconds <= MAX_SILENCE_DAYS * 86400:
         raise HTTPException(422, f"until: must be within the next {MAX_SILENCE_DAYS} days")
     silence = Silence(**dict(request) | {"until": to_datetime(request.until.timestamp())})
     try:
-        operator.named(request.owner).silence(silence)
+        return _result(operator, operator.named(request.owner).silence(silence))
     except OverrideLimitError as error:
         raise HTTPException(422, str(error)) from error
-    return node_detail(operator.fleet, operator.name)
 
 
 @router.delete("/silence")
-def lift_silence(operator: OnKnownNode, check: Label | None = None) -> NodeDetail:
+def lift_silence(operator: OnKnownNode, check: Label | None = None) -> ActionResult:
     """End a node's silence of one check or pattern, or all of its silences if none is given."""
-    operator.lift_silence(check)
-    return node_detail(operator.fleet, operator.name)
+    return _result(operator, operator.lift_silence(check))
 
 
 @router.put("/trial")
@@ -162,16 +166,31 @@ def end_maintenance(operator: OnAnyNode) -> NodeDetail:
     return node_detail(operator.fleet, operator.name)
 
 
-def _block(operator: OperatorActions, remark: Remark, is_retirement: bool) -> NodeDetail:
+def _block(operator: OperatorActions, remark: Remark, is_retirement: bool) -> ActionResult:
     block = Block(by=remark.by or "an operator", reason=remark.reason, is_retirement=is_retirement)
     try:
-        operator.named(remark.by).block(block)
+        return _result(operator, operator.named(remark.by).block(block))
     except OverrideLimitError as error:
         raise HTTPException(422, str(error)) from error
-    return node_detail(operator.fleet, operator.name)
+
+
+def validate_cause(operator: OperatorActions, pattern: str) -> None:
+    """Refuse a pattern that matches no check, no benchmark's metric and no problem of the node."""
+    verdict = load_verdicts(operator.fleet, [operator.name])[operator.name]
+    if not any(problem.matches(pattern) for problem in verdict.unmerged):
+        try:
+            validate_check_pattern(pattern, (m for b in BENCHMARKS.values() for m in b.metrics))
+        except ValueError as error:
+            raise HTTPException(422, f"check: {error}") from error
+
+
+def _result(operator: OperatorActions, outcome: Outcome) -> ActionResult:
+    node = dict(node_detail(operator.fleet, operator.name))
+    return ActionResult(**node, outcome=outcome.message, has_effect=outcome.has_effect)
 
 
 router.examples = {
+    ActionResult: NODE_DETAIL | {"outcome": "blocked until it is released", "has_effect": True},
     Remark: {"by": "alice", "reason": "cable replaced"},
     ForceableRemark: {"by": "alice", "reason": "cable replaced", "force": False},
     SilenceRequest: {"owner": "alice", "until": "2027-02-01T00:00:00Z", "check": "rdma.link"},

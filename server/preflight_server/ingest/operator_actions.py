@@ -8,6 +8,8 @@ from sqlalchemy import Connection
 
 from preflight.model.operator_overrides import MAX_BLOCKS, MAX_SILENCES, Block, Overrides, Silence
 from preflight.model.units import format_duration
+from preflight.policy import action_outcomes
+from preflight.policy.action_outcomes import Outcome
 from preflight.policy.drain_state import DrainState
 from preflight.policy.node_evidence import (
     Evidence,
@@ -23,6 +25,8 @@ from preflight_server.ingest.status_updates import update_status
 from preflight_server.store import audit, node_status, nodes, part_history
 from preflight_server.store.cohorts import members
 
+REPEAT_SECONDS = 60
+
 
 class OverrideLimitError(Exception):
     """The node already has the maximum number of blocks or silences."""
@@ -33,9 +37,11 @@ class _NodeEdit:
     """The loaded records of a node, which an action changes before they are saved."""
 
     connection: Connection
-    assessment: Assessment
+    before: Assessment
+    after: Assessment  # once the action has been saved
     evidence: Evidence
     drain_state: DrainState
+    is_logged: bool = True
 
     def set_overrides(self, overrides: Overrides) -> None:
         """Replace the operator overrides in the evidence."""
@@ -54,7 +60,7 @@ class OperatorActions:
         """Return a copy that logs its actions under this person's name as well as the token."""
         return replace(self, actor=audit.format_actor(person, self.actor))
 
-    def block(self, block: Block) -> None:
+    def block(self, block: Block) -> Outcome:
         """Block or retire the node until it is released."""
         with self._editing(str(block)) as node:
             node.set_overrides(node.evidence.overrides.with_block(block))
@@ -63,21 +69,24 @@ class OperatorActions:
             node.drain_state = node.drain_state.with_changes(is_released=False)
             if block.is_retirement:
                 members.retire(node.connection, self.name)
+        return Outcome(f"{'retired' if block.is_retirement else 'blocked'} until it is released")
 
-    def release(self, reason: str, force: bool = False) -> None:
+    def release(self, reason: str, force: bool = False) -> Outcome:
         """Let the node return once its failed tests pass, or with `force`, at once."""
         with self._editing("released by force, untested" if force else "released", reason) as node:
+            was_drained = node.drain_state.drain is not None
             node.evidence = force_release(node.evidence) if force else release(node.evidence)
             node.drain_state = node.drain_state.released()
-            faults = (fault for fault in node.assessment.faults if fault.code != "fabric")
+            faults = (fault for fault in node.before.faults if fault.code != "fabric")
             if any(is_benchmark(fault.check) or fault.wants_retest for fault in faults):
                 node.set_overrides(node.evidence.overrides.with_changes(wants_retest=True))
             if force:
                 state = node.drain_state.with_changes(failures={})
                 node.drain_state = state.with_drain(required=(), benchmark_before_restart=None)
                 members.clear_suspects(node.connection, self.name)
+        return action_outcomes.of_release(node.before, node.after, was_drained, force)
 
-    def rebaseline(self, reason: str, force: bool = False) -> None:
+    def rebaseline(self, reason: str, force: bool = False) -> Outcome:
         """Accept the present speeds as normal, and with `force`, the loss of missing parts."""
         action = "rebaselined, accepting any missing parts" if force else "rebaselined"
         with self._editing(action, reason) as node:
@@ -86,24 +95,32 @@ class OperatorActions:
                 before, node.evidence = node.evidence, accept_missing_parts(node.evidence)
                 removed = removed_parts(before, node.evidence)
                 members.remove_devices(node.connection, self.name, removed)
+        return action_outcomes.of_rebaseline(node.before, node.after)
 
-    def retest(self) -> None:
+    def retest(self) -> Outcome:
         """Request a benchmark for when the node is next idle."""
         with self._editing("asked for a retest") as node:
             node.set_overrides(node.evidence.overrides.with_changes(wants_retest=True))
+        return action_outcomes.of_retest(node.after)
 
-    def silence(self, silence: Silence) -> None:
+    def silence(self, silence: Silence) -> Outcome:
         """Add a silence, replacing any of the same check."""
         with self._editing(f"{silence.check} {silence}", silence.reason) as node:
             others = node.evidence.overrides.without_silence(silence.check)
             if len(others.silences) >= MAX_SILENCES:
                 raise OverrideLimitError(f"check: a node can have at most {MAX_SILENCES} silences")
             node.set_overrides(others.with_changes(silences=(*others.silences, silence)))
+        is_drained = node.drain_state.drain is not None
+        return action_outcomes.of_silence(silence, node.before, node.after, is_drained)
 
-    def lift_silence(self, check: str | None) -> None:
+    def lift_silence(self, check: str | None) -> Outcome:
         """End the silence of one check or pattern, or with None, all of them."""
         with self._editing(f"lifted the silence of {check or 'every check'}") as node:
+            active = node.evidence.overrides.at(self.fleet.clock()).silences
+            lifted = [silence.check for silence in active if check in (None, silence.check)]
             node.set_overrides(node.evidence.overrides.without_silence(check))
+            node.is_logged = bool(lifted)
+        return action_outcomes.of_lift(lifted, active)
 
     def set_maintenance(self, seconds: float) -> None:
         """Start a maintenance window, in which the node is not drained. 0 seconds ends it."""
@@ -114,16 +131,25 @@ class OperatorActions:
 
     @contextmanager
     def _editing(self, action: str, reason: str = "") -> Iterator[_NodeEdit]:
-        """Yield the node's records, then save them, log the action and update the node's status."""
+        """Yield the node's records, then save them, log the action and update the node's status.
+
+        An action that is sent twice, as by a double click or a retry, is logged once.
+        """
         name, now = self.name, self.fleet.clock()
+        message = f"{action}: {reason}" if reason else action
         with self.fleet.database.write() as connection:
             stored = nodes.load(connection, [name])[name]
             record = node_status.load(connection, [name])[name]
-            edit = _NodeEdit(connection, record.assessment, stored.evidence, record.drain_state)
+            before = record.assessment
+            edit = _NodeEdit(connection, before, before, stored.evidence, record.drain_state)
             yield edit
             evidence = part_history.sync_latched_faults(connection, stored.evidence, edit.evidence)
             nodes.save(connection, {name: replace(stored, evidence=evidence)})
             node_status.save(connection, name, record.with_changes(drain_state=edit.drain_state))
-            message = f"{action}: {reason}" if reason else action
-            audit.append(connection, now, "operator", name, message, self.actor)
+            is_repeat = evidence == stored.evidence and audit.is_repeat(
+                connection, now - REPEAT_SECONDS, name, message, self.actor
+            )
+            if edit.is_logged and not is_repeat:
+                audit.append(connection, now, "operator", name, message, self.actor)
             update_status(connection, [name], self.fleet.settings, now)
+            edit.after = node_status.load(connection, [name])[name].assessment

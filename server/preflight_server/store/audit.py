@@ -10,7 +10,7 @@ from preflight.model.base_record import MAX_TEXT, Record, clip, strip_invisible
 from preflight.model.report import Action
 from preflight.model.units import to_datetime
 from preflight_server.store import singletons
-from preflight_server.store.sql import select_page
+from preflight_server.store.sql import is_in, select_page
 from preflight_server.store.tables import audit
 
 SERVER_ACTOR = "server"
@@ -64,12 +64,29 @@ def append(
 
 
 def load_page(
-    connection: Connection, node: str | None, limit: int, before: int | None
+    connection: Connection,
+    nodes: Sequence[str] | None,
+    limit: int,
+    before: int | None,
+    kind: AuditKind | None = None,
+    since: float | None = None,
 ) -> AuditPage:
-    """Return a page of entries, newest first, for one node or for all."""
-    query = select(audit) if node is None else select(audit).filter_by(node=node)
+    """Return a page of entries, newest first, for some nodes or for all."""
+    query = select(audit) if kind is None else select(audit).filter_by(kind=kind)
+    if since is not None:
+        query = query.where(audit.c.time >= since)
+    if nodes and len(nodes) == 1:  # the index has one node's entries in order
+        query = query.filter_by(node=nodes[0])
+    elif nodes is not None:
+        query = query.where(is_in(audit.c.node)).params(names=nodes)
     rows, following = select_page(connection, query, limit, before)
     return AuditPage(audit=list(map(_to_entry, rows)), next=following)
+
+
+def is_repeat(connection: Connection, since: float, node: str, message: str, actor: str) -> bool:
+    """Return whether this is the latest action on a node, and was taken after `since`."""
+    latest = load_page(connection, [node], 1, None, "operator", since).audit
+    return [(entry.message, entry.actor) for entry in latest] == [(message, actor)]
 
 
 def load_unsent(connection: Connection, limit: int) -> list[AuditEntry]:

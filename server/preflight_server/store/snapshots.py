@@ -58,6 +58,11 @@ def load_list(connection: Connection, node: str, boot_grace: float) -> SnapshotL
     return SnapshotList(snapshots=stored, default=firsts[0].id if firsts else None)
 
 
+def load_nodes(connection: Connection) -> set[str]:
+    """Return the nodes that have a snapshot."""
+    return set(connection.scalars(select(snapshots.c.node).distinct()))
+
+
 def load_archive(connection: Connection, node: str, id: UUID) -> bytes:
     """Return the file of a snapshot that is stored."""
     query = select(snapshots.c.archive).filter_by(node=node, id=str(id))

@@ -33,7 +33,7 @@ class _Item(NamedTuple):
 
 def load_page(connection: Connection, node: str, limit: int, before: Cursor) -> Timeline:
     """Return a page of the node's timeline, newest first."""
-    logged = audit.load_page(connection, node, limit + 1, before.audit).audit
+    logged = audit.load_page(connection, [node], limit + 1, before.audit).audit
     audit_items = [_Item(entry.time.timestamp(), entry.id, entry) for entry in logged]
     job_items = _load_job_events(connection, node, limit + 1, before.jobs)
     shown = list(islice(merge(audit_items, job_items, key=lambda item: -item.time), limit))

@@ -163,7 +163,7 @@ def test_a_drain_that_slurm_rejects_is_reported_as_an_error(start_cluster, tmp_p
     site.slurm.drain = batch_scheduler_for(Settings(scontrol=str(scontrol))).drain
     site.post("n002", "fail")
     assert site.wait() == {}
-    assert re.match("drained: .*Slurm", site.note("n002"))
+    assert re.match("undrained: .*Invalid user id", site.note("n002"))
     assert mentions(site.page.slurm_trouble, "Invalid user id", "SlurmUser")
 
 
