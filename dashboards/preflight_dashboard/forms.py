@@ -11,12 +11,12 @@ from pydantic import ValidationError
 from preflight.model import hostlist
 from preflight.model.base_record import Record
 from preflight.model.errors import PreflightError
+from preflight.model.placement import parse_nodes
 from preflight.model.questions.common import QuestionError
 from preflight_dashboard.rendering import PageRouter, Tab, redirect, render
-from preflight_dashboard.session import AnyForm, TheViewer, Viewer
+from preflight_dashboard.session import MAX_QUERY_LENGTH, AnyForm, TheViewer, Viewer
 from preflight_server.http.auth import FleetDep
 
-MAX_QUERY_LENGTH = 4000  # short enough for any proxy
 HOST_LIST_FIELDS = "nodes", "spares"
 
 Question = TypeVar("Question", bound=Record)
@@ -99,7 +99,7 @@ def encode_query(fields: Mapping[str, str]) -> str | None:
     given = {name: text for name, text in fields.items() if text.strip()}
     try:
         for name in given.keys() & HOST_LIST_FIELDS:
-            given[name] = hostlist.fold(hostlist.expand(given[name]))
+            given[name] = hostlist.fold(parse_nodes(given[name]))
     except PreflightError:
         return None
     query = urlencode(given)

@@ -2,16 +2,19 @@
 
 import hashlib
 from collections.abc import Callable, Coroutine
+from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
+from urllib.parse import quote, unquote
 
 from fastapi import APIRouter, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import HTMLResponse, RedirectResponse
 from fastapi.routing import APIRoute
+from pydantic import Field, ValidationError
 
-from preflight.model.base_record import strip_invisible
+from preflight.model.base_record import Record, strip_invisible
 from preflight_dashboard.jinja_environment import templates
-from preflight_dashboard.session import Viewer
+from preflight_dashboard.session import Viewer, cookie_name, remember_form
 from preflight_server.features.drains import load_notices
 from preflight_server.http.errors import EXPECTED_ERRORS, describe_error
 
@@ -25,6 +28,8 @@ PAGE_HEADERS = {
     "Referrer-Policy": "no-referrer",
     "X-Content-Type-Options": "nosniff",
 }
+OUTCOME_SECONDS = 60
+MAX_OUTCOME = 400  # characters; a cookie holds 4 kB
 
 
 Function = TypeVar("Function", bound=Callable[..., Response])
@@ -34,26 +39,63 @@ def render(viewer: Viewer, template: str, status: int = 200, **values: Any) -> R
     """Render a template as a page, or answer 304 if the browser already has the same page."""
     # After a server error the notices are not read, since the database may be what failed.
     skip_notices = viewer.identity is None or status >= 500
+    request, outcome = viewer.request, _read_outcome(viewer)
+    question = getattr(request.state, "question", "")
     common = {
         "viewer": viewer,
         "root": viewer.root,
-        "sections": viewer.request.app.state.sections,
+        "sections": request.app.state.sections,
         "on_kubernetes": viewer.fleet.settings.kubernetes,
-        "is_live": status == 200 and viewer.request.method == "GET",
         "notices": None if skip_notices else load_notices(viewer.fleet),
+        "outcome": outcome,
+        "status": status,
+        "question": question,
     }
-    page = strip_invisible(templates.get_template(template).render(values | common)).encode()
+    page = strip_invisible(templates.get_template(template).render(common | values)).encode()
     etag = f'"{hashlib.blake2b(page, digest_size=12).hexdigest()}"'
     # The browser's clock may be wrong, and the page shows times relative to now.
     headers = PAGE_HEADERS | {"ETag": etag, "X-Server-Time": f"{viewer.fleet.clock():.0f}"}
-    if common["is_live"] and viewer.request.headers.get("if-none-match", "").endswith(etag):
+    if status == 200 and request.headers.get("if-none-match", "").endswith(etag):
         return Response(status_code=304, headers=headers)
-    return HTMLResponse(page, status, headers)
+    response = HTMLResponse(page, status, headers)
+    if outcome:
+        response.delete_cookie(_outcome_cookie(request))
+    return response
 
 
-def redirect(viewer: Viewer, path: str) -> Response:
-    """Redirect the browser to a path relative to the dashboard's root."""
-    return RedirectResponse(viewer.root + path, 303, PAGE_HEADERS)
+def redirect(viewer: Viewer, path: str, outcome: str = "", has_effect: bool = True) -> Response:
+    """Redirect the browser to a path relative to the dashboard's root.
+
+    The page there shows `outcome`. It travels in a cookie, so that going back does not repeat it.
+    """
+    response = RedirectResponse(viewer.root + path, 303, PAGE_HEADERS)
+    if outcome:
+        message = outcome[:MAX_OUTCOME]
+        told = ShownOutcome(message=message, has_effect=has_effect, time=viewer.fleet.clock())
+        value = quote(told.model_dump_json())
+        response.set_cookie(_outcome_cookie(viewer.request), value, OUTCOME_SECONDS, httponly=True)
+    return response
+
+
+class ShownOutcome(Record):
+    """What a form did, and when."""
+
+    message: str
+    has_effect: bool
+    time: float = Field(gt=0, lt=2**33)
+
+
+def _outcome_cookie(request: Request) -> str:
+    return f"{cookie_name(request)}_outcome"
+
+
+def _read_outcome(viewer: Viewer) -> ShownOutcome | None:
+    """Return the outcome of the form just sent, unless it is another tab that is refreshing."""
+    value = viewer.request.cookies.get(_outcome_cookie(viewer.request))
+    if value and "x-refresh" not in viewer.request.headers:
+        with suppress(ValidationError):
+            return ShownOutcome.model_validate_json(unquote(value))
+    return None
 
 
 class PageRoute(APIRoute):
@@ -67,7 +109,9 @@ class PageRoute(APIRoute):
             try:
                 return await handle(request)
             except EXPECTED_ERRORS as error:
-                return await run_in_threadpool(_error_page, request, error)
+                if request.method == "POST":
+                    await remember_form(request)
+                return await run_in_threadpool(_expected_error_page, request, error)
 
         return handler
 
@@ -81,7 +125,7 @@ class Tab(NamedTuple):
 
 
 class PageRouter(APIRouter):
-    """The routes of some pages. Routers that name the same section share its row of tabs."""
+    """The routes of some pages. Routers that name the same section share its heading."""
 
     def __init__(self, section: str = "") -> None:
         super().__init__(route_class=PageRoute)
@@ -93,12 +137,17 @@ class PageRouter(APIRouter):
         return self.get(path)
 
 
-def _error_page(request: Request, error: Exception) -> Response:
-    """Show the sign-in form for a 401, and the error's message otherwise."""
-    status, cause, _ = describe_error(request, error)
+def error_page(viewer: Viewer, status: int, cause: str) -> Response:
+    """Show the sign-in form for a 401, and the cause otherwise. Both lead back to a posted form."""
     if status == 401:
-        path = f"{request.url.path[1:]}?{request.url.query}".removesuffix("?")
-        next_page = path if request.method == "GET" else ""
-        return render(Viewer(request), "signin.html", status, refused=False, next_page=next_page)
-    viewer = getattr(request.state, "viewer", Viewer(request))
-    return render(viewer, "error.html", status, error=cause)
+        next_page = "" if viewer.address == "signout" else viewer.address
+        values = {"next_page": next_page, "is_resent": next_page and "form_token" in viewer.form}
+        return render(Viewer(viewer.request), "signin.html", status, error="", **values)
+    if viewer.request.method == "POST":  # it is not refreshed, so it shows nothing that can change
+        return render(viewer, "error.html", status, error=cause, was_posted=True, notices=None)
+    return render(viewer, "error.html", status, error=cause, was_posted=False)
+
+
+def _expected_error_page(request: Request, error: Exception) -> Response:
+    status, cause, _ = describe_error(request, error)
+    return error_page(getattr(request.state, "viewer", Viewer(request)), status, cause)

@@ -1,9 +1,10 @@
 """Identifies who is viewing a page, and protects forms against cross-site requests."""
 
 import hmac
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Annotated
-from urllib.parse import parse_qsl
+from urllib.parse import parse_qsl, urlencode
 
 from fastapi import Depends, HTTPException, Request
 
@@ -11,6 +12,7 @@ from preflight_server.features.sessions import Identity, find_session
 from preflight_server.http.auth import FleetDep, identify
 
 MAX_FIELDS = 32
+MAX_QUERY_LENGTH = 4000  # short enough for any proxy
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,19 @@ class Viewer:
         return hmac.new(self.secret.encode(), b"form", "sha256").hexdigest()
 
     @property
+    def form(self) -> dict[str, str]:
+        """Return the fields of the form that was refused, if there is one."""
+        return getattr(self.request.state, "form", {})
+
+    @property
+    def address(self) -> str:
+        """Return the page's URL relative to the root. A refused form's fields are its query."""
+        fields = {name: text for name, text in self.form.items() if not name.endswith("token")}
+        query = urlencode(fields) or self.request.url.query
+        path = self.request.scope["path"][1:]
+        return f"{path}?{query}" if 0 < len(query) <= MAX_QUERY_LENGTH else path
+
+    @property
     def root(self) -> str:
         """Return the relative URL of the dashboard's root, so a proxy can serve it anywhere."""
         return "../" * (self.request.scope["path"].count("/") - 1) or "./"
@@ -54,12 +69,16 @@ def cookie_name(request: Request) -> str:
     return f"preflight_{port}" if port.isascii() and port.isdigit() else "preflight"
 
 
-def _current_viewer(request: Request, fleet: FleetDep) -> Viewer:
-    viewer = Viewer(request, identify(request, None))
+def find_viewer(request: Request) -> Viewer:
+    """Return who sent a request, who may have no rights at all."""
     secret = request.cookies.get(cookie_name(request))
-    if secret and (identity := find_session(fleet, secret)):
-        viewer = Viewer(request, identity, secret)
-    if viewer.identity is None:
+    if secret and (identity := find_session(request.app.state.fleet, secret)):
+        return Viewer(request, identity, secret)
+    return Viewer(request, identify(request, None))
+
+
+def _current_viewer(request: Request) -> Viewer:
+    if (viewer := find_viewer(request)).identity is None:
         raise HTTPException(401)
     request.state.viewer = viewer  # for an error page
     return viewer
@@ -68,7 +87,7 @@ def _current_viewer(request: Request, fleet: FleetDep) -> Viewer:
 async def _read_form(request: Request) -> dict[str, str]:
     """Parse a posted form, and refuse one that another site sent."""
     if request.headers.get("sec-fetch-site", "none") not in ("same-origin", "none"):
-        raise HTTPException(403, "That form came from another site, so nothing was done.")
+        raise HTTPException(403, "That form came from another site.")
     text = (await request.body()).decode(errors="replace")
     try:
         fields = parse_qsl(text, keep_blank_values=True, max_num_fields=MAX_FIELDS)
@@ -77,15 +96,31 @@ async def _read_form(request: Request) -> dict[str, str]:
     return {name: value.strip() for name, value in fields}
 
 
+async def remember_form(request: Request) -> None:
+    """Keep a posted form's fields for `Viewer.form`, so that a refusal can lead back to them."""
+    with suppress(HTTPException):
+        request.state.form = await _read_form(request)
+
+
 TheViewer = Annotated[Viewer, Depends(_current_viewer)]
-AnyForm = Annotated[dict[str, str], Depends(_read_form)]  # for a form that changes nothing
+PostedForm = Annotated[dict[str, str], Depends(_read_form)]
 
 
-async def _verified_form(viewer: TheViewer, form: AnyForm) -> dict[str, str]:
+async def _question_form(request: Request, form: PostedForm) -> dict[str, str]:
+    request.state.question = urlencode(form)
+    return form
+
+
+# A form that changes nothing. A page that answers it stays current by sending it again.
+AnyForm = Annotated[dict[str, str], Depends(_question_form)]
+
+
+async def _verified_form(viewer: TheViewer, form: PostedForm) -> dict[str, str]:
     """Return a form only if it carries the session's CSRF token."""
-    sent = form.pop("form_token", "").encode()
-    if not (viewer.secret and hmac.compare_digest(sent, viewer.form_token.encode())):
-        raise HTTPException(403, "That form has expired. Sign in, reload the page and try again.")
+    if not viewer.secret:
+        raise HTTPException(401)
+    if not hmac.compare_digest(form.pop("form_token", "").encode(), viewer.form_token.encode()):
+        raise HTTPException(403, "That form is from an earlier session.")
     return form
 
 

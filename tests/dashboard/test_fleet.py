@@ -57,7 +57,7 @@ def test_the_fleet_page_counts_fit_nodes_and_groups_problems_by_check(browser):
 @pytest.mark.parametrize(
     ("query", "expected"),
     [
-        ({"nodes": "n[004-006],n999"}, {"n004": "blocked", "n005": "degraded", "n006": "healthy"}),
+        ({"nodes": "n[005-006],n999"}, {"n005": "degraded", "n006": "healthy", "n999": "unknown"}),
         ({"state": "unknown"}, {"n009": "unknown"}),
         ({"check": "host"}, {"n005": "degraded"}),
         ({"check": "rdma.*", "nodes": "n[004-009]", "state": "blocked"}, {"n004": "blocked"}),
@@ -72,7 +72,7 @@ def test_bad_input_is_named_on_the_page(browser):
     assert mentions(page_text(browser.get("/?nodes=n[1-999999999]")), "100,000")
     assert in_order(page_text(browser.get("/?state=sad")), "state:", "'healthy'")
     assert mentions(page_text(browser.post("/admission", data={"nodes": "n[1"})), "'n[1'")
-    assert "NUL" in page_text(browser.get("/audit?node=%00"))
+    assert browser.get("/audit?node=%00").status_code == 422
 
 
 def test_a_page_that_has_not_changed_is_not_sent_again(browser):

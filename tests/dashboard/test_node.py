@@ -269,7 +269,7 @@ def test_a_job_that_is_reported_late_is_placed_by_its_own_time(server, browser):
     jobs = [{"job": str(n), "event": "end", "time": "2026-01-05T10:00:00Z"} for n in range(25)]
     server.post("late", jobs=jobs)
     first = browser.page("late")
-    assert first.index("unknown →") < first.index("24 ended")
+    assert first.index("unknown -&gt;") < first.index("24 ended")
     listed = re.findall(r"(\d+) ended", first + browser.page("late", older_link(first)))
     assert listed == [job["job"] for job in reversed(jobs)]
 
@@ -300,10 +300,10 @@ def test_an_operator_silences_a_check_and_lifts_the_silence(server, browser):
     ("name", "action", "fields", "cause"),
     [
         ("strict", "silence", {"check": "rdma"}, "'rdma.*'"),
-        ("strict", "silence", {"owner": " "}, "name"),
-        ("strict", "silence", {"span": "for ever"}, "end"),
+        ("strict", "silence", {"check": "*", "owner": " "}, "name"),
+        ("strict", "silence", {"check": "*", "span": "for ever"}, "end"),
         ("strict", "block", {"reason": "x" * 257}, "256"),
-        ("strict", "lift", {"check": "gpu.*"}, "ended"),
+        ("strict", "silence", {"check": "gpu.ecc, gpu.eec"}, "gpu.eec"),
         ("strict", "reboot", {}, "action"),
         ("misspelt", "release", {}, "misspelt"),
     ],
@@ -316,7 +316,7 @@ def test_a_refused_form_says_why_and_changes_nothing(server, browser, name, acti
     assert (answer.status_code, server.get("audit")) == (422, before)
     (alert,) = re.findall(r'role="alert">([^<]+)', answer.text)
     assert mentions(page_text(alert), cause)
-    assert (f'value="{form["reason"]}"' in answer.text) == (action not in ("lift", "reboot"))
+    assert (f'value="{form["reason"]}"' in answer.text) == (action != "reboot")
 
 
 def test_only_an_operators_own_form_acts(server, browser):

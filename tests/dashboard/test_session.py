@@ -86,7 +86,8 @@ def test_a_change_needs_an_operators_own_form(server):
             attempts.append(reader.post(path, data={"form_token": form_token(readers)}))
         assert {attempt.status_code for attempt in attempts} == {403}, path
     assert server.get("audit") == before
-    assert operator.post("/drains/reset", data={"form_token": form_token(own)}).status_code == 303
+    block = {"form_token": form_token(own), "action": "block"}
+    assert operator.post("/nodes/n007", data=block).status_code == 303
     assert server.get("audit") != before
 
 

@@ -1,10 +1,7 @@
 """The Fleet page: how many nodes can take a job, which cannot, and why."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from fnmatch import fnmatchcase
-from functools import cached_property
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Annotated, Literal, NamedTuple
 from urllib.parse import urlencode
 
@@ -12,20 +9,28 @@ from fastapi import Query, Response
 
 from preflight.model import hostlist
 from preflight.model.base_record import Label, Record
-from preflight.model.errors import PreflightError
-from preflight.model.hostlist import natural_sort_key
+from preflight.model.hostlist import natural_sort_key, short_names
 from preflight.model.problems import STATES, Problem, State
-from preflight.model.report import Action
+from preflight.model.questions.common import QuestionError
 from preflight.model.units import format_duration
 from preflight.policy.verdict import NodeVerdict
 from preflight_dashboard.rendering import PageRouter, render
 from preflight_dashboard.session import TheViewer
 from preflight_server.features.comparisons import load_straggler_analysis
-from preflight_server.features.nodes import load_switches, load_verdicts, node_names, overdue_nodes
+from preflight_server.features.nodes import (
+    load_switches,
+    load_verdicts,
+    node_names,
+    overdue_nodes,
+    resolve_names,
+)
+from preflight_server.http.auth import FleetDep
 
 MAX_PROBLEMS_SHOWN = 30
+MAX_LISTED_NODES = 20_000
 MAX_LABELLED_NODES = 256  # a larger map has room only for a mark for each node
 SMALL_GROUP, LARGE_GROUP = 16, 128  # nodes in one group of a labelled map, and of a larger one
+FIT_STATES = "healthy", "degraded"
 NO_SWITCH = "No switch known"
 
 router = PageRouter("Health")
@@ -37,52 +42,38 @@ class FleetFilter(Record):
     nodes: str = ""
     state: Literal["", State] = ""
     check: Label = ""
+    overdue: Literal["", "yes"] = ""  # for a benchmark
     group: Literal["", "name"] = ""  # the default is by switch, if any switch is known
+
+    @property
+    def is_set(self) -> bool:
+        return bool(self.nodes.strip() or self.state or self.check or self.overdue)
 
     def link(self, **changes: str) -> str:
         """Return the query string of this filter with some fields changed."""
         fields = dict(self) | changes
         return "?" + urlencode({name: value for name, value in fields.items() if value})
 
-    def apply(self, verdicts: Mapping[str, NodeVerdict]) -> dict[str, NodeVerdict]:
-        """Return the verdicts of the nodes that pass the filter."""
-        names = set(hostlist.expand(self.nodes)) if self.nodes.strip() else verdicts
-        return {name: v for name, v in verdicts.items() if name in names and self._matches(v)}
+    def problems_of(self, verdict: NodeVerdict) -> Sequence[Problem]:
+        """Return a node's problems, or those of `check`, even where one is another's symptom.
 
-    def matches_check(self, check: str) -> bool:
-        """Return whether a check passes the filter. `rdma` and `rdma.*` both match that area."""
-        pattern = self.check.strip() or "*"
-        return fnmatchcase(check, pattern) or check.startswith(f"{pattern}.")
-
-    def _matches(self, verdict: NodeVerdict) -> bool:
-        if self.state and self.state != verdict.state:
-            return False
-        return not self.check or any(self.matches_check(p.check) for p in verdict.unmerged)
+        `rdma` and `rdma.*` both match that area.
+        """
+        if not (pattern := self.check.strip(" '\"")):
+            return verdict.problems
+        return [p for p in verdict.unmerged if p.matches(pattern) or p.matches(f"{pattern}.*")]
 
 
-@dataclass(frozen=True)
-class ProblemGroup:
-    """The nodes that one check leaves in one state. It is one row, however many they are."""
+class ProblemGroup(NamedTuple):
+    """The nodes that have one cause, state and remedy. It is one row, however many they are."""
 
-    check: str
-    state: State
-    problems: dict[str, Problem]  # each node's first problem with this check
-
-    @cached_property
-    def reasons(self) -> dict[str, str]:
-        return {name: problem.reason for name, problem in self.problems.items()}
-
-    @property
-    def action(self) -> Action:
-        return next(iter(self.problems.values())).action
-
-    @property
-    def remedy(self) -> str:
-        return next(iter(self.problems.values())).remedy
+    first: Problem  # the first node's
+    nodes: list[str]
+    is_alike: bool  # every node saw the same as the first
 
     @property
     def hostlist(self) -> str:
-        return hostlist.fold(self.problems)
+        return hostlist.fold(self.nodes)
 
 
 class NodeGroup(NamedTuple):
@@ -95,52 +86,75 @@ class NodeGroup(NamedTuple):
 @router.page("/", "Fleet", order=10)
 def fleet_page(viewer: TheViewer, query: Annotated[FleetFilter, Query()]) -> Response:
     """Show the count of each state, the open problems, and a map of the nodes."""
-    fleet = viewer.fleet
-    verdicts = load_verdicts(fleet, node_names(fleet))
+    fleet, on_record, error = viewer.fleet, node_names(viewer.fleet), ""
     try:
-        shown, error = query.apply(verdicts), ""
-    except PreflightError as bad_hostlist:
-        shown, error = verdicts, str(bad_hostlist)
+        names = _listed_nodes(fleet, query.nodes) if query.nodes.strip() else on_record
+    except QuestionError as bad_list:
+        names, error = [], str(bad_list)
+    listed = load_verdicts(fleet, names)
+    benchmarked = set(on_record).difference(overdue_nodes(fleet))
+    matching = {
+        name: verdict
+        for name, verdict in listed.items()
+        if (not query.check or query.problems_of(verdict))
+        and not (query.overdue and name in benchmarked)
+    }
+    counts = Counter(verdict.state for verdict in matching.values())
+    shown = {name: v for name, v in matching.items() if query.state in ("", v.state)}
+    # However the view is narrowed, a job must keep off every unfit node of the list.
+    unfit = {name for name, verdict in listed.items() if not verdict.admits()}
+    overdue = shown.keys() - benchmarked
+    problems = group_problems({name: query.problems_of(v) for name, v in shown.items()})
     switches = load_switches(fleet)
     is_by_switch = bool(switches) and not query.group
-    problems = group_problems(shown, query.matches_check if query.check else None)
-    counts = Counter(verdict.state for verdict in verdicts.values())
-    overdue = overdue_nodes(fleet)
     return render(
         viewer,
         "fleet.html",
+        422 if error else 200,
         query=query,
         error=error,
-        total=len(verdicts),
-        unfit=sum(not verdict.admits() for verdict in verdicts.values()),
+        is_empty=not (on_record or listed or error),
+        listed_count=len(listed),
+        shown=shown,
+        fit_count=len(shown.keys() - unfit),
         counts={state: counts[state] for state in STATES},
-        exclude=hostlist.fold(name for name, verdict in shown.items() if not verdict.admits()),
+        unfit=unfit,
+        exclude=hostlist.fold(unfit),
+        out_of_service={n for n in unfit & shown.keys() if shown[n].state in FIT_STATES},
         overdue_count=len(overdue),
         overdue=hostlist.fold(overdue),
         overdue_after=format_duration(fleet.settings.overdue_after),
         alerts=load_straggler_analysis(fleet).alerts,
         problems=problems[:MAX_PROBLEMS_SHOWN],
         more_problems=len(problems[MAX_PROBLEMS_SHOWN:]),
-        shown=shown,
         groups=group_by_switch(shown, switches) if is_by_switch else group_by_name(list(shown)),
         has_switches=bool(switches),
-        has_labels=len(shown) <= MAX_LABELLED_NODES,
+        labels=short_names(shown) if len(shown) <= MAX_LABELLED_NODES else None,
     )
 
 
-def group_problems(
-    verdicts: Mapping[str, NodeVerdict], only: Callable[[str], bool] | None = None
-) -> list[ProblemGroup]:
-    """Group the nodes' problems by check: the most severe first, then the most widespread.
+def _listed_nodes(fleet: FleetDep, typed: str) -> list[str]:
+    names = resolve_names(fleet, typed, "nodes")
+    if len(names) > MAX_LISTED_NODES:
+        raise QuestionError(f"nodes: list at most {MAX_LISTED_NODES:,}, or leave it empty for all")
+    return names
 
-    `only` picks checks, and then a check is listed even where it is another problem's symptom.
-    """
-    by_check = defaultdict[tuple[str, State], dict[str, Problem]](dict)
-    for name, verdict in verdicts.items():
-        for problem in [p for p in verdict.unmerged if only(p.check)] if only else verdict.problems:
-            by_check[problem.check, problem.severity].setdefault(name, problem)
-    groups = [ProblemGroup(check, state, problems) for (check, state), problems in by_check.items()]
-    return sorted(groups, key=lambda g: (STATES.index(g.state), -len(g.problems), g.check))
+
+def group_problems(problems: Mapping[str, Iterable[Problem]]) -> list[ProblemGroup]:
+    """Group the nodes' problems: the most severe first, then the most widespread."""
+    alike = defaultdict[object, dict[str, list[Problem]]](dict)
+    for name, of_node in problems.items():
+        for problem in of_node:
+            key = problem.cause, problem.severity, problem.action, problem.remedy
+            alike[key].setdefault(name, []).append(problem)
+    groups = []
+    for by_node in alike.values():
+        nodes = sorted(by_node, key=natural_sort_key)
+        seen = {problem.reason for of_node in by_node.values() for problem in of_node}
+        groups.append(ProblemGroup(by_node[nodes[0]][0], nodes, len(seen) == 1))
+    return sorted(
+        groups, key=lambda g: (STATES.index(g.first.severity), -len(g.nodes), g.first.cause)
+    )
 
 
 def group_by_switch(names: Iterable[str], switches: Mapping[str, Sequence[str]]) -> list[NodeGroup]:

@@ -1,17 +1,17 @@
 // Keeps a page current. It polls the page's own URL, and replaces each element that is
-// marked `data-live` and that the server now renders differently.
+// marked `data-live` and that the server now renders differently. While it cannot, it says so.
 
 const MIN_INTERVAL_MS = 3000;
-const MAX_INTERVAL_MS = 60000;
+const MAX_INTERVAL_MS = 30000;
 const TIMEOUT_MS = 10000;
 const LIVE = "[id][data-live]";
 
 const page = document.documentElement;
 const notice = document.getElementById("connection");
 // Each live element as the server sent it. In the page, charts and times have since been filled in.
-const serverMarkup = new Map(
-  [...document.querySelectorAll(LIVE)].map((node) => [node.id, node.outerHTML]),
-);
+const markupOf = (within) => new Map([...within.querySelectorAll(LIVE)].map((node) => [node.id, node.outerHTML]));
+let serverMarkup = markupOf(document);
+let lastDuration = 0;
 let etag = null;
 let lastResponseAt = Date.now();
 let clockOffset = 0;
@@ -32,14 +32,9 @@ function updateTimes() {
   }
 }
 
-// Returns whether the viewer is typing or selecting in an element. It is replaced once they stop.
-function isInUse(element) {
+function holdsSelection(element) {
   const selection = getSelection();
-  const focused = document.activeElement;
-  return (
-    (!selection.isCollapsed && element.contains(selection.anchorNode)) ||
-    (element.contains(focused) && focused.matches("input, textarea, select"))
-  );
+  return !selection.isCollapsed && element.contains(selection.anchorNode);
 }
 
 // Replaces an element, keeping the viewer's open <details>, typed text and focus.
@@ -56,71 +51,93 @@ function replace(old, fresh) {
   const fieldKey = (field) => `${field.form?.getAttribute("action")} ${field.name}`;
   for (const field of old.querySelectorAll(inputs)) {
     const twin = findTwin(field, inputs, fieldKey);
-    if (twin) twin.value = field.value;
+    if (twin) Object.assign(twin, { value: field.value, checked: field.checked });
   }
   const focused = document.activeElement;
-  const keyOf = (node) => node.getAttribute("href") ?? node.textContent;
+  const keyOf = (node) => node.getAttribute("href") ?? node.name ?? node.textContent;
   const successor = old.contains(focused) && findTwin(focused, focused.localName, keyOf);
   old.replaceWith(fresh);
-  if (successor) successor.focus({ preventScroll: true });
+  if (!successor) return;
+  successor.focus({ preventScroll: true });
+  if (focused.selectionStart) successor.setSelectionRange(focused.selectionStart, focused.selectionEnd);
 }
 
 // Replaces the live elements that have changed. Returns whether none had to be skipped.
-function update(text) {
-  const latest = new DOMParser().parseFromString(text, "text/html");
+function update(latest) {
   let isComplete = true;
-  document.title = latest.title;
   for (const fresh of latest.querySelectorAll(LIVE)) {
     const old = document.getElementById(fresh.id);
     const markup = fresh.outerHTML;
     if (!old || fresh.parentElement.closest(LIVE) || serverMarkup.get(fresh.id) === markup) continue;
-    if (isInUse(old)) {
+    if (holdsSelection(old)) {
       isComplete = false;
     } else {
       serverMarkup.set(fresh.id, markup);
       replace(old, fresh);
     }
   }
-  document.dispatchEvent(new Event("preflight:updated"));
   return isComplete;
 }
 
-function showConnectionError(error) {
-  page.classList.toggle("stale", Boolean(error));
-  notice.hidden = !error;
+// Replaces the whole page, when an error has given way to an answer or the other way round.
+function replacePage(latest, status) {
+  serverMarkup = markupOf(latest);
+  page.dataset.status = status;
+  document.head.append(...latest.head.querySelectorAll("link[rel=stylesheet]"));
+  for (const part of ["header.top", "#notices", "main"]) {
+    replace(document.querySelector(part), latest.querySelector(part));
+  }
+  return true;
+}
+
+// Says why the page is not current, or with null, that it is.
+function showStale(why) {
+  page.classList.toggle("stale", Boolean(why));
+  notice.hidden = !why;
   const since = new Date(lastResponseAt).toLocaleTimeString();
-  const text = error ? `${error} What you see is from ${since}, and may be out of date.` : "";
+  const text = why ? `${why} What you see is from ${since}, and may be out of date.` : "";
   if (notice.textContent !== text) notice.textContent = text;
 }
 
-// Fetches and applies the latest page. Returns an error message, or null.
+// Fetches and applies the latest page. Returns why it could not, or null.
 async function fetchPage() {
+  const question = page.dataset.question; // one that is too long for a URL
   const response = await fetch(location.href, {
-    headers: etag ? { "If-None-Match": etag } : {},
+    ...(question && { method: "POST", body: new URLSearchParams(question) }),
+    headers: { "X-Refresh": "1", ...(etag && { "If-None-Match": etag }) },
     signal: AbortSignal.timeout(TIMEOUT_MS),
   });
+  const serverTime = response.headers.get("X-Server-Time"); // a proxy's own pages have none
   if (response.status === 401) return "You are signed out; reload the page to sign in.";
-  if (response.status !== 200 && response.status !== 304) {
-    return `The server answered with an error (${response.status}).`;
-  }
-  if (response.status === 200) {
-    const isComplete = update(await response.text());
+  if (response.status >= 500) return `The server answered with an error (${response.status}).`;
+  if (!serverTime) return "Something other than Preflight answered; reload the page.";
+  if (response.status !== 304) {
+    const latest = new DOMParser().parseFromString(await response.text(), "text/html");
+    const isSameKind = response.status === Number(page.dataset.status);
+    const isComplete = isSameKind ? update(latest) : replacePage(latest, response.status);
+    document.title = latest.title;
+    document.dispatchEvent(new Event("preflight:updated"));
     etag = isComplete ? response.headers.get("ETag") : null;
+    if (!isComplete) return "The text that you have selected has changed; click outside it.";
   }
   lastResponseAt = Date.now();
-  clockOffset = 1000 * Number(response.headers.get("X-Server-Time")) - lastResponseAt;
+  clockOffset = 1000 * Number(serverTime) - lastResponseAt;
   return null;
 }
 
 async function refresh() {
   timer = null;
-  const startedAt = performance.now();
+  let duration = 0;
   if (!document.hidden) {
-    showConnectionError(await fetchPage().catch(() => "The connection to the server is lost."));
+    const startedAt = performance.now();
+    const why = await fetchPage().catch(() => "The connection to the server is lost.");
+    duration = why ? 0 : performance.now() - startedAt;
+    showStale(why);
     updateTimes();
   }
-  // A page that is slow to render is polled less often.
-  const interval = Math.max(MIN_INTERVAL_MS, 20 * (performance.now() - startedAt));
+  // A page that is slow to render is polled less often, but not after a failure or one slow answer.
+  const interval = Math.max(MIN_INTERVAL_MS, 20 * Math.min(duration, lastDuration));
+  lastDuration = duration;
   timer = setTimeout(refresh, Math.min(interval, MAX_INTERVAL_MS));
 }
 
@@ -138,15 +155,15 @@ async function copy(button) {
 }
 
 document.addEventListener("click", ({ target }) => target.matches("[data-copy]") && copy(target));
+// The answer to a form then counts as a plain page, so that Back and Reload do not send it again.
+history.replaceState(history.state, "", location.href);
 updateTimes();
-if (page.hasAttribute("data-is-live")) {
+if (page.dataset.status) {
   timer = setTimeout(refresh, MIN_INTERVAL_MS);
   document.addEventListener("visibilitychange", () => {
     if (document.hidden || timer === null) return;
-    if (Date.now() - lastResponseAt > MAX_INTERVAL_MS) showConnectionError("Refreshing.");
+    if (Date.now() - lastResponseAt > MAX_INTERVAL_MS) showStale("Refreshing.");
     clearTimeout(timer);
     refresh();
   });
-} else {
-  setInterval(updateTimes, MIN_INTERVAL_MS); // or a posted form's answer would stay "2 s ago"
 }

@@ -1,11 +1,14 @@
 """A node's page: its state, problems, parts, benchmarks and timeline, and operators' actions."""
 
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Annotated
+from uuid import UUID
 
 from fastapi import HTTPException, Query, Response
 from pydantic import ValidationError
 
+from preflight.model.api import ActionResult
 from preflight.model.base_record import clip
 from preflight.model.questions.common import QuestionError
 from preflight.model.report import AREAS, Finding, Inventory, Status
@@ -14,8 +17,8 @@ from preflight_dashboard.pages.node.drawing import find_parts, lay_out, number_p
 from preflight_dashboard.pages.node.measurements import load_measurements
 from preflight_dashboard.rendering import PageRouter, redirect, render
 from preflight_dashboard.session import OperatorForm, TheViewer, Viewer
-from preflight_server.features import operator_actions
-from preflight_server.features.nodes import is_known, load_node_view, load_timeline, node_detail
+from preflight_server.features import evidence, operator_actions
+from preflight_server.features.nodes import is_known, load_node_view, load_timeline
 from preflight_server.features.operator_actions import ForceableRemark, OnAnyNode, SilenceRequest
 from preflight_server.http.routing import NodeNameParam, PageCursor
 
@@ -31,7 +34,7 @@ SILENCE_HOURS = {
     "30 days": 720,
 }
 # The actions whose forms hold only a name, a reason and `force`.
-SIMPLE_ACTIONS: dict[str, Callable[[OnAnyNode, ForceableRemark], object]] = {
+SIMPLE_ACTIONS: dict[str, Callable[[OnAnyNode, ForceableRemark], ActionResult]] = {
     "block": operator_actions.block_node,
     "release": operator_actions.release_node,
     "rebaseline": operator_actions.rebaseline_node,
@@ -63,52 +66,72 @@ def node_page(
     jobs: PageCursor = None,
     metric: str = "",
 ) -> Response:
-    """Show a node. `page` pages its problems, and `audit` and `jobs` its timeline."""
-    return _render_node(viewer, name, page, (audit, jobs), metric)
+    """Show a node. `page` pages its problems, and `audit` and `jobs` its timeline.
+
+    The fields of an action's form may be in the query too, as after signing in. They only fill it.
+    """
+    typed = viewer.request.query_params
+    return _render_node(viewer, name, typed, page=page, cursors=(audit, jobs), metric=metric)
 
 
 @router.post("/nodes/{name}")
 def submit_action(viewer: TheViewer, name: NodeNameParam, form: OperatorForm) -> Response:
     """Carry out an operator's action, or show the form again with the reason for refusing it."""
     try:
-        _apply_action(viewer, name, form)
+        *earlier, last = results = _apply_action(viewer, name, form)
     except FormError as error:
-        return _render_node(viewer, name, rejected={"error": str(error), "fields": form})
-    return redirect(viewer, f"nodes/{name}")
+        return _render_node(viewer, name, form, str(error))
+    others = " The form's other checks are silenced too." if earlier else ""
+    has_effect = any(result.has_effect for result in results)
+    return redirect(viewer, f"nodes/{name}", f"{name}: {last.outcome}.{others}", has_effect)
+
+
+@router.get("/nodes/{name}/evidence")
+def download_evidence(
+    viewer: TheViewer, name: NodeNameParam, snapshot: UUID | None = None
+) -> Response:
+    """Send what `preflight evidence` saves."""
+    return evidence.get_evidence(viewer.fleet, name, snapshot)
 
 
 def _render_node(
     viewer: Viewer,
     name: str,
+    typed: Mapping[str, str],  # a form, to show as it was filled in
+    error: str = "",
     page: int = 1,
     cursors: tuple[int | None, int | None] = NEWEST,
     metric: str = "",
-    rejected: Mapping[str, object] | None = None,  # a refused form, to show as it was typed
 ) -> Response:
     view = load_node_view(viewer.fleet, name)
     node, problems = view.node, number_problems(view.problems)
     parts = find_parts(node.inventory or Inventory(), view.evidence.missing, problems)
     last_page = problems[-1].page if problems else 1
     page = min(page, last_page)  # problems may have ended since the link was made
-    symptoms = (symptom for problem in problems for symptom in problem.unmerged)
-    failing_checks = {p.check for p in symptoms if p.drain in ("fault", "boot") or p.silence}
+    # A part's failure is silenced only if every check that saw it is.
+    failing_checks = (
+        ", ".join({p.cause: p for p in problem.unmerged if p.drain in ("fault", "boot")})
+        for problem in problems
+    )
     return render(
         viewer,
         "node/page.html",
-        422 if rejected else 200,
+        422 if error else 200,
         node=node,
         view=view,
         problems=[problem for problem in problems if problem.page == page],
         page=page,
         last_page=last_page,
-        failing_checks=sorted(failing_checks),
+        failing_checks=list(dict.fromkeys(filter(None, failing_checks))),
         drawing=lay_out(parts),
         areas=list(_findings_by_area(node.findings)),
         measurements=load_measurements(viewer.fleet, name, metric),
         timeline=load_timeline(viewer.fleet, name, TIMELINE_ENTRIES, *cursors),
         is_newest=cursors == NEWEST,
         silence_spans=SILENCE_HOURS,
-        rejected=rejected,
+        snapshots=evidence.list_snapshots(viewer.fleet, name).snapshots,
+        sent=typed,
+        error=error,
     )
 
 
@@ -121,7 +144,7 @@ def _findings_by_area(findings: Sequence[Finding]) -> Iterator[dict[str, object]
             yield {"name": area, "passed": passed, "skipped": len(found) - passed, "shown": shown}
 
 
-def _apply_action(viewer: Viewer, name: str, form: Mapping[str, str]) -> None:
+def _apply_action(viewer: Viewer, name: str, form: Mapping[str, str]) -> list[ActionResult]:
     """Pass a form to the function behind the action's REST route, so the same rules apply."""
     action = form.get("action")
     if action not in ACTIONS:
@@ -132,15 +155,15 @@ def _apply_action(viewer: Viewer, name: str, form: Mapping[str, str]) -> None:
     fields = {field: text for field, text in form.items() if text}
     try:
         if action in SIMPLE_ACTIONS:
-            SIMPLE_ACTIONS[action](operator, ForceableRemark.model_validate(fields))
-        elif action == "silence":
-            operator_actions.silence_node(operator, _parse_silence(fields, viewer.fleet.clock()))
-        else:
-            # The page may be out of date, and the audit log must not record lifting nothing.
-            check, silences = fields.get("check"), node_detail(viewer.fleet, name).silences
-            if all(silence.check != check for silence in silences):
-                raise FormError("That silence has already ended.")
-            operator_actions.lift_silence(operator, check)
+            return [SIMPLE_ACTIONS[action](operator, ForceableRemark.model_validate(fields))]
+        if not (checks := re.findall(r"[^\s,'\"]+", fields.get("check", ""))):
+            raise FormError("Checks: name one, or write * for all.")
+        if action == "lift":
+            return [operator_actions.lift_silence(operator, fields["check"])]
+        silences = [_parse_silence(fields | {"check": c}, viewer.fleet.clock()) for c in checks]
+        for check in checks:  # all of them first, so that a refused form has done nothing
+            operator_actions.validate_cause(operator, check)
+        return [operator_actions.silence_node(operator, silence) for silence in silences]
     except ValidationError as error:
         raise FormError(_describe_invalid_fields(error)) from error
     except (HTTPException, QuestionError) as error:
@@ -152,7 +175,8 @@ def _apply_action(viewer: Viewer, name: str, form: Mapping[str, str]) -> None:
 def _parse_silence(fields: Mapping[str, str], now: float) -> SilenceRequest:
     if (hours := SILENCE_HOURS.get(fields.get("span", ""))) is None:
         raise FormError(f"A silence must end: choose one of {', '.join(SILENCE_HOURS)}.")
-    return SilenceRequest.model_validate({**fields, "until": to_datetime(now + hours * 3600)})
+    until = to_datetime(now + hours * 3600).replace(second=0, microsecond=0)  # as it is shown
+    return SilenceRequest.model_validate({**fields, "until": until})
 
 
 def _describe_invalid_fields(error: ValidationError) -> str:
