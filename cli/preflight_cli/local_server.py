@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from preflight.scheduler.protocol import Scheduler
 from preflight_cli.views.console import say
 from preflight_dashboard.app import add_dashboard
 from preflight_server.app import create_app
@@ -30,12 +31,15 @@ def listen_locally(port: int, may_move: bool = False) -> socket.socket:
 
 
 @contextmanager
-def serving_locally(fleet: Fleet, listener: socket.socket) -> Iterator[tuple[str, str]]:
+def serving_locally(
+    fleet: Fleet, listener: socket.socket, scheduler: Scheduler | None = None
+) -> Iterator[tuple[str, str]]:
     """Serve the fleet, and yield its address and a temporary operator's token.
 
     Reading needs no token.
     """
-    with serving(add_dashboard(create_app(fleet, anyone_may_read=True)), listener) as address:
+    app = add_dashboard(create_app(fleet, anyone_may_read=True, scheduler=scheduler))
+    with serving(app, listener) as address:
         with fleet.database.write() as connection:
             token = create_token(connection, "operator")
         try:

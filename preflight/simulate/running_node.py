@@ -10,6 +10,7 @@ from preflight.checks.report_builder import make_report
 from preflight.checks.runner import Inspector
 from preflight.machine import ProbeState
 from preflight.machine.deadlines import InlineWatchdog
+from preflight.machine.files import KERNEL_LOG
 from preflight.model.profile import Profile
 from preflight.model.report import AgentStatus, JobEvent, Report, Status
 from preflight.model.units import to_datetime
@@ -27,7 +28,7 @@ class RunningNode:
     def __init__(self, name: str, template: NodeInMemory, clock: Callable[[], float], seed: int):
         self.name = name
         self.root = template.copy()
-        self._clock = clock
+        self._clock, self._boot_log = clock, template.text(KERNEL_LOG)
         self._rng = random.Random(f"{seed} {name}")
         self.bench = SimulatedBench(self._rng)
         self.congestion = SimulatedCongestion(random.Random(f"{seed} {name} ports"), len(SLOTS))
@@ -45,6 +46,11 @@ class RunningNode:
         """Start a new boot that began the given number of seconds ago."""
         self._booted_at, self._sequence = self._clock() - seconds_ago, 0
         self.root.write("/proc/sys/kernel/random", {"boot_id": uuid.UUID(self._random_hex(128))})
+
+    def reboot(self) -> None:
+        """Boot again now, with an empty kernel log."""
+        self.root.write("", {KERNEL_LOG: self._boot_log})
+        self.boot(seconds_ago=0)
 
     @property
     def uptime(self) -> float:

@@ -11,6 +11,7 @@ from fastapi.middleware.trustedhost import TrustedHostMiddleware
 
 from preflight.model.errors import PreflightError
 from preflight.scheduler.factory import server_scheduler_for
+from preflight.scheduler.protocol import Scheduler
 from preflight.version import __version__
 from preflight_server import features
 from preflight_server.draining.benchmark_slots import (
@@ -45,10 +46,13 @@ Task = Callable[[], bool | None]
 log = logging.getLogger(__name__)
 
 
-def create_app(fleet: Fleet, *, anyone_may_read: bool = False) -> FastAPI:
+def create_app(
+    fleet: Fleet, *, anyone_may_read: bool = False, scheduler: Scheduler | None = None
+) -> FastAPI:
     """Build the application, with its routes, middleware and background tasks.
 
     `anyone_may_read` allows reading without a token, and is only for a server on loopback.
+    `scheduler` takes the place of the one that the settings name.
     """
     if fleet.settings.slurm and fleet.settings.kubernetes:
         raise PreflightError(
@@ -57,7 +61,8 @@ def create_app(fleet: Fleet, *, anyone_may_read: bool = False) -> FastAPI:
     check_repair_settings(fleet.settings)
     leadership, report_queue = Leadership(fleet), ReportQueue(fleet)
     update_missing_statuses(fleet)
-    tasks, write_monitor = _leader_tasks(fleet, leadership), WriteMonitor(fleet, leadership)
+    tasks = _leader_tasks(fleet, leadership, scheduler)
+    write_monitor = WriteMonitor(fleet, leadership)
     auth = AuthMiddleware(fleet, leadership, write_monitor, anyone_may_read)
 
     @asynccontextmanager
@@ -102,7 +107,7 @@ def _benchmark_slots(fleet: Fleet) -> BenchmarkSlots:
     return BenchmarkSlots(fleet)
 
 
-def _leader_tasks(fleet: Fleet, leadership: Leadership) -> list[Task]:
+def _leader_tasks(fleet: Fleet, leadership: Leadership, scheduler: Scheduler | None) -> list[Task]:
     """Return the tasks that only the leading server process runs."""
     settings = fleet.settings
     tasks: list[Task] = [
@@ -114,7 +119,7 @@ def _leader_tasks(fleet: Fleet, leadership: Leadership) -> list[Task]:
         Webhook(fleet).deliver,
     ]
     if settings.scheduler:
-        scheduler = server_scheduler_for(settings)
+        scheduler = scheduler or server_scheduler_for(settings)
         tasks.append(Reconciler(fleet, scheduler, leadership.confirm).reconcile)
         tasks.append(Repairer(fleet, scheduler, build_evidence, leadership.confirm).repair)
     return tasks

@@ -20,6 +20,7 @@ from preflight.simulate.node import gpu_address
 from preflight_cli.commands.demo import demo as demo_command
 from preflight_cli.demo.running import start_demo
 from preflight_cli.demo.scenario import (
+    FIRST_WAVE,
     OFFENDER,
     OLD_HOST,
     PLANTED,
@@ -66,6 +67,7 @@ def ask(demo, method, path, **options):
 def blamed(node):
     found = {(each.check, each.component) for each in node.findings}
     found |= {(each.metric, each.component) for each in node.stragglers}
+    found |= {(each.check, None) for each in node.problems if each.code == "blocked"}
     # A port that is down shows in nicctl too, under its card's address.
     return {part for part in found if part[0] != "ainic.port"}
 
@@ -87,10 +89,12 @@ def test_each_planted_fault_is_found_on_its_part_and_nothing_else_is_blamed(at_f
         assert node.simulated
 
 
-def test_only_the_planted_firmware_has_drifted(demo):
+def test_only_the_planted_firmware_and_the_upgrade_have_drifted(demo):
     drifted = hostlist.fold(each.node for each in PLANTED if each.check == "nic_firmware")
     assert [(each.subject, each.nodes) for each in load_drift(demo.fleet)] == [
-        ("nic_firmware", drifted)
+        ("amdgpu", hostlist.fold(FIRST_WAVE)),
+        ("nic_firmware", drifted),
+        ("rocm", hostlist.fold(FIRST_WAVE)),
     ]
 
 
@@ -99,6 +103,7 @@ def test_the_audit_log_spans_two_weeks_and_no_node_was_in_trouble_by_accident(at
     troubles = Counter(change for change in changes if change[1] != "healthy")
     expected = {(each.node, each.state): 1 for each in PLANTED if each.state != "healthy"}
     expected[OLD_HOST, "blocked"] = 2
+    expected |= {(name, "blocked"): 1 for name in FIRST_WAVE}
     assert troubles == expected | {(OFFENDER, "blocked"): 3, ("n012", "degraded"): 1}
     began = datetime.fromisoformat(at_first.audit[0]["time"].replace("Z", "+00:00"))
     assert (datetime.now(timezone.utc) - began).days == 14

@@ -1,12 +1,14 @@
 """The demo, in a real browser, as an operator uses it."""
 
 import re
+import tarfile
 from functools import partial
 
 import pytest
 from playwright.sync_api import expect
 
 from preflight.simulate import mishaps
+from preflight_cli.demo import scenario
 from preflight_cli.demo.scenario import PLANTED
 from preflight_dashboard.app import SECTIONS
 from tests.support.browser import watched_page
@@ -48,6 +50,42 @@ def test_faults_that_block_nothing_are_found_too(page):
     page.goto("/")
     map_link(page, "n033").click()
     expect(page.locator("#timeline")).to_contain_text("ionic_1")
+
+
+def test_the_demo_shows_a_repair_an_upgrade_evidence_and_coverage(page):
+    expect(page.locator("#coverage")).to_contain_text(scenario.OVERDUE)
+    page.get_by_role("link", name="Drift").click()
+    expect(page.get_by_role("row", name="rocm")).to_contain_text("n[062-064]")
+    page.get_by_role("link", name="Drains").click()
+    row = page.get_by_role("row", name=scenario.IN_REPAIR)
+    expect(row.locator(".repairs")).to_contain_text(re.compile("reboot.*testing", re.S))
+    row.get_by_role("link", name="Evidence").click()
+    with page.expect_download() as download:
+        page.locator("#evidence a").click()
+    with tarfile.open(download.value.path()) as archive:
+        assert "history.txt" in archive.getnames()
+
+
+@pytest.mark.parametrize(
+    ("node", "action"), [(scenario.IN_REPAIR, "retest"), (scenario.SLOWED, "rebaseline")]
+)
+def test_the_demos_repair_and_its_slowed_gpu_can_be_seen_through(page, demo, node, action):
+    page.goto(f"/nodes/{node}")
+    page.locator(f"#act-{action} summary").click()
+    page.locator(f"#act-{action} button").click()
+    expect(page.locator("h1")).to_have_text(f"{node} healthy")
+
+
+def test_a_dead_port_is_one_problem_with_one_name(page):
+    expect(page.get_by_role("row", name="n007").locator(".cause")).to_have_text("rdma.link")
+    page.goto("/drains")
+    expect(page.get_by_role("row", name="n019")).to_contain_text("rdma.link ionic_3")
+    page.goto("/nodes/n019")
+    expect(page.locator(".problem")).to_have_count(1)
+    page.locator("#act-silence summary").click()
+    page.locator("#act-silence [name=owner]").fill("ana")
+    page.locator("#act-silence button").click()
+    expect(page.locator("h1")).to_have_text("n019 degraded")
 
 
 def test_an_operator_blocks_and_releases_a_node(page):

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Collection, Iterable
 from pathlib import Path
+from typing import Any
 from uuid import uuid4
 
 from sqlalchemy import update
@@ -20,6 +21,10 @@ from preflight.simulate.fabric import SimulatedFabric, leaf_switches, node_names
 from preflight.simulate.node import make_node
 from preflight.simulate.node_files import NodeInMemory
 from preflight.simulate.running_node import SLOTS, RunningNode
+from preflight_cli.demo.scheduler import SimulatedScheduler
+from preflight_server.draining.reconciler import Reconciler
+from preflight_server.draining.repairer import Repairer
+from preflight_server.features.evidence import build_evidence
 from preflight_server.ingest.fabric_runs import ingest_run
 from preflight_server.ingest.reports import ingest_reports
 from preflight_server.ingest.server_context import Fleet
@@ -31,6 +36,9 @@ from preflight_server.tasks.cohort_analysis import analyse_cohorts
 
 NODES, NODES_PER_LEAF = node_names(64), 16
 RAILS = [f"ionic_{slot}" for slot in SLOTS]
+SWITCHES = leaf_switches(NODES, NODES_PER_LEAF)
+# Whatever the site has set. As in a careful rollout, only the driver's errors are acted on.
+SETTINGS: dict[str, Any] = {"slurm": True, "enforce": ["kernel.gpu"], "repair": ["reboot"]}
 
 
 class Cluster:
@@ -42,13 +50,16 @@ class Cluster:
     def __init__(self, database: Database, folder: Path, began: float, seed: int) -> None:
         self._began, self.seed = began, seed
         self._past: float | None = began
-        # The defaults, whatever the site has set: observe mode, no Slurm and no webhook.
-        self.fleet = Fleet(database, Settings(state_dir=folder), self.clock)
+        self.fleet = Fleet(database, Settings(state_dir=folder, **SETTINGS), self.clock)
         self._on_disk = make_node(folder / "model")
-        self._model = model = NodeInMemory.read(self._on_disk)
+        model = NodeInMemory.read(self._on_disk)
+        self._written = model.files  # what `_on_disk` holds
         self.nodes = {name: RunningNode(name, model, self.clock, seed) for name in NODES}
         self.rail_losses: dict[str | tuple[str, str], float] = {}
         self._fabric_runs = 0
+        self.scheduler = SimulatedScheduler(self.nodes, SWITCHES)
+        self._reconciler = Reconciler(self.fleet, self.scheduler)
+        self._repairer = Repairer(self.fleet, self.scheduler, build_evidence)
 
     def clock(self) -> float:
         """Return the simulated time, or the real time once the history has been played."""
@@ -70,13 +81,17 @@ class Cluster:
         self._send([node.benchmark(only) for node in self._reporting_nodes(names)])
         analyse_cohorts(self.fleet)
 
+    def drain_and_repair(self) -> None:
+        """Do what a running server does every second."""
+        self._reconciler.reconcile()
+        self._repairer.repair()
+
     def test_fabric(self) -> None:
         """Run a fabric test among the idle nodes whose ports are up."""
         self._fabric_runs += 1
         idle = [node for node in self._reporting_nodes(NODES) if not node.is_busy]
         names = [node.name for node in idle if all(card.status == "UP" for card in node.cards)]
-        leaves = leaf_switches(NODES, NODES_PER_LEAF)
-        switches = {name: leaves[name] for name in names}
+        switches = {name: SWITCHES[name] for name in names}
         seed = self.seed + self._fabric_runs
         fabric = SimulatedFabric(names, RAILS, switches, self.rail_losses, seed=seed)
         baseline = fabric.final_allreduce(len(names) - len(self.rail_losses), BUS_BANDWIDTH / 1e9)
@@ -84,11 +99,11 @@ class Cluster:
         ingest_run(self.fleet, fabric.run().model_copy(update=update))
 
     def upload_snapshot(self, name: str) -> None:
-        """Store a snapshot for a node's faults. It serves one node, as it writes over the model."""
-        self._on_disk.write(
-            "", dict(self.nodes[name].root.files.items() - self._model.files.items())
-        )
-        file = self._on_disk.root.with_name("snapshot.tar.gz")
+        """Store a snapshot for a node's faults."""
+        files = self.nodes[name].root.files
+        self._on_disk.write("", dict(files.items() - self._written.items()))
+        self._written = dict(files)
+        file = self._on_disk.root.with_name(f"{name}.tar.gz")
         report, now = save_snapshot(Inspector(self._on_disk.root, Profile()), file), self.clock()
         upload = SnapshotUpload(
             id=uuid4(),

@@ -16,7 +16,7 @@ from preflight_cli.demo.cluster import NODES, Cluster
 from preflight_cli.demo.scenario import LENGTH, PLANTED, Scenario
 from preflight_cli.local_server import listen_locally, program, serving_locally, show_links
 from preflight_cli.views.console import say, working
-from preflight_server.store import nodes
+from preflight_server.store import node_status, nodes
 from preflight_server.store.cohorts import results
 from preflight_server.store.database import open_database
 
@@ -31,6 +31,7 @@ COMMANDS_TO_TRY = (
     "job 4711",
     "forecast 'n[001-032]'",
     "stragglers",
+    "drains",
     "drift",
     "offenders",
     "report 'n[049-064]'",
@@ -49,7 +50,7 @@ class Demo:
     def __init__(self, cluster: Cluster, address: str, token: str) -> None:
         self.address, self.token, self.fleet = address, token, cluster.fleet  # an operator's token
         self._cluster, self._lock = cluster, threading.Lock()
-        self._newly_slow: set[str] = set()
+        self._unsettled: set[str] = set()
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -70,7 +71,7 @@ class Demo:
             losses = dict(node.bench.losses)
             fault(node)
             if node.bench.losses != losses:
-                self._newly_slow.add(name)
+                self._unsettled.add(name)
         self.report(name)
 
     def report(self, *names: str) -> None:
@@ -80,7 +81,7 @@ class Demo:
             cluster.check(names)
             if due := self._due_for_benchmark(names):
                 cluster.benchmark(due)
-                self._newly_slow = self._newly_slow.difference(due) | self._slow_once(due)
+                self._unsettled = self._unsettled.difference(due) | self._need_another_run(due)
                 if any(part[0] in due for part in cluster.rail_losses):
                     cluster.test_fabric()
 
@@ -94,7 +95,7 @@ class Demo:
                 log.exception("the simulated nodes could not report, and will try again")
 
     def _due_for_benchmark(self, names: Iterable[str]) -> list[str]:
-        """Return the nodes that an operator has retested or released, or that were then slow once.
+        """Return the nodes that an operator has retested or released, and that are not settled.
 
         Unlike real agents, these do not retest the scenario's own slow nodes, which stay on show.
         """
@@ -105,13 +106,16 @@ class Demo:
         return [
             name
             for name, record in stored.items()
-            if record.evidence.overrides.wants_retest or name in self._newly_slow
+            if record.evidence.overrides.wants_retest or name in self._unsettled
         ]
 
-    def _slow_once(self, names: list[str]) -> set[str]:
+    def _need_another_run(self, names: list[str]) -> set[str]:
+        """Return those of the nodes that were slow once, or must pass again to end a repair."""
         with self.fleet.database.read() as connection:
             suspects = results.load_suspects(connection, names)
-        return {name for name in names if any(not suspect.confirmed for suspect in suspects[name])}
+            records = node_status.load(connection, names)
+        slow_once = {name for name in names if not all(s.confirmed for s in suspects[name])}
+        return slow_once | {name for name in names if records[name].drain_state.is_in_repair}
 
 
 @contextmanager
@@ -126,7 +130,7 @@ def start_demo(listener: socket.socket | None = None) -> Iterator[Demo]:
         cluster = Cluster(database, Path(folder), present - LENGTH, SEED)
         with working("Simulating two weeks"):
             Scenario(cluster, present).play()
-        with serving_locally(cluster.fleet, listener) as (address, token):
+        with serving_locally(cluster.fleet, listener, cluster.scheduler) as (address, token):
             demo = Demo(cluster, address, token)
             with demo.running():
                 yield demo

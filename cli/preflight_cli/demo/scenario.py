@@ -29,6 +29,10 @@ SHORT_SUITE = ("allreduce", "gemm", "hbm")
 
 UPGRADED, UPGRADED_AT = hostlist.expand("n[001-016]"), 8 * DAY + 5 * MINUTE
 OLD_ROCM, NEW_ROCM = ("6.3.3-74", "6.10.5"), ("6.4.1-83", "6.12.12")
+# A rolling upgrade is under way: some nodes have it, and one is blocked while it gets it.
+NEXT_ROCM, FIRST_WAVE, UPGRADING = ("7.0.1-42", "6.14.14"), hostlist.expand("n[062-064]"), "n060"
+IN_REPAIR, OVERDUE, SLOWED = "n059", "n050", "n021"
+GPU_HANG = f"amdgpu {gpu_address(7)}: amdgpu: GPU reset(1) failed"
 OLD_FIRMWARE = "1.117.1-a-63"
 OFFENDER = "n033"
 OUTAGES = ((10.6 * DAY, 3 * HOUR), (6.9 * DAY, 5 * HOUR), (2.7 * DAY, 2 * HOUR))  # and how long
@@ -110,11 +114,19 @@ PLANTED = (
     Planted("n052", "ionic_6", "bench.fabric", "blocked", "a rail is slow with every partner"),
     Planted("n030", gpu_address(0), "hbm.copy", "degraded", "a GPU was slow once"),
     Planted("n045", gpu_address(3), "gpu.throttling", "degraded", "a GPU throttles under a job"),
+    Planted(IN_REPAIR, gpu_address(7), "kernel.gpu", "blocked", "it is being repaired"),
+    Planted(UPGRADING, None, "gate.operator", "blocked", "it is being upgraded"),
+    Planted(SLOWED, gpu_address(4), "gemm.bf16", "degraded", "a GPU is slower than it was"),
     Planted("n061", None, None, "unknown", "it has stopped reporting"),
     Planted("n057", None, "nic_firmware", "healthy", "its NICs have older firmware"),
     Planted("n058", None, "nic_firmware", "healthy", "its NICs have older firmware"),
     Planted(OFFENDER, "ionic_1", "rdma.link", "healthy", "one port has failed three times"),
 )
+
+
+def _install_and_reboot(node: RunningNode, rocm: str, amdgpu: str) -> None:
+    mishaps.install_rocm(node, rocm, amdgpu)
+    node.boot(seconds_ago=20 * MINUTE)
 
 
 class Scenario:
@@ -133,9 +145,12 @@ class Scenario:
         self._repeat_offender()
         self._swap_nics()
         self._todays_faults()
+        self._rolling_upgrade()
+        self._repair()
         for ago, step in sorted(self._steps, key=lambda each: -each[0]):
             self._move_to(self._present - ago)
             step()
+            self._cluster.drain_and_repair()
         self._move_to(None)
         self._cluster.check(NODES)
 
@@ -146,7 +161,11 @@ class Scenario:
         for ago in ROUNDS:
             only = () if ago in WHOLE_SUITE_AT else SHORT_SUITE
             self._at(ago, cluster.check, NODES)
-            self._at(ago - MINUTE, cluster.benchmark, NODES, only)
+            names = [name for name in NODES if name != OVERDUE or ago >= 8 * DAY]
+            self._at(ago - MINUTE, cluster.benchmark, names, only)
+        was_faster = cluster.nodes[SLOWED], "gemm.bf16", gpu_address(4)
+        self._at(LENGTH, mishaps.set_loss, *was_faster, -0.07)
+        self._at(ROUNDS[-2], mishaps.set_loss, *was_faster, 0)
         self._at(ROUNDS[0] - 3 * MINUTE, cluster.test_fabric)
 
     def _jobs(self) -> None:
@@ -172,12 +191,28 @@ class Scenario:
         for name in UPGRADED:
             mishaps.install_rocm(self._cluster.nodes[name], *OLD_ROCM)
 
-        def upgrade(node: RunningNode) -> None:
-            mishaps.install_rocm(node, *NEW_ROCM)
-            node.boot(seconds_ago=20 * MINUTE)
-
         for name in UPGRADED:  # the round that follows reports it
-            self._at(UPGRADED_AT, upgrade, self._cluster.nodes[name])
+            self._at(UPGRADED_AT, _install_and_reboot, self._cluster.nodes[name], *NEW_ROCM)
+
+    def _rolling_upgrade(self) -> None:
+        block = Block(by=OPERATOR, reason="rolling upgrade to ROCm 7.0.1")
+        operators = [OperatorActions(self._cluster.fleet, name, OPERATOR) for name in FIRST_WAVE]
+        self._at(2.2 * HOUR, self._cluster.check, FIRST_WAVE)
+        for operator in operators:
+            self._at(3 * HOUR, operator.block, block)
+            self._at(2.2 * HOUR, operator.release, "upgraded")
+        self._inject(2.5 * HOUR, FIRST_WAVE, _install_and_reboot, *NEXT_ROCM)
+        self._at(2.4 * HOUR, self._cluster.benchmark, FIRST_WAVE)
+        self._at(
+            15 * MINUTE, OperatorActions(self._cluster.fleet, UPGRADING, OPERATOR).block, block
+        )
+
+    def _repair(self) -> None:
+        """Have a GPU hang, so that the server drains its node and reboots it."""
+        self._inject(14 * MINUTE, [IN_REPAIR], mishaps.log_line, GPU_HANG)
+        self._at(13 * MINUTE, self._cluster.upload_snapshot, IN_REPAIR)
+        self._at(12.5 * MINUTE, self._cluster.check, [IN_REPAIR])
+        self._at(MINUTE, self._cluster.check, [IN_REPAIR])
 
     def _repeat_offender(self) -> None:
         for ago, span in OUTAGES:
