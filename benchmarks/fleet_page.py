@@ -1,6 +1,6 @@
 """How soon the fleet page of a large simulated fleet can be used, in Chromium.
 
-python benchmarks/fleet_page.py [--nodes 10000]
+python benchmarks/fleet_page.py [--nodes 10000] [--name-length 6]
 """
 
 import argparse
@@ -9,8 +9,8 @@ import sys
 import time
 from statistics import median
 
+import load_fleet
 from gated_node import Lab
-from load_fleet import name_of
 from playwright.sync_api import Browser, sync_playwright
 from server_load import Site
 
@@ -34,14 +34,16 @@ def seconds_to_use(browser: Browser, address: str, token: str, path: str, cells:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--nodes", type=int, default=10_000)
-    nodes = parser.parse_args().nodes
+    parser.add_argument("--name-length", type=int, default=6)
+    nodes, name_length = vars(parser.parse_args()).values()
+    load_fleet.NAME_PREFIX = "n" * (name_length - 5)
     with Lab() as lab, sync_playwright() as playwright:
         site = Site(lab, f"sqlite:///{lab.folder}/server.db")
         site.grow_to(nodes)
         site.start_server()
         address = f"https://127.0.0.1:{site.client.port}"
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-        pages = {"/": nodes, f"/?nodes={name_of(0)}": 1, "/signin": 0}
+        pages = {"/": nodes, f"/?nodes={load_fleet.name_of(0)}": 1, "/signin": 0}
         runs = [
             [seconds_to_use(browser, address, site.reader, *page) for page in pages.items()]
             for _ in range(RUNS)

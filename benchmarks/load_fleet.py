@@ -26,11 +26,12 @@ MOVING = {
 DEGRADED_ONE_IN, BLOCKED_ONE_IN = 10, 100
 METRICS, SAMPLES = 11, 5
 INTERVAL = 60
+NAME_PREFIX = "n"
 CHANGING_SHARE = 0.01  # of the nodes, in each interval
 
 
 def name_of(number: int) -> str:
-    return f"n{number + 1:05}"
+    return f"{NAME_PREFIX}{number + 1:05}"
 
 
 def usual_status(number: int) -> str:
