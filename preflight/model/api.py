@@ -11,7 +11,7 @@ from uuid import UUID
 from pydantic import Field
 
 from preflight.model.base_record import Label, Record, Text
-from preflight.model.comparisons import Drift, Straggler, StragglerAnalysis
+from preflight.model.comparisons import Drift, Straggler, StragglerAnalysis, UncountedResult
 from preflight.model.fabric import FabricRun, FabricVerdict, FinalAllReduce
 from preflight.model.operator_overrides import Silence
 from preflight.model.parts import Part
@@ -90,6 +90,9 @@ class NodeDetail(NodeSummary):
     """One node, with its findings, benchmark results, inventory and silences."""
 
     results: list[LatestResult]
+    uncounted: list[UncountedResult] = Field(
+        [], description="The results that came since its last counted run, newest first."
+    )
     inventory: Inventory | None
     findings: list[Finding]
     stragglers: list[Straggler]

@@ -149,7 +149,7 @@ def not_reporting_problem(
 ) -> Problem | None:
     """Return the problem of a node that is not reporting, or None if it has reported lately."""
     if heard_at is None:
-        message = "has never reported"
+        message = "has never sent a live report"
         remedy = f"Check the name's spelling. If it is right, start its agent and {_RUN_DOCTOR}"
     elif now - heard_at > silent_after:
         age, limit = format_duration(now - heard_at), format_duration(silent_after)

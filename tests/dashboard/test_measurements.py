@@ -14,6 +14,7 @@ from tests.support.server import Server
 from tests.support.speed_pages import (
     GPUS,
     charts,
+    get_page,
     measured,
     page_text,
     post_results,
@@ -85,7 +86,7 @@ def test_missing_peers_or_runs_are_pointed_out(site):
     assert mentions(page_text(browser.get("/nodes/new")), "no benchmark")
 
 
-def test_a_late_report_is_placed_when_it_ran_and_changes_no_version_it_omits(site):
+def test_a_late_report_is_placed_when_it_ran(site):
     post_results(site, "n2", *gemm(640), backlog=True, inventory=None)
     with site.database.read() as connection:
         oldest = benchmark_runs.load_for_node(connection, "n2", 10)[0]
@@ -127,3 +128,55 @@ def test_memory_and_the_work_of_one_request_are_bounded(site, monkeypatch):
     monkeypatch.setattr(benchmark_runs, "_cache", benchmark_runs._BenchmarkCache())
     monkeypatch.setattr(benchmark_runs, "MAX_CACHED_VALUES", 1)
     assert [runs_found() for _ in range(2)] == [1, 1]
+
+
+def history(server, chart="speed-history"):
+    figure = charts(get_page(server, "/nodes/n1"))[chart]
+    return {line["name"]: line["y"] for line in figure["data"]}
+
+
+def inventory(model="MI300X", serial="a1"):
+    gpus = [{"pci": GPUS[0], "model": model, "serial": f"9a3f0c51d2e47b{serial}"}]
+    return {"gpus": [*gpus, {"pci": GPUS[1], "model": model}], "nics": []}
+
+
+@pytest.mark.parametrize("is_inventory_apart", [False, True])
+@pytest.mark.parametrize(
+    ("before", "other_gpu"),
+    [
+        ({"inventory": inventory(), "simulated": True}, [200, 201]),
+        ({"inventory": inventory(model="MI250")}, [200, 201]),
+        ({"inventory": inventory(serial="b2")}, [100, 200, 201]),
+    ],
+    ids=["simulated", "model", "replaced"],
+)
+def test_a_chart_holds_only_like_runs(server, before, other_gpu, is_inventory_apart):
+    now = {"inventory": inventory()}
+    for value, fields in ((100, before), (200, now), (201, now)):
+        if is_inventory_apart:
+            server.post("n1", findings=[finding("pass")], **fields)
+            fields = fields | {"inventory": None}
+        results = [measured("gemm", value, component=gpu) for gpu in GPUS[:2]]
+        server.post("n1", measurements=results, **fields)
+    assert history(server) == {GPUS[0]: [200, 201], GPUS[1]: other_gpu}
+
+
+@pytest.mark.usefixtures("db")
+def test_a_late_run_is_counted_only_if_the_server_counted_it(server):
+    def post(value, day, **fields):
+        time = f"2026-01-{day:02}T10:00:00Z"
+        server.post("n1", measurements=[measured("rate", value)], time=time, **fields)
+        results = server.get("nodes/n1")["results"]
+        return [each["value"] for each in results], server.get("stragglers")["uncounted_nodes"]
+
+    server.post("n1", findings=[finding("pass")], boot_id="now", seq=9)
+    assert post(1, 8, backlog=True, boot_id="now", seq=5) == ([1], "")
+    assert post(2, 7, backlog=True, boot_id="now", seq=4) == ([1], "n1")
+    assert post(3, 5, backlog=True, boot_id="unknown", seq=20) == ([1], "n1")
+    assert post(4, 6, imported=True) == ([1], "n1")
+    assert [each["lowest"] for each in server.get("nodes/n1")["uncounted"]] == [2, 4, 3]
+    assert post(5, 9, boot_id="now", seq=10) == ([5], "")
+    assert (history(server), history(server, "speed-uncounted")) == (
+        {"node": [1, 5]},
+        {"node": [3, 4, 2]},
+    )

@@ -23,6 +23,7 @@ from preflight_cli.views.report import advice, show_findings
 
 HELP_SECTION = "ask", 10
 LISTED_SYMPTOMS = 2
+LISTED_UNCOUNTED = 20
 
 
 @click.command()
@@ -74,8 +75,9 @@ def node(name: str, server: str | None, as_json: bool) -> int:
 
 def _show_node(node: NodeDetail) -> None:
     label = "simulated" if node.simulated else ""
-    about = [node.hardware, label, f"last report {format_age(node.last_report)}"]
-    about.append(f"last benchmark {format_age(node.last_benchmark)}")
+    last = "last counted" if node.uncounted else "last"
+    about = [node.hardware, label, f"{last} report {format_age(node.last_report)}"]
+    about.append(f"{last} benchmark {format_age(node.last_benchmark)}")
     details = ", ".join(filter(None, about))
     heading = Text.assemble((node.name, "bold"), ": ", badge(node.state), f" ({details})")
     say(heading)
@@ -97,6 +99,11 @@ def _show_node(node: NodeDetail) -> None:
         return
     show_findings(others)
     say_table("METRIC", "PART", "BACKEND", "LATEST", "PEERS", rows=_result_rows(node))
+    shown_runs = node.uncounted[:LISTED_UNCOUNTED]
+    rows = ((run.when, run.metric, run.figures, run.why) for run in shown_runs)
+    say_table("MEASURED", "METRIC", "RESULT", "NOT COUNTED", rows=rows)
+    if earlier := len(node.uncounted) - len(shown_runs):
+        say(f"And {earlier:,} earlier, which --json lists.")
     say(Text("\n") + heading)  # again, since the tables have scrolled it away
 
 

@@ -25,6 +25,7 @@ from preflight.policy.recovery import wants_retest
 from preflight.policy.verdict import NodeVerdict
 from preflight.scheduler.topology import Switches
 from preflight_server.draining.overview import describe_drain, has_budget_tripped, scheduler_error
+from preflight_server.features.comparisons import load_uncounted_results
 from preflight_server.http.auth import FleetDep, readers_only
 from preflight_server.http.openapi import BLOCKED, DRAIN, FINDING, REPORT, TIME
 from preflight_server.http.routing import (
@@ -143,7 +144,8 @@ def node_detail(fleet: FleetDep, name: NodeNameParam) -> NodeDetail:
         if finding.status.is_problem or (finding.check, finding.component) not in slow
     ]
     findings += _cleared_events(evidence, stored_reports.values(), findings)
-    return node.model_copy(update={"findings": findings, "results": results})
+    uncounted = load_uncounted_results(fleet, name)
+    return node.with_changes(findings=findings, results=results, uncounted=uncounted)
 
 
 def node_details(fleet: Fleet, names: Sequence[str]) -> Iterator[NodeDetail]:
