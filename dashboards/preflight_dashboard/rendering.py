@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
+from email.utils import formatdate
 from typing import Any, NamedTuple, TypeVar
 from urllib.parse import quote, unquote
 
@@ -54,7 +55,8 @@ def render(viewer: Viewer, template: str, status: int = 200, **values: Any) -> R
     page = strip_invisible(templates.get_template(template).render(common | values)).encode()
     etag = f'"{hashlib.blake2b(page, digest_size=12).hexdigest()}"'
     # The browser's clock may be wrong, and the page shows times relative to now.
-    headers = PAGE_HEADERS | {"ETag": etag, "X-Server-Time": f"{viewer.fleet.clock():.0f}"}
+    now = formatdate(viewer.fleet.clock(), usegmt=True)
+    headers = PAGE_HEADERS | {"ETag": etag, "Last-Modified": now, "X-Server-Time": now}
     if status == 200 and request.headers.get("if-none-match", "").endswith(etag):
         return Response(status_code=304, headers=headers)
     response = HTMLResponse(page, status, headers)

@@ -21,7 +21,8 @@ from preflight_cli.views.console import STYLES, print_answer, say, say_labelled,
 HELP_SECTION = "manage", 10
 
 LISTED_APART = 3
-LATEST_ENTRIES, PAGE_SIZE = 50, 1000
+PAGE_SIZE = 1000
+DEFAULT = click.core.ParameterSource.DEFAULT
 _COLOURS = {"undrained": "fail", "drained": "warn", "held": "unknown", "probation": "pass"}
 
 
@@ -122,21 +123,16 @@ def _describe_parts(drain: DrainStatus, with_serials: bool) -> str:
 
 @click.command()
 @click.argument("nodes", metavar="[LIST]", required=False)
-@click.option("--since", type=options.SPAN, help="Show every entry of this long, such as 14d.")
+@click.option("--since", type=options.SPAN, help="Go back this far, such as 14d, with no limit.")
 @click.option("--kind", type=click.Choice(get_args(AuditKind)), help="Show only this kind.")
-@click.option(
-    "--limit",
-    type=click.IntRange(1, PAGE_SIZE),
-    metavar="N",
-    help=f"How many entries to show.  [default: {LATEST_ENTRIES}, or all with --since]",
-)
+@options.limit(50, "entries")
 @options.server
 @options.as_json
 def audit(
     nodes: str | None,
     since: int | None,
     kind: str | None,
-    limit: int | None,
+    limit: int,
     server: str | None,
     as_json: bool,
 ) -> None:
@@ -150,11 +146,10 @@ def audit(
     with connect(server) as client:
         if nodes:
             refuse_misspelt(client, nodes)
-        if since and not limit:
+        if since and click.get_current_context().get_parameter_source("limit") is DEFAULT:
             page = client.get_all_pages(AuditPage, "audit", "audit", limit=PAGE_SIZE, **filters)
         else:
-            latest = {"limit": limit or LATEST_ENTRIES}
-            page = client.ask(AuditPage, "GET", "audit", params=filters | latest)
+            page = client.ask(AuditPage, "GET", "audit", params=filters | {"limit": limit})
     print_answer(page, as_json, _show_audit)
 
 

@@ -14,7 +14,7 @@ let serverMarkup = markupOf(document);
 let lastDuration = 0;
 let etag = null;
 let lastResponseAt = Date.now();
-let clockOffset = 0;
+let clockOffset = Date.parse(document.lastModified) - Date.now(); // to the server's clock
 let timer = null;
 
 function formatAge(milliseconds) {
@@ -121,7 +121,7 @@ async function fetchPage() {
     if (!isComplete) return "The text that you have selected has changed; click outside it.";
   }
   lastResponseAt = Date.now();
-  clockOffset = 1000 * Number(serverTime) - lastResponseAt;
+  clockOffset = Date.parse(serverTime) - lastResponseAt;
   return null;
 }
 
