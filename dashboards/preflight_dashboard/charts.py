@@ -14,7 +14,7 @@ Figure = dict[str, Any]
 
 MAX_LABELLED_MARKS = 3
 MAX_TICKS = 6
-MAX_LABEL = 22  # characters, which is half of the narrowest chart
+MAX_LABEL = 18  # characters, which is half of the narrowest chart
 MAX_LABELLED_CHANGES = 3
 # These tell apart lines of the same colour.
 SYMBOLS = "circle", "square", "diamond", "triangle-up", "x", "cross", "star", "triangle-down"

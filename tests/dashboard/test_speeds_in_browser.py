@@ -100,14 +100,16 @@ def test_a_chart_drops_the_runs_of_another_gpu_model_while_it_is_open(server, op
 
 
 def test_long_names_stay_apart_and_on_a_narrow_page(server, operator):
-    slow = {f"{PREFIX}-001": 50, f"{PREFIX}-002": 51, f"{PREFIX[:30]}y{PREFIX[31:]}-001": 52}
+    slow = {f"{PREFIX}-001": 20, f"{PREFIX}-002": 59, f"{PREFIX[:30]}y{PREFIX[31:]}-001": 61}
     post_fleet(server, {f"n{number}": 100 for number in range(12)} | slow)
     operator.set_viewport_size({"width": 360, "height": 800})
     operator.goto("/stragglers")
-    labels = drawn(operator, ".chart")[0].locator(".annotation-text")
+    chart, _ = drawn(operator, ".chart")
+    labels, frame = chart.locator(".annotation-text"), chart.bounding_box()
     assert len(set(labels.all_text_contents())) == 3
     boxes = [label.bounding_box() for label in labels.all()]
     assert all(abs(a["y"] - b["y"]) >= a["height"] for a, b in combinations(boxes, 2))
+    assert all(0 <= box["x"] - frame["x"] <= frame["width"] - box["width"] for box in boxes)
     assert operator.evaluate("document.documentElement.scrollWidth") <= 360
 
 
