@@ -54,7 +54,7 @@ def _node_cells(answer: Acceptance, node: AcceptanceNode) -> dict[int, Cell]:
     for run in node.runs:
         benchmark = answer.benchmarks[run.benchmark]
         value = (min if benchmark.better == "higher" else max)(run.values.values())
-        gain = benchmark.gain_pct(value, benchmark.typical) if benchmark.typical else None
+        gain = benchmark.gain_pct(value, benchmark.typical) if benchmark.typical and value else None
         outcomes = set(run.unpassed.values())
         outcome = "failed" if "failed" in outcomes else "incomplete" if outcomes else ""
         cells[run.benchmark] = Cell(value, gain, outcome)

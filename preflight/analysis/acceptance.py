@@ -19,7 +19,7 @@ from preflight.analysis.stragglers.robust_statistics import OUTLIER_Z_SCORE, to_
 from preflight.analysis.stragglers.thresholds import MIN_NODES
 from preflight.model import hostlist
 from preflight.model.benchmarks import BENCHMARKS
-from preflight.model.comparisons import Alert, Comparison, Straggler
+from preflight.model.comparisons import Alert, Comparison, Slowdown, Straggler
 from preflight.model.fabric import FABRIC_CHECK
 from preflight.model.questions.acceptance import (
     Acceptance,
@@ -33,7 +33,13 @@ from preflight.model.questions.acceptance import (
 )
 from preflight.model.questions.common import build_basis, format_node_list
 from preflight.model.report import Inventory
-from preflight.model.units import format_duration, format_number, format_size, to_datetime
+from preflight.model.units import (
+    format_count,
+    format_duration,
+    format_number,
+    format_size,
+    to_datetime,
+)
 from preflight.version import __version__
 
 SHARED_CAUSE = "Check what the nodes share: firmware, BIOS settings, power caps and cooling."
@@ -167,10 +173,9 @@ class _BenchmarkEvaluator:
         loss_pct, fleet_median = self._delivery_loss_pct, summary.rest_median
         if loss_pct and fleet_median and (slow := values_below(fleet_median, loss_pct / 2)):
             figures = f"{format_number(summary.median)} against {format_number(fleet_median)}"
-            message = (
-                f"the delivery is {loss_pct:.0f}% slower than {summary.rest_node_count} other "
-                f"nodes ({figures} {unit})"
-            )
+            slowdown = Slowdown.of(summary.metric, unit, summary.median, fleet_median, loss_pct)
+            others = format_count(summary.rest_node_count, "other node")
+            message = f"the delivery {slowdown.predicate(others)} ({figures} {unit})"
             yield slow, remark("failed", message, SHARED_CAUSE)
         elif summary.typical and summary.margin_pct and run.is_analysed:
             slow = values_below(summary.typical, summary.margin_pct)

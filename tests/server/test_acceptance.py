@@ -340,3 +340,13 @@ def test_a_slow_half_of_a_delivery_fails_once_a_second_run_confirms_it(site, spe
         verdicts = [node.verdict for node in evaluate(site, "n[1-8]").nodes]
         assert verdicts == ["passed"] * 4 + [verdict] * 4
     assert site.state("n5") == "degraded"
+
+
+def test_a_time_of_zero_is_written_as_it_is(site):
+    for number in range(1, 5):
+        latency = measured("step.time", 0 if number == 1 else 100, unit="ms", better="lower")
+        site.post(f"n{number}", measurements=[latency])
+    answer = evaluate(site, "n[1-4]")
+    rows = [row for row in csv_rows(render_csv(answer)) if row["subject"] == "step.time"]
+    assert min(float(row["value"]) for row in rows if row["kind"] == "benchmark") == 0
+    assert b"step.time" in render_html(answer)

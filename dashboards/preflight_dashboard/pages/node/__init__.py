@@ -150,7 +150,7 @@ def _apply_action(viewer: Viewer, name: str, form: Mapping[str, str]) -> list[Ac
     if action not in ACTIONS:
         raise FormError(f"The action must be one of {', '.join(ACTIONS)}.")
     if action != "block" and not is_known(viewer.fleet, name):
-        raise FormError(f"{name} has never reported, so it can only be blocked.")
+        raise FormError(f"{name} has never sent a live report, so it can only be blocked.")
     operator = operator_actions.operator_for(viewer.fleet, name, viewer.bearer)
     fields = {field: text for field, text in form.items() if text}
     try:

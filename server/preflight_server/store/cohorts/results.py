@@ -294,7 +294,7 @@ def plan_update(
 
 
 def save_step(connection: Connection, pending: CohortUpdate) -> set[str]:
-    """Save the next few nodes of an update, and return those whose verdict has changed.
+    """Save the next few nodes of an update, and return them.
 
     The cohort counts as stale until the last step is saved.
     """
@@ -317,7 +317,7 @@ def save_step(connection: Connection, pending: CohortUpdate) -> set[str]:
     step = [change for change in step if change.node in unchanged]
     new_suspects = [dated for change in step for dated in change.suspects]
     replace_suspects(connection, cohort.id, unchanged, new_suspects)
-    return {change.node for change in step if change.changes_verdict}
+    return {change.node for change in step}
 
 
 def _verdicts(results: Iterable[DatedSuspect]) -> set[object]:
