@@ -105,7 +105,7 @@ def recovery_steps(
     if obstacle := why_still_drained(state, drain, assessment, wall_time, settings):
         why_not = state.why_not_repaired
         return f"no repair starts, as {why_not}; {obstacle}" if why_not else obstacle
-    return f"waiting for {causes[0].check} to pass" if causes else "about to return to service"
+    return f"waiting for {causes[0].cause} to pass" if causes else "about to return to service"
 
 
 def _drain_problem(drain: Drain, steps: str) -> Problem:

@@ -198,6 +198,7 @@ class Scenario:
         block = Block(by=OPERATOR, reason="rolling upgrade to ROCm 7.0.1")
         operators = [OperatorActions(self._cluster.fleet, name, OPERATOR) for name in FIRST_WAVE]
         self._at(2.2 * HOUR, self._cluster.check, FIRST_WAVE)
+        self._at(15 * MINUTE, self._cluster.check, [UPGRADING])
         for operator in operators:
             self._at(3 * HOUR, operator.block, block)
             self._at(2.2 * HOUR, operator.release, "upgraded")

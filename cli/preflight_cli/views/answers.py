@@ -52,7 +52,7 @@ def _recovery_steps(node: NodeSummary, with_advice: bool) -> list[str]:
 
 def unless_enforced(checks: Sequence[str]) -> str:
     """Return the clause that names the exceptions to observe mode, if there are any."""
-    return f", unless the failed check is one of {', '.join(checks)}" if checks else ""
+    return f", except for {', '.join(checks)}" if checks else ""
 
 
 def describe_drain(drain: DrainStatus) -> str:

@@ -285,7 +285,7 @@ class _Selector:
         kept = load_verdicts(self._fleet, [name for name in names if name not in self._verdicts])
         for name in names:
             problems = (kept.get(name) or self._verdicts[name]).problems
-            for reason in dict.fromkeys(f"{each.severity}: {each.check}" for each in problems):
+            for reason in dict.fromkeys(f"{each.severity}: {each.cause}" for each in problems):
                 doubts[reason].append(name)
             if not self._speeds.get(name, NEVER_RAN).is_compared:
                 doubts[NOT_COMPARED].append(name)
@@ -321,7 +321,7 @@ def _refusal_reason(verdict: NodeVerdict, settings: Settings) -> str:
     problem = verdict.problems[0]
     if problem.code == "drained":
         return "drained, and not yet returned to service"
-    return f"{verdict.state}: {problem.check}"
+    return f"{verdict.state}: {problem.cause}"
 
 
 def _describe_hardware(inventory: Inventory) -> str:
