@@ -425,7 +425,7 @@ class _NodeEvaluator:
         remedy = f"Fix the cause, then run {self._remedies.all_tests}"
         for a in alerts:
             remark = AcceptanceRemark(kind=kind, check=a.metric, message=a.message, remedy=remedy)
-            for name in hostlist.expand(a.nodes) if a.nodes else ():
+            for name in a.names:
                 self._alerts[name].append(remark)
 
 

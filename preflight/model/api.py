@@ -11,7 +11,7 @@ from uuid import UUID
 from pydantic import Field
 
 from preflight.model.base_record import Label, Record, Text
-from preflight.model.comparisons import Drift, Straggler, StragglerAnalysis, UncountedResult
+from preflight.model.comparisons import Alert, Drift, Straggler, StragglerAnalysis, UncountedResult
 from preflight.model.fabric import FabricRun, FabricVerdict, FinalAllReduce
 from preflight.model.operator_overrides import Silence
 from preflight.model.parts import Part
@@ -130,6 +130,7 @@ class NodePage(Record):
     enforce: list[str] = Field([], description="The checks that are enforced in observe mode too.")
     budget_tripped: bool
     scheduler_error: str | None = Field(None, description="Why no node can be drained just now.")
+    alerts: list[Alert] = Field([], description="What many nodes share. On the first page only.")
     nodes: list[NodeSummary]
     next: str | None
 
@@ -306,6 +307,7 @@ class DrainPage(Record):
         description="The server's last error from the scheduler, if it is still failing."
     )
     budget: BudgetStatus
+    alerts: list[Alert] = Field([], description="The switches and fabrics that need work.")
     drains: list[DrainStatus]
     next: str | None
 

@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 from pydantic import Field, model_validator
 
+from preflight.model import hostlist
 from preflight.model.base_record import Record
 from preflight.model.report import WHOLE_NODE
 from preflight.model.units import direction_from_name, format_count, format_number, parse_unit
@@ -169,6 +170,11 @@ class Alert(Record):
     nodes: str
     loss_pct: float
     message: str
+
+    @property
+    def names(self) -> list[str]:
+        """The nodes, one by one."""
+        return hostlist.expand(self.nodes) if self.nodes else []
 
 
 class UnexplainedPair(Record):

@@ -267,15 +267,13 @@ class FabricVerdict(Record):
     @property
     def excluded_groups(self) -> list[tuple[str, str]]:
         """The nodes of `exclude` as host lists, each with the gravest reason for leaving it out."""
-        groups: dict[str, set[str]] = {
-            "faulty": {part.node for part in self.culprits if part.node},
-            "untested": set(self.untested),
-        }
+        groups: dict[str, set[str]] = {"faulty": set()}
         for label, parts in (("faulty", self.culprits), ("suspect", self.inconclusive)):
             for part in parts:
                 shared = "fabric" if part.kind == "fabric" else part.subject
                 reason = label if part.node else f"affected by the {label} {shared}"
                 groups.setdefault(reason, set()).update(part.affected_nodes)
+            groups.setdefault("untested", set(self.untested))
         listed, result = set[str](), []
         for reason, nodes in groups.items():
             if nodes - listed:

@@ -42,6 +42,8 @@ STRAGGLER_CHECK = "bench.straggler"
 CHECKSUM_CHECK = "bench.checksum"
 NOT_REPORTING_CHECK = "agent.silent"
 BENCHMARK_DRAIN_CHECK = "gate.benchmark"
+# A dead port fails both checks, and is shown under the second.
+_SEEN_ALSO_BY = {"ainic.port": "rdma.link"}
 
 
 class Symptom(Record):
@@ -72,8 +74,9 @@ class Symptom(Record):
 
     def matches(self, pattern: str) -> bool:
         """Return whether an id or a pattern covers it. A slow part also goes by its benchmark."""
-        names = [self.check, self.metric, benchmark_check_id(self.metric)] if self.metric else []
-        return any(name == pattern or fnmatchcase(name, pattern) for name in names or [self.check])
+        names = [self.check, _SEEN_ALSO_BY.get(self.check, self.check)]
+        names += [self.metric, benchmark_check_id(self.metric)] if self.metric else []
+        return any(name == pattern or fnmatchcase(name, pattern) for name in names)
 
     @property
     def summary(self) -> str:

@@ -1,10 +1,11 @@
 """Says what an operator's action did to a node, from its problems before and after."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from preflight.model.operator_overrides import Silence
 from preflight.model.problems import Problem
+from preflight.policy.problem_merging import merge_by_part
 from preflight.policy.problems import Assessment
 
 MAX_NAMED = 4
@@ -74,7 +75,7 @@ def of_lift(lifted: Sequence[str], active: Sequence[Silence]) -> Outcome:
     return Outcome(f"it has no such silence to lift; it has {others}", False)
 
 
-def _causes(problems: Iterable[Problem]) -> str:
-    causes = list(dict.fromkeys(problem.cause for problem in problems))
+def _causes(problems: Sequence[Problem]) -> str:
+    causes = list(dict.fromkeys(problem.cause for problem in merge_by_part(problems)))
     more = f" and {len(causes) - MAX_NAMED} more" if causes[MAX_NAMED:] else ""
     return ", ".join(causes[:MAX_NAMED]) + more

@@ -22,6 +22,7 @@ _OTHER_CHECKS = (
     ),
     *(f"bench.{name}" for name in (*BENCHMARKS, "fabric", "liveness", "straggler")),
 )
+METRICS = [metric for spec in BENCHMARKS.values() for metric in spec.metrics]
 
 
 def is_enforced(check: str, settings: Settings) -> bool:
@@ -56,6 +57,8 @@ def validate_check_pattern(pattern: str, other_ids: Iterable[str] = ()) -> str:
     # The site names its scripts on each node, where the server cannot see them.
     if not pattern.startswith("site.") and not any(fnmatchcase(check, pattern) for check in known):
         hint = suggest(pattern, known) if "." in pattern else f"did you mean '{pattern}.*'?"
+        if pattern in METRICS:
+            hint = "every slow part is observed or enforced as 'bench.straggler'"
         raise ValueError(f"no check matches '{pattern}'; {hint}")
     return pattern
 

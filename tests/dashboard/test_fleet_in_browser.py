@@ -290,3 +290,25 @@ def test_every_form_takes_a_copied_list(operator, path):
             field.evaluate("field => field.form.requestSubmit()")
         assert navigation.value.status == 200, text
         expect(operator.locator("main :is(.card, .notice)", has_text="006").first).to_be_visible()
+
+
+@pytest.mark.parametrize("path", ["/", "/admission", "/acceptance"])
+def test_back_shows_the_question_that_the_answer_is_for(operator, path):
+    operator.goto(path)
+    field = operator.locator("[name=nodes]:visible")
+    for nodes in ("n001", "n006"):
+        field.fill(nodes)
+        with operator.expect_navigation():
+            field.evaluate("field => field.form.requestSubmit()")
+    operator.go_back()
+    operator.wait_for_timeout(300)  # the browser restores a form after the page has loaded
+    assert (operator.url.split("nodes=")[1][:4], field.input_value()) == ("n001", "n001")
+
+
+def test_the_silence_form_offers_the_present_fault_unless_it_was_edited(operator, server):
+    operator.goto("/nodes/n006")
+    fill(operator, "silence", owner="ana")
+    server.post("n006", findings=[finding("pass"), finding("fail", "gpu.ecc", GPU)])
+    expect(operator.locator("#act-silence [name=check]")).to_have_value("gpu.ecc")
+    expect(operator.locator("#act-silence [name=owner]")).to_have_value("ana")
+    expect(operator.locator("#act-silence [name=owner]")).to_be_focused()

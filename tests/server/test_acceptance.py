@@ -84,8 +84,8 @@ def test_each_single_fault_or_gap_keeps_a_node_from_passing(site):
     assert_outcome(
         by_node["muted"], "failed", "failed gpu.ecc: silenced me", "operator *: silenced"
     )
-    assert_outcome(by_node["twice"], "failed", "failed bench.straggler: gemm.bf16 0000:05:00.0 33%")
-    assert_outcome(by_node["once"], "incomplete", "untested bench.straggler")
+    assert_outcome(by_node["twice"], "failed", "failed gemm.bf16: gemm.bf16 0000:05:00.0 33%")
+    assert_outcome(by_node["once"], "incomplete", "untested gemm.bf16")
     assert_outcome(by_node["blind"], "incomplete", "untested gpu.ecc")
     assert_outcome(by_node["absent"], "incomplete", "untested agent: never")
     assert_outcome(by_node["unchecked"], "incomplete", "untested checks")

@@ -14,7 +14,7 @@ from preflight.model.questions.selection import Selection, SelectionQuestion, de
 from preflight.model.units import format_count
 from preflight_cli import options
 from preflight_cli.client import ask, connect, match_names, question_from
-from preflight_cli.views.answers import describe_evidence, show_decisions
+from preflight_cli.views.answers import describe_evidence, show_alerts, show_decisions
 from preflight_cli.views.console import print_answer, say, say_table
 
 HELP_SECTION = "ask", 30
@@ -58,6 +58,7 @@ def admit(nodes: str, no_replace: bool, server: str | None, as_json: bool, **fie
 
 def _show_admission(admission: Admission) -> None:
     say(admission.heading)
+    show_alerts(admission.alerts)
     show_decisions(admission.nodes)
     on_kubernetes = admission.scheduler == "kubernetes"
     if offer := admission.replacements:

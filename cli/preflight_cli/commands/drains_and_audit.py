@@ -15,7 +15,7 @@ from preflight.model.units import format_age, format_count, format_duration
 from preflight_cli import options
 from preflight_cli.client import connect, refuse_misspelt
 from preflight_cli.options import whoami
-from preflight_cli.views.answers import describe_repairs, unless_enforced
+from preflight_cli.views.answers import describe_repairs, show_alerts, unless_enforced
 from preflight_cli.views.console import STYLES, print_answer, say, say_labelled, table
 
 HELP_SECTION = "manage", 10
@@ -55,7 +55,7 @@ def _show_drains(page: DrainPage) -> None:
     say(
         f"Drain budget: {budget.in_window} of {budget.window_limit} nodes used in the last "
         f"{format_duration(budget.window_seconds)}, {budget.in_all} of "
-        f"{budget.total_limit} drained now."
+        f"{budget.total_limit} drained now, apart from any before a reset."
     )
     if budget.tripped_at:
         tripped = f"The budget tripped {format_age(budget.tripped_at)}: {budget.cause}"
@@ -63,6 +63,7 @@ def _show_drains(page: DrainPage) -> None:
         say("No more nodes are drained. Find the cause, then run `preflight drains --reset`.")
     if page.slurm_trouble:
         say(Text(f"Nodes cannot be drained or undrained: {page.slurm_trouble}", STYLES["fail"]))
+    show_alerts(page.alerts)
     if not page.drains:
         say("No node is drained, and none needs to be.")
     for action, group in groupby(page.drains, key=lambda drain: drain.action):

@@ -52,9 +52,7 @@ def _show_forecast(forecast: Forecast) -> None:
     rows = []
     for member in forecast.slowest:
         part = f"{member.node} {member.component}".removesuffix(" node")
-        rows.append(
-            (member.work, f"{member.cost_pct:.1f}%", part, wording.slowest_part_detail(member))
-        )
+        rows.append((member.work, member.cost, part, wording.slowest_part_detail(member)))
     say_table("WORK", "LONGER BY", "SLOWEST PART", "MEASURED", rows=rows)
     say("")
     show_reliability(forecast.reliability)

@@ -15,6 +15,7 @@ from preflight_cli.client import connect, one_node
 from preflight_cli.views.answers import (
     describe_drain,
     describe_repairs,
+    show_alerts,
     show_decisions,
     unless_enforced,
 )
@@ -52,6 +53,7 @@ def _show_fleet(page: NodePage) -> None:
         say("The drain budget has tripped, so no more nodes are drained. See `preflight drains`.")
     if page.scheduler_error:
         say(f"Nodes cannot be drained or undrained: {page.scheduler_error}")
+    show_alerts(page.alerts)
     show_decisions({node.name: node for node in page.nodes})
 
 

@@ -5,12 +5,13 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from preflight.model import hostlist
 from preflight.model.api import AdmissionDecision, DrainStatus, NodeSummary
+from preflight.model.comparisons import Alert
 from preflight.model.problems import STATES, main_problem
 from preflight.model.questions import forecast
 from preflight.model.questions.common import Basis
 from preflight.model.repairs import RepairAttempt
 from preflight.model.units import format_age, to_datetime
-from preflight_cli.views.console import badge, say_section, say_table
+from preflight_cli.views.console import badge, say, say_section, say_table
 
 SHOWN_REASONS = 3
 
@@ -48,6 +49,12 @@ def _recovery_steps(node: NodeSummary, with_advice: bool) -> list[str]:
     if with_advice and first and first.severity == "blocked":
         lines.append(first.cleared_by)
     return lines
+
+
+def show_alerts(alerts: Iterable[Alert]) -> None:
+    """Print the faults that many nodes share, which are no node's problem."""
+    for alert in alerts:
+        say(f"Shared by many nodes: {alert.message}")
 
 
 def unless_enforced(checks: Sequence[str]) -> str:

@@ -1,7 +1,10 @@
 """The Fleet page: how many nodes can take a job, which cannot, and why."""
 
+import fnmatch
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
 from typing import Annotated, Literal, NamedTuple
 from urllib.parse import urlencode
 
@@ -13,6 +16,8 @@ from preflight.model.hostlist import natural_sort_key, short_names
 from preflight.model.problems import STATES, Problem, State
 from preflight.model.questions.common import QuestionError
 from preflight.model.units import format_duration
+from preflight.policy.drain_state import REASON_PREFIX
+from preflight.policy.enforcement import METRICS, known_checks
 from preflight.policy.verdict import NodeVerdict
 from preflight_dashboard.rendering import PageRouter, render
 from preflight_dashboard.session import TheViewer
@@ -30,6 +35,7 @@ MAX_PROBLEMS_SHOWN = 30
 MAX_LISTED_NODES = 20_000
 MAX_LABELLED_NODES = 256  # a larger map has room only for a mark for each node
 SMALL_GROUP, LARGE_GROUP = 16, 128  # nodes in one group of a labelled map, and of a larger one
+OTHER_CAUSES = "agent.silent", "agent.unchecked", "agent.name", "gate.drain"
 FIT_STATES = "healthy", "degraded"
 NO_SWITCH = "No switch known"
 
@@ -49,19 +55,28 @@ class FleetFilter(Record):
     def is_set(self) -> bool:
         return bool(self.nodes.strip() or self.state or self.check or self.overdue)
 
+    @cached_property
+    def patterns(self) -> list[str]:
+        """The words of `check`, as they may be pasted. `rdma` stands for `rdma.*` too."""
+        words = re.findall(r"[\w.*-]+", self.check.replace(REASON_PREFIX, ""))
+        return [*words, *(f"{word}.*" for word in words)]
+
     def link(self, **changes: str) -> str:
         """Return the query string of this filter with some fields changed."""
         fields = dict(self) | changes
         return "?" + urlencode({name: value for name, value in fields.items() if value})
 
-    def problems_of(self, verdict: NodeVerdict) -> Sequence[Problem]:
-        """Return a node's problems, or those of `check`, even where one is another's symptom.
+    def names_a_check(self) -> bool:
+        """Return whether `check` could match anything, so that a typo is not taken for health."""
+        ids = *known_checks(), *METRICS, *OTHER_CAUSES
+        is_script = any(pattern.startswith("site.") for pattern in self.patterns)
+        return is_script or any(fnmatch.filter(ids, pattern) for pattern in self.patterns)
 
-        `rdma` and `rdma.*` both match that area.
-        """
-        if not (pattern := self.check.strip(" '\"")):
+    def problems_of(self, verdict: NodeVerdict) -> Sequence[Problem]:
+        """Return a node's problems, or those of `check`, even where one is another's symptom."""
+        if not self.patterns:
             return verdict.problems
-        return [p for p in verdict.unmerged if p.matches(pattern) or p.matches(f"{pattern}.*")]
+        return [p for p in verdict.unmerged if any(map(p.matches, self.patterns))]
 
 
 class ProblemGroup(NamedTuple):
@@ -99,13 +114,15 @@ def fleet_page(viewer: TheViewer, query: Annotated[FleetFilter, Query()]) -> Res
         if (not query.check or query.problems_of(verdict))
         and not (query.overdue and name in benchmarked)
     }
+    if query.check and not (matching or error or query.names_a_check()):
+        error = f"check: no check or metric matches '{query.check}'"
     counts = Counter(verdict.state for verdict in matching.values())
     shown = {name: v for name, v in matching.items() if query.state in ("", v.state)}
     # However the view is narrowed, a job must keep off every unfit node of the list.
     unfit = {name for name, verdict in listed.items() if not verdict.admits()}
     overdue = shown.keys() - benchmarked
     problems = group_problems({name: query.problems_of(v) for name, v in shown.items()})
-    switches = load_switches(fleet)
+    switches, alerts = load_switches(fleet), load_straggler_analysis(fleet).alerts
     is_by_switch = bool(switches) and not query.group
     return render(
         viewer,
@@ -124,7 +141,7 @@ def fleet_page(viewer: TheViewer, query: Annotated[FleetFilter, Query()]) -> Res
         overdue_count=len(overdue),
         overdue=hostlist.fold(overdue),
         overdue_after=format_duration(fleet.settings.overdue_after),
-        alerts=load_straggler_analysis(fleet).alerts,
+        alerts=[a for a in alerts if not (query.nodes and listed.keys().isdisjoint(a.names))],
         problems=problems[:MAX_PROBLEMS_SHOWN],
         more_problems=len(problems[MAX_PROBLEMS_SHOWN:]),
         groups=group_by_switch(shown, switches) if is_by_switch else group_by_name(list(shown)),

@@ -5,6 +5,7 @@ const MIN_INTERVAL_MS = 3000;
 const MAX_INTERVAL_MS = 30000;
 const TIMEOUT_MS = 10000;
 const LIVE = "[id][data-live]";
+const TIMES = /<time .*?<\/time>/g;
 
 const page = document.documentElement;
 const notice = document.getElementById("connection");
@@ -44,6 +45,7 @@ function replace(old, fresh) {
       [...within.querySelectorAll(selector)].filter((node) => keyOf(node) === keyOf(element));
     return matchesIn(fresh)[matchesIn(old).indexOf(element)];
   };
+  if (old.open) fresh.open = true;
   for (const details of old.querySelectorAll("details")) {
     findTwin(details, "details", (node) => node.id)?.toggleAttribute("open", details.open);
   }
@@ -51,7 +53,8 @@ function replace(old, fresh) {
   const fieldKey = (field) => `${field.form?.getAttribute("action")} ${field.name}`;
   for (const field of old.querySelectorAll(inputs)) {
     const twin = findTwin(field, inputs, fieldKey);
-    if (twin) Object.assign(twin, { value: field.value, checked: field.checked });
+    const isEdited = field.value !== field.defaultValue || field.checked !== field.defaultChecked;
+    if (twin && isEdited) Object.assign(twin, { value: field.value, checked: field.checked });
   }
   const focused = document.activeElement;
   const keyOf = (node) => node.getAttribute("href") ?? node.name ?? node.textContent;
@@ -68,9 +71,10 @@ function update(latest) {
   for (const fresh of latest.querySelectorAll(LIVE)) {
     const old = document.getElementById(fresh.id);
     const markup = fresh.outerHTML;
-    if (!old || fresh.parentElement.closest(LIVE) || serverMarkup.get(fresh.id) === markup) continue;
+    const before = serverMarkup.get(fresh.id);
+    if (!old?.matches(LIVE) || fresh.parentElement.closest(LIVE) || before === markup) continue;
     if (holdsSelection(old)) {
-      isComplete = false;
+      isComplete &&= before.replace(TIMES, "") === markup.replace(TIMES, "");
     } else {
       serverMarkup.set(fresh.id, markup);
       replace(old, fresh);
@@ -118,7 +122,7 @@ async function fetchPage() {
     document.title = latest.title;
     document.dispatchEvent(new Event("preflight:updated"));
     etag = isComplete ? response.headers.get("ETag") : null;
-    if (!isComplete) return "The text that you have selected has changed; click outside it.";
+    if (!isComplete) return "Changes wait while you have text selected; click outside it.";
   }
   lastResponseAt = Date.now();
   clockOffset = Date.parse(serverTime) - lastResponseAt;
@@ -155,6 +159,12 @@ async function copy(button) {
 }
 
 document.addEventListener("click", ({ target }) => target.matches("[data-copy]") && copy(target));
+// Otherwise Back would put the question that was asked next above this page's answer.
+addEventListener("pageshow", ({ persisted }) => {
+  if (persisted || performance.getEntriesByType("navigation")[0].type !== "navigate") {
+    setTimeout(() => [...document.forms].forEach((form) => form.reset()));
+  }
+});
 // The answer to a form then counts as a plain page, so that Back and Reload do not send it again.
 history.replaceState(history.state, "", location.href);
 updateTimes();

@@ -82,6 +82,8 @@ def _part_findings(rails: list[RailEvidence]) -> Iterator[tuple[FaultyPart, bool
     island_faults: list[FaultTests] = []
     island_nodes, maybe_behind_switch = set[str](), set[str]()
     for evidence in rails:
+        if evidence.reference is None:  # no test succeeded, which sets no node apart
+            continue
         if island := _find_island(evidence):
             island_nodes |= island
             island_faults.append(_collect_island_tests(island, evidence))
@@ -203,4 +205,4 @@ def _notes(run: FabricRun, rails: list[RailEvidence], has_fabric_finding: bool) 
     strays = sum(int(evidence.is_stray.sum()) for evidence in rails)
     if strays and not has_fabric_finding:
         tests = format_count(sum(len(evidence.tests) for evidence in rails), "test")
-        yield f"{strays} of {tests} were slow or failed, with no node or switch in common."
+        yield f"{strays} of {tests} were slow or failed, too few to blame a node or a switch."

@@ -6,6 +6,7 @@ from pydantic import Field
 
 from preflight.model.api import AdmissionDecision
 from preflight.model.base_record import Record
+from preflight.model.comparisons import Alert
 from preflight.model.questions.common import HostList, expand_host_list
 from preflight.model.questions.selection import Requirements, Selection
 from preflight.model.settings import SchedulerName
@@ -30,10 +31,6 @@ class AdmissionQuestion(Requirements):
         """Return the nodes' names."""
         return expand_host_list(self.nodes)
 
-    def spare_names(self) -> list[str] | None:
-        """Return the nodes that replacements may come from, or None for the whole fleet."""
-        return None if self.spares is None else expand_host_list(self.spares, "spares")
-
 
 class Admission(Record):
     """Whether a job may run on all of the nodes, and the decision for each."""
@@ -42,6 +39,7 @@ class Admission(Record):
     exclude: str = Field(description="A host list of the refused nodes.")
     draining: str = Field("", description="A host list of the nodes that Preflight is draining.")
     nodes: dict[str, AdmissionDecision]
+    alerts: list[Alert] = Field([], description="Of fabric runs, about these nodes. None refuses.")
     replacements: Selection | None = Field(
         None, description="Set in a refusal, if replacements were asked for."
     )

@@ -7,8 +7,9 @@ from pydantic import Field
 
 from preflight.model import hostlist
 from preflight.model.base_record import Record, clip
+from preflight.model.comparisons import Alert
 from preflight.model.errors import PreflightError
-from preflight.model.questions.common import Basis, HostList, expand_host_list, format_node_list
+from preflight.model.questions.common import Basis, HostList, format_node_list
 from preflight.model.questions.selection import NodeGroup
 from preflight.model.units import GIB, format_count, format_number, parse_size
 
@@ -45,10 +46,6 @@ class ForecastQuestion(Record):
     )
     checkpoint_seconds: CheckpointSeconds = 300
 
-    def names(self) -> list[str]:
-        """Return the nodes' names."""
-        return expand_host_list(self.nodes)
-
 
 class AllReduceForecast(Record):
     """The expected speed of an all-reduce across the set."""
@@ -79,6 +76,11 @@ class SlowestMember(Record):
     )
     unit: str
     cost_pct: float = Field(description="How much longer that work takes than with typical parts.")
+
+    @property
+    def cost(self) -> str:
+        """That cost in words. A part that measured nothing would stop the job."""
+        return f"{self.cost_pct:,.1f}%" if self.value else "no progress"
 
 
 class Estimate(Record):
@@ -113,6 +115,7 @@ class SetHealth(Record):
         "", description="A host list of the nodes that admission would refuse now."
     )
     refused: list[NodeGroup] = Field([], description="Those nodes, by their main reason.")
+    alerts: list[Alert] = Field([], description="Of fabric runs, about these nodes.")
     degraded: list[NodeGroup] = Field(
         [], description="Each warning on the set's other nodes, the rarest first."
     )
@@ -121,7 +124,8 @@ class SetHealth(Record):
     def health_notes(self) -> list[str]:
         """Lines that name the refused and the degraded nodes, for the command and the page."""
         refused = _describe_groups("not admitted now", self.refused)
-        return [*refused, *_describe_groups("degraded", self.degraded)]
+        shared = (f"Shared by many nodes: {alert.message}" for alert in self.alerts)
+        return [*refused, *_describe_groups("degraded", self.degraded), *shared]
 
 
 class Forecast(SetHealth):

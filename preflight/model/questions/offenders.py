@@ -6,17 +6,13 @@ from pydantic import Field
 
 from preflight.model.base_record import Record
 from preflight.model.problems import State
-from preflight.model.questions.common import Basis, HostList, expand_host_list
+from preflight.model.questions.common import Basis, HostList
 
 
 class OffenderQuestion(Record):
     """A request for the nodes that are likeliest to fail again."""
 
     nodes: HostList | None = Field(None, description="By default, the whole fleet.")
-
-    def names(self) -> list[str] | None:
-        """Return the nodes' names, or None for the whole fleet."""
-        return None if self.nodes is None else expand_host_list(self.nodes)
 
 
 class PastFault(Record):

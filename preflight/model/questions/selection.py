@@ -7,7 +7,7 @@ from pydantic import Field
 
 from preflight.model.base_record import Label, Record
 from preflight.model.hostlist import MAX_HOSTS, fold
-from preflight.model.questions.common import Basis, HostList, expand_host_list
+from preflight.model.questions.common import Basis, HostList
 from preflight.model.units import format_count
 
 MAX_NAMED_SWITCHES = 4
@@ -39,10 +39,6 @@ class SelectionQuestion(Requirements):
     count: int = Field(ge=1, le=MAX_HOSTS, examples=[16])
     nodes: HostList | None = Field(None, description="By default, the whole fleet.")
     gpu: Label | None = Field(None, description="The model that their GPUs must be, as in MI300X.")
-
-    def names(self) -> list[str] | None:
-        """Return the nodes' names, or None for the whole fleet."""
-        return None if self.nodes is None else expand_host_list(self.nodes)
 
 
 class NodeGroup(Record):

@@ -18,7 +18,7 @@ from preflight.policy.verdict import recovery_steps
 from preflight_server.draining.decisions import BUDGET_KEY, load_budget
 from preflight_server.draining.reconciler import load_scheduler_error
 from preflight_server.ingest.server_context import Fleet
-from preflight_server.store import audit, node_status, singletons
+from preflight_server.store import audit, fabric, node_status, singletons
 from preflight_server.store.node_status import NodeRecord
 
 
@@ -30,6 +30,7 @@ def load_drain_page(fleet: Fleet, after: str, limit: int) -> DrainPage:
         records = node_status.load_open_or_on_probation(connection, wall_time, after, limit + 1)
         listed = list(records.items())
         error = scheduler_error(fleet, connection)
+        alerts = [record.alert for record in fabric.load_alerts(connection, wall_time)]
     statuses = (describe_drain(*node, wall_time, settings, error) for node in listed[:limit])
     return DrainPage(
         time=to_datetime(wall_time),
@@ -47,6 +48,7 @@ def load_drain_page(fleet: Fleet, after: str, limit: int) -> DrainPage:
             in_all=budget.drained,
             total_limit=budget.total_limit,
         ),
+        alerts=alerts,
         drains=[status for status in statuses if status],
         next=listed[limit - 1][0] if listed[limit:] else None,
     )

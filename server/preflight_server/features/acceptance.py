@@ -31,6 +31,7 @@ from preflight.model.questions.acceptance import (
 )
 from preflight.model.units import to_datetime
 from preflight.policy.node_evidence import Evidence
+from preflight_server.features.nodes import resolve_names
 from preflight_server.http.auth import FleetDep, readers_only
 from preflight_server.http.openapi import BASIS, MESSAGE, TIME
 from preflight_server.http.routing import FeatureRouter, Tag
@@ -53,7 +54,8 @@ def evaluate_acceptance(fleet: FleetDep, question: AcceptanceQuestion) -> Accept
 
 
 def _evaluate(fleet: Fleet, question: AcceptanceQuestion) -> Acceptance:
-    delivery = _load_delivery(fleet, question.names(), question.max_age)
+    names = question.with_changes(nodes=resolve_names(fleet, question.nodes)).names()
+    delivery = _load_delivery(fleet, names, question.max_age)
     return evaluate_delivery(delivery, fleet.settings.min_loss_pct)
 
 
@@ -185,7 +187,7 @@ def _remarks(
 
 def _problem_remark(problem: Problem, remedies: Remedies) -> AcceptanceRemark:
     kind = _remark_kind(problem)
-    check, remedy = re.sub(r"^agent\..*", "agent", problem.check), problem.remedy
+    check, remedy = re.sub(r"^agent\..*", "agent", problem.cause), problem.remedy
     if kind == "operator":
         check, remedy = "block", ""
     elif kind == "untested" and problem.code in ("slow", "checksum"):  # seen in only one run

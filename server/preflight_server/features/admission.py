@@ -13,7 +13,8 @@ from preflight.model.questions.forecast import SetHealth
 from preflight.model.questions.selection import Requirements, group_nodes
 from preflight.policy.verdict import NodeVerdict
 from preflight_server.draining.overview import nodes_being_drained
-from preflight_server.features.nodes import map_verdicts
+from preflight_server.features.fabric import load_open_alerts
+from preflight_server.features.nodes import map_verdicts, resolve_names
 from preflight_server.features.selection import ADMISSION, select_replacements, unmet_requirements
 from preflight_server.http.auth import FleetDep, readers_only
 from preflight_server.http.openapi import BLOCKED
@@ -30,7 +31,8 @@ def admit(
     fleet: FleetDep, question: AdmissionQuestion, unknown: UnknownPolicy = "refuse"
 ) -> Admission:
     """Decide whether a job may run on all of these nodes, and offer replacements if asked."""
-    names, spares = question.names(), question.spare_names()
+    names = question.names()  # as the scheduler has them; matching would slow every prolog
+    spares = None if question.spares is None else resolve_names(fleet, question.spares, "spares")
     answer = decide_admission(fleet, names, (question.unknown or unknown) == "admit", question)
     if answer.admit or not (question.replace or spares):
         return answer
@@ -64,11 +66,13 @@ def decide_admission(
         reasons.insert(0 if decision.admit else len(reasons), unmet.message)
         decisions[name] = decision.model_copy(update={"admit": False, "reasons": reasons})
     refused = [name for name, decision in decisions.items() if not decision.admit]
+    alerts = (alert for alert, _ in load_open_alerts(fleet))
     return Admission(
         admit=not refused,
         exclude=hostlist.fold(refused),
         draining=nodes_being_drained(fleet, with_problems),
         nodes=decisions,
+        alerts=[alert for alert in alerts if not decisions.keys().isdisjoint(alert.names)],
         scheduler=fleet.settings.scheduler,
     )
 
@@ -85,7 +89,12 @@ def summarize_health(admission: Admission) -> SetHealth:
             degraded[reason].append(name)
     # A warning that few nodes have says more than one that all have.
     rarest_first = sorted(group_nodes(degraded), key=lambda group: group.count)
-    return SetHealth(exclude=admission.exclude, refused=group_nodes(refused), degraded=rarest_first)
+    return SetHealth(
+        exclude=admission.exclude,
+        refused=group_nodes(refused),
+        degraded=rarest_first,
+        alerts=admission.alerts,
+    )
 
 
 router.examples = {

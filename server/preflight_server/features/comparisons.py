@@ -25,7 +25,7 @@ from preflight.model.units import to_datetime
 from preflight_server.http.auth import FleetDep, readers_only
 from preflight_server.http.routing import FeatureRouter, PageCursor, PageLimit, Tag, paginate
 from preflight_server.ingest.server_context import Fleet
-from preflight_server.store import benchmark_runs, fabric, nodes
+from preflight_server.store import benchmark_runs, fabric, node_status, nodes
 from preflight_server.store.benchmark_runs import BenchmarkSummary, Curve, WorkloadResult
 from preflight_server.store.cohorts import results as cohort_results
 
@@ -123,11 +123,19 @@ def load_straggler_analysis(fleet: Fleet) -> StragglerAnalysis:
 
 
 def load_drift(fleet: Fleet) -> list[Drift]:
-    """Return the nodes whose configuration differs from their group's."""
+    """Return the nodes whose configuration differs from their group's. Simulated ones are apart."""
     with fleet.database.read() as connection:
         groups = list(nodes.group_by_configuration(connection))
         without_gpus = [name for names, inventory in groups if not inventory.gpus for name in names]
-        return find_drift(groups, nodes.load_missing_parts(connection, without_gpus))
+        missing = nodes.load_missing_parts(connection, without_gpus)
+        simulated = node_status.load_simulated_among_real(connection)
+
+    def among(is_simulated: bool) -> list[Drift]:
+        kept = (([n for n in names if (n in simulated) is is_simulated], i) for names, i in groups)
+        return find_drift(((names, inventory) for names, inventory in kept if names), missing)
+
+    apart = (drift.with_changes(group=f"{drift.group}, simulated") for drift in among(True))
+    return [*among(False), *apart]
 
 
 def load_cohort_results(fleet: Fleet) -> list[CohortResult]:

@@ -7,6 +7,7 @@ from preflight.analysis.forecast import IN_NODE_METRIC, CommunicationForecast
 from preflight.model.questions.forecast import Forecast, ForecastQuestion
 from preflight_server.features.admission import decide_admission, summarize_health
 from preflight_server.features.node_history import NodeHistory, summarize_speeds
+from preflight_server.features.nodes import resolve_names
 from preflight_server.http.auth import FleetDep, readers_only
 from preflight_server.http.openapi import BASIS, REASON
 from preflight_server.http.routing import FeatureRouter, Tag
@@ -20,7 +21,7 @@ router = FeatureRouter(
 @router.question("/forecast")
 def forecast_job(fleet: FleetDep, question: ForecastQuestion) -> Forecast:
     """Forecast a job's all-reduce time, slowest parts and failure rate on these nodes."""
-    names, size = question.names(), question.bytes
+    names, size = resolve_names(fleet, question.nodes), question.bytes
     admission = decide_admission(fleet, names, admit_unknown=False)
     is_simulated = any(decision.simulated for decision in admission.nodes.values())
     with fleet.database.read() as connection:

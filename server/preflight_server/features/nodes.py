@@ -25,7 +25,7 @@ from preflight.policy.recovery import wants_retest
 from preflight.policy.verdict import NodeVerdict
 from preflight.scheduler.topology import Switches
 from preflight_server.draining.overview import describe_drain, has_budget_tripped, scheduler_error
-from preflight_server.features.comparisons import load_uncounted_results
+from preflight_server.features.comparisons import load_straggler_analysis, load_uncounted_results
 from preflight_server.http.auth import FleetDep, readers_only
 from preflight_server.http.openapi import BLOCKED, DRAIN, FINDING, REPORT, TIME
 from preflight_server.http.routing import (
@@ -96,6 +96,7 @@ def list_nodes(
     return NodePage(
         mode=fleet.settings.mode,
         enforce=list(fleet.settings.enforce),
+        alerts=[] if cursor else load_straggler_analysis(fleet).alerts,
         budget_tripped=has_budget_tripped(fleet),
         scheduler_error=error,
         nodes=list(node_details(fleet, names[:limit])),
@@ -166,6 +167,8 @@ def match_known_nodes(fleet: Fleet, typed: list[str], field: str) -> MatchedName
     """Match typed names to the nodes on record. An error names the request's `field`."""
     with fleet.database.read() as connection:
         known = nodes.all_names(connection) | nodes.retired_names(connection)
+    if known.issuperset(typed):
+        return MatchedNames(nodes=typed, unknown={})
     try:
         matched = hostlist.match(typed, known)
     except PreflightError as error:
@@ -173,7 +176,7 @@ def match_known_nodes(fleet: Fleet, typed: list[str], field: str) -> MatchedName
     return MatchedNames(nodes=matched.nodes, unknown=matched.unknown)
 
 
-def resolve_names(fleet: Fleet, typed: str, field: str) -> list[str]:
+def resolve_names(fleet: Fleet, typed: str | list[str], field: str = "nodes") -> list[str]:
     """Return the nodes that a typed host list names, with those that are not on record."""
     matched = match_known_nodes(fleet, expand_host_list(typed, field), field)
     return [*matched.nodes, *matched.unknown]

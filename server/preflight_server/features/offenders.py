@@ -9,7 +9,7 @@ from preflight.model.questions.common import Basis, build_basis, format_node_lis
 from preflight.model.questions.offenders import Offender, OffenderPage, OffenderQuestion, PastFault
 from preflight.model.units import format_count, to_datetime
 from preflight_server.features.comparisons import COMPARISONS
-from preflight_server.features.nodes import load_verdicts
+from preflight_server.features.nodes import load_verdicts, resolve_names
 from preflight_server.http.auth import FleetDep, readers_only
 from preflight_server.http.openapi import BASIS, REASON, TIME
 from preflight_server.http.routing import FeatureRouter, PageCursor, PageLimit
@@ -29,7 +29,8 @@ def rank_offenders(
     fleet: FleetDep, question: OffenderQuestion, limit: PageLimit = 100, cursor: PageCursor = None
 ) -> OffenderPage:
     """Rank nodes by their recent faults and relapses. Retired nodes are listed only if named."""
-    names, start = question.names(), cursor or 0
+    names = None if question.nodes is None else resolve_names(fleet, question.nodes)
+    start = cursor or 0
     now, wanted = fleet.clock(), None if names is None else set(names)
     with fleet.database.read() as connection:
         ranking, parts = faults.rank_offenders(connection, now)

@@ -8,11 +8,10 @@ from pydantic import AwareDatetime, Field
 from preflight.model import hostlist
 from preflight.model.api import ActionResult, NodeDetail
 from preflight.model.base_record import Label, Record
-from preflight.model.benchmarks import BENCHMARKS
 from preflight.model.operator_overrides import Block, Silence
 from preflight.model.units import to_datetime
 from preflight.policy.action_outcomes import Outcome
-from preflight.policy.enforcement import validate_check_pattern
+from preflight.policy.enforcement import METRICS, validate_check_pattern
 from preflight_server.features.nodes import (
     NODE_DETAIL,
     is_known,
@@ -179,7 +178,7 @@ def validate_cause(operator: OperatorActions, pattern: str) -> None:
     verdict = load_verdicts(operator.fleet, [operator.name])[operator.name]
     if not any(problem.matches(pattern) for problem in verdict.unmerged):
         try:
-            validate_check_pattern(pattern, (m for b in BENCHMARKS.values() for m in b.metrics))
+            validate_check_pattern(pattern, METRICS)
         except ValueError as error:
             raise HTTPException(422, f"check: {error}") from error
 

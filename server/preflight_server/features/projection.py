@@ -16,12 +16,12 @@ from preflight.analysis.projection.cluster import (
 from preflight.model.questions.common import (
     NotOnRecordError,
     QuestionError,
-    expand_host_list,
     format_node_list,
 )
 from preflight.model.questions.projection import Projection, ProjectionQuestion
 from preflight_server.features.admission import decide_admission, summarize_health
 from preflight_server.features.node_history import SPEED_COLUMN, NodeHistory
+from preflight_server.features.nodes import resolve_names
 from preflight_server.http.auth import FleetDep, readers_only
 from preflight_server.http.routing import FeatureRouter, Tag
 
@@ -37,7 +37,7 @@ def project_job(fleet: FleetDep, question: ProjectionQuestion) -> Projection:
         raise QuestionError("nodes: give either nodes or gpu")
     if question.nodes is None:
         return project(question, cluster_from_data_sheet(question.gpu or ""))
-    names = expand_host_list(question.nodes)
+    names = resolve_names(fleet, question.nodes)
     admission = decide_admission(fleet, names, admit_unknown=False)
     is_simulated = any(decision.simulated for decision in admission.nodes.values())
     with fleet.database.read() as connection:

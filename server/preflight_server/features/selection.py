@@ -23,12 +23,12 @@ from preflight.model.report import Inventory
 from preflight.model.settings import Settings
 from preflight.model.units import format_count, format_duration, format_number
 from preflight.policy.verdict import NodeVerdict
-from preflight_server.features.nodes import load_verdicts
+from preflight_server.features.nodes import load_verdicts, resolve_names
 from preflight_server.http.auth import FleetDep, readers_only
 from preflight_server.http.openapi import BASIS
 from preflight_server.http.routing import FeatureRouter, Tag
 from preflight_server.ingest.server_context import Fleet
-from preflight_server.store import faults, node_status, nodes, topology
+from preflight_server.store import fabric, faults, node_status, nodes, topology
 from preflight_server.store.cohorts.cache import to_wall_times
 
 REPEAT_FAULTS, REPEAT_DAYS = 2, 30
@@ -37,7 +37,7 @@ NOT_COMPARED = "no benchmark to compare with peers"
 UNKNOWN_HARDWARE = "unknown hardware"
 SLURM_CAVEAT = "Which nodes Slurm has free. Pick from those that `sinfo -t idle` lists."
 KUBERNETES_CAVEAT = "Which nodes have free GPUs. A pod waits if those that were picked are busy."
-NO_GPU_BUSBW = -1.0  # ranks below GPUs that have run no all-reduce, which count as 0
+LAST_CHOICE_BUSBW = -1.0  # for nodes that are simulated or have no GPU; untested GPUs count as 0
 
 ADMISSION = Tag(10, "Admission", "Whether a job may run, and on which nodes.")
 router = FeatureRouter(ADMISSION, readers_only)
@@ -60,7 +60,8 @@ def select_nodes(fleet: FleetDep, question: SelectionQuestion) -> Selection:
 
     If too few are fit, none is picked and `refusal` says why.
     """
-    return _Selector(fleet, question.names(), question, gpu=question.gpu).select(question.count)
+    names = None if question.nodes is None else resolve_names(fleet, question.nodes)
+    return _Selector(fleet, names, question, gpu=question.gpu).select(question.count)
 
 
 def select_replacements(
@@ -130,6 +131,9 @@ class _Selector:
             self._configurations = list(nodes.group_by_configuration(connection))
             self._switches = topology.load(connection)
             ranking, _ = faults.rank_offenders(connection, now)
+            simulated = node_status.load_simulated_among_real(connection)
+            alerts = [record.alert for record in fabric.load_alerts(connection, now)]
+        self._alerted = {name: alert for alert in alerts for name in alert.names}
         self._risks = {entry.node: entry.risk for entry in ranking}
         since = now - REPEAT_DAYS * 86400
         self._offenders = {
@@ -137,7 +141,7 @@ class _Selector:
             for entry in ranking
             if sum((fault.ended_at or now) >= since for fault in entry.faults) >= REPEAT_FAULTS
         }
-        self._hardware, self._hardware_without_gpus = dict[str, str](), set[str]()
+        self._hardware, self._last_choices = dict[str, str](), set[str]()
         self._rarity = dict[str, int]()  # 0 for the commonest configuration
         largest = max((len(members) for members, _ in self._configurations), default=0)
         for members, inventory in self._configurations:
@@ -145,7 +149,10 @@ class _Selector:
             hardware = _describe_hardware(inventory)
             self._hardware |= dict.fromkeys(members, hardware)
             if not inventory.gpus:
-                self._hardware_without_gpus.add(hardware)
+                self._last_choices.add(hardware)
+        for name in simulated & self._hardware.keys():
+            self._hardware[name] += ", simulated"
+            self._last_choices.add(self._hardware[name])
 
         offered = [name for name in names or sorted(known) if name not in in_use]
         self._verdicts = load_verdicts(fleet, offered)
@@ -222,7 +229,7 @@ class _Selector:
         # Rank a node that was never compared as if it were on the threshold of slow.
         assumed_loss = self._fleet.settings.min_loss_pct / 100
         degraded = {name for name, verdict in self._verdicts.items() if verdict.state == "degraded"}
-        doubts = Counter([*degraded, *self._offenders])
+        doubts = Counter([*degraded, *self._offenders, *self._alerted])
         doubts.update(
             name for name, speed in zip(names, speeds, strict=True) if not speed.is_compared
         )
@@ -249,7 +256,7 @@ class _Selector:
                 if (typical := self._speeds.get(candidate.name, NEVER_RAN).typical_busbw) > 0:
                     speeds[candidate.hardware].append(typical)
         busbw = {hardware: median(values or [0]) for hardware, values in speeds.items()}
-        return busbw | dict.fromkeys(busbw.keys() & self._hardware_without_gpus, NO_GPU_BUSBW)
+        return busbw | dict.fromkeys(busbw.keys() & self._last_choices, LAST_CHOICE_BUSBW)
 
     def _shortage_message(self, count: int) -> str:
         wanted, eligible = f"{format_count(count, 'node')} wanted", len(self._eligible)
@@ -291,6 +298,8 @@ class _Selector:
                 doubts[NOT_COMPARED].append(name)
             if name in self._offenders:
                 doubts[REPEAT_OFFENDER].append(name)
+            if alert := self._alerted.get(name):
+                doubts[alert.message].append(name)
         return doubts
 
     def _basis(self, chosen: Sequence[str]) -> Basis:

@@ -22,7 +22,7 @@ from preflight.model.questions.common import (
 )
 from preflight.model.questions.slow_job import JOB_ID, Diagnosis, JobQuestion, JobRun
 from preflight.model.units import format_count, to_datetime
-from preflight_server.features.nodes import NODES, load_verdicts
+from preflight_server.features.nodes import NODES, load_verdicts, resolve_names
 from preflight_server.http.auth import FleetDep, readers_only
 from preflight_server.http.openapi import BASIS, REASON, TIME
 from preflight_server.http.routing import FeatureRouter
@@ -51,6 +51,8 @@ def diagnose_job(fleet: FleetDep, job: JobId, question: JobQuestion) -> Diagnosi
 
 
 def _diagnose(fleet: Fleet, job: str, question: JobQuestion) -> Diagnosis:
+    if question.nodes:
+        question = question.with_changes(nodes=resolve_names(fleet, question.nodes))
     with fleet.database.read() as connection:
         run, gaps = _resolve_job(connection, job, question, fleet.clock())
         start, end = run.start.timestamp(), run.end.timestamp() if run.end else None

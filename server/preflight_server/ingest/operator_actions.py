@@ -41,7 +41,7 @@ class _NodeEdit:
     after: Assessment  # once the action has been saved
     evidence: Evidence
     drain_state: DrainState
-    is_logged: bool = True
+    action: str | None  # for the audit log; None if nothing is logged
 
     def set_overrides(self, overrides: Overrides) -> None:
         """Replace the operator overrides in the evidence."""
@@ -75,6 +75,10 @@ class OperatorActions:
         """Let the node return once its failed tests pass, or with `force`, at once."""
         with self._editing("released by force, untested" if force else "released", reason) as node:
             was_drained = node.drain_state.drain is not None
+            if not (
+                force or was_drained or any(p.drain or p.silence for p in node.before.problems)
+            ):
+                node.action = "found nothing to release"
             node.evidence = force_release(node.evidence) if force else release(node.evidence)
             node.drain_state = node.drain_state.released()
             faults = (fault for fault in node.before.faults if fault.code != "fabric")
@@ -119,7 +123,7 @@ class OperatorActions:
             active = node.evidence.overrides.at(self.fleet.clock()).silences
             lifted = [silence.check for silence in active if check in (None, silence.check)]
             node.set_overrides(node.evidence.overrides.without_silence(check))
-            node.is_logged = bool(lifted)
+            node.action = node.action if lifted else None
         return action_outcomes.of_lift(lifted, active)
 
     def set_maintenance(self, seconds: float) -> None:
@@ -136,20 +140,22 @@ class OperatorActions:
         An action that is sent twice, as by a double click or a retry, is logged once.
         """
         name, now = self.name, self.fleet.clock()
-        message = f"{action}: {reason}" if reason else action
         with self.fleet.database.write() as connection:
             stored = nodes.load(connection, [name])[name]
             record = node_status.load(connection, [name])[name]
             before = record.assessment
-            edit = _NodeEdit(connection, before, before, stored.evidence, record.drain_state)
+            edit = _NodeEdit(
+                connection, before, before, stored.evidence, record.drain_state, action
+            )
             yield edit
+            message = ": ".join(filter(None, (edit.action, reason)))
             evidence = part_history.sync_latched_faults(connection, stored.evidence, edit.evidence)
             nodes.save(connection, {name: replace(stored, evidence=evidence)})
             node_status.save(connection, name, record.with_changes(drain_state=edit.drain_state))
             is_repeat = evidence == stored.evidence and audit.is_repeat(
                 connection, now - REPEAT_SECONDS, name, message, self.actor
             )
-            if edit.is_logged and not is_repeat:
+            if edit.action and not is_repeat:
                 audit.append(connection, now, "operator", name, message, self.actor)
             update_status(connection, [name], self.fleet.settings, now)
             edit.after = node_status.load(connection, [name])[name].assessment

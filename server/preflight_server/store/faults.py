@@ -121,7 +121,7 @@ class FaultRecorder:
         first = min(failing, key=lambda p: (p.component == WHOLE_NODE, p.component[:1].isdigit()))
         return Fault(
             node=name,
-            check=first.check,
+            check=first.cause,
             component=first.component,
             began_at=self.wall_time,
             ended_at=None,

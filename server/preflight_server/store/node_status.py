@@ -159,6 +159,13 @@ def count_simulated(connection: Connection) -> tuple[int, int]:
     return connection.execute(query).tuples().one()
 
 
+def load_simulated_among_real(connection: Connection) -> set[str]:
+    """Return the nodes that have simulated evidence, or none if every node has."""
+    nodes, simulated = count_simulated(connection)
+    query = _SELECT_NAMES.where(_STATUS.is_simulated)
+    return set(connection.scalars(query)) if 0 < simulated < nodes else set()
+
+
 def is_any_simulated(connection: Connection, names: Collection[str] | None) -> bool:
     """Return whether any of the nodes has simulated evidence. `names=None` means all nodes."""
     query = _SELECT_NAMES.where(_STATUS.is_simulated, is_in_or_all(_STATUS.node, names))

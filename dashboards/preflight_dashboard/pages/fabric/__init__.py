@@ -209,7 +209,7 @@ def _rail_view(run: GradedRun, rail: int, query: RunQuery) -> dict[str, object]:
 def _nodes_named(run: GradedRun, text: str) -> list[str]:
     """Return the nodes of a host list that took part in the run."""
     try:
-        return [name for name in parse_nodes(text) if name in run.indexes]
+        return hostlist.match(parse_nodes(text), run.indexes).nodes
     except PreflightError:  # it may be a switch's name
         return []
 

@@ -18,7 +18,13 @@ from preflight_dashboard.pages.node.measurements import load_measurements
 from preflight_dashboard.rendering import PageRouter, redirect, render
 from preflight_dashboard.session import OperatorForm, TheViewer, Viewer
 from preflight_server.features import evidence, operator_actions
-from preflight_server.features.nodes import is_known, load_node_view, load_timeline
+from preflight_server.features.nodes import (
+    is_known,
+    load_node_view,
+    load_timeline,
+    load_verdicts,
+    resolve_names,
+)
 from preflight_server.features.operator_actions import ForceableRemark, OnAnyNode, SilenceRequest
 from preflight_server.http.routing import NodeNameParam, PageCursor
 
@@ -70,6 +76,9 @@ def node_page(
 
     The fields of an action's form may be in the query too, as after signing in. They only fill it.
     """
+    meant, *more = [name] if is_known(viewer.fleet, name) else resolve_names(viewer.fleet, name)
+    if meant != name:
+        return redirect(viewer, f"?nodes={name}" if more else f"nodes/{meant}")
     typed = viewer.request.query_params
     return _render_node(viewer, name, typed, page=page, cursors=(audit, jobs), metric=metric)
 
@@ -160,6 +169,9 @@ def _apply_action(viewer: Viewer, name: str, form: Mapping[str, str]) -> list[Ac
             raise FormError("Checks: name one, or write * for all.")
         if action == "lift":
             return [operator_actions.lift_silence(operator, fields["check"])]
+        # The last outcome is shown, so a check that covers a failure goes last.
+        problems = load_verdicts(viewer.fleet, [name])[name].unmerged
+        checks.sort(key=lambda check: any(p.drain and p.matches(check) for p in problems))
         silences = [_parse_silence(fields | {"check": c}, viewer.fleet.clock()) for c in checks]
         for check in checks:  # all of them first, so that a refused form has done nothing
             operator_actions.validate_cause(operator, check)
