@@ -116,7 +116,7 @@ def commands(command, subject):
         for name in spellings:
             yield subject, name + value_of(parameter)
             choices = getattr(parameter.type, "choices", ())
-            yield from ((f"{subject} {name} is one of", choice) for choice in choices)
+            yield from ((f"{subject} {name} is one of", c.replace(" ", "+")) for c in choices)
     for name, each in getattr(command, "commands", {}).items():
         yield from commands(each, f"{subject} {name}")
 

@@ -13,7 +13,7 @@ from tests.support.processes import wait_for
 
 pytestmark = pytest.mark.slow
 
-WAITS_FOR_TEST = "when the failed test passes"
+WAITS_FOR_TEST = "waits for rdma.link"
 
 
 def test_a_blocked_node_is_drained_ahead_of_any_job_and_slurm_is_told_once(cluster):

@@ -248,7 +248,7 @@ def test_a_repaired_node_does_not_wait_for_ever_for_a_retest(cluster):
     site.bench("n001")
     site.operator("n001").release("cable")
     assert site.wait().keys() == {"n001"}
-    assert "allreduce.busbw" in site.note("n001")
+    assert "gemm.bf16" in site.note("n001")
     assert (site.wait(3601), site.unwell) == ({}, {"n001": "degraded"})
 
 
