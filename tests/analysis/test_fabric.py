@@ -87,7 +87,7 @@ def test_bad_nodes_are_found_among_randomly_slow_pairs():
     verdict = run_and_evaluate(fabric(256, ["r"], losses=dict.fromkeys(bad, 0.4), stray_share=0.1))
     assert [finding.node for finding in verdict.culprits] == bad
     assert verdict.rounds == 6
-    assert in_order(verdict.notes[0], "no node", "common")
+    assert in_order(verdict.notes[0], 77, 768)
 
 
 def test_two_bad_nodes_of_eight_are_both_named():

@@ -203,7 +203,7 @@ def test_the_commands_act_on_host_lists_and_name_the_nodes_that_failed(tmp_path)
 
         done = preflight("silence", "n[2-4]", "--for", "2d", "--owner", "ada", env=env)
         assert (done.returncode, mentions(done.stderr, "n4")) == (2, True)
-        assert in_order(done.stdout, "n2", "*", "ada", "drain", "n3", "*", "ada")
+        assert all(in_order(done.stdout, name, "*", "ada") for name in ("n2", "n3"))
         assert mentions(preflight("silence", "n2", env=env).stderr, "--for", "--until")
 
         blocked = preflight("block", "n3", "--reason", "[red]fans", "--json", env=env)

@@ -205,4 +205,4 @@ def _notes(run: FabricRun, rails: list[RailEvidence], has_fabric_finding: bool) 
     strays = sum(int(evidence.is_stray.sum()) for evidence in rails)
     if strays and not has_fabric_finding:
         tests = format_count(sum(len(evidence.tests) for evidence in rails), "test")
-        yield f"{strays} of {tests} were slow or failed, too few to blame a node or a switch."
+        yield f"{strays} of {tests} were slow or failed, but prove no node or switch faulty."
