@@ -92,3 +92,8 @@ def test_a_speed_of_zero_gives_no_absurd_forecast(site):
         site.post(name, measurements=[gemm])
     page = page_text(site.client().get("/forecast?nodes=n[01-06]"))
     assert ("gemm.bf16" in page, "999" in page) == (True, False)
+
+
+def test_the_fleets_links_hold_only_its_filter(site):
+    site.post("n01", findings=[finding("fail")])
+    assert 'href="?state=blocked&amp;check=rdma"' in site.client().get("/?check=rdma").text

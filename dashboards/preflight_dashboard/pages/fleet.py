@@ -63,7 +63,7 @@ class FleetFilter(Record):
 
     def link(self, **changes: str) -> str:
         """Return the query string of this filter with some fields changed."""
-        fields = dict(self) | changes
+        fields = self.model_dump() | changes
         return "?" + urlencode({name: value for name, value in fields.items() if value})
 
     def names_a_check(self) -> bool:
