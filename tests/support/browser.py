@@ -33,7 +33,7 @@ def watched_page(browser, address, **options):
         page.on("pageerror", lambda error: page.errors.append(str(error)))
         page.on("request", lambda request: requested.append(request.url))
         yield page
-        assert page.errors == []
+        assert page.errors == [], page.errors
         assert requested
         assert [url for url in requested if not url.startswith((f"{address}/", "data:"))] == []
 

@@ -161,7 +161,7 @@ async function copy(button) {
 document.addEventListener("click", ({ target }) => target.matches("[data-copy]") && copy(target));
 // Otherwise Back would put the question that was asked next above this page's answer.
 addEventListener("pageshow", ({ persisted }) => {
-  if (persisted || performance.getEntriesByType("navigation")[0].type !== "navigate") {
+  if (persisted || performance.getEntriesByType("navigation")[0]?.type !== "navigate") {
     setTimeout(() => [...document.forms].forEach((form) => form.reset()));
   }
 });
