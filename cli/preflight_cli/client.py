@@ -63,8 +63,7 @@ def one_node(client: Client, name: str) -> str:
     """Return the node that a name refers to. A list of several is an error."""
     names = hostlist.expand(name)
     if len(names) == 1:
-        matched = refuse_misspelt(client, names[0])
-        names = [*matched.nodes, *matched.unknown]
+        names = refuse_misspelt(client, names[0]).names
     if len(names) > 1:
         raise PreflightError(f"'{clip(name, 60)}' is a list; name one node")
     return names[0]

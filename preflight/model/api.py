@@ -122,6 +122,11 @@ class MatchedNames(Record):
         description="The names that match no node, each with a node that may have been meant."
     )
 
+    @property
+    def names(self) -> list[str]:
+        """The nodes, followed by the names that match none."""
+        return [*self.nodes, *self.unknown]
+
 
 class NodePage(Record):
     """One page of the list of nodes."""

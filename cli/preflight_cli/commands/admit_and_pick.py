@@ -47,7 +47,7 @@ def admit(nodes: str, no_replace: bool, server: str | None, as_json: bool, **fie
     question = question_from(AdmissionQuestion, nodes=nodes, replace=not no_replace, **fields)
     with connect(server) as client:
         matched = match_names(client, nodes)
-        names = [*matched.nodes, *matched.unknown]
+        names = matched.names
         for typed, guess in matched.unknown.items():
             if guess:
                 click.echo(f"preflight: {typed} matches no node; did you mean {guess}?", err=True)

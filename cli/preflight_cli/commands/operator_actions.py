@@ -138,7 +138,7 @@ def _act(
     try:
         with connect(server) as client:
             matched = match_names(client, nodes)
-            names, unknown = [*matched.nodes, *matched.unknown], []
+            names, unknown = matched.names, []
             if len(names) > MAX_NODES:
                 limit = f"the limit is {MAX_NODES:,}"
                 raise PreflightError(f"the list names {len(names):,} nodes; {limit}")

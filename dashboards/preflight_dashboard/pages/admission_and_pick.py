@@ -38,7 +38,7 @@ class ReasonRow(NamedTuple):
 def _explain_admission(fleet: FleetDep, question: AdmissionQuestion) -> dict[str, object]:
     """Return the decision on the nodes that the typed names match, as `preflight admit` does."""
     matched = match_known_nodes(fleet, question.names(), "nodes")
-    names = [*matched.nodes, *matched.unknown]
+    names = matched.names
     admission = admit(fleet, question.with_changes(nodes=names, unknown="refuse", replace=True))
     return {
         "admission": admission,

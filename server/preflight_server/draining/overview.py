@@ -30,7 +30,7 @@ def load_drain_page(fleet: Fleet, after: str, limit: int) -> DrainPage:
         records = node_status.load_open_or_on_probation(connection, wall_time, after, limit + 1)
         listed = list(records.items())
         error = scheduler_error(fleet, connection)
-        alerts = [record.alert for record in fabric.load_alerts(connection, wall_time)]
+        alerts = fabric.load_alerts(connection, wall_time)
     statuses = (describe_drain(*node, wall_time, settings, error) for node in listed[:limit])
     return DrainPage(
         time=to_datetime(wall_time),

@@ -84,7 +84,7 @@ def _load_delivery(fleet: Fleet, names: Sequence[str], max_age: float) -> Delive
         coverage = FabricCoverage(names)
         for outcome in fabric.load_outcomes_since(connection, time - max_age, MAX_FABRIC_RUNS):
             coverage.add(*outcome)
-        alerts = [record.alert for record in fabric.load_alerts(connection, time)]
+        alerts = fabric.load_alerts(connection, time)
     return Delivery(delivered, benchmarks, coverage, alerts, time, max_age, remedies)
 
 

@@ -13,7 +13,7 @@ from preflight.model.questions.forecast import SetHealth
 from preflight.model.questions.selection import Requirements, group_nodes
 from preflight.policy.verdict import NodeVerdict
 from preflight_server.draining.overview import nodes_being_drained
-from preflight_server.features.fabric import load_open_alerts
+from preflight_server.features.comparisons import load_fabric_alerts
 from preflight_server.features.nodes import map_verdicts, resolve_names
 from preflight_server.features.selection import ADMISSION, select_replacements, unmet_requirements
 from preflight_server.http.auth import FleetDep, readers_only
@@ -66,7 +66,7 @@ def decide_admission(
         reasons.insert(0 if decision.admit else len(reasons), unmet.message)
         decisions[name] = decision.model_copy(update={"admit": False, "reasons": reasons})
     refused = [name for name, decision in decisions.items() if not decision.admit]
-    alerts = (alert for alert, _ in load_open_alerts(fleet))
+    alerts = load_fabric_alerts(fleet)
     return Admission(
         admit=not refused,
         exclude=hostlist.fold(refused),

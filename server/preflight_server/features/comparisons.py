@@ -116,7 +116,7 @@ def load_straggler_analysis(fleet: Fleet) -> StragglerAnalysis:
     """Return the fleet's stragglers, with the alerts from benchmarks and from fabric runs."""
     with fleet.database.read() as connection:
         analysis = cohort_results.load_fleet_analysis(connection)
-        records = fabric.load_alerts(connection, fleet.clock())
+        records = fabric.load_alert_records(connection, fleet.clock())
     alerts = [*(record.alert for record in records), *analysis.alerts]
     simulated = analysis.simulated or any(record.trial.simulated for record in records)
     return analysis.model_copy(update={"alerts": alerts, "simulated": simulated})
@@ -174,7 +174,7 @@ def load_left_out(fleet: Fleet) -> NodesLeftOut:
 def load_fabric_alerts(fleet: Fleet) -> list[Alert]:
     """Return the open alerts about switches, rails and the whole fabric."""
     with fleet.database.read() as connection:
-        return [record.alert for record in fabric.load_alerts(connection, fleet.clock())]
+        return fabric.load_alerts(connection, fleet.clock())
 
 
 def cohorts_with_sweeps(fleet: Fleet, results: Sequence[CohortResult]) -> list[CohortResult]:

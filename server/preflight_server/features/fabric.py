@@ -147,7 +147,7 @@ def load_faulty_nodes(fleet: Fleet) -> set[str]:
 def load_open_alerts(fleet: Fleet) -> list[tuple[Alert, datetime]]:
     """Return the open alerts from fabric runs, each with the time at which it was raised."""
     with fleet.database.read() as connection:
-        records = fabric.load_alerts(connection, fleet.clock())
+        records = fabric.load_alert_records(connection, fleet.clock())
     return [(record.alert, to_datetime(record.raised_at)) for record in records]
 
 

@@ -28,13 +28,12 @@ from preflight.policy.enforcement import known_checks
 from preflight.version import __version__
 from preflight_server.draining.decisions import load_budget
 from preflight_server.draining.overview import describe_drain, scheduler_error
-from preflight_server.draining.reconciler import SCHEDULER_CONTACT_KEY, SchedulerContact
 from preflight_server.features.comparisons import load_straggler_analysis
 from preflight_server.features.nodes import map_verdicts, node_names, overdue_nodes
 from preflight_server.http.auth import FleetDep, readers_only
 from preflight_server.http.routing import FeatureRouter, Tag
 from preflight_server.ingest.server_context import Fleet
-from preflight_server.store import node_status, nodes, singletons
+from preflight_server.store import node_status, nodes
 from preflight_server.store.cohorts import results
 from preflight_server.store.node_status import NodeRecord
 
@@ -84,9 +83,8 @@ class FleetGauges:
         """Yield the current value of each gauge."""
         fleet, settings, now = self._fleet, self._fleet.settings, self._fleet.clock()
         with fleet.database.read() as connection:
-            contact = singletons.load(connection, SCHEDULER_CONTACT_KEY, SchedulerContact)
             error = scheduler_error(fleet, connection)
-            is_just_read = bool(settings.scheduler) and contact.is_working(now)
+            is_just_read = bool(settings.scheduler) and error is None
             deleted = nodes.deleted_names(connection, now - settings.silent_after, is_just_read)
             states = node_status.count_by_state(connection, without=deleted)
             open_records = node_status.load_open(connection)
@@ -109,7 +107,7 @@ class FleetGauges:
         yield _gauge("enforcing", "1 in enforce mode", settings.mode == "enforce")
         if scheduler := settings.scheduler:
             description = "1 while the server can read and drain the scheduler's nodes"
-            yield _gauge(f"{scheduler}_up", description, contact.is_working(now))
+            yield _gauge(f"{scheduler}_up", description, is_just_read)
 
         analysis = load_straggler_analysis(fleet)
         slow = {straggler.node for straggler in analysis.stragglers}

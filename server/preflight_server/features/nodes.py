@@ -178,8 +178,7 @@ def match_known_nodes(fleet: Fleet, typed: list[str], field: str) -> MatchedName
 
 def resolve_names(fleet: Fleet, typed: str | list[str], field: str = "nodes") -> list[str]:
     """Return the nodes that a typed host list names, with those that are not on record."""
-    matched = match_known_nodes(fleet, expand_host_list(typed, field), field)
-    return [*matched.nodes, *matched.unknown]
+    return match_known_nodes(fleet, expand_host_list(typed, field), field).names
 
 
 def is_known(fleet: Fleet, name: str) -> bool:

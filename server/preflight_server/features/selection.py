@@ -132,7 +132,7 @@ class _Selector:
             self._switches = topology.load(connection)
             ranking, _ = faults.rank_offenders(connection, now)
             simulated = node_status.load_simulated_among_real(connection)
-            alerts = [record.alert for record in fabric.load_alerts(connection, now)]
+            alerts = fabric.load_alerts(connection, now)
         self._alerted = {name: alert for alert in alerts for name in alert.names}
         self._risks = {entry.node: entry.risk for entry in ranking}
         since = now - REPEAT_DAYS * 86400

@@ -53,7 +53,7 @@ def ingest_run(fleet: Fleet, run: FabricRun) -> tuple[FabricReceipt, bool]:
                 nodes.save_fabric_faults(connection, name, new)
                 changed.append(name)
         update_status(connection, changed, fleet.settings, now)
-        alerts = fabric.load_alerts(connection, now)
+        alerts = fabric.load_alert_records(connection, now)
         fabric.save_alerts(connection, update_alerts(alerts, new_alerts, verdict, coverage, info))
     return FabricReceipt(id=run.id, blocked=summary.blocked, verdict=verdict), True
 

@@ -7,6 +7,7 @@ from uuid import UUID
 from sqlalchemy import Connection, delete, insert, select
 
 from preflight.model.api import FabricRunPage, FabricRunSummary
+from preflight.model.comparisons import Alert
 from preflight.model.fabric import FabricRun, FabricVerdict
 from preflight.policy.fabric_faults import ALERT_LIFETIME_SECONDS, FabricAlert
 from preflight_server.store.sql import execute_each
@@ -95,8 +96,13 @@ def _load_summaries(connection: Connection) -> list[tuple[int, FabricRunSummary]
     return sorted(runs, key=lambda run: (run[1].measured_at, run[0]), reverse=True)
 
 
-def load_alerts(connection: Connection, wall_time: float) -> list[FabricAlert]:
+def load_alerts(connection: Connection, wall_time: float) -> list[Alert]:
     """Return the fabric alerts that have not expired."""
+    return [record.alert for record in load_alert_records(connection, wall_time)]
+
+
+def load_alert_records(connection: Connection, wall_time: float) -> list[FabricAlert]:
+    """Return the fabric alerts that have not expired, each with when and by what it was raised."""
     is_recent = fabric_alerts.c.raised_at > wall_time - ALERT_LIFETIME_SECONDS
     query = select(fabric_alerts.c.body).where(is_recent).order_by(fabric_alerts.c.position)
     return [FabricAlert.model_validate_json(body) for body in connection.scalars(query)]
