@@ -30,6 +30,7 @@ from preflight.checks.report_builder import make_report
 from preflight.checks.runner import Inspector
 from preflight.machine import open_machine
 from preflight.machine.missing_readings import known
+from preflight.model.benchmarks import CONDITION_CHECKS, COUNTER_CHECKS
 from preflight.model.remedy import Remedy
 from preflight.model.report import Finding, Report, Status
 from preflight.model.settings import Settings
@@ -37,16 +38,6 @@ from preflight.policy.latched_faults import LOAD_TESTS, passed_cleanly
 
 MAX_TOOL_SECONDS = 300
 
-# These checks count only while the GPU is busy: just after the load, a healthy GPU is still hot.
-CONDITION_CHECKS = {"gpu.throttling", "gpu.temperature", "pcie.speed", "pcie.width"}
-COUNTER_CHECKS = {
-    "gpu.ecc",
-    "gpu.pcie_replays",
-    "xgmi.errors",
-    "pcie.aer",
-    "host.ecc",
-    "rdma.errors",
-}
 AREAS = {check.partition(".")[0] for check in CONDITION_CHECKS | COUNTER_CHECKS}
 BUSY_PCT = 50
 POLL_SECONDS = 1.5

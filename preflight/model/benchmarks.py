@@ -15,6 +15,18 @@ from preflight.model.units import GIB, MIB
 FLOOR_BYTES = 8 * GIB  # the message size for which AMD publishes its floors
 SEEDS = 5  # of the matrix products: one for every run, and the others in turn, a day each
 
+# The checks that run under load, where their ids get the prefix `bench.`.
+# Conditions count only while the GPU is busy: just after the load, a healthy GPU is still hot.
+CONDITION_CHECKS = {"gpu.throttling", "gpu.temperature", "pcie.speed", "pcie.width"}
+COUNTER_CHECKS = {
+    "gpu.ecc",
+    "gpu.pcie_replays",
+    "xgmi.errors",
+    "pcie.aer",
+    "host.ecc",
+    "rdma.errors",
+}
+
 
 class GpuSetup(NamedTuple):
     """What a benchmark's theoretical peak depends on."""

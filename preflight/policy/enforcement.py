@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 
-from preflight.model.benchmarks import BENCHMARKS
+from preflight.model.benchmarks import BENCHMARKS, CONDITION_CHECKS, COUNTER_CHECKS
 from preflight.model.problems import BENCHMARK_DRAIN_CHECK, Problem
 from preflight.model.settings import Settings
 from preflight.model.toml_files import suggest
@@ -21,6 +21,7 @@ _OTHER_CHECKS = (
         NIC_MISSING,
     ),
     *(f"bench.{name}" for name in (*BENCHMARKS, "fabric", "liveness", "straggler")),
+    *(f"bench.{check}" for check in sorted(CONDITION_CHECKS | COUNTER_CHECKS)),
 )
 METRICS = [metric for spec in BENCHMARKS.values() for metric in spec.metrics]
 

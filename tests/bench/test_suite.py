@@ -29,6 +29,7 @@ from preflight.model.hardware import AMD, NVIDIA
 from preflight.model.report import Measurement
 from preflight.model.settings import Settings
 from preflight.model.units import GIB
+from preflight.policy.enforcement import validate_check_pattern
 from preflight.simulate.benchmarks import SimulatedBench
 from preflight.simulate.node import gpu_address, make_node, set_library_output
 from tests.support.benchmarks import bench
@@ -231,6 +232,7 @@ def test_throttling_that_ends_with_the_load_is_reported_and_heat_after_it_is_not
     monitor.poll()
     found = gpu_statuses(monitor)
     assert (found["bench.gpu.throttling"], found["bench.gpu.temperature"]) == ("fail", "pass")
+    assert [validate_check_pattern(check) for check in found] == list(found)  # settings take them
     assert {finding.area for finding in monitor.findings(True)} == {"bench"}
 
 

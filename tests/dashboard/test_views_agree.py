@@ -37,7 +37,16 @@ def test_a_nodes_page_is_found_by_another_spelling(site):
 
 @pytest.mark.parametrize(
     ("check", "status"),
-    [("rdma.lnk", 422), ("gpu.ecc", 200), ("pf:rdma.link", 200), ("gpu.ecc, rdma", 200)],
+    [
+        ("rdma.lnk", 422),
+        ("gpu.ecc", 200),
+        ("pf:rdma.link", 200),
+        ("gpu.ecc, rdma", 200),
+        ("slurm.state", 200),
+        ("kubernetes.state", 200),
+        ("bench.gpu.throttling", 200),
+        ("bench.gpu.throtling", 422),
+    ],
 )
 def test_the_fleet_refuses_a_check_that_does_not_exist(site, check, status):
     site.post("n01", findings=[finding("fail")])

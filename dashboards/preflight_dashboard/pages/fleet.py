@@ -35,7 +35,14 @@ MAX_PROBLEMS_SHOWN = 30
 MAX_LISTED_NODES = 20_000
 MAX_LABELLED_NODES = 256  # a larger map has room only for a mark for each node
 SMALL_GROUP, LARGE_GROUP = 16, 128  # nodes in one group of a labelled map, and of a larger one
-OTHER_CAUSES = "agent.silent", "agent.unchecked", "agent.name", "gate.drain"
+OTHER_CAUSES = (
+    "agent.silent",
+    "agent.unchecked",
+    "agent.name",
+    "gate.drain",
+    "slurm.state",
+    "kubernetes.state",
+)
 FIT_STATES = "healthy", "degraded"
 NO_SWITCH = "No switch known"
 
