@@ -175,11 +175,11 @@ def format_partner_count(bad_partners: Collection[str], partners: Collection[str
 def _format_speeds(faults: list[FaultTests]) -> str:
     """Format the measured and the expected speed as a suffix; empty if all tests failed."""
     gbs, expected = _median_speeds(faults)
-    return (
-        f" ({format_number(gbs, 3)} GB/s, expected {format_number(expected, 3)} GB/s)"
-        if gbs
-        else ""
-    )
+    return _format_comparison(gbs, expected) if gbs else ""
+
+
+def _format_comparison(gbs: float, expected_gbs: float) -> str:
+    return f" ({format_number(gbs, 3)} GB/s, expected {format_number(expected_gbs, 3)} GB/s)"
 
 
 def _format_rails(faults: list[FaultTests]) -> str:
@@ -278,7 +278,7 @@ def _slow_rail_findings(rails: list[RailEvidence]) -> Iterator[FaultyPart]:
             continue
         message = (
             f"rail {rail.name} is {100 * (1 - gbs / best_gbs):.0f}% slower than the best rail, for "
-            f"every pair ({format_number(gbs, 3)} GB/s, expected {format_number(best_gbs, 3)} GB/s)"
+            f"every pair{_format_comparison(gbs, best_gbs)}"
         )
         remedy = "Check that rail's switches. If only two nodes were tested, check both NICs too."
         if not rail.link_gbps:

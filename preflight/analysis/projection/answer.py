@@ -41,9 +41,8 @@ def project(question: ProjectionQuestion, cluster: Cluster) -> Projection:
     """Project a job's memory and speed on a cluster, or raise a `QuestionError`."""
     if not (question.gpus or cluster.nodes):
         raise QuestionError("gpus: say how many, since a data sheet does not")
-    question = question.with_changes(
-        gpus=question.gpus or cluster.node_count * cluster.gpus_per_node
-    )
+    gpus = question.gpus or cluster.node_count * cluster.gpus_per_node
+    question = question.with_changes(gpus=gpus)
     job, hardware, fastest = _plan(question, read_config(question.config), cluster)
     if not (fastest or search.has_headroom(job, hardware)):
         fastest = search.fastest_layouts(job, hardware)
@@ -72,7 +71,7 @@ def project(question: ProjectionQuestion, cluster: Cluster) -> Projection:
             if seconds or hidden
         ],
         layouts=[_candidate(each, hardware, factor) for each in fastest[:LAYOUTS_SHOWN]],
-        least=None if fits or fastest else _least(question, job, cluster, hardware, factor),
+        least=None if fits or fastest else _fewest_gpus(question, job, cluster, hardware, factor),
         inputs=hardware.evidence.inputs + run_inputs,
         cautions=[
             *hardware.evidence.cautions,
@@ -92,7 +91,7 @@ def _plan(
     dp = data_parallel_ranks(question.gpus, question.tp or 1, question.pp or 1, question.cp or 1)
     settings = question.seq, question.global_batch, question.precision, question.compiled
     job = Job(model, Layout(dp=dp, **given), *settings)
-    hardware = _hardware(question, cluster, question.gpus)
+    hardware = build_hardware(question, cluster, question.gpus)
     if given.keys() & LAYOUT_FIELDS:
         if reason := job.why_impossible():
             raise QuestionError(reason)
@@ -103,10 +102,6 @@ def _plan(
         smallest = min(possible, key=lambda each: peak_memory(each, hardware.is_gpu).total)
         return smallest, hardware, []
     raise QuestionError(f"{job.why_impossible()}, and no other layout divides it either")
-
-
-def _hardware(question: ProjectionQuestion, cluster: Cluster, gpus: int) -> Hardware:
-    return build_hardware(cluster, gpus, question.precision == "fp8", question.network_gbps)
 
 
 def _fused_loss_bytes(job: Job, hardware: Hardware) -> float:
@@ -127,13 +122,13 @@ def _candidate(job: Job, hardware: Hardware, factor: float) -> Candidate:
     )
 
 
-def _least(
+def _fewest_gpus(
     question: ProjectionQuestion, job: Job, cluster: Cluster, hardware: Hardware, factor: float
 ) -> Candidate | None:
     """Return the fastest layout on the fewest GPUs that the job fits on."""
     if not (gpus := search.fewest_gpus(job, hardware)):
         return None
-    larger = _hardware(question, cluster, gpus)
+    larger = build_hardware(question, cluster, gpus)
     best, *_ = search.fastest_layouts(replace(job, layout=Layout(dp=gpus)), larger)
     return _candidate(best, larger, factor)
 
@@ -146,8 +141,8 @@ def _slowest_node(
         return None
     speed, gains = _speed(job, hardware), [(0.0, "")]
     for name in hardware.evidence.slow_nodes:
-        faster = _speed(job, _hardware(question, cluster.with_node_replaced(name), job.layout.gpus))
-        gains.append((faster / speed - 1, name))
+        faster = build_hardware(question, cluster.with_node_replaced(name), job.layout.gpus)
+        gains.append((_speed(job, faster) / speed - 1, name))
     gain, name = max(gains)
     return SlowestNode(node=name, gain_pct=100 * gain) if gain >= MIN_GAIN else None
 

@@ -14,7 +14,7 @@ from preflight.model.benchmarks import spec_for_metric
 from preflight.model.hardware import GpuModel
 from preflight.model.questions.common import QuestionError, format_node_list
 from preflight.model.questions.projection import Precision
-from preflight.model.report import CPU_BACKENDS, Inventory, Measurement, Report
+from preflight.model.report import CPU_BACKENDS, WHOLE_NODE, Inventory, Measurement, Report
 
 GPUS_PER_NODE = 8  # of a data sheet
 GEMM, FP8_GEMM, HBM_COPY, HOST_COPY = "gemm.bf16", "fp8.gemm", "hbm.copy", "hostmem.copy"
@@ -62,7 +62,7 @@ class Cluster:
     def summary(self, metric: str) -> SpeedSummary | None:
         """Return the typical and the slowest node at a metric, or None if none measured it."""
         values = [
-            PartValue(max(node.speeds[metric], MIN_GBS), node.name, "node")
+            PartValue(max(node.speeds[metric], MIN_GBS), node.name, WHOLE_NODE)
             for node in self.nodes
             if metric in node.speeds
         ]
@@ -137,6 +137,6 @@ def _allreduce_model(results: Iterable[Measurement]) -> AllReduceModel | None:
         for result in sweep
         if isinstance(size := result.params.get("bytes"), int) and size > 0
     }
-    return (
-        model_from_sweep(busbw, sweep[0].params.get("ranks"), sweep[0].backend) if busbw else None
-    )
+    if not busbw:
+        return None
+    return model_from_sweep(busbw, sweep[0].params.get("ranks"), sweep[0].backend)

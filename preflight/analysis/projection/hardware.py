@@ -1,4 +1,4 @@
-"""Settles the speeds that a projection uses: measured where they are known, and else assumed."""
+"""Chooses the speeds that a projection uses: measured where they are known, and else assumed."""
 
 from dataclasses import dataclass, field, replace
 from heapq import nlargest
@@ -9,7 +9,7 @@ from preflight.analysis.projection.cluster import FP8_GEMM, GEMM, HBM_COPY, HOST
 from preflight.analysis.projection.network import Network, assumed_links
 from preflight.model.hardware import PCIE_4, GpuModel, Peaks
 from preflight.model.questions.common import QuestionError
-from preflight.model.questions.projection import Input
+from preflight.model.questions.projection import Input, InputSource, ProjectionQuestion
 from preflight.model.units import GIB
 
 # The shares of a data sheet's figures that a job reaches.
@@ -29,18 +29,9 @@ class Evidence:
     slow_nodes: set[str] = field(default_factory=set)  # those that set one of its speeds
     cautions: list[str] = field(default_factory=list)
 
-    def measured(self, name: str, value: float, unit: str, detail: str) -> float:
-        """Record a measured input, and return its value."""
-        self.inputs.append(
-            Input(name=name, value=value, unit=unit, source="measured", detail=detail)
-        )
-        return value
-
-    def assumed(self, name: str, value: float, unit: str, detail: str) -> float:
-        """Record an assumed input, and return its value."""
-        self.inputs.append(
-            Input(name=name, value=value, unit=unit, source="assumed", detail=detail)
-        )
+    def add(self, source: InputSource, name: str, value: float, unit: str, detail: str) -> float:
+        """Record an input, and return its value."""
+        self.inputs.append(Input(name=name, value=value, unit=unit, source=source, detail=detail))
         return value
 
 
@@ -62,20 +53,19 @@ class Hardware:
         return self.peak_flops is not None
 
 
-def build_hardware(
-    cluster: Cluster, gpus: int, uses_fp8: bool = False, network_gbps: float | None = None
-) -> Hardware:
+def build_hardware(question: ProjectionQuestion, cluster: Cluster, gpus: int) -> Hardware:
     """Return the hardware of a job on up to this many GPUs, or raise a `QuestionError`."""
     gpu, evidence = cluster.gpu, Evidence(cautions=list(cluster.cautions))
+    uses_fp8, copy_metric = question.precision == "fp8", HBM_COPY if gpu else HOST_COPY
 
     def speed(name: str, metric: str, unit: str, peak: float | None, share: float = 1) -> float:
         if summary := cluster.summary(metric):
             value, node, _ = summary.slowest_part
             evidence.slow_nodes.add(node)
-            return evidence.measured(name, value, unit, f"{metric} on {node}, the slowest")
+            return evidence.add("measured", name, value, unit, f"{metric} on {node}, the slowest")
         if gpu and peak:
             detail = f"{share:.0%} of the data sheet's {peak / gpu.dies:,.0f}"
-            return evidence.assumed(name, share * peak / gpu.dies, unit, detail)
+            return evidence.add("assumed", name, share * peak / gpu.dies, unit, detail)
         if gpu:
             raise QuestionError(f"precision: the {gpu.usual_name} has no FP8")
         benchmark = metric.partition(".")[0]
@@ -85,9 +75,7 @@ def build_hardware(
     memory = _memory_gib(cluster, evidence)
     tflops = speed("BF16 GEMM", GEMM, "TFLOP/s", peaks.bf16_tflops, share)
     fp8 = speed("FP8 GEMM", FP8_GEMM, "TFLOP/s", peaks.fp8_tflops, share) if uses_fp8 else None
-    gbs = speed(
-        "Memory bandwidth", HBM_COPY if gpu else HOST_COPY, "GB/s", peaks.hbm_gbs, HBM_SHARE
-    )
+    gbs = speed("Memory bandwidth", copy_metric, "GB/s", peaks.hbm_gbs, HBM_SHARE)
     within = between = None
     if gpu and cluster.gpus_per_node > 1:
         peak = _link_peak(gpu, cluster.gpus_per_node)
@@ -96,7 +84,7 @@ def build_hardware(
         if cluster.allreduce:
             within = Links(cluster.allreduce, cluster.allreduce.bus_bandwidth / busbw)
     if gpus > cluster.gpus_per_node:
-        between = _between_nodes(cluster, gpus, within, network_gbps, evidence)
+        between = _between_nodes(cluster, gpus, within, question.network_gbps, evidence)
     return Hardware(
         name=gpu.usual_name if gpu else "CPU",
         memory=memory * GIB,
@@ -111,13 +99,13 @@ def build_hardware(
 
 def _memory_gib(cluster: Cluster, evidence: Evidence) -> float:
     if (gpu := cluster.gpu) and gpu.memory_gib:
-        return evidence.assumed("Memory", gpu.memory_gib / gpu.dies, "GiB", "the data sheet")
+        return evidence.add("assumed", "Memory", gpu.memory_gib / gpu.dies, "GiB", "the data sheet")
     sizes = (
         sum(numa.memory_bytes or 0 for numa in node.inventory.numa_nodes) for node in cluster.nodes
     )
     if not (smallest := min((size for size in sizes if size > 0), default=0)):
         raise QuestionError("nodes: they have no GPUs, and the size of their memory is not known")
-    return evidence.measured("Memory", smallest / GIB, "GiB", "the smallest node's")
+    return evidence.add("measured", "Memory", smallest / GIB, "GiB", "the smallest node's")
 
 
 def _link_peak(gpu: GpuModel, per_node: int) -> float | None:
@@ -136,14 +124,15 @@ def _between_nodes(
     if not gbps and (links := _measured_links(cluster, -(-gpus // per_node), evidence)):
         model, slowdown = links
         detail = f"an all-reduce of {model.ranks:,} ranks, at the pace of the slowest link"
-        evidence.measured(name, model.bus_bandwidth / slowdown / GB, "GB/s", detail)
+        evidence.add("measured", name, model.bus_bandwidth / slowdown / GB, "GB/s", detail)
         return links
     gbps = gbps or _nic_gbps(cluster, evidence)
     busbw = NIC_SHARE * per_node * gbps / 8
     detail = f"{NIC_SHARE:.0%} of {gbps:g} Gb/s for each GPU"
     if within and (limit := within.model.bus_bandwidth / within.slowdown / GB) < busbw:
         busbw, detail = limit, f"as within a node, since {gbps:g} Gb/s for each GPU is faster"
-    return assumed_links(GB * evidence.assumed(name, busbw, "GB/s", detail), 2, 2 * per_node)
+    evidence.add("assumed", name, busbw, "GB/s", detail)
+    return assumed_links(GB * busbw, 2, 2 * per_node)
 
 
 def _measured_links(cluster: Cluster, nodes: int, evidence: Evidence) -> Links | None:

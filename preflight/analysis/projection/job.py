@@ -70,7 +70,7 @@ class Job:
 
     @property
     def state_bytes(self) -> StateBytes:
-        """Adam has two moments. Mixed precision keeps those in FP32, with a copy of the weights."""
+        """The bytes of a parameter. Mixed precision keeps a copy and Adam's moments in FP32."""
         return StateBytes(BF16, BF16, 2 * BF16 if self.precision == "bf16" else 3 * FP32)
 
     @property

@@ -28,17 +28,17 @@ def has_headroom(job: Job, hardware: Hardware) -> bool:
 def fastest_layouts(job: Job, hardware: Hardware, micro_batch: int | None = None) -> list[Job]:
     """Return the job in the layouts that fit, fastest first: one for each tp, pp and ep."""
     best: dict[object, tuple[float, Job]] = {}
-    settled = set()  # where more context parallelism has stopped helping
+    exhausted = set()  # where more context parallelism has stopped helping
     for smallest in smallest_layouts(job, hardware, micro_batch):
         key = smallest.layout.tp, smallest.layout.pp, smallest.layout.ep
-        if key in settled or not has_headroom(smallest, hardware):
+        if key in exhausted or not has_headroom(smallest, hardware):
             continue
-        settled.add(key)
+        exhausted.add(key)
         for variant in _variants_that_fit(smallest, hardware, micro_batch):
             seconds = step_seconds(variant, hardware)
             if key not in best or seconds < best[key][0]:
                 best[key] = seconds, variant
-                settled.discard(key)
+                exhausted.discard(key)
     return [variant for _, variant in sorted(best.values(), key=lambda timed: timed[0])]
 
 

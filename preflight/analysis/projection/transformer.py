@@ -138,12 +138,12 @@ def _layer_norm(width: int) -> Block:
 
 
 def _rms_norm(width: int, heads: int = 1) -> Block:
-    """Unfused, it also keeps its normalised input, and has widened that input to FP32."""
+    """Return an RMSNorm. Unfused, it also keeps its normalised input, and its input in FP32."""
     return Block(parameters=width, saved=2 * width * heads, unfused=2 * width * heads)
 
 
 def _attention_kernel(shape: Attention) -> Block:
-    """Flash attention keeps its queries, keys, values and output, and no scores."""
+    """Return flash attention, which keeps its queries, keys, values and output, and no scores."""
     return Block(saved=(shape.heads + shape.kv_heads) * (shape.key_size + shape.value_size))
 
 
@@ -156,7 +156,7 @@ def _self_attention(hidden: int, shape: Attention, qkv_bias: bool, output_bias: 
 
 
 def _gated_mlp(hidden: int, width: int, bias: bool = False) -> Block:
-    """It keeps both projections and their product, and unfused the gate's activation too."""
+    """Return a gated MLP. It keeps both projections, their product and, unfused, the activation."""
     activation = Block(saved=3 * width, unfused=width)
     return total(_linear(hidden, 2 * width, bias), activation, _linear(width, hidden, bias))
 
@@ -286,16 +286,14 @@ def _qwen_experts(config: _Config) -> _Experts:
 
 
 def _qwen2_moe(config: _Config) -> Transformer:
-    hidden, width = (
-        config.size("hidden_size"),
-        config.size("shared_expert_intermediate_size", least=0),
-    )
+    hidden = config.size("hidden_size")
+    width = config.size("shared_expert_intermediate_size", least=0)
     shared = total(_gated_mlp(hidden, width), _linear(hidden, 1), Block(saved=hidden))
     return _qwen2(config, _qwen_experts(config)._replace(shared=shared))
 
 
 def _deepseek_v3(config: _Config) -> Transformer:
-    """Its attention is multi-head latent attention. Multi-token prediction is left out."""
+    """Build DeepSeek-V3, with multi-head latent attention but no multi-token prediction."""
     hidden, heads = config.size("hidden_size"), config.size("num_attention_heads")
     plain, rotary = config.size("qk_nope_head_dim"), config.size("qk_rope_head_dim")
     shape = Attention(heads, heads, plain + rotary, config.size("v_head_dim"))
@@ -313,10 +311,8 @@ def _deepseek_v3(config: _Config) -> Transformer:
         _attention_kernel(shape),
         _linear(heads * shape.value_size, hidden, bias),
     )
-    width, dense = (
-        config.size("moe_intermediate_size"),
-        config.size("first_k_dense_replace", least=0),
-    )
+    width = config.size("moe_intermediate_size")
+    dense = config.size("first_k_dense_replace", least=0)
     shared = _gated_mlp(hidden, width * config.size("n_shared_experts", least=0))
     experts = _Experts(config.size("n_routed_experts"), width, shared, lambda layer: layer >= dense)
     return _decoder(config, shape, attention, experts)

@@ -21,7 +21,7 @@ import numpy as np
 from preflight.analysis.stragglers.cohort_arrays import Column, Member, Parts, Software
 from preflight.analysis.stragglers.cohorts import RunSummary
 from preflight.analysis.stragglers.robust_statistics import (
-    MAX_LOSS,
+    HUGE_LOSS,
     Flags,
     Speeds,
     pooled_sigma,
@@ -319,4 +319,4 @@ class SeriesColumns(Parts):
         sigma = pooled_sigma(np.fmax(sigma, self.typical_noise), sample_size, PRIOR_RUN_SIGMA)
         # The baseline has an error of its own, which adds to the run's.
         margin = BASELINE_Z_SCORE * sigma * sqrt(1 + MEDIAN_VARIANCE_FACTOR / BASELINE_RUNS)
-        return min(max(margin, MIN_CHANGE), to_shortfall(MAX_LOSS))
+        return min(max(margin, MIN_CHANGE), HUGE_LOSS)

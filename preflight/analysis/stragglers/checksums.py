@@ -70,7 +70,7 @@ def evaluate_checksums(
             continue
         has_no_new_run = parts.at[part] <= earlier.run_at
         if part in mismatches:
-            confirmed = mismatches[part].model_copy(update={"confirmed": True})
+            confirmed = mismatches[part].with_changes(confirmed=True)
             results[part] = results[part]._replace(suspect=confirmed)
         elif has_no_new_run or (not has_majority and parts.latest[part] != suspect.peers_result):
             results[part] = earlier

@@ -154,7 +154,7 @@ def select_measurements(measurements: Iterable[Measurement]) -> list[Measurement
         chosen = max(sweep, key=lambda m: (workload_floor(m) is not None, _message_size(m.params)))
         repeats = (m for m in sweep if _message_size(m.params) == _message_size(chosen.params))
         samples = [sample for repeat in repeats for sample in repeat.samples]
-        selected.append(with_direction(chosen).model_copy(update={"samples": samples}))
+        selected.append(with_direction(chosen).with_changes(samples=samples))
     return selected
 
 

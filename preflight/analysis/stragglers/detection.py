@@ -15,8 +15,14 @@ import numpy as np
 from preflight.analysis.stragglers.baselines import SeriesColumns
 from preflight.analysis.stragglers.cohort_arrays import CohortTable
 from preflight.analysis.stragglers.cohorts import Cohort
-from preflight.analysis.stragglers.robust_statistics import Flags, Indices, Speeds, to_loss_pct
-from preflight.analysis.stragglers.thresholds import HUGE_LOSS, MIN_NODES, Rule, Thresholds
+from preflight.analysis.stragglers.robust_statistics import (
+    HUGE_LOSS,
+    Flags,
+    Indices,
+    Speeds,
+    to_loss_pct,
+)
+from preflight.analysis.stragglers.thresholds import MIN_NODES, Rule, Thresholds
 from preflight.analysis.stragglers.version_effects import format_differences, format_versions
 from preflight.model import hostlist
 from preflight.model.base_record import Record
@@ -46,9 +52,7 @@ class CohortVerdict:
     @property
     def stragglers(self) -> list[Straggler]:
         """The stragglers, the slowest first."""
-        stragglers = (
-            suspect for suspect, _ in self.suspects_found if isinstance(suspect, Straggler)
-        )
+        stragglers = (found for found, _ in self.suspects_found if isinstance(found, Straggler))
         return sorted(stragglers, key=lambda straggler: -straggler.loss_pct)
 
 

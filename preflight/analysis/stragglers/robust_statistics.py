@@ -14,7 +14,7 @@ Flags = NDArray[np.bool_]
 
 # One healthy part in a million has a larger z-score, and a node has about a hundred parts.
 OUTLIER_Z_SCORE = 4.75
-MAX_LOSS = 0.20  # no margin is wider, however small or uneven the cohort
+HUGE_LOSS = -math.log1p(-0.20)  # 20%; no margin is wider, however small or uneven the cohort
 PRIOR_WEIGHT = 2  # an assumed spread counts for as much as this many measured values
 
 # Each step of the fit keeps the values within so many sigmas below and above the centre.
@@ -59,14 +59,14 @@ def pooled_sigma(sigma: float, count: float, prior_sigma: float) -> float:
 
 
 def outlier_margin(sigma: float, count: float, prior_sigma: float, min_loss: float) -> float:
-    """Return the shortfall beyond which a part is an outlier: between `min_loss` and `MAX_LOSS`.
+    """Return the shortfall beyond which a part is an outlier: between `min_loss` and 20%.
 
     `count` is the number of independent values behind `sigma`. The fewer they are, the less
     certain the centre and the spread, and the wider the margin.
     """
     small_sample_factor = math.sqrt(1 + 1 / count) * (1 + 6 / (count + 12))
     margin = OUTLIER_Z_SCORE * small_sample_factor * pooled_sigma(sigma, count, prior_sigma)
-    return max(min(margin, to_shortfall(MAX_LOSS)), to_shortfall(min_loss))
+    return max(min(margin, HUGE_LOSS), to_shortfall(min_loss))
 
 
 def median_of_sorted(values: Speeds) -> float:

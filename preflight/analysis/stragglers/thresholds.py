@@ -14,7 +14,7 @@ import numpy as np
 from preflight.analysis.stragglers.baselines import MIN_CHANGE, SeriesColumns
 from preflight.analysis.stragglers.cohorts import Cohort
 from preflight.analysis.stragglers.robust_statistics import (
-    MAX_LOSS,
+    HUGE_LOSS,
     Flags,
     Speeds,
     fit_healthy_parts,
@@ -34,7 +34,6 @@ PRIOR_PEER_SIGMA = 0.02  # the widest spread of five public fleets
 FALSE_WARNING_RATE = 0.0015  # the share of healthy nodes that may be degraded as clearly slower
 
 LARGE_LOSS = to_shortfall(0.095)  # whatever is shown as 10% or more
-HUGE_LOSS = to_shortfall(MAX_LOSS)
 KEEPING_UP_MARGIN = to_shortfall(0.03)  # a part keeps up if it is no further behind its peers
 # The share of the baseline margin that applies to a version's loss. That loss is measured on a
 # whole node, so it is less noisy than one part's run.
@@ -125,9 +124,8 @@ def _exclude_far_behind(
     if parts.node_count >= MIN_NODES_TO_DOUBT_ONE:
         fast_count = max(2, math.ceil(MIN_FAST_SHARE * parts.node_count))
     fast_speed = np.sort(node_speeds)[-fast_count:][0]
-    max_gap = to_shortfall(MAX_LOSS)
-    is_near = is_peer & (speeds >= fast_speed - max_gap)
-    has_lone_fast_node = node_speeds.max() > fast_speed + max_gap
+    is_near = is_peer & (speeds >= fast_speed - HUGE_LOSS)
+    has_lone_fast_node = node_speeds.max() > fast_speed + HUGE_LOSS
     lone_fast_node = int(nodes[node_speeds.argmax()]) if has_lone_fast_node else None
     return is_near if is_near.any() else is_peer, lone_fast_node
 

@@ -14,7 +14,7 @@ import numpy as np
 from preflight.analysis.stragglers.baselines import SeriesColumns
 from preflight.analysis.stragglers.cohort_arrays import Software
 from preflight.analysis.stragglers.robust_statistics import (
-    MAX_LOSS,
+    HUGE_LOSS,
     Flags,
     Indices,
     Speeds,
@@ -150,7 +150,7 @@ def _offsets_from_gaps(
         exceptions = np.count_nonzero(gaps * np.sign(gap) < abs(gap) / 2)  # under half of the gap
         max_exceptions = max(len(peers) // 10, 1) if len(peers) > MIN_NODES else 0
         if (
-            to_shortfall(min_loss) < abs(gap) < to_shortfall(MAX_LOSS)
+            to_shortfall(min_loss) < abs(gap) < HUGE_LOSS
             and exceptions <= max_exceptions
             and step_was_observed[node_setup[peers]].mean() < 0.5
         ):

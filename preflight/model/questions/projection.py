@@ -26,6 +26,7 @@ Count = Annotated[int, Field(strict=True, ge=1, le=MAX_GPUS)]
 Shard = Literal["none", "optimizer", "gradients", "full"]
 Recompute = Literal["none", "selective", "full"]
 Precision = Literal["mixed", "bf16", "fp8"]
+InputSource = Literal["measured", "assumed"]
 
 
 class ProjectionQuestion(Record):
@@ -125,7 +126,7 @@ class Input(Record):
     name: str
     value: float
     unit: str
-    source: Literal["measured", "assumed"]
+    source: InputSource
     detail: str
 
 
