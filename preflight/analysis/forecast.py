@@ -7,7 +7,7 @@ from statistics import fmean
 from typing import Literal, NamedTuple
 
 from preflight.analysis.allreduce_model import GB, MIN_GBS, AllReduceModel, Links, TimeCurve
-from preflight.model import hostlist, units
+from preflight.model import units
 from preflight.model.benchmarks import bus_factor
 from preflight.model.fabric import FabricVerdict, FaultyPart
 from preflight.model.questions.forecast import (
@@ -145,7 +145,7 @@ def forecast_between_nodes(
     typical = min(_rail_bandwidth(run, []), typical_within)
     rail_slowdown = typical / min(_rail_bandwidth(run, slow), typical_within)
     node_slowdown = max(typical / max(within.slowest_part.value, MIN_GBS), 1) if within else 1
-    cautions = list(_shared_fault_cautions(runs))
+    cautions = []
     if group := run.final_allreduce:
         source = f"an all-reduce on {group.nodes:,} nodes, {_format_sizes(group)}"
         # Between two nodes a tree sends each byte once, which no larger group can match.
@@ -158,6 +158,8 @@ def forecast_between_nodes(
         cautions.append(
             "Only pairs of nodes were measured. An all-reduce across all of them is usually slower."
         )
+    if any(fault.node is None for fault in run.verdict.culprits):  # its alert gives the details
+        source += ", while the fabric had a fault"
 
     slowdown = scale * max(rail_slowdown, node_slowdown)
     forecast = _forecast(group, size, nodes, slowdown, source, cautions)
@@ -204,17 +206,6 @@ def _group_from_pairs(run: PastFabricRun, gbs: float) -> AllReduceModel:
     return AllReduceModel(TimeCurve([(size, seconds)]), 2, ranks, run.backend)
 
 
-def _shared_fault_cautions(runs: Sequence[PastFabricRun]) -> Iterator[str]:
-    for run in runs:
-        for fault in run.verdict.culprits:
-            nodes = hostlist.expand(fault.nodes) if fault.nodes and not fault.node else []
-            if not set(run.latest_for).isdisjoint(nodes):
-                yield (
-                    f"A fabric run found a fault in {fault.subject}. It may affect these nodes "
-                    "more or less than it affected that run."
-                )
-
-
 def _slowest_rail(fault: FaultyPart, cost: float) -> SlowestMember:
     return SlowestMember(
         work="communication",
@@ -244,7 +235,7 @@ def _forecast(
         ranks=ranks,
         backend=group.backend,
         source=source,
-        cautions=list(dict.fromkeys([*_extrapolation_cautions(group, size, nodes), *cautions])),
+        cautions=[*_extrapolation_cautions(group, size, nodes), *cautions],
     )
 
 

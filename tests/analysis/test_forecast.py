@@ -5,14 +5,18 @@ import math
 import pytest
 
 from preflight.analysis.allreduce_model import AllReduceModel, TimeCurve
+from preflight.analysis.fabric.attribution import attribute_faults
 from preflight.analysis.forecast import (
     FaultCount,
+    PastFabricRun,
     checkpoint_overhead,
     estimate_reliability,
+    forecast_between_nodes,
     poisson_interval,
 )
 from preflight.model import units
 from preflight.model.questions.forecast import failures_detail
+from preflight.simulate.fabric import SimulatedFabric, leaf_switches, node_names
 from tests.support.messages import mentions
 
 DAY = 86400
@@ -38,6 +42,19 @@ def test_rccls_latency_grows_with_the_depth_of_a_tree_and_its_bandwidth_stays():
     )
     assert measured.seconds(0, 128) == pytest.approx(4e-4)
     assert measured.seconds(1e12, 128) == pytest.approx(10 * 1023 / 1024 * 16 / 15, rel=1e-3)
+
+
+def test_a_faulty_switch_is_left_to_its_alert_and_only_marks_the_measurement():
+    def forecast(losses):
+        nodes = node_names(16)
+        fabric = SimulatedFabric(nodes, switches=leaf_switches(nodes, 4), losses=losses)
+        run = fabric.run().with_changes(baseline=fabric.final_allreduce(16, 300))
+        past = PastFabricRun(run.backend, run.bytes, attribute_faults(run, 6), nodes)
+        return forecast_between_nodes(16, 2**30, [past], None).allreduce
+
+    healthy, faulty = forecast({}), forecast({"leaf1": 0.5})
+    assert healthy.cautions == faulty.cautions == []
+    assert healthy.source != faulty.source
 
 
 def test_a_curve_interpolates_and_ignores_a_slow_outlier():
