@@ -88,8 +88,9 @@ def read_summary(text: str) -> Table:
                 continue
             collective = row["test"].strip().removesuffix("_perf").replace("_", "")
             metric = f"{collective}.busbw G={row['g'].strip()}"
-            peak = row[PEAK_COLUMN].strip() or "failed"
-            table.rows.append(TableRow(line, hosts[0], "", metric, peak, BANDWIDTH_UNIT, hosts[-1]))
+            peak = row[PEAK_COLUMN].strip()
+            cells = hosts[0], "", metric, peak, BANDWIDTH_UNIT, hosts[-1]
+            table.rows.append(TableRow(line, *cells, has_failed=not peak))
     except (csv.Error, KeyError) as error:
         raise PreflightError(f"line {reader.line_num}: not a row of a summary ({error})") from error
     return table

@@ -4,6 +4,7 @@ import io
 import json
 import tarfile
 from contextlib import suppress
+from itertools import combinations
 from pathlib import Path
 
 import pytest
@@ -267,3 +268,12 @@ def test_a_damaged_file_gives_results_or_our_own_error(saved, text):
         compare(path).model_dump_json()
     with suppress(PreflightError):
         read_topology(path)
+
+
+def test_a_run_with_no_peak_in_a_summary_has_failed(saved):
+    rows = "".join(
+        f'all_reduce_perf,8,"n{first},n{second}",{"" if first == 1 else 40}\n'
+        for first, second in combinations(range(1, 7), 2)
+    )
+    found = compare(saved("test,G,nodes,peak_busbw_GBs\n" + rows, "summary.csv"))
+    assert [(each.node, each.loss_pct) for each in found.stragglers] == [("n1", 100)]
