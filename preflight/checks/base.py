@@ -157,8 +157,9 @@ class Tested(Enum):
     FIXTURES = "our fixtures only"
 
 
-# A scope returns the parts of a node that a check applies to, by component name.
-Scope: TypeAlias = Callable[[Node], Mapping[str, Part]]
+# A scope returns the parts of a node that a check applies to, by component name. For a part that
+# needs no checking, such as a spare port, it gives the outcome instead.
+Scope: TypeAlias = Callable[[Node], Mapping[str, Part | Outcome]]
 
 
 @dataclass(frozen=True)
@@ -231,7 +232,8 @@ def evaluate_check(check: Check, node: Node) -> dict[str, Outcome]:
     outcomes = {}
     for component, part in parts.items():
         try:
-            outcomes[component] = with_severity(check.evaluate(part, node, **thresholds), severity)
+            result = part if isinstance(part, Outcome) else check.evaluate(part, node, **thresholds)
+            outcomes[component] = with_severity(result, severity)
         except Exception as error:
             outcomes[component] = _error_outcome(error)
     return outcomes

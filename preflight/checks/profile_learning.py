@@ -130,7 +130,7 @@ def learn_gpu(node: Node) -> GpuProfile:
 def learn_rdma(node: Node) -> RdmaProfile:
     """Learn which RDMA ports are rails, and their rate, MTU and addressing."""
     rails = (_if_readable(lambda: each_port(node)) or {}).values()
-    ports = [rail.port for rail in rails if rail and not _is_not_for_jobs(rail)]
+    ports = [rail.port for rail in rails if isinstance(rail, Rail) and not _is_not_for_jobs(rail)]
     if not ports:
         return RdmaProfile(ignore=node.profile.rdma.ignore)
     active = [port for port in ports if port.active]
@@ -151,7 +151,8 @@ def learn_rdma(node: Node) -> RdmaProfile:
 
 def learn_ainic(node: Node) -> AinicProfile:
     """Learn the number of AI NICs, and their flow control and congestion control."""
-    cards = [card for card in (_if_readable(lambda: each_rail_card(node)) or {}).values() if card]
+    found = _if_readable(lambda: each_rail_card(node)) or {}
+    cards = [card for card in found.values() if isinstance(card, RailCard)]
     has_pfc = _if_readable(lambda: _common_value(not pfc_problem(card.nicctl) for card in cards))
     has_dcqcn = _if_readable(lambda: _common_value(not devices_without_dcqcn(c) for c in cards))
     return AinicProfile(

@@ -67,14 +67,15 @@ class RailCard:
         return self.is_certain and correct >= len(self.peers) / 2
 
 
-def each_rail_card(node: Node) -> dict[str, RailCard | None]:
-    """Return every card by PCI address: a `RailCard` if jobs use it, and otherwise None."""
+def each_rail_card(node: Node) -> dict[str, RailCard | Outcome]:
+    """Return every card by PCI address: a `RailCard` if jobs use it, and otherwise a pass."""
     cards = each_card(node)
     if all(card.is_virtual for card in cards.values()):
         raise SkipError("these are virtual functions, which the host configures")
     on_bus = defaultdict(list)  # a card's virtual functions share its PCI domain and bus
-    for rail in filter(None, each_port(node).values()):
-        on_bus[str(rail.port.nic.address).rpartition(":")[0]].append(rail)
+    for rail in each_port(node).values():
+        if isinstance(rail, Rail):
+            on_bus[str(rail.port.nic.address).rpartition(":")[0]].append(rail)
     rails_by_card = {address: on_bus[address.rpartition(":")[0]] for address in cards}
     used = [card for address, card in cards.items() if rails_by_card[address]]
     if not used:
@@ -83,7 +84,7 @@ def each_rail_card(node: Node) -> dict[str, RailCard | None]:
     if not peers:
         need(used[0].nicctl)  # one finding for the node, instead of one for each card
     return {
-        address: RailCard(cards[address], card_rails, peers) if card_rails else None
+        address: RailCard(cards[address], card_rails, peers) if card_rails else NOT_A_RAIL
         for address, card_rails in rails_by_card.items()
     }
 
@@ -163,13 +164,13 @@ def driver(card: Ainic, node: Node) -> Outcome:
     return verdict("the card has no RDMA device, expected one", remedy)
 
 
-def firmware_by_card(node: Node) -> dict[str, Reading[str] | None]:
-    """Return each card's firmware version, or None for a spare, which may be an older model."""
+def firmware_by_card(node: Node) -> dict[str, Reading[str] | Outcome]:
+    """Return each card's firmware version, or a pass for a spare, which may be an older model."""
     cards = each_card(node)
     firmware = {port.nic.address: port.nic.firmware for port in rails(node)}
     if firmware.keys().isdisjoint(cards):
         raise SkipError(_NO_RAIL)
-    versions = {address: firmware.get(address) for address in cards}
+    versions = {address: firmware.get(address, NOT_A_RAIL) for address in cards}
     for address, card in cards.items():
         if is_absent(versions[address]) and not isinstance(card.nicctl, Gap):
             versions[address] = card.nicctl.firmware
@@ -183,12 +184,10 @@ def firmware_by_card(node: Node) -> dict[str, Reading[str] | None]:
     tested=Tested.CAPTURES,
     before_job=False,
 )
-def firmware(version: Reading[str] | None, node: Node) -> Outcome:
+def firmware(version: Reading[str], node: Node) -> Outcome:
     """Check that all AI NICs run the same firmware, and that it matches the host software.
     Firmware, driver and tools come as one bundle, and AMD supports no mix of them.
     """
-    if version is None:
-        return NOT_A_RAIL
     seen = f"the card runs firmware {need(version)}"
     remedy = Remedy(
         "configure", "Install firmware, drivers and nicctl from one bundle, then reboot."
@@ -216,12 +215,10 @@ def firmware(version: Reading[str] | None, node: Node) -> Outcome:
     tested=Tested.CAPTURES,
     before_job=False,
 )
-def port(card: RailCard | None, node: Node) -> Outcome:
+def port(card: RailCard, node: Node) -> Outcome:
     """Check that every AI NIC's port is up, not in loopback and not overheating. Only the card
     knows why its port is down, or how hot its transceiver is.
     """
-    if card is None:
-        return NOT_A_RAIL
     uplinks = need(card.nicctl.uplinks)
     up = [uplink for uplink in uplinks if uplink.up]
     verdict = fail if card.is_certain else warn
@@ -255,12 +252,10 @@ def port(card: RailCard | None, node: Node) -> Outcome:
     tested=Tested.CAPTURES,
     before_job=False,
 )
-def fec(card: RailCard | None, node: Node, *, errors_per_minute: float = 1) -> Outcome:
+def fec(card: RailCard, node: Node, *, errors_per_minute: float = 1) -> Outcome:
     """Check the rate of errors that forward error correction (FEC) could not correct. Each is a
     lost packet, whereas corrected errors are normal at 400G.
     """
-    if card is None:
-        return NOT_A_RAIL
     address = card.ainic.address
 
     def errors(facts: Facts) -> LineErrors:
@@ -277,12 +272,10 @@ def fec(card: RailCard | None, node: Node, *, errors_per_minute: float = 1) -> O
 
 
 @check("ainic.pfc", each_rail_card, reads="`nicctl show port`, `nicctl show qos`", before_job=False)
-def pfc(card: RailCard | None, node: Node) -> Outcome:
+def pfc(card: RailCard, node: Node) -> Outcome:
     """Check that every AI NIC has priority flow control (PFC) on for a no-drop priority. Without
     it, a busy fabric drops packets and collectives crawl.
     """
-    if card is None:
-        return NOT_A_RAIL
     expected = node.profile.ainic.pfc
     if expected is False:
         return ok("not required: the profile sets ainic.pfc = false")
@@ -295,12 +288,10 @@ def pfc(card: RailCard | None, node: Node) -> Outcome:
 
 
 @check("ainic.dcqcn", each_rail_card, reads="`nicctl show dcqcn`", before_job=False)
-def dcqcn(card: RailCard | None, node: Node) -> Outcome:
+def dcqcn(card: RailCard, node: Node) -> Outcome:
     """Check that DCQCN congestion control is enabled on every AI NIC. A NIC without it does not
     slow down, and gets its neighbours paused.
     """
-    if card is None:
-        return NOT_A_RAIL
     expected = node.profile.ainic.dcqcn
     if expected is False:
         return ok("not required: the profile sets ainic.dcqcn = false")
@@ -325,12 +316,10 @@ def dcqcn(card: RailCard | None, node: Node) -> Outcome:
     reads="`nicctl show qos`, and its dscp-to-purpose; NCCL_IB_TC",
     before_job=False,
 )
-def traffic_class(card: RailCard | None, node: Node) -> Outcome:
+def traffic_class(card: RailCard, node: Node) -> Outcome:
     """Check that the jobs' traffic class maps to a lossless priority on every AI NIC. Otherwise PFC
     does not protect their traffic.
     """
-    if card is None:
-        return NOT_A_RAIL
     if node.profile.ainic.pfc is False:
         return ok("not required: the profile sets ainic.pfc = false")
     qos = need(card.nicctl.qos)

@@ -5,7 +5,6 @@ from preflight.checks.rdma.probe import Gid, Port, SlingshotInterface, rdma_mtu
 from preflight.checks.rdma.rails import (
     LIST_RAILS,
     NO_DEVICE,
-    NOT_A_RAIL,
     PortRole,
     Rail,
     down_port_role,
@@ -68,12 +67,10 @@ def link(port: Port | None, node: Node) -> Outcome:
 
 
 @check("rdma.rate", each_port, reads="each port's rate", tested=Tested.LIVE)
-def rate(rail: Rail | None, node: Node) -> Outcome:
+def rate(rail: Rail, node: Node) -> Outcome:
     """Check that every rail runs at the expected rate. A link that trained at a lower rate stays
     ACTIVE, and slows every collective.
     """
-    if rail is None:
-        return NOT_A_RAIL
     gbps = need(_active_port(rail).rate)
     seen = f"the link runs at {gbps:g} Gb/s"
     remedy = Remedy(
@@ -88,12 +85,10 @@ def rate(rail: Rail | None, node: Node) -> Outcome:
 
 
 @check("rdma.mtu", each_port, reads="the MTU of each RoCE port's interface", tested=Tested.LIVE)
-def mtu(rail: Rail | None, node: Node) -> Outcome:
+def mtu(rail: Rail, node: Node) -> Outcome:
     """Check that every RoCE rail has the expected MTU. Connections between ports with different
     RDMA MTUs hang or fail, though each port looks fine alone.
     """
-    if rail is None:
-        return NOT_A_RAIL
     port = _active_roce_port(rail)
     size, interface = need(port.mtu), need(port.interface)
     seen = f"{interface} has MTU {size} ({rdma_mtu(size)} for RDMA)"
@@ -118,12 +113,10 @@ def mtu(rail: Rail | None, node: Node) -> Outcome:
     reads="each RoCE port's gids and gid_attrs; NCCL_IB_GID_INDEX",
     tested=Tested.LIVE,
 )
-def gid(rail: Rail | None, node: Node) -> Outcome:
+def gid(rail: Rail, node: Node) -> Outcome:
     """Check that every RoCE rail has a routable RoCE v2 GID at the index that jobs use. Without
     one, connections time out.
     """
-    if rail is None:
-        return NOT_A_RAIL
     gids = need(_active_roce_port(rail).gids)
     best = next((entry for entry in gids if entry.usable), None)
     if best is None:

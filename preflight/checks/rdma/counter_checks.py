@@ -22,7 +22,7 @@ from preflight.checks.base import (
 from preflight.checks.facts import Facts
 from preflight.checks.kernel.rules import LINK_DOWN
 from preflight.checks.rdma.probe import COUNTER_MAXIMUMS, ERROR_COUNTERS, ErrorKind, Port
-from preflight.checks.rdma.rails import NOT_A_RAIL, Rail, each_port
+from preflight.checks.rdma.rails import Rail, each_port
 from preflight.machine.missing_readings import GapError, Reading, is_absent, known, need
 from preflight.model.remedy import Remedy
 
@@ -53,14 +53,10 @@ _CHECK_NIC = Remedy(
     reads="each port's link_downed, and its interface's carrier_down_count",
     tested=Tested.LIVE,
 )
-def flaps(
-    rail: Rail | None, node: Node, *, warn_flaps: float = 1, fail_flaps: float = 3
-) -> Outcome:
+def flaps(rail: Rail, node: Node, *, warn_flaps: float = 1, fail_flaps: float = 3) -> Outcome:
     """Check that no rail keeps going down and up. A flapping link is up when it is checked, and
     kills the job a minute later.
     """
-    if rail is None:
-        return NOT_A_RAIL
     port = rail.port
     if is_absent(port.times_downed) and is_absent(port.carrier_losses):
         raise SkipError("the driver does not count link flaps")
@@ -85,7 +81,7 @@ def flaps(
     before_job=False,
 )
 def errors(
-    rail: Rail | None,
+    rail: Rail,
     node: Node,
     *,
     damaged_per_minute: float = 10,
@@ -95,8 +91,6 @@ def errors(
     """Check that no rail's error counters are rising fast. A rail that damages or loses packets
     spends its time sending them again.
     """
-    if rail is None:
-        return NOT_A_RAIL
     counters = need(rail.port.errors)
     if not counters:
         raise SkipError("the driver has no error counter that Preflight knows")

@@ -83,13 +83,13 @@ class NearestRail:
 
 
 @once_per_node
-def each_port(node: Node) -> dict[str, Rail | None]:
-    """Return every port by name. A spare is None, and is listed so that its failures clear."""
+def each_port(node: Node) -> dict[str, Rail | Outcome]:
+    """Return every port by name. A spare passes, so that its earlier failures clear."""
     ports = need(node.facts.rdma).ports
     if not ports:
         raise SkipError(NO_DEVICE)
     used, paired = rails(node), _ports_paired_with_gpus(node)
-    by_name: dict[str, Rail | None] = dict.fromkeys(port.name for port in ports)
+    by_name: dict[str, Rail | Outcome] = {port.name: NOT_A_RAIL for port in ports}
     for port in used:
         peers = [other for other in used if _port_model(other) == _port_model(port)]
         is_declared = node.profile.rdma.rails is not None or _is_named_by_site(port, node)
