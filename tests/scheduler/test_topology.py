@@ -191,6 +191,12 @@ def test_yaml_overrides_conf_and_the_partition_chooses_among_its_topologies(
     ]
 
 
+def test_a_users_limit_on_line_length_does_not_reach_scontrol(find_in_job, monkeypatch):
+    monkeypatch.setenv("SLURM_TOPO_LEN", "20")
+    script = f"printf '{SCONTROL_OUTPUT}' | cut -c 1-${{SLURM_TOPO_LEN:-999}}"
+    assert find_in_job(script) == (SWITCHES, [])
+
+
 def test_the_configless_cache_is_read_unless_the_job_has_another_slurm_conf(tmp_path, find_in_job):
     (tmp_path / "cache/topology.conf").write_text(TREE)
     assert find_in_job() == (SWITCHES, [])

@@ -8,8 +8,6 @@ from pathlib import Path
 
 import psutil
 
-from preflight.machine.commands import CommandRunner
-from preflight.machine.missing_readings import known
 from preflight.model import hostlist
 from preflight.model.base_record import NODE_NAME, clip
 from preflight.model.units import to_datetime
@@ -82,7 +80,7 @@ class Slurm:
         return _node_addr(name, self.scontrol)
 
     def find_switches(self, nodes: Iterable[str], file: Path | None) -> tuple[Switches, list[str]]:
-        return topology.find_switches(file, nodes, self.scontrol.path)
+        return topology.find_switches(file, nodes, self.scontrol)
 
     def with_timeout(self, seconds: float) -> "Slurm":
         return Slurm(replace(self.scontrol, timeout=seconds))
@@ -135,11 +133,10 @@ def to_scheduler_node(node: SlurmNode) -> SchedulerNode:
 @cache
 def _node_addr(name: str, scontrol: Scontrol) -> str | None:
     """Return a node's NodeAddr. It is cached, since a fabric run asks often while it waits."""
-    if scontrol.path is None:
+    try:
+        found = re.search(r"\bNodeAddr=(\S+)", scontrol.run("show", "node", name))
+    except SchedulerError:
         return None
-    command = [scontrol.path, "show", "node", name]
-    output = known(CommandRunner().run("scontrol", command, scontrol.timeout))
-    found = re.search(r"\bNodeAddr=(\S+)", output.stdout) if output else None
     return found[1] if found else None
 
 

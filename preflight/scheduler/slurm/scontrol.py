@@ -14,7 +14,7 @@ from preflight.model.base_record import clip
 from preflight.scheduler.protocol import SchedulerError
 
 # A user's own variables would change what the commands print, and which jobs they act on.
-_DROPPED_VARIABLES = ("SCONTROL_", "SQUEUE_", "SCANCEL_", "PREFLIGHT_")
+_DROPPED_VARIABLES = ("SCONTROL_", "SQUEUE_", "SCANCEL_", "SLURM_TOPO_LEN", "PREFLIGHT_")
 _DENIED = re.compile("Invalid user id|Access/permission denied")
 
 # From 24.05 on, a key that may be repeated is numbered: `Prolog[0]`.

@@ -3,15 +3,16 @@
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
-from preflight.machine.commands import CommandRunner
-from preflight.machine.missing_readings import Gap
 from preflight.model.base_record import clip
 from preflight.model.errors import PreflightError
 from preflight.model.text_decoding import decode
 from preflight.model.units import MIB, format_size
+from preflight.scheduler.protocol import SchedulerError
+from preflight.scheduler.slurm.scontrol import Scontrol
 from preflight.scheduler.topology import Switch, Switches, look_up_switches, switches_above
 
 SCONTROL_SECONDS = 5
@@ -59,7 +60,7 @@ def read_file(path: Path, preferred: Callable[[], str | None] = lambda: None) ->
 
 
 def find_switches(
-    file: Path | None, nodes: Iterable[str], scontrol: str | None
+    file: Path | None, nodes: Iterable[str], scontrol: Scontrol
 ) -> tuple[Switches, list[str]]:
     """Return the switches above those of `nodes` that the topology has, and notes for the user.
 
@@ -100,20 +101,18 @@ def _find_topology_file() -> Path | None:
     return None
 
 
-def _partition_topology_name(scontrol: str | None) -> str | None:
+def _partition_topology_name(scontrol: Scontrol) -> str | None:
     """Return the name of the topology that this job's partition uses, if Slurm gives one."""
     partition = os.environ.get("SLURM_JOB_PARTITION")
     try:
         output = _scontrol_show(scontrol, "partition", partition) if partition else ""
-    except PreflightError:
+    except SchedulerError:
         return None
     name = re.search(r"(?<!\S)Topology=([^\s(]\S*)", output)
     return name[1] if name else None
 
 
-def _query_topology(scontrol: str | None, name: str | None) -> Switches:
-    if "SLURM_TOPO_LEN" in os.environ:
-        raise PreflightError("SLURM_TOPO_LEN cuts scontrol's lines short; unset it")
+def _query_topology(scontrol: Scontrol, name: str | None) -> Switches:
     output = _scontrol_show(scontrol, "topology", *([name] if name else []))
     # Rings, toruses and other lines are skipped, as are any keys that a later Slurm has added.
     switches = (
@@ -124,21 +123,14 @@ def _query_topology(scontrol: str | None, name: str | None) -> Switches:
     return switches_above(filter(None, switches))
 
 
-def _scontrol_show(scontrol: str | None, *what: str) -> str:
+def _scontrol_show(scontrol: Scontrol, *what: str) -> str:
     """Run `scontrol show`. Return nothing where there is no scontrol, as in most containers."""
-    if scontrol is None:
-        return ""
-    output = CommandRunner().run("scontrol", [scontrol, "show", *what], SCONTROL_SECONDS)
-    command = f"`scontrol show {what[0]}`"
-    if isinstance(output, Gap):
-        if output.kind == "absent":
+    try:
+        return replace(scontrol, timeout=SCONTROL_SECONDS).run("show", *what)
+    except SchedulerError as error:
+        if error.is_not_installed:
             return ""
-        raise PreflightError(f"{command}: {output.why}")
-    if output.hung:
-        raise PreflightError(f"{command} did not answer in {SCONTROL_SECONDS} s")
-    if output.code:
-        raise PreflightError(f"{command} failed: {clip(output.complaint)}")
-    return output.stdout
+        raise
 
 
 def _read_text(path: Path) -> str:
