@@ -128,11 +128,36 @@ class MatchedNames(Record):
         return [*self.nodes, *self.unknown]
 
 
-class NodePage(Record):
-    """One page of the list of nodes."""
+class Enforcement(Record):
+    """The server's mode, and what it enforces in observe mode too."""
 
     mode: Mode
     enforce: list[str] = Field([], description="The checks that are enforced in observe mode too.")
+    enforce_nodes: str = Field(
+        "", description="A host list: the nodes that are in enforce mode, whatever `mode` is."
+    )
+    unknown_enforce_nodes: str = Field(
+        "", description="A host list: the names in `enforce_nodes` that no node has."
+    )
+
+    @property
+    def exceptions(self) -> str:
+        """The clause that ends a sentence about observe mode, if anything is enforced in it."""
+        clauses = [f"for {', '.join(self.enforce)}"] if self.enforce else []
+        if self.enforce_nodes:
+            clauses.append(f"on {self.enforce_nodes} (in enforce mode)")
+        return f", except {' and '.join(clauses)}" if clauses else ""
+
+    @property
+    def warning(self) -> str:
+        """A sentence about any names in `enforce_nodes` that enforce nothing."""
+        names = self.unknown_enforce_nodes
+        return names and f"`enforce_nodes` lists {names}, but no node of such a name is known."
+
+
+class NodePage(Enforcement):
+    """One page of the list of nodes."""
+
     budget_tripped: bool
     scheduler_error: str | None = Field(None, description="Why no node can be drained just now.")
     alerts: list[Alert] = Field([], description="What many nodes share. On the first page only.")
@@ -211,7 +236,7 @@ class Receipt(AdmissionDecision):
     """The server's reply to a report. It never contains a command for the agent to run."""
 
     id: UUID
-    mode: Mode
+    mode: Mode = Field(description="This node's own mode.")
     retest: bool = Field(description="Whether the server wants the node to be benchmarked.")
     retests_passed: int = Field(0, description="Benchmark passes counted toward undraining.")
     may_drain_for_benchmark: bool = Field(
@@ -274,7 +299,7 @@ class NodeCheckup(AdmissionDecision):
     time: datetime = Field(description="The present time, by the server's clock.")
     role: str = Field(description="The role of the caller's token.")
     may_report: bool
-    mode: Mode
+    mode: Mode = Field(description="This node's own mode.")
     reconciles: bool
     scheduler: SchedulerName | None = None
     is_in_scheduler: bool | None = Field(
@@ -300,12 +325,10 @@ class BudgetStatus(Record):
     total_limit: int
 
 
-class DrainPage(Record):
+class DrainPage(Enforcement):
     """One page of the list of drains, with the mode and the drain budget."""
 
     time: datetime
-    mode: Mode
-    enforce: list[str] = Field([], description="The checks that are enforced in observe mode too.")
     reconciles: bool
     scheduler: SchedulerName | None = None
     slurm_trouble: str | None = Field(

@@ -7,10 +7,19 @@ import sys
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import AfterValidator, BeforeValidator, Field, SecretStr, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    PlainSerializer,
+    SecretStr,
+    model_validator,
+)
 
+from preflight.model import hostlist
 from preflight.model.base_record import NodeName
 from preflight.model.benchmarks import BENCHMARKS
+from preflight.model.errors import PreflightError
 from preflight.model.toml_files import Table, suggest
 
 DEFAULT_CONFIG = Path("/etc/preflight/preflight.toml")
@@ -82,6 +91,20 @@ def _validate_benchmarks(value: Any) -> Any:
     return names
 
 
+def _expand_host_lists(value: Any) -> list[str]:
+    items = value if isinstance(value, list) else [value]
+    if not all(isinstance(item, str) for item in items):
+        raise ValueError('write a host list, like "n[001-016]"')
+    try:
+        return [name for item in items if item for name in hostlist.expand(item)]
+    except PreflightError as error:
+        raise ValueError(str(error)) from error
+
+
+# Written as one host list, or as a list of them.
+NodeSet = Annotated[
+    frozenset[str], BeforeValidator(_expand_host_lists), PlainSerializer(hostlist.fold)
+]
 Patterns = Annotated[list[str], BeforeValidator(_split_words)]
 _LABEL_KEY = r"([a-z0-9.-]{1,253}/)?[A-Za-z0-9._-]{1,63}"
 LabelKeys = Annotated[
@@ -166,6 +189,7 @@ class Settings(Table):
     keep_days: float = Field(365, ge=1, le=36600)
 
     # Draining
+    enforce_nodes: NodeSet = frozenset()
     observe: Patterns = Field(default_factory=list)
     enforce: Patterns = Field(default_factory=list)
     boot_grace: SecondsOrZero = 600
@@ -192,6 +216,10 @@ class Settings(Table):
     repair_command_timeout: float = Field(120, gt=0, le=600)
     reboot_timeout: Seconds = 1800
     max_repairs: int = Field(2, ge=1)
+
+    def mode_of(self, node: str) -> Mode:
+        """Return one node's mode: `enforce` if `enforce_nodes` lists it, or else `mode`."""
+        return "enforce" if node in self.enforce_nodes else self.mode
 
     @property
     def token_source(self) -> SecretStr | Path | None:

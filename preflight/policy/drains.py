@@ -184,7 +184,7 @@ class _DrainRules:
         """Decide on the node, unless it is not Preflight's to drain."""
         node = None if isinstance(in_scheduler, str) else in_scheduler
         causes = self._find_causes(node)
-        worst = self.decision.cause = most_severe_cause(causes, self.settings)
+        worst = self.decision.cause = most_severe_cause(causes, self.name, self.settings)
         if node and node.is_someone_elses:
             self._update_state(taken=node.description, is_out_of_service=node.is_out_of_service)
         elif in_scheduler != "unread":
@@ -232,7 +232,7 @@ class _DrainRules:
             self._adopt_drain(node.reason)
         worst = self.decision.cause
         due = [cause for cause in causes if self._is_due(cause, node, is_confirmed)]
-        self.decision.cause = most_severe_cause(due, self.settings)
+        self.decision.cause = most_severe_cause(due, self.name, self.settings)
         # A hook may have logged a fault that is still debounced here. Keeping the obstacle keeps
         # that fault from being logged twice.
         is_logged = worst and worst.drain == "fault" and self.state.obstacle == "observing"
@@ -306,7 +306,7 @@ class _DrainRules:
         drain = self.state.drain
         if self.assessment.is_switched_off:
             self._skip_drain(cause, "switched-off")
-        elif not is_enforced(cause.check, self.settings):
+        elif not is_enforced(cause.check, self.name, self.settings):
             self._skip_drain(cause, "observing")
         elif drain and self._covers(drain, cause):
             self._update_state(obstacle=None)

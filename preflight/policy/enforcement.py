@@ -26,20 +26,20 @@ _OTHER_CHECKS = (
 METRICS = [metric for spec in BENCHMARKS.values() for metric in spec.metrics]
 
 
-def is_enforced(check: str, settings: Settings) -> bool:
-    """Return whether a check's failure may drain a node.
+def is_enforced(check: str, node: str, settings: Settings) -> bool:
+    """Return whether a check's failure may drain this node.
 
     The longest matching pattern in `observe` or `enforce` decides, and `observe` wins a tie. If no
-    pattern matches, `mode` decides.
+    pattern matches, the node's mode decides.
     """
     observed = _longest_match(check, settings.observe)
     enforced = _longest_match(check, settings.enforce)
-    return enforced > observed if observed or enforced else settings.mode == "enforce"
+    return enforced > observed if observed or enforced else settings.mode_of(node) == "enforce"
 
 
-def most_severe_cause(causes: Sequence[Problem], settings: Settings) -> Problem | None:
+def most_severe_cause(causes: Sequence[Problem], node: str, settings: Settings) -> Problem | None:
     """Return the drain cause to act on: the first that is enforced, or else the first."""
-    enforced = (cause for cause in causes if is_enforced(cause.check, settings))
+    enforced = (cause for cause in causes if is_enforced(cause.check, node, settings))
     return next(enforced, causes[0] if causes else None)
 
 

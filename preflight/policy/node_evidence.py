@@ -103,6 +103,7 @@ class LastPasses(Record):
 class Evidence(Record):
     """What a node's reports and its operators have established so far."""
 
+    node: str = Field("", exclude=True)  # it is stored under this name
     # The latest finding of each check and part, if it was a problem. Events are kept apart.
     conditions: tuple[Finding, ...] = ()
     sightings: tuple[LastPasses, ...] = ()  # which reports hold the other findings
@@ -191,6 +192,7 @@ def apply_report(
     current_checks = {status: ids & current for status, ids in checks.items()}
     has_benchmark = bool(metrics & current)
     changes: dict[str, Any] = {
+        "node": report.node,
         "conditions": _merge_conditions(evidence.conditions, findings, may_clear, ran_on_cpus),
         "sightings": _update_last_passes(evidence.sightings, report.id, current_checks),
         "events": events,

@@ -58,6 +58,7 @@ BENCHMARKING = Problem(
 class Assessment(Record):
     """A node's problems, before its drain and the age of its last report are considered."""
 
+    node: str = ""
     problems: tuple[Problem, ...] = ()  # worst first
     is_silent: bool = True  # the node is not reporting
     is_switched_off: bool = False  # its kill switch is set
@@ -126,6 +127,7 @@ def assess(
         else:
             problems.append(_apply_silence(problem, evidence.overrides))
     return Assessment(
+        node=evidence.node,
         problems=tuple(worst_first(problems)),
         is_silent=is_silent,
         is_switched_off=evidence.agent.is_switched_off,

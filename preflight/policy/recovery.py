@@ -83,7 +83,7 @@ def open_faults(assessment: Assessment, settings: Settings, drained_for: str = "
     return [
         fault
         for fault in assessment.faults
-        if fault.check == drained_for or is_enforced(fault.check, settings)
+        if fault.check == drained_for or is_enforced(fault.check, assessment.node, settings)
     ]
 
 
@@ -127,7 +127,8 @@ def why_release_needed(
         return "the cause of its drain is not on record: run `preflight release` to return it"
     if state.awaits_inspection:
         return "its repair timed out: find out why, then run `preflight release` to return it"
-    if not (settings.auto_undrain or state.is_in_repair) or not is_enforced(drain.check, settings):
+    is_automatic = settings.auto_undrain or state.is_in_repair
+    if not (is_automatic and is_enforced(drain.check, assessment.node, settings)):
         return "repaired: run `preflight release` to return it"
     if state.relapses >= settings.max_relapses:
         times = format_count(state.relapses, "time")

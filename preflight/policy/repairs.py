@@ -217,7 +217,7 @@ class _RepairRules:
             "switched-off": assessment.is_switched_off,
             "shared-token": assessment.has_shared_reports,
             "name-conflict": any(p.code == "name-conflict" for p in assessment.problems),
-            "observing": not is_enforced(fault.check, context.settings),
+            "observing": not is_enforced(fault.check, assessment.node, context.settings),
             "tripped": context.is_budget_tripped,
             "not-ours": not drain or drain.is_adopted or (is_restart and not drain.is_in_slurm),
             "silent": is_restart and (assessment.is_silent or not assessment.boot_id),

@@ -166,6 +166,19 @@ def test_one_check_can_be_observed_while_the_others_are_enforced(cluster):
     assert list(cluster.slurm.drained()) == ["n004"]
 
 
+def test_only_a_listed_node_is_drained_while_the_rest_are_observed(cluster):
+    cluster.reset(mode="observe", enforce_nodes="n[001-002]")
+    cluster.break_port("n002", "n003")
+    assert cluster.slurm.wait_until_drained("n002") == {"n002": PORT_DOWN}
+    cluster.wait_for_note("n003", "observe")
+
+    assert cluster.slurm.submit("--nodes=3").hosts_at_completion() == ["n001", "n003", "n004"]
+    assert cluster.audit("would have drained") == [("n003", PORT_DOWN)]
+    assert cluster.updates() == [f"update NodeName=n002 State=DRAIN Reason={PORT_DOWN}"]
+    for command in ("status", "drains"):
+        assert "n[001-002]" in cluster.preflight(command)
+
+
 def test_an_administrators_drain_is_untouched_through_a_fault_and_its_repair(cluster):
     cluster.reset(auto_undrain=True)
     slurm, theirs, ours = cluster.slurm, cluster.nodes["n002"], cluster.nodes["n003"]

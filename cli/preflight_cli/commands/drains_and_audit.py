@@ -15,7 +15,7 @@ from preflight.model.units import format_age, format_count, format_duration
 from preflight_cli import options
 from preflight_cli.client import connect, refuse_misspelt
 from preflight_cli.options import whoami
-from preflight_cli.views.answers import describe_repairs, show_alerts, unless_enforced
+from preflight_cli.views.answers import describe_repairs, show_alerts
 from preflight_cli.views.console import STYLES, print_answer, say, say_labelled, table
 
 HELP_SECTION = "manage", 10
@@ -50,8 +50,10 @@ def _show_drains(page: DrainPage) -> None:
     if page.mode == "enforce":
         say(f"Mode: enforce. Faulty nodes are drained by {who}.")
     else:
-        recorded = f"Drains are only recorded{unless_enforced(page.enforce)}"
+        recorded = f"Drains are only recorded{page.exceptions}"
         say(f"Mode: observe. {recorded}; in enforce mode {who} would drain.")
+    if page.warning:
+        say(Text(page.warning, STYLES["warn"]))
     say(
         f"Drain budget: {budget.in_window} of {budget.window_limit} nodes used in the last "
         f"{format_duration(budget.window_seconds)}, {budget.in_all} of "

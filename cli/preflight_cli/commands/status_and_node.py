@@ -17,9 +17,8 @@ from preflight_cli.views.answers import (
     describe_repairs,
     show_alerts,
     show_decisions,
-    unless_enforced,
 )
-from preflight_cli.views.console import badge, print_answer, say, say_labelled, say_table
+from preflight_cli.views.console import STYLES, badge, print_answer, say, say_labelled, say_table
 from preflight_cli.views.report import advice, show_findings
 
 HELP_SECTION = "ask", 10
@@ -48,7 +47,9 @@ def _show_fleet(page: NodePage) -> None:
     say(f"{format_count(len(page.nodes), 'node')}: {tally}. {fit:,} can take a job.")
     say(_describe_coverage(page.nodes))
     if page.mode == "observe":
-        say(f"Observe mode: jobs start even on blocked nodes{unless_enforced(page.enforce)}.")
+        say(f"Observe mode: jobs start even on blocked nodes{page.exceptions}.")
+    if page.warning:
+        say(Text(page.warning, STYLES["warn"]))
     if page.budget_tripped:
         say("The drain budget has tripped, so no more nodes are drained. See `preflight drains`.")
     if page.scheduler_error:

@@ -26,6 +26,7 @@ HELP_SECTION = "try", 10
 OBSERVE_ONLY = {
     "mode": "observe",
     "enforce": [],
+    "enforce_nodes": frozenset(),
     "slurm": False,
     "kubernetes": False,
     "repair": [],

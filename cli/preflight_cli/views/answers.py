@@ -1,7 +1,7 @@
 """Prints the parts of the server's answers that commands share: node states and evidence."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 
 from preflight.model import hostlist
 from preflight.model.api import AdmissionDecision, DrainStatus, NodeSummary
@@ -55,11 +55,6 @@ def show_alerts(alerts: Iterable[Alert]) -> None:
     """Print the faults that many nodes share, which are no node's problem."""
     for alert in alerts:
         say(f"Shared by many nodes: {alert.message}")
-
-
-def unless_enforced(checks: Sequence[str]) -> str:
-    """Return the clause that names the exceptions to observe mode, if there are any."""
-    return f", except for {', '.join(checks)}" if checks else ""
 
 
 def describe_drain(drain: DrainStatus) -> str:

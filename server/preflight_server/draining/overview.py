@@ -6,7 +6,7 @@ from functools import partial
 from sqlalchemy import Connection
 
 from preflight.model import hostlist
-from preflight.model.api import BudgetStatus, DrainPage, DrainStatus
+from preflight.model.api import BudgetStatus, DrainPage, DrainStatus, Enforcement
 from preflight.model.problems import Problem, main_problem
 from preflight.model.settings import Settings
 from preflight.model.units import to_datetime
@@ -18,7 +18,7 @@ from preflight.policy.verdict import recovery_steps
 from preflight_server.draining.decisions import BUDGET_KEY, load_budget
 from preflight_server.draining.reconciler import load_scheduler_error
 from preflight_server.ingest.server_context import Fleet
-from preflight_server.store import audit, fabric, node_status, singletons
+from preflight_server.store import audit, fabric, node_status, nodes, singletons
 from preflight_server.store.node_status import NodeRecord
 
 
@@ -33,9 +33,8 @@ def load_drain_page(fleet: Fleet, after: str, limit: int) -> DrainPage:
         alerts = fabric.load_alerts(connection, wall_time)
     statuses = (describe_drain(*node, wall_time, settings, error) for node in listed[:limit])
     return DrainPage(
+        **dict(load_enforcement(fleet)),
         time=to_datetime(wall_time),
-        mode=settings.mode,
-        enforce=list(settings.enforce),
         reconciles=bool(settings.scheduler),
         scheduler=settings.scheduler,
         slurm_trouble=error,
@@ -51,6 +50,19 @@ def load_drain_page(fleet: Fleet, after: str, limit: int) -> DrainPage:
         alerts=alerts,
         drains=[status for status in statuses if status],
         next=listed[limit - 1][0] if listed[limit:] else None,
+    )
+
+
+def load_enforcement(fleet: Fleet) -> Enforcement:
+    """Return the server's mode, with the checks and the nodes that are enforced in any mode."""
+    settings = fleet.settings
+    with fleet.database.read() as connection:
+        unknown = nodes.find_unrecorded(connection, settings.enforce_nodes)
+    return Enforcement(
+        mode=settings.mode,
+        enforce=settings.enforce,
+        enforce_nodes=hostlist.fold(settings.enforce_nodes),
+        unknown_enforce_nodes=hostlist.fold(unknown),
     )
 
 
@@ -106,7 +118,7 @@ def describe_drain(
     Return None for a node that is simply in service, or is retired and gone from the scheduler.
     """
     state, causes = record.drain_state, record.assessment.causes
-    cause, main = most_severe_cause(causes, settings), main_problem(causes)
+    cause, main = most_severe_cause(causes, name, settings), main_problem(causes)
     parts = dict.fromkeys(problem.part for problem in (main, *causes) if problem and problem.part)
     starts = [failures.times[-1] for failures in state.failures.values() if failures.is_failing]
     starts += [state.drain.since] if state.drain else []
@@ -123,7 +135,7 @@ def describe_drain(
     if cause and cause.code == "retired" and state.obstacle == "not-in-slurm":
         return None
     drain = state.drain
-    is_wanted = cause and cause.drain != "benchmark" and is_enforced(cause.check, settings)
+    is_wanted = cause and cause.drain != "benchmark" and is_enforced(cause.check, name, settings)
     if error and cause and is_wanted and not (drain and drain.is_in_slurm):
         return describe(status="undrained", reason=drain_reason(cause), note=error)
     if drain:
@@ -133,7 +145,7 @@ def describe_drain(
         status, since = "held" if drain.is_temporary else "drained", to_datetime(drain.since)
         return describe(status=status, reason=drain.reason, note=note, since=since)
     if cause and cause.drain != "benchmark" and (cause.drain != "retest" or state.obstacle):
-        note = state.why_not_drained or _explain_pending(cause, settings)
+        note = state.why_not_drained or _explain_pending(cause, name, settings)
         return describe(status="undrained", reason=drain_reason(cause), note=note)
     if state.probation_until > wall_time:
         note = f"until {to_datetime(state.probation_until):%Y-%m-%d %H:%M} UTC"
@@ -141,8 +153,8 @@ def describe_drain(
     return None
 
 
-def _explain_pending(cause: Problem, settings: Settings) -> str:
-    if not is_enforced(cause.check, settings):
+def _explain_pending(cause: Problem, name: str, settings: Settings) -> str:
+    if not is_enforced(cause.check, name, settings):
         return "observe mode"
     if not settings.scheduler:
         return "the prolog will drain it at the next job"

@@ -141,7 +141,7 @@ def request_drain_permission(
 
 @router.get("/nodes/{name}/standing", dependencies=[Depends(own_node_or_readers)])
 def get_node_status(fleet: FleetDep, name: NodeNameParam, bearer: BearerDep) -> NodeCheckup:
-    """Return a node's state, the token's rights, and the server's mode, time and repairs."""
+    """Return a node's state and mode, the token's rights, and the server's time and repairs."""
     settings = fleet.settings
     command = settings.repair_command if settings.command_actions else None
     with fleet.database.read() as connection:
@@ -152,7 +152,7 @@ def get_node_status(fleet: FleetDep, name: NodeNameParam, bearer: BearerDep) -> 
         time=to_datetime(fleet.clock()),
         role=bearer.role,
         may_report=bearer.may_report_for(name),
-        mode=settings.mode,
+        mode=settings.mode_of(name),
         reconciles=bool(settings.scheduler),
         scheduler=settings.scheduler,
         is_in_scheduler=is_in_scheduler,

@@ -5,11 +5,11 @@ from typing import Annotated, NamedTuple
 from fastapi import Depends, Query
 from pydantic import AwareDatetime
 
-from preflight.model.api import AuditKind, AuditPage, DrainPage
-from preflight.model.settings import Mode
+from preflight.model.api import AuditKind, AuditPage, DrainPage, Enforcement
 from preflight_server.draining.overview import (
     has_budget_tripped,
     load_drain_page,
+    load_enforcement,
     reset_budget,
     scheduler_error,
 )
@@ -36,8 +36,7 @@ router = FeatureRouter(DRAINS)
 class Notices(NamedTuple):
     """The notices at the top of every page: the mode, what stops drains, and simulated nodes."""
 
-    mode: Mode
-    enforced: list[str]  # the checks that are enforced even in observe mode
+    enforcement: Enforcement
     is_budget_tripped: bool
     scheduler_error: str | None
     nodes: int
@@ -85,8 +84,7 @@ def load_notices(fleet: Fleet) -> Notices:
     with fleet.database.read() as connection:
         nodes, simulated = node_status.count_simulated(connection)
         error = scheduler_error(fleet, connection)
-    mode, enforced = fleet.settings.mode, list(fleet.settings.enforce)
-    return Notices(mode, enforced, has_budget_tripped(fleet), error, nodes, simulated)
+    return Notices(load_enforcement(fleet), has_budget_tripped(fleet), error, nodes, simulated)
 
 
 _BUDGET = {

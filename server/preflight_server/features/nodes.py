@@ -24,7 +24,12 @@ from preflight.policy.node_evidence import Evidence, all_findings
 from preflight.policy.recovery import wants_retest
 from preflight.policy.verdict import NodeVerdict
 from preflight.scheduler.topology import Switches
-from preflight_server.draining.overview import describe_drain, has_budget_tripped, scheduler_error
+from preflight_server.draining.overview import (
+    describe_drain,
+    has_budget_tripped,
+    load_enforcement,
+    scheduler_error,
+)
 from preflight_server.features.comparisons import load_straggler_analysis, load_uncounted_results
 from preflight_server.http.auth import FleetDep, readers_only
 from preflight_server.http.openapi import BLOCKED, DRAIN, FINDING, REPORT, TIME
@@ -94,8 +99,7 @@ def list_nodes(
     with fleet.database.read() as connection:
         error = scheduler_error(fleet, connection)
     return NodePage(
-        mode=fleet.settings.mode,
-        enforce=list(fleet.settings.enforce),
+        **dict(load_enforcement(fleet)),
         alerts=[] if cursor else load_straggler_analysis(fleet).alerts,
         budget_tripped=has_budget_tripped(fleet),
         scheduler_error=error,

@@ -144,7 +144,7 @@ def _ingest_round(
 
     for name, (record, verdict) in statuses.items():
         profile = fleet.profiles.digest_for(connection, name)
-        receipt = _build_receipt(ids[name], record, verdict, profile, settings, wall_time)
+        receipt = _build_receipt(name, ids[name], record, verdict, profile, settings, wall_time)
         outcomes[name] = Ingested(receipt, is_new=name in new)
     return outcomes
 
@@ -286,6 +286,7 @@ def _count_for_coverage(
 
 
 def _build_receipt(
+    name: str,
     id: UUID,
     record: NodeRecord,
     verdict: NodeVerdict,
@@ -295,16 +296,17 @@ def _build_receipt(
 ) -> Receipt:
     needs_retest = wants_retest(record.drain_state, record.assessment, settings)
     needs_benchmark = is_due(record.assessment.benchmarked_at, wall_time, settings)
+    may_drain = needs_benchmark and is_enforced(BENCHMARK_DRAIN_CHECK, name, settings)
     return Receipt(
         state=verdict.state,
         admit=verdict.admits(),
         reasons=verdict.reasons,
         simulated=verdict.simulated,
         id=id,
-        mode=settings.mode,
+        mode=settings.mode_of(name),
         retest=record.is_retest_requested or needs_retest,
         retests_passed=benchmarks_passed(record.drain_state),
-        may_drain_for_benchmark=needs_benchmark and is_enforced(BENCHMARK_DRAIN_CHECK, settings),
+        may_drain_for_benchmark=may_drain,
         concerns=list(map(DrainCause.from_problem, record.assessment.causes)),
         drained=record.drain_state.drain is not None,
         reconciles=bool(settings.scheduler),

@@ -1,6 +1,6 @@
 """Stores each node's current evidence: what its reports, fabric runs and operators have said."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Set
 from dataclasses import dataclass
 from uuid import UUID
 
@@ -69,21 +69,17 @@ class _AttemptsOnly(Record):
     simulated: bool = False
 
 
-NEVER_SEEN = StoredNode(Evidence(), None)
-
-
 def load(connection: Connection, names: Collection[str]) -> dict[str, StoredNode]:
-    """Load these nodes. An unknown one gets `NEVER_SEEN`."""
+    """Load these nodes. An unknown one gets empty evidence."""
     known = {}
     for row in connection.execute(_SELECT_NAMED, {"names": names}):
         evidence = Evidence.model_validate_json(row.evidence)
         if row.heartbeat_at is not None:
             evidence = apply_heartbeat(evidence, row.seq, row.heartbeat_at)
-        if row.fabric_faults:
-            faults = FAULTS.validate_json(row.fabric_faults)
-            evidence = evidence.model_copy(update={"fabric_faults": faults})
+        faults = FAULTS.validate_json(row.fabric_faults) if row.fabric_faults else ()
+        evidence = evidence.with_changes(node=row.name, fabric_faults=faults)
         known[row.name] = StoredNode(evidence, row.last_report_at, row.benchmarked_at)
-    return {name: known.get(name, NEVER_SEEN) for name in names}
+    return {name: known.get(name) or StoredNode(Evidence(node=name), None) for name in names}
 
 
 def save(
@@ -226,7 +222,7 @@ def set_in_scheduler(connection: Connection, names: Collection[str]) -> list[str
     """Record which nodes the scheduler has, and return those that were not on record before."""
     before = set(connection.scalars(_IN_SCHEDULER))
     gone, added = before.difference(names), set(names) - before
-    new = added.difference(connection.scalars(_SELECT_NAMES, {"names": added})) if added else set()
+    new = find_unrecorded(connection, added)
     execute_each(connection, insert(nodes), [_empty_row(name) for name in new])
     for group, in_slurm in ((added, True), (gone, False)):
         if group:
@@ -253,6 +249,11 @@ def last_report_span(connection: Connection, names: Collection[str]) -> list[flo
 def exists(connection: Connection, name: str) -> bool:
     """Return whether the node is on record, even if it is retired."""
     return connection.scalar(select(nodes.c.name).where(nodes.c.name == name)) is not None
+
+
+def find_unrecorded(connection: Connection, names: Set[str]) -> Set[str]:
+    """Return those of these names that no node on record has."""
+    return names and names - set(connection.scalars(_SELECT_NAMES, {"names": names}))
 
 
 def _empty_row(name: str) -> dict[str, object]:

@@ -30,7 +30,7 @@ SHARED_SETTINGS = {
     *("slurm", "debounce", "boot_grace", "auto_undrain", "return_passes", "probation"),
     *("max_relapses", "drain_window", "drain_window_pct", "drain_total_pct", "drain_at_least"),
     *("keep_days", "keep_routine_days", "overdue_after", "repair", "max_repairs", "reboot_timeout"),
-    *("kubernetes", "node_selector", "topology_labels"),
+    *("kubernetes", "node_selector", "topology_labels", "enforce_nodes"),
 }
 
 LONGEST_GRACE_SECONDS = 30  # longer than a change of leader takes
