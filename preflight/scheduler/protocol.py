@@ -4,7 +4,8 @@ Every scheduler implements `Scheduler`. The other protocols each serve one featu
 implements them only where that feature makes sense.
 """
 
-from collections.abc import Collection, Iterable, Sequence
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
@@ -13,6 +14,8 @@ from typing import Protocol, runtime_checkable
 from preflight.model.errors import PreflightError
 from preflight.policy.drain_state import SchedulerNode
 from preflight.scheduler.topology import Switches
+
+UNLIMITED_SECONDS = 65534
 
 
 class SchedulerError(PreflightError):
@@ -58,6 +61,43 @@ class Reservation:
     start: float
     end: float
     nodes: frozenset[str]
+
+
+@dataclass(frozen=True)
+class SchedulerConfig:
+    """The configuration that a batch scheduler is running with: the values of each key it sets."""
+
+    entries: Mapping[str, list[str]]
+
+    @property
+    def release(self) -> tuple[int, ...]:
+        """The scheduler's version, such as (23, 2)."""
+        return tuple(map(int, re.findall(r"\d+", self.name("SLURM_VERSION"))[:2]))
+
+    def values(self, key: str) -> list[str]:
+        """Return a key's values. A key may be repeated, or not be set."""
+        return self.entries.get(key, [])
+
+    def words(self, key: str) -> list[str]:
+        """Return the options in a key's comma-separated values."""
+        return [word.strip() for value in self.values(key) for word in value.split(",")]
+
+    def has(self, key: str, word: str) -> bool:
+        """Return whether a key's list of options includes `word`."""
+        return word.lower() in map(str.lower, self.words(key))
+
+    def names(self, key: str) -> list[str]:
+        """Return the users or hosts that a key names, without their ids and addresses."""
+        return [value.partition("(")[0] for value in self.values(key)]  # as in slurm(2000)
+
+    def name(self, key: str) -> str:
+        """Return the first of `names`, or an empty string."""
+        return next(iter(self.names(key)), "")
+
+    def seconds(self, key: str) -> int | None:
+        """Return a time limit, or None if it is not set or is unlimited."""
+        found = re.match(r"\d{1,9}", self.name(key))
+        return int(found[0]) if found and int(found[0]) < UNLIMITED_SECONDS else None
 
 
 class Scheduler(Protocol):
@@ -173,26 +213,3 @@ class JobQueue(Protocol):
 
     def submit(self, name: str, node: SchedulerNode, command: Sequence[str], minutes: int) -> None:
         """Queue a job that runs a command on this node, as soon as its present jobs have ended."""
-
-
-class SchedulerConfig(Protocol):
-    """The configuration that the scheduler is running with, for `preflight doctor`."""
-
-    @property
-    def release(self) -> tuple[int, ...]:
-        """The scheduler's version, such as (23, 2)."""
-
-    def values(self, key: str) -> list[str]:
-        """Return a key's values. A key may be repeated, or not be set."""
-
-    def has(self, key: str, word: str) -> bool:
-        """Return whether a key's list of options includes `word`."""
-
-    def names(self, key: str) -> list[str]:
-        """Return the users or hosts that a key names, without their ids and addresses."""
-
-    def name(self, key: str) -> str:
-        """Return the first of `names`, or an empty string."""
-
-    def seconds(self, key: str) -> int | None:
-        """Return a time limit, or None if it is not set or is unlimited."""

@@ -135,6 +135,8 @@ class PodSpec(ApiObject):
     init_containers: list[Container] = []
     resource_claims: list[ApiObject] = []
     tolerations: list[Toleration] = []
+    service_account_name: str = ""
+    node_selector: dict[str, str] = {}
 
 
 class Pod(ApiObject):

@@ -65,7 +65,7 @@ class Kubernetes:
         self._set_drains(names, "")
 
     def has_jobs(self, name: str) -> bool:
-        return not all(pod.is_daemon for pod in list_pods(self.api, name))
+        return not all(pod.is_daemon for pod in self._pods(name))
 
     def _is_selected(self, node: Node) -> bool:
         """Return whether a node is ours to watch. Losing a label must not strand our taint."""
@@ -98,9 +98,14 @@ class Kubernetes:
             switches=_name_switches(domains),
         )
 
+    def _pods(self, name: str) -> list[Pod]:
+        """Return the pods that are bound to a node and have not ended, started or not."""
+        fields = f"spec.nodeName={_checked(name)},status.phase!=Succeeded,status.phase!=Failed"
+        return list(self.api.list("/api/v1/pods", Pod, fieldSelector=fields))
+
     def _count_jobs(self, node: Node) -> int:
         """Count the pods with GPUs, and the rest as one if they would slow a benchmark."""
-        pods = list_pods(self.api, node.metadata.name)
+        pods = self._pods(node.metadata.name)
         cpus = sum(pod.cpus for pod in pods if not (pod.uses_gpus or pod.is_daemon))
         return sum(pod.uses_gpus for pod in pods) + (cpus > BUSY_CPU_SHARE * node.cpus)
 
@@ -177,12 +182,6 @@ class Kubernetes:
             self.api.create(EVENTS, ApiObject, event)
         except SchedulerError as error:  # the drain stands, and the audit log has it
             log.warning("cannot record an event for %s: %s", name, error)
-
-
-def list_pods(api: ApiServer, node: str) -> list[Pod]:
-    """Return the pods that are bound to a node and have not ended, started or not."""
-    fields = f"spec.nodeName={_checked(node)},status.phase!=Succeeded,status.phase!=Failed"
-    return list(api.list("/api/v1/pods", Pod, fieldSelector=fields))
 
 
 def _name_switches(domains: Sequence[str]) -> tuple[str, ...]:

@@ -7,16 +7,14 @@ DaemonSet's template is read rather than its pods, since it decides whether a lo
 import re
 from collections.abc import Iterable
 
-from pydantic import Field
-
 from preflight.model.tolerations import Purpose, Tolerations, Workload
 from preflight.scheduler.kubernetes.api_server import ApiServer
 from preflight.scheduler.kubernetes.objects import (
     TAINT_EFFECT,
     TAINT_KEY,
     ApiObject,
-    Container,
     Metadata,
+    PodSpec,
     Toleration,
 )
 from preflight.scheduler.protocol import SchedulerError
@@ -49,17 +47,8 @@ _OWNERS_FIELDS = {
 }
 
 
-class Spec(ApiObject):
-    """The spec of a DaemonSet's pods, or of a KMM Module."""
-
-    tolerations: tuple[Toleration, ...] = ()
-    containers: tuple[Container, ...] = ()
-    service_account_name: str = ""
-    node_selector: dict[str, str] = Field({})
-
-
 class Template(ApiObject):
-    spec: Spec
+    spec: PodSpec
 
 
 class DaemonSetSpec(ApiObject):
@@ -73,7 +62,7 @@ class DaemonSet(ApiObject):
 
 class Module(ApiObject):
     metadata: Metadata
-    spec: Spec
+    spec: PodSpec  # it has tolerations where a pod's has them
 
 
 def read_tolerations(api: ApiServer) -> Tolerations:
@@ -115,7 +104,7 @@ def tolerates_our_taint(tolerations: Iterable[Toleration]) -> bool:
     )
 
 
-def _find_purpose(name: str, spec: Spec) -> Purpose | None:
+def _find_purpose(name: str, spec: PodSpec) -> Purpose | None:
     marks = [name, spec.service_account_name, *(container.image for container in spec.containers)]
     for purpose, pattern in _PURPOSES.items():
         if any(re.search(pattern, mark) for mark in marks) and not _LABELLER.search(name):

@@ -143,6 +143,6 @@ def _node_addr(name: str, scontrol: Scontrol) -> str | None:
 def _safe_host_list(names: Collection[str]) -> str:
     """Fold names into a host list, after refusing any that Slurm would read as several nodes."""
     for name in names:
-        if not re.match(NODE_NAME, name) or name.upper() == "ALL":  # ALL means every node
+        if not re.fullmatch(NODE_NAME, name) or name.upper() == "ALL":  # ALL means every node
             raise SchedulerError(f"'{clip(name, 60)}' is not the name of one node")
     return hostlist.fold(names)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from preflight.machine.commands import environment_without_secrets
 from preflight.model.base_record import clip
-from preflight.scheduler.protocol import SchedulerError
+from preflight.scheduler.protocol import SchedulerConfig, SchedulerError
 
 # A user's own variables would change what the commands print, and which jobs they act on.
 _DROPPED_VARIABLES = ("SCONTROL_", "SQUEUE_", "SCANCEL_", "SLURM_TOPO_LEN", "PREFLIGHT_")
@@ -19,7 +19,6 @@ _DENIED = re.compile("Invalid user id|Access/permission denied")
 
 # From 24.05 on, a key that may be repeated is numbered: `Prolog[0]`.
 _LINE = re.compile(r"^(\w+)(?:\[\d+\])? *= *(.*?) *$", re.M)
-UNLIMITED_SECONDS = 65534
 
 
 @dataclass(frozen=True)
@@ -81,38 +80,7 @@ class Scontrol:
         raise SchedulerError(f"cannot find `{name}`; run this where Slurm's commands are installed")
 
 
-@dataclass(frozen=True)
-class SlurmConfig:
-    """Implements `SchedulerConfig` over the values of each key that is set."""
-
-    entries: Mapping[str, list[str]]
-
-    def values(self, key: str) -> list[str]:
-        return self.entries.get(key, [])
-
-    def words(self, key: str) -> list[str]:
-        """Return the options in a key's comma-separated values."""
-        return [word.strip() for value in self.values(key) for word in value.split(",")]
-
-    def has(self, key: str, word: str) -> bool:
-        return word.lower() in map(str.lower, self.words(key))
-
-    def name(self, key: str) -> str:
-        return next(iter(self.names(key)), "")
-
-    def names(self, key: str) -> list[str]:
-        return [value.partition("(")[0] for value in self.values(key)]  # as in slurm(2000)
-
-    def seconds(self, key: str) -> int | None:
-        found = re.match(r"\d{1,9}", self.name(key))
-        return int(found[0]) if found and int(found[0]) < UNLIMITED_SECONDS else None
-
-    @property
-    def release(self) -> tuple[int, ...]:
-        return tuple(map(int, re.findall(r"\d+", self.name("SLURM_VERSION"))[:2]))
-
-
-def parse_config(output: str) -> SlurmConfig:
+def parse_config(output: str) -> SchedulerConfig:
     """Parse what `scontrol show config` printed."""
     entries = defaultdict(list)
     for key, value in _LINE.findall(output):
@@ -120,4 +88,4 @@ def parse_config(output: str) -> SlurmConfig:
             entries[key].append(value)
     if "SlurmUser" not in entries:  # otherwise a key that was not parsed would seem unset
         raise SchedulerError("cannot parse the output of `scontrol show config`")
-    return SlurmConfig(dict(entries))
+    return SchedulerConfig(dict(entries))
