@@ -8,16 +8,11 @@ from statistics import median
 from typing import NoReturn
 
 from preflight.bench.logs.common import MAX_SAMPLES
-from preflight.importers.csv_table import (
-    ParsedNumber,
-    Table,
-    TableRow,
-    parse_number,
-)
+from preflight.importers.csv_table import ParsedNumber, Table, TableRow, parse_number
 from preflight.importers.result import NotResultsError, Result, Skipped, Source
 from preflight.model.base_record import clip
 from preflight.model.errors import PreflightError
-from preflight.model.report import WHOLE_NODE, Better, Measurement
+from preflight.model.report import LARGEST_VALUE, MAX_MEASUREMENTS, WHOLE_NODE, Better, Measurement
 from preflight.model.units import (
     direction_from_name,
     direction_from_unit,
@@ -26,8 +21,6 @@ from preflight.model.units import (
     parse_unit,
 )
 
-LARGEST_VALUE = 1e30
-MAX_MEASUREMENTS = 2000  # in one report
 NO_VALUE = {"", "-", "--", "na", "n/a", "#n/a", "nan", "null", "none"}
 
 Hosts = tuple[str, ...]  # a node, and its peer if it has one
@@ -104,9 +97,9 @@ class TableReader:
     def _find_direction(self, metric: str, unit: str) -> Better:
         """Return whether higher or lower is better, and add a note if that is a guess."""
         better = infer_direction(unit, self._lower_is_better, metric)
-        is_by_name = direction_from_name(metric)
-        if not direction_from_unit(unit) and (is_by_name or not self._lower_is_better):
-            fix = "give it a time or rate unit" if is_by_name else "pass --lower-is-better"
+        by_name = direction_from_name(metric)
+        if not direction_from_unit(unit) and (by_name or not self._lower_is_better):
+            fix = "give it a time or rate unit" if by_name else "pass --lower-is-better"
             note = f"For {metric}, {better} is assumed to be better. If it is not, {fix}."
             self.notes[note] = None
         return better

@@ -63,7 +63,6 @@ class Stragglers(StragglerAnalysis):
     stray_pairs: list[UnexplainedPair] = Field([])
     notes: list[str] = Field([])
     not_judged: list[LeftOut] = Field([])
-    simulated: bool = False
 
     @property
     def failed(self) -> list[LeftOut]:

@@ -16,7 +16,6 @@ from preflight.analysis.fabric.attribution import build_verdict
 from preflight.analysis.fabric.evidence import RailEvidence, Reference, evaluate_rails
 from preflight.analysis.fabric.findings import format_partner_count, percent_below
 from preflight.bench.logs.common import BANDWIDTH_UNIT
-from preflight.importers.csv_results import LARGEST_VALUE
 from preflight.importers.files import format_path
 from preflight.importers.pair_workloads import PairOutcome, Workload
 from preflight.model import hostlist
@@ -32,7 +31,7 @@ from preflight.model.fabric import (
     PairTest,
     Rail,
 )
-from preflight.model.report import WHOLE_NODE
+from preflight.model.report import LARGEST_VALUE, WHOLE_NODE
 from preflight.model.units import format_count, format_size
 from preflight.scheduler.topology import Switches
 
@@ -232,23 +231,20 @@ class _WorkloadResults:
 
     def strays(self) -> list[UnexplainedPair]:
         """List the bad tests that no suspect explains, the worst first."""
-        return [
-            UnexplainedPair(
-                nodes=test.pair,
-                test=self.title,
-                outcome="slow" if test.outcome == "ok" else test.outcome,
-                loss_pct=percent_below(speed, expected),
-                message=str(self._slowdown(speed, expected))
-                if test.outcome == "ok"
-                else test.outcome,
-                file=format_path(test.result.file),
-                cause=None if test.outcome == "ok" else test.result.cause,
-            )
-            for test, speed, expected, _, is_stray in sorted(self._tests, key=lambda t: t.speed)
-            if is_stray
-        ]
+        by_speed = sorted(self._tests, key=lambda graded: graded.speed)
+        return [self._describe_stray(graded) for graded in by_speed if graded.is_stray]
 
-    def _slowdown(self, speed: float, expected: float) -> Slowdown:
-        key = self.workload.key
-        value, usual = (_invert_if_time(self.workload, each) for each in (speed, expected))
-        return Slowdown.of(key.metric, key.unit, value, usual, percent_below(speed, expected))
+    def _describe_stray(self, graded: _GradedTest) -> UnexplainedPair:
+        key, test, speeds = self.workload.key, graded.test, (graded.speed, graded.expected)
+        value, expected = (_invert_if_time(self.workload, speed) for speed in speeds)
+        loss_pct = percent_below(*speeds)
+        slowdown = Slowdown.of(key.metric, key.unit, value, expected, loss_pct)
+        return UnexplainedPair(
+            nodes=test.pair,
+            test=self.title,
+            outcome="slow" if test.outcome == "ok" else test.outcome,
+            loss_pct=loss_pct,
+            message=str(slowdown) if test.outcome == "ok" else test.outcome,
+            file=format_path(test.result.file),
+            cause=None if test.outcome == "ok" else test.result.cause,
+        )

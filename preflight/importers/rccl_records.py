@@ -35,16 +35,15 @@ class _Entry(NamedTuple):
     is_wrong: bool
 
 
-def is_record(value: object) -> bool:
-    """Return whether a JSON value is a record of rccl-tests."""
-    return isinstance(value, dict) and {"busBw", "inPlace"} <= value.keys()
+def is_record(value: Mapping[str, object]) -> bool:
+    """Return whether a JSON object is a record of rccl-tests."""
+    return {"busBw", "inPlace"} <= value.keys()
 
 
 def csv_records(text: str) -> Records | None:
     """Return the records in rccl-tests' CSV, or None if its header is not near the top."""
-    if not (header := _HEADER.search(text[:10_000])):
-        return None
-    return _parse_csv(text.splitlines(), header[1])
+    header = _HEADER.search(text[:10_000])
+    return _parse_csv(text.splitlines(), header[1]) if header else None
 
 
 def read_records(records: Records) -> list[LoggedRun]:

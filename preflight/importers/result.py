@@ -69,14 +69,14 @@ class Result:
             return self.cause
         if self.is_named_by_file:
             return "the log does not name its node; pass --node NAME"
-        if not re.match(NODE_NAME, self.node):
+        if not re.fullmatch(NODE_NAME, self.node):
             return f"'{self.node}' is not a valid node name; use letters, digits, '.', '_' and '-'"
         return "" if self.report or self.measurements or self.findings else self.cause
 
     def as_imported_report(self) -> Report:
         """Convert the result to a report that is stored as history and changes no node's state."""
         if self.report:
-            return self.report.model_copy(update={"imported": True})
+            return self.report.with_changes(imported=True)
         names = ("id", "time", "node", "measurements", "inventory", "findings")
         fields = {name: getattr(self, name) for name in names}
         return Report.model_validate({"schema": 1, "imported": True, **fields})

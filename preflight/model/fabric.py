@@ -155,7 +155,7 @@ class FabricRun(Record):
 
     def to_json(self) -> str:
         """Return the run as JSON, with its null fields."""
-        return self.model_dump_json(exclude_none=False)
+        return self.model_dump_json()
 
 
 class FaultyPart(Record):

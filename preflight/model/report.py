@@ -28,9 +28,11 @@ CPU_BACKENDS = ("cpu", "gloo")
 # checks instead fail for as long as the log shows the fault.
 UNLATCHED_KERNEL_CHECKS = ("kernel.storage",)
 UNFINISHED, INCONCLUSIVE = "unfinished", "inconclusive"  # the values of `Finding.code`
+LARGEST_VALUE = 1e30  # of a sample
+MAX_MEASUREMENTS = 2000  # in one report
 
 CheckId = Annotated[str, Field(pattern=rf"^({'|'.join(AREAS)})\.[A-Za-z0-9_.-]{{1,64}}$")]
-Sample = Annotated[Number, Field(ge=0, le=1e30)]
+Sample = Annotated[Number, Field(ge=0, le=LARGEST_VALUE)]
 Better = Literal["higher", "lower"]
 # What to do about a problem. Where problems call for different actions, the first listed is taken.
 Action = Literal[
@@ -331,7 +333,7 @@ class Report(Record):
     inventory: Inventory | None = None
     expected: ExpectedParts | None = None
     findings: FailFast[list[Finding]] = Field([], max_length=10_000)
-    measurements: FailFast[list[Measurement]] = Field([], max_length=2_000)
+    measurements: FailFast[list[Measurement]] = Field([], max_length=MAX_MEASUREMENTS)
     checksums: list[Checksum] = Field([], max_length=256)
     telemetry: Telemetry | None = None
     agent: AgentStatus | None = None

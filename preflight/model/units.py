@@ -153,7 +153,7 @@ def with_direction(
     if "better" in measurement.model_fields_set:
         return measurement
     better = infer_direction(measurement.unit, lower_is_better, metric)
-    return measurement.model_copy(update={"better": better})
+    return measurement.with_changes(better=better)
 
 
 def align_columns(rows: Sequence[Sequence[str]]) -> list[str]:

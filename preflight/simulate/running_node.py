@@ -91,7 +91,7 @@ class RunningNode:
     def _stamp(self, report: Report) -> Report:
         """Return a copy of a report with a new id and the current time."""
         now = {"id": uuid.uuid4(), "time": to_datetime(self._clock()), "uptime": self.uptime}
-        return report.model_copy(update={**now, "seq": self._next_sequence()})
+        return report.with_changes(**now, seq=self._next_sequence())
 
     def _next_sequence(self) -> int:
         self._sequence = max(self._sequence + 1, int(self.uptime * 1e6))

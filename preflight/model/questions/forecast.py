@@ -152,8 +152,7 @@ def parse_allreduce_size(text: str) -> int:
 def format_precise_duration(seconds: float) -> str:
     """Format a duration with three digits at any scale, such as `2.83 h` or `41.5 ms`."""
     unit, length = next((unit, length) for least, unit, length in _TIME_UNITS if seconds >= least)
-    count = seconds / length
-    return f"{format_number(count, 3)} {unit}"
+    return f"{format_number(seconds / length, 3)} {unit}"
 
 
 def allreduce_detail(allreduce: AllReduceForecast) -> str:

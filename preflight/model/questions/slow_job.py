@@ -140,8 +140,9 @@ class Diagnosis(Record):
                 f"{switch.suspects} share switch {switch.name}, which has {switch.node_count:,} of "
                 f"the job's {self.job.node_count:,} nodes. That is unlikely to be chance."
             )
-        has_several = sum(suspect.excluded for suspect in self.suspects) > 1
-        return "The suspect nodes are not concentrated under any known switch." * has_several
+        if sum(suspect.excluded for suspect in self.suspects) > 1:
+            return "The suspect nodes are not concentrated under any known switch."
+        return ""
 
     @property
     def has_reports_from_job(self) -> bool:
