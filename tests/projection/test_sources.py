@@ -7,6 +7,7 @@ from click.testing import CliRunner
 
 from preflight.analysis.gpu_names import find_gpu
 from preflight.model.errors import PreflightError
+from preflight.model.questions.projection import Projection
 from preflight_cli.main import preflight
 from tests.support.fabric_runs import run_json
 from tests.support.messages import mentions
@@ -199,6 +200,15 @@ def test_a_test_with_gloo_says_nothing_of_the_links_between_gpus(tmp_path):
         answer = post(server, nodes="n[001-002]").json()
     assert inputs(answer)["All-reduce between nodes"][1] == "assumed"
     assert any(mentions(gap, "n002") for gap in answer["basis"]["unseen"])
+
+
+def test_an_answer_for_nodes_without_gpus_counts_nodes(tmp_path, ask):
+    speeds = [busbw(1, metric="gemm.bf16", unit="TFLOP/s"), busbw(1, metric="hostmem.copy")]
+    inventory = {"numa_nodes": [{"id": 0, "memory_bytes": 2**40}]}
+    with Server(tmp_path) as server:
+        server.post("n1", inventory=inventory, measurements=speeds)
+        on_cpu = Projection.model_validate(post(server, nodes="n1").json())
+    assert (on_cpu.rank_runs_on, ask().rank_runs_on) == ("node", "GPU")
 
 
 def test_nodes_that_differ_are_named(tmp_path):

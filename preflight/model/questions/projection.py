@@ -166,6 +166,11 @@ class Projection(SetHealth):
     basis: Basis | None = Field(None, description="Null for a data sheet.")
 
     @property
+    def rank_runs_on(self) -> str:
+        """What one rank runs on, in a word. Without GPUs, each node is one rank."""
+        return "node" if self.mfu_pct is None else "GPU"
+
+    @property
     def suggestions(self) -> list[Candidate]:
         """The layouts that fit on these GPUs, or else the one that fits on the fewest."""
         return [self.least] if self.least else self.layouts
@@ -212,9 +217,10 @@ def measured_run(question: ProjectionQuestion) -> tuple[float, ProjectionQuestio
 def fit_heading(answer: Projection) -> str:
     """Say whether the job fits, and in how much memory."""
     total, capacity = answer.memory_gib.total, answer.capacity_gib
-    used = f"{total:,.1f} of {capacity:,.0f} GiB on each GPU"
+    of_capacity = f"of {capacity:,.0f} GiB on each {answer.rank_runs_on}"
+    used = f"{total:,.1f} {of_capacity}"
     if answer.fits and total > capacity:
-        fused = f"{answer.fused_loss_gib:,.1f} of {capacity:,.0f} GiB on each GPU"
+        fused = f"{answer.fused_loss_gib:,.1f} {of_capacity}"
         return f"It fits only with a fused cross-entropy loss: {fused}, or {total:,.1f} without one"
     return f"It fits: {used}" if answer.fits else f"It does not fit: {used}"
 
@@ -222,7 +228,7 @@ def fit_heading(answer: Projection) -> str:
 def speed_heading(answer: Projection) -> str:
     """Give the job's speed."""
     mfu = "" if answer.mfu_pct is None else f", {answer.mfu_pct:.1f}% MFU"
-    speed = f"{answer.tokens_per_gpu_second:,.0f} tokens/s on each GPU"
+    speed = f"{answer.tokens_per_gpu_second:,.0f} tokens/s on each {answer.rank_runs_on}"
     return f"{speed}{mfu}, {format_precise_duration(answer.step_seconds)} a step"
 
 
@@ -257,4 +263,4 @@ def input_value(figure: Input) -> str:
 def slowest_detail(slowest: SlowestNode) -> str:
     """Say what leaving out the slowest node would gain."""
     node, gain = slowest.node, slowest.gain_pct
-    return f"{node} sets the pace. Without it, each GPU would be {gain:.1f}% faster"
+    return f"{node} sets the pace. Without it, the others would be {gain:.1f}% faster"
