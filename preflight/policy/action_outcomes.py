@@ -18,14 +18,12 @@ class Outcome(NamedTuple):
     has_effect: bool = True
 
 
-def of_release(before: Assessment, after: Assessment, was_drained: bool, force: bool) -> Outcome:
+def of_release(after: Assessment, force: bool) -> Outcome:
     """Describe a release, which may have to wait for a test."""
     if after.faults and force:
         return Outcome(f"released, but {_causes(after.faults)} still fails, and blocks it")
     if after.faults:
         return Outcome(f"the release is recorded, and waits for {_causes(after.faults)} to clear")
-    if before.problems == after.problems and not was_drained:
-        return Outcome("nothing to release, since it has no block, fault or drain", False)
     return Outcome("released by force, untested" if force else "released")
 
 

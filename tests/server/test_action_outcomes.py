@@ -64,6 +64,17 @@ def test_a_release_has_an_effect_only_on_a_block_or_a_fault(server):
     assert (result["state"], mentions(result["outcome"], "rdma.link")) == ("blocked", True)
 
 
+@pytest.mark.parametrize("force", [False, True])
+def test_the_log_and_the_reply_agree_on_whether_there_was_anything_to_release(server, force):
+    server.post(findings=[finding("warn")])
+    assert act(server, "release", force=force).json()["has_effect"] is False
+    server.post(findings=[finding("fail")])
+    act(server, "silence", check="rdma.link")
+    assert act(server, "release", force=force).json()["has_effect"] is True
+    needless, _, needed = logged(server)
+    assert needless != needed
+
+
 def test_lifting_no_silence_is_said_and_not_logged(server):
     server.post(findings=[finding("fail")])
     act(server, "silence", check="rdma.*")

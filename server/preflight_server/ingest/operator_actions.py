@@ -74,10 +74,12 @@ class OperatorActions:
     def release(self, reason: str, force: bool = False) -> Outcome:
         """Let the node return once its failed tests pass, or with `force`, at once."""
         with self._editing("released by force, untested" if force else "released", reason) as node:
-            was_drained = node.drain_state.drain is not None
-            if not (
-                force or was_drained or any(p.drain or p.silence for p in node.before.problems)
-            ):
+            # Force also clears a part that is slow, but not yet blocked.
+            is_needed = node.drain_state.drain or any(
+                problem.severity == "blocked" or problem.silence or (force and problem.tests)
+                for problem in node.before.problems
+            )
+            if not is_needed:
                 node.action = "found nothing to release"
             node.evidence = force_release(node.evidence) if force else release(node.evidence)
             node.drain_state = node.drain_state.released()
@@ -88,7 +90,9 @@ class OperatorActions:
                 state = node.drain_state.with_changes(failures={})
                 node.drain_state = state.with_drain(required=(), benchmark_before_restart=None)
                 members.clear_suspects(node.connection, self.name)
-        return action_outcomes.of_release(node.before, node.after, was_drained, force)
+        if not is_needed:
+            return Outcome("nothing to release, since it has no block, fault or drain", False)
+        return action_outcomes.of_release(node.after, force)
 
     def rebaseline(self, reason: str, force: bool = False) -> Outcome:
         """Accept the present speeds as normal, and with `force`, the loss of missing parts."""
