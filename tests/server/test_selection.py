@@ -14,6 +14,7 @@ from preflight_server.features.selection import select_nodes, select_replacement
 from preflight_server.ingest.reports import ingest_report
 from preflight_server.store import topology
 from tests.support.draining import IDLE, DrainingCluster
+from tests.support.lifecycle import Site, address, new_gpu
 from tests.support.messages import in_order, mentions, numbers
 from tests.support.reports import busbw, finding, report
 
@@ -47,6 +48,22 @@ def pick(site, count, nodes=None, **requirements):
 
 def by_nodes(groups):
     return {group.nodes: group.reason for group in groups}
+
+
+def test_a_node_is_not_ranked_by_a_gpu_that_has_been_replaced(tmp_path):
+    with Site(tmp_path, size=6, spread=0, runs=0) as site:
+        site["n003"].slow_down(1.04)
+        site.bench(times=2)
+        assert pick(site, 1).nodes == ["n003"]
+
+        site.wait()
+        site["n003"].gpus[address(0)] = new_gpu(1.04)
+        site.check("n003")
+        assert "n003" not in pick(site, 5).nodes
+        assert list(by_nodes(pick(site, 6).doubts)) == ["n003"]
+
+        site.bench("n003")
+        assert (pick(site, 1).nodes, pick(site, 6).doubts) == (["n003"], [])
 
 
 def test_noise_does_not_scatter_a_job_but_a_real_loss_does(site):

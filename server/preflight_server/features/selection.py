@@ -28,7 +28,7 @@ from preflight_server.http.auth import FleetDep, readers_only
 from preflight_server.http.openapi import BASIS
 from preflight_server.http.routing import FeatureRouter, Tag
 from preflight_server.ingest.server_context import Fleet
-from preflight_server.store import fabric, faults, node_status, nodes, topology
+from preflight_server.store import fabric, faults, node_status, nodes, part_history, topology
 from preflight_server.store.cohorts.cache import to_wall_times
 
 REPEAT_FAULTS, REPEAT_DAYS = 2, 30
@@ -125,7 +125,7 @@ class _Selector:
         in_use: Collection[str] = (),
         gpu: str | None = None,
     ) -> None:
-        self._fleet, self._speeds, now = fleet, fleet.relative_speeds.by_node(), fleet.clock()
+        self._fleet, self._speeds, now = fleet, dict(fleet.relative_speeds.by_node()), fleet.clock()
         with fleet.database.read() as connection:
             known = nodes.all_names(connection)
             self._configurations = list(nodes.group_by_configuration(connection))
@@ -133,6 +133,10 @@ class _Selector:
             ranking, _ = faults.rank_offenders(connection, now)
             simulated = node_status.load_simulated_among_real(connection)
             alerts = fabric.load_alerts(connection, now)
+            replaced_at = part_history.load_replacement_times(connection)
+        for name, time in replaced_at.items():  # the old part's speed says nothing of the new one
+            if (speed := self._speeds.get(name, NEVER_RAN)).ran_at < time:
+                self._speeds[name] = speed._replace(is_compared=False)
         self._alerted = {name: alert for alert in alerts for name in alert.names}
         self._risks = {entry.node: entry.risk for entry in ranking}
         since = now - REPEAT_DAYS * 86400

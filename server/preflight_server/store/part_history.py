@@ -101,6 +101,13 @@ def locate_parts(connection: Connection, serials: Collection[str]) -> dict[str, 
     return {serial: build_part_history(periods) for serial, periods in by_serial.items()}
 
 
+def load_replacement_times(connection: Connection) -> dict[str, float]:
+    """Return when each node last lost a part that has since been replaced, on the uptime clock."""
+    has_ended = _PERIOD.stored_at >= 0  # which has an index
+    query = select(_PERIOD.node, _PERIOD.stored_at).where(has_ended, _PERIOD.is_replaced)
+    return dict(connection.execute(query.order_by(_PERIOD.stored_at)).tuples().all())
+
+
 def sync_latched_faults(connection: Connection, before: Evidence, after: Evidence) -> Evidence:
     """Store the faults that were latched or cleared, and latch those that new parts bring.
 
