@@ -7,7 +7,7 @@ from threading import Event
 
 from preflight.bench.fork_client import ForkServer, Message, WorkerError, describe_exit
 from preflight.bench.outcome import REBOOT_AND_RETEST, RUN_DIAGNOSTICS, failed, passed, skipped
-from preflight.bench.plan import gpu_runtime_order, torch_indices
+from preflight.bench.plan import torch_indices
 from preflight.bench.process import TORCH_ENVIRONMENT
 from preflight.checks.facts import Facts
 from preflight.model.report import Finding
@@ -48,14 +48,11 @@ def _test_gpus(
 ) -> Iterator[tuple[str, Message]]:
     """Test all the GPUs at once, each in its own child, and yield each address with its result."""
     deadline = time.monotonic() + TIMEOUT_SECONDS
-    visible = server.visible_gpus(deadline)
-    tested, calls = [], []
-    for address in addresses:
-        if indices := torch_indices([address], visible, gpu_runtime_order(facts)):
-            tested.append(address)
-            calls.append({"index": indices[0]})
-        else:
-            yield address, {"kind": "not_run", "reason": f"torch {version} does not see this GPU"}
+    indices = torch_indices(facts, server.visible_gpus(deadline))
+    tested = [address for address in addresses if address in indices]
+    for address in set(addresses) - indices.keys():
+        yield address, {"kind": "not_run", "reason": f"torch {version} does not see this GPU"}
+    calls = [{"index": indices[address]} for address in tested]
     for call_index, message in server.run_all("devices.check_liveness", calls, deadline):
         if message["kind"] in ("alive", "wrong", "raised"):
             yield tested[call_index], message

@@ -10,8 +10,9 @@ from preflight.bench.outcome import RUN_CHECKS, skipped, unknown
 from preflight.checks.facts import Facts
 from preflight.checks.gpu.readings import Gpu
 from preflight.checks.gpu.vendors import get_vendors
+from preflight.checks.part_selection import need_full_bus_scan
 from preflight.checks.rdma.probe import Port
-from preflight.machine.missing_readings import Gap, known, need
+from preflight.machine.missing_readings import GapError, known, need
 from preflight.model.benchmarks import (
     BENCHMARKS,
     QUICK,
@@ -89,10 +90,11 @@ def make_plan(facts: Facts, request: BenchRequest, allocated: Collection[str] = 
 
     If `allocated` gives the addresses of some GPUs, the others are left alone.
     """
-    if (gap := _gpu_gap(facts)) is not None:
-        message = f"cannot tell which GPUs this node has: {gap}"
-        return plan_nothing(request, message, RUN_CHECKS)
-    devices = need(facts.gpus).devices
+    try:
+        devices = need(facts.gpus).devices
+        need_full_bus_scan(facts)
+    except GapError as error:
+        return plan_nothing(request, f"cannot tell which GPUs this node has: {error}", RUN_CHECKS)
     gpus = [gpu for gpu in devices if gpu.address in allocated] or devices
     others = [gpu for gpu in devices if gpu not in gpus]
     steps, left_out = [], []
@@ -125,18 +127,17 @@ def unpartitioned_model(gpus: Sequence[Gpu]) -> str | None:
     return models.pop() if are_unpartitioned and len(models) == 1 else None
 
 
-def gpu_runtime_order(facts: Facts) -> list[str]:
-    """Return each device's address in the GPU runtime's order, or nothing if that is unknown."""
-    gpus = need(facts.gpus)
-    return get_vendors(gpus.devices)[0].runtime_order(gpus) if gpus.devices else []
+def torch_indices(facts: Facts, visible: Sequence[str | None]) -> dict[str, int]:
+    """Return torch's device index for each GPU that it sees, by PCI address.
 
-
-def torch_indices(wanted: list[str], visible: list[str | None], order: list[str]) -> list[int]:
-    """Return torch's device index for each of the wanted GPUs that it can see."""
+    `visible` has the address of each of torch's devices, or None where it cannot tell.
+    """
+    gpus = facts.known_gpus
+    order = get_vendors(gpus)[0].runtime_order(need(facts.gpus)) if gpus else []
     if None in visible and len(visible) == len(order):
-        visible = [*order]  # without addresses, assume that torch uses the GPU runtime's order
+        visible = order  # without addresses, assume that torch uses the GPU runtime's order
     # The partitions of a GPU share its address; the first stands for the GPU.
-    return [visible.index(address) for address in wanted if address in visible]
+    return {gpu.address: visible.index(gpu.address) for gpu in gpus if gpu.address in visible}
 
 
 def group_by_numa_node(ports: Iterable[Port]) -> list[list[Port]]:
@@ -158,14 +159,6 @@ def sweep_sizes(largest: int) -> list[int]:
     while sizes[-1] // SWEEP_FACTOR >= SWEEP_MIN_BYTES:
         sizes.append(sizes[-1] // SWEEP_FACTOR)
     return sizes
-
-
-def _gpu_gap(facts: Facts) -> Gap | None:
-    """Return why the list of GPUs cannot be trusted, if so. A machine may have no PCI bus."""
-    if isinstance(facts.gpus, Gap):
-        return facts.gpus
-    gap = facts.bus.gap
-    return gap if isinstance(gap, Gap) and gap.kind != "absent" else None
 
 
 def _requested(request: BenchRequest) -> list[BenchmarkSpec]:
@@ -194,8 +187,7 @@ def _plan_step(
     level = request.level
     name, sample_seconds = spec.name, level.sample_seconds[spec.name]
     if spec.parts == "rail":
-        rdma = known(facts.rdma)
-        groups = group_by_numa_node(port for port in (rdma.ports if rdma else []) if port.active)
+        groups = group_by_numa_node(port for port in facts.known_ports if port.active)
         seconds = max(map(len, groups), default=0) * (sample_seconds + spec.setup_seconds)
         return Step(name, [], sample_seconds=sample_seconds, seconds=seconds)
     ranks = rank_parts(gpus)

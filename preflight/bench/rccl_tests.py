@@ -10,7 +10,6 @@ from threading import Event
 from preflight.bench.logs.common import LoggedRun, Row
 from preflight.bench.outcome import (
     REBOOT_AND_RETEST,
-    RUN_CHECKS,
     Outcome,
     corrupted,
     passed,
@@ -22,7 +21,7 @@ from preflight.bench.plan import SWEEP_FACTOR, sweep_sizes
 from preflight.bench.process import SINGLE_NODE_ENVIRONMENT, run_tool
 from preflight.checks.facts import Facts
 from preflight.checks.gpu.vendors import get_vendor
-from preflight.machine.missing_readings import Gap
+from preflight.machine.missing_readings import need
 from preflight.model.benchmarks import BENCHMARKS
 from preflight.model.remedy import Remedy
 from preflight.model.units import format_size
@@ -54,16 +53,13 @@ def measure_collective(
         return None
     check = BENCHMARKS[collective].check
     deadline = time.monotonic() + timeout
-    if isinstance(facts.gpus, Gap):
-        cause = f"cannot tell which GPUs this node has: {facts.gpus}"
-        return Outcome([unknown(check, cause, RUN_CHECKS)])
-    gpus = facts.gpus.devices
+    gpus = facts.known_gpus
     if len(gpus) < 2:
         return Outcome([skipped(check, f"a collective needs two GPUs; this node has {len(gpus)}")])
     if not (tool := get_vendor(gpus[0]).collective_tests):
         return None
     # The program uses the first `ranks` devices, and each partition of a GPU is a device.
-    ranks = sum(len(facts.gpus.kfd.nodes_of(gpu.address)) or 1 for gpu in gpus)
+    ranks = sum(len(need(facts.gpus).kfd.nodes_of(gpu.address)) or 1 for gpu in gpus)
     program = os.path.abspath(program)
     usage = run_tool([program, "--help"], timeout / 2, cancel).output  # what this build supports
     options = {"-b": sweep_sizes(largest_bytes)[-1], "-e": largest_bytes, "-f": SWEEP_FACTOR}

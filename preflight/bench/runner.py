@@ -25,11 +25,9 @@ from preflight.bench.torch_engine import BenchRun, find_allocated_gpus, measure_
 from preflight.bench.torch_results import add_peak_and_fit
 from preflight.checks.base import Node
 from preflight.checks.facts import Facts
-from preflight.checks.gpu.readings import Vitals
 from preflight.checks.report_builder import make_report
 from preflight.checks.runner import Inspector
 from preflight.machine import open_machine
-from preflight.machine.missing_readings import known
 from preflight.model.benchmarks import CONDITION_CHECKS, COUNTER_CHECKS
 from preflight.model.remedy import Remedy
 from preflight.model.report import Finding, Report, Status
@@ -39,7 +37,6 @@ from preflight.policy.latched_faults import LOAD_TESTS, passed_cleanly
 MAX_TOOL_SECONDS = 300
 
 AREAS = {check.partition(".")[0] for check in CONDITION_CHECKS | COUNTER_CHECKS}
-BUSY_PCT = 50
 POLL_SECONDS = 1.5
 
 Key = tuple[str, str]  # a check id and a part
@@ -169,7 +166,7 @@ class LoadMonitor:
             or (finding.check in CONDITION_CHECKS and finding.component in gpus)
         }
         self._worst: dict[Key, Finding] = {}
-        self._badness: dict[Key, tuple[int, float]] = {}
+        self._severity: dict[Key, tuple[int, float]] = {}
         self._lock = Lock()
 
     @contextmanager
@@ -190,18 +187,25 @@ class LoadMonitor:
     def poll(self) -> None:
         """Run the checks once, and keep each finding that is the worst so far.
 
-        Of two with one status, a condition keeps that of the hotter GPU, and a counter the later.
+        A condition counts only on a GPU under load. Of two findings with one status, a condition
+        keeps that of the hotter moment, and a counter the later.
         """
         with self._lock:
-            for finding in filter(self._is_relevant, self._inspector.inspect(AREAS).findings):
-                key = finding.check, finding.component
+            findings, facts = self._inspector.inspect(AREAS).findings, self._inspector.facts
+            assert facts
+            for finding in findings:
+                check, part = key = finding.check, finding.component
+                celsius = 0.0
+                if check in CONDITION_CHECKS and facts.is_under_load(part):
+                    vitals = facts.known_vitals(part)
+                    celsius = (vitals and vitals.max_celsius) or 0
+                elif check not in COUNTER_CHECKS:
+                    continue
                 finding = self._without_old_problems(finding)
-                celsius = self._celsius(finding) if finding.check in CONDITION_CHECKS else 0
-                badness = -finding.status.rank, celsius
-                if badness >= self._badness.get(key, badness):
-                    self._worst[key], self._badness[key] = finding, badness
-            if facts := self._inspector.facts:
-                self._on_poll(facts)
+                severity = -finding.status.rank, celsius
+                if severity >= self._severity.get(key, severity):
+                    self._worst[key], self._severity[key] = finding, severity
+            self._on_poll(facts)
 
     def findings(self, was_loaded: bool) -> list[Finding]:
         """Return the worst finding of each check and part.
@@ -217,23 +221,6 @@ class LoadMonitor:
             for finding in (unread | self._worst).values()
             if was_loaded or finding.status.is_problem
         ]
-
-    def _is_relevant(self, finding: Finding) -> bool:
-        if finding.check not in CONDITION_CHECKS:
-            return finding.check in COUNTER_CHECKS
-        vitals = self._vitals(finding)
-        return ((vitals and known(vitals.busy_pct)) or 0) >= BUSY_PCT
-
-    def _celsius(self, finding: Finding) -> float:
-        """Return the reading of the hottest sensor of a finding's GPU, or 0."""
-        vitals = self._vitals(finding)
-        sensors = (vitals and known(vitals.sensors)) or {}
-        return max((known(sensor.celsius) or 0 for sensor in sensors.values()), default=0)
-
-    def _vitals(self, finding: Finding) -> Vitals | None:
-        facts = self._inspector.facts
-        health = known(facts.gpu_health) if facts else None
-        return known(health.vitals.get(finding.component)) if health else None
 
     def _without_old_problems(self, finding: Finding) -> Finding:
         """Replace a problem that was there before the load, which the ordinary check reports.

@@ -19,7 +19,7 @@ from preflight.bench.outcome import (
     unfinished,
     unknown,
 )
-from preflight.bench.plan import Plan, Step, gpu_runtime_order, rank_parts, torch_indices
+from preflight.bench.plan import Plan, Step, rank_parts, torch_indices
 from preflight.bench.process import TORCH_ENVIRONMENT
 from preflight.bench.torch_results import (
     WorkerRun,
@@ -107,15 +107,16 @@ def probe_torch(facts: Facts, plan: Plan, python: Sequence[str], timeout: float)
 
 def find_allocated_gpus(bench: BenchRun) -> list[str] | Failure:
     """Return the addresses of the plan's GPUs that torch sees, or the failure if it sees none."""
-    timeout, order = bench.deadline - time.monotonic(), gpu_runtime_order(bench.facts)
+    timeout = bench.deadline - time.monotonic()
     with ForkServer(bench.python, bench.environment, bench.cancel) as server:
         try:
             version = server.wait_until_started(bench.deadline)["torch"]
             visible = server.visible_gpus(bench.deadline)
         except WorkerError as error:
             return _describe_error(bench.plan, error, server, timeout)
-    seen = [part for part in rank_parts(bench.plan.gpus) if torch_indices([part], visible, order)]
-    return seen or _unseen_gpus(bench.plan, version, visible, 0)
+    return list(torch_indices(bench.facts, visible)) or _unseen_gpus(
+        bench.plan, version, visible, 0
+    )
 
 
 def evaluate_step(step: Step, run: WorkerRun, facts: Facts, plan: Plan) -> Outcome:
@@ -141,7 +142,8 @@ def _run_worker(bench: BenchRun, steps: Sequence[Step], run: WorkerRun) -> Failu
             gpus = []
             if bench.plan.gpus:
                 visible = server.visible_gpus(bench.deadline)
-                gpus = torch_indices(parts, visible, gpu_runtime_order(bench.facts))
+                indices = torch_indices(bench.facts, visible)
+                gpus = [indices[part] for part in parts if part in indices]
                 if len(gpus) < len(parts):
                     return _unseen_gpus(bench.plan, started["torch"], visible, len(gpus))
             run.messages.append(started)

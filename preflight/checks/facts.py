@@ -16,7 +16,7 @@ from preflight.checks.host.probe import Filesystem, Host, probe_filesystems, pro
 from preflight.checks.kernel.probe import LOG_SECONDS, KernelLog, probe_kernel_log
 from preflight.checks.numa.probe import Numa, probe_numa
 from preflight.checks.pcie.probe import PciBus, Route, probe_pci, probe_routes
-from preflight.checks.rdma.probe import Rdma, SlingshotInterface, probe_rdma, probe_slingshot
+from preflight.checks.rdma.probe import Port, Rdma, SlingshotInterface, probe_rdma, probe_slingshot
 from preflight.checks.rdma.software_probe import probe_nic_firmware
 from preflight.checks.site.probe import ScriptResult, probe_scripts, scripts_timeout
 from preflight.checks.software.probe import Versions, probe_software
@@ -32,6 +32,7 @@ T = TypeVar("T")
 
 SIMULATED_MARKER = "/.preflight/simulated"
 FRU_SECONDS = 8.0  # enough to get past one read that hangs
+LOADED_PCT = 50  # the utilisation from which a GPU's clocks and PCIe link should be at full speed
 
 
 @dataclass(frozen=True)
@@ -77,6 +78,16 @@ class Facts:
         """Whether the node is known to be a virtual machine."""
         return not isinstance(self.host, Gap) and self.host.is_virtual
 
+    @property
+    def known_gpus(self) -> list[Gpu]:
+        """The node's GPUs, or none if they could not be read."""
+        return [] if isinstance(self.gpus, Gap) else self.gpus.devices
+
+    @property
+    def known_ports(self) -> list[Port]:
+        """The node's RDMA ports, or none if they could not be read."""
+        return [] if isinstance(self.rdma, Gap) else self.rdma.ports
+
     def is_in_vm(self, gpu: Gpu) -> bool:
         """Return whether the GPU is in a VM, which may get any part of a board and its links."""
         return gpu.is_virtual or self.is_virtual
@@ -84,6 +95,16 @@ class Facts:
     def need_vitals(self, gpu: Gpu) -> Vitals:
         """Return the GPU's sensors and counters, or raise GapError if they could not be read."""
         return need(need(self.gpu_health).vitals[gpu.address])
+
+    def known_vitals(self, address: str) -> Vitals | None:
+        """Return the sensors and counters of the GPU at this address, if they could be read."""
+        health = known(self.gpu_health)
+        return known(health.vitals.get(address)) if health else None
+
+    def is_under_load(self, address: str) -> bool:
+        """Return whether the GPU at this address is known to be working hard."""
+        vitals = self.known_vitals(address)
+        return vitals is not None and (known(vitals.busy_pct) or 0) >= LOADED_PCT
 
     def same_model(self, gpu: Gpu, read: Callable[[Vitals], OptionalReading[T]]) -> list[T]:
         """Return one reading from each GPU of this model that has it, this GPU included."""

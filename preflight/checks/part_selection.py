@@ -12,7 +12,7 @@ from preflight.checks.gpu.readings import Gpu, OptionalReading
 from preflight.checks.gpu.vendor import Interconnect
 from preflight.checks.gpu.vendors import get_vendor
 from preflight.machine.base import NOT_RUN
-from preflight.machine.missing_readings import Gap, GapError, Reading, need
+from preflight.machine.missing_readings import GapError, Reading, need, optional
 from preflight.model.report import WHOLE_NODE
 
 T = TypeVar("T")
@@ -59,11 +59,9 @@ def each_gpu_with(interconnect: Interconnect, skip_reason: str) -> Scope[Gpu]:
     return scope
 
 
-def need_full_bus_scan(node: Node) -> None:
+def need_full_bus_scan(facts: Facts) -> None:
     """Raise GapError if a PCI device could not be identified, as it may be one of those checked."""
-    gap = node.facts.bus.gap
-    if isinstance(gap, Gap) and gap.kind != "absent":
-        raise GapError(gap)
+    optional(facts.bus.gap)  # a machine may have no PCI bus
 
 
 def need_commands(node: Node) -> None:
@@ -74,7 +72,7 @@ def need_commands(node: Node) -> None:
 
 def no_device_error(node: Node, reason: str) -> SkipError:
     """Return the error that skips a check. Raise GapError if an unread device may be the one."""
-    need_full_bus_scan(node)
+    need_full_bus_scan(node.facts)
     return SkipError(reason)
 
 

@@ -102,23 +102,22 @@ def learn_pcie(node: Node) -> PcieProfile:
 
 def learn_gpu(node: Node) -> GpuProfile:
     """Learn the number of GPUs, and their model, partition modes, power cap and links."""
-    gpus = known(node.facts.gpus)
-    if not gpus or not gpus.devices:
+    if not (gpus := node.facts.known_gpus):
         return GpuProfile()
     health = known(node.facts.gpu_health) or GpuHealth()
-    all_vitals = [known(health.vitals[gpu.address]) for gpu in gpus.devices if health.vitals]
+    all_vitals = [node.facts.known_vitals(gpu.address) for gpu in gpus]
 
     def readings(field: str) -> list[Any]:
         return [getattr(vitals, field, None) for vitals in all_vitals]
 
     peer_sets = map(known, health.xgmi_peers.values())
-    has_nvlink = all(get_vendor(gpu).interconnect == "NVLink" for gpu in gpus.devices)
+    has_nvlink = all(get_vendor(gpu).interconnect == "NVLink" for gpu in gpus)
     nvlink_states = map(known, readings("links")) if has_nvlink else ()
     # The second die of a package has no power cap of its own.
     power_caps = [cap for cap in readings("cap_watts") if cap is not None]
     return GpuProfile(
-        count=len(gpus.devices),
-        model=_common_value(gpu.model for gpu in gpus.devices),
+        count=len(gpus),
+        model=_common_value(gpu.model for gpu in gpus),
         compute_partition=_common_value(readings("compute_partition")),
         memory_partition=_common_value(readings("memory_partition")),
         power_cap_watts=_common_value(power_caps) or None,

@@ -8,7 +8,7 @@ from preflight.checks.gpu.probe import GpuHealth
 from preflight.checks.gpu.readings import XGMI_BLOCK, Gpu, OptionalReading, Vitals
 from preflight.checks.rdma.counter_probe import Counters
 from preflight.checks.rdma.probe import COUNTER_MAXIMUMS, ERROR_COUNTERS, ErrorKind, Nic, Port
-from preflight.machine.missing_readings import Reading, known, need
+from preflight.machine.missing_readings import Reading, known
 from preflight.model.base_record import clip
 from preflight.model.fru import Fru
 from preflight.model.profile import Profile
@@ -74,7 +74,7 @@ def build_telemetry(facts: Facts) -> Telemetry | None:
     health, rdma = known(facts.gpu_health), known(facts.rdma)
     readings = list(health.vitals.items())[:MAX_TELEMETRY_PARTS] if health else []
     gpus = {address: vitals for address, vitals in readings if isinstance(vitals, Vitals)}
-    ports = rdma.ports[:MAX_TELEMETRY_PARTS] if rdma else []
+    ports = facts.known_ports[:MAX_TELEMETRY_PARTS]
     if not gpus and not ports:
         return None
     congestion = [rdma.congestion.get(port.name, {}) for port in ports] if rdma else []
@@ -82,13 +82,12 @@ def build_telemetry(facts: Facts) -> Telemetry | None:
 
 
 def _build_inventory(facts: Facts) -> Inventory:
-    host, numa = known(facts.host), known(facts.numa)
-    gpus, rdma = known(facts.gpus), known(facts.rdma)
+    host, numa, rdma = known(facts.host), known(facts.numa), known(facts.rdma)
     numa_nodes = known(numa.nodes) if numa else None
     return Inventory(
         cpu_model=_clipped(host.cpu_model) if host else None,
-        gpus=[_gpu_info(gpu, facts) for gpu in gpus.devices] if gpus else [],
-        nics=[_nic_info(nic, rdma.ports, facts) for nic in rdma.nics] if rdma else [],
+        gpus=[_gpu_info(gpu, facts) for gpu in facts.known_gpus],
+        nics=[_nic_info(nic, facts) for nic in rdma.nics] if rdma else [],
         numa_nodes=[
             NumaNodeInfo(id=node.id, cpus=known(node.cpus), memory_bytes=known(node.memory_bytes))
             for node in numa_nodes or []
@@ -103,9 +102,8 @@ def _build_inventory(facts: Facts) -> Inventory:
 
 def _gpu_info(gpu: Gpu, facts: Facts) -> GpuInfo:
     health = known(facts.gpu_health) or GpuHealth()
-    vitals = known(health.vitals.get(gpu.address))
+    vitals = facts.known_vitals(gpu.address)
     peers = known(health.xgmi_peers.get(gpu.address)) or frozenset()
-    all_gpus = need(facts.gpus).devices
     fru = facts.frus.get(gpu.address, Fru())
     return GpuInfo(
         pci=gpu.address,
@@ -115,15 +113,15 @@ def _gpu_info(gpu: Gpu, facts: Facts) -> GpuInfo:
         numa_node=known(gpu.numa_node),
         pcie_switch=facts.switch_above(gpu.address),
         # Indexes, because the addresses of a full mesh would add a kilobyte to every report.
-        xgmi_peers=[index for index, other in enumerate(all_gpus) if other.address in peers],
+        xgmi_peers=[i for i, other in enumerate(facts.known_gpus) if other.address in peers],
         serial=vitals.serial if vitals else None,
         board_serial=fru.board_serial,
         slot=fru.slot,
     )
 
 
-def _nic_info(nic: Nic, ports: list[Port], facts: Facts) -> NicInfo:
-    port = next((port for port in ports if port.nic is nic and port.active), None)
+def _nic_info(nic: Nic, facts: Facts) -> NicInfo:
+    port = next((port for port in facts.known_ports if port.nic is nic and port.active), None)
     fru = facts.frus.get(nic.address or "", Fru())
     return NicInfo(
         name=clip(nic.name),
@@ -151,7 +149,7 @@ def _gpu_telemetry(by_address: dict[str, Vitals]) -> GpuTelemetry:
         names=list(by_address),
         mhz=_column(gpu.mhz for gpu in gpus),
         watts=_column(gpu.watts for gpu in gpus),
-        celsius=_column(_max_celsius(gpu) for gpu in gpus),
+        celsius=_column(gpu.max_celsius for gpu in gpus),
         busy_pct=_column(gpu.busy_pct for gpu in gpus),
         ecc_errors=_column(_corrected_errors(gpu, xgmi=False) for gpu in gpus),
         xgmi_errors=_column(_corrected_errors(gpu, xgmi=True) for gpu in gpus),
@@ -175,11 +173,6 @@ def _column(readings: Iterable[OptionalReading[float]]) -> list[int | None]:
     values = map(known, readings)
     column = [round(n) if n is not None and 0 <= n < 2**63 else None for n in values]
     return column if any(value is not None for value in column) else []
-
-
-def _max_celsius(gpu: Vitals) -> float | None:
-    readings = (known(sensor.celsius) for sensor in (known(gpu.sensors) or {}).values())
-    return max((celsius for celsius in readings if celsius is not None), default=None)
 
 
 def _corrected_errors(gpu: Vitals, xgmi: bool) -> int | None:

@@ -47,7 +47,7 @@ class Details:
 
 def probe_details(recorder: Recorder, facts: Facts) -> Details:
     """Read the details in parallel, each under a deadline."""
-    gpus = found.devices if (found := known(facts.gpus)) else []
+    gpus = facts.known_gpus
     probe = partial(Probe, seconds=DEVICE_SECONDS)
     system = probe("DMI", partial(_read_system, recorder))
     firmware = [probe(g.address, partial(get_vendor(g).read_firmware, recorder, g)) for g in gpus]

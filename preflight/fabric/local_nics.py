@@ -12,9 +12,8 @@ from functools import cached_property
 import psutil
 
 from preflight.bench.nic_environment import NIC_ONLY, RCCL_LOGGING, rdma_variables
-from preflight.bench.plan import gpu_runtime_order, torch_indices
+from preflight.bench.plan import torch_indices
 from preflight.checks.base import Node
-from preflight.checks.gpu.readings import Gpu
 from preflight.checks.rdma.probe import Port
 from preflight.checks.rdma.rails import nearest_gpu, rails
 from preflight.fabric.messages import MAX_ADDRESSES, MAX_DEVICES, Device
@@ -42,12 +41,6 @@ class LocalNics:
     visible: list[str | None]  # the PCI address of each GPU that torch sees, if it is known
     interface: str | None = None  # on which the other nodes reach this one
 
-    @property
-    def gpus(self) -> list[Gpu]:
-        """The node's GPUs, whether or not torch sees them."""
-        gpus = known(self.node.facts.gpus)
-        return gpus.devices if gpus else []
-
     @cached_property
     def ports(self) -> dict[str, list[Port]]:
         """The RDMA ports of each device that a worker can be bound to, by name and in PCI order.
@@ -55,9 +48,8 @@ class LocalNics:
         A device is usually one port. But EFA's plugin ignores NCCL_IB_HCA, and uses all the NICs on
         its GPU's PCIe switch.
         """
-        rdma = known(self.node.facts.rdma)
         groups = defaultdict(list)
-        for port in sorted(rdma.ports if rdma else [], key=lambda port: port.nic.address or ""):
+        for port in sorted(self.node.facts.known_ports, key=lambda port: port.nic.address or ""):
             switch = self.node.facts.switch_above(port.nic.address)
             groups[switch if port.nic.driver == "efa" else port.name].append(port)
         return {clip("+".join(port.name for port in ports)): ports for ports in groups.values()}
@@ -123,23 +115,14 @@ class LocalNics:
 
     def _gpu_for(self, device: str, workers_per_gpu: Counter[int | None]) -> int | None:
         """Return the nearest GPU, or of several the least used: sharing one slows both rails."""
-        indices = self._torch_indices()
-        visible_gpus = [gpu for gpu in self.gpus if gpu.address in indices]
+        indices = torch_indices(self.node.facts, self.visible)
+        visible_gpus = [gpu for gpu in self.node.facts.known_gpus if gpu.address in indices]
         visible_gpus.sort(key=lambda gpu: workers_per_gpu[indices[gpu.address]])
         with contextlib.suppress(GapError):
             ports = self.ports.get(device)
             if ports and (gpu := nearest_gpu(ports[0], visible_gpus, self.node)):
                 return indices[gpu.address]
         return min(range(len(self.visible)), key=lambda index: workers_per_gpu[index], default=None)
-
-    def _torch_indices(self) -> dict[str, int]:
-        addresses = [gpu.address for gpu in self.gpus]
-        order = gpu_runtime_order(self.node.facts) if addresses else []
-        return {
-            address: index
-            for address in addresses
-            for index in torch_indices([address], self.visible, order)
-        }
 
     def _problem(self, port: Port, interfaces: Mapping[str, Device]) -> str | None:
         if not port.active:

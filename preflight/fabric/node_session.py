@@ -157,7 +157,7 @@ class Member:
         return pool.prepare(configure(task.devices), sizes, task.seconds)
 
     def _hello(self, leader: LeaderContact) -> Hello:
-        nics = self._nics
+        nics, facts = self._nics, self._nics.node.facts
         return Hello(
             name=self._name,
             address=ip_address(leader.own_address),
@@ -167,9 +167,9 @@ class Member:
             gpus=len(nics.visible),
             cpus=len(os.sched_getaffinity(0)),
             is_rocm=self._is_rocm,
-            has_gpus=bool(nics.gpus),
-            gpu_model=unpartitioned_model(nics.gpus),
-            simulated=nics.node.facts.identity.simulated,
+            has_gpus=bool(facts.known_gpus),
+            gpu_model=unpartitioned_model(facts.known_gpus),
+            simulated=facts.identity.simulated,
             problem=self._problem,
         )
 

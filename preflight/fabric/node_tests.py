@@ -6,7 +6,7 @@ from threading import Event, Thread
 
 from preflight.analysis.stragglers.cohorts import select_measurements
 from preflight.bench.outcome import unknown
-from preflight.bench.plan import BenchRequest, gpu_runtime_order, torch_indices
+from preflight.bench.plan import BenchRequest, torch_indices
 from preflight.bench.runner import benchmark_node
 from preflight.checks.base import NEEDS_ROOT
 from preflight.checks.runner import Inspector
@@ -53,15 +53,14 @@ class NodeTests:
             self._results[run] = NodeResult(findings=[bug], cpus=cpus)
 
     def _test(self, cpus: int) -> NodeResult:
-        nics, settings = self._nics, self._settings
+        node, settings = self._nics.node, self._settings
         # The site's scripts are left out: they are written for root, on an idle node.
-        checks = Inspector(None, nics.node.profile).inspect()
-        only = settings.bench_only or (() if nics.gpus else CPU_BENCHMARKS)
+        checks = Inspector(None, node.profile).inspect()
+        only = settings.bench_only or (() if node.facts.known_gpus else CPU_BENCHMARKS)
         request = BenchRequest(only=only, allocated_only=True)
-        bench = benchmark_node(Inspector(None, nics.node.profile), settings, request, self._cancel)
-        gpus = [gpu.address for gpu in nics.gpus]
-        order = gpu_runtime_order(nics.node.facts) if gpus else []
-        unseen = [gpu for gpu in gpus if not torch_indices([gpu], nics.visible, order)]
+        bench = benchmark_node(Inspector(None, node.profile), settings, request, self._cancel)
+        seen = torch_indices(node.facts, self._nics.visible)
+        unseen = [gpu.address for gpu in node.facts.known_gpus if gpu.address not in seen]
         return summarise(checks, bench, unseen, cpus)
 
 

@@ -18,7 +18,7 @@ from preflight.checks.part_selection import (
     no_device_error,
     whole_node,
 )
-from preflight.machine.missing_readings import Gap, GapError, is_absent, known, need, optional
+from preflight.machine.missing_readings import Gap, is_absent, known, need, optional
 from preflight.model.hardware import pci_id
 from preflight.model.remedy import Remedy
 from preflight.model.units import format_duration
@@ -54,8 +54,7 @@ def presence(gpus: Gpus, node: Node) -> Outcome:
         return warn(f"{seen} but {nics} AI NICs, expected one GPU per NIC", _COUNT_REMEDY)
     if not count and not expected.count and not missing:
         raise no_device_error(node, "no GPU accelerator found")
-    if isinstance(node.facts.bus.gap, Gap):
-        raise GapError(node.facts.bus.gap)
+    need(node.facts.bus.gap)
     for gpu in gpus.devices:
         if expected.model and expected.model not in (gpu.model, pci_id(gpu.vendor, gpu.device_id)):
             return fail(f"{gpu.address} is {gpu.model}, expected {expected.model}", _PROFILE_REMEDY)
@@ -129,7 +128,7 @@ def responsive(gpus: list[Gpu], node: Node, *, reset_seconds: float = 120) -> Ou
     for gpu_vitals in vitals.values():
         need(gpu_vitals.busy_pct)
         need(gpu_vitals.vram_used)
-    need_full_bus_scan(node)
+    need_full_bus_scan(node.facts)
     need_commands(node)
     return ok("the driver responds for every GPU")
 

@@ -156,7 +156,7 @@ def processes(gpus: list[Gpu], node: Node, *, ignore_mib: float = 64) -> Outcome
         )
     for gpu in gpus:
         need(health.holders[gpu.address])
-    need_full_bus_scan(node)
+    need_full_bus_scan(node.facts)
     running = {holder.pid for _, holder in holders if need(holder.owner) is not ProcessOwner.DEAD}
     return ok(f"{len(running)} processes hold GPU memory, all in running jobs or containers")
 

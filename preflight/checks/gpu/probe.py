@@ -71,13 +71,6 @@ class GpuHealth:
     hung_libraries: dict[str, float] = field(default_factory=dict)  # seconds, by library
     sees_every_process: bool = False  # read only if a vendor's list of processes may be partial
 
-    def busy_pct(self, address: str) -> Reading[int]:
-        """Return the GPU's utilisation, or a gap if it has none."""
-        missing = Gap("absent", f"the utilisation of {address}", "is not reported")
-        vitals = self.vitals.get(address, missing)
-        busy = vitals if isinstance(vitals, Gap) else vitals.busy_pct
-        return missing if busy is None else busy
-
 
 def probe_gpus(machine: Machine, bus: PciBus) -> Gpus:
     """Return the GPUs that some vendor recognises, in the order of their addresses."""

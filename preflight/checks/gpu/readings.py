@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import TypeAlias, TypeVar
 
 from preflight.checks.gpu.kfd_probe import Kfd
-from preflight.machine.missing_readings import Lazy, Reading
+from preflight.machine.missing_readings import Lazy, Reading, known
 from preflight.model.fru import Fru
 from preflight.model.hardware import GpuModel, gpu_model
 
@@ -113,3 +113,9 @@ class Vitals:
     recovery: OptionalReading[str] = None  # the action that NVIDIA's driver asks for, if any
     in_reset: bool = False
     lost: str | None = None  # the driver's error, if it has lost the GPU
+
+    @property
+    def max_celsius(self) -> float | None:
+        """The reading of the hottest sensor, if any could be read."""
+        readings = (known(sensor.celsius) for sensor in (known(self.sensors) or {}).values())
+        return max((celsius for celsius in readings if celsius is not None), default=None)

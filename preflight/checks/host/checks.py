@@ -175,7 +175,7 @@ def iommu(host: Host, node: Node) -> Outcome:
     vendors = get_vendors(need(node.facts.gpus).devices)
     if not any(vendor.needs_iommu_passthrough for vendor in vendors) or host.is_virtual:
         raise SkipError(_ONLY_INSTINCT)
-    need_full_bus_scan(node)
+    need_full_bus_scan(node.facts)
     routes = need(node.facts.routes)
     modes = [need(routes[gpu.address]).iommu_mode for gpu in need(node.facts.gpus).devices]
     remedy = Remedy("configure", "Add iommu=pt to the kernel's command line, and reboot.")

@@ -87,7 +87,7 @@ def affinity(numa: Numa, node: Node) -> Outcome:
                 "inspect", "Check that each card is in the slot that the vendor's layout shows."
             ),
         )
-    need_full_bus_scan(node)
+    need_full_bus_scan(node.facts)
     return ok(layout)
 
 

@@ -29,7 +29,6 @@ from preflight.model.units import format_count
 _RESEAT = Remedy(
     "inspect", "Reseat the card, its riser and its cables, and check the PCIe switches above it."
 )
-LOADED_PCT = 50  # a GPU with this much utilisation should have its link at full speed
 _IN_VM = "a virtual machine's PCIe links belong to the hypervisor"
 ACS_REDIRECTS = 0x0004 | 0x0008  # peer-to-peer requests, and their completions
 ATS_ENABLED = 0x8000
@@ -111,7 +110,7 @@ def speed(device: Device, node: Node) -> Outcome:
     """
     profile = node.profile.pcie
     expected = profile.gpu_speed_gts if device.gpu else profile.nic_speed_gts
-    can_fail = _is_loaded(device, node.facts) if device.gpu else bool(expected)
+    can_fail = node.facts.is_under_load(device.address) if device.gpu else bool(expected)
     if node.failures_only and not can_fail:
         return NO_FAILURE
     links = measure_links(route_to(device.address, node), speeds, node)
@@ -123,7 +122,7 @@ def speed(device: Device, node: Node) -> Outcome:
         return fail(seen, _RESEAT) if expected else warn(seen, _RESEAT)
 
     def is_slow_under_load(facts: Facts) -> bool:
-        if not _is_loaded(device, facts):
+        if not facts.is_under_load(device.address):
             return False
         route = _need_route(device, facts)
         return _find_shortfall(measure_links(route, speeds, node), expected) is not None
@@ -255,11 +254,6 @@ def _find_shortfall(links: list[Link], expected: float | None) -> tuple[Link, fl
         for link in links:
             need(link.maximum)
     return None
-
-
-def _is_loaded(device: Device, facts: Facts) -> bool:
-    health = known(facts.gpu_health)
-    return health is not None and (known(health.busy_pct(device.address)) or 0) >= LOADED_PCT
 
 
 def _need_route(device: Device, facts: Facts) -> Route:

@@ -5,7 +5,7 @@ rails are paired by their place in the PCIe tree, since device numbers say nothi
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import TypeVar
@@ -88,12 +88,12 @@ def each_port(node: Node) -> dict[str, Rail | Outcome]:
     ports = need(node.facts.rdma).ports
     if not ports:
         raise SkipError(NO_DEVICE)
-    used, paired = rails(node), _ports_paired_with_gpus(node)
+    used, paired, gpus = rails(node), _ports_paired_with_gpus(node), len(node.facts.known_gpus)
     by_name: dict[str, Rail | Outcome] = {port.name: NOT_A_RAIL for port in ports}
     for port in used:
         peers = [other for other in used if _port_model(other) == _port_model(port)]
         is_declared = node.profile.rdma.rails is not None or _is_named_by_site(port, node)
-        by_name[port.name] = Rail(port, peers, is_declared, len(_gpus(node)), port.name in paired)
+        by_name[port.name] = Rail(port, peers, is_declared, gpus, port.name in paired)
     return by_name
 
 
@@ -107,7 +107,7 @@ def rails(node: Node) -> list[Port]:
         for port in _candidate_ports(node)
         if port.active or known(port.state) is None or down_port_role(port, node) is PortRole.RAIL
     ]
-    fabric = {port.name for port in _compute_fabric(ports, len(_gpus(node)))}
+    fabric = {port.name for port in _compute_fabric(ports, len(node.facts.known_gpus))}
     fabric |= _ports_paired_with_gpus(node)
     fabric |= {port.name for port in ports if not port.active or _is_named_by_site(port, node)}
     return [port for port in ports if port.name in fabric]
@@ -192,7 +192,7 @@ def _inferred_role(port: Port, node: Node) -> PortRole:
 @once_per_node
 def _ports_paired_with_gpus(node: Node) -> set[str]:
     """Return the ports that are alone on a GPU's PCIe switch, if most GPUs have one like it."""
-    gpus, switch_above = _gpus(node), node.facts.switch_above
+    gpus, switch_above = node.facts.known_gpus, node.facts.switch_above
     on_switch = defaultdict(list)
     for port in _candidate_ports(node):
         on_switch[switch_above(port.nic.address)].append(port)
@@ -221,11 +221,6 @@ def _is_full_set(ports: int, gpus: int) -> bool:
     return ports >= gpus > 0 and ports % gpus == 0
 
 
-def _gpus(node: Node) -> Sequence[Gpu]:
-    gpus = known(node.facts.gpus)
-    return gpus.devices if gpus else []
-
-
 @once_per_node
 def _candidate_ports(node: Node) -> list[Port]:
     """Return the ports that may be rails, whether up or down.
@@ -235,7 +230,7 @@ def _candidate_ports(node: Node) -> list[Port]:
     it, so its port stays.
     """
     ports, switch_above = _selected_ports(node), node.facts.switch_above
-    gpus_on_switch = Counter(switch_above(gpu.address) for gpu in _gpus(node))
+    gpus_on_switch = Counter(switch_above(gpu.address) for gpu in node.facts.known_gpus)
     ports_on_card = Counter(map(_card_address, ports))
     kept = {port.name for port in ports if not gpus_on_switch or _is_named_by_site(port, node)}
     for switch in {*gpus_on_switch, *(switch_above(port.nic.address) for port in ports)}:

@@ -9,7 +9,7 @@ from preflight.checks.gpu.link_checks import links_down, most_links_up
 from preflight.checks.gpu.memory_checks import evaluate_error_counts
 from preflight.checks.gpu.readings import MEMORY_BLOCK, XGMI_BLOCK, ErrorCounts, Gpu
 from preflight.checks.part_selection import each_gpu_with, need_supported
-from preflight.machine.missing_readings import Gap, GapError, Reading, known, need
+from preflight.machine.missing_readings import Gap, Reading, known, need
 from preflight.model.remedy import Remedy
 
 PORTS_PER_GPU = 8  # amdsmi lists only as many of them as it sees GPUs
@@ -36,8 +36,7 @@ def mesh(gpu: Gpu, node: Node) -> Outcome:
     seen = f"reaches {len(peers)} other GPUs over XGMI"
     if expected is not None:
         if len(peers) < expected:
-            if isinstance(gpus.kfd.gap, Gap):
-                raise GapError(gpus.kfd.gap)
+            need(gpus.kfd.gap)
             return fail(f"{seen}, expected {expected}", _REMEDY)
     elif gpu.is_virtual and not peers and not any(others.values()):
         raise SkipError("the host gives these virtual functions no XGMI links")
@@ -136,7 +135,5 @@ def _unreached_gpus(peers: frozenset[str], others: dict[str, frozenset[str]]) ->
 def _skip_if_unlinked(gpu: Gpu, node: Node) -> None:
     """Skip the check if the topology shows that the GPU has no XGMI peer."""
     if known(_read_peers(gpu, node)) == frozenset():
-        gap = need(node.facts.gpus).kfd.gap
-        if isinstance(gap, Gap):  # its peers may be among the nodes that could not be read
-            raise GapError(gap)
+        need(need(node.facts.gpus).kfd.gap)  # its peers may be among the nodes that were not read
         raise SkipError("this GPU is not connected by XGMI")

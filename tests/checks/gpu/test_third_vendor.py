@@ -4,7 +4,7 @@ from threading import Event
 
 import pytest
 
-from preflight.bench.plan import gpu_runtime_order
+from preflight.bench.plan import torch_indices
 from preflight.bench.rccl_tests import measure_collective
 from preflight.checks.facts import gather_facts
 from preflight.checks.gpu.vendor import GpuVendor
@@ -97,7 +97,7 @@ def test_benchmarks_assume_neither_cuda_nor_nccl(acme_node, with_acme, tmp_path)
     program.write_text("#!/bin/sh\nexit 1\n")
     program.chmod(0o755)
     facts = gather_facts(open_machine(acme_node.root))
-    assert gpu_runtime_order(facts) == []
+    assert torch_indices(facts, [None] * len(facts.known_gpus)) == {}
     outcome = measure_collective(
         collective="allreduce",
         facts=facts,

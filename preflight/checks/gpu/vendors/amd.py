@@ -41,7 +41,6 @@ from preflight.machine.deadlines import Probe
 from preflight.machine.files import CPER_RING
 from preflight.machine.missing_readings import (
     Gap,
-    GapError,
     Reading,
     is_absent,
     known,
@@ -150,8 +149,7 @@ class Amd(GpuVendor):
         if kfd_nodes := gpus.kfd.nodes_of(gpu.address):
             partitions = f" as {len(kfd_nodes)} devices" if len(kfd_nodes) > 1 else ""
             return DriverStatus(f"bound to amdgpu and known to KFD{partitions}")
-        if isinstance(gpus.kfd.gap, Gap):
-            raise GapError(gpus.kfd.gap)
+        need(gpus.kfd.gap)
         return DriverStatus(
             "not in the KFD topology, expected there: ROCm cannot use this GPU",
             Remedy("reboot", "Search the kernel log for this GPU's address, then reboot."),
