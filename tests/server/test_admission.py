@@ -4,6 +4,8 @@ import random
 
 import pytest
 
+from preflight_server.features.admission import decide_admission
+from tests.support.draining import DrainingCluster
 from tests.support.messages import numbers
 from tests.support.reports import busbw, finding
 
@@ -30,6 +32,18 @@ def test_a_node_never_seen_is_unknown_and_refused_unless_asked(server):
     decision = server.get("admission", nodes="ghost")["nodes"]["ghost"]
     assert (decision["state"], decision["admit"]) == ("unknown", False)
     assert server.get("admission", nodes="ghost", unknown="admit")["admit"]
+
+
+@pytest.mark.usefixtures("db")
+def test_a_name_that_slurm_lacks_is_refused_but_not_in_the_list_for_sbatch(tmp_path):
+    with DrainingCluster(tmp_path) as site:
+        site.post("n002", "fail")
+        names = ["n001", "n002", "n02"]
+        assert decide_admission(site.fleet, names, False).exclude == "n[02,002]"
+        site.wait()  # until Slurm has been read
+        answer = decide_admission(site.fleet, names, False)
+        assert (answer.exclude, answer.admitted) == ("n002", ["n001"])
+        assert not decide_admission(site.fleet, ["n001", "n02"], False).admit
 
 
 @pytest.mark.parametrize("nodes", ["", "n[1-", "n[1-999999999]"])

@@ -100,7 +100,7 @@ def decide_drain_request(
             why_not = "the server drains nodes in Kubernetes; Slurm's hooks need `slurm = true`"
             return DrainPermission(**dict(receipt), granted=False, reason="", why_not=why_not)
         node: NodeInScheduler = "unread"
-        if not nodes.may_be_in_scheduler(connection, name):
+        if nodes.find_not_in_scheduler(connection, [name]):
             # The scheduler knows it by another name. We could neither count nor end that drain.
             node = "absent"
         elif request.slurm and not fleet.settings.scheduler:

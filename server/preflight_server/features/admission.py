@@ -13,13 +13,13 @@ from preflight.model.questions.forecast import SetHealth
 from preflight.model.questions.selection import Requirements, group_nodes
 from preflight.policy.verdict import NodeVerdict
 from preflight_server.draining.overview import nodes_being_drained
-from preflight_server.features.comparisons import load_fabric_alerts
 from preflight_server.features.nodes import map_verdicts, resolve_names
 from preflight_server.features.selection import ADMISSION, select_replacements, unmet_requirements
 from preflight_server.http.auth import FleetDep, readers_only
 from preflight_server.http.openapi import BLOCKED
 from preflight_server.http.routing import FeatureRouter
 from preflight_server.ingest.server_context import Fleet
+from preflight_server.store import fabric, nodes
 
 NO_REQUIREMENTS = Requirements()
 
@@ -66,10 +66,14 @@ def decide_admission(
         reasons.insert(0 if decision.admit else len(reasons), unmet.message)
         decisions[name] = decision.model_copy(update={"admit": False, "reasons": reasons})
     refused = [name for name, decision in decisions.items() if not decision.admit]
-    alerts = load_fabric_alerts(fleet)
+    with fleet.database.read() as connection:
+        alerts = fabric.load_alerts(connection, fleet.clock())
+        # `sbatch --exclude` refuses a whole list for one name that Slurm does not have.
+        may_be_misspelt = refused and fleet.settings.slurm
+        absent = nodes.find_not_in_scheduler(connection, refused) if may_be_misspelt else ()
     return Admission(
         admit=not refused,
-        exclude=hostlist.fold(refused),
+        exclude=hostlist.fold(name for name in refused if name not in absent),
         draining=nodes_being_drained(fleet, with_problems),
         nodes=decisions,
         alerts=[alert for alert in alerts if not decisions.keys().isdisjoint(alert.names)],

@@ -146,7 +146,7 @@ def get_node_status(fleet: FleetDep, name: NodeNameParam, bearer: BearerDep) -> 
     command = settings.repair_command if settings.command_actions else None
     with fleet.database.read() as connection:
         can_tell = settings.scheduler and not load_scheduler_error(connection, fleet.clock())
-        is_in_scheduler = nodes.may_be_in_scheduler(connection, name) if can_tell else None
+        is_in_scheduler = not nodes.find_not_in_scheduler(connection, [name]) if can_tell else None
     return NodeCheckup(
         **dict(node_detail(fleet, name)),
         time=to_datetime(fleet.clock()),

@@ -81,7 +81,7 @@ def _refuse_if_misspelt(fleet: Fleet, name: str) -> None:
     if suggestion := hostlist.fold(matched.nodes) or matched.unknown.get(name):
         raise HTTPException(404, f"name: {name} matches no node; did you mean {suggestion}?")
     with fleet.database.read() as connection:
-        if not nodes.may_be_in_scheduler(connection, name):
+        if nodes.find_not_in_scheduler(connection, [name]):
             raise HTTPException(404, f"name: {name} matches no node in Preflight or the scheduler")
 
 

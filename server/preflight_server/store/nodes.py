@@ -233,10 +233,11 @@ def set_in_scheduler(connection: Connection, names: Collection[str]) -> list[str
     return sorted(new)
 
 
-def may_be_in_scheduler(connection: Connection, name: str) -> bool:
-    """Return True if the scheduler has this node, or has not been read."""
-    is_listed = connection.scalar(_IN_SCHEDULER.where(nodes.c.name == name))
-    return bool(is_listed) or not connection.scalar(_IN_SCHEDULER.limit(1))
+def find_not_in_scheduler(connection: Connection, names: Collection[str]) -> set[str]:
+    """Return those of these names that the scheduler lacks, or none if it has not been read."""
+    found = connection.scalars(_IN_SCHEDULER.where(is_in(nodes.c.name)), {"names": names})
+    absent = set(names).difference(found)
+    return absent if absent and connection.scalar(_IN_SCHEDULER.limit(1)) else set()
 
 
 def last_report_span(connection: Connection, names: Collection[str]) -> list[float]:
