@@ -32,6 +32,8 @@ jobs:
       options: --privileged --init
     steps:
       - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0 # a test upgrades from the first release
       - uses: mamba-org/setup-micromamba@v2
         with:
           init-shell: none

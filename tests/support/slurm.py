@@ -20,7 +20,7 @@ RELEASES = ("22.05", "24.11")  # Debian 12's, and Debian 13's
 SLURM_CONF = """\
 ClusterName=lab
 SlurmctldHost={head.name}({head.address})
-SlurmUser=root
+SlurmUser={user}
 AuthType=auth/munge
 AuthInfo=socket={munge_socket}
 StateSaveLocation={folder}/controller
@@ -35,108 +35,14 @@ MailProg=/bin/true
 KillWait=2
 {nodes}
 PartitionName=all Nodes=ALL Default=YES State=UP
-Include {folder}/settings.conf
 """
 
 
-class Slurm:
-    """The daemons, and the commands of a user or an administrator on the head node.
+class SlurmCommands:
+    """The commands of a user or an administrator on the head node. They run in `folder`."""
 
-    `release` is one of `RELEASES`, or None for whichever this machine has installed.
-    """
-
-    def __init__(self, folder, head, release=None):
-        self.folder, self._head = folder, head
-        self.environment = {"SLURM_CONF": folder / "slurm.conf"}
-        self.release, self._unpacked = release or _installed_release(), None
-        self.scontrol = shutil.which("scontrol")
-        if self.release != _installed_release():
-            self._unpacked = CACHE / f"preflight-slurm-{release}"
-            if not self._unpacked.is_dir():
-                pytest.skip(f"needs Slurm {release} in {self._unpacked}; .ci/run puts it there")
-            self.environment["PATH"] = f"{self._unpacked}/bin:{os.environ['PATH']}"
-            self.scontrol = f"{self._unpacked}/bin/scontrol"
-        self._slurmds = {}
-
-    def start(self, processes, hosts, extra_conf="", **settings):
-        """Start the daemons. `settings` are the lines of slurm.conf that `configure` changes."""
-        self._usual_settings = settings
-        self._write_settings(settings)
-        nodes = [f"NodeName={host.name} NodeAddr={host.address} CPUs=1" for host in hosts]
-        conf = SLURM_CONF.format(
-            folder=self.folder,
-            head=self._head,
-            munge_socket=self._start_munge(processes),
-            nodes="\n".join(nodes),
-        )
-        if self._unpacked:
-            conf += f"PluginDir={self._unpacked}/plugins\n"
-        (self.folder / "slurm.conf").write_text(conf + extra_conf)
-        (self.folder / "controller").mkdir()
-        # Apart, so that even a restarted daemon outlasts the jobs, and the controller the nodes.
-        self._controllers = processes.enter_context(Processes(processes.log_folder))
-        self._nodes = processes.enter_context(Processes(processes.log_folder, processes.are_urgent))
-        self.start_controller()
-        for host in hosts:
-            (self.folder / host.name / "spool").mkdir(parents=True)
-            self.start_slurmd(host)
-        self.wait_until_idle(len(hosts))
-        self._assert_release()
-        processes.callback(self.cancel_jobs)  # a job's slurmstepd would outlive its slurmd
-
-    def start_controller(self):
-        """Start slurmctld, in place of any that is running."""
-        self._controllers.close()
-        daemon = (*self._head.launcher, "slurmctld", "-D")
-        started = self._controllers.start("slurmctld", *daemon, env=self.environment)
-        started.wait_for_output("Running as")
-
-    def stop_controller(self):
-        self._controllers.close()
-
-    def start_slurmd(self, host, has_booted=False):
-        """Start a node's slurmd. With `has_booted`, it tells the controller of a new boot time."""
-        flags = ["-D", "-N", host.name, *(["-b"] if has_booted else [])]
-        if self._unpacked:
-            flags += ["-d", self._unpacked / "bin/slurmstepd"]
-        self._slurmds[host.name] = self._nodes.start(
-            f"slurmd-{host.name}", *host.launcher, "slurmd", *flags, env=self.environment
-        )
-        self._slurmds[host.name].wait_for_output("slurmd started")
-
-    def stop_slurmd(self, host):
-        self._slurmds[host.name].stop()
-
-    def configure(self, **settings):
-        """Set lines of slurm.conf, in place of the last call's. None leaves a usual one out."""
-        if (wanted := self._usual_settings | settings) != self._settings:
-            self._write_settings(wanted)
-            self.must("scontrol", "reconfigure")
-
-    def _write_settings(self, settings):
-        self._settings = settings
-        lines = (f"{key}={value}\n" for key, value in settings.items() if value is not None)
-        (self.folder / "settings.conf").write_text("".join(lines) or "#\n")  # or Slurm complains
-
-    def _assert_release(self):
-        versions = [
-            self.must(self.scontrol, "--version").split()[-1],
-            re.search(r"SLURM_VERSION += (\S+)", self.must("scontrol", "show", "config"))[1],
-            *self.must("sinfo", "--noheader", "--Node", "--format=%v").split(),
-        ]
-        assert all(version.startswith(f"{self.release}.") for version in versions), versions
-
-    def _start_munge(self, processes):
-        # A socket's path may be only 107 bytes long, which a test's own folder can exceed.
-        folder = Path(processes.enter_context(tempfile.TemporaryDirectory(prefix="munge-")))
-        (folder / "key").write_bytes(os.urandom(128))
-        (folder / "key").chmod(0o600)
-        folder.chmod(0o755)
-        files = [f"--{kind}-file={folder / kind}" for kind in ("key", "pid", "seed")]
-        socket = folder / "socket"
-        munged = processes.start("munged", "munged", "--foreground", f"--socket={socket}", *files)
-        munged.wait_for_output("Created . work thread")
-        return socket
+    def __init__(self, folder, head, release):
+        self.folder, self._head, self.release, self.environment = folder, head, release, {}
 
     def must(self, *command):
         return must(*self._head.launcher, *command, env=self.environment, cwd=self.folder).strip()
@@ -184,6 +90,97 @@ class Slurm:
         self.must("scancel", "--user=root")
         wait_for(lambda: not self.must("squeue", "--noheader"), "the queue to empty")
 
+    def assert_release(self):
+        versions = [
+            self.must("scontrol", "--version").split()[-1],
+            re.search(r"SLURM_VERSION += (\S+)", self.must("scontrol", "show", "config"))[1],
+            *self.must("sinfo", "--noheader", "--Node", "--format=%v").split(),
+        ]
+        assert all(version.startswith(f"{self.release}.") for version in versions), versions
+
+
+class Slurm(SlurmCommands):
+    """The daemons too.
+
+    `release` is one of `RELEASES`, or None for whichever this machine has installed.
+    """
+
+    def __init__(self, folder, head, release=None):
+        super().__init__(folder, head, release or installed_release())
+        self.environment["SLURM_CONF"] = folder / "slurm.conf"
+        self._unpacked, self.scontrol = unpacked(self.release), shutil.which("scontrol")
+        if self._unpacked:
+            self.environment["PATH"] = f"{self._unpacked}/bin:{os.environ['PATH']}"
+            self.scontrol = f"{self._unpacked}/bin/scontrol"
+        self._slurmds = {}
+
+    def start(self, processes, hosts, extra_conf="", **settings):
+        """Start the daemons. `settings` are the lines of slurm.conf that `configure` changes."""
+        self._usual_settings = settings
+        self._write_settings(settings)
+        conf = slurm_conf(self.folder, self._head, hosts, self._start_munge(processes))
+        conf += f"Include {self.folder}/settings.conf\n"
+        if self._unpacked:
+            conf += f"PluginDir={self._unpacked}/plugins\n"
+        (self.folder / "slurm.conf").write_text(conf + extra_conf)
+        (self.folder / "controller").mkdir()
+        # Apart, so that even a restarted daemon outlasts the jobs, and the controller the nodes.
+        self._controllers = processes.enter_context(Processes(processes.log_folder))
+        self._nodes = processes.enter_context(Processes(processes.log_folder, processes.are_urgent))
+        self.start_controller()
+        for host in hosts:
+            (self.folder / host.name / "spool").mkdir(parents=True)
+            self.start_slurmd(host)
+        self.wait_until_idle(len(hosts))
+        self.assert_release()
+        processes.callback(self.cancel_jobs)  # a job's slurmstepd would outlive its slurmd
+
+    def start_controller(self):
+        """Start slurmctld, in place of any that is running."""
+        self._controllers.close()
+        daemon = (*self._head.launcher, "slurmctld", "-D")
+        started = self._controllers.start("slurmctld", *daemon, env=self.environment)
+        started.wait_for_output("Running as")
+
+    def stop_controller(self):
+        self._controllers.close()
+
+    def start_slurmd(self, host, has_booted=False):
+        """Start a node's slurmd. With `has_booted`, it tells the controller of a new boot time."""
+        flags = ["-D", "-N", host.name, *(["-b"] if has_booted else [])]
+        if self._unpacked:
+            flags += ["-d", self._unpacked / "bin/slurmstepd"]
+        self._slurmds[host.name] = self._nodes.start(
+            f"slurmd-{host.name}", *host.launcher, "slurmd", *flags, env=self.environment
+        )
+        self._slurmds[host.name].wait_for_output("slurmd started")
+
+    def stop_slurmd(self, host):
+        self._slurmds[host.name].stop()
+
+    def configure(self, **settings):
+        """Set lines of slurm.conf, in place of the last call's. None leaves a usual one out."""
+        if (wanted := self._usual_settings | settings) != self._settings:
+            self._write_settings(wanted)
+            self.must("scontrol", "reconfigure")
+
+    def _write_settings(self, settings):
+        self._settings = settings
+        lines = (f"{key}={value}\n" for key, value in settings.items() if value is not None)
+        (self.folder / "settings.conf").write_text("".join(lines) or "#\n")  # or Slurm complains
+
+    def _start_munge(self, processes):
+        # A socket's path may be only 107 bytes long, which a test's own folder can exceed.
+        folder = Path(processes.enter_context(tempfile.TemporaryDirectory(prefix="munge-")))
+        (folder / "key").write_bytes(os.urandom(128))
+        (folder / "key").chmod(0o600)
+        folder.chmod(0o755)
+        files = [f"--{kind}-file={folder / kind}" for kind in ("key", "pid", "seed")]
+        socket = folder / "socket"
+        munged = processes.start("munged", "munged", "--foreground", f"--socket={socket}", *files)
+        munged.wait_for_output("Created . work thread")
+        return socket
+
 
 class Job:
     """A job that was submitted with sbatch."""
@@ -220,7 +217,24 @@ class Job:
         return sorted(self.output.split())
 
 
-def _installed_release():
+def slurm_conf(folder, head, hosts, munge_socket, user="root"):
+    nodes = "\n".join(f"NodeName={host.name} NodeAddr={host.address} CPUs=1" for host in hosts)
+    return SLURM_CONF.format(
+        folder=folder, head=head, nodes=nodes, munge_socket=munge_socket, user=user
+    )
+
+
+def unpacked(release):
+    """Return the folder that holds this release, or None if it is this machine's own."""
+    if release == installed_release():
+        return None
+    folder = CACHE / f"preflight-slurm-{release}"
+    if not folder.is_dir():
+        pytest.skip(f"needs Slurm {release} in {folder}; .ci/run puts it there")
+    return folder
+
+
+def installed_release():
     return re.search(r"\d+\.\d+", must("slurmd", "-V"))[0]
 
 
