@@ -4,6 +4,7 @@ import pytest
 
 from preflight.model import hostlist
 from preflight.simulate.fabric import SimulatedFabric, node_names
+from preflight_server.features.fabric import load_faulty_nodes
 from tests.support.fabric_runs import run_json
 from tests.support.messages import mentions
 from tests.support.processes import preflight
@@ -37,6 +38,17 @@ def leaves_json(nodes="n[001-016]", slow_leaf=None, **fields):
 
 def alerts(server):
     return server.get("stragglers")["alerts"]
+
+
+def test_a_retired_nodes_fault_is_on_no_page(server):
+    server.post("n003", findings=[finding("pass")])
+    post(server, run_json(slow=["n003:ib1"]))
+    assert load_faulty_nodes(server.fleet) == {"n003"}
+    server.operator.post("/api/v1/nodes/n003/retire")
+    assert (load_faulty_nodes(server.fleet), server.get("stragglers")["fabric_nodes"]) == (
+        set(),
+        "",
+    )
 
 
 def test_a_slow_rail_blocks_its_node_with_the_message_of_the_verdict(server):

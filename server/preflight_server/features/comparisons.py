@@ -167,8 +167,8 @@ def load_uncounted_results(fleet: Fleet, name: str) -> list[UncountedResult]:
 def load_left_out(fleet: Fleet) -> NodesLeftOut:
     """Return the nodes with runs that are not counted, and those that fabric runs blame."""
     with fleet.database.read() as connection:
-        blamed = nodes.load_fabric_faults(connection).keys() - nodes.retired_names(connection)
-        return NodesLeftOut(benchmark_runs.list_uncounted_nodes(connection), sorted(blamed))
+        blamed = nodes.list_blamed_by_fabric(connection)
+        return NodesLeftOut(benchmark_runs.list_uncounted_nodes(connection), blamed)
 
 
 def load_fabric_alerts(fleet: Fleet) -> list[Alert]:

@@ -37,7 +37,7 @@ from preflight_server.ingest.fabric_runs import ingest_run
 from preflight_server.ingest.server_context import Fleet
 from preflight_server.store import fabric, topology
 from preflight_server.store.database import lock_with_timeout
-from preflight_server.store.nodes import load_fabric_faults
+from preflight_server.store.nodes import list_blamed_by_fabric
 
 MAX_RUN_MIB = 32
 CACHED_RUNS = 4
@@ -139,9 +139,9 @@ def load_outcomes(fleet: Fleet, runs: Iterable[FabricRunSummary]) -> list[fabric
 
 
 def load_faulty_nodes(fleet: Fleet) -> set[str]:
-    """Return the nodes with a fabric fault that no run has cleared."""
+    """Return the nodes with a fabric fault that no run has cleared, apart from retired ones."""
     with fleet.database.read() as connection:
-        return set(load_fabric_faults(connection))
+        return set(list_blamed_by_fabric(connection))
 
 
 def load_open_alerts(fleet: Fleet) -> list[tuple[Alert, datetime]]:

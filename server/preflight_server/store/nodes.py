@@ -154,6 +154,12 @@ def load_fabric_faults(connection: Connection) -> dict[str, Faults]:
     return {name: FAULTS.validate_json(text) for name, text in connection.execute(query)}
 
 
+def list_blamed_by_fabric(connection: Connection) -> list[str]:
+    """Return the nodes that have a fabric fault and are not retired, in order."""
+    query = select(nodes.c.name).where(nodes.c.fabric_faults.is_not(None), ~nodes.c.is_retired)
+    return list(connection.scalars(query.order_by(nodes.c.name)))
+
+
 def save_fabric_faults(connection: Connection, name: str, faults: Faults) -> None:
     """Replace a node's fabric faults, adding the node if it has never reported."""
     values = {"fabric_faults": _serialise_faults(faults)}
