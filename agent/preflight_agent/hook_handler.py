@@ -17,7 +17,7 @@ from preflight.model.api import DrainCause, DrainPermission
 from preflight.model.errors import PreflightError
 from preflight.model.problems import describe_finding
 from preflight.model.report import Status
-from preflight.policy.latched_faults import FindingKey, is_event
+from preflight.policy.latched_faults import FindingKey, finding_key, is_event
 from preflight_agent.loop.agent import Agent
 from preflight_agent.loop.check_runs import CheckRun
 from preflight_agent.loop.jobs import Job, TrackedJob
@@ -365,7 +365,7 @@ def _result_by(
 
 
 def _passed_parts(run: CheckRun) -> set[FindingKey]:
-    return {(f.check, f.component) for f in run.report.findings if f.status in PASSING}
+    return {finding_key(f) for f in run.report.findings if f.status in PASSING}
 
 
 def _failed_conditions(run: CheckRun) -> set[FindingKey]:

@@ -85,13 +85,13 @@ def test_agents_that_start_together_drift_apart_but_keep_their_interval(clock, m
     assert sum(ends) / len(ends) == pytest.approx(30 * 60, rel=0.02)
 
 
-def test_a_part_that_flaps_cannot_hurry_the_agent_for_ever(clock):
+def test_a_part_that_flaps_cannot_shorten_the_interval_for_ever(clock):
     schedule, passes = check_runs.CheckSchedule(60), 0
     while clock.now < 3600:
-        schedule.hurry(13)
+        schedule.check_often(13)
         schedule.wait()
         passes += 1
-    assert check_runs.MAX_HURRIED_RUNS_PER_HOUR < passes < check_runs.MAX_HURRIED_RUNS_PER_HOUR + 60
+    assert check_runs.MAX_EXTRA_RUNS_PER_HOUR < passes < check_runs.MAX_EXTRA_RUNS_PER_HOUR + 60
 
 
 @pytest.mark.slow

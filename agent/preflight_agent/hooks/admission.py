@@ -19,7 +19,7 @@ from urllib.parse import urlsplit
 DEFAULT_SERVER = "http://127.0.0.1:8420"
 SECONDS = 2.0  # for the whole request
 MAX_RESTARTS = 3  # Slurm holds a job at its fifth restart
-MAX_REASONS = 3  # that the user is told
+MAX_REASONS = 3  # in the message to the job's user
 MAX_RESPONSE_BYTES = 32 << 20
 LOOPBACK = ("127.0.0.1", "::1", "localhost")
 CONNECTION_CLOSED = "it closed the connection; if it uses TLS, write https:// in `server`"
@@ -75,9 +75,9 @@ def find_refusal(
 def _first_reasons(decisions: dict[str, Any]) -> str:
     """Say why the first few of the refused nodes are refused."""
     refused = [(name, each["reasons"]) for name, each in decisions.items() if not each["admit"]]
-    told = [f"{name}: {reasons[0][:200]}" for name, reasons in refused[:MAX_REASONS] if reasons]
-    more = [f"and {len(refused) - len(told)} more"] if len(refused) > len(told) else []
-    return "; ".join(told + more) or "One of its nodes is being drained"
+    shown = [f"{name}: {reasons[0][:200]}" for name, reasons in refused[:MAX_REASONS] if reasons]
+    more = [f"and {len(refused) - len(shown)} more"] if len(refused) > len(shown) else []
+    return "; ".join(shown + more) or "One of its nodes is being drained"
 
 
 def tls_context(server: str, ca: str | None) -> ssl.SSLContext | None:

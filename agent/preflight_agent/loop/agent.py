@@ -29,7 +29,12 @@ from preflight.scheduler.factory import agent_scheduler_for
 from preflight_agent.kill_switch import why_off, why_off_or_paused
 from preflight_agent.log_once import RecurringError
 from preflight_agent.loop.benchmarking import Benchmarker, free_gpus, why_busy, why_unavailable
-from preflight_agent.loop.check_runs import HURRIED_SECONDS, CheckRun, CheckRunner, CheckSchedule
+from preflight_agent.loop.check_runs import (
+    SHORT_INTERVAL_SECONDS,
+    CheckRun,
+    CheckRunner,
+    CheckSchedule,
+)
 from preflight_agent.loop.fault_snapshots import FaultSnapshots
 from preflight_agent.loop.jobs import JobGpus, JobTracker
 from preflight_agent.loop.liveness import LivenessTester, PendingTests
@@ -44,8 +49,8 @@ STOP_SECONDS = 3 * GRACE_SECONDS  # for a benchmark worker to stop
 # How long readiness waits for the first receipt, so that a first drain comes before slurmd starts.
 FIRST_RECEIPT_SECONDS = 3.0
 # After a new failure, checks run often until the server's debounce (10 s by default) is over.
-HURRY_AFTER_FAILURE_SECONDS = 13.0
-HURRY_WHILE_PENDING_SECONDS = 120.0
+WATCH_FAILURE_SECONDS = 13.0
+WATCH_PENDING_SECONDS = 120.0
 TRUSTED_JOB_SECONDS = 3600
 # A run that the node is drained for must report its hangs before the drain ends.
 BETWEEN_JOBS_SECONDS = 0.8 * BENCHMARK_WAIT_SECONDS["benchmark"]
@@ -75,9 +80,7 @@ class Agent:
         self.pending_tests = PendingTests(state_dir)
         self.benchmarker = Benchmarker(settings, self, on_drain_change=self._report_drain_change)
         self.liveness = LivenessTester(settings, self, on_finish=self.schedule.check_now)
-        self.backlog = Backlog(spool or Spool(), backend, settings.interval)
-        if central_profile:
-            self.backlog.has_central_profile = central_profile.exists
+        self.backlog = Backlog(spool or Spool(), backend, settings.interval, central_profile)
         self.reported_failures: frozenset[FindingKey] = frozenset()
         self._inspector = inspector
         self._backend = backend
@@ -173,7 +176,7 @@ class Agent:
         permission = self._reporter.request_drain(run.report, job_id, timeout)
         if permission.granted:
             self.pending_tests.wait_for_hook()
-            self.schedule.hurry(HURRY_AFTER_FAILURE_SECONDS)
+            self.schedule.check_often(WATCH_FAILURE_SECONDS)
         return permission
 
     def wants_gap_for_benchmark(self) -> bool:
@@ -272,7 +275,7 @@ class Agent:
     def _report_drain_change(self) -> None:
         """Report at once, and often until the drain has had time to change. A job is waiting."""
         self.schedule.check_now()
-        self.schedule.hurry(ROUTINE_LINGER_SECONDS + HURRIED_SECONDS)
+        self.schedule.check_often(ROUTINE_LINGER_SECONDS + SHORT_INTERVAL_SECONDS)
 
     def _confirm_profile(self, run: CheckRun) -> tuple[CheckRun, PreflightError | None]:
         """Return the run, repeated if it used the wrong profile, and any reason not to send it."""
@@ -310,9 +313,9 @@ class Agent:
         is_booting = not self._has_ever_passed and uptime is not None and uptime < grace
         pending_seconds = time.monotonic() - self.pending_tests.last_added_at
         if is_booting or run.failures.keys() - self.reported_failures:
-            self.schedule.hurry(HURRY_AFTER_FAILURE_SECONDS)
-        elif self.pending_tests.by_gpu and pending_seconds < HURRY_WHILE_PENDING_SECONDS:
-            self.schedule.hurry(HURRIED_SECONDS)
+            self.schedule.check_often(WATCH_FAILURE_SECONDS)
+        elif self.pending_tests.by_gpu and pending_seconds < WATCH_PENDING_SECONDS:
+            self.schedule.check_often(SHORT_INTERVAL_SECONDS)
 
     def _status(self) -> AgentStatus:
         return AgentStatus(

@@ -17,11 +17,11 @@ from preflight.checks.runner import Inspector
 from preflight.machine import ProbeState, open_machine
 from preflight.machine.missing_readings import Reading, known, need, replace_lazily
 from preflight.model.report import Finding, Report, Status
-from preflight.policy.latched_faults import FindingKey
+from preflight.policy.latched_faults import FindingKey, finding_key
 from preflight_agent.loop.leaked_vram import Leak, WorkerVram, downgrade_worker_leaks, find_leaks
 
-HURRIED_SECONDS = 4.0
-MAX_HURRIED_RUNS_PER_HOUR = 200  # a boot's grace period takes 150; a flapping part gets no more
+SHORT_INTERVAL_SECONDS = 4.0
+MAX_EXTRA_RUNS_PER_HOUR = 200  # a boot's grace period takes 150; a flapping part gets no more
 JOB_REPORT_DELAY_SECONDS = 2.0
 JOB_REPORT_SPACING_SECONDS = 20.0
 # Ranges of factors on the interval, so that agents that were started together drift apart.
@@ -41,7 +41,7 @@ class CheckRun:
     @cached_property
     def failures(self) -> dict[FindingKey, Finding]:
         """The failed findings, by check and component."""
-        return {(f.check, f.component): f for f in self.report.findings if f.status is Status.FAIL}
+        return {finding_key(f): f for f in self.report.findings if f.status is Status.FAIL}
 
     @property
     def gpus(self) -> list[Gpu]:
@@ -60,7 +60,7 @@ class CheckRun:
 
     def without(self, parts: set[FindingKey]) -> "CheckRun":
         """Return a copy without the findings about `parts`."""
-        kept = [f for f in self.report.findings if (f.check, f.component) not in parts]
+        kept = [f for f in self.report.findings if finding_key(f) not in parts]
         return replace(self, report=self.report.with_changes(findings=kept))
 
 
@@ -116,14 +116,14 @@ class CheckSchedule:
         self._interval = interval
         self._delay = interval * random.uniform(*FIRST_JITTER)
         self._changed = threading.Condition()
-        self._hurried_runs: deque[float] = deque(maxlen=MAX_HURRIED_RUNS_PER_HOUR)
-        self._hurry_until = self._jobs_reported_at = -math.inf
+        self._extra_runs: deque[float] = deque(maxlen=MAX_EXTRA_RUNS_PER_HOUR)
+        self._short_until = self._jobs_reported_at = -math.inf
         self._requested_at = self._jobs_due_at = math.inf
 
-    def hurry(self, seconds: float) -> None:
+    def check_often(self, seconds: float) -> None:
         """Use the short interval for this many seconds."""
         with self._changed:
-            self._hurry_until = max(self._hurry_until, time.monotonic() + seconds)
+            self._short_until = max(self._short_until, time.monotonic() + seconds)
             self._changed.notify()
 
     def check_now(self) -> None:
@@ -147,8 +147,8 @@ class CheckSchedule:
             while (remaining := self._due_at(start) - time.monotonic()) > 0:
                 self._changed.wait(remaining)
             now = time.monotonic()
-            if self._is_hurried(start):
-                self._hurried_runs.append(now)
+            if self._uses_short_interval(start):
+                self._extra_runs.append(now)
             else:
                 self._delay = self._interval * random.uniform(*LATER_JITTER)
             if self._jobs_due_at < math.inf:
@@ -156,11 +156,11 @@ class CheckSchedule:
             self._requested_at = self._jobs_due_at = math.inf
 
     def _due_at(self, start: float) -> float:
-        short_delay = min(self._interval, HURRIED_SECONDS)
-        delay = short_delay if self._is_hurried(start) else self._delay
+        short_delay = min(self._interval, SHORT_INTERVAL_SECONDS)
+        delay = short_delay if self._uses_short_interval(start) else self._delay
         return min(start + delay, self._requested_at, self._jobs_due_at)
 
-    def _is_hurried(self, now: float) -> bool:
-        runs = self._hurried_runs
+    def _uses_short_interval(self, now: float) -> bool:
+        runs = self._extra_runs
         is_at_limit = len(runs) == runs.maxlen and now - runs[0] < 3600
-        return now < self._hurry_until and not is_at_limit
+        return now < self._short_until and not is_at_limit

@@ -15,7 +15,7 @@ FORGET_SECONDS = 3600  # a fault that has been gone for this long is a new one w
 
 
 class TrackedFault(SnapshotFault):
-    """A fault that stands, or has ended lately."""
+    """A fault that is open, or has ended recently."""
 
     boot_id: str | None  # the last boot that had it
     has_snapshot: bool = False  # of that boot
@@ -34,11 +34,11 @@ class TrackedFaults(Record):
 
     @property
     def first_snapshots(self) -> set[UUID | None]:
-        """The first snapshot of each fault that stands."""
+        """The first snapshot of each open fault."""
         return {fault.first_snapshot for fault in self.faults if fault.ended_at is None}
 
     def due(self, boot_id: str | None) -> list[SnapshotFault]:
-        """Return the faults that stand in this boot, and have no snapshot of it."""
+        """Return the faults that are open in this boot, and have no snapshot of it."""
         return [
             SnapshotFault(**dict(fault))
             for fault in self.faults
@@ -62,17 +62,17 @@ class TrackedFaults(Record):
         inherited, inherited_by = self.inherited - seen.keys(), self.inherited_by
         if receipt:
             causes = [cause for cause in receipt.concerns if cause.kind in ("fault", "boot")]
-            standing = {(cause.check, cause.component): cause.why for cause in causes}
+            still_open = {(cause.check, cause.component): cause.why for cause in causes}
             if inherited_by != report.boot_id:
                 lasting = frozenset((c.check, c.component) for c in causes if c.is_lasting)
                 inherited, inherited_by = lasting.difference(seen), report.boot_id
-            inherited = inherited.intersection(standing)
-            seen = {key: why for key, why in standing.items() if key not in inherited}
+            inherited = inherited.intersection(still_open)
+            seen = {key: why for key, why in still_open.items() if key not in inherited}
         else:  # only a receipt can say that a fault has ended
-            standing = {f.key: f.why for f in self.faults if f.ended_at is None} | seen
+            still_open = {f.key: f.why for f in self.faults if f.ended_at is None} | seen
 
         faults = {
-            f.key: f.with_changes(ended_at=None if f.key in standing else f.ended_at or now)
+            f.key: f.with_changes(ended_at=None if f.key in still_open else f.ended_at or now)
             for f in self.faults
             if f.ended_at is None or now - f.ended_at < FORGET_SECONDS
         }

@@ -16,7 +16,6 @@ from preflight.checks.gpu.vendors import get_vendor
 from preflight.checks.runner import Inspector
 from preflight.machine import Machine, open_machine
 from preflight.machine.missing_readings import need
-from preflight.model.base_record import clip
 from preflight.model.report import JobEvent
 from preflight.model.settings import Settings
 from preflight.policy.drain_state import SchedulerNode
@@ -91,9 +90,9 @@ class JobTracker:
 
     def record_event(self, job: Job, kind: Literal["start", "end", "refused"]) -> None:
         """Queue an event for the next report."""
-        if not re.fullmatch(r"[0-9]{1,20}", job.id):  # the hook was run by hand
+        if not job.id:  # the hook was run by hand
             return
-        texts = {k: _json_safe(getattr(job, k)) for k in ("user", "name", "comment", "gpus")}
+        texts = {k: getattr(job, k) or None for k in ("user", "name", "comment", "gpus")}
         event = JobEvent(job=job.id, event=kind, time=datetime.now(timezone.utc), **texts)
         with self._lock:
             self._events.append(event)
@@ -250,8 +249,3 @@ def _count_devices(run: CheckRun, without: Collection[str] = ()) -> int:
         else:
             count += len(need(run.facts.gpus).kfd.nodes_of(gpu.address)) or 1
     return count
-
-
-def _json_safe(text: str) -> str | None:
-    """Shorten text, and replace the surrogates that stand for bytes that are not UTF-8."""
-    return clip(text.encode(errors="replace").decode()) or None

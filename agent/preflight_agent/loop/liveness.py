@@ -159,7 +159,7 @@ class PendingTests:
         self.wait_for_hook()
 
 
-class Host(Protocol):
+class LivenessHost(Protocol):
     """The parts of `Agent` that the liveness tester uses."""
 
     pending_tests: PendingTests
@@ -173,7 +173,9 @@ class Host(Protocol):
 class LivenessTester:
     """Runs one liveness test at a time, in a thread."""
 
-    def __init__(self, settings: Settings, agent: Host, on_finish: Callable[[], None]) -> None:
+    def __init__(
+        self, settings: Settings, agent: LivenessHost, on_finish: Callable[[], None]
+    ) -> None:
         self._settings, self._agent, self._on_finish = settings, agent, on_finish
         self._thread: threading.Thread | None = None
         self._cancel = threading.Event()

@@ -12,6 +12,7 @@ from preflight.model.errors import PreflightError
 from preflight.model.report import AgentStatus, Report, Status
 from preflight_agent.log_once import RecurringError
 from preflight_agent.reporting.backend import Backend
+from preflight_agent.reporting.central_profile import CentralProfile
 from preflight_agent.reporting.client import TIMEOUT_SECONDS, RejectedError, ResponseError
 from preflight_agent.reporting.spool import Entry, Priority, Spool
 
@@ -105,10 +106,11 @@ class Reporter:
 class Backlog:
     """Spools the reports that did not get through, and resends them without flooding the server."""
 
-    def __init__(self, spool: Spool, backend: Backend, interval: float) -> None:
-        self._spool, self._backend, self._interval = spool, backend, interval
-        self.has_central_profile: Callable[[], bool] = lambda: False
-        self._gap, self._not_before = interval, 0.0
+    def __init__(
+        self, spool: Spool, backend: Backend, interval: float, profile: CentralProfile | None = None
+    ) -> None:
+        self._spool, self._backend, self._profile = spool, backend, profile
+        self._interval, self._gap, self._not_before = interval, interval, 0.0
         self._may_send = threading.Event()  # the node's current state has reached the server
         self._is_server_down = True
         self._last_failures: frozenset[object] = frozenset()
@@ -171,7 +173,7 @@ class Backlog:
         report = self._spool.read(entry)
         start = time.monotonic()
         if report:
-            if entry.is_provisional and self.has_central_profile():
+            if entry.is_provisional and self._profile and self._profile.exists():
                 # The profile may allow what these call a failure. The rest is still true.
                 report = report.with_changes(findings=[])
             try:
