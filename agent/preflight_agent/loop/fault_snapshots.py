@@ -70,7 +70,7 @@ class _Backoff:
 
 
 class FaultSnapshots:
-    """Is told of each report, and does the slow work in another thread."""
+    """Takes and uploads snapshots in another thread, so that no report waits for them."""
 
     def __init__(self, inspector: Inspector, state_dir: Path, client: Client | None = None) -> None:
         self._inspector, self._client, self._folder = inspector, client, state_dir / "snapshots"
@@ -78,7 +78,7 @@ class FaultSnapshots:
         saved = self._file.load()
         self._faults = saved.faults  # only this is changed by several threads, under the lock
         self._snapshots, self._unsent = list(saved.snapshots), list(saved.unsent)
-        self._lock, self._has_news = threading.Lock(), threading.Event()
+        self._lock, self._has_report = threading.Lock(), threading.Event()
         self._taking, self._uploading = _Backoff("take a snapshot"), _Backoff("upload a snapshot")
         self._last_report: Report | None = None
         self._was_answered = False
@@ -88,13 +88,13 @@ class FaultSnapshots:
         with self._lock:
             self._faults = self._faults.after_report(report, receipt, time.time())
             self._last_report, self._was_answered = report, receipt is not None
-        self._has_news.set()
+        self._has_report.set()
 
     def run(self, stop: threading.Event) -> None:
         """Call `catch_up` after each report, until `stop` is set. Run it in its own thread."""
         while not stop.is_set():
-            if self._has_news.wait(STOP_POLL_SECONDS):
-                self._has_news.clear()
+            if self._has_report.wait(STOP_POLL_SECONDS):
+                self._has_report.clear()
                 self.catch_up()
 
     def catch_up(self) -> None:
@@ -154,10 +154,6 @@ class FaultSnapshots:
             self._client.ask(StoredSnapshot, "POST", route, content=body)
         except (RejectedError, FileNotFoundError, ValueError) as error:
             log.error("giving up on uploading %s: %s", path, error)
-        except ResponseError as error:
-            if error.status == 404:
-                raise PreflightError("the server takes no snapshots; upgrade it") from error
-            raise
         del self._unsent[0]
         return True
 

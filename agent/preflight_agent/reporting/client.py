@@ -202,4 +202,5 @@ def _advice_without_detail(response: httpx.Response) -> str:
         return "raise the request size limit of the proxy in front of the server"
     if response.is_redirect and response.headers.get("Location", "").startswith("https:"):
         return "it redirects to an https:// address, so use that as `server`"
-    return f"that is not a Preflight server's answer, so {CHECK_ADDRESS_ADVICE}"
+    older = ", or upgrade an older server" if response.status_code == 404 else ""
+    return f"that is not a Preflight server's answer, so {CHECK_ADDRESS_ADVICE}{older}"

@@ -9,7 +9,6 @@ from preflight.model.base_record import clip
 from preflight.model.errors import PreflightError
 from preflight.model.snapshots import SnapshotList, StoredSnapshot
 from preflight.model.units import format_age
-from preflight_agent.reporting.client import Client, ResponseError
 from preflight_cli import options
 from preflight_cli.client import connect, one_node
 
@@ -30,21 +29,12 @@ def evidence(node: str, file: Path, snapshot: str | None, server: str | None) ->
     """
     with connect(server) as client:
         node = one_node(client, node)
-        stored = _list_snapshots(client, node)
+        stored = client.ask(SnapshotList, "GET", f"nodes/{node}/snapshots")
         chosen = _choose(node, stored, snapshot)
         path, params = f"nodes/{node}/evidence", {"snapshot": str(chosen.id)}
         write_new_file(file, client.request("GET", path, params=params))
     click.echo(f"Saved the evidence of {node} as {file}, with this snapshot:\n{_describe(chosen)}")
     _offer([other for other in stored.snapshots if other is not chosen])
-
-
-def _list_snapshots(client: Client, node: str) -> SnapshotList:
-    try:
-        return client.ask(SnapshotList, "GET", f"nodes/{node}/snapshots")
-    except ResponseError as error:
-        if error.status == 404:
-            raise PreflightError("the server keeps no snapshots; upgrade it") from error
-        raise
 
 
 def _choose(node: str, stored: SnapshotList, wanted: str | None) -> StoredSnapshot:
