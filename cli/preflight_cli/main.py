@@ -24,6 +24,7 @@ from preflight.model.settings import Settings
 from preflight.version import __version__
 from preflight_cli.command_registry import LazyCommands, listings
 from preflight_cli.settings import load_settings
+from preflight_cli.views.progress import log
 
 # The headings of `--help`. A command's module names one in its HELP_SECTION.
 SECTIONS = {
@@ -114,7 +115,7 @@ def preflight() -> None:
         gc.freeze()
         gc.enable()
     for warning in _misspelt_variables():
-        click.echo(f"preflight: {warning}", err=True)
+        log(warning)
 
 
 def main() -> NoReturn:
@@ -155,8 +156,7 @@ def run(arguments: Sequence[str]) -> int:
 
 
 def _print_error(cause: str, code: int = 2) -> int:
-    with suppress(OSError):
-        click.echo(f"preflight: {' '.join(cause.splitlines())}", err=True)
+    log(" ".join(cause.splitlines()))
     return code
 
 

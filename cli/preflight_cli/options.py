@@ -61,7 +61,7 @@ server = click.option(
 )
 port = click.option(
     "--port",
-    type=int,
+    type=click.IntRange(0, 65535),
     metavar="N",
     help="The port to listen on; 0 picks a free one.  [default: 8420]",
 )

@@ -16,6 +16,7 @@ from preflight_cli import options
 from preflight_cli.client import ask, connect, match_names, question_from
 from preflight_cli.views.answers import describe_evidence, show_alerts, show_decisions
 from preflight_cli.views.console import print_answer, say, say_table
+from preflight_cli.views.progress import log
 
 HELP_SECTION = "ask", 30
 LONGEST_LIST = 200  # characters; --json has all of it
@@ -47,11 +48,10 @@ def admit(nodes: str, no_replace: bool, server: str | None, as_json: bool, **fie
     question = question_from(AdmissionQuestion, nodes=nodes, replace=not no_replace, **fields)
     with connect(server) as client:
         matched = match_names(client, nodes)
-        names = matched.names
         for typed, guess in matched.unknown.items():
             if guess:
-                click.echo(f"preflight: {typed} matches no node; did you mean {guess}?", err=True)
-        admission = ask(client, Admission, "admission", question.with_changes(nodes=names))
+                log(f"{typed} matches no node; did you mean {guess}?")
+        admission = ask(client, Admission, "admission", question.with_changes(nodes=matched.names))
     print_answer(admission, as_json, _show_admission)
     return int(not admission.admit)
 

@@ -12,7 +12,7 @@ from preflight_cli import options
 from preflight_cli.burn_in.run import Outcome, run_burn_in
 from preflight_cli.settings import load_settings
 from preflight_cli.views.acceptance import show_headline, show_remarks
-from preflight_cli.views.console import badge, print_answer, say, table
+from preflight_cli.views.console import badge, first_few, print_answer, say, table
 from preflight_cli.views.fabric import show_findings
 from preflight_cli.views.progress import log
 
@@ -59,9 +59,7 @@ def _show_burn_in(outcome: Outcome) -> None:
         show_findings(outcome.fabric)
     groups = defaultdict(list)
     for node in outcome.nodes:
-        lines = list(dict.fromkeys([*node.problems, *node.reasons]))
-        if len(lines) > MAX_REASON_LINES:
-            lines[MAX_REASON_LINES:] = [f"and {len(lines) - MAX_REASON_LINES} more"]
+        lines = first_few(list(dict.fromkeys([*node.problems, *node.reasons])), MAX_REASON_LINES)
         why = "".join(f"{line}\n" for line in lines)
         groups[node.result, node.state, node.drained, why, node.next].append(node.name)
     rows = table("RESULT", "NODES", "SERVER", "SLURM", "REASONS AND NEXT STEP")

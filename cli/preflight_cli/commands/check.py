@@ -14,6 +14,7 @@ from preflight.machine import open_machine
 from preflight.model.report import AREAS, Report, Status
 from preflight_cli import options
 from preflight_cli.settings import load_settings
+from preflight_cli.views.progress import log
 
 HELP_SECTION = "local", 10
 
@@ -77,7 +78,7 @@ def print_report(
     if report.verdict is Status.FAIL or (strict and report.verdict.is_problem):
         return 1
     if cause := why_nothing_was_measured(report):
-        click.echo(f"preflight: nothing was measured: {cause}", err=True)
+        log(f"nothing was measured: {cause}")
         return 2
     return 0
 

@@ -17,7 +17,5 @@ def demo(port: int | None) -> None:
 
     It needs no GPU, listens on 127.0.0.1, prints commands to try, and keeps nothing.
     """
-    if port is not None and not 0 <= port <= 65535:
-        raise click.BadParameter("it must be from 0 to 65535", param_hint="--port")
     with suppress(KeyboardInterrupt):
         run_demo(port)

@@ -24,7 +24,15 @@ from preflight.model.units import format_count, format_number, format_size
 from preflight_cli import options
 from preflight_cli.client import connect
 from preflight_cli.settings import load_settings
-from preflight_cli.views.console import STYLES, print_answer, say, say_table, table
+from preflight_cli.views.console import (
+    STYLES,
+    badge,
+    first_few,
+    print_answer,
+    say,
+    say_table,
+    table,
+)
 
 HELP_SECTION = "local", 70
 
@@ -38,7 +46,6 @@ SHOWN_FILES = 5
 SHOWN_METRICS = 3
 SHOWN_PAIRS = 3
 SHOWN_SUSPECTS = 10
-_COLOURS = {"ok": "pass", "failed": "fail", "incomplete": "unknown", "skipped": "skip"}
 
 
 @click.command("import")
@@ -126,14 +133,14 @@ def _show_imported(imported: Imported, is_sending: bool) -> None:
     rows = table("STATUS", "NODES", "TEST", "BEST", "FILE")
     for run in imported.runs:
         nodes = run.node or hostlist.fold(run.hosts)
-        tests = ", ".join(_truncate(run.metrics, SHOWN_METRICS)) or run.tool
+        tests = ", ".join(first_few(run.metrics, SHOWN_METRICS)) or run.tool
         notes = [run.cause] if run.status != "ok" else []
         if run.simulated:
             notes.append("simulated")
         if run.not_sent_because:
             notes.append(f"not sent: {run.not_sent_because}")
         about = "\n  ".join([run.file, *filter(None, notes)])
-        rows.add_row(_status(run.status), nodes, tests, _best_result(run), about)
+        rows.add_row(badge(run.status), nodes, tests, _best_result(run), about)
     say("")
     say(rows)
     _show_left_out("Skipped", imported.skipped)
@@ -198,24 +205,20 @@ def _show_suspects(suspects: Sequence[Straggler]) -> None:
     if suspects:
         say("\nThese nodes may be slow, but the evidence is inconclusive. Test them in more pairs:")
         lines = [f"{s.node}: {s.slowdown}, {s.evidence}" for s in suspects]
-        say("\n".join(f"  {line}" for line in _truncate(lines, SHOWN_SUSPECTS)))
+        say("\n".join(f"  {line}" for line in first_few(lines, SHOWN_SUSPECTS)))
 
 
-def _show_unexplained_pairs(strays: Sequence[UnexplainedPair]) -> None:
+def _show_unexplained_pairs(unexplained: Sequence[UnexplainedPair]) -> None:
     by_test = defaultdict(list)
-    for stray in strays:
-        by_test[stray.test].append(stray)
+    for pair in unexplained:
+        by_test[pair.test].append(pair)
     if by_test:
         say("\nPairs that were slow or failed, with no node shown to be at fault:")
     for test, pairs in by_test.items():
         tally = Counter(pair.outcome for pair in pairs)
-        worst = [_describe_pair(pair) for pair in pairs]
+        worst = [f"{' with '.join(pair.nodes)} ({pair.message})" for pair in pairs]
         counts = ", ".join(f"{count} {outcome}" for outcome, count in tally.items())
-        say(f"  {test}: {counts}: {', '.join(_truncate(worst, SHOWN_PAIRS))}")
-
-
-def _describe_pair(pair: UnexplainedPair) -> str:
-    return f"{' with '.join(pair.nodes)} ({pair.message})"
+        say(f"  {test}: {counts}: {', '.join(first_few(worst, SHOWN_PAIRS))}")
 
 
 def _comparison_row(comparison: Comparison) -> tuple[str, ...]:
@@ -241,19 +244,9 @@ def _show_left_out(heading: str, left_out: Sequence[LeftOut]) -> None:
     say(f"\n{heading}: {len(left_out)}")
     for (status, reason), files in sorted(groups.items()):
         is_valid, names = status in ("ok", "skipped"), list(dict.fromkeys(files))
-        say(Text.assemble("  ", *(() if is_valid else (_status(status), ": ")), reason))
-        shown = _truncate(names, SHOWN_FILES) if is_valid else names
+        say(Text.assemble("  ", *(() if is_valid else (badge(status), ": ")), reason))
+        shown = first_few(names, SHOWN_FILES) if is_valid else names
         say("\n".join(f"    {name}" for name in shown))
-
-
-def _truncate(names: Sequence[str], count: int) -> list[str]:
-    """Return the first few names, and a count of the rest."""
-    more = len(names[count:])
-    return [*names[:count], f"and {more} more (see --json)"] if more else list(names)
-
-
-def _status(status: str) -> Text:
-    return Text(status, STYLES[_COLOURS[status]])
 
 
 def _best_result(run: ImportedRun) -> str:

@@ -37,7 +37,7 @@ TIMEOUT_SECONDS = 120
 SHOWN_SUSPECTS = 20
 
 
-class Moment(click.ParamType):  # type: ignore[type-arg]  # generic only in newer releases
+class PointInTime(click.ParamType):  # type: ignore[type-arg]  # generic only in newer releases
     """A point in time: a length of time before now, or a date and time as Slurm prints them."""
 
     name = "when"
@@ -50,9 +50,8 @@ class Moment(click.ParamType):  # type: ignore[type-arg]  # generic only in newe
             seconds = options.SPAN.convert(value, param, ctx)
             return datetime.now(timezone.utc) - timedelta(seconds=seconds)
         try:
-            return datetime.fromisoformat(re.sub("( UTC|Z)$", "+00:00", value)).astimezone(
-                timezone.utc
-            )
+            time = datetime.fromisoformat(re.sub("( UTC|Z)$", "+00:00", value))
+            return time.astimezone(timezone.utc)
         except (ValueError, OverflowError):
             self.fail(f"'{value}' is not a time; write it like 4h or 2026-01-05T10:00", param, ctx)
 
@@ -62,10 +61,10 @@ class Moment(click.ParamType):  # type: ignore[type-arg]  # generic only in newe
 @click.option("--nodes", metavar="LIST", help="The job's nodes, if the prolog did not report them.")
 @click.option(
     "--start",
-    type=Moment(),
+    type=PointInTime(),
     help="When the job began, like 4h (ago) or 2026-01-05T10:00 (local time).",
 )
-@click.option("--end", type=Moment(), help="Ignore reports after this time.")
+@click.option("--end", type=PointInTime(), help="Ignore reports after this time.")
 @click.option(
     "--run",
     type=click.IntRange(min=1),

@@ -1,8 +1,9 @@
 """Operator commands on nodes: block, release, rebaseline, retest, retire and silence."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from datetime import datetime, timedelta, timezone
+from functools import partial
 from typing import Any
 
 import click
@@ -15,7 +16,8 @@ from preflight_cli import options
 from preflight_cli.client import connect, match_names
 from preflight_cli.options import whoami
 from preflight_cli.views.answers import show_decisions
-from preflight_cli.views.console import say
+from preflight_cli.views.console import print_answer, say
+from preflight_cli.views.progress import log
 
 HELP_SECTION = "manage", 30
 
@@ -34,12 +36,12 @@ def _on_nodes(function: Callable[..., None]) -> Callable[..., None]:
 @click.command()
 @_on_nodes
 @reason
-def block(reason: str, **target: Any) -> None:
+def block(**flags: Any) -> None:
     """Keep jobs off nodes until they are released.
 
     LIST is a host list, such as 'n[001-064]'. A node's earlier blocks stay.
     """
-    _act("POST", "block", {"json": {"by": whoami(), "reason": reason}}, **target)
+    _post("block", **flags)
 
 
 @click.command()
@@ -48,49 +50,47 @@ def block(reason: str, **target: Any) -> None:
 @click.option(
     "--force", is_flag=True, help="Clear their faults without a test, and return them now."
 )
-def release(reason: str, force: bool, **target: Any) -> None:
+def release(**flags: Any) -> None:
     """Lift blocks, and return nodes once their failed tests pass.
 
     LIST is a host list, such as 'n[001-064]'. A node stays blocked until its test passes, so
     you can release it before the repair. Baselines are kept.
     """
-    _act("POST", "release", {"json": {"by": whoami(), "reason": reason, "force": force}}, **target)
+    _post("release", **flags)
 
 
 @click.command()
 @_on_nodes
 @reason
 @click.option("--force", is_flag=True, help="Also accept that GPUs or NICs are missing.")
-def rebaseline(reason: str, force: bool, **target: Any) -> None:
+def rebaseline(**flags: Any) -> None:
     """Accept nodes' present speeds as normal for their parts.
 
     LIST is a host list, such as 'n[001-064]'. A part that is slower than its peers or a
     published floor stays blocked.
     """
-    _act(
-        "POST", "rebaseline", {"json": {"by": whoami(), "reason": reason, "force": force}}, **target
-    )
+    _post("rebaseline", **flags)
 
 
 @click.command()
 @_on_nodes
-def retest(**target: Any) -> None:
+def retest(**flags: Any) -> None:
     """Benchmark nodes when they are next idle.
 
     LIST is a host list, such as 'n[001-064]'.
     """
-    _act("POST", "retest", {"json": {"by": whoami(), "reason": ""}}, **target)
+    _post("retest", reason="", **flags)
 
 
 @click.command()
 @_on_nodes
 @reason
-def retire(reason: str, **target: Any) -> None:
+def retire(**flags: Any) -> None:
     """Block nodes that are gone for good, and stop listing them.
 
     LIST is a host list, such as 'n[001-064]'.
     """
-    _act("POST", "retire", {"json": {"by": whoami(), "reason": reason}}, **target)
+    _post("retire", **flags)
 
 
 @click.command()
@@ -124,14 +124,19 @@ def silence(
     if sum(map(bool, (span, until, lift))) != 1:
         raise PreflightError("a silence needs an end: give one of --for, --until and --lift")
     if lift:
-        return _act("DELETE", "silence", {"params": {"check": check} if check else {}}, **target)
+        return _act("DELETE", "silence", params={"check": check} if check else {}, **target)
     end = until.astimezone() if until else datetime.now(timezone.utc) + timedelta(seconds=span or 0)
     request = {"owner": owner or whoami(), "until": end.isoformat(), "check": check or "*"}
-    return _act("POST", "silence", {"json": request | {"reason": reason}}, **target)
+    return _act("POST", "silence", json=request | {"reason": reason}, **target)
+
+
+def _post(action: str, nodes: str, server: str | None, as_json: bool, **fields: object) -> None:
+    """Post an action whose request holds the operator's name and the command's other flags."""
+    _act("POST", action, nodes, server, as_json, json={"by": whoami(), **fields})
 
 
 def _act(
-    method: str, action: str, request: dict[str, Any], nodes: str, server: str | None, as_json: bool
+    method: str, action: str, nodes: str, server: str | None, as_json: bool, **request: Any
 ) -> None:
     """Apply an action to each node of the list. A name that matches no node stops no other."""
     done = []
@@ -143,31 +148,27 @@ def _act(
                 limit = f"the limit is {MAX_NODES:,}"
                 raise PreflightError(f"the list names {len(names):,} nodes; {limit}")
             for name in names:
+                path = f"nodes/{name}/{action}"
                 try:
-                    done.append(
-                        client.ask(ActionResult, method, f"nodes/{name}/{action}", **request)
-                    )
+                    done.append(client.ask(ActionResult, method, path, **request))
                 except NotFoundError:
                     unknown.append(name)
     finally:  # so that what was done is known, even if the server goes away halfway
-        if done and as_json:
-            click.echo(OperationResult(nodes=done).model_dump_json(indent=2))
-        elif done:
-            _show_outcome(action, done)
+        if done:
+            print_answer(OperationResult(nodes=done), as_json, partial(_show_outcome, action))
     if new := hostlist.fold(node.name for node in done if node.name in matched.unknown):
-        note = "matches no node, and has never reported; it is blocked in case it ever reports"
-        click.echo(f"preflight: {new} {note}", err=True)
+        log(f"{new} matches no node, and has never reported; it is blocked in case it ever reports")
     if unknown:
         suggestion = hostlist.fold(filter(None, map(matched.unknown.get, unknown)))
         hint = f"did you mean {suggestion}?" if suggestion else "see `preflight status`"
         raise PreflightError(f"{hostlist.fold(unknown)} matches no node; {hint}")
 
 
-def _show_outcome(action: str, nodes: Sequence[ActionResult]) -> None:
+def _show_outcome(action: str, result: OperationResult) -> None:
     nodes_by_outcome = defaultdict(list)
-    for node in nodes:
+    for node in result.nodes:
         nodes_by_outcome[node.outcome].append(node.name)
     for outcome, names in nodes_by_outcome.items():
         say(f"{hostlist.fold(names)}: {outcome}.")
     # After a release, the usual advice to run `release` would look as if it had failed.
-    show_decisions({node.name: node for node in nodes}, with_advice=action != "release")
+    show_decisions({node.name: node for node in result.nodes}, with_advice=action != "release")

@@ -11,6 +11,7 @@ from preflight_agent import kill_switch
 from preflight_agent.hooks.client import ask_agent
 from preflight_cli import options
 from preflight_cli.settings import load_settings
+from preflight_cli.views.progress import log
 
 HELP_SECTION = "node", 40
 
@@ -57,7 +58,7 @@ def off(reason: str) -> None:
     try:
         state_dir: Path | None = load_settings().state_dir
     except PreflightError as error:  # the switch must work when nothing else does
-        click.echo(f"preflight: {error}", err=True)
+        log(str(error))
         state_dir = None
     path = kill_switch.switch_off(state_dir, reason)
     click.echo(

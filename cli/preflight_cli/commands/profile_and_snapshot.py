@@ -10,6 +10,7 @@ from preflight.checks.snapshot import save_snapshot
 from preflight.model.report import Status
 from preflight_cli import options
 from preflight_cli.commands.check import inspector_for
+from preflight_cli.views.progress import log
 
 HELP_SECTION = "local", 30
 
@@ -31,7 +32,7 @@ def learn(root: Path | None, group: str | None) -> None:
     faults = {f.check for f in report.findings if f.status in (Status.FAIL, Status.WARN)}
     if checks := ", ".join(sorted(faults)):
         warning = f"this node has problems ({checks}), which the profile may record as normal"
-        click.echo(f"preflight: {warning}; see `preflight check`", err=True)
+        log(f"{warning}; see `preflight check`")
 
 
 @click.command()

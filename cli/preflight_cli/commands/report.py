@@ -2,7 +2,6 @@
 
 import os
 import tempfile
-from collections.abc import Iterable
 from datetime import datetime, timezone
 from pathlib import Path
 
@@ -48,7 +47,8 @@ def report(
     stem = _stem(output)
     writers = {Path(f"{stem}.html"): render_html, Path(f"{stem}.csv"): render_csv}
     writers = {} if as_json and output is None else writers
-    check_writable(writers, force)
+    for path in writers:
+        _check_writable(path, force)
     with connect(server) as client:
         answer = ask(client, Acceptance, "acceptance", question, timeout=TIMEOUT_SECONDS)
     done = []
@@ -68,15 +68,14 @@ def _stem(output: Path | None) -> Path:
     return output.with_suffix("") if output.suffix.lower() in (".html", ".csv") else output
 
 
-def check_writable(paths: Iterable[Path], may_replace: bool) -> None:
-    """Raise an error unless each path can be written as a plain file."""
-    for path in paths:
-        if not os.path.isdir(path.parent):
-            raise PreflightError(f"cannot write {path}: there is no folder {path.parent}; make it")
-        if os.path.islink(path) or (os.path.exists(path) and not os.path.isfile(path)):
-            raise PreflightError(f"{path} is not a plain file; name a new one")
-        if os.path.exists(path) and not may_replace:
-            raise PreflightError(f"{path} exists; name a new file, or pass --force to replace it")
+def _check_writable(path: Path, may_replace: bool) -> None:
+    """Raise an error unless the path can be written as a plain file."""
+    if not os.path.isdir(path.parent):
+        raise PreflightError(f"cannot write {path}: there is no folder {path.parent}; make it")
+    if os.path.islink(path) or (os.path.exists(path) and not os.path.isfile(path)):
+        raise PreflightError(f"{path} is not a plain file; name a new one")
+    if os.path.exists(path) and not may_replace:
+        raise PreflightError(f"{path} exists; name a new file, or pass --force to replace it")
 
 
 def write_atomically(path: Path, content: bytes, may_replace: bool) -> None:
@@ -88,13 +87,7 @@ def write_atomically(path: Path, content: bytes, may_replace: bool) -> None:
                 file.write(content)
                 file.flush()
                 os.fsync(file.fileno())
-            if may_replace:
-                draft.replace(path)
-                return
-            try:
-                os.link(draft, path)  # which, unlike a rename, fails if the name has been taken
-            except OSError:  # or if the file system has no links
-                check_writable([path], may_replace)
-                draft.replace(path)
+            _check_writable(path, may_replace)  # again, since the server may have taken minutes
+            draft.replace(path)
     except OSError as error:
         raise PreflightError(f"cannot write {path}: {error.strerror}") from error

@@ -34,6 +34,7 @@ from preflight_server.store.reports import PreparedReport
 from preflight_server.store.tables import uptime
 from preflight_server.tasks.cohort_analysis import analyse_cohorts
 
+SEED = 1
 NODES, NODES_PER_LEAF = node_names(64), 16
 RAILS = [f"ionic_{slot}" for slot in SLOTS]
 SWITCHES = leaf_switches(NODES, NODES_PER_LEAF)
@@ -47,14 +48,14 @@ class Cluster:
     Only reports, fabric runs and a snapshot go in, through the server's own ingest.
     """
 
-    def __init__(self, database: Database, folder: Path, began: float, seed: int) -> None:
-        self._began, self.seed = began, seed
+    def __init__(self, database: Database, folder: Path, began: float) -> None:
+        self._began = began
         self._past: float | None = began
         self.fleet = Fleet(database, Settings(state_dir=folder, **SETTINGS), self.clock)
         self._on_disk = make_node(folder / "model")
         model = NodeInMemory.read(self._on_disk)
         self._written = model.files  # what `_on_disk` holds
-        self.nodes = {name: RunningNode(name, model, self.clock, seed) for name in NODES}
+        self.nodes = {name: RunningNode(name, model, self.clock, SEED) for name in NODES}
         self.rail_losses: dict[str | tuple[str, str], float] = {}
         self._fabric_runs = 0
         self.scheduler = SimulatedScheduler(self.nodes, SWITCHES)
@@ -92,7 +93,7 @@ class Cluster:
         idle = [node for node in self._reporting_nodes(NODES) if not node.is_busy]
         names = [node.name for node in idle if all(card.status == "UP" for card in node.cards)]
         switches = {name: SWITCHES[name] for name in names}
-        seed = self.seed + self._fabric_runs
+        seed = SEED + self._fabric_runs
         fabric = SimulatedFabric(names, RAILS, switches, self.rail_losses, seed=seed)
         baseline = fabric.final_allreduce(len(names) - len(self.rail_losses), BUS_BANDWIDTH / 1e9)
         update = {"id": uuid4(), "time": to_datetime(self.clock()), "baseline": baseline}

@@ -20,7 +20,6 @@ from preflight_server.store import node_status, nodes
 from preflight_server.store.cohorts import results
 from preflight_server.store.database import open_database
 
-SEED = 1
 INTERVAL_SECONDS = 10  # shorter than a real agent's, so that an operator's action shows soon
 STOP_SECONDS = 30
 COMMANDS_TO_TRY = (
@@ -127,7 +126,7 @@ def start_demo(listener: socket.socket | None = None) -> Iterator[Demo]:
         open_database(f"sqlite:///{folder}/demo.db") as database,
     ):
         present = time.time()
-        cluster = Cluster(database, Path(folder), present - LENGTH, SEED)
+        cluster = Cluster(database, Path(folder), present - LENGTH)
         with working("Simulating two weeks"):
             Scenario(cluster, present).play()
         with serving_locally(cluster.fleet, listener, cluster.scheduler) as (address, token):

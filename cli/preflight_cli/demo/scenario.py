@@ -14,7 +14,7 @@ from preflight.model.units import to_datetime
 from preflight.simulate import mishaps
 from preflight.simulate.node import gpu_address
 from preflight.simulate.running_node import RunningNode
-from preflight_cli.demo.cluster import NODES, Cluster
+from preflight_cli.demo.cluster import NODES, SEED, Cluster
 from preflight_server.ingest.operator_actions import OperatorActions
 from preflight_server.ingest.status_updates import update_status
 
@@ -169,7 +169,7 @@ class Scenario:
         self._at(ROUNDS[0] - 3 * MINUTE, cluster.test_fabric)
 
     def _jobs(self) -> None:
-        present, rng = self._present, random.Random(self._cluster.seed)
+        present, rng = self._present, random.Random(SEED)
         outages = [(OFFENDER, (present - ago, present - ago + span)) for ago, span in OUTAGES]
         jobs = [
             job
@@ -190,8 +190,7 @@ class Scenario:
     def _upgrade(self) -> None:
         for name in UPGRADED:
             mishaps.install_rocm(self._cluster.nodes[name], *OLD_ROCM)
-
-        for name in UPGRADED:  # the round that follows reports it
+            # The round that follows reports it.
             self._at(UPGRADED_AT, _install_and_reboot, self._cluster.nodes[name], *NEW_ROCM)
 
     def _rolling_upgrade(self) -> None:

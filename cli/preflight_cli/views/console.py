@@ -13,14 +13,11 @@ from rich.table import Table
 from rich.text import Text
 
 STYLES = {
-    "fail": "bold red",
-    "blocked": "bold red",
-    "warn": "yellow",
-    "degraded": "yellow",
-    "unknown": "magenta",
-    "pass": "green",
-    "healthy": "green",
-    "skip": "dim",
+    **dict.fromkeys(("fail", "failed", "blocked"), "bold red"),
+    **dict.fromkeys(("warn", "degraded"), "yellow"),
+    **dict.fromkeys(("unknown", "incomplete"), "magenta"),
+    **dict.fromkeys(("pass", "ok", "healthy"), "green"),
+    **dict.fromkeys(("skip", "skipped"), "dim"),
 }
 PIPED_WIDTH = 1000  # a line that is not wrapped can be grepped
 NARROW = 60  # below this, columns would break names into pieces
@@ -46,6 +43,12 @@ def say(content: RenderableType) -> None:
 def badge(word: str) -> Text:
     """Return a status or a state, in its colour."""
     return Text(word, STYLES[word])
+
+
+def first_few(items: Sequence[str], count: int) -> list[str]:
+    """Return the first few items, and then a count of the rest."""
+    more = len(items[count:])
+    return [*items[:count], f"and {more} more (see --json)"] if more else list(items)
 
 
 def table(*headings: str, rows: Iterable[Sequence[RenderableType | None]] = ()) -> Table:

@@ -1,4 +1,4 @@
-"""Prints a long command's progress. It loads no tables, since a spare task must exit at once."""
+"""Prints progress, warnings and errors. It does not import rich, which is slow to load."""
 
 from contextlib import suppress
 
