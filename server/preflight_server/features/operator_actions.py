@@ -10,7 +10,6 @@ from preflight.model.api import ActionResult, NodeDetail
 from preflight.model.base_record import Label, Record
 from preflight.model.operator_overrides import Block, Silence
 from preflight.model.units import to_datetime
-from preflight.policy.action_outcomes import Outcome
 from preflight.policy.enforcement import METRICS, validate_check_pattern
 from preflight_server.features.nodes import (
     NODE_DETAIL,
@@ -21,7 +20,7 @@ from preflight_server.features.nodes import (
 )
 from preflight_server.http.auth import BearerDep, FleetDep, operators_only
 from preflight_server.http.routing import API_PREFIX, FeatureRouter, NodeNameParam, Tag
-from preflight_server.ingest.operator_actions import OperatorActions, OverrideLimitError
+from preflight_server.ingest.operator_actions import OperatorActions, Outcome
 from preflight_server.ingest.server_context import Fleet
 from preflight_server.store import nodes
 
@@ -134,10 +133,7 @@ def silence_node(operator: OnKnownNode, request: SilenceRequest) -> ActionResult
     if not 0 < seconds <= MAX_SILENCE_DAYS * 86400:
         raise HTTPException(422, f"until: must be within the next {MAX_SILENCE_DAYS} days")
     silence = Silence(**dict(request) | {"until": to_datetime(request.until.timestamp())})
-    try:
-        return _result(operator, operator.named(request.owner).silence(silence))
-    except OverrideLimitError as error:
-        raise HTTPException(422, str(error)) from error
+    return _result(operator, operator.named(request.owner).silence(silence))
 
 
 @router.delete("/silence")
@@ -167,10 +163,7 @@ def end_maintenance(operator: OnAnyNode) -> NodeDetail:
 
 def _block(operator: OperatorActions, remark: Remark, is_retirement: bool) -> ActionResult:
     block = Block(by=remark.by or "an operator", reason=remark.reason, is_retirement=is_retirement)
-    try:
-        return _result(operator, operator.named(remark.by).block(block))
-    except OverrideLimitError as error:
-        raise HTTPException(422, str(error)) from error
+    return _result(operator, operator.named(remark.by).block(block))
 
 
 def validate_cause(operator: OperatorActions, pattern: str) -> None:
