@@ -7,7 +7,6 @@ import contextlib
 import itertools
 import json
 import math
-import signal
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
@@ -17,7 +16,7 @@ from threading import Event, Thread
 from typing import Any
 
 from preflight.bench import worker
-from preflight.bench.process import POLL_SECONDS, EndReason, run_process
+from preflight.bench.process import POLL_SECONDS, EndReason, describe_exit, run_process
 from preflight.bench.worker.boot import python_arguments
 from preflight.bench.worker.pipes import MAX_LINE_BYTES, MESSAGE_PREFIX, InputBuffer
 from preflight.model.base_record import clip
@@ -25,6 +24,7 @@ from preflight.model.errors import PreflightError
 
 START_SECONDS = 180  # torch may load from a slow file system
 TIMED_OUT = "the worker timed out"
+ENDED_EARLY = "the worker ended early"
 INSTALL_TORCH = "install PyTorch, or set bench_python to a Python that has it"
 
 # Besides what a child sends itself, there are four kinds of message: `printed` for any other line
@@ -37,10 +37,10 @@ Inbox = SimpleQueue[tuple[int, Message]]  # each message with the index of its c
 class WorkerError(PreflightError):
     """The worker did not start, ended early, timed out or was cancelled."""
 
-    def __init__(self, message: str, how: EndReason, detail: str = "", waited: float = 0) -> None:
-        super().__init__(message)
+    def __init__(self, cause: str, how: EndReason, advice: str = "", waited: float = 0) -> None:
+        super().__init__(f"{cause}; {advice}" if advice else cause)
+        self.cause = cause
         self.how: EndReason = how
-        self.detail = detail  # the cause alone, without advice
         self.waited = waited  # seconds of silence, if that and not the deadline ended it
 
 
@@ -110,7 +110,7 @@ class ForkServer:
         self._started: Inbox = SimpleQueue()
         self._failure: WorkerError | None = None
         self._last_line = ""
-        self.no_torch: Message | None = None  # has "python" and "error", if the import failed
+        self.no_torch = ""  # why the import failed, if it did
 
     def __enter__(self) -> "ForkServer":
         self._thread.start()
@@ -167,7 +167,7 @@ class ForkServer:
             index, message = self._receive(inbox, deadline, max_silence, last_message_at, TIMED_OUT)
             if message["kind"] == "lost":
                 self.raise_if_ended()
-                raise WorkerError(message["reason"], "exited", message["reason"])
+                raise WorkerError(message["reason"], "exited")
             if message["kind"] != "printed":
                 last_message_at = time.monotonic()
             if message["kind"] == "exited":
@@ -182,7 +182,7 @@ class ForkServer:
             if message["kind"] in ("error", "exited"):
                 break
         cause = message.get("text") or describe_exit(message["code"])
-        raise WorkerError(f"torch cannot list the GPUs ({cause})", "exited", cause)
+        raise WorkerError(f"torch cannot list the GPUs ({cause})", "exited")
 
     def _receive(
         self, inbox: Inbox, deadline: float, max_silence: float, since: float, too_slow: str
@@ -218,16 +218,15 @@ class ForkServer:
             max_line_bytes=2 * MAX_LINE_BYTES,
         )
         if ending.error:
-            reason = f"the worker did not start ({ending.error}); correct bench_python"
-        elif no_torch := self.no_torch:
-            error = clip(no_torch["error"])
-            reason = f"{no_torch['python']} cannot import torch ({error}); {INSTALL_TORCH}"
+            cause, advice = f"the worker did not start ({ending.error})", "correct bench_python"
+        elif self.no_torch:
+            cause, advice = self.no_torch, INSTALL_TORCH
         else:
-            cause = clip(self._last_line) or f"exit code {ending.exit_code}"
-            reason = f"the worker ended early ({cause}); check the kernel log"
-        self._failure = WorkerError(reason, ending.how, ending.error or self._last_line)
+            detail = clip(self._last_line) or f"exit code {ending.exit_code}"
+            cause, advice = f"{ENDED_EARLY} ({detail})", "check the kernel log"
+        self._failure = WorkerError(cause, ending.how, advice)
         for listener in list(self._listeners.values()):
-            listener({"kind": "lost", "reason": reason})
+            listener({"kind": "lost", "reason": str(self._failure)})
 
     def _dispatch_line(self, line: str) -> None:
         match message := _parse_line(line.strip()):
@@ -238,17 +237,10 @@ class ForkServer:
             case {"kind": "started"}:
                 self._last_line = ""
                 self._started.put((0, message))
-            case {"kind": "no_torch"}:
-                self.no_torch = message
+            case {"kind": "no_torch", "python": python, "error": error}:
+                self.no_torch = f"{python} cannot import torch ({clip(error)})"
             case _:
                 self._last_line = line.strip() or self._last_line
-
-
-def describe_exit(code: int) -> str:
-    """Return an exit code in words. A negative one is the signal that ended the process."""
-    with contextlib.suppress(ValueError):
-        return signal.Signals(-code).name
-    return f"exit code {code}"
 
 
 def _parse_line(line: str) -> Message:

@@ -5,10 +5,10 @@ import time
 from collections.abc import Iterator, Sequence
 from threading import Event
 
-from preflight.bench.fork_client import ForkServer, Message, WorkerError, describe_exit
+from preflight.bench.fork_client import ForkServer, Message, WorkerError
 from preflight.bench.outcome import REBOOT_AND_RETEST, RUN_DIAGNOSTICS, failed, passed, skipped
 from preflight.bench.plan import torch_indices
-from preflight.bench.process import TORCH_ENVIRONMENT
+from preflight.bench.process import TORCH_ENVIRONMENT, describe_exit
 from preflight.checks.facts import Facts
 from preflight.model.report import Finding
 

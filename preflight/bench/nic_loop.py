@@ -52,11 +52,11 @@ def measure_nic_loop(bench: BenchRun, step: Step, node: Node) -> Outcome:
     def read_log(line: str) -> None:
         log.read(line)
         if log.is_tcp or _UNREACHABLE.search(log.warning):
-            raise WorkerError("there is nothing to wait for", "exited")
+            raise WorkerError("the worker was stopped after a network error", "exited")
 
     environment = ENVIRONMENT | rdma_variables(ports, node.profile)
-    bench = replace(bench, environment=environment, max_silence=MAX_SILENCE_SECONDS)
-    (outcome,) = measure_with_torch(replace(bench, on_line=read_log), [step])
+    run = replace(bench, environment=environment, max_silence=MAX_SILENCE_SECONDS, on_line=read_log)
+    (outcome,) = measure_with_torch(run, [step])
     return _confirm_transport(outcome, log, len(ports))
 
 

@@ -148,8 +148,7 @@ class ToolRun:
         code = self.ending.exit_code or 0
         if self.log and self.log.status == "ok" and code == 0:
             return ""
-        status = f"signal {-code}" if code < 0 else f"exit code {code}"
-        failure = f"ended with {status} and no valid result"
+        failure = f"ended with {describe_exit(code)} and no valid result"
         lines = [line.strip() for line in self.output.split("\n") if line.strip("#- \t")]
         return f"{failure}: {lines[-1]}" if lines else failure
 
@@ -161,6 +160,13 @@ def run_tool(
     lines: deque[str] = deque(maxlen=KEPT_LINES)
     ending = run_process(argv, lines.append, timeout, cancel, environment)
     return ToolRun(ending, "\n".join(lines))
+
+
+def describe_exit(code: int) -> str:
+    """Return an exit code in words. A negative one is the signal that ended the process."""
+    with contextlib.suppress(ValueError):
+        return signal.Signals(-code).name
+    return f"exit code {code}"
 
 
 def _read(pipe: IO[bytes], seconds: float) -> bytes | None:

@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass, field
 from threading import Event
 from typing import Any
 
-from preflight.bench.fork_client import ForkServer, WorkerError, describe_exit
+from preflight.bench.fork_client import ENDED_EARLY, ForkServer, WorkerError
 from preflight.bench.memory_results import evaluate_memory
 from preflight.bench.outcome import (
     REBOOT_AND_RETEST,
@@ -20,7 +20,7 @@ from preflight.bench.outcome import (
     unknown,
 )
 from preflight.bench.plan import Plan, Step, rank_parts, torch_indices
-from preflight.bench.process import TORCH_ENVIRONMENT
+from preflight.bench.process import TORCH_ENVIRONMENT, describe_exit
 from preflight.bench.torch_results import (
     WorkerRun,
     evaluate_checksums,
@@ -33,7 +33,6 @@ from preflight.model.remedy import Remedy
 
 MAX_SILENCE_SECONDS = 90  # from all ranks at once, before they count as hung
 RERUN_REMEDY = Remedy("inspect", "Run `preflight bench` by hand, and check the kernel log.")
-ENDED_EARLY = "the worker ended early"
 # The kernel's OOM killer sends SIGKILL. We send it too, but never report that as a crash.
 OUT_OF_MEMORY = re.compile(
     r"out of memory|(?:can't|cannot) allocate memory|MemoryError|SIGKILL", re.I
@@ -203,16 +202,15 @@ def _unseen_gpus(plan: Plan, version: str, visible: list[str | None], found: int
 
 def _describe_error(plan: Plan, error: WorkerError, server: ForkServer, timeout: float) -> Failure:
     if error.how == "did not start":
-        remedy = Remedy("configure", "Correct bench_python.")
-        return f"the worker did not start: {error.detail}", remedy
-    if failed := server.no_torch:
-        return f"{failed['python']} cannot import torch ({failed['error']})", _install(plan)
+        return error.cause, Remedy("configure", "Correct bench_python.")
+    if server.no_torch:
+        return server.no_torch, _install(plan)
     if error.how == "cancelled":
         return CANCELLED
     if error.how == "timed out":
         waited = error.waited or timeout
         return f"no result within {waited:.0f} s, so the worker was stopped", RERUN_REMEDY
-    return f"{ENDED_EARLY}: {error.detail}" if error.detail else ENDED_EARLY, RERUN_REMEDY
+    return error.cause, RERUN_REMEDY
 
 
 def _install(plan: Plan) -> Remedy:

@@ -143,7 +143,7 @@ def test_wrong_values_are_an_event_that_fails_the_node(node, install):
     ("body", "pattern"),
     [
         ("sys.exit('librccl.so.1: cannot open shared object file')", r"\b1\b.*librccl"),
-        ("os.kill(os.getpid(), 9)", "signal 9"),
+        ("os.kill(os.getpid(), 9)", "SIGKILL"),
         ("print('n1: Test HIP failure common.cu:9 out of memory')", "out of memory"),
         (f"print({collective_log().partition('# Out of')[0]!r})", "code 0"),
         ("time.sleep(60)", r"\btime"),
